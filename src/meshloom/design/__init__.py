@@ -1,0 +1,1 @@
+"""The Design: a placed and routed program, the same type for every family."""

@@ -1,0 +1,66 @@
+"""How a stage names data: affine addresses, boxes of memory, and the ports that they pass through."""
+
+from collections.abc import Mapping
+
+from meshloom.ir.record import Record
+
+
+class Affine(Record, frozen=True):
+    """`const` plus, for each term, a counter times its coefficient."""
+
+    const: int = 0
+    terms: tuple[tuple[str, int], ...] = ()
+
+    def at(self, counters: Mapping[str, int]) -> int:
+        value = self.const
+        for counter, coefficient in self.terms:
+            value += counters[counter] * coefficient
+        return value
+
+
+def affine(const: int = 0, **terms: int) -> Affine:
+    return Affine(const, tuple(term for term in terms.items() if term[1]))
+
+
+class Range(Record, frozen=True):
+    """Holds while start <= counter < stop."""
+
+    counter: str
+    start: int
+    stop: int
+
+    def holds(self, counters: Mapping[str, int]) -> bool:
+        return self.start <= counters[self.counter] < self.stop
+
+
+class Pin(Record, frozen=True, array_like=True):
+    """A port of the phase's unit number `unit`. Inputs and outputs of each network are numbered apart, from 0."""
+
+    unit: int
+    port: int
+
+
+class Box(Record, frozen=True):
+    """A block of a buffer, a window or a tensor, with an origin and an extent on each axis.
+
+    A buffer's `slot` is taken modulo its depth, and the box must lie inside the slot. A box may overhang a window
+    or a tensor on either side: there it reads zeros, writes nothing and moves no bytes.
+    """
+
+    memory: str
+    origin: tuple[Affine, ...]
+    extent: tuple[int, ...]
+    slot: Affine = Affine()
+
+
+class Access(Record, frozen=True):
+    """A read that drives output `pin` with a box, or a write that fills one from input `pin`, on the vector network.
+
+    The pin is on the unit that reaches the memory: an address generator for DRAM, or one that holds the buffer. A
+    write keeps the share of the arriving block that starts at `offset`. Outside `when`, nothing is written or read.
+    """
+
+    box: Box
+    pin: Pin
+    offset: tuple[int, ...] = ()
+    when: Range | None = None

@@ -1,0 +1,61 @@
+"""Operations on whole blocks: moves and block products.
+
+No operation names the other end of a net. An input gets whatever the route into it carries.
+"""
+
+from meshloom.design.access import Access, Range
+from meshloom.ir.gemm import Step
+from meshloom.ir.precision import Precision
+from meshloom.ir.record import Node, Record
+from meshloom.ir.workload import Dataflow
+
+
+class Elementwise(Record, frozen=True):
+    """A compute unit on a move's path, with a stage for each step. `inputs` names the value on each input port, and
+    the last step drives output 0."""
+
+    unit: int
+    inputs: tuple[str, ...]
+    steps: tuple[Step, ...]
+
+
+class Move(Node, frozen=True):
+    """Streams blocks from `reads` to `writes`, `lanes` elements a cycle at most."""
+
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+    lanes: int
+    through: tuple[Elementwise, ...] = ()
+
+
+class Multiplier(Record, frozen=True):
+    """One compute unit of a block product, and its input ports.
+
+    It has an accumulator for each pair of an `a` and a `b` stream. Its block is the `a` blocks stacked, times the
+    `b` blocks side by side. As it drains through output 0, it adds the block on port `addend`.
+    """
+
+    unit: int
+    a: tuple[int, ...]
+    b: tuple[int, ...]
+    addend: int | None = None
+
+
+class Product(Node, frozen=True):
+    """Memory units stream `reads` to a grid of multipliers in lockstep, and keep what drains as `writes`.
+
+    Boxes are [1, rows, columns]. Each cycle an accumulator takes `lanes` = (m, n, k) multiply-adds, so a block is
+    covered in passes of m x n results. Outside `drain` the accumulators hold their sums, which takes a block of one
+    pass; with no `drain` they always drain. Within `short`, the first `skip` steps of the reduction are left out.
+    A multiplier comes after the one that feeds its addend.
+    """
+
+    reads: tuple[Access, ...]
+    multipliers: tuple[Multiplier, ...]
+    writes: tuple[Access, ...]
+    dataflow: Dataflow
+    lanes: tuple[int, int, int]
+    accumulator: Precision
+    drain: Range | None = None
+    short: Range | None = None
+    skip: int = 0

@@ -1,0 +1,98 @@
+"""The Design and its phases."""
+
+from math import prod
+
+from meshloom.design.cells import LoopSchedule
+from meshloom.design.cgra import CgraSchedule
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.design.netlist import Net, Unit
+from meshloom.design.program import Op
+from meshloom.design.tensix import TensixSchedule
+from meshloom.ir.gemm import Tensor
+from meshloom.ir.layout import Layout
+from meshloom.ir.precision import Precision
+from meshloom.ir.record import Record
+from meshloom.ir.workload import Options, Workload
+from meshloom.target.families import AnyTarget
+
+FORMAT = 1
+
+Schedule = GemmSchedule | LoopSchedule | TensixSchedule | CgraSchedule
+
+
+class Buffer(Record, frozen=True):
+    """On-chip memory: `depth` slots of `shape`, in `units`. One named after a tensor is that tensor's home.
+
+    Several units form a chain: a write reaches all of them and each keeps its share; a read leaves from the last,
+    and a vector net runs from each to the next. Words are skewed over the banks so that a run along either of the
+    last two axes has no conflict, and nor has an aligned box of `banking` rows and columns.
+    """
+
+    name: str
+    precision: Precision
+    shape: tuple[int, ...]
+    depth: int
+    units: tuple[int, ...]
+    banking: tuple[int, int] = (1, 1)
+
+    @property
+    def words(self) -> int:
+        return prod(self.shape)
+
+
+class Channel(Record, frozen=True):
+    """Orders one stage's writes to `buffers` before other stages' reads.
+
+    The writer starts with `credits`. A token goes to every reader, and a credit comes back once every reader has
+    given it. `token` and `credit` are the phase's nets that carry them; None where both ends share a unit.
+    """
+
+    name: str
+    writer: int
+    readers: tuple[int, ...]
+    buffers: tuple[str, ...]
+    credits: int
+    token: int | None = None
+    credit: int | None = None
+
+
+class Stage(Record, frozen=True):
+    """One process, on `units` that run in lockstep. Stages of one `level` stand side by side in the metapipeline,
+    and make one stage of the report."""
+
+    name: str
+    host: str
+    level: int
+    units: tuple[int, ...]
+    program: tuple[Op, ...]
+
+
+class Phase(Record, frozen=True):
+    """One configuration of the chip. `windows` are logical views of tensors, by name.
+
+    `schedule` tells the model and the report what the mapper chose; the simulator runs the stages alone. `router`
+    says what made the routes, and `narrowed` what stopped a wider design, if anything did.
+    """
+
+    name: str
+    units: tuple[Unit, ...]
+    nets: tuple[Net, ...]
+    buffers: tuple[Buffer, ...]
+    channels: tuple[Channel, ...]
+    stages: tuple[Stage, ...]
+    schedule: Schedule
+    windows: dict[str, Layout] = {}
+    router: str = ""
+    narrowed: str = ""
+
+
+class Design(Record, frozen=True):
+    """Phases run one after another, and pass data through `tensors`. It holds its source and its target, so it can
+    be checked alone."""
+
+    format: int
+    workload: Workload
+    target: AnyTarget
+    options: Options
+    tensors: tuple[Tensor, ...]
+    phases: tuple[Phase, ...]

@@ -1,0 +1,44 @@
+"""What a phase's routes really connect, and over how many hops."""
+
+from typing import NamedTuple
+
+from meshloom.design.access import Pin
+from meshloom.design.design import Phase
+from meshloom.design.netlist import Net, Unit
+from meshloom.target.graph import ResourceGraph
+
+
+class Driver(NamedTuple):
+    pin: Pin
+    hops: int
+
+
+def leaf_hops(net: Net, units: tuple[Unit, ...], graph: ResourceGraph) -> list[int | None]:
+    """Switches between the root and each leaf, or None for a leaf that the route does not reach."""
+    route = net.route
+    if route is None or route.entry not in graph.sites[units[net.root.unit].site].switches:
+        return [None] * len(net.leaves)
+    depth = {route.entry: 1}
+    for start, end in route.links:
+        if start in depth:
+            depth.setdefault(end, depth[start] + 1)
+    exits = dict(zip(net.leaves, route.exits, strict=False))
+    return [
+        depth.get(exits[leaf]) if exits.get(leaf) in graph.sites[units[leaf.unit].site].switches else None
+        for leaf in net.leaves
+    ]
+
+
+class Wiring:
+    """`drivers[network][input pin]` is the output that reaches it. `hops[net]` is the net's longest path, or None
+    where a leaf is cut off."""
+
+    def __init__(self, phase: Phase, graph: ResourceGraph) -> None:
+        self.drivers: dict[str, dict[Pin, Driver]] = {network: {} for network in graph.capacity}
+        self.hops: list[int | None] = []
+        for net in phase.nets:
+            reached = leaf_hops(net, phase.units, graph)
+            self.hops.append(None if None in reached else max(filter(None, reached), default=0))
+            for leaf, hops in zip(net.leaves, reached, strict=True):
+                if hops and not net.join:
+                    self.drivers[net.network][leaf] = Driver(net.root, hops)

@@ -1,0 +1,74 @@
+"""Every error that a user can see."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar, NamedTuple
+
+
+class Span(NamedTuple):
+    """A place in a user's file. Lines and columns count from 1; 0 means unknown."""
+
+    file: str = ""
+    line: int = 0
+    column: int = 0
+
+    def __str__(self) -> str:
+        return ":".join(str(part) for part in self if part)
+
+
+class MeshloomError(Exception):
+    """The base of all errors. `details` are the further keys of the JSON form."""
+
+    kind: ClassVar[str]
+    exit_code: ClassVar[int]
+
+    def __init__(self, message: str, **details: Any) -> None:
+        super().__init__(message)
+        self.message = message
+        self.details = {key: value for key, value in details.items() if value}
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"kind": self.kind, "message": self.message, **self.details}
+
+
+class CheckFailed(MeshloomError):
+    """A mismatch, a deadlock or a refuted certificate."""
+
+    kind = "check_failed"
+    exit_code = 1
+
+
+class BadInput(MeshloomError):
+    """A file, an option or a program is wrong. Give the `span`, or the `field`, that is at fault."""
+
+    kind = "bad_input"
+    exit_code = 2
+
+    def __init__(self, message: str, span: Span | None = None, *, field: str | None = None) -> None:
+        span = span or Span()
+        super().__init__(f"{span}: {message}" if any(span) else message, field=field, **span._asdict())
+
+
+class Refused(MeshloomError):
+    """The target cannot do it. `missing` lists each lacking capability or exhausted resource."""
+
+    kind = "refused"
+    exit_code = 3
+
+    def __init__(self, message: str, missing: Iterable[str] = ()) -> None:
+        self.missing = list(missing)
+        super().__init__(message, missing=self.missing)
+
+
+def exhausted(what: str, resource: str, needed: int, available: int) -> Refused:
+    """The refusal for `what`, which needs more of a resource than the target has."""
+    shortage = f"{resource}: needs {needed}, has {available}"
+    return Refused(f"{what} does not fit ({shortage})", [shortage])
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest valid one, or else all of them."""
+    from difflib import get_close_matches
+
+    names = {option.lower(): option for option in valid}
+    nearest = get_close_matches(name.lower(), names, n=1)
+    return f"did you mean '{names[nearest[0]]}'?" if nearest else f"valid names: {', '.join(names.values()) or 'none'}"

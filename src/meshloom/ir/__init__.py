@@ -1,0 +1,1 @@
+"""Workloads, number formats and the operation table."""

@@ -1,0 +1,137 @@
+"""A loop nest over scalars and arrays: what the LOGOS and Python front ends both produce.
+
+Calls are inlined and every variable has one name and one kind for the whole function. Indexes count from 0, one
+for each axis, and one outside the array is an error: a front end spells out counting from 1 or from the end.
+`select` and `fselect` evaluate only the operand that they choose.
+"""
+
+from typing import Literal
+
+from meshloom.errors import Span
+from meshloom.ir.ops import Kind
+from meshloom.ir.precision import Precision
+from meshloom.ir.record import Node, Record
+
+
+class Const(Node, frozen=True):
+    value: int | float
+
+
+class Var(Node, frozen=True):
+    """A scalar parameter, a local or a loop variable."""
+
+    name: str
+    kind: Kind
+
+
+class Apply(Node, frozen=True):
+    """An operation of `ir.ops.OPS`."""
+
+    op: str
+    args: tuple["Expr", ...]
+    span: Span
+
+
+class Load(Node, frozen=True):
+    array: str
+    index: tuple["Expr", ...]
+    span: Span
+
+
+Expr = Const | Var | Apply | Load
+
+
+class Assign(Node, frozen=True):
+    target: Var
+    value: Expr
+    span: Span
+
+
+class Store(Node, frozen=True):
+    array: str
+    index: tuple[Expr, ...]
+    value: Expr
+    span: Span
+
+
+class If(Node, frozen=True):
+    condition: Expr
+    then: tuple["Stmt", ...]
+    otherwise: tuple["Stmt", ...]
+    span: Span
+
+
+class For(Node, frozen=True):
+    """`var` runs over range(start, stop, step), evaluated once. The body never assigns it; nothing later reads it."""
+
+    var: str
+    start: Expr
+    stop: Expr
+    step: int
+    body: tuple["Stmt", ...]
+    span: Span
+
+
+class While(Node, frozen=True):
+    """A loop whose trip count is not known on entry: one with an early exit, or a condition on data."""
+
+    condition: Expr
+    body: tuple["Stmt", ...]
+    span: Span
+
+
+class Check(Node, frozen=True):
+    """Stops the run with `message` when the condition is 0."""
+
+    condition: Expr
+    message: str
+    span: Span
+
+
+Stmt = Assign | Store | If | For | While | Check
+
+
+class Scalar(Record, frozen=True):
+    """A scalar parameter. `value` is the argument that the design is sized for, and its default at run time."""
+
+    name: str
+    kind: Kind
+    value: int | float
+
+
+class ArrayVar(Record, frozen=True):
+    """An array in row-major order. A local starts as zeros; a parameter with `writes_through` is an output."""
+
+    name: str
+    precision: Precision
+    shape: tuple[int, ...]
+    role: Literal["parameter", "local"]
+    writes_through: bool = False
+
+
+class Result(Record, frozen=True):
+    """One returned value: a variable or an array as the body leaves it. A `length` variable cuts an array short."""
+
+    name: str
+    length: str | None = None
+    truth: bool = False
+
+
+class Source(Record, frozen=True):
+    """The text that a function was read from, which the reference runs."""
+
+    language: Literal["logos", "python"]
+    file: str
+    text: str
+
+
+class Function(Node, frozen=True):
+    """`sizes` names the scalar parameters whose value fixed a shape or a step, and so cannot change at run time."""
+
+    name: str
+    scalars: tuple[Scalar, ...]
+    arrays: tuple[ArrayVar, ...]
+    body: tuple[Stmt, ...]
+    results: tuple[Result, ...]
+    source: Source | None = None
+    sizes: tuple[str, ...] = ()

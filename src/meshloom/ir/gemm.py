@@ -1,0 +1,126 @@
+"""A matrix product, with the element-wise work that may follow it."""
+
+from typing import Literal
+
+from msgspec.structs import force_setattr
+
+from meshloom.errors import BadInput, suggest
+from meshloom.ir.layout import Layout, strided
+from meshloom.ir.precision import AccPolicy, Precision
+from meshloom.ir.record import Node, Record
+
+MAX_DIMENSION = 2**26
+
+
+class Tensor(Record, frozen=True):
+    """An array that outlives a phase. `tier` is where it lives: sram, hbm or ddr."""
+
+    name: str
+    precision: Precision
+    shape: tuple[int, ...]
+    role: Literal["input", "output", "inout", "temporary"]
+    tier: str = ""
+
+
+class Step(Record, frozen=True):
+    """An operation of `ir.ops.OPS` on each element. An argument is a literal number, or names a value: "product",
+    an extra operand, or an earlier step."""
+
+    name: str
+    op: str
+    args: tuple[str | int | float, ...]
+
+
+class Operand(Record, frozen=True):
+    """A stored tensor's shape, and how it is read as [batch, rows, columns]. `layout.tensor` is its name."""
+
+    shape: tuple[int, ...]
+    layout: Layout
+
+
+class Gemm(Node, frozen=True):
+    """C[M,N] = A[M,K] . B[K,N], `batch` times over.
+
+    A precision left out is chosen for the target. `bias` adds a row vector named "bias" to the product, and `relu`
+    then clamps it at zero. The general forms of those options are `operands`, which replaces the storage of "A",
+    "B" or "C" (a convolution is a product whose operand has a strided layout) and adds extra operands of C's logical
+    shape, and `steps`, whose last value is stored.
+    """
+
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    dtype: Precision | None = None
+    dtype_b: Precision | None = None
+    out_dtype: Precision | None = None
+    transpose_a: bool = False
+    transpose_b: bool = False
+    bias: bool = False
+    relu: bool = False
+    operands: tuple[Operand, ...] = ()
+    steps: tuple[Step, ...] = ()
+    label: str = ""
+
+    def __post_init__(self) -> None:
+        for field in ("m", "n", "k", "batch"):
+            size = getattr(self, field)
+            if isinstance(size, bool) or not hasattr(size, "__index__") or not 1 <= size <= MAX_DIMENSION:
+                raise BadInput(f"a GEMM's {field} must be from 1 to {MAX_DIMENSION:,}, not {size!r}", field=field)
+            force_setattr(self, field, int(size))
+        for field in ("dtype", "dtype_b", "out_dtype"):
+            if (name := getattr(self, field)) is not None:
+                force_setattr(self, field, precision_named(name, field))
+
+    @property
+    def name(self) -> str:
+        return self.label or f"gemm:{self.m}x{self.n}x{self.k}"
+
+    @property
+    def macs(self) -> int:
+        return self.batch * self.m * self.n * self.k
+
+    def precision(self, operand: str) -> Precision:
+        """The format of "A", "B", or of "C" and the extra operands."""
+        a = self.dtype or Precision.Fp32
+        if operand in ("A", "B"):
+            return self.dtype_b or a if operand == "B" else a
+        return self.out_dtype or (Precision.Int32 if a is Precision.Int8 else a)
+
+    @property
+    def accumulator(self) -> AccPolicy:
+        return AccPolicy.for_result(self.precision("C"))
+
+    @property
+    def storage(self) -> dict[str, Operand]:
+        """Every operand by name: A, B, C, then the extra ones."""
+        stored = {
+            "A": self._matrix("A", self.m, self.k, self.transpose_a),
+            "B": self._matrix("B", self.k, self.n, self.transpose_b),
+            "C": self._matrix("C", self.m, self.n, False),
+        }
+        if self.bias:
+            stored["bias"] = Operand((self.n,), strided("bias", (self.batch, self.m, self.n), (0, 0, 1)))
+        return stored | {operand.layout.tensor: operand for operand in self.operands}
+
+    @property
+    def epilogue(self) -> tuple[Step, ...]:
+        """All the steps between the product and C."""
+        prefix, zero = ("f", 0.0) if self.precision("C").is_float else ("", 0)
+        steps = list(self.steps)
+        for wanted, name, op, other in ((self.bias, "biased", "add", "bias"), (self.relu, "relu", "max", zero)):
+            if wanted:
+                steps.append(Step(name, prefix + op, (steps[-1].name if steps else "product", other)))
+        return tuple(steps)
+
+    def _matrix(self, name: str, rows: int, columns: int, transposed: bool) -> Operand:
+        shape, strides = ((columns, rows), (1, rows)) if transposed else ((rows, columns), (columns, 1))
+        layout = strided(name, (self.batch, rows, columns), (rows * columns, *strides))
+        return Operand((self.batch, *shape) if self.batch > 1 else shape, layout)
+
+
+def precision_named(name: str, field: str) -> Precision:
+    try:
+        return Precision(str(name).lower())
+    except ValueError:
+        raise BadInput(f"unknown format '{name}' for {field}; {suggest(str(name), Precision)}", field=field) from None

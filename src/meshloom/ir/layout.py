@@ -1,0 +1,43 @@
+"""A logical array laid over a flat tensor: a transpose, a broadcast, or a convolution's expanded input."""
+
+from math import prod
+
+from meshloom.ir.record import Record
+
+
+class Digit(Record, frozen=True):
+    """One digit of a mixed-radix index. A unit of it moves `stride` elements, and `step` along border `border`."""
+
+    size: int
+    stride: int
+    border: int = -1
+    step: int = 0
+
+
+class Border(Record, frozen=True):
+    """Padding: an element is real where 0 <= start + its digits' steps < limit, and reads as zero elsewhere."""
+
+    start: int
+    limit: int
+
+
+class Layout(Record, frozen=True):
+    """Each axis is a tuple of digits, most significant first. An address is `offset` plus all the digits' strides."""
+
+    tensor: str
+    axes: tuple[tuple[Digit, ...], ...]
+    offset: int = 0
+    borders: tuple[Border, ...] = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(prod(digit.size for digit in axis) for axis in self.axes)
+
+
+def strided(tensor: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
+    return Layout(tensor, tuple((Digit(size, stride),) for size, stride in zip(shape, strides, strict=True)))
+
+
+def dense(tensor: str, shape: tuple[int, ...]) -> Layout:
+    """Row-major order."""
+    return strided(tensor, shape, tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))))

@@ -1,0 +1,111 @@
+"""The operation table: each cell operation's meaning, the capability it needs, and its algebra.
+
+Integers are exact and truth values are the integers 0 and 1. A meaning raises `ArithmeticError` or `ValueError`
+where the operation has no value.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Kind = Literal["int", "float"]
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """`takes` has a letter for each operand, i or f. A target lists `alu` among its one-cycle operations, or
+    `func` among its function units; with neither, the operation is a select."""
+
+    takes: str
+    gives: Kind
+    meaning: Callable[..., Any]
+    alu: str | None = None
+    func: str | None = None
+    commutes: bool = False
+    associates: bool = False
+
+
+def wrap64(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
+
+
+def _divide(a: int, b: int) -> int:
+    return a // b if (a < 0) == (b < 0) else -(-a // b)
+
+
+def _power(base: int, exponent: int) -> int:
+    if exponent < 0:
+        raise ValueError("negative exponent")
+    if abs(base) > 1 and exponent > 2**20:
+        raise OverflowError("the power is too large")
+    return int(base**exponent)
+
+
+def _int(meaning: Callable[..., Any], alu: str, algebra: bool = False, takes: str = "ii") -> Operation:
+    return Operation(takes, "int", meaning, alu=alu, commutes=algebra, associates=algebra)
+
+
+def _unit(takes: str, gives: Kind, meaning: Callable[..., Any], func: str, algebra: bool = False) -> Operation:
+    return Operation(takes, gives, meaning, func=func, commutes=algebra, associates=algebra)
+
+
+OPS: dict[str, Operation] = {
+    "add": _int(operator.add, "Add", True),
+    "sub": _int(operator.sub, "Sub"),
+    "mul": _int(operator.mul, "Mul", True),
+    "mac": _int(lambda a, b, c: a * b + c, "Mul", takes="iii"),
+    "and": _int(operator.and_, "And", True),
+    "or": _int(operator.or_, "Or", True),
+    "xor": _int(operator.xor, "Xor", True),
+    "min": _int(min, "Min", True),
+    "max": _int(max, "Max", True),
+    # Exact shifts; a negative count has no value.
+    "shl": _int(lambda a, n: a * _power(2, n), "Shl"),
+    "shr": _int(operator.rshift, "Shr"),
+    # On 64-bit patterns, read as signed. A shift count is taken modulo 64.
+    "wadd": _int(lambda a, b: wrap64(a + b), "Add", True),
+    "wsub": _int(lambda a, b: wrap64(a - b), "Sub"),
+    "wmul": _int(lambda a, b: wrap64(a * b), "Mul", True),
+    "wshl": _int(lambda a, n: wrap64(a << n % 64), "Shl"),
+    "ushr": _int(lambda a, n: wrap64(a % 2**64 >> n % 64), "UShr"),
+    "eq": Operation("ii", "int", lambda a, b: int(a == b), alu="Cmp", commutes=True),
+    "ne": Operation("ii", "int", lambda a, b: int(a != b), alu="Cmp", commutes=True),
+    "lt": _int(lambda a, b: int(a < b), "Cmp"),
+    "le": _int(lambda a, b: int(a <= b), "Cmp"),
+    "select": Operation("iii", "int", lambda c, a, b: a if c else b),
+    "fselect": Operation("iff", "float", lambda c, a, b: a if c else b),
+    # div and rem truncate; floordiv and mod floor.
+    "div": _unit("ii", "int", _divide, "Div"),
+    "rem": _unit("ii", "int", lambda a, b: a - b * _divide(a, b), "Rem"),
+    "floordiv": _unit("ii", "int", operator.floordiv, "Div"),
+    "mod": _unit("ii", "int", operator.mod, "Rem"),
+    "pow": _unit("ii", "int", _power, "Pow"),
+    "popcount": _unit("i", "int", lambda a: (a % 2**64).bit_count(), "Popcount"),
+    # Float sums and products associate only up to rounding: a certificate lists each reordering.
+    "fadd": _unit("ff", "float", operator.add, "FAdd", True),
+    "fsub": _unit("ff", "float", operator.sub, "FAdd"),
+    "fmul": _unit("ff", "float", operator.mul, "FMul", True),
+    "fmac": _unit("fff", "float", lambda a, b, c: a * b + c, "FMul"),
+    "fdiv": _unit("ff", "float", operator.truediv, "FDiv"),
+    "fneg": _unit("f", "float", operator.neg, "FAdd"),
+    "fabs": _unit("f", "float", abs, "FAdd"),
+    "fmin": _unit("ff", "float", min, "FCmp", True),
+    "fmax": _unit("ff", "float", max, "FCmp", True),
+    "feq": Operation("ff", "int", lambda a, b: int(a == b), func="FCmp", commutes=True),
+    "fne": Operation("ff", "int", lambda a, b: int(a != b), func="FCmp", commutes=True),
+    "flt": _unit("ff", "int", lambda a, b: int(a < b), "FCmp"),
+    "fle": _unit("ff", "int", lambda a, b: int(a <= b), "FCmp"),
+    "sqrt": _unit("f", "float", math.sqrt, "Sqrt"),
+    "exp": _unit("f", "float", math.exp, "Exp"),
+    "log": _unit("f", "float", math.log, "Log"),
+    "tanh": _unit("f", "float", math.tanh, "Tanh"),
+    "erf": _unit("f", "float", math.erf, "Erf"),
+    "sin": _unit("f", "float", math.sin, "Trig"),
+    "cos": _unit("f", "float", math.cos, "Trig"),
+    "fpow": _unit("ff", "float", math.pow, "Pow"),
+    "ffloor": _unit("f", "float", lambda a: float(math.floor(a)) if math.isfinite(a) else a, "Convert"),
+    "itof": _unit("i", "float", float, "Convert"),
+    "ftoi": _unit("f", "int", math.trunc, "Convert"),
+}

@@ -1,0 +1,53 @@
+"""Number formats and the accumulator policy."""
+
+from enum import Enum, StrEnum
+
+
+class Precision(StrEnum):
+    Int8 = "int8"
+    Int16 = "int16"
+    Int32 = "int32"
+    Int64 = "int64"
+    Fp8 = "fp8"
+    Bf16 = "bf16"
+    Fp16 = "fp16"
+    Fp32 = "fp32"
+    Bfp8 = "bfp8"
+    Bfp4 = "bfp4"
+
+    @property
+    def is_float(self) -> bool:
+        return not self.startswith("int")
+
+    @property
+    def bits(self) -> int:
+        """Bits of one element, without a block format's shared exponent."""
+        return int(self.lstrip("abcdefghijklmnopqrstuvwxyz"))
+
+    @property
+    def bytes(self) -> float:
+        """Storage for one element. Sixteen elements of a block format share one exponent byte."""
+        return self.bits / 8 + (1 / 16 if self.startswith("bfp") else 0)
+
+
+class AccPolicy(Enum):
+    """The accumulator that a result's precision calls for."""
+
+    I32 = Precision.Int32
+    I64 = Precision.Int64
+    F32 = Precision.Fp32
+
+    @classmethod
+    def for_result(cls, result: Precision) -> "AccPolicy":
+        if result.is_float:
+            return cls.F32
+        return cls.I32 if result is Precision.Int32 else cls.I64
+
+    @property
+    def bits(self) -> int:
+        return self.interm_precision.bits
+
+    @property
+    def interm_precision(self) -> Precision:
+        """The format that carries a spilled partial sum without loss."""
+        return self.value

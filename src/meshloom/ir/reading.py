@@ -1,0 +1,82 @@
+"""Reading users' files into records, with errors that name the place or the field."""
+
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from meshloom.errors import BadInput, Span, suggest
+
+T = TypeVar("T")
+
+MAX_TEXT_BYTES = 4 * 2**20
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read it: {error.strerror}", Span(str(path))) from None
+    if len(data) > limit:
+        raise BadInput(f"the file is over the limit of {limit // 2**20} MiB", Span(str(path)))
+    return data
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """UTF-8 text, with every line end as a newline."""
+    data = read_bytes(path, limit)
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise BadInput("this is not UTF-8 text; save the file as UTF-8", Span(str(path), line)) from None
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        place = re.search(r" \(at line (\d+), column (\d+)\)", str(error))
+        span = Span(str(path), *map(int, place.groups() if place else ()))
+        raise BadInput(f"not valid TOML: {str(error).split(' (at line')[0]}", span) from None
+
+
+def convert(data: Any, record: type[T], span: Span | None = None) -> T:
+    """`data` as a `record`. An unknown field or choice is reported with the nearest valid one."""
+    try:
+        return msgspec.convert(data, record)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$")
+    path = place.strip(".`")
+    inner = list(_types_at(msgspec.inspect.type_info(record), re.findall(r"[^.\[\]]+", path)))
+    if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+        path = f"{path}.{unknown[1]}".lstrip(".")
+        names = [field.name for info in inner for field in getattr(info, "fields", ())]
+        raise BadInput(f"unknown field '{path}'; {suggest(unknown[1], names)}", span, field=path)
+    if absent := re.match(r"Object missing required field `(.*)`", problem):
+        path = f"{path}.{absent[1]}".lstrip(".")
+        raise BadInput(f"the field '{path}' is missing", span, field=path)
+    if choice := re.match(r"Invalid enum value '?(.*?)'?$", problem):
+        values = [str(value) for info in inner for value in getattr(info, "values", getattr(info, "cls", ()))]
+        problem = f"unknown value '{choice[1]}'; {suggest(choice[1], values)}"
+    problem = problem[0].lower() + problem[1:].replace("`", "")
+    raise BadInput(f"{path}: {problem}" if path else problem, span, field=path)
+
+
+def _types_at(info: Any, path: list[str]) -> Iterator[Any]:
+    """The types that a value at `path` may have."""
+    if isinstance(info, msgspec.inspect.UnionType):
+        for member in info.types:
+            yield from _types_at(member, path)
+    elif not path:
+        yield info
+    elif isinstance(info, msgspec.inspect.StructType):
+        for field in info.fields:
+            if field.name == path[0]:
+                yield from _types_at(field.type, path[1:])
+    elif item := getattr(info, "item_type", None) or getattr(info, "value_type", None):
+        yield from _types_at(item, path[1:])

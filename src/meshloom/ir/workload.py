@@ -1,0 +1,42 @@
+"""What one design computes, and the user's choices about how."""
+
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from meshloom.ir.dataflow_graph import DataflowGraph
+from meshloom.ir.function import Function
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.record import Record
+
+Workload = Gemm | Function | DataflowGraph
+Positive = Annotated[int, Meta(ge=1)]
+
+
+class Dataflow(StrEnum):
+    Reduction = "reduction"
+    OutputStationary = "output-stationary"
+    WeightStationary = "weight-stationary"
+
+
+class Options(Record, frozen=True):
+    """What is None the compiler chooses. What is given is obeyed or refused.
+
+    `tile` has one number or two. `sites` pins the memory units of an operand whose tier is sram, and `reserved`
+    are sites that hold other data, which the design leaves alone.
+    """
+
+    tile: tuple[Positive, ...] | None = None
+    tile_k: Positive | None = None
+    par: Positive | None = None
+    lanes: Positive | None = None
+    dataflow: Dataflow | None = None
+    tier: dict[str, Literal["sram", "hbm", "ddr"]] = {}
+    subblock: tuple[Positive, Positive] | None = None
+    fidelity: Literal["lofi", "hifi2", "hifi3", "hifi4"] | None = None
+    acc: Literal["native"] | None = None
+    ordered_floats: bool = False
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    sites: dict[str, tuple[int, ...]] = {}
+    reserved: tuple[int, ...] = ()

@@ -1,0 +1,1 @@
+"""From a workload and a target to a design."""

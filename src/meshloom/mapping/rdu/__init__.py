@@ -1,0 +1,1 @@
+"""Mapping onto Plasticine and SambaNova meshes."""

@@ -1,0 +1,1 @@
+"""The report row and its forms."""

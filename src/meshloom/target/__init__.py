@@ -1,0 +1,1 @@
+"""Machine descriptions, capabilities and the resource graph."""

@@ -1,0 +1,99 @@
+"""What the description of every family has in common."""
+
+from typing import Annotated, ClassVar, Literal
+
+import msgspec
+from msgspec import Meta
+
+from meshloom.ir.ops import OPS
+from meshloom.ir.precision import Precision
+from meshloom.ir.record import Record
+from meshloom.ir.workload import Dataflow
+from meshloom.target.graph import ResourceGraph
+
+MAX_MESH_SIDE = 128
+
+Count = Annotated[int, Meta(ge=1, le=4096)]
+Cycles = Annotated[int, Meta(ge=0, le=10**7)]
+Rate = Annotated[float, Meta(ge=1e-3, le=1e7)]
+Side = Annotated[int, Meta(ge=1, le=MAX_MESH_SIDE)]
+
+
+class Mesh(Record, frozen=True):
+    rows: Side
+    cols: Side
+
+
+class FuncUnit(Record, frozen=True):
+    """A multi-cycle unit: cycles until its result, and between two operations."""
+
+    latency: Count
+    interval: Count = 1
+
+
+class Provenance(Record, frozen=True):
+    """Where the figures under `keys` come from. A key that names a table covers all of it."""
+
+    keys: tuple[str, ...]
+    kind: Literal["published", "derived", "fitted", "assumed"]
+    source: str
+
+
+class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="family"):
+    """A chip. Each family subclasses this with its tag, and has a `dram` table with `gbps`."""
+
+    family: ClassVar[str]
+    compute_kind: ClassVar[str]
+    """The kind of site that the report counts as a PCU."""
+    memory_kind: ClassVar[str]
+    """The kind of site that the report counts as a PMU."""
+
+    name: str
+    description: str = ""
+    clock_ghz: Rate
+    mesh: Mesh
+    precisions: tuple[Precision, ...]
+    dataflows: tuple[Dataflow, ...] = ()
+    alu: tuple[str, ...] = ()
+    funcs: dict[str, FuncUnit] = {}
+    provenance: tuple[Provenance, ...] = ()
+
+    @property
+    def graph(self) -> ResourceGraph:
+        raise NotImplementedError
+
+    @property
+    def tiers(self) -> tuple[str, ...]:
+        """The memory tiers, the default for operands first."""
+        raise NotImplementedError
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """The largest Fusion, Metapipeline, Banks and CounterNest."""
+        raise NotImplementedError
+
+    @property
+    def simd(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def sustained_ghz(self) -> float:
+        return self.clock_ghz
+
+    @property
+    def sram_bytes(self) -> int:
+        raise NotImplementedError
+
+    def peak_macs(self, precision: Precision) -> float:
+        """Multiply-adds a cycle over the whole chip."""
+        raise NotImplementedError
+
+    def latency(self, op: str) -> int:
+        """Cycles until an operation's result."""
+        func = OPS[op].func
+        return self.funcs[func].latency if func else 1
+
+    def interval(self, op: str) -> int:
+        """Cycles between two operations on one unit."""
+        func = OPS[op].func
+        return self.funcs[func].interval if func else 1

@@ -1,0 +1,31 @@
+"""The resource graph: sites, switches and links as integers with capacities."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Site:
+    """A place for one unit of `kind`, centred at (x, y). Its ports reach any of `switches`."""
+
+    kind: str
+    x: float
+    y: float
+    switches: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ResourceGraph:
+    """`switches` are positions and `links` directed pairs of switches.
+
+    Every link carries up to `capacity[network]` nets of each network, and `ports[kind][network]` is a unit's budget
+    of inputs and of outputs.
+    """
+
+    sites: tuple[Site, ...]
+    switches: tuple[tuple[float, float], ...]
+    links: tuple[tuple[int, int], ...]
+    capacity: dict[str, int]
+    ports: dict[str, dict[str, tuple[int, int]]]
+
+    def count(self, kind: str) -> int:
+        return sum(site.kind == kind for site in self.sites)
