@@ -1,0 +1,76 @@
+"""Assembles a phase: hands out unit, port, net, stage and channel numbers."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from msgspec.structs import replace
+
+from meshloom.design.access import Pin
+from meshloom.design.design import Buffer, Channel, Phase, Schedule, Stage
+from meshloom.design.netlist import Net, Unit
+from meshloom.design.program import Op
+from meshloom.ir.layout import Layout
+
+
+class PhaseBuilder:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.units: list[Unit] = []
+        self.nets: list[Net] = []
+        self.buffers: dict[str, Buffer] = {}
+        self.channels: list[Channel] = []
+        self.stages: list[Stage] = []
+        self.windows: dict[str, Layout] = {}
+        self._ports: Counter[tuple[int, str, bool]] = Counter()
+
+    def unit(self, name: str, kind: str, site: int = -1) -> int:
+        self.units.append(Unit(name, kind, site))
+        return len(self.units) - 1
+
+    def pin(self, unit: int, network: str, output: bool) -> Pin:
+        """The unit's next free port."""
+        self._ports[unit, network, output] += 1
+        return Pin(unit, self._ports[unit, network, output] - 1)
+
+    def net(self, name: str, root: int, leaves: Iterable[int], network: str = "vector", join: bool = False) -> Net:
+        """A net between fresh ports of the given units."""
+        ends = tuple(self.pin(leaf, network, join) for leaf in leaves)
+        self.nets.append(Net(name, network, self.pin(root, network, not join), ends, join))
+        return self.nets[-1]
+
+    def buffer(self, buffer: Buffer) -> Buffer:
+        """Adds the buffer, and the nets that chain its units."""
+        self.buffers[buffer.name] = buffer
+        for link, (unit, following) in enumerate(zip(buffer.units, buffer.units[1:], strict=False)):
+            self.net(f"{buffer.name}.chain{link}", unit, [following])
+        return buffer
+
+    def stage(self, name: str, host: str, level: int, units: Iterable[int] = ()) -> int:
+        """A stage that `program` completes, once the channels that it waits on have numbers."""
+        self.stages.append(Stage(name, host, level, tuple(units), ()))
+        return len(self.stages) - 1
+
+    def program(self, stage: int, program: Iterable[Op], units: Iterable[int] = ()) -> None:
+        """Sets a stage's program, and adds `units` to it."""
+        before = self.stages[stage]
+        self.stages[stage] = replace(
+            before, program=tuple(program), units=tuple(dict.fromkeys((*before.units, *units)))
+        )
+
+    def channel(
+        self, name: str, writer: int, readers: Sequence[int], buffers: Sequence[str], source: int, sinks: Sequence[int]
+    ) -> int:
+        """A channel with a credit for each slot of its buffers, and its token and credit nets, which run between the
+        writer's unit `source` and the readers' units `sinks`."""
+        token = credit = None
+        if remote := [sink for sink in sinks if sink != source]:
+            token, credit = len(self.nets), len(self.nets) + 1
+            self.net(f"{name}.token", source, remote, "scalar")
+            self.net(f"{name}.credit", source, remote, "scalar", join=True)
+        credits = min((self.buffers[buffer].depth for buffer in buffers), default=1)
+        self.channels.append(Channel(name, writer, tuple(readers), tuple(buffers), credits, token, credit))
+        return len(self.channels) - 1
+
+    def finish(self, schedule: Schedule) -> Phase:
+        parts = tuple(self.units), tuple(self.nets), tuple(self.buffers.values()), tuple(self.channels)
+        return Phase(self.name, *parts, tuple(self.stages), schedule, self.windows)

@@ -1,0 +1,154 @@
+"""Simulated time: processes, the channels that they wait on, and the bandwidth that they share."""
+
+from collections.abc import Callable, Generator, Iterable
+from heapq import heappop, heappush
+from itertools import count
+
+from meshloom.design.design import Stage
+
+MAX_SPANS = 2000
+"""Busy intervals that are kept for each stage's timeline."""
+
+Activity = Generator[float | None, None, None]
+"""What a process does. It yields cycles to pass, or None to sleep until it is woken."""
+
+
+class Clock:
+    def __init__(self, now: float = 0.0) -> None:
+        self.now = now
+        self._events: list[tuple[float, int, Callable[[], object]]] = []
+        self._order = count()
+
+    def at(self, time: float, action: Callable[[], object]) -> None:
+        """Actions at one time run in the order that they were asked for."""
+        heappush(self._events, (time, next(self._order), action))
+
+    def run(self) -> None:
+        events = self._events
+        while events:
+            self.now, _, action = heappop(events)
+            action()
+
+
+class Bandwidth:
+    """A rate that streams share fairly: one that cannot use its share leaves the rest to the others."""
+
+    def __init__(self, clock: Clock, capacity: float) -> None:
+        self._clock, self._capacity = clock, capacity
+        self._streams: list[_Stream] = []
+        self._settled = clock.now
+        self._epoch = 0
+
+    def start(self, amount: float, limit: float, done: Callable[[], object]) -> None:
+        """Calls `done` once `amount` has passed, at no more than `limit` a cycle."""
+        self._advance()
+        self._streams.append(_Stream(amount, limit, done))
+        self._streams.sort(key=lambda stream: stream.limit)
+        self._share()
+
+    def _advance(self) -> None:
+        elapsed, self._settled = self._clock.now - self._settled, self._clock.now
+        for stream in self._streams:
+            stream.left -= stream.rate * elapsed
+
+    def _share(self) -> None:
+        self._epoch += 1
+        spare, streams = self._capacity, self._streams
+        for index, stream in enumerate(streams):
+            stream.rate = min(stream.limit, spare / (len(streams) - index))
+            spare -= stream.rate
+        if streams:
+            first, epoch = min(streams, key=lambda stream: stream.left / stream.rate), self._epoch
+            self._clock.at(self._clock.now + max(0.0, first.left / first.rate), lambda: self._finish(first, epoch))
+
+    def _finish(self, first: "_Stream", epoch: int) -> None:
+        if epoch != self._epoch:
+            return
+        self._advance()
+        first.left = 0.0
+        finished = [stream for stream in self._streams if stream.left < 1e-6]
+        self._streams = [stream for stream in self._streams if stream.left >= 1e-6]
+        self._share()
+        for stream in finished:
+            stream.done()
+
+
+class _Stream:
+    __slots__ = ("done", "left", "limit", "rate")
+
+    def __init__(self, left: float, limit: float, done: Callable[[], object]) -> None:
+        self.left, self.limit, self.done, self.rate = left, limit, done, 0.0
+
+
+class Process:
+    """A running stage. `settled` is when all that it has issued will have landed."""
+
+    def __init__(self, clock: Clock, index: int, stage: Stage) -> None:
+        self.clock, self.index, self.stage = clock, index, stage
+        self.counters: dict[str, int] = {}
+        self.started = self.settled = clock.now
+        self.finished: float | None = None
+        self.busy = 0.0
+        self.spans: list[tuple[float, float]] = []
+        self.waits_for: tuple[str, tuple[int, ...]] = ("", ())
+        self._activity: Activity
+
+    def start(self, activity: Activity) -> None:
+        self._activity = activity
+        self.clock.at(self.clock.now, self.wake)
+
+    def wake(self) -> None:
+        try:
+            delay = next(self._activity)
+        except StopIteration:
+            self.finished = self.clock.now
+            return
+        if delay is not None:
+            self.clock.at(self.clock.now + delay, self.wake)
+
+    def sleep(self, what: str, stages: tuple[int, ...] = ()) -> Activity:
+        """Stalls until `wake`. A deadlock's report says `what` it waited for, and which `stages` could give it."""
+        self.waits_for = what, stages
+        yield None
+
+    def work(self, cycles: float, transfers: Iterable[tuple[Bandwidth, float]] = ()) -> Activity:
+        """Is busy for `cycles`, or until each amount has passed its shared bandwidth, if that takes longer."""
+        begin = self.clock.now
+        pending = [(bandwidth, amount) for bandwidth, amount in transfers if amount > 0]
+        for bandwidth, amount in pending:
+            bandwidth.start(amount, amount / max(cycles, 1e-9), self.wake)
+        for _ in pending:
+            yield None
+        if not pending:
+            yield cycles
+        self.busy += self.clock.now - begin
+        if self.spans and self.spans[-1][1] == begin:
+            self.spans[-1] = (self.spans[-1][0], self.clock.now)
+        elif len(self.spans) < MAX_SPANS:
+            self.spans.append((begin, self.clock.now))
+
+    def land(self, latency: float, effect: Callable[[], object] = lambda: None) -> None:
+        """Lets `effect` happen `latency` from now, and after all that was issued before it."""
+        self.settled = max(self.settled, self.clock.now + latency)
+        self.clock.at(self.settled, effect)
+
+
+class Tally:
+    """Tokens or credits that one process waits on. With several givers, one counts once each of them has given it."""
+
+    def __init__(self, givers: Iterable[int], initial: int = 0) -> None:
+        self._given = dict.fromkeys(givers, initial)
+        self._taken = 0
+        self._waiting: Process | None = None
+
+    def give(self, giver: int, amount: int) -> None:
+        self._given[giver] += amount
+        if self._waiting and min(self._given.values()) >= self._taken:
+            waiting, self._waiting = self._waiting, None
+            waiting.wake()
+
+    def take(self, process: Process, amount: int, what: str) -> Activity:
+        self._taken += amount
+        if behind := tuple(giver for giver, given in self._given.items() if given < self._taken):
+            self._waiting = process
+            yield from process.sleep(what, behind)

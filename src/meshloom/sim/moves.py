@@ -1,0 +1,87 @@
+"""Runs a `Move`: blocks leave their memories, follow the routes, and land where those lead."""
+
+from math import ceil, prod
+
+from meshloom.design.access import Pin
+from meshloom.design.blocks import Move
+from meshloom.ir.elementwise import run_steps
+from meshloom.sim.engine import Activity, Bandwidth, Process
+from meshloom.sim.machine import Machine
+from meshloom.sim.memory import Window
+from meshloom.sim.ports import Port
+from meshloom.target.rdu import Rdu
+
+
+class _Path:
+    """A move's ports, the output that drives each input on the way, and the longest time from a read to a write."""
+
+    def __init__(self, op: Move, machine: Machine, target: Rdu) -> None:
+        self.reads = [Port(access, machine, False) for access in op.reads]
+        self.writes = [Port(access, machine, True) for access in op.writes]
+        self.source: dict[Pin, Pin] = {}
+        leaves_at = {port.access.pin: port.latency for port in self.reads}
+
+        def arrival(pin: Pin) -> int:
+            driver = machine.driver(pin)
+            if driver.pin not in leaves_at:
+                raise machine.starved(pin, "its route brings nothing from this move")
+            self.source[pin] = driver.pin
+            return leaves_at[driver.pin] + driver.hops
+
+        for each in op.through:
+            last = max(arrival(Pin(each.unit, port)) for port in range(len(each.inputs)))
+            leaves_at[Pin(each.unit, 0)] = last + target.pcu.stages
+        self.latency = max(arrival(port.access.pin) + port.latency for port in self.writes)
+        self.interval = max((target.interval(step.op) for each in op.through for step in each.steps), default=1)
+
+
+def run_move(op: Move, machine: Machine, process: Process) -> Activity:
+    target = machine.target
+    assert isinstance(target, Rdu)
+    path = machine.shared(id(op), lambda: _Path(op, machine, target))
+    counters = dict(process.counters)
+    reads, writes = ([port for port in ports if port.active(counters)] for ports in (path.reads, path.writes))
+    reading, writing = ([port.hold(process) for port in ports] for ports in (reads, writes))
+
+    blocks = {port.access.pin: port.memory.read(port.access.box, counters).copy() for port in reads}
+    for each in op.through:
+        inputs = {name: blocks[path.source[Pin(each.unit, port)]] for port, name in enumerate(each.inputs)}
+        blocks[Pin(each.unit, 0)] = run_steps(each.steps, inputs)[each.steps[-1].name]
+
+    words, cycles, transfers = _cost([*reads, *writes], counters, machine, target)
+    yield from process.work(max(1, cycles, ceil(words / op.lanes) * path.interval), transfers)
+    for release in reading:
+        release()
+
+    def land() -> None:
+        for port, release in zip(writes, writing, strict=True):
+            if (block := blocks.get(path.source[port.access.pin])) is None:
+                raise machine.starved(port.access.pin, "nothing was sent")
+            port.keep(block, counters)
+            release()
+
+    process.land(path.latency, land)
+
+
+def _cost(
+    ports: list[Port], counters: dict[str, int], machine: Machine, target: Rdu
+) -> tuple[int, int, list[tuple[Bandwidth, float]]]:
+    """The elements that stream, the cycles of the slowest memory port, and the DRAM transfers.
+
+    What overhangs a tensor is not streamed.
+    """
+    windows = [(port, port.memory) for port in ports if isinstance(port.memory, Window)]
+    if not windows:
+        return max((prod(port.access.box.extent) for port in ports), default=0), 0, []
+    words, cycles, transfers = 0, 0, []
+    for port, window in windows:
+        box = port.access.box
+        words = max(words, prod(map(len, window.inside(box, counters)[0])))
+        if port.tier == "sram":
+            cycles = max(cycles, window.bursts(box, counters, target.bank_words(window.precision)))
+        else:
+            burst = target.drams[port.tier].burst_bytes
+            size = burst * window.bursts(box, counters, int(burst / window.precision.bytes))
+            cycles = max(cycles, ceil(size / target.ag.bytes_per_cycle))
+            transfers.append(machine.dram(port.tier, size, port.writing))
+    return words, cycles, transfers
