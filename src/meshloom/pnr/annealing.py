@@ -1,0 +1,201 @@
+"""The placer's kernels: a greedy first placement, and simulated annealing."""
+
+import math
+from typing import NamedTuple
+
+from meshloom.native import Floats, Ints, kernel
+from meshloom.pnr.fabric import Lists, Sites
+
+FREE = -1
+RESERVED = -2
+LATENCY_WEIGHT = 0.25
+RANDOM_RANGE = 1 << 32
+
+
+class Bundles(NamedTuple):
+    """A bundle stands for all the nets over one list of `units`, root first. `weight` is what a link of it costs."""
+
+    total: int
+    units: Lists
+    of_unit: Lists
+    weight: Floats
+
+
+class Layout(NamedTuple):
+    """Each unit's `kind` and `site`, and each site's `holder`: a unit, FREE or RESERVED."""
+
+    kind: Ints
+    site: Ints
+    holder: Ints
+    pinned: Ints
+
+
+class Schedule(NamedTuple):
+    """`steps` temperatures from `hot` to `cold`, in links, with `moves` tries at each."""
+
+    hot: float
+    cold: float
+    steps: int
+    moves: int
+    seed: int
+
+
+@kernel
+def settle(sites: Sites, bundles: Bundles, layout: Layout, order: Ints, count: int, wish: Floats) -> int:
+    """Give each unit of `order` the free site nearest its `wish`, or, if that is NaN, its placed neighbours."""
+    for index in range(count):
+        unit = order[index]
+        x, y = float(wish[2 * unit]), float(wish[2 * unit + 1])
+        if math.isnan(x):
+            x, y = _among_neighbours(sites, bundles, layout, unit)
+        best, least = -1, math.inf
+        for at in range(sites.of_kind.start[layout.kind[unit]], sites.of_kind.start[layout.kind[unit] + 1]):
+            site = sites.of_kind.items[at]
+            distance = (sites.x[site] - x) ** 2 + (sites.y[site] - y) ** 2
+            if layout.holder[site] == FREE and (best < 0 or distance < least):
+                best, least = site, distance
+        layout.site[unit] = best
+        layout.holder[best] = unit
+    return 0
+
+
+def _among_neighbours(sites: Sites, bundles: Bundles, layout: Layout, unit: int) -> tuple[float, float]:
+    """The mean position of the placed units that share a net with `unit`; the middle of the left edge if none."""
+    x, y, total = 0.0, 0.0, 0.0
+    for at in range(bundles.of_unit.start[unit], bundles.of_unit.start[unit + 1]):
+        bundle = bundles.of_unit.items[at]
+        for pin in range(bundles.units.start[bundle], bundles.units.start[bundle + 1]):
+            site = layout.site[bundles.units.items[pin]]
+            if site >= 0:
+                x, y, total = x + sites.x[site], y + sites.y[site], total + 1
+    return (x / total, y / total) if total else (0.0, sites.height / 2)
+
+
+@kernel
+def anneal(
+    sites: Sites,
+    bundles: Bundles,
+    layout: Layout,
+    movable: Ints,
+    count: int,
+    plan: Schedule,
+    cost: Floats,
+    trial: Floats,
+) -> int:
+    """Move and swap the `movable` units. `cost` ends as each bundle's; `trial` is scratch of the same size."""
+    for bundle in range(bundles.total):
+        cost[bundle] = _cost(sites, bundles, layout, bundle)
+    random = plan.seed
+    for step in range(plan.steps + 1):
+        heat = plan.hot * (plan.cold / plan.hot) ** (step / plan.steps) if step < plan.steps else 0.0
+        for _ in range(plan.moves):
+            random = _next(random)
+            unit = movable[_below(random, count)]
+            random = _next(random)
+            here, there = layout.site[unit], _propose(sites, bundles, layout, unit, random)
+            other = layout.holder[there]
+            if there == here or other == RESERVED or (other >= 0 and layout.pinned[other]):
+                continue
+            _swap(layout, here, there)
+            change = _change(sites, bundles, layout, unit, other, cost, trial)
+            random = _next(random)
+            if change <= 0 or (change < 12 * heat and random < RANDOM_RANGE * math.exp(-change / heat)):
+                _keep(bundles, unit, other, cost, trial)
+            else:
+                _swap(layout, here, there)
+    return 0
+
+
+def _next(random: int) -> int:
+    return (random * 1664525 + 1013904223) & (RANDOM_RANGE - 1)
+
+
+def _below(random: int, limit: int) -> int:
+    return (random * limit) >> 32
+
+
+def _propose(sites: Sites, bundles: Bundles, layout: Layout, unit: int, random: int) -> int:
+    """A site near the unit's own, near a unit that it talks to, or, seldom, anywhere."""
+    kind, centre = layout.kind[unit], layout.site[unit]
+    choice = _below(random, 16)
+    random = _next(random ^ (random >> 15))
+    if choice == 0:
+        first = sites.of_kind.start[kind]
+        return int(sites.of_kind.items[first + _below(random, sites.of_kind.start[kind + 1] - first)])
+    first, last = bundles.of_unit.start[unit], bundles.of_unit.start[unit + 1]
+    if choice < 6 and first < last:
+        bundle = bundles.of_unit.items[first + _below(random, last - first)]
+        random = _next(random)
+        first, last = bundles.units.start[bundle], bundles.units.start[bundle + 1]
+        centre = layout.site[bundles.units.items[first + _below(random, last - first)]]
+    random = _next(random)
+    x = min(max(int(sites.x[centre] + 0.5) + _below(random, 5) - 2, 0), sites.width - 1)
+    y = min(max(int(sites.y[centre] + 0.5) + _below(_next(random), 5) - 2, 0), sites.height - 1)
+    return int(sites.near[(kind * sites.height + y) * sites.width + x])
+
+
+def _swap(layout: Layout, here: int, there: int) -> None:
+    first, second = layout.holder[here], layout.holder[there]
+    layout.holder[here], layout.holder[there] = second, first
+    if first >= 0:
+        layout.site[first] = there
+    if second >= 0:
+        layout.site[second] = here
+
+
+def _change(
+    sites: Sites, bundles: Bundles, layout: Layout, unit: int, other: int, cost: Floats, trial: Floats
+) -> float:
+    """What a swap added to the cost. Both lists of bundles are sorted, so a merge counts a shared one once."""
+    of_unit = bundles.of_unit
+    mine, my_end = of_unit.start[unit], of_unit.start[unit + 1]
+    theirs, their_end = (of_unit.start[other], of_unit.start[other + 1]) if other >= 0 else (my_end, my_end)
+    change = 0.0
+    while mine < my_end or theirs < their_end:
+        my_bundle = of_unit.items[mine] if mine < my_end else bundles.total
+        their_bundle = of_unit.items[theirs] if theirs < their_end else bundles.total
+        bundle = min(my_bundle, their_bundle)
+        mine += my_bundle == bundle
+        theirs += their_bundle == bundle
+        trial[bundle] = _cost(sites, bundles, layout, bundle)
+        change += trial[bundle] - cost[bundle]
+    return change
+
+
+def _keep(bundles: Bundles, unit: int, other: int, cost: Floats, trial: Floats) -> None:
+    for moved in (unit, other):
+        if moved >= 0:
+            for at in range(bundles.of_unit.start[moved], bundles.of_unit.start[moved + 1]):
+                cost[bundles.of_unit.items[at]] = trial[bundles.of_unit.items[at]]
+
+
+def _cost(sites: Sites, bundles: Bundles, layout: Layout, bundle: int) -> float:
+    """The links of a Steiner tree, estimated from the box that it must span, and the hops to its far corner.
+
+    Half the perimeter is exact up to three pins. Further pins add the root of pins times area, which is nothing for
+    pins in a line: that is what keeps the rows and columns of a grid straight.
+    """
+    first, last = bundles.units.start[bundle], bundles.units.start[bundle + 1]
+    box = sites.box
+    root = 4 * layout.site[bundles.units.items[first]]
+    right, bottom, left, top = box[root], box[root + 1], box[root + 2], box[root + 3]
+    for pin in range(first + 1, last):
+        at = 4 * layout.site[bundles.units.items[pin]]
+        right, bottom = _larger(right, box[at]), _larger(bottom, box[at + 1])
+        left, top = _smaller(left, box[at + 2]), _smaller(top, box[at + 3])
+    width, height = _larger(right - left, 0.0), _larger(bottom - top, 0.0)
+    links = width + height
+    if last - first > 3:
+        links += 0.35 * math.sqrt((last - first - 3) * width * height)
+    across = _larger(_larger(right - box[root + 2], box[root] - left), 0.0)
+    down = _larger(_larger(bottom - box[root + 3], box[root + 1] - top), 0.0)
+    return float(bundles.weight[bundle] * (links + LATENCY_WEIGHT * (across + down)))
+
+
+def _larger(a: float, b: float) -> float:
+    """One instruction, where `max` also tests for NaN."""
+    return a if a > b else b
+
+
+def _smaller(a: float, b: float) -> float:
+    return a if a < b else b

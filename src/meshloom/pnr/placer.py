@@ -1,0 +1,84 @@
+"""Placement: from a netlist to the annealer's arrays and back."""
+
+from collections import Counter, deque
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from meshloom.design.netlist import Net, Unit
+from meshloom.native import Ints
+from meshloom.pnr.annealing import FREE, RESERVED, Bundles, Layout, Schedule, anneal, settle
+from meshloom.pnr.fabric import Fabric, lists
+
+Start = Mapping[int, tuple[float, float]]
+
+
+def terminals(net: Net) -> tuple[int, ...]:
+    """The root's unit, then the other units in order. Nets with equal terminals can share one tree."""
+    return net.root.unit, *sorted({leaf.unit for leaf in net.leaves} - {net.root.unit})
+
+
+def bundle(units: int, nets: Sequence[Net], capacity: Mapping[str, int]) -> Bundles:
+    """A net weighs the share of a link that it takes, and one of the narrowest network weighs 1."""
+    narrowest = min((capacity[net.network] for net in nets), default=1)
+    loads: dict[tuple[int, ...], Counter[str]] = {}
+    for net in nets:
+        loads.setdefault(terminals(net), Counter())[net.network] += 1
+    weights = [max(count * narrowest / capacity[name] for name, count in load.items()) for load in loads.values()]
+    of_unit: list[list[int]] = [[] for _ in range(units)]
+    for index, members in enumerate(loads):
+        for unit in members:
+            of_unit[unit].append(index)
+    return Bundles(len(loads), lists(list(loads)), lists(of_unit), np.array(weights, np.float32))
+
+
+def first_layout(
+    units: Sequence[Unit], bundles: Bundles, fabric: Fabric, start: Start, reserved: Collection[int]
+) -> Layout:
+    """Pinned units, then those of `start`, then each other one beside the units that it talks to."""
+    kind = np.array([fabric.kinds[unit.kind] for unit in units], np.int32)
+    site = np.array([unit.site for unit in units], np.int32)
+    pinned = np.flatnonzero(site >= 0)
+    holder = np.full(len(fabric.graph.sites), FREE, np.int32)
+    holder[list(reserved)] = RESERVED
+    holder[site[pinned]] = pinned
+    layout = Layout(kind, site, holder, (site >= 0).astype(np.int32))
+
+    wish = np.full((len(units), 2), np.nan, np.float32)
+    if start:
+        wish[list(start)] = (np.array(list(start.values())) - fabric.corner) / fabric.hop
+    scarcest_first = np.argsort(np.diff(fabric.sites.of_kind.start)[kind], kind="stable").tolist()
+    order = np.array(_outwards([*pinned.tolist(), *start], scarcest_first, bundles), np.int32)
+    order = order[site[order] < 0]
+    settle(fabric.sites, bundles, layout, order, len(order), wish)
+    return layout
+
+
+def _outwards(first: list[int], others: list[int], bundles: Bundles) -> list[int]:
+    """All units, breadth first from `first`, and from the next of `others` whenever that runs out."""
+    unit_start, unit_bundles = (array.tolist() for array in bundles.of_unit)
+    bundle_start, bundle_units = (array.tolist() for array in bundles.units)
+    order: dict[int, None] = {}
+    followed: set[int] = set()
+    for origins in (first, *([unit] for unit in others)):
+        queue = deque(origins)
+        while queue:
+            unit = queue.popleft()
+            if unit in order:
+                continue
+            order[unit] = None
+            for index in unit_bundles[unit_start[unit] : unit_start[unit + 1]]:
+                if index not in followed:
+                    followed.add(index)
+                    queue.extend(bundle_units[bundle_start[index] : bundle_start[index + 1]])
+    return list(order)
+
+
+def refine(layout: Layout, bundles: Bundles, fabric: Fabric, hot: float, moves_a_unit: int, seed: int) -> float:
+    """Anneal `layout` in place from the temperature `hot`, and return its cost."""
+    movable: Ints = np.flatnonzero(layout.pinned == 0).astype(np.int32)
+    steps = 20
+    plan = Schedule(hot, 0.1, steps, len(movable) * moves_a_unit // steps, seed)
+    cost, trial = np.empty((2, bundles.total), np.float32)
+    anneal(fabric.sites, bundles, layout, movable, len(movable), plan, cost, trial)
+    return float(cost.sum())
