@@ -1,0 +1,51 @@
+"""What a reference run of a function gives."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from meshloom.errors import Span
+from meshloom.ir.formats import Array
+from meshloom.ir.function import Function
+
+
+@dataclass(frozen=True)
+class Trips:
+    """A loop was entered `entries` times, turned `total` times in all, and `longest` times in one entry."""
+
+    entries: int
+    total: int
+    longest: int
+
+
+@dataclass(frozen=True)
+class Observed:
+    """What a design may be sized by. `bits` holds every integer seen, sign included; the widest was at `widest`.
+
+    `trips` has an item for each loop, in the order of `ir.walk.loops(function.body)`.
+    """
+
+    bits: int
+    widest: Span
+    trips: tuple[Trips, ...]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`scalars` has the returned variables. `arrays` has the returned arrays, cut to their length, and the
+    parameters that write through. Floats are doubles."""
+
+    scalars: dict[str, int | float]
+    arrays: dict[str, Array]
+    steps: int = 0
+    observed: Observed | None = None
+
+    def returned(self, function: Function) -> tuple[Any, ...]:
+        """The value of each of the function's results, with truth values as booleans."""
+        values: list[Any] = []
+        for result in function.results:
+            if result.name in self.arrays:
+                array = self.arrays[result.name]
+                values.append(array.astype(bool) if result.truth else array)
+            else:
+                values.append(bool(self.scalars[result.name]) if result.truth else self.scalars[result.name])
+        return tuple(values)

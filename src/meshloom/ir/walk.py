@@ -1,0 +1,109 @@
+"""Traversals of a function's statements and expressions."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, If, Load, Stmt, Store, Var, While
+
+Body = tuple[Stmt, ...]
+
+
+def blocks(statement: Stmt) -> tuple[Body, ...]:
+    """The bodies that a statement holds."""
+    if isinstance(statement, If):
+        return statement.then, statement.otherwise
+    return (statement.body,) if isinstance(statement, For | While) else ()
+
+
+def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement at any depth, each before those that it holds."""
+    pending = list(body)[::-1]
+    while pending:
+        statement = pending.pop()
+        yield statement
+        for block in reversed(blocks(statement)):
+            pending += reversed(block)
+
+
+def loops(body: Iterable[Stmt]) -> list[For | While]:
+    return [statement for statement in statements(body) if isinstance(statement, For | While)]
+
+
+def operands(statement: Stmt) -> tuple[Expr, ...]:
+    """The expressions that a statement evaluates itself."""
+    match statement:
+        case Assign():
+            return (statement.value,)
+        case Store():
+            return (*statement.index, statement.value)
+        case For():
+            return statement.start, statement.stop
+    return (statement.condition,)
+
+
+def parts(*expressions: Expr) -> Iterator[Expr]:
+    """The expressions and all their subexpressions."""
+    pending = list(expressions)
+    while pending:
+        expression = pending.pop()
+        yield expression
+        if isinstance(expression, Apply):
+            pending += expression.args
+        elif isinstance(expression, Load):
+            pending += expression.index
+
+
+def reads(*expressions: Expr) -> set[str]:
+    """The variables and arrays that the expressions read."""
+    inner = list(parts(*expressions))
+    variables = {part.name for part in inner if isinstance(part, Var)}
+    return variables | {part.array for part in inner if isinstance(part, Load)}
+
+
+def writes(body: Iterable[Stmt]) -> set[str]:
+    """The variables and arrays that a body assigns or stores to."""
+    inner = list(statements(body))
+    assigned = {statement.target.name for statement in inner if isinstance(statement, Assign)}
+    return assigned | {statement.array for statement in inner if isinstance(statement, Store)}
+
+
+def substitute(expression: Expr, values: Mapping[str, Expr]) -> Expr:
+    match expression:
+        case Const():
+            return expression
+        case Var():
+            return values.get(expression.name, expression)
+        case Load():
+            return Load(expression.array, tuple(substitute(at, values) for at in expression.index), expression.span)
+    return Apply(expression.op, tuple(substitute(arg, values) for arg in expression.args), expression.span)
+
+
+def with_operands(statement: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
+    """The statement with `change` applied to each of its own expressions."""
+    span = statement.span
+    match statement:
+        case Assign():
+            return Assign(statement.target, change(statement.value), span)
+        case Store():
+            return Store(statement.array, tuple(map(change, statement.index)), change(statement.value), span)
+        case If():
+            return If(change(statement.condition), statement.then, statement.otherwise, span)
+        case For():
+            return For(
+                statement.var, change(statement.start), change(statement.stop), statement.step, statement.body, span
+            )
+        case While():
+            return While(change(statement.condition), statement.body, span)
+    return Check(change(statement.condition), statement.message, span)
+
+
+def with_blocks(statement: Stmt, change: Callable[[Body], Body]) -> Stmt:
+    """The statement with `change` applied to each body that it holds."""
+    span = statement.span
+    match statement:
+        case If():
+            return If(statement.condition, change(statement.then), change(statement.otherwise), span)
+        case For():
+            return For(statement.var, statement.start, statement.stop, statement.step, change(statement.body), span)
+        case While():
+            return While(statement.condition, change(statement.body), span)
+    return statement
