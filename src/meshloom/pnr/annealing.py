@@ -8,6 +8,7 @@ from meshloom.pnr.fabric import Lists, Sites
 
 FREE = -1
 RESERVED = -2
+SHARING_PASSES = 20
 LATENCY_WEIGHT = 0.25
 RANDOM_RANGE = 1 << 32
 
@@ -41,22 +42,46 @@ class Schedule(NamedTuple):
 
 
 @kernel
-def settle(sites: Sites, bundles: Bundles, layout: Layout, order: Ints, count: int, wish: Floats) -> int:
-    """Give each unit of `order` the free site nearest its `wish`, or, if that is NaN, its placed neighbours."""
+def settle(sites: Sites, bundles: Bundles, layout: Layout, order: Ints, count: int, wished: int, wish: Floats) -> int:
+    """Give each unit of `order` a free site: the first `wished` near their `wish`, the rest near their neighbours."""
     for index in range(count):
         unit = order[index]
-        x, y = float(wish[2 * unit]), float(wish[2 * unit + 1])
-        if math.isnan(x):
-            x, y = _among_neighbours(sites, bundles, layout, unit)
+        if index >= wished:
+            wish[2 * unit], wish[2 * unit + 1] = _among_neighbours(sites, bundles, layout, unit)
         best, least = -1, math.inf
         for at in range(sites.of_kind.start[layout.kind[unit]], sites.of_kind.start[layout.kind[unit] + 1]):
             site = sites.of_kind.items[at]
-            distance = (sites.x[site] - x) ** 2 + (sites.y[site] - y) ** 2
-            if layout.holder[site] == FREE and (best < 0 or distance < least):
-                best, least = site, distance
+            if layout.holder[site] == FREE and _regret(sites, wish, unit, site) < least:
+                best, least = site, _regret(sites, wish, unit, site)
         layout.site[unit] = best
         layout.holder[best] = unit
+        if index == wished - 1:
+            _share_out(sites, layout, order, wished, wish)
     return 0
+
+
+def _regret(sites: Sites, wish: Floats, unit: int, site: int) -> float:
+    return float(sites.x[site] - wish[2 * unit]) ** 2 + float(sites.y[site] - wish[2 * unit + 1]) ** 2
+
+
+def _share_out(sites: Sites, layout: Layout, order: Ints, count: int, wish: Floats) -> None:
+    """Late units got what was left, however far. Swaps that lower the squared distances spread that over all."""
+    for _ in range(SHARING_PASSES):
+        swaps = 0
+        for index in range(count):
+            unit = order[index]
+            if _regret(sites, wish, unit, layout.site[unit]) < 0.1:
+                continue
+            for rival in range(count):
+                other = order[rival]
+                here, there = layout.site[unit], layout.site[other]
+                now = _regret(sites, wish, unit, here) + _regret(sites, wish, other, there)
+                swapped = _regret(sites, wish, unit, there) + _regret(sites, wish, other, here)
+                if swapped < now - 1e-3 and layout.kind[unit] == layout.kind[other]:
+                    _swap(layout, here, there)
+                    swaps += 1
+        if swaps == 0:
+            break
 
 
 def _among_neighbours(sites: Sites, bundles: Bundles, layout: Layout, unit: int) -> tuple[float, float]:

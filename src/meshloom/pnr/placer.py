@@ -44,13 +44,13 @@ def first_layout(
     holder[site[pinned]] = pinned
     layout = Layout(kind, site, holder, (site >= 0).astype(np.int32))
 
-    wish = np.full((len(units), 2), np.nan, np.float32)
+    wish = np.zeros((len(units), 2), np.float32)
     if start:
         wish[list(start)] = (np.array(list(start.values())) - fabric.corner) / fabric.hop
     scarcest_first = np.argsort(np.diff(fabric.sites.of_kind.start)[kind], kind="stable").tolist()
     order = np.array(_outwards([*pinned.tolist(), *start], scarcest_first, bundles), np.int32)
     order = order[site[order] < 0]
-    settle(fabric.sites, bundles, layout, order, len(order), wish)
+    settle(fabric.sites, bundles, layout, order, len(order), sum(units[unit].site < 0 for unit in start), wish)
     return layout
 
 
