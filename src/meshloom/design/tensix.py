@@ -1,14 +1,168 @@
-"""What a Tensix design adds."""
+"""What a Tensix design adds: the operations of a core's three engines, and the mapper's choices.
 
-from meshloom.ir.record import Node
+Sizes and places count 32x32 tiles. A `Buffer` is a circular buffer, of which each of its cores has a copy at one
+address. On its channel the writer's wait and signal are a reserve and a push, and the reader's a wait and a pop. An
+operation works on the slots that its engine has reserved or waited for, which it sees stacked one below the other.
+
+A channel with nets is a multicast's handshake. A credit says that a receiver has reserved a slot, and the token that
+the block is there.
+"""
+
+from typing import Literal
+
+from meshloom.design.access import Affine
+from meshloom.ir.precision import Precision
+from meshloom.ir.record import Node, Record
+from meshloom.target.tensix import Fidelity
+
+Pair = tuple[int, int]
+Triple = tuple[int, int, int]
 
 
-class TensixSchedule(Node, frozen=True):
-    """The mapper's choices for a product."""
+class Fanout(Record, frozen=True):
+    """The rectangle that an engine multicasts to, as the NOC call takes it: (x, y) of the corner that the packet
+    reaches first, of the one that it reaches last, and the number of cores in it besides the sender."""
+
+    start: Pair
+    end: Pair
+    num_dests: int
+
+
+class Movement(Node, frozen=True):
+    """Opens a movement engine's program, with all that differs from core to core. Addresses may use the run-time
+    `arguments` as they use counters."""
+
+    processor: Literal[0, 1]
+    noc: Literal[0, 1]
+    arguments: dict[str, int] = {}
+    fanout: Fanout | None = None
+
+
+class Read(Node, frozen=True):
+    """Starts to fill a slot from the block of a tensor at `origin` (batch, row, column), short of `limit`.
+
+    Of a `transposed` tensor, each tile lands in its logical place, but keeps its rows and columns exchanged.
+    """
+
+    tensor: str
+    buffer: str
+    origin: tuple[Affine, Affine, Affine]
+    limit: Triple
+    transposed: bool = False
+
+
+class Write(Node, frozen=True):
+    """Starts to copy a slot to the block of a tensor at `origin`, short of `limit`."""
+
+    tensor: str
+    buffer: str
+    origin: tuple[Affine, Affine, Affine]
+    limit: Triple
+
+
+class ZeroPadding(Node, frozen=True):
+    """Clears a slot's elements along `axis` from `length` to the end of that tile."""
+
+    buffer: str
+    axis: Literal[0, 1]
+    length: int
+    transposed: bool = False
+
+
+class Multicast(Node, frozen=True):
+    """Starts to copy a slot to the same address on the cores of the engine's fanout."""
+
+    buffer: str
 
 
 class Barrier(Node, frozen=True):
-    """Waits for an engine's transfers."""
+    """Waits until reads have landed, until writes have left L1 (a flush), or until everything sent has arrived."""
+
+    kind: Literal["read", "flush", "all"]
 
 
-TensixOp = Barrier
+class Math(Node, frozen=True):
+    """Opens a compute engine's program. `accumulator` is the format of its DST registers."""
+
+    fidelity: Fidelity
+    accumulator: Precision
+
+
+class Acquire(Node, frozen=True):
+    """Takes a cleared half of DST."""
+
+
+class Load(Node, frozen=True):
+    """Copies `shape` tiles into DST. A broadcast repeats the first row of a one-row buffer in every row.
+
+    On its usual path the unpacker cuts fp32 to TF32 and cannot take int32. `direct` goes round it.
+    """
+
+    buffer: str
+    row: Affine
+    column: Affine
+    shape: Pair
+    how: Literal["copy", "broadcast", "transpose"] = "copy"
+    direct: bool = False
+
+
+class Multiply(Node, frozen=True):
+    """Adds to DST the product of rows of `a` and columns of `b`, over their first `steps` tiles of K."""
+
+    a: str
+    b: str
+    row: Affine
+    column: Affine
+    shape: Pair
+    steps: int
+    transpose_b: bool = False
+
+
+class Packer(Node, frozen=True):
+    """Sets the packer to a buffer's format. It may add to what L1 holds, and clamp at zero before it does."""
+
+    buffer: str
+    accumulate: bool = False
+    relu: bool = False
+
+
+class Pack(Node, frozen=True):
+    """Hands DST to the packer, which stores `shape` tiles and frees it."""
+
+    buffer: str
+    row: Affine
+    column: Affine
+    shape: Pair
+
+
+TensixOp = (
+    Movement | Read | Write | ZeroPadding | Multicast | Barrier | Math | Acquire | Load | Multiply | Packer | Pack
+)
+
+Carry = Literal["dst", "packer", "reload"]
+"""How a partial sum outlives a chunk: it stays in DST, the packer adds to it in L1, or it is spilled and reloaded."""
+
+
+class TensixSchedule(Node, frozen=True):
+    """The mapper's choices for a product.
+
+    A team is a rectangle of `team` (rows, columns) cores that shares one product of the batch; `teams` of them
+    stand side by side. It cuts C into `split` (rows, columns) parts. Where those differ, the team is one line folded
+    into its rectangle: a 1-D multicast. Each core makes its part a `block` at a time, from K chunks of `chunk`.
+
+    A travels on `a_noc` and B on the other. C leaves on `c_noc`, from the engine that feeds that NOC's operand. Cores
+    that load neither operand exchange their NOCs from column `swap_from` of their team on, which spreads the writes.
+    """
+
+    team: Pair
+    teams: Pair
+    split: Pair
+    block: Pair
+    chunk: int
+    subblock: Pair
+    a_noc: Literal[0, 1]
+    c_noc: Literal[0, 1]
+    swap_from: int
+    fidelity: Fidelity
+    accumulator: Precision
+    carry: Carry

@@ -1,9 +1,217 @@
-"""The Tensix family."""
+"""The Tensix family: a grid of cores and DRAM banks on a torus with two one-way networks."""
 
-from typing import ClassVar
+from functools import lru_cache
+from typing import Annotated, ClassVar, Literal
 
-from meshloom.target.base import Target
+from msgspec import Meta
+
+from meshloom.ir.precision import Precision
+from meshloom.ir.record import Record
+from meshloom.target.base import MAX_MESH_SIDE, Count, Mesh, Rate, Side, Target
+from meshloom.target.graph import ResourceGraph, Site
+
+TILE = 32
+NETWORKS = ("noc0", "noc1")
+
+Fidelity = Literal["lofi", "hifi2", "hifi3", "hifi4"]
+PASSES: dict[Fidelity, int] = {"lofi": 1, "hifi2": 2, "hifi3": 3, "hifi4": 4}
+
+Share = Annotated[float, Meta(ge=0.01, le=1)]
+Delay = Annotated[float, Meta(ge=0, le=1e7)]
+Place = Annotated[int, Meta(ge=0, lt=MAX_MESH_SIDE)]
+Places = Annotated[tuple[Place, ...], Meta(min_length=1)]
+
+_TILE_BYTES = {precision: round(TILE * TILE * precision.bytes) for precision in Precision}
+
+
+def tile_bytes(precision: Precision) -> int:
+    return _TILE_BYTES[precision]
+
+
+def tiles(elements: int) -> int:
+    return -(-elements // TILE)
+
+
+def full_fidelity(a: Precision, b: Precision) -> Fidelity:
+    """The fewest passes that use every bit. The first takes 7 bits of A and 5 of B, the second the rest of B, and the
+    last two the rest of A."""
+    short_a, short_b = a in (Precision.Bfp8, Precision.Bfp4), b is Precision.Bfp4
+    if short_a:
+        return "lofi" if short_b else "hifi2"
+    return "hifi3" if short_b else "hifi4"
+
+
+class Core(Record, frozen=True):
+    """`dst_tiles` is the accumulator's size in 16-bit tiles. `hifi4_fp32_fault` marks a chip that gives rare wrong
+    floats when HiFi4 meets a 32-bit accumulator.
+
+    A tile product takes `pass_cycles` for each pass of its fidelity and `product_cycles` more. The unpacker works
+    beside it, but `unpack_exposed` of the shorter of the two does not overlap.
+    """
+
+    l1_bytes: Annotated[int, Meta(ge=1024, le=2**26)]
+    circular_buffers: Count
+    semaphores: Count
+    runtime_args: Count
+    dst_tiles: Annotated[int, Meta(ge=2, le=32)]
+    hifi4_fp32_fault: bool
+    pass_cycles: Count
+    product_cycles: Delay
+    unpack_bytes_per_cycle: Rate
+    unpack_exposed: Annotated[float, Meta(ge=0, le=1)]
+    pack_bytes_per_cycle: Rate
+    subblock_cycles: Delay
+    zero_tile_cycles: Delay
+
+
+class Noc(Record, frozen=True):
+    """Core (row, column) of the mesh is at (`core_columns[column]`, `core_rows[row]`) of the torus.
+
+    An engine takes `issue_cycles` to ask for a tile. `multicast_cycles` is a block's handshake and path set-up, and
+    `l1_latency` a read from another core.
+    """
+
+    width: Side
+    height: Side
+    core_columns: Places
+    core_rows: Places
+    bytes_per_cycle: Rate
+    issue_cycles: Delay
+    multicast_cycles: Delay
+    l1_latency: Delay
+
+
+class Dram(Record, frozen=True):
+    """Tiles are interleaved over `banks`, which are (x, y) on the torus. The links around the banks limit each NOC
+    to its entry of `read_bytes_per_cycle` and `write_bytes_per_cycle`."""
+
+    tier: Literal["hbm", "ddr"]
+    gbps: Rate
+    gib: Rate
+    efficiency: Share
+    latency: Delay
+    banks: Annotated[tuple[tuple[Place, Place], ...], Meta(min_length=1, max_length=64)]
+    read_bytes_per_cycle: tuple[Rate, Rate]
+    write_bytes_per_cycle: tuple[Rate, Rate]
+
+
+class Timing(Record, frozen=True):
+    """The share of the nominal clock that a loaded card keeps, and the cycles that a program takes to start and end."""
+
+    sustained_clock: Share
+    launch_cycles: Delay
 
 
 class Tensix(Target, tag="tensix", frozen=True, kw_only=True):
     family: ClassVar[str] = "tensix"
+    compute_kind: ClassVar[str] = "core"
+    memory_kind: ClassVar[str] = "core"
+
+    core: Core
+    noc: Noc
+    dram: Dram
+    timing: Timing
+
+    def __post_init__(self) -> None:
+        noc = self.noc
+        for side, used, field, places, size in (
+            ("cols", self.mesh.cols, "core_columns", noc.core_columns, noc.width),
+            ("rows", self.mesh.rows, "core_rows", noc.core_rows, noc.height),
+        ):
+            if used > len(places):
+                raise ValueError(f"mesh.{side} is {used}, but the chip has {len(places)} (see noc.{field})")
+            if list(places) != sorted(set(places)) or places[-1] >= size:
+                raise ValueError(f"noc.{field} must rise and stay below {size}")
+        for x, y in self.dram.banks:
+            if x >= noc.width or y >= noc.height or (x in noc.core_columns and y in noc.core_rows):
+                raise ValueError(f"dram.banks has ({x}, {y}), which is not a free place on the torus")
+
+    @property
+    def graph(self) -> ResourceGraph:
+        return _torus(self.mesh, self.noc, self.dram.banks)
+
+    @property
+    def cores(self) -> int:
+        return self.mesh.rows * self.mesh.cols
+
+    @property
+    def tiers(self) -> tuple[str, ...]:
+        return (self.dram.tier, "sram")
+
+    @property
+    def limits(self) -> dict[str, int]:
+        """A core has three engines, and they run C++, so a nest may be as deep as a design can say."""
+        return {"Fusion": 3, "Metapipeline": 3, "Banks": 16, "CounterNest": 32}
+
+    @property
+    def sustained_ghz(self) -> float:
+        return self.clock_ghz * self.timing.sustained_clock
+
+    @property
+    def sram_bytes(self) -> int:
+        return self.cores * self.core.l1_bytes
+
+    @property
+    def dram_bytes_per_cycle(self) -> float:
+        return self.dram.gbps * self.dram.efficiency / self.sustained_ghz
+
+    def peak_macs(self, precision: Precision) -> float:
+        return self.peak_at(full_fidelity(precision, precision))
+
+    def peak_at(self, fidelity: Fidelity) -> float:
+        return self.cores * TILE**3 / (self.core.pass_cycles * PASSES[fidelity])
+
+    def dst_tiles(self, accumulator: Precision) -> int:
+        return self.core.dst_tiles * 16 // accumulator.bits
+
+    def step_cycles(self, shape: tuple[int, int], fidelity: Fidelity, a: Precision, b: Precision) -> float:
+        """One K step of a subblock: a column of A tiles times a row of B tiles."""
+        core, (height, width) = self.core, shape
+        multiply = height * width * (core.pass_cycles * PASSES[fidelity] + core.product_cycles)
+        unpack = (height * tile_bytes(a) + width * tile_bytes(b)) / core.unpack_bytes_per_cycle
+        return max(multiply, unpack) + core.unpack_exposed * min(multiply, unpack)
+
+    def load_cycles(self, precision: Precision) -> float:
+        """Copying one tile from L1 into the accumulator."""
+        return max(self.core.pass_cycles, tile_bytes(precision) / self.core.unpack_bytes_per_cycle)
+
+    def pack_cycles(self, precision: Precision) -> float:
+        """Packing one tile from the accumulator into L1."""
+        return max(self.core.pass_cycles, tile_bytes(precision) / self.core.pack_bytes_per_cycle)
+
+    def transfer_cycles(self, precision: Precision) -> float:
+        """What one tile costs the engine that reads or writes it."""
+        return max(self.noc.issue_cycles, tile_bytes(precision) / self.noc.bytes_per_cycle)
+
+    def route(self, noc: int, start: int, end: int) -> list[int]:
+        """The switches of a packet's fixed path: right then down on NOC 0, up then left on NOC 1. Each NOC's path
+        is the other's way back."""
+        if noc:
+            return self.route(0, end, start)[::-1]
+        width, height = self.noc.width, self.noc.height
+        (y, x), (last_y, last_x) = divmod(start, width), divmod(end, width)
+        across = [y * width + (x + step) % width for step in range((last_x - x) % width)]
+        return across + [(y + step) % height * width + last_x for step in range((last_y - y) % height + 1)]
+
+
+@lru_cache(maxsize=16)
+def _torus(mesh: Mesh, noc: Noc, banks: tuple[tuple[int, int], ...]) -> ResourceGraph:
+    """Site row * cols + col is a core, and the banks follow. Links are shared, so their budgets bind nothing."""
+    width, height = noc.width, noc.height
+    places = [("core", x, y) for y in noc.core_rows[: mesh.rows] for x in noc.core_columns[: mesh.cols]]
+    places += [("bank", x, y) for x, y in banks]
+    switches = [(x, y) for y in range(height) for x in range(width)]
+    links = {
+        (y * width + x, (y + dy) % height * width + (x + dx) % width): None
+        for x, y in switches
+        for dx, dy in ((1, 0), (0, 1), (-1, 0), (0, -1))
+    }
+    unlimited = 8 * len(places)
+    ports = dict.fromkeys(NETWORKS, (unlimited, unlimited))
+    return ResourceGraph(
+        tuple(Site(kind, x, y, (y * width + x,)) for kind, x, y in places),
+        tuple(switches),
+        tuple(links),
+        dict.fromkeys(NETWORKS, unlimited),
+        {"core": ports, "bank": ports},
+    )
