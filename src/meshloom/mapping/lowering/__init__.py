@@ -1,0 +1,1 @@
+"""From a function to a nest of cells without branches, for any family."""

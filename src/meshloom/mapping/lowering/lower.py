@@ -1,0 +1,155 @@
+"""Lowers statements to a nest: branches become selects and guards, and variables become carries."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var, While
+from meshloom.ir.ops import Kind
+from meshloom.mapping.lowering import variables
+from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Put, Value, upstream
+from meshloom.mapping.lowering.order import pruned
+from meshloom.mapping.lowering.reductions import Spread, new_carry, results
+from meshloom.mapping.lowering.values import Values
+
+Env = dict[str, Value]
+
+
+def lower(function: Function, fixed: Mapping[str, int], spread: Spread | None = None) -> Nest:
+    """The whole function. Without a `spread`, every carry stays as the source wrote it."""
+    lowering = Lowering(function, fixed)
+    return lowering.part(0, len(function.body), lowering.parameters, spread)[0]
+
+
+class Lowering:
+    """Lowers a function a run of top-level statements at a time."""
+
+    def __init__(self, function: Function, fixed: Mapping[str, int]) -> None:
+        self.function, self.fixed = function, dict(fixed)
+        self.values = Values(fixed)
+        self.parameters = {each.name: self.values.argument(each.name, each.kind) for each in function.scalars}
+
+    def part(self, start: int, stop: int, env: Env, spread: Spread | None) -> tuple[Nest, Env]:
+        """The nest of statements `start` to `stop`, and the variables as the following part finds them.
+
+        What only the nest can know passes on as an output, and what depends on arguments alone is computed again.
+        """
+        body, rest = self.function.body[start:stop], self.function.body[stop:]
+        returned = variables.returned(self.function)
+        live = variables.live_before(rest, set(returned))
+        walker = _Walker(self, body, spread, len(variables.source_loops(self.function.body[:start])))
+        env = walker.block(body, dict(env), walker.true, live)
+        kinds = {name: var.kind for name, var in variables.assigned(self.function.body).items()}
+        outputs, after = {}, {}
+        for name in sorted(live) if rest else returned:
+            after[name] = value = walker.variable(env, name, kinds.get(name, "int"))
+            if not rest:
+                outputs[name] = value
+            elif any(each.op in ("final", "load") for each in upstream([value])):
+                outputs[f"{name}@{stop}"] = value
+                after[name] = self.values.argument(f"{name}@{stop}", value.kind)
+        return pruned(Nest(walker.items, outputs, self.fixed)), after
+
+
+class _Walker:
+    def __init__(self, lowering: Lowering, body: Iterable[Stmt], spread: Spread | None, first_loop: int) -> None:
+        self.values, self.spread = lowering.values, spread
+        self.floats = {array.name for array in lowering.function.arrays if array.precision.is_float}
+        self.written = variables.stored(body)
+        self.true, self.false = self.values.const(1), self.values.const(0)
+        self.items: list[Item] = []
+        self.scope: Loop | None = None
+        self.number = first_loop
+        self.versions: Counter[str] = Counter()
+        self.loads: dict[tuple[object, ...], Value] = {}
+
+    def variable(self, env: Env, name: str, kind: Kind) -> Value:
+        return env.get(name) or self.values.const(0.0 if kind == "float" else 0)
+
+    def expression(self, expression: Expr, env: Env) -> Value:
+        match expression:
+            case Const():
+                return self.values.const(expression.value)
+            case Var():
+                return self.variable(env, expression.name, expression.kind)
+            case Apply():
+                args = tuple(self.expression(arg, env) for arg in expression.args)
+                return self.values.apply(expression.op, args, expression.span)
+            case Load():
+                return self._load(expression, tuple(self.expression(each, env) for each in expression.index))
+
+    def _load(self, load: Load, index: tuple[Value, ...]) -> Value:
+        kind: Kind = "float" if load.array in self.floats else "int"
+        if load.array not in self.written:
+            return self.values.node("load", index, kind, load.span, load.array)
+        key = load.array, index, self.versions[load.array], self.scope
+        if key not in self.loads:
+            carries = frozenset().union(*(each.carries for each in index))
+            self.loads[key] = Value("load", index, kind, load.span, self.scope, load.array, carries)
+            self.items.append(self.loads[key])
+        return self.loads[key]
+
+    def block(self, body: tuple[Stmt, ...], env: Env, path: Value, live: set[str]) -> Env:
+        """Runs `body` where `path` is not 0. `live` are the variables that are read after it."""
+        if path.constant == 0:
+            self.number += len(variables.source_loops(body))
+            return env
+        for place, statement in enumerate(body):
+            span = statement.span
+            read = [self.expression(each, env) for each in variables.expressions(statement)]
+            match statement:
+                case Assign():
+                    env[statement.target.name] = read[0]
+                case Store():
+                    self.items.append(Put(statement.array, tuple(read[:-1]), read[-1], path, span, self.scope))
+                    self.versions[statement.array] += 1
+                case Check():
+                    holds = self.values.select(path, read[0], self.true, span)
+                    self.items += [] if holds.constant else [Demand(holds, statement.message, span)]
+                case If() | For() | While():
+                    later = (
+                        variables.live_before(body[place + 1 :], live) if variables.source_loops([statement]) else live
+                    )
+                    if isinstance(statement, If):
+                        env = self._branch(statement, read[0], env, path, later)
+                    else:
+                        env |= self._loop(statement, read, env, path, later)
+        return env
+
+    def _branch(self, branch: If, condition: Value, env: Env, path: Value, live: set[str]) -> Env:
+        select, span = self.values.select, branch.span
+        then = self.block(branch.then, dict(env), select(path, condition, self.false, span), live)
+        otherwise = self.block(branch.otherwise, dict(env), select(condition, self.false, path, span), live)
+        for name, var in variables.assigned([branch]).items():
+            env[name] = select(
+                condition, *(self.variable(side, name, var.kind) for side in (then, otherwise)), span=span
+            )
+        return env
+
+    def _loop(self, source: For | While, read: list[Value], env: Env, path: Value, live: set[str]) -> Env:
+        inner, span = dict(env), source.span
+        if isinstance(source, For):
+            loop = Loop(self.number, self.scope, path, span, tuple(read), source.step)
+            carries = frozenset().union(*(bound.carries for bound in read))
+            inner[source.var] = loop.index = Value("index", (), "int", span, loop, loop, carries)
+        else:
+            loop = Loop(self.number, self.scope, self.values.select(path, read[0], self.false, span), span)
+        if loop.guard.constant == 0 or self.values.forms.values(loop) == range(0):
+            self.number += len(variables.source_loops([source]))
+            return {}
+        live = live | variables.live_before(source.body, set())
+        live |= variables.names([source.condition]) if isinstance(source, While) else set()
+        lines = {each.target.name: each.span for each in variables.statements(source.body) if isinstance(each, Assign)}
+        for name, var in variables.assigned(source.body).items():
+            if name in live:
+                inner[name] = new_carry(name, loop, self.variable(env, name, var.kind), lines[name]).value
+
+        outside = self.items, self.scope
+        self.items, self.scope, self.number = loop.body, loop, self.number + 1
+        inner = self.block(source.body, inner, self.true, live)
+        if isinstance(source, While):
+            loop.again = self.expression(source.condition, inner)
+        self.items, self.scope = outside
+        self.items.append(loop)
+        for carry in loop.carries:
+            carry.next = inner[carry.variable]
+        return results(loop, self.values, self.spread)

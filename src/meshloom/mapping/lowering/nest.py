@@ -1,0 +1,152 @@
+"""A loop nest in single-assignment form, before placement.
+
+It means what `design.cells` means: both sides of a condition are computed, and a fault counts only once it reaches a
+carry, an enabled store or loop, a check or an output.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, Literal
+
+from meshloom.errors import Span
+from meshloom.ir.ops import Kind
+
+_serials = count()
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Value:
+    """An operation of `ir.ops.OPS` on `args`, or one of these, with its `detail`:
+
+    "const" (the number), "argument" (its name), "index" (the `Loop`), "carry" and "final" (the `Carry`), "load" (the
+    array; `args` is the index), "fold" (the operation and the lanes), "instance" (which one `args[0]` is taken from).
+
+    `scope` is the innermost loop in which it changes, and `carries` are those that it depends on there.
+    """
+
+    op: str
+    args: tuple["Value", ...]
+    kind: Kind
+    span: Span
+    scope: "Loop | None"
+    detail: Any = None
+    carries: frozenset["Carry"] = frozenset()
+    serial: int = field(default_factory=lambda: next(_serials))
+
+    @property
+    def constant(self) -> int | float | None:
+        return self.detail if self.op == "const" else None
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Put:
+    """A store, unless `guard` is 0."""
+
+    array: str
+    index: tuple[Value, ...]
+    value: Value
+    guard: Value
+    span: Span
+    scope: "Loop | None"
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Demand:
+    """Stops the run with `message` when `condition` is 0."""
+
+    condition: Value
+    message: str
+    span: Span
+
+
+@dataclass(eq=False, repr=False)
+class Carry:
+    """`value` is `init` on a loop's first trip and then the last `next`; `final` is what it is after the loop.
+
+    One that `spreads` may be kept apart for each lane and instance, and merged afterwards.
+    """
+
+    variable: str
+    loop: "Loop"
+    init: Value
+    role: Literal["variable", "partial", "stamp"] = "variable"
+    spreads: bool = False
+    value: Value = field(init=False)
+    next: Value = field(init=False)
+    final: Value = field(init=False)
+
+
+@dataclass(eq=False, repr=False)
+class Loop:
+    """Source loop `number`, skipped where `guard` is 0. A For has `bounds` and a `step`. A While goes on until
+    `again` is 0."""
+
+    number: int
+    scope: "Loop | None"
+    guard: Value
+    span: Span
+    bounds: tuple[Value, ...] = ()
+    step: int = 1
+    again: Value | None = None
+    carries: list[Carry] = field(default_factory=list)
+    body: list["Item"] = field(default_factory=list)
+    index: Value = field(init=False)
+
+
+Item = Value | Put | Demand | Loop
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`body` holds the effects in the source's order: stores, checks, loops, and loads of arrays that are written.
+    `order.ordered` adds the cells. `fixed` are the arguments that bounds and indexes take as constants."""
+
+    body: list[Item]
+    outputs: dict[str, Value]
+    fixed: dict[str, int]
+
+
+def around(scope: Loop | None) -> list[Loop]:
+    """`scope` and the loops outside it, outermost first."""
+    return [*around(scope.scope), scope] if scope else []
+
+
+def depth(scope: Loop | None) -> int:
+    return depth(scope.scope) + 1 if scope else 0
+
+
+def walk(body: Iterable[Item]) -> Iterator[Item]:
+    """Every item in the order of the text, a loop before its body."""
+    for item in body:
+        yield item
+        if isinstance(item, Loop):
+            yield from walk(item.body)
+
+
+def loops(body: Iterable[Item]) -> list[Loop]:
+    return [item for item in walk(body) if isinstance(item, Loop)]
+
+
+def inputs(item: Item) -> tuple[Value, ...]:
+    """What an item reads. For a loop that is what starts it, without its carries and body."""
+    match item:
+        case Value():
+            return item.args
+        case Put():
+            return (*item.index, item.value, item.guard)
+        case Demand():
+            return (item.condition,)
+    return (*item.bounds, item.guard)
+
+
+def upstream(roots: Iterable[Value], keep: Callable[[Value], bool] = lambda value: True) -> list[Value]:
+    """The roots and their operands, as far as `keep` holds, each after those that it reads."""
+    found: set[Value] = set()
+    pending = list(roots)
+    while pending:
+        value = pending.pop()
+        if value not in found and keep(value):
+            found.add(value)
+            pending += value.args
+    return sorted(found, key=lambda value: value.serial)

@@ -1,0 +1,115 @@
+"""Drops what no result needs, and puts the cells between the effects."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from meshloom.mapping.lowering.linear import Forms
+from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Nest, Put, Value, around, inputs, walk
+
+FREE = frozenset({"const", "argument", "index", "carry", "final", "instance"})
+"""Values that take no cell."""
+_FUSED = {"add": ("mul", "mac"), "fadd": ("fmul", "fmac")}
+
+
+def pruned(nest: Nest) -> Nest:
+    """The nest without dead loads, carries and counted loops. A While stays, as it may never end."""
+    live: set[Item | Carry] = set()
+    pending: list[Item] = list(nest.outputs.values())
+
+    def seed(body: list[Item], scope: Loop | None) -> None:
+        for item in body:
+            if isinstance(item, Put | Demand) or (isinstance(item, Loop) and item.again):
+                pending.extend([item, *around(scope)])
+            if isinstance(item, Loop):
+                seed(item.body, item)
+
+    seed(nest.body, None)
+    while pending:
+        if (item := pending.pop()) in live:
+            continue
+        live.add(item)
+        pending += inputs(item)
+        if isinstance(item, Loop):
+            pending += [*around(item.scope), *([item.again] if item.again else [])]
+        elif isinstance(item, Value) and item.op in ("carry", "final"):
+            live.add(item.detail)
+            pending += [item.detail.loop, item.detail.init, item.detail.next]
+
+    def kept(body: list[Item]) -> list[Item]:
+        for item in body:
+            if isinstance(item, Loop):
+                item.body, item.carries = kept(item.body), [carry for carry in item.carries if carry in live]
+        return [item for item in body if item in live]
+
+    return Nest(kept(nest.body), nest.outputs, nest.fixed)
+
+
+class Ordered:
+    """Each scope's items with their cells, every value before its first use: `steps[None]` is the top.
+
+    With `forms`, indexes and bounds are linear forms whose terms alone need cells. With `fuse`, a product that only
+    one sum reads joins it: `operation` gives what a cell does after that.
+    """
+
+    def __init__(self, body: list[Item], outputs: Iterable[Value], forms: Forms | None, fuse: bool) -> None:
+        self._forms = forms
+        self._fused: dict[Value, tuple[str, tuple[Value, ...]]] = {}
+        self._effects = set(walk(body))
+        self._order(body, roots := list(outputs))
+        if fuse:
+            self._fuse()
+            self._order(body, roots)
+
+    def operation(self, value: Value) -> tuple[str, tuple[Value, ...]]:
+        return self._fused.get(value, (value.op, value.args))
+
+    def reads(self, item: Item) -> list[Value]:
+        """The values that an item takes as operands."""
+        match item:
+            case Value(op="load"):
+                return self._terms(item.args)
+            case Value():
+                return list(self.operation(item)[1])
+            case Put():
+                return [*self._terms(item.index), item.value, item.guard]
+            case Loop():
+                return [*self._terms(item.bounds), item.guard]
+        return [item.condition]
+
+    def _terms(self, values: tuple[Value, ...]) -> list[Value]:
+        return [term for value in values for term in (self._forms.of(value).terms if self._forms else [value])]
+
+    def _order(self, body: list[Item], outputs: list[Value]) -> None:
+        self.steps: dict[Loop | None, list[Item]] = {None: []}
+        self.uses: Counter[Value] = Counter()
+        self._block(body, None)
+        self._need(outputs)
+
+    def _block(self, body: list[Item], scope: Loop | None) -> None:
+        for item in body:
+            self._need(self.reads(item))
+            if isinstance(item, Loop):
+                self.steps[item] = []
+                self._need([carry.init for carry in item.carries])
+                self._block(item.body, item)
+                self._need([*(carry.next for carry in item.carries), *([item.again] if item.again else [])])
+            self.steps[scope].append(item)
+
+    def _need(self, roots: list[Value]) -> None:
+        """Depth first, so that a value is used soon after it is made."""
+        pending = [(root, False) for root in reversed(roots)]
+        while pending:
+            value, ready = pending.pop()
+            if ready:
+                self.steps[value.scope].append(value)
+                continue
+            self.uses[value] += 1
+            if self.uses[value] == 1 and value.op not in FREE and value not in self._effects:
+                pending += [(value, True), *((arg, False) for arg in reversed(self.reads(value)))]
+
+    def _fuse(self) -> None:
+        for value in self.uses:
+            product, fused = _FUSED.get(value.op, ("", ""))
+            for factor, addend in (value.args, value.args[::-1]) if fused else ():
+                if factor.op == product and self.uses[factor] == 1 and factor.scope is value.scope:
+                    self._fused[value] = fused, (*factor.args, addend)

@@ -1,0 +1,238 @@
+"""Finds the carries that need not be serial, and rewrites them so that lanes and instances can each keep their own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import inf
+
+from meshloom.errors import Span
+from meshloom.mapping.lowering.nest import Carry, Loop, Value, inputs, upstream, walk
+from meshloom.mapping.lowering.values import Values
+
+_IDENTITY = {"add": 0, "wadd": 0, "mul": 1, "wmul": 1, "and": -1, "or": 0, "xor": 0}
+_FLOAT_IDENTITY = {"fadd": 0.0, "fmul": 1.0, "fmin": inf, "fmax": -inf}
+_INVERSE = {"sub": "add", "wsub": "wadd", "fsub": "fadd"}
+_ORDERS = {"lt": "", "le": "", "flt": "f", "fle": "f"}
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How reductions are taken apart. `lanes` and `instances` are by loop number; a loop in `instances` hands its
+    results to another stage, even if it has just one."""
+
+    width: int = 64
+    ordered_floats: bool = False
+    lanes: Mapping[int, int] = field(default_factory=dict)
+    instances: Mapping[int, int] = field(default_factory=dict)
+
+
+def new_carry(variable: str, loop: Loop, init: Value, span: Span) -> Carry:
+    carry = Carry(variable, loop, init)
+    carry.value = carry.next = Value("carry", (), init.kind, span, loop, carry, frozenset([carry]))
+    carry.final = Value("final", (), init.kind, span, loop.scope, carry)
+    loop.carries.append(carry)
+    return carry
+
+
+def results(loop: Loop, values: Values, spread: Spread | None) -> dict[str, Value]:
+    """Each carried variable after the loop. With a `spread`, its reductions are rewritten."""
+    found: dict[str, Value] = {}
+    rewriter = _Rewriter(loop, values, spread) if spread and loop.bounds else None
+    partials = rewriter.partials() if rewriter else []
+    groups = rewriter.keyed() if rewriter else []
+    _note_dependences(loop)
+    if rewriter:
+        found = {carry.variable: rewriter.merged(carry, op, init) for carry, op, init in partials}
+        for group in groups:
+            found |= rewriter.winners(group)
+    for carry in loop.carries:
+        if carry.role == "variable" and carry.variable not in found:
+            found[carry.variable] = rewriter.instances(carry.final)[0] if rewriter else carry.final
+    return found
+
+
+def _note_dependences(loop: Loop) -> None:
+    """A final depends on whatever outer carries reach the loop's own."""
+    read = [*inputs(loop), *(value for carry in loop.carries for value in (carry.init, carry.next))]
+    read += [loop.again] if loop.again else []
+    outer = frozenset().union(*(value.carries for value in read)).difference(loop.carries)
+    for carry in loop.carries:
+        carry.final.carries = outer
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Carries that are assigned together. The trip with the `best` ("min" or "max") `key` wins, or else the last."""
+
+    carries: list[Carry]
+    condition: Value | None
+    key: Carry | None = None
+    best: str = ""
+
+
+class _Rewriter:
+    def __init__(self, loop: Loop, values: Values, spread: Spread) -> None:
+        self.loop, self.values, self.spread = loop, values, spread
+        self.lanes = spread.lanes.get(loop.number, 1)
+        read = [value for item in walk(loop.body) for value in inputs(item)]
+        for inner in walk(loop.body):
+            if isinstance(inner, Loop):
+                read += [value for carry in inner.carries for value in (carry.init, carry.next)]
+                read += [inner.again] if inner.again else []
+        self.observed = frozenset().union(*(value.carries for value in read))
+
+    def _private(self, carries: list[Carry]) -> bool:
+        """Whether nothing else in the loop reads these carries."""
+        others = (other.next.carries for other in self.loop.carries if other not in carries)
+        return self.observed.union(*others).isdisjoint(carries)
+
+    def _identity(self, op: str) -> Value:
+        limit = 2 ** (self.spread.width - 1)
+        return self.values.const({**_IDENTITY, **_FLOAT_IDENTITY, "min": limit - 1, "max": -limit}[op])
+
+    def partials(self) -> list[tuple[Carry, str, Value]]:
+        """Restarts each plain reduction from its identity. Gives its operation and its former start."""
+        found = []
+        for carry in self.loop.carries:
+            update = self._update(carry) if self._private([carry]) else None
+            if update is None or not update[1].carries.isdisjoint(self.loop.carries):
+                continue
+            op, operand = update
+            if not (self.spread.ordered_floats and op in ("fadd", "fmul")):
+                found.append((carry, op, carry.init))
+                carry.next = self.values.apply(op, (carry.value, operand), carry.next.span)
+                carry.init, carry.role, carry.spreads = self._identity(op), "partial", True
+        return found
+
+    def _update(self, carry: Carry) -> tuple[str, Value] | None:
+        """The `op` and the `x` for which the carry's next value is op(carry, x), if there are such."""
+        known: dict[Value, tuple[str, Value | None]] = {carry.value: ("", None)}
+        for value in upstream([carry.next], lambda each: carry in each.carries):
+            if step := self._step(value, known, carry):
+                known[value] = step
+        op, operand = known.get(carry.next, ("", None))
+        return (op, operand) if operand else None
+
+    def _step(
+        self, value: Value, known: dict[Value, tuple[str, Value | None]], carry: Carry
+    ) -> tuple[str, Value] | None:
+        op, args = _as_extreme(value) or (value.op, value.args)
+        dependent = [arg for arg in args if carry in arg.carries]
+        if not dependent or any(arg not in known for arg in dependent):
+            return None
+        so_far = {known[arg][0] for arg in dependent} - {""}
+        if op in ("select", "fselect"):
+            if dependent != list(args[1:]) or len(so_far) != 1:
+                return None
+            (op,) = so_far
+            chosen, other = (known[arg][1] or self._identity(op) for arg in dependent)
+            return op, self.values.select(args[0], chosen, other, value.span)
+        reducing = _INVERSE.get(op, op)
+        listed = reducing in (*_IDENTITY, *_FLOAT_IDENTITY, "min", "max")
+        if not listed or len(dependent) > 1 or so_far - {reducing} or (op in _INVERSE and args[0] not in dependent):
+            return None
+        before, operand = known[dependent[0]][1], args[args[0] is dependent[0]]
+        if before is None and op == "fsub":
+            return reducing, self.values.apply("fneg", (operand,), value.span)
+        if before is None and op not in _INVERSE:
+            return op, operand
+        return reducing, self.values.apply(op, (before or self._identity(reducing), operand), value.span)
+
+    def keyed(self) -> list[_Group]:
+        """The last values and arg-bests. Those that lanes or instances will keep apart are returned."""
+        if self.loop.step < 0 or self.values.forms.of(self.loop.bounds[0]).terms:
+            return []
+        together: dict[Value | None, list[Carry]] = {}
+        own = set(self.loop.carries)
+        for carry in self.loop.carries:
+            update = carry.next
+            if own.isdisjoint(update.carries):
+                together.setdefault(None, []).append(carry)
+            elif update.op.endswith("select") and update.args[2] is carry.value and not own & update.args[1].carries:
+                together.setdefault(update.args[0], []).append(carry)
+        groups = [self._group(carries, condition) for condition, carries in together.items() if self._private(carries)]
+        found = [group for group in groups if group]
+        for group in found:
+            for carry in group.carries:
+                carry.spreads = True
+        return found if self.lanes > 1 or self.spread.instances.get(self.loop.number, 1) > 1 else []
+
+    def _group(self, carries: list[Carry], condition: Value | None) -> _Group | None:
+        if condition is None or condition.carries.isdisjoint(self.loop.carries):
+            return _Group(carries, condition)
+        for key in carries if condition.op in ("lt", "flt") else ():
+            for best, args in (("max", condition.args), ("min", condition.args[::-1])):
+                if args == (key.value, key.next.args[1]):
+                    return _Group(carries, condition, key, best)
+        return None
+
+    def _fold(self, op: str, args: tuple[Value, ...], span: Span) -> Value:
+        if self.lanes == 1:
+            return args[-1]
+        return self.values.node("fold", args, args[-1].kind, span, (op, self.lanes))
+
+    def instances(self, value: Value) -> list[Value]:
+        if self.loop.number not in self.spread.instances:
+            return [value]
+        numbers = range(self.spread.instances[self.loop.number])
+        return [self.values.node("instance", (value,), value.kind, value.span, number) for number in numbers]
+
+    def merged(self, carry: Carry, op: str, init: Value) -> Value:
+        span = carry.next.span
+        level = self.instances(self._fold(op, (carry.final,), span))
+        while len(level) > 1:
+            pairs = [tuple(level[at : at + 2]) for at in range(0, len(level), 2)]
+            level = [self.values.apply(op, pair, span) if len(pair) == 2 else pair[0] for pair in pairs]
+        return level[0] if init is self._identity(op) else self.values.apply(op, (init, level[0]), span)
+
+    def winners(self, group: _Group) -> dict[str, Value]:
+        """A group's variables from the lane, and then the instance, whose trip wins."""
+        values, span = self.values, group.carries[0].value.span
+        stamp = self._stamp(group, span)
+        kept = {carry: carry.final for carry in group.carries}
+        when = stamp.final
+        if self.lanes > 1:
+            if key := group.key:
+                prefix = "f" * (key.final.kind == "float")
+                best = self._fold(prefix + group.best, (key.final,), span)
+                when = values.select(
+                    values.apply(prefix + "eq", (key.final, best), span), when, self._identity("min"), span
+                )
+            winner = self._fold("min" if key else "max", (when,), span)
+            flag, when = values.apply("eq", (when, winner), span), winner
+            kept = {carry: self._fold("pick", (flag, carry.final), span) for carry in kept}
+        columns = [self.instances(value) for value in (*kept.values(), when)]
+        level = [dict(zip([*kept, stamp], row, strict=True)) for row in zip(*columns, strict=True)]
+        while len(level) > 1:
+            pairs = [level[at : at + 2] for at in range(0, len(level), 2)]
+            level = [self._better(group, stamp, pair, span) if len(pair) == 2 else pair[0] for pair in pairs]
+        return {carry.variable: level[0][carry] for carry in kept}
+
+    def _stamp(self, group: _Group, span: Span) -> Carry:
+        never = self.values.const(self.values.forms.of(self.loop.bounds[0]).const - 1)
+        stamp = new_carry(group.carries[0].variable, self.loop, never, span)
+        stamp.role, stamp.spreads = "stamp", True
+        stamp.next = self.values.select(group.condition or self.values.const(1), self.loop.index, stamp.value, span)
+        stamp.final.carries = group.carries[0].final.carries
+        return stamp
+
+    def _better(self, group: _Group, stamp: Carry, pair: list[dict[Carry, Value]], span: Span) -> dict[Carry, Value]:
+        first, second = pair
+        apply = self.values.apply
+        if key := group.key:
+            prefix, keys = "f" * (key.final.kind == "float"), (first[key], second[key])
+            beats = apply(prefix + "lt", keys if group.best == "max" else keys[::-1], span)
+            earlier = apply("lt", (second[stamp], first[stamp]), span)
+            takes = self.values.select(apply(prefix + "eq", keys, span), earlier, beats, span)
+        else:
+            takes = apply("lt", (first[stamp], second[stamp]), span)
+        return {carry: self.values.select(takes, second[carry], first[carry], span) for carry in first}
+
+
+def _as_extreme(value: Value) -> tuple[str, tuple[Value, ...]] | None:
+    """A select between the two sides of its own comparison, as a minimum or a maximum."""
+    if not value.op.endswith("select") or value.args[0].op not in _ORDERS:
+        return None
+    comparison, sides = value.args[0], value.args[1:]
+    if comparison.args not in (sides, sides[::-1]):
+        return None
+    return _ORDERS[comparison.op] + ("min" if comparison.args == sides else "max"), sides

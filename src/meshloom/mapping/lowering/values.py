@@ -1,0 +1,88 @@
+"""Makes values: folds constants, applies identities, and shares what is equal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from meshloom.errors import Span
+from meshloom.ir.ops import OPS, Kind
+from meshloom.mapping.lowering.linear import Forms
+from meshloom.mapping.lowering.nest import Loop, Value, depth
+
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "or": 0, "xor": 0, "and": -1, "shl": 0, "shr": 0, "div": 1, "floordiv": 1}
+"""A second operand that leaves the first as it is."""
+_TRUTHS = frozenset({"eq", "ne", "lt", "le", "feq", "fne", "flt", "fle"})
+_LARGEST = 2**63
+"""A constant from here up is left to a cell, which reports it with its line."""
+
+
+class Values:
+    def __init__(self, fixed: Mapping[str, int]) -> None:
+        self.forms = Forms(fixed)
+        self._shared: dict[tuple[Any, ...], Value] = {}
+
+    def node(
+        self, op: str, args: tuple[Value, ...], kind: Kind, span: Span, detail: Any = None, scope: Loop | None = None
+    ) -> Value:
+        """The one value with this operation and these operands, in the outermost loop that can hold it."""
+        key = op, args, kind, repr(detail), scope
+        if key not in self._shared:
+            scope = max((scope, *(arg.scope for arg in args)), key=depth)
+            carries = frozenset().union(*(arg.carries for arg in args))
+            self._shared[key] = Value(op, args, kind, span, scope, detail, carries)
+        return self._shared[key]
+
+    def const(self, number: int | float) -> Value:
+        if isinstance(number, float):
+            return self.node("const", (), "float", Span(), number)
+        return self.node("const", (), "int", Span(), int(number))
+
+    def argument(self, name: str, kind: Kind) -> Value:
+        return self.node("argument", (), kind, Span(), name)
+
+    def select(self, condition: Value, chosen: Value, other: Value, span: Span) -> Value:
+        return self.apply("select" if chosen.kind == "int" else "fselect", (condition, chosen, other), span)
+
+    def apply(self, op: str, args: tuple[Value, ...], span: Span) -> Value:
+        operation = OPS[op]
+        if op in ("select", "fselect"):
+            return self._chosen(*args) or self.node(op, args, operation.gives, span)
+        if all(arg.op == "const" for arg in args) and (folded := self._folded(op, args)):
+            return folded
+        # Which operand a float minimum gives matters for a NaN or a signed zero.
+        if operation.commutes and op not in ("fmin", "fmax"):
+            args = tuple(sorted(args, key=lambda arg: (arg.op == "const", arg.serial)))
+        return self._simpler(op, args, span) or self.node(op, args, operation.gives, span)
+
+    def _folded(self, op: str, args: tuple[Value, ...]) -> Value | None:
+        """Float arithmetic is left to the cells, which round it."""
+        if OPS[op].takes.strip("i") and op != "fneg":
+            return None
+        try:
+            number = OPS[op].meaning(*(arg.detail for arg in args))
+        except (ArithmeticError, ValueError):
+            return None
+        return self.const(number) if -_LARGEST <= number < _LARGEST else None
+
+    def _chosen(self, condition: Value, chosen: Value, other: Value) -> Value | None:
+        if condition.op == "const":
+            return chosen if condition.detail else other
+        if condition.op in _TRUTHS and chosen.kind == "int" and (chosen.constant, other.constant) == (1, 0):
+            return condition
+        return chosen if chosen is other else None
+
+    def _simpler(self, op: str, args: tuple[Value, ...], span: Span) -> Value | None:
+        if op in ("lt", "le"):
+            low, high = self.forms.interval(self.forms.of(args[1]).plus(self.forms.of(args[0]), -1))
+            least = int(op == "lt")
+            return self.const(int(low >= least)) if low >= least or high < least else None
+        if len(args) != 2 or args[1].op != "const" or args[1].kind != "int":
+            return None
+        first, number = args[0], args[1].detail
+        if op == "sub" and abs(number) < _LARGEST:
+            return self.apply("add", (first, self.const(-number)), span)
+        if _NEUTRAL.get(op) == number or (op == "ne" and number == 0 and first.op in _TRUTHS):
+            return first
+        nested = OPS[op].associates and first.op == op and first.args[1].op == "const"
+        if nested and (both := self._folded(op, (first.args[1], args[1]))):
+            return self.apply(op, (first.args[0], both), span)
+        return None

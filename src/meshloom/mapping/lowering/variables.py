@@ -1,0 +1,93 @@
+"""Facts about the source's variables: which are assigned, which are live, and which size the design."""
+
+from collections.abc import Iterable, Iterator
+
+from meshloom.ir.function import Apply, Assign, Check, Expr, For, Function, If, Load, Stmt, Store, Var, While
+
+
+def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
+    """Every statement in the order of the text."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, If):
+            yield from statements(statement.then + statement.otherwise)
+        elif isinstance(statement, For | While):
+            yield from statements(statement.body)
+
+
+def source_loops(body: Iterable[Stmt]) -> list[For | While]:
+    return [statement for statement in statements(body) if isinstance(statement, For | While)]
+
+
+def expressions(statement: Stmt) -> tuple[Expr, ...]:
+    """Those of the statement itself, without the statements inside it."""
+    match statement:
+        case Assign():
+            return (statement.value,)
+        case Store():
+            return (*statement.index, statement.value)
+        case For():
+            return statement.start, statement.stop
+        case If() | While() | Check():
+            return (statement.condition,)
+
+
+def parts(roots: Iterable[Expr]) -> Iterator[Expr]:
+    pending = list(roots)
+    while pending:
+        yield (part := pending.pop())
+        pending += part.args if isinstance(part, Apply) else part.index if isinstance(part, Load) else ()
+
+
+def names(roots: Iterable[Expr]) -> set[str]:
+    return {part.name for part in parts(roots) if isinstance(part, Var)}
+
+
+def assigned(body: Iterable[Stmt]) -> dict[str, Var]:
+    return {each.target.name: each.target for each in statements(body) if isinstance(each, Assign)}
+
+
+def stored(body: Iterable[Stmt]) -> set[str]:
+    return {each.array for each in statements(body) if isinstance(each, Store)}
+
+
+def loaded(body: Iterable[Stmt]) -> set[str]:
+    return {part.array for each in statements(body) for part in parts(expressions(each)) if isinstance(part, Load)}
+
+
+def returned(function: Function) -> list[str]:
+    """The variables that the host reads at the end."""
+    arrays = {array.name for array in function.arrays}
+    wanted = (name for result in function.results for name in (result.name, result.length))
+    return list(dict.fromkeys(name for name in wanted if name and name not in arrays))
+
+
+def live_before(body: Iterable[Stmt], after: set[str]) -> set[str]:
+    """The variables that may be read before they are assigned, from `body` on."""
+    live = set(after)
+    for statement in reversed(tuple(body)):
+        if isinstance(statement, Assign):
+            live.discard(statement.target.name)
+        elif isinstance(statement, If):
+            live = live_before(statement.then, live) | live_before(statement.otherwise, live)
+        elif isinstance(statement, For):
+            live |= live_before(statement.body, set()) - {statement.var}
+        elif isinstance(statement, While):
+            live |= live_before(statement.body, set())
+        live |= names(expressions(statement))
+    return live
+
+
+def sizing(function: Function) -> dict[str, int]:
+    """The integer arguments that fix a shape, or in a function with arrays reach a bound or an index."""
+    found = set(function.sizes)
+    everything = list(statements(function.body)) if function.arrays else []
+    for statement in everything:
+        if isinstance(statement, For):
+            found |= names(expressions(statement))
+        accesses = [statement, *parts(expressions(statement))]
+        found |= names(index for each in accesses if isinstance(each, Load | Store) for index in each.index)
+    feeding = [(each.target.name, names([each.value])) for each in everything if isinstance(each, Assign)]
+    while more := {name for target, read in feeding if target in found for name in read} - found:
+        found |= more
+    return {each.name: int(each.value) for each in function.scalars if each.kind == "int" and each.name in found}

@@ -1,0 +1,131 @@
+"""The width that a function's integers need, from the ranges that its arguments give them."""
+
+from collections.abc import Mapping
+from math import inf
+
+from meshloom.ir.function import Apply, Assign, Const, Expr, For, Function, If, Load, Stmt, Var, While
+from meshloom.ir.ops import OPS
+from meshloom.mapping.lowering import variables
+from meshloom.mapping.lowering.linear import Interval
+
+_LIMIT = 2**31
+_ANY: Interval = (-inf, inf)
+_NARROW: Interval = (-_LIMIT, _LIMIT - 1)
+_TRIES = 3
+_MAX_STEPS = 20_000
+
+Env = dict[str, Interval]
+
+
+def integer_width(function: Function) -> int:
+    """32 if every integer provably fits, for the sizing arguments and any contents of the arrays; otherwise 64."""
+    ranges = _Ranges(function)
+    env: Env = {each.name: (each.value, each.value) for each in function.scalars if each.kind == "int"}
+    ranges.block(function.body, env)
+    return 32 if ranges.fits else 64
+
+
+def _hull(a: Interval, b: Interval) -> Interval:
+    return min(a[0], b[0]), max(a[1], b[1])
+
+
+def _joined(a: Env, b: Env) -> Env:
+    return {name: _hull(a.get(name, (0, 0)), b.get(name, (0, 0))) for name in a.keys() | b.keys()}
+
+
+def _operation(op: str, args: list[Interval]) -> Interval:
+    """The range of an integer operation on operands that fit 32 bits."""
+    if OPS[op].alu == "Cmp" or OPS[op].func == "FCmp":
+        return 0, 1
+    if op == "select":
+        return _hull(args[1], args[2])
+    if op in ("add", "sub", "mul", "min", "max"):
+        corners = [OPS[op].meaning(a, b) for a in args[0] for b in args[1]]
+        return min(corners), max(corners)
+    positive = all(low >= 0 for low, _ in args)
+    largest = [max(-low, high) for low, high in args]
+    if op in ("and", "or", "xor"):
+        bound = 1 << int(max(largest)).bit_length()
+        return (0, bound - 1) if positive else (max(-bound, -_LIMIT), min(bound, _LIMIT) - 1)
+    if op in ("div", "floordiv", "shr", "mod", "rem"):
+        size = largest[op in ("mod", "rem")]
+        return 0 if positive else -size, size
+    return (0, 64) if op == "popcount" else _ANY
+
+
+class _Ranges:
+    def __init__(self, function: Function) -> None:
+        self.fits = True
+        self.steps = 0
+        self.precisions = {array.name: array.precision for array in function.arrays}
+
+    def expression(self, expression: Expr, env: Mapping[str, Interval]) -> Interval:
+        """Floats count as 0."""
+        found: Interval = (0, 0)
+        match expression:
+            case Const(value=int(number)):
+                found = number, number
+            case Var():
+                found = env.get(expression.name, found)
+            case Apply():
+                args = [self.expression(arg, env) for arg in expression.args]
+                found = _operation(expression.op, args) if OPS[expression.op].gives == "int" else found
+            case Load():
+                for index in expression.index:
+                    self.expression(index, env)
+                precision = self.precisions[expression.array]
+                found = found if precision.is_float else (-(2 ** (precision.bits - 1)), 2 ** (precision.bits - 1) - 1)
+        self.steps += 1
+        if found[0] < -_LIMIT or found[1] >= _LIMIT or self.steps > _MAX_STEPS:
+            self.fits, found = False, _NARROW
+        return found
+
+    def block(self, body: tuple[Stmt, ...], env: Env) -> Env:
+        for statement in body:
+            if not self.fits:
+                break
+            read = [self.expression(each, env) for each in variables.expressions(statement)]
+            if isinstance(statement, Assign):
+                env = env | {statement.target.name: read[0]}
+            elif isinstance(statement, If):
+                env = _joined(self.block(statement.then, env), self.block(statement.otherwise, env))
+            elif isinstance(statement, For):
+                values = _hull(*read)
+                trips = (values[1] - values[0]) // abs(statement.step) + 1
+                env = self._loop(statement, env | {statement.var: values}, trips)
+            elif isinstance(statement, While):
+                env = self._loop(statement, env, inf)
+                self.expression(statement.condition, env)
+        return env
+
+    def _loop(self, loop: For | While, env: Env, trips: float) -> Env:
+        """Looks for ranges that one more trip keeps. A variable that is only ever added to needs none: it moves by
+        at most one trip's change, times the trips."""
+        sums = _sums(loop) if trips < inf else set()
+        for _ in range(_TRIES):
+            after = self.block(loop.body, env | dict.fromkeys(sums, (0, 0)))
+            grown = _joined(env, after | {name: env.get(name, (0, 0)) for name in sums})
+            if grown == env:
+                for name in sums:
+                    (low, high), (down, up) = env.get(name, (0, 0)), _hull(after[name], (0, 0))
+                    grown[name] = low + trips * down, high + trips * up
+                self.block(loop.body, grown)
+                return grown
+            env = grown
+        self.fits = False
+        return env
+
+
+def _sums(loop: For | While) -> set[str]:
+    """Variables that the loop reads nowhere but in their own `s = s + x` or `s = s - x`."""
+    candidates = set(variables.assigned(loop.body))
+    for statement in variables.statements(loop.body):
+        read = variables.expressions(statement)
+        if isinstance(statement, Assign):
+            value = statement.value
+            if isinstance(value, Apply) and value.op in ("add", "sub") and value.args[0] == statement.target:
+                read = value.args[1:]
+            else:
+                candidates.discard(statement.target.name)
+        candidates -= variables.names(read)
+    return candidates
