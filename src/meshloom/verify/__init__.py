@@ -28,6 +28,10 @@ def certify(design: Design) -> Certificate:
 
 def _checkers(design: Design) -> Iterator[tuple[str, str]]:
     """The module and the function of each checker. They are imported late, so that one family never loads another."""
+    yield from (("wellformed", "check"), ("netlist", "check"))
+    if design.target.family == "rdu":
+        yield "legality", "check"
+    yield "liveness", "check"
     if design.target.family != "rdu":
         yield design.target.family, "check"
     elif isinstance(design.workload, Gemm):

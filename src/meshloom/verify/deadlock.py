@@ -1,0 +1,279 @@
+"""Freedom from deadlock, shown by running the handshakes with every stretch that repeats jumped over.
+
+A wait takes from a count that no other stage takes from, so all orders of running the stages end in the same state,
+and one order decides for all. Stages that cannot be told apart run as one. When a stretch of the run brings every
+stage back to the same instruction, further along one loop, it is repeated by arithmetic as often as the loops,
+their conditions and the counts allow. So the work follows the shape of the programs, and not their trip counts.
+"""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import NamedTuple
+
+from meshloom.design.design import Phase
+from meshloom.design.program import Signal, Wait
+from meshloom.verify.findings import Refuted, Undecided
+from meshloom.verify.nests import Leaf
+
+MAX_STEPS = 2_000_000
+REMEMBERED = 6
+"""A stretch may span this many iterations of the loop that finds it."""
+
+Bounds = tuple[tuple[int, int, int], ...]
+"""The number, start and stop of each loop around a handshake."""
+Uses = tuple[tuple[int, Bounds, bool, int], ...]
+"""Where a stage adds to one count: the run of handshakes, its bounds, whether it waits, and the amount."""
+End = tuple[int, str, bool]
+"""A channel, a side, and whether the end waits."""
+
+
+class _Handshake(NamedTuple):
+    """Adds `amount` to a count, where each (depth, start, stop) of `guards` holds."""
+
+    guards: tuple[tuple[int, int, int], ...]
+    waits: bool
+    tally: int
+    amount: int
+
+
+class _Enter(NamedTuple):
+    depth: int
+    start: int
+
+
+class _Repeat(NamedTuple):
+    depth: int
+    stop: int
+    body: int
+
+
+class _Need(NamedTuple):
+    """A waiting count may not pass `initial` plus count `tally` of `process`."""
+
+    initial: int
+    process: int
+    tally: int
+    why: str
+
+
+@dataclass
+class _Process:
+    """`edges[pc][depth]` are the counter values at which the loop at that depth changes what it does."""
+
+    name: str
+    code: list[_Handshake | _Enter | _Repeat] = field(default_factory=list)
+    edges: list[tuple[list[int], ...]] = field(default_factory=list)
+    needs: list[list[_Need]] = field(default_factory=list)
+    pc: int = 0
+    counters: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+
+
+State = list[tuple[int, tuple[int, ...], tuple[int, ...]]]
+
+
+def check(phase: Phase, programs: list[list[Leaf]]) -> int:
+    """The steps that the proof took."""
+    processes = _processes(phase, programs)
+    seen: dict[tuple[int, int], list[State]] = defaultdict(list)
+    steps = 0
+    for root in reversed(range(len(processes))):
+        while processes[root].pc < len(processes[root].code):
+            number = _advance(processes, root)
+            steps += len(processes)
+            if steps > MAX_STEPS:
+                raise Undecided(f"the handshakes of phase '{phase.name}' do not settle into a pattern")
+            earlier = seen[number, processes[number].pc]
+            now = _state(processes)
+            if any(_jump(processes, before, now) for before in reversed(earlier)):
+                earlier.clear()
+            else:
+                earlier[:] = [*earlier[1 - REMEMBERED :], now]
+    return steps
+
+
+def _ends(program: list[Leaf]) -> dict[End, Uses]:
+    """The order within a run of waits, or of signals, cannot matter, so it is forgotten."""
+    uses: dict[End, list[tuple[int, Bounds, bool, int]]] = defaultdict(list)
+    run, previous = 0, None
+    for op, _, domain in program:
+        if isinstance(op, Wait | Signal):
+            waits = isinstance(op, Wait)
+            place = (waits, [axis.loop for axis in domain])
+            run, previous = run + (place != previous), place
+            bounds = tuple((axis.loop, axis.start, axis.stop) for axis in domain)
+            uses[op.channel, op.side, waits].append((run, bounds, waits, op.count))
+    return {end: tuple(sorted(found)) for end, found in uses.items()}
+
+
+def _processes(phase: Phase, programs: list[list[Leaf]]) -> list[_Process]:
+    ends = [_ends(program) for program in programs]
+    skeletons = [tuple(sorted(set(found.values()))) for found in ends]
+    tallies = [
+        {end: numbers[uses] for end, uses in found.items()}
+        for found, skeleton in zip(ends, skeletons, strict=True)
+        for numbers in [{uses: number for number, uses in enumerate(skeleton)}]
+    ]
+    needs = [_needs(phase, stage, tallies) for stage in range(len(programs))]
+    classes = _classes(skeletons, needs)
+    processes: list[_Process] = []
+    for stage, number in enumerate(classes):
+        if number == len(processes):
+            process = _compile(phase.stages[stage].name, skeletons[stage])
+            distinct = {(tally, need.initial, classes[need.process], need.tally): need for tally, need in needs[stage]}
+            for (tally, _, other, _), need in distinct.items():
+                process.needs[tally].append(need._replace(process=other))
+            processes.append(process)
+    return processes
+
+
+def _needs(phase: Phase, stage: int, tallies: list[dict[End, int]]) -> list[tuple[int, _Need]]:
+    """A stage that never signals is given count -1, which stays at zero."""
+    needs = []
+    for (number, side, waits), tally in tallies[stage].items():
+        if waits:
+            channel = phase.channels[number]
+            initial, givers = (0, (channel.writer,)) if side == "token" else (channel.credits, channel.readers)
+            why = f"a {side} of '{channel.name}'"
+            for giver in givers:
+                needs.append((tally, _Need(initial, giver, tallies[giver].get((number, side, False), -1), why)))
+    return needs
+
+
+def _classes(skeletons: list[tuple[Uses, ...]], needs: list[list[tuple[int, _Need]]]) -> list[int]:
+    """Stages are in one class if they do the same, and wait in the same way for stages of the same classes."""
+    classes = _numbered(list(skeletons))
+    while True:
+        refined = _numbered(
+            [
+                (own, frozenset((tally, need.initial, classes[need.process], need.tally) for tally, need in found))
+                for own, found in zip(classes, needs, strict=True)
+            ]
+        )
+        if refined == classes:
+            return classes
+        classes = refined
+
+
+def _numbered(keys: list[Hashable]) -> list[int]:
+    numbers: dict[Hashable, int] = {}
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
+def _compile(name: str, skeleton: tuple[Uses, ...]) -> _Process:
+    uses = sorted((*use, tally) for tally, found in enumerate(skeleton) for use in found)
+    process = _Process(name, needs=[[] for _ in skeleton], counts=[0] * (len(skeleton) + 1))
+    process.counters = [0] * max((len(use[1]) for use in uses), default=0)
+
+    def emit(body: list[tuple[int, Bounds, bool, int, int]], edges: tuple[list[int], ...]) -> None:
+        depth = len(edges)
+        for loop, group in groupby(body, lambda use: use[1][depth][0] if len(use[1]) > depth else None):
+            inner = list(group)
+            if loop is not None:
+                own = sorted({edge for use in inner for edge in use[1][depth][1:]})
+                add(_Enter(depth, own[0]), edges)
+                first = len(process.code)
+                emit(inner, (*edges, own))
+                add(_Repeat(depth, own[-1], first), (*edges, own))
+                continue
+            for _, bounds, waits, amount, tally in inner:
+                guards = [(at, start, stop) for at, (_, start, stop) in enumerate(bounds) if len(edges[at]) > 2]
+                add(_Handshake(tuple(guards), waits, tally, amount), edges)
+
+    def add(instruction: _Handshake | _Enter | _Repeat, edges: tuple[list[int], ...]) -> None:
+        process.code.append(instruction)
+        process.edges.append(edges)
+
+    emit(uses, ())
+    return process
+
+
+def _advance(processes: list[_Process], root: int) -> int:
+    """Runs `root`, or whatever it waits for, until some process goes round a loop or ends. Returns that process.
+
+    A process runs only while another needs it, which keeps the run regular however deep the buffers are.
+    """
+    chain: list[tuple[int, _Need]] = []
+    number = root
+    while True:
+        process = processes[number]
+        pc = process.pc
+        need = _run(process, processes)
+        if need is None:
+            return number
+        if process.pc != pc and chain:
+            number, chain = root, []
+            continue
+        chain.append((number, need))
+        number = need.process
+        finished = processes[number].pc == len(processes[number].code)
+        if finished or any(waiter == number for waiter, _ in chain):
+            waits = [f"'{processes[waiter].name}' waits for {need.why}" for waiter, need in chain]
+            giver = f"'{processes[number].name}'" + (", which has finished" if finished else "")
+            raise Refuted(f"deadlock: {'; '.join(waits)} from {giver}")
+
+
+def _run(process: _Process, processes: list[_Process]) -> _Need | None:
+    """Runs until the process goes round a loop, ends, or lacks something, which is returned."""
+    code, counters, counts = process.code, process.counters, process.counts
+    while process.pc < len(code):
+        instruction = code[process.pc]
+        if isinstance(instruction, _Handshake):
+            guards, waits, tally, amount = instruction
+            if not guards or all(start <= counters[depth] < stop for depth, start, stop in guards):
+                for need in process.needs[tally] if waits else ():
+                    if counts[tally] + amount > need.initial + processes[need.process].counts[need.tally]:
+                        return need
+                counts[tally] += amount
+        elif isinstance(instruction, _Enter):
+            counters[instruction.depth] = instruction.start
+        elif counters[instruction.depth] + 1 < instruction.stop:
+            counters[instruction.depth] += 1
+            process.pc = instruction.body
+            return None
+        else:
+            counters[instruction.depth] = 0
+        process.pc += 1
+    return None
+
+
+def _state(processes: list[_Process]) -> State:
+    return [(process.pc, tuple(process.counters), tuple(process.counts)) for process in processes]
+
+
+def _jump(processes: list[_Process], before: State, now: State) -> bool:
+    """Repeats the stretch from `before` to `now` as often as it is sure to run the same way."""
+    repeats = None
+    moved = []
+    for process, (old_pc, old, old_counts), (pc, new, _) in zip(processes, before, now, strict=True):
+        if pc != old_pc:
+            return False
+        if old != new:
+            depth, *others = (depth for depth in range(len(new)) if old[depth] != new[depth])
+            if others:
+                return False
+            edges = process.edges[pc][depth]
+            stride = new[depth] - old[depth]
+            room = (edges[bisect_right(edges, old[depth])] - 1 - new[depth]) // stride
+            if room < 1:
+                return False
+            repeats = room if repeats is None else min(repeats, room)
+            moved.append((process, depth, stride, old_counts))
+    if repeats is None:
+        return False
+    for process, _, _, old_counts in moved:
+        for taken, old_taken, needs in zip(process.counts, old_counts, process.needs, strict=False):
+            for initial, giver, tally, _ in needs:
+                given, old_given = now[giver][2][tally], before[giver][2][tally]
+                # A count that does not shrink repeats for ever. One that does must last with every wait taken first.
+                if (shrink := (taken - old_taken) - (given - old_given)) > 0:
+                    repeats = min(repeats, (initial + old_given - taken) // shrink)
+    if repeats < 1:
+        return False
+    for process, depth, stride, old_counts in moved:
+        process.counters[depth] += repeats * stride
+        process.counts[:] = [new + repeats * (new - old) for new, old in zip(process.counts, old_counts, strict=True)]
+    return True

@@ -1,0 +1,117 @@
+"""What moves and block products ask of compute units: lanes, stages, registers, counters and capabilities."""
+
+from collections import Counter
+from collections.abc import Iterator
+from math import prod
+
+from meshloom.design.access import Pin
+from meshloom.design.blocks import Elementwise, Move, Multiplier, Product
+from meshloom.design.design import Design, Phase
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.workload import Dataflow
+from meshloom.target.capability import Capability, for_operation
+from meshloom.target.rdu import Rdu
+from meshloom.verify.findings import Findings
+from meshloom.verify.legality.memory import Homes, stream_shapes
+from meshloom.verify.nests import Leaf, accesses
+
+Demand = tuple[str, int, int]
+"""A resource, how much of it is needed, and how much there is."""
+
+
+def check(
+    design: Design, phase: Phase, programs: list[list[Leaf]], memories: Homes, target: Rdu, findings: Findings
+) -> None:
+    configured: Counter[int] = Counter()
+    for stage, program in zip(phase.stages, programs, strict=True):
+        name = f"stage '{stage.name}'"
+        for op, _, domain in program:
+            demands: list[Demand] = [("counters", sum(axis.size > 1 for axis in domain), target.pcu.counters)]
+            needs: list[Capability] = []
+            if isinstance(op, Move):
+                configured.update(unit.unit for unit in op.through)
+                demands += _move(op, memories, target)
+                needs += [for_operation(step.op) for unit in op.through for step in unit.steps]
+            elif isinstance(op, Product) and isinstance(design.workload, Gemm):
+                configured.update(unit.unit for unit in op.multipliers)
+                demands += _product(op, design.workload, phase, target)
+                needs.append(Capability("Dataflow", op.dataflow.name))
+                policy = design.workload.accumulator.interm_precision
+                findings.check(op.accumulator is policy, f"{name} accumulates in {op.accumulator}, and not in {policy}")
+            for resource, needed, available in demands:
+                findings.check(needed <= available, f"{name} needs {needed} {resource}, and has {available}")
+            for capability in needs:
+                findings.check(capability.held_by(target), f"{name} needs {capability}, which the target lacks")
+    for number, uses in configured.items():
+        unit = phase.units[number]
+        findings.check(unit.kind == "pcu", f"unit '{unit.name}' is a {unit.kind}, which cannot compute or accumulate")
+        findings.check(uses == 1, f"unit '{unit.name}' is configured for {uses} jobs")
+
+
+def _move(move: Move, memories: Homes, target: Rdu) -> Iterator[Demand]:
+    widest = max((memories[access.box.memory].precision for access, _ in accesses(move)), key=lambda each: each.bits)
+    yield "lanes for a move", move.lanes, target.lanes(widest)
+    for unit in move.through:
+        yield (
+            "stages for its element-wise steps",
+            sum(target.latency(s.op) for s in unit.steps if _has(s.op, target)),
+            target.pcu.stages,
+        )
+        yield "registers for its element-wise steps", _live_values(unit), target.pcu.registers
+
+
+def _has(op: str, target: Rdu) -> bool:
+    return for_operation(op).held_by(target)
+
+
+def _live_values(unit: Elementwise) -> int:
+    """The most values that pass from one stage to the next."""
+    live = {unit.steps[-1].name}
+    most = 1
+    for step in reversed(unit.steps):
+        live = live - {step.name} | {arg for arg in step.args if isinstance(arg, str)}
+        most = max(most, len(live))
+    return most
+
+
+def _product(product: Product, gemm: Gemm, phase: Phase, target: Rdu) -> Iterator[Demand]:
+    m, n, k = product.lanes
+    operands = (gemm.precision("A"), gemm.precision("B"))
+    vector = min(map(target.lanes, operands))
+    for name, shape, precision in zip("AB", stream_shapes(product), operands, strict=True):
+        yield f"lanes for a stream of {name}", prod(shape), target.lanes(precision)
+    if not target.pcu.systolic:
+        yield "lanes for an accumulator", m * n * k, vector
+    if product.drain is not None:
+        yield from _held_sums(product, phase)
+    for unit in {(len(u.a), len(u.b), u.addend is None): u for u in product.multipliers}.values():
+        accumulators = len(unit.a) * len(unit.b)
+        if product.dataflow is Dataflow.Reduction:
+            yield "sums at once in a reduction", accumulators * m * n, 1
+        yield "stages for a multiplier", _stages(product, unit, vector), target.pcu.stages
+        yield (
+            "registers for a multiplier",
+            len(unit.a) + len(unit.b) + (unit.addend is not None) + 1,
+            target.pcu.registers,
+        )
+
+
+def _stages(product: Product, unit: Multiplier, vector: int) -> int:
+    """A stage for each vector of multiply-adds, a tree to sum the lanes along k, and a stage to add the addend.
+
+    With stationary weights the partial sums pass down the stages, starting from the addend, so there is no tree.
+    """
+    multiplying = len(unit.a) * len(unit.b) * -(-prod(product.lanes) // vector)
+    if product.dataflow is Dataflow.WeightStationary:
+        return max(multiplying, product.lanes[2])
+    return multiplying + (product.lanes[2] - 1).bit_length() + (unit.addend is not None)
+
+
+def _held_sums(product: Product, phase: Phase) -> Iterator[Demand]:
+    """Sums that stay in the accumulators are those of one pass."""
+    drivers = {leaf: net.root for net in phase.nets if net.network == "vector" for leaf in net.leaves}
+    extents = {read.pin: read.box.extent for read in product.reads}
+    for axis, what in ((1, "rows"), (2, "columns")):
+        pins = (Pin(unit.unit, port) for unit in product.multipliers for port in (unit.a if axis == 1 else unit.b))
+        most = max((extents[drivers[pin]][axis] for pin in pins if drivers.get(pin) in extents), default=0)
+        yield f"{what} of sums in an accumulator", most, product.lanes[axis - 1]

@@ -1,0 +1,63 @@
+"""No deadlock, no overrun and no read before its write, for any family that uses waits and signals.
+
+A writer holds block n only once every reader has given back block n - credits. With no more credits than slots, the
+slot of block n is then free. A reader holds block n only once the writer has given it.
+"""
+
+from meshloom.design.design import Channel, Design
+from meshloom.verify import deadlock
+from meshloom.verify.findings import Findings
+from meshloom.verify.holding import gives_only_what_it_holds, total
+from meshloom.verify.slots import Slots
+
+
+def check(design: Design, findings: Findings) -> None:
+    for phase in design.phases:
+        slots = Slots(design, phase)
+        for number, channel in enumerate(phase.channels):
+            _balance(slots, number, channel, findings)
+            if channel.buffers:
+                _capacity(slots, number, channel, findings)
+        _ordering(slots, findings)
+        if findings.failed:
+            return
+        findings.steps += deadlock.check(phase, slots.programs)
+    if any(phase.channels for phase in design.phases):
+        findings.prove("liveness: no deadlock and no buffer overrun; every token is taken")
+
+
+def _balance(slots: Slots, number: int, channel: Channel, findings: Findings) -> None:
+    tokens = total(slots.ends[channel.writer][number, True].signals)
+    for reader in channel.readers:
+        taken, credits = map(total, slots.ends[reader][number, False])
+        findings.check(
+            taken == tokens and credits in (0, tokens),
+            f"channel '{channel.name}' is given {tokens} tokens, but stage '{slots.phase.stages[reader].name}' "
+            f"takes {taken} and gives {credits} credits",
+        )
+
+
+def _capacity(slots: Slots, number: int, channel: Channel, findings: Findings) -> None:
+    for name in channel.buffers:
+        if buffer := slots.buffers.get(name):
+            findings.check(
+                channel.credits <= buffer.depth,
+                f"overrun: channel '{channel.name}' has {channel.credits} credits for {buffer.depth} slots of '{name}'",
+            )
+    for stage, writing in ((channel.writer, True), *((reader, False) for reader in channel.readers)):
+        findings.check(
+            gives_only_what_it_holds(slots.ends[stage][number, writing]),
+            f"stage '{slots.phase.stages[stage].name}' signals on channel '{channel.name}' before it has waited",
+        )
+
+
+def _ordering(slots: Slots, findings: Findings) -> None:
+    """Each write to a buffer and each read of it are on a common channel."""
+    for name, reads in slots.reads.items():
+        for write in {use.stage: use for use in slots.writes[name]}.values():
+            for read in {use.stage: use for use in reads}.values():
+                findings.check(
+                    write.blocks.keys() & read.blocks.keys(),
+                    f"no channel orders the writes of stage '{slots.phase.stages[write.stage].name}' to buffer "
+                    f"'{name}' before the reads of '{slots.phase.stages[read.stage].name}'",
+                )

@@ -1,0 +1,110 @@
+"""A stage's program as a list of operations, each with the box of counter values at which it runs."""
+
+from collections.abc import Iterator
+from itertools import count
+from math import prod
+from typing import NamedTuple
+
+from meshloom.design.access import Access, Affine, Range
+from meshloom.design.blocks import Move, Product
+from meshloom.design.program import Loop, Op, When
+
+
+class Axis(NamedTuple):
+    """The values start <= counter < stop of a loop. `loop` numbers the loops of one program."""
+
+    loop: int
+    counter: str
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+Domain = tuple[Axis, ...]
+"""The loops around an operation, outermost first, narrowed by the conditions around it."""
+
+
+class Leaf(NamedTuple):
+    """`order` is the operation's place in the program's text."""
+
+    op: Op
+    order: int
+    domain: Domain
+
+
+def flatten(program: tuple[Op, ...]) -> list[Leaf]:
+    """The operations of a well-formed program that run at least once."""
+    loops = count()
+    found: list[Leaf] = []
+
+    def walk(body: tuple[Op, ...], domain: Domain) -> None:
+        for op in body:
+            if isinstance(op, Loop):
+                if op.count:
+                    walk(op.body, (*domain, Axis(next(loops), op.counter, 0, op.count)))
+            elif isinstance(op, When):
+                if (inner := narrowed(domain, op.range)) is not None:
+                    walk(op.body, inner)
+            else:
+                found.append(Leaf(op, len(found), domain))
+
+    walk(program, ())
+    return found
+
+
+def narrowed(domain: Domain, condition: Range | None) -> Domain | None:
+    """The part of a domain where a condition holds, or None if there is none."""
+    if condition is None:
+        return domain
+    axes = tuple(
+        Axis(axis.loop, axis.counter, max(axis.start, condition.start), min(axis.stop, condition.stop))
+        if axis.counter == condition.counter
+        else axis
+        for axis in domain
+    )
+    return axes if all(axis.start < axis.stop for axis in axes) else None
+
+
+def runs(domain: Domain) -> int:
+    return prod(axis.stop - axis.start for axis in domain)
+
+
+def accesses(op: Op) -> Iterator[tuple[Access, bool]]:
+    """Each access of a block operation, and whether it is a write."""
+    if isinstance(op, Move | Product):
+        yield from ((access, False) for access in op.reads)
+        yield from ((access, True) for access in op.writes)
+
+
+def active(leaf: Leaf, access: Access, writing: bool) -> Domain | None:
+    """Where an access happens. A product writes only as it drains."""
+    domain = narrowed(leaf.domain, leaf.op.drain if writing and isinstance(leaf.op, Product) else None)
+    return None if domain is None else narrowed(domain, access.when)
+
+
+def normal(address: Affine, domain: Domain) -> Affine:
+    """The one way to write an address on a domain: a term for each counter that moves it, outermost first."""
+    if not address.terms:
+        return address
+    const, terms = address.const, []
+    for _, counter, start, stop in domain:
+        if coefficient := sum(weight for name, weight in address.terms if name == counter):
+            if stop - start > 1:
+                terms.append((counter, coefficient))
+            else:
+                const += coefficient * start
+    return Affine(const, tuple(terms))
+
+
+def span(address: Affine, domain: Domain) -> tuple[int, int]:
+    """The least and the greatest value of an address."""
+    low = high = address.const
+    if address.terms:
+        for _, counter, start, stop in domain:
+            coefficient = sum(weight for name, weight in address.terms if name == counter)
+            low += min(coefficient * start, coefficient * (stop - 1))
+            high += max(coefficient * start, coefficient * (stop - 1))
+    return low, high

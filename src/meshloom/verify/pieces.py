@@ -1,0 +1,108 @@
+"""A block of data, described by which elements of which value it holds."""
+
+from collections.abc import Iterable, Iterator
+from math import prod
+from typing import NamedTuple
+
+from meshloom.verify.tiling import Tile
+
+Triple = tuple[int, int, int]
+Terms = tuple[tuple[str, int], ...]
+
+
+class Sum(NamedTuple):
+    """Products A[i, k] * B[k, j] added up over the `k` in some tiles.
+
+    While a sum is spilled, `carried` names the buffers whose words stand for its earlier iterations.
+    """
+
+    tiles: tuple[Tile, ...]
+    carried: tuple[str, ...] = ()
+
+
+Value = str | int | Sum
+"""An operand's name or "product"; the number of an element-wise expression; or a sum that may be partial."""
+
+
+class Piece(NamedTuple):
+    """The positions `low` <= p < `high` of a block hold `value`, from its element `at` plus `terms` of the counters."""
+
+    low: Triple
+    high: Triple
+    at: Triple
+    terms: tuple[Terms, ...]
+    value: Value
+
+
+class Block(NamedTuple):
+    """The pieces cover the extent exactly once."""
+
+    extent: Triple
+    pieces: list[Piece]
+
+
+def triple(values: Iterable[int]) -> Triple:
+    batch, row, column = values
+    return batch, row, column
+
+
+def plus(a: Triple, b: Triple) -> Triple:
+    return a[0] + b[0], a[1] + b[1], a[2] + b[2]
+
+
+def minus(a: Triple, b: Triple) -> Triple:
+    return a[0] - b[0], a[1] - b[1], a[2] - b[2]
+
+
+def volume(piece: Piece) -> int:
+    return prod(minus(piece.high, piece.low))
+
+
+def moved(pieces: Iterable[Piece], by: Triple) -> list[Piece]:
+    if by == (0, 0, 0):
+        return list(pieces)
+    return [Piece(plus(low, by), plus(high, by), at, terms, value) for low, high, at, terms, value in pieces]
+
+
+def within(pieces: Iterable[Piece], low: Triple, high: Triple) -> Iterator[Piece]:
+    """The parts of the pieces that lie in a box."""
+    for piece in pieces:
+        start, stop = triple(map(max, piece.low, low)), triple(map(min, piece.high, high))
+        if start == piece.low and stop == piece.high:
+            yield piece
+        elif start[0] < stop[0] and start[1] < stop[1] and start[2] < stop[2]:
+            yield Piece(start, stop, plus(piece.at, minus(start, piece.low)), piece.terms, piece.value)
+
+
+def overlaid(blocks: list[Block]) -> list[list[Piece]]:
+    """Blocks of one extent, cut into boxes within which each of them is one piece."""
+    cells = [[piece] for piece in blocks[0].pieces]
+    for block in blocks[1:]:
+        cells = [
+            [*within(cell, part.low, part.high), part]
+            for cell in cells
+            for part in within(block.pieces, cell[0].low, cell[0].high)
+        ]
+    return cells
+
+
+def merged(pieces: list[Piece]) -> list[Piece]:
+    """Joins neighbours that continue one another, first side by side and then one above the other."""
+    for axis, other in ((2, 1), (1, 2)) if len(pieces) > 1 else ():
+        joined: list[Piece] = []
+        for piece in sorted(pieces, key=lambda piece: (piece.low[0], piece.low[other], piece.low[axis])):
+            if joined and _continues(joined[-1], piece, axis, other):
+                joined[-1] = Piece(joined[-1].low, piece.high, *joined[-1][2:])
+            else:
+                joined.append(piece)
+        pieces = joined
+    return pieces
+
+
+def _continues(first: Piece, second: Piece, axis: int, other: int) -> bool:
+    return (
+        first.high[axis] == second.low[axis]
+        and all(first.low[at] == second.low[at] and first.high[at] == second.high[at] for at in (0, other))
+        and minus(first.at, first.low) == minus(second.at, second.low)
+        and first[3:] == second[3:]
+    )

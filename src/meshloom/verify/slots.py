@@ -1,0 +1,70 @@
+"""Which block of which channel each access to a buffer touches."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from meshloom.design.access import Access, Affine
+from meshloom.design.design import Design, Phase
+from meshloom.verify.findings import Refuted
+from meshloom.verify.holding import block_number, ends
+from meshloom.verify.nests import Domain, Leaf, accesses, active, flatten, span
+
+
+class Use(NamedTuple):
+    """An access to a buffer. `blocks` is the number of the block that it touches, on each channel that orders it."""
+
+    stage: int
+    leaf: Leaf
+    access: Access
+    domain: Domain
+    blocks: dict[int, Affine]
+
+
+class Slots:
+    """The moves' and products' `reads` and `writes` of each buffer that is not a tensor's home.
+
+    Building it shows that each stays inside a slot that its stage holds.
+    """
+
+    def __init__(self, design: Design, phase: Phase) -> None:
+        tensors = {tensor.name for tensor in design.tensors}
+        self.phase = phase
+        self.buffers = {buffer.name: buffer for buffer in phase.buffers if buffer.name not in tensors}
+        self.programs = [flatten(stage.program) for stage in phase.stages]
+        self.ends = [ends(program) for program in self.programs]
+        self.reads: dict[str, list[Use]] = defaultdict(list)
+        self.writes: dict[str, list[Use]] = defaultdict(list)
+        self.channels: dict[str, list[int]] = defaultdict(list)
+        for number, channel in enumerate(phase.channels):
+            for name in channel.buffers:
+                self.channels[name].append(number)
+        for stage, program in enumerate(self.programs):
+            for leaf in program:
+                for access, writing in accesses(leaf.op):
+                    if access.box.memory in self.buffers and (domain := active(leaf, access, writing)) is not None:
+                        use = Use(stage, leaf, access, domain, self._blocks(stage, leaf, access, domain, writing))
+                        (self.writes if writing else self.reads)[access.box.memory].append(use)
+
+    def _blocks(self, stage: int, leaf: Leaf, access: Access, domain: Domain, writing: bool) -> dict[int, Affine]:
+        box = access.box
+        buffer = self.buffers[box.memory]
+
+        def fault(how: str) -> Refuted:
+            verb = "writes" if writing else "reads"
+            return Refuted(f"stage '{self.phase.stages[stage].name}' {verb} buffer '{buffer.name}' {how}")
+
+        for origin, extent, size in zip(box.origin, box.extent, buffer.shape, strict=True):
+            low, high = span(origin, domain)
+            if low < 0 or high + extent > size:
+                raise fault("outside its bounds")
+        blocks = {}
+        for number in self.channels[buffer.name]:
+            channel = self.phase.channels[number]
+            if stage == channel.writer if writing else stage in channel.readers:
+                block = block_number(self.ends[stage][number, writing], leaf.order, domain, box.slot, buffer.depth)
+                if block is None:
+                    raise fault(f"in a slot for which it holds no {'credit' if writing else 'token'}")
+                blocks[number] = block
+        if not blocks:
+            raise fault("with no channel to order it")
+        return blocks
