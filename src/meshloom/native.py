@@ -2,8 +2,8 @@
 
 A kernel is a plain function that returns an int. Its arguments are ints, floats, contiguous arrays, and named tuples
 of those. It sees an array as a bare pointer: one index, never negative, no `len`, no slices and no bounds check. It
-may call `math` and the functions of its own file, and may neither allocate nor raise. The cache is keyed by that
-file's text, so the constants that it reads belong there too.
+may call `math` and plain functions, and may neither allocate nor raise. The cache is keyed by the source files of the
+kernel's folder, so the functions, constants and tuples that it uses belong there.
 """
 
 import ctypes
@@ -89,7 +89,7 @@ def _cache_path(function: Callable[..., int], variant: str) -> Path:
     key = hashlib.sha256(variant.encode())
     specs = filter(None, map(find_spec, ("numba", "llvmlite")))
     versions = [Path(str(spec.origin)).with_name("_version.py") for spec in specs]
-    for source in (Path(inspect.getfile(function)), Path(__file__), *versions):
+    for source in (*sorted(Path(inspect.getfile(function)).parent.glob("*.py")), Path(__file__), *versions):
         key.update(source.read_bytes())
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(home, "meshloom", f"{function.__name__}-{key.hexdigest()[:32]}.bin")
@@ -126,12 +126,7 @@ def _compile(function: Callable[..., int], layout: Any, machine: Any) -> bytes:
     import llvmlite.binding as llvm
     import numba
 
-    scope = dict(function.__globals__)
-    for name, value in {**scope, function.__name__: function}.items():
-        if inspect.isfunction(value) and value.__globals__ is function.__globals__:
-            twin = type(value)(value.__code__, scope, name, value.__defaults__)
-            scope[name] = numba.njit(twin, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
-    body = scope[function.__name__]
+    body = _jitted(function)
     signature = numba.int64(numba.types.CPointer(_numba_type(layout)))
     entry = numba.cfunc(signature, **_OPTIONS)(lambda words: body(*words[0]))
 
@@ -145,6 +140,17 @@ def _compile(function: Callable[..., int], layout: Any, machine: Any) -> bytes:
     if any(value.name.startswith(("numba_", "NRT_", "Py")) for value in module.functions):
         raise TypeError(f"the kernel {function.__name__} may raise or allocate")
     return bytes(machine.emit_object(module))
+
+
+@cache
+def _jitted(function: Any) -> Any:
+    """A compiled twin of `function` that calls compiled twins, so that its module need not import numba."""
+    import numba
+
+    scope = dict(function.__globals__)
+    scope |= {name: _jitted(scope[name]) for name in function.__code__.co_names if inspect.isfunction(scope.get(name))}
+    twin = type(function)(function.__code__, scope)
+    return numba.njit(twin, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 
 
 def _numba_type(layout: Any) -> Any:

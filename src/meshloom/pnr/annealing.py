@@ -4,22 +4,25 @@ import math
 from typing import NamedTuple
 
 from meshloom.native import Floats, Ints, kernel
+from meshloom.pnr.arithmetic import RANDOM_RANGE, advance, below, larger, smaller
 from meshloom.pnr.fabric import Lists, Sites
 
 FREE = -1
 RESERVED = -2
 SHARING_PASSES = 20
 LATENCY_WEIGHT = 0.25
-RANDOM_RANGE = 1 << 32
 
 
 class Bundles(NamedTuple):
-    """A bundle stands for all the nets over one list of `units`, root first. `weight` is what a link of it costs."""
+    """A bundle stands for all the nets over one list of `units`, root first. `weight` is what a link of it costs.
+    `cost` is its estimate in the current layout, and `trial` in the move being tried."""
 
     total: int
     units: Lists
     of_unit: Lists
     weight: Floats
+    cost: Floats
+    trial: Floats
 
 
 class Layout(NamedTuple):
@@ -78,7 +81,7 @@ def _share_out(sites: Sites, layout: Layout, order: Ints, count: int, wish: Floa
                 now = _regret(sites, wish, unit, here) + _regret(sites, wish, other, there)
                 swapped = _regret(sites, wish, unit, there) + _regret(sites, wish, other, here)
                 if swapped < now - 1e-3 and layout.kind[unit] == layout.kind[other]:
-                    _swap(layout, here, there)
+                    swap(layout, here, there)
                     swaps += 1
         if swaps == 0:
             break
@@ -97,69 +100,57 @@ def _among_neighbours(sites: Sites, bundles: Bundles, layout: Layout, unit: int)
 
 
 @kernel
-def anneal(
-    sites: Sites,
-    bundles: Bundles,
-    layout: Layout,
-    movable: Ints,
-    count: int,
-    plan: Schedule,
-    cost: Floats,
-    trial: Floats,
-) -> int:
-    """Move and swap the `movable` units. `cost` ends as each bundle's; `trial` is scratch of the same size."""
+def anneal(sites: Sites, bundles: Bundles, layout: Layout, movable: Ints, count: int, plan: Schedule) -> int:
+    """Move and swap the `count` units of `movable`."""
     for bundle in range(bundles.total):
-        cost[bundle] = _cost(sites, bundles, layout, bundle)
+        bundles.cost[bundle] = bundle_cost(sites, bundles, layout, bundle)
     random = plan.seed
     for step in range(plan.steps + 1):
         heat = plan.hot * (plan.cold / plan.hot) ** (step / plan.steps) if step < plan.steps else 0.0
         for _ in range(plan.moves):
-            random = _next(random)
-            unit = movable[_below(random, count)]
-            random = _next(random)
-            here, there = layout.site[unit], _propose(sites, bundles, layout, unit, random)
+            random = advance(random)
+            unit = movable[below(random, count)]
+            random = advance(random)
+            here, there = layout.site[unit], propose(sites, bundles, layout, unit, random)
             other = layout.holder[there]
-            if there == here or other == RESERVED or (other >= 0 and layout.pinned[other]):
+            if not may_move(layout, unit, there):
                 continue
-            _swap(layout, here, there)
-            change = _change(sites, bundles, layout, unit, other, cost, trial)
-            random = _next(random)
+            swap(layout, here, there)
+            change = cost_change(sites, bundles, layout, unit, other)
+            random = advance(random)
             if change <= 0 or (change < 12 * heat and random < RANDOM_RANGE * math.exp(-change / heat)):
-                _keep(bundles, unit, other, cost, trial)
+                keep_costs(bundles, unit, other)
             else:
-                _swap(layout, here, there)
+                swap(layout, here, there)
     return 0
 
 
-def _next(random: int) -> int:
-    return (random * 1664525 + 1013904223) & (RANDOM_RANGE - 1)
-
-
-def _below(random: int, limit: int) -> int:
-    return (random * limit) >> 32
-
-
-def _propose(sites: Sites, bundles: Bundles, layout: Layout, unit: int, random: int) -> int:
+def propose(sites: Sites, bundles: Bundles, layout: Layout, unit: int, random: int) -> int:
     """A site near the unit's own, near a unit that it talks to, or, seldom, anywhere."""
     kind, centre = layout.kind[unit], layout.site[unit]
-    choice = _below(random, 16)
-    random = _next(random ^ (random >> 15))
+    choice = below(random, 16)
+    random = advance(random ^ (random >> 15))
     if choice == 0:
         first = sites.of_kind.start[kind]
-        return int(sites.of_kind.items[first + _below(random, sites.of_kind.start[kind + 1] - first)])
+        return int(sites.of_kind.items[first + below(random, sites.of_kind.start[kind + 1] - first)])
     first, last = bundles.of_unit.start[unit], bundles.of_unit.start[unit + 1]
     if choice < 6 and first < last:
-        bundle = bundles.of_unit.items[first + _below(random, last - first)]
-        random = _next(random)
+        bundle = bundles.of_unit.items[first + below(random, last - first)]
+        random = advance(random)
         first, last = bundles.units.start[bundle], bundles.units.start[bundle + 1]
-        centre = layout.site[bundles.units.items[first + _below(random, last - first)]]
-    random = _next(random)
-    x = min(max(int(sites.x[centre] + 0.5) + _below(random, 5) - 2, 0), sites.width - 1)
-    y = min(max(int(sites.y[centre] + 0.5) + _below(_next(random), 5) - 2, 0), sites.height - 1)
+        centre = layout.site[bundles.units.items[first + below(random, last - first)]]
+    random = advance(random)
+    x = min(max(int(sites.x[centre] + 0.5) + below(random, 5) - 2, 0), sites.width - 1)
+    y = min(max(int(sites.y[centre] + 0.5) + below(advance(random), 5) - 2, 0), sites.height - 1)
     return int(sites.near[(kind * sites.height + y) * sites.width + x])
 
 
-def _swap(layout: Layout, here: int, there: int) -> None:
+def may_move(layout: Layout, unit: int, site: int) -> bool:
+    other = layout.holder[site]
+    return not (other == unit or other == RESERVED or layout.pinned[unit] or (other >= 0 and layout.pinned[other]))
+
+
+def swap(layout: Layout, here: int, there: int) -> None:
     first, second = layout.holder[here], layout.holder[there]
     layout.holder[here], layout.holder[there] = second, first
     if first >= 0:
@@ -168,9 +159,7 @@ def _swap(layout: Layout, here: int, there: int) -> None:
         layout.site[second] = here
 
 
-def _change(
-    sites: Sites, bundles: Bundles, layout: Layout, unit: int, other: int, cost: Floats, trial: Floats
-) -> float:
+def cost_change(sites: Sites, bundles: Bundles, layout: Layout, unit: int, other: int) -> float:
     """What a swap added to the cost. Both lists of bundles are sorted, so a merge counts a shared one once."""
     of_unit = bundles.of_unit
     mine, my_end = of_unit.start[unit], of_unit.start[unit + 1]
@@ -182,19 +171,19 @@ def _change(
         bundle = min(my_bundle, their_bundle)
         mine += my_bundle == bundle
         theirs += their_bundle == bundle
-        trial[bundle] = _cost(sites, bundles, layout, bundle)
-        change += trial[bundle] - cost[bundle]
+        bundles.trial[bundle] = bundle_cost(sites, bundles, layout, bundle)
+        change += bundles.trial[bundle] - bundles.cost[bundle]
     return change
 
 
-def _keep(bundles: Bundles, unit: int, other: int, cost: Floats, trial: Floats) -> None:
+def keep_costs(bundles: Bundles, unit: int, other: int) -> None:
     for moved in (unit, other):
         if moved >= 0:
             for at in range(bundles.of_unit.start[moved], bundles.of_unit.start[moved + 1]):
-                cost[bundles.of_unit.items[at]] = trial[bundles.of_unit.items[at]]
+                bundles.cost[bundles.of_unit.items[at]] = bundles.trial[bundles.of_unit.items[at]]
 
 
-def _cost(sites: Sites, bundles: Bundles, layout: Layout, bundle: int) -> float:
+def bundle_cost(sites: Sites, bundles: Bundles, layout: Layout, bundle: int) -> float:
     """The links of a Steiner tree, estimated from the box that it must span, and the hops to its far corner.
 
     Half the perimeter is exact up to three pins. Further pins add the root of pins times area, which is nothing for
@@ -206,21 +195,12 @@ def _cost(sites: Sites, bundles: Bundles, layout: Layout, bundle: int) -> float:
     right, bottom, left, top = box[root], box[root + 1], box[root + 2], box[root + 3]
     for pin in range(first + 1, last):
         at = 4 * layout.site[bundles.units.items[pin]]
-        right, bottom = _larger(right, box[at]), _larger(bottom, box[at + 1])
-        left, top = _smaller(left, box[at + 2]), _smaller(top, box[at + 3])
-    width, height = _larger(right - left, 0.0), _larger(bottom - top, 0.0)
+        right, bottom = larger(right, box[at]), larger(bottom, box[at + 1])
+        left, top = smaller(left, box[at + 2]), smaller(top, box[at + 3])
+    width, height = larger(right - left, 0.0), larger(bottom - top, 0.0)
     links = width + height
     if last - first > 3:
         links += 0.35 * math.sqrt((last - first - 3) * width * height)
-    across = _larger(_larger(right - box[root + 2], box[root] - left), 0.0)
-    down = _larger(_larger(bottom - box[root + 3], box[root + 1] - top), 0.0)
+    across = larger(larger(right - box[root + 2], box[root] - left), 0.0)
+    down = larger(larger(bottom - box[root + 3], box[root + 1] - top), 0.0)
     return float(bundles.weight[bundle] * (links + LATENCY_WEIGHT * (across + down)))
-
-
-def _larger(a: float, b: float) -> float:
-    """One instruction, where `max` also tests for NaN."""
-    return a if a > b else b
-
-
-def _smaller(a: float, b: float) -> float:
-    return a if a < b else b

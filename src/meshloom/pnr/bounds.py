@@ -12,14 +12,14 @@ class Unroutable(Refused):
     """`resource` ran out. `overuse` says how far off the design is: the sites or ports that it lacks, or the nets
     over capacity, summed over all links."""
 
-    def __init__(self, resource: str, needed: int, available: int, overuse: int | None = None) -> None:
+    def __init__(self, resource: str, needed: int, available: int, overuse: int = 0) -> None:
         self.resource, self.needed, self.available = resource, needed, available
-        self.overuse = needed - available if overuse is None else overuse
+        self.overuse = max(overuse, needed - available)
         shortage = f"{resource}: needs {needed}, has {available}"
-        extent = "" if overuse is None else f"; {overuse} over capacity on all links together"
+        extent = f"; {overuse} too many on all links together" if overuse > needed - available else ""
         super().__init__(f"the design does not place and route ({shortage}{extent})", [shortage])
 
-    def __reduce__(self) -> tuple[type["Unroutable"], tuple[str, int, int, int | None]]:
+    def __reduce__(self) -> tuple[type["Unroutable"], tuple[str, int, int, int]]:
         return Unroutable, (self.resource, self.needed, self.available, self.overuse)
 
 
@@ -46,3 +46,14 @@ def check_ports(units: Sequence[Unit], nets: Sequence[Net], graph: ResourceGraph
         available = graph.ports[unit.kind][network][output]
         if needed > available:
             raise Unroutable(f"{network} {'outputs' if output else 'inputs'} of {unit.name}", needed, available)
+
+
+def check_links(nets: Sequence[Net], graph: ResourceGraph, crowd: int) -> None:
+    """A switch touches at most `crowd` sites, so a tree over n units has at least n / crowd switches."""
+    least: Counter[str] = Counter()
+    for net in nets:
+        least[net.network] += (len({pin.unit for pin in (net.root, *net.leaves)}) - 1) // crowd
+    for network, needed in least.items():
+        available = len(graph.links) * graph.capacity[network]
+        if needed > available:
+            raise Unroutable(f"{network} links", needed, available)

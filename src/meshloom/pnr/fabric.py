@@ -64,10 +64,16 @@ def lists(rows: Sequence[Sequence[int]]) -> Lists:
     return Lists(start, np.fromiter(chain.from_iterable(rows), np.int32))
 
 
-def grouped(keys: Ints, count: int) -> Lists:
+def _grouped(keys: Ints, count: int) -> Lists:
     """For each key below `count`, the positions that hold it."""
     order = np.argsort(keys, kind="stable").astype(np.int32)
     return Lists(np.searchsorted(keys[order], np.arange(count + 1)).astype(np.int32), order)
+
+
+def transposed(rows: Lists, count: int) -> Lists:
+    """For each item below `count`, the lists that hold it, in order."""
+    start, positions = _grouped(rows.items, count)
+    return Lists(start, (np.searchsorted(rows.start, positions, side="right") - 1).astype(np.int32))
 
 
 def fabric_of(graph: ResourceGraph) -> Fabric:
@@ -91,13 +97,13 @@ def _flatten(graph: ResourceGraph) -> tuple[dict[str, int], Floats, float, Sites
     reverse = np.array([number.get((end, start), -1) for start, end in graph.links], np.int32)
     of_site = lists([site.switches for site in graph.sites])
     x, y = switches.T.copy()
-    wires = Wires(x, y, source, sink, reverse, grouped(sink, len(switches)), of_site)
+    wires = Wires(x, y, source, sink, reverse, _grouped(sink, len(switches)), of_site)
 
     box = np.hstack([edge.reduceat(switches[of_site.items], of_site.start[:-1]) for edge in (np.minimum, np.maximum)])
     kind = np.array([kinds[site.kind] for site in graph.sites], np.int32)
     near = _near(centres, kind, len(kinds))
     x, y = centres.T.copy()
-    sites = Sites(x, y, box.ravel(), grouped(kind, len(kinds)), near.ravel(), near.shape[2], near.shape[1])
+    sites = Sites(x, y, box.ravel(), _grouped(kind, len(kinds)), near.ravel(), near.shape[2], near.shape[1])
     return kinds, corner, hop, sites, wires
 
 

@@ -1,18 +1,25 @@
-"""Place, then route; and if links stay congested, place again."""
+"""Count, place, negotiate, solve exactly; and if a little congestion still stays, place again."""
 
 from collections.abc import Collection, Sequence
 from random import Random
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from meshloom import progress
-from meshloom.design.netlist import Net, Route, Unit
-from meshloom.pnr.bounds import Unroutable, check_ports, check_sites
-from meshloom.pnr.fabric import fabric_of
-from meshloom.pnr.negotiation import Demand, Tree, negotiate
+from meshloom.design.netlist import Net, Unit
+from meshloom.pnr.annealing import Bundles, Layout
+from meshloom.pnr.bounds import Unroutable, check_links, check_ports, check_sites
+from meshloom.pnr.fabric import Fabric, fabric_of
+from meshloom.pnr.negotiation import NEARLY, Disconnected, negotiate
 from meshloom.pnr.placer import Start, bundle, first_layout, refine, terminals
+from meshloom.pnr.routing import Demand, Tree, overuse, to_route
 from meshloom.target.graph import ResourceGraph
+
+# The starting temperature, in links, and the moves a unit of each attempt.
+ATTEMPTS_FROM_A_START = ((1.0, 600), (3.0, 2000))
+ATTEMPTS_FROM_NOTHING = ((5.0, 1000), (5.0, 3000))
 
 
 class Placed(NamedTuple):
@@ -32,47 +39,64 @@ def place_and_route(
     start: Start | None = None,
     reserved: Collection[int] = (),
 ) -> Placed:
-    """Raises `Unroutable`."""
+    """A unit that has a site keeps it, and no other takes a `reserved` one. `start` gives the wished (x, y) of some
+    units by number. Raises `Unroutable`, with the attempt that came closest."""
+    fabric = fabric_of(graph)
     check_sites(units, graph, reserved)
     check_ports(units, nets, graph)
+    check_links(nets, graph, crowd=int(np.bincount(fabric.wires.of_site.items).max()))
     random = Random(seed)
-    fabric = fabric_of(graph)
+    networks = sorted({net.network for net in nets}, key=lambda name: (graph.capacity[name], name))
+    bundles = bundle(len(units), nets, graph.capacity)
+    failures: list[Unroutable] = []
     with progress.step(f"placing and routing {len(units)} units"):
-        bundles = bundle(len(units), nets, graph.capacity)
-        layout = first_layout(units, bundles, fabric, start or {}, reserved)
-        for _ in range(3):
-            refine(layout, bundles, fabric, 0.5 if start else 2.0, 400, random.getrandbits(32))
-            sites = layout.site.tolist()
-            known = {}
-            routed = list(nets)
-            for network in sorted({net.network for net in nets}, key=lambda name: (graph.capacity[name], name)):
-                members = [index for index, net in enumerate(nets) if net.network == network]
-                demands = [Demand(tuple(sites[u] for u in terminals(nets[i])), nets[i].join) for i in members]
-                routing = negotiate(fabric.wires, demands, graph.capacity[network], known, random.getrandbits(32), 100)
-                if routing.overuse:
-                    failure = Unroutable(
-                        f"{network} links", int(routing.load.max()), graph.capacity[network], routing.overuse
-                    )
-                    break
-                for index, demand, tree in zip(members, demands, routing.trees, strict=True):
-                    known[demand.sites] = tree
-                    leaves = [sites[leaf.unit] for leaf in nets[index].leaves]
-                    routed[index] = replace(nets[index], route=_route(graph, tree, leaves))
-            else:
-                placed = tuple(replace(unit, site=site) for unit, site in zip(units, sites, strict=True))
-                return Placed(placed, tuple(routed), "pnr-negotiated")
-    raise failure
+        for hot, moves in ATTEMPTS_FROM_A_START if start else ATTEMPTS_FROM_NOTHING:
+            layout = first_layout(units, bundles, fabric, start or {}, reserved)
+            refine(layout, bundles, fabric, hot, moves, random.getrandbits(32))
+            try:
+                return _route(units, nets, fabric, layout, bundles, networks, random)
+            except Unroutable as failure:
+                failures.append(failure)
+            stuck = next((name for name in networks if failures[-1].resource.startswith(f"{name} ")), networks[0])
+            if stuck == networks[0] and failures[-1].overuse > 2 * NEARLY:
+                break
+            networks = [stuck, *(name for name in networks if name != stuck)]
+    raise min(failures, key=lambda failure: failure.overuse)
 
 
-def _route(graph: ResourceGraph, tree: Tree, leaves: list[int]) -> Route:
-    """Each leaf leaves the tree at its earliest switch, and links that then lead to no leaf are dropped."""
-    links = [graph.links[link] for link in tree.links]
-    depth = {tree.entry: 0}
-    for start, end in links:
-        depth[end] = depth[start] + 1
-    exits = [min((s for s in graph.sites[site].switches if s in depth), key=depth.__getitem__) for site in leaves]
-    needed = set(exits)
-    for start, end in reversed(links):
-        if end in needed:
-            needed.add(start)
-    return Route(tree.entry, tuple(link for link in links if link[1] in needed), tuple(exits))
+def _route(
+    units: Sequence[Unit],
+    nets: Sequence[Net],
+    fabric: Fabric,
+    layout: Layout,
+    bundles: Bundles,
+    networks: list[str],
+    random: Random,
+) -> Placed:
+    """Route each network in turn. Only the first may move units, since the later ones would undo its routes."""
+    routed, router = list(nets), "pnr-negotiated"
+    known: dict[tuple[int, ...], Tree] = {}
+    for network in networks:
+        members = [index for index, net in enumerate(nets) if net.network == network]
+        demands = [Demand(terminals(nets[index]), nets[index].join) for index in members]
+        capacity = fabric.graph.capacity[network]
+        movable = bundles if network == networks[0] and not layout.pinned.all() else None
+        try:
+            routing = negotiate(fabric, demands, capacity, layout, movable, known, random)
+        except Disconnected as error:
+            raise Unroutable(f"{network} paths for {nets[members[error.args[0]]].name}", 1, 0) from None
+        layout.site[:] = routing.sites
+        excess = overuse(routing.load, capacity)
+        trees = None if excess else routing.trees
+        if 0 < excess <= NEARLY and routing.trees:
+            from meshloom.pnr.exact import route_exactly
+
+            trees, router = route_exactly(fabric, demands, capacity, routing), "pnr-exact"
+        if trees is None:
+            raise Unroutable(f"{network} nets on the busiest link", int(routing.load.max()), capacity, excess)
+        for index, demand, tree in zip(members, demands, trees, strict=True):
+            known[demand.units] = tree
+            leaf_sites = [routing.sites[leaf.unit] for leaf in nets[index].leaves]
+            routed[index] = replace(nets[index], route=to_route(fabric.graph, tree, leaf_sites))
+    placed = [replace(unit, site=site) for unit, site in zip(units, layout.site.tolist(), strict=True)]
+    return Placed(tuple(placed), tuple(routed), router)

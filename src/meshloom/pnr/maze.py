@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from meshloom.native import Floats, Ints, kernel
+from meshloom.pnr.arithmetic import larger, smaller
 from meshloom.pnr.fabric import Lists, Wires
 
 UNROUTED = -1
@@ -12,13 +13,17 @@ DONE = -1
 DEPTH_WEIGHT = 0.15
 EMPTY_SWITCH_COST = 0.25
 
+Box = tuple[float, float, float, float]
+NOWHERE = (math.inf, math.inf, -math.inf, -math.inf)
+
 
 class Demands(NamedTuple):
-    """The nets of one network: the `sites` of each, root first, and whether it is a join."""
+    """The nets of one network: the `units` of each, root first, and whether it is a join; and each unit's `site`."""
 
     total: int
-    sites: Lists
+    units: Lists
     join: Ints
+    site: Ints
 
 
 class Trees(NamedTuple):
@@ -56,12 +61,12 @@ class Scratch(NamedTuple):
 
 
 class Round(NamedTuple):
-    """Nets are visited in `order`. A net is routed afresh if it is congested or marked in `redo`. `new` trees may
-    take `room` links, and one tree more. Leaves join a tree farthest first, or else nearest first."""
+    """Nets are visited in `order`, and their `new` trees may take `room` links, and one tree more. A congested net
+    keeps its sound branches if `mend` is set. Leaves join a tree farthest first, or else nearest first."""
 
     order: Ints
-    redo: Ints
     room: int
+    mend: int
     farthest_first: int
 
 
@@ -71,80 +76,154 @@ def reroute(wires: Wires, nets: Demands, market: Market, old: Trees, new: Trees,
     end = 0
     for index in range(nets.total):
         net = turn.order[index]
-        join = nets.join[net]
-        new.first[net] = end
-        stale = old.entry[net] == UNROUTED or turn.redo[net] != 0
+        new.entry[net], new.first[net] = old.entry[net], end
         for at in range(old.first[net], old.last[net]):
-            stale |= market.load[_used(wires, old.links[at], join)] > market.capacity
-        if stale:
-            for at in range(old.first[net], old.last[net]):
-                market.load[_used(wires, old.links[at], join)] -= 1
-            end = _grow(wires, nets, market, new, work, net, turn.farthest_first)
-            if end < 0:
-                return int(net)
-        else:
-            new.entry[net] = old.entry[net]
-            for at in range(old.first[net], old.last[net]):
-                new.links[end] = old.links[at]
-                end += 1
+            new.links[end] = old.links[at]
+            end += 1
         new.last[net] = end
+        if new.entry[net] == UNROUTED or congested(wires, nets, market, new, net):
+            charge(wires, nets, market, new, net, -1)
+            if not turn.mend:
+                new.entry[net] = UNROUTED
+            if not grow(wires, nets, market, new, work, net, new.first[net], turn.farthest_first):
+                return int(net)
+            charge(wires, nets, market, new, net, 1)
+            end = new.last[net]
         if end > turn.room:
             return OUT_OF_ROOM
     return DONE
+
+
+def congested(wires: Wires, nets: Demands, market: Market, trees: Trees, net: int) -> bool:
+    found = False
+    for at in range(trees.first[net], trees.last[net]):
+        found |= market.load[_used(wires, trees.links[at], nets.join[net])] > market.capacity
+    return found
+
+
+def charge(wires: Wires, nets: Demands, market: Market, trees: Trees, net: int, change: int) -> float:
+    """Put the tree of `net` on its links (+1) or take it off them (-1). Returns its price."""
+    total = 0.0
+    for at in range(trees.first[net], trees.last[net]):
+        used = _used(wires, trees.links[at], nets.join[net])
+        market.load[used] += min(change, 0)
+        total += _price(market, used)
+        market.load[used] += max(change, 0)
+    return total
 
 
 def _used(wires: Wires, link: int, join: int) -> int:
     return int(wires.reverse[link]) if join else link
 
 
-def _grow(wires: Wires, nets: Demands, market: Market, new: Trees, work: Scratch, net: int, farthest: int) -> int:
-    """Build the tree of `net` from `new.first[net]` on. Returns where it ends, or -1 if a leaf is out of reach."""
-    first, last = nets.sites.start[net], nets.sites.start[net + 1]
-    root, end = nets.sites.items[first], int(new.first[net])
-    own_first, own_last = wires.of_site.start[root], wires.of_site.start[root + 1]
+def _price(market: Market, link: int) -> float:
+    """What one more net would pay."""
+    excess = max(market.load[link] + 1 - market.capacity, 0)
+    return float((1 + market.history[link]) * (1 + market.pressure * excess))
+
+
+def grow(
+    wires: Wires, nets: Demands, market: Market, trees: Trees, work: Scratch, net: int, end: int, farthest: int
+) -> bool:
+    """Write a tree for `net`, which is off its links, at `end` of `trees.links`. False if a leaf is out of reach.
+
+    Unless the net is UNROUTED, it keeps the branches of its last tree that have room and still lead to a leaf.
+    """
+    first, last = nets.units.start[net], nets.units.start[net + 1]
+    root = _site(nets, first)
     for pin in range(first + 1, last):
         work.gap[pin] = math.inf
-        _want(wires, work, nets.sites.items[pin], 1)
+        _want(wires, work, _site(nets, pin), 1)
+    _salvage(wires, nets, market, trees, work, net, end)
 
-    # Until the first path fixes the entry, every switch of the root stands in for the tree.
-    box = (math.inf, math.inf, -math.inf, -math.inf)
-    for at in range(own_first, own_last):
-        work.depth[wires.of_site.items[at]] = 0
-        box = _widened(wires, box, wires.of_site.items[at])
-        _approach(wires, nets, work, net, wires.of_site.items[at], 0.5)
-    new.entry[net] = wires.of_site.items[own_first]
-    entered = False
+    box, connected = NOWHERE, True
+    entered = trees.last[net] > trees.first[net]
+    if entered:
+        box = _reach(wires, nets, work, net, box, trees.entry[net], 0, 0.0)
+        for at in range(trees.first[net], trees.last[net]):
+            link = trees.links[at]
+            box = _reach(wires, nets, work, net, box, wires.sink[link], work.depth[wires.source[link]] + 1, 0.0)
+    else:  # Until the first path fixes the entry, every switch of the root stands in for the tree.
+        for at in range(wires.of_site.start[root], wires.of_site.start[root + 1]):
+            trees.entry[net] = wires.of_site.items[at]
+            box = _reach(wires, nets, work, net, box, trees.entry[net], 0, 0.5)
+
     while True:
-        pin = _next_leaf(work, first + 1, last, farthest != 0 or not entered)
-        if pin < 0:
+        leaf = _next_leaf(work, first + 1, last, farthest != 0 or not entered)
+        if leaf < 0:
             break
-        switch = _search(wires, market, work, nets.sites.items[pin], nets.join[net], box, last - first > 2)
+        switch = _search(wires, market, work, _site(nets, leaf), nets.join[net], box, last - first > 2)
         if switch < 0:
-            return -1
+            connected = False
+            work.gap[leaf] = -1.0
+            _want(wires, work, _site(nets, leaf), -1)
+            continue
         if not entered:
             entered = True
-            new.entry[net] = switch
-            for at in range(own_first, own_last):
-                work.depth[wires.of_site.items[at]] = -1
-            work.depth[switch] = 0
-            box = _widened(wires, (math.inf, math.inf, -math.inf, -math.inf), switch)
-        while True:
-            _approach(wires, nets, work, net, switch, 0.0)
+            trees.entry[net] = switch
+            _forget_site(wires, work, root)
+            box = _reach(wires, nets, work, net, NOWHERE, switch, 0, 0.0)
+        while work.via[switch] >= 0:
             link = work.via[switch]
-            if link < 0:
-                break
-            new.links[end] = link
-            end += 1
-            market.load[_used(wires, link, nets.join[net])] += 1
-            work.depth[wires.sink[link]] = work.depth[switch] + 1
+            trees.links[trees.last[net]] = link
+            trees.last[net] += 1
+            box = _reach(wires, nets, work, net, box, wires.sink[link], work.depth[switch] + 1, 0.0)
             switch = wires.sink[link]
-            box = _widened(wires, box, switch)
+    _trim(wires, nets, trees, work, net)
+    _forget_site(wires, work, root)
+    return connected
 
-    for at in range(own_first, own_last):
+
+def _site(nets: Demands, pin: int) -> int:
+    return int(nets.site[nets.units.items[pin]])
+
+
+def _forget_site(wires: Wires, work: Scratch, site: int) -> None:
+    for at in range(wires.of_site.start[site], wires.of_site.start[site + 1]):
         work.depth[wires.of_site.items[at]] = -1
-    for at in range(new.first[net], end):
-        work.depth[wires.sink[new.links[at]]] = -1
-    return end
+
+
+def _salvage(wires: Wires, nets: Demands, market: Market, trees: Trees, work: Scratch, net: int, end: int) -> None:
+    """Copy to `end` what the entry still reaches over links with room."""
+    first, last = trees.first[net], trees.last[net]
+    trees.first[net], trees.last[net] = end, end
+    if trees.entry[net] == UNROUTED:
+        return
+    work.depth[trees.entry[net]] = 0
+    for at in range(first, last):
+        link = trees.links[at]
+        depth = work.depth[wires.source[link]]
+        if depth >= 0 and market.load[_used(wires, link, nets.join[net])] < market.capacity:
+            work.depth[wires.sink[link]] = depth + 1
+            trees.links[trees.last[net]] = link
+            trees.last[net] += 1
+    _trim(wires, nets, trees, work, net)
+
+
+def _trim(wires: Wires, nets: Demands, trees: Trees, work: Scratch, net: int) -> None:
+    """Keep only the links that lead to some leaf's earliest switch, and clear `work.depth`."""
+    work.clock[0] += 1
+    needed = work.clock[0]
+    for pin in range(nets.units.start[net] + 1, nets.units.start[net + 1]):
+        site, earliest = _site(nets, pin), -1
+        for at in range(wires.of_site.start[site], wires.of_site.start[site + 1]):
+            switch = wires.of_site.items[at]
+            if work.depth[switch] >= 0 and (earliest < 0 or work.depth[switch] < work.depth[earliest]):
+                earliest = switch
+        if earliest >= 0:
+            work.search[earliest] = needed
+    first, last = trees.first[net], trees.last[net]
+    for at in range(last - 1, first - 1, -1):
+        if work.search[wires.sink[trees.links[at]]] == needed:
+            work.search[wires.source[trees.links[at]]] = needed
+    work.depth[trees.entry[net]] = -1
+    trees.last[net] = first
+    for at in range(first, last):
+        link = trees.links[at]
+        work.depth[wires.sink[link]] = -1
+        if work.search[wires.sink[link]] == needed:
+            trees.links[trees.last[net]] = link
+            trees.last[net] += 1
 
 
 def _want(wires: Wires, work: Scratch, site: int, change: int) -> None:
@@ -152,12 +231,15 @@ def _want(wires: Wires, work: Scratch, site: int, change: int) -> None:
         work.wanted[wires.of_site.items[at]] += change
 
 
-def _approach(wires: Wires, nets: Demands, work: Scratch, net: int, switch: int, extra: float) -> None:
-    """The tree has reached `switch`: shorten the gaps, and, if `extra` is 0, join the leaves that touch it."""
-    for pin in range(nets.sites.start[net] + 1, nets.sites.start[net + 1]):
+def _reach(
+    wires: Wires, nets: Demands, work: Scratch, net: int, box: Box, switch: int, depth: int, extra: float
+) -> Box:
+    """Add `switch` to the tree and its `box`: shorten the gaps and, if `extra` is 0, join the leaves that touch it."""
+    work.depth[switch] = depth
+    for pin in range(nets.units.start[net] + 1, nets.units.start[net + 1]):
         if work.gap[pin] < 0:
             continue
-        site = nets.sites.items[pin]
+        site = _site(nets, pin)
         for at in range(wires.of_site.start[site], wires.of_site.start[site + 1]):
             own = wires.of_site.items[at]
             gap = abs(wires.x[own] - wires.x[switch]) + abs(wires.y[own] - wires.y[switch]) + extra
@@ -166,6 +248,8 @@ def _approach(wires: Wires, nets: Demands, work: Scratch, net: int, switch: int,
                 _want(wires, work, site, -1)
             if gap < work.gap[pin]:
                 work.gap[pin] = gap
+    x, y = float(wires.x[switch]), float(wires.y[switch])
+    return smaller(box[0], x), smaller(box[1], y), larger(box[2], x), larger(box[3], y)
 
 
 def _next_leaf(work: Scratch, first: int, last: int, farthest: bool) -> int:
@@ -176,17 +260,9 @@ def _next_leaf(work: Scratch, first: int, last: int, farthest: bool) -> int:
     return best
 
 
-Box = tuple[float, float, float, float]
-
-
-def _widened(wires: Wires, box: Box, switch: int) -> Box:
-    x, y = float(wires.x[switch]), float(wires.y[switch])
-    return min(box[0], x), min(box[1], y), max(box[2], x), max(box[3], y)
-
-
 def _distance(wires: Wires, box: Box, switch: int) -> float:
     x, y = float(wires.x[switch]), float(wires.y[switch])
-    return max(box[0] - x, x - box[2], 0.0) + max(box[1] - y, y - box[3], 0.0)
+    return larger(larger(box[0] - x, x - box[2]), 0.0) + larger(larger(box[1] - y, y - box[3]), 0.0)
 
 
 def _search(wires: Wires, market: Market, work: Scratch, site: int, join: int, box: Box, multicast: bool) -> int:
@@ -215,9 +291,7 @@ def _search(wires: Wires, market: Market, work: Scratch, site: int, join: int, b
             before, used = wires.source[link], _used(wires, link, join)
             if used < 0 or work.search[before] == -now:
                 continue
-            excess = max(market.load[used] + 1 - market.capacity, 0)
-            price = (1 + market.history[used]) * (1 + market.pressure * excess)
-            cost = work.cost[switch] + price + toll / (1 + 2 * work.wanted[before])
+            cost = work.cost[switch] + _price(market, used) + toll / (1 + 2 * work.wanted[before])
             if work.search[before] != now or cost < work.cost[before]:
                 work.search[before], work.cost[before], work.via[before] = now, cost, link
                 size = _push(wires, work, size, before, box)

@@ -1,103 +1,103 @@
 """Negotiated congestion: nets share links at a rising price until none is over its capacity."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from random import Random
 
 import numpy as np
 
-from meshloom.native import Floats, Ints
+from meshloom.native import Ints
 from meshloom.pnr import maze
-from meshloom.pnr.fabric import Wires, lists
+from meshloom.pnr.annealing import Bundles, Layout
+from meshloom.pnr.fabric import Fabric, Wires, lists, transposed
+from meshloom.pnr.relief import Effort, Placement, Undo, relieve
+from meshloom.pnr.routing import Demand, Routing, Tree, occupied, overuse
 
-
-class Demand(NamedTuple):
-    """A net as the routers see it: its sites, root first."""
-
-    sites: tuple[int, ...]
-    join: bool
-
-
-class Tree(NamedTuple):
-    """Links by number, as they lead away from `entry`. A join occupies their reverses."""
-
-    entry: int
-    links: list[int]
-
-
-@dataclass(frozen=True)
-class Routing:
-    """The least congested round: a tree for each demand, the `load` of each link, and their excess in all."""
-
-    trees: list[Tree]
-    load: Ints
-    overuse: int
-    history: Floats
+ROUNDS = 200
+ROUNDS_BEFORE_MOVES = 3
+ROUNDS_BETWEEN_FRESH_TREES = 8
+MOVES_A_NET = 8
+HISTORY_STEP = 0.6
+MAX_PRESSURE = 1.5
+NEARLY = 10  # An overuse this small is worth more patience, the exact router and another placement.
 
 
 class Disconnected(Exception):
     """No path joins the pins of the demand whose index is the argument."""
 
 
-def occupied(wires: Wires, demand: Demand, tree: Tree) -> list[int]:
-    return wires.reverse[tree.links].tolist() if demand.join else tree.links
-
-
 def negotiate(
-    wires: Wires,
+    fabric: Fabric,
     demands: Sequence[Demand],
     capacity: int,
+    layout: Layout,
+    bundles: Bundles | None,
     known: Mapping[tuple[int, ...], Tree],
-    seed: int,
-    rounds: int,
+    random: Random,
 ) -> Routing:
-    """Route one network. A demand starts on the tree that is `known` for its sites, if there is one."""
-    count, switches, links = len(demands), len(wires.x), len(wires.source)
-    nets = maze.Demands(count, lists([d.sites for d in demands]), np.array([d.join for d in demands], np.int32))
+    """The least congested round on one network. A demand starts on the tree that is `known` for its units.
+
+    Given `bundles`, it also moves the units of `layout` out of congestion.
+    """
+    wires, count = fabric.wires, len(demands)
+    switches, links = len(wires.x), len(wires.source)
+    members = lists([demand.units for demand in demands])
+    nets = maze.Demands(count, members, np.array([demand.join for demand in demands], np.int32), layout.site)
     trees, load = _starting_trees(wires, demands, known)
     history = np.zeros(links, np.float32)
-    work = _scratch(switches, links, len(nets.sites.items))
-    room = min(count, 2 * capacity) * links
-    redo = np.zeros(count, np.int32)
-    best, least, best_load, improved = trees, -1, load, 0
-    for index in range(rounds):
-        order = np.argsort(_scrambled(count, seed + index)).astype(np.int32)
-        market = maze.Market(load, history, capacity, min(0.5 * 1.2**index, 4.0))
-        new = maze.Trees(*np.empty((3, count), np.int32), np.empty(room + switches, np.int32))
-        status = maze.reroute(wires, nets, market, trees, new, work, maze.Round(order, redo, room, index % 2 == 0))
+    work = _scratch(switches, links, len(members.items))
+    room = 8 * min(count, capacity) * links
+    order = list(range(count))
+    least: list[int] = []
+    while not _finished(least):
+        index = len(least)
+        if index % ROUNDS_BETWEEN_FRESH_TREES < 2:
+            random.shuffle(order)
+        market = maze.Market(load, history, capacity, min(0.5 * 1.2**index, MAX_PRESSURE))
+        turn = maze.Round(np.array(order, np.int32), room, index % ROUNDS_BETWEEN_FRESH_TREES > 1, index % 3 == 0)
+        old, trees = trees, maze.Trees(*np.empty((3, count), np.int32), np.empty(room + switches, np.int32))
+        status = maze.reroute(wires, nets, market, old, trees, work, turn)
         if status >= 0:
             raise Disconnected(status)
         if status == maze.OUT_OF_ROOM:
-            return Routing([], load, int(np.maximum(load - capacity, 0).sum()), history)
-        trees = new
-        excess = np.maximum(load - capacity, 0)
-        overuse = int(excess.sum())
-        if least < 0 or overuse < least:
-            best, least, best_load, improved = trees, overuse, load.copy(), index
-        if overuse == 0 or index - improved > 4 + rounds // (1 + least):
-            break
-        history += 0.3 * excess
-    entry, first, last = (column.tolist() for column in best[:3])
-    found = [Tree(entry[net], best.links[first[net] : last[net]].tolist()) for net in range(count)]
-    return Routing(found, best_load, least, history)
+            return Routing(layout.site.tolist(), [], load)
+        if bundles and index >= ROUNDS_BEFORE_MOVES and overuse(load, capacity):
+            place = Placement(fabric.sites, bundles, layout, transposed(members, len(layout.site)))
+            effort = Effort(MOVES_A_NET * count, random.getrandbits(32), int(trees.last.max()), room)
+            relieve(wires, nets, market, trees, work, place, Undo(*np.empty((4, count + 1), np.int32)), effort)
+        excess = overuse(load, capacity)
+        if not least or excess < least[-1]:
+            best_trees, best_sites, best_load = trees, layout.site.tolist(), load.copy()
+        least.append(min([excess, *least[-1:]]))
+        history += HISTORY_STEP * np.maximum(load - capacity, 0)
+    entries, firsts, lasts = (column.tolist() for column in best_trees[:3])
+    found = [Tree(entries[net], best_trees.links[firsts[net] : lasts[net]].tolist()) for net in range(count)]
+    return Routing(best_sites, found, best_load)
 
 
-def _scrambled(count: int, seed: int) -> np.ndarray:
-    """Keys in a seeded order, without the cost of importing numpy.random."""
-    keys = (np.arange(count, dtype=np.uint32) + np.uint32(seed * 40503 % 2**32)) * np.uint32(2654435761)
-    return (keys ^ (keys >> 15)) * np.uint32(2246822519)
+def _finished(least: list[int]) -> bool:
+    """`least` is the lowest overuse up to each round. A large one must keep falling fast to be worth going on."""
+    if not least:
+        return False
+    if least[-1] == 0 or len(least) == ROUNDS:
+        return True
+    patience, share = (40, 1.0) if least[-1] <= NEARLY else (12, 0.85) if least[-1] <= 5 * NEARLY else (6, 0.8)
+    return len(least) > patience and least[-1] >= share * least[-1 - patience]
 
 
 def _starting_trees(
     wires: Wires, demands: Sequence[Demand], known: Mapping[tuple[int, ...], Tree]
 ) -> tuple[maze.Trees, Ints]:
+    """A token on its data's tree and a credit on the reverse fit wherever a link has two of them to one of data."""
     unrouted = Tree(maze.UNROUTED, [])
-    trees, taken = [], []
+    trees: list[Tree] = []
+    taken: list[int] = []
     for demand in demands:
-        tree = known.get(demand.sites, unrouted)
-        links = occupied(wires, demand, tree)
-        trees.append(unrouted if -1 in links else tree)
-        taken += [] if -1 in links else links
+        tree = known.get(demand.units, unrouted)
+        links = occupied(wires, demand, tree.links)
+        if -1 in links:
+            tree, links = unrouted, []
+        trees.append(tree)
+        taken += links
     start, items = lists([tree.links for tree in trees])
     load = np.bincount(np.array(taken, np.int32), minlength=len(wires.source)).astype(np.int32)
     return maze.Trees(np.array([tree.entry for tree in trees], np.int32), start[:-1], start[1:], items), load

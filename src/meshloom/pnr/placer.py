@@ -8,9 +8,12 @@ import numpy as np
 from meshloom.design.netlist import Net, Unit
 from meshloom.native import Ints
 from meshloom.pnr.annealing import FREE, RESERVED, Bundles, Layout, Schedule, anneal, settle
-from meshloom.pnr.fabric import Fabric, lists
+from meshloom.pnr.fabric import Fabric, lists, transposed
 
 Start = Mapping[int, tuple[float, float]]
+
+COLD = 0.1
+STEPS = 20
 
 
 def terminals(net: Net) -> tuple[int, ...]:
@@ -25,11 +28,9 @@ def bundle(units: int, nets: Sequence[Net], capacity: Mapping[str, int]) -> Bund
     for net in nets:
         loads.setdefault(terminals(net), Counter())[net.network] += 1
     weights = [max(count * narrowest / capacity[name] for name, count in load.items()) for load in loads.values()]
-    of_unit: list[list[int]] = [[] for _ in range(units)]
-    for index, members in enumerate(loads):
-        for unit in members:
-            of_unit[unit].append(index)
-    return Bundles(len(loads), lists(list(loads)), lists(of_unit), np.array(weights, np.float32))
+    members = lists(list(loads))
+    cost, trial = np.zeros((2, len(loads)), np.float32)
+    return Bundles(len(loads), members, transposed(members, units), np.array(weights, np.float32), cost, trial)
 
 
 def first_layout(
@@ -74,11 +75,8 @@ def _outwards(first: list[int], others: list[int], bundles: Bundles) -> list[int
     return list(order)
 
 
-def refine(layout: Layout, bundles: Bundles, fabric: Fabric, hot: float, moves_a_unit: int, seed: int) -> float:
-    """Anneal `layout` in place from the temperature `hot`, and return its cost."""
+def refine(layout: Layout, bundles: Bundles, fabric: Fabric, hot: float, moves_a_unit: int, seed: int) -> None:
+    """Anneal `layout` in place from the temperature `hot`."""
     movable: Ints = np.flatnonzero(layout.pinned == 0).astype(np.int32)
-    steps = 20
-    plan = Schedule(hot, 0.1, steps, len(movable) * moves_a_unit // steps, seed)
-    cost, trial = np.empty((2, bundles.total), np.float32)
-    anneal(fabric.sites, bundles, layout, movable, len(movable), plan, cost, trial)
-    return float(cost.sum())
+    plan = Schedule(hot, COLD, STEPS, len(movable) * moves_a_unit // STEPS, seed)
+    anneal(fabric.sites, bundles, layout, movable, len(movable), plan)
