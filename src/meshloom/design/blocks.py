@@ -48,6 +48,9 @@ class Product(Node, frozen=True):
     covered in passes of m x n results. Outside `drain` the accumulators hold their sums, which takes a block of one
     pass; with no `drain` they always drain. Within `short`, the first `skip` steps of the reduction are left out.
     A multiplier comes after the one that feeds its addend.
+
+    Weight-stationary lanes are (1, n, k): each of k stages holds n weights, the rows stream by, and their partial sums
+    enter on the addend and go round through the buffer that the product both reads and writes.
     """
 
     reads: tuple[Access, ...]

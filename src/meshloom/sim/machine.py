@@ -92,7 +92,8 @@ class Machine:
     def _run(self, program: tuple[Op, ...], process: Process) -> Activity:
         for op in program:
             if isinstance(op, Loop):
-                for process.counters[op.counter] in range(op.count):
+                for turn in range(op.count):
+                    process.counters[op.counter] = turn
                     yield from self._run(op.body, process)
             elif isinstance(op, When):
                 if op.range.holds(process.counters):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import pairwise
 
 from meshloom.design.access import Access
 from meshloom.errors import CheckFailed
@@ -58,9 +59,9 @@ def _chain_hops(machine: Machine, units: tuple[int, ...]) -> int:
     if len(units) == 1:
         return 0
     links = {(driver.pin.unit, pin.unit): driver.hops for pin, driver in machine.wiring.drivers["vector"].items()}
-    for link in zip(units, units[1:], strict=False):
+    for link in pairwise(units):
         if link not in links:
             raise CheckFailed(
                 f"deadlock: no route chains {machine.phase.units[link[0]].name} to the next of its buffer"
             )
-    return sum(links[link] for link in zip(units, units[1:], strict=False))
+    return sum(links[link] for link in pairwise(units))

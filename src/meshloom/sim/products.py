@@ -94,6 +94,8 @@ class _Grid:
             addend = None if each.addend is None else machine.driver(inputs[-1]).pin
             self.wired.append(_Wired(Pin(each.unit, 0), group, group.a.indexes(a), group.b.indexes(b), addend))
         self.latency = max(self._arrival(port.access.pin) + port.latency for port in self.writes)
+        spills = {access.box.memory for access in op.reads} & {access.box.memory for access in op.writes}
+        self.round_trip = self.latency + 1 if spills else 0
         self.sources = [machine.driver(port.access.pin).pin for port in self.writes]
         self.blocks = {
             _Block(len(a) * len(b), *a[0].access.box.extent[1:], b[0].access.box.extent[2]) for a, b in streams
@@ -142,7 +144,7 @@ def run_product(op: Product, machine: Machine, process: Process) -> Activity:
         a, b = group.a.read(counters)[:, skip:], group.b.read(counters)[skip:]
         sums = a @ b if op.accumulator.is_float else exact_product(a, b).astype(carrier(op.accumulator))
         group.sums = sums if group.sums is None else group.sums + sums
-    cycles = max(_cycles(op, target, skip, drains, block) for block in grid.blocks)
+    cycles = max(_cycles(op, target, skip, drains, block, grid.round_trip) for block in grid.blocks)
     yield from process.work(max(cycles, _bank_cycles([port for port, _ in writes], target)))
     drained = _drain(grid, counters) if drains else {}
     for release in reading:
@@ -163,9 +165,9 @@ def _drain(grid: _Grid, counters: dict[str, int]) -> dict[Pin, Array]:
     for output, group, rows, columns, addend in grid.wired:
         assert group.sums is not None
         block = group.sums[rows][:, columns][None]
-        port = grid.reads.get(addend) if addend else None
-        other = port.memory.read(port.access.box, counters) if port and port.active(counters) else None
-        other = drained[addend] if addend in drained else other
+        other = drained.get(addend) if addend else None
+        if addend and (port := grid.reads.get(addend)) and port.active(counters):
+            other = port.memory.read(port.access.box, counters)
         if other is not None and other.shape != block.shape:
             raise CheckFailed("deadlock: a multiplier's addend differs in length from its block")
         drained[output] = block if other is None else block + other
@@ -174,17 +176,17 @@ def _drain(grid: _Grid, counters: dict[str, int]) -> dict[Pin, Array]:
     return drained
 
 
-def _cycles(op: Product, target: Rdu, skip: int, drains: bool, block: _Block) -> int:
-    """A multiplier's time for one block."""
+def _cycles(op: Product, target: Rdu, skip: int, drains: bool, block: _Block, round_trip: int) -> int:
+    """A multiplier's time for one block. A spilled sum cannot be used again before its `round_trip` is over."""
     sizes = block.rows, block.columns, block.depth - skip
     row_passes, column_passes, steps = (-(-size // lanes) for size, lanes in zip(sizes, op.lanes, strict=True))
     if op.dataflow is Dataflow.WeightStationary:
         # Each set of weights is shifted in, then the rows stream by with their partial sums.
-        return column_passes * steps * (op.lanes[2] + row_passes)
+        return steps * max(column_passes * (op.lanes[2] + row_passes), round_trip)
     if op.drain and row_passes * column_passes > 1:
         raise CheckFailed("a multiplier holds sums for more results than it has accumulators")
     vectors = block.accumulators * -(-op.lanes[0] * op.lanes[1] // target.lanes(op.accumulator))
-    return row_passes * column_passes * (steps + (vectors - 1) * drains)
+    return max(row_passes * column_passes * (steps + (vectors - 1) * drains), round_trip)
 
 
 def _bank_cycles(writes: list[Port], target: Rdu) -> int:

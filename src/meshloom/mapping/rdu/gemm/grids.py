@@ -1,0 +1,150 @@
+"""The first half of the search: which grids of multipliers are worth scheduling."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import isqrt
+
+import numpy as np
+
+from meshloom.ir.workload import Dataflow
+from meshloom.mapping.rdu.gemm.table import Table
+from meshloom.timing.gemm.flows import expected_bursts, largest
+from meshloom.timing.gemm.problem import Many, Problem, ceil_div
+
+SHORTLIST = 10
+"""Grids that are kept of each size."""
+
+_MULTIPLIER = "lanes_m lanes_n lanes_k a_streams b_streams chains"
+
+
+def _divisors(number: int) -> list[int]:
+    small = [d for d in range(1, isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def _lane_shapes(problem: Problem, dataflow: Dataflow) -> list[tuple[int, int, int]]:
+    lanes, target = problem.options.lanes or problem.lanes, problem.target
+    if dataflow is Dataflow.Reduction:
+        return [(1, 1, lanes)]
+    if dataflow is Dataflow.WeightStationary:
+        return [(1, min(lanes, target.lanes(problem.accumulator)), min(lanes, target.pcu.stages))]
+    shapes = [
+        (m, n, lanes // m // n) for m in _divisors(lanes) for n in _divisors(lanes // m) if m * n > 1 or lanes == 1
+    ]
+    if target.pcu.systolic:
+        for stages in sorted({target.pcu.stages, max(1, target.pcu.stages // 2)}):
+            shapes += [(m, lanes * stages // m, 1) for m in _divisors(lanes * stages) if stages <= m <= lanes]
+    return shapes
+
+
+def multipliers(problem: Problem, dataflow: Dataflow) -> Iterator[tuple[int, ...]]:
+    """Each way to use one compute unit, and whether that leaves it a port and a stage for an addend."""
+    pcu, gemm, options = problem.target.pcu, problem.gemm, problem.options
+    most = pcu.vector_in - 1 if dataflow is Dataflow.OutputStationary else 1
+    for (m, n, k), a, b in product(_lane_shapes(problem, dataflow), range(1, most + 1), range(1, most + 1)):
+        stages = a * b * ceil_div(m * n * k, problem.lanes) + (k - 1).bit_length()
+        if dataflow is Dataflow.WeightStationary:
+            stages = pcu.stages - 1  # the addend enters with the first multiply-add
+        idle = (a > 1 and (a - 1) * m >= gemm.m) or (b > 1 and (b - 1) * n >= gemm.n)
+        if (
+            stages > pcu.stages
+            or a + b > min(pcu.vector_in, pcu.registers)
+            or idle
+            or (options.ordered_floats and k > 1)
+        ):
+            continue
+        if options.tile and (min(options.tile[0], gemm.m) % a or min(options.tile[-1], gemm.n) % b):
+            continue
+        yield m, n, k, a, b, stages < pcu.stages and a + b < min(pcu.vector_in, pcu.registers)
+
+
+def _arrangements(problem: Problem, pcus: int) -> list[tuple[int, int, int]]:
+    """Rows, columns and groups along K."""
+    gemm, options = problem.gemm, problem.options
+    if par := options.par:
+        found = [(r, c, par // r // c) for r in _divisors(par) for c in _divisors(par // r)]
+    else:
+        sides = sorted({*range(1, 17), *(round(2 ** (step / 6)) for step in range(24, 80))})
+        few_results = gemm.m * gemm.n < 4 * pcus * problem.lanes * problem.target.pcu.stages
+        found = []
+        for groups in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if few_results else (1,):
+            room = pcus // groups
+            fitting = [side for side in sides if side <= room]
+            pairs = {(r, c) for r in fitting for c in fitting if r * c <= room}
+            pairs |= {pair for side in fitting for pair in ((side, room // side), (room // side, side))}
+            found += [(r, c, groups) for r, c in sorted(pairs) if r <= gemm.m and c <= gemm.n and groups <= gemm.k]
+    return [each for each in found if each[2] == 1 or not options.ordered_floats]
+
+
+def all_grids(problem: Problem, dataflow: Dataflow) -> Table | None:
+    """Every multiplier in every arrangement, without rows, columns or groups that would have nothing to do."""
+    gemm, options = problem.gemm, problem.options
+    kinds, arrangements = list(multipliers(problem, dataflow)), _arrangements(problem, problem.target.pcus)
+    if not kinds or not arrangements:
+        return None
+    m, n, k, a, b, chains = np.array(kinds).T[:, :, None]
+    rows, cols, groups = np.array(arrangements).T[:, None, :]
+    useful = (groups == 1) | ((chains > 0) & (dataflow is not Dataflow.WeightStationary))
+    if not options.par:
+        tile_m, tile_n = (options.tile[0], options.tile[-1]) if options.tile else (a * m, b * n)
+        useful &= ((rows - 1) * tile_m < gemm.m) & ((cols - 1) * tile_n < gemm.n)
+        useful &= (groups - 1) * (options.tile_k or 4 * problem.lanes) < gemm.k
+    kind, arrangement = np.nonzero(useful)
+    columns = [*np.array(kinds)[kind].T, *np.array(arrangements)[arrangement].T]
+    return (
+        Table(**dict(zip([*_MULTIPLIER.split(), "rows", "cols", "groups"], columns, strict=True)))
+        if kind.size
+        else None
+    )
+
+
+def streams_in(grid: Table) -> Many:
+    """The operand streams that end at multipliers: the measure of how hard a grid is to route."""
+    return grid.rows * grid.cols * grid.groups * (grid.a_streams + grid.b_streams)
+
+
+def shortlist(problem: Problem, grids: Table) -> Table:
+    """Of each size that could be the fastest, the grids with the best rough time."""
+    rough = _rough_cycles(problem, grids)
+    grids, rough = (each[rough < 1.4 * rough.min() + 100] for each in (grids, rough))
+    size = np.rint(3 * np.log2(streams_in(grids)))
+    order = np.lexsort((rough, size))
+    rank = np.arange(order.size) - np.searchsorted(size[order], size[order])
+    best = np.argsort(rough, kind="stable")[: 3 * SHORTLIST]
+    return grids[np.unique(np.concatenate([order[rank < SHORTLIST], best]))]
+
+
+def _rough_cycles(problem: Problem, grid: Table) -> Many:
+    """Computing or moving, whichever is longer, with the largest panel that fits, and a little of the other."""
+    gemm, target, options = problem.gemm, problem.target, problem.options
+    block_m, block_n = grid.lanes_m, grid.lanes_n
+    if options.tile:
+        block_m, block_n = (
+            min(options.tile[0], gemm.m) // grid.a_streams,
+            min(options.tile[-1], gemm.n) // grid.b_streams,
+        )
+    a_streams, b_streams = grid.rows * grid.a_streams, grid.cols * grid.b_streams
+    tiles_m, tiles_n = ceil_div(gemm.m, a_streams * block_m), ceil_div(gemm.n, b_streams * block_n)
+    depth = ceil_div(gemm.k, grid.groups)
+    passes = gemm.batch * 1.0 * tiles_m * tiles_n * ceil_div(block_m, grid.lanes_m) * ceil_div(block_n, grid.lanes_n)
+    computing = passes * (ceil_div(depth, grid.lanes_k) + grid.a_streams * grid.b_streams - 1)
+
+    a_room = problem.pmu_bytes // (depth * block_m * gemm.precision("A").bytes)
+    b_room = problem.pmu_bytes // (depth * block_n * gemm.precision("B").bytes)
+    tier = target.tiers[0]
+    burst = target.drams[tier].burst_bytes / target.bytes_per_cycle(tier, write=False)
+    a_pass = burst * expected_bursts(problem, "A", a_streams * block_m * np.where(a_room >= 8, 4, 1), depth)
+    b_pass = burst * expected_bursts(problem, "B", depth, b_streams * block_n * np.where(b_room >= 8, 4, 1))
+
+    def loading(outer: Many, outer_tiles: Many, room: Many, inner: Many, inner_tiles: Many, inner_room: Many) -> Many:
+        panel = np.where(inner_room >= 2, np.maximum(room, 1), 1)
+        return outer * np.where(room >= 1, 1, inner_tiles) + inner * np.ceil(outer_tiles / panel)
+
+    moving = np.minimum(
+        loading(a_pass, tiles_m, a_room, b_pass, tiles_n, b_room),
+        loading(b_pass, tiles_n, b_room, a_pass, tiles_m, a_room),
+    )
+    moving = moving + burst * expected_bursts(problem, "C", gemm.m, gemm.n)
+    lanes = options.lanes or problem.lanes
+    feeding = gemm.batch * depth / lanes * np.maximum(gemm.m / a_streams, gemm.n / b_streams)
+    return largest(computing, moving, feeding) + 0.02 * computing + 0.1 * moving + 10 * grid.groups

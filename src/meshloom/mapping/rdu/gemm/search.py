@@ -1,0 +1,110 @@
+"""Ranks schedules with the model."""
+
+from collections.abc import Iterable
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.errors import Refused, exhausted
+from meshloom.ir.workload import Dataflow
+from meshloom.mapping.rdu.gemm import blockings
+from meshloom.mapping.rdu.gemm.blockings import Need, memory_needs, schedules, unit_needs
+from meshloom.mapping.rdu.gemm.grids import all_grids, shortlist, streams_in
+from meshloom.mapping.rdu.gemm.table import Table
+from meshloom.timing.gemm.flows import largest
+from meshloom.timing.gemm.model import Model
+from meshloom.timing.gemm.problem import Problem
+
+TIE = 0.005
+"""Schedules within this share of the fastest count as equally fast."""
+
+DRAM_WEIGHT = 0.1
+"""A schedule's cost is its cycles plus this share of its DRAM cycles: halving the traffic is worth a few percent."""
+
+
+class Ranked(NamedTuple):
+    cost: float
+    dram_bytes: float
+    units: int
+    steps: int
+    streams_in: int
+    schedule: GemmSchedule
+
+
+class Search:
+    """Holds the grids that fit the target, so that asking again for a narrower one is cheap."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self._refusal = Refused(
+            f"no compute unit of {problem.target.name} can multiply with these options: check the tile, lanes and dataflow",
+            ["PCU stages and vector inputs"],
+        )
+        self._grids: dict[Dataflow, Table] = {}
+        chosen = problem.options.dataflow
+        for dataflow in [chosen] if chosen else dict.fromkeys([Dataflow.Reduction, *problem.target.dataflows]):
+            if grids := all_grids(problem, dataflow):
+                grids = blockings.with_drains(problem, dataflow, grids)
+                self._grids[dataflow] = self._fitting(grids, unit_needs(problem, schedules(dataflow, grids)))
+
+    def best(self, most_streams: float = np.inf) -> Ranked:
+        """The fastest schedule with no more operand streams than that; among equals, the one with the fewest DRAM
+        bytes, then units, then steps."""
+        ranked: list[Ranked] = []
+        for dataflow, grids in self._grids.items():
+            if grids := grids[streams_in(grids) <= most_streams]:
+                ranked += self._rank(dataflow, shortlist(self.problem, grids)) or self._rank(dataflow, _smallest(grids))
+        if not ranked:
+            raise self._refusal
+        fastest = min(each.cost for each in ranked)
+        equals = [each for each in ranked if each.cost <= fastest * (1 + TIE)]
+        return min(equals, key=lambda each: (each.dram_bytes, each.units, each.steps, each.cost))
+
+    def _rank(self, dataflow: Dataflow, table: Table) -> list[Ranked]:
+        problem = self.problem
+        if not (table := blockings.with_blocks(problem, dataflow, table)):
+            return []
+        table = blockings.with_panels(problem, dataflow, table)
+        if not (table := self._fitting(table, memory_needs(problem, schedules(dataflow, table)))):
+            return []
+        table = blockings.with_streams(problem, dataflow, table)
+        s = schedules(dataflow, table)
+        if not (table := self._fitting(table, [*unit_needs(problem, s), *memory_needs(problem, s)])):
+            return []
+        table = blockings.with_depths(problem, dataflow, table)
+        model = Model(problem, schedules(dataflow, table))
+        units, tiling = model.units, model.tiling
+        cost = model.cycles + DRAM_WEIGHT * model.dram_cycles
+        keys = (cost, np.rint(model.dram_bytes), units.pcus + units.pmus + units.ags, tiling.tiles * tiling.chunks)
+        near = np.flatnonzero(cost <= cost.min() * (1 + TIE))
+        frugal = near[np.lexsort([np.broadcast_to(key, len(table))[near] for key in (keys[0], *keys[:0:-1])])[0]]
+        return [
+            Ranked(
+                *(np.broadcast_to(key, len(table))[row].item() for key in (*keys, streams_in(table))),
+                _one(model.s, row),
+            )
+            for row in (cost.argmin(), frugal)
+        ]
+
+    def _fitting(self, table: Table, needs: Iterable[Need]) -> Table:
+        """The rows that have all they need. If none does, the nearest miss becomes the refusal."""
+        needs = list(needs)
+        shares = [np.broadcast_to(need.needed / max(need.available, 1e-9), len(table)) for need in needs]
+        worst = largest(*shares)
+        if worst.min() > 1:
+            row = worst.argmin()
+            resource, needed, available = needs[int(np.argmax([share[row] for share in shares]))]
+            count = ceil(np.broadcast_to(needed, len(table))[row])
+            self._refusal = exhausted(f"{self.problem.gemm.name} with these options", resource, count, available)
+        return table[worst <= 1]
+
+
+def _smallest(grids: Table) -> Table:
+    """The grids to fall back on where none of the promising ones has room for its buffers."""
+    return grids[np.lexsort((-grids.chains, streams_in(grids)))[:200]]
+
+
+def _one(many: GemmSchedule, row: int) -> GemmSchedule:
+    return GemmSchedule(many.dataflow, *(getattr(many, name)[row].item() for name in many.__struct_fields__[1:]))

@@ -1,0 +1,229 @@
+"""The model's account of a placed product."""
+
+from collections.abc import Iterable
+from math import ceil
+
+from meshloom.design.access import Pin
+from meshloom.design.blocks import Product
+from meshloom.design.design import Design, Phase
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.design.program import leaves
+from meshloom.design.wiring import Wiring
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.workload import Dataflow
+from meshloom.target.rdu import Rdu
+from meshloom.timing.estimate import Estimate, GemmRow, OperandRow, StageRow, stage_row
+from meshloom.timing.gemm.bound import best_macs, lower_bound
+from meshloom.timing.gemm.flows import together
+from meshloom.timing.gemm.model import Latencies, Model
+from meshloom.timing.gemm.problem import Problem, Tiling
+from meshloom.timing.links import net_latency
+from meshloom.timing.traffic import window_bursts
+
+
+def estimate(design: Design, gemm: Gemm) -> Estimate:
+    (phase,), target = design.phases, design.target
+    s = phase.schedule
+    assert isinstance(target, Rdu) and isinstance(s, GemmSchedule)
+    problem, wiring = Problem(gemm, target, design.options), Wiring(phase, target.graph)
+    model = Model(problem, s, _routed(problem, phase, s, wiring))
+    cycles, iterations, fill = ceil(model.cycles), int(model.computing), int(model.latency.spill)
+    compute_cycles = fill + iterations - 1
+    dram_cycles = ceil(model.dram_cycles)
+    stages = _stages(model, phase)
+    return Estimate(
+        precision=problem.widest,
+        par=int(model.units.multipliers),
+        par_capacity=target.pcus,
+        stages=stages,
+        token_cycles=(tuple(cycles / _tokens(model, channel.buffers[0]) for channel in phase.channels),),
+        fu_share=sum(stage.cells * stage.pcus for stage in stages[2:])
+        * int(model.units.stores)
+        / (model.units.pcus * target.pcu.stages)
+        + stages[1].cells * int(model.units.multipliers) / (model.units.pcus * target.pcu.stages),
+        iterations=iterations,
+        fill_cycles=fill,
+        compute_cycles=compute_cycles,
+        operand_stall_cycles=max(0, ceil(model.cycles - model.tail) - iterations - target.timing.startup_cycles),
+        dram_bytes=round(float(model.dram_bytes)),
+        dram_cycles=dram_cycles,
+        modeled_cycles=cycles,
+        lower_bound_cycles=lower_bound(problem),
+        bound="dram" if dram_cycles > compute_cycles else "compute",
+        limited_by=_limited_by(model, phase, dram_cycles),
+        macs=gemm.macs,
+        flops=2 * gemm.macs * problem.accumulator.is_float,
+        operands=tuple(_operand(model, name, phase, wiring) for name in "ABC"),
+        gemm=_gemm_row(model),
+    )
+
+
+def _routed(problem: Problem, phase: Phase, s: GemmSchedule, wiring: Wiring) -> Latencies:
+    """The latencies of the design's own routes, and the bursts of its own addresses."""
+    target, drivers = problem.target, wiring.drivers["vector"]
+    handover = target.timing.handover_cycles
+
+    def hops(pins: Iterable[Pin]) -> int:
+        return max((drivers[pin].hops for pin in pins if pin in drivers), default=0)
+
+    def longest(levels: Iterable[int]) -> int:
+        """Of the tokens that stages of these levels send."""
+        chosen = set(levels)
+        return max(
+            net_latency(wiring, each.token) for each in phase.channels if phase.stages[each.writer].level in chosen
+        )
+
+    def access(name: str, writing: bool) -> int:
+        if dram := target.drams.get(problem.tiers[name]):
+            return dram.write_latency if writing else dram.read_latency
+        return 1 if writing else (target.pmu.stages + 2) * problem.home_pmus(name) - 2
+
+    multiply = next(op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Product))
+    leaves_at: dict[int, int] = {}
+    for each in multiply.multipliers:
+        inputs = [drivers.get(Pin(each.unit, port)) for port in (*each.a, *each.b, each.addend) if port is not None]
+        arrivals = [leaves_at.get(driver.pin.unit, target.pmu.stages) + driver.hops for driver in inputs if driver]
+        leaves_at[each.unit] = max(arrivals, default=0) + target.pcu.stages
+    drains = [drivers[write.pin] for write in multiply.writes if write.pin in drivers]
+    product = 1 + max((leaves_at.get(driver.pin.unit, 0) + driver.hops for driver in drains), default=0)
+
+    last = [unit for stage in phase.stages if stage.level == 2 + s.funnels for unit in stage.units[1:]]
+    store = target.pmu.stages + hops(Pin(unit, 0) for unit in last) + access("C", True)
+    if problem.gemm.epilogue:
+        store += (
+            target.pcu.stages
+            + 2
+            + max([target.pmu.stages, *(access(name, False) for name in problem.extras)])
+            - target.pmu.stages
+        )
+    funnel = sum(
+        target.pmu.stages
+        + 1
+        + handover
+        + longest([level])
+        + hops(
+            Pin(stage.units[1], port)
+            for stage in phase.stages
+            if stage.level == level
+            for port in range(problem.fan_in)
+        )
+        for level in range(2, 2 + s.funnels)
+    )
+    issued = window_bursts(phase, {name: problem.burst_words(name) for name in problem.storage})
+    copies = Tiling(problem.gemm, s).copies
+    return Latencies(
+        load=max(access("A", False), access("B", False)) + 2 * longest([0]) + 1 + handover,
+        product=product + longest([1]) + handover,
+        funnel=funnel,
+        store=store,
+        credit=longest([0]),
+        spill=product + 1,
+        bursts={name: issued[name] / int(copies.get(name, 1)) for name in problem.storage},
+    )
+
+
+def _tokens(model: Model, buffer: str) -> int:
+    """How many blocks pass through a buffer."""
+    feed = model.outer if (buffer[0] == "B") == model.s.outer_b else model.inner
+    return int(model.tiling.tiles if buffer[0] == "C" else feed.blocks)
+
+
+def _stages(model: Model, phase: Phase) -> tuple[StageRow, ...]:
+    """An iteration is one vector through a stage. The buffers are banked so that none of them conflicts."""
+    s, problem, latency = model.s, model.problem, model.latency
+    cells = s.a_streams * s.b_streams * ceil(s.lanes_m * s.lanes_n * s.lanes_k / problem.lanes)
+    cells += (s.lanes_k - 1).bit_length() + (s.groups > 1 or s.spills)
+    if s.dataflow is Dataflow.WeightStationary:
+        cells = s.lanes_k
+    hosts = {stage.level: stage.host for stage in phase.stages}
+    steps = problem.gemm.epilogue
+    interval = max((problem.target.interval(step.op) for step in steps), default=1)
+    return (
+        stage_row("load", hosts[0], resource=1, memory=1, latency=latency.load),
+        stage_row("multiply", "pcu", resource=1, recurrence=1, memory=1, latency=latency.spill, cells=cells, pcus=1),
+        *(
+            stage_row(f"funnel {level + 1}", "pmu", resource=1, memory=1, latency=latency.funnel // s.funnels)
+            for level in range(s.funnels)
+        ),
+        stage_row(
+            "store", hosts[2 + s.funnels], resource=interval, memory=1, latency=latency.store, cells=len(steps), pcus=min(1, len(steps))
+        ),
+    )  # fmt: skip
+
+
+def _operand(model: Model, name: str, phase: Phase, wiring: Wiring) -> OperandRow:
+    s, flow = model.s, model.flows[name]
+    copies, size = int(model.tiling.copies.get(name, 1)), round(float(flow.dram_bytes))
+    if name == "C":
+        why = "Each result belongs to one place in the grid, and is stored once."
+        return OperandRow(name, "partitioned", 1, size, 1, size, 0, 0, why)
+    consumers, line = (s.cols, "row") if name == "A" else (s.rows, "column")
+    saved = round(sum(flow.shared.values()) * copies * (consumers - 1))
+    streams = [hops or 0 for net, hops in zip(phase.nets, wiring.hops, strict=True) if net.name[0] == name]
+    added = (max(streams) - 1) * (consumers > 1)
+    why = "Each block has one consumer, so there is nothing to broadcast."
+    if consumers > 1:
+        why = (
+            f"The {consumers} PCUs of a {line} share each fetch: that adds {added} cycles and saves {saved:,} of DRAM."
+        )
+    if copies == 1:
+        why += " It is fetched once."
+    elif (name == "B") == s.outer_b:
+        why += f" It is fetched {copies} times, because a whole K of it does not fit its PMUs."
+    else:
+        why += f" It is fetched again for each of the {copies} panels of the other operand that take turns on the chip."
+    if consumers > 1:
+        return OperandRow(name, "broadcast", consumers, size, copies, size * copies, saved, added, why)
+    return OperandRow(name, "replicated" if copies > 1 else "partitioned", 1, size, copies, size * copies, 0, 0, why)
+
+
+def _gemm_row(model: Model) -> GemmRow:
+    s, gemm, chunks = model.s, model.problem.gemm, int(model.tiling.chunks)
+    tile_m, tile_n = s.a_streams * s.block_m, s.b_streams * s.block_n
+    chunk_load = together(*((feed.flow, feed.block) for feed in (model.outer, model.inner)))
+    return GemmRow(
+        m=gemm.m,
+        n=gemm.n,
+        k=gemm.k,
+        tile_m=tile_m,
+        tile_n=tile_n,
+        row_tiles=ceil(gemm.m / tile_m),
+        col_tiles=ceil(gemm.n / tile_n),
+        k_tile=s.chunk,
+        k_chunks=ceil(gemm.k / s.chunk),
+        kk=s.groups,
+        lanes=min(s.lanes_m * s.lanes_n * s.lanes_k, model.problem.options.lanes or model.problem.lanes),
+        iters_per_tile=int(model.tile),
+        chunk_load_cycles=ceil(chunk_load),
+        chunk_compute_cycles=int(model.last_step),
+        chunks_in_sequence=chunks,
+        dataflow=s.dataflow.value,
+        accumulator=gemm.accumulator.name,
+    )
+
+
+def _limited_by(model: Model, phase: Phase, dram_cycles: int) -> str:
+    problem, s, target = model.problem, model.s, model.problem.target
+    used, cycles = int(model.units.multipliers), float(model.cycles)
+    each = s.a_streams * s.b_streams * s.lanes_m * s.lanes_n * s.lanes_k
+    if max(model.computing, model.moving) < cycles / 2:
+        return (
+            "Latency: the first load and the last store take most of so short a run, and more PCUs would not hide them."
+        )
+    if model.moving > model.computing:
+        if dram_cycles >= 0.9 * model.moving:
+            again = any(copies > 1 for copies in model.tiling.copies.values())
+            lift = "more bandwidth, or more SRAM to fetch less," if again else "more bandwidth"
+            return f"DRAM bandwidth: {used} PCUs keep up with it, and {lift} would lift it."
+        return (
+            "The streams to and from memory, each one vector a cycle: more address generators or lanes would lift it."
+        )
+    rate = f"Compute: {used} of {target.pcus} PCUs at {each} multiply-adds a cycle each"
+    if problem.options.par:
+        return f"{rate}, as --par asks; a larger --par would lift it."
+    if phase.narrowed:
+        return f"{rate}, because {phase.narrowed}; more vector links would lift it."
+    if used < 0.9 * target.pcus:
+        return f"{rate}; with this shape, the PMUs and the DRAM, a larger grid is no faster."
+    ports = each == best_macs(problem) < problem.lanes * target.pcu.stages
+    return f"{rate}; more PCUs{', or more vector inputs on each,' * ports} would lift it."

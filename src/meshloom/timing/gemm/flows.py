@@ -1,0 +1,116 @@
+"""Each operand's way between its memory and the grid: how much moves, and how long that takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+from math import gcd
+
+import numpy as np
+
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.addresses import inner_axis
+from meshloom.timing.gemm.problem import Many, Problem, Tiling, Units, ceil_div
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Cycles for one whole pass over an operand: on each DRAM tier that it shares, and on its busiest stream."""
+
+    shared: dict[str, Many]
+    own: Many
+    streams: Many
+    dram_bytes: Many
+
+
+def largest(*values: Many) -> Many:
+    return reduce(np.maximum, values)
+
+
+def shared_cycles(*parts: tuple[Flow, Many]) -> list[Many]:
+    """Each DRAM tier's cycles for so many passes of each flow."""
+    tiers = {tier for flow, _ in parts for tier in flow.shared}
+    return [sum(flow.shared[tier] * passes for flow, passes in parts if tier in flow.shared) for tier in tiers]
+
+
+def together(*parts: tuple[Flow, Many]) -> Many:
+    """Cycles to move so many passes of each flow at the same time."""
+    return largest(*shared_cycles(*parts), *(flow.own * passes for flow, passes in parts))
+
+
+def expected_bursts(problem: Problem, name: str, rows: Many, columns: Many) -> Many:
+    """Bursts for one pass over an operand in boxes of rows x columns, taking every alignment as equally likely."""
+    layout, words = problem.storage[name].layout, problem.burst_words(name)
+    inner = inner_axis(layout, (1, *layout.shape[1:]))
+    strides = [abs(next((digit.stride for digit in reversed(axis) if digit.size > 1), 0)) for axis in layout.axes]
+    size, stride, across = layout.shape[inner], strides[inner], strides[3 - inner]
+    lines = layout.shape[3 - inner] if across else 1
+    run, height = (rows, columns) if inner == 1 else (columns, rows)
+    grain = 1 if layout.borders else gcd(words, layout.offset, strides[0])
+    runs = lines * ceil_div(size, run)
+    step = np.gcd(np.where(run < size, run * stride, words), gcd(grain, across))
+    if across == size * stride:
+        whole = run >= size
+        runs = np.where(whole, ceil_div(lines, height), runs)
+        step = np.where(whole, np.gcd(np.where(height < lines, height * across, words), grain), step)
+    return layout.shape[0] * np.minimum(lines * size, (lines * size * max(stride, 1) + runs * (words - step)) / words)
+
+
+def _busiest(size: int, tile: Many, share: Many) -> Many:
+    """The part of an axis that falls to the stream with the first `share` of every tile."""
+    whole = size // tile
+    return (whole * np.minimum(share, tile) + np.minimum(share, size - whole * tile)) / size
+
+
+def _flow(problem: Problem, s: GemmSchedule, bursts: Mapping[str, Many], part: Many, streams: Many) -> Flow:
+    """The flow of the operands in `bursts`, which move in step."""
+    target = problem.target
+    shared: dict[str, Many] = {}
+    own, dram_bytes = [], 0
+    for name, count in bursts.items():
+        tier, precision = problem.tiers[name], problem.gemm.precision(name)
+        lanes = problem.move_lanes(precision if name in ("A", "B") else problem.drained, s)
+        own.append(float(np.prod(problem.storage[name].layout.shape, dtype=float)) / lanes)
+        if tier == "sram":
+            own.append(count)
+        else:
+            size = count * float(target.drams[tier].burst_bytes)
+            own.append(size / target.ag.bytes_per_cycle)
+            shared[tier] = shared.get(tier, 0) + size / target.bytes_per_cycle(tier, write=name == "C")
+            dram_bytes = dram_bytes + size
+    return Flow(shared, largest(*own) * part, streams, dram_bytes)
+
+
+def flows(
+    problem: Problem, s: GemmSchedule, tiling: Tiling, units: Units, counted: Mapping[str, float]
+) -> dict[str, Flow]:
+    """The flows of A, B and C. `counted` gives the bursts of one pass, where a built design has been counted."""
+    gemm = problem.gemm
+    a_rows, b_columns = s.a_share * s.block_m, s.b_share * s.block_n
+    c_rows, c_columns = s.gather_rows * s.a_streams * s.block_m, s.gather_cols * s.b_streams * s.block_n
+    boxes = {"A": (a_rows, s.chunk), "B": (s.chunk, b_columns)}
+    bursts = counted or {
+        name: expected_bursts(problem, name, *boxes.get(name, (c_rows, c_columns))) for name in problem.storage
+    }
+    group = _busiest(gemm.k, s.groups * s.chunk, s.chunk)
+    piece = _busiest(gemm.m, tiling.tile_m, c_rows) * _busiest(gemm.n, tiling.tile_n, c_columns)
+    pieces = np.minimum(units.collectors, problem.fan_in**s.funnels)
+    results = {name: bursts[name] for name in ("C", *problem.extras)}
+    return {
+        "A": _flow(problem, s, {"A": bursts["A"]}, group * _busiest(gemm.m, tiling.tile_m, a_rows), units.loaders["A"]),
+        "B": _flow(
+            problem, s, {"B": bursts["B"]}, group * _busiest(gemm.n, tiling.tile_n, b_columns), units.loaders["B"]
+        ),
+        "C": _flow(problem, s, results, np.minimum(1, piece * pieces), units.stores),
+    }
+
+
+def choose(condition: Many, first: Flow, second: Flow) -> Flow:
+    """For each schedule, one flow or the other."""
+    shared = {
+        tier: np.where(condition, first.shared.get(tier, 0), second.shared.get(tier, 0))
+        for tier in {*first.shared, *second.shared}
+    }
+    fields = (
+        np.where(condition, getattr(first, name), getattr(second, name)) for name in ("own", "streams", "dram_bytes")
+    )
+    return Flow(shared, *fields)

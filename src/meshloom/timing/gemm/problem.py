@@ -1,0 +1,99 @@
+"""A product on an RDU, and the counts that follow from a schedule for it."""
+
+from math import ceil, prod
+from typing import Any
+
+import numpy as np
+
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.precision import Precision
+from meshloom.ir.workload import Options
+from meshloom.target.rdu import Rdu
+
+Many = Any
+"""A number, or an array with one for each of many schedules."""
+
+
+def ceil_div(a: Many, b: Many) -> Many:
+    return -(-a // b)
+
+
+class Problem:
+    """What no schedule changes. Operands go by their names in `Gemm.storage`."""
+
+    def __init__(self, gemm: Gemm, target: Rdu, options: Options) -> None:
+        self.gemm, self.target, self.options = gemm, target, options
+        self.storage = gemm.storage
+        self.extras = list(self.storage)[3:]
+        self.tiers = {name: options.tier.get(name, target.tiers[0]) for name in self.storage}
+        self.accumulator = gemm.accumulator.interm_precision
+        self.drained = self.accumulator if gemm.epilogue else gemm.precision("C")
+        self.widest = max(gemm.precision("A"), gemm.precision("B"), key=lambda precision: precision.bits)
+        if self.accumulator is Precision.Int64:
+            self.widest = self.accumulator
+        self.lanes = target.lanes(self.widest)
+        self.pmu_bytes = target.pmu.kib * 1024
+        self.fan_in = max(1, min(target.pmu.vector_in, target.pmu.scalar_in - 1, target.pmu.scalar_out - 1))
+
+    def stored_bytes(self, name: str) -> int:
+        return ceil(prod(self.storage[name].shape) * self.gemm.precision(name).bytes)
+
+    def home_pmus(self, name: str) -> int:
+        """The memory units that hold an operand whose tier is sram."""
+        return ceil_div(self.stored_bytes(name), self.pmu_bytes) if self.tiers[name] == "sram" else 0
+
+    def burst_words(self, name: str) -> int:
+        precision, tier = self.gemm.precision(name), self.tiers[name]
+        if tier == "sram":
+            return self.target.bank_words(precision)
+        return int(self.target.drams[tier].burst_bytes / precision.bytes)
+
+    def move_lanes(self, precision: Precision, schedule: GemmSchedule) -> Many:
+        return np.minimum(schedule.move_lanes, min(self.target.lanes(precision), self.target.bank_words(precision)))
+
+    def funnel_lanes(self, schedule: GemmSchedule) -> Many:
+        """Funnels into one memory unit divide its banks between them."""
+        return np.minimum(
+            self.move_lanes(self.drained, schedule), max(1, self.target.bank_words(self.drained) // self.fan_in)
+        )
+
+
+class Tiling:
+    """`streamed` is the number of tiles of the inner operand, and `panels` that of the outer one's panels."""
+
+    def __init__(self, gemm: Gemm, s: GemmSchedule) -> None:
+        self.tile_m, self.tile_n = s.rows * s.a_streams * s.block_m, s.cols * s.b_streams * s.block_n
+        self.tiles_m, self.tiles_n = ceil_div(gemm.m, self.tile_m), ceil_div(gemm.n, self.tile_n)
+        self.chunks = ceil_div(gemm.k + s.skip, s.groups * s.chunk)
+        self.outer_tiles = np.where(s.outer_b, self.tiles_n, self.tiles_m)
+        self.streamed = np.where(s.outer_b, self.tiles_m, self.tiles_n)
+        self.panels = ceil_div(self.outer_tiles, s.panel)
+        self.tiles = gemm.batch * self.panels * s.panel * self.streamed
+        outer_copies = np.where(s.keeps, 1, self.streamed)
+        self.copies = {
+            "A": np.where(s.outer_b, self.panels, outer_copies),
+            "B": np.where(s.outer_b, outer_copies, self.panels),
+        }
+
+
+class Units:
+    """The hardware that a schedule takes."""
+
+    def __init__(self, problem: Problem, s: GemmSchedule) -> None:
+        self.multipliers = s.rows * s.cols * s.groups
+        self.loaders = {
+            "A": s.groups * ceil_div(s.rows * s.a_streams, s.a_share),
+            "B": s.groups * ceil_div(s.cols * s.b_streams, s.b_share),
+        }
+        self.collectors = ceil_div(s.rows, s.gather_rows) * ceil_div(s.cols, s.gather_cols)
+        self.stores, funnel_pmus = self.collectors, 0
+        for level in range(int(np.max(s.funnels, initial=0))):
+            self.stores = np.where(level < s.funnels, ceil_div(self.stores, problem.fan_in), self.stores)
+            funnel_pmus = funnel_pmus + self.stores * (level < s.funnels)
+        feeds = s.groups * (s.rows * s.a_streams + s.cols * s.b_streams)
+        homes = sum(map(problem.home_pmus, problem.storage))
+        streams = {**self.loaders, **dict.fromkeys(["C", *problem.extras], self.stores)}
+        self.pcus = self.multipliers + self.stores * bool(problem.gemm.epilogue)
+        self.pmus = feeds + self.collectors + funnel_pmus + s.spills * s.rows * s.cols + homes
+        self.ags = sum(count * (problem.tiers[name] != "sram") for name, count in streams.items())
