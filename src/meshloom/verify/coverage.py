@@ -29,10 +29,10 @@ def check(design: Design, findings: Findings) -> None:
     findings.prove("coverage: each element of C is written once, from each k once, and every box is in bounds")
     if gemm.epilogue:
         findings.prove("coverage: the steps after the product are the workload's, on the same element of each operand")
-    if gemm.precision("C").is_float:
-        findings.assume("the float products along k may be added in any order")
-    else:
+    if not gemm.precision("C").is_float:
         findings.assume(f"the sums fit {gemm.accumulator.bits} bits, and the results {gemm.precision('C')}")
+    elif not design.options.ordered_floats:
+        findings.assume("the float products along k may be added in any order")
 
 
 def check_tensors(design: Design, gemm: Gemm) -> None:

@@ -4,6 +4,7 @@ A writer holds block n only once every reader has given back block n - credits. 
 slot of block n is then free. A reader holds block n only once the writer has given it.
 """
 
+from meshloom.design.blocks import Product
 from meshloom.design.design import Channel, Design
 from meshloom.verify import deadlock
 from meshloom.verify.findings import Findings
@@ -52,12 +53,21 @@ def _capacity(slots: Slots, number: int, channel: Channel, findings: Findings) -
 
 
 def _ordering(slots: Slots, findings: Findings) -> None:
-    """Each write to a buffer and each read of it are on a common channel."""
-    for name, reads in slots.reads.items():
-        for write in {use.stage: use for use in slots.writes[name]}.values():
+    """Each write to a buffer and each read of it are on a common channel, but for a product's own spilled sums."""
+    for name in slots.buffers:
+        reads, writes = slots.reads[name], slots.writes[name]
+        uses = [*reads, *writes]
+        if reads and all(use.leaf is reads[0].leaf for use in uses) and isinstance(reads[0].leaf.op, Product):
+            continue
+        stages = slots.phase.stages
+        for use in uses:
+            findings.check(
+                use.blocks, f"no channel orders the use of buffer '{name}' by stage '{stages[use.stage].name}'"
+            )
+        for write in {use.stage: use for use in writes}.values():
             for read in {use.stage: use for use in reads}.values():
                 findings.check(
                     write.blocks.keys() & read.blocks.keys(),
-                    f"no channel orders the writes of stage '{slots.phase.stages[write.stage].name}' to buffer "
-                    f"'{name}' before the reads of '{slots.phase.stages[read.stage].name}'",
+                    f"no channel orders the writes of stage '{stages[write.stage].name}' to buffer '{name}' "
+                    f"before the reads of '{stages[read.stage].name}'",
                 )

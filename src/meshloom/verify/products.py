@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator
 
 from meshloom.design.access import Access, Affine, Pin
 from meshloom.design.blocks import Multiplier, Product
-from meshloom.verify.digits import solve
 from meshloom.verify.findings import Refuted, Undecided, require
-from meshloom.verify.nests import Domain, narrowed, normal
+from meshloom.verify.nests import Domain, narrowed
 from meshloom.verify.pieces import Block, Piece, Sum, Terms, merged, moved, overlaid, triple
 from meshloom.verify.slots import Use
 from meshloom.verify.tiling import Repeat, Tile, miscounted
@@ -31,36 +30,36 @@ class Grid:
             if drained[place].size > 1 or any(axis.size > 1 for axis in domain[place + 1 :]):
                 raise Undecided("holds sums over other than the whole of its innermost loop")
         self.spills = {read.access.box.memory: write.access for read, write in spills}
-        if len(places := {self._spill_axis(read, write) for read, write in spills}) > 1:
-            raise Undecided("spills its sums over different loops")
-        for place in places:
+        for place in {self._spill_axis(read, write) for read, write in spills}:
             last = drained[place]._replace(start=drained[place].stop - 1)
             self.finished = (*drained[:place], last, *drained[place + 1 :])
             self.summed.add(last.counter)
 
     def _spill_axis(self, read: Use, write: Use) -> int:
-        """The loop in which every iteration but the first reads back just what the one before it wrote."""
+        """The innermost loop, if every iteration but the first reads back just what the one before it wrote."""
         name = read.access.box.memory
-        for place, axis in enumerate(self.drained):
+        place = max((place for place, axis in enumerate(self.drained) if axis.size > 1), default=0)
+        outer, inner = self.drained[:place], self.drained[place + 1 :]
+        for axis in self.drained[place : place + 1]:
             later, earlier = axis._replace(start=axis.start + 1), axis._replace(stop=axis.stop - 1)
-            before, after = self.drained[:place], self.drained[place + 1 :]
-            if narrowed(self.drained, read.access.when) == (*before, later, *after):
+            if narrowed(self.drained, read.access.when) == (*outer, later, *inner):
                 require(
-                    write.domain == (*before, earlier, *after), f"does not spill to '{name}' just what it reads back"
+                    write.domain == (*outer, earlier, *inner), f"does not spill to '{name}' just what it reads back"
                 )
                 require(
                     _same_box(read.access, write.access), f"reads '{name}' back from another place than it spills to"
                 )
-                require(_one_step_behind(read, write, self.drained, place), f"reads back another block of '{name}'")
                 return place
-        raise Undecided(f"reads '{name}' back in other than all but the first iteration of one loop")
+        raise Undecided(f"reads '{name}' back in other than all but the first iteration of its innermost loop")
 
-    def outputs(self, operand: Callable[[Pin], Block], addend: Callable[[Pin], Block]) -> Iterator[tuple[Pin, Block]]:
+    def outputs(
+        self, operand: Callable[[Pin], Block], addend: Callable[[Pin], Block | None]
+    ) -> Iterator[tuple[Pin, Block]]:
         """Each multiplier's output and its block, in order. The callbacks give the block that reaches an input."""
         for unit in self.product.multipliers:
             block = self._multiply(unit, operand)
-            if unit.addend is not None:
-                block = _added(block, addend(Pin(unit.unit, unit.addend)))
+            if unit.addend is not None and (other := addend(Pin(unit.unit, unit.addend))):
+                block = _added(block, other)
             yield Pin(unit.unit, 0), block
 
     def _multiply(self, unit: Multiplier, operand: Callable[[Pin], Block]) -> Block:
@@ -111,24 +110,8 @@ def carry(access: Access) -> Block:
 
 
 def _same_box(read: Access, write: Access) -> bool:
-    fixed = not any(origin.terms for origin in read.box.origin) and not any(write.offset)
-    return fixed and (read.box.origin, read.box.extent) == (write.box.origin, write.box.extent)
-
-
-def _one_step_behind(read: Use, write: Use, domain: Domain, place: int) -> bool:
-    """Whether the read's block is the one written an iteration of one loop earlier, and written at no other time."""
-    channel = min(read.blocks.keys() & write.blocks.keys())
-    solution = solve(write.blocks[channel], write.domain, read.blocks[channel], read.domain)
-    if solution is None:
-        return False
-    found = dict(solution)
-    return all(
-        axis.counter in found
-        and normal(found[axis.counter], read.domain)
-        == normal(Affine(-(at == place), ((axis.counter, 1),)), read.domain)
-        for at, axis in enumerate(write.domain)
-        if axis.size > 1
-    )
+    fixed = not any(address.terms for address in (*read.box.origin, read.box.slot))
+    return fixed and read.box == write.box and not any(write.offset)
 
 
 def _joined(blocks: list[Block], axis: int) -> Block:

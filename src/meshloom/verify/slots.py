@@ -23,7 +23,7 @@ class Use(NamedTuple):
 class Slots:
     """The moves' and products' `reads` and `writes` of each buffer that is not a tensor's home.
 
-    Building it shows that each stays inside a slot that its stage holds.
+    Building it shows that each stays inside a slot that its stage holds on every channel that it is an end of.
     """
 
     def __init__(self, design: Design, phase: Phase) -> None:
@@ -65,6 +65,4 @@ class Slots:
                 if block is None:
                     raise fault(f"in a slot for which it holds no {'credit' if writing else 'token'}")
                 blocks[number] = block
-        if not blocks:
-            raise fault("with no channel to order it")
         return blocks

@@ -55,6 +55,7 @@ class Tracer:
     def __init__(self, design: Design, gemm: Gemm, phase: Phase) -> None:
         self.gemm, self.phase, self.slots = gemm, phase, Slots(design, phase)
         self.steps = 0
+        self._ordered = design.options.ordered_floats and gemm.precision("C").is_float
         self._drivers = {leaf: net.root for net in phase.nets if net.network == "vector" for leaf in net.leaves}
         layouts = {tensor.name: dense(tensor.name, tensor.shape) for tensor in design.tensors} | phase.windows
         storage = gemm.storage
@@ -177,10 +178,12 @@ class Tracer:
             require(read.box.memory not in grid.spills, "multiplies its own spilled sums")
             return self._read(stage, leaf, read, leaf.domain)
 
-        def addend(pin: Pin) -> Block:
-            read = reads.get(self._drivers.get(pin, pin))
-            if read is None:
+        def addend(pin: Pin) -> Block | None:
+            if self._drivers.get(pin) not in reads:
                 return self._source(pin, drained)
+            read = self._source(pin, reads)
+            if narrowed(grid.drained, read.when) is None:
+                return None
             if read.box.memory in grid.spills:
                 return carry(read)
             if grid.spills or narrowed(grid.drained, read.when) != grid.drained:
@@ -223,6 +226,9 @@ class Tracer:
 
     def _finished(self, piece: Piece, domain: Domain) -> Piece:
         assert isinstance(piece.value, Sum)
+        if self._ordered:
+            rises = all(repeat.stride > 0 for tile in piece.value.tiles for repeat in tile.repeats)
+            require(rises, "adds along k in another order than the options ask for")
         value = Sum(piece.value.tiles) if self.gap(piece.value.tiles) else "product"
         shift, terms = _on(piece.terms, domain)
         return Piece(piece.low, piece.high, plus(piece.at, shift), terms, value)

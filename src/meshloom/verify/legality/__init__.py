@@ -23,6 +23,6 @@ def check(design: Design, findings: Findings) -> None:
         memory.check_accesses(phase, programs, memories, target, findings)
         compute.check(design, phase, programs, memories, target, findings)
         control.check(phase, programs, findings)
-        options.check(design, programs, findings)
+        options.check(design, phase, programs, target, findings)
     if not findings.failed:
         findings.prove("legality: every site, route, port, link, bank and stage is within the target's budget")

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from math import prod
 
-from meshloom.design.access import Pin
 from meshloom.design.blocks import Elementwise, Move, Multiplier, Product
 from meshloom.design.design import Design, Phase
 from meshloom.ir.gemm import Gemm
@@ -15,6 +14,7 @@ from meshloom.verify.findings import Findings
 from meshloom.verify.legality.memory import Homes, stream_shapes
 from meshloom.verify.nests import Leaf, accesses
 
+Extent = tuple[int, ...]
 Demand = tuple[str, int, int]
 """A resource, how much of it is needed, and how much there is."""
 
@@ -22,18 +22,18 @@ Demand = tuple[str, int, int]
 def check(
     design: Design, phase: Phase, programs: list[list[Leaf]], memories: Homes, target: Rdu, findings: Findings
 ) -> None:
-    configured: Counter[int] = Counter()
+    jobs: list[int] = []
     for stage, program in zip(phase.stages, programs, strict=True):
         name = f"stage '{stage.name}'"
+        jobs += (unit.unit for unit in {unit for op, _, _ in program if isinstance(op, Move) for unit in op.through})
         for op, _, domain in program:
             demands: list[Demand] = [("counters", sum(axis.size > 1 for axis in domain), target.pcu.counters)]
             needs: list[Capability] = []
             if isinstance(op, Move):
-                configured.update(unit.unit for unit in op.through)
                 demands += _move(op, memories, target)
                 needs += [for_operation(step.op) for unit in op.through for step in unit.steps]
             elif isinstance(op, Product) and isinstance(design.workload, Gemm):
-                configured.update(unit.unit for unit in op.multipliers)
+                jobs += (unit.unit for unit in op.multipliers)
                 demands += _product(op, design.workload, phase, target)
                 needs.append(Capability("Dataflow", op.dataflow.name))
                 policy = design.workload.accumulator.interm_precision
@@ -42,7 +42,7 @@ def check(
                 findings.check(needed <= available, f"{name} needs {needed} {resource}, and has {available}")
             for capability in needs:
                 findings.check(capability.held_by(target), f"{name} needs {capability}, which the target lacks")
-    for number, uses in configured.items():
+    for number, uses in Counter(jobs).items():
         unit = phase.units[number]
         findings.check(unit.kind == "pcu", f"unit '{unit.name}' is a {unit.kind}, which cannot compute or accumulate")
         findings.check(uses == 1, f"unit '{unit.name}' is configured for {uses} jobs")
@@ -80,7 +80,7 @@ def _product(product: Product, gemm: Gemm, phase: Phase, target: Rdu) -> Iterato
     vector = min(map(target.lanes, operands))
     for name, shape, precision in zip("AB", stream_shapes(product), operands, strict=True):
         yield f"lanes for a stream of {name}", prod(shape), target.lanes(precision)
-    if not target.pcu.systolic:
+    if not target.pcu.systolic and product.dataflow is not Dataflow.WeightStationary:
         yield "lanes for an accumulator", m * n * k, vector
     if product.drain is not None:
         yield from _held_sums(product, phase)
@@ -109,9 +109,26 @@ def _stages(product: Product, unit: Multiplier, vector: int) -> int:
 
 def _held_sums(product: Product, phase: Phase) -> Iterator[Demand]:
     """Sums that stay in the accumulators are those of one pass."""
-    drivers = {leaf: net.root for net in phase.nets if net.network == "vector" for leaf in net.leaves}
+    blocks = list(stream_extents(product, phase))
+    yield "rows of sums in an accumulator", max((a[1] for each, _ in blocks for a in each), default=0), product.lanes[0]
+    yield (
+        "columns of sums in an accumulator",
+        max((b[2] for _, each in blocks for b in each), default=0),
+        product.lanes[1],
+    )
+
+
+def stream_extents(product: Product, phase: Phase) -> Iterator[tuple[list[Extent], list[Extent]]]:
+    """The boxes that reach each multiplier's A ports and B ports."""
     extents = {read.pin: read.box.extent for read in product.reads}
-    for axis, what in ((1, "rows"), (2, "columns")):
-        pins = (Pin(unit.unit, port) for unit in product.multipliers for port in (unit.a if axis == 1 else unit.b))
-        most = max((extents[drivers[pin]][axis] for pin in pins if drivers.get(pin) in extents), default=0)
-        yield f"{what} of sums in an accumulator", most, product.lanes[axis - 1]
+    arriving = {
+        (leaf.unit, leaf.port): extents[net.root]
+        for net in phase.nets
+        if net.network == "vector" and net.root in extents
+        for leaf in net.leaves
+    }
+    for unit in product.multipliers:
+        a, b = (
+            [arriving[key] for port in ports if (key := (unit.unit, port)) in arriving] for ports in (unit.a, unit.b)
+        )
+        yield a, b

@@ -68,7 +68,6 @@ def check_buffers(phase: Phase, target: Rdu, findings: Findings) -> None:
         findings.check(
             links.issuperset(pairwise(buffer.units)), f"{name} has no net from each of its units to the next"
         )
-        findings.check(prod(buffer.banking) <= target.bank_words(buffer.precision), f"{name} is over too many banks")
         for unit in buffer.units:
             held[unit] += buffer.words * buffer.depth * buffer.precision.bytes / len(buffer.units)
     for unit, size in held.items():
@@ -146,8 +145,9 @@ def _bank_demand(
         elif not writing and access.pin in streams:
             rows, columns = map(min, streams[access.pin], access.box.extent[1:])
             words = rows * columns
+            aligned = home.banking[0] % rows == 0 and home.banking[1] % columns == 0
             findings.check(
-                min(rows, columns) == 1 or (home.banking[0] % rows == 0 and home.banking[1] % columns == 0),
+                min(rows, columns) == 1 or (aligned and prod(home.banking) <= target.bank_words(home.precision)),
                 f"buffer '{home.name}' is not banked for reads of {rows} x {columns} words a cycle",
             )
         else:
