@@ -1,0 +1,67 @@
+"""One node of the graph, with its inputs read and its outputs' shapes inferred."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from meshloom.errors import BadInput
+from meshloom.frontend.onnx.fusion import Fuser, Value
+from meshloom.frontend.onnx.host import Host
+from meshloom.ir.formats import Array
+from meshloom.ir.network import Input
+
+
+@dataclass(frozen=True)
+class Call:
+    """`given` has None for an input that is left out. `seeds` are the network's inputs, whose ranges an operator
+    narrows to what makes sense for it."""
+
+    op: str
+    opset: int
+    given: Sequence[Value | None]
+    attributes: dict[str, Any]
+    shapes: list[tuple[int, ...]]
+    seeds: dict[str, Input]
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [value for value in self.given if value is not None]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.shapes[0]
+
+    def optional(self, index: int) -> Value | None:
+        return self.given[index] if index < len(self.given) else None
+
+    def constant(self, index: int, name: str) -> Array | None:
+        """An input whose values must be known now."""
+        value = self.optional(index)
+        if value is None:
+            return None
+        if not isinstance(value, Host) or not value.known:
+            raise BadInput(f"its {name} must be a constant, with its values in the file")
+        return value.value({})
+
+    def integers(self, index: int, name: str) -> list[int] | None:
+        """What was an attribute in early operator sets, and is an input in later ones."""
+        values = self.constant(index, name)
+        return self.attributes.get(name) if values is None else [int(value) for value in values.reshape(-1)]
+
+    def axis(self, default: int) -> int:
+        rank, axis = len(self.inputs[0].shape), int(self.attributes.get("axis", default))
+        if not -rank <= axis < rank:
+            raise BadInput(f"the axis {axis} is outside its input's {rank} axes")
+        return axis % rank
+
+    def seed_within(self, value: Value, fuser: Fuser, low: float, high: float) -> None:
+        host = value if isinstance(value, Host) else fuser.hosts.get(value.tensor)
+        if host and (seed := self.seeds.get(host.origin)):
+            self.seeds[host.origin] = Input(seed.shape, seed.integer, low, high)
+
+
+Operator = Callable[[Fuser, Call], Value | Sequence[Value]]
+
+
+def unsupported(what: str) -> BadInput:
+    return BadInput(f"{what} is not supported")

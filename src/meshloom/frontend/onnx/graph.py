@@ -1,0 +1,143 @@
+"""An ONNX model as a network: its inputs and weights, a walk over its nodes, and its reference."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs
+
+from meshloom import progress
+from meshloom.errors import BadInput, Span, suggest
+from meshloom.frontend.dims import check_dims
+from meshloom.frontend.onnx.assembly import assemble
+from meshloom.frontend.onnx.file import Loader, Weight, read_model
+from meshloom.frontend.onnx.host import Host
+from meshloom.frontend.onnx.nodes import Walk
+from meshloom.frontend.onnx.reference import evaluate, widen
+from meshloom.frontend.onnx.shapes import Signature, Typed, kind_of, signature
+from meshloom.ir.formats import Array
+from meshloom.ir.network import Network, Output, Skipped, Values
+from meshloom.ir.precision import Precision
+
+OLDEST_OPSET = 7
+FORMATS = {TensorProto.FLOAT: Precision.Fp32, TensorProto.FLOAT16: Precision.Fp16, TensorProto.BFLOAT16: Precision.Bf16}
+
+
+def read_onnx(path: str | Path, dims: Mapping[str, int] | None = None, skip: Collection[str] = ()) -> Network:
+    """`dims` gives the symbolic sizes of the model's inputs, and `skip` the operators to leave out."""
+    path = Path(path)
+    with progress.step(f"reading {path.name}"):
+        model, weights = read_model(path)
+        try:
+            return _network(path.stem, model, weights, dims or {}, skip)
+        except BadInput as error:
+            if "file" in error.details:
+                raise
+            located = BadInput(error.message, Span(str(path)))
+            located.details |= error.details
+            raise located from None
+
+
+def _network(
+    name: str, model: ModelProto, weights: list[Weight], dims: Mapping[str, int], skip: Collection[str]
+) -> Network:
+    graph = model.graph
+    initialized = {weight.tensor.name for weight in weights}
+    inputs = [info for info in graph.input if info.name not in initialized]
+    symbols = dict.fromkeys(term for info in inputs for size in _sizes(info) for term in size if isinstance(term, str))
+    check_dims(dims, symbols, Span())
+    declared = {info.name: each for info in (*graph.value_info, *graph.output) if (each := _stated(info, dims))}
+    for nodes in (graph.node, *(function.node for function in model.functions)):
+        widen(nodes)
+    walk = Walk(model, skip, declared)
+    _check_model(model, walk.opsets.get("", 0), skip)
+
+    scope = {weight.tensor.name: _weight(walk, weight) for weight in weights}
+    for info in inputs:
+        if not (stated := _stated(info, dims)):
+            raise BadInput(f"the input '{info.name}' is not a tensor with a shape")
+        scope[info.name] = walk.seeded(info.name, stated, streamed=True)
+    names = [info.name for info in graph.output]
+    results = walk.run(graph.node, scope, names)
+    outputs = {}
+    for output, (value, _) in zip(names, results, strict=True):
+        walk.fuser.node = (-1, str(output), "Transpose")
+        outputs[output] = Output(walk.fuser.dense(value).tensor, value.shape)
+
+    layers = assemble(walk.fuser, [*(output.tensor for output in outputs.values()), *walk.kept])
+    read = {tensor for layer in layers for tensor in layer.reads.values()} | {each.tensor for each in outputs.values()}
+    elements = [*(weight.tensor.data_type for weight in weights), *(info.type.tensor_type.elem_type for info in inputs)]
+    formats = Counter(FORMATS[element] for element in elements if element in FORMATS)
+    absent = sum(weight.load is None for weight in weights)
+    skipped = Counter(each.node.op_type for each in walk.skips)
+    return Network(
+        name,
+        layers,
+        outputs,
+        inputs=walk.seeds,
+        prepared={tensor: host.value for tensor, host in walk.fuser.hosts.items() if tensor in read},
+        reference=_reference(model, weights, walk),
+        precision=max(formats, key=formats.__getitem__, default=None),
+        skipped=tuple(Skipped(operator, count) for operator, count in skipped.items()),
+        notes=(f"The values of {absent} weights are not in the file; a simulation seeds them.",) if absent else (),
+    )
+
+
+def _check_model(model: ModelProto, opset: int, skip: Collection[str]) -> None:
+    if not OLDEST_OPSET <= opset <= defs.onnx_opset_version():
+        raise BadInput(
+            f"its operator set is {opset}; those from {OLDEST_OPSET} to {defs.onnx_opset_version()} are read"
+        )
+    if model.graph.sparse_initializer:
+        raise BadInput("sparse initializers are not supported")
+    bodies = (model.graph.node, *(function.node for function in model.functions))
+    present = sorted({str(node.op_type) for nodes in bodies for node in nodes})
+    for operator in skip:
+        if operator not in present:
+            raise BadInput(f"it has no operator '{operator}' to skip; {suggest(operator, present)}", field="skip")
+
+
+def _sizes(info: ValueInfoProto) -> list[list[int | str]]:
+    """Each axis as the terms of a sum. An open size with no name is called after its tensor and its axis."""
+    sizes: list[list[int | str]] = []
+    for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            sizes.append([dim.dim_value])
+        else:
+            terms = [term.strip() for term in str(dim.dim_param or f"{info.name}_{axis}").split("+")]
+            sizes.append([int(term[:20]) if term.isdecimal() else term for term in terms])
+    return sizes
+
+
+def _stated(info: ValueInfoProto, dims: Mapping[str, int]) -> Signature | None:
+    sizes, tensor = _sizes(info), info.type.tensor_type
+    if not tensor.HasField("shape") or any(
+        isinstance(term, str) and term not in dims for size in sizes for term in size
+    ):
+        return None
+    return signature(
+        tensor.elem_type, [sum(dims[term] if isinstance(term, str) else term for term in size) for size in sizes]
+    )
+
+
+def _weight(walk: Walk, weight: Weight) -> Typed:
+    stated, load = signature(weight.tensor.data_type, weight.tensor.dims), weight.load
+    if load is None:
+        return walk.seeded(weight.tensor.name, stated, streamed=False)
+    return Typed(Host(stated.shape, kind_of(stated.element), lambda _: load(), known=True), stated.element)
+
+
+def _reference(model: ModelProto, weights: list[Weight], walk: Walk) -> Callable[[Values], dict[str, Array]]:
+    """The user's own graph, changed only where a node was skipped. It shares nothing with the layers."""
+    for node, passes in walk.skips:
+        source, result = (node.input[0], node.output[0]) if passes else (node.output[0], f"{node.output[0]} unused")
+        node.CopyFrom(NodeProto(op_type="Identity", input=[source], output=[result]))
+    loaders: dict[str, Loader] = {weight.tensor.name: weight.load for weight in weights if weight.load}
+    dtypes = walk.dtypes
+
+    def outputs(inputs: Values) -> dict[str, Array]:
+        feeds = {name: load() for name, load in loaders.items()}
+        feeds |= {name: inputs[name].astype(dtype, copy=False) for name, dtype in dtypes.items()}
+        return dict(zip((info.name for info in model.graph.output), evaluate(model, feeds), strict=True))
+
+    return outputs

@@ -1,0 +1,68 @@
+"""Tensors that the host holds before the run: inputs, weights, and what is worked out from weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from meshloom.errors import BadInput
+from meshloom.frontend import views
+from meshloom.ir.formats import Array
+from meshloom.ir.layout import Layout
+from meshloom.ir.network import Values
+from meshloom.ir.ops import Kind
+
+MAX_FOLDED_ELEMENTS = 2**27
+
+
+@dataclass(eq=False)
+class Host:
+    """Its values are computed only when asked for, from those of the network's inputs.
+
+    A `known` one depends on no input. A `streamed` one is the model's own input, so work on it is the chip's to do;
+    work on any other is done once, ahead of the run. `origin` is the input that it mainly comes from.
+    """
+
+    shape: tuple[int, ...]
+    kind: Kind
+    compute: Callable[[Values], Array]
+    known: bool = False
+    streamed: bool = False
+    origin: str = ""
+    _last: tuple[Values, Array] | None = None
+
+    def value(self, inputs: Values) -> Array:
+        if self._last is None or not (self.known or self._last[0] is inputs):
+            if not inputs and prod(self.shape) > MAX_FOLDED_ELEMENTS:
+                raise BadInput(f"a constant of shape {list(self.shape)} is too large to fold")
+            with np.errstate(all="ignore"):
+                self._last = inputs, np.asarray(self.compute(inputs)).reshape(self.shape)
+        return self._last[1]
+
+
+def constant(values: Array) -> Host:
+    return Host(values.shape, "float" if values.dtype.kind == "f" else "int", lambda _: values, known=True)
+
+
+def derived(compute: Callable[..., Array], shape: tuple[int, ...], *sources: Host, kind: Kind = "float") -> Host:
+    """`compute` of the sources' values."""
+    return Host(
+        shape,
+        kind,
+        lambda inputs: compute(*(source.value(inputs) for source in sources)),
+        known=all(source.known for source in sources),
+        origin=sources[0].origin if sources else "",
+    )
+
+
+def packed(source: Host, view: Layout) -> Host:
+    """A view with no borders, as a dense tensor."""
+    digits = views.flat(view.axes)
+
+    def pack(values: Array) -> Array:
+        start = np.ascontiguousarray(values).reshape(-1)[view.offset :]
+        strides = [digit.stride * start.itemsize for digit in digits]
+        return np.lib.stride_tricks.as_strided(start, [digit.size for digit in digits], strides).copy()
+
+    return derived(pack, view.shape, source, kind=source.kind)

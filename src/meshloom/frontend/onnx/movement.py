@@ -1,0 +1,149 @@
+"""Operators that only move elements. Most are views, and cost nothing."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from math import prod
+
+import numpy as np
+
+from meshloom.errors import BadInput
+from meshloom.frontend import views
+from meshloom.frontend.onnx.call import Call, Operator, unsupported
+from meshloom.frontend.onnx.elementwise import number
+from meshloom.frontend.onnx.fusion import Fuser, Value
+from meshloom.frontend.onnx.host import Host, constant
+from meshloom.frontend.views import Window
+from meshloom.ir.layout import Digit, Layout
+
+# With a whole scale, these pairs of a coordinate transform and a rounding all repeat each element.
+REPEATING = {(b"asymmetric", b"floor")} | {
+    (transform, rounding)
+    for transform in (b"half_pixel", b"pytorch_half_pixel")
+    for rounding in (b"round_prefer_floor", b"round_prefer_ceil")
+}
+
+
+def windows_of(fuser: Fuser, value: Value, windows: Sequence[Window]) -> Layout:
+    """`views.windowed`, of a copy if the value's own view has no such windows."""
+    view = views.windowed(fuser.view(value), windows) or views.windowed(fuser.dense(value), windows)
+    assert view, "each axis of a dense tensor is one digit"
+    return view
+
+
+def _slice_of(fuser: Fuser, value: Value, axis: int, taken: range) -> Layout:
+    view = views.sliced(fuser.view(value), axis, taken) or views.sliced(fuser.dense(value), axis, taken)
+    assert view, "each axis of a dense tensor is one digit"
+    return view
+
+
+def _reshape(fuser: Fuser, call: Call) -> Value:
+    if prod(call.shape) != prod(call.inputs[0].shape):
+        raise BadInput(f"{list(call.inputs[0].shape)} cannot be reshaped to {list(call.shape)}")
+    return fuser.reshape(call.inputs[0], call.shape)
+
+
+def _dropout(fuser: Fuser, call: Call) -> Value:
+    if call.constant(2, "training mode"):
+        raise unsupported("training mode")
+    return call.inputs[0]
+
+
+def _transpose(fuser: Fuser, call: Call) -> Value:
+    return views.transposed(fuser.view(call.inputs[0]), call.attributes.get("perm", range(len(call.shape))[::-1]))
+
+
+def _slice(fuser: Fuser, call: Call) -> Value:
+    starts, ends = call.integers(1, "starts") or [], call.integers(2, "ends") or []
+    axes = call.integers(3, "axes") or range(len(starts))
+    steps = call.integers(4, "steps") or [1] * len(starts)
+    x = call.inputs[0]
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = x.shape[axis]
+        x = _slice_of(fuser, x, axis % len(x.shape), range(size)[max(start, -size) : end : step])
+    return x
+
+
+def _split(fuser: Fuser, call: Call) -> list[Value]:
+    axis = call.axis(0)
+    sizes = [shape[axis] for shape in call.shapes]
+    ranges = [range(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
+    return [_slice_of(fuser, call.inputs[0], axis, taken) for taken in ranges]
+
+
+def _concat(fuser: Fuser, call: Call) -> Value:
+    parts = [part for part in call.inputs if prod(part.shape)]
+    return parts[0] if len(parts) == 1 else fuser.concatenate(parts, call.axis(0))
+
+
+def _repeated(view: Layout, shape: Sequence[int], *, each: bool) -> Layout:
+    """The view grown to `shape` by repeating each element, or the whole of each axis."""
+    repeats = [(Digit(wanted // size, 0),) for wanted, size in zip(shape, view.shape, strict=True)]
+    return views.with_axes(view, (a + b if each else b + a for a, b in zip(view.axes, repeats, strict=True)))
+
+
+def _resize(fuser: Fuser, call: Call) -> Value:
+    x, attributes = call.inputs[0], call.attributes
+    transform = attributes.get("coordinate_transformation_mode", b"half_pixel")
+    rounding = attributes.get("nearest_mode", b"round_prefer_floor")
+    scales = call.constant(1 if call.opset < 11 else 2, "scales")
+    whole = not any(wanted % size for wanted, size in zip(call.shape, x.shape, strict=True))
+    whole = whole and (scales is None or not np.any(scales % 1))
+    repeats = call.opset < 11 or (transform, rounding) in REPEATING
+    if attributes.get("mode", b"nearest") != b"nearest" or not whole or not repeats:
+        raise unsupported("resizing other than to the nearest element, by a whole factor,")
+    return _repeated(fuser.view(x), call.shape, each=True)
+
+
+def _gather(fuser: Fuser, call: Call) -> Value:
+    """Known indexes that are evenly spaced are a slice."""
+    (table, indexes), axis = call.inputs, call.axis(0)
+    limit = table.shape[axis]
+    if isinstance(indexes, Host) and indexes.known:
+        chosen = indexes.value({}).reshape(-1).astype(np.int64)
+        if chosen.min() < -limit or chosen.max() >= limit:
+            raise BadInput(f"an index is outside the {limit} elements of axis {axis}")
+        chosen %= limit
+        step = int(chosen[1] - chosen[0]) if len(chosen) > 1 else 1
+        if step and np.all(np.diff(chosen) == step):
+            taken = range(int(chosen[0]), int(chosen[-1]) + step, step)
+            return fuser.reshape(_slice_of(fuser, table, axis, taken), call.shape)
+    call.seed_within(indexes, fuser, 0, limit - 1)
+    return fuser.gather(table, indexes, axis)
+
+
+def _pad(fuser: Fuser, call: Call) -> Value:
+    x, mode = call.inputs[0], call.attributes.get("mode", b"constant").decode()
+    pads, rank = call.integers(1, "pads") or [], len(call.shape)
+    before = dict(zip((axis % rank for axis in call.integers(3, "axes") or range(rank)), pads, strict=False))
+    if not any(pads):
+        return x
+    if mode == "constant":
+        fill = call.constant(2, "value")
+        view = windows_of(
+            fuser, x, [Window(1, 1, 1, before.get(axis, 0), size) for axis, size in enumerate(call.shape)]
+        )
+        view = views.transposed(view, range(rank))
+        filling = number(fuser, call.attributes.get("value", 0) if fill is None else fill.item(), x)
+        return fuser.copy(view, views.stored_like("", view), filling)
+    if min(pads) < 0:
+        raise unsupported(f"a negative pad in {mode} mode")
+    for axis, pad in before.items():
+        if extra := call.shape[axis] - x.shape[axis]:
+            x = fuser.gather(x, constant(np.pad(np.arange(x.shape[axis]), (pad, extra - pad), mode)), axis)
+    return x
+
+
+OPERATORS: dict[str, Operator] = {
+    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshape),
+    **dict.fromkeys(("Resize", "Upsample"), _resize),
+    "Concat": _concat,
+    "Dropout": _dropout,
+    "Expand": lambda fuser, call: views.broadcast(fuser.view(call.inputs[0]), call.shape),
+    "Gather": _gather,
+    "Identity": lambda fuser, call: call.inputs[0],
+    "Pad": _pad,
+    "Slice": _slice,
+    "Split": _split,
+    "Tile": lambda fuser, call: _repeated(fuser.view(call.inputs[0]), call.shape, each=False),
+    "Transpose": _transpose,
+}

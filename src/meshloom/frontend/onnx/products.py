@@ -1,0 +1,164 @@
+"""Gemm, MatMul, Einsum and convolutions, as products."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod, sqrt
+
+import numpy as np
+
+from meshloom.errors import BadInput
+from meshloom.frontend import views
+from meshloom.frontend.convolution import convolution
+from meshloom.frontend.onnx.call import Call, Operator, unsupported
+from meshloom.frontend.onnx.fusion import Fuser, Value
+from meshloom.frontend.onnx.host import Host, derived
+from meshloom.frontend.views import Window
+from meshloom.ir.layout import Layout
+
+
+def sliding(call: Call, taps: Sequence[int]) -> list[Window]:
+    """The windows of a convolution or a pool."""
+    rank, attributes = len(taps), call.attributes
+    strides, dilations = (attributes.get(name) or [1] * rank for name in ("strides", "dilations"))
+    pads, mode = attributes.get("pads") or [0] * rank, attributes.get("auto_pad", b"NOTSET")
+    windows = []
+    for axis, (side, count) in enumerate(zip(call.inputs[0].shape[2:], call.shape[2:], strict=True)):
+        overhang = max(0, (count - 1) * strides[axis] + (taps[axis] - 1) * dilations[axis] + 1 - side)
+        pad = {b"SAME_UPPER": overhang // 2, b"SAME_LOWER": (overhang + 1) // 2}.get(mode, pads[axis])
+        windows.append(Window(taps[axis], strides[axis], dilations[axis], pad, count))
+    return windows
+
+
+def per_channel(fuser: Fuser, value: Value, rank: int) -> Layout:
+    """A vector, to be broadcast along axis 1 of a tensor."""
+    return fuser.reshape(value, (prod(value.shape), *[1] * (rank - 2)))
+
+
+def normalising(parameters: Sequence[Host], epsilon: float) -> tuple[Host, Host]:
+    """The scale and the shift that a BatchNormalization's gamma, beta, mean and variance come to."""
+    gamma, beta, mean, variance = parameters
+    scale = derived(lambda g, v: g / np.sqrt(v + np.float32(epsilon)), gamma.shape, gamma, variance)
+    return scale, derived(lambda b, m, s: b - m * s, beta.shape, beta, mean, scale)
+
+
+def folded_into(filters: Host, bias: Host | None, scale: Host, shift: Host) -> tuple[Host, Host]:
+    """The filters and the bias of a convolution that does a following scale and shift itself."""
+    scaled = derived(lambda w, s: (w.T * s).T, filters.shape, filters, scale)
+    return scaled, derived(lambda b, s, t: b * s + t, bias.shape, bias, scale, shift) if bias else shift
+
+
+def _multiply(fuser: Fuser, a: Layout, b: Layout) -> Layout:
+    """A batch that shares B is one product with more rows."""
+    if "int" in (fuser.kind(a), fuser.kind(b)):
+        raise unsupported("a product of integers")
+    if a.shape[2] != b.shape[1]:
+        raise BadInput(f"it sums over {a.shape[2]} elements of one operand and {b.shape[1]} of the other")
+    if not any(digit.stride for digit in b.axes[0]):
+        a, b = views.grouped(a, [], [0, 1], [2]), views.grouped(b, [], [1], [2])
+    return fuser.product(a, b)
+
+
+def _seed_as_weight(fuser: Fuser, call: Call, weight: Value, terms: int) -> None:
+    """A seeded weight keeps the variance of what it multiplies, so a deep network stays in range."""
+    call.seed_within(weight, fuser, -sqrt(3 / terms), sqrt(3 / terms))
+
+
+def _matmul(fuser: Fuser, call: Call) -> Value:
+    a, b = map(fuser.view, call.inputs)
+    a = views.grouped(a, [], [0]) if len(a.axes) == 1 else a
+    b = views.grouped(b, [0], []) if len(b.axes) == 1 else b
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    rank = len(batch)
+    a, b = (views.grouped(views.broadcast(x, (*batch, *x.shape[-2:])), range(rank), [rank], [rank + 1]) for x in (a, b))
+    _seed_as_weight(fuser, call, b, b.shape[1])
+    return fuser.reshape(_multiply(fuser, a, b), call.shape)
+
+
+def _gemm(fuser: Fuser, call: Call) -> Value:
+    flipped = [int(bool(call.attributes.get(name))) for name in ("transA", "transB")]
+    a, b = (views.grouped(fuser.view(x), [], [flip], [1 - flip]) for x, flip in zip(call.inputs, flipped, strict=False))
+    _seed_as_weight(fuser, call, b, b.shape[1])
+    result = fuser.reshape(_multiply(fuser, a, b), call.shape)
+    alpha, beta, addend = call.attributes.get("alpha", 1.0), call.attributes.get("beta", 1.0), call.optional(2)
+    if alpha != 1:
+        result = fuser.apply("fmul", result, alpha)
+    if addend is None or beta == 0:
+        return result
+    return fuser.apply("fadd", result, addend) if beta == 1 else fuser.apply("fmac", addend, beta, result)
+
+
+def _einsum(fuser: Fuser, call: Call) -> Value:
+    """Of two operands, where each letter is a batch, a row, a column or summed over."""
+    equation = call.attributes["equation"].decode().replace(" ", "")
+    sides, arrow, out = equation.partition("->")
+    left, _, right = sides.partition(",")
+    plain = (left + right).isalpha() and all(len(set(term)) == len(term) for term in (left, right))
+    if len(call.inputs) != 2 or not arrow or not plain or not set(left) ^ set(right) <= set(out):
+        raise unsupported(f"the equation '{equation}'")
+    batch = [letter for letter in out if letter in left and letter in right]
+    rows, columns = ([letter for letter in out if letter not in other] for other in (right, left))
+    summed = [letter for letter in left if letter not in out]
+    a = views.grouped(fuser.view(call.inputs[0]), *(map(left.index, group) for group in (batch, rows, summed)))
+    b = views.grouped(fuser.view(call.inputs[1]), *(map(right.index, group) for group in (batch, summed, columns)))
+    if a.shape[0] != b.shape[0]:
+        raise unsupported("broadcasting in an equation")
+    order = batch + rows + columns
+    result = fuser.reshape(_multiply(fuser, a, b), [call.shape[out.index(letter)] for letter in order])
+    return views.transposed(result, map(order.index, out))
+
+
+def _filters(fuser: Fuser, call: Call, terms: int) -> Layout:
+    """Filters are weights even where the model takes them as an input."""
+    filters = call.inputs[1]
+    _seed_as_weight(fuser, call, filters, terms)
+    return fuser.view(replace(filters, streamed=False)) if isinstance(filters, Host) else fuser.dense(filters)
+
+
+def _biased(fuser: Fuser, call: Call, result: Layout) -> Value:
+    bias = call.optional(2)
+    return result if bias is None else fuser.apply("fadd", result, per_channel(fuser, bias, len(call.shape)))
+
+
+def _conv(fuser: Fuser, call: Call) -> Value:
+    image, groups = call.inputs[0], call.attributes.get("group", 1)
+    count, depth, *taps = call.inputs[1].shape
+    if groups < 1 or count % groups or image.shape[1] != depth * groups:
+        raise BadInput(f"{count} filters of {depth} channels in {groups} groups do not fit {image.shape[1]} channels")
+    if list(call.attributes.get("kernel_shape", taps)) != taps:
+        raise BadInput(f"its kernel_shape is not its filters' {taps}")
+    rest = _filters(fuser, call, depth * prod(taps)), sliding(call, taps), groups
+    last = fuser.channels_last
+    lowered = convolution(fuser.view(image), *rest, channels_last=last)
+    lowered = lowered or convolution(fuser.dense(image), *rest, channels_last=last)
+    assert lowered, "a dense image has every view"
+    stored = fuser.product(lowered.a, lowered.b)
+    return _biased(fuser, call, Layout(stored.tensor, lowered.result.axes))
+
+
+def _conv_transpose(fuser: Fuser, call: Call) -> Value:
+    """Where the patches that it paints do not overlap, each is a row of one product."""
+    (images, channels, *sides), (_, count, *taps) = call.inputs[0].shape, call.inputs[1].shape
+    rank, attributes = len(taps), call.attributes
+    tiled = attributes.get("strides", [1] * rank) == taps and list(call.shape[2:]) == np.multiply(sides, taps).tolist()
+    if (
+        not tiled
+        or attributes.get("group", 1) != 1
+        or any(attributes.get("pads", ()))
+        or max(attributes.get("dilations", [1])) > 1
+    ):
+        raise unsupported("a transposed convolution with groups, padding, or a stride other than its filter's size")
+    a = views.grouped(fuser.view(call.inputs[0]), [], [0, *range(2, 2 + rank)], [1])
+    b = views.grouped(_filters(fuser, call, channels), [], [0], [*range(2, 2 + rank), 1])
+    result = fuser.reshape(_multiply(fuser, a, b), (images, *sides, *taps, count))
+    return _biased(
+        fuser, call, views.grouped(result, [0], [-1], *([1 + axis, 1 + rank + axis] for axis in range(rank)))
+    )
+
+
+OPERATORS: dict[str, Operator] = {
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "Einsum": _einsum,
+    "Gemm": _gemm,
+    "MatMul": _matmul,
+}

@@ -1,0 +1,129 @@
+"""Pools, softmax, normalisations and other operators that combine elements along axes."""
+
+from collections.abc import Sequence
+from functools import reduce
+from math import prod
+
+import numpy as np
+
+from meshloom.frontend import views
+from meshloom.frontend.onnx.call import Call, Operator, unsupported
+from meshloom.frontend.onnx.elementwise import typed
+from meshloom.frontend.onnx.fusion import Fuser, Value
+from meshloom.frontend.onnx.host import Host, constant
+from meshloom.frontend.onnx.kernels import IDENTITIES
+from meshloom.frontend.onnx.movement import windows_of
+from meshloom.frontend.onnx.products import normalising, per_channel, sliding
+from meshloom.frontend.views import Window
+from meshloom.ir.layout import Layout
+
+COMBINED = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min", "GlobalMaxPool": "max"}
+EPSILON = 1e-5
+
+
+def _mean(fuser: Fuser, x: Value, axes: Sequence[int]) -> Layout:
+    if fuser.kind(x) != "float":
+        raise unsupported("a mean of integers")
+    return fuser.apply("fmul", fuser.reduce("fadd", x, axes), 1 / prod(x.shape[axis] for axis in axes))
+
+
+def _reduction(fuser: Fuser, call: Call) -> Value:
+    x = call.inputs[0]
+    rank = len(x.shape)
+    chosen = range(2, rank) if call.op.startswith("Global") else call.integers(1, "axes")
+    if not chosen and call.attributes.get("noop_with_empty_axes"):
+        return x
+    axes = sorted({axis % rank for axis in chosen or range(rank)})
+    result = fuser.reduce(typed(fuser, COMBINED[call.op], x), x, axes) if call.op in COMBINED else _mean(fuser, x, axes)
+    return fuser.reshape(result, call.shape)
+
+
+def _pooled(fuser: Fuser, call: Call, op: str, windows: Sequence[Window]) -> Layout:
+    rank = len(call.shape)
+    view = windows_of(fuser, call.inputs[0], windows)
+    return views.transposed(fuser.reduce(op, view, range(rank, len(view.axes)), IDENTITIES[op]), range(rank))
+
+
+def _max_pool(fuser: Fuser, call: Call) -> Value:
+    return _pooled(fuser, call, typed(fuser, "max", call.inputs[0]), sliding(call, call.attributes["kernel_shape"]))
+
+
+def _average_pool(fuser: Fuser, call: Call) -> Value:
+    """A window's divisor counts its taps on the input, or also those on the padding that was asked for."""
+    windows = sliding(call, call.attributes["kernel_shape"])
+    explicit = call.attributes.get("auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")
+    ends = call.attributes.get("pads", [0] * 2 * len(windows))[len(windows) :]
+    counts = []
+    for window, side, end in zip(windows, call.inputs[0].shape[2:], ends, strict=True):
+        taps = (
+            np.add.outer(np.arange(window.count) * window.stride, np.arange(window.size) * window.dilation) - window.pad
+        )
+        padded = taps < (side + end if explicit else np.inf)
+        counts.append((padded if call.attributes.get("count_include_pad") else (taps >= 0) & (taps < side)).sum(axis=1))
+    shares = (1 / reduce(np.multiply.outer, counts)).astype(np.float32)
+    share = float(shares.flat[0]) if np.all(shares == shares.flat[0]) else constant(shares)
+    return fuser.apply("fmul", _pooled(fuser, call, "fadd", windows), share)
+
+
+def _softmax(fuser: Fuser, call: Call) -> Value:
+    """Before operator set 13, it runs over its axis and all after it."""
+    x = call.inputs[0]
+    axes = range(call.axis(1), len(x.shape)) if call.opset < 13 else [call.axis(-1)]
+    shifted = fuser.apply("fsub", x, fuser.reduce("fmax", x, axes))
+    powers = fuser.apply("exp", shifted)
+    total = fuser.reduce("fadd", powers, axes)
+    if call.op == "LogSoftmax":
+        return fuser.apply("fsub", shifted, fuser.apply("log", total))
+    return fuser.apply("fmul", powers, fuser.apply("fdiv", 1.0, total))
+
+
+def _standardised(fuser: Fuser, call: Call, x: Value, axes: Sequence[int]) -> Layout:
+    centred = fuser.apply("fsub", x, _mean(fuser, x, axes))
+    variance = _mean(fuser, fuser.apply("fmul", centred, centred), axes)
+    deviation = fuser.apply("sqrt", fuser.apply("fadd", variance, call.attributes.get("epsilon", EPSILON)))
+    return fuser.apply("fmul", centred, fuser.apply("fdiv", 1.0, deviation))
+
+
+def _layer_norm(fuser: Fuser, call: Call) -> Value:
+    x, scale, *bias = call.inputs
+    normal = _standardised(fuser, call, x, range(call.axis(-1), len(x.shape)))
+    return fuser.apply("fmac" if bias else "fmul", normal, scale, *bias)
+
+
+def _instance_norm(fuser: Fuser, call: Call) -> Value:
+    x, *parameters = call.inputs
+    normal = _standardised(fuser, call, x, range(2, len(x.shape)))
+    return fuser.apply("fmac", normal, *(per_channel(fuser, vector, len(x.shape)) for vector in parameters))
+
+
+def _batch_norm(fuser: Fuser, call: Call) -> Value:
+    x, *parameters = call.inputs
+    weights = [vector for vector in parameters if isinstance(vector, Host)]
+    if call.attributes.get("training_mode") or weights != parameters:
+        raise unsupported("training mode, or statistics that the network computes,")
+    vectors = normalising(weights, call.attributes.get("epsilon", EPSILON))
+    return fuser.apply("fmac", x, *(per_channel(fuser, vector, len(x.shape)) for vector in vectors))
+
+
+def _local_response_norm(fuser: Fuser, call: Call) -> Value:
+    (x,), attributes = call.inputs, call.attributes
+    size, rank = attributes["size"], len(x.shape)
+    order = [0, *range(2, rank), 1]
+    squares = views.transposed(fuser.apply("fmul", x, x), order)
+    near = windows_of(fuser, squares, [Window(size, 1, 1, (size - 1) // 2, x.shape[1])])
+    total = views.transposed(fuser.reduce("fadd", near, [rank]), map(order.index, range(rank)))
+    base = fuser.apply("fmac", total, attributes.get("alpha", 1e-4) / size, attributes.get("bias", 1.0))
+    return fuser.apply("fmul", x, fuser.apply("fpow", base, -attributes.get("beta", 0.75)))
+
+
+OPERATORS: dict[str, Operator] = {
+    **dict.fromkeys((*COMBINED, "ReduceMean", "GlobalAveragePool"), _reduction),
+    "AveragePool": _average_pool,
+    "BatchNormalization": _batch_norm,
+    "InstanceNormalization": _instance_norm,
+    "LayerNormalization": _layer_norm,
+    "LogSoftmax": _softmax,
+    "LRN": _local_response_norm,
+    "MaxPool": _max_pool,
+    "Softmax": _softmax,
+}

@@ -1,0 +1,36 @@
+"""ONNX's own reference evaluator, which folds constants and gives the outputs that a simulation must match."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, numpy_helper
+
+from meshloom.errors import BadInput
+from meshloom.frontend.onnx.file import FLOATS, array_of
+from meshloom.ir.formats import Array
+
+
+def evaluate(
+    model: ModelProto | NodeProto, feeds: Mapping[str, Array], opsets: dict[str, int] | None = None
+) -> list[Array]:
+    from onnx.reference import ReferenceEvaluator
+
+    try:
+        with np.errstate(all="ignore"):
+            results: Sequence[Array] = ReferenceEvaluator(model, opsets=opsets).run(None, dict(feeds))  # type: ignore[assignment]
+    except Exception as error:  # it raises whatever NumPy does
+        raise BadInput(f"ONNX's reference evaluator fails on it: {str(error).splitlines()[0]}") from None
+    return [np.asarray(result) for result in results]
+
+
+def widen(nodes: Iterable[NodeProto]) -> None:
+    """Makes every float in the nodes a float32, as the weights and the inputs are."""
+    for node in nodes:
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                widen(attribute.g.node)
+            elif attribute.type == AttributeProto.TENSOR and not attribute.ref_attr_name:
+                if attribute.t.data_type in FLOATS[1:] or attribute.t.data_location == TensorProto.EXTERNAL:
+                    attribute.t.CopyFrom(numpy_helper.from_array(array_of(attribute.t)))
+            elif (node.op_type, attribute.name) == ("Cast", "to") and attribute.i in FLOATS:
+                attribute.i = TensorProto.FLOAT
