@@ -1,0 +1,1 @@
+"""Proves that a design computes its function."""
