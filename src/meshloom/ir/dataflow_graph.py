@@ -2,6 +2,33 @@
 
 from meshloom.ir.record import Node, Record
 
+_NAMES = {
+    "Memory": "load store",
+    "Add": "add getelementptr",
+    "Sub": "sub",
+    "Mul": "mul",
+    "And": "and",
+    "Or": "or",
+    "Xor": "xor",
+    "Shl": "shl",
+    "Shr": "ashr shr shra",
+    "UShr": "lshr shrl",
+    "Cmp": "cmp icmp",
+    "Min": "min",
+    "Max": "max",
+    "Div": "div sdiv udiv",
+    "Rem": "rem srem urem",
+    "FAdd": "fadd fsub fneg",
+    "FMul": "fmul",
+    "FDiv": "fdiv",
+    "FCmp": "fcmp",
+    "Convert": "fptosi fptoui sitofp uitofp fpext fptrunc",
+    None: "phi br ret select sext zext trunc bitcast const input output",
+}
+
+UNITS = {name: unit for unit, names in _NAMES.items() for name in names.split()}
+"""What each operation needs of an element, by its name in LLVM. Every element runs those under None."""
+
 
 class Dependence(Record, frozen=True):
     """`distance` is the number of iterations between the producer and the consumer."""
@@ -12,6 +39,12 @@ class Dependence(Record, frozen=True):
 
 
 class DataflowGraph(Node, frozen=True):
+    """Every operation takes one cycle. `labels` are their names in the user's file."""
+
     name: str
     operations: tuple[str, ...]
     edges: tuple[Dependence, ...]
+    labels: tuple[str, ...] = ()
+
+    def label(self, operation: int) -> str:
+        return self.labels[operation] if operation < len(self.labels) else f"{self.operations[operation]}{operation}"

@@ -1,0 +1,124 @@
+"""Reading a dataflow graph from DOT."""
+
+import re
+from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
+from itertools import accumulate, product
+from pathlib import Path
+from typing import Any
+
+from meshloom import progress
+from meshloom.errors import BadInput, Span
+from meshloom.ir.dataflow_graph import DataflowGraph, Dependence
+from meshloom.ir.reading import read_text
+
+MAX_BYTES = 2**20
+MAX_STATEMENTS = 8000
+MAX_NESTING = 3
+"""The parser's time doubles and more with each level of braces."""
+MAX_DISTANCE = 64
+
+_QUOTED_OR_COMMENT = re.compile(r'"(?:[^"\\]|\\.)*"|//[^\n]*|/\*.*?\*/', re.DOTALL)
+
+Attributes = dict[str, str]
+
+
+def read_dot(path: Path) -> DataflowGraph:
+    """A node's operation is its `opcode`, or else the first word of its label or name. An edge crosses as many
+    iterations as its `distance`; without one, an edge into a phi crosses one."""
+    span = Span(str(path))
+    nodes: dict[str, Attributes] = {}
+    arrows: list[tuple[str, str, Attributes]] = []
+    _collect(_parse(read_text(path, MAX_BYTES), span).obj_dict, nodes, arrows)
+    if not nodes:
+        raise BadInput("the graph has no nodes", span)
+    numbers = {name: number for number, name in enumerate(nodes)}
+    operations = tuple(_operation(name, attributes) for name, attributes in nodes.items())
+    edges = []
+    for tail, head, attributes in arrows:
+        distance = attributes.get("distance", "1" if operations[numbers[head]] == "phi" else "0")
+        if not re.fullmatch(r"[0-9]{1,3}", distance) or int(distance) > MAX_DISTANCE:
+            raise BadInput(f"{tail} -> {head}: distance must be from 0 to {MAX_DISTANCE}, not '{distance}'", span)
+        edges.append(Dependence(numbers[tail], numbers[head], int(distance)))
+    graph = DataflowGraph(path.stem, operations, tuple(dict.fromkeys(edges)), tuple(nodes))
+    _check_acyclic(graph, span)
+    return graph
+
+
+def _parse(text: str, span: Span) -> Any:
+    import pyparsing
+    from pydot import dot_parser
+
+    bare = _QUOTED_OR_COMMENT.sub("", text)
+    if max(accumulate(1 if brace == "{" else -1 for brace in re.findall("[{}]", bare)), default=0) > MAX_NESTING:
+        raise BadInput(f"braces nest deeper than the limit of {MAX_NESTING}", span)
+    if max(len(re.findall(r"->|\[", bare)), len(re.findall(r"\w+", bare)) // 8) > MAX_STATEMENTS:
+        raise BadInput(f"the graph is over the limit of {MAX_STATEMENTS:,} nodes and edges", span)
+    try:
+        with progress.step(f"reading {span.file}"):
+            graphs = list(dot_parser.GraphParser.parser.parse_string(text, parse_all=True))
+    except pyparsing.ParseBaseException as error:
+        found = f"not valid DOT at {error.found or 'the end'}"
+        raise BadInput(found, Span(span.file, error.lineno, error.column)) from None
+    except RecursionError:
+        raise BadInput("a label nests too deeply", span) from None
+    if len(graphs) != 1 or graphs[0].get_type() != "digraph":
+        raise BadInput("the file must hold exactly one digraph", span)
+    return graphs[0]
+
+
+def _collect(graph: Any, nodes: dict[str, Attributes], arrows: list[tuple[str, str, Attributes]]) -> list[str]:
+    """Adds a graph's statements in their order, and gives the nodes that it names."""
+    named: list[str] = []
+    defaults: dict[str, Attributes] = {"node": {}, "edge": {}, "graph": {}}
+
+    def ends(point: Any) -> list[str]:
+        if not isinstance(point, str):
+            return _collect(point, nodes, arrows)
+        name = _unquoted(point if point.endswith('"') and '":' not in point else point.split(":")[0])
+        nodes.setdefault(name, dict(defaults["node"]))
+        return [name]
+
+    for statement in sorted(_statements(graph), key=lambda statement: statement.get("sequence") or 0):
+        attributes = {key: _unquoted(value or "") for key, value in statement["attributes"].items()}
+        if statement["type"] == "edge":
+            tails, heads = map(ends, statement["points"])
+            arrows += [(tail, head, defaults["edge"] | attributes) for tail, head in product(tails, heads)]
+            named += tails + heads
+        elif statement["type"] != "node":
+            named += ends(statement)
+        elif statement["name"] in defaults:
+            defaults[statement["name"]] |= attributes
+        else:
+            named += ends(statement["name"])
+            nodes[named[-1]] |= attributes
+    return list(dict.fromkeys(named))
+
+
+def _statements(graph: Any) -> Iterator[Any]:
+    for kind in ("nodes", "edges", "subgraphs"):
+        for statements in graph[kind].values():
+            yield from statements
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] == '"' else text
+
+
+def _operation(name: str, attributes: Attributes) -> str:
+    word = re.search(r"[A-Za-z]+", " ".join((attributes.get("opcode", ""), attributes.get("label", ""), name)))
+    return word[0].lower() if word else "op"
+
+
+def _check_acyclic(graph: DataflowGraph, span: Span) -> None:
+    order: TopologicalSorter[int] = TopologicalSorter()
+    for edge in graph.edges:
+        if not edge.distance:
+            order.add(edge.consumer, edge.producer)
+    try:
+        order.prepare()
+    except CycleError as error:
+        cycle = " -> ".join(map(graph.label, error.args[1]))
+        raise BadInput(
+            f"{cycle} is a cycle within one iteration; lead it through a phi, or set a distance", span
+        ) from None

@@ -1,0 +1,1 @@
+"""Mapping loops onto a CGRA."""

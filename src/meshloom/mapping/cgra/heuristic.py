@@ -1,0 +1,135 @@
+"""The fast rung: annealing and negotiated routing at one II, on one corner of the array."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from meshloom.mapping.cgra import kernel
+from meshloom.mapping.cgra.problem import NO_PATH, Corner, Hop, Mapping, Problem
+from meshloom.native import Ints
+
+EFFORTS = ((600, 30), (2000, 60), (6000, 150), (6000, 150), (12000, 300), (12000, 300))
+"""For each try, the annealer's moves for each task and the router's rounds."""
+
+HOPELESS = 0.25
+"""Overused resources for each task, from which a further try is not worth its time."""
+
+
+class Outcome(NamedTuple):
+    """A mapping, or else the start times of the try that came nearest, for the exact rung to search around."""
+
+    mapping: Mapping | None
+    times: list[int]
+
+
+def search(problem: Problem, corner: Corner, ii: int, seed: int) -> Outcome:
+    homes = corner.homes(problem)
+    graph, fabric = _graph(problem, corner, ii), _fabric(corner, ii)
+    nearest, least_overuse = problem.earliest(ii)[0], np.inf
+    for attempt, (moves, rounds) in enumerate(EFFORTS):
+        placed = _first_fit(problem, [homes[task.units] for task in problem.tasks], fabric, seed * 64 + attempt)
+        if placed is None:
+            break
+        if not kernel.anneal(graph, fabric, placed, moves * graph.tasks):
+            continue
+        routes = _empty_routes(graph, fabric)
+        overuse = kernel.negotiate(graph, fabric, placed, routes, rounds)
+        if overuse == 0:
+            return Outcome(_mapping(fabric, placed, routes), [])
+        if 0 < overuse < least_overuse:
+            nearest, least_overuse = placed.time.tolist(), overuse
+        if attempt and least_overuse > HOPELESS * graph.tasks + 2:
+            break
+    return Outcome(None, nearest)
+
+
+def _ints(values: Iterable[int]) -> Ints:
+    return np.fromiter(values, np.int32)
+
+
+def _graph(problem: Problem, corner: Corner, ii: int) -> kernel.Graph:
+    """An edge weighs more the less slack its tightest recurrence has, since no later stage can make up for it."""
+    tasks, edges, homes = problem.tasks, problem.edges, corner.homes(problem)
+    incident: list[list[int]] = [[] for _ in tasks]
+    for number, edge in enumerate(edges):
+        for end in {edge.producer, edge.consumer}:
+            incident[end].append(number)
+    paths = problem.longest_paths(ii)
+    weights = [
+        2.5 if back == NO_PATH else 3.0 + 4.0 / (1 + edge.distance * ii - edge.delay - back)
+        for edge in edges
+        for back in [paths[edge.consumer, edge.producer]]
+    ]
+    inner = {edge.producer for edge in edges if not edge.distance}
+    return kernel.Graph(
+        tasks=len(tasks),
+        edges=len(edges),
+        latency=_ints(task.latency for task in tasks),
+        interval=_ints(task.interval for task in tasks),
+        allowed=_ints(element in homes[task.units] for task in tasks for element in range(len(corner.sites))),
+        first=_ints(accumulate(map(len, incident), initial=0)),
+        incident=_ints(number for numbers in incident for number in numbers),
+        producer=_ints(edge.producer for edge in edges),
+        consumer=_ints(edge.consumer for edge in edges),
+        lag=_ints(edge.distance * ii for edge in edges),
+        delay=_ints(edge.delay for edge in edges),
+        routed=_ints(edge.routed for edge in edges),
+        weight=np.array(weights, np.float32),
+        gravity=np.array([0.0 if task in inner else 0.4 for task in range(len(tasks))], np.float32),
+    )
+
+
+def _fabric(corner: Corner, ii: int) -> kernel.Fabric:
+    links = sorted((end, start) for start, end in corner.links)
+    entering = np.searchsorted([end for end, _ in links], range(len(corner.sites) + 1))
+    origin = _ints(start for _, start in links)
+    return kernel.Fabric(
+        ii, len(corner.sites), len(links), corner.target.registers, corner.hops.ravel(), _ints(entering), origin
+    )
+
+
+def _first_fit(
+    problem: Problem, homes: list[frozenset[int]], fabric: kernel.Fabric, seed: int
+) -> kernel.Placement | None:
+    """Gives each task free slots, the most confined first. Dependences are left to the annealer."""
+    ii, tasks, times = fabric.ii, problem.tasks, problem.earliest(fabric.ii)[0]
+    sites, owner = [0] * len(tasks), [-1] * (fabric.elements * ii)
+    wanted = [sum(1 / len(home) for home in homes if element in home) for element in range(fabric.elements)]
+    for task in sorted(range(len(tasks)), key=lambda task: (len(homes[task]), -tasks[task].interval)):
+        held = range(tasks[task].interval)
+        starts = range(times[task], times[task] + ii)
+        free = (
+            (site, time)
+            for site in sorted(homes[task], key=lambda site: (wanted[site], site))
+            for time in starts
+            if time % ii % len(held) == 0 and all(owner[site * ii + (time + cycle) % ii] < 0 for cycle in held)
+        )
+        if (place := next(free, None)) is None:
+            return None
+        sites[task], times[task] = place
+        for cycle in held:
+            owner[sites[task] * ii + (times[task] + cycle) % ii] = task
+    state = np.array([(seed + 1) * 0x9E3779B97F4A7C15 % (kernel.MODULUS - 1) + 1], np.int64)
+    return kernel.Placement(_ints(sites), _ints(times), _ints(owner), np.zeros(6, np.int32), state)
+
+
+def _empty_routes(graph: kernel.Graph, fabric: kernel.Fabric) -> kernel.Routes:
+    room = 2 * kernel.MAX_SPAN
+    resources, states = (fabric.links + fabric.elements) * fabric.ii, (kernel.MAX_SPAN + 1) * fabric.elements
+    resource, cycle, reached = np.zeros((3, 2 * graph.tasks * room), np.int32)
+    parent, through = np.zeros((2, states), np.int32)
+    length, touched = np.zeros((2, 2 * graph.tasks), np.int32)
+    usage, history, cost = np.zeros(resources, np.int32), np.zeros(resources, np.float32), np.zeros(states, np.float32)
+    return kernel.Routes(room, length, resource, cycle, reached, usage, history, cost, parent, through, touched)
+
+
+def _mapping(fabric: kernel.Fabric, placed: kernel.Placement, routes: kernel.Routes) -> Mapping:
+    def hop(at: int) -> Hop:
+        link, end = int(routes.resource[at]) // fabric.ii, int(routes.reached[at])
+        return Hop(int(routes.cycle[at]), int(fabric.origin[link]) if link < fabric.links else end, end)
+
+    starts = range(0, len(placed.site) * routes.room, routes.room)
+    trees = [[hop(start + at) for at in range(length)] for start, length in zip(starts, routes.length, strict=False)]
+    return Mapping(fabric.ii, placed.site.tolist(), placed.time.tolist(), trees)
