@@ -147,7 +147,7 @@ def propose(sites: Sites, bundles: Bundles, layout: Layout, unit: int, random: i
 
 def may_move(layout: Layout, unit: int, site: int) -> bool:
     other = layout.holder[site]
-    return not (other == unit or other == RESERVED or layout.pinned[unit] or (other >= 0 and layout.pinned[other]))
+    return not layout.pinned[unit] and (other == FREE or (other >= 0 and other != unit and not layout.pinned[other]))
 
 
 def swap(layout: Layout, here: int, there: int) -> None:

@@ -116,7 +116,7 @@ def _route_again(
     while done < count and allowance >= 0 and end <= room:
         net = undo.nets[done]
         root = nets.units.items[nets.units.start[net]]
-        if root == unit or root == other:
+        if root in (unit, other):
             trees.entry[net] = UNROUTED
         if not grow(wires, nets, market, trees, work, net, end, 1):
             allowance = -1.0

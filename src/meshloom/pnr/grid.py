@@ -1,0 +1,89 @@
+"""A structured start for a grid of units. Annealing alone does not find straight rows among hundreds of them."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import permutations
+from math import prod, sqrt
+
+import numpy as np
+
+from meshloom.design.netlist import Net, Unit
+from meshloom.native import Floats, Ints
+from meshloom.pnr.bounds import check_sites
+from meshloom.pnr.fabric import Fabric, fabric_of
+from meshloom.pnr.placer import Start, bundle, first_layout, refine
+from meshloom.target.graph import ResourceGraph
+
+SMALLEST = 12  # Fewer units than this need no start.
+TRIAL_HEAT = 0.5
+TRIAL_MOVES = 40
+
+
+def grid_start(
+    units: Sequence[Unit],
+    nets: Sequence[Net],
+    graph: ResourceGraph,
+    grid: Mapping[tuple[int, ...], int],
+    reserved: Collection[int] = (),
+) -> Start:
+    """The `start` for `grid`, which maps indices to unit numbers: of the ways to lay its axes on the chip, the one
+    with the shortest nets after a brief anneal."""
+    if len(grid) < SMALLEST:
+        return {}
+    check_sites(units, graph, reserved)
+    fabric = fabric_of(graph)
+    bundles = bundle(len(units), nets, graph.capacity)
+    best: Start = {}
+    least = np.inf
+    for corner, size in _regions(units, fabric, units[next(iter(grid.values()))].kind):
+        for flat in _flattenings(np.array(list(grid), np.int32)):
+            positions = corner + size * _folded(flat, size)
+            start = dict(zip(grid.values(), map(tuple, positions.tolist()), strict=True))
+            refine(first_layout(units, bundles, fabric, start, reserved), bundles, fabric, TRIAL_HEAT, TRIAL_MOVES, 0)
+            if bundles.cost.sum() < least:
+                best, least = start, bundles.cost.sum()
+    return best
+
+
+def _regions(units: Sequence[Unit], fabric: Fabric, kind: str) -> list[tuple[Floats, Floats]]:
+    """The corner and size of the whole chip, and of a square at its left edge that is just large enough."""
+    sites, first = fabric.sites, fabric.sites.of_kind.start
+    own = sites.of_kind.items[first[fabric.kinds[kind]] : first[fabric.kinds[kind] + 1]]
+    centres = np.stack([sites.x[own], sites.y[own]], axis=1)
+    corner = fabric.corner + fabric.hop * (centres.min(axis=0) - 0.5)
+    size = fabric.hop * (np.ptp(centres, axis=0) + 1)
+    share = sum(unit.kind == kind for unit in units) / len(own)
+    if share > 0.7:
+        return [(corner, size)]
+    area = 1.1 * share * size.prod()
+    width = min(max(sqrt(area), area / size[1]), size[0])
+    small = np.array([width, area / width], np.float32)
+    return [(corner, size), (corner + (size - small) * (0, 0.5), small)]
+
+
+def _flattenings(indices: Ints) -> Iterator[Ints]:
+    """Each way to share the axes out between x and y, as an (x, y) for each unit."""
+    extents = (indices.max(axis=0) + 1).tolist()
+    axes = [axis for axis, extent in enumerate(extents) if extent > 1]
+    cuts = range(1, len(axes)) if len(axes) > 1 else (0, 1)
+    for order in permutations(axes):
+        for cut in cuts:
+            flat = np.zeros((len(indices), 2), np.int32)
+            for side, nested in enumerate((order[:cut], order[cut:])):
+                for level, axis in enumerate(nested):
+                    flat[:, side] += indices[:, axis] * prod(extents[inner] for inner in nested[level + 1 :])
+            yield flat
+
+
+def _folded(flat: Ints, size: Floats) -> Floats:
+    """Positions in the unit square. A grid far longer than the region is folded to and fro, like a ribbon."""
+    extent = flat.max(axis=0) + 1
+    long = int(np.argmax(extent / size))
+    density = extent / size
+    folds = max(int(sqrt(density[long] / density[1 - long]) + 0.3), 1)
+    strip, along = np.divmod((flat[:, long] + 0.5) / extent[long] * folds, 1)
+    across = (flat[:, 1 - long] + 0.5) / extent[1 - long]
+    back = strip % 2 == 1
+    square = np.empty(flat.shape, np.float32)
+    square[:, long] = np.where(back, 1 - along, along)
+    square[:, 1 - long] = (strip + np.where(back, 1 - across, across)) / folds
+    return square
