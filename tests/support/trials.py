@@ -5,40 +5,72 @@ from functools import cache
 from math import prod
 
 import numpy as np
+from msgspec.structs import replace
 from support import netlists
 
 from meshloom.errors import MeshloomError
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Dataflow, Options
 from meshloom.mapping.rdu.gemm import map_gemm
+from meshloom.mapping.rdu.gemm.build import GemmBuilder
+from meshloom.mapping.rdu.layout import lay_out
 from meshloom.sim.run import run
 from meshloom.target.load import load_target
+from meshloom.timing.gemm.problem import Problem
 
 SMALL = {"mesh.rows": 6, "mesh.cols": 6, "ag.count": 14}
 
-PRODUCTS = {
-    "plain": (Gemm(40, 50, 70), "plasticine", SMALL, Options()),
-    "panels": (
-        Gemm(70, 90, 40, batch=2),
-        "plasticine",
-        {**SMALL, "pmu.kib": 4},
-        Options(tile=(4, 8), tile_k=16, par=4),
-    ),
-    "split": (Gemm(1, 2, 900), "plasticine", SMALL, Options(par=6, dataflow=Dataflow.Reduction)),
-    "spilled": (Gemm(30, 34, 50), "plasticine", SMALL, Options(tile=(16,), tile_k=16, par=2)),
-    "short": (Gemm(8, 16, 80), "plasticine", SMALL, Options(tile=(4, 8), tile_k=32, par=4)),
-    "epilogue": (Gemm(33, 47, 20, bias=True, relu=True), "plasticine", SMALL, Options()),
-    "funnels": (Gemm(48, 48, 48, dtype="int32"), "plasticine", {"ag.count": 4}, Options(par=16)),
-    "on chip": (Gemm(20, 24, 40, transpose_b=True), "plasticine", SMALL, Options(tier={"A": "sram", "C": "sram"})),
-    "weights": (Gemm(40, 40, 40, dtype="bf16"), "sn40l", SMALL, Options(dataflow=Dataflow.WeightStationary)),
-    "systolic": (Gemm(70, 70, 64, dtype="bf16"), "sn40l", SMALL, Options(dataflow=Dataflow.OutputStationary)),
+# fmt: off
+SCHEDULE = {
+    "dataflow": Dataflow.OutputStationary, "lanes_m": 2, "lanes_n": 8, "lanes_k": 1, "a_streams": 1, "b_streams": 2,
+    "rows": 2, "cols": 2, "groups": 1, "block_m": 2, "block_n": 8, "chunk": 32, "skip": 0, "spills": False,
+    "outer_b": True, "keeps": False, "panel": 1, "a_depth": 3, "b_depth": 3, "c_depth": 2, "a_share": 2, "b_share": 4,
+    "gather_rows": 1, "gather_cols": 2, "funnels": 0, "move_lanes": 16,
 }
+ONE_SUM = {"a_streams": 1, "b_streams": 1, "b_share": 2}
+REDUCTION = {**ONE_SUM, "dataflow": Dataflow.Reduction, "lanes_m": 1, "lanes_n": 1, "lanes_k": 8, "gather_cols": 1}
+
+PRODUCTS = {
+    "plain": (Gemm(40, 50, 70), "plasticine", {}, {"rows": 4, "cols": 3, "chunk": 70, "a_share": 4, "b_share": 6}),
+    "panels": (
+        Gemm(10, 150, 40, batch=2), "plasticine", {},
+        {"chunk": 16, "keeps": True, "panel": 3, "a_depth": 6, "b_depth": 9},
+    ),
+    "split": (
+        Gemm(2, 2, 900), "plasticine", {},
+        {**REDUCTION, "rows": 1, "cols": 1, "groups": 3, "block_m": 1, "block_n": 1, "chunk": 64},
+    ),
+    "spilled": (
+        Gemm(30, 34, 50), "plasticine", {},
+        {**REDUCTION, "cols": 1, "block_m": 16, "block_n": 16, "chunk": 16, "spills": True},
+    ),
+    "short": (Gemm(4, 32, 80), "plasticine", {}, {"skip": 16}),
+    "epilogue": (Gemm(13, 47, 20, bias=True, relu=True), "plasticine", {}, {"chunk": 20}),
+    "funnels": (Gemm(20, 48, 48, dtype="int32"), "plasticine", {}, {"rows": 4, "a_share": 4, "funnels": 2}),
+    "on chip": (Gemm(20, 24, 40, transpose_b=True), "plasticine", {"A": "sram", "C": "sram"}, {"funnels": 1}),
+    "weights": (
+        Gemm(40, 40, 40, dtype="bf16"), "sn40l", {},
+        {**ONE_SUM, "dataflow": Dataflow.WeightStationary, "lanes_m": 1, "lanes_n": 16, "lanes_k": 8, "block_m": 20,
+         "block_n": 14, "spills": True},
+    ),
+    "systolic": (
+        Gemm(70, 70, 64, dtype="bf16"), "sn40l", {},
+        {**ONE_SUM, "lanes_m": 16, "lanes_n": 16, "block_m": 16, "block_n": 14},
+    ),
+}
+"""The product, the target, the operands' tiers, and how the schedule differs from `SCHEDULE`."""
+# fmt: on
 
 
 @cache
 def product(name):
-    gemm, target, changes, options = PRODUCTS[name]
-    return map_gemm(gemm, load_target(target, changes), options)
+    """The schedule is fixed, so that a better search does not move what the tests plant their faults in."""
+    gemm, target, tiers, choices = PRODUCTS[name]
+    target, options = load_target(target, SMALL), Options(tier=tiers)
+    design = map_gemm(gemm, target, options)
+    schedule = replace(design.phases[0].schedule, **SCHEDULE | choices)
+    phase = GemmBuilder(Problem(gemm, target, options), schedule).build()
+    return replace(design, phases=(lay_out(phase, target, options),))
 
 
 def small_integers(design):

@@ -8,7 +8,7 @@ their conditions and the counts allow. So the work follows the shape of the prog
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
@@ -51,19 +51,25 @@ class _Repeat(NamedTuple):
 
 
 class _Need(NamedTuple):
-    """A waiting count may not pass `initial` plus count `tally` of `process`."""
+    """Count `own` may not pass `initial` plus count `tally` of `process`."""
 
+    own: int
     initial: int
     process: int
     tally: int
-    why: str
+
+
+class _Stuck(Exception):
+    """`lacks` is what each process on a cycle of waits, or on the way to one that has finished, is waiting for."""
+
+    def __init__(self, lacks: dict[int, _Need]) -> None:
+        self.lacks = lacks
 
 
 @dataclass
 class _Process:
     """`edges[pc][depth]` are the counter values at which the loop at that depth changes what it does."""
 
-    name: str
     code: list[_Handshake | _Enter | _Repeat] = field(default_factory=list)
     edges: list[tuple[list[int], ...]] = field(default_factory=list)
     needs: list[list[_Need]] = field(default_factory=list)
@@ -77,7 +83,34 @@ State = list[tuple[int, tuple[int, ...], tuple[int, ...]]]
 
 def check(phase: Phase, programs: list[list[Leaf]]) -> int:
     """The steps that the proof took."""
-    processes = _processes(phase, programs)
+    ends = [_ends(program) for program in programs]
+    skeletons = [tuple(sorted(set(found.values()))) for found in ends]
+    tallies = [_tallies(found, skeleton) for found, skeleton in zip(ends, skeletons, strict=True)]
+    needs = [_needs(phase, stage, tallies) for stage in range(len(programs))]
+    classes = _classes(skeletons, needs)
+    processes: list[_Process] = []
+    for stage, number in enumerate(classes):
+        if number == len(processes):
+            processes.append(_compile(skeletons[stage], {_between(classes, need) for need in needs[stage]}))
+    try:
+        return _finish(processes)
+    except _Stuck as stuck:
+        raise Refuted(f"deadlock: {_cycle(phase, stuck.lacks, classes, needs)}") from None
+
+
+def _cycle(phase: Phase, lacks: dict[int, _Need], classes: list[int], needs: list[dict[_Need, str]]) -> str:
+    """The waits of the processes, told of stages."""
+    stage = classes.index(next(iter(lacks)))
+    waits: dict[int, str] = {}
+    while stage not in waits and classes[stage] in lacks:
+        need = next(need for need in needs[stage] if _between(classes, need) == lacks[classes[stage]])
+        waits[stage] = f"'{phase.stages[stage].name}' waits for {needs[stage][need]}"
+        stage = need.process
+    ending = "" if stage in waits else ", which has finished"
+    return f"{'; '.join(waits.values())} from '{phase.stages[stage].name}'{ending}"
+
+
+def _finish(processes: list[_Process]) -> int:
     seen: dict[tuple[int, int], list[State]] = defaultdict(list)
     steps = 0
     for root in reversed(range(len(processes))):
@@ -85,7 +118,7 @@ def check(phase: Phase, programs: list[list[Leaf]]) -> int:
             number = _advance(processes, root)
             steps += len(processes)
             if steps > MAX_STEPS:
-                raise Undecided(f"the handshakes of phase '{phase.name}' do not settle into a pattern")
+                raise Undecided("the waits and signals do not settle into a pattern")
             earlier = seen[number, processes[number].pc]
             now = _state(processes)
             if any(_jump(processes, before, now) for before in reversed(earlier)):
@@ -109,63 +142,50 @@ def _ends(program: list[Leaf]) -> dict[End, Uses]:
     return {end: tuple(sorted(found)) for end, found in uses.items()}
 
 
-def _processes(phase: Phase, programs: list[list[Leaf]]) -> list[_Process]:
-    ends = [_ends(program) for program in programs]
-    skeletons = [tuple(sorted(set(found.values()))) for found in ends]
-    tallies = [
-        {end: numbers[uses] for end, uses in found.items()}
-        for found, skeleton in zip(ends, skeletons, strict=True)
-        for numbers in [{uses: number for number, uses in enumerate(skeleton)}]
-    ]
-    needs = [_needs(phase, stage, tallies) for stage in range(len(programs))]
-    classes = _classes(skeletons, needs)
-    processes: list[_Process] = []
-    for stage, number in enumerate(classes):
-        if number == len(processes):
-            process = _compile(phase.stages[stage].name, skeletons[stage])
-            distinct = {(tally, need.initial, classes[need.process], need.tally): need for tally, need in needs[stage]}
-            for (tally, _, other, _), need in distinct.items():
-                process.needs[tally].append(need._replace(process=other))
-            processes.append(process)
-    return processes
+def _tallies(ends: dict[End, Uses], skeleton: tuple[Uses, ...]) -> dict[End, int]:
+    """Ends that are used alike share a count."""
+    numbers = {uses: number for number, uses in enumerate(skeleton)}
+    return {end: numbers[uses] for end, uses in ends.items()}
 
 
-def _needs(phase: Phase, stage: int, tallies: list[dict[End, int]]) -> list[tuple[int, _Need]]:
-    """A stage that never signals is given count -1, which stays at zero."""
-    needs = []
-    for (number, side, waits), tally in tallies[stage].items():
+def _needs(phase: Phase, stage: int, tallies: list[dict[End, int]]) -> dict[_Need, str]:
+    """What a stage needs of other stages, in words too. One that never signals has count -1, which stays at zero."""
+    needs = {}
+    for (number, side, waits), own in tallies[stage].items():
         if waits:
             channel = phase.channels[number]
             initial, givers = (0, (channel.writer,)) if side == "token" else (channel.credits, channel.readers)
-            why = f"a {side} of '{channel.name}'"
             for giver in givers:
-                needs.append((tally, _Need(initial, giver, tallies[giver].get((number, side, False), -1), why)))
+                tally = tallies[giver].get((number, side, False), -1)
+                needs[_Need(own, initial, giver, tally)] = f"a {side} of '{channel.name}'"
     return needs
 
 
-def _classes(skeletons: list[tuple[Uses, ...]], needs: list[list[tuple[int, _Need]]]) -> list[int]:
+def _between(classes: list[int], need: _Need) -> _Need:
+    return _Need(need.own, need.initial, classes[need.process], need.tally)
+
+
+def _classes(skeletons: list[tuple[Uses, ...]], needs: list[dict[_Need, str]]) -> list[int]:
     """Stages are in one class if they do the same, and wait in the same way for stages of the same classes."""
-    classes = _numbered(list(skeletons))
+    classes = _numbered(skeletons)
     while True:
-        refined = _numbered(
-            [
-                (own, frozenset((tally, need.initial, classes[need.process], need.tally) for tally, need in found))
-                for own, found in zip(classes, needs, strict=True)
-            ]
-        )
+        waits = [frozenset(_between(classes, need) for need in found) for found in needs]
+        refined = _numbered(zip(classes, waits, strict=True))
         if refined == classes:
             return classes
         classes = refined
 
 
-def _numbered(keys: list[Hashable]) -> list[int]:
+def _numbered(keys: Iterable[Hashable]) -> list[int]:
     numbers: dict[Hashable, int] = {}
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
-def _compile(name: str, skeleton: tuple[Uses, ...]) -> _Process:
+def _compile(skeleton: tuple[Uses, ...], needs: set[_Need]) -> _Process:
     uses = sorted((*use, tally) for tally, found in enumerate(skeleton) for use in found)
-    process = _Process(name, needs=[[] for _ in skeleton], counts=[0] * (len(skeleton) + 1))
+    process = _Process(needs=[[] for _ in skeleton], counts=[0] * (len(skeleton) + 1))
+    for need in sorted(needs):
+        process.needs[need.own].append(need)
     process.counters = [0] * max((len(use[1]) for use in uses), default=0)
 
     def emit(body: list[tuple[int, Bounds, bool, int, int]], edges: tuple[list[int], ...]) -> None:
@@ -196,7 +216,7 @@ def _advance(processes: list[_Process], root: int) -> int:
 
     A process runs only while another needs it, which keeps the run regular however deep the buffers are.
     """
-    chain: list[tuple[int, _Need]] = []
+    chain: dict[int, _Need] = {}
     number = root
     while True:
         process = processes[number]
@@ -205,15 +225,11 @@ def _advance(processes: list[_Process], root: int) -> int:
         if need is None:
             return number
         if process.pc != pc and chain:
-            number, chain = root, []
+            number, chain = root, {}
             continue
-        chain.append((number, need))
-        number = need.process
-        finished = processes[number].pc == len(processes[number].code)
-        if finished or any(waiter == number for waiter, _ in chain):
-            waits = [f"'{processes[waiter].name}' waits for {need.why}" for waiter, need in chain]
-            giver = f"'{processes[number].name}'" + (", which has finished" if finished else "")
-            raise Refuted(f"deadlock: {'; '.join(waits)} from {giver}")
+        chain[number], number = need, need.process
+        if number in chain or processes[number].pc == len(processes[number].code):
+            raise _Stuck(chain)
 
 
 def _run(process: _Process, processes: list[_Process]) -> _Need | None:
@@ -266,7 +282,7 @@ def _jump(processes: list[_Process], before: State, now: State) -> bool:
         return False
     for process, _, _, old_counts in moved:
         for taken, old_taken, needs in zip(process.counts, old_counts, process.needs, strict=False):
-            for initial, giver, tally, _ in needs:
+            for _, initial, giver, tally in needs:
                 given, old_given = now[giver][2][tally], before[giver][2][tally]
                 # A count that does not shrink repeats for ever. One that does must last with every wait taken first.
                 if (shrink := (taken - old_taken) - (given - old_given)) > 0:

@@ -192,18 +192,19 @@ class Tracer:
 
         for pin, block in grid.outputs(lambda pin: stream(self._source(pin, reads).pin), addend):
             drained[pin] = block
+        read_back = {read.box.memory for read in product.reads} & self.slots.buffers.keys()
         for write in product.writes:
-            block = self._source(write.pin, drained)
+            block, name = self._source(write.pin, drained), write.box.memory
+            if name in read_back:
+                self._check_format(Sum(()), self.slots.buffers[name].precision, name)
+                require(block.extent == write.box.extent, f"spills only part of its sums to '{name}'")
             carried = {piece.value.carried for piece in block.pieces if isinstance(piece.value, Sum)}
-            if grid.spills.get(write.box.memory) is write:
-                whole = block.extent == write.box.extent
-                require(whole and carried == {(write.box.memory,)}, "spills sums that lack their earlier iterations")
+            if grid.spills.get(name) is write:
+                require(carried == {(name,)}, "spills sums that lack their earlier iterations")
             elif (domain := active(leaf, write, True)) is not None:
                 if grid.spills:
                     self._check_last(grid, write, domain, carried)
                 yield write, domain, Block(block.extent, [self._finished(piece, domain) for piece in block.pieces])
-        for name in grid.spills:
-            self._check_format(Sum(()), self.slots.buffers[name].precision, name)
 
     def _spills(self, stage: int, leaf: Leaf, product: Product) -> list[tuple[Use, Use]]:
         """The read and the write of each buffer that the product both reads and writes."""

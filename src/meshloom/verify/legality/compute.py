@@ -38,6 +38,8 @@ def check(
                 needs.append(Capability("Dataflow", op.dataflow.name))
                 policy = design.workload.accumulator.interm_precision
                 findings.check(op.accumulator is policy, f"{name} accumulates in {op.accumulator}, and not in {policy}")
+                if op.dataflow is Dataflow.WeightStationary:
+                    findings.check(_spills(op), f"{name} keeps its weights still, and has no way round for its sums")
             for resource, needed, available in demands:
                 findings.check(needed <= available, f"{name} needs {needed} {resource}, and has {available}")
             for capability in needs:
@@ -88,12 +90,20 @@ def _product(product: Product, gemm: Gemm, phase: Phase, target: Rdu) -> Iterato
         accumulators = len(unit.a) * len(unit.b)
         if product.dataflow is Dataflow.Reduction:
             yield "sums at once in a reduction", accumulators * m * n, 1
+        if product.dataflow is Dataflow.WeightStationary:
+            yield "rows at once past stationary weights", accumulators * m, 1
         yield "stages for a multiplier", _stages(product, unit, vector), target.pcu.stages
         yield (
             "registers for a multiplier",
             len(unit.a) + len(unit.b) + (unit.addend is not None) + 1,
             target.pcu.registers,
         )
+
+
+def _spills(product: Product) -> bool:
+    written = {write.box.memory for write in product.writes}
+    spilled = sum(read.box.memory in written for read in product.reads)
+    return spilled == len(product.multipliers) and all(unit.addend is not None for unit in product.multipliers)
 
 
 def _stages(product: Product, unit: Multiplier, vector: int) -> int:

@@ -38,10 +38,12 @@ def _units(stage: Stage, program: list[Leaf]) -> set[int]:
 
 
 def _net_fault(phase: Phase, channel: Channel, side: str, units: list[set[int]]) -> str:
+    """A memory unit that both ends use needs no net, unless an address generator has to hear of it."""
     number = channel.token if side == "token" else channel.credit
     writer, readers = units[channel.writer], [units[reader] for reader in channel.readers]
     if number is None:
-        return "" if all(writer & reader for reader in readers) else "have no net"
+        fetches = any(phase.units[unit].kind == "ag" for unit in writer)
+        return "" if all(writer & reader for reader in readers) and not fetches else "have no net"
     net = phase.nets[number]
     if net.network != "scalar":
         return "are not on the scalar network"

@@ -94,6 +94,8 @@ def check_accesses(phase: Phase, programs: list[list[Leaf]], memories: Homes, ta
             for access, writing in accesses(op):
                 findings.steps += 1
                 fault = _access_fault(access, writing, phase, memories, reached)
+                if prod(access.box.extent) > target.sram_bytes + prod(memories[access.box.memory].shape):
+                    fault = "with a box larger than its tensor and the whole chip"
                 if users.setdefault((access.pin, writing), stage) != stage:
                     fault = "through a port that another stage uses"
                 if phase.units[access.pin.unit].kind == "ag" and (access.pin, not writing) in users:
