@@ -69,6 +69,12 @@ class ZeroPadding(Node, frozen=True):
     transposed: bool = False
 
 
+class SpreadRow(Node, frozen=True):
+    """Copies the first row of elements of each tile of a slot to its other rows."""
+
+    buffer: str
+
+
 class Multicast(Node, frozen=True):
     """Starts to copy a slot to the same address on the cores of the engine's fanout."""
 
@@ -92,8 +98,16 @@ class Acquire(Node, frozen=True):
     """Takes a cleared half of DST."""
 
 
+class Unpacker(Node, frozen=True):
+    """Sets the unpacker and the matrix unit to multiply, as they do at first, or to load from `buffer`."""
+
+    mode: Literal["multiply", "copy", "transpose"]
+    buffer: str = ""
+
+
 class Load(Node, frozen=True):
-    """Copies `shape` tiles into DST. A broadcast repeats the first row of a one-row buffer in every row.
+    """Brings `shape` tiles into DST, in the way that the unpacker is set to. With `repeat`, every row of them comes
+    from the buffer's one row.
 
     On its usual path the unpacker cuts fp32 to TF32 and cannot take int32. `direct` goes round it.
     """
@@ -102,8 +116,8 @@ class Load(Node, frozen=True):
     row: Affine
     column: Affine
     shape: Pair
-    how: Literal["copy", "broadcast", "transpose"] = "copy"
     direct: bool = False
+    repeat: bool = False
 
 
 class Multiply(Node, frozen=True):
@@ -135,9 +149,9 @@ class Pack(Node, frozen=True):
     shape: Pair
 
 
-TensixOp = (
-    Movement | Read | Write | ZeroPadding | Multicast | Barrier | Math | Acquire | Load | Multiply | Packer | Pack
-)
+MovementOp = Movement | Read | Write | ZeroPadding | SpreadRow | Multicast | Barrier
+ComputeOp = Math | Acquire | Unpacker | Load | Multiply | Packer | Pack
+TensixOp = MovementOp | ComputeOp
 
 Carry = Literal["dst", "packer", "reload"]
 """How a partial sum outlives a chunk: it stays in DST, the packer adds to it in L1, or it is spilled and reloaded."""
@@ -147,7 +161,7 @@ class TensixSchedule(Node, frozen=True):
     """The mapper's choices for a product.
 
     A team is a rectangle of `team` (rows, columns) cores that shares one product of the batch; `teams` of them
-    stand side by side. It cuts C into `split` (rows, columns) parts. Where those differ, the team is one line folded
+    fill the mesh row by row. It cuts C into `split` (rows, columns) parts. Where those differ, the team is one line folded
     into its rectangle: a 1-D multicast. Each core makes its part a `block` at a time, from K chunks of `chunk`.
 
     A travels on `a_noc` and B on the other. C leaves on `c_noc`, from the engine that feeds that NOC's operand. Cores
@@ -155,7 +169,7 @@ class TensixSchedule(Node, frozen=True):
     """
 
     team: Pair
-    teams: Pair
+    teams: int
     split: Pair
     block: Pair
     chunk: int

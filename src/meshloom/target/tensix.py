@@ -43,7 +43,8 @@ def full_fidelity(a: Precision, b: Precision) -> Fidelity:
 
 class Core(Record, frozen=True):
     """`dst_tiles` is the accumulator's size in 16-bit tiles. `hifi4_fp32_fault` marks a chip that gives rare wrong
-    floats when HiFi4 meets a 32-bit accumulator.
+    floats when HiFi4 meets a 32-bit accumulator, and `avoid_direct_unpack` one whose 32-bit path into the accumulator
+    Tenstorrent's simulator cannot run.
 
     A tile product takes `pass_cycles` for each pass of its fidelity and `product_cycles` more. The unpacker works
     beside it, but `unpack_exposed` of the shorter of the two does not overlap.
@@ -55,13 +56,14 @@ class Core(Record, frozen=True):
     runtime_args: Count
     dst_tiles: Annotated[int, Meta(ge=2, le=32)]
     hifi4_fp32_fault: bool
+    avoid_direct_unpack: bool
     pass_cycles: Count
     product_cycles: Delay
     unpack_bytes_per_cycle: Rate
     unpack_exposed: Annotated[float, Meta(ge=0, le=1)]
     pack_bytes_per_cycle: Rate
     subblock_cycles: Delay
-    zero_tile_cycles: Delay
+    store_cycles: Delay
 
 
 class Noc(Record, frozen=True):
@@ -175,9 +177,13 @@ class Tensix(Target, tag="tensix", frozen=True, kw_only=True):
         """Copying one tile from L1 into the accumulator."""
         return max(self.core.pass_cycles, tile_bytes(precision) / self.core.unpack_bytes_per_cycle)
 
-    def pack_cycles(self, precision: Precision) -> float:
-        """Packing one tile from the accumulator into L1."""
-        return max(self.core.pass_cycles, tile_bytes(precision) / self.core.pack_bytes_per_cycle)
+    def pack_cycles(self, precision: Precision, accumulate: bool = False) -> float:
+        """Packing one tile from the accumulator into L1. To add to a tile, the packer first reads it."""
+        return max(self.core.pass_cycles, tile_bytes(precision) * (1 + accumulate) / self.core.pack_bytes_per_cycle)
+
+    def edit_cycles(self, precision: Precision) -> float:
+        """A movement engine rewriting one tile in L1, a word at a time."""
+        return tile_bytes(precision) / 4 * self.core.store_cycles
 
     def transfer_cycles(self, precision: Precision) -> float:
         """What one tile costs the engine that reads or writes it."""

@@ -1,0 +1,35 @@
+"""How far a correct Tensix run may be from the exact product of its stored operands."""
+
+from math import sqrt
+
+from meshloom.design.design import Design
+from meshloom.design.tensix import TensixSchedule
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.precision import Precision
+from meshloom.target.tensix import PASSES, tiles
+
+_MULTIPLIER = 2.0**-9
+"""Products are rounded to the largest of eight, and a finished fp32 sum may be cut to TF32."""
+
+_STORED = {Precision.Fp32: 0.0, Precision.Bf16: 2.0**-8, Precision.Bfp8: 2.0**-5, Precision.Bfp4: 2.0**-1}
+
+
+def tolerance(design: Design) -> float:
+    """A bound on the error's norm over the result's, for sums that do not cancel. It is 0 for integers."""
+    gemm, schedule = design.workload, design.phases[0].schedule
+    assert isinstance(gemm, Gemm) and isinstance(schedule, TensixSchedule)
+    if not schedule.accumulator.is_float:
+        return 0.0
+    passes = PASSES[schedule.fidelity]
+    error = _MULTIPLIER + _STORED[gemm.precision("C")]
+    if passes < 2 and gemm.precision("B") is not Precision.Bfp4:
+        error += 2.0**-4
+    if passes < 3 and gemm.precision("A") is Precision.Bf16:
+        error += 2.0**-7
+    if schedule.accumulator is Precision.Bf16:
+        depth = tiles(gemm.k)
+        held = depth if schedule.carry == "dst" else schedule.chunk
+        roundings = 2 * passes * held + depth / held
+        # Roundings walk at random, until a sum is so long that it swallows its terms.
+        error += 2.0**-8 * max(sqrt(roundings), roundings / 16)
+    return error

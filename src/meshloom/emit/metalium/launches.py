@@ -1,0 +1,102 @@
+"""Gathers the engines that run one text into a kernel, with a launch for each NOC."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import product
+
+from msgspec.structs import replace
+
+from meshloom.design.design import Design, Phase, Stage
+from meshloom.design.engines import Text, text_of
+from meshloom.design.kernel import Core, Kernel, KernelRole, Launch
+from meshloom.design.program import Signal, leaves
+from meshloom.design.tensix import Math, Movement
+from meshloom.emit.metalium.compute import ComputePrinter
+from meshloom.emit.metalium.movement import MovementPrinter
+from meshloom.errors import Refused
+from meshloom.ir.gemm import Gemm
+
+
+def kernels(design: Design) -> tuple[Kernel, ...]:
+    gemm = design.workload
+    if not isinstance(gemm, Gemm) or gemm.operands or gemm.steps:
+        raise Refused("Tensix kernels are written only for a plain product, with an optional bias and ReLU", ["Emit"])
+    (phase,) = design.phases
+    groups: dict[tuple[Text, int | None, tuple[str, ...]], list[Stage]] = defaultdict(list)
+    for stage in phase.stages:
+        opening = stage.program[0]
+        engine, names = (opening.processor, tuple(opening.arguments)) if isinstance(opening, Movement) else (None, ())
+        groups[text_of(stage, phase), engine, names].append(stage)
+    found: dict[str, Kernel] = {}
+    for (text, engine, _), stages in groups.items():
+        make = _compute if engine is None else _movement
+        kernel = make(text, stages, design)
+        while kernel.name in found:
+            kernel = replace(kernel, name=f"{kernel.name}_2")
+        found[kernel.name] = kernel
+    return tuple(found[name] for name in sorted(found))
+
+
+def core_of(unit: int, design: Design) -> Core:
+    y, x = divmod(design.phases[0].units[unit].site, design.target.mesh.cols)
+    return x, y
+
+
+def rectangles(cores: Iterable[Core]) -> tuple[tuple[Core, Core], ...]:
+    """Covers the cores, each time with the largest rectangle that starts at the first one left."""
+    left = set(cores)
+    found = []
+    while left:
+        x, y = min(left, key=lambda core: core[::-1])
+        sizes: list[tuple[int, int]] = []
+        width = len(left)
+        while width := next((n for n in range(width) if (x + n, y + len(sizes)) not in left), width):
+            sizes.append((width, len(sizes) + 1))
+        width, height = max(sizes, key=lambda size: size[0] * size[1])
+        left -= set(product(range(x, x + width), range(y, y + height)))
+        found.append(((x, y), (x + width - 1, y + height - 1)))
+    return tuple(found)
+
+
+def _compute(text: Text, stages: list[Stage], design: Design) -> Kernel:
+    math, printer = text.program[0], ComputePrinter(text, design.phases[0])
+    assert isinstance(math, Math)
+    role = KernelRole("compute", fidelity=math.fidelity, accumulator=math.accumulator)
+    launch = Launch(None, rectangles(core_of(stage.units[0], design) for stage in stages))
+    return Kernel("compute", role, printer.print(), (launch,), printer.constants)
+
+
+def _movement(text: Text, stages: list[Stage], design: Design) -> Kernel:
+    """The source and every launch take their arguments from one table, so they cannot disagree on the order."""
+    printer = MovementPrinter(text, design.phases[0])
+    by_noc: dict[int, dict[Core, tuple[int | str, ...]]] = defaultdict(dict)
+    for stage in stages:
+        opening = stage.program[0]
+        assert isinstance(opening, Movement)
+        table = _arguments(stage, opening, printer.tensors, design)
+        by_noc[opening.noc][core_of(stage.units[0], design)] = tuple(table.values())
+    launches = tuple(Launch(noc, rectangles(cores), tuple(cores.items())) for noc, cores in sorted(by_noc.items()))
+    name = ("writer" if printer.writes else "reader") + "_sender" * bool(printer.sent)
+    role, names = KernelRole("movement", opening.processor), tuple(table)
+    return Kernel(name, role, printer.print(names), launches, printer.constants, names, tuple(printer.tensors))
+
+
+def _arguments(stage: Stage, opening: Movement, tensors: Iterable[str], design: Design) -> dict[str, int | str]:
+    table: dict[str, int | str] = {f"{tensor.lower()}_address": f"address:{tensor}" for tensor in tensors}
+    table |= opening.arguments
+    places = {"start": opening.fanout.start, "end": opening.fanout.end} if opening.fanout else {}
+    if (sender := _sender(stage, design.phases[0])) is not None:
+        places["sender"] = core_of(sender, design)
+    for name, (x, y) in places.items():
+        table |= {f"{name}_x": f"x:{x}", f"{name}_y": f"y:{y}"}
+    if opening.fanout:
+        table["num_dests"] = opening.fanout.num_dests
+    return table
+
+
+def _sender(stage: Stage, phase: Phase) -> int | None:
+    """The unit whose multicasts the stage receives."""
+    for op in leaves(stage.program):
+        if isinstance(op, Signal) and op.side == "credit" and phase.channels[op.channel].token is not None:
+            return phase.stages[phase.channels[op.channel].writer].units[0]
+    return None

@@ -1,0 +1,230 @@
+"""Prints a movement engine's program."""
+
+from meshloom.design.design import Phase
+from meshloom.design.engines import Text
+from meshloom.design.program import Op, Signal, Wait, leaves
+from meshloom.design.tensix import Barrier, Multicast, Read, SpreadRow, Write, ZeroPadding
+from meshloom.emit.metalium.printer import Printer, identifier
+from meshloom.target.tensix import TILE, tile_bytes
+
+_BARRIERS = {
+    "read": ["noc_async_read_barrier();"],
+    "flush": ["noc_async_writes_flushed();"],
+    "all": ["noc_async_write_barrier();", "noc_async_atomic_barrier();"],
+}
+
+_SEMAPHORE = """
+    inline volatile tt_l1_ptr uint32_t* NAME(uint32_t id) {
+        return reinterpret_cast<volatile tt_l1_ptr uint32_t*>(get_semaphore(id));
+    }
+"""
+
+_CLEAR_TILE = """
+    // Zeroes all of a tile but its first `rows` x `cols` elements. A tile is four 16x16 faces of
+    // Bits-wide elements, after Header bytes of shared exponents.
+    template <uint32_t Bits, uint32_t Header>
+    void NAME(uint32_t tile, uint32_t rows, uint32_t cols) {
+        constexpr uint32_t row_words = 16 * Bits / 32;
+        auto* words = reinterpret_cast<volatile tt_l1_ptr uint32_t*>(tile + Header);
+        for (uint32_t face = 0; face < 4; ++face) {
+            const uint32_t top = face / 2 * 16, left = face % 2 * 16;
+            for (uint32_t row = top; row < top + 16; ++row, words += row_words) {
+                const uint32_t kept_bits = row < rows && cols > left ? (cols - left) * Bits : 0;
+                uint32_t word = kept_bits / 32;
+                if (word < row_words && kept_bits % 32 != 0) {
+                    words[word] = words[word] & ((1u << kept_bits % 32) - 1);
+                    ++word;
+                }
+                for (; word < row_words; ++word) {
+                    words[word] = 0;
+                }
+            }
+        }
+    }
+"""
+
+_SPREAD_ROWS = """
+    // Copies the first row of each tile to its other 31. A tile is four 16x16 faces of Bits-wide
+    // elements, after Header bytes that hold an exponent for each row of each face.
+    template <uint32_t Bits, uint32_t Header>
+    void NAME(uint32_t tile, uint32_t tiles) {
+        constexpr uint32_t row_words = 16 * Bits / 32;
+        for (; tiles > 0; --tiles, tile += Header + 64 * row_words * 4) {
+            auto* exponents = reinterpret_cast<volatile tt_l1_ptr uint8_t*>(tile);
+            auto* words = reinterpret_cast<volatile tt_l1_ptr uint32_t*>(tile + Header);
+            for (uint32_t top = 0; top < 32; top += 16) {  // the first row of each upper face
+                for (uint32_t word = 0; word < row_words; ++word) {
+                    const uint32_t value = words[top * row_words + word];
+                    for (uint32_t row = top; row < top + 16; ++row) {
+                        words[row * row_words + word] = value;
+                        words[(row + 32) * row_words + word] = value;
+                    }
+                }
+                if constexpr (Header > 0) {
+                    const uint8_t exponent = exponents[top];
+                    for (uint32_t row = top; row < top + 16; ++row) {
+                        exponents[row] = exponent;
+                        exponents[row + 32] = exponent;
+                    }
+                }
+            }
+        }
+    }
+"""
+
+
+def semaphores(phase: Phase) -> list[str]:
+    """The names of the semaphores, each at its index. Cores that share a buffer's multicast share its two."""
+    buffers = dict.fromkeys(channel.buffers[0] for channel in phase.channels if channel.token is not None)
+    return [f"{identifier(buffer)}_{use}" for buffer in buffers for use in ("ready", "valid")]
+
+
+class MovementPrinter(Printer):
+    def __init__(self, text: Text, phase: Phase) -> None:
+        super().__init__(text, phase)
+        self.includes["dataflow/dataflow_api.h"] = None
+        ops = list(leaves(text.program))
+        self.tensors = {op.tensor: op.buffer for op in ops if isinstance(op, Read | Write)}
+        self.sent = list(dict.fromkeys(op.buffer for op in ops if isinstance(op, Multicast)))
+        self.received = [port.buffer for port in text.ports if port.remote and port.buffer not in self.sent]
+        self.writes = any(isinstance(op, Write) for op in ops)
+        self._semaphores = semaphores(phase)
+
+    def print(self, arguments: tuple[str, ...]) -> str:
+        main = [f"const uint32_t {identifier(name)} = get_arg_val<uint32_t>({n});" for n, name in enumerate(arguments)]
+        offset = "0"
+        for tensor, buffer in self.tensors.items():
+            name = identifier(tensor)
+            main += [
+                f"constexpr auto {name}_args = TensorAccessorArgs<{offset}>();",
+                f"const auto {name} = TensorAccessor({name}_args, {name}_address, {self._bytes(buffer)});",
+            ]
+            offset = f"{name}_args.next_compile_time_args_offset()"
+        if self.sent:
+            main += [
+                "// The rectangle starts at the corner that this engine's NOC reaches first.",
+                "const auto receivers = [=](uint32_t address) {",
+                "    return get_noc_multicast_addr(start_x, start_y, end_x, end_y, address);",
+                "};",
+                *(f"noc_semaphore_set({self._pointer(buffer, 'valid')}, 1);" for buffer in self.sent),
+            ]
+        return self.source(self._summary(), [*main, "", *self.lines(self.text.program)])
+
+    def operation(self, op: Op) -> list[str]:
+        match op:
+            case Read() | Write():
+                return [self._transfer(op)]
+            case ZeroPadding():
+                return [self._zero(op)]
+            case SpreadRow():
+                return [self._spread(op.buffer)]
+            case Multicast():
+                size = f"{self.tiles(op.buffer)} * {self._bytes(op.buffer)}"
+                slot = f"{identifier(op.buffer)}_slot"
+                return [
+                    f"const uint32_t {slot} = get_write_ptr({self.cb(op.buffer)});",
+                    f"noc_async_write_multicast({slot}, receivers({slot}), {size}, num_dests, /*linked=*/true);",
+                ]
+            case Barrier():
+                return _BARRIERS[op.kind]
+        assert isinstance(op, Wait | Signal)
+        return self._handshake(op)
+
+    def _handshake(self, op: Wait | Signal) -> list[str]:
+        buffer = self.text.ports[op.channel].buffer
+        ready, valid = self._pointer(buffer, "ready"), self._pointer(buffer, "valid")
+        if isinstance(op, Wait) and op.side == "token":
+            return [f"noc_semaphore_wait({valid}, 1);"]
+        if isinstance(op, Wait):
+            return [f"noc_semaphore_wait({ready}, num_dests);", f"noc_semaphore_set({ready}, 0);"]
+        if op.side == "token":
+            flag = f"get_semaphore({self._semaphore(buffer, 'valid')})"
+            return [f"noc_semaphore_set_multicast({flag}, receivers({flag}), num_dests);"]
+        counter = f"get_noc_addr(sender_x, sender_y, get_semaphore({self._semaphore(buffer, 'ready')}))"
+        return [f"noc_semaphore_set({valid}, 0);", f"noc_semaphore_inc({counter}, 1);"]
+
+    def _transfer(self, op: Read | Write) -> str:
+        name, buffer, reading = identifier(op.tensor), op.buffer, isinstance(op, Read)
+        height = self.constant(f"{name}_height", op.limit[1])
+        width = self.constant(f"{name}_width", op.limit[2])
+        transposed = isinstance(op, Read) and op.transposed
+        page = f"(col + j) * {height} + row + i" if transposed else f"(row + i) * {width} + col + j"
+        origin = [self.address(address) for address in op.origin]
+        parameters, guard = "uint32_t row, uint32_t col", ""
+        if origin[0] == "0":
+            del origin[0]
+        else:
+            parameters, page = f"uint32_t batch, {parameters}", f"batch * {height} * {width} + {page}"
+            guard = f"batch < {self.constant(f'{name}_batches', op.limit[0])} && "
+        verb, pointer = ("read", "get_write_ptr") if reading else ("write", "get_read_ptr")
+        stored = ", which is stored transposed" if transposed else ""
+        helper = self.helper(
+            f"{verb}_{name}",
+            f"""
+            // Starts to {verb} a block of {name}{stored}. Tiles past its edges are left out.
+            template <typename Tensor>
+            void NAME(const Tensor& {name}, {parameters}) {{
+                const uint32_t slot = {pointer}({self.cb(buffer)});
+                for (uint32_t i = 0; {guard}i < {self.rows(buffer)} && row + i < {height}; ++i) {{
+                    for (uint32_t j = 0; j < {self.cols(buffer)} && col + j < {width}; ++j) {{
+                        const uint32_t page = {page};
+                        const uint32_t address = slot + (i * {self.cols(buffer)} + j) * {self._bytes(buffer)};
+                        noc_async_{verb}_page(page, {name}, address);
+                    }}
+                }}
+            }}
+            """,
+        )
+        return f"{helper}({', '.join([name, *origin])});"
+
+    def _zero(self, op: ZeroPadding) -> str:
+        buffer, name = op.buffer, identifier(op.buffer)
+        last, kept = self.constant("last_k_tile", op.length // TILE), self.constant("last_k_kept", op.length % TILE)
+        count, tile = (
+            (self.rows(buffer), f"i * {self.cols(buffer)} + {last}")
+            if op.axis
+            else (self.cols(buffer), f"{last} * {self.cols(buffer)} + i")
+        )
+        shape = f"32, {kept}" if op.axis != op.transposed else f"{kept}, 32"
+        clear = self.helper("clear_tile", _CLEAR_TILE)
+        helper = self.helper(
+            f"zero_{name}_padding",
+            f"""
+            // K ends inside a tile, and whatever the tensor holds past that end would join the sums.
+            void NAME() {{
+                const uint32_t slot = get_write_ptr({self.cb(buffer)});
+                for (uint32_t i = 0; i < {count}; ++i) {{
+                    {clear}<{self._format(buffer)}>(slot + ({tile}) * {self._bytes(buffer)}, {shape});
+                }}
+            }}
+            """,
+        )
+        return f"{helper}();"
+
+    def _spread(self, buffer: str) -> str:
+        spread = self.helper("spread_rows", _SPREAD_ROWS)
+        return f"{spread}<{self._format(buffer)}>(get_write_ptr({self.cb(buffer)}), {self.tiles(buffer)});"
+
+    def _format(self, buffer: str) -> str:
+        """The bits of an element, and the bytes of exponents before a tile's first."""
+        precision = self.buffers[buffer].precision
+        return f"{precision.bits}, {tile_bytes(precision) - TILE * TILE * precision.bits // 8}"
+
+    def _bytes(self, buffer: str) -> str:
+        return self.constant(f"{identifier(buffer)}_tile_bytes", tile_bytes(self.buffers[buffer].precision))
+
+    def _semaphore(self, buffer: str, use: str) -> str:
+        name = f"{identifier(buffer)}_{use}"
+        return self.constant(name, self._semaphores.index(name))
+
+    def _pointer(self, buffer: str, use: str) -> str:
+        return f"{self.helper('semaphore', _SEMAPHORE)}({self._semaphore(buffer, use)})"
+
+    def _summary(self) -> str:
+        duties = [f"receives {identifier(buffer)}" for buffer in self.received]
+        for op in leaves(self.text.program):
+            if isinstance(op, Read):
+                duties.append(f"reads {identifier(op.tensor)}{' and multicasts it' * (op.buffer in self.sent)}")
+            elif isinstance(op, Write):
+                duties.append(f"writes {identifier(op.tensor)}")
+        return f"This engine {'; '.join(duties)}."

@@ -1,0 +1,147 @@
+"""What the printers of both kinds of kernel share: names, loops, conditions and circular buffers."""
+
+import re
+from collections.abc import Iterable
+from textwrap import dedent
+
+from meshloom.design.access import Affine, Range
+from meshloom.design.design import Buffer, Phase
+from meshloom.design.engines import Text
+from meshloom.design.program import Loop, Op, Signal, Wait, When
+from meshloom.errors import Refused
+from meshloom.target.tensix import TILE
+
+_TRIPS = {"batch": "batches", "k": "chunk_depth"}
+_STEPS = {
+    "block_row": "block_height",
+    "block_col": "block_width",
+    "chunk": "chunk_depth",
+    "strip": "subblock_height",
+    "subblock": "subblock_width",
+}
+_CALLS = {
+    (Wait, "credit"): "cb_reserve_back",
+    (Signal, "token"): "cb_push_back",
+    (Wait, "token"): "cb_wait_front",
+    (Signal, "credit"): "cb_pop_front",
+}
+
+
+def identifier(name: str) -> str:
+    """A design may have been edited, and its names must not become code."""
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
+        raise Refused(f"the name {name!r} cannot be written in C++", ["Emit"])
+    return name.lower()
+
+
+def rings(phase: Phase) -> list[Buffer]:
+    """The circular buffers, each at its index."""
+    used = {name for channel in phase.channels for name in channel.buffers}
+    return [buffer for buffer in phase.buffers if buffer.name in used]
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" if line else line for line in lines]
+
+
+class Printer:
+    """Prints one text. On the way it collects the compile-time `constants` and the `helpers` that the lines use."""
+
+    def __init__(self, text: Text, phase: Phase) -> None:
+        self.text, self.phase = text, phase
+        self.buffers = {buffer.name: buffer for buffer in rings(phase)}
+        self.constants: dict[str, int] = {}
+        self.helpers: dict[str, str] = {}
+        self.includes: dict[str, None] = {}
+        self._trips: dict[str, tuple[int, str]] = {}
+
+    def operation(self, op: Op) -> list[str]:
+        raise NotImplementedError
+
+    def source(self, comment: str, main: list[str]) -> str:
+        parts = [
+            "\n".join(f"// {line}" for line in (comment, "Written by meshloom. Sizes count 32x32 tiles.")),
+            "\n".join(["#include <cstdint>", *(f'#include "api/{header}"' for header in self.includes)]),
+            "\n".join(
+                f'constexpr uint32_t {name} = get_named_compile_time_arg_val("{name}");' for name in self.constants
+            ),
+            *self.helpers.values(),
+            "\n".join(["void kernel_main() {", *indented(main), "}"]),
+        ]
+        return "\n\n".join(parts) + "\n"
+
+    def constant(self, name: str, value: int) -> str:
+        """The name, or the number where the name already stands for another."""
+        return name if self.constants.setdefault(name, value) == value else str(value)
+
+    def helper(self, name: str, code: str) -> str:
+        """Defines a function, whose name `code` gives as NAME, and returns the name to call."""
+        while self.helpers.setdefault(name, text := dedent(code).strip().replace("NAME", name)) != text:
+            name += "_"
+        return name
+
+    def cb(self, buffer: str) -> str:
+        return self.constant(f"cb_{identifier(buffer)}", list(self.buffers).index(buffer))
+
+    def rows(self, buffer: str) -> str:
+        return self.constant(f"{identifier(buffer)}_rows", self.buffers[buffer].shape[0] // TILE)
+
+    def cols(self, buffer: str) -> str:
+        return self.constant(f"{identifier(buffer)}_cols", self.buffers[buffer].shape[1] // TILE)
+
+    def tiles(self, buffer: str) -> str:
+        return self.constant(f"{identifier(buffer)}_tiles", self.buffers[buffer].words // TILE**2)
+
+    def address(self, address: Affine) -> str:
+        terms = [
+            identifier(name) if step == 1 else f"{identifier(name)} * {self.constant(_STEPS.get(name, 'step'), step)}"
+            for name, step in address.terms
+        ]
+        return " + ".join([*terms, str(address.const)] if address.const or not terms else terms)
+
+    def lines(self, program: tuple[Op, ...]) -> list[str]:
+        lines: list[str] = []
+        previous: Op | None = None
+        for op in program:
+            if isinstance(op, Loop):
+                name = identifier(op.counter)
+                count = self.constant(_TRIPS.get(name, f"{name}s"), op.count)
+                self._trips[op.counter] = op.count, count
+                lines += [f"for (uint32_t {name} = 0; {name} < {count}; ++{name}) {{", *self._block(op.body)]
+            elif isinstance(op, When) and isinstance(previous, When) and self._opposite(previous.range, op.range):
+                lines[-1:] = ["} else {", *self._block(op.body)]
+                previous = None
+                continue
+            elif isinstance(op, When):
+                lines += [f"if ({self._condition(op.range)}) {{", *self._block(op.body)]
+            elif isinstance(op, Wait | Signal) and not self.text.ports[op.channel].remote:
+                buffer = self.text.ports[op.channel].buffer
+                count = (
+                    self.tiles(buffer)
+                    if op.count == 1
+                    else f"{self.constant('strips', op.count)} * {self.tiles(buffer)}"
+                )
+                lines.append(f"{_CALLS[type(op), op.side]}({self.cb(buffer)}, {count});")
+            else:
+                lines += self.operation(op)
+            previous = op
+        return lines
+
+    def _block(self, body: tuple[Op, ...]) -> list[str]:
+        return [*indented(self.lines(body)), "}"]
+
+    def _opposite(self, first: Range, second: Range) -> bool:
+        count, _ = self._trips[first.counter]
+        return first.counter == second.counter and (first.start, first.stop, second.stop) == (0, second.start, count)
+
+    def _condition(self, condition: Range) -> str:
+        name, start, stop = identifier(condition.counter), condition.start, condition.stop
+        count, trips = self._trips[condition.counter]
+        if (start, stop) == (0, 1):
+            return f"{name} == 0"
+        if (start, stop) == (count - 1, count):
+            return f"{name} == {trips} - 1"
+        tests = [f"{name} > {start - 1}"] if start > 0 else []
+        if stop < count:
+            tests.append(f"{name} < {trips} - 1" if stop == count - 1 else f"{name} < {max(stop, 0)}")
+        return " && ".join(tests) or "true"

@@ -1,0 +1,30 @@
+"""Maps a product onto a Tensix chip."""
+
+from msgspec.structs import replace
+
+from meshloom.design.design import FORMAT, Design
+from meshloom.ir.gemm import Gemm, Tensor
+from meshloom.ir.workload import Options
+from meshloom.mapping.tensix.assemble import assemble
+from meshloom.mapping.tensix.request import read_request
+from meshloom.mapping.tensix.search import search
+from meshloom.target.tensix import Tensix
+
+__all__ = ["map_gemm"]
+
+
+def map_gemm(gemm: Gemm, target: Tensix, options: Options) -> Design:
+    """Of a product with layouts or steps of its own, the design is that of the plain product of the same size."""
+    request = read_request(gemm, target, options)
+    phase = assemble(gemm, request.problem, target, search(request, target))
+    tensors = tuple(
+        Tensor(
+            name,
+            gemm.precision(name),
+            operand.shape,
+            "output" if name == "C" else "input",
+            options.tier.get(name, target.dram.tier),
+        )
+        for name, operand in replace(gemm, operands=()).storage.items()
+    )
+    return Design(FORMAT, gemm, target, options, tensors, (phase,))

@@ -1,0 +1,217 @@
+"""Finds the schedule that the model finds fastest.
+
+Arrangements of cores, and then their blocks, are opened in the order of a bound on their cycles. Each block is tried
+with one likely chunk and subblock, and the best few with all of them.
+"""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from heapq import heapify, heappop, heappush
+from typing import Literal, NamedTuple
+
+from meshloom.design.tensix import Carry, Pair, TensixSchedule
+from meshloom.errors import Refused, exhausted
+from meshloom.mapping.tensix.request import Request
+from meshloom.mapping.tensix.storage import l1_bytes
+from meshloom.target.tensix import Tensix, tile_bytes
+from meshloom.timing.tensix.model import cost
+
+TRIED_BLOCKS = 1200
+FINALISTS = 24
+LIKELY_CHUNK_TILES = 64
+"""A chunk of about this many tiles hides its handshake, and does not delay the start by much."""
+AVOIDED_HANDICAP = 2
+"""A path that the target avoids is taken only where it is this many times faster."""
+
+_CHUNKS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128)
+_NOCS: tuple[tuple[Literal[0, 1], Literal[0, 1]], ...] = ((1, 0), (1, 1), (0, 1), (0, 0))
+
+
+class Grid(NamedTuple):
+    team: Pair
+    teams: int
+    split: Pair
+
+    @property
+    def cores(self) -> int:
+        return self.teams * self.team[0] * self.team[1]
+
+
+class Tried(NamedTuple):
+    cycles: float
+    cores: int
+    schedule: TensixSchedule
+
+
+def search(request: Request, target: Tensix) -> TensixSchedule:
+    space = _Space(request, target)
+    queue = [(space.bound(grid, None), grid.cores, grid, (0, 0)) for grid in space.grids()]
+    if not queue:
+        raise Refused(
+            f"no arrangement of {request.cores} cores suits this product: they must form equal rectangles on the "
+            f"{target.mesh.rows}x{target.mesh.cols} mesh, with a block of C for each core",
+            [f"--par {request.cores}"],
+        )
+    heapify(queue)
+    tried: list[Tried] = []
+    best = float("inf")
+    while queue and queue[0][0] < best and len(tried) < TRIED_BLOCKS:
+        _, cores, grid, block = heappop(queue)
+        if block == (0, 0):
+            for block in space.blocks(grid):
+                heappush(queue, (space.bound(grid, block), cores, grid, block))
+        elif found := space.first_try(grid, block):
+            tried.append(found)
+            best = min(best, found.cycles)
+    if not tried:
+        raise exhausted("the smallest blocking", "L1 bytes on a core", space.least_l1, target.core.l1_bytes)
+    finalists = sorted(tried, key=_rank)[:FINALISTS]
+    return min((each for finalist in finalists for each in space.all_tries(finalist)), key=_rank).schedule
+
+
+def _rank(tried: Tried) -> tuple[int, int]:
+    return round(tried.cycles), tried.cores
+
+
+class _Space:
+    """The choices that a request leaves open. `least_l1` is the smallest footprint of any schedule seen."""
+
+    def __init__(self, request: Request, target: Tensix) -> None:
+        self.request, self.target, self.problem = request, target, request.problem
+        self.least_l1 = 2**63
+        capacity = target.dst_tiles(request.accumulator)
+        shapes = [(h, w) for h in range(1, capacity + 1) for w in range(1, capacity // h + 1)]
+        formats = self.problem.multiplied_a, self.problem.b
+        self.tile_cycles = {
+            shape: target.step_cycles(shape, request.fidelity, *formats) / (shape[0] * shape[1])
+            for shape in ([request.subblock] if request.subblock else shapes)
+        }
+        self.subblocks = cache(self._subblocks)
+
+    def grids(self) -> Iterator[Grid]:
+        """Of the arrangements that give a core the same share of the work, only the smallest."""
+        problem, mesh, pinned = self.problem, self.target.mesh, self.request.cores
+        height, width = self.request.block or (1, 1)
+        down, across = -(-problem.m // height), -(-problem.n // width)
+        seen = set()
+        shapes = [(h, w) for h in range(1, mesh.rows + 1) for w in range(1, mesh.cols + 1)]
+        for h, w in sorted(shapes, key=lambda shape: shape[0] * shape[1]):
+            room = min(problem.batch, (mesh.rows // h) * (mesh.cols // w))
+            teams = pinned // (h * w) if pinned else -(-problem.batch // -(-problem.batch // room))
+            if pinned and (pinned % (h * w) or teams > room):
+                continue
+            for rows, columns in dict.fromkeys([(h, w), (1, h * w), (h * w, 1)]):
+                work = teams, -(-down // rows), -(-across // columns), rows > 1, columns > 1
+                if pinned and (rows > down or columns > across):
+                    continue
+                if pinned or problem.sharded or work not in seen:
+                    seen.add(work)
+                    yield Grid((h, w), teams, (rows, columns))
+
+    def blocks(self, grid: Grid) -> Iterator[Pair]:
+        if self.request.block:
+            yield self.request.block
+            return
+        problem, subblock = self.problem, self.request.subblock
+        most = self.target.core.l1_bytes // tile_bytes(problem.c)
+        heights = _sides(-(-problem.m // grid.split[0]), subblock[0] if subblock else None)
+        widths = _sides(-(-problem.n // grid.split[1]), subblock[1] if subblock else None)
+        smallest = heights[0] * widths[0]
+        yield from ((h, w) for h in heights for w in widths if h * w <= max(most, smallest))
+
+    def bound(self, grid: Grid, block: Pair | None) -> float:
+        """Cycles that no schedule with this block beats; with no block, that none on this grid does."""
+        problem, target, (rows, columns) = self.problem, self.target, grid.split
+        m, n, rounds = -(-problem.m // rows), -(-problem.n // columns), -(-problem.batch // grid.teams)
+        height, width = block or (m, n)
+        down, across = -(-m // height), -(-n // width)
+        rate = self.tile_cycles[self.subblocks(block)[0]] if block else min(self.tile_cycles.values())
+        dram = feeding = 0.0
+        for name, precision, size, own, copies, shared in (
+            ("A", problem.a, problem.m, m, across, columns > 1),
+            ("B", problem.b, problem.n, n, down, rows > 1),
+        ):
+            tile = target.transfer_cycles(precision) + shared * tile_bytes(precision) / target.noc.bytes_per_cycle
+            feeding = max(feeding, rounds * own * problem.k * copies * tile)
+            if name not in problem.sharded:
+                moved = problem.batch * size * problem.k * copies * tile_bytes(precision)
+                feeding = max(feeding, moved / max(target.dram.read_bytes_per_cycle))
+                dram += moved / target.dram_bytes_per_cycle
+        computing = rounds * down * height * across * width * problem.k * rate
+        writing = rounds * m * n * target.transfer_cycles(problem.c)
+        return target.timing.launch_cycles + max(computing, feeding, dram, writing)
+
+    def first_try(self, grid: Grid, block: Pair) -> Tried | None:
+        """The likely chunk, or the next shorter one that fits."""
+        likely = max(1, LIKELY_CHUNK_TILES // max(block))
+        chunks = self._chunks()
+        for chunk in [chunk for chunk in reversed(chunks) if chunk <= likely] or chunks[:1]:
+            if found := list(self._tries(grid, block, chunk, self.subblocks(block)[0])):
+                return min(found, key=_rank)
+        return None
+
+    def all_tries(self, first: Tried) -> Iterable[Tried]:
+        schedule = first.schedule
+        grid = Grid(schedule.team, schedule.teams, schedule.split)
+        for subblock in self.subblocks(schedule.block)[:4]:
+            for chunk in self._chunks():
+                yield from self._tries(grid, schedule.block, chunk, subblock)
+
+    def _subblocks(self, block: Pair) -> list[Pair]:
+        """Those that divide a block, the fastest first."""
+        dividing = [(h, w) for h, w in self.tile_cycles if block[0] % h == 0 and block[1] % w == 0]
+        return sorted(dividing, key=lambda shape: (round(self.tile_cycles[shape], 6), -shape[0] * shape[1]))
+
+    def _chunks(self) -> list[int]:
+        """Lengths that cut K as evenly as their number of chunks allows."""
+        k = self.problem.k
+        return [self.request.chunk] if self.request.chunk else _even_chunks(k)
+
+    def _tries(self, grid: Grid, block: Pair, chunk: int, subblock: Pair) -> Iterator[Tried]:
+        """Each choice of NOCs, if the blocking fits."""
+        request, problem, target = self.request, self.problem, self.target
+        carry: Carry = "packer" if request.accumulator.is_float else "reload"
+        if chunk >= problem.k or (block == subblock and not problem.transpose_a):
+            carry = "dst"
+        handicap = AVOIDED_HANDICAP if carry == "reload" and target.core.avoid_direct_unpack else 1
+        for number, (a_noc, c_noc) in enumerate(_NOCS):
+            schedule = TensixSchedule(
+                *grid,
+                block,
+                chunk,
+                subblock,
+                a_noc,
+                c_noc,
+                self._swap_from(grid, c_noc),
+                request.fidelity,
+                request.accumulator,
+                carry,
+            )
+            if not number:
+                needed = l1_bytes(problem, schedule)
+                self.least_l1 = min(self.least_l1, needed)
+                if needed > target.core.l1_bytes:
+                    return
+            yield Tried(cost(problem, target, schedule).cycles * handicap, grid.cores, schedule)
+
+    def _swap_from(self, grid: Grid, c_noc: int) -> int:
+        """Shares the writes between the NOCs as their rates do. In a line of cores, every one loads an operand."""
+        height, width = grid.team
+        if min(grid.split) == 1:
+            return width
+        rates = self.target.dram.write_bytes_per_cycle
+        columns = round(height * width * rates[1 - c_noc] / sum(rates) / (height - 1))
+        return width - min(max(columns, 1), width - 1)
+
+
+@cache
+def _even_chunks(k: int) -> list[int]:
+    return sorted({-(-k // -(-k // chunk)) for chunk in _CHUNKS})
+
+
+@cache
+def _sides(length: int, multiple: int | None) -> list[int]:
+    """Block sides that cut a core's share evenly, and the next ones up that a larger subblock divides."""
+    even = {-(-length // -(-length // side)) for side in range(1, min(length, 128) + 1)}
+    multiples = (multiple,) if multiple else (1, 2, 4)
+    return sorted({-(-side // each) * each for side in even for each in multiples if multiple or side >= each})

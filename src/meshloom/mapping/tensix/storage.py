@@ -1,0 +1,64 @@
+"""What a schedule keeps in each core's L1."""
+
+from math import prod
+from typing import NamedTuple
+
+from meshloom.design.tensix import Pair, TensixSchedule, Triple
+from meshloom.ir.precision import Precision
+from meshloom.target.tensix import tile_bytes
+from meshloom.timing.tensix.problem import Problem
+
+
+class Ring(NamedTuple):
+    """A circular buffer of `depth` slots, each `shape` tiles."""
+
+    precision: Precision
+    shape: Pair
+    depth: int
+
+
+def rings(problem: Problem, schedule: TensixSchedule) -> dict[str, Ring]:
+    """Results leave in strips one subblock high. Where the packer can add in C's own format, "out" holds the whole
+    block and there is no second buffer for the sums."""
+    (height, width), chunk = schedule.block, schedule.chunk
+    rounds, down, across, chunks = problem.trips(schedule)
+    blocks = rounds * down * across
+    copies = min(2, blocks * chunks)
+    strip, strips = (schedule.subblock[0], width), height // schedule.subblock[0]
+    found = {"a": Ring(problem.a, (height, chunk), copies), "b": Ring(problem.b, (chunk, width), copies)}
+    if problem.bias:
+        found["bias_row"] = Ring(problem.c, (1, width), min(2, blocks))
+    if problem.transpose_a:
+        found["a_upright"] = Ring(problem.multiplied_a, (height, chunk), 1)
+    if schedule.carry == "reload":
+        found["sums"] = Ring(schedule.accumulator, schedule.subblock, strips * width // schedule.subblock[1])
+    elif problem.finishes(schedule.carry, schedule.accumulator):
+        found["sums"] = Ring(schedule.accumulator, strip, strips)
+    in_place = schedule.carry == "packer" and "sums" not in found
+    found["out"] = Ring(problem.c, strip, strips if in_place else min(2, strips))
+    return found
+
+
+def shards(problem: Problem, schedule: TensixSchedule) -> dict[str, Triple]:
+    """The logical shard of each tensor in L1. Tensors are cut as the work is, and along K by the team's other side."""
+    rounds, down, across, _ = problem.trips(schedule)
+    (rows, columns), (height, width) = schedule.split, schedule.block
+    m, n = min(problem.m, down * height), min(problem.n, across * width)
+    every = {
+        "A": (rounds, m, -(-problem.k // columns)),
+        "B": (rounds, -(-problem.k // rows), n),
+        "C": (rounds, m, n),
+        "bias": (1, 1, n),
+    }
+    return {name: shard for name, shard in every.items() if name in problem.sharded}
+
+
+def l1_bytes(problem: Problem, schedule: TensixSchedule) -> int:
+    total = sum(
+        prod(shape) * depth * tile_bytes(precision) for precision, shape, depth in rings(problem, schedule).values()
+    )
+    if problem.sharded:
+        total += sum(
+            prod(shard) * tile_bytes(problem.precision(name)) for name, shard in shards(problem, schedule).items()
+        )
+    return total

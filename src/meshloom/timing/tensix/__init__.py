@@ -1,0 +1,1 @@
+"""The analytical model of a Tensix design."""
