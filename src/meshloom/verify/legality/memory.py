@@ -147,7 +147,8 @@ def _bank_demand(
         elif not writing and access.pin in streams:
             rows, columns = map(min, streams[access.pin], access.box.extent[1:])
             words = rows * columns
-            aligned = home.banking[0] % rows == 0 and home.banking[1] % columns == 0
+            sides = zip(home.banking, streams[access.pin], access.box.extent[1:], strict=True)
+            aligned = all(banks % lanes == 0 or extent <= banks for banks, lanes, extent in sides)
             findings.check(
                 min(rows, columns) == 1 or (aligned and prod(home.banking) <= target.bank_words(home.precision)),
                 f"buffer '{home.name}' is not banked for reads of {rows} x {columns} words a cycle",
