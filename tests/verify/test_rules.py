@@ -220,8 +220,8 @@ LIVE = [
     ("short", first(Loop, is_loader, count=2), "is given 2 tokens, but stage 'multiply' takes 3"),
     (
         "short",
-        first(Loop, body=lambda loop: (*loop.body[:4], When(Range("q", 0, 2), loop.body[4:6]), loop.body[6])),
-        "gives 2 credits",
+        first(Loop, body=lambda loop: (*loop.body[:4], *loop.body[4:], When(Range("q", 2, 3), loop.body[4:6]))),
+        "gives 4 credits",
     ),
     ("short", reordered(1, 0, 2), "for which it holds no credit"),
     ("short", reordered(0, 2, 1), "for which it holds no credit"),

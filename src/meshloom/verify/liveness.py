@@ -28,11 +28,12 @@ def check(design: Design, findings: Findings) -> None:
 
 
 def _balance(slots: Slots, number: int, channel: Channel, findings: Findings) -> None:
+    """A reader may end with the last blocks in hand, as a line buffer's does. More than that is a deadlock."""
     tokens = total(slots.ends[channel.writer][number, True].signals)
     for reader in channel.readers:
         taken, credits = map(total, slots.ends[reader][number, False])
         findings.check(
-            taken == tokens and credits in (0, tokens),
+            taken == tokens and credits <= tokens,
             f"channel '{channel.name}' is given {tokens} tokens, but stage '{slots.phase.stages[reader].name}' "
             f"takes {taken} and gives {credits} credits",
         )
