@@ -40,13 +40,15 @@ def _balance(slots: Slots, number: int, channel: Channel, findings: Findings) ->
 
 
 def _capacity(slots: Slots, number: int, channel: Channel, findings: Findings) -> None:
+    """On a channel that starts with no credits, the readers go first: each credit offers a slot."""
     for name in channel.buffers:
         if buffer := slots.buffers.get(name):
             findings.check(
                 channel.credits <= buffer.depth,
                 f"overrun: channel '{channel.name}' has {channel.credits} credits for {buffer.depth} slots of '{name}'",
             )
-    for stage, writing in ((channel.writer, True), *((reader, False) for reader in channel.readers)):
+    readers = channel.readers if channel.credits else ()
+    for stage, writing in ((channel.writer, True), *((reader, False) for reader in readers)):
         findings.check(
             gives_only_what_it_holds(slots.ends[stage][number, writing]),
             f"stage '{slots.phase.stages[stage].name}' signals on channel '{channel.name}' before it has waited",
