@@ -1,8 +1,9 @@
 """Each operand's way between its memory and the grid: how much moves, and how long that takes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import product
 from math import gcd
 
 import numpy as np
@@ -14,10 +15,12 @@ from meshloom.timing.gemm.problem import Many, Problem, Tiling, Units, ceil_div
 
 @dataclass(frozen=True)
 class Flow:
-    """Cycles for one whole pass over an operand: on each DRAM tier that it shares, and on its busiest stream."""
+    """Cycles for one whole pass over an operand: on each DRAM tier that it shares, on its busiest stream, and with
+    nothing else moving. The last is longer than either where ragged tiles leave streams idle."""
 
     shared: dict[str, Many]
     own: Many
+    alone: Many
     streams: Many
     dram_bytes: Many
 
@@ -34,7 +37,7 @@ def shared_cycles(*parts: tuple[Flow, Many]) -> list[Many]:
 
 def together(*parts: tuple[Flow, Many]) -> Many:
     """Cycles to move so many passes of each flow at the same time."""
-    return largest(*shared_cycles(*parts), *(flow.own * passes for flow, passes in parts))
+    return largest(*shared_cycles(*parts), *(flow.alone * passes for flow, passes in parts))
 
 
 def expected_bursts(problem: Problem, name: str, rows: Many, columns: Many) -> Many:
@@ -55,14 +58,22 @@ def expected_bursts(problem: Problem, name: str, rows: Many, columns: Many) -> M
     return layout.shape[0] * np.minimum(lines * size, (lines * size * max(stride, 1) + runs * (words - step)) / words)
 
 
-def _busiest(size: int, tile: Many, share: Many) -> Many:
-    """The part of an axis that falls to the stream with the first `share` of every tile."""
-    whole = size // tile
-    return (whole * np.minimum(share, tile) + np.minimum(share, size - whole * tile)) / size
+def _parts(size: int, tile: Many, share: Many) -> list[tuple[Many, Many]]:
+    """For an axis's whole tiles and for its ragged one: their part of it, and the part that falls to the stream with
+    the first `share` of every tile."""
+    whole, rest = np.divmod(size, tile)
+    return [(1 - rest / size, whole * np.minimum(share, tile) / size), (rest / size, np.minimum(share, rest) / size)]
 
 
-def _flow(problem: Problem, s: GemmSchedule, bursts: Mapping[str, Many], part: Many, streams: Many) -> Flow:
-    """The flow of the operands in `bursts`, which move in step."""
+def _flow(
+    problem: Problem,
+    s: GemmSchedule,
+    bursts: Mapping[str, Many],
+    axes: Sequence[list[tuple[Many, Many]]],
+    boxes: Many,
+    streams: Many,
+) -> Flow:
+    """The flow of the operands in `bursts`, which move in step. A stream moves so many `boxes` of each tile."""
     target = problem.target
     shared: dict[str, Many] = {}
     own, dram_bytes = [], 0
@@ -77,7 +88,10 @@ def _flow(problem: Problem, s: GemmSchedule, bursts: Mapping[str, Many], part: M
             own.append(size / target.ag.bytes_per_cycle)
             shared[tier] = shared.get(tier, 0) + size / target.bytes_per_cycle(tier, write=name == "C")
             dram_bytes = dram_bytes + size
-    return Flow(shared, largest(*own) * part, streams, dram_bytes)
+    parts = [(a * b, np.minimum(a * b, a_own * b_own * boxes)) for (a, a_own), (b, b_own) in product(*axes)]
+    on_dram, on_one_stream = largest(0, *shared.values()), largest(*own)
+    alone = sum(np.maximum(on_dram * part, on_one_stream * busiest) for part, busiest in parts)
+    return Flow(shared, on_one_stream * sum(busiest for _, busiest in parts), alone, streams, dram_bytes)
 
 
 def flows(
@@ -91,16 +105,17 @@ def flows(
     bursts = counted or {
         name: expected_bursts(problem, name, *boxes.get(name, (c_rows, c_columns))) for name in problem.storage
     }
-    group = _busiest(gemm.k, s.groups * s.chunk, s.chunk)
-    piece = _busiest(gemm.m, tiling.tile_m, c_rows) * _busiest(gemm.n, tiling.tile_n, c_columns)
+    along_k = _parts(gemm.k, s.groups * s.chunk, s.chunk)
     pieces = np.minimum(units.collectors, problem.fan_in**s.funnels)
-    results = {name: bursts[name] for name in ("C", *problem.extras)}
+    piece = _parts(gemm.m, tiling.tile_m, c_rows), _parts(gemm.n, tiling.tile_n, c_columns)
     return {
-        "A": _flow(problem, s, {"A": bursts["A"]}, group * _busiest(gemm.m, tiling.tile_m, a_rows), units.loaders["A"]),
-        "B": _flow(
-            problem, s, {"B": bursts["B"]}, group * _busiest(gemm.n, tiling.tile_n, b_columns), units.loaders["B"]
+        "A": _flow(
+            problem, s, {"A": bursts["A"]}, (along_k, _parts(gemm.m, tiling.tile_m, a_rows)), 1, units.loaders["A"]
         ),
-        "C": _flow(problem, s, results, np.minimum(1, piece * pieces), units.stores),
+        "B": _flow(
+            problem, s, {"B": bursts["B"]}, (along_k, _parts(gemm.n, tiling.tile_n, b_columns)), 1, units.loaders["B"]
+        ),
+        "C": _flow(problem, s, {name: bursts[name] for name in ("C", *problem.extras)}, piece, pieces, units.stores),
     }
 
 
@@ -111,6 +126,7 @@ def choose(condition: Many, first: Flow, second: Flow) -> Flow:
         for tier in {*first.shared, *second.shared}
     }
     fields = (
-        np.where(condition, getattr(first, name), getattr(second, name)) for name in ("own", "streams", "dram_bytes")
+        np.where(condition, getattr(first, name), getattr(second, name))
+        for name in ("own", "alone", "streams", "dram_bytes")
     )
     return Flow(shared, *fields)

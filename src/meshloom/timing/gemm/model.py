@@ -1,12 +1,14 @@
 """The cycles of a product, in closed form, for one schedule or for many at once.
 
-The run is as long as its longest path. Each path here waits for the loads up to some step, computes from there,
-and ends with a store. A panel's "sweep" is one tile of the inner operand against every tile of the panel.
+The run is cut at eight tiles, whatever its length. Each is done at the latest of: the cut before it plus the compute
+between them, and the arrival of its own operands plus its compute. The run ends when the stores that follow a cut
+have drained. A "sweep" is one tile of the inner operand against every tile of a panel.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -71,11 +73,31 @@ class Feed:
         self.block, self.blocks, self.held = first_tile * chunk, blocks, held
         self.block_cycles = together((flow, total / blocks))
 
-    def ahead(self, needed: Many, oldest: Many, other: "Feed", others_needed: Many) -> Many:
-        """How far it gets, stream for stream, while the other operand brings what it must. Its buffer still holds
-        everything from `oldest` on."""
-        limit = np.minimum(self.total, oldest + self.depth * self.block)
-        return np.maximum(needed, np.minimum(limit, others_needed * other.flow.own / self.flow.own))
+    def room(self, oldest: Many) -> Many:
+        """How much it can have brought while its buffer still holds everything from `oldest` on."""
+        return np.minimum(self.total, oldest + self.depth * self.block)
+
+
+class Cut(NamedTuple):
+    """One tile of the run: its number and its panel's, how much of each operand it needs in all and how much of that
+    is new, where its panel starts, and the results that come before it."""
+
+    tile: Many
+    panel: Many
+    outer: Many
+    inner: Many
+    new_outer: Many
+    new_inner: Many
+    panel_start: Many
+    stored: Many
+
+
+class Pause(NamedTuple):
+    """The cycles that the memory system has lost once it has brought so much of each operand."""
+
+    lost: Many
+    outer: Many
+    inner: Many
 
 
 class Model:
@@ -94,7 +116,12 @@ class Model:
         self._time_steps()
         self._measure_operands()
         self.moving = self._move(self.outer.total, self.inner.total, 1)
-        self.tail = latency.product + self.funnel + together((self.result, self.last_result)) + latency.store
+        self.tail = (
+            latency.product
+            + self.funnel
+            + np.maximum(together((self.result, self.last_result)), self.last_piece)
+            + latency.store
+        )
         self.cycles = problem.target.timing.startup_cycles + largest(*self._paths())
 
     def _time_steps(self) -> None:
@@ -131,89 +158,142 @@ class Model:
             np.where(s.outer_b, first_m, first_n) * self.one, chunk, steps // s.panel, 1 + sweep - tiling.chunks,
         )  # fmt: skip
         self.first_chunk = np.minimum(1, (s.groups * s.chunk - s.skip) / gemm.k)
-        self.last_inner = np.where(s.outer_b, last_m, last_n) * self.one
         self.first_result = first_m * first_n * self.one
         self.last_result = last_m * last_n * self.one * (tiling.panels * s.panel == tiling.outer_tiles)
+        rows, columns = s.gather_rows * s.a_streams * s.block_m, s.gather_cols * s.b_streams * s.block_n
+        piece = np.minimum(rows, last_m * gemm.m) * np.minimum(columns, last_n * gemm.n) * (self.last_result > 0)
+        self.last_piece = piece / self.problem.move_lanes(self.problem.drained, s)
         self.first_panel = np.minimum(self.one, s.panel * self.outer.first_tile)
-        self.last_panel = self.one - (tiling.panels - 1) * self.first_panel
 
     def _move(self, outer: Many, inner: Many, result: Many) -> Many:
         return together((self.outer.flow, outer), (self.inner.flow, inner), (self.result, result))
 
-    def _arrival(self, outer: Many, inner: Many, stored: Many, outer_oldest: Many, inner_oldest: Many) -> Many:
-        """When so much of each operand has arrived, with the other one running ahead as far as its buffer lets it."""
-        outer_moved = self.outer.ahead(outer, outer_oldest, self.inner, inner)
-        inner_moved = self.inner.ahead(inner, inner_oldest, self.outer, outer)
-        return self._move(outer_moved, inner_moved, stored) + self.latency.load
+    def _cut(self, tile: Many) -> Cut:
+        s, tiling, one = self.s, self.tiling, self.one
+        sweep, place = np.divmod(tile, s.panel)
+        panel, sweep = np.divmod(sweep, tiling.streamed)
+        batch, within = np.divmod(panel, tiling.panels)
+        panel_start = batch * one + within * self.first_panel
+        size = np.minimum(self.first_panel, one - within * self.first_panel)
+        outer_before, outer = (np.minimum(size, tiles * self.outer.first_tile) for tiles in (place, place + 1))
+        inner_before, inner = (np.minimum(one, tiles * self.inner.first_tile) for tiles in (sweep, sweep + 1))
+        fetches = s.keeps * sweep == 0
+        return Cut(
+            tile,
+            panel,
+            np.where(
+                s.keeps,
+                panel_start + np.where(fetches, outer, size),
+                self.outer.total * panel_start + (sweep + 1) * size,
+            ),
+            panel * one + inner,
+            (outer - outer_before) * fetches,
+            (inner - inner_before) * (place == 0),
+            panel_start,
+            panel_start + (size * inner_before + outer_before * (inner - inner_before)) / one,
+        )
+
+    def _cuts(self) -> Iterator[Cut]:
+        """The tiles at which what limits the run may change, in order."""
+        panel, last = self.s.panel, self.tiling.tiles - 1
+        last_panel = last + 1 - panel * self.tiling.streamed
+        tiles = (
+            0 * last,
+            0 * last + 1,
+            panel - 1,
+            last_panel + panel - 1,
+            last + 1 - 2 * panel,
+            last + 1 - panel,
+            last - 1,
+            last,
+        )
+        return map(self._cut, np.sort(np.clip(np.broadcast_arrays(*tiles), 0, last), axis=0))
 
     def _paths(self) -> Iterator[Many]:
-        s, tiling, outer, inner, one = self.s, self.tiling, self.outer, self.inner, self.one
-        panels, stall = tiling.panels / one, self._panel_stall()
-        head = self._arrival(outer.first_tile * self.first_chunk, inner.first_tile * self.first_chunk, 0, 0, 0)
-        yield head + self.computing + (panels - 1) * stall + self.tail
-        yield self._after(outer.first_tile, inner.first_tile, 0, 0, tiling.tiles - 1, (panels - 1) * stall)
-        but_one = inner.first_tile / one * (1 - 1 / s.panel)
-        yield self._after(
-            self.first_panel,
-            inner.first_tile,
-            self.first_panel * but_one,
-            0,
-            tiling.tiles - s.panel,
-            (panels - 1) * stall,
-        )
-        earlier = 1 - self.last_panel
-        yield self._after(
-            outer.total * earlier + self.last_panel, inner.total - one + inner.first_tile,
-            earlier + self.last_panel * but_one, earlier, (tiling.streamed - 1) * s.panel, 0,
-        )  # fmt: skip
-        last_sweep = self._after(
-            outer.total, inner.total, 1 - self.last_panel * self.last_inner / one, earlier, s.panel - 1, 0
-        )
-        yield last_sweep * ((tiling.streamed > 1) | (s.panel == 1))
-        yield self.moving + np.minimum(self.latency.load, self.latency.store)
-        yield from self._credit_paths(head)
+        """`done` is when a cut's tile is computed, and `idle` the time that the memory system has lost by then."""
+        latency, stall = self.latency, self._panel_stall()
+        done: Many = 0
+        idle: Many = 0
+        pauses: list[Pause] = []
+        before = None
+        for cut in self._cuts():
+            tiles = cut.tile - before.tile if before else 1
+            previous = done + self._pace(np.maximum(0, tiles - 1))
+            first_chunk, _ = self._ready(cut, 1 - self.first_chunk, previous, tiles, pauses)
+            last_chunk, rooms = self._ready(cut, 0, previous, tiles, pauses)
+            if not before:
+                head = first_chunk
+            latest = largest(
+                head + self._pace(cut.tile + 1),
+                done + self._pace(tiles) + (cut.panel - (before or cut).panel) * stall,
+                first_chunk + self._pace(1),
+                last_chunk + self.last_step,
+            )
+            done, before = np.where(tiles > 0, latest, done), cut
+            # Until this tile is done, memory can only fill the empty slots and store the earlier results.
+            idle = np.maximum(idle, done + latency.spill - self._move(*rooms, cut.stored))
+            pauses.append(Pause(idle, *rooms))
+            yield done + latency.product + self.funnel + together((self.result, 1 - cut.stored)) + latency.store
+        yield done + self.tail
+        yield idle + self.moving + latency.store
 
-    def _after(self, outer: Many, inner: Many, stored: Many, panel_start: Many, tiles_left: Many, stalls: Many) -> Many:
-        """The path through the last chunk of a tile that needs so much loaded, and has `stored` results before it."""
-        s, latency = self.s, self.latency
-        outer_oldest = np.where(s.keeps, panel_start, outer - self.outer.block)
-        inner_oldest = inner - np.where(s.panel > 1, self.inner.first_tile, self.inner.block)
-        stored_by_then = np.maximum(0, stored - self.first_result * self._unstored)
-        start = self._arrival(outer, inner, stored_by_then, outer_oldest, inner_oldest) + self.last_step
-        storing = latency.product + self.funnel + together((self.result, 1 - stored)) + latency.store
-        return start + np.maximum(tiles_left * self.tile + stalls + self.tail, storing)
+    def _ready(
+        self, cut: Cut, to_come: Many, previous: Many, tiles: Many, pauses: list[Pause]
+    ) -> tuple[Many, tuple[Many, Many]]:
+        """When all but the share `to_come` of a tile's new operands are in their buffers, and how much of each operand
+        there is room for by then. `previous` is the earliest that the tile before is done, `tiles` after the last cut."""
+        s, latency, outer, inner = self.s, self.latency, self.outer, self.inner
+        outer_now, inner_now = cut.outer - to_come * cut.new_outer, cut.inner - to_come * cut.new_inner
+        outer_room = outer.room(np.where(s.keeps, cut.panel_start, outer_now - outer.block))
+        inner_room = inner.room(np.where(s.panel > 1, cut.inner - inner.first_tile, inner_now - inner.block))
+        waited = largest(0, *(lost * ((outer_now > a + 1e-9) | (inner_now > b + 1e-9)) for lost, a, b in pauses))
+        # Streams share alike, so the operand that needs less runs ahead meanwhile.
+        pace = inner.flow.own / outer.flow.own
+        outer_moved = np.maximum(outer_now, np.minimum(outer_room, inner_now * pace))
+        inner_moved = np.maximum(inner_now, np.minimum(inner_room, outer_now / pace))
+        # The store of the tile before competes from the time that tile is done.
+        older = np.maximum(0, cut.stored - self.first_result)
+        alone = waited + self._move(outer_moved, inner_moved, older)
+        a_tile_earlier = alone + latency.load + self.last_step - self.moving / self.tiling.tiles * (1 - to_come)
+        overlap = alone - latency.product - self.funnel - np.maximum(previous, a_tile_earlier * (tiles > 1))
+        stored = older + (cut.stored - older) * np.clip(overlap * self._store_rate, 0, 1)
+        return waited + self._move(outer_moved, inner_moved, stored) + latency.load, (outer_room, inner_room)
 
     @cached_property
-    def _unstored(self) -> Many:
-        """The share of the previous tile's store that is still to do when a tile's operands have arrived."""
-        loading = self._move(self.outer.total, self.inner.total, 0) / self.tiling.tiles
-        overlap = np.maximum(0, loading - self.latency.load - self.last_step - self.latency.product - self.funnel)
-        share = self.result.streams / (self.outer.flow.streams + self.inner.flow.streams)
-        return np.maximum(0, 1 - overlap * share / together((self.result, self.first_result)))
+    def _store_rate(self) -> Many:
+        """Tiles that are stored for each cycle of loading beside them."""
+        loaders = self.outer.flow.streams + self.inner.flow.streams
+        return self.result.streams / loaders / together((self.result, self.first_result))
 
-    def _credit_paths(self, head: Many) -> Iterator[Many]:
-        """A buffer of depth d passes d blocks in each round trip of a credit."""
+    def _pace(self, tiles: Many) -> Many:
+        """Cycles for so many tiles, with their operands on the way: a buffer of depth d passes d blocks a round trip."""
+        paces = [tiles * self.tile, (tiles - self.s.c_depth) * self.slowest_funnel]
+        for blocks, depth, trip, step in self._credit_loops:
+            after_first = tiles * blocks - 1
+            rounds = np.floor(np.maximum(0, after_first) / depth + 1e-9)
+            paces.append(rounds * trip + (after_first - rounds * depth + 1) * step)
+        return largest(*paces)
+
+    @cached_property
+    def _credit_loops(self) -> list[tuple[Many, Many, Many, Many]]:
+        """For each buffer: its blocks for a tile, its depth, a credit's round trip, and the compute for a block."""
         s, tiling, latency = self.s, self.tiling, self.latency
-        for feed in (self.outer, self.inner):
-            trip = feed.block_cycles + latency.load + feed.held * self.step + latency.spill + latency.credit
-            rounds, rest = np.divmod(feed.blocks - 1, feed.depth)
-            yield (
-                head
-                + rounds * trip
-                + rest * np.maximum(feed.block_cycles, self.step)
-                + feed.held * self.step
-                + self.tail
-            )
         storing = together((self.result, 1 / tiling.tiles))
+        loops = []
+        for feed in (self.outer, self.inner):
+            blocks = feed.blocks / tiling.tiles
+            loading = together(
+                (feed.flow, feed.total / feed.blocks), (self.result, np.minimum(1, feed.depth / blocks) / tiling.tiles)
+            )
+            trip = loading + latency.load + feed.held * self.step + latency.spill + latency.credit
+            loops.append((blocks, feed.depth, np.where(s.keeps & (feed is self.outer), 0, trip), self.tile / blocks))
         trip = (
             self.last_step
             + latency.product
             + latency.credit
             + np.where(s.funnels, self.slowest_funnel, storing + latency.store)
         )
-        rounds, rest = np.divmod(tiling.tiles - 1, s.c_depth)
-        pace = largest(self.tile, storing, self.slowest_funnel)
-        yield head + self.tile + rounds * np.maximum(trip, s.c_depth * pace) + rest * pace + self.tail
+        return [*loops, (1, s.c_depth, trip, self.tile)]
 
     def _panel_stall(self) -> Many:
         """What the multipliers lose at each change of a kept panel."""

@@ -9,12 +9,12 @@ from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.gemm.build import GemmBuilder
 from meshloom.mapping.rdu.gemm.search import Search
 from meshloom.mapping.rdu.layout import lay_out
-from meshloom.pnr import Unroutable
+from meshloom.pnr import Unroutable, grid_start
 from meshloom.target.rdu import Rdu
 from meshloom.timing.gemm.problem import Problem
 
 NARROWER = 0.93
-"""After a grid fails to route, the next has at most this share of its operand streams."""
+"""After a grid fails to route, the next has at most this share of its operand streams; less after a wide miss."""
 
 
 def map_gemm(gemm: Gemm, target: Rdu, options: Options) -> Design:
@@ -25,13 +25,15 @@ def map_gemm(gemm: Gemm, target: Rdu, options: Options) -> Design:
     while True:
         builder = GemmBuilder(problem, best.schedule)
         try:
-            phase = lay_out(builder.build(), target, options)
+            phase = builder.build()
+            start = grid_start(phase.units, phase.nets, target.graph, builder.grid, options.reserved)
+            phase = lay_out(phase, target, options, start)
             break
         except Unroutable as failure:
             s = best.schedule
             narrowed = f"a grid of {s.rows * s.cols * s.groups} PCUs did not route ({'; '.join(failure.missing)})"
             try:
-                best = search.best(best.streams_in * NARROWER)
+                best = search.best(best.streams_in * NARROWER ** (1 + min(2, failure.overuse // 50)))
             except Refused:
                 raise failure from None
     tensors = tuple(

@@ -209,19 +209,19 @@ def with_depths(problem: Problem, dataflow: Dataflow, table: Table) -> Table:
     loading = s.chunk * np.maximum(s.a_share * s.block_m, s.b_share * s.block_n) / problem.move_lanes(problem.widest, s)
     trip = latency.load + latency.spill + latency.credit
     streaming = np.minimum(
-        np.minimum(MAX_DEPTH, tiling.tiles * chunks), 2 + trip // np.maximum(step, loading * ~s.keeps)
+        np.minimum(MAX_DEPTH, tiling.tiles * chunks), 3 + trip // np.maximum(step, loading * ~s.keeps)
     ).astype(np.int64)
     result = np.minimum(
-        np.minimum(MAX_DEPTH, tiling.tiles), 2 + (latency.product + latency.store + latency.credit) // (step * chunks)
+        np.minimum(MAX_DEPTH, tiling.tiles), 3 + (latency.product + latency.store + latency.credit) // (step * chunks)
     ).astype(np.int64)
     c_bytes = next(need.needed for need in memory_needs(problem, s) if need.resource.endswith("C")) / s.c_depth
 
-    def deeper(depth: Many, room: Many, streams: Many) -> Many:
-        return np.where(streams, np.maximum(depth, np.minimum(streaming, room)), depth)
+    def deeper(depth: Many, room: Many, outer: Many) -> Many:
+        inner = np.where(s.panel == 1, streaming, np.minimum(3, tiling.tiles // s.panel) * chunks)
+        return np.maximum(depth, np.minimum(room, np.where(outer, streaming * ~s.keeps, inner)))
 
-    outer_streams, inner_streams = ~s.keeps, s.panel == 1
     return table.having(
-        a_depth=deeper(s.a_depth, table.a_room, np.where(s.outer_b, inner_streams, outer_streams)),
-        b_depth=deeper(s.b_depth, table.b_room, np.where(s.outer_b, outer_streams, inner_streams)),
+        a_depth=deeper(s.a_depth, table.a_room, ~s.outer_b),
+        b_depth=deeper(s.b_depth, table.b_room, s.outer_b),
         c_depth=np.maximum(2, np.minimum(result, (problem.pmu_bytes // c_bytes).astype(np.int64))),
     )

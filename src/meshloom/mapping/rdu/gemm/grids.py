@@ -82,7 +82,7 @@ def all_grids(problem: Problem, dataflow: Dataflow) -> Table | None:
     kinds, arrangements = list(multipliers(problem, dataflow)), _arrangements(problem, problem.target.pcus)
     if not kinds or not arrangements:
         return None
-    m, n, k, a, b, chains = np.array(kinds).T[:, :, None]
+    m, n, _, a, b, chains = np.array(kinds).T[:, :, None]
     rows, cols, groups = np.array(arrangements).T[:, None, :]
     useful = (groups == 1) | ((chains > 0) & (dataflow is not Dataflow.WeightStationary))
     if not options.par:
