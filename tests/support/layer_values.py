@@ -35,7 +35,7 @@ def product_values(gemm, tensors):
 
 def network_values(network, inputs, unfused=False):
     memory = {name: make(inputs) for name, make in network.prepared.items()}
-    for layer in (part for layer in network.layers for part in (unfused and layer.unfused) or [layer]):
+    for layer in (part for whole in network.layers for part in (unfused and whole.unfused) or [whole]):
         tensors = {name: memory[tensor] for name, tensor in layer.reads.items()}
         if isinstance(layer.workload, Gemm):
             made = product_values(layer.workload, tensors)

@@ -167,3 +167,18 @@ def counted_macs(path):
         elif node.op_type == "Gemm":
             total += shapes[node.output[0]][1] * math.prod(shapes[node.input[0]])
     return total
+
+
+def listed_macs(path, dims):
+    """Multiply-adds of a layer list with one header line, by SCALE-Sim's conventions and nothing of the reader's."""
+    total = 0
+    for line in path.read_text(encoding="utf-8-sig").splitlines()[1:]:
+        name, *cells = line.strip().replace("\t", ",").replace(" ", "").split(",")
+        sizes = [int(dims.get(cell, cell)) for cell in cells[:8] if cell.isdigit() or cell in dims]
+        if len(sizes) >= 7:
+            height, width, rows, columns, channels, filters, stride, *batch = sizes
+            places = math.ceil((height - rows + stride) / stride) * math.ceil((width - columns + stride) / stride)
+            total += places * rows * columns * channels * filters * math.prod(batch)
+        elif name:
+            total += math.prod(sizes)
+    return total

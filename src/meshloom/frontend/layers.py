@@ -14,10 +14,10 @@ from meshloom.ir.layout import dense
 from meshloom.ir.network import Layer, Network, Output
 
 SYMBOL = re.compile(r"[A-Za-z_]\w*")
-# 1024, 1024.0 or 1,024. Not 1.000, which is a thousand in some countries, nor 024, which is half of 1,024.
-WHOLE_NUMBER = re.compile(
-    r"\+?([1-9][0-9]{0,17})(?:[.,]00?)?|([1-9][0-9]{0,2}(?:[, \u00a0\u202f'][0-9]{3}){1,5})(?:\.00?)?"
-)
+# 1024 or 1024.0; not 1.000, which is a thousand in some countries, nor 024, which is the end of an unquoted 1,024.
+PLAIN = re.compile(r"\+?([1-9][0-9]{0,17})(?:[.,]00?)?")
+IN_THOUSANDS = re.compile(r"([1-9][0-9]{0,2}(?:[, \u00a0\u202f'][0-9]{3}){1,5})(?:\.00?)?")
+SCIENTIFIC = re.compile(r"([1-9])\.([0-9]{1,20})[eE]\+?([0-9]{1,2})")
 
 
 def read_layers(path: str | Path, dims: Mapping[str, int] | None = None) -> Network:
@@ -57,11 +57,21 @@ def _size(column: str, cell: str, dims: Mapping[str, int]) -> int:
         return dims[cell]
     if not cell:
         raise BadInput(f"the row has no value for {column}", field=column)
-    number = WHOLE_NUMBER.fullmatch(cell)
-    size = int(re.sub(r"\D", "", number[1] or number[2])) if number else 0
+    size = _whole_number(cell)
     if not 1 <= size <= MAX_DIMENSION:
         raise BadInput(f"{column} must be a whole number from 1 to {MAX_DIMENSION:,}, not '{cell}'", field=column)
     return size
+
+
+def _whole_number(cell: str) -> int:
+    """0 if it is none. 1.024E+03 is one, but 1.02E+03 has been rounded."""
+    if number := PLAIN.fullmatch(cell) or IN_THOUSANDS.fullmatch(cell):
+        return int(re.sub(r"\D", "", number[1]))
+    if number := SCIENTIFIC.fullmatch(cell):
+        first, decimals, power = number[1], number[2], int(number[3])
+        if len(decimals) >= power and not decimals[power:].strip("0"):
+            return int(first + decimals[:power])
+    return 0
 
 
 def _truth(column: str, cell: str) -> bool:

@@ -48,6 +48,13 @@ class Call:
         values = self.constant(index, name)
         return self.attributes.get(name) if values is None else [int(value) for value in values.reshape(-1)]
 
+    def scalar(self, index: int, name: str) -> float:
+        """Likewise for one number, which is 0 if it is left out."""
+        values = self.constant(index, name)
+        if values is not None and values.size != 1:
+            raise BadInput(f"its {name} must be one number")
+        return float(self.attributes.get(name, 0) if values is None else values.item())
+
     def axis(self, default: int) -> int:
         rank, axis = len(self.inputs[0].shape), int(self.attributes.get("axis", default))
         if not -rank <= axis < rank:

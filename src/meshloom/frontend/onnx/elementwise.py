@@ -3,12 +3,13 @@
 import math
 from functools import reduce
 
+import numpy as np
 from onnx import TensorProto
 
 from meshloom.frontend.onnx.call import Call, Operator, unsupported
 from meshloom.frontend.onnx.file import FLOATS
 from meshloom.frontend.onnx.fusion import Fuser, Value
-from meshloom.frontend.onnx.host import Host
+from meshloom.frontend.onnx.host import Host, derived
 
 ARITHMETIC = {"Add": "add", "Sum": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Min": "min", "Max": "max"}
 ARITHMETIC |= {"And": "and", "Or": "or", "Xor": "xor"}
@@ -48,6 +49,30 @@ def _negative(fuser: Fuser, x: Value) -> Value:
 def _absolute(fuser: Fuser, call: Call) -> Value:
     (x,) = call.inputs
     return fuser.apply("fabs", x) if fuser.kind(x) == "float" else fuser.apply("max", x, _negative(fuser, x))
+
+
+def _sign(fuser: Fuser, call: Call) -> Value:
+    (x,) = call.inputs
+    less, zero = typed(fuser, "lt", x), number(fuser, 0, x)
+    sign = fuser.apply("sub", fuser.apply(less, zero, x), fuser.apply(less, x, zero))
+    return fuser.apply("itof", sign) if fuser.kind(x) == "float" else sign
+
+
+def _mean(fuser: Fuser, call: Call) -> Value:
+    return fuser.apply("fmul", reduce(lambda a, b: fuser.apply("fadd", a, b), call.inputs), 1 / len(call.inputs))
+
+
+def _modulo(fuser: Fuser, call: Call) -> Value:
+    if fuser.kind(call.inputs[0]) == "float":
+        raise unsupported("a remainder of floats")
+    return fuser.apply("rem" if call.attributes.get("fmod") else "mod", *call.inputs)
+
+
+def _triangle(fuser: Fuser, call: Call) -> Value:
+    x, diagonal = call.inputs[0], int(call.scalar(1, "k"))
+    keep = np.triu if call.attributes.get("upper", 1) else np.tril
+    mask = derived(lambda: keep(np.ones(x.shape[-2:], bool), diagonal), x.shape[-2:], kind="int")
+    return fuser.apply(typed(fuser, "select", x), mask, x, number(fuser, 0, x))
 
 
 def _power(fuser: Fuser, call: Call) -> Value:
@@ -129,10 +154,14 @@ OPERATORS: dict[str, Operator] = {
     **dict.fromkeys(FUNCTIONS, _function),
     "Abs": _absolute,
     "Cast": _cast,
+    "Ceil": lambda fuser, call: _negative(fuser, fuser.apply("ffloor", _negative(fuser, call.inputs[0]))),
     "Clip": _clip,
     "Gelu": _gelu,
     "HardSigmoid": _hard_sigmoid,
+    "IsNaN": lambda fuser, call: fuser.apply("fne", call.inputs[0], call.inputs[0]),
     "LeakyRelu": _leaky_relu,
+    "Mean": _mean,
+    "Mod": _modulo,
     "Neg": lambda fuser, call: _negative(fuser, call.inputs[0]),
     "Not": lambda fuser, call: fuser.apply("eq", call.inputs[0], 0),
     "Pow": _power,
@@ -140,6 +169,8 @@ OPERATORS: dict[str, Operator] = {
     "Reciprocal": lambda fuser, call: fuser.apply("fdiv", 1.0, call.inputs[0]),
     "Relu": _relu,
     "Sigmoid": _sigmoid,
+    "Sign": _sign,
     "Softplus": _softplus,
+    "Trilu": _triangle,
     "Where": lambda fuser, call: fuser.apply(typed(fuser, "select", call.inputs[1]), *call.inputs),
 }

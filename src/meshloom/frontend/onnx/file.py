@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from meshloom.errors import BadInput, Span
@@ -51,6 +51,8 @@ def read_model(path: Path) -> tuple[ModelProto, list[Weight]]:
         raise BadInput("this is not an ONNX model, or it is cut short", span) from None
     if not model.graph.output:
         raise BadInput("this is not an ONNX model: it has no graph with an output", span)
+    if not all(map(_is_text, [model, *(tensor for tensor, _ in tensors)])):
+        raise BadInput("it is damaged: a name is not UTF-8 text", span)
     return model, [Weight(tensor, _loader(tensor, path, offset)) for tensor, offset in tensors]
 
 
@@ -64,6 +66,16 @@ def array_of(tensor: TensorProto) -> Array:
         raise BadInput(f"the values of '{tensor.name}' do not fit its shape and type: {error}") from None
     with np.errstate(over="ignore"):
         return values.astype(np.float32, copy=False) if tensor.data_type in FLOATS else values
+
+
+def _is_text(message: Message) -> bool:
+    """Protobuf gives bytes for a string that it cannot decode."""
+    for field, value in message.ListFields():
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE):
+            for item in [value] if isinstance(value, str | bytes | Message) else value:
+                if isinstance(item, bytes) or (isinstance(item, Message) and not _is_text(item)):
+                    return False
+    return True
 
 
 class _Skimmer:
@@ -130,7 +142,7 @@ def _external(tensor: TensorProto, path: Path) -> Loader | None:
     """A model must not make us read a file outside its own folder, by a path or through a link."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, offset = entries.get("location", ""), entries.get("offset", "0")
-    if not isinstance(location, str) or not location.isprintable() or not str(offset).isdecimal() or len(offset) > 18:
+    if not location.isprintable() or not offset.isdecimal() or len(offset) > 18:
         raise BadInput(f"the weight '{tensor.name}' has no valid location and offset", Span(str(path)))
     folder = Path(os.path.realpath(path.parent))
     file = Path(os.path.realpath(folder / location))

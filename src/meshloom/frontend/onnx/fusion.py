@@ -75,9 +75,7 @@ class Fuser:
     def apply(self, op: str, *operands: Value | int | float) -> Layout:
         """An operation of `ir.ops.OPS` on each element, with NumPy's broadcasting."""
         terms = [self._term(operand) for operand in operands]
-        shapes = [operand.shape for operand in operands if isinstance(operand, Host | Layout)]
-        rank = max(map(len, shapes))
-        shape = tuple(map(max, zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)))
+        shape = _broadcast_shape([operand.shape for operand in operands if isinstance(operand, Host | Layout)])
         if not any(isinstance(term, Layout) for term in terms):
             terms = [self.view(operand) if isinstance(operand, Host) else operand for operand in operands]
         spread = [views.broadcast(term, shape) if isinstance(term, Layout) else term for term in terms]
@@ -278,6 +276,14 @@ class Fuser:
 def _dense(tensor: str, shape: Sequence[int]) -> Layout:
     view = dense(tensor, tuple(shape))
     return views.with_axes(view, view.axes)
+
+
+def _broadcast_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
+    rank = max(map(len, shapes))
+    sizes = [set(axis) for axis in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)]
+    if any(len(axis - {1}) > 1 or 0 in axis for axis in sizes):
+        raise BadInput(f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+    return tuple(map(max, sizes))
 
 
 def _along(order: Layout, view: Layout) -> Layout:

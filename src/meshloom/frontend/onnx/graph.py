@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, inliner
 
 from meshloom import progress
 from meshloom.errors import BadInput, Span, suggest
@@ -19,8 +19,13 @@ from meshloom.ir.formats import Array
 from meshloom.ir.network import Network, Output, Skipped, Values
 from meshloom.ir.precision import Precision
 
-OLDEST_OPSET = 7
-FORMATS = {TensorProto.FLOAT: Precision.Fp32, TensorProto.FLOAT16: Precision.Fp16, TensorProto.BFLOAT16: Precision.Bf16}
+OPSETS = range(7, min(29, defs.onnx_opset_version()) + 1)
+"""A later operator set may change what an operator means."""
+FORMATS: dict[int, Precision] = {
+    TensorProto.FLOAT: Precision.Fp32,
+    TensorProto.FLOAT16: Precision.Fp16,
+    TensorProto.BFLOAT16: Precision.Bf16,
+}
 
 
 def read_onnx(path: str | Path, dims: Mapping[str, int] | None = None, skip: Collection[str] = ()) -> Network:
@@ -61,7 +66,7 @@ def _network(
     results = walk.run(graph.node, scope, names)
     outputs = {}
     for output, (value, _) in zip(names, results, strict=True):
-        walk.fuser.node = (-1, str(output), "Transpose")
+        walk.fuser.node = (-1, output, "Transpose")
         outputs[output] = Output(walk.fuser.dense(value).tensor, value.shape)
 
     layers = assemble(walk.fuser, [*(output.tensor for output in outputs.values()), *walk.kept])
@@ -84,14 +89,12 @@ def _network(
 
 
 def _check_model(model: ModelProto, opset: int, skip: Collection[str]) -> None:
-    if not OLDEST_OPSET <= opset <= defs.onnx_opset_version():
-        raise BadInput(
-            f"its operator set is {opset}; those from {OLDEST_OPSET} to {defs.onnx_opset_version()} are read"
-        )
+    if opset not in OPSETS:
+        raise BadInput(f"its operator set is {opset}; those from {OPSETS[0]} to {OPSETS[-1]} are read")
     if model.graph.sparse_initializer:
         raise BadInput("sparse initializers are not supported")
     bodies = (model.graph.node, *(function.node for function in model.functions))
-    present = sorted({str(node.op_type) for nodes in bodies for node in nodes})
+    present = sorted({node.op_type for nodes in bodies for node in nodes})
     for operator in skip:
         if operator not in present:
             raise BadInput(f"it has no operator '{operator}' to skip; {suggest(operator, present)}", field="skip")
@@ -104,7 +107,7 @@ def _sizes(info: ValueInfoProto) -> list[list[int | str]]:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             sizes.append([dim.dim_value])
         else:
-            terms = [term.strip() for term in str(dim.dim_param or f"{info.name}_{axis}").split("+")]
+            terms = [term.strip() for term in (dim.dim_param or f"{info.name}_{axis}").split("+")]
             sizes.append([int(term[:20]) if term.isdecimal() else term for term in terms])
     return sizes
 
@@ -138,6 +141,7 @@ def _reference(model: ModelProto, weights: list[Weight], walk: Walk) -> Callable
     def outputs(inputs: Values) -> dict[str, Array]:
         feeds = {name: load() for name, load in loaders.items()}
         feeds |= {name: inputs[name].astype(dtype, copy=False) for name, dtype in dtypes.items()}
-        return dict(zip((info.name for info in model.graph.output), evaluate(model, feeds), strict=True))
+        values = evaluate(inliner.inline_local_functions(model), feeds)
+        return {info.name: value for info, value in zip(model.graph.output, values, strict=True)}
 
     return outputs

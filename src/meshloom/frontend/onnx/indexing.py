@@ -19,7 +19,7 @@ Linear = dict[str, int]
 class Coordinate(NamedTuple):
     """An index below `extent`, a unit of which moves `stride` elements. A `guarded` one may stray outside."""
 
-    index: Linear
+    place: Linear
     extent: int
     stride: int
     guarded: bool = False
@@ -44,7 +44,7 @@ class Access:
             rest %= stride
             for part in waiting:
                 if part.stride % stride == 0:
-                    for name, coefficient in part.index.items():
+                    for name, coefficient in part.place.items():
                         index[name] = index.get(name, 0) + coefficient * (part.stride // stride)
             waiting = [part for part in waiting if part.stride % stride]
             indexes.append(expression(index, bound))
@@ -55,13 +55,13 @@ class Access:
         tests: list[Expr] = []
         for part in self.coordinates:
             if part.guarded:
-                low = high = _constant(part.index, bound)
-                for name, coefficient in part.index.items():
+                low = high = _constant(part.place, bound)
+                for name, coefficient in part.place.items():
                     if name and name not in bound:
                         high += coefficient * (extents[name] - 1)
                 if high < 0 or low >= part.extent:
                     return False
-                index = expression(part.index, bound)
+                index = expression(part.place, bound)
                 tests += [apply("le", Const(0), index)] if low < 0 else []
                 tests += [apply("lt", index, Const(part.extent))] if high >= part.extent else []
         return reduce(lambda a, b: apply("and", a, b), tests) if tests else True

@@ -1,8 +1,10 @@
 """Operators that only move elements. Most are views, and cost nothing."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from math import prod
+from typing import Literal
 
 import numpy as np
 
@@ -11,8 +13,9 @@ from meshloom.frontend import views
 from meshloom.frontend.onnx.call import Call, Operator, unsupported
 from meshloom.frontend.onnx.elementwise import number
 from meshloom.frontend.onnx.fusion import Fuser, Value
-from meshloom.frontend.onnx.host import Host, constant
+from meshloom.frontend.onnx.host import Host, derived
 from meshloom.frontend.views import Window
+from meshloom.ir.formats import Array
 from meshloom.ir.layout import Digit, Layout
 
 # With a whole scale, these pairs of a coordinate transform and a rounding all repeat each element.
@@ -25,6 +28,8 @@ REPEATING = {(b"asymmetric", b"floor")} | {
 
 def windows_of(fuser: Fuser, value: Value, windows: Sequence[Window]) -> Layout:
     """`views.windowed`, of a copy if the value's own view has no such windows."""
+    if min((window.size for window in windows), default=1) < 1:
+        raise BadInput("a window must have at least one element")
     view = views.windowed(fuser.view(value), windows) or views.windowed(fuser.dense(value), windows)
     assert view, "each axis of a dense tensor is one digit"
     return view
@@ -43,13 +48,22 @@ def _reshape(fuser: Fuser, call: Call) -> Value:
 
 
 def _dropout(fuser: Fuser, call: Call) -> Value:
-    if call.constant(2, "training mode"):
+    if call.scalar(2, "training mode"):
         raise unsupported("training mode")
     return call.inputs[0]
 
 
 def _transpose(fuser: Fuser, call: Call) -> Value:
     return views.transposed(fuser.view(call.inputs[0]), call.attributes.get("perm", range(len(call.shape))[::-1]))
+
+
+def _depth_to_space(fuser: Fuser, call: Call) -> Value:
+    (images, _, height, width), channels, block = call.inputs[0].shape, call.shape[1], call.attributes["blocksize"]
+    if call.attributes.get("mode") == b"CRD":
+        parts = fuser.reshape(call.inputs[0], (images, channels, block, block, height, width))
+        return views.grouped(parts, [0], [1], [4, 2], [5, 3])
+    parts = fuser.reshape(call.inputs[0], (images, block, block, channels, height, width))
+    return views.grouped(parts, [0], [3], [4, 1], [5, 2])
 
 
 def _slice(fuser: Fuser, call: Call) -> Value:
@@ -112,31 +126,35 @@ def _gather(fuser: Fuser, call: Call) -> Value:
 
 
 def _pad(fuser: Fuser, call: Call) -> Value:
-    x, mode = call.inputs[0], call.attributes.get("mode", b"constant").decode()
+    x, mode = call.inputs[0], call.attributes.get("mode", b"constant")
     pads, rank = call.integers(1, "pads") or [], len(call.shape)
     before = dict(zip((axis % rank for axis in call.integers(3, "axes") or range(rank)), pads, strict=False))
     if not any(pads):
         return x
-    if mode == "constant":
-        fill = call.constant(2, "value")
+    if mode == b"constant":
         view = windows_of(
             fuser, x, [Window(1, 1, 1, before.get(axis, 0), size) for axis, size in enumerate(call.shape)]
         )
         view = views.transposed(view, range(rank))
-        filling = number(fuser, call.attributes.get("value", 0) if fill is None else fill.item(), x)
-        return fuser.copy(view, views.stored_like("", view), filling)
-    if min(pads) < 0:
-        raise unsupported(f"a negative pad in {mode} mode")
+        return fuser.copy(view, views.stored_like("", view), number(fuser, call.scalar(2, "value"), x))
+    if mode not in (b"edge", b"reflect", b"wrap") or min(pads) < 0:
+        raise unsupported("a mode other than constant, edge, reflect or wrap, or a negative pad in the last three,")
     for axis, pad in before.items():
         if extra := call.shape[axis] - x.shape[axis]:
-            x = fuser.gather(x, constant(np.pad(np.arange(x.shape[axis]), (pad, extra - pad), mode)), axis)
+            sources = partial(_padded_range, x.shape[axis], (pad, extra - pad), mode.decode())
+            x = fuser.gather(x, derived(sources, (call.shape[axis],), kind="int"), axis)
     return x
+
+
+def _padded_range(size: int, pads: tuple[int, int], mode: Literal["edge", "reflect", "wrap"]) -> Array:
+    return np.pad(np.arange(size), pads, mode)
 
 
 OPERATORS: dict[str, Operator] = {
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshape),
     **dict.fromkeys(("Resize", "Upsample"), _resize),
     "Concat": _concat,
+    "DepthToSpace": _depth_to_space,
     "Dropout": _dropout,
     "Expand": lambda fuser, call: views.broadcast(fuser.view(call.inputs[0]), call.shape),
     "Gather": _gather,

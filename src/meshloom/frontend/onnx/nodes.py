@@ -69,7 +69,7 @@ class Walk:
         readers = Counter([*(name for node in nodes for name in node.input), *(results := list(results))])
         norms = {node.input[0]: node for node in nodes if node.op_type == "BatchNormalization" and node.input}
         for number, node in enumerate(nodes):
-            name = prefix + str(node.name or f"{node.op_type}_{number}")
+            name = prefix + (node.name or f"{node.op_type}_{number}")
             self.fuser.node = (self._nodes, name, node.op_type)
             if node.op_type == "BatchNormalization" and all(output in scope for output in node.output[:1]):
                 continue
@@ -157,10 +157,9 @@ class Walk:
         """An operator that the standard defines by others. Its parts keep its name, and its own operator set."""
         if schema.has_context_dependent_function:  # type: ignore[attr-defined]
             types = [type_of(typed).SerializeToString() if typed else b"" for typed in inputs]
+            define = schema.get_context_dependent_function  # type: ignore[attr-defined]
             try:
-                function = FunctionProto.FromString(
-                    schema.get_context_dependent_function(node.SerializeToString(), types)
-                )  # type: ignore[attr-defined]
+                function = FunctionProto.FromString(define(node.SerializeToString(), types))
             except (RuntimeError, ValueError):
                 raise _unknown(node) from None
         elif schema.has_function:  # type: ignore[attr-defined]
@@ -177,10 +176,13 @@ class Walk:
         return [inner[name] for name in function.output if name in inner]
 
     def _branch(self, node: NodeProto, scope: Scope, depth: int) -> list[Typed]:
-        condition = _lookup(scope, node.input[0]).value
+        condition = _lookup(scope, node.input[0] if node.input else "").value
         if not isinstance(condition, Host) or not condition.known:
             raise unsupported("a branch on a value that is not a constant")
-        graph = _attributes(node)["then_branch" if condition.value({}).all() else "else_branch"]
+        side = "then_branch" if condition.value({}).all() else "else_branch"
+        graph = next((attribute.g for attribute in node.attribute if attribute.name == side), None)
+        if graph is None:
+            raise BadInput(f"it has no {side}")
         inner = ChainMap({tensor.name: typed_constant(array_of(tensor)) for tensor in graph.initializer}, scope)
         return self.run(
             graph.node, inner, [output.name for output in graph.output], f"{self.fuser.node[1]}/", depth + 1

@@ -63,8 +63,17 @@ def _seed_as_weight(fuser: Fuser, call: Call, weight: Value, terms: int) -> None
     call.seed_within(weight, fuser, -sqrt(3 / terms), sqrt(3 / terms))
 
 
+def _swapped(view: Layout, wanted: int | None) -> Layout:
+    order = list(range(len(view.axes)))
+    return views.transposed(view, order[:-2] + order[:-3:-1]) if wanted else view
+
+
 def _matmul(fuser: Fuser, call: Call) -> Value:
-    a, b = map(fuser.view, call.inputs)
+    """Also a Gemm's product, whose operands may have their last two axes swapped."""
+    a, b = (
+        _swapped(fuser.view(x), call.attributes.get(f"trans{name}"))
+        for name, x in zip("AB", call.inputs[:2], strict=True)
+    )
     a = views.grouped(a, [], [0]) if len(a.axes) == 1 else a
     b = views.grouped(b, [0], []) if len(b.axes) == 1 else b
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
@@ -75,10 +84,7 @@ def _matmul(fuser: Fuser, call: Call) -> Value:
 
 
 def _gemm(fuser: Fuser, call: Call) -> Value:
-    flipped = [int(bool(call.attributes.get(name))) for name in ("transA", "transB")]
-    a, b = (views.grouped(fuser.view(x), [], [flip], [1 - flip]) for x, flip in zip(call.inputs, flipped, strict=False))
-    _seed_as_weight(fuser, call, b, b.shape[1])
-    result = fuser.reshape(_multiply(fuser, a, b), call.shape)
+    result = _matmul(fuser, call)
     alpha, beta, addend = call.attributes.get("alpha", 1.0), call.attributes.get("beta", 1.0), call.optional(2)
     if alpha != 1:
         result = fuser.apply("fmul", result, alpha)
@@ -89,11 +95,11 @@ def _gemm(fuser: Fuser, call: Call) -> Value:
 
 def _einsum(fuser: Fuser, call: Call) -> Value:
     """Of two operands, where each letter is a batch, a row, a column or summed over."""
-    equation = call.attributes["equation"].decode().replace(" ", "")
+    equation = call.attributes["equation"].decode(errors="replace").replace(" ", "")
     sides, arrow, out = equation.partition("->")
     left, _, right = sides.partition(",")
-    plain = (left + right).isalpha() and all(len(set(term)) == len(term) for term in (left, right))
-    if len(call.inputs) != 2 or not arrow or not plain or not set(left) ^ set(right) <= set(out):
+    plain = (left + right).isalpha() and all(len(set(term)) == len(term) for term in (left, right, out))
+    if len(call.inputs) != 2 or not arrow or not plain or not set(left) ^ set(right) <= set(out) <= set(left + right):
         raise unsupported(f"the equation '{equation}'")
     batch = [letter for letter in out if letter in left and letter in right]
     rows, columns = ([letter for letter in out if letter not in other] for other in (right, left))

@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from meshloom.errors import BadInput
 from meshloom.frontend import views
 from meshloom.frontend.onnx.call import Call, Operator, unsupported
 from meshloom.frontend.onnx.elementwise import typed
@@ -19,6 +20,7 @@ from meshloom.ir.layout import Layout
 
 COMBINED = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min", "GlobalMaxPool": "max"}
 EPSILON = 1e-5
+MAX_TAPS = 2**25
 
 
 def _mean(fuser: Fuser, x: Value, axes: Sequence[int]) -> Layout:
@@ -53,6 +55,8 @@ def _average_pool(fuser: Fuser, call: Call) -> Value:
     windows = sliding(call, call.attributes["kernel_shape"])
     explicit = call.attributes.get("auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")
     ends = call.attributes.get("pads", [0] * 2 * len(windows))[len(windows) :]
+    if max(prod(call.shape[2:]), *(window.count * window.size for window in windows)) > MAX_TAPS:
+        raise BadInput(f"its windows are over the limit of {MAX_TAPS:,} places, or taps along one axis")
     counts = []
     for window, side, end in zip(windows, call.inputs[0].shape[2:], ends, strict=True):
         taps = (
@@ -60,7 +64,7 @@ def _average_pool(fuser: Fuser, call: Call) -> Value:
         )
         padded = taps < (side + end if explicit else np.inf)
         counts.append((padded if call.attributes.get("count_include_pad") else (taps >= 0) & (taps < side)).sum(axis=1))
-    shares = (1 / reduce(np.multiply.outer, counts)).astype(np.float32)
+    shares = (1 / reduce(np.multiply.outer, counts).clip(1)).astype(np.float32)
     share = float(shares.flat[0]) if np.all(shares == shares.flat[0]) else constant(shares)
     return fuser.apply("fmul", _pooled(fuser, call, "fadd", windows), share)
 

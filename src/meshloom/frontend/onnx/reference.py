@@ -1,6 +1,6 @@
 """ONNX's own reference evaluator, which folds constants and gives the outputs that a simulation must match."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, numpy_helper
@@ -15,9 +15,12 @@ def evaluate(
 ) -> list[Array]:
     from onnx.reference import ReferenceEvaluator
 
+    from meshloom.frontend.onnx.reference_pool import MaxPool
+
     try:
         with np.errstate(all="ignore"):
-            results: Sequence[Array] = ReferenceEvaluator(model, opsets=opsets).run(None, dict(feeds))  # type: ignore[assignment]
+            evaluator = ReferenceEvaluator(model, opsets=opsets, new_ops=[MaxPool])
+            results = evaluator.run(None, dict(feeds))
     except Exception as error:  # it raises whatever NumPy does
         raise BadInput(f"ONNX's reference evaluator fails on it: {str(error).splitlines()[0]}") from None
     return [np.asarray(result) for result in results]

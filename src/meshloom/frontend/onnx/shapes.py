@@ -69,7 +69,7 @@ def fold_now(output: Signature | None) -> bool:
 
 
 def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
-    if node.domain not in ("", "ai.onnx") or not isinstance(node.op_type, str):
+    if node.domain not in ("", "ai.onnx"):
         return None
     return onnx.defs.get_schema(node.op_type, opsets[""]) if onnx.defs.has(node.op_type, opsets[""]) else None
 

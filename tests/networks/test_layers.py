@@ -1,0 +1,125 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.layer_values import product_values
+from support.models import listed_macs
+
+from meshloom.errors import BadInput
+from meshloom.frontend.layers import read_layers
+
+SHARED = Path(__file__).parents[3] / "shared" / "data" / "layers"
+CONV = "Layer name, IFMAP Height, IFMAP Width, Filter Height, Filter Width, Channels, Num Filter, Strides,"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def network(text, **dims):
+        (tmp_path / "list.csv").write_bytes(text.encode())
+        return read_layers(tmp_path / "list.csv", dims)
+
+    return network
+
+
+def shapes(network):
+    return [
+        (layer.name, layer.workload.batch, layer.workload.m, layer.workload.n, layer.workload.k)
+        for layer in network.layers
+    ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Layer,M,N,K\na,1024,2,3\nb,4,5,6\n",
+        "\ufeffLayer, M, N, K,\r\na, 1024, 2, 3,\r\nb, 4, 5, 6,",
+        "a,1024,2,3\rb,4,5,6",
+        "sep=;\nLayer;M;N;K\na;1024,0;2;3\nb;4;5;6\n",
+        "Layer\tM\tN\tK\t\na\t1024\t2\t3\t\nb\t4\t5\t6\n",
+        'My model\nSaved,today\n,,,\nLayer,M,N,K\n,,,\n"a","1,024",2.0,3\nDecoder,\nb,4,5,6\nTotal,1028,7,9\n',
+        "# sizes, 1, 2, 3\nLayer,M,N,K\na,1.024E+03,2,3,# first\n#c,7,8,9\nb,4,5,6 # last\n",
+        "K,N,M,Layer\n3,2,1024,a\n6,5,4,b\n",
+        "Layer,M,N,K\na,1024,2,3\nLayer,M,K,N\nb,4,6,5\n",
+        "Layer,M,N,K,Remark\na,1024,2,3,7\nb,4,5,6,slow\n",
+    ],
+)
+def test_a_list_reads_the_same_however_it_was_saved(read, text):
+    assert shapes(read(text)) == [("a", 1, 1024, 2, 3), ("b", 1, 4, 5, 6)]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Layer,M,N,K\na,1,2,3\nb,4,5\n", "list.csv:3: the row has no value for k"),
+        ("Layer,M,N,K\na,0,2,3\n", "list.csv:2: m must be a whole number from 1 to 67,108,864, not '0'"),
+        ("Layer,M,N,K\na,1.000,2,3\n", "not '1.000'"),
+        ("Layer,M,N,K\na,1.02E+03,2,3\n", "not '1.02E+03'"),
+        ("Layer,M,N,K\na,1,024,2,3\n", "not '024'"),
+        ("Layer,M,N,K,Batch\na,1,2,3,#REF!\n", "not '#REF!'"),
+        ("Layer,M,N,K\na,1,2,3,4,5\n", "list.csv:2: the value '5' in column 6 has no heading"),
+        ("Layer,M,N,K\na,1,2,3\nb 4 5 6\n", "list.csv:3: the row has no value for m"),
+        ('Layer,M,N,K\n"a,1,2,3\nb,4,5,6\n', "a quotation mark on an earlier line is not closed"),
+        ("a,9,9,3,3,4,4,1\nb,9,9,3\n", "list.csv:2: the row has no value for filter width"),
+        ("a,1,2\n", "list.csv:1: this row has 3 cells, and no header is above it"),
+        (f"{CONV}\na,2,2,3,3,1,1,1\n", "list.csv:2: the 3x3 filter is larger than the 2x2 input"),
+        (f"{CONV} Padding\na,9,9,3,3,1,1,1,1\n", "list.csv:1: the column 'Padding' is not one of a layer list's"),
+        (f"{CONV}\na,9000,9000,1,1,1,1,1\n", "list.csv:2: a GEMM's m must be from 1 to"),
+        ("set,m,n,k,a_t,b_t\na,1,2,3,maybe,false\n", "list.csv:2: a_t must be true or false, not 'maybe'"),
+        ("Layer,M,N,K\na,1,2,3\nb,M,N,K\n", "list.csv:3: no value for the symbolic size M, N, K; give --dim M=N"),
+        ("Layer,M,N,K\n", "it lists no layers"),
+    ],
+)
+def test_a_malformed_list_names_its_line(read, text, message):
+    with pytest.raises(BadInput, match=re.escape(message)):
+        read(text)
+
+
+def test_what_is_not_read_is_said(read):
+    network = read("Title\nLayer,M,N,K,Sparsity,Owner\na,1,2,3,2:4,x\nb,1,2,3,1:1\nTotal,2,4,6\n")
+    assert network.notes == (
+        "Lines that are titles or totals, not layers: 1, 5.",
+        "Columns that are not read: Owner.",
+        "Sparsity is not modelled: 1 of the 2 layers give one, and run dense.",
+    )
+
+
+def test_a_further_column_is_a_batch_or_a_sparsity(read):
+    network = read("a,9,9,3,3,4,5,1,2\nb,9,9,3,3,4,5,1,2:4\n")
+    assert shapes(network) == [("a", 1, 98, 5, 36), ("b", 1, 49, 5, 36)]
+    assert "Sparsity" in network.notes[0]
+
+
+def test_deepbench_transposes(read):
+    (layer,) = read("set,m,n,k,a_t,b_t\ntraining,4,5,6,TRUE,false\n").layers
+    assert (layer.workload.storage["A"].shape, layer.workload.storage["B"].shape) == ((6, 4), (6, 5))
+
+
+def test_symbolic_sizes(read):
+    assert shapes(read("Layer,M,N,K\na,T,2,T\n", T=7)) == [("a", 1, 7, 2, 7)]
+    with pytest.raises(BadInput, match="no symbolic size 'token'; did you mean 'tokens'"):
+        read("a,tokens,2,3\n", token=7)
+
+
+@pytest.mark.parametrize("name", ["plain", "DP"])
+def test_a_row_is_the_convolution_that_it_describes(read, name):
+    """At stride 2 the last window overhangs the 6 rows, and reads zeros."""
+    gemm = read(f"{CONV}\n{name},6,5,3,3,2,4,2\n").layers[0].workload
+    random = np.random.default_rng(0)
+    a, b = (random.normal(size=gemm.storage[operand].shape) for operand in "AB")
+    image = np.pad(b[0] if name == "DP" else a[0].transpose(2, 0, 1), [(0, 0), (0, 1), (0, 0)])
+    patches = np.lib.stride_tricks.sliding_window_view(image, (3, 3), (1, 2))[:, ::2, ::2]
+    if name == "DP":
+        expected = np.einsum("chwrs,cfrs->cfhw", patches, a.reshape(2, 4, 3, 3))
+    else:
+        expected = np.einsum("chwrs,rscf->hwf", patches, b)
+    assert np.allclose(product_values(gemm, {"A": a, "B": b})["C"].ravel(), expected.ravel())
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data is absent")
+def test_real_lists_have_the_multiply_adds_of_an_independent_count():
+    files = sorted(SHARED.glob("*.csv"))
+    assert files
+    for path in files:
+        dims = {"B": 4, "H": 128, "D": 64} if "template" in path.name else {}
+        assert read_layers(path, dims).macs == listed_macs(path, dims), path.name
