@@ -279,14 +279,15 @@ class Compute(Node, frozen=True):
 class LoopFacts(Record, frozen=True):
     """What the mapper found for the source's loop number `loop`.
 
-    `trips` are those of all its entries with the sizing arguments, `measured` where they depend on data. The three
-    IIs are the bounds that set its `ii`, and `carried` names the dependence behind the recurrence.
+    With the sizing arguments it has `iterations` over all its `entries`, and `longest` in one; `counted` says how
+    that is known. The three IIs are the bounds that set its `ii`, and `carried` names the dependence behind the recurrence.
     """
 
     loop: int
     entries: int
-    trips: int
-    measured: bool
+    iterations: int
+    longest: int
+    counted: Literal["bounds", "run", "guess"]
     resource_ii: int
     recurrence_ii: int
     memory_ii: int
@@ -294,13 +295,18 @@ class LoopFacts(Record, frozen=True):
 
 
 class LoopSchedule(Node, frozen=True):
-    """The mapper's choices for one phase of a function. `serial` says why it has no more lanes or instances."""
+    """The mapper's choices for one phase of a function. `serial` says why it has no more lanes or instances.
+
+    Any design must read `must_read` elements of each array from memory, and write `must_write`.
+    """
 
     par: int
     lanes: int
     tile: tuple[int, ...]
     loops: tuple[LoopFacts, ...]
     serial: str = ""
+    must_read: dict[str, int] = {}
+    must_write: dict[str, int] = {}
 
 
 def walk(body: tuple[Step, ...]) -> Iterator[Step]:

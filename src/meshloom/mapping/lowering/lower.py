@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
+from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var, While
 from meshloom.ir.ops import Kind
 from meshloom.mapping.lowering import variables
@@ -36,7 +37,7 @@ class Lowering:
         body, rest = self.function.body[start:stop], self.function.body[stop:]
         returned = variables.returned(self.function)
         live = variables.live_before(rest, set(returned))
-        walker = _Walker(self, body, spread, len(variables.source_loops(self.function.body[:start])))
+        walker = _Walker(self, body, spread, len(walk.loops(self.function.body[:start])))
         env = walker.block(body, dict(env), walker.true, live)
         kinds = {name: var.kind for name, var in variables.assigned(self.function.body).items()}
         outputs, after = {}, {}
@@ -91,11 +92,11 @@ class _Walker:
     def block(self, body: tuple[Stmt, ...], env: Env, path: Value, live: set[str]) -> Env:
         """Runs `body` where `path` is not 0. `live` are the variables that are read after it."""
         if path.constant == 0:
-            self.number += len(variables.source_loops(body))
+            self.number += len(walk.loops(body))
             return env
         for place, statement in enumerate(body):
             span = statement.span
-            read = [self.expression(each, env) for each in variables.expressions(statement)]
+            read = [self.expression(each, env) for each in walk.operands(statement)]
             match statement:
                 case Assign():
                     env[statement.target.name] = read[0]
@@ -106,9 +107,7 @@ class _Walker:
                     holds = self.values.select(path, read[0], self.true, span)
                     self.items += [] if holds.constant else [Demand(holds, statement.message, span)]
                 case If() | For() | While():
-                    later = (
-                        variables.live_before(body[place + 1 :], live) if variables.source_loops([statement]) else live
-                    )
+                    later = variables.live_before(body[place + 1 :], live) if walk.loops([statement]) else live
                     if isinstance(statement, If):
                         env = self._branch(statement, read[0], env, path, later)
                     else:
@@ -134,11 +133,11 @@ class _Walker:
         else:
             loop = Loop(self.number, self.scope, self.values.select(path, read[0], self.false, span), span)
         if loop.guard.constant == 0 or self.values.forms.values(loop) == range(0):
-            self.number += len(variables.source_loops([source]))
+            self.number += len(walk.loops([source]))
             return {}
         live = live | variables.live_before(source.body, set())
         live |= variables.names([source.condition]) if isinstance(source, While) else set()
-        lines = {each.target.name: each.span for each in variables.statements(source.body) if isinstance(each, Assign)}
+        lines = {each.target.name: each.span for each in walk.statements(source.body) if isinstance(each, Assign)}
         for name, var in variables.assigned(source.body).items():
             if name in live:
                 inner[name] = new_carry(name, loop, self.variable(env, name, var.kind), lines[name]).value

@@ -60,6 +60,10 @@ class Ordered:
             self._fuse()
             self._order(body, roots)
 
+    def is_effect(self, item: Item) -> bool:
+        """Whether the item keeps its place in the source's order."""
+        return item in self._effects
+
     def operation(self, value: Value) -> tuple[str, tuple[Value, ...]]:
         return self._fused.get(value, (value.op, value.args))
 

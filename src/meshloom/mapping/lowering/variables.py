@@ -1,46 +1,13 @@
 """Facts about the source's variables: which are assigned, which are live, and which size the design."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from meshloom.ir.function import Apply, Assign, Check, Expr, For, Function, If, Load, Stmt, Store, Var, While
-
-
-def statements(body: Iterable[Stmt]) -> Iterator[Stmt]:
-    """Every statement in the order of the text."""
-    for statement in body:
-        yield statement
-        if isinstance(statement, If):
-            yield from statements(statement.then + statement.otherwise)
-        elif isinstance(statement, For | While):
-            yield from statements(statement.body)
-
-
-def source_loops(body: Iterable[Stmt]) -> list[For | While]:
-    return [statement for statement in statements(body) if isinstance(statement, For | While)]
-
-
-def expressions(statement: Stmt) -> tuple[Expr, ...]:
-    """Those of the statement itself, without the statements inside it."""
-    match statement:
-        case Assign():
-            return (statement.value,)
-        case Store():
-            return (*statement.index, statement.value)
-        case For():
-            return statement.start, statement.stop
-        case If() | While() | Check():
-            return (statement.condition,)
-
-
-def parts(roots: Iterable[Expr]) -> Iterator[Expr]:
-    pending = list(roots)
-    while pending:
-        yield (part := pending.pop())
-        pending += part.args if isinstance(part, Apply) else part.index if isinstance(part, Load) else ()
+from meshloom.ir.function import Assign, Expr, For, Function, If, Load, Stmt, Store, Var, While
+from meshloom.ir.walk import operands, parts, statements
 
 
 def names(roots: Iterable[Expr]) -> set[str]:
-    return {part.name for part in parts(roots) if isinstance(part, Var)}
+    return {part.name for part in parts(*roots) if isinstance(part, Var)}
 
 
 def assigned(body: Iterable[Stmt]) -> dict[str, Var]:
@@ -52,7 +19,7 @@ def stored(body: Iterable[Stmt]) -> set[str]:
 
 
 def loaded(body: Iterable[Stmt]) -> set[str]:
-    return {part.array for each in statements(body) for part in parts(expressions(each)) if isinstance(part, Load)}
+    return {part.array for each in statements(body) for part in parts(*operands(each)) if isinstance(part, Load)}
 
 
 def returned(function: Function) -> list[str]:
@@ -74,7 +41,7 @@ def live_before(body: Iterable[Stmt], after: set[str]) -> set[str]:
             live |= live_before(statement.body, set()) - {statement.var}
         elif isinstance(statement, While):
             live |= live_before(statement.body, set())
-        live |= names(expressions(statement))
+        live |= names(operands(statement))
     return live
 
 
@@ -84,8 +51,8 @@ def sizing(function: Function) -> dict[str, int]:
     everything = list(statements(function.body)) if function.arrays else []
     for statement in everything:
         if isinstance(statement, For):
-            found |= names(expressions(statement))
-        accesses = [statement, *parts(expressions(statement))]
+            found |= names(operands(statement))
+        accesses = [statement, *parts(*operands(statement))]
         found |= names(index for each in accesses if isinstance(each, Load | Store) for index in each.index)
     feeding = [(each.target.name, names([each.value])) for each in everything if isinstance(each, Assign)]
     while more := {name for target, read in feeding if target in found for name in read} - found:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from math import inf
 
+from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Const, Expr, For, Function, If, Load, Stmt, Var, While
 from meshloom.ir.ops import OPS
 from meshloom.mapping.lowering import variables
@@ -84,7 +85,7 @@ class _Ranges:
         for statement in body:
             if not self.fits:
                 break
-            read = [self.expression(each, env) for each in variables.expressions(statement)]
+            read = [self.expression(each, env) for each in walk.operands(statement)]
             if isinstance(statement, Assign):
                 env = env | {statement.target.name: read[0]}
             elif isinstance(statement, If):
@@ -119,8 +120,8 @@ class _Ranges:
 def _sums(loop: For | While) -> set[str]:
     """Variables that the loop reads nowhere but in their own `s = s + x` or `s = s - x`."""
     candidates = set(variables.assigned(loop.body))
-    for statement in variables.statements(loop.body):
-        read = variables.expressions(statement)
+    for statement in walk.statements(loop.body):
+        read = walk.operands(statement)
         if isinstance(statement, Assign):
             value = statement.value
             if isinstance(value, Apply) and value.op in ("add", "sub") and value.args[0] == statement.target:

@@ -1,0 +1,54 @@
+"""Maps a function onto an RDU: cuts it into phases, then places and routes the best schedule of each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from meshloom.design.design import FORMAT, Design
+from meshloom.ir import walk
+from meshloom.ir.function import Function, Stmt
+from meshloom.ir.workload import Options
+from meshloom.mapping.lowering import variables
+from meshloom.mapping.rdu.loops.plan import Part
+from meshloom.mapping.rdu.loops.problem import Problem
+from meshloom.mapping.rdu.loops.search import Search
+from meshloom.target.rdu import Rdu
+
+
+def map_function(function: Function, target: Rdu, options: Options, args: Mapping[str, Any]) -> Design:
+    """`args` only count the trips of loops that depend on data; without them the model guesses."""
+    problem = Problem(function, target, options, args)
+    searches = _phases(problem)
+    phases = tuple(search.routed() for search in [each for each in searches if not each.empty] or searches[-1:])
+    return Design(FORMAT, function, target, options, tuple(problem.tensors.values()), phases)
+
+
+def _phases(problem: Problem) -> list[Search]:
+    """Each piece joins the phase before it, unless a new configuration pays for itself."""
+    first, *stops = _cuts(problem.function.body)
+    searches = [Search(problem, Part(0, first, problem.lowering.parameters))]
+    for stop in stops:
+        last = searches[-1]
+        apart = Search(problem, Part(last.part.stop, stop, last.after))
+        together = Search(problem, Part(last.part.start, stop, last.part.env))
+        switch = 0 if last.empty or apart.empty else problem.target.timing.reconfigure_cycles
+        if together.candidates and together.cost <= last.cost + switch + apart.cost:
+            searches[-1] = together
+        else:
+            searches.append(apart)
+    return searches
+
+
+def _cuts(body: tuple[Stmt, ...]) -> list[int]:
+    """Where a phase may end: round each loop, but for statements on scalars alone, which stay beside it."""
+    cuts, previous = [], None
+    for place, statement in enumerate(body):
+        if walk.loops([statement]):
+            kind = "loop"
+        elif variables.loaded([statement]) or variables.stored([statement]):
+            kind = "memory"
+        else:
+            continue
+        if previous and "loop" in (kind, previous):
+            cuts.append(place)
+        previous = kind
+    return [*cuts, len(body)]

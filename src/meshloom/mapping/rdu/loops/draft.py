@@ -1,0 +1,138 @@
+"""A plan with units and nets. It is timed once with guessed distances, to rank it, and again when it is routed."""
+
+from itertools import count
+
+from msgspec.structs import replace
+
+from meshloom.design.access import Affine
+from meshloom.design.cells import LoopFacts, LoopSchedule, Share
+from meshloom.design.design import Channel, Phase
+from meshloom.design.program import Signal, Wait
+from meshloom.design.wiring import Wiring
+from meshloom.mapping.builder import PhaseBuilder
+from meshloom.mapping.lowering.dependence import hindrance
+from meshloom.mapping.lowering.nest import Loop, loops
+from meshloom.mapping.rdu.layout import deepen, lay_out
+from meshloom.mapping.rdu.loops import records, tiling
+from meshloom.mapping.rdu.loops.datapath import Datapath, walk_steps
+from meshloom.mapping.rdu.loops.plan import Plan
+from meshloom.mapping.rdu.loops.storage import Storage
+from meshloom.mapping.rdu.loops.streams import COMPUTE, STORE, Instance, Stream, attach_direct
+from meshloom.mapping.rdu.loops.timetable import Distances, Timetable
+from meshloom.mapping.rdu.loops.wires import Wires
+from meshloom.timing.loops.phase import GUESSED_HOPS, PhaseModel
+
+
+class Draft:
+    """`arrays` names the array that each memory unit holds."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.problem, choice = plan, plan.problem, plan.choice
+        span = plan.problem.function.body[plan.part.start].span if plan.problem.function.body else None
+        self.builder = PhaseBuilder(
+            f"{self.problem.function.name}:{span.line}" if span and span.line else self.problem.function.name
+        )
+        self.wires, ids = Wires(), count()
+        contiguous = any(storage.halo for storage in plan.storages)
+        self.instances: list[Instance] = []
+        for number in range(choice.par):
+            name = f"compute{number}" if choice.par > 1 else "compute"
+            path = Datapath(name, plan.cut, self.builder, ids, [])
+            turn = tiling.turn(plan.levels, plan.ways, number, contiguous)
+            self.instances.append(Instance(self.builder.stage(name, "pcu", COMPUTE), path, turn))
+        for number, storage in enumerate(plan.storages):
+            self._store(storage, number)
+        self.join = None
+        if plan.join:
+            path = Datapath("join", plan.join, self.builder, ids, [instance.path for instance in self.instances])
+            self.join = Instance(self.builder.stage("join", "pcu", STORE + 1), path, tiling.Turn([], []))
+            for access in plan.joined:
+                attach_direct(Storage(self.problem.arrays[access.array], None, [[access]]), path)
+            self._await_results(self.join)
+        self.stages = [*self.instances, *filter(None, [self.join])]
+        for stage in self.stages:
+            stage.path.connect(self.wires)
+        self.wires.connect(self.builder, self.problem.target)
+        self.arrays = {
+            place.unit: place.access.array
+            for each in self.instances
+            for places in each.path.places.values()
+            for place in places
+        }
+
+    def _store(self, storage: Storage, number: int) -> None:
+        name = storage.array.name
+        name += f".{number}" if sum(other.array is storage.array for other in self.plan.storages) > 1 else ""
+        if storage.box is None:
+            for instance in self.instances:
+                attach_direct(storage, instance.path)
+        elif storage.per_tile and len(self.instances) > 1:
+            for place, instance in enumerate(self.instances):
+                Stream(self.plan, self.builder, storage, f"{name}[{place}]", [instance]).build()
+        else:
+            Stream(self.plan, self.builder, storage, name, self.instances).build()
+
+    def _await_results(self, join: Instance) -> None:
+        """Each instance's token runs beside the first result that the join takes from it."""
+        ends: dict[int, tuple[int, int]] = {}
+        for item in walk_steps(join.path.cut):
+            for value in join.path.cut.reads(item):
+                if value.op == "instance":
+                    ends.setdefault(value.detail, (join.path.source(value).unit, join.path.readers(item)[0]))
+        for number, (source, sink) in sorted(ends.items()):
+            instance, name = self.instances[number], f"{self.instances[number].path.name}.done"
+            channel = len(self.builder.channels)
+            self.builder.channels.append(Channel(name, instance.stage, (join.stage,), (), 1, len(self.builder.nets)))
+            self.builder.net(f"{name}.token", source, [sink], "scalar")
+            instance.handshakes.last.append(Signal(channel, "token"))
+            join.handshakes.first.append(Wait(channel, "token"))
+
+    def guessed(self) -> PhaseModel:
+        phase = self._timed(Distances(lambda network, pin: GUESSED_HOPS, lambda net: GUESSED_HOPS), alike=True)
+        return PhaseModel(phase, self.problem.target, self.problem.tensors, None)
+
+    def routed(self, guess: PhaseModel) -> Phase:
+        target = self.problem.target
+        placed = lay_out(guess.phase, target, self.problem.options)
+        wiring = Wiring(placed, target.graph)
+        distances = Distances(lambda network, pin: wiring.drivers[network][pin].hops, lambda net: wiring.hops[net] or 0)
+        phase = replace(self._timed(distances, alike=False), units=placed.units, nets=placed.nets, router=placed.router)
+        return deepen(phase, target, guess.token_cycles)
+
+    def _timed(self, distances: Distances, alike: bool) -> Phase:
+        """Where all instances are `alike`, the first one's cells stand in for the others'."""
+        plan, problem = self.plan, self.problem
+        tables: list[Timetable] = []
+        for number, stage in enumerate(self.stages):
+            own = stage is self.join or not alike or not number
+            tables.append(Timetable(stage.path, self.wires, distances, problem.tensors) if own else tables[0])
+            outputs = plan.outputs if stage is self.join or not plan.tops else {}
+            shares = {} if stage is self.join else self._shares(stage, number)
+            compute = records.compute(tables[-1], self.wires, shares, outputs, problem.width, plan.nest.fixed)
+            self.builder.program(stage.stage, stage.handshakes.program(compute, stage.turn.counts), stage.path.units)
+        return self.builder.finish(self._schedule(tables[: len(self.instances)]))
+
+    def _shares(self, instance: Instance, number: int) -> dict[Loop, Share]:
+        plan = self.plan
+        if plan.tops and not plan.levels:
+            return {plan.tops[0]: Share(plan.choice.tile[0], Affine(number), plan.choice.par)}
+        chunks = zip(plan.levels, instance.turn.chunks, strict=True)
+        return {loop: Share(level.size, chunk) for level, chunk in chunks for loop in level.loops}
+
+    def _schedule(self, tables: list[Timetable]) -> LoopSchedule:
+        plan, facts = self.plan, []
+        for loop in loops(plan.cut.body):
+            trips, counted = self.problem.trips(loop)
+            bounds = max((table.bounds[loop] for table in tables), key=lambda each: each.ii)
+            carried = bounds.carried or (
+                "" if self.problem.as_written else str(hindrance(loop, self.problem.forms) or "")
+            )
+            facts.append(
+                LoopFacts(loop.number, trips.entries, trips.total, trips.longest, counted, *bounds[:3], carried)
+            )
+        tile = tuple(level.size for level in plan.levels) or plan.choice.tile
+        lanes = max(plan.choice.lanes.values(), default=1)
+        serial = str(plan.hindrance or "")
+        return LoopSchedule(
+            plan.choice.par, lanes, tile, tuple(facts), serial, plan.compulsory(False), plan.compulsory(True)
+        )

@@ -1,0 +1,106 @@
+"""What stays the same while a function's schedule is searched."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from math import ceil, prod
+from typing import Any, Literal
+
+from meshloom.errors import BadInput, Refused, exhausted, suggest
+from meshloom.ir.function import ArrayVar, Function
+from meshloom.ir.gemm import Tensor
+from meshloom.ir.outcome import Trips
+from meshloom.ir.precision import Precision
+from meshloom.ir.workload import Options
+from meshloom.mapping.lowering import variables
+from meshloom.mapping.lowering.linear import Forms
+from meshloom.mapping.lowering.lower import Lowering
+from meshloom.mapping.lowering.nest import Loop, around
+from meshloom.mapping.lowering.width import integer_width
+from meshloom.target.rdu import Rdu
+
+COUNTING_STEPS = 20_000_000
+"""The longest run that is made to count the trips of loops whose bounds do not tell."""
+GUESSED_TRIPS = 100
+
+
+class Problem:
+    def __init__(self, function: Function, target: Rdu, options: Options, args: Mapping[str, Any]) -> None:
+        self.function, self.target, self.options, self._args = function, target, options, args
+        self.arrays = {array.name: array for array in function.arrays}
+        self.lowering = Lowering(function, variables.sizing(function))
+        self.forms = self.lowering.values.forms
+        self.tile = options.tile or ((options.tile_k,) if options.tile_k else None)
+        self.as_written = options.lanes == options.par == 1 and not function.arrays
+        """Nothing is reassociated and nothing accumulates: every carry goes round its unit."""
+        self.width = integer_width(function)
+        if Precision.Int64 not in target.precisions or (options.lanes or 1) > target.lanes(Precision.Int64):
+            self.width = 32
+        self.lanes = target.lanes(Precision(f"int{self.width}"))
+        self.tensors = {array.name: self._tensor(array) for array in function.arrays}
+        self._sized = Forms({each.name: int(each.value) for each in function.scalars if each.kind == "int"})
+        self._check()
+
+    def seen(self, array: str) -> bool:
+        """Whether the caller gets what the function leaves in an array."""
+        return self.arrays[array].writes_through or any(result.name == array for result in self.function.results)
+
+    def _tensor(self, array: ArrayVar) -> Tensor:
+        role: Literal["input", "output", "inout", "temporary"] = "output" if self.seen(array.name) else "temporary"
+        if array.role == "parameter":
+            role = "inout" if role == "output" or array.name in variables.stored(self.function.body) else "input"
+        return Tensor(
+            array.name, array.precision, array.shape, role, self.options.tier.get(array.name, self.target.tiers[0])
+        )
+
+    def _check(self) -> None:
+        """Refuses what no schedule could mend."""
+        options, target, name = self.options, self.target, self.function.name
+        for option in ("dataflow", "subblock", "fidelity", "acc"):
+            if getattr(options, option):
+                raise Refused(f"--{option} is for a matrix product, and {name} is not one")
+        if options.tile and options.tile_k:
+            raise Refused(f"--tile and --tile-k both give the chunk of {name}'s loop: give one")
+        for array, tier in options.tier.items():
+            if array not in self.arrays:
+                raise BadInput(f"{name} has no array '{array}'; {suggest(array, self.arrays)}", field="tier")
+            if tier == "sram":
+                raise Refused(
+                    f"a kernel's arrays start and end in DRAM, so {array} cannot be in SRAM", ["MemTier(Sram)"]
+                )
+        if options.lanes and options.lanes > self.lanes:
+            raise exhausted(f"--lanes {options.lanes}", "lanes", options.lanes, self.lanes)
+        if options.par and options.par > target.pcus:
+            raise exhausted(f"--par {options.par}", "PCUs", options.par, target.pcus)
+        for tier, dram in target.drams.items():
+            size = sum(
+                ceil(prod(each.shape) * each.precision.bytes) for each in self.tensors.values() if each.tier == tier
+            )
+            if dram.gib and size > dram.gib * 2**30:
+                raise exhausted(name, f"{tier.upper()} bytes", size, int(dram.gib * 2**30))
+
+    def trips(self, loop: Loop) -> tuple[Trips, Literal["bounds", "run", "guess"]]:
+        """How often a loop turns with the sizing arguments, and how that is known."""
+        nest = around(loop)
+        ranges = [self._sized.values(each) if each.guard.constant else None for each in nest]
+        counts = [GUESSED_TRIPS if values is None else count(values) for values in ranges]
+        if None in ranges and self._counted:
+            return self._counted[loop.number], "run"
+        return Trips(prod(counts[:-1]), prod(counts), counts[-1]), "guess" if None in ranges else "bounds"
+
+    @cached_property
+    def _counted(self) -> tuple[Trips, ...]:
+        from meshloom.ir.evaluate import evaluate
+        from meshloom.ir.limits import OutOfSteps
+
+        if any(array.role == "parameter" and array.name not in self._args for array in self.function.arrays):
+            return ()
+        try:
+            observed = evaluate(self.function, self._args, steps=COUNTING_STEPS, observe=True).observed
+        except OutOfSteps:
+            return ()
+        return observed.trips if observed else ()
+
+
+def count(values: range) -> int:
+    """`len`, for ranges of any size."""
+    return max(0, -((values.start - values.stop) // values.step))

@@ -1,0 +1,248 @@
+"""Ranks the schedules of one run of statements with the model."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from math import ceil, lcm, prod
+from typing import NamedTuple
+
+from msgspec import structs
+
+from meshloom.design.design import Phase
+from meshloom.errors import Refused
+from meshloom.mapping.lowering.dependence import Access, accesses, hindrance
+from meshloom.mapping.lowering.nest import Loop, around, depth, loops
+from meshloom.mapping.lowering.order import Ordered
+from meshloom.mapping.rdu.loops import tiling
+from meshloom.mapping.rdu.loops.draft import Draft
+from meshloom.mapping.rdu.loops.plan import Choice, Part, Plan
+from meshloom.mapping.rdu.loops.problem import Problem
+from meshloom.pnr import Unroutable
+from meshloom.pnr.bounds import check_ports, check_sites
+from meshloom.timing.loops.phase import PhaseModel
+
+TILES, TILES_EACH = 64, 24
+"""Tiles in all and for each instance: enough that the first load and the last store are a small share of the run."""
+LEAST_TILE_WORDS = 256
+LEAST_BUSY = 16
+"""An instance with fewer cycles of work does not pay for the merging of its result."""
+ROOM = 0.85
+"""The share of a kind of unit that instances may take and still be likely to route."""
+UNIT_COST, DIRECT_COST = 0.0005, 0.15
+"""What the ranking adds for each unit, and for streaming from DRAM with no buffer to ride out its stalls."""
+GOOD_ENOUGH = 1.06
+
+
+class Candidate(NamedTuple):
+    draft: Draft
+    model: PhaseModel
+
+    @property
+    def cost(self) -> float:
+        unbuffered = any(storage.box is None for storage in self.draft.plan.storages)
+        return self.model.cycles * (1 + UNIT_COST * len(self.model.phase.units) + DIRECT_COST * unbuffered)
+
+
+class Search:
+    """`candidates` are those that fit the chip. If there are none, `refusal` says why."""
+
+    def __init__(self, problem: Problem, part: Part) -> None:
+        self.problem, self.part, self.forms = problem, part, problem.forms
+        self.nest, self.after = part.lowered(problem, {}, {})
+        self.tops = [item for item in self.nest.body if isinstance(item, Loop)]
+        steps = Ordered(self.nest.body, self.nest.outputs.values(), self.forms, fuse=False).steps
+        self.found = [access for items in steps.values() for access in accesses(items, self.forms)]
+        self.candidates: list[Candidate] = []
+        self.refusal: Refused | None = None
+        try:
+            self._search()
+        except Refused as refusal:
+            self.refusal = refusal
+
+    @property
+    def empty(self) -> bool:
+        return not self.nest.body and not self.nest.outputs
+
+    @property
+    def cost(self) -> float:
+        return min((candidate.cost for candidate in self.candidates), default=float("inf"))
+
+    def routed(self) -> Phase:
+        """The best candidate that routes. One that does not gives way to a narrower one."""
+        narrowed = ""
+        while self.candidates:
+            best = min(self.candidates, key=lambda candidate: candidate.cost)
+            self.candidates.remove(best)
+            choice = best.draft.plan.choice
+            try:
+                phase = best.draft.routed(best.model)
+            except Refused as failure:
+                self.refusal = failure
+                narrowed = f"{len(best.model.phase.units)} units did not route ({'; '.join(failure.missing)})"
+                if choice.par > 1 and not self.problem.options.par:
+                    self._try(self._widened(choice, choice.par * 3 // 4))
+                elif (copies := max((len(each.copies) for each in best.draft.plan.storages), default=1)) > 1:
+                    self._try(replace(choice, copies=copies // 2))
+                continue
+            return structs.replace(phase, narrowed=narrowed)
+        assert self.refusal
+        raise self.refusal
+
+    def _search(self) -> None:
+        options = self.problem.options
+        pinned = bool(self.tops and (self.problem.tile or (options.par or 1) > 1))
+        for lanes in self._lane_choices():
+            for levels in self._level_choices(pinned):
+                first = Choice(lanes, tuple(loop.number for loop in self.tops), (1,) * levels)
+                self._spread(first)
+                if self._near_the_roofline():
+                    return
+            if not pinned:
+                self._try(Choice(lanes))
+
+    def _near_the_roofline(self) -> bool:
+        models = [each.model for each in self.candidates]
+        return any(model.cycles < GOOD_ENOUGH * model.compulsory_cycles for model in models)
+
+    def _level_choices(self, pinned: bool) -> range:
+        if self.problem.tile and self.tops:
+            return range(len(self.problem.tile), len(self.problem.tile) + 1)
+        dealt = not self.found and len(self.tops) == 1 and not self.problem.as_written
+        return range(1, 2 if dealt else max(pinned, len(tiling.chain(self.tops, self.forms)) if self.found else 0) + 1)
+
+    def _spread(self, choice: Choice) -> None:
+        """Tries one instance, then as many as bring its busiest stage down to the DRAM's pace."""
+        pinned = self.problem.options.par
+        single = self._try(self._widened(choice, pinned or 1))
+        if pinned or single is None or single.draft.plan.hindrance:
+            return
+        used = Counter(unit.kind for unit in single.model.phase.units)
+        shared = sum(not each.per_tile and each.box is not None for each in single.draft.plan.storages)
+        used["ag"] -= shared
+        graph = self.problem.target.graph
+        most = min(
+            int((graph.count(kind) * ROOM - shared * (kind == "ag")) / count)
+            for kind, count in used.items()
+            if count > 0
+        )
+        par = min(most, ceil(single.model.busiest / max(single.model.dram_cycles, LEAST_BUSY) - 0.02))
+        while par > 1 and self._try(self._widened(choice, par)) is None:
+            par = par * 3 // 4
+        if par > 3 and not single.model.dram_cycles * par > single.model.busiest:
+            self._try(self._widened(choice, par // 2))
+
+    def _try(self, choice: Choice) -> Candidate | None:
+        """Adds the choice, with fewer copies or with arrays left in DRAM if the memory units call for that."""
+        while True:
+            try:
+                draft = Draft(Plan(self.problem, self.part, choice))
+            except Refused as refusal:
+                self.refusal = self.refusal or refusal
+                return None
+            try:
+                builder, graph = draft.builder, self.problem.target.graph
+                check_sites(builder.units, graph, self.problem.options.reserved)
+                check_ports(builder.units, builder.nets, graph)
+            except Unroutable as shortage:
+                self.refusal = shortage
+                if (eased := _eased(draft, shortage)) is None:
+                    return None
+                choice = eased
+                continue
+            self.candidates.append(Candidate(draft, draft.guessed()))
+            return self.candidates[-1]
+
+    def _lane_choices(self) -> Iterator[dict[int, int]]:
+        """For each depth, innermost first, lanes on the loops nearest to it that can take them. Then none."""
+        asked, everything = self.problem.options.lanes, loops(self.nest.body)
+        able = [loop for loop in everything if self._takes_lanes(loop)]
+        if asked and asked > 1 and everything and not able:
+            inner = max(everything, key=depth)
+            why = hindrance(inner, self.forms)
+            raise Refused(f"--lanes {asked} needs iterations that can run side by side, and {why} keeps them in order")
+        seen: list[dict[int, int]] = []
+        for wanted in sorted({depth(loop) for loop in able}, reverse=True):
+            chosen: list[Loop] = []
+            for loop in sorted(able, key=lambda loop: (abs(depth(loop) - wanted), -depth(loop))):
+                if not any(loop in around(other) or other in around(loop) for other in chosen):
+                    chosen.append(loop)
+            lanes = {loop.number: count for loop in chosen if (count := asked or self._most_lanes(loop)) > 1}
+            if lanes and lanes not in seen:
+                seen.append(lanes)
+                yield lanes
+        if not seen or not asked:
+            yield {}
+
+    def _takes_lanes(self, loop: Loop) -> bool:
+        """Loops inside it must turn alike on every lane."""
+        for inner in loops(loop.body):
+            terms = [term for bound in inner.bounds for term in self.forms.of(bound).terms]
+            uneven = any(term is loop.index or (term.op != "index" and loop in around(term.scope)) for term in terms)
+            if uneven or not inner.bounds or loop in around(inner.guard.scope):
+                return False
+        return not self.problem.as_written and hindrance(loop, self.forms) is None
+
+    def _most_lanes(self, loop: Loop) -> int:
+        lanes = min(self.problem.lanes, self.problem.trips(loop)[0].longest)
+        return min(lanes, 2**self.problem.target.pcu.stages) if loop.carries else lanes
+
+    def _widened(self, choice: Choice, par: int) -> Choice:
+        return replace(choice, par=par, tile=self.problem.tile or self._tile(choice, par))
+
+    def _tile(self, choice: Choice, par: int) -> tuple[int, ...]:
+        """Outer levels are cut as fine as they go, and the last into as many tiles as the run needs."""
+        levels = tiling.chain(self.tops, self.forms)[: len(choice.tile)]
+        if not self.found or len(levels) < len(choice.tile):
+            return (choice.lanes.get(choice.tops[0], 1),) * len(choice.tile)
+        levels = [level._replace(size=self._grain(level, choice.lanes)) for level in levels]
+        last, grain = levels[-1], levels[-1].size
+        whole = max(
+            self._words(access, [])
+            for access in self.found
+            if self._words(access, levels) < self._words(access, []) or access is self.found[0]
+        )
+        wanted = par * max(1, min(max(TILES // par, TILES_EACH), whole // (par * LEAST_TILE_WORDS)))
+        chunks = ceil(wanted / prod(level.chunks for level in levels[:-1]))
+        size = grain * ceil(len(last.values) / (chunks * grain))
+        while size > grain and not self._fits([*levels[:-1], last._replace(size=size)], levels):
+            size = grain * ceil(size / grain / 2)
+        return (*(level.size for level in levels[:-1]), size)
+
+    def _grain(self, level: tiling.Level, lanes: dict[int, int]) -> int:
+        """The least chunk that wastes neither lanes nor bursts."""
+        grain = lcm(*(lanes.get(loop.number, 1) for loop in level.loops))
+        burst = self.problem.target.dram.burst_bytes // 4
+        steps = (
+            abs(each.index[-1].terms.get(loop.index, 0)) for each in self.found if each.index for loop in level.loops
+        )
+        if any(0 < step * abs(level.values.step) < burst for step in steps):
+            grain = lcm(grain, burst)
+        return min(grain, len(level.values))
+
+    def _words(self, access: Access, levels: list[tiling.Level]) -> int:
+        return tiling.words(tiling.footprint(access, self.problem.arrays[access.array].shape, levels, self.forms))
+
+    def _fits(self, levels: list[tiling.Level], finest: list[tiling.Level]) -> bool:
+        """Whether a memory unit holds three tiles of every array, as far as smaller tiles could help."""
+        for access in self.found:
+            size = self._words(access, levels)
+            too_large = (
+                3 * size * self.problem.arrays[access.array].precision.bytes > self.problem.target.pmu.kib * 1024
+            )
+            if too_large and size > self._words(access, finest):
+                return False
+        return True
+
+
+def _eased(draft: Draft, shortage: Unroutable) -> Choice | None:
+    """The next choice to try when memory units, or the ports of one, run out."""
+    choice, storages = draft.plan.choice, [each for each in draft.plan.storages if each.box is not None]
+    units = draft.builder.units
+    crowded = [array for unit, array in draft.arrays.items() if shortage.resource.endswith(f" of {units[unit].name}")]
+    if crowded and crowded[0] not in choice.direct:
+        return replace(choice, direct=choice.direct | {crowded[0]})
+    if shortage.resource != "pmu sites" or not storages:
+        return None
+    if (copies := max(len(each.copies) for each in storages)) > 1:
+        return replace(choice, copies=copies // 2)
+    return replace(choice, direct=choice.direct | {storages[-1].array.name}) if choice.par == 1 else None

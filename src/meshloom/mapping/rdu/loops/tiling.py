@@ -1,0 +1,178 @@
+"""Tiles: which loops are cut into chunks, which chunks an instance takes, and what a tile touches."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from meshloom.design.access import Affine
+from meshloom.mapping.lowering.dependence import Access
+from meshloom.mapping.lowering.linear import Form, Forms
+from meshloom.mapping.lowering.nest import Demand, Loop, Put, Value, around
+
+
+class Level(NamedTuple):
+    """Loops, one of each fused nest, that run over `values` in chunks of `size`."""
+
+    loops: tuple[Loop, ...]
+    values: range
+    size: int
+
+    @property
+    def chunks(self) -> int:
+        return -(-len(self.values) // self.size)
+
+
+class Extent(NamedTuple):
+    """The indexes of one axis that a tile touches: `size` of them from `low`, which each level's chunk number moves
+    by its `motion`."""
+
+    low: int
+    size: int
+    motion: tuple[int, ...]
+
+    def hull(self, other: "Extent") -> "Extent":
+        low = min(self.low, other.low)
+        return Extent(low, max(self.low + self.size, other.low + other.size) - low, self.motion)
+
+    def origin(self, chunks: list[Affine], shift: int = 0) -> Affine:
+        moves = list(zip(self.motion, chunks, strict=True))
+        terms = [(counter, motion * each) for motion, chunk in moves for counter, each in chunk.terms if motion]
+        return Affine(self.low + shift + sum(motion * chunk.const for motion, chunk in moves), tuple(terms))
+
+
+Footprint = tuple[Extent, ...]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One instance's tiles: for each level, how many, and the chunk number in terms of that level's counter."""
+
+    counts: list[int]
+    chunks: list[Affine]
+
+    @property
+    def slot(self) -> Affine:
+        """The number of the tile within the instance."""
+        return Affine(0, tuple((counter(at), prod(self.counts[at + 1 :])) for at in range(len(self.counts))))
+
+
+def counter(level: int) -> str:
+    return f"tile{level}"
+
+
+def words(footprint: Footprint) -> int:
+    return prod(extent.size for extent in footprint)
+
+
+def hull(footprints: list[Footprint]) -> Footprint:
+    found = footprints[0]
+    for other in footprints[1:]:
+        found = tuple(a.hull(b) for a, b in zip(found, other, strict=True))
+    return found
+
+
+def motions(footprint: Footprint) -> tuple[tuple[int, ...], ...]:
+    return tuple(extent.motion for extent in footprint)
+
+
+def footprint(access: Access, shape: tuple[int, ...], levels: list[Level], forms: Forms) -> Footprint:
+    """A box round what an access touches in one tile. With no levels, in the whole phase."""
+    return tuple(_extent(form, size, levels, forms) for form, size in zip(access.index, shape, strict=True))
+
+
+def _extent(form: Form, size: int, levels: list[Level], forms: Forms) -> Extent:
+    cut = [level for level in levels if level.chunks > 1]
+    low, high = forms.interval(form.without([loop.index for level in cut for loop in level.loops]))
+    motion = [0] * len(levels)
+    for at, level in enumerate(levels):
+        coefficient = sum(form.terms.get(loop.index, 0) for loop in level.loops) if level.chunks > 1 else 0
+        ends = coefficient * level.values[0], coefficient * level.values[min(level.size, len(level.values)) - 1]
+        low, high = low + min(ends), high + max(ends)
+        motion[at] = coefficient * level.values.step * level.size
+    if any(motion) and high - low + 1 < size:
+        return Extent(int(low), int(high - low) + 1, tuple(motion))
+    low, high = (min(max(end, 0), max(size - 1, 0)) for end in forms.interval(form))
+    return Extent(int(low), int(high - low) + 1, (0,) * len(levels))
+
+
+def is_dense(form: Form, forms: Forms, sizes: dict[Value, int]) -> bool:
+    """Whether the form takes every value of its range, as its loops run `sizes` iterations or else all."""
+    digits = []
+    for term, coefficient in form.terms.items():
+        if term.op != "index" or not (values := forms.values(term.detail)):
+            return False
+        digits.append((abs(coefficient * values.step), min(sizes.get(term, len(values)), len(values))))
+    reach = 1
+    for stride, count in sorted(digit for digit in digits if digit[1] > 1):
+        if stride > reach:
+            return False
+        reach += stride * (count - 1)
+    return True
+
+
+def fills_its_box(access: Access, forms: Forms, levels: list[Level]) -> bool:
+    """Whether an access that is not guarded is sure to touch every element of its footprint."""
+    terms = [term for form in access.index for term in form.terms]
+    runs = all(loop.guard.constant and forms.values(loop) for loop in around(access.item.scope))
+    if not runs or len(terms) > len(set(terms)):
+        return False
+    # A ragged last chunk may be any length, and 1 is the hardest.
+    cut = {loop.index: level for level in levels for loop in level.loops}
+    trials = [{}, dict.fromkeys(cut, 1), {index: level.size for index, level in cut.items()}]
+    return all(is_dense(form, forms, sizes) for form in access.index for sizes in trials)
+
+
+def chain(tops: list[Loop], forms: Forms) -> list[Level]:
+    """The levels that may be cut, outermost first, each whole. Several `tops` are fused."""
+    levels: list[Level] = []
+    while True:
+        ranges = [forms.values(loop) for loop in tops]
+        same = all(each and (each.start, each.step, len(each)) == _shape(ranges[0]) for each in ranges)
+        if not tops or not same or not ranges[0] or not all(loop.guard.constant for loop in tops):
+            return levels
+        levels.append(Level(tuple(tops), ranges[0], len(ranges[0])))
+        inner = [_only_inner(loop) for loop in tops]
+        tops = [loop for loop in inner if loop] if all(inner) else []
+
+
+def _shape(values: range | None) -> tuple[int, int, int] | None:
+    return (values.start, values.step, len(values)) if values else None
+
+
+def _only_inner(loop: Loop) -> Loop | None:
+    """The loop's one inner loop, if that can be run a chunk at a time: its sums must go straight to the outer's."""
+    inner = [item for item in loop.body if isinstance(item, Loop)]
+    if len(inner) != 1 or any(isinstance(item, Put | Demand | Value) for item in loop.body):
+        return None
+    fed = set()
+    for carry in loop.carries:
+        operand = next((arg for arg in carry.next.args if arg is not carry.value), carry.value)
+        operand = operand.args[0] if operand.op == "fold" else operand
+        if carry.role != "partial" or operand.op != "final" or operand.detail.role != "partial":
+            return None
+        if operand.detail.next.op != carry.next.op:
+            return None
+        fed.add(operand.detail)
+    return inner[0] if fed == set(inner[0].carries) else None
+
+
+def split(levels: list[Level], par: int) -> list[int] | None:
+    """Instances along each level, as many as can be on the outer ones. None if `par` has no such factors."""
+    if not levels:
+        return [] if par == 1 else None
+    for ways in range(min(par, levels[0].chunks), 0, -1):
+        if par % ways == 0 and (rest := split(levels[1:], par // ways)) is not None:
+            return [ways, *rest]
+    return None
+
+
+def turn(levels: list[Level], ways: list[int], instance: int, contiguous: bool) -> Turn:
+    """Instances take chunks in rotation, which evens out uneven work, unless they must be `contiguous`."""
+    counts, chunks = [], []
+    for at, level in enumerate(levels):
+        place = instance // prod(ways[at + 1 :]) % ways[at]
+        each, extra = divmod(level.chunks, ways[at])
+        counts.append(each + (place < extra))
+        first, stride = (place * each + min(place, extra), 1) if contiguous else (place, ways[at])
+        chunks.append(Affine(first, ((counter(at), stride),)))
+    return Turn(counts, chunks)

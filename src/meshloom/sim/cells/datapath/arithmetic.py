@@ -1,0 +1,138 @@
+"""What a stage does for each operation, on 64-bit integers and fp32. Tests hold it to `ir.ops.OPS`."""
+
+import math
+from enum import IntEnum
+
+import numpy as np
+
+TOO_WIDE, ZERO_DIVISOR, NO_VALUE, OUTSIDE_ARRAY = 1, 2, 3, 4
+_WRAPPED = 1e18
+"""A result that differs from its floating-point estimate by more than this has wrapped."""
+_LEAST = -(2**63)
+
+
+class Op(IntEnum):
+    """Those up to POPCOUNT take and give integers, and those from FEQ to FTOI take floats and give integers."""
+
+    (ADD, SUB, MUL, MAC, AND, OR, XOR, MIN, MAX, SHL, SHR, WADD, WSUB, WMUL, WSHL, USHR) = range(16)
+    (EQ, NE, LT, LE, DIV, REM, FLOORDIV, MOD, POW, POPCOUNT) = range(16, 26)
+    (FEQ, FNE, FLT, FLE, FTOI) = range(26, 31)
+    (FADD, FSUB, FMUL, FMAC, FDIV, FNEG, FABS, FMIN, FMAX) = range(31, 40)
+    (SQRT, EXP, LOG, TANH, ERF, SIN, COS, FPOW, FFLOOR, ITOF, SELECT) = range(40, 51)
+
+
+def _wrapped(a: int, b: int, c: int) -> int:
+    """a * b + c, modulo 2^64."""
+    return np.int64(np.uint64(a) * np.uint64(b) + np.uint64(c))  # type: ignore[return-value]
+
+
+def _exact(a: int, b: int, c: int) -> tuple[int, int]:
+    result = _wrapped(a, b, c)
+    return result, TOO_WIDE if abs(float(a) * float(b) + float(c) - float(result)) > _WRAPPED else 0
+
+
+def _power(base: int, exponent: int, factor: int) -> tuple[int, int]:
+    if exponent < 0:
+        return 0, NO_VALUE
+    if abs(base) <= 1 and exponent > 2:
+        exponent = 2 - exponent % 2
+    fault = 0
+    while exponent > 0 and factor != 0 and fault == 0:
+        factor, fault = _exact(factor, base, 0)
+        exponent -= 1
+    return factor, fault
+
+
+def _divided(op: int, a: int, b: int) -> tuple[int, int]:
+    remainder = op == Op.REM or op == Op.MOD
+    if b == 0:
+        return 0, ZERO_DIVISOR
+    if b == -1:
+        return (0, 0) if remainder else _exact(a, -1, 0)
+    quotient, left = a // b, a % b
+    if left != 0 and (a < 0) != (b < 0) and (op == Op.DIV or op == Op.REM):
+        quotient, left = quotient + 1, left - b
+    return left if remainder else quotient, 0
+
+
+def integer(op: int, a: int, b: int, c: int) -> tuple[int, int]:
+    """The result, and the fault or 0."""
+    if op == Op.ADD:
+        return _exact(a, 1, b)
+    if op == Op.SUB:
+        return _exact(b, -1, a)
+    if op == Op.MUL or op == Op.MAC:
+        return _exact(a, b, c if op == Op.MAC else 0)
+    if op == Op.SHL or op == Op.POW:
+        return _power(2 if op == Op.SHL else a, b, a if op == Op.SHL else 1)
+    if op == Op.SHR:
+        return a >> min(max(b, 0), 63), NO_VALUE if b < 0 else 0
+    if Op.DIV <= op <= Op.MOD:
+        return _divided(op, a, b)
+    return _total(op, a, b), 0
+
+
+def _total(op: int, a: int, b: int) -> int:
+    """The operations that always have a value."""
+    if op == Op.LT or op == Op.LE:
+        return int(a < b or (op == Op.LE and a == b))
+    if op == Op.EQ or op == Op.NE:
+        return int((a == b) == (op == Op.EQ))
+    if op == Op.MIN or op == Op.MAX:
+        return min(a, b) if op == Op.MIN else max(a, b)
+    if op == Op.AND or op == Op.OR:
+        return a & b if op == Op.AND else a | b
+    if op == Op.XOR:
+        return a ^ b
+    if op == Op.WADD or op == Op.WSUB:
+        return _wrapped(b, 1 if op == Op.WADD else -1, a)
+    if op == Op.WMUL or op == Op.WSHL:
+        return _wrapped(a, b if op == Op.WMUL else 1 << (b & 63), 0)
+    if op == Op.USHR:
+        return np.int64(np.uint64(a) >> np.uint64(b & 63))  # type: ignore[return-value]
+    ones = 0
+    for bit in range(64):
+        ones += a >> bit & 1
+    return ones
+
+
+def from_floats(op: int, a: float, b: float) -> tuple[int, int]:
+    if op == Op.FTOI:
+        if _LEAST <= a < -float(_LEAST):
+            return int(a), 0
+        return 0, TOO_WIDE if math.isfinite(a) else NO_VALUE
+    if op == Op.FEQ or op == Op.FNE:
+        return int((a == b) == (op == Op.FEQ)), 0
+    return int(a < b or (op == Op.FLE and a == b)), 0
+
+
+def real(op: int, a: float, b: float, c: float) -> tuple[float, int]:
+    """In double precision, which the register then rounds. For the four basic operations that is fp32's own result."""
+    if op == Op.FMAC:
+        return np.float32(a * b) + c, 0  # type: ignore[return-value]
+    if op == Op.FADD or op == Op.FSUB:
+        return a + b if op == Op.FADD else a - b, 0
+    if op == Op.FMUL:
+        return a * b, 0
+    if op == Op.FMIN or op == Op.FMAX:
+        return b if (b < a if op == Op.FMIN else b > a) else a, 0
+    if op == Op.FDIV:
+        return (0.0, ZERO_DIVISOR) if b == 0 else (a / b, 0)
+    if op == Op.FNEG or op == Op.FABS:
+        return -a if op == Op.FNEG else abs(a), 0
+    if op == Op.FPOW:
+        undefined = math.isfinite(b) and ((a == 0 and b < 0) or (a < 0 and math.isfinite(a) and b != np.floor(b)))
+        return (0.0, NO_VALUE) if undefined else (math.pow(a, b), 0)
+    if (op == Op.SQRT and a < 0) or (op == Op.LOG and a <= 0) or ((op == Op.SIN or op == Op.COS) and math.isinf(a)):
+        return 0.0, NO_VALUE
+    return _function(op, a), 0
+
+
+def _function(op: int, a: float) -> float:
+    if op == Op.SQRT or op == Op.LOG:
+        return math.sqrt(a) if op == Op.SQRT else math.log(a)
+    if op == Op.EXP or op == Op.TANH:
+        return math.exp(a) if op == Op.EXP else math.tanh(a)
+    if op == Op.SIN or op == Op.COS:
+        return math.sin(a) if op == Op.SIN else math.cos(a)
+    return math.erf(a) if op == Op.ERF else float(np.floor(a))

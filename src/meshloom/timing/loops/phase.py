@@ -1,0 +1,217 @@
+"""The cycles of one phase of a function: the longest of the few paths that can bind a metapipeline."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from math import ceil, prod
+
+import numpy as np
+
+from meshloom.design.blocks import Move
+from meshloom.design.cells import Compute, LoopSchedule
+from meshloom.design.design import Phase
+from meshloom.design.program import Loop, Op
+from meshloom.design.wiring import Wiring
+from meshloom.ir.addresses import bursts
+from meshloom.ir.gemm import Tensor
+from meshloom.target.rdu import Rdu
+from meshloom.timing.links import net_latency
+from meshloom.timing.loops.nest import NestModel, Work
+from meshloom.timing.traffic import _origins as origins
+
+GUESSED_HOPS = 3
+"""The length of a net that is not routed yet."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A stage that moves `blocks` of one array. `cycles` is its time if it had the DRAM to itself, `dram` the time
+    that it takes from all, and `latency` runs from the end of a block to its arrival."""
+
+    stage: int
+    array: str
+    writes: bool
+    blocks: int
+    bytes: int
+    cycles: float
+    dram: float
+    latency: int
+    first_share: float
+    last_share: float
+
+
+@dataclass(frozen=True)
+class Datapath:
+    """A stage that computes. `dram` is the time that its own address generators take from all."""
+
+    stage: int
+    op: Compute
+    work: Work
+    dram: float
+
+    @property
+    def cycles(self) -> float:
+        return max(self.work.busy, self.dram)
+
+
+class PhaseModel:
+    """Without a `wiring`, distances are guessed."""
+
+    def __init__(self, phase: Phase, target: Rdu, tensors: Mapping[str, Tensor], wiring: Wiring | None) -> None:
+        assert isinstance(phase.schedule, LoopSchedule)
+        self.phase, self.schedule, self.target, self.tensors, self._wiring = (
+            phase,
+            phase.schedule,
+            target,
+            tensors,
+            wiring,
+        )
+        self.streams: list[Stream] = []
+        self.paths: list[Datapath] = []
+        facts = {each.loop: each for each in self.schedule.loops}
+        for number, stage in enumerate(phase.stages):
+            ops = list(_ops(stage.program, {}))
+            op, counts = ops[-1]
+            if isinstance(op, Compute):
+                work = NestModel(op, counts, facts, target, tensors).work
+                dram = sum(self._dram_cycles(array, size, writes) for (array, writes), size in work.bytes.items())
+                self.paths.append(Datapath(number, op, work, dram))
+            else:
+                self.streams.append(self._stream(number, [(op, counts) for op, counts in ops if isinstance(op, Move)]))
+        self.instances, self.joins = self.paths[: self.schedule.par], self.paths[self.schedule.par :]
+        self.dram_bytes = round(
+            sum(each.bytes for each in self.streams) + sum(sum(each.work.bytes.values()) for each in self.paths)
+        )
+        self.dram_cycles = sum(each.dram for each in self.streams) + sum(each.dram for each in self.paths)
+        self.busiest = max([*(each.work.busy for each in self.paths), *(each.cycles for each in self.streams)])
+        self.slowest = max(self.instances, key=lambda path: path.cycles + path.op.latency)
+        self.cycles = target.timing.startup_cycles + self._cycles()
+
+    @property
+    def compulsory_cycles(self) -> float:
+        sides = (False, self.schedule.must_read), (True, self.schedule.must_write)
+        sizes = [
+            (array, count * self.tensors[array].precision.bytes, writes)
+            for writes, side in sides
+            for array, count in side.items()
+        ]
+        return sum(self._dram_cycles(*size) for size in sizes)
+
+    @property
+    def token_cycles(self) -> tuple[float, ...]:
+        blocks = {stream.stage: stream.blocks for stream in self.streams}
+        ends = ((channel.writer, *channel.readers) for channel in self.phase.channels)
+        return tuple(self.cycles / max(blocks.get(stage, 1) for stage in stages) for stages in ends)
+
+    def _dram_cycles(self, array: str, size: float, writes: bool) -> float:
+        return size / self.target.bytes_per_cycle(self.tensors[array].tier, writes)
+
+    def _token(self, stages: set[int]) -> int:
+        """The longest hand-over on the channels that these stages write."""
+        nets = [channel.token for channel in self.phase.channels if channel.writer in stages]
+        hops = [net_latency(self._wiring, net) if self._wiring else GUESSED_HOPS for net in nets]
+        return max(hops) + self.target.timing.handover_cycles if hops else 0
+
+    def _stream(self, stage: int, moves: list[tuple[Move, dict[str, int]]]) -> Stream:
+        target, (move, counts) = self.target, moves[-1]
+        writes = move.writes[0].box.memory in self.phase.windows
+        layout = self.phase.windows[(move.writes if writes else move.reads)[0].box.memory]
+        tensor = self.tensors[layout.tensor]
+        dram = target.drams[tensor.tier]
+        size, words, first, last = 0, 0, 0, 0
+        for each, own in moves:
+            box = (each.writes if writes else each.reads)[0].box
+            starts = origins(box, own)
+            used = {counter for origin in box.origin for counter, _ in origin.terms}
+            repeats = prod(count for counter, count in own.items() if counter not in used)
+            size += (
+                repeats
+                * dram.burst_bytes
+                * bursts(layout, starts, box.extent, int(dram.burst_bytes / tensor.precision.bytes))
+            )
+            inside = [
+                np.clip(at + length, 0, end) - np.clip(at, 0, end)
+                for at, length, end in zip(starts, box.extent, layout.shape, strict=True)
+            ]
+            words += repeats * prod(int(lengths.sum()) for lengths in inside)
+            first, last = (
+                first + prod(int(lengths[0]) for lengths in inside),
+                prod(int(lengths[-1]) for lengths in inside),
+            )
+        blocks = prod(counts.values())
+        cycles = max(size / target.ag.bytes_per_cycle, blocks * ceil(words / blocks / move.lanes), blocks)
+        hops = (
+            max(self._wiring.drivers["vector"][each.pin].hops for each in move.writes) if self._wiring else GUESSED_HOPS
+        )
+        latency = hops + (
+            target.pmu.stages + dram.write_latency if writes else dram.read_latency + 1 + self._token({stage})
+        )
+        shares = first / max(words, 1), last / max(words, 1)
+        return Stream(
+            stage,
+            tensor.name,
+            writes,
+            blocks,
+            size,
+            cycles,
+            self._dram_cycles(tensor.name, size, writes),
+            latency,
+            *shares,
+        )
+
+    def _cycles(self) -> float:
+        loads = [stream for stream in self.streams if not stream.writes]
+        stores = [stream for stream in self.streams if stream.writes]
+        slowest = self.slowest
+        direct = sum(path.dram for path in self.instances)
+        computing = max(slowest.cycles, direct)
+        tile = computing / slowest.work.runs
+
+        first = _together(loads, [stream.first_share for stream in loads])
+        arrive = max((stream.latency for stream in loads), default=0)
+        through = slowest.op.latency - 1 + self._token({path.stage for path in self.instances})
+        last = _together(stores, [stream.last_share for stream in stores])
+        leave = max((stream.latency for stream in stores), default=0)
+        merge = max((path.cycles + path.op.latency - 1 for path in self.joins), default=0)
+        tail = max(last + leave, merge)
+
+        tiled = [stream for stream in loads if stream.blocks > 1]
+        final = max((stream.last_share * stream.blocks for stream in tiled), default=1.0) * tile
+        # While the last tile is computed, the one before it is still being stored.
+        unstored = sum(stream.dram * min(1.0, stream.last_share + 1 / stream.blocks) for stream in stores)
+        loaded = max(_together(loads), self.dram_cycles - unstored - direct / slowest.work.runs)
+        bounds = {
+            "compute": first + arrive + computing + through + tail,
+            "loads": loaded + arrive + final + through + tail if tiled else 0,
+            "stores": first + arrive + tile + through + _together(stores) + leave,
+            "dram": self.dram_cycles + (leave if stores else through + merge),
+            "credits": self._credits(tiled, tile, through, first + arrive + tail),
+        }
+        self.stalled = max(bounds.values()) - slowest.work.busy - through - tail
+        return max(bounds.values())
+
+    def _credits(self, tiled: list[Stream], tile: float, through: float, ends: float) -> float:
+        """A buffer's slots each go round once for every `credits` tiles."""
+        longest = 0.0
+        for stream in tiled:
+            channel = next(each for each in self.phase.channels if each.writer == stream.stage)
+            lines = max((view.slots for view in self.paths[0].op.views if view.array == stream.array), default=1)
+            turn = stream.cycles / stream.blocks + stream.latency + tile + through + self._token({stream.stage})
+            rounds = (stream.blocks - 1) // max(1, channel.credits - lines + 1)
+            longest = max(longest, ends + rounds * turn + tile + through)
+        return longest
+
+
+def _together(streams: list[Stream], shares: list[float] | None = None) -> float:
+    """The time for streams that share the DRAM to move these shares of their blocks, or all."""
+    parts = list(zip(streams, shares or [1.0] * len(streams), strict=True))
+    return max(
+        [sum(stream.dram * share for stream, share in parts), *(stream.cycles * share for stream, share in parts)]
+    )
+
+
+def _ops(program: tuple[Op, ...], counts: dict[str, int]) -> Iterator[tuple[Move | Compute, dict[str, int]]]:
+    for op in program:
+        if isinstance(op, Loop):
+            yield from _ops(op.body, counts | {op.counter: op.count})
+        elif isinstance(op, Move | Compute):
+            yield op, counts
