@@ -18,7 +18,7 @@ from meshloom.design.program import Signal, Wait
 from meshloom.verify.findings import Refuted, Undecided
 from meshloom.verify.nests import Leaf
 
-MAX_STEPS = 2_000_000
+MAX_STEPS = 400_000
 REMEMBERED = 6
 """A stretch may span this many iterations of the loop that finds it."""
 
