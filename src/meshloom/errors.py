@@ -72,3 +72,8 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     names = {option.lower(): option for option in valid}
     nearest = get_close_matches(name.lower(), names, n=1)
     return f"did you mean '{names[nearest[0]]}'?" if nearest else f"valid names: {', '.join(names.values()) or 'none'}"
+
+
+def printable(text: str) -> str:
+    """A user's text with its control characters spelled out, so that it cannot drive the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

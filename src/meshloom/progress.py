@@ -18,3 +18,9 @@ def step(doing: str, after_seconds: float = 1.0) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+def show() -> None:
+    """Prints progress on standard error."""
+    log.handlers = [logging.StreamHandler()]
+    log.setLevel(logging.INFO)

@@ -1,5 +1,6 @@
 """Simulated time: processes, the channels that they wait on, and the bandwidth that they share."""
 
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable
 from heapq import heappop, heappush
 from itertools import count
@@ -81,7 +82,8 @@ class _Stream:
 
 
 class Process:
-    """A running stage. `settled` is when all that it has issued will have landed."""
+    """A running stage. `settled` is when all that it has issued will have landed, and `given` counts its
+    signals by channel and side."""
 
     def __init__(self, clock: Clock, index: int, stage: Stage) -> None:
         self.clock, self.index, self.stage = clock, index, stage
@@ -89,6 +91,7 @@ class Process:
         self.started = self.settled = clock.now
         self.finished: float | None = None
         self.busy = 0.0
+        self.given: Counter[tuple[int, str]] = Counter()
         self.spans: list[tuple[float, float]] = []
         self.waits_for: tuple[str, tuple[int, ...]] = ("", ())
         self._activity: Activity

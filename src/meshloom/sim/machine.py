@@ -111,6 +111,7 @@ class Machine:
 
     def signal(self, op: Signal, process: Process, latency: float | None = None) -> None:
         """Sends a signal over its net, which takes a cycle a hop unless the family gives its own `latency`."""
+        process.given[op.channel, op.side] += op.count
         channel, forward = self.phase.channels[op.channel], op.side == "token"
         net = channel.token if forward else channel.credit
         hops = 0 if net is None else self.wiring.hops[net]

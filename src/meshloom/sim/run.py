@@ -13,23 +13,11 @@ from meshloom.ir.function import Function
 from meshloom.ir.gemm import Tensor
 from meshloom.sim.engine import Clock
 from meshloom.sim.machine import Arguments, Machine, State
+from meshloom.sim.timeline import StageTime
 from meshloom.target.rdu import Rdu
 
 MAX_BYTES = 2**32
 """The most that a simulation's tensors may hold together."""
-
-
-@dataclass(frozen=True)
-class StageTime:
-    """`spans` are the first intervals in which the stage was busy. It is stalled for the rest of [start, end]."""
-
-    name: str
-    phase: int
-    level: int
-    start: float
-    end: float
-    busy: float
-    spans: tuple[tuple[float, float], ...]
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,8 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
     `token_cycles[phase][channel]` is the time between a channel's tokens. `fu_share` is the share of the used
     compute units' stages that hold a cell, and `flops` the useful float operations. `peak_macs` replaces the
     target's peak for `precision` where the design's own settings decide it. `details` holds a family's further
-    fields, and `assumed` what the timing takes for granted about the data.
+    fields, and `assumed` what the timing takes for granted about the data. `fabric` gives the row's unit and link
+    counts where a phase's units and nets do not show them.
     """
 
     precision: Precision
@@ -99,5 +100,6 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
     peak_macs: float | None = None
     operands: tuple[OperandRow, ...] | None = None
     gemm: GemmRow | None = None
+    fabric: dict[str, int | bool | None] = {}
     assumed: tuple[str, ...] = ()
     details: dict[str, int | float | str | bool | None] = {}

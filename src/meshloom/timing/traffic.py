@@ -22,7 +22,7 @@ def window_bursts(phase: Phase, words: Mapping[str, int]) -> Counter[str]:
             if layout := phase.windows.get(box.memory):
                 used = {counter for origin in box.origin for counter, _ in origin.terms}
                 repeats = prod(count for counter, count in counts.items() if counter not in used)
-                total[box.memory] += repeats * bursts(layout, _origins(box, counts), box.extent, words[box.memory])
+                total[box.memory] += repeats * bursts(layout, origins(box, counts), box.extent, words[box.memory])
     return total
 
 
@@ -34,11 +34,12 @@ def _boxes(program: tuple[Op, ...], counts: dict[str, int]) -> Iterator[tuple[Bo
             yield from ((access.box, counts) for access in (*op.reads, *op.writes))
 
 
-def _origins(box: Box, counts: Mapping[str, int]) -> list[Array]:
-    origins = []
+def origins(box: Box, counts: Mapping[str, int]) -> list[Array]:
+    """Every value that each axis's origin takes."""
+    found = []
     for origin in box.origin:
         values = np.array([origin.const])
         for counter, step in origin.terms:
             values = np.add.outer(values, step * np.arange(counts[counter])).ravel()
-        origins.append(values)
-    return origins
+        found.append(values)
+    return found

@@ -1,0 +1,103 @@
+"""What the commands that compile do with their options, and how they print."""
+
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from meshloom import jobs, progress
+from meshloom.errors import BadInput, CheckFailed
+from meshloom.ir.workload import Options
+from meshloom.pipeline import Result
+from meshloom.report.document import SCHEMA, Report
+from meshloom.report.text import summary, verdict
+
+LOAD_KEYS = list(inspect.signature(jobs.load).parameters)[1:]
+
+
+def report(simulate: bool, output: Path | None, as_json: bool, **given: Any) -> None:
+    progress.show()
+    document = Report()
+    for job, result, name in _compiled(**given):
+        section = (result.simulate(**job.args) if simulate else result).section
+        document.sections.append(section.named(name) if name else section)
+    if output:
+        from meshloom.report.files import save
+
+        save(document, output)
+    runs = [(entry.row.name, entry.row.simulation) for entry in document.entries]
+    runs += [(section.name, getattr(section.total, "simulation", None)) for section in document.sections]
+    wrong = [f"{name} (error {run.max_error:.1e})" for name, run in runs if run and run.matches_reference is False]
+    if not (wrong and as_json):
+        _print(document, as_json)
+    if wrong:
+        raise CheckFailed(f"the simulation differs from the reference: {', '.join(wrong)}")
+
+
+def emit(output: Path, as_json: bool, **given: Any) -> None:
+    from meshloom.design.storage import dumps
+    from meshloom.report.files import write_file
+
+    progress.show()
+    (_, result, _), *others = _compiled(**given)
+    if others or not isinstance(result, Result):
+        raise BadInput("emit takes one product or loop, and one target", field="workload")
+    files = result.emit(output)
+    document = Report([result.section])
+    write_file(output / "design.json", dumps(result.design))
+    write_file(output / "report.json", document.to_json())
+    _print(document, as_json)
+    click.echo(f"wrote {', '.join(str(path.relative_to(output)) for path in files)} in {output}", err=True)
+
+
+def verify(design: Path, smt: Path | None, as_json: bool) -> None:
+    from meshloom.design.storage import read_design
+    from meshloom.verify import certify
+
+    progress.show()
+    saved = read_design(design / "design.json" if design.is_dir() else design)
+    with progress.step(f"checking {design}"):
+        certificate = certify(saved)
+    if smt:
+        from meshloom.report.files import write_file
+        from meshloom.verify.equivalence import smtlib
+
+        write_file(smt, smtlib(saved))
+    if not certificate.rechecked:
+        raise CheckFailed(
+            f"{design}: {certificate.verdict}: {'; '.join(certificate.failures)}", certificate=certificate
+        )
+    row = {
+        "name": saved.workload.name,
+        "target": saved.target.name,
+        "certificate": certificate,
+        "certificate_omitted": None,
+    }
+    click.echo(
+        msgspec.json.encode({"schema": SCHEMA, "rows": [row], "total": None}) if as_json else verdict(certificate)
+    )
+
+
+def _print(document: Report, as_json: bool) -> None:
+    click.echo(document.to_json() if as_json else summary(document), nl=not as_json)
+
+
+def _compiled(
+    workload: str, targets: tuple[str, ...], changes: dict[str, str], **given: Any
+) -> Iterator[tuple[jobs.Job, Any, str | None]]:
+    """Each workload on each target, with the name that a suite gives it. In a suite, what an entry says comes before the command line's options."""
+    entries, chips = [given | {"source": workload}], list[Any](targets)
+    if workload.lower().endswith(".toml"):
+        from meshloom.frontend.suite import read_suite
+
+        suite = read_suite(workload)
+        entries = [given | msgspec.to_builtins(entry) for entry in suite.workloads]
+        chips = chips or list(suite.targets)
+    for entry in entries:
+        job = jobs.load(entry["source"], **{key: entry[key] for key in LOAD_KEYS})
+        options = {key: entry.get(key) for key in Options.__struct_fields__}
+        for chip in chips or [None]:
+            yield job, jobs.compile(job, chip, set=changes, **options), entry.get("name")

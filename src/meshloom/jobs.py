@@ -1,0 +1,246 @@
+"""From what a user names, on the command line or in Python, to a workload and its compiled result."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import update_wrapper
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from meshloom.design.design import Design
+from meshloom.errors import BadInput, Span
+from meshloom.ir.dataflow_graph import DataflowGraph
+from meshloom.ir.function import Function, Source
+from meshloom.ir.gemm import Gemm, precision_named
+from meshloom.ir.network import Network
+from meshloom.ir.reading import convert, read_text
+from meshloom.ir.workload import Options
+from meshloom.pipeline import Result, assess, compile_workload
+from meshloom.target.base import Target
+from meshloom.target.load import load_target
+
+if TYPE_CHECKING:
+    from meshloom.network import NetworkResult
+
+DEFAULT_TARGET = "plasticine"
+_LANGUAGES = {".lg": "logos", ".py": "python"}
+
+
+class Job(NamedTuple):
+    """A workload with its arguments, and for a network the formats to run it in."""
+
+    workload: Gemm | Function | DataflowGraph | Network | Design
+    args: Mapping[str, Any] = {}
+    formats: Mapping[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class CountedLoop:
+    """A function in LOGOS source text, with its arguments in order."""
+
+    source: str
+    fn_name: str | None = None
+    params: Sequence[Any] = field(default_factory=tuple)
+
+    def job(self) -> Job:
+        from meshloom.frontend.functions import parameter_names, read_function
+
+        source = Source("logos", "<source>", self.source)
+        names = parameter_names(source, self.fn_name)
+        if len(names) != len(self.params):
+            raise BadInput(
+                f"the function takes {len(names)} arguments ({', '.join(names)}), not {len(self.params)}",
+                field="params",
+            )
+        args = dict(zip(names, self.params, strict=True))
+        return Job(read_function(source, self.fn_name, args), args)
+
+
+class kernel:
+    """Marks a Python function as a kernel. Calling it runs it as ever; `compile` maps it for the given arguments."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        update_wrapper(self, function)
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        return self.function(*args, **named)
+
+    def compile(self, *args: Any, target: str | Path | Target | None = None, **options: Any) -> Any:
+        code = self.function.__code__
+        if len(args) > code.co_argcount:
+            raise BadInput(f"'{code.co_name}' takes {code.co_argcount} arguments, not {len(args)}")
+        return compile(
+            self, target, args=dict(zip(code.co_varnames, args, strict=False)) | options.pop("args", {}), **options
+        )
+
+
+def read_source(path: str | Path) -> Source:
+    path = Path(path)
+    if path.suffix.lower() not in _LANGUAGES:
+        raise BadInput("a program is a LOGOS (.lg) or a Python (.py) file", Span(str(path)))
+    return Source(_LANGUAGES[path.suffix.lower()], str(path), read_text(path))  # type: ignore[arg-type]
+
+
+def read_arguments(args: Mapping[str, Any] | None) -> dict[str, Any]:
+    """An argument that is text or a path names a .npy file."""
+    return {
+        name: _read_array(Path(value)) if isinstance(value, str | Path) else value
+        for name, value in (args or {}).items()
+    }
+
+
+def _read_array(path: Path) -> Any:
+    try:
+        return np.asarray(np.lib.format.open_memmap(path, mode="r"))
+    except OSError as error:
+        raise BadInput(f"cannot read it: {error.strerror}", Span(str(path))) from None
+    except ValueError as error:
+        raise BadInput(f"not a .npy file of numbers: {error}", Span(str(path))) from None
+
+
+def load(
+    source: str | Path,
+    *,
+    fn: str | None = None,
+    args: Mapping[str, Any] | None = None,
+    dims: Mapping[str, int] | None = None,
+    skip: Iterable[str] = (),
+    dtype: str | Mapping[str, str] | None = None,
+    out_dtype: str | None = None,
+    transpose: Iterable[str] = (),
+    batch: int | None = None,
+    bias: bool = False,
+    relu: bool = False,
+) -> Job:
+    """Reads gemm:MxNxK, a program, a network, a dataflow graph or a saved design. No file is executed."""
+    path, args = Path(source), read_arguments(args)
+    kind = "gemm" if str(source).lower().startswith("gemm:") else path.suffix.lower()
+    formats = _formats(dtype, out_dtype)
+    given = {"fn": fn, "dim": dims, "skip": skip, "dtype": formats, "transpose": transpose, "batch": batch is not None}
+    given |= {"bias": bias, "relu": relu}
+
+    def takes(*names: str) -> None:
+        for name in given:
+            if given[name] and name not in names:
+                raise BadInput(f"--{name} does not apply to {source}", field=name)
+
+    if kind == "gemm":
+        takes("dtype", "transpose", "batch", "bias", "relu")
+        return Job(
+            replace(
+                _gemm(str(source), [*transpose]), batch=1 if batch is None else batch, bias=bias, relu=relu, **formats
+            ),
+            args,
+        )
+    if kind in _LANGUAGES:
+        from meshloom.frontend.functions import read_function
+
+        takes("fn")
+        return Job(read_function(read_source(path), fn, args), args)
+    if kind == ".onnx":
+        from meshloom.frontend.onnx import read_onnx
+
+        takes("dim", "skip", "dtype")
+        return Job(read_onnx(path, dims, tuple(skip)), args, formats)
+    if kind in (".csv", ".tsv"):
+        from meshloom.frontend.layers import read_layers
+
+        takes("dim", "dtype")
+        return Job(read_layers(path, dims), args, formats)
+    if kind == ".dot":
+        from meshloom.frontend.dot import read_dot
+
+        takes()
+        return Job(read_dot(path), args)
+    if kind == ".json":
+        from meshloom.design.storage import read_design
+
+        takes()
+        return Job(read_design(path), args)
+    if kind == ".toml":
+        raise BadInput("a suite lists several workloads, and only one can be used here", Span(str(path)))
+    raise BadInput(
+        f"'{source}' is no workload: give gemm:MxNxK, or a .lg, .py, .onnx, .csv, .dot, .toml or .json file",
+        field="workload",
+    )
+
+
+def _gemm(text: str, transpose: list[str]) -> Gemm:
+    sizes = re.fullmatch(
+        r"gemm:(-?\d{1,18})x(-?\d{1,18})x(-?\d{1,18})", text.lower().replace("\N{MULTIPLICATION SIGN}", "x")
+    )
+    if not sizes:
+        raise BadInput(f"'{text}' is not of the form gemm:MxNxK, such as gemm:640x640x640", field="workload")
+    transposed = {name.upper() for name in transpose}
+    if transposed - {"A", "B"}:
+        raise BadInput(f"--transpose takes A or B, not {', '.join(transpose)}", field="transpose")
+    m, n, k = map(int, sizes.groups())
+    return Gemm(m, n, k, transpose_a="A" in transposed, transpose_b="B" in transposed)
+
+
+def _formats(dtype: str | Mapping[str, str] | None, out_dtype: str | None) -> dict[str, Any]:
+    each = {"A": dtype} if isinstance(dtype, str) else {name.upper(): value for name, value in (dtype or {}).items()}
+    if each.keys() - {"A", "B"}:
+        raise BadInput(f"--dtype names the operands A and B, not {', '.join(each)}", field="dtype")
+    named = {"dtype": each.get("A"), "dtype_b": each.get("B"), "out_dtype": out_dtype}
+    return {name: precision_named(value, name.removesuffix("_b")) for name, value in named.items() if value is not None}
+
+
+def make_options(given: Mapping[str, Any]) -> Options:
+    """Options from keywords, where None means that the compiler chooses and one number is a square tile."""
+    plain = {
+        name: np.asarray(value).tolist() if isinstance(value, np.generic) else value for name, value in given.items()
+    }
+    plain = {name: [value] if name == "tile" and isinstance(value, int) else value for name, value in plain.items()}
+    return convert({name: value for name, value in plain.items() if value is not None}, Options)
+
+
+def compile(
+    workload: Any,
+    target: str | Path | Target | None = None,
+    *,
+    set: Mapping[str, Any] | None = None,
+    args: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> "Result | NetworkResult":
+    """Maps, places, routes, proves and models a workload.
+
+    `workload` is a Gemm, a CountedLoop, a kernel, what `load` gives, or what it takes. `set` changes the target's
+    fields, and `options` are those of the command line: tile, tile_k, par, lanes, dataflow, tier and so on.
+    """
+    job, chosen = _job(workload, read_arguments(args)), make_options(options)
+    if isinstance(job.workload, Design):
+        if target or set or chosen != Options():
+            raise BadInput("a saved design has its target and its schedule; compile its source to change them")
+        return assess(job.workload, job.args)
+    chip = load_target(target or DEFAULT_TARGET, set)
+    if isinstance(job.workload, Network):
+        from meshloom.network import compile_network
+
+        return compile_network(job.workload, chip, chosen, **job.formats)
+    return compile_workload(job.workload, chip, chosen, job.args)
+
+
+def _job(workload: Any, args: dict[str, Any]) -> Job:
+    if isinstance(workload, str | Path):
+        return load(workload, args=args)
+    if isinstance(workload, kernel):
+        from meshloom.frontend.functions import read_callable
+
+        return Job(read_callable(workload.function, args), args)
+    job = (
+        workload.job()
+        if isinstance(workload, CountedLoop)
+        else workload
+        if isinstance(workload, Job)
+        else Job(workload)
+    )
+    if not isinstance(job.workload, Gemm | Function | DataflowGraph | Network | Design):
+        raise BadInput(
+            f"cannot compile a {type(workload).__name__}; a function needs @meshloom.kernel", field="workload"
+        )
+    return job._replace(args={**job.args, **args})

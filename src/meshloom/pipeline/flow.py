@@ -1,0 +1,40 @@
+"""Check the request, map it, then prove, model and report the design."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from meshloom import progress
+from meshloom.design.design import Design
+from meshloom.errors import CheckFailed
+from meshloom.ir.function import Function
+from meshloom.ir.workload import Options, Workload
+from meshloom.pipeline import families
+from meshloom.pipeline.request import checked
+from meshloom.pipeline.result import Result
+from meshloom.report.describe import describe
+from meshloom.target.families import AnyTarget
+from meshloom.verify import certify
+
+
+def compile_workload(
+    workload: Workload, target: AnyTarget, options: Options, args: Mapping[str, Any] | None = None
+) -> Result:
+    """`args` are what the design is sized for, and what a simulation runs on unless it is given others."""
+    workload = checked(workload, target, options)
+    with progress.step(f"mapping {workload.name} onto {target.name}"):
+        design = families.map_workload(workload, target, options, args or {})
+    return assess(design, args)
+
+
+def assess(design: Design, args: Mapping[str, Any] | None = None) -> Result:
+    """The result for a design, whether it was just mapped or was saved."""
+    with progress.step(f"checking {design.workload.name}"):
+        certificate = certify(design)
+        if certificate.verdict == "refuted":
+            raise CheckFailed(f"the design is refuted: {'; '.join(certificate.failures)}", certificate=certificate)
+        row = describe(design, families.estimate(design), certificate)
+        if isinstance(design.workload, Function) and not design.workload.arrays:
+            from meshloom.pipeline.anchor import anchored
+
+            row = anchored(row, design, design.workload, args or {})
+    return Result(design, row, dict(args or {}))

@@ -1,0 +1,65 @@
+"""What is settled before mapping: default formats, options that apply, and the capabilities that are needed."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from meshloom.errors import BadInput, Refused, suggest
+from meshloom.ir.dataflow_graph import DataflowGraph
+from meshloom.ir.function import Function
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.precision import Precision
+from meshloom.ir.workload import Options, Workload
+from meshloom.target.capability import lacking
+from meshloom.target.families import AnyTarget
+from meshloom.target.load import load_target, preset_names
+
+_TAKES = {"rdu": (Gemm, Function), "tensix": (Gemm,), "cgra": (Gemm, Function, DataflowGraph)}
+
+
+def checked(workload: Workload, target: AnyTarget, options: Options) -> Workload:
+    """The workload with its formats filled in, once it is known that the target can do it."""
+    complete = with_formats(workload, target)
+    _check_options(complete, options)
+    if missing := _missing(complete, target, options):
+        presets = [load_target(name) for name in preset_names()]
+        able = [each.name for each in presets if not _missing(with_formats(workload, each), each, options)]
+        others = f"Shipped targets that can: {', '.join(able)}" if able else "No shipped target has all of that"
+        raise Refused(f"{target.name} cannot run {workload.name}: it lacks {', '.join(missing)}. {others}", missing)
+    return complete
+
+
+def with_formats(workload: Workload, target: AnyTarget) -> Workload:
+    """A product is in fp32 where the target multiplies that, else in bf16, else in the first format it has."""
+    if not isinstance(workload, Gemm):
+        return workload
+    usual = [each for each in (Precision.Fp32, Precision.Bf16, *target.precisions) if each in target.precisions]
+    gemm = replace(workload, dtype=workload.dtype or next(iter(usual), Precision.Bf16))
+    gemm = replace(gemm, dtype_b=gemm.precision("B"), out_dtype=gemm.precision("C"))
+    if len({gemm.precision(name).is_float for name in "ABC"}) > 1:
+        formats = ", ".join(f"{name} is {gemm.precision(name)}" for name in "ABC")
+        raise BadInput(f"a product's formats must be all integers or all floats, but {formats}", field="dtype")
+    return gemm
+
+
+def _check_options(workload: Workload, options: Options) -> None:
+    if options.tile is not None and len(options.tile) not in (1, 2):
+        raise BadInput("a tile has one size or two", field="tile")
+    operands: Iterable[str] = ()
+    if isinstance(workload, Gemm | Function):
+        operands = workload.storage if isinstance(workload, Gemm) else [array.name for array in workload.arrays]
+    for name in options.tier:
+        if name not in operands:
+            raise BadInput(
+                f"--tier names '{name}', which is no operand of {workload.name}; {suggest(name, operands)}",
+                field="tier",
+            )
+
+
+def _missing(workload: Workload, target: AnyTarget, options: Options) -> list[str]:
+    if not isinstance(workload, _TAKES[target.family]):
+        return ["Workload(DataflowGraph)" if isinstance(workload, DataflowGraph) else "Workload(Loop)"]
+    missing = [str(capability) for capability in lacking(workload, options, target)]
+    if target.family != "tensix":
+        missing += [f"Option(--{name})" for name in ("subblock", "fidelity", "acc") if getattr(options, name)]
+    return missing

@@ -1,0 +1,153 @@
+"""A compiled workload, and what can be done with it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from meshloom import progress
+from meshloom.design.design import Design
+from meshloom.ir.formats import Array
+from meshloom.ir.function import Function
+from meshloom.ir.gemm import Gemm
+from meshloom.pipeline import families
+from meshloom.report.document import Entry, Report, Section
+from meshloom.report.row import SimulationRow, StageCycles, WorkloadRow
+from meshloom.sim.timeline import StageTime
+
+if TYPE_CHECKING:
+    from meshloom.design.kernel import Kernel
+
+
+class Reported:
+    """Anything that makes a section of a report: it prints, saves, and shows in a notebook."""
+
+    @property
+    def section(self) -> Section:
+        raise NotImplementedError
+
+    def save(self, folder: str | Path) -> None:
+        """Writes what `-o` writes."""
+        from meshloom.report.files import save
+
+        save(Report([self.section]), Path(folder))
+
+    def __str__(self) -> str:
+        from meshloom.report.text import summary
+
+        return summary(Report([self.section]))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {str(self).splitlines()[0]}>"
+
+    def _repr_html_(self) -> str:
+        from meshloom.report.html import fragment
+
+        return fragment(Report([self.section]))
+
+
+@dataclass(frozen=True, repr=False)
+class Simulation(Reported):
+    """`outputs` has each array that the workload writes, and `result` what it returns, if that is a scalar."""
+
+    design: Design
+    row: WorkloadRow
+    outputs: dict[str, Array]
+    result: Any
+    cycles: int
+    matches_reference: bool | None
+    max_error: float | None
+    timeline: tuple[StageTime, ...]
+
+    @property
+    def section(self) -> Section:
+        return Section(self.row.name, self.row.target, (Entry(self.row, self.design, self.timeline, self.outputs),))
+
+
+@dataclass(frozen=True, repr=False)
+class Result(Reported):
+    """`args` are those that the design was compiled with."""
+
+    design: Design
+    row: WorkloadRow
+    args: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def section(self) -> Section:
+        return Section(self.row.name, self.row.target, (Entry(self.row, self.design),))
+
+    @property
+    def kernels(self) -> "tuple[Kernel, ...]":
+        """A Tensix design's kernels, each with its launches. Other families have none."""
+        from meshloom.emit.metalium import kernels
+
+        return kernels(self.design) if self.design.target.family == "tensix" else ()
+
+    def simulate(self, /, **args: Any) -> Simulation:
+        """Runs the design with values and compares it with the reference. A product's missing operands are seeded."""
+        with progress.step(f"simulating {self.row.name} on {self.row.target}"):
+            return _simulate(self, self.args | args)
+
+    def emit(self, folder: str | Path) -> list[Path]:
+        """Writes the chip's code, and gives the files."""
+        from meshloom.report.files import write_file
+
+        if self.design.target.family == "cgra" and isinstance(self.design.workload, Function):
+            self.simulate()  # a testbench can only say that a value did not fit; this names the line
+        files = {
+            Path(folder, name): text for name, text in families.emitted(self.design, self._inputs(self.args)).items()
+        }
+        for path, text in files.items():
+            write_file(path, text)
+        return list(files)
+
+    def _inputs(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
+        from meshloom.ir.arguments import bind, check_names
+        from meshloom.pipeline.products import operands
+
+        workload = self.design.workload
+        if isinstance(workload, Function):
+            return bind(workload, args)
+        if isinstance(workload, Gemm):
+            return operands(workload, args, self.design.options.seed)
+        check_names(workload.name, args, ())
+        return {}
+
+
+def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
+    from meshloom.pipeline import functions, products
+    from meshloom.sim.run import check_size, run
+
+    design, workload = compiled.design, compiled.design.workload
+    check_size(design)
+    inputs = compiled._inputs(args)
+    matches, error, result = None, None, None
+    if isinstance(workload, Function):
+        from meshloom.frontend.reference import run_function
+
+        expected = run_function(workload, inputs)
+        done = run(design, inputs)
+        found = functions.outcome(workload, done)
+        matches, error = functions.compare(workload, found, expected, inputs)
+        outputs, result = functions.named_outputs(workload, found), functions.returned_scalars(workload, found)
+    else:
+        done = run(design, inputs)
+        outputs = done.outputs
+        if isinstance(workload, Gemm):
+            matches, error = products.compare(design, workload, inputs, outputs["C"])
+    simulated = SimulationRow(
+        done.cycles, matches, error, result, _stage_cycles(compiled.row, done.stages), done.dram_bytes
+    )
+    row = replace(compiled.row, provenance="simulated", simulation=simulated)
+    return Simulation(design, row, outputs, result, done.cycles, matches, error, done.stages)
+
+
+def _stage_cycles(row: WorkloadRow, timeline: tuple[StageTime, ...]) -> tuple[StageCycles, ...]:
+    """For each stage of the row, the busiest of the processes that make it."""
+    busiest = {(each.phase, each.level): each for each in sorted(timeline, key=lambda each: each.busy)}
+    return tuple(
+        StageCycles(stage.name, round(each.busy), max(0, round(each.end - each.start - each.busy)))
+        for stage, (_, each) in zip(row.stages, sorted(busiest.items()), strict=False)
+    )

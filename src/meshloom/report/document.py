@@ -1,0 +1,59 @@
+"""All that one command reports: rows with their designs and runs, and the totals of networks."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgspec
+
+from meshloom.design.design import Design
+from meshloom.ir.formats import Array
+from meshloom.report.row import WorkloadRow
+from meshloom.sim.timeline import StageTime
+
+SCHEMA = 1
+
+
+class Entry(NamedTuple):
+    """`design` is None for a layer that is only costed. `timeline` and `outputs` come from a simulation."""
+
+    row: WorkloadRow
+    design: Design | None
+    timeline: tuple[StageTime, ...] = ()
+    outputs: dict[str, Array] = {}
+
+
+class Section(NamedTuple):
+    """One workload on one target: an entry, or a network's entries with their `total` and its own `outputs`."""
+
+    name: str
+    target: str
+    entries: tuple[Entry, ...]
+    total: Any = None
+    outputs: dict[str, Array] = {}
+
+    def named(self, name: str) -> "Section":
+        if self.total:
+            return self._replace(name=name)
+        entries = tuple(entry._replace(row=msgspec.structs.replace(entry.row, name=name)) for entry in self.entries)
+        return self._replace(name=name, entries=entries)
+
+
+@dataclass
+class Report:
+    sections: list[Section] = field(default_factory=list)
+
+    @property
+    def entries(self) -> list[Entry]:
+        return [entry for section in self.sections for entry in section.entries]
+
+    def to_json(self) -> bytes:
+        """With several networks or targets, `total` is null and `totals` has one for each."""
+        totals = [
+            {"name": section.name, "target": section.target, **msgspec.to_builtins(section.total)}
+            for section in self.sections
+            if section.total
+        ]
+        document = {"schema": SCHEMA, "rows": [entry.row for entry in self.entries], "total": None}
+        if totals:
+            document |= {"total": totals[0]} if len(self.sections) == 1 else {"totals": totals}
+        return msgspec.json.encode(document) + b"\n"

@@ -1,0 +1,142 @@
+"""The terminal's form of a report: time, share of peak and what limits it, then the detail."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from meshloom.design.certificate import Certificate
+from meshloom.errors import printable
+from meshloom.report.document import Report, Section
+from meshloom.report.row import WorkloadRow
+
+
+def summary(report: Report) -> str:
+    blocks = [_network(section) if section.total else _row(section.entries[0].row) for section in report.sections]
+    if len(blocks) > 1:
+        plain = [section.entries[0].row for section in report.sections if not section.total]
+        blocks = [
+            block for block, section in zip(blocks, report.sections, strict=True) if section.total or len(plain) <= 4
+        ]
+        if len(plain) > 1:
+            blocks.append(_rows(plain, with_target=True))
+    return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
+
+
+def duration(microseconds: float) -> str:
+    for unit, size in (("s", 1e6), ("ms", 1e3), ("us", 1.0)):
+        if microseconds >= size:
+            return f"{microseconds / size:,.{3 if microseconds < 10 * size else 1}f} {unit}"
+    return f"{microseconds * 1e3:.0f} ns"
+
+
+def size(count: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:,.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def table(header: Sequence[str], lines: Sequence[Sequence[str]], left: int = 1) -> Iterator[str]:
+    """The first `left` columns are aligned left, and the others right."""
+    cells = [[printable(cell) for cell in line] for line in (header, *lines)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        padded = (
+            cell.ljust(width) if at < left else cell.rjust(width)
+            for at, (cell, width) in enumerate(zip(line, widths, strict=True))
+        )
+        yield "  ".join(padded).rstrip()
+
+
+def verdict(certificate: Certificate) -> str:
+    lines = [f"{certificate.verdict} in {certificate.steps:,} steps"]
+    for label, items in (
+        ("proves", certificate.proves),
+        ("assumes", certificate.assumes),
+        ("fails", certificate.failures),
+    ):
+        lines += [f"  {label:8}{item}" for item in items]
+    return "\n".join(map(printable, lines))
+
+
+def _percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1f}%" if value >= 0.1 else "<0.1%"
+
+
+def _row(row: WorkloadRow) -> Iterator[str]:
+    peak = "" if row.pct_of_peak is None else f", {_percent(row.pct_of_peak)} of the {row.precision} peak"
+    yield f"{row.name} on {row.target}: {duration(row.time_us)}{peak} ({row.modeled_cycles:,} cycles, modelled)"
+    yield from (f"  {label:12}{text}" for label, text in _facts(row))
+
+
+def _facts(row: WorkloadRow) -> Iterator[tuple[str, str]]:
+    yield "limited by", row.limited_by
+    if run := row.simulation:
+        result = "" if run.result is None else f"; result {run.result}"
+        yield "simulated", f"{run.cycles:,} cycles; {_agreement(run.matches_reference, run.max_error)}{result}"
+    yield "bound", f"no legal design beats {row.lower_bound_cycles:,} cycles"
+    if gemm := row.gemm:
+        split = f", K split {gemm.kk} ways" * (gemm.kk > 1)
+        yield (
+            "schedule",
+            f"{gemm.dataflow}, {row.par} x ({gemm.tile_m}x{gemm.tile_n} tile), K chunk {gemm.k_tile}{split}",
+        )
+    else:
+        yield "schedule", f"{row.par} side by side, {row.iterations:,} iterations each at II {row.pipeline_ii}"
+    units = [f"{row.pcu_used}/{row.pcu_total} compute"]
+    units += [f"{row.pmu_used}/{row.pmu_total} memory"] * bool(row.pmu_total) + [
+        f"{row.ag_stages} address generators"
+    ] * bool(row.ag_stages)
+    yield "units", f"{', '.join(units)}; {row.total_hops:,} links routed ({row.router})"
+    if row.dram_bytes:
+        again = [
+            f"{operand.name} fetched {operand.copies} times" for operand in row.operands or () if operand.copies > 1
+        ]
+        yield "DRAM", "; ".join([f"{size(row.dram_bytes)} in {row.dram_cycles:,} cycles", *again])
+    if anchor := row.vm_anchor:
+        values = f"reference {anchor.vm}, cells {anchor.fabric}, pipelined {anchor.pipelined_at_ii}"
+        yield "anchor", f"{values}; {anchor.hazards_at_ii} hazards" + (f" ({anchor.note})" if anchor.note else "")
+    yield from (("assumed", each) for each in row.assumed)
+    claims = dict.fromkeys(claim.partition(":")[0] for claim in row.certificate.proves) if row.certificate else ()
+    yield "certificate", f"proved: {', '.join(claims)}" if row.certificate else f"none; {row.certificate_omitted}"
+
+
+def _agreement(matches: bool | None, error: float | None) -> str:
+    if matches is None:
+        return "no values to compare"
+    return ("matches the reference" if matches else "DIFFERS from the reference") + (
+        f" (error {error:.1e})" if error else ""
+    )
+
+
+def _rows(rows: Sequence[WorkloadRow], with_target: bool) -> Iterator[str]:
+    columns: dict[str, Any] = {
+        "name": lambda row: row.name,
+        "target": lambda row: row.target,
+        "time": lambda row: duration(row.time_us),
+        "of peak": lambda row: _percent(row.pct_of_peak),
+        "bound": lambda row: row.bound,
+        "modelled": lambda row: f"{row.modeled_cycles:,}",
+        "simulated": lambda row: f"{row.simulation.cycles:,}" if row.simulation else "-",
+        "DRAM": lambda row: size(row.dram_bytes),
+        "proved": lambda row: "yes" if row.certificate else "no",
+    }
+    if not with_target:
+        del columns["target"]
+    if not any(row.simulation for row in rows):
+        del columns["simulated"]
+    return table(list(columns), [[cell(row) for cell in columns.values()] for row in rows], left=1 + with_target)
+
+
+def _network(section: Section) -> Iterator[str]:
+    total, rows = section.total, [entry.row for entry in section.entries]
+    yield f"{section.name} on {section.target}: {duration(total.time_us)} ({total.cycles:,} cycles, modelled)"
+    if rows:
+        slowest = max(rows, key=lambda row: row.modeled_cycles)
+        yield f"  {'limited by':12}{slowest.name} takes {slowest.modeled_cycles / max(total.cycles, 1):.0%}. {slowest.limited_by}"
+    yield f"  {'work':12}{len(rows)} layers, {total.macs:,} multiply-adds, {size(total.dram_bytes)} of DRAM traffic"
+    if run := getattr(total, "simulation", None):
+        yield f"  {'simulated':12}{run.cycles:,} cycles; {_agreement(run.matches_reference, run.max_error)}"
+    yield from (f"  {'left out':12}{each.operator} x{each.count}" for each in total.skipped)
+    yield from (f"  {'note':12}{note}" for note in total.notes)
+    yield ""
+    yield from _rows(rows, with_target=False)
