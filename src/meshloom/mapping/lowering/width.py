@@ -34,7 +34,7 @@ def _joined(a: Env, b: Env) -> Env:
     return {name: _hull(a.get(name, (0, 0)), b.get(name, (0, 0))) for name in a.keys() | b.keys()}
 
 
-def _operation(op: str, args: list[Interval]) -> Interval:
+def operation_range(op: str, args: list[Interval]) -> Interval:
     """The range of an integer operation on operands that fit 32 bits."""
     if OPS[op].alu == "Cmp" or OPS[op].func == "FCmp":
         return 0, 1
@@ -70,7 +70,7 @@ class _Ranges:
                 found = env.get(expression.name, found)
             case Apply():
                 args = [self.expression(arg, env) for arg in expression.args]
-                found = _operation(expression.op, args) if OPS[expression.op].gives == "int" else found
+                found = operation_range(expression.op, args) if OPS[expression.op].gives == "int" else found
             case Load():
                 for index in expression.index:
                     self.expression(index, env)

@@ -3,9 +3,28 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from math import ceil, prod
+from functools import cached_property
+from math import ceil, inf, isinf, prod
 
-from meshloom.design.cells import Cell, Compute, Count, Index, Linear, LoopFacts, Read, Repeat, Step, Write, walk
+from meshloom.design.access import Pin
+from meshloom.design.cells import (
+    Cell,
+    Compute,
+    Count,
+    Fold,
+    Index,
+    Input,
+    Local,
+    LoopFacts,
+    LoopSchedule,
+    Operand,
+    Read,
+    Repeat,
+    Step,
+    Write,
+    walk,
+)
+from meshloom.design.design import Phase
 from meshloom.ir.gemm import Tensor
 from meshloom.ir.ops import OPS
 from meshloom.target.rdu import Rdu
@@ -36,17 +55,14 @@ class _Scope:
 
 
 class NestModel:
-    """`counts` are the stage's counters, and `facts` the source's trip counts."""
+    """`counts` are the stage's counters."""
 
     def __init__(
-        self,
-        op: Compute,
-        counts: Mapping[str, int],
-        facts: Mapping[int, LoopFacts],
-        target: Rdu,
-        tensors: Mapping[str, Tensor],
+        self, op: Compute, counts: Mapping[str, int], phase: Phase, target: Rdu, tensors: Mapping[str, Tensor]
     ) -> None:
-        self._op, self._counts, self._facts, self._target, self._tensors = op, counts, facts, target, tensors
+        assert isinstance(phase.schedule, LoopSchedule)
+        self._op, self._counts, self._nets, self._target, self._tensors = op, counts, phase.nets, target, tensors
+        self._facts = {each.loop: each for each in phase.schedule.loops}
         self._loops = {step.loop: step for step in walk(op.body) if isinstance(step, Count)}
         runs = prod(counts.values())
         self.work = Work(runs, busy=(runs - 1) * op.ii + 1)
@@ -99,42 +115,57 @@ class NestModel:
             yield from ((size, taken - 1), (last, 1))
 
     def _burst_bytes(self, access: Read | Write, scope: _Scope) -> float:
-        """An address that creeps along moves each burst once. One that jumps, or comes from data, moves one each time."""
+        """An address that creeps along moves each burst once. One that jumps moves a burst each time."""
         tensor = self._tensors[self._op.views[access.view].array]
         burst = self._target.drams[tensor.tier].burst_bytes
         loop = scope.laned or scope.loop
         if loop is None:
             return burst
-        stride = self._stride(access.index, loop, scope, tensor)
-        if stride is None or stride >= burst:
+        strides = self._strides(access, tensor)
+        stride = abs(strides.get(loop.loop, 0))
+        if stride >= burst:
             return scope.passes * burst
         if loop is not scope.loop:
             # Lanes of an outer loop: each trip of this one starts afresh.
             return scope.trips * (burst - stride) + scope.passes * stride
-        assert isinstance(loop, Count)
-        first = self._stride(access.index, None, scope, tensor)
-        resumes = bool(loop.start.terms) or (first or 0) * scope.entries == stride * scope.passes or not stride
-        return scope.passes * stride + (1 if resumes else scope.entries) * (burst - stride)
+        outer = [abs(strides[number]) for number in sorted(strides) if number < loop.loop]
+        follows_on = outer[-1] * scope.entries == stride * scope.passes if outer else not stride
+        ragged = isinstance(loop, Count) and any(not isinstance(operand, Index) for operand, _ in loop.start.terms)
+        starts = self.work.runs if follows_on or ragged else scope.entries
+        return scope.passes * stride + starts * (burst - stride)
 
-    def _stride(
-        self, index: tuple[Linear, ...], loop: Count | Repeat | None, scope: _Scope, tensor: Tensor
-    ) -> float | None:
-        """Bytes between two iterations of `loop`, or with None of the nearest loop outside the scope's that moves the
-        address. None if data decides."""
+    def _strides(self, access: Read | Write, tensor: Tensor) -> dict[int, float]:
+        """Bytes from one iteration to the next, by loop. A carry is taken to move by one, and other data to jump."""
         strides: dict[int, float] = {}
-        for axis, linear in enumerate(index):
+        for axis, linear in enumerate(access.index):
             for operand, coefficient in linear.terms:
                 if isinstance(operand, Index):
-                    step = coefficient * self._loops[operand.loop].step * prod(tensor.shape[axis + 1 :])
-                    strides[operand.loop] = strides.get(operand.loop, 0) + step * tensor.precision.bytes
-                elif loop is not None and (not isinstance(loop, Count) or not _moves(index, loop)):
-                    return None
-        if loop is None:
-            outer = [number for number in strides if scope.loop and number < scope.loop.loop]
-            return abs(strides[max(outer)]) if outer else 0.0
-        return abs(strides.get(loop.loop, 0.0))
+                    loop, step = operand.loop, float(self._loops[operand.loop].step)
+                else:
+                    loop, step = self._movers.get(self._made(operand, access.unit), (-1, 0.0))
+                step *= coefficient * prod(tensor.shape[axis + 1 :]) * tensor.precision.bytes
+                strides[loop] = inf if isinf(step) else strides.get(loop, 0) + step
+        return {loop: stride for loop, stride in strides.items() if loop >= 0}
 
+    def _made(self, operand: Operand, unit: int) -> int:
+        """The number of the value that an operand reads, or -1 if this stage does not make it."""
+        if isinstance(operand, Input):
+            pin = Pin(unit, operand.port)
+            root = next(
+                net.root for net in self._nets if net.network == operand.network and not net.join and pin in net.leaves
+            )
+            sends = (
+                each for each in self._op.sends if (each.network, Pin(each.unit, each.port)) == (operand.network, root)
+            )
+            return next((send.values[operand.word] for send in sends), -1)
+        return operand.id if isinstance(operand, Local) else -1
 
-def _moves(index: tuple[Linear, ...], loop: Count) -> bool:
-    """Whether the loop's index runs along the last axis alone, as in a row that data picked."""
-    return [operand for operand, _ in index[-1].terms if isinstance(operand, Index) and operand.loop == loop.loop] != []
+    @cached_property
+    def _movers(self) -> dict[int, tuple[int, float]]:
+        """For each value, the loop in which it changes and by how much."""
+        found: dict[int, tuple[int, float]] = {}
+        for loop in (step for step in walk(self._op.body) if isinstance(step, Count | Repeat)):
+            found |= {step.id: (loop.loop, inf) for step in loop.body if isinstance(step, Cell | Fold | Read)}
+            for carry in loop.carries:
+                found[carry.id] = found[self._made(carry.next, carry.unit)] = loop.loop, 1.0
+        return found

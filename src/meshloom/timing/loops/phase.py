@@ -16,7 +16,7 @@ from meshloom.ir.gemm import Tensor
 from meshloom.target.rdu import Rdu
 from meshloom.timing.links import net_latency
 from meshloom.timing.loops.nest import NestModel, Work
-from meshloom.timing.traffic import _origins as origins
+from meshloom.timing.traffic import origins as origins
 
 GUESSED_HOPS = 3
 """The length of a net that is not routed yet."""
@@ -67,12 +67,11 @@ class PhaseModel:
         )
         self.streams: list[Stream] = []
         self.paths: list[Datapath] = []
-        facts = {each.loop: each for each in self.schedule.loops}
         for number, stage in enumerate(phase.stages):
             ops = list(_ops(stage.program, {}))
             op, counts = ops[-1]
             if isinstance(op, Compute):
-                work = NestModel(op, counts, facts, target, tensors).work
+                work = NestModel(op, counts, phase, target, tensors).work
                 dram = sum(self._dram_cycles(array, size, writes) for (array, writes), size in work.bytes.items())
                 self.paths.append(Datapath(number, op, work, dram))
             else:

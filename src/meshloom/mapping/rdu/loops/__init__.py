@@ -3,23 +3,50 @@
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
 from meshloom.design.design import FORMAT, Design
+from meshloom.design.loop_product import by_operand, product_over
 from meshloom.ir import walk
 from meshloom.ir.function import Function, Stmt
 from meshloom.ir.workload import Options
 from meshloom.mapping.lowering import variables
+from meshloom.mapping.lowering.product import product_windows
+from meshloom.mapping.lowering.reductions import Spread
 from meshloom.mapping.rdu.loops.plan import Part
 from meshloom.mapping.rdu.loops.problem import Problem
 from meshloom.mapping.rdu.loops.search import Search
+from meshloom.target.capability import lacking
 from meshloom.target.rdu import Rdu
 
 
 def map_function(function: Function, target: Rdu, options: Options, args: Mapping[str, Any]) -> Design:
     """`args` only count the trips of loops that depend on data; without them the model guesses."""
     problem = Problem(function, target, options, args)
+    if product := _product(problem):
+        return product
+    problem.refuse_product_options()
     searches = _phases(problem)
     phases = tuple(search.routed() for search in [each for each in searches if not each.empty] or searches[-1:])
     return Design(FORMAT, function, target, options, tuple(problem.tensors.values()), phases)
+
+
+def _product(problem: Problem) -> Design | None:
+    """The product mapper's design, if the function is a matrix product in formats that the target multiplies."""
+    function, tensors = problem.function, problem.tensors
+    if len(tensors) < 2 or len(walk.loops(function.body)) < 3:
+        return None
+    whole = problem.lowering.part(0, len(function.body), problem.lowering.parameters, Spread(problem.width))[0]
+    windows = product_windows(function, whole, problem.forms)
+    if windows is None:
+        return None
+    gemm, options = product_over(windows, tensors, function.name), by_operand(problem.options, windows)
+    if lacking(gemm, options, problem.target):
+        return None
+    from meshloom.mapping.rdu.gemm import map_gemm
+
+    phases = (replace(phase, windows=windows) for phase in map_gemm(gemm, problem.target, options).phases)
+    return Design(FORMAT, function, problem.target, problem.options, tuple(tensors.values()), tuple(phases))
 
 
 def _phases(problem: Problem) -> list[Search]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from heapq import heapify, heappop, heappush
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from meshloom.design.cells import ACCUMULATING
 from meshloom.errors import exhausted
@@ -72,8 +72,9 @@ class Cut:
         self._spare = spare
         for scope, items in self.steps.items():
             steps: list[Item] = []
-            for is_loop, run in groupby(items, lambda item: isinstance(item, Loop)):
-                steps += run if is_loop else self._cut_run(list(run), scope)
+            for is_loop, alike in groupby(items, lambda item: isinstance(item, Loop)):
+                run = list(alike)
+                steps += run if is_loop else self._cut_run(run, scope)
             self.steps[scope] = steps
         return self
 
@@ -155,7 +156,7 @@ class Cut:
             item: {value for value in self.order.reads(item) if value in place} for item in run
         }
         effects = [item for item in run if self.order.is_effect(item)]
-        for before, after in zip(effects, effects[1:], strict=False):
+        for before, after in pairwise(effects):
             needs[after].add(before)
         rank = dict.fromkeys(cycle, 1)
         unlocks: dict[Item, list[Item]] = defaultdict(list)

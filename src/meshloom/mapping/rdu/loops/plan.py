@@ -75,6 +75,8 @@ class Plan:
 
     def _spread(self) -> Cut:
         """What follows the last loop goes to the join, with the outputs."""
+        if endless := [loop for loop in self.tops if not loop.bounds]:
+            raise self._serial(Hindrance("the condition of the loop", endless[0].span))
         end = self.nest.body.index(self.tops[-1]) + 1
         body, rest = self.nest.body[:end], self.nest.body[end:]
         if stray := [item for item in body if not isinstance(item, Demand) and item not in self.tops]:

@@ -55,11 +55,6 @@ class Problem:
     def _check(self) -> None:
         """Refuses what no schedule could mend."""
         options, target, name = self.options, self.target, self.function.name
-        for option in ("dataflow", "subblock", "fidelity", "acc"):
-            if getattr(options, option):
-                raise Refused(f"--{option} is for a matrix product, and {name} is not one")
-        if options.tile and options.tile_k:
-            raise Refused(f"--tile and --tile-k both give the chunk of {name}'s loop: give one")
         for array, tier in options.tier.items():
             if array not in self.arrays:
                 raise BadInput(f"{name} has no array '{array}'; {suggest(array, self.arrays)}", field="tier")
@@ -77,6 +72,14 @@ class Problem:
             )
             if dram.gib and size > dram.gib * 2**30:
                 raise exhausted(name, f"{tier.upper()} bytes", size, int(dram.gib * 2**30))
+
+    def refuse_product_options(self) -> None:
+        options, name = self.options, self.function.name
+        for option in ("dataflow", "subblock", "fidelity", "acc"):
+            if getattr(options, option):
+                raise Refused(f"--{option} is for a matrix product, and {name} is not one")
+        if options.tile and options.tile_k:
+            raise Refused(f"--tile and --tile-k both give the chunk of {name}'s loop: give one")
 
     def trips(self, loop: Loop) -> tuple[Trips, Literal["bounds", "run", "guess"]]:
         """How often a loop turns with the sizing arguments, and how that is known."""

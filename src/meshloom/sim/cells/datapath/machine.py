@@ -146,7 +146,8 @@ def _access(tables: Tables, registers: Registers, memory: Memory, at: int, lanes
         tables.views[view + t.BURST_WORDS],
     )
     for lane in range(lanes):
-        data, guard = _register(code[at + (t.A if writes else t.RESULT)], lane), _register(code[at + t.B], lane)
+        data = _register(code[at + t.A], lane) if writes else (code[at + t.RESULT] >> 1) + lane
+        guard = _register(code[at + t.B], lane)
         if writes and ints[guard] == 0 and faults[guard] == 0:
             continue
         address, fault = _address(tables, registers, access, lane)
