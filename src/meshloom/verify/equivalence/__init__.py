@@ -1,1 +1,34 @@
-"""Proves that a design computes its function."""
+"""Proves that a design computes its function. The cells' own checks are imported late, as a CGRA needs none of them."""
+
+from meshloom.design.design import Design
+from meshloom.ir.function import Function
+from meshloom.target.rdu import Rdu
+from meshloom.verify.equivalence.verdict import Claim, decide
+from meshloom.verify.findings import Findings, Undecided
+
+__all__ = ["prove", "smtlib"]
+
+
+def prove(design: Design, findings: Findings) -> None:
+    """Checks an RDU design of a function, once its netlist and its channels are known to be sound."""
+    claim = _claim(design, findings)
+    findings.prove("legality: cells keep within their stages, registers, ports and banks, and read nothing early")
+    findings.prove("coverage: every iteration runs once, and lanes, instances and overlapped trips break no dependence")
+    if claim.function.arrays:
+        findings.prove("coverage: moves and buffers give each load its element, and take each store to its array")
+    decide(claim, findings)
+
+
+def smtlib(design: Design) -> str:
+    """The design's equivalence to its source as an SMT-LIB script, which is unsatisfiable if the proof is right."""
+    from meshloom.verify.equivalence.smt import script
+
+    return script(_claim(design, Findings()))
+
+
+def _claim(design: Design, findings: Findings) -> Claim:
+    from meshloom.verify.equivalence.rdu.readback import Readback
+
+    if not isinstance(design.workload, Function) or not isinstance(design.target, Rdu):
+        raise Undecided("only a function on an RDU is read back from cells")
+    return Readback(design, design.workload, design.target, findings).claim

@@ -6,7 +6,7 @@ from functools import reduce
 from typing import Any
 
 from meshloom.ir.ops import OPS
-from meshloom.verify.equivalence.terms import Ring, Sort, Term, combined, in_order, reachable
+from meshloom.verify.equivalence.terms import Ring, Sort, Term, combined, in_order, reachable, symbols_of
 from meshloom.verify.findings import Refuted
 
 FUSED = "a float multiply and the add that takes it may be one operation"
@@ -41,7 +41,7 @@ class Terms(Ring):
     def identity(self, op: str) -> Term:
         """The value that an associative operation ignores."""
         integers = {"add": 0, "mul": 1, "and": -1, "or": 0, "xor": 0, "min": self.most, "max": self.least}
-        return self.const((integers | _FLOAT_IDENTITIES)[_ALIASES.get(op, op)])
+        return self.const((integers | _FLOAT_IDENTITIES)[unwrapped(op)])
 
     def truth(self, term: Term) -> Term:
         return term if term.is_truth else self.negation(self.equals(term, self.zero))
@@ -69,6 +69,8 @@ class Terms(Ring):
         for side, other in ((a, b), (b, a)):
             if side.is_truth and other.op == "const":
                 return side if other.data else self.negation(side)
+        if gap.op == "select" and self.zero in gap.args[1:]:
+            return self.select(gap.args[0], *(self.equals(side, self.zero) for side in gap.args[1:]))
         if next(factor for monomial, factor in self.polynomial(gap).items() if monomial) < 0:
             gap = self.sub(b, a)
         return self.within(self.atom("eq", (gap, self.zero), "int"), 0, 1)
@@ -134,11 +136,8 @@ class Terms(Ring):
 
     def substitute(self, term: Term, values: Mapping[Term, Term]) -> Term:
         """A term with some of its atoms replaced, in normal form again."""
-        symbols = 0
-        for atom in values:
-            symbols |= atom.symbols
         done = dict(values)
-        for node in reachable([term], symbols):
+        for node in reachable([term], symbols_of(values)):
             if node not in done:
                 done[node] = self.rebuilt(node, tuple(done.get(arg, arg) for arg in node.args))
         return done.get(term, term)
@@ -167,7 +166,7 @@ class Terms(Ring):
         return self._rewrite(term.op, args)
 
     def _rewrite(self, op: str, args: tuple[Term, ...]) -> Term:
-        op = _ALIASES.get(op, op)
+        op = unwrapped(op)
         match op:
             case "add" | "sub":
                 return self.add(args[0], args[1], 1 if op == "add" else -1)
@@ -290,6 +289,11 @@ class Terms(Ring):
                 return kept
         term = self.atom(op, in_order(args) if OPS[op].commutes else args, OPS[op].gives)
         return self.within(term, 0, 1) if op in ("flt", "feq") else term
+
+
+def unwrapped(op: str) -> str:
+    """The operation's name among terms, where every word wraps and a select is of any sort."""
+    return _ALIASES.get(op, op)
 
 
 def conjuncts(condition: Term) -> tuple[Term, ...]:

@@ -20,7 +20,7 @@ from meshloom.verify.equivalence.summary import (
     result_names,
     value_after,
 )
-from meshloom.verify.equivalence.terms import Term
+from meshloom.verify.equivalence.terms import Term, own_symbol
 from meshloom.verify.findings import Undecided
 
 ALWAYS = -1
@@ -60,11 +60,6 @@ def _needed(found: list[Obligation]) -> list[Obligation]:
         for each in kept:
             symbols |= each.source.symbols | each.design.symbols | each.given.symbols
     return kept
-
-
-def _own(symbol: Term) -> int:
-    """A symbol's bit, without those of the older symbols that it depends on."""
-    return 1 << symbol.symbols.bit_length() - 1
 
 
 class _Matching(Execution):
@@ -161,7 +156,7 @@ class _Matching(Execution):
     ) -> Term:
         """States a register's obligations, and gives the variable's value after the loop."""
         terms, name, op = self.terms, register.variable, register.reduces
-        supports = _own(register.now) | _own(register.final)
+        supports = own_symbol(register.now) | own_symbol(register.final)
         step = f"'{name}' after a trip of {where}"
         if register.element:
             reorder = op if now.sort == "float" else None
@@ -169,7 +164,7 @@ class _Matching(Execution):
             return terms.apply(op, init, register.after)
         self.claim(step, following, register.next, name, supports)
         if is_scalar(init):
-            self.claim(f"'{name}' on entry to {where}", init, register.init, name, _own(register.now))
+            self.claim(f"'{name}' on entry to {where}", init, register.init, name, own_symbol(register.now))
         else:
             inner, self.given = self.given, outer
             self.claim(f"'{name}' on entry to {where}", init, register.init, name, supports)

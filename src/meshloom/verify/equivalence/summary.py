@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from meshloom.ir.function import Function
 from meshloom.verify.equivalence.algebra import Terms
-from meshloom.verify.equivalence.terms import Term
+from meshloom.verify.equivalence.terms import Term, symbols_of
 
 
 @dataclass
@@ -101,9 +101,7 @@ def final_symbols(terms: Terms, control: list[Term], carried: list[tuple[Term, T
     dependence hides behind a loop."""
     finals = []
     for now, init, following in carried:
-        symbols = following.symbols
-        for term in control:
-            symbols |= term.symbols
+        symbols = symbols_of([following, *control])
         while True:
             before = symbols
             for other, other_init, other_next in carried:

@@ -179,9 +179,7 @@ class Ring:
     def _intern(self, key: tuple[Any, ...], op: str, args: tuple[Term, ...], data: Any, sort: Sort) -> Term:
         term = self._interned.get(key)
         if term is None:
-            symbols = 0
-            for arg in args:
-                symbols |= arg.symbols
+            symbols = symbols_of(args)
             term = self._interned[key] = Term(len(self.table), op, args, data, sort, self.least, self.most, symbols)
             self.table.append(term)
         return term
@@ -193,6 +191,18 @@ def combined(a: Polynomial, b: Polynomial, factor: int) -> Polynomial:
     for monomial, coefficient in b.items():
         total[monomial] = total.get(monomial, 0) + factor * coefficient
     return {monomial: coefficient for monomial, coefficient in total.items() if coefficient}
+
+
+def symbols_of(terms: Iterable[Term]) -> int:
+    symbols = 0
+    for term in terms:
+        symbols |= term.symbols
+    return symbols
+
+
+def own_symbol(symbol: Term) -> int:
+    """A symbol's bit, without those of the older symbols that it depends on."""
+    return 1 << symbol.symbols.bit_length() - 1
 
 
 def in_order(terms: Iterable[Term]) -> tuple[Term, ...]:

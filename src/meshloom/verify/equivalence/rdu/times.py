@@ -1,0 +1,145 @@
+"""Every value has arrived when it is read, and accesses that may meet keep their order, at the loops' IIs.
+
+The clock never goes back, and goes on by at least a loop's II between two of its trips. So it is enough to compare the
+times of two steps, with one II added where they are in different trips.
+"""
+
+from collections.abc import Sequence
+
+from meshloom.design.cells import Carry, Count, Input, Local, Operand, Read, Repeat, Write
+from meshloom.verify.equivalence.rdu.datapath import Touch
+from meshloom.verify.equivalence.rdu.dependence import Order
+from meshloom.verify.equivalence.rdu.units import Units, Work
+from meshloom.verify.equivalence.rdu.wires import Made, Scope, operands, placed
+from meshloom.verify.findings import Refuted, require
+from meshloom.verify.nests import runs
+
+
+class Times:
+    """Building it refutes a stage that reads anything too early."""
+
+    def __init__(self, units: Units, touches: Sequence[Touch], orders: Sequence[Order]) -> None:
+        self.units, self.wires, self.compute, self.target = units, units.wires, units.compute, units.target
+        self._finals: dict[int, int] = {}
+        for step, scope in units.steps:
+            if isinstance(step, Count | Repeat):
+                self._check_start(step.time, scope)
+            else:
+                self._check_step(step, scope)
+        for loop, scope in units.loops:
+            self._check_steering(loop)
+            for carry in loop.carries:
+                self._check_carry(carry, loop, scope)
+        for order in orders:
+            self._check_order(touches[order.before], touches[order.after], order.depth)
+        for output in self.compute.outputs:
+            self._due([output.value], output.unit, self.compute.latency, f"the output '{output.name}'")
+        if runs(units.runner.leaf.domain) > 1:
+            slowest = max((loop.ii for loop, scope in units.loops if not scope), default=0)
+            require(
+                self.compute.ii >= slowest, f"stage '{units.runner.name}' starts a run sooner than its loop's II allows"
+            )
+
+    def _latency(self, step: Read | Write) -> int:
+        """Until a load's value leaves, or a store can be seen."""
+        view = self.compute.views[step.view]
+        if view.buffer is not None:
+            return self.target.pmu.stages if isinstance(step, Read) else 1
+        dram = self.target.drams[self.units.tensors[view.array].tier]
+        return max(1, dram.read_latency if isinstance(step, Read) else dram.write_latency)
+
+    def _leaves(self, value: Made) -> int:
+        maker = value.maker
+        if isinstance(maker, Read):
+            return maker.time + self._latency(maker)
+        if not isinstance(maker, Carry):
+            return maker.time - maker.stage + self.target.pcu.stages
+        if value.is_final and value.id not in self._finals:
+            self._finals[value.id] = max(self._arrives(each, maker.unit) for each in (maker.init, maker.next))
+        return self._finals[value.id] if value.is_final else maker.time
+
+    def _arrives(self, operand: Operand, unit: int) -> int:
+        if not isinstance(operand, Local | Input):
+            return 0
+        value, _, cycles = self.wires.arrival(operand, unit)
+        return self._leaves(value) + cycles if value.stage == self.units.runner.stage else 0
+
+    def _due(self, reads: Sequence[Operand], unit: int, time: int, what: str) -> None:
+        for operand in reads:
+            if (arrives := self._arrives(operand, unit)) > time:
+                raise Refuted(
+                    f"{what} is due in cycle {time} of stage '{self.units.runner.name}', and arrives in {arrives}"
+                )
+
+    def _check_start(self, time: int, scope: Scope) -> None:
+        require(
+            time >= (scope[-1].time if scope else 0),
+            f"stage '{self.units.runner.name}' has a step before its loop starts",
+        )
+
+    def _check_step(self, step: Read | Write | Work, scope: Scope) -> None:
+        reads = operands(step)
+        if isinstance(step, Read | Write):
+            start, end = step.time, step.time + self._latency(step)
+        else:
+            start = step.time - step.stage
+            end = start + self.target.pcu.stages
+            reads = [
+                each
+                for each in reads
+                if not isinstance(each, Local) or isinstance(self.wires.made[each.id].maker, Carry)
+            ]
+        self._check_start(start, scope)
+        self._due(reads, step.unit, start, f"an operand at line {step.span.line}")
+        require(end <= self.compute.latency, f"stage '{self.units.runner.name}' signals before its work has landed")
+
+    def _check_carry(self, carry: Carry, loop: Count | Repeat, scope: Scope) -> None:
+        name = f"'{carry.variable}'"
+        self._check_start(carry.time, (*scope, loop))
+        self._due([carry.init], carry.unit, carry.time, f"the first value of {name}")
+        if carry.accumulates and (cell := self.units.accumulator(carry, (*scope, loop))):
+            require(loop.ii >= self.units.stages(cell), f"the accumulator of {name} is slower than its loop's II")
+        else:
+            self._due(
+                [carry.next], carry.unit, carry.time + loop.ii - 1, f"at an II of {loop.ii}, the next value of {name}"
+            )
+        self._due([Local(carry.final)], carry.unit, self.compute.latency, f"the last value of {name}")
+
+    def _check_steering(self, loop: Count | Repeat) -> None:
+        """A loop whose trips depend on data needs the sequencer's net to every unit that works in it."""
+        again = [loop.again] if isinstance(loop, Repeat) else []
+        if not any(isinstance(operand, Local | Input) for operand in (*operands(loop), *again)):
+            return
+        sequencer, hops = self.compute.sequencer, 0
+        assert sequencer, "only a sequencer reads such an operand"
+        followers = {carry.unit for carry in loop.carries}
+        for step, _ in placed(loop.body):
+            followers |= {carry.unit for carry in step.carries} if isinstance(step, Count | Repeat) else {step.unit}
+        followers.discard(sequencer.unit)
+        if followers:
+            nets = self.wires.phase.nets
+            if sequencer.net is None or not 0 <= sequencer.net < len(nets):
+                raise Refuted(f"the sequencer of stage '{self.units.runner.name}' has no net")
+            net, hops = nets[sequencer.net], self.wires.wiring.hops[sequencer.net] or 0
+            free = ("scalar", net.root) not in self.wires.sends and (
+                "scalar",
+                net.root,
+                True,
+            ) not in self.wires.other_pins
+            own = net.network == "scalar" and not net.join and net.root.unit == sequencer.unit and free
+            reaches = own and followers <= {leaf.unit for leaf in net.leaves}
+            require(reaches, f"the sequencer does not reach every unit of the loop at line {loop.span.line}")
+        what = f"a bound or condition of the loop at line {loop.span.line}"
+        self._due(operands(loop), sequencer.unit, loop.time - hops, what)
+        self._due(again, sequencer.unit, loop.time + loop.ii - 1 - hops, what)
+
+    def _check_order(self, before: Touch, after: Touch, depth: int | None) -> None:
+        views, slack = self.compute.views, 0 if depth is None else before.levels[depth].step.ii
+        for first in before.steps:
+            for second in after.steps:
+                if views[first.view].buffer == views[second.view].buffer:
+                    gap = 0 if isinstance(first, Read) else 1 if isinstance(second, Write) else self._latency(first)
+                    require(
+                        second.time + slack >= first.time + gap,
+                        f"the access to '{after.array}' at line {second.span.line} may overtake that at line {first.span.line}",
+                    )

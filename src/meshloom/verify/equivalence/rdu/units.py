@@ -1,0 +1,245 @@
+"""A stage's cells keep within their units: stages, registers, lanes, networks, ports and banks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from math import ceil, gcd, prod
+
+from meshloom.design.cells import (
+    ACCUMULATING,
+    Carry,
+    Cell,
+    Count,
+    Fold,
+    Index,
+    Input,
+    Local,
+    Operand,
+    Read,
+    Repeat,
+    Require,
+    Write,
+)
+from meshloom.ir.gemm import Tensor
+from meshloom.ir.ops import OPS
+from meshloom.ir.precision import Precision
+from meshloom.target.capability import for_operation
+from meshloom.verify.equivalence.rdu.wires import Arrival, Runner, Scope, Wires, operands, placed, same_scope
+from meshloom.verify.findings import require
+
+Work = Cell | Fold | Require
+"""What takes stages of a compute unit."""
+
+
+def laned(scope: Scope) -> Count | None:
+    return next((loop for loop in scope if isinstance(loop, Count) and loop.lanes > 1), None)
+
+
+class Units:
+    """Building it refutes a stage that breaks a rule. `work` has the cells of each compute unit."""
+
+    def __init__(self, wires: Wires, runner: Runner, tensors: dict[str, Tensor]) -> None:
+        self.wires, self.runner, self.tensors, self.target = wires, runner, tensors, wires.target
+        self.compute = runner.compute
+        self.steps = list(placed(self.compute.body))
+        self.loops = [(step, scope) for step, scope in self.steps if isinstance(step, Count | Repeat)]
+        self.sequencer = self.compute.sequencer.unit if self.compute.sequencer else -1
+        self.work: dict[int, list[Work]] = defaultdict(list)
+        self._own = set(wires.phase.stages[runner.stage].units)
+        self._sent = {number for send in self.compute.sends for number in send.values}
+        self._wide: set[int] = set()
+        self._check_places()
+        for unit, work in self.work.items():
+            self._check_pipeline(unit, work)
+        self._check_carries()
+        self._check_networks()
+        self._check_rates()
+
+    def arrivals(self, reads: list[Operand], unit: int) -> list[Arrival]:
+        return [self.wires.arrival(operand, unit) for operand in reads if isinstance(operand, Local | Input)]
+
+    def reads(self) -> Iterator[tuple[Operand, int, Scope]]:
+        """Every operand, with the unit and the loops in which it is read."""
+        for step, scope in self.steps:
+            unit = self.sequencer if isinstance(step, Count | Repeat) else step.unit
+            yield from ((operand, unit, scope) for operand in operands(step))
+        for loop, scope in self.loops:
+            for carry in loop.carries:
+                yield from ((carry.init, carry.unit, scope), (carry.next, carry.unit, (*scope, loop)))
+            if isinstance(loop, Repeat):
+                yield loop.again, self.sequencer, (*scope, loop)
+        yield from ((output.value, output.unit, ()) for output in self.compute.outputs)
+
+    def stages(self, work: Work) -> int:
+        """A function unit takes a stage for each cycle of its latency, and a fold as many for each level of its tree."""
+        each = self.target.latency(work.op) if not isinstance(work, Require) and work.op in OPS else 1
+        return each * (work.lanes - 1).bit_length() if isinstance(work, Fold) else each
+
+    def _check_unit(self, unit: int, kind: str) -> None:
+        name = self.wires.name(unit)
+        require(self.wires.phase.units[unit].kind == kind, f"{name} does the work of a {kind}, which it is not")
+        require(unit in self._own, f"stage '{self.runner.name}' uses {name}, which is not its own")
+
+    def _check_places(self) -> None:
+        lanes = self.target.lanes(Precision(f"int{self.compute.width}"))
+        runs: dict[int, int] = {}
+        run = 0
+        before: Scope = ()
+        generators = {pin.unit for network, pin, _ in self.wires.other_pins if network == "vector"}
+        for step, scope in self.steps:
+            run += isinstance(step, Count | Repeat) or not same_scope(scope, before)
+            before = scope
+            if isinstance(step, Count):
+                require(
+                    step.lanes <= lanes,
+                    f"a loop has {step.lanes} lanes, and a unit {lanes} at {self.compute.width} bits",
+                )
+            elif isinstance(step, Read | Write):
+                self._check_memory(step, generators)
+            elif not isinstance(step, Repeat):
+                self._check_unit(step.unit, "pcu")
+                require(
+                    runs.setdefault(step.unit, run) == run, f"{self.wires.name(step.unit)} has cells of two loop bodies"
+                )
+                self.work[step.unit].append(step)
+                if not isinstance(step, Require) and step.op in OPS:
+                    needed = for_operation(step.op)
+                    require(needed.held_by(self.target), f"a cell needs {needed}, which the target lacks")
+        if self.compute.sequencer:
+            self._check_unit(self.sequencer, "pcu")
+            require(self.sequencer not in self.work, f"{self.wires.name(self.sequencer)} is a sequencer and has cells")
+        for output in self.compute.outputs:
+            require(output.unit in self._own, f"the output '{output.name}' is on a unit of another stage")
+
+    def _check_memory(self, step: Read | Write, generators: set[int]) -> None:
+        view = self.compute.views[step.view]
+        self._check_unit(step.unit, "ag" if view.buffer is None else "pmu")
+        if view.buffer is None:
+            require(step.unit not in generators, f"{self.wires.name(step.unit)} has two streams")
+            generators.add(step.unit)
+        else:
+            holds = self.wires.slots.buffers[view.buffer].units == (step.unit,)
+            require(holds, f"{self.wires.name(step.unit)} does not hold all of buffer '{view.buffer}'")
+
+    def _check_pipeline(self, unit: int, work: list[Work]) -> None:
+        """One operation a stage, in step with the others, with few enough values passing from each stage to the next."""
+        name, pcu = self.wires.name(unit), self.target.pcu
+        require(
+            len({each.time - each.stage for each in work}) == 1, f"the cells of {name} do not pass through it together"
+        )
+        free = 0
+        for each in sorted(work, key=lambda each: each.stage):
+            require(each.stage >= free, f"stage {each.stage} of {name} has two operations, or does not exist")
+            free = each.stage + self.stages(each)
+        require(free <= pcu.stages, f"{name} needs {free} stages, and has {pcu.stages}")
+
+        carries = [carry for loop, _ in self.loops for carry in loop.carries if carry.unit == unit]
+        born = {each.id: each.stage + self.stages(each) for each in work if not isinstance(each, Require)}
+        last = dict.fromkeys(born.keys() & self._sent, pcu.stages)
+        for each in work:
+            for arrival in self.arrivals(operands(each), unit):
+                number = arrival.value.id
+                require(
+                    arrival.network or born.get(number, 0) <= each.stage,
+                    f"stage {each.stage} of {name} reads a value before it is made",
+                )
+                if number in born or arrival.network == "vector":
+                    last[number] = max(last.get(number, 0), each.stage)
+        held = {carry.next.id for carry in carries if isinstance(carry.next, Local)}
+        for edge in sorted(set(born.values())):
+            live = len(carries) + sum(
+                born.get(each, 0) <= edge <= until for each, until in last.items() if each not in held
+            )
+            require(
+                live <= pcu.registers, f"{name} needs {live} registers after stage {edge - 1}, and has {pcu.registers}"
+            )
+
+    def _check_carries(self) -> None:
+        """Only a stage's own accumulator may take a new value sooner than one can go round the unit."""
+        readers = Counter(
+            arrival.value.id for operand, unit, _ in self.reads() for arrival in self.arrivals([operand], unit)
+        )
+        for loop, scope in self.loops:
+            for carry in loop.carries:
+                self._check_unit(carry.unit, "pcu")
+                if carry.accumulates:
+                    cell = self.accumulator(carry, (*scope, loop))
+                    alone = cell and readers[carry.id] == 1 and carry.id not in self._sent
+                    require(alone, f"'{carry.variable}' is not accumulated by one stage on its own")
+
+    def accumulator(self, carry: Carry, scope: Scope) -> Cell | None:
+        made = self.wires.made.get(carry.next.id) if isinstance(carry.next, Local) else None
+        if made is None or not isinstance(cell := made.maker, Cell) or not same_scope(made.scope, scope):
+            return None
+        own = cell.args[-1:] if cell.op.endswith("mac") else cell.args
+        return cell if cell.op in ACCUMULATING and Local(carry.id) in own else None
+
+    def _check_networks(self) -> None:
+        """The scalar network carries single words that steer, that are held, or that a reduction leaves."""
+        for step, scope in self.steps:
+            if isinstance(step, Count | Repeat):
+                if laned((*scope, step)):
+                    self._wide.update(number for carry in step.carries for number in (carry.id, carry.final))
+            elif isinstance(step, Cell | Fold | Read):
+                inputs = (arrival.value.id for arrival in self.arrivals(operands(step), step.unit))
+                if laned(scope) or (not isinstance(step, Fold) and not self._wide.isdisjoint(inputs)):
+                    self._wide.add(step.id)
+        for send in self.compute.sends:
+            narrow = send.network == "vector" or self._wide.isdisjoint(send.values)
+            require(narrow, f"{self.wires.name(send.unit)} sends a value with lanes on the scalar network")
+        for step, scope in self.steps:
+            if not isinstance(step, Cell | Fold | Write):
+                continue
+            for value, network, _ in self.arrivals(
+                [step.value] if isinstance(step, Write) else operands(step), step.unit
+            ):
+                streams = scope and same_scope(value.scope, scope) and not isinstance(value.maker, Carry)
+                require(not (streams and network == "scalar"), f"value {value.id} streams on the scalar network")
+
+    def _check_rates(self) -> None:
+        """No port, bank or function unit is busy for longer than the II of any loop around its work."""
+        busy: dict[int, Counter[Hashable]] = defaultdict(Counter)
+
+        def add(scope: Scope, resource: str, cycles: int) -> None:
+            for owner in (self.compute, *scope):
+                busy[id(owner)][resource] += cycles
+
+        for send in self.compute.sends:
+            for number in send.values:
+                add(
+                    self.wires.made[number].scope,
+                    f"{send.network} output {send.port} of {self.wires.name(send.unit)}",
+                    1,
+                )
+        for step, scope in self.steps:
+            if isinstance(step, Cell | Fold) and step.op in OPS and self.target.interval(step.op) > 1:
+                add(scope, f"the function unit of value {step.id}", self.target.interval(step.op))
+            elif isinstance(step, Read | Write):
+                side = "reading" if isinstance(step, Read) else "writing"
+                add(scope, f"{side} on {self.wires.name(step.unit)}", self._memory_cycles(step, scope))
+        for owner in (self.compute, *(loop for loop, _ in self.loops)):
+            require(owner.ii >= 1, "a loop has an II below 1")
+            for resource, cycles in busy[id(owner)].items():
+                require(cycles <= owner.ii, f"{resource} takes {cycles} cycles a trip, at an II of {owner.ii}")
+
+    def _memory_cycles(self, step: Read | Write, scope: Scope) -> int:
+        """The cycles for one trip's lanes. Those whose addresses come from data may all want one bank."""
+        loop = laned(scope)
+        if loop is None:
+            return 1
+        addresses = [operand for axis in step.index for operand, _ in axis.terms]
+        if any(each.value.id in self._wide for each in self.arrivals(addresses, step.unit)):
+            return loop.lanes
+        index = Index(loop.loop)
+        strides = [loop.step * sum(factor for operand, factor in axis.terms if operand == index) for axis in step.index]
+        view = self.compute.views[step.view]
+        tensor = self.tensors[view.array]
+        if not any(strides):
+            return 1
+        if view.buffer is None:
+            elements = abs(sum(stride * prod(tensor.shape[axis + 1 :]) for axis, stride in enumerate(strides)))
+            each = min(elements * tensor.precision.bytes, self.target.drams[tensor.tier].burst_bytes)
+            return max(1, ceil(loop.lanes * each / self.target.ag.bytes_per_cycle))
+        if sum(map(bool, strides)) > 1 or any(strides[:-2]):
+            return loop.lanes
+        banks = min(self.target.bank_words(tensor.precision), self.target.pmu.banks)
+        return ceil(loop.lanes * gcd(sum(strides), banks) / banks)
