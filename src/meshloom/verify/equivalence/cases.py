@@ -124,7 +124,7 @@ def _condition(terms: Terms, a: Term, b: Term, given: Term, facts: Facts) -> Ter
 
 def _innermost(condition: Term, facts: Facts) -> Term | None:
     """An undecided comparison, or other atom, that a condition is made of."""
-    stack, seen = [condition], set()
+    stack, seen = [condition], {condition}
     while stack:
         term = stack.pop()
         if term.op in ("all", "poly"):

@@ -227,9 +227,8 @@ class Delivery:
         """No two blocks are written back to one element: along some axis, each cut moves the box by its length."""
         first, cuts = drained[0], self.tiles.cuts
         array, shape = first.view.array, first.buffer.shape
-        if len(self.tiles.paths) == 1 and not any(normal(axis, first.domain).terms for axis in first.view.origin):
-            if not self._block(first, self.moves.drains[first.buffer.name][0], True)[0].terms:
-                return
+        if len(self.tiles.paths) == 1 and runs(self.moves.drains[first.buffer.name][0].domain) == 1:
+            return
         store = next(place for place in first.places if self.touches[place].value)
         reaches = self.reaches[store]
         corners = {(held.buffer.shape, *self._corner(held, reaches)) for held in drained}

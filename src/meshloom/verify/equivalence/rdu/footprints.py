@@ -8,7 +8,7 @@ from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.rdu.datapath import Level, Touch
 from meshloom.verify.equivalence.rdu.dependence import common_levels, parted
 from meshloom.verify.equivalence.rdu.tiles import Cut, iterations, share_of
-from meshloom.verify.equivalence.terms import Polynomial, Term, combined
+from meshloom.verify.equivalence.terms import Monomial, Polynomial, Term, combined
 from meshloom.verify.nests import Domain, span
 
 
@@ -62,8 +62,8 @@ def _filled(terms: Terms, store: Touch, levels: Sequence[Level]) -> list[tuple[P
     counts = {level: iterations(level.counter) for level in levels}
     if store.guard is not terms.one or not all(level.entered is terms.one and counts[level] for level in levels):
         return None
-    free = {(level.counter.index.number,): level for level in levels if level.counter}
-    varying = sum({level.inside for level in levels[:1]})
+    free: dict[Monomial, Level] = {(level.counter.index.number,): level for level in levels if level.counter}
+    varying = levels[0].inside if levels else 0
     box = []
     for index in store.index:
         stays, varies = parted(terms, terms.polynomial(index), varying)

@@ -18,12 +18,11 @@ from meshloom.verify.tiling import Repeat, Tile, miscounted
 
 
 class Cut(NamedTuple):
-    """The loops at `depth` of each fused nest have `count` iterations from `start`, in several chunks of `size`."""
+    """The loops at `depth` of each fused nest run from `start` in several chunks of `size`."""
 
     depth: int
     start: int
     step: int
-    count: int
     size: int
 
 
@@ -105,7 +104,7 @@ class Tiles:
                 raise Undecided(f"{level.name} is cut into a fixed number of chunks, but its bounds are not fixed")
             totals.append(max(1, -(-count // share.size)))
             if totals[-1] > 1:
-                self.cuts.append(Cut(depth, level.counter.start.data, level.counter.step, count, share.size))
+                self.cuts.append(Cut(depth, level.counter.start.data, level.counter.step, share.size))
         tiles = []
         for number, (path, own) in enumerate(zip(self.paths, shares, strict=True)):
             domain = path.runner.leaf.domain
