@@ -11,21 +11,22 @@ from collections.abc import Iterator
 from typing import Literal
 
 from meshloom.errors import Span
-from meshloom.ir.ops import OPS
+from meshloom.ir.ops import OPS, Kind
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import Node, Record
 from meshloom.target.cgra import MEMORY, Cgra
 
-ARITY = {"copy": 1, "bound": 2, "check": 1, "stop": 1, "load": 2, "store": 4, "lanesum": 1}
+ARITY = {"copy": 1, "bound": 2, "check": 1, "load": 2, "store": 4, "lanesum": 1}
 """The operations that an element has beside those of `ir.ops.OPS`:
 
 - copy(a) is a; bound(a, n) is a if 0 <= a < n; lanesum(a) adds up the live lanes of a packed word.
-- check(c) stops the run if c is 0; stop(c) ends the loop if c is 0, and cancels this iteration and the later ones.
-- load(a, b) reads element a + b of the cell's array; store(a, b, value, guard) writes it unless the guard is 0.
+- check(c) stops the run if c is 0.
+- load(a, b) reads element a + b + `offset` of the cell's array; store(a, b, value, guard) writes it unless the guard
+  is 0. Within a cycle loads come before stores.
 """
 
 PACKED_OPS = ("add", "sub", "mul", "and", "or", "xor", "min", "max", "shr", "eq", "ne", "lt", "le", "select", "copy")
-"""The operations that work lane by lane on a packed word."""
+"""The operations that work lane by lane on a packed word. A fixed operand goes to every lane."""
 
 
 class Place(Record, frozen=True, array_like=True):
@@ -37,41 +38,54 @@ class Place(Record, frozen=True, array_like=True):
 
 
 class Fixed(Record, frozen=True, array_like=True):
-    """A value that needs no route: a constant, the sequencer's scalar number `value`, the loop counter plus `value`,
-    or the result of the cell before this one in a fused instruction."""
+    """A value that needs no route: a constant, the sequencer's scalar number `value`, the loop counter, or the result
+    of the cell before this one in a fused instruction."""
 
     kind: Literal["const", "scalar", "index", "chain"]
     value: int | float = 0
 
 
+ZERO, ONE = Fixed("const", 0), Fixed("const", 1)
+
+
 class Operand(Record, frozen=True):
-    """With both parts it is carried: `fixed` in the first iteration, and `routed` after that."""
+    """With both parts it is carried: `fixed` in the first iteration, and `routed` after that. `variable` then hints
+    at the source's name for it."""
 
     routed: Place | None = None
     fixed: Fixed | None = None
+    variable: str = ""
 
 
 class Cell(Record, frozen=True):
+    """`message` is what a failed check says."""
+
     op: str
     operands: tuple[Operand, ...]
-    array: str = ""
     span: Span = Span()
+    array: str = ""
+    offset: int = 0
+    message: str = ""
 
 
 class Instruction(Record, frozen=True):
-    """`cells` are fused into one cycle. The result also goes to the scalar `capture`, which shows it once the context
-    has ended. A `packed` instruction works on lanes, and `node` is its operation in a dataflow graph."""
+    """`cells` are fused into one cycle. A `packed` instruction works on lanes. `node` is its place in a dataflow graph.
+
+    A result that takes one cycle may also go to the scalar `capture`, which shows it once the context has ended; and
+    where the instruction `stops`, a result of 0 cancels all later iterations from the next cycle on.
+    """
 
     stage: int
     cells: tuple[Cell, ...]
     capture: int | None = None
+    stops: bool = False
     packed: bool = False
     node: int | None = None
 
 
 class Word(Record, frozen=True):
     """What one element does in one slot. Each move is (to, from): a link or register that shows, from the next cycle
-    on, what the other place has in this one. A register that no move names keeps its value."""
+    on, what the other place has in this one. One that no move names keeps its value."""
 
     site: int
     slot: int
@@ -87,58 +101,55 @@ class Counter(Record, frozen=True):
     step: int
 
 
+ONCE = Counter(ZERO, ONE, 1)
+
+
 class Context(Record, frozen=True):
     """With no `counter` it runs until an instruction stops it. An iteration takes `length` cycles, and covers `lanes`
-    steps of the counter. The words lie at `base` in each element; unless `resident`, they are fetched for each run."""
+    steps of the counter. The words lie at `base` in each element; unless `resident`, they are fetched for each run.
+
+    `loop` numbers the source's loops from 0 in the order of the text, and is None for straight-line code.
+    """
 
     name: str
     ii: int
     length: int
     counter: Counter | None
     words: tuple[Word, ...]
+    loop: int | None = None
     lanes: int = 1
     base: int = 0
     resident: bool = True
 
     @property
-    def instructions(self) -> list[tuple[int, Word, Instruction]]:
-        """Each instruction with its cycle in the first iteration, in order of time."""
-        issued = [(each.stage * self.ii + word.slot, word, each) for word in self.words if (each := word.instruction)]
-        return sorted(issued, key=lambda entry: (entry[0], entry[1].site))
+    def start_cycles(self) -> int:
+        """A cycle to start, after one for each word that must be fetched."""
+        return 1 if self.resident else 1 + self.ii
 
 
 class RunContext(Node, frozen=True):
-    """Takes a cycle to start, after a cycle for each word that must be fetched."""
+    """Starts a context, which has no iteration where `guard` is 0."""
 
     context: int
+    guard: Fixed = ONE
 
 
-class Count(Node, frozen=True):
-    """An outer loop that counts in the scalar `index`: a cycle to enter, and a cycle after each turn."""
+class OuterLoop(Node, frozen=True):
+    """A loop over other steps, skipped where `guard` is 0. It takes a cycle to enter, and a cycle after each turn.
 
-    index: int
-    counter: Counter
+    With a `counter` it counts in `scalar`; without one it turns until `scalar` is 0 after a turn. `carries` hints at
+    the scalars that pass from turn to turn.
+    """
+
+    loop: int
+    guard: Fixed
+    counter: Counter | None
+    scalar: int
     body: tuple["Control", ...]
+    carries: tuple[int, ...] = ()
 
 
-class Repeat(Node, frozen=True):
-    """Runs `test`, and leaves if the scalar `condition` is then 0; otherwise runs `body` and starts again. The branch
-    and the jump back take a cycle each."""
-
-    test: tuple["Control", ...]
-    condition: int
-    body: tuple["Control", ...]
-
-
-class Branch(Node, frozen=True):
-    """A cycle to test the scalar `condition`, and a cycle after `then` to jump over any `otherwise`."""
-
-    condition: int
-    then: tuple["Control", ...]
-    otherwise: tuple["Control", ...]
-
-
-Control = RunContext | Count | Repeat | Branch
+Control = RunContext | OuterLoop
 
 
 class HeapArray(Record, frozen=True):
@@ -153,19 +164,28 @@ class HeapArray(Record, frozen=True):
         return self.base + self.size * self.precision.bits // 8
 
 
+class ScalarWord(Record, frozen=True):
+    """One of the sequencer's words. `variable` hints at the source's name for it."""
+
+    kind: Kind
+    variable: str = ""
+
+
 class Modulo(Node, frozen=True):
-    """Runs a whole configuration. `scalars` names the variable in each of the sequencer's words: a parameter starts
-    as its argument, and any other as 0."""
+    """Runs a whole configuration. The host puts `arguments` in their scalars, and reads `results` from theirs; any
+    other scalar starts as 0."""
 
     contexts: tuple[Context, ...]
     program: tuple[Control, ...]
-    scalars: tuple[str, ...] = ()
+    scalars: tuple[ScalarWord, ...] = ()
+    arguments: dict[str, int] = {}
+    results: dict[str, int] = {}
     heap: dict[str, HeapArray] = {}
 
 
-class ContextBounds(Record, frozen=True):
+class Bounds(Record, frozen=True):
     """What holds a context's II up. No II below `least` can be mapped: by counting, and past the largest of the three
-    counts by SAT. `scarce` is the unit behind `resource`, and `carried` the place of the longest recurrence."""
+    counts by SAT. `scarce` is the unit behind `resource`, and `carried` names the longest recurrence."""
 
     resource: int
     recurrence: int
@@ -176,14 +196,21 @@ class ContextBounds(Record, frozen=True):
     carried: str = ""
 
 
-class CgraSchedule(Node, frozen=True):
-    """`runs` and `iterations` say how often the model expects each context to start and to turn, and `control` counts
-    the cycles of the outer loops and branches. `assumed` is what those counts take for granted."""
+class Turns(Record, frozen=True):
+    """A loop is `reached` so many times, has an iteration on `entered` of them, and has `total` iterations."""
 
-    bounds: tuple[ContextBounds, ...]
-    runs: tuple[int, ...]
-    iterations: tuple[int, ...]
-    control: int = 0
+    reached: int
+    entered: int
+    total: int
+
+
+class CgraSchedule(Node, frozen=True):
+    """`bounds` and `turns` have an item for each context, and `outer` for each outer loop. `assumed` is what the
+    design and those counts take for granted."""
+
+    bounds: tuple[Bounds, ...]
+    turns: tuple[Turns, ...]
+    outer: tuple[Turns, ...] = ()
     assumed: tuple[str, ...] = ()
 
 
@@ -202,14 +229,14 @@ def timing_of(op: str, target: Cgra) -> tuple[int, int]:
     return (target.latency(op), target.interval(op)) if op in OPS else (1, 1)
 
 
+def fuses(op: str) -> bool:
+    """Whether an operation is quick enough to share a cycle with others."""
+    return OPS[op].func is None if op in OPS else op in ("copy", "bound")
+
+
 def controls(program: tuple[Control, ...]) -> Iterator[Control]:
-    """Every step in a program's text."""
+    """Every step in a program's text, a loop before its body."""
     for step in program:
         yield step
-        match step:
-            case Count():
-                yield from controls(step.body)
-            case Repeat():
-                yield from controls(step.test + step.body)
-            case Branch():
-                yield from controls(step.then + step.otherwise)
+        if isinstance(step, OuterLoop):
+            yield from controls(step.body)

@@ -65,6 +65,10 @@ class Cgra(Target, tag="cgra", frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.packed != "none" and self.word_bits != 64:
             raise BadInput(f"packed: {self.packed} needs words of 64 bits, not {self.word_bits}", field="packed")
+        for precision in self.precisions:
+            if precision.is_float and (precision is not Precision.Fp32 or self.word_bits < 32):
+                message = f"precisions: elements of {self.word_bits} bits cannot have {precision}; floats are fp32"
+                raise BadInput(message, field="precisions")
         listed = (*self.alu, *self.funcs)
         for unit in self.only:
             if unit not in listed:
@@ -119,6 +123,10 @@ class Cgra(Target, tag="cgra", frozen=True, kw_only=True):
         if unit in self.only:
             return self.only[unit].holds(*place)
         return unit is None or unit in self.alu or unit in self.funcs
+
+    def holds(self, number: int) -> bool:
+        """Whether an integer fits a word."""
+        return (number if number >= 0 else ~number).bit_length() < self.word_bits
 
     def sites_with(self, unit: str | None) -> tuple[int, ...]:
         return tuple(site for site in range(self.elements) if self.has(site, unit))

@@ -49,8 +49,8 @@ class Problem:
         paths[paths < NO_PATH // 2] = NO_PATH
         return paths
 
-    def earliest(self, ii: int) -> tuple[list[int], int | None]:
-        """Each task's earliest start, or else a task on a recurrence that `ii` is too short for."""
+    def earliest(self, ii: int) -> tuple[list[int], list[int]]:
+        """Each task's earliest start, and the tasks of any recurrence that `ii` is too short for."""
         times = [0] * len(self.tasks)
         causes = list(range(len(times)))
         moved = None
@@ -61,23 +61,25 @@ class Problem:
                     times[consumer] = times[producer] + delay - distance * ii
                     causes[consumer], moved = producer, consumer
             if moved is None:
-                return times, None
+                return times, []
         assert moved is not None
-        for _ in times:
-            moved = causes[moved]
-        return times, moved
+        chain = [moved]
+        while (cause := causes[chain[-1]]) not in chain:
+            chain.append(cause)
+        return times, chain[chain.index(cause) :]
 
     @cached_property
-    def recurrence(self) -> tuple[int, int | None]:
-        """The least II that every cycle of dependences allows, and a task on the longest; 0 and None with no cycle."""
-        low, high, task = 0, sum(edge.delay for edge in self.edges), None
+    def recurrence(self) -> tuple[int, list[int]]:
+        """The least II that every cycle of dependences allows, and the tasks of the longest; 0 with no cycle."""
+        low, high = 0, sum(edge.delay for edge in self.edges)
+        tasks: list[int] = []
         while low < high:
             middle = min((low + high) // 2, 2 * low + 2)
-            if (late := self.earliest(middle)[1]) is None:
-                high = middle
+            if late := self.earliest(middle)[1]:
+                low, tasks = middle + 1, late
             else:
-                low, task = middle + 1, late
-        return low, task
+                high = middle
+        return low, tasks
 
     @cached_property
     def _edges_in_order(self) -> list[Edge]:

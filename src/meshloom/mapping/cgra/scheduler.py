@@ -7,7 +7,7 @@ corner would, and never ends with a worse II.
 from math import isqrt
 from typing import Literal, NamedTuple
 
-from meshloom.design.cgra import ContextBounds
+from meshloom.design.cgra import Bounds
 from meshloom.errors import Refused, exhausted
 from meshloom.mapping.cgra import exact, heuristic
 from meshloom.mapping.cgra.problem import Corner, Hop, Mapping, Problem, count
@@ -22,7 +22,7 @@ class Scheduled(NamedTuple):
     """`mapping` is in the target's own site numbers, and starts in cycle 0."""
 
     mapping: Mapping
-    bounds: ContextBounds
+    bounds: Bounds
 
 
 def schedule(problem: Problem, target: Cgra, seed: int, what: str) -> Scheduled:
@@ -41,7 +41,7 @@ def schedule(problem: Problem, target: Cgra, seed: int, what: str) -> Scheduled:
         if found == "impossible":
             least += least == ii
         elif found != "unknown":
-            bounds = ContextBounds(counts.resource, recurrence, counts.memory, least, found[1], counts.scarce)
+            bounds = Bounds(counts.resource, recurrence, counts.memory, least, found[1], counts.scarce)
             return Scheduled(found[0], bounds)
     if least > target.config_words:
         raise exhausted(what, "configuration words", least, target.config_words)

@@ -1,0 +1,67 @@
+"""The bit layouts that the fabric decodes and the images encode."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+
+from meshloom.design.cgra import ARITY
+from meshloom.ir.ops import OPS
+from meshloom.target.cgra import DIRECTIONS, Cgra
+
+OPCODES = ("nop", *ARITY, *(name for name, op in OPS.items() if op.gives == "int" and "f" not in op.takes))
+COMMANDS = ("halt", "boot", "fetch", "run", "enter", "next")
+FIXED_KINDS = ("const", "scalar", "index", "chain")
+ADDRESS_BITS = 32
+
+
+@dataclass(frozen=True)
+class Format:
+    """Fields by name with their widths, the least significant first."""
+
+    widths: dict[str, int]
+
+    @property
+    def bits(self) -> int:
+        return sum(self.widths.values())
+
+    @property
+    def fields(self) -> list[tuple[str, int, int]]:
+        """Each field's name, lowest bit and width."""
+        return list(zip(self.widths, accumulate(self.widths.values(), initial=0), self.widths.values(), strict=False))
+
+    def pack(self, values: Mapping[str, int]) -> int:
+        """A field that is left out is 0, and a negative one is in two's complement."""
+        assert values.keys() <= self.widths.keys()
+        return sum(values.get(name, 0) % 2**width << low for name, low, width in self.fields)
+
+
+@dataclass(frozen=True)
+class Formats:
+    """A crossbar's sources are numbered: 0 for none, the links from north, east, south and west, the registers, and
+    the result of each of `latencies`."""
+
+    latencies: tuple[int, ...]
+    select_bits: int
+    scalar_bits: int
+    stage_bits: int
+    slot_bits: int
+    operand: Format
+    word: Format
+    command: Format
+
+
+def formats_of(target: Cgra) -> Formats:
+    units = {OPS[name].func for name in OPCODES if name in OPS}
+    latencies = tuple(sorted({1, *(unit.latency for name, unit in target.funcs.items() if name in units)}))
+    places, width = len(DIRECTIONS) + target.registers, target.word_bits
+    select = (places + len(latencies)).bit_length()
+    scalar, stage, slot = (max(1, (n - 1).bit_length()) for n in (target.scalars, target.stages, target.config_words))
+    operand = Format({"route": select, "carried": 1, "kind": 2, "value": width})
+    word = {"stage": stage, "index_offset": width, "on_lanes": 1, "stops": 1, "captures": 1, "capture": scalar}
+    word |= {"base": ADDRESS_BITS, "size": width, "offset": width, "scale": 2, "moves": places * select}
+    word |= {"ops": target.fusion * len(OPCODES).bit_length(), "operands": (3 * target.fusion + 1) * operand.bits}
+    command = {"action": 3, "counted": 1, "step": width, "scalar": scalar, "jump": ADDRESS_BITS}
+    for name in ("guard", "start", "stop"):
+        command |= {f"{name}_is_scalar": 1, f"{name}_value": width}
+    command |= {"base": slot, "last_word": slot, "last_stage": stage, "last_slot": slot}
+    return Formats(latencies, select, scalar, stage, slot, operand, Format(word), Format(command))

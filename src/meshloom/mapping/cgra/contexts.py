@@ -1,0 +1,191 @@
+"""Cuts a nest into contexts: one for each innermost loop, and one for each straight run between loops."""
+
+from collections.abc import Callable
+
+from meshloom.design.cgra import ONCE, ONE, Cell, Control, Counter, Fixed, OuterLoop, RunContext, ScalarWord, timing_of
+from meshloom.errors import BadInput, Span
+from meshloom.ir.function import Function
+from meshloom.ir.ops import Kind
+from meshloom.mapping.cgra.addresses import Access, Address, conflicts
+from meshloom.mapping.cgra.draft import Draft, Input, Node, Order, Wire
+from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Nest, Put, Value, upstream
+from meshloom.mapping.lowering.order import Ordered
+from meshloom.target.cgra import Cgra
+
+Packer = Callable[[Loop, list[Item]], set[Item]]
+"""Chooses the items of an innermost loop that work on packed lanes."""
+
+
+class Cutter:
+    """After construction: `drafts` with the loop that each runs in, the `program` over them, its
+    `outer` loops with the scalar that each counts in or tests, and all the scalars."""
+
+    def __init__(
+        self, function: Function, nest: Nest, addresses: dict[Access, Address], target: Cgra, packer: Packer
+    ) -> None:
+        self.drafts: dict[Draft, Loop | None] = {}
+        self.outer: dict[Loop, int] = {}
+        self.scalars = [ScalarWord(scalar.kind, scalar.name) for scalar in function.scalars]
+        self.arguments = {scalar.name: number for number, scalar in enumerate(function.scalars)}
+        self.results: dict[str, int] = {}
+        self._target, self._addresses, self._packer = target, addresses, packer
+        self._outputs = nest.outputs
+        ordered = Ordered(nest.body, nest.outputs.values(), None, False)
+        self._steps, self._read = ordered.steps, ordered.uses
+        self._made: dict[Item, tuple[Draft, Node]] = {}
+        self._homes: dict[Value, int] = {}
+        self._carried: dict[Value, Wire] = {}
+        self.program = self._scope(None)
+
+    def _scalar(self, kind: Kind, variable: str = "") -> int:
+        self.scalars.append(ScalarWord(kind, variable))
+        return len(self.scalars) - 1
+
+    def _fitting(self, constant: int, span: Span) -> int:
+        if not self._target.holds(constant):
+            raise BadInput(f"a constant here does not fit the target's {self._target.word_bits} bits", span)
+        return constant
+
+    def _fixed(self, value: Value, span: Span) -> Fixed:
+        """A value as another context sees it. One that a context makes is captured on first demand."""
+        if value.op == "const":
+            return Fixed("const", value.detail if value.kind == "float" else self._fitting(value.detail, span))
+        if value.op == "argument":
+            return Fixed("scalar", self.arguments[value.detail])
+        if value not in self._homes:
+            self._homes[value] = self._scalar(value.kind)
+            self._tap(self._made[value][0], value, value.span).capture = self._homes[value]
+        return Fixed("scalar", self._homes[value])
+
+    def _input(self, draft: Draft, value: Value, span: Span) -> Input:
+        if value in self._made and self._made[value][0] is draft:
+            return Wire(self._made[value][1])
+        if value.op == "index" and value.detail.number == draft.loop:
+            return Fixed("index")
+        return self._carried.get(value) or self._fixed(value, span)
+
+    def _tap(self, draft: Draft, value: Value, span: Span, fresh: bool = False) -> Node:
+        """An instruction of one cycle that gives `value` and captures nothing yet."""
+        source = self._input(draft, value, span)
+        if isinstance(source, Wire) and not (fresh or source.distance):
+            node = source.node
+            if node.capture is None and timing_of(node.op, self._target)[0] == 1:
+                return node
+        return draft.add(Cell("copy", (), span), [source])
+
+    def _scope(self, scope: Loop | None) -> tuple[Control, ...]:
+        program: list[Control] = []
+        run: list[Item] = []
+        for item in self._steps[scope]:
+            if not isinstance(item, Loop):
+                run.append(item)
+                continue
+            block, innermost = self._block(run), not any(isinstance(each, Loop) for each in self._steps[item])
+            for carry in item.carries:
+                if not innermost or not self._always_turns(item):
+                    self._homes[carry.value] = self._homes[carry.final] = self._scalar(carry.init.kind, carry.variable)
+                    self._tap(block, carry.init, item.span).capture = self._homes[carry.value]
+            program += self._issue(block, scope)
+            program += self._pipeline(item) if innermost else [self._outer(item)]
+            run = []
+        block = self._block(run)
+        self._close(block, scope)
+        return (*program, *self._issue(block, scope))
+
+    def _close(self, block: Draft, scope: Loop | None) -> None:
+        """Passes a turn's values to the next turn, or the function's to the host."""
+        if scope is None:
+            for name, value in self._outputs.items():
+                if value.op == "const":
+                    self.results[name] = self._tap(block, value, value.span).capture = self._scalar(value.kind)
+                else:
+                    self.results[name] = int(self._fixed(value, value.span).value)
+            return
+        if scope.again:
+            self._tap(block, scope.again, scope.span).capture = self.outer[scope]
+        for carry in scope.carries:
+            self._tap(block, carry.next, carry.value.span).capture = self._homes[carry.value]
+
+    def _always_turns(self, loop: Loop) -> bool:
+        start, stop = [bound.constant for bound in loop.bounds] or (0, loop.step)
+        return bool(loop.guard.constant) and start is not None and stop is not None and (stop - start) * loop.step > 0
+
+    def _issue(self, draft: Draft, scope: Loop | None, guard: Fixed = ONE) -> list[Control]:
+        if not draft.nodes:
+            return []
+        self.drafts[draft] = scope
+        return [RunContext(len(self.drafts) - 1, guard)]
+
+    def _counter(self, loop: Loop) -> Counter | None:
+        if not loop.bounds:
+            return None
+        start, stop = (self._fixed(bound, loop.span) for bound in loop.bounds)
+        return Counter(start, stop, self._fitting(loop.step, loop.span))
+
+    def _outer(self, loop: Loop) -> OuterLoop:
+        scalar = self.outer[loop] = self._scalar("int")
+        if loop.bounds:
+            self._homes[loop.index] = scalar
+        guard, carries = self._fixed(loop.guard, loop.span), tuple(self._homes[each.value] for each in loop.carries)
+        return OuterLoop(loop.number, guard, self._counter(loop), scalar, self._scope(loop), carries)
+
+    def _block(self, items: list[Item]) -> Draft:
+        line = next((item.span.line for item in items if item.span.line), 0)
+        draft = Draft(f"code at line {line}" if line else "code", ONCE)
+        self._fill(draft, items, None, set())
+        return draft
+
+    def _pipeline(self, loop: Loop) -> list[Control]:
+        """A carry is read from a stand-in, until the instruction that gives its next value is known."""
+        items, name = self._steps[loop], f"loop at line {loop.span.line}" if loop.span.line else "loop"
+        packed = self._packer(loop, items)
+        draft = Draft(name, self._counter(loop), loop.number, self._target.lanes if packed else 1)
+        for carry in loop.carries:
+            first = self._fixed(carry.value if carry.value in self._homes else carry.init, loop.span)
+            self._carried[carry.value] = Wire(Node([]), 1, first, carry.variable)
+        self._fill(draft, items, loop, packed)
+        deciding = set(upstream([loop.again])) if loop.again else set()
+        stop = self._tap(draft, loop.again, loop.span) if loop.again else None
+        givers = {self._carried[each.value].node: self._giver(draft, each, deciding) for each in loop.carries}
+        for _, inputs in (cell for node in draft.nodes for cell in node.cells):
+            inputs[:] = [e._replace(node=givers.get(e.node, e.node)) if isinstance(e, Wire) else e for e in inputs]
+        if stop:
+            stop.stops = True
+            effects = [node for node in draft.nodes if node.capture is not None or node.op in ("store", "check")]
+            draft.orders += [Order(stop, node, 1, 1, "the loop's condition") for node in effects]
+        return self._issue(draft, loop, self._fixed(loop.guard, loop.span))
+
+    def _giver(self, draft: Draft, carry: Carry, deciding: set[Value]) -> Node:
+        """The instruction behind a carry's next value, which is captured too if anything later reads it. A capture
+        waits for the loop's condition, so where the condition needs the value a copy does the waiting."""
+        source, span = self._input(draft, carry.next, carry.value.span), carry.value.span
+        direct = isinstance(source, Wire) and not source.distance
+        giver = source.node if direct and isinstance(source, Wire) else self._tap(draft, carry.next, span)
+        if carry.final in self._read:
+            if carry.final not in self._homes:
+                self._homes[carry.final] = self._scalar(carry.final.kind, carry.variable)
+            tap = self._tap(draft, carry.next, span, fresh=carry.next in deciding) if direct else giver
+            tap.capture = self._homes[carry.final]
+        return giver
+
+    def _fill(self, draft: Draft, items: list[Item], loop: Loop | None, packed: set[Item]) -> None:
+        for item in items:
+            cell, reads = self._cell(item)
+            inputs = [self._input(draft, value, item.span) for value in reads]
+            for place, value in enumerate(reads):
+                if value in packed and item not in packed:
+                    inputs[place] = Wire(draft.add(Cell("lanesum", (), item.span), [inputs[place]], packed=True))
+            self._made[item] = draft, draft.add(cell, inputs, item in packed)
+        accesses = [item for item in items if isinstance(item, Value | Put) and item in self._addresses]
+        for earlier, later, distance in conflicts(accesses, self._addresses, loop):
+            nodes, why = (self._made[earlier][1], self._made[later][1]), f"the array {self._addresses[later].array}"
+            draft.orders.append(Order(*nodes, distance // draft.lanes, int(isinstance(earlier, Put)), why))
+
+    def _cell(self, item: Item) -> tuple[Cell, tuple[Value, ...]]:
+        assert not isinstance(item, Loop)
+        if isinstance(item, Demand):
+            return Cell("check", (), item.span, message=item.message), (item.condition,)
+        op, reads = ("store", (*item.index, item.value, item.guard)) if isinstance(item, Put) else (item.op, item.args)
+        if address := self._addresses.get(item):
+            return Cell(op, (), item.span, address.array, self._fitting(address.offset, item.span)), reads
+        return Cell(op, (), item.span), reads

@@ -1,0 +1,57 @@
+"""Writes a scheduled draft as configuration words."""
+
+from collections import defaultdict
+
+from msgspec.structs import replace
+
+from meshloom.design.cgra import Context, Fixed, Instruction, Operand, Place, Word
+from meshloom.mapping.cgra.draft import Draft, Input
+from meshloom.mapping.cgra.problem import Mapping, Problem
+
+Moves = dict[tuple[int, int], list[tuple[Place, Place]]]
+
+
+def configure(draft: Draft, problem: Problem, mapping: Mapping) -> Context:
+    ii, number = mapping.ii, {node: task for task, node in enumerate(draft.nodes)}
+    places, moves = _route(problem, mapping)
+
+    def operand(source: Input, site: int, time: int) -> Operand:
+        if isinstance(source, Fixed):
+            return Operand(fixed=source)
+        return Operand(places[number[source.node], site, time + source.distance * ii], source.first, source.variable)
+
+    instructions = {}
+    for node, site, time in zip(draft.nodes, mapping.sites, mapping.times, strict=True):
+        cells = tuple(
+            replace(cell, operands=tuple(operand(each, site, time) for each in inputs)) for cell, inputs in node.cells
+        )
+        instructions[site, time % ii] = Instruction(
+            time // ii, cells, node.capture, node.stops, node.packed, node.number
+        )
+    words = tuple(Word(*at, instructions.get(at), tuple(moves.get(at, ()))) for at in sorted({*instructions, *moves}))
+    length = max(time + task.latency for time, task in zip(mapping.times, problem.tasks, strict=True))
+    return Context(draft.name, ii, length, draft.counter, words, draft.loop, draft.lanes)
+
+
+def _route(problem: Problem, mapping: Mapping) -> tuple[dict[tuple[int, int, int], Place], Moves]:
+    """Where each task's result is, by element and cycle, and the moves that take it there. A waiting value stays in
+    its register for as long as no other has that register in the slot."""
+    places: dict[tuple[int, int, int], Place] = {}
+    moves: Moves = defaultdict(list)
+    taken: dict[tuple[int, int], set[int]] = defaultdict(set)
+    for task, (site, start, tree) in enumerate(zip(mapping.sites, mapping.times, mapping.routes, strict=True)):
+        latency = problem.tasks[task].latency
+        places[task, site, start + latency - 1] = Place("result", latency)
+        for time, here, there in sorted(tree):
+            source, word = places[task, here, time], (here, time % mapping.ii)
+            if here != there:
+                moves[word].append((Place("link", there), source))
+                places[task, there, time + 1] = Place("link", here)
+                continue
+            register = source
+            if source.kind != "register" or source.number in taken[word]:
+                register = Place("register", min(set(range(len(taken[word]) + 1)) - taken[word]))
+                moves[word].append((register, source))
+            taken[word].add(register.number)
+            places[task, here, time + 1] = register
+    return places, moves

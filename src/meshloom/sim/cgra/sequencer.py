@@ -1,0 +1,93 @@
+"""The sequencer: runs the program of contexts and outer loops over its scalars."""
+
+from collections.abc import Callable, Mapping
+from itertools import count
+from typing import Any
+
+from meshloom.design.cgra import CgraSchedule, Context, Control, Counter, Modulo, OuterLoop
+from meshloom.errors import BadInput, Refused, exhausted
+from meshloom.ir.dataflow_graph import DataflowGraph
+from meshloom.ir.limits import MAX_OPEN_TURNS
+from meshloom.sim.cgra.array import Elements, read_fixed
+from meshloom.sim.cgra.element import single, value_of
+from meshloom.sim.cgra.heap import Heap
+from meshloom.sim.engine import Activity, Process
+from meshloom.sim.machine import Machine
+from meshloom.target.cgra import Cgra
+
+MAX_CYCLES = 50_000_000
+
+Runner = Callable[[list[Any], range | None], int]
+"""Runs one context on the scalars, over its indexes or until it stops, and gives its cycles."""
+
+
+def run_op(op: Modulo, machine: Machine, process: Process) -> Activity:
+    """The engine's handler."""
+    target, state, plan = machine.target, machine.state, machine.phase.schedule
+    assert isinstance(target, Cgra) and isinstance(plan, CgraSchedule)
+    if isinstance(machine.design.workload, DataflowGraph):
+        raise Refused("a dataflow graph has no values to simulate; `map` schedules it and checks it", ["values"])
+    _check_length(sum(turns.total * context.ii for turns, context in zip(plan.turns, op.contexts, strict=False)))
+    heap = Heap(op.heap, state.tensors, target.word_bits)
+    sequencer = Sequencer(op, target, state.scalars, lambda context: Elements(context, target, heap).run)
+    sequencer.run(op.program)
+    state.scalars |= sequencer.results()
+    state.dram_bytes += heap.moved
+    for tensor in machine.design.tensors:
+        if tensor.role in ("output", "inout"):
+            state.tensors[tensor.name][:] = heap.view(tensor.name)
+    yield from process.work(sequencer.cycles)
+
+
+def _check_length(cycles: int) -> None:
+    if cycles > MAX_CYCLES:
+        raise exhausted("the simulation", "simulated cycles", cycles, MAX_CYCLES)
+
+
+class Sequencer:
+    def __init__(
+        self, op: Modulo, target: Cgra, arguments: Mapping[str, int | float], runner: Callable[[Context], Runner]
+    ) -> None:
+        self.cycles = 0
+        self._op = op
+        self._runners = [runner(context) for context in op.contexts]
+        self._scalars: list[Any] = [0.0 if scalar.kind == "float" else 0 for scalar in op.scalars]
+        for name, scalar in op.arguments.items():
+            value = arguments[name]
+            if op.scalars[scalar].kind == "int" and not target.holds(int(value)):
+                raise BadInput(f"argument '{name}' does not fit the {target.word_bits} bits of a word", field=name)
+            self._scalars[scalar] = single(value) if op.scalars[scalar].kind == "float" else int(value)
+
+    def results(self) -> dict[str, int | float]:
+        return {name: value_of(self._scalars[scalar]) for name, scalar in self._op.results.items()}
+
+    def run(self, program: tuple[Control, ...]) -> None:
+        for step in program:
+            enabled = value_of(read_fixed(step.guard, self._scalars))
+            if isinstance(step, OuterLoop):
+                self.cycles += 1
+                if enabled:
+                    self._turn(step)
+                continue
+            context = self._op.contexts[step.context]
+            self.cycles += context.start_cycles
+            indexes = self._range(context.counter, context.lanes) if enabled and context.counter else None
+            if enabled and (indexes is None or indexes):
+                _check_length(0 if indexes is None else (indexes[-1] - indexes[0]) // indexes.step * context.ii)
+                self.cycles += self._runners[step.context](self._scalars, indexes)
+
+    def _range(self, counter: Counter, lanes: int = 1) -> range:
+        start, stop = (value_of(read_fixed(end, self._scalars)) for end in (counter.start, counter.stop))
+        return range(start, stop, counter.step * lanes)
+
+    def _turn(self, loop: OuterLoop) -> None:
+        for index in self._range(loop.counter) if loop.counter else count():
+            if loop.counter:
+                self._scalars[loop.scalar] = index
+            elif index == MAX_OPEN_TURNS:
+                raise BadInput(f"an outer loop has not ended after {index:,} turns, the limit for one loop")
+            self.run(loop.body)
+            self.cycles += 1
+            _check_length(self.cycles)
+            if not loop.counter and not value_of(self._scalars[loop.scalar]):
+                break

@@ -1,0 +1,169 @@
+"""The model of a CGRA design: each context's II and length, times its expected turns."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from meshloom.design.cgra import Bounds, CgraSchedule, Context, Modulo, Turns
+from meshloom.design.cgra_wiring import Issue, trace
+from meshloom.design.design import Design
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.ops import OPS
+from meshloom.ir.precision import Precision
+from meshloom.target.cgra import MEMORY, Cgra
+from meshloom.timing.estimate import Estimate, StageRow
+
+_FLOPS = {"fadd": 1, "fsub": 1, "fmul": 1, "fdiv": 1, "fmac": 2}
+
+
+class _Part(NamedTuple):
+    """One context. `stall` is the cycles that an iteration waits for the heap, and `size` the bytes that it moves."""
+
+    context: Context
+    bounds: Bounds
+    turns: Turns
+    issues: list[Issue]
+    size: int
+    stall: int
+
+    @property
+    def cycles(self) -> int:
+        context, (reached, entered, total) = self.context, (self.turns.reached, self.turns.entered, self.turns.total)
+        return reached * context.start_cycles + entered * (context.length - context.ii) + total * context.ii
+
+    def count(self, weights: dict[str, int]) -> int:
+        """Operations over all turns, each with its weight."""
+        each = (
+            weights.get(cell.op, 0) * (self.context.lanes if issue.instruction.packed else 1)
+            for issue in self.issues
+            for cell in issue.instruction.cells
+        )
+        return sum(each) * self.turns.total
+
+
+def estimate(design: Design) -> Estimate:
+    target, (phase,), workload = design.target, design.phases, design.workload
+    op, plan = phase.stages[0].program[0], phase.schedule
+    assert isinstance(target, Cgra) and isinstance(op, Modulo) and isinstance(plan, CgraSchedule)
+    parts = [_part(*each, op, target) for each in zip(op.contexts, plan.bounds, plan.turns, strict=True)]
+    loops = [part for part in parts if part.context.loop is not None] or parts
+    main = max(loops, key=lambda part: part.cycles, default=None)
+    compute = sum(part.cycles for part in parts) + sum(turns.reached + turns.total for turns in plan.outer)
+    stalled, size = (sum(getattr(part, field) * part.turns.total for part in parts) for field in ("stall", "size"))
+    heap_cycles = target.access_cycles(size) if size else 0
+    iterations = main.turns.total if main else 0
+    floats = any(
+        OPS[c.op].gives == "float" for p in parts for i in p.issues for c in i.instruction.cells if c.op in OPS
+    )
+    precision = Precision.Fp32 if floats else Precision(f"int{target.word_bits}")
+    macs = sum(part.count({"fmul": 1, "fmac": 1} if floats else {"mul": 1, "mac": 1}) for part in parts)
+    if isinstance(workload, Gemm):
+        precision, macs = workload.precision("A"), workload.macs
+    starved = bool(main and main.stall)
+    return Estimate(
+        precision=precision,
+        par=1,
+        par_capacity=1,
+        stages=tuple(_row(part, part is main) for part in parts),
+        token_cycles=((),),
+        fu_share=len(main.issues) / (len(phase.units) * main.context.ii) if main else None,
+        iterations=iterations,
+        fill_cycles=compute - (iterations - 1) * main.context.ii if main and iterations else compute,
+        compute_cycles=compute,
+        operand_stall_cycles=stalled,
+        dram_bytes=size,
+        dram_cycles=heap_cycles,
+        modeled_cycles=compute + stalled,
+        lower_bound_cycles=_lower_bound(design, target, parts),
+        bound="dram" if starved else "compute",
+        limited_by=_limit(main, target) if main else "the function computes nothing",
+        macs=macs,
+        flops=sum(part.count(_FLOPS) for part in parts),
+        fabric=_links(parts),
+        assumed=plan.assumed,
+        details=_details(main, parts) if main else {},
+    )
+
+
+def _part(context: Context, bounds: Bounds, turns: Turns, op: Modulo, target: Cgra) -> _Part:
+    """Every guarded access is taken to happen."""
+    issues, sizes = trace(context, target), Counter[int]()
+    for issue in issues:
+        if array := op.heap.get(issue.instruction.cells[0].array):
+            lanes = context.lanes if issue.instruction.packed else 1
+            sizes[issue.time % context.ii] += lanes * array.precision.bits // 8
+    stall = sum(target.access_cycles(size) - 1 for size in sizes.values())
+    return _Part(context, bounds, turns, issues, sizes.total(), stall)
+
+
+def _lower_bound(design: Design, target: Cgra, parts: list[_Part]) -> int:
+    """A product needs its multiplies. Any other loop is bound as it is written, at the least II that is not refuted."""
+    if isinstance(design.workload, Gemm):
+        return int(design.workload.macs / max(1, target.peak_macs(design.workload.precision("A"))))
+    return sum(part.turns.entered + (part.turns.total - part.turns.entered) * part.bounds.least for part in parts)
+
+
+def _row(part: _Part, critical: bool) -> StageRow:
+    context, bounds = part.context, part.bounds
+    return StageRow(
+        name=context.name,
+        host="element",
+        resource_ii=bounds.resource,
+        recurrence_ii=bounds.recurrence,
+        memory_ii=bounds.memory,
+        ii=context.ii,
+        latency=context.length,
+        cells=sum(len(issue.instruction.cells) for issue in part.issues),
+        pcus=len({word.site for word in context.words}),
+        critical=critical,
+    )
+
+
+def _limit(part: _Part, target: Cgra) -> str:
+    context, bounds = part.context, part.bounds
+    counted = max(bounds.resource, bounds.recurrence, bounds.memory)
+    if part.stall:
+        return f"the heap's {target.dram.gbps:g} GB/s, which stalls each iteration; more dram.gbps would lift it"
+    if context.loop is None and part.issues[0].instruction.node is None:
+        return f"the {context.length} cycles of its longest chain of operations; there is no loop to overlap"
+    if context.ii == 1:
+        lift = "packed lanes would lift it" if context.lanes == 1 else f"each has {context.lanes} lanes"
+        return f"the loop counter, which starts one iteration a cycle; {lift}"
+    if context.ii > counted:
+        proof = "SAT shows that no lower II can be routed" if context.ii == bounds.least else "a lower II may exist"
+        return f"routing, which takes the II from {counted} to {context.ii} ({proof}); more links would lift it"
+    if bounds.recurrence == counted:
+        lift = "a wider fusion window or quicker units would lift it"
+        return f"the recurrence of {bounds.carried}, {counted} cycles an iteration; {lift}"
+    if bounds.memory == counted:
+        return f"the {len(target.sites_with(MEMORY))} memory ports, at II {counted}; more ports would lift it"
+    scarce = f"elements that have {bounds.scarce}" if bounds.scarce else f"{target.elements} elements"
+    return f"the {scarce}, at II {counted}; more of them would lift it"
+
+
+def _details(main: _Part, parts: list[_Part]) -> dict[str, int | float | str | bool | None]:
+    """The II is that of the context that takes longest."""
+    bounds, ii = main.bounds, main.context.ii
+    counted = max(1, bounds.resource, bounds.recurrence, bounds.memory)
+    return {
+        "ii": ii,
+        "ii_bound": bounds.least,
+        "ii_proved_least": ii == bounds.least,
+        "ii_proof": "counting" if ii == counted else "sat" if ii == bounds.least else None,
+        "lanes": main.context.lanes,
+        "fused": sum(len(issue.instruction.cells) > 1 for part in parts for issue in part.issues),
+        "config_words": max(part.context.base + part.context.ii for part in parts),
+    }
+
+
+def _links(parts: list[_Part]) -> dict[str, int | bool | None]:
+    """Routes are moves in the words, and a link carries one word in each slot."""
+    hops = sum(to.kind == "link" for part in parts for word in part.context.words for to, _ in word.moves)
+    longest = max((origin.hops for p in parts for issue in p.issues for origin in issue.origins.values()), default=0)
+    return {
+        "total_hops": hops,
+        "max_hops": longest,
+        "max_link_occupancy": min(1, hops),
+        "vector_links": 1,
+        "routed_statically": True,
+        "control": None,
+    }
