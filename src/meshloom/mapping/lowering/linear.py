@@ -42,6 +42,7 @@ class Forms:
     def __init__(self, fixed: Mapping[str, int]) -> None:
         self._fixed = fixed
         self._known: dict[Value, Form] = {}
+        self._indexes: dict[Value, Interval] = {}
 
     def of(self, value: Value) -> Form:
         if value not in self._known:
@@ -74,7 +75,9 @@ class Forms:
         low: float = form.const
         high: float = form.const
         for term, coefficient in form.terms.items():
-            least, most = self._index(term.detail) if term.op == "index" else (-inf, inf)
+            if term.op == "index" and term not in self._indexes:
+                self._indexes[term] = self._index(term.detail)
+            least, most = self._indexes.get(term, (-inf, inf))
             low += coefficient * (least if coefficient > 0 else most)
             high += coefficient * (most if coefficient > 0 else least)
         return low, high

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from math import ceil, prod
 
 import numpy as np
@@ -173,20 +174,31 @@ class PhaseModel:
         merge = max((path.cycles + path.op.latency - 1 for path in self.joins), default=0)
         tail = max(last + leave, merge)
 
+        shared = self._shared_cycles()
         tiled = [stream for stream in loads if stream.blocks > 1]
         final = max((stream.last_share * stream.blocks for stream in tiled), default=1.0) * tile
         # While the last tile is computed, the one before it is still being stored.
         unstored = sum(stream.dram * min(1.0, stream.last_share + 1 / stream.blocks) for stream in stores)
-        loaded = max(_together(loads), self.dram_cycles - unstored - direct / slowest.work.runs)
+        loaded = max(_together(loads), shared - unstored - direct / slowest.work.runs)
         bounds = {
             "compute": first + arrive + computing + through + tail,
             "loads": loaded + arrive + final + through + tail if tiled else 0,
             "stores": first + arrive + tile + through + _together(stores) + leave,
-            "dram": self.dram_cycles + (leave if stores else through + merge),
+            "dram": shared + (leave if stores else through + merge),
             "credits": self._credits(tiled, tile, through, first + arrive + tail),
         }
         self.stalled = max(bounds.values()) - slowest.work.busy - through - tail
         return max(bounds.values())
+
+    def _shared_cycles(self) -> float:
+        """The DRAM's time, and more where instances with less work leave the others too few to keep it busy."""
+        shares = sorted(path.work.busy for path in self.instances)
+        steps = pairwise([0.0, *shares])
+        paces = (
+            max(self.dram_cycles * active / sum(shares), self.busiest / shares[-1] * (active < len(shares)))
+            for active in range(len(shares), 0, -1)
+        )
+        return sum((high - low) * pace for (low, high), pace in zip(steps, paces, strict=True))
 
     def _credits(self, tiled: list[Stream], tile: float, through: float, ends: float) -> float:
         """A buffer's slots each go round once for every `credits` tiles."""

@@ -128,13 +128,14 @@ class Plan:
                 raise exhausted(f"the tile of {array.name}", "PMU bytes", size, self.problem.target.pmu.kib * 1024)
 
     def _ways(self) -> list[int]:
-        ways = tiling.split(self.levels, self.choice.par) if self.levels else []
-        if ways is None:
+        """Instances that were asked for go to the outer loop, and others wherever they share the tiles most evenly."""
+        found = list(tiling.splits(self.levels, self.choice.par)) if self.levels else [[]]
+        if not found:
             tiles = prod(level.chunks for level in self.levels)
             raise Refused(
                 f"{self.choice.par} instances cannot share the {tiles} tiles of the loop at {self.tops[0].span}"
             )
-        return ways
+        return found[0] if self.problem.options.par else min(found, key=lambda ways: tiling.rounds(self.levels, ways))
 
     def compulsory(self, writes: bool) -> dict[str, int]:
         """Elements of each array that any design must read, or write."""

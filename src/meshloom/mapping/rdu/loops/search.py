@@ -52,6 +52,7 @@ class Search:
         self.tops = [item for item in self.nest.body if isinstance(item, Loop)]
         steps = Ordered(self.nest.body, self.nest.outputs.values(), self.forms, fuse=False).steps
         self.found = [access for items in steps.values() for access in accesses(items, self.forms)]
+        self.chain = tiling.chain(self.tops, self.forms) if self.found else []
         self.candidates: list[Candidate] = []
         self.refusal: Refused | None = None
         try:
@@ -89,47 +90,50 @@ class Search:
         raise self.refusal
 
     def _search(self) -> None:
-        options = self.problem.options
-        pinned = bool(self.tops and (self.problem.tile or (options.par or 1) > 1))
+        pinned = bool(self.tops and (self.problem.tile or (self.problem.options.par or 1) > 1))
         for lanes in self._lane_choices():
             for levels in self._level_choices(pinned):
-                first = Choice(lanes, tuple(loop.number for loop in self.tops), (1,) * levels)
-                self._spread(first)
-                if self._near_the_roofline():
+                settled = self._spread(Choice(lanes, tuple(loop.number for loop in self.tops), (1,) * levels))
+                if any(each.model.cycles < GOOD_ENOUGH * each.model.compulsory_cycles for each in self.candidates):
                     return
+                if settled:
+                    break
             if not pinned:
                 self._try(Choice(lanes))
-
-    def _near_the_roofline(self) -> bool:
-        models = [each.model for each in self.candidates]
-        return any(model.cycles < GOOD_ENOUGH * model.compulsory_cycles for model in models)
 
     def _level_choices(self, pinned: bool) -> range:
         if self.problem.tile and self.tops:
             return range(len(self.problem.tile), len(self.problem.tile) + 1)
         dealt = not self.found and len(self.tops) == 1 and not self.problem.as_written
-        return range(1, 2 if dealt else max(pinned, len(tiling.chain(self.tops, self.forms)) if self.found else 0) + 1)
+        return range(1, 2 if dealt else max(pinned, len(self.chain)) + 1)
 
-    def _spread(self, choice: Choice) -> None:
-        """Tries one instance, then as many as bring its busiest stage down to the DRAM's pace."""
+    def _spread(self, choice: Choice) -> bool:
+        """Tries one instance, then as many as bring its busiest stage down to the DRAM's pace. True if cutting a
+        further level into tiles could not help."""
         pinned = self.problem.options.par
         single = self._try(self._widened(choice, pinned or 1))
-        if pinned or single is None or single.draft.plan.hindrance:
-            return
-        used = Counter(unit.kind for unit in single.model.phase.units)
-        shared = sum(not each.per_tile and each.box is not None for each in single.draft.plan.storages)
-        used["ag"] -= shared
-        graph = self.problem.target.graph
-        most = min(
-            int((graph.count(kind) * ROOM - shared * (kind == "ag")) / count)
-            for kind, count in used.items()
-            if count > 0
-        )
-        par = min(most, ceil(single.model.busiest / max(single.model.dram_cycles, LEAST_BUSY) - 0.02))
-        while par > 1 and self._try(self._widened(choice, par)) is None:
-            par = par * 3 // 4
-        if par > 3 and not single.model.dram_cycles * par > single.model.busiest:
+        if single is None:
+            return False
+        plan, model = single.draft.plan, single.model
+        if plan.hindrance:
+            return True
+        wanted = min(self._room(single), ceil(model.busiest / max(model.dram_cycles, LEAST_BUSY) - 0.02))
+        hopeless = max(model.busiest / max(wanted, 1), model.dram_cycles) * GOOD_ENOUGH > self.cost
+        par = 1 if pinned or hopeless else wanted
+        while par > 1 and self._try(wider := self._widened(choice, par)) is None:
+            par = wider.par * 3 // 4
+        if par > 3 and model.busiest / par < model.slowest.op.latency * 2:
             self._try(self._widened(choice, par // 2))
+        finest = self._finest(choice)
+        roomy = prod(level.chunks for level in finest) >= TILES_EACH * max(wanted, 2)
+        return roomy and self._fits(finest, []) and all(each.box for each in plan.storages)
+
+    def _room(self, single: Candidate) -> int:
+        """How many such instances the chip is likely to route. They share the loads that do not move."""
+        used = Counter(unit.kind for unit in single.model.phase.units)
+        shared = Counter(ag=sum(not each.per_tile and each.box is not None for each in single.draft.plan.storages))
+        graph = self.problem.target.graph
+        return min(int((graph.count(kind) * ROOM - shared[kind]) / count) for kind, count in (used - shared).items())
 
     def _try(self, choice: Choice) -> Candidate | None:
         """Adds the choice, with fewer copies or with arrays left in DRAM if the memory units call for that."""
@@ -170,7 +174,13 @@ class Search:
             if lanes and lanes not in seen:
                 seen.append(lanes)
                 yield lanes
-        if not seen or not asked:
+        # Lanes can lose where they gather, idle on short rows, or cost more to fold than they save.
+        regular = all(form.affine for access in self.found for form in access.index)
+        trips = [self.problem.trips(loop) for loop in able]
+        sure = (
+            regular and all(counted == "bounds" for _, counted in trips) and any(each.total > 200 for each, _ in trips)
+        )
+        if not seen or not (asked or (sure and self.candidates)):
             yield {}
 
     def _takes_lanes(self, loop: Loop) -> bool:
@@ -187,26 +197,40 @@ class Search:
         return min(lanes, 2**self.problem.target.pcu.stages) if loop.carries else lanes
 
     def _widened(self, choice: Choice, par: int) -> Choice:
-        return replace(choice, par=par, tile=self.problem.tile or self._tile(choice, par))
+        """The choice for `par` instances, or for as many fewer as can share its tiles as evenly."""
+        finest = self._finest(choice)
+        if self.problem.tile:
+            finest = [level._replace(size=size) for level, size in zip(finest, self.problem.tile, strict=False)]
+        if finest and not self.problem.options.par:
+            found = (
+                (tiling.rounds(finest, ways), count)
+                for count in range(1, par + 1)
+                for ways in tiling.splits(finest, count)
+            )
+            par = min(found)[1]
+        return replace(choice, par=par, tile=self.problem.tile or self._tile(choice, finest, par))
 
-    def _tile(self, choice: Choice, par: int) -> tuple[int, ...]:
+    def _finest(self, choice: Choice) -> list[tiling.Level]:
+        """The choice's levels with their smallest chunks, or none if it has no tiles."""
+        levels = self.chain[: len(choice.tile)] if len(self.chain) >= len(choice.tile) else []
+        return [level._replace(size=self._grain(level, choice.lanes)) for level in levels]
+
+    def _tile(self, choice: Choice, levels: list[tiling.Level], par: int) -> tuple[int, ...]:
         """Outer levels are cut as fine as they go, and the last into as many tiles as the run needs."""
-        levels = tiling.chain(self.tops, self.forms)[: len(choice.tile)]
-        if not self.found or len(levels) < len(choice.tile):
+        if not levels:
             return (choice.lanes.get(choice.tops[0], 1),) * len(choice.tile)
-        levels = [level._replace(size=self._grain(level, choice.lanes)) for level in levels]
         last, grain = levels[-1], levels[-1].size
-        whole = max(
-            self._words(access, [])
-            for access in self.found
-            if self._words(access, levels) < self._words(access, []) or access is self.found[0]
-        )
-        wanted = par * max(1, min(max(TILES // par, TILES_EACH), whole // (par * LEAST_TILE_WORDS)))
+        sizes = [(self._words(access, levels), self._words(access, [])) for access in self.found]
+        moving = max((whole for tile, whole in sizes if tile < whole), default=0)
+        wanted = par * max(1, min(max(TILES // par, TILES_EACH), moving // (par * LEAST_TILE_WORDS)))
         chunks = ceil(wanted / prod(level.chunks for level in levels[:-1]))
         size = grain * ceil(len(last.values) / (chunks * grain))
-        while size > grain and not self._fits([*levels[:-1], last._replace(size=size)], levels):
-            size = grain * ceil(size / grain / 2)
+        while size > grain and not self._shares_out([*levels[:-1], last._replace(size=size)], levels, par):
+            size = grain * min(size // grain - 1, ceil(size / grain * 0.8))
         return (*(level.size for level in levels[:-1]), size)
+
+    def _shares_out(self, levels: list[tiling.Level], finest: list[tiling.Level], par: int) -> bool:
+        return any(tiling.splits(levels, par)) and self._fits(levels, finest)
 
     def _grain(self, level: tiling.Level, lanes: dict[int, int]) -> int:
         """The least chunk that wastes neither lanes nor bursts."""
@@ -223,13 +247,13 @@ class Search:
         return tiling.words(tiling.footprint(access, self.problem.arrays[access.array].shape, levels, self.forms))
 
     def _fits(self, levels: list[tiling.Level], finest: list[tiling.Level]) -> bool:
-        """Whether a memory unit holds three tiles of every array, as far as smaller tiles could help."""
+        """Whether a memory unit holds three tiles of every array, as far as the `finest` tiles would help."""
         for access in self.found:
             size = self._words(access, levels)
             too_large = (
                 3 * size * self.problem.arrays[access.array].precision.bytes > self.problem.target.pmu.kib * 1024
             )
-            if too_large and size > self._words(access, finest):
+            if too_large and (not finest or size > self._words(access, finest)):
                 return False
         return True
 

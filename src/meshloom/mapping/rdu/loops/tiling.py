@@ -1,5 +1,6 @@
 """Tiles: which loops are cut into chunks, which chunks an instance takes, and what a tile touches."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
@@ -156,14 +157,18 @@ def _only_inner(loop: Loop) -> Loop | None:
     return inner[0] if fed == set(inner[0].carries) else None
 
 
-def split(levels: list[Level], par: int) -> list[int] | None:
-    """Instances along each level, as many as can be on the outer ones. None if `par` has no such factors."""
-    if not levels:
-        return [] if par == 1 else None
-    for ways in range(min(par, levels[0].chunks), 0, -1):
-        if par % ways == 0 and (rest := split(levels[1:], par // ways)) is not None:
-            return [ways, *rest]
-    return None
+def splits(levels: list[Level], par: int) -> Iterator[list[int]]:
+    """The ways to have `par` instances, as factors along each level. Those with most on the outer levels come first."""
+    if not levels and par == 1:
+        yield []
+    for ways in range(min(par, levels[0].chunks), 0, -1) if levels else ():
+        if par % ways == 0:
+            yield from ([ways, *rest] for rest in splits(levels[1:], par // ways))
+
+
+def rounds(levels: list[Level], ways: list[int]) -> int:
+    """The tiles of the busiest instance."""
+    return prod(-(-level.chunks // count) for level, count in zip(levels, ways, strict=True))
 
 
 def turn(levels: list[Level], ways: list[int], instance: int, contiguous: bool) -> Turn:
