@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from meshloom.ir.ops import OPS
 
 KINDS = {
-    "operand": "port word unit a b addend memory args inputs channel view value values buffers readers writer",
-    "opcode": "op side dataflow accumulator precision join accumulates",
+    "operand": "port word unit a b addend memory args inputs channel view value values buffers readers writer "
+    "id final init next guard condition first again loop array buffer index variable net",
+    "opcode": "op side dataflow accumulator precision join accumulates role width kind",
     "route": "entry links exits leaves root network token credit",
     "site": "site units",
     "depth": "depth credits shape banking ii time stage slots latency",
-    "address": "const terms offset stride",
-    "bound": "count start stop step extent skip size every lanes drain short when",
+    "address": "const terms offset stride origin slot chunk",
+    "bound": "count start stop step extent skip size every lanes drain short when share",
 }
 """The fields that each kind of fault changes."""
 
@@ -107,7 +108,7 @@ def _changed(value, borrowed, field, rng):
         return rng.choice(list(type(value)))
     if field == "op" and value in OPS:
         return rng.choice([name for name, op in OPS.items() if op.takes == OPS[value].takes])
-    if field in ("drain", "short", "when") and rng.random() < 0.5:
+    if field in ("drain", "short", "when", "share") and rng.random() < 0.5:
         return None
     if isinstance(value, tuple) and value:
         items, at = list(value), rng.randrange(len(value))

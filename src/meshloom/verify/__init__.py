@@ -5,6 +5,7 @@ from importlib import import_module
 
 from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design
+from meshloom.design.loop_product import as_product, is_loop_product
 from meshloom.ir.gemm import Gemm
 from meshloom.verify.findings import Findings, Refuted, Undecided
 
@@ -14,9 +15,10 @@ __all__ = ["certify"]
 def certify(design: Design) -> Certificate:
     """The verdict on a design. Each checker relies on those before it, so the first that fails is the last to run."""
     findings = Findings()
-    for module, function in _checkers(design):
+    for module, subject in _checkers(design):
+        checker = import_module(f"{__name__}.{module}")
         try:
-            getattr(import_module(f"{__name__}.{module}"), function)(design, findings)
+            (checker.prove if module == "equivalence" else checker.check)(subject, findings)
         except Refuted as fault:
             findings.refute(str(fault))
         except Undecided as reason:
@@ -26,15 +28,20 @@ def certify(design: Design) -> Certificate:
     return findings.certificate()
 
 
-def _checkers(design: Design) -> Iterator[tuple[str, str]]:
-    """The module and the function of each checker. They are imported late, so that one family never loads another."""
-    yield from (("wellformed", "check"), ("netlist", "check"))
-    if design.target.family == "rdu":
-        yield "legality", "check"
-    yield "liveness", "check"
-    if design.target.family != "rdu":
-        yield design.target.family, "check"
-    elif isinstance(design.workload, Gemm):
-        yield "coverage", "check"
+def _checkers(design: Design) -> Iterator[tuple[str, Design]]:
+    """Each checker's module, and the design that it checks. They are imported late, so that one family never loads
+    another."""
+    family = design.target.family
+    yield "wellformed", design
+    if family == "rdu" and is_loop_product(design):
+        yield "loop_product", design
+        design = as_product(design)
+        yield "wellformed", design
+    yield "netlist", design
+    if family == "rdu":
+        yield "legality", design
+    yield "liveness", design
+    if family == "rdu":
+        yield ("coverage" if isinstance(design.workload, Gemm) else "equivalence"), design
     else:
-        yield "equivalence", "prove"
+        yield family, design
