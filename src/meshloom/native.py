@@ -76,7 +76,7 @@ def _load(function: Callable[..., int], layout: Any) -> tuple[Callable[[bytes], 
     path = _cache_path(function, repr((layout, machine.triple, cpu, llvm.llvm_version_info)))
     code = _read(path)
     if code is None:
-        with progress.step(f"compiling the {function.__name__} kernel (first run only)"):
+        with progress.step(f"compiling the {function.__name__} kernel (first run only)", after_seconds=0):
             code = _compile(function, layout, machine)
         _write(path, code)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
@@ -91,7 +91,9 @@ def _cache_path(function: Callable[..., int], variant: str) -> Path:
     versions = [Path(str(spec.origin)).with_name("_version.py") for spec in specs]
     for source in (*sorted(Path(inspect.getfile(function)).parent.glob("*.py")), Path(__file__), *versions):
         key.update(source.read_bytes())
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(home):  # The working directory may be anyone's, and this code will run.
+        home = os.path.expanduser("~/.cache")
     return Path(home, "meshloom", f"{function.__name__}-{key.hexdigest()[:32]}.bin")
 
 

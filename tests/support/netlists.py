@@ -58,7 +58,7 @@ def gemm_grid(target, rows, cols, a_streams=1, b_streams=1, loaders=1):
         collectors = gather(chunks(collectors, min(5, target.pmu.vector_in)), design.net)
     for collector in collectors:
         design.channel(collector, [design.unit("ag")])
-    return design, grid
+    return design, {(row, col): unit for row, line in enumerate(grid) for col, unit in enumerate(line)}
 
 
 def faults(placed, graph):

@@ -73,18 +73,24 @@ def _share_out(sites: Sites, layout: Layout, order: Ints, count: int, wish: Floa
         swaps = 0
         for index in range(count):
             unit = order[index]
-            if _regret(sites, wish, unit, layout.site[unit]) < 0.1:
-                continue
-            for rival in range(count):
-                other = order[rival]
-                here, there = layout.site[unit], layout.site[other]
-                now = _regret(sites, wish, unit, here) + _regret(sites, wish, other, there)
-                swapped = _regret(sites, wish, unit, there) + _regret(sites, wish, other, here)
-                if swapped < now - 1e-3 and layout.kind[unit] == layout.kind[other]:
-                    swap(layout, here, there)
-                    swaps += 1
+            x, y = wish[2 * unit], wish[2 * unit + 1]
+            reach = math.sqrt(_regret(sites, wish, unit, layout.site[unit])) + 1
+            for row in range(max(int(y - reach), 0), min(int(y + reach) + 1, sites.height)):
+                for column in range(max(int(x - reach), 0), min(int(x + reach) + 1, sites.width)):
+                    here, there = layout.site[unit], _near(sites, layout.kind[unit], column, row)
+                    other = layout.holder[there]
+                    gain = _regret(sites, wish, unit, here) - _regret(sites, wish, unit, there)
+                    if other >= 0:
+                        gain += _regret(sites, wish, other, there) - _regret(sites, wish, other, here)
+                    if gain > 1e-3 and may_move(layout, unit, there):
+                        swap(layout, here, there)
+                        swaps += 1
         if swaps == 0:
             break
+
+
+def _near(sites: Sites, kind: int, x: int, y: int) -> int:
+    return int(sites.near[(kind * sites.height + y) * sites.width + x])
 
 
 def _among_neighbours(sites: Sites, bundles: Bundles, layout: Layout, unit: int) -> tuple[float, float]:
@@ -142,7 +148,7 @@ def propose(sites: Sites, bundles: Bundles, layout: Layout, unit: int, random: i
     random = advance(random)
     x = min(max(int(sites.x[centre] + 0.5) + below(random, 5) - 2, 0), sites.width - 1)
     y = min(max(int(sites.y[centre] + 0.5) + below(advance(random), 5) - 2, 0), sites.height - 1)
-    return int(sites.near[(kind * sites.height + y) * sites.width + x])
+    return _near(sites, kind, x, y)
 
 
 def may_move(layout: Layout, unit: int, site: int) -> bool:

@@ -1,4 +1,4 @@
-"""Small sums that the kernels share. Random numbers are 32-bit states, the same compiled and interpreted."""
+"""Small sums that the kernels share. A random number is a 32-bit state."""
 
 RANDOM_RANGE = 1 << 32
 
@@ -8,7 +8,7 @@ def advance(random: int) -> int:
 
 
 def below(random: int, limit: int) -> int:
-    return (random * limit) >> 32
+    return (random * int(limit)) >> 32
 
 
 def larger(a: float, b: float) -> float:

@@ -4,27 +4,29 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from meshloom.design.netlist import Net, Unit
-from meshloom.errors import Refused
+from meshloom.errors import BadInput, Refused
 from meshloom.target.graph import ResourceGraph
 
 
 class Unroutable(Refused):
-    """`resource` ran out. `overuse` says how far off the design is: the sites or ports that it lacks, or the nets
-    over capacity, summed over all links."""
+    """`resource`, of `network` if it has one, ran out. `overuse` says how far off the design is: the sites or ports
+    that it lacks, or the nets over capacity, summed over all links."""
 
-    def __init__(self, resource: str, needed: int, available: int, overuse: int = 0) -> None:
-        self.resource, self.needed, self.available = resource, needed, available
+    def __init__(self, resource: str, needed: int, available: int, network: str = "", overuse: int = 0) -> None:
+        self.resource, self.needed, self.available, self.network = resource, needed, available, network
         self.overuse = max(overuse, needed - available)
-        shortage = f"{resource}: needs {needed}, has {available}"
+        shortage = f"{network} {resource}: needs {needed}, has {available}".lstrip()
         extent = f"; {overuse} too many on all links together" if overuse > needed - available else ""
         super().__init__(f"the design does not place and route ({shortage}{extent})", [shortage])
 
-    def __reduce__(self) -> tuple[type["Unroutable"], tuple[str, int, int, int]]:
-        return Unroutable, (self.resource, self.needed, self.available, self.overuse)
+    def __reduce__(self) -> tuple[type["Unroutable"], tuple[str, int, int, str, int]]:
+        return Unroutable, (self.resource, self.needed, self.available, self.network, self.overuse)
 
 
 def check_sites(units: Sequence[Unit], graph: ResourceGraph, reserved: Collection[int]) -> None:
     """A pinned unit may stand on a reserved site: the reservation keeps the others off it."""
+    if strays := [site for site in reserved if not 0 <= site < len(graph.sites)]:
+        raise BadInput(f"cannot reserve site {strays[0]}: the last is {len(graph.sites) - 1}", field="reserved")
     pinned = Counter(unit.site for unit in units if unit.site >= 0)
     for unit in units:
         if unit.site >= len(graph.sites) or (unit.site >= 0 and graph.sites[unit.site].kind != unit.kind):
@@ -41,11 +43,12 @@ def check_sites(units: Sequence[Unit], graph: ResourceGraph, reserved: Collectio
 def check_ports(units: Sequence[Unit], nets: Sequence[Net], graph: ResourceGraph) -> None:
     pins = {(net.root, net.network, not net.join) for net in nets}
     pins |= {(leaf, net.network, net.join) for net in nets for leaf in net.leaves}
-    for (index, network, output), needed in sorted(Counter((pin.unit, *side) for pin, *side in pins).items()):
+    used = Counter((pin.unit, network, output) for pin, network, output in pins)
+    for (index, network, output), needed in sorted(used.items()):
         unit = units[index]
         available = graph.ports[unit.kind][network][output]
         if needed > available:
-            raise Unroutable(f"{network} {'outputs' if output else 'inputs'} of {unit.name}", needed, available)
+            raise Unroutable(f"{'outputs' if output else 'inputs'} of {unit.name}", needed, available, network)
 
 
 def check_links(nets: Sequence[Net], graph: ResourceGraph, crowd: int) -> None:
@@ -56,4 +59,4 @@ def check_links(nets: Sequence[Net], graph: ResourceGraph, crowd: int) -> None:
     for network, needed in least.items():
         available = len(graph.links) * graph.capacity[network]
         if needed > available:
-            raise Unroutable(f"{network} links", needed, available)
+            raise Unroutable("links", needed, available, network)

@@ -18,7 +18,7 @@ from meshloom.pnr.routing import Demand, Tree, overuse, to_route
 from meshloom.target.graph import ResourceGraph
 
 # The starting temperature, in links, and the moves a unit of each attempt.
-ATTEMPTS_FROM_A_START = ((1.0, 600), (3.0, 2000))
+ATTEMPTS_FROM_A_START = ((0.8, 600), (3.0, 2000))
 ATTEMPTS_FROM_NOTHING = ((5.0, 1000), (5.0, 3000))
 
 
@@ -57,7 +57,7 @@ def place_and_route(
                 return _route(units, nets, fabric, layout, bundles, networks, random)
             except Unroutable as failure:
                 failures.append(failure)
-            stuck = next((name for name in networks if failures[-1].resource.startswith(f"{name} ")), networks[0])
+            stuck = failures[-1].network
             if stuck == networks[0] and failures[-1].overuse > 2 * NEARLY:
                 break
             networks = [stuck, *(name for name in networks if name != stuck)]
@@ -84,7 +84,7 @@ def _route(
         try:
             routing = negotiate(fabric, demands, capacity, layout, movable, known, random)
         except Disconnected as error:
-            raise Unroutable(f"{network} paths for {nets[members[error.args[0]]].name}", 1, 0) from None
+            raise Unroutable(f"paths for {nets[members[error.args[0]]].name}", 1, 0, network) from None
         layout.site[:] = routing.sites
         excess = overuse(routing.load, capacity)
         trees = None if excess else routing.trees
@@ -93,7 +93,7 @@ def _route(
 
             trees, router = route_exactly(fabric, demands, capacity, routing), "pnr-exact"
         if trees is None:
-            raise Unroutable(f"{network} nets on the busiest link", int(routing.load.max()), capacity, excess)
+            raise Unroutable("nets on the busiest link", int(routing.load.max()), capacity, network, excess)
         for index, demand, tree in zip(members, demands, trees, strict=True):
             known[demand.units] = tree
             leaf_sites = [routing.sites[leaf.unit] for leaf in nets[index].leaves]

@@ -14,6 +14,7 @@ from meshloom.pnr.placer import Start, bundle, first_layout, refine
 from meshloom.target.graph import ResourceGraph
 
 SMALLEST = 12  # Fewer units than this need no start.
+DENSEST = 0.5  # A part of the chip is too small if the nets would take more of its links than this.
 TRIAL_HEAT = 0.5
 TRIAL_MOVES = 40
 
@@ -34,30 +35,36 @@ def grid_start(
     bundles = bundle(len(units), nets, graph.capacity)
     best: Start = {}
     least = np.inf
-    for corner, size in _regions(units, fabric, units[next(iter(grid.values()))].kind):
+    kind = units[next(iter(grid.values()))].kind
+    chip, share = _chip(fabric, kind), sum(unit.kind == kind for unit in units) / graph.count(kind)
+    links = len(graph.links) * min(graph.capacity.values())
+    for part in [1.0, *(room * share for room in (1.1, 2.2) if room * share < 0.75)]:
         for flat in _flattenings(np.array(list(grid), np.int32)):
+            columns, rows = (flat.max(axis=0) + 1).tolist()
+            corner, size = _left_part(*chip, part, columns / rows)
             positions = corner + size * _folded(flat, size)
             start = dict(zip(grid.values(), map(tuple, positions.tolist()), strict=True))
             refine(first_layout(units, bundles, fabric, start, reserved), bundles, fabric, TRIAL_HEAT, TRIAL_MOVES, 0)
-            if bundles.cost.sum() < least:
-                best, least = start, bundles.cost.sum()
+            cost = bundles.cost.sum()
+            if cost < least and (part == 1 or cost < DENSEST * part * links):
+                best, least = start, cost
     return best
 
 
-def _regions(units: Sequence[Unit], fabric: Fabric, kind: str) -> list[tuple[Floats, Floats]]:
-    """The corner and size of the whole chip, and of a square at its left edge that is just large enough."""
+def _chip(fabric: Fabric, kind: str) -> tuple[Floats, Floats]:
+    """The corner and the size of what the sites of `kind` cover."""
     sites, first = fabric.sites, fabric.sites.of_kind.start
     own = sites.of_kind.items[first[fabric.kinds[kind]] : first[fabric.kinds[kind] + 1]]
     centres = np.stack([sites.x[own], sites.y[own]], axis=1)
-    corner = fabric.corner + fabric.hop * (centres.min(axis=0) - 0.5)
-    size = fabric.hop * (np.ptp(centres, axis=0) + 1)
-    share = sum(unit.kind == kind for unit in units) / len(own)
-    if share > 0.7:
-        return [(corner, size)]
-    area = 1.1 * share * size.prod()
-    width = min(max(sqrt(area), area / size[1]), size[0])
+    return fabric.corner + fabric.hop * (centres.min(axis=0) - 0.5), fabric.hop * (np.ptp(centres, axis=0) + 1)
+
+
+def _left_part(corner: Floats, size: Floats, part: float, aspect: float) -> tuple[Floats, Floats]:
+    """That `part` of the area, at the middle of the left edge, and as near `aspect` times wider than high as fits."""
+    area = part * size.prod()
+    width = min(max(sqrt(area * aspect), area / size[1]), size[0])
     small = np.array([width, area / width], np.float32)
-    return [(corner, size), (corner + (size - small) * (0, 0.5), small)]
+    return corner + (size - small) * np.array([0, 0.5], np.float32), small
 
 
 def _flattenings(indices: Ints) -> Iterator[Ints]:

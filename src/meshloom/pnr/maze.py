@@ -10,6 +10,7 @@ from meshloom.pnr.fabric import Lists, Wires
 UNROUTED = -1
 OUT_OF_ROOM = -2
 DONE = -1
+GREED = 1.15
 DEPTH_WEIGHT = 0.15
 EMPTY_SWITCH_COST = 0.25
 
@@ -47,7 +48,7 @@ class Market(NamedTuple):
 class Scratch(NamedTuple):
     """By switch: `depth` in the growing tree (-1 outside it), how many waiting leaves it is `wanted` by (0 between
     nets), the `search` that last reached it, at what `cost` and `via` which link. `gap` is by leaf: how far it is
-    from the tree, or -1 once joined. `keys` and `heap` are a priority queue. `clock[0]` counts searches."""
+    from the tree, or -1 once joined. `keys` and `heap` are a priority queue. `clock` counts searches, and the steps of a round."""
 
     depth: Ints
     wanted: Ints
@@ -62,18 +63,17 @@ class Scratch(NamedTuple):
 
 class Round(NamedTuple):
     """Nets are visited in `order`, and their `new` trees may take `room` links, and one tree more. A congested net
-    keeps its sound branches if `mend` is set. Leaves join a tree farthest first, or else nearest first."""
+    keeps its sound branches if `mend` is set."""
 
     order: Ints
     room: int
     mend: int
-    farthest_first: int
 
 
 @kernel
 def reroute(wires: Wires, nets: Demands, market: Market, old: Trees, new: Trees, work: Scratch, turn: Round) -> int:
     """Write every net's tree to `new`. Returns DONE, OUT_OF_ROOM, or a net whose pins no path connects."""
-    end = 0
+    end = work.clock[1] = 0
     for index in range(nets.total):
         net = turn.order[index]
         new.entry[net], new.first[net] = old.entry[net], end
@@ -85,7 +85,7 @@ def reroute(wires: Wires, nets: Demands, market: Market, old: Trees, new: Trees,
             charge(wires, nets, market, new, net, -1)
             if not turn.mend:
                 new.entry[net] = UNROUTED
-            if not grow(wires, nets, market, new, work, net, new.first[net], turn.farthest_first):
+            if not grow(wires, nets, market, new, work, net, new.first[net], math.inf):
                 return int(net)
             charge(wires, nets, market, new, net, 1)
             end = new.last[net]
@@ -123,11 +123,12 @@ def _price(market: Market, link: int) -> float:
 
 
 def grow(
-    wires: Wires, nets: Demands, market: Market, trees: Trees, work: Scratch, net: int, end: int, farthest: int
+    wires: Wires, nets: Demands, market: Market, trees: Trees, work: Scratch, net: int, end: int, limit: float
 ) -> bool:
-    """Write a tree for `net`, which is off its links, at `end` of `trees.links`. False if a leaf is out of reach.
+    """Write a tree for `net`, which is off its links, at `end` of `trees.links`. False if a leaf costs over `limit`.
 
-    Unless the net is UNROUTED, it keeps the branches of its last tree that have room and still lead to a leaf.
+    Unless the net is UNROUTED, it keeps the branches of its last tree that have room and still lead to a leaf. The
+    farthest leaf joins first: its path is a short trunk that passes many of the others.
     """
     first, last = nets.units.start[net], nets.units.start[net + 1]
     root = _site(nets, first)
@@ -149,12 +150,12 @@ def grow(
             box = _reach(wires, nets, work, net, box, trees.entry[net], 0, 0.5)
 
     while True:
-        leaf = _next_leaf(work, first + 1, last, farthest != 0 or not entered)
+        leaf = _farthest(work, first + 1, last)
         if leaf < 0:
             break
-        switch = _search(wires, market, work, _site(nets, leaf), nets.join[net], box, last - first > 2)
+        switch = _search(wires, market, work, _site(nets, leaf), nets.join[net], box, last - first > 2, limit)
         if switch < 0:
-            connected = False
+            connected, limit = False, -1.0
             work.gap[leaf] = -1.0
             _want(wires, work, _site(nets, leaf), -1)
             continue
@@ -252,10 +253,10 @@ def _reach(
     return smaller(box[0], x), smaller(box[1], y), larger(box[2], x), larger(box[3], y)
 
 
-def _next_leaf(work: Scratch, first: int, last: int, farthest: bool) -> int:
+def _farthest(work: Scratch, first: int, last: int) -> int:
     best = -1
     for pin in range(first, last):
-        if work.gap[pin] >= 0 and (best < 0 or (work.gap[pin] > work.gap[best]) == farthest):
+        if work.gap[pin] >= 0 and (best < 0 or work.gap[pin] > work.gap[best]):
             best = pin
     return best
 
@@ -265,7 +266,9 @@ def _distance(wires: Wires, box: Box, switch: int) -> float:
     return larger(larger(box[0] - x, x - box[2]), 0.0) + larger(larger(box[1] - y, y - box[3]), 0.0)
 
 
-def _search(wires: Wires, market: Market, work: Scratch, site: int, join: int, box: Box, multicast: bool) -> int:
+def _search(
+    wires: Wires, market: Market, work: Scratch, site: int, join: int, box: Box, multicast: bool, limit: float
+) -> int:
     """The switch of the tree, which lies in `box`, from which `work.via` leads most cheaply to `site`; or -1.
 
     A multicast pays for each switch that no waiting leaf touches, so that one path serves many leaves.
@@ -278,7 +281,8 @@ def _search(wires: Wires, market: Market, work: Scratch, site: int, join: int, b
         switch = wires.of_site.items[at]
         work.search[switch], work.cost[switch], work.via[switch] = now, toll / work.wanted[switch], -1
         size = _push(wires, work, size, switch, box)
-    while size:
+    while size and work.keys[0] <= limit:
+        work.clock[1] += 1
         switch = work.heap[0]
         size = _pop(work, size)
         if work.depth[switch] >= 0:
@@ -299,8 +303,8 @@ def _search(wires: Wires, market: Market, work: Scratch, site: int, join: int, b
 
 
 def _push(wires: Wires, work: Scratch, size: int, switch: int, box: Box) -> int:
-    """The estimate is a hair too high, so that of many equal paths the search follows one to its end."""
-    key = work.cost[switch] + 1.001 * _distance(wires, box, switch) + DEPTH_WEIGHT * max(work.depth[switch], 0)
+    """The estimate is a little too high, so that of many equal paths the search follows one to its end."""
+    key = work.cost[switch] + GREED * _distance(wires, box, switch) + DEPTH_WEIGHT * max(work.depth[switch], 0)
     at = size
     while at and work.keys[(at - 1) >> 1] > key:
         parent = (at - 1) >> 1

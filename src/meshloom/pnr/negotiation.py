@@ -1,6 +1,7 @@
 """Negotiated congestion: nets share links at a rising price until none is over its capacity."""
 
 from collections.abc import Mapping, Sequence
+from math import inf
 from random import Random
 
 import numpy as np
@@ -9,16 +10,17 @@ from meshloom.native import Ints
 from meshloom.pnr import maze
 from meshloom.pnr.annealing import Bundles, Layout
 from meshloom.pnr.fabric import Fabric, Wires, lists, transposed
-from meshloom.pnr.relief import Effort, Placement, Undo, relieve
+from meshloom.pnr.relief import Moves, Placement, relieve
 from meshloom.pnr.routing import Demand, Routing, Tree, occupied, overuse
 
 ROUNDS = 200
 ROUNDS_BEFORE_MOVES = 3
-ROUNDS_BETWEEN_FRESH_TREES = 8
-MOVES_A_NET = 8
+ROUNDS_BETWEEN_FRESH_TREES = 16
 HISTORY_STEP = 0.6
-MAX_PRESSURE = 1.5
+MAX_PRESSURE = 4.0
 NEARLY = 10  # An overuse this small is worth more patience, the exact router and another placement.
+PATIENCE = ((NEARLY, 40, 1.0), (150, 20, 0.9), (inf, 7, 0.8))
+"""An overuse up to the first number has the second, in rounds, to fall below the third, as a share of itself."""
 
 
 class Disconnected(Exception):
@@ -46,24 +48,26 @@ def negotiate(
     history = np.zeros(links, np.float32)
     work = _scratch(switches, links, len(members.items))
     room = 8 * min(count, capacity) * links
+    place = Placement(fabric.sites, bundles, layout, transposed(members, len(layout.site))) if bundles else None
     order = list(range(count))
     least: list[int] = []
     while not _finished(least):
         index = len(least)
-        if index % ROUNDS_BETWEEN_FRESH_TREES < 2:
+        if index % 4 == 0:
             random.shuffle(order)
         market = maze.Market(load, history, capacity, min(0.5 * 1.2**index, MAX_PRESSURE))
-        turn = maze.Round(np.array(order, np.int32), room, index % ROUNDS_BETWEEN_FRESH_TREES > 1, index % 3 == 0)
-        old, trees = trees, maze.Trees(*np.empty((3, count), np.int32), np.empty(room + switches, np.int32))
+        turn = maze.Round(np.array(order, np.int32), room, mend=index > 1 and index % ROUNDS_BETWEEN_FRESH_TREES > 0)
+        entry, first, last = np.empty((3, count), np.int32)
+        old, trees = trees, maze.Trees(entry, first, last, np.empty(room + switches, np.int32))
         status = maze.reroute(wires, nets, market, old, trees, work, turn)
         if status >= 0:
             raise Disconnected(status)
         if status == maze.OUT_OF_ROOM:
             return Routing(layout.site.tolist(), [], load)
-        if bundles and index >= ROUNDS_BEFORE_MOVES and overuse(load, capacity):
-            place = Placement(fabric.sites, bundles, layout, transposed(members, len(layout.site)))
-            effort = Effort(MOVES_A_NET * count, random.getrandbits(32), int(trees.last.max()), room)
-            relieve(wires, nets, market, trees, work, place, Undo(*np.empty((4, count + 1), np.int32)), effort)
+        if place and index >= ROUNDS_BEFORE_MOVES and overuse(load, capacity):
+            crowded, touched, entry, first, last = np.empty((5, count + 1), np.int32)
+            moves = Moves(crowded, touched, entry, first, last, int(trees.last.max()), room, random.getrandbits(32))
+            relieve(wires, nets, market, trees, work, place, moves)
         excess = overuse(load, capacity)
         if not least or excess < least[-1]:
             best_trees, best_sites, best_load = trees, layout.site.tolist(), load.copy()
@@ -80,7 +84,7 @@ def _finished(least: list[int]) -> bool:
         return False
     if least[-1] == 0 or len(least) == ROUNDS:
         return True
-    patience, share = (40, 1.0) if least[-1] <= NEARLY else (12, 0.85) if least[-1] <= 5 * NEARLY else (6, 0.8)
+    patience, share = next((rounds, share) for most, rounds, share in PATIENCE if least[-1] <= most)
     return len(least) > patience and least[-1] >= share * least[-1 - patience]
 
 
@@ -113,5 +117,5 @@ def _scratch(switches: int, links: int, pins: int) -> maze.Scratch:
         gap=np.empty(pins, np.float32),
         keys=np.empty(links + switches, np.float32),
         heap=np.empty(links + switches, np.int32),
-        clock=np.zeros(1, np.int32),
+        clock=np.zeros(2, np.int32),
     )

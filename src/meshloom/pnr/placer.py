@@ -48,10 +48,13 @@ def first_layout(
     wish = np.zeros((len(units), 2), np.float32)
     if start:
         wish[list(start)] = (np.array(list(start.values())) - fabric.corner) / fabric.hop
+    if not np.isfinite(wish).all():
+        raise ValueError("a start position is not finite")
+    wish[:] = wish.clip(0, (fabric.sites.width, fabric.sites.height))
     scarcest_first = np.argsort(np.diff(fabric.sites.of_kind.start)[kind], kind="stable").tolist()
     order = np.array(_outwards([*pinned.tolist(), *start], scarcest_first, bundles), np.int32)
     order = order[site[order] < 0]
-    settle(fabric.sites, bundles, layout, order, len(order), sum(units[unit].site < 0 for unit in start), wish)
+    settle(fabric.sites, bundles, layout, order, len(order), sum(units[unit].site < 0 for unit in start), wish.ravel())
     return layout
 
 

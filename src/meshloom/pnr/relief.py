@@ -14,24 +14,8 @@ from meshloom.pnr.maze import UNROUTED, Demands, Market, Scratch, Trees, charge,
 
 SLACK = 20.0  # A move that lengthens the estimate by more links than this is not worth routing.
 HEAT = 2.0  # A move is kept if it costs less than a random part of this.
-
-
-class Effort(NamedTuple):
-    """`tries` moves, whose new trees go from `end` of the trees' links up to `room`."""
-
-    tries: int
-    seed: int
-    end: int
-    room: int
-
-
-class Undo(NamedTuple):
-    """The `nets` that a move touches, and the `entry`, `first` and `last` that each had."""
-
-    nets: Ints
-    entry: Ints
-    first: Ints
-    last: Ints
+TRIES_A_NET = 8
+STEPS_A_ROUND = 200_000
 
 
 class Placement(NamedTuple):
@@ -43,21 +27,40 @@ class Placement(NamedTuple):
     nets_of: Lists
 
 
+class Moves(NamedTuple):
+    """Scratch for the `crowded` nets, and for the nets that a move has `touched` with the `entry`, `first` and `last`
+    that each had. New trees go from `end` of the trees' links up to `room`."""
+
+    crowded: Ints
+    touched: Ints
+    entry: Ints
+    first: Ints
+    last: Ints
+    end: int
+    room: int
+    seed: int
+
+
 @kernel
 def relieve(
-    wires: Wires, nets: Demands, market: Market, trees: Trees, work: Scratch, place: Placement, undo: Undo, plan: Effort
+    wires: Wires, nets: Demands, market: Market, trees: Trees, work: Scratch, place: Placement, moves: Moves
 ) -> int:
-    """Half of the moves are of a net's root. One net in 16 is tried though it has room, since it may be in the way."""
-    layout, random, end = place.layout, plan.seed, plan.end
-    for _ in range(plan.tries):
+    """Half of the moves are of a net's root. One in four is of any net, since one with room may be in the way."""
+    layout, random, end = place.layout, moves.seed, moves.end
+    crowded = work.clock[1] = 0
+    for net in range(nets.total):
+        moves.crowded[crowded] = net
+        crowded += congested(wires, nets, market, trees, net)
+    for attempt in range(TRIES_A_NET * (crowded + 8)):
+        if work.clock[1] > STEPS_A_ROUND:
+            break
         random = advance(random)
-        net = below(random, nets.total)
-        random = advance(random)
-        if below(random, 16) and not congested(wires, nets, market, trees, net):
+        net = moves.crowded[below(random, crowded)] if attempt % 4 else below(random, nets.total)
+        if attempt % 4 and not congested(wires, nets, market, trees, net):
             continue
         random = advance(random)
-        first, count = nets.units.start[net], nets.units.start[net + 1] - nets.units.start[net]
-        unit = nets.units.items[first + max(below(random, 2 * count - 2) - count + 2, 0)]
+        first, pins = nets.units.start[net], nets.units.start[net + 1] - nets.units.start[net]
+        unit = nets.units.items[first + max(below(random, 2 * pins - 2) - pins + 2, 0) % pins]
         random = advance(random)
         here, there = layout.site[unit], propose(place.sites, place.bundles, layout, unit, random)
         if not may_move(layout, unit, there):
@@ -66,30 +69,32 @@ def relieve(
         swap(layout, here, there)
         if cost_change(place.sites, place.bundles, layout, unit, other) < SLACK:
             random = advance(random)
-            count = _touched(place.nets_of, undo, unit, other)
-            allowance = HEAT * random / RANDOM_RANGE
-            new_end = _route_again(
-                wires, nets, market, trees, work, undo, count, unit, other, allowance, end, plan.room
-            )
-            if new_end >= 0:
+            count = _touch(nets, trees, place.nets_of, moves, unit, other)
+            if _route_again(wires, nets, market, trees, work, moves, count, HEAT * random / RANDOM_RANGE, end):
                 keep_costs(place.bundles, unit, other)
-                end = new_end
+                end = trees.last[moves.touched[count - 1]]
                 continue
         swap(layout, here, there)
     return 0
 
 
-def _touched(nets_of: Lists, undo: Undo, unit: int, other: int) -> int:
+def _touch(nets: Demands, trees: Trees, nets_of: Lists, moves: Moves, unit: int, other: int) -> int:
+    """Note the nets of both units, each once, and count them. A net whose root has moved starts afresh."""
     count = 0
     for moved in (unit, other):
         if moved < 0:
             continue
         for at in range(nets_of.start[moved], nets_of.start[moved + 1]):
-            undo.nets[count] = nets_of.items[at]
-            earlier = 0
-            while undo.nets[earlier] != nets_of.items[at]:
-                earlier += 1
-            count += earlier == count
+            net = moves.touched[count] = nets_of.items[at]
+            index = 0
+            while moves.touched[index] != net:
+                index += 1
+            if index == count:
+                moves.entry[index], moves.first[index] = trees.entry[net], trees.first[net]
+                moves.last[index] = trees.last[net]
+                count += 1
+            if nets.units.items[nets.units.start[net]] == moved:
+                trees.entry[net] = UNROUTED
     return count
 
 
@@ -99,36 +104,28 @@ def _route_again(
     market: Market,
     trees: Trees,
     work: Scratch,
-    undo: Undo,
+    moves: Moves,
     count: int,
-    unit: int,
-    other: int,
     allowance: float,
     end: int,
-    room: int,
-) -> int:
-    """The new end of the trees' links; or -1, with the old trees restored, if the new ones cost too much."""
+) -> bool:
+    """Route the touched nets; or restore them, if they cost over `allowance` more than they did."""
     for index in range(count):
-        net = undo.nets[index]
-        undo.entry[index], undo.first[index], undo.last[index] = trees.entry[net], trees.first[net], trees.last[net]
-        allowance += charge(wires, nets, market, trees, net, -1)
+        allowance += charge(wires, nets, market, trees, moves.touched[index], -1)
     done = 0
-    while done < count and allowance >= 0 and end <= room:
-        net = undo.nets[done]
-        root = nets.units.items[nets.units.start[net]]
-        if root in (unit, other):
-            trees.entry[net] = UNROUTED
-        if not grow(wires, nets, market, trees, work, net, end, 1):
+    while done < count and allowance >= 0 and end <= moves.room:
+        net = moves.touched[done]
+        if not grow(wires, nets, market, trees, work, net, end, 1.25 * allowance + 1):
             allowance = -1.0
         allowance -= charge(wires, nets, market, trees, net, 1)
         end = trees.last[net]
         done += 1
     if done == count and allowance >= 0:
-        return end
+        return True
     for index in range(count):
-        net = undo.nets[index]
+        net = moves.touched[index]
         if index < done:
             charge(wires, nets, market, trees, net, -1)
-        trees.entry[net], trees.first[net], trees.last[net] = undo.entry[index], undo.first[index], undo.last[index]
+        trees.entry[net], trees.first[net], trees.last[net] = moves.entry[index], moves.first[index], moves.last[index]
         charge(wires, nets, market, trees, net, 1)
-    return -1
+    return False
