@@ -279,14 +279,14 @@ class Compute(Node, frozen=True):
 class LoopFacts(Record, frozen=True):
     """What the mapper found for the source's loop number `loop`.
 
-    With the sizing arguments it has `iterations` over all its `entries`, and `longest` in one; `counted` says how
-    that is known. The three IIs are the bounds that set its `ii`, and `carried` names the dependence behind the recurrence.
+    With the sizing arguments it has `iterations`, in `trips` of its lanes, over the `entries` that have any; `counted`
+    says how that is known. The three IIs are the bounds that set its `ii`, and `carried` names what keeps it in order.
     """
 
     loop: int
     entries: int
     iterations: int
-    longest: int
+    trips: int
     counted: Literal["bounds", "run", "guess"]
     resource_ii: int
     recurrence_ii: int

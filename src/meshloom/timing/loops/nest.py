@@ -95,11 +95,8 @@ class NestModel:
             runs = sum(count for _, count in chunks) if not loop.share.every else 1
             iterations = sum(size * count for size, count in chunks) / runs
             trips = sum(ceil(size / lanes) * count for size, count in chunks) / runs
-        elif facts.longest * facts.entries == facts.iterations:
-            iterations, trips = length, ceil(length / lanes)
         else:
-            # Lengths vary, so the last trip of an entry is half full on average.
-            iterations, trips = length, min(length, (length + (lanes - 1) / 2) / lanes if facts.longest > lanes else 1)
+            iterations, trips = length, facts.trips / max(facts.entries, 1)
         entries = outer.trips * entered
         laned = loop if isinstance(loop, Count) and lanes > 1 else outer.laned
         return _Scope(loop, entries, entries * trips, outer.passes * entered * iterations, laned)

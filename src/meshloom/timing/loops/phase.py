@@ -1,18 +1,21 @@
 """The cycles of one phase of a function: the longest of the few paths that can bind a metapipeline."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from math import ceil, prod
 
 import numpy as np
 
+from meshloom.design.access import Box
 from meshloom.design.blocks import Move
 from meshloom.design.cells import Compute, LoopSchedule
 from meshloom.design.design import Phase
 from meshloom.design.program import Loop, Op
 from meshloom.design.wiring import Wiring
 from meshloom.ir.addresses import bursts
+from meshloom.ir.formats import Array
 from meshloom.ir.gemm import Tensor
 from meshloom.target.rdu import Rdu
 from meshloom.timing.links import net_latency
@@ -117,26 +120,18 @@ class PhaseModel:
         layout = self.phase.windows[(move.writes if writes else move.reads)[0].box.memory]
         tensor = self.tensors[layout.tensor]
         dram = target.drams[tensor.tier]
-        size, words, first, last = 0, 0, 0, 0
+        size, words, edges = 0, 0, []
         for each, own in moves:
             box = (each.writes if writes else each.reads)[0].box
-            starts = origins(box, own)
-            used = {counter for origin in box.origin for counter, _ in origin.terms}
-            repeats = prod(count for counter, count in own.items() if counter not in used)
-            size += (
-                repeats
-                * dram.burst_bytes
-                * bursts(layout, starts, box.extent, int(dram.burst_bytes / tensor.precision.bytes))
-            )
-            inside = [
-                np.clip(at + length, 0, end) - np.clip(at, 0, end)
-                for at, length, end in zip(starts, box.extent, layout.shape, strict=True)
-            ]
-            words += repeats * prod(int(lengths.sum()) for lengths in inside)
-            first, last = (
-                first + prod(int(lengths[0]) for lengths in inside),
-                prod(int(lengths[-1]) for lengths in inside),
-            )
+            for starts, repeats in _placements(box, own):
+                count = bursts(layout, starts, box.extent, int(dram.burst_bytes / tensor.precision.bytes))
+                axes = zip(starts, box.extent, layout.shape, strict=True)
+                inside = [np.clip(at + length, 0, end) - np.clip(at, 0, end) for at, length, end in axes]
+                size += repeats * count * dram.burst_bytes
+                words += repeats * prod(int(lengths.sum()) for lengths in inside)
+                edges.append(
+                    (prod(int(lengths[0]) for lengths in inside), prod(int(lengths[-1]) for lengths in inside))
+                )
         blocks = prod(counts.values())
         cycles = max(size / target.ag.bytes_per_cycle, blocks * ceil(words / blocks / move.lanes), blocks)
         hops = (
@@ -145,7 +140,7 @@ class PhaseModel:
         latency = hops + (
             target.pmu.stages + dram.write_latency if writes else dram.read_latency + 1 + self._token({stage})
         )
-        shares = first / max(words, 1), last / max(words, 1)
+        shares = sum(first for first, _ in edges[: len(moves)]) / max(words, 1), edges[-1][1] / max(words, 1)
         return Stream(
             stage,
             tensor.name,
@@ -172,6 +167,8 @@ class PhaseModel:
         last = _together(stores, [stream.last_share for stream in stores])
         leave = max((stream.latency for stream in stores), default=0)
         merge = max((path.cycles + path.op.latency - 1 for path in self.joins), default=0)
+        awaited = any(path.stage in channel.readers for path in self.joins for channel in self.phase.channels)
+        alone, merge = (0.0, merge) if awaited else (merge, 0.0)
         tail = max(last + leave, merge)
 
         shared = self._shared_cycles()
@@ -185,6 +182,7 @@ class PhaseModel:
             "loads": loaded + arrive + final + through + tail if tiled else 0,
             "stores": first + arrive + tile + through + _together(stores) + leave,
             "dram": shared + (leave if stores else through + merge),
+            "join": alone,
             "credits": self._credits(tiled, tile, through, first + arrive + tail),
         }
         self.stalled = max(bounds.values()) - slowest.work.busy - through - tail
@@ -210,6 +208,20 @@ class PhaseModel:
             rounds = (stream.blocks - 1) // max(1, channel.credits - lines + 1)
             longest = max(longest, ends + rounds * turn + tile + through)
         return longest
+
+
+def _placements(box: Box, counts: dict[str, int]) -> Iterator[tuple[list[Array], int]]:
+    """Each axis's origins, for every combination to be moved so many times. A diagonal goes a step at a time."""
+    uses = Counter(counter for origin in box.origin for counter, _ in origin.terms)
+    tied = [counter for counter, axes in uses.items() if axes > 1]
+    repeats = prod(count for counter, count in counts.items() if counter not in uses)
+    starts = origins(box, counts | dict.fromkeys(tied, 1))
+    for turns in product(*(range(counts[counter]) for counter in tied)):
+        at = dict.fromkeys(counts, 0) | dict(zip(tied, turns, strict=True))
+        yield (
+            [values + origin.at(at) - origin.const for values, origin in zip(starts, box.origin, strict=True)],
+            repeats,
+        )
 
 
 def _together(streams: list[Stream], shares: list[float] | None = None) -> float:

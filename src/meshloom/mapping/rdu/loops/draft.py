@@ -122,14 +122,13 @@ class Draft:
     def _schedule(self, tables: list[Timetable]) -> LoopSchedule:
         plan, facts = self.plan, []
         for loop in loops(plan.cut.body):
-            trips, counted = self.problem.trips(loop)
+            turns, lanes = self.problem.trips.of(loop), plan.choice.lanes.get(loop.number, 1)
             bounds = max((table.bounds[loop] for table in tables), key=lambda each: each.ii)
             carried = bounds.carried or (
                 "" if self.problem.as_written else str(hindrance(loop, self.problem.forms) or "")
             )
-            facts.append(
-                LoopFacts(loop.number, trips.entries, trips.total, trips.longest, counted, *bounds[:3], carried)
-            )
+            counts = sum(turns.lengths.values()), turns.trips(), turns.trips(lanes)
+            facts.append(LoopFacts(loop.number, *counts, turns.counted, *bounds[:3], carried))
         tile = tuple(level.size for level in plan.levels) or plan.choice.tile
         lanes = max(plan.choice.lanes.values(), default=1)
         serial = str(plan.hindrance or "")

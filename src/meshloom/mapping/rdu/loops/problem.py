@@ -1,31 +1,24 @@
 """What stays the same while a function's schedule is searched."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from math import ceil, prod
 from typing import Any, Literal
 
 from meshloom.errors import BadInput, Refused, exhausted, suggest
 from meshloom.ir.function import ArrayVar, Function
 from meshloom.ir.gemm import Tensor
-from meshloom.ir.outcome import Trips
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
 from meshloom.mapping.lowering import variables
-from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.lower import Lowering
-from meshloom.mapping.lowering.nest import Loop, around
 from meshloom.mapping.lowering.width import integer_width
+from meshloom.mapping.rdu.loops.trips import TripCounter
 from meshloom.target.rdu import Rdu
-
-COUNTING_STEPS = 20_000_000
-"""The longest run that is made to count the trips of loops whose bounds do not tell."""
-GUESSED_TRIPS = 100
 
 
 class Problem:
     def __init__(self, function: Function, target: Rdu, options: Options, args: Mapping[str, Any]) -> None:
-        self.function, self.target, self.options, self._args = function, target, options, args
+        self.function, self.target, self.options = function, target, options
         self.arrays = {array.name: array for array in function.arrays}
         self.lowering = Lowering(function, variables.sizing(function))
         self.forms = self.lowering.values.forms
@@ -37,7 +30,7 @@ class Problem:
             self.width = 32
         self.lanes = target.lanes(Precision(f"int{self.width}"))
         self.tensors = {array.name: self._tensor(array) for array in function.arrays}
-        self._sized = Forms({each.name: int(each.value) for each in function.scalars if each.kind == "int"})
+        self.trips = TripCounter(function, args)
         self._check()
 
     def seen(self, array: str) -> bool:
@@ -80,30 +73,3 @@ class Problem:
                 raise Refused(f"--{option} is for a matrix product, and {name} is not one")
         if options.tile and options.tile_k:
             raise Refused(f"--tile and --tile-k both give the chunk of {name}'s loop: give one")
-
-    def trips(self, loop: Loop) -> tuple[Trips, Literal["bounds", "run", "guess"]]:
-        """How often a loop turns with the sizing arguments, and how that is known."""
-        nest = around(loop)
-        ranges = [self._sized.values(each) if each.guard.constant else None for each in nest]
-        counts = [GUESSED_TRIPS if values is None else count(values) for values in ranges]
-        if None in ranges and self._counted:
-            return self._counted[loop.number], "run"
-        return Trips(prod(counts[:-1]), prod(counts), counts[-1]), "guess" if None in ranges else "bounds"
-
-    @cached_property
-    def _counted(self) -> tuple[Trips, ...]:
-        from meshloom.ir.evaluate import evaluate
-        from meshloom.ir.limits import OutOfSteps
-
-        if any(array.role == "parameter" and array.name not in self._args for array in self.function.arrays):
-            return ()
-        try:
-            observed = evaluate(self.function, self._args, steps=COUNTING_STEPS, observe=True).observed
-        except OutOfSteps:
-            return ()
-        return observed.trips if observed else ()
-
-
-def count(values: range) -> int:
-    """`len`, for ranges of any size."""
-    return max(0, -((values.start - values.stop) // values.step))

@@ -176,10 +176,8 @@ class Search:
                 yield lanes
         # Lanes can lose where they gather, idle on short rows, or cost more to fold than they save.
         regular = all(form.affine for access in self.found for form in access.index)
-        trips = [self.problem.trips(loop) for loop in able]
-        sure = (
-            regular and all(counted == "bounds" for _, counted in trips) and any(each.total > 200 for each, _ in trips)
-        )
+        turns = [self.problem.trips.of(loop) for loop in able]
+        sure = regular and all(each.counted == "bounds" for each in turns) and any(each.trips() > 200 for each in turns)
         if not seen or not (asked or (sure and self.candidates)):
             yield {}
 
@@ -193,7 +191,7 @@ class Search:
         return not self.problem.as_written and hindrance(loop, self.forms) is None
 
     def _most_lanes(self, loop: Loop) -> int:
-        lanes = min(self.problem.lanes, self.problem.trips(loop)[0].longest)
+        lanes = min(self.problem.lanes, max(self.problem.trips.of(loop).lengths, default=1))
         return min(lanes, 2**self.problem.target.pcu.stages) if loop.carries else lanes
 
     def _widened(self, choice: Choice, par: int) -> Choice:
