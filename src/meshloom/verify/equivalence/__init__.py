@@ -1,10 +1,13 @@
 """Proves that a design computes its function. The cells' own checks are imported late, as a CGRA needs none of them."""
 
 from meshloom.design.design import Design
+from meshloom.design.loop_product import is_loop_product
+from meshloom.errors import CheckFailed, Refused
 from meshloom.ir.function import Function
 from meshloom.target.rdu import Rdu
-from meshloom.verify.equivalence.verdict import Claim, decide
-from meshloom.verify.findings import Findings, Undecided
+from meshloom.verify import certify
+from meshloom.verify.equivalence.verdict import TOPIC, Claim, decide
+from meshloom.verify.findings import Findings, Refuted, Undecided
 
 __all__ = ["prove", "smtlib"]
 
@@ -20,10 +23,24 @@ def prove(design: Design, findings: Findings) -> None:
 
 
 def smtlib(design: Design) -> str:
-    """The design's equivalence to its source as an SMT-LIB script, which is unsatisfiable if the proof is right."""
+    """A design's equivalence to its source as an SMT-LIB script, which is unsatisfiable if the proof is right."""
     from meshloom.verify.equivalence.smt import script
 
-    return script(_claim(design, Findings()))
+    family = design.target.family
+    has_cells = isinstance(design.workload, Function) and not is_loop_product(design)
+    if family != "cgra" and not has_cells:
+        raise Refused("a matrix product is certified by counting its blocks, so it has no SMT-LIB form", ["cells"])
+    faults = [fault for fault in certify(design).failures if not fault.removeprefix("unknown: ").startswith(TOPIC)]
+    try:
+        if faults:
+            raise Refuted(faults[0])
+        if family == "cgra":
+            from meshloom.verify import cgra
+
+            return cgra.smtlib(design)
+        return script(_claim(design, Findings()))
+    except (Refuted, Undecided) as fault:
+        raise CheckFailed(f"there is no equivalence to export: {fault}") from None
 
 
 def _claim(design: Design, findings: Findings) -> Claim:

@@ -23,7 +23,7 @@ _TESTS |= {f"f{op}": test for op, test in _TESTS.items()}
 
 
 def script(claim: Claim) -> str:
-    found = claim.obligations()
+    found = [each for each in claim.obligations() if is_scalar(each.source)]
     printer = _Printer(claim.terms.width, {each.reorder for each in found if each.reorder})
     lemmas = [(key[0], key[1:], result) for key, result in claim.terms.rewrites.items() if _has_lemma(key, result)]
     roots = [term for each in found for term in (each.source, each.design, each.given)]

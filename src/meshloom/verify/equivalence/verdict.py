@@ -11,6 +11,9 @@ from meshloom.verify.equivalence.induction import Obligation, obligations
 from meshloom.verify.equivalence.summary import Summary, all_loops, inputs_of, result_names
 from meshloom.verify.findings import Findings, Undecided
 
+TOPIC = "equivalence: "
+"""How each finding of this module starts."""
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -56,15 +59,15 @@ def decide(claim: Claim, findings: Findings) -> None:
         from meshloom.verify.equivalence.replay import find_difference
 
         if difference := find_difference(terms, claim.function, claim.summary, claim.flat):
-            findings.refute(f"equivalence: {difference.what}", difference.arguments)
+            findings.refute(f"{TOPIC}{difference.what}", difference.arguments)
         else:
-            findings.unknown(f"equivalence: {doubt}"[:400])
+            findings.unknown(f"{TOPIC}{doubt}"[:400])
         return
     findings.steps += len(terms.rewrites)
     findings.vars += terms.symbol_count
     loops = sum(1 for _ in all_loops(claim.summary.body))
     induction = f", by induction over {loops} loop{'s' * (loops > 1)}" if loops else ""
-    findings.prove(f"equivalence: every result equals the source's for all inputs{induction}")
+    findings.prove(f"{TOPIC}every result equals the source's for all inputs{induction}")
     _assume(claim, findings)
 
 

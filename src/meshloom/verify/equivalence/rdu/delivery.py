@@ -196,10 +196,9 @@ class Delivery:
         unless the buffer was filled, no more."""
         array, domain = held.view.array, held.domain
         own, theirs = self._block(held, drain, True)
-        in_step = {normal(block, drain.domain) for block in drain.use.blocks.values()} == {normal(theirs, drain.domain)}
         once = runs(drain.domain) == (runs(domain) if own.terms else 1)
         whole = drain.words == [(0, size - 1) for size in held.buffer.shape]
-        right = in_step and once and whole and _moves_box(drain, theirs, own, held.view.origin, domain)
+        right = once and whole and _moves_box(drain, theirs, own, held.view.origin, domain)
         require(right, f"{held.name} is not written back to the elements of '{array}' that it holds")
         stores = [place for place, touch in enumerate(self.touches) if touch.value and touch.array == array]
         require(set(stores) <= set(held.places), f"{held.name} is written back, but misses a store to '{array}'")

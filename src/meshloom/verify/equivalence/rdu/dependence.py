@@ -13,8 +13,9 @@ from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.rdu.datapath import Level, Touch
 from meshloom.verify.equivalence.summary import Counter
 from meshloom.verify.equivalence.terms import Polynomial, combined
+from meshloom.verify.findings import Undecided
 
-EVERYTHING = -1
+MAX_ACCESSES = 500
 
 
 class _Gap(NamedTuple):
@@ -84,6 +85,8 @@ def conflicts(touches: Sequence[Touch]) -> Iterator[tuple[int, int]]:
     with itself."""
     for array in dict.fromkeys(touch.array for touch in touches if touch.value):
         own = [place for place, touch in enumerate(touches) if touch.array == array]
+        if len(own) > MAX_ACCESSES:
+            raise Undecided(f"the written array '{array}' has over {MAX_ACCESSES} loads and stores in one phase")
         yield from ((a, b) for a, b in combinations_with_replacement(own, 2) if touches[a].value or touches[b].value)
 
 

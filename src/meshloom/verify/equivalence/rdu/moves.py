@@ -73,6 +73,8 @@ class Moves:
     def _transfer(self, use: Use, far: Access) -> Transfer:
         if any(normal(axis, use.domain).terms for axis in use.access.box.origin):
             raise Undecided(f"a box moves about in buffer '{use.access.box.memory}'")
+        if len({normal(block, use.domain) for block in use.blocks.values()}) > 1:
+            raise Undecided(f"two channels number the blocks of buffer '{use.access.box.memory}' differently")
         array, window = self._window(far.box.memory)
         sides = zip(far.box.origin, use.access.box.origin, window, strict=True)
         origin = (weighted([(outer, 1), (inner, -1), (Affine(first), 1)]) for outer, inner, (first, _) in sides)

@@ -3,6 +3,8 @@
 from meshloom.design.cells import Compute, Count
 from meshloom.design.design import Design, Phase
 from meshloom.design.program import leaves
+from meshloom.errors import BadInput
+from meshloom.ir.evaluate import evaluate
 from meshloom.ir.function import Function
 from meshloom.ir.precision import Precision
 from meshloom.target.rdu import Rdu
@@ -23,6 +25,8 @@ from meshloom.verify.equivalence.terms import Term
 from meshloom.verify.equivalence.verdict import Claim
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
 from meshloom.verify.slots import Slots
+
+SHORT_RUN = 2000
 
 
 class Readback:
@@ -56,7 +60,21 @@ class Readback:
         width = widths.pop()
         require(not widths and width in (32, 64), "the cells are not all 32 or all 64 bits wide")
         require(width == 32 or Precision.Int64 in self.target.precisions, "the target has no 64-bit integers")
+        if width == 32 and Precision.Int64 in self.target.precisions:
+            self._check_narrow()
         return width
+
+    def _check_narrow(self) -> None:
+        """That the source's integers fit is assumed. A design that could be wider must not break the assumption on its
+        own arguments, as far as a short run shows."""
+        if self.function.arrays or (self.design.options.lanes or 1) > self.target.lanes(Precision.Int64):
+            return
+        try:
+            seen = evaluate(self.function, {}, steps=SHORT_RUN, observe=True).observed
+        except BadInput:
+            return
+        if seen and seen.bits > 32:
+            raise Refuted(f"the cells are 32 bits wide, and the integer at line {seen.widest.line} needs {seen.bits}")
 
     def _fixed(self, computes: list[Compute]) -> dict[str, int]:
         sized = {scalar.name: scalar.value for scalar in self.function.scalars if scalar.kind == "int"}
@@ -99,7 +117,8 @@ class Readback:
         if stray := moves.drains.keys() - claimed:
             raise Refuted(f"buffer '{min(stray)}' is written to an array, but no cell uses it")
         if len(groups) == 2:
-            _check_unrelated(groups[0][0], groups[1][0])
+            for path in groups[0]:
+                _check_unrelated(path, groups[1][0])
         outputs = [item for paths in groups for path in paths for item in path.outputs.items()]
         names = [output.name for runner in wires.runners for output in runner.compute.outputs]
         require(len(set(names)) == len(names) and self.arrays.keys().isdisjoint(names), "two outputs have one name")
@@ -120,6 +139,8 @@ class Readback:
             units = Units(context.wires, path.runner, self.tensors)
             Times(units, path.touches, needed)
             self.findings.steps += len(units.steps) + len(needed)
+        for array in delivery.written:
+            require(self.tensors[array].role != "input", f"cells store to the input '{array}'")
         self.body.loops += first.body.loops
         self.body.checks += first.body.checks
         self.state |= first.arrays
@@ -146,6 +167,7 @@ def _program(path: Datapath) -> tuple[object, ...]:
 
 def _check_unrelated(first: Datapath, second: Datapath) -> None:
     """The stage that merges the instances' results keeps off the arrays that either side writes."""
+    require(not first.outputs, f"stage '{first.runner.name}' has an output, though another stage merges its results")
     used = {touch.array for touch in first.touches} & {touch.array for touch in second.touches}
     for touch in (*first.touches, *second.touches):
         if touch.value and touch.array in used:
