@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from meshloom.design.design import Phase, Stage
-from meshloom.design.program import Loop, Op, Signal, Wait, When
+from meshloom.design.program import Loop, Op, Signal, Wait, When, leaves
 from meshloom.design.tensix import Movement
 
 
@@ -36,10 +36,21 @@ class Text(NamedTuple):
     ports: tuple[Port, ...]
 
 
+def ports_of(stage: Stage, phase: Phase) -> dict[int, Port]:
+    """By channel, in the order of first use. A handshake is about the buffer that was last reserved before it."""
+    ports: dict[int, Port] = {}
+    reserved = ""
+    for op in leaves(stage.program):
+        if isinstance(op, Wait | Signal):
+            buffers = phase.channels[op.channel].buffers
+            if buffers and isinstance(op, Wait) and op.side == "credit":
+                reserved = buffers[0]
+            if op.channel not in ports:
+                ports[op.channel] = Port(buffers[0], False) if buffers else Port(reserved, True)
+    return ports
+
+
 def text_of(stage: Stage, phase: Phase) -> Text:
-    """Each channel that the stage uses must order one buffer."""
-    places: dict[int, int] = {}
+    ports = ports_of(stage, phase)
     body = stage.program[1:] if stage.program and isinstance(stage.program[0], Movement) else stage.program
-    program = renumbered(body, lambda channel: places.setdefault(channel, len(places)))
-    channels = [phase.channels[number] for number in places]
-    return Text(program, tuple(Port(channel.buffers[0], channel.token is not None) for channel in channels))
+    return Text(renumbered(body, list(ports).index), tuple(ports.values()))

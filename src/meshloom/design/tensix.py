@@ -4,7 +4,7 @@ Sizes and places count 32x32 tiles. A `Buffer` is a circular buffer, of which ea
 address. On its channel the writer's wait and signal are a reserve and a push, and the reader's a wait and a pop. An
 operation works on the slots that its engine has reserved or waited for, which it sees stacked one below the other.
 
-A channel with nets is a multicast's handshake. A credit says that a receiver has reserved a slot, and the token that
+A channel with no buffer is a multicast's handshake. A credit says that a receiver has reserved a slot, and the token that
 the block is there.
 """
 

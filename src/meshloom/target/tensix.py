@@ -46,8 +46,9 @@ class Core(Record, frozen=True):
     floats when HiFi4 meets a 32-bit accumulator, and `avoid_direct_unpack` one whose 32-bit path into the accumulator
     Tenstorrent's simulator cannot run.
 
-    A tile product takes `pass_cycles` for each pass of its fidelity and `product_cycles` more. The unpacker works
-    beside it, but `unpack_exposed` of the shorter of the two does not overlap.
+    A tile product takes `pass_cycles` for each pass of its fidelity. The unpacker works beside it: it fetches each
+    tile of a step once, and presents one tile for each product. `unpack_exposed` of the shorter of the two does not
+    overlap.
     """
 
     l1_bytes: Annotated[int, Meta(ge=1024, le=2**26)]
@@ -58,7 +59,6 @@ class Core(Record, frozen=True):
     hifi4_fp32_fault: bool
     avoid_direct_unpack: bool
     pass_cycles: Count
-    product_cycles: Delay
     unpack_bytes_per_cycle: Rate
     unpack_exposed: Annotated[float, Meta(ge=0, le=1)]
     pack_bytes_per_cycle: Rate
@@ -169,13 +169,15 @@ class Tensix(Target, tag="tensix", frozen=True, kw_only=True):
     def step_cycles(self, shape: tuple[int, int], fidelity: Fidelity, a: Precision, b: Precision) -> float:
         """One K step of a subblock: a column of A tiles times a row of B tiles."""
         core, (height, width) = self.core, shape
-        multiply = height * width * (core.pass_cycles * PASSES[fidelity] + core.product_cycles)
-        unpack = (height * tile_bytes(a) + width * tile_bytes(b)) / core.unpack_bytes_per_cycle
+        multiply = height * width * core.pass_cycles * PASSES[fidelity]
+        fetched = height * tile_bytes(a) + width * tile_bytes(b)
+        presented = height * width * (tile_bytes(a) + tile_bytes(b)) / 2
+        unpack = (fetched + presented) / core.unpack_bytes_per_cycle
         return max(multiply, unpack) + core.unpack_exposed * min(multiply, unpack)
 
     def load_cycles(self, precision: Precision) -> float:
         """Copying one tile from L1 into the accumulator."""
-        return max(self.core.pass_cycles, tile_bytes(precision) / self.core.unpack_bytes_per_cycle)
+        return max(self.core.pass_cycles, 2 * tile_bytes(precision) / self.core.unpack_bytes_per_cycle)
 
     def pack_cycles(self, precision: Precision, accumulate: bool = False) -> float:
         """Packing one tile from the accumulator into L1. To add to a tile, the packer first reads it."""

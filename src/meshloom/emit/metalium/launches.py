@@ -97,6 +97,6 @@ def _arguments(stage: Stage, opening: Movement, tensors: Iterable[str], design: 
 def _sender(stage: Stage, phase: Phase) -> int | None:
     """The unit whose multicasts the stage receives."""
     for op in leaves(stage.program):
-        if isinstance(op, Signal) and op.side == "credit" and phase.channels[op.channel].token is not None:
+        if isinstance(op, Signal) and op.side == "credit" and not phase.channels[op.channel].buffers:
             return phase.stages[phase.channels[op.channel].writer].units[0]
     return None

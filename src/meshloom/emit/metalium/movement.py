@@ -75,7 +75,10 @@ _SPREAD_ROWS = """
 
 def semaphores(phase: Phase) -> list[str]:
     """The names of the semaphores, each at its index. Cores that share a buffer's multicast share its two."""
-    buffers = dict.fromkeys(channel.buffers[0] for channel in phase.channels if channel.token is not None)
+    senders = [phase.stages[channel.writer] for channel in phase.channels if not channel.buffers]
+    buffers = dict.fromkeys(
+        op.buffer for sender in senders for op in leaves(sender.program) if isinstance(op, Multicast)
+    )
     return [f"{identifier(buffer)}_{use}" for buffer in buffers for use in ("ready", "valid")]
 
 

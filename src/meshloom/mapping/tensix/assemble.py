@@ -131,7 +131,7 @@ class _Assembly:
             for unit in group:
                 self.channels[unit][name] = len(builder.channels)
             writer, *readers = (self.stages[unit][operand] for unit in group)
-            builder.channels.append(Channel(name + place, writer, tuple(readers), (FED[tensor],), 0, token, credit))
+            builder.channels.append(Channel(name + place, writer, tuple(readers), (), 0, token, credit))
         xs, ys = [self.cores[unit].x for unit in receivers], [self.cores[unit].y for unit in receivers]
         near, far = (min(xs), min(ys)), (max(xs), max(ys))
         self.fanouts[sender, operand] = Fanout(*((far, near) if noc else (near, far)), len(receivers))

@@ -19,9 +19,18 @@ class Feed(NamedTuple):
     dram: float
 
 
+class Drain(NamedTuple):
+    """The cycles to write a block of C: for one core `alone`, for `all` at once, and those that they hold DRAM for."""
+
+    alone: float
+    all: float
+    dram: float
+
+
 class Cost(NamedTuple):
     """`a`, `b` and `compute` are the cycles between two chunks that each allows. `fill` is the first chunk's arrival,
-    `busy` all the compute engine's work, and `write` one block's way out."""
+    `busy` all the compute engine's work, `write` one block's way out, and `draining` the part of all the writes that no
+    computing hides."""
 
     cycles: float
     a: float
@@ -30,28 +39,29 @@ class Cost(NamedTuple):
     fill: float
     busy: float
     write: float
+    draining: float
 
 
 def cost(problem: Problem, target: Tensix, schedule: TensixSchedule) -> Cost:
     """A core runs its blocks in turn, and a block's chunks through double buffers.
 
     The engine that writes a block feeds nothing meanwhile, so its operand starts each block late. The other operand
-    runs two chunks ahead.
+    runs two chunks ahead. At a block's start all loaders ask at once and queue. That puts them out of step, so within
+    the block only the total traffic counts, and one team's writes pass while another still reads.
     """
     rounds, down, across, chunks = problem.trips(schedule)
     blocks = rounds * down * across
+    last_steps = problem.k - (chunks - 1) * schedule.chunk
+    share = last_steps / schedule.chunk
     a = _feed(problem, target, schedule, "A", rounds, down)
     b = _feed(problem, target, schedule, "B", rounds, across)
     dram = a.dram + b.dram
-    late, early = (a, b) if schedule.a_noc == schedule.c_noc else (b, a)
-    last_steps = problem.k - (chunks - 1) * schedule.chunk
-    share = last_steps / schedule.chunk
+    bias, turn = _bias_feed(problem, target, schedule), _turn(problem, target, schedule)
     chunk, last_chunk, finish = _compute(problem, target, schedule, chunks, last_steps)
-    bias = _bias_feed(problem, target, schedule)
+    chunk, last_chunk = turn + chunk, turn + last_chunk
 
-    def arrival(feed: Feed, dram: float) -> float:
-        """The first chunk: all loaders ask at once, so the last of them waits for the rest."""
-        return (feed.alone if chunks > 1 else feed.last) + max(0.0, feed.noc - feed.read, dram - feed.read)
+    def queue(feed: Feed, dram: float) -> float:
+        return max(0.0, feed.noc - feed.read, dram - feed.read)
 
     def rest(*feeds: Feed) -> float:
         """From the first chunk's arrival until the last chunk starts."""
@@ -61,23 +71,39 @@ def cost(problem: Problem, target: Tensix, schedule: TensixSchedule) -> Cost:
         steady = max(chunk, shared, *(feed.alone for feed in feeds))
         return (chunks - 2) * steady + max(chunk, shared * share, *(feed.last for feed in feeds))
 
-    write = _write(problem, target, schedule, blocks, rounds, down, across)
-    strips = schedule.block[0] // schedule.subblock[0]
-    making = finish or last_chunk
-    ending = last_chunk + finish + max(write / strips, write - making + making / strips)
-    fill = bias + max(arrival(a, dram), arrival(b, dram))
+    def exposed(write: float) -> float:
+        """Strips leave as they are made."""
+        strips, making = schedule.block[0] // schedule.subblock[0], finish or last_chunk
+        return max(write / strips, write - making + making / strips)
+
+    write = _write(problem, target, schedule, blocks, down, across)
+    first_a, first_b = (a.alone, b.alone) if chunks > 1 else (a.last, b.last)
+    first_b = bias + max(0.0, first_b - turn)
+    fill = max(first_a + queue(a, dram), first_b + queue(b, dram))
+    overtaken = min(fill - max(first_a, first_b), exposed(write.all) - exposed(write.alone))
+    draining = exposed(write.all) - overtaken * (1 - 1 / schedule.teams)
+    ending = last_chunk + finish + draining
     total = fill + rest(a, b) + ending
     if blocks > 1:
-        restart = ending + arrival(late, late.dram) + bias * (late is b)
+        late, early, first = (a, b, first_a) if schedule.a_noc == schedule.c_noc else (b, a, first_b)
+        first += queue(late, late.dram)
         period = max(early.alone, early.noc, dram)
         all_early = (chunks - 1) * period + max(early.last, max(early.noc, dram) * share) + bias * (early is b)
-        caught_up = restart + chunk + all_early - 2 * period if chunks > 2 else 0.0
-        total += (blocks - 1) * max(restart + rest(late), all_early, caught_up)
+        caught_up = ending + first + chunk + all_early - 2 * period if chunks > 2 else 0.0
+        total += (blocks - 1) * max(ending + first + rest(late), all_early, caught_up)
+    total = max(total, blocks * (dram * (chunks - 1 + share) + write.dram))
     if "C" not in problem.sharded:
         total += target.dram.latency
-    busy = blocks * ((chunks - 1) * chunk + last_chunk + finish)
-    periods = max(a.alone, a.noc, dram), max(b.alone, b.noc, dram)
-    return Cost(target.timing.launch_cycles + total, *periods, chunk if chunks > 1 else last_chunk, fill, busy, write)
+    return Cost(
+        cycles=target.timing.launch_cycles + total,
+        a=max(a.alone, a.noc, dram),
+        b=max(b.alone, b.noc, dram),
+        compute=chunk if chunks > 1 else last_chunk,
+        fill=fill,
+        busy=blocks * ((chunks - 1) * chunk + last_chunk + finish),
+        write=write.all,
+        draining=blocks * draining,
+    )
 
 
 def _feed(problem: Problem, target: Tensix, schedule: TensixSchedule, name: str, rounds: int, blocks: int) -> Feed:
@@ -123,11 +149,7 @@ def _compute(
     step = target.step_cycles(schedule.subblock, schedule.fidelity, problem.multiplied_a, problem.b)
     pack_out = area * target.pack_cycles(problem.c)
     fixed = handover + problem.bias * area * target.load_cycles(problem.c) / chunks
-    turn = finish = 0.0
-    if problem.transpose_a:
-        loading = handover + height * target.load_cycles(problem.a)
-        turn = max(loading, height * target.pack_cycles(problem.multiplied_a))
-        turn *= schedule.block[0] // height * schedule.chunk
+    finish = 0.0
     if carry == "dst":
         pack, last_pack = 0.0, pack_out
         fixed -= handover * (chunks - 1) / chunks
@@ -138,32 +160,35 @@ def _compute(
         pack = last_pack = area * target.pack_cycles(sums, accumulate=True)
         if problem.finishes(carry, sums):
             finish = _pipelined(count, handover + area * target.load_cycles(sums), pack_out)
-    chunk = turn + count * max(fixed + schedule.chunk * step, pack)
-    return chunk, turn + _pipelined(count, fixed + last_steps * step, last_pack), finish
+        first = count * max(fixed + schedule.chunk * step, area * target.pack_cycles(sums))
+    chunk = count * max(fixed + schedule.chunk * step, pack)
+    if carry == "packer":
+        chunk += (first - chunk) / (chunks - 1)
+    return chunk, _pipelined(count, fixed + last_steps * step, last_pack), finish
+
+
+def _turn(problem: Problem, target: Tensix, schedule: TensixSchedule) -> float:
+    """Transposing a chunk of A, which need not wait for B."""
+    if not problem.transpose_a:
+        return 0.0
+    height = schedule.subblock[0]
+    loading = target.core.subblock_cycles + height * target.load_cycles(problem.a)
+    count = schedule.block[0] // height * schedule.chunk
+    return _pipelined(count, loading, height * target.pack_cycles(problem.multiplied_a))
 
 
 def _pipelined(count: int, first: float, second: float) -> float:
     return first + second + (count - 1) * max(first, second)
 
 
-def swapped_cores(schedule: TensixSchedule) -> int:
-    """The cores of a team that write on the other NOC."""
-    return (schedule.team[0] - 1) * (schedule.team[1] - schedule.swap_from)
-
-
-def _write(
-    problem: Problem, target: Tensix, schedule: TensixSchedule, blocks: int, rounds: int, down: int, across: int
-) -> float:
-    height, width = schedule.block
-    own = min(height, problem.m / down) * min(width, problem.n / across) * target.transfer_cycles(problem.c)
+def _write(problem: Problem, target: Tensix, schedule: TensixSchedule, blocks: int, down: int, across: int) -> Drain:
+    (height, width), (rows, columns) = schedule.block, schedule.team
+    alone = min(height, problem.m / down) * min(width, problem.n / across) * target.transfer_cycles(problem.c)
     if "C" in problem.sharded:
-        return own
+        return Drain(alone, alone, 0.0)
     moved = problem.batch * problem.m * problem.n * tile_bytes(problem.c) / blocks
-    swapped = swapped_cores(schedule) / (schedule.team[0] * schedule.team[1])
-    rates = target.dram.write_bytes_per_cycle
-    return max(
-        own,
-        moved * (1 - swapped) / rates[schedule.c_noc],
-        moved * swapped / rates[1 - schedule.c_noc],
-        moved / target.dram_bytes_per_cycle,
+    swapped = moved * (rows - 1) * (columns - schedule.swap_from) / (rows * columns)
+    rates, dram = target.dram.write_bytes_per_cycle, moved / target.dram_bytes_per_cycle
+    return Drain(
+        alone, max(alone, dram, (moved - swapped) / rates[schedule.c_noc], swapped / rates[1 - schedule.c_noc]), dram
     )

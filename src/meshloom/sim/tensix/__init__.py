@@ -1,0 +1,33 @@
+"""Runs the operations of a Tensix core's engines."""
+
+from meshloom.design.tensix import ComputeOp, Math, Movement, MovementOp, TensixOp
+from meshloom.design.tensix_error import tolerance
+from meshloom.errors import CheckFailed
+from meshloom.sim.engine import Activity, Process
+from meshloom.sim.machine import Machine
+from meshloom.sim.tensix.chip import Chip
+from meshloom.sim.tensix.compute import ComputeEngine
+from meshloom.sim.tensix.movement import MovementEngine
+
+__all__ = ["run_op", "tolerance"]
+
+
+def run_op(op: TensixOp, machine: Machine, process: Process) -> Activity:
+    engine = machine.shared(process, lambda: _engine(machine, process))
+    if isinstance(op, Movement | Math):
+        yield engine.target.timing.launch_cycles
+    elif (isinstance(engine, MovementEngine) and isinstance(op, MovementOp)) or (
+        isinstance(engine, ComputeEngine) and isinstance(op, ComputeOp)
+    ):
+        yield from engine.run(op)
+    else:
+        raise CheckFailed(f"{process.stage.name} is not the kind of engine that can run a {type(op).__name__}")
+
+
+def _engine(machine: Machine, process: Process) -> MovementEngine | ComputeEngine:
+    chip, opening = machine.shared(Chip, lambda: Chip(machine)), process.stage.program[0]
+    if isinstance(opening, Movement):
+        return MovementEngine(chip, process, opening)
+    if isinstance(opening, Math):
+        return ComputeEngine(chip, process, opening)
+    raise CheckFailed(f"{process.stage.name} does not say which engine it runs on")

@@ -1,0 +1,108 @@
+"""What a Tensix run holds: each core's circular buffers, the tensors in tiles, and the ways to DRAM."""
+
+from collections import defaultdict
+from itertools import product
+
+import numpy as np
+
+from meshloom.design.design import Buffer
+from meshloom.design.engines import ports_of
+from meshloom.design.tensix import Triple
+from meshloom.design.wiring import leaf_hops
+from meshloom.errors import BadInput, CheckFailed, Refused
+from meshloom.ir.formats import Array, carrier
+from meshloom.ir.gemm import Gemm
+from meshloom.sim.engine import Process
+from meshloom.sim.machine import Machine
+from meshloom.target.tensix import NETWORKS, TILE, Tensix, tiles
+
+
+def rubbish(values: Array) -> float | int:
+    """What memory holds where nothing was put, so that using it shows."""
+    return np.nan if values.dtype.kind == "f" else 0x5B
+
+
+def turned(block: Array) -> Array:
+    """Each tile transposed in its place."""
+    rows, columns = block.shape
+    return block.reshape(rows // TILE, TILE, columns // TILE, TILE).transpose(0, 3, 2, 1).reshape(rows, columns)
+
+
+class Chip:
+    def __init__(self, machine: Machine) -> None:
+        design, phase = machine.design, machine.phase
+        gemm, target = design.workload, design.target
+        assert isinstance(gemm, Gemm) and isinstance(target, Tensix)
+        if gemm.operands or gemm.steps:
+            raise Refused(
+                "on Tensix only a plain product, with an optional bias and ReLU, can be simulated", ["Simulate"]
+            )
+        self.machine, self.target = machine, target
+        self.tensors = {
+            tensor.name: machine.state.tensors[tensor.name].reshape((1, 1, *tensor.shape)[-3:])
+            for tensor in design.tensors
+        }
+        for name, values in self.tensors.items():
+            if values.dtype.kind == "i" and (values == (least := np.iinfo(values.dtype).min)).any():
+                raise BadInput(f"{name} holds {least}, which Tensix's sign-and-magnitude integers cannot", field=name)
+        self.banks = [number for number, unit in enumerate(phase.units) if unit.kind == "bank"]
+        self.routed = {
+            (net.root.unit, leaf.unit, net.network, net.join)
+            for net in phase.nets
+            for leaf, hops in zip(net.leaves, leaf_hops(net, phase.units, target.graph), strict=True)
+            if hops
+        }
+        self._channels = [
+            {port.buffer: channel for channel, port in ports_of(stage, phase).items() if not port.remote}
+            for stage in phase.stages
+        ]
+        self._rings: dict[tuple[int, str], Array] = {}
+        self._free_at: dict[object, float] = defaultdict(float)
+
+    def ring(self, unit: int, buffer: Buffer) -> Array:
+        """One core's copy of a circular buffer, with its slots one below the other."""
+        if (unit, buffer.name) not in self._rings:
+            data = self._rings[unit, buffer.name] = np.empty(
+                (buffer.depth * buffer.shape[0], buffer.shape[1]), carrier(buffer.precision)
+            )
+            data[...] = rubbish(data)
+        return self._rings[unit, buffer.name]
+
+    def pointer(self, process: Process, buffer: Buffer, writing: bool) -> int:
+        """The row that an engine's pushes, or its pops, have brought it to."""
+        channel = self._channels[process.index].get(buffer.name, -1)
+        return process.given[channel, "token" if writing else "credit"] % buffer.depth * buffer.shape[0]
+
+    def block(self, process: Process, name: str, writing: bool, at: tuple[int, int], shape: tuple[int, int]) -> Array:
+        """A view of `shape` tiles, `at` tiles past the engine's pointer."""
+        buffer = self.machine.buffers[name]
+        top, left = self.pointer(process, buffer, writing) + at[0] * TILE, at[1] * TILE
+        view = self.ring(process.stage.units[0], buffer)[top : top + shape[0] * TILE, left : left + shape[1] * TILE]
+        if min(at) < 0 or view.shape != (shape[0] * TILE, shape[1] * TILE):
+            raise CheckFailed(f"{process.stage.name} runs outside buffer {name}")
+        return view
+
+    def slot(self, process: Process, name: str, writing: bool) -> Array:
+        rows, columns = self.machine.buffers[name].shape
+        return self.block(process, name, writing, (0, 0), (rows // TILE, columns // TILE))
+
+    def reach(self, process: Process, noc: int, tensor: str, spans: list[range], limit: Triple, writing: bool) -> None:
+        """Fails unless routes join the engine to the homes of these tiles."""
+        unit, homes = process.stage.units[0], self.banks or [-1]
+        if home := self.machine.buffers.get(tensor):
+            shard = home.shape[0], tiles(home.shape[1]), tiles(home.shape[2])
+            down, across = -(-limit[1] // shard[1]), -(-limit[2] // shard[2])
+            touched = [range(span[0] // size, span[-1] // size + 1) for span, size in zip(spans, shard, strict=True)]
+            places = [(batch * down + row) * across + column for batch, row, column in product(*touched)]
+            homes = [home.units[place] if place < len(home.units) else -1 for place in places]
+        if any(other != unit and (other, unit, NETWORKS[noc], writing) not in self.routed for other in homes):
+            raise CheckFailed(f"deadlock: {process.stage.name} waits for {tensor}, but no route joins them")
+
+    def through_dram(self, size: int, noc: int, writing: bool) -> float:
+        """When `size` bytes will have passed. The banks, and the links around them, serve engines in turn."""
+        dram, now = self.target.dram, self.machine.clock.now
+        self.machine.state.dram_bytes += size
+        links = (dram.write_bytes_per_cycle if writing else dram.read_bytes_per_cycle)[noc]
+        for server, rate in (("banks", self.target.dram_bytes_per_cycle), ((noc, writing), links)):
+            self._free_at[server] = max(now, self._free_at[server]) + size / rate
+        return max(self._free_at["banks"], self._free_at[noc, writing])

@@ -1,0 +1,144 @@
+"""A movement engine. A transfer takes effect only at the barrier that waits for it, so a missing one shows."""
+
+from collections.abc import Callable
+from functools import partial
+from math import prod
+
+import numpy as np
+
+from meshloom.design.tensix import Barrier, Movement, MovementOp, Multicast, Read, SpreadRow, Write, ZeroPadding
+from meshloom.errors import CheckFailed
+from meshloom.ir.formats import Array
+from meshloom.sim.engine import Activity, Process
+from meshloom.sim.tensix.chip import Chip, rubbish, turned
+from meshloom.target.tensix import NETWORKS, TILE, tile_bytes, tiles
+
+_K_AXIS = {"A": 1, "B": 0}
+
+
+class Transfers:
+    """Those of one direction that are under way: what they will do, and when they are `done`."""
+
+    def __init__(self) -> None:
+        self.effects: list[Callable[[], object]] = []
+        self.done = 0.0
+
+    def add(self, effect: Callable[[], object], done: float) -> None:
+        self.effects.append(effect)
+        self.done = max(self.done, done)
+
+    def finish(self, process: Process) -> Activity:
+        yield from process.work(max(0.0, self.done - process.clock.now))
+        for effect in self.effects:
+            effect()
+        self.effects.clear()
+
+
+class MovementEngine:
+    def __init__(self, chip: Chip, process: Process, opening: Movement) -> None:
+        self.chip, self.process, self.opening, self.target = chip, process, opening, chip.target
+        self.reads, self.writes = Transfers(), Transfers()
+        self.acknowledged = 0.0
+        process.counters.update(opening.arguments)
+
+    def run(self, op: MovementOp) -> Activity:
+        process = self.process
+        match op:
+            case Read() | Write():
+                self._transfer(op)
+            case Multicast():
+                self._multicast(op)
+            case ZeroPadding() | SpreadRow():
+                slot = self.chip.slot(process, op.buffer, writing=True)
+                edited = _zero(op, slot) if isinstance(op, ZeroPadding) else _spread(slot)
+                yield from process.work(
+                    edited * self.target.edit_cycles(self.chip.machine.buffers[op.buffer].precision)
+                )
+            case Barrier(kind):
+                yield from (self.reads if kind == "read" else self.writes).finish(process)
+                if kind == "all":
+                    yield max(0.0, self.acknowledged - process.clock.now)
+
+    def _transfer(self, op: Read | Write) -> None:
+        chip, process, writing = self.chip, self.process, isinstance(op, Write)
+        slot = chip.slot(process, op.buffer, writing=not writing)
+        extent = 1, slot.shape[0] // TILE, slot.shape[1] // TILE
+        origin = [address.at(process.counters) for address in op.origin]
+        spans = [range(at, min(at + size, limit)) for at, size, limit in zip(origin, extent, op.limit, strict=True)]
+        if not all(spans):
+            return
+        tensor = chip.tensors[op.tensor]
+        if isinstance(op, Read) and op.transposed:
+            tensor = tensor.swapaxes(1, 2)
+        sizes = tensor.shape[0], tiles(tensor.shape[1]), tiles(tensor.shape[2])
+        if any(span.start < 0 or span.stop > size for span, size in zip(spans, sizes, strict=True)):
+            raise CheckFailed(f"{process.stage.name} {'writes' if writing else 'reads'} past the end of {op.tensor}")
+        chip.reach(process, self.opening.noc, op.tensor, spans, sizes, writing)
+
+        count, precision = prod(map(len, spans)), chip.machine.buffers[op.buffer].precision
+        done = process.clock.now + count * self.target.transfer_cycles(precision)
+        in_dram = op.tensor not in chip.machine.buffers
+        if in_dram:
+            done = max(done, chip.through_dram(count * tile_bytes(precision), self.opening.noc, writing))
+        rows, columns = (slice(span.start * TILE, span.stop * TILE) for span in spans[1:])
+        part, slot = tensor[origin[0], rows, columns], slot[: len(spans[1]) * TILE, : len(spans[2]) * TILE]
+        if isinstance(op, Read):
+            latency = self.target.dram.latency if in_dram else self.target.noc.l1_latency
+            self.reads.add(partial(_fill, op, slot, part), done + latency)
+        else:
+            self.writes.add(partial(np.copyto, part, slot[: part.shape[0], : part.shape[1]], "unsafe"), done)
+            self.acknowledged = done + self.target.dram.latency * in_dram
+
+    def _multicast(self, op: Multicast) -> None:
+        chip, process, noc = self.chip, self.process, self.target.noc
+        buffer, source = chip.machine.buffers[op.buffer], chip.slot(process, op.buffer, writing=True)
+        top = chip.pointer(process, buffer, writing=True)
+        receivers = chip.machine.shared((process.index, "receivers"), self._receivers)
+        size = source.size // TILE**2 * tile_bytes(buffer.precision)
+        done = process.clock.now + noc.multicast_cycles + size / noc.bytes_per_cycle
+        for unit in receivers:
+            self.writes.add(partial(np.copyto, chip.ring(unit, buffer)[top : top + len(source)], source), done)
+
+    def _receivers(self) -> list[int]:
+        """The cores in the fanout's rectangle, which runs the way of the NOC and wraps round the chip."""
+        fanout, noc, mesh = self.opening.fanout, self.opening.noc, self.target.mesh
+        name, sender = self.process.stage.name, self.process.stage.units[0]
+        if fanout is None:
+            raise CheckFailed(f"{name} multicasts to no rectangle")
+        (x0, y0), (x1, y1) = (fanout.end, fanout.start) if noc else (fanout.start, fanout.end)
+        if x0 > x1 or y0 > y1:
+            raise CheckFailed(f"the multicast of {name} wraps round the chip, over cores that do not expect it")
+        units = {unit.site: number for number, unit in enumerate(self.chip.machine.phase.units)}
+        inside = [units.get(y * mesh.cols + x, -1) for y in range(y0, y1 + 1) for x in range(x0, x1 + 1)]
+        reached = [
+            unit for unit in inside if (sender, unit, NETWORKS[noc], False) in self.chip.routed and unit != sender
+        ]
+        if len(reached) != fanout.num_dests:
+            raise CheckFailed(
+                f"deadlock: {name} waits for {fanout.num_dests} answers to a multicast, and gets {len(reached)}"
+            )
+        return reached
+
+
+def _fill(op: Read, slot: Array, part: Array) -> None:
+    """A tensor may hold anything in the padding of its last tiles along K."""
+    slot[...] = 0
+    slot[: part.shape[0], : part.shape[1]] = part
+    if (axis := _K_AXIS.get(op.tensor)) is not None:
+        slot.swapaxes(0, axis)[part.shape[axis] :] = rubbish(slot)
+    if op.transposed:
+        slot[...] = turned(slot)
+
+
+def _zero(op: ZeroPadding, slot: Array) -> int:
+    """Gives the number of tiles that it touched."""
+    upright = turned(slot) if op.transposed else slot
+    upright.swapaxes(0, op.axis)[op.length : (op.length // TILE + 1) * TILE] = 0
+    if op.transposed:
+        slot[...] = turned(upright)
+    return int(slot.shape[1 - op.axis]) // TILE
+
+
+def _spread(slot: Array) -> int:
+    slot[...] = slot[::TILE].repeat(TILE, axis=0)
+    return slot.size // TILE**2

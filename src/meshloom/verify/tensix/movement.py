@@ -1,0 +1,102 @@
+"""A movement engine uses no data before its barrier or semaphore, and overwrites none that is in flight.
+
+All that an engine does to one buffer must stand in one loop body, under no condition. Each trip of that loop then
+takes one slot through the same steps, so following the text once covers every trip.
+"""
+
+from dataclasses import dataclass
+
+from meshloom.design.engines import Text
+from meshloom.design.program import Op, Signal, Wait
+from meshloom.design.tensix import Barrier, Multicast, Read, SpreadRow, Write, ZeroPadding
+from meshloom.verify.findings import Refuted, require
+from meshloom.verify.nests import Domain, flatten
+
+_STEPS = {
+    ("new", "reserve"): "reserved",
+    ("reserved", "read"): "being read",
+    ("filled", "edit"): "filled",
+    ("filled", "await receivers"): "wanted",
+    ("wanted", "multicast"): "being multicast",
+    ("sent", "flag"): "announced",
+    ("reserved", "ask"): "asked for",
+    ("asked for", "await flag"): "received",
+    **dict.fromkeys([("filled", "push"), ("announced", "push"), ("received", "push")], "done"),
+    ("new", "wait"): "held",
+    ("held", "write"): "being written",
+    ("written", "pop"): "done",
+}
+"""The state that an action takes a slot to."""
+
+_AFTER_BARRIER = {
+    "read": {"being read": "filled"},
+    "flush": {"being multicast": "sent", "being written": "written"},
+    "all": {"being multicast": "sent", "being written": "written"},
+}
+
+_LACKING = {
+    "being read": "before the read barrier",
+    "being multicast": "before the multicast is flushed",
+    "being written": "before the write is flushed",
+    "filled": "without the handshake that says its receivers are ready",
+    "asked for": "before the semaphore that says it has arrived",
+}
+
+_LOCAL = {(Wait, "credit"): "reserve", (Signal, "token"): "push", (Wait, "token"): "wait", (Signal, "credit"): "pop"}
+_REMOTE = {"reserve": "await receivers", "push": "flag", "wait": "await flag", "pop": "ask"}
+
+
+@dataclass
+class Stream:
+    """The slots of one buffer, one for each trip of `loops`. One with no `transfer` is received."""
+
+    loops: Domain
+    state: str = "new"
+    transfer: Read | Write | None = None
+    zeroed: tuple[ZeroPadding, Domain] | None = None
+    spread: bool = False
+
+
+def check_movement(text: Text) -> dict[str, Stream]:
+    """The engine's streams, by buffer."""
+    streams: dict[str, Stream] = {}
+    unsettled = False
+    for op, _, domain in flatten(text.program):
+        if isinstance(op, Barrier):
+            unsettled &= op.kind != "all" or bool(domain)
+            for stream in streams.values():
+                if stream.loops == domain:
+                    stream.state = _AFTER_BARRIER[op.kind].get(stream.state, stream.state)
+            continue
+        buffer, action = _action(op, text)
+        stream = streams.setdefault(buffer, Stream(domain))
+        if (stream.state, action) not in _STEPS:
+            lacking = _LACKING.get(stream.state, f"while its slot is {stream.state}")
+            raise Refuted(f"does '{action}' on buffer '{buffer}' {lacking}")
+        stream.state = _STEPS[stream.state, action]
+        unsettled |= action in ("write", "multicast", "flag", "ask")
+        if isinstance(op, ZeroPadding):
+            require(stream.zeroed is None, f"clears buffer '{buffer}' twice")
+            stream.zeroed = op, domain
+            continue
+        require(domain == stream.loops, f"does not do '{action}' once for each slot of buffer '{buffer}'")
+        stream.spread |= isinstance(op, SpreadRow)
+        if isinstance(op, Read | Write):
+            stream.transfer = op
+    for buffer, stream in streams.items():
+        require(stream.state == "done", f"leaves a slot of buffer '{buffer}' {stream.state}")
+    require(not unsettled, "ends without the barrier that waits for all that it has sent")
+    return streams
+
+
+def _action(op: Op, text: Text) -> tuple[str, str]:
+    match op:
+        case Wait() | Signal():
+            port, action = text.ports[op.channel], _LOCAL[type(op), op.side]
+            require(op.count == 1, f"passes {op.count} slots of buffer '{port.buffer}' at once")
+            return port.buffer, _REMOTE[action] if port.remote else action
+        case Read() | Write() | Multicast():
+            return op.buffer, type(op).__name__.lower()
+        case ZeroPadding() | SpreadRow():
+            return op.buffer, "edit"
+    raise Refuted(f"has a {type(op).__name__}, which a movement engine cannot run")

@@ -1,0 +1,67 @@
+"""Small Tensix designs, their inputs, and their exact results."""
+
+import random
+
+import numpy as np
+
+from meshloom.ir.formats import rounded
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.workload import Options
+from meshloom.mapping.tensix import map_gemm
+from meshloom.target.load import load_target
+
+CHIPS = ("wormhole", "blackhole")
+
+
+def mapped(shape, chip="wormhole", mesh=None, **settings):
+    """`settings` are fields of the product and of the options, mixed."""
+    options = {name: settings.pop(name) for name in Options.__struct_fields__ if name in settings}
+    changes = {"mesh.rows": mesh[0], "mesh.cols": mesh[1]} if mesh else None
+    return map_gemm(Gemm(*shape, **{"dtype": "bf16", **settings}), load_target(chip, changes), Options(**options))
+
+
+def inputs(design, seed=0):
+    """Seeded arrays, as their formats store them."""
+    rng = np.random.default_rng(seed)
+    return {
+        tensor.name: rounded(
+            rng.normal(size=tensor.shape) if tensor.precision.is_float else rng.integers(-127, 128, tensor.shape),
+            tensor.precision,
+        )
+        for tensor in design.tensors
+        if tensor.role == "input"
+    }
+
+
+def error(design, arrays, c):
+    """The error's norm over the result's, or over that of its terms where they cancel."""
+    gemm = design.workload
+    a, b, bias = (np.asarray(arrays.get(name, 0), np.float64) for name in ("A", "B", "bias"))
+    a, b = a.swapaxes(-1, -2) if gemm.transpose_a else a, b.swapaxes(-1, -2) if gemm.transpose_b else b
+    exact = np.maximum(a @ b + bias, 0) if gemm.relu else a @ b + bias
+    return np.linalg.norm(c - exact) / max(np.linalg.norm(exact), np.sqrt((a**2 @ b**2 + bias**2).sum()))
+
+
+def random_case(seed, longest=300):
+    """The arguments of `mapped` for a small product with a random share of every feature."""
+    rng = random.Random(seed)
+    shape = tuple(
+        rng.choice([1, 32, 64, rng.randint(2, longest), rng.randint(longest // 2, longest)]) for _ in range(3)
+    )
+    settings = {"chip": rng.choice(CHIPS), "mesh": (rng.randint(1, 4), rng.randint(1, 4))}
+    settings |= {flag: rng.random() < 0.25 for flag in ("transpose_a", "transpose_b", "bias", "relu")}
+    settings["batch"] = rng.choice([1, 1, 1, 2, 5])
+    if rng.random() < 0.25:
+        settings["dtype"] = "int8"
+    else:
+        settings["dtype"], settings["dtype_b"] = (rng.choice(["bf16", "bf16", "bfp8", "bfp4"]) for _ in "AB")
+        settings["out_dtype"] = rng.choice([None, "bf16", "fp32"])
+        settings["acc"] = rng.choice([None, None, "native"])
+        settings["fidelity"] = rng.choice([None, None, None, "lofi", "hifi2"])
+    settings["tile"] = rng.choice([None, None, (32,), (64, 96), (96, 32), (128,)])
+    settings["tile_k"] = rng.choice([None, 32, 64, 96])
+    settings["subblock"] = rng.choice([None, None, (1, 1)])
+    names = ["A", "B", "C"] + ["bias"] * settings["bias"]
+    if settings["mesh"] != (1, 1) and settings["batch"] < 5:
+        settings["tier"] = {name: "sram" for name in names if rng.random() < 0.2}
+    return shape, settings
