@@ -48,7 +48,8 @@ class Market(NamedTuple):
 class Scratch(NamedTuple):
     """By switch: `depth` in the growing tree (-1 outside it), how many waiting leaves it is `wanted` by (0 between
     nets), the `search` that last reached it, at what `cost` and `via` which link. `gap` is by leaf: how far it is
-    from the tree, or -1 once joined. `keys` and `heap` are a priority queue. `clock` counts searches, and the steps of a round."""
+    from the tree, or -1 once joined. `keys` and `heap` are a priority queue. `clock` counts the searches, and the
+    steps of those in one kernel call."""
 
     depth: Ints
     wanted: Ints
