@@ -1,6 +1,7 @@
 """Which accesses may touch the same element. What cannot be shown independent is dependent."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import combinations_with_replacement
 from math import gcd, inf
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from meshloom.mapping.lowering.linear import Form, Forms
 from meshloom.mapping.lowering.nest import Item, Loop, Put, Value, around, walk
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Access:
     item: Value | Put
     array: str
     index: tuple[Form, ...]

@@ -87,4 +87,4 @@ class Forms:
             return min(values[0], values[-1]), max(values[0], values[-1])
         start, stop = (self.interval(self.of(bound)) for bound in loop.bounds)
         low, high = (start[0], stop[1] - 1) if loop.step > 0 else (stop[0] + 1, start[1])
-        return low, max(low, high)
+        return (-inf, inf) if inf in (-low, high) else (low, max(low, high))

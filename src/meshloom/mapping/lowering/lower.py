@@ -119,9 +119,8 @@ class _Walker:
         then = self.block(branch.then, dict(env), select(path, condition, self.false, span), live)
         otherwise = self.block(branch.otherwise, dict(env), select(condition, self.false, path, span), live)
         for name, var in variables.assigned([branch]).items():
-            env[name] = select(
-                condition, *(self.variable(side, name, var.kind) for side in (then, otherwise)), span=span
-            )
+            chosen, other = (self.variable(side, name, var.kind) for side in (then, otherwise))
+            env[name] = select(condition, chosen, other, span)
         return env
 
     def _loop(self, source: For | While, read: list[Value], env: Env, path: Value, live: set[str]) -> Env:

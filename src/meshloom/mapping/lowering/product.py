@@ -62,7 +62,8 @@ def _strides(array: ArrayVar, index: tuple[Value, ...], nested: list[Loop], form
         if low < 0 or high >= array.shape[axis]:
             return None
         flat = flat.plus(forms.of(value), prod(array.shape[axis + 1 :]))
-    first, strides = flat.const, {}
+    first = flat.const
+    strides: dict[Loop, int] = {}
     for loop in nested:
         values = forms.values(loop)
         if not values or not loop.guard.constant:

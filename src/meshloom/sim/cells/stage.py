@@ -102,8 +102,10 @@ class _Stage:
                 raise CheckFailed(f"deadlock: nothing makes value {number}, which a cell waits for")
             for own, theirs in zip(self.registers[:2], other.registers[:2], strict=True):
                 own[register] = theirs[other.program.made[number].register]
-            if fault := int(other.registers.faults[other.program.made[number].register]):
+            fault = int(other.registers.faults[other.program.made[number].register])
+            if fault and fault % t.FAULTS != arithmetic.TOO_WIDE:
                 raise other.error(fault)
+            self.registers.faults[register] = fault % t.FAULTS
 
     def run(self, counters: dict[str, int]) -> int:
         """Evaluates the cells, and gives the cycles that the clock advanced."""

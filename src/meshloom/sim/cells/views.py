@@ -43,7 +43,7 @@ class Views:
         if view.buffer is None:
             if number in self.written and tensor.role == "input":
                 raise CheckFailed(f"a cell stores to the input {tensor.name}")
-            data, extents = np.require(self.machine.state.tensors[tensor.name], requirements="CA"), tensor.shape
+            data, extents = np.require(self.machine.state.tensors[tensor.name], requirements=["C", "A"]), tensor.shape
             shape, burst = tensor.shape, int(self.target.drams[tensor.tier].burst_bytes / tensor.precision.bytes)
         else:
             state = self.machine.memories.get(view.buffer)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from math import ceil, prod
+from typing import Literal
 
 from meshloom.design.cells import Cell, Count, Fold, LoopFacts, Repeat, Require, walk
 from meshloom.design.design import Design
@@ -167,10 +168,9 @@ def _operands(models: list[PhaseModel]) -> tuple[OperandRow, ...]:
             why = f"All {consumers} instances read the same words, so one fetch fills all their buffers."
         elif direct:
             why = "It has no buffer: each load goes to DRAM through an address generator of its own."
-        sharing = "broadcast" if consumers > 1 else "replicated" if copies > 1 else "partitioned"
-        rows.append(
-            OperandRow(name, sharing, consumers, round(moved / copies), copies, round(moved), round(saved), 0, why)
-        )  # type: ignore[arg-type]
+        sharing: Literal["broadcast", "replicated", "partitioned"] = "replicated" if copies > 1 else "partitioned"
+        sizes = round(moved / copies), copies, round(moved), round(saved)
+        rows.append(OperandRow(name, "broadcast" if consumers > 1 else sharing, consumers, *sizes, 0, why))
     return tuple(rows)
 
 
@@ -196,27 +196,19 @@ def _limited_by(model: PhaseModel, design: Design) -> str:
     if heaviest is None:
         return "Latency: there is no loop, and the run is one pass through the cells."
     loop, facts = heaviest
-    place, shape = f"the loop on line {loop.span.line}", f"{schedule.par} x {schedule.lanes} iterations at once"
+    place, every = f"the loop on line {loop.span.line}", f"every {loop.ii} cycles" if loop.ii > 1 else "a cycle"
     if options.par == options.lanes == 1 and not design.tensors:
-        cause = f"{facts.carried} goes round its unit" if facts.carried else "nothing is carried"
-        return (
-            f"--lanes 1 --par 1: {place} runs as it is written, at II {loop.ii}, as {cause}; free options may lift it."
-        )
-    if (
-        facts.carried
-        and schedule.par == 1
-        and (loop.ii == max(1, facts.recurrence_ii))
-        and (schedule.lanes == 1 or busy >= model.cycles / 2)
-    ):
-        return f"A true recurrence: {facts.carried} holds {place} to a trip every {loop.ii} cycles; only breaking it would lift it."
+        cause = f", as {facts.carried} goes round its unit" if facts.carried else ""
+        return f"--lanes 1 --par 1: {place} runs as it is written, one iteration {every}{cause}."
+    alone = schedule.par == 1 and (schedule.lanes == 1 or busy >= model.cycles / 2)
+    if facts.carried and alone and not (isinstance(loop, Count) and loop.lanes > 1):
+        return f"A true dependence: {facts.carried} holds {place} to one trip {every}; only removing it would lift it."
     if busy < model.cycles / 2:
-        return (
-            "Latency: filling and draining the pipeline take most of so short a run, and more units would not hide it."
-        )
-    pace = f"{shape} every {loop.ii} cycles in {place}"
+        return "Latency: filling and draining the pipeline take most of so short a run, and more units would not help."
+    pace = f"{schedule.par} x {schedule.lanes} iterations {every} in {place}"
     if loop.ii > 1:
         causes = {facts.resource_ii: "its ports", facts.memory_ii: "the banks", facts.recurrence_ii: facts.carried}
-        pace += f", set by {causes.get(loop.ii, 'its routes')}"
+        pace += f", set by {causes.get(loop.ii) or 'its accumulators'}"
     if options.par:
         return f"Compute: {pace}, as --par asks; a larger --par would lift it."
     if schedule.serial:

@@ -51,7 +51,8 @@ class Datapath:
 
     def source(self, value: Value) -> Source:
         if value.op == "instance":
-            return self.instances[value.detail].source(value.args[0])
+            instance: Datapath = self.instances[value.detail]
+            return instance.source(value.args[0])
         home = value.detail.next if value.op in ("carry", "final") else value
         return Source(self.ids[value], self.readers(home)[0], value.scope)
 

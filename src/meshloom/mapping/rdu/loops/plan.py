@@ -59,7 +59,7 @@ class Plan:
         self.join: Cut | None = None
         self.cut = self._spread() if self.tops else self._cut(self.nest.body, list(self.outputs.values()), 1)
         self.found = list(accesses(walk_steps(self.cut), problem.forms))
-        self.joined = list(accesses(walk_steps(self.join), problem.forms)) if self.join else []
+        self.joined: list[Access] = list(accesses(walk_steps(self.join), problem.forms)) if self.join else []
         self.levels = self._levels()
         later = variables.loaded(problem.function.body[part.stop :])
         dead = [name for name in problem.arrays if name not in later and not problem.seen(name)]

@@ -48,10 +48,10 @@ class Problem:
     def _check(self) -> None:
         """Refuses what no schedule could mend."""
         options, target, name = self.options, self.target, self.function.name
-        for array, tier in options.tier.items():
+        for array, asked in options.tier.items():
             if array not in self.arrays:
                 raise BadInput(f"{name} has no array '{array}'; {suggest(array, self.arrays)}", field="tier")
-            if tier == "sram":
+            if asked == "sram":
                 raise Refused(
                     f"a kernel's arrays start and end in DRAM, so {array} cannot be in SRAM", ["MemTier(Sram)"]
                 )

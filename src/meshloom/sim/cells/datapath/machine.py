@@ -21,7 +21,7 @@ def run_cells(tables: Tables, registers: Registers, memory: Memory) -> int:
         if op < t.COPY:
             _operate(tables, registers, at, lanes, pc * t.FAULTS)
         elif op <= t.REQUIRE:
-            fault = _transfer(tables, registers, at, lanes)
+            fault = _transfer(tables, registers, at, lanes, pc * t.FAULTS)
         elif op <= t.WRITE:
             fault = _access(tables, registers, memory, at, lanes, pc * t.FAULTS)
         elif op == t.STOP:
@@ -60,10 +60,19 @@ def _operate(tables: Tables, registers: Registers, at: int, lanes: int, here: in
             )
             ints[to] = value
             fault = fault or (0 if -limit - 1 <= value <= limit else TOO_WIDE)
+            if taint and op == Op.MUL and (_cancels(registers, a, b) or _cancels(registers, b, a)):
+                taint = 0
         faults[to] = _placed(taint or fault, here)
 
 
-def _transfer(tables: Tables, registers: Registers, at: int, lanes: int) -> int:
+def _cancels(registers: Registers, zero: int, other: int) -> bool:
+    """Zero times an integer that was too wide is still zero, so one lane's product may outgrow the whole."""
+    return bool(
+        registers.ints[zero] == 0 and not registers.faults[zero] and registers.faults[other] % t.FAULTS == TOO_WIDE
+    )
+
+
+def _transfer(tables: Tables, registers: Registers, at: int, lanes: int, here: int) -> int:
     """Copies, picks and checks. A commit is a copy that lets no fault through, and a start one for the first run."""
     code, ints, reals, faults = tables.code, registers.ints, registers.reals, registers.faults
     op, result, first = code[at + t.OP], code[at + t.RESULT] >> 1, code[at + t.A]
@@ -81,7 +90,7 @@ def _transfer(tables: Tables, registers: Registers, at: int, lanes: int) -> int:
             if ints[source] == 0 and not faults[source] and lane < lanes - 1:
                 continue
             source, to = source if faults[source] else _register(code[at + t.B], lane), result
-        ints[to], reals[to], faults[to] = ints[source], reals[source], faults[source]
+        ints[to], reals[to], faults[to] = ints[source], reals[source], _placed(faults[source], here)
         if op == t.PICK:
             break
     return 0
