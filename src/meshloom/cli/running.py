@@ -55,6 +55,7 @@ def emit(output: Path, as_json: bool, **given: Any) -> None:
 
 def verify(design: Path, smt: Path | None, as_json: bool) -> None:
     from meshloom.design.storage import read_design
+    from meshloom.pipeline.families import obligation
     from meshloom.verify import certify
 
     progress.show()
@@ -63,9 +64,8 @@ def verify(design: Path, smt: Path | None, as_json: bool) -> None:
         certificate = certify(saved)
     if smt:
         from meshloom.report.files import write_file
-        from meshloom.verify.equivalence import smtlib
 
-        write_file(smt, smtlib(saved))
+        write_file(smt, obligation(saved))
     if not certificate.rechecked:
         raise CheckFailed(
             f"{design}: {certificate.verdict}: {'; '.join(certificate.failures)}", certificate=certificate

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshloom.design.design import Design
-from meshloom.errors import Refused
+from meshloom.errors import BadInput, Refused
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Options, Workload
@@ -67,3 +67,16 @@ def emitted(design: Design, args: Mapping[str, Any]) -> dict[str, str]:
         "emit writes TT-Metalium for Tensix targets and Verilog for CGRAs",
         ["Emit(rdu)"],
     )
+
+
+def obligation(design: Design) -> str:
+    """The equivalence of a loop's datapath and its source, as SMT-LIB."""
+    if isinstance(design.target, Cgra):
+        from meshloom.verify import cgra
+
+        return cgra.smtlib(design)
+    if not isinstance(design.workload, Function):
+        raise BadInput("only a loop's datapath has an SMT-LIB obligation; a product is proved by coverage", field="smt")
+    from meshloom.verify import equivalence
+
+    return equivalence.smtlib(design)

@@ -19,6 +19,7 @@ from meshloom.sim.timeline import StageTime
 
 if TYPE_CHECKING:
     from meshloom.design.kernel import Kernel
+    from meshloom.sim.run import Run
 
 
 class Reported:
@@ -81,9 +82,11 @@ class Result(Reported):
     @property
     def kernels(self) -> "tuple[Kernel, ...]":
         """A Tensix design's kernels, each with its launches. Other families have none."""
+        if self.design.target.family != "tensix":
+            return ()
         from meshloom.emit.metalium import kernels
 
-        return kernels(self.design) if self.design.target.family == "tensix" else ()
+        return kernels(self.design)
 
     def simulate(self, /, **args: Any) -> Simulation:
         """Runs the design with values and compares it with the reference. A product's missing operands are seeded."""
@@ -137,17 +140,16 @@ def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
         outputs = done.outputs
         if isinstance(workload, Gemm):
             matches, error = products.compare(design, workload, inputs, outputs["C"])
-    simulated = SimulationRow(
-        done.cycles, matches, error, result, _stage_cycles(compiled.row, done.stages), done.dram_bytes
-    )
+    simulated = SimulationRow(done.cycles, matches, error, result, _stage_cycles(compiled.row, done), done.dram_bytes)
     row = replace(compiled.row, provenance="simulated", simulation=simulated)
     return Simulation(design, row, outputs, result, done.cycles, matches, error, done.stages)
 
 
-def _stage_cycles(row: WorkloadRow, timeline: tuple[StageTime, ...]) -> tuple[StageCycles, ...]:
-    """For each stage of the row, the busiest of the processes that make it."""
-    busiest = {(each.phase, each.level): each for each in sorted(timeline, key=lambda each: each.busy)}
+def _stage_cycles(row: WorkloadRow, done: "Run") -> tuple[StageCycles, ...]:
+    """For each stage of the row, the busiest of the processes that make it, unless one process ran them all."""
+    busiest = {(each.phase, each.level): each for each in sorted(done.stages, key=lambda each: each.busy)}
+    times = [(each.busy, each.end - each.start - each.busy) for _, each in sorted(busiest.items())]
     return tuple(
-        StageCycles(stage.name, round(each.busy), max(0, round(each.end - each.start - each.busy)))
-        for stage, (_, each) in zip(row.stages, sorted(busiest.items()), strict=False)
+        StageCycles(stage.name, round(busy), max(0, round(stalled)))
+        for stage, (busy, stalled) in zip(row.stages, done.notes.get("stage_cycles", times), strict=False)
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import product
 from math import gcd
 
@@ -24,6 +24,11 @@ class Flow:
     streams: Many
     dram_bytes: Many
 
+    @cached_property
+    def saturates(self) -> bool:
+        """Whether its streams alone can fill the DRAM, in every schedule."""
+        return bool(np.all(largest(0, *self.shared.values()) >= self.own))
+
 
 def largest(*values: Many) -> Many:
     return reduce(np.maximum, values)
@@ -37,7 +42,16 @@ def shared_cycles(*parts: tuple[Flow, Many]) -> list[Many]:
 
 def together(*parts: tuple[Flow, Many]) -> Many:
     """Cycles to move so many passes of each flow at the same time."""
-    return largest(*shared_cycles(*parts), *(flow.alone * passes for flow, passes in parts))
+    cycles = largest(*shared_cycles(*parts), *(flow.alone * passes for flow, passes in parts))
+    if len(parts) == 1 or all(flow.saturates for flow, _ in parts):
+        return cycles
+    # Streams that together ask for more than the DRAM has are all slowed, and cannot catch up later.
+    needs = [flow.own * passes for flow, passes in parts]
+    contended = start = 0
+    for end in np.sort(np.broadcast_arrays(*needs), axis=0):
+        asked = shared_cycles(*((flow, (need >= end) / flow.own) for (flow, _), need in zip(parts, needs, strict=True)))
+        contended, start = contended + (end - start) * largest(1, *asked), end
+    return np.maximum(cycles, contended)
 
 
 def expected_bursts(problem: Problem, name: str, rows: Many, columns: Many) -> Many:

@@ -29,6 +29,9 @@ class Latencies:
     store: Many
     credit: Many
     spill: Many
+    doubt: float = 0.0
+    """A load that a store only just catches is held up for most of that store. Before placement, a load that would
+    get clear by less than this share of its time is taken to be caught."""
     bursts: Mapping[str, float] = field(default_factory=dict)
 
 
@@ -43,7 +46,7 @@ def unplaced(problem: Problem, s: GemmSchedule) -> Latencies:
     product = target.pmu.stages + hops + s.groups * (target.pcu.stages + 2) + 1
     funnel = s.funnels * (target.pmu.stages + 7 + target.timing.handover_cycles)
     store = target.pmu.stages + hops / 2 + write + (target.pcu.stages + read) * bool(problem.gemm.epilogue)
-    return Latencies(read + hops + 1 + token, product + token / 2, funnel, store, hops, product + 1)
+    return Latencies(read + hops + 1 + token, product + token / 2, funnel, store, hops, product + 1, doubt=0.15)
 
 
 def step_cycles(problem: Problem, s: GemmSchedule, depth: Many, drains: Many, spill: Many) -> tuple[Many, Many]:
@@ -197,16 +200,7 @@ class Model:
         """The tiles at which what limits the run may change, in order."""
         panel, last = self.s.panel, self.tiling.tiles - 1
         last_panel = last + 1 - panel * self.tiling.streamed
-        tiles = (
-            0 * last,
-            0 * last + 1,
-            panel - 1,
-            last_panel + panel - 1,
-            last + 1 - 2 * panel,
-            last + 1 - panel,
-            last - 1,
-            last,
-        )
+        tiles = (0, 1, panel - 1, last_panel + panel - 1, last + 1 - 2 * panel, last + 1 - panel, last - 1, last)
         return map(self._cut, np.sort(np.clip(np.broadcast_arrays(*tiles), 0, last), axis=0))
 
     def _paths(self) -> Iterator[Many]:
@@ -224,9 +218,9 @@ class Model:
             if not before:
                 head = first_chunk
             latest = largest(
-                head + self._pace(cut.tile + 1),
+                head + self._pace(cut.tile + 1, started=True),
                 done + self._pace(tiles) + (cut.panel - (before or cut).panel) * stall,
-                first_chunk + self._pace(1),
+                first_chunk + self._pace(1, started=True),
                 last_chunk + self.last_step,
             )
             done, before = np.where(tiles > 0, latest, done), cut
@@ -256,22 +250,23 @@ class Model:
         alone = waited + self._move(outer_moved, inner_moved, older)
         a_tile_earlier = alone + latency.load + self.last_step - self.moving / self.tiling.tiles * (1 - to_come)
         overlap = alone - latency.product - self.funnel - np.maximum(previous, a_tile_earlier * (tiles > 1))
-        stored = older + (cut.stored - older) * np.clip(overlap * self._store_rate, 0, 1)
+        overlap = overlap + latency.doubt * (alone - waited) / (cut.tile + 1)
+        loaders = outer.flow.streams * (cut.new_outer > 0) + inner.flow.streams * (cut.new_inner > 0)
+        stored = older + (cut.stored - older) * np.clip(overlap * self._store_rate / np.maximum(1, loaders), 0, 1)
         return waited + self._move(outer_moved, inner_moved, stored) + latency.load, (outer_room, inner_room)
 
     @cached_property
     def _store_rate(self) -> Many:
-        """Tiles that are stored for each cycle of loading beside them."""
-        loaders = self.outer.flow.streams + self.inner.flow.streams
-        return self.result.streams / loaders / together((self.result, self.first_result))
+        """Tiles that are stored for each cycle of one stream's loading beside them."""
+        return self.result.streams / together((self.result, self.first_result))
 
-    def _pace(self, tiles: Many) -> Many:
-        """Cycles for so many tiles, with their operands on the way: a buffer of depth d passes d blocks a round trip."""
+    def _pace(self, tiles: Many, started: bool = False) -> Many:
+        """Cycles for so many tiles: a buffer of depth d passes d blocks in a credit's round trip. They are counted from
+        the end of the tile before, or if `started` from the arrival of the first block."""
         paces = [tiles * self.tile, (tiles - self.s.c_depth) * self.slowest_funnel]
         for blocks, depth, trip, step in self._credit_loops:
-            after_first = tiles * blocks - 1
-            rounds = np.floor(np.maximum(0, after_first) / depth + 1e-9)
-            paces.append(rounds * trip + (after_first - rounds * depth + 1) * step)
+            rounds = np.floor(np.maximum(0, tiles * blocks - started) / depth + 1e-9)
+            paces.append(rounds * trip + (tiles * blocks - rounds * depth) * step)
         return largest(*paces)
 
     @cached_property
@@ -282,10 +277,11 @@ class Model:
         loops = []
         for feed in (self.outer, self.inner):
             blocks = feed.blocks / tiling.tiles
-            loading = together(
-                (feed.flow, feed.total / feed.blocks), (self.result, np.minimum(1, feed.depth / blocks) / tiling.tiles)
-            )
-            trip = loading + latency.load + feed.held * self.step + latency.spill + latency.credit
+            rest = latency.load + feed.held * self.step + latency.spill + latency.credit
+            # Once a tile, a store's many streams crowd a load out.
+            crowded = together((feed.flow, feed.total / feed.blocks), (self.result, 1 / tiling.tiles)) + rest
+            usual = np.maximum(feed.block_cycles + rest, feed.depth * self.tile / blocks)
+            trip = usual + np.maximum(0, crowded - usual) * np.minimum(1, feed.depth / blocks)
             loops.append((blocks, feed.depth, np.where(s.keeps & (feed is self.outer), 0, trip), self.tile / blocks))
         trip = (
             self.last_step

@@ -110,8 +110,9 @@ def shortlist(problem: Problem, grids: Table) -> Table:
     size = np.rint(3 * np.log2(streams_in(grids)))
     order = np.lexsort((rough, size))
     rank = np.arange(order.size) - np.searchsorted(size[order], size[order])
-    best = np.argsort(rough, kind="stable")[: 3 * SHORTLIST]
-    return grids[np.unique(np.concatenate([order[rank < SHORTLIST], best]))]
+    chosen = np.zeros(order.size, bool)
+    chosen[order[rank < SHORTLIST]] = chosen[np.argsort(rough, kind="stable")[: 3 * SHORTLIST]] = True
+    return grids[chosen]
 
 
 def _rough_cycles(problem: Problem, grid: Table) -> Many:

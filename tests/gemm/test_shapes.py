@@ -1,0 +1,127 @@
+"""Products of any shape, mapped, proved and simulated."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import meshloom
+from meshloom import Gemm
+from meshloom.ir.gemm import Operand
+from meshloom.ir.layout import Border, Digit, Layout
+
+sides = st.sampled_from([1, 2, 3, 7, 16, 31, 64, 97, 127, 251]) | st.integers(1, 200)
+depths = sides | st.sampled_from([1009, 4099, 20011])
+
+
+def run(gemm, target="plasticine", **options):
+    """Simulates on operands of the test's own, and holds the design to what every design must meet."""
+    random = np.random.default_rng(1)
+    batch = (gemm.batch,) * (gemm.batch > 1)
+    a, b = (random.integers(-4, 5, (*batch, *shape)) for shape in ((gemm.m, gemm.k), (gemm.k, gemm.n)))
+    stored = {"A": a.swapaxes(-1, -2) if gemm.transpose_a else a, "B": b.swapaxes(-1, -2) if gemm.transpose_b else b}
+    simulation = meshloom.compile(gemm, target, **options).simulate(**stored)
+    row = simulation.row
+    np.testing.assert_array_equal(simulation.outputs["C"], a @ b)
+    assert simulation.matches_reference
+    assert row.certificate.rechecked
+    assert min(simulation.cycles, row.modeled_cycles) >= row.lower_bound_cycles
+    assert row.dram_bytes == row.simulation.dram_bytes
+    return row
+
+
+@settings(max_examples=40)
+@given(sides, sides, depths)
+def test_any_shape_matches_numpy_and_the_model(m, n, k):
+    row = run(Gemm(m, n, k))
+    assert abs(row.modeled_cycles - row.simulation.cycles) <= max(50, 0.05 * row.simulation.cycles)
+
+
+@settings(max_examples=15)
+@given(
+    sides, sides, sides, st.integers(1, 3), st.booleans(), st.booleans(), st.sampled_from(["fp32", "int32", "int64"])
+)
+def test_batches_transposes_and_formats(m, n, k, batch, transpose_a, transpose_b, dtype):
+    run(Gemm(m, n, k, batch, dtype, transpose_a=transpose_a, transpose_b=transpose_b))
+
+
+@settings(max_examples=20)
+@given(
+    st.tuples(st.integers(1, 60), st.integers(1, 60), st.integers(1, 300)),
+    st.sampled_from([None, 4, 10, (16, 8), 1000]),
+    st.sampled_from([None, 7, 32, 1000]),
+    st.sampled_from([None, 1, 2, 6]),
+    st.sampled_from([None, 1, 5, 16]),
+    st.sampled_from([None, "reduction", "output-stationary"]),
+)
+def test_given_options_are_obeyed(shape, tile, tile_k, par, lanes, dataflow):
+    m, n, k = shape
+    row = run(Gemm(*shape), tile=tile, tile_k=tile_k, par=par, lanes=lanes, dataflow=dataflow)
+    if tile:
+        rows, columns = np.broadcast_to(tile, 2)
+        assert (row.gemm.tile_m, row.gemm.tile_n) == (min(rows, m), min(columns, n))
+    assert row.gemm.k_tile == min(tile_k or row.gemm.k_tile, k)
+    assert (row.par, row.gemm.lanes, row.gemm.dataflow) == (par or row.par, lanes or 16, dataflow or row.gemm.dataflow)
+
+
+def test_a_thin_product_splits_k_where_bandwidth_allows():
+    assert run(Gemm(1, 1, 200_000), "plasticine-sara").gemm.kk > 1
+
+
+def test_ordered_floats_sum_on_one_lane_of_one_unit():
+    row = run(Gemm(1, 1, 5000), "plasticine-sara", ordered_floats=True)
+    assert row.gemm.kk == 1
+    assert row.simulation.cycles > 5000
+
+
+@pytest.mark.parametrize("dataflow", ["reduction", "output-stationary", "weight-stationary"])
+def test_each_dataflow_of_a_systolic_target(dataflow):
+    small = {"mesh.rows": 8, "mesh.cols": 6, "ag.count": 18}
+    row = run(Gemm(40, 50, 70, dtype="bf16", out_dtype="fp32"), "sn40l", set=small, dataflow=dataflow)
+    assert row.gemm.dataflow == dataflow
+
+
+@pytest.mark.parametrize("operands", ["A", "B", "C", "ABC"])
+def test_operands_on_the_chip_cost_no_dram(operands):
+    row = run(Gemm(96, 96, 768), tier=dict.fromkeys(operands, "sram"))
+    assert [operand.bytes_moved == 0 for operand in row.operands] == [name in operands for name in "ABC"]
+
+
+def test_the_slower_tier_is_slower():
+    small = {"mesh.rows": 8, "mesh.cols": 6, "ag.count": 18}
+    hbm, ddr = (run(Gemm(8, 512, 512), "sn40l", set=small, tier={"B": tier}) for tier in ("hbm", "ddr"))
+    assert ddr.simulation.cycles > 3 * hbm.simulation.cycles
+
+
+def test_bias_and_relu_are_applied_on_the_way_out():
+    random = np.random.default_rng(2)
+    a, b, bias = (random.integers(-9, 10, shape) for shape in ((70, 40), (40, 90), (90,)))
+    simulation = meshloom.compile(Gemm(70, 90, 40, bias=True, relu=True)).simulate(A=a, B=b, bias=bias)
+    np.testing.assert_array_equal(simulation.outputs["C"], np.maximum(a @ b + bias, 0))
+    assert simulation.row.certificate.rechecked
+
+
+def test_a_convolution_is_a_product_with_strided_loads():
+    channels, side, filters = 3, 9, 5
+    taps = (Digit(channels, side * side), Digit(3, side, 0, 1), Digit(3, 1, 1, 1))
+    pixels = (Digit(5, 2 * side, 0, 2), Digit(5, 2, 1, 2))
+    window = Layout("B", ((Digit(1, 0),), taps, pixels), -side - 1, (Border(-1, side), Border(-1, side)))
+    random = np.random.default_rng(3)
+    weights, image = random.integers(-4, 5, (filters, channels, 3, 3)), random.integers(-4, 5, (channels, side, side))
+    gemm = Gemm(filters, 25, 27, operands=(Operand(image.shape, window),))
+    simulation = meshloom.compile(gemm).simulate(A=weights.reshape(filters, 27), B=image)
+    patches = np.lib.stride_tricks.sliding_window_view(np.pad(image, ((0, 0), (1, 1), (1, 1))), (3, 3), (1, 2))
+    expected = np.einsum("fcrs,cyxrs->fyx", weights, patches[:, ::2, ::2])
+    np.testing.assert_array_equal(simulation.outputs["C"], expected.reshape(filters, 25))
+    assert simulation.row.dram_bytes == simulation.row.simulation.dram_bytes
+
+
+def test_the_published_products_take_far_fewer_cycles():
+    assert run(Gemm(640, 640, 640)).simulation.cycles * 3 < 623_051
+    assert meshloom.compile(Gemm(4096, 4096, 4096)).row.dram_bytes < 700e6
+
+
+def test_a_grid_that_does_not_route_is_narrowed_and_the_row_says_so():
+    row = run(Gemm(256, 256, 512), set={"links.vector": 1, "links.scalar": 1, "dram.gbps": 200})
+    assert row.pct_of_peak < 25
+    assert "did not route" in row.limited_by
