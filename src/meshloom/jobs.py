@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from meshloom.design.design import Design
 from meshloom.errors import BadInput, Span
+from meshloom.ir.arguments import check_names
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function, Source
 from meshloom.ir.gemm import Gemm, precision_named
@@ -221,6 +222,9 @@ def compile(
     if isinstance(job.workload, Network):
         from meshloom.network import compile_network
 
+        if args:
+            raise BadInput("a network's inputs go to its simulate(), not to compile()", field="args")
+        check_names(job.workload.name, job.args, job.workload.inputs)
         return compile_network(job.workload, chip, chosen, **job.formats)
     return compile_workload(job.workload, chip, chosen, job.args)
 

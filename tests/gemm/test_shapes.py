@@ -122,6 +122,6 @@ def test_the_published_products_take_far_fewer_cycles():
 
 
 def test_a_grid_that_does_not_route_is_narrowed_and_the_row_says_so():
-    row = run(Gemm(256, 256, 512), set={"links.vector": 1, "links.scalar": 1, "dram.gbps": 200})
-    assert row.pct_of_peak < 25
+    row = run(Gemm(256, 256, 512), "plasticine-sara", set={"links.vector": 1, "mesh.rows": 12, "mesh.cols": 12})
+    assert row.par < row.par_capacity
     assert "did not route" in row.limited_by

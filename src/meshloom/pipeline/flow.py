@@ -10,7 +10,7 @@ from meshloom.ir.function import Function
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
 from meshloom.pipeline.request import checked
-from meshloom.pipeline.result import Result
+from meshloom.pipeline.result import Result, inputs
 from meshloom.report.describe import describe
 from meshloom.target.families import AnyTarget
 from meshloom.verify import certify
@@ -28,6 +28,8 @@ def compile_workload(
 
 def assess(design: Design, args: Mapping[str, Any] | None = None) -> Result:
     """The result for a design, whether it was just mapped or was saved."""
+    if args:
+        inputs(design, args, seeded=False)
     with progress.step(f"checking {design.workload.name}"):
         certificate = certify(design)
         if certificate.verdict == "refuted":

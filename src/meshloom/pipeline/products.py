@@ -29,14 +29,16 @@ _BLOCK_WORDS = 2**22
 """The reference is worked out in blocks of rows of about this size, to keep its memory small."""
 
 
-def operands(gemm: Gemm, given: Mapping[str, Any], seed: int) -> dict[str, Array]:
-    """Every input in its format: the user's, or else seeded random."""
-    shapes = {name: operand.shape for name, operand in gemm.storage.items() if name != "C"}
-    check_names(gemm.name, given, shapes)
-    return {
-        name: _checked(name, given[name], shape, gemm.precision(name)) if name in given else _seeded(gemm, name, seed)
-        for name, shape in shapes.items()
-    }
+def given_operands(gemm: Gemm, given: Mapping[str, Any]) -> dict[str, Array]:
+    """The user's operands, each in its format."""
+    storage = gemm.storage
+    check_names(gemm.name, given, [name for name in storage if name != "C"])
+    return {name: _checked(name, value, storage[name].shape, gemm.precision(name)) for name, value in given.items()}
+
+
+def seeded_operands(gemm: Gemm, given: Mapping[str, Array], seed: int) -> dict[str, Array]:
+    """Every input: the one that is given, or else a random one."""
+    return {name: given[name] if name in given else _seeded(gemm, name, seed) for name in gemm.storage if name != "C"}
 
 
 def _checked(name: str, value: Any, shape: tuple[int, ...], precision: Precision) -> Array:

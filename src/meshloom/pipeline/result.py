@@ -100,23 +100,27 @@ class Result(Reported):
         if self.design.target.family == "cgra" and isinstance(self.design.workload, Function):
             self.simulate()  # a testbench can only say that a value did not fit; this names the line
         files = {
-            Path(folder, name): text for name, text in families.emitted(self.design, self._inputs(self.args)).items()
+            Path(folder, name): text
+            for name, text in families.emitted(self.design, inputs(self.design, self.args)).items()
         }
         for path, text in files.items():
             write_file(path, text)
         return list(files)
 
-    def _inputs(self, args: Mapping[str, Any]) -> Mapping[str, Any]:
-        from meshloom.ir.arguments import bind, check_names
-        from meshloom.pipeline.products import operands
 
-        workload = self.design.workload
-        if isinstance(workload, Function):
-            return bind(workload, args)
-        if isinstance(workload, Gemm):
-            return operands(workload, args, self.design.options.seed)
-        check_names(workload.name, args, ())
-        return {}
+def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapping[str, Any]:
+    """The arguments, checked. With `seeded`, a product's missing operands are made up."""
+    from meshloom.ir.arguments import bind, check_names
+    from meshloom.pipeline.products import given_operands, seeded_operands
+
+    workload = design.workload
+    if isinstance(workload, Function):
+        return bind(workload, args)
+    if isinstance(workload, Gemm):
+        given = given_operands(workload, args)
+        return seeded_operands(workload, given, design.options.seed) if seeded else given
+    check_names(workload.name, args, ())
+    return {}
 
 
 def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
@@ -125,21 +129,21 @@ def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
 
     design, workload = compiled.design, compiled.design.workload
     check_size(design)
-    inputs = compiled._inputs(args)
+    values = inputs(design, args)
     matches, error, result = None, None, None
     if isinstance(workload, Function):
         from meshloom.frontend.reference import run_function
 
-        expected = run_function(workload, inputs)
-        done = run(design, inputs)
+        expected = run_function(workload, values)
+        done = run(design, values)
         found = functions.outcome(workload, done)
-        matches, error = functions.compare(workload, found, expected, inputs)
+        matches, error = functions.compare(workload, found, expected, values)
         outputs, result = functions.named_outputs(workload, found), functions.returned_scalars(workload, found)
     else:
-        done = run(design, inputs)
+        done = run(design, values)
         outputs = done.outputs
         if isinstance(workload, Gemm):
-            matches, error = products.compare(design, workload, inputs, outputs["C"])
+            matches, error = products.compare(design, workload, values, outputs["C"])
     simulated = SimulationRow(done.cycles, matches, error, result, _stage_cycles(compiled.row, done), done.dram_bytes)
     row = replace(compiled.row, provenance="simulated", simulation=simulated)
     return Simulation(design, row, outputs, result, done.cycles, matches, error, done.stages)

@@ -125,7 +125,24 @@ class Model:
             + np.maximum(together((self.result, self.last_result)), self.last_piece)
             + latency.store
         )
-        self.cycles = problem.target.timing.startup_cycles + largest(*self._paths())
+
+    @cached_property
+    def cycles(self) -> Many:
+        return self.problem.target.timing.startup_cycles + largest(*self._paths())
+
+    @property
+    def least_cycles(self) -> Many:
+        """The two plainest paths alone: far quicker to work out, and close for any schedule that is any good."""
+        head = self._move(self.outer.first_tile * self.first_chunk, self.inner.first_tile * self.first_chunk, 0)
+        first_tile = self._move(self.outer.first_tile, self.inner.first_tile, 0)
+        computing = np.maximum(
+            head + self._pace(self.tiling.tiles, started=True), first_tile + self.computing - self.tile
+        )
+        computing = computing + (self.tiling.panels / self.one - 1) * self._panel_stall()
+        loading = self._move(self.outer.total, self.inner.total, 0) + self.last_step
+        return np.maximum(
+            np.maximum(computing, loading) + self.latency.load + self.tail, self.moving + self.latency.store
+        )
 
     def _time_steps(self) -> None:
         problem, s, chunks = self.problem, self.s, self.tiling.chunks

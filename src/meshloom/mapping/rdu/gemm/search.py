@@ -23,6 +23,9 @@ TIE = 0.005
 DRAM_WEIGHT = 0.1
 """A schedule's cost is its cycles plus this share of its DRAM cycles: halving the traffic is worth a few percent."""
 
+FINALISTS = 1500
+"""Schedules of each dataflow that the whole model ranks."""
+
 
 class Ranked(NamedTuple):
     cost: float
@@ -75,6 +78,12 @@ class Search:
             return []
         table = blockings.with_depths(problem, dataflow, table)
         model = Model(problem, schedules(dataflow, table))
+        if len(table) > FINALISTS:
+            promise = (model.least_cycles + DRAM_WEIGHT * model.dram_cycles) * (
+                1 + TIE * model.units.pcus / problem.target.pcus
+            )
+            table = table[np.argsort(promise, kind="stable")[:FINALISTS]]
+            model = Model(problem, schedules(dataflow, table))
         units, tiling = model.units, model.tiling
         cost = model.cycles + DRAM_WEIGHT * model.dram_cycles
         keys = (cost, np.rint(model.dram_bytes), units.pcus + units.pmus + units.ags, tiling.tiles * tiling.chunks)
