@@ -29,7 +29,7 @@ def read_dot(path: Path) -> DataflowGraph:
     span = Span(str(path))
     nodes: dict[str, Attributes] = {}
     arrows: list[tuple[str, str, Attributes]] = []
-    _collect(_parse(read_text(path, MAX_BYTES), span).obj_dict, nodes, arrows)
+    _collect(_parse(read_text(path, MAX_BYTES), span).obj_dict, {"node": {}, "edge": {}, "graph": {}}, nodes, arrows)
     if not nodes:
         raise BadInput("the graph has no nodes", span)
     numbers = {name: number for number, name in enumerate(nodes)}
@@ -67,14 +67,19 @@ def _parse(text: str, span: Span) -> Any:
     return graphs[0]
 
 
-def _collect(graph: Any, nodes: dict[str, Attributes], arrows: list[tuple[str, str, Attributes]]) -> list[str]:
+def _collect(
+    graph: Any,
+    inherited: dict[str, Attributes],
+    nodes: dict[str, Attributes],
+    arrows: list[tuple[str, str, Attributes]],
+) -> list[str]:
     """Adds a graph's statements in their order, and gives the nodes that it names."""
     named: list[str] = []
-    defaults: dict[str, Attributes] = {"node": {}, "edge": {}, "graph": {}}
+    defaults = {kind: dict(attributes) for kind, attributes in inherited.items()}
 
     def ends(point: Any) -> list[str]:
         if not isinstance(point, str):
-            return _collect(point, nodes, arrows)
+            return _collect(point, defaults, nodes, arrows)
         name = _unquoted(point if point.endswith('"') and '":' not in point else point.split(":")[0])
         nodes.setdefault(name, dict(defaults["node"]))
         return [name]

@@ -10,7 +10,11 @@ from meshloom.ir.layout import Layout
 from meshloom.ir.ops import Kind
 
 
-def gemm_nest(gemm: Gemm) -> Function:
+def as_function(workload: Function | Gemm) -> Function:
+    return _nest(workload) if isinstance(workload, Gemm) else workload
+
+
+def _nest(gemm: Gemm) -> Function:
     """Loops over batch, rows, columns and K. Every array is flat, and indexed through its operand's layout."""
     span, storage = Span(gemm.name), gemm.storage
     kind: Kind = "float" if gemm.precision("C").is_float else "int"
@@ -34,7 +38,8 @@ def gemm_nest(gemm: Gemm) -> Function:
     zero, total = Const(0.0 if prefix else 0), Var("sum", kind)
     term = Apply(prefix + "mul", (element("A", "bik"), element("B", "bkj")), span)
     values: dict[str, Expr] = {name: element(name, "bij") for name in storage if name not in ("A", "B", "C")}
-    values["product"] = result = total
+    result: Expr = total
+    values["product"] = total
     for step in gemm.epilogue:
         args = tuple(values[arg] if isinstance(arg, str) else Const(arg) for arg in step.args)
         values[step.name] = result = Apply(step.op, args, span)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from meshloom.design.cgra import Bounds, CgraSchedule, Context, Modulo, Turns
 from meshloom.design.cgra_wiring import Issue, trace
 from meshloom.design.design import Design
+from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
@@ -56,8 +57,11 @@ def estimate(design: Design) -> Estimate:
     )
     precision = Precision.Fp32 if floats else Precision(f"int{target.word_bits}")
     macs = sum(part.count({"fmul": 1, "fmac": 1} if floats else {"mul": 1, "mac": 1}) for part in parts)
+    flops = sum(part.count(_FLOPS) for part in parts)
     if isinstance(workload, Gemm):
         precision, macs = workload.precision("A"), workload.macs
+    elif isinstance(workload, DataflowGraph):
+        macs = flops = 0
     starved = bool(main and main.stall)
     return Estimate(
         precision=precision,
@@ -77,7 +81,7 @@ def estimate(design: Design) -> Estimate:
         bound="dram" if starved else "compute",
         limited_by=_limit(main, target) if main else "the function computes nothing",
         macs=macs,
-        flops=sum(part.count(_FLOPS) for part in parts),
+        flops=flops,
         fabric=_links(parts),
         assumed=plan.assumed,
         details=_details(main, parts) if main else {},
@@ -99,6 +103,8 @@ def _lower_bound(design: Design, target: Cgra, parts: list[_Part]) -> int:
     """A product needs its multiplies. Any other loop is bound as it is written, at the least II that is not refuted."""
     if isinstance(design.workload, Gemm):
         return int(design.workload.macs / max(1, target.peak_macs(design.workload.precision("A"))))
+    if isinstance(design.workload, DataflowGraph):
+        return parts[0].bounds.least
     return sum(part.turns.entered + (part.turns.total - part.turns.entered) * part.bounds.least for part in parts)
 
 
@@ -129,15 +135,18 @@ def _limit(part: _Part, target: Cgra) -> str:
         lift = "packed lanes would lift it" if context.lanes == 1 else f"each has {context.lanes} lanes"
         return f"the loop counter, which starts one iteration a cycle; {lift}"
     if context.ii > counted:
-        proof = "SAT shows that no lower II can be routed" if context.ii == bounds.least else "a lower II may exist"
-        return f"routing, which takes the II from {counted} to {context.ii} ({proof}); more links would lift it"
+        proof = (
+            "proved least by SAT" if context.ii == bounds.least else f"not proved least; the bound is {bounds.least}"
+        )
+        return f"routing, at II {context.ii} ({proof}); more links or registers would lift it"
+    at = f"at II {counted} (proved least)"
     if bounds.recurrence == counted:
         lift = "a wider fusion window or quicker units would lift it"
-        return f"the recurrence of {bounds.carried}, {counted} cycles an iteration; {lift}"
+        return f"the recurrence of {bounds.carried}, {at}; {lift}"
     if bounds.memory == counted:
-        return f"the {len(target.sites_with(MEMORY))} memory ports, at II {counted}; more ports would lift it"
+        return f"the {len(target.sites_with(MEMORY))} memory ports, {at}; more ports would lift it"
     scarce = f"elements that have {bounds.scarce}" if bounds.scarce else f"{target.elements} elements"
-    return f"the {scarce}, at II {counted}; more of them would lift it"
+    return f"the {scarce}, {at}; more of them would lift it"
 
 
 def _details(main: _Part, parts: list[_Part]) -> dict[str, int | float | str | bool | None]:

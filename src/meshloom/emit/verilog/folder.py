@@ -15,8 +15,7 @@ from meshloom.errors import BadInput, Refused
 from meshloom.ir.arguments import bind
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function
-from meshloom.ir.gemm import Gemm
-from meshloom.ir.gemm_nest import gemm_nest
+from meshloom.ir.gemm_nest import as_function
 from meshloom.target.cgra import MEMORY, Cgra
 
 
@@ -39,7 +38,7 @@ def files(design: Design, args: Mapping[str, Any]) -> dict[str, str]:
     assert isinstance(target, Cgra) and isinstance(op, Modulo)
     if isinstance(workload, DataflowGraph):
         raise Refused("a dataflow graph has no values, so there is no configuration to run", ["values"])
-    function = gemm_nest(workload) if isinstance(workload, Gemm) else workload
+    function = as_function(workload)
     _check_integer(function, op)
     shapes = {tensor.name: tensor.shape for tensor in design.tensors if tensor.role in ("input", "inout")}
     inputs = tuple(replace(array, shape=shapes[array.name]) for array in function.arrays if array.name in shapes)

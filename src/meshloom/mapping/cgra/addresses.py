@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import combinations
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from meshloom.errors import Span
 from meshloom.ir.function import Function
@@ -41,10 +41,9 @@ def flatten(function: Function, nest: Nest, values: Values) -> dict[Access, Addr
     """
     shapes = {array.name: array.shape for array in function.arrays}
     steps = Ordered(nest.body, nest.outputs.values(), None, False).steps
-    accesses = [item for items in steps.values() for item in items if _is_access(item)]
+    operands: dict[Access, tuple[Value, ...]] = {}
     addresses: dict[Access, Address] = {}
-    for access in accesses:
-        assert isinstance(access, Value | Put)
+    for access in (item for items in steps.values() for item in items if is_access(item)):
         array, index = (access.array, access.index) if isinstance(access, Put) else (access.detail, access.args)
         shape, built, meant, axes = shapes[array], ZERO, ZERO, []
         for axis, position in enumerate(index):
@@ -59,16 +58,18 @@ def flatten(function: Function, nest: Nest, values: Values) -> dict[Access, Addr
             built, meant = built.plus(form, prod(shape[axis + 1 :])), meant.plus(seen, prod(shape[axis + 1 :]))
         inner = sorted(built.terms, key=lambda term: (depth(term.scope), term.serial))[-1:]
         parts = built.without(inner), Form(0, {term: built.terms[term] for term in inner})
-        operands = tuple(_sum(part, values, access.span) for part in parts)
-        if isinstance(access, Put):
-            access.index = operands
-        else:
-            access.args = operands
+        operands[access] = tuple(_sum(part, values, access.span) for part in parts)
         addresses[access] = Address(array, built.const, meant, tuple(axes))
+    # Last, since a linear form cannot be read through a load whose operands are younger than itself.
+    for access, pair in operands.items():
+        if isinstance(access, Put):
+            access.index = pair
+        else:
+            access.args = pair
     return addresses
 
 
-def _is_access(item: Item) -> bool:
+def is_access(item: Item) -> TypeGuard[Access]:
     return isinstance(item, Put) or (isinstance(item, Value) and item.op == "load")
 
 

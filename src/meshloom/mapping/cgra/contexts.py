@@ -6,7 +6,7 @@ from meshloom.design.cgra import ONCE, ONE, Cell, Control, Counter, Fixed, Outer
 from meshloom.errors import BadInput, Span
 from meshloom.ir.function import Function
 from meshloom.ir.ops import Kind
-from meshloom.mapping.cgra.addresses import Access, Address, conflicts
+from meshloom.mapping.cgra.addresses import Access, Address, conflicts, is_access
 from meshloom.mapping.cgra.draft import Draft, Input, Node, Order, Wire
 from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Nest, Put, Value, upstream
 from meshloom.mapping.lowering.order import Ordered
@@ -176,7 +176,7 @@ class Cutter:
                 if value in packed and item not in packed:
                     inputs[place] = Wire(draft.add(Cell("lanesum", (), item.span), [inputs[place]], packed=True))
             self._made[item] = draft, draft.add(cell, inputs, item in packed)
-        accesses = [item for item in items if isinstance(item, Value | Put) and item in self._addresses]
+        accesses = list(filter(is_access, items))
         for earlier, later, distance in conflicts(accesses, self._addresses, loop):
             nodes, why = (self._made[earlier][1], self._made[later][1]), f"the array {self._addresses[later].array}"
             draft.orders.append(Order(*nodes, distance // draft.lanes, int(isinstance(earlier, Put)), why))
@@ -186,6 +186,7 @@ class Cutter:
         if isinstance(item, Demand):
             return Cell("check", (), item.span, message=item.message), (item.condition,)
         op, reads = ("store", (*item.index, item.value, item.guard)) if isinstance(item, Put) else (item.op, item.args)
-        if address := self._addresses.get(item):
+        if is_access(item):
+            address = self._addresses[item]
             return Cell(op, (), item.span, address.array, self._fitting(address.offset, item.span)), reads
         return Cell(op, (), item.span), reads

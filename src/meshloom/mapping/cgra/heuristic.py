@@ -10,7 +10,7 @@ from meshloom.mapping.cgra import kernel
 from meshloom.mapping.cgra.problem import NO_PATH, Corner, Hop, Mapping, Problem
 from meshloom.native import Ints
 
-EFFORTS = ((600, 30), (2000, 60), (6000, 150), (6000, 150), (12000, 300), (12000, 300))
+EFFORTS = ((2500, 30), (2500, 60), (6000, 150), (6000, 150), (12000, 300), (12000, 300))
 """For each try, the annealer's moves for each task and the router's rounds."""
 
 HOPELESS = 0.25
@@ -18,7 +18,7 @@ HOPELESS = 0.25
 
 
 class Outcome(NamedTuple):
-    """A mapping, or else the start times of the try that came nearest, for the exact rung to search around."""
+    """A mapping if there is one, and the start times of the try that came nearest, for the exact rung to search around."""
 
     mapping: Mapping | None
     times: list[int]
@@ -32,17 +32,27 @@ def search(problem: Problem, corner: Corner, ii: int, seed: int) -> Outcome:
         placed = _first_fit(problem, [homes[task.units] for task in problem.tasks], fabric, seed * 64 + attempt)
         if placed is None:
             break
-        if not kernel.anneal(graph, fabric, placed, moves * graph.tasks):
+        if not _place(graph, fabric, placed, moves * graph.tasks):
             continue
         routes = _empty_routes(graph, fabric)
         overuse = kernel.negotiate(graph, fabric, placed, routes, rounds)
         if overuse == 0:
-            return Outcome(_mapping(fabric, placed, routes), [])
+            return Outcome(_mapping(fabric, placed, routes), placed.time.tolist())
         if 0 < overuse < least_overuse:
             nearest, least_overuse = placed.time.tolist(), overuse
         if attempt and least_overuse > HOPELESS * graph.tasks + 2:
             break
     return Outcome(None, nearest)
+
+
+def _place(graph: kernel.Graph, fabric: kernel.Fabric, placed: kernel.Placement, moves: int) -> bool:
+    """While hot, whole chains drift apart in time, and no single move brings them back. So each task then drops to its
+    earliest stage, and a cool pass lets those that wait move up again."""
+    if not kernel.anneal(graph, fabric, placed, moves, 0.0):
+        return False
+    placed.time[:] %= fabric.ii
+    kernel.anneal(graph, fabric, placed, 0, 1.0)
+    return bool(kernel.anneal(graph, fabric, placed, moves // 4, 0.7))
 
 
 def _ints(values: Iterable[int]) -> Ints:
@@ -77,7 +87,7 @@ def _graph(problem: Problem, corner: Corner, ii: int) -> kernel.Graph:
         delay=_ints(edge.delay for edge in edges),
         routed=_ints(edge.routed for edge in edges),
         weight=np.array(weights, np.float32),
-        gravity=np.array([0.0 if task in inner else 0.4 for task in range(len(tasks))], np.float32),
+        gravity=np.array([0.05 if task in inner else 0.6 for task in range(len(tasks))], np.float32),
     )
 
 

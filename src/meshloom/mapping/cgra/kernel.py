@@ -205,11 +205,11 @@ def _estimate(graph: Graph, fabric: Fabric, placed: Placement, urgency: float) -
 
 
 @kernel
-def anneal(graph: Graph, fabric: Fabric, placed: Placement, moves: int) -> int:
-    """Places every task, and gives 1 if all dependences hold. An edge that is still short delays its consumer by
-    whole IIs, which keeps every slot and settles unless the edge is on a recurrence."""
+def anneal(graph: Graph, fabric: Fabric, placed: Placement, moves: int, start: float) -> int:
+    """Cools from `start`, 0 being hot and 1 cold, and gives 1 if all dependences then hold. An edge that is still short
+    delays its consumer by whole IIs, which keeps every slot and settles unless the edge is on a recurrence."""
     for step in range(_COOLING_STEPS):
-        progress = step / (_COOLING_STEPS - 1)
+        progress = start + (1.0 - start) * step / (_COOLING_STEPS - 1)
         temperature, urgency = 2.5 * math.exp(-3.0 * progress), 1.0 + 2.0 * progress
         for _ in range(moves // _COOLING_STEPS):
             if not _propose(graph, fabric, placed, _random(placed, graph.tasks)):

@@ -15,7 +15,7 @@ from meshloom.ir.arguments import argument
 from meshloom.ir.dataflow_graph import UNITS, DataflowGraph
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm, Tensor
-from meshloom.ir.gemm_nest import gemm_nest
+from meshloom.ir.gemm_nest import as_function
 from meshloom.ir.workload import Dataflow, Options, Workload
 from meshloom.mapping.cgra.addresses import flatten
 from meshloom.mapping.cgra.contexts import Cutter
@@ -37,7 +37,7 @@ def map_loop(workload: Workload, target: Cgra, options: Options, args: Mapping[s
         if isinstance(workload, DataflowGraph):
             op, plan = _map_graph(workload, target, options)
         else:
-            function = gemm_nest(workload) if isinstance(workload, Gemm) else workload
+            function = as_function(workload)
             op, plan = _map_function(function, target, options, args)
     sites = sorted({word.site for context in op.contexts for word in context.words})
     units = tuple(Unit("element {},{}".format(*divmod(site, target.mesh.cols)), "element", site) for site in sites)

@@ -10,7 +10,7 @@ from meshloom.design.cgra import PACKED_OPS
 from meshloom.errors import Refused
 from meshloom.ir.arguments import Argument
 from meshloom.ir.function import Function
-from meshloom.mapping.cgra.addresses import Access, Address, conflicts
+from meshloom.mapping.cgra.addresses import Access, Address, conflicts, is_access
 from meshloom.mapping.lowering.linear import Interval
 from meshloom.mapping.lowering.nest import Item, Loop, Put, Value, inputs, upstream
 from meshloom.mapping.lowering.variables import stored
@@ -54,7 +54,7 @@ class Packing:
             raise Refused(f"{loop.span}: this loop cannot take {self._lanes} lanes: {reason}", [missing]) from None
 
     def _packed(self, loop: Loop, items: list[Item]) -> set[Item]:
-        accesses = [item for item in items if isinstance(item, Value | Put) and item in self._addresses]
+        accesses = list(filter(is_access, items))
         if not loop.bounds or not accesses:
             raise _Scalar("it is no counted loop over arrays")
         for access in accesses:
@@ -93,7 +93,8 @@ class Packing:
         ranges: dict[Value, Interval] = {}
         for value in upstream([root]):
             ranges[value] = self._range(value, [ranges.get(arg, (-inf, inf)) for arg in value.args])
-        return -(2 ** (self._bits - 1)) <= ranges[root][0] and ranges[root][1] < 2 ** (self._bits - 1)
+        half = 1 << self._bits - 1
+        return -half <= ranges[root][0] and ranges[root][1] < half
 
     def _range(self, value: Value, args: list[Interval]) -> Interval:
         if value.kind != "int":

@@ -76,7 +76,7 @@ def _corners(problem: Problem, target: Cgra) -> list[tuple[Corner, int]]:
 def _attempt(
     problem: Problem, corners: list[Corner], whole: Corner, ii: int, seed: int
 ) -> tuple[Mapping, Literal["annealing", "sat"]] | Literal["impossible", "unknown"]:
-    near = []
+    near: list[list[int]] = []
     for corner in corners:
         mapping, times = heuristic.search(problem, corner, ii, seed)
         if mapping and (mapping := _finished(mapping, problem, corner)):

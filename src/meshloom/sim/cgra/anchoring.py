@@ -23,14 +23,14 @@ def anchor(design: Design, arguments: Arguments) -> Anchor:
     target, function, op = design.target, design.workload, design.phases[0].stages[0].program[0]
     assert isinstance(target, Cgra) and isinstance(function, Function) and isinstance(op, Modulo)
     pipelined = run(design, arguments)
-    serial = {id(context): _Serial(context, target) for context in op.contexts}
+    serial = [_Serial(context, target) for context in op.contexts]
     scalars: dict[str, Any] = {scalar.name: arguments.get(scalar.name, scalar.value) for scalar in function.scalars}
-    sequencer = Sequencer(op, target, scalars, lambda context: serial[id(context)].run)
+    sequencer = Sequencer(op, target, scalars, [each.run for each in serial])
     sequencer.run(op.program)
     fabric = replace(pipelined, cycles=sequencer.cycles, scalars=scalars | sequencer.results(), stages=())
-    quicker = [each for each in serial.values() if each.context.ii > 1 and each.context.loop is not None]
+    quicker = [each for each in serial if each.context.ii > 1 and each.context.loop is not None]
     below = sum(each.hazards(each.context.ii - 1) for each in quicker) if quicker else None
-    return Anchor(fabric, pipelined, sum(each.hazards(each.context.ii) for each in serial.values()), below)
+    return Anchor(fabric, pipelined, sum(each.hazards(each.context.ii) for each in serial), below)
 
 
 class _Serial:

@@ -29,9 +29,11 @@ class _Action(NamedTuple):
 
 
 class Elements:
-    """Every link, register, unit and immediate is one entry of a list of words."""
+    """Every link, register, unit and immediate is one entry of a list of words. `busy` and `stalled` count the
+    cycles of all runs."""
 
     def __init__(self, context: Context, target: Cgra, heap: Heap) -> None:
+        self.busy = self.stalled = 0
         self._context, self._target, self._heap = context, target, heap
         self._entries: dict[Hashable, int] = defaultdict(count(_STOP + 1).__next__)
         self._fixed: dict[int, Fixed] = {}
@@ -134,6 +136,7 @@ class Elements:
             raise BadInput(f"this loop has not ended after {trips:,} turns, the limit for one loop", next(spans, None))
         for scalar, word in self._captured.items():
             scalars[scalar] = word
+        self.busy, self.stalled = self.busy + time, self.stalled + stalled
         return time + stalled
 
 

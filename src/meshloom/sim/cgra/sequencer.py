@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
-from meshloom.design.cgra import CgraSchedule, Context, Control, Counter, Modulo, OuterLoop
+from meshloom.design.cgra import CgraSchedule, Control, Counter, Modulo, OuterLoop
 from meshloom.errors import BadInput, Refused, exhausted
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.limits import MAX_OPEN_TURNS
@@ -29,8 +29,10 @@ def run_op(op: Modulo, machine: Machine, process: Process) -> Activity:
         raise Refused("a dataflow graph has no values to simulate; `map` schedules it and checks it", ["values"])
     _check_length(sum(turns.total * context.ii for turns, context in zip(plan.turns, op.contexts, strict=False)))
     heap = Heap(op.heap, state.tensors, target.word_bits)
-    sequencer = Sequencer(op, target, state.scalars, lambda context: Elements(context, target, heap).run)
+    elements = [Elements(context, target, heap) for context in op.contexts]
+    sequencer = Sequencer(op, target, state.scalars, [each.run for each in elements])
     sequencer.run(op.program)
+    state.notes["stage_cycles"] = [(each.busy, each.stalled) for each in elements]
     state.scalars |= sequencer.results()
     state.dram_bytes += heap.moved
     for tensor in machine.design.tensors:
@@ -45,12 +47,9 @@ def _check_length(cycles: int) -> None:
 
 
 class Sequencer:
-    def __init__(
-        self, op: Modulo, target: Cgra, arguments: Mapping[str, int | float], runner: Callable[[Context], Runner]
-    ) -> None:
+    def __init__(self, op: Modulo, target: Cgra, arguments: Mapping[str, int | float], runners: list[Runner]) -> None:
         self.cycles = 0
-        self._op = op
-        self._runners = [runner(context) for context in op.contexts]
+        self._op, self._runners = op, runners
         self._scalars: list[Any] = [0.0 if scalar.kind == "float" else 0 for scalar in op.scalars]
         for name, scalar in op.arguments.items():
             value = arguments[name]

@@ -3,8 +3,9 @@
 from meshloom.design.cgra import Modulo
 from meshloom.design.cgra_wiring import trace
 from meshloom.design.design import Design
-from meshloom.errors import CheckFailed
+from meshloom.errors import CheckFailed, Refused
 from meshloom.ir.dataflow_graph import DataflowGraph
+from meshloom.ir.gemm_nest import as_function
 from meshloom.target.cgra import Cgra
 from meshloom.verify.cgra import legality
 from meshloom.verify.findings import Findings, Refuted, require
@@ -33,3 +34,15 @@ def check(design: Design, findings: Findings) -> None:
         from meshloom.verify.cgra.function import check_function
 
         check_function(design, workload, op, traces, findings)
+
+
+def smtlib(design: Design) -> str:
+    """A certified design's equivalence to its source as an SMT-LIB script, unsatisfiable if the proof is right."""
+    from meshloom.verify.cgra.function import claim
+    from meshloom.verify.equivalence.smt import script
+
+    target, workload, op = design.target, design.workload, design.phases[0].stages[0].program[0]
+    assert isinstance(target, Cgra) and isinstance(op, Modulo)
+    if isinstance(workload, DataflowGraph):
+        raise Refused("a dataflow graph has no values, so there is no equivalence to export", ["values"])
+    return script(claim(as_function(workload), op, [trace(each, target) for each in op.contexts], target.word_bits))

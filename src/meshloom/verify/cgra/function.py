@@ -8,7 +8,7 @@ from meshloom.design.cgra_wiring import Issue
 from meshloom.design.design import Design
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
-from meshloom.ir.gemm_nest import gemm_nest
+from meshloom.ir.gemm_nest import as_function
 from meshloom.verify.cgra.overlap import check_overlap
 from meshloom.verify.cgra.readback import Readback
 from meshloom.verify.equivalence.verdict import Claim, claim_of, decide
@@ -18,7 +18,7 @@ from meshloom.verify.findings import Findings, Refuted, require
 def check_function(
     design: Design, workload: Function | Gemm, op: Modulo, traces: list[list[Issue]], findings: Findings
 ) -> None:
-    function = gemm_nest(workload) if isinstance(workload, Gemm) else workload
+    function = as_function(workload)
     _check_heap(design, function, op)
     for context, issues in zip(op.contexts, traces, strict=True):
         try:

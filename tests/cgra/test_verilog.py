@@ -1,0 +1,156 @@
+"""Icarus and yosys on the emitted text."""
+
+import itertools
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+from support.cgra import (
+    VARIANTS,
+    YOSYS_CHECK,
+    agree,
+    icarus,
+    in_folder,
+    mapped,
+    needs_icarus,
+    needs_yosys,
+    random_control,
+)
+
+from meshloom.design.cgra import ARITY, Cell
+from meshloom.emit.verilog import fabric, files
+from meshloom.emit.verilog.formats import OPCODES
+from meshloom.errors import BadInput, Refused
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.ops import OPS
+from meshloom.sim.cgra.element import Fault, scalar_meaning
+from meshloom.sim.run import run
+from meshloom.target.load import load_target
+
+SMALL = {"mesh.rows": 2, "mesh.cols": 2, "scalars": 8, "fusion": 2, "packed": "I32x2", "only.Div.at": [[1, 1]]}
+DIVIDE = "def f(a, n, d):\n    s = 0\n    for i in range(n):\n        s += a[i] * a[i] // d\n    return s\n"
+
+
+@needs_icarus
+@pytest.mark.parametrize("seed", range(12))
+def test_icarus_prints_the_result_and_the_simulators_cycles(seed):
+    text, args = random_control(seed)
+    agree(mapped(text, args, VARIANTS[seed % len(VARIANTS)]), args, outside=True)
+
+
+@needs_icarus
+def test_a_product_runs_in_icarus():
+    rng = np.random.default_rng(0)
+    args = {"A": rng.integers(-9, 9, (3, 7), np.int8), "B": rng.integers(-9, 9, (2, 7), np.int8)}
+    design = mapped(Gemm(3, 2, 7, dtype="int8", transpose_b=True), args, {"packed": "I16x4", "dram.gbps": 3})
+    product = args["A"].astype(int) @ args["B"].T
+    assert icarus(files(design, args)) == {"C": str(product.ravel().tolist()), "cycles": str(run(design, args).cycles)}
+
+
+@needs_icarus
+@pytest.mark.parametrize("bits", [16, 64])
+def test_the_alu_is_the_operation_table_at_the_edges_of_a_word(bits):
+    top = 2 ** (bits - 1)
+    edges = [
+        0,
+        1,
+        -1,
+        2,
+        -2,
+        3,
+        -7,
+        bits - 2,
+        bits - 1,
+        bits,
+        63,
+        64,
+        65,
+        top - 1,
+        -top,
+        top // 3,
+        3 - 2 ** (bits // 2),
+    ]
+    cases, expected = [], []
+    for op in (op for op in OPCODES if op in OPS or op == "bound"):
+        arity, meaning = ARITY.get(op) or len(OPS[op].takes), scalar_meaning(Cell(op, ()), bits)
+        for a, b in itertools.product(edges, edges):
+            operands = (a, b, a ^ b)[:arity]
+            words = "".join(f"{word % 2**bits:0{bits // 4}x}" for word in (*operands, 0, 0)[:3])
+            cases.append(f"{OPCODES.index(op):02x}{words}\n")
+            expected.append((op, operands, "fault" if type(result := meaning(*operands)) is Fault else str(result)))
+    bench = f"""module bench;
+      reg [{3 * bits + 7}:0] cases [0:{len(cases) - 1}];
+      reg [7:0] op; reg [{bits - 1}:0] a, b, c; wire signed [{bits - 1}:0] result; wire bad; integer n;
+      cgra_alu #({bits}, ~64'd0) alu (op[{len(OPCODES).bit_length() - 1}:0], a, b, c, 1'b0, 1'b0, 1'b0, result, bad);
+      initial begin
+        $readmemh("cases.hex", cases);
+        for (n = 0; n < {len(cases)}; n = n + 1) begin
+          {{op, a, b, c}} = cases[n];
+          #1 if (bad) $display("fault"); else $display("%0d", result);
+        end
+      end
+    endmodule"""
+    texts = {"fabric.v": fabric(load_target("cgra-4x4")), "bench.v": bench, "cases.hex": "".join(cases)}
+    found = in_folder(texts, "iverilog -g2012 -s bench -o tb *.v && vvp tb").stdout.split()
+    assert [(case, got) for case, got in zip(expected, found, strict=True) if case[2] != got] == []
+
+
+@needs_icarus
+@pytest.mark.parametrize("changed", [{"d": 0}, {"n": 5}, {"a": np.array([1, 2**40, 3, 4])}])
+def test_the_fabric_faults_where_the_simulator_names_the_line(changed):
+    args = {"a": np.arange(4), "n": 4, "d": 2}
+    design = mapped(DIVIDE, args)
+    with pytest.raises(BadInput, match=r"k\.py:4"):
+        run(design, args | changed)
+    assert icarus(files(design, args | changed)) is None
+
+
+def test_the_fabric_depends_on_the_target_alone():
+    texts = [files(mapped(text, args), args) for text, args in map(random_control, (0, 1))]
+    assert texts[0]["fabric.v"] == texts[1]["fabric.v"] != fabric(load_target("cgra-8x8"))
+    assert texts[0]["config.hex"] != texts[1]["config.hex"]
+
+
+@needs_icarus
+def test_a_name_stays_text_in_the_testbench():
+    args = {"a": np.arange(2)}
+    design = mapped("def f(a):\n    a[0] = 5\n", args)
+    name = '"); $finish; //%d\\é'
+    op = design.phases[0].stages[0].program[0]
+    stage = replace(design.phases[0].stages[0], program=(replace(op, heap=op.heap | {name: op.heap["a"]}),))
+    design = replace(
+        design,
+        workload=replace(design.workload, arrays=(replace(design.workload.arrays[0], name=name),)),
+        tensors=(replace(design.tensors[0], name=name),),
+        phases=(replace(design.phases[0], stages=(stage,)),),
+    )
+    assert icarus(files(design, {name: args["a"]}))[name] == "[5, 1]"
+
+
+def test_floats_are_refused():
+    design = mapped("def f(n):\n    s = 0.0\n    for i in range(n):\n        s += i * 0.5\n    return s\n", {"n": 4})
+    assert run(design, {}).scalars[design.workload.results[0].name] == 3.0
+    with pytest.raises(Refused, match=r"k\.py:4.*integer units only"):
+        files(design, {})
+
+
+@needs_yosys
+@pytest.mark.parametrize("changes", [{}, SMALL])
+def test_yosys_finds_no_latch_and_no_loop(changes):
+    done = in_folder({"fabric.v": fabric(load_target("cgra-4x4", changes))}, f"yosys -q -p '{YOSYS_CHECK}'")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@needs_yosys
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ("    lane_sum = 0;\n", "", "latch"),
+        ("wire [TAGGED-1:0] chain0 = 0;", "wire [TAGGED-1:0] chain0 = chain1;", "check -assert"),
+    ],
+)
+def test_yosys_does_find_a_planted_one(right, wrong, complaint):
+    text = fabric(load_target("cgra-4x4", {"mesh.rows": 1, "mesh.cols": 1, "scalars": 2, "packed": "I32x2"}))
+    done = in_folder({"fabric.v": text.replace(right, wrong)}, f"yosys -q -p '{YOSYS_CHECK}'")
+    assert done.returncode != 0
+    assert complaint in done.stderr
