@@ -1,5 +1,6 @@
 """Users' arguments, checked against what a function takes."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -53,6 +54,10 @@ def bind(function: Function, args: Mapping[str, Any]) -> dict[str, Argument]:
         if array.name not in args:
             raise missing(function.name, array.name)
         bound[array.name] = _array(array, argument(array.name, args[array.name]))
+    for written, other in itertools.permutations(arrays, 2):
+        if written.writes_through and np.shares_memory(bound[written.name], bound[other.name]):
+            message = f"'{written.name}' is written and shares memory with '{other.name}'; pass a copy"
+            raise BadInput(message, field=written.name)
     return bound
 
 
@@ -80,6 +85,8 @@ def _array(array: ArrayVar, value: Argument) -> Array:
         return value
     if value.dtype.kind == "f":
         raise BadInput(f"argument '{name}' must hold integers", field=name)
+    if array.nonnegative and value.min() < 0:
+        raise BadInput(f"'{name}' had no negative index when compiled; compile again to give it one", field=name)
     limits = np.iinfo(carrier(array.precision))
     if (
         not np.can_cast(value.dtype, limits.dtype)

@@ -4,6 +4,7 @@ The function is printed as Python and run. That text holds only numbered names a
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any, NoReturn
@@ -95,7 +96,7 @@ class _Run:
         self.names: dict[str, str] = {}
         self.sites: list[Apply | Load | Stmt] = []
         self.lines: list[str] = []
-        self.trips: list[list[int]] = []
+        self.trips: list[Counter[int]] = []
         self.bits = 1
         self.widest = Span()
         self.scope: dict[str, Any] = {f"op_{name}": operation.meaning for name, operation in OPS.items()}
@@ -121,7 +122,11 @@ class _Run:
         return dict(zip(returned, values, strict=True))
 
     def observed(self) -> Observed:
-        return Observed(self.bits, self.widest, tuple(Trips(*counts) for counts in self.trips))
+        trips = (
+            Trips(seen.total(), sum(turns * times for turns, times in seen.items()), max(seen, default=0), dict(seen))
+            for seen in self.trips
+        )
+        return Observed(self.bits, self.widest, tuple(trips))
 
     def _fault(self, error: Exception, lines: list[str]) -> BadInput:
         frame: TracebackType | None = error.__traceback__
@@ -164,8 +169,7 @@ class _Run:
         return value
 
     def count(self, loop: int, turns: int) -> None:
-        counts = self.trips[loop]
-        counts[:] = counts[0] + 1, counts[1] + turns, max(counts[2], turns)
+        self.trips[loop][turns] += 1
 
     # Printing.
 
@@ -247,7 +251,7 @@ class _Run:
 
     def _counted(self, loop: For, site: int, indent: str) -> None:
         """All its turns are charged on entry, so a loop that is too long is refused at once."""
-        self.trips.append([0, 0, 0])
+        self.trips.append(Counter())
         start, stop = self._operand(loop.start, site), self._operand(loop.stop, site)
         lines = [
             f"start = {start}; stop = {stop}; turns = -((start - stop) // {self._hold(loop.step)})",
@@ -261,7 +265,7 @@ class _Run:
 
     def _open(self, loop: While, site: int, indent: str) -> None:
         number = len(self.trips)
-        self.trips.append([0, 0, 0])
+        self.trips.append(Counter())
         changing = _deciders(loop) & walk.writes(loop.body)
         state = "None" if changing & self.arrays.keys() else f"[{', '.join(map(self._name, sorted(changing)))}]"
         longest_array = max((math.prod(array.shape) for array in self.arrays.values()), default=0)

@@ -100,13 +100,17 @@ class Scalar(Record, frozen=True):
 
 
 class ArrayVar(Record, frozen=True):
-    """An array in row-major order. A local starts as zeros; a parameter with `writes_through` is an output."""
+    """An array in row-major order. A local starts as zeros; a parameter with `writes_through` is an output.
+
+    A `nonnegative` parameter supplies indexes that were taken never to count from the end.
+    """
 
     name: str
     precision: Precision
     shape: tuple[int, ...]
     role: Literal["parameter", "local"]
     writes_through: bool = False
+    nonnegative: bool = False
 
 
 class Result(Record, frozen=True):

@@ -1,5 +1,7 @@
 """How much a reference run may do. A step is one turn of a loop, or one call."""
 
+from decimal import Decimal
+
 from meshloom.errors import BadInput, Span
 
 MAX_STEPS = 200_000_000
@@ -41,3 +43,8 @@ class Watch:
                 raise BadInput("this loop never ends: nothing that it tests makes progress", self.span)
             return self.most_turns + 1
         raise BadInput(f"this loop has not ended after {self.most_turns:,} turns, the limit for one loop", self.span)
+
+
+def digits(value: int) -> str:
+    """An integer in decimal. `str` refuses one of over 4,300 digits."""
+    return f"{Decimal(value):f}"

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from meshloom.ir.limits import MAX_INTEGER_BITS
+
 Kind = Literal["int", "float"]
 
 
@@ -38,7 +40,7 @@ def _divide(a: int, b: int) -> int:
 def _power(base: int, exponent: int) -> int:
     if exponent < 0:
         raise ValueError("negative exponent")
-    if abs(base) > 1 and exponent > 2**20:
+    if (abs(base).bit_length() - 1) * exponent > MAX_INTEGER_BITS:
         raise OverflowError("the power is too large")
     return int(base**exponent)
 

@@ -1,6 +1,6 @@
 """What a reference run of a function gives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from meshloom.errors import Span
@@ -10,11 +10,15 @@ from meshloom.ir.function import Function
 
 @dataclass(frozen=True)
 class Trips:
-    """A loop was entered `entries` times, turned `total` times in all, and `longest` times in one entry."""
+    """A loop was entered `entries` times, turned `total` times in all, and `longest` times in one entry.
+
+    `lengths` gives the number of entries that had each trip count, 0 included.
+    """
 
     entries: int
     total: int
     longest: int
+    lengths: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,99 @@
+"""Reads a program again and again until every variable's type and every array's shape has settled."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from meshloom.errors import BadInput, Span
+from meshloom.frontend.core.arrays import Arrays, element_type, precision_for
+from meshloom.frontend.core.code import Code
+from meshloom.frontend.core.names import Names
+from meshloom.frontend.core.tidy import Draft
+from meshloom.frontend.core.values import NOTHING, Lessons, Number, Storage, Value, View, describe, kind_of, literal
+from meshloom.ir.arguments import Argument, bind
+from meshloom.ir.function import Function, Result, Scalar, Source, Var
+
+_MOST_READINGS = 40
+
+
+class Builder:
+    """One reading, with the rules of the source's language."""
+
+    def __init__(self, source: Source, lessons: Lessons, args: Mapping[str, Argument]) -> None:
+        is_python = source.language == "python"
+        self.code = Code(lessons, truths_are_numbers=is_python)
+        self.arrays = Arrays(self.code, first=0 if is_python else 1)
+        self.names = Names(self.code, self.arrays, by_value=not is_python)
+        self.args = args
+        self.code.taken |= args.keys()
+
+    def parameter(self, name: str, span: Span, writes_through: bool, converts: bool) -> Number | View:
+        """The run-time input that `args` has a value for. An array that `converts` takes stores as NumPy's do."""
+        value = self.args[name]
+        if not isinstance(value, np.ndarray):
+            number = literal(value)
+            self.code.scalars[name] = Scalar(name, kind_of(number.type), value if number.is_float else int(value))
+            return Number(Var(name, kind_of(number.type)), number.type)
+        key, element = self.code.key(span, name), element_type(value.dtype)
+        storage = Storage(name, key, span, element, value.shape, "parameter", writes_through=writes_through)
+        storage.precision, storage.has_rows = precision_for(value.dtype), True
+        if converts:
+            storage.dtype = value.dtype.name
+        else:
+            self.code.note_type(key, Number(Var(name, kind_of(element)), element), span)
+            storage.element = self.code.settled_type(key, element, span)
+        self.arrays.all.append(storage)
+        return View(storage, fresh=True)
+
+    def results(self, value: Value, span: Span) -> list[Result]:
+        if value == NOTHING:
+            return []
+        return [self._result(item, at, span) for at, item in enumerate(value if isinstance(value, tuple) else [value])]
+
+    def _result(self, value: Value, position: int, span: Span) -> Result:
+        if isinstance(value, Number):
+            variable = self.code.temporary(value, span, "result").expr
+            assert isinstance(variable, Var)
+            return Result(variable.name, truth=value.type == "bool")
+        if not isinstance(value, View):
+            raise BadInput(f"a function returns numbers and arrays, not {describe(value)}", span)
+        storage = value.storage
+        if value.prefix or (storage.role == "parameter" and not (storage.writes_through and storage.written)):
+            self.arrays.hint = "result"
+            storage = self.arrays.copy(value, span, f"result {position}").storage
+        return Result(storage.name, storage.length.name if storage.length else None, storage.element == "bool")
+
+
+def build(
+    name: str, source: Source, args: Mapping[str, Argument], span: Span, read: Callable[[Builder], Value]
+) -> Function:
+    """`read` lowers a call of the function at `span` and gives what it returns."""
+    try:
+        function = _settle(name, source, args, span, read)
+    except RecursionError:
+        raise BadInput(
+            f"'{name}' is nested too deeply; split its longest expression or its deepest block", span
+        ) from None
+    bind(function, args)
+    return function
+
+
+def _settle(
+    name: str, source: Source, args: Mapping[str, Argument], span: Span, read: Callable[[Builder], Value]
+) -> Function:
+    lessons = Lessons()
+    for _ in range(_MOST_READINGS):
+        lessons.news = False
+        builder = Builder(source, lessons, args)
+        try:
+            results = builder.results(read(builder), span)
+        except BadInput:
+            if lessons.news:  # the fault may lie in what this reading did not know yet
+                continue
+            raise
+        if not lessons.news:
+            draft = Draft(name, source, builder.code, builder.arrays.all, results, args)
+            draft.learn_capacities()
+            if not lessons.news:
+                return draft.function()
+    raise BadInput(f"the types and sizes in '{name}' do not settle; start each float variable as a float", span)

@@ -1,0 +1,273 @@
+"""Writes statements: operations, temporaries, branches and loops."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from meshloom.errors import BadInput, Span
+from meshloom.frontend.core.exits import Exit
+from meshloom.frontend.core.terms import ONE, ZERO, fold, negated
+from meshloom.frontend.core.values import (
+    Key,
+    Lessons,
+    Number,
+    Symbol,
+    Type,
+    Value,
+    View,
+    common_type,
+    given_type,
+    kind_of,
+)
+from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, If, Scalar, Stmt, Var, While
+from meshloom.ir.ops import OPS
+
+MAX_OPERATIONS = 20_000  # statements and operations, once calls are inlined
+_DEEPEST_EXPRESSION = 16
+
+_COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "lt", ">=": "le"}
+
+
+class Code:
+    """One reading of a program. Statements go to the end of `block`."""
+
+    def __init__(self, lessons: Lessons, truths_are_numbers: bool) -> None:
+        self.lessons = lessons
+        self.truths_are_numbers = truths_are_numbers
+        self.prologue: list[Stmt] = []  # what runs once, before all else
+        self.block: list[Stmt] = []
+        self.path: tuple[Span, ...] = ()  # the calls being inlined
+        self.loops: list[tuple[Exit, Exit]] = []  # the break and the continue of each enclosing loop
+        self.scalars: dict[str, Scalar] = {}
+        self.sizes: set[str] = set()
+        self.definitions: dict[str, Expr] = {}  # of the variables that are assigned only once
+        self.taken: set[str] = set()
+        self._suffixes: Counter[str] = Counter()
+        self._visits: Counter[Hashable] = Counter()
+        self._operations = 0
+
+    def fresh(self, hint: str) -> str:
+        name = hint
+        while name in self.taken:
+            self._suffixes[hint] += 1
+            name = f"{hint}_{self._suffixes[hint] + 1}"
+        self.taken.add(name)
+        return name
+
+    def key(self, span: Span, what: Hashable) -> Key:
+        return self.path, span, what
+
+    def spend(self, span: Span) -> None:
+        self._operations += 1
+        if self._operations > MAX_OPERATIONS:
+            raise BadInput(
+                f"with its calls inlined, the function passes {MAX_OPERATIONS:,} operations, the limit", span
+            )
+
+    def emit(self, *statements: Stmt) -> None:
+        for statement in statements:
+            self.spend(statement.span)
+            self.block.append(statement)
+
+    def check(self, condition: Expr, message: str, span: Span) -> None:
+        if condition != ONE:
+            self.emit(Check(condition, message, span))
+
+    @contextmanager
+    def writing(self, block: list[Stmt]) -> Iterator[list[Stmt]]:
+        outer, self.block = self.block, block
+        try:
+            yield block
+        finally:
+            self.block = outer
+
+    # Types.
+
+    def settled_type(self, key: Key, otherwise: Type, span: Span) -> Type:
+        """The type that covers all that earlier readings saw given to a variable or an array."""
+        seen = self.lessons.types.get(key)
+        return common_type(set(seen.values()), span, self.truths_are_numbers) if seen else otherwise
+
+    def note_type(self, key: Key, number: Number, span: Span) -> None:
+        """What a place gives replaces what it gave in the last reading, when less was known."""
+        place = self.path, span
+        self._visits[key, place] += 1
+        self.lessons.types.setdefault(key, {})[place, self._visits[key, place]] = given_type(number)
+
+    def give(self, key: Key, type: Type, number: Number, span: Span) -> Expr:
+        """Notes that a place of `type` is given `number`, and converts it."""
+        self.note_type(key, number, span)
+        if self.settled_type(key, type, span) != type:
+            self.lessons.news = True
+        return self.as_float(number, span).expr if kind_of(type) == "float" else number.expr
+
+    def as_float(self, number: Number, span: Span) -> Number:
+        return number if number.is_float else self.apply("itof", span, number)
+
+    def truth(self, number: Number, span: Span) -> Number:
+        return number if number.type == "bool" else self.compare("!=", number, Number(ZERO, "int"), span)
+
+    # Expressions.
+
+    def apply(self, op: str, span: Span, *args: Number, type: Type | None = None) -> Number:
+        """An operation of the table. Integer operands become floats where it takes floats."""
+        self.spend(span)
+        takes = OPS[op].takes
+        args = tuple(self.as_float(arg, span) if kind == "f" else arg for arg, kind in zip(args, takes, strict=True))
+        made = fold(op, span, *(arg.expr for arg in args))
+        return self.shallow(Number(made, type or OPS[op].gives, max(arg.depth for arg in args) + 1), span)
+
+    def shallow(self, number: Number, span: Span) -> Number:
+        if isinstance(number.expr, Const | Var):
+            return replace(number, depth=0)
+        return self.temporary(number, span) if number.depth > _DEEPEST_EXPRESSION else number
+
+    def arithmetic(self, op: str, left: Number, right: Number, span: Span) -> Number:
+        """add, sub, mul, min or max: on floats if either side is one."""
+        if not left.is_float and not right.is_float:
+            return self.apply(op, span, left, right)
+        return self.apply(f"f{op}", span, left, right, type="float" if "float" in (left.type, right.type) else "mixed")
+
+    def compare(self, symbol: str, left: Number, right: Number, span: Span) -> Number:
+        op = ("f" if left.is_float or right.is_float else "") + _COMPARISONS[symbol]
+        return self.apply(op, span, *((right, left) if ">" in symbol else (left, right)), type="bool")
+
+    def negation(self, condition: Number, span: Span) -> Number:
+        return self.shallow(Number(negated(condition.expr, span), "bool", condition.depth + 1), span)
+
+    def absolute(self, number: Number, span: Span) -> Number:
+        if number.is_float:
+            return self.apply("fabs", span, number, type=number.type)
+        number = self.reusable(number, span)
+        return self.apply("max", span, number, self.apply("sub", span, Number(ZERO, "int"), number))
+
+    def power(self, base: Number, exponent: Number, span: Span) -> Number:
+        """A small constant power is a product, which needs no function unit."""
+        if exponent.constant in (2, 3, 4):
+            base = self.reusable(self.as_float(base, span) if exponent.is_float else base, span)
+            product = base
+            for _ in range(int(exponent.constant or 0) - 1):
+                product = self.arithmetic("mul", product, base, span)
+            return replace(product, type="float") if exponent.type == "float" else product
+        if not base.is_float and not exponent.is_float:
+            return self.apply("pow", span, base, exponent)
+        return self.apply(
+            "fpow", span, base, exponent, type="float" if "float" in (base.type, exponent.type) else "mixed"
+        )
+
+    def temporary(self, number: Number, span: Span, hint: str = "t") -> Number:
+        """The value as it is now, in a variable that nothing else assigns."""
+        variable = Var(self.fresh(hint), kind_of(number.type))
+        self.definitions[variable.name] = number.expr
+        self.emit(Assign(variable, number.expr, span))
+        return Number(variable, number.type)
+
+    def reusable(self, number: Number, span: Span) -> Number:
+        """The value in a form that one expression can repeat at no cost."""
+        return number if isinstance(number.expr, Const | Var) else self.temporary(number, span)
+
+    def pinned(self, value: Value, span: Span) -> Value:
+        """The value as it is now, whatever later statements assign or store."""
+        if isinstance(value, Number):
+            return value if isinstance(value.expr, Const) else self.temporary(value, span)
+        if isinstance(value, View):
+            return replace(value, prefix=tuple(self.temporary(Number(at, "int"), span).expr for at in value.prefix))
+        return value if isinstance(value, Symbol) else tuple(self.pinned(item, span) for item in value)
+
+    def in_order(self, makers: Iterable[Callable[[], Value]], span: Span) -> list[Value]:
+        """Operands from left to right. Those already made are pinned before the statements of a later one."""
+        values: list[Value] = []
+        safe = 0
+        for make in makers:
+            with self.writing([]) as statements:
+                value = make()
+            if statements:
+                values[safe:] = [self.pinned(earlier, span) for earlier in values[safe:]]
+                safe = len(values)
+                self.block += statements
+            values.append(value)
+        return values
+
+    def choose(self, test: Number, then: Callable[[], Number], otherwise: Callable[[], Number], span: Span) -> Number:
+        """Evaluates only the side that `test` picks."""
+        if test.constant is not None:
+            return then() if test.constant else otherwise()
+        with self.writing([]) as first:
+            one = then()
+        with self.writing([]) as second:
+            other = otherwise()
+        type = common_type([given_type(one), given_type(other)], span, self.truths_are_numbers)
+        if not first and not second:
+            return self.apply("fselect" if kind_of(type) == "float" else "select", span, test, one, other, type=type)
+        chosen = Var(self.fresh("t"), kind_of(type))
+        for side, number in ((first, one), (second, other)):
+            with self.writing(side):
+                self.emit(
+                    Assign(chosen, (self.as_float(number, span) if chosen.kind == "float" else number).expr, span)
+                )
+        self.emit(If(test.expr, tuple(first), tuple(second), span))
+        return Number(chosen, type)
+
+    def select(self, test: Number, one: Number, other: Number, span: Span) -> Number:
+        return self.choose(test, lambda: one, lambda: other, span)
+
+    def both(self, first: Number, second: Callable[[], Number], span: Span) -> Number:
+        return self.choose(first, second, lambda: Number(ZERO, "bool"), span)
+
+    def either(self, first: Number, second: Callable[[], Number], span: Span) -> Number:
+        return self.choose(first, lambda: Number(ONE, "bool"), second, span)
+
+    def known(self, number: Number) -> int | None:
+        """An integer's value, if constants and scalar arguments fix it. Those arguments become sizes."""
+        used: set[str] = set()
+        values: dict[str, Expr] = {}
+
+        def value_of(node: Expr) -> Expr:
+            if isinstance(node, Var) and node.name in self.scalars:
+                used.add(node.name)
+                return Const(self.scalars[node.name].value)
+            if isinstance(node, Var) and node.name in self.definitions:
+                if node.name not in values:
+                    values[node.name] = value_of(self.definitions[node.name])
+                return values[node.name]
+            return fold(node.op, node.span, *map(value_of, node.args)) if isinstance(node, Apply) else node
+
+        value = value_of(number.expr)
+        if not isinstance(value, Const):
+            return None
+        self.sizes |= used
+        return int(value.value)
+
+    # Control.
+
+    def branch(self, test: Number, then: Callable[[], None], otherwise: Callable[[], None], span: Span) -> None:
+        with self.writing([]) as first:
+            then()
+        with self.writing([]) as second:
+            otherwise()
+        self.emit(If(test.expr, tuple(first), tuple(second), span))
+
+    def count(self, hint: str, start: Expr, stop: Expr, step: int, body: Callable[[Number], None], span: Span) -> None:
+        """A loop over range(start, stop, step)."""
+        name = self.fresh(hint)
+        turn, way_out = self._turn(lambda: body(Number(Var(name, "int"), "int")), span)
+        self.emit(*way_out.close((For(name, start, stop, step, turn, span),), span, self.fresh))
+
+    def repeat(self, condition: Callable[[], Number], body: Callable[[], None], span: Span) -> None:
+        """A loop that tests before each turn. What the test needs runs before the loop and after each turn."""
+        with self.writing([]) as testing:
+            test = condition()
+        turn, way_out = self._turn(body, span)
+        self.emit(*way_out.close((*testing, While(test.expr, (*turn, *testing), span)), span, self.fresh))
+
+    def _turn(self, body: Callable[[], None], span: Span) -> tuple[tuple[Stmt, ...], Exit]:
+        way_out, way_on = self.exit("stopped"), self.exit("skipped")
+        self.loops.append((way_out, way_on))
+        with self.writing([]) as turn:
+            body()
+        self.loops.pop()
+        return way_on.close(tuple(turn), span, self.fresh), way_out
+
+    def exit(self, hint: str) -> Exit:
+        return Exit(Var(self.fresh(hint), "int"))

@@ -1,0 +1,126 @@
+"""Variables that are stepped by hand: a While that counts becomes a For, and a cursor a linear index."""
+
+from collections.abc import Callable
+from functools import partial
+
+from meshloom.errors import Span
+from meshloom.frontend.core.terms import ONE, combined, constant, fold, linear, trips
+from meshloom.ir import walk
+from meshloom.ir.function import Apply, Assign, Const, Expr, For, Load, Stmt, Store, Var, While
+from meshloom.ir.walk import Body
+
+Fresh = Callable[[str], str]
+
+
+def _step(statement: Stmt, name: str) -> int | None:
+    """c, if the statement is `name = name + c`."""
+    if isinstance(statement, Assign) and statement.target.name == name and (form := linear(statement.value)):
+        return constant(combined(form, {name: -1}))
+    return None
+
+
+def _stride(body: Body, name: str) -> int | None:
+    """What a turn adds to a variable, if that is always the same."""
+    steps = [_step(statement, name) for statement in body]
+    if name in walk.writes(statement for statement, step in zip(body, steps, strict=True) if step is None):
+        return None
+    return sum(step for step in steps if step is not None)
+
+
+def _replaced(body: Body, name: str, value: Expr) -> Body:
+    change = partial(walk.substitute, values={name: value})
+    inner = partial(_replaced, name=name, value=value)
+    return tuple(walk.with_blocks(walk.with_operands(statement, change), inner) for statement in body)
+
+
+def _unstepped(body: Body, name: str, value: Expr) -> Body:
+    """The body without its steps of a variable whose value at the start of a turn is `value`."""
+    kept: list[Stmt] = []
+    offset = 0
+    for statement in body:
+        if (step := _step(statement, name)) is None:
+            kept += _replaced((statement,), name, fold("add", statement.span, value, Const(offset)))
+        else:
+            offset += step
+    return tuple(kept)
+
+
+def _advanced(counter: Var, stride: int, turns: Expr, span: Span) -> Assign:
+    return Assign(counter, fold("add", span, counter, fold("mul", span, turns, Const(stride))), span)
+
+
+def count_whiles(body: Body, fresh: Fresh) -> Body:
+    made: list[Stmt] = []
+    for statement in body:
+        statement = walk.with_blocks(statement, partial(count_whiles, fresh=fresh))
+        made += _counted(statement, fresh) if isinstance(statement, While) else (statement,)
+    return tuple(made)
+
+
+def _counted(loop: While, fresh: Fresh) -> Body:
+    test, span = loop.condition, loop.span
+    if not isinstance(test, Apply) or test.op not in ("lt", "le"):
+        return (loop,)
+    written = walk.writes(loop.body)
+    left, right = test.args
+    for side, bound, direction in ((left, right, 1), (right, left, -1)):
+        counter, bound = _isolated(side, bound, written, span)
+        if not isinstance(counter, Var) or written & walk.reads(bound):
+            continue
+        stride = _stride(loop.body, counter.name)
+        if not stride or stride * direction < 0:
+            continue
+        index, stop = Var(fresh(counter.name), "int"), Var(fresh("stop"), "int")
+        limit = fold("add" if direction > 0 else "sub", span, bound, ONE) if test.op == "le" else bound
+        return (
+            Assign(stop, limit, span),
+            For(index.name, counter, stop, stride, _unstepped(loop.body, counter.name, index), span),
+            _advanced(counter, stride, trips(counter, stop, stride, span), span),
+        )
+    return (loop,)
+
+
+def _isolated(side: Expr, bound: Expr, written: set[str], span: Span) -> tuple[Expr, Expr]:
+    """Moves what a loop does not change to the other side of its test: i + 1 < n gives i and n - 1."""
+    match side:
+        case Apply("add" | "sub" as op, (counter, rest)) if not written & walk.reads(rest):
+            return _isolated(counter, fold("sub" if op == "add" else "add", span, bound, rest), written, span)
+        case Apply("add", (rest, counter)) if not written & walk.reads(rest):
+            return _isolated(counter, fold("sub", span, bound, rest), written, span)
+    return side, bound
+
+
+def indexes(body: Body) -> list[Expr]:
+    """Every index of every load and store."""
+    statements = list(walk.statements(body))
+    parts = walk.parts(*(operand for statement in statements for operand in walk.operands(statement)))
+    return [at for access in (*statements, *parts) if isinstance(access, Load | Store) for at in access.index]
+
+
+def close_cursors(body: Body) -> Body:
+    """Each variable that indexes an array and moves evenly with a For is written in terms of that loop's variable."""
+    made: list[Stmt] = []
+    for statement in body:
+        statement = walk.with_blocks(statement, close_cursors)
+        made += _closed(statement) if isinstance(statement, For) else (statement,)
+    return tuple(made)
+
+
+def _closed(loop: For) -> Body:
+    written, span = walk.writes(loop.body), loop.span
+    if written & walk.reads(loop.start, loop.stop):
+        return (loop,)
+    body, after = loop.body, []
+    moved = fold("sub", span, Var(loop.var, "int"), loop.start)
+    for name in sorted(written & walk.reads(*indexes(body))):
+        stride = _stride(body, name)
+        if not stride or linear(loop.start) is None:
+            continue
+        cursor = Var(name, "int")
+        if stride % loop.step:
+            turn = fold("floordiv", span, moved, Const(loop.step))
+            body = _unstepped(body, name, _advanced(cursor, stride, turn, span).value)
+        else:
+            body = _unstepped(body, name, _advanced(cursor, stride // loop.step, moved, span).value)
+        after.append(_advanced(cursor, stride, trips(loop.start, loop.stop, loop.step, span), span))
+    return For(loop.var, loop.start, loop.stop, loop.step, body, span), *after

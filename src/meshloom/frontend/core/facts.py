@@ -1,0 +1,243 @@
+"""What is known about the integers at one point of a function."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from meshloom.frontend.core.terms import ONE, ZERO, Linear, combined, linear
+from meshloom.ir.function import Apply, Const, Expr, Load, Var
+
+Range = tuple[float, float]
+ANY: Range = (-math.inf, math.inf)
+
+_COMPARISONS = {"eq", "ne", "lt", "le", "feq", "fne", "flt", "fle"}
+_MOST_RELATIONS = 16
+_PROOF_DEPTH = 3
+_HUGE = 2**256  # a bound past this counts as none, which keeps every sum and product of bounds cheap and finite
+
+
+@dataclass
+class Facts:
+    """`ranges` bounds variables and the elements of arrays. A variable in `copies` equals a constant or another
+    variable, and one in `forms` a linear form. Every form in `relations` is at least 0."""
+
+    ranges: dict[str, Range] = field(default_factory=dict)
+    copies: dict[str, Const | Var] = field(default_factory=dict)
+    forms: dict[str, Linear] = field(default_factory=dict)
+    relations: tuple[Linear, ...] = ()
+    cited: set[str] = field(default_factory=set)  # every name that a copy or a form has ever rested on
+
+    def branch(self) -> "Facts":
+        return Facts(dict(self.ranges), dict(self.copies), dict(self.forms), self.relations, self.cited)
+
+    def forget(self, names: Iterable[str]) -> None:
+        gone = set(names)
+        for name in gone:
+            self.ranges.pop(name, None)
+            self.copies.pop(name, None)
+            self.forms.pop(name, None)
+        self.relations = tuple(form for form in self.relations if gone.isdisjoint(form))
+        if not gone.isdisjoint(self.cited):
+            self.forms = {name: form for name, form in self.forms.items() if gone.isdisjoint(form)}
+            self.copies = {
+                name: copy for name, copy in self.copies.items() if isinstance(copy, Const) or copy.name not in gone
+            }
+
+    def assign(self, name: str, value: Expr) -> None:
+        bounds, form = self.range(value), self.form(value)
+        self.forget([name])
+        self.ranges[name] = bounds
+        if isinstance(value, Const):
+            self.copies[name] = value
+        elif isinstance(value, Var) and value.name != name:
+            self.copies[name] = value
+            self.cited.add(value.name)
+        if form is not None and name not in form and len(form) <= _MOST_RELATIONS:
+            self.forms[name] = form
+            self.cited.update(form)
+
+    def merge(self, names: set[str], one: "Facts", other: "Facts") -> None:
+        """Become what holds after a branch whose two sides assign `names`."""
+        self.forget(names)
+        for name in names:
+            a, b = one.ranges.get(name, ANY), other.ranges.get(name, ANY)
+            self.ranges[name] = min(a[0], b[0]), max(a[1], b[1])
+
+    def form(self, expression: Expr) -> Linear | None:
+        """The expression as a linear form over the oldest variables that it can be written in."""
+        match expression:
+            case Var(name, "int") if name in self.forms:
+                return self.forms[name]
+            case Apply("add" | "sub" | "mul" as op, (a, b)):
+                left, right = self.form(a), self.form(b)
+                if left is not None and right is not None:
+                    return _linear_result(op, left, right)
+            case Apply() | Load():
+                pass
+            case _:
+                return linear(expression)
+        low, high = self.range(expression)
+        return combined({}, {"": int(low)}) if low == high and _is_plain(expression) else None
+
+    def range(self, expression: Expr) -> Range:
+        match expression:
+            case Const(int(value)):
+                return _clamped(value, value)
+            case Var(name, "int") | Load(name):
+                return self.ranges.get(name, ANY)
+            case Apply(op, args):
+                low, high = _clamped(*_result_range(op, [self.range(arg) for arg in args]))
+                if op == "sub" and low < 0 and self.relations and (form := linear(expression)) is not None:
+                    low = 0 if self.nonnegative(self._expanded(form)) else low
+                return low, high
+        return ANY
+
+    def _expanded(self, form: Linear) -> Linear:
+        total: Linear = {}
+        for name, coefficient in form.items():
+            total = combined(total, self.forms.get(name, {name: 1}), coefficient)
+        return total
+
+    def nonnegative(self, form: Linear, depth: int = _PROOF_DEPTH) -> bool:
+        """By the ranges alone, or after taking away relations that each cancel a variable."""
+        if any(abs(coefficient) > _HUGE for coefficient in form.values()):
+            return False
+        least = sum(c * self.ranges.get(name, ANY)[c < 0] if name else c for name, c in form.items())
+        if least >= 0 or not depth:
+            return least >= 0
+        for relation in reversed(self.relations):
+            factors = {form.get(name, 0) // c for name, c in relation.items() if name and not form.get(name, 0) % c}
+            for factor in factors:
+                if factor > 0 and self.nonnegative(combined(form, relation, -factor), depth - 1):
+                    return True
+        return False
+
+    def at_most(self, left: Expr, right: Expr, gap: int = 0) -> bool:
+        """Whether left + gap <= right is certain."""
+        if self.range(left)[1] + gap <= self.range(right)[0]:
+            return True
+        slack = self._slack(left, right, gap)
+        return slack is not None and self.nonnegative(slack)
+
+    def _slack(self, left: Expr, right: Expr, gap: int) -> Linear | None:
+        a, b = self.form(left), self.form(right)
+        return None if a is None or b is None else combined(combined(b, a, -1), {"": -gap})
+
+    def decide(self, op: str, left: Expr, right: Expr) -> bool | None:
+        """The value of an integer comparison, if that is certain."""
+        if op in ("lt", "le"):
+            if self.at_most(left, right, int(op == "lt")):
+                return True
+            return False if self.at_most(right, left, int(op == "le")) else None
+        if self.at_most(left, right, 1) or self.at_most(right, left, 1):
+            return op == "ne"
+        return op == "eq" if self.at_most(left, right) and self.at_most(right, left) else None
+
+    def order(self, left: Expr, right: Expr, gap: int = 0) -> None:
+        """Learn that left + gap <= right."""
+        if (slack := self._slack(left, right, gap)) is not None:
+            self.relations = (*self.relations[1 - _MOST_RELATIONS :], slack)
+        if isinstance(left, Var):
+            low, high = self.range(left)
+            self.ranges[left.name] = low, min(high, self.range(right)[1] - gap)
+        if isinstance(right, Var):
+            low, high = self.range(right)
+            self.ranges[right.name] = max(low, self.range(left)[0] + gap), high
+
+    def given(self, condition: Expr, holds: bool) -> "Facts":
+        """The facts on one side of a branch."""
+        side = self.branch()
+        side._assume(condition, holds)
+        return side
+
+    def _assume(self, condition: Expr, holds: bool) -> None:
+        match condition:
+            case Apply("lt" | "le" as op, (left, right)):
+                if holds:
+                    self.order(left, right, int(op == "lt"))
+                else:
+                    self.order(right, left, int(op == "le"))
+            case Apply("eq" | "ne" as op, (left, right)) if holds != (op == "eq"):
+                if self.at_most(left, right):
+                    self.order(left, right, 1)
+                elif self.at_most(right, left):
+                    self.order(right, left, 1)
+            case Apply("select", (first, second, other)) if holds and other == ZERO:
+                self._assume(first, True)
+                self._assume(second, True)
+            case Apply("select", (first, other, second)) if not holds and other == ONE:
+                self._assume(first, False)
+                self._assume(second, False)
+
+
+def fixed(values: Mapping[str, int], nonnegative: Iterable[str] = ()) -> Facts:
+    """The facts on entry, when the scalars `values` cannot change and some arrays hold nothing negative."""
+    ranges = {name: _clamped(value, value) for name, value in values.items()}
+    forms = {name: combined({}, {"": value}) for name, value in values.items()}
+    return Facts(ranges | dict.fromkeys(nonnegative, (0, math.inf)), forms=forms)
+
+
+def _is_plain(expression: Expr) -> bool:
+    """Whether an expression of one possible value may be replaced by it: a quotient with such a range has one."""
+    return not isinstance(expression, Load) and (
+        not isinstance(expression, Apply) or (expression.op in _EXACT and all(map(_is_plain, expression.args)))
+    )
+
+
+_EXACT = {"add", "sub", "mul", "min", "max", "floordiv", "div"}
+
+
+def _linear_result(op: str, left: Linear, right: Linear) -> Linear | None:
+    if op != "mul":
+        return combined(left, right, 1 if op == "add" else -1)
+    for form, factor in ((left, right), (right, left)):
+        if factor.keys() <= {""} and abs(factor.get("", 0)) < 2**64:
+            product = combined({}, form, factor.get("", 0))
+            return product if all(abs(c) < _HUGE for c in product.values()) else None
+    return None
+
+
+def _clamped(low: float, high: float) -> Range:
+    return min(low, _HUGE - 1) if low > -_HUGE else -math.inf, max(high, 1 - _HUGE) if high < _HUGE else math.inf
+
+
+def _quotient(a: float, b: float) -> float:
+    """Floor division by a positive b, where either may be infinite."""
+    return a if math.isinf(a) else -(a < 0) if math.isinf(b) else a // b
+
+
+def _result_range(op: str, args: list[Range]) -> Range:
+    if op in _COMPARISONS:
+        return 0, 1
+    if op == "popcount":
+        return 0, 64
+    if len(args) < 2:
+        return ANY
+    (a, b), (c, d) = args[-2:]
+    match op:
+        case "add":
+            return a + c, b + d
+        case "sub":
+            return a - d, b - c
+        case "mul":
+            products = [x * y if x and y else 0 for x in (a, b) for y in (c, d)]
+            return min(products), max(products)
+        case "min":
+            return min(a, c), min(b, d)
+        case "max":
+            return max(a, c), max(b, d)
+        case "select":
+            return min(a, c), max(b, d)
+        case "floordiv" | "div" if c > 0 and (op == "floordiv" or a >= 0):
+            return min(_quotient(a, c), _quotient(a, d)), max(_quotient(b, c), _quotient(b, d))
+        case "mod" | "rem" if c > 0 and (op == "mod" or a >= 0):
+            return 0, d - 1
+        case "and" if a >= 0 or c >= 0:
+            return 0, min(b if a >= 0 else math.inf, d if c >= 0 else math.inf)
+        case "or" | "xor" if a >= 0 and c >= 0:
+            return 0, b + d
+        case "shr" if a >= 0:
+            return 0, b
+        case "shl" | "pow" if a >= 0:
+            return 0, math.inf
+    return ANY

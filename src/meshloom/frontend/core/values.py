@@ -1,0 +1,145 @@
+"""What a program's names and expressions stand for while it is being read."""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from meshloom.errors import BadInput, Span
+from meshloom.ir.function import Const, Expr, Var
+from meshloom.ir.ops import Kind
+from meshloom.ir.precision import Precision
+
+# "bool", "int", "float", or LOGOS's "word8" to "word64". A variable that is given both integers and floats runs as
+# a float; its type is "zeroed" if the only integer is the literal 0, and otherwise "mixed".
+Type = str
+FLOATS = frozenset({"float", "zeroed", "mixed"})
+
+Key = Hashable  # names a variable or an array of the program in a way that every reading agrees on
+
+
+def kind_of(type: Type) -> Kind:
+    return "float" if type in FLOATS else "int"
+
+
+@dataclass(frozen=True)
+class Number:
+    expr: Expr
+    type: Type
+    depth: int = 0
+
+    @property
+    def is_float(self) -> bool:
+        return self.type in FLOATS
+
+    @property
+    def constant(self) -> int | float | None:
+        return self.expr.value if isinstance(self.expr, Const) else None
+
+
+def literal(value: int | float) -> Number:
+    if isinstance(value, bool):
+        return Number(Const(int(value)), "bool")
+    return Number(Const(value), "int" if isinstance(value, int) else "float")
+
+
+@dataclass(eq=False)
+class Storage:
+    """An array. One that grows has a `length`, and the first number of its shape is its capacity.
+
+    With a `dtype` it converts what is stored as NumPy does; without, it takes the type of what it is given.
+    """
+
+    name: str
+    key: Key
+    span: Span
+    element: Type
+    shape: tuple[int, ...]
+    role: Literal["parameter", "local", "constant"] = "local"
+    length: Var | None = None
+    dtype: str | None = None
+    precision: Precision | None = None
+    writes_through: bool = False
+    written: bool = False
+    has_rows: bool = False
+
+
+@dataclass(frozen=True)
+class View:
+    """An array, or the part of it under some leading indexes. It is `fresh` while no name holds it."""
+
+    storage: Storage
+    prefix: tuple[Expr, ...] = ()
+    fresh: bool = field(default=False, compare=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.storage.shape[len(self.prefix) :]
+
+    @property
+    def grows(self) -> bool:
+        return self.storage.length is not None and not self.prefix
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """Something that exists only while reading, such as None, a module or a function."""
+
+    name: str
+    target: object = None
+
+
+NOTHING = Symbol("None")
+Value = Number | View | Symbol | tuple["Value", ...]
+
+
+def describe(value: Value) -> str:
+    match value:
+        case Number():
+            return (
+                "a float"
+                if value.is_float
+                else {"int": "an integer", "bool": "a truth value"}.get(value.type, "a word")
+            )
+        case View():
+            return "an array"
+        case Symbol():
+            return "no value" if value == NOTHING else f"'{value.name}'"
+    return "a tuple"
+
+
+def common_type(types: Collection[Type], span: Span, truths_are_numbers: bool) -> Type:
+    """The type of a place that is given all of `types`, in which "zero" is the literal 0."""
+    distinct = {"int" if type == "zero" else type for type in types}
+    if len(distinct) == 1:
+        return distinct.pop()
+    if not distinct <= FLOATS | {"int"} | ({"bool"} if truths_are_numbers else set()):
+        names = sorted({"float" if type in FLOATS else type for type in distinct})
+        raise BadInput(f"this holds both {names[0]} and {names[1]} values; give each type a name of its own", span)
+    if not distinct & FLOATS:
+        return "int"
+    return "zeroed" if set(types) <= {"zero", "zeroed", "float"} else "mixed"
+
+
+def given_type(number: Number) -> Type:
+    return "zero" if number.type == "int" and number.constant == 0 else number.type
+
+
+@dataclass
+class Lessons:
+    """What later lines teach about earlier ones. A program is read again until a reading teaches nothing new."""
+
+    types: dict[Key, dict[Hashable, Type]] = field(default_factory=dict)  # what each place gives a variable or array
+    varying: set[Key] = field(default_factory=set)  # variables assigned inside a branch or a loop
+    hoisted: dict[Key, set[Key]] = field(default_factory=dict)  # by call: names read outside the block that set them
+    copied: set[Key] = field(default_factory=set)  # names that cannot share an array with another
+    valued: set[Key] = field(default_factory=set)  # calls that return a value after a return without one
+    growing: set[Key] = field(default_factory=set)
+    rows: dict[Key, tuple[int, ...]] = field(default_factory=dict)
+    capacities: dict[Key, int] = field(default_factory=dict)
+    sizes: set[str] = field(default_factory=set)  # the parameters that those capacities rest on
+    news: bool = False
+
+    def note(self, known: set[Key], key: Key) -> None:
+        if key not in known:
+            known.add(key)
+            self.news = True

@@ -1,0 +1,1 @@
+"""Python kernels, read through `ast` and never executed."""

@@ -1,0 +1,273 @@
+"""The builtins and NumPy functions that make, measure, walk or reduce arrays."""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshloom.errors import BadInput, Span, suggest
+from meshloom.frontend.core import terms
+from meshloom.frontend.core.arrays import element_type
+from meshloom.frontend.core.build import Builder
+from meshloom.frontend.core.values import NOTHING, Number, Symbol, Value, View, describe, literal
+from meshloom.frontend.python.numbers import SCALAR_FUNCTIONS, Numbers, call_scalar
+from meshloom.ir.function import Expr
+
+_NUMPY_TYPES = "bool bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 int_ intp float16 float32 float64 double"
+_DTYPES = {f"numpy.{name}": np.dtype(getattr(np, name)).name for name in _NUMPY_TYPES.split()}
+_DTYPES |= {"int": "int64", "float": "float64", "bool": "bool"}
+
+Turn = Callable[[Value], None]
+
+
+@dataclass(frozen=True)
+class Counted:
+    """Something to loop over, whose item at each point of range(start, stop, step) is `at(point)`."""
+
+    start: Expr
+    stop: Expr
+    step: int
+    at: Callable[[Number], Value]
+
+
+def number(value: Value, span: Span) -> Number:
+    if isinstance(value, Number):
+        return value
+    advice = "; write a loop over its elements" if isinstance(value, View) else ""
+    raise BadInput(f"a number is needed here, not {describe(value)}{advice}", span)
+
+
+def array(value: Value, span: Span) -> View:
+    if not isinstance(value, View):
+        raise BadInput(f"an array is needed here, not {describe(value)}", span)
+    return value
+
+
+class Call:
+    """One call of a library function. Each public method is the function of that name."""
+
+    def __init__(self, builder: Builder, span: Span) -> None:
+        self._code, self._arrays, self._names = builder.code, builder.arrays, builder.names
+        self._span = span
+        self._at = Numbers(builder.code, span)
+
+    def __call__(self, name: str, args: list[Value], keywords: dict[str, Value]) -> Value:
+        span = self._span
+        if name in SCALAR_FUNCTIONS and not keywords:
+            return call_scalar(self._code, name, [number(arg, span) for arg in args], span)
+        if name in _DTYPES and len(args) == 1 and not keywords:
+            return self._arrays.cast(number(args[0], span), np.dtype(_DTYPES[name]), span)
+        if name not in _FUNCTIONS:
+            known = [*_FUNCTIONS, *SCALAR_FUNCTIONS]
+            hint = suggest(name, known) if "did you" in suggest(name, known) else "write it as a loop"
+            raise BadInput(f"this call of {name} is out of reach in a kernel; {hint}", span)
+        function: Callable[..., Value] = getattr(self, _FUNCTIONS[name])
+        try:
+            inspect.signature(function).bind(*args, **keywords)
+        except TypeError as error:
+            raise BadInput(f"{name} in a kernel: {error}", span) from None
+        return function(*args, **keywords)
+
+    def integer(self, value: Value) -> Number:
+        if (given := number(value, self._span)).is_float:
+            raise BadInput("an integer is needed here, and this can be a float", self._span)
+        return Number(given.expr, "int", given.depth)
+
+    # Things to loop over.
+
+    def counted(self, value: Value) -> Counted:
+        if isinstance(value, Symbol) and isinstance(value.target, Counted):
+            return value.target
+        if isinstance(value, tuple):
+            value = self._arrays.listed(value, self._span)
+        if not isinstance(value, View):
+            raise BadInput(f"a loop runs over a range or an array, not {describe(value)}", self._span)
+        view = array(self._code.pinned(value, self._span), self._span)
+        stop = self._arrays.length(view, self._span).expr
+        return Counted(terms.ZERO, stop, 1, lambda point: self._arrays.at(view, point.expr, self._span))
+
+    def loop(self, value: Value, hint: str, turn: Turn) -> None:
+        if isinstance(value, Symbol) and value.name == "generator":
+            assert callable(value.target)
+            value.target(turn)
+            return
+        over = self.counted(value)
+        self._code.count(hint, over.start, over.stop, over.step, lambda point: turn(over.at(point)), self._span)
+
+    def _from_zero(self, value: Value) -> Counted:
+        over, span = self.counted(value), self._span
+        if over.start == terms.ZERO and over.step == 1:
+            return over
+        start = Number(over.start, "int")
+        stop = terms.trips(over.start, over.stop, over.step, span)
+        return Counted(
+            terms.ZERO, stop, 1, lambda k: over.at(self._at.op("add", start, self._at.op("mul", k, over.step)))
+        )
+
+    def range(self, first: Value, second: Value | None = None, third: Value | None = None, /) -> Value:
+        code, span, op = self._code, self._span, self._at.op
+        given = (literal(0), first, literal(1)) if second is None else (first, second, third or literal(1))
+        start, stop, step = (number(code.pinned(self.integer(value), span), span) for value in given)
+        if fixed_step := code.known(step):
+            return Symbol("range", Counted(start.expr, stop.expr, fixed_step, lambda point: point))
+        code.check(op("ne", step, 0).expr, "the step of a range must not be zero", span)
+        turns = op("sub", 0, op("floordiv", op("sub", start, stop), step))
+        return Symbol("range", Counted(terms.ZERO, turns.expr, 1, lambda k: op("add", start, op("mul", k, step))))
+
+    def enumerate(self, iterable: Value, start: Value | None = None) -> Value:
+        over, first = self._from_zero(iterable), self._code.temporary(self.integer(start or literal(0)), self._span)
+        return Symbol(
+            "enumerate", Counted(terms.ZERO, over.stop, 1, lambda k: (self._at.op("add", k, first), over.at(k)))
+        )
+
+    def zip(self, first: Value, /, *others: Value, strict: Value | None = None) -> Value:
+        parts = [self._from_zero(value) for value in (first, *others)]
+        stop = parts[0].stop
+        for part in parts[1:]:
+            if strict and number(strict, self._span).constant != 0:
+                self._code.check(terms.fold("eq", self._span, stop, part.stop), "the lengths differ", self._span)
+            stop = terms.fold("min", self._span, stop, part.stop)
+        return Symbol("zip", Counted(terms.ZERO, stop, 1, lambda k: tuple(part.at(k) for part in parts)))
+
+    def reversed(self, sequence: Value, /) -> Value:
+        over = self._from_zero(sequence)
+        return Symbol(
+            "reversed", Counted(terms.fold("sub", self._span, over.stop, terms.ONE), literal(-1).expr, -1, over.at)
+        )
+
+    # Reductions.
+
+    def _reduced(self, op: str, items: Value, start: Number) -> Value:
+        names, span = self._names, self._span
+        total = names.binding(op, start, span)
+
+        def turn(item: Value) -> None:
+            names.assign(
+                op, total, self._code.arithmetic(op, number(total.value, span), number(item, span), span), span
+            )
+
+        self.loop(items, "k", turn)
+        return total.value
+
+    def sum(self, iterable: Value, /, start: Value | None = None) -> Value:
+        return self._reduced("add", iterable, number(start or literal(0), self._span))
+
+    def _extreme(self, op: str, values: tuple[Value, ...]) -> Value:
+        if len(values) == 1 and isinstance(values[0], tuple):
+            values = values[0]
+        if len(values) == 1 and isinstance(values[0], View):
+            return self._reduced(
+                op, values[0], number(self._arrays.item(values[0], literal(0), self._span), self._span)
+            )
+        if len(values) < 2:
+            raise BadInput(f"{op} takes an array or several numbers here; otherwise write it as a loop", self._span)
+        return self._at.extreme(op, *(number(value, self._span) for value in values))
+
+    def min(self, *values: Value) -> Value:
+        return self._extreme("min", values)
+
+    def max(self, *values: Value) -> Value:
+        return self._extreme("max", values)
+
+    def whole_sum(self, a: Value) -> Value:
+        return self.sum(a)
+
+    def whole_min(self, a: Value) -> Value:
+        return self.min(a)
+
+    def whole_max(self, a: Value) -> Value:
+        return self.max(a)
+
+    def divmod(self, left: Value, right: Value, /) -> Value:
+        a, b = (self._code.reusable(self.integer(value), self._span) for value in (left, right))
+        return self._at.op("floordiv", a, b), self._at.op("mod", a, b)
+
+    # Arrays.
+
+    def len(self, value: Value, /) -> Value:
+        return (
+            literal(len(value))
+            if isinstance(value, tuple)
+            else self._arrays.length(array(value, self._span), self._span)
+        )
+
+    def attribute(self, view: View, name: str) -> Value:
+        rows, rest = self._arrays.length(view, self._span), view.shape[1:]
+        match name:
+            case "shape":
+                return rows, *map(literal, rest)
+            case "size":
+                return self._at.op("mul", rows, math.prod(rest))
+            case "ndim":
+                return literal(len(view.shape))
+            case "dtype":
+                return Symbol("str", self._dtype(NOTHING, view))
+        raise BadInput(f"an array's .{name} is out of reach; use .shape, .size and loops over the elements", self._span)
+
+    def _dtype(self, given: Value, like: View | Number | None = None) -> str:
+        if given == NOTHING:
+            if isinstance(like, View) and like.storage.dtype:
+                return like.storage.dtype
+            element = like.storage.element if isinstance(like, View) else like.type if like else "float"
+            return _DTYPES.get(element, "float64")
+        name = "" if not isinstance(given, Symbol) else str(given.target) if given.name == "str" else given.name
+        if dtype := _DTYPES.get(name) or _DTYPES.get(f"numpy.{name}"):
+            return dtype
+        raise BadInput("a dtype must be a boolean, integer or float type, such as np.int32", self._span)
+
+    def full(self, shape: Value, fill_value: Value, dtype: Value = NOTHING) -> Value:
+        sizes = tuple(
+            self._arrays.size(self.integer(n), self._span) for n in (shape if isinstance(shape, tuple) else [shape])
+        )
+        if not sizes or min(sizes) < 0 or len(sizes) > 8:
+            raise BadInput(f"an array needs 1 to 8 sizes, none negative, not {sizes}", self._span)
+        item = number(fill_value, self._span)
+        return self._arrays.filled(sizes, item, self._span, self._dtype(dtype, item))
+
+    def zeros(self, shape: Value, dtype: Value = NOTHING) -> Value:
+        return self.full(shape, literal(0.0), dtype)
+
+    def ones(self, shape: Value, dtype: Value = NOTHING) -> Value:
+        return self.full(shape, literal(1.0), dtype)
+
+    def full_like(self, a: Value, fill_value: Value, dtype: Value = NOTHING) -> Value:
+        view = array(a, self._span)
+        return self.full(self.attribute(view, "shape"), fill_value, Symbol("str", self._dtype(dtype, view)))
+
+    def zeros_like(self, a: Value, dtype: Value = NOTHING) -> Value:
+        return self.full_like(a, literal(0), dtype)
+
+    def ones_like(self, a: Value, dtype: Value = NOTHING) -> Value:
+        return self.full_like(a, literal(1), dtype)
+
+    def copy(self, a: Value) -> Value:
+        return self._arrays.copy(array(a, self._span), self._span)
+
+    def array(self, object: Value, dtype: Value = NOTHING) -> Value:
+        source = self._arrays.listed(object, self._span) if isinstance(object, tuple) else array(object, self._span)
+        if source.grows:
+            if dtype != NOTHING:
+                raise BadInput("a list that grows keeps its type; leave out the dtype", self._span)
+            return self.copy(source)
+        name = self._dtype(dtype, source)
+        made = self._arrays.allocate(source.shape, element_type(np.dtype(name)), self._span, "array", name)
+        self._arrays.overwrite(made, source, self._span)
+        return made
+
+    def append(self, items: Value, item: Value, /) -> Value:
+        self._arrays.push(array(items, self._span), item, self._span)
+        return NOTHING
+
+    def pop(self, items: Value, /) -> Value:
+        return self._arrays.pop(array(items, self._span), self._span)
+
+
+_FUNCTIONS = {name: name for name in ("range", "enumerate", "zip", "reversed", "sum", "min", "max", "divmod", "len")}
+_FUNCTIONS |= {
+    f"numpy.{name}": name for name in ("zeros", "ones", "full", "zeros_like", "ones_like", "full_like", "copy", "array")
+}
+_FUNCTIONS |= {"numpy.empty": "zeros", "numpy.empty_like": "zeros_like", "numba.prange": "range"}
+_FUNCTIONS |= {f".{name}": name for name in ("copy", "append", "pop")}
+_FUNCTIONS |= {f"{owner}.{name}": f"whole_{name}" for owner in ("", "numpy") for name in ("sum", "min", "max")}

@@ -1,0 +1,57 @@
+"""The reference that a design's answers are compared with."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from meshloom import progress
+from meshloom.frontend.functions import check_size, choose, read_function
+from meshloom.ir.evaluate import evaluate
+from meshloom.ir.function import Function, Source
+from meshloom.ir.limits import MAX_STEPS, digits
+from meshloom.ir.outcome import Outcome
+
+
+def run_function(function: Function, args: Mapping[str, Any], *, steps: int = MAX_STEPS) -> Outcome:
+    """LOGOS runs on its interpreter, from the source text, and Python on the IR. Past `steps` it is `OutOfSteps`."""
+    with progress.step(f"running {function.name} for the reference"):
+        if function.source is None or function.source.language == "python":
+            return evaluate(function, args, steps=steps)
+        from meshloom.frontend.logos.entry import outcome
+
+        return outcome(function, function.source, args, steps)
+
+
+def run_source(source: Source, fn: str | None, args: Mapping[str, Any], show: Callable[[str], None]) -> None:
+    """Runs Main, or a function, and gives `show` each line that it prints and then what it returns."""
+    check_size(source)
+    with progress.step(f"running {source.file}"):
+        if source.language == "python":
+            _run_python(read_function(source, fn, args), args, show)
+            return
+        from meshloom.frontend.logos import entry
+        from meshloom.frontend.logos.parser import parse
+
+        program = parse(source)
+        if program.main is not None and fn is None and not args:
+            entry.run_main(program, show)
+        else:
+            entry.run_named(program, program.functions[choose(fn, program.calls(), source)], args, show)
+
+
+def _run_python(function: Function, args: Mapping[str, Any], show: Callable[[str], None]) -> None:
+    """A function that returns nothing shows the arrays that it wrote."""
+    outcome = evaluate(function, args)
+    texts = [_printed(value) for value in outcome.returned(function)]
+    if texts:
+        show(texts[0] if len(texts) == 1 else f"({', '.join(texts)})")
+    else:
+        for name, array in outcome.arrays.items():
+            show(f"{name} = {_printed(array)}")
+
+
+def _printed(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return str(value.tolist())
+    return digits(value) if type(value) is int else str(value)
