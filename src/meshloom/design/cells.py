@@ -282,6 +282,7 @@ class LoopFacts(Record, frozen=True):
 
     With the sizing arguments it has `iterations`, in `trips` of its lanes, over the `entries` that have any; `counted`
     says how that is known. The three IIs are the bounds that set its `ii`, and `carried` names what keeps it in order.
+    Where its lengths vary, `loads` has the work that equal groups of the instances get, over their fair share.
     """
 
     loop: int
@@ -293,6 +294,7 @@ class LoopFacts(Record, frozen=True):
     recurrence_ii: int
     memory_ii: int
     carried: str = ""
+    loads: tuple[float, ...] = ()
 
 
 class LoopSchedule(Node, frozen=True):

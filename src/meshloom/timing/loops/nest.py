@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import cached_property
 from math import ceil, inf, isinf, prod
 
@@ -52,17 +53,25 @@ class _Scope:
     trips: float
     passes: float
     laned: Count | None = None
+    load: float = 1.0
 
 
 class NestModel:
-    """`counts` are the stage's counters."""
+    """`counts` are the stage's counters, and `place` how far along the instances it is, from 0 up to 1."""
 
     def __init__(
-        self, op: Compute, counts: Mapping[str, int], phase: Phase, target: Rdu, tensors: Mapping[str, Tensor]
+        self,
+        op: Compute,
+        counts: Mapping[str, int],
+        place: Fraction,
+        phase: Phase,
+        target: Rdu,
+        tensors: Mapping[str, Tensor],
     ) -> None:
         assert isinstance(phase.schedule, LoopSchedule)
         self._op, self._counts, self._nets, self._target, self._tensors = op, counts, phase.nets, target, tensors
         self._facts = {each.loop: each for each in phase.schedule.loops}
+        self._place = place
         self._loops = {step.loop: step for step in walk(op.body) if isinstance(step, Count)}
         runs = prod(counts.values())
         self.work = Work(runs, busy=(runs - 1) * op.ii + 1)
@@ -99,7 +108,10 @@ class NestModel:
             iterations, trips = length, facts.trips / max(facts.entries, 1)
         entries = outer.trips * entered
         laned = loop if isinstance(loop, Count) and lanes > 1 else outer.laned
-        return _Scope(loop, entries, entries * trips, outer.passes * entered * iterations, laned)
+        load = facts.loads[int(self._place * len(facts.loads))] if facts.loads else outer.load
+        more = load / outer.load if outer.load else 0.0
+        passes = outer.passes * entered * iterations * more
+        return _Scope(loop, min(entries, entries * trips * more), entries * trips * more, passes, laned, load)
 
     def _chunks(self, loop: Count, length: int) -> Iterator[tuple[int, int]]:
         """The sizes of the chunks that the stage takes, and how many there are of each."""

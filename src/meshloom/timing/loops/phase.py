@@ -1,8 +1,9 @@
 """The cycles of one phase of a function: the longest of the few paths that can bind a metapipeline."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import pairwise, product
 from math import ceil, prod
 
@@ -35,6 +36,7 @@ class Stream:
     array: str
     writes: bool
     blocks: int
+    credits: int
     bytes: int
     cycles: float
     dram: float
@@ -75,7 +77,8 @@ class PhaseModel:
             ops = list(_ops(stage.program, {}))
             op, counts = ops[-1]
             if isinstance(op, Compute):
-                work = NestModel(op, counts, phase, target, tensors).work
+                place = Fraction(len(self.paths) % self.schedule.par, self.schedule.par)
+                work = NestModel(op, counts, place, phase, target, tensors).work
                 dram = sum(self._dram_cycles(array, size, writes) for (array, writes), size in work.bytes.items())
                 self.paths.append(Datapath(number, op, work, dram))
             else:
@@ -141,52 +144,50 @@ class PhaseModel:
             target.pmu.stages + dram.write_latency if writes else dram.read_latency + 1 + self._token({stage})
         )
         shares = sum(first for first, _ in edges[: len(moves)]) / max(words, 1), edges[-1][1] / max(words, 1)
-        return Stream(
-            stage,
-            tensor.name,
-            writes,
-            blocks,
-            size,
-            cycles,
-            self._dram_cycles(tensor.name, size, writes),
-            latency,
-            *shares,
-        )
+        credits = min(each.credits for each in self.phase.channels if stage in (each.writer, *each.readers))
+        dram_cycles = self._dram_cycles(tensor.name, size, writes)
+        return Stream(stage, tensor.name, writes, blocks, credits, size, cycles, dram_cycles, latency, *shares)
 
     def _cycles(self) -> float:
-        loads = [stream for stream in self.streams if not stream.writes]
-        stores = [stream for stream in self.streams if stream.writes]
-        slowest = self.slowest
-        direct = sum(path.dram for path in self.instances)
-        computing = max(slowest.cycles, direct)
-        tile = computing / slowest.work.runs
-
-        first = _together(loads, [stream.first_share for stream in loads])
-        arrive = max((stream.latency for stream in loads), default=0)
-        through = slowest.op.latency - 1 + self._token({path.stage for path in self.instances})
-        last = _together(stores, [stream.last_share for stream in stores])
-        leave = max((stream.latency for stream in stores), default=0)
+        """The run ends with the instance that ends last. A join that waits for none runs beside them."""
         merge = max((path.cycles + path.op.latency - 1 for path in self.joins), default=0)
         awaited = any(path.stage in channel.readers for path in self.joins for channel in self.phase.channels)
-        alone, merge = (0.0, merge) if awaited else (merge, 0.0)
-        tail = max(last + leave, merge)
-
         shared = self._shared_cycles()
-        tiled = [stream for stream in loads if stream.blocks > 1]
+        cycles, self.stalled = max(self._finish(path, shared, merge * awaited) for path in self.instances)
+        return max(cycles, merge)
+
+    def _finish(self, path: Datapath, shared: float, merge: float) -> tuple[float, float]:
+        """When an instance's last result lands, and how long it has waited for operands by then."""
+        channels = self.phase.channels
+        near = {each.writer for each in channels if path.stage in each.readers}
+        near |= {reader for each in channels if each.writer == path.stage for reader in each.readers}
+        loads, stores = ([each for each in self.streams if each.writes == side] for side in (False, True))
+        own_loads, own_stores = ([each for each in side if each.stage in near] for side in (loads, stores))
+        direct = sum(each.dram for each in self.instances)
+        computing = max(path.cycles, direct * path.work.busy / self.slowest.work.busy)
+        tile = computing / path.work.runs
+
+        first = _share_of(own_loads, loads, lambda stream: stream.first_share)
+        arrive = max((stream.latency for stream in own_loads), default=0)
+        through = path.op.latency - 1 + self._token({path.stage})
+        leave = max((stream.latency for stream in own_stores), default=0)
+        tail = max(_share_of(own_stores, stores, lambda stream: stream.last_share) + leave, merge)
+
+        tiled = [stream for stream in own_loads if stream.blocks > 1]
         final = max((stream.last_share * stream.blocks for stream in tiled), default=1.0) * tile
-        # While the last tile is computed, the one before it is still being stored.
-        unstored = sum(stream.dram * min(1.0, stream.last_share + 1 / stream.blocks) for stream in stores)
-        loaded = max(_together(loads), shared - unstored - direct / slowest.work.runs)
-        bounds = {
-            "compute": first + arrive + computing + through + tail,
-            "loads": loaded + arrive + final + through + tail if tiled else 0,
-            "stores": first + arrive + tile + through + _together(stores) + leave,
-            "dram": shared + (leave if stores else through + merge),
-            "join": alone,
-            "credits": self._credits(tiled, tile, through, first + arrive + tail),
-        }
-        self.stalled = max(bounds.values()) - slowest.work.busy - through - tail
-        return max(bounds.values())
+        # The loads get ahead of the stores until the first result comes, as far as their credits go, and stay ahead.
+        ahead = (first + arrive + tile + through) / max(sum(stream.dram for stream in loads), 1.0)
+        ahead = min([1.0, ahead, *(stream.credits / stream.blocks for stream in tiled)])
+        unstored = sum(stream.dram * max(ahead, stream.last_share) for stream in stores)
+        loaded = max(_share_of(own_loads, loads), shared - unstored - direct / path.work.runs)
+        finish = max(
+            first + arrive + computing + through + tail,
+            loaded + arrive + final + through + tail if tiled else 0,
+            first + arrive + tile + through + _share_of(own_stores, stores) + leave,
+            shared + (leave if stores else through + merge),
+            self._credits(tiled, tile, through, first + arrive + tail),
+        )
+        return finish, finish - path.work.busy - through - tail
 
     def _shared_cycles(self) -> float:
         """The DRAM's time, and more where instances with less work leave the others too few to keep it busy."""
@@ -202,10 +203,9 @@ class PhaseModel:
         """A buffer's slots each go round once for every `credits` tiles."""
         longest = 0.0
         for stream in tiled:
-            channel = next(each for each in self.phase.channels if each.writer == stream.stage)
             lines = max((view.slots for view in self.paths[0].op.views if view.array == stream.array), default=1)
             turn = stream.cycles / stream.blocks + stream.latency + tile + through + self._token({stream.stage})
-            rounds = (stream.blocks - 1) // max(1, channel.credits - lines + 1)
+            rounds = (stream.blocks - 1) // max(1, stream.credits - lines + 1)
             longest = max(longest, ends + rounds * turn + tile + through)
         return longest
 
@@ -224,12 +224,11 @@ def _placements(box: Box, counts: dict[str, int]) -> Iterator[tuple[list[Array],
         )
 
 
-def _together(streams: list[Stream], shares: list[float] | None = None) -> float:
-    """The time for streams that share the DRAM to move these shares of their blocks, or all."""
-    parts = list(zip(streams, shares or [1.0] * len(streams), strict=True))
-    return max(
-        [sum(stream.dram * share for stream, share in parts), *(stream.cycles * share for stream, share in parts)]
-    )
+def _share_of(own: list[Stream], streams: list[Stream], share: Callable[[Stream], float] = lambda stream: 1.0) -> float:
+    """The time for `own` streams to move a share of their words, while all `streams` move theirs at equal rates."""
+    most = max((stream.dram * share(stream) for stream in own), default=0.0)
+    together = sum(min(most, stream.dram * share(stream)) for stream in streams)
+    return max([together, *(stream.cycles * share(stream) for stream in own)])
 
 
 def _ops(program: tuple[Op, ...], counts: dict[str, int]) -> Iterator[tuple[Move | Compute, dict[str, int]]]:

@@ -1,7 +1,9 @@
 """A plan with units and nets. It is timed once with guessed distances, to rank it, and again when it is routed."""
 
 from itertools import count
+from math import prod
 
+import numpy as np
 from msgspec.structs import replace
 
 from meshloom.design.access import Affine
@@ -9,6 +11,7 @@ from meshloom.design.cells import LoopFacts, LoopSchedule, Share
 from meshloom.design.design import Channel, Phase
 from meshloom.design.program import Signal, Wait
 from meshloom.design.wiring import Wiring
+from meshloom.ir.formats import Array
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.lowering.dependence import hindrance
 from meshloom.mapping.lowering.nest import Loop, loops
@@ -119,6 +122,15 @@ class Draft:
         chunks = zip(plan.levels, instance.turn.chunks, strict=True)
         return {loop: Share(level.size, chunk) for level, chunk in chunks for loop in level.loops}
 
+    def _dealt(self) -> Array:
+        """For each iteration of the outermost loop, the place along that loop of the instances that take it."""
+        level, ways = self.plan.levels[0], self.plan.ways
+        places = np.zeros(level.chunks, np.int64)
+        for place, instance in enumerate(self.instances[:: prod(ways[1:])]):
+            chunk, turns = instance.turn.chunks[0], np.arange(instance.turn.counts[0])
+            places[chunk.const + chunk.terms[0][1] * turns] = place
+        return np.repeat(places, level.size)[: len(level.values)]
+
     def _schedule(self, tables: list[Timetable]) -> LoopSchedule:
         plan, facts = self.plan, []
         for loop in loops(plan.cut.body):
@@ -127,8 +139,10 @@ class Draft:
             carried = bounds.carried or (
                 "" if self.problem.as_written else str(hindrance(loop, self.problem.forms) or "")
             )
-            counts = sum(turns.lengths.values()), turns.trips(), turns.trips(lanes)
-            facts.append(LoopFacts(loop.number, *counts, turns.counted, *bounds[:3], carried))
+            counts = turns.entries, turns.trips(), turns.trips(lanes)
+            uneven = turns.owners is not None and plan.levels and plan.ways[0] > 1
+            loads = turns.loads(lanes, self._dealt()) if uneven else ()
+            facts.append(LoopFacts(loop.number, *counts, turns.counted, *bounds[:3], carried, loads))
         tile = tuple(level.size for level in plan.levels) or plan.choice.tile
         lanes = max(plan.choice.lanes.values(), default=1)
         serial = str(plan.hindrance or "")

@@ -191,7 +191,7 @@ class Search:
         return not self.problem.as_written and hindrance(loop, self.forms) is None
 
     def _most_lanes(self, loop: Loop) -> int:
-        lanes = min(self.problem.lanes, max(self.problem.trips.of(loop).lengths, default=1))
+        lanes = min(self.problem.lanes, int(self.problem.trips.of(loop).lengths.max(initial=1)))
         return min(lanes, 2**self.problem.target.pcu.stages) if loop.carries else lanes
 
     def _widened(self, choice: Choice, par: int) -> Choice:

@@ -1,8 +1,8 @@
 """How often each loop turns with the sizing arguments: from its bounds where they tell, or else from a run."""
 
-from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import pairwise
 from math import prod
 from typing import Any, Literal, NamedTuple
 
@@ -22,18 +22,33 @@ GUESSED_TRIPS = 100
 
 
 class Turns(NamedTuple):
-    """`lengths` has the number of entries for each count of iterations, but for 0."""
+    """Each of `lengths` is the iterations of `repeats` entries. Where they differ, `owners` may say in which
+    iteration of the outermost loop each entry is."""
 
-    lengths: Mapping[int, int]
+    lengths: Array
+    repeats: int
     counted: Literal["bounds", "run", "guess"]
+    owners: Array | None = None
+
+    @property
+    def entries(self) -> int:
+        """Those with any iteration."""
+        return int(np.count_nonzero(self.lengths)) * self.repeats
 
     def trips(self, lanes: int = 1) -> int:
-        return sum(-(-length // lanes) * entries for length, entries in self.lengths.items())
+        return int((-(-self.lengths // lanes)).sum()) * self.repeats
+
+    def loads(self, lanes: int, instances: Array) -> tuple[float, ...]:
+        """Each instance's trips for one outermost iteration, over the mean. `instances` says which one takes each."""
+        if self.owners is None or not self.entries:
+            return ()
+        taken = np.bincount(instances)
+        trips = np.bincount(instances[self.owners], -(-self.lengths // lanes), taken.size)
+        return tuple((trips / taken * instances.size / trips.sum()).round(4).tolist())
 
 
-def _spread(trips: Trips) -> dict[int, int]:
-    each, extra = divmod(trips.total, trips.entries or 1)
-    return {each: trips.entries - extra, each + 1: extra}
+def _lengths(trips: Trips) -> Array:
+    return np.repeat(list(trips.lengths), list(trips.lengths.values())).astype(np.int64)
 
 
 class TripCounter:
@@ -44,46 +59,47 @@ class TripCounter:
 
     def of(self, loop: Loop) -> Turns:
         if loop.number not in self._known:
-            lengths, counted = self._count(loop)
-            self._known[loop.number] = Turns({each: n for each, n in lengths.items() if each > 0 and n}, counted)
+            self._known[loop.number] = self._count(around(loop))
         return self._known[loop.number]
 
-    def _count(self, loop: Loop) -> Turns:
-        nest = around(loop)
+    def _count(self, nest: list[Loop]) -> Turns:
         plain = all(each.guard.constant and each.bounds for each in nest)
         ranges = [self._forms.values(each) for each in nest]
         counts = [
             GUESSED_TRIPS if each is None else max(0, -((each.start - each.stop) // each.step)) for each in ranges
         ]
-        regular = {counts[-1]: prod(counts[:-1])}
+        regular = Turns(np.array(counts[-1:], object), prod(counts[:-1]), "bounds")
         if plain and None not in ranges:
-            return Turns(regular, "bounds")
+            return regular
         affine = plain and all(self._forms.of(bound).affine for each in nest for bound in each.bounds)
-        if affine and (lengths := self._listed(nest)) is not None:
-            return Turns(lengths, "bounds")
-        return Turns(_spread(self._run[loop.number]), "run") if self._run else Turns(regular, "guess")
+        if affine and (listed := self._listed(nest)):
+            return _owned(listed, "bounds")
+        if self._run:
+            return _owned([_lengths(self._run[each.number]) for each in nest], "run")
+        return regular._replace(counted="guess")
 
-    def _listed(self, nest: list[Loop]) -> Counter[int] | None:
-        """Lists the outer loops' indexes, and works out the last loop's length for each."""
+    def _listed(self, nest: list[Loop]) -> list[Array]:
+        """The length of every entry of each loop, by listing the indexes outside it. Nothing if they are too many."""
         indexes: dict[Value, Array] = {}
+        found: list[Array] = []
         entries = 1
         for loop in nest:
             forms = [self._forms.of(bound) for bound in loop.bounds]
             if any(abs(end) > 2**40 for form in forms for end in self._forms.interval(form)):
-                return None
+                return []
             start, stop = (
                 sum((indexes[term] * each for term, each in form.terms.items()), np.full(entries, form.const))
                 for form in forms
             )
-            lengths = np.maximum(0, -((start - stop) // loop.step))
+            found.append(lengths := np.maximum(0, -((start - stop) // loop.step)))
             if loop is nest[-1]:
                 break
             if (entries := int(lengths.sum())) > MOST_ENTRIES:
-                return None
+                return []
             turns = np.arange(entries) - np.repeat(lengths.cumsum() - lengths, lengths)
             indexes = {index: np.repeat(values, lengths) for index, values in indexes.items()}
             indexes[loop.index] = np.repeat(start, lengths) + turns * loop.step
-        return Counter(lengths.tolist())
+        return found
 
     @cached_property
     def _run(self) -> tuple[Trips, ...]:
@@ -97,3 +113,13 @@ class TripCounter:
         except OutOfSteps:
             return ()
         return observed.trips if observed else ()
+
+
+def _owned(nest: list[Array], counted: Literal["bounds", "run"]) -> Turns:
+    """`nest` has the lengths of each loop from the outermost in. A loop under a condition cannot be traced to it."""
+    if len(nest) == 1 or any(outer.sum() != inner.size for outer, inner in pairwise(nest)):
+        return Turns(nest[-1], 1, counted)
+    owners = np.arange(nest[1].size)
+    for lengths in nest[1:-1]:
+        owners = np.repeat(owners, lengths)
+    return Turns(nest[-1], 1, counted, owners)

@@ -34,7 +34,7 @@ def _exact(a: int, b: int, c: int) -> tuple[int, int]:
 def _power(base: int, exponent: int, factor: int) -> tuple[int, int]:
     if exponent < 0:
         return 0, NO_VALUE
-    if abs(base) <= 1 and exponent > 2:
+    if -1 <= base <= 1 and exponent > 2:
         exponent = 2 - exponent % 2
     fault = 0
     while exponent > 0 and factor != 0 and fault == 0:
