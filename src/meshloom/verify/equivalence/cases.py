@@ -9,7 +9,7 @@ from meshloom.verify.equivalence.terms import Term, reachable
 MAX_VISITS = 60_000
 
 Facts = dict[Term, Term]
-"""The value, 0 or 1, that each of some conditions has in the case at hand."""
+"""What some terms equal in the case at hand: 0 or 1 for a condition, and the other side for one of an equation."""
 
 _EXTREMES = {"min": "lt", "max": "lt", "fmin": "flt", "fmax": "flt"}
 
@@ -63,6 +63,11 @@ def _chain(term: Term, op: str) -> Counter[Term]:
 def _implied(terms: Terms, condition: Term, holds: bool) -> Facts:
     """A condition's value, with what follows from it at once."""
     facts = {condition: terms.const(int(holds))}
+    if holds and condition.op == "eq":
+        gap = condition.args[0]
+        newest = gap.args[-1] if gap.op == "poly" else gap
+        if (sign := terms.polynomial(gap).get((newest.number,))) in (1, -1):
+            facts[newest] = terms.add(newest, gap, -sign)
     if holds and condition.op in ("lt", "flt"):
         a, b = condition.args
         for excluded in (terms.apply(condition.op, b, a), terms.apply("eq" if a.sort == "int" else "feq", a, b)):

@@ -66,7 +66,7 @@ class Times:
 
     def _due(self, reads: Sequence[Operand], unit: int, time: int, what: str) -> None:
         for operand in reads:
-            if (arrives := self._arrives(operand, unit)) > time:
+            if isinstance(operand, Local | Input) and (arrives := self._arrives(operand, unit)) > time:
                 raise Refuted(
                     f"{what} is due in cycle {time} of stage '{self.units.runner.name}', and arrives in {arrives}"
                 )
