@@ -3,7 +3,10 @@
 import random
 
 import numpy as np
+from msgspec.structs import replace
+from support.faults import get, put, walk
 
+from meshloom.design.program import Loop, When
 from meshloom.ir.formats import rounded
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Options
@@ -65,3 +68,57 @@ def random_case(seed, longest=300):
     if settings["mesh"] != (1, 1) and settings["batch"] < 5:
         settings["tier"] = {name: "sram" for name in names if rng.random() < 0.2}
     return shape, settings
+
+
+def rewritten(design, change):
+    """The design with `change(op)`, a list of operations, in place of each operation of every stage."""
+
+    def body(program):
+        inner = (replace(op, body=body(op.body)) if isinstance(op, Loop | When) else op for op in program)
+        return tuple(new for op in inner for new in change(op))
+
+    stages = tuple(replace(stage, program=body(stage.program)) for stage in design.phases[0].stages)
+    return put(design, ("phases", 0, "stages"), stages)
+
+
+def program_faults(design, count, seed):
+    """Designs in which one operation is dropped, repeated, moved, or has one field changed."""
+    rng = random.Random(seed)
+    records = list(walk(design.phases[0].stages, ("phases", 0, "stages")))
+    bodies = [(*path, field) for path, record in records for field in ("program", "body") if hasattr(record, field)]
+    fields = [(*path, field) for path, record in records if len(path) > 4 for field in record.__struct_fields__]
+    fields = [path for path in fields if path[-1] not in ("program", "body")]
+    while count:
+        path = rng.choice(bodies if count % 2 else fields)
+        old = get(design, path)
+        new = (
+            _reordered(old, rng)
+            if count % 2
+            else _nudged(old, [get(design, p) for p in fields if p[-1] == path[-1]], rng)
+        )
+        if new != old:
+            count -= 1
+            yield put(design, path, new), f"{path[3:]}: {old!r:.200} became {new!r:.200}"
+
+
+def _reordered(program, rng):
+    ops, at = list(program), rng.randrange(len(program))
+    op = ops.pop(at)
+    for _ in range(rng.choice([0, 1, 1, 2])):
+        ops.insert(max(0, at + rng.randint(-2, 2)), op)
+    return tuple(ops)
+
+
+def _nudged(value, others, rng):
+    others = [other for other in others if type(other) is type(value)]
+    if isinstance(value, bool):
+        return not value
+    if isinstance(value, dict) and value:
+        key = rng.choice(list(value))
+        return value | {key: value[key] + rng.choice([-1, 1])}
+    if isinstance(value, tuple) and value and isinstance(value[0], int):
+        at = rng.randrange(len(value))
+        return (*value[:at], value[at] + rng.choice([-1, 1]), *value[at + 1 :])
+    if isinstance(value, int) and max(others) > 1:
+        return value + rng.choice([-1, 1])
+    return rng.choice(others)

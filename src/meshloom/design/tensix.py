@@ -4,11 +4,13 @@ Sizes and places count 32x32 tiles. A `Buffer` is a circular buffer, of which ea
 address. On its channel the writer's wait and signal are a reserve and a push, and the reader's a wait and a pop. An
 operation works on the slots that its engine has reserved or waited for, which it sees stacked one below the other.
 
-A channel with no buffer is a multicast's handshake. A credit says that a receiver has reserved a slot, and the token that
-the block is there.
+A channel with no buffer is a multicast's handshake. A credit says that a receiver has reserved a slot, and the
+token that the block is there.
 """
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from meshloom.design.access import Affine
 from meshloom.ir.precision import Precision
@@ -17,6 +19,8 @@ from meshloom.target.tensix import Fidelity
 
 Pair = tuple[int, int]
 Triple = tuple[int, int, int]
+Size = Annotated[int, Meta(ge=1, le=2**32)]
+Sides = tuple[Size, Size]
 
 
 class Fanout(Record, frozen=True):
@@ -161,22 +165,23 @@ class TensixSchedule(Node, frozen=True):
     """The mapper's choices for a product.
 
     A team is a rectangle of `team` (rows, columns) cores that shares one product of the batch; `teams` of them
-    fill the mesh row by row. It cuts C into `split` (rows, columns) parts. Where those differ, the team is one line folded
-    into its rectangle: a 1-D multicast. Each core makes its part a `block` at a time, from K chunks of `chunk`.
+    fill the mesh row by row. A team cuts C into `split` (rows, columns) parts. Where that is not its own shape, it is
+    one line folded into a rectangle: a 1-D multicast. Each core makes its part a `block` at a time, from K chunks of
+    `chunk`.
 
     A travels on `a_noc` and B on the other. C leaves on `c_noc`, from the engine that feeds that NOC's operand. Cores
     that load neither operand exchange their NOCs from column `swap_from` of their team on, which spreads the writes.
     """
 
-    team: Pair
-    teams: int
-    split: Pair
-    block: Pair
-    chunk: int
-    subblock: Pair
+    team: Sides
+    teams: Size
+    split: Sides
+    block: Sides
+    chunk: Size
+    subblock: Sides
     a_noc: Literal[0, 1]
     c_noc: Literal[0, 1]
-    swap_from: int
+    swap_from: Size
     fidelity: Fidelity
     accumulator: Precision
     carry: Carry

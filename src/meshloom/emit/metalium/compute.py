@@ -64,7 +64,14 @@ class ComputePrinter(Printer):
 
     def _unpacker(self, op: Unpacker) -> list[str]:
         if op.mode == "multiply":
-            return [f"reconfig_data_format({self.cb(self._product.b)}, {self.cb(self._product.a)});", self._init()]
+            code = f"""
+                // B goes to the first source register and A to the second.
+                inline void NAME() {{
+                    reconfig_data_format({self.cb(self._product.b)}, {self.cb(self._product.a)});
+                    {self._init()}
+                }}
+                """
+            return [f"{self.helper('resume_multiplying', code)}();"]
         header, prepare, _ = _LOADS[op.mode]
         self.includes[f"compute/{header}.h"] = None
         cb = self.cb(op.buffer)

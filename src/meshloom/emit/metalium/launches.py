@@ -22,14 +22,14 @@ def kernels(design: Design) -> tuple[Kernel, ...]:
     if not isinstance(gemm, Gemm) or gemm.operands or gemm.steps:
         raise Refused("Tensix kernels are written only for a plain product, with an optional bias and ReLU", ["Emit"])
     (phase,) = design.phases
-    groups: dict[tuple[Text, int | None, tuple[str, ...]], list[Stage]] = defaultdict(list)
+    groups: dict[tuple[Text, tuple[object, ...]], list[Stage]] = defaultdict(list)
     for stage in phase.stages:
         opening = stage.program[0]
-        engine, names = (opening.processor, tuple(opening.arguments)) if isinstance(opening, Movement) else (None, ())
-        groups[text_of(stage, phase), engine, names].append(stage)
+        engine = (opening.processor, *opening.arguments) if isinstance(opening, Movement) else ()
+        groups[text_of(stage, phase), engine].append(stage)
     found: dict[str, Kernel] = {}
-    for (text, engine, _), stages in groups.items():
-        make = _compute if engine is None else _movement
+    for (text, engine), stages in groups.items():
+        make = _movement if engine else _compute
         kernel = make(text, stages, design)
         while kernel.name in found:
             kernel = replace(kernel, name=f"{kernel.name}_2")
@@ -73,11 +73,11 @@ def _movement(text: Text, stages: list[Stage], design: Design) -> Kernel:
     for stage in stages:
         opening = stage.program[0]
         assert isinstance(opening, Movement)
-        table = _arguments(stage, opening, printer.tensors, design)
+        engine, table = opening.processor, _arguments(stage, opening, printer.tensors, design)
         by_noc[opening.noc][core_of(stage.units[0], design)] = tuple(table.values())
     launches = tuple(Launch(noc, rectangles(cores), tuple(cores.items())) for noc, cores in sorted(by_noc.items()))
     name = ("writer" if printer.writes else "reader") + "_sender" * bool(printer.sent)
-    role, names = KernelRole("movement", opening.processor), tuple(table)
+    role, names = KernelRole("movement", engine), tuple(table)
     return Kernel(name, role, printer.print(names), launches, printer.constants, names, tuple(printer.tensors))
 
 

@@ -59,12 +59,11 @@ class Printer:
         raise NotImplementedError
 
     def source(self, comment: str, main: list[str]) -> str:
+        names = sorted(self.constants, key=lambda name: (not name.startswith("cb_"), name))
         parts = [
             "\n".join(f"// {line}" for line in (comment, "Written by meshloom. Sizes count 32x32 tiles.")),
             "\n".join(["#include <cstdint>", *(f'#include "api/{header}"' for header in self.includes)]),
-            "\n".join(
-                f'constexpr uint32_t {name} = get_named_compile_time_arg_val("{name}");' for name in self.constants
-            ),
+            "\n".join(f'constexpr uint32_t {name} = get_named_compile_time_arg_val("{name}");' for name in names),
             *self.helpers.values(),
             "\n".join(["void kernel_main() {", *indented(main), "}"]),
         ]

@@ -7,6 +7,7 @@ with one likely chunk and subblock, and the best few with all of them.
 from collections.abc import Iterable, Iterator
 from functools import cache
 from heapq import heapify, heappop, heappush
+from math import prod
 from typing import Literal, NamedTuple
 
 from meshloom.design.tensix import Carry, Pair, TensixSchedule
@@ -45,7 +46,7 @@ class Tried(NamedTuple):
 
 def search(request: Request, target: Tensix) -> TensixSchedule:
     space = _Space(request, target)
-    queue = [(space.bound(grid, None), grid.cores, grid, (0, 0)) for grid in space.grids()]
+    queue = [(space.bound(grid, None), -grid.cores, grid, (0, 0)) for grid in space.grids()]
     if not queue:
         raise Refused(
             f"no arrangement of {request.cores} cores suits this product: they must form equal rectangles on the "
@@ -56,10 +57,10 @@ def search(request: Request, target: Tensix) -> TensixSchedule:
     tried: list[Tried] = []
     best = float("inf")
     while queue and queue[0][0] < best and len(tried) < TRIED_BLOCKS:
-        _, cores, grid, block = heappop(queue)
+        _, order, grid, block = heappop(queue)
         if block == (0, 0):
             for block in space.blocks(grid):
-                heappush(queue, (space.bound(grid, block), cores, grid, block))
+                heappush(queue, (space.bound(grid, block), order, grid, block))
         elif found := space.first_try(grid, block):
             tried.append(found)
             best = min(best, found.cycles)
@@ -113,11 +114,14 @@ class _Space:
             yield self.request.block
             return
         problem, subblock = self.problem, self.request.subblock
-        most = self.target.core.l1_bytes // tile_bytes(problem.c)
+        shared = sum(prod(problem.extents[name]) * tile_bytes(problem.precision(name)) for name in problem.sharded)
+        room = self.target.core.l1_bytes - shared // grid.cores
+        chunk = self._chunks()[0]
+        a, b, c = chunk * tile_bytes(problem.a), chunk * tile_bytes(problem.b), tile_bytes(problem.c)
         heights = _sides(-(-problem.m // grid.split[0]), subblock[0] if subblock else None)
         widths = _sides(-(-problem.n // grid.split[1]), subblock[1] if subblock else None)
-        smallest = heights[0] * widths[0]
-        yield from ((h, w) for h in heights for w in widths if h * w <= max(most, smallest))
+        hopeful = [(h, w) for h in heights for w in widths if h * a + w * b <= room and h * w * c <= room]
+        yield from hopeful or [(heights[0], widths[0])]
 
     def bound(self, grid: Grid, block: Pair | None) -> float:
         """Cycles that no schedule with this block beats; with no block, that none on this grid does."""
@@ -132,13 +136,19 @@ class _Space:
             ("B", problem.b, problem.n, n, down, rows > 1),
         ):
             tile = target.transfer_cycles(precision) + shared * tile_bytes(precision) / target.noc.bytes_per_cycle
-            feeding = max(feeding, rounds * own * problem.k * copies * tile)
+            padding = problem.padded_k * target.edit_cycles(precision)
+            feeding = max(feeding, rounds * own * copies * (problem.k * tile + padding))
             if name not in problem.sharded:
                 moved = problem.batch * size * problem.k * copies * tile_bytes(precision)
                 feeding = max(feeding, moved / max(target.dram.read_bytes_per_cycle))
                 dram += moved / target.dram_bytes_per_cycle
         computing = rounds * down * height * across * width * problem.k * rate
         writing = rounds * m * n * target.transfer_cycles(problem.c)
+        if "C" not in problem.sharded:
+            written = problem.batch * problem.m * problem.n * tile_bytes(problem.c)
+            rates = target.dram.write_bytes_per_cycle
+            writing = max(writing, written / (sum(rates) if min(grid.split) > 1 else max(rates)))
+            dram += written / target.dram_bytes_per_cycle
         return target.timing.launch_cycles + max(computing, feeding, dram, writing)
 
     def first_try(self, grid: Grid, block: Pair) -> Tried | None:

@@ -1,6 +1,6 @@
 """Runs the operations of a Tensix core's engines."""
 
-from meshloom.design.tensix import ComputeOp, Math, Movement, MovementOp, TensixOp
+from meshloom.design.tensix import Math, Movement, TensixOp
 from meshloom.design.tensix_error import tolerance
 from meshloom.errors import CheckFailed
 from meshloom.sim.engine import Activity, Process
@@ -16,12 +16,8 @@ def run_op(op: TensixOp, machine: Machine, process: Process) -> Activity:
     engine = machine.shared(process, lambda: _engine(machine, process))
     if isinstance(op, Movement | Math):
         yield engine.target.timing.launch_cycles
-    elif (isinstance(engine, MovementEngine) and isinstance(op, MovementOp)) or (
-        isinstance(engine, ComputeEngine) and isinstance(op, ComputeOp)
-    ):
-        yield from engine.run(op)
     else:
-        raise CheckFailed(f"{process.stage.name} is not the kind of engine that can run a {type(op).__name__}")
+        yield from engine.run(op)
 
 
 def _engine(machine: Machine, process: Process) -> MovementEngine | ComputeEngine:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from meshloom.design.tensix import Acquire, ComputeOp, Load, Math, Multiply, Pack, Packer, Unpacker
+from meshloom.design.tensix import Acquire, Load, Math, Multiply, Pack, Packer, TensixOp, Unpacker
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array, rounded
 from meshloom.ir.precision import Precision
@@ -22,7 +22,7 @@ class ComputeEngine:
         self.dst: Array | None = None
         self.packed_at = [0.0, 0.0]
 
-    def run(self, op: ComputeOp) -> Activity:
+    def run(self, op: TensixOp) -> Activity:
         process = self.process
         match op:
             case Acquire():
@@ -42,6 +42,8 @@ class ComputeEngine:
                 done = max(process.clock.now, self.packed_at[1]) + self._pack(op)
                 self.packed_at = [self.packed_at[1], done]
                 process.land(done - process.clock.now)
+            case _:
+                raise CheckFailed(f"{process.stage.name} has a {type(op).__name__}, which only a movement engine runs")
 
     def _accumulator(self, shape: tuple[int, int]) -> Array:
         if shape[0] * shape[1] > self.target.dst_tiles(self.math.accumulator):

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from meshloom.design.tensix import Barrier, Movement, MovementOp, Multicast, Read, SpreadRow, Write, ZeroPadding
+from meshloom.design.tensix import Barrier, Movement, Multicast, Read, SpreadRow, TensixOp, Write, ZeroPadding
 from meshloom.errors import CheckFailed
 from meshloom.ir.formats import Array
 from meshloom.sim.engine import Activity, Process
@@ -41,7 +41,7 @@ class MovementEngine:
         self.acknowledged = 0.0
         process.counters.update(opening.arguments)
 
-    def run(self, op: MovementOp) -> Activity:
+    def run(self, op: TensixOp) -> Activity:
         process = self.process
         match op:
             case Read() | Write():
@@ -58,6 +58,8 @@ class MovementEngine:
                 yield from (self.reads if kind == "read" else self.writes).finish(process)
                 if kind == "all":
                     yield max(0.0, self.acknowledged - process.clock.now)
+            case _:
+                raise CheckFailed(f"{process.stage.name} has a {type(op).__name__}, which only a compute engine runs")
 
     def _transfer(self, op: Read | Write) -> None:
         chip, process, writing = self.chip, self.process, isinstance(op, Write)

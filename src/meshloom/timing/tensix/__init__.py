@@ -157,27 +157,23 @@ def _gemm_row(gemm: Gemm, problem: Problem, schedule: TensixSchedule, costs: Cos
 
 def _limit(problem: Problem, target: Tensix, schedule: TensixSchedule, costs: Cost, pinned: bool) -> str:
     """Names the largest share of the time."""
-    cores = schedule.teams * prod(schedule.team)
     starting = target.timing.launch_cycles + costs.fill
-    operand, noc = ("A", schedule.a_noc) if costs.a > costs.b else ("B", 1 - schedule.a_noc)
-    source = (
-        "L1; a larger block" if operand in problem.sharded else f"DRAM; a narrower format, or --tier {operand}=sram,"
-    )
-    fed = costs.cycles - starting - costs.draining
-    faster = "more cores" if schedule.fidelity == "lofi" or not problem.a.is_float else "a lower --fidelity"
-    shares = {
-        f"The launch and the first chunk's load take {starting:,.0f} cycles; a larger product would hide them": starting,
-        f"Writing C takes {costs.draining:,.0f} cycles; a narrower result, or --tier C=sram, would lift it": costs.draining,
-    }
-    if max(costs.a, costs.b) > costs.compute or fed > 2 * costs.busy:
-        shares[f"{operand} arrives on NOC {noc} more slowly than it is used, from {source} would lift it"] = fed
+    streaming = costs.cycles - starting - costs.draining
+    if starting >= max(streaming, costs.draining):
+        limit = f"The launch and the first chunk's load take {starting:,.0f} cycles; a larger product would hide them."
+    elif costs.draining >= streaming:
+        cure = "a narrower result" + ("" if "C" in problem.sharded else ", or --tier C=sram,")
+        limit = f"Writing C takes {costs.draining:,.0f} cycles; {cure} would lift it."
+    elif max(costs.a, costs.b) > costs.compute or streaming > 2 * costs.busy:
+        name, noc = ("A", schedule.a_noc) if costs.a > costs.b else ("B", 1 - schedule.a_noc)
+        cure = "a narrower format" + ("" if name in problem.sharded else f", or --tier {name}=sram,")
+        limit = f"{name} arrives on NOC {noc} more slowly than the cores can use it; {cure} would lift it."
     else:
-        shares[
-            f"The matrix units at {schedule.fidelity} are busy {costs.busy / costs.cycles:.0%} of the time; {faster} would lift it"
-        ] = fed
-    limit = f"{max(shares, key=shares.__getitem__)}."
+        cure = "a lower --fidelity" if problem.a.is_float and schedule.fidelity != "lofi" else "more cores"
+        busy = costs.busy / costs.cycles
+        limit = f"The matrix units are busy {busy:.0%} of the time at {schedule.fidelity}; {cure} would lift it."
+    cores = schedule.teams * prod(schedule.team)
     if cores == target.cores:
         return limit
-    return (
-        f"{limit} It uses {cores} of {target.cores} cores, {'as --par asks' if pinned else 'since more are no faster'}."
-    )
+    reason = "as --par asks" if pinned else "since the model finds more no faster"
+    return f"{limit} It uses {cores} of {target.cores} cores, {reason}."

@@ -5,10 +5,12 @@ Engines that differ only in their channels and run-time arguments are checked on
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
 
 from meshloom.design.design import Design
 from meshloom.design.engines import Port, Text, ports_of, text_of
-from meshloom.design.tensix import Math, Movement
+from meshloom.design.program import leaves
+from meshloom.design.tensix import Math, Movement, Multiply, TensixSchedule
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import PASSES, full_fidelity
 from meshloom.verify.findings import Findings, Refuted, require
@@ -47,6 +49,7 @@ def check(design: Design, findings: Findings) -> None:
             with _blaming(f"stage '{phase.stages[compute].name}'"):
                 _check_math(subject, texts[compute], findings)
                 findings.steps += check_compute(subject, texts[compute], duty)
+                _check_schedule(subject, texts[compute], duty, len(cores))
     if wrong := miscounted(parts, subject.extents["C"]):
         raise Refuted(f"tile {wrong[0]} of C is written {wrong[1]} times")
     findings.steps += len(phase.stages) + len(phase.channels)
@@ -88,7 +91,8 @@ def _check_movements(subject: Subject, texts: list[Text]) -> Streams:
 
 def _flows(subject: Subject, stages: list[int], streams: Streams, ports: list[dict[int, Port]]) -> dict[str, Flow]:
     """A core's streams by tensor. For one that it receives, the stream is its sender's."""
-    phase, flows = subject.phase, {}
+    phase = subject.phase
+    flows: dict[str, Flow] = {}
     for stage in stages:
         for number, port in ports[stage].items() if stage in streams else ():
             channel = phase.channels[number]
@@ -103,6 +107,21 @@ def _flows(subject: Subject, stages: list[int], streams: Streams, ports: list[di
                 require(flows.setdefault(stream.transfer.tensor, flow) == flow, "moves a tensor twice")
     require(flows.keys() == subject.extents.keys(), "does not move every tensor of the product, and no other")
     return flows
+
+
+def _check_schedule(subject: Subject, text: Text, duty: Duty, cores: int) -> None:
+    """The model and the stated error read the schedule, so it must describe these programs."""
+    schedule, math = subject.phase.schedule, text.program[0]
+    assert isinstance(math, Math)
+    (height, depth), width = subject.tiles(duty.a), subject.tiles(duty.b)[1]
+    subblock = next(op.shape for op in leaves(text.program) if isinstance(op, Multiply))
+    require(
+        isinstance(schedule, TensixSchedule)
+        and (schedule.block, schedule.chunk, schedule.subblock) == ((height, width), depth, subblock)
+        and (schedule.fidelity, schedule.accumulator) == (math.fidelity, math.accumulator)
+        and cores == schedule.teams * prod(schedule.team) == schedule.teams * prod(schedule.split),
+        "does not do what the schedule says",
+    )
 
 
 def _check_math(subject: Subject, text: Text, findings: Findings) -> None:

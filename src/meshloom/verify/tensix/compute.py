@@ -137,7 +137,8 @@ class _Engine:
 
     def _loop(self, loop: Loop) -> None:
         if loop.counter not in self.paced:
-            for self.counters[loop.counter] in range(loop.count):
+            for trip in range(loop.count):
+                self.counters[loop.counter] = trip
                 self._count(1)
                 self.run(loop.body)
             self.counters.pop(loop.counter, None)
@@ -229,9 +230,16 @@ class _Engine:
                 require(isinstance(value, Operand), "transposes a sum")
                 assert isinstance(value, Operand)
                 value = value._replace(upright=not value.upright)
-            elif precision is Precision.Fp32 and not op.direct and isinstance(value, Sum) and value.chunks != "none":
-                require(self._is_complete(value), "reloads an fp32 partial sum as TF32, against the accumulator policy")
+            elif precision is Precision.Fp32 and not op.direct and isinstance(value, Sum):
+                self._cut_to_tf32(value)
             dst[row, column] = value
+
+    def _cut_to_tf32(self, value: Sum) -> None:
+        """A narrower result, or a 16-bit DST, loses those bits anyway."""
+        final = value.chunks == "none" or self._is_complete(value)
+        require(final, "reloads an fp32 partial sum as TF32, against the accumulator policy")
+        shows = self.subject.gemm.precision("C") is self.accumulator is Precision.Fp32
+        require(not shows or self.subject.target.core.avoid_direct_unpack, "cuts an fp32 result or its bias to TF32")
 
     def _multiply(self, op: Multiply) -> None:
         dst, top, left = self._use(op)

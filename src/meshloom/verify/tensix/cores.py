@@ -5,6 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from meshloom.design.design import Design, Phase, Stage
+from meshloom.design.program import leaves
 from meshloom.design.tensix import Math, Movement, Triple
 from meshloom.ir.gemm import Gemm
 from meshloom.target.tensix import TILE, Tensix, tile_bytes, tiles
@@ -61,8 +62,9 @@ def check_engines(subject: Subject) -> dict[int, list[int]]:
     for number, stage in enumerate(phase.stages):
         on_core = len(stage.units) == 1 and phase.units[stage.units[0]].kind == "core"
         require(on_core, f"stage '{stage.name}' is not on one core")
-        opened = stage.program and isinstance(stage.program[0], Movement | Math)
-        require(opened, f"stage '{stage.name}' does not say which engine it runs on")
+        openings = tuple(op for op in leaves(stage.program) if isinstance(op, Movement | Math))
+        opened = openings and openings == stage.program[:1]
+        require(opened, f"stage '{stage.name}' does not say, first and once, which engine it runs on")
         cores[stage.units[0]].append(number)
     for unit, stages in cores.items():
         core = f"core '{phase.units[unit].name}'"

@@ -53,7 +53,12 @@ def check_multicasts(subject: Subject, ports: list[dict[int, Port]], joined: Joi
         _nets(subject, channel, name, joined)
     needed, available = 2 * len({buffer for _, buffer in members}), subject.target.core.semaphores
     require(needed <= available, f"the design needs {needed} semaphores, and the target has {available}")
-    for number, stage in enumerate(phase.stages):
+    _check_arguments(subject, senders)
+
+
+def _check_arguments(subject: Subject, senders: dict[int, int]) -> None:
+    """Besides its own, an engine takes its tensors' addresses, and its rectangle or its sender."""
+    for number, stage in enumerate(subject.phase.stages):
         if isinstance(op := stage.program[0], Movement):
             require(bool(op.fanout) == (senders.get(number) == number), f"stage '{stage.name}' has an unused rectangle")
             arguments = len(subject.extents) - 1 + len(op.arguments) + (5 if op.fanout else 2)
