@@ -47,10 +47,6 @@ class Turns(NamedTuple):
         return tuple((trips / taken * instances.size / trips.sum()).round(4).tolist())
 
 
-def _lengths(trips: Trips) -> Array:
-    return np.repeat(list(trips.lengths), list(trips.lengths.values())).astype(np.int64)
-
-
 class TripCounter:
     def __init__(self, function: Function, args: Mapping[str, Any]) -> None:
         self._function, self._args = function, args
@@ -75,7 +71,7 @@ class TripCounter:
         if affine and (listed := self._listed(nest)):
             return _owned(listed, "bounds")
         if self._run:
-            return _owned([_lengths(self._run[each.number]) for each in nest], "run")
+            return _owned([np.array(self._run[each.number].lengths, np.int64) for each in nest], "run")
         return regular._replace(counted="guess")
 
     def _listed(self, nest: list[Loop]) -> list[Array]:
