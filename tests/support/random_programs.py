@@ -105,7 +105,15 @@ class _Loop:
             "        Return p - q.",
             "    Return q + 1.",
         ]
-        text = "\n".join([*helper, "", "## To f (n: Int, k: Int) -> Int:", *_indented(lines), ""])
+        text = "\n".join(
+            [
+                *helper * any("mix" in line for line in lines),
+                "",
+                "## To f (n: Int, k: Int) -> Int:",
+                *_indented(lines),
+                "",
+            ]
+        )
         return Source("logos", "random.lg", text), {"n": rng.choice([0, 1, 7, 16, 37, 100]), "k": rng.randint(-20, 20)}
 
 

@@ -4,7 +4,6 @@ The function is printed as Python and run. That text holds only numbered names a
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Any, NoReturn
@@ -96,7 +95,7 @@ class _Run:
         self.names: dict[str, str] = {}
         self.sites: list[Apply | Load | Stmt] = []
         self.lines: list[str] = []
-        self.trips: list[Counter[int]] = []
+        self.trips: list[list[int]] = []
         self.bits = 1
         self.widest = Span()
         self.scope: dict[str, Any] = {f"op_{name}": operation.meaning for name, operation in OPS.items()}
@@ -122,10 +121,7 @@ class _Run:
         return dict(zip(returned, values, strict=True))
 
     def observed(self) -> Observed:
-        trips = (
-            Trips(seen.total(), sum(turns * times for turns, times in seen.items()), max(seen, default=0), dict(seen))
-            for seen in self.trips
-        )
+        trips = (Trips(len(seen), sum(seen), max(seen, default=0), seen) for seen in self.trips)
         return Observed(self.bits, self.widest, tuple(trips))
 
     def _fault(self, error: Exception, lines: list[str]) -> BadInput:
@@ -169,7 +165,7 @@ class _Run:
         return value
 
     def count(self, loop: int, turns: int) -> None:
-        self.trips[loop][turns] += 1
+        self.trips[loop].append(turns)
 
     # Printing.
 
@@ -251,7 +247,7 @@ class _Run:
 
     def _counted(self, loop: For, site: int, indent: str) -> None:
         """All its turns are charged on entry, so a loop that is too long is refused at once."""
-        self.trips.append(Counter())
+        self.trips.append([])
         start, stop = self._operand(loop.start, site), self._operand(loop.stop, site)
         lines = [
             f"start = {start}; stop = {stop}; turns = -((start - stop) // {self._hold(loop.step)})",
@@ -265,7 +261,7 @@ class _Run:
 
     def _open(self, loop: While, site: int, indent: str) -> None:
         number = len(self.trips)
-        self.trips.append(Counter())
+        self.trips.append([])
         changing = _deciders(loop) & walk.writes(loop.body)
         state = "None" if changing & self.arrays.keys() else f"[{', '.join(map(self._name, sorted(changing)))}]"
         longest_array = max((math.prod(array.shape) for array in self.arrays.values()), default=0)

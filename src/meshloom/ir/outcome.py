@@ -12,13 +12,13 @@ from meshloom.ir.function import Function
 class Trips:
     """A loop was entered `entries` times, turned `total` times in all, and `longest` times in one entry.
 
-    `lengths` gives the number of entries that had each trip count, 0 included.
+    `lengths` has the trip count of each entry, in order.
     """
 
     entries: int
     total: int
     longest: int
-    lengths: dict[int, int] = field(default_factory=dict)
+    lengths: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

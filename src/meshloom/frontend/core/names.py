@@ -86,9 +86,8 @@ class Names:
             self.arrays.hint = name
             value, borrows = self.arrays.copy(value, span, name), False
         if isinstance(value, Number):
-            value = self._variable(name, key, value, span)
-        else:
-            value = self.code.pinned(value, span)
+            return Binding(self._variable(name, key, value, span), key, self.code.block)
+        value = self.code.pinned(value, span)
         if isinstance(value, View):
             self.arrays.check_prefix(value, span)
             value = replace(value, fresh=False)

@@ -34,9 +34,9 @@ def _expression(node: Expr, facts: Facts) -> Expr:
             return fold("sub", node.span, index, first)
         if facts.at_most(index, ZERO, 1):
             return fold("add", node.span, index, length)
-    elif node.op in ("lt", "le", "eq", "ne") and not can_fail(*args):
-        if (value := facts.decide(node.op, *args)) is not None:
-            return Const(int(value))
+    may_fold = node.op in ("lt", "le", "eq", "ne") and not can_fail(*args)
+    if may_fold and (value := facts.decide(node.op, *args)) is not None:
+        return Const(int(value))
     return fold(node.op, node.span, *args)
 
 

@@ -1,0 +1,380 @@
+"""The exact LOGOS interpreter. It shares nothing with the lowering but the parser.
+
+A statement's closure gives None to go on, `_BREAK`, a `_TailCall`, or a tuple that holds the value returned.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from meshloom.errors import BadInput, Span, suggest
+from meshloom.frontend.logos import loops
+from meshloom.frontend.logos import syntax as s
+from meshloom.frontend.logos.closures import UNSET, Closure, Expressions, Frame, failing, placed
+from meshloom.frontend.logos.runtime import BUILTINS, converted, integer, items, position
+from meshloom.frontend.logos.values import Fault, Seq, check_length, sequence, shown
+from meshloom.ir import limits
+
+MAX_DEPTH = 2500
+
+_BREAK = object()
+
+
+class _TailCall(list[Any]):
+    """The arguments with which a function starts again."""
+
+
+class Interpreter:
+    def __init__(self, program: s.Program, show: Callable[[str], None], steps: int) -> None:
+        self.program = program
+        self.show = show
+        self.steps = self.left = steps
+        self.depth = 0
+        self.writes_main = False  # whether a function compiled so far can change a variable of Main
+        self.main: Frame = []
+        self.shared: dict[str, int] = {}
+        self.compiled: dict[str, tuple[Closure, Closure, Frame]] = {}
+
+    def run_main(self, body: s.Block) -> None:
+        compiler = _Statements(self, None, {})
+        closure = compiler.sequence(body)
+        self.shared.update(compiler.scopes[0])
+        self.main += [UNSET] * compiler.slots
+        closure(self.main)
+
+    def spend(self, steps: int, span: Span) -> None:
+        self.left -= steps
+        if self.left < 0:
+            raise limits.out_of_steps(self.steps, span)
+
+    def invoke(self, function: s.Definition, args: list[Any], span: Span) -> tuple[Any, Frame]:
+        """The value returned, and the frame, whose first slots are the parameters as the call left them."""
+        if function.name not in self.compiled:
+            self.compiled[function.name] = _Statements(self, function, self.shared).function(function)
+        body, ensure, spare = self.compiled[function.name]
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise BadInput(f"calls are nested deeper than the limit of {MAX_DEPTH}", span)
+        for _ in range(limits.MAX_OPEN_TURNS):
+            self.spend(1, span)
+            frame = args + spare
+            if type(left := body(frame)) is not _TailCall:
+                break
+            args = left
+        else:
+            raise BadInput(f"'{function.name}' has called itself {limits.MAX_OPEN_TURNS:,} times, the limit", span)
+        self.depth -= 1
+        frame[-1] = left and left[0]
+        if function.returns and not function.returns.rank:
+            frame[-1] = converted(frame[-1], function.returns.element)
+        ensure(frame)
+        return frame[-1], frame
+
+
+def _own(holder: list[Any], at: int) -> Seq:
+    """The sequence in a slot, copied first if another holder sees it."""
+    found = items(holder[at])
+    if found.shared:
+        found = holder[at] = sequence(found, found.rank)
+    return found
+
+
+def _store(target: Seq, index: Any, value: Any) -> None:
+    target[position(target, index)] = target.hold(value)
+
+
+def _push(target: Seq, value: Any) -> None:
+    check_length(len(target) + 1)
+    target.append(target.hold(value))
+
+
+def _pop(target: Seq) -> Any:
+    if not target:
+        raise Fault("there is nothing left to Pop")
+    return target.pop()
+
+
+class _Statements(Expressions):
+    """Compiles one function, or Main."""
+
+    def __init__(self, run: Interpreter, definition: s.Definition | None, shared: dict[str, int]) -> None:
+        super().__init__(shared, run.main, self._call)
+        self.run = run
+        self.definition = definition
+        self.repeats = 0
+
+    def function(self, function: s.Definition) -> tuple[Closure, Closure, Frame]:
+        """The body, the check of what it ensures, and the slots after the parameters. The last holds the result."""
+        for parameter in function.parameters:
+            self.declare(parameter.name)
+        self.scopes.append({})
+        body = self.sequence(function.body or ())
+        self.scopes.insert(0, {"result": -1})
+        ensure = self.sequence(function.ensures)
+        return body, ensure, [None] * (self.slots - len(function.parameters) + 1)
+
+    def sequence(self, body: Iterable[s.Stmt]) -> Closure:
+        steps = [self._statement(statement) for statement in body]
+
+        def run(frame: Frame) -> Any:
+            for step in steps:
+                if (leave := step(frame)) is not None:
+                    return leave
+            return None
+
+        return steps[0] if len(steps) == 1 else run
+
+    def _block(self, body: s.Block) -> Closure:
+        self.scopes.append({})
+        closure = self.sequence(body)
+        self.scopes.pop()
+        return closure
+
+    def _statement(self, node: s.Stmt) -> Closure:
+        span = node.span
+        match node:
+            case s.Let(name, value, type):
+                return self._bind(name, self._typed(self.kept(value), type))
+            case s.Set(s.Name(name), value, True) if self.slot(name) is None and name not in self.shared:
+                return self._bind(name, self.kept(value))
+            case s.Set(target, value):
+                return self._assignment(target, self.kept(value))
+            case s.Swap(one, other):
+                first, second = self.kept(one), self.kept(other)
+                return self._swap(first, second, self._setter(one), self._setter(other))
+            case s.Push(value, target):
+                return self._pushing(self.kept(value), self._owner(target), placed(_push, span))
+            case s.Pop(target, into):
+                owner, pop = self._owner(target), placed(_pop, span)
+                return self._bind(into or "", lambda frame: pop(owner(frame)))
+            case s.If(condition, then, otherwise):
+                test, yes, no = self.value(condition), self._block(then), self._block(otherwise)
+                if not otherwise:
+                    return lambda frame: yes(frame) if test(frame) else None
+                return lambda frame: yes(frame) if test(frame) else no(frame)
+            case s.While():
+                return self._while(node)
+            case s.Count() | s.Each():
+                return self._repeat(node)
+            case s.Break():
+                return lambda _: _BREAK
+            case s.Return():
+                return self._return(node)
+            case s.Show(value):
+                shows, text, show = self.value(value), placed(shown, span), self.run.show
+                return lambda frame: show(text(shows(frame)))
+            case s.Assert(condition):
+                holds, fail = self.value(condition), failing("this check fails", span)
+                return lambda frame: None if holds(frame) else fail(frame)
+        return self._bind("", self.value(node.call))
+
+    # Variables and items.
+
+    def _typed(self, value: Closure, type: s.Type | None) -> Closure:
+        if type is None or type.rank or type.element in ("int", "bool", "text"):
+            return value
+        return lambda frame: converted(value(frame), type.element)
+
+    def _bind(self, name: str, value: Closure) -> Closure:
+        return _writing(self.declare(name), value)
+
+    def _assignment(self, target: s.Expr, value: Closure) -> Closure:
+        if isinstance(target, s.Name) and (slot := self.slot(target.name)) is not None:
+            return _writing(slot, value)
+        put = self._setter(target)
+        return lambda frame: put(frame, value(frame))
+
+    def _written(self, name: s.Name) -> tuple[Closure, int]:
+        self.run.writes_main |= self.slot(name.name) is None
+        return self.holder(name)
+
+    def _setter(self, target: s.Expr) -> Callable[[Frame, Any], None]:
+        if isinstance(target, s.Name):
+            find, slot = self._written(target)
+            return lambda frame, value: find(frame).__setitem__(slot, value)
+        assert isinstance(target, s.Operation)
+        owner, index, store = self._owner(target.args[0]), self.value(target.args[1]), placed(_store, target.span)
+
+        def put(frame: Frame, value: Any) -> None:
+            at, among = index(frame), owner(frame)
+            if type(at) is int and 0 < at <= len(among) and type(value) is not Seq:
+                among[at - 1] = value
+            else:
+                store(among, at, value)
+
+        return put
+
+    def _owner(self, target: s.Expr) -> Closure:
+        """Finds a sequence in order to change it."""
+        own = placed(_own, target.span)
+        if isinstance(target, s.Name):
+            find, slot = self._written(target)
+            return lambda frame: (
+                found if type(found := find(frame)[slot]) is Seq and not found.shared else own(find(frame), slot)
+            )
+        assert isinstance(target, s.Operation)
+        outer, index, locate = self._owner(target.args[0]), self.value(target.args[1]), placed(position, target.span)
+
+        def row(frame: Frame) -> Any:
+            at, rows = index(frame), outer(frame)
+            return own(rows, locate(rows, at))
+
+        return row
+
+    @staticmethod
+    def _pushing(value: Closure, owner: Closure, push: Callable[..., None]) -> Closure:
+        def run(frame: Frame) -> None:
+            item = value(frame)
+            push(owner(frame), item)
+
+        return run
+
+    @staticmethod
+    def _swap(one: Closure, other: Closure, set_one: Callable[..., None], set_other: Callable[..., None]) -> Closure:
+        def run(frame: Frame) -> None:
+            a, b = one(frame), other(frame)
+            set_one(frame, b)
+            set_other(frame, a)
+
+        return run
+
+    # Loops.
+
+    def _while(self, node: s.While) -> Closure:
+        test, body, run, span = self.value(node.condition), self._block(node.body), self.run, node.span
+        most = limits.MAX_STEPS if loops.is_counted(node) else limits.MAX_OPEN_TURNS
+        visible = [dict(scope) for scope in self.scopes]
+
+        def state(frame: Frame) -> object:
+            if (names := loops.deciders(node)) is None:
+                return None
+            values = [frame[scope[name]] for scope in visible for name in sorted(names & scope.keys())]
+            values += [self.main[self.shared[name]] for name in sorted(names & self.shared.keys())]
+            return [(type(v), sequence(v, v.rank) if type(v) is Seq else v) for v in values]
+
+        def loop(frame: Frame) -> Any:
+            turns, look, watch, leave = 0, limits.STUCK_TURN, None, None
+            while test(frame):
+                turns += 1
+                run.left -= 1
+                if run.left < 0:
+                    run.spend(0, span)
+                if turns == look:
+                    watch = watch or limits.Watch(span, most)
+                    look = watch.look(turns, state(frame))
+                if (leave := body(frame)) is not None:
+                    break
+            return None if leave is _BREAK else leave
+
+        return loop
+
+    def _repeat(self, node: s.Count | s.Each) -> Closure:
+        """One that cannot be left early is charged on entry, so a loop that is too long is refused at once."""
+        run, span = self.run, node.span
+        if isinstance(node, s.Count):
+            low, high, whole = self.value(node.low), self.value(node.high), placed(integer, span)
+
+            def points(frame: Frame) -> tuple[Iterable[Any], int]:
+                first, last = whole(low(frame)), whole(high(frame))
+                return range(first, last + 1), max(last + 1 - first, 0)
+        else:
+            among, snapshot = self.value(node.items), placed(lambda v: sequence(items(v), items(v).rank), span)
+
+            def points(frame: Frame) -> tuple[Iterable[Any], int]:
+                return (values := snapshot(among(frame))), len(values)
+
+        self.scopes.append({})
+        self.repeats += 1
+        slot, body = self.declare(node.name), self._block(node.body)
+        self.repeats -= 1
+        self.scopes.pop()
+        may_leave = any(isinstance(inner, s.Break | s.Return) for inner in s.nodes(node.body))
+
+        def whole_loop(frame: Frame) -> None:
+            values, turns = points(frame)
+            run.spend(turns, span)
+            for frame[slot] in values:
+                body(frame)
+
+        def leavable_loop(frame: Frame) -> Any:
+            for frame[slot] in points(frame)[0]:  # noqa: B020
+                run.spend(1, span)
+                if (leave := body(frame)) is not None:
+                    return None if leave is _BREAK else leave
+            return None
+
+        return leavable_loop if may_leave else whole_loop
+
+    # Calls.
+
+    def _return(self, node: s.Return) -> Closure:
+        own, value = self.definition, node.value
+        if value is None:
+            return lambda _: (None,)
+        is_self_call = (
+            own and isinstance(value, s.Call) and value.name == own.name and len(value.args) == len(own.parameters)
+        )
+        if own and isinstance(value, s.Call) and is_self_call and not self.repeats and not own.ensures:
+            passed = [arg.name if isinstance(arg, s.Name) else None for arg in value.args]
+            if all(
+                passed[at] == p.name and self.slot(p.name) == at for at, p in enumerate(own.parameters) if p.mutable
+            ):
+                args = self._arguments(own, value)
+                return lambda frame: _TailCall([arg(frame) for arg in args])
+        is_local = isinstance(value, s.Name) and own and (self.slot(value.name) or 0) >= max(len(own.parameters), 1)
+        result = self.value(value) if is_local else self.kept(value)
+        return lambda frame: (result(frame),)
+
+    def _arguments(self, function: s.Definition, node: s.Call) -> list[Closure]:
+        pairs = zip(function.parameters, node.args, strict=True)
+        return [self._typed(self.value(arg) if p.mutable else self.kept(arg), p.type) for p, arg in pairs]
+
+    def _call(self, node: s.Call) -> Closure:
+        program, span, invoke = self.run.program, node.span, self.run.invoke
+        if node.name not in program.functions:
+            if node.name == "args" or node.name in program.natives:
+                return failing(
+                    f"'{node.name}' is native code, which is not run; make the size a parameter and use --fn", span
+                )
+            return failing(
+                f"unknown function '{node.name}'; {suggest(node.name, [*program.functions, *BUILTINS])}", span
+            )
+        function = program.functions[node.name]
+        if len(node.args) != len(function.parameters):
+            return failing(f"'{node.name}' takes {len(function.parameters)} arguments, not {len(node.args)}", span)
+        args = self._arguments(function, node)
+        lent = [at for at, p in enumerate(function.parameters) if p.mutable and p.type.rank and s.place(node.args[at])]
+        returns = [(at, self._setter(node.args[at])) for at in lent]
+        for at in lent:
+            args[at] = self._owner(node.args[at])
+
+        def call(frame: Frame) -> Any:
+            result, inner = invoke(function, [arg(frame) for arg in args], span)
+            for at, put in returns:
+                put(frame, inner[at])
+            return result
+
+        return call if lent else self._unsharing(function, node, call)
+
+    def _unsharing(self, function: s.Definition, node: s.Call, call: Closure) -> Closure:
+        """A call that cannot keep a sequence leaves it unshared, or the caller's next write would copy it."""
+        pairs = zip(function.parameters, node.args, strict=True)
+        passed = [self.value(arg) for p, arg in pairs if p.type.rank and isinstance(arg, s.Name)]
+        if not passed or any(isinstance(part, s.Call) for part in s.nodes(node.args)):
+            return call
+        run = self.run
+
+        def unsharing(frame: Frame) -> Any:
+            own = [value for read in passed if type(value := read(frame)) is Seq and not value.shared]
+            if type(result := call(frame)) is not Seq and not run.writes_main:
+                for value in own:
+                    value.shared = False
+            return result
+
+        return unsharing
+
+
+def _writing(slot: int, value: Closure) -> Closure:
+    def write(frame: Frame) -> None:
+        frame[slot] = value(frame)
+
+    return write
