@@ -9,14 +9,12 @@ import sys
 from collections import Counter, defaultdict
 from pathlib import Path
 
-import msgspec
-
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.faults import faults
-from support.trials import PRODUCTS, broken_rules, outcome, product, small_integers
+from support.trials import LOOPS, PRODUCTS, broken_rules, loop, outcome, product, small_integers
 
-from meshloom.design.design import Design
+from meshloom.design.storage import dumps, loads
 from meshloom.verify import certify
 
 COLUMNS = ("planted", "changed the run", "refuted", "unknown", "accepted", "escaped")
@@ -25,6 +23,8 @@ COLUMNS = ("planted", "changed the run", "refuted", "unknown", "accepted", "esca
 def designs():
     for name in PRODUCTS:
         yield "products", name, product(name), small_integers(product(name))
+    for name in LOOPS:
+        yield "loops", name, *loop(name)
 
 
 def changes_the_run(design, arguments, expected):
@@ -38,10 +38,10 @@ def changes_the_run(design, arguments, expected):
 def main(count=70, seed=0):
     table = defaultdict(Counter)
     for group, name, design, arguments in designs():
-        assert certify(design).verdict == "proved", name
+        assert (certificate := certify(design)).rechecked, (name, certificate.failures)
         expected = outcome(design, arguments)
         for fault in faults(design, count, seed):
-            saved = msgspec.json.decode(msgspec.json.encode(fault.design), type=Design)
+            saved = loads(dumps(fault.design))
             verdict, changed = certify(saved).verdict, changes_the_run(saved, arguments, expected)
             escaped = verdict == "proved" and bool(changed or broken_rules(saved))
             if escaped:

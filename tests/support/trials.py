@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 from msgspec.structs import replace
-from support import netlists
+from support import netlists, programs
 
 from meshloom.errors import MeshloomError
 from meshloom.ir.gemm import Gemm
@@ -14,6 +14,7 @@ from meshloom.ir.workload import Dataflow, Options
 from meshloom.mapping.rdu.gemm import map_gemm
 from meshloom.mapping.rdu.gemm.build import GemmBuilder
 from meshloom.mapping.rdu.layout import lay_out
+from meshloom.mapping.rdu.loops import map_function
 from meshloom.sim.run import run
 from meshloom.target.load import load_target
 from meshloom.timing.gemm.problem import Problem
@@ -71,6 +72,16 @@ def product(name):
     schedule = replace(design.phases[0].schedule, **SCHEDULE | choices)
     phase = GemmBuilder(Problem(gemm, target, options), schedule).build()
     return replace(design, phases=(lay_out(phase, target, options),))
+
+
+LOOPS = [*programs.SEVEN_LOOPS, *programs.EXAMPLES]
+
+
+@cache
+def loop(name):
+    """The design of one of the seven loops or of an example, and its arguments."""
+    function, arguments = programs.seven_loop(name)[:2] if name in programs.SEVEN_LOOPS else programs.example(name, 128)
+    return map_function(function, load_target("plasticine"), Options(), arguments), arguments
 
 
 def small_integers(design):

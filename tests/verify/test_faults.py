@@ -6,10 +6,11 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 from support.faults import faults, get, put, walk
-from support.trials import PRODUCTS, broken_rules, outcome, product, small_integers
+from support.trials import PRODUCTS, broken_rules, loop, outcome, product, small_integers
 
 from meshloom.design.design import Design
 from meshloom.errors import BadInput
+from meshloom.ir.function import Apply, For, Function, Load, Result
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.gemm import map_gemm
@@ -17,10 +18,9 @@ from meshloom.target.load import load_target
 from meshloom.verify import certify
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", [*PRODUCTS, "sum", "argmax", "saxpy", "stencil", "histogram"])
 def test_an_accepted_fault_changes_nothing(name):
-    design = product(name)
-    arguments = small_integers(design)
+    design, arguments = (product(name), small_integers(product(name))) if name in PRODUCTS else loop(name)
     expected, rejected = outcome(design, arguments), 0
     assert not isinstance(expected, str)
     for fault in faults(design, 56, seed=1):
@@ -55,7 +55,7 @@ def absurd_designs(design, count, seed):
             changed = put(design, path, absurd(get(design, path), rng))
             yield msgspec.json.decode(msgspec.json.encode(changed), type=Design)
             count -= 1
-        except (msgspec.ValidationError, BadInput, ValueError):
+        except (msgspec.ValidationError, BadInput, ValueError, AttributeError, TypeError):
             continue
 
 
@@ -63,6 +63,21 @@ def absurd_designs(design, count, seed):
 def test_an_absurd_design_gets_a_verdict(name):
     verdicts = [certify(design).verdict for design in absurd_designs(product(name), 150, seed=2)]
     assert verdicts.count("refuted") > 60
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "words"),
+    [
+        (Apply, {"op": "magic"}, "applies 'magic'"),
+        (Load, {"array": "nowhere"}, "no array 'nowhere'"),
+        (For, {"step": 0}, "step of 0"),
+        (Function, {"results": (Result("nothing"),)}, "returns 'nothing'"),
+    ],
+)
+def test_a_function_that_means_nothing_is_refuted(kind, changes, words):
+    design, _ = loop("saxpy")
+    path, record = next(found for found in walk(design) if isinstance(found[1], kind))
+    assert words in certify(put(design, path, replace(record, **changes))).failures[0]
 
 
 def test_the_schedule_is_not_believed():

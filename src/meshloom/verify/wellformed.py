@@ -10,6 +10,8 @@ from meshloom.design.access import Access, Pin, Range
 from meshloom.design.blocks import Move, Product
 from meshloom.design.design import FORMAT, Design, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, When
+from meshloom.ir import walk
+from meshloom.ir.function import Apply, For, Function, Load, Store
 from meshloom.ir.gemm import Gemm, Step
 from meshloom.ir.layout import Layout
 from meshloom.ir.ops import OPS
@@ -26,6 +28,8 @@ def check(design: Design, findings: Findings) -> None:
     require(design.phases, "the design has no phase")
     if isinstance(design.workload, Gemm):
         _product(design, design.workload)
+    elif isinstance(design.workload, Function):
+        _function(design.workload)
     _distinct("tensors", (tensor.name for tensor in design.tensors))
     for tensor in design.tensors:
         require(_is_shape(tensor.shape, least=0), f"tensor '{tensor.name}' has an impossible shape")
@@ -51,6 +55,25 @@ def _product(design: Design, gemm: Gemm) -> None:
     for operand in storage.values():
         _layout(operand.layout)
     _steps(gemm.epilogue, {"product", *storage} - {"A", "B", "C"}, "the workload")
+
+
+def _function(function: Function) -> None:
+    ranks = {array.name: len(array.shape) for array in function.arrays}
+    _distinct(
+        "parameters or arrays", [each.name for each in function.scalars] + [each.name for each in function.arrays]
+    )
+    require(all(_is_shape(array.shape, least=0) for array in function.arrays), "an array has an impossible shape")
+    variables = {scalar.name for scalar in function.scalars} | walk.writes(function.body)
+    for result in function.results:
+        known = (result.name in variables or result.name in ranks) and result.length in (None, *variables)
+        require(known, f"the function returns '{result.name}', which it does not have")
+    for statement in walk.statements(function.body):
+        require(not isinstance(statement, For) or statement.step, "a loop of the function has a step of 0")
+        for part in (statement, *walk.parts(*walk.operands(statement))):
+            if isinstance(part, Apply) and (part.op not in OPS or len(part.args) != len(OPS[part.op].takes)):
+                raise Refuted(f"the function applies '{part.op}' to {len(part.args)} operands, which means nothing")
+            if isinstance(part, Load | Store) and ranks.get(part.array) != len(part.index):
+                raise Refuted(f"the function has no array '{part.array}' with {len(part.index)} axes")
 
 
 def _indexes(numbers: Iterable[int], table: Sized) -> bool:
