@@ -183,12 +183,14 @@ class Search:
 
     def _takes_lanes(self, loop: Loop) -> bool:
         """Loops inside it must turn alike on every lane."""
+        if self.problem.as_written or hindrance(loop, self.forms):
+            return False
         for inner in loops(loop.body):
             terms = [term for bound in inner.bounds for term in self.forms.of(bound).terms]
             uneven = any(term is loop.index or (term.op != "index" and loop in around(term.scope)) for term in terms)
             if uneven or not inner.bounds or loop in around(inner.guard.scope):
                 return False
-        return not self.problem.as_written and hindrance(loop, self.forms) is None
+        return True
 
     def _most_lanes(self, loop: Loop) -> int:
         lanes = min(self.problem.lanes, int(self.problem.trips.of(loop).lengths.max(initial=1)))
