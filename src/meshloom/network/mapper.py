@@ -1,7 +1,6 @@
 """Maps layers onto one target, and equal layers once."""
 
 from collections.abc import Iterable
-from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -34,7 +33,7 @@ class Mapper:
     def prepare(self, requests: Iterable[Request]) -> None:
         """Maps several at once, on all cores."""
         fresh = {key: request for request in requests if (key := msgspec.msgpack.encode(request)) not in self._done}
-        self._done.update(zip(fresh, pool.each(partial(_attempt, self.target), [*fresh.values()]), strict=True))
+        self._done.update(pool.finishing(lambda key: (key, _attempt(self.target, fresh[key])), list(fresh)))
 
     def attempt(self, request: Request) -> Result | MeshloomError:
         self.prepare([request])

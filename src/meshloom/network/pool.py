@@ -7,38 +7,48 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from typing import TypeVar
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import Any, TypeVar
 
 Job = TypeVar("Job")
 Done = TypeVar("Done")
 
 WORTH_SECONDS = 1.0
 
+_work: Callable[[Any], Any]
+"""In a worker, what it does with each job. It is inherited, so it is never pickled."""
 
-def each(work: Callable[[Job], Done], jobs: Sequence[Job]) -> Iterator[Done]:
-    """The results in order. The first jobs run here, which shows what the rest would take and warms what workers
-    inherit. Workers are forked, so they import nothing again and a user's script needs no main guard."""
+
+def finishing(work: Callable[[Job], Done], jobs: Sequence[Job]) -> Iterator[Done]:
+    """The results as they finish. The first jobs run here, which shows what the rest would take and warms what
+    workers inherit. Workers are forked, so they import nothing again and a user's script needs no main guard."""
     may_fork = sys.platform == "linux" and multiprocessing.parent_process() is None
     cores = len(os.sched_getaffinity(0)) if may_fork else 1
     for index, job in enumerate(jobs):
         start = time.process_time()
         done = work(job)
-        took, rest = time.process_time() - start, jobs[index + 1 :]
+        took, left = time.process_time() - start, len(jobs) - index - 1
         yield done
-        if index and min(cores, len(rest)) > 1 and took * len(rest) > WORTH_SECONDS:
-            pool = ProcessPoolExecutor(min(cores, len(rest)), multiprocessing.get_context("fork"), _serve)
+        if index and min(cores, left) > 1 and took * left > WORTH_SECONDS:
+            pool = ProcessPoolExecutor(min(cores, left), multiprocessing.get_context("fork"), _serve, (work,))
             try:
-                yield from pool.map(work, rest)
+                for future in as_completed([pool.submit(_do, job) for job in jobs[index + 1 :]]):
+                    yield future.result()
             finally:
                 pool.shutdown(cancel_futures=True)
             return
 
 
-def _serve() -> None:
+def _serve(work: Callable[[Any], Any]) -> None:
     """A worker ends without a word on Ctrl-C, and with its parent however that ends."""
+    global _work
+    _work = work
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _do(job: Any) -> Any:
+    return _work(job)
 
 
 def _end_with_parent() -> None:

@@ -1,0 +1,96 @@
+"""Whole networks: the time and memory of `map`, simulations beside onnxruntime, and real files.
+
+    python benchmarks/networks.py [map] [simulate] [files]
+
+Times are CPU seconds of the whole process and its workers. `files` needs ../shared/data beside the repository.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+DATA = ROOT.parent / "shared" / "data"
+TEMPLATE_SIZES = {"B": 4, "H": 128, "D": 64}
+sys.path.insert(0, str(ROOT / "tests"))
+
+
+def mapped(path, dims):
+    """The report of `meshloom map`, its CPU seconds, and the megabytes of its largest process."""
+    options = [f"--dim={name}={size}" for name, size in dims.items()]
+    command = [sys.executable, "-m", "meshloom", "map", str(path), "--json", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        report = json.load(process.stdout)
+        _, _, usage = os.wait4(process.pid, 0)
+    if "error" in report:
+        raise SystemExit(f"{path.name}: {report['error']['message']}")
+    return report, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
+def show(path, dims):
+    report, seconds, megabytes = mapped(path, dims)
+    total, rows = report["total"], report["rows"]
+    proved = sum(bool(row["certificate"]) for row in rows)
+    print(
+        f"{path.name:28} {proved:3}/{len(rows):<3} layers proved {total['macs']:>20,} multiply-adds "
+        f"{total['cycles']:>16,} cycles {seconds:5.1f} s {megabytes:4.0f} MB",
+        flush=True,
+    )
+    return total["macs"]
+
+
+def built(name, folder):
+    """A model is built in another process, so that this one stays small: a child starts with its parent's peak."""
+    path = folder / f"{name}.onnx"
+    script = f"import sys; from support import models; models.{name}(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", script, path], cwd=ROOT / "tests", check=True)
+    return path
+
+
+def time_maps(folder):
+    show(built("resnet18", folder), {})
+    show(built("gpt2", folder), {"batch": 1, "tokens": 1024})
+
+
+def map_files(folder):
+    from support import models
+
+    for path in sorted([*DATA.glob("layers/*.csv"), *DATA.glob("onnx/*.onnx")]):
+        dims = TEMPLATE_SIZES if "template" in path.name else {}
+        counted = models.listed_macs(path, dims) if path.suffix == ".csv" else models.counted_macs(path)
+        if show(path, dims) != counted:
+            raise SystemExit(f"{path.name}: an independent count gives {counted:,} multiply-adds")
+
+
+def simulate(folder):
+    import numpy as np
+    from support import models
+
+    import meshloom
+
+    for name in ("small_cnn", "transformer_block", "resnet18"):
+        path = built(name, folder)
+        result = meshloom.compile(path, "plasticine-sara")
+        start = time.process_time()
+        run = result.simulate()
+        seconds = time.process_time() - start
+        ((output, expected),) = models.runtime_outputs(path, run.inputs).items()
+        error = np.abs(run.outputs[output] - expected).max() / np.abs(expected).max()
+        print(
+            f"{name:18} {result.total.cycles:>9,} cycles modelled {run.cycles:>9,} simulated "
+            f"{error:.1e} from onnxruntime {seconds:5.1f} s",
+            flush=True,
+        )
+        if not run.matches_reference or error > 1e-5:
+            raise SystemExit(f"{name} does not match")
+
+
+if __name__ == "__main__":
+    parts = {"map": time_maps, "files": map_files, "simulate": simulate}
+    with tempfile.TemporaryDirectory() as scratch:
+        for part in sys.argv[1:] or parts:
+            parts[part](Path(scratch))
