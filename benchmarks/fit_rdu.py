@@ -79,10 +79,11 @@ def fit(runs, results):
 
     shipped = meshloom.load_target(TARGET)
     best = {key: getattr(getattr(shipped, key.split(".")[0]), key.split(".")[1]) for key in STEPS}
+    moves = [(key, sign * step) for key, steps in STEPS.items() for step in steps for sign in (1, -1)]
     least, improved = loss(best), True
     while improved:
         improved = False
-        for key, step in ((key, sign * step) for key in STEPS for step in STEPS[key] for sign in (1, -1)):
+        for key, step in moves:
             while (tried := loss(trial := best | {key: round(best[key] + step, 3)})) < least - 1e-4:
                 best, least, improved = trial, tried, True
     return best

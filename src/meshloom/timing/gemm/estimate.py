@@ -31,16 +31,14 @@ def estimate(design: Design, gemm: Gemm) -> Estimate:
     compute_cycles = fill + iterations - 1
     dram_cycles = ceil(model.dram_cycles)
     stages = _stages(model, phase)
+    cells = stages[1].cells * model.units.multipliers + stages[-1].cells * model.units.stores
     return Estimate(
         precision=problem.widest,
         par=int(model.units.multipliers),
         par_capacity=target.pcus,
         stages=stages,
         token_cycles=(tuple(cycles / _tokens(model, channel.buffers[0]) for channel in phase.channels),),
-        fu_share=sum(stage.cells * stage.pcus for stage in stages[2:])
-        * int(model.units.stores)
-        / (model.units.pcus * target.pcu.stages)
-        + stages[1].cells * int(model.units.multipliers) / (model.units.pcus * target.pcu.stages),
+        fu_share=float(cells / (model.units.pcus * target.pcu.stages)),
         iterations=iterations,
         fill_cycles=fill,
         compute_cycles=compute_cycles,
