@@ -105,7 +105,7 @@ def test_packed_lanes_take_four_elements_an_iteration():
 @pytest.mark.parametrize(
     ("text", "args", "reason"),
     [
-        (AXPY, axpy_arguments(dtype=np.int32), "x is int32"),
+        (AXPY, axpy_arguments(dtype=np.int32), "is int32, and a lane"),
         (AXPY, axpy_arguments() | {"a": 1000, "y": np.full(103, -30000, np.int16)}, "may need over 16 bits"),
         (AXPY.replace("y[i] =", "x[i + 1] =").replace("(x)", "(x) - 1"), axpy_arguments(5), "depend on each other"),
         (AXPY.replace("a *", "i *"), axpy_arguments(), "index as a value"),

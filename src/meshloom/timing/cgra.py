@@ -131,9 +131,14 @@ def _limit(part: _Part, target: Cgra) -> str:
         return f"the heap's {target.dram.gbps:g} GB/s, which stalls each iteration; more dram.gbps would lift it"
     if context.loop is None and part.issues[0].instruction.node is None:
         return f"the {context.length} cycles of its longest chain of operations; there is no loop to overlap"
+    if part.turns.reached > 1 and part.cycles > 1.25 * part.turns.total * context.ii:
+        overhead = (
+            f"{context.start_cycles + context.length - context.ii} cycles for each of {part.turns.reached:,} runs"
+        )
+        return f"starting and draining the {context.name}, {overhead} at II {context.ii}; longer runs would lift it"
     if context.ii == 1:
-        lift = "packed lanes would lift it" if context.lanes == 1 else f"each has {context.lanes} lanes"
-        return f"the loop counter, which starts one iteration a cycle; {lift}"
+        lanes = f"of {context.lanes} lanes " * (context.lanes > 1)
+        return f"the loop counter, which starts one iteration {lanes}a cycle (II 1, the least); more elements would not help"
     if context.ii > counted:
         proof = (
             "proved least by SAT" if context.ii == bounds.least else f"not proved least; the bound is {bounds.least}"

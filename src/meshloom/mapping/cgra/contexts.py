@@ -8,7 +8,7 @@ from meshloom.ir.function import Function
 from meshloom.ir.ops import Kind
 from meshloom.mapping.cgra.addresses import Access, Address, conflicts, is_access
 from meshloom.mapping.cgra.draft import Draft, Input, Node, Order, Wire
-from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Nest, Put, Value, upstream
+from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Nest, Put, Value
 from meshloom.mapping.lowering.order import Ordered
 from meshloom.target.cgra import Cgra
 
@@ -144,9 +144,8 @@ class Cutter:
             first = self._fixed(carry.value if carry.value in self._homes else carry.init, loop.span)
             self._carried[carry.value] = Wire(Node([]), 1, first, carry.variable)
         self._fill(draft, items, loop, packed)
-        deciding = set(upstream([loop.again])) if loop.again else set()
         stop = self._tap(draft, loop.again, loop.span) if loop.again else None
-        givers = {self._carried[each.value].node: self._giver(draft, each, deciding) for each in loop.carries}
+        givers = {self._carried[each.value].node: self._giver(draft, each) for each in loop.carries}
         for _, inputs in (cell for node in draft.nodes for cell in node.cells):
             inputs[:] = [e._replace(node=givers.get(e.node, e.node)) if isinstance(e, Wire) else e for e in inputs]
         if stop:
@@ -155,16 +154,16 @@ class Cutter:
             draft.orders += [Order(stop, node, 1, 1, "the loop's condition") for node in effects]
         return self._issue(draft, loop, self._fixed(loop.guard, loop.span))
 
-    def _giver(self, draft: Draft, carry: Carry, deciding: set[Value]) -> Node:
+    def _giver(self, draft: Draft, carry: Carry) -> Node:
         """The instruction behind a carry's next value, which is captured too if anything later reads it. A capture
-        waits for the loop's condition, so where the condition needs the value a copy does the waiting."""
+        waits for an open loop's condition, so there a copy does the waiting and the recurrence runs ahead."""
         source, span = self._input(draft, carry.next, carry.value.span), carry.value.span
         direct = isinstance(source, Wire) and not source.distance
         giver = source.node if direct and isinstance(source, Wire) else self._tap(draft, carry.next, span)
         if carry.final in self._read:
             if carry.final not in self._homes:
                 self._homes[carry.final] = self._scalar(carry.final.kind, carry.variable)
-            tap = self._tap(draft, carry.next, span, fresh=carry.next in deciding) if direct else giver
+            tap = self._tap(draft, carry.next, span, fresh=draft.counter is None) if direct else giver
             tap.capture = self._homes[carry.final]
         return giver
 

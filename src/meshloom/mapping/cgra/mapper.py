@@ -7,7 +7,18 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from meshloom import progress
-from meshloom.design.cgra import ONCE, Bounds, Cell, CgraSchedule, Context, HeapArray, Modulo, RunContext, Turns
+from meshloom.design.cgra import (
+    ONCE,
+    Bounds,
+    Cell,
+    CgraSchedule,
+    Context,
+    HeapArray,
+    Modulo,
+    RunContext,
+    Turns,
+    unit_of,
+)
 from meshloom.design.design import FORMAT, Design, Phase, Stage
 from meshloom.design.netlist import Unit
 from meshloom.errors import BadInput, Refused, exhausted
@@ -27,6 +38,9 @@ from meshloom.mapping.cgra.scheduler import schedule
 from meshloom.mapping.cgra.turns import TOP, count_turns
 from meshloom.mapping.cgra.words import configure
 from meshloom.mapping.lowering.lower import Lowering
+from meshloom.mapping.lowering.nest import Nest, loops
+from meshloom.mapping.lowering.reductions import update_of
+from meshloom.mapping.lowering.values import Values
 from meshloom.target.cgra import Cgra
 
 
@@ -114,6 +128,7 @@ def _map_function(
         function, {each.name: int(each.value) for each in function.scalars if each.name in function.sizes}
     )
     nest = lowering.part(0, len(function.body), lowering.parameters, None)[0]
+    _shorten_sums(nest, lowering.values, target)
     turns, assumed = count_turns(function, nest, args)
     addresses = flatten(function, nest, lowering.values)
     cut = Cutter(function, nest, addresses, target, Packing(function, addresses, target, args, options.lanes))
@@ -133,6 +148,16 @@ def _map_function(
     placed = _lay_out_words(contexts, expected, target)
     op = Modulo(placed, cut.program, tuple(cut.scalars), cut.arguments, cut.results, heap)
     return op, CgraSchedule(tuple(bounds), tuple(expected), tuple(turns[loop] for loop in cut.outer), tuple(assumed))
+
+
+def _shorten_sums(nest: Nest, values: Values, target: Cgra) -> None:
+    """Moves the guards and further terms of an integer sum or extreme off its recurrence, which leaves one operation."""
+    for loop in loops(nest.body):
+        for carry in loop.carries:
+            if carry.next.op == "select" or carry.value not in carry.next.args:
+                op, operand = update_of(carry, values, target.word_bits) or ("", carry.value)
+                if op in ("add", "min", "max", "and", "or", "xor") and target.sites_with(unit_of(op)):
+                    carry.next = values.apply(op, (carry.value, operand), carry.next.span)
 
 
 def _scheduled(draft: Draft, problem: Problem, target: Cgra, options: Options) -> tuple[Context, Bounds]:

@@ -76,6 +76,8 @@ def _corners(problem: Problem, target: Cgra) -> list[tuple[Corner, int]]:
 def _attempt(
     problem: Problem, corners: list[Corner], whole: Corner, ii: int, seed: int
 ) -> tuple[Mapping, Literal["annealing", "sat"]] | Literal["impossible", "unknown"]:
+    if max(problem.earliest(ii)[0]) >= whole.target.stages * ii:
+        return "impossible"
     near: list[list[int]] = []
     for corner in corners:
         mapping, times = heuristic.search(problem, corner, ii, seed)
