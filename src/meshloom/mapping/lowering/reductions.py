@@ -86,14 +86,13 @@ class _Rewriter:
         return self.observed.union(*others).isdisjoint(carries)
 
     def _identity(self, op: str) -> Value:
-        limit = 2 ** (self.spread.width - 1)
-        return self.values.const({**_IDENTITY, **_FLOAT_IDENTITY, "min": limit - 1, "max": -limit}[op])
+        return _identity(op, self.values, self.spread.width)
 
     def partials(self) -> list[tuple[Carry, str, Value]]:
         """Restarts each plain reduction from its identity. Gives its operation and its former start."""
         found = []
         for carry in self.loop.carries:
-            update = self._update(carry) if self._private([carry]) else None
+            update = update_of(carry, self.values, self.spread.width) if self._private([carry]) else None
             if update is None or not update[1].carries.isdisjoint(self.loop.carries):
                 continue
             op, operand = update
@@ -102,40 +101,6 @@ class _Rewriter:
                 carry.next = self.values.apply(op, (carry.value, operand), carry.next.span)
                 carry.init, carry.role, carry.spreads = self._identity(op), "partial", True
         return found
-
-    def _update(self, carry: Carry) -> tuple[str, Value] | None:
-        """The `op` and the `x` for which the carry's next value is op(carry, x), if there are such."""
-        known: dict[Value, tuple[str, Value | None]] = {carry.value: ("", None)}
-        for value in upstream([carry.next], lambda each: carry in each.carries):
-            if step := self._step(value, known, carry):
-                known[value] = step
-        op, operand = known.get(carry.next, ("", None))
-        return (op, operand) if operand else None
-
-    def _step(
-        self, value: Value, known: dict[Value, tuple[str, Value | None]], carry: Carry
-    ) -> tuple[str, Value] | None:
-        op, args = _as_extreme(value) or (value.op, value.args)
-        dependent = [arg for arg in args if carry in arg.carries]
-        if not dependent or any(arg not in known for arg in dependent):
-            return None
-        so_far = {known[arg][0] for arg in dependent} - {""}
-        if op in ("select", "fselect"):
-            if dependent != list(args[1:]) or len(so_far) != 1:
-                return None
-            (op,) = so_far
-            chosen, other = (known[arg][1] or self._identity(op) for arg in dependent)
-            return op, self.values.select(args[0], chosen, other, value.span)
-        reducing = _INVERSE.get(op, op)
-        listed = reducing in (*_IDENTITY, *_FLOAT_IDENTITY, "min", "max")
-        if not listed or len(dependent) > 1 or so_far - {reducing} or (op in _INVERSE and args[0] not in dependent):
-            return None
-        before, operand = known[dependent[0]][1], args[args[0] is dependent[0]]
-        if before is None and op == "fsub":
-            return reducing, self.values.apply("fneg", (operand,), value.span)
-        if before is None and op not in _INVERSE:
-            return op, operand
-        return reducing, self.values.apply(op, (before or self._identity(reducing), operand), value.span)
 
     def keyed(self) -> list[_Group]:
         """The last values and arg-bests. Those that lanes or instances will keep apart are returned."""
@@ -226,6 +191,47 @@ class _Rewriter:
         else:
             takes = apply("lt", (first[stamp], second[stamp]), span)
         return {carry: self.values.select(takes, second[carry], first[carry], span) for carry in first}
+
+
+def update_of(carry: Carry, values: Values, width: int) -> tuple[str, Value] | None:
+    """The `op` and the `x` for which the carry's next value is op(carry, x), if there are such."""
+    known: dict[Value, tuple[str, Value | None]] = {carry.value: ("", None)}
+    for value in upstream([carry.next], lambda each: carry in each.carries):
+        if step := _step(value, known, carry, values, width):
+            known[value] = step
+    op, operand = known.get(carry.next, ("", None))
+    return (op, operand) if operand else None
+
+
+def _step(
+    value: Value, known: dict[Value, tuple[str, Value | None]], carry: Carry, values: Values, width: int
+) -> tuple[str, Value] | None:
+    op, args = _as_extreme(value) or (value.op, value.args)
+    dependent = [arg for arg in args if carry in arg.carries]
+    if not dependent or any(arg not in known for arg in dependent):
+        return None
+    so_far = {known[arg][0] for arg in dependent} - {""}
+    if op in ("select", "fselect"):
+        if dependent != list(args[1:]) or len(so_far) != 1:
+            return None
+        (op,) = so_far
+        chosen, other = (known[arg][1] or _identity(op, values, width) for arg in dependent)
+        return op, values.select(args[0], chosen, other, value.span)
+    reducing = _INVERSE.get(op, op)
+    listed = reducing in (*_IDENTITY, *_FLOAT_IDENTITY, "min", "max")
+    if not listed or len(dependent) > 1 or so_far - {reducing} or (op in _INVERSE and args[0] not in dependent):
+        return None
+    before, operand = known[dependent[0]][1], args[args[0] is dependent[0]]
+    if before is None and op == "fsub":
+        return reducing, values.apply("fneg", (operand,), value.span)
+    if before is None and op not in _INVERSE:
+        return op, operand
+    return reducing, values.apply(op, (before or _identity(reducing, values, width), operand), value.span)
+
+
+def _identity(op: str, values: Values, width: int) -> Value:
+    limit = 2 ** (width - 1)
+    return values.const({**_IDENTITY, **_FLOAT_IDENTITY, "min": limit - 1, "max": -limit}[op])
 
 
 def _as_extreme(value: Value) -> tuple[str, tuple[Value, ...]] | None:

@@ -1,6 +1,7 @@
 """Makes values: folds constants, applies identities, and shares what is equal."""
 
 from collections.abc import Mapping
+from math import isinf
 from typing import Any
 
 from meshloom.errors import Span
@@ -72,7 +73,11 @@ class Values:
 
     def _simpler(self, op: str, args: tuple[Value, ...], span: Span) -> Value | None:
         if op in ("lt", "le"):
-            low, high = self.forms.interval(self.forms.of(args[1]).plus(self.forms.of(args[0]), -1))
+            left, right = map(self.forms.of, args)
+            # Terms that cancel must be bounded too, or the comparison would be another one at a fixed width.
+            if any(isinf(end) for side in (left, right) for end in self.forms.interval(side)):
+                return None
+            low, high = self.forms.interval(right.plus(left, -1))
             least = int(op == "lt")
             return self.const(int(low >= least)) if low >= least or high < least else None
         if len(args) != 2 or args[1].op != "const" or args[1].kind != "int":

@@ -30,6 +30,8 @@ from meshloom.ir.gemm import Tensor
 from meshloom.ir.ops import OPS
 from meshloom.target.rdu import Rdu
 
+_CREEPING = frozenset({"copy", "add", "sub", "min", "max", "select", "mod", "rem", "div", "floordiv", "shr", "and"})
+
 
 @dataclass
 class Work:
@@ -174,7 +176,20 @@ class NestModel:
         """For each value, the loop in which it changes and by how much."""
         found: dict[int, tuple[int, float]] = {}
         for loop in (step for step in walk(self._op.body) if isinstance(step, Count | Repeat)):
-            found |= {step.id: (loop.loop, inf) for step in loop.body if isinstance(step, Cell | Fold | Read)}
             for carry in loop.carries:
-                found[carry.id] = found[self._made(carry.next, carry.unit)] = loop.loop, 1.0
+                found[carry.id] = loop.loop, 1.0
+            for step in (step for step in loop.body if isinstance(step, Cell | Fold | Read)):
+                found[step.id] = loop.loop, self._pace(step, loop, found)
         return found
+
+    def _pace(self, step: Cell | Fold | Read, loop: Count | Repeat, found: dict[int, tuple[int, float]]) -> float:
+        """A clamp, a wrap or an offset moves no faster than its operands."""
+        if not isinstance(step, Cell) or step.op not in _CREEPING:
+            return inf
+        paces = [0.0]
+        for operand in step.args[step.op == "select" :]:
+            moves, pace = found.get(self._made(operand, step.unit), (-1, 0.0))
+            if isinstance(operand, Index):
+                moves, pace = operand.loop, abs(self._loops[operand.loop].step)
+            paces += [pace] * (moves == loop.loop)
+        return max(paces)

@@ -68,11 +68,25 @@ class TripCounter:
         if plain and None not in ranges:
             return regular
         affine = plain and all(self._forms.of(bound).affine for each in nest for bound in each.bounds)
-        if affine and (listed := self._listed(nest)):
-            return _owned(listed, "bounds")
+        if affine:
+            listed = self._listed(nest)
+            return _owned(listed, "bounds") if listed else self._typical(nest)
         if self._run:
             return _owned([np.array(self._run[each.number].lengths, np.int64) for each in nest], "run")
         return regular._replace(counted="guess")
+
+    def _typical(self, nest: list[Loop]) -> Turns:
+        """For a triangle too large to list: as if each index stood at the middle of its range."""
+        middles: dict[Value, int] = {}
+        counts = []
+        for loop in nest:
+            forms = map(self._forms.of, loop.bounds)
+            start, stop = (
+                form.const + sum(middles[term] * each for term, each in form.terms.items()) for form in forms
+            )
+            middles[loop.index] = (start + stop) // 2
+            counts.append(max(0, -((start - stop) // loop.step)))
+        return Turns(np.array(counts[-1:], object), prod(counts[:-1]), "guess")
 
     def _listed(self, nest: list[Loop]) -> list[Array]:
         """The length of every entry of each loop, by listing the indexes outside it. Nothing if they are too many."""

@@ -38,16 +38,23 @@ class Wires:
             self._wanted[source.unit, network][source][reader] = None
 
     def connect(self, builder: PhaseBuilder, target: Rdu) -> None:
-        """Each value gets an output of its own while they last. Then the busiest values are kept apart."""
+        """Each value gets an output of its own while they last, and then the busiest are kept apart. Those for one
+        memory unit alone share an output, as they take turns at its banks anyway."""
         taken: dict[tuple[int, str], int] = defaultdict(int)
         for net in builder.nets:
             for pin in net.leaves if net.join else [net.root]:
                 taken[pin.unit, net.network] += 1
         for (unit, network), readers in self._wanted.items():
             free = max(1, target.graph.ports[builder.units[unit].kind][network][1] - taken[unit, network])
-            busiest = sorted(readers, key=lambda source: -depth(source.scope))
+            bundles: dict[object, list[Source]] = defaultdict(list)
+            for source, ends in readers.items():
+                stored = all(builder.units[end].kind == "pmu" for end in ends)
+                bundles[frozenset(ends) if stored else source].append(source)
+            busiest = sorted(bundles.values(), key=lambda bundle: -max(depth(source.scope) for source in bundle))
             for port in range(min(free, len(busiest))):
-                sources = sorted(busiest[port::free], key=lambda source: source.id)
+                sources = sorted(
+                    (source for bundle in busiest[port::free] for source in bundle), key=lambda each: each.id
+                )
                 self._net(builder, network, sources, [reader for source in sources for reader in readers[source]])
 
     def _net(self, builder: PhaseBuilder, network: str, sources: list[Source], readers: list[int]) -> None:

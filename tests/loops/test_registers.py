@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+from support.kernels import trial
+from support.programs import python
+
+from meshloom.errors import BadInput
+from meshloom.frontend.core.registers import keep_in_registers
+
+
+def mapped(body, n=40):
+    args = {"x": np.arange(40, dtype=np.int32) % 7, "y": np.arange(40, dtype=np.int32), "n": n}
+    return trial(keep_in_registers(python(f"def f(x, y, n):\n{body}\n", **args)), args)
+
+
+@pytest.mark.parametrize(
+    ("body", "in_register"),
+    [
+        (" for i in range(1, n):\n  y[i] = y[i - 1] + x[i]", True),
+        (" for i in range(n - 3, -1, -2):\n  y[i] = max(y[i + 2], x[i]) + 0 * y[i]", False),
+        (" for i in range(9):\n  for k in range(x[i]):\n   y[i] += x[k]", True),
+        (" for i in range(9):\n  for a in range(3):\n   for b in range(3):\n    y[i] += x[i + a + b]", True),
+        (" for i in range(2, n):\n  y[i] = y[i - 2] + x[i]", False),
+        (" for i in range(1, n):\n  if x[i]:\n   y[i] = y[i - 1] + 1", False),
+        (" for i in range(1, n):\n  y[i] = y[i - 1] + 1\n  y[x[i]] = 0", False),
+        (" for k in range(n):\n  y[3] += y[k]", False),
+    ],
+)
+def test_an_element_that_a_turn_passes_on_needs_no_memory(body, in_register):
+    found = mapped(body)
+    assert found.is_right()
+    assert (max(stage.ii for stage in found.model.stages) == 1) == in_register
+
+
+def test_an_element_is_touched_only_if_the_loop_turns():
+    body = " for k in range(x[n]):\n  y[77] += k"
+    assert mapped(body, n=0).is_right()
+    with pytest.raises(BadInput, match=r"kernel.py:3"):
+        mapped(body, n=1)
