@@ -18,9 +18,13 @@ def run_function(function: Function, args: Mapping[str, Any], *, steps: int = MA
     with progress.step(f"running {function.name} for the reference"):
         if function.source is None or function.source.language == "python":
             return evaluate(function, args, steps=steps)
-        from meshloom.frontend.logos.entry import outcome
+        from meshloom.frontend.logos.entry import DoesNotFit, outcome
 
-        return outcome(function, function.source, args, steps)
+        try:
+            return outcome(function, function.source, args, steps)
+        except DoesNotFit:
+            evaluate(function, args, steps=steps)  # it stops at the line that stores the value
+            raise
 
 
 def run_source(source: Source, fn: str | None, args: Mapping[str, Any], show: Callable[[str], None]) -> None:

@@ -7,8 +7,9 @@ import numpy as np
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.code import Code
-from meshloom.frontend.core.terms import ONE, WRAP, ZERO, fold, linear
+from meshloom.frontend.core.terms import ONE, WRAP, ZERO, fold
 from meshloom.frontend.core.values import Number, Storage, Type, Value, View, describe, kind_of, literal
+from meshloom.ir import walk
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Apply, Assign, Const, Expr, Load, Store, Var
 from meshloom.ir.limits import MAX_ELEMENTS
@@ -169,8 +170,8 @@ class Arrays:
         """An index of the language as one that counts from 0."""
         if index.type != "int":
             raise BadInput(f"an index must be an integer, but this one can be {describe(index)}", span)
-        if linear(index.expr) is None:
-            index = self.code.temporary(index, span)
+        if sum(isinstance(part, Load) for part in walk.parts(index.expr)) > 1:
+            index = self.code.temporary(index, span)  # spelling out a wrap repeats its index
         length = view.storage.length if view.storage.length and view.grows else Const(view.shape[0])
         at = Apply(WRAP, (index.expr, length, Const(self.first)), span)
         if view.grows:
@@ -182,7 +183,7 @@ class Arrays:
         index = (*view.prefix, at)
         if len(view.shape) > 1:
             return View(view.storage, index)
-        return Number(Load(view.storage.name, index, span), view.storage.element, depth=4)
+        return Number(Load(view.storage.name, index, span), view.storage.element, depth=8)
 
     def item(self, view: View, index: Number, span: Span) -> Number | View:
         return self.at(view, self._position(view, index, span), span)

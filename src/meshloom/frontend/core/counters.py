@@ -80,6 +80,15 @@ def _counted(loop: While, fresh: Fresh) -> Body:
     return (loop,)
 
 
+def open_steps(loop: While) -> set[str]:
+    """The variables that a loop adds to what it tests. It would be counted if they were constants."""
+    if not isinstance(loop.condition, Apply) or loop.condition.op not in ("lt", "le"):
+        return set()
+    tested, written = walk.reads(loop.condition), walk.writes(loop.body)
+    updates = [update.value for update in loop.body if isinstance(update, Assign) and update.target.name in tested]
+    return walk.reads(*(value for value in updates if linear(value))) - written
+
+
 def _isolated(side: Expr, bound: Expr, written: set[str], span: Span) -> tuple[Expr, Expr]:
     """Moves what a loop does not change to the other side of its test: i + 1 < n gives i and n - 1."""
     match side:

@@ -1,6 +1,7 @@
 """From the code of a finished reading to the function that mappers get."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -102,7 +103,7 @@ class Draft:
         """Assumes as little about the arguments as gives the most regular loops and indexes."""
         assumed, body = set(self.sizes), self._tidied(self.sizes)
         if irregular := self._irregularity(body):
-            options = (self.integers.keys() | self._nonnegative_arrays()) - assumed
+            options = (self.integers.keys() | self._nonnegative_arrays()) & _shaping(body) - assumed
             least = self._irregularity(self._tidied(assumed | options)) if options else irregular
             if least < irregular:
                 assumed |= _fewest(options, lambda some: self._irregularity(self._tidied(self.sizes | some)) <= least)
@@ -144,6 +145,24 @@ class Draft:
                 results[at] = Result(last.value.name, truth=result.truth)
             body = body[:-1]
         return body, tuple(results)
+
+
+def _shaping(body: Body) -> set[str]:
+    """The names that can reach an index, or that are the step of a While's counter. No other may become a size."""
+    names = walk.reads(*counters.indexes(body))
+    sources: dict[str, set[str]] = defaultdict(set)
+    for statement in walk.statements(body):
+        if isinstance(statement, Assign | For):
+            name = statement.var if isinstance(statement, For) else statement.target.name
+            sources[name] |= walk.reads(*walk.operands(statement))
+        elif isinstance(statement, While):
+            names |= counters.open_steps(statement)
+    pending = list(names)
+    while pending:
+        more = sources[pending.pop()] - names
+        names |= more
+        pending += more
+    return names
 
 
 def _unused(hint: str, taken: set[str]) -> str:

@@ -20,6 +20,10 @@ from meshloom.ir.limits import MAX_STEPS
 from meshloom.ir.outcome import Outcome
 
 
+class DoesNotFit(BadInput):
+    """A sequence ends up as something that its array cannot hold."""
+
+
 def typed_arguments(function: s.Definition, args: Mapping[str, Any]) -> dict[str, Argument]:
     check_names(function.name, args, [parameter.name for parameter in function.parameters])
     for parameter in function.parameters:
@@ -125,6 +129,6 @@ def _array(value: Seq, declared: ArrayVar, span: Span) -> Array:
     try:
         return np.array(_plain(value), dtype).reshape(len(value), *declared.shape[1:])
     except OverflowError:
-        raise BadInput(f"a value in '{declared.name}' does not fit {declared.precision}", span) from None
+        raise DoesNotFit(f"a value in '{declared.name}' does not fit {declared.precision}", span) from None
     except ValueError:
-        raise BadInput(f"the rows of '{declared.name}' must all have one length", span) from None
+        raise DoesNotFit(f"the rows of '{declared.name}' must all have one length", span) from None

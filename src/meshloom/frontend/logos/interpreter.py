@@ -241,7 +241,8 @@ class _Statements(Expressions):
 
     def _while(self, node: s.While) -> Closure:
         test, body, run, span = self.value(node.condition), self._block(node.body), self.run, node.span
-        most = limits.MAX_STEPS if loops.is_counted(node) else limits.MAX_OPEN_TURNS
+        most = limits.MAX_STEPS if loops.stride(node) else limits.MAX_OPEN_TURNS
+        remaining = self._remaining(node)
         visible = [dict(scope) for scope in self.scopes]
 
         def state(frame: Frame) -> object:
@@ -259,6 +260,8 @@ class _Statements(Expressions):
                 if run.left < 0:
                     run.spend(0, span)
                 if turns == look:
+                    if remaining(frame) > run.left:
+                        raise limits.out_of_steps(run.steps, span)
                     watch = watch or limits.Watch(span, most)
                     look = watch.look(turns, state(frame))
                 if (leave := body(frame)) is not None:
@@ -266,6 +269,15 @@ class _Statements(Expressions):
             return None if leave is _BREAK else leave
 
         return loop
+
+    def _remaining(self, node: s.While) -> Closure:
+        """The turns that a loop is sure to make after this one."""
+        stride, test = loops.stride(node), node.condition
+        has_calls = any(isinstance(inner, s.Call) for inner in s.nodes(node))
+        if not stride or has_calls or loops.may_leave(node.body) or not isinstance(test, s.Operation):
+            return lambda _: 0
+        distance = self.value(s.Operation("-", test.args, node.span))
+        return lambda frame: abs(gap) // stride - 1 if type(gap := distance(frame)) is int else 0
 
     def _repeat(self, node: s.Count | s.Each) -> Closure:
         """One that cannot be left early is charged on entry, so a loop that is too long is refused at once."""
@@ -287,7 +299,6 @@ class _Statements(Expressions):
         slot, body = self.declare(node.name), self._block(node.body)
         self.repeats -= 1
         self.scopes.pop()
-        may_leave = any(isinstance(inner, s.Break | s.Return) for inner in s.nodes(node.body))
 
         def whole_loop(frame: Frame) -> None:
             values, turns = points(frame)
@@ -302,7 +313,7 @@ class _Statements(Expressions):
                     return None if leave is _BREAK else leave
             return None
 
-        return leavable_loop if may_leave else whole_loop
+        return leavable_loop if loops.may_leave(node.body) else whole_loop
 
     # Calls.
 

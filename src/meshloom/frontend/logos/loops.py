@@ -3,25 +3,25 @@
 from meshloom.frontend.logos import syntax as s
 
 
-def is_counted(loop: s.While) -> bool:
-    """Whether each turn steps a counter towards a bound that the loop leaves alone, so that it must end."""
-    test = loop.condition
-    if (
-        not isinstance(test, s.Operation)
-        or test.op not in ("<", "<=", ">", ">=")
-        or not isinstance(test.args[0], s.Name)
-    ):
-        return False
-    name, towards = test.args[0].name, "+" if "<" in test.op else "-"
-    others = tuple(statement for statement in loop.body if not _steps(statement, name, towards))
-    return len(others) < len(loop.body) and not s.changed_names(others) & s.names_in(test)
+def stride(loop: s.While) -> int:
+    """How far each turn moves a counter towards a bound that the loop leaves alone; 0 if it does not."""
+    match loop.condition:
+        case s.Operation("<" | "<=" | ">" | ">=" as test, (s.Name(name), _)):
+            steps = [_step(statement, name, "+" if "<" in test else "-") for statement in loop.body]
+            others = tuple(statement for statement, step in zip(loop.body, steps, strict=True) if not step)
+            return 0 if s.changed_names(others) & s.names_in(loop.condition) else sum(steps)
+    return 0
 
 
-def _steps(statement: s.Stmt, name: str, op: str) -> bool:
+def _step(statement: s.Stmt, name: str, op: str) -> int:
     match statement:
         case s.Set(s.Name(target), s.Operation(used, (s.Name(source), s.Literal(int(step))))):
-            return target == source == name and used == op and step > 0
-    return False
+            return max(step, 0) if target == source == name and used == op else 0
+    return 0
+
+
+def may_leave(body: s.Block) -> bool:
+    return any(isinstance(node, s.Break | s.Return) for node in s.nodes(body))
 
 
 def deciders(loop: s.While) -> set[str] | None:

@@ -183,7 +183,7 @@ def position(among: Any, index: Any) -> int:
     length = len(among if type(among) is str else items(among))
     if not 0 < abs(integer(index)) <= length:
         what = f"index {index}" if abs(index) < 2**64 else "the index"
-        raise Fault(f"{what} is out of range: " + (f"there are {length} items" if index else "indexes start at 1"))
+        raise Fault(f"{what} is out of range: " + (f"the length is {length}" if index else "indexes start at 1"))
     return int(index - (index > 0))
 
 

@@ -19,6 +19,8 @@ _NUMPY_TYPES = "bool bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 int
 _DTYPES = {f"numpy.{name}": np.dtype(getattr(np, name)).name for name in _NUMPY_TYPES.split()}
 _DTYPES |= {"int": "int64", "float": "float64", "bool": "bool"}
 
+_MODULES = {"math": math, "numpy": np}
+
 Turn = Callable[[Value], None]
 
 
@@ -60,9 +62,10 @@ class Call:
         if name in _DTYPES and len(args) == 1 and not keywords:
             return self._arrays.cast(number(args[0], span), np.dtype(_DTYPES[name]), span)
         if name not in _FUNCTIONS:
-            known = [*_FUNCTIONS, *SCALAR_FUNCTIONS]
-            hint = suggest(name, known) if "did you" in suggest(name, known) else "write it as a loop"
-            raise BadInput(f"this call of {name} is out of reach in a kernel; {hint}", span)
+            module, _, last = name.rpartition(".")
+            if module in _MODULES and last not in vars(_MODULES[module]):
+                raise BadInput(f"there is no {name}; {suggest(name, [*_FUNCTIONS, *SCALAR_FUNCTIONS])}", span)
+            raise BadInput(f"this call of {name} is out of reach in a kernel; write it with loops and arithmetic", span)
         function: Callable[..., Value] = getattr(self, _FUNCTIONS[name])
         try:
             inspect.signature(function).bind(*args, **keywords)
