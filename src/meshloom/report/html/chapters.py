@@ -1,0 +1,79 @@
+"""Which facts and figures a report gets, and in what order."""
+
+from collections.abc import Iterator
+
+from meshloom.report.document import Entry, Report, Section
+from meshloom.report.html import ranking, timeline
+from meshloom.report.html.floor_plan import floor_plan
+from meshloom.report.html.parts import Chapter, Fact, Figure, counted
+from meshloom.report.html.roofline import roofline
+from meshloom.report.overview import overview
+from meshloom.report.text import _agreement as agreement
+from meshloom.report.text import _percent as percent
+from meshloom.report.text import duration, size
+
+MAX_CHAPTERS = 12
+
+
+def chapters(report: Report) -> list[Chapter]:
+    sections = report.sections
+    found = [_chapter(section) for section in sections[:MAX_CHAPTERS]]
+    if len(sections) == 1:
+        return found
+    names, targets = {section.name for section in sections}, {section.target for section in sections}
+    title = f"{min(names) if len(names) == 1 else counted(len(names), 'workload')} on {counted(len(targets), 'target')}"
+    notes = [f"The first {MAX_CHAPTERS} have their pictures below."] * (len(sections) > MAX_CHAPTERS)
+    return [Chapter(title, (), "", [ranking.side_by_side(sections)], notes), *found]
+
+
+def _chapter(section: Section) -> Chapter:
+    """A network's floor plan and stages are those of its slowest layer that has a design."""
+    rows, figures = [entry.row for entry in section.entries], list[Figure]()
+    if section.total and rows:
+        figures.append(ranking.layers(section))
+    slowest = max(section.entries, key=lambda entry: (bool(entry.design), entry.row.modeled_cycles), default=None)
+    if slowest and slowest.design and slowest.design.phases:
+        own = [floor_plan(slowest.design), *_stages(slowest)]
+        if section.total:
+            own = [figure._replace(title=f"{figure.title} of {slowest.row.name}") for figure in own]
+        figures += filter(None, [own[0], roofline(rows, slowest.design.target.dram.gbps), *own[1:]])
+    title = f"{section.name} on {section.target}"
+    return Chapter(title, list(_facts(section)), overview(section).limited_by, figures, list(_notes(section)))
+
+
+def _stages(entry: Entry) -> Iterator[Figure]:
+    run = entry.row.simulation
+    if run and run.stages and len(entry.timeline) < len(run.stages):
+        yield timeline.shares(run)
+    elif run and entry.timeline:
+        yield timeline.timeline(entry.timeline, run.cycles)
+    if entry.row.stages and not (run and entry.row.gemm):
+        yield timeline.intervals(entry.row)
+
+
+def _facts(section: Section) -> Iterator[Fact]:
+    whole, rows = overview(section), [entry.row for entry in section.entries]
+    yield Fact("Time, modelled", duration(whole.time_us), counted(whole.cycles, "cycle"))
+    if whole.pct_of_peak is not None:
+        work = counted(whole.macs, "multiply-add") if whole.macs else "of float operations"
+        yield Fact("Share of peak, modelled", percent(whole.pct_of_peak), work)
+    if run := (section.total or rows[0]).simulation:
+        verdict = agreement(run.matches_reference, run.max_error)
+        yield Fact("Cycles, simulated", f"{run.cycles:,}", verdict, alarming=run.matches_reference is False)
+    if whole.dram_bytes:
+        rate = f"{whole.dram_bytes / (whole.time_us or 1) / 1e3:,.1f} GB/s on average"
+        yield Fact("DRAM traffic, modelled", size(whole.dram_bytes), rate)
+    if section.total:
+        yield Fact("Layers proved", f"{sum(bool(row.certificate) for row in rows):,}", f"of {len(rows):,}")
+    elif certificate := rows[0].certificate:
+        yield Fact("Certificate", "proved", f"in {counted(certificate.steps, 'step')}")
+    else:
+        yield Fact("Certificate", "none", rows[0].certificate_omitted or "", alarming=True)
+
+
+def _notes(section: Section) -> Iterator[str]:
+    if section.total:
+        yield from (f"Left out: {each.operator} x{each.count}." for each in section.total.skipped)
+        yield from section.total.notes
+    else:
+        yield from (f"Assumed: {each}" for each in section.entries[0].row.assumed)

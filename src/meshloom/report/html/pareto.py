@@ -1,0 +1,91 @@
+"""A sweep's page: time against each cost, with the Pareto front marked."""
+
+from collections.abc import Callable
+
+from meshloom.report.html.axes import brief, spanning, x_axis, y_axis
+from meshloom.report.html.parts import BOUNDS, MAX_LINES, Chapter, Drawing, Fact, Figure, Table, counted, line, shape
+from meshloom.report.sweep import Point, Sweep
+from meshloom.report.text import _percent as percent
+from meshloom.report.text import duration, size
+
+WIDTH, HEIGHT = 360, 270
+MAX_NAMED_POINTS = 400
+NEAR = 1.1
+
+
+def sweep_chapter(sweep: Sweep) -> Chapter:
+    facts, figures, limit = [Fact("Points", f"{len(sweep.points):,}", sweep.tally)], [], ""
+    if sweep.front:
+        best = sweep.front[0]
+        facts[:0] = [
+            Fact("Best time, modelled", duration(_time(best)), best.label),
+            Fact("Its share of peak, modelled", percent(best.pct_of_peak), best.schedule or best.target),
+        ]
+        facts.append(Fact("On the Pareto front", f"{len(sweep.front):,}", "time against units, SRAM and bandwidth"))
+        figures.append(_front(sweep))
+        limit = best.limited_by or ""
+    if reasons := sweep.reasons:
+        table = Table(["reason", "points"], [[reason, f"{count:,}"] for reason, count in reasons[:MAX_LINES]])
+        sentence = f"{counted(len(sweep.points) - len(sweep.mapped), 'point')} did not map."
+        figures.append(Figure("wide reasons", "No design", "modelled", sentence, table=table))
+    return Chapter(f"{sweep.name} over {', '.join(sweep.keys)}", facts, limit, figures)
+
+
+def _time(point: Point) -> float:
+    return point.time_us or 0.0
+
+
+def _front(sweep: Sweep) -> Figure:
+    labels = (brief, lambda count: f"{brief(count)}B", brief)
+    plots = [_plot(sweep, axis, label) for axis, label in enumerate(labels)]
+    header, lines = sweep.front_table()
+    table = Table(header, lines[:MAX_LINES], len(sweep.keys))
+    legend = [(bound, f"on the front, {label}") for bound, label in BOUNDS] + [("other", "off the front")]
+    note = "The line is the best time at each cost. A point above it is on the front for another of the costs."
+    if len(lines) > MAX_LINES:
+        note += f" The {MAX_LINES} fastest are listed."
+    return Figure("wide pareto", "Pareto front", "modelled", _sentence(sweep), plots, table, legend, note)
+
+
+def _sentence(sweep: Sweep) -> str:
+    best = sweep.front[0]
+    lean = min((point for point in sweep.front if _time(point) <= NEAR * _time(best)), key=sweep.costs)
+
+    def needs(point: Point) -> str:
+        units, sram, gbps = sweep.costs(point)
+        return f"{counted(units, 'unit')}, {size(sram)} of SRAM and {gbps:,g} GB/s"
+
+    text = f"The fastest point is bound by {'DRAM' if best.bound == 'dram' else 'compute'}, with {needs(best)}."
+    return text if lean is best else f"{text} At {lean.label}, {needs(lean)} come within {NEAR - 1:.0%} of its time."
+
+
+def _plot(sweep: Sweep, axis: int, label: Callable[[float], str]) -> Drawing:
+    x = spanning((sweep.costs(point)[axis] for point in sweep.mapped), 52, WIDTH - 14)
+    y = spanning(map(_time, sweep.mapped), HEIGHT - 38, 24)
+    front = {point.point for point in sweep.front}
+    # Of points that fall on one spot only one is drawn, and one of the front goes on top.
+    spots: dict[tuple[int, int], Point] = {}
+    for point in sorted(sweep.mapped[::-1], key=lambda point: point.point in front):
+        spot = round(x(sweep.costs(point)[axis])), round(y(_time(point)))
+        spots.pop(spot, None)
+        spots[spot] = point
+    steps: list[tuple[float, float]] = []
+    for across, down in sorted(spots, key=lambda spot: (spot[0], -spot[1])):
+        if not steps or down > steps[-1][1]:
+            steps += [(across, steps[-1][1] if steps else down), (across, down)]
+    shapes = [
+        *x_axis(x, y.end, y.start, sweep.cost_names[axis], label),
+        *y_axis(y, x.start, x.end, "time", _round_time),
+        shape("path", "frontier", d=line(*steps, (x.end, steps[-1][1]))),
+    ]
+    for (across, down), point in spots.items():
+        on_front = point.point in front
+        tip = f"{point.label}: {duration(_time(point))}" if on_front or len(spots) <= MAX_NAMED_POINTS else ""
+        style, radius = (f"mark {point.bound}", 4.5) if on_front else ("other", 2.5)
+        shapes.append(shape("circle", style, tip=tip, cx=across, cy=down, r=radius))
+    return Drawing(WIDTH, HEIGHT, shapes)
+
+
+def _round_time(microseconds: float) -> str:
+    unit, scale = next((each for each in (("s", 1e6), ("ms", 1e3), ("us", 1)) if microseconds >= each[1]), ("ns", 1e-3))
+    return f"{microseconds / scale:g} {unit}" if microseconds else "0"

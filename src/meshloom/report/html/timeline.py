@@ -1,0 +1,114 @@
+"""The stages of a design: when a simulation found each one busy, or else the II that the model gives it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+import numpy as np
+
+from meshloom.report.activity import recorded
+from meshloom.report.html.axes import Scale, x_axis
+from meshloom.report.html.parts import Bar, Drawing, Figure, Shape, Table, box, counted, shape, shortened
+from meshloom.report.row import SimulationRow, WorkloadRow
+from meshloom.sim.timeline import StageTime
+
+WIDTH, LEFT, COLUMNS, LANE = 560, 112, 404, 15
+MAX_LANES = 16
+SHADES = 4
+
+
+def timeline(stages: Sequence[StageTime], cycles: int) -> Figure:
+    lanes = _chosen(stages)
+    x = Scale(0, max(cycles, 1), LEFT, LEFT + COLUMNS)
+    bottom = 18 + LANE * len(lanes)
+    shapes = [*x_axis(x, 14, bottom, "cycles"), shape("text", "end", "busy", x=WIDTH, y=10)]
+    for index, stage in enumerate(lanes):
+        shapes += _lane(stage, x, 17 + LANE * index)
+    legend, notes = [("busy4", "busy"), ("busy2", "partly busy"), ("stalled", "stalled")], []
+    if len(lanes) < len(stages):
+        notes.append(f"{len(lanes)} of {len(stages):,} stages are drawn, with the busiest; trace.json has the others.")
+    if kept := [len(stage.spans) for stage in lanes if recorded(stage)[1]]:
+        legend.append(("unknown", "intervals not kept"))
+        notes.append(f"A stage keeps its first {max(kept):,} busy intervals; its busy share counts the whole run.")
+    drawings = [Drawing(WIDTH, bottom + 38, shapes)]
+    sentence = _sentence(stages, x.high)
+    return Figure("timeline", "Timeline", "simulated", sentence, drawings, legend=legend, note=" ".join(notes))
+
+
+def _sentence(stages: Sequence[StageTime], cycles: float) -> str:
+    busiest, *others = sorted(stages, key=lambda stage: -stage.busy)
+    text = f"The busiest stage, {busiest.name}, works for {busiest.busy / cycles:.0%} of the run"
+    if rival := next((stage for stage in others if (stage.phase, stage.level) != (busiest.phase, busiest.level)), None):
+        text += f"; the busiest elsewhere in the pipeline, {rival.name}, for {rival.busy / cycles:.0%}"
+    return f"{text}."
+
+
+def _chosen(stages: Sequence[StageTime]) -> list[StageTime]:
+    """The levels of the pipeline take turns to give their busiest stage that is left."""
+    levels = defaultdict[tuple[int, int], list[int]](list)
+    for index in sorted(range(len(stages)), key=lambda index: -stages[index].busy):
+        levels[stages[index].phase, stages[index].level].append(index)
+    turns = sorted((turn, order, at) for order, level in enumerate(levels.values()) for turn, at in enumerate(level))
+    kept = sorted(index for *_, index in turns[:MAX_LANES])
+    return sorted((stages[index] for index in kept), key=lambda stage: (stage.phase, stage.level))
+
+
+def _lane(stage: StageTime, x: Scale, y: float) -> Iterator[Shape]:
+    spans, rest = recorded(stage)
+    height, stalled = LANE - 3, max(0, stage.end - stage.start - stage.busy)
+    tip = f"{stage.name}: busy for {stage.busy:,.0f} cycles, stalled for {stalled:,.0f}"
+    yield shape("text", "end ink", shortened(stage.name, 17), tip, x=LEFT - 6, y=y + 10)
+    yield shape("text", "end", f"{stage.busy / x.high:.0%}", x=WIDTH, y=y + 10)
+    known = rest.start if rest else stage.end
+    yield shape("path", "stalled", tip=tip, d=box(x(stage.start), y, x(known) - x(stage.start), height))
+    boxes, column = defaultdict[int, list[str]](list), LEFT
+    for shade, run in groupby(_shades(spans, x.high)):
+        width = len(list(run))
+        boxes[shade].append(box(column, y, width, height))
+        column += width
+    yield from (shape("path", f"busy{shade}", tip=tip, d="".join(each)) for shade, each in boxes.items() if shade)
+    if rest:
+        tip = f"{stage.name}: busy for {rest.share:.0%} of this time"
+        yield shape("path", "unknown", tip=tip, d=box(x(rest.start), y, x(rest.end) - x(rest.start), height))
+
+
+def _shades(spans: Sequence[tuple[float, float]], cycles: float) -> list[int]:
+    """How busy each column is, from 0 to SHADES. Any work at all shows."""
+    if not spans:
+        return []
+    times = np.array(spans)
+    worked = np.cumsum(times[:, 1] - times[:, 0])
+    so_far = np.stack([np.concatenate([[0], worked[:-1]]), worked], axis=1)
+    shares = np.diff(np.interp(np.linspace(0, cycles, COLUMNS + 1), times.ravel(), so_far.ravel())) * COLUMNS / cycles
+    return list(map(int, np.where(shares > 1e-6, np.maximum(1, np.rint(SHADES * shares)), 0)))
+
+
+def shares(run: SimulationRow) -> Figure:
+    """For a chip that runs in lockstep, whose stages have totals and no intervals."""
+    stages, cycles = sorted(run.stages, key=lambda stage: -stage.busy - stage.stalled), max(run.cycles, 1)
+    lines: list[list[str | Bar]] = [
+        [each.name, Bar((each.busy + each.stalled) / cycles, "compute"), f"{each.busy:,}", f"{each.stalled:,}"]
+        for each in stages
+    ]
+    stalled = sum(stage.stalled for stage in stages) / cycles
+    sentence = f"The {stages[0].name} is busy for {stages[0].busy / cycles:.0%} of the run; stalls take {stalled:.0%}."
+    table = Table(["stage", "share of the run", "busy cycles", "stalled"], lines)
+    return Figure("timeline", "Busy and stalled", "simulated", sentence, table=table)
+
+
+def intervals(row: WorkloadRow) -> Figure:
+    critical = max(row.stages, key=lambda stage: stage.ii)
+    causes = {"its units": critical.resource_ii, "a recurrence": critical.recurrence_ii, "memory": critical.memory_ii}
+    sentence = f"The stage {critical.name} sets the pace, at an II of {counted(critical.ii, 'cycle')}"
+    sentence += f", because of {max(causes, key=causes.__getitem__)}." if critical.ii > 1 else ": none is lower."
+    lines: list[list[str | Bar]] = [
+        [
+            stage.name,
+            Bar(stage.ii / critical.ii, "compute" if stage is critical else "other"),
+            *(f"{each:,}" for each in (stage.ii, stage.resource_ii, stage.recurrence_ii, stage.memory_ii)),
+        ]
+        for stage in row.stages
+    ]
+    table = Table(["stage", "", "II", "units", "recurrence", "memory"], lines)
+    note = "" if row.simulation or row.kind == "graph" else "A simulation adds the timeline of busy and stalled stages."
+    return Figure("stages", "Stages", "modelled", sentence, table=table, note=note)

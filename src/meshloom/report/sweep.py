@@ -1,0 +1,144 @@
+"""A sweep's rows, their Pareto front, and their forms in a terminal and in JSON."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import msgspec
+
+from meshloom.errors import printable
+from meshloom.report.document import SCHEMA
+from meshloom.report.text import duration, size, table
+
+SHOWN_REASONS = 5
+
+Setting = bool | int | float | str
+Costs = tuple[int, int, float]
+
+
+class Point(msgspec.Struct, frozen=True, kw_only=True):
+    """One combination of a sweep. Every figure is modelled; a point that did not map has none, and a `reason`.
+
+    For a network, the units and the SRAM in use are the most that any layer takes.
+    """
+
+    point: int
+    settings: dict[str, Setting]
+    workload: str
+    target: str
+    status: Literal["ok", "refused", "bad_input", "check_failed"]
+    time_us: float | None = None
+    modeled_cycles: int | None = None
+    pct_of_peak: float | None = None
+    bound: str | None = None
+    macs: int | None = None
+    dram_bytes: int | None = None
+    pcu_used: int | None = None
+    pcu_total: int | None = None
+    sram_used_bytes: int | None = None
+    sram_total_bytes: int | None = None
+    dram_gbps: float | None = None
+    instances: int | None = None
+    schedule: str | None = None
+    proved: bool | None = None
+    limited_by: str | None = None
+    reason: str | None = None
+
+    @property
+    def label(self) -> str:
+        return ", ".join(f"{key}={value}" for key, value in self.settings.items())
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    """`points` are in the order of the combinations. `id` stands for all that decides them, and `resumed` counts
+    those that an earlier run had stored."""
+
+    id: str
+    name: str
+    keys: tuple[str, ...]
+    points: tuple[Point, ...]
+    resumed: int = 0
+
+    @cached_property
+    def mapped(self) -> list[Point]:
+        """The points that have a design, the fastest first."""
+        return sorted((point for point in self.points if point.status == "ok"), key=lambda point: point.time_us or 0)
+
+    @cached_property
+    def of_chip(self) -> tuple[bool, bool]:
+        """Whether the chips differ in their units, and in their SRAM."""
+        units, sram = ({getattr(p, field) for p in self.mapped} for field in ("pcu_total", "sram_total_bytes"))
+        return len(units) > 1, len(sram) > 1
+
+    @property
+    def cost_names(self) -> tuple[str, str, str]:
+        units, sram = ("on the chip" if each else "in use" for each in self.of_chip)
+        return f"units {units}", f"SRAM {sram}", "DRAM GB/s"
+
+    def costs(self, point: Point) -> Costs:
+        """Where the chips differ in a resource, a point costs what its chip has. Otherwise it costs what it uses."""
+        units = point.pcu_total if self.of_chip[0] else point.pcu_used
+        sram = point.sram_total_bytes if self.of_chip[1] else point.sram_used_bytes
+        return units or 0, sram or 0, point.dram_gbps or 0
+
+    @cached_property
+    def front(self) -> list[Point]:
+        """The points that no other beats without costing more, the fastest first. Of equal points, the first counts."""
+        kept: dict[Costs, Point] = {}
+        for point in sorted(self.mapped, key=lambda point: (point.time_us, self.costs(point))):
+            units, sram, gbps = costs = self.costs(point)
+            if costs not in kept and not any(u <= units and s <= sram and g <= gbps for u, s, g in kept):
+                kept[costs] = point
+        return list(kept.values())
+
+    @property
+    def tally(self) -> str:
+        counts = Counter(point.status for point in self.points)
+        words = {"ok": "mapped", "refused": "refused", "bad_input": "not valid", "check_failed": "failed a check"}
+        return ", ".join(f"{counts[status]:,} {word}" for status, word in words.items() if counts[status])
+
+    @property
+    def reasons(self) -> list[tuple[str, int]]:
+        """Why points did not map, the commonest reason first."""
+        return Counter(point.reason for point in self.points if point.reason).most_common()
+
+    def front_table(self) -> tuple[list[str], list[list[str]]]:
+        def line(point: Point) -> list[str]:
+            units, sram, gbps = self.costs(point)
+            figures = [duration(point.time_us or 0), f"{units:,}", size(sram), f"{gbps:,g}", point.bound or ""]
+            return [*map(str, point.settings.values()), *figures]
+
+        return [*self.keys, "time", *self.cost_names, "bound"], [line(point) for point in self.front]
+
+    def to_json(self) -> bytes:
+        document: dict[str, Any] = {"schema": SCHEMA, "sweep": self.id, "rows": self.points, "total": None}
+        document |= {"pareto": [point.point for point in self.front], "resumed": self.resumed}
+        return msgspec.json.encode(document) + b"\n"
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def __repr__(self) -> str:
+        return f"<Sweep: {printable(next(self._lines()))}>"
+
+    def _repr_html_(self) -> str:
+        from meshloom.report.html import fragment
+
+        return fragment(self)
+
+    def _lines(self) -> Iterator[str]:
+        resumed = f"; {self.resumed:,} from an earlier run" if self.resumed else ""
+        yield f"{self.name}: {len(self.points):,} points ({self.tally}{resumed})"
+        for best in self.front[:1]:
+            yield f"  {'fastest':12}{duration(best.time_us or 0)} ({best.modeled_cycles:,} cycles, modelled) at {best.label}"
+            yield f"  {'limited by':12}{best.limited_by}"
+        for reason, count in self.reasons[:SHOWN_REASONS]:
+            yield f"  {'no design':12}{count:,} x {reason}"
+        if others := sum(count for _, count in self.reasons[SHOWN_REASONS:]):
+            yield f"  {'no design':12}{others:,} more, each with its reason in its row"
+        if self.front:
+            yield from ("", "Pareto front of modelled time against units, SRAM and bandwidth:")
+            yield from table(*self.front_table(), left=len(self.keys))
