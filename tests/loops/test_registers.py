@@ -28,7 +28,7 @@ def mapped(body, n=40):
 def test_an_element_that_a_turn_passes_on_needs_no_memory(body, in_register):
     found = mapped(body)
     assert found.is_right()
-    assert (max(stage.ii for stage in found.model.stages) == 1) == in_register
+    assert (max(stage.recurrence_ii for stage in found.model.stages) <= 1) == in_register
 
 
 def test_an_element_is_touched_only_if_the_loop_turns():

@@ -61,6 +61,13 @@ REDUCTIONS = {
     "never assigned": loop("if i * x < 0: s = i"),
     "first argmax": loop("if (i * x) % 23 > b: b, s = (i * x) % 23, i", "s, b = -1, -1", "s, b"),
     "first argmin": loop("if (i * x + 5) % 23 < b: b, s = (i * x + 5) % 23, i", "s, b = -1, 99", "s, b"),
+    "last of two branches": loop(
+        "if i % 3 == 0:\n            if i % 7 == x % 7: s = i\n        elif i % 50 == 1: s = -i"
+    ),
+    "guarded argmax": loop("if i % 2 and (i * x) % 23 > b: b, s = (i * x) % 23, i", "s, b = -1, -1", "s, b"),
+    "nested argmin": loop(
+        "if i > x:\n            if (i * x) % 23 < b: b, s = (i * x) % 23, i", "s, b = -1, 99", "s, b"
+    ),
     "downwards": loop("s += i", over="range(n, -5, -3)"),
 }
 

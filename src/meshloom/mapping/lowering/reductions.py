@@ -61,10 +61,11 @@ def _note_dependences(loop: Loop) -> None:
 
 @dataclass(frozen=True)
 class _Group:
-    """Carries that are assigned together. The trip with the `best` ("min" or "max") `key` wins, or else the last."""
+    """Carries that take these values on one `condition`. The trip with the `best` ("min" or "max") `key` wins, or
+    else the last."""
 
-    carries: list[Carry]
-    condition: Value | None
+    carries: dict[Carry, Value]
+    condition: Value
     key: Carry | None = None
     best: str = ""
 
@@ -106,28 +107,47 @@ class _Rewriter:
         """The last values and arg-bests. Those that lanes or instances will keep apart are returned."""
         if self.loop.step < 0 or self.values.forms.of(self.loop.bounds[0]).terms:
             return []
-        together: dict[Value | None, list[Carry]] = {}
-        own = set(self.loop.carries)
+        together: dict[Value, dict[Carry, Value]] = {}
         for carry in self.loop.carries:
-            update = carry.next
-            if own.isdisjoint(update.carries):
-                together.setdefault(None, []).append(carry)
-            elif update.op.endswith("select") and update.args[2] is carry.value and not own & update.args[1].carries:
-                together.setdefault(update.args[0], []).append(carry)
-        groups = [self._group(carries, condition) for condition, carries in together.items() if self._private(carries)]
+            if assignment := self._assignment(carry):
+                together.setdefault(assignment[0], {})[carry] = assignment[1]
+        groups = [self._group(taken, condition) for condition, taken in together.items() if self._private([*taken])]
         found = [group for group in groups if group]
         for group in found:
             for carry in group.carries:
                 carry.spreads = True
         return found if self.lanes > 1 or self.spread.instances.get(self.loop.number, 1) > 1 else []
 
-    def _group(self, carries: list[Carry], condition: Value | None) -> _Group | None:
-        if condition is None or condition.carries.isdisjoint(self.loop.carries):
-            return _Group(carries, condition)
-        for key in carries if condition.op in ("lt", "flt") else ():
-            for best, args in (("max", condition.args), ("min", condition.args[::-1])):
-                if args == (key.value, key.next.args[1]):
-                    return _Group(carries, condition, key, best)
+    def _assignment(self, carry: Carry) -> tuple[Value, Value] | None:
+        """The condition on which a carry takes a value that no carry feeds, and that value, if it otherwise stays."""
+        select, always = self.values.select, self.values.const(1)
+        known: dict[Value, tuple[Value, Value | None]] = {carry.value: (self.values.const(0), None)}
+        for value in upstream([carry.next], lambda each: carry in each.carries):
+            if value.op.endswith("select"):
+                test, span = value.args[0], value.span
+                (first, chosen), (second, other) = (known.get(side, (always, side)) for side in value.args[1:])
+                taken = select(test, chosen, other, span) if chosen and other else chosen or other
+                known[value] = select(test, first, second, span), taken
+        condition, taken = known.get(carry.next, (always, carry.next))
+        return (condition, taken) if taken and taken.carries.isdisjoint(self.loop.carries) else None
+
+    def _group(self, taken: dict[Carry, Value], condition: Value) -> _Group | None:
+        """A condition that reads a carry must ask, beside guards that read none, that a value beat it strictly."""
+        test = condition
+        while test.op == "select" and 0 in (test.args[1].constant, test.args[2].constant):
+            guard, rest = test.args[0], test.args[1 + (test.args[2].constant != 0)]
+            if guard.carries.isdisjoint(self.loop.carries):
+                test = rest
+            elif rest.carries.isdisjoint(self.loop.carries) and test.args[2].constant == 0:
+                test = guard
+            else:
+                break
+        if test.carries.isdisjoint(self.loop.carries):
+            return _Group(taken, condition)
+        for key, value in taken.items() if test.op in ("lt", "flt") else ():
+            for best, args in (("max", test.args), ("min", test.args[::-1])):
+                if args == (key.value, value):
+                    return _Group(taken, condition, key, best)
         return None
 
     def _fold(self, op: str, args: tuple[Value, ...], span: Span) -> Value:
@@ -151,7 +171,9 @@ class _Rewriter:
 
     def winners(self, group: _Group) -> dict[str, Value]:
         """A group's variables from the lane, and then the instance, whose trip wins."""
-        values, span = self.values, group.carries[0].value.span
+        values, span = self.values, next(iter(group.carries)).value.span
+        for carry, taken in group.carries.items():
+            carry.next = values.select(group.condition, taken, carry.value, carry.next.span)
         stamp = self._stamp(group, span)
         kept = {carry: carry.final for carry in group.carries}
         when = stamp.final
@@ -174,10 +196,11 @@ class _Rewriter:
 
     def _stamp(self, group: _Group, span: Span) -> Carry:
         never = self.values.const(self.values.forms.of(self.loop.bounds[0]).const - 1)
-        stamp = new_carry(group.carries[0].variable, self.loop, never, span)
+        first = next(iter(group.carries))
+        stamp = new_carry(first.variable, self.loop, never, span)
         stamp.role, stamp.spreads = "stamp", True
-        stamp.next = self.values.select(group.condition or self.values.const(1), self.loop.index, stamp.value, span)
-        stamp.final.carries = group.carries[0].final.carries
+        stamp.next = self.values.select(group.condition, self.loop.index, stamp.value, span)
+        stamp.final.carries = first.final.carries
         return stamp
 
     def _better(self, group: _Group, stamp: Carry, pair: list[dict[Carry, Value]], span: Span) -> dict[Carry, Value]:
