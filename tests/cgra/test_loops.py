@@ -159,7 +159,7 @@ def test_a_fault_names_its_line(body, args, changes, message):
 
 
 def test_a_fault_on_the_side_not_taken_is_none():
-    text = "def f(a, n):\n    s = 0\n    for i in range(n):\n        if 0 < i < 4:\n            s += a[i] // i\n    return s\n"
+    text = "def f(a, n):\n    s = 0\n    for i in range(n):\n        s += a[i] // i if 0 < i < 4 else 0\n    return s\n"
     args = {"a": np.arange(4) * 12, "n": 9}
     assert 36 in agree(mapped(text, args), args).scalars.values()
 
@@ -233,3 +233,26 @@ def test_a_target_reads_back_from_its_toml(tmp_path, changes):
     target = load_target("cgra-4x4", changes)
     (tmp_path / "t.toml").write_text(to_toml(target))
     assert load_target(tmp_path / "t.toml") == target
+
+
+def test_a_recurrence_longer_than_the_words_runs_one_iteration_at_a_time():
+    text = "def f(n):\n    s = 1\n    for i in range(n):\n" + "        s = (s * s + i) % 1009\n" * 7 + "    return s\n"
+    design = mapped(text, {"n": 6})
+    model = estimate(design)
+    assert agree(design, {}).cycles == model.modeled_cycles
+    assert "configuration words: needs 42, has 32" in model.limited_by
+    assert (model.details["ii"] > 42, model.details["ii_proved_least"]) == (True, False)
+
+
+def test_a_body_larger_than_the_array_is_cut_into_several_contexts():
+    text = "def f(n):\n    s = 1\n    for i in range(n):\n" + "        s = (s * 5 ^ i) & 1023\n" * 20 + "    return s\n"
+    design = mapped(text, {"n": 3}, {"mesh.rows": 2, "mesh.cols": 2, "config_words": 8})
+    assert agree(design, {}).cycles == estimate(design).modeled_cycles
+    assert len(configuration(design).contexts) > 4
+
+
+def test_a_guarded_sum_has_a_recurrence_of_one_cycle():
+    text = "def f(n):\n    s = 5\n    for i in range(n):\n        if i & 2:\n            s = s + i - 3\n    return s\n"
+    design = mapped(text, {"n": 11})
+    agree(design, {})
+    assert loop_of(design).ii == 1

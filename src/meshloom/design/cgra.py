@@ -185,7 +185,8 @@ class Modulo(Node, frozen=True):
 
 class Bounds(Record, frozen=True):
     """What holds a context's II up. No II below `least` can be mapped: by counting, and past the largest of the three
-    counts by SAT. `scarce` is the unit behind `resource`, and `carried` names the longest recurrence."""
+    counts by SAT. `scarce` is the unit behind `resource`, and `carried` names the longest recurrence. Where the
+    context is the body of a loop that could not be pipelined, `serial` says why."""
 
     resource: int
     recurrence: int
@@ -194,6 +195,7 @@ class Bounds(Record, frozen=True):
     method: Literal["annealing", "sat"]
     scarce: str = ""
     carried: str = ""
+    serial: str = ""
 
 
 class Turns(Record, frozen=True):

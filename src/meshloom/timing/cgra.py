@@ -46,15 +46,14 @@ def estimate(design: Design) -> Estimate:
     op, plan = phase.stages[0].program[0], phase.schedule
     assert isinstance(target, Cgra) and isinstance(op, Modulo) and isinstance(plan, CgraSchedule)
     parts = [_part(*each, op, target) for each in zip(op.contexts, plan.bounds, plan.turns, strict=True)]
-    loops = [part for part in parts if part.context.loop is not None] or parts
+    loops = [part for part in parts if part.context.loop is not None or part.bounds.serial] or parts
     main = max(loops, key=lambda part: part.cycles, default=None)
     compute = sum(part.cycles for part in parts) + sum(turns.reached + turns.total for turns in plan.outer)
     stalled, size = (sum(getattr(part, field) * part.turns.total for part in parts) for field in ("stall", "size"))
     heap_cycles = target.access_cycles(size) if size else 0
     iterations = main.turns.total if main else 0
-    floats = any(
-        OPS[c.op].gives == "float" for p in parts for i in p.issues for c in i.instruction.cells if c.op in OPS
-    )
+    ops = {cell.op for part in parts for issue in part.issues for cell in issue.instruction.cells}
+    floats = any(OPS[name].gives == "float" for name in ops & OPS.keys())
     precision = Precision.Fp32 if floats else Precision(f"int{target.word_bits}")
     macs = sum(part.count({"fmul": 1, "fmac": 1} if floats else {"mul": 1, "mac": 1}) for part in parts)
     flops = sum(part.count(_FLOPS) for part in parts)
@@ -67,11 +66,11 @@ def estimate(design: Design) -> Estimate:
         precision=precision,
         par=1,
         par_capacity=1,
-        stages=tuple(_row(part, part is main) for part in parts),
+        stages=tuple(_row(part, _interval(part, parts), part is main) for part in parts),
         token_cycles=((),),
         fu_share=len(main.issues) / (len(phase.units) * main.context.ii) if main else None,
         iterations=iterations,
-        fill_cycles=compute - (iterations - 1) * main.context.ii if main and iterations else compute,
+        fill_cycles=compute - max(0, iterations - 1) * _interval(main, parts) if main else compute,
         compute_cycles=compute,
         operand_stall_cycles=stalled,
         dram_bytes=size,
@@ -108,7 +107,15 @@ def _lower_bound(design: Design, target: Cgra, parts: list[_Part]) -> int:
     return sum(part.turns.entered + (part.turns.total - part.turns.entered) * part.bounds.least for part in parts)
 
 
-def _row(part: _Part, critical: bool) -> StageRow:
+def _interval(part: _Part, parts: list[_Part]) -> int:
+    """Cycles between two iterations: the II, or for a loop that is not pipelined its whole body and the jump back."""
+    if not part.bounds.serial:
+        return part.context.ii
+    body = [each.context for each in parts if each.bounds.serial == part.bounds.serial]
+    return 1 + sum(context.start_cycles + context.length for context in body)
+
+
+def _row(part: _Part, ii: int, critical: bool) -> StageRow:
     context, bounds = part.context, part.bounds
     return StageRow(
         name=context.name,
@@ -116,7 +123,7 @@ def _row(part: _Part, critical: bool) -> StageRow:
         resource_ii=bounds.resource,
         recurrence_ii=bounds.recurrence,
         memory_ii=bounds.memory,
-        ii=context.ii,
+        ii=ii,
         latency=context.length,
         cells=sum(len(issue.instruction.cells) for issue in part.issues),
         pcus=len({word.site for word in context.words}),
@@ -127,22 +134,21 @@ def _row(part: _Part, critical: bool) -> StageRow:
 def _limit(part: _Part, target: Cgra) -> str:
     context, bounds = part.context, part.bounds
     counted = max(bounds.resource, bounds.recurrence, bounds.memory)
+    if bounds.serial:
+        return f"running one iteration at a time, since as a pipeline {bounds.serial}; more of those would lift it"
     if part.stall:
         return f"the heap's {target.dram.gbps:g} GB/s, which stalls each iteration; more dram.gbps would lift it"
     if context.loop is None and part.issues[0].instruction.node is None:
         return f"the {context.length} cycles of its longest chain of operations; there is no loop to overlap"
     if part.turns.reached > 1 and part.cycles > 1.25 * part.turns.total * context.ii:
-        overhead = (
-            f"{context.start_cycles + context.length - context.ii} cycles for each of {part.turns.reached:,} runs"
-        )
+        idle = context.start_cycles + context.length - context.ii
+        overhead = f"{idle} cycles for each of {part.turns.reached:,} runs"
         return f"starting and draining the {context.name}, {overhead} at II {context.ii}; longer runs would lift it"
     if context.ii == 1:
         lanes = f"of {context.lanes} lanes " * (context.lanes > 1)
-        return f"the loop counter, which starts one iteration {lanes}a cycle (II 1, the least); more elements would not help"
+        return f"the counter, which starts one iteration {lanes}a cycle (II 1, the least); no other resource binds"
     if context.ii > counted:
-        proof = (
-            "proved least by SAT" if context.ii == bounds.least else f"not proved least; the bound is {bounds.least}"
-        )
+        proof = "proved least by SAT" if context.ii == bounds.least else f"not proved least; {bounds.least} may do"
         return f"routing, at II {context.ii} ({proof}); more links or registers would lift it"
     at = f"at II {counted} (proved least)"
     if bounds.recurrence == counted:
@@ -156,7 +162,7 @@ def _limit(part: _Part, target: Cgra) -> str:
 
 def _details(main: _Part, parts: list[_Part]) -> dict[str, int | float | str | bool | None]:
     """The II is that of the context that takes longest."""
-    bounds, ii = main.bounds, main.context.ii
+    bounds, ii = main.bounds, _interval(main, parts)
     counted = max(1, bounds.resource, bounds.recurrence, bounds.memory)
     return {
         "ii": ii,

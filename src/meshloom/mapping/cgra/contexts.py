@@ -1,6 +1,6 @@
 """Cuts a nest into contexts: one for each innermost loop, and one for each straight run between loops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from meshloom.design.cgra import ONCE, ONE, Cell, Control, Counter, Fixed, OuterLoop, RunContext, ScalarWord, timing_of
 from meshloom.errors import BadInput, Span
@@ -8,6 +8,7 @@ from meshloom.ir.function import Function
 from meshloom.ir.ops import Kind
 from meshloom.mapping.cgra.addresses import Access, Address, conflicts, is_access
 from meshloom.mapping.cgra.draft import Draft, Input, Node, Order, Wire
+from meshloom.mapping.cgra.scheduler import MAX_TASKS
 from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Nest, Put, Value
 from meshloom.mapping.lowering.order import Ordered
 from meshloom.target.cgra import Cgra
@@ -18,10 +19,17 @@ Packer = Callable[[Loop, list[Item]], set[Item]]
 
 class Cutter:
     """After construction: `drafts` with the loop that each runs in, the `program` over them, its
-    `outer` loops with the scalar that each counts in or tests, and all the scalars."""
+    `outer` loops with the scalar that each counts in or tests, and all the scalars. An innermost loop in `serial`
+    is run as an outer loop, one iteration at a time."""
 
     def __init__(
-        self, function: Function, nest: Nest, addresses: dict[Access, Address], target: Cgra, packer: Packer
+        self,
+        function: Function,
+        nest: Nest,
+        addresses: dict[Access, Address],
+        target: Cgra,
+        packer: Packer,
+        serial: Container[Loop],
     ) -> None:
         self.drafts: dict[Draft, Loop | None] = {}
         self.outer: dict[Loop, int] = {}
@@ -29,7 +37,7 @@ class Cutter:
         self.arguments = {scalar.name: number for number, scalar in enumerate(function.scalars)}
         self.results: dict[str, int] = {}
         self._target, self._addresses, self._packer = target, addresses, packer
-        self._outputs = nest.outputs
+        self._outputs, self._serial = nest.outputs, serial
         ordered = Ordered(nest.body, nest.outputs.values(), None, False)
         self._steps, self._read = ordered.steps, ordered.uses
         self._made: dict[Item, tuple[Draft, Node]] = {}
@@ -74,13 +82,19 @@ class Cutter:
         return draft.add(Cell("copy", (), span), [source])
 
     def _scope(self, scope: Loop | None) -> tuple[Control, ...]:
+        """A long straight run is cut where it would fill half of the array's words."""
+        most = max(1, min(MAX_TASKS, self._target.elements * self._target.config_words) // 2)
         program: list[Control] = []
         run: list[Item] = []
         for item in self._steps[scope]:
             if not isinstance(item, Loop):
+                if len(run) == most:
+                    program += self._issue(self._block(run), scope)
+                    run = []
                 run.append(item)
                 continue
-            block, innermost = self._block(run), not any(isinstance(each, Loop) for each in self._steps[item])
+            block = self._block(run)
+            innermost = item not in self._serial and not any(isinstance(each, Loop) for each in self._steps[item])
             for carry in item.carries:
                 if not innermost or not self._always_turns(item):
                     self._homes[carry.value] = self._homes[carry.final] = self._scalar(carry.init.kind, carry.variable)

@@ -18,7 +18,7 @@ HOPELESS = 0.25
 
 
 class Outcome(NamedTuple):
-    """A mapping if there is one, and the start times of the try that came nearest, for the exact rung to search around."""
+    """Any mapping, and the start times of the try that came nearest, for the exact rung to search around."""
 
     mapping: Mapping | None
     times: list[int]

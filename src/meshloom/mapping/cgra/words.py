@@ -1,17 +1,29 @@
-"""Writes a scheduled draft as configuration words."""
+"""Schedules a draft, and writes it as configuration words."""
 
 from collections import defaultdict
 
 from msgspec.structs import replace
 
-from meshloom.design.cgra import Context, Fixed, Instruction, Operand, Place, Word
+from meshloom.design.cgra import Bounds, Context, Fixed, Instruction, Operand, Place, Word
 from meshloom.mapping.cgra.draft import Draft, Input
 from meshloom.mapping.cgra.problem import Mapping, Problem
+from meshloom.mapping.cgra.scheduler import schedule
+from meshloom.target.cgra import Cgra
 
 Moves = dict[tuple[int, int], list[tuple[Place, Place]]]
 
 
-def configure(draft: Draft, problem: Problem, mapping: Mapping) -> Context:
+def configure(draft: Draft, problem: Problem, target: Cgra, seed: int) -> tuple[Context, Bounds]:
+    mapping, bounds = schedule(problem, target, seed, f"the {draft.name}")
+    cycle = {draft.nodes[task] for task in problem.recurrence[1]}
+    causes = [wire.variable for node in draft.nodes if node in cycle for wire in node.wires if wire.node in cycle]
+    causes += [order.why for order in draft.orders if order.distance and {order.earlier, order.later} <= cycle]
+    line = max((cell.span.line for node in cycle for cell, _ in node.cells), default=0)
+    carried = " and ".join(dict.fromkeys(filter(None, causes))) + (f" on line {line}" if line else "")
+    return _context(draft, problem, mapping), replace(bounds, carried=carried)
+
+
+def _context(draft: Draft, problem: Problem, mapping: Mapping) -> Context:
     ii, number = mapping.ii, {node: task for task, node in enumerate(draft.nodes)}
     places, moves = _route(problem, mapping)
 
