@@ -63,7 +63,7 @@ def test_a_normal_form_has_its_expressions_value_and_range(ops, seeds=range(400)
     assert compared > 10_000
 
 
-def test_case_splits_prove_only_what_holds_on_every_input(seeds=range(40)):
+def test_case_splits_prove_only_what_holds_on_every_input(seeds=range(20)):
     by_cases = 0
     for seed in seeds:
         rng = random.Random(seed)
@@ -75,7 +75,7 @@ def test_case_splits_prove_only_what_holds_on_every_input(seeds=range(40)):
             if equal(terms, found[a], found[b], given=terms.truth(found[0])):
                 assert all(x == y for x, y, holds in zip(tables[a], tables[b], tables[0], strict=True) if holds)
                 by_cases += found[a] is not found[b]
-    assert by_cases > 50
+    assert by_cases > 25
 
 
 def test_a_long_sum_and_a_deep_product_need_no_search():

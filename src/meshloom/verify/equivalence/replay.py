@@ -18,9 +18,13 @@ from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.summary import Block, Loop, Summary, is_scalar
 from meshloom.verify.equivalence.terms import Term
 
-MAX_WORK = 400_000
+MAX_WORK = 300_000
+"""Terms that are evaluated over all trials. One trial may take half of what is left."""
+MAX_SOURCE_STEPS = 20_000
 MAX_ELEMENTS = 20_000
 TRIALS = 24
+EDGES = {0: 1, 2: 0}
+"""The trials in which every scalar that may vary has one value, for loops of one trip or none."""
 TOLERANCE = 1e-4
 
 
@@ -66,10 +70,10 @@ class _History:
 
 
 class Interpreter:
-    """Values of terms. An operation that has no value gives 0, as a symbol's stand-in."""
+    """Values of terms. An operation that has no value gives 0 or NaN."""
 
-    def __init__(self, terms: Terms) -> None:
-        self.terms = terms
+    def __init__(self, terms: Terms, budget: int = MAX_WORK) -> None:
+        self.terms, self.budget = terms, budget
         self.work = 0
 
     def run(self, block: Block, known: dict[Term, Any]) -> None:
@@ -93,7 +97,7 @@ class Interpreter:
 
     def _spend(self, work: int) -> None:
         self.work += work
-        if self.work > MAX_WORK:
+        if self.work > self.budget:
             raise _GivenUp
 
     def _loop(self, loop: Loop, known: dict[Term, Any]) -> None:
@@ -146,23 +150,25 @@ def find_difference(terms: Terms, function: Function, summary: Summary, flat: bo
     """Tries seeded arguments, within a budget of steps. The source's side is `ir.evaluate`."""
     if sum(math.prod(array.shape) for array in function.arrays) > MAX_ELEMENTS:
         return None
-    interpreter = Interpreter(terms)
+    left = MAX_WORK
     for trial in range(TRIALS):
         arguments = _arguments(function, summary, trial)
         try:
-            expected = evaluate(function, arguments, steps=MAX_WORK // 8, observe=True)
+            expected = evaluate(function, arguments, steps=min(MAX_SOURCE_STEPS, left // 8), observe=True)
         except BadInput:
             continue
         if expected.observed and expected.observed.bits > terms.width:
             continue
+        interpreter = Interpreter(terms, left // 2)
         try:
             what = _compare(interpreter, summary, arguments, expected.scalars | expected.arrays, flat)
         except _GivenUp:
-            return None
+            what = ""
         except _Stopped:
             what = "the design stops at a check that the source passes"
         if what:
             return Difference({name: np.asarray(value).tolist() for name, value in arguments.items()}, what)
+        left -= interpreter.work
     return None
 
 
@@ -173,6 +179,8 @@ def _arguments(function: Function, summary: Summary, trial: int) -> dict[str, An
     for scalar in function.scalars:
         keep = scalar.name in function.sizes or summary.inputs[scalar.name].op == "const" or trial % 2
         drawn = chance.randint(-3, 4 + 3 * trial) if scalar.kind == "int" else chance.uniform(-2, 4)
+        if trial in EDGES:
+            drawn = type(drawn)(EDGES[trial])
         arguments[scalar.name] = scalar.value if keep else drawn
     shortest = min((size for array in function.arrays for size in array.shape), default=1)
     for array in (array for array in function.arrays if array.role == "parameter"):

@@ -5,15 +5,15 @@ A part is what one carry holds after some of the iterations. Two arguments let p
 - A partial takes op(itself, x) on each trip and starts at op's identity, and x reads no such carry. The operation
   associates and commutes, so op of the parts of disjoint sets of iterations is the part of their union.
 - A keyed carry takes y on the trips where a condition holds, and a stamp then takes the index. If the condition reads
-  no carry, the part with the later stamp is the union's. If it says that y strictly beats the key, the part with the
-  better key is, and between equal keys the one with the earlier stamp.
+  no carry, the part with the later stamp is the union's. If it also says that y strictly beats the key, the part with
+  the better key is, and between equal keys the one with the earlier stamp.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from meshloom.verify.equivalence.algebra import ORDERED, Terms, unwrapped
+from meshloom.verify.equivalence.algebra import ORDERED, Terms, conjuncts, unwrapped
 from meshloom.verify.equivalence.cases import equal
 from meshloom.verify.equivalence.summary import Counter, Register
 from meshloom.verify.equivalence.terms import Term
@@ -81,11 +81,12 @@ def keyed_groups(terms: Terms, registers: Sequence[Register], counter: Counter, 
             continue
         members = [(register, update.value) for register, update in updates if update.condition is condition]
         group = Keyed(stamp, [register for register, _ in members])
+        on_carries = [part for part in conjuncts(condition) if part.symbols & carried]
         for register, candidate in members:
             for best in ("min", "max") if condition.mentions(register.now) else ():
-                if condition is _beats(terms, best, candidate, register.now):
+                if on_carries == [_beats(terms, best, candidate, register.now)]:
                     group.key, group.best = register, best
-        if group.key or not condition.symbols & carried:
+        if group.key or not on_carries:
             groups.append(group)
     return groups
 
