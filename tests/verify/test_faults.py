@@ -53,7 +53,7 @@ def absurd_designs(design, count, seed):
         path = rng.choice(rng.choice(list(places.values())))
         try:
             changed = put(design, path, absurd(get(design, path), rng))
-            yield msgspec.json.decode(msgspec.json.encode(changed), type=Design)
+            yield msgspec.convert(msgspec.to_builtins(changed), Design)
             count -= 1
         except (msgspec.ValidationError, BadInput, ValueError, AttributeError, TypeError):
             continue
