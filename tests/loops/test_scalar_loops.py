@@ -92,6 +92,17 @@ def test_a_true_recurrence_stays_serial_and_is_named():
             kernel(text, {"n": 200, "x": 7}, **{option: 2})
 
 
+def test_wide_integers_pair_the_lanes():
+    assert kernel(loop("s += i * i"), {"n": 1000, "x": 0}, lanes=16).model.details["width"] == 32
+    with pytest.raises(Refused, match="64-bit lanes: needs 16, has 8"):
+        kernel(loop("s += i * i"), {"n": 10_000, "x": 0}, lanes=16)
+
+
+def test_a_schedule_needs_a_loop():
+    with pytest.raises(Refused, match="f has none"):
+        kernel("def f(x):\n    return x + 1\n", {"x": 1}, par=2)
+
+
 def test_a_long_body_is_cut_over_units():
     steps = "\n        ".join(f"s = (s ^ (i + {step})) % 8191 + x" for step in range(12))
     found = kernel(loop(steps), {"n": 20, "x": 7})

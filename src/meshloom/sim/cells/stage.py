@@ -10,6 +10,7 @@ from meshloom.design.cells import Compute, Count, Immediate, Send
 from meshloom.design.program import leaves
 from meshloom.errors import BadInput, CheckFailed, MeshloomError
 from meshloom.ir.limits import MAX_OPEN_TURNS, MAX_STEPS, out_of_steps
+from meshloom.ir.precision import Precision
 from meshloom.sim.cells.assembler import Assembler
 from meshloom.sim.cells.datapath import arithmetic
 from meshloom.sim.cells.datapath import tables as t
@@ -150,8 +151,10 @@ class _Stage:
             return CheckFailed(f"{span}: an access to {about} runs outside its buffer")
         if reason == t.OUT_OF_STEPS:
             return out_of_steps(MAX_STEPS, span)
+        has_wider = self.op.width < 64 and Precision.Int64 in self.machine.target.precisions
+        wider = "; arguments that need more must be given when it is compiled" * has_wider
         messages = {
-            arithmetic.TOO_WIDE: f"an integer here does not fit the design's {self.op.width} bits",
+            arithmetic.TOO_WIDE: f"an integer here does not fit the design's {self.op.width} bits{wider}",
             arithmetic.ZERO_DIVISOR: "division by zero",
             arithmetic.NO_VALUE: f"'{about}' has no value for these operands",
             arithmetic.OUTSIDE_ARRAY: f"an index is out of range for {about}",

@@ -131,7 +131,8 @@ def _stages(model: PhaseModel) -> list[StageRow]:
 
 
 def _lower_bound(models: list[PhaseModel], target: Rdu) -> int:
-    """Each element that must cross the DRAM's pins does so once, at their full rate. A result takes a cycle."""
+    """Each element that must cross the DRAM's pins does so once, at their full rate, and the last one has
+    its latency still to come. Nothing is claimed for arithmetic, which another algorithm might not need."""
     elements: dict[tuple[str, bool], int] = defaultdict(int)
     for model in models:
         for writes, side in enumerate((model.schedule.must_read, model.schedule.must_write)):
@@ -141,7 +142,8 @@ def _lower_bound(models: list[PhaseModel], target: Rdu) -> int:
     for (array, _), count in elements.items():
         tensor = models[0].tensors[array]
         cycles[tensor.tier] += count * tensor.precision.bytes * target.clock_ghz / target.drams[tensor.tier].gbps
-    return max([1, *map(int, cycles.values())])
+    latencies = {tier: min(dram.read_latency, dram.write_latency) for tier, dram in target.drams.items()}
+    return target.timing.startup_cycles + max([1, *(int(each) + latencies[tier] for tier, each in cycles.items())])
 
 
 def _operands(models: list[PhaseModel]) -> tuple[OperandRow, ...]:

@@ -25,7 +25,7 @@ def map_function(function: Function, target: Rdu, options: Options, args: Mappin
     problem = Problem(function, target, options, args)
     if product := _product(problem):
         return product
-    problem.refuse_product_options()
+    problem.refuse_idle_options()
     searches = _phases(problem)
     phases = tuple(search.routed() for search in [each for each in searches if not each.empty] or searches[-1:])
     return Design(FORMAT, function, target, options, tuple(problem.tensors.values()), phases)

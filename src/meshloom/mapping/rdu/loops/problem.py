@@ -5,6 +5,7 @@ from math import ceil, prod
 from typing import Any, Literal
 
 from meshloom.errors import BadInput, Refused, exhausted, suggest
+from meshloom.ir import walk
 from meshloom.ir.function import ArrayVar, Function
 from meshloom.ir.gemm import Tensor
 from meshloom.ir.precision import Precision
@@ -25,13 +26,20 @@ class Problem:
         self.tile = options.tile or ((options.tile_k,) if options.tile_k else None)
         self.as_written = options.lanes == options.par == 1 and not function.arrays
         """Nothing is reassociated and nothing accumulates: every carry goes round its unit."""
-        self.width = integer_width(function)
-        if Precision.Int64 not in target.precisions or (options.lanes or 1) > target.lanes(Precision.Int64):
-            self.width = 32
+        self.trips = TripCounter(function, args)
+        self.width = self._width()
         self.lanes = target.lanes(Precision(f"int{self.width}"))
         self.tensors = {array.name: self._tensor(array) for array in function.arrays}
-        self.trips = TripCounter(function, args)
         self._check()
+
+    def _width(self) -> int:
+        """32 bits that cannot be shown to do are still taken where the target, or --lanes, leaves no room for 64."""
+        if integer_width(self.function) == 32 or Precision.Int64 not in self.target.precisions:
+            return 32
+        if (self.options.lanes or 1) <= self.target.lanes(Precision.Int64):
+            return 64
+        wide = any(array.precision is Precision.Int64 for array in self.function.arrays)
+        return 64 if wide or (self.trips.observed and self.trips.observed.bits > 32) else 32
 
     def seen(self, array: str) -> bool:
         """Whether the caller gets what the function leaves in an array."""
@@ -56,7 +64,7 @@ class Problem:
                     f"a kernel's arrays start and end in DRAM, so {array} cannot be in SRAM", ["MemTier(Sram)"]
                 )
         if options.lanes and options.lanes > self.lanes:
-            raise exhausted(f"--lanes {options.lanes}", "lanes", options.lanes, self.lanes)
+            raise exhausted(f"--lanes {options.lanes}", f"{self.width}-bit lanes", options.lanes, self.lanes)
         if options.par and options.par > target.pcus:
             raise exhausted(f"--par {options.par}", "PCUs", options.par, target.pcus)
         for tier, dram in target.drams.items():
@@ -66,10 +74,13 @@ class Problem:
             if dram.gib and size > dram.gib * 2**30:
                 raise exhausted(name, f"{tier.upper()} bytes", size, int(dram.gib * 2**30))
 
-    def refuse_product_options(self) -> None:
+    def refuse_idle_options(self) -> None:
+        """Refuses the options that mean nothing for a function that is not a matrix product."""
         options, name = self.options, self.function.name
         for option in ("dataflow", "subblock", "fidelity", "acc"):
             if getattr(options, option):
                 raise Refused(f"--{option} is for a matrix product, and {name} is not one")
+        if not walk.loops(self.function.body) and (self.tile or max(options.par or 1, options.lanes or 1) > 1):
+            raise Refused(f"--tile, --par and --lanes are for a loop, and {name} has none")
         if options.tile and options.tile_k:
             raise Refused(f"--tile and --tile-k both give the chunk of {name}'s loop: give one")

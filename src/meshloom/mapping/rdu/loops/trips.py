@@ -10,7 +10,7 @@ import numpy as np
 
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
-from meshloom.ir.outcome import Trips
+from meshloom.ir.outcome import Observed
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Loop, Value, around
 
@@ -71,8 +71,8 @@ class TripCounter:
         if affine:
             listed = self._listed(nest)
             return _owned(listed, "bounds") if listed else self._typical(nest)
-        if self._run:
-            return _owned([np.array(self._run[each.number].lengths, np.int64) for each in nest], "run")
+        if self.observed:
+            return _owned([np.array(self.observed.trips[each.number].lengths, np.int64) for each in nest], "run")
         return regular._replace(counted="guess")
 
     def _typical(self, nest: list[Loop]) -> Turns:
@@ -112,17 +112,17 @@ class TripCounter:
         return found
 
     @cached_property
-    def _run(self) -> tuple[Trips, ...]:
+    def observed(self) -> Observed | None:
+        """None if an array is not given, or the run is too long."""
         from meshloom.ir.evaluate import evaluate
         from meshloom.ir.limits import OutOfSteps
 
         if any(array.role == "parameter" and array.name not in self._args for array in self._function.arrays):
-            return ()
+            return None
         try:
-            observed = evaluate(self._function, self._args, steps=COUNTING_STEPS, observe=True).observed
+            return evaluate(self._function, self._args, steps=COUNTING_STEPS, observe=True).observed
         except OutOfSteps:
-            return ()
-        return observed.trips if observed else ()
+            return None
 
 
 def _owned(nest: list[Array], counted: Literal["bounds", "run"]) -> Turns:
