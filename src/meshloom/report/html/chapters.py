@@ -1,6 +1,6 @@
 """Which facts and figures a report gets, and in what order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from meshloom.report.document import Entry, Report, Section
 from meshloom.report.html import ranking, timeline
@@ -11,6 +11,8 @@ from meshloom.report.overview import overview
 from meshloom.report.text import _agreement as agreement
 from meshloom.report.text import _percent as percent
 from meshloom.report.text import duration, size
+from meshloom.target.families import AnyTarget
+from meshloom.target.rdu import Rdu
 
 MAX_CHAPTERS = 12
 
@@ -36,19 +38,28 @@ def _chapter(section: Section) -> Chapter:
         own = [floor_plan(slowest.design), *_stages(slowest)]
         if section.total:
             own = [figure._replace(title=f"{figure.title} of {slowest.row.name}") for figure in own]
-        figures += filter(None, [own[0], roofline(rows, slowest.design.target.dram.gbps), *own[1:]])
+        figures += filter(None, [own[0], roofline(rows, _bandwidth(section.entries, slowest.design.target)), *own[1:]])
     title = f"{section.name} on {section.target}"
     return Chapter(title, list(_facts(section)), overview(section).limited_by, figures, list(_notes(section)))
 
 
 def _stages(entry: Entry) -> Iterator[Figure]:
-    run = entry.row.simulation
-    if run and run.stages and len(entry.timeline) < len(run.stages):
+    row, run = entry.row, entry.row.simulation
+    if run and run.stages and entry.design and entry.design.target.family == "cgra":
         yield timeline.shares(run)
     elif run and entry.timeline:
         yield timeline.timeline(entry.timeline, run.cycles)
-    if entry.row.stages and not (run and entry.row.gemm):
-        yield timeline.intervals(entry.row)
+    else:
+        yield timeline.budget(row)
+    if not row.gemm and (row.pipeline_ii or 1) > 1:
+        yield timeline.intervals(row)
+
+
+def _bandwidth(entries: Sequence[Entry], target: AnyTarget) -> float:
+    """Of a chip with two tiers of DRAM, those that hold a tensor count."""
+    drams = target.drams if isinstance(target, Rdu) else {}
+    tiers = {tensor.tier for entry in entries if entry.design for tensor in entry.design.tensors}
+    return sum(dram.gbps for tier, dram in drams.items() if tier in tiers) or target.dram.gbps
 
 
 def _facts(section: Section) -> Iterator[Fact]:

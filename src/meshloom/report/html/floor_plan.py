@@ -37,11 +37,12 @@ def floor_plan(design: Design) -> Figure:
         shape("path", "mesh", d=plan.mesh()),
         shape("path", "pin", d="".join(map(plan.pin, sorted({pin for wire in used.wires for pin in wire.pins})))),
         *(shape("path", f"link load{shade}", d="".join(map(plan.link, shades[shade]))) for shade in sorted(shades)),
+        shape("path", "arrow", d="".join(map(plan.arrow, used.loads)) if used.labels else ""),
         *plan.units(used),
         *(shape("path", "wire", tip=_describe(wire), d=plan.wire(wire)) for wire in traced),
     ]
     kinds = Counter(site.kind for site in graph.sites)
-    legend = [_KINDS[kind] for kind in kinds] + [("idle", "unused")]
+    legend = [_KINDS[kind] for kind in kinds] + [("idle", "unused")] * (len(used.units) < len(graph.sites))
     for shade in sorted(shades):
         least, most = (pick(used.loads[link] for link in shades[shade]) for pick in (min, max))
         legend.append((f"link load{shade}", f"{least} to " * (least < most) + counted(most, used.noun)))
@@ -63,7 +64,7 @@ def _sentence(used: Usage, graph: ResourceGraph) -> str:
     if used.budget is None:
         return f"{text} Links are shared, and up to {counted(busiest, used.noun)} divide one link's bandwidth."
     if full := sum(load >= used.budget for load in used.loads.values()):
-        return f"{text} {full:,} of its {len(graph.links):,} links are full, at {counted(used.budget, used.noun)}."
+        return f"{text} Of the chip's {len(graph.links):,} links, {full:,} have no room left."
     return f"{text} No link is full: the busiest has {busiest} of {counted(used.budget, used.noun)}."
 
 
@@ -98,17 +99,28 @@ class _Plan:
         xs, ys = (sorted(set(each)) for each in zip(*self.switches, strict=True))
         return "".join([line((x, ys[0]), (x, ys[-1])) for x in xs] + [line((xs[0], y), (xs[-1], y)) for y in ys])
 
-    def link(self, link: Link) -> str:
-        """Traffic keeps to the right, so both directions show. A link round the back of a torus is two stubs."""
+    def heading(self, link: Link) -> tuple[float, float, bool]:
+        """The direction in which a link leaves, and whether it goes round the back of a torus."""
         (x0, y0), (x1, y1) = (self.switches[end] for end in link)
         length = hypot(x1 - x0, y1 - y0) or 1
         wraps = length > 1.5 * PITCH
-        dx, dy = ((-1 if wraps else 1) * each / length for each in (x1 - x0, y1 - y0))
+        sign = -1 if wraps else 1
+        return sign * (x1 - x0) / length, sign * (y1 - y0) / length, wraps
+
+    def link(self, link: Link) -> str:
+        """Traffic keeps to the right, so both directions show. A link that wraps is two stubs."""
+        (x0, y0), (x1, y1) = (self.switches[end] for end in link)
+        dx, dy, wraps = self.heading(link)
 
         def stroke(x: float, y: float, reach: float) -> str:
             return line((x - LANE * dy, y + LANE * dx)) + (f"h{number(reach * dx)}" if dx else f"v{number(reach * dy)}")
 
-        return stroke(x0, y0, PITCH / 2) + stroke(x1, y1, -PITCH / 2) if wraps else stroke(x0, y0, length)
+        return stroke(x0, y0, PITCH / 2) + stroke(x1, y1, -PITCH / 2) if wraps else stroke(x0, y0, PITCH)
+
+    def arrow(self, link: Link) -> str:
+        (x, y), (dx, dy, _) = self.switches[link[0]], self.heading(link)
+        corners = ((PITCH / 2 - 3, LANE - 2), (PITCH / 2, LANE), (PITCH / 2 - 3, LANE + 2))
+        return line(*((x + ahead * dx - aside * dy, y + ahead * dy + aside * dx) for ahead, aside in corners))
 
     def pin(self, pin: Link) -> str:
         site, switch = self.sites[pin[0]], self.switches[pin[1]]
@@ -119,7 +131,7 @@ class _Plan:
 
     def units(self, used: Usage) -> Iterator[Shape]:
         """On a large chip, units of one kind are one shape, and so have no names."""
-        side = 40 if used.labels else 32
+        side = 36 if used.labels else 32
         merged = defaultdict[str, list[str]](list)
         for index, (site, (x, y)) in enumerate(zip(self.graph.sites, self.sites, strict=True)):
             style, noun = _KINDS[site.kind]
@@ -133,4 +145,4 @@ class _Plan:
         for index, words in used.labels.items():
             (x, y), shown = self.sites[index], words if len(words) <= 4 else [*words[:3], f"+{len(words) - 3}"]
             for row, word in enumerate(shown):
-                yield shape("text", "op middle", shortened(word, 9), x=x, y=y + 8.5 * (row - len(shown) / 2) + 6.5)
+                yield shape("text", "op middle", shortened(word, 8), x=x, y=y + 8.5 * (row - len(shown) / 2) + 6.5)

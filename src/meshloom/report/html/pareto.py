@@ -65,7 +65,7 @@ def _plot(sweep: Sweep, axis: int, label: Callable[[float], str]) -> Drawing:
     front = {point.point for point in sweep.front}
     # Of points that fall on one spot only one is drawn, and one of the front goes on top.
     spots: dict[tuple[int, int], Point] = {}
-    for point in sorted(sweep.mapped[::-1], key=lambda point: point.point in front):
+    for point in sorted(sweep.mapped, key=lambda point: (point.point in front, -_time(point))):
         spot = round(x(sweep.costs(point)[axis])), round(y(_time(point)))
         spots.pop(spot, None)
         spots[spot] = point

@@ -70,10 +70,10 @@ def _alone(mark: _Mark, bandwidth: float) -> str:
         return f"It has no DRAM traffic, so its roof is the peak; it reaches {mark.rate / mark.peak:.1%} of that."
     roof = min(mark.peak, mark.intensity * bandwidth)
     which = "DRAM bandwidth" if roof < mark.peak else "the peak"
-    return (
-        f"At {brief(mark.intensity)} multiply-adds a byte its roof is {which}, and it reaches {mark.rate / roof:.1%} "
-        f"of that. The ridge is at {brief(mark.peak / bandwidth)}."
-    )
+    text = f"At {brief(mark.intensity)} multiply-adds a byte the roof is {which}. It reaches {mark.rate / roof:.1%} of that"
+    if roof < mark.peak and mark.row.bound == "compute":
+        return f"{text}, because its schedule binds first."
+    return f"{text}; the ridge is at {brief(mark.peak / bandwidth)}."
 
 
 def _together(marks: list[_Mark], ridge: float) -> str:

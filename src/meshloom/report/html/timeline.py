@@ -1,4 +1,4 @@
-"""The stages of a design: when a simulation found each one busy, or else the II that the model gives it."""
+"""The stages of a design: when a simulation found each one busy, and what the model says of them."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,12 +8,12 @@ import numpy as np
 
 from meshloom.report.activity import recorded
 from meshloom.report.html.axes import Scale, x_axis
-from meshloom.report.html.parts import Bar, Drawing, Figure, Shape, Table, box, counted, shape, shortened
+from meshloom.report.html.parts import Bar, Drawing, Figure, Shape, Table, box, shape, shortened
 from meshloom.report.row import SimulationRow, WorkloadRow
 from meshloom.sim.timeline import StageTime
 
 WIDTH, LEFT, COLUMNS, LANE = 560, 112, 404, 15
-MAX_LANES = 16
+MAX_LANES, MAX_OF_A_LEVEL = 16, 4
 SHADES = 4
 
 
@@ -26,7 +26,7 @@ def timeline(stages: Sequence[StageTime], cycles: int) -> Figure:
         shapes += _lane(stage, x, 17 + LANE * index)
     legend, notes = [("busy4", "busy"), ("busy2", "partly busy"), ("stalled", "stalled")], []
     if len(lanes) < len(stages):
-        notes.append(f"{len(lanes)} of {len(stages):,} stages are drawn, with the busiest; trace.json has the others.")
+        notes.append(f"{len(lanes)} of {len(stages):,} stages are drawn, the busiest of each kind; trace.json has all.")
     if kept := [len(stage.spans) for stage in lanes if recorded(stage)[1]]:
         legend.append(("unknown", "intervals not kept"))
         notes.append(f"A stage keeps its first {max(kept):,} busy intervals; its busy share counts the whole run.")
@@ -49,7 +49,7 @@ def _chosen(stages: Sequence[StageTime]) -> list[StageTime]:
     for index in sorted(range(len(stages)), key=lambda index: -stages[index].busy):
         levels[stages[index].phase, stages[index].level].append(index)
     turns = sorted((turn, order, at) for order, level in enumerate(levels.values()) for turn, at in enumerate(level))
-    kept = sorted(index for *_, index in turns[:MAX_LANES])
+    kept = sorted(index for turn, _, index in turns[:MAX_LANES] if turn < MAX_OF_A_LEVEL or len(stages) <= MAX_LANES)
     return sorted((stages[index] for index in kept), key=lambda stage: (stage.phase, stage.level))
 
 
@@ -92,15 +92,15 @@ def shares(run: SimulationRow) -> Figure:
     ]
     stalled = sum(stage.stalled for stage in stages) / cycles
     sentence = f"The {stages[0].name} is busy for {stages[0].busy / cycles:.0%} of the run; stalls take {stalled:.0%}."
-    table = Table(["stage", "share of the run", "busy cycles", "stalled"], lines)
+    table = Table(["stage", "", "busy cycles", "stalled"], lines)
     return Figure("timeline", "Busy and stalled", "simulated", sentence, table=table)
 
 
 def intervals(row: WorkloadRow) -> Figure:
     critical = max(row.stages, key=lambda stage: stage.ii)
     causes = {"its units": critical.resource_ii, "a recurrence": critical.recurrence_ii, "memory": critical.memory_ii}
-    sentence = f"The stage {critical.name} sets the pace, at an II of {counted(critical.ii, 'cycle')}"
-    sentence += f", because of {max(causes, key=causes.__getitem__)}." if critical.ii > 1 else ": none is lower."
+    cause = max(causes, key=causes.__getitem__)
+    sentence = f"The slowest stage, {critical.name}, starts an iteration every {critical.ii:,} cycles, held by {cause}."
     lines: list[list[str | Bar]] = [
         [
             stage.name,
@@ -110,5 +110,25 @@ def intervals(row: WorkloadRow) -> Figure:
         for stage in row.stages
     ]
     table = Table(["stage", "", "II", "units", "recurrence", "memory"], lines)
-    note = "" if row.simulation or row.kind == "graph" else "A simulation adds the timeline of busy and stalled stages."
-    return Figure("stages", "Stages", "modelled", sentence, table=table, note=note)
+    return Figure("stages", "Initiation intervals", "modelled", sentence, table=table)
+
+
+def budget(row: WorkloadRow) -> Figure:
+    """For a design that was not simulated. Compute and DRAM overlap, so the bars do not add up."""
+    parts = [
+        ("the whole run", row.modeled_cycles, "other"),
+        ("computing", row.compute_cycles, "compute"),
+        ("DRAM traffic", row.dram_cycles, "dram"),
+        ("waiting for operands", row.operand_stall_cycles, "dram"),
+        ("lower bound", row.lower_bound_cycles, "other"),
+    ]
+    longest, whole = max(1, *(cycles or 0 for _, cycles, _ in parts)), max(1, row.modeled_cycles)
+    lines: list[list[str | Bar]] = [
+        [name, Bar(cycles / longest, style), f"{cycles:,}"] for name, cycles, style in parts if cycles
+    ]
+    sentence = f"It computes for {(row.compute_cycles or 0) / whole:.0%} of the run"
+    sentence += f", and DRAM is busy for {row.dram_cycles / whole:.0%}." if row.dram_cycles else "."
+    if row.lower_bound_cycles:
+        sentence += f" It takes {whole / row.lower_bound_cycles:,.2f} times the bound that no legal design beats."
+    note = "" if row.kind == "graph" else "A simulation shows here when each stage is busy or stalled."
+    return Figure("cycles", "Cycles", "modelled", sentence, table=Table(["", "", "cycles"], lines), note=note)

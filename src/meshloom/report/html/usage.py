@@ -89,7 +89,7 @@ def _configuration(phase: Phase, schedule: CgraSchedule) -> Usage:
         labels[word.site] += ops
         steps[word.site].append(f"slot {word.slot}: {', '.join(ops + [f'to {to}' for to in targets]) or 'hold'}")
     units = {site: f"element {site}; {'; '.join(each)}" for site, each in steps.items()}
-    note = f"Each element lists its operations; a link takes a word in each of the {counted(context.ii, 'slot')}. "
+    note = f"Each element lists its operations; at II {context.ii} a link has room for {counted(context.ii, 'word')}. "
     if len(op.contexts) > 1:
         note += f"This is the longest running of {len(op.contexts)} contexts, the {context.name}. "
     return Usage(units, labels, loads, "word", context.ii, [], note)

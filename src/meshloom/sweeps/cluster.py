@@ -1,0 +1,47 @@
+"""A sweep's points on a Dask cluster."""
+
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from importlib.metadata import version
+
+from meshloom import __version__, progress
+from meshloom.errors import BadInput, CheckFailed
+from meshloom.report.sweep import Point
+from meshloom.sweeps.plan import Plan
+from meshloom.sweeps.points import evaluate
+
+CONNECT_SECONDS = 10
+
+
+def finishing(plan: Plan, indexes: list[int], address: str) -> Iterator[Point]:
+    """The plan is sent once, as a task's result, so the scheduler can give it again to a worker that joins later."""
+    try:
+        import cloudpickle
+        from distributed import Client, KilledWorker, as_completed
+    except ImportError:
+        raise BadInput("--scheduler needs Dask: install meshloom's 'cluster' extra", field="scheduler") from None
+    if not address.strip():
+        raise BadInput("--scheduler needs the address of a Dask scheduler", field="scheduler")
+    try:
+        with progress.step(f"connecting to {address}"):
+            client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise BadInput(f"cannot reach a Dask scheduler at {address}: {error}", field="scheduler") from None
+    with client:
+        try:
+            with progress.step(f"waiting for a worker of {address}"):
+                client.wait_for_workers(1)
+            _check_releases(client.run(version, "meshloom", on_error="return"))
+            shared = client.submit(cloudpickle.loads, cloudpickle.dumps(plan), pure=False)
+            futures = client.map(evaluate, [shared] * len(indexes), indexes, pure=False)
+            yield from (future.result() for future in as_completed(futures, loop=client.loop))
+        except (OSError, CancelledError, KilledWorker) as error:
+            raise CheckFailed(f"the cluster at {address} failed: {error}; a stored sweep can be resumed") from None
+
+
+def _check_releases(releases: dict[str, object]) -> None:
+    """Another release may give other figures, and the rows would not show it."""
+    for worker, release in releases.items():
+        if release != __version__:
+            has = f"meshloom {release}" if isinstance(release, str) else "no meshloom"
+            raise BadInput(f"the worker at {worker} has {has}, and needs {__version__}", field="scheduler")

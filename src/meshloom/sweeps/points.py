@@ -1,0 +1,57 @@
+"""Mapping one point of a sweep, and making its row."""
+
+from typing import Any
+
+from meshloom import jobs
+from meshloom.errors import MeshloomError
+from meshloom.report.document import Section
+from meshloom.report.overview import overview
+from meshloom.report.row import WorkloadRow
+from meshloom.report.sweep import Point
+from meshloom.sweeps.plan import Plan
+from meshloom.target.families import AnyTarget
+
+
+def evaluate(plan: Plan, index: int) -> Point:
+    """An error is a row, so that one point never costs the others."""
+    choice = plan.choice(index)
+    workload, name = plan.names(choice)
+    fields: dict[str, Any]
+    try:
+        job, target, options = plan.request(choice)
+        fields = {"status": "ok"} | _figures(jobs.compile(job, target, **options).section, target)
+    except MeshloomError as error:
+        fields = {"status": error.kind, "reason": error.message}
+    except Exception as error:
+        fields = {"status": "check_failed", "reason": f"a fault in meshloom, which `map` will trace: {error!r}"}
+    return Point(point=index, settings=plan.settings(choice), workload=workload, target=name, **fields)
+
+
+def _figures(section: Section, target: AnyTarget) -> dict[str, Any]:
+    """A memory unit that holds any buffer counts whole. A CGRA's heap is its DRAM, so it uses no SRAM."""
+    whole, rows = overview(section), [entry.row for entry in section.entries]
+    memories = target.graph.count(target.memory_kind)
+    each = target.sram_bytes // memories if memories else 0
+    return {
+        "time_us": whole.time_us,
+        "modeled_cycles": whole.cycles,
+        "pct_of_peak": whole.pct_of_peak,
+        "bound": whole.bound,
+        "macs": whole.macs,
+        "dram_bytes": whole.dram_bytes,
+        "pcu_used": max((row.pcu_used or 0 for row in rows), default=0),
+        "pcu_total": target.graph.count(target.compute_kind),
+        "sram_used_bytes": each * max((row.pmu_used or 0 for row in rows), default=0),
+        "sram_total_bytes": each * memories,
+        "dram_gbps": target.dram.gbps,
+        "instances": None if section.total else rows[0].par,
+        "schedule": None if section.total else _schedule(rows[0]),
+        "proved": all(entry.row.certificate for entry in section.entries if entry.design),
+        "limited_by": whole.limited_by,
+    }
+
+
+def _schedule(row: WorkloadRow) -> str:
+    if gemm := row.gemm:
+        return f"{gemm.dataflow}, tile {gemm.tile_m}x{gemm.tile_n}, K chunk {gemm.k_tile}"
+    return f"II {row.pipeline_ii}"

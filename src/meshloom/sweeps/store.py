@@ -1,0 +1,164 @@
+"""A sweep's results on disk: a line for each point, added as it finishes and read back to resume.
+
+Every line carries the format's version and the sweep's id, so the file needs no other to say whose it is.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+from msgspec.structs import asdict
+
+from meshloom.errors import BadInput, Span
+from meshloom.report.sweep import Point, Sweep
+from meshloom.report.table import csv_cells, csv_line
+from meshloom.sweeps.plan import Plan
+
+FORMAT = 1
+MAX_LINE_BYTES = 2**20
+REPORTS = ("report.json", "report.html")
+
+_FORMS = (".csv", ".jsonl")
+_OTHER_FORMS = (".json", ".tsv", ".txt", ".html", ".xlsx", ".parquet")
+_ELSEWHERE = "name another output, or remove this one"
+
+
+@contextmanager
+def opened(output: Path, plan: Plan) -> Iterator["Store"]:
+    """`output` is a results file, or a folder for results.csv and the reports. Nothing in it changes until all of it
+    is known to be this sweep's."""
+    with _naming(output):
+        folder = output if output.is_dir() or output.suffix.lower() not in _FORMS else None
+        path = folder / "results.csv" if folder else output
+        if folder and folder.suffix.lower() in _OTHER_FORMS and not folder.is_dir():
+            raise BadInput("a sweep writes a .csv file, a .jsonl file or a folder", Span(str(output)))
+        for report in (folder / name for name in REPORTS) if folder else ():
+            if report.exists() and not _is_own(report, plan):
+                raise BadInput(f"this is not the report of this sweep; {_ELSEWHERE}", Span(str(report)))
+        if path.exists() and not path.is_file():
+            raise BadInput("results go in an ordinary file, and this is not one", Span(str(path)))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a+b")
+    try:
+        with _naming(path):
+            store = Store(file, path, folder, plan)
+        yield store
+    finally:
+        with _naming(path):
+            file.close()
+
+
+class Store:
+    """`points` are those that the file had when it was opened."""
+
+    def __init__(self, file: BinaryIO, path: Path, folder: Path | None, plan: Plan) -> None:
+        self._file, self._path, self._folder, self._plan = file, path, folder, plan
+        figures = [name for name in Point.__struct_fields__ if name != "settings"]
+        self._columns = list(dict.fromkeys(["point", *plan.keys, *figures, "format", "sweep"]))
+        self._is_csv = path.suffix.lower() == ".csv"
+        self.points: dict[int, Point] = {}
+        self._lock()
+        length = self._read()
+        file.truncate(length)
+        if self._is_csv and not length:
+            self._write(csv_line(self._columns).encode())
+
+    def add(self, point: Point) -> None:
+        row = {"format": FORMAT, "sweep": self._plan.id} | asdict(point)
+        flat = row | point.settings
+        self._write(csv_line(flat[name] for name in self._columns).encode() if self._is_csv else _json_line(row))
+
+    def finish(self, sweep: Sweep) -> None:
+        if self._folder:
+            from meshloom.report.files import write_file
+            from meshloom.report.html import page
+
+            for name, content in zip(REPORTS, (sweep.to_json(), page(sweep)), strict=True):
+                write_file(self._folder / name, content)
+
+    def _write(self, line: bytes) -> None:
+        with _naming(self._path):
+            self._file.write(line)
+            self._file.flush()
+
+    def _lock(self) -> None:
+        """A lock of this kind ends with its process, and workers do not inherit it."""
+        if sys.platform != "win32":
+            self._file.seek(0)
+            try:
+                os.lockf(self._file.fileno(), os.F_TLOCK, 0)
+            except (BlockingIOError, PermissionError):
+                raise BadInput("another sweep is writing this file", Span(str(self._path))) from None
+
+    def _read(self) -> int:
+        """Fills `points`, and gives the length of the file without a last line that a kill cut short."""
+        self._file.seek(0)
+        length, header = 0, list[str | None]()
+        for number, line in enumerate(iter(lambda: self._file.readline(MAX_LINE_BYTES), b""), 1):
+            span = Span(str(self._path), number)
+            if not line.endswith(b"\n") and len(line) < MAX_LINE_BYTES and self._is_torn(line, number):
+                break
+            try:
+                if not line.endswith(b"\n"):
+                    raise ValueError("the line has no end")
+                if not self._is_csv:
+                    self._keep(msgspec.json.decode(line, type=dict), span)
+                elif header:
+                    self._keep(dict(zip(header, csv_cells(line.decode()), strict=True)), span)
+                elif (header := csv_cells(line.decode("utf-8-sig")))[-2:] != ["format", "sweep"]:
+                    raise ValueError("it has other columns")
+            except (ValueError, msgspec.MsgspecError, RecursionError):
+                what = "this line is not a row of this sweep" if self.points else "this is not a sweep's results file"
+                raise BadInput(f"{what}; {_ELSEWHERE}", span) from None
+            length += len(line)
+        if header and header != self._columns:
+            raise BadInput(f"it has the columns of a different sweep; {_ELSEWHERE}", Span(str(self._path), 1))
+        return length
+
+    def _is_torn(self, line: bytes, number: int) -> bool:
+        """Whether a line could be the start of one that this sweep writes. After a power cut it may end in zeros."""
+        if self._is_csv and number > 1:
+            return line[:1] in b"\x000123456789"
+        own = {"format": FORMAT, "sweep": self._plan.id}
+        opening = csv_line(self._columns).encode() if self._is_csv else _json_line(own).removesuffix(b"}\n")
+        text = line.rstrip(b"\0") if number > 1 else line
+        return opening.startswith(text[: len(opening)])
+
+    def _keep(self, row: dict[Any, Any], span: Span) -> None:
+        """A row's settings follow from its number, so they are not read back from their text."""
+        if not (row.get("format") and row.get("sweep")):
+            raise ValueError("it names no sweep")
+        if str(row["format"]) != str(FORMAT):
+            raise BadInput(f"these results have format {row['format']}, and this release reads format {FORMAT}", span)
+        if row["sweep"] != self._plan.id:
+            what = "its workload, targets, options, values or release of meshloom differ"
+            raise BadInput(f"these are the results of a different sweep: {what}; {_ELSEWHERE}", span)
+        point = msgspec.convert(row | {"settings": {}}, Point, strict=False)
+        if not 0 <= point.point < self._plan.size or point.point in self.points:
+            raise ValueError("the sweep has no such point, or has it already")
+        settings = self._plan.settings(self._plan.choice(point.point))
+        self.points[point.point] = msgspec.structs.replace(point, settings=settings)
+
+
+def _json_line(row: dict[str, Any]) -> bytes:
+    return msgspec.json.encode(row) + b"\n"
+
+
+def _is_own(report: Path, plan: Plan) -> bool:
+    """Both reports name their sweep in their first lines."""
+    if not report.is_file():
+        return False
+    with report.open("rb") as file:
+        return f'"{plan.id}"'.encode() in file.read(200)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"cannot write it: {error.strerror}", Span(str(path))) from None
