@@ -92,7 +92,7 @@ def test_a_layer_that_overwrites_an_activation_is_caught(chain):
     _, result = chain
     first, second, third = result.mapped
     careless = meshloom.compile(second.layer.workload, tier={"C": "sram"}, sites={"C": home(first.result.design, "C")})
-    with pytest.raises(CheckFailed, match="reads A from site .*, which does not hold it"):
+    with pytest.raises(CheckFailed, match=r"reads A from site .*, which does not hold it"):
         replace(result, mapped=(first, second._replace(result=careless), third)).simulate()
 
 

@@ -76,6 +76,7 @@ OPERATORS = {
     "infinite mask": lambda g, x: g.Softmax(g.Where(np.tri(5, 6, dtype=bool), x, -np.inf)),
     "resize": lambda g, x: g.Conv(g.Resize(x, "", [1.0, 1.0, 2.0, 3.0]), g.weight(2, 4, 3, 3)),
     "depth to space": lambda g, x: g.DepthToSpace(x, blocksize=2),
+    "gather points": lambda g, x: g.GatherND(x, [[[0, 3], [1, -1], [0, 0]]]),
     "expand": lambda g, x: g.Expand(g.Unsqueeze(x, [2]), [1, 1, 2, 1, 1]),
     "gated split": lambda g, x: g.Mul(*g.Split(g.MatMul(x, g.weight(6, 8)), axis=-1, num_outputs=2, outputs=2)),
     "branch": branch,
@@ -88,6 +89,14 @@ def test_operators(case, tmp_path):
     graph = Graph(21)
     path = graph.save(tmp_path / "m.onnx", OPERATORS[case](graph, graph.input("x", IMAGE)))
     assert_agrees(path, {"x": uniform(*IMAGE)})
+
+
+def test_an_old_operator_set_keeps_its_meanings(tmp_path):
+    graph = Graph(9)
+    x = graph.Softmax(graph.Dropout(models.conv_norm(graph, graph.input("x", IMAGE), 4, 4, 1), outputs=2)[0], axis=2)
+    first = graph.Unsqueeze(graph.Gather(graph.Shape(x), 0), axes=[0])
+    x = graph.Slice(graph.Reshape(x, graph.Concat(first, [-1], axis=0)), starts=[3], ends=[9], axes=[1])
+    assert_agrees(graph.save(tmp_path / "m.onnx", graph.Clip(x, max=0.03)), {"x": uniform(*IMAGE)})
 
 
 def test_random_graphs(tmp_path):

@@ -13,7 +13,7 @@ from meshloom.frontend import views
 from meshloom.frontend.onnx.call import Call, Operator, unsupported
 from meshloom.frontend.onnx.elementwise import number
 from meshloom.frontend.onnx.fusion import Fuser, Value
-from meshloom.frontend.onnx.host import Host, derived
+from meshloom.frontend.onnx.host import Host, constant, derived
 from meshloom.frontend.views import Window
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import Digit, Layout
@@ -108,9 +108,20 @@ def _resize(fuser: Fuser, call: Call) -> Value:
     return _repeated(fuser.view(x), call.shape, each=True)
 
 
-def _gather(fuser: Fuser, call: Call) -> Value:
+def _gather_points(fuser: Fuser, call: Call) -> Value:
+    """GatherND, whose constant indexes become one index along the leading axes together."""
+    table, points = call.inputs[0], call.constant(1, "indexes")
+    if points is None or call.attributes.get("batch_dims"):
+        raise unsupported("batch_dims")
+    leading = table.shape[: points.shape[-1]]
+    if np.any(points < np.negative(leading)) or np.any(points >= leading):
+        raise BadInput(f"an index is outside the shape {list(leading)}")
+    indexes = constant(np.asarray(np.ravel_multi_index(tuple(np.moveaxis(points, -1, 0)), leading, mode="wrap")))
+    return _gather(fuser, call, fuser.reshape(table, (prod(leading), *table.shape[len(leading) :])), indexes, 0)
+
+
+def _gather(fuser: Fuser, call: Call, table: Value, indexes: Value, axis: int) -> Value:
     """Known indexes that are evenly spaced are a slice."""
-    (table, indexes), axis = call.inputs, call.axis(0)
     limit = table.shape[axis]
     if isinstance(indexes, Host) and indexes.known:
         chosen = indexes.value({}).reshape(-1).astype(np.int64)
@@ -157,7 +168,8 @@ OPERATORS: dict[str, Operator] = {
     "DepthToSpace": _depth_to_space,
     "Dropout": _dropout,
     "Expand": lambda fuser, call: views.broadcast(fuser.view(call.inputs[0]), call.shape),
-    "Gather": _gather,
+    "Gather": lambda fuser, call: _gather(fuser, call, call.inputs[0], call.inputs[1], call.axis(0)),
+    "GatherND": _gather_points,
     "Identity": lambda fuser, call: call.inputs[0],
     "Pad": _pad,
     "Slice": _slice,

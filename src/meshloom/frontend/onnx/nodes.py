@@ -15,7 +15,7 @@ from meshloom.frontend.onnx.call import Call, unsupported
 from meshloom.frontend.onnx.file import array_of
 from meshloom.frontend.onnx.fusion import Fuser, Value
 from meshloom.frontend.onnx.host import Host, derived
-from meshloom.frontend.onnx.reference import evaluate, widen
+from meshloom.frontend.onnx.reference import evaluate_node, widen
 from meshloom.frontend.onnx.shapes import Signature, Typed, fold_now, infer, kind_of, schema_of, type_of, typed_constant
 from meshloom.ir.formats import Array
 from meshloom.ir.network import Input
@@ -122,7 +122,7 @@ class Walk:
             return self._fold(node, weights, signatures)
         if node.op_type not in OPERATORS:
             return self._expand(node, schema, inputs, depth)
-        known = _static(signatures)
+        known = _static(signatures if node.op_type == "Split" else signatures[:1])
         if (
             any(0 in typed.value.shape for typed in given[: 0 if node.op_type == "Concat" else 1])
             or 0 in known[0].shape
@@ -138,10 +138,10 @@ class Walk:
 
     def _fold(self, node: NodeProto, sources: list[Host], signatures: list[Signature | None]) -> list[Typed]:
         """Shapes and scalars are worked out now, and anything larger when a simulation asks for it."""
-        names = [name for name in node.input if name]
+        names, opsets = [name for name in node.input if name], self.opsets
 
         def output(index: int) -> Callable[..., Array]:
-            return lambda *values: evaluate(node, dict(zip(names, values, strict=True)), self.opsets)[index]
+            return lambda *values: evaluate_node(node, dict(zip(names, values, strict=True)), opsets)[index]
 
         if all(source.known for source in sources) and all(map(fold_now, signatures)):
             values = [source.value({}) for source in sources]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 import numpy as np
-from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, numpy_helper
 
 from meshloom.errors import BadInput
 from meshloom.frontend.onnx.file import FLOATS, array_of
@@ -11,19 +11,24 @@ from meshloom.ir.formats import Array
 
 
 def evaluate(
-    model: ModelProto | NodeProto, feeds: Mapping[str, Array], opsets: dict[str, int] | None = None
+    model: ModelProto | GraphProto, feeds: Mapping[str, Array], opsets: dict[str, int] | None = None
 ) -> list[Array]:
     from onnx.reference import ReferenceEvaluator
 
-    from meshloom.frontend.onnx.reference_pool import MaxPool
+    from meshloom.frontend.onnx.reference_operators import CORRECTED
 
     try:
         with np.errstate(all="ignore"):
-            evaluator = ReferenceEvaluator(model, opsets=opsets, new_ops=[MaxPool])
+            evaluator = ReferenceEvaluator(model, opsets=opsets, new_ops=CORRECTED)
             results = evaluator.run(None, dict(feeds))
     except Exception as error:  # it raises whatever NumPy does
         raise BadInput(f"ONNX's reference evaluator fails on it: {str(error).splitlines()[0]}") from None
     return [np.asarray(result) for result in results]
+
+
+def evaluate_node(node: NodeProto, feeds: Mapping[str, Array], opsets: dict[str, int]) -> list[Array]:
+    """As a graph of one node: given a bare node, the evaluator takes it to be of the latest operator set."""
+    return evaluate(GraphProto(node=[node], output=[ValueInfoProto(name=name) for name in node.output]), feeds, opsets)
 
 
 def widen(nodes: Iterable[NodeProto]) -> None:

@@ -1,4 +1,8 @@
-"""MaxPool for ONNX's reference evaluator, whose own misplaces uneven padding and takes a Python step for each tap."""
+"""Operators that ONNX's reference evaluator gets wrong, by the standard's text and by onnxruntime.
+
+Its MaxPool misplaces uneven padding. Before operator set 14 its BatchNormalization mixes in the batch's statistics,
+and before 13 its Softmax runs over one axis.
+"""
 
 from typing import Any
 
@@ -31,3 +35,30 @@ class MaxPool(OpRun):
             windows = sliding_window_view(padded, reach, axis=-1)[..., : count * stride : stride, :: dilations[index]]
             x = np.moveaxis(windows.max(axis=-1), -1, 2 + index)
         return (x,)
+
+
+class BatchNormalization(OpRun):
+    op_domain = ""
+
+    def _run(self, x: Array, *vectors: Array, **attributes: Any) -> tuple[Array]:
+        scale, bias, mean, variance = (vector.reshape(-1, *[1] * (x.ndim - 2)) for vector in vectors)
+        return ((x - mean) / np.sqrt(variance + attributes["epsilon"]) * scale + bias,)
+
+
+class LogSoftmax(OpRun):
+    op_domain = ""
+
+    def _run(self, x: Array, **_: Any) -> tuple[Array]:
+        early = self.run_params["opsets"][""] < 13
+        first = next((attribute.i for attribute in self.onnx_node.attribute), 1 if early else -1) % x.ndim
+        axes = tuple(range(first, x.ndim)) if early else first
+        shifted = x - x.max(axes, keepdims=True)
+        return (shifted - np.log(np.exp(shifted).sum(axes, keepdims=True)),)
+
+
+class Softmax(LogSoftmax):
+    def _run(self, x: Array, **_: Any) -> tuple[Array]:
+        return (np.exp(*super()._run(x)),)
+
+
+CORRECTED: list[type[OpRun]] = [MaxPool, BatchNormalization, LogSoftmax, Softmax]
