@@ -4,13 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import product
-from math import gcd
 
 import numpy as np
 
 from meshloom.design.gemm_schedule import GemmSchedule
-from meshloom.ir.addresses import inner_axis
-from meshloom.timing.gemm.problem import Many, Problem, Tiling, Units, ceil_div
+from meshloom.timing.gemm.problem import Many, Problem, Tiling, Units
+from meshloom.timing.gemm.runs import Runs
 
 
 @dataclass(frozen=True)
@@ -54,24 +53,6 @@ def together(*parts: tuple[Flow, Many]) -> Many:
     return np.maximum(cycles, contended)
 
 
-def expected_bursts(problem: Problem, name: str, rows: Many, columns: Many) -> Many:
-    """Bursts for one pass over an operand in boxes of rows x columns, taking every alignment as equally likely."""
-    layout, words = problem.storage[name].layout, problem.burst_words(name)
-    inner = inner_axis(layout, (1, *layout.shape[1:]))
-    strides = [abs(next((digit.stride for digit in reversed(axis) if digit.size > 1), 0)) for axis in layout.axes]
-    size, stride, across = layout.shape[inner], strides[inner], strides[3 - inner]
-    lines = layout.shape[3 - inner] if across else 1
-    run, height = (rows, columns) if inner == 1 else (columns, rows)
-    grain = 1 if layout.borders else gcd(words, layout.offset, strides[0])
-    runs = lines * ceil_div(size, run)
-    step = np.gcd(np.where(run < size, run * stride, words), gcd(grain, across))
-    if across == size * stride:
-        whole = run >= size
-        runs = np.where(whole, ceil_div(lines, height), runs)
-        step = np.where(whole, np.gcd(np.where(height < lines, height * across, words), grain), step)
-    return layout.shape[0] * np.minimum(lines * size, (lines * size * max(stride, 1) + runs * (words - step)) / words)
-
-
 def _parts(size: int, tile: Many, share: Many) -> list[tuple[Many, Many]]:
     """For an axis's whole tiles and for its ragged one: their part of it, and the part that falls to the stream with
     the first `share` of every tile."""
@@ -108,28 +89,31 @@ def _flow(
     return Flow(shared, on_one_stream * sum(busiest for _, busiest in parts), alone, streams, dram_bytes)
 
 
+def operand_runs(problem: Problem, s: GemmSchedule) -> dict[str, Runs]:
+    """Each operand in the boxes that one stream moves."""
+    boxes = {"A": (s.a_share * s.block_m, s.chunk), "B": (s.chunk, s.b_share * s.block_n)}
+    return {name: Runs(problem, name, *boxes.get(name, piece(s))) for name in problem.storage}
+
+
+def piece(s: GemmSchedule) -> tuple[Many, Many]:
+    """The rows and columns of results that one collector takes from a tile."""
+    return s.gather_rows * s.a_streams * s.block_m, s.gather_cols * s.b_streams * s.block_n
+
+
 def flows(
-    problem: Problem, s: GemmSchedule, tiling: Tiling, units: Units, counted: Mapping[str, float]
+    problem: Problem, s: GemmSchedule, tiling: Tiling, units: Units, bursts: Mapping[str, Many]
 ) -> dict[str, Flow]:
-    """The flows of A, B and C. `counted` gives the bursts of one pass, where a built design has been counted."""
-    gemm = problem.gemm
-    a_rows, b_columns = s.a_share * s.block_m, s.b_share * s.block_n
-    c_rows, c_columns = s.gather_rows * s.a_streams * s.block_m, s.gather_cols * s.b_streams * s.block_n
-    boxes = {"A": (a_rows, s.chunk), "B": (s.chunk, b_columns)}
-    bursts = counted or {
-        name: expected_bursts(problem, name, *boxes.get(name, (c_rows, c_columns))) for name in problem.storage
-    }
+    """The flows of A, B and C, from the bursts of one pass over each operand."""
+    gemm, (rows, columns) = problem.gemm, piece(s)
     along_k = _parts(gemm.k, s.groups * s.chunk, s.chunk)
+    a_axes = along_k, _parts(gemm.m, tiling.tile_m, s.a_share * s.block_m)
+    b_axes = along_k, _parts(gemm.n, tiling.tile_n, s.b_share * s.block_n)
+    c_axes = _parts(gemm.m, tiling.tile_m, rows), _parts(gemm.n, tiling.tile_n, columns)
     pieces = np.minimum(units.collectors, problem.fan_in**s.funnels)
-    piece = _parts(gemm.m, tiling.tile_m, c_rows), _parts(gemm.n, tiling.tile_n, c_columns)
     return {
-        "A": _flow(
-            problem, s, {"A": bursts["A"]}, (along_k, _parts(gemm.m, tiling.tile_m, a_rows)), 1, units.loaders["A"]
-        ),
-        "B": _flow(
-            problem, s, {"B": bursts["B"]}, (along_k, _parts(gemm.n, tiling.tile_n, b_columns)), 1, units.loaders["B"]
-        ),
-        "C": _flow(problem, s, {name: bursts[name] for name in ("C", *problem.extras)}, piece, pieces, units.stores),
+        "A": _flow(problem, s, {"A": bursts["A"]}, a_axes, 1, units.loaders["A"]),
+        "B": _flow(problem, s, {"B": bursts["B"]}, b_axes, 1, units.loaders["B"]),
+        "C": _flow(problem, s, {name: bursts[name] for name in ("C", *problem.extras)}, c_axes, pieces, units.stores),
     }
 
 

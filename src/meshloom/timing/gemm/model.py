@@ -14,8 +14,9 @@ import numpy as np
 
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.workload import Dataflow
-from meshloom.timing.gemm.flows import Flow, choose, flows, largest, shared_cycles, together
+from meshloom.timing.gemm.flows import Flow, choose, flows, largest, operand_runs, piece, shared_cycles, together
 from meshloom.timing.gemm.problem import Many, Problem, Tiling, Units, ceil_div
+from meshloom.timing.gemm.runs import Runs
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Feed:
 
 class Cut(NamedTuple):
     """One tile of the run: its number and its panel's, how much of each operand it needs in all and how much of that
-    is new, where its panel starts, and the results that come before it."""
+    is new, where its panel starts, and the results that come before it and before the tile before."""
 
     tile: Many
     panel: Many
@@ -93,12 +94,16 @@ class Cut(NamedTuple):
     new_inner: Many
     panel_start: Many
     stored: Many
+    stored_earlier: Many
 
 
-class Pause(NamedTuple):
-    """The cycles that the memory system has lost once it has brought so much of each operand."""
+class Passed(NamedTuple):
+    """A cut, when its tile is done, and the cycles that memory has stood `idle` by the time it has brought so much of
+    the `outer` and the `inner` operand."""
 
-    lost: Many
+    cut: Cut
+    done: Many
+    idle: Many
     outer: Many
     inner: Many
 
@@ -111,13 +116,16 @@ class Model:
         self.latency = latency = latencies or unplaced(problem, s)
         self.tiling = tiling = Tiling(problem.gemm, s)
         self.units = Units(problem, s)
-        self.flows = flows(problem, s, tiling, self.units, latency.bursts)
+        runs = operand_runs(problem, s)
+        self.flows = flows(
+            problem, s, tiling, self.units, latency.bursts or {name: each.bursts for name, each in runs.items()}
+        )
         self.dram_bytes = sum(flow.dram_bytes * tiling.copies.get(name, 1) for name, flow in self.flows.items())
         self.dram_cycles = largest(
             0, *shared_cycles(*((flow, tiling.copies.get(name, 1)) for name, flow in self.flows.items()))
         )
         self._time_steps()
-        self._measure_operands()
+        self._measure_operands(runs)
         self.moving = self._move(self.outer.total, self.inner.total, 1)
         self.tail = (
             latency.product
@@ -154,45 +162,50 @@ class Model:
         self.tile = self.last_step + (chunks > 1) * (first + (chunks - 2) * middle)
         self.step = self.tile / chunks
         self.computing = self.tiling.tiles * self.tile
-        piece = s.gather_rows * s.a_streams * s.block_m * s.gather_cols * s.b_streams * s.block_n
+        rows, columns = piece(s)
         self.funnel, self.slowest_funnel = self.latency.funnel, 0
         for level in range(int(np.max(s.funnels, initial=0))):
             pieces = np.minimum(self.units.collectors, problem.fan_in**level) * (level < s.funnels)
-            cycles = pieces * ceil_div(piece, problem.funnel_lanes(s))
+            cycles = pieces * ceil_div(rows * columns, problem.funnel_lanes(s))
             self.funnel, self.slowest_funnel = self.funnel + cycles, np.maximum(self.slowest_funnel, cycles)
 
-    def _measure_operands(self) -> None:
+    def _measure_operands(self, runs: Mapping[str, Runs]) -> None:
         gemm, s, tiling = self.problem.gemm, self.s, self.tiling
         a, b, self.result = self.flows.values()
         self.one = 1 / gemm.batch
-        first_m, first_n = np.minimum(1, tiling.tile_m / gemm.m), np.minimum(1, tiling.tile_n / gemm.n)
-        last_m, last_n = 1 - (tiling.tiles_m - 1) * first_m, 1 - (tiling.tiles_n - 1) * first_n
+        first_a, first_b = runs["A"].first_tile(1, tiling.tile_m), runs["B"].first_tile(2, tiling.tile_n)
         chunk, steps = np.minimum(1, s.groups * s.chunk / gemm.k), tiling.tiles * tiling.chunks
         reuses, sweep = np.where(s.keeps, tiling.streamed, 1), s.panel * tiling.chunks
         self.outer = Feed(
             choose(s.outer_b, b, a), tiling.streamed / reuses, np.where(s.outer_b, s.b_depth, s.a_depth),
-            np.where(s.outer_b, first_n, first_m) * self.one, chunk, steps // reuses, 1 + (reuses - 1) * sweep,
+            np.where(s.outer_b, first_b, first_a) * self.one, chunk, steps // reuses, 1 + (reuses - 1) * sweep,
         )  # fmt: skip
         self.inner = Feed(
             choose(s.outer_b, a, b), tiling.panels, np.where(s.outer_b, s.a_depth, s.b_depth),
-            np.where(s.outer_b, first_m, first_n) * self.one, chunk, steps // s.panel, 1 + sweep - tiling.chunks,
+            np.where(s.outer_b, first_a, first_b) * self.one, chunk, steps // s.panel, 1 + sweep - tiling.chunks,
         )  # fmt: skip
         self.first_chunk = np.minimum(1, (s.groups * s.chunk - s.skip) / gemm.k)
-        self.first_result = first_m * first_n * self.one
-        self.last_result = last_m * last_n * self.one * (tiling.panels * s.panel == tiling.outer_tiles)
-        rows, columns = s.gather_rows * s.a_streams * s.block_m, s.gather_cols * s.b_streams * s.block_n
-        piece = np.minimum(rows, last_m * gemm.m) * np.minimum(columns, last_n * gemm.n) * (self.last_result > 0)
-        self.last_piece = piece / self.problem.move_lanes(self.problem.drained, s)
         self.first_panel = np.minimum(self.one, s.panel * self.outer.first_tile)
+
+        down, across = runs["C"].first_tile(1, tiling.tile_m), runs["C"].first_tile(2, tiling.tile_n)
+        self._result_shares = np.where(s.outer_b, across, down), np.where(s.outer_b, down, across)
+        padded = tiling.panels * s.panel > tiling.outer_tiles
+        self.last_result = (
+            (1 - (tiling.tiles_m - 1) * down) * (1 - (tiling.tiles_n - 1) * across) * self.one * (1 - padded)
+        )
+        rows, columns = piece(s)
+        last = np.minimum(rows, (gemm.m - 1) % tiling.tile_m + 1) * np.minimum(
+            columns, (gemm.n - 1) % tiling.tile_n + 1
+        )
+        self.last_piece = last * (1 - padded) / self.problem.move_lanes(self.problem.drained, s)
 
     def _move(self, outer: Many, inner: Many, result: Many) -> Many:
         return together((self.outer.flow, outer), (self.inner.flow, inner), (self.result, result))
 
     def _cut(self, tile: Many) -> Cut:
         s, tiling, one = self.s, self.tiling, self.one
-        sweep, place = np.divmod(tile, s.panel)
-        panel, sweep = np.divmod(sweep, tiling.streamed)
-        batch, within = np.divmod(panel, tiling.panels)
+        batch, within, sweep, place = self._counters(tile)
+        panel = batch * tiling.panels + within
         panel_start = batch * one + within * self.first_panel
         size = np.minimum(self.first_panel, one - within * self.first_panel)
         outer_before, outer = (np.minimum(size, tiles * self.outer.first_tile) for tiles in (place, place + 1))
@@ -210,8 +223,23 @@ class Model:
             (outer - outer_before) * fetches,
             (inner - inner_before) * (place == 0),
             panel_start,
-            panel_start + (size * inner_before + outer_before * (inner - inner_before)) / one,
+            self._results_before(tile),
+            self._results_before(np.maximum(0, tile - 1)),
         )
+
+    def _counters(self, tile: Many) -> tuple[Many, Many, Many, Many]:
+        """A tile's batch, its panel, its sweep and its place in the panel."""
+        sweep, place = np.divmod(tile, self.s.panel)
+        panel, sweep = np.divmod(sweep, self.tiling.streamed)
+        return *np.divmod(panel, self.tiling.panels), sweep, place
+
+    def _results_before(self, tile: Many) -> Many:
+        batch, panel, sweep, place = self._counters(tile)
+        first = panel * self.s.panel
+        along_outer, along_inner = self._result_shares
+        start, here, end = (np.minimum(1, (first + tiles) * along_outer) for tiles in (0, place, self.s.panel))
+        swept, sweeping = (np.minimum(1, tiles * along_inner) for tiles in (sweep, sweep + 1))
+        return (batch + start + (end - start) * swept + (here - start) * (sweeping - swept)) * self.one
 
     def _cuts(self) -> Iterator[Cut]:
         """The tiles at which what limits the run may change, in order."""
@@ -221,61 +249,79 @@ class Model:
         return map(self._cut, np.sort(np.clip(np.broadcast_arrays(*tiles), 0, last), axis=0))
 
     def _paths(self) -> Iterator[Many]:
-        """`done` is when a cut's tile is computed, and `idle` the time that the memory system has lost by then."""
         latency, stall = self.latency, self._panel_stall()
-        done: Many = 0
-        idle: Many = 0
-        pauses: list[Pause] = []
-        before = None
+        past: list[Passed] = []
         for cut in self._cuts():
-            tiles = cut.tile - before.tile if before else 1
-            previous = done + self._pace(np.maximum(0, tiles - 1))
-            first_chunk, _ = self._ready(cut, 1 - self.first_chunk, previous, tiles, pauses)
-            last_chunk, rooms = self._ready(cut, 0, previous, tiles, pauses)
-            if not before:
+            previous = past[-1].done + self._pace(np.maximum(0, cut.tile - past[-1].cut.tile - 1)) if past else 0
+            first_chunk, _ = self._ready(cut, 1 - self.first_chunk, previous, past)
+            last_chunk, rooms = self._ready(cut, 0, previous, past)
+            if not past:
                 head = first_chunk
-            latest = largest(
+            done = largest(
                 head + self._pace(cut.tile + 1, started=True),
-                done + self._pace(tiles) + (cut.panel - (before or cut).panel) * stall,
                 first_chunk + self._pace(1, started=True),
                 last_chunk + self.last_step,
+                self._slot_freed(cut, past) + self.last_step,
+                *(
+                    each.done + self._pace(cut.tile - each.cut.tile) + (cut.panel - each.cut.panel) * stall
+                    for each in past
+                ),
             )
-            done, before = np.where(tiles > 0, latest, done), cut
+            if past:
+                done = np.where(cut.tile > past[-1].cut.tile, done, past[-1].done)
             # Until this tile is done, memory can only fill the empty slots and store the earlier results.
-            idle = np.maximum(idle, done + latency.spill - self._move(*rooms, cut.stored))
-            pauses.append(Pause(idle, *rooms))
+            idle = np.maximum(past[-1].idle if past else 0, done + latency.spill - self._move(*rooms, cut.stored))
+            past.append(Passed(cut, done, idle, *rooms))
             yield done + latency.product + self.funnel + together((self.result, 1 - cut.stored)) + latency.store
         yield done + self.tail
         yield idle + self.moving + latency.store
 
-    def _ready(
-        self, cut: Cut, to_come: Many, previous: Many, tiles: Many, pauses: list[Pause]
-    ) -> tuple[Many, tuple[Many, Many]]:
+    def _ready(self, cut: Cut, to_come: Many, previous: Many, past: list[Passed]) -> tuple[Many, tuple[Many, Many]]:
         """When all but the share `to_come` of a tile's new operands are in their buffers, and how much of each operand
-        there is room for by then. `previous` is the earliest that the tile before is done, `tiles` after the last cut."""
+        there is room for by then. `previous` is the earliest that the tile before is done."""
         s, latency, outer, inner = self.s, self.latency, self.outer, self.inner
         outer_now, inner_now = cut.outer - to_come * cut.new_outer, cut.inner - to_come * cut.new_inner
         outer_room = outer.room(np.where(s.keeps, cut.panel_start, outer_now - outer.block))
         inner_room = inner.room(np.where(s.panel > 1, cut.inner - inner.first_tile, inner_now - inner.block))
-        waited = largest(0, *(lost * ((outer_now > a + 1e-9) | (inner_now > b + 1e-9)) for lost, a, b in pauses))
+        waited = largest(
+            0, *(each.idle * ((outer_now > each.outer + 1e-9) | (inner_now > each.inner + 1e-9)) for each in past)
+        )
         # Streams share alike, so the operand that needs less runs ahead meanwhile.
         pace = inner.flow.own / outer.flow.own
-        outer_moved = np.maximum(outer_now, np.minimum(outer_room, inner_now * pace))
-        inner_moved = np.maximum(inner_now, np.minimum(inner_room, outer_now / pace))
-        # The store of the tile before competes from the time that tile is done.
-        older = np.maximum(0, cut.stored - self.first_result)
-        alone = waited + self._move(outer_moved, inner_moved, older)
-        a_tile_earlier = alone + latency.load + self.last_step - self.moving / self.tiling.tiles * (1 - to_come)
-        overlap = alone - latency.product - self.funnel - np.maximum(previous, a_tile_earlier * (tiles > 1))
-        overlap = overlap + latency.doubt * (alone - waited) / (cut.tile + 1)
-        loaders = outer.flow.streams * (cut.new_outer > 0) + inner.flow.streams * (cut.new_inner > 0)
-        stored = older + (cut.stored - older) * np.clip(overlap * self._store_rate / np.maximum(1, loaders), 0, 1)
-        return waited + self._move(outer_moved, inner_moved, stored) + latency.load, (outer_room, inner_room)
+        loads = (
+            np.maximum(outer_now, np.minimum(outer_room, inner_now * pace)),
+            np.maximum(inner_now, np.minimum(inner_room, outer_now / pace)),
+        )
+        if not past:
+            return self._move(*loads, 0) + latency.load, (outer_room, inner_room)
+        loaders = np.maximum(1, outer.flow.streams * (cut.new_outer > 0) + inner.flow.streams * (cut.new_inner > 0))
+
+        def stored_beside(loaded: Many, done: Many) -> Many:
+            """Results that are stored while loads go on until `loaded`, from a tile that is `done`."""
+            overlap = loaded + latency.doubt * (loaded - waited) / (cut.tile + 1) - done - latency.product - self.funnel
+            return np.maximum(0, overlap) * self._store_rate / loaders
+
+        earlier = np.minimum(cut.stored_earlier, stored_beside(waited + self._move(*loads, 0), past[0].done))
+        loaded = waited + self._move(*loads, earlier)
+        a_tile_ago = loaded + latency.load + self.last_step - self.moving / self.tiling.tiles * (1 - to_come)
+        previous = np.maximum(previous, a_tile_ago * (cut.tile - past[-1].cut.tile > 1))
+        stored = earlier + np.minimum(cut.stored - cut.stored_earlier, stored_beside(loaded, previous))
+        return waited + self._move(*loads, stored) + latency.load, (outer_room, inner_room)
+
+    def _slot_freed(self, cut: Cut, past: list[Passed]) -> Many:
+        """When the results that a tile's own will replace in the collectors have been stored."""
+        latency, replaced = self.latency, cut.tile - self.s.c_depth * (1 + self.s.funnels)
+        stored = self._results_before(np.maximum(0, replaced + 1))
+        ends = (
+            (each.done + together((self.result, np.maximum(0, stored - each.cut.stored)))) * (replaced >= each.cut.tile)
+            for each in past[:3]
+        )
+        return (largest(0, *ends) + latency.product + self.funnel + latency.store + latency.credit) * (replaced >= 0)
 
     @cached_property
     def _store_rate(self) -> Many:
-        """Tiles that are stored for each cycle of one stream's loading beside them."""
-        return self.result.streams / together((self.result, self.first_result))
+        """Results that are stored for each cycle of one stream's loading beside them."""
+        return self.result.streams / together((self.result, 1))
 
     def _pace(self, tiles: Many, started: bool = False) -> Many:
         """Cycles for so many tiles: a buffer of depth d passes d blocks in a credit's round trip. They are counted from
@@ -299,7 +345,8 @@ class Model:
             crowded = together((feed.flow, feed.total / feed.blocks), (self.result, 1 / tiling.tiles)) + rest
             usual = np.maximum(feed.block_cycles + rest, feed.depth * self.tile / blocks)
             trip = usual + np.maximum(0, crowded - usual) * np.minimum(1, feed.depth / blocks)
-            loops.append((blocks, feed.depth, np.where(s.keeps & (feed is self.outer), 0, trip), self.tile / blocks))
+            unhindered = (s.keeps & (feed is self.outer)) | (feed.blocks <= feed.depth)
+            loops.append((blocks, feed.depth, np.where(unhindered, 0, trip), self.tile / blocks))
         trip = (
             self.last_step
             + latency.product

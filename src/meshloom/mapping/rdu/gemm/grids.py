@@ -8,8 +8,9 @@ import numpy as np
 
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.gemm.table import Table
-from meshloom.timing.gemm.flows import expected_bursts, largest
+from meshloom.timing.gemm.flows import largest
 from meshloom.timing.gemm.problem import Many, Problem, ceil_div
+from meshloom.timing.gemm.runs import Runs
 
 SHORTLIST = 10
 """Grids that are kept of each size."""
@@ -134,8 +135,8 @@ def _rough_cycles(problem: Problem, grid: Table) -> Many:
     b_room = problem.pmu_bytes // (depth * block_n * gemm.precision("B").bytes)
     tier = target.tiers[0]
     burst = target.drams[tier].burst_bytes / target.bytes_per_cycle(tier, write=False)
-    a_pass = burst * expected_bursts(problem, "A", a_streams * block_m * np.where(a_room >= 8, 4, 1), depth)
-    b_pass = burst * expected_bursts(problem, "B", depth, b_streams * block_n * np.where(b_room >= 8, 4, 1))
+    a_pass = burst * Runs(problem, "A", a_streams * block_m * np.where(a_room >= 8, 4, 1), depth).bursts
+    b_pass = burst * Runs(problem, "B", depth, b_streams * block_n * np.where(b_room >= 8, 4, 1)).bursts
 
     def loading(outer: Many, outer_tiles: Many, room: Many, inner: Many, inner_tiles: Many, inner_room: Many) -> Many:
         panel = np.where(inner_room >= 2, np.maximum(room, 1), 1)
@@ -145,7 +146,7 @@ def _rough_cycles(problem: Problem, grid: Table) -> Many:
         loading(a_pass, tiles_m, a_room, b_pass, tiles_n, b_room),
         loading(b_pass, tiles_n, b_room, a_pass, tiles_m, a_room),
     )
-    moving = moving + burst * expected_bursts(problem, "C", gemm.m, gemm.n)
+    moving = moving + burst * Runs(problem, "C", gemm.m, gemm.n).bursts
     lanes = options.lanes or problem.lanes
     feeding = gemm.batch * depth / lanes * np.maximum(gemm.m / a_streams, gemm.n / b_streams)
     return largest(computing, moving, feeding) + 0.02 * computing + 0.1 * moving + 10 * grid.groups
