@@ -1,6 +1,6 @@
 """The CGRA's figures. Times are CPU seconds of a whole `meshloom map` process.
 
-    python benchmarks/cgra.py [graphs] [large] [icarus] [yosys]
+    python benchmarks/cgra.py [graphs] [large] [icarus] [products] [yosys]
 
 graphs: CGRA-Mapper's 14 graphs on both presets. large: random graphs of 200 nodes on cgra-8x8. icarus: the seven
 loops, the integer examples, 200 random loops and 100 random nests, each against the interpreter and the simulator.
@@ -18,6 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import programs
 from support.cgra import BOUNDS, GRAPHS, YOSYS_CHECK, agree, in_folder, mapped, random_graph
 
+import meshloom
 from meshloom.emit.verilog import fabric, files
 from meshloom.frontend.functions import read_function
 from meshloom.target.load import load_target
@@ -37,7 +38,6 @@ def graphs():
     if not GRAPHS.exists():
         print("CGRA-Mapper's graphs are absent")
         return
-    measured(GRAPHS / "fir_u1.dot", "cgra-4x4")  # compiles the kernels, if this is the first run
     print("graph          bound  II 4x4  seconds  II 8x8  seconds")
     excess = 0
     for name, bound in BOUNDS.items():
@@ -89,6 +89,13 @@ def icarus():
         print(f"{name}: {len(cycles)} agree, over {sum(cycles):,} cycles; {least} of {contexts} IIs are proved least")
 
 
+def products():
+    print("target    modelled cycles  II  % of peak   for gemm:256x256x256")
+    for name in ("cgra-4x4", "cgra-8x8"):
+        row = meshloom.compile(meshloom.Gemm(256, 256, 256), name).row
+        print(f"{name} {row.modeled_cycles:16,} {row.pipeline_ii:3} {row.pct_of_peak:10.0f}")
+
+
 def yosys():
     for name in ("cgra-4x4", "cgra-8x8"):
         done = in_folder({"fabric.v": fabric(load_target(name))}, f"yosys -q -p '{YOSYS_CHECK}'")
@@ -97,6 +104,7 @@ def yosys():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (graphs, large, icarus, yosys)}
+    parts = {part.__name__: part for part in (graphs, large, icarus, products, yosys)}
+    mapped(random_graph(8, 0))  # compiles the kernels, if this is the first run
     for part in sys.argv[1:] or parts:
         parts[part]()

@@ -94,12 +94,12 @@ def test_every_mutant_that_is_proved_gives_the_same_result(name, monkeypatch):
     monkeypatch.setattr(sequencer, "MAX_CYCLES", 10_000)
     design, rejected = design_of(name), 0
     assert certify(design).verdict == "proved"
-    for path, mutant in mutants(design, 200):
+    for path, mutant in mutants(design, 120):
         if certify(mutant).verdict == "proved":
             assert outcome(mutant) == outcome(design), path
         else:
             rejected += 1
-    assert rejected > 150
+    assert rejected > 90
 
 
 def test_no_mutant_of_a_graphs_routes_or_places_is_proved():

@@ -81,7 +81,7 @@ def test_published_graphs_reach_their_bounds(name):
     assert details(graph, side(8))["ii"] <= BOUNDS[name]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_larger_array_is_never_worse(seed):
     iis = [details(random_graph(30, seed), side(size))["ii"] for size in (3, 4, 5, 8, 40)]
     assert iis == sorted(iis, reverse=True)

@@ -188,6 +188,23 @@ def test_products(gemm):
     assert compiled.row.lower_bound_cycles <= simulation.cycles == compiled.row.modeled_cycles
 
 
+@pytest.mark.parametrize("tile", [(1,), (3, 2), (5, 100)])
+def test_a_tile_is_the_block_of_sums_that_the_inner_loop_keeps(tile):
+    compiled = meshloom.compile(Gemm(7, 5, 3, dtype="int32"), "cgra-4x4", tile=tile)
+    assert compiled.simulate().matches_reference
+    sums = [
+        word for word in loop_of(compiled.design).words if word.instruction and word.instruction.capture is not None
+    ]
+    assert len(sums) == compiled.row.gemm.tile_m * compiled.row.gemm.tile_n == tile[0] * min(tile[-1], 5)
+
+
+def test_a_tile_is_refused_where_it_cannot_be_held_or_has_no_meaning():
+    with pytest.raises(Refused, match="scalars: needs 81, has 64"):
+        mapped(Gemm(64, 64, 64), tile=(9,))
+    with pytest.raises(Refused, match="--tile cannot be obeyed"):
+        mapped(AFFINE, {"n": 3}, tile=(9,))
+
+
 def test_a_padded_convolution_is_a_product():
     axes = (Digit(1, 0),), (Digit(6, 1, 0, 1),), (Digit(2, 6), Digit(3, 1, 0, 1))
     gemm = Gemm(6, 1, 6, dtype="int32", operands=(Operand((2, 6), Layout("A", axes, -1, (Border(-1, 6),))),))
@@ -203,11 +220,10 @@ def test_a_padded_convolution_is_a_product():
 def test_a_run_too_long_to_simulate_is_refused_at_once():
     with pytest.raises(Refused, match="simulated cycles"):
         run(mapped(AFFINE, {"n": 5}), {"n": 10**12})
+    agree(mapped(AFFINE, {"n": 10**12}), {"n": 5})
 
 
-@pytest.mark.parametrize(
-    "options", [{"tile": (8,)}, {"tile_k": 2}, {"par": 2}, {"lanes": 4}, {"acc": "native"}, {"reserved": (0,)}]
-)
+@pytest.mark.parametrize("options", [{"tile_k": 2}, {"par": 2}, {"lanes": 4}, {"acc": "native"}, {"reserved": (0,)}])
 def test_an_option_that_cannot_be_obeyed_is_refused(options):
     with pytest.raises(Refused, match=f"--{next(iter(options)).replace('_', '-')} cannot be obeyed"):
         mapped(Gemm(4, 4, 4), **options)

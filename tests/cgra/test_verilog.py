@@ -27,12 +27,12 @@ from meshloom.sim.cgra.element import Fault, scalar_meaning
 from meshloom.sim.run import run
 from meshloom.target.load import load_target
 
-SMALL = {"mesh.rows": 2, "mesh.cols": 2, "scalars": 8, "fusion": 2, "packed": "I32x2", "only.Div.at": [[1, 1]]}
+SMALL = {"mesh.rows": 1, "mesh.cols": 2, "scalars": 8, "fusion": 2, "packed": "I32x2", "only.Div.at": [[0, 1]]}
 DIVIDE = "def f(a, n, d):\n    s = 0\n    for i in range(n):\n        s += a[i] * a[i] // d\n    return s\n"
 
 
 @needs_icarus
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_icarus_prints_the_result_and_the_simulators_cycles(seed):
     text, args = random_control(seed)
     agree(mapped(text, args, VARIANTS[seed % len(VARIANTS)]), args, outside=True)

@@ -1,75 +1,104 @@
-"""A product as the loop nest that defines it, for a chip that has no block operations."""
+"""A product as a loop nest, for a chip that has no block operations."""
 
+from collections.abc import Sequence
 from functools import reduce
+from itertools import product
 from math import prod
 
 from meshloom.errors import Span
 from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.layout import Layout
-from meshloom.ir.ops import Kind
+from meshloom.ir.workload import Options
+
+BLOCK_SIDE = 4
+"""Sixteen sums share eight loads. It is the same on every target, so that a larger array runs the same loop."""
 
 
-def as_function(workload: Function | Gemm) -> Function:
-    return _nest(workload) if isinstance(workload, Gemm) else workload
+def block_of(gemm: Gemm, options: Options) -> tuple[int, int]:
+    """The rows and columns of C that one run of the inner loop sums."""
+    if options.tile:
+        return min(options.tile[0], gemm.m), min(options.tile[-1], gemm.n)
+    rows, columns = (-(-size // -(-size // BLOCK_SIDE)) for size in (gemm.m, gemm.n))
+    return rows, columns
 
 
-def _nest(gemm: Gemm) -> Function:
-    """Loops over batch, rows, columns and K. Every array is flat, and indexed through its operand's layout."""
-    span, storage = Span(gemm.name), gemm.storage
-    kind: Kind = "float" if gemm.precision("C").is_float else "int"
-    prefix = "f" * (kind == "float")
-    sizes = {"b": gemm.batch, "i": gemm.m, "j": gemm.n, "k": gemm.k}
+def as_function(workload: Function | Gemm, options: Options) -> Function:
+    """A product becomes loops over batch, blocks of C, and K, on flat arrays that it indexes through their layouts."""
+    if isinstance(workload, Function):
+        return workload
+    arrays = tuple(
+        ArrayVar(name, workload.precision(name), (prod(operand.shape),), "parameter", writes_through=name == "C")
+        for name, operand in workload.storage.items()
+    )
+    return Function(workload.name, (), arrays, _Nest(workload).body(*block_of(workload, options)), ())
 
-    def element(name: str, axes: str) -> Expr:
-        address, conditions = _locate(storage[name].layout, axes, span)
-        value: Expr = Load(name, (address,), span)
-        if gemm.precision(name).is_float != (kind == "float"):
-            value = Apply("itof" if prefix else "ftoi", (value,), span)
+
+class _Nest:
+    def __init__(self, gemm: Gemm) -> None:
+        self.gemm, self.storage, self.span = gemm, gemm.storage, Span(gemm.name)
+        self.prefix = "f" * gemm.precision("C").is_float
+        self.zero = Const(0.0 if self.prefix else 0)
+
+    def body(self, rows: int, columns: int) -> tuple[Stmt, ...]:
+        """At a ragged edge the last block moves back to overlap the one before, and stores the same values again."""
+        gemm, span = self.gemm, self.span
+        b, k = Var("b", "int"), Var("k", "int")
+        top, left = self.corner("i", gemm.m, rows), self.corner("j", gemm.n, columns)
+        clears, adds, stores = [], [], []
+        for row, column in product(range(rows), range(columns)):
+            i, j = self.apply("add", top, row), self.apply("add", left, column)
+            total = Var(f"sum[{row},{column}]", "float" if self.prefix else "int")
+            term = self.apply(self.prefix + "mul", self.element("A", (b, i, k)), self.element("B", (b, k, j)))
+            clears.append(Assign(total, self.zero, span))
+            adds.append(Assign(total, self.apply(self.prefix + "add", total, term), span))
+            address = self.locate(self.storage["C"].layout, (b, i, j))[0]
+            stores.append(Store("C", (address,), self.finished(total, (b, i, j)), span))
+        block = (*clears, *self.loop("k", gemm.k, 1, adds), *stores)
+        return self.loop("b", gemm.batch, 1, self.loop("i", gemm.m, rows, self.loop("j", gemm.n, columns, block)))
+
+    def apply(self, op: str, *args: Expr | int | float) -> Expr:
+        return Apply(op, tuple(Const(arg) if isinstance(arg, int | float) else arg for arg in args), self.span)
+
+    def corner(self, axis: str, size: int, step: int) -> Expr:
+        return self.apply("min", Var(axis, "int"), size - step) if size % step else Var(axis, "int")
+
+    def loop(self, axis: str, size: int, step: int, body: Sequence[Stmt]) -> tuple[Stmt, ...]:
+        if size == step:
+            return (Assign(Var(axis, "int"), Const(0), self.span), *body)
+        return (For(axis, Const(0), Const(size), step, tuple(body), self.span),)
+
+    def finished(self, total: Expr, at: Sequence[Expr]) -> Expr:
+        """A sum after the epilogue."""
+        values = {name: self.element(name, at) for name in self.storage if name not in ("A", "B", "C")}
+        values["product"] = total
+        for step in self.gemm.epilogue:
+            args = (values[arg] if isinstance(arg, str) else arg for arg in step.args)
+            values[step.name] = total = self.apply(step.op, *args)
+        return total
+
+    def element(self, name: str, at: Sequence[Expr]) -> Expr:
+        address, conditions = self.locate(self.storage[name].layout, at)
+        value: Expr = Load(name, (address,), self.span)
+        if self.gemm.precision(name).is_float != bool(self.prefix):
+            value = self.apply("itof" if self.prefix else "ftoi", value)
         for inside in conditions:
-            value = Apply(prefix + "select", (inside, value, zero), span)
+            value = self.apply(self.prefix + "select", inside, value, self.zero)
         return value
 
-    def loop(axis: str, *body: Stmt) -> tuple[Stmt, ...]:
-        if sizes[axis] == 1:
-            return (Assign(Var(axis, "int"), Const(0), span), *body)
-        return (For(axis, Const(0), Const(sizes[axis]), 1, body, span),)
+    def locate(self, layout: Layout, at: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
+        """An element's address, and the conditions under which it is no padding."""
+        digits = []
+        for index, parts in zip(at, layout.axes, strict=True):
+            for place, digit in enumerate(parts):
+                value = self.apply("div", index, prod(lower.size for lower in parts[place + 1 :]))
+                digits.append((self.apply("rem", value, digit.size) if place else value, digit))
+        conditions = []
+        for number, border in enumerate(layout.borders):
+            position = self.total(border.start, [(value, d.step) for value, d in digits if d.border == number])
+            conditions += [self.apply("le", 0, position), self.apply("lt", position, border.limit)]
+        return self.total(layout.offset, [(value, digit.stride) for value, digit in digits]), conditions
 
-    zero, total = Const(0.0 if prefix else 0), Var("sum", kind)
-    term = Apply(prefix + "mul", (element("A", "bik"), element("B", "bkj")), span)
-    values: dict[str, Expr] = {name: element(name, "bij") for name in storage if name not in ("A", "B", "C")}
-    result: Expr = total
-    values["product"] = total
-    for step in gemm.epilogue:
-        args = tuple(values[arg] if isinstance(arg, str) else Const(arg) for arg in step.args)
-        values[step.name] = result = Apply(step.op, args, span)
-    store = Store("C", (_locate(storage["C"].layout, "bij", span)[0],), result, span)
-    summing = loop("k", Assign(total, Apply(prefix + "add", (total, term), span), span))
-    body = loop("b", *loop("i", *loop("j", Assign(total, zero, span), *summing, store)))
-    arrays = tuple(
-        ArrayVar(name, gemm.precision(name), (prod(operand.shape),), "parameter", writes_through=name == "C")
-        for name, operand in storage.items()
-    )
-    return Function(gemm.name, (), arrays, body, ())
-
-
-def _locate(layout: Layout, axes: str, span: Span) -> tuple[Expr, list[Expr]]:
-    """An element's address, and the conditions under which it is no padding."""
-
-    def apply(op: str, *args: Expr | int) -> Expr:
-        return Apply(op, tuple(Const(arg) if isinstance(arg, int) else arg for arg in args), span)
-
-    def total(start: int, terms: list[tuple[Expr, int]]) -> Expr:
-        products = (apply("mul", digit, times) for digit, times in terms if times)
-        return reduce(lambda left, right: apply("add", left, right), products, apply("add", start, 0))
-
-    digits = []
-    for axis, parts in zip(axes, layout.axes, strict=True):
-        for place, digit in enumerate(parts):
-            value = apply("div", Var(axis, "int"), prod(lower.size for lower in parts[place + 1 :]))
-            digits.append((apply("rem", value, digit.size) if place else value, digit))
-    conditions = []
-    for number, border in enumerate(layout.borders):
-        position = total(border.start, [(value, digit.step) for value, digit in digits if digit.border == number])
-        conditions += [apply("le", 0, position), apply("lt", position, border.limit)]
-    return total(layout.offset, [(value, digit.stride) for value, digit in digits]), conditions
+    def total(self, start: int, terms: list[tuple[Expr, int]]) -> Expr:
+        products = [self.apply("mul", digit, times) for digit, times in terms if times]
+        return reduce(lambda left, right: self.apply("add", left, right), products, self.apply("add", start, 0))

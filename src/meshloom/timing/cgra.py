@@ -3,15 +3,19 @@
 from collections import Counter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from meshloom.design.cgra import Bounds, CgraSchedule, Context, Modulo, Turns
 from meshloom.design.cgra_wiring import Issue, trace
 from meshloom.design.design import Design
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.gemm_nest import block_of
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
+from meshloom.ir.workload import Dataflow
 from meshloom.target.cgra import MEMORY, Cgra
-from meshloom.timing.estimate import Estimate, StageRow
+from meshloom.timing.estimate import Estimate, GemmRow, StageRow
 
 _FLOPS = {"fadd": 1, "fsub": 1, "fmul": 1, "fdiv": 1, "fmac": 2}
 
@@ -31,6 +35,11 @@ class _Part(NamedTuple):
         context, (reached, entered, total) = self.context, (self.turns.reached, self.turns.entered, self.turns.total)
         return reached * context.start_cycles + entered * (context.length - context.ii) + total * context.ii
 
+    @property
+    def repeats(self) -> bool:
+        """Whether this is the body of an innermost loop, or a graph."""
+        return self.context.loop is not None or bool(self.bounds.serial) or self.issues[0].instruction.node is not None
+
     def count(self, weights: dict[str, int]) -> int:
         """Operations over all turns, each with its weight."""
         each = (
@@ -46,7 +55,7 @@ def estimate(design: Design) -> Estimate:
     op, plan = phase.stages[0].program[0], phase.schedule
     assert isinstance(target, Cgra) and isinstance(op, Modulo) and isinstance(plan, CgraSchedule)
     parts = [_part(*each, op, target) for each in zip(op.contexts, plan.bounds, plan.turns, strict=True)]
-    loops = [part for part in parts if part.context.loop is not None or part.bounds.serial] or parts
+    loops = [part for part in parts if part.repeats] or parts
     main = max(loops, key=lambda part: part.cycles, default=None)
     compute = sum(part.cycles for part in parts) + sum(turns.reached + turns.total for turns in plan.outer)
     stalled, size = (sum(getattr(part, field) * part.turns.total for part in parts) for field in ("stall", "size"))
@@ -81,9 +90,10 @@ def estimate(design: Design) -> Estimate:
         limited_by=_limit(main, target) if main else "the function computes nothing",
         macs=macs,
         flops=flops,
+        gemm=_product(design, workload, main) if main and isinstance(workload, Gemm) else None,
         fabric=_links(parts),
         assumed=plan.assumed,
-        details=_details(main, parts) if main else {},
+        details=_details(main, parts) if main and main.repeats else {},
     )
 
 
@@ -107,6 +117,30 @@ def _lower_bound(design: Design, target: Cgra, parts: list[_Part]) -> int:
     return sum(part.turns.entered + (part.turns.total - part.turns.entered) * part.bounds.least for part in parts)
 
 
+def _product(design: Design, gemm: Gemm, main: _Part) -> GemmRow:
+    """All of K is one chunk, whose loads are instructions of the loop."""
+    (rows, columns), steps = block_of(gemm, design.options), -(-gemm.k // main.context.lanes)
+    return GemmRow(
+        m=gemm.m,
+        n=gemm.n,
+        k=gemm.k,
+        tile_m=rows,
+        tile_n=columns,
+        row_tiles=-(-gemm.m // rows),
+        col_tiles=-(-gemm.n // columns),
+        k_tile=gemm.k,
+        k_chunks=1,
+        kk=1,
+        lanes=main.context.lanes,
+        iters_per_tile=steps,
+        chunk_load_cycles=steps * (main.bounds.memory + main.stall),
+        chunk_compute_cycles=steps * main.context.ii,
+        chunks_in_sequence=1,
+        dataflow=Dataflow.Reduction.value,
+        accumulator=gemm.accumulator.name,
+    )
+
+
 def _interval(part: _Part, parts: list[_Part]) -> int:
     """Cycles between two iterations: the II, or for a loop that is not pipelined its whole body and the jump back."""
     if not part.bounds.serial:
@@ -116,7 +150,10 @@ def _interval(part: _Part, parts: list[_Part]) -> int:
 
 
 def _row(part: _Part, ii: int, critical: bool) -> StageRow:
+    """Straight-line code starts once, so the words that it is folded into are no II."""
     context, bounds = part.context, part.bounds
+    if not part.repeats:
+        bounds, ii = replace(bounds, resource=0, memory=0), 1
     return StageRow(
         name=context.name,
         host="element",
@@ -138,7 +175,7 @@ def _limit(part: _Part, target: Cgra) -> str:
         return f"running one iteration at a time, since as a pipeline {bounds.serial}; more of those would lift it"
     if part.stall:
         return f"the heap's {target.dram.gbps:g} GB/s, which stalls each iteration; more dram.gbps would lift it"
-    if context.loop is None and part.issues[0].instruction.node is None:
+    if not part.repeats:
         return f"the {context.length} cycles of its longest chain of operations; there is no loop to overlap"
     if part.turns.reached > 1 and part.cycles > 1.25 * part.turns.total * context.ii:
         idle = context.start_cycles + context.length - context.ii

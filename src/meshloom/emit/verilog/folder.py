@@ -38,7 +38,7 @@ def files(design: Design, args: Mapping[str, Any]) -> dict[str, str]:
     assert isinstance(target, Cgra) and isinstance(op, Modulo)
     if isinstance(workload, DataflowGraph):
         raise Refused("a dataflow graph has no values, so there is no configuration to run", ["values"])
-    function = as_function(workload)
+    function = as_function(workload, design.options)
     _check_integer(function, op)
     shapes = {tensor.name: tensor.shape for tensor in design.tensors if tensor.role in ("input", "inout")}
     inputs = tuple(replace(array, shape=shapes[array.name]) for array in function.arrays if array.name in shapes)

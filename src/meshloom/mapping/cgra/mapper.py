@@ -1,6 +1,7 @@
 """From a workload and its options to a Design."""
 
 from collections.abc import Mapping
+from math import prod
 from typing import Any
 
 from msgspec.structs import asdict
@@ -15,10 +16,10 @@ from meshloom.design.cgra import (
 )
 from meshloom.design.design import FORMAT, Design, Phase, Stage
 from meshloom.design.netlist import Unit
-from meshloom.errors import BadInput, Refused
+from meshloom.errors import BadInput, Refused, exhausted
 from meshloom.ir.dataflow_graph import UNITS, DataflowGraph
 from meshloom.ir.gemm import Gemm, Tensor
-from meshloom.ir.gemm_nest import as_function
+from meshloom.ir.gemm_nest import as_function, block_of
 from meshloom.ir.workload import Dataflow, Options, Workload
 from meshloom.mapping.cgra.draft import Draft, Wire
 from meshloom.mapping.cgra.functions import map_function
@@ -35,7 +36,7 @@ def map_loop(workload: Workload, target: Cgra, options: Options, args: Mapping[s
         if isinstance(workload, DataflowGraph):
             op, plan = _map_graph(workload, target, options)
         else:
-            function = as_function(workload)
+            function = as_function(workload, options)
             op, plan = map_function(function, target, options, args)
     sites = sorted({word.site for context in op.contexts for word in context.words})
     units = tuple(Unit("element {},{}".format(*divmod(site, target.mesh.cols)), "element", site) for site in sites)
@@ -48,7 +49,7 @@ def map_loop(workload: Workload, target: Cgra, options: Options, args: Mapping[s
 def _check_options(workload: Workload, target: Cgra, options: Options) -> None:
     """A CGRA runs one copy of each loop, an iteration at a time, from its one heap."""
     obeyed: dict[str, tuple[object, ...]] = {
-        "tile": ((1,), (1, 1)),
+        "tile": (options.tile,) if isinstance(workload, Gemm) else ((1,), (1, 1)),
         "par": (1,),
         "lanes": (1,) if isinstance(workload, DataflowGraph) else (1, target.lanes),
         "dataflow": (Dataflow.Reduction,),
@@ -56,6 +57,8 @@ def _check_options(workload: Workload, target: Cgra, options: Options) -> None:
         "ordered_floats": (True,),
         "seed": (options.seed,),
     }
+    if isinstance(workload, Gemm) and (sums := prod(block_of(workload, options))) > target.scalars:
+        raise exhausted(f"a tile of {sums} sums", "the sequencer's scalars", sums, target.scalars)
     names = [tensor.name for tensor in _tensors(workload)]
     for name in options.tier.keys() - names:
         raise BadInput(f"--tier names '{name}', which is no array of {workload.name}", field="tier")

@@ -7,6 +7,7 @@ from typing import Any
 from meshloom.design.cgra import CgraSchedule, Control, Counter, Modulo, OuterLoop
 from meshloom.errors import BadInput, Refused, exhausted
 from meshloom.ir.dataflow_graph import DataflowGraph
+from meshloom.ir.function import Function
 from meshloom.ir.limits import MAX_OPEN_TURNS
 from meshloom.sim.cgra.array import Elements, read_fixed
 from meshloom.sim.cgra.element import single, value_of
@@ -22,12 +23,14 @@ Runner = Callable[[list[Any], range | None], int]
 
 
 def run_op(op: Modulo, machine: Machine, process: Process) -> Activity:
-    """The engine's handler."""
-    target, state, plan = machine.target, machine.state, machine.phase.schedule
+    """The engine's handler. The expected turns serve only to refuse at once a run that would be too long."""
+    target, state, plan, workload = machine.target, machine.state, machine.phase.schedule, machine.design.workload
     assert isinstance(target, Cgra) and isinstance(plan, CgraSchedule)
-    if isinstance(machine.design.workload, DataflowGraph):
+    if isinstance(workload, DataflowGraph):
         raise Refused("a dataflow graph has no values to simulate; `map` schedules it and checks it", ["values"])
-    _check_length(sum(turns.total * context.ii for turns, context in zip(plan.turns, op.contexts, strict=False)))
+    scalars = workload.scalars if isinstance(workload, Function) else ()
+    if all(state.scalars[scalar.name] == scalar.value for scalar in scalars):
+        _check_length(sum(turns.total * context.ii for turns, context in zip(plan.turns, op.contexts, strict=False)))
     heap = Heap(op.heap, state.tensors, target.word_bits)
     elements = [Elements(context, target, heap) for context in op.contexts]
     sequencer = Sequencer(op, target, state.scalars, [each.run for each in elements])

@@ -33,7 +33,7 @@ def check(design: Design, findings: Findings) -> None:
     else:
         from meshloom.verify.cgra.function import check_function
 
-        check_function(design, workload, op, traces, findings)
+        check_function(design, target, workload, op, traces, findings)
 
 
 def smtlib(design: Design) -> str:
@@ -45,4 +45,5 @@ def smtlib(design: Design) -> str:
     assert isinstance(target, Cgra) and isinstance(op, Modulo)
     if isinstance(workload, DataflowGraph):
         raise Refused("a dataflow graph has no values, so there is no equivalence to export", ["values"])
-    return script(claim(as_function(workload), op, [trace(each, target) for each in op.contexts], target.word_bits))
+    function = as_function(workload, design.options)
+    return script(claim(function, op, [trace(each, target) for each in op.contexts], target.word_bits))

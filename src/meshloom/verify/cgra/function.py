@@ -8,7 +8,8 @@ from meshloom.design.cgra_wiring import Issue
 from meshloom.design.design import Design
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
-from meshloom.ir.gemm_nest import as_function
+from meshloom.ir.gemm_nest import as_function, block_of
+from meshloom.target.cgra import Cgra
 from meshloom.verify.cgra.overlap import check_overlap
 from meshloom.verify.cgra.readback import Readback
 from meshloom.verify.equivalence.verdict import Claim, claim_of, decide
@@ -16,9 +17,13 @@ from meshloom.verify.findings import Findings, Refuted, require
 
 
 def check_function(
-    design: Design, workload: Function | Gemm, op: Modulo, traces: list[list[Issue]], findings: Findings
+    design: Design, target: Cgra, workload: Function | Gemm, op: Modulo, traces: list[list[Issue]], findings: Findings
 ) -> None:
-    function = as_function(workload)
+    if isinstance(workload, Gemm):
+        rows, columns = block_of(workload, design.options)
+        require(rows * columns <= target.scalars, "the tile has more sums than the target has scalars")
+        findings.assume(f"the product is its loop nest over batch, {rows}x{columns} blocks of C, and K")
+    function = as_function(workload, design.options)
     _check_heap(design, function, op)
     for context, issues in zip(op.contexts, traces, strict=True):
         try:
@@ -28,8 +33,6 @@ def check_function(
     findings.prove("order: overlapped iterations and lanes reach memory and scalars as they would one at a time")
     findings.prove("liveness: the schedule is static, so nothing waits and no buffer can overrun")
     decide(claim(function, op, traces, findings.width), findings)
-    if isinstance(workload, Gemm):
-        findings.assume("the source of a product is its plain loop nest over batch, rows, columns and K")
     if any(context.lanes > 1 for context in op.contexts):
         findings.assume("a packed value that does not fit its lane stops the run")
 
