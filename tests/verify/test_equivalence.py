@@ -85,6 +85,13 @@ def test_a_refutation_replays_in_the_simulator(name, constant):
     assert not is_right(design, certificate.counterexample)
 
 
+def test_a_reduction_is_checked_even_if_its_result_cancels():
+    product, total = (function_of("n", f"s = 0\nfor i in range(n):\n s {op}= i\nreturn s", {"n": 99}) for op in "*+")
+    design = mapped(product, {"n": 99}, lanes=4)
+    assert certify(design).rechecked
+    assert certify(replace(design, workload=total)).verdict == "refuted"
+
+
 def test_a_difference_that_no_trial_meets_is_unknown():
     body = "s = 0\nfor i in range(n):\n s += 7 if i == 123456 else 1\nreturn s"
     design = mapped(function_of("n", body, {"n": 20}), {"n": 20}, par=1)

@@ -145,6 +145,8 @@ class _Matching(Execution):
             # A variable that the trip leaves as it was, or resets to its first value, is no unknown: go again.
             now = {name: symbol for name, symbol in now.items() if name not in steady}
             self.found[mark:], self.loops_seen = [], seen
+        for name in (name for name in unclaimed if name not in now):
+            self.claim(f"'{name}', which {where} should leave alone,", following[name], values[name], name)
         if twin:
             self.close(twin.body, checks, where)
             if again and twin.again:
@@ -159,8 +161,9 @@ class _Matching(Execution):
         supports = own_symbol(register.now) | own_symbol(register.final)
         step = f"'{name}' after a trip of {where}"
         if register.element:
+            # Always needed: op(init, after) may simplify to a term that mentions no symbol of the register.
             reorder = op if now.sort == "float" else None
-            self.claim(step, following, terms.apply(op, now, register.element), name, supports, reorder)
+            self.claim(step, following, terms.apply(op, now, register.element), name, reorder=reorder)
             return terms.apply(op, init, register.after)
         self.claim(step, following, register.next, name, supports)
         if is_scalar(init):

@@ -32,6 +32,7 @@ def as_partial(terms: Terms, register: Register) -> list[str]:
     ]
     if ops:
         register.reduces, register.element = ops[0], element
+        register.after = register.init if element is register.init else register.after
     return ops
 
 

@@ -24,7 +24,8 @@ from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.target.capability import for_operation
 from meshloom.verify.equivalence.rdu.wires import Arrival, Runner, Scope, Wires, operands, placed, same_scope
-from meshloom.verify.findings import require
+from meshloom.verify.findings import Undecided, require
+from meshloom.verify.nests import runs
 
 Work = Cell | Fold | Require
 """What takes stages of a compute unit."""
@@ -81,7 +82,7 @@ class Units:
 
     def _check_places(self) -> None:
         lanes = self.target.lanes(Precision(f"int{self.compute.width}"))
-        runs: dict[int, int] = {}
+        run_of: dict[int, int] = {}
         run = 0
         before: Scope = ()
         generators = {pin.unit for network, pin, _ in self.wires.other_pins if network == "vector"}
@@ -98,7 +99,8 @@ class Units:
             elif not isinstance(step, Repeat):
                 self._check_unit(step.unit, "pcu")
                 require(
-                    runs.setdefault(step.unit, run) == run, f"{self.wires.name(step.unit)} has cells of two loop bodies"
+                    run_of.setdefault(step.unit, run) == run,
+                    f"{self.wires.name(step.unit)} has cells of two loop bodies",
                 )
                 self.work[step.unit].append(step)
                 if not isinstance(step, Require) and step.op in OPS:
@@ -119,6 +121,8 @@ class Units:
         else:
             holds = self.wires.slots.buffers[view.buffer].units == (step.unit,)
             require(holds, f"{self.wires.name(step.unit)} does not hold all of buffer '{view.buffer}'")
+            if self.wires.buffers_on[step.unit] > 1:
+                raise Undecided(f"{self.wires.name(step.unit)} shares its banks between cells and another buffer")
 
     def _check_pipeline(self, unit: int, work: list[Work]) -> None:
         """One operation a stage, in step with the others, with few enough values passing from each stage to the next."""
@@ -214,12 +218,27 @@ class Units:
             if isinstance(step, Cell | Fold) and step.op in OPS and self.target.interval(step.op) > 1:
                 add(scope, f"the function unit of value {step.id}", self.target.interval(step.op))
             elif isinstance(step, Read | Write):
-                side = "reading" if isinstance(step, Read) else "writing"
-                add(scope, f"{side} on {self.wires.name(step.unit)}", self._memory_cycles(step, scope))
+                add(scope, self._port(step.unit, isinstance(step, Write)), self._memory_cycles(step, scope))
+        moving = self._moving()
         for owner in (self.compute, *(loop for loop, _ in self.loops)):
             require(owner.ii >= 1, "a loop has an II below 1")
-            for resource, cycles in busy[id(owner)].items():
+            for resource, own in busy[id(owner)].items():
+                cycles = own + (resource in moving)
                 require(cycles <= owner.ii, f"{resource} takes {cycles} cycles a trip, at an II of {owner.ii}")
+
+    def _port(self, unit: int, writing: bool) -> str:
+        return f"{'writing' if writing else 'reading'} on {self.wires.name(unit)}"
+
+    def _moving(self) -> set[str]:
+        """The memory ports that moves use while the cells run. Each then takes a cycle of every trip."""
+        slots = self.wires.slots
+        return {
+            self._port(unit, writing)
+            for name in filter(None, (view.buffer for view in self.compute.views))
+            for writing, uses in ((False, slots.reads[name]), (True, slots.writes[name]))
+            for unit in slots.buffers[name].units
+            if any(runs(use.domain) > 1 for use in uses)
+        }
 
     def _memory_cycles(self, step: Read | Write, scope: Scope) -> int:
         """The cycles for one trip's lanes. Those whose addresses come from data may all want one bank."""

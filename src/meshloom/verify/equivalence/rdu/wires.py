@@ -1,5 +1,6 @@
 """Who makes each value of a phase, and which value each input gets along the routes."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -105,6 +106,7 @@ class Wires:
             if isinstance(leaf.op, Compute)
         ]
         require(len({each.stage for each in self.runners}) == len(self.runners), "a stage has two nests of cells")
+        self.buffers_on = Counter(unit for buffer in phase.buffers for unit in buffer.units)
         self.made: dict[int, Made] = {}
         self.sends: dict[tuple[str, Pin], Send] = {}
         self._arrivals: dict[tuple[Input, int], Arrival] = {}
