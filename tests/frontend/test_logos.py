@@ -102,6 +102,11 @@ def test_programs(name):
     assert " ".join(shows(text)) == expected
 
 
+def test_main_reads_its_arguments():
+    text = "## To native args () -> Seq of Text\n## Main\nShow parseInt(item 2 of args()) + 1."
+    assert shows(text, n=41) == ["42"]
+
+
 def test_a_large_integer_prints_in_full():
     assert shows("Show 10 ** 5000.") == ["1" + "0" * 5000]
 
@@ -151,6 +156,7 @@ BODIES = [
     "Return [xs[-1], item n of xs, xs[0 - n], -n / 2, -n // 2, -n % 2, n shifted left by 65, -n shifted right by 65].",
     "Return [round(n / -2.0), round(n * 0.07), floor(n / -2.0), ceil(n / 2.0), abs(-n), count_ones(-n), n ** 7].",
     "Return [n in xs, 9 in xs, n is odd, 1 < n <= 7, n * 0.1 is approximately 0.7, not xs, (n > 1) ^ (n > 9)].",
+    "Return 9007199254740993 > 9007199254740992.0.",
     "Return half(n) + sqrt(n) + ln(n) + exp(1) + pow(n, -1) + min(n, 2.5) + n // 2.0.",
     "Let s be 0.\nRepeat for v in xs:\n    Set s to s + v * 0.5.\nReturn s / n.",
     "Let zs be xs. Set zs[1] to 9. Set xs[2] to 8.\nReturn xs + zs.",

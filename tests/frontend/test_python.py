@@ -100,7 +100,7 @@ def _halved(value):
 def test_a_live_function_brings_its_constants_and_helpers():
     weights, offset = np.array([1, 2, 3]), np.float32(0.5)
 
-    def kernel(x, scale=len(weights)):
+    def kernel(x, scale=weights.size):
         """A docstring
         that is not indented."""
         total = offset

@@ -38,8 +38,8 @@ def run_source(source: Source, fn: str | None, args: Mapping[str, Any], show: Ca
         from meshloom.frontend.logos.parser import parse
 
         program = parse(source)
-        if program.main is not None and fn is None and not args:
-            entry.run_main(program, show)
+        if program.main is not None and fn is None and (not args or entry.reads_command_line(program)):
+            entry.run_main(program, source.file, args, show)
         else:
             entry.run_named(program, program.functions[choose(fn, program.calls(), source)], args, show)
 

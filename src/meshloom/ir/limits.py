@@ -11,6 +11,7 @@ MAX_ELEMENTS = 2**26  # of the arrays that a function makes
 
 # An open loop's state is compared at this turn and at twice it, which finds every cycle of up to 8 turns.
 STUCK_TURN = 840
+WRONG_WAY = "this loop never ends: its counter moves away from its bound"
 
 
 class OutOfSteps(BadInput):

@@ -131,7 +131,10 @@ class Code:
 
     def compare(self, symbol: str, left: Number, right: Number, span: Span) -> Number:
         op = ("f" if left.is_float or right.is_float else "") + _COMPARISONS[symbol]
-        return self.apply(op, span, *((right, left) if ">" in symbol else (left, right)), type="bool")
+        left, right = (right, left) if ">" in symbol else (left, right)
+        if left.constant is not None and right.constant is not None:
+            return Number(fold(op, span, left.expr, right.expr), "bool")  # exactly, with no conversion
+        return self.apply(op, span, left, right, type="bool")
 
     def negation(self, condition: Number, span: Span) -> Number:
         return self.shallow(Number(negated(condition.expr, span), "bool", condition.depth + 1), span)

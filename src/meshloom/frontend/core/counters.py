@@ -4,9 +4,10 @@ from collections.abc import Callable
 from functools import partial
 
 from meshloom.errors import Span
-from meshloom.frontend.core.terms import ONE, combined, constant, fold, linear, trips
+from meshloom.frontend.core.terms import ONE, combined, constant, fold, linear, negated, trips
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, Assign, Const, Expr, For, Load, Stmt, Store, Var, While
+from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Load, Stmt, Store, Var, While
+from meshloom.ir.limits import WRONG_WAY
 from meshloom.ir.walk import Body
 
 Fresh = Callable[[str], str]
@@ -68,8 +69,10 @@ def _counted(loop: While, fresh: Fresh) -> Body:
         if not isinstance(counter, Var) or written & walk.reads(bound):
             continue
         stride = _stride(loop.body, counter.name)
-        if not stride or stride * direction < 0:
+        if not stride:
             continue
+        if stride * direction < 0:
+            return (Check(negated(test, span), WRONG_WAY, span),)
         index, stop = Var(fresh(counter.name), "int"), Var(fresh("stop"), "int")
         limit = fold("add" if direction > 0 else "sub", span, bound, ONE) if test.op == "le" else bound
         return (

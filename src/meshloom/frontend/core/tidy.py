@@ -9,6 +9,7 @@ from meshloom.errors import BadInput
 from meshloom.frontend.core import capacity, counters, facts
 from meshloom.frontend.core.code import Code
 from meshloom.frontend.core.prune import prune
+from meshloom.frontend.core.registers import keep_in_registers
 from meshloom.frontend.core.simplify import simplify, spell_wraps
 from meshloom.frontend.core.terms import WRAP, linear
 from meshloom.frontend.core.values import Storage, kind_of
@@ -114,7 +115,9 @@ class Draft:
         kept = [storage for storage in self.storages if storage.role == "parameter" or storage.name in used]
         arrays = tuple(_array(storage, storage.shape, storage.name in assumed) for storage in kept)
         sizes = tuple(name for name in self.code.scalars if name in assumed)
-        return Function(self.name, tuple(self.code.scalars.values()), arrays, body, results, self.source, sizes)
+        return keep_in_registers(
+            Function(self.name, tuple(self.code.scalars.values()), arrays, body, results, self.source, sizes)
+        )
 
     def _nonnegative_arrays(self) -> set[str]:
         given = [s for s in self.storages if s.role == "parameter" and s.element == "int" and not s.written]

@@ -81,10 +81,17 @@ def _call(run: Interpreter, function: s.Definition, args: Mapping[str, Any]) -> 
     return result, {p.name: frame[at] for at, p in enumerate(function.parameters) if p.mutable and p.type.rank}
 
 
-def run_main(program: s.Program, show: Callable[[str], None]) -> None:
-    body = program.main or ()
-    with _running(Span(body[0].span.file) if body else Span()):
-        Interpreter(program, show, MAX_STEPS).run_main(body)
+def reads_command_line(program: s.Program) -> bool:
+    everything = (program.main, *program.functions.values())
+    return any(isinstance(node, s.Call) and node.name == "args" for node in s.nodes(everything))
+
+
+def run_main(program: s.Program, file: str, args: Mapping[str, Any], show: Callable[[str], None]) -> None:
+    """`args()` gives the file's name, and then the values of `args` in order."""
+    run = Interpreter(program, show, MAX_STEPS)
+    with _running(Span(file)):
+        run.command_line = [file, *(shown(_value(argument(name, value), "")) for name, value in args.items())]
+        run.run_main(program.main or ())
 
 
 def run_named(program: s.Program, function: s.Definition, args: Mapping[str, Any], show: Callable[[str], None]) -> None:

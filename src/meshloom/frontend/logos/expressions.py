@@ -81,7 +81,8 @@ class ExpressionParser:
     # Tokens.
 
     def peek(self, ahead: int = 0) -> Token:
-        return self.tokens[min(self.at + ahead, len(self.tokens) - 1)]
+        at = self.at + ahead
+        return self.tokens[at if at < len(self.tokens) else -1]
 
     def take(self) -> Token:
         token = self.peek()
@@ -89,11 +90,14 @@ class ExpressionParser:
         return token
 
     def sees(self, phrase: str) -> bool:
-        return all(self.peek(ahead).key == word for ahead, word in enumerate(phrase.split()))
+        first, _, rest = phrase.partition(" ")
+        if self.peek().key != first:
+            return False
+        return all(self.peek(ahead).key == word for ahead, word in enumerate(rest.split(), 1))
 
     def accept(self, phrase: str) -> bool:
-        found = self.sees(phrase)
-        self.at += len(phrase.split()) * found
+        if found := self.sees(phrase):
+            self.at += len(phrase.split())
         return found
 
     def accept_any(self, phrases: Mapping[str, str]) -> str | None:

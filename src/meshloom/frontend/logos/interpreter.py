@@ -29,6 +29,7 @@ class Interpreter:
         self.show = show
         self.steps = self.left = steps
         self.depth = 0
+        self.command_line: list[str] = []  # what `args()` gives
         self.writes_main = False  # whether a function compiled so far can change a variable of Main
         self.main: Frame = []
         self.shared: dict[str, int] = {}
@@ -241,7 +242,7 @@ class _Statements(Expressions):
 
     def _while(self, node: s.While) -> Closure:
         test, body, run, span = self.value(node.condition), self._block(node.body), self.run, node.span
-        most = limits.MAX_STEPS if loops.stride(node) else limits.MAX_OPEN_TURNS
+        most = limits.MAX_STEPS if loops.stride(node) > 0 else limits.MAX_OPEN_TURNS
         remaining = self._remaining(node)
         visible = [dict(scope) for scope in self.scopes]
 
@@ -276,6 +277,8 @@ class _Statements(Expressions):
         has_calls = any(isinstance(inner, s.Call) for inner in s.nodes(node))
         if not stride or has_calls or loops.may_leave(node.body) or not isinstance(test, s.Operation):
             return lambda _: 0
+        if stride < 0:
+            return failing(limits.WRONG_WAY, node.span)
         distance = self.value(s.Operation("-", test.args, node.span))
         return lambda frame: abs(gap) // stride - 1 if type(gap := distance(frame)) is int else 0
 
@@ -342,10 +345,10 @@ class _Statements(Expressions):
     def _call(self, node: s.Call) -> Closure:
         program, span, invoke = self.run.program, node.span, self.run.invoke
         if node.name not in program.functions:
-            if node.name == "args" or node.name in program.natives:
-                return failing(
-                    f"'{node.name}' is native code, which is not run; make the size a parameter and use --fn", span
-                )
+            if node.name == "args" and not node.args:
+                return lambda _: Seq(self.run.command_line)
+            if node.name in program.natives:
+                return failing(f"'{node.name}' is native code, which meshloom cannot run", span)
             return failing(
                 f"unknown function '{node.name}'; {suggest(node.name, [*program.functions, *BUILTINS])}", span
             )

@@ -4,19 +4,19 @@ from meshloom.frontend.logos import syntax as s
 
 
 def stride(loop: s.While) -> int:
-    """How far each turn moves a counter towards a bound that the loop leaves alone; 0 if it does not."""
+    """How far each turn moves a counter towards a bound that the loop leaves alone; 0 if that is unknown."""
     match loop.condition:
-        case s.Operation("<" | "<=" | ">" | ">=" as test, (s.Name(name), _)):
-            steps = [_step(statement, name, "+" if "<" in test else "-") for statement in loop.body]
+        case s.Operation("<" | "<=" | ">" | ">=" as test, (s.Name(name), bound)) if name not in s.names_in(bound):
+            steps = [_step(statement, name) * (1 if "<" in test else -1) for statement in loop.body]
             others = tuple(statement for statement, step in zip(loop.body, steps, strict=True) if not step)
             return 0 if s.changed_names(others) & s.names_in(loop.condition) else sum(steps)
     return 0
 
 
-def _step(statement: s.Stmt, name: str, op: str) -> int:
+def _step(statement: s.Stmt, name: str) -> int:
     match statement:
-        case s.Set(s.Name(target), s.Operation(used, (s.Name(source), s.Literal(int(step))))):
-            return max(step, 0) if target == source == name and used == op else 0
+        case s.Set(s.Name(target), s.Operation("+" | "-" as op, (s.Name(source), s.Literal(int(step))))):
+            return (step if op == "+" else -step) if target == source == name else 0
     return 0
 
 

@@ -1,7 +1,7 @@
 """Lowers a LOGOS function."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -79,7 +79,8 @@ class _Lowering:
             )
         if len(node.args) != len(function.parameters):
             raise BadInput(f"'{node.name}' takes {len(function.parameters)} arguments, not {len(node.args)}", span)
-        args: list[Value | Binding] = [*self._values(node.args, span)]
+        lent = [at for at, parameter in enumerate(function.parameters) if parameter.mutable]
+        args: list[Value | Binding] = [*self._values(node.args, span, lent)]
         for at, (parameter, arg) in enumerate(zip(function.parameters, node.args, strict=True)):
             if parameter.mutable and isinstance(view := args[at], View) and (found := s.place(arg)):
                 args[at] = Binding(view, self._binding(found[0]).key, None, self._binding(found[0]).borrows)
@@ -214,8 +215,21 @@ class _Lowering:
 
     # Expressions.
 
-    def _values(self, nodes: tuple[s.Expr, ...], span: Span) -> list[Value]:
-        return self.code.in_order((partial(self._value, node) for node in nodes), span)
+    def _values(self, nodes: tuple[s.Expr, ...], span: Span, lent: Collection[int] = ()) -> list[Value]:
+        """A sequence is copied if a later operand could change it, unless it is `lent` in order to be changed."""
+        last_writer = max((at for at, node in enumerate(nodes) if at and self._lends(node)), default=0)
+
+        def operand(at: int) -> Value:
+            value = self._value(nodes[at])
+            is_at_risk = at < last_writer and at not in lent and isinstance(value, View) and not value.fresh
+            return self._snapshot(value, nodes[at].span) if is_at_risk else value
+
+        return self.code.in_order((partial(operand, at) for at in range(len(nodes))), span)
+
+    def _lends(self, node: s.Expr) -> bool:
+        """Whether an expression calls a function with a mutable parameter."""
+        called = (self.program.functions.get(part.name) for part in s.nodes(node) if isinstance(part, s.Call))
+        return any(parameter.mutable for function in called if function for parameter in function.parameters)
 
     def _condition(self, node: s.Expr) -> Number:
         value = self._value(node)
