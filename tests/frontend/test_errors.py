@@ -78,6 +78,7 @@ LOGOS_MAINS = [
     "Repeat for i from 1 to 10 ** 12:\n  Let v be 1.",
     "Let i be 0.\nWhile i < 10 ** 12:\n  i += 1.",
     "Let i be 1.\nWhile i > 0:\n  i += 1.",
+    "Let v be [1].\nfor i from 1 to 20:\n  v = [v, v, v, v].\nAssert v == v. Show v.",
     "Show [0] * 10 ** 12.",
     "Show " + "(" * 200 + "1" + ")" * 200,
     "Show f(1).\n## To f (n: Int):\n  Return 1 + f(n).",

@@ -29,11 +29,17 @@ VALUES = {
     "[2 == 2.0, 9007199254740993 > 9007199254740992.0, nan == nan, 1 == true]": "[true, true, false, false]",
     "[-3 is odd, -4 is even, 9 is divisible by 3, 3 is 3, 3 is not 3]": "[false, true, true, true, false]",
     "[2 is between 2 and 3, 1 <= 3 < 3, 1 is before 2, 2 is less than or equal to 2]": "[true, false, true, true]",
-    "[0.1 + 0.2 is approximately 0.3, 2 in [1, 2], 2 not in [2], [0.3] contains (0.1 + 0.2)]": "[true, true, false, true]",
+    "[0.1 + 0.2 is approximately 0.3, 2 in [1, 2], 2 not in [2], [0.3] contains (0.1 + 0.2)]": (
+        "[true, true, false, true]"
+    ),
     "[the sum of 1 and 2, the remainder of 7 and 4, the count of [1], length([1, 2]) - 1]": "[3, 3, 1, 1]",
     "[6.0, 1e-5, 1e21, -1 * 0.0, infinity, sqrt(-1)]": "[6, 0.00001, 1000000000000000000000, -0, inf, NaN]",
-    "[round(2.5), round(-2.5), floor(1e30), ceil(nan), min(1, 2.5), count_ones(-1)]": "[3, -3, 9223372036854775807, 0, 1, 64]",
-    "[word32(-1) + word32(2), rotl(word32(0x80000001), 1), word64(-1), intOfWord64(word64(-1))]": "[1, 3, 18446744073709551615, -1]",
+    "[round(2.5), round(-2.5), floor(1e30), ceil(nan), min(1, 2.5), count_ones(-1)]": (
+        "[3, -3, 9223372036854775807, 0, 1, 64]"
+    ),
+    "[word32(-1) + word32(2), rotl(word32(0x80000001), 1), word64(-1), intOfWord64(word64(-1))]": (
+        "[1, 3, 18446744073709551615, -1]"
+    ),
     "[item -1 of [4, 5], item 1 of [4, 5] * 2, item 2 of item 1 of [[1, 2]], [7][1]]": "[5, 8, 2, 7]",
     "[[0] * 2 + [1], 2 copies of 3 followed by [4], [1] * -1, [] of Int]": "[[0, 0, 1], [3, 3, 4], [], []]",
     "[items 2 through 3 of [1, 2, 3], items 0 through 1 of [1], a 2 by 2 tensor of Real]": "[[2, 3], [], [0, 0, 0, 0]]",
@@ -48,12 +54,14 @@ def test_values(expression):
 
 PROGRAMS = {
     "sections": (
-        "Prose.\n## Main\n  Show f(2).\n## No Memo\n  Show 2.\n## Note\nShow 9.\n## To f (n: Int):\n\t### a comment\n\tReturn n.",
+        "Prose.\n## Main\n  Show f(2).\n## No Memo\n  Show 2.\n## Note\nShow 9.\n## To f (n: Int):\n"
+        "\t### a comment\n\tReturn n.",
         "2 2",
     ),
     "headers": (
         "## To a1 (p: Int) (q: Int) by (k: Nat where k > 0) -> Int is exported for c:\n  Return p + q * k.\n"
-        "## To seed -> Int:\n  Return 4.\n## To say (p: Int, q: Int):\n  Show p - q.\n## To native parseInt (s: Text) -> Int\n"
+        "## To seed -> Int:\n  Return 4.\n## To say (p: Int, q: Int):\n  Show p - q.\n"
+        "## To native parseInt (s: Text) -> Int\n"
         '## Main\nShow seed().a1(2, 3). Call say with 1 and 2. say(5,\n1). Show parseInt("12"). Show say(0, 0).',
         "10 -1 4 12 0 nothing",
     ),
@@ -64,7 +72,8 @@ PROGRAMS = {
     ),
     "scopes": ("Let x be 1.\nIf x then:\n  Let x be x + 1.\n  Show x.\nShow x.", "2 1"),
     "ranges": (
-        "Let n be 2.\nRepeat for i from 1 to n:\n  Set n to 9.\n  Show i.\n  Set i to 7.\nfor k from 2 to 1:\n  Show k.",
+        "Let n be 2.\nRepeat for i from 1 to n:\n  Set n to 9.\n  Show i.\n  Set i to 7.\nfor k from 2 to 1:\n"
+        "  Show k.",
         "1 2",
     ),
     "snapshot": (
@@ -72,7 +81,8 @@ PROGRAMS = {
         "[1, 2, 1, 0, 2] 0",
     ),
     "branches": (
-        "Let i be 0.\nRepeat forever:\n  i += 1.\n  If i is 4: Break.\n  If i = 1:\n    Show 10.\n  Else If i equals 2:\n    Show 20.\n"
+        "Let i be 0.\nRepeat forever:\n  i += 1.\n  If i is 4: Break.\n  If i = 1:\n    Show 10.\n"
+        "  Else If i equals 2:\n    Show 20.\n"
         "  Otherwise:\n    Show 30.\nWhile i > 3 (decreasing i):\n  i -= 1.\nReturn.\nShow 0.",
         "10 20 30",
     ),
@@ -166,16 +176,34 @@ BODIES = [
     "Repeat for i from 1 to 3:\n    Set xs to doubled(xs).\nReturn xs.",
     "Repeat for v in ys:\n    Set ys[4] to ys[4] + v.",
     "Let i be 1.\nWhile i is less than length of ys:\n    Swap ys[i] and ys[i + 1].\n    Set i to i + 1.\nReturn i.",
-    "Let out be [].\nRepeat for v in xs:\n    If v > 0:\n        Push v to out.\nPop from out into top.\nPush top + out[-1] to out.\nReturn out.",
-    "Let out be [].\nWhile n > 1:\n    Push n to out.\n    If n is even:\n        n /= 2.\n    Otherwise:\n        n = 3 * n + 1.\nReturn out.",
-    "Let g be a new Seq of Seq of Int.\nfor i from 1 to 3:\n    Let row be [].\n    for j from 1 to n:\n        Push i * j to row.\n    Push row to g.\nReturn g.",
+    (
+        "Let out be [].\nRepeat for v in xs:\n    If v > 0:\n        Push v to out.\nPop from out into top.\n"
+        "Push top + out[-1] to out.\nReturn out."
+    ),
+    (
+        "Let out be [].\nWhile n > 1:\n    Push n to out.\n    If n is even:\n        n /= 2.\n    Otherwise:\n"
+        "        n = 3 * n + 1.\nReturn out."
+    ),
+    (
+        "Let g be a new Seq of Seq of Int.\nfor i from 1 to 3:\n    Let row be [].\n    for j from 1 to n:\n"
+        "        Push i * j to row.\n    Push row to g.\nReturn g."
+    ),
     "Let g be [[0] * 3] * 2. Set g[1][2] to n. Let row be g[1]. Set g[1][2] to 1. Set g[2] to row.\nReturn g.",
-    "Let w be a 2 by n tensor of Real.\nfor i from 1 to 2:\n    for j from 1 to n:\n        w[(i - 1) * n + j] = xs[j] / 2.0.\nReturn w.",
+    (
+        "Let w be a 2 by n tensor of Real.\nfor i from 1 to 2:\n    for j from 1 to n:\n"
+        "        w[(i - 1) * n + j] = xs[j] / 2.0.\nReturn w."
+    ),
     "Return (items 2 through n of xs) + (items 2 through 99 of xs) + [n, 1] * 2.",
     "Let fib be [1, 1].\nfor i from 3 to n:\n    Push fib[i - 1] + fib[i - 2] to fib.\nReturn fib.",
     "Let zs be [0] * 8.\nfor i from 1 to 3:\n    Swap xs and zs.\n    zs[i] += i.\nReturn zs + xs.",
-    "Let h be word32(n).\nfor v in xs:\n    h = rotl(h * word32(0x9E3779B1) xor word32(v), 5) - (h shifted right by 3).\nReturn h.",
-    "Let h be word64(-n).\nfor v in xs:\n    If h > word64(v):\n        h = rotr(h * word64(0x9E3779B97F4A7C15), v) + h % word64(9).\nReturn h.",
+    (
+        "Let h be word32(n).\nfor v in xs:\n"
+        "    h = rotl(h * word32(0x9E3779B1) xor word32(v), 5) - (h shifted right by 3).\nReturn h."
+    ),
+    (
+        "Let h be word64(-n).\nfor v in xs:\n    If h > word64(v):\n"
+        "        h = rotr(h * word64(0x9E3779B97F4A7C15), v) + h % word64(9).\nReturn h."
+    ),
 ]
 
 

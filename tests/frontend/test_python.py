@@ -71,7 +71,10 @@ BODIES = [
     "s = 0\nfor i in range(3):\n    t = np.zeros(2)\n    t[i % 2] += 1\n    s += t[0] - 2 * t[1]\nreturn s",
     "y = x\nz = x.copy()\ny[0] = 100\nreturn z, np.ones_like(m), np.full((2, n), 3), np.array([1, 2.5])",
     "row = m[1]\nrow[0] = 8\nreturn row",
-    "k = 0\nout = np.zeros(24, dtype=int)\nfor i in range(3):\n    for v in x:\n        out[k] = v + i\n        k += 1\nreturn out, k",
+    (
+        "k = 0\nout = np.zeros(24, dtype=int)\nfor i in range(3):\n    for v in x:\n        out[k] = v + i\n"
+        "        k += 1\nreturn out, k"
+    ),
     "return x[0] + bump(x) + x[0], n < 0 and bump(x), bump(x, by=2) if n else 0",
     "i = 0\nwhile bump(x) < 9:\n    i += 1\nreturn i",
     "if n > 9:\n    return np.zeros(2)\nreturn np.ones(2)",

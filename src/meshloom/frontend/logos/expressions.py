@@ -1,20 +1,13 @@
 """Parses LOGOS expressions and types. Few words are reserved: most are keywords only where a name cannot be."""
 
-import math
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 
 from meshloom.errors import BadInput, Span, suggest
+from meshloom.frontend.logos.cursor import CONSTANTS, RESERVED, Cursor
 from meshloom.frontend.logos.lexer import Token, line_tokens
 from meshloom.frontend.logos.runtime import BUILTINS
 from meshloom.frontend.logos.syntax import Between, Call, Empty, Expr, Literal, Name, Operation, Type
 
-MAX_NESTING = 100
-
-_RESERVED = {"let", "set", "if", "otherwise", "else", "elif", "while", "repeat", "return", "show", "break", "push"}
-_RESERVED |= {"and", "or", "not", "is", "be", "of"}
-_CONSTANTS = {"true": True, "false": False, "nothing": None, "infinity": math.inf, "nan": math.nan}
 _TYPES = {
     "Int": "int",
     "Nat": "int",
@@ -72,72 +65,7 @@ _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _FORMAT = re.compile(r"[<>^]?[0-9]{0,4}(\.[0-9]{1,3})?|\$")
 
 
-class ExpressionParser:
-    def __init__(self, tokens: list[Token]) -> None:
-        self.tokens = tokens
-        self.at = 0
-        self.depth = 0
-
-    # Tokens.
-
-    def peek(self, ahead: int = 0) -> Token:
-        at = self.at + ahead
-        return self.tokens[at if at < len(self.tokens) else -1]
-
-    def take(self) -> Token:
-        token = self.peek()
-        self.at += 1
-        return token
-
-    def sees(self, phrase: str) -> bool:
-        first, _, rest = phrase.partition(" ")
-        if self.peek().key != first:
-            return False
-        return all(self.peek(ahead).key == word for ahead, word in enumerate(rest.split(), 1))
-
-    def accept(self, phrase: str) -> bool:
-        if found := self.sees(phrase):
-            self.at += len(phrase.split())
-        return found
-
-    def accept_any(self, phrases: Mapping[str, str]) -> str | None:
-        key = self.peek().key
-        return next(
-            (op for phrase, op in phrases.items() if key and phrase.startswith(key) and self.accept(phrase)), None
-        )
-
-    def expect(self, phrase: str) -> None:
-        if not self.accept(phrase):
-            raise self.unexpected(f"'{phrase}'")
-
-    def unexpected(self, wanted: str) -> BadInput:
-        token = self.peek()
-        layout = {"indent": "a deeper indentation", "dedent": "the end of the block", "end": "the end of the section"}
-        found, span = layout.get(token.kind, f"'{token.text[:40]}'"), token.span
-        if token.kind in ("indent", "dedent") and self.at and wanted != "a statement":
-            last = self.tokens[self.at - 1]
-            found, span = "the end of the line", last.span._replace(column=last.span.column + len(last.text))
-        return BadInput(f"expected {wanted}, found {found}", span)
-
-    def name(self) -> str:
-        if self.peek().kind != "word" or self.peek().key in _RESERVED or self.peek().text in _CONSTANTS:
-            raise self.unexpected("a name")
-        return self.take().text
-
-    def deepen(self) -> None:
-        self.depth += 1
-        if self.depth > MAX_NESTING:
-            raise BadInput(
-                f"this is nested deeper than the limit of {MAX_NESTING}; split it with Let", self.peek().span
-            )
-
-    @contextmanager
-    def nested(self) -> Iterator[None]:
-        outer = self.depth
-        self.deepen()
-        yield
-        self.depth = outer
-
+class ExpressionParser(Cursor):
     # Types.
 
     def type(self) -> Type:
@@ -168,20 +96,13 @@ class ExpressionParser:
         return self._logical("or")
 
     def _logical(self, word: str) -> Expr:
-        with self.nested() if word == "or" else self._level():
+        with self.nested() if word == "or" else self.level():
             left = self._logical("and") if word == "or" else self.comparison()
             while self.sees(word):
                 span = self.take().span
                 self.deepen()
                 left = Operation(word, (left, self._logical("and") if word == "or" else self.comparison()), span)
             return left
-
-    @contextmanager
-    def _level(self) -> Iterator[None]:
-        """A chain of operators is as deep as it is long, but only until it ends."""
-        outer = self.depth
-        yield
-        self.depth = outer
 
     def comparison(self) -> Expr:
         span = self.peek().span
@@ -224,7 +145,7 @@ class ExpressionParser:
         return None
 
     def arithmetic(self, loosest: int = 0) -> Expr:
-        with self._level():
+        with self.level():
             left = self._unary()
             while (level := _BINARY.get(self.peek().key, -1)) >= loosest:
                 token = self.peek()
@@ -256,7 +177,7 @@ class ExpressionParser:
     # Operands.
 
     def primary(self) -> Expr:
-        with self._level():
+        with self.level():
             return self._suffixed(self._atom())
 
     def _suffixed(self, node: Expr) -> Expr:
@@ -276,7 +197,7 @@ class ExpressionParser:
             self.deepen()
 
     def _is_method(self) -> bool:
-        return self.peek(2).key == "(" and self.peek(2).glued and self.peek(1).key not in _RESERVED
+        return self.peek(2).key == "(" and self.peek(2).glued and self.peek(1).key not in RESERVED
 
     def _list(self, closer: str) -> tuple[Expr, ...]:
         items = []
@@ -302,8 +223,8 @@ class ExpressionParser:
             return Literal(self.take().value, span)
         if token.kind == "text":
             return self._text(self.take())
-        if token.text in _CONSTANTS or token.key in ("nothing", "infinity", "nan"):
-            return Literal(_CONSTANTS[self.take().key], span)
+        if token.text in CONSTANTS or token.key in ("nothing", "infinity", "nan"):
+            return Literal(CONSTANTS[self.take().key], span)
         if self.accept("("):
             inner = self.expression()
             if self.sees(","):
@@ -315,7 +236,7 @@ class ExpressionParser:
             return self._empty(span) if not items and self.accept("of") else Operation("list", items, span)
         if token.key == "{":
             raise BadInput("a map or a set is outside the numeric subset of LOGOS", span)
-        if token.kind != "word" or token.key in _RESERVED:
+        if token.kind != "word" or token.key in RESERVED:
             raise self.unexpected("a value")
         if (phrase := self._phrase(span)) is not None:
             return phrase
@@ -355,24 +276,11 @@ class ExpressionParser:
             return Empty(type, span)
         if self.sees("a") and self._is_tensor():
             return self._tensor(span)
-        if self.sees("item") and self._after_index(1) == "of":
+        if self.sees("item") and self.after_index(1) == "of":
             return self._item(span)
-        if self.sees("items") and self.peek(1).kind != "word" and self._after_index(1) == "through":
+        if self.sees("items") and self.peek(1).kind != "word" and self.after_index(1) == "through":
             return self._slice(span)
         return None
-
-    def _after_index(self, ahead: int) -> str:
-        """The key of the token after the number, the name or the parenthesis that is `ahead`."""
-        ahead += self.peek(ahead).key == "-" and self.peek(ahead + 1).kind == "number"
-        if self.peek(ahead).key != "(":
-            return self.peek(ahead + 1).key if self.peek(ahead).kind in ("word", "number") else ""
-        open = 0
-        while self.peek(ahead).kind != "end":
-            open += {"(": 1, ")": -1}.get(self.peek(ahead).key, 0)
-            ahead += 1
-            if not open:
-                break
-        return self.peek(ahead).key
 
     def _index(self) -> Expr:
         token = self.peek()
@@ -399,7 +307,7 @@ class ExpressionParser:
     def _is_tensor(self) -> bool:
         return (
             self.peek(1).kind != "symbol"
-            and self._after_index(1) in ("by", "tensor")
+            and self.after_index(1) in ("by", "tensor")
             and self.peek(1).key not in _BINARY
         )
 

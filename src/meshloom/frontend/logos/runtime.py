@@ -149,9 +149,19 @@ def _word(value: Any, bits: int | None = None) -> Word:
     return value
 
 
+def _equal_sequences(a: Seq, b: Seq, same: set[tuple[int, int]]) -> bool:
+    """`same` holds the pairs of rows already found equal, so that shared rows are compared once."""
+    if (id(a), id(b)) in same:
+        return True
+    same.add((id(a), id(b)))
+    return len(a) == len(b) and all(
+        _equal_sequences(x, y, same) if type(x) is type(y) is Seq else equal(x, y) for x, y in zip(a, b, strict=True)
+    )
+
+
 def equal(a: Any, b: Any) -> bool:
     if type(a) is Seq and type(b) is Seq:
-        return len(a) == len(b) and all(map(equal, a, b))
+        return _equal_sequences(a, b, set())
     return (type(a) is bool) == (type(b) is bool) and bool(a == b)
 
 

@@ -70,13 +70,18 @@ def type_name(value: Any) -> str:
     return f"a Word{value.bits}" if type(value) is Word else names[type(value)]
 
 
+def _shown_sequence(items: Seq, rows: dict[int, str]) -> str:
+    """`rows` keeps the text of each row, since shared rows can spell out a great deal from little."""
+    if id(items) not in rows:
+        texts = [_shown_sequence(item, rows) if type(item) is Seq else shown(item) for item in items]
+        check_length(sum(map(len, texts)))
+        rows[id(items)] = f"[{', '.join(texts)}]"
+    return rows[id(items)]
+
+
 def shown(value: Any) -> str:
     if type(value) is Seq:
-        texts, length = [], 0
-        for item in value:
-            texts.append(shown(item))
-            check_length((length := length + len(texts[-1])) // 4)
-        return f"[{', '.join(texts)}]"
+        return _shown_sequence(value, {})
     if type(value) is int:
         return str(value) if value.bit_length() < 1000 else digits(value)
     if type(value) is float:
