@@ -96,7 +96,7 @@ class Sweep:
 
     @property
     def tally(self) -> str:
-        counts = Counter(point.status for point in self.points)
+        counts = Counter[str](point.status for point in self.points)
         words = {"ok": "mapped", "refused": "refused", "bad_input": "not valid", "check_failed": "failed a check"}
         return ", ".join(f"{counts[status]:,} {word}" for status, word in words.items() if counts[status])
 

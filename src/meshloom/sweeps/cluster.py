@@ -16,23 +16,22 @@ CONNECT_SECONDS = 10
 def finishing(plan: Plan, indexes: list[int], address: str) -> Iterator[Point]:
     """The plan is sent once, as a task's result, so the scheduler can give it again to a worker that joins later."""
     try:
-        import cloudpickle
         from distributed import Client, KilledWorker, as_completed
+        from distributed.comm import resolve_address
+        from distributed.protocol import pickle
     except ImportError:
         raise BadInput("--scheduler needs Dask: install meshloom's 'cluster' extra", field="scheduler") from None
-    if not address.strip():
-        raise BadInput("--scheduler needs the address of a Dask scheduler", field="scheduler")
     try:
         with progress.step(f"connecting to {address}"):
-            client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+            client = Client(resolve_address(address), timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise BadInput(f"cannot reach a Dask scheduler at {address}: {error}", field="scheduler") from None
+        raise BadInput(f"cannot reach a Dask scheduler at '{address}': {error}", field="scheduler") from None
     with client:
         try:
             with progress.step(f"waiting for a worker of {address}"):
                 client.wait_for_workers(1)
             _check_releases(client.run(version, "meshloom", on_error="return"))
-            shared = client.submit(cloudpickle.loads, cloudpickle.dumps(plan), pure=False)
+            shared = client.submit(pickle.loads, pickle.dumps(plan), pure=False)
             futures = client.map(evaluate, [shared] * len(indexes), indexes, pure=False)
             yield from (future.result() for future in as_completed(futures, loop=client.loop))
         except (OSError, CancelledError, KilledWorker) as error:

@@ -77,7 +77,7 @@ class Store:
             from meshloom.report.files import write_file
             from meshloom.report.html import page
 
-            for name, content in zip(REPORTS, (sweep.to_json(), page(sweep)), strict=True):
+            for name, content in zip(REPORTS, (sweep.to_json(), page(sweep).encode()), strict=True):
                 write_file(self._folder / name, content)
 
     def _write(self, line: bytes) -> None:

@@ -41,7 +41,7 @@ def _front(sweep: Sweep) -> Figure:
     header, lines = sweep.front_table()
     table = Table(header, lines[:MAX_LINES], len(sweep.keys))
     legend = [(bound, f"on the front, {label}") for bound, label in BOUNDS] + [("other", "off the front")]
-    note = "The line is the best time at each cost. A point above it is on the front for another of the costs."
+    note = "The line is the best time at each cost. A point above it may be on the front for another cost."
     if len(lines) > MAX_LINES:
         note += f" The {MAX_LINES} fastest are listed."
     return Figure("wide pareto", "Pareto front", "modelled", _sentence(sweep), plots, table, legend, note)
@@ -56,7 +56,7 @@ def _sentence(sweep: Sweep) -> str:
         return f"{counted(units, 'unit')}, {size(sram)} of SRAM and {gbps:,g} GB/s"
 
     text = f"The fastest point is bound by {'DRAM' if best.bound == 'dram' else 'compute'}, with {needs(best)}."
-    return text if lean is best else f"{text} At {lean.label}, {needs(lean)} come within {NEAR - 1:.0%} of its time."
+    return text if lean is best else f"{text} Within {NEAR - 1:.0%} of its time, {needs(lean)} will do."
 
 
 def _plot(sweep: Sweep, axis: int, label: Callable[[float], str]) -> Drawing:

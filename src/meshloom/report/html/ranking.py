@@ -39,10 +39,11 @@ def layers(section: Section) -> Figure:
 
 
 def side_by_side(sections: Sequence[Section]) -> Figure:
-    """Each workload's bars have a scale of their own, and its fastest target comes first."""
+    """A workload's fastest target comes first. Where targets are compared, each workload has a scale of its own."""
     groups = defaultdict[str, list[Section]](list)
     for section in sections:
         groups[section.name].append(section)
+    slowest = max(sections, key=lambda section: overview(section).time_us)
     lines: list[list[str | Bar]] = []
     limits, winners = [], []
     for name, group in groups.items():
@@ -52,11 +53,11 @@ def side_by_side(sections: Sequence[Section]) -> Figure:
             winners.append(
                 f"{name} is fastest on {winner}, {worst.time_us / best.time_us:,.2f}x as fast as on {loser}."
             )
-        longest = worst.time_us if len(sections) > len(groups) else max(overview(each).time_us for each in sections)
+        longest = worst.time_us if len(sections) > len(groups) else overview(slowest).time_us
         for each, target in ranked:
             bar = Bar(each.time_us / (longest or 1), each.bound)
             lines.append([name, target, bar, duration(each.time_us), percent(each.pct_of_peak), size(each.dram_bytes)])
             limits.append(each.limited_by)
-    sentence = " ".join(winners[:3]) or "Each workload has its limit under it."
+    sentence = " ".join(winners[:3]) or f"The slowest is {slowest.name} on {slowest.target}."
     table = Table(["workload", "target", "", "time", "of peak", "DRAM"], lines, 2, limits)
     return Figure("wide comparison", "Side by side", "modelled", sentence, table=table, legend=BOUNDS)
