@@ -1,12 +1,19 @@
-"""How good the RDU designs are: against the published cycles, against the roofline, and as the chip grows.
+"""How good the RDU designs are: against the published cycles, the roofline and the simulator, and as the chip grows.
 
-Run it from the repository root. The DeepBench part needs that list at ../shared/data/layers.
+    python benchmarks/rdu_designs.py [published] [roofline] [model] [growth] [sizes] [--seed N] [--count N]
+
+The DeepBench figures need that list at ../shared/data/layers. `--count` is of random products for each target.
 """
 
+import argparse
 import csv
-import sys
+import time
+from itertools import pairwise
 from pathlib import Path
-from statistics import geometric_mean
+from random import Random
+from statistics import geometric_mean, mean
+
+import rdu_designs_cases as cases
 
 import meshloom
 
@@ -24,20 +31,7 @@ PUBLISHED_LOOPS = {
     "select": ({"n": 1000}, 6999),
     "argmax": ({"x": 3}, 895),
 }
-GROWTH = {
-    "plasticine": [{"mesh.rows": 18}, {"mesh.cols": 10}, {"mesh.rows": 32, "mesh.cols": 16}, {"links.vector": 3}, {"dram.gbps": 56}, {"dram.gbps": 200}],
-    "plasticine-sara": [{"mesh.rows": 22}, {"links.vector": 3}, {"dram.gbps": 2000}],
-}  # fmt: skip
-GROWN_SHAPES = [
-    "1x1x1024",
-    "37x53x101",
-    "64x64x64",
-    "128x1500x1280",
-    "640x640x640",
-    "1x4096x4096",
-    "1000x17x3001",
-    "4096x4096x4096",
-]
+TARGETS = ("plasticine", "plasticine-sara")
 
 
 def simulated(workload, target, **options):
@@ -49,7 +43,7 @@ def simulated(workload, target, **options):
 def published():
     for shape, cycles in PUBLISHED_GEMMS.items():
         for dataflow in (None, "reduction"):
-            for target in ("plasticine", "plasticine-sara"):
+            for target in TARGETS:
                 ours = simulated(shape, target, dataflow=dataflow)
                 print(f"{shape} {target} {dataflow or 'free'}: {ours:,} simulated cycles, {cycles / ours:.1f}x fewer")
     ratios = []
@@ -81,24 +75,97 @@ def roofline():
         cycles = meshloom.compile(meshloom.Gemm(m, n, k, transpose_a=a_t, transpose_b=b_t)).row.modeled_cycles
         ratios[m, n, k, a_t, b_t] = cycles / bound, bound
     worst = sorted(((ratio, shape) for shape, (ratio, bound) in ratios.items() if bound > 10_000), reverse=True)[:3]
-    mean = geometric_mean(ratio for ratio, _ in ratios.values())
-    print(f"DeepBench, {len(ratios)} shapes: {mean:.3f}x the roofline in geometric mean; worst {worst}")
+    typical = geometric_mean(ratio for ratio, _ in ratios.values())
+    print(f"DeepBench, {len(ratios)} shapes: {typical:.3f}x the roofline in geometric mean; worst {worst}")
 
 
-def growth():
+def model(seed, count):
+    """The model against the simulator. An error counts where it is over 50 cycles."""
+    for target in TARGETS:
+        random = Random(f"{seed} {target}")
+        errors = {kind: [] for kind in cases.KINDS}
+        for index in range(count):
+            kind = cases.KINDS[index % len(cases.KINDS)]
+            gemm, options = cases.product(kind, random)
+            try:
+                run = meshloom.compile(gemm, target, **options).simulate()
+            except meshloom.Refused as refusal:
+                print(f"refused: {cases.name(gemm, options)} on {target}: {refusal.message}")
+                continue
+            assert run.matches_reference and run.row.certificate
+            gap = run.row.modeled_cycles - run.cycles
+            errors[kind].append((abs(gap) / run.cycles, abs(gap) > max(50, 0.05 * run.cycles)))
+            if errors[kind][-1][1]:
+                print(
+                    f"{gap / run.cycles:+.1%} of {run.cycles:,} cycles: {kind} {cases.name(gemm, options)} on {target}"
+                )
+        for kind, found in {**errors, "all": [each for found in errors.values() for each in found]}.items():
+            beyond = [error for error, counts in found if counts]
+            print(
+                f"{target}, {kind}: {mean(error for error, _ in found):.1%} mean error; {len(beyond)} of {len(found)} "
+                f"beyond 5% and 50 cycles{f', at worst {max(beyond):.1%}' if beyond else ''}",
+                flush=True,
+            )
+
+
+def growth(seed, count):
+    """Each product on a random chip, which then grows by one step after another."""
     slower = checked = 0
-    for target, changes in GROWTH.items():
-        for shape in GROWN_SHAPES:
-            before = meshloom.compile(f"gemm:{shape}", target).row.modeled_cycles
-            for change in changes:
-                after = meshloom.compile(f"gemm:{shape}", target, set=change).row.modeled_cycles
-                checked += 1
-                if after > before + max(50, 0.02 * before):
+    for target in TARGETS:
+        random = Random(f"{seed} {target}")
+        for _ in range(count // 4):
+            gemm, before = cases.any_size(random), None
+            for chip in cases.growing(meshloom.load_target(target), random):
+                cycles = meshloom.compile(gemm, target, set=chip).row.modeled_cycles
+                checked += before is not None
+                if before and cycles > before[0] + max(50, 0.02 * before[0]):
                     slower += 1
-                    print(f"slower: {shape} on {target} with {change}: {before:,} -> {after:,}")
-    print(f"a larger chip was slower in {slower} of {checked} cases")
+                    print(f"{cycles / before[0] - 1:.1%} slower: {gemm.name} on {target}, {before} -> {cycles, chip}")
+                before = cycles, chip
+    print(f"a larger chip was slower in {slower} of {checked} steps")
+
+
+def sizes():
+    """CPU seconds of mapping and of simulating, in this process, as each kind of product grows."""
+    for target in (*TARGETS, "plasticine-ddr4", "sn40l", "sn50"):
+        for label, products in cases.SCALED.items():
+            print(
+                f"{target}, {label}: {'; '.join(timed(gemm, target, options) for gemm, options in products)}",
+                flush=True,
+            )
+
+
+def timed(gemm, target, options):
+    times = [time.process_time()]
+    try:
+        result = meshloom.compile(gemm, target, **options)
+        times.append(time.process_time())
+        assert result.simulate().matches_reference
+        ending = ""
+    except meshloom.Refused:
+        ending = " to refuse"
+    times.append(time.process_time())
+    return " + ".join(f"{end - start:.2f}" for start, end in pairwise(times)) + ending
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("parts", nargs="*")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=140)
+    given = parser.parse_args()
+    parts = {
+        "published": published,
+        "roofline": roofline,
+        "model": lambda: model(given.seed, given.count),
+        "growth": lambda: growth(given.seed, given.count),
+        "sizes": sizes,
+    }
+    if unknown := set(given.parts) - set(parts):
+        parser.error(f"no part is called {min(unknown)}")
+    for part in given.parts or parts:
+        parts[part]()
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("published", "roofline", "growth"):
-        {"published": published, "roofline": roofline, "growth": growth}[part]()
+    main()

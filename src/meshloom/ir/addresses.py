@@ -1,6 +1,6 @@
 """From a layout's logical indexes to a tensor's addresses, and the bursts that those touch."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -140,10 +140,35 @@ def _run_bursts(
         return total
     table = _table(axis, _indexes((starts, stops)), len(layout.borders))
     which = np.repeat(np.arange(starts.size), stops - starts)
-    for (shift, *places), count in rows.items():
+    for limits, shifts in _by_padding(layout, table[1:], rows, words).items():
         real = np.ones(which.size, bool)
-        for place, steps, border in zip(places, table[1:], layout.borders, strict=True):
-            real &= (steps >= -place) & (steps < border.limit - place)
-        burst, box = (table[0][real] + shift) // words, which[real]
-        total += count * (min(1, burst.size) + int(((burst[1:] != burst[:-1]) | (box[1:] != box[:-1])).sum()))
+        for (low, high), steps in zip(limits, table[1:], strict=True):
+            real &= (steps >= low) & (steps < high)
+        total += int(shifts @ _entries(table[0][real], which[real], words))
     return total
+
+
+def _by_padding(
+    layout: Layout, steps: Array, rows: Counter[tuple[int, ...]], words: int
+) -> dict[tuple[tuple[int, int], ...], Array]:
+    """Rows that meet the padding alike, by the steps along each border that stay real: how many have each shift."""
+    reach = list(zip(steps.min(axis=1, initial=0).tolist(), steps.max(axis=1, initial=0).tolist(), strict=True))
+    found: dict[tuple[tuple[int, int], ...], Array] = defaultdict(lambda: np.zeros(words, np.int64))
+    for (shift, *places), count in rows.items():
+        limits = tuple(
+            (max(-place, least), min(border.limit - place, most + 1))
+            for place, border, (least, most) in zip(places, layout.borders, reach, strict=True)
+        )
+        found[limits][shift] += count
+    return found
+
+
+def _entries(address: Array, box: Array, words: int) -> Array:
+    """For each shift of all the addresses, how often a walk through them starts a box or enters another burst."""
+    gaps = abs(np.diff(address))
+    near = (gaps < words) & (box[1:] == box[:-1])
+    # Two near addresses are parted by the `gap` shifts that bring the higher one just past the start of a burst.
+    first = -np.maximum(address[1:], address[:-1])[near] % words
+    edges = np.bincount(first, minlength=2 * words) - np.bincount(first + gaps[near], minlength=2 * words)
+    parted: Array = edges.cumsum().reshape(2, words).sum(axis=0)
+    return parted + (address.size - first.size)

@@ -7,6 +7,7 @@ from meshloom.design.blocks import Move, Multiplier, Product
 from meshloom.design.design import Buffer, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Op, Signal, Wait
+from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.gemm.loops import Nest, only
@@ -129,7 +130,7 @@ class GemmBuilder:
         height, width = s.a_streams * s.block_m, s.b_streams * s.block_n
         rows, cols = min(s.gather_rows, s.rows - row), min(s.gather_cols, s.cols - col)
         unit = phase.unit(name, "pmu")
-        shape, banking = (1, rows * height, cols * width), (s.lanes_m, s.lanes_n)
+        shape, banking = (1, rows * height, cols * width), self._banking(self.problem.drained)
         buffer = phase.buffer(Buffer(name, self.problem.drained, shape, s.c_depth, (unit,), banking))
         for r, c in product(range(rows), range(cols)):
             box = self.nest.in_buffer(name, "C", (height, width), (r * height, c * width))
@@ -137,6 +138,12 @@ class GemmBuilder:
                 Access(box, self._sum(row + r, col + c, unit), when=self.nest.last("q") if s.spills else None)
             )
         return Source(unit, [Piece(buffer, (row * height, col * width))])
+
+    def _banking(self, precision: Precision) -> tuple[int, int]:
+        """As much of a pass's results as the banks take in a cycle."""
+        words = self.problem.target.bank_words(precision)
+        columns = min(self.s.lanes_n, words)
+        return min(self.s.lanes_m, words // columns), columns
 
     def _sum(self, row: int, col: int, collector: int) -> Pin:
         """Chains one place's groups into the collector, and through a buffer of partial sums if they spill."""
@@ -147,7 +154,7 @@ class GemmBuilder:
         if not s.spills:
             return phase.net(name, chain[-1], [collector]).leaves[0]
         unit, shape = phase.unit(name, "pmu"), (1, s.a_streams * s.block_m, s.b_streams * s.block_n)
-        phase.buffer(Buffer(name, self.problem.accumulator, shape, 1, (unit,), (s.lanes_m, s.lanes_n)))
+        phase.buffer(Buffer(name, self.problem.accumulator, shape, 1, (unit,), self._banking(self.problem.accumulator)))
         to_collector, to_partial = phase.net(name, chain[-1], [collector, unit]).leaves
         box, chunks = Box(name, (Affine(),) * 3, shape), self.nest.counts["q"]
         self._reads.append(
