@@ -5,14 +5,16 @@ from statistics import mean
 
 import numpy as np
 import pytest
-from support.kernels import kernel, trial
-from support.programs import EXAMPLES, example, random_nest
+from support.kernels import kernel, target_named, trial
+from support.programs import EXAMPLES, example, python, random_nest
 
 from meshloom.design.cells import Compute
 from meshloom.design.loop_product import is_loop_product
 from meshloom.design.program import leaves
 from meshloom.errors import BadInput, Refused
 from meshloom.frontend.functions import read_function
+from meshloom.ir.workload import Options
+from meshloom.mapping.rdu.loops import map_function
 from meshloom.sim.run import run
 from meshloom.verify import certify
 
@@ -139,6 +141,12 @@ def test_an_index_out_of_range_names_its_line(statement):
     design = kernel(f"def f(x, k, y):\n    for i in range(50):\n        {statement}\n", args).design
     with pytest.raises(BadInput, match=r"kernel.py:3.*out of range"):
         run(design, args | {"k": np.arange(50, dtype=np.int32)})
+
+
+def test_an_index_that_is_sure_to_be_out_of_range_stops_the_mapping():
+    function = python("def f(x):\n    for i in range(len(x)):\n        x[i] = x[i + 1]\n", x=floats(50))
+    with pytest.raises(BadInput, match=r"kernel.py:3.*out of range for x"):
+        map_function(function, target_named("plasticine"), Options(), {})
 
 
 def test_a_store_that_does_not_fit_its_array_names_its_line():

@@ -8,13 +8,14 @@ from meshloom.design import cells
 from meshloom.design.access import Pin
 from meshloom.design.cells import Carry, Cell, Compute, Count, Fold, Linear, Operand, Read, Repeat, Step, Write
 from meshloom.errors import CheckFailed, Span
+from meshloom.ir.limits import MAX_STEPS
 from meshloom.ir.ops import OPS
 from meshloom.sim.cells.datapath import tables as t
 from meshloom.sim.cells.datapath.arithmetic import Op
 from meshloom.sim.machine import Machine
 from meshloom.target.rdu import Rdu
 
-_LARGEST_TERM = 2**59
+_LARGEST = 2**63 - 1
 _NOTHING = 0
 """The operand of an instruction that has no use for it: a register that holds 0."""
 
@@ -123,10 +124,13 @@ class Assembler:
         return made
 
     def _linear(self, linear: Linear, unit: int, due: int) -> None:
-        first, const = len(self.terms) // t.TERM, linear.const
-        for operand, coefficient in linear.terms:
-            largest = _LARGEST_TERM // max(1, abs(coefficient))
-            self.terms += [self._operand(operand, unit, due).operand, coefficient, largest]
+        first, const, terms = len(self.terms) // t.TERM, linear.const, list(linear.terms)
+        if abs(const) > _LARGEST:
+            const, terms = 0, [*terms, (cells.Immediate(const), 1)]
+        for operand, coefficient in terms:
+            # Each term has an equal part of the room, so the sum cannot wrap.
+            largest = (_LARGEST - abs(const)) // max(1, abs(coefficient) * len(terms))
+            self.terms += [self._operand(operand, unit, due).operand, _held(coefficient), largest]
         self.linears += [const, first, len(self.terms) // t.TERM]
 
     def _block(self, body: tuple[Step, ...]) -> None:
@@ -164,7 +168,7 @@ class Assembler:
 
     def _fold(self, fold: Fold, args: list[Made], place: Place) -> int:
         """The tree pairs each lane of the lower half with one of the upper."""
-        if fold.lanes < 1 or any(1 < arg.lanes < fold.lanes for arg in args):
+        if not 1 <= fold.lanes <= self.target.pcu.lanes or any(1 < arg.lanes < fold.lanes for arg in args):
             raise CheckFailed(f"a fold of {fold.lanes} lanes gets fewer")
         register, left = self._fresh(fold.lanes), fold.lanes
         self._emit(t.PICK if fold.op == "pick" else t.COPY, place, left, register, *(arg.operand for arg in args))
@@ -189,8 +193,11 @@ class Assembler:
             self._emit(t.READ, place, active, self.made[step.id].register, row=row, time=step.time)
 
     def _nest(self, loop: Count | Repeat) -> None:
-        width, sequencer = loop.lanes if isinstance(loop, Count) else 1, self.op.sequencer
-        if width < 1 or min(width, self._lanes) > 1 or loop.ii < 1 or (isinstance(loop, Count) and not loop.step):
+        width, step, share = (loop.lanes, loop.step, loop.share) if isinstance(loop, Count) else (1, 1, None)
+        sequencer, dealt = self.op.sequencer, share is None or (share.size > 0 and share.every >= 0)
+        if not (
+            1 <= width <= self.target.pcu.lanes and min(width, self._lanes) == 1 and loop.ii > 0 and step and dealt
+        ):
             raise CheckFailed(f"the counter of the loop at {loop.span} cannot be set as the design asks")
         row, place, outside = len(self.counters), Place(loop.span, ""), (self._lanes, self._loop)
         self.counters.append(loop)
@@ -219,9 +226,8 @@ class Assembler:
         }
         self._emit(t.NEXT if isinstance(loop, Count) else t.AGAIN, place, 1, index.register, again.operand, row=row)
 
-        step, share = (loop.step, loop.share) if isinstance(loop, Count) else (1, None)
-        settings = [bounds, step, width, max(loop.ii, self._busiest_port()), stale, body, len(self.places)]
-        settings += [0, share.size, share.every] if share else []
+        settings = [bounds, _held(step), width, max(loop.ii, self._busiest_port()), stale, body, len(self.places)]
+        settings += [0, min(share.size, MAX_STEPS), share.every] if share else []
         self.loops[row * t.LOOP : row * t.LOOP + len(settings)] = settings
         self.made |= finals
         self._lanes, self._loop = outside
@@ -262,6 +268,11 @@ class Assembler:
         is_product = carry.role == "partial" and carry.init == cells.Immediate(1) and carry.kind == "int"
         self._emit(t.COPY if is_product else t.COMMIT, place, active, chain[0], update.operand)
         return Made(chain[0], self._lanes, carry.unit, update.leaves, update.leaves, outer)
+
+
+def _held(number: int) -> int:
+    """A step or a coefficient that is larger than any bound acts just like the largest."""
+    return max(-_LARGEST, min(number, _LARGEST))
 
 
 def _opcode(op: str) -> int:

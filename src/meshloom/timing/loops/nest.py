@@ -7,7 +7,7 @@ from fractions import Fraction
 from functools import cached_property
 from math import ceil, inf, isinf, prod
 
-from meshloom.design.access import Pin
+from meshloom.design.access import Affine, Pin
 from meshloom.design.cells import (
     Cell,
     Compute,
@@ -35,10 +35,15 @@ _CREEPING = frozenset({"copy", "add", "sub", "min", "max", "select", "mod", "rem
 
 @dataclass
 class Work:
-    """Totals over all runs of a stage. `trips` and `cycles` are by loop, and `bytes` by array and direction."""
+    """Totals over all runs of a stage. `trips` and `cycles` are by loop, and `bytes` by array and direction.
+
+    The first run and the last have `first_share` and `last_share` of the work.
+    """
 
     runs: int
     busy: float = 0.0
+    first_share: float = 1.0
+    last_share: float = 1.0
     macs: float = 0.0
     flops: float = 0.0
     trips: Counter[int] = field(default_factory=Counter)
@@ -77,7 +82,11 @@ class NestModel:
         self._loops = {step.loop: step for step in walk(op.body) if isinstance(step, Count)}
         runs = prod(counts.values())
         self.work = Work(runs, busy=(runs - 1) * op.ii + 1)
+        self._shares: dict[Affine, tuple[float, float]] = {}
         self._block(op.body, _Scope(None, runs, runs, runs), 1)
+        self.work.first_share, self.work.last_share = (
+            prod(each[end] for each in self._shares.values()) for end in (0, 1)
+        )
 
     def _block(self, body: tuple[Step, ...], scope: _Scope, source_passes: float) -> None:
         work = self.work
@@ -105,6 +114,7 @@ class NestModel:
             chunks = list(self._chunks(loop, round(length)))
             runs = sum(count for _, count in chunks) if not loop.share.every else 1
             iterations = sum(size * count for size, count in chunks) / runs
+            self._shares[loop.share.chunk] = _end_shares(chunks) if not loop.share.every else (1.0, 1.0)
             trips = sum(ceil(size / lanes) * count for size, count in chunks) / runs
         else:
             iterations, trips = length, facts.trips / max(facts.entries, 1)
@@ -193,3 +203,9 @@ class NestModel:
                 moves, pace = operand.loop, abs(self._loops[operand.loop].step)
             paces += [pace] * (moves == loop.loop)
         return max(paces)
+
+
+def _end_shares(chunks: list[tuple[int, int]]) -> tuple[float, float]:
+    """The first chunk and the last, as shares of all."""
+    total = max(1, sum(size * count for size, count in chunks))
+    return next(size for size, count in chunks if count) / total, chunks[-1][0] / total

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise, product
 from math import ceil, prod
+from operator import attrgetter
 
 import numpy as np
 
@@ -37,6 +38,7 @@ class Stream:
     writes: bool
     blocks: int
     credits: int
+    words: int
     bytes: int
     cycles: float
     dram: float
@@ -108,6 +110,11 @@ class PhaseModel:
         ends = ((channel.writer, *channel.readers) for channel in self.phase.channels)
         return tuple(self.cycles / max(blocks.get(stage, 1) for stage in stages) for stages in ends)
 
+    def consumers(self, load: Stream) -> int:
+        """The instances whose buffers a load fills."""
+        channel = next(each for each in self.phase.channels if each.writer == load.stage)
+        return sum(path.stage in channel.readers for path in self.instances)
+
     def _dram_cycles(self, array: str, size: float, writes: bool) -> float:
         return size / self.target.bytes_per_cycle(self.tensors[array].tier, writes)
 
@@ -146,7 +153,7 @@ class PhaseModel:
         shares = sum(first for first, _ in edges[: len(moves)]) / max(words, 1), edges[-1][1] / max(words, 1)
         credits = min(each.credits for each in self.phase.channels if stage in (each.writer, *each.readers))
         dram_cycles = self._dram_cycles(tensor.name, size, writes)
-        return Stream(stage, tensor.name, writes, blocks, credits, size, cycles, dram_cycles, latency, *shares)
+        return Stream(stage, tensor.name, writes, blocks, credits, words, size, cycles, dram_cycles, latency, *shares)
 
     def _cycles(self) -> float:
         """The run ends with the instance that ends last. A join that waits for none runs beside them."""
@@ -165,25 +172,24 @@ class PhaseModel:
         own_loads, own_stores = ([each for each in side if each.stage in near] for side in (loads, stores))
         direct = sum(each.dram for each in self.instances)
         computing = max(path.cycles, direct * path.work.busy / self.slowest.work.busy)
-        tile = computing / path.work.runs
+        tile, final = computing * path.work.first_share, computing * path.work.last_share
 
-        first = _share_of(own_loads, loads, lambda stream: stream.first_share)
+        first = _beside(own_loads, loads, _first, _credited)
         arrive = max((stream.latency for stream in own_loads), default=0)
         through = path.op.latency - 1 + self._token({path.stage})
         leave = max((stream.latency for stream in own_stores), default=0)
-        tail = max(_share_of(own_stores, stores, lambda stream: stream.last_share) + leave, merge)
+        tail = max(_beside(own_stores, stores, _last, _last) + leave, merge)
 
         tiled = [stream for stream in own_loads if stream.blocks > 1]
-        final = max((stream.last_share * stream.blocks for stream in tiled), default=1.0) * tile
         # The loads get ahead of the stores until the first result comes, as far as their credits go, and stay ahead.
         ahead = (first + arrive + tile + through) / max(sum(stream.dram for stream in loads), 1.0)
-        ahead = min([1.0, ahead, *(stream.credits / stream.blocks for stream in tiled)])
+        ahead = min([1.0, ahead, *map(_credited, tiled)])
         unstored = sum(stream.dram * max(ahead, stream.last_share) for stream in stores)
-        loaded = max(_share_of(own_loads, loads), shared - unstored - direct / path.work.runs)
+        loaded = max(_beside(own_loads, loads), shared - unstored - direct / path.work.runs)
         finish = max(
             first + arrive + computing + through + tail,
             loaded + arrive + final + through + tail if tiled else 0,
-            first + arrive + tile + through + _share_of(own_stores, stores) + leave,
+            first + arrive + tile + through + _beside(own_stores, stores) + leave,
             shared + (leave if stores else through + merge),
             self._credits(tiled, tile, through, first + arrive + tail),
         )
@@ -224,11 +230,25 @@ def _placements(box: Box, counts: dict[str, int]) -> Iterator[tuple[list[Array],
         )
 
 
-def _share_of(own: list[Stream], streams: list[Stream], share: Callable[[Stream], float] = lambda stream: 1.0) -> float:
-    """The time for `own` streams to move a share of their words, while all `streams` move theirs at equal rates."""
-    most = max((stream.dram * share(stream) for stream in own), default=0.0)
-    together = sum(min(most, stream.dram * share(stream)) for stream in streams)
-    return max([together, *(stream.cycles * share(stream) for stream in own)])
+Share = Callable[[Stream], float]
+"""A part of a stream's words."""
+_first: Share = attrgetter("first_share")
+_last: Share = attrgetter("last_share")
+
+
+def _whole(stream: Stream) -> float:
+    return 1.0
+
+
+def _credited(stream: Stream) -> float:
+    return min(1.0, max(stream.first_share, stream.credits / stream.blocks))
+
+
+def _beside(own: list[Stream], streams: list[Stream], needed: Share = _whole, ready: Share = _whole) -> float:
+    """The time for `own` streams to move what is `needed`, while all `streams` move what is `ready` at equal rates."""
+    most = max((stream.dram * needed(stream) for stream in own), default=0.0)
+    together = sum(min(most, stream.dram * ready(stream)) for stream in streams)
+    return max([together, *(stream.cycles * needed(stream) for stream in own)])
 
 
 def _ops(program: tuple[Op, ...], counts: dict[str, int]) -> Iterator[tuple[Move | Compute, dict[str, int]]]:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from math import ceil, prod
-from typing import Literal
 
 from meshloom.design.cells import Cell, Count, Fold, LoopFacts, Repeat, Require, walk
 from meshloom.design.design import Design
@@ -147,33 +146,29 @@ def _lower_bound(models: list[PhaseModel], target: Rdu) -> int:
 
 
 def _operands(models: list[PhaseModel]) -> tuple[OperandRow, ...]:
-    rows = []
-    for name, tensor in models[0].tensors.items():
-        moved, consumers, saved, direct = 0.0, 1, 0.0, False
-        for model in models:
-            for stream in (each for each in model.streams if each.array == name and not each.writes):
-                channel = next(each for each in model.phase.channels if each.writer == stream.stage)
-                readers = sum(path.stage in channel.readers for path in model.instances)
-                moved, consumers, saved = (
-                    moved + stream.bytes,
-                    max(consumers, readers),
-                    saved + stream.dram * (readers - 1),
-                )
-            own = sum(path.work.bytes.get((name, False), 0.0) for path in model.paths)
-            moved, direct = moved + own, direct or own > 0
-        if not moved:
-            continue
-        size = max(1, ceil(prod(tensor.shape) * tensor.precision.bytes))
-        copies = max(1, round(moved / size))
-        why = "Each block has one consumer, so there is nothing to broadcast."
-        if consumers > 1:
-            why = f"All {consumers} instances read the same words, so one fetch fills all their buffers."
-        elif direct:
-            why = "It has no buffer: each load goes to DRAM through an address generator of its own."
-        sharing: Literal["broadcast", "replicated", "partitioned"] = "replicated" if copies > 1 else "partitioned"
-        sizes = round(moved / copies), copies, round(moved), round(saved)
-        rows.append(OperandRow(name, "broadcast" if consumers > 1 else sharing, consumers, *sizes, 0, why))
-    return tuple(rows)
+    rows = (_operand(models, name, prod(tensor.shape)) for name, tensor in models[0].tensors.items())
+    return tuple(row for row in rows if row.bytes_moved)
+
+
+def _operand(models: list[PhaseModel], name: str, elements: int) -> OperandRow:
+    loads = [
+        (each, model.consumers(each))
+        for model in models
+        for each in model.streams
+        if each.array == name and not each.writes
+    ]
+    direct = sum(path.work.bytes.get((name, False), 0.0) for model in models for path in model.paths)
+    moved = round(direct) + sum(stream.bytes for stream, _ in loads)
+    copies = max(1, round(sum(stream.words for stream, _ in loads) / max(elements, 1)))
+    consumers = max((count for _, count in loads), default=1)
+    if consumers > 1:
+        saved = round(sum(stream.dram * (count - 1) for stream, count in loads))
+        why = f"All {consumers} instances read the same words, so one fetch fills all their buffers."
+        return OperandRow(name, "broadcast", consumers, moved // copies, copies, moved, saved, 0, why)
+    why = "Each block has one consumer, so there is nothing to broadcast."
+    if direct:
+        why = "It has no buffer: each load goes to DRAM through an address generator of its own."
+    return OperandRow(name, "replicated" if copies > 1 else "partitioned", 1, moved // copies, copies, moved, 0, 0, why)
 
 
 def _assumed(model: PhaseModel) -> list[str]:

@@ -46,7 +46,9 @@ def _product(problem: Problem) -> Design | None:
     from meshloom.mapping.rdu.gemm import map_gemm
 
     phases = (replace(phase, windows=windows) for phase in map_gemm(gemm, problem.target, options).phases)
-    return Design(FORMAT, function, problem.target, problem.options, tuple(tensors.values()), tuple(phases))
+    # The windows have the bounds built in, so the arguments that set those cannot change.
+    sized = replace(function, sizes=tuple(dict.fromkeys([*function.sizes, *problem.lowering.fixed])))
+    return Design(FORMAT, sized, problem.target, problem.options, tuple(tensors.values()), tuple(phases))
 
 
 def _phases(problem: Problem) -> list[Search]:

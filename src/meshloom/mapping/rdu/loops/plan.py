@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from math import prod
 
-from meshloom.errors import Refused, exhausted
+from meshloom.errors import BadInput, Refused, exhausted
 from meshloom.mapping.lowering import variables
 from meshloom.mapping.lowering.dependence import Access, Hindrance, accesses, carry_hindrance
 from meshloom.mapping.lowering.lower import Env
-from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Put, Value, walk
+from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Put, Value, around, walk
 from meshloom.mapping.lowering.reductions import Spread
 from meshloom.mapping.rdu.loops import tiling
 from meshloom.mapping.rdu.loops.cutting import EVERYWHERE, Cut, copied, give_carries_homes
@@ -16,6 +16,7 @@ from meshloom.mapping.rdu.loops.problem import Problem
 from meshloom.mapping.rdu.loops.storage import Rules, Storage, arrange
 
 MOST_COPIES = 16
+MOST_TILES = 2**22
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Plan:
         self.cut = self._spread() if self.tops else self._cut(self.nest.body, list(self.outputs.values()), 1)
         self.found = list(accesses(walk_steps(self.cut), problem.forms))
         self.joined: list[Access] = list(accesses(walk_steps(self.join), problem.forms)) if self.join else []
+        self._needed = self._find_needed()
+        self._check_indexes()
         self.levels = self._levels()
         later = variables.loaded(problem.function.body[part.stop :])
         dead = [name for name in problem.arrays if name not in later and not problem.seen(name)]
@@ -92,6 +95,16 @@ class Plan:
 
     def _serial(self, hindrance: Hindrance) -> Refused:
         return Refused(f"{hindrance} keeps the iterations in order, so the loop cannot be cut that way")
+
+    def _check_indexes(self) -> None:
+        """An access that is sure to happen, and sure to leave its array, need not wait for a run to say so."""
+        forms = self.problem.forms
+        for access in self.found + self.joined:
+            runs = all(loop.guard.constant and forms.values(loop) for loop in around(access.item.scope))
+            for form, size in zip(access.index, self.problem.arrays[access.array].shape, strict=True):
+                low, high = forms.interval(form)
+                if runs and access.item in self._needed and form.affine and (low < 0 or high >= size):
+                    raise BadInput(f"an index is out of range for {access.array}", access.item.span)
 
     def _levels(self) -> list[tiling.Level]:
         """None for a loop without arrays, whose chunks the counters deal out at run time."""
@@ -129,9 +142,10 @@ class Plan:
 
     def _ways(self) -> list[int]:
         """Instances that were asked for go to the outer loop, and others wherever they share the tiles most evenly."""
+        if (tiles := prod(level.chunks for level in self.levels)) > MOST_TILES:
+            raise exhausted(f"the loop at {self.tops[0].span}", "tiles", tiles, MOST_TILES)
         found = list(tiling.splits(self.levels, self.choice.par)) if self.levels else [[]]
         if not found:
-            tiles = prod(level.chunks for level in self.levels)
             raise Refused(
                 f"{self.choice.par} instances cannot share the {tiles} tiles of the loop at {self.tops[0].span}"
             )
@@ -139,7 +153,7 @@ class Plan:
 
     def compulsory(self, writes: bool) -> dict[str, int]:
         """Elements of each array that any design must read, or write."""
-        problem, needed = self.problem, self._needed()
+        problem, needed = self.problem, self._needed
         stale = variables.stored(problem.function.body[: self.part.start])
         stale |= {each.array.name for each in self.storages if each.stores and (each.coherent or each.box is None)}
         found: dict[str, int] = {}
@@ -156,7 +170,7 @@ class Plan:
                 found[array.name] = max(size, found.get(array.name, 0))
         return found
 
-    def _needed(self) -> set[Item]:
+    def _find_needed(self) -> set[Item]:
         """The stores that always happen, and the values that they and the outputs need whatever the data."""
         stores = [item for item in walk(self.nest.body) if isinstance(item, Put) and item.guard.constant]
         pending = [*self.outputs.values(), *(put.value for put in stores if self.problem.seen(put.array))]

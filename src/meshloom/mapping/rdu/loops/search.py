@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from meshloom.design.design import Phase
-from meshloom.errors import Refused
+from meshloom.errors import BadInput, Refused
 from meshloom.mapping.lowering.dependence import Access, accesses, hindrance
 from meshloom.mapping.lowering.nest import Loop, around, depth, loops
 from meshloom.mapping.lowering.order import Ordered
@@ -49,6 +49,9 @@ class Search:
     def __init__(self, problem: Problem, part: Part) -> None:
         self.problem, self.part, self.forms = problem, part, problem.forms
         self.nest, self.after = part.lowered(problem, {}, {})
+        for loop in loops(self.nest.body):
+            if (values := self.forms.values(loop)) and abs(values.stop - values.start) >= 2**63:
+                raise BadInput("the range of this loop does not fit 64 bits", loop.span)
         self.tops = [item for item in self.nest.body if isinstance(item, Loop)]
         steps = Ordered(self.nest.body, self.nest.outputs.values(), self.forms, fuse=False).steps
         self.found = [access for items in steps.values() for access in accesses(items, self.forms)]

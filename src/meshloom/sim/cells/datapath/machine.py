@@ -197,6 +197,8 @@ def _enter(tables: Tables, registers: Registers, loop: int) -> int:
     stop, stop_fault = _linear(tables, registers, loops[loop + t.BOUNDS] + 1, 0)
     if start_fault or stop_fault:
         return start_fault or stop_fault
+    if abs(float(start) - float(stop)) >= 2.0**63:
+        return TOO_WIDE
     step, size = loops[loop + t.STEP], loops[loop + t.SIZE]
     count = max(0, -((start - stop) // step))
     last = start + (count - 1) * step
