@@ -28,8 +28,8 @@ def kernels(design: Design) -> tuple[Kernel, ...]:
         engine = (opening.processor, *opening.arguments) if isinstance(opening, Movement) else ()
         groups[text_of(stage, phase), engine].append(stage)
     found: dict[str, Kernel] = {}
-    for (text, engine), stages in groups.items():
-        make = _movement if engine else _compute
+    for (text, moves), stages in groups.items():
+        make = _movement if moves else _compute
         kernel = make(text, stages, design)
         while kernel.name in found:
             kernel = replace(kernel, name=f"{kernel.name}_2")
