@@ -123,6 +123,22 @@ def test_a_model_runs_in_its_own_format_where_the_target_has_it(tmp_path):
             meshloom.compile(meshloom.load(path, **wrong))
 
 
+@pytest.mark.parametrize(("groups", "formats"), [(1, ["bf16", "bfp8", "bf16"]), (2, ["bfp8", "bf16", "bf16"])])
+def test_weights_take_their_own_format_on_either_side_of_a_product(groups, formats, tmp_path):
+    graph = Graph()
+    path = graph.save(
+        tmp_path / "m.onnx", models.conv_norm(graph, graph.input("x", [1, 4, 4, 4]), 4, 4, 1, groups=groups)
+    )
+    (layer,) = meshloom.compile(meshloom.load(path, dtype={"A": "bf16", "B": "bfp8"}), "wormhole").results
+    assert [layer.design.workload.precision(operand) for operand in "ABC"] == formats
+
+
+def test_a_model_of_views_alone_has_no_layers(tmp_path):
+    graph = Graph()
+    path = graph.save(tmp_path / "m.onnx", graph.Flatten(graph.input("x", [2, 3, 4])))
+    assert assert_matches_onnxruntime(meshloom.compile(path), path).cycles == 0
+
+
 def test_on_tensix_other_layers_are_costed(tmp_path):
     result = meshloom.compile(models.small_cnn(tmp_path / "m.onnx"), "wormhole")
     costed = [row for row, each in zip(result.rows, result.results, strict=True) if each is None]

@@ -4,7 +4,6 @@ import pytest
 
 from meshloom.errors import BadInput
 from meshloom.frontend.suite import read_suite
-from meshloom.ir.workload import Options
 from meshloom.target.load import load_target, to_toml
 
 
@@ -24,8 +23,8 @@ def test_entries_carry_their_options_and_find_files_beside_the_suite(read, tmp_p
         targets = ["mine.toml", { source = "plasticine", set = { mesh.rows = 8, "dram.gbps" = 100 } }]
     """)
     product, kernel = suite.workloads
-    assert (product.source, product.options) == ("gemm:1x2x3", Options())
-    assert (kernel.source, kernel.options) == (str(tmp_path / "dot.py"), Options(tile=(64,), par=2))
+    assert (product.source, product.tile) == ("gemm:1x2x3", None)
+    assert (kernel.source, kernel.tile, kernel.par) == (str(tmp_path / "dot.py"), (64,), 2)
     assert kernel.args == {"n": 3, "x": str(tmp_path / "x.npy")}
     assert [(target.name, target.mesh.rows, target.mesh.cols, target.dram.gbps) for target in suite.targets] == [
         ("mine", 16, 8, 51.2),

@@ -9,7 +9,7 @@ from meshloom.ir.layout import Layout, dense
 
 
 class Convolution(NamedTuple):
-    """`a` and `b` are read as [batch, rows, columns]. `result` views the dense product as [image, filter, places...]."""
+    """`a` and `b` are read as [batch, rows, columns]. `result` views the product as [image, filter, places...]."""
 
     a: Layout
     b: Layout

@@ -17,7 +17,7 @@ SYMBOL = re.compile(r"[A-Za-z_]\w*")
 # 1024 or 1024.0; not 1.000, which is a thousand in some countries, nor 024, which is the end of an unquoted 1,024.
 PLAIN = re.compile(r"\+?([1-9][0-9]{0,17})(?:[.,]00?)?")
 IN_THOUSANDS = re.compile(r"([1-9][0-9]{0,2}(?:[, \u00a0\u202f'][0-9]{3}){1,5})(?:\.00?)?")
-SCIENTIFIC = re.compile(r"([1-9])\.([0-9]{1,20})[eE]\+?([0-9]{1,2})")
+SCIENTIFIC = re.compile(r"([1-9])(?:\.([0-9]{1,20}))?[eE]\+?([0-9]{1,2})")
 
 
 def read_layers(path: str | Path, dims: Mapping[str, int] | None = None) -> Network:
@@ -68,7 +68,7 @@ def _whole_number(cell: str) -> int:
     if number := PLAIN.fullmatch(cell) or IN_THOUSANDS.fullmatch(cell):
         return int(re.sub(r"\D", "", number[1]))
     if number := SCIENTIFIC.fullmatch(cell):
-        first, decimals, power = number[1], number[2], int(number[3])
+        first, decimals, power = number[1], number[2] or "", int(number[3])
         if len(decimals) >= power and not decimals[power:].strip("0"):
             return int(first + decimals[:power])
     return 0

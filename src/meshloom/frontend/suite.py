@@ -31,10 +31,8 @@ class SuiteWorkload(Options, frozen=True, kw_only=True):
     out_dtype: str | None = None
     transpose: tuple[Literal["A", "B"], ...] = ()
     batch: Positive | None = None
-
-    @property
-    def options(self) -> Options:
-        return Options(**{field: getattr(self, field) for field in Options.__struct_fields__})
+    bias: bool = False
+    relu: bool = False
 
 
 class Suite(Record, frozen=True):

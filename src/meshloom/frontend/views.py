@@ -4,6 +4,7 @@ A function returns None where no layout can express the view, and the caller mak
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -137,7 +138,7 @@ def aligned(walks: Sequence[Axis]) -> list[tuple[Digit, ...]] | None:
     for walk in map(merged, walks):
         cuts.update(prod(digit.size for digit in walk[place:]) for place in range(len(walk)))
     ordered = sorted(cuts, reverse=True)
-    steps = list(zip(ordered, ordered[1:], strict=False))
+    steps = list(pairwise(ordered))
     if any(outer % inner for outer, inner in steps):
         return None
     sizes = [outer // inner for outer, inner in steps]

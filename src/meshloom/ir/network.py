@@ -6,6 +6,7 @@ and two layers that do the same work on different tensors have equal workloads.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
@@ -22,7 +23,7 @@ class Layer:
     """One design. `reads` and `writes` give the tensor behind each of the workload's operands or arrays.
 
     `operators` names what was fused into it. `unfused` does the same work as a bare product and a kernel, for a
-    target that has no room for the product's epilogue.
+    target that has no room for the product's epilogue. `weights` is the operand of a product that holds its weights.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Layer:
     writes: dict[str, str]
     operators: tuple[str, ...] = ()
     unfused: tuple["Layer", ...] = ()
+    weights: Literal["A", "B"] | None = None
 
 
 @dataclass(frozen=True)

@@ -53,5 +53,5 @@ def compile_network(
             Mapped(layer, mapper.required(layer, options_of(layer)) if has_design(layer) else None) for layer in layers
         ]
         if isinstance(target, Rdu):
-            mapped = keep_on_chip(mapped, {output.tensor for output in network.outputs.values()}, mapper)
+            mapped = keep_on_chip(mapped, {output.tensor for output in network.outputs.values()}, target, mapper)
     return NetworkResult(network, target, tuple(mapped), options.seed)

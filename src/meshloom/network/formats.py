@@ -23,8 +23,11 @@ def in_formats(
     usual = with_formats(Gemm(1, 1, 1), target).dtype  # type: ignore[union-attr]
     chosen = dtype or (network.precision if network.precision in target.precisions else usual)
     assert chosen
-    if not chosen.is_float:
-        raise BadInput(f"an ONNX model runs in a float format, not {chosen}", field="dtype")
+    of_weights = dtype_b or chosen
+    if not (chosen.is_float and of_weights.is_float):
+        raise BadInput("an ONNX model runs in float formats", field="dtype")
+    if dtype_b and not any(layer.weights for layer in network.layers):
+        raise BadInput("--dtype B= is the format of the products' weights, and the model has none", field="dtype")
     if out_dtype not in (None, chosen):
         raise BadInput(
             f"each layer's result is another's operand, so it is {chosen}, not {out_dtype}", field="out_dtype"
@@ -36,13 +39,15 @@ def in_formats(
     def retyped(layer: Layer) -> Layer:
         layer = replace_fields(layer, unfused=tuple(map(retyped, layer.unfused)))
         if isinstance(layer.workload, Gemm):
-            return _product_in(layer, chosen, dtype_b if layer.reads["B"] in network.prepared else None, None)
+            a, b = (of_weights if layer.weights == operand else chosen for operand in "AB")
+            return _product_in(layer, a, b, chosen)
         arrays = (
             replace(each, precision=chosen) if each.precision.is_float else each for each in layer.workload.arrays
         )
         return replace_fields(layer, workload=replace(layer.workload, arrays=tuple(arrays)))
 
-    return replace_fields(network, layers=tuple(map(retyped, network.layers)), precision=dtype_b or chosen, notes=notes)
+    coarsest = min(chosen, of_weights, key=lambda precision: precision.bits)
+    return replace_fields(network, layers=tuple(map(retyped, network.layers)), precision=coarsest, notes=notes)
 
 
 def _product_in(layer: Layer, dtype: Precision | None, dtype_b: Precision | None, out_dtype: Precision | None) -> Layer:

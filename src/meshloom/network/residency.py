@@ -14,6 +14,7 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Options
 from meshloom.network.mapper import Mapped, Mapper
 from meshloom.pipeline import Result
+from meshloom.target.rdu import Rdu
 
 SRAM_SHARE = 0.5
 """The most of the chip's memory that one activation may take."""
@@ -29,7 +30,7 @@ def home(design: Design, operand: str) -> tuple[int, ...]:
     return tuple(phase.units[unit].site for buffer in phase.buffers if buffer.name == operand for unit in buffer.units)
 
 
-def keep_on_chip(mapped: list[Mapped], outputs: Collection[str], mapper: Mapper) -> list[Mapped]:
+def keep_on_chip(mapped: list[Mapped], outputs: Collection[str], target: Rdu, mapper: Mapper) -> list[Mapped]:
     """Tries each activation in the order that they are made, and keeps a trial that takes fewer cycles."""
     mapped = list(mapped)
     readers: dict[str, list[tuple[int, str]]] = {}
@@ -37,41 +38,46 @@ def keep_on_chip(mapped: list[Mapped], outputs: Collection[str], mapper: Mapper)
         for operand, tensor in layer.reads.items():
             readers.setdefault(tensor, []).append((index, operand))
     for first, (layer, _) in enumerate(mapped):
-        tensor = layer.writes.get("C")
+        tensor = layer.writes.get("C", "")
         if tensor not in readers or tensor in outputs:
             continue
-        operands = {index - first: operand for index, operand in readers[tensor]}
+        operands = {0: "C"} | {index - first: operand for index, operand in readers[tensor]}
         span = mapped[first : first + max(operands) + 1]
-        if len(operands) == len(readers[tensor]) and _promising(span, operands, mapper):
-            trial = _trial(span, operands, mapper)
-            if trial and _cycles(trial) < _cycles(span):
-                mapped[first : first + len(span)] = trial
+        streamable = len(operands) > len(readers[tensor]) and set(operands.values()) <= {"A", "B", "C"}
+        if streamable and _promising(span, operands, target) and (trial := _trial(span, operands, mapper)):
+            mapped[first : first + len(span)] = trial
     return mapped
 
 
-def _promising(span: list[Mapped], operands: Mapping[int, str], mapper: Mapper) -> bool:
-    """Only a product's own operands can start on chip. What they could save is the time spent beyond computing."""
-    gemm = span[0].layer.workload
-    assert isinstance(gemm, Gemm)
-    size = prod(gemm.storage["C"].shape) * gemm.precision("C").bytes
-    if size > SRAM_SHARE * mapper.target.sram_bytes or not set(operands.values()) <= {"A", "B"}:
-        return False
-    rows = [_result(span[index]).row for index in (0, *operands)]
-    spare = sum(min(row.modeled_cycles - (row.compute_cycles or 0), row.dram_cycles or 0) for row in rows)
-    return spare > LEAST_GAIN * _cycles(span)
+def _promising(span: list[Mapped], operands: Mapping[int, str], target: Rdu) -> bool:
+    """`operands` gives the activation's name in each of the span's layers that touches it. Such a layer will still
+    take its time to compute, and the time to pass the operand through one port of a memory unit."""
+    saving = 0.0
+    for index, operand in operands.items():
+        gemm, row = span[index].layer.workload, _result(span[index]).row
+        assert isinstance(gemm, Gemm)
+        stored, precision = gemm.storage[operand], gemm.precision(operand)
+        if prod(stored.shape) * precision.bytes > SRAM_SHARE * target.sram_bytes:
+            return False
+        streaming = prod(stored.layout.shape) / target.bank_words(precision)
+        saving += row.modeled_cycles - max(streaming, row.compute_cycles or 0)
+    return saving > LEAST_GAIN * _cycles(span)
 
 
 def _trial(span: list[Mapped], operands: Mapping[int, str], mapper: Mapper) -> list[Mapped] | None:
-    """`operands` gives the activation's name in each of the span's layers that reads it."""
-    trial: list[Mapped] = []
+    """The span with the activation on chip, if that is faster. The layers in between can only lose by it, so they
+    are mapped again last, and only while there is a gain to lose."""
+    trial = list(span)
     sites: tuple[int, ...] = ()
-    for index, step in enumerate(span):
-        options = _options_with(_result(step).design.options, operands.get(index) if index else "C", sites)
-        if not (result := mapper.fitting(step.layer, options)):
+    for index in (*operands, *(index for index in range(len(span)) if index not in operands)):
+        layer, options = span[index].layer, _result(span[index]).design.options
+        if index not in operands and _cycles(trial) >= _cycles(span):
+            return None
+        if not (result := mapper.fitting(layer, _options_with(options, operands.get(index), sites))):
             return None
         sites = sites or home(result.design, "C")
-        trial.append(Mapped(step.layer, result))
-    return trial
+        trial[index] = Mapped(layer, result)
+    return trial if _cycles(trial) < _cycles(span) else None
 
 
 def _options_with(options: Options, operand: str | None, sites: tuple[int, ...]) -> Options:

@@ -105,7 +105,7 @@ class NetworkResult(Reported):
 
     @property
     def section(self) -> Section:
-        entries = (Entry(row, result and result.design) for row, result in zip(self.rows, self.results, strict=True))
+        entries = (Entry(row, each.design if each else None) for row, each in zip(self.rows, self.results, strict=True))
         return Section(self.network.name, self.target.name, tuple(entries), self.total)
 
     def simulate(self, /, **inputs: Any) -> NetworkSimulation:

@@ -73,7 +73,8 @@ def _runnable(compiled: NetworkResult) -> list[tuple[Layer, Result]]:
         except MeshloomError as error:
             raise in_layer(layer, error) from None
         steps.append((layer, result))
-    kept = sum(prod(each.shape) for each in (*network.inputs.values(), *network.outputs.values()))
+    kept = sum(prod(each.shape) for each in network.inputs.values())
+    kept += sum(prod(each.shape) for each in network.outputs.values())
     if kept > MAX_KEPT_ELEMENTS:
         raise BadInput(f"its inputs and outputs have {kept:,} elements; a simulation holds {MAX_KEPT_ELEMENTS:,}")
     return steps

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace as replace_fields
 from math import prod
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -89,7 +90,17 @@ def _product(fuser: Fuser, draft: Draft, result: str) -> Layer:
         if not _is_stored_as(gemm, name, view, fuser.sizes[view.tensor])
     ]
     reads = {name: view.tensor for name, view in layouts.items() if name != "C"}
-    return Layer(draft.name, replace(gemm, operands=tuple(operands)), reads, {"C": result}, _operators(draft, needed))
+    gemm = replace(gemm, operands=tuple(operands))
+    return Layer(
+        draft.name, gemm, reads, {"C": result}, _operators(draft, needed), weights=_weights(fuser, *draft.factors)
+    )
+
+
+def _weights(fuser: Fuser, a: Layout, b: Layout) -> Literal["A", "B"] | None:
+    """A B that the model takes as an input counts too, as in a model that was exported without its weights."""
+    if fuser.is_weight(a) and not fuser.is_weight(b):
+        return "A"
+    return "B" if b.tensor in fuser.hosts else None
 
 
 def _in_plain_words(gemm: Gemm, layouts: dict[str, Layout]) -> tuple[Gemm, dict[str, Layout]]:

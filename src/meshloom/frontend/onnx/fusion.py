@@ -108,7 +108,7 @@ class Fuser:
 
     def product(self, a: Layout, b: Layout) -> Layout:
         """[batch, M, K] times [batch, K, N]. Weights are stored in whatever order the other operand is best read."""
-        a, b = views.summed_in_order(a, b, follow_a=not self._is_weight(a))
+        a, b = views.summed_in_order(a, b, follow_a=not self.is_weight(a))
         shape = (*a.shape[:2], b.shape[2])
         draft = self._open(prod(shape))
         draft.factors = self._packed(a), self._packed(b)
@@ -232,12 +232,12 @@ class Fuser:
                 return self.apply("fmul", copied, copied)
         return self.copy(view, order, fill)
 
-    def _is_weight(self, view: Layout) -> bool:
+    def is_weight(self, view: Layout) -> bool:
         return view.tensor in self.hosts and not self.hosts[view.tensor].streamed and not view.borders
 
     def _packed(self, view: Layout) -> Layout:
         """A weight is stored as the product reads it. A batch that shares it keeps one copy."""
-        if not self._is_weight(view):
+        if not self.is_weight(view):
             return view
         shared = not any(digit.stride for digit in view.axes[0])
         once = replace(view, axes=view.axes[1:]) if shared else view
