@@ -202,11 +202,19 @@ class Share(Record, frozen=True):
     every: int = 0
 
 
+class Sequencer(Record, frozen=True):
+    """A compute unit that runs loops whose bounds come from data, as many as its inputs allow. The phase's scalar
+    net number `net` takes its decisions to every other unit with a step, a carry or a sequencer in those loops."""
+
+    unit: int
+    net: int | None
+
+
 class Count(Node, frozen=True):
     """Runs over range(start, stop, step), or not at all if `guard` is 0. A trip takes `lanes` iterations in a row.
 
     `loop` numbers the source's For and While statements from 0, in the order of the text. Nothing in the body is
-    earlier than `time`. Bounds and guard are read on the sequencer, and must get from there to its followers by
+    earlier than `time`. Bounds and guard are read on its `sequencer`, and must get from there to its followers by
     `time`. Inside a loop with lanes, a loop has no lanes of its own and the same bounds on every lane.
     """
 
@@ -222,6 +230,7 @@ class Count(Node, frozen=True):
     span: Span
     lanes: int = 1
     share: Share | None = None
+    sequencer: Sequencer | None = None
 
 
 class Repeat(Node, frozen=True):
@@ -236,6 +245,7 @@ class Repeat(Node, frozen=True):
     ii: int
     time: int
     span: Span
+    sequencer: Sequencer | None = None
 
 
 Step = Cell | Fold | Require | Read | Write | Count | Repeat
@@ -248,14 +258,6 @@ class Output(Record, frozen=True):
     kind: Kind
     value: Operand
     unit: int
-
-
-class Sequencer(Record, frozen=True):
-    """The compute unit that runs loops whose bounds come from data. The phase's scalar net number `net` takes its
-    decisions to every other unit with a step or a carry in such a loop."""
-
-    unit: int
-    net: int | None
 
 
 class Compute(Node, frozen=True):

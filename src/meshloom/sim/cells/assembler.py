@@ -194,7 +194,7 @@ class Assembler:
 
     def _nest(self, loop: Count | Repeat) -> None:
         width, step, share = (loop.lanes, loop.step, loop.share) if isinstance(loop, Count) else (1, 1, None)
-        sequencer, dealt = self.op.sequencer, share is None or (share.size > 0 and share.every >= 0)
+        sequencer, dealt = loop.sequencer, share is None or (share.size > 0 and share.every >= 0)
         if not (
             1 <= width <= self.target.pcu.lanes and min(width, self._lanes) == 1 and loop.ii > 0 and step and dealt
         ):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from heapq import heapify, heappop, heappush
 from itertools import groupby, pairwise
 
@@ -42,7 +43,7 @@ def give_carries_homes(body: list[Item]) -> None:
 class Cut:
     """One stage's cells in `groups`, a compute unit each. `steps` is the order of the text.
 
-    `lanes` is by loop number. Each unit leaves `spare` scalar inputs for control.
+    `lanes` is by loop number. Each unit keeps scalar inputs for its sequencers.
     """
 
     def __init__(
@@ -68,8 +69,8 @@ class Cut:
             for value in self.reads(item):
                 self._readers[value].append(item)
 
-    def cut(self, spare: int) -> "Cut":
-        self._spare = spare
+    def cut(self) -> "Cut":
+        self._spare = max((len(self._steering(loop)) for loop in loops(self.body)), default=0)
         for scope, items in self.steps.items():
             steps: list[Item] = []
             for is_loop, alike in groupby(items, lambda item: isinstance(item, Loop)):
@@ -77,6 +78,24 @@ class Cut:
                 steps += run if is_loop else self._cut_run(run, scope)
             self.steps[scope] = steps
         return self
+
+    @cached_property
+    def steered(self) -> list[list[Loop]]:
+        """The loops whose bounds come from data, in groups that fit the inputs of one sequencer."""
+        groups: list[list[Loop]] = []
+        for loop in filter(self.reads, loops(self.body)):
+            together = [*groups[-1], loop] if groups else [loop]
+            outside = {outer for each in together for outer in around(each)}
+            followed = sum(not outside.isdisjoint(group) for group in groups[:-1])
+            read = {value for each in together for value in self.reads(each)}
+            if groups and len(read) + followed <= self.target.pcu.scalar_in:
+                groups[-1] = together
+            else:
+                groups.append([loop])
+        return groups
+
+    def _steering(self, loop: Loop) -> list[list[Loop]]:
+        return [group for group in self.steered if set(group).intersection(around(loop))]
 
     def _accumulates(self, carry: Carry) -> bool:
         op, args = self.order.operation(carry.next)
@@ -103,15 +122,10 @@ class Cut:
 
     def network(self, value: Value, reader: Item) -> str:
         """Operands stream on the vector network. The scalar one takes single words that steer, or are held."""
-        if self.has_lanes(value):
+        if self.has_lanes(value) or (isinstance(reader, Put) and reader.value is value):
             return "vector"
-        operand = is_work(reader) or (isinstance(reader, Put) and reader.value is value)
         streams = value.op not in FREE and value.scope is self.scopes[reader] and value.scope is not None
-        return (
-            "vector"
-            if operand and (streams or (value.op == "load" and value.scope is self.scopes[reader]))
-            else "scalar"
-        )
+        return "vector" if streams and is_work(reader) else "scalar"
 
     def stages(self, work: Work) -> int:
         if isinstance(work, Demand) or work.op == "copy":

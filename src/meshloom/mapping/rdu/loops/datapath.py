@@ -6,7 +6,7 @@ from typing import NamedTuple
 from meshloom.design.cells import Sequencer, View
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.lowering.dependence import Access
-from meshloom.mapping.lowering.nest import Item, Loop, Value, loops
+from meshloom.mapping.lowering.nest import Item, Loop, Value
 from meshloom.mapping.rdu.loops.cutting import Cut
 from meshloom.mapping.rdu.loops.wires import Source, Wires
 
@@ -31,7 +31,7 @@ class Datapath:
         self.places: dict[Item, list[Place]] = {}
         self.refilled: set[int] = set()
         """Memory units whose write port the cells share with a move."""
-        self.sequencer: Sequencer | None = None
+        self.sequencers: dict[Loop, Sequencer] = {}
         self.pcu: dict[Item, int] = {}
         for number, group in enumerate(cut.groups):
             self.pcu |= dict.fromkeys(group, self.unit(f"pcu{number}", "pcu"))
@@ -59,22 +59,18 @@ class Datapath:
     def readers(self, item: Item) -> list[int]:
         """The units that take an item's operands."""
         if isinstance(item, Loop):
-            return [self.sequencer.unit] if self.sequencer else []
+            return [self.sequencers[item].unit] if item in self.sequencers else []
         return [self.pcu[item]] if item in self.pcu else [place.unit for place in self.places[item]]
 
-    def steered(self, loop: Loop) -> bool:
-        """Whether the sequencer runs the loop."""
-        return bool(self.cut.reads(loop))
-
     def connect(self, wires: Wires) -> None:
-        """Adds the sequencer if one is needed, and asks for every value that crosses units."""
-        if steered := [loop for loop in loops(self.cut.body) if self.steered(loop)]:
-            inside = [item for loop in steered for item in walk_steps(self.cut, loop) if not isinstance(item, Loop)]
+        """Adds the sequencers, inner ones first, and asks for every value that crosses units."""
+        for number, group in reversed(list(enumerate(self.cut.steered))):
+            inside = (item for loop in group for item in walk_steps(self.cut, loop))
             followers = dict.fromkeys(unit for item in inside for unit in self.readers(item))
-            unit, net = self.unit("sequencer", "pcu"), len(self._builder.nets) if followers else None
+            unit, net = self.unit(f"sequencer{number}", "pcu"), len(self._builder.nets) if followers else None
             if followers:
-                self._builder.net(f"{self.name}.control", unit, followers, "scalar")
-            self.sequencer = Sequencer(unit, net)
+                self._builder.net(f"{self.name}.control{number}", unit, followers, "scalar")
+            self.sequencers |= dict.fromkeys(group, Sequencer(unit, net))
         for item in walk_steps(self.cut):
             for value in self.cut.reads(item):
                 for reader in self.readers(item):

@@ -7,7 +7,7 @@ from meshloom.errors import BadInput, Refused, exhausted
 from meshloom.mapping.lowering import variables
 from meshloom.mapping.lowering.dependence import Access, Hindrance, accesses, carry_hindrance
 from meshloom.mapping.lowering.lower import Env
-from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Put, Value, around, walk
+from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Put, Value, walk
 from meshloom.mapping.lowering.reductions import Spread
 from meshloom.mapping.rdu.loops import tiling
 from meshloom.mapping.rdu.loops.cutting import EVERYWHERE, Cut, copied, give_carries_homes
@@ -58,7 +58,7 @@ class Plan:
         }
         self.tops = [item for item in self.nest.body if isinstance(item, Loop) and item.number in choice.tops]
         self.join: Cut | None = None
-        self.cut = self._spread() if self.tops else self._cut(self.nest.body, list(self.outputs.values()), 1)
+        self.cut = self._spread() if self.tops else self._cut(self.nest.body, list(self.outputs.values()))
         self.found = list(accesses(walk_steps(self.cut), problem.forms))
         self.joined: list[Access] = list(accesses(walk_steps(self.join), problem.forms)) if self.join else []
         self._needed = self._find_needed()
@@ -72,9 +72,9 @@ class Plan:
         self._check_order(hindrance)
         self.ways = self._ways()
 
-    def _cut(self, body: list[Item], outputs: list[Value], spare: int) -> Cut:
+    def _cut(self, body: list[Item], outputs: list[Value]) -> Cut:
         problem = self.problem
-        return Cut(body, outputs, problem.forms, self.choice.lanes, problem.target, not problem.as_written).cut(spare)
+        return Cut(body, outputs, problem.forms, self.choice.lanes, problem.target, not problem.as_written).cut()
 
     def _spread(self) -> Cut:
         """What follows the last loop goes to the join, with the outputs."""
@@ -86,9 +86,9 @@ class Plan:
             raise self._serial(Hindrance("the order of the statement", stray[0].span))
         results = []
         if rest or self.outputs:
-            self.join = self._cut(rest, list(self.outputs.values()), 0)
+            self.join = self._cut(rest, list(self.outputs.values()))
             results = [value.args[0] for value in self.join.order.uses if value.op == "instance"]
-        cut = self._cut(body, results, 2)
+        cut = self._cut(body, results)
         if early := [value for value in cut.order.uses if value.op == "instance"]:
             raise self._serial(Hindrance("the use of a whole loop's result", early[0].span))
         return cut
@@ -100,10 +100,9 @@ class Plan:
         """An access that is sure to happen, and sure to leave its array, need not wait for a run to say so."""
         forms = self.problem.forms
         for access in self.found + self.joined:
-            runs = all(loop.guard.constant and forms.values(loop) for loop in around(access.item.scope))
             for form, size in zip(access.index, self.problem.arrays[access.array].shape, strict=True):
                 low, high = forms.interval(form)
-                if runs and access.item in self._needed and form.affine and (low < 0 or high >= size):
+                if access.item in self._needed and form.affine and (low < 0 or high >= size):
                     raise BadInput(f"an index is out of range for {access.array}", access.item.span)
 
     def _levels(self) -> list[tiling.Level]:
@@ -172,14 +171,20 @@ class Plan:
 
     def _find_needed(self) -> set[Item]:
         """The stores that always happen, and the values that they and the outputs need whatever the data."""
-        stores = [item for item in walk(self.nest.body) if isinstance(item, Put) and item.guard.constant]
+        forms, puts = self.problem.forms, [item for item in walk(self.nest.body) if isinstance(item, Put)]
+        stores = [put for put in puts if put.guard.constant and tiling.is_reached(put.scope, forms)]
         pending = [*self.outputs.values(), *(put.value for put in stores if self.problem.seen(put.array))]
         found: set[Item] = set(stores)
         while pending:
             if (value := pending.pop()) not in found:
                 found.add(value)
                 pending += value.args[:1] if value.op.endswith("select") else value.args
-                pending += [value.detail.next] if value.op == "final" and value.detail.role == "partial" else []
+                if (
+                    value.op == "final"
+                    and value.detail.role == "partial"
+                    and tiling.is_reached(value.detail.loop, forms)
+                ):
+                    pending.append(value.detail.next)
         return found
 
 

@@ -27,7 +27,7 @@ def compute(
         tuple(send for send in wires.sends if send.unit in path.units),
         tuple(path.views),
         tuple(cells.Output(name, outputs[name].kind, cells.Local(at.id), at.unit) for name, at in sources.items()),
-        path.sequencer,
+        next(reversed(path.sequencers.values()), None),
         fixed,
     )
 
@@ -98,11 +98,12 @@ class _Writer:
         )
 
     def loop(self, loop: Loop) -> Step:
-        unit = self.path.sequencer.unit if self.path.sequencer else -1
+        sequencer = self.path.sequencers.get(loop)
+        unit = sequencer.unit if sequencer else -1
         guard, carries = self.operand(loop.guard, loop, unit), tuple(map(self.carry, loop.carries))
         rest = carries, self.block(loop), self.table.bounds[loop].ii, self.table.time[loop], loop.span
         if loop.again:
-            return cells.Repeat(loop.number, guard, self.operand(loop.again, loop, unit), *rest)
+            return cells.Repeat(loop.number, guard, self.operand(loop.again, loop, unit), *rest, sequencer)
         start, stop = (self.linear(bound, loop, unit) for bound in loop.bounds)
         lanes = self.cut.lanes.get(loop.number, 1)
-        return cells.Count(loop.number, start, stop, loop.step, guard, *rest, lanes, self.shares.get(loop))
+        return cells.Count(loop.number, start, stop, loop.step, guard, *rest, lanes, self.shares.get(loop), sequencer)

@@ -111,11 +111,15 @@ def is_dense(form: Form, forms: Forms, sizes: dict[Value, int]) -> bool:
     return True
 
 
+def is_reached(scope: Loop | None, forms: Forms) -> bool:
+    """Whether a loop, and each one outside it, turns over a fixed range whatever the data."""
+    return all(loop.guard.constant and forms.values(loop) for loop in around(scope))
+
+
 def fills_its_box(access: Access, forms: Forms, levels: list[Level]) -> bool:
     """Whether an access that is not guarded is sure to touch every element of its footprint."""
     terms = [term for form in access.index for term in form.terms]
-    runs = all(loop.guard.constant and forms.values(loop) for loop in around(access.item.scope))
-    if not runs or len(terms) > len(set(terms)):
+    if not is_reached(access.item.scope, forms) or len(terms) > len(set(terms)):
         return False
     # A ragged last chunk may be any length, and 1 is the hardest.
     cut = {loop.index: level for level in levels for loop in level.loops}

@@ -110,7 +110,7 @@ class Timetable:
                     self._edges.append(_Edge(arrival[0], event, arrival[1]))
 
     def _constrain_loop(self, loop: Loop) -> None:
-        stages, sequencer = self.target.pcu.stages, self.path.sequencer
+        stages, sequencer = self.target.pcu.stages, self.path.sequencers.get(loop)
         if sequencer and (wired := self.cut.reads(loop)):
             control = 0 if sequencer.net is None else self._distances.of_net(sequencer.net)
             for value in self.cut.order.reads(loop):

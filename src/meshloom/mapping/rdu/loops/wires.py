@@ -1,6 +1,6 @@
 """Gives the values that cross between units their ports and nets."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from meshloom.design.access import Pin
@@ -38,19 +38,24 @@ class Wires:
             self._wanted[source.unit, network][source][reader] = None
 
     def connect(self, builder: PhaseBuilder, target: Rdu) -> None:
-        """Each value gets an output of its own while they last, and then the busiest are kept apart. Those for one
-        memory unit alone share an output, as they take turns at its banks anyway."""
-        taken: dict[tuple[int, str], int] = defaultdict(int)
+        """Each value gets an output of its own while they last, and then the busiest are kept apart. Values for a
+        unit that is short of inputs share an output."""
+        used: Counter[tuple[int, str, bool]] = Counter()
         for net in builder.nets:
-            for pin in net.leaves if net.join else [net.root]:
-                taken[pin.unit, net.network] += 1
+            used[net.root.unit, net.network, not net.join] += 1
+            used.update((pin.unit, net.network, net.join) for pin in net.leaves)
+        for (_, network), readers in self._wanted.items():
+            used.update((reader, network, False) for ends in readers.values() for reader in ends)
+
+        def spare(unit: int, network: str, output: bool) -> int:
+            return target.graph.ports[builder.units[unit].kind][network][output] - used[unit, network, output]
+
         for (unit, network), readers in self._wanted.items():
-            free = max(1, target.graph.ports[builder.units[unit].kind][network][1] - taken[unit, network])
             bundles: dict[object, list[Source]] = defaultdict(list)
             for source, ends in readers.items():
-                stored = all(builder.units[end].kind == "pmu" for end in ends)
-                bundles[frozenset(ends) if stored else source].append(source)
+                bundles[next((end for end in ends if spare(end, network, False) < 0), source)].append(source)
             busiest = sorted(bundles.values(), key=lambda bundle: -max(depth(source.scope) for source in bundle))
+            free = max(1, spare(unit, network, True))
             for port in range(min(free, len(busiest))):
                 sources = sorted(
                     (source for bundle in busiest[port::free] for source in bundle), key=lambda each: each.id
