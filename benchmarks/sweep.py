@@ -33,9 +33,7 @@ with TemporaryDirectory() as folder:
     wall, usage = time.monotonic() - began, resource.getrusage(resource.RUSAGE_CHILDREN)
     expected = sorted(rows(whole), key=lambda row: int(row["point"]))
     mapped = sum(row["status"] == "ok" for row in expected)
-    print(
-        f"{len(expected)} points, {mapped} mapped: {usage.ru_utime + usage.ru_stime:.1f} CPU s, {wall:.1f} s of wall time"
-    )
+    print(f"{len(expected)} points, {mapped} mapped: {usage.ru_utime + usage.ru_stime:.1f} CPU s, {wall:.1f} s wall")
 
     with start(killed) as sweep:
         while sweep.poll() is None and len(rows(killed)) < POINTS // 2:

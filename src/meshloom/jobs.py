@@ -1,5 +1,6 @@
 """From what a user names, on the command line or in Python, to a workload and its compiled result."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -170,6 +171,10 @@ def load(
     )
 
 
+LOADING = tuple(inspect.signature(load).parameters)[1:]
+"""The keywords that say what the workload is. Those of `Options` say how to map it."""
+
+
 def _gemm(text: str, transpose: list[str]) -> Gemm:
     sizes = re.fullmatch(
         r"gemm:(-?\d{1,18})x(-?\d{1,18})x(-?\d{1,18})", text.lower().replace("\N{MULTIPLICATION SIGN}", "x")
@@ -213,7 +218,7 @@ def compile(
     `workload` is a Gemm, a CountedLoop, a kernel, what `load` gives, or what it takes. `set` changes the target's
     fields, and `options` are those of the command line: tile, tile_k, par, lanes, dataflow, tier and so on.
     """
-    job, chosen = _job(workload, read_arguments(args)), make_options(options)
+    job, chosen = job_of(workload, read_arguments(args)), make_options(options)
     if isinstance(job.workload, Design):
         if target or set or chosen != Options():
             raise BadInput("a saved design has its target and its schedule; compile its source to change them")
@@ -229,7 +234,8 @@ def compile(
     return compile_workload(job.workload, chip, chosen, job.args)
 
 
-def _job(workload: Any, args: dict[str, Any]) -> Job:
+def job_of(workload: Any, args: dict[str, Any]) -> Job:
+    """Anything that `compile` takes, read."""
     if isinstance(workload, str | Path):
         return load(workload, args=args)
     if isinstance(workload, kernel):

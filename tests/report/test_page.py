@@ -74,11 +74,23 @@ def test_a_link_round_the_torus_is_not_drawn_across_the_chip(tensix):
 def test_the_roofline_names_the_lower_roof(product, dram_bytes, roof):
     """A tenth of a peak of 10^13 a second. At one multiply-add a byte, 2,000 GB/s allow twice what it does."""
     row = replace(product.row, macs=10**6, time_us=1.0, pct_of_peak=10.0, dram_bytes=dram_bytes)
-    figure = roofline([row], 2000)
+    figure = roofline([row], product.design.target, 2000)
     assert f"the roof is {roof}. It reaches {'10.0%' if roof == 'the peak' else '50.0%'}" in figure.sentence
     _, _, ridge, peak, _, _ = map(float, styled(figure, "roof")[0].attributes["d"][1:].split())
     mark = styled(figure, "mark")[0].attributes
     assert (float(mark["cx"]) > ridge) == (roof == "the peak") and float(mark["cy"]) > peak
+
+
+def test_a_kernel_that_counts_no_multiply_adds_does_not_move_the_peak(product):
+    kernel = replace(product.row, macs=0, gflops=100.0, pct_of_peak=0.001)
+    figure = roofline([product.row, kernel], product.design.target, 50)
+    assert "peak 6.14T/s" in {each.text for each in styled(figure, "ink")}
+
+
+def test_a_network_of_short_layers_is_limited_by_reconfiguring(network):
+    assert overview(network.section).limited_by.startswith("Reconfiguring")
+    total = replace(network.total, reconfigure_cycles=0)
+    assert overview(network.section._replace(total=total)).limited_by.startswith("<script> takes")
 
 
 def test_the_roof_is_that_of_the_tier_in_use():

@@ -138,8 +138,12 @@ def test_a_folder_gets_the_table_and_both_reports_again_and_again(tmp_path, whol
 def test_names_stay_text_in_a_spreadsheet_and_in_the_page(tmp_path):
     (tmp_path / "@net.csv").write_text("Layer,M,N,K\n=1+1,64,32,32\n<script>,8,8,8\n")
     chip = replace(meshloom.load_target("plasticine"), name="-2<script>")
-    found = meshloom.sweep(tmp_path / "@net.csv", {"target": [chip]}, output=tmp_path / "out")
+    given = {"set": {"timing.reconfigure_cycles": 0}}
+    found = meshloom.sweep(tmp_path / "@net.csv", {"target": [chip]}, **given, output=tmp_path / "out")
     (row,) = csv.DictReader((tmp_path / "out/results.csv").read_text().splitlines())
     assert (row["workload"], row["target"], row["limited_by"][:5]) == ("'@net", "'-2<script>", "'=1+1")
     assert "<script>" not in (tmp_path / "out/report.html").read_text()
-    assert meshloom.sweep(tmp_path / "@net.csv", {"target": [chip]}, output=tmp_path / "out").points == found.points
+    assert (
+        meshloom.sweep(tmp_path / "@net.csv", {"target": [chip]}, **given, output=tmp_path / "out").points
+        == found.points
+    )

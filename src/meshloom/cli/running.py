@@ -1,6 +1,5 @@
 """What the commands that compile do with their options, and how they print."""
 
-import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,6 @@ from meshloom.ir.workload import Options
 from meshloom.pipeline import Result
 from meshloom.report.document import SCHEMA, Report
 from meshloom.report.text import summary, verdict
-
-LOAD_KEYS = list(inspect.signature(jobs.load).parameters)[1:]
 
 
 def report(simulate: bool, output: Path | None, as_json: bool, **given: Any) -> None:
@@ -97,7 +94,7 @@ def _compiled(
         entries = [given | msgspec.to_builtins(entry) for entry in suite.workloads]
         chips = chips or list(suite.targets)
     for entry in entries:
-        job = jobs.load(entry["source"], **{key: entry[key] for key in LOAD_KEYS})
+        job = jobs.load(entry["source"], **{key: entry[key] for key in jobs.LOADING})
         options = {key: entry.get(key) for key in Options.__struct_fields__}
         for chip in chips or [None]:
             yield job, jobs.compile(job, chip, set=changes, **options), entry.get("name")

@@ -27,6 +27,8 @@ def overview(section: Section) -> Overview:
     cycles, limit = max(total.cycles, 1), "Nothing: it has no layer."
     if slowest := max(rows, key=lambda row: row.modeled_cycles, default=None):
         limit = f"{slowest.name} takes {slowest.modeled_cycles / cycles:.0%}. {slowest.limited_by}"
+        if total.reconfigure_cycles > max(slowest.modeled_cycles, cycles / 4):
+            limit = f"Reconfiguring between layers takes {total.reconfigure_cycles / cycles:.0%}. Then {limit}"
     share = sum((row.pct_of_peak or 0) * row.modeled_cycles for row in rows if row.macs) / cycles
     starved = sum(row.modeled_cycles if row.bound == "dram" else -row.modeled_cycles for row in rows) > 0
     bound = "dram" if starved else "compute"

@@ -133,7 +133,8 @@ class Sweep:
         resumed = f"; {self.resumed:,} from an earlier run" if self.resumed else ""
         yield f"{self.name}: {len(self.points):,} points ({self.tally}{resumed})"
         for best in self.front[:1]:
-            yield f"  {'fastest':12}{duration(best.time_us or 0)} ({best.modeled_cycles:,} cycles, modelled) at {best.label}"
+            time = f"{duration(best.time_us or 0)} ({best.modeled_cycles:,} cycles, modelled)"
+            yield f"  {'fastest':12}{time} at {best.label}"
             yield f"  {'limited by':12}{best.limited_by}"
         for reason, count in self.reasons[:SHOWN_REASONS]:
             yield f"  {'no design':12}{count:,} x {reason}"

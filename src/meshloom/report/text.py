@@ -6,6 +6,7 @@ from typing import Any
 from meshloom.design.certificate import Certificate
 from meshloom.errors import printable
 from meshloom.report.document import Report, Section
+from meshloom.report.overview import overview
 from meshloom.report.row import WorkloadRow
 
 
@@ -58,12 +59,12 @@ def verdict(certificate: Certificate) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _percent(value: float | None) -> str:
+def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1f}%" if value >= 0.1 else "<0.1%"
 
 
 def _row(row: WorkloadRow) -> Iterator[str]:
-    peak = "" if row.pct_of_peak is None else f", {_percent(row.pct_of_peak)} of the {row.precision} peak"
+    peak = "" if row.pct_of_peak is None else f", {percent(row.pct_of_peak)} of the {row.precision} peak"
     yield f"{row.name} on {row.target}: {duration(row.time_us)}{peak} ({row.modeled_cycles:,} cycles, modelled)"
     yield from (f"  {label:12}{text}" for label, text in _facts(row))
 
@@ -72,7 +73,7 @@ def _facts(row: WorkloadRow) -> Iterator[tuple[str, str]]:
     yield "limited by", row.limited_by
     if run := row.simulation:
         result = "" if run.result is None else f"; result {run.result}"
-        yield "simulated", f"{run.cycles:,} cycles; {_agreement(run.matches_reference, run.max_error)}{result}"
+        yield "simulated", f"{run.cycles:,} cycles; {agreement(run.matches_reference, run.max_error)}{result}"
     yield "bound", f"no legal design beats {row.lower_bound_cycles:,} cycles"
     if gemm := row.gemm:
         split = f", K split {gemm.kk} ways" * (gemm.kk > 1)
@@ -100,7 +101,7 @@ def _facts(row: WorkloadRow) -> Iterator[tuple[str, str]]:
     yield "certificate", f"proved: {', '.join(claims)}" if row.certificate else f"none; {row.certificate_omitted}"
 
 
-def _agreement(matches: bool | None, error: float | None) -> str:
+def agreement(matches: bool | None, error: float | None) -> str:
     if matches is None:
         return "no values to compare"
     return ("matches the reference" if matches else "DIFFERS from the reference") + (
@@ -113,7 +114,7 @@ def _rows(rows: Sequence[WorkloadRow], with_target: bool) -> Iterator[str]:
         "name": lambda row: row.name,
         "target": lambda row: row.target,
         "time": lambda row: duration(row.time_us),
-        "of peak": lambda row: _percent(row.pct_of_peak),
+        "of peak": lambda row: percent(row.pct_of_peak),
         "bound": lambda row: row.bound,
         "modelled": lambda row: f"{row.modeled_cycles:,}",
         "simulated": lambda row: f"{row.simulation.cycles:,}" if row.simulation else "-",
@@ -130,12 +131,10 @@ def _rows(rows: Sequence[WorkloadRow], with_target: bool) -> Iterator[str]:
 def _network(section: Section) -> Iterator[str]:
     total, rows = section.total, [entry.row for entry in section.entries]
     yield f"{section.name} on {section.target}: {duration(total.time_us)} ({total.cycles:,} cycles, modelled)"
-    if rows:
-        slowest = max(rows, key=lambda row: row.modeled_cycles)
-        yield f"  {'limited by':12}{slowest.name} takes {slowest.modeled_cycles / max(total.cycles, 1):.0%}. {slowest.limited_by}"
+    yield f"  {'limited by':12}{overview(section).limited_by}"
     yield f"  {'work':12}{len(rows)} layers, {total.macs:,} multiply-adds, {size(total.dram_bytes)} of DRAM traffic"
     if run := getattr(total, "simulation", None):
-        yield f"  {'simulated':12}{run.cycles:,} cycles; {_agreement(run.matches_reference, run.max_error)}"
+        yield f"  {'simulated':12}{run.cycles:,} cycles; {agreement(run.matches_reference, run.max_error)}"
     yield from (f"  {'left out':12}{each.operator} x{each.count}" for each in total.skipped)
     yield from (f"  {'note':12}{note}" for note in total.notes)
     yield ""

@@ -13,13 +13,12 @@ import numpy as np
 
 from meshloom.errors import BadInput, suggest
 from meshloom.ir.workload import Options
+from meshloom.jobs import LOADING
 from meshloom.report.sweep import Setting
 from meshloom.target.base import Target
 
 MAX_POINTS = 10_000
 
-LOADING = ("fn", "args", "dims", "skip", "dtype", "out_dtype", "transpose", "batch", "bias", "relu")
-"""The keywords of `jobs.load`. The others are the schedule's."""
 _BY_NAME = {"arg": "args", "dim": "dims", "tier": "tier", "dtype": "dtype"}
 """A key such as tier.A varies one entry of a keyword."""
 _NOT_VARIED = ("args", "dims", "sites", "reserved", "name", "description", "provenance")

@@ -1,5 +1,6 @@
 """A sweep's points on a Dask cluster."""
 
+import logging
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from importlib.metadata import version
@@ -19,6 +20,7 @@ def finishing(plan: Plan, indexes: list[int], address: str) -> Iterator[Point]:
         from distributed import Client, KilledWorker, as_completed
         from distributed.comm import resolve_address
         from distributed.protocol import pickle
+        from distributed.utils import silence_logging_cmgr
     except ImportError:
         raise BadInput("--scheduler needs Dask: install meshloom's 'cluster' extra", field="scheduler") from None
     try:
@@ -26,7 +28,8 @@ def finishing(plan: Plan, indexes: list[int], address: str) -> Iterator[Point]:
             client = Client(resolve_address(address), timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
         raise BadInput(f"cannot reach a Dask scheduler at '{address}': {error}", field="scheduler") from None
-    with client:
+    # Dask logs a traceback for a lost connection, which the error below reports.
+    with silence_logging_cmgr(logging.CRITICAL), client:
         try:
             with progress.step(f"waiting for a worker of {address}"):
                 client.wait_for_workers(1)
@@ -35,7 +38,8 @@ def finishing(plan: Plan, indexes: list[int], address: str) -> Iterator[Point]:
             futures = client.map(evaluate, [shared] * len(indexes), indexes, pure=False)
             yield from (future.result() for future in as_completed(futures, loop=client.loop))
         except (OSError, CancelledError, KilledWorker) as error:
-            raise CheckFailed(f"the cluster at {address} failed: {error}; a stored sweep can be resumed") from None
+            cause = str(error).partition("\n")[0].rstrip(".")
+            raise CheckFailed(f"the cluster at {address} failed: {cause}; a stored sweep can be resumed") from None
 
 
 def _check_releases(releases: dict[str, object]) -> None:

@@ -17,8 +17,9 @@ from meshloom.design.design import Design
 from meshloom.errors import BadInput, suggest
 from meshloom.ir.network import Network
 from meshloom.ir.workload import Options
+from meshloom.jobs import LOADING
 from meshloom.report.sweep import Setting
-from meshloom.sweeps.axes import LOADING, Axis, axis, listed
+from meshloom.sweeps.axes import Axis, axis, listed
 from meshloom.target.base import Target
 from meshloom.target.families import AnyTarget
 from meshloom.target.load import load_target
@@ -179,7 +180,7 @@ def _read(workload: Any, keywords: dict[str, Any]) -> jobs.Job:
     elif others := sorted(keywords.keys() - {"args"}):
         raise BadInput(f"{others[0]} applies to a workload given by name, such as 'gemm:64x64x64'", field=others[0])
     else:
-        job = jobs._job(workload, jobs.read_arguments(keywords.get("args")))
+        job = jobs.job_of(workload, jobs.read_arguments(keywords.get("args")))
     if isinstance(job.workload, Design):
         raise BadInput("a saved design has its target and its schedule; sweep its source", field="workload")
     return job

@@ -5,7 +5,6 @@ from typing import Any
 
 import jinja2
 
-from meshloom import __version__
 from meshloom.errors import printable
 from meshloom.report.document import Report
 from meshloom.report.html.chapters import chapters
@@ -25,7 +24,7 @@ def fragment(report: Report | Sweep) -> str:
 def _render(template: str, report: Report | Sweep) -> str:
     content = [sweep_chapter(report)] if isinstance(report, Sweep) else chapters(report)
     sweep = report.id if isinstance(report, Sweep) else None
-    return _templates().get_template(template).render(chapters=content, sweep=sweep, version=__version__)
+    return _templates().get_template(template).render(chapters=content, sweep=sweep)
 
 
 @cache

@@ -8,9 +8,7 @@ from meshloom.report.html.floor_plan import floor_plan
 from meshloom.report.html.parts import Chapter, Fact, Figure, counted
 from meshloom.report.html.roofline import roofline
 from meshloom.report.overview import overview
-from meshloom.report.text import _agreement as agreement
-from meshloom.report.text import _percent as percent
-from meshloom.report.text import duration, size
+from meshloom.report.text import agreement, duration, percent, size
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 
@@ -38,7 +36,8 @@ def _chapter(section: Section) -> Chapter:
         own = [floor_plan(slowest.design), *_stages(slowest)]
         if section.total:
             own = [figure._replace(title=f"{figure.title} of {slowest.row.name}") for figure in own]
-        figures += filter(None, [own[0], roofline(rows, _bandwidth(section.entries, slowest.design.target)), *own[1:]])
+        target = slowest.design.target
+        figures += filter(None, [own[0], roofline(rows, target, _bandwidth(section.entries, target)), *own[1:]])
     title = f"{section.name} on {section.target}"
     return Chapter(title, list(_facts(section)), overview(section).limited_by, figures, list(_notes(section)))
 

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from meshloom.report.html.axes import brief, spanning, x_axis, y_axis
 from meshloom.report.html.parts import BOUNDS, MAX_LINES, Chapter, Drawing, Fact, Figure, Table, counted, line, shape
 from meshloom.report.sweep import Point, Sweep
-from meshloom.report.text import _percent as percent
-from meshloom.report.text import duration, size
+from meshloom.report.text import duration, percent, size
 
 WIDTH, HEIGHT = 360, 270
 MAX_NAMED_POINTS = 400
@@ -63,6 +62,7 @@ def _plot(sweep: Sweep, axis: int, label: Callable[[float], str]) -> Drawing:
     x = spanning((sweep.costs(point)[axis] for point in sweep.mapped), 52, WIDTH - 14)
     y = spanning(map(_time, sweep.mapped), HEIGHT - 38, 24)
     front = {point.point for point in sweep.front}
+    named = {point.point for point in [*sweep.front, *sweep.mapped][:MAX_NAMED_POINTS]}
     # Of points that fall on one spot only one is drawn, and one of the front goes on top.
     spots: dict[tuple[int, int], Point] = {}
     for point in sorted(sweep.mapped, key=lambda point: (point.point in front, -_time(point))):
@@ -79,9 +79,8 @@ def _plot(sweep: Sweep, axis: int, label: Callable[[float], str]) -> Drawing:
         shape("path", "frontier", d=line(*steps, (x.end, steps[-1][1]))),
     ]
     for (across, down), point in spots.items():
-        on_front = point.point in front
-        tip = f"{point.label}: {duration(_time(point))}" if on_front or len(spots) <= MAX_NAMED_POINTS else ""
-        style, radius = (f"mark {point.bound}", 4.5) if on_front else ("other", 2.5)
+        tip = f"{point.label}: {duration(_time(point))}" if point.point in named else ""
+        style, radius = (f"mark {point.bound}", 4.5) if point.point in front else ("other", 2.5)
         shapes.append(shape("circle", style, tip=tip, cx=across, cy=down, r=radius))
     return Drawing(WIDTH, HEIGHT, shapes)
 

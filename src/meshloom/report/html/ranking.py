@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from meshloom.report.document import Section
 from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Figure, Table, counted
 from meshloom.report.overview import overview
-from meshloom.report.text import _percent as percent
-from meshloom.report.text import duration, size
+from meshloom.report.text import duration, percent, size
 
 EXPLAINED_LAYERS = 3
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from meshloom.ir.precision import Precision
 from meshloom.report.html.axes import Scale, brief, x_axis, y_axis
 from meshloom.report.html.parts import BOUNDS, Drawing, Figure, counted, line, shape
 from meshloom.report.row import WorkloadRow
+from meshloom.target.base import Target
 
 WIDTH, HEIGHT = 560, 250
 MAX_MARKS = 500
@@ -20,9 +22,9 @@ class _Mark(NamedTuple):
     intensity: float | None
 
 
-def roofline(rows: Sequence[WorkloadRow], gbps: float) -> Figure | None:
+def roofline(rows: Sequence[WorkloadRow], target: Target, gbps: float) -> Figure | None:
     """None where no row does arithmetic that counts against a peak."""
-    marks = sorted(filter(None, map(_mark, rows)), key=lambda mark: -mark.row.time_us)
+    marks = sorted(filter(None, (_mark(row, target) for row in rows)), key=lambda mark: -mark.row.time_us)
     if not marks:
         return None
     peak, bandwidth = max(mark.peak for mark in marks), gbps * 1e9
@@ -55,14 +57,16 @@ def roofline(rows: Sequence[WorkloadRow], gbps: float) -> Figure | None:
     return Figure("roofline", "Roofline", "modelled", sentence, drawings, legend=legend, note=" ".join(notes).strip())
 
 
-def _mark(row: WorkloadRow) -> _Mark | None:
-    """Where there are no multiply-adds, two float operations count as one, as in the row's share of peak."""
+def _mark(row: WorkloadRow, target: Target) -> _Mark | None:
+    """Where a row counts no multiply-adds, two float operations count as one. Where it does, its share of peak gives
+    the peak, which a design's own settings may decide."""
     seconds = row.time_us / 1e6
     work = row.macs or (row.gflops or 0) * 1e9 * seconds / 2
-    if not (work and seconds and row.pct_of_peak):
+    if not (work and seconds and row.pct_of_peak and row.precision):
         return None
-    rate = work / seconds
-    return _Mark(row, rate, 100 * rate / row.pct_of_peak, work / row.dram_bytes if row.dram_bytes else None)
+    rate, usual = work / seconds, target.peak_macs(Precision(row.precision)) * target.sustained_ghz * 1e9
+    peak = 100 * rate / row.pct_of_peak if row.macs else usual
+    return _Mark(row, rate, peak, work / row.dram_bytes if row.dram_bytes else None)
 
 
 def _alone(mark: _Mark, bandwidth: float) -> str:
@@ -70,7 +74,8 @@ def _alone(mark: _Mark, bandwidth: float) -> str:
         return f"It has no DRAM traffic, so its roof is the peak; it reaches {mark.rate / mark.peak:.1%} of that."
     roof = min(mark.peak, mark.intensity * bandwidth)
     which = "DRAM bandwidth" if roof < mark.peak else "the peak"
-    text = f"At {brief(mark.intensity)} multiply-adds a byte the roof is {which}. It reaches {mark.rate / roof:.1%} of that"
+    text = f"At {brief(mark.intensity)} multiply-adds a byte the roof is {which}."
+    text += f" It reaches {mark.rate / roof:.1%} of that"
     if roof < mark.peak and mark.row.bound == "compute":
         return f"{text}, because its schedule binds first."
     return f"{text}; the ridge is at {brief(mark.peak / bandwidth)}."
