@@ -99,7 +99,8 @@ def model(seed, count):
                 print(
                     f"{gap / run.cycles:+.1%} of {run.cycles:,} cycles: {kind} {cases.name(gemm, options)} on {target}"
                 )
-        for kind, found in {**errors, "all": [each for found in errors.values() for each in found]}.items():
+        errors["all"] = [each for found in errors.values() for each in found]
+        for kind, found in errors.items():
             beyond = [error for error, counts in found if counts]
             print(
                 f"{target}, {kind}: {mean(error for error, _ in found):.1%} mean error; {len(beyond)} of {len(found)} "

@@ -13,6 +13,8 @@ from meshloom.ir.layout import Digit, Layout
 Segments = tuple[Array, Array]
 """The starts and stops of some intervals along one axis."""
 
+USUAL_BURST = 16
+
 
 def is_plain(layout: Layout) -> bool:
     """Whether each axis has one stride, with no padding."""
@@ -49,14 +51,26 @@ def gather(layout: Layout, flat: Array, ranges: Sequence[range]) -> Array:
     return np.where(real, flat[np.where(real, address, 0)], 0)
 
 
+def stretch(axis: tuple[Digit, ...]) -> tuple[int, int]:
+    """The distance between an axis's neighbouring elements, and how many in a row keep that distance."""
+    digits = [digit for digit in reversed(axis) if digit.size > 1]
+    stride, length = digits[0].stride if digits else 0, 1
+    for digit in digits:
+        if digit.stride != stride * length:
+            break
+        length *= digit.size
+    return abs(stride), length
+
+
 def inner_axis(layout: Layout, extent: Sequence[int]) -> int:
-    """The axis that a box is walked along: of those it spans, the one whose elements lie closest."""
-    strides = {
-        index: abs(next(digit.stride for digit in reversed(axis) if digit.size > 1))
-        for index, (axis, size, length) in enumerate(zip(layout.axes, layout.shape, extent, strict=True))
-        if min(size, length) > 1
-    }
-    return min((index for index in strides if strides[index]), key=strides.__getitem__, default=len(extent) - 1)
+    """The axis that a box is walked along: of those it spans, the one whose elements lie closest. Where an axis
+    jumps, as a convolution's taps do, each jump counts as the gap of a usual burst."""
+    gaps = {}
+    for index, (axis, size, length) in enumerate(zip(layout.axes, layout.shape, extent, strict=True)):
+        stride, steady = stretch(axis)
+        if min(size, length) > 1 and stride:
+            gaps[index] = stride + (USUAL_BURST / steady if steady < size else 0)
+    return min(gaps, key=gaps.__getitem__, default=len(extent) - 1)
 
 
 def bursts(layout: Layout, origins: Sequence[Array], extent: Sequence[int], words: int) -> int:

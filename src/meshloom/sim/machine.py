@@ -4,13 +4,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib import import_module
+from math import prod
 from typing import Any, TypeVar
 
 from meshloom.design.access import Pin
+from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Design, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.design.wiring import Driver, Wiring
-from meshloom.errors import CheckFailed
+from meshloom.errors import CheckFailed, exhausted
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import dense
 from meshloom.sim.engine import Activity, Bandwidth, Clock, Process, Tally
@@ -18,6 +20,10 @@ from meshloom.sim.memory import BufferState, Window
 from meshloom.target.rdu import Rdu
 
 T = TypeVar("T")
+
+MAX_STEPS = 10**8
+"""The most that a phase's stages may run together: some minutes' work. A step is one operation, or one of a move's
+or a product's accesses."""
 
 _HANDLERS = {
     "Move": ("moves", "run_move"),
@@ -82,6 +88,8 @@ class Machine:
 
     def run(self) -> float:
         """Runs every stage to its end, and gives the time when the last result has landed."""
+        if (steps := sum(_steps(stage.program, {}) for stage in self.phase.stages)) > MAX_STEPS:
+            raise exhausted(f"simulating {self.phase.name} in blocks this small", "simulated steps", steps, MAX_STEPS)
         for process in self.processes:
             process.start(self._run(process.stage.program, process))
         self.clock.run()
@@ -135,6 +143,19 @@ class Machine:
         waits = [f"{each.stage.name} waits for {each.waits_for[0]}" for each in cycle]
         ending = f"back to {process.stage.name}" if process.finished is None else f"{process.stage.name} has ended"
         return CheckFailed(f"deadlock: {' -> '.join([*waits, ending])}", waits=waits)
+
+
+def _steps(program: tuple[Op, ...], counts: dict[str, int]) -> int:
+    total = 0
+    for op in program:
+        if isinstance(op, Loop):
+            total += _steps(op.body, counts | {op.counter: op.count})
+        elif isinstance(op, When):
+            turns = range(counts[op.range.counter])[max(0, op.range.start) : max(0, op.range.stop)]
+            total += _steps(op.body, counts | {op.range.counter: len(turns)})
+        else:
+            total += prod(counts.values()) * (len(op.reads) + len(op.writes) if isinstance(op, Move | Product) else 1)
+    return total
 
 
 Handler = Callable[[Any, Machine, Process], Activity]

@@ -1,7 +1,8 @@
 """What a run's memories hold: buffers on the chip, and tensors seen through windows."""
 
-from collections import Counter
 from collections.abc import Mapping
+from operator import mul
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,37 +23,41 @@ class BufferState:
         rubbish = np.nan if buffer.precision.is_float else 0x5B
         self.data = np.full((buffer.depth, *buffer.shape), rubbish, carrier(buffer.precision))
         self.writes = [0] * buffer.depth
-        self._users: Counter[tuple[int, str, bool]] = Counter()
+        self._users: list[list[tuple[str, bool]]] = [[] for _ in range(buffer.depth)]
 
     def slot(self, box: Box, counters: Mapping[str, int]) -> int:
         return box.slot.at(counters) % self.buffer.depth
 
-    def read(self, box: Box, counters: Mapping[str, int]) -> Array:
-        """The box, sharing the buffer's memory."""
-        block = self.data[self.slot(box, counters)]
-        if box.extent != block.shape or any(origin.const or origin.terms for origin in box.origin):
-            starts = [origin.at(counters) for origin in box.origin]
-            block = block[tuple(slice(max(start, 0), start + n) for start, n in zip(starts, box.extent, strict=True))]
-        if block.shape != box.extent:
+    def part(self, box: Box, counters: Mapping[str, int]) -> Array:
+        """The box in every slot, sharing the buffer's memory."""
+        starts = [origin.at(counters) for origin in box.origin]
+        part = self.data[:, *(slice(max(start, 0), start + n) for start, n in zip(starts, box.extent, strict=True))]
+        if part.shape[1:] != box.extent:
             raise CheckFailed(f"an access runs outside buffer {self.buffer.name}")
-        return np.asarray(block)
-
-    def write(self, box: Box, counters: Mapping[str, int], block: Array) -> None:
-        self.read(box, counters)[...] = rounded(block, self.precision)
-        self.writes[self.slot(box, counters)] += 1
+        return part
 
     def enter(self, slot: int, stage: str, writing: bool) -> None:
         """Marks a slot as in use until `leave`. One stage may not write it while another reads it."""
-        for other_slot, other, other_writing in self._users:
-            if other_slot == slot and other != stage and other_writing != writing:
+        for other, other_writing in self._users[slot]:
+            if other_writing != writing and other != stage:
                 writer, reader = (stage, other) if writing else (other, stage)
                 raise CheckFailed(f"overrun: {writer} writes slot {slot} of {self.buffer.name} while {reader} reads it")
-        self._users[slot, stage, writing] += 1
+        self._users[slot].append((stage, writing))
 
     def leave(self, slot: int, stage: str, writing: bool) -> None:
-        self._users[slot, stage, writing] -= 1
-        if not self._users[slot, stage, writing]:
-            del self._users[slot, stage, writing]
+        self._users[slot].remove((stage, writing))
+
+
+class Overlap(NamedTuple):
+    """The part of a box that does not overhang, as slices of the window and of the box, and its extent."""
+
+    window: tuple[slice, ...]
+    box: tuple[slice, ...]
+    extent: tuple[int, ...]
+
+    @property
+    def ranges(self) -> list[range]:
+        return [range(span.start, span.stop) for span in self.window]
 
 
 class Window:
@@ -60,51 +65,46 @@ class Window:
 
     def __init__(self, tensor: Tensor, data: Array, layout: Layout) -> None:
         self.tensor, self.data, self.layout, self.precision = tensor, data, layout, tensor.precision
-        self._shape = layout.shape
+        self._shape, self._strides = layout.shape, [axis[0].stride for axis in layout.axes]
         self._view = plain_view(layout, data) if is_plain(layout) else None
         self._bursts: dict[tuple[object, ...], int] = {}
 
-    def inside(self, box: Box, counters: Mapping[str, int]) -> tuple[list[range], tuple[slice, ...]]:
-        """The part of a box that does not overhang, as ranges of the window and as slices of the box."""
-        ranges, slices = [], []
+    def inside(self, box: Box, counters: Mapping[str, int]) -> Overlap:
+        window, part, extent = [], [], []
         for origin, length, size in zip(box.origin, box.extent, self._shape, strict=True):
-            start = origin.at(counters)
-            low = max(start, 0)
-            high = max(min(start + length, size), low)
-            ranges.append(range(low, high))
-            slices.append(slice(low - start, high - start))
-        return ranges, tuple(slices)
+            low = start = origin.at(counters)
+            high = start + length
+            if low < 0 or high > size:
+                low = max(start, 0)
+                high = max(min(high, size), low)
+            window.append(slice(low, high))
+            part.append(slice(low - start, high - start))
+            extent.append(high - low)
+        return Overlap(tuple(window), tuple(part), tuple(extent))
 
-    def read(self, box: Box, counters: Mapping[str, int]) -> Array:
-        ranges, part = self.inside(box, counters)
-        block = np.zeros(box.extent, self.data.dtype)
-        if all(ranges):
-            block[part] = gather(self.layout, self.data, ranges) if self._view is None else self._view[_slices(ranges)]
+    def read(self, box: Box, inside: Overlap) -> Array:
+        """A copy of the box."""
+        block, view = np.zeros(box.extent, self.data.dtype), self._view
+        if all(inside.extent):
+            block[inside.box] = gather(self.layout, self.data, inside.ranges) if view is None else view[inside.window]
         return block
 
-    def write(self, box: Box, counters: Mapping[str, int], block: Array) -> None:
-        ranges, part = self.inside(box, counters)
-        if not all(ranges):
+    def write(self, inside: Overlap, block: Array) -> None:
+        if not all(inside.extent):
             return
-        values = rounded(block[part], self.precision)
+        values = rounded(block[inside.box], self.precision)
         if self._view is None:
-            address, real = addresses(self.layout, ranges)
+            address, real = addresses(self.layout, inside.ranges)
             self.data[address[real]] = values[real]
         else:
-            self._view[_slices(ranges)] = values
+            self._view[inside.window] = values
 
-    def bursts(self, box: Box, counters: Mapping[str, int], words: int) -> int:
-        """The aligned runs of `words` elements that moving this box touches."""
-        origins = [origin.at(counters) for origin in box.origin]
-        key: tuple[object, ...] = (box.extent, words, *origins)
-        if self._view is not None:
-            ranges, _ = self.inside(box, counters)
-            first = sum(span.start * axis[0].stride for span, axis in zip(ranges, self.layout.axes, strict=True))
-            key = (box.extent, words, first % words, *map(len, ranges))
+    def bursts(self, box: Box, inside: Overlap, words: int) -> int:
+        """The aligned runs of `words` elements that moving this box touches. Alike boxes are counted once."""
+        starts = [span.start for span in inside.window]
+        alignment = starts if self._view is None else [sum(map(mul, starts, self._strides)) % words]
+        key = box.extent, inside.extent, words, *alignment
         if key not in self._bursts:
-            self._bursts[key] = bursts(self.layout, [np.array([origin]) for origin in origins], box.extent, words)
+            origins = [np.array([start - part.start]) for start, part in zip(starts, inside.box, strict=True)]
+            self._bursts[key] = bursts(self.layout, origins, box.extent, words)
         return self._bursts[key]
-
-
-def _slices(ranges: list[range]) -> tuple[slice, ...]:
-    return tuple(slice(span.start, span.stop) for span in ranges)

@@ -7,8 +7,7 @@ from meshloom.design.blocks import Move
 from meshloom.ir.elementwise import run_steps
 from meshloom.sim.engine import Activity, Bandwidth, Process
 from meshloom.sim.machine import Machine
-from meshloom.sim.memory import Window
-from meshloom.sim.ports import Port
+from meshloom.sim.ports import Opened, WindowPort, opened, port_of
 from meshloom.target.rdu import Rdu
 
 
@@ -16,8 +15,8 @@ class _Path:
     """A move's ports, the output that drives each input on the way, and the longest time from a read to a write."""
 
     def __init__(self, op: Move, machine: Machine, target: Rdu) -> None:
-        self.reads = [Port(access, machine, False) for access in op.reads]
-        self.writes = [Port(access, machine, True) for access in op.writes]
+        self.reads = [port_of(access, machine, False) for access in op.reads]
+        self.writes = [port_of(access, machine, True) for access in op.writes]
         self.source: dict[Pin, Pin] = {}
         leaves_at = {port.access.pin: port.latency for port in self.reads}
 
@@ -39,49 +38,43 @@ def run_move(op: Move, machine: Machine, process: Process) -> Activity:
     target = machine.target
     assert isinstance(target, Rdu)
     path = machine.shared(id(op), lambda: _Path(op, machine, target))
-    counters = dict(process.counters)
-    reads, writes = ([port for port in ports if port.active(counters)] for ports in (path.reads, path.writes))
-    reading, writing = ([port.hold(process) for port in ports] for ports in (reads, writes))
+    reads, writes = opened(path.reads, process), opened(path.writes, process)
 
-    blocks = {port.access.pin: port.memory.read(port.access.box, counters).copy() for port in reads}
+    blocks = {port.access.pin: port.read(place) for port, place in reads}
     for each in op.through:
         inputs = {name: blocks[path.source[Pin(each.unit, port)]] for port, name in enumerate(each.inputs)}
         blocks[Pin(each.unit, 0)] = run_steps(each.steps, inputs)[each.steps[-1].name]
 
-    words, cycles, transfers = _cost([*reads, *writes], counters, machine, target)
+    words, cycles, transfers = _cost(reads + writes, machine, target)
     yield from process.work(max(1, cycles, ceil(words / op.lanes) * path.interval), transfers)
-    for release in reading:
-        release()
+    for port, place in reads:
+        port.close(place)
 
     def land() -> None:
-        for port, release in zip(writes, writing, strict=True):
+        for port, place in writes:
             if (block := blocks.get(path.source[port.access.pin])) is None:
                 raise machine.starved(port.access.pin, "nothing was sent")
-            port.keep(block, counters)
-            release()
+            port.keep(place, block)
+            port.close(place)
 
     process.land(path.latency, land)
 
 
-def _cost(
-    ports: list[Port], counters: dict[str, int], machine: Machine, target: Rdu
-) -> tuple[int, int, list[tuple[Bandwidth, float]]]:
+def _cost(ports: Opened, machine: Machine, target: Rdu) -> tuple[int, int, list[tuple[Bandwidth, float]]]:
     """The elements that stream, the cycles of the slowest memory port, and the DRAM transfers.
 
     What overhangs a tensor is not streamed.
     """
-    windows = [(port, port.memory) for port in ports if isinstance(port.memory, Window)]
+    windows = [(port, place) for port, place in ports if isinstance(port, WindowPort)]
     if not windows:
-        return max((prod(port.access.box.extent) for port in ports), default=0), 0, []
+        return max((prod(port.access.box.extent) for port, _ in ports), default=0), 0, []
     words, cycles, transfers = 0, 0, []
-    for port, window in windows:
-        box = port.access.box
-        words = max(words, prod(map(len, window.inside(box, counters)[0])))
-        if port.tier == "sram":
-            cycles = max(cycles, window.bursts(box, counters, target.bank_words(window.precision)))
-        else:
-            burst = target.drams[port.tier].burst_bytes
-            size = burst * window.bursts(box, counters, int(burst / window.precision.bytes))
+    for port, inside in windows:
+        words, bursts = max(words, prod(inside.extent)), port.bursts(inside)
+        if port.dram:
+            size = port.dram.burst_bytes * bursts
             cycles = max(cycles, ceil(size / target.ag.bytes_per_cycle))
-            transfers.append(machine.dram(port.tier, size, port.writing))
+            transfers.append(machine.dram(port.dram.tier, size, port.writing))
+        else:
+            cycles = max(cycles, bursts)
     return words, cycles, transfers

@@ -1,58 +1,141 @@
 """An RDU memory's end of a stream: what an access reaches, and how long its data takes to get in or out."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from abc import abstractmethod
+from collections.abc import Iterable
 from itertools import pairwise
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from meshloom.design.access import Access
+from meshloom.design.design import Buffer
 from meshloom.errors import CheckFailed
-from meshloom.ir.formats import Array
+from meshloom.ir.formats import Array, rounded
 from meshloom.sim.engine import Process
 from meshloom.sim.machine import Machine
-from meshloom.sim.memory import BufferState, Window
+from meshloom.sim.memory import BufferState, Overlap, Window
 from meshloom.target.rdu import Rdu
 
+Place = TypeVar("Place")
 
-class Port:
-    """`tier` is sram for a buffer or a tensor on the chip."""
 
-    def __init__(self, access: Access, machine: Machine, writing: bool) -> None:
-        target = machine.target
-        assert isinstance(target, Rdu)
+class Port(Generic[Place]):
+    """An operation opens a port, which gives the place that the present counters address, and closes it when done."""
+
+    latency: int
+
+    def __init__(self, access: Access, writing: bool) -> None:
         self.access, self.writing = access, writing
-        self.memory = machine.memories[access.box.memory]
-        home = self.memory.tensor.name if isinstance(self.memory, Window) else access.box.memory
-        unit = machine.phase.units[access.pin.unit]
-        if buffer := machine.buffers.get(home):
-            self.tier, reaches = "sram", access.pin.unit in buffer.units
-            self.latency = 1 if writing else target.pmu.stages * len(buffer.units) + _chain_hops(machine, buffer.units)
-        else:
-            assert isinstance(self.memory, Window)
-            self.tier, reaches = self.memory.tensor.tier, unit.kind == "ag"
-            dram = target.drams[self.tier]
-            self.latency = dram.write_latency if writing else dram.read_latency
-        if not reaches:
-            raise CheckFailed(f"{unit.name} cannot reach {home}")
+        self._share = tuple(slice(start, start + n) for start, n in zip(access.offset, access.box.extent, strict=False))
 
-    def active(self, counters: Mapping[str, int]) -> bool:
-        return self.access.when is None or self.access.when.holds(counters)
+    @abstractmethod
+    def open(self, process: Process) -> Place: ...
 
-    def hold(self, process: Process) -> Callable[[], None]:
-        """Marks the buffer's slot as in use, and gives the call that frees it."""
-        if not isinstance(self.memory, BufferState):
-            return lambda: None
-        use = self.memory.slot(self.access.box, process.counters), process.stage.name, self.writing
-        self.memory.enter(*use)
-        return partial(self.memory.leave, *use)
+    @abstractmethod
+    def close(self, place: Place) -> None: ...
 
-    def keep(self, block: Array, counters: Mapping[str, int]) -> None:
+    @abstractmethod
+    def read(self, place: Place) -> Array:
+        """A copy of the box."""
+
+    @abstractmethod
+    def _write(self, place: Place, block: Array) -> None: ...
+
+    def keep(self, place: Place, block: Array) -> None:
         """Writes this port's share of an arriving block."""
-        box, offset = self.access.box, self.access.offset
-        if offset:
-            block = block[tuple(slice(start, start + n) for start, n in zip(offset, box.extent, strict=True))]
+        box, block = self.access.box, block[self._share]
         if block.shape != box.extent:
             raise CheckFailed(f"{box.memory} expects a block of {box.extent} and gets one of {block.shape}")
-        self.memory.write(box, counters, block)
+        self._write(place, block)
+
+
+class Held(NamedTuple):
+    """A slot that a stage is using, and its box there."""
+
+    slot: int
+    stage: str
+    block: Array
+
+
+class BufferPort(Port[Held]):
+    def __init__(self, access: Access, machine: Machine, writing: bool, memory: BufferState) -> None:
+        super().__init__(access, writing)
+        self.memory, self.latency = memory, _buffer_latency(access, machine, writing, memory.buffer)
+        moves = any(origin.terms for origin in access.box.origin)
+        self._part = None if moves else memory.part(access.box, {})
+
+    def open(self, process: Process) -> Held:
+        memory, box = self.memory, self.access.box
+        slot = memory.slot(box, process.counters)
+        memory.enter(slot, process.stage.name, self.writing)
+        part = memory.part(box, process.counters) if self._part is None else self._part
+        return Held(slot, process.stage.name, part[slot, ...])
+
+    def close(self, place: Held) -> None:
+        self.memory.leave(place.slot, place.stage, self.writing)
+
+    def read(self, place: Held) -> Array:
+        return place.block.copy()
+
+    def _write(self, place: Held, block: Array) -> None:
+        place.block[...] = rounded(block, self.memory.precision)
+        self.memory.writes[place.slot] += 1
+
+
+class WindowPort(Port[Overlap]):
+    """`dram` is None for a tensor on the chip. A burst there is what the banks serve in a cycle."""
+
+    def __init__(self, access: Access, machine: Machine, writing: bool, memory: Window) -> None:
+        super().__init__(access, writing)
+        target, unit = machine.target, machine.phase.units[access.pin.unit]
+        assert isinstance(target, Rdu)
+        self.memory, self.dram = memory, None
+        if buffer := machine.buffers.get(memory.tensor.name):
+            self.latency = _buffer_latency(access, machine, writing, buffer)
+            self._burst_words = target.bank_words(memory.precision)
+        elif unit.kind == "ag":
+            self.dram = dram = target.drams[memory.tensor.tier]
+            self.latency = dram.write_latency if writing else dram.read_latency
+            self._burst_words = int(dram.burst_bytes / memory.precision.bytes)
+        else:
+            raise CheckFailed(f"{unit.name} cannot reach {memory.tensor.name}")
+
+    def open(self, process: Process) -> Overlap:
+        return self.memory.inside(self.access.box, process.counters)
+
+    def close(self, place: Overlap) -> None:
+        pass
+
+    def read(self, place: Overlap) -> Array:
+        return self.memory.read(self.access.box, place)
+
+    def _write(self, place: Overlap, block: Array) -> None:
+        self.memory.write(place, block)
+
+    def bursts(self, place: Overlap) -> int:
+        return self.memory.bursts(self.access.box, place, self._burst_words)
+
+
+AnyPort = BufferPort | WindowPort
+Opened = list[tuple[AnyPort, Any]]
+
+
+def opened(ports: Iterable[AnyPort], process: Process) -> Opened:
+    """The ports that are active at the present counters, each with its place."""
+    counters = process.counters
+    return [(port, port.open(process)) for port in ports if not port.access.when or port.access.when.holds(counters)]
+
+
+def port_of(access: Access, machine: Machine, writing: bool) -> AnyPort:
+    memory = machine.memories[access.box.memory]
+    if isinstance(memory, Window):
+        return WindowPort(access, machine, writing, memory)
+    return BufferPort(access, machine, writing, memory)
+
+
+def _buffer_latency(access: Access, machine: Machine, writing: bool, buffer: Buffer) -> int:
+    assert isinstance(machine.target, Rdu)
+    if access.pin.unit not in buffer.units:
+        raise CheckFailed(f"{machine.phase.units[access.pin.unit].name} cannot reach {buffer.name}")
+    return 1 if writing else machine.target.pmu.stages * len(buffer.units) + _chain_hops(machine, buffer.units)
 
 
 def _chain_hops(machine: Machine, units: tuple[int, ...]) -> int:

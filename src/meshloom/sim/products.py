@@ -15,44 +15,41 @@ from meshloom.ir.products import exact_product
 from meshloom.ir.workload import Dataflow
 from meshloom.sim.engine import Activity, Process
 from meshloom.sim.machine import Machine
-from meshloom.sim.memory import BufferState
-from meshloom.sim.ports import Port
+from meshloom.sim.ports import AnyPort, BufferPort, Opened, opened, port_of
 from meshloom.target.rdu import Rdu
 
 
 class _Streams:
     """Blocks that are stacked (`axis` 0) or set side by side (1). The joined block is kept until one is rewritten."""
 
-    def __init__(self, ports: list[Port], axis: int) -> None:
+    def __init__(self, ports: list[BufferPort], axis: int) -> None:
         self.ports, self._axis = ports, axis
         self._ends = [0, *accumulate(port.access.box.extent[1 + axis] for port in ports)]
+        self._moving = [origin for port in ports for origin in port.access.box.origin if origin.terms]
         self._joined: dict[tuple[int, ...], tuple[list[int], Array]] = {}
 
-    def indexes(self, ports: list[Port]) -> Any:
+    def indexes(self, ports: list[BufferPort]) -> Any:
         """Where some of the streams lie in the joined block."""
         places = [self.ports.index(port) for port in ports]
         if places == list(range(places[0], places[-1] + 1)):
             return slice(self._ends[places[0]], self._ends[places[-1] + 1])
         return np.concatenate([np.arange(self._ends[place], self._ends[place + 1]) for place in places])
 
-    def read(self, counters: dict[str, int]) -> Array:
-        key, versions = [], []
-        for port in self.ports:
-            assert isinstance(port.memory, BufferState)
-            slot = port.memory.slot(port.access.box, counters)
-            key += [slot, *(origin.at(counters) for origin in port.access.box.origin if origin.terms)]
-            versions.append(port.memory.writes[slot])
-        kept = self._joined.get(tuple(key))
+    def read(self, places: dict[AnyPort, Any], counters: dict[str, int]) -> Array:
+        slots = [places[port].slot for port in self.ports]
+        key = (*slots, *[origin.at(counters) for origin in self._moving])
+        versions = [port.memory.writes[slot] for port, slot in zip(self.ports, slots, strict=True)]
+        kept = self._joined.get(key)
         if kept is None or kept[0] != versions:
-            blocks = [port.memory.read(port.access.box, counters)[0] for port in self.ports]
-            kept = self._joined[tuple(key)] = versions, np.concatenate(blocks, self._axis)
+            blocks = [places[port].block[0] for port in self.ports]
+            kept = self._joined[key] = versions, np.concatenate(blocks, self._axis)
         return kept[1]
 
 
 class _Group:
     """Multipliers that share streams. One matrix product computes what all their accumulators hold."""
 
-    def __init__(self, a: list[Port], b: list[Port]) -> None:
+    def __init__(self, a: list[BufferPort], b: list[BufferPort]) -> None:
         if len({port.access.box.extent[2] for port in a} | {port.access.box.extent[1] for port in b}) > 1:
             raise CheckFailed("deadlock: a multiplier's streams differ in length")
         self.a, self.b = _Streams(a, 0), _Streams(b, 1)
@@ -80,8 +77,8 @@ class _Grid:
     """A product's multipliers as the routes connect them."""
 
     def __init__(self, op: Product, machine: Machine, target: Rdu) -> None:
-        self.reads = {access.pin: Port(access, machine, False) for access in op.reads}
-        self.writes = [Port(access, machine, True) for access in op.writes]
+        self.reads = {access.pin: port_of(access, machine, False) for access in op.reads}
+        self.writes = [port_of(access, machine, True) for access in op.writes]
         self._machine = machine
         self._leaves_at = {pin: port.latency for pin, port in self.reads.items()}
         streams = [(self._streams(each, each.a), self._streams(each, each.b)) for each in op.multipliers]
@@ -96,7 +93,10 @@ class _Grid:
         self.latency = max(self._arrival(port.access.pin) + port.latency for port in self.writes)
         spills = {access.box.memory for access in op.reads} & {access.box.memory for access in op.writes}
         self.round_trip = self.latency + 1 if spills else 0
-        self.sources = [machine.driver(port.access.pin).pin for port in self.writes]
+        self.sources = {port: machine.driver(port.access.pin).pin for port in self.writes}
+        self.bank_cycles = {
+            port: -(-prod(port.access.box.extent) // target.bank_words(port.memory.precision)) for port in self.writes
+        }
         self.blocks = {
             _Block(len(a) * len(b), *a[0].access.box.extent[1:], b[0].access.box.extent[2]) for a, b in streams
         }
@@ -107,22 +107,22 @@ class _Grid:
             raise self._machine.starved(pin, "its route brings nothing from this product")
         return self._leaves_at[driver.pin] + driver.hops
 
-    def _streams(self, multiplier: Multiplier, ports: tuple[int, ...]) -> list[Port]:
+    def _streams(self, multiplier: Multiplier, ports: tuple[int, ...]) -> list[BufferPort]:
         found = []
         for pin in (Pin(multiplier.unit, port) for port in ports):
             port = self.reads.get(self._machine.driver(pin).pin)
-            if port is None or port.access.when or not isinstance(port.memory, BufferState):
+            if not isinstance(port, BufferPort) or port.access.when:
                 raise self._machine.starved(pin, "its route brings no operand")
             found.append(port)
         return found
 
 
-def _groups(streams: list[tuple[list[Port], list[Port]]]) -> list[_Group]:
+def _groups(streams: list[tuple[list[BufferPort], list[BufferPort]]]) -> list[_Group]:
     """Each multiplier's group: rows that meet the same columns make one."""
-    columns: dict[tuple[Port, ...], dict[Port, None]] = {}
+    columns: dict[tuple[BufferPort, ...], dict[BufferPort, None]] = {}
     for a, b in streams:
         columns.setdefault(tuple(a), {}).update(dict.fromkeys(b))
-    rows: dict[tuple[Port, ...], dict[Port, None]] = {}
+    rows: dict[tuple[BufferPort, ...], dict[BufferPort, None]] = {}
     for row, met in columns.items():
         rows.setdefault(tuple(met), {}).update(dict.fromkeys(row))
     groups = {met: _Group(list(row), list(met)) for met, row in rows.items()}
@@ -133,41 +133,39 @@ def run_product(op: Product, machine: Machine, process: Process) -> Activity:
     target = machine.target
     assert isinstance(target, Rdu)
     grid = machine.shared(id(op), lambda: _Grid(op, machine, target))
-    counters = dict(process.counters)
+    counters = process.counters
     skip = op.skip if op.short and op.short.holds(counters) else 0
     drains = op.drain is None or op.drain.holds(counters)
-    reads = [port for port in grid.reads.values() if port.active(counters)]
-    writes = [pair for pair in zip(grid.writes, grid.sources, strict=True) if drains and pair[0].active(counters)]
-    reading, writing = [port.hold(process) for port in reads], [port.hold(process) for port, _ in writes]
+    reads, writes = dict(opened(grid.reads.values(), process)), opened(grid.writes, process) if drains else []
 
     for group in grid.groups:
-        a, b = group.a.read(counters)[:, skip:], group.b.read(counters)[skip:]
+        a, b = group.a.read(reads, counters)[:, skip:], group.b.read(reads, counters)[skip:]
         sums = a @ b if op.accumulator.is_float else exact_product(a, b).astype(carrier(op.accumulator))
         group.sums = sums if group.sums is None else group.sums + sums
     cycles = max(_cycles(op, target, skip, drains, block, grid.round_trip) for block in grid.blocks)
-    yield from process.work(max(cycles, _bank_cycles([port for port, _ in writes], target)))
-    drained = _drain(grid, counters) if drains else {}
-    for release in reading:
-        release()
+    yield from process.work(max(cycles, _bank_cycles(grid, writes)))
+    drained = _drain(grid, reads) if drains else {}
+    for port, place in reads.items():
+        port.close(place)
 
     def land() -> None:
-        for (port, source), release in zip(writes, writing, strict=True):
-            if source not in drained:
+        for port, place in writes:
+            if (block := drained.get(grid.sources[port])) is None:
                 raise machine.starved(port.access.pin, "its route brings no result")
-            port.keep(drained[source], counters)
-            release()
+            port.keep(place, block)
+            port.close(place)
 
     process.land(grid.latency, land)
 
 
-def _drain(grid: _Grid, counters: dict[str, int]) -> dict[Pin, Array]:
+def _drain(grid: _Grid, reads: dict[AnyPort, Any]) -> dict[Pin, Array]:
     drained: dict[Pin, Array] = {}
     for output, group, rows, columns, addend in grid.wired:
         assert group.sums is not None
-        block = group.sums[rows][:, columns][None]
+        block = group.sums[None, rows][:, :, columns]
         other = drained.get(addend) if addend else None
-        if addend and (port := grid.reads.get(addend)) and port.active(counters):
-            other = port.memory.read(port.access.box, counters)
+        if addend and (port := grid.reads.get(addend)) and port in reads:
+            other = port.read(reads[port])
         if other is not None and other.shape != block.shape:
             raise CheckFailed("deadlock: a multiplier's addend differs in length from its block")
         drained[output] = block if other is None else block + other
@@ -189,9 +187,9 @@ def _cycles(op: Product, target: Rdu, skip: int, drains: bool, block: _Block, ro
     return max(row_passes * column_passes * (steps + (vectors - 1) * drains), round_trip)
 
 
-def _bank_cycles(writes: list[Port], target: Rdu) -> int:
+def _bank_cycles(grid: _Grid, writes: Opened) -> int:
     """The busiest memory unit's time to take its share of the results."""
     cycles: Counter[int] = Counter()
-    for port in writes:
-        cycles[port.access.pin.unit] += -(-prod(port.access.box.extent) // target.bank_words(port.memory.precision))
+    for port, _ in writes:
+        cycles[port.access.pin.unit] += grid.bank_cycles[port]
     return max(cycles.values(), default=0)

@@ -2,16 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import product
 from math import prod
 
 import numpy as np
 
-from meshloom.design.access import Box
+from meshloom.design.access import Affine, Box
 from meshloom.design.blocks import Move
 from meshloom.design.design import Phase
 from meshloom.design.program import Loop, Op
 from meshloom.ir.addresses import bursts
 from meshloom.ir.formats import Array
+from meshloom.ir.layout import Layout
+
+LONG_WALK = 1000
+"""Fewer origins than this are quicker to count one by one."""
 
 
 def window_bursts(phase: Phase, words: Mapping[str, int]) -> Counter[str]:
@@ -22,8 +27,37 @@ def window_bursts(phase: Phase, words: Mapping[str, int]) -> Counter[str]:
             if layout := phase.windows.get(box.memory):
                 used = {counter for origin in box.origin for counter, _ in origin.terms}
                 repeats = prod(count for counter, count in counts.items() if counter not in used)
-                total[box.memory] += repeats * bursts(layout, origins(box, counts), box.extent, words[box.memory])
+                total[box.memory] += repeats * _box_bursts(layout, box, counts, words[box.memory])
     return total
+
+
+def _box_bursts(layout: Layout, box: Box, counts: Mapping[str, int], words: int) -> int:
+    axes = [
+        _folded(origin, counts, digits[0].size - length, words)
+        if len(digits) == 1 and digits[0].border < 0
+        else [(_values(origin, counts), 1)]
+        for origin, length, digits in zip(box.origin, box.extent, layout.axes, strict=True)
+    ]
+    return sum(
+        prod(times for _, times in parts) * bursts(layout, [starts for starts, _ in parts], box.extent, words)
+        for parts in product(*axes)
+    )
+
+
+def _folded(origin: Affine, counts: Mapping[str, int], last_whole: int, words: int) -> list[tuple[Array, int]]:
+    """An origin's values in parts, each with how often it counts. Boxes that do not overhang repeat their alignment
+    after `words` even steps, so a long walk is counted from one such period and its two ends."""
+    step, count = min((step for _, step in origin.terms), default=0), 1
+    for counter, each in sorted(origin.terms, key=lambda term: term[1]):
+        if each != step * count or step < 0:
+            return [(_values(origin, counts), 1)]
+        count *= counts[counter]
+    if count < LONG_WALK:
+        return [(_values(origin, counts), 1)]
+    first = min(count, max(0, -(origin.const // step)))
+    periods = max(0, min(count, (last_whole - origin.const) // step + 1) - first) // words
+    ends, period = np.r_[:first, first + periods * words : count], np.arange(first, first + words)
+    return [(origin.const + step * ends, 1), (origin.const + step * period, periods)]
 
 
 def _boxes(program: tuple[Op, ...], counts: dict[str, int]) -> Iterator[tuple[Box, dict[str, int]]]:
@@ -36,10 +70,11 @@ def _boxes(program: tuple[Op, ...], counts: dict[str, int]) -> Iterator[tuple[Bo
 
 def origins(box: Box, counts: Mapping[str, int]) -> list[Array]:
     """Every value that each axis's origin takes."""
-    found = []
-    for origin in box.origin:
-        values = np.array([origin.const])
-        for counter, step in origin.terms:
-            values = np.add.outer(values, step * np.arange(counts[counter])).ravel()
-        found.append(values)
-    return found
+    return [_values(origin, counts) for origin in box.origin]
+
+
+def _values(origin: Affine, counts: Mapping[str, int]) -> Array:
+    values = np.array([origin.const])
+    for counter, step in origin.terms:
+        values = np.add.outer(values, step * np.arange(counts[counter])).ravel()
+    return values

@@ -4,7 +4,7 @@ from math import gcd
 
 import numpy as np
 
-from meshloom.ir.addresses import inner_axis
+from meshloom.ir.addresses import inner_axis, is_plain, stretch
 from meshloom.timing.gemm.problem import Many, Problem, ceil_div
 
 
@@ -14,14 +14,17 @@ class Runs:
     def __init__(self, problem: Problem, name: str, rows: Many, columns: Many) -> None:
         layout, words = problem.storage[name].layout, problem.burst_words(name)
         self._shape, self._inner = layout.shape, inner_axis(layout, (1, *layout.shape[1:]))
-        strides = [abs(next((digit.stride for digit in reversed(axis) if digit.size > 1), 0)) for axis in layout.axes]
+        strides, steady = zip(*map(stretch, layout.axes), strict=True)
         size, stride, across = self._shape[self._inner], strides[self._inner], strides[3 - self._inner]
         lines = self._shape[3 - self._inner] if across else 1
         self._run, height = (rows, columns) if self._inner == 1 else (columns, rows)
         grain = 1 if layout.borders else gcd(words, layout.offset, strides[0])
         runs = lines * ceil_div(size, self._run)
         step = np.gcd(np.where(self._run < size, self._run * stride, words), gcd(grain, across))
-        if across == size * stride:
+        if (length := steady[self._inner]) < size:
+            runs = lines * (ceil_div(size, self._run) + size / length - ceil_div(size, np.lcm(self._run, length)))
+            step = np.gcd(step, gcd(length * stride, *(digit.stride for digit in layout.axes[self._inner][:-1])))
+        elif across == size * stride and is_plain(layout):
             whole = self._run >= size
             runs = np.where(whole, ceil_div(lines, height), runs)
             step = np.where(whole, np.gcd(np.where(height < lines, height * across, words), grain), step)

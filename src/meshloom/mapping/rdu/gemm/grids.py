@@ -24,7 +24,17 @@ def _divisors(number: int) -> list[int]:
 
 
 def _lane_shapes(problem: Problem, dataflow: Dataflow) -> list[tuple[int, int, int]]:
-    lanes, target = problem.options.lanes or problem.lanes, problem.target
+    """Where a memory unit has fewer banks than a compute unit has lanes, also shapes that use only that many."""
+    gemm, target = problem.gemm, problem.target
+    a_banks, b_banks = (target.bank_words(gemm.precision(name)) for name in "AB")
+    counts = [problem.options.lanes] if problem.options.lanes else [problem.lanes, min(problem.lanes, a_banks, b_banks)]
+    shapes = dict.fromkeys(shape for lanes in counts for shape in _shapes(problem, dataflow, lanes))
+    weights = dataflow is Dataflow.WeightStationary
+    return [(m, n, k) for m, n, k in shapes if m * k <= a_banks and n * (1 if weights else k) <= b_banks]
+
+
+def _shapes(problem: Problem, dataflow: Dataflow, lanes: int) -> list[tuple[int, int, int]]:
+    target = problem.target
     if dataflow is Dataflow.Reduction:
         return [(1, 1, lanes)]
     if dataflow is Dataflow.WeightStationary:
