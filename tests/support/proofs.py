@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import bitwuzla
 import numpy as np
 from msgspec.structs import replace
 from support import faults, programs
@@ -9,6 +10,7 @@ from support import faults, programs
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.loops import map_function
 from meshloom.target.load import load_target
+from meshloom.verify.equivalence import smtlib
 
 target_named = cache(load_target)
 
@@ -93,7 +95,12 @@ SHAPES = {
         {"x": _floats(700), "y": _floats(701)},
         {"par": 1, "tile": (16,)},
     ),
-    "through memory": ("x", "for i in range(1, len(x)):\n x[i] = (x[i - 1] + x[i]) % 97", {"x": _integers(40)}, {}),
+    "through memory": (
+        "x",
+        "for i in range(1, len(x)):\n x[i] = (x[i * 7 // 8] + x[i]) % 97",
+        {"x": _integers(40)},
+        {},
+    ),
     "histogram": (
         "x, h",
         "for i in range(len(x)):\n h[x[i]] += 1",
@@ -133,3 +140,12 @@ def spoiled(design, kind, change, where=lambda record: True, everywhere=False):
         record = faults.get(design, path)
         design = faults.put(design, path, replace(record, **change(record)))
     return design
+
+
+def opinion(design, milliseconds=0):
+    """Bitwuzla's answer to a design's exported obligations: sat, unsat, or unknown once a time limit is past."""
+    options = bitwuzla.Options()
+    options.set(bitwuzla.Option.TIME_LIMIT_PER, milliseconds)
+    parser = bitwuzla.Parser(bitwuzla.TermManager(), options)
+    parser.parse(smtlib(design), True, False)
+    return str(parser.bitwuzla().check_sat())

@@ -53,6 +53,14 @@ def test_random_programs_are_proved(generate):
         assert certificate.failures == (), seed
 
 
+@pytest.mark.parametrize("update", ["s += x[i] * {}.5", "s = max(s, x[i] * {}.5)"])
+def test_many_guarded_updates_of_one_reduction_are_proved(update):
+    lines = "".join(f" if x[i] > {k}.0:\n  {update.format(k)}\n" for k in range(16))
+    arguments = SHAPES["float sum"][2]
+    function = function_of("x", f"s = 0.0\nfor i in range(len(x)):\n{lines}return s", arguments)
+    assert certify(mapped(function, arguments, par=1)).failures == ()
+
+
 def test_the_work_does_not_grow_with_the_trip_count():
     def steps(size):
         arguments = {"x": np.zeros(size, np.int32), "y": np.zeros(size, np.int32)}

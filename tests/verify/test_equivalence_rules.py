@@ -87,10 +87,10 @@ def test_the_budgets_are_the_targets(name, table, field, value, message):
 
 
 def test_operands_do_not_stream_on_the_scalar_network():
-    design, _ = shape("through memory")
+    design, _ = shape("histogram")
     (phase,) = design.phases
     (compute,) = (op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Compute))
-    send = compute.sends[0]
+    send = next(each for each in compute.sends if each.network == "vector" and phase.units[each.unit].kind == "pmu")
     net = next(
         net for net in phase.nets if (net.network, net.root.unit, net.root.port) == ("vector", send.unit, send.port)
     )

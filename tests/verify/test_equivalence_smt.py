@@ -2,11 +2,10 @@
 
 from unittest.mock import patch
 
-import bitwuzla
 import pytest
 from support import programs, trials
 from support.faults import walk
-from support.proofs import SHAPES, mapped, shape, spoiled
+from support.proofs import SHAPES, mapped, opinion, shape, spoiled
 
 from meshloom.design.cells import Cell, Count, Immediate
 from meshloom.errors import CheckFailed, Refused
@@ -16,12 +15,6 @@ from meshloom.verify.equivalence import smtlib
 from meshloom.verify.equivalence.algebra import Terms
 
 OTHER_OP = {"add": "sub", "mod": "rem", "lt": "le", "mac": "select", "fmul": "fdiv", "fadd": "fsub"}
-
-
-def opinion(design):
-    parser = bitwuzla.Parser(bitwuzla.TermManager(), bitwuzla.Options())
-    parser.parse(smtlib(design), True, False)
-    return str(parser.bitwuzla().check_sat())
 
 
 @pytest.mark.parametrize("name", [*SHAPES, *trials.LOOPS])

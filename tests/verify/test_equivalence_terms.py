@@ -8,6 +8,7 @@ import pytest
 from meshloom.ir.ops import OPS
 from meshloom.verify.equivalence.algebra import FUSED, Terms
 from meshloom.verify.equivalence.cases import equal
+from meshloom.verify.equivalence.gathering import element_of
 from meshloom.verify.equivalence.replay import Interpreter
 from meshloom.verify.findings import Refuted
 
@@ -124,3 +125,18 @@ def test_an_operation_on_the_wrong_kind_is_refuted():
     terms = Terms(32)
     with pytest.raises(Refuted, match=r"no operation fadd\(int, int\)"):
         terms.apply("fadd", terms.one, terms.one)
+
+
+@pytest.mark.parametrize("op", ["add", "mul", "xor", "and", "max"])
+def test_a_term_that_gathers_is_its_operation_on_its_element(op):
+    gathering = 0
+    for seed in range(300):
+        rng = random.Random(seed)
+        terms, symbols, points = setting(rng)
+        node = expression(rng, [op, op, "select", rng.choice(CHOOSING_OPS)], 2)
+        if element := element_of(terms, term_of(terms, node, symbols), symbols["x"], op):
+            gathering += 1
+            for values in rng.sample(points, 20):
+                added = Interpreter(terms).value(element, {symbols[name]: values[name] for name in "yz"})
+                assert meaning((op, "x", added), values) == meaning(node, values), node
+    assert gathering > 30

@@ -10,6 +10,7 @@ from meshloom.ir import walk
 from meshloom.ir.function import For, Function, While
 from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.execution import Execution, Values
+from meshloom.verify.equivalence.gathering import element_of
 from meshloom.verify.equivalence.summary import (
     Block,
     Counter,
@@ -37,6 +38,8 @@ class Obligation:
     given: Term
     supports: int = ALWAYS
     reorder: str | None = None
+    gathered: tuple[Term, Term] | None = None
+    """For a reduction's step, what each side adds to it. If these are equal, then so are the sides."""
 
 
 def obligations(terms: Terms, function: Function, summary: Summary, flat: bool = False) -> list[Obligation]:
@@ -69,15 +72,13 @@ class _Matching(Execution):
         self.given = terms.one
         self.found: list[Obligation] = []
 
-    def claim(
-        self, what: str, source: Term, design: Term, name: str = "", supports: int = ALWAYS, reorder: str | None = None
-    ) -> None:
+    def claim(self, what: str, source: Term, design: Term, name: str = "", supports: int = ALWAYS) -> None:
         if source.sort != design.sort:
             raise Undecided(f"{what} is of kind {design.sort} in the design, and {source.sort} in the source")
         if not is_scalar(source) and source is not design:
             index = [self.terms.symbol("index") for _ in range(1 if self.flat else len(self.shapes[name]))]
             source, design = self.terms.read(source, index), self.terms.read(design, index)
-        self.found.append(Obligation(what, source, design, self.given, supports, reorder))
+        self.found.append(Obligation(what, source, design, self.given, supports))
 
     def close(self, block: Block, checks: list[Term], where: str) -> None:
         """Ends a body: the design has no loop of its own in it, and passes its checks where the source does."""
@@ -163,7 +164,9 @@ class _Matching(Execution):
         if register.element:
             # Always needed: op(init, after) may simplify to a term that mentions no symbol of the register.
             reorder = op if now.sort == "float" else None
-            self.claim(step, following, terms.apply(op, now, register.element), name, reorder=reorder)
+            added = element_of(terms, following, now, op)
+            design, gathered = terms.apply(op, now, register.element), added and (added, register.element)
+            self.found.append(Obligation(step, following, design, self.given, ALWAYS, reorder, gathered))
             return terms.apply(op, init, register.after)
         self.claim(step, following, register.next, name, supports)
         if is_scalar(init):

@@ -11,8 +11,10 @@ from typing import Any, Literal
 
 Sort = Literal["int", "float", "int array", "float array"]
 
-MAX_MONOMIALS = 128
+MAX_SUMMANDS = 1024
+MAX_PRODUCTS = 128
 MAX_DEGREE = 12
+"""Past these, a sum or a product is an atom. That loses normal forms, and never soundness."""
 
 Monomial = tuple[int, ...]
 """The numbers of the atoms that are multiplied, in order."""
@@ -155,7 +157,7 @@ class Ring:
     def add(self, a: Term, b: Term, factor: int = 1) -> Term:
         """a + factor * b."""
         total = combined(self.polynomial(a), self.polynomial(b), factor)
-        if len(total) > MAX_MONOMIALS:
+        if len(total) > MAX_SUMMANDS:
             return self.atom("add", in_order((a, self.mul(b, self.const(factor)))), "int")
         return self.of_polynomial(total)
 
@@ -165,7 +167,8 @@ class Ring:
     def mul(self, a: Term, b: Term) -> Term:
         left, right = self.polynomial(a), self.polynomial(b)
         degree = max(map(len, left), default=0) + max(map(len, right), default=0)
-        if len(left) * len(right) > MAX_MONOMIALS or degree > MAX_DEGREE:
+        spreads = min(len(left), len(right)) > 1 and len(left) * len(right) > MAX_PRODUCTS
+        if spreads or degree > MAX_DEGREE:
             return self.atom("mul", in_order((a, b)), "int")
         product: Polynomial = {}
         for first, x in left.items():

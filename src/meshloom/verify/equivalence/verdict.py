@@ -53,7 +53,8 @@ def decide(claim: Claim, findings: Findings) -> None:
     try:
         for each in claim.obligations():
             findings.steps += 1
-            if not equal(terms, each.source, each.design, each.given, each.reorder):
+            sides = filter(None, [each.gathered, (each.source, each.design)])
+            if not any(equal(terms, *pair, each.given, each.reorder) for pair in sides):
                 raise Undecided(f"{each.what} is {each.design} in the design, and {each.source} in the source")
     except Undecided as doubt:
         from meshloom.verify.equivalence.replay import find_difference
