@@ -149,6 +149,11 @@ def test_an_index_that_is_sure_to_be_out_of_range_stops_the_mapping():
         map_function(function, target_named("plasticine"), Options(), {})
 
 
+def test_a_load_hoisted_from_a_loop_that_never_turns_has_no_fault():
+    text = "def f(x, k):\n    for i in range(k[0]):\n        k[1] = x[99] + i\n"
+    assert kernel(text, {"x": integers(9, 5), "k": np.zeros(2, np.int32)}).is_right()
+
+
 def test_a_store_that_does_not_fit_its_array_names_its_line():
     with pytest.raises(BadInput, match=r"kernel.py:3.*128 does not fit an element of y"):
         kernel("def f(y):\n    for i in range(200):\n        y[i] = i\n", {"y": np.zeros(200, np.int8)})

@@ -198,9 +198,9 @@ class Cut:
                 if downstream.intersection(read) or sum(map(self.stages, [*taken, item])) > limit:
                     break
                 taken.append(item)
-            elif any(value in taken or value in downstream for value in read) or (
-                downstream and self.order.is_effect(item)
-            ):
+                continue
+            follows = bool(downstream) and self.order.is_effect(item)
+            if follows or any(value in taken or value in downstream for value in read):
                 downstream.add(item)
         if not taken:
             assert isinstance(items[0], Value)

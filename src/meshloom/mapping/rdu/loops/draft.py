@@ -23,18 +23,18 @@ from meshloom.mapping.rdu.loops.storage import Storage
 from meshloom.mapping.rdu.loops.streams import COMPUTE, STORE, Instance, Stream, attach_direct
 from meshloom.mapping.rdu.loops.timetable import Distances, Timetable
 from meshloom.mapping.rdu.loops.wires import Wires
-from meshloom.timing.loops.phase import GUESSED_HOPS, PhaseModel
+from meshloom.timing.loops.phase import PhaseModel
+from meshloom.timing.loops.streams import GUESSED_HOPS
 
 
 class Draft:
-    """`arrays` names the array that each memory unit holds."""
+    """`stages` are those that compute: the instances, then the join if there is one."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.problem, choice = plan, plan.problem, plan.choice
-        span = plan.problem.function.body[plan.part.start].span if plan.problem.function.body else None
-        self.builder = PhaseBuilder(
-            f"{self.problem.function.name}:{span.line}" if span and span.line else self.problem.function.name
-        )
+        name, body = self.problem.function.name, self.problem.function.body
+        line = body[plan.part.start].span.line if body else 0
+        self.builder = PhaseBuilder(f"{name}:{line}" if line else name)
         self.wires, ids = Wires(), count()
         contiguous = any(storage.halo for storage in plan.storages)
         self.instances: list[Instance] = []
@@ -56,12 +56,11 @@ class Draft:
         for stage in self.stages:
             stage.path.connect(self.wires)
         self.wires.connect(self.builder, self.problem.target)
-        self.arrays = {
-            place.unit: place.access.array
-            for each in self.instances
-            for places in each.path.places.values()
-            for place in places
-        }
+
+    def array_on(self, unit: str) -> str | None:
+        """The array that the unit of that name loads or stores, if any."""
+        places = (place for each in self.instances for own in each.path.places.values() for place in own)
+        return next((place.access.array for place in places if self.builder.units[place.unit].name == unit), None)
 
     def _store(self, storage: Storage, number: int) -> None:
         name = storage.array.name

@@ -264,10 +264,9 @@ class Search:
 def _eased(draft: Draft, shortage: Unroutable) -> Choice | None:
     """The next choice to try when memory units, or the ports of one, run out."""
     choice, storages = draft.plan.choice, [each for each in draft.plan.storages if each.box is not None]
-    units = draft.builder.units
-    crowded = [array for unit, array in draft.arrays.items() if shortage.resource.endswith(f" of {units[unit].name}")]
-    if crowded and crowded[0] not in choice.direct:
-        return replace(choice, direct=choice.direct | {crowded[0]})
+    crowded = draft.array_on(shortage.resource.partition(" of ")[2])
+    if crowded and crowded not in choice.direct:
+        return replace(choice, direct=choice.direct | {crowded})
     if shortage.resource != "pmu sites" or not storages:
         return None
     if (copies := max(len(each.copies) for each in storages)) > 1:
