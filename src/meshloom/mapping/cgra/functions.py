@@ -63,7 +63,7 @@ def _schedule_all(
     name: str, cutter: Callable[[Container[Loop]], Cutter], target: Cgra, seed: int
 ) -> tuple[Cutter, list[Context], list[Bounds]]:
     """A loop that cannot be pipelined is cut again as straight-line code, which has no recurrence to fit."""
-    serial: dict[Loop | None, str] = {}
+    serial: dict[Loop, str] = {}
     while True:
         cut, contexts, bounds = cutter(serial), [], []
         if len(cut.scalars) > target.scalars:
@@ -73,12 +73,12 @@ def _schedule_all(
             try:
                 context, limits = configure(draft, draft.problem(target), target, seed)
             except Refused as refusal:
-                if draft.loop is None:
+                if draft.loop is None or scope is None:
                     raise
                 serial[scope] = refusal.message
                 break
             contexts.append(context)
-            bounds.append(replace(limits, serial=serial.get(scope, "")))
+            bounds.append(replace(limits, serial=serial.get(scope, "") if scope else ""))
         else:
             return cut, contexts, bounds
 

@@ -13,6 +13,9 @@ from meshloom.native import Ints
 EFFORTS = ((2500, 30), (2500, 60), (6000, 150), (6000, 150), (12000, 300), (12000, 300))
 """For each try, the annealer's moves for each task and the router's rounds."""
 
+SIZES = (600, 1500, 3000)
+"""Tasks times II. Past each, the last try is left out: it costs more, and one cycle of II matters less."""
+
 HOPELESS = 0.25
 """Overused resources for each task, from which a further try is not worth its time."""
 
@@ -28,7 +31,8 @@ def search(problem: Problem, corner: Corner, ii: int, seed: int) -> Outcome:
     homes = corner.homes(problem)
     graph, fabric = _graph(problem, corner, ii), _fabric(corner, ii)
     nearest, least_overuse = problem.earliest(ii)[0], np.inf
-    for attempt, (moves, rounds) in enumerate(EFFORTS):
+    tries = len(EFFORTS) - sum(graph.tasks * ii > size for size in SIZES)
+    for attempt, (moves, rounds) in enumerate(EFFORTS[:tries]):
         placed = _first_fit(problem, [homes[task.units] for task in problem.tasks], fabric, seed * 64 + attempt)
         if placed is None:
             break

@@ -7,6 +7,8 @@ from meshloom.verify.findings import Findings, require
 
 def check_graph(graph: DataflowGraph, traces: list[list[Issue]], findings: Findings) -> None:
     require(len(traces) == 1, "a graph is one context")
+    ends = [end for edge in graph.edges for end in (edge.producer, edge.consumer)]
+    require(all(0 <= end < len(graph.operations) for end in ends), "an edge of the graph ends on no node")
     issues = traces[0]
     nodes = [issue.instruction.node or 0 for issue in issues]
     require(
