@@ -275,7 +275,6 @@ class Compute(Node, frozen=True):
     sends: tuple[Send, ...] = ()
     views: tuple[View, ...] = ()
     outputs: tuple[Output, ...] = ()
-    sequencer: Sequencer | None = None
     fixed: dict[str, int] = {}
 
 

@@ -165,7 +165,7 @@ class _Matching(Execution):
             # Always needed: op(init, after) may simplify to a term that mentions no symbol of the register.
             reorder = op if now.sort == "float" else None
             added = element_of(terms, following, now, op)
-            design, gathered = terms.apply(op, now, register.element), added and (added, register.element)
+            design, gathered = terms.apply(op, now, register.element), (added, register.element) if added else None
             self.found.append(Obligation(step, following, design, self.given, ALWAYS, reorder, gathered))
             return terms.apply(op, init, register.after)
         self.claim(step, following, register.next, name, supports)

@@ -27,7 +27,6 @@ def compute(
         tuple(send for send in wires.sends if send.unit in path.units),
         tuple(path.views),
         tuple(cells.Output(name, outputs[name].kind, cells.Local(at.id), at.unit) for name, at in sources.items()),
-        next(reversed(path.sequencers.values()), None),
         fixed,
     )
 

@@ -24,7 +24,7 @@ from meshloom.ir.function import Function
 from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.execution import constant
 from meshloom.verify.equivalence.rdu.reductions import Parts, as_partial
-from meshloom.verify.equivalence.rdu.wires import Runner, Wires
+from meshloom.verify.equivalence.rdu.wires import Runner, Wires, reader
 from meshloom.verify.equivalence.summary import (
     Block,
     Counter,
@@ -214,8 +214,7 @@ class Datapath:
 
     def _loop(self, step: Count | Repeat) -> Loop:
         terms, context = self.terms, self.context
-        sequencer = self.runner.compute.sequencer
-        unit, first_symbol = sequencer.unit if sequencer else -1, terms.symbol_count
+        unit, first_symbol = reader(step), terms.symbol_count
         require(all(level.step.loop != step.loop for level in self.levels), f"two loops have the number {step.loop}")
         level = self._entry(step, unit)
         self.levels.append(level)

@@ -6,11 +6,11 @@ times of two steps, with one II added where they are in different trips.
 
 from collections.abc import Sequence
 
-from meshloom.design.cells import Carry, Count, Input, Local, Operand, Read, Repeat, Write
+from meshloom.design.cells import Carry, Count, Input, Local, Operand, Read, Repeat, Sequencer, Write
 from meshloom.verify.equivalence.rdu.datapath import Touch
 from meshloom.verify.equivalence.rdu.dependence import Order
 from meshloom.verify.equivalence.rdu.units import Units, Work
-from meshloom.verify.equivalence.rdu.wires import Made, Scope, operands, placed
+from meshloom.verify.equivalence.rdu.wires import NO_UNIT, Made, Scope, operands, placed, reader
 from meshloom.verify.findings import Refuted, require
 from meshloom.verify.nests import runs
 
@@ -106,32 +106,28 @@ class Times:
         self._due([Local(carry.final)], carry.unit, self.compute.latency, f"the last value of {name}")
 
     def _check_steering(self, loop: Count | Repeat) -> None:
-        """A loop whose trips depend on data needs the sequencer's net to every unit that works in it."""
-        again = [loop.again] if isinstance(loop, Repeat) else []
-        if not any(isinstance(operand, Local | Input) for operand in (*operands(loop), *again)):
+        """A loop whose trips depend on data needs its sequencer's net to every unit that works in it."""
+        if loop.sequencer is None:
             return
-        sequencer, hops = self.compute.sequencer, 0
-        assert sequencer, "only a sequencer reads such an operand"
-        followers = {carry.unit for carry in loop.carries}
-        for step, _ in placed(loop.body):
-            followers |= {carry.unit for carry in step.carries} if isinstance(step, Count | Repeat) else {step.unit}
-        followers.discard(sequencer.unit)
-        if followers:
-            nets = self.wires.phase.nets
-            if sequencer.net is None or not 0 <= sequencer.net < len(nets):
-                raise Refuted(f"the sequencer of stage '{self.units.runner.name}' has no net")
-            net, hops = nets[sequencer.net], self.wires.wiring.hops[sequencer.net] or 0
-            free = ("scalar", net.root) not in self.wires.sends and (
-                "scalar",
-                net.root,
-                True,
-            ) not in self.wires.other_pins
-            own = net.network == "scalar" and not net.join and net.root.unit == sequencer.unit and free
-            reaches = own and followers <= {leaf.unit for leaf in net.leaves}
-            require(reaches, f"the sequencer does not reach every unit of the loop at line {loop.span.line}")
+        unit, inside = loop.sequencer.unit, [step for step, _ in placed(loop.body)]
+        carries = [carry for each in (loop, *inside) if isinstance(each, Count | Repeat) for carry in each.carries]
+        followers = {*map(reader, inside), *(carry.unit for carry in carries)} - {unit, NO_UNIT}
+        hops = self._control_hops(loop.sequencer, followers) if followers else 0
         what = f"a bound or condition of the loop at line {loop.span.line}"
-        self._due(operands(loop), sequencer.unit, loop.time - hops, what)
-        self._due(again, sequencer.unit, loop.time + loop.ii - 1 - hops, what)
+        self._due(operands(loop), unit, loop.time - hops, what)
+        if isinstance(loop, Repeat):
+            self._due([loop.again], unit, loop.time + loop.ii - 1 - hops, what)
+
+    def _control_hops(self, sequencer: Sequencer, followers: set[int]) -> int:
+        wires, name = self.wires, self.wires.name(sequencer.unit)
+        if sequencer.net is None or not 0 <= sequencer.net < len(wires.phase.nets):
+            raise Refuted(f"the sequencer on {name} has no net")
+        net = wires.phase.nets[sequencer.net]
+        taken = ("scalar", net.root) in wires.sends or ("scalar", net.root, True) in wires.other_pins
+        own = net.network == "scalar" and net.root.unit == sequencer.unit and not (net.join or taken)
+        reaches = own and followers <= {leaf.unit for leaf in net.leaves}
+        require(reaches, f"the sequencer on {name} does not reach every unit of its loops")
+        return wires.wiring.hops[sequencer.net] or 0
 
     def _check_order(self, before: Touch, after: Touch, depth: int | None) -> None:
         views, slack = self.compute.views, 0 if depth is None else before.levels[depth].step.ii
@@ -139,7 +135,6 @@ class Times:
             for second in after.steps:
                 if views[first.view].buffer == views[second.view].buffer:
                     gap = 0 if isinstance(first, Read) else 1 if isinstance(second, Write) else self._latency(first)
-                    require(
-                        second.time + slack >= first.time + gap,
-                        f"the access to '{after.array}' at line {second.span.line} may overtake that at line {first.span.line}",
-                    )
+                    if second.time + slack < first.time + gap:
+                        lines = f"at line {second.span.line} may overtake that at line {first.span.line}"
+                        raise Refuted(f"the access to '{after.array}' {lines}")

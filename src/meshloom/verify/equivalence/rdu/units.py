@@ -23,7 +23,7 @@ from meshloom.ir.gemm import Tensor
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.target.capability import for_operation
-from meshloom.verify.equivalence.rdu.wires import Arrival, Runner, Scope, Wires, operands, placed, same_scope
+from meshloom.verify.equivalence.rdu.wires import Arrival, Runner, Scope, Wires, operands, placed, reader, same_scope
 from meshloom.verify.findings import Undecided, require
 from meshloom.verify.nests import runs
 
@@ -43,7 +43,6 @@ class Units:
         self.compute = runner.compute
         self.steps = list(placed(self.compute.body))
         self.loops = [(step, scope) for step, scope in self.steps if isinstance(step, Count | Repeat)]
-        self.sequencer = self.compute.sequencer.unit if self.compute.sequencer else -1
         self.work: dict[int, list[Work]] = defaultdict(list)
         self._own = set(wires.phase.stages[runner.stage].units)
         self._sent = {number for send in self.compute.sends for number in send.values}
@@ -61,13 +60,12 @@ class Units:
     def reads(self) -> Iterator[tuple[Operand, int, Scope]]:
         """Every operand, with the unit and the loops in which it is read."""
         for step, scope in self.steps:
-            unit = self.sequencer if isinstance(step, Count | Repeat) else step.unit
-            yield from ((operand, unit, scope) for operand in operands(step))
+            yield from ((operand, reader(step), scope) for operand in operands(step))
         for loop, scope in self.loops:
             for carry in loop.carries:
                 yield from ((carry.init, carry.unit, scope), (carry.next, carry.unit, (*scope, loop)))
             if isinstance(loop, Repeat):
-                yield loop.again, self.sequencer, (*scope, loop)
+                yield loop.again, reader(loop), (*scope, loop)
         yield from ((output.value, output.unit, ()) for output in self.compute.outputs)
 
     def stages(self, work: Work) -> int:
@@ -106,9 +104,9 @@ class Units:
                 if not isinstance(step, Require) and step.op in OPS:
                     needed = for_operation(step.op)
                     require(needed.held_by(self.target), f"a cell needs {needed}, which the target lacks")
-        if self.compute.sequencer:
-            self._check_unit(self.sequencer, "pcu")
-            require(self.sequencer not in self.work, f"{self.wires.name(self.sequencer)} is a sequencer and has cells")
+        for unit in (loop.sequencer.unit for loop, _ in self.loops if loop.sequencer):
+            self._check_unit(unit, "pcu")
+            require(unit not in self.work, f"{self.wires.name(unit)} is a sequencer and has cells")
         for output in self.compute.outputs:
             require(output.unit in self._own, f"the output '{output.name}' is on a unit of another stage")
 

@@ -31,6 +31,7 @@ from meshloom.verify.nests import Leaf, accesses
 from meshloom.verify.slots import Slots
 
 MAX_DEPTH = 40
+NO_UNIT = -1
 
 Scope = tuple[Count | Repeat, ...]
 """The loops around a step, outermost first."""
@@ -89,6 +90,13 @@ def operands(step: Step) -> list[Operand]:
         case Count():
             return [step.guard, *(operand for bound in (step.start, step.stop) for operand, _ in bound.terms)]
     return [step.first]
+
+
+def reader(step: Step) -> int:
+    """The unit that takes a step's operands. A loop with no sequencer has none, and reads only what is everywhere."""
+    if isinstance(step, Count | Repeat):
+        return step.sequencer.unit if step.sequencer else NO_UNIT
+    return step.unit
 
 
 def same_scope(a: Scope, b: Scope) -> bool:
