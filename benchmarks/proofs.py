@@ -59,9 +59,8 @@ def main(count=300):
             print(f"{design.workload.source.text}\n{design.options}\n{certificate.failures}")
     for group, spent in times.items():
         counts = ", ".join(f"{number} {what}" for what, number in sorted(tally[group].items()))
-        print(
-            f"{group:29} {len(spent):4} designs, median {statistics.median(spent):.1f} ms, most {max(spent):.0f} ms: {counts}"
-        )
+        taken = f"median {statistics.median(spent):.1f} ms, most {max(spent):.0f} ms"
+        print(f"{group:29} {len(spent):4} designs, {taken}: {counts}")
     return any(each["solver sat"] or each["refuted"] for each in tally.values())
 
 

@@ -48,7 +48,8 @@ SHAPES = {
     ),
     "guarded argmax": (
         "x",
-        "best = k = -1\nfor i in range(len(x)):\n if i % 3 != 1 and x[i] // 4 > best:\n  best = x[i] // 4\n  k = i\nreturn k",
+        "best = k = -1\nfor i in range(len(x)):\n"
+        " if i % 3 != 1 and x[i] // 4 > best:\n  best = x[i] // 4\n  k = i\nreturn k",
         {"x": _integers(90)},
         {"par": 2, "tile": (8,), "lanes": 4},
     ),
@@ -91,7 +92,8 @@ SHAPES = {
     ),
     "fused": (
         "x, y",
-        "t = np.zeros(len(x))\nfor i in range(len(x)):\n t[i] = x[i] * 2.0\nfor i in range(len(x)):\n y[i] = t[i] + 1.0",
+        "t = np.zeros(len(x))\nfor i in range(len(x)):\n t[i] = x[i] * 2.0\n"
+        "for i in range(len(x)):\n y[i] = t[i] + 1.0",
         {"x": _floats(700), "y": _floats(701)},
         {"par": 1, "tile": (16,)},
     ),

@@ -136,7 +136,7 @@ class _Summarising(Execution):
         terms = self.terms
         entered, counter = self.entry(node, values, guard)
         now = {name: terms.symbol(name, values[name].sort) for name in sorted(walk.writes(node.body))}
-        inner = values | now | ({node.var: counter.index} if counter and isinstance(node, For) else {})
+        inner = values | now | ({node.var: counter.seen(terms)} if counter and isinstance(node, For) else {})
         outer, self.loops = self.loops, []
         checks, again = self.trip(node, inner)
         body, self.loops = Block(self.loops, checks), outer

@@ -114,14 +114,14 @@ class _Matching(Execution):
 
     def _index(self, counter: Counter | None, twin: Loop | None, where: str) -> Term | None:
         if twin is None:
-            return counter.index if counter else None
+            return counter.seen(self.terms) if counter else None
         if (counter and counter.step) != (twin.counter and twin.counter.step):
             raise Undecided(f"{where} has another step in the design")
         if counter is None or twin.counter is None:
             return None
         self.claim(f"the start of {where}", counter.start, twin.counter.start)
         self.claim(f"the end of {where}", counter.stop, twin.counter.stop)
-        return twin.counter.index
+        return twin.counter.seen(self.terms)
 
     def _trip(
         self, node: For | While, values: Values, twin: Loop | None, index: Term | None, unclaimed: list[str]

@@ -139,4 +139,5 @@ class _Printer:
         if op in self.reordered:
             return f"(bvsub (bvadd {a} {b}) {identity})"
         ordered = [self.operation(extreme, [a, b]) for extreme in ("fmin", "fmax")]
-        return f"(ite (= {a} {identity}) {b} (ite (= {b} {identity}) {a} {self._opaque(f'op_{op}', 'ff', 'float', ordered)}))"
+        opaque = self._opaque(f"op_{op}", "ff", "float", ordered)
+        return f"(ite (= {a} {identity}) {b} (ite (= {b} {identity}) {a} {opaque}))"

@@ -35,6 +35,10 @@ class Counter:
     stop: Term
     step: int
 
+    def seen(self, terms: Terms) -> Term:
+        """The index as the body reads it: a constant, if it can have just one value."""
+        return terms.const(self.index.low) if self.index.low == self.index.high else self.index
+
 
 @dataclass
 class Block:

@@ -74,6 +74,11 @@ class Touch:
     steps: list[Read | Write]
 
     @property
+    def conditions(self) -> tuple[Term, ...]:
+        """What must hold for the access to be made."""
+        return self.guard, *(level.entered for level in self.levels)
+
+    @property
     def key(self) -> tuple[object, ...]:
         return self.array, self.index, self.value, self.guard, tuple(level.step.loop for level in self.levels)
 
@@ -186,7 +191,7 @@ class Datapath:
             case Index():
                 for level in self._around:
                     if level.step.loop == operand.loop and level.counter:
-                        return level.counter.index
+                        return level.counter.seen(self.terms)
                 raise Refuted(f"the index of loop {operand.loop} is read outside that loop")
         number = context.wires.arrival(operand, unit).value.id
         if number in self._values:

@@ -111,8 +111,7 @@ class Delivery:
     def _live(self, places: Sequence[int]) -> Iterator[int]:
         """Those accesses that can be made, at an index inside their array."""
         for place in places:
-            touch = self.touches[place]
-            made = self.terms.zero not in (touch.guard, *(level.entered for level in touch.levels))
+            made = self.terms.zero not in self.touches[place].conditions
             if made and all(reach.first <= reach.last for reach in self.reaches[place]):
                 yield place
 
@@ -229,23 +228,23 @@ class Delivery:
         if len(self.tiles.paths) == 1 and runs(self.moves.drains[first.buffer.name][0].domain) == 1:
             return
         store = next(place for place in first.places if self.touches[place].value)
-        reaches = self.reaches[store]
-        corners = {(held.buffer.shape, *self._corner(held, reaches)) for held in drained}
-        steady = len(corners) == 1 and len(drained) == len(self.tiles.paths)
-        steady = steady and not any(axis.terms for axis in self._corner(first, reaches))
-        apart = all(
-            any(_moves_alone(reach, at) >= size for reach, size in zip(reaches, shape, strict=True))
-            for at in range(len(cuts))
-        )
-        if not (steady and apart and cuts):
+        alike = len(drained) == len(self.tiles.paths) and all(held.buffer.shape == shape for held in drained)
+        apart = {
+            cut
+            for axis, reach in enumerate(self.reaches[store])
+            for cut in range(len(cuts))
+            if _moves_alone(reach, cut) >= shape[axis] and self._follows(drained, axis, reach)
+        }
+        if not (alike and cuts and len(apart) == len(cuts)):
             raise Undecided(f"two tiles may write back the same element of '{array}'")
 
-    def _corner(self, held: _Held, reaches: list[Reach]) -> list[Affine]:
-        chunks = self.tiles.chunks[held.instance]
-        return [
-            normal(reach.offset(axis, chunks), held.domain)
-            for reach, axis in zip(reaches, held.view.origin, strict=True)
-        ]
+    def _follows(self, drained: list[_Held], axis: int, reach: Reach) -> bool:
+        """Whether, on one axis, the box of every run and instance moves just as a store's indexes do."""
+        offsets = {
+            normal(reach.offset(held.view.origin[axis], self.tiles.chunks[held.instance]), held.domain)
+            for held in drained
+        }
+        return len(offsets) == 1 and not offsets.pop().terms
 
 
 def memories(path: Datapath, touch: Touch) -> set[str | None]:
@@ -274,7 +273,7 @@ def _check_source(
     wanted: list[tuple[int, int]],
     domain: Domain,
 ) -> None:
-    """Just one move fills the blocks that are seen on `domain`, and it puts the right elements in the `wanted` words."""
+    """Just one move fills the blocks seen on `domain`, and it puts the right elements in the `wanted` words."""
     writers = []
     for fill, own, theirs in blocks:
         (first, last), (least, most) = span(theirs, fill.domain), span(own, domain)

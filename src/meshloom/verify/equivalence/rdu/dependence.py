@@ -47,7 +47,7 @@ def _gap(terms: Terms, a: Polynomial, b: Polynomial, varying: int) -> _Gap:
 
 def may_meet(terms: Terms, a: Touch, b: Touch, varying: int) -> bool:
     modulus = 1 << terms.width
-    if any(level.entered is terms.zero for level in (*a.levels, *b.levels)):
+    if terms.zero in (*a.conditions, *b.conditions):
         return False
     for first, second in zip(a.index, b.index, strict=True):
         low, high, const, divisor = _gap(terms, terms.polynomial(first), terms.polynomial(second), varying)

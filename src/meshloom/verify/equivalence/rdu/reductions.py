@@ -63,7 +63,7 @@ def _beats(terms: Terms, best: str, a: Term, b: Term) -> Term:
 
 @dataclass
 class Keyed:
-    """The `members` change on just the trips that `stamp` records. The `best` `key`, min or max, wins if there is one."""
+    """The `members` change on just the trips that `stamp` records. If there is a `key`, its `best` (min, max) wins."""
 
     stamp: Register
     members: list[Register]
@@ -78,7 +78,7 @@ def keyed_groups(terms: Terms, registers: Sequence[Register], counter: Counter, 
     groups = []
     for stamp, (condition, value) in updates:
         before_first = counter.step > 0 and stamp.init.sort == "int" and stamp.init.high < counter.start.low
-        if stamp.variable or not before_first or (value is not counter.index and condition is not terms.zero):
+        if stamp.variable or not before_first or (value is not counter.seen(terms) and condition is not terms.zero):
             continue
         members = [(register, update.value) for register, update in updates if update.condition is condition]
         group = Keyed(stamp, [register for register, _ in members])

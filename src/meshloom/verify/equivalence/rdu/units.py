@@ -69,7 +69,7 @@ class Units:
         yield from ((output.value, output.unit, ()) for output in self.compute.outputs)
 
     def stages(self, work: Work) -> int:
-        """A function unit takes a stage for each cycle of its latency, and a fold as many for each level of its tree."""
+        """A stage for each cycle of latency; for a fold, as many at each level of its tree."""
         each = self.target.latency(work.op) if not isinstance(work, Require) and work.op in OPS else 1
         return each * (work.lanes - 1).bit_length() if isinstance(work, Fold) else each
 
@@ -123,7 +123,7 @@ class Units:
                 raise Undecided(f"{self.wires.name(step.unit)} shares its banks between cells and another buffer")
 
     def _check_pipeline(self, unit: int, work: list[Work]) -> None:
-        """One operation a stage, in step with the others, with few enough values passing from each stage to the next."""
+        """One operation a stage, in step with the others, and few enough values from each stage to the next."""
         name, pcu = self.wires.name(unit), self.target.pcu
         require(
             len({each.time - each.stage for each in work}) == 1, f"the cells of {name} do not pass through it together"
