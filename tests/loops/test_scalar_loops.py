@@ -146,3 +146,11 @@ def test_random_loops_match_the_interpreter(seed):
     assert found.is_right()
     assert found.model_is_within(0.05)
     assert certify(found.design).verdict == "proved"
+
+
+def test_many_open_loops_in_one_nest_get_several_sequencers():
+    halvings = (f"t = i + {start}\n        while t > 1:\n            t //= 2\n            s += t" for start in range(6))
+    found = kernel(loop("\n        ".join(halvings)), {"n": 20, "x": 0})
+    assert found.is_right()
+    assert sum("sequencer" in unit.name for unit in found.design.phases[0].units) > 1
+    assert certify(found.design).verdict == "proved"
