@@ -1,13 +1,9 @@
 """The model's account of a placed product."""
 
-from collections.abc import Iterable
 from math import ceil
 
-from meshloom.design.access import Pin
-from meshloom.design.blocks import Product
 from meshloom.design.design import Design, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
-from meshloom.design.program import leaves
 from meshloom.design.wiring import Wiring
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Dataflow
@@ -15,10 +11,9 @@ from meshloom.target.rdu import Rdu
 from meshloom.timing.estimate import Estimate, GemmRow, OperandRow, StageRow, stage_row
 from meshloom.timing.gemm.bound import best_macs, lower_bound
 from meshloom.timing.gemm.flows import together
-from meshloom.timing.gemm.model import Latencies, Model
-from meshloom.timing.gemm.problem import Problem, Tiling
-from meshloom.timing.links import net_latency
-from meshloom.timing.traffic import window_bursts
+from meshloom.timing.gemm.latency import routed
+from meshloom.timing.gemm.model import Model
+from meshloom.timing.gemm.problem import Problem
 
 
 def estimate(design: Design, gemm: Gemm) -> Estimate:
@@ -26,7 +21,7 @@ def estimate(design: Design, gemm: Gemm) -> Estimate:
     s = phase.schedule
     assert isinstance(target, Rdu) and isinstance(s, GemmSchedule)
     problem, wiring = Problem(gemm, target, design.options), Wiring(phase, target.graph)
-    model = Model(problem, s, _routed(problem, phase, s, wiring))
+    model = Model(problem, s, routed(problem, phase, s, wiring))
     cycles, iterations, fill = ceil(model.cycles), int(model.computing), int(model.latency.spill)
     compute_cycles = fill + iterations - 1
     dram_cycles = ceil(model.dram_cycles)
@@ -53,70 +48,6 @@ def estimate(design: Design, gemm: Gemm) -> Estimate:
         flops=2 * gemm.macs * problem.accumulator.is_float,
         operands=tuple(_operand(model, name, phase, wiring) for name in "ABC"),
         gemm=_gemm_row(model),
-    )
-
-
-def _routed(problem: Problem, phase: Phase, s: GemmSchedule, wiring: Wiring) -> Latencies:
-    """The latencies of the design's own routes, and the bursts of its own addresses."""
-    target, drivers = problem.target, wiring.drivers["vector"]
-    handover = target.timing.handover_cycles
-
-    def hops(pins: Iterable[Pin]) -> int:
-        return max((drivers[pin].hops for pin in pins if pin in drivers), default=0)
-
-    def longest(levels: Iterable[int]) -> int:
-        """Of the tokens that stages of these levels send."""
-        chosen = set(levels)
-        return max(
-            net_latency(wiring, each.token) for each in phase.channels if phase.stages[each.writer].level in chosen
-        )
-
-    def access(name: str, writing: bool) -> int:
-        if dram := target.drams.get(problem.tiers[name]):
-            return dram.write_latency if writing else dram.read_latency
-        return 1 if writing else (target.pmu.stages + 2) * problem.home_pmus(name) - 2
-
-    multiply = next(op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Product))
-    leaves_at: dict[int, int] = {}
-    for each in multiply.multipliers:
-        inputs = [drivers.get(Pin(each.unit, port)) for port in (*each.a, *each.b, each.addend) if port is not None]
-        arrivals = [leaves_at.get(driver.pin.unit, target.pmu.stages) + driver.hops for driver in inputs if driver]
-        leaves_at[each.unit] = max(arrivals, default=0) + target.pcu.stages
-    drains = [drivers[write.pin] for write in multiply.writes if write.pin in drivers]
-    product = 1 + max((leaves_at.get(driver.pin.unit, 0) + driver.hops for driver in drains), default=0)
-
-    last = [unit for stage in phase.stages if stage.level == 2 + s.funnels for unit in stage.units[1:]]
-    store = target.pmu.stages + hops(Pin(unit, 0) for unit in last) + access("C", True)
-    if problem.gemm.epilogue:
-        store += (
-            target.pcu.stages
-            + 2
-            + max([target.pmu.stages, *(access(name, False) for name in problem.extras)])
-            - target.pmu.stages
-        )
-    funnel = sum(
-        target.pmu.stages
-        + 1
-        + handover
-        + longest([level])
-        + hops(
-            Pin(stage.units[1], port)
-            for stage in phase.stages
-            if stage.level == level
-            for port in range(problem.fan_in)
-        )
-        for level in range(2, 2 + s.funnels)
-    )
-    issued = window_bursts(phase, {name: problem.burst_words(name) for name in problem.storage})
-    copies = Tiling(problem.gemm, s).copies
-    return Latencies(
-        load=max(access("A", False), access("B", False)) + 2 * longest([0]) + 1 + handover,
-        product=product + longest([1]) + handover,
-        funnel=funnel,
-        store=store,
-        credit=longest([0]),
-        spill=product + 1,
-        bursts={name: issued[name] / int(copies.get(name, 1)) for name in problem.storage},
     )
 
 

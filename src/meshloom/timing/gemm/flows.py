@@ -42,15 +42,25 @@ def shared_cycles(*parts: tuple[Flow, Many]) -> list[Many]:
 def together(*parts: tuple[Flow, Many]) -> Many:
     """Cycles to move so many passes of each flow at the same time."""
     cycles = largest(*shared_cycles(*parts), *(flow.alone * passes for flow, passes in parts))
-    if len(parts) == 1 or all(flow.saturates for flow, _ in parts):
+    if len(parts) == 1 or all(flow.saturates for flow, _ in parts) or sum(bool(flow.shared) for flow, _ in parts) < 2:
         return cycles
     # Streams that together ask for more than the DRAM has are all slowed, and cannot catch up later.
     needs = [flow.own * passes for flow, passes in parts]
     contended = start = 0
-    for end in np.sort(np.broadcast_arrays(*needs), axis=0):
+    for end in _ascending(needs):
         asked = shared_cycles(*((flow, (need >= end) / flow.own) for (flow, _), need in zip(parts, needs, strict=True)))
         contended, start = contended + (end - start) * largest(1, *asked), end
     return np.maximum(cycles, contended)
+
+
+def _ascending(values: list[Many]) -> list[Many]:
+    """Each schedule's values in order. For so few, this is far quicker than `np.sort` across them."""
+    ordered: list[Many] = []
+    for value in values:
+        for index, other in enumerate(ordered):
+            ordered[index], value = np.minimum(other, value), np.maximum(other, value)
+        ordered.append(value)
+    return ordered
 
 
 def _parts(size: int, tile: Many, share: Many) -> list[tuple[Many, Many]]:
@@ -109,11 +119,12 @@ def flows(
     a_axes = along_k, _parts(gemm.m, tiling.tile_m, s.a_share * s.block_m)
     b_axes = along_k, _parts(gemm.n, tiling.tile_n, s.b_share * s.block_n)
     c_axes = _parts(gemm.m, tiling.tile_m, rows), _parts(gemm.n, tiling.tile_n, columns)
-    pieces = np.minimum(units.collectors, problem.fan_in**s.funnels)
     return {
         "A": _flow(problem, s, {"A": bursts["A"]}, a_axes, 1, units.loaders["A"]),
         "B": _flow(problem, s, {"B": bursts["B"]}, b_axes, 1, units.loaders["B"]),
-        "C": _flow(problem, s, {name: bursts[name] for name in ("C", *problem.extras)}, c_axes, pieces, units.stores),
+        "C": _flow(
+            problem, s, {name: bursts[name] for name in ("C", *problem.extras)}, c_axes, units.pieces, units.stores
+        ),
     }
 
 

@@ -1,5 +1,6 @@
 """A product on an RDU, and the counts that follow from a schedule for it."""
 
+from functools import cached_property
 from math import ceil, prod
 from typing import Any
 
@@ -81,19 +82,32 @@ class Units:
     """The hardware that a schedule takes."""
 
     def __init__(self, problem: Problem, s: GemmSchedule) -> None:
+        self._problem, self._s = problem, s
         self.multipliers = s.rows * s.cols * s.groups
-        self.loaders = {
+        self.collectors = ceil_div(s.rows, s.gather_rows) * ceil_div(s.cols, s.gather_cols)
+        self.pieces = np.minimum(self.collectors, problem.fan_in**s.funnels)
+        """The collectors whose results pass through the busiest store."""
+        self.stores = ceil_div(self.collectors, self.pieces)
+        self.pcus = self.multipliers + self.stores * bool(problem.gemm.epilogue)
+
+    @cached_property
+    def loaders(self) -> dict[str, Many]:
+        s = self._s
+        return {
             "A": s.groups * ceil_div(s.rows * s.a_streams, s.a_share),
             "B": s.groups * ceil_div(s.cols * s.b_streams, s.b_share),
         }
-        self.collectors = ceil_div(s.rows, s.gather_rows) * ceil_div(s.cols, s.gather_cols)
-        self.stores, funnel_pmus = self.collectors, 0
-        for level in range(int(np.max(s.funnels, initial=0))):
-            self.stores = np.where(level < s.funnels, ceil_div(self.stores, problem.fan_in), self.stores)
-            funnel_pmus = funnel_pmus + self.stores * (level < s.funnels)
+
+    @cached_property
+    def pmus(self) -> Many:
+        problem, s = self._problem, self._s
+        levels = range(1, 1 + int(np.max(s.funnels, initial=0)))
+        funnels = sum(ceil_div(self.collectors, problem.fan_in**level) * (level <= s.funnels) for level in levels)
         feeds = s.groups * (s.rows * s.a_streams + s.cols * s.b_streams)
         homes = sum(map(problem.home_pmus, problem.storage))
-        streams = {**self.loaders, **dict.fromkeys(["C", *problem.extras], self.stores)}
-        self.pcus = self.multipliers + self.stores * bool(problem.gemm.epilogue)
-        self.pmus = feeds + self.collectors + funnel_pmus + s.spills * s.rows * s.cols + homes
-        self.ags = sum(count * (problem.tiers[name] != "sram") for name, count in streams.items())
+        return feeds + self.collectors + funnels + s.spills * s.rows * s.cols + homes
+
+    @cached_property
+    def ags(self) -> Many:
+        streams = {**self.loaders, **dict.fromkeys(["C", *self._problem.extras], self.stores)}
+        return sum(count * (self._problem.tiers[name] != "sram") for name, count in streams.items())

@@ -10,7 +10,8 @@ from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.gemm.table import Table
 from meshloom.timing.gemm.flows import largest
-from meshloom.timing.gemm.model import step_cycles, unplaced
+from meshloom.timing.gemm.latency import unplaced
+from meshloom.timing.gemm.plan import step_cycles
 from meshloom.timing.gemm.problem import Many, Problem, Tiling, Units, ceil_div
 
 MAX_FUNNELS = 4
@@ -79,7 +80,7 @@ def unit_needs(problem: Problem, s: GemmSchedule) -> Iterator[Need]:
 def memory_needs(problem: Problem, s: GemmSchedule) -> Iterator[Need]:
     gemm = problem.gemm
     block = 1.0 * s.a_streams * s.block_m * s.b_streams * s.block_n
-    pieces = np.minimum(Units(problem, s).collectors, problem.fan_in**s.funnels)
+    pieces = Units(problem, s).pieces
     sizes = {
         "A": s.a_depth * gemm.precision("A").bytes * s.block_m * s.chunk,
         "B": s.b_depth * gemm.precision("B").bytes * s.block_n * s.chunk,
@@ -89,15 +90,19 @@ def memory_needs(problem: Problem, s: GemmSchedule) -> Iterator[Need]:
     return (Need(f"PMU bytes for {name}", size, problem.pmu_bytes) for name, size in sizes.items())
 
 
-def with_blocks(problem: Problem, dataflow: Dataflow, grids: Table) -> Table:
-    """Adds the block and the chunk. A block of several passes takes K whole, unless the options make it spill."""
+def with_blocks(problem: Problem, grids: Table) -> Table:
+    """Adds the block that each stream brings a multiplier."""
+    gemm, tile = problem.gemm, problem.options.tile
+    if tile:
+        rows, columns = min(tile[0], gemm.m), min(tile[-1], gemm.n)
+        return grids.having(block_m=rows // grids.a_streams, block_n=columns // grids.b_streams)
+    table = grids.times("block_m", _blocks(gemm.m, grids.rows * grids.a_streams, grids.lanes_m))
+    return table.times("block_n", _blocks(gemm.n, table.cols * table.b_streams, table.lanes_n))
+
+
+def with_chunks(problem: Problem, dataflow: Dataflow, table: Table) -> Table:
+    """Adds the chunk. A block of several passes takes K whole, unless the options make it spill."""
     gemm, options = problem.gemm, problem.options
-    if options.tile:
-        rows, columns = min(options.tile[0], gemm.m), min(options.tile[-1], gemm.n)
-        table = grids.having(block_m=rows // grids.a_streams, block_n=columns // grids.b_streams)
-    else:
-        table = grids.times("block_m", _blocks(gemm.m, grids.rows * grids.a_streams, grids.lanes_m))
-        table = table.times("block_n", _blocks(gemm.n, table.cols * table.b_streams, table.lanes_n))
     several = (table.block_m > table.lanes_m) | (table.block_n > table.lanes_n)
     weights = dataflow is Dataflow.WeightStationary
     align = np.lcm(table.lanes_k, problem.burst_words("A"))

@@ -1,4 +1,4 @@
-"""The first half of the search: which grids of multipliers are worth scheduling."""
+"""The first half of the search: every grid of multipliers."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -8,12 +8,7 @@ import numpy as np
 
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.gemm.table import Table
-from meshloom.timing.gemm.flows import largest
 from meshloom.timing.gemm.problem import Many, Problem, ceil_div
-from meshloom.timing.gemm.runs import Runs
-
-SHORTLIST = 10
-"""Grids that are kept of each size."""
 
 _MULTIPLIER = "lanes_m lanes_n lanes_k a_streams b_streams chains"
 
@@ -112,51 +107,3 @@ def all_grids(problem: Problem, dataflow: Dataflow) -> Table | None:
 def streams_in(grid: Table) -> Many:
     """The operand streams that end at multipliers: the measure of how hard a grid is to route."""
     return grid.rows * grid.cols * grid.groups * (grid.a_streams + grid.b_streams)
-
-
-def shortlist(problem: Problem, grids: Table) -> Table:
-    """Of each size that could be the fastest, the grids with the best rough time."""
-    rough = _rough_cycles(problem, grids)
-    grids, rough = (each[rough < 1.4 * rough.min() + 100] for each in (grids, rough))
-    size = np.rint(3 * np.log2(streams_in(grids)))
-    order = np.lexsort((rough, size))
-    rank = np.arange(order.size) - np.searchsorted(size[order], size[order])
-    chosen = np.zeros(order.size, bool)
-    chosen[order[rank < SHORTLIST]] = chosen[np.argsort(rough, kind="stable")[: 3 * SHORTLIST]] = True
-    return grids[chosen]
-
-
-def _rough_cycles(problem: Problem, grid: Table) -> Many:
-    """Computing or moving, whichever is longer, with the largest panel that fits, and a little of the other."""
-    gemm, target, options = problem.gemm, problem.target, problem.options
-    block_m, block_n = grid.lanes_m, grid.lanes_n
-    if options.tile:
-        block_m, block_n = (
-            min(options.tile[0], gemm.m) // grid.a_streams,
-            min(options.tile[-1], gemm.n) // grid.b_streams,
-        )
-    a_streams, b_streams = grid.rows * grid.a_streams, grid.cols * grid.b_streams
-    tiles_m, tiles_n = ceil_div(gemm.m, a_streams * block_m), ceil_div(gemm.n, b_streams * block_n)
-    depth = ceil_div(gemm.k, grid.groups)
-    passes = gemm.batch * 1.0 * tiles_m * tiles_n * ceil_div(block_m, grid.lanes_m) * ceil_div(block_n, grid.lanes_n)
-    computing = passes * (ceil_div(depth, grid.lanes_k) + grid.a_streams * grid.b_streams - 1)
-
-    a_room = problem.pmu_bytes // (depth * block_m * gemm.precision("A").bytes)
-    b_room = problem.pmu_bytes // (depth * block_n * gemm.precision("B").bytes)
-    tier = target.tiers[0]
-    burst = target.drams[tier].burst_bytes / target.bytes_per_cycle(tier, write=False)
-    a_pass = burst * Runs(problem, "A", a_streams * block_m * np.where(a_room >= 8, 4, 1), depth).bursts
-    b_pass = burst * Runs(problem, "B", depth, b_streams * block_n * np.where(b_room >= 8, 4, 1)).bursts
-
-    def loading(outer: Many, outer_tiles: Many, room: Many, inner: Many, inner_tiles: Many, inner_room: Many) -> Many:
-        panel = np.where(inner_room >= 2, np.maximum(room, 1), 1)
-        return outer * np.where(room >= 1, 1, inner_tiles) + inner * np.ceil(outer_tiles / panel)
-
-    moving = np.minimum(
-        loading(a_pass, tiles_m, a_room, b_pass, tiles_n, b_room),
-        loading(b_pass, tiles_n, b_room, a_pass, tiles_m, a_room),
-    )
-    moving = moving + burst * Runs(problem, "C", gemm.m, gemm.n).bursts
-    lanes = options.lanes or problem.lanes
-    feeding = gemm.batch * depth / lanes * np.maximum(gemm.m / a_streams, gemm.n / b_streams)
-    return largest(computing, moving, feeding) + 0.02 * computing + 0.1 * moving + 10 * grid.groups

@@ -11,7 +11,8 @@ from meshloom.errors import Refused, exhausted
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.gemm import blockings
 from meshloom.mapping.rdu.gemm.blockings import Need, memory_needs, schedules, unit_needs
-from meshloom.mapping.rdu.gemm.grids import all_grids, shortlist, streams_in
+from meshloom.mapping.rdu.gemm.grids import all_grids, streams_in
+from meshloom.mapping.rdu.gemm.shortlist import promising_blocks, promising_grids
 from meshloom.mapping.rdu.gemm.table import Table
 from meshloom.timing.gemm.flows import largest
 from meshloom.timing.gemm.model import Model
@@ -23,7 +24,7 @@ TIE = 0.005
 DRAM_WEIGHT = 0.1
 """A schedule's cost is its cycles plus this share of its DRAM cycles: halving the traffic is worth a few percent."""
 
-FINALISTS = 1500
+FINALISTS = 700
 """Schedules of each dataflow that the whole model ranks."""
 
 
@@ -55,10 +56,16 @@ class Search:
     def best(self, most_streams: float = np.inf) -> Ranked:
         """The fastest schedule with no more operand streams than that; among equals, the one with the fewest DRAM
         bytes, then units, then steps."""
-        ranked: list[Ranked] = []
-        for dataflow, grids in self._grids.items():
-            if grids := grids[streams_in(grids) <= most_streams]:
-                ranked += self._rank(dataflow, shortlist(self.problem, grids)) or self._rank(dataflow, _smallest(grids))
+        problem = self.problem
+        narrow = {dataflow: table[streams_in(table) <= most_streams] for dataflow, table in self._grids.items()}
+        if not (narrow := {dataflow: table for dataflow, table in narrow.items() if table}):
+            raise self._refusal
+        grids = promising_grids(problem, narrow)
+        blocks = promising_blocks(problem, {each: blockings.with_blocks(problem, grids[each]) for each in grids})
+        ranked = [found for dataflow, table in blocks.items() for found in self._rank(dataflow, table)]
+        if not ranked:
+            for dataflow, table in narrow.items():
+                ranked += self._rank(dataflow, blockings.with_blocks(problem, _smallest(table)))
         if not ranked:
             raise self._refusal
         fastest = min(each.cost for each in ranked)
@@ -67,7 +74,7 @@ class Search:
 
     def _rank(self, dataflow: Dataflow, table: Table) -> list[Ranked]:
         problem = self.problem
-        if not (table := blockings.with_blocks(problem, dataflow, table)):
+        if not (table := blockings.with_chunks(problem, dataflow, table)):
             return []
         table = blockings.with_panels(problem, dataflow, table)
         if not (table := self._fitting(table, memory_needs(problem, schedules(dataflow, table)))):
