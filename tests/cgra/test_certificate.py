@@ -140,7 +140,7 @@ def test_fused_and_packed_words_need_a_target_that_has_them():
 
 def test_a_mapper_that_ignores_memory_order_is_caught(monkeypatch):
     monkeypatch.setattr(contexts, "conflicts", lambda *_: ())
-    design = mapped(NEST.replace("s + m[i, j]", "s + 1"), ARGS)
+    design = mapped("def f(a, m, n):\n    for i in range(n):\n        a[m[0, i]] += 1\n", ARGS)
     assert "may overtake a store" in failures(design)
 
 

@@ -63,7 +63,7 @@ def test_arguments_are_inputs_and_a_loop_may_have_no_iteration():
 
 @pytest.mark.parametrize(
     ("body", "ii"),
-    [("a[i] = a[i + 1] + 1", 1), ("a[i + 1] = a[i] + 1", 3), ("a[i + 3] = a[i] + 1", 1), ("a[a[i] % 4] += 1", 8)],
+    [("a[i] = a[i + 1] + 1", 1), ("a[i + 2] = a[i] + 1", 2), ("a[i + 3] = a[i] + 1", 1), ("a[a[i] % 4] += 1", 8)],
 )
 def test_only_a_true_dependence_through_memory_holds_up_the_loop(body, ii):
     args = {"a": np.arange(20)}
@@ -107,7 +107,7 @@ def test_packed_lanes_take_four_elements_an_iteration():
     [
         (AXPY, axpy_arguments(dtype=np.int32), "is int32, and a lane"),
         (AXPY, axpy_arguments() | {"a": 1000, "y": np.full(103, -30000, np.int16)}, "may need over 16 bits"),
-        (AXPY.replace("y[i] =", "x[i + 1] =").replace("(x)", "(x) - 1"), axpy_arguments(5), "depend on each other"),
+        (AXPY.replace("y[i] =", "x[i + 2] =").replace("(x)", "(x) - 2"), axpy_arguments(5), "depend on each other"),
         (AXPY.replace("a *", "i *"), axpy_arguments(), "index as a value"),
     ],
     ids=["wide", "range", "dependence", "index"],
