@@ -13,7 +13,6 @@ from msgspec.structs import replace
 
 from meshloom.design.design import Design
 from meshloom.errors import BadInput, Span
-from meshloom.ir.arguments import check_names
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function, Source
 from meshloom.ir.gemm import Gemm, precision_named
@@ -122,16 +121,16 @@ def load(
     path, args = Path(source), read_arguments(args)
     kind = "gemm" if str(source).lower().startswith("gemm:") else path.suffix.lower()
     formats = _formats(dtype, out_dtype)
-    given = {"fn": fn, "dim": dims, "skip": skip, "dtype": formats, "transpose": transpose, "batch": batch is not None}
-    given |= {"bias": bias, "relu": relu}
+    given = {"fn": fn, "dim": dims, "skip": skip, "dtype": dtype, "out_dtype": out_dtype, "transpose": transpose}
+    given |= {"batch": batch is not None, "bias": bias, "relu": relu}
 
     def takes(*names: str) -> None:
         for name in given:
             if given[name] and name not in names:
-                raise BadInput(f"--{name} does not apply to {source}", field=name)
+                raise BadInput(f"--{name.replace('_', '-')} does not apply to {source}", field=name)
 
     if kind == "gemm":
-        takes("dtype", "transpose", "batch", "bias", "relu")
+        takes("dtype", "out_dtype", "transpose", "batch", "bias", "relu")
         return Job(
             replace(
                 _gemm(str(source), [*transpose]), batch=1 if batch is None else batch, bias=bias, relu=relu, **formats
@@ -146,12 +145,12 @@ def load(
     if kind == ".onnx":
         from meshloom.frontend.onnx import read_onnx
 
-        takes("dim", "skip", "dtype")
-        return Job(read_onnx(path, dims, tuple(skip)), args, formats)
+        takes("dim", "skip", "dtype", "out_dtype")
+        return Job(read_onnx(path, dims, (skip,) if isinstance(skip, str) else tuple(skip)), args, formats)
     if kind in (".csv", ".tsv"):
         from meshloom.frontend.layers import read_layers
 
-        takes("dim", "dtype")
+        takes("dim", "dtype", "out_dtype")
         return Job(read_layers(path, dims), args, formats)
     if kind == ".dot":
         from meshloom.frontend.dot import read_dot
@@ -216,9 +215,11 @@ def compile(
     """Maps, places, routes, proves and models a workload.
 
     `workload` is a Gemm, a CountedLoop, a kernel, what `load` gives, or what it takes. `set` changes the target's
-    fields, and `options` are those of the command line: tile, tile_k, par, lanes, dataflow, tier and so on.
+    fields, and `options` are those of the command line: tile, tile_k, par, lanes, dataflow, tier and so on, and for
+    a workload given by name those of `load`.
     """
-    job, chosen = job_of(workload, read_arguments(args)), make_options(options)
+    loading = {name: options.pop(name) for name in LOADING if name in options}
+    job, chosen = job_of(workload, args, **loading), make_options(options)
     if isinstance(job.workload, Design):
         if target or set or chosen != Options():
             raise BadInput("a saved design has its target and its schedule; compile its source to change them")
@@ -227,28 +228,24 @@ def compile(
     if isinstance(job.workload, Network):
         from meshloom.network import compile_network
 
-        if args:
-            raise BadInput("a network's inputs go to its simulate(), not to compile()", field="args")
-        check_names(job.workload.name, job.args, job.workload.inputs)
-        return compile_network(job.workload, chip, chosen, **job.formats)
+        return compile_network(job.workload, chip, chosen, job.args, **job.formats)
     return compile_workload(job.workload, chip, chosen, job.args)
 
 
-def job_of(workload: Any, args: dict[str, Any]) -> Job:
-    """Anything that `compile` takes, read."""
+def job_of(workload: Any, args: Mapping[str, Any] | None = None, **loading: Any) -> Job:
+    """Anything that `compile` takes, read. `loading` are further keywords of `load`."""
     if isinstance(workload, str | Path):
-        return load(workload, args=args)
+        return load(workload, args=args, **loading)
+    for name in loading:
+        raise BadInput(f"{name} applies to a workload given by name, such as 'gemm:64x64x64'", field=name)
+    args = read_arguments(args)
     if isinstance(workload, kernel):
         from meshloom.frontend.functions import read_callable
 
         return Job(read_callable(workload.function, args), args)
-    job = (
-        workload.job()
-        if isinstance(workload, CountedLoop)
-        else workload
-        if isinstance(workload, Job)
-        else Job(workload)
-    )
+    if isinstance(workload, CountedLoop):
+        workload = workload.job()
+    job = workload if isinstance(workload, Job) else Job(workload)
     if not isinstance(job.workload, Gemm | Function | DataflowGraph | Network | Design):
         raise BadInput(
             f"cannot compile a {type(workload).__name__}; a function needs @meshloom.kernel", field="workload"

@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import AttributeProto, TensorProto, helper
 from support import command, models
 from support.graphs import random_graph
 from support.models import Graph
 
 import meshloom
 from meshloom.errors import BadInput, CheckFailed, Refused
-from meshloom.network.residency import home
+from meshloom.network import mapper, pool, residency
+from meshloom.network.comparison import compare
+from meshloom.network.residency import check_handovers, home
 
 
 def assert_matches_onnxruntime(result, path, **inputs):
@@ -38,6 +41,7 @@ def test_a_model_simulates_to_onnxruntimes_output(build, tmp_path):
     path = build(tmp_path / "m.onnx")
     result = meshloom.compile(path, "plasticine-sara")
     run = assert_matches_onnxruntime(result, path)
+    assert all((row.pct_of_peak is None) == (row.macs == 0) for row in run.rows)
     assert all(row.certificate and row.provenance == "simulated" for row in run.rows)
     between = result.target.timing.reconfigure_cycles * (len(run.rows) - 1)
     assert result.total.cycles == sum(row.modeled_cycles for row in run.rows) + between
@@ -93,7 +97,63 @@ def test_a_layer_that_overwrites_an_activation_is_caught(chain):
     first, second, third = result.mapped
     careless = meshloom.compile(second.layer.workload, tier={"C": "sram"}, sites={"C": home(first.result.design, "C")})
     with pytest.raises(CheckFailed, match=r"reads A from site .*, which does not hold it"):
-        replace(result, mapped=(first, second._replace(result=careless), third)).simulate()
+        check_handovers([first, second._replace(result=careless), third])
+    with pytest.raises(CheckFailed, match="reads A from DRAM, but that was left on chip"):
+        check_handovers([first, second, third._replace(result=meshloom.compile(third.layer.workload))])
+
+
+def test_map_itself_checks_the_handovers(chain, monkeypatch):
+    monkeypatch.setattr(residency.Kept, "span", range(1))
+    monkeypatch.setattr(residency, "paying", lambda steps, activations, *_: activations)
+    with pytest.raises(CheckFailed, match="left on chip"):
+        meshloom.compile(chain[0])
+
+
+def test_an_activation_that_does_not_pay_goes_back_to_dram(chain, monkeypatch):
+    """The roofline is made to promise a gain on a chip whose DRAM is far faster than a memory unit's port."""
+    monkeypatch.setattr(residency, "_roofline", lambda gemm, target, on_chip: -len(on_chip))
+    result = meshloom.compile(chain[0], set={"dram.gbps": 2000})
+    assert not any("on_chip" in row.details for row in result.rows)
+
+
+def test_a_clear_gain_maps_each_layer_once(tmp_path, monkeypatch):
+    graph, attempts, attempt = Graph(weights=False), [], mapper._attempt
+    x = graph.input("x", [1024, 32])
+    for _ in range(3):
+        x = graph.Relu(graph.MatMul(x, graph.weight(32, 32)))
+    monkeypatch.setattr(pool, "WORTH_SECONDS", np.inf)
+    monkeypatch.setattr(mapper, "_attempt", lambda *given: attempts.append(given) or attempt(*given))
+    result = meshloom.compile(graph.save(tmp_path / "m.onnx", x))
+    assert [row.details["on_chip"] for row in result.rows] == ["C", "A, C", "A"]
+    assert len(attempts) == 3
+
+
+@pytest.mark.parametrize(("side", "stride", "filters"), [(3, 1, 1), (3, 2, 2), (5, 1, 1)])
+def test_a_depthwise_layer_runs_as_a_kernel_where_that_is_faster(side, stride, filters, tmp_path):
+    graph = Graph()
+    x = graph.input("x", [2, 8, 30, 32])
+    y = graph.Clip(models.conv_norm(graph, x, 8, 8 * filters, side, stride, groups=8), 0.0, 1.0)
+    path = graph.save(tmp_path / "m.onnx", graph.Add(y, x) if stride == 1 else y)
+    free, forced = meshloom.compile(path), meshloom.compile(path, dataflow="reduction")
+    assert [row.kind for row in (*free.rows, *forced.rows[:1])] == ["kernel", "gemm"]
+    assert free.total.macs == forced.total.macs == models.counted_macs(path)
+    assert free.total.dram_bytes < forced.total.dram_bytes / 1.5 and free.total.cycles < forced.total.cycles
+    assert free.rows[0].pct_of_peak == pytest.approx(100 * free.total.macs / free.total.cycles / (64 * 6 * 16))
+    assert_matches_onnxruntime(free, path)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "int32"])
+def test_a_lists_depthwise_kernel_is_held_to_the_products_reference(dtype, tmp_path):
+    (tmp_path / "list.csv").write_text("DP,34,34,3,3,8,1,1\n")
+    result = meshloom.compile(tmp_path / "list.csv", dtype=dtype)
+    run = result.simulate(A1=np.ones((8, 1, 3, 3), int), B1=np.full((1, 8, 34, 34), 2))
+    assert result.rows[0].kind == "kernel" and run.matches_reference
+    assert np.array_equal(run.outputs["C1"], np.full((8, 1, 32 * 32), 18))
+    (step,) = result.mapped
+    clamped = replace(step.layer.product, workload=msgspec.structs.replace(step.layer.product.workload, relu=True))
+    assert result.simulate().matches_reference
+    wrong = replace(result, mapped=(step._replace(layer=replace(step.layer, product=clamped)),)).simulate()
+    assert not wrong.matches_reference and not wrong.rows[0].simulation.matches_reference
 
 
 def test_a_wrong_binding_passes_each_layers_check_but_not_the_networks(tmp_path):
@@ -105,6 +165,25 @@ def test_a_wrong_binding_passes_each_layers_check_but_not_the_networks(tmp_path)
     run = replace(result, mapped=(first, second._replace(layer=wrong))).simulate()
     assert all(row.simulation.matches_reference for row in run.rows)
     assert not run.matches_reference
+
+
+def test_the_comparison_can_fail_in_any_format():
+    expected = {"y": np.linspace(1, 2, 50)}
+    assert not compare({"y": np.zeros(50)}, lambda *_: expected, {}, meshloom.Precision.Bfp4).close
+    counts = {"y": np.arange(10**5)}
+    assert not compare({"y": counts["y"].clip(1)}, lambda *_: counts, {}, meshloom.Precision.Bf16).close
+    zeros = {"y": np.zeros(3)}
+    assert "shows little" in compare(zeros, lambda *_: zeros, {}, meshloom.Precision.Fp32).notes[0]
+
+
+def test_an_output_that_magnifies_roundings_is_no_mismatch(tmp_path):
+    """Each column sums the same terms in another order, so the logits are huge and differ only by their roundings."""
+    graph = Graph()
+    terms = graph.random.random(512) * 1e6
+    logits = graph.MatMul(graph.input("x", [1, 512]), np.stack([graph.random.permutation(terms) for _ in range(64)], 1))
+    run = meshloom.compile(graph.save(tmp_path / "m.onnx", graph.Softmax(logits))).simulate(x=np.ones((1, 512)))
+    assert run.max_error > 0.01 and run.matches_reference
+    assert "compared only that closely" in run.total.notes[-1]
 
 
 def test_a_model_runs_in_its_own_format_where_the_target_has_it(tmp_path):
@@ -146,8 +225,16 @@ def test_on_tensix_other_layers_are_costed(tmp_path):
     assert all("not emitted" in row.certificate_omitted for row in costed)
     assert costed[0].dram_bytes == 2 * 2 * 16 * (12 * 12 + 6 * 6)
     assert result.total.cycles == sum(row.modeled_cycles for row in result.rows)
-    with pytest.raises(Refused, match="MaxPool_3"):
+    with pytest.raises(Refused, match="layer 'Conv_0': on wormhole only a plain product"):
         result.simulate()
+    assert any("gathering them from their layouts is not counted" in note for note in result.total.notes)
+
+
+def test_an_option_that_no_layer_takes_is_refused(tmp_path):
+    graph = Graph()
+    path = graph.save(tmp_path / "m.onnx", graph.Softmax(graph.input("x", [4, 4])))
+    with pytest.raises(BadInput, match="--tile-k does not apply"):
+        meshloom.compile(path, "wormhole", tile_k=32)
 
 
 def test_a_list_maps_equal_layers_once_and_obeys_the_options(tmp_path):
@@ -161,6 +248,40 @@ def test_a_list_maps_equal_layers_once_and_obeys_the_options(tmp_path):
     run = result.simulate(A2=a, B2=a)
     assert run.matches_reference
     assert np.array_equal(run.outputs["C2"], a @ a)
+
+
+def test_arguments_reach_the_simulation_however_they_are_given(tmp_path):
+    (tmp_path / "list.csv").write_text("a,2,2,2\n")
+    ones = {"A1": np.ones((2, 2)), "B1": np.ones((2, 2))}
+    for result in (
+        meshloom.compile(meshloom.load(tmp_path / "list.csv", args=ones)),
+        meshloom.compile(tmp_path / "list.csv", args=ones),
+    ):
+        assert result.simulate().outputs["C1"].tolist() == [[2, 2], [2, 2]]
+    line = f"simulate {tmp_path}/list.csv -o {tmp_path} --arg A1=[[1,0],[0,1]] --arg B1=[[1,2],[3,4]]"
+    assert command.meshloom(line).code == 0
+    assert np.load(tmp_path / "C1.npy").tolist() == [[1, 2], [3, 4]]
+    assert "no parameter 'A2'" in command.meshloom(f"map {tmp_path}/list.csv --arg A2=1").err
+
+
+def test_a_suites_tables_and_the_command_lines_are_merged(tmp_path):
+    (tmp_path / "list.csv").write_text("a,T,D,2\n")
+    (tmp_path / "suite.toml").write_text('workloads = [{ source = "list.csv", dims = { T = 3 } }]')
+    assert command.meshloom(f"map {tmp_path}/suite.toml --dim T=7,D=5 --json").json["total"]["macs"] == 3 * 5 * 2
+
+
+def test_a_skipped_operator_in_a_function_is_skipped_by_the_reference_too(tmp_path):
+    graph = Graph()
+    leaky = helper.make_node("LeakyRelu", ["a"], ["b"])
+    leaky.attribute.append(AttributeProto(name="alpha", ref_attr_name="slope", type=AttributeProto.FLOAT))
+    body = [leaky, helper.make_node("Neg", ["b"], ["c"])]
+    graph.functions.append(
+        helper.make_function("local", "F", ["a"], ["c"], body, [helper.make_opsetid("", 17)], ["slope"])
+    )
+    y = graph.Custom(graph.F(graph.input("x", [4, 4]), slope=0.1, domain="local"), domain="local")
+    run = meshloom.compile(graph.save(tmp_path / "m.onnx", y), skip=["LeakyRelu", "Custom"]).simulate()
+    assert run.matches_reference
+    assert "does not give the shape that Custom makes" in run.total.notes[0]
 
 
 def test_the_command_line_lists_what_it_left_out(tmp_path):
@@ -178,4 +299,5 @@ def test_the_example_suite_has_a_row_for_each_pair():
     assert len(report["rows"]) == 2 * (1 + 1 + 6)
     slow, fast = report["totals"]
     assert (fast["target"], fast["macs"]) == ("twice the bandwidth", slow["macs"])
+    assert sum(row["macs"] for row in report["rows"][fast["first_row"] :][: fast["layers"]]) == fast["macs"]
     assert fast["cycles"] < slow["cycles"]

@@ -42,6 +42,11 @@ def shapes(network):
         "K,N,M,Layer\n3,2,1024,a\n6,5,4,b\n",
         "Layer,M,N,K\na,1024,2,3\nLayer,M,K,N\nb,4,6,5\n",
         "Layer,M,N,K,Remark\na,1024,2,3,7\nb,4,5,6,slow\n",
+        "Layer,M,N,K,#MACs\na,1024,2,3,6144\nb,4,5,6,120\n",
+        "# Layer,M,K,N\na,1024,3,2\nb,4,6,5\n",
+        "Layer,M,N,K\n# Layer,M,K,N\na,1024,2,3\nb,4,5,6 # was 4, 7\n",
+        ",Layer,M,N,K\n0,a,1024,2,3\n1,b,4,5,6\n",
+        "#,Layer,M,N,K\n1,a,1024,2,3\n2,b,4,5,6\n",
     ],
 )
 def test_a_list_reads_the_same_however_it_was_saved(read, text):
@@ -67,6 +72,9 @@ def test_a_list_reads_the_same_however_it_was_saved(read, text):
         (f"{CONV}\na,9000,9000,1,1,1,1,1\n", "list.csv:2: a GEMM's m must be from 1 to"),
         ("set,m,n,k,a_t,b_t\na,1,2,3,maybe,false\n", "list.csv:2: a_t must be true or false, not 'maybe'"),
         ("Layer,M,N,K\na,1,2,3\nb,M,N,K\n", "list.csv:3: no value for the symbolic size M, N, K; give --dim M=N"),
+        ("Count,M,N,K\n12,1,2,3\n", "list.csv:1: the column 'Count' is not"),
+        ("N,H,W,R,S,C,K,stride\n8,9,9,3,3,4,5,1\n", "list.csv:1: the column 'N' is not"),
+        ("Layer,M,N,K,# heads\na,1,2,3,12\n", "list.csv:1: the column '# heads' is not"),
         ("Layer,M,N,K\n", "it lists no layers"),
     ],
 )
@@ -87,7 +95,23 @@ def test_what_is_not_read_is_said(read):
 def test_a_further_column_is_a_batch_or_a_sparsity(read):
     network = read("a,9,9,3,3,4,5,1,2\nb,9,9,3,3,4,5,1,2:4\n")
     assert shapes(network) == [("a", 1, 98, 5, 36), ("b", 1, 49, 5, 36)]
-    assert "Sparsity" in network.notes[0]
+    assert [note.split(":")[0] for note in network.notes] == [
+        "A column with no heading is read as the batch size of 1 of the layers.",
+        "Sparsity is not modelled",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        ("B,M,N,K\n12,1,2,3\n", (12, 1, 2, 3)),
+        ("Layer,B,M,N,K\na,12,1,2,3\n", (12, 1, 2, 3)),
+        ("Layer,H,W,C,K,R,S,Stride\na,9,9,4,5,3,3,1\n", (1, 49, 5, 36)),
+        ("Layer,H,W,R,S,#Channels,#Filters,Stride\na,9,9,3,3,4,5,1\n", (1, 49, 5, 36)),
+    ],
+)
+def test_short_headings(read, text, shape):
+    assert shapes(read(text))[0][1:] == shape
 
 
 def test_deepbench_transposes(read):

@@ -7,8 +7,8 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
-import psutil
 import pytest
 from distributed import LocalCluster
 from support.models import small_cnn
@@ -46,11 +46,17 @@ def until(condition):
     raise AssertionError("it never happened")
 
 
-def is_gone(process):
+def status(pid):
+    """A process's state and its parent. One that has gone counts as a zombie."""
     try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+        state, parent, *_ = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return "Z", 0
+    return state, int(parent)
+
+
+def children(pid):
+    return [int(path.name) for path in Path("/proc").glob("[0-9]*") if status(path.name)[1] == pid]
 
 
 @pytest.fixture
@@ -68,7 +74,7 @@ def stuck(tmp_path):
     ) as parent:
         try:
             until(lambda: path.exists() and path.read_bytes().count(b"\n") == 20)
-            yield parent, psutil.Process(parent.pid).children(), path
+            yield parent, children(parent.pid), path
         finally:
             parent.kill()
 
@@ -82,8 +88,8 @@ def test_workers_end_with_the_sweep_and_it_resumes(stuck, capsys, how):
     if how == "Ctrl-C":
         os.killpg(parent.pid, signal.SIGINT)
     else:
-        (parent if how == "kill -9" else workers[0]).kill()
-    until(lambda: all(map(is_gone, workers)))
+        os.kill(parent.pid if how == "kill -9" else workers[0], signal.SIGKILL)
+    until(lambda: all(status(pid)[0] == "Z" for pid in workers))
     assert "Traceback" not in parent.communicate(timeout=120)[1]
     assert parent.returncode == {"kill -9": -9, "Ctrl-C": 130, "a worker dies": 1}[how]
     before = path.read_text()

@@ -18,8 +18,8 @@ from meshloom.report.text import summary, verdict
 def report(simulate: bool, output: Path | None, as_json: bool, **given: Any) -> None:
     progress.show()
     document = Report()
-    for job, result, name in _compiled(**given):
-        section = (result.simulate(**job.args) if simulate else result).section
+    for result, name in _compiled(**given):
+        section = (result.simulate() if simulate else result).section
         document.sections.append(section.named(name) if name else section)
     if output:
         from meshloom.report.files import save
@@ -39,7 +39,7 @@ def emit(output: Path, as_json: bool, **given: Any) -> None:
     from meshloom.report.files import write_file
 
     progress.show()
-    (_, result, _), *others = _compiled(**given)
+    (result, _), *others = _compiled(**given)
     if others or not isinstance(result, Result):
         raise BadInput("emit takes one product or loop, and one target", field="workload")
     files = result.emit(output)
@@ -84,17 +84,23 @@ def _print(document: Report, as_json: bool) -> None:
 
 def _compiled(
     workload: str, targets: tuple[str, ...], changes: dict[str, str], **given: Any
-) -> Iterator[tuple[jobs.Job, Any, str | None]]:
-    """Each workload on each target, with the name that a suite gives it. In a suite, what an entry says comes before the command line's options."""
+) -> Iterator[tuple[Any, str | None]]:
+    """Each workload on each target, with the name that a suite gives it."""
     entries, chips = [given | {"source": workload}], list[Any](targets)
     if workload.lower().endswith(".toml"):
         from meshloom.frontend.suite import read_suite
 
         suite = read_suite(workload)
-        entries = [given | msgspec.to_builtins(entry) for entry in suite.workloads]
+        entries = [_merged(given, msgspec.to_builtins(entry)) for entry in suite.workloads]
         chips = chips or list(suite.targets)
     for entry in entries:
         job = jobs.load(entry["source"], **{key: entry[key] for key in jobs.LOADING})
         options = {key: entry.get(key) for key in Options.__struct_fields__}
         for chip in chips or [None]:
-            yield job, jobs.compile(job, chip, set=changes, **options), entry.get("name")
+            yield jobs.compile(job, chip, set=changes, **options), entry.get("name")
+
+
+def _merged(given: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:
+    """What a suite's entry says comes before the command line's options: in a table, name by name."""
+    tables = {key: given[key] | entry[key] for key in ("args", "dims", "tier") if key in entry}
+    return given | entry | tables | {"skip": [*entry.get("skip", ()), *given["skip"]]}

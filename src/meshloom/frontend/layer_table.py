@@ -29,12 +29,13 @@ HEADINGS = {
     "channels": "(num|in|input)?channels?|c",
     "filters": "(num)?filters?|(out|output)channels?",
     "stride": "strides?",
-    "batch": "batch(size)?",
+    "batch": "batch(size|es)?|b|bs",
     "sparsity": "sparsity(ratio)?",
     "a_t": "at|transa|transposea",
     "b_t": "bt|transb|transposeb",
 }
-CHANGES_THE_WORK = re.compile("pad|group|dilat|stride|batch|trans|repeat|count")
+CHANGES_THE_WORK = re.compile("pad|group|dilat|stride|batch|trans(?!former)|repeat|count|heads|^g$")
+COMMENT_LINE = re.compile(r"(?m)^[ \t]*#(?![,;\t])(.*)")
 
 
 class Row(NamedTuple):
@@ -56,10 +57,13 @@ class Table(NamedTuple):
 
 
 def read_table(path: Path) -> Table:
-    lines = list(_lines(path))
+    text = read_text(path)
+    lines = list(_lines(COMMENT_LINE.sub("", text), path))
+    if not any(_header(cells) for _, cells in lines):
+        lines = list(_lines(COMMENT_LINE.sub(_commented_header, text), path))
     first_header = next((span for span, cells in lines if _header(cells)), None)
     columns: list[str] = []
-    rows, titles, ignored = [], [], []
+    rows, titles, ignored, unheaded = [], [], [], 0
     for span, cells in lines:
         if span == first_header or (_column(cells[0]) == "name" and _header(cells)):
             columns = _header(cells) or []
@@ -69,16 +73,22 @@ def read_table(path: Path) -> Table:
         else:
             columns = columns or _by_position(cells, span)
             rows.append(_row(cells, columns, span))
+            unheaded += "batch" not in columns and rows[-1].cells.get("batch", "1") != "1"
     if not rows:
         raise BadInput("it lists no layers", Span(str(path)))
     notes = [f"Lines that are titles or totals, not layers: {', '.join(titles)}."] if titles else []
     notes += [f"Columns that are not read: {', '.join(dict.fromkeys(ignored))}."] if ignored else []
+    notes += [f"A column with no heading is read as the batch size of {unheaded} of the layers."] if unheaded else []
     return Table(rows, notes)
 
 
-def _lines(path: Path) -> Iterator[tuple[Span, list[str]]]:
+def _commented_header(comment: re.Match[str]) -> str:
+    """NumPy's savetxt writes its header as a comment."""
+    return comment[1] if _header([cell.strip() for cell in re.split("[,;\t|]", comment[1])]) else ""
+
+
+def _lines(text: str, path: Path) -> Iterator[tuple[Span, list[str]]]:
     """The cells of each line that has any, without a comment or empty cells at the end."""
-    text = re.sub(r"(?m)^[ \t]*#(?![,;\t]).*", "", read_text(path))
     delimiter = max(",;\t|", key=lambda mark: len(re.findall(rf"[^\s,;] *{re.escape(mark)}", text)))
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
@@ -94,14 +104,23 @@ def _lines(path: Path) -> Iterator[tuple[Span, list[str]]]:
 
 
 def _trimmed(record: list[str]) -> list[str]:
-    cells = [cell.strip() for cell in record[:1]]
-    for cell in record[1:]:
-        if re.match(r"\s*#(?![A-Z/0]+[!?]|N/A|#)", cell):  # a comment, but not a spreadsheet's #REF! or ####
-            break
-        cells.append(re.sub(r"\s#.*", "", cell).strip())
+    """In a header, # starts a heading such as #MACs, and no comment."""
+    cells = [cell.strip() for cell in record]
+    if any("#" in cell for cell in cells) and not _header(cells):
+        cells = [cells[0], *_before_comment(cells[1:])]
     while cells and not cells[-1]:
         cells.pop()
     return cells
+
+
+def _before_comment(cells: list[str]) -> Iterator[str]:
+    for cell in cells:
+        if re.match(r"#(?![A-Z/0]+[!?]|N/A|#)", cell):  # but not a spreadsheet's #REF! or ####
+            return
+        kept, *comment = re.split(r"\s+#", cell)
+        yield kept
+        if comment:
+            return
 
 
 def _letters(heading: str) -> str:
@@ -123,6 +142,10 @@ def _header(cells: list[str]) -> list[str] | None:
     whole convolution, but its last three are in their usual places, position decides.
     """
     columns = [_column(cell) if cell else "" for cell in cells]
+    if "name" in columns[1:] and not _letters(cells[0]):
+        columns[0] = "?"  # row numbers, as pandas writes them
+    if "filter height" in columns and "filters" not in columns:
+        columns = ["filters" if column in ("k", "m") else column for column in columns]
     if not all(columns.count(column) == 1 for column in CONVOLUTION):
         if columns[5:8] == list(CONVOLUTION[4:]):
             columns[1:5] = CONVOLUTION[:4]
@@ -133,19 +156,20 @@ def _header(cells: list[str]) -> list[str] | None:
     columns = [
         name if name in read and (not name or name not in columns[:at]) else "?" for at, name in enumerate(columns)
     ]
-    if "name" not in columns and columns[0] in ("?", ""):
+    if "name" not in columns and columns[0] in ("?", "") and not _changes_the_work(cells[0]):
         columns[0] = "name"
     return columns
 
 
 def _unread_headings(cells: list[str], columns: list[str], span: Span) -> list[str]:
-    unread = [cell for cell, column in zip(cells, columns, strict=True) if column == "?"]
-    for heading in unread:
-        if CHANGES_THE_WORK.search(_letters(heading)) or _column(heading) in (*GEMM, *CONVOLUTION):
-            raise BadInput(
-                f"the column '{heading}' is not one of a layer list's; remove it, or give an ONNX file", span
-            )
+    unread = [cell or "the first" for cell, column in zip(cells, columns, strict=True) if column == "?"]
+    for heading in filter(_changes_the_work, unread):
+        raise BadInput(f"the column '{heading}' is not one of a layer list's; remove it, or give an ONNX file", span)
     return unread
+
+
+def _changes_the_work(heading: str) -> bool:
+    return bool(CHANGES_THE_WORK.search(_letters(heading))) or _column(heading) in (*GEMM, *CONVOLUTION)
 
 
 def _is_title(cells: list[str], above_header: bool) -> bool:

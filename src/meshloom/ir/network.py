@@ -6,7 +6,7 @@ and two layers that do the same work on different tensors have equal workloads.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
@@ -18,12 +18,18 @@ MAX_LAYERS = 20_000
 Values = Mapping[str, Array]
 
 
+class Reference(Protocol):
+    def __call__(self, inputs: Values, noise: float = 0.0) -> dict[str, Array]:
+        """A graph's outputs, with each element of each product made wrong, at random, by up to the share `noise`."""
+
+
 @dataclass(frozen=True)
 class Layer:
     """One design. `reads` and `writes` give the tensor behind each of the workload's operands or arrays.
 
     `operators` names what was fused into it. `unfused` does the same work as a bare product and a kernel, for a
     target that has no room for the product's epilogue. `weights` is the operand of a product that holds its weights.
+    `product` is the layer that a kernel runs in place of.
     """
 
     name: str
@@ -33,6 +39,13 @@ class Layer:
     operators: tuple[str, ...] = ()
     unfused: tuple["Layer", ...] = ()
     weights: Literal["A", "B"] | None = None
+    product: "Layer | None" = None
+
+    @property
+    def macs(self) -> int:
+        """Only a product's multiply-adds count."""
+        workload = (self.product or self).workload
+        return workload.macs if isinstance(workload, Gemm) else 0
 
 
 @dataclass(frozen=True)
@@ -72,11 +85,11 @@ class Network:
     outputs: dict[str, Output]
     inputs: dict[str, Input] = field(default_factory=dict)
     prepared: dict[str, Callable[[Values], Array]] = field(default_factory=dict)
-    reference: Callable[[Values], dict[str, Array]] | None = None
+    reference: Reference | None = None
     precision: Precision | None = None
     skipped: tuple[Skipped, ...] = ()
     notes: tuple[str, ...] = ()
 
     @property
     def macs(self) -> int:
-        return sum(layer.workload.macs for layer in self.layers if isinstance(layer.workload, Gemm))
+        return sum(layer.macs for layer in self.layers)

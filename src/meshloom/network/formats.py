@@ -17,10 +17,10 @@ def in_formats(
 ) -> Network:
     """A list's products take the formats as one product would. In a graph each result is another layer's operand, so
     there is one format, and `dtype_b` is the weights'. Left out, it is the file's, if the target multiplies that."""
-    if network.reference is None:
-        layers = tuple(_product_in(layer, dtype, dtype_b, out_dtype) for layer in network.layers)
-        return replace_fields(network, layers=layers)
     usual = with_formats(Gemm(1, 1, 1), target).dtype  # type: ignore[union-attr]
+    if network.reference is None:
+        layers = tuple(_product_in(layer, dtype or usual, dtype_b, out_dtype) for layer in network.layers)
+        return replace_fields(network, layers=layers)
     chosen = dtype or (network.precision if network.precision in target.precisions else usual)
     assert chosen
     of_weights = dtype_b or chosen

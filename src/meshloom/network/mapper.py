@@ -7,15 +7,21 @@ import msgspec
 
 from meshloom.errors import MeshloomError, Refused
 from meshloom.ir.network import Layer
-from meshloom.ir.workload import Options, Workload
+from meshloom.ir.workload import Options
 from meshloom.network import pool
 from meshloom.pipeline import Result, compile_workload
 from meshloom.target.families import AnyTarget
 
 
-class Request(NamedTuple):
-    workload: Workload
+class Step(NamedTuple):
+    """A layer, and the options to map it with."""
+
+    layer: Layer
     options: Options
+
+    @property
+    def key(self) -> bytes:
+        return msgspec.msgpack.encode((self.layer.workload, self.options))
 
 
 class Mapped(NamedTuple):
@@ -30,25 +36,25 @@ class Mapper:
         self.target = target
         self._done: dict[bytes, Result | MeshloomError] = {}
 
-    def prepare(self, requests: Iterable[Request]) -> None:
+    def prepare(self, steps: Iterable[Step]) -> None:
         """Maps several at once, on all cores."""
-        fresh = {key: request for request in requests if (key := msgspec.msgpack.encode(request)) not in self._done}
+        fresh = {key: step for step in steps if (key := step.key) not in self._done}
         self._done.update(pool.finishing(lambda key: (key, _attempt(self.target, fresh[key])), list(fresh)))
 
-    def attempt(self, request: Request) -> Result | MeshloomError:
-        self.prepare([request])
-        return self._done[msgspec.msgpack.encode(request)]
-
-    def fitting(self, layer: Layer, options: Options) -> Result | None:
+    def fitting(self, step: Step) -> Result | None:
         """None if the target refuses it. Any other error names the layer."""
-        result = self.attempt(Request(layer.workload, options))
-        return None if isinstance(result, Refused) else self.required(layer, options)
+        return None if isinstance(self._outcome(step), Refused) else self.required(step)
 
-    def required(self, layer: Layer, options: Options) -> Result:
-        result = self.attempt(Request(layer.workload, options))
+    def required(self, step: Step) -> Result:
+        result = self._outcome(step)
         if isinstance(result, MeshloomError):
-            raise in_layer(layer, result)
+            raise in_layer(step.layer, result)
         return result
+
+    def _outcome(self, step: Step) -> Result | MeshloomError:
+        if (key := step.key) not in self._done:
+            self._done[key] = _attempt(self.target, step)
+        return self._done[key]
 
 
 def in_layer(layer: Layer, error: MeshloomError) -> MeshloomError:
@@ -58,8 +64,8 @@ def in_layer(layer: Layer, error: MeshloomError) -> MeshloomError:
     return error
 
 
-def _attempt(target: AnyTarget, request: Request) -> Result | MeshloomError:
+def _attempt(target: AnyTarget, step: Step) -> Result | MeshloomError:
     try:
-        return compile_workload(request.workload, target, request.options)
+        return compile_workload(step.layer.workload, target, step.options)
     except MeshloomError as error:
         return error

@@ -8,7 +8,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
+
+from meshloom.errors import CheckFailed
 
 Job = TypeVar("Job")
 Done = TypeVar("Done")
@@ -34,6 +37,8 @@ def finishing(work: Callable[[Job], Done], jobs: Sequence[Job]) -> Iterator[Done
             try:
                 for future in as_completed([pool.submit(_do, job) for job in jobs[index + 1 :]]):
                     yield future.result()
+            except BrokenProcessPool:
+                raise CheckFailed("a worker was killed, perhaps for want of memory") from None
             finally:
                 pool.shutdown(cancel_futures=True)
             return

@@ -1,25 +1,122 @@
 """Keeps activations in memory units between the products that write and read them, where that is faster.
 
-A buffer that keeps its units keeps its contents. So the readers are pinned to the units that the writer got, and
-the layers in between are kept off them.
+A buffer that keeps its units keeps its contents. So an activation is given sites, its writer and its readers are
+pinned to them, and the layers in between are kept off them. A roofline chooses what to keep, so most layers are
+mapped only once; where a gain is in doubt, they are also mapped with everything in DRAM, and compared.
 """
 
-from collections.abc import Collection, Mapping
-from math import prod
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from math import inf, prod
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from meshloom.design.design import Design
+from meshloom.errors import CheckFailed
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.layout import Layout
+from meshloom.ir.network import Layer
 from meshloom.ir.workload import Options
-from meshloom.network.mapper import Mapped, Mapper
-from meshloom.pipeline import Result
+from meshloom.network.mapper import Mapped, Mapper, Step, in_layer
 from meshloom.target.rdu import Rdu
+from meshloom.timing.gemm.bound import lower_bound
+from meshloom.timing.gemm.problem import Problem
 
 SRAM_SHARE = 0.5
-"""The most of the chip's memory that one activation may take."""
-LEAST_GAIN = 0.02
-"""A trial maps every layer that it touches again, so it must stand to save this share of their cycles."""
+"""The most of the chip's memory units that hold activations at one time."""
+
+
+class Kept(NamedTuple):
+    """An activation on `sites`. `operands` has its name in each layer that touches it, by the layer's number."""
+
+    operands: dict[int, str]
+    sites: tuple[int, ...]
+
+    @property
+    def span(self) -> range:
+        return range(min(self.operands), max(self.operands) + 1)
+
+
+def planned(steps: Sequence[Step], outputs: Collection[str], target: Rdu) -> list[Kept]:
+    """The activations to try, in the order that they are made. Each takes the free sites nearest the middle."""
+    reserved = {site for step in steps for site in step.options.reserved}
+    busy_until = dict.fromkeys((site for site in _from_the_middle(target) if site not in reserved), -1)
+    on_chip, found = defaultdict[int, set[str]](set), []
+    for operands in _between_products([step.layer for step in steps], outputs):
+        first, gemms = min(operands), {index: _gemm(steps[index]) for index in operands}
+        needed = Problem(gemms[first], target, Options(tier={"C": "sram"})).home_pmus("C")
+        free = [site for site, last in busy_until.items() if last < first]
+        without = sum(_roofline(gemms[index], target, on_chip[index]) for index in operands)
+        kept = sum(_roofline(gemms[index], target, {*on_chip[index], name}) for index, name in operands.items())
+        if needed <= len(free) and kept < without:
+            found.append(Kept(operands, tuple(free[:needed])))
+            busy_until |= dict.fromkeys(free[:needed], max(operands))
+            for index, name in operands.items():
+                on_chip[index].add(name)
+    return found
+
+
+def keeping(steps: Sequence[Step], activations: Sequence[Kept]) -> list[Step]:
+    """The steps with the options that keep those activations."""
+    changed = list(steps)
+    for activation in activations:
+        for index in activation.span:
+            layer, options = changed[index]
+            if name := activation.operands.get(index):
+                tier, sites = options.tier | {name: "sram"}, options.sites | {name: activation.sites}
+                options = replace(options, tier=tier, sites=sites)
+            else:
+                options = replace(options, reserved=tuple(sorted({*options.reserved, *activation.sites})))
+            changed[index] = Step(layer, options)
+    return changed
+
+
+def paying(steps: Sequence[Step], activations: list[Kept], target: Rdu, mapper: Mapper) -> list[Kept]:
+    """Those whose layers, from the writer to the last reader, take fewer cycles than with everything in DRAM."""
+
+    def cycles(tried: Sequence[Step], activation: Kept) -> float:
+        results = [mapper.fitting(tried[index]) for index in activation.span]
+        return sum(result.row.modeled_cycles if result else inf for result in results)
+
+    def least(step: Step) -> float:
+        if isinstance(step.layer.workload, Gemm):
+            return _roofline(step.layer.workload, target, ())
+        result = mapper.fitting(step)
+        return result.row.modeled_cycles if result else 0
+
+    while True:
+        tried = keeping(steps, activations)
+        mapper.prepare(tried)
+        doubtful = [each for each in activations if cycles(tried, each) >= sum(least(steps[at]) for at in each.span)]
+        mapper.prepare(steps[index] for each in doubtful for index in each.span)
+        losing = {each.span.start for each in doubtful if cycles(tried, each) >= cycles(steps, each)}
+        if not losing:
+            return activations
+        activations = [each for each in activations if each.span.start not in losing]
+
+
+def check_handovers(mapped: Sequence[Mapped]) -> None:
+    """A certificate covers one design. This follows which part of which tensor each site holds from one design to
+    the next: an operand that starts on chip must still be there, and one that starts in DRAM must not be on chip."""
+    holders: dict[int, tuple[str, int]] = {}
+    only_on_chip = set()
+    for layer, design in ((layer, result.design) for layer, result in mapped if result):
+        intact = set()
+        for operand, tensor in layer.reads.items():
+            sites = home(design, operand)
+            if tensor in only_on_chip and not sites:
+                raise in_layer(layer, CheckFailed(f"it reads {operand} from DRAM, but that was left on chip"))
+            for part, site in enumerate(sites):
+                if holders.get(site) != (tensor, part):
+                    raise in_layer(layer, CheckFailed(f"it reads {operand} from site {site}, which does not hold it"))
+            intact.update(sites)
+        for site in {unit.site for phase in design.phases for unit in phase.units} - intact:
+            holders.pop(site, None)
+        for operand, tensor in layer.writes.items():
+            for part, site in enumerate(home(design, operand)):
+                holders[site] = tensor, part
+                only_on_chip.add(tensor)
 
 
 def home(design: Design, operand: str) -> tuple[int, ...]:
@@ -30,67 +127,44 @@ def home(design: Design, operand: str) -> tuple[int, ...]:
     return tuple(phase.units[unit].site for buffer in phase.buffers if buffer.name == operand for unit in buffer.units)
 
 
-def keep_on_chip(mapped: list[Mapped], outputs: Collection[str], target: Rdu, mapper: Mapper) -> list[Mapped]:
-    """Tries each activation in the order that they are made, and keeps a trial that takes fewer cycles."""
-    mapped = list(mapped)
-    readers: dict[str, list[tuple[int, str]]] = {}
-    for index, (layer, _) in enumerate(mapped):
+def _between_products(layers: Sequence[Layer], outputs: Collection[str]) -> Iterator[dict[int, str]]:
+    """The `operands` of each tensor that a product writes and only products read, each as one of its factors."""
+    readers = defaultdict[str, list[tuple[int, str]]](list)
+    for index, layer in enumerate(layers):
         for operand, tensor in layer.reads.items():
-            readers.setdefault(tensor, []).append((index, operand))
-    for first, (layer, _) in enumerate(mapped):
-        tensor = layer.writes.get("C", "")
-        if tensor not in readers or tensor in outputs:
-            continue
-        operands = {0: "C"} | {index - first: operand for index, operand in readers[tensor]}
-        span = mapped[first : first + max(operands) + 1]
-        streamable = len(operands) > len(readers[tensor]) and set(operands.values()) <= {"A", "B", "C"}
-        if streamable and _promising(span, operands, target) and (trial := _trial(span, operands, mapper)):
-            mapped[first : first + len(span)] = trial
-    return mapped
+            readers[tensor].append((index, operand))
+    for index, layer in enumerate(layers):
+        if (tensor := layer.writes.get("C")) and tensor not in outputs and readers[tensor]:
+            operands = dict(readers[tensor])
+            if len(operands) == len(readers[tensor]) and set(operands.values()) <= {"A", "B"}:
+                yield {index: "C"} | operands
 
 
-def _promising(span: list[Mapped], operands: Mapping[int, str], target: Rdu) -> bool:
-    """`operands` gives the activation's name in each of the span's layers that touches it. Such a layer will still
-    take its time to compute, and the time to pass the operand through one port of a memory unit."""
-    saving = 0.0
-    for index, operand in operands.items():
-        gemm, row = span[index].layer.workload, _result(span[index]).row
-        assert isinstance(gemm, Gemm)
-        stored, precision = gemm.storage[operand], gemm.precision(operand)
-        if prod(stored.shape) * precision.bytes > SRAM_SHARE * target.sram_bytes:
-            return False
-        streaming = prod(stored.layout.shape) / target.bank_words(precision)
-        saving += row.modeled_cycles - max(streaming, row.compute_cycles or 0)
-    return saving > LEAST_GAIN * _cycles(span)
+def _from_the_middle(target: Rdu) -> list[int]:
+    sites, (x, y) = target.graph.sites, (target.mesh.cols / 2, target.mesh.rows / 2)
+    memories = [number for number, site in enumerate(sites) if site.kind == target.memory_kind]
+    memories.sort(key=lambda number: abs(sites[number].x - x) + abs(sites[number].y - y))
+    return memories[: int(SRAM_SHARE * len(memories))]
 
 
-def _trial(span: list[Mapped], operands: Mapping[int, str], mapper: Mapper) -> list[Mapped] | None:
-    """The span with the activation on chip, if that is faster. The layers in between can only lose by it, so they
-    are mapped again last, and only while there is a gain to lose."""
-    trial = list(span)
-    sites: tuple[int, ...] = ()
-    for index in (*operands, *(index for index in range(len(span)) if index not in operands)):
-        layer, options = span[index].layer, _result(span[index]).design.options
-        if index not in operands and _cycles(trial) >= _cycles(span):
-            return None
-        if not (result := mapper.fitting(layer, _options_with(options, operands.get(index), sites))):
-            return None
-        sites = sites or home(result.design, "C")
-        trial[index] = Mapped(layer, result)
-    return trial if _cycles(trial) < _cycles(span) else None
+def _roofline(gemm: Gemm, target: Rdu, on_chip: Collection[str]) -> float:
+    """The cycles of a product that streams each operand once: from DRAM, or through one port of a memory unit."""
+    problem = Problem(gemm, target, Options(tier=dict.fromkeys(on_chip, "sram")))
+    ports, dram = [], 0.0
+    for name, operand in problem.storage.items():
+        words, precision = _streamed(operand.layout), gemm.precision(name)
+        if name in on_chip:
+            ports.append(words / target.bank_words(precision))
+        else:
+            dram += words * precision.bytes / target.bytes_per_cycle(target.dram.tier, write=name == "C")
+    return max(lower_bound(problem), dram, *ports) + (0 if "C" in on_chip else target.dram.write_latency)
 
 
-def _options_with(options: Options, operand: str | None, sites: tuple[int, ...]) -> Options:
-    if operand is None:
-        return replace(options, reserved=tuple(sorted({*options.reserved, *sites})))
-    pinned = options.sites | {operand: sites} if sites else options.sites
-    return replace(options, tier=options.tier | {operand: "sram"}, sites=pinned)
+def _streamed(layout: Layout) -> int:
+    """A convolution's image counts once for each tap, and what is broadcast counts once."""
+    return prod(digit.size for axis in layout.axes for digit in axis if digit.stride)
 
 
-def _result(step: Mapped) -> Result:
-    assert step.result, "every layer has a design on an RDU"
-    return step.result
-
-
-def _cycles(span: list[Mapped]) -> int:
-    return sum(_result(step).row.modeled_cycles for step in span)
+def _gemm(step: Step) -> Gemm:
+    assert isinstance(step.layer.workload, Gemm)
+    return step.layer.workload

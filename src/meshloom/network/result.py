@@ -1,5 +1,6 @@
 """A compiled network: a row for each layer, and their total."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -67,12 +68,14 @@ class NetworkSimulation(Reported):
 
 @dataclass(frozen=True, repr=False)
 class NetworkResult(Reported):
-    """`mapped` has the layers as they run: one whose epilogue did not fit is two."""
+    """`mapped` has the layers as they run: one whose epilogue did not fit is two. `args` are those that it was
+    compiled with."""
 
     network: Network
     target: AnyTarget
     mapped: Sequence[Mapped]
     seed: int
+    args: dict[str, Any]
 
     @cached_property
     def results(self) -> list[Result | None]:
@@ -92,7 +95,9 @@ class NetworkResult(Reported):
         cycles = reconfiguring + sum(row.modeled_cycles for row in self.rows)
         notes = self.network.notes
         if costed := self.results.count(None):
-            notes += (f"{costed} layers that are not products are costed, and not emitted.",)
+            notes += (f"Layers that are not products are costed, and not emitted: {costed} of {len(self.rows)}.",)
+        assumed = Counter(each for row in self.rows for each in row.assumed)
+        notes += tuple(f"Assumed in {count} of the layers: {each}." for each, count in assumed.items())
         return Total(
             cycles=cycles,
             time_us=cycles / self.target.sustained_ghz / 1e3,
@@ -112,7 +117,7 @@ class NetworkResult(Reported):
         """Runs each layer's design on what the designs before it made. Inputs that are left out are seeded."""
         from meshloom.network.simulation import simulate
 
-        return simulate(self, inputs)
+        return simulate(self, self.args | inputs)
 
     def _costed(self, layer: Layer) -> WorkloadRow:
         from meshloom.network.costing import costed_row
@@ -122,9 +127,15 @@ class NetworkResult(Reported):
 
 
 def _named(row: WorkloadRow, layer: Layer, result: Result | None = None) -> WorkloadRow:
-    """The row of a design that equal layers share, as this layer's. Only a product's multiply-adds count."""
+    """The row of a design that equal layers share, as this layer's. Only a product's multiply-adds count, so only
+    they have a share of the peak."""
     details = {"operators": ", ".join(layer.operators)}
     if result and (on_chip := sorted(name for name, tier in result.design.options.tier.items() if tier == "sram")):
         details["on_chip"] = ", ".join(on_chip)
-    macs = row.macs if isinstance(layer.workload, Gemm) else 0
-    return replace(row, name=layer.name, macs=macs, details=row.details | details)
+    row = replace(row, name=layer.name, macs=layer.macs, details=row.details | details)
+    if result and layer.product and isinstance(gemm := layer.product.workload, Gemm):
+        peak = result.design.target.peak_macs(gemm.precision("A"))
+        return replace(
+            row, pct_of_peak=100 * gemm.macs / row.modeled_cycles / peak, precision=gemm.precision("A").value
+        )
+    return row if layer.macs else replace(row, pct_of_peak=None, pct_of_peak_fp32=None)

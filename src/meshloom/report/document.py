@@ -1,6 +1,7 @@
 """All that one command reports: rows with their designs and runs, and the totals of networks."""
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import msgspec
@@ -47,10 +48,13 @@ class Report:
         return [entry for section in self.sections for entry in section.entries]
 
     def to_json(self) -> bytes:
-        """With several networks or targets, `total` is null and `totals` has one for each."""
+        """With several networks or targets, `total` is null and `totals` has one for each. A total's `layers`
+        are the rows from number `first_row` on."""
+        starts = accumulate((len(section.entries) for section in self.sections), initial=0)
         totals = [
-            {"name": section.name, "target": section.target, **msgspec.to_builtins(section.total)}
-            for section in self.sections
+            {"name": section.name, "target": section.target, "first_row": start, "layers": len(section.entries)}
+            | msgspec.to_builtins(section.total)
+            for section, start in zip(self.sections, starts, strict=False)
             if section.total
         ]
         document = {"schema": SCHEMA, "rows": [entry.row for entry in self.entries], "total": None}

@@ -36,6 +36,10 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
 def table(header: Sequence[str], lines: Sequence[Sequence[str]], left: int = 1) -> Iterator[str]:
     """The first `left` columns are aligned left, and the others right."""
     cells = [[printable(cell) for cell in line] for line in (header, *lines)]
@@ -119,21 +123,31 @@ def _rows(rows: Sequence[WorkloadRow], with_target: bool) -> Iterator[str]:
         "modelled": lambda row: f"{row.modeled_cycles:,}",
         "simulated": lambda row: f"{row.simulation.cycles:,}" if row.simulation else "-",
         "DRAM": lambda row: size(row.dram_bytes),
+        "on chip": lambda row: row.details.get("on_chip", "-"),
         "proved": lambda row: "yes" if row.certificate else "no",
     }
     if not with_target:
         del columns["target"]
     if not any(row.simulation for row in rows):
         del columns["simulated"]
+    if not any("on_chip" in row.details for row in rows):
+        del columns["on chip"]
     return table(list(columns), [[cell(row) for cell in columns.values()] for row in rows], left=1 + with_target)
 
 
 def _network(section: Section) -> Iterator[str]:
     total, rows = section.total, [entry.row for entry in section.entries]
-    yield f"{section.name} on {section.target}: {duration(total.time_us)} ({total.cycles:,} cycles, modelled)"
-    yield f"  {'limited by':12}{overview(section).limited_by}"
-    yield f"  {'work':12}{len(rows)} layers, {total.macs:,} multiply-adds, {size(total.dram_bytes)} of DRAM traffic"
-    if run := getattr(total, "simulation", None):
+    whole = overview(section)
+    peak = "" if whole.pct_of_peak is None else f", {percent(whole.pct_of_peak)} of peak"
+    yield f"{section.name} on {section.target}: {duration(total.time_us)}{peak} ({total.cycles:,} cycles, modelled)"
+    yield f"  {'limited by':12}{whole.limited_by}"
+    work = [
+        counted(len(rows), "layer"),
+        counted(total.macs, "multiply-add"),
+        f"{size(total.dram_bytes)} of DRAM traffic",
+    ]
+    yield f"  {'work':12}{', '.join(work)}"
+    if run := total.simulation:
         yield f"  {'simulated':12}{run.cycles:,} cycles; {agreement(run.matches_reference, run.max_error)}"
     yield from (f"  {'left out':12}{each.operator} x{each.count}" for each in total.skipped)
     yield from (f"  {'note':12}{note}" for note in total.notes)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, nullcontext
 from functools import partial
 from pathlib import Path
@@ -56,12 +55,12 @@ def sweep(
 
 
 def _finishing(plan: Plan, indexes: list[int], scheduler: str | None) -> Generator[Point, None, None]:
-    if scheduler is not None and indexes:
-        from meshloom.sweeps import cluster
-
-        yield from cluster.finishing(plan, indexes, scheduler)
-        return
     try:
-        yield from pool.finishing(partial(evaluate, plan), indexes)
-    except BrokenProcessPool:
-        raise CheckFailed("a worker was killed, perhaps for want of memory; a stored sweep can be resumed") from None
+        if scheduler is not None and indexes:
+            from meshloom.sweeps import cluster
+
+            yield from cluster.finishing(plan, indexes, scheduler)
+        else:
+            yield from pool.finishing(partial(evaluate, plan), indexes)
+    except CheckFailed as error:
+        raise CheckFailed(f"{error.message}; a stored sweep can be resumed") from None

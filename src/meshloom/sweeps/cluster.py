@@ -39,7 +39,7 @@ def finishing(plan: Plan, indexes: list[int], address: str) -> Iterator[Point]:
             yield from (future.result() for future in as_completed(futures, loop=client.loop))
         except (OSError, CancelledError, KilledWorker) as error:
             cause = str(error).partition("\n")[0].rstrip(".")
-            raise CheckFailed(f"the cluster at {address} failed: {cause}; a stored sweep can be resumed") from None
+            raise CheckFailed(f"the cluster at {address} failed: {cause}") from None
 
 
 def _check_releases(releases: dict[str, object]) -> None:

@@ -175,12 +175,7 @@ def _load(workload: Any, axes: Sequence[Axis], fixed: Mapping[str, Any]) -> dict
 
 
 def _read(workload: Any, keywords: dict[str, Any]) -> jobs.Job:
-    if isinstance(workload, str | Path):
-        job = jobs.load(workload, **keywords)
-    elif others := sorted(keywords.keys() - {"args"}):
-        raise BadInput(f"{others[0]} applies to a workload given by name, such as 'gemm:64x64x64'", field=others[0])
-    else:
-        job = jobs.job_of(workload, jobs.read_arguments(keywords.get("args")))
+    job = jobs.job_of(workload, **keywords)
     if isinstance(job.workload, Design):
         raise BadInput("a saved design has its target and its schedule; sweep its source", field="workload")
     return job

@@ -8,9 +8,9 @@ from typing import Literal
 from msgspec.structs import replace
 
 from meshloom.frontend import views
-from meshloom.frontend.onnx.draft import Argument, Draft, Read
+from meshloom.frontend.nests.draft import Argument, Draft, Read
+from meshloom.frontend.nests.kernels import kernel
 from meshloom.frontend.onnx.fusion import Fuser
-from meshloom.frontend.onnx.kernels import kernel
 from meshloom.ir.gemm import Gemm, Operand, Step
 from meshloom.ir.layout import Layout
 from meshloom.ir.network import Layer
@@ -24,7 +24,7 @@ def assemble(fuser: Fuser, wanted: Iterable[str]) -> tuple[Layer, ...]:
         if draft.factors:
             made = _product_layers(fuser, draft, own or {next(iter(draft.works))})
         else:
-            made = [kernel(fuser, draft, own, _operators(draft, draft.needed(own) | own))] if own else []
+            made = [kernel(fuser.tensors, draft, own, _operators(draft, draft.needed(own) | own))] if own else []
         layers += reversed(made)
         stored.update(tensor for layer in made for tensor in layer.reads.values())
     return tuple(reversed(layers))
@@ -59,7 +59,7 @@ def _cut(fuser: Fuser, draft: Draft, cut: str, stored: set[str]) -> list[Layer]:
     works = {name: draft.works[name] for name in names[names.index(cut) + 1 :]}
     reads = draft.reads | {cut: Read(Layout(cut, (draft.works[cut].walk,)))}
     tail = Draft(f"{draft.name} (epilogue)", draft.size, reads=reads, works=works, operators=draft.operators)
-    return [product, kernel(fuser, tail, stored - {cut}, _operators(draft, tail.needed(stored) - {cut}))]
+    return [product, kernel(fuser.tensors, tail, stored - {cut}, _operators(draft, tail.needed(stored) - {cut}))]
 
 
 def _product(fuser: Fuser, draft: Draft, result: str) -> Layer:

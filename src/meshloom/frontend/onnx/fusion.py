@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from meshloom.errors import BadInput
 from meshloom.frontend import views
-from meshloom.frontend.onnx.draft import Argument, Draft, Lookup, Read, Work
+from meshloom.frontend.nests.draft import Argument, Draft, Lookup, Read, Work
+from meshloom.frontend.nests.kernels import Tensors
 from meshloom.frontend.onnx.host import Host, packed
 from meshloom.frontend.views import Axis
 from meshloom.ir.layout import Digit, Layout, dense
@@ -36,6 +37,7 @@ class Fuser:
         self.hosts: dict[str, Host] = {}
         self.sizes: dict[str, int] = {}
         self.kinds: dict[str, Kind] = {}
+        self.tensors = Tensors(self.sizes, self.kinds)
         self.node = (0, "", "")
         self._makers: dict[str, int] = {}
         self._host_names: dict[Host, str] = {}

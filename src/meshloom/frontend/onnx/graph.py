@@ -1,7 +1,7 @@
 """An ONNX model as a network: its inputs and weights, a walk over its nodes, and its reference."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, inliner
@@ -12,11 +12,11 @@ from meshloom.frontend.dims import check_dims
 from meshloom.frontend.onnx.assembly import assemble
 from meshloom.frontend.onnx.file import Loader, Weight, read_model
 from meshloom.frontend.onnx.host import Host
-from meshloom.frontend.onnx.nodes import Walk
-from meshloom.frontend.onnx.reference import evaluate, widen
+from meshloom.frontend.onnx.nodes import Skip, Walk
+from meshloom.frontend.onnx.reference import disturbed, evaluate, widen
 from meshloom.frontend.onnx.shapes import Signature, Typed, kind_of, signature
 from meshloom.ir.formats import Array
-from meshloom.ir.network import Network, Output, Skipped, Values
+from meshloom.ir.network import Network, Output, Reference, Skipped, Values
 from meshloom.ir.precision import Precision
 
 OPSETS = range(7, min(29, defs.onnx_opset_version()) + 1)
@@ -73,7 +73,6 @@ def _network(
     read = {tensor for layer in layers for tensor in layer.reads.values()} | {each.tensor for each in outputs.values()}
     elements = [*(weight.tensor.data_type for weight in weights), *(info.type.tensor_type.elem_type for info in inputs)]
     formats = Counter(FORMATS[element] for element in elements if element in FORMATS)
-    absent = sum(weight.load is None for weight in weights)
     skipped = Counter(each.node.op_type for each in walk.skips)
     return Network(
         name,
@@ -84,8 +83,17 @@ def _network(
         reference=_reference(model, weights, walk),
         precision=max(formats, key=formats.__getitem__, default=None),
         skipped=tuple(Skipped(operator, count) for operator, count in skipped.items()),
-        notes=(f"The values of {absent} weights are not in the file; a simulation seeds them.",) if absent else (),
+        notes=tuple(_notes(weights, elements, walk)),
     )
+
+
+def _notes(weights: list[Weight], elements: list[int], walk: Walk) -> Iterator[str]:
+    if absent := sum(weight.load is None for weight in weights):
+        yield f"The values of {absent} weights are not in the file; a simulation seeds them."
+    if TensorProto.DOUBLE in elements:
+        yield "The file has doubles, which are read as fp32."
+    for operator in sorted(walk.guessed):
+        yield f"The file does not give the shape that {operator} makes; it is taken to be that of its first input."
 
 
 def _check_model(model: ModelProto, opset: int, skip: Collection[str]) -> None:
@@ -130,18 +138,20 @@ def _weight(walk: Walk, weight: Weight) -> Typed:
     return Typed(Host(stated.shape, kind_of(stated.element), lambda _: load(), known=True), stated.element)
 
 
-def _reference(model: ModelProto, weights: list[Weight], walk: Walk) -> Callable[[Values], dict[str, Array]]:
+def _reference(model: ModelProto, weights: list[Weight], walk: Walk) -> Reference:
     """The user's own graph, changed only where a node was skipped. It shares nothing with the layers."""
-    for node, passes in walk.skips:
+    inside = [Skip(node, True) for function in model.functions for node in function.node if node.op_type in walk.skip]
+    for node, passes in (*walk.skips, *inside):
         source, result = (node.input[0], node.output[0]) if passes else (node.output[0], f"{node.output[0]} unused")
         node.CopyFrom(NodeProto(op_type="Identity", input=[source], output=[result]))
     loaders: dict[str, Loader] = {weight.tensor.name: weight.load for weight in weights if weight.load}
     dtypes = walk.dtypes
 
-    def outputs(inputs: Values) -> dict[str, Array]:
+    def outputs(inputs: Values, noise: float = 0.0) -> dict[str, Array]:
         feeds = {name: load() for name, load in loaders.items()}
         feeds |= {name: inputs[name].astype(dtype, copy=False) for name, dtype in dtypes.items()}
-        values = evaluate(inliner.inline_local_functions(model), feeds)
+        flat = inliner.inline_local_functions(model)
+        values = evaluate(disturbed(flat, noise) if noise else flat, feeds)
         return {info.name: value for info, value in zip(model.graph.output, values, strict=True)}
 
     return outputs

@@ -15,7 +15,7 @@ from meshloom.frontend.onnx.call import Call, unsupported
 from meshloom.frontend.onnx.file import array_of
 from meshloom.frontend.onnx.fusion import Fuser, Value
 from meshloom.frontend.onnx.host import Host, derived
-from meshloom.frontend.onnx.reference import evaluate_node, widen
+from meshloom.frontend.onnx.reference import PRODUCTS, evaluate_node, widen
 from meshloom.frontend.onnx.shapes import Signature, Typed, fold_now, infer, kind_of, schema_of, type_of, typed_constant
 from meshloom.ir.formats import Array
 from meshloom.ir.network import Input
@@ -24,7 +24,7 @@ MAX_NODES = 200_000
 MAX_NESTING = 32
 OPERATORS = elementwise.OPERATORS | movement.OPERATORS | products.OPERATORS | reductions.OPERATORS
 # Products are the model's work even on constants, and a random draw has no one value.
-NEVER_FOLDED = ("Conv", "Gemm", "MatMul", "Einsum", "Random", "Bernoulli", "Multinomial")
+NEVER_FOLDED = (*PRODUCTS, "Random", "Bernoulli", "Multinomial")
 
 Scope = MutableMapping[str, Typed]
 
@@ -38,7 +38,7 @@ class Skip(NamedTuple):
 
 class Walk:
     """`declared` holds the shapes that the file states, which only a skipped node needs. `kept` are the tensors that
-    skipped nodes would have read, whose layers still run."""
+    skipped nodes would have read, whose layers still run. `guessed` are skipped operators with no stated shape."""
 
     def __init__(self, model: ModelProto, skip: Collection[str], declared: Mapping[str, Signature]) -> None:
         self.model, self.skip, self.declared = model, skip, declared
@@ -50,6 +50,7 @@ class Walk:
         self.dtypes: dict[str, np.dtype[Any]] = {}
         self.skips: list[Skip] = []
         self.kept: list[str] = []
+        self.guessed: set[str] = set()
         self._nodes = 0
 
     def seeded(self, name: str, signature: Signature, *, streamed: bool) -> Typed:
@@ -213,9 +214,10 @@ class Walk:
         first = next((Signature(typed.element, typed.value.shape) for typed in inputs[:1] if typed), None)
         schema = schema_of(node, self.opsets)
         inferred = infer(schema, node, inputs, self.opsets) if schema else [None] * len(node.output)
-        signatures = _static(
-            [each or self.declared.get(name) or first for name, each in zip(node.output, inferred, strict=True)]
-        )
+        stated = [each or self.declared.get(name) for name, each in zip(node.output, inferred, strict=True)]
+        if None in stated:
+            self.guessed.add(node.op_type)
+        signatures = _static([each or first for each in stated])
         passes = signatures[:1] == [first]
         for index, (name, signature) in enumerate(zip(node.output, signatures, strict=True)):
             if passes and not index:

@@ -8,11 +8,11 @@ import numpy as np
 
 from meshloom.errors import BadInput
 from meshloom.frontend import views
+from meshloom.frontend.nests.kernels import IDENTITIES
 from meshloom.frontend.onnx.call import Call, Operator, unsupported
 from meshloom.frontend.onnx.elementwise import typed
 from meshloom.frontend.onnx.fusion import Fuser, Value
 from meshloom.frontend.onnx.host import Host, constant
-from meshloom.frontend.onnx.kernels import IDENTITIES
 from meshloom.frontend.onnx.movement import windows_of
 from meshloom.frontend.onnx.products import normalising, per_channel, sliding
 from meshloom.frontend.views import Window

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from meshloom.report.document import Entry, Report, Section
 from meshloom.report.html import ranking, timeline
 from meshloom.report.html.floor_plan import floor_plan
-from meshloom.report.html.parts import Chapter, Fact, Figure, counted
+from meshloom.report.html.parts import Chapter, Fact, Figure
 from meshloom.report.html.roofline import roofline
 from meshloom.report.overview import overview
-from meshloom.report.text import agreement, duration, percent, size
+from meshloom.report.text import agreement, counted, duration, percent, size
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 

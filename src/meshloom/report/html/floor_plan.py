@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from math import ceil, hypot
 
 from meshloom.design.design import Design
-from meshloom.report.html.parts import Drawing, Figure, Shape, box, counted, line, number, shape, shortened
+from meshloom.report.html.parts import Drawing, Figure, Shape, box, line, number, shape, shortened
 from meshloom.report.html.usage import Link, Usage, Wire, usage
+from meshloom.report.text import counted
 from meshloom.target.graph import ResourceGraph
 
 PITCH = 60

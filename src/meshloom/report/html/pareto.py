@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from meshloom.report.html.axes import brief, spanning, x_axis, y_axis
-from meshloom.report.html.parts import BOUNDS, MAX_LINES, Chapter, Drawing, Fact, Figure, Table, counted, line, shape
+from meshloom.report.html.parts import BOUNDS, MAX_LINES, Chapter, Drawing, Fact, Figure, Table, line, shape
 from meshloom.report.sweep import Point, Sweep
-from meshloom.report.text import duration, percent, size
+from meshloom.report.text import counted, duration, percent, size
 
 WIDTH, HEIGHT = 360, 270
 MAX_NAMED_POINTS = 400

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from meshloom.report.document import Section
-from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Figure, Table, counted
+from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Figure, Table
 from meshloom.report.overview import overview
-from meshloom.report.text import duration, percent, size
+from meshloom.report.text import counted, duration, percent, size
 
 EXPLAINED_LAYERS = 3
 

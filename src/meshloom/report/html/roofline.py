@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from meshloom.ir.precision import Precision
 from meshloom.report.html.axes import Scale, brief, x_axis, y_axis
-from meshloom.report.html.parts import BOUNDS, Drawing, Figure, counted, line, shape
+from meshloom.report.html.parts import BOUNDS, Drawing, Figure, line, shape
 from meshloom.report.row import WorkloadRow
+from meshloom.report.text import counted
 from meshloom.target.base import Target
 
 WIDTH, HEIGHT = 560, 250
@@ -48,7 +49,7 @@ def roofline(rows: Sequence[WorkloadRow], target: Target, gbps: float) -> Figure
     notes = [
         "A larger mark takes longer." * (len(marks) > 1),
         f"The {MAX_MARKS} slowest are drawn." * (len(marks) > MAX_MARKS),
-        f"Left out: {counted(len(rows) - len(marks), 'layer')} with no arithmetic." * (len(rows) > len(marks)),
+        f"Left out: {counted(len(rows) - len(marks), 'layer')} with no product." * (len(rows) > len(marks)),
         "What has no DRAM traffic is at the right edge." * any(mark.intensity is None for mark in marks),
     ]
     legend = [(bound, label) for bound, label in BOUNDS if any(mark.row.bound == bound for mark in marks)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from meshloom.design.cgra import CgraSchedule, Modulo
 from meshloom.design.design import Design, Phase
 from meshloom.report.describe import link_loads
-from meshloom.report.html.parts import counted
+from meshloom.report.text import counted
 from meshloom.target.graph import ResourceGraph
 
 Link = tuple[int, int]

@@ -6,12 +6,12 @@ Names come from position alone, so that layers which do the same work have equal
 import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from meshloom.errors import Span
 from meshloom.frontend import views
-from meshloom.frontend.onnx.draft import Argument, Draft, Read
-from meshloom.frontend.onnx.fusion import Fuser
-from meshloom.frontend.onnx.indexing import Access, Coordinate, access, apply, array_strides
+from meshloom.frontend.nests.draft import Argument, Draft, Read
+from meshloom.frontend.nests.indexing import Access, Coordinate, access, apply, array_strides
 from meshloom.ir.function import ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.layout import Digit
 from meshloom.ir.network import Layer
@@ -29,9 +29,16 @@ Arrays = Mapping[str, tuple[str, list[int]]]
 """For each tensor, its array's name and strides."""
 
 
-def kernel(fuser: Fuser, draft: Draft, stored: Collection[str], operators: tuple[str, ...]) -> Layer:
+class Tensors(NamedTuple):
+    """The number of elements in each tensor, and the kind of each tensor and value."""
+
+    sizes: Mapping[str, int]
+    kinds: Mapping[str, Kind]
+
+
+def kernel(tensors: Tensors, draft: Draft, stored: Collection[str], operators: tuple[str, ...]) -> Layer:
     """The layer that computes the draft's values named in `stored`."""
-    nests = [_Nest(fuser.kinds, part, stored) for part in draft.parts or [draft]]
+    nests = [_Nest(tensors.kinds, part, stored) for part in draft.parts or [draft]]
     accesses: dict[str, list[Access]] = {}
     for nest in nests:
         for each in nest.accesses.values():
@@ -43,9 +50,9 @@ def kernel(fuser: Fuser, draft: Draft, stored: Collection[str], operators: tuple
     for tensor, uses in accesses.items():
         name = f"y{len(writes)}" if tensor in written else f"x{len(reads)}"
         (writes if tensor in written else reads)[name] = tensor
-        strides = array_strides(fuser.sizes[tensor], uses)
-        shape = tuple(outer // inner for outer, inner in itertools.pairwise([fuser.sizes[tensor], *strides]))
-        precision = Precision.Fp32 if fuser.kinds[tensor] == "float" else Precision.Int32
+        strides = array_strides(tensors.sizes[tensor], uses)
+        shape = tuple(outer // inner for outer, inner in itertools.pairwise([tensors.sizes[tensor], *strides]))
+        precision = Precision.Fp32 if tensors.kinds[tensor] == "float" else Precision.Int32
         arrays[tensor] = name, strides
         declared.append(ArrayVar(name, precision, shape, "parameter", writes_through=tensor in written))
     variables = itertools.count()

@@ -1,0 +1,1 @@
+"""Layers that are not products, as functions of affine loop nests."""
