@@ -41,6 +41,7 @@ BROKEN = [
     ("recurrence", Cell, lambda cell: {"time": cell.time + 1}, None, "do not pass through it together"),
     ("recurrence", Compute, lambda op: {"latency": op.latency - 1}, None, "before its work has landed"),
     ("recurrence", Count, lambda _: {"lanes": 2}, None, "'s' is no reduction"),
+    ("recurrence", Compute, lambda _: {"outputs": ()}, None, "the design has no output"),
     ("while", Repeat, lambda loop: {"ii": loop.ii - 1}, None, "is due in cycle"),
     ("through memory", Count, lambda loop: {"ii": loop.ii - 1}, None, "may overtake"),
     ("through memory", Count, lambda _: {"lanes": 2}, None, "two of its iterations may meet in 'x'"),
