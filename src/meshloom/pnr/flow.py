@@ -1,6 +1,7 @@
 """Count, place, negotiate, solve exactly; and if a little congestion still stays, place again."""
 
 from collections.abc import Collection, Sequence
+from math import inf
 from random import Random
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ from meshloom.target.graph import ResourceGraph
 ATTEMPTS_FROM_A_START = ((0.8, 600), (3.0, 2000))
 ATTEMPTS_FROM_NOTHING = ((5.0, 1000), (5.0, 3000))
 
+BRIEF_STEPS = 1_200_000  # The steps of search that a brief attempt may spend on moving units.
+
 
 class Placed(NamedTuple):
     """Every unit with its site and every net with its route, in the order given."""
@@ -38,9 +41,11 @@ def place_and_route(
     seed: int,
     start: Start | None = None,
     reserved: Collection[int] = (),
+    patient: bool = True,
 ) -> Placed:
     """A unit that has a site keeps it, and no other takes a `reserved` one. `start` gives the wished (x, y) of some
-    units by number. Raises `Unroutable`, with the attempt that came closest."""
+    units by number. Raises `Unroutable`, with the attempt that came closest. Unless `patient`, there is one brief
+    attempt and no exact router, for a caller that has other designs to try."""
     fabric = fabric_of(graph)
     check_sites(units, graph, reserved)
     check_ports(units, nets, graph)
@@ -54,11 +59,11 @@ def place_and_route(
             layout = first_layout(units, bundles, fabric, start or {}, reserved)
             refine(layout, bundles, fabric, hot, moves, random.getrandbits(32))
             try:
-                return _route(units, nets, fabric, layout, bundles, networks, random)
+                return _route(units, nets, fabric, layout, bundles, networks, random, patient)
             except Unroutable as failure:
                 failures.append(failure)
             stuck = failures[-1].network
-            if stuck == networks[0] and failures[-1].overuse > 2 * NEARLY:
+            if not patient or (stuck == networks[0] and failures[-1].overuse > 2 * NEARLY):
                 break
             networks = [stuck, *(name for name in networks if name != stuck)]
     raise min(failures, key=lambda failure: failure.overuse)
@@ -72,6 +77,7 @@ def _route(
     bundles: Bundles,
     networks: list[str],
     random: Random,
+    patient: bool,
 ) -> Placed:
     """Route each network in turn. Only the first may move units, since the later ones would undo its routes."""
     routed, router = list(nets), "pnr-negotiated"
@@ -82,13 +88,15 @@ def _route(
         capacity = fabric.graph.capacity[network]
         movable = bundles if network == networks[0] and not layout.pinned.all() else None
         try:
-            routing = negotiate(fabric, demands, capacity, layout, movable, known, random)
+            routing = negotiate(
+                fabric, demands, capacity, layout, movable, known, random, inf if patient else BRIEF_STEPS
+            )
         except Disconnected as error:
             raise Unroutable(f"paths for {nets[members[error.args[0]]].name}", 1, 0, network) from None
         layout.site[:] = routing.sites
         excess = overuse(routing.load, capacity)
         trees = None if excess else routing.trees
-        if 0 < excess <= NEARLY and routing.trees:
+        if patient and 0 < excess <= NEARLY and routing.trees:
             from meshloom.pnr.exact import route_exactly
 
             trees, router = route_exactly(fabric, demands, capacity, routing), "pnr-exact"

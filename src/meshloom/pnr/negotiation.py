@@ -35,10 +35,11 @@ def negotiate(
     bundles: Bundles | None,
     known: Mapping[tuple[int, ...], Tree],
     random: Random,
+    steps: float = inf,
 ) -> Routing:
     """The least congested round on one network. A demand starts on the tree that is `known` for its units.
 
-    Given `bundles`, it also moves the units of `layout` out of congestion.
+    Given `bundles`, it also moves the units of `layout` out of congestion, and ends once that has taken `steps`.
     """
     wires, count = fabric.wires, len(demands)
     switches, links = len(wires.x), len(wires.source)
@@ -51,7 +52,7 @@ def negotiate(
     place = Placement(fabric.sites, bundles, layout, transposed(members, len(layout.site))) if bundles else None
     order = list(range(count))
     least: list[int] = []
-    while not _finished(least):
+    while steps > 0 and not _finished(least):
         index = len(least)
         if index % 4 == 0:
             random.shuffle(order)
@@ -68,6 +69,7 @@ def negotiate(
             crowded, touched, entry, first, last = np.empty((5, count + 1), np.int32)
             moves = Moves(crowded, touched, entry, first, last, int(trees.last.max()), room, random.getrandbits(32))
             relieve(wires, nets, market, trees, work, place, moves)
+            steps -= int(work.clock[1])
         excess = overuse(load, capacity)
         if not least or excess < least[-1]:
             best_trees, best_sites, best_load = trees, layout.site.tolist(), load.copy()

@@ -15,11 +15,21 @@ from meshloom.timing.links import credit_depth
 
 
 def lay_out(
-    phase: Phase, target: Rdu, options: Options, start: Mapping[int, tuple[float, float]] | None = None
+    phase: Phase,
+    target: Rdu,
+    options: Options,
+    start: Mapping[int, tuple[float, float]] | None = None,
+    patient: bool = True,
 ) -> Phase:
     """The phase with sites and routes. `start` gives wished positions for a structured placement."""
     placed = place_and_route(
-        phase.units, phase.nets, target.graph, seed=options.seed, start=start, reserved=options.reserved
+        phase.units,
+        phase.nets,
+        target.graph,
+        seed=options.seed,
+        start=start,
+        reserved=options.reserved,
+        patient=patient,
     )
     return replace(phase, units=tuple(placed.units), nets=tuple(placed.nets), router=placed.router)
 

@@ -11,7 +11,7 @@ from meshloom.design.design import Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import leaves
 from meshloom.design.wiring import Wiring
-from meshloom.timing.gemm.problem import Many, Problem, Tiling
+from meshloom.timing.gemm.problem import Many, Problem, Tiling, Units
 from meshloom.timing.links import net_latency
 from meshloom.timing.traffic import window_bursts
 
@@ -49,12 +49,15 @@ def _leads(problem: Problem) -> dict[str, int]:
 
 
 def unplaced(problem: Problem, s: GemmSchedule) -> Latencies:
-    """Latencies before placement: a net is taken to cross the patch of mesh that the grid fills."""
+    """Latencies before placement: a net is taken to cross the patch of mesh that the grid fills, and much of the
+    chip where the address generators of one edge are too few."""
     target = problem.target
-    hops = 1 + np.sqrt(2 * s.rows * s.cols * s.groups)
+    units = Units(problem, s)
+    across = target.mesh.cols * (2 * units.ags > target.ag.count)
+    hops = np.maximum(1 + np.sqrt(2 * units.multipliers), 0.6 * across)
     token = hops + target.timing.handover_cycles
     read, write = max(_access(problem, "A"), _access(problem, "B")), _access(problem, "C")
-    product = target.pmu.stages + hops + s.groups * (target.pcu.stages + 2) + 1
+    product = target.pmu.stages + hops + 0.3 * across + s.groups * (target.pcu.stages + 2) + 1
     funnel = s.funnels * (target.pmu.stages + 7 + target.timing.handover_cycles)
     store = target.pmu.stages + hops / 2 + write + (target.pcu.stages + read) * bool(problem.gemm.epilogue)
     return Latencies(

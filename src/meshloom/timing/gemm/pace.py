@@ -72,4 +72,9 @@ def panel_stall(plan: Plan) -> Many:
     beside = np.minimum(panel, sweep_inner * inner.flow.own / outer.flow.own)
     crowded = plan.move(beside, sweep_inner, sweep_result) - sweep
     prefetch = np.minimum(panel / beside, tiling.streamed) * crowded
+    # But a set is refilled only once it is free, so two panels take at least the round trip of one.
+    own, whole = panel * outer.flow.own, tiling.streamed * sweep
+    loading = plan.move(panel, np.minimum(plan.one, own / inner.flow.own), np.minimum(panel, own / plan.result.own))
+    round_trip = whole + loading + back - sweeps * sweep
+    prefetch = np.maximum(prefetch, round_trip / np.maximum(1, outer.depth // slots) - whole)
     return s.keeps * np.maximum(0, np.where(outer.depth < 2 * slots, refill, prefetch))

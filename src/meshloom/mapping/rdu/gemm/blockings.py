@@ -221,9 +221,13 @@ def with_depths(problem: Problem, dataflow: Dataflow, table: Table) -> Table:
     ).astype(np.int64)
     c_bytes = next(need.needed for need in memory_needs(problem, s) if need.resource.endswith("C")) / s.c_depth
 
+    # A panel that is used up sooner than its successor can arrive needs a third set of slots.
+    brief = (tiling.streamed * s.panel * chunks * step < 4 * trip) & (problem.gemm.batch * tiling.panels > 2)
+    kept = 3 * s.panel * chunks * brief
+
     def deeper(depth: Many, room: Many, outer: Many) -> Many:
         inner = np.where(s.panel == 1, streaming, np.minimum(3, tiling.tiles // s.panel) * chunks)
-        return np.maximum(depth, np.minimum(room, np.where(outer, streaming * ~s.keeps, inner)))
+        return np.maximum(depth, np.minimum(room, np.where(outer, np.where(s.keeps, kept, streaming), inner)))
 
     return table.having(
         a_depth=deeper(s.a_depth, table.a_room, ~s.outer_b),

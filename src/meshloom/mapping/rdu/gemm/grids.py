@@ -6,6 +6,7 @@ from math import isqrt
 
 import numpy as np
 
+from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.gemm.table import Table
 from meshloom.timing.gemm.problem import Many, Problem, ceil_div
@@ -104,6 +105,11 @@ def all_grids(problem: Problem, dataflow: Dataflow) -> Table | None:
     )
 
 
+def strain(grid: Table | GemmSchedule) -> Many:
+    """How hard a grid is to route. Streams that run side by side cost more than ones that cross."""
+    return grid.rows * grid.cols * grid.groups * (grid.a_streams**2 + grid.b_streams**2)
+
+
 def streams_in(grid: Table) -> Many:
-    """The operand streams that end at multipliers: the measure of how hard a grid is to route."""
+    """A grid's size: the operand streams that end at multipliers."""
     return grid.rows * grid.cols * grid.groups * (grid.a_streams + grid.b_streams)

@@ -11,7 +11,7 @@ from meshloom.errors import Refused, exhausted
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.gemm import blockings
 from meshloom.mapping.rdu.gemm.blockings import Need, memory_needs, schedules, unit_needs
-from meshloom.mapping.rdu.gemm.grids import all_grids, streams_in
+from meshloom.mapping.rdu.gemm.grids import all_grids, strain, streams_in
 from meshloom.mapping.rdu.gemm.shortlist import promising_blocks, promising_grids
 from meshloom.mapping.rdu.gemm.table import Table
 from meshloom.timing.gemm.flows import largest
@@ -24,8 +24,13 @@ TIE = 0.005
 DRAM_WEIGHT = 0.1
 """A schedule's cost is its cycles plus this share of its DRAM cycles: halving the traffic is worth a few percent."""
 
+EASY_STRAIN, DETOUR_CYCLES = 1.5, 12
+"""A grid whose strain, for the chip's PCUs and links, is beyond easy has longer routes and is slow to route."""
+
 FINALISTS = 700
 """Schedules of each dataflow that the whole model ranks."""
+
+_WIRING = ("rows", "cols", "groups", "a_streams", "b_streams")
 
 
 class Ranked(NamedTuple):
@@ -33,7 +38,6 @@ class Ranked(NamedTuple):
     dram_bytes: float
     units: int
     steps: int
-    streams_in: int
     schedule: GemmSchedule
 
 
@@ -53,18 +57,23 @@ class Search:
                 grids = blockings.with_drains(problem, dataflow, grids)
                 self._grids[dataflow] = self._fitting(grids, unit_needs(problem, schedules(dataflow, grids)))
 
-    def best(self, most_streams: float = np.inf) -> Ranked:
-        """The fastest schedule with no more operand streams than that; among equals, the one with the fewest DRAM
-        bytes, then units, then steps."""
+    def rule_out(self, failed: GemmSchedule, share: float) -> None:
+        """Drops a grid that did not route, and those with over `share` of its strain that split K as much."""
+        for dataflow, grids in self._grids.items():
+            same = np.logical_and.reduce([getattr(grids, name) == getattr(failed, name) for name in _WIRING])
+            harder = (strain(grids) > share * strain(failed)) & (grids.groups >= failed.groups)
+            self._grids[dataflow] = grids[~(same | harder)]
+
+    def best(self) -> Ranked:
+        """The fastest schedule; among equals, the one with the fewest DRAM bytes, then units, then steps."""
         problem = self.problem
-        narrow = {dataflow: table[streams_in(table) <= most_streams] for dataflow, table in self._grids.items()}
-        if not (narrow := {dataflow: table for dataflow, table in narrow.items() if table}):
+        if not (left := {dataflow: table for dataflow, table in self._grids.items() if table}):
             raise self._refusal
-        grids = promising_grids(problem, narrow)
+        grids = promising_grids(problem, left)
         blocks = promising_blocks(problem, {each: blockings.with_blocks(problem, grids[each]) for each in grids})
         ranked = [found for dataflow, table in blocks.items() for found in self._rank(dataflow, table)]
         if not ranked:
-            for dataflow, table in narrow.items():
+            for dataflow, table in left.items():
                 ranked += self._rank(dataflow, blockings.with_blocks(problem, _smallest(table)))
         if not ranked:
             raise self._refusal
@@ -92,13 +101,14 @@ class Search:
             table = table[np.argsort(promise, kind="stable")[:FINALISTS]]
             model = Model(problem, schedules(dataflow, table))
         units, tiling = model.units, model.tiling
-        cost = model.cycles + DRAM_WEIGHT * model.dram_cycles
+        crowding = np.maximum(0, strain(table) / (problem.target.pcus * problem.target.links.vector**2) - EASY_STRAIN)
+        cost = model.cycles + DRAM_WEIGHT * model.dram_cycles + DETOUR_CYCLES * np.minimum(crowding, 2)
         keys = (cost, np.rint(model.dram_bytes), units.pcus + units.pmus + units.ags, tiling.tiles * tiling.chunks)
         near = np.flatnonzero(cost <= cost.min() * (1 + TIE))
         frugal = near[np.lexsort([np.broadcast_to(key, len(table))[near] for key in (keys[0], *keys[:0:-1])])[0]]
         return [
             Ranked(
-                *(np.broadcast_to(key, len(table))[row].item() for key in (*keys, streams_in(table))),
+                *(np.broadcast_to(key, len(table))[row].item() for key in keys),
                 _one(model.s, row),
             )
             for row in (cost.argmin(), frugal)

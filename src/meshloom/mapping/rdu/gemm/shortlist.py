@@ -24,7 +24,7 @@ class Cut(NamedTuple):
 
 
 GRIDS = Cut(1.5, 200, 600)
-BLOCKS = Cut(1.15, 10, 200)
+BLOCKS = Cut(1.25, 10, 300)
 
 SOFT = 0.05
 """The share of every path that counts beside the longest, for the stalls that a rough time cannot see."""
@@ -37,7 +37,20 @@ def promising_grids(problem: Problem, grids: dict[Dataflow, Table]) -> dict[Data
 
 def promising_blocks(problem: Problem, blocks: dict[Dataflow, Table]) -> dict[Dataflow, Table]:
     rough = {dataflow: _block_cycles(problem, schedules(dataflow, table)) for dataflow, table in blocks.items()}
-    return _best(blocks, rough, BLOCKS)
+    return _best(blocks, {dataflow: _best_lanes(blocks[dataflow], rough[dataflow]) for dataflow in blocks}, BLOCKS)
+
+
+def _best_lanes(table: Table, rough: Many) -> Many:
+    """Of rows that differ only in how the lanes cover a block, all but the best take for ever, or they would crowd
+    the others out."""
+    wiring = (table.rows, table.cols, table.groups, table.a_streams, table.b_streams)
+    grid = np.ravel_multi_index(wiring, [column.max() + 1 for column in wiring])
+    keys = grid, table.block_m * (table.block_n.max() + 1) + table.block_n
+    order = np.lexsort((rough, *keys))
+    repeats = np.logical_and(*(np.diff(key[order]) == 0 for key in keys))
+    rough = rough.copy()
+    rough[order[1:][repeats]] = np.inf
+    return rough
 
 
 def _best(tables: dict[Dataflow, Table], roughs: dict[Dataflow, Many], cut: Cut) -> dict[Dataflow, Table]:
