@@ -197,10 +197,12 @@ def report(chip, verbose):
         print(f"  {name:38}{run.time_us:11.1f} us  pinned {error:+6.1%}  with ttnn's NOCs {own:+6.1%}  gain {gain:.2f}")
     long = [abs(error) for run, error in zip(runs, errors, strict=True) if run.time_us >= LONG_US]
     short = [abs(error) for run, error in zip(runs, errors, strict=True) if run.time_us < LONG_US]
+    as_run = mean(abs(time_error(run, load_target(chip))) for run in runs if run.time_us >= LONG_US)
     roofline = mean(abs(roofline_us(run, chip) / run.time_us - 1) for run in runs if run.time_us >= LONG_US)
     print(
         f"{chip}: mean error {mean(long):.1%} on {len(long)} runs of {LONG_US} us or more (worst {max(long):.1%}, "
-        f"roofline {roofline:.1%}), {mean(short):.1%} on {len(short)} shorter; a free blocking is modelled "
+        f"with ttnn's NOCs {as_run:.1%}, roofline {roofline:.1%}), {mean(short):.1%} on {len(short)} shorter; "
+        "a free blocking is modelled "
         f"{geometric_mean(gains):.3f}x faster (least {min(gains):.3f}, most {max(gains):.3f})"
     )
 

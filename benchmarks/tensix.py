@@ -14,6 +14,8 @@ COMMANDS = (
     "simulate gemm:1024x1024x1024 -t wormhole",
 )
 SHAPES = 80
+SEED = 2
+"""The model was tuned on the shapes of seeds 0 and 1."""
 
 
 def cpu_seconds(command):
@@ -36,7 +38,7 @@ def model_error(rng):
 def main():
     for command in COMMANDS:
         print(f"{min(cpu_seconds(command) for _ in range(2)):5.2f} CPU s  meshloom {command}")
-    rng = random.Random(0)
+    rng = random.Random(SEED)
     errors = [model_error(rng) for _ in range(SHAPES)]
     print(f"model against simulator on {SHAPES} shapes: {mean(errors):.1%} in the mean, {max(errors):.1%} at worst")
 

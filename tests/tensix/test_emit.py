@@ -1,15 +1,19 @@
 import ast
 import json
+import re
 from itertools import product
 
 import pytest
 from support.faults import put
-from support.tensix import mapped
+from support.tensix import mapped, rewritten
 
+from meshloom.design.program import Loop
+from meshloom.design.tensix import Multiply
 from meshloom.emit.metalium import files, kernels
 from meshloom.emit.metalium.launches import rectangles
 from meshloom.errors import Refused
 from meshloom.ir.gemm import Step
+from meshloom.verify import certify
 
 GOLDEN = {
     "multicast": ((150, 250, 200), {"mesh": (2, 3), "par": 6, "tile": (96,), "tile_k": 64, "subblock": (1, 3)}),
@@ -66,6 +70,23 @@ def test_a_transposed_shard_stays_on_its_core():
 def test_what_cannot_be_printed_is_refused():
     with pytest.raises(Refused, match="plain product"):
         files(mapped((64, 64, 64), steps=(Step("e", "exp", ("product",)),)))
+
+
+def test_a_counter_never_hides_a_constant():
+    design = mapped((32, 32, 128), tile_k=32)
+
+    def renamed(op):
+        return [Loop("a_cols", 1, (op,))] if isinstance(op, Multiply) else [op]
+
+    edited = rewritten(design, renamed)
+    assert certify(edited).rechecked
+    with pytest.raises(Refused, match="'a_cols' cannot be written in C"):
+        files(edited)
+
+
+def test_a_condition_with_nothing_to_print_is_left_out():
+    design = mapped((64, 64, 128), "blackhole", (1, 1), dtype="int8", tile=(64,), tile_k=32, subblock=(1, 2))
+    assert not re.search(r"\{\n *\}", files(design)["kernels/compute.cpp"])
 
 
 def test_a_name_in_an_edited_design_never_becomes_code():

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 from support.faults import faults, put
-from support.tensix import error, inputs, mapped, program_faults, random_case, rewritten
+from support.tensix import CHIPS, error, inputs, mapped, program_faults, random_case, rewritten
 
-from meshloom.design.program import Signal, Wait
+from meshloom.design.access import Affine
+from meshloom.design.program import Loop, Signal, Wait
 from meshloom.design.tensix import (
     Barrier,
     Load,
@@ -175,6 +176,46 @@ def test_partial_sums_reloaded_as_tf32():
     exact = changed(exact, Math, accumulator=Precision.Fp32)
     assert certify(exact).rechecked
     refuted(changed(exact, Load, direct=False), "reloads an fp32 partial sum as TF32")
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_a_finished_fp32_sum_cut_to_tf32(chip):
+    design = mapped((64, 64, 128), chip, (1, 1), tile=(64,), tile_k=64, subblock=(1, 2), out_dtype="fp32", relu=True)
+    refuted(changed(design, Load, direct=False), "cuts an fp32 result")
+
+
+def test_a_split_bias_that_is_not_added_whole():
+    design = mapped((64, 64, 64), mesh=(1, 1), out_dtype="fp32", bias=True)
+    refuted(changed(design, SpreadRow, split=False), "not fed the bias")
+    refuted(changed(design, Load, row=Affine()), "not its result")
+    copying = Unpacker("copy", "bias_row")
+    refuted(rewritten(design, lambda op: [copying if op == Unpacker("add", "bias_row") else op]), "must add the halves")
+
+
+def test_an_operation_that_never_runs_but_would_set_the_kernel_up(design):
+    """The printer takes the shape for `matmul_block_init` from the first product that it meets."""
+
+    def shadowed(op):
+        return [Loop("k", 0, (replace(op, shape=(1, 1)),)), op] if isinstance(op, Multiply) else [op]
+
+    refuted(rewritten(design, shadowed), "never runs")
+
+
+@pytest.mark.parametrize(
+    ("field", "change"),
+    [
+        ("carry", lambda _: "dst"),
+        ("split", lambda _: (1, 6)),
+        ("a_noc", lambda noc: 1 - noc),
+        ("c_noc", lambda noc: 1 - noc),
+        ("swap_from", lambda _: 3),
+        ("bias_terms", lambda _: 3),
+        ("out_strips", lambda _: 1),
+    ],
+)
+def test_a_schedule_that_would_mislead_the_model(design, field, change):
+    value = change(getattr(design.phases[0].schedule, field))
+    refuted(put(design, ("phases", 0, "schedule", field), value), "the schedule says")
 
 
 def test_partial_sums_kept_as_bf16(design):

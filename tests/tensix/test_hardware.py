@@ -36,9 +36,11 @@ CASES = {
     "bfp8-bias": (RAGGED, ON_2X2 | {"dtype": "bfp8", "bias": True, "transpose_a": True}, (2, 2)),
     "bfp4": (RAGGED, ON_2X2 | {"dtype": "bfp4", "acc": "native", "transpose_b": True}, (2, 2)),
     "fp32-result": ((120, 110, 2040), ON_2X2 | {"out_dtype": "fp32"}, (2, 2)),
+    "fp32-fused": (RAGGED, ON_2X2 | {"out_dtype": "fp32", "bias": True, "relu": True, "subblock": (2, 2)}, (2, 2)),
     "native-long": ((120, 110, 2040), ON_2X2 | {"acc": "native", "fidelity": "hifi2"}, (2, 2)),
     "lofi": (RAGGED, ON_2X2 | {"fidelity": "lofi"}, (2, 2)),
     "int8": (RAGGED, ON_2X2 | {"dtype": "int8", "subblock": (2, 2), "relu": True, "transpose_b": True}, (2, 2)),
+    "int8-sharded": (RAGGED, ON_2X2 | {"dtype": "int8", "subblock": (2, 2), "tier": IN_L1}, (2, 2)),
     "int8-spilled": (RAGGED, ON_2X2 | {"dtype": "int8", "bias": True, "transpose_a": True}, (2, 2)),
     "fused": (RAGGED, ON_2X2 | dict.fromkeys(("transpose_a", "transpose_b", "bias", "relu"), True), (2, 2)),
     "batch": ((60, 50, 100), {"mesh": (2, 4), "par": 8, "tile": (32,), "tile_k": 32, "batch": 3, "bias": True}, None),
@@ -136,4 +138,44 @@ def test_the_imported_function_ignores_dirty_padding_and_runs_twice(chip, tmp_pa
     (tmp_path / "dirty.py").write_text(DIRTY)
     design = mapped((120, 110, 141), chip, dtype_b="bfp4", transpose_a=True, **ON_2X2)
     ran = host(tmp_path, design, script="dirty.py")
+    assert ran.returncode == 0, ran.stdout[-3000:]
+
+
+DIRTY_COLUMNS = """
+import numpy as np, ttnn, host
+
+device = ttnn.open_device(device_id=0)
+a, b = (np.random.default_rng(0).integers(0, 2, host.TENSORS[name]["shape"]).astype(np.float32) for name in "AB")
+dirty = ttnn.to_device(ttnn.Tensor(b, ttnn.bfloat16, layout=ttnn.TILE_LAYOUT, pad_value=1e6), device)
+inputs = {"A": host.to_device("A", a, device), "B": dirty}
+assert (host.from_device(host.matmul(*inputs.values())) == a @ b).all()
+assert (host.from_device(host.launch(inputs)) != a @ b).any()
+ttnn.close_device(device)
+"""
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_dirty_padding_of_b_does_not_set_an_exponent_of_c(chip, tmp_path):
+    (tmp_path / "dirty.py").write_text(DIRTY_COLUMNS)
+    ran = host(tmp_path, mapped((32, 40, 32), chip, (1, 1), out_dtype="bfp8"), script="dirty.py")
+    assert ran.returncode == 0, ran.stdout[-3000:]
+
+
+INTEGERS = """
+import numpy as np, ttnn, host
+
+device = ttnn.open_device(device_id=0)
+a, b = (np.random.default_rng(0).integers(-127, 128, host.TENSORS[name]["shape"]) for name in "AB")
+c = host.matmul(host.to_device("A", a, device), host.to_device("B", b, device))
+assert (host.from_device(c) == a @ b).all()
+ttnn.close_device(device)
+"""
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_the_imported_function_takes_integers_that_fill_l1(chip, tmp_path):
+    """A's shard is over half of L1, so its recoded copy cannot lie beside it."""
+    (tmp_path / "integers.py").write_text(INTEGERS)
+    design = mapped((768, 32, 1024), chip, (1, 1), dtype="int8", tier={"A": "sram"})
+    ran = host(tmp_path, design, script="integers.py")
     assert ran.returncode == 0, ran.stdout[-3000:]

@@ -90,6 +90,26 @@ def test_the_targets_limits_bind(limit):
         map_gemm(Gemm(512, 512, 512, dtype="bf16"), load_target("wormhole", {limit: 1}), Options(par=64))
 
 
+def test_the_search_keeps_within_the_semaphores_and_buffers():
+    target = load_target("wormhole", {"core.semaphores": 2, "core.circular_buffers": 3})
+    design = map_gemm(Gemm(2048, 2048, 2048, dtype="bf16"), target, Options())
+    assert estimate(design).details["multicast"] == "1-D" and certify(design).rechecked
+
+
+def test_a_blocking_with_room_for_only_one_strip_of_c_is_obeyed():
+    blocking = {"tile": (512,), "tile_k": 128, "subblock": (1, 8), "acc": "native"}
+    design = mapped((4096, 4096, 4096), dtype="bfp8", tier={"A": "sram", "C": "sram"}, **blocking)
+    assert design.phases[0].schedule.out_strips == 1 and certify(design).rechecked
+
+
+def test_a_design_that_is_slower_for_the_sake_of_ttsim_says_so():
+    gemm = Gemm(2048, 2048, 4096, dtype="bf16", out_dtype="fp32", relu=True)
+    targets = (load_target("wormhole", {"core.avoid_direct_unpack": avoid}) for avoid in (True, False))
+    held, spilled = (estimate(map_gemm(gemm, target, Options())) for target in targets)
+    assert "avoid_direct_unpack=false" in held.limited_by and "ttsim" not in spilled.limited_by
+    assert spilled.modeled_cycles < held.modeled_cycles
+
+
 def test_a_mesh_that_the_chip_lacks_is_bad_input():
     assert load_target("blackhole", {"mesh.cols": 13}).cores == 130
     with pytest.raises(BadInput, match=r"mesh\.cols is 9, but the chip has 8"):

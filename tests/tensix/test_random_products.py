@@ -3,12 +3,14 @@
 import msgspec
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from support.tensix import CHIPS, error, inputs, mapped, random_case
 
 import meshloom
 from meshloom.design.design import Design
 from meshloom.emit.metalium import files
 from meshloom.errors import BadInput
+from meshloom.mapping.tensix import map_gemm
 from meshloom.sim.run import run
 from meshloom.sim.tensix import tolerance
 from meshloom.timing.tensix import estimate
@@ -54,6 +56,34 @@ def test_each_fidelity_has_the_error_that_outside_simulators_give(fidelity, publ
 def test_a_native_accumulator_has_the_error_that_outside_simulators_give():
     assert measured(acc="native") == pytest.approx(9.8e-3, rel=0.15)
     assert measured() < 2e-3
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("subblock", [(1, 2), (2, 2)])
+def test_an_fp32_result_keeps_every_bit_of_its_bias_and_of_its_sum_through_a_relu(chip, subblock):
+    """Small integers multiply and add exactly, and these sums have more bits than TF32."""
+    settings = {"tile": (64,), "tile_k": 64, "subblock": subblock, "out_dtype": "fp32", "bias": True, "relu": True}
+    design, rng = mapped((64, 64, 256), chip, (1, 1), **settings), np.random.default_rng(0)
+    a, b, bias = rng.integers(0, 16, (64, 256)), rng.integers(0, 16, (256, 64)), rng.integers(-(2**23), 2**23, 64)
+    ran = run(design, {name: array.astype(np.float32) for name, array in (("A", a), ("B", b), ("bias", bias))})
+    assert np.array_equal(ran.outputs["C"], np.maximum(a @ b + bias, 0))
+    assert certify(design).rechecked
+
+
+def test_a_single_strip_of_c_is_run_and_modelled():
+    settings = {"mesh": (1, 1), "tile": (128,), "tile_k": 32, "subblock": (1, 4)}
+    roomy = mapped((128, 128, 96), **settings)
+    tight = replace(roomy.target, core=replace(roomy.target.core, l1_bytes=estimate(roomy).details["l1_bytes"] - 1))
+    design, arrays = map_gemm(roomy.workload, tight, roomy.options), inputs(roomy)
+    ran, before = run(design, arrays), run(roomy, arrays)
+    assert np.array_equal(ran.outputs["C"], before.outputs["C"]) and ran.cycles > before.cycles
+    assert estimate(design).modeled_cycles == pytest.approx(ran.cycles, rel=0.08)
+
+
+def test_an_infinity_is_refused():
+    design = mapped((32, 32, 32))
+    with pytest.raises(BadInput, match="B holds an infinity"):
+        run(design, inputs(design) | {"B": np.full((32, 32), np.inf, np.float32)})
 
 
 def test_minus_128_is_refused():

@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from meshloom.design.access import Affine
+from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import Node, Record
 from meshloom.target.tensix import Fidelity
@@ -21,6 +22,13 @@ Pair = tuple[int, int]
 Triple = tuple[int, int, int]
 Size = Annotated[int, Meta(ge=1, le=2**32)]
 Sides = tuple[Size, Size]
+
+FP32_TERMS = 3
+"""TF32 has 11 significant bits, so this many of them add up to any fp32 number."""
+
+
+def is_transposed(gemm: Gemm, tensor: str) -> bool:
+    return {"A": gemm.transpose_a, "B": gemm.transpose_b}.get(tensor, False)
 
 
 class Fanout(Record, frozen=True):
@@ -74,9 +82,14 @@ class ZeroPadding(Node, frozen=True):
 
 
 class SpreadRow(Node, frozen=True):
-    """Copies the first row of elements of each tile of a slot to its other rows."""
+    """Copies the first row of elements of each tile of a slot to its other rows.
+
+    With `split`, the slot is `FP32_TERMS` tiles high, and each row of tiles first gets half of one TF32 term of the
+    values at its top. Added to DST, these give all of an fp32 value without the direct path.
+    """
 
     buffer: str
+    split: bool = False
 
 
 class Multicast(Node, frozen=True):
@@ -103,9 +116,10 @@ class Acquire(Node, frozen=True):
 
 
 class Unpacker(Node, frozen=True):
-    """Sets the unpacker and the matrix unit to multiply, as they do at first, or to load from `buffer`."""
+    """Sets the unpacker and the matrix unit to multiply, as they do at first, or to load from `buffer`. To "add"
+    is to add a tile to DST twice, since the matrix unit's addition takes two."""
 
-    mode: Literal["multiply", "copy", "transpose"]
+    mode: Literal["multiply", "copy", "transpose", "add"]
     buffer: str = ""
 
 
@@ -171,6 +185,8 @@ class TensixSchedule(Node, frozen=True):
 
     A travels on `a_noc` and B on the other. C leaves on `c_noc`, from the engine that feeds that NOC's operand. Cores
     that load neither operand exchange their NOCs from column `swap_from` of their team on, which spreads the writes.
+
+    The bias reaches DST as `bias_terms` terms. Up to `out_strips` strips of C wait in L1 to be written.
     """
 
     team: Sides
@@ -185,3 +201,5 @@ class TensixSchedule(Node, frozen=True):
     fidelity: Fidelity
     accumulator: Precision
     carry: Carry
+    bias_terms: Size = 1
+    out_strips: Size = 2

@@ -9,7 +9,7 @@ from meshloom.ir.precision import Precision
 from meshloom.target.tensix import PASSES, tiles
 
 _MULTIPLIER = 2.0**-9
-"""Products are rounded to the largest of eight, and a finished fp32 sum may be cut to TF32."""
+"""Products are rounded to the largest of eight."""
 
 _STORED = {Precision.Fp32: 0.0, Precision.Bf16: 2.0**-8, Precision.Bfp8: 2.0**-5, Precision.Bfp4: 2.0**-1}
 

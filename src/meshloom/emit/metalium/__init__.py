@@ -10,7 +10,7 @@ import msgspec
 from meshloom.design.design import Design
 from meshloom.design.kernel import Kernel
 from meshloom.design.program import leaves
-from meshloom.design.tensix import Load
+from meshloom.design.tensix import Load, is_transposed
 from meshloom.design.tensix_error import tolerance
 from meshloom.emit.metalium.launches import core_of, kernels, rectangles
 from meshloom.emit.metalium.movement import semaphores
@@ -77,7 +77,7 @@ def _tensor(tensor: Tensor, design: Design, gemm: Gemm) -> dict[str, Any]:
         if home.name == tensor.name:
             batch, rows, columns = home.shape
             cores = [core_of(unit, design) for unit in home.units]
-            if {"A": gemm.transpose_a, "B": gemm.transpose_b}.get(tensor.name):
+            if is_transposed(gemm, tensor.name):
                 down, across = -(-tensor.shape[-1] // rows), -(-tensor.shape[-2] // columns)
                 teams = range(0, len(cores), down * across)
                 cores = [cores[team + r * across + c] for team in teams for c in range(across) for r in range(down)]

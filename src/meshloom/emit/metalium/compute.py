@@ -4,12 +4,17 @@ from meshloom.design.design import Phase
 from meshloom.design.engines import Text
 from meshloom.design.program import Op, leaves
 from meshloom.design.tensix import Acquire, Load, Math, Multiply, Pack, Packer, Unpacker
-from meshloom.emit.metalium.printer import Printer, identifier
+from meshloom.emit.metalium.printer import Printer
 
 _HEADERS = ("compute_kernel_hw_startup", "matmul", "pack", "reconfig_data_format")
 _LOADS = {
-    "copy": ("tile_move_copy", "copy_init", "copy_tile"),
-    "transpose": ("transpose", "transpose_init", "transpose_tile"),
+    "copy": ("tile_move_copy", "copy_init({cb})", "copy_tile({cb}, {tile}, {dst})"),
+    "transpose": ("transpose", "transpose_init({cb})", "transpose_tile({cb}, {tile}, {dst})"),
+    "add": (
+        "eltwise_binary",
+        "add_init({cb}, {cb}, /*acc_to_dest=*/true)",
+        "add_tiles({cb}, {cb}, {tile}, {tile}, {dst})",
+    ),
 }
 """For each way to load a tile: its header, the call that prepares it, and the call that does it."""
 
@@ -75,7 +80,7 @@ class ComputePrinter(Printer):
         header, prepare, _ = _LOADS[op.mode]
         self.includes[f"compute/{header}.h"] = None
         cb = self.cb(op.buffer)
-        return [f"reconfig_data_format({cb}, {cb});", f"{prepare}({cb});"]
+        return [f"reconfig_data_format({cb}, {cb});", f"{prepare.format(cb=cb)};"]
 
     def _packer(self, op: Packer) -> list[str]:
         """Only the settings that the program ever changes."""
@@ -106,13 +111,14 @@ class ComputePrinter(Printer):
         mode, (height, width) = self._modes[op.buffer], self._shape(op.shape)
         row = "row" if op.repeat else "(row + r)"
         tile = f"{row} * {self.cols(op.buffer)} + col + c"
+        call = _LOADS[mode][2].format(cb=self.cb(op.buffer), tile=tile, dst=f"r * {width} + c")
         return self.helper(
-            f"{mode}_{identifier(op.buffer)}",
+            f"{mode}_{op.buffer}",
             f"""
             inline void NAME(uint32_t row, uint32_t col) {{
                 for (uint32_t r = 0; r < {height}; ++r) {{
                     for (uint32_t c = 0; c < {width}; ++c) {{
-                        {_LOADS[mode][2]}({self.cb(op.buffer)}, {tile}, r * {width} + c);
+                        {call};
                     }}
                 }}
             }}
@@ -123,7 +129,7 @@ class ComputePrinter(Printer):
         height, width = self._shape(op.shape)
         tile = f"(row + r) * {self.cols(op.buffer)} + col + c"
         return self.helper(
-            f"pack_{identifier(op.buffer)}",
+            f"pack_{op.buffer}",
             f"""
             // Hands DST to the packer. The place counts from the buffer's write pointer.
             inline void NAME(uint32_t row, uint32_t col) {{

@@ -13,6 +13,7 @@ from meshloom.design.program import Signal, leaves
 from meshloom.design.tensix import Math, Movement
 from meshloom.emit.metalium.compute import ComputePrinter
 from meshloom.emit.metalium.movement import MovementPrinter
+from meshloom.emit.metalium.printer import ORIGINS, check_names
 from meshloom.errors import Refused
 from meshloom.ir.gemm import Gemm
 
@@ -83,6 +84,7 @@ def _movement(text: Text, stages: list[Stage], design: Design) -> Kernel:
 
 def _arguments(stage: Stage, opening: Movement, tensors: Iterable[str], design: Design) -> dict[str, int | str]:
     table: dict[str, int | str] = {f"{tensor.lower()}_address": f"address:{tensor}" for tensor in tensors}
+    check_names(opening.arguments, ORIGINS)
     table |= opening.arguments
     places = {"start": opening.fanout.start, "end": opening.fanout.end} if opening.fanout else {}
     if (sender := _sender(stage, design.phases[0])) is not None:

@@ -4,7 +4,7 @@ from meshloom.design.design import Phase
 from meshloom.design.engines import Text
 from meshloom.design.program import Op, Signal, Wait, leaves
 from meshloom.design.tensix import Barrier, Multicast, Read, SpreadRow, Write, ZeroPadding
-from meshloom.emit.metalium.printer import Printer, identifier
+from meshloom.emit.metalium.printer import Printer
 from meshloom.target.tensix import TILE, tile_bytes
 
 _BARRIERS = {
@@ -72,6 +72,23 @@ _SPREAD_ROWS = """
     }
 """
 
+_SPLIT_TERMS = """
+    // The unpacker keeps 11 bits of an fp32 value. So each value in the first row of `cols` tiles is cut into
+    // terms that it keeps whole, one for each row of tiles. They are halved, since add_tiles adds two.
+    void NAME(uint32_t slot, uint32_t terms, uint32_t cols) {
+        auto* words = reinterpret_cast<volatile tt_l1_ptr uint32_t*>(slot);
+        for (uint32_t col = 0; col < cols * 32; ++col) {
+            const uint32_t word = col / 32 * 1024 + col % 32 / 16 * 256 + col % 16;
+            float rest = __builtin_bit_cast(float, uint32_t{words[word]}) * 0.5f;
+            for (uint32_t term = 0; term < terms; ++term) {
+                const uint32_t kept = __builtin_bit_cast(uint32_t, rest) & 0xFFFFE000;
+                words[term * cols * 1024 + word] = kept;
+                rest -= __builtin_bit_cast(float, kept);
+            }
+        }
+    }
+"""
+
 
 def semaphores(phase: Phase) -> list[str]:
     """The names of the semaphores, each at its index. Cores that share a buffer's multicast share its two."""
@@ -79,7 +96,7 @@ def semaphores(phase: Phase) -> list[str]:
     buffers = dict.fromkeys(
         op.buffer for sender in senders for op in leaves(sender.program) if isinstance(op, Multicast)
     )
-    return [f"{identifier(buffer)}_{use}" for buffer in buffers for use in ("ready", "valid")]
+    return [f"{buffer}_{use}" for buffer in buffers for use in ("ready", "valid")]
 
 
 class MovementPrinter(Printer):
@@ -94,10 +111,10 @@ class MovementPrinter(Printer):
         self._semaphores = semaphores(phase)
 
     def print(self, arguments: tuple[str, ...]) -> str:
-        main = [f"const uint32_t {identifier(name)} = get_arg_val<uint32_t>({n});" for n, name in enumerate(arguments)]
+        main = [f"const uint32_t {name} = get_arg_val<uint32_t>({n});" for n, name in enumerate(arguments)]
         offset = "0"
         for tensor, buffer in self.tensors.items():
-            name = identifier(tensor)
+            name = tensor.lower()
             main += [
                 f"constexpr auto {name}_args = TensorAccessorArgs<{offset}>();",
                 f"const auto {name} = TensorAccessor({name}_args, {name}_address, {self._bytes(buffer)});",
@@ -120,10 +137,10 @@ class MovementPrinter(Printer):
             case ZeroPadding():
                 return [self._zero(op)]
             case SpreadRow():
-                return [self._spread(op.buffer)]
+                return self._spread(op)
             case Multicast():
                 size = f"{self.tiles(op.buffer)} * {self._bytes(op.buffer)}"
-                slot = f"{identifier(op.buffer)}_slot"
+                slot = f"{op.buffer}_slot"
                 return [
                     f"const uint32_t {slot} = get_write_ptr({self.cb(op.buffer)});",
                     f"noc_async_write_multicast({slot}, receivers({slot}), {size}, num_dests, /*linked=*/true);",
@@ -147,7 +164,7 @@ class MovementPrinter(Printer):
         return [f"noc_semaphore_set({valid}, 0);", f"noc_semaphore_inc({counter}, 1);"]
 
     def _transfer(self, op: Read | Write) -> str:
-        name, buffer, reading = identifier(op.tensor), op.buffer, isinstance(op, Read)
+        name, buffer, reading = op.tensor.lower(), op.buffer, isinstance(op, Read)
         height = self.constant(f"{name}_height", op.limit[1])
         width = self.constant(f"{name}_width", op.limit[2])
         transposed = isinstance(op, Read) and op.transposed
@@ -181,7 +198,7 @@ class MovementPrinter(Printer):
         return f"{helper}({', '.join([name, *origin])});"
 
     def _zero(self, op: ZeroPadding) -> str:
-        buffer, name = op.buffer, identifier(op.buffer)
+        buffer = op.buffer
         last, kept = self.constant("last_k_tile", op.length // TILE), self.constant("last_k_kept", op.length % TILE)
         count, tile = (
             (self.rows(buffer), f"i * {self.cols(buffer)} + {last}")
@@ -191,7 +208,7 @@ class MovementPrinter(Printer):
         shape = f"32, {kept}" if op.axis != op.transposed else f"{kept}, 32"
         clear = self.helper("clear_tile", _CLEAR_TILE)
         helper = self.helper(
-            f"zero_{name}_padding",
+            f"zero_{buffer}_padding",
             f"""
             // K ends inside a tile, and whatever the tensor holds past that end would join the sums.
             void NAME() {{
@@ -204,9 +221,14 @@ class MovementPrinter(Printer):
         )
         return f"{helper}();"
 
-    def _spread(self, buffer: str) -> str:
+    def _spread(self, op: SpreadRow) -> list[str]:
+        buffer, lines = op.buffer, []
+        slot = f"get_write_ptr({self.cb(buffer)})"
+        if op.split:
+            split = self.helper("split_terms", _SPLIT_TERMS)
+            lines.append(f"{split}({slot}, {self.rows(buffer)}, {self.cols(buffer)});")
         spread = self.helper("spread_rows", _SPREAD_ROWS)
-        return f"{spread}<{self._format(buffer)}>(get_write_ptr({self.cb(buffer)}), {self.tiles(buffer)});"
+        return [*lines, f"{spread}<{self._format(buffer)}>({slot}, {self.tiles(buffer)});"]
 
     def _format(self, buffer: str) -> str:
         """The bits of an element, and the bytes of exponents before a tile's first."""
@@ -214,20 +236,20 @@ class MovementPrinter(Printer):
         return f"{precision.bits}, {tile_bytes(precision) - TILE * TILE * precision.bits // 8}"
 
     def _bytes(self, buffer: str) -> str:
-        return self.constant(f"{identifier(buffer)}_tile_bytes", tile_bytes(self.buffers[buffer].precision))
+        return self.constant(f"{buffer}_tile_bytes", tile_bytes(self.buffers[buffer].precision))
 
     def _semaphore(self, buffer: str, use: str) -> str:
-        name = f"{identifier(buffer)}_{use}"
+        name = f"{buffer}_{use}"
         return self.constant(name, self._semaphores.index(name))
 
     def _pointer(self, buffer: str, use: str) -> str:
         return f"{self.helper('semaphore', _SEMAPHORE)}({self._semaphore(buffer, use)})"
 
     def _summary(self) -> str:
-        duties = [f"receives {identifier(buffer)}" for buffer in self.received]
+        duties = [f"receives {buffer}" for buffer in self.received]
         for op in leaves(self.text.program):
             if isinstance(op, Read):
-                duties.append(f"reads {identifier(op.tensor)}{' and multicasts it' * (op.buffer in self.sent)}")
+                duties.append(f"reads {op.tensor.lower()}{' and multicasts it' * (op.buffer in self.sent)}")
             elif isinstance(op, Write):
-                duties.append(f"writes {identifier(op.tensor)}")
+                duties.append(f"writes {op.tensor.lower()}")
         return f"This engine {'; '.join(duties)}."

@@ -1,7 +1,6 @@
 """What the printers of both kinds of kernel share: names, loops, conditions and circular buffers."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from textwrap import dedent
 
 from meshloom.design.access import Affine, Range
@@ -11,7 +10,19 @@ from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.errors import Refused
 from meshloom.target.tensix import TILE
 
-_TRIPS = {"batch": "batches", "k": "chunk_depth"}
+_TRIPS = {
+    "batch": "batches",
+    "block_row": "block_rows",
+    "block_col": "block_cols",
+    "chunk": "chunks",
+    "strip": "strips",
+    "subblock": "subblocks",
+    "k": "chunk_depth",
+    "term": "bias_terms",
+}
+"""The counters that a kernel may have, and the constants that count their trips."""
+ORIGINS = ("first_batch", "first_row", "first_col")
+_BUFFERS = ("a", "b", "bias_row", "a_upright", "sums", "out")
 _STEPS = {
     "block_row": "block_height",
     "block_col": "block_width",
@@ -27,11 +38,10 @@ _CALLS = {
 }
 
 
-def identifier(name: str) -> str:
-    """A design may have been edited, and its names must not become code."""
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name):
-        raise Refused(f"the name {name!r} cannot be written in C++", ["Emit"])
-    return name.lower()
+def check_names(names: Iterable[str], known: Collection[str]) -> None:
+    """A design may have been edited. A name of its own could be code, or could hide a constant of the kernel."""
+    if unknown := sorted(set(names).difference(known)):
+        raise Refused(f"the name {unknown[0]!r} cannot be written in C++: use one of {', '.join(known)}", ["Emit"])
 
 
 def rings(phase: Phase) -> list[Buffer]:
@@ -50,6 +60,7 @@ class Printer:
     def __init__(self, text: Text, phase: Phase) -> None:
         self.text, self.phase = text, phase
         self.buffers = {buffer.name: buffer for buffer in rings(phase)}
+        check_names(self.buffers, _BUFFERS)
         self.constants: dict[str, int] = {}
         self.helpers: dict[str, str] = {}
         self.includes: dict[str, None] = {}
@@ -80,20 +91,20 @@ class Printer:
         return name
 
     def cb(self, buffer: str) -> str:
-        return self.constant(f"cb_{identifier(buffer)}", list(self.buffers).index(buffer))
+        return self.constant(f"cb_{buffer}", list(self.buffers).index(buffer))
 
     def rows(self, buffer: str) -> str:
-        return self.constant(f"{identifier(buffer)}_rows", self.buffers[buffer].shape[0] // TILE)
+        return self.constant(f"{buffer}_rows", self.buffers[buffer].shape[0] // TILE)
 
     def cols(self, buffer: str) -> str:
-        return self.constant(f"{identifier(buffer)}_cols", self.buffers[buffer].shape[1] // TILE)
+        return self.constant(f"{buffer}_cols", self.buffers[buffer].shape[1] // TILE)
 
     def tiles(self, buffer: str) -> str:
-        return self.constant(f"{identifier(buffer)}_tiles", self.buffers[buffer].words // TILE**2)
+        return self.constant(f"{buffer}_tiles", self.buffers[buffer].words // TILE**2)
 
     def address(self, address: Affine) -> str:
         terms = [
-            identifier(name) if step == 1 else f"{identifier(name)} * {self.constant(_STEPS.get(name, 'step'), step)}"
+            name if step == 1 else f"{name} * {self.constant(_STEPS.get(name, 'step'), step)}"
             for name, step in address.terms
         ]
         return " + ".join([*terms, str(address.const)] if address.const or not terms else terms)
@@ -103,16 +114,23 @@ class Printer:
         previous: Op | None = None
         for op in program:
             if isinstance(op, Loop):
-                name = identifier(op.counter)
-                count = self.constant(_TRIPS.get(name, f"{name}s"), op.count)
+                name = op.counter
+                check_names([name], _TRIPS)
+                count = self.constant(_TRIPS[name], op.count)
                 self._trips[op.counter] = op.count, count
-                lines += [f"for (uint32_t {name} = 0; {name} < {count}; ++{name}) {{", *self._block(op.body)]
-            elif isinstance(op, When) and isinstance(previous, When) and self._opposite(previous.range, op.range):
-                lines[-1:] = ["} else {", *self._block(op.body)]
-                previous = None
-                continue
+                lines += [
+                    f"for (uint32_t {name} = 0; {name} < {count}; ++{name}) {{",
+                    *indented(self.lines(op.body)),
+                    "}",
+                ]
             elif isinstance(op, When):
-                lines += [f"if ({self._condition(op.range)}) {{", *self._block(op.body)]
+                if not (body := indented(self.lines(op.body))):
+                    continue
+                if isinstance(previous, When) and self._opposite(previous.range, op.range):
+                    lines[-1:] = ["} else {", *body, "}"]
+                    previous = None
+                    continue
+                lines += [f"if ({self._condition(op.range)}) {{", *body, "}"]
             elif isinstance(op, Wait | Signal) and not self.text.ports[op.channel].remote:
                 buffer = self.text.ports[op.channel].buffer
                 count = (
@@ -126,15 +144,12 @@ class Printer:
             previous = op
         return lines
 
-    def _block(self, body: tuple[Op, ...]) -> list[str]:
-        return [*indented(self.lines(body)), "}"]
-
     def _opposite(self, first: Range, second: Range) -> bool:
         count, _ = self._trips[first.counter]
         return first.counter == second.counter and (first.start, first.stop, second.stop) == (0, second.start, count)
 
     def _condition(self, condition: Range) -> str:
-        name, start, stop = identifier(condition.counter), condition.start, condition.stop
+        name, start, stop = condition.counter, condition.start, condition.stop
         count, trips = self._trips[condition.counter]
         if (start, stop) == (0, 1):
             return f"{name} == 0"

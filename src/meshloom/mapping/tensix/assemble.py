@@ -13,16 +13,12 @@ from meshloom.design.engines import renumbered
 from meshloom.design.netlist import Route
 from meshloom.design.program import Op
 from meshloom.design.tensix import Fanout, Movement, TensixSchedule
-from meshloom.errors import exhausted
 from meshloom.ir.gemm import Gemm
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.tensix.programs import CHANNELS, FED, Programs, Role
 from meshloom.mapping.tensix.storage import rings, shards
 from meshloom.target.tensix import NETWORKS, TILE, Tensix
 from meshloom.timing.tensix.problem import Problem
-
-MOST_RUNTIME_ARGS = 13
-"""Three tensors' addresses, an origin, and a multicast's sender, corners and count."""
 
 
 class Core(NamedTuple):
@@ -56,7 +52,7 @@ class _Assembly:
 
     def __init__(self, gemm: Gemm, problem: Problem, target: Tensix, schedule: TensixSchedule) -> None:
         self.problem, self.target, self.schedule = problem, target, schedule
-        self.programs = Programs(gemm, problem, target, schedule)
+        self.programs = Programs(gemm, problem, schedule)
         self.cores = _cores(target, schedule)
         self.rings = rings(problem, schedule)
         self.writing = "A" if schedule.a_noc == schedule.c_noc else "B"
@@ -67,7 +63,6 @@ class _Assembly:
         self.fanouts: dict[tuple[int, str], Fanout] = {}
 
     def phase(self) -> Phase:
-        self._check_limits()
         builder, everywhere = self.builder, tuple(range(len(self.cores)))
         for name, (precision, (rows, columns), depth) in self.rings.items():
             builder.buffers[name] = Buffer(name, precision, (rows * TILE, columns * TILE), depth, everywhere)
@@ -79,17 +74,6 @@ class _Assembly:
         self._add_storage()
         self._add_programs()
         return replace(builder.finish(self.schedule), router="noc-fixed")
-
-    def _check_limits(self) -> None:
-        core, (rows, columns) = self.target.core, self.schedule.split
-        multicasts = (columns > 1) + (rows > 1) * (1 + self.problem.bias)
-        for resource, needed, available in (
-            ("circular buffers", len(self.rings), core.circular_buffers),
-            ("semaphores", 2 * multicasts, core.semaphores),
-            ("run-time arguments", MOST_RUNTIME_ARGS, core.runtime_args),
-        ):
-            if needed > available:
-                raise exhausted("the product", resource, needed, available)
 
     def _add_core(self, core: Core) -> None:
         builder, place = self.builder, f"({core.x},{core.y})"

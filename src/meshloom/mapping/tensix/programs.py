@@ -24,9 +24,10 @@ from meshloom.design.tensix import (
     Unpacker,
     Write,
     ZeroPadding,
+    is_transposed,
 )
 from meshloom.ir.gemm import Gemm
-from meshloom.target.tensix import TILE, Tensix
+from meshloom.target.tensix import TILE
 from meshloom.timing.tensix.problem import Problem
 
 Role = Literal["alone", "sender", "receiver"]
@@ -60,16 +61,14 @@ def _loop(counter: str, count: int, body: Iterable[Op]) -> list[Op]:
     return [Loop(counter, count, tuple(body))] if count > 1 else list(body)
 
 
-def _unpacking(mode: Literal["copy", "transpose"], buffer: str, body: list[Op]) -> list[Op]:
+def _unpacking(mode: Literal["copy", "transpose", "add"], buffer: str, body: list[Op]) -> list[Op]:
     return [Unpacker(mode, buffer), *body, Unpacker("multiply")]
 
 
 class Programs:
-    def __init__(self, gemm: Gemm, problem: Problem, target: Tensix, schedule: TensixSchedule) -> None:
+    def __init__(self, gemm: Gemm, problem: Problem, schedule: TensixSchedule) -> None:
         self.gemm, self.problem, self.schedule = gemm, problem, schedule
-        # Only a 32-bit result can tell whether its bias, or its finished sum, was cut to TF32 on the way into DST.
-        self._direct = problem.c.bits == 32 and not (problem.c.is_float and target.core.avoid_direct_unpack)
-        self._direct &= schedule.accumulator.bits == 32
+        self._direct = problem.loads_directly(schedule.accumulator)
         rounds, down, across, self.chunks = problem.trips(schedule)
         (self.height, self.width), (self.sub_height, self.sub_width) = schedule.block, schedule.subblock
         self.strips = self.height // self.sub_height
@@ -81,6 +80,7 @@ class Programs:
             "strip": self.strips,
             "subblock": self.width // self.sub_width,
             "k": schedule.chunk,
+            "term": schedule.bias_terms,
         }
 
     def movement(self, operand: str, role: Role, writes: bool) -> tuple[Op, ...]:
@@ -113,11 +113,11 @@ class Programs:
         if role == "receiver":
             return [_reserve(buffer), _pop(handshake), _wait(handshake), _push(buffer)]
         axes = {"A": ("batch", "row", "k"), "B": ("batch", "k", "col"), "bias": ("", "", "col")}[tensor]
-        transposed = {"A": self.gemm.transpose_a, "B": self.gemm.transpose_b, "bias": False}[tensor]
+        transposed = is_transposed(self.gemm, tensor)
         read = Read(tensor, buffer, self._origin(*axes), self.problem.extents[tensor], transposed)
         ops = [_reserve(buffer), read, Barrier("read")]
         if tensor == "bias":
-            ops.append(SpreadRow(buffer))
+            ops.append(SpreadRow(buffer, split=self.schedule.bias_terms > 1))
         elif self.problem.padded_k:
             length = self.gemm.k - (self.chunks - 1) * self.schedule.chunk * TILE
             ops += self._in_chunks(-1, None, [ZeroPadding(buffer, 1 if tensor == "A" else 0, length, transposed)])
@@ -191,6 +191,9 @@ class Programs:
         """The bias is the sum's first term, so it is rounded no more than the others."""
         if not self.problem.bias:
             return []
+        if self.schedule.bias_terms > 1:
+            load = Load("bias_row", self._at(term=1), self._column, self.schedule.subblock, repeat=True)
+            return _unpacking("add", "bias_row", self._each("term", [load]))
         load = Load("bias_row", _ZERO, self._column, self.schedule.subblock, self._direct, repeat=True)
         return _unpacking("copy", "bias_row", [load])
 

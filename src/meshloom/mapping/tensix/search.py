@@ -10,10 +10,12 @@ from heapq import heapify, heappop, heappush
 from math import prod
 from typing import Literal, NamedTuple
 
-from meshloom.design.tensix import Carry, Pair, TensixSchedule
+from msgspec.structs import replace
+
+from meshloom.design.tensix import FP32_TERMS, Carry, Pair, TensixSchedule
 from meshloom.errors import Refused, exhausted
 from meshloom.mapping.tensix.request import Request
-from meshloom.mapping.tensix.storage import l1_bytes
+from meshloom.mapping.tensix.storage import l1_bytes, rings, semaphores
 from meshloom.target.tensix import Tensix, tile_bytes
 from meshloom.timing.tensix.model import cost
 
@@ -46,13 +48,20 @@ class Tried(NamedTuple):
 
 def search(request: Request, target: Tensix) -> TensixSchedule:
     space = _Space(request, target)
-    queue = [(space.bound(grid, None), -grid.cores, grid, (0, 0)) for grid in space.grids()]
-    if not queue:
+    needs = {grid: semaphores(request.problem, grid.split) for grid in space.grids()}
+    if not needs:
         raise Refused(
             f"no arrangement of {request.cores} cores suits this product: they must form equal rectangles on the "
             f"{target.mesh.rows}x{target.mesh.cols} mesh, with a block of C for each core",
             [f"--par {request.cores}"],
         )
+    if min(needs.values()) > target.core.semaphores:
+        raise exhausted(f"--par {request.cores}", "semaphores", min(needs.values()), target.core.semaphores)
+    queue = [
+        (space.bound(grid, None), -grid.cores, grid, (0, 0))
+        for grid, needed in needs.items()
+        if needed <= target.core.semaphores
+    ]
     heapify(queue)
     tried: list[Tried] = []
     best = float("inf")
@@ -65,7 +74,7 @@ def search(request: Request, target: Tensix) -> TensixSchedule:
             tried.append(found)
             best = min(best, found.cycles)
     if not tried:
-        raise exhausted("the smallest blocking", "L1 bytes on a core", space.least_l1, target.core.l1_bytes)
+        raise space.refusal()
     finalists = sorted(tried, key=_rank)[:FINALISTS]
     return min((each for finalist in finalists for each in space.all_tries(finalist)), key=_rank).schedule
 
@@ -75,11 +84,14 @@ def _rank(tried: Tried) -> tuple[int, int]:
 
 
 class _Space:
-    """The choices that a request leaves open. `least_l1` is the smallest footprint of any schedule seen."""
+    """The choices that a request leaves open. `least_l1` and `least_rings` are the least that any schedule seen has
+    needed."""
 
     def __init__(self, request: Request, target: Tensix) -> None:
         self.request, self.target, self.problem = request, target, request.problem
-        self.least_l1 = 2**63
+        self.least_l1 = self.least_rings = 2**63
+        self.avoids_direct = target.core.avoid_direct_unpack and self.problem.loads_directly(request.accumulator)
+        self.bias_terms = FP32_TERMS if self.avoids_direct and self.problem.bias and self.problem.c.is_float else 1
         capacity = target.dst_tiles(request.accumulator)
         shapes = [(h, w) for h in range(1, capacity + 1) for w in range(1, capacity // h + 1)]
         formats = self.problem.multiplied_a, self.problem.b
@@ -167,6 +179,12 @@ class _Space:
             for chunk in self._chunks():
                 yield from self._tries(grid, schedule.block, chunk, subblock)
 
+    def refusal(self) -> Refused:
+        core = self.target.core
+        if self.least_rings > core.circular_buffers:
+            return exhausted("the simplest blocking", "circular buffers", self.least_rings, core.circular_buffers)
+        return exhausted("the smallest blocking", "L1 bytes on a core", self.least_l1, core.l1_bytes)
+
     def _subblocks(self, block: Pair) -> list[Pair]:
         """Those that divide a block, the fastest first."""
         dividing = [(h, w) for h, w in self.tile_cycles if block[0] % h == 0 and block[1] % w == 0]
@@ -183,7 +201,9 @@ class _Space:
         carry: Carry = "packer" if request.accumulator.is_float else "reload"
         if chunk >= problem.k or (block == subblock and not problem.transpose_a):
             carry = "dst"
-        handicap = AVOIDED_HANDICAP if carry == "reload" and target.core.avoid_direct_unpack else 1
+        reloads = carry == "reload" or problem.finishes(carry, request.accumulator)
+        handicap = AVOIDED_HANDICAP if reloads and self.avoids_direct else 1
+        out_strips = 2
         for number, (a_noc, c_noc) in enumerate(_NOCS):
             schedule = TensixSchedule(
                 *grid,
@@ -196,13 +216,23 @@ class _Space:
                 request.fidelity,
                 request.accumulator,
                 carry,
+                self.bias_terms,
+                out_strips,
             )
-            if not number:
-                needed = l1_bytes(problem, schedule)
-                self.least_l1 = min(self.least_l1, needed)
-                if needed > target.core.l1_bytes:
+            if not number and not self._fits(schedule):
+                out_strips = 1
+                if not self._fits(schedule := replace(schedule, out_strips=out_strips)):
                     return
             yield Tried(cost(problem, target, schedule).cycles * handicap, grid.cores, schedule)
+
+    def _fits(self, schedule: TensixSchedule) -> bool:
+        core, buffers = self.target.core, rings(self.problem, schedule)
+        self.least_rings = min(self.least_rings, len(buffers))
+        if len(buffers) > core.circular_buffers:
+            return False
+        needed = l1_bytes(self.problem, schedule, buffers)
+        self.least_l1 = min(self.least_l1, needed)
+        return needed <= core.l1_bytes
 
     def _swap_from(self, grid: Grid, c_noc: int) -> int:
         """Shares the writes between the NOCs as their rates do. In a line of cores, every one loads an operand."""

@@ -27,7 +27,7 @@ def rings(problem: Problem, schedule: TensixSchedule) -> dict[str, Ring]:
     strip, strips = (schedule.subblock[0], width), height // schedule.subblock[0]
     found = {"a": Ring(problem.a, (height, chunk), copies), "b": Ring(problem.b, (chunk, width), copies)}
     if problem.bias:
-        found["bias_row"] = Ring(problem.c, (1, width), min(2, blocks))
+        found["bias_row"] = Ring(problem.c, (schedule.bias_terms, width), min(2, blocks))
     if problem.transpose_a:
         found["a_upright"] = Ring(problem.multiplied_a, (height, chunk), 1)
     if schedule.carry == "reload":
@@ -35,7 +35,7 @@ def rings(problem: Problem, schedule: TensixSchedule) -> dict[str, Ring]:
     elif problem.finishes(schedule.carry, schedule.accumulator):
         found["sums"] = Ring(schedule.accumulator, strip, strips)
     in_place = schedule.carry == "packer" and "sums" not in found
-    found["out"] = Ring(problem.c, strip, strips if in_place else min(2, strips))
+    found["out"] = Ring(problem.c, strip, strips if in_place else min(schedule.out_strips, strips))
     return found
 
 
@@ -53,10 +53,14 @@ def shards(problem: Problem, schedule: TensixSchedule) -> dict[str, Triple]:
     return {name: shard for name, shard in every.items() if name in problem.sharded}
 
 
-def l1_bytes(problem: Problem, schedule: TensixSchedule) -> int:
-    total = sum(
-        prod(shape) * depth * tile_bytes(precision) for precision, shape, depth in rings(problem, schedule).values()
-    )
+def semaphores(problem: Problem, split: Pair) -> int:
+    """Two for each buffer that is multicast."""
+    rows, columns = split
+    return 2 * ((columns > 1) + (rows > 1) * (1 + problem.bias))
+
+
+def l1_bytes(problem: Problem, schedule: TensixSchedule, buffers: dict[str, Ring]) -> int:
+    total = sum(prod(shape) * depth * tile_bytes(precision) for precision, shape, depth in buffers.values())
     if problem.sharded:
         total += sum(
             prod(shard) * tile_bytes(problem.precision(name)) for name, shard in shards(problem, schedule).items()

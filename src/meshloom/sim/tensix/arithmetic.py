@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from meshloom import native
 from meshloom.ir.formats import Array, rounded
 from meshloom.ir.precision import Precision
+from meshloom.target.tensix import TILE
 
 GROUP = 8
 FACE = 16
-TILE = 32
+TF32_BITS = 11
 
 _EXPONENT = 0x7F80_0000
 _PASS_SCALES = np.array([1, 2.0**-5, 2.0**-7, 2.0**-12], np.float32) * np.float32(1.5 * 2**13)

@@ -45,6 +45,8 @@ class Chip:
         for name, values in self.tensors.items():
             if values.dtype.kind == "i" and (values == (least := np.iinfo(values.dtype).min)).any():
                 raise BadInput(f"{name} holds {least}, which Tensix's sign-and-magnitude integers cannot", field=name)
+            if not np.isfinite(values).all():
+                raise BadInput(f"{name} holds an infinity or a NaN, which Tensix's matrix unit lacks", field=name)
         self.banks = [number for number, unit in enumerate(phase.units) if unit.kind == "bank"]
         self.routed = {
             (net.root.unit, leaf.unit, net.network, net.join)

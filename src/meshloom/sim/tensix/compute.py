@@ -7,11 +7,9 @@ from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array, rounded
 from meshloom.ir.precision import Precision
 from meshloom.sim.engine import Activity, Process
-from meshloom.sim.tensix.arithmetic import multiply, packed, truncated
+from meshloom.sim.tensix.arithmetic import TF32_BITS, multiply, packed, truncated
 from meshloom.sim.tensix.chip import Chip, rubbish, turned
 from meshloom.target.tensix import PASSES, TILE
-
-_TF32_BITS = 11
 
 
 class ComputeEngine:
@@ -63,10 +61,10 @@ class ComputeEngine:
         block = self.chip.block(self.process, op.buffer, False, self._place(op), (1 if op.repeat else height, width))
         precision, dst = self.buffers[op.buffer].precision, self._accumulator(op.shape)
         if precision is Precision.Fp32 and not op.direct:
-            block = truncated(block, _TF32_BITS)
-        dst[...] = np.tile(
-            turned(block) if self.unpacker.mode == "transpose" else block, (height if op.repeat else 1, 1)
-        )
+            block = truncated(block, TF32_BITS)
+        mode = self.unpacker.mode
+        block = np.tile(turned(block) if mode == "transpose" else block, (height if op.repeat else 1, 1))
+        dst[...] = dst + 2 * block if mode == "add" else block
         if self.unpacker.buffer != op.buffer or (precision is Precision.Int32 and not op.direct):
             dst[...] = rubbish(dst)
         return height * width * self.target.load_cycles(precision)

@@ -10,6 +10,7 @@ from meshloom.design.tensix import Barrier, Movement, Multicast, Read, SpreadRow
 from meshloom.errors import CheckFailed
 from meshloom.ir.formats import Array
 from meshloom.sim.engine import Activity, Process
+from meshloom.sim.tensix.arithmetic import TF32_BITS, truncated
 from meshloom.sim.tensix.chip import Chip, rubbish, turned
 from meshloom.target.tensix import NETWORKS, TILE, tile_bytes, tiles
 
@@ -50,7 +51,7 @@ class MovementEngine:
                 self._multicast(op)
             case ZeroPadding() | SpreadRow():
                 slot = self.chip.slot(process, op.buffer, writing=True)
-                edited = _zero(op, slot) if isinstance(op, ZeroPadding) else _spread(slot)
+                edited = _zero(op, slot) if isinstance(op, ZeroPadding) else _spread(op, slot)
                 yield from process.work(
                     edited * self.target.edit_cycles(self.chip.machine.buffers[op.buffer].precision)
                 )
@@ -141,6 +142,11 @@ def _zero(op: ZeroPadding, slot: Array) -> int:
     return int(slot.shape[1 - op.axis]) // TILE
 
 
-def _spread(slot: Array) -> int:
+def _spread(op: SpreadRow, slot: Array) -> int:
+    if op.split:
+        rest = (slot[0] / 2).astype(np.float32)
+        for row in slot[::TILE]:
+            row[...] = term = truncated(rest, TF32_BITS)
+            rest = rest - term
     slot[...] = slot[::TILE].repeat(TILE, axis=0)
     return slot.size // TILE**2

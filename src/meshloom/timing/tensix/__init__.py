@@ -172,6 +172,12 @@ def _limit(problem: Problem, target: Tensix, schedule: TensixSchedule, costs: Co
         cure = "a lower --fidelity" if problem.a.is_float and schedule.fidelity != "lofi" else "more cores"
         busy = costs.busy / costs.cycles
         limit = f"The matrix units are busy {busy:.0%} of the time at {schedule.fidelity}; {cure} would lift it."
+    exact_reload = problem.loads_directly(schedule.accumulator) and (problem.relu or not problem.a.is_float)
+    held = schedule.carry == "dst" and problem.k > schedule.chunk and max(costs.a, costs.b) > costs.compute
+    if target.core.avoid_direct_unpack and exact_reload and held:
+        limit += (
+            " Sums stay in DST so that ttsim can run it; --set core.avoid_direct_unpack=false allows larger blocks."
+        )
     cores = schedule.teams * prod(schedule.team)
     if cores == target.cores:
         return limit

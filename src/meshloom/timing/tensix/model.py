@@ -47,7 +47,8 @@ def cost(problem: Problem, target: Tensix, schedule: TensixSchedule) -> Cost:
 
     The engine that writes a block feeds nothing meanwhile, so its operand starts each block late. The other operand
     runs two chunks ahead. At a block's start all loaders ask at once and queue. That puts them out of step, so within
-    the block only the total traffic counts, and one team's writes pass while another still reads.
+    the block only the total traffic counts. Teams, and the cores of a line, also end out of step, so one's writes pass
+    while another's reads still queue for a NOC. They do not pass reads that queue for DRAM.
     """
     rounds, down, across, chunks = problem.trips(schedule)
     blocks = rounds * down * across
@@ -72,16 +73,19 @@ def cost(problem: Problem, target: Tensix, schedule: TensixSchedule) -> Cost:
         return (chunks - 2) * steady + max(chunk, shared * share, *(feed.last for feed in feeds))
 
     def exposed(write: float) -> float:
-        """Strips leave as they are made."""
+        """Strips leave as they are made, where there is room to make one while another leaves."""
+        if schedule.out_strips == 1:
+            return write
         strips, making = schedule.block[0] // schedule.subblock[0], finish or last_chunk
         return max(write / strips, write - making + making / strips)
 
     write = _write(problem, target, schedule, blocks, down, across)
     first_a, first_b = (a.alone, b.alone) if chunks > 1 else (a.last, b.last)
     first_b = bias + max(0.0, first_b - turn)
-    fill = max(first_a + queue(a, dram), first_b + queue(b, dram))
-    overtaken = min(fill - max(first_a, first_b), exposed(write.all) - exposed(write.alone))
-    draining = exposed(write.all) - overtaken * (1 - 1 / schedule.teams)
+    fill = max(first_a + queue(a, dram), first_b + queue(b, dram - bias))
+    overtaken = min(fill - max(first_a, first_b, dram), exposed(write.all) - exposed(write.alone))
+    independent = schedule.teams * (max(schedule.split) if min(schedule.split) == 1 else 1)
+    draining = exposed(write.all) - overtaken * (1 - 1 / independent)
     ending = last_chunk + finish + draining
     total = fill + rest(a, b) + ending
     if blocks > 1:
@@ -129,10 +133,10 @@ def _bias_feed(problem: Problem, target: Tensix, schedule: TensixSchedule) -> fl
     if not problem.bias:
         return 0.0
     width, noc = schedule.block[1], target.noc
-    cycles = width * (target.transfer_cycles(problem.c) + target.edit_cycles(problem.c))
+    cycles = width * (target.transfer_cycles(problem.c) + schedule.bias_terms * target.edit_cycles(problem.c))
     cycles += noc.l1_latency if "bias" in problem.sharded else target.dram.latency
     if schedule.split[0] > 1:
-        cycles += noc.multicast_cycles + width * tile_bytes(problem.c) / noc.bytes_per_cycle
+        cycles += noc.multicast_cycles + schedule.bias_terms * width * tile_bytes(problem.c) / noc.bytes_per_cycle
     return cycles
 
 
@@ -148,7 +152,7 @@ def _compute(
     count = schedule.block[0] * schedule.block[1] // area
     step = target.step_cycles(schedule.subblock, schedule.fidelity, problem.multiplied_a, problem.b)
     pack_out = area * target.pack_cycles(problem.c)
-    fixed = handover + problem.bias * area * target.load_cycles(problem.c) / chunks
+    fixed = handover + problem.bias * schedule.bias_terms * area * target.load_cycles(problem.c) / chunks
     finish = 0.0
     if carry == "dst":
         pack, last_pack = 0.0, pack_out

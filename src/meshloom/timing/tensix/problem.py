@@ -61,6 +61,10 @@ class Problem(NamedTuple):
         """Whether the packer's sums need a last pass through DST, to change their format or to be clamped."""
         return carry == "packer" and (self.c is not accumulator or self.relu)
 
+    def loads_directly(self, accumulator: Precision) -> bool:
+        """Whether C is so wide that it would show a value's being cut to TF32 on its way into DST."""
+        return self.c is accumulator and accumulator.bits == 32
+
     def trips(self, schedule: TensixSchedule) -> tuple[int, int, int, int]:
         """The products of the batch, blocks down, blocks across and K chunks that each core runs."""
         (rows, columns), (height, width) = schedule.split, schedule.block

@@ -10,13 +10,20 @@ from math import prod
 from meshloom.design.design import Design
 from meshloom.design.engines import Port, Text, ports_of, text_of
 from meshloom.design.program import leaves
-from meshloom.design.tensix import Math, Movement, Multiply, TensixSchedule
+from meshloom.design.tensix import Load, Math, Movement, Multiply, Packer, TensixSchedule
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import PASSES, full_fidelity
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.tensix.blocks import Duty, Flow, check_block, nest
 from meshloom.verify.tensix.compute import check_compute
-from meshloom.verify.tensix.cores import Subject, check_circular_buffers, check_engines, check_memory, subject_of
+from meshloom.verify.tensix.cores import (
+    Subject,
+    check_circular_buffers,
+    check_engines,
+    check_memory,
+    opening,
+    subject_of,
+)
 from meshloom.verify.tensix.movement import Stream, check_movement
 from meshloom.verify.tensix.noc import check_multicasts, check_routes
 from meshloom.verify.tiling import miscounted
@@ -41,7 +48,8 @@ def check(design: Design, findings: Findings) -> None:
     proved: set[tuple[Text, Duty]] = set()
     for unit, stages in cores.items():
         with _blaming(f"core '{phase.units[unit].name}'"):
-            duty, part = check_block(subject, _flows(subject, stages, streams, ports), joined)
+            flows = _flows(subject, stages, streams, ports)
+            duty, part = check_block(subject, flows, joined)
         parts.append(part)
         (compute,) = (stage for stage in stages if stage not in streams)
         if (texts[compute], duty) not in proved:
@@ -50,6 +58,8 @@ def check(design: Design, findings: Findings) -> None:
                 _check_math(subject, texts[compute], findings)
                 findings.steps += check_compute(subject, texts[compute], duty)
                 _check_schedule(subject, texts[compute], duty, len(cores))
+        with _blaming(f"core '{phase.units[unit].name}'"):
+            _check_sharing(subject, flows, unit)
     if wrong := miscounted(parts, subject.extents["C"]):
         raise Refuted(f"tile {wrong[0]} of C is written {wrong[1]} times")
     findings.steps += len(phase.stages) + len(phase.channels)
@@ -114,13 +124,35 @@ def _check_schedule(subject: Subject, text: Text, duty: Duty, cores: int) -> Non
     schedule, math = subject.phase.schedule, text.program[0]
     assert isinstance(math, Math)
     (height, depth), width = subject.tiles(duty.a), subject.tiles(duty.b)[1]
-    subblock = next(op.shape for op in leaves(text.program) if isinstance(op, Multiply))
+    ops = list(leaves(text.program))
+    subblock = next(op.shape for op in ops if isinstance(op, Multiply))
+    reloads = any(isinstance(op, Load) and op.buffer not in (duty.a, duty.bias) for op in ops)
+    carry = "packer" if any(isinstance(op, Packer) and op.accumulate for op in ops) else "reload" if reloads else "dst"
+    out = next(buffer for buffer in subject.phase.buffers if buffer.name == duty.out)
+    in_place = Packer(duty.out, accumulate=True) in ops
     require(
         isinstance(schedule, TensixSchedule)
         and (schedule.block, schedule.chunk, schedule.subblock) == ((height, width), depth, subblock)
-        and (schedule.fidelity, schedule.accumulator) == (math.fidelity, math.accumulator)
+        and (schedule.fidelity, schedule.accumulator, schedule.carry) == (math.fidelity, math.accumulator, carry)
+        and schedule.bias_terms == (subject.tiles(duty.bias)[0] if duty.bias else 1)
+        and out.depth == (duty.strips if in_place else min(schedule.out_strips, duty.strips))
         and cores == schedule.teams * prod(schedule.team) == schedule.teams * prod(schedule.split),
         "does not do what the schedule says",
+    )
+
+
+def _check_sharing(subject: Subject, flows: dict[str, Flow], unit: int) -> None:
+    """The model also takes the schedule's word for the NOC that carries each tensor, and for who shares an operand."""
+    schedule, phase = subject.phase.schedule, subject.phase
+    assert isinstance(schedule, TensixSchedule)
+    a, b, c = (opening(flows[tensor].stage) for tensor in "ABC")
+    y, x = divmod(phase.units[unit].site, subject.target.mesh.cols)
+    swapped = y % schedule.team[0] > 0 and x % schedule.team[1] >= schedule.swap_from
+    sharers = tuple(1 + (each.fanout.num_dests if each.fanout else 0) for each in (b, a))
+    require(
+        (a.noc, b.noc, c.noc ^ swapped, sharers)
+        == (schedule.a_noc, 1 - schedule.a_noc, schedule.c_noc, schedule.split),
+        "does not use the NOCs as the schedule says",
     )
 
 

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from meshloom.design.access import Affine
 from meshloom.design.design import Stage
-from meshloom.design.tensix import Read, Write
+from meshloom.design.tensix import FP32_TERMS, Read, Write, is_transposed
+from meshloom.ir.precision import Precision
 from meshloom.target.tensix import NETWORKS, TILE
 from meshloom.verify.findings import Refuted, require
 from meshloom.verify.nests import Domain
@@ -73,7 +74,9 @@ def check_block(subject: Subject, flows: dict[str, Flow], joined: Joined) -> tup
     for tensor, axis in (("A", 1), ("B", 0)):
         _padding(subject, flows[tensor], axis, trips, depth)
     if bias := flows.get("bias"):
-        fits = nest(bias.stream.loops) == blocks and subject.tiles(bias.buffer) == (1, width)
+        terms = FP32_TERMS if bias.stream.spread and bias.stream.spread.split else 1
+        require(terms == 1 or subject.gemm.precision("C") is Precision.Fp32, "splits a bias that is not fp32")
+        fits = nest(bias.stream.loops) == blocks and subject.tiles(bias.buffer) == (terms, width)
         require(fits and _origin(bias) == [Affine(), Affine(), column], "is not fed the bias of its block's columns")
 
     used = sorted(counter for address in (batch, row, column) for counter, _ in address.terms)
@@ -97,9 +100,9 @@ def _transfer(subject: Subject, tensor: str, flow: Flow) -> None:
     require(op.limit == extent, f"clips {tensor} at {op.limit} tiles, and its edges are at {extent}")
     precision = next(buffer.precision for buffer in subject.phase.buffers if buffer.name == flow.buffer)
     require(precision is gemm.precision(tensor), f"keeps {tensor} in a buffer of another format")
-    transposed = {"A": gemm.transpose_a, "B": gemm.transpose_b}.get(tensor, False)
+    transposed = is_transposed(gemm, tensor)
     require(isinstance(op, Write) or op.transposed == transposed, f"reads {tensor} in another order than it is stored")
-    require(flow.stream.spread == (tensor == "bias"), "must spread the bias, and nothing else, over a tile's rows")
+    require(bool(flow.stream.spread) == (tensor == "bias"), "must spread the bias, and nothing else, over its rows")
     require(flow.stream.zeroed is None or tensor in ("A", "B"), f"clears part of {tensor}")
 
 

@@ -26,12 +26,12 @@ Place = tuple[int, int]
 
 class Sum(NamedTuple):
     """Tile (`row`, `column`) of the block. `chunks` says which it holds: none, only this one, all up to and including
-    this one, all before it, or some that can no longer be completed."""
+    this one, all before it, or some that can no longer be completed. `biases` are the terms of the bias in it."""
 
     row: int
     column: int
     chunks: Literal["none", "this", "all", "before", "stale"]
-    biases: int = 0
+    biases: tuple[int, ...] = ()
     clamped: bool = False
 
 
@@ -81,6 +81,7 @@ class _Engine:
         self.accumulator = math.accumulator
         self.buffers = {buffer.name: buffer for buffer in subject.phase.buffers}
         self.shapes = {port.buffer: subject.tiles(port.buffer) for port in text.ports}
+        self.bias_terms = self.shapes[duty.bias][0] if duty.bias else 0
         self.paced = dict(duty.blocks + duty.chunks)
         self.last_chunk = duty.chunks[0][1] - 1 if duty.chunks else 0
         self.counters: dict[str, int] = {}
@@ -210,7 +211,7 @@ class _Engine:
     def _deliver(self, slot: Slot) -> None:
         (height, width), gemm = self.shapes[self.duty.out], self.subject.gemm
         for row, column in product(range(height), range(width)):
-            wanted = Sum(self.strips_out * height + row, column, "all", int(gemm.bias), gemm.relu)
+            wanted = Sum(self.strips_out * height + row, column, "all", tuple(range(self.bias_terms)), gemm.relu)
             if slot.get((row, column)) != wanted or self.chunk != self.last_chunk:
                 raise Refuted(
                     f"gives tile {wanted[:2]} of a block as {slot.get((row, column))}, which is not its result"
@@ -224,9 +225,14 @@ class _Engine:
         self._always(("direct", op.buffer), op.direct)
         require(not op.direct or (precision is self.accumulator and precision.bits == 32), "loads 16 bits directly")
         require(op.direct or precision is not Precision.Int32, "loads int32 through the unpacker, which cannot hold it")
+        halves = op.buffer == self.duty.bias and self.bias_terms > 1
+        require(halves == (self.unpacker.mode == "add"), "must add the halves of a split bias, and nothing else")
+        require(not (halves and op.direct), "adds from a buffer that goes round the unpacker")
         for row, column in product(*map(range, op.shape)):
             value = self._read(op.buffer, top + row * (not op.repeat), left + column)
-            if self.unpacker.mode == "transpose":
+            if halves:
+                value = _added(dst[row, column], value) if (row, column) in dst else value
+            elif self.unpacker.mode == "transpose":
                 require(isinstance(value, Operand), "transposes a sum")
                 assert isinstance(value, Operand)
                 value = value._replace(upright=not value.upright)
@@ -239,7 +245,7 @@ class _Engine:
         final = value.chunks == "none" or self._is_complete(value)
         require(final, "reloads an fp32 partial sum as TF32, against the accumulator policy")
         shows = self.subject.gemm.precision("C") is self.accumulator is Precision.Fp32
-        require(not shows or self.subject.target.core.avoid_direct_unpack, "cuts an fp32 result or its bias to TF32")
+        require(not shows, "cuts an fp32 result or its bias to TF32")
 
     def _multiply(self, op: Multiply) -> None:
         dst, top, left = self._use(op)
@@ -288,7 +294,7 @@ class _Engine:
     def _use(self, op: Load | Multiply | Pack) -> tuple[Slot, int, int]:
         """DST, and the place that an operation names."""
         height, width = op.shape
-        capacity = self.subject.target.core.dst_tiles * 16 // self.accumulator.bits
+        capacity = self.subject.target.dst_tiles(self.accumulator)
         require(
             min(op.shape) > 0 and height * width <= capacity,
             f"needs {height}x{width} tiles of DST, which holds {capacity}",
@@ -310,7 +316,7 @@ class _Engine:
             if buffer == self.duty.a:
                 return Operand(row, column, not self.subject.gemm.transpose_a)
             if buffer == self.duty.bias:
-                return Sum(-1, column, "none", biases=1)
+                return Sum(-1, column, "none", biases=(row,))
         if (row, column) not in self.held[buffer]:
             raise Refuted(f"reads tile {row, column} of buffer '{buffer}', which holds nothing of use")
         return self.held[buffer][row, column]

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from meshloom.design.design import Design, Phase, Stage
 from meshloom.design.program import leaves
-from meshloom.design.tensix import Math, Movement, Triple
+from meshloom.design.tensix import Math, Movement, Triple, is_transposed
 from meshloom.ir.gemm import Gemm
 from meshloom.target.tensix import TILE, Tensix, tile_bytes, tiles
 from meshloom.verify.findings import require
+from meshloom.verify.nests import flatten
 
 
 class Subject(NamedTuple):
@@ -37,7 +38,7 @@ def subject_of(design: Design) -> Subject:
     homes = {buffer.name for buffer in design.phases[0].buffers}
     for tensor in design.tensors:
         name, (count, rows, columns) = tensor.name, logical[tensor.name]
-        stored = (columns, rows) if {"A": gemm.transpose_a, "B": gemm.transpose_b}.get(name) else (rows, columns)
+        stored = (columns, rows) if is_transposed(gemm, name) else (rows, columns)
         require(
             (1, 1, *tensor.shape)[-3:] == (count, *stored)
             and tensor.precision is gemm.precision(name)
@@ -65,6 +66,9 @@ def check_engines(subject: Subject) -> dict[int, list[int]]:
         openings = tuple(op for op in leaves(stage.program) if isinstance(op, Movement | Math))
         opened = openings and openings == stage.program[:1]
         require(opened, f"stage '{stage.name}' does not say, first and once, which engine it runs on")
+        # A kernel's set-up is printed from all its operations, and the proof sees only those that run.
+        written = sum(1 for _ in leaves(stage.program))
+        require(len(flatten(stage.program)) == written, f"stage '{stage.name}' has an operation that never runs")
         cores[stage.units[0]].append(number)
     for unit, stages in cores.items():
         core = f"core '{phase.units[unit].name}'"

@@ -54,7 +54,7 @@ class Stream:
     state: str = "new"
     transfer: Read | Write | None = None
     zeroed: tuple[ZeroPadding, Domain] | None = None
-    spread: bool = False
+    spread: SpreadRow | None = None
 
 
 def check_movement(text: Text) -> dict[str, Stream]:
@@ -80,7 +80,9 @@ def check_movement(text: Text) -> dict[str, Stream]:
             stream.zeroed = op, domain
             continue
         require(domain == stream.loops, f"does not do '{action}' once for each slot of buffer '{buffer}'")
-        stream.spread |= isinstance(op, SpreadRow)
+        if isinstance(op, SpreadRow):
+            require(stream.spread is None, f"spreads buffer '{buffer}' twice")
+            stream.spread = op
         if isinstance(op, Read | Write):
             stream.transfer = op
     for buffer, stream in streams.items():
