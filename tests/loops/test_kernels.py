@@ -5,7 +5,7 @@ from statistics import mean
 
 import numpy as np
 import pytest
-from support.kernels import kernel, target_named, trial
+from support.kernels import assert_sound, floats, integers, kernel, target_named, trial
 from support.programs import EXAMPLES, example, python, random_nest
 
 from meshloom.design.cells import Compute
@@ -16,29 +16,13 @@ from meshloom.frontend.functions import read_function
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.loops import map_function
 from meshloom.sim.run import run
-from meshloom.verify import certify
 
 TUNGSTEN = Path(__file__).parents[3] / "shared/data/published/tungsten.json"
-
-
-def floats(*shape):
-    return np.random.default_rng(sum(shape)).uniform(-1, 1, shape).astype(np.float32)
-
-
-def integers(below, *shape):
-    return np.random.default_rng(sum(shape)).integers(0, below, shape, dtype=np.int32)
 
 
 def views(design):
     ops = [op for phase in design.phases for stage in phase.stages for op in leaves(stage.program)]
     return [view for op in ops if isinstance(op, Compute) for view in op.views]
-
-
-def assert_sound(found):
-    assert found.is_right()
-    assert certify(found.design).verdict == "proved"
-    assert found.model_is_within(0.1)
-    assert found.model.lower_bound_cycles <= min(found.run.cycles, found.model.modeled_cycles)
 
 
 @pytest.mark.parametrize("target", ["plasticine", "plasticine-sara"])
@@ -207,4 +191,5 @@ def test_pinned_schedules_come_close_to_tungsten():
         else:
             continue
         errors.append(abs(trial(*case, "plasticine-ddr4", lanes=given["ip"], **pins).run.cycles / row["cycles"] - 1))
-    assert mean(errors) < 0.06
+    assert mean(errors) < 0.02
+    assert max(errors) < 0.07

@@ -17,6 +17,7 @@ from meshloom.sim.run import Run, run
 from meshloom.target.load import load_target
 from meshloom.timing.estimate import Estimate
 from meshloom.timing.loops import estimate
+from meshloom.verify import certify
 
 target_named = cache(load_target)
 
@@ -64,6 +65,21 @@ def _same(ours, theirs, tolerance):
         return ours.tolist() == theirs.tolist()
     theirs = theirs.astype(float)
     return np.allclose(ours, theirs, rtol=0, atol=tolerance * max(1.0, np.abs(theirs).max(initial=0)))
+
+
+def floats(*shape):
+    return np.random.default_rng(sum(shape)).uniform(-1, 1, shape).astype(np.float32)
+
+
+def integers(below, *shape):
+    return np.random.default_rng(sum(shape)).integers(0, below, shape, dtype=np.int32)
+
+
+def assert_sound(found):
+    assert found.is_right()
+    assert certify(found.design).verdict == "proved"
+    assert found.model_is_within(0.1)
+    assert found.model.lower_bound_cycles <= min(found.run.cycles, found.model.modeled_cycles)
 
 
 def trial(function, args, target="plasticine", **options):

@@ -301,7 +301,8 @@ class LoopFacts(Record, frozen=True):
 class LoopSchedule(Node, frozen=True):
     """The mapper's choices for one phase of a function. `serial` says why it has no more lanes or instances.
 
-    Any design must read `must_read` elements of each array from memory, and write `must_write`.
+    Any design must read `must_read` elements of each array from memory and write `must_write`, and its loops
+    `must_take` so many cycles.
     """
 
     par: int
@@ -311,6 +312,7 @@ class LoopSchedule(Node, frozen=True):
     serial: str = ""
     must_read: dict[str, int] = {}
     must_write: dict[str, int] = {}
+    must_take: int = 0
 
 
 def walk(body: tuple[Step, ...]) -> Iterator[Step]:

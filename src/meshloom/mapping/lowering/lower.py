@@ -1,12 +1,14 @@
 """Lowers statements to a nest: branches become selects and guards, and variables become carries."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var, While
 from meshloom.ir.ops import Kind
-from meshloom.mapping.lowering import variables
+from meshloom.mapping.lowering import nest, variables
+from meshloom.mapping.lowering.dependence import accesses
+from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Put, Value, upstream
 from meshloom.mapping.lowering.order import pruned
 from meshloom.mapping.lowering.reductions import Spread, new_carry, results
@@ -116,8 +118,15 @@ class _Walker:
 
     def _branch(self, branch: If, condition: Value, env: Env, path: Value, live: set[str]) -> Env:
         select, span = self.values.select, branch.span
-        then = self.block(branch.then, dict(env), select(path, condition, self.false, span), live)
-        otherwise = self.block(branch.otherwise, dict(env), select(condition, self.false, path, span), live)
+        taken, skipped = select(path, condition, self.false, span), select(condition, self.false, path, span)
+        start = len(self.items)
+        then = self.block(branch.then, dict(env), taken, live)
+        middle = len(self.items)
+        otherwise = self.block(branch.otherwise, dict(env), skipped, live)
+        for first, second in _store_pairs(self.items[start:middle], self.items[middle:], self.values.forms):
+            if first.guard is taken and second.guard is skipped:
+                self.items.remove(first)
+                second.value, second.guard = select(condition, first.value, second.value, span), path
         for name, var in variables.assigned([branch]).items():
             chosen, other = (self.variable(side, name, var.kind) for side in (then, otherwise))
             env[name] = select(condition, chosen, other, span)
@@ -151,3 +160,13 @@ class _Walker:
         for carry in loop.carries:
             carry.next = inner[carry.variable]
         return results(loop, self.values, self.spread)
+
+
+def _store_pairs(then: list[Item], otherwise: list[Item], forms: Forms) -> Iterator[tuple[Put, Put]]:
+    """Stores to one element, each the last use of its array on its side of a branch. One store can do for both."""
+    firsts, seconds = ({each.array: each for each in accesses(nest.walk(side), forms)} for side in (then, otherwise))
+    for array, first in firsts.items():
+        if (second := seconds.get(array)) and first.index == second.index:
+            a, b = first.item, second.item
+            if isinstance(a, Put) and isinstance(b, Put) and a in then and b in otherwise:
+                yield a, b

@@ -12,6 +12,9 @@ _IDENTITY = {"add": 0, "wadd": 0, "mul": 1, "wmul": 1, "and": -1, "or": 0, "xor"
 _FLOAT_IDENTITY = {"fadd": 0.0, "fmul": 1.0, "fmin": inf, "fmax": -inf}
 _INVERSE = {"sub": "add", "wsub": "wadd", "fsub": "fadd"}
 _ORDERS = {"lt": "", "le": "", "flt": "f", "fle": "f"}
+_KEEPS_FIRST = ("fmin", "fmax")
+"""Where either operand is NaN these give the first. With the carry first they skip NaNs, in any order; with it second,
+a NaN forgets all that came before it, and the order matters."""
 
 
 @dataclass(frozen=True)
@@ -242,9 +245,12 @@ def _step(
         return op, values.select(args[0], chosen, other, value.span)
     reducing = _INVERSE.get(op, op)
     listed = reducing in (*_IDENTITY, *_FLOAT_IDENTITY, "min", "max")
-    if not listed or len(dependent) > 1 or so_far - {reducing} or (op in _INVERSE and args[0] not in dependent):
+    comes_late = op in (*_INVERSE, *_KEEPS_FIRST) and args[0] not in dependent
+    if not listed or len(dependent) > 1 or so_far - {reducing} or comes_late:
         return None
     before, operand = known[dependent[0]][1], args[args[0] is dependent[0]]
+    if before and op in _KEEPS_FIRST:
+        before = values.apply(op, (_identity(op, values, width), before), value.span)
     if before is None and op == "fsub":
         return reducing, values.apply("fneg", (operand,), value.span)
     if before is None and op not in _INVERSE:
@@ -258,10 +264,11 @@ def _identity(op: str, values: Values, width: int) -> Value:
 
 
 def _as_extreme(value: Value) -> tuple[str, tuple[Value, ...]] | None:
-    """A select between the two sides of its own comparison, as a minimum or a maximum."""
+    """A select between the two sides of its own comparison, as a minimum or a maximum. The side that it takes when
+    the comparison fails comes first."""
     if not value.op.endswith("select") or value.args[0].op not in _ORDERS:
         return None
     comparison, sides = value.args[0], value.args[1:]
     if comparison.args not in (sides, sides[::-1]):
         return None
-    return _ORDERS[comparison.op] + ("min" if comparison.args == sides else "max"), sides
+    return _ORDERS[comparison.op] + ("min" if comparison.args == sides else "max"), sides[::-1]

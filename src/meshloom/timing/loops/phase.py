@@ -109,8 +109,13 @@ class PhaseModel:
         # The loads get ahead of the stores until the first result comes, as far as their credits go, and stay ahead.
         ahead = (first + arrive + tile + through) / max(sum(stream.dram for stream in loads), 1.0)
         ahead = min([1.0, ahead, *map(Stream.credited_share, tiled)])
-        unstored = sum(stream.dram * max(ahead, stream.last_share()) for stream in stores)
-        loaded = max(beside(own_loads, loads), shared - unstored - direct / path.work.runs)
+
+        def early(stream: Stream) -> float:
+            """What a stream has moved when the loads end."""
+            return 1 - max(ahead, stream.last_share()) if stream.writes else 1.0
+
+        unstored = sum(stream.dram * (1 - early(stream)) for stream in stores)
+        loaded = max(beside(own_loads, self.streams, ready=early), shared - unstored - direct / path.work.runs)
         finish = max(
             first + arrive + computing + through + tail,
             loaded + arrive + final + through + tail if tiled else 0,

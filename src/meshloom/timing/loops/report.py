@@ -30,12 +30,13 @@ def estimate(design: Design) -> Estimate:
     paths = [path for model in models for path in model.paths]
     slowest = [model.slowest for model in models]
     cycles = ceil(sum(model.cycles for model in models) + (len(models) - 1) * target.timing.reconfigure_cycles - 1e-6)
-    iterations = sum(map(_iterations, slowest))
-    computing = (
-        round(sum(path.work.busy + path.op.latency - 1 for path in slowest))
-        if iterations or not main.schedule.loops
-        else 0
-    )
+    stages = tuple(row for model in models for row in _stages(model))
+    ii, trips = max(stage.ii for stage in stages), sum(map(_trips, slowest))
+    busy, fill = round(sum(path.work.busy for path in slowest)), 1 + sum(path.op.latency - 1 for path in slowest)
+    # Where loops differ in their pace, an iteration is `ii` cycles of them, and what is left over joins the fill.
+    gaps, left = divmod(busy - 1, ii)
+    iterations, fill = (gaps + 1, fill + left) if trips or not main.schedule.loops else (0, fill)
+    computing = fill + gaps * ii if iterations else 0
     dram_cycles = ceil(sum(model.dram_cycles for model in models))
     flops = round(sum(path.work.flops for path in paths))
     pcus = sum(unit.kind == "pcu" for phase in design.phases for unit in phase.units)
@@ -43,11 +44,11 @@ def estimate(design: Design) -> Estimate:
         precision=Precision.Fp32 if flops else Precision(f"int{main.slowest.op.width}"),
         par=main.schedule.par,
         par_capacity=_capacity(main),
-        stages=tuple(row for model in models for row in _stages(model)),
+        stages=stages,
         token_cycles=tuple(model.token_cycles for model in models),
         fu_share=sum(_used_stages(path, target) for path in paths) / (pcus * target.pcu.stages) if pcus else None,
         iterations=iterations,
-        fill_cycles=slowest[0].op.latency,
+        fill_cycles=fill,
         compute_cycles=computing,
         operand_stall_cycles=round(sum(model.stalled for model in models)),
         dram_bytes=sum(model.dram_bytes for model in models),
@@ -64,6 +65,7 @@ def estimate(design: Design) -> Estimate:
             "lanes": main.schedule.lanes,
             "tile": "x".join(map(str, main.schedule.tile)) or None,
             "width": main.slowest.op.width,
+            "trips": trips,
         },
     )
 
@@ -72,7 +74,7 @@ def _loops(path: Datapath) -> list[Count | Repeat]:
     return [step for step in walk(path.op.body) if isinstance(step, Count | Repeat)]
 
 
-def _iterations(path: Datapath) -> int:
+def _trips(path: Datapath) -> int:
     """The trips of the innermost loops."""
     innermost = [loop for loop in _loops(path) if not any(isinstance(step, Count | Repeat) for step in loop.body)]
     return sum(path.work.trips[loop.loop] for loop in innermost)
@@ -131,7 +133,7 @@ def _stages(model: PhaseModel) -> list[StageRow]:
 
 def _lower_bound(models: list[PhaseModel], target: Rdu) -> int:
     """Each element that must cross the DRAM's pins does so once, at their full rate, and the last one has
-    its latency still to come. Nothing is claimed for arithmetic, which another algorithm might not need."""
+    its latency still to come. Or else the loops take longer."""
     elements: dict[tuple[str, bool], int] = defaultdict(int)
     for model in models:
         for writes, side in enumerate((model.schedule.must_read, model.schedule.must_write)):
@@ -142,7 +144,8 @@ def _lower_bound(models: list[PhaseModel], target: Rdu) -> int:
         tensor = models[0].tensors[array]
         cycles[tensor.tier] += count * tensor.precision.bytes * target.clock_ghz / target.drams[tensor.tier].gbps
     latencies = {tier: min(dram.read_latency, dram.write_latency) for tier, dram in target.drams.items()}
-    return target.timing.startup_cycles + max([1, *(int(each) + latencies[tier] for tier, each in cycles.items())])
+    moving = (int(each) + latencies[tier] for tier, each in cycles.items())
+    return target.timing.startup_cycles + max([1, *moving, *(model.schedule.must_take for model in models)])
 
 
 def _operands(models: list[PhaseModel]) -> tuple[OperandRow, ...]:

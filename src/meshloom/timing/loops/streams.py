@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 from math import ceil, prod
 
 import numpy as np
@@ -63,9 +63,17 @@ def beside(
     own: list[Stream], streams: list[Stream], needed: Share = Stream.whole, ready: Share = Stream.whole
 ) -> float:
     """The time for `own` streams to move what is `needed`, while all `streams` move what is `ready` at equal rates."""
-    most = max((stream.dram * needed(stream) for stream in own), default=0.0)
-    together = sum(min(most, stream.dram * ready(stream)) for stream in streams)
-    return max([together, *(stream.cycles * needed(stream) for stream in own)])
+    sizes = sorted(stream.dram * ready(stream) for stream in streams)
+
+    def time(stream: Stream) -> float:
+        """It goes at its own pace once the others that are left cannot fill the DRAM."""
+        if not stream.dram:
+            return stream.cycles * needed(stream)
+        size, pace = stream.dram * needed(stream), stream.cycles / stream.dram
+        steps = pairwise([0.0, *(min(size, each) for each in sizes), size])
+        return sum((high - low) * max(len(sizes) - ended, pace) for ended, (low, high) in enumerate(steps))
+
+    return max(map(time, own), default=0.0)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, Load, Stmt, Store, Var
+from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var
 from meshloom.verify.findings import Undecided
 
 MAX_DEPTH = 64
@@ -84,6 +84,8 @@ class Effects:
                     self._loops += 1
                     index = Linear(start.const, ((self._loops, statement.step),) if trips > 1 else ())
                     self._run(statement.body, (*loops, (self._loops, trips)), known | {statement.var: index})
+                case If() if (holds := _constant(self._value(statement.condition, known))) is not None:
+                    self._run(statement.then if holds else statement.otherwise, loops, known)
                 case _ if not isinstance(statement, Check):
                     raise Undecided(f"line {statement.span.line} is no part of a product")
 
@@ -129,8 +131,16 @@ def _plus(a: Linear, b: Linear, times: int) -> Linear:
     return Linear(a.const + b.const * times, tuple(sorted(each for each in strides.items() if each[1])))
 
 
+def _constant(value: Value) -> int | None:
+    return value.const if isinstance(value, Linear) and not value.strides else None
+
+
 def _applied(op: str, args: tuple[Value, ...]) -> Value:
     match op, args:
+        case "lt", (Linear(left, ()), Linear(right, ())):
+            return Linear(int(left < right))
+        case "select" | "fselect", (Linear(holds, ()), chosen, other):
+            return chosen if holds else other
         case "mac" | "fmac", (a, b, c):
             prefix = op.removesuffix("mac")
             return _applied(f"{prefix}add", (_applied(f"{prefix}mul", (a, b)), c))

@@ -1,7 +1,7 @@
 """Cuts the cells of a nest over compute units, within their stages, registers and ports."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from heapq import heapify, heappop, heappush
 from itertools import groupby, pairwise
@@ -9,7 +9,7 @@ from itertools import groupby, pairwise
 from meshloom.design.cells import ACCUMULATING
 from meshloom.errors import exhausted
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Put, Value, around, loops
+from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Put, Value, around, loops, walk
 from meshloom.mapping.lowering.order import FREE, Ordered
 from meshloom.target.rdu import Rdu
 
@@ -40,6 +40,14 @@ def give_carries_homes(body: list[Item]) -> None:
             taken.add(carry.next)
 
 
+def funnel(body: list[Item], arrays: Collection[str]) -> None:
+    """Passes what is stored in `arrays` through copies. Those share units, so their values can share a net, where
+    values from a unit each would take more inputs than a memory unit has."""
+    for item in walk(body):
+        if isinstance(item, Put) and item.array in arrays and item.value.op not in EVERYWHERE:
+            item.value = copied(item.value, item.scope)
+
+
 class Cut:
     """One stage's cells in `groups`, a compute unit each. `steps` is the order of the text.
 
@@ -61,6 +69,7 @@ class Cut:
         self.carries = {carry.next: carry for loop in loops(body) for carry in loop.carries}
         self.accumulators = {carry for carry in self.carries.values() if accumulate and self._accumulates(carry)}
         self.scopes = {item: scope for scope, items in self.steps.items() for item in items}
+        self._funnels = {item.value for item in self.scopes if isinstance(item, Put) and item.value.op == "copy"}
         self.groups: list[list[Work]] = []
         self.stage: dict[Work, int] = {}
         self._wide: dict[Value, bool] = {}
@@ -164,7 +173,8 @@ class Cut:
         return found
 
     def _ranked(self, run: list[Item], cycle: set[Item]) -> Iterator[Item]:
-        """The run with what feeds the recurrences first, then those, then the rest. Effects keep their order."""
+        """The run with what feeds the recurrences first, then those, then the rest, and a funnel's copies last.
+        Effects keep their order."""
         place = {item: number for number, item in enumerate(run)}
         needs: dict[Item, set[Item]] = {
             item: {value for value in self.order.reads(item) if value in place} for item in run
@@ -173,6 +183,7 @@ class Cut:
         for before, after in pairwise(effects):
             needs[after].add(before)
         rank = dict.fromkeys(cycle, 1)
+        rank |= dict.fromkeys(self._funnels, 3)
         unlocks: dict[Item, list[Item]] = defaultdict(list)
         for item in run:
             rank.setdefault(item, 2 if any(rank[each] for each in needs[item]) else 0)
@@ -195,7 +206,8 @@ class Cut:
         for item in items:
             read = self.order.reads(item)
             if isinstance(item, Value | Demand) and is_work(item):
-                if downstream.intersection(read) or sum(map(self.stages, [*taken, item])) > limit:
+                mixes = bool(taken) and (item in self._funnels) != (taken[0] in self._funnels)
+                if mixes or downstream.intersection(read) or sum(map(self.stages, [*taken, item])) > limit:
                     break
                 taken.append(item)
                 continue

@@ -81,10 +81,12 @@ class Draft:
             for value in join.path.cut.reads(item):
                 if value.op == "instance":
                     ends.setdefault(value.detail, (join.path.source(value).unit, join.path.readers(item)[0]))
+        spanned = len({stage.level for stage in self.builder.stages if stage.level >= COMPUTE})
         for number, (source, sink) in sorted(ends.items()):
             instance, name = self.instances[number], f"{self.instances[number].path.name}.done"
             channel = len(self.builder.channels)
-            self.builder.channels.append(Channel(name, instance.stage, (join.stage,), (), 1, len(self.builder.nets)))
+            token = len(self.builder.nets)
+            self.builder.channels.append(Channel(name, instance.stage, (join.stage,), (), spanned, token))
             self.builder.net(f"{name}.token", source, [sink], "scalar")
             instance.handshakes.last.append(Signal(channel, "token"))
             join.handshakes.first.append(Wait(channel, "token"))

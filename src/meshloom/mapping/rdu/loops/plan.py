@@ -1,16 +1,16 @@
 """One schedule for a run of statements, before it has units: its nest, tiles, storage and cuts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import prod
 
 from meshloom.errors import BadInput, Refused, exhausted
 from meshloom.mapping.lowering import variables
 from meshloom.mapping.lowering.dependence import Access, Hindrance, accesses, carry_hindrance
 from meshloom.mapping.lowering.lower import Env
-from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Put, Value, walk
+from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Value
 from meshloom.mapping.lowering.reductions import Spread
-from meshloom.mapping.rdu.loops import tiling
-from meshloom.mapping.rdu.loops.cutting import EVERYWHERE, Cut, copied, give_carries_homes
+from meshloom.mapping.rdu.loops import floors, tiling
+from meshloom.mapping.rdu.loops.cutting import EVERYWHERE, Cut, copied, funnel, give_carries_homes
 from meshloom.mapping.rdu.loops.datapath import walk_steps
 from meshloom.mapping.rdu.loops.problem import Problem
 from meshloom.mapping.rdu.loops.storage import Rules, Storage, arrange
@@ -35,14 +35,15 @@ class Part:
 @dataclass(frozen=True)
 class Choice:
     """`lanes` are by loop number. The loops `tops` are cut into tiles of `tile` and dealt to `par` instances; with
-    none, the part runs once on one. `direct` arrays stay in DRAM."""
+    none, the part runs once on one. `direct` arrays stay in DRAM, and the stores of `funnelled` ones share nets."""
 
     lanes: dict[int, int]
     tops: tuple[int, ...] = ()
     tile: tuple[int, ...] = ()
     par: int = 1
     copies: int = MOST_COPIES
-    direct: frozenset[str] = field(default_factory=frozenset)
+    direct: frozenset[str] = frozenset()
+    funnelled: frozenset[str] = frozenset()
 
 
 class Plan:
@@ -52,6 +53,7 @@ class Plan:
         self.problem, self.part, self.choice = problem, part, choice
         self.nest = part.lowered(problem, choice.lanes, dict.fromkeys(choice.tops, choice.par))[0]
         give_carries_homes(self.nest.body)
+        funnel(self.nest.body, choice.funnelled)
         self.outputs = {
             name: copied(value, None) if value.op in EVERYWHERE or value.op == "instance" else value
             for name, value in self.nest.outputs.items()
@@ -61,7 +63,7 @@ class Plan:
         self.cut = self._spread() if self.tops else self._cut(self.nest.body, list(self.outputs.values()))
         self.found = list(accesses(walk_steps(self.cut), problem.forms))
         self.joined: list[Access] = list(accesses(walk_steps(self.join), problem.forms)) if self.join else []
-        self._needed = self._find_needed()
+        self._needed = floors.needed_items(problem, self.nest)
         self._check_indexes()
         self.levels = self._levels()
         later = variables.loaded(problem.function.body[part.stop :])
@@ -152,40 +154,16 @@ class Plan:
 
     def compulsory(self, writes: bool) -> dict[str, int]:
         """Elements of each array that any design must read, or write."""
-        problem, needed = self.problem, self._needed
+        problem = self.problem
         stale = variables.stored(problem.function.body[: self.part.start])
         stale |= {each.array.name for each in self.storages if each.stores and (each.coherent or each.box is None)}
         found: dict[str, int] = {}
         for access in self.found:
             array = problem.arrays[access.array]
             counts = problem.seen(array.name) if writes else array.role == "parameter" and array.name not in stale
-            if (
-                counts
-                and access.writes == writes
-                and access.item in needed
-                and tiling.fills_its_box(access, problem.forms, [])
-            ):
-                size = tiling.words(tiling.footprint(access, array.shape, [], problem.forms))
-                found[array.name] = max(size, found.get(array.name, 0))
-        return found
-
-    def _find_needed(self) -> set[Item]:
-        """The stores that always happen, and the values that they and the outputs need whatever the data."""
-        forms, puts = self.problem.forms, [item for item in walk(self.nest.body) if isinstance(item, Put)]
-        stores = [put for put in puts if put.guard.constant and tiling.is_reached(put.scope, forms)]
-        pending = [*self.outputs.values(), *(put.value for put in stores if self.problem.seen(put.array))]
-        found: set[Item] = set(stores)
-        while pending:
-            if (value := pending.pop()) not in found:
-                found.add(value)
-                pending += value.args[:1] if value.op.endswith("select") else value.args
-                if (
-                    value.op == "final"
-                    and value.detail.role == "partial"
-                    and tiling.is_reached(value.detail.loop, forms)
-                ):
-                    pending.append(value.detail.next)
-        return found
+            if counts and access.writes == writes and access.item in self._needed:
+                found[array.name] = max(floors.moved_elements(problem, access), found.get(array.name, 0))
+        return {name: count for name, count in found.items() if count}
 
 
 def own_accesses(storage: Storage) -> list[Access]:

@@ -10,10 +10,10 @@ from msgspec import structs
 
 from meshloom.design.design import Phase
 from meshloom.errors import BadInput, Refused
-from meshloom.mapping.lowering.dependence import Access, accesses, hindrance
+from meshloom.mapping.lowering.dependence import Access, accesses, carry_hindrance, hindrance, memory_hindrance
 from meshloom.mapping.lowering.nest import Loop, around, depth, loops
 from meshloom.mapping.lowering.order import Ordered
-from meshloom.mapping.rdu.loops import tiling
+from meshloom.mapping.rdu.loops import floors, tiling
 from meshloom.mapping.rdu.loops.draft import Draft
 from meshloom.mapping.rdu.loops.plan import Choice, Part, Plan
 from meshloom.mapping.rdu.loops.problem import Problem
@@ -28,8 +28,9 @@ LEAST_BUSY = 16
 """An instance with fewer cycles of work does not pay for the merging of its result."""
 ROOM = 0.85
 """The share of a kind of unit that instances may take and still be likely to route."""
-UNIT_COST, DIRECT_COST = 0.0005, 0.15
-"""What the ranking adds for each unit, and for streaming from DRAM with no buffer to ride out its stalls."""
+UNIT_COST, DIRECT_LOAD_COST, DIRECT_STORE_COST = 0.0005, 0.15, 0.04
+"""What the ranking adds for each unit, and for streaming with no buffer to ride out the DRAM's stalls. Nothing waits
+for a store, so that costs less."""
 GOOD_ENOUGH = 1.06
 
 
@@ -39,8 +40,9 @@ class Candidate(NamedTuple):
 
     @property
     def cost(self) -> float:
-        unbuffered = any(storage.box is None for storage in self.draft.plan.storages)
-        return self.model.cycles * (1 + UNIT_COST * len(self.model.phase.units) + DIRECT_COST * unbuffered)
+        unbuffered = (each for each in self.draft.plan.storages if each.box is None)
+        risk = max((DIRECT_LOAD_COST if any(each.copies) else DIRECT_STORE_COST for each in unbuffered), default=0)
+        return self.model.cycles * (1 + UNIT_COST * len(self.model.phase.units) + risk)
 
 
 class Search:
@@ -60,6 +62,7 @@ class Search:
         self.refusal: Refused | None = None
         try:
             self._search()
+            self._stream_results()
         except Refused as refusal:
             self.refusal = refusal
 
@@ -88,7 +91,8 @@ class Search:
                 elif (copies := max((len(each.copies) for each in best.draft.plan.storages), default=1)) > 1:
                     self._try(replace(choice, copies=copies // 2))
                 continue
-            return structs.replace(phase, narrowed=narrowed)
+            schedule = structs.replace(phase.schedule, must_take=floors.least_cycles(self.problem, self.nest))
+            return structs.replace(phase, narrowed=narrowed, schedule=schedule)
         assert self.refusal
         raise self.refusal
 
@@ -103,6 +107,16 @@ class Search:
                     break
             if not pinned:
                 self._try(Choice(lanes))
+
+    def _stream_results(self) -> None:
+        """A buffer drains only once its tile is whole. Where the last one's wait shows, results may go straight out."""
+        if not self.candidates:
+            return
+        draft, model = min(self.candidates, key=lambda candidate: candidate.cost)
+        results = {each.array.name for each in draft.plan.storages if not each.copies and not each.fills_drain}
+        tails = {each.array for each in model.streams if each.cycles / each.blocks > DIRECT_STORE_COST * model.cycles}
+        if results & tails:
+            self._try(replace(draft.plan.choice, direct=draft.plan.choice.direct | results & tails))
 
     def _level_choices(self, pinned: bool) -> range:
         if self.problem.tile and self.tops:
@@ -119,7 +133,7 @@ class Search:
             return False
         plan, model = single.draft.plan, single.model
         if plan.hindrance:
-            return True
+            return any(map(carry_hindrance, self.tops))
         wanted = min(self._room(single), ceil(model.busiest / max(model.dram_cycles, LEAST_BUSY) - 0.02))
         hopeless = max(model.busiest / max(wanted, 1), model.dram_cycles) * GOOD_ENOUGH > self.cost
         par = 1 if pinned or hopeless else wanted
@@ -214,19 +228,30 @@ class Search:
         return replace(choice, par=par, tile=self.problem.tile or self._tile(choice, finest, par))
 
     def _finest(self, choice: Choice) -> list[tiling.Level]:
-        """The choice's levels with their smallest chunks, or none if it has no tiles."""
+        """The choice's levels with their smallest chunks, or none if it has no tiles. An outer level whose stores
+        keep it in order stays whole. Lanes and bursts are wasted only to give each instance of --par a tile."""
         levels = self.chain[: len(choice.tile)] if len(self.chain) >= len(choice.tile) else []
-        return [level._replace(size=self._grain(level, choice.lanes)) for level in levels]
+        whole = self._in_order(levels)
+        sizes = {at: self._grain(level, choice.lanes) for at, level in enumerate(levels) if level not in whole}
+        while True:
+            finest = [level._replace(size=sizes.get(at, level.size)) for at, level in enumerate(levels)]
+            if any(tiling.splits(finest, self.problem.options.par or 1)) or max(sizes.values(), default=1) == 1:
+                return finest
+            sizes = {at: ceil(size / 2) for at, size in sizes.items()}
+
+    def _in_order(self, levels: list[tiling.Level]) -> list[tiling.Level]:
+        return [level for level in levels[:-1] if any(memory_hindrance(loop, self.forms) for loop in level.loops)]
 
     def _tile(self, choice: Choice, levels: list[tiling.Level], par: int) -> tuple[int, ...]:
-        """Outer levels are cut as fine as they go, and the last into as many tiles as the run needs."""
+        """Outer levels are cut as fine as they go, and the last into as many tiles as the run needs. Each tile
+        pays again for the trips of a level that stays in order, so under one an instance takes as few as it can."""
         if not levels:
             return (choice.lanes.get(choice.tops[0], 1),) * len(choice.tile)
         last, grain = levels[-1], levels[-1].size
         sizes = [(self._words(access, levels), self._words(access, [])) for access in self.found]
         moving = max((whole for tile, whole in sizes if tile < whole), default=0)
         wanted = par * max(1, min(max(TILES // par, TILES_EACH), moving // (par * LEAST_TILE_WORDS)))
-        chunks = ceil(wanted / prod(level.chunks for level in levels[:-1]))
+        chunks = ceil((par if self._in_order(levels) else wanted) / prod(level.chunks for level in levels[:-1]))
         size = grain * ceil(len(last.values) / (chunks * grain))
         while size > grain and not self._shares_out([*levels[:-1], last._replace(size=size)], levels, par):
             size = grain * min(size // grain - 1, ceil(size / grain * 0.8))
@@ -265,8 +290,10 @@ def _eased(draft: Draft, shortage: Unroutable) -> Choice | None:
     """The next choice to try when memory units, or the ports of one, run out."""
     choice, storages = draft.plan.choice, [each for each in draft.plan.storages if each.box is not None]
     crowded = draft.array_on(shortage.resource.partition(" of ")[2])
+    if crowded and crowded not in choice.funnelled | choice.direct:
+        return replace(choice, funnelled=choice.funnelled | {crowded})
     if crowded and crowded not in choice.direct:
-        return replace(choice, direct=choice.direct | {crowded})
+        return replace(choice, funnelled=choice.funnelled - {crowded}, direct=choice.direct | {crowded})
     if shortage.resource != "pmu sites" or not storages:
         return None
     if (copies := max(len(each.copies) for each in storages)) > 1:

@@ -144,7 +144,9 @@ def _written(own: list[Access], array: ArrayVar, box: Footprint | None, rules: R
         assert isinstance(store.item, Put)
         same = [axis[:2] for axis in footprint(store, array.shape, levels, forms)] == [axis[:2] for axis in box]
         whole = footprint(store, array.shape, [], forms) == window
-        return same and whole and bool(store.item.guard.constant) and fills_its_box(store, forms, levels)
+        return (
+            same and whole and bool(store.item.guard.constant) and fills_its_box(store, forms, levels, [1] * len(box))
+        )
 
     covering = next(filter(covers, stores), None)
     coherent = any(_may_see(load, store, own, forms) for load in loads for store in stores)

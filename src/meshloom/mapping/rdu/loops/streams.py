@@ -103,14 +103,15 @@ class Stream:
             self._store(drained[0], storer, ag, storing)
 
     def _buffer(self, instance: Instance, role: str) -> Buffer:
-        """Deep enough that the loads in flight cover the way from DRAM, through the cells and back."""
+        """Deep enough that the loads in flight cover the way from DRAM, through the cells and back, and with a slot for
+        each stage from its writer to its last reader where there is room."""
         plan, size = self.plan, prod(self.shape)
         dram = plan.problem.target.drams[plan.problem.tensors[self.array.name].tier]
         journey = (
             dram.read_latency + dram.write_latency + 2 * plan.problem.target.pcu.stages * (len(plan.cut.groups) + 4)
         )
-        extra = bool(self.storage.halo)
-        depth = min(2 + ceil(journey * self.lanes / size), prod(self.counts)) + extra
+        depth = min(2 + ceil(journey * self.lanes / size), prod(self.counts)) + bool(self.storage.halo)
+        depth = max(depth, (STORE if self.storage.fills_drain else COMPUTE) - LOAD + 1)
         depth = max(min(depth, plan.rules.slots(self.array, size)), 1 + self.storage.per_tile)
         unit = instance.path.unit(f"{self.name}.{role}", "pmu")
         return self.builder.buffer(

@@ -96,14 +96,15 @@ def _extent(form: Form, size: int, levels: list[Level], forms: Forms) -> Extent:
     return Extent(int(low), int(high - low) + 1, (0,) * len(levels))
 
 
-def is_dense(form: Form, forms: Forms, sizes: dict[Value, int]) -> bool:
-    """Whether the form takes every value of its range, as its loops run `sizes` iterations or else all."""
+def is_dense(form: Form, forms: Forms, sizes: dict[Value, int], run: int = 1) -> bool:
+    """Whether the form takes every value of its range, as its loops run `sizes` iterations or else all. Each value
+    stands for a `run` of them."""
     digits = []
     for term, coefficient in form.terms.items():
         if term.op != "index" or not (values := forms.values(term.detail)):
             return False
         digits.append((abs(coefficient * values.step), min(sizes.get(term, len(values)), len(values))))
-    reach = 1
+    reach = run
     for stride, count in sorted(digit for digit in digits if digit[1] > 1):
         if stride > reach:
             return False
@@ -116,15 +117,18 @@ def is_reached(scope: Loop | None, forms: Forms) -> bool:
     return all(loop.guard.constant and forms.values(loop) for loop in around(scope))
 
 
-def fills_its_box(access: Access, forms: Forms, levels: list[Level]) -> bool:
-    """Whether an access that is not guarded is sure to touch every element of its footprint."""
+def fills_its_box(access: Access, forms: Forms, levels: list[Level], runs: list[int]) -> bool:
+    """Whether an access that is not guarded is sure to touch every element of its footprint, if each time it touches
+    a block with `runs` elements along each axis."""
     terms = [term for form in access.index for term in form.terms]
     if not is_reached(access.item.scope, forms) or len(terms) > len(set(terms)):
         return False
     # A ragged last chunk may be any length, and 1 is the hardest.
     cut = {loop.index: level for level in levels for loop in level.loops}
     trials = [{}, dict.fromkeys(cut, 1), {index: level.size for index, level in cut.items()}]
-    return all(is_dense(form, forms, sizes) for form in access.index for sizes in trials)
+    return all(
+        is_dense(form, forms, sizes, run) for form, run in zip(access.index, runs, strict=True) for sizes in trials
+    )
 
 
 def chain(tops: list[Loop], forms: Forms) -> list[Level]:
