@@ -121,8 +121,8 @@ def load(
     path, args = Path(source), read_arguments(args)
     kind = "gemm" if str(source).lower().startswith("gemm:") else path.suffix.lower()
     formats = _formats(dtype, out_dtype)
-    given = {"fn": fn, "dim": dims, "skip": skip, "dtype": dtype, "out_dtype": out_dtype, "transpose": transpose}
-    given |= {"batch": batch is not None, "bias": bias, "relu": relu}
+    given: dict[str, object] = {"fn": fn, "dim": dims, "skip": skip, "dtype": dtype, "out_dtype": out_dtype}
+    given |= {"transpose": transpose, "batch": batch is not None, "bias": bias, "relu": relu}
 
     def takes(*names: str) -> None:
         for name in given:

@@ -149,6 +149,8 @@ def test_a_lists_depthwise_kernel_is_held_to_the_products_reference(dtype, tmp_p
     run = result.simulate(A1=np.ones((8, 1, 3, 3), int), B1=np.full((1, 8, 34, 34), 2))
     assert result.rows[0].kind == "kernel" and run.matches_reference
     assert np.array_equal(run.outputs["C1"], np.full((8, 1, 32 * 32), 18))
+    with pytest.raises(Refused, match="Bf16"):
+        meshloom.compile(tmp_path / "list.csv", dtype="bf16")
     (step,) = result.mapped
     clamped = replace(step.layer.product, workload=msgspec.structs.replace(step.layer.product.workload, relu=True))
     assert result.simulate().matches_reference
@@ -268,6 +270,13 @@ def test_a_suites_tables_and_the_command_lines_are_merged(tmp_path):
     (tmp_path / "list.csv").write_text("a,T,D,2\n")
     (tmp_path / "suite.toml").write_text('workloads = [{ source = "list.csv", dims = { T = 3 } }]')
     assert command.meshloom(f"map {tmp_path}/suite.toml --dim T=7,D=5 --json").json["total"]["macs"] == 3 * 5 * 2
+
+
+@pytest.mark.parametrize(("entry", "code"), [('source = "gemm:1x1"', 2), ('source = "gemm:1x1x1", par = 999', 3)])
+def test_a_suites_error_names_its_entry(entry, code, tmp_path):
+    (tmp_path / "suite.toml").write_text(f'workloads = ["gemm:2x2x2", {{ {entry} }}]')
+    ran = command.meshloom(f"map {tmp_path}/suite.toml")
+    assert ran.code == code and "suite.toml: workloads[1]: " in ran.err
 
 
 def test_a_skipped_operator_in_a_function_is_skipped_by_the_reference_too(tmp_path):

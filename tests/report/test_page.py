@@ -88,9 +88,10 @@ def test_a_kernel_that_counts_no_multiply_adds_does_not_move_the_peak(product):
 
 
 def test_a_network_of_short_layers_is_limited_by_reconfiguring(network):
-    assert overview(network.section).limited_by.startswith("Reconfiguring")
+    assert overview(network.section).limited_by.startswith("Of the time: reconfiguring")
     total = replace(network.total, reconfigure_cycles=0)
-    assert overview(network.section._replace(total=total)).limited_by.startswith("<script> takes")
+    limit = overview(network.section._replace(total=total)).limited_by
+    assert "reconfiguring" not in limit and "The slowest layer, <script>, takes" in limit
 
 
 def test_the_roof_is_that_of_the_tier_in_use():

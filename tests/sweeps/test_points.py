@@ -170,3 +170,10 @@ def test_where_chips_differ_a_point_costs_its_chip():
         "1  9.000 us                 64          1 B          1   dram",
         "0   10.0 us                  8          1 B          1   dram",
     ]
+
+
+def test_what_a_network_leaves_out_is_said_in_its_rows(tmp_path):
+    (tmp_path / "net.csv").write_text("a,8,8,8,2:4\n")
+    found = meshloom.sweep(tmp_path / "net.csv", {"par": [1]})
+    for text in (found.points[0].notes, str(found), found._repr_html_()):
+        assert "Sparsity is not modelled" in text

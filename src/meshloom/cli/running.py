@@ -1,6 +1,7 @@
 """What the commands that compile do with their options, and how they print."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import click
 import msgspec
 
 from meshloom import jobs, progress
-from meshloom.errors import BadInput, CheckFailed
+from meshloom.errors import BadInput, CheckFailed, MeshloomError
 from meshloom.ir.workload import Options
 from meshloom.pipeline import Result
 from meshloom.report.document import SCHEMA, Report
@@ -85,19 +86,37 @@ def _print(document: Report, as_json: bool) -> None:
 def _compiled(
     workload: str, targets: tuple[str, ...], changes: dict[str, str], **given: Any
 ) -> Iterator[tuple[Any, str | None]]:
-    """Each workload on each target, with the name that a suite gives it."""
-    entries, chips = [given | {"source": workload}], list[Any](targets)
+    """Each workload on each target, with the name that a suite gives it. All are read before the first is mapped."""
+    entries: dict[str, dict[str, Any]] = {"": given | {"source": workload}}
+    chips: list[Any] = list(targets)
     if workload.lower().endswith(".toml"):
         from meshloom.frontend.suite import read_suite
 
         suite = read_suite(workload)
-        entries = [_merged(given, msgspec.to_builtins(entry)) for entry in suite.workloads]
+        entries = {
+            f"{workload}: workloads[{index}]: ": _merged(given, msgspec.to_builtins(entry))
+            for index, entry in enumerate(suite.workloads)
+        }
         chips = chips or list(suite.targets)
-    for entry in entries:
-        job = jobs.load(entry["source"], **{key: entry[key] for key in jobs.LOADING})
-        options = {key: entry.get(key) for key in Options.__struct_fields__}
+    loaded = {}
+    for place, entry in entries.items():
+        with _naming(place):
+            loaded[place] = jobs.load(entry["source"], **{key: entry[key] for key in jobs.LOADING})
+    for place, entry in entries.items():
+        options: dict[str, Any] = {key: entry.get(key) for key in Options.__struct_fields__}
         for chip in chips or [None]:
-            yield jobs.compile(job, chip, set=changes, **options), entry.get("name")
+            with _naming(place):
+                result = jobs.compile(loaded[place], chip, set=changes, **options)
+            yield result, entry.get("name")
+
+
+@contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except MeshloomError as error:
+        error.message = place + error.message
+        raise
 
 
 def _merged(given: dict[str, Any], entry: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Choose the formats and each layer's form, keep activations on chip, and map each distinct layer."""
 
 from collections.abc import Mapping, Sequence
+from math import inf
 from typing import Any
 
 from msgspec.structs import asdict
@@ -73,13 +74,15 @@ class _Flow:
         return Step(layer, self.for_products if isinstance(layer.workload, Gemm) else self.for_kernels)
 
     def thinned(self, layers: Sequence[Layer]) -> list[Layer]:
-        """A depthwise convolution runs as a kernel where that is faster."""
+        """A depthwise convolution runs as a kernel where that is faster. What the target refuses as a product, such
+        as a format that it does not multiply, stays refused."""
         rivals = {index: kernel for index, layer in enumerate(layers) if (kernel := as_kernel(layer))}
         self.mapper.prepare(self.step(form) for index, kernel in rivals.items() for form in (layers[index], kernel))
         chosen = list(layers)
         for index, kernel in rivals.items():
-            product, loops = (self.mapper.fitting(self.step(form)) for form in (layers[index], kernel))
-            if loops and (not product or loops.row.modeled_cycles < product.row.modeled_cycles):
+            plain = self.step(layers[index])
+            as_product = self.mapper.cycles(map(self.step, self._parts(plain, plain)))
+            if self.mapper.cycles([self.step(kernel)]) < as_product < inf:
                 chosen[index] = kernel
         return chosen
 

@@ -1,6 +1,7 @@
 """Maps layers onto one target, and equal layers once."""
 
 from collections.abc import Iterable
+from math import inf
 from typing import NamedTuple
 
 import msgspec
@@ -44,6 +45,10 @@ class Mapper:
     def fitting(self, step: Step) -> Result | None:
         """None if the target refuses it. Any other error names the layer."""
         return None if isinstance(self._outcome(step), Refused) else self.required(step)
+
+    def cycles(self, steps: Iterable[Step]) -> float:
+        """Infinite if the target refuses one of them."""
+        return sum(result.row.modeled_cycles if result else inf for result in map(self.fitting, steps))
 
     def required(self, step: Step) -> Result:
         result = self._outcome(step)

@@ -7,7 +7,7 @@ mapped only once; where a gain is in doubt, they are also mapped with everything
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from math import inf, prod
+from math import prod
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -76,14 +76,11 @@ def paying(steps: Sequence[Step], activations: list[Kept], target: Rdu, mapper: 
     """Those whose layers, from the writer to the last reader, take fewer cycles than with everything in DRAM."""
 
     def cycles(tried: Sequence[Step], activation: Kept) -> float:
-        results = [mapper.fitting(tried[index]) for index in activation.span]
-        return sum(result.row.modeled_cycles if result else inf for result in results)
+        return mapper.cycles(tried[index] for index in activation.span)
 
     def least(step: Step) -> float:
-        if isinstance(step.layer.workload, Gemm):
-            return _roofline(step.layer.workload, target, ())
-        result = mapper.fitting(step)
-        return result.row.modeled_cycles if result else 0
+        workload = step.layer.workload
+        return _roofline(workload, target, ()) if isinstance(workload, Gemm) else mapper.cycles([step])
 
     while True:
         tried = keeping(steps, activations)
@@ -102,7 +99,7 @@ def check_handovers(mapped: Sequence[Mapped]) -> None:
     holders: dict[int, tuple[str, int]] = {}
     only_on_chip = set()
     for layer, design in ((layer, result.design) for layer, result in mapped if result):
-        intact = set()
+        intact = set[int]()
         for operand, tensor in layer.reads.items():
             sites = home(design, operand)
             if tensor in only_on_chip and not sites:
@@ -134,7 +131,8 @@ def _between_products(layers: Sequence[Layer], outputs: Collection[str]) -> Iter
         for operand, tensor in layer.reads.items():
             readers[tensor].append((index, operand))
     for index, layer in enumerate(layers):
-        if (tensor := layer.writes.get("C")) and tensor not in outputs and readers[tensor]:
+        tensor = layer.writes.get("C", "")
+        if readers[tensor] and tensor not in outputs:
             operands = dict(readers[tensor])
             if len(operands) == len(readers[tensor]) and set(operands.values()) <= {"A", "B"}:
                 yield {index: "C"} | operands

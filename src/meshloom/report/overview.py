@@ -1,5 +1,6 @@
 """The headline figures of a section, whether it is one design or a network."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from meshloom.report.document import Section
@@ -25,11 +26,19 @@ def overview(section: Section) -> Overview:
         figures = row.time_us, row.modeled_cycles, row.pct_of_peak, row.macs, row.dram_bytes
         return Overview(*figures, row.bound, row.limited_by)
     cycles, limit = max(total.cycles, 1), "Nothing: it has no layer."
+    starved, busy = (sum(row.modeled_cycles for row in rows if row.bound == bound) for bound in ("dram", "compute"))
     if slowest := max(rows, key=lambda row: row.modeled_cycles, default=None):
-        limit = f"{slowest.name} takes {slowest.modeled_cycles / cycles:.0%}. {slowest.limited_by}"
-        if total.reconfigure_cycles > max(slowest.modeled_cycles, cycles / 4):
-            limit = f"Reconfiguring between layers takes {total.reconfigure_cycles / cycles:.0%}. Then {limit}"
+        causes = Counter({"DRAM": starved, "compute": busy, "reconfiguring": total.reconfigure_cycles})
+        split = ", ".join(f"{cause} {part / cycles:.0%}" for cause, part in causes.most_common() if part)
+        limit = f"Of the time: {split}. The slowest layer, {slowest.name}, takes {slowest.modeled_cycles / cycles:.0%}."
+        limit += f" {slowest.limited_by}"
     share = sum((row.pct_of_peak or 0) * row.modeled_cycles for row in rows if row.macs) / cycles
-    starved = sum(row.modeled_cycles if row.bound == "dram" else -row.modeled_cycles for row in rows) > 0
-    bound = "dram" if starved else "compute"
+    bound = "dram" if starved > busy else "compute"
     return Overview(total.time_us, total.cycles, share or None, total.macs, total.dram_bytes, bound, limit)
+
+
+def notes(section: Section) -> list[str]:
+    """What the figures leave out or assume, as sentences."""
+    if not (total := section.total):
+        return [f"Assumed: {each}." for each in section.entries[0].row.assumed]
+    return [*(f"Left out: {each.operator} x{each.count}." for each in total.skipped), *total.notes]

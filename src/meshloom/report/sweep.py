@@ -21,7 +21,8 @@ Costs = tuple[int, int, float]
 class Point(msgspec.Struct, frozen=True, kw_only=True):
     """One combination of a sweep. Every figure is modelled; a point that did not map has none, and a `reason`.
 
-    For a network, the units and the SRAM in use are the most that any layer takes.
+    For a network, the units and the SRAM in use are the most that any layer takes, and `notes` say what its
+    figures leave out.
     """
 
     point: int
@@ -44,6 +45,7 @@ class Point(msgspec.Struct, frozen=True, kw_only=True):
     schedule: str | None = None
     proved: bool | None = None
     limited_by: str | None = None
+    notes: str | None = None
     reason: str | None = None
 
     @property
@@ -136,6 +138,8 @@ class Sweep:
             time = f"{duration(best.time_us or 0)} ({best.modeled_cycles:,} cycles, modelled)"
             yield f"  {'fastest':12}{time} at {best.label}"
             yield f"  {'limited by':12}{best.limited_by}"
+            if best.notes:
+                yield f"  {'note':12}{best.notes}"
         for reason, count in self.reasons[:SHOWN_REASONS]:
             yield f"  {'no design':12}{count:,} x {reason}"
         if others := sum(count for _, count in self.reasons[SHOWN_REASONS:]):

@@ -5,7 +5,7 @@ from typing import Any
 from meshloom import jobs
 from meshloom.errors import MeshloomError
 from meshloom.report.document import Section
-from meshloom.report.overview import overview
+from meshloom.report.overview import notes, overview
 from meshloom.report.row import WorkloadRow
 from meshloom.report.sweep import Point
 from meshloom.sweeps.plan import Plan
@@ -48,6 +48,7 @@ def _figures(section: Section, target: AnyTarget) -> dict[str, Any]:
         "schedule": None if section.total else _schedule(rows[0]),
         "proved": all(entry.row.certificate for entry in section.entries if entry.design),
         "limited_by": whole.limited_by,
+        "notes": " ".join(notes(section)) or None,
     }
 
 

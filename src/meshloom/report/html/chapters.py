@@ -7,7 +7,7 @@ from meshloom.report.html import ranking, timeline
 from meshloom.report.html.floor_plan import floor_plan
 from meshloom.report.html.parts import Chapter, Fact, Figure
 from meshloom.report.html.roofline import roofline
-from meshloom.report.overview import overview
+from meshloom.report.overview import notes, overview
 from meshloom.report.text import agreement, counted, duration, percent, size
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
@@ -39,7 +39,7 @@ def _chapter(section: Section) -> Chapter:
         target = slowest.design.target
         figures += filter(None, [own[0], roofline(rows, target, _bandwidth(section.entries, target)), *own[1:]])
     title = f"{section.name} on {section.target}"
-    return Chapter(title, list(_facts(section)), overview(section).limited_by, figures, list(_notes(section)))
+    return Chapter(title, list(_facts(section)), overview(section).limited_by, figures, notes(section))
 
 
 def _stages(entry: Entry) -> Iterator[Figure]:
@@ -79,11 +79,3 @@ def _facts(section: Section) -> Iterator[Fact]:
         yield Fact("Certificate", "proved", f"in {counted(certificate.steps, 'step')}")
     else:
         yield Fact("Certificate", "none", rows[0].certificate_omitted or "", alarming=True)
-
-
-def _notes(section: Section) -> Iterator[str]:
-    if section.total:
-        yield from (f"Left out: {each.operator} x{each.count}." for each in section.total.skipped)
-        yield from section.total.notes
-    else:
-        yield from (f"Assumed: {each}" for each in section.entries[0].row.assumed)

@@ -27,7 +27,8 @@ def sweep_chapter(sweep: Sweep) -> Chapter:
         table = Table(["reason", "points"], [[reason, f"{count:,}"] for reason, count in reasons[:MAX_LINES]])
         sentence = f"{counted(len(sweep.points) - len(sweep.mapped), 'point')} did not map."
         figures.append(Figure("wide reasons", "No design", "modelled", sentence, table=table))
-    return Chapter(f"{sweep.name} over {', '.join(sweep.keys)}", facts, limit, figures)
+    notes = [best.notes for best in sweep.front[:1] if best.notes]
+    return Chapter(f"{sweep.name} over {', '.join(sweep.keys)}", facts, limit, figures, notes)
 
 
 def _time(point: Point) -> float:
