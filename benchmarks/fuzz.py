@@ -1,19 +1,34 @@
 """Fuzzes one of the project's readers with atheris: `python benchmarks/fuzz.py logos -max_total_time=120`.
 
-A reader may raise a `MeshloomError`. Anything else is a fault, and its input is saved under out/fuzz. To add a
-reader, give `READERS` a function of the bytes and some files to start from.
+A reader may raise a `MeshloomError`. Anything else is a fault, as is a long silence. The first input that shows each
+fault is saved under out/fuzz, and the run goes on. To add a reader, give `READERS` a function of the bytes and some
+files to start from.
 """
 
 import contextlib
+import json
+import os
+import resource
+import signal
 import sys
+import traceback
 from pathlib import Path
 
 import atheris
+import msgspec
 import numpy as np
 
-with atheris.instrument_imports(include=["meshloom"]):
-    from meshloom.errors import MeshloomError
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT / "tests"))
+
+WATCHED = ("frontend", "ir", "target", "design", "verify", "timing")  # numba cannot compile instrumented code
+with atheris.instrument_imports(include=[f"meshloom.{part}" for part in WATCHED]):
+    from support import edits
+
+    import meshloom
+    from meshloom.design import storage
     from meshloom.frontend import functions
+    from meshloom.frontend.layers import read_layers
     from meshloom.frontend.logos import lower, parser
     from meshloom.frontend.logos.interpreter import Interpreter
     from meshloom.frontend.logos.stack import deep_stack
@@ -21,9 +36,15 @@ with atheris.instrument_imports(include=["meshloom"]):
     from meshloom.frontend.reference import run_function
     from meshloom.ir.evaluate import evaluate
     from meshloom.ir.function import Source
+    from meshloom.target.load import preset_names, to_toml
 
-ROOT = Path(__file__).parents[1]
+    edits.saved_designs()  # loads the mappers and checkers, which are imported late
+
+OUT = ROOT / "out" / "fuzz"
+SCRATCH = OUT / f"scratch-{os.getpid()}"
 STEPS = 3000
+CPU_SECONDS = 8
+ADDRESS_SPACE = 4 * 2**30
 VECTOR = np.array([3, 1, 2, 0, 2, 1, 3, 2])
 
 
@@ -31,7 +52,7 @@ def read_logos(data):
     """Also checks that the lowering and the interpreter agree on every integer result."""
     source = Source("logos", "fuzz.lg", data.decode(errors="replace"))
     program = parser.parse(source)
-    with contextlib.suppress(MeshloomError), deep_stack():
+    with contextlib.suppress(meshloom.MeshloomError), deep_stack():
         Interpreter(program, lambda _: None, STEPS).run_main(program.main or ())
     for definition in list(program.functions.values())[:2]:
         args = {
@@ -52,26 +73,92 @@ def read_python(data):
     evaluate(functions.read_function(source, None, args), args, steps=STEPS, observe=True)
 
 
+@contextlib.contextmanager
+def scratch(suffix, content):
+    path = SCRATCH.with_suffix(suffix)
+    path.write_bytes(content)
+    try:
+        yield path
+    finally:
+        path.unlink()
+
+
+@contextlib.contextmanager
+def noting(*words):
+    try:
+        yield
+    except Exception as error:
+        error.add_note(" ".join(words))
+        raise
+
+
+def read_layer_list(data):
+    with scratch(".csv", data) as path:
+        read_layers(path)
+
+
+def read_target(data):
+    """A preset with changed fields. On any that loads, each workload is refused, or is proved and simulates rightly."""
+    name = preset_names()[sum(data[:1]) % len(preset_names())]
+    preset = msgspec.json.encode(msgspec.toml.decode(to_toml(meshloom.load_target(name))))
+    table, changes = edits.edited(preset, data[2:])
+    source, _, given, _ = edits.SAVED[sum(data[1:2]) % len(edits.SAVED)]
+    with noting(source, "on", name, *changes), scratch(".toml", msgspec.toml.encode(table)) as path:
+        try:
+            simulation = meshloom.compile(edits.workload(source, **given), path).simulate()
+        except meshloom.CheckFailed as error:
+            raise AssertionError(error.message) from None
+        assert simulation.matches_reference and simulation.row.certificate and str(simulation)
+
+
+def read_design(data):
+    """A saved design with changed fields, through what `verify`, `map` and `simulate` do."""
+    text, args = edits.saved_designs()[sum(data[:1]) % len(edits.SAVED)]
+    document, changes = edits.edited(text, data[1:])
+    with noting(*edits.SAVED[sum(data[:1]) % len(edits.SAVED)][:2], *changes):
+        str(meshloom.compile(storage.loads(json.dumps(document)), args=args).simulate())
+
+
 READERS = {
     "logos": (read_logos, "examples/*.lg"),
     "python": (read_python, "examples/*.py"),
+    "layers": (read_layer_list, "examples/*.csv"),
+    "target": (read_target, None),
+    "design": (read_design, None),
 }
+
+
+def too_slow(*_):
+    raise RuntimeError(f"no answer within {CPU_SECONDS} CPU seconds")
 
 
 def main():
     if len(sys.argv) < 2 or sys.argv[1] not in READERS:
         sys.exit(f"usage: fuzz.py {'|'.join(READERS)} [libFuzzer options]")
     read, seeds = READERS[sys.argv[1]]
-    corpus = ROOT / "out" / "fuzz" / sys.argv[1]
+    corpus, seen = OUT / sys.argv[1], set()
     corpus.mkdir(parents=True, exist_ok=True)
-    for seed in ROOT.glob(seeds):
+    for seed in ROOT.glob(seeds) if seeds else ():
         (corpus / seed.name).write_bytes(seed.read_bytes())
+    for number in range(0 if seeds else 400):
+        (corpus / f"random-{number}").write_bytes(np.random.default_rng(number).bytes(6 + number % 3 * 4))
 
     def one(data):
-        with contextlib.suppress(MeshloomError):
+        signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)
+        try:
             read(data)
+        except meshloom.MeshloomError:
+            pass
+        except Exception as error:
+            last = traceback.extract_tb(error.__traceback__)[-1]
+            if (kind := (last.filename, last.lineno, str(error)[:30])) not in seen:
+                seen.add(kind)
+                (saved := OUT / f"{corpus.name}-fault-{len(seen)}").write_bytes(data)
+                print(f"FAULT {saved}\n{traceback.format_exc(-3)}", flush=True)
 
-    atheris.Setup([sys.argv[0], str(corpus), f"-artifact_prefix={corpus}-", "-timeout=20", *sys.argv[2:]], one)
+    signal.signal(signal.SIGVTALRM, too_slow)
+    resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
+    atheris.Setup([sys.argv[0], str(corpus), f"-artifact_prefix={corpus}-", "-rss_limit_mb=0", *sys.argv[2:]], one)
     atheris.Fuzz()
 
 

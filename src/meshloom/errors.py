@@ -65,6 +65,14 @@ def exhausted(what: str, resource: str, needed: int, available: int) -> Refused:
     return Refused(f"{what} does not fit ({shortage})", [shortage])
 
 
+def out_of_memory(what: str) -> Refused:
+    return Refused(f"{what} needs more memory than this process can get; use a smaller size", ["host memory"])
+
+
+MALFORMED = (ArithmeticError, AssertionError, LookupError, StopIteration, TypeError, ValueError)
+"""What code that trusts a design raises when the design's parts contradict each other."""
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest valid one, or else all of them."""
     from difflib import get_close_matches

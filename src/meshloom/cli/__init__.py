@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from typing import Any
 
@@ -9,9 +10,10 @@ import click
 
 from meshloom import __version__
 from meshloom.cli.commands import COMMANDS
-from meshloom.errors import BadInput, MeshloomError, printable
+from meshloom.errors import BadInput, MeshloomError, Span, out_of_memory, printable
 
 INTERRUPTED = 130
+PIPE_CLOSED = 141
 
 
 @click.group(commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
@@ -36,14 +38,36 @@ def run(arguments: list[str]) -> int:
         return _report(BadInput(usage.format_message(), field=field), "--json" in arguments)
     except MeshloomError as error:
         return _report(error, "--json" in arguments)
+    except MemoryError:
+        return _report(out_of_memory("this"), "--json" in arguments)
+    except OSError as error:
+        place = Span(str(error.filename or "standard output"))
+        return _report(BadInput(error.strerror or str(error), place), "--json" in arguments and bool(error.filename))
     except click.Abort:
         return INTERRUPTED
+    except SystemExit:  # click's answer to a closed pipe
+        return PIPE_CLOSED
 
 
 def main() -> None:
     # A design's blocks are small, so more BLAS threads would only spin; networks and sweeps use processes.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    sys.exit(run(sys.argv[1:]))
+    signal.signal(signal.SIGINT, _interrupt)
+    try:
+        code = run(sys.argv[1:])
+    except KeyboardInterrupt:
+        code = INTERRUPTED
+    except BrokenPipeError:
+        os._exit(PIPE_CLOSED)  # a usual exit would try to write again
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sys.exit(code)
+
+
+def _interrupt(*_: object) -> None:
+    """Ctrl-C inside an import or a native library may come out as any error, or none: show no traceback for it."""
+    sys.excepthook = lambda *_: os._exit(INTERRUPTED)
+    sys.unraisablehook = lambda _: None
+    raise KeyboardInterrupt
 
 
 def _report(error: MeshloomError, as_json: bool) -> int:

@@ -64,16 +64,19 @@ def verify(**given: Any) -> None:
 @click.command("run")
 @click.argument("file")
 @options.program
+@click.option("--patient", is_flag=True, help="Let a loop that shows no progress go on, up to the limit of steps.")
 @options.as_json
-def run_(file: str, fn: str | None, args: dict[str, Any], as_json: bool) -> None:
+def run_(file: str, fn: str | None, args: dict[str, Any], patient: bool, as_json: bool) -> None:
     """Run a program's Main, or --fn, in the reference interpreter."""
     import json
 
+    from meshloom import progress
     from meshloom.frontend.reference import run_source
     from meshloom.jobs import read_arguments, read_source
 
+    progress.show()
     lines: list[str] = []
-    run_source(read_source(file), fn, read_arguments(args), lines.append if as_json else click.echo)
+    run_source(read_source(file), fn, read_arguments(args), lines.append if as_json else click.echo, patient)
     if as_json:
         click.echo(json.dumps({"schema": 1, "output": lines}))
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -42,6 +43,8 @@ def _argument(text: str) -> Any:
             return value
     except (ValueError, RecursionError):
         pass
+    if text.lstrip("+-").isdigit() and len(text) > sys.get_int_max_str_digits():
+        raise ValueError(f"an integer has more than the limit of {sys.get_int_max_str_digits():,} digits")
     for number in (lambda digits: int(digits, 0), float):
         try:
             return number(text)

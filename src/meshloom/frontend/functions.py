@@ -1,12 +1,15 @@
 """Reads a function of either language into the IR."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.ir.function import Function, Source
 
-MAX_SOURCE_CHARACTERS = 2**19
+if TYPE_CHECKING:
+    from meshloom.frontend.logos.syntax import Definition, Program
+
+MAX_SOURCE_CHARACTERS = 2**18
 
 
 def read_function(source: Source, fn: str | None, args: Mapping[str, Any]) -> Function:
@@ -21,7 +24,7 @@ def read_function(source: Source, fn: str | None, args: Mapping[str, Any]) -> Fu
     from meshloom.frontend.logos.parser import parse
 
     program = parse(source)
-    return logos_lower.lower(program, program.functions[choose(fn, program.calls(), source)], source, args)
+    return logos_lower.lower(program, _logos_kernel(program, fn, source), source, args)
 
 
 def read_callable(function: Callable[..., Any], args: Mapping[str, Any]) -> Function:
@@ -43,7 +46,13 @@ def parameter_names(source: Source, fn: str | None) -> list[str]:
     from meshloom.frontend.logos.parser import parse
 
     program = parse(source)
-    return [parameter.name for parameter in program.functions[choose(fn, program.calls(), source)].parameters]
+    return [parameter.name for parameter in _logos_kernel(program, fn, source).parameters]
+
+
+def _logos_kernel(program: "Program", fn: str | None, source: Source) -> "Definition":
+    """A file with no function stands for its Main."""
+    named = program.kernel(fn or "Main") if fn or not program.functions else None
+    return named or program.functions[choose(fn, program.calls(), source)]
 
 
 def check_size(source: Source) -> None:

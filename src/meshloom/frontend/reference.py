@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from meshloom import progress
+from meshloom.errors import BadInput, Span
 from meshloom.frontend.functions import check_size, choose, read_function
 from meshloom.ir.evaluate import evaluate
 from meshloom.ir.function import Function, Source
@@ -27,26 +28,31 @@ def run_function(function: Function, args: Mapping[str, Any], *, steps: int = MA
             raise
 
 
-def run_source(source: Source, fn: str | None, args: Mapping[str, Any], show: Callable[[str], None]) -> None:
+def run_source(
+    source: Source, fn: str | None, args: Mapping[str, Any], show: Callable[[str], None], patient: bool = False
+) -> None:
     """Runs Main, or a function, and gives `show` each line that it prints and then what it returns."""
     check_size(source)
     with progress.step(f"running {source.file}"):
         if source.language == "python":
-            _run_python(read_function(source, fn, args), args, show)
+            _run_python(read_function(source, fn, args), args, show, patient)
             return
         from meshloom.frontend.logos import entry
         from meshloom.frontend.logos.parser import parse
 
         program = parse(source)
-        if program.main is not None and fn is None and (not args or entry.reads_command_line(program)):
-            entry.run_main(program, source.file, args, show)
+        wants_main = fn is None or (fn == "Main" and fn not in program.functions)
+        if program.main is not None and wants_main and (not args or entry.reads_command_line(program)):
+            entry.run_main(program, source.file, args, show, patient)
+        elif args and program.main is not None and not program.functions:
+            raise BadInput("Main takes no --arg unless it calls args()", Span(source.file), field=next(iter(args)))
         else:
-            entry.run_named(program, program.functions[choose(fn, program.calls(), source)], args, show)
+            entry.run_named(program, program.functions[choose(fn, program.calls(), source)], args, show, patient)
 
 
-def _run_python(function: Function, args: Mapping[str, Any], show: Callable[[str], None]) -> None:
+def _run_python(function: Function, args: Mapping[str, Any], show: Callable[[str], None], patient: bool) -> None:
     """A function that returns nothing shows the arrays that it wrote."""
-    outcome = evaluate(function, args)
+    outcome = evaluate(function, args, patient=patient)
     texts = [_printed(value) for value in outcome.returned(function)]
     if texts:
         show(texts[0] if len(texts) == 1 else f"({', '.join(texts)})")

@@ -61,6 +61,16 @@ def bind(function: Function, args: Mapping[str, Any]) -> dict[str, Argument]:
     return bound
 
 
+def within_fp32(args: dict[str, Argument]) -> dict[str, Argument]:
+    """A design's floats are narrower than the reference's, and would make an infinity of a huge argument."""
+    for name, value in args.items():
+        if (array := np.asarray(value)).dtype == np.float64:
+            sizes = np.abs(array)
+            if np.any((sizes > np.finfo(np.float32).max) & (sizes < np.inf)):
+                raise BadInput(f"argument '{name}' holds a value that does not fit fp32", field=name)
+    return args
+
+
 def _scalar(scalar: Scalar, value: Argument) -> int | float:
     if isinstance(value, int) and scalar.kind == "int":
         return int(value)

@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from meshloom.errors import BadInput, Span
-from meshloom.ir import limits, walk
+from meshloom.ir import limits, walk, watch
 from meshloom.ir.arguments import bind
+from meshloom.ir.foresight import Foresight, work
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var, While
 from meshloom.ir.ops import OPS
@@ -44,12 +45,22 @@ _FILE = "<function>"
 
 
 def evaluate(
-    function: Function, args: Mapping[str, Any], *, steps: int = limits.MAX_STEPS, observe: bool = False
+    function: Function,
+    args: Mapping[str, Any],
+    *,
+    steps: int = limits.MAX_STEPS,
+    observe: bool = False,
+    spare: int = 0,
+    patient: bool = False,
 ) -> Outcome:
-    """Run `function`, leaving `args` untouched. A fault is a `BadInput` at its line; past `steps`, an `OutOfSteps`."""
+    """Run `function`, leaving `args` untouched. A fault is a `BadInput` at its line; past `steps`, an `OutOfSteps`.
+
+    `spare` of the arrays' elements are only room to grow into, and earn a loop no more time. A `patient` run
+    gives up on a loop only when it is sure to.
+    """
     bound = bind(function, args)
     memory = _memory(function, bound)
-    run = _Run(function, steps, observe)
+    run = _Run(function, steps, observe, sum(array.size for array in memory.values()) - spare, patient)
     variables = run.execute({scalar.name: bound[scalar.name] for scalar in function.scalars}, memory)
     arrays = {array.name: memory[array.name] for array in function.arrays if array.writes_through}
     scalars: dict[str, int | float] = {}
@@ -73,22 +84,13 @@ def _memory(function: Function, bound: Mapping[str, Any]) -> dict[str, Array]:
     return memory
 
 
-def _deciders(loop: While) -> set[str]:
-    """The variables and arrays whose values can reach a loop's condition."""
-    names = walk.reads(loop.condition)
-    inner = [(walk.writes([statement]), statement) for statement in walk.statements(loop.body)]
-    while True:
-        more = walk.reads(*(part for written, at in inner if written & names for part in walk.operands(at)))
-        if more <= names:
-            return names
-        names |= more
-
-
 class _Run:
     """One run. Each operation starts a line of its own, after a comment with its site, so a traceback names it."""
 
-    def __init__(self, function: Function, steps: int, observe: bool) -> None:
+    def __init__(self, function: Function, steps: int, observe: bool, elements: int, patient: bool) -> None:
         self.function = function
+        self.elements, self.patient = elements, patient
+        self.watches: dict[int, watch.Watch] = {}
         self.steps = self.left = steps
         self.observe = observe
         self.arrays = {array.name: array for array in function.arrays}
@@ -96,6 +98,7 @@ class _Run:
         self.sites: list[Apply | Load | Stmt] = []
         self.lines: list[str] = []
         self.trips: list[list[int]] = []
+        self.depth = 0  # of the loop being printed
         self.bits = 1
         self.widest = Span()
         self.scope: dict[str, Any] = {f"op_{name}": operation.meaning for name, operation in OPS.items()}
@@ -109,13 +112,13 @@ class _Run:
         try:
             self._block(self.function.body, "  ")
             self.lines.append(f"  return left, [{', '.join(map(self._name, returned))}]")
-            header = f"def body(left, {', '.join(self.names.values())}):"
+            header = f"def body(left, work, {', '.join(self.names.values())}):"
             text = "\n".join([header, *self.lines])
             exec(compile(text, _FILE, "exec"), self.scope)
         except (SyntaxError, RecursionError, MemoryError):
             raise BadInput(f"'{self.function.name}' is nested too deeply to run") from None
         try:
-            self.left, values = self.scope["body"](self.steps, *(given.get(name, 0) for name in self.names))
+            self.left, values = self.scope["body"](self.steps, 0, *(given.get(name, 0) for name in self.names))
         except (ArithmeticError, ValueError) as error:
             raise self._fault(error, text.split("\n")) from None
         return dict(zip(returned, values, strict=True))
@@ -163,6 +166,20 @@ class _Run:
             self.bits, self.widest = bits, self.sites[site].span
             self.scope |= {"low": -(2 ** (bits - 1)), "high": 2 ** (bits - 1) - 1}
         return value
+
+    def foresee(self, site: int, sight: Foresight, variables: Mapping[str, Any]) -> None:
+        span = self.sites[site].span
+        if sight.is_endless:
+            raise watch.stuck(span)
+        if sight.sure_steps(lambda name: variables[self.names[name]]) > variables["left"]:
+            raise limits.out_of_steps(self.steps, span)
+
+    def look(self, site: int, sight: Foresight, variables: Mapping[str, Any], turns_left: float = math.inf) -> int:
+        began = variables[f"began{site}"]
+        if site not in self.watches or self.watches[site].began != began:
+            self.watches[site] = watch.Watch(self.sites[site].span, self.steps, began, self.elements, self.patient)
+        gaps, state = sight.seen(lambda name: variables[self.names[name]])
+        return self.watches[site].look(variables["work"], variables["left"], [watch.gap(turns_left, 0), *gaps], state)
 
     def count(self, loop: int, turns: int) -> None:
         self.trips[loop].append(turns)
@@ -249,32 +266,48 @@ class _Run:
         """All its turns are charged on entry, so a loop that is too long is refused at once."""
         self.trips.append([])
         start, stop = self._operand(loop.start, site), self._operand(loop.stop, site)
+        step, counter = self._hold(loop.step), self._name(loop.var)
         lines = [
-            f"start = {start}; stop = {stop}; turns = -((start - stop) // {self._hold(loop.step)})",
-            "if turns > 0: left -= turns",
+            f"start = {start}; stop{site} = {stop}; turns = -((start - stop{site}) // {step})",
+            f"if turns > 0: left -= turns; work += turns * {work(loop)}",
             f"if left < 0: run.stop({site})",
             *([f"run.count({len(self.trips) - 1}, max(turns, 0))"] if self.observe else []),
-            f"for {self._name(loop.var)} in range(start, stop, {self._hold(loop.step)}):",
+            f"for {counter} in range(start, stop{site}, {step}):",
         ]
-        self.lines += [indent + line for line in lines]
-        self._block(loop.body, indent + " ")
+        if walk.loops(loop.body):
+            before, inside = self._watching(loop, site, f", stop{site} - {counter}")
+            lines = [*lines[:-1], *before, lines[-1], inside]
+        self._loop(loop, lines, indent)
 
     def _open(self, loop: While, site: int, indent: str) -> None:
         number = len(self.trips)
         self.trips.append([])
-        changing = _deciders(loop) & walk.writes(loop.body)
-        state = "None" if changing & self.arrays.keys() else f"[{', '.join(map(self._name, sorted(changing)))}]"
-        longest_array = max((math.prod(array.shape) for array in self.arrays.values()), default=0)
-        watch = self._hold(limits.Watch(loop.span, max(limits.MAX_OPEN_TURNS, 2 * longest_array)))
-        turns, look = f"turns{number}", f"look{number}"
+        before, inside = self._watching(loop, site, "")
         lines = [
-            f"{turns} = 0; {look} = {limits.STUCK_TURN}",
+            f"turns{number} = 0",
+            *before,
             f"while {self._expression(loop.condition)}:",
-            f" {turns} += 1; left -= 1",
+            f" turns{number} += 1; left -= 1; work += {work(loop)}",
             f" if left < 0: run.stop({site})",
-            f" if {turns} == {look}: {look} = {watch}.look({turns}, {state})",
+            inside,
         ]
-        self.lines += [indent + line for line in lines]
-        self._block(loop.body, indent + " ")
+        self._loop(loop, lines, indent)
         if self.observe:
-            self.lines.append(f"{indent}run.count({number}, {turns})")
+            self.lines.append(f"{indent}run.count({number}, turns{number})")
+
+    def _watching(self, loop: For | While, site: int, turns_left: str) -> tuple[list[str], str]:
+        """The lines before a loop and the line that starts its turn."""
+        sight = Foresight(loop, self.arrays.keys())
+        seen = f"{site}, {self._hold(sight)}, locals()"
+        before = [f"began{site} = work; look{site} = work + {watch.FIRST_LOOK}"]
+        if sight.is_endless:
+            return before, f" run.foresee({seen})"
+        if isinstance(loop, For) and not self.depth:
+            before.append(f"run.foresee({seen})")
+        return before, f" if work > look{site}: look{site} = run.look({seen}{turns_left})"
+
+    def _loop(self, loop: For | While, header: list[str], indent: str) -> None:
+        self.lines += [indent + line for line in header]
+        self.depth += 1
+        self._block(loop.body, indent + " ")
+        self.depth -= 1

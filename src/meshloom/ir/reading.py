@@ -13,6 +13,11 @@ from meshloom.errors import BadInput, Span, suggest
 T = TypeVar("T")
 
 MAX_TEXT_BYTES = 4 * 2**20
+MAX_TOML_BYTES = 2**19
+MAX_KEY_PARTS = 32
+
+# tomllib takes time and memory as the square of a key's parts.
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_KEY_PARTS}}}""")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -22,7 +27,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
     except OSError as error:
         raise BadInput(f"cannot read it: {error.strerror}", Span(str(path))) from None
     if len(data) > limit:
-        raise BadInput(f"the file is over the limit of {limit // 2**20} MiB", Span(str(path)))
+        raise BadInput(f"the file is over the limit of {limit / 2**20:g} MiB", Span(str(path)))
     return data
 
 
@@ -37,11 +42,20 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    return parse_toml(read_text(path, MAX_TOML_BYTES), str(path))
+
+
+def parse_toml(text: str, file: str = "") -> dict[str, Any]:
+    if deep := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise BadInput(f"a key has more than the limit of {MAX_KEY_PARTS} parts", Span(file, line))
     try:
-        return tomllib.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise BadInput("arrays or tables are nested too deeply", Span(file)) from None
+    except ValueError as error:
         place = re.search(r" \(at line (\d+), column (\d+)\)", str(error))
-        span = Span(str(path), *map(int, place.groups() if place else ()))
+        span = Span(file, *map(int, place.groups() if place else ()))
         raise BadInput(f"not valid TOML: {str(error).split(' (at line')[0]}", span) from None
 
 

@@ -11,7 +11,7 @@ from meshloom.errors import BadInput, CheckFailed
 from meshloom.frontend.reference import run_function
 from meshloom.ir import walk
 from meshloom.ir.arguments import bind
-from meshloom.ir.function import Function, While
+from meshloom.ir.function import Assign, Function, While
 from meshloom.ir.limits import OutOfSteps
 from meshloom.ir.outcome import Outcome
 from meshloom.pipeline.functions import compare, outcome, returned_scalars
@@ -33,7 +33,10 @@ def anchored(row: WorkloadRow, design: Design, function: Function, args: Mapping
     vm, fabric, pipelined = (returned_scalars(function, each) for each in outcomes)
     if runs.hazards_at_ii or not all(compare(function, each, expected, short)[0] for each in outcomes[1:]):
         values = f"reference {vm}, cells {fabric}, pipelined {pipelined}, {runs.hazards_at_ii} hazards"
-        raise CheckFailed(f"the anchor of {function.name} does not hold: {values}")
+        assigned = [each.target for each in walk.statements(function.body) if isinstance(each, Assign)]
+        rounds = any(variable.kind == "float" for variable in assigned) and not runs.hazards_at_ii
+        why = ". The reference has doubles and the cells fp32, so a sum or a test may round apart" if rounds else ""
+        raise CheckFailed(f"the anchor of {function.name} does not hold: {values}{why}")
     changed = ", ".join(f"{name} = {value}" for name, value in short.items() if value is not full[name])
     shorter = f"a shorter run, with {changed}" if changed else None
     anchor = AnchorRow(list(short.values()), vm, fabric, pipelined, runs.hazards_at_ii, runs.hazards_below_ii, shorter)

@@ -5,7 +5,7 @@ from typing import Any
 
 from meshloom import progress
 from meshloom.design.design import Design
-from meshloom.errors import CheckFailed
+from meshloom.errors import MALFORMED, BadInput, CheckFailed
 from meshloom.ir.function import Function
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
@@ -23,11 +23,19 @@ def compile_workload(
     workload = checked(workload, target, options)
     with progress.step(f"mapping {workload.name} onto {target.name}"):
         design = families.map_workload(workload, target, options, args or {})
-    return assess(design, args)
+    return _assessed(design, args)
 
 
 def assess(design: Design, args: Mapping[str, Any] | None = None) -> Result:
-    """The result for a design, whether it was just mapped or was saved."""
+    """The result for a saved design. The proof reads its stages and nets, but the model also trusts its schedule."""
+    try:
+        return _assessed(design, args)
+    except MALFORMED as error:
+        message = f"the design's schedule does not describe its stages, and the model stops at {error!r}"
+        raise BadInput(message, field="schedule") from error
+
+
+def _assessed(design: Design, args: Mapping[str, Any] | None) -> Result:
     if args:
         inputs(design, args, seeded=False)
     with progress.step(f"checking {design.workload.name}"):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from meshloom import progress
 from meshloom.design.design import Design
+from meshloom.errors import out_of_memory
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
@@ -91,7 +92,10 @@ class Result(Reported):
     def simulate(self, /, **args: Any) -> Simulation:
         """Runs the design with values and compares it with the reference. A product's missing operands are seeded."""
         with progress.step(f"simulating {self.row.name} on {self.row.target}"):
-            return _simulate(self, self.args | args)
+            try:
+                return _simulate(self, self.args | args)
+            except MemoryError:
+                raise out_of_memory(f"simulating {self.row.name}") from None
 
     def emit(self, folder: str | Path) -> list[Path]:
         """Writes the chip's code, and gives the files."""
@@ -110,12 +114,12 @@ class Result(Reported):
 
 def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapping[str, Any]:
     """The arguments, checked. With `seeded`, a product's missing operands are made up."""
-    from meshloom.ir.arguments import bind, check_names
+    from meshloom.ir.arguments import bind, check_names, within_fp32
     from meshloom.pipeline.products import given_operands, seeded_operands
 
     workload = design.workload
     if isinstance(workload, Function):
-        return bind(workload, args)
+        return within_fp32(bind(workload, args))
     if isinstance(workload, Gemm):
         given = given_operands(workload, args)
         return seeded_operands(workload, given, design.options.seed) if seeded else given

@@ -1,16 +1,16 @@
 """Reading, changing and printing target files."""
 
-import tomllib
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
+import numpy as np
 
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.ir.ops import OPS
-from meshloom.ir.reading import convert, read_toml
+from meshloom.ir.reading import convert, parse_toml, read_toml
 from meshloom.target.base import Provenance, Target
 from meshloom.target.families import AnyTarget
 
@@ -28,7 +28,7 @@ def load_target(name: str | Path | Target, changes: Mapping[str, Any] | None = N
         target = _from_table(msgspec.to_builtins(name), Span())
     elif str(name).lower() in preset_names():
         target = _preset(str(name).lower())
-    elif Path(name).suffix.lower() == ".toml":
+    elif Path(str(name)).suffix.lower() == ".toml":
         target = _from_table(read_toml(Path(name)), Span(str(name)))
     else:
         raise BadInput(f"unknown target '{name}'; {suggest(str(name), preset_names())}", field="target")
@@ -63,22 +63,25 @@ def _from_table(table: dict[str, Any], span: Span) -> AnyTarget:
 
 def _changed(target: AnyTarget, changes: Mapping[str, Any]) -> AnyTarget:
     table = msgspec.json.decode(msgspec.json.encode(target))
+    table["provenance"].append(msgspec.to_builtins(Provenance(tuple(changes), "assumed", "Set by the user")))
     for key, value in changes.items():
         *path, last = key.split(".")
         inner = table
         for part in path:
-            inner = inner.setdefault(part, {})
+            inner[part] = {} if inner.get(part) is None else inner[part]
+            inner = inner[part]
             if not isinstance(inner, dict):
                 raise BadInput(f"cannot set {key}: {part} is not a table", field=key)
-        inner[last] = _toml_value(value) if isinstance(value, str) and key != "name" else value
-    table["provenance"].append(msgspec.to_builtins(Provenance(tuple(changes), "assumed", "Set by the user")))
+        is_text = key in ("name", "description")
+        value = value.item() if isinstance(value, np.generic) else value
+        inner[last] = _toml_value(value) if isinstance(value, str) and not is_text else value
     return _from_table(table, Span())
 
 
 def _toml_value(text: str) -> Any:
     try:
-        return tomllib.loads(f"value = {text}")["value"]
-    except (tomllib.TOMLDecodeError, RecursionError):
+        return parse_toml(f"value = {text}")["value"]
+    except BadInput:
         return text
 
 

@@ -6,6 +6,7 @@ from importlib import import_module
 from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design
 from meshloom.design.loop_product import as_product, is_loop_product
+from meshloom.errors import MALFORMED
 from meshloom.ir.gemm import Gemm
 from meshloom.verify.findings import Findings, Refuted, Undecided
 
@@ -23,6 +24,8 @@ def certify(design: Design) -> Certificate:
             findings.refute(str(fault))
         except Undecided as reason:
             findings.unknown(str(reason))
+        except MALFORMED as error:
+            findings.refute(f"the design's parts contradict each other, and its {module} check stops at {error!r}")
         if findings.failed:
             break
     return findings.certificate()

@@ -6,7 +6,7 @@ import numpy as np
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.arrays import Arrays, element_type, precision_for
-from meshloom.frontend.core.code import Code
+from meshloom.frontend.core.code import Code, TooLarge
 from meshloom.frontend.core.names import Names
 from meshloom.frontend.core.tidy import Draft
 from meshloom.frontend.core.values import NOTHING, Lessons, Number, Storage, Value, View, describe, kind_of, literal
@@ -87,8 +87,10 @@ def _settle(
         builder = Builder(source, lessons, args)
         try:
             results = builder.results(read(builder), span)
-        except BadInput:
-            if lessons.news:  # the fault may lie in what this reading did not know yet
+        except BadInput as error:
+            if lessons.news and not isinstance(
+                error, TooLarge
+            ):  # the fault may lie in what this reading did not know yet
                 continue
             raise
         if not lessons.news:

@@ -29,6 +29,10 @@ _DEEPEST_EXPRESSION = 16
 _COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "lt", ">=": "le"}
 
 
+class TooLarge(BadInput):
+    """No further reading can make the program smaller."""
+
+
 class Code:
     """One reading of a program. Statements go to the end of `block`."""
 
@@ -61,7 +65,7 @@ class Code:
     def spend(self, span: Span) -> None:
         self._operations += 1
         if self._operations > MAX_OPERATIONS:
-            raise BadInput(
+            raise TooLarge(
                 f"with its calls inlined, the function passes {MAX_OPERATIONS:,} operations, the limit", span
             )
 
@@ -262,7 +266,11 @@ class Code:
         with self.writing([]) as testing:
             test = condition()
         turn, way_out = self._turn(body, span)
-        self.emit(*way_out.close((*testing, While(test.expr, (*turn, *testing), span)), span, self.fresh))
+        going = test.expr
+        first = turn[0] if turn and not testing and going == ONE else None
+        if isinstance(first, If) and not first.otherwise and way_out.is_all_of(first.then):
+            going, turn = negated(first.condition, span), turn[1:]  # `while True`, then `if done: break`
+        self.emit(*way_out.close((*testing, While(going, (*turn, *testing), span)), span, self.fresh))
 
     def _turn(self, body: Callable[[], None], span: Span) -> tuple[tuple[Stmt, ...], Exit]:
         way_out, way_on = self.exit("stopped"), self.exit("skipped")

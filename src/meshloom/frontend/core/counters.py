@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 from meshloom.errors import Span
-from meshloom.frontend.core.terms import ONE, combined, constant, fold, linear, negated, trips
+from meshloom.frontend.core.terms import ONE, ZERO, can_fail, combined, constant, fold, linear, negated, spelled, trips
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Load, Stmt, Store, Var, While
+from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, If, Load, Stmt, Store, Var, While
 from meshloom.ir.limits import WRONG_WAY
 from meshloom.ir.walk import Body
 
@@ -14,7 +14,10 @@ Fresh = Callable[[str], str]
 
 
 def _step(statement: Stmt, name: str) -> int | None:
-    """c, if the statement is `name = name + c`."""
+    """c, if the statement is `name = name + c`, or a branch that adds c on both sides."""
+    if isinstance(statement, If) and name in walk.writes([statement]):
+        stride = _stride(statement.then, name)
+        return stride if stride is not None and stride == _stride(statement.otherwise, name) else None
     if isinstance(statement, Assign) and statement.target.name == name and (form := linear(statement.value)):
         return constant(combined(form, {name: -1}))
     return None
@@ -39,10 +42,14 @@ def _unstepped(body: Body, name: str, value: Expr) -> Body:
     kept: list[Stmt] = []
     offset = 0
     for statement in body:
+        now = fold("add", statement.span, value, Const(offset))
         if (step := _step(statement, name)) is None:
-            kept += _replaced((statement,), name, fold("add", statement.span, value, Const(offset)))
-        else:
-            offset += step
+            kept += _replaced((statement,), name, now)
+            continue
+        if isinstance(statement, If):
+            tested = walk.with_operands(statement, partial(walk.substitute, values={name: now}))
+            kept.append(walk.with_blocks(tested, partial(_unstepped, name=name, value=now)))
+        offset += step
     return tuple(kept)
 
 
@@ -59,10 +66,53 @@ def count_whiles(body: Body, fresh: Fresh) -> Body:
 
 
 def _counted(loop: While, fresh: Fresh) -> Body:
-    test, span = loop.condition, loop.span
-    if not isinstance(test, Apply) or test.op not in ("lt", "le"):
-        return (loop,)
     written = walk.writes(loop.body)
+    test = _one_test(loop.condition, written)
+    if not isinstance(test, Apply) or test.op not in ("lt", "le", "ne"):
+        return (loop,)
+    counted = _by_counter(loop, test, written, fresh) if test.op != "ne" else None
+    return counted or _by_gap(loop, test, written, fresh) or (loop,)
+
+
+def _one_test(test: Expr, written: set[str]) -> Expr:
+    """`i < a and i < b` is `i < min(a, b)`."""
+    match test:
+        case Apply("select", (first, Const(1), Const(0))):
+            return _one_test(first, written)
+        case Apply("select", (first, Apply("lt" | "le" as op, (counter, bound)), Const(0))):
+            one = _one_test(first, written)
+            same = isinstance(one, Apply) and one.op == op and isinstance(counter, Var) and one.args[0] == counter
+            if same and isinstance(one, Apply) and not can_fail(bound) and not written & walk.reads(bound):
+                return Apply(op, (counter, fold("min", one.span, one.args[1], bound)), one.span)
+    return test
+
+
+def _by_gap(loop: While, test: Apply, written: set[str], fresh: Fresh) -> Body | None:
+    """A test whose sides draw together evenly, such as `i < j`, `2 * i < n` or `i != n`, runs over its turns."""
+    span, (left, right) = loop.span, map(linear, test.args)
+    if left is None or right is None:
+        return None
+    gap = combined(right, left, -1)
+    strides = {name: _stride(loop.body, name) for name in sorted(written & gap.keys())}
+    closing = -sum(gap[name] * (stride or 0) for name, stride in strides.items())
+    if test.op == "ne" and closing < 0:
+        gap, closing = combined({}, gap, -1), -closing
+    if None in strides.values() or closing <= 0 or (test.op == "ne" and closing != 1):
+        return None
+    distance = spelled(combined(gap, {"": int(test.op == "le")}), span)
+    turn, turns = Var(fresh("turn"), "int"), Var(fresh("turns"), "int")
+    body, after = loop.body, []
+    for name, stride in strides.items():
+        counter = Var(name, "int")
+        body = _unstepped(body, name, _advanced(counter, stride or 0, turn, span).value)
+        after.append(_advanced(counter, stride or 0, turns, span))
+    checks = [Check(fold("le", span, ZERO, distance), WRONG_WAY, span)] if test.op == "ne" else []
+    counting = Assign(turns, trips(ZERO, distance, closing, span), span)
+    return (*checks, counting, For(turn.name, ZERO, turns, 1, body, span), *after)
+
+
+def _by_counter(loop: While, test: Apply, written: set[str], fresh: Fresh) -> Body | None:
+    span = loop.span
     left, right = test.args
     for side, bound, direction in ((left, right, 1), (right, left, -1)):
         counter, bound = _isolated(side, bound, written, span)
@@ -80,7 +130,7 @@ def _counted(loop: While, fresh: Fresh) -> Body:
             For(index.name, counter, stop, stride, _unstepped(loop.body, counter.name, index), span),
             _advanced(counter, stride, trips(counter, stop, stride, span), span),
         )
-    return (loop,)
+    return None
 
 
 def open_steps(loop: While) -> set[str]:

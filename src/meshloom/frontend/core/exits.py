@@ -29,6 +29,9 @@ class Exit:
         """`body`, in which taking this exit skips to the end."""
         return (Assign(self.flag, ZERO, span), *self._structured(body, fresh)) if self.used else body
 
+    def is_all_of(self, body: Body) -> bool:
+        return len(body) == 1 and self._is_exit(body[0])
+
     def _is_exit(self, statement: Stmt) -> bool:
         return isinstance(statement, Assign) and statement.target == self.flag
 

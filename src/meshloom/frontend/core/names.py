@@ -118,6 +118,7 @@ class Names:
             self.arrays.overwrite(old, value, span)
         elif old != value or isinstance(value, Number):
             advice = "copy the elements in a loop" if isinstance(value, View) else "use another name"
+            advice = "start it as a number, such as math.inf, and not as None" if old == NOTHING else advice
             raise BadInput(f"'{name}' cannot become {describe(value)} inside a branch or a loop; {advice}", span)
 
     def will_write(self, writer: Binding, resizes: bool = False) -> None:

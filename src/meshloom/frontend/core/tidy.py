@@ -97,7 +97,10 @@ class Draft:
         body = capacity.with_peaks(spell_wraps(self._counted(())), peaks)
         results = tuple(map(Result, peaks.values()))
         trial = Function(self.name, tuple(self.code.scalars.values()), tuple(arrays), body, results, self.source)
-        reached = evaluate(trial, self.args).scalars
+        spare = sum(
+            math.prod(array.shape) for array, storage in zip(arrays, self.storages, strict=True) if storage.length
+        )
+        reached = evaluate(trial, self.args, spare=spare).scalars
         return {name: reached[peak] for name, peak in peaks.items()}
 
     def function(self) -> Function:

@@ -7,11 +7,10 @@ from typing import Any, NoReturn
 
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.logos import syntax as s
+from meshloom.frontend.logos.loops import Survey
+from meshloom.frontend.logos.meter import Closure, Frame, Meter
 from meshloom.frontend.logos.runtime import OPERATIONS, ORDERINGS
 from meshloom.frontend.logos.values import Fault, Seq
-
-Frame = list[Any]
-Closure = Callable[[Frame], Any]
 
 UNSET = object()
 
@@ -42,13 +41,18 @@ def placed(meaning: Callable[..., Any], span: Span) -> Callable[..., Any]:
 
 
 class Expressions:
-    """`scopes` maps names to slots. A function also sees Main's top-level variables, `shared` in the frame `main`."""
+    """`scopes` maps names to slots. A function also sees Main's top-level variables, `shared`.
 
-    def __init__(self, shared: dict[str, int], main: Frame, call: Callable[[s.Call], Closure]) -> None:
+    `comparisons` has the sides of each one compiled so far that can be evaluated again to no effect.
+    """
+
+    def __init__(self, shared: dict[str, int], meter: Meter, call: Callable[[s.Call], Closure]) -> None:
         self.scopes: list[dict[str, int]] = [{}]
         self.slots = 0
         self.shared = shared
-        self.main = main
+        self.meter = meter
+        self.survey = Survey()
+        self.comparisons: list[tuple[Closure, Closure]] = []
         self.call = call
 
     def slot(self, name: str) -> int | None:
@@ -67,7 +71,7 @@ class Expressions:
         if node.name not in self.shared:
             known = sorted({name for scope in self.scopes for name in scope} | self.shared.keys())
             return failing(f"unknown name '{node.name}'; {suggest(node.name, known)}", node.span), 0
-        main, at = self.main, self.shared[node.name]
+        main, at = self.meter.main, self.shared[node.name]
         early = failing(f"'{node.name}' is a variable of Main, which has not set it", node.span)
         return lambda frame: main if at < len(main) and main[at] is not UNSET else early(frame), at
 
@@ -87,7 +91,7 @@ class Expressions:
 
     def operands(self, nodes: tuple[s.Expr, ...]) -> list[Closure]:
         """An operand is kept if a call in a later one could change it."""
-        calls = [at for at, node in enumerate(nodes) if at and any(isinstance(part, s.Call) for part in s.nodes(node))]
+        calls = [at for at, node in enumerate(nodes) if at and self.survey.has_calls(node)]
         return [self.kept(node) if calls and at < calls[-1] else self.value(node) for at, node in enumerate(nodes)]
 
     def value(self, node: s.Expr) -> Closure:
@@ -109,6 +113,10 @@ class Expressions:
                 return lambda frame: bool(first(frame) and second(frame))
             return lambda frame: bool(first(frame) or second(frame))
         meaning = placed(OPERATIONS[node.op], node.span)
+        if node.op not in ("item", "length", "not"):
+            meaning = self.meter.weighed(meaning)
+        if node.op in _COMPARISONS and not self.survey.has_calls(node):
+            self.comparisons.append((parts[0], parts[1]))
         if len(parts) == 2:
             return _binary(node.op, meaning, *parts)
         if len(parts) == 1:

@@ -86,18 +86,22 @@ def reads_command_line(program: s.Program) -> bool:
     return any(isinstance(node, s.Call) and node.name == "args" for node in s.nodes(everything))
 
 
-def run_main(program: s.Program, file: str, args: Mapping[str, Any], show: Callable[[str], None]) -> None:
+def run_main(
+    program: s.Program, file: str, args: Mapping[str, Any], show: Callable[[str], None], patient: bool
+) -> None:
     """`args()` gives the file's name, and then the values of `args` in order."""
-    run = Interpreter(program, show, MAX_STEPS)
+    run = Interpreter(program, show, MAX_STEPS, patient)
     with _running(Span(file)):
         run.command_line = [file, *(shown(_value(argument(name, value), "")) for name, value in args.items())]
         run.run_main(program.main or ())
 
 
-def run_named(program: s.Program, function: s.Definition, args: Mapping[str, Any], show: Callable[[str], None]) -> None:
+def run_named(
+    program: s.Program, function: s.Definition, args: Mapping[str, Any], show: Callable[[str], None], patient: bool
+) -> None:
     """A function that returns nothing shows its mutable sequences."""
     with _running(function.span):
-        result, changed = _call(Interpreter(program, show, MAX_STEPS), function, args)
+        result, changed = _call(Interpreter(program, show, MAX_STEPS, patient), function, args)
         if result is not None:
             show(shown(result))
         else:
@@ -108,7 +112,8 @@ def run_named(program: s.Program, function: s.Definition, args: Mapping[str, Any
 def outcome(function: Function, source: Source, args: Mapping[str, Any], steps: int) -> Outcome:
     """Runs the source of `function`, and names what comes out as `function` does."""
     program = parse(source)
-    definition = program.functions[function.name]
+    if not (definition := program.kernel(function.name)):
+        raise BadInput(f"the design's source has no function '{function.name}'", Span(source.file))
     run = Interpreter(program, lambda _: None, steps)
     with _running(definition.span):
         result, changed = _call(run, definition, bind(function, args))

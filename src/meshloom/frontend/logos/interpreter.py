@@ -1,39 +1,49 @@
 """The exact LOGOS interpreter. It shares nothing with the lowering but the parser.
 
-A statement's closure gives None to go on, `_BREAK`, a `_TailCall`, or a tuple that holds the value returned.
+A statement's closure gives None to go on, `BREAK`, a `_TailCall`, or a tuple that holds the value returned.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.logos import loops
 from meshloom.frontend.logos import syntax as s
-from meshloom.frontend.logos.closures import UNSET, Closure, Expressions, Frame, failing, placed
-from meshloom.frontend.logos.runtime import BUILTINS, converted, integer, items, position
+from meshloom.frontend.logos.closures import UNSET, Expressions, failing, placed
+from meshloom.frontend.logos.meter import Closure, Frame, Lookout, Meter
+from meshloom.frontend.logos.runtime import BUILTINS, converted, items, position
+from meshloom.frontend.logos.turns import BREAK, counted_loop, while_loop
 from meshloom.frontend.logos.values import Fault, Seq, check_length, sequence, shown
-from meshloom.ir import limits
+from meshloom.ir.watch import FIRST_LOOK
 
 MAX_DEPTH = 2500
-
-_BREAK = object()
+_CALL_WORK = 12
 
 
 class _TailCall(list[Any]):
     """The arguments with which a function starts again."""
 
 
-class Interpreter:
-    def __init__(self, program: s.Program, show: Callable[[str], None], steps: int) -> None:
+class _Compiled(NamedTuple):
+    """`ensure` checks the result, and `spare` is the slots after the parameters. The last holds the result."""
+
+    body: Closure
+    ensure: Closure
+    spare: Frame
+    work: int
+    lookout: Lookout
+
+
+class Interpreter(Meter):
+    def __init__(self, program: s.Program, show: Callable[[str], None], steps: int, patient: bool = False) -> None:
+        super().__init__(steps, patient)
         self.program = program
         self.show = show
-        self.steps = self.left = steps
         self.depth = 0
         self.command_line: list[str] = []  # what `args()` gives
         self.writes_main = False  # whether a function compiled so far can change a variable of Main
-        self.main: Frame = []
         self.shared: dict[str, int] = {}
-        self.compiled: dict[str, tuple[Closure, Closure, Frame]] = {}
+        self.compiled: dict[str, _Compiled] = {}
 
     def run_main(self, body: s.Block) -> None:
         compiler = _Statements(self, None, {})
@@ -42,27 +52,24 @@ class Interpreter:
         self.main += [UNSET] * compiler.slots
         closure(self.main)
 
-    def spend(self, steps: int, span: Span) -> None:
-        self.left -= steps
-        if self.left < 0:
-            raise limits.out_of_steps(self.steps, span)
-
     def invoke(self, function: s.Definition, args: list[Any], span: Span) -> tuple[Any, Frame]:
         """The value returned, and the frame, whose first slots are the parameters as the call left them."""
         if function.name not in self.compiled:
             self.compiled[function.name] = _Statements(self, function, self.shared).function(function)
-        body, ensure, spare = self.compiled[function.name]
+        body, ensure, spare, work, lookout = self.compiled[function.name]
         self.depth += 1
         if self.depth > MAX_DEPTH:
             raise BadInput(f"calls are nested deeper than the limit of {MAX_DEPTH}", span)
-        for _ in range(limits.MAX_OPEN_TURNS):
-            self.spend(1, span)
+        began, watch = self.work, None
+        look = began + FIRST_LOOK
+        while True:
+            self.spend(1, work, span)
             frame = args + spare
             if type(left := body(frame)) is not _TailCall:
                 break
+            if self.work > look:
+                look = lookout.look(watch := watch or lookout.watch(frame, began), frame)
             args = left
-        else:
-            raise BadInput(f"'{function.name}' has called itself {limits.MAX_OPEN_TURNS:,} times, the limit", span)
         self.depth -= 1
         frame[-1] = left and left[0]
         if function.returns and not function.returns.rank:
@@ -98,20 +105,21 @@ class _Statements(Expressions):
     """Compiles one function, or Main."""
 
     def __init__(self, run: Interpreter, definition: s.Definition | None, shared: dict[str, int]) -> None:
-        super().__init__(shared, run.main, self._call)
+        super().__init__(shared, run, self._call)
         self.run = run
         self.definition = definition
         self.repeats = 0
 
-    def function(self, function: s.Definition) -> tuple[Closure, Closure, Frame]:
-        """The body, the check of what it ensures, and the slots after the parameters. The last holds the result."""
+    def function(self, function: s.Definition) -> _Compiled:
         for parameter in function.parameters:
             self.declare(parameter.name)
         self.scopes.append({})
         body = self.sequence(function.body or ())
         self.scopes.insert(0, {"result": -1})
         ensure = self.sequence(function.ensures)
-        return body, ensure, [None] * (self.slots - len(function.parameters) + 1)
+        spare: Frame = [None] * (self.slots - len(function.parameters) + 1)
+        lookout = Lookout(self.run, function.span, self.comparisons)
+        return _Compiled(body, ensure, spare, _CALL_WORK + loops.work(function.body), lookout)
 
     def sequence(self, body: Iterable[s.Stmt]) -> Closure:
         steps = [self._statement(statement) for statement in body]
@@ -153,11 +161,11 @@ class _Statements(Expressions):
                     return lambda frame: yes(frame) if test(frame) else None
                 return lambda frame: yes(frame) if test(frame) else no(frame)
             case s.While():
-                return self._while(node)
+                return while_loop(self, node, self._block)
             case s.Count() | s.Each():
                 return self._repeat(node)
             case s.Break():
-                return lambda _: _BREAK
+                return lambda _: BREAK
             case s.Return():
                 return self._return(node)
             case s.Show(value):
@@ -206,7 +214,7 @@ class _Statements(Expressions):
 
     def _owner(self, target: s.Expr) -> Closure:
         """Finds a sequence in order to change it."""
-        own = placed(_own, target.span)
+        own = self.run.weighed(placed(_own, target.span))
         if isinstance(target, s.Name):
             find, slot = self._written(target)
             return lambda frame: (
@@ -217,7 +225,8 @@ class _Statements(Expressions):
 
         def row(frame: Frame) -> Any:
             at, rows = index(frame), outer(frame)
-            return own(rows, locate(rows, at))
+            found = rows[place := locate(rows, at)]
+            return found if type(found) is Seq and not found.shared else own(rows, place)
 
         return row
 
@@ -238,85 +247,11 @@ class _Statements(Expressions):
 
         return run
 
-    # Loops.
-
-    def _while(self, node: s.While) -> Closure:
-        test, body, run, span = self.value(node.condition), self._block(node.body), self.run, node.span
-        most = limits.MAX_STEPS if loops.stride(node) > 0 else limits.MAX_OPEN_TURNS
-        remaining = self._remaining(node)
-        visible = [dict(scope) for scope in self.scopes]
-
-        def state(frame: Frame) -> object:
-            if (names := loops.deciders(node)) is None:
-                return None
-            values = [frame[scope[name]] for scope in visible for name in sorted(names & scope.keys())]
-            values += [self.main[self.shared[name]] for name in sorted(names & self.shared.keys())]
-            return [(type(v), sequence(v, v.rank) if type(v) is Seq else v) for v in values]
-
-        def loop(frame: Frame) -> Any:
-            turns, look, watch, leave = 0, limits.STUCK_TURN, None, None
-            while test(frame):
-                turns += 1
-                run.left -= 1
-                if run.left < 0:
-                    run.spend(0, span)
-                if turns == look:
-                    if remaining(frame) > run.left:
-                        raise limits.out_of_steps(run.steps, span)
-                    watch = watch or limits.Watch(span, most)
-                    look = watch.look(turns, state(frame))
-                if (leave := body(frame)) is not None:
-                    break
-            return None if leave is _BREAK else leave
-
-        return loop
-
-    def _remaining(self, node: s.While) -> Closure:
-        """The turns that a loop is sure to make after this one."""
-        stride, test = loops.stride(node), node.condition
-        has_calls = any(isinstance(inner, s.Call) for inner in s.nodes(node))
-        if not stride or has_calls or loops.may_leave(node.body) or not isinstance(test, s.Operation):
-            return lambda _: 0
-        if stride < 0:
-            return failing(limits.WRONG_WAY, node.span)
-        distance = self.value(s.Operation("-", test.args, node.span))
-        return lambda frame: abs(gap) // stride - 1 if type(gap := distance(frame)) is int else 0
-
     def _repeat(self, node: s.Count | s.Each) -> Closure:
-        """One that cannot be left early is charged on entry, so a loop that is too long is refused at once."""
-        run, span = self.run, node.span
-        if isinstance(node, s.Count):
-            low, high, whole = self.value(node.low), self.value(node.high), placed(integer, span)
-
-            def points(frame: Frame) -> tuple[Iterable[Any], int]:
-                first, last = whole(low(frame)), whole(high(frame))
-                return range(first, last + 1), max(last + 1 - first, 0)
-        else:
-            among, snapshot = self.value(node.items), placed(lambda v: sequence(items(v), items(v).rank), span)
-
-            def points(frame: Frame) -> tuple[Iterable[Any], int]:
-                return (values := snapshot(among(frame))), len(values)
-
-        self.scopes.append({})
         self.repeats += 1
-        slot, body = self.declare(node.name), self._block(node.body)
+        loop = counted_loop(self, node, self._block)
         self.repeats -= 1
-        self.scopes.pop()
-
-        def whole_loop(frame: Frame) -> None:
-            values, turns = points(frame)
-            run.spend(turns, span)
-            for frame[slot] in values:
-                body(frame)
-
-        def leavable_loop(frame: Frame) -> Any:
-            for frame[slot] in points(frame)[0]:  # noqa: B020
-                run.spend(1, span)
-                if (leave := body(frame)) is not None:
-                    return None if leave is _BREAK else leave
-            return None
-
-        return leavable_loop if loops.may_leave(node.body) else whole_loop
+        return loop
 
     # Calls.
 
@@ -356,10 +291,11 @@ class _Statements(Expressions):
         if len(node.args) != len(function.parameters):
             return failing(f"'{node.name}' takes {len(function.parameters)} arguments, not {len(node.args)}", span)
         args = self._arguments(function, node)
-        lent = [at for at, p in enumerate(function.parameters) if p.mutable and p.type.rank and s.place(node.args[at])]
+        lent = [at for at, p in enumerate(function.parameters) if p.mutable and s.place(node.args[at])]
         returns = [(at, self._setter(node.args[at])) for at in lent]
         for at in lent:
-            args[at] = self._owner(node.args[at])
+            if function.parameters[at].type.rank:
+                args[at] = self._owner(node.args[at])
 
         def call(frame: Frame) -> Any:
             result, inner = invoke(function, [arg(frame) for arg in args], span)
@@ -373,7 +309,7 @@ class _Statements(Expressions):
         """A call that cannot keep a sequence leaves it unshared, or the caller's next write would copy it."""
         pairs = zip(function.parameters, node.args, strict=True)
         passed = [self.value(arg) for p, arg in pairs if p.type.rank and isinstance(arg, s.Name)]
-        if not passed or any(isinstance(part, s.Call) for part in s.nodes(node.args)):
+        if not passed or self.survey.has_calls(node.args):
             return call
         run = self.run
 

@@ -1,16 +1,140 @@
-"""What the interpreter can tell about a While loop from its text."""
+"""What the interpreter can tell about a loop from its text."""
 
+from typing import NamedTuple
+
+from meshloom.errors import Span
 from meshloom.frontend.logos import syntax as s
 
+Loop = s.While | s.Count | s.Each
 
-def stride(loop: s.While) -> int:
-    """How far each turn moves a counter towards a bound that the loop leaves alone; 0 if that is unknown."""
-    match loop.condition:
-        case s.Operation("<" | "<=" | ">" | ">=" as test, (s.Name(name), bound)) if name not in s.names_in(bound):
-            steps = [_step(statement, name) * (1 if "<" in test else -1) for statement in loop.body]
-            others = tuple(statement for statement, step in zip(loop.body, steps, strict=True) if not step)
-            return 0 if s.changed_names(others) & s.names_in(loop.condition) else sum(steps)
-    return 0
+_SHOW_WORK = 150
+_DEEPEST_SIGHT = 4
+
+
+class Turns(NamedTuple):
+    """A loop turns at least `distance // stride` times, and each turn runs the loops `inner`."""
+
+    distance: s.Expr
+    stride: int
+    inner: tuple["Turns", ...]
+
+
+class Survey:
+    """Answers questions about one function's text. Each block is walked once, however deep it lies."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[object, set[type], set[str]]] = {}
+
+    def _contents(self, tree: object) -> tuple[set[type], set[str]]:
+        """The kinds of node in a tree, and the variables that it may bind or change."""
+        if id(tree) not in self._seen:
+            kinds, names, pending = set[type](), set[str](), [tree]
+            while pending:
+                node = pending.pop()
+                if node is not tree and isinstance(node, Loop | s.If):
+                    inner = self._contents(node)
+                    kinds |= inner[0]
+                    names |= inner[1]
+                elif isinstance(node, tuple) and not isinstance(node, Span):
+                    kinds.add(type(node))
+                    names.update(_given(node))
+                    pending += node
+            self._seen[id(tree)] = tree, kinds, names
+        return self._seen[id(tree)][1:]
+
+    def holds(self, tree: object, *kinds: type) -> bool:
+        return not self._contents(tree)[0].isdisjoint(kinds)
+
+    def has_calls(self, tree: object) -> bool:
+        return self.holds(tree, s.Call)
+
+    def may_leave(self, loop: Loop) -> bool:
+        return self.holds(loop, s.Break, s.Return)
+
+    def holds_loops(self, loop: Loop) -> bool:
+        return self.holds(loop.body, s.While, s.Count, s.Each)
+
+    def affected(self, tree: object) -> set[str]:
+        """The variables that statements may bind or change, and "" if they may end the loop around them."""
+        return self._contents(tree)[1]
+
+    def stride(self, loop: s.While) -> int:
+        """How far each turn moves a counter towards a bound that the loop leaves alone; 0 if that is unknown."""
+        match loop.condition:
+            case s.Operation("<" | "<=" | ">" | ">=" as test, (s.Name(name), bound)) if name not in s.names_in(bound):
+                steps = [_step(statement, name) * (1 if "<" in test else -1) for statement in loop.body]
+                others = tuple(statement for statement, step in zip(loop.body, steps, strict=True) if not step)
+                return 0 if self.affected(others) & s.names_in(loop.condition) else sum(steps)
+        return 0
+
+    def is_endless(self, loop: s.While) -> bool:
+        """Whether a loop that turns once turns for ever."""
+        if self.has_calls(loop) or "" in self.affected(loop):
+            return False
+        return self.stride(loop) < 0 or not self.affected(loop) & s.names_in(loop.condition)
+
+    def sure_turns(self, loop: Loop) -> Turns | None:
+        """The turns that are certain, in terms of the variables as they are before a turn."""
+        if self.may_leave(loop) or self.has_calls(loop):
+            return None
+        return self._turns(loop, None, self.affected(loop), 0)
+
+    def _turns(self, loop: Loop, start: s.Expr | None, varying: set[str], depth: int) -> Turns | None:
+        """`start` is what a While's counter was last given. An inner loop's count may not read a `varying` name."""
+        step, span = 1, loop.span
+        if isinstance(loop, s.Count):
+            distance = s.Operation("-", (s.Operation("+", (loop.high, s.Literal(1, span)), span), loop.low), span)
+        elif isinstance(loop, s.Each):
+            distance = s.Operation("length", (loop.items,), span)
+        elif (step := self.stride(loop)) > 0 and isinstance(test := loop.condition, s.Operation):
+            sides = start or test.args[0], test.args[1]
+            distance = s.Operation("-", sides[::-1] if "<" in test.op else sides, span)
+        else:
+            return None
+        if depth and s.names_in(distance) & varying:
+            return None
+        inner, starts = [], dict[str, s.Expr]()
+        for statement in loop.body if depth < _DEEPEST_SIGHT and self.holds_loops(loop) else ():
+            if isinstance(statement, Loop):
+                inner.append(self._turns(statement, starts.get(_counter(statement)), varying, depth + 1))
+            for name in self.affected(statement):
+                starts.pop(name, None)
+            match statement:
+                case s.Let(name, value) | s.Set(s.Name(name), value):
+                    starts[name] = value
+        return Turns(distance, step, tuple(filter(None, inner)))
+
+    def deciders(self, loop: s.While) -> set[str] | None:
+        """The variables whose values decide whether the loop goes on. None if a call could, too."""
+        if self.has_calls(loop):
+            return None
+        influences = [(self.affected(node), _read(node)) for node in s.nodes(loop.body) if isinstance(node, s.Stmt)]
+        names = s.names_in(loop.condition) | {""}
+        while not (more := {name for affected, read in influences if affected & names for name in read}) <= names:
+            names |= more
+        return names - {""}
+
+
+def work(tree: object) -> int:
+    """The operations of one pass over some statements. A loop among them counts its own."""
+    if isinstance(tree, Loop | Span) or not isinstance(tree, tuple):
+        return 0
+    own = _SHOW_WORK if isinstance(tree, s.Show) else 3 * isinstance(tree, s.Stmt) + isinstance(tree, s.Expr)
+    return own + sum(map(work, tree))
+
+
+def _given(node: object) -> list[str]:
+    """The variables that one node binds or changes itself, and "" if it may end a loop."""
+    match node:
+        case s.Set() | s.Push() | s.Swap() | s.Pop():
+            targets = (node.one, node.other) if isinstance(node, s.Swap) else (node.target,)
+            changed = [found[0].name for found in map(s.place, targets) if found]
+            return [*changed, "", node.into or ""] if isinstance(node, s.Pop) else changed
+        case s.Let() | s.Count() | s.Each():
+            return [node.name]
+        case s.Break() | s.Return() | s.Assert():
+            return [""]
+    return []
 
 
 def _step(statement: s.Stmt, name: str) -> int:
@@ -20,32 +144,11 @@ def _step(statement: s.Stmt, name: str) -> int:
     return 0
 
 
-def may_leave(body: s.Block) -> bool:
-    return any(isinstance(node, s.Break | s.Return) for node in s.nodes(body))
-
-
-def deciders(loop: s.While) -> set[str] | None:
-    """The variables whose values decide whether the loop goes on. None if a call could, too."""
-    if any(isinstance(node, s.Call) for node in s.nodes(loop)):
-        return None
-    influences = [(_affected(node), _read(node)) for node in s.nodes(loop.body) if isinstance(node, s.Stmt)]
-    names = s.names_in(loop.condition) | {""}
-    while not (more := {name for affected, read in influences if affected & names for name in read}) <= names:
-        names |= more
-    return names - {""}
-
-
-def _affected(statement: s.Stmt) -> set[str]:
-    """The variables that a statement may bind or change, and "" if it may leave the loop."""
-    names = s.changed_names(statement)
-    for node in s.nodes(statement):
-        if isinstance(node, s.Let | s.Count | s.Each):
-            names.add(node.name)
-        elif isinstance(node, s.Break | s.Return | s.Assert):
-            names.add("")
-        elif isinstance(node, s.Pop):
-            names |= {"", node.into or ""}
-    return names
+def _counter(loop: Loop) -> str:
+    match loop:
+        case s.While(s.Operation(_, (s.Name(name), _))):
+            return name
+    return ""
 
 
 def _read(statement: s.Stmt) -> set[str]:

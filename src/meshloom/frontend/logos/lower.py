@@ -62,7 +62,7 @@ class _Lowering:
                 raise BadInput("a Seq of Words cannot be an argument; pass Ints, and convert each", p.span)
             value = self.builder.parameter(p.name, p.span, writes_through=p.mutable, converts=False)
             args.append(value)
-        result = self._inline(function, args, function.span, wanted=True)
+        result = self._inline(function, args, function.span, wanted=True, left={})
         if isinstance(result, View) and result.storage.element == "word64":
             raise BadInput("a Seq of Word64 cannot be a result; convert each with intOfWord64", function.span)
         return Numbers(self.code, function.span).unsigned(result) if isinstance(result, Number) else result
@@ -84,18 +84,29 @@ class _Lowering:
         for at, (parameter, arg) in enumerate(zip(function.parameters, node.args, strict=True)):
             if parameter.mutable and isinstance(view := args[at], View) and (found := s.place(arg)):
                 args[at] = Binding(view, self._binding(found[0]).key, None, self._binding(found[0]).borrows)
-        return self._inline(function, args, span, wanted)
+        left: dict[int, Binding] = {}
+        result = self._inline(function, args, span, wanted, left)
+        for at, binding in left.items():
+            if at in lent and isinstance(binding.value, Number) and s.place(node.args[at]):
+                self._set(node.args[at], binding.value, span)
+        return result
 
-    def _inline(self, function: s.Definition, args: list[Value | Binding], span: Span, wanted: bool) -> Value:
-        """A `Binding` among `args` is the caller's own sequence, lent to a mutable parameter."""
+    def _inline(
+        self, function: s.Definition, args: list[Value | Binding], span: Span, wanted: bool, left: dict[int, Binding]
+    ) -> Value:
+        """A `Binding` among `args` is the caller's own sequence, lent to a mutable parameter.
+
+        `left` gets the other parameters as the call leaves them, by position.
+        """
 
         def body() -> None:
-            for parameter, arg in zip(function.parameters, args, strict=True):
+            for at, (parameter, arg) in enumerate(zip(function.parameters, args, strict=True)):
                 if isinstance(arg, Binding):
                     self.names.bind(parameter.name, replace(arg, value=self.code.pinned(arg.value, span)))
                     continue
                 binding = self.names.binding(parameter.name, self._typed(arg, parameter.type, span), parameter.span)
-                binding.home = None if parameter.mutable and isinstance(arg, View) else binding.home
+                binding.home = None if parameter.mutable else binding.home
+                left[at] = binding
                 self.names.bind(parameter.name, binding)
             with self.names.scope():
                 self._run(function.body or ())
@@ -181,7 +192,11 @@ class _Lowering:
                 self.arrays.hint = "result"
                 self._return(NOTHING if value is None else self._value(value), span)
             case s.Show():
-                raise BadInput("a design cannot Show; Return the value, and Show it in Main", span)
+                in_main = self.functions[-1].name == s.MAIN
+                advice = (
+                    " except as the last statement of Main" if in_main else "; Return the value, and Show it in Main"
+                )
+                raise BadInput(f"a design cannot Show{advice}", span)
             case s.Assert(condition):
                 code.check(self._condition(condition).expr, "this check fails", span)
             case s.Do(call):

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from meshloom.errors import Span
 
+MAIN = "Main"
+
 
 class Type(NamedTuple):
     """`element` under `rank` levels of Seq. A `refinement` is the condition after `where`."""
@@ -168,6 +170,14 @@ class Program:
     functions: dict[str, Definition] = field(default_factory=dict)
     natives: dict[str, Definition] = field(default_factory=dict)
     main: Block | None = None
+
+    def kernel(self, name: str) -> Definition | None:
+        """A function to compile. Main is one with no parameters, which returns what its last statement shows."""
+        if name in self.functions or name != MAIN or not self.main:
+            return self.functions.get(name)
+        *body, last = self.main
+        ending = Return(last.value, last.span) if isinstance(last, Show) else last
+        return Definition(MAIN, (), None, (*body, ending), (), self.main[0].span)
 
     def calls(self) -> dict[str, set[str]]:
         return {

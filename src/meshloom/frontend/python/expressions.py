@@ -17,7 +17,8 @@ MAX_TABLE = 4096  # elements of an array that a live function closes over
 
 _SYMBOLS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _ADVICE = {
-    ast.Slice: "a slice is out of reach; loop over its indexes",
+    ast.Slice: "this slice is out of reach; loop over its indexes",
+    ast.GeneratorExp: "a generator is read only as the argument of sum, min, max, any or all; write a loop",
     ast.Lambda: "a lambda is out of reach; write a function with def",
     ast.NamedExpr: "':=' is out of reach; assign on a line of its own",
     ast.Starred: "'*' unpacking is out of reach; name each item",
@@ -81,6 +82,10 @@ class Expressions:
                 return code.choose(
                     self.condition(test), lambda: self.number(then), lambda: self.number(otherwise), span
                 )
+            case ast.Subscript(owner, ast.Slice(lower, upper, step)):
+                nothing = ast.copy_location(ast.Constant(None), node)
+                base, *ends = self.values([owner, lower or nothing, upper or nothing, step or nothing], span)
+                return Call(self.builder, span).window(array(base, span), *ends)
             case ast.Subscript():
                 base, index = self.element(node)
                 return (
@@ -115,7 +120,7 @@ class Expressions:
             known = {name for scope in self.names.frames[-1].scopes for name in scope}
             raise BadInput(f"unknown name '{name}'; {suggest(name, sorted(known | self.locals))}", span)
         if isinstance(meaning, Library):
-            return _library(meaning.name)
+            return library(meaning.name)
         if isinstance(meaning, Helper):
             return Symbol(name, meaning)
         if id(meaning) not in self.outer:
@@ -163,8 +168,10 @@ class Expressions:
     def _attribute(self, owner: Value, name: str, span: Span) -> Value:
         if isinstance(owner, View):
             return Call(self.builder, span).attribute(owner, name)
+        if isinstance(owner, Symbol) and isinstance(owner.target, dict) and name in owner.target:
+            return literal(owner.target[name])
         if isinstance(owner, Symbol) and owner.target is None and owner != NOTHING:
-            return _library(f"{owner.name}.{name}")
+            return library(f"{owner.name}.{name}")
         raise BadInput(f"{describe(owner)} has no .{name} in a kernel", span)
 
     # Operators.
@@ -207,7 +214,12 @@ class Expressions:
         left, right = code.in_order((lambda: first, lambda: self.value(rights[0])), span)
         if len(ops) > 1:
             right = code.pinned(right, span)
-        if symbol := _SYMBOLS.get(type(ops[0])):
+        if isinstance(ops[0], ast.Eq | ast.NotEq) and isinstance(left, tuple) and isinstance(right, tuple):
+            test = literal(len(left) == len(right))
+            for a, b in zip(left, right, strict=False):
+                test = code.both(test, partial(code.compare, "==", number(a, span), number(b, span), span), span)
+            test = test if isinstance(ops[0], ast.Eq) else code.negation(test, span)
+        elif symbol := _SYMBOLS.get(type(ops[0])):
             test = code.compare(symbol, number(left, span), number(right, span), span)
         elif isinstance(ops[0], ast.Is | ast.IsNot) and NOTHING in (left, right):
             test = literal((left == right) == isinstance(ops[0], ast.Is))
@@ -215,6 +227,9 @@ class Expressions:
             test, sought = literal(False), code.reusable(number(left, span), span)
             for item in right:
                 test = code.either(test, partial(code.compare, "==", sought, number(item, span), span), span)
+            test = test if isinstance(ops[0], ast.In) else code.negation(test, span)
+        elif isinstance(ops[0], ast.In | ast.NotIn):
+            test = Call(self.builder, span).contains(right, number(left, span))
             test = test if isinstance(ops[0], ast.In) else code.negation(test, span)
         else:
             raise BadInput("this comparison is out of reach; compare numbers with ==, < and the like", span)
@@ -260,7 +275,10 @@ class Expressions:
             raise BadInput("a design cannot print; return the value", span)
         if any(keyword.arg is None for keyword in node.keywords):
             raise BadInput("'**' unpacking is out of reach; name each argument", span)
-        if callee == Symbol("sum") and len(node.args) == 1 and isinstance(lazy := node.args[0], ast.GeneratorExp):
+        lazy = node.args[0] if len(node.args) == 1 and callee.target is None else None
+        if lazy and callee.name in ("any", "all") and not node.keywords:
+            return self._quantified(lazy, callee.name == "any", span)
+        if isinstance(lazy, ast.GeneratorExp) and callee.name in ("sum", "min", "max"):
             args: list[Value] = [Symbol("generator", partial(self._comprehension, lazy.elt, lazy.generators))]
             args += self.values([keyword.value for keyword in node.keywords], span)
         else:
@@ -273,9 +291,29 @@ class Expressions:
             return self.inline(callee.target, args, keywords, span, wanted)
         return Call(self.builder, span)(callee.name, args, keywords)
 
+    def _quantified(self, items: ast.expr, is_any: bool, span: Span) -> Value:
+        """`any` and `all` evaluate no item after the one that settles them."""
+        code, settled = self.code, self.names.binding("settled", literal(False), span)
+
+        def turn(item: Callable[[], Value]) -> None:
+            def test() -> None:
+                truth = code.truth(number(item(), span), span)
+                self.names.assign("settled", settled, truth if is_any else code.negation(truth, span), span)
+
+            code.branch(number(settled.value, span), lambda: None, test, span)
+
+        if isinstance(items, ast.GeneratorExp):
+            self._clauses(items.generators, lambda: turn(partial(self.value, items.elt)))
+        else:
+            Call(self.builder, span).loop(self.value(items), "k", lambda item: turn(lambda: item))
+        return settled.value if is_any else code.negation(number(settled.value, span), span)
+
     def _comprehension(self, item: ast.expr, clauses: list[ast.comprehension], take: Turn) -> None:
+        self._clauses(clauses, lambda: take(self.value(item)))
+
+    def _clauses(self, clauses: list[ast.comprehension], innermost: Callable[[], None]) -> None:
         if not clauses:
-            take(self.value(item))
+            innermost()
             return
         clause, span = clauses[0], self.span(clauses[0].iter)
 
@@ -285,9 +323,11 @@ class Expressions:
                     clause.target, value, lambda name, value: self.names.declare(name.id, value, self.span(name))
                 )
                 test = (
-                    self.condition(ast.copy_location(ast.BoolOp(ast.And(), clause.ifs), item)) if clause.ifs else None
+                    self.condition(ast.copy_location(ast.BoolOp(ast.And(), clause.ifs), clause.iter))
+                    if clause.ifs
+                    else None
                 )
-                rest = partial(self._comprehension, item, clauses[1:], take)
+                rest = partial(self._clauses, clauses[1:], innermost)
                 self.code.branch(test or literal(True), rest, lambda: None, span)
 
         Call(self.builder, span).loop(self.value(clause.iter), "k", turn)
@@ -313,6 +353,8 @@ class Expressions:
             raise BadInput("only a name or an array's element can be assigned", span)
 
 
-def _library(name: str) -> Value:
+def library(name: str) -> Value:
     module, _, last = name.partition(".")
+    if name == "sys.maxsize":
+        return literal(2**63 - 1)
     return literal(CONSTANTS[last]) if module in ("math", "numpy") and last in CONSTANTS else Symbol(name)

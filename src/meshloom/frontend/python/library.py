@@ -3,7 +3,8 @@
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class Counted:
 def number(value: Value, span: Span) -> Number:
     if isinstance(value, Number):
         return value
-    advice = "; write a loop over its elements" if isinstance(value, View) else ""
+    advice = "; write a loop over its elements" if isinstance(value, View) or describe(value) == "'slice'" else ""
     raise BadInput(f"a number is needed here, not {describe(value)}{advice}", span)
 
 
@@ -57,6 +58,8 @@ class Call:
 
     def __call__(self, name: str, args: list[Value], keywords: dict[str, Value]) -> Value:
         span = self._span
+        if name == "float" and len(args) == 1 and isinstance(args[0], Symbol) and args[0].name == "str":
+            return self._spelled_float(str(args[0].target))
         if name in SCALAR_FUNCTIONS and not keywords:
             return call_scalar(self._code, name, [number(arg, span) for arg in args], span)
         if name in _DTYPES and len(args) == 1 and not keywords:
@@ -68,10 +71,16 @@ class Call:
             raise BadInput(f"this call of {name} is out of reach in a kernel; write it with loops and arithmetic", span)
         function: Callable[..., Value] = getattr(self, _FUNCTIONS[name])
         try:
-            inspect.signature(function).bind(*args, **keywords)
+            _signature(_FUNCTIONS[name]).bind(self, *args, **keywords)
         except TypeError as error:
             raise BadInput(f"{name} in a kernel: {error}", span) from None
         return function(*args, **keywords)
+
+    def _spelled_float(self, text: str) -> Number:
+        try:
+            return literal(float(text))
+        except ValueError:
+            raise BadInput(f"'{text[:40]}' is not a float", self._span) from None
 
     def integer(self, value: Value) -> Number:
         if (given := number(value, self._span)).is_float:
@@ -84,7 +93,8 @@ class Call:
         if isinstance(value, Symbol) and isinstance(value.target, Counted):
             return value.target
         if isinstance(value, tuple):
-            value = self._arrays.listed(value, self._span)
+            rows = [self._arrays.listed(row, self._span) if isinstance(row, tuple) else row for row in value]
+            value = self._arrays.listed(rows, self._span)
         if not isinstance(value, View):
             raise BadInput(f"a loop runs over a range or an array, not {describe(value)}", self._span)
         view = array(self._code.pinned(value, self._span), self._span)
@@ -119,6 +129,29 @@ class Call:
         turns = op("sub", 0, op("floordiv", op("sub", start, stop), step))
         return Symbol("range", Counted(terms.ZERO, turns.expr, 1, lambda k: op("add", start, op("mul", k, step))))
 
+    def window(self, view: View, low: Value, high: Value, stride: Value) -> Value:
+        """A slice of an array, which can be looped over or reduced."""
+        code, span, op = self._code, self._span, self._at.op
+        step = 1 if stride == NOTHING else code.known(self.integer(stride))
+        if not view.storage.dtype or not step:
+            raise BadInput(
+                "a slice of a list, or with a step that varies, is out of reach; loop over its indexes", span
+            )
+        view, size = array(code.pinned(view, span), span), view.shape[0]
+        least, most = (0, size) if step > 0 else (-1, size - 1)
+
+        def end(given: Value, default: int) -> Expr:
+            if given == NOTHING:
+                return literal(default).expr
+            at = code.reusable(self.integer(given), span)
+            at = code.temporary(op("select", op("lt", at, 0), op("add", at, size), at), span)
+            inside = op("select", op("lt", at, least), least, op("select", op("lt", most, at), most, at))
+            return code.temporary(inside, span).expr
+
+        first, last = (least, most) if step > 0 else (most, least)
+        over = Counted(end(low, first), end(high, last), step, lambda k: self._arrays.at(view, k.expr, span))
+        return Symbol("slice", over)
+
     def enumerate(self, iterable: Value, start: Value | None = None) -> Value:
         over, first = self._from_zero(iterable), self._code.temporary(self.integer(start or literal(0)), self._span)
         return Symbol(
@@ -142,7 +175,11 @@ class Call:
 
     # Reductions.
 
-    def _reduced(self, op: str, items: Value, start: Number) -> Value:
+    def _elements(self, items: Value, turn: Turn) -> None:
+        """Every number of an array, whatever its rank."""
+        self.loop(items, "k", lambda item: self._elements(item, turn) if isinstance(item, View) else turn(item))
+
+    def _reduced(self, op: str, walk: Callable[[Turn], None], start: Number) -> Number:
         names, span = self._names, self._span
         total = names.binding(op, start, span)
 
@@ -151,22 +188,38 @@ class Call:
                 op, total, self._code.arithmetic(op, number(total.value, span), number(item, span), span), span
             )
 
-        self.loop(items, "k", turn)
-        return total.value
+        walk(turn)
+        return number(total.value, span)
 
     def sum(self, iterable: Value, /, start: Value | None = None) -> Value:
-        return self._reduced("add", iterable, number(start or literal(0), self._span))
+        return self._reduced("add", partial(self.loop, iterable, "k"), number(start or literal(0), self._span))
 
     def _extreme(self, op: str, values: tuple[Value, ...]) -> Value:
         if len(values) == 1 and isinstance(values[0], tuple):
             values = values[0]
-        if len(values) == 1 and isinstance(values[0], View):
-            return self._reduced(
-                op, values[0], number(self._arrays.item(values[0], literal(0), self._span), self._span)
-            )
-        if len(values) < 2:
-            raise BadInput(f"{op} takes an array or several numbers here; otherwise write it as a loop", self._span)
+        elif len(values) == 1:
+            return self._extreme_of(op, values[0], partial(self.loop, values[0], "k"))
+        if not values:
+            raise BadInput(f"{op} takes an array or several numbers", self._span)
         return self._at.extreme(op, *(number(value, self._span) for value in values))
+
+    def _extreme_of(self, op: str, items: Value, walk: Callable[[Turn], None]) -> Number:
+        code, names, span = self._code, self._names, self._span
+        if isinstance(items, View):
+            while isinstance(items, View):
+                items = self._arrays.item(items, literal(0), span)
+            return self._reduced(op, walk, number(items, span))
+        best, found = names.binding(op, literal(0), span), names.binding("found", literal(False), span)
+
+        def turn(value: Value) -> None:
+            item = code.reusable(number(value, span), span)
+            better = code.arithmetic(op, number(best.value, span), item, span)
+            names.assign(op, best, code.select(number(found.value, span), better, item, span), span)
+            names.assign("found", found, literal(True), span)
+
+        walk(turn)
+        code.check(number(found.value, span).expr, f"{op} of nothing has no value", span)
+        return number(best.value, span)
 
     def min(self, *values: Value) -> Value:
         return self._extreme("min", values)
@@ -174,14 +227,39 @@ class Call:
     def max(self, *values: Value) -> Value:
         return self._extreme("max", values)
 
-    def whole_sum(self, a: Value) -> Value:
-        return self.sum(a)
+    def whole_sum(self, a: Value) -> Number:
+        return self._reduced("add", partial(self._elements, a), literal(0))
 
     def whole_min(self, a: Value) -> Value:
-        return self.min(a)
+        return self._extreme_of("min", a, partial(self._elements, a))
 
     def whole_max(self, a: Value) -> Value:
-        return self.max(a)
+        return self._extreme_of("max", a, partial(self._elements, a))
+
+    def mean(self, a: Value) -> Value:
+        size = self.attribute(array(a, self._span), "size")
+        return self._at.op("fdiv", self.whole_sum(a), number(size, self._span))
+
+    def dot(self, a: Value, b: Value) -> Value:
+        if any(isinstance(side, View) and len(side.shape) > 1 for side in (a, b)):
+            raise BadInput("dot takes two vectors here; write a matrix product as loops", self._span)
+        pairs = self.counted(self.zip(a, b, strict=literal(True)))
+
+        def product(k: Number) -> Value:
+            pair = pairs.at(k)
+            assert isinstance(pair, tuple)
+            return self._code.arithmetic("mul", number(pair[0], self._span), number(pair[1], self._span), self._span)
+
+        return self.sum(Symbol("zip", replace(pairs, at=product)))
+
+    def contains(self, items: Value, sought: Number) -> Number:
+        code, span = self._code, self._span
+        sought = code.temporary(sought, span)
+
+        def matches(turn: Turn) -> None:
+            self._elements(items, lambda item: turn(code.compare("==", number(item, span), sought, span)))
+
+        return code.truth(self._reduced("max", matches, literal(0)), span)
 
     def divmod(self, left: Value, right: Value, /) -> Value:
         a, b = (self._code.reusable(self.integer(value), self._span) for value in (left, right))
@@ -190,6 +268,8 @@ class Call:
     # Arrays.
 
     def len(self, value: Value, /) -> Value:
+        if isinstance(value, Symbol) and value.name in ("range", "slice"):
+            return Number(terms.fold("max", self._span, self._from_zero(value).stop, terms.ZERO), "int")
         return (
             literal(len(value))
             if isinstance(value, tuple)
@@ -259,12 +339,29 @@ class Call:
         self._arrays.overwrite(made, source, self._span)
         return made
 
+    def asarray(self, a: Value) -> Value:
+        return a if isinstance(a, View) and a.storage.dtype else self.array(a)
+
+    def limits(self, dtype: Value, /) -> Value:
+        """`np.iinfo` and `np.finfo`."""
+        name = self._dtype(dtype)
+        if name == "bool":
+            raise BadInput("a truth value has no limits", self._span)
+        if "float" not in name:
+            return Symbol("limits", {"min": np.iinfo(name).min, "max": np.iinfo(name).max})
+        return Symbol("limits", {key: float(getattr(np.finfo(name), key)) for key in ("min", "max", "eps", "tiny")})
+
     def append(self, items: Value, item: Value, /) -> Value:
         self._arrays.push(array(items, self._span), item, self._span)
         return NOTHING
 
     def pop(self, items: Value, /) -> Value:
         return self._arrays.pop(array(items, self._span), self._span)
+
+
+@cache
+def _signature(method: str) -> inspect.Signature:
+    return inspect.signature(getattr(Call, method))
 
 
 _FUNCTIONS = {name: name for name in ("range", "enumerate", "zip", "reversed", "sum", "min", "max", "divmod", "len")}
@@ -274,3 +371,5 @@ _FUNCTIONS |= {
 _FUNCTIONS |= {"numpy.empty": "zeros", "numpy.empty_like": "zeros_like", "numba.prange": "range"}
 _FUNCTIONS |= {f".{name}": name for name in ("copy", "append", "pop")}
 _FUNCTIONS |= {f"{owner}.{name}": f"whole_{name}" for owner in ("", "numpy") for name in ("sum", "min", "max")}
+_FUNCTIONS |= {f"{owner}.{name}": name for owner in ("", "numpy") for name in ("mean", "dot")}
+_FUNCTIONS |= {"numpy.asarray": "asarray", "numpy.iinfo": "limits", "numpy.finfo": "limits"}

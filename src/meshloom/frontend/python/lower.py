@@ -8,9 +8,9 @@ from typing import Any
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.build import Builder, build
 from meshloom.frontend.core.values import NOTHING, Lessons, Number, Symbol, Value, View, literal
-from meshloom.frontend.python.expressions import Expressions
+from meshloom.frontend.python.expressions import Expressions, library
 from meshloom.frontend.python.library import Call, array
-from meshloom.frontend.python.modules import Helper
+from meshloom.frontend.python.modules import Helper, imported
 from meshloom.ir.arguments import Argument, argument, as_float, check_names, missing
 from meshloom.ir.function import Function, Source
 
@@ -23,8 +23,6 @@ _ADVICE = {
     ast.Nonlocal: "nonlocal is out of reach; pass the value in and return the new one",
     ast.FunctionDef: "a nested function is out of reach; define it outside, and pass it what it needs",
     ast.Match: "match is out of reach; write if and elif",
-    ast.ImportFrom: "an import belongs at the top of the file",
-    ast.Import: "an import belongs at the top of the file",
 }
 
 
@@ -146,6 +144,9 @@ class _Statements(Expressions):
         match node:
             case ast.Pass() | ast.Expr(ast.Constant()) | ast.AnnAssign(value=None):
                 pass
+            case ast.Import() | ast.ImportFrom():
+                for name, meaning in imported(node).items():
+                    self.names.declare(name, library(meaning.name), span)
             case ast.Expr(ast.Call() as call):
                 code.pinned(self.call(call, wanted=False), span)
             case ast.Expr(value):
@@ -185,6 +186,10 @@ class _Statements(Expressions):
         value = self.value(node)
         if len(targets) > 1:
             value = self.code.pinned(value, self.span(node))
+        if isinstance(value, Symbol) and value.name == "slice":
+            raise BadInput(
+                "a slice can be looped over or reduced, but not named; loop over its indexes", self.span(node)
+            )
         if isinstance(value, Symbol) and value.name in ("zip", "enumerate", "reversed"):
             raise BadInput(f"write {value.name}(...) in the for statement that uses it", self.span(node))
         for target in targets:

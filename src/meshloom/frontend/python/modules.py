@@ -72,14 +72,10 @@ class File:
         match statement:
             case ast.FunctionDef(name=name):
                 self.functions[name] = self.meanings[name] = Helper(statement, self.file, self.meaning)
-            case ast.Import(names):
-                for alias in names:
-                    package = alias.name.partition(".")[0]
-                    self.meanings[alias.asname or package] = Library(alias.name if alias.asname else package)
             case ast.ImportFrom(module, [ast.alias("*")]):
                 self.starred.append(module or "")
-            case ast.ImportFrom(module, names):
-                self.meanings |= {alias.asname or alias.name: Library(f"{module}.{alias.name}") for alias in names}
+            case ast.Import() | ast.ImportFrom():
+                self.meanings |= imported(statement)
             case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value) if _pairs(target, value):
                 for name, item in _pairs(target, value):
                     if name in self.meanings:
@@ -107,6 +103,13 @@ class File:
             name: {node.id for node in ast.walk(helper.node) if isinstance(node, ast.Name)}
             for name, helper in self.functions.items()
         }
+
+
+def imported(statement: ast.Import | ast.ImportFrom) -> dict[str, Library]:
+    if isinstance(statement, ast.ImportFrom):
+        return {alias.asname or alias.name: Library(f"{statement.module}.{alias.name}") for alias in statement.names}
+    packages = [(alias, alias.name.partition(".")[0]) for alias in statement.names]
+    return {alias.asname or package: Library(alias.name if alias.asname else package) for alias, package in packages}
 
 
 def _pairs(target: ast.expr, value: ast.expr) -> list[tuple[str, ast.expr]]:

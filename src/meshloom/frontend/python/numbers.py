@@ -98,8 +98,29 @@ class Numbers:
         difference = self.op("sub", positive, negative)
         return self.op("itof", difference) if number.is_float else difference
 
-    def hyperbolic(self, number: Number, joint: str) -> Number:
-        return self.op("fmul", self.op(joint, self.op("exp", number), self.op("exp", self.op("fneg", number))), 0.5)
+    def cosh(self, number: Number) -> Number:
+        return self.op("fmul", self.op("fadd", self.op("exp", number), self.op("exp", self.op("fneg", number))), 0.5)
+
+    def expm1(self, number: Number) -> Number:
+        """tanh(x / 2) (exp(x) + 1), which loses nothing near zero."""
+        return self.op(
+            "fmul", self.op("tanh", self.op("fmul", number, 0.5)), self.op("fadd", self.op("exp", number), 1)
+        )
+
+    def log1p(self, number: Number) -> Number:
+        """Near zero it takes back what rounding added to 1 + x."""
+        near = self.code.temporary(self.op("fadd", number, 1.0), self.span)
+        added = self.op("fdiv", self.op("fsub", self.op("fsub", near, 1.0), number), near)
+        return self.op("fsub", self.op("log", near), self.op("fselect", self.op("flt", near, 2.0), added, 0.0))
+
+    def logarithm(self, number: Number, base: float) -> Number:
+        """Exact at the powers of `base`, where a quotient of logarithms can fall just short."""
+        rough = self.code.temporary(self.op("fdiv", self.op("log", number), math.log(base)), self.span)
+        whole = self.code.temporary(self.floor(self.op("fadd", rough, 0.001)), self.span)
+        return self.op("fselect", self.op("feq", self.op("fpow", base, whole), number), whole, rough)
+
+    def logical(self, name: str, *numbers: Number) -> Number:
+        return self.op(name, *(self.code.truth(number, self.span) for number in numbers), type="bool")
 
 
 Scalar = Callable[..., Number]
@@ -110,20 +131,22 @@ _SHARED: dict[str, Scalar] = {
     "exp": lambda at, x: at.op("exp", x),
     "exp2": lambda at, x: at.op("fpow", 2.0, x),
     "log": lambda at, x: at.op("log", x),
-    "log2": lambda at, x: at.op("fdiv", at.op("log", x), math.log(2)),
-    "log10": lambda at, x: at.op("fdiv", at.op("log", x), math.log(10)),
-    "log1p": lambda at, x: at.op("log", at.op("fadd", x, 1.0)),
-    "expm1": lambda at, x: at.op("fsub", at.op("exp", x), 1.0),
+    "log2": lambda at, x: at.logarithm(x, 2.0),
+    "log10": lambda at, x: at.logarithm(x, 10.0),
+    "log1p": lambda at, x: at.log1p(x),
+    "expm1": lambda at, x: at.expm1(x),
     "tanh": lambda at, x: at.op("tanh", x),
     "sin": lambda at, x: at.op("sin", x),
     "cos": lambda at, x: at.op("cos", x),
+    "radians": lambda at, x: at.op("fmul", x, math.pi / 180),
+    "degrees": lambda at, x: at.op("fmul", x, 180 / math.pi),
     "fabs": lambda at, x: at.op("fabs", x),
     "isinf": lambda at, x: at.op("feq", at.op("fabs", x), math.inf, type="bool"),
     "isfinite": lambda at, x: at.op("flt", at.op("fabs", x), math.inf, type="bool"),
     "isnan": lambda at, x: at.op("fne", x, x, type="bool"),
     "tan": lambda at, x: at.op("fdiv", at.op("sin", x), at.op("cos", x)),
-    "sinh": lambda at, x: at.hyperbolic(x, "fsub"),
-    "cosh": lambda at, x: at.hyperbolic(x, "fadd"),
+    "sinh": lambda at, x: at.op("fmul", at.op("tanh", x), at.cosh(x)),
+    "cosh": lambda at, x: at.cosh(x),
     "hypot": lambda at, x, y: at.op("sqrt", at.op("fadd", at.op("fmul", x, x), at.op("fmul", y, y))),
 }
 _OWN: dict[str, Scalar] = {
@@ -151,12 +174,21 @@ _OWN: dict[str, Scalar] = {
     "numpy.maximum": lambda at, x, y: at.extreme("max", x, y),
     "numpy.clip": lambda at, x, low, high: at.extreme("min", at.extreme("max", x, low), high),
     "numpy.sign": lambda at, x: at.sign(x),
+    "numpy.logical_and": lambda at, x, y: at.logical("and", x, y),
+    "numpy.logical_or": lambda at, x, y: at.logical("or", x, y),
+    "numpy.logical_not": lambda at, x: at.code.negation(at.code.truth(x, at.span), at.span),
+    "numpy.add": lambda at, x, y: at.binary(ast.Add(), x, y),
+    "numpy.subtract": lambda at, x, y: at.binary(ast.Sub(), x, y),
+    "numpy.multiply": lambda at, x, y: at.binary(ast.Mult(), x, y),
+    "numpy.divide": lambda at, x, y: at.binary(ast.Div(), x, y),
+    "numpy.floor_divide": lambda at, x, y: at.binary(ast.FloorDiv(), x, y),
+    "numpy.mod": lambda at, x, y: at.binary(ast.Mod(), x, y),
     "numpy.where": lambda at, test, x, y: at.code.select(at.code.truth(test, at.span), x, y, at.span),
 }
 SCALAR_FUNCTIONS = _OWN | {f"{module}.{name}": f for name, f in _SHARED.items() for module in ("math", "numpy")}
 
 # These repeat an operand, or must evaluate one that they may not use.
-_EAGER = {"isnan", "tan", "sinh", "cosh", "hypot", "sign", "where"}
+_EAGER = {"isnan", "tan", "sinh", "cosh", "hypot", "sign", "where", "log2", "log10", "log1p", "expm1"}
 
 
 def call_scalar(code: Code, name: str, args: list[Number], span: Span) -> Number:
