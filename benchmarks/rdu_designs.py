@@ -56,9 +56,8 @@ def published():
 
 def roofline():
     row = meshloom.compile("gemm:4096x4096x4096").row
-    print(
-        f"4096^3 on plasticine: {row.dram_bytes / 1e6:.0f} MB, {row.modeled_cycles / row.lower_bound_cycles:.3f}x its bound"
-    )
+    over = row.modeled_cycles / row.lower_bound_cycles
+    print(f"4096^3 on plasticine: {row.dram_bytes / 1e6:.0f} MB, {over:.3f}x its bound")
     row = meshloom.compile(meshloom.Gemm(8192, 8192, 8192, dtype="bf16"), "sn40l").row
     print(f"8192^3 in bf16 on sn40l: {row.pct_of_peak:.1f}% of peak, modelled")
     if not DEEPBENCH.exists():

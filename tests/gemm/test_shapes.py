@@ -125,3 +125,47 @@ def test_a_grid_that_does_not_route_is_narrowed_and_the_row_says_so():
     row = run(Gemm(256, 256, 512), "plasticine-sara", set={"links.vector": 1, "mesh.rows": 12, "mesh.cols": 12})
     assert row.par < row.par_capacity
     assert "did not route" in row.limited_by
+
+
+@pytest.mark.parametrize(
+    ("shape", "chip", "grown"),
+    [
+        ((39, 80, 128), {"mesh.rows": 13, "mesh.cols": 5, "dram.gbps": 48}, {"mesh.rows": 14}),
+        ((1024, 229, 263), {"mesh.cols": 10, "dram.gbps": 53}, {"mesh.cols": 12}),
+        ((222, 19, 491), {"mesh.cols": 6, "dram.gbps": 83}, {"mesh.cols": 7}),
+    ],
+)
+def test_a_larger_mesh_is_no_slower(shape, chip, grown):
+    before, after = (meshloom.compile(Gemm(*shape), set=each).row.modeled_cycles for each in (chip, chip | grown))
+    assert after <= before + max(50, 0.02 * before)
+
+
+@pytest.mark.parametrize(
+    ("gemm", "target", "on_chip"),
+    [
+        (Gemm(32, 94, 13), "plasticine", "B"),
+        (Gemm(38, 128, 32), "plasticine-sara", "AC"),
+        (Gemm(20, 53, 1720, batch=6), "plasticine-sara", ""),
+    ],
+)
+def test_the_model_follows_mixed_tiers_funnels_and_brief_panels(gemm, target, on_chip):
+    row = run(gemm, target, tier=dict.fromkeys(on_chip, "sram"))
+    assert abs(row.modeled_cycles - row.simulation.cycles) <= max(50, 0.05 * row.simulation.cycles)
+
+
+def test_multipliers_and_buffers_keep_within_few_banks():
+    run(Gemm(40, 50, 70), set={"pmu.banks": 4})
+    result = meshloom.compile(Gemm(96, 96, 512), "sn40l", set={"mesh.rows": 6, "mesh.cols": 6, "ag.count": 14})
+    for buffer in result.design.phases[0].buffers:
+        assert np.prod(buffer.banking) <= result.design.target.bank_words(buffer.precision)
+
+
+def test_tiny_blocks_map_at_any_count_and_are_too_many_to_simulate():
+    assert meshloom.compile(Gemm(1, 1, 2**26), tile_k=1).row.dram_bytes == 64 * (2**27 + 1)
+    with pytest.raises(meshloom.Refused, match="simulated steps"):
+        meshloom.compile(Gemm(500, 500, 500), tile=1, tile_k=1, par=1).simulate()
+
+
+def test_a_product_too_large_to_count_is_refused():
+    with pytest.raises(meshloom.Refused, match="multiply-adds"):
+        meshloom.compile(Gemm(2**26, 2**26, 2**26))

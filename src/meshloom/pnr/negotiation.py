@@ -39,7 +39,8 @@ def negotiate(
 ) -> Routing:
     """The least congested round on one network. A demand starts on the tree that is `known` for its units.
 
-    Given `bundles`, it also moves the units of `layout` out of congestion, and ends once that has taken `steps`.
+    Given `bundles`, it also moves the units of `layout` out of congestion, and ends once that has taken `steps`. Those
+    of a routing that is nearly there count for a quarter.
     """
     wires, count = fabric.wires, len(demands)
     switches, links = len(wires.x), len(wires.source)
@@ -69,7 +70,7 @@ def negotiate(
             crowded, touched, entry, first, last = np.empty((5, count + 1), np.int32)
             moves = Moves(crowded, touched, entry, first, last, int(trees.last.max()), room, random.getrandbits(32))
             relieve(wires, nets, market, trees, work, place, moves)
-            steps -= int(work.clock[1])
+            steps -= int(work.clock[1]) * (0.25 if overuse(load, capacity) <= NEARLY else 1)
         excess = overuse(load, capacity)
         if not least or excess < least[-1]:
             best_trees, best_sites, best_load = trees, layout.site.tolist(), load.copy()

@@ -27,11 +27,12 @@ def window_bursts(phase: Phase, words: Mapping[str, int]) -> Counter[str]:
             if layout := phase.windows.get(box.memory):
                 used = {counter for origin in box.origin for counter, _ in origin.terms}
                 repeats = prod(count for counter, count in counts.items() if counter not in used)
-                total[box.memory] += repeats * _box_bursts(layout, box, counts, words[box.memory])
+                total[box.memory] += repeats * box_bursts(layout, box, counts, words[box.memory])
     return total
 
 
-def _box_bursts(layout: Layout, box: Box, counts: Mapping[str, int], words: int) -> int:
+def box_bursts(layout: Layout, box: Box, counts: Mapping[str, int], words: int) -> int:
+    """Of a box at every origin that it takes."""
     axes = [
         _folded(origin, counts, digits[0].size - length, words)
         if len(digits) == 1 and digits[0].border < 0

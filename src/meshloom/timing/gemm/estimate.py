@@ -67,6 +67,7 @@ def _stages(model: Model, phase: Phase) -> tuple[StageRow, ...]:
     hosts = {stage.level: stage.host for stage in phase.stages}
     steps = problem.gemm.epilogue
     interval = max((problem.target.interval(step.op) for step in steps), default=1)
+    host, pcus = hosts[2 + s.funnels], min(1, len(steps))
     return (
         stage_row("load", hosts[0], resource=1, memory=1, latency=latency.load),
         stage_row("multiply", "pcu", resource=1, recurrence=1, memory=1, latency=latency.spill, cells=cells, pcus=1),
@@ -74,10 +75,8 @@ def _stages(model: Model, phase: Phase) -> tuple[StageRow, ...]:
             stage_row(f"funnel {level + 1}", "pmu", resource=1, memory=1, latency=latency.funnel // s.funnels)
             for level in range(s.funnels)
         ),
-        stage_row(
-            "store", hosts[2 + s.funnels], resource=interval, memory=1, latency=latency.store, cells=len(steps), pcus=min(1, len(steps))
-        ),
-    )  # fmt: skip
+        stage_row("store", host, resource=interval, memory=1, latency=latency.store, cells=len(steps), pcus=pcus),
+    )
 
 
 def _operand(model: Model, name: str, phase: Phase, wiring: Wiring) -> OperandRow:

@@ -47,7 +47,7 @@ class Search:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self._refusal = Refused(
-            f"no compute unit of {problem.target.name} can multiply with these options: check the tile, lanes and dataflow",
+            f"no compute unit of {problem.target.name} can multiply with this tile, these lanes and this dataflow",
             ["PCU stages and vector inputs"],
         )
         self._grids: dict[Dataflow, Table] = {}
