@@ -166,6 +166,7 @@ def test_tiny_blocks_map_at_any_count_and_are_too_many_to_simulate():
         meshloom.compile(Gemm(500, 500, 500), tile=1, tile_k=1, par=1).simulate()
 
 
-def test_a_product_too_large_to_count_is_refused():
-    with pytest.raises(meshloom.Refused, match="multiply-adds"):
-        meshloom.compile(Gemm(2**26, 2**26, 2**26))
+def test_the_largest_product_is_counted_without_overflow():
+    smaller, largest = (meshloom.compile(Gemm(2**26, 2**26, 2**26, batch)).row for batch in (1, 2**26))
+    assert smaller.lower_bound_cycles < smaller.modeled_cycles
+    assert largest.modeled_cycles == pytest.approx(2**26 * smaller.modeled_cycles, rel=0.02)

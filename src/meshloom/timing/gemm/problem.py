@@ -61,7 +61,8 @@ class Problem:
 
 
 class Tiling:
-    """`streamed` is the number of tiles of the inner operand, and `panels` that of the outer one's panels."""
+    """`streamed` is the number of tiles of the inner operand, and `panels` that of the outer one's panels. `tiles`
+    counts the whole run's as a float, because their cycles may be too many for 64 bits."""
 
     def __init__(self, gemm: Gemm, s: GemmSchedule) -> None:
         self.tile_m, self.tile_n = s.rows * s.a_streams * s.block_m, s.cols * s.b_streams * s.block_n
@@ -70,7 +71,7 @@ class Tiling:
         self.outer_tiles = np.where(s.outer_b, self.tiles_n, self.tiles_m)
         self.streamed = np.where(s.outer_b, self.tiles_m, self.tiles_n)
         self.panels = ceil_div(self.outer_tiles, s.panel)
-        self.tiles = gemm.batch * self.panels * s.panel * self.streamed
+        self.tiles = float(gemm.batch) * self.panels * s.panel * self.streamed
         outer_copies = np.where(s.keeps, 1, self.streamed)
         self.copies = {
             "A": np.where(s.outer_b, self.panels, outer_copies),

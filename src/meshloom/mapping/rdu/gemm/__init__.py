@@ -8,9 +8,6 @@ from meshloom.mapping.rdu.gemm.narrowing import best_routed
 from meshloom.target.rdu import Rdu
 from meshloom.timing.gemm.problem import Problem
 
-MAX_MACS = 2**54
-"""The search counts cycles in 64-bit integers."""
-
 
 def map_gemm(gemm: Gemm, target: Rdu, options: Options) -> Design:
     problem = Problem(gemm, target, options)
@@ -26,8 +23,6 @@ def map_gemm(gemm: Gemm, target: Rdu, options: Options) -> Design:
 def _check(problem: Problem) -> None:
     """Refuses what no schedule could mend."""
     gemm, target, options = problem.gemm, problem.target, problem.options
-    if gemm.macs > MAX_MACS:
-        raise exhausted(gemm.name, "multiply-adds that the model can count", gemm.macs, MAX_MACS)
     if options.lanes and options.lanes > problem.lanes:
         raise exhausted(f"--lanes {options.lanes}", f"{problem.widest} lanes", options.lanes, problem.lanes)
     if options.par and options.par > target.pcus:

@@ -226,7 +226,7 @@ def with_depths(problem: Problem, dataflow: Dataflow, table: Table) -> Table:
     kept = 3 * s.panel * chunks * brief
 
     def deeper(depth: Many, room: Many, outer: Many) -> Many:
-        inner = np.where(s.panel == 1, streaming, np.minimum(3, tiling.tiles // s.panel) * chunks)
+        inner = np.where(s.panel == 1, streaming, np.minimum(3, tiling.tiles // s.panel).astype(np.int64) * chunks)
         return np.maximum(depth, np.minimum(room, np.where(outer, np.where(s.keeps, kept, streaming), inner)))
 
     return table.having(
