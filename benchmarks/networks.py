@@ -23,7 +23,7 @@ def mapped(path, dims):
     """The report of `meshloom map`, its CPU seconds, and the megabytes of its largest process."""
     options = [f"--dim={name}={size}" for name, size in dims.items()]
     command = [sys.executable, "-m", "meshloom", "map", str(path), "--json", *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         report = json.load(process.stdout)
         _, _, usage = os.wait4(process.pid, 0)
     if "error" in report:

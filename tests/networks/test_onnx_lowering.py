@@ -1,6 +1,8 @@
 """The layers that a model becomes compute what onnxruntime does."""
 
+from dataclasses import replace
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from support.graphs import random_graph
 from support.layer_values import network_values
 from support.models import Graph
 
+from meshloom.frontend.nests.depthwise import as_kernel
 from meshloom.frontend.onnx import read_onnx
 from meshloom.ir.gemm import Gemm
 
@@ -142,3 +145,23 @@ def test_real_models_have_the_multiply_adds_of_an_independent_count():
     assert files
     for path in files:
         assert read_onnx(path).macs == models.counted_macs(path), path.name
+
+
+def test_a_thin_convolution_as_a_kernel_is_the_same_convolution(tmp_path):
+    converted = 0
+    for seed in range(40):
+        random, graph = Random(seed), Graph(seed=seed)
+        rank, groups, depth, filters = (random.randint(1, most) for most in (2, 3, 2, 2))
+        shape = [random.randint(1, 2), groups * depth, *(random.randint(5, 7) for _ in range(rank))]
+        taps, strides, dilations = ([random.randint(1, most) for _ in range(rank)] for most in (3, 2, 2))
+        window = {"strides": strides, "dilations": dilations, "pads": [random.randint(0, 2) for _ in range(2 * rank)]}
+        weights = graph.weight(groups * filters, depth, *taps), graph.weight(groups * filters)
+        y = graph.Conv(graph.input("x", shape), *weights, group=groups, **window)
+        path = graph.save(tmp_path / "m.onnx", random.choice([graph.Relu, graph.Transpose, graph.HardSwish])(y))
+        network, inputs = read_onnx(path), {"x": uniform(*shape)}
+        layers = tuple(as_kernel(layer) or layer for layer in network.layers)
+        converted += layers != network.layers
+        (found,) = network_values(replace(network, layers=layers), inputs).values()
+        (expected,) = models.runtime_outputs(path, inputs).values()
+        assert np.allclose(found, expected, atol=1e-5), seed
+    assert converted > 15

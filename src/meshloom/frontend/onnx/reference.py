@@ -1,6 +1,7 @@
 """ONNX's own reference evaluator, which folds constants and gives the outputs that a simulation must match."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
@@ -43,7 +44,7 @@ def disturbed(model: ModelProto, share: float) -> ModelProto:
         if node.op_type in PRODUCTS:
             result, exact, noise = node.output[0], f"{node.output[0]} exact", f"{node.output[0]} noise"
             copy.graph.node[-1].output[0] = exact
-            draw = {"low": 1 - share, "high": 1 + share, "seed": float(len(copy.graph.node))}
+            draw: dict[str, Any] = {"low": 1 - share, "high": 1 + share, "seed": float(len(copy.graph.node))}
             copy.graph.node.append(helper.make_node("RandomUniformLike", [exact], [noise], **draw))
             copy.graph.node.append(helper.make_node("Mul", [exact, noise], [result]))
     return copy
