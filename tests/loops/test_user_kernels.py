@@ -1,13 +1,19 @@
 """Kernels as users write them, through the whole pipeline."""
 
+from itertools import combinations
+
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from support.kernels import assert_sound, floats, integers, kernel, target_named
 from support.programs import SEVEN_LOOPS, example, seven_loop
 
 from meshloom.design.loop_product import is_loop_product
 from meshloom.ir.workload import Options
+from meshloom.mapping.rdu.loops import storage
 from meshloom.pipeline import compile_workload
+from meshloom.target.load import load_target
+from meshloom.verify import certify
 
 
 def roofline(found):
@@ -43,6 +49,24 @@ def test_a_product_with_a_scalar_bound_is_proved(n):
     assert_sound(found)
 
 
+def test_a_product_under_ordered_floats_starts_from_the_former_result():
+    nest = " for i in range(9):\n  for j in range(9):\n   for k in range(70):\n    c[i, j] += a[i, k] * b[k, j]\n"
+    a, b, c = floats(9, 70), floats(70, 9) / 3, floats(9, 9)
+    found = kernel(f"def f(a, b, c):\n{nest}", {"a": a, "b": b, "c": c}, ordered_floats=True)
+    assert_sound(found)
+    assert np.array_equal(found.run.outputs["c"], sum((a[:, k, None] * b[k] for k in range(70)), c))
+    free = kernel(f"def f(a, b, c):\n{nest}", found.args).design
+    assert any("start from 0" in failure for failure in certify(replace(free, options=found.design.options)).failures)
+
+
+def test_a_larger_mesh_does_not_stretch_a_recurrence():
+    cell = "t[i - 1, j - 1] + 1 if a[i] == a[j] else max(t[i - 1, j], t[i, j - 1])"
+    text = f"def f(a, t):\n for i in range(1, 30):\n  for j in range(1, 30):\n   t[i, j] = {cell}\n"
+    meshes = (load_target("plasticine", {"mesh.rows": rows, "mesh.cols": 8}) for rows in (6, 10, 16, 24))
+    cycles = [kernel(text, {"a": integers(4, 30), "t": integers(4, 30, 30)}, mesh).run.cycles for mesh in meshes]
+    assert all(larger <= 1.02 * smaller for smaller, larger in combinations(cycles, 2))
+
+
 def test_stores_on_every_side_of_a_branch_need_no_load_of_the_result():
     sides = "  if x[i] > 0.5:\n   y[i] = 1.0\n  elif x[i] > 0:\n   y[i] = x[i]\n  else:\n   y[i] = x[i] / 2\n"
     found = kernel(f"def f(x, y):\n for i in range(len(x)):\n{sides}", {"x": floats(20_000), "y": floats(20_000)})
@@ -74,7 +98,23 @@ def test_more_stores_than_a_memory_unit_has_inputs_share_nets():
         f"import math\ndef f(x, y):\n for i in range(len(x)):\n{stores}", {"x": floats(4000), "y": floats(4000, 5)}
     )
     assert_sound(found)
-    assert found.run.cycles < 2.2 * roofline(found)
+    assert found.run.cycles < 1.3 * roofline(found)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "loaded"), [((0, 1, 2), False), ((2, 1, 0, 1), False), ((0, 2), True), ((0, 1), True)]
+)
+def test_stores_that_cover_a_tile_between_them_need_no_load_of_it(offsets, loaded, monkeypatch):
+    stores = "".join(f"  y[3 * i + {at}] = x[i] + {at}\n" for at in offsets)
+    case = f"def f(x, y):\n for i in range(len(x)):\n{stores}", {"x": floats(101), "y": floats(303)}
+    found = kernel(*case, tile=(16,))
+    assert_sound(found)
+    assert ("y" in [operand.name for operand in found.model.operands]) == loaded
+    if loaded:
+        monkeypatch.setattr(storage, "_blocks", lambda stores: [(stores, [3])])
+        planted = kernel(*case, tile=(16,))
+        assert not planted.is_right()
+        assert certify(planted.design).verdict != "proved"
 
 
 @pytest.mark.parametrize("statement", ["y[i] += a[i, j]", "y[j] += a[i, j]"])

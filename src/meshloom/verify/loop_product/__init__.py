@@ -45,6 +45,9 @@ def check(design: Design, findings: Findings) -> None:
     counts = not cleared and arrays[result.tensor].role == "parameter"
     addend = windows.get("addend")
     require(addend == (result if counts else None), "equivalence: the design starts its sums from other values")
+    if addend and True in kinds:
+        require(not design.options.ordered_floats, "the sums start from 0 and not from C, against --ordered-floats")
+        findings.assume(f"the former value of '{result.tensor}' may be added last to its float sum")
     findings.steps += len(effects.found)
     findings.prove("equivalence: the source's loops are the product that the design computes")
     findings.assume("the front end read the source rightly")

@@ -33,12 +33,13 @@ def map_function(function: Function, target: Rdu, options: Options, args: Mappin
 
 def _product(problem: Problem) -> Design | None:
     """The product mapper's design, if the function is a matrix product in formats that the target multiplies."""
-    function, tensors = problem.function, problem.tensors
+    function, tensors, ordered = problem.function, problem.tensors, problem.options.ordered_floats
     if len(tensors) < 2 or len(walk.loops(function.body)) < 3:
         return None
     whole = problem.lowering.part(0, len(function.body), problem.lowering.parameters, Spread(problem.width))[0]
     windows = product_windows(function, whole, problem.forms)
-    if windows is None:
+    # The product mapper adds C's former value last, which is not the source's order.
+    if windows is None or ("addend" in windows and ordered and tensors[windows["C"].tensor].precision.is_float):
         return None
     gemm, options = product_over(windows, tensors, function.name), by_operand(problem.options, windows)
     if lacking(gemm, options, problem.target):

@@ -26,6 +26,8 @@ from meshloom.mapping.rdu.loops.wires import Wires
 from meshloom.timing.loops.phase import PhaseModel
 from meshloom.timing.loops.streams import GUESSED_HOPS
 
+PLACEMENTS, FEW_UNITS = 16, 16
+
 
 class Draft:
     """`stages` are those that compute: the instances, then the join if there is one."""
@@ -96,8 +98,17 @@ class Draft:
         return PhaseModel(phase, self.problem.target, self.problem.tensors, None)
 
     def routed(self, guess: PhaseModel) -> Phase:
-        target = self.problem.target
-        placed = lay_out(guess.phase, target, self.problem.options)
+        """A recurrence that crosses units pays for each hop on every trip, so it gets the best of some placements."""
+        target, tensors = self.problem.target, self.problem.tensors
+        crosses = any(each.recurrence_ii > target.pcu.stages + 1 for each in guess.schedule.loops)
+        if not crosses or len(guess.phase.units) > FEW_UNITS:
+            return self._placed(guess, 0)
+        phases = (self._placed(guess, attempt) for attempt in range(PLACEMENTS))
+        return min(phases, key=lambda phase: PhaseModel(phase, target, tensors, Wiring(phase, target.graph)).cycles)
+
+    def _placed(self, guess: PhaseModel, attempt: int) -> Phase:
+        target, options = self.problem.target, self.problem.options
+        placed = lay_out(guess.phase, target, replace(options, seed=options.seed ^ attempt))
         wiring = Wiring(placed, target.graph)
         distances = Distances(lambda network, pin: wiring.drivers[network][pin].hops, lambda net: wiring.hops[net] or 0)
         phase = replace(self._timed(distances, alike=False), units=placed.units, nets=placed.nets, router=placed.router)

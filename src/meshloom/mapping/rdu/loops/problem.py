@@ -60,9 +60,8 @@ class Problem:
             if array not in self.arrays:
                 raise BadInput(f"{name} has no array '{array}'; {suggest(array, self.arrays)}", field="tier")
             if asked == "sram":
-                raise Refused(
-                    f"a kernel's arrays start and end in DRAM, so {array} cannot be in SRAM", ["MemTier(Sram)"]
-                )
+                message = f"a kernel's arrays start and end in DRAM, so {array} cannot be in SRAM"
+                raise Refused(message, [f"Option(--tier {array}=sram)"])
         if options.lanes and options.lanes > self.lanes:
             raise exhausted(f"--lanes {options.lanes}", f"{self.width}-bit lanes", options.lanes, self.lanes)
         if options.par and options.par > target.pcus:

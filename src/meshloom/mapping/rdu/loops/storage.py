@@ -1,9 +1,9 @@
 """Where each access of a phase finds its array: in buffers, a tile at a time or whole, or in DRAM."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from math import ceil
+from math import ceil, prod
 
 from meshloom.ir.function import ArrayVar
 from meshloom.mapping.lowering.dependence import Access, Hindrance, distance, may_alias
@@ -140,20 +140,30 @@ def _written(own: list[Access], array: ArrayVar, box: Footprint | None, rules: R
     if not rules.holds(array, box):
         return Storage(array, None, [loads], stores)
 
-    def covers(store: Access) -> bool:
-        assert isinstance(store.item, Put)
-        same = [axis[:2] for axis in footprint(store, array.shape, levels, forms)] == [axis[:2] for axis in box]
-        whole = footprint(store, array.shape, [], forms) == window
-        return (
-            same and whole and bool(store.item.guard.constant) and fills_its_box(store, forms, levels, [1] * len(box))
-        )
+    def covers(block: list[Access], runs: list[int]) -> bool:
+        tile, whole = (hull([footprint(each, array.shape, cut, forms) for each in block]) for cut in (levels, []))
+        same = [axis[:2] for axis in tile] == [axis[:2] for axis in box]
+        return same and whole == window and fills_its_box(block[0], forms, levels, runs)
 
-    covering = next(filter(covers, stores), None)
+    covering = next((block for block, runs in _blocks(stores) if covers(block, runs)), [])
     coherent = any(_may_see(load, store, own, forms) for load in loads for store in stores)
-    fresh = covering is not None and all(_only_sees(load, covering, own, forms) for load in loads)
+    fresh = bool(covering) and all(any(_only_sees(load, store, own, forms) for store in covering) for load in loads)
     copies = _copies(loads, 1 if coherent else rules.copies)
     drains = array.name not in rules.dead or not coherent
-    return Storage(array, box, copies, stores, coherent, drains, not fresh, drains and covering is None, window)
+    return Storage(array, box, copies, stores, coherent, drains, not fresh, drains and not covering, window)
+
+
+def _blocks(stores: list[Access]) -> Iterator[tuple[list[Access], list[int]]]:
+    """Unguarded stores of one loop body that together write a block with no hole, and its length on each axis."""
+    alike: dict[object, list[Access]] = defaultdict(list)
+    for store in stores:
+        if isinstance(store.item, Put) and store.item.guard.constant:
+            alike[store.item.scope, *(frozenset(form.terms.items()) for form in store.index)].append(store)
+    for block in alike.values():
+        offsets = {tuple(form.const for form in store.index) for store in block}
+        runs = [max(axis) - min(axis) + 1 for axis in zip(*offsets, strict=True)]
+        if prod(runs) == len(offsets):
+            yield block, runs
 
 
 def _may_see(load: Access, store: Access, order: list[Access], forms: Forms) -> bool:

@@ -205,7 +205,7 @@ class Delivery:
             for reach, (first, last) in zip(self.reaches[place], drain.window, strict=True):
                 if reach.first < first or last < reach.last:
                     raise Undecided(f"a store to '{array}' may fall outside the window that is written back")
-        if not is_filled and not any(fills(self.terms, self.touches[place], drain.window) for place in stores):
+        if not is_filled and not fills(self.terms, [self.touches[place] for place in stores], drain.window):
             raise Undecided(f"{held.name} may write back words that were neither filled nor stored")
         self._drained[array].append(held)
 

@@ -1,6 +1,8 @@
 """The elements that an access may touch in one tile, and those that a store is sure to write."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from math import prod
 from typing import NamedTuple
 
 from meshloom.design.access import Affine
@@ -57,15 +59,20 @@ def _reach(terms: Terms, touch: Touch, index: Term, size: int, cuts: Sequence[Cu
     return Reach(first, last, low + least, high + most, tuple(motion))
 
 
-def _filled(terms: Terms, store: Touch, levels: Sequence[Level]) -> list[tuple[Polynomial, int, int]] | None:
-    """A box that a store writes all of as `levels` turn: on each axis, a polynomial plus a range. None if unsure."""
+def _filled(
+    terms: Terms, store: Touch, levels: Sequence[Level], runs: Sequence[int]
+) -> list[tuple[Polynomial, int, int]] | None:
+    """A box that a store writes all of as `levels` turn: on each axis, a polynomial plus a range. None if unsure.
+
+    Each time, it is the first corner of a block that is written, with `runs` elements along each axis.
+    """
     counts = {level: iterations(level.counter) for level in levels}
     if store.guard is not terms.one or not all(level.entered is terms.one and counts[level] for level in levels):
         return None
     free: dict[Monomial, Level] = {(level.counter.index.number,): level for level in levels if level.counter}
     varying = levels[0].inside if levels else 0
     box = []
-    for index in store.index:
+    for index, run in zip(store.index, runs, strict=True):
         stays, varies = parted(terms, terms.polynomial(index), varying)
         if not terms.is_exact(index) or not varies.keys() <= free.keys():
             return None
@@ -76,7 +83,7 @@ def _filled(terms: Terms, store: Touch, levels: Sequence[Level]) -> list[tuple[P
             stride, turns = factor * level.counter.step, (counts[level] or 1) - 1
             low += factor * level.counter.start.data + min(0, stride * turns)
             digits += [(abs(stride), turns)] if turns else []
-        size = 1
+        size = run
         for stride, turns in sorted(digits):
             if stride > size:
                 return None
@@ -85,18 +92,37 @@ def _filled(terms: Terms, store: Touch, levels: Sequence[Level]) -> list[tuple[P
     return box
 
 
-def fills(terms: Terms, store: Touch, box: Sequence[tuple[int, int]]) -> bool:
-    """Whether a store writes every element of a box, given by its first and last index on each axis."""
-    filled = _filled(terms, store, store.levels)
-    return filled is not None and all(
-        stays.keys() <= {()} and low + stays.get((), 0) <= first and last <= high + stays.get((), 0)
-        for (stays, low, high), (first, last) in zip(filled, box, strict=True)
+def fills(terms: Terms, stores: Sequence[Touch], box: Sequence[tuple[int, int]]) -> bool:
+    """Whether stores write every element of a box, given by its first and last index on each axis."""
+    boxes = (_filled(terms, store, store.levels, runs) for store, runs in _blocks(terms, stores))
+    return any(
+        filled is not None
+        and all(
+            stays.keys() <= {()} and low + stays.get((), 0) <= first and last <= high + stays.get((), 0)
+            for (stays, low, high), (first, last) in zip(filled, box, strict=True)
+        )
+        for filled in boxes
     )
+
+
+def _blocks(terms: Terms, stores: Sequence[Touch]) -> Iterator[tuple[Touch, list[int]]]:
+    """Unguarded stores of one loop body whose indexes differ by constants, and leave no hole between them. Gives the
+    one at the first corner, and the block's length on each axis."""
+    alike: dict[object, dict[tuple[int, ...], Touch]] = defaultdict(dict)
+    for store in stores:
+        if store.guard is terms.one and all(map(terms.is_exact, store.index)):
+            forms = [dict(terms.polynomial(index)) for index in store.index]
+            offset = tuple(form.pop((), 0) for form in forms)
+            alike[store.levels, *(frozenset(form.items()) for form in forms)][offset] = store
+    for block in alike.values():
+        runs = [max(axis) - min(axis) + 1 for axis in zip(*block, strict=True)]
+        if prod(runs) == len(block):
+            yield block[min(block)], runs
 
 
 def precedes(terms: Terms, store: Touch, load: Touch) -> bool:
     """Whether a store, which is earlier in the text, has written whatever a load reads."""
-    filled = _filled(terms, store, store.levels[len(common_levels(store, load)) :])
+    filled = _filled(terms, store, store.levels[len(common_levels(store, load)) :], [1] * len(store.index))
     if filled is None or not all(map(terms.is_exact, load.index)):
         return False
     for (stays, low, high), index in zip(filled, load.index, strict=True):
