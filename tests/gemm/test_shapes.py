@@ -170,3 +170,7 @@ def test_the_largest_product_is_counted_without_overflow():
     smaller, largest = (meshloom.compile(Gemm(2**26, 2**26, 2**26, batch)).row for batch in (1, 2**26))
     assert smaller.lower_bound_cycles < smaller.modeled_cycles
     assert largest.modeled_cycles == pytest.approx(2**26 * smaller.modeled_cycles, rel=0.02)
+
+
+def test_a_k_too_long_for_any_panel_still_gets_the_whole_grid():
+    assert meshloom.compile(Gemm(4096, 4096, 100_000)).row.par >= 56

@@ -100,10 +100,28 @@ def with_blocks(problem: Problem, grids: Table) -> Table:
     return table.times("block_n", _blocks(gemm.n, table.cols * table.b_streams, table.lanes_n))
 
 
+def may_fit(problem: Problem, dataflow: Dataflow, table: Table) -> Table:
+    """The blocks that have room for two of their shortest chunk and of their results, and a port for any spill."""
+    options, depth = problem.options, ceil_div(problem.gemm.k, table.groups)
+    chunk = np.minimum(options.tile_k or np.where(_may_cut(problem, dataflow, table), 1, depth), depth)
+    least = schedules(dataflow, table.having(chunk=chunk, a_depth=2, b_depth=2, c_depth=2))
+    fits = np.logical_and.reduce([need.needed <= need.available for need in memory_needs(problem, least)])
+    return table[fits & ~(_several_passes(table) & (chunk < depth) & (table.chains == 0))]
+
+
+def _several_passes(table: Table) -> Many:
+    return (table.block_m > table.lanes_m) | (table.block_n > table.lanes_n)
+
+
+def _may_cut(problem: Problem, dataflow: Dataflow, table: Table) -> Many:
+    """Whether K may come in chunks. A block of several passes takes it whole, unless the options make it spill."""
+    spills = dataflow is Dataflow.WeightStationary or bool(problem.options.tile) & (table.chains > 0)
+    return ~_several_passes(table) | spills
+
+
 def with_chunks(problem: Problem, dataflow: Dataflow, table: Table) -> Table:
-    """Adds the chunk. A block of several passes takes K whole, unless the options make it spill."""
+    """Adds the chunk, and whether sums spill between chunks."""
     gemm, options = problem.gemm, problem.options
-    several = (table.block_m > table.lanes_m) | (table.block_n > table.lanes_n)
     weights = dataflow is Dataflow.WeightStationary
     align = np.lcm(table.lanes_k, problem.burst_words("A"))
     if options.tile_k:
@@ -113,17 +131,16 @@ def with_chunks(problem: Problem, dataflow: Dataflow, table: Table) -> Table:
         widest = np.maximum(table.block_m * gemm.precision("A").bytes, table.block_n * gemm.precision("B").bytes)
         fitting = np.maximum(1, (problem.pmu_bytes / 2 // widest).astype(np.int64))
         fitting = np.where(fitting >= align, fitting // align * align, fitting)
-        may_cut = ~several | weights | (bool(options.tile) & (table.chains > 0))
+        may_cut = _may_cut(problem, dataflow, table)
         lengths = [
             np.minimum(depth, ceil_div(np.ceil(depth / parts).astype(np.int64), align) * align) for parts in _CHUNKS
         ]
         lengths += [np.minimum(depth, np.maximum(align, fitting // 8 // align * align))]
         table = table.times("chunk", [[np.where(may_cut, np.minimum(each, fitting), depth)] for each in lengths])
-    several = (table.block_m > table.lanes_m) | (table.block_n > table.lanes_n)
     align = np.lcm(table.lanes_k, problem.burst_words("A"))
     chunks = ceil_div(gemm.k, table.groups * table.chunk)
     skip = np.where((table.groups == 1) & (chunks > 1), (chunks * table.chunk - gemm.k) // align * align, 0)
-    table = table.having(skip=skip, spills=weights | (several & (chunks > 1)))
+    table = table.having(skip=skip, spills=weights | (_several_passes(table) & (chunks > 1)))
     return table[(table.spills == 0) | ((table.chains > 0) & (not options.ordered_floats))]
 
 

@@ -69,9 +69,13 @@ class Search:
         problem = self.problem
         if not (left := {dataflow: table for dataflow, table in self._grids.items() if table}):
             raise self._refusal
-        grids = promising_grids(problem, left)
-        blocks = promising_blocks(problem, {each: blockings.with_blocks(problem, grids[each]) for each in grids})
-        ranked = [found for dataflow, table in blocks.items() for found in self._rank(dataflow, table)]
+        blocks = {}
+        for dataflow, grids in promising_grids(problem, left).items():
+            if table := blockings.may_fit(problem, dataflow, blockings.with_blocks(problem, grids)):
+                blocks[dataflow] = table
+        ranked = [
+            found for each, table in promising_blocks(problem, blocks).items() for found in self._rank(each, table)
+        ]
         if not ranked:
             for dataflow, table in left.items():
                 ranked += self._rank(dataflow, blockings.with_blocks(problem, _smallest(table)))

@@ -55,7 +55,7 @@ def _best_lanes(table: Table, rough: Many) -> Many:
 
 def _best(tables: dict[Dataflow, Table], roughs: dict[Dataflow, Many], cut: Cut) -> dict[Dataflow, Table]:
     """Smaller grids stay in as long as they could be the fastest, since they win a tie."""
-    limit, kept = cut.margin * min(rough.min() for rough in roughs.values()) + 60, {}
+    limit, kept = cut.margin * min((rough.min() for rough in roughs.values()), default=0) + 60, {}
     for dataflow, rough in roughs.items():
         close = np.flatnonzero(rough < limit)
         close = close[np.argsort(rough[close], kind="stable")]
