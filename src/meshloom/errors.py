@@ -69,7 +69,7 @@ def out_of_memory(what: str) -> Refused:
     return Refused(f"{what} needs more memory than this process can get; use a smaller size", ["host memory"])
 
 
-MALFORMED = (ArithmeticError, AssertionError, LookupError, StopIteration, TypeError, ValueError)
+MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
 """What code that trusts a design raises when the design's parts contradict each other."""
 
 

@@ -76,6 +76,32 @@ def test_an_assumption_about_the_arguments_is_checked():
         evaluate(function, args | {"values": args["values"] - 1})
 
 
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "while i != n:\n  s += x[i]; i += 1",
+        "while j:\n  j -= 1; s = 2 * s + x[j]",
+        "while True:\n  if i >= n: break\n  s += x[i]; i += 2",
+        "while i <= j:\n  s = 2 * s + i * j; i += 2; j -= 1",
+        "while 2 * i + 1 < n:\n  s += x[2 * i]; i += 1",
+        "while i < n and i < len(x):\n  s += x[i]; i += 1",
+        "while i < len(x) and i < 99:\n  s += x[i]; i += 1",
+        "while i < n:\n  if x[i] % 3:\n   i += 1; s += i\n   continue\n  s = 2 * s + i; i += 1",
+    ],
+)
+@pytest.mark.parametrize("n", [0, 1, 10, 11])
+def test_whiles_that_count_in_other_ways(loop, n):
+    text = f"def f(x, n):\n s = i = 0; j = n\n {loop}\n return s, i, j"
+    function, args = programs.python(text, x=X, n=n), {"x": X, "n": n}
+    assert all(isinstance(each, For) for each in walk.loops(function.body))
+    assert run_function(function, args).returned(function) == tuple(programs.cpython(function.source, "f", args)[0])
+
+
+def test_a_counter_that_starts_past_its_only_stop_is_an_error():
+    with pytest.raises(BadInput, match="never ends"):
+        evaluate(programs.python("def f(n):\n i = 0\n while i != n:\n  i += 1\n return i", n=-1), {})
+
+
 def test_an_early_exit_is_a_while():
     function = programs.python("def f(x):\n for v in x:\n  if v > 3:\n   return v\n return 0", x=X)
     assert [type(loop) for loop in walk.loops(function.body)] == [While]

@@ -219,3 +219,26 @@ def test_run_prints_what_a_function_returns_or_changes():
     text = "## To f (xs: mutable Seq of Real):\n    Set xs[1] to xs[1] / 2.\n## To g (b: Bool):\n    Return not b."
     assert shows(text, "f", xs=[1, 2]) == ["xs = [0.5, 2]"]
     assert shows(text, "g", b=0) == ["true"]
+
+
+def test_a_mutable_number_writes_through():
+    text = """## To bump (count: mutable Int) and (by: Int) -> Int:
+    If by is 0: Return 0.
+    Set count to count + by.
+    Set by to 0.
+    Return 1.
+## To f (n: Int) -> Int:
+    Let xs be [1, 2].
+    Let step be 10.
+    Repeat for i from 0 to 2:
+        bump(n, i).
+    bump(xs[2], step).
+    Return n + bump(n, 100) + n + xs[2] + step.
+"""
+    function = programs.logos(text, n=1)
+    assert run_function(function, {}).returned(function) == evaluate(function, {}).returned(function) == (131,)
+
+
+def test_main_compiles_and_returns_what_it_shows_last():
+    function = programs.logos("Let s be 0.\nRepeat for i from 1 to 10:\n    s += i.\nShow s * 2.")
+    assert run_function(function, {}).returned(function) == evaluate(function, {}).returned(function) == (110,)

@@ -78,6 +78,17 @@ BODIES = [
     "return x[0] + bump(x) + x[0], n < 0 and bump(x), bump(x, by=2) if n else 0",
     "i = 0\nwhile bump(x) < 9:\n    i += 1\nreturn i",
     "if n > 9:\n    return np.zeros(2)\nreturn np.ones(2)",
+    "best = float('inf')\nfor v in x[1:]:\n    best = min(best, v)\nreturn best, -float('inf') < best",
+    "return sum(x[::-1]), np.sum(x[-5:]), max(x[1:-n + 5:2]), len(x[5:2]), len(x[50:]), np.dot(x[:4], x[-1:-5:-1])",
+    "return sum(p * q for p, q in zip(x[1:], x[:-1])), sum(x[n:-99:-3]), sum(x[-99:n]), x.dot(x), m.mean(), np.max(m)",
+    "return max(v for v in x if v < 0), min(abs(v) + 2 for v in x), m.sum(), max(range(n)), np.asarray(x)[0]",
+    "return any(x), all(x), all(v < 9 for v in x), any(x[i] > 8 for i in range(99)), any(v > 9 for v in x)",
+    "return n in x, 9 in x, 6.0 in m, n not in range(9), 2 in [1, 2], m.shape == (3, 4), x.shape != m.shape",
+    "s = 0\nfor di, dj in ((0, 1), (1, 0)):\n    s += m[1 + di, 2 * dj]\nreturn s",
+    "import sys\nfrom math import tau\nreturn sys.maxsize, tau, np.iinfo(np.int8).min, np.finfo(np.float64).eps",
+    "return np.logical_and(n, 0), np.logical_or(n, 0), np.logical_not(n), np.mod(-n, 3), np.divide(n, 2), np.add(n, 1)",
+    "return [int(math.log10(10 ** i)) for i in range(18)], [int(np.log2(2.0 ** i)) for i in range(60)], math.log2(n)",
+    "return math.log1p(n * 1e-20) * 1e20, math.expm1(n * 1e-20) * 1e20, math.sinh(n * 1e-20) * 1e20, math.log1p(n)",
     "return " + " + ".join(f"x[{k % 8}]" for k in range(400)),
 ]
 

@@ -14,6 +14,7 @@ from meshloom.errors import BadInput, MeshloomError, Span, out_of_memory, printa
 
 INTERRUPTED = 130
 PIPE_CLOSED = 141
+_SOLVER_INTERRUPTED = "Caught keyboard interrupt"  # PySAT takes Ctrl-C over while it solves
 
 
 @click.group(commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
@@ -44,6 +45,10 @@ def run(arguments: list[str]) -> int:
         place = Span(str(error.filename or "standard output"))
         return _report(BadInput(error.strerror or str(error), place), "--json" in arguments and bool(error.filename))
     except click.Abort:
+        return INTERRUPTED
+    except Exception as error:
+        if str(error) != _SOLVER_INTERRUPTED:
+            raise
         return INTERRUPTED
     except SystemExit:  # click's answer to a closed pipe
         return PIPE_CLOSED

@@ -66,7 +66,7 @@ def convert(data: Any, record: type[T], span: Span | None = None) -> T:
     except msgspec.ValidationError as error:
         problem, _, place = str(error).partition(" - at `$")
     path = place.strip(".`")
-    inner = list(_types_at(msgspec.inspect.type_info(record), re.findall(r"[^.\[\]]+", path)))
+    inner = list(_types_at(msgspec.inspect.type_info(record), re.findall(r"\.\.\.|[^.\[\]]+", path)))
     if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
         path = f"{path}.{unknown[1]}".lstrip(".")
         names = [field.name for info in inner for field in getattr(info, "fields", ())]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from meshloom import progress
 from meshloom.design.design import Design
 from meshloom.errors import MALFORMED, BadInput, CheckFailed
@@ -29,7 +31,8 @@ def compile_workload(
 def assess(design: Design, args: Mapping[str, Any] | None = None) -> Result:
     """The result for a saved design. The proof reads its stages and nets, but the model also trusts its schedule."""
     try:
-        return _assessed(design, args)
+        with np.errstate(divide="raise", over="raise", invalid="raise"):
+            return _assessed(design, args)
     except MALFORMED as error:
         message = f"the design's schedule does not describe its stages, and the model stops at {error!r}"
         raise BadInput(message, field="schedule") from error

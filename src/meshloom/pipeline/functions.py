@@ -8,7 +8,7 @@ import numpy as np
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
 from meshloom.ir.outcome import Outcome
-from meshloom.pipeline.products import largest_error
+from meshloom.pipeline.products import _MANTISSA_BITS, largest_error
 from meshloom.sim.run import Run
 
 FLOAT_TOLERANCE = 1e-3
@@ -47,20 +47,25 @@ def compare(function: Function, found: Outcome, expected: Outcome, args: Mapping
     """Whether the results agree, integers exactly, and the largest relative error.
 
     A float scalar may be a sum that cancels, so it may also be off by a rounding of the sum of an argument's sizes.
+    An array may also be off by one rounding to its own format.
     """
     floats = [np.abs(value[np.isfinite(value)]) for value in map(np.asarray, args.values()) if value.dtype.kind == "f"]
     slack = 2.0**-23 * max((float(each.sum()) for each in floats), default=0.0)
-    pairs = [*zip(found.returned(function), expected.returned(function), strict=True)]
-    pairs += [
-        (found.arrays[array.name], expected.arrays[array.name]) for array in function.arrays if array.writes_through
-    ]
+    names = [result.name for result in function.results]
+    pairs = [*zip(names, found.returned(function), expected.returned(function), strict=True)]
+    written = [array.name for array in function.arrays if array.writes_through]
+    pairs += [(name, found.arrays[name], expected.arrays[name]) for name in written]
+    roundings = {
+        each.name: 2.0 ** -_MANTISSA_BITS[each.precision] for each in function.arrays if each.precision.is_float
+    }
     matches, worst = True, 0.0
-    for ours, theirs in ((np.asarray(a), np.asarray(b)) for a, b in pairs):
+    for name, ours, theirs in ((name, np.asarray(a), np.asarray(b)) for name, a, b in pairs):
         if ours.shape != theirs.shape:
             return False, np.inf
         error = largest_error(np.atleast_1d(ours), np.atleast_1d(theirs))
         sizes = np.abs(np.atleast_1d(theirs).astype(float))
         scale = float(sizes[np.isfinite(sizes)].max(initial=0))
-        allowed = FLOAT_TOLERANCE * scale + slack * (ours.ndim == 0) if ours.dtype.kind == "f" else 0
+        share = FLOAT_TOLERANCE + roundings.get(name, 0)
+        allowed = share * scale + slack * (ours.ndim == 0) if ours.dtype.kind == "f" else 0
         matches, worst = matches and error <= allowed, max(worst, error / scale if scale else error)
     return matches, worst

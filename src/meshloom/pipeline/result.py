@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from meshloom import progress
 from meshloom.design.design import Design
 from meshloom.errors import out_of_memory
-from meshloom.ir.formats import Array
+from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.pipeline import families
@@ -133,6 +135,7 @@ def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
 
     design, workload = compiled.design, compiled.design.workload
     check_size(design)
+    _reserve(design)
     values = inputs(design, args)
     matches, error, result = None, None, None
     if isinstance(workload, Function):
@@ -151,6 +154,11 @@ def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
     simulated = SimulationRow(done.cycles, matches, error, result, _stage_cycles(compiled.row, done), done.dram_bytes)
     row = replace(compiled.row, provenance="simulated", simulation=simulated)
     return Simulation(design, row, outputs, result, done.cycles, matches, error, done.stages)
+
+
+def _reserve(design: Design) -> None:
+    """Asks for the tensors' memory without touching it, so that a lack of it shows before any work is done."""
+    np.empty(sum(prod(tensor.shape) * carrier(tensor.precision).itemsize for tensor in design.tensors), np.uint8)
 
 
 def _stage_cycles(row: WorkloadRow, done: "Run") -> tuple[StageCycles, ...]:

@@ -11,6 +11,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.record import Node
 from meshloom.ir.workload import Dataflow, Options, Workload
 from meshloom.target.base import Target
+from meshloom.target.cgra import Cgra
 
 Kind = Literal[
     "Alu", "Func", "Select", "Memory", "Simd", "Dataflow", "Precision", "MemTier", "Fusion", "Metapipeline", "Banks", "CounterNest",
@@ -50,26 +51,28 @@ def for_operation(op: str) -> Capability:
     return Capability("Func", operation.func) if operation.func else Capability("Select")
 
 
-def needs(workload: Workload, options: Options) -> list[Capability]:
+def needs(workload: Workload, options: Options, target: Target) -> list[Capability]:
     """What any design for this workload and these options uses, each once."""
     found = [Capability("Fusion", 1), Capability("Metapipeline", 1)]
     found += [Capability("MemTier", tier.title()) for tier in options.tier.values()]
     if options.dataflow:
         found.append(Capability("Dataflow", options.dataflow.name))
     if isinstance(workload, Gemm):
-        found += _gemm_needs(workload)
+        found += _gemm_needs(workload, target)
     elif isinstance(workload, Function):
         found += _function_needs(workload)
     return list(dict.fromkeys(found))
 
 
 def lacking(workload: Workload, options: Options, target: Target) -> list[Capability]:
-    return [capability for capability in needs(workload, options) if not capability.held_by(target)]
+    return [capability for capability in needs(workload, options, target) if not capability.held_by(target)]
 
 
-def _gemm_needs(gemm: Gemm) -> Iterator[Capability]:
+def _gemm_needs(gemm: Gemm, target: Target) -> Iterator[Capability]:
     yield from (Capability("Memory"), Capability("Banks", 1), Capability("CounterNest", 1))
     yield from (Capability("Precision", gemm.precision(operand).name) for operand in "AB")
+    if isinstance(target, Cgra):  # it runs a product as a loop of plain operations
+        yield from map(for_operation, ("fadd", "fmul") if gemm.precision("A").is_float else ("add", "mul"))
     if gemm.accumulator.interm_precision is Precision.Int64:
         yield Capability("Precision", Precision.Int64.name)
     yield from (for_operation(step.op) for step in gemm.epilogue)

@@ -11,7 +11,7 @@ from meshloom.design.blocks import Move, Product
 from meshloom.design.design import FORMAT, Design, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, For, Function, Load, Store
+from meshloom.ir.function import Apply, Assign, For, Function, Load, Store, Var
 from meshloom.ir.gemm import Gemm, Step
 from meshloom.ir.layout import Layout
 from meshloom.ir.ops import OPS
@@ -69,7 +69,11 @@ def _function(function: Function) -> None:
         require(known, f"the function returns '{result.name}', which it does not have")
     for statement in walk.statements(function.body):
         require(not isinstance(statement, For) or statement.step, "a loop of the function has a step of 0")
-        for part in (statement, *walk.parts(*walk.operands(statement))):
+        given = statement.target if isinstance(statement, Assign) else None
+        given = Var(statement.var, "int") if isinstance(statement, For) else given
+        for part in (statement, given, *walk.parts(*walk.operands(statement))):
+            if isinstance(part, Var) and part.name in ranks:
+                raise Refuted(f"the function uses the array '{part.name}' as a number")
             if isinstance(part, Apply) and (part.op not in OPS or len(part.args) != len(OPS[part.op].takes)):
                 raise Refuted(f"the function applies '{part.op}' to {len(part.args)} operands, which means nothing")
             if isinstance(part, Load | Store) and ranks.get(part.array) != len(part.index):
