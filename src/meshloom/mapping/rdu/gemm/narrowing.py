@@ -1,5 +1,6 @@
 """From the best schedule to the best that routes, with effort in proportion to the cycles at stake."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -52,14 +53,18 @@ def best_routed(problem: Problem) -> Phase:
 
 
 def _first_to_route(problem: Problem) -> tuple[list[Miss], tuple[Ranked, Phase] | None]:
-    """A near miss rules out little but its own grid. Every third one narrows too, so that the search ends."""
+    """A near miss rules out little but its own grid. Every third miss with the same streams narrows grids of all
+    shapes, so that the search ends."""
     search = Search(problem)
     ranked = search.best()
     misses: list[Miss] = []
+    tries: Counter[tuple[int, ...]] = Counter()
     while isinstance(result := _laid_out(problem, ranked, patient=False), Unroutable):
         misses.append(Miss(ranked, result))
-        steps = max(min(3, result.overuse // WIDE), len(misses) % 3 == 0)
-        search.rule_out(ranked.schedule, NARROWER**steps)
+        streams = tuple(sorted((ranked.schedule.a_streams, ranked.schedule.b_streams)))
+        tries[streams] += 1
+        steps, tired = min(3, result.overuse // WIDE), tries[streams] % 3 == 0
+        search.rule_out(ranked.schedule, NARROWER ** max(steps, tired), any_shape=tired or steps == 3)
         try:
             ranked = search.best()
         except Refused:

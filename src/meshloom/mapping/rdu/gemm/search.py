@@ -30,6 +30,9 @@ EASY_STRAIN, DETOUR_CYCLES = 1.5, 12
 FINALISTS = 700
 """Schedules of each dataflow that the whole model ranks."""
 
+ALIKE = 3
+"""Grids whose aspects are within this factor tend to route alike."""
+
 _WIRING = ("rows", "cols", "groups", "a_streams", "b_streams")
 
 
@@ -57,12 +60,15 @@ class Search:
                 grids = blockings.with_drains(problem, dataflow, grids)
                 self._grids[dataflow] = self._fitting(grids, unit_needs(problem, schedules(dataflow, grids)))
 
-    def rule_out(self, failed: GemmSchedule, share: float) -> None:
-        """Drops a grid that did not route, and those with over `share` of its strain that split K as much."""
+    def rule_out(self, failed: GemmSchedule, share: float, any_shape: bool) -> None:
+        """Drops a grid that did not route, and those with over `share` of its strain that split K as much. Unless
+        `any_shape`, a grid of a very different aspect stays."""
         for dataflow, grids in self._grids.items():
             same = np.logical_and.reduce([getattr(grids, name) == getattr(failed, name) for name in _WIRING])
             harder = (strain(grids) > share * strain(failed)) & (grids.groups >= failed.groups)
-            self._grids[dataflow] = grids[~(same | harder)]
+            aspect = grids.rows * failed.cols / (grids.cols * failed.rows)
+            alike = any_shape | ((aspect > 1 / ALIKE) & (aspect < ALIKE))
+            self._grids[dataflow] = grids[~(same | (harder & alike))]
 
     def best(self) -> Ranked:
         """The fastest schedule; among equals, the one with the fewest DRAM bytes, then units, then steps."""
