@@ -185,4 +185,5 @@ def _entries(address: Array, box: Array, words: int) -> Array:
     first = -np.maximum(address[1:], address[:-1])[near] % words
     edges = np.bincount(first, minlength=2 * words) - np.bincount(first + gaps[near], minlength=2 * words)
     parted: Array = edges.cumsum().reshape(2, words).sum(axis=0)
-    return parted + (address.size - first.size)
+    parted += address.size - first.size
+    return parted

@@ -98,7 +98,7 @@ class _Grid:
             port: -(-prod(port.access.box.extent) // target.bank_words(port.memory.precision)) for port in self.writes
         }
         self.blocks = {
-            _Block(len(a) * len(b), *a[0].access.box.extent[1:], b[0].access.box.extent[2]) for a, b in streams
+            _Block._make((len(a) * len(b), *a[0].access.box.extent[1:], b[0].access.box.extent[2])) for a, b in streams
         }
 
     def _arrival(self, pin: Pin) -> int:

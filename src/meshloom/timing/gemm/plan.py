@@ -101,7 +101,8 @@ class Plan:
     def _feed(self, is_b: Many, runs: Mapping[str, Runs], total: Many, reuses: Many, held: Many) -> Feed:
         s, tiling, leads = self.s, self.tiling, self.latency.leads
         first_a, first_b = runs["A"].first_tile(1, tiling.tile_m), runs["B"].first_tile(2, tiling.tile_n)
-        first_tile = np.where(is_b, first_b, first_a) * self.one
+        in_one_product: Many = np.where(is_b, first_b, first_a)
+        first_tile = in_one_product * self.one
         return Feed(
             flow=choose(is_b, self.flows["B"], self.flows["A"]),
             latency=self.latency.load - np.where(is_b, leads["B"], leads["A"]),

@@ -68,8 +68,8 @@ class Tiling:
         self.tile_m, self.tile_n = s.rows * s.a_streams * s.block_m, s.cols * s.b_streams * s.block_n
         self.tiles_m, self.tiles_n = ceil_div(gemm.m, self.tile_m), ceil_div(gemm.n, self.tile_n)
         self.chunks = ceil_div(gemm.k + s.skip, s.groups * s.chunk)
-        self.outer_tiles = np.where(s.outer_b, self.tiles_n, self.tiles_m)
-        self.streamed = np.where(s.outer_b, self.tiles_m, self.tiles_n)
+        self.outer_tiles: Many = np.where(s.outer_b, self.tiles_n, self.tiles_m)
+        self.streamed: Many = np.where(s.outer_b, self.tiles_m, self.tiles_n)
         self.panels = ceil_div(self.outer_tiles, s.panel)
         self.tiles = float(gemm.batch) * self.panels * s.panel * self.streamed
         outer_copies = np.where(s.keeps, 1, self.streamed)

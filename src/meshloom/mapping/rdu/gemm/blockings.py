@@ -33,7 +33,7 @@ def schedules(dataflow: Dataflow, table: Table) -> GemmSchedule:
     """A table as one schedule of arrays. Columns that are not chosen yet read as 1."""
     flags = ("spills", "outer_b", "keeps")
     names = GemmSchedule.__struct_fields__[1:]
-    columns = {name: table.columns.get(name, np.int64(1)) for name in names}
+    columns: dict[str, Many] = {name: table.columns.get(name, np.int64(1)) for name in names}
     return GemmSchedule(dataflow, **{name: value > 0 if name in flags else value for name, value in columns.items()})
 
 

@@ -22,7 +22,9 @@ class GemmBuilder:
         self.phase = PhaseBuilder(problem.gemm.name)
         self.phase.windows = {name: operand.layout for name, operand in problem.storage.items()}
         places = product(range(schedule.rows), range(schedule.cols), range(schedule.groups))
-        self.grid = {(r, c, g): self.phase.unit(f"mul{r}.{c}.{g}", "pcu") for r, c, g in places}
+        self.grid: dict[tuple[int, ...], int] = {
+            (r, c, g): self.phase.unit(f"mul{r}.{c}.{g}", "pcu") for r, c, g in places
+        }
         self.compute = self.phase.stage("multiply", "pcu", 1, self.grid.values())
         self._ports: dict[tuple[int, str], list[int]] = {}
         self._reads: list[Access] = []

@@ -117,10 +117,7 @@ class Search:
         near = np.flatnonzero(cost <= cost.min() * (1 + TIE))
         frugal = near[np.lexsort([np.broadcast_to(key, len(table))[near] for key in (keys[0], *keys[:0:-1])])[0]]
         return [
-            Ranked(
-                *(np.broadcast_to(key, len(table))[row].item() for key in keys),
-                _one(model.s, row),
-            )
+            Ranked._make([*(np.broadcast_to(key, len(table))[row].item() for key in keys), _one(model.s, row)])
             for row in (cost.argmin(), frugal)
         ]
 

@@ -45,7 +45,7 @@ def _best_lanes(table: Table, rough: Many) -> Many:
     the others out."""
     wiring = (table.rows, table.cols, table.groups, table.a_streams, table.b_streams)
     grid = np.ravel_multi_index(wiring, [column.max() + 1 for column in wiring])
-    keys = grid, table.block_m * (table.block_n.max() + 1) + table.block_n
+    keys: tuple[Many, Many] = grid, table.block_m * (table.block_n.max() + 1) + table.block_n
     order = np.lexsort((rough, *keys))
     repeats = np.logical_and(*(np.diff(key[order]) == 0 for key in keys))
     rough = rough.copy()

@@ -108,7 +108,8 @@ class Stores:
         unit, pieces = memory[0].source.unit, _pieces(memory)
         name = f"store {pieces[0].buffer.name}"
         holders = memory_end(problem, phase, "C", name)
-        units, extras, through = [unit, *holders], {}, ()
+        units, extras = [unit, *holders], {}
+        through: tuple[Elementwise, ...] = ()
         if steps := problem.gemm.epilogue:
             pcu = phase.unit(f"{name} epilogue", "pcu")
             read = phase.net(name, unit, [pcu]).root
