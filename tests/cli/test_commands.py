@@ -147,5 +147,6 @@ def test_error_messages(golden):
 
 
 def test_help_loads_nothing_heavy():
-    script = "import sys; from meshloom.cli import run; run(['--help']); sys.exit(bool({'numpy', 'msgspec'} & {*sys.modules}))"
+    script = "import sys; from meshloom.cli import run; run(['--help'])"
+    script += "; sys.exit(bool({'numpy', 'msgspec'} & {*sys.modules}))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0

@@ -1,6 +1,7 @@
 """A scalar loop's result three ways: the reference, its cells an iteration at a time, and its cells as pipelined."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -11,7 +12,7 @@ from meshloom.errors import BadInput, CheckFailed
 from meshloom.frontend.reference import run_function
 from meshloom.ir import walk
 from meshloom.ir.arguments import bind
-from meshloom.ir.function import Assign, Function, While
+from meshloom.ir.function import Assign, Function
 from meshloom.ir.limits import OutOfSteps
 from meshloom.ir.outcome import Outcome
 from meshloom.pipeline.functions import compare, outcome, returned_scalars
@@ -45,11 +46,8 @@ def anchored(row: WorkloadRow, design: Design, function: Function, args: Mapping
 
 def _short_run(function: Function, args: dict[str, Any]) -> tuple[dict[str, Any], Outcome] | None:
     """Arguments for a run within the budget, found by dividing the largest integer by ten, and its outcome."""
-    try:
+    with suppress(OutOfSteps):
         return args, run_function(function, args, steps=ANCHOR_STEPS)
-    except OutOfSteps:
-        if any(isinstance(loop, While) for loop in walk.loops(function.body)):
-            run_function(function, args)  # only the whole run shows whether such a loop ends
     free = [scalar.name for scalar in function.scalars if scalar.kind == "int" and scalar.name not in function.sizes]
     while (name := max(free, key=lambda name: abs(args[name]), default=None)) and abs(args[name]) >= 10:
         args = args | {name: int(args[name] / 10)}

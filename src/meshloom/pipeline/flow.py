@@ -8,7 +8,8 @@ import numpy as np
 from meshloom import progress
 from meshloom.design.design import Design
 from meshloom.errors import MALFORMED, BadInput, CheckFailed
-from meshloom.ir.function import Function
+from meshloom.ir import walk
+from meshloom.ir.function import Function, While
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
 from meshloom.pipeline.request import checked
@@ -23,9 +24,19 @@ def compile_workload(
 ) -> Result:
     """`args` are what the design is sized for, and what a simulation runs on unless it is given others."""
     workload = checked(workload, target, options)
+    if isinstance(workload, Function) and not workload.arrays:
+        _check_end(workload, args or {})
     with progress.step(f"mapping {workload.name} onto {target.name}"):
         design = families.map_workload(workload, target, options, args or {})
     return _assessed(design, args)
+
+
+def _check_end(function: Function, args: Mapping[str, Any]) -> None:
+    """Only a whole run shows whether an open loop ends, and one that does not is not worth mapping."""
+    if any(isinstance(loop, While) for loop in walk.loops(function.body)):
+        from meshloom.frontend.reference import run_function
+
+        run_function(function, args)
 
 
 def assess(design: Design, args: Mapping[str, Any] | None = None) -> Result:

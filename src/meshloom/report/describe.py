@@ -33,6 +33,7 @@ def describe(design: Design, estimate: Estimate, certificate: Certificate) -> Wo
     peak = estimate.peak_macs or target.peak_macs(estimate.precision)
     has_fp32 = estimate.flops and Precision.Fp32 in target.precisions
     work = estimate.macs or estimate.flops / 2
+    placed: dict[str, Any] = _units(design) | _fabric(design, estimate) | estimate.fabric
     return WorkloadRow(
         name=design.workload.name,
         kind=kind_of(design.workload),
@@ -68,7 +69,7 @@ def describe(design: Design, estimate: Estimate, certificate: Certificate) -> Wo
         precision=estimate.precision.value,
         assumed=estimate.assumed,
         details=estimate.details,
-        **(_units(design) | _fabric(design, estimate) | estimate.fabric),
+        **placed,
     )
 
 

@@ -14,7 +14,8 @@ from meshloom.target.base import Target
 from meshloom.target.cgra import Cgra
 
 Kind = Literal[
-    "Alu", "Func", "Select", "Memory", "Simd", "Dataflow", "Precision", "MemTier", "Fusion", "Metapipeline", "Banks", "CounterNest",
+    "Alu", "Func", "Select", "Memory", "Simd", "Dataflow", "Precision", "MemTier",
+    "Fusion", "Metapipeline", "Banks", "CounterNest",
 ]  # fmt: skip
 
 

@@ -204,7 +204,8 @@ def place(target: Expr) -> tuple[Name, tuple[Expr, ...]] | None:
     """The variable that an item belongs to, and the indexes from the outside in."""
     indexes: tuple[Expr, ...] = ()
     while isinstance(target, Operation) and target.op == "item":
-        target, indexes = target.args[0], (target.args[1], *indexes)
+        indexes = (target.args[1], *indexes)
+        target = target.args[0]
     return (target, indexes) if isinstance(target, Name) else None
 
 

@@ -206,8 +206,8 @@ class Expressions:
         if first.type == "bool":
             return (code.both if is_and else code.either)(first, rest, span)
         kept = code.reusable(first, span)
-        sides = (rest, lambda: kept) if is_and else (lambda: kept, rest)
-        return code.choose(code.truth(kept, span), *sides, span)
+        then, otherwise = (rest, lambda: kept) if is_and else (lambda: kept, rest)
+        return code.choose(code.truth(kept, span), then, otherwise, span)
 
     def _comparison(self, first: Value, ops: list[ast.cmpop], rights: list[ast.expr], span: Span) -> Number:
         code = self.code

@@ -17,7 +17,7 @@ from meshloom.frontend.python.numbers import SCALAR_FUNCTIONS, Numbers, call_sca
 from meshloom.ir.function import Expr
 
 _NUMPY_TYPES = "bool bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 int_ intp float16 float32 float64 double"
-_DTYPES = {f"numpy.{name}": np.dtype(getattr(np, name)).name for name in _NUMPY_TYPES.split()}
+_DTYPES: dict[str, str] = {f"numpy.{name}": np.dtype(getattr(np, name)).name for name in _NUMPY_TYPES.split()}
 _DTYPES |= {"int": "int64", "float": "float64", "bool": "bool"}
 
 _MODULES = {"math": math, "numpy": np}
