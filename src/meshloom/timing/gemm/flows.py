@@ -99,10 +99,14 @@ def _flow(
     return Flow(shared, on_one_stream * sum(busiest for _, busiest in parts), alone, streams, dram_bytes)
 
 
-def operand_runs(problem: Problem, s: GemmSchedule) -> dict[str, Runs]:
+def operand_runs(problem: Problem, s: GemmSchedule, tiling: Tiling) -> dict[str, Runs]:
     """Each operand in the boxes that one stream moves."""
-    boxes = {"A": (s.a_share * s.block_m, s.chunk), "B": (s.chunk, s.b_share * s.block_n)}
-    return {name: Runs(problem, name, *boxes.get(name, piece(s))) for name in problem.storage}
+    a_box, b_box = (s.a_share * s.block_m, s.chunk), (s.chunk, s.b_share * s.block_n)
+    return {
+        "A": Runs(problem, "A", *a_box, (tiling.tile_m, s.chunk)),
+        "B": Runs(problem, "B", *b_box, (s.chunk, tiling.tile_n)),
+        **{name: Runs(problem, name, *piece(s), (tiling.tile_m, tiling.tile_n)) for name in ("C", *problem.extras)},
+    }
 
 
 def piece(s: GemmSchedule) -> tuple[Many, Many]:

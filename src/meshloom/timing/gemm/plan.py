@@ -63,7 +63,7 @@ class Plan:
         self.latency = latency = latencies or unplaced(problem, s)
         self.tiling = tiling = Tiling(problem.gemm, s)
         self.units = Units(problem, s)
-        runs = operand_runs(problem, s)
+        runs = operand_runs(problem, s, tiling)
         self.flows = flows(
             problem, s, tiling, self.units, latency.bursts or {name: each.bursts for name, each in runs.items()}
         )

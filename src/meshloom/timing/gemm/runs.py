@@ -9,9 +9,14 @@ from meshloom.timing.gemm.problem import Many, Problem, ceil_div
 
 
 class Runs:
-    """An operand in boxes of `rows` x `columns`. `bursts` is for one pass over it."""
+    """An operand in boxes of `rows` x `columns`. `bursts` is for one pass over it.
 
-    def __init__(self, problem: Problem, name: str, rows: Many, columns: Many) -> None:
+    Boxes start afresh at each `tile` of rows and columns, which need not hold a whole number of them.
+    """
+
+    def __init__(
+        self, problem: Problem, name: str, rows: Many, columns: Many, tile: tuple[Many, Many] | None = None
+    ) -> None:
         layout, words = problem.storage[name].layout, problem.burst_words(name)
         self._shape, self._inner = layout.shape, inner_axis(layout, (1, *layout.shape[1:]))
         strides, steady = zip(*map(stretch, layout.axes), strict=True)
@@ -21,8 +26,12 @@ class Runs:
         grain = 1 if layout.borders else gcd(words, layout.offset, strides[0])
         runs = lines * ceil_div(size, self._run)
         step = np.gcd(np.where(self._run < size, self._run * stride, words), gcd(grain, across))
+        if tile:
+            span = tile[self._inner - 1]
+            runs = lines * (size // span * ceil_div(span, self._run) + ceil_div(size % span, self._run))
+            step = np.gcd(step, span * stride * (span < size))
         if (length := steady[self._inner]) < size:
-            runs = lines * (ceil_div(size, self._run) + size / length - ceil_div(size, np.lcm(self._run, length)))
+            runs = runs + lines * (size / length - ceil_div(size, np.lcm(self._run, length)))
             step = np.gcd(step, gcd(length * stride, *(digit.stride for digit in layout.axes[self._inner][:-1])))
         elif across == size * stride and is_plain(layout):
             whole = self._run >= size
