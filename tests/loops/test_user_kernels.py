@@ -80,14 +80,16 @@ def test_stores_on_every_side_of_a_branch_need_no_load_of_the_result():
         ("y[i] = 1; x[i] = y[i] + 1", "y[i] = 2"),
         ("y[i] = 1", "y[i] = 2; x[i] = y[i] + 1"),
         ("y[i] = 1", "y[i + 1] = 2"),
+        ("y[i] += 1", "if y[at] < x[3]:\n    at = i\n   y[i] += 2"),
         ("y[i + 1] = 3; y[i] += 1", "y[i] = 7; y[i] -= y[i + 1]"),
         ("y[i] = 1", "if x[i]:\n    y[i] = 2"),
         ("for j in range(x[i]):\n    y[i] = j", "y[i] = 2"),
     ],
 )
 def test_merged_stores_keep_their_meaning(then, otherwise):
-    text = f"def f(x, y):\n for i in range(40):\n  if x[i] > 1:\n   {then}\n  else:\n   {otherwise}\n"
-    assert_sound(kernel(text, {"x": integers(4, 40), "y": integers(99, 41)}))
+    branch = f"  if x[at] > i % 4:\n   {then}\n  else:\n   {otherwise}\n"
+    text = f"def f(x, y):\n at = 0\n for i in range(40):\n{branch} return at\n"
+    assert_sound(kernel(text, {"x": 1 + integers(3, 40), "y": integers(5, 41)}))
 
 
 def test_more_stores_than_a_memory_unit_has_inputs_share_nets():
@@ -123,6 +125,15 @@ def test_par_is_obeyed_on_a_short_loop_or_an_inner_one(statement):
     found = kernel(text, {"a": floats(19, 19), "y": floats(19)}, par=3)
     assert_sound(found)
     assert found.model.par == 3
+
+
+def test_a_stencil_in_a_time_loop_reads_its_neighbours_from_copies():
+    sweep = "  for i in range(1, 3999):\n   {}[i] = ({}[i - 1] + {}[i] + {}[i + 1]) / 3\n"
+    text = f"def f(a, b):\n for t in range(20):\n{sweep.format(*'baaa')}{sweep.format(*'abbb')}"
+    found = kernel(text, {"a": floats(4000), "b": floats(4000)})
+    assert_sound(found)
+    assert max(stage.ii for stage in found.model.stages) == 1
+    assert "keeps it to one instance" in found.model.limited_by
 
 
 def test_the_model_slows_a_load_while_stores_share_the_dram():

@@ -73,9 +73,9 @@ def distance(a: Access, b: Access, loop: Loop, forms: Forms) -> int | None:
     return least
 
 
-def memory_hindrance(loop: Loop, forms: Forms, among: Iterable[str] | None = None) -> Hindrance | None:
-    """A store, to any array or one `among` some, that another iteration may see or overwrite."""
-    inside = [each for each in accesses(walk(loop.body), forms) if among is None or each.array in among]
+def memory_hindrance(loop: Loop, forms: Forms) -> Hindrance | None:
+    """A store that another iteration may see or overwrite."""
+    inside = list(accesses(walk(loop.body), forms))
     for a, b in combinations_with_replacement(inside, 2):
         if distance(a, b, loop, forms):
             return Hindrance(f"the store to {a.array}", (a if a.writes else b).item.span)

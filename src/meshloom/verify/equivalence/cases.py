@@ -37,16 +37,8 @@ def equal(terms: Terms, a: Term, b: Term, given: Term | None = None, reorder: st
         condition = _condition(terms, a, b, given, facts)
         if condition is None or visits > MAX_VISITS:
             return False
-        cases += [(a, b, given, facts | _implied(terms, condition, holds)) for holds in (False, True)]
+        cases += [(a, b, given, _extended(terms, facts, condition, holds)) for holds in (False, True)]
     return True
-
-
-def equal_arrays(terms: Terms, a: Term, b: Term, rank: int, given: Term | None = None) -> bool:
-    """Whether two arrays agree at every index."""
-    if a is b:
-        return True
-    index = [terms.symbol("index") for _ in range(rank)]
-    return equal(terms, terms.read(a, index), terms.read(b, index), given)
 
 
 def _chain(term: Term, op: str) -> Counter[Term]:
@@ -58,6 +50,17 @@ def _chain(term: Term, op: str) -> Counter[Term]:
             for arg in node.args:
                 counts[arg] += times
     return counts
+
+
+def _extended(terms: Terms, facts: Facts, condition: Term, holds: bool) -> Facts:
+    """An equation rewrites the terms, so the conditions that are already decided are rewritten with them."""
+    implied = _implied(terms, condition, holds)
+    if not holds or condition.op != "eq":
+        return facts | implied
+    decided = [term for term, value in facts.items() if value.op == "const" and term.is_truth]
+    values = _under(terms, reachable(decided), implied)
+    restated = {values[term]: facts[term] for term in decided if values[term].op == term.op}
+    return restated | facts | implied
 
 
 def _implied(terms: Terms, condition: Term, holds: bool) -> Facts:

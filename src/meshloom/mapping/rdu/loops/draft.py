@@ -157,7 +157,8 @@ class Draft:
             facts.append(LoopFacts(loop.number, *counts, turns.counted, *bounds[:3], carried, loads))
         tile = tuple(level.size for level in plan.levels) or plan.choice.tile
         lanes = max(plan.choice.lanes.values(), default=1)
-        serial = str(plan.hindrance or "")
+        ordered = (hindrance(loop, self.problem.forms) for loop in plan.cut.body if isinstance(loop, Loop))
+        serial = str(plan.hindrance or next(filter(None, ordered), "")) if plan.choice.par == 1 else ""
         return LoopSchedule(
             plan.choice.par, lanes, tile, tuple(facts), serial, plan.compulsory(False), plan.compulsory(True)
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import ceil, prod
 
 from meshloom.ir.function import ArrayVar
-from meshloom.mapping.lowering.dependence import Access, Hindrance, distance, may_alias
+from meshloom.mapping.lowering.dependence import Access, Hindrance, distance, may_alias, memory_hindrance
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Put, around
 from meshloom.mapping.rdu.loops.tiling import Footprint, Level, fills_its_box, footprint, hull, is_dense, motions, words
@@ -148,7 +148,9 @@ def _written(own: list[Access], array: ArrayVar, box: Footprint | None, rules: R
     covering = next((block for block, runs in _blocks(stores) if covers(block, runs)), [])
     coherent = any(_may_see(load, store, own, forms) for load in loads for store in stores)
     fresh = bool(covering) and all(any(_only_sees(load, store, own, forms) for store in covering) for load in loads)
-    copies = _copies(loads, 1 if coherent else rules.copies)
+    # Every copy must see the stores, and more copies would lengthen the way round a recurrence.
+    recurs = any(load.item.scope and memory_hindrance(load.item.scope, forms) for load in loads)
+    copies = _copies(loads, 1 if coherent and recurs else rules.copies)
     drains = array.name not in rules.dead or not coherent
     return Storage(array, box, copies, stores, coherent, drains, not fresh, drains and not covering, window)
 
