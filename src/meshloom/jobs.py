@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import update_wrapper
 from pathlib import Path
+from tokenize import TokenError
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from meshloom.design.design import Design
@@ -61,7 +63,8 @@ class CountedLoop:
 
 
 class kernel:
-    """Marks a Python function as a kernel. Calling it runs it as ever; `compile` maps it for the given arguments."""
+    """Marks a Python function as a kernel. Calling it runs it as ever; `compile` maps it for the given arguments.
+    There, a keyword that names one of its parameters is an argument, and any other is an option."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
@@ -74,8 +77,10 @@ class kernel:
         code = self.function.__code__
         if len(args) > code.co_argcount:
             raise BadInput(f"'{code.co_name}' takes {code.co_argcount} arguments, not {len(args)}")
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        named = {name: options.pop(name) for name in names[len(args) :] if name in options}
         return compile(
-            self, target, args=dict(zip(code.co_varnames, args, strict=False)) | options.pop("args", {}), **options
+            self, target, args=dict(zip(names, args, strict=False)) | named | options.pop("args", {}), **options
         )
 
 
@@ -99,7 +104,7 @@ def _read_array(path: Path) -> Any:
         return np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except OSError as error:
         raise BadInput(f"cannot read it: {error.strerror}", Span(str(path))) from None
-    except ValueError as error:
+    except (ValueError, SyntaxError, TokenError) as error:
         raise BadInput(f"not a .npy file of numbers: {error}", Span(str(path))) from None
 
 
@@ -197,9 +202,9 @@ def _formats(dtype: str | Mapping[str, str] | None, out_dtype: str | None) -> di
 
 def make_options(given: Mapping[str, Any]) -> Options:
     """Options from keywords, where None means that the compiler chooses and one number is a square tile."""
-    plain = {
-        name: np.asarray(value).tolist() if isinstance(value, np.generic) else value for name, value in given.items()
-    }
+    plain = to_builtins(
+        dict(given), enc_hook=lambda value: np.asarray(value).tolist() if hasattr(value, "dtype") else repr(value)
+    )
     plain = {name: [value] if name == "tile" and isinstance(value, int) else value for name, value in plain.items()}
     return convert({name: value for name, value in plain.items() if value is not None}, Options)
 
@@ -224,7 +229,7 @@ def compile(
         if target or set or chosen != Options():
             raise BadInput("a saved design has its target and its schedule; compile its source to change them")
         return assess(job.workload, job.args)
-    chip = load_target(target or DEFAULT_TARGET, set)
+    chip = load_target(DEFAULT_TARGET if target is None else target, set)
     if isinstance(job.workload, Network):
         from meshloom.network import compile_network
 
