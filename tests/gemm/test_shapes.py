@@ -174,3 +174,15 @@ def test_the_largest_product_is_counted_without_overflow():
 
 def test_a_k_too_long_for_any_panel_still_gets_the_whole_grid():
     assert meshloom.compile(Gemm(4096, 4096, 100_000)).row.par >= 56
+
+
+@pytest.mark.parametrize("tile_k", [None, 16])
+def test_ordered_floats_are_the_sum_in_order_to_the_last_bit(tile_k):
+    a, b = (np.random.default_rng(4).standard_normal(shape, np.float32) for shape in ((9, 70), (70, 9)))
+    found = meshloom.compile(Gemm(9, 9, 70), ordered_floats=True, tile_k=tile_k).simulate(A=a, B=b).outputs["C"]
+    np.testing.assert_array_equal(found, sum(a[:, k, None] * b[k] for k in range(70)))
+
+
+@pytest.mark.parametrize("change", [{"pcu.registers": 3}, {"pcu.registers": 4}, {"pcu.vector_in": 4096}])
+def test_unusual_compute_units(change):
+    run(Gemm(20, 12, 40), set=change)

@@ -8,7 +8,7 @@ import numpy as np
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
 from meshloom.ir.outcome import Outcome
-from meshloom.pipeline.products import _MANTISSA_BITS, largest_error
+from meshloom.pipeline.products import MANTISSA_BITS, largest_error
 from meshloom.sim.run import Run
 
 FLOAT_TOLERANCE = 1e-3
@@ -56,7 +56,7 @@ def compare(function: Function, found: Outcome, expected: Outcome, args: Mapping
     written = [array.name for array in function.arrays if array.writes_through]
     pairs += [(name, found.arrays[name], expected.arrays[name]) for name in written]
     roundings = {
-        each.name: 2.0 ** -_MANTISSA_BITS[each.precision] for each in function.arrays if each.precision.is_float
+        each.name: 2.0 ** -MANTISSA_BITS[each.precision] for each in function.arrays if each.precision.is_float
     }
     matches, worst = True, 0.0
     for name, ours, theirs in ((name, np.asarray(a), np.asarray(b)) for name, a, b in pairs):

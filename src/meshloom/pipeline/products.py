@@ -17,7 +17,7 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
 from meshloom.ir.products import exact_product, magnitude
 
-_MANTISSA_BITS = {
+MANTISSA_BITS = {
     Precision.Fp32: 24,
     Precision.Fp16: 11,
     Precision.Bf16: 8,
@@ -156,4 +156,4 @@ def _tolerance(design: Design, gemm: Gemm) -> float:
         from meshloom.sim.tensix import tolerance
 
         return tolerance(design)
-    return 2.0 ** -_MANTISSA_BITS[gemm.precision("C")] + 2.0**-23 * (8 + sqrt(gemm.k))
+    return 2.0 ** -MANTISSA_BITS[gemm.precision("C")] + 2.0**-23 * (8 + sqrt(gemm.k))

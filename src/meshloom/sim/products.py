@@ -140,6 +140,9 @@ def run_product(op: Product, machine: Machine, process: Process) -> Activity:
 
     for group in grid.groups:
         a, b = group.a.read(reads, counters)[:, skip:], group.b.read(reads, counters)[skip:]
+        if machine.design.options.ordered_floats and op.accumulator.is_float:
+            group.sums = _in_order(a, b, group.sums)
+            continue
         sums = a @ b if op.accumulator.is_float else exact_product(a, b).astype(carrier(op.accumulator))
         group.sums = sums if group.sums is None else group.sums + sums
     cycles = max(_cycles(op, target, skip, drains, block, grid.round_trip) for block in grid.blocks)
@@ -156,6 +159,14 @@ def run_product(op: Product, machine: Machine, process: Process) -> Activity:
             port.close(place)
 
     process.land(grid.latency, land)
+
+
+def _in_order(a: Array, b: Array, held: Array | None) -> Array:
+    """Adds one step of K at a time to the sums that are `held`. A matrix product would choose its own order."""
+    sums = np.zeros((len(a), b.shape[1]), a.dtype) if held is None else held
+    for column, row in zip(a.T, b, strict=True):
+        sums += column[:, None] * row
+    return sums
 
 
 def _drain(grid: _Grid, reads: dict[AnyPort, Any]) -> dict[Pin, Array]:

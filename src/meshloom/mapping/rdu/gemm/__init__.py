@@ -20,6 +20,15 @@ def map_gemm(gemm: Gemm, target: Rdu, options: Options) -> Design:
     return Design(FORMAT, gemm, target, options, tensors, (phase,))
 
 
+def _live_values(gemm: Gemm, extras: list[str]) -> int:
+    """The most values of the epilogue that a stage must hand to the next."""
+    steps, made, most = gemm.epilogue, {"product", *extras}, 0
+    for index, step in enumerate(steps):
+        most = max(most, len(made & {arg for later in steps[index:] for arg in later.args}))
+        made.add(step.name)
+    return most
+
+
 def _check(problem: Problem) -> None:
     """Refuses what no schedule could mend."""
     gemm, target, options = problem.gemm, problem.target, problem.options
@@ -28,8 +37,15 @@ def _check(problem: Problem) -> None:
     if options.par and options.par > target.pcus:
         raise exhausted(f"--par {options.par}", "PCUs", options.par, target.pcus)
     for resource, needed, available in (
+        ("PCU vector inputs", 2, target.pcu.vector_in),
+        ("PCU registers", 3, target.pcu.registers),
+    ):
+        if needed > available:
+            raise exhausted(f"a multiplier of {gemm.name}", resource, needed, available)
+    for resource, needed, available in (
         ("PCU stages", sum(target.latency(step.op) for step in gemm.epilogue), target.pcu.stages),
         ("PCU vector inputs", 1 + len(problem.extras), target.pcu.vector_in),
+        ("PCU registers", _live_values(gemm, problem.extras), target.pcu.registers),
     ):
         if needed > available:
             raise exhausted(f"the element-wise work after {gemm.name}", resource, needed, available)

@@ -47,22 +47,19 @@ def _shapes(problem: Problem, dataflow: Dataflow, lanes: int) -> list[tuple[int,
 def multipliers(problem: Problem, dataflow: Dataflow) -> Iterator[tuple[int, ...]]:
     """Each way to use one compute unit, and whether that leaves it a port and a stage for an addend."""
     pcu, gemm, options = problem.target.pcu, problem.gemm, problem.options
-    most = pcu.vector_in - 1 if dataflow is Dataflow.OutputStationary else 1
-    for (m, n, k), a, b in product(_lane_shapes(problem, dataflow), range(1, most + 1), range(1, most + 1)):
+    ports = min(pcu.vector_in, pcu.registers - 1)  # one register holds the accumulator
+    most = min(ports - 1, pcu.stages) if dataflow is Dataflow.OutputStationary else 1
+    streams = [(a, b) for a in range(1, most + 1) for b in range(1, min(most, pcu.stages // a) + 1)]
+    for (m, n, k), (a, b) in product(_lane_shapes(problem, dataflow), streams):
         stages = a * b * ceil_div(m * n * k, problem.lanes) + (k - 1).bit_length()
         if dataflow is Dataflow.WeightStationary:
             stages = pcu.stages - 1  # the addend enters with the first multiply-add
         idle = (a > 1 and (a - 1) * m >= gemm.m) or (b > 1 and (b - 1) * n >= gemm.n)
-        if (
-            stages > pcu.stages
-            or a + b > min(pcu.vector_in, pcu.registers)
-            or idle
-            or (options.ordered_floats and k > 1)
-        ):
+        if stages > pcu.stages or a + b > ports or idle or (options.ordered_floats and k > 1):
             continue
         if options.tile and (min(options.tile[0], gemm.m) % a or min(options.tile[-1], gemm.n) % b):
             continue
-        yield m, n, k, a, b, stages < pcu.stages and a + b < min(pcu.vector_in, pcu.registers)
+        yield m, n, k, a, b, stages < pcu.stages and a + b < ports
 
 
 def _arrangements(problem: Problem, pcus: int) -> list[tuple[int, int, int]]:

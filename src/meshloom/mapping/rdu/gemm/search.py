@@ -51,7 +51,7 @@ class Search:
         self.problem = problem
         self._refusal = Refused(
             f"no compute unit of {problem.target.name} can multiply with this tile, these lanes and this dataflow",
-            ["PCU stages and vector inputs"],
+            ["PCU stages, registers and vector inputs"],
         )
         self._grids: dict[Dataflow, Table] = {}
         chosen = problem.options.dataflow
