@@ -190,6 +190,16 @@ def with_panels(problem: Problem, dataflow: Dataflow, table: Table) -> Table:
     )
 
 
+def with_funnels(problem: Problem, dataflow: Dataflow, table: Table) -> Table:
+    """An epilogue takes a compute unit for each store, so a full chip has to funnel to few stores. Those also crowd
+    the loads out less, so a chip with room gets the choice of a single store too."""
+    if not problem.gemm.epilogue:
+        return table
+    collectors = Units(problem, schedules(dataflow, table)).collectors
+    levels = sum(collectors > problem.fan_in**level for level in range(MAX_FUNNELS))
+    return table.times("funnels", [[table.funnels], [np.maximum(table.funnels, levels)]])
+
+
 def with_streams(problem: Problem, dataflow: Dataflow, table: Table) -> Table:
     """Where one stream cannot fill the DRAM, adds choices with more loaders and more stores."""
     target, gemm = problem.target, problem.gemm

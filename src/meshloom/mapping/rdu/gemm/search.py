@@ -98,7 +98,7 @@ class Search:
         table = blockings.with_panels(problem, dataflow, table)
         if not (table := self._fitting(table, memory_needs(problem, schedules(dataflow, table)))):
             return []
-        table = blockings.with_streams(problem, dataflow, table)
+        table = blockings.with_streams(problem, dataflow, blockings.with_funnels(problem, dataflow, table))
         s = schedules(dataflow, table)
         if not (table := self._fitting(table, [*unit_needs(problem, s), *memory_needs(problem, s)])):
             return []
