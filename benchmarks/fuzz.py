@@ -44,7 +44,7 @@ OUT = ROOT / "out" / "fuzz"
 SCRATCH = OUT / f"scratch-{os.getpid()}"
 STEPS = 3000
 CPU_SECONDS = 8
-ADDRESS_SPACE = 4 * 2**30
+ADDRESS_SPACE = 3 * 2**30
 VECTOR = np.array([3, 1, 2, 0, 2, 1, 3, 2])
 
 
