@@ -252,8 +252,10 @@ def with_depths(problem: Problem, dataflow: Dataflow, table: Table) -> Table:
     brief = (tiling.streamed * s.panel * chunks * step < 4 * trip) & (problem.gemm.batch * tiling.panels > 2)
     kept = 3 * s.panel * chunks * brief
 
+    sweeps = np.minimum(np.minimum(MAX_DEPTH, tiling.tiles // s.panel), 3 + 2 * trip // (s.panel * chunks * step))
+    inner = np.where(s.panel == 1, streaming, sweeps.astype(np.int64) * chunks)
+
     def deeper(depth: Many, room: Many, outer: Many) -> Many:
-        inner = np.where(s.panel == 1, streaming, np.minimum(3, tiling.tiles // s.panel).astype(np.int64) * chunks)
         return np.maximum(depth, np.minimum(room, np.where(outer, np.where(s.keeps, kept, streaming), inner)))
 
     return table.having(

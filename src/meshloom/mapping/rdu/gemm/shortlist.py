@@ -24,7 +24,7 @@ class Cut(NamedTuple):
 
 
 GRIDS = Cut(1.5, 200, 600)
-BLOCKS = Cut(1.25, 10, 300)
+BLOCKS = Cut(1.35, 10, 300)
 
 SOFT = 0.05
 """The share of every path that counts beside the longest, for the stalls that a rough time cannot see."""
@@ -101,7 +101,7 @@ def _block_cycles(problem: Problem, s: GemmSchedule) -> Many:
     stores = _pass_cycles(problem, "C", *piece(s))
     a_feed, b_feed = depth * s.block_m / lanes, depth * s.block_n / lanes
     loading = largest(loads, gemm.batch * tiles[0] * a_feed, gemm.batch * tiles[1] * b_feed)
-    storing = np.maximum(stores, gemm.batch * gemm.m * gemm.n / lanes / Units(problem, s).stores)
+    loading, storing = _on_streams(problem, s, loads, loading, stores)
 
     first = (a_pass * np.minimum(1, tile_m / gemm.m) + b_pass * np.minimum(1, tile_n / gemm.n)) / gemm.batch
     first = largest(first, a_feed, b_feed)
@@ -116,6 +116,24 @@ def _block_cycles(problem: Problem, s: GemmSchedule) -> Many:
     )
     latency = (problem.target.pcu.stages + 2) * s.groups + (problem.target.pmu.stages + 8) * s.funnels
     return largest(*paths) + SOFT * sum(paths) + 0.1 * (loads + stores) + latency
+
+
+def _on_streams(problem: Problem, s: GemmSchedule, loads: Many, loading: Many, stores: Many) -> tuple[Many, Many]:
+    """The cycles of loading and of storing, once they have shared out the address generators, with one more level
+    of funnels if that is quicker. `loads` and `stores` are their cycles on the DRAM."""
+    gemm, target = problem.gemm, problem.target
+    one_loader = loads * target.bytes_per_cycle(target.tiers[0], write=False) / target.ag.bytes_per_cycle
+    one_store = gemm.batch * gemm.m * gemm.n / (problem.options.lanes or problem.lanes)
+    in_dram = "sram" not in (problem.tiers["A"], problem.tiers["B"])
+
+    def times(count: Many) -> Many:
+        loaders = np.maximum(1, target.ag.count - count * (1 + len(problem.extras)) - 1)
+        return np.array([np.maximum(loading, in_dram * one_loader / loaders), np.maximum(stores, one_store / count)])
+
+    count = Units(problem, s).stores
+    direct, funnelled = times(count), times(ceil_div(count, problem.fan_in))
+    quicker = np.where(funnelled.max(axis=0) < direct.max(axis=0), funnelled, direct)
+    return quicker[0], quicker[1]
 
 
 def _pass_cycles(problem: Problem, name: str, rows: Many, columns: Many) -> Many:
