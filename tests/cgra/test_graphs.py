@@ -6,7 +6,7 @@ from support.cgra import BOUNDS, GRAPHS, configuration, mapped, random_graph
 from meshloom.errors import BadInput, Refused
 from meshloom.frontend.dot import read_dot
 from meshloom.ir.dataflow_graph import DataflowGraph, Dependence
-from meshloom.mapping.cgra import heuristic
+from meshloom.mapping.cgra import heuristic, scheduler
 from meshloom.sim.run import run
 from meshloom.timing.cgra import estimate
 from meshloom.verify import certify
@@ -49,6 +49,32 @@ def test_dot_in_its_usual_forms(tmp_path):
     edges = {(graph.label(e.producer), graph.label(e.consumer), e.distance) for e in graph.edges}
     assert edges == {("t", "s", 0), ("a b", "p", 1), ("p", "m", 0), ("p", "n", 0), ("n", "m", 2), ("m", "a b", 3)}
     assert details(graph)["ii"] == 1
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        r'node [label="\N"]; load1',
+        'a [label="%add5 = load i32, ptr %p"]',
+        "a [label=<<b>load</b>>]",
+        'a [label="{<f0> 1|load}"]',
+        r'a [label="n1\nload"]',
+        "Node0load",
+        '"a:b" [opcode=load]; "a:b":port -> "a:b"',
+    ],
+)
+def test_an_operation_is_found_as_other_tools_write_it(tmp_path, node):
+    assert read(tmp_path, f"digraph {{ {node} }}").operations == ("load",)
+
+
+def test_an_edge_from_a_node_to_itself_crosses_an_iteration(tmp_path):
+    assert read(tmp_path, "digraph { add -> add [operand=1] }").edges == (Dependence(0, 0, 1),)
+
+
+def test_edges_between_two_groups_count_towards_the_limit(tmp_path):
+    tails, heads = (" ".join(f"{side}{n}" for n in range(90)) for side in "ab")
+    with pytest.raises(BadInput, match="over the limit"):
+        read(tmp_path, f"digraph {{ {{{tails}}} -> {{{heads}}} }}")
 
 
 @pytest.mark.parametrize(
@@ -124,6 +150,33 @@ def test_a_torus_uses_its_links_round_the_back():
     assert (details(graph, far)["ii"], details(graph, far | {"topology": "torus"})["ii"]) == (6, 2)
 
 
+def test_one_iteration_is_not_bound_by_the_way_back_round_a_recurrence():
+    graph = DataflowGraph("ends", ("load", "mul"), (Dependence(0, 1), Dependence(1, 0, 1)))
+    model = estimate(mapped(graph, changes={"only.Mul.cols": [3]}))
+    assert model.lower_bound_cycles <= model.modeled_cycles < model.details["ii"]
+
+
+def test_too_few_stages_are_named_and_are_a_count():
+    chain = DataflowGraph("chain", ("add",) * 7, tuple(Dependence(n, n + 1) for n in range(6)))
+    model = estimate(mapped(chain, changes={"stages": 2}))
+    assert (model.details["ii"], model.details["ii_proof"]) == (4, "counting")
+    assert "2 stages" in model.limited_by
+
+
+def test_a_search_that_has_spent_its_budget_strides_to_the_last_ii_and_blames_the_registers(monkeypatch):
+    tried, search = [], heuristic.search
+    monkeypatch.setattr(scheduler, "BUDGET", 1000)
+    monkeypatch.setattr(heuristic, "search", lambda *args: tried.append(args[2]) or search(*args))
+    with pytest.raises(Refused, match="links and registers"):
+        mapped(random_graph(12, 1), changes=side(1) | {"registers": 1, "config_words": 100})
+    assert tried == [12, 14, 18, 26, 42, 74, 100]
+
+
+def test_iis_that_sat_refutes_are_no_shortage_of_words():
+    with pytest.raises(Refused, match="links and registers"):
+        mapped(fan(3), changes=side(1) | {"registers": 1, "config_words": 6})
+
+
 def test_the_seed_fixes_the_design():
     graph = random_graph(40, 1)
     assert mapped(graph, seed=3).phases == mapped(graph, seed=3).phases != mapped(graph, seed=4).phases
@@ -135,6 +188,7 @@ def test_the_seed_fixes_the_design():
         ({"alu": ["Add"]}, "Alu(Mul)"),
         ({"memory.cols": []}, "Memory"),
         ({"mesh.rows": 1, "mesh.cols": 1}, "configuration words: needs 40, has 32"),
+        ({"mesh.cols": 40, "memory.cols": [39]}, "Memory"),
     ],
 )
 def test_refusals_say_what_is_missing(changes, missing):

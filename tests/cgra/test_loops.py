@@ -9,6 +9,7 @@ import meshloom
 from meshloom.errors import BadInput, Refused
 from meshloom.ir.gemm import Gemm, Operand
 from meshloom.ir.layout import Border, Digit, Layout
+from meshloom.ir.precision import Precision
 from meshloom.jobs import Job
 from meshloom.sim.cgra import anchor
 from meshloom.sim.run import run
@@ -118,6 +119,28 @@ def test_a_loop_that_cannot_pack_runs_on_one_lane_unless_lanes_are_given(text, a
     assert loop_of(design).lanes == 1
     with pytest.raises(Refused, match=reason):
         mapped(text, args, PACKED, lanes=4)
+
+
+def test_the_lower_bound_holds_for_a_design_with_other_options():
+    packed, plain = (estimate(mapped(AXPY, axpy_arguments(), PACKED, lanes=lanes)) for lanes in (None, 1))
+    assert 0 < plain.lower_bound_cycles <= packed.modeled_cycles
+    assert (packed.precision, plain.precision) == (Precision.Int16, Precision.Int64)
+
+
+def test_fusion_doubles_the_integer_peak():
+    plain, fused = (load_target("cgra-4x4", {"fusion": window}) for window in (1, 2))
+    assert [each.peak_macs(Precision.Int32) for each in (plain, fused)] == [8, 16]
+    assert fused.peak_macs(Precision.Fp32) == 8
+
+
+@pytest.mark.parametrize("n", [0, 100])
+def test_the_rows_cycles_follow_from_its_iterations_and_its_ii(n):
+    text = "def f(a, n):\n    s = 2\n    for i in range(n):\n        s += a[i]\n"
+    text += "    for j in range(n // 50):\n        s = s * s % 7\n    return s\n"
+    row = estimate(mapped(text, {"a": np.arange(100), "n": n}))
+    ii = max(stage.ii for stage in row.stages)
+    assert row.compute_cycles == (row.fill_cycles + (row.iterations - 1) * ii if n else 0)
+    assert [(each.name, each.bytes_moved) for each in row.operands or ()] == [("a", 800)] * bool(n)
 
 
 def test_confining_a_unit_moves_its_operations_and_removing_it_refuses():

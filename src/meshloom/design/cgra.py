@@ -184,18 +184,24 @@ class Modulo(Node, frozen=True):
 
 
 class Bounds(Record, frozen=True):
-    """What holds a context's II up. No II below `least` can be mapped: by counting, and past the largest of the three
-    counts by SAT. `scarce` is the unit behind `resource`, and `carried` names the longest recurrence. Where the
-    context is the body of a loop that could not be pipelined, `serial` says why."""
+    """What holds a context's II up. No II below `least` can be mapped: by counting, and past the largest count by SAT.
+    `in_flight` is the least that both the recurrences and the sequencer's stages allow. `scarce` is the unit behind
+    `resource`, and `carried` names the longest recurrence. Where the context is the body of a loop that could not be
+    pipelined, `serial` says why."""
 
     resource: int
     recurrence: int
     memory: int
+    in_flight: int
     least: int
     method: Literal["annealing", "sat"]
     scarce: str = ""
     carried: str = ""
     serial: str = ""
+
+    @property
+    def counted(self) -> int:
+        return max(self.resource, self.memory, self.in_flight)
 
 
 class Turns(Record, frozen=True):

@@ -3,16 +3,16 @@
 from meshloom.ir.record import Node, Record
 
 _NAMES = {
-    "Memory": "load store",
-    "Add": "add getelementptr",
+    "Memory": "load store ld st lod str memr memw",
+    "Add": "add getelementptr gep",
     "Sub": "sub",
     "Mul": "mul",
     "And": "and",
     "Or": "or",
     "Xor": "xor",
-    "Shl": "shl",
-    "Shr": "ashr shr shra",
-    "UShr": "lshr shrl",
+    "Shl": "shl lsl",
+    "Shr": "ashr shr shra asr",
+    "UShr": "lshr shrl lsr",
     "Cmp": "cmp icmp",
     "Min": "min",
     "Max": "max",
@@ -27,7 +27,7 @@ _NAMES = {
 }
 
 UNITS = {name: unit for unit, names in _NAMES.items() for name in names.split()}
-"""What each operation needs of an element, by its name in LLVM. Every element runs those under None."""
+"""What each operation needs of an element, by LLVM's name or a common one. All run those under None."""
 
 
 class Dependence(Record, frozen=True):

@@ -67,8 +67,9 @@ class Cgra(Target, tag="cgra", frozen=True, kw_only=True):
             raise BadInput(f"packed: {self.packed} needs words of 64 bits, not {self.word_bits}", field="packed")
         for precision in self.precisions:
             if precision.is_float and (precision is not Precision.Fp32 or self.word_bits < 32):
-                message = f"precisions: elements of {self.word_bits} bits cannot have {precision}; floats are fp32"
-                raise BadInput(message, field="precisions")
+                message = f"precisions: elements of {self.word_bits} bits cannot have {precision}"
+                advice = """floats are fp32, in 32 bits or more; list the rest, as in --set 'precisions=["int16"]'"""
+                raise BadInput(f"{message}: {advice}", field="precisions")
         listed = (*self.alu, *self.funcs)
         for unit in self.only:
             if unit not in listed:
@@ -110,10 +111,15 @@ class Cgra(Target, tag="cgra", frozen=True, kw_only=True):
 
     def peak_macs(self, precision: Precision) -> float:
         """A multiply and an add take an element each, unless they are integers and fuse."""
-        if precision.is_float:
-            return min(len(self.sites_with("FMul")), self.elements / 2)
-        lanes = self.lanes if precision.bits * self.lanes <= self.word_bits else 1
-        return lanes * min(len(self.sites_with("Mul")), self.elements / min(2, self.fusion))
+        pairs = self.elements if self.fusion > 1 and not precision.is_float else self.elements / 2
+        return min(self.multiplies(precision), self._lanes_of(precision) * pairs)
+
+    def multiplies(self, precision: Precision) -> int:
+        """The most in a cycle, if the elements did nothing else."""
+        return self._lanes_of(precision) * len(self.sites_with("FMul" if precision.is_float else "Mul"))
+
+    def _lanes_of(self, precision: Precision) -> int:
+        return self.lanes if not precision.is_float and precision.bits * self.lanes <= self.word_bits else 1
 
     def has(self, site: int, unit: str | None) -> bool:
         """Whether an element has an operation of `alu`, a unit of `funcs`, or `MEMORY`. All of them have None."""
@@ -127,6 +133,10 @@ class Cgra(Target, tag="cgra", frozen=True, kw_only=True):
     def holds(self, number: int) -> bool:
         """Whether an integer fits a word."""
         return (number if number >= 0 else ~number).bit_length() < self.word_bits
+
+    def check_argument(self, name: str, number: int) -> None:
+        if not self.holds(number):
+            raise BadInput(f"argument '{name}' does not fit the {self.word_bits} bits of a word", field=name)
 
     def sites_with(self, unit: str | None) -> tuple[int, ...]:
         return tuple(site for site in range(self.elements) if self.has(site, unit))

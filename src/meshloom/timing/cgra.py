@@ -1,7 +1,7 @@
 """The model of a CGRA design: each context's II and length, times its expected turns."""
 
 from collections import Counter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -15,9 +15,10 @@ from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Dataflow
 from meshloom.target.cgra import MEMORY, Cgra
-from meshloom.timing.estimate import Estimate, GemmRow, StageRow
+from meshloom.timing.estimate import Estimate, GemmRow, OperandRow, StageRow
 
 _FLOPS = {"fadd": 1, "fsub": 1, "fmul": 1, "fdiv": 1, "fmac": 2}
+_PAIRS = (("mul", "add"), ("fmul", "fadd"))
 
 
 class _Part(NamedTuple):
@@ -40,6 +41,12 @@ class _Part(NamedTuple):
         """Whether this is the body of an innermost loop, or a graph."""
         return self.context.loop is not None or bool(self.bounds.serial) or self.issues[0].instruction.node is not None
 
+    @property
+    def macs(self) -> int:
+        """A multiply counts only where there is an add to go with it."""
+        pairs = (min(self.count({multiply: 1}), self.count({add: 1})) for multiply, add in _PAIRS)
+        return sum(pairs) + self.count({"mac": 1, "fmac": 1})
+
     def count(self, weights: dict[str, int]) -> int:
         """Operations over all turns, each with its weight."""
         each = (
@@ -56,15 +63,19 @@ def estimate(design: Design) -> Estimate:
     assert isinstance(target, Cgra) and isinstance(op, Modulo) and isinstance(plan, CgraSchedule)
     parts = [_part(*each, op, target) for each in zip(op.contexts, plan.bounds, plan.turns, strict=True)]
     loops = [part for part in parts if part.repeats] or parts
-    main = max(loops, key=lambda part: part.cycles, default=None)
+    main = max(loops, key=lambda part: (part.turns.total > 0, part.cycles), default=None)
     compute = sum(part.cycles for part in parts) + sum(turns.reached + turns.total for turns in plan.outer)
     stalled, size = (sum(getattr(part, field) * part.turns.total for part in parts) for field in ("stall", "size"))
     heap_cycles = target.access_cycles(size) if size else 0
-    iterations = main.turns.total if main else 0
+    stages = tuple(_row(part, _interval(part, parts)) for part in parts)
+    # Where loops differ in their pace, an iteration is the largest II of the longest loop, and the rest joins the fill.
+    pace = max((stage.ii for stage in stages), default=1)
+    iterations = (main.turns.total - 1) * _interval(main, parts) // pace + 1 if main and main.turns.total else 0
     ops = {cell.op for part in parts for issue in part.issues for cell in issue.instruction.cells}
     floats = any(OPS[name].gives == "float" for name in ops & OPS.keys())
-    precision = Precision.Fp32 if floats else Precision(f"int{target.word_bits}")
-    macs = sum(part.count({"fmul": 1, "fmac": 1} if floats else {"mul": 1, "mac": 1}) for part in parts)
+    lanes = max((context.lanes for context in op.contexts), default=1)
+    precision = Precision.Fp32 if floats else Precision(f"int{target.word_bits // lanes}")
+    macs = sum(part.macs for part in parts)
     flops = sum(part.count(_FLOPS) for part in parts)
     if isinstance(workload, Gemm):
         precision, macs = workload.precision("A"), workload.macs
@@ -75,21 +86,22 @@ def estimate(design: Design) -> Estimate:
         precision=precision,
         par=1,
         par_capacity=1,
-        stages=tuple(_row(part, _interval(part, parts), part is main) for part in parts),
+        stages=stages,
         token_cycles=((),),
         fu_share=len(main.issues) / (len(phase.units) * main.context.ii) if main else None,
         iterations=iterations,
-        fill_cycles=compute - max(0, iterations - 1) * _interval(main, parts) if main else compute,
-        compute_cycles=compute,
+        fill_cycles=compute - max(0, iterations - 1) * pace,
+        compute_cycles=compute if iterations else 0,
         operand_stall_cycles=stalled,
         dram_bytes=size,
         dram_cycles=heap_cycles,
         modeled_cycles=compute + stalled,
-        lower_bound_cycles=_lower_bound(design, target, parts),
+        lower_bound_cycles=_lower_bound(design, target, parts, plan),
         bound="dram" if starved else "compute",
         limited_by=_limit(main, target) if main else "the function computes nothing",
         macs=macs,
         flops=flops,
+        operands=_operands(parts, op) or None,
         gemm=_product(design, workload, main) if main and isinstance(workload, Gemm) else None,
         fabric=_links(parts),
         assumed=plan.assumed,
@@ -101,20 +113,39 @@ def _part(context: Context, bounds: Bounds, turns: Turns, op: Modulo, target: Cg
     """Every guarded access is taken to happen."""
     issues, sizes = trace(context, target), Counter[int]()
     for issue in issues:
-        if array := op.heap.get(issue.instruction.cells[0].array):
-            lanes = context.lanes if issue.instruction.packed else 1
-            sizes[issue.time % context.ii] += lanes * array.precision.bits // 8
+        sizes[issue.time % context.ii] += _bytes(issue, context, op)
     stall = sum(target.access_cycles(size) - 1 for size in sizes.values())
     return _Part(context, bounds, turns, issues, sizes.total(), stall)
 
 
-def _lower_bound(design: Design, target: Cgra, parts: list[_Part]) -> int:
-    """A product needs its multiplies. Any other loop is bound as it is written, at the least II that is not refuted."""
+def _bytes(issue: Issue, context: Context, op: Modulo) -> int:
+    array = op.heap.get(issue.instruction.cells[0].array)
+    return (context.lanes if issue.instruction.packed else 1) * array.precision.bits // 8 if array else 0
+
+
+def _operands(parts: list[_Part], op: Modulo) -> tuple[OperandRow, ...]:
+    moved: Counter[str] = Counter()
+    for part in parts:
+        for issue in part.issues:
+            if (cell := issue.instruction.cells[0]).op == "load":
+                moved[cell.array] += _bytes(issue, part.context, op) * part.turns.total
+    rows, why = [], "The array has no buffers, so each load goes to the heap."
+    for name, size in (+moved).items():
+        copies = max(1, round(size / max(1, op.heap[name].end - op.heap[name].base)))
+        sharing: Literal["replicated", "partitioned"] = "replicated" if copies > 1 else "partitioned"
+        rows.append(OperandRow(name, sharing, 1, size // copies, copies, size, 0, 0, why))
+    return tuple(rows)
+
+
+def _lower_bound(design: Design, target: Cgra, parts: list[_Part], plan: CgraSchedule) -> int:
+    """A product needs its multiplies, and one iteration of a graph its slots. A function may be lowered in other ways,
+    to which its IIs' bounds do not apply; but the counter starts at most one word of lanes a cycle."""
     if isinstance(design.workload, Gemm):
-        return int(design.workload.macs / max(1, target.peak_macs(design.workload.precision("A"))))
+        return design.workload.macs // max(1, target.multiplies(design.workload.precision("A")))
     if isinstance(design.workload, DataflowGraph):
-        return parts[0].bounds.least
-    return sum(part.turns.entered + (part.turns.total - part.turns.entered) * part.bounds.least for part in parts)
+        return max(parts[0].bounds.resource, parts[0].bounds.memory, parts[0].bounds.recurrence)
+    inner = sum(part.turns.total * part.context.lanes for part in parts if part.context.loop is not None)
+    return max([inner, *(turns.total for turns in plan.outer)]) // target.lanes
 
 
 def _product(design: Design, gemm: Gemm, main: _Part) -> GemmRow:
@@ -149,7 +180,7 @@ def _interval(part: _Part, parts: list[_Part]) -> int:
     return 1 + sum(context.start_cycles + context.length for context in body)
 
 
-def _row(part: _Part, ii: int, critical: bool) -> StageRow:
+def _row(part: _Part, ii: int) -> StageRow:
     """Straight-line code starts once, so the words that it is folded into are no II."""
     context, bounds = part.context, part.bounds
     if not part.repeats:
@@ -164,13 +195,13 @@ def _row(part: _Part, ii: int, critical: bool) -> StageRow:
         latency=context.length,
         cells=sum(len(issue.instruction.cells) for issue in part.issues),
         pcus=len({word.site for word in context.words}),
-        critical=critical,
+        critical=False,
     )
 
 
 def _limit(part: _Part, target: Cgra) -> str:
     context, bounds = part.context, part.bounds
-    counted = max(bounds.resource, bounds.recurrence, bounds.memory)
+    counted = bounds.counted
     if bounds.serial:
         return f"running one iteration at a time, since as a pipeline {bounds.serial}; more of those would lift it"
     if part.stall:
@@ -193,6 +224,8 @@ def _limit(part: _Part, target: Cgra) -> str:
         return f"the recurrence of {bounds.carried}, {at}; {lift}"
     if bounds.memory == counted:
         return f"the {len(target.sites_with(MEMORY))} memory ports, {at}; more ports would lift it"
+    if bounds.resource < counted:
+        return f"the sequencer's {target.stages} stages, which an iteration must fit, {at}; more stages would lift it"
     scarce = f"elements that have {bounds.scarce}" if bounds.scarce else f"{target.elements} elements"
     return f"the {scarce}, {at}; more of them would lift it"
 
@@ -200,12 +233,11 @@ def _limit(part: _Part, target: Cgra) -> str:
 def _details(main: _Part, parts: list[_Part]) -> dict[str, int | float | str | bool | None]:
     """The II is that of the context that takes longest."""
     bounds, ii = main.bounds, _interval(main, parts)
-    counted = max(1, bounds.resource, bounds.recurrence, bounds.memory)
     return {
         "ii": ii,
         "ii_bound": bounds.least,
         "ii_proved_least": ii == bounds.least,
-        "ii_proof": "counting" if ii == counted else "sat" if ii == bounds.least else None,
+        "ii_proof": "counting" if ii == bounds.counted else "sat" if ii == bounds.least else None,
         "lanes": main.context.lanes,
         "fused": sum(len(issue.instruction.cells) > 1 for part in parts for issue in part.issues),
         "config_words": max(part.context.base + part.context.ii for part in parts),

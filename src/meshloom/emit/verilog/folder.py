@@ -11,7 +11,7 @@ from meshloom.design.cgra import PACKED_OPS, HeapArray, Modulo, fuses, unit_of
 from meshloom.design.design import Design
 from meshloom.emit.verilog import images
 from meshloom.emit.verilog.formats import ADDRESS_BITS, COMMANDS, FIXED_KINDS, OPCODES, formats_of
-from meshloom.errors import BadInput, Refused
+from meshloom.errors import Refused
 from meshloom.ir.arguments import bind
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function
@@ -46,8 +46,7 @@ def files(design: Design, args: Mapping[str, Any]) -> dict[str, str]:
     scalars = [0] * target.scalars
     for name, scalar in op.arguments.items():
         if op.scalars[scalar].kind == "int":
-            if not target.holds(bound[name]):
-                raise BadInput(f"argument '{name}' does not fit the {target.word_bits} bits of a word", field=name)
+            target.check_argument(name, bound[name])
             scalars[scalar] = bound[name]
     formats = formats_of(target)
     words, commands = images.configuration(op, target, formats) or [0], images.program(op, formats)

@@ -15,19 +15,22 @@ CONFLICT_WORK = 40_000_000
 """Conflicts times states: a conflict costs more on a larger formula."""
 
 MAX_CONFLICTS = 20_000
+CONFLICT_STEPS, STATE_STEPS = 30_000, 20_000
+"""What a conflict costs, and encoding a state, in the router's steps."""
+
 REACH = 2
 """Cycles that a task may move from the heuristic's time."""
 
 Verdict = Mapping | Literal["impossible", "unknown"]
 
 
-def close_gap(problem: Problem, corner: Corner, ii: int, near: list[int]) -> Mapping | None:
-    """A mapping whose times are about `near`."""
-    verdict = solve(problem, corner, ii, [range(time, time + 2 * REACH + 1) for time in near])
-    return verdict if isinstance(verdict, Mapping) else None
+def close_gap(problem: Problem, corner: Corner, ii: int, near: list[int]) -> tuple[Mapping | None, int]:
+    """Any mapping whose times are about `near`, and the steps spent."""
+    verdict, steps = solve(problem, corner, ii, [range(time, time + 2 * REACH + 1) for time in near])
+    return verdict if isinstance(verdict, Mapping) else None, steps
 
 
-def refutes(problem: Problem, corner: Corner, ii: int) -> bool:
+def refutes(problem: Problem, corner: Corner, ii: int, budget: int) -> bool:
     """Whether some recurrence cannot be mapped even with the array to itself. Around a recurrence each task's time
     is bounded on both sides, so this search misses nothing, and its failure is a proof."""
     paths = problem.longest_paths(ii)
@@ -35,13 +38,16 @@ def refutes(problem: Problem, corner: Corner, ii: int) -> bool:
     for anchor in np.unique(together.argmax(axis=1)):
         members = np.flatnonzero(together[anchor]).tolist()
         windows = [range(paths[anchor, task], 1 - paths[task, anchor]) for task in members]
-        if len(members) > 1 and solve(problem.within(members), corner, ii, windows) == "impossible":
-            return True
+        if len(members) > 1 and budget > 0:
+            verdict, steps = solve(problem.within(members), corner, ii, windows)
+            if verdict == "impossible":
+                return True
+            budget -= steps
     return False
 
 
-def solve(problem: Problem, corner: Corner, ii: int, windows: list[range]) -> Verdict:
-    """Searches every mapping that starts each task within its window."""
+def solve(problem: Problem, corner: Corner, ii: int, windows: list[range]) -> tuple[Verdict, int]:
+    """Searches every mapping that starts each task within its window, and counts the steps."""
     lives = [range(0)] * len(problem.tasks)
     for producer, consumer, distance, delay, routed in problem.edges:
         if routed:
@@ -49,15 +55,17 @@ def solve(problem: Problem, corner: Corner, ii: int, windows: list[range]) -> Ve
             lives[producer] = range(windows[producer].start + delay, last)
     states = sum(map(len, lives + windows)) * len(corner.sites)
     if states > MAX_STATES:
-        return "unknown"
+        return "unknown", 0
     from pysat.solvers import Cadical195
 
     formula = _Formula(problem, corner, ii, windows, lives)
     with Cadical195(bootstrap_with=formula.clauses) as solver:
         solver.conf_budget(min(MAX_CONFLICTS, CONFLICT_WORK // states))
-        if satisfied := solver.solve_limited():
-            return formula.mapping(set(solver.get_model()))
-    return "unknown" if satisfied is None else "impossible"
+        satisfied = solver.solve_limited()
+        steps = STATE_STEPS * states + CONFLICT_STEPS * solver.accum_stats()["conflicts"]
+        if satisfied:
+            return formula.mapping(set(solver.get_model())), steps
+    return "unknown" if satisfied is None else "impossible", steps
 
 
 class _Formula:

@@ -19,34 +19,43 @@ SIZES = (600, 1500, 3000)
 HOPELESS = 0.25
 """Overused resources for each task, from which a further try is not worth its time."""
 
+MOVE_STEPS = 60
+"""What a move of the annealer costs, in the router's steps."""
+
 
 class Outcome(NamedTuple):
     """Any mapping, and the start times of the try that came nearest, for the exact rung to search around."""
 
     mapping: Mapping | None
     times: list[int]
+    steps: int
 
 
-def search(problem: Problem, corner: Corner, ii: int, seed: int) -> Outcome:
+def search(problem: Problem, corner: Corner, ii: int, seed: int, budget: int) -> Outcome:
+    """No try starts once `budget` steps are spent, and none routes for more than half of them."""
     homes = corner.homes(problem)
     graph, fabric = _graph(problem, corner, ii), _fabric(corner, ii)
-    nearest, least_overuse = problem.earliest(ii)[0], np.inf
+    nearest, least_overuse, steps = problem.earliest(ii)[0], np.inf, 0
     tries = len(EFFORTS) - sum(graph.tasks * ii > size for size in SIZES)
     for attempt, (moves, rounds) in enumerate(EFFORTS[:tries]):
+        if steps >= budget:
+            break
+        steps += MOVE_STEPS * moves * graph.tasks
         placed = _first_fit(problem, [homes[task.units] for task in problem.tasks], fabric, seed * 64 + attempt)
         if placed is None:
             break
         if not _place(graph, fabric, placed, moves * graph.tasks):
             continue
         routes = _empty_routes(graph, fabric)
-        overuse = kernel.negotiate(graph, fabric, placed, routes, rounds)
+        overuse = kernel.negotiate(graph, fabric, placed, routes, rounds, budget // 2)
+        steps += int(routes.steps[0])
         if overuse == 0:
-            return Outcome(_mapping(fabric, placed, routes), placed.time.tolist())
+            return Outcome(_mapping(fabric, placed, routes), placed.time.tolist(), steps)
         if 0 < overuse < least_overuse:
             nearest, least_overuse = placed.time.tolist(), overuse
         if attempt and least_overuse > HOPELESS * graph.tasks + 2:
             break
-    return Outcome(None, nearest)
+    return Outcome(None, nearest, steps)
 
 
 def _place(graph: kernel.Graph, fabric: kernel.Fabric, placed: kernel.Placement, moves: int) -> bool:
@@ -136,7 +145,8 @@ def _empty_routes(graph: kernel.Graph, fabric: kernel.Fabric) -> kernel.Routes:
     parent, through = np.zeros((2, states), np.int32)
     length, touched = np.zeros((2, 2 * graph.tasks), np.int32)
     usage, history, cost = np.zeros(resources, np.int32), np.zeros(resources, np.float32), np.zeros(states, np.float32)
-    return kernel.Routes(room, length, resource, cycle, reached, usage, history, cost, parent, through, touched)
+    scratch = cost, parent, through, touched
+    return kernel.Routes(room, length, resource, cycle, reached, usage, history, *scratch, np.zeros(1, np.int64))
 
 
 def _mapping(fabric: kernel.Fabric, placed: kernel.Placement, routes: kernel.Routes) -> Mapping:

@@ -22,6 +22,7 @@ _WAIT_COST = 0.35
 _OVERUSE_COST = 6.0
 _DETOUR = 4
 _COOLING_STEPS = 40
+_STATE_STEPS = 12
 
 
 class Graph(NamedTuple):
@@ -69,7 +70,8 @@ class Placement(NamedTuple):
 
 class Routes(NamedTuple):
     """Task v's tree is `length[v]` hops from `v * room`: each a resource, a cycle and the element that it reaches.
-    The second half of those arrays keeps the trees that a rejected move restores. The rest is scratch."""
+    The second half of those arrays keeps the trees that a rejected move restores. `steps[0]` counts the work done.
+    The rest is scratch."""
 
     room: int
     length: Ints
@@ -82,6 +84,7 @@ class Routes(NamedTuple):
     parent: Ints
     through: Ints
     touched: Ints
+    steps: NDArray[np.int64]
 
 
 def _random(placed: Placement, limit: int) -> int:
@@ -253,6 +256,7 @@ def _own_uses(fabric: Fabric, routes: Routes, state: int, resource: int) -> int:
     while routes.parent[state] >= 0:
         uses += routes.through[state] == resource
         state = routes.parent[state]
+        routes.steps[0] += 1
     return uses
 
 
@@ -265,6 +269,7 @@ def _search(fabric: Fabric, routes: Routes, start: int, end: int, born: int, spa
             state, out, back = age * size + site, fabric.hops[start * size + site], fabric.hops[end * size + site]
             if out > age or back > span - age or out + back > fabric.hops[start * size + end] + _DETOUR:
                 continue
+            routes.steps[0] += _STATE_STEPS
             for link in range(fabric.entering[site], fabric.entering[site + 1] + 1):
                 waits = link == fabric.entering[site + 1]
                 before = (age - 1) * size + (site if waits else fabric.origin[link])
@@ -293,6 +298,7 @@ def _route(graph: Graph, fabric: Fabric, placed: Placement, routes: Routes, task
         for state in range((span + 1) * size):
             routes.cost[state], routes.parent[state] = _UNREACHED, -1
         routes.cost[start] = 0.0
+        routes.steps[0] += span * size
         for hop in range(base, base + routes.length[task]):
             routes.cost[(routes.cycle[hop] + 1 - born) * size + routes.reached[hop]] = 0.0
         _search(fabric, routes, start, end, born, span)
@@ -366,14 +372,17 @@ def _congested(fabric: Fabric, routes: Routes, task: int) -> bool:
 
 
 @kernel
-def negotiate(graph: Graph, fabric: Fabric, placed: Placement, routes: Routes, rounds: int) -> int:
-    """Gives the values still over capacity, 0 for a legal routing, or -1 if a value lives too long to route.
+def negotiate(graph: Graph, fabric: Fabric, placed: Placement, routes: Routes, rounds: int, steps: int) -> int:
+    """Gives the values still over capacity, 0 for a legal routing, or -1 if a value lives too long to route, or
+    `steps` run out.
 
     A round routes each congested tree again, tries moving the tasks at its ends, and makes what is overused dearer.
     """
     overuse = 0
     for round_number in range(rounds):
         for task in range(graph.tasks):
+            if routes.steps[0] > steps:
+                return -1
             degree = graph.first[task + 1] - graph.first[task]
             for attempt in range(1 if round_number < 4 else 12):
                 if round_number and not _congested(fabric, routes, task):
@@ -398,6 +407,6 @@ def negotiate(graph: Graph, fabric: Fabric, placed: Placement, routes: Routes, r
             over = max(0, -_spare(fabric, routes, resource))
             routes.history[resource] = routes.history[resource] * 0.98 + over
             overuse += over
-        if not overuse:
+        if not overuse or (round_number >= 4 and overuse > graph.tasks + 16):
             break
     return overuse

@@ -7,16 +7,10 @@ from typing import Any
 from msgspec.structs import asdict
 
 from meshloom import progress
-from meshloom.design.cgra import (
-    ONCE,
-    Cell,
-    CgraSchedule,
-    Modulo,
-    RunContext,
-)
+from meshloom.design.cgra import ONCE, Cell, CgraSchedule, Modulo, RunContext
 from meshloom.design.design import FORMAT, Design, Phase, Stage
 from meshloom.design.netlist import Unit
-from meshloom.errors import BadInput, Refused, exhausted
+from meshloom.errors import Refused, exhausted
 from meshloom.ir.dataflow_graph import UNITS, DataflowGraph
 from meshloom.ir.gemm import Gemm, Tensor
 from meshloom.ir.gemm_nest import as_function, block_of
@@ -59,9 +53,6 @@ def _check_options(workload: Workload, target: Cgra, options: Options) -> None:
     }
     if isinstance(workload, Gemm) and (sums := prod(block_of(workload, options))) > target.scalars:
         raise exhausted(f"a tile of {sums} sums", "the sequencer's scalars", sums, target.scalars)
-    names = [tensor.name for tensor in _tensors(workload)]
-    for name in options.tier.keys() - names:
-        raise BadInput(f"--tier names '{name}', which is no array of {workload.name}", field="tier")
     for name, given in asdict(options).items():
         whole = name == "tile_k" and isinstance(workload, Gemm) and (given or 0) >= workload.k
         if given and not whole and given not in obeyed.get(name, ()):

@@ -1,14 +1,16 @@
 """Modulo scheduling with placement and routing: the least II that any rung maps on any corner of the array.
 
-What a rung does on a corner depends on nothing outside that corner. So an array tries all that a smaller one in its
+What is tried on a corner depends on nothing outside that corner. So an array tries all that a smaller one in its
 corner would, and never ends with a worse II.
 """
 
+from dataclasses import dataclass
 from math import isqrt
 from typing import Literal, NamedTuple
 
 from meshloom.design.cgra import Bounds
 from meshloom.errors import Refused, exhausted
+from meshloom.ir.ops import OPS
 from meshloom.mapping.cgra import exact, heuristic
 from meshloom.mapping.cgra.problem import Corner, Hop, Mapping, Problem, count
 from meshloom.target.cgra import MEMORY, Cgra
@@ -16,6 +18,10 @@ from meshloom.target.cgra import MEMORY, Cgra
 MAX_TASKS = 1024
 MAX_SIDE = 24
 """One loop uses at most this many rows and columns."""
+
+BUDGET = 3_000_000_000
+"""The steps for which a corner tries every II. After that it doubles its stride with each II that fails, and gives
+each a quarter as many, and no SAT."""
 
 
 class Scheduled(NamedTuple):
@@ -25,37 +31,65 @@ class Scheduled(NamedTuple):
     bounds: Bounds
 
 
+@dataclass
+class _Search:
+    """One corner's progress: the `ii` that it tries next, and the steps that it has `spent`."""
+
+    corner: Corner
+    ii: int
+    spent: int = 0
+    stride: int = 1
+
+    def advance(self) -> None:
+        """It ends on the longest II that the words allow, which is the easiest to route."""
+        last = self.corner.target.config_words
+        self.stride *= 1 if self.spent < BUDGET else 2
+        self.ii = min(self.ii + self.stride, max(last, self.ii + 1))
+
+
 def schedule(problem: Problem, target: Cgra, seed: int, what: str) -> Scheduled:
     if len(problem.tasks) > MAX_TASKS:
         raise exhausted(what, "operations in one loop", len(problem.tasks), MAX_TASKS)
     whole = Corner(target, target.mesh.rows, target.mesh.cols)
     counts = count(problem, whole)
     if counts is None:
-        raise _lacking(problem, whole, what)
-    recurrence = problem.recurrence[0]
-    least = bound = max(1, counts.resource, counts.memory, recurrence)
-    corners = _corners(problem, target)
+        raise _lacking(problem, whole, what, f"no element of {target.name} has")
+    recurrence, in_flight = problem.recurrence[0], _in_flight(problem, target)
+    least = bound = max(counts.resource, counts.memory, in_flight)
+    if bound > target.config_words:
+        raise exhausted(what, "configuration words", bound, target.config_words)
+    searches = [_Search(corner, max(fewest, in_flight)) for corner, fewest in _corners(problem, target)]
+    if not searches:
+        reach = Corner(target, min(target.mesh.rows, MAX_SIDE), min(target.mesh.cols, MAX_SIDE))
+        raise _lacking(problem, reach, what, f"is not in the first {MAX_SIDE} rows and columns, all that one loop uses")
     for ii in range(bound, target.config_words + 1):
-        usable = [corner for corner, fewest in corners if fewest <= ii]
-        found = _attempt(problem, usable, whole, ii, seed)
-        if found == "impossible":
-            least += least == ii
-        elif found != "unknown":
-            bounds = Bounds(counts.resource, recurrence, counts.memory, least, found[1], counts.scarce)
-            return Scheduled(found[0], bounds)
-    if least > target.config_words:
-        raise exhausted(what, "configuration words", least, target.config_words)
-    shortage = f"links and registers: no II from {least} to {target.config_words} could be routed"
+        if found := _attempt(problem, [search for search in searches if search.ii == ii], seed):
+            mapping, method = found
+            bounds = Bounds(counts.resource, recurrence, counts.memory, in_flight, least, method, counts.scarce)
+            return Scheduled(mapping, bounds)
+        if least == ii and exact.refutes(problem, whole, ii, BUDGET // 4):
+            least += 1
+    shortage = f"links and registers: no route was found at an II from {bound} to {target.config_words}"
     raise Refused(f"{what} does not fit ({shortage})", [shortage])
 
 
-def _lacking(problem: Problem, whole: Corner, what: str) -> Refused:
-    from meshloom.ir.ops import OPS
+def _in_flight(problem: Problem, target: Cgra) -> int:
+    """The least II that the recurrences allow, and at which the longest chain fits the sequencer's stages."""
 
+    def length(ii: int) -> int:
+        return max(time + task.latency for time, task in zip(problem.earliest(ii)[0], problem.tasks, strict=True))
+
+    ii = max(1, problem.recurrence[0])
+    while length(ii) > target.stages * ii:
+        ii += 1
+    return ii
+
+
+def _lacking(problem: Problem, corner: Corner, what: str, where: str) -> Refused:
     alu = {operation.alu for operation in OPS.values()}
-    absent = [unit for units, home in whole.homes(problem).items() if not home for unit in sorted(units)]
+    absent = [unit for units, home in corner.homes(problem).items() if not home for unit in sorted(units)]
     missing = [unit if unit == MEMORY else f"Alu({unit})" if unit in alu else f"Func({unit})" for unit in absent]
-    return Refused(f"{what} needs {', '.join(missing)}, which no element of {whole.target.name} has", missing)
+    return Refused(f"{what} needs {', '.join(missing)}, which {where}", missing)
 
 
 def _corners(problem: Problem, target: Cgra) -> list[tuple[Corner, int]]:
@@ -68,29 +102,29 @@ def _corners(problem: Problem, target: Cgra) -> list[tuple[Corner, int]]:
         corner = Corner(target, min(side, rows), min(side, cols))
         if counts := count(problem, corner):
             found.append((corner, max(counts.resource, counts.memory)))
-            if side >= roomy and found[-1][1] <= least and target.topology == "mesh":
+            if len(corner.sites) >= roomy**2 and found[-1][1] <= least and target.topology == "mesh":
                 break
     return found[::-1]
 
 
-def _attempt(
-    problem: Problem, corners: list[Corner], whole: Corner, ii: int, seed: int
-) -> tuple[Mapping, Literal["annealing", "sat"]] | Literal["impossible", "unknown"]:
-    if max(problem.earliest(ii)[0]) >= whole.target.stages * ii:
-        return "impossible"
+def _attempt(problem: Problem, due: list[_Search], seed: int) -> tuple[Mapping, Literal["annealing", "sat"]] | None:
+    """Tries each corner at its II with the fast rung, and then with the exact one."""
     near: list[list[int]] = []
-    for corner in corners:
-        mapping, times = heuristic.search(problem, corner, ii, seed)
-        if mapping and (mapping := _finished(mapping, problem, corner)):
+    for search in due:
+        budget = BUDGET if search.spent < BUDGET else BUDGET // 4
+        mapping, times, steps = heuristic.search(problem, search.corner, search.ii, seed, budget)
+        if mapping and (mapping := _finished(mapping, problem, search.corner)):
             return mapping, "annealing"
-        if not near and exact.refutes(problem, whole, ii):
-            return "impossible"
+        search.spent += steps
         near.append(times)
-    for corner, times in zip(corners, near, strict=True):
-        mapping = exact.close_gap(problem, corner, ii, times)
-        if mapping and (mapping := _finished(mapping, problem, corner)):
-            return mapping, "sat"
-    return "unknown"
+    for search, times in zip(due, near, strict=True):
+        if search.spent < BUDGET:
+            mapping, steps = exact.close_gap(problem, search.corner, search.ii, times)
+            if mapping and (mapping := _finished(mapping, problem, search.corner)):
+                return mapping, "sat"
+            search.spent += steps
+        search.advance()
+    return None
 
 
 def _finished(mapping: Mapping, problem: Problem, corner: Corner) -> Mapping | None:

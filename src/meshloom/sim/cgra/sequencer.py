@@ -56,8 +56,8 @@ class Sequencer:
         self._scalars: list[Any] = [0.0 if scalar.kind == "float" else 0 for scalar in op.scalars]
         for name, scalar in op.arguments.items():
             value = arguments[name]
-            if op.scalars[scalar].kind == "int" and not target.holds(int(value)):
-                raise BadInput(f"argument '{name}' does not fit the {target.word_bits} bits of a word", field=name)
+            if op.scalars[scalar].kind == "int":
+                target.check_argument(name, int(value))
             self._scalars[scalar] = single(value) if op.scalars[scalar].kind == "float" else int(value)
 
     def results(self) -> dict[str, int | float]:
