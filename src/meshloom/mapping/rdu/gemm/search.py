@@ -61,13 +61,14 @@ class Search:
                 self._grids[dataflow] = self._fitting(grids, unit_needs(problem, schedules(dataflow, grids)))
 
     def rule_out(self, failed: GemmSchedule, share: float, any_shape: bool) -> None:
-        """Drops a grid that did not route, and those with over `share` of its strain that split K as much. Unless
-        `any_shape`, a grid of a very different aspect stays."""
+        """Drops a grid that did not route, and those with over `share` of its strain that split K as much. A grid of
+        a very different aspect stays, unless `any_shape` and its multipliers have the same number of streams."""
         for dataflow, grids in self._grids.items():
             same = np.logical_and.reduce([getattr(grids, name) == getattr(failed, name) for name in _WIRING])
             harder = (strain(grids) > share * strain(failed)) & (grids.groups >= failed.groups)
             aspect = grids.rows * failed.cols / (grids.cols * failed.rows)
-            alike = any_shape | ((aspect > 1 / ALIKE) & (aspect < ALIKE))
+            as_many = grids.a_streams + grids.b_streams == failed.a_streams + failed.b_streams
+            alike = (any_shape & as_many) | ((aspect > 1 / ALIKE) & (aspect < ALIKE))
             self._grids[dataflow] = grids[~(same | (harder & alike))]
 
     def best(self) -> Ranked:
