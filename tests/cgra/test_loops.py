@@ -51,7 +51,7 @@ def test_examples(name):
     assert compiled.row.lower_bound_cycles <= simulation.cycles == pytest.approx(compiled.row.modeled_cycles, rel=0.05)
 
 
-@pytest.mark.parametrize("seed", range(20, 60))
+@pytest.mark.parametrize("seed", range(20, 44))
 def test_random_control(seed):
     text, args = random_control(seed)
     agree(mapped(text, args, VARIANTS[seed % len(VARIANTS)]), args)

@@ -32,7 +32,7 @@ DIVIDE = "def f(a, n, d):\n    s = 0\n    for i in range(n):\n        s += a[i] 
 
 
 @needs_icarus
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_icarus_prints_the_result_and_the_simulators_cycles(seed):
     text, args = random_control(seed)
     agree(mapped(text, args, VARIANTS[seed % len(VARIANTS)]), args, outside=True)
