@@ -102,9 +102,8 @@ def main():
     simulated = {key: result.simulate().cycles for key, result in results.items()}
     for key, result in results.items():
         theirs = [run["cycles"] for run in runs if configuration(run) == key]
-        print(
-            f"{key[0]} {dict(key[1:])}: Tungsten {theirs}, modelled {result.row.modeled_cycles}, simulated {simulated[key]}"
-        )
+        ours = f"modelled {result.row.modeled_cycles}, simulated {simulated[key]}"
+        print(f"{key[0]} {dict(key[1:])}: Tungsten {theirs}, {ours}")
     for label, cycles in (
         ("modelled", {key: each.row.modeled_cycles for key, each in results.items()}),
         ("simulated", simulated),

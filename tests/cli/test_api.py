@@ -15,7 +15,8 @@ def scaled(x, factor):
 
 
 def test_every_public_name_is_there():
-    promised = "compile Gemm CountedLoop Target Capability Precision AccPolicy WorkloadRow Kernel KernelRole Launch kernel load sweep"
+    promised = """compile Gemm CountedLoop Target Capability Precision AccPolicy WorkloadRow Kernel KernelRole Launch
+    kernel load sweep"""
     assert set(promised.split()) <= set(meshloom.__all__)
     assert all(getattr(meshloom, name).__name__ == name for name in meshloom.__all__)
 

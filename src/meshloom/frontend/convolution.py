@@ -32,7 +32,7 @@ def convolution(
     if not patches or not weights:
         return None
     rank = len(windows)
-    places = [window.count for window in windows]
+    places = [window.places for window in windows]
     patches = views.grouped(patches, [1], [0, *range(3, 3 + rank)], [2, *range(3 + rank, 3 + 2 * rank)])
     weights = views.grouped(weights, [0], range(2, 3 + rank), [1])
     if channels_last:

@@ -16,13 +16,13 @@ Axis = tuple[Digit, ...]
 
 
 class Window(NamedTuple):
-    """How a convolution or a pool slides along one axis: `count` places, the first `pad` before the start."""
+    """How a convolution or a pool slides along one axis: so many `places`, the first `pad` before the start."""
 
     size: int
     stride: int
     dilation: int
     pad: int
-    count: int
+    places: int
 
 
 def merged(digits: Iterable[Digit]) -> Axis:
@@ -117,17 +117,18 @@ def _with_axis(view: Layout, axis: int, digits: Axis, shift: int) -> Layout:
 def windowed(view: Layout, windows: Sequence[Window]) -> Layout | None:
     """The last axes, one for each window, become the windows' places, and new axes after them their taps."""
     kept = len(view.axes) - len(windows)
-    places, taps, borders, offset = [], [], [], view.offset
+    places, taps, offset = [], [], view.offset
+    borders: list[Border] = []
     for window, axis, limit in zip(windows, view.axes[kept:], view.shape[kept:], strict=True):
         if len(axis) > 1:
             return None
         unit = Digit(1, axis[0].stride if axis else 0)
-        last = (window.count - 1) * window.stride + (window.size - 1) * window.dilation - window.pad
+        last = (window.places - 1) * window.stride + (window.size - 1) * window.dilation - window.pad
         if window.pad > 0 or last >= limit:
             unit = replace(unit, border=len(borders), step=1)
             borders.append(Border(-window.pad, limit))
         offset -= window.pad * unit.stride
-        places.append([_scaled(unit, window.count, window.stride)])
+        places.append([_scaled(unit, window.places, window.stride)])
         taps.append([_scaled(unit, window.size, window.dilation)])
     return with_axes(replace(view, offset=offset, borders=tuple(borders)), (*view.axes[:kept], *places, *taps))
 

@@ -55,12 +55,13 @@ def _average_pool(fuser: Fuser, call: Call) -> Value:
     windows = sliding(call, call.attributes["kernel_shape"])
     explicit = call.attributes.get("auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")
     ends = call.attributes.get("pads", [0] * 2 * len(windows))[len(windows) :]
-    if max(prod(call.shape[2:]), *(window.count * window.size for window in windows)) > MAX_TAPS:
+    if max(prod(call.shape[2:]), *(window.places * window.size for window in windows)) > MAX_TAPS:
         raise BadInput(f"its windows are over the limit of {MAX_TAPS:,} places, or taps along one axis")
     counts = []
     for window, side, end in zip(windows, call.inputs[0].shape[2:], ends, strict=True):
         taps = (
-            np.add.outer(np.arange(window.count) * window.stride, np.arange(window.size) * window.dilation) - window.pad
+            np.add.outer(np.arange(window.places) * window.stride, np.arange(window.size) * window.dilation)
+            - window.pad
         )
         padded = taps < (side + end if explicit else np.inf)
         counts.append((padded if call.attributes.get("count_include_pad") else (taps >= 0) & (taps < side)).sum(axis=1))

@@ -1,0 +1,39 @@
+"""Files of each released format still open. They are never rewritten: a change of format needs a migration."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from support.command import meshloom
+
+HERE = Path(__file__).parent
+ARGUMENTS = {"rdu-kernel": "--arg x=[1.0,2,3] --arg y=[4.0,5,6]"}
+
+
+def stored(pattern):
+    return pytest.mark.parametrize("path", sorted(HERE.glob(pattern)), ids=lambda path: str(path.relative_to(HERE)))
+
+
+@stored("*/*.json")
+def test_a_design_is_proved_and_runs(path):
+    (row,) = meshloom(f"simulate '{path}' {ARGUMENTS.get(path.stem, '')} --json").json["rows"]
+    assert row["certificate"]["rechecked"]
+    assert row["simulation"]["matches_reference"]
+
+
+@stored("*/[!s]*.toml")
+def test_a_target_maps_a_product(path):
+    assert meshloom(f"map gemm:4x4x4 -t '{path}' --json").json["rows"][0]["target"] == path.stem
+
+
+@stored("*/suite.toml")
+def test_a_suite_gives_its_rows(path):
+    rows = meshloom(f"map '{path}' --json").json["rows"]
+    assert [(row["name"], row["target"]) for row in rows] == [("small", "plasticine"), ("small", "half")]
+
+
+@stored("*/sweep.*")
+def test_a_finished_sweep_reopens_unchanged(path, tmp_path):
+    copy = Path(shutil.copy(path, tmp_path))
+    assert meshloom(f"sweep gemm:8x8x8 --vary par=1,2 -o '{copy}'").code == 0
+    assert copy.read_bytes() == path.read_bytes()
