@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from meshloom import __version__, jobs, progress
+from meshloom import jobs, progress
 from meshloom.design.design import Design
 from meshloom.errors import BadInput, suggest
 from meshloom.ir.network import Network
@@ -205,7 +205,7 @@ def _fingerprint(workload: Any, plan: Plan) -> str:
             source = plan.name, hashlib.file_digest(file, "sha256").digest()
     keywords = {name: value for name, value in plan.keywords.items() if name != "args"}
     axes = [(each.key, each.values) for each in plan.axes]
-    parts = __version__, source, [job.args for job in jobs_read], axes, plan.targets, plan.changes, keywords
+    parts = source, [job.args for job in jobs_read], axes, plan.targets, plan.changes, keywords
     # The letter keeps a spreadsheet from reading it as a number.
     return "s" + hashlib.sha256(msgspec.json.encode(parts, enc_hook=_plain, order="sorted")).hexdigest()[:16]
 
