@@ -186,3 +186,7 @@ def test_ordered_floats_are_the_sum_in_order_to_the_last_bit(tile_k):
 @pytest.mark.parametrize("change", [{"pcu.registers": 3}, {"pcu.registers": 4}, {"pcu.vector_in": 4096}])
 def test_unusual_compute_units(change):
     run(Gemm(20, 12, 40), set=change)
+
+
+def test_a_large_pinned_tile_still_gets_a_multiplier_for_each_tile():
+    assert meshloom.compile(Gemm(640, 640, 640), tile=128).row.par == 25

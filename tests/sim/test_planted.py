@@ -9,6 +9,7 @@ from meshloom import CheckFailed, Gemm
 from meshloom.design.program import Signal
 from meshloom.pipeline import Result
 from meshloom.sim.engine import Bandwidth, Clock
+from meshloom.sim.run import run
 
 
 @pytest.fixture(scope="module")
@@ -99,3 +100,12 @@ def test_streams_share_bandwidth_and_leave_what_they_cannot_use():
         shared.start(amount, limit, lambda name=name: ends.update({name: clock.now}))
     clock.run()
     assert ends == pytest.approx({"short": 5, "slow": 10, "long": 14})
+
+
+def test_a_design_that_stores_into_an_operand_leaves_the_callers_array_alone():
+    design = meshloom.compile(Gemm(4, 4, 4)).design
+    (phase,) = design.phases
+    windows = phase.windows | {"C": replace(phase.windows["C"], tensor="A")}
+    a, b = np.ones((2, 4, 4), np.float32)
+    run(replace(design, phases=(replace(phase, windows=windows),)), {"A": a, "B": b})
+    assert (a == 1).all()

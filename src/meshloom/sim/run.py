@@ -69,5 +69,5 @@ def _initial(tensor: Tensor, arguments: Arguments) -> Array:
         return np.zeros(prod(tensor.shape), carrier(tensor.precision))
     if tensor.name not in arguments or np.size(arguments[tensor.name]) != prod(tensor.shape):
         raise BadInput(f"the design needs an array {tensor.name} of shape {tensor.shape}", field=tensor.name)
-    values = rounded(np.reshape(arguments[tensor.name], tensor.shape), tensor.precision).reshape(-1)
-    return values.copy() if tensor.role == "inout" else values
+    # Always a copy: even a faulty design must not write to the caller's array.
+    return rounded(np.reshape(arguments[tensor.name], tensor.shape), tensor.precision).flatten()

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.gemm.table import Table
 from meshloom.timing.gemm.flows import largest
 from meshloom.timing.gemm.latency import unplaced
 from meshloom.timing.gemm.plan import step_cycles
-from meshloom.timing.gemm.problem import Many, Problem, Tiling, Units, ceil_div
+from meshloom.timing.gemm.problem import Many, Problem, Tiling, Units
 
 MAX_FUNNELS = 4
 MAX_DEPTH = 8
@@ -41,6 +42,10 @@ def with_drains(problem: Problem, dataflow: Dataflow, grids: Table) -> Table:
     """Adds the collectors, and as few levels of funnels as leave enough units for the stores."""
     target = problem.target
     ports = target.pmu.vector_in
+    if tile := problem.options.tile:
+        # A collector holds two slots of each of its multipliers' tiles.
+        size = min(tile[0], problem.gemm.m) * min(tile[-1], problem.gemm.n) * problem.drained.bytes
+        ports = max(1, min(ports, int(problem.pmu_bytes // (2 * size))))
     gather_rows, gather_cols = np.ones_like(grids.rows), np.minimum(grids.cols, ports)
     for rows in range(2, ports + 1):
         other_rows, other_cols = np.minimum(grids.rows, rows), np.minimum(grids.cols, ports // rows)
