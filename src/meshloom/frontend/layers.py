@@ -12,6 +12,7 @@ from meshloom.frontend.layer_table import CONVOLUTION, TRUTH, Row, read_table
 from meshloom.ir.gemm import MAX_DIMENSION, Gemm, Operand
 from meshloom.ir.layout import dense
 from meshloom.ir.network import Layer, Network, Output
+from meshloom.ir.rounding import ceil_div
 
 SYMBOL = re.compile(r"[A-Za-z_]\w*")
 # 1024 or 1024.0; not 1.000, which is a thousand in some countries, nor 024, which is the end of an unquoted 1,024.
@@ -87,7 +88,7 @@ def _convolution(sizes: Mapping[str, int], images: int, depthwise: bool) -> Gemm
     if rows > height or columns > width:
         raise BadInput(f"the {rows}x{columns} filter is larger than the {height}x{width} input")
     windows = [
-        views.Window(taps, stride, 1, 0, -(-(side - taps + stride) // stride))
+        views.Window(taps, stride, 1, 0, ceil_div(side - taps + stride, stride))
         for side, taps in ((height, rows), (width, columns))
     ]
     if depthwise:

@@ -124,7 +124,7 @@ class _Run:
         return dict(zip(returned, values, strict=True))
 
     def observed(self) -> Observed:
-        trips = (Trips(len(seen), sum(seen), max(seen, default=0), seen) for seen in self.trips)
+        trips = (Trips(len(seen), sum(seen), seen) for seen in self.trips)
         return Observed(self.bits, self.widest, tuple(trips))
 
     def _fault(self, error: Exception, lines: list[str]) -> BadInput:

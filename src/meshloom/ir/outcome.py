@@ -10,14 +10,13 @@ from meshloom.ir.function import Function
 
 @dataclass(frozen=True)
 class Trips:
-    """A loop was entered `entries` times, turned `total` times in all, and `longest` times in one entry.
+    """A loop was entered `entries` times, and turned `total` times in all.
 
     `lengths` has the trip count of each entry, in order.
     """
 
     entries: int
     total: int
-    longest: int
     lengths: list[int] = field(default_factory=list)
 
 

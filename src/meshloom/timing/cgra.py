@@ -13,6 +13,7 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_nest import block_of
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
 from meshloom.target.cgra import MEMORY, Cgra
 from meshloom.timing.estimate import Estimate, GemmRow, OperandRow, StageRow
@@ -150,15 +151,15 @@ def _lower_bound(design: Design, target: Cgra, parts: list[_Part], plan: CgraSch
 
 def _product(design: Design, gemm: Gemm, main: _Part) -> GemmRow:
     """All of K is one chunk, whose loads are instructions of the loop."""
-    (rows, columns), steps = block_of(gemm, design.options), -(-gemm.k // main.context.lanes)
+    (rows, columns), steps = block_of(gemm, design.options), ceil_div(gemm.k, main.context.lanes)
     return GemmRow(
         m=gemm.m,
         n=gemm.n,
         k=gemm.k,
         tile_m=rows,
         tile_n=columns,
-        row_tiles=-(-gemm.m // rows),
-        col_tiles=-(-gemm.n // columns),
+        row_tiles=ceil_div(gemm.m, rows),
+        col_tiles=ceil_div(gemm.n, columns),
         k_tile=gemm.k,
         k_chunks=1,
         kk=1,

@@ -16,6 +16,7 @@ from meshloom.emit.metalium.launches import core_of, kernels, rectangles
 from meshloom.emit.metalium.movement import semaphores
 from meshloom.emit.metalium.printer import rings
 from meshloom.ir.gemm import Gemm, Tensor
+from meshloom.ir.rounding import ceil_div
 from meshloom.target.tensix import TILE, tile_bytes
 
 __all__ = ["files", "kernels"]
@@ -78,7 +79,7 @@ def _tensor(tensor: Tensor, design: Design, gemm: Gemm) -> dict[str, Any]:
             batch, rows, columns = home.shape
             cores = [core_of(unit, design) for unit in home.units]
             if is_transposed(gemm, tensor.name):
-                down, across = -(-tensor.shape[-1] // rows), -(-tensor.shape[-2] // columns)
+                down, across = ceil_div(tensor.shape[-1], rows), ceil_div(tensor.shape[-2], columns)
                 teams = range(0, len(cores), down * across)
                 cores = [cores[team + r * across + c] for team in teams for c in range(across) for r in range(down)]
                 rows, columns = columns, rows

@@ -7,13 +7,14 @@ import numpy as np
 from meshloom.design.cgra import Context, Control, Counter, Fixed, Modulo, Operand, OuterLoop, Place, Word
 from meshloom.emit.verilog.formats import COMMANDS, FIXED_KINDS, OPCODES, Formats
 from meshloom.ir.formats import Array, carrier
+from meshloom.ir.rounding import ceil_div
 from meshloom.target.cgra import DIRECTIONS, Cgra
 
 Fields = dict[str, int]
 
 
 def hex_lines(numbers: Iterable[int], bits: int) -> str:
-    return "".join(f"{number % 2**bits:0{-(-bits // 4)}x}\n" for number in numbers)
+    return "".join(f"{number % 2**bits:0{ceil_div(bits, 4)}x}\n" for number in numbers)
 
 
 def _joined(numbers: Iterable[int], bits: int) -> int:

@@ -18,6 +18,7 @@ from meshloom.design.cgra import (
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.arguments import argument
 from meshloom.ir.function import Function
+from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Options
 from meshloom.mapping.cgra.addresses import flatten
 from meshloom.mapping.cgra.contexts import Cutter
@@ -99,7 +100,7 @@ def _context_turns(draft: Draft, scope: Turns) -> Turns:
         return Turns(scope.total, scope.total, scope.total)
     if draft.lanes == 1 or not scope.entered:
         return scope
-    return replace(scope, total=scope.entered * -(-scope.total // (scope.entered * draft.lanes)))
+    return replace(scope, total=scope.entered * ceil_div(scope.total, scope.entered * draft.lanes))
 
 
 def _heap(function: Function, target: Cgra) -> dict[str, HeapArray]:
@@ -112,7 +113,7 @@ def _heap(function: Function, target: Cgra) -> dict[str, HeapArray]:
         if not target.holds(prod(array.shape)):
             raise exhausted(f"the array {array.name}", "addresses", prod(array.shape), 2 ** (target.word_bits - 1) - 1)
         heap[array.name] = HeapArray(array.precision, base, prod(array.shape))
-        base = -(-heap[array.name].end // 8) * 8
+        base = ceil_div(heap[array.name].end, 8) * 8
     if base > target.sram_bytes:
         raise exhausted(function.name, "bytes of heap", base, target.sram_bytes)
     return heap

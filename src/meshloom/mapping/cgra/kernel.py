@@ -250,7 +250,7 @@ def _price(fabric: Fabric, routes: Routes, resource: int, own: int) -> float:
     return float(base + _OVERUSE_COST + routes.history[resource])
 
 
-def _own_uses(fabric: Fabric, routes: Routes, state: int, resource: int) -> int:
+def _own_uses(routes: Routes, state: int, resource: int) -> int:
     """A value that lives longer than II competes with its own later iterations."""
     uses = 0
     while routes.parent[state] >= 0:
@@ -276,7 +276,7 @@ def _search(fabric: Fabric, routes: Routes, start: int, end: int, born: int, spa
                 resource = (fabric.links + site if waits else link) * fabric.ii + slot
                 cost = routes.cost[before] + _price(fabric, routes, resource, 0)
                 if cost < routes.cost[state] and age > fabric.ii:
-                    own = _own_uses(fabric, routes, before, resource)
+                    own = _own_uses(routes, before, resource)
                     cost = routes.cost[before] + _price(fabric, routes, resource, own)
                 if cost < routes.cost[state]:
                     routes.cost[state], routes.parent[state], routes.through[state] = cost, before, resource

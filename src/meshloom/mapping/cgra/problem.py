@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from meshloom.ir.rounding import ceil_div
 from meshloom.target.cgra import MEMORY, Cgra
 
 NO_PATH = -(2**28)
@@ -156,9 +157,9 @@ def count(problem: Problem, corner: Corner) -> Counts | None:
     slots: Counter[frozenset[str]] = Counter()
     for task in problem.tasks:
         slots[task.units] += task.interval
-    resource, memory, scarce = -(-slots.total() // len(corner.sites)), 0, ""
+    resource, memory, scarce = ceil_div(slots.total(), len(corner.sites)), 0, ""
     for units, home in homes.items():
-        bound = -(-sum(slots[other] for other in homes if homes[other] <= home) // len(home))
+        bound = ceil_div(sum(slots[other] for other in homes if homes[other] <= home), len(home))
         bound = max([bound, *(task.interval for task in problem.tasks if task.units == units)])
         if MEMORY in units:
             memory = bound

@@ -7,6 +7,7 @@ from math import gcd, inf
 from typing import NamedTuple
 
 from meshloom.errors import Span
+from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.lowering.linear import Form, Forms
 from meshloom.mapping.lowering.nest import Item, Loop, Put, Value, around, walk
 
@@ -66,7 +67,7 @@ def distance(a: Access, b: Access, loop: Loop, forms: Forms) -> int | None:
         low, high = a_low - b_high, a_high - b_low
         if inf in (-low, high):
             continue
-        fewest, most = -(-int(low) // stride), int(high) // stride
+        fewest, most = ceil_div(int(low), stride), int(high) // stride
         if fewest > most or fewest == most == 0:
             return None
         least = max(least, fewest, -most)

@@ -14,6 +14,7 @@ from meshloom.design.netlist import Route
 from meshloom.design.program import Op
 from meshloom.design.tensix import Fanout, Movement, TensixSchedule
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.tensix.programs import CHANNELS, FED, Programs, Role
 from meshloom.mapping.tensix.storage import rings, shards
@@ -133,7 +134,7 @@ class _Assembly:
         for name, extent in problem.extents.items():
             operand = {"C": self.writing, "bias": "B"}.get(name, name)
             if shard := in_l1.get(name):
-                counts = [-(-size // part) for size, part in zip(extent, shard, strict=True)]
+                counts = [ceil_div(size, part) for size, part in zip(extent, shard, strict=True)]
                 holders = tuple(range(counts[0] * counts[1] * counts[2]))
                 shape = (shard[0], shard[1] * TILE, shard[2] * TILE)
                 builder.buffers[name] = Buffer(name, problem.precision(name), shape, 1, holders)

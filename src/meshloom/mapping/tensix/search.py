@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from meshloom.design.tensix import FP32_TERMS, Carry, Pair, TensixSchedule
 from meshloom.errors import Refused, exhausted
+from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.tensix.request import Request
 from meshloom.mapping.tensix.storage import l1_bytes, rings, semaphores
 from meshloom.target.tensix import Tensix, tile_bytes
@@ -105,16 +106,16 @@ class _Space:
         """Of the arrangements that give a core the same share of the work, only the smallest."""
         problem, mesh, pinned = self.problem, self.target.mesh, self.request.cores
         height, width = self.request.block or (1, 1)
-        down, across = -(-problem.m // height), -(-problem.n // width)
+        down, across = ceil_div(problem.m, height), ceil_div(problem.n, width)
         seen = set()
         shapes = [(h, w) for h in range(1, mesh.rows + 1) for w in range(1, mesh.cols + 1)]
         for h, w in sorted(shapes, key=lambda shape: shape[0] * shape[1]):
             room = min(problem.batch, (mesh.rows // h) * (mesh.cols // w))
-            teams = pinned // (h * w) if pinned else -(-problem.batch // -(-problem.batch // room))
+            teams = pinned // (h * w) if pinned else ceil_div(problem.batch, ceil_div(problem.batch, room))
             if pinned and (pinned % (h * w) or teams > room):
                 continue
             for rows, columns in dict.fromkeys([(h, w), (1, h * w), (h * w, 1)]):
-                work = teams, -(-down // rows), -(-across // columns), rows > 1, columns > 1
+                work = teams, ceil_div(down, rows), ceil_div(across, columns), rows > 1, columns > 1
                 if pinned and (rows > down or columns > across):
                     continue
                 if pinned or problem.sharded or work not in seen:
@@ -130,17 +131,17 @@ class _Space:
         room = self.target.core.l1_bytes - shared // grid.cores
         chunk = self._chunks()[0]
         a, b, c = chunk * tile_bytes(problem.a), chunk * tile_bytes(problem.b), tile_bytes(problem.c)
-        heights = _sides(-(-problem.m // grid.split[0]), subblock[0] if subblock else None)
-        widths = _sides(-(-problem.n // grid.split[1]), subblock[1] if subblock else None)
+        heights = _sides(ceil_div(problem.m, grid.split[0]), subblock[0] if subblock else None)
+        widths = _sides(ceil_div(problem.n, grid.split[1]), subblock[1] if subblock else None)
         hopeful = [(h, w) for h in heights for w in widths if h * a + w * b <= room and h * w * c <= room]
         yield from hopeful or [(heights[0], widths[0])]
 
     def bound(self, grid: Grid, block: Pair | None) -> float:
         """Cycles that no schedule with this block beats; with no block, that none on this grid does."""
         problem, target, (rows, columns) = self.problem, self.target, grid.split
-        m, n, rounds = -(-problem.m // rows), -(-problem.n // columns), -(-problem.batch // grid.teams)
+        m, n, rounds = ceil_div(problem.m, rows), ceil_div(problem.n, columns), ceil_div(problem.batch, grid.teams)
         height, width = block or (m, n)
-        down, across = -(-m // height), -(-n // width)
+        down, across = ceil_div(m, height), ceil_div(n, width)
         rate = self.tile_cycles[self.subblocks(block)[0]] if block else min(self.tile_cycles.values())
         dram = feeding = 0.0
         for name, precision, size, own, copies, shared in (
@@ -246,12 +247,12 @@ class _Space:
 
 @cache
 def _even_chunks(k: int) -> list[int]:
-    return sorted({-(-k // -(-k // chunk)) for chunk in _CHUNKS})
+    return sorted({ceil_div(k, ceil_div(k, chunk)) for chunk in _CHUNKS})
 
 
 @cache
 def _sides(length: int, multiple: int | None) -> list[int]:
     """Block sides that cut a core's share evenly, and the next ones up that a larger subblock divides."""
-    even = {-(-length // -(-length // side)) for side in range(1, min(length, 128) + 1)}
+    even = {ceil_div(length, ceil_div(length, side)) for side in range(1, min(length, 128) + 1)}
     multiples = (multiple,) if multiple else (1, 2, 4)
-    return sorted({-(-side // each) * each for side in even for each in multiples if multiple or side >= each})
+    return sorted({ceil_div(side, each) * each for side in even for each in multiples if multiple or side >= each})

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from meshloom.design.tensix import Pair, TensixSchedule, Triple
 from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import ceil_div
 from meshloom.target.tensix import tile_bytes
 from meshloom.timing.tensix.problem import Problem
 
@@ -45,8 +46,8 @@ def shards(problem: Problem, schedule: TensixSchedule) -> dict[str, Triple]:
     (rows, columns), (height, width) = schedule.split, schedule.block
     m, n = min(problem.m, down * height), min(problem.n, across * width)
     every = {
-        "A": (rounds, m, -(-problem.k // columns)),
-        "B": (rounds, -(-problem.k // rows), n),
+        "A": (rounds, m, ceil_div(problem.k, columns)),
+        "B": (rounds, ceil_div(problem.k, rows), n),
         "C": (rounds, m, n),
         "bias": (1, 1, n),
     }

@@ -7,10 +7,11 @@ from functools import cached_property
 import numpy as np
 
 from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
 from meshloom.timing.gemm.flows import Flow, choose, flows, largest, operand_runs, piece, shared_cycles, together
 from meshloom.timing.gemm.latency import Latencies, unplaced
-from meshloom.timing.gemm.problem import Many, Problem, Tiling, Units, ceil_div
+from meshloom.timing.gemm.problem import Many, Problem, Tiling, Units
 from meshloom.timing.gemm.runs import Runs
 
 

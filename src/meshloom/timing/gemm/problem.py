@@ -9,15 +9,12 @@ import numpy as np
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Options
 from meshloom.target.rdu import Rdu
 
 Many = Any
 """A number, or an array with one for each of many schedules."""
-
-
-def ceil_div(a: Many, b: Many) -> Many:
-    return -(-a // b)
 
 
 class Problem:
@@ -67,7 +64,7 @@ class Tiling:
     def __init__(self, gemm: Gemm, s: GemmSchedule) -> None:
         self.tile_m, self.tile_n = s.rows * s.a_streams * s.block_m, s.cols * s.b_streams * s.block_n
         self.tiles_m, self.tiles_n = ceil_div(gemm.m, self.tile_m), ceil_div(gemm.n, self.tile_n)
-        self.chunks = ceil_div(gemm.k + s.skip, s.groups * s.chunk)
+        self.chunks: Many = ceil_div(gemm.k + s.skip, s.groups * s.chunk)
         self.outer_tiles: Many = np.where(s.outer_b, self.tiles_n, self.tiles_m)
         self.streamed: Many = np.where(s.outer_b, self.tiles_m, self.tiles_n)
         self.panels = ceil_div(self.outer_tiles, s.panel)

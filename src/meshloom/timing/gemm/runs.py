@@ -5,7 +5,8 @@ from math import gcd
 import numpy as np
 
 from meshloom.ir.addresses import inner_axis, is_plain, stretch
-from meshloom.timing.gemm.problem import Many, Problem, ceil_div
+from meshloom.ir.rounding import ceil_div
+from meshloom.timing.gemm.problem import Many, Problem
 
 
 class Runs:
@@ -24,7 +25,7 @@ class Runs:
         lines = self._shape[3 - self._inner] if across else 1
         self._run, height = (rows, columns) if self._inner == 1 else (columns, rows)
         grain = 1 if layout.borders else gcd(words, layout.offset, strides[0])
-        runs = lines * ceil_div(size, self._run)
+        runs: Many = lines * ceil_div(size, self._run)
         step = np.gcd(np.where(self._run < size, self._run * stride, words), gcd(grain, across))
         if tile:
             span = tile[self._inner - 1]

@@ -5,6 +5,7 @@ from math import ceil, prod
 from meshloom.design.design import Design
 from meshloom.design.tensix import TensixSchedule
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.rounding import ceil_div
 from meshloom.target.tensix import TILE, Tensix, tile_bytes
 from meshloom.timing.estimate import Estimate, GemmRow, OperandRow, StageRow, stage_row
 from meshloom.timing.tensix.layers import LayerCost, layer_cost
@@ -140,8 +141,8 @@ def _gemm_row(gemm: Gemm, problem: Problem, schedule: TensixSchedule, costs: Cos
         k=gemm.k,
         tile_m=min(height * TILE, gemm.m),
         tile_n=min(width * TILE, gemm.n),
-        row_tiles=-(-problem.m // height),
-        col_tiles=-(-problem.n // width),
+        row_tiles=ceil_div(problem.m, height),
+        col_tiles=ceil_div(problem.n, width),
         k_tile=min(schedule.chunk * TILE, gemm.k),
         k_chunks=chunks,
         kk=1,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from meshloom.design.tensix import Carry, TensixSchedule, Triple
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import ceil_div
 from meshloom.target.tensix import TILE, tiles
 
 
@@ -69,8 +70,8 @@ class Problem(NamedTuple):
         """The products of the batch, blocks down, blocks across and K chunks that each core runs."""
         (rows, columns), (height, width) = schedule.split, schedule.block
         return (
-            -(-self.batch // schedule.teams),
-            -(-self.m // (rows * height)),
-            -(-self.n // (columns * width)),
-            -(-self.k // schedule.chunk),
+            ceil_div(self.batch, schedule.teams),
+            ceil_div(self.m, rows * height),
+            ceil_div(self.n, columns * width),
+            ceil_div(self.k, schedule.chunk),
         )

@@ -7,9 +7,10 @@ from math import isqrt
 import numpy as np
 
 from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.gemm.table import Table
-from meshloom.timing.gemm.problem import Many, Problem, ceil_div
+from meshloom.timing.gemm.problem import Many, Problem
 
 _MULTIPLIER = "lanes_m lanes_n lanes_k a_streams b_streams chains"
 

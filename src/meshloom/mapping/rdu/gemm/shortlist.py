@@ -5,13 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.gemm.blockings import schedules
 from meshloom.mapping.rdu.gemm.grids import streams_in
 from meshloom.mapping.rdu.gemm.table import Table
 from meshloom.timing.gemm.flows import largest, piece
 from meshloom.timing.gemm.plan import step_cycles
-from meshloom.timing.gemm.problem import Many, Problem, Units, ceil_div
+from meshloom.timing.gemm.problem import Many, Problem, Units
 from meshloom.timing.gemm.runs import Runs
 
 

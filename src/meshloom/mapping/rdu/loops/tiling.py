@@ -6,6 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from meshloom.design.access import Affine
+from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.lowering.dependence import Access
 from meshloom.mapping.lowering.linear import Form, Forms
 from meshloom.mapping.lowering.nest import Demand, Loop, Put, Value, around
@@ -20,7 +21,7 @@ class Level(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        return -(-len(self.values) // self.size)
+        return ceil_div(len(self.values), self.size)
 
 
 class Extent(NamedTuple):
@@ -176,7 +177,7 @@ def splits(levels: list[Level], par: int) -> Iterator[list[int]]:
 
 def rounds(levels: list[Level], ways: list[int]) -> int:
     """The tiles of the busiest instance."""
-    return prod(-(-level.chunks // count) for level, count in zip(levels, ways, strict=True))
+    return prod(ceil_div(level.chunks, count) for level, count in zip(levels, ways, strict=True))
 
 
 def turn(levels: list[Level], ways: list[int], instance: int, contiguous: bool) -> Turn:

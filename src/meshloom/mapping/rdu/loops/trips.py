@@ -11,6 +11,7 @@ import numpy as np
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
 from meshloom.ir.outcome import Observed
+from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Loop, Value, around
 
@@ -36,14 +37,14 @@ class Turns(NamedTuple):
         return int(np.count_nonzero(self.lengths)) * self.repeats
 
     def trips(self, lanes: int = 1) -> int:
-        return int((-(-self.lengths // lanes)).sum()) * self.repeats
+        return int(ceil_div(self.lengths, lanes).sum()) * self.repeats
 
     def loads(self, lanes: int, instances: Array) -> tuple[float, ...]:
         """Each instance's trips for one outermost iteration, over the mean. `instances` says which one takes each."""
         if self.owners is None or not self.entries:
             return ()
         taken = np.bincount(instances)
-        trips = np.bincount(instances[self.owners], -(-self.lengths // lanes), taken.size)
+        trips = np.bincount(instances[self.owners], ceil_div(self.lengths, lanes), taken.size)
         return tuple((trips / taken * instances.size / trips.sum()).round(4).tolist())
 
 
