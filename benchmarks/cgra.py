@@ -6,15 +6,13 @@ graphs: CGRA-Mapper's 14 graphs on both presets. large: random graphs of 200 nod
 loops, the integer examples, 200 random loops and 100 random nests, each against the interpreter and the simulator.
 """
 
-import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from processes import reported
 from support import programs
 from support.cgra import BOUNDS, GRAPHS, YOSYS_CHECK, agree, in_folder, mapped, random_graph
 
@@ -26,12 +24,10 @@ from meshloom.target.load import load_target
 
 def measured(path, target):
     """The row's details, with the process's CPU seconds and megabytes."""
-    command = [Path(sys.executable).with_name("meshloom"), "map", path, "-t", target, "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        row = json.load(process.stdout)["rows"][0]
-        usage = os.wait4(process.pid, 0)[2]
+    report, seconds, megabytes = reported("map", path, "-t", target)
+    (row,) = report["rows"]
     assert row["certificate"]["rechecked"]
-    return row["details"], usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    return row["details"], seconds, megabytes
 
 
 def graphs():

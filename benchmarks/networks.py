@@ -5,13 +5,13 @@
 Times are CPU seconds of the whole process and its workers. `files` needs ../shared/data beside the repository.
 """
 
-import json
-import os
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from processes import reported
 
 ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared" / "data"
@@ -19,20 +19,8 @@ TEMPLATE_SIZES = {"B": 4, "H": 128, "D": 64}
 sys.path.insert(0, str(ROOT / "tests"))
 
 
-def mapped(path, dims):
-    """The report of `meshloom map`, its CPU seconds, and the megabytes of its largest process."""
-    options = [f"--dim={name}={size}" for name, size in dims.items()]
-    command = [sys.executable, "-m", "meshloom", "map", str(path), "--json", *options]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        report = json.load(process.stdout)
-        _, _, usage = os.wait4(process.pid, 0)
-    if "error" in report:
-        raise SystemExit(f"{path.name}: {report['error']['message']}")
-    return report, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
-
-
 def show(path, dims):
-    report, seconds, megabytes = mapped(path, dims)
+    report, seconds, megabytes = reported("map", path, *(f"--dim={name}={size}" for name, size in dims.items()))
     total, rows = report["total"], report["rows"]
     proved = sum(bool(row["certificate"]) for row in rows)
     print(

@@ -1,10 +1,9 @@
 """Times whole Tensix commands, and compares the model with the simulator on seeded shapes."""
 
 import random
-import resource
-import subprocess
-import sys
 from statistics import mean
+
+from processes import reported
 
 import meshloom
 
@@ -16,13 +15,6 @@ COMMANDS = (
 SHAPES = 80
 SEED = 2
 """The model was tuned on the shapes of seeds 0 and 1."""
-
-
-def cpu_seconds(command):
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    subprocess.run([sys.executable, "-m", "meshloom", *command.split()], check=True, capture_output=True)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def model_error(rng):
@@ -37,7 +29,8 @@ def model_error(rng):
 
 def main():
     for command in COMMANDS:
-        print(f"{min(cpu_seconds(command) for _ in range(2)):5.2f} CPU s  meshloom {command}")
+        seconds = min(reported(*command.split())[1] for _ in range(2))
+        print(f"{seconds:5.2f} CPU s  meshloom {command}")
     rng = random.Random(SEED)
     errors = [model_error(rng) for _ in range(SHAPES)]
     print(f"model against simulator on {SHAPES} shapes: {mean(errors):.1%} in the mean, {max(errors):.1%} at worst")
