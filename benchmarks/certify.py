@@ -7,7 +7,7 @@ import time
 
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.gemm import map_gemm
+from meshloom.mapping.rdu.matmul import map_gemm
 from meshloom.target.load import load_target
 from meshloom.verify import certify
 

@@ -18,6 +18,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from meshloom.cost.tensix import estimate
+from meshloom.cost.tensix.model import cost
+from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.tensix import TensixSchedule
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
@@ -25,9 +28,6 @@ from meshloom.ir.workload import Options
 from meshloom.mapping.tensix import map_gemm
 from meshloom.target.load import PRESETS, load_target
 from meshloom.target.tensix import TILE
-from meshloom.timing.tensix import estimate
-from meshloom.timing.tensix.model import cost
-from meshloom.timing.tensix.problem import Problem
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data" / "published"
 CARDS = {"wormhole": "n150", "blackhole": "p150"}
@@ -128,7 +128,7 @@ def with_constants(target, constants):
 
 
 def modelled(run, target):
-    return cost(Problem.of(run.gemm, run.options.tier), target, run.schedule)
+    return cost(TensixProblem.of(run.gemm, run.options.tier), target, run.schedule)
 
 
 def time_error(run, target):

@@ -34,7 +34,7 @@ with atheris.instrument_imports(include=[f"meshloom.{part}" for part in WATCHED]
     from meshloom.frontend.logos.stack import deep_stack
     from meshloom.frontend.python import lower as python_lower  # noqa: F401
     from meshloom.frontend.reference import run_function
-    from meshloom.ir.evaluate import evaluate
+    from meshloom.interp.evaluate import evaluate
     from meshloom.ir.function import Source
     from meshloom.target.load import preset_names, to_toml
 

@@ -13,7 +13,7 @@ from support.faults import get, put, walk
 from meshloom.design.cgra import Cell, Context, Counter, Fixed, HeapArray, Instruction, OuterLoop, Place, Word
 from meshloom.errors import MeshloomError
 from meshloom.ir.ops import OPS
-from meshloom.mapping.cgra import contexts, draft
+from meshloom.mapping.cgra import contexts, dfg
 from meshloom.sim.cgra import sequencer
 from meshloom.sim.run import run
 from meshloom.target.load import load_target
@@ -146,7 +146,7 @@ def test_a_mapper_that_ignores_memory_order_is_caught(monkeypatch):
 
 def test_a_mapper_that_speculates_a_store_is_caught(monkeypatch):
     right = outcome(design_of("open"))
-    monkeypatch.setattr(contexts, "Order", lambda early, late, distance, *rest: draft.Order(early, late, 9, *rest))
+    monkeypatch.setattr(contexts, "Order", lambda early, late, distance, *rest: dfg.Order(early, late, 9, *rest))
     design = mapped(OPEN, ARGS)
     assert "before the iteration ahead of it has decided" in failures(design)
     assert outcome(design) != right

@@ -3,12 +3,12 @@
 import pytest
 from support.cgra import BOUNDS, GRAPHS, configuration, mapped, random_graph
 
+from meshloom.cost.cgra import estimate
 from meshloom.errors import BadInput, Refused
 from meshloom.frontend.dot import read_dot
 from meshloom.ir.dataflow_graph import DataflowGraph, Dependence
 from meshloom.mapping.cgra import heuristic, scheduler
 from meshloom.sim.run import run
-from meshloom.timing.cgra import estimate
 from meshloom.verify import certify
 
 

@@ -6,6 +6,7 @@ from support import programs
 from support.cgra import VARIANTS, agree, configuration, mapped, needs_icarus, random_control
 
 import meshloom
+from meshloom.cost.cgra import estimate
 from meshloom.errors import BadInput, Refused
 from meshloom.ir.gemm import Gemm, Operand
 from meshloom.ir.layout import Border, Digit, Layout
@@ -14,7 +15,6 @@ from meshloom.jobs import Job
 from meshloom.sim.cgra import anchor
 from meshloom.sim.run import run
 from meshloom.target.load import load_target, to_toml
-from meshloom.timing.cgra import estimate
 from meshloom.verify import certify
 
 PACKED = {"packed": "I16x4"}

@@ -15,8 +15,8 @@ from support.command import meshloom as command
 
 import meshloom
 from meshloom.design import storage
+from meshloom.interp.outcome import Outcome
 from meshloom.ir.function import ArrayVar, Function
-from meshloom.ir.outcome import Outcome
 from meshloom.pipeline.functions import compare
 from meshloom.report.files import write_file
 

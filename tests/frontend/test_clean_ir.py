@@ -5,11 +5,11 @@ import pytest
 from support import programs
 
 from meshloom.errors import BadInput
-from meshloom.frontend.core.counters import indexes
+from meshloom.frontend.core.induction_variables import indexes
 from meshloom.frontend.core.terms import linear
 from meshloom.frontend.reference import run_function
+from meshloom.interp.evaluate import evaluate
 from meshloom.ir import walk
-from meshloom.ir.evaluate import evaluate
 from meshloom.ir.function import Assign, For, Result, Store, While
 from meshloom.ir.limits import OutOfSteps
 

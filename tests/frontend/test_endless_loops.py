@@ -4,7 +4,7 @@ import pytest
 
 from meshloom.errors import BadInput
 from meshloom.frontend.reference import run_source
-from meshloom.ir import watch
+from meshloom.interp import watchdog
 from meshloom.ir.function import Source
 
 NO_NEARER, TOO_LONG, STUCK = "no nearer its end", "past the limit of 200,000,000 steps", "never ends"
@@ -40,7 +40,7 @@ HONEST = [
 
 @pytest.fixture(autouse=True)
 def short_patience(monkeypatch):
-    monkeypatch.setattr(watch, "IDLE_WORK", 200_000)
+    monkeypatch.setattr(watchdog, "IDLE_WORK", 200_000)
 
 
 def last_line(language, text, patient=False):

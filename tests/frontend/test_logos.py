@@ -6,7 +6,7 @@ from support import programs
 
 from meshloom.frontend.functions import read_function
 from meshloom.frontend.reference import run_function, run_source
-from meshloom.ir.evaluate import evaluate
+from meshloom.interp.evaluate import evaluate
 from meshloom.ir.function import Source
 
 

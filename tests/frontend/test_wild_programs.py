@@ -8,7 +8,7 @@ from support import programs
 
 from meshloom.errors import BadInput
 from meshloom.frontend.reference import run_function, run_source
-from meshloom.ir.evaluate import evaluate
+from meshloom.interp.evaluate import evaluate
 from meshloom.ir.function import Source
 
 LOGOS_HELPERS = """

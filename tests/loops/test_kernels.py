@@ -14,7 +14,7 @@ from meshloom.design.program import leaves
 from meshloom.errors import BadInput, Refused
 from meshloom.frontend.functions import read_function
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.loops import map_function
+from meshloom.mapping.rdu.cells import map_function
 from meshloom.sim.run import run
 
 TUNGSTEN = Path(__file__).parents[3] / "shared/data/published/tungsten.json"

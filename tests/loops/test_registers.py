@@ -4,7 +4,7 @@ from support.kernels import trial
 from support.programs import python
 
 from meshloom.errors import BadInput
-from meshloom.frontend.core.registers import keep_in_registers
+from meshloom.frontend.core.scalar_replacement import keep_in_registers
 
 
 def mapped(body, n=40):

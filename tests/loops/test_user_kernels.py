@@ -10,7 +10,7 @@ from support.programs import SEVEN_LOOPS, example, seven_loop
 
 from meshloom.design.loop_product import is_loop_product
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.loops import storage
+from meshloom.mapping.rdu.cells import storage
 from meshloom.pipeline import compile_workload
 from meshloom.target.load import load_target
 from meshloom.verify import certify

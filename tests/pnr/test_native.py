@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.netlists import faults, gemm_grid
 
-from meshloom.pnr import annealing, flow, maze, negotiation, place_and_route, placer, relief
+from meshloom.pnr import annealing, congestion_moves, flow, maze, pathfinder, place_and_route, placer
 from meshloom.target.load import load_target
 
 PROGRAM = """
@@ -91,7 +91,7 @@ def test_the_kernels_stay_within_their_arrays(monkeypatch):
         (placer, annealing.settle),
         (placer, annealing.anneal),
         (maze, maze.reroute),
-        (negotiation, relief.relieve),
+        (pathfinder, congestion_moves.relieve),
     ):
         monkeypatch.setattr(module, function.__name__, interpreted(function))
     monkeypatch.setattr(flow, "ATTEMPTS_FROM_A_START", [(1.0, 20)])

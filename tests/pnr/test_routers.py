@@ -6,7 +6,7 @@ from random import Random
 import pytest
 from support.netlists import Netlist, faults, latency
 
-from meshloom.pnr import Unroutable, exact, negotiation, place_and_route
+from meshloom.pnr import Unroutable, exact, pathfinder, place_and_route
 from meshloom.target.graph import ResourceGraph, Site
 
 KNOT = [(15, 2, 8), (6, 12, 5), (9, 5, 12), (0, 7, 5), (11, 1, 6), (14, 5, 2)]
@@ -73,7 +73,7 @@ def test_the_exact_router_alone_solves_whatever_negotiation_does(monkeypatch):
     graph, random = mesh(4, 4), Random(1)
     cases = [[random.sample(range(16), random.randint(2, 4)) for _ in range(6)] for _ in range(40)]
     solvable = [nets for nets in cases if router(graph, nets, [0, 3])]
-    monkeypatch.setattr(negotiation, "ROUNDS", 1)
+    monkeypatch.setattr(pathfinder, "ROUNDS", 1)
     routers = [router(graph, nets, [0, 3]) for nets in solvable]
     assert None not in routers
     assert routers.count("pnr-exact") >= 10

@@ -6,11 +6,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from meshloom.cost.traffic import box_bursts
+from meshloom.cost.traffic import origins as origins_of
 from meshloom.design.access import Affine, Box, affine
 from meshloom.ir.addresses import addresses, bursts, inner_axis
 from meshloom.ir.layout import Border, Digit, Layout, strided
-from meshloom.timing.traffic import box_bursts
-from meshloom.timing.traffic import origins as origins_of
 
 
 def walked(layout, origins, extent, words, transposed=False, joined=False):

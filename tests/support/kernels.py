@@ -6,17 +6,17 @@ from typing import NamedTuple
 import numpy as np
 from support.programs import cpython
 
+from meshloom.cost.cells import estimate
+from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
 from meshloom.frontend.functions import read_function
 from meshloom.frontend.reference import run_function
 from meshloom.ir.function import Source
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.loops import map_function
+from meshloom.mapping.rdu.cells import map_function
 from meshloom.pipeline.functions import outcome
 from meshloom.sim.run import Run, run
 from meshloom.target.load import load_target
-from meshloom.timing.estimate import Estimate
-from meshloom.timing.loops import estimate
 from meshloom.verify import certify
 
 target_named = cache(load_target)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from meshloom.ir.evaluate import evaluate
+from meshloom.interp.evaluate import evaluate
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.ops import OPS
 

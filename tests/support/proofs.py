@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from support import faults, programs
 
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.loops import map_function
+from meshloom.mapping.rdu.cells import map_function
 from meshloom.target.load import load_target
 from meshloom.verify.equivalence import smtlib
 

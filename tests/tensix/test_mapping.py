@@ -7,6 +7,7 @@ import msgspec
 import pytest
 from support.tensix import CHIPS, mapped
 
+from meshloom.cost.tensix import estimate, layer_cost
 from meshloom.errors import BadInput, Refused
 from meshloom.ir.gemm import Gemm, Operand, Step
 from meshloom.ir.layout import strided
@@ -14,7 +15,6 @@ from meshloom.ir.workload import Dataflow, Options
 from meshloom.mapping.tensix import map_gemm
 from meshloom.sim.run import run
 from meshloom.target.load import load_target
-from meshloom.timing.tensix import estimate, layer_cost
 from meshloom.verify import certify
 
 PUBLISHED = Path(__file__).resolve().parents[3] / "shared/data/published/tenstorrent_gemm.csv"

@@ -13,9 +13,9 @@ from meshloom.design.cells import Immediate
 from meshloom.design.storage import dumps, loads
 from meshloom.errors import MeshloomError
 from meshloom.frontend.functions import read_function
-from meshloom.ir.evaluate import evaluate
+from meshloom.interp.evaluate import evaluate
 from meshloom.mapping.lowering import dependence
-from meshloom.mapping.rdu.loops import storage, timetable
+from meshloom.mapping.rdu.cells import modulo_schedule, storage
 from meshloom.sim.run import run
 from meshloom.verify import certify
 
@@ -126,8 +126,8 @@ def test_no_fault_that_changes_the_run_is_proved(name):
     ("name", "module", "function", "lie", "options"),
     [
         ("through memory", dependence, "memory_hindrance", None, {"lanes": 4, "par": 1}),
-        ("through memory", timetable, "distance", None, {}),
-        ("histogram", timetable, "may_alias", False, {}),
+        ("through memory", modulo_schedule, "distance", None, {}),
+        ("histogram", modulo_schedule, "may_alias", False, {}),
         ("through memory", storage, "_may_see", False, {}),
         ("in place", storage, "_only_sees", True, {}),
     ],

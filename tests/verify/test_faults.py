@@ -13,7 +13,7 @@ from meshloom.errors import BadInput
 from meshloom.ir.function import Apply, For, Function, Load, Result
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.gemm import map_gemm
+from meshloom.mapping.rdu.matmul import map_gemm
 from meshloom.target.load import load_target
 from meshloom.verify import certify
 

@@ -10,7 +10,7 @@ from support.programs import python
 
 from meshloom.design.loop_product import is_loop_product
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.loops import map_function
+from meshloom.mapping.rdu.cells import map_function
 from meshloom.target.load import load_target
 from meshloom.verify import certify
 

@@ -10,10 +10,10 @@ from meshloom.design.access import Affine, Range
 from meshloom.design.design import Channel, Phase, Stage
 from meshloom.design.program import Loop, Signal, Wait, When
 from meshloom.verify import deadlock
-from meshloom.verify.digits import solve
 from meshloom.verify.findings import Refuted, Undecided
-from meshloom.verify.holding import block_number, ends, gives_only_what_it_holds
-from meshloom.verify.nests import Axis, flatten, normal
+from meshloom.verify.iteration_domain import Axis, flatten, normal
+from meshloom.verify.mixed_radix import solve
+from meshloom.verify.slot_ownership import block_number, ends, gives_only_what_it_holds
 from meshloom.verify.tiling import Repeat, Tile, miscounted
 
 

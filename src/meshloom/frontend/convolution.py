@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from meshloom.frontend import views
-from meshloom.frontend.views import Window
+from meshloom.ir import views
 from meshloom.ir.layout import Layout, dense
+from meshloom.ir.views import Window
 
 
 class Convolution(NamedTuple):

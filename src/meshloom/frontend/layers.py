@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from meshloom.errors import BadInput, Span
-from meshloom.frontend import views
 from meshloom.frontend.convolution import convolution
 from meshloom.frontend.dims import check_dims
 from meshloom.frontend.layer_table import CONVOLUTION, TRUTH, Row, read_table
+from meshloom.ir import views
 from meshloom.ir.gemm import MAX_DIMENSION, Gemm, Operand
 from meshloom.ir.layout import dense
 from meshloom.ir.network import Layer, Network, Output

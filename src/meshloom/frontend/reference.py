@@ -8,10 +8,10 @@ import numpy as np
 from meshloom import progress
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.functions import check_size, choose, read_function
-from meshloom.ir.evaluate import evaluate
+from meshloom.interp.evaluate import evaluate
+from meshloom.interp.outcome import Outcome
 from meshloom.ir.function import Function, Source
 from meshloom.ir.limits import MAX_STEPS, digits
-from meshloom.ir.outcome import Outcome
 
 
 def run_function(function: Function, args: Mapping[str, Any], *, steps: int = MAX_STEPS) -> Outcome:

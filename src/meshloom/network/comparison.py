@@ -8,7 +8,7 @@ import numpy as np
 from meshloom.ir.formats import Array, rounded
 from meshloom.ir.network import Reference, Values
 from meshloom.ir.precision import Precision
-from meshloom.pipeline.products import largest_error
+from meshloom.pipeline.gemm_reference import largest_error
 
 FP32_TOLERANCE = 1e-4
 """An output may differ from the reference's by this share of its largest value, and by some roundings."""

@@ -2,12 +2,12 @@
 
 from math import ceil, prod
 
+from meshloom.cost.tensix import layer_cost
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Const, For, Function, Load, Stmt
 from meshloom.ir.ops import OPS
 from meshloom.report.row import WorkloadRow
 from meshloom.target.tensix import Tensix
-from meshloom.timing.tensix import layer_cost
 
 
 def costed_row(function: Function, target: Tensix) -> WorkloadRow:

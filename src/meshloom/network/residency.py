@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from meshloom.cost.matmul.bound import lower_bound
+from meshloom.cost.matmul.problem import MatmulProblem
 from meshloom.design.design import Design
 from meshloom.errors import CheckFailed
 from meshloom.ir.gemm import Gemm
@@ -20,8 +22,6 @@ from meshloom.ir.network import Layer
 from meshloom.ir.workload import Options
 from meshloom.network.mapper import Mapped, Mapper, Step, in_layer
 from meshloom.target.rdu import Rdu
-from meshloom.timing.gemm.bound import lower_bound
-from meshloom.timing.gemm.problem import Problem
 
 SRAM_SHARE = 0.5
 """The most of the chip's memory units that hold activations at one time."""
@@ -45,7 +45,7 @@ def planned(steps: Sequence[Step], outputs: Collection[str], target: Rdu) -> lis
     on_chip, found = defaultdict[int, set[str]](set), []
     for operands in _between_products([step.layer for step in steps], outputs):
         first, gemms = min(operands), {index: _gemm(steps[index]) for index in operands}
-        needed = Problem(gemms[first], target, Options(tier={"C": "sram"})).home_pmus("C")
+        needed = MatmulProblem(gemms[first], target, Options(tier={"C": "sram"})).home_pmus("C")
         free = [site for site, last in busy_until.items() if last < first]
         without = sum(_roofline(gemms[index], target, on_chip[index]) for index in operands)
         kept = sum(_roofline(gemms[index], target, {*on_chip[index], name}) for index, name in operands.items())
@@ -147,7 +147,7 @@ def _from_the_middle(target: Rdu) -> list[int]:
 
 def _roofline(gemm: Gemm, target: Rdu, on_chip: Collection[str]) -> float:
     """The cycles of a product that streams each operand once: from DRAM, or through one port of a memory unit."""
-    problem = Problem(gemm, target, Options(tier=dict.fromkeys(on_chip, "sram")))
+    problem = MatmulProblem(gemm, target, Options(tier=dict.fromkeys(on_chip, "sram")))
     ports, dram = [], 0.0
     for name, operand in problem.storage.items():
         words, precision = _streamed(operand.layout), gemm.precision(name)

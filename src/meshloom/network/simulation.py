@@ -20,7 +20,7 @@ from meshloom.network.comparison import Agreement, compare
 from meshloom.network.inputs import given_inputs, seeded_input
 from meshloom.network.mapper import in_layer
 from meshloom.network.result import NetworkResult, NetworkSimulation, SimulatedTotal
-from meshloom.pipeline import Result, Simulation, products
+from meshloom.pipeline import Result, Simulation, gemm_reference
 from meshloom.report.document import Entry
 from meshloom.sim.run import check_size
 from meshloom.target.tensix import Tensix
@@ -100,11 +100,11 @@ def _run_product(layer: Layer, result: Result, args: Mapping[str, Any]) -> Simul
         return result.simulate(**args)
     design, gemm = result.design, layer.product.workload
     assert isinstance(gemm, Gemm)
-    operands = products.seeded_operands(gemm, products.given_operands(gemm, args), design.options.seed)
+    operands = gemm_reference.seeded_operands(gemm, gemm_reference.given_operands(gemm, args), design.options.seed)
     tensors = {layer.product.reads[operand]: values for operand, values in operands.items()}
     run = result.simulate(**_arguments(layer, tensors))
     (stored,) = (values.reshape(gemm.storage["C"].shape) for values in run.outputs.values())
-    matches = products.compare(design, gemm, operands, stored)[0] and run.matches_reference
+    matches = gemm_reference.compare(design, gemm, operands, stored)[0] and run.matches_reference
     row = replace(run.row, simulation=run.row.simulation and replace(run.row.simulation, matches_reference=matches))
     return replace_fields(run, row=row, outputs={"C": stored}, matches_reference=matches)
 

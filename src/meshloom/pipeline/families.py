@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
 from meshloom.errors import BadInput, Refused
 from meshloom.ir.function import Function
@@ -11,7 +12,6 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.target.cgra import Cgra
 from meshloom.target.families import AnyTarget
 from meshloom.target.tensix import Tensix
-from meshloom.timing.estimate import Estimate
 
 
 def map_workload(workload: Workload, target: AnyTarget, options: Options, args: Mapping[str, Any]) -> Design:
@@ -25,10 +25,10 @@ def map_workload(workload: Workload, target: AnyTarget, options: Options, args: 
         assert isinstance(workload, Gemm)
         return tensix.map_gemm(workload, target, options)
     if isinstance(workload, Gemm):
-        from meshloom.mapping.rdu.gemm import map_gemm
+        from meshloom.mapping.rdu.matmul import map_gemm
 
         return map_gemm(workload, target, options)
-    from meshloom.mapping.rdu.loops import map_function
+    from meshloom.mapping.rdu.cells import map_function
 
     assert isinstance(workload, Function)
     return map_function(workload, target, options, args)
@@ -36,20 +36,20 @@ def map_workload(workload: Workload, target: AnyTarget, options: Options, args: 
 
 def estimate(design: Design) -> Estimate:
     if isinstance(design.target, Cgra):
-        from meshloom.timing import cgra
+        from meshloom.cost import cgra
 
         return cgra.estimate(design)
     if isinstance(design.target, Tensix):
-        from meshloom.timing import tensix
+        from meshloom.cost import tensix
 
         return tensix.estimate(design)
     if isinstance(design.workload, Gemm):
-        from meshloom.timing.gemm.estimate import estimate as estimate_product
+        from meshloom.cost.matmul.estimate import estimate as estimate_product
 
         return estimate_product(design, design.workload)
-    from meshloom.timing import loops
+    from meshloom.cost import cells
 
-    return loops.estimate(design)
+    return cells.estimate(design)
 
 
 def emitted(design: Design, args: Mapping[str, Any]) -> dict[str, str]:

@@ -58,7 +58,7 @@ def _assessed(design: Design, args: Mapping[str, Any] | None) -> Result:
             raise CheckFailed(f"the design is refuted: {'; '.join(certificate.failures)}", certificate=certificate)
         row = describe(design, families.estimate(design), certificate)
         if isinstance(design.workload, Function) and not design.workload.arrays:
-            from meshloom.pipeline.anchor import anchored
+            from meshloom.pipeline.cosimulation import anchored
 
             row = anchored(row, design, design.workload, args or {})
     return Result(design, row, dict(args or {}))

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from meshloom.interp.outcome import Outcome
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
-from meshloom.ir.outcome import Outcome
-from meshloom.pipeline.products import MANTISSA_BITS, largest_error
+from meshloom.pipeline.gemm_reference import MANTISSA_BITS, largest_error
 from meshloom.sim.run import Run
 
 FLOAT_TOLERANCE = 1e-3

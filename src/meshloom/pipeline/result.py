@@ -117,7 +117,7 @@ class Result(Reported):
 def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapping[str, Any]:
     """The arguments, checked. With `seeded`, a product's missing operands are made up."""
     from meshloom.ir.arguments import bind, check_names, within_fp32
-    from meshloom.pipeline.products import given_operands, seeded_operands
+    from meshloom.pipeline.gemm_reference import given_operands, seeded_operands
 
     workload = design.workload
     if isinstance(workload, Function):
@@ -130,7 +130,7 @@ def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapp
 
 
 def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
-    from meshloom.pipeline import functions, products
+    from meshloom.pipeline import functions, gemm_reference
     from meshloom.sim.run import check_size, run
 
     design, workload = compiled.design, compiled.design.workload
@@ -150,7 +150,7 @@ def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
         done = run(design, values)
         outputs = done.outputs
         if isinstance(workload, Gemm):
-            matches, error = products.compare(design, workload, values, outputs["C"])
+            matches, error = gemm_reference.compare(design, workload, values, outputs["C"])
     simulated = SimulationRow(done.cycles, matches, error, result, _stage_cycles(compiled.row, done), done.dram_bytes)
     row = replace(compiled.row, provenance="simulated", simulation=simulated)
     return Simulation(design, row, outputs, result, done.cycles, matches, error, done.stages)

@@ -13,7 +13,7 @@ from meshloom.design.netlist import Net, Unit
 from meshloom.pnr.annealing import Bundles, Layout
 from meshloom.pnr.bounds import Unroutable, check_links, check_ports, check_sites
 from meshloom.pnr.fabric import Fabric, fabric_of
-from meshloom.pnr.negotiation import NEARLY, Disconnected, negotiate
+from meshloom.pnr.pathfinder import NEARLY, Disconnected, negotiate
 from meshloom.pnr.placer import Start, bundle, first_layout, refine, terminals
 from meshloom.pnr.routing import Demand, Tree, overuse, to_route
 from meshloom.target.graph import ResourceGraph

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from meshloom.cost.estimate import Estimate
+from meshloom.cost.links import credit_depth, net_latency
 from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design, Phase
 from meshloom.design.wiring import Wiring
@@ -15,8 +17,6 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Workload
 from meshloom.report.row import BufferRow, ChannelRow, ControlRow, WorkloadRow
-from meshloom.timing.estimate import Estimate
-from meshloom.timing.links import credit_depth, net_latency
 
 
 def kind_of(workload: Workload) -> Literal["counted_loop", "gemm", "kernel", "graph"]:

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from meshloom.cost.estimate import GemmRow, OperandRow, StageRow
 from meshloom.design.certificate import Certificate
-from meshloom.timing.estimate import GemmRow, OperandRow, StageRow
 
 
 class BufferRow(msgspec.Struct, frozen=True):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from meshloom.design.design import Design
 from meshloom.ir.gemm import Gemm
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
-from meshloom.verify.nests import normal
+from meshloom.verify.iteration_domain import normal
 from meshloom.verify.pieces import Sum, plus, triple
 from meshloom.verify.tiling import Repeat, Tile, miscounted
 from meshloom.verify.tracing import Store, Tracer

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from meshloom.design.design import Phase
 from meshloom.design.program import Signal, Wait
 from meshloom.verify.findings import Refuted, Undecided
-from meshloom.verify.nests import Leaf
+from meshloom.verify.iteration_domain import Leaf
 
 MAX_STEPS = 400_000
 REMEMBERED = 6

@@ -8,7 +8,7 @@ from meshloom.design.blocks import Product
 from meshloom.design.design import Channel, Design
 from meshloom.verify import deadlock
 from meshloom.verify.findings import Findings
-from meshloom.verify.holding import gives_only_what_it_holds, total
+from meshloom.verify.slot_ownership import gives_only_what_it_holds, total
 from meshloom.verify.slots import Slots
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from meshloom.design.access import Access, Affine, Pin
 from meshloom.design.blocks import Multiplier, Product
 from meshloom.verify.findings import Refuted, Undecided, require
-from meshloom.verify.nests import Domain, narrowed
+from meshloom.verify.iteration_domain import Domain, narrowed
 from meshloom.verify.pieces import Block, Piece, Sum, Terms, merged, moved, overlaid, triple
 from meshloom.verify.slots import Use
 from meshloom.verify.tiling import Repeat, Tile, miscounted

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from meshloom.design.access import Access, Affine
 from meshloom.design.design import Design, Phase
 from meshloom.verify.findings import Refuted
-from meshloom.verify.holding import block_number, ends
-from meshloom.verify.nests import Domain, Leaf, accesses, active, flatten, span
+from meshloom.verify.iteration_domain import Domain, Leaf, accesses, active, flatten, span
+from meshloom.verify.slot_ownership import block_number, ends
 
 
 class Use(NamedTuple):

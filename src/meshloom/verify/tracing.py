@@ -14,9 +14,9 @@ from meshloom.ir.gemm import Gemm, Step
 from meshloom.ir.layout import dense
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
-from meshloom.verify.digits import solve, substituted
 from meshloom.verify.findings import Refuted, Undecided, require
-from meshloom.verify.nests import Domain, Leaf, active, narrowed, normal, span
+from meshloom.verify.iteration_domain import Domain, Leaf, active, narrowed, normal, span
+from meshloom.verify.mixed_radix import solve, substituted
 from meshloom.verify.pieces import (
     Block,
     Piece,

@@ -16,7 +16,7 @@ from meshloom.ir.gemm import Gemm, Step
 from meshloom.ir.layout import Layout
 from meshloom.ir.ops import OPS
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.nests import accesses
+from meshloom.verify.iteration_domain import accesses
 
 MAX_NESTING = 32
 MAX_RANK = 16

@@ -8,7 +8,7 @@ from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.arrays import Arrays, element_type, precision_for
 from meshloom.frontend.core.code import Code, TooLarge
 from meshloom.frontend.core.names import Names
-from meshloom.frontend.core.tidy import Draft
+from meshloom.frontend.core.tidy import Reading
 from meshloom.frontend.core.values import NOTHING, Lessons, Number, Storage, Value, View, describe, kind_of, literal
 from meshloom.ir.arguments import Argument, bind
 from meshloom.ir.function import Function, Result, Scalar, Source, Var
@@ -94,7 +94,7 @@ def _settle(
                 continue
             raise
         if not lessons.news:
-            draft = Draft(name, source, builder.code, builder.arrays.all, results, args)
+            draft = Reading(name, source, builder.code, builder.arrays.all, results, args)
             draft.learn_capacities()
             if not lessons.news:
                 return draft.function()

@@ -7,7 +7,7 @@ leaves becomes a While that tests the flag. A flag that nothing ends up testing 
 from dataclasses import dataclass
 
 from meshloom.errors import Span
-from meshloom.frontend.core.counters import Fresh
+from meshloom.frontend.core.induction_variables import Fresh
 from meshloom.frontend.core.terms import ONE, ZERO, fold
 from meshloom.ir import walk
 from meshloom.ir.function import Assign, Const, For, If, Stmt, Var, While

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from meshloom.errors import Span
-from meshloom.frontend.core.facts import ANY, Facts
+from meshloom.frontend.core.ranges import ANY, Facts
 from meshloom.frontend.core.terms import WRAP, ZERO, can_fail, fold, spelled
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, If, Load, Stmt, Store, Var, While

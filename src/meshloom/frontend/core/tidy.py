@@ -6,15 +6,15 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from meshloom.errors import BadInput
-from meshloom.frontend.core import capacity, counters, facts
+from meshloom.frontend.core import capacity, induction_variables, ranges
 from meshloom.frontend.core.code import Code
-from meshloom.frontend.core.prune import prune
-from meshloom.frontend.core.registers import keep_in_registers
+from meshloom.frontend.core.dead_code import prune
+from meshloom.frontend.core.scalar_replacement import keep_in_registers
 from meshloom.frontend.core.simplify import simplify, spell_wraps
 from meshloom.frontend.core.terms import WRAP, linear
 from meshloom.frontend.core.values import Storage, kind_of
+from meshloom.interp.evaluate import evaluate
 from meshloom.ir import walk
-from meshloom.ir.evaluate import evaluate
 from meshloom.ir.function import Apply, ArrayVar, Assign, Const, For, Function, Result, Source, Var, While
 from meshloom.ir.limits import MAX_ELEMENTS
 from meshloom.ir.precision import Precision
@@ -25,7 +25,7 @@ MAX_BLOCK_DEPTH = 80
 _MOST_TRIALS = 8
 
 
-class Draft:
+class Reading:
     """A reading that taught nothing new."""
 
     def __init__(
@@ -44,22 +44,24 @@ class Draft:
         self.sizes = code.sizes | code.lessons.sizes
         _check_depth(self.body, 0, 0)
 
-    def _facts(self, assumed: Collection[str]) -> facts.Facts:
+    def _facts(self, assumed: Collection[str]) -> ranges.Facts:
         """`assumed` names integer parameters that keep their values, and arrays that hold nothing negative."""
         values = {name: value for name, value in self.integers.items() if name in assumed}
-        return facts.fixed(values, (name for name in assumed if name not in self.code.scalars))
+        return ranges.fixed(values, (name for name in assumed if name not in self.code.scalars))
 
     def _counted(self, assumed: Collection[str]) -> Body:
         body = simplify(self.body, self._facts(assumed))
         if any(isinstance(loop, While) for loop in walk.loops(body)):
             taken = set(self.code.taken)  # a trial leaves no names behind
-            body = simplify(counters.count_whiles(body, lambda hint: _unused(hint, taken)), self._facts(assumed))
+            body = simplify(
+                induction_variables.count_whiles(body, lambda hint: _unused(hint, taken)), self._facts(assumed)
+            )
         return body
 
     def _tidied(self, assumed: Collection[str]) -> Body:
         wanted = [name for result in self.results for name in (result.name, result.length) if name]
         body = prune(self._counted(assumed), wanted)
-        return prune(simplify(counters.close_cursors(body), self._facts(assumed)), wanted)
+        return prune(simplify(induction_variables.close_cursors(body), self._facts(assumed)), wanted)
 
     def learn_capacities(self) -> None:
         """Sizes each growing sequence: by counting where the loops allow it, and otherwise by a run."""
@@ -128,7 +130,7 @@ class Draft:
 
     def _irregularity(self, body: Body) -> int:
         """Counts the open loops, the indexes of unknown sign and those that are not linear in the loops' variables."""
-        loops, indexes = walk.loops(body), counters.indexes(body)
+        loops, indexes = walk.loops(body), induction_variables.indexes(body)
         plain = {"", *self.integers, *(loop.var for loop in loops if isinstance(loop, For))}
         parts = walk.parts(*(operand for statement in walk.statements(body) for operand in walk.operands(statement)))
         wraps = sum(isinstance(part, Apply) and part.op == WRAP for part in parts)
@@ -155,14 +157,14 @@ class Draft:
 
 def _shaping(body: Body) -> set[str]:
     """The names that can reach an index, or that are the step of a While's counter. No other may become a size."""
-    names = walk.reads(*counters.indexes(body))
+    names = walk.reads(*induction_variables.indexes(body))
     sources: dict[str, set[str]] = defaultdict(set)
     for statement in walk.statements(body):
         if isinstance(statement, Assign | For):
             name = statement.var if isinstance(statement, For) else statement.target.name
             sources[name] |= walk.reads(*walk.operands(statement))
         elif isinstance(statement, While):
-            names |= counters.open_steps(statement)
+            names |= induction_variables.open_steps(statement)
     pending = list(names)
     while pending:
         more = sources[pending.pop()] - names

@@ -13,11 +13,11 @@ from meshloom.frontend.logos.parser import parse
 from meshloom.frontend.logos.runtime import converted
 from meshloom.frontend.logos.stack import deep_stack
 from meshloom.frontend.logos.values import Fault, Seq, Word, sequence, shown
+from meshloom.interp.outcome import Outcome
 from meshloom.ir.arguments import Argument, argument, as_float, bind, check_names, missing
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import ArrayVar, Function, Source
 from meshloom.ir.limits import MAX_STEPS
-from meshloom.ir.outcome import Outcome
 
 
 class DoesNotFit(BadInput):

@@ -10,11 +10,11 @@ from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.logos import loops
 from meshloom.frontend.logos import syntax as s
 from meshloom.frontend.logos.closures import UNSET, Expressions, failing, placed
+from meshloom.frontend.logos.iterations import BREAK, counted_loop, while_loop
 from meshloom.frontend.logos.meter import Closure, Frame, Lookout, Meter
 from meshloom.frontend.logos.runtime import BUILTINS, converted, items, position
-from meshloom.frontend.logos.turns import BREAK, counted_loop, while_loop
 from meshloom.frontend.logos.values import Fault, Seq, check_length, sequence, shown
-from meshloom.ir.watch import FIRST_LOOK
+from meshloom.interp.watchdog import FIRST_LOOK
 
 MAX_DEPTH = 2500
 _CALL_WORK = 12

@@ -7,8 +7,8 @@ from typing import Any
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.logos.values import Seq, Word
+from meshloom.interp.watchdog import Watch, gap
 from meshloom.ir.limits import MAX_ELEMENTS, out_of_steps
-from meshloom.ir.watch import Watch, gap
 
 Frame = list[Any]
 Closure = Callable[[Frame], Any]

@@ -9,9 +9,9 @@ from math import prod
 
 from msgspec.structs import replace
 
-from meshloom.frontend import views
 from meshloom.frontend.nests.draft import Draft, Read, Work
 from meshloom.frontend.nests.kernels import Tensors, kernel
+from meshloom.ir import views
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.layout import Digit

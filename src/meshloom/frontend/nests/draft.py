@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from meshloom.frontend import views
-from meshloom.frontend.views import Axis
+from meshloom.ir import views
 from meshloom.ir.layout import Digit, Layout
+from meshloom.ir.views import Axis
 
 Argument = str | int | float
 

@@ -7,10 +7,10 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from meshloom.frontend import views
 from meshloom.frontend.nests.draft import Argument, Draft, Read
 from meshloom.frontend.nests.kernels import kernel
 from meshloom.frontend.onnx.fusion import Fuser
+from meshloom.ir import views
 from meshloom.ir.gemm import Gemm, Operand, Step
 from meshloom.ir.layout import Layout
 from meshloom.ir.network import Layer

@@ -10,14 +10,14 @@ from math import prod
 from msgspec.structs import replace
 
 from meshloom.errors import BadInput
-from meshloom.frontend import views
 from meshloom.frontend.nests.draft import Argument, Draft, Lookup, Read, Work
 from meshloom.frontend.nests.kernels import Tensors
 from meshloom.frontend.onnx.host import Host, packed
-from meshloom.frontend.views import Axis
+from meshloom.ir import views
 from meshloom.ir.layout import Digit, Layout, dense
 from meshloom.ir.network import MAX_LAYERS
 from meshloom.ir.ops import OPS, Kind
+from meshloom.ir.views import Axis
 
 MAX_FUSED_VALUES = 64
 

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from meshloom.errors import BadInput
-from meshloom.frontend import views
+from meshloom.ir import views
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import Layout
 from meshloom.ir.network import Values

@@ -9,14 +9,14 @@ from typing import Literal
 import numpy as np
 
 from meshloom.errors import BadInput
-from meshloom.frontend import views
 from meshloom.frontend.onnx.call import Call, Operator, unsupported
 from meshloom.frontend.onnx.elementwise import number
 from meshloom.frontend.onnx.fusion import Fuser, Value
 from meshloom.frontend.onnx.host import Host, constant, derived
-from meshloom.frontend.views import Window
+from meshloom.ir import views
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import Digit, Layout
+from meshloom.ir.views import Window
 
 # With a whole scale, these pairs of a coordinate transform and a rounding all repeat each element.
 REPEATING = {(b"asymmetric", b"floor")} | {

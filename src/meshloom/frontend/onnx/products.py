@@ -7,13 +7,13 @@ from math import prod, sqrt
 import numpy as np
 
 from meshloom.errors import BadInput
-from meshloom.frontend import views
 from meshloom.frontend.convolution import convolution
 from meshloom.frontend.onnx.call import Call, Operator, unsupported
 from meshloom.frontend.onnx.fusion import Fuser, Value
 from meshloom.frontend.onnx.host import Host, derived
-from meshloom.frontend.views import Window
+from meshloom.ir import views
 from meshloom.ir.layout import Layout
+from meshloom.ir.views import Window
 
 
 def sliding(call: Call, taps: Sequence[int]) -> list[Window]:

@@ -7,7 +7,6 @@ from math import prod
 import numpy as np
 
 from meshloom.errors import BadInput
-from meshloom.frontend import views
 from meshloom.frontend.nests.kernels import IDENTITIES
 from meshloom.frontend.onnx.call import Call, Operator, unsupported
 from meshloom.frontend.onnx.elementwise import typed
@@ -15,8 +14,9 @@ from meshloom.frontend.onnx.fusion import Fuser, Value
 from meshloom.frontend.onnx.host import Host, constant
 from meshloom.frontend.onnx.movement import windows_of
 from meshloom.frontend.onnx.products import normalising, per_channel, sliding
-from meshloom.frontend.views import Window
+from meshloom.ir import views
 from meshloom.ir.layout import Layout
+from meshloom.ir.views import Window
 
 COMBINED = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min", "GlobalMaxPool": "max"}
 EPSILON = 1e-5

@@ -7,7 +7,7 @@ from meshloom.errors import BadInput, Span
 from meshloom.ir.function import Function
 from meshloom.ir.ops import Kind
 from meshloom.mapping.cgra.addresses import Access, Address, conflicts, is_access
-from meshloom.mapping.cgra.draft import Draft, Input, Node, Order, Wire
+from meshloom.mapping.cgra.dfg import Dfg, Input, Node, Order, Wire
 from meshloom.mapping.cgra.scheduler import MAX_TASKS
 from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Nest, Put, Value
 from meshloom.mapping.lowering.order import Ordered
@@ -31,7 +31,7 @@ class Cutter:
         packer: Packer,
         serial: Container[Loop],
     ) -> None:
-        self.drafts: dict[Draft, Loop | None] = {}
+        self.drafts: dict[Dfg, Loop | None] = {}
         self.outer: dict[Loop, int] = {}
         self.scalars = [ScalarWord(scalar.kind, scalar.name) for scalar in function.scalars]
         self.arguments = {scalar.name: number for number, scalar in enumerate(function.scalars)}
@@ -40,7 +40,7 @@ class Cutter:
         self._outputs, self._serial = nest.outputs, serial
         ordered = Ordered(nest.body, nest.outputs.values(), None, False)
         self._steps, self._read = ordered.steps, ordered.uses
-        self._made: dict[Item, tuple[Draft, Node]] = {}
+        self._made: dict[Item, tuple[Dfg, Node]] = {}
         self._homes: dict[Value, int] = {}
         self._carried: dict[Value, Wire] = {}
         self.program = self._scope(None)
@@ -65,14 +65,14 @@ class Cutter:
             self._tap(self._made[value][0], value, value.span).capture = self._homes[value]
         return Fixed("scalar", self._homes[value])
 
-    def _input(self, draft: Draft, value: Value, span: Span) -> Input:
+    def _input(self, draft: Dfg, value: Value, span: Span) -> Input:
         if value in self._made and self._made[value][0] is draft:
             return Wire(self._made[value][1])
         if value.op == "index" and value.detail.number == draft.loop:
             return Fixed("index")
         return self._carried.get(value) or self._fixed(value, span)
 
-    def _tap(self, draft: Draft, value: Value, span: Span, fresh: bool = False) -> Node:
+    def _tap(self, draft: Dfg, value: Value, span: Span, fresh: bool = False) -> Node:
         """An instruction of one cycle that gives `value` and captures nothing yet."""
         source = self._input(draft, value, span)
         if isinstance(source, Wire) and not (fresh or source.distance):
@@ -106,7 +106,7 @@ class Cutter:
         self._close(block, scope)
         return (*program, *self._issue(block, scope))
 
-    def _close(self, block: Draft, scope: Loop | None) -> None:
+    def _close(self, block: Dfg, scope: Loop | None) -> None:
         """Passes a turn's values to the next turn, or the function's to the host."""
         if scope is None:
             for name, value in self._outputs.items():
@@ -124,7 +124,7 @@ class Cutter:
         start, stop = [bound.constant for bound in loop.bounds] or (0, loop.step)
         return bool(loop.guard.constant) and start is not None and stop is not None and (stop - start) * loop.step > 0
 
-    def _issue(self, draft: Draft, scope: Loop | None, guard: Fixed = ONE) -> list[Control]:
+    def _issue(self, draft: Dfg, scope: Loop | None, guard: Fixed = ONE) -> list[Control]:
         if not draft.nodes:
             return []
         self.drafts[draft] = scope
@@ -143,9 +143,9 @@ class Cutter:
         guard, carries = self._fixed(loop.guard, loop.span), tuple(self._homes[each.value] for each in loop.carries)
         return OuterLoop(loop.number, guard, self._counter(loop), scalar, self._scope(loop), carries)
 
-    def _block(self, items: list[Item]) -> Draft:
+    def _block(self, items: list[Item]) -> Dfg:
         line = next((item.span.line for item in items if item.span.line), 0)
-        draft = Draft(f"code at line {line}" if line else "code", ONCE)
+        draft = Dfg(f"code at line {line}" if line else "code", ONCE)
         self._fill(draft, items, None, set())
         return draft
 
@@ -153,7 +153,7 @@ class Cutter:
         """A carry is read from a stand-in, until the instruction that gives its next value is known."""
         items, name = self._steps[loop], f"loop at line {loop.span.line}" if loop.span.line else "loop"
         packed = self._packer(loop, items)
-        draft = Draft(name, self._counter(loop), loop.number, self._target.lanes if packed else 1)
+        draft = Dfg(name, self._counter(loop), loop.number, self._target.lanes if packed else 1)
         for carry in loop.carries:
             first = self._fixed(carry.value if carry.value in self._homes else carry.init, loop.span)
             self._carried[carry.value] = Wire(Node([]), 1, first, carry.variable)
@@ -168,7 +168,7 @@ class Cutter:
             draft.orders += [Order(stop, node, 1, 1, "the loop's condition") for node in effects]
         return self._issue(draft, loop, self._fixed(loop.guard, loop.span))
 
-    def _giver(self, draft: Draft, carry: Carry) -> Node:
+    def _giver(self, draft: Dfg, carry: Carry) -> Node:
         """The instruction behind a carry's next value, which is captured too if anything later reads it. A capture
         waits for an open loop's condition, so there a copy does the waiting and the recurrence runs ahead."""
         source, span = self._input(draft, carry.next, carry.value.span), carry.value.span
@@ -181,7 +181,7 @@ class Cutter:
             tap.capture = self._homes[carry.final]
         return giver
 
-    def _fill(self, draft: Draft, items: list[Item], loop: Loop | None, packed: set[Item]) -> None:
+    def _fill(self, draft: Dfg, items: list[Item], loop: Loop | None, packed: set[Item]) -> None:
         for item in items:
             cell, reads = self._cell(item)
             inputs = [self._input(draft, value, item.span) for value in reads]

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from meshloom.mapping.cgra.problem import NO_PATH, Corner, Hop, Mapping, Problem
+from meshloom.mapping.cgra.problem import NO_PATH, Corner, Hop, Mapping, ModuloProblem
 
 MAX_STATES = 20_000
 """The most (value, element, cycle) triples that are worth encoding."""
@@ -24,13 +24,13 @@ REACH = 2
 Verdict = Mapping | Literal["impossible", "unknown"]
 
 
-def close_gap(problem: Problem, corner: Corner, ii: int, near: list[int]) -> tuple[Mapping | None, int]:
+def close_gap(problem: ModuloProblem, corner: Corner, ii: int, near: list[int]) -> tuple[Mapping | None, int]:
     """Any mapping whose times are about `near`, and the steps spent."""
     verdict, steps = solve(problem, corner, ii, [range(time, time + 2 * REACH + 1) for time in near])
     return verdict if isinstance(verdict, Mapping) else None, steps
 
 
-def refutes(problem: Problem, corner: Corner, ii: int, budget: int) -> bool:
+def refutes(problem: ModuloProblem, corner: Corner, ii: int, budget: int) -> bool:
     """Whether some recurrence cannot be mapped even with the array to itself. Around a recurrence each task's time
     is bounded on both sides, so this search misses nothing, and its failure is a proof."""
     paths = problem.longest_paths(ii)
@@ -46,7 +46,7 @@ def refutes(problem: Problem, corner: Corner, ii: int, budget: int) -> bool:
     return False
 
 
-def solve(problem: Problem, corner: Corner, ii: int, windows: list[range]) -> tuple[Verdict, int]:
+def solve(problem: ModuloProblem, corner: Corner, ii: int, windows: list[range]) -> tuple[Verdict, int]:
     """Searches every mapping that starts each task within its window, and counts the steps."""
     lives = [range(0)] * len(problem.tasks)
     for producer, consumer, distance, delay, routed in problem.edges:
@@ -72,7 +72,9 @@ class _Formula:
     """`starts[task][element, time]`: the task issues there. `holds[task, element, time]`: its result can be read
     there, which takes one of the `ways` in."""
 
-    def __init__(self, problem: Problem, corner: Corner, ii: int, windows: list[range], lives: list[range]) -> None:
+    def __init__(
+        self, problem: ModuloProblem, corner: Corner, ii: int, windows: list[range], lives: list[range]
+    ) -> None:
         self.problem, self.corner, self.ii = problem, corner, ii
         self.clauses: list[list[int]] = []
         self.fresh = count(1)

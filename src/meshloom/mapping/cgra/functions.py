@@ -22,10 +22,10 @@ from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Options
 from meshloom.mapping.cgra.addresses import flatten
 from meshloom.mapping.cgra.contexts import Cutter
-from meshloom.mapping.cgra.draft import Draft
+from meshloom.mapping.cgra.dfg import Dfg
 from meshloom.mapping.cgra.fusion import fuse
 from meshloom.mapping.cgra.packing import Packing
-from meshloom.mapping.cgra.turns import count_turns
+from meshloom.mapping.cgra.trip_counts import count_turns
 from meshloom.mapping.cgra.words import configure
 from meshloom.mapping.lowering.lower import Lowering
 from meshloom.mapping.lowering.nest import Loop, Nest, loops
@@ -94,7 +94,7 @@ def _shorten_sums(nest: Nest, values: Values, target: Cgra) -> None:
                     carry.next = values.apply(op, (carry.value, operand), carry.next.span)
 
 
-def _context_turns(draft: Draft, scope: Turns) -> Turns:
+def _context_turns(draft: Dfg, scope: Turns) -> Turns:
     """Straight-line code runs once for each turn of its scope. A packed loop's last iteration may be part full."""
     if draft.loop is None:
         return Turns(scope.total, scope.total, scope.total)

@@ -3,11 +3,11 @@
 from collections import defaultdict
 
 from meshloom.design.cgra import Fixed, fuses
-from meshloom.mapping.cgra.draft import Draft, Node, Wire
+from meshloom.mapping.cgra.dfg import Dfg, Node, Wire
 from meshloom.target.cgra import Cgra
 
 
-def fuse(draft: Draft, target: Cgra) -> None:
+def fuse(draft: Dfg, target: Cgra) -> None:
     """An instruction swallows a producer that nothing else reads. It prefers one that a carried value reaches, since
     that shortens a recurrence."""
     readers: dict[Node, set[tuple[Node, int]]] = defaultdict(set)

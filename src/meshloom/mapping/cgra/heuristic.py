@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshloom.mapping.cgra import kernel
-from meshloom.mapping.cgra.problem import NO_PATH, Corner, Hop, Mapping, Problem
+from meshloom.mapping.cgra import anneal_route
+from meshloom.mapping.cgra.problem import NO_PATH, Corner, Hop, Mapping, ModuloProblem
 from meshloom.native import Ints
 
 EFFORTS = ((2500, 30), (2500, 60), (6000, 150), (6000, 150), (12000, 300), (12000, 300))
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     steps: int
 
 
-def search(problem: Problem, corner: Corner, ii: int, seed: int, budget: int) -> Outcome:
+def search(problem: ModuloProblem, corner: Corner, ii: int, seed: int, budget: int) -> Outcome:
     """No try starts once `budget` steps are spent, and none routes for more than half of them."""
     homes = corner.homes(problem)
     graph, fabric = _graph(problem, corner, ii), _fabric(corner, ii)
@@ -47,7 +47,7 @@ def search(problem: Problem, corner: Corner, ii: int, seed: int, budget: int) ->
         if not _place(graph, fabric, placed, moves * graph.tasks):
             continue
         routes = _empty_routes(graph, fabric)
-        overuse = kernel.negotiate(graph, fabric, placed, routes, rounds, budget // 2)
+        overuse = anneal_route.negotiate(graph, fabric, placed, routes, rounds, budget // 2)
         steps += int(routes.steps[0])
         if overuse == 0:
             return Outcome(_mapping(fabric, placed, routes), placed.time.tolist(), steps)
@@ -58,21 +58,21 @@ def search(problem: Problem, corner: Corner, ii: int, seed: int, budget: int) ->
     return Outcome(None, nearest, steps)
 
 
-def _place(graph: kernel.Graph, fabric: kernel.Fabric, placed: kernel.Placement, moves: int) -> bool:
+def _place(graph: anneal_route.Graph, fabric: anneal_route.Fabric, placed: anneal_route.Placement, moves: int) -> bool:
     """While hot, whole chains drift apart in time, and no single move brings them back. So each task then drops to its
     earliest stage, and a cool pass lets those that wait move up again."""
-    if not kernel.anneal(graph, fabric, placed, moves, 0.0):
+    if not anneal_route.anneal(graph, fabric, placed, moves, 0.0):
         return False
     placed.time[:] %= fabric.ii
-    kernel.anneal(graph, fabric, placed, 0, 1.0)
-    return bool(kernel.anneal(graph, fabric, placed, moves // 4, 0.7))
+    anneal_route.anneal(graph, fabric, placed, 0, 1.0)
+    return bool(anneal_route.anneal(graph, fabric, placed, moves // 4, 0.7))
 
 
 def _ints(values: Iterable[int]) -> Ints:
     return np.fromiter(values, np.int32)
 
 
-def _graph(problem: Problem, corner: Corner, ii: int) -> kernel.Graph:
+def _graph(problem: ModuloProblem, corner: Corner, ii: int) -> anneal_route.Graph:
     """An edge weighs more the less slack its tightest recurrence has, since no later stage can make up for it."""
     tasks, edges, homes = problem.tasks, problem.edges, corner.homes(problem)
     incident: list[list[int]] = [[] for _ in tasks]
@@ -86,7 +86,7 @@ def _graph(problem: Problem, corner: Corner, ii: int) -> kernel.Graph:
         for back in [paths[edge.consumer, edge.producer]]
     ]
     inner = {edge.producer for edge in edges if not edge.distance}
-    return kernel.Graph(
+    return anneal_route.Graph(
         tasks=len(tasks),
         edges=len(edges),
         latency=_ints(task.latency for task in tasks),
@@ -104,18 +104,18 @@ def _graph(problem: Problem, corner: Corner, ii: int) -> kernel.Graph:
     )
 
 
-def _fabric(corner: Corner, ii: int) -> kernel.Fabric:
+def _fabric(corner: Corner, ii: int) -> anneal_route.Fabric:
     links = sorted((end, start) for start, end in corner.links)
     entering = np.searchsorted([end for end, _ in links], range(len(corner.sites) + 1))
     origin = _ints(start for _, start in links)
-    return kernel.Fabric(
+    return anneal_route.Fabric(
         ii, len(corner.sites), len(links), corner.target.registers, corner.hops.ravel(), _ints(entering), origin
     )
 
 
 def _first_fit(
-    problem: Problem, homes: list[frozenset[int]], fabric: kernel.Fabric, seed: int
-) -> kernel.Placement | None:
+    problem: ModuloProblem, homes: list[frozenset[int]], fabric: anneal_route.Fabric, seed: int
+) -> anneal_route.Placement | None:
     """Gives each task free slots, the most confined first. Dependences are left to the annealer."""
     ii, tasks, times = fabric.ii, problem.tasks, problem.earliest(fabric.ii)[0]
     sites, owner = [0] * len(tasks), [-1] * (fabric.elements * ii)
@@ -134,22 +134,22 @@ def _first_fit(
         sites[task], times[task] = place
         for cycle in held:
             owner[sites[task] * ii + (times[task] + cycle) % ii] = task
-    state = np.array([(seed + 1) * 0x9E3779B97F4A7C15 % (kernel.MODULUS - 1) + 1], np.int64)
-    return kernel.Placement(_ints(sites), _ints(times), _ints(owner), np.zeros(6, np.int32), state)
+    state = np.array([(seed + 1) * 0x9E3779B97F4A7C15 % (anneal_route.MODULUS - 1) + 1], np.int64)
+    return anneal_route.Placement(_ints(sites), _ints(times), _ints(owner), np.zeros(6, np.int32), state)
 
 
-def _empty_routes(graph: kernel.Graph, fabric: kernel.Fabric) -> kernel.Routes:
-    room = 2 * kernel.MAX_SPAN
-    resources, states = (fabric.links + fabric.elements) * fabric.ii, (kernel.MAX_SPAN + 1) * fabric.elements
+def _empty_routes(graph: anneal_route.Graph, fabric: anneal_route.Fabric) -> anneal_route.Routes:
+    room = 2 * anneal_route.MAX_SPAN
+    resources, states = (fabric.links + fabric.elements) * fabric.ii, (anneal_route.MAX_SPAN + 1) * fabric.elements
     resource, cycle, reached = np.zeros((3, 2 * graph.tasks * room), np.int32)
     parent, through = np.zeros((2, states), np.int32)
     length, touched = np.zeros((2, 2 * graph.tasks), np.int32)
     usage, history, cost = np.zeros(resources, np.int32), np.zeros(resources, np.float32), np.zeros(states, np.float32)
     scratch = cost, parent, through, touched
-    return kernel.Routes(room, length, resource, cycle, reached, usage, history, *scratch, np.zeros(1, np.int64))
+    return anneal_route.Routes(room, length, resource, cycle, reached, usage, history, *scratch, np.zeros(1, np.int64))
 
 
-def _mapping(fabric: kernel.Fabric, placed: kernel.Placement, routes: kernel.Routes) -> Mapping:
+def _mapping(fabric: anneal_route.Fabric, placed: anneal_route.Placement, routes: anneal_route.Routes) -> Mapping:
     def hop(at: int) -> Hop:
         link, end = int(routes.resource[at]) // fabric.ii, int(routes.reached[at])
         return Hop(int(routes.cycle[at]), int(fabric.origin[link]) if link < fabric.links else end, end)

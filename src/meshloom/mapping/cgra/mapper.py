@@ -15,10 +15,10 @@ from meshloom.ir.dataflow_graph import UNITS, DataflowGraph
 from meshloom.ir.gemm import Gemm, Tensor
 from meshloom.ir.gemm_nest import as_function, block_of
 from meshloom.ir.workload import Dataflow, Options, Workload
-from meshloom.mapping.cgra.draft import Draft, Wire
+from meshloom.mapping.cgra.dfg import Dfg, Wire
 from meshloom.mapping.cgra.functions import map_function
 from meshloom.mapping.cgra.problem import Task
-from meshloom.mapping.cgra.turns import TOP
+from meshloom.mapping.cgra.trip_counts import TOP
 from meshloom.mapping.cgra.words import configure
 from meshloom.target.cgra import Cgra
 
@@ -81,7 +81,7 @@ def _tensors(workload: Workload) -> tuple[Tensor, ...]:
 
 
 def _map_graph(graph: DataflowGraph, target: Cgra, options: Options) -> tuple[Modulo, CgraSchedule]:
-    draft = Draft(graph.name, ONCE)
+    draft = Dfg(graph.name, ONCE)
     for number, operation in enumerate(graph.operations):
         draft.add(Cell(operation, ()), []).number = number
     for edge in graph.edges:

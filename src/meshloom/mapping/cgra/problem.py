@@ -34,7 +34,7 @@ class Edge(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Problem:
+class ModuloProblem:
     tasks: tuple[Task, ...]
     edges: tuple[Edge, ...]
 
@@ -94,7 +94,7 @@ class Problem:
         rank = {task: place for place, task in enumerate(order.static_order())}
         return sorted(self.edges, key=lambda edge: rank[edge.producer])
 
-    def within(self, tasks: list[int]) -> "Problem":
+    def within(self, tasks: list[int]) -> "ModuloProblem":
         """The relaxation that keeps only `tasks`."""
         number = {task: place for place, task in enumerate(tasks)}
         edges = [
@@ -102,7 +102,7 @@ class Problem:
             for edge in self.edges
             if edge.producer in number and edge.consumer in number
         ]
-        return Problem(tuple(self.tasks[task] for task in tasks), tuple(edges))
+        return ModuloProblem(tuple(self.tasks[task] for task in tasks), tuple(edges))
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class Corner:
             np.minimum(hops, hops[:, via, None] + hops[via], out=hops)
         return hops
 
-    def homes(self, problem: Problem) -> dict[frozenset[str], frozenset[int]]:
+    def homes(self, problem: ModuloProblem) -> dict[frozenset[str], frozenset[int]]:
         """The elements that can run each kind of task."""
         return {
             units: frozenset(at for at, site in enumerate(self.sites) if all(self.target.has(site, u) for u in units))
@@ -149,7 +149,7 @@ class Counts(NamedTuple):
     scarce: str
 
 
-def count(problem: Problem, corner: Corner) -> Counts | None:
+def count(problem: ModuloProblem, corner: Corner) -> Counts | None:
     """Each set of elements must find slots for the tasks that can run nowhere else. None if a task has no element."""
     homes = corner.homes(problem)
     if not all(homes.values()):

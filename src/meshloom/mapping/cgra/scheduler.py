@@ -12,7 +12,7 @@ from meshloom.design.cgra import Bounds
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.ops import OPS
 from meshloom.mapping.cgra import exact, heuristic
-from meshloom.mapping.cgra.problem import Corner, Hop, Mapping, Problem, count
+from meshloom.mapping.cgra.problem import Corner, Hop, Mapping, ModuloProblem, count
 from meshloom.target.cgra import MEMORY, Cgra
 
 MAX_TASKS = 1024
@@ -47,7 +47,7 @@ class _Search:
         self.ii = min(self.ii + self.stride, max(last, self.ii + 1))
 
 
-def schedule(problem: Problem, target: Cgra, seed: int, what: str) -> Scheduled:
+def schedule(problem: ModuloProblem, target: Cgra, seed: int, what: str) -> Scheduled:
     if len(problem.tasks) > MAX_TASKS:
         raise exhausted(what, "operations in one loop", len(problem.tasks), MAX_TASKS)
     whole = Corner(target, target.mesh.rows, target.mesh.cols)
@@ -73,7 +73,7 @@ def schedule(problem: Problem, target: Cgra, seed: int, what: str) -> Scheduled:
     raise Refused(f"{what} does not fit ({shortage})", [shortage])
 
 
-def _in_flight(problem: Problem, target: Cgra) -> int:
+def _in_flight(problem: ModuloProblem, target: Cgra) -> int:
     """The least II that the recurrences allow, and at which the longest chain fits the sequencer's stages."""
 
     def length(ii: int) -> int:
@@ -85,14 +85,14 @@ def _in_flight(problem: Problem, target: Cgra) -> int:
     return ii
 
 
-def _lacking(problem: Problem, corner: Corner, what: str, where: str) -> Refused:
+def _lacking(problem: ModuloProblem, corner: Corner, what: str, where: str) -> Refused:
     alu = {operation.alu for operation in OPS.values()}
     absent = [unit for units, home in corner.homes(problem).items() if not home for unit in sorted(units)]
     missing = [unit if unit == MEMORY else f"Alu({unit})" if unit in alu else f"Func({unit})" for unit in absent]
     return Refused(f"{what} needs {', '.join(missing)}, which {where}", missing)
 
 
-def _corners(problem: Problem, target: Cgra) -> list[tuple[Corner, int]]:
+def _corners(problem: ModuloProblem, target: Cgra) -> list[tuple[Corner, int]]:
     """Corners with their counting bounds, largest first, from one that is roomy even at the least II that the
     recurrences allow. Only the whole of a torus has its links round the back, so a torus starts from that."""
     rows, cols, least = target.mesh.rows, target.mesh.cols, max(1, problem.recurrence[0])
@@ -107,7 +107,9 @@ def _corners(problem: Problem, target: Cgra) -> list[tuple[Corner, int]]:
     return found[::-1]
 
 
-def _attempt(problem: Problem, due: list[_Search], seed: int) -> tuple[Mapping, Literal["annealing", "sat"]] | None:
+def _attempt(
+    problem: ModuloProblem, due: list[_Search], seed: int
+) -> tuple[Mapping, Literal["annealing", "sat"]] | None:
     """Tries each corner at its II with the fast rung, and then with the exact one."""
     near: list[list[int]] = []
     for search in due:
@@ -127,7 +129,7 @@ def _attempt(problem: Problem, due: list[_Search], seed: int) -> tuple[Mapping, 
     return None
 
 
-def _finished(mapping: Mapping, problem: Problem, corner: Corner) -> Mapping | None:
+def _finished(mapping: Mapping, problem: ModuloProblem, corner: Corner) -> Mapping | None:
     """The mapping in the target's terms; None if it has more stages than the sequencer."""
     first, sites = min(mapping.times, default=0), corner.sites
     times = [time - first for time in mapping.times]

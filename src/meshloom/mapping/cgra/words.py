@@ -5,15 +5,15 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from meshloom.design.cgra import Bounds, Context, Fixed, Instruction, Operand, Place, Word
-from meshloom.mapping.cgra.draft import Draft, Input
-from meshloom.mapping.cgra.problem import Mapping, Problem
+from meshloom.mapping.cgra.dfg import Dfg, Input
+from meshloom.mapping.cgra.problem import Mapping, ModuloProblem
 from meshloom.mapping.cgra.scheduler import schedule
 from meshloom.target.cgra import Cgra
 
 Moves = dict[tuple[int, int], list[tuple[Place, Place]]]
 
 
-def configure(draft: Draft, problem: Problem, target: Cgra, seed: int) -> tuple[Context, Bounds]:
+def configure(draft: Dfg, problem: ModuloProblem, target: Cgra, seed: int) -> tuple[Context, Bounds]:
     mapping, bounds = schedule(problem, target, seed, f"the {draft.name}")
     cycle = {draft.nodes[task] for task in problem.recurrence[1]}
     causes = [wire.variable for node in draft.nodes if node in cycle for wire in node.wires if wire.node in cycle]
@@ -23,7 +23,7 @@ def configure(draft: Draft, problem: Problem, target: Cgra, seed: int) -> tuple[
     return _context(draft, problem, mapping), replace(bounds, carried=carried)
 
 
-def _context(draft: Draft, problem: Problem, mapping: Mapping) -> Context:
+def _context(draft: Dfg, problem: ModuloProblem, mapping: Mapping) -> Context:
     ii, number = mapping.ii, {node: task for task, node in enumerate(draft.nodes)}
     places, moves = _route(problem, mapping)
 
@@ -45,7 +45,7 @@ def _context(draft: Draft, problem: Problem, mapping: Mapping) -> Context:
     return Context(draft.name, ii, length, draft.counter, words, draft.loop, draft.lanes)
 
 
-def _route(problem: Problem, mapping: Mapping) -> tuple[dict[tuple[int, int, int], Place], Moves]:
+def _route(problem: ModuloProblem, mapping: Mapping) -> tuple[dict[tuple[int, int, int], Place], Moves]:
     """Where each task's result is, by element and cycle, and the moves that take it there. A waiting value stays in
     its register for as long as no other has that register in the slot."""
     places: dict[tuple[int, int, int], Place] = {}

@@ -5,13 +5,13 @@ from math import ceil
 
 from msgspec.structs import replace
 
+from meshloom.cost.links import credit_depth
 from meshloom.design.design import Buffer, Phase
 from meshloom.design.wiring import Wiring
 from meshloom.errors import exhausted
 from meshloom.ir.workload import Options
 from meshloom.pnr import place_and_route
 from meshloom.target.rdu import Rdu
-from meshloom.timing.links import credit_depth
 
 
 def lay_out(

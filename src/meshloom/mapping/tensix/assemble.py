@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.design import Buffer, Channel, Phase
 from meshloom.design.engines import renumbered
 from meshloom.design.netlist import Route
@@ -19,7 +20,6 @@ from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.tensix.programs import CHANNELS, FED, Programs, Role
 from meshloom.mapping.tensix.storage import rings, shards
 from meshloom.target.tensix import NETWORKS, TILE, Tensix
-from meshloom.timing.tensix.problem import Problem
 
 
 class Core(NamedTuple):
@@ -33,7 +33,7 @@ class Core(NamedTuple):
     swapped: bool
 
 
-def assemble(gemm: Gemm, problem: Problem, target: Tensix, schedule: TensixSchedule) -> Phase:
+def assemble(gemm: Gemm, problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> Phase:
     return _Assembly(gemm, problem, target, schedule).phase()
 
 
@@ -51,7 +51,7 @@ def _cores(target: Tensix, schedule: TensixSchedule) -> list[Core]:
 class _Assembly:
     """Core number n is unit n."""
 
-    def __init__(self, gemm: Gemm, problem: Problem, target: Tensix, schedule: TensixSchedule) -> None:
+    def __init__(self, gemm: Gemm, problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> None:
         self.problem, self.target, self.schedule = problem, target, schedule
         self.programs = Programs(gemm, problem, schedule)
         self.cores = _cores(target, schedule)

@@ -7,6 +7,7 @@ They are written once for all cores: a wait or a signal names its channel by its
 from collections.abc import Iterable
 from typing import Literal
 
+from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.access import Affine, Range, affine
 from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.design.tensix import (
@@ -28,7 +29,6 @@ from meshloom.design.tensix import (
 )
 from meshloom.ir.gemm import Gemm
 from meshloom.target.tensix import TILE
-from meshloom.timing.tensix.problem import Problem
 
 Role = Literal["alone", "sender", "receiver"]
 """How an engine gets an operand: it reads it for itself, reads and multicasts it, or is sent it."""
@@ -66,7 +66,7 @@ def _unpacking(mode: Literal["copy", "transpose", "add"], buffer: str, body: lis
 
 
 class Programs:
-    def __init__(self, gemm: Gemm, problem: Problem, schedule: TensixSchedule) -> None:
+    def __init__(self, gemm: Gemm, problem: TensixProblem, schedule: TensixSchedule) -> None:
         self.gemm, self.problem, self.schedule = gemm, problem, schedule
         self._direct = problem.loads_directly(schedule.accumulator)
         rounds, down, across, self.chunks = problem.trips(schedule)

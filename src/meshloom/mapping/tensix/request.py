@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
+from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.tensix import Pair
 from meshloom.errors import BadInput, Refused, exhausted, suggest
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Dataflow, Options
 from meshloom.target.tensix import TILE, Fidelity, Tensix, full_fidelity, tile_bytes, tiles
-from meshloom.timing.tensix.problem import Problem
 
 MAX_INT8_DEPTH = (2**31 - 1) // 127**2
 """The longest sum of int8 products that cannot saturate the accumulator."""
@@ -23,7 +23,7 @@ _FLOAT_RESULTS = (Precision.Bf16, Precision.Bfp8, Precision.Bfp4, Precision.Fp32
 class Request(NamedTuple):
     """Sizes count tiles. What is None the search chooses."""
 
-    problem: Problem
+    problem: TensixProblem
     fidelity: Fidelity
     accumulator: Precision
     block: Pair | None
@@ -33,7 +33,7 @@ class Request(NamedTuple):
 
 
 def read_request(gemm: Gemm, target: Tensix, options: Options) -> Request:
-    problem = Problem.of(gemm, options.tier)
+    problem = TensixProblem.of(gemm, options.tier)
     _check_formats(gemm, problem, options)
     _check_unused(problem, options)
     _check_memory(problem, target, options)
@@ -53,13 +53,13 @@ def read_request(gemm: Gemm, target: Tensix, options: Options) -> Request:
     return Request(problem, fidelity, accumulator, block, chunk, options.subblock, options.par)
 
 
-def _default_fidelity(problem: Problem, target: Tensix, accumulator: Precision) -> Fidelity:
+def _default_fidelity(problem: TensixProblem, target: Tensix, accumulator: Precision) -> Fidelity:
     fidelity = full_fidelity(problem.a, problem.b)
     faulty = target.core.hifi4_fp32_fault and accumulator is Precision.Fp32
     return "hifi3" if fidelity == "hifi4" and faulty else fidelity
 
 
-def _check_formats(gemm: Gemm, problem: Problem, options: Options) -> None:
+def _check_formats(gemm: Gemm, problem: TensixProblem, options: Options) -> None:
     a, b, c = problem.a, problem.b, problem.c
     if lacking := sorted({f"Precision({each.name})" for each in (a, b) if each not in _OPERANDS}):
         raise Refused(f"a Tensix core multiplies only {', '.join(_OPERANDS)}", lacking)
@@ -77,7 +77,7 @@ def _check_formats(gemm: Gemm, problem: Problem, options: Options) -> None:
         raise exhausted("an exact int8 product", "terms in an int32 sum", gemm.k, MAX_INT8_DEPTH)
 
 
-def _check_unused(problem: Problem, options: Options) -> None:
+def _check_unused(problem: TensixProblem, options: Options) -> None:
     for given, option, reason in (
         (options.lanes, "--lanes", "it multiplies whole 32x32 tiles"),
         (options.dataflow not in (None, Dataflow.OutputStationary), "--dataflow", "it is output-stationary"),
@@ -88,7 +88,7 @@ def _check_unused(problem: Problem, options: Options) -> None:
             raise Refused(f"a Tensix core cannot obey {option}: {reason}", [option])
 
 
-def _check_memory(problem: Problem, target: Tensix, options: Options) -> None:
+def _check_memory(problem: TensixProblem, target: Tensix, options: Options) -> None:
     extents = problem.extents
     for name, tier in options.tier.items():
         if name not in extents:

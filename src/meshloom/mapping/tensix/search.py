@@ -12,13 +12,13 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from meshloom.cost.tensix.model import cost
 from meshloom.design.tensix import FP32_TERMS, Carry, Pair, TensixSchedule
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.tensix.request import Request
 from meshloom.mapping.tensix.storage import l1_bytes, rings, semaphores
 from meshloom.target.tensix import Tensix, tile_bytes
-from meshloom.timing.tensix.model import cost
 
 TRIED_BLOCKS = 1200
 FINALISTS = 24

@@ -3,11 +3,11 @@
 from math import prod
 from typing import NamedTuple
 
+from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.tensix import Pair, TensixSchedule, Triple
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
 from meshloom.target.tensix import tile_bytes
-from meshloom.timing.tensix.problem import Problem
 
 
 class Ring(NamedTuple):
@@ -18,7 +18,7 @@ class Ring(NamedTuple):
     depth: int
 
 
-def rings(problem: Problem, schedule: TensixSchedule) -> dict[str, Ring]:
+def rings(problem: TensixProblem, schedule: TensixSchedule) -> dict[str, Ring]:
     """Results leave in strips one subblock high. Where the packer can add in C's own format, "out" holds the whole
     block and there is no second buffer for the sums."""
     (height, width), chunk = schedule.block, schedule.chunk
@@ -40,7 +40,7 @@ def rings(problem: Problem, schedule: TensixSchedule) -> dict[str, Ring]:
     return found
 
 
-def shards(problem: Problem, schedule: TensixSchedule) -> dict[str, Triple]:
+def shards(problem: TensixProblem, schedule: TensixSchedule) -> dict[str, Triple]:
     """The logical shard of each tensor in L1. Tensors are cut as the work is, and along K by the team's other side."""
     rounds, down, across, _ = problem.trips(schedule)
     (rows, columns), (height, width) = schedule.split, schedule.block
@@ -54,13 +54,13 @@ def shards(problem: Problem, schedule: TensixSchedule) -> dict[str, Triple]:
     return {name: shard for name, shard in every.items() if name in problem.sharded}
 
 
-def semaphores(problem: Problem, split: Pair) -> int:
+def semaphores(problem: TensixProblem, split: Pair) -> int:
     """Two for each buffer that is multicast."""
     rows, columns = split
     return 2 * ((columns > 1) + (rows > 1) * (1 + problem.bias))
 
 
-def l1_bytes(problem: Problem, schedule: TensixSchedule, buffers: dict[str, Ring]) -> int:
+def l1_bytes(problem: TensixProblem, schedule: TensixSchedule, buffers: dict[str, Ring]) -> int:
     total = sum(prod(shape) * depth * tile_bytes(precision) for precision, shape, depth in buffers.values())
     if problem.sharded:
         total += sum(

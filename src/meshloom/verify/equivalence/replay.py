@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from meshloom.errors import BadInput
-from meshloom.ir.evaluate import evaluate
+from meshloom.interp.evaluate import evaluate
 from meshloom.ir.function import Function
 from meshloom.ir.ops import OPS
 from meshloom.verify.equivalence.algebra import Terms

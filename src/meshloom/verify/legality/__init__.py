@@ -4,8 +4,8 @@ from meshloom.design.design import Design
 from meshloom.target.capability import lacking
 from meshloom.target.rdu import Rdu
 from meshloom.verify.findings import Findings
+from meshloom.verify.iteration_domain import flatten
 from meshloom.verify.legality import compute, control, memory, options
-from meshloom.verify.nests import flatten
 
 
 def check(design: Design, findings: Findings) -> None:

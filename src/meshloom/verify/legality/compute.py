@@ -11,8 +11,8 @@ from meshloom.ir.workload import Dataflow
 from meshloom.target.capability import Capability, for_operation
 from meshloom.target.rdu import Rdu
 from meshloom.verify.findings import Findings
+from meshloom.verify.iteration_domain import Leaf, accesses
 from meshloom.verify.legality.memory import Homes, stream_shapes
-from meshloom.verify.nests import Leaf, accesses
 
 Extent = tuple[int, ...]
 Demand = tuple[str, int, int]

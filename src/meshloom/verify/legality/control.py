@@ -6,7 +6,7 @@ from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Channel, Phase, Stage
 from meshloom.design.program import Signal
 from meshloom.verify.findings import Findings
-from meshloom.verify.nests import Leaf, accesses
+from meshloom.verify.iteration_domain import Leaf, accesses
 
 
 def check(phase: Phase, programs: list[list[Leaf]], findings: Findings) -> None:

@@ -12,7 +12,7 @@ from meshloom.ir.gemm import Tensor
 from meshloom.ir.workload import Dataflow
 from meshloom.target.rdu import Rdu
 from meshloom.verify.findings import Findings
-from meshloom.verify.nests import Leaf, accesses
+from meshloom.verify.iteration_domain import Leaf, accesses
 
 Homes = dict[str, Buffer | Tensor]
 """Where the words of each memory are: in a buffer, or in a tensor in DRAM."""

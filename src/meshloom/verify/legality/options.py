@@ -9,8 +9,8 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Dataflow, Options
 from meshloom.target.rdu import Rdu
 from meshloom.verify.findings import Findings
+from meshloom.verify.iteration_domain import Leaf
 from meshloom.verify.legality.compute import stream_extents
-from meshloom.verify.nests import Leaf
 
 
 def check(design: Design, phase: Phase, programs: list[list[Leaf]], target: Rdu, findings: Findings) -> None:

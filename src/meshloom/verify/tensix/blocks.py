@@ -9,7 +9,7 @@ from meshloom.design.tensix import FP32_TERMS, Read, Write, is_transposed
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import NETWORKS, TILE
 from meshloom.verify.findings import Refuted, require
-from meshloom.verify.nests import Domain
+from meshloom.verify.iteration_domain import Domain
 from meshloom.verify.tensix.cores import Subject, opening
 from meshloom.verify.tensix.movement import Stream
 from meshloom.verify.tensix.noc import Joined

@@ -14,7 +14,7 @@ from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.design.tensix import Acquire, Load, Math, Multiply, Pack, Packer, Unpacker
 from meshloom.ir.precision import Precision
 from meshloom.verify.findings import Refuted, Undecided, require
-from meshloom.verify.nests import flatten
+from meshloom.verify.iteration_domain import flatten
 from meshloom.verify.tensix.blocks import Duty, nest
 from meshloom.verify.tensix.cores import Subject
 

@@ -10,7 +10,7 @@ from meshloom.design.tensix import Math, Movement, Triple, is_transposed
 from meshloom.ir.gemm import Gemm
 from meshloom.target.tensix import TILE, Tensix, tile_bytes, tiles
 from meshloom.verify.findings import require
-from meshloom.verify.nests import flatten
+from meshloom.verify.iteration_domain import flatten
 
 
 class Subject(NamedTuple):

@@ -10,7 +10,7 @@ from meshloom.design.engines import Text
 from meshloom.design.program import Op, Signal, Wait
 from meshloom.design.tensix import Barrier, Multicast, Read, SpreadRow, Write, ZeroPadding
 from meshloom.verify.findings import Refuted, require
-from meshloom.verify.nests import Domain, flatten
+from meshloom.verify.iteration_domain import Domain, flatten
 
 _STEPS = {
     ("new", "reserve"): "reserved",

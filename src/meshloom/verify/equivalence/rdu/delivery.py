@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from meshloom.design.access import Affine
 from meshloom.design.cells import View
 from meshloom.design.design import Buffer
-from meshloom.verify.digits import solve
 from meshloom.verify.equivalence.rdu.datapath import Datapath, Level, Touch
 from meshloom.verify.equivalence.rdu.dependence import Order
 from meshloom.verify.equivalence.rdu.footprints import Reach, fills, footprint, precedes, weighted
@@ -19,8 +18,9 @@ from meshloom.verify.equivalence.rdu.moves import Moves, Transfer
 from meshloom.verify.equivalence.rdu.tiles import Tiles, check_counters, iterations, rises, share_of
 from meshloom.verify.equivalence.rdu.wires import Wires
 from meshloom.verify.findings import Refuted, Undecided, require
-from meshloom.verify.holding import block_number
-from meshloom.verify.nests import Domain, normal, runs, span
+from meshloom.verify.iteration_domain import Domain, normal, runs, span
+from meshloom.verify.mixed_radix import solve
+from meshloom.verify.slot_ownership import block_number
 
 MAX_SLOTS = 64
 

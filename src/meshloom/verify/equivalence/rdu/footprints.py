@@ -9,9 +9,9 @@ from meshloom.design.access import Affine
 from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.rdu.datapath import Level, Touch
 from meshloom.verify.equivalence.rdu.dependence import common_levels, parted
-from meshloom.verify.equivalence.rdu.tiles import Cut, iterations, share_of
+from meshloom.verify.equivalence.rdu.tiles import ChunkedLoop, iterations, share_of
 from meshloom.verify.equivalence.terms import Monomial, Polynomial, Term, combined
-from meshloom.verify.nests import Domain, span
+from meshloom.verify.iteration_domain import Domain, span
 
 
 class Reach(NamedTuple):
@@ -40,11 +40,11 @@ def weighted(addresses: Sequence[tuple[Affine, int]]) -> Affine:
     return Affine(sum(address.const * weight for address, weight in addresses), terms)
 
 
-def footprint(terms: Terms, touch: Touch, shape: tuple[int, ...], cuts: Sequence[Cut]) -> list[Reach]:
+def footprint(terms: Terms, touch: Touch, shape: tuple[int, ...], cuts: Sequence[ChunkedLoop]) -> list[Reach]:
     return [_reach(terms, touch, index, size, cuts) for index, size in zip(touch.index, shape, strict=True)]
 
 
-def _reach(terms: Terms, touch: Touch, index: Term, size: int, cuts: Sequence[Cut]) -> Reach:
+def _reach(terms: Terms, touch: Touch, index: Term, size: int, cuts: Sequence[ChunkedLoop]) -> Reach:
     first, last = max(index.low, 0), min(index.high, size - 1)
     if not terms.is_exact(index):
         return Reach(first, last, first, last, (0,) * len(cuts))

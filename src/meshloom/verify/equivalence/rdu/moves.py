@@ -12,7 +12,7 @@ from meshloom.ir.function import ArrayVar
 from meshloom.verify.equivalence.rdu.footprints import weighted
 from meshloom.verify.equivalence.rdu.wires import Wires
 from meshloom.verify.findings import Refuted, Undecided, require
-from meshloom.verify.nests import Domain, Leaf, normal
+from meshloom.verify.iteration_domain import Domain, Leaf, normal
 from meshloom.verify.slots import Use
 
 

@@ -4,7 +4,7 @@ from meshloom.design.cells import Compute, Count
 from meshloom.design.design import Design, Phase
 from meshloom.design.program import leaves
 from meshloom.errors import BadInput
-from meshloom.ir.evaluate import evaluate
+from meshloom.interp.evaluate import evaluate
 from meshloom.ir.function import Function
 from meshloom.ir.precision import Precision
 from meshloom.target.rdu import Rdu

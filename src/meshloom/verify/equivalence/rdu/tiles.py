@@ -13,11 +13,11 @@ from meshloom.verify.equivalence.rdu.wires import Runner
 from meshloom.verify.equivalence.summary import Block, Counter, Loop, is_scalar
 from meshloom.verify.equivalence.terms import own_symbol, symbols_of
 from meshloom.verify.findings import Refuted, Undecided, require
-from meshloom.verify.nests import Domain, normal, runs, span
+from meshloom.verify.iteration_domain import Domain, normal, runs, span
 from meshloom.verify.tiling import Repeat, Tile, miscounted
 
 
-class Cut(NamedTuple):
+class ChunkedLoop(NamedTuple):
     """The loops at `depth` of each fused nest run from `start` in several chunks of `size`."""
 
     depth: int
@@ -67,7 +67,7 @@ class Tiles:
 
     def __init__(self, terms: Terms, paths: Sequence[Datapath]) -> None:
         self.terms, self.paths = terms, paths
-        self.cuts: list[Cut] = []
+        self.cuts: list[ChunkedLoop] = []
         self.chunks: list[list[Affine]] = [[] for _ in paths]
         self.crossed: set[str] = set()
         first = paths[0]
@@ -104,7 +104,7 @@ class Tiles:
                 raise Undecided(f"{level.name} is cut into a fixed number of chunks, but its bounds are not fixed")
             totals.append(max(1, -(-count // share.size)))
             if totals[-1] > 1:
-                self.cuts.append(Cut(depth, level.counter.start.data, level.counter.step, share.size))
+                self.cuts.append(ChunkedLoop(depth, level.counter.start.data, level.counter.step, share.size))
         tiles = []
         for number, (path, own) in enumerate(zip(self.paths, shares, strict=True)):
             domain = path.runner.leaf.domain

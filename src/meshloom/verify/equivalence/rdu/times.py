@@ -12,7 +12,7 @@ from meshloom.verify.equivalence.rdu.dependence import Order
 from meshloom.verify.equivalence.rdu.units import Units, Work
 from meshloom.verify.equivalence.rdu.wires import NO_UNIT, Made, Scope, operands, placed, reader
 from meshloom.verify.findings import Refuted, require
-from meshloom.verify.nests import runs
+from meshloom.verify.iteration_domain import runs
 
 
 class Times:

@@ -25,7 +25,7 @@ from meshloom.ir.precision import Precision
 from meshloom.target.capability import for_operation
 from meshloom.verify.equivalence.rdu.wires import Arrival, Runner, Scope, Wires, operands, placed, reader, same_scope
 from meshloom.verify.findings import Undecided, require
-from meshloom.verify.nests import runs
+from meshloom.verify.iteration_domain import runs
 
 Work = Cell | Fold | Require
 """What takes stages of a compute unit."""

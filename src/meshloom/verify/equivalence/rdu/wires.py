@@ -27,7 +27,7 @@ from meshloom.design.program import Signal, Wait
 from meshloom.design.wiring import Wiring
 from meshloom.target.rdu import Rdu
 from meshloom.verify.findings import Refuted, require
-from meshloom.verify.nests import Leaf, accesses
+from meshloom.verify.iteration_domain import Leaf, accesses
 from meshloom.verify.slots import Slots
 
 MAX_DEPTH = 40

@@ -1,0 +1,156 @@
+"""The cycles of one phase of a function: the longest of the few paths that can bind a metapipeline."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import pairwise
+
+from meshloom.cost.cells.nest import NestModel, Work
+from meshloom.cost.cells.streams import Setting, Stream, beside
+from meshloom.design.blocks import Move
+from meshloom.design.cells import Compute, LoopSchedule
+from meshloom.design.design import Phase
+from meshloom.design.program import Loop, Op
+from meshloom.design.wiring import Wiring
+from meshloom.ir.gemm import Tensor
+from meshloom.target.rdu import Rdu
+
+
+@dataclass(frozen=True)
+class Datapath:
+    """A stage that computes. `dram` is the time that its own address generators take from all."""
+
+    stage: int
+    op: Compute
+    work: Work
+    dram: float
+
+    @property
+    def cycles(self) -> float:
+        return max(self.work.busy, self.dram)
+
+
+class PhaseModel:
+    """`busiest` is the most cycles that any stage works, and `stalled` how long the last instance waits for operands.
+    Without a `wiring`, distances are guessed."""
+
+    def __init__(self, phase: Phase, target: Rdu, tensors: Mapping[str, Tensor], wiring: Wiring | None) -> None:
+        assert isinstance(phase.schedule, LoopSchedule)
+        self.phase, self.schedule, self.target, self.tensors = phase, phase.schedule, target, tensors
+        self._setting = setting = Setting(phase, target, tensors, wiring)
+        self.streams: list[Stream] = []
+        self.paths: list[Datapath] = []
+        for number, stage in enumerate(phase.stages):
+            ops = list(_ops(stage.program, {}))
+            op, counts = ops[-1]
+            if isinstance(op, Compute):
+                place = Fraction(len(self.paths) % self.schedule.par, self.schedule.par)
+                work = NestModel(op, counts, place, phase, target, tensors).work
+                dram = sum(setting.dram_cycles(array, size, writes) for (array, writes), size in work.bytes.items())
+                self.paths.append(Datapath(number, op, work, dram))
+            else:
+                self.streams.append(
+                    setting.stream(number, [(op, counts) for op, counts in ops if isinstance(op, Move)])
+                )
+        self.instances, self.joins = self.paths[: self.schedule.par], self.paths[self.schedule.par :]
+        direct = sum(size for path in self.paths for size in path.work.bytes.values())
+        self.dram_bytes = round(direct) + sum(stream.bytes for stream in self.streams)
+        self.dram_cycles = sum(each.dram for each in self.streams) + sum(each.dram for each in self.paths)
+        self.busiest = max([*(each.work.busy for each in self.paths), *(each.cycles for each in self.streams)])
+        self.slowest = max(self.instances, key=lambda path: path.cycles + path.op.latency)
+        self.cycles = target.timing.startup_cycles + self._cycles()
+
+    @property
+    def compulsory_cycles(self) -> float:
+        sides = (False, self.schedule.must_read), (True, self.schedule.must_write)
+        return sum(
+            self._setting.dram_cycles(array, count * self.tensors[array].precision.bytes, writes)
+            for writes, side in sides
+            for array, count in side.items()
+        )
+
+    @property
+    def token_cycles(self) -> tuple[float, ...]:
+        blocks = {stream.stage: stream.blocks for stream in self.streams}
+        ends = ((channel.writer, *channel.readers) for channel in self.phase.channels)
+        return tuple(self.cycles / max(blocks.get(stage, 1) for stage in stages) for stages in ends)
+
+    def consumers(self, load: Stream) -> int:
+        """The instances whose buffers a load fills."""
+        channel = next(each for each in self.phase.channels if each.writer == load.stage)
+        return sum(path.stage in channel.readers for path in self.instances)
+
+    def _cycles(self) -> float:
+        """The run ends with the instance that ends last. A join that waits for none runs beside them."""
+        merge = max((path.cycles + path.op.latency - 1 for path in self.joins), default=0)
+        awaited = any(path.stage in channel.readers for path in self.joins for channel in self.phase.channels)
+        shared = self._shared_cycles()
+        cycles, self.stalled = max(self._finish(path, shared, merge * awaited) for path in self.instances)
+        return max(cycles, merge)
+
+    def _finish(self, path: Datapath, shared: float, merge: float) -> tuple[float, float]:
+        """When an instance's last result lands, and how long it has waited for operands by then."""
+        channels = self.phase.channels
+        near = {each.writer for each in channels if path.stage in each.readers}
+        near |= {reader for each in channels if each.writer == path.stage for reader in each.readers}
+        loads, stores = ([each for each in self.streams if each.writes == side] for side in (False, True))
+        own_loads, own_stores = ([each for each in side if each.stage in near] for side in (loads, stores))
+        direct = sum(each.dram for each in self.instances)
+        computing = max(path.cycles, direct * path.work.busy / self.slowest.work.busy)
+        tile, final = computing * path.work.first_share, computing * path.work.last_share
+
+        first = beside(own_loads, loads, Stream.first_share, Stream.credited_share)
+        arrive = max((stream.latency for stream in own_loads), default=0)
+        through = path.op.latency - 1 + self._setting.handover(path.stage)
+        leave = max((stream.latency for stream in own_stores), default=0)
+        tail = max(beside(own_stores, stores, Stream.last_share, Stream.last_share) + leave, merge)
+
+        tiled = [stream for stream in own_loads if stream.blocks > 1]
+        # The loads get ahead of the stores until the first result comes, as far as their credits go, and stay ahead.
+        ahead = (first + arrive + tile + through) / max(sum(stream.dram for stream in loads), 1.0)
+        ahead = min([1.0, ahead, *map(Stream.credited_share, tiled)])
+
+        def early(stream: Stream) -> float:
+            """What a stream has moved when the loads end."""
+            return 1 - max(ahead, stream.last_share()) if stream.writes else 1.0
+
+        unstored = sum(stream.dram * (1 - early(stream)) for stream in stores)
+        loaded = max(beside(own_loads, self.streams, ready=early), shared - unstored - direct / path.work.runs)
+        finish = max(
+            first + arrive + computing + through + tail,
+            loaded + arrive + final + through + tail if tiled else 0,
+            first + arrive + tile + through + beside(own_stores, stores) + leave,
+            shared + (leave if stores else through + merge),
+            self._credits(tiled, tile, through, first + arrive + tail),
+        )
+        return finish, finish - path.work.busy - through - tail
+
+    def _shared_cycles(self) -> float:
+        """The DRAM's time, and more where instances with less work leave the others too few to keep it busy."""
+        shares = sorted(path.work.busy for path in self.instances)
+        steps = pairwise([0.0, *shares])
+        paces = (
+            max(self.dram_cycles * active / sum(shares), self.busiest / shares[-1] * (active < len(shares)))
+            for active in range(len(shares), 0, -1)
+        )
+        return sum((high - low) * pace for (low, high), pace in zip(steps, paces, strict=True))
+
+    def _credits(self, tiled: list[Stream], tile: float, through: float, ends: float) -> float:
+        """A buffer's slots each go round once for every `credits` tiles."""
+        longest = 0.0
+        for stream in tiled:
+            lines = max((view.slots for view in self.paths[0].op.views if view.array == stream.array), default=1)
+            turn = (
+                stream.cycles / stream.blocks + stream.latency + tile + through + self._setting.handover(stream.stage)
+            )
+            rounds = (stream.blocks - 1) // max(1, stream.credits - lines + 1)
+            longest = max(longest, ends + rounds * turn + tile + through)
+        return longest
+
+
+def _ops(program: tuple[Op, ...], counts: dict[str, int]) -> Iterator[tuple[Move | Compute, dict[str, int]]]:
+    for op in program:
+        if isinstance(op, Loop):
+            yield from _ops(op.body, counts | {op.counter: op.count})
+        elif isinstance(op, Move | Compute):
+            yield op, counts

@@ -1,0 +1,154 @@
+"""The stages that move blocks between DRAM and buffers: their bursts, their pace and their latency."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import pairwise, product
+from math import ceil, prod
+
+import numpy as np
+
+from meshloom.cost.links import net_latency
+from meshloom.cost.traffic import origins
+from meshloom.design.access import Box
+from meshloom.design.blocks import Move
+from meshloom.design.design import Phase
+from meshloom.design.wiring import Wiring
+from meshloom.ir.addresses import bursts
+from meshloom.ir.formats import Array
+from meshloom.ir.gemm import Tensor
+from meshloom.ir.layout import Layout
+from meshloom.target.rdu import Rdu
+
+GUESSED_HOPS = 3
+"""The length of a net that is not routed yet."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A stage that moves `blocks` of one array. `cycles` is its time if it had the DRAM to itself, `dram` the time
+    that it takes from all, and `latency` runs from the end of a block to its arrival."""
+
+    stage: int
+    array: str
+    writes: bool
+    blocks: int
+    credits: int
+    words: int
+    bytes: int
+    cycles: float
+    dram: float
+    latency: int
+    first_words: int
+    last_words: int
+
+    def whole(self) -> float:
+        return 1.0
+
+    def first_share(self) -> float:
+        return self.first_words / max(self.words, 1)
+
+    def last_share(self) -> float:
+        return self.last_words / max(self.words, 1)
+
+    def credited_share(self) -> float:
+        """What it can move before any credit comes back."""
+        return min(1.0, max(self.first_share(), self.credits / self.blocks))
+
+
+Share = Callable[[Stream], float]
+
+
+def beside(
+    own: list[Stream], streams: list[Stream], needed: Share = Stream.whole, ready: Share = Stream.whole
+) -> float:
+    """The time for `own` streams to move what is `needed`, while all `streams` move what is `ready` at equal rates."""
+    sizes = sorted(stream.dram * ready(stream) for stream in streams)
+
+    def time(stream: Stream) -> float:
+        """It goes at its own pace once the others that are left cannot fill the DRAM."""
+        if not stream.dram:
+            return stream.cycles * needed(stream)
+        size, pace = stream.dram * needed(stream), stream.cycles / stream.dram
+        steps = pairwise([0.0, *(min(size, each) for each in sizes), size])
+        return sum((high - low) * max(len(sizes) - ended, pace) for ended, (low, high) in enumerate(steps))
+
+    return max(map(time, own), default=0.0)
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A phase on its chip. Without a `wiring`, distances are guessed."""
+
+    phase: Phase
+    target: Rdu
+    tensors: Mapping[str, Tensor]
+    wiring: Wiring | None
+
+    def dram_cycles(self, array: str, size: float, writes: bool) -> float:
+        return size / self.target.bytes_per_cycle(self.tensors[array].tier, writes)
+
+    def handover(self, stage: int) -> int:
+        """The longest that a token of the stage takes to reach its reader."""
+        nets = [channel.token for channel in self.phase.channels if channel.writer == stage]
+        hops = [net_latency(self.wiring, net) if self.wiring else GUESSED_HOPS for net in nets]
+        return max(hops) + self.target.timing.handover_cycles if hops else 0
+
+    def stream(self, stage: int, moves: list[tuple[Move, dict[str, int]]]) -> Stream:
+        """`moves` come with their counters. A line buffer's first rows have a move of their own."""
+        target, (move, counts) = self.target, moves[-1]
+        writes = move.writes[0].box.memory in self.phase.windows
+        boxes = [((each.writes if writes else each.reads)[0].box, own) for each, own in moves]
+        layout = self.phase.windows[boxes[0][0].memory]
+        tensor = self.tensors[layout.tensor]
+        dram = target.drams[tensor.tier]
+
+        size, words, firsts, last = 0, 0, [], 0
+        burst_words = int(dram.burst_bytes / tensor.precision.bytes)
+        for box, own in boxes:
+            for starts, repeats in _placements(box, own):
+                inside = _inside(layout, starts, box)
+                size += repeats * bursts(layout, starts, box.extent, burst_words) * dram.burst_bytes
+                words += repeats * prod(int(lengths.sum()) for lengths in inside)
+                firsts.append(prod(int(lengths[0]) for lengths in inside))
+                last = prod(int(lengths[-1]) for lengths in inside)
+
+        blocks = prod(counts.values())
+        access = target.pmu.stages + dram.write_latency if writes else dram.read_latency + 1 + self.handover(stage)
+        return Stream(
+            stage=stage,
+            array=tensor.name,
+            writes=writes,
+            blocks=blocks,
+            credits=min(each.credits for each in self.phase.channels if stage in (each.writer, *each.readers)),
+            words=words,
+            bytes=size,
+            cycles=max(size / target.ag.bytes_per_cycle, blocks * max(1, ceil(words / blocks / move.lanes))),
+            dram=self.dram_cycles(tensor.name, size, writes),
+            latency=access + self._hops(move),
+            first_words=sum(firsts[: len(moves)]),
+            last_words=last,
+        )
+
+    def _hops(self, move: Move) -> int:
+        if self.wiring is None:
+            return GUESSED_HOPS
+        return max(self.wiring.drivers["vector"][write.pin].hops for write in move.writes)
+
+
+def _inside(layout: Layout, starts: list[Array], box: Box) -> list[Array]:
+    """On each axis, how much of the box lies inside the window at each of its origins."""
+    axes = zip(starts, box.extent, layout.shape, strict=True)
+    return [np.clip(start + length, 0, end) - np.clip(start, 0, end) for start, length, end in axes]
+
+
+def _placements(box: Box, counts: dict[str, int]) -> Iterator[tuple[list[Array], int]]:
+    """Each axis's origins, for every combination to be moved so many times. A diagonal goes a step at a time."""
+    uses = Counter(counter for origin in box.origin for counter, _ in origin.terms)
+    tied = [counter for counter, axes in uses.items() if axes > 1]
+    repeats = prod(count for counter, count in counts.items() if counter not in uses)
+    starts = origins(box, counts | dict.fromkeys(tied, 1))
+    for turns in product(*(range(counts[counter]) for counter in tied)):
+        at = dict.fromkeys(counts, 0) | dict(zip(tied, turns, strict=True))
+        shifts = (origin.at(at) - origin.const for origin in box.origin)
+        yield [values + shift for values, shift in zip(starts, shifts, strict=True)], repeats

@@ -1,0 +1,259 @@
+"""The model of a CGRA design: each context's II and length, times its expected turns."""
+
+from collections import Counter
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from meshloom.cost.estimate import Estimate, GemmRow, OperandRow, StageRow
+from meshloom.design.cgra import Bounds, CgraSchedule, Context, Modulo, Turns
+from meshloom.design.cgra_wiring import Issue, trace
+from meshloom.design.design import Design
+from meshloom.ir.dataflow_graph import DataflowGraph
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.gemm_nest import block_of
+from meshloom.ir.ops import OPS
+from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import ceil_div
+from meshloom.ir.workload import Dataflow
+from meshloom.target.cgra import MEMORY, Cgra
+
+_FLOPS = {"fadd": 1, "fsub": 1, "fmul": 1, "fdiv": 1, "fmac": 2}
+_PAIRS = (("mul", "add"), ("fmul", "fadd"))
+
+
+class _Part(NamedTuple):
+    """One context. `stall` is the cycles that an iteration waits for the heap, and `size` the bytes that it moves."""
+
+    context: Context
+    bounds: Bounds
+    turns: Turns
+    issues: list[Issue]
+    size: int
+    stall: int
+
+    @property
+    def cycles(self) -> int:
+        context, (reached, entered, total) = self.context, (self.turns.reached, self.turns.entered, self.turns.total)
+        return reached * context.start_cycles + entered * (context.length - context.ii) + total * context.ii
+
+    @property
+    def repeats(self) -> bool:
+        """Whether this is the body of an innermost loop, or a graph."""
+        return self.context.loop is not None or bool(self.bounds.serial) or self.issues[0].instruction.node is not None
+
+    @property
+    def macs(self) -> int:
+        """A multiply counts only where there is an add to go with it."""
+        pairs = (min(self.count({multiply: 1}), self.count({add: 1})) for multiply, add in _PAIRS)
+        return sum(pairs) + self.count({"mac": 1, "fmac": 1})
+
+    def count(self, weights: dict[str, int]) -> int:
+        """Operations over all turns, each with its weight."""
+        each = (
+            weights.get(cell.op, 0) * (self.context.lanes if issue.instruction.packed else 1)
+            for issue in self.issues
+            for cell in issue.instruction.cells
+        )
+        return sum(each) * self.turns.total
+
+
+def estimate(design: Design) -> Estimate:
+    target, (phase,), workload = design.target, design.phases, design.workload
+    op, plan = phase.stages[0].program[0], phase.schedule
+    assert isinstance(target, Cgra) and isinstance(op, Modulo) and isinstance(plan, CgraSchedule)
+    parts = [_part(*each, op, target) for each in zip(op.contexts, plan.bounds, plan.turns, strict=True)]
+    loops = [part for part in parts if part.repeats] or parts
+    main = max(loops, key=lambda part: (part.turns.total > 0, part.cycles), default=None)
+    compute = sum(part.cycles for part in parts) + sum(turns.reached + turns.total for turns in plan.outer)
+    stalled, size = (sum(getattr(part, field) * part.turns.total for part in parts) for field in ("stall", "size"))
+    heap_cycles = target.access_cycles(size) if size else 0
+    stages = tuple(_row(part, _interval(part, parts)) for part in parts)
+    # Where loops differ in their pace, an iteration is the largest II of the longest loop, and the rest joins the fill.
+    pace = max((stage.ii for stage in stages), default=1)
+    iterations = (main.turns.total - 1) * _interval(main, parts) // pace + 1 if main and main.turns.total else 0
+    ops = {cell.op for part in parts for issue in part.issues for cell in issue.instruction.cells}
+    floats = any(OPS[name].gives == "float" for name in ops & OPS.keys())
+    lanes = max((context.lanes for context in op.contexts), default=1)
+    precision = Precision.Fp32 if floats else Precision(f"int{target.word_bits // lanes}")
+    macs = sum(part.macs for part in parts)
+    flops = sum(part.count(_FLOPS) for part in parts)
+    if isinstance(workload, Gemm):
+        precision, macs = workload.precision("A"), workload.macs
+    elif isinstance(workload, DataflowGraph):
+        macs = flops = 0
+    starved = bool(main and main.stall)
+    return Estimate(
+        precision=precision,
+        par=1,
+        par_capacity=1,
+        stages=stages,
+        token_cycles=((),),
+        fu_share=len(main.issues) / (len(phase.units) * main.context.ii) if main else None,
+        iterations=iterations,
+        fill_cycles=compute - max(0, iterations - 1) * pace,
+        compute_cycles=compute if iterations else 0,
+        operand_stall_cycles=stalled,
+        dram_bytes=size,
+        dram_cycles=heap_cycles,
+        modeled_cycles=compute + stalled,
+        lower_bound_cycles=_lower_bound(design, target, parts, plan),
+        bound="dram" if starved else "compute",
+        limited_by=_limit(main, target) if main else "the function computes nothing",
+        macs=macs,
+        flops=flops,
+        operands=_operands(parts, op) or None,
+        gemm=_product(design, workload, main) if main and isinstance(workload, Gemm) else None,
+        fabric=_links(parts),
+        assumed=plan.assumed,
+        details=_details(main, parts) if main and main.repeats else {},
+    )
+
+
+def _part(context: Context, bounds: Bounds, turns: Turns, op: Modulo, target: Cgra) -> _Part:
+    """Every guarded access is taken to happen."""
+    issues, sizes = trace(context, target), Counter[int]()
+    for issue in issues:
+        sizes[issue.time % context.ii] += _bytes(issue, context, op)
+    stall = sum(target.access_cycles(size) - 1 for size in sizes.values())
+    return _Part(context, bounds, turns, issues, sizes.total(), stall)
+
+
+def _bytes(issue: Issue, context: Context, op: Modulo) -> int:
+    array = op.heap.get(issue.instruction.cells[0].array)
+    return (context.lanes if issue.instruction.packed else 1) * array.precision.bits // 8 if array else 0
+
+
+def _operands(parts: list[_Part], op: Modulo) -> tuple[OperandRow, ...]:
+    moved: Counter[str] = Counter()
+    for part in parts:
+        for issue in part.issues:
+            if (cell := issue.instruction.cells[0]).op == "load":
+                moved[cell.array] += _bytes(issue, part.context, op) * part.turns.total
+    rows, why = [], "The array has no buffers, so each load goes to the heap."
+    for name, size in (+moved).items():
+        copies = max(1, round(size / max(1, op.heap[name].end - op.heap[name].base)))
+        sharing: Literal["replicated", "partitioned"] = "replicated" if copies > 1 else "partitioned"
+        rows.append(OperandRow(name, sharing, 1, size // copies, copies, size, 0, 0, why))
+    return tuple(rows)
+
+
+def _lower_bound(design: Design, target: Cgra, parts: list[_Part], plan: CgraSchedule) -> int:
+    """A product needs its multiplies, and one iteration of a graph its slots. A function may be lowered in other ways,
+    to which its IIs' bounds do not apply; but the counter starts at most one word of lanes a cycle."""
+    if isinstance(design.workload, Gemm):
+        return design.workload.macs // max(1, target.multiplies(design.workload.precision("A")))
+    if isinstance(design.workload, DataflowGraph):
+        return max(parts[0].bounds.resource, parts[0].bounds.memory, parts[0].bounds.recurrence)
+    inner = sum(part.turns.total * part.context.lanes for part in parts if part.context.loop is not None)
+    return max([inner, *(turns.total for turns in plan.outer)]) // target.lanes
+
+
+def _product(design: Design, gemm: Gemm, main: _Part) -> GemmRow:
+    """All of K is one chunk, whose loads are instructions of the loop."""
+    (rows, columns), steps = block_of(gemm, design.options), ceil_div(gemm.k, main.context.lanes)
+    return GemmRow(
+        m=gemm.m,
+        n=gemm.n,
+        k=gemm.k,
+        tile_m=rows,
+        tile_n=columns,
+        row_tiles=ceil_div(gemm.m, rows),
+        col_tiles=ceil_div(gemm.n, columns),
+        k_tile=gemm.k,
+        k_chunks=1,
+        kk=1,
+        lanes=main.context.lanes,
+        iters_per_tile=steps,
+        chunk_load_cycles=steps * (main.bounds.memory + main.stall),
+        chunk_compute_cycles=steps * main.context.ii,
+        chunks_in_sequence=1,
+        dataflow=Dataflow.Reduction.value,
+        accumulator=gemm.accumulator.name,
+    )
+
+
+def _interval(part: _Part, parts: list[_Part]) -> int:
+    """Cycles between two iterations: the II, or for a loop that is not pipelined its whole body and the jump back."""
+    if not part.bounds.serial:
+        return part.context.ii
+    body = [each.context for each in parts if each.bounds.serial == part.bounds.serial]
+    return 1 + sum(context.start_cycles + context.length for context in body)
+
+
+def _row(part: _Part, ii: int) -> StageRow:
+    """Straight-line code starts once, so the words that it is folded into are no II."""
+    context, bounds = part.context, part.bounds
+    if not part.repeats:
+        bounds, ii = replace(bounds, resource=0, memory=0), 1
+    return StageRow(
+        name=context.name,
+        host="element",
+        resource_ii=bounds.resource,
+        recurrence_ii=bounds.recurrence,
+        memory_ii=bounds.memory,
+        ii=ii,
+        latency=context.length,
+        cells=sum(len(issue.instruction.cells) for issue in part.issues),
+        pcus=len({word.site for word in context.words}),
+        critical=False,
+    )
+
+
+def _limit(part: _Part, target: Cgra) -> str:
+    context, bounds = part.context, part.bounds
+    counted = bounds.counted
+    if bounds.serial:
+        return f"running one iteration at a time, since as a pipeline {bounds.serial}; more of those would lift it"
+    if part.stall:
+        return f"the heap's {target.dram.gbps:g} GB/s, which stalls each iteration; more dram.gbps would lift it"
+    if not part.repeats:
+        return f"the {context.length} cycles of its longest chain of operations; there is no loop to overlap"
+    if part.turns.reached > 1 and part.cycles > 1.25 * part.turns.total * context.ii:
+        idle = context.start_cycles + context.length - context.ii
+        overhead = f"{idle} cycles for each of {part.turns.reached:,} runs"
+        return f"starting and draining the {context.name}, {overhead} at II {context.ii}; longer runs would lift it"
+    if context.ii == 1:
+        lanes = f"of {context.lanes} lanes " * (context.lanes > 1)
+        return f"the counter, which starts one iteration {lanes}a cycle (II 1, the least); no other resource binds"
+    if context.ii > counted:
+        proof = "proved least by SAT" if context.ii == bounds.least else f"not proved least; {bounds.least} may do"
+        return f"routing, at II {context.ii} ({proof}); more links or registers would lift it"
+    at = f"at II {counted} (proved least)"
+    if bounds.recurrence == counted:
+        lift = "a wider fusion window or quicker units would lift it"
+        return f"the recurrence of {bounds.carried}, {at}; {lift}"
+    if bounds.memory == counted:
+        return f"the {len(target.sites_with(MEMORY))} memory ports, {at}; more ports would lift it"
+    if bounds.resource < counted:
+        return f"the sequencer's {target.stages} stages, which an iteration must fit, {at}; more stages would lift it"
+    scarce = f"elements that have {bounds.scarce}" if bounds.scarce else f"{target.elements} elements"
+    return f"the {scarce}, {at}; more of them would lift it"
+
+
+def _details(main: _Part, parts: list[_Part]) -> dict[str, int | float | str | bool | None]:
+    """The II is that of the context that takes longest."""
+    bounds, ii = main.bounds, _interval(main, parts)
+    return {
+        "ii": ii,
+        "ii_bound": bounds.least,
+        "ii_proved_least": ii == bounds.least,
+        "ii_proof": "counting" if ii == bounds.counted else "sat" if ii == bounds.least else None,
+        "lanes": main.context.lanes,
+        "fused": sum(len(issue.instruction.cells) > 1 for part in parts for issue in part.issues),
+        "config_words": max(part.context.base + part.context.ii for part in parts),
+    }
+
+
+def _links(parts: list[_Part]) -> dict[str, int | bool | None]:
+    """Routes are moves in the words, and a link carries one word in each slot."""
+    hops = sum(to.kind == "link" for part in parts for word in part.context.words for to, _ in word.moves)
+    longest = max((origin.hops for p in parts for issue in p.issues for origin in issue.origins.values()), default=0)
+    return {
+        "total_hops": hops,
+        "max_hops": longest,
+        "max_link_occupancy": min(1, hops),
+        "vector_links": 1,
+        "routed_statically": True,
+        "control": None,
+    }

@@ -1,0 +1,44 @@
+"""What no legal design for a product can beat."""
+
+from collections import Counter
+from math import ceil
+
+from meshloom.cost.matmul.problem import MatmulProblem
+from meshloom.ir.layout import Layout
+from meshloom.ir.workload import Dataflow
+
+
+def best_macs(problem: MatmulProblem) -> int:
+    """The most multiply-adds a cycle that a compute unit's stages and ports allow."""
+    pcu, dataflows = problem.target.pcu, problem.target.dataflows
+    stages = 1
+    if Dataflow.OutputStationary in dataflows:
+        stages = pcu.stages if pcu.systolic else min(pcu.stages, max(1, pcu.vector_in**2 // 4))
+    return problem.lanes * (pcu.stages if Dataflow.WeightStationary in dataflows else stages)
+
+
+def lower_bound(problem: MatmulProblem) -> int:
+    """The longer of multiplying on every compute unit, and of moving each element once."""
+    target, gemm = problem.target, problem.gemm
+    moving: Counter[str] = Counter()
+    for name, operand in problem.storage.items():
+        if (tier := problem.tiers[name]) != "sram":
+            size = _distinct(operand.layout) * gemm.precision(name).bytes
+            moving[tier] += size / target.bytes_per_cycle(tier, write=name == "C")  # type: ignore[assignment]
+    return ceil(max([gemm.macs / (target.pcus * best_macs(problem)), *moving.values()]))
+
+
+def _distinct(layout: Layout) -> int:
+    """Elements that a layout is sure to touch: those of a set of its digits that cannot overlap."""
+    digits = [digit for axis in layout.axes for digit in axis]
+    steps = [(abs(digit.stride), digit.size) for digit in digits if digit.border < 0]
+    for index, border in enumerate(layout.borders):
+        if along := [digit for digit in digits if digit.border == index]:
+            longest = max(along, key=lambda digit: digit.size)
+            real = sum(0 <= border.start + at * longest.step < border.limit for at in range(longest.size))
+            steps.append((abs(longest.stride), real))
+    count, reach = 1, 0
+    for stride, size in sorted(steps):
+        if stride > reach:
+            count, reach = count * size, reach + stride * (size - 1)
+    return count

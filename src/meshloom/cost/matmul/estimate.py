@@ -1,0 +1,157 @@
+"""The model's account of a placed product."""
+
+from math import ceil
+
+from meshloom.cost.estimate import Estimate, GemmRow, OperandRow, StageRow, stage_row
+from meshloom.cost.matmul.bound import best_macs, lower_bound
+from meshloom.cost.matmul.flows import together
+from meshloom.cost.matmul.latency import routed
+from meshloom.cost.matmul.model import Model
+from meshloom.cost.matmul.problem import MatmulProblem
+from meshloom.design.design import Design, Phase
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.design.wiring import Wiring
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.workload import Dataflow
+from meshloom.target.rdu import Rdu
+
+
+def estimate(design: Design, gemm: Gemm) -> Estimate:
+    (phase,), target = design.phases, design.target
+    s = phase.schedule
+    assert isinstance(target, Rdu) and isinstance(s, GemmSchedule)
+    problem, wiring = MatmulProblem(gemm, target, design.options), Wiring(phase, target.graph)
+    model = Model(problem, s, routed(problem, phase, s, wiring))
+    cycles, iterations, fill = ceil(model.cycles), int(model.computing), int(model.latency.spill)
+    compute_cycles = fill + iterations - 1
+    dram_cycles = ceil(model.dram_cycles)
+    stages = _stages(model, phase)
+    cells = stages[1].cells * model.units.multipliers + stages[-1].cells * model.units.stores
+    return Estimate(
+        precision=problem.widest,
+        par=int(model.units.multipliers),
+        par_capacity=target.pcus,
+        stages=stages,
+        token_cycles=(tuple(cycles / _tokens(model, channel.buffers[0]) for channel in phase.channels),),
+        fu_share=float(cells / (model.units.pcus * target.pcu.stages)),
+        iterations=iterations,
+        fill_cycles=fill,
+        compute_cycles=compute_cycles,
+        operand_stall_cycles=max(0, ceil(model.cycles - model.tail) - iterations - target.timing.startup_cycles),
+        dram_bytes=round(float(model.dram_bytes)),
+        dram_cycles=dram_cycles,
+        modeled_cycles=cycles,
+        lower_bound_cycles=lower_bound(problem),
+        bound="dram" if dram_cycles > compute_cycles else "compute",
+        limited_by=_limited_by(model, phase, dram_cycles),
+        macs=gemm.macs,
+        flops=2 * gemm.macs * problem.accumulator.is_float,
+        operands=tuple(_operand(model, name, phase, wiring) for name in "ABC"),
+        gemm=_gemm_row(model),
+    )
+
+
+def _tokens(model: Model, buffer: str) -> int:
+    """How many blocks pass through a buffer."""
+    feed = model.outer if (buffer[0] == "B") == model.s.outer_b else model.inner
+    return int(model.tiling.tiles if buffer[0] == "C" else feed.blocks)
+
+
+def _stages(model: Model, phase: Phase) -> tuple[StageRow, ...]:
+    """An iteration is one vector through a stage. The buffers are banked so that none of them conflicts."""
+    s, problem, latency = model.s, model.problem, model.latency
+    cells = s.a_streams * s.b_streams * ceil(s.lanes_m * s.lanes_n * s.lanes_k / problem.lanes)
+    cells += (s.lanes_k - 1).bit_length() + (s.groups > 1 or s.spills)
+    if s.dataflow is Dataflow.WeightStationary:
+        cells = s.lanes_k
+    hosts = {stage.level: stage.host for stage in phase.stages}
+    steps = problem.gemm.epilogue
+    interval = max((problem.target.interval(step.op) for step in steps), default=1)
+    host, pcus = hosts[2 + s.funnels], min(1, len(steps))
+    return (
+        stage_row("load", hosts[0], resource=1, memory=1, latency=latency.load),
+        stage_row("multiply", "pcu", resource=1, recurrence=1, memory=1, latency=latency.spill, cells=cells, pcus=1),
+        *(
+            stage_row(f"funnel {level + 1}", "pmu", resource=1, memory=1, latency=latency.funnel // s.funnels)
+            for level in range(s.funnels)
+        ),
+        stage_row("store", host, resource=interval, memory=1, latency=latency.store, cells=len(steps), pcus=pcus),
+    )
+
+
+def _operand(model: Model, name: str, phase: Phase, wiring: Wiring) -> OperandRow:
+    s, flow = model.s, model.flows[name]
+    copies, size = int(model.tiling.copies.get(name, 1)), round(float(flow.dram_bytes))
+    if name == "C":
+        why = "Each result belongs to one place in the grid, and is stored once."
+        return OperandRow(name, "partitioned", 1, size, 1, size, 0, 0, why)
+    consumers, line = (s.cols, "row") if name == "A" else (s.rows, "column")
+    saved = round(sum(flow.shared.values()) * copies * (consumers - 1))
+    streams = [hops or 0 for net, hops in zip(phase.nets, wiring.hops, strict=True) if net.name[0] == name]
+    added = (max(streams) - 1) * (consumers > 1)
+    why = "Each block has one consumer, so there is nothing to broadcast."
+    if consumers > 1:
+        why = (
+            f"The {consumers} PCUs of a {line} share each fetch: that adds {added} cycles and saves {saved:,} of DRAM."
+        )
+    if copies == 1:
+        why += " It is fetched once."
+    elif (name == "B") == s.outer_b:
+        why += f" It is fetched {copies} times, because a whole K of it does not fit its PMUs."
+    else:
+        why += f" It is fetched again for each of the {copies} panels of the other operand that take turns on the chip."
+    if consumers > 1:
+        return OperandRow(name, "broadcast", consumers, size, copies, size * copies, saved, added, why)
+    return OperandRow(name, "replicated" if copies > 1 else "partitioned", 1, size, copies, size * copies, 0, 0, why)
+
+
+def _gemm_row(model: Model) -> GemmRow:
+    s, gemm, chunks = model.s, model.problem.gemm, int(model.tiling.chunks)
+    tile_m, tile_n = s.a_streams * s.block_m, s.b_streams * s.block_n
+    chunk_load = together(*((feed.flow, feed.block) for feed in (model.outer, model.inner)))
+    return GemmRow(
+        m=gemm.m,
+        n=gemm.n,
+        k=gemm.k,
+        tile_m=tile_m,
+        tile_n=tile_n,
+        row_tiles=ceil(gemm.m / tile_m),
+        col_tiles=ceil(gemm.n / tile_n),
+        k_tile=s.chunk,
+        k_chunks=ceil(gemm.k / s.chunk),
+        kk=s.groups,
+        lanes=min(s.lanes_m * s.lanes_n * s.lanes_k, model.problem.options.lanes or model.problem.lanes),
+        iters_per_tile=int(model.tile),
+        chunk_load_cycles=ceil(chunk_load),
+        chunk_compute_cycles=int(model.last_step),
+        chunks_in_sequence=chunks,
+        dataflow=s.dataflow.value,
+        accumulator=gemm.accumulator.name,
+    )
+
+
+def _limited_by(model: Model, phase: Phase, dram_cycles: int) -> str:
+    problem, s, target = model.problem, model.s, model.problem.target
+    used, cycles = int(model.units.multipliers), float(model.cycles)
+    each = s.a_streams * s.b_streams * s.lanes_m * s.lanes_n * s.lanes_k
+    if max(model.computing, model.moving) < cycles / 2:
+        return (
+            "Latency: the first load and the last store take most of so short a run, and more PCUs would not hide them."
+        )
+    if model.moving > model.computing:
+        if dram_cycles >= 0.9 * model.moving:
+            again = any(copies > 1 for copies in model.tiling.copies.values())
+            lift = "more bandwidth, or more SRAM to fetch less," if again else "more bandwidth"
+            return f"DRAM bandwidth: {used} PCUs keep up with it, and {lift} would lift it."
+        return (
+            "The streams to and from memory, each one vector a cycle: more address generators or lanes would lift it."
+        )
+    rate = f"Compute: {used} of {target.pcus} PCUs at {each} multiply-adds a cycle each"
+    if problem.options.par:
+        return f"{rate}, as --par asks; a larger --par would lift it."
+    if phase.narrowed:
+        return f"{rate}, because {phase.narrowed}; more vector links would lift it."
+    if used < 0.9 * target.pcus:
+        return f"{rate}; with this shape, the PMUs and the DRAM, a larger grid is no faster."
+    ports = each == best_macs(problem) < problem.lanes * target.pcu.stages
+    return f"{rate}; more PCUs{', or more vector inputs on each,' * ports} would lift it."

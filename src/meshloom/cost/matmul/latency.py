@@ -1,0 +1,125 @@
+"""The fixed delays of a product's stages: guessed before placement, and read from the routes after it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from meshloom.cost.links import net_latency
+from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
+from meshloom.cost.traffic import window_bursts
+from meshloom.design.access import Pin
+from meshloom.design.blocks import Product
+from meshloom.design.design import Phase
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.design.program import leaves
+from meshloom.design.wiring import Wiring
+
+
+@dataclass(frozen=True)
+class Latencies:
+    """Cycles from the end of a load, a product or a store until the next stage may start, and of a credit's way
+    back. `bursts` are those of one pass over each operand, where a built design has been counted."""
+
+    load: Many
+    product: Many
+    funnel: Many
+    store: Many
+    credit: Many
+    spill: Many
+    leads: Mapping[str, int]
+    """How much shorter than `load` A's and B's own latencies are, where they come from different tiers."""
+    doubt: float = 0.0
+    """A load that a store only just catches is held up for most of that store. Before placement, a load that would
+    get clear by less than this share of its time is taken to be caught."""
+    bursts: Mapping[str, float] = field(default_factory=dict)
+
+
+def _access(problem: MatmulProblem, name: str) -> int:
+    """The latency of writing C, or of reading another operand, where it lives."""
+    target = problem.target
+    if dram := target.drams.get(problem.tiers[name]):
+        return dram.write_latency if name == "C" else dram.read_latency
+    return 1 if name == "C" else (target.pmu.stages + 2) * problem.home_pmus(name) - 2
+
+
+def _leads(problem: MatmulProblem) -> dict[str, int]:
+    reads = {name: _access(problem, name) for name in "AB"}
+    return {name: max(reads.values()) - read for name, read in reads.items()}
+
+
+def unplaced(problem: MatmulProblem, s: GemmSchedule) -> Latencies:
+    """Latencies before placement: a net is taken to cross the patch of mesh that the grid fills, and much of the
+    chip where the address generators of one edge are too few."""
+    target = problem.target
+    units = Units(problem, s)
+    across = target.mesh.cols * (2 * units.ags > target.ag.count)
+    hops = np.maximum(1 + np.sqrt(2 * units.multipliers), 0.6 * across)
+    token = hops + target.timing.handover_cycles
+    read, write = max(_access(problem, "A"), _access(problem, "B")), _access(problem, "C")
+    product = target.pmu.stages + hops + 0.3 * across + s.groups * (target.pcu.stages + 2) + 1
+    funnel = s.funnels * (target.pmu.stages + 7 + target.timing.handover_cycles)
+    store = target.pmu.stages + hops / 2 + write + (target.pcu.stages + read) * bool(problem.gemm.epilogue)
+    return Latencies(
+        read + hops + 1 + token, product + token / 2, funnel, store, hops, product + 1, _leads(problem), doubt=0.15
+    )
+
+
+def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring) -> Latencies:
+    """The latencies of the design's own routes, and the bursts of its own addresses."""
+    target, drivers = problem.target, wiring.drivers["vector"]
+    handover = target.timing.handover_cycles
+
+    def hops(pins: Iterable[Pin]) -> int:
+        return max((drivers[pin].hops for pin in pins if pin in drivers), default=0)
+
+    def longest(levels: Iterable[int]) -> int:
+        """Of the tokens that stages of these levels send."""
+        chosen = set(levels)
+        return max(
+            net_latency(wiring, each.token) for each in phase.channels if phase.stages[each.writer].level in chosen
+        )
+
+    multiply = next(op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Product))
+    leaves_at: dict[int, int] = {}
+    for each in multiply.multipliers:
+        inputs = [drivers.get(Pin(each.unit, port)) for port in (*each.a, *each.b, each.addend) if port is not None]
+        arrivals = [leaves_at.get(driver.pin.unit, target.pmu.stages) + driver.hops for driver in inputs if driver]
+        leaves_at[each.unit] = max(arrivals, default=0) + target.pcu.stages
+    drains = [drivers[write.pin] for write in multiply.writes if write.pin in drivers]
+    product = 1 + max((leaves_at.get(driver.pin.unit, 0) + driver.hops for driver in drains), default=0)
+
+    last = [unit for stage in phase.stages if stage.level == 2 + s.funnels for unit in stage.units[1:]]
+    store = target.pmu.stages + hops(Pin(unit, 0) for unit in last) + _access(problem, "C")
+    if problem.gemm.epilogue:
+        store += (
+            target.pcu.stages
+            + 2
+            + max([target.pmu.stages, *(_access(problem, name) for name in problem.extras)])
+            - target.pmu.stages
+        )
+    funnel = sum(
+        target.pmu.stages
+        + 1
+        + handover
+        + longest([level])
+        + hops(
+            Pin(stage.units[1], port)
+            for stage in phase.stages
+            if stage.level == level
+            for port in range(problem.fan_in)
+        )
+        for level in range(2, 2 + s.funnels)
+    )
+    issued = window_bursts(phase, {name: problem.burst_words(name) for name in problem.storage})
+    copies = Tiling(problem.gemm, s).copies
+    return Latencies(
+        load=max(_access(problem, "A"), _access(problem, "B")) + 2 * longest([0]) + 1 + handover,
+        product=product + longest([1]) + handover,
+        funnel=funnel,
+        store=store,
+        credit=longest([0]),
+        spill=product + 1,
+        leads=_leads(problem),
+        bursts={name: issued[name] / int(copies.get(name, 1)) for name in problem.storage},
+    )

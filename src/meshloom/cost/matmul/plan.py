@@ -1,0 +1,149 @@
+"""What a schedule costs piece by piece: a step of the multipliers, a block of each operand, the last store."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from meshloom.cost.matmul.flows import Flow, choose, flows, largest, operand_runs, piece, shared_cycles, together
+from meshloom.cost.matmul.latency import Latencies, unplaced
+from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
+from meshloom.cost.matmul.runs import Runs
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.rounding import ceil_div
+from meshloom.ir.workload import Dataflow
+
+
+def step_cycles(problem: MatmulProblem, s: GemmSchedule, depth: Many, drains: Many, spill: Many) -> tuple[Many, Many]:
+    """A multiplier's cycles for a block `depth` deep, and those of the memory unit that takes the results."""
+    target = problem.target
+    row_passes, column_passes = ceil_div(s.block_m, s.lanes_m), ceil_div(s.block_n, s.lanes_n)
+    steps = ceil_div(depth, s.lanes_k)
+    vectors = s.a_streams * s.b_streams * ceil_div(s.lanes_m * s.lanes_n, target.lanes(problem.accumulator))
+    busy = np.maximum(row_passes * column_passes * (steps + (vectors - 1) * (drains | s.spills)), spill * s.spills)
+    if s.dataflow is Dataflow.WeightStationary:
+        busy = steps * np.maximum(column_passes * (s.lanes_k + row_passes), spill)
+    block = s.a_streams * s.block_m * s.b_streams * s.block_n
+    collected = s.gather_rows * s.gather_cols * ceil_div(block, target.bank_words(problem.drained))
+    return busy, np.where(drains, collected, s.spills * ceil_div(block, target.bank_words(problem.accumulator)))
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The outer or the inner operand's way in. Amounts are in passes over the whole operand.
+
+    `first_tile` and `block` are the amounts of a full tile and of one block. The run brings `blocks` of those, and
+    each is held for `held` steps.
+    """
+
+    flow: Flow
+    latency: Many
+    total: Many
+    depth: Many
+    first_tile: Many
+    block: Many
+    blocks: Many
+    held: Many
+
+    @cached_property
+    def block_cycles(self) -> Many:
+        return together((self.flow, self.total / self.blocks))
+
+    def room(self, oldest: Many) -> Many:
+        """How much it can have brought while its buffer still holds everything from `oldest` on."""
+        return np.minimum(self.total, oldest + self.depth * self.block)
+
+
+class Plan:
+    """`computing` is the multipliers' busy time, `moving` that of the memory system, and `tail` the time from the last
+    multiply to the end. A "sweep" is one tile of the inner operand against every tile of a panel."""
+
+    def __init__(self, problem: MatmulProblem, s: GemmSchedule, latencies: Latencies | None = None) -> None:
+        self.problem, self.s = problem, s
+        self.latency = latency = latencies or unplaced(problem, s)
+        self.tiling = tiling = Tiling(problem.gemm, s)
+        self.units = Units(problem, s)
+        runs = operand_runs(problem, s, tiling)
+        self.flows = flows(
+            problem, s, tiling, self.units, latency.bursts or {name: each.bursts for name, each in runs.items()}
+        )
+        self.dram_bytes = sum(flow.dram_bytes * tiling.copies.get(name, 1) for name, flow in self.flows.items())
+        self.dram_cycles = largest(
+            0, *shared_cycles(*((flow, tiling.copies.get(name, 1)) for name, flow in self.flows.items()))
+        )
+        self._time_steps()
+        self._measure_operands(runs)
+        self.moving = self.move(self.outer.total, self.inner.total, 1)
+        self.tail = (
+            latency.product
+            + self.funnel
+            + np.maximum(together((self.result, self.last_result)), self.last_piece)
+            + latency.store
+        )
+
+    def _time_steps(self) -> None:
+        problem, s, chunks = self.problem, self.s, self.tiling.chunks
+        first, middle, last = (
+            largest(*step_cycles(problem, s, depth, drains, self.latency.spill))
+            for depth, drains in ((s.chunk - s.skip, chunks == 1), (s.chunk, np.False_), (s.chunk, np.True_))
+        )
+        self.last_step = np.where(chunks == 1, first, last)
+        self.tile = self.last_step + (chunks > 1) * (first + (chunks - 2) * middle)
+        self.step = self.tile / chunks
+        self.computing = self.tiling.tiles * self.tile
+        rows, columns = piece(s)
+        self.funnel, self.slowest_funnel = self.latency.funnel, 0
+        for level in range(int(np.max(s.funnels, initial=0))):
+            pieces = np.minimum(self.units.collectors, problem.fan_in**level) * (level < s.funnels)
+            cycles = pieces * ceil_div(rows * columns, problem.funnel_lanes(s))
+            self.funnel, self.slowest_funnel = self.funnel + cycles, np.maximum(self.slowest_funnel, cycles)
+
+    def _feed(self, is_b: Many, runs: Mapping[str, Runs], total: Many, reuses: Many, held: Many) -> Feed:
+        s, tiling, leads = self.s, self.tiling, self.latency.leads
+        first_a, first_b = runs["A"].first_tile(1, tiling.tile_m), runs["B"].first_tile(2, tiling.tile_n)
+        in_one_product: Many = np.where(is_b, first_b, first_a)
+        first_tile = in_one_product * self.one
+        return Feed(
+            flow=choose(is_b, self.flows["B"], self.flows["A"]),
+            latency=self.latency.load - np.where(is_b, leads["B"], leads["A"]),
+            total=total,
+            depth=np.where(is_b, s.b_depth, s.a_depth),
+            first_tile=first_tile,
+            block=first_tile * np.minimum(1, s.groups * s.chunk / self.problem.gemm.k),
+            blocks=tiling.tiles * tiling.chunks // reuses,
+            held=held,
+        )
+
+    def _measure_operands(self, runs: Mapping[str, Runs]) -> None:
+        gemm, s, tiling = self.problem.gemm, self.s, self.tiling
+        self.result, self.one = self.flows["C"], 1 / gemm.batch
+        reuses, sweep = np.where(s.keeps, tiling.streamed, 1), s.panel * tiling.chunks
+        self.outer = self._feed(s.outer_b, runs, tiling.streamed / reuses, reuses, 1 + (reuses - 1) * sweep)
+        self.inner = self._feed(np.logical_not(s.outer_b), runs, tiling.panels, s.panel, 1 + sweep - tiling.chunks)
+        self.first_chunk = np.minimum(1, (s.groups * s.chunk - s.skip) / gemm.k)
+        self.first_panel = np.minimum(self.one, s.panel * self.outer.first_tile)
+
+        down, across = runs["C"].first_tile(1, tiling.tile_m), runs["C"].first_tile(2, tiling.tile_n)
+        self.result_shares = np.where(s.outer_b, across, down), np.where(s.outer_b, down, across)
+        padded = tiling.panels * s.panel > tiling.outer_tiles
+        self.last_result = (
+            (1 - (tiling.tiles_m - 1) * down) * (1 - (tiling.tiles_n - 1) * across) * self.one * (1 - padded)
+        )
+        rows, columns = piece(s)
+        last = np.minimum(rows, (gemm.m - 1) % tiling.tile_m + 1) * np.minimum(
+            columns, (gemm.n - 1) % tiling.tile_n + 1
+        )
+        self.last_piece = last * (1 - padded) / self.problem.move_lanes(self.problem.drained, s)
+
+    def arrival(self, outer: Many, inner: Many, result: Many) -> Many:
+        """Cycles until so much of the operands can be used, while so much of the result is stored."""
+        if self.problem.tiers["A"] == self.problem.tiers["B"]:
+            return self.move(outer, inner, result) + self.latency.load
+        return np.maximum(
+            self.move(outer, 0, result) + self.outer.latency, self.move(0, inner, result) + self.inner.latency
+        )
+
+    def move(self, outer: Many, inner: Many, result: Many) -> Many:
+        """Cycles to move so many passes of each operand at the same time."""
+        return together((self.outer.flow, outer), (self.inner.flow, inner), (self.result, result))

@@ -1,0 +1,111 @@
+"""A product on an RDU, and the counts that follow from a schedule for it."""
+
+from functools import cached_property
+from math import ceil, prod
+from typing import Any
+
+import numpy as np
+
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import ceil_div
+from meshloom.ir.workload import Options
+from meshloom.target.rdu import Rdu
+
+Many = Any
+"""A number, or an array with one for each of many schedules."""
+
+
+class MatmulProblem:
+    """What no schedule changes. Operands go by their names in `Gemm.storage`."""
+
+    def __init__(self, gemm: Gemm, target: Rdu, options: Options) -> None:
+        self.gemm, self.target, self.options = gemm, target, options
+        self.storage = gemm.storage
+        self.extras = list(self.storage)[3:]
+        self.tiers = {name: options.tier.get(name, target.tiers[0]) for name in self.storage}
+        self.accumulator = gemm.accumulator.interm_precision
+        self.drained = self.accumulator if gemm.epilogue else gemm.precision("C")
+        self.widest = max(gemm.precision("A"), gemm.precision("B"), key=lambda precision: precision.bits)
+        if self.accumulator is Precision.Int64:
+            self.widest = self.accumulator
+        self.lanes = target.lanes(self.widest)
+        self.pmu_bytes = target.pmu.kib * 1024
+        self.fan_in = max(1, min(target.pmu.vector_in, target.pmu.scalar_in - 1, target.pmu.scalar_out - 1))
+
+    def stored_bytes(self, name: str) -> int:
+        return ceil(prod(self.storage[name].shape) * self.gemm.precision(name).bytes)
+
+    def home_pmus(self, name: str) -> int:
+        """The memory units that hold an operand whose tier is sram."""
+        return ceil_div(self.stored_bytes(name), self.pmu_bytes) if self.tiers[name] == "sram" else 0
+
+    def burst_words(self, name: str) -> int:
+        precision, tier = self.gemm.precision(name), self.tiers[name]
+        if tier == "sram":
+            return self.target.bank_words(precision)
+        return int(self.target.drams[tier].burst_bytes / precision.bytes)
+
+    def move_lanes(self, precision: Precision, schedule: GemmSchedule) -> Many:
+        return np.minimum(schedule.move_lanes, min(self.target.lanes(precision), self.target.bank_words(precision)))
+
+    def funnel_lanes(self, schedule: GemmSchedule) -> Many:
+        """Funnels into one memory unit divide its banks between them."""
+        return np.minimum(
+            self.move_lanes(self.drained, schedule), max(1, self.target.bank_words(self.drained) // self.fan_in)
+        )
+
+
+class Tiling:
+    """`streamed` is the number of tiles of the inner operand, and `panels` that of the outer one's panels. `tiles`
+    counts the whole run's as a float, because their cycles may be too many for 64 bits."""
+
+    def __init__(self, gemm: Gemm, s: GemmSchedule) -> None:
+        self.tile_m, self.tile_n = s.rows * s.a_streams * s.block_m, s.cols * s.b_streams * s.block_n
+        self.tiles_m, self.tiles_n = ceil_div(gemm.m, self.tile_m), ceil_div(gemm.n, self.tile_n)
+        self.chunks: Many = ceil_div(gemm.k + s.skip, s.groups * s.chunk)
+        self.outer_tiles: Many = np.where(s.outer_b, self.tiles_n, self.tiles_m)
+        self.streamed: Many = np.where(s.outer_b, self.tiles_m, self.tiles_n)
+        self.panels = ceil_div(self.outer_tiles, s.panel)
+        self.tiles = float(gemm.batch) * self.panels * s.panel * self.streamed
+        outer_copies = np.where(s.keeps, 1, self.streamed)
+        self.copies = {
+            "A": np.where(s.outer_b, self.panels, outer_copies),
+            "B": np.where(s.outer_b, outer_copies, self.panels),
+        }
+
+
+class Units:
+    """The hardware that a schedule takes."""
+
+    def __init__(self, problem: MatmulProblem, s: GemmSchedule) -> None:
+        self._problem, self._s = problem, s
+        self.multipliers = s.rows * s.cols * s.groups
+        self.collectors = ceil_div(s.rows, s.gather_rows) * ceil_div(s.cols, s.gather_cols)
+        self.pieces = np.minimum(self.collectors, problem.fan_in**s.funnels)
+        """The collectors whose results pass through the busiest store."""
+        self.stores = ceil_div(self.collectors, self.pieces)
+        self.pcus = self.multipliers + self.stores * bool(problem.gemm.epilogue)
+
+    @cached_property
+    def loaders(self) -> dict[str, Many]:
+        s = self._s
+        return {
+            "A": s.groups * ceil_div(s.rows * s.a_streams, s.a_share),
+            "B": s.groups * ceil_div(s.cols * s.b_streams, s.b_share),
+        }
+
+    @cached_property
+    def pmus(self) -> Many:
+        problem, s = self._problem, self._s
+        levels = range(1, 1 + int(np.max(s.funnels, initial=0)))
+        funnels = sum(ceil_div(self.collectors, problem.fan_in**level) * (level <= s.funnels) for level in levels)
+        feeds = s.groups * (s.rows * s.a_streams + s.cols * s.b_streams)
+        homes = sum(map(problem.home_pmus, problem.storage))
+        return feeds + self.collectors + funnels + s.spills * s.rows * s.cols + homes
+
+    @cached_property
+    def ags(self) -> Many:
+        streams = {**self.loaders, **dict.fromkeys(["C", *self._problem.extras], self.stores)}
+        return sum(count * (self._problem.tiers[name] != "sram") for name, count in streams.items())

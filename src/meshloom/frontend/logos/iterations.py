@@ -1,0 +1,133 @@
+"""Compiles LOGOS loops to closures. A body's closure gives None to go on, `BREAK`, or what leaves the function."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from meshloom.errors import BadInput
+from meshloom.frontend.logos import loops
+from meshloom.frontend.logos import syntax as s
+from meshloom.frontend.logos.closures import Expressions, placed
+from meshloom.frontend.logos.meter import Closure, Frame, Lookout
+from meshloom.frontend.logos.runtime import integer, items
+from meshloom.frontend.logos.values import Seq, sequence
+from meshloom.interp.watchdog import FIRST_LOOK, stuck
+from meshloom.ir.limits import WRONG_WAY
+
+BREAK = object()
+
+Block = Callable[[s.Block], Closure]
+
+
+def while_loop(names: Expressions, node: s.While, block: Block) -> Closure:
+    first = len(names.comparisons)
+    test, body, meter, span = names.value(node.condition), block(node.body), names.meter, node.span
+    lookout = Lookout(meter, span, names.comparisons[first:], _state(names, node))
+    work, foresee = loops.work((node.condition, node.body)), _foresight(names, node)
+    looks_ahead = names.survey.holds_loops(node) and not names.survey.has_calls(node.condition)
+
+    def loop(frame: Frame) -> Any:
+        if looks_ahead and test(frame):
+            foresee(frame)
+        began, watch, leave = meter.work, None, None
+        look = began + FIRST_LOOK
+        while test(frame):
+            meter.work += work
+            meter.left -= 1
+            if meter.left < 0:
+                meter.spend(0, 0, span)
+            if meter.work > look:
+                foresee(frame)
+                look = lookout.look(watch := watch or lookout.watch(frame, began), frame)
+            if (leave := body(frame)) is not None:
+                break
+        return None if leave is BREAK else leave
+
+    return loop
+
+
+def counted_loop(names: Expressions, node: s.Count | s.Each, block: Block) -> Closure:
+    """One that cannot be left early is charged on entry, so a loop that is too long is refused at once."""
+    meter, span, points, work = names.meter, node.span, _points(names, node), loops.work(node.body)
+    may_leave = names.survey.may_leave(node)
+    is_flat = not may_leave and not names.survey.holds_loops(node) and not names.survey.has_calls(node.body)
+    foresee, first = _foresight(names, node), len(names.comparisons)
+    names.scopes.append({})
+    slot, body = names.declare(node.name), block(node.body)
+    names.scopes.pop()
+    lookout = Lookout(meter, span, names.comparisons[first:] if may_leave else [])
+
+    def flat_loop(frame: Frame) -> None:
+        values, turns = points(frame)
+        meter.spend(turns, work, span)
+        for frame[slot] in values:
+            body(frame)
+
+    def watched_loop(frame: Frame) -> Any:
+        foresee(frame)
+        values, turns = points(frame)
+        began, watch = meter.work, None
+        look = began + FIRST_LOOK
+        for turn, frame[slot] in enumerate(values):
+            meter.spend(1, work, span)
+            if meter.work > look:
+                look = lookout.look(watch := watch or lookout.watch(frame, began), frame, min(turns - turn, 2**99))
+            if (leave := body(frame)) is not None:
+                return None if leave is BREAK else leave
+        return None
+
+    return flat_loop if is_flat else watched_loop
+
+
+def _points(names: Expressions, node: s.Count | s.Each) -> Callable[[Frame], tuple[Iterable[Any], int]]:
+    """What the loop's variable runs over, and how many turns that makes."""
+    if isinstance(node, s.Each):
+        among, snapshot = names.value(node.items), placed(lambda v: sequence(items(v), items(v).rank), node.span)
+        return lambda frame: ((values := snapshot(among(frame))), len(values))
+    low, high, whole = names.value(node.low), names.value(node.high), placed(integer, node.span)
+
+    def points(frame: Frame) -> tuple[Iterable[Any], int]:
+        first, last = whole(low(frame)), whole(high(frame))
+        return range(first, last + 1), max(last + 1 - first, 0)
+
+    return points
+
+
+def _state(names: Expressions, node: s.While) -> Closure:
+    visible = [dict(scope) for scope in names.scopes]
+
+    def state(frame: Frame) -> object:
+        if (deciders := names.survey.deciders(node)) is None:
+            return None
+        values = [frame[scope[name]] for scope in visible for name in sorted(deciders & scope.keys())]
+        values += [names.meter.main[names.shared[name]] for name in sorted(deciders & names.shared.keys())]
+        return [(type(v), sequence(v, v.rank) if type(v) is Seq else v) for v in values]
+
+    return state
+
+
+def _foresight(names: Expressions, node: loops.Loop) -> Closure:
+    """Refuses a loop, about to turn, whose text shows that it will never end or will pass the limit of steps."""
+    if isinstance(node, s.While) and names.survey.is_endless(node):
+        error = BadInput(WRONG_WAY, node.span) if names.survey.stride(node) else stuck(node.span)
+
+        def refuse(_: Frame) -> None:
+            raise error
+
+        return refuse
+    if (plan := names.survey.sure_turns(node)) is None:
+        return lambda _: None
+    steps = _sure_steps(names, plan)
+    return lambda frame: names.meter.foresee(steps(frame) - 1, node.span)
+
+
+def _sure_steps(names: Expressions, plan: loops.Turns) -> Closure:
+    distance, inner = names.value(plan.distance), [_sure_steps(names, each) for each in plan.inner]
+
+    def steps(frame: Frame) -> int:
+        try:
+            turns = gap // plan.stride if type(gap := distance(frame)) is int else 0
+        except BadInput:
+            return 0
+        return turns * (1 + sum(each(frame) for each in inner)) if turns > 0 else 0
+
+    return steps

@@ -1,0 +1,84 @@
+"""A context before scheduling: instructions, and what each must wait for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from meshloom.design.cgra import Cell, Counter, Fixed, timing_of, unit_of
+from meshloom.mapping.cgra.problem import Edge, ModuloProblem, Task
+from meshloom.target.cgra import Cgra
+
+
+class Wire(NamedTuple):
+    """The result of `node`, `distance` iterations ago. A carried `variable` is `first` in the first iteration."""
+
+    node: "Node"
+    distance: int = 0
+    first: Fixed | None = None
+    variable: str = ""
+
+
+Input = Fixed | Wire
+
+
+@dataclass(eq=False)
+class Node:
+    """An instruction to be. Each cell's operands are still the `inputs` beside it."""
+
+    cells: list[tuple[Cell, list[Input]]]
+    capture: int | None = None
+    stops: bool = False
+    packed: bool = False
+    number: int | None = None
+
+    @property
+    def op(self) -> str:
+        return self.cells[-1][0].op
+
+    @property
+    def units(self) -> frozenset[str]:
+        return frozenset(filter(None, (unit_of(cell.op) for cell, _ in self.cells)))
+
+    @property
+    def wires(self) -> Iterator[Wire]:
+        return (each for _, inputs in self.cells for each in inputs if isinstance(each, Wire))
+
+
+class Order(NamedTuple):
+    """`later`, `distance` iterations on, starts at least `delay` cycles after `earlier`, because of `why`."""
+
+    earlier: Node
+    later: Node
+    distance: int
+    delay: int
+    why: str = ""
+
+
+@dataclass(eq=False)
+class Dfg:
+    name: str
+    counter: Counter | None
+    loop: int | None = None
+    lanes: int = 1
+    nodes: list[Node] = field(default_factory=list)
+    orders: list[Order] = field(default_factory=list)
+
+    def add(self, cell: Cell, inputs: list[Input], packed: bool = False) -> Node:
+        self.nodes.append(Node([(cell, inputs)], packed=packed))
+        return self.nodes[-1]
+
+    def problem(self, target: Cgra, tasks: list[Task] | None = None) -> ModuloProblem:
+        """A graph brings its own `tasks`. An order over more iterations than can be in flight holds by itself."""
+        tasks = tasks or [Task(node.units, *timing_of(node.op, target)) for node in self.nodes]
+        number = {node: place for place, node in enumerate(self.nodes)}
+        edges = [
+            Edge(number[wire.node], number[node], wire.distance, tasks[number[wire.node]].latency)
+            for node in self.nodes
+            for wire in node.wires
+        ]
+        edges += [
+            Edge(number[order.earlier], number[order.later], order.distance, order.delay, routed=False)
+            for order in self.orders
+            if order.distance < target.stages
+        ]
+        return ModuloProblem(tuple(tasks), tuple(dict.fromkeys(edges)))

@@ -1,0 +1,85 @@
+"""One stage's cells on units of their own: who makes each value, and who reads it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from meshloom.design.cells import Sequencer, View
+from meshloom.mapping.builder import PhaseBuilder
+from meshloom.mapping.lowering.dependence import Access
+from meshloom.mapping.lowering.nest import Item, Loop, Value
+from meshloom.mapping.rdu.cells.partition import Partition
+from meshloom.mapping.rdu.cells.wires import Source, Wires
+
+
+class Place(NamedTuple):
+    """An access on one unit. A store has a place for each view that it writes."""
+
+    access: Access
+    view: int
+    unit: int
+
+
+class Datapath:
+    """`instances` are the stages whose results this one merges."""
+
+    def __init__(
+        self, name: str, cut: Partition, builder: PhaseBuilder, ids: Iterator[int], instances: list["Datapath"]
+    ) -> None:
+        self.name, self.cut, self.instances, self._builder = name, cut, instances, builder
+        self.units: list[int] = []
+        self.views: list[View] = []
+        self.places: dict[Item, list[Place]] = {}
+        self.refilled: set[int] = set()
+        """Memory units whose write port the cells share with a move."""
+        self.sequencers: dict[Loop, Sequencer] = {}
+        self.pcu: dict[Item, int] = {}
+        for number, group in enumerate(cut.groups):
+            self.pcu |= dict.fromkeys(group, self.unit(f"pcu{number}", "pcu"))
+        made = [item for item in walk_steps(cut) if isinstance(item, Value)]
+        held = [value for carry in cut.carries.values() for value in (carry.value, carry.final)]
+        self.ids = {value: next(ids) for value in (*made, *held)}
+
+    def unit(self, name: str, kind: str) -> int:
+        self.units.append(self._builder.unit(f"{self.name}.{name}", kind))
+        return self.units[-1]
+
+    def attach(self, accesses: list[Access], view: View, unit: int) -> None:
+        if view not in self.views:
+            self.views.append(view)
+        for access in accesses:
+            self.places.setdefault(access.item, []).append(Place(access, self.views.index(view), unit))
+
+    def source(self, value: Value) -> Source:
+        if value.op == "instance":
+            instance: Datapath = self.instances[value.detail]
+            return instance.source(value.args[0])
+        home = value.detail.next if value.op in ("carry", "final") else value
+        return Source(self.ids[value], self.readers(home)[0], value.scope)
+
+    def readers(self, item: Item) -> list[int]:
+        """The units that take an item's operands."""
+        if isinstance(item, Loop):
+            return [self.sequencers[item].unit] if item in self.sequencers else []
+        return [self.pcu[item]] if item in self.pcu else [place.unit for place in self.places[item]]
+
+    def connect(self, wires: Wires) -> None:
+        """Adds the sequencers, inner ones first, and asks for every value that crosses units."""
+        for number, group in reversed(list(enumerate(self.cut.steered))):
+            inside = (item for loop in group for item in walk_steps(self.cut, loop))
+            followers = dict.fromkeys(unit for item in inside for unit in self.readers(item))
+            unit, net = self.unit(f"sequencer{number}", "pcu"), len(self._builder.nets) if followers else None
+            if followers:
+                self._builder.net(f"{self.name}.control{number}", unit, followers, "scalar")
+            self.sequencers |= dict.fromkeys(group, Sequencer(unit, net))
+        for item in walk_steps(self.cut):
+            for value in self.cut.reads(item):
+                for reader in self.readers(item):
+                    wires.want(self.source(value), self.cut.network(value, item), reader)
+
+
+def walk_steps(cut: Partition, scope: Loop | None = None) -> Iterator[Item]:
+    """The cells and effects inside `scope`, in the order of the text."""
+    for item in cut.steps[scope]:
+        yield item
+        if isinstance(item, Loop):
+            yield from walk_steps(cut, item)

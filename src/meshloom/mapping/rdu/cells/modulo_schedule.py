@@ -1,0 +1,236 @@
+"""When each step of a datapath happens, and the least II of each of its loops."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+from graphlib import TopologicalSorter
+from itertools import combinations
+from math import ceil, gcd, prod
+from typing import NamedTuple
+
+from meshloom.design.access import Pin
+from meshloom.ir.gemm import Tensor
+from meshloom.mapping.lowering.dependence import Hindrance, distance, may_alias
+from meshloom.mapping.lowering.nest import Item, Loop, Value, around, loops
+from meshloom.mapping.rdu.cells.datapath import Datapath, Place, walk_steps
+from meshloom.mapping.rdu.cells.wires import Wires
+
+
+class Distances(NamedTuple):
+    """Hops to an input on a network, and over a whole net."""
+
+    to_pin: Callable[[str, Pin], int]
+    of_net: Callable[[int], int]
+
+
+class Bounds(NamedTuple):
+    resource: int
+    recurrence: int
+    memory: int
+    carried: str = ""
+
+    @property
+    def ii(self) -> int:
+        return max(1, self.resource, self.recurrence, self.memory)
+
+
+class _Edge(NamedTuple):
+    """`after` is at least `cycles` later than `before`; with a `loop`, than `before` in the previous trip."""
+
+    before: Hashable
+    after: Hashable
+    cycles: int
+    loop: Loop | None = None
+    why: Hindrance | None = None
+
+
+class Timetable:
+    """`time` is by event: a compute unit's number, a `Place`'s item and unit, a loop, a carry's value or its final."""
+
+    def __init__(self, path: Datapath, wires: Wires, distances: Distances, tensors: dict[str, Tensor]) -> None:
+        self.path, self.cut, self.target = path, path.cut, path.cut.target
+        self._wires, self._distances, self._tensors = wires, distances, tensors
+        self._edges: list[_Edge] = []
+        self._ends: dict[Hashable, int] = {}
+        steps = list(walk_steps(self.cut))
+        self._places = [place for item in steps for place in path.places.get(item, ())]
+        for item in steps:
+            self._constrain(item)
+        self._order_memory()
+        self._sort_edges()
+        self._loads = self._count_loads()
+        self.bounds: dict[Loop | None, Bounds] = {}
+        for loop in reversed(loops(self.cut.body)):
+            self.bounds[loop] = self._least(loop)
+        self.time = self._solve({loop: each.ii for loop, each in self.bounds.items()}) or {}
+        self.latency = max((self.time[event] + cycles for event, cycles in self._ends.items()), default=1)
+        tops = [each.ii for loop, each in self.bounds.items() if loop and loop.scope is None]
+        self.bounds[None] = Bounds(self._load("resource", None), max(tops, default=0), self._load("memory", None))
+
+    def events(self, item: Item) -> list[Hashable]:
+        if isinstance(item, Loop):
+            return [item]
+        return [self.path.pcu[item]] if item in self.path.pcu else [(item, unit) for unit in self.path.readers(item)]
+
+    def _memory_latency(self, place: Place) -> int:
+        if self.path.views[place.view].buffer:
+            return 1 if place.access.writes else self.target.pmu.stages
+        dram = self.target.drams[self._tensors[place.access.array].tier]
+        return max(1, dram.write_latency if place.access.writes else dram.read_latency)
+
+    def _arrival(self, value: Value, item: Item, reader: int) -> tuple[Hashable, int] | None:
+        """The event that makes an operand and the cycles from there to its reader, unless it is already there."""
+        source = self.path.source(value)
+        cycles = 0
+        if source.unit != reader:
+            network = self.cut.network(value, item)
+            arrival = self._wires.arrivals[source.id, network, reader]
+            cycles = self._distances.to_pin(network, arrival.pin) + arrival.delay
+        if value.op in ("carry", "final"):
+            return value, cycles
+        if value.op == "load":
+            return (value, source.unit), cycles + self._memory_latency(self.path.places[value][0])
+        return (
+            None if value.op == "instance" or source.unit == reader else (source.unit, cycles + self.target.pcu.stages)
+        )
+
+    def _constrain(self, item: Item) -> None:
+        scope, stages = self.cut.scopes[item], self.target.pcu.stages
+        self._edges += [_Edge(scope, event, 0) for event in self.events(item)]
+        if isinstance(item, Loop):
+            self._constrain_loop(item)
+            return
+        for place in self.path.places.get(item, ()):
+            self._ends[item, place.unit] = self._memory_latency(place)
+        if item in self.path.pcu:
+            self._ends[self.path.pcu[item]] = stages
+        wired = self.cut.reads(item)
+        for event, reader in zip(self.events(item), self.path.readers(item), strict=True):
+            for value in self.cut.order.reads(item):
+                if value in wired and (arrival := self._arrival(value, item, reader)):
+                    self._edges.append(_Edge(arrival[0], event, arrival[1]))
+
+    def _constrain_loop(self, loop: Loop) -> None:
+        stages, sequencer = self.target.pcu.stages, self.path.sequencers.get(loop)
+        if sequencer and (wired := self.cut.reads(loop)):
+            control = 0 if sequencer.net is None else self._distances.of_net(sequencer.net)
+            for value in self.cut.order.reads(loop):
+                if value in wired and (arrival := self._arrival(value, loop, sequencer.unit)):
+                    self._edges.append(_Edge(arrival[0], loop, arrival[1] + control))
+            if loop.again in wired and (arrival := self._arrival(loop.again, loop, sequencer.unit)):
+                why = Hindrance("the condition of the loop", loop.span)
+                self._edges.append(_Edge(arrival[0], loop, arrival[1] + control + 1, loop, why))
+        for carry in loop.carries:
+            unit = self.path.pcu[carry.next]
+            self._edges += [_Edge(loop, carry.value, 0), _Edge(unit, carry.final, stages)]
+            if carry.init in self.cut.reads(carry.next) and (arrival := self._arrival(carry.init, carry.next, unit)):
+                self._edges += [_Edge(arrival[0], end, arrival[1]) for end in (carry.value, carry.final)]
+            self._ends[carry.final] = 0
+            if carry not in self.cut.accumulators:
+                why = Hindrance(f"the recurrence of {carry.variable}", carry.value.span)
+                self._edges.append(_Edge(unit, carry.value, stages + 1, loop, why))
+
+    def _order_memory(self) -> None:
+        """Accesses that may meet keep the order of the text, within a trip and from one trip to the next."""
+        forms = self.cut.forms
+        for first, second in combinations(self._places, 2):
+            if first.view != second.view or not may_alias(first.access, second.access, forms):
+                continue
+            a, b = ((place.access.item, place.unit) for place in (first, second))
+            self._edges.append(_Edge(a, b, self._gap(first, second)))
+            store = (first if first.access.writes else second).access
+            why = Hindrance(f"the store to {store.array}", store.item.span)
+            for loop in around(first.access.item.scope):
+                if loop in around(second.access.item.scope) and distance(first.access, second.access, loop, forms):
+                    self._edges.append(_Edge(b, a, self._gap(second, first), loop, why))
+
+    def _gap(self, first: Place, second: Place) -> int:
+        if not first.access.writes:
+            return 0
+        return 1 if second.access.writes else self._memory_latency(first)
+
+    def _sort_edges(self) -> None:
+        """In this order one sweep settles all but the edges between trips."""
+        sorter: TopologicalSorter[Hashable] = TopologicalSorter({None: ()})
+        for edge in self._edges:
+            if edge.loop is None:
+                sorter.add(edge.after, edge.before)
+        rank = {event: number for number, event in enumerate(sorter.static_order())}
+        self._edges = sorted(
+            dict.fromkeys(self._edges), key=lambda edge: (rank[edge.before], rank[edge.after], edge.cycles)
+        )
+
+    def _solve(self, iis: dict[Loop | None, int], skip: Hindrance | None = None) -> dict[Hashable, int] | None:
+        """The earliest times at these IIs, or None if there are none. Other loops' trips do not overlap."""
+        active = [edge for edge in self._edges if edge.loop is None or (edge.loop in iis and edge.why != skip)]
+        edges = [(edge.before, edge.after, edge.cycles - (iis[edge.loop] if edge.loop else 0)) for edge in active]
+        time: dict[Hashable, int] = defaultdict(int)
+        for _ in range(len({edge.after for edge in active if edge.loop}) + 2):
+            settled = True
+            for before, after, cycles in edges:
+                if time[before] + cycles > time[after]:
+                    time[after], settled = time[before] + cycles, False
+            if settled:
+                return time
+        return None
+
+    def _least(self, loop: Loop) -> Bounds:
+        inner = {each: bounds.ii for each, bounds in self.bounds.items() if loop in around(each)}
+        held = [self.cut.stages(carry.next) for carry in loop.carries if carry in self.cut.accumulators]
+        reasons = list(dict.fromkeys(edge.why for edge in self._edges if edge.loop is loop))
+        low = high = 1
+        while reasons and self._solve(inner | {loop: high}) is None:
+            low, high = high + 1, 2 * high + 5
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if self._solve(inner | {loop: middle}) is None else (low, middle)
+        carried = ""
+        if high > 1:
+            alone = (why for why in reasons if self._solve(inner | {loop: high - 1}, why))
+            carried = str(next(alone, reasons[0]))
+        recurrence = max([*held, high if reasons else 0])
+        return Bounds(self._load("resource", loop), recurrence, self._load("memory", loop), carried)
+
+    def _load(self, kind: str, scope: Loop | None) -> int:
+        return max(self._loads[kind, scope].values(), default=int(kind == "resource"))
+
+    def _count_loads(self) -> dict[tuple[str, Loop | None], Counter[Hashable]]:
+        """The cycles that each port, function unit and bank is busy, in one trip of a loop and of those inside it."""
+        loads: dict[tuple[str, Loop | None], Counter[Hashable]] = defaultdict(Counter)
+
+        def add(kind: str, scope: Loop | None, resource: Hashable, cycles: int) -> None:
+            for loop in (None, *around(scope)):
+                loads[kind, loop][resource] += cycles
+
+        memories = {place.unit for place in self._places}
+        for number, sources in enumerate(self._wires.ports):
+            for source in sources if sources[0].unit in self.path.units else ():
+                add("memory" if source.unit in memories else "resource", source.scope, number, 1)
+        for work in self.path.pcu:
+            if isinstance(work, Value) and work.op != "copy":
+                op = work.detail[0] if work.op == "fold" else self.cut.order.operation(work)[0]
+                add("resource", work.scope, work, 1 if op == "pick" else self.target.interval(op))
+        for place in self._places:
+            shared = place.access.writes and place.unit in self.path.refilled
+            add("memory", place.access.item.scope, (place.unit, place.access.writes), self._cycles(place) + shared)
+        return loads
+
+    def _cycles(self, place: Place) -> int:
+        """How long one trip's lanes keep the banks, or the address generator. Unknown addresses may all collide."""
+        access, tensor = place.access, self._tensors[place.access.array]
+        loop = self.cut.laned(access.item.scope)
+        if loop is None:
+            return 1
+        lanes = self.cut.lanes[loop.number]
+        if any(term.op != "index" and loop in around(term.scope) for form in access.index for term in form.terms):
+            return lanes
+        strides = [form.terms.get(loop.index, 0) * loop.step for form in access.index]
+        if not any(strides):
+            return 1
+        if self.path.views[place.view].buffer is None:
+            step = abs(sum(stride * prod(tensor.shape[axis + 1 :]) for axis, stride in enumerate(strides)))
+            burst = self.target.drams[tensor.tier].burst_bytes
+            return max(1, ceil(lanes * min(step * tensor.precision.bytes, burst) / self.target.ag.bytes_per_cycle))
+        if sum(map(bool, strides)) > 1 or any(strides[:-2]):
+            return lanes
+        banks = min(self.target.bank_words(tensor.precision), self.target.pmu.banks)
+        return ceil(lanes / (banks // gcd(sum(strides), banks)))

@@ -1,0 +1,164 @@
+"""A plan with units and nets. It is timed once with guessed distances, to rank it, and again when it is routed."""
+
+from itertools import count
+from math import prod
+
+import numpy as np
+from msgspec.structs import replace
+
+from meshloom.cost.cells.phase import PhaseModel
+from meshloom.cost.cells.streams import GUESSED_HOPS
+from meshloom.design.access import Affine
+from meshloom.design.cells import LoopFacts, LoopSchedule, Share
+from meshloom.design.design import Channel, Phase
+from meshloom.design.program import Signal, Wait
+from meshloom.design.wiring import Wiring
+from meshloom.ir.formats import Array
+from meshloom.mapping.builder import PhaseBuilder
+from meshloom.mapping.lowering.dependence import hindrance
+from meshloom.mapping.lowering.nest import Loop, loops
+from meshloom.mapping.rdu.cells import records, tiling
+from meshloom.mapping.rdu.cells.datapath import Datapath, walk_steps
+from meshloom.mapping.rdu.cells.modulo_schedule import Distances, Timetable
+from meshloom.mapping.rdu.cells.plan import Plan
+from meshloom.mapping.rdu.cells.storage import Storage
+from meshloom.mapping.rdu.cells.streams import COMPUTE, STORE, Instance, Stream, attach_direct
+from meshloom.mapping.rdu.cells.wires import Wires
+from meshloom.mapping.rdu.layout import deepen, lay_out
+
+PLACEMENTS, FEW_UNITS = 16, 16
+
+
+class Netlist:
+    """`stages` are those that compute: the instances, then the join if there is one."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.problem, choice = plan, plan.problem, plan.choice
+        name, body = self.problem.function.name, self.problem.function.body
+        line = body[plan.part.start].span.line if body else 0
+        self.builder = PhaseBuilder(f"{name}:{line}" if line else name)
+        self.wires, ids = Wires(), count()
+        contiguous = any(storage.halo for storage in plan.storages)
+        self.instances: list[Instance] = []
+        for number in range(choice.par):
+            name = f"compute{number}" if choice.par > 1 else "compute"
+            path = Datapath(name, plan.cut, self.builder, ids, [])
+            turn = tiling.turn(plan.levels, plan.ways, number, contiguous)
+            self.instances.append(Instance(self.builder.stage(name, "pcu", COMPUTE), path, turn))
+        for number, storage in enumerate(plan.storages):
+            self._store(storage, number)
+        self.join = None
+        if plan.join:
+            path = Datapath("join", plan.join, self.builder, ids, [instance.path for instance in self.instances])
+            self.join = Instance(self.builder.stage("join", "pcu", STORE + 1), path, tiling.Turn([], []))
+            for access in plan.joined:
+                attach_direct(Storage(self.problem.arrays[access.array], None, [[access]]), path)
+            self._await_results(self.join)
+        self.stages = [*self.instances, *filter(None, [self.join])]
+        for stage in self.stages:
+            stage.path.connect(self.wires)
+        self.wires.connect(self.builder, self.problem.target)
+
+    def array_on(self, unit: str) -> str | None:
+        """The array that the unit of that name loads or stores, if any."""
+        places = (place for each in self.instances for own in each.path.places.values() for place in own)
+        return next((place.access.array for place in places if self.builder.units[place.unit].name == unit), None)
+
+    def _store(self, storage: Storage, number: int) -> None:
+        name = storage.array.name
+        name += f".{number}" if sum(other.array is storage.array for other in self.plan.storages) > 1 else ""
+        if storage.box is None:
+            for instance in self.instances:
+                attach_direct(storage, instance.path)
+        elif storage.per_tile and len(self.instances) > 1:
+            for place, instance in enumerate(self.instances):
+                Stream(self.plan, self.builder, storage, f"{name}[{place}]", [instance]).build()
+        else:
+            Stream(self.plan, self.builder, storage, name, self.instances).build()
+
+    def _await_results(self, join: Instance) -> None:
+        """Each instance's token runs beside the first result that the join takes from it."""
+        ends: dict[int, tuple[int, int]] = {}
+        for item in walk_steps(join.path.cut):
+            for value in join.path.cut.reads(item):
+                if value.op == "instance":
+                    ends.setdefault(value.detail, (join.path.source(value).unit, join.path.readers(item)[0]))
+        spanned = len({stage.level for stage in self.builder.stages if stage.level >= COMPUTE})
+        for number, (source, sink) in sorted(ends.items()):
+            instance, name = self.instances[number], f"{self.instances[number].path.name}.done"
+            channel = len(self.builder.channels)
+            token = len(self.builder.nets)
+            self.builder.channels.append(Channel(name, instance.stage, (join.stage,), (), spanned, token))
+            self.builder.net(f"{name}.token", source, [sink], "scalar")
+            instance.handshakes.last.append(Signal(channel, "token"))
+            join.handshakes.first.append(Wait(channel, "token"))
+
+    def guessed(self) -> PhaseModel:
+        phase = self._timed(Distances(lambda network, pin: GUESSED_HOPS, lambda net: GUESSED_HOPS), alike=True)
+        return PhaseModel(phase, self.problem.target, self.problem.tensors, None)
+
+    def routed(self, guess: PhaseModel) -> Phase:
+        """A recurrence that crosses units pays for each hop on every trip, so it gets the best of some placements."""
+        target, tensors = self.problem.target, self.problem.tensors
+        crosses = any(each.recurrence_ii > target.pcu.stages + 1 for each in guess.schedule.loops)
+        if not crosses or len(guess.phase.units) > FEW_UNITS:
+            return self._placed(guess, 0)
+        phases = (self._placed(guess, attempt) for attempt in range(PLACEMENTS))
+        return min(phases, key=lambda phase: PhaseModel(phase, target, tensors, Wiring(phase, target.graph)).cycles)
+
+    def _placed(self, guess: PhaseModel, attempt: int) -> Phase:
+        target, options = self.problem.target, self.problem.options
+        placed = lay_out(guess.phase, target, replace(options, seed=options.seed ^ attempt))
+        wiring = Wiring(placed, target.graph)
+        distances = Distances(lambda network, pin: wiring.drivers[network][pin].hops, lambda net: wiring.hops[net] or 0)
+        phase = replace(self._timed(distances, alike=False), units=placed.units, nets=placed.nets, router=placed.router)
+        return deepen(phase, target, guess.token_cycles)
+
+    def _timed(self, distances: Distances, alike: bool) -> Phase:
+        """Where all instances are `alike`, the first one's cells stand in for the others'."""
+        plan, problem = self.plan, self.problem
+        tables: list[Timetable] = []
+        for number, stage in enumerate(self.stages):
+            own = stage is self.join or not alike or not number
+            tables.append(Timetable(stage.path, self.wires, distances, problem.tensors) if own else tables[0])
+            outputs = plan.outputs if stage is self.join or not plan.tops else {}
+            shares = {} if stage is self.join else self._shares(stage, number)
+            compute = records.compute(tables[-1], self.wires, shares, outputs, problem.width, plan.nest.fixed)
+            self.builder.program(stage.stage, stage.handshakes.program(compute, stage.turn.counts), stage.path.units)
+        return self.builder.finish(self._schedule(tables[: len(self.instances)]))
+
+    def _shares(self, instance: Instance, number: int) -> dict[Loop, Share]:
+        plan = self.plan
+        if plan.tops and not plan.levels:
+            return {plan.tops[0]: Share(plan.choice.tile[0], Affine(number), plan.choice.par)}
+        chunks = zip(plan.levels, instance.turn.chunks, strict=True)
+        return {loop: Share(level.size, chunk) for level, chunk in chunks for loop in level.loops}
+
+    def _dealt(self) -> Array:
+        """For each iteration of the outermost loop, the place along that loop of the instances that take it."""
+        level, ways = self.plan.levels[0], self.plan.ways
+        places = np.zeros(level.chunks, np.int64)
+        for place, instance in enumerate(self.instances[:: prod(ways[1:])]):
+            chunk, turns = instance.turn.chunks[0], np.arange(instance.turn.counts[0])
+            places[chunk.const + chunk.terms[0][1] * turns] = place
+        return np.repeat(places, level.size)[: len(level.values)]
+
+    def _schedule(self, tables: list[Timetable]) -> LoopSchedule:
+        plan, facts = self.plan, []
+        for loop in loops(plan.cut.body):
+            turns, lanes = self.problem.trips.of(loop), plan.choice.lanes.get(loop.number, 1)
+            bounds = max((table.bounds[loop] for table in tables), key=lambda each: each.ii)
+            carried = bounds.carried or (
+                "" if self.problem.as_written else str(hindrance(loop, self.problem.forms) or "")
+            )
+            counts = turns.entries, turns.trips(), turns.trips(lanes)
+            uneven = turns.owners is not None and plan.levels and plan.ways[0] > 1
+            loads = turns.loads(lanes, self._dealt()) if uneven else ()
+            facts.append(LoopFacts(loop.number, *counts, turns.counted, *bounds[:3], carried, loads))
+        tile = tuple(level.size for level in plan.levels) or plan.choice.tile
+        lanes = max(plan.choice.lanes.values(), default=1)
+        ordered = (hindrance(loop, self.problem.forms) for loop in plan.cut.body if isinstance(loop, Loop))
+        serial = str(plan.hindrance or next(filter(None, ordered), "")) if plan.choice.par == 1 else ""
+        return LoopSchedule(
+            plan.choice.par, lanes, tile, tuple(facts), serial, plan.compulsory(False), plan.compulsory(True)
+        )

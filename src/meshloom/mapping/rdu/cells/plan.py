@@ -1,0 +1,170 @@
+"""One schedule for a run of statements, before it has units: its nest, tiles, storage and cuts."""
+
+from dataclasses import dataclass
+from math import prod
+
+from meshloom.errors import BadInput, Refused, exhausted
+from meshloom.mapping.lowering import variables
+from meshloom.mapping.lowering.dependence import Access, Hindrance, accesses, carry_hindrance
+from meshloom.mapping.lowering.lower import Env
+from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Value
+from meshloom.mapping.lowering.reductions import Spread
+from meshloom.mapping.rdu.cells import lower_bounds, tiling
+from meshloom.mapping.rdu.cells.datapath import walk_steps
+from meshloom.mapping.rdu.cells.partition import EVERYWHERE, Partition, copied, funnel, give_carries_homes
+from meshloom.mapping.rdu.cells.problem import CellsProblem
+from meshloom.mapping.rdu.cells.storage import Rules, Storage, arrange
+
+MOST_COPIES = 16
+MOST_TILES = 2**22
+
+
+@dataclass(frozen=True)
+class Part:
+    """Top-level statements `start` to `stop`, and the variables as they find them."""
+
+    start: int
+    stop: int
+    env: Env
+
+    def lowered(self, problem: CellsProblem, lanes: dict[int, int], instances: dict[int, int]) -> tuple[Nest, Env]:
+        spread = Spread(problem.width, problem.options.ordered_floats, lanes, instances)
+        return problem.lowering.part(self.start, self.stop, self.env, None if problem.as_written else spread)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`lanes` are by loop number. The loops `tops` are cut into tiles of `tile` and dealt to `par` instances; with
+    none, the part runs once on one. `direct` arrays stay in DRAM, and the stores of `funnelled` ones share nets."""
+
+    lanes: dict[int, int]
+    tops: tuple[int, ...] = ()
+    tile: tuple[int, ...] = ()
+    par: int = 1
+    copies: int = MOST_COPIES
+    direct: frozenset[str] = frozenset()
+    funnelled: frozenset[str] = frozenset()
+
+
+class Plan:
+    """`cut` is an instance's cells, and `join` those that merge the instances' results, if there are any."""
+
+    def __init__(self, problem: CellsProblem, part: Part, choice: Choice) -> None:
+        self.problem, self.part, self.choice = problem, part, choice
+        self.nest = part.lowered(problem, choice.lanes, dict.fromkeys(choice.tops, choice.par))[0]
+        give_carries_homes(self.nest.body)
+        funnel(self.nest.body, choice.funnelled)
+        self.outputs = {
+            name: copied(value, None) if value.op in EVERYWHERE or value.op == "instance" else value
+            for name, value in self.nest.outputs.items()
+        }
+        self.tops = [item for item in self.nest.body if isinstance(item, Loop) and item.number in choice.tops]
+        self.join: Partition | None = None
+        self.cut = self._spread() if self.tops else self._cut(self.nest.body, list(self.outputs.values()))
+        self.found = list(accesses(walk_steps(self.cut), problem.forms))
+        self.joined: list[Access] = list(accesses(walk_steps(self.join), problem.forms)) if self.join else []
+        self._needed = lower_bounds.needed_items(problem, self.nest)
+        self._check_indexes()
+        self.levels = self._levels()
+        later = variables.loaded(problem.function.body[part.stop :])
+        dead = [name for name in problem.arrays if name not in later and not problem.seen(name)]
+        self.rules = Rules(problem.target, problem.forms, self.levels, choice.copies, choice.direct, dead)
+        self.storages, hindrance = arrange(self.found, problem.arrays, self.rules)
+        self.hindrance = next(filter(None, [*map(carry_hindrance, self.tops), hindrance]), None)
+        self._check_order(hindrance)
+        self.ways = self._ways()
+
+    def _cut(self, body: list[Item], outputs: list[Value]) -> Partition:
+        problem = self.problem
+        return Partition(body, outputs, problem.forms, self.choice.lanes, problem.target, not problem.as_written).cut()
+
+    def _spread(self) -> Partition:
+        """What follows the last loop goes to the join, with the outputs."""
+        if endless := [loop for loop in self.tops if not loop.bounds]:
+            raise self._serial(Hindrance("the condition of the loop", endless[0].span))
+        end = self.nest.body.index(self.tops[-1]) + 1
+        body, rest = self.nest.body[:end], self.nest.body[end:]
+        if stray := [item for item in body if not isinstance(item, Demand) and item not in self.tops]:
+            raise self._serial(Hindrance("the order of the statement", stray[0].span))
+        results = []
+        if rest or self.outputs:
+            self.join = self._cut(rest, list(self.outputs.values()))
+            results = [value.args[0] for value in self.join.order.uses if value.op == "instance"]
+        cut = self._cut(body, results)
+        if early := [value for value in cut.order.uses if value.op == "instance"]:
+            raise self._serial(Hindrance("the use of a whole loop's result", early[0].span))
+        return cut
+
+    def _serial(self, hindrance: Hindrance) -> Refused:
+        return Refused(f"{hindrance} keeps the iterations in order, so the loop cannot be cut that way")
+
+    def _check_indexes(self) -> None:
+        """An access that is sure to happen, and sure to leave its array, need not wait for a run to say so."""
+        forms = self.problem.forms
+        for access in self.found + self.joined:
+            for form, size in zip(access.index, self.problem.arrays[access.array].shape, strict=True):
+                low, high = forms.interval(form)
+                if access.item in self._needed and form.affine and (low < 0 or high >= size):
+                    raise BadInput(f"an index is out of range for {access.array}", access.item.span)
+
+    def _levels(self) -> list[tiling.Level]:
+        """None for a loop without arrays, whose chunks the counters deal out at run time."""
+        if not self.tops or (not self.found and len(self.tops) == len(self.choice.tile) == 1):
+            return []
+        whole = tiling.chain(self.tops, self.problem.forms)
+        if len(whole) < len(self.choice.tile):
+            wanted = "two outer loops, one right inside the other," if whole else "an outer loop"
+            raise Refused(f"tiles need {wanted} with bounds that are known before the run, at {self.tops[0].span}")
+        sizes = zip(whole, self.choice.tile, strict=False)
+        return [level._replace(size=min(size, len(level.values))) for level, size in sizes]
+
+    def _check_order(self, hindrance: Hindrance | None) -> None:
+        if self.hindrance and (self.choice.par > 1 or len(self.levels) > 1):
+            raise self._serial(self.hindrance)
+        if hindrance and len(self.tops) > 1:
+            raise self._serial(hindrance)
+        for access in self.joined:
+            if any(other.array == access.array and (other.writes or access.writes) for other in self.found):
+                raise self._serial(Hindrance(f"the use of {access.array}", access.item.span))
+        for storage in self.storages if self.problem.tile else ():
+            self._check_fits(storage)
+
+    def _check_fits(self, storage: Storage) -> None:
+        """A tile that was asked for is not quietly left in DRAM."""
+        array = storage.array
+        for access in own_accesses(storage) if storage.box is None and array.name not in self.choice.direct else ():
+            box = tiling.footprint(access, array.shape, self.levels, self.problem.forms)
+            smallest = tiling.footprint(
+                access, array.shape, [each._replace(size=1) for each in self.levels], self.problem.forms
+            )
+            if self.rules.holds(array, smallest) and not self.rules.holds(array, box):
+                size = int(tiling.words(box) * array.precision.bytes) * (1 + any(map(any, tiling.motions(box))))
+                raise exhausted(f"the tile of {array.name}", "PMU bytes", size, self.problem.target.pmu.kib * 1024)
+
+    def _ways(self) -> list[int]:
+        """Instances that were asked for go to the outer loop, and others wherever they share the tiles most evenly."""
+        if (tiles := prod(level.chunks for level in self.levels)) > MOST_TILES:
+            raise exhausted(f"the loop at {self.tops[0].span}", "tiles", tiles, MOST_TILES)
+        found = list(tiling.splits(self.levels, self.choice.par)) if self.levels else [[]]
+        if not found:
+            raise Refused(
+                f"{self.choice.par} instances cannot share the {tiles} tiles of the loop at {self.tops[0].span}"
+            )
+        return found[0] if self.problem.options.par else min(found, key=lambda ways: tiling.rounds(self.levels, ways))
+
+    def compulsory(self, writes: bool) -> dict[str, int]:
+        """Elements of each array that any design must read, or write."""
+        problem = self.problem
+        stale = variables.stored(problem.function.body[: self.part.start])
+        stale |= {each.array.name for each in self.storages if each.stores and (each.coherent or each.box is None)}
+        found: dict[str, int] = {}
+        for access in self.found:
+            array = problem.arrays[access.array]
+            counts = problem.seen(array.name) if writes else array.role == "parameter" and array.name not in stale
+            if counts and access.writes == writes and access.item in self._needed:
+                found[array.name] = max(lower_bounds.moved_elements(problem, access), found.get(array.name, 0))
+        return {name: count for name, count in found.items() if count}
+
+
+def own_accesses(storage: Storage) -> list[Access]:
+    return [*(load for loads in storage.copies for load in loads), *storage.stores]

@@ -1,0 +1,85 @@
+"""What stays the same while a function's schedule is searched."""
+
+from collections.abc import Mapping
+from math import ceil, prod
+from typing import Any, Literal
+
+from meshloom.errors import BadInput, Refused, exhausted, suggest
+from meshloom.ir import walk
+from meshloom.ir.function import ArrayVar, Function
+from meshloom.ir.gemm import Tensor
+from meshloom.ir.precision import Precision
+from meshloom.ir.workload import Options
+from meshloom.mapping.lowering import variables
+from meshloom.mapping.lowering.lower import Lowering
+from meshloom.mapping.lowering.width import integer_width
+from meshloom.mapping.rdu.cells.trip_counts import TripCounter
+from meshloom.target.rdu import Rdu
+
+
+class CellsProblem:
+    def __init__(self, function: Function, target: Rdu, options: Options, args: Mapping[str, Any]) -> None:
+        self.function, self.target, self.options = function, target, options
+        self.arrays = {array.name: array for array in function.arrays}
+        self.lowering = Lowering(function, variables.sizing(function))
+        self.forms = self.lowering.values.forms
+        self.tile = options.tile or ((options.tile_k,) if options.tile_k else None)
+        self.as_written = options.lanes == options.par == 1 and not function.arrays
+        """Nothing is reassociated and nothing accumulates: every carry goes round its unit."""
+        self.trips = TripCounter(function, args)
+        self.width = self._width()
+        self.lanes = target.lanes(Precision(f"int{self.width}"))
+        self.tensors = {array.name: self._tensor(array) for array in function.arrays}
+        self._check()
+
+    def _width(self) -> int:
+        """32 bits that cannot be shown to do are still taken where the target, or --lanes, leaves no room for 64."""
+        if integer_width(self.function) == 32 or Precision.Int64 not in self.target.precisions:
+            return 32
+        if (self.options.lanes or 1) <= self.target.lanes(Precision.Int64):
+            return 64
+        wide = any(array.precision is Precision.Int64 for array in self.function.arrays)
+        return 64 if wide or (self.trips.observed and self.trips.observed.bits > 32) else 32
+
+    def seen(self, array: str) -> bool:
+        """Whether the caller gets what the function leaves in an array."""
+        return self.arrays[array].writes_through or any(result.name == array for result in self.function.results)
+
+    def _tensor(self, array: ArrayVar) -> Tensor:
+        role: Literal["input", "output", "inout", "temporary"] = "output" if self.seen(array.name) else "temporary"
+        if array.role == "parameter":
+            role = "inout" if role == "output" or array.name in variables.stored(self.function.body) else "input"
+        return Tensor(
+            array.name, array.precision, array.shape, role, self.options.tier.get(array.name, self.target.tiers[0])
+        )
+
+    def _check(self) -> None:
+        """Refuses what no schedule could mend."""
+        options, target, name = self.options, self.target, self.function.name
+        for array, asked in options.tier.items():
+            if array not in self.arrays:
+                raise BadInput(f"{name} has no array '{array}'; {suggest(array, self.arrays)}", field="tier")
+            if asked == "sram":
+                message = f"a kernel's arrays start and end in DRAM, so {array} cannot be in SRAM"
+                raise Refused(message, [f"Option(--tier {array}=sram)"])
+        if options.lanes and options.lanes > self.lanes:
+            raise exhausted(f"--lanes {options.lanes}", f"{self.width}-bit lanes", options.lanes, self.lanes)
+        if options.par and options.par > target.pcus:
+            raise exhausted(f"--par {options.par}", "PCUs", options.par, target.pcus)
+        for tier, dram in target.drams.items():
+            size = sum(
+                ceil(prod(each.shape) * each.precision.bytes) for each in self.tensors.values() if each.tier == tier
+            )
+            if dram.gib and size > dram.gib * 2**30:
+                raise exhausted(name, f"{tier.upper()} bytes", size, int(dram.gib * 2**30))
+
+    def refuse_idle_options(self) -> None:
+        """Refuses the options that mean nothing for a function that is not a matrix product."""
+        options, name = self.options, self.function.name
+        for option in ("dataflow", "subblock", "fidelity", "acc"):
+            if getattr(options, option):
+                raise Refused(f"--{option} is for a matrix product, and {name} is not one")
+        if not walk.loops(self.function.body) and (self.tile or max(options.par or 1, options.lanes or 1) > 1):
+            raise Refused(f"--tile, --par and --lanes are for a loop, and {name} has none")
+        if options.tile and options.tile_k:
+            raise Refused(f"--tile and --tile-k both give the chunk of {name}'s loop: give one")

@@ -1,0 +1,108 @@
+"""Writes a timed datapath as a `Compute`."""
+
+from collections.abc import Mapping
+
+from meshloom.design import cells
+from meshloom.design.cells import Linear, Operand, Share, Step
+from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Put, Value
+from meshloom.mapping.rdu.cells.modulo_schedule import Timetable
+from meshloom.mapping.rdu.cells.wires import Wires
+
+
+def compute(
+    table: Timetable,
+    wires: Wires,
+    shares: Mapping[Loop, Share],
+    outputs: Mapping[str, Value],
+    width: int,
+    fixed: dict[str, int],
+) -> cells.Compute:
+    path = table.path
+    sources = {name: path.source(value) for name, value in outputs.items()}
+    return cells.Compute(
+        _Writer(table, wires, shares).block(None),
+        width,
+        table.bounds[None].ii,
+        table.latency,
+        tuple(send for send in wires.sends if send.unit in path.units),
+        tuple(path.views),
+        tuple(cells.Output(name, outputs[name].kind, cells.Local(at.id), at.unit) for name, at in sources.items()),
+        fixed,
+    )
+
+
+class _Writer:
+    def __init__(self, table: Timetable, wires: Wires, shares: Mapping[Loop, Share]) -> None:
+        self.table, self.path, self.cut, self.wires, self.shares = table, table.path, table.cut, wires, shares
+
+    def operand(self, value: Value, item: Item, unit: int) -> Operand:
+        if value.op == "const":
+            return cells.Immediate(value.detail)
+        if value.op == "argument":
+            return cells.Argument(value.detail, value.kind)
+        if value.op == "index":
+            return cells.Index(value.detail.number)
+        source = self.path.source(value)
+        if source.unit == unit:
+            return cells.Local(source.id)
+        return self.wires.arrivals[source.id, self.cut.network(value, item), unit].input
+
+    def linear(self, value: Value, item: Item, unit: int) -> Linear:
+        form = self.cut.forms.of(value)
+        return Linear(form.const, tuple((self.operand(term, item, unit), each) for term, each in form.terms.items()))
+
+    def block(self, scope: Loop | None) -> tuple[Step, ...]:
+        steps: list[Step] = []
+        for item in self.cut.steps[scope]:
+            if isinstance(item, Loop):
+                steps.append(self.loop(item))
+            elif isinstance(item, Put) or (isinstance(item, Value) and item.op == "load"):
+                steps += [self.access(item, place.view, place.unit) for place in self.path.places[item]]
+            else:
+                steps.append(self.work(item))
+        return tuple(steps)
+
+    def access(self, item: Put | Value, view: int, unit: int) -> Step:
+        time = self.table.time[item, unit]
+        index = tuple(self.linear(each, item, unit) for each in (item.index if isinstance(item, Put) else item.args))
+        if isinstance(item, Value):
+            return cells.Read(self.path.ids[item], view, index, unit, time, item.span)
+        value, guard = (self.operand(each, item, unit) for each in (item.value, item.guard))
+        return cells.Write(view, index, value, guard, unit, time, item.span)
+
+    def work(self, item: Value | Demand) -> Step:
+        unit, stage = self.path.pcu[item], self.cut.stage[item]
+        place = unit, stage, self.table.time[unit] + stage, item.span
+        args = tuple(self.operand(value, item, unit) for value in self.cut.order.reads(item))
+        if isinstance(item, Demand):
+            return cells.Require(args[0], item.message, *place)
+        if item.op == "fold":
+            return cells.Fold(self.path.ids[item], item.detail[0], args, item.detail[1], *place)
+        return cells.Cell(self.path.ids[item], self.cut.order.operation(item)[0], args, *place)
+
+    def carry(self, carry: Carry) -> cells.Carry:
+        ids, unit = self.path.ids, self.path.pcu[carry.next]
+        return cells.Carry(
+            ids[carry.value],
+            ids[carry.final],
+            carry.value.kind,
+            self.operand(carry.init, carry.next, unit),
+            cells.Local(ids[carry.next]),
+            unit,
+            self.table.time[carry.value],
+            carry.value.span,
+            carry in self.cut.accumulators,
+            carry.variable,
+            carry.role,
+        )
+
+    def loop(self, loop: Loop) -> Step:
+        sequencer = self.path.sequencers.get(loop)
+        unit = sequencer.unit if sequencer else -1
+        guard, carries = self.operand(loop.guard, loop, unit), tuple(map(self.carry, loop.carries))
+        rest = carries, self.block(loop), self.table.bounds[loop].ii, self.table.time[loop], loop.span
+        if loop.again:
+            return cells.Repeat(loop.number, guard, self.operand(loop.again, loop, unit), *rest, sequencer)
+        start, stop = (self.linear(bound, loop, unit) for bound in loop.bounds)
+        lanes = self.cut.lanes.get(loop.number, 1)
+        return cells.Count(loop.number, start, stop, loop.step, guard, *rest, lanes, self.shares.get(loop), sequencer)

@@ -1,0 +1,187 @@
+"""Where each access of a phase finds its array: in buffers, a tile at a time or whole, or in DRAM."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from math import ceil, prod
+
+from meshloom.ir.function import ArrayVar
+from meshloom.mapping.lowering.dependence import Access, Hindrance, distance, may_alias, memory_hindrance
+from meshloom.mapping.lowering.linear import Forms
+from meshloom.mapping.lowering.nest import Put, around
+from meshloom.mapping.rdu.cells.tiling import Footprint, Level, fills_its_box, footprint, hull, is_dense, motions, words
+from meshloom.target.rdu import Rdu
+
+
+@dataclass
+class Storage:
+    """Some accesses to one array. With a `box` they use buffers, and without one each has an address generator.
+
+    Each list of `copies` is the loads that share one buffer, so that others need not wait for its banks. `stores`
+    go to a further buffer if it `drains` to `window` of the array, and to the copies too if those are `coherent`.
+    `fills_copies` and `fills_drain` say which are loaded first. A line buffer keeps `halo` rows for the next tile.
+    """
+
+    array: ArrayVar
+    box: Footprint | None
+    copies: list[list[Access]]
+    stores: list[Access] = field(default_factory=list)
+    coherent: bool = False
+    drains: bool = False
+    fills_copies: bool = True
+    fills_drain: bool = False
+    window: Footprint = ()
+    halo: int = 0
+
+    @property
+    def per_tile(self) -> bool:
+        return any(any(extent.motion) for extent in self.box or ())
+
+
+@dataclass(frozen=True)
+class Rules:
+    """`direct` arrays stay in DRAM, and `dead` ones are not read after the phase. An array has up to `copies`."""
+
+    target: Rdu
+    forms: Forms
+    levels: list[Level]
+    copies: int
+    direct: Collection[str]
+    dead: Collection[str]
+
+    def slots(self, array: ArrayVar, size: int) -> int:
+        """How many blocks of `size` elements a memory unit holds."""
+        return self.target.pmu.kib * 1024 // ceil(size * array.precision.bytes)
+
+    def holds(self, array: ArrayVar, box: Footprint) -> bool:
+        moves = any(any(extent.motion) for extent in box)
+        return array.name not in self.direct and all(array.shape) and self.slots(array, words(box)) > moves
+
+
+def arrange(found: list[Access], arrays: dict[str, ArrayVar], rules: Rules) -> tuple[list[Storage], Hindrance | None]:
+    """The storage of all accesses, and the store that keeps the tiles in order, if one does."""
+    by_array: dict[str, list[Access]] = defaultdict(list)
+    for access in found:
+        by_array[access.array].append(access)
+    storages, hindrance = [], None
+    for name, own in by_array.items():
+        if stores := [access for access in own if access.writes]:
+            box = _private_box(own, arrays[name], rules)
+            if box is None and any(level.chunks > 1 for level in rules.levels):
+                hindrance = Hindrance(f"the store to {name}", stores[0].item.span)
+            storages.append(_written(own, arrays[name], box, rules))
+        else:
+            storages += _read_only(own, arrays[name], rules)
+    return storages, hindrance
+
+
+def _read_only(loads: list[Access], array: ArrayVar, rules: Rules) -> list[Storage]:
+    """Loads share a box where that moves no more words than a box each."""
+    clusters: list[tuple[Footprint, list[Access]]] = []
+    for load in loads:
+        box = footprint(load, array.shape, rules.levels, rules.forms)
+        for at, (other, members) in enumerate(clusters):
+            both = hull([box, other])
+            if motions(box) == motions(other) and words(both) <= 2 * (words(box) + words(other)):
+                clusters[at] = both, [*members, load]
+                break
+        else:
+            clusters.append((box, [load]))
+    return [
+        Storage(array, box, _copies(members, rules.copies), halo=_halo(array, box, rules))
+        if rules.holds(array, box)
+        else Storage(array, None, [members])
+        for box, members in clusters
+    ]
+
+
+def _copies(loads: list[Access], most: int) -> list[list[Access]]:
+    """Loads of one loop body go to different copies."""
+    copies: dict[int, list[Access]] = defaultdict(list)
+    seen: Counter[object] = Counter()
+    for load in loads:
+        copies[seen[load.item.scope] % most if load.item.scope else 0].append(load)
+        seen[load.item.scope] += 1
+    return list(copies.values())
+
+
+def _halo(array: ArrayVar, box: Footprint, rules: Rules) -> int:
+    """The rows that one tile shares with the next, if a line buffer can keep them."""
+    if len(rules.levels) != 1 or len(box) < 2 or any(any(extent.motion) for extent in box[1:]):
+        return 0
+    rows = box[0].motion[0]
+    return (
+        box[0].size - rows if rows < box[0].size <= 2 * rows and rules.slots(array, rows * words(box[1:])) >= 3 else 0
+    )
+
+
+def _private_box(own: list[Access], array: ArrayVar, rules: Rules) -> Footprint | None:
+    """A box that holds a tile's accesses and meets no other tile's."""
+    boxes = [footprint(access, array.shape, rules.levels, rules.forms) for access in own]
+    if len(set(map(motions, boxes))) > 1:
+        return None
+    box = hull(boxes)
+    for at, level in enumerate(rules.levels):
+        apart = any(abs(axis.motion[at]) >= axis.size and sum(map(bool, axis.motion)) == 1 for axis in box)
+        if level.chunks > 1 and not apart:
+            return None
+    return box
+
+
+def _written(own: list[Access], array: ArrayVar, box: Footprint | None, rules: Rules) -> Storage:
+    forms, levels = rules.forms, rules.levels if box else []
+    loads, stores = ([access for access in own if access.writes == side] for side in (False, True))
+    window = hull([footprint(access, array.shape, [], forms) for access in stores])
+    if box is None:
+        still = (0,) * len(rules.levels)
+        box = tuple(
+            axis._replace(motion=still) for axis in hull([footprint(each, array.shape, [], forms) for each in own])
+        )
+    if not rules.holds(array, box):
+        return Storage(array, None, [loads], stores)
+
+    def covers(block: list[Access], runs: list[int]) -> bool:
+        tile, whole = (hull([footprint(each, array.shape, cut, forms) for each in block]) for cut in (levels, []))
+        same = [axis[:2] for axis in tile] == [axis[:2] for axis in box]
+        return same and whole == window and fills_its_box(block[0], forms, levels, runs)
+
+    covering = next((block for block, runs in _blocks(stores) if covers(block, runs)), [])
+    coherent = any(_may_see(load, store, own, forms) for load in loads for store in stores)
+    fresh = bool(covering) and all(any(_only_sees(load, store, own, forms) for store in covering) for load in loads)
+    # Every copy must see the stores, and more copies would lengthen the way round a recurrence.
+    recurs = any(load.item.scope and memory_hindrance(load.item.scope, forms) for load in loads)
+    copies = _copies(loads, 1 if coherent and recurs else rules.copies)
+    drains = array.name not in rules.dead or not coherent
+    return Storage(array, box, copies, stores, coherent, drains, not fresh, drains and not covering, window)
+
+
+def _blocks(stores: list[Access]) -> Iterator[tuple[list[Access], list[int]]]:
+    """Unguarded stores of one loop body that together write a block with no hole, and its length on each axis."""
+    alike: dict[object, list[Access]] = defaultdict(list)
+    for store in stores:
+        if isinstance(store.item, Put) and store.item.guard.constant:
+            alike[store.item.scope, *(frozenset(form.terms.items()) for form in store.index)].append(store)
+    for block in alike.values():
+        offsets = {tuple(form.const for form in store.index) for store in block}
+        runs = [max(axis) - min(axis) + 1 for axis in zip(*offsets, strict=True)]
+        if prod(runs) == len(offsets):
+            yield block, runs
+
+
+def _may_see(load: Access, store: Access, order: list[Access], forms: Forms) -> bool:
+    if order.index(store) < order.index(load):
+        return may_alias(load, store, forms)
+    common = [loop for loop in around(load.item.scope) if loop in around(store.item.scope)]
+    return any(distance(load, store, loop, forms) for loop in common)
+
+
+def _only_sees(load: Access, store: Access, order: list[Access], forms: Forms) -> bool:
+    """Whether the store has written whatever the load reads, in the same trip of the loops round both."""
+    common = [loop.index for loop in around(store.item.scope) if loop in around(load.item.scope)]
+    for read, written in zip(load.index, store.index, strict=True):
+        rests = read.without(common), written.without(common)
+        (low, high), (least, most) = map(forms.interval, rests)
+        alike = all(read.terms.get(index) == written.terms.get(index) for index in common)
+        if not (alike and least <= low and high <= most and is_dense(rests[1], forms, {})):
+            return False
+    return order.index(store) < order.index(load)

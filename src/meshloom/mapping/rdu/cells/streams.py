@@ -1,0 +1,180 @@
+"""Gives a storage its buffers, and the stages and channels that fill and drain them."""
+
+from dataclasses import dataclass, field
+from math import ceil, prod
+
+from meshloom.design.access import Access, Affine, Box, Pin
+from meshloom.design.blocks import Move
+from meshloom.design.cells import View
+from meshloom.design.design import Buffer
+from meshloom.design.program import Loop, Op, Signal, Wait
+from meshloom.ir.layout import Layout, dense, strided
+from meshloom.mapping.builder import PhaseBuilder
+from meshloom.mapping.rdu.cells import tiling
+from meshloom.mapping.rdu.cells.datapath import Datapath
+from meshloom.mapping.rdu.cells.plan import Plan, own_accesses
+from meshloom.mapping.rdu.cells.storage import Storage
+
+LOAD, COMPUTE, STORE = range(3)
+"""The levels of the metapipeline."""
+
+
+@dataclass
+class Handshakes:
+    """What a stage does before and after all its tiles, and round each of them."""
+
+    first: list[Op] = field(default_factory=list)
+    before: list[Op] = field(default_factory=list)
+    after: list[Op] = field(default_factory=list)
+    last: list[Op] = field(default_factory=list)
+
+    def add(self, channel: int, reads: bool, per_tile: bool) -> None:
+        wait, signal = (
+            (Wait(channel, "token"), Signal(channel, "credit"))
+            if reads
+            else (Wait(channel, "credit"), Signal(channel, "token"))
+        )
+        (self.before if per_tile else self.first).append(wait)
+        (self.after if per_tile else self.last).append(signal)
+
+    def program(self, work: Op, counts: list[int]) -> list[Op]:
+        body = [*self.before, work, *self.after]
+        for level in reversed(range(len(counts))):
+            body = [Loop(tiling.counter(level), counts[level], tuple(body))]
+        return [*self.first, *body, *self.last]
+
+
+@dataclass
+class Instance:
+    stage: int
+    path: Datapath
+    turn: tiling.Turn
+    handshakes: Handshakes = field(default_factory=Handshakes)
+
+
+def attach_direct(storage: Storage, path: Datapath) -> None:
+    for access in own_accesses(storage):
+        path.attach([access], View(storage.array.name), path.unit(f"{storage.array.name}.ag{len(path.units)}", "ag"))
+
+
+class Stream:
+    """One storage for some instances. Several share a stream only where they read the same words once."""
+
+    def __init__(
+        self, plan: Plan, builder: PhaseBuilder, storage: Storage, name: str, instances: list[Instance]
+    ) -> None:
+        assert storage.box is not None
+        self.plan, self.builder, self.storage, self.name, self.instances = plan, builder, storage, name, instances
+        self.array, self.box, self.turn = storage.array, storage.box, instances[0].turn
+        self.counts = self.turn.counts if storage.per_tile else []
+        self.slot = self.turn.slot if storage.per_tile else Affine()
+        self.shape = tuple(axis.size - storage.halo * (at == 0) for at, axis in enumerate(self.box))
+        target = plan.problem.target
+        self.lanes = min(
+            plan.problem.options.lanes or target.pcu.lanes * 32,
+            target.lanes(self.array.precision),
+            target.bank_words(self.array.precision),
+        )
+
+    def build(self) -> None:
+        storage, filled, drained = self.storage, [], []
+        for instance in self.instances:
+            for number, loads in enumerate(storage.copies):
+                buffer = self._buffer(instance, f"copy{number}")
+                instance.path.attach(
+                    [*loads, *storage.stores] if storage.coherent else loads, self._view(buffer), buffer.units[0]
+                )
+                filled += [(instance, buffer)] * storage.fills_copies
+            if storage.drains:
+                drained.append(self._buffer(instance, "out"))
+                instance.path.attach(storage.stores, self._view(drained[0]), drained[0].units[0])
+                filled += [(instance, drained[0])] * storage.fills_drain
+        for instance, buffer in filled if storage.per_tile else ():
+            instance.path.refilled.add(buffer.units[0])
+        storer = self.builder.stage(f"store {self.name}", "ag", STORE) if drained else None
+        ag = self.builder.unit(f"{self.name}.store", "ag") if drained else -1
+        storing = Handshakes()
+        if filled:
+            also = {storer: ag} if storer is not None and storage.fills_drain else {}
+            channel = self._load(filled, also)
+            if also:
+                storing.add(channel, True, storage.per_tile)
+        if storer is not None:
+            self._store(drained[0], storer, ag, storing)
+
+    def _buffer(self, instance: Instance, role: str) -> Buffer:
+        """Deep enough that the loads in flight cover the way from DRAM, through the cells and back, and with a slot for
+        each stage from its writer to its last reader where there is room."""
+        plan, size = self.plan, prod(self.shape)
+        dram = plan.problem.target.drams[plan.problem.tensors[self.array.name].tier]
+        journey = (
+            dram.read_latency + dram.write_latency + 2 * plan.problem.target.pcu.stages * (len(plan.cut.groups) + 4)
+        )
+        depth = min(2 + ceil(journey * self.lanes / size), prod(self.counts)) + bool(self.storage.halo)
+        depth = max(depth, (STORE if self.storage.fills_drain else COMPUTE) - LOAD + 1)
+        depth = max(min(depth, plan.rules.slots(self.array, size)), 1 + self.storage.per_tile)
+        unit = instance.path.unit(f"{self.name}.{role}", "pmu")
+        return self.builder.buffer(
+            Buffer(self.builder.units[unit].name, self.array.precision, self.shape, depth, (unit,))
+        )
+
+    def _view(self, buffer: Buffer) -> View:
+        """A line buffer's first slot holds just the halo, at its end."""
+        lead = self.shape[0] - self.storage.halo if self.storage.halo else 0
+        return View(self.array.name, buffer.name, self._origin(-lead), self.slot, 1 + bool(self.storage.halo))
+
+    def _origin(self, rows: int = 0) -> tuple[Affine, ...]:
+        return tuple(axis.origin(self.turn.chunks, rows * (at == 0)) for at, axis in enumerate(self.box))
+
+    def _window(self, suffix: str, layout: Layout) -> str:
+        self.builder.windows[f"{self.array.name}.{suffix}"] = layout
+        return f"{self.array.name}.{suffix}"
+
+    def _load(self, filled: list[tuple[Instance, Buffer]], also: dict[int, int]) -> int:
+        builder, halo, per_tile = self.builder, self.storage.halo, self.storage.per_tile
+        ag = builder.unit(f"{self.name}.load", "ag")
+        stage = builder.stage(f"load {self.name}", "ag", LOAD, [ag])
+        sinks = {instance.stage: buffer.units[0] for instance, buffer in reversed(filled)} | also
+        names = [buffer.name for _, buffer in filled]
+        channel = builder.channel(f"{self.name}.loaded", stage, list(sinks), names, ag, list(sinks.values()))
+        net = builder.net(f"{self.name}.fill", ag, [buffer.units[0] for _, buffer in filled])
+        window = self._window("in", dense(self.array.name, self.array.shape))
+
+        def move(origin: tuple[Affine, ...], extent: tuple[int, ...], slot: Affine) -> Move:
+            corner = tuple(Affine(whole - part) for whole, part in zip(self.shape, extent, strict=True))
+            writes = (Access(Box(name, corner, extent, slot), pin) for name, pin in zip(names, net.leaves, strict=True))
+            return Move((Access(Box(window, origin, extent), net.root),), tuple(writes), self.lanes)
+
+        loading = Handshakes()
+        loading.add(channel, False, per_tile)
+        for instance in self.instances:
+            instance.handshakes.add(channel, True, per_tile)
+        if halo:
+            start = tuple(Affine(origin.const) for origin in self._origin())
+            loading.first += [
+                Wait(channel, "credit"),
+                move(start, (halo, *self.shape[1:]), Affine()),
+                Signal(channel, "token"),
+            ]
+            self.instances[0].handshakes.add(channel, True, False)
+        slot = Affine(int(halo > 0), self.slot.terms)
+        builder.program(stage, loading.program(move(self._origin(halo), self.shape, slot), self.counts))
+        return channel
+
+    def _store(self, buffer: Buffer, stage: int, ag: int, storing: Handshakes) -> None:
+        """The window ends where the stores do, so a ragged tile leaves the rest of the array alone."""
+        builder, (instance,), written = self.builder, self.instances, self.storage.window
+        channel = builder.channel(
+            f"{self.name}.computed", instance.stage, [stage], [buffer.name], buffer.units[0], [ag]
+        )
+        instance.handshakes.add(channel, False, self.storage.per_tile)
+        storing.add(channel, True, self.storage.per_tile)
+        strides = tuple(prod(self.array.shape[axis + 1 :]) for axis in range(len(written)))
+        layout = strided(self.array.name, tuple(axis.size for axis in written), strides)
+        offset = sum(axis.low * stride for axis, stride in zip(written, strides, strict=True))
+        window = self._window("out", Layout(layout.tensor, layout.axes, offset))
+        origin = tuple(axis.origin(self.turn.chunks, -edge.low) for axis, edge in zip(self.box, written, strict=True))
+        net = builder.net(f"{self.name}.drain", buffer.units[0], [ag])
+        read = Access(Box(buffer.name, (Affine(),) * len(origin), self.shape, self.slot), net.root)
+        move = Move((read,), (Access(Box(window, origin, self.shape), Pin(ag, 0)),), self.lanes)
+        builder.program(stage, storing.program(move, self.counts), [ag])

@@ -1,0 +1,270 @@
+"""The second half of the search: for each grid, its blocks, chunks, panels, buffers and streams."""
+
+from collections.abc import Iterator
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+
+from meshloom.cost.matmul.flows import largest
+from meshloom.cost.matmul.latency import unplaced
+from meshloom.cost.matmul.plan import step_cycles
+from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.rounding import ceil_div
+from meshloom.ir.workload import Dataflow
+from meshloom.mapping.rdu.matmul.table import Table
+
+MAX_FUNNELS = 4
+MAX_DEPTH = 8
+"""The most slots that a streaming buffer is given to hide latency."""
+
+_PASSES = (1, 2, 4, 16, 64)
+_CHUNKS = (1, 1.25, 2, 4, 8, 16, 64)
+"""How many chunks K is cut into. A fraction makes the first one short."""
+
+
+class Need(NamedTuple):
+    resource: str
+    needed: Many
+    available: int
+
+
+def schedules(dataflow: Dataflow, table: Table) -> GemmSchedule:
+    """A table as one schedule of arrays. Columns that are not chosen yet read as 1."""
+    flags = ("spills", "outer_b", "keeps")
+    names = GemmSchedule.__struct_fields__[1:]
+    columns: dict[str, Many] = {name: table.columns.get(name, np.int64(1)) for name in names}
+    return GemmSchedule(dataflow, **{name: value > 0 if name in flags else value for name, value in columns.items()})
+
+
+def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: Table) -> Table:
+    """Adds the collectors, and as few levels of funnels as leave enough units for the stores."""
+    target = problem.target
+    ports = target.pmu.vector_in
+    if tile := problem.options.tile:
+        # A collector holds two slots of each of its multipliers' tiles.
+        size = min(tile[0], problem.gemm.m) * min(tile[-1], problem.gemm.n) * problem.drained.bytes
+        ports = max(1, min(ports, int(problem.pmu_bytes // (2 * size))))
+    gather_rows, gather_cols = np.ones_like(grids.rows), np.minimum(grids.cols, ports)
+    for rows in range(2, ports + 1):
+        other_rows, other_cols = np.minimum(grids.rows, rows), np.minimum(grids.cols, ports // rows)
+        count = ceil_div(grids.rows, gather_rows) * ceil_div(grids.cols, gather_cols)
+        fewer = ceil_div(grids.rows, other_rows) * ceil_div(grids.cols, other_cols) < count
+        gather_rows, gather_cols = np.where(fewer, other_rows, gather_rows), np.where(fewer, other_cols, gather_cols)
+    grids = grids.having(
+        gather_rows=gather_rows,
+        gather_cols=gather_cols,
+        move_lanes=problem.options.lanes or target.pcu.lanes * 4,
+        a_share=grids.rows * grids.a_streams,
+        b_share=grids.cols * grids.b_streams,
+        spills=0,
+        funnels=0,
+    )
+    for _ in range(MAX_FUNNELS):
+        units = Units(problem, schedules(dataflow, grids))
+        crowded = (units.ags > target.ag.count) | (units.pcus > target.pcus) | (problem.tiers["C"] == "sram")
+        deeper = crowded & (units.stores > 1)
+        if not deeper.any():
+            break
+        grids = grids.having(funnels=grids.funnels + deeper)
+    return grids
+
+
+def unit_needs(problem: MatmulProblem, s: GemmSchedule) -> Iterator[Need]:
+    target, units = problem.target, Units(problem, s)
+    reserved = [target.graph.sites[site].kind for site in problem.options.reserved]
+    yield Need("PCUs", units.pcus, target.pcus - reserved.count("pcu"))
+    yield Need("PMUs", units.pmus, target.pmus - reserved.count("pmu"))
+    yield Need("AGs", units.ags, target.ag.count - reserved.count("ag"))
+    for name, streams in (*units.loaders.items(), ("C", units.stores)):
+        if problem.tiers[name] == "sram":
+            yield Need(f"streams of {name} in SRAM", streams, 1)
+
+
+def memory_needs(problem: MatmulProblem, s: GemmSchedule) -> Iterator[Need]:
+    gemm = problem.gemm
+    block = 1.0 * s.a_streams * s.block_m * s.b_streams * s.block_n
+    pieces = Units(problem, s).pieces
+    sizes = {
+        "A": s.a_depth * gemm.precision("A").bytes * s.block_m * s.chunk,
+        "B": s.b_depth * gemm.precision("B").bytes * s.block_n * s.chunk,
+        "C": s.c_depth * problem.drained.bytes * block * s.gather_rows * s.gather_cols * pieces,
+        "partial sums": s.spills * problem.accumulator.bytes * block,
+    }
+    return (Need(f"PMU bytes for {name}", size, problem.pmu_bytes) for name, size in sizes.items())
+
+
+def with_blocks(problem: MatmulProblem, grids: Table) -> Table:
+    """Adds the block that each stream brings a multiplier."""
+    gemm, tile = problem.gemm, problem.options.tile
+    if tile:
+        rows, columns = min(tile[0], gemm.m), min(tile[-1], gemm.n)
+        return grids.having(block_m=rows // grids.a_streams, block_n=columns // grids.b_streams)
+    table = grids.times("block_m", _blocks(gemm.m, grids.rows * grids.a_streams, grids.lanes_m))
+    return table.times("block_n", _blocks(gemm.n, table.cols * table.b_streams, table.lanes_n))
+
+
+def may_fit(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+    """The blocks that have room for two of their shortest chunk and of their results, and a port for any spill."""
+    options, depth = problem.options, ceil_div(problem.gemm.k, table.groups)
+    chunk = np.minimum(options.tile_k or np.where(_may_cut(problem, dataflow, table), 1, depth), depth)
+    least = schedules(dataflow, table.having(chunk=chunk, a_depth=2, b_depth=2, c_depth=2))
+    fits = np.logical_and.reduce([need.needed <= need.available for need in memory_needs(problem, least)])
+    return table[fits & ~(_several_passes(table) & (chunk < depth) & (table.chains == 0))]
+
+
+def _several_passes(table: Table) -> Many:
+    return (table.block_m > table.lanes_m) | (table.block_n > table.lanes_n)
+
+
+def _may_cut(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Many:
+    """Whether K may come in chunks. A block of several passes takes it whole, unless the options make it spill."""
+    spills = dataflow is Dataflow.WeightStationary or bool(problem.options.tile) & (table.chains > 0)
+    return ~_several_passes(table) | spills
+
+
+def with_chunks(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+    """Adds the chunk, and whether sums spill between chunks."""
+    gemm, options = problem.gemm, problem.options
+    weights = dataflow is Dataflow.WeightStationary
+    align = np.lcm(table.lanes_k, problem.burst_words("A"))
+    if options.tile_k:
+        table = table.having(chunk=min(options.tile_k, gemm.k))
+    else:
+        depth = ceil_div(gemm.k, table.groups)
+        widest = np.maximum(table.block_m * gemm.precision("A").bytes, table.block_n * gemm.precision("B").bytes)
+        fitting = np.maximum(1, (problem.pmu_bytes / 2 // widest).astype(np.int64))
+        fitting = np.where(fitting >= align, fitting // align * align, fitting)
+        may_cut = _may_cut(problem, dataflow, table)
+        lengths = [
+            np.minimum(depth, ceil_div(np.ceil(depth / parts).astype(np.int64), align) * align) for parts in _CHUNKS
+        ]
+        lengths += [np.minimum(depth, np.maximum(align, fitting // 8 // align * align))]
+        table = table.times("chunk", [[np.where(may_cut, np.minimum(each, fitting), depth)] for each in lengths])
+    align = np.lcm(table.lanes_k, problem.burst_words("A"))
+    chunks = ceil_div(gemm.k, table.groups * table.chunk)
+    skip = np.where((table.groups == 1) & (chunks > 1), (chunks * table.chunk - gemm.k) // align * align, 0)
+    table = table.having(skip=skip, spills=weights | (_several_passes(table) & (chunks > 1)))
+    return table[(table.spills == 0) | ((table.chains > 0) & (not options.ordered_floats))]
+
+
+def _blocks(size: int, streams: Many, lanes: Many) -> list[list[Many]]:
+    """Blocks of about so many passes, evened out over the tiles."""
+    passes = ceil_div(size, streams * lanes)
+    return [
+        [np.minimum(lanes * ceil_div(passes, ceil_div(passes, wanted)), ceil_div(size, streams))] for wanted in _PASSES
+    ]
+
+
+def with_panels(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+    """Adds the loop order, what is kept on the chip, and the least depth of each buffer."""
+    gemm = problem.gemm
+    tiling = Tiling(gemm, schedules(dataflow, table))
+    table = table.having(
+        a_room=(problem.pmu_bytes // (gemm.precision("A").bytes * table.block_m * table.chunk)).astype(np.int64),
+        b_room=(problem.pmu_bytes // (gemm.precision("B").bytes * table.block_n * table.chunk)).astype(np.int64),
+    )
+    table = table.times(
+        "outer_b",
+        [[np.where(tiling.tiles_m == 1, 0, 1)], [np.where((tiling.tiles_n == 1) & (tiling.tiles_m > 1), 1, 0)]],
+    )
+    tiling = Tiling(gemm, schedules(dataflow, table))
+    chunks, tiles = tiling.chunks, tiling.outer_tiles
+    outer_room = np.where(table.outer_b, table.b_room, table.a_room)
+    inner_room = np.where(table.outer_b, table.a_room, table.b_room)
+    keeps = (outer_room >= chunks) & (tiling.streamed > 1)
+    choices = []
+    for copies, limit in ((1, tiles), (2, tiles), (2, 1)):
+        most = np.clip(outer_room // (copies * chunks), 1, np.where(keeps & (inner_room >= 2 * chunks), limit, 1))
+        panel = ceil_div(tiles, ceil_div(tiles, most))
+        twice = (outer_room >= 2 * panel * chunks) & (gemm.batch * tiles > panel)
+        choices.append(
+            [
+                keeps,
+                panel,
+                np.where(keeps, np.maximum(2, (1 + twice) * panel * chunks), 2),
+                np.where(panel > 1, 2 * chunks, 2),
+            ]
+        )
+    table = table.times("keeps panel outer_depth inner_depth", choices)
+    return table.having(
+        a_depth=np.where(table.outer_b, table.inner_depth, table.outer_depth),
+        b_depth=np.where(table.outer_b, table.outer_depth, table.inner_depth),
+        c_depth=2,
+    )
+
+
+def with_funnels(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+    """An epilogue takes a compute unit for each store, so a full chip has to funnel to few stores. Those also crowd
+    the loads out less, so a chip with room gets the choice of a single store too."""
+    if not problem.gemm.epilogue:
+        return table
+    collectors = Units(problem, schedules(dataflow, table)).collectors
+    levels = sum(collectors > problem.fan_in**level for level in range(MAX_FUNNELS))
+    return table.times("funnels", [[table.funnels], [np.maximum(table.funnels, levels)]])
+
+
+def with_streams(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+    """Where one stream cannot fill the DRAM, adds choices with more loaders and more stores."""
+    target, gemm = problem.target, problem.gemm
+    rate = min(target.ag.bytes_per_cycle, (problem.options.lanes or problem.lanes) * problem.widest.bytes)
+    filling = ceil(target.bytes_per_cycle(target.tiers[0], write=False) / rate)
+    if filling == 1:
+        return table
+    alone = (table.rows * table.cols <= 2 * filling) & (table.funnels == 0)
+    gathers = [
+        [table.gather_rows, table.gather_cols],
+        [np.where(alone, 1, table.gather_rows), np.where(alone, 1, table.gather_cols)],
+    ]
+    table = table.times("gather_rows gather_cols", gathers)
+    units = Units(problem, schedules(dataflow, table))
+    short = (target.ag.count - units.ags < filling) & (units.stores > 1)
+    table = table.times("funnels", [[table.funnels], [table.funnels + short]])
+
+    s = schedules(dataflow, table)
+    units, copies = Units(problem, s), Tiling(gemm, s).copies
+    spare = np.maximum(0, target.ag.count - units.ags) // table.groups + 2
+    a_part = gemm.m * copies["A"] / (1.0 * gemm.m * copies["A"] + gemm.n * copies["B"])
+    choices = [[table.a_share, table.b_share]]
+    for wanted, part in ((ceil(filling / 2), a_part), (filling + 2, a_part), (2 * filling, 0.5)):
+        total = np.clip(ceil_div(wanted, table.groups), 2, spare)
+        a_count = np.clip(np.rint(total * part).astype(np.int64), np.maximum(1, total - table.b_share), total - 1)
+        a_count = np.minimum(a_count, table.a_share)
+        counts = {"A": a_count, "B": total - a_count}
+        counts |= {name: 1 for name in counts if problem.tiers[name] == "sram"}
+        choices.append([ceil_div(table.a_share, counts["A"]), ceil_div(table.b_share, counts["B"])])
+    return table.times("a_share b_share", choices)
+
+
+def with_depths(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+    """Gives streaming buffers the further slots that hide their round trips, as far as there is room."""
+    s = schedules(dataflow, table)
+    latency, tiling = unplaced(problem, s), Tiling(problem.gemm, s)
+    chunks = tiling.chunks
+    step = largest(*step_cycles(problem, s, s.chunk, chunks == 1, latency.spill))
+    loading = s.chunk * np.maximum(s.a_share * s.block_m, s.b_share * s.block_n) / problem.move_lanes(problem.widest, s)
+    trip = latency.load + latency.spill + latency.credit
+    streaming = np.minimum(
+        np.minimum(MAX_DEPTH, tiling.tiles * chunks), 3 + trip // np.maximum(step, loading * ~s.keeps)
+    ).astype(np.int64)
+    result = np.minimum(
+        np.minimum(MAX_DEPTH, tiling.tiles), 3 + (latency.product + latency.store + latency.credit) // (step * chunks)
+    ).astype(np.int64)
+    c_bytes = next(need.needed for need in memory_needs(problem, s) if need.resource.endswith("C")) / s.c_depth
+
+    # A panel that is used up sooner than its successor can arrive needs a third set of slots.
+    brief = (tiling.streamed * s.panel * chunks * step < 4 * trip) & (problem.gemm.batch * tiling.panels > 2)
+    kept = 3 * s.panel * chunks * brief
+
+    sweeps = np.minimum(np.minimum(MAX_DEPTH, tiling.tiles // s.panel), 3 + 2 * trip // (s.panel * chunks * step))
+    inner = np.where(s.panel == 1, streaming, sweeps.astype(np.int64) * chunks)
+
+    def deeper(depth: Many, room: Many, outer: Many) -> Many:
+        return np.maximum(depth, np.minimum(room, np.where(outer, np.where(s.keeps, kept, streaming), inner)))
+
+    return table.having(
+        a_depth=deeper(s.a_depth, table.a_room, ~s.outer_b),
+        b_depth=deeper(s.b_depth, table.b_room, s.outer_b),
+        c_depth=np.maximum(2, np.minimum(result, (problem.pmu_bytes // c_bytes).astype(np.int64))),
+    )

@@ -1,0 +1,166 @@
+"""Builds the phase that a schedule describes: loads into feed buffers, the grid of multipliers, and the stores."""
+
+from itertools import product
+
+from meshloom.cost.matmul.problem import MatmulProblem
+from meshloom.design.access import Access, Affine, Box, Pin, Range
+from meshloom.design.blocks import Move, Multiplier, Product
+from meshloom.design.design import Buffer, Phase
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.design.program import Op, Signal, Wait
+from meshloom.ir.precision import Precision
+from meshloom.ir.workload import Dataflow
+from meshloom.mapping.builder import PhaseBuilder
+from meshloom.mapping.rdu.matmul.loops import Nest, only
+from meshloom.mapping.rdu.matmul.stores import Piece, Source, Stores, memory_end
+
+
+class GemmBuilder:
+    def __init__(self, problem: MatmulProblem, schedule: GemmSchedule) -> None:
+        self.problem, self.s = problem, schedule
+        self.nest = Nest(problem.gemm, schedule)
+        self.phase = PhaseBuilder(problem.gemm.name)
+        self.phase.windows = {name: operand.layout for name, operand in problem.storage.items()}
+        places = product(range(schedule.rows), range(schedule.cols), range(schedule.groups))
+        self.grid: dict[tuple[int, ...], int] = {
+            (r, c, g): self.phase.unit(f"mul{r}.{c}.{g}", "pcu") for r, c, g in places
+        }
+        self.compute = self.phase.stage("multiply", "pcu", 1, self.grid.values())
+        self._ports: dict[tuple[int, str], list[int]] = {}
+        self._reads: list[Access] = []
+        self._writes: list[Access] = []
+        self._waits: list[Op] = []
+        self._signals: list[Op] = []
+
+    def build(self) -> Phase:
+        s, nest = self.s, self.nest
+        for operand in "AB":
+            self._feed(operand)
+        sources = [
+            self._collect(row, col)
+            for row in range(0, s.rows, s.gather_rows)
+            for col in range(0, s.cols, s.gather_cols)
+        ]
+        channels = Stores(self.problem, s, nest, self.phase).drain(self.compute, sources)
+        self._waits += only(nest.last("q"), [Wait(channel, "credit") for channel in channels])
+        self._signals += only(nest.last("q"), [Signal(channel, "token") for channel in channels])
+        multipliers = tuple(
+            Multiplier(
+                unit,
+                tuple(self._ports[unit, "A"]),
+                tuple(self._ports[unit, "B"]),
+                *self._ports.get((unit, "addend"), ()),
+            )
+            for unit in self.grid.values()
+        )
+        multiply = Product(
+            tuple(self._reads),
+            multipliers,
+            tuple(self._writes),
+            s.dataflow,
+            (s.lanes_m, s.lanes_n, s.lanes_k),
+            self.problem.accumulator,
+            drain=None if s.spills else nest.last("q"),
+            short=nest.first("q") if s.skip else None,
+            skip=s.skip,
+        )
+        body = [*self._waits, multiply, *self._signals]
+        memories = [access.pin.unit for access in (*self._reads, *self._writes)]
+        self.phase.program(self.compute, nest.around(list(nest.counts), body), memories)
+        return self.phase.finish(s)
+
+    def _stream(self, name: str, source: int, role: str, multipliers: list[int]) -> Pin:
+        """A net from `source` into a port of each multiplier."""
+        net = self.phase.net(name, source, multipliers)
+        for leaf in net.leaves:
+            self._ports.setdefault((leaf.unit, role), []).append(leaf.port)
+        return net.root
+
+    def _feed(self, operand: str) -> None:
+        """A buffer for each stream of A (along a row of the grid) or of B (along a column), and their loaders."""
+        s, nest, is_a = self.s, self.nest, operand == "A"
+        each, share, depth = (s.a_streams, s.a_share, s.a_depth) if is_a else (s.b_streams, s.b_share, s.b_depth)
+        streams = each * (s.rows if is_a else s.cols)
+        extent = (s.block_m, s.chunk) if is_a else (s.chunk, s.block_n)
+        banking = (s.lanes_m, s.lanes_k) if is_a else (s.lanes_k, s.lanes_n)
+        if s.dataflow is Dataflow.WeightStationary:
+            banking = (1, banking[1])
+        channels = []
+        for group, first in product(range(s.groups), range(0, streams, share)):
+            buffers = []
+            for stream in range(first, min(first + share, streams)):
+                name, line = f"{operand}{stream}.{group}", stream // each
+                unit = self.phase.unit(name, "pmu")
+                precision = self.problem.gemm.precision(operand)
+                buffers.append(self.phase.buffer(Buffer(name, precision, (1, *extent), depth, (unit,), banking)))
+                places = (
+                    [(line, c, group) for c in range(s.cols)] if is_a else [(r, line, group) for r in range(s.rows)]
+                )
+                pin = self._stream(name, unit, operand, [self.grid[place] for place in places])
+                self._reads.append(Access(nest.in_buffer(name, operand, extent), pin))
+            channels.append(self._load(operand, buffers, first, group))
+        reuse = nest.reused_over(operand)
+        self._waits += only(nest.first(reuse), [Wait(channel, "token") for channel in channels])
+        self._signals += only(nest.last(reuse), [Signal(channel, "credit") for channel in channels])
+
+    def _load(self, operand: str, buffers: list[Buffer], first: int, group: int) -> int:
+        """A stage that fetches one box and multicasts it; each buffer keeps its share. Gives their channel."""
+        phase, nest, name = self.phase, self.nest, f"load {buffers[0].name}"
+        _, rows, columns = buffers[0].shape
+        down, across = (rows, 0) if operand == "A" else (0, columns)
+        extent = (rows + down * (len(buffers) - 1), columns + across * (len(buffers) - 1))
+        along_k = group * self.s.chunk
+        origin = (first * rows, along_k) if operand == "A" else (along_k, first * columns)
+        holders, pmus = memory_end(self.problem, phase, operand, name), [buffer.units[0] for buffer in buffers]
+        net = phase.net(name, holders[-1], pmus)
+        writes = tuple(
+            Access(nest.in_buffer(buffer.name, operand, (rows, columns)), pin, (0, index * down, index * across))
+            for index, (buffer, pin) in enumerate(zip(buffers, net.leaves, strict=True))
+        )
+        lanes = int(self.problem.move_lanes(buffers[0].precision, self.s))
+        move = Move((Access(nest.in_window(operand, extent, origin), net.root),), writes, lanes)
+        stage = phase.stage(name, phase.units[holders[-1]].kind, 0, [*holders, *pmus])
+        channel = phase.channel(name, stage, [self.compute], [buffer.name for buffer in buffers], holders[-1], pmus)
+        phase.program(
+            stage, nest.around(nest.counters(operand), [Wait(channel, "credit"), move, Signal(channel, "token")])
+        )
+        return channel
+
+    def _collect(self, row: int, col: int) -> Source:
+        """The memory unit that the multipliers from (row, col) on drain to."""
+        s, phase, name = self.s, self.phase, f"C{row}.{col}"
+        height, width = s.a_streams * s.block_m, s.b_streams * s.block_n
+        rows, cols = min(s.gather_rows, s.rows - row), min(s.gather_cols, s.cols - col)
+        unit = phase.unit(name, "pmu")
+        shape, banking = (1, rows * height, cols * width), self._banking(self.problem.drained)
+        buffer = phase.buffer(Buffer(name, self.problem.drained, shape, s.c_depth, (unit,), banking))
+        for r, c in product(range(rows), range(cols)):
+            box = self.nest.in_buffer(name, "C", (height, width), (r * height, c * width))
+            self._writes.append(
+                Access(box, self._sum(row + r, col + c, unit), when=self.nest.last("q") if s.spills else None)
+            )
+        return Source(unit, [Piece(buffer, (row * height, col * width))])
+
+    def _banking(self, precision: Precision) -> tuple[int, int]:
+        """As much of a pass's results as the banks take in a cycle."""
+        words = self.problem.target.bank_words(precision)
+        columns = min(self.s.lanes_n, words)
+        return min(self.s.lanes_m, words // columns), columns
+
+    def _sum(self, row: int, col: int, collector: int) -> Pin:
+        """Chains one place's groups into the collector, and through a buffer of partial sums if they spill."""
+        s, phase, name = self.s, self.phase, f"sum{row}.{col}"
+        chain = [self.grid[row, col, group] for group in range(s.groups)]
+        for group in range(1, s.groups):
+            self._stream(f"{name}.{group}", chain[group - 1], "addend", [chain[group]])
+        if not s.spills:
+            return phase.net(name, chain[-1], [collector]).leaves[0]
+        unit, shape = phase.unit(name, "pmu"), (1, s.a_streams * s.block_m, s.b_streams * s.block_n)
+        phase.buffer(Buffer(name, self.problem.accumulator, shape, 1, (unit,), self._banking(self.problem.accumulator)))
+        to_collector, to_partial = phase.net(name, chain[-1], [collector, unit]).leaves
+        box, chunks = Box(name, (Affine(),) * 3, shape), self.nest.counts["q"]
+        self._reads.append(
+            Access(box, self._stream(f"{name}.back", unit, "addend", chain[:1]), when=Range("q", 1, chunks))
+        )
+        self._writes.append(Access(box, to_partial, when=Range("q", 0, chunks - 1)))
+        return to_collector

@@ -1,0 +1,113 @@
+"""The first half of the search: every grid of multipliers."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import isqrt
+
+import numpy as np
+
+from meshloom.cost.matmul.problem import Many, MatmulProblem
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.rounding import ceil_div
+from meshloom.ir.workload import Dataflow
+from meshloom.mapping.rdu.matmul.table import Table
+
+_MULTIPLIER = "lanes_m lanes_n lanes_k a_streams b_streams chains"
+
+
+def _divisors(number: int) -> list[int]:
+    small = [d for d in range(1, isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def _lane_shapes(problem: MatmulProblem, dataflow: Dataflow) -> list[tuple[int, int, int]]:
+    """Where a memory unit has fewer banks than a compute unit has lanes, also shapes that use only that many."""
+    gemm, target = problem.gemm, problem.target
+    a_banks, b_banks = (target.bank_words(gemm.precision(name)) for name in "AB")
+    counts = [problem.options.lanes] if problem.options.lanes else [problem.lanes, min(problem.lanes, a_banks, b_banks)]
+    shapes = dict.fromkeys(shape for lanes in counts for shape in _shapes(problem, dataflow, lanes))
+    weights = dataflow is Dataflow.WeightStationary
+    return [(m, n, k) for m, n, k in shapes if m * k <= a_banks and n * (1 if weights else k) <= b_banks]
+
+
+def _shapes(problem: MatmulProblem, dataflow: Dataflow, lanes: int) -> list[tuple[int, int, int]]:
+    target = problem.target
+    if dataflow is Dataflow.Reduction:
+        return [(1, 1, lanes)]
+    if dataflow is Dataflow.WeightStationary:
+        return [(1, min(lanes, target.lanes(problem.accumulator)), min(lanes, target.pcu.stages))]
+    shapes = [
+        (m, n, lanes // m // n) for m in _divisors(lanes) for n in _divisors(lanes // m) if m * n > 1 or lanes == 1
+    ]
+    if target.pcu.systolic:
+        for stages in sorted({target.pcu.stages, max(1, target.pcu.stages // 2)}):
+            shapes += [(m, lanes * stages // m, 1) for m in _divisors(lanes * stages) if stages <= m <= lanes]
+    return shapes
+
+
+def multipliers(problem: MatmulProblem, dataflow: Dataflow) -> Iterator[tuple[int, ...]]:
+    """Each way to use one compute unit, and whether that leaves it a port and a stage for an addend."""
+    pcu, gemm, options = problem.target.pcu, problem.gemm, problem.options
+    ports = min(pcu.vector_in, pcu.registers - 1)  # one register holds the accumulator
+    most = min(ports - 1, pcu.stages) if dataflow is Dataflow.OutputStationary else 1
+    streams = [(a, b) for a in range(1, most + 1) for b in range(1, min(most, pcu.stages // a) + 1)]
+    for (m, n, k), (a, b) in product(_lane_shapes(problem, dataflow), streams):
+        stages = a * b * ceil_div(m * n * k, problem.lanes) + (k - 1).bit_length()
+        if dataflow is Dataflow.WeightStationary:
+            stages = pcu.stages - 1  # the addend enters with the first multiply-add
+        idle = (a > 1 and (a - 1) * m >= gemm.m) or (b > 1 and (b - 1) * n >= gemm.n)
+        if stages > pcu.stages or a + b > ports or idle or (options.ordered_floats and k > 1):
+            continue
+        if options.tile and (min(options.tile[0], gemm.m) % a or min(options.tile[-1], gemm.n) % b):
+            continue
+        yield m, n, k, a, b, stages < pcu.stages and a + b < ports
+
+
+def _arrangements(problem: MatmulProblem, pcus: int) -> list[tuple[int, int, int]]:
+    """Rows, columns and groups along K."""
+    gemm, options = problem.gemm, problem.options
+    if par := options.par:
+        found = [(r, c, par // r // c) for r in _divisors(par) for c in _divisors(par // r)]
+    else:
+        sides = sorted({*range(1, 17), *(round(2 ** (step / 6)) for step in range(24, 80))})
+        few_results = gemm.m * gemm.n < 4 * pcus * problem.lanes * problem.target.pcu.stages
+        found = []
+        for groups in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if few_results else (1,):
+            room = pcus // groups
+            fitting = [side for side in sides if side <= room]
+            pairs = {(r, c) for r in fitting for c in fitting if r * c <= room}
+            pairs |= {pair for side in fitting for pair in ((side, room // side), (room // side, side))}
+            found += [(r, c, groups) for r, c in sorted(pairs) if r <= gemm.m and c <= gemm.n and groups <= gemm.k]
+    return [each for each in found if each[2] == 1 or not options.ordered_floats]
+
+
+def all_grids(problem: MatmulProblem, dataflow: Dataflow) -> Table | None:
+    """Every multiplier in every arrangement, without rows, columns or groups that would have nothing to do."""
+    gemm, options = problem.gemm, problem.options
+    kinds, arrangements = list(multipliers(problem, dataflow)), _arrangements(problem, problem.target.pcus)
+    if not kinds or not arrangements:
+        return None
+    m, n, _, a, b, chains = np.array(kinds).T[:, :, None]
+    rows, cols, groups = np.array(arrangements).T[:, None, :]
+    useful = (groups == 1) | ((chains > 0) & (dataflow is not Dataflow.WeightStationary))
+    if not options.par:
+        tile_m, tile_n = (options.tile[0], options.tile[-1]) if options.tile else (a * m, b * n)
+        useful &= ((rows - 1) * tile_m < gemm.m) & ((cols - 1) * tile_n < gemm.n)
+        useful &= (groups - 1) * (options.tile_k or 4 * problem.lanes) < gemm.k
+    kind, arrangement = np.nonzero(useful)
+    columns = [*np.array(kinds)[kind].T, *np.array(arrangements)[arrangement].T]
+    return (
+        Table(**dict(zip([*_MULTIPLIER.split(), "rows", "cols", "groups"], columns, strict=True)))
+        if kind.size
+        else None
+    )
+
+
+def strain(grid: Table | GemmSchedule) -> Many:
+    """How hard a grid is to route. Streams that run side by side cost more than ones that cross."""
+    return grid.rows * grid.cols * grid.groups * (grid.a_streams**2 + grid.b_streams**2)
+
+
+def streams_in(grid: Table) -> Many:
+    """A grid's size: the operand streams that end at multipliers."""
+    return grid.rows * grid.cols * grid.groups * (grid.a_streams + grid.b_streams)

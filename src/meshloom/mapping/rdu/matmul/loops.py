@@ -1,0 +1,73 @@
+"""The loop nest that all of a product's stages follow, and the addresses that depend on it."""
+
+from collections.abc import Sequence
+
+from meshloom.cost.matmul.problem import Tiling
+from meshloom.design.access import Affine, Box, Range, affine
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.design.program import Loop, Op, When
+from meshloom.ir.gemm import Gemm
+
+
+class Nest:
+    """The counters are b (batch), p (panel), t (tile of the inner operand), s (tile of the panel) and q (chunk).
+    One that counts to 1 is left out, unless spilled sums depend on it."""
+
+    def __init__(self, gemm: Gemm, s: GemmSchedule) -> None:
+        self._s, self._tiling = s, Tiling(gemm, s)
+        tiling = self._tiling
+        counts = {"b": gemm.batch, "p": tiling.panels, "t": tiling.streamed, "s": s.panel, "q": tiling.chunks}
+        self.counts = {
+            counter: int(count) for counter, count in counts.items() if count > 1 or (counter == "q" and s.spills)
+        }
+
+    def is_outer(self, operand: str) -> bool:
+        return (operand == "B") == self._s.outer_b
+
+    def reused_over(self, operand: str) -> str:
+        """The counter over which a block of A or B stays in its buffer, if any."""
+        return ("t" if self._s.keeps else "") if self.is_outer(operand) else "s"
+
+    def counters(self, operand: str) -> list[str]:
+        """The counters that bring a new block of A, B or C."""
+        return [counter for counter in self.counts if counter != ("q" if operand == "C" else self.reused_over(operand))]
+
+    def around(self, counters: Sequence[str], body: Sequence[Op]) -> tuple[Op, ...]:
+        for counter in reversed(counters):
+            body = [Loop(counter, self.counts[counter], tuple(body))]
+        return tuple(body)
+
+    def first(self, counter: str) -> Range | None:
+        return Range(counter, 0, 1) if counter in self.counts else None
+
+    def last(self, counter: str) -> Range | None:
+        return Range(counter, self.counts[counter] - 1, self.counts[counter]) if counter in self.counts else None
+
+    def in_buffer(self, name: str, operand: str, extent: tuple[int, int], origin: tuple[int, int] = (0, 0)) -> Box:
+        """A box in the slot that holds the operand's present block."""
+        terms, blocks = {}, 1
+        for counter in reversed(self.counters(operand)):
+            terms[counter], blocks = blocks, blocks * self.counts[counter]
+        return Box(name, (Affine(), Affine(origin[0]), Affine(origin[1])), (1, *extent), affine(0, **terms))
+
+    def in_window(self, name: str, extent: tuple[int, int], origin: tuple[int, int]) -> Box:
+        """A box of an operand, at `origin` within the present tile and chunk."""
+        axes = {"A": "mk", "B": "kn"}.get(name, "mn")
+        starts = (self._start(axis, offset) for axis, offset in zip(axes, origin, strict=True))
+        return Box(name, (self._affine(0, b=1), *starts), (1, *extent))
+
+    def _start(self, axis: str, offset: int) -> Affine:
+        s = self._s
+        if axis == "k":
+            return self._affine(offset - s.skip, q=s.groups * s.chunk)
+        tile = self._tiling.tile_m if axis == "m" else self._tiling.tile_n
+        if self.is_outer("A" if axis == "m" else "B"):
+            return self._affine(offset, p=s.panel * tile, s=tile)
+        return self._affine(offset, t=tile)
+
+    def _affine(self, const: int, **terms: int) -> Affine:
+        return affine(const, **{counter: step for counter, step in terms.items() if counter in self.counts})
+
+
+def only(when: Range | None, ops: Sequence[Op]) -> Sequence[Op]:
+    return [When(when, tuple(ops))] if when and ops else ops

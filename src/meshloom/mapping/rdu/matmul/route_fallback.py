@@ -1,0 +1,83 @@
+"""From the best schedule to the best that routes, with effort in proportion to the cycles at stake."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from meshloom.cost.matmul.problem import MatmulProblem
+from meshloom.design.design import Phase
+from meshloom.errors import Refused
+from meshloom.mapping.rdu.layout import lay_out
+from meshloom.mapping.rdu.matmul.build import GemmBuilder
+from meshloom.mapping.rdu.matmul.search import TIE, Ranked, Search
+from meshloom.pnr import Unroutable, grid_start
+
+NARROWER = 0.93
+WIDE = 100
+"""Each time that a grid misses by so many links, up to three times, the next is `NARROWER`."""
+
+HOPEFUL = 80
+PATIENT_TRIES = 2
+"""So many grids that missed by no more than `HOPEFUL` links get the routers' full effort."""
+
+WORTH_SHARE, WORTH_CYCLES = 0.012, 30
+"""What a grid must gain, over one that has routed, to be worth that effort."""
+
+
+class Miss(NamedTuple):
+    ranked: Ranked
+    failure: Unroutable
+
+
+def best_routed(problem: MatmulProblem) -> Phase:
+    """Tries grids briefly, best first, until one routes. Then goes back to those that were clearly better."""
+    misses, found = _first_to_route(problem)
+    if found:
+        enough = found[0].cost - max(WORTH_CYCLES, WORTH_SHARE * found[0].cost)
+        hopeful = [miss for miss in misses if miss.ranked.cost < enough and miss.failure.overuse <= HOPEFUL]
+    else:
+        hopeful = sorted(misses, key=lambda miss: miss.failure.overuse)
+    for miss in hopeful[:PATIENT_TRIES]:
+        if isinstance(phase := _laid_out(problem, miss.ranked, patient=True), Phase):
+            found = miss.ranked, phase
+            break
+    if not found:
+        raise hopeful[0].failure
+    ranked, phase = found
+    if not misses or ranked.cost <= misses[0].ranked.cost * (1 + TIE):
+        return phase
+    s, shortage = misses[0].ranked.schedule, "; ".join(misses[0].failure.missing)
+    grid = f"{s.rows * s.groups} x {s.cols} PCUs with {s.a_streams + s.b_streams} streams each"
+    return replace(phase, narrowed=f"a faster grid, of {grid}, did not route ({shortage})")
+
+
+def _first_to_route(problem: MatmulProblem) -> tuple[list[Miss], tuple[Ranked, Phase] | None]:
+    """A near miss rules out little but its own grid. Every third miss with the same streams narrows grids of all
+    shapes, so that the search ends."""
+    search = Search(problem)
+    ranked = search.best()
+    misses: list[Miss] = []
+    tries: Counter[tuple[int, ...]] = Counter()
+    while isinstance(result := _laid_out(problem, ranked, patient=False), Unroutable):
+        misses.append(Miss(ranked, result))
+        streams = tuple(sorted((ranked.schedule.a_streams, ranked.schedule.b_streams)))
+        tries[streams] += 1
+        steps, tired = min(3, result.overuse // WIDE), tries[streams] % 3 == 0
+        search.rule_out(ranked.schedule, NARROWER ** max(steps, tired), any_shape=tired or steps == 3)
+        try:
+            ranked = search.best()
+        except Refused:
+            return misses, None
+    return misses, (ranked, result)
+
+
+def _laid_out(problem: MatmulProblem, ranked: Ranked, patient: bool) -> Phase | Unroutable:
+    target, options = problem.target, problem.options
+    builder = GemmBuilder(problem, ranked.schedule)
+    try:
+        phase = builder.build()
+        start = grid_start(phase.units, phase.nets, target.graph, builder.grid, options.reserved)
+        return lay_out(phase, target, options, start, patient)
+    except Unroutable as failure:
+        return failure

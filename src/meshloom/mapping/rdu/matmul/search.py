@@ -1,0 +1,144 @@
+"""Ranks schedules with the model."""
+
+from collections.abc import Iterable
+from math import ceil
+from typing import NamedTuple
+
+import numpy as np
+
+from meshloom.cost.matmul.flows import largest
+from meshloom.cost.matmul.model import Model
+from meshloom.cost.matmul.problem import MatmulProblem
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.errors import Refused, exhausted
+from meshloom.ir.workload import Dataflow
+from meshloom.mapping.rdu.matmul import blockings
+from meshloom.mapping.rdu.matmul.blockings import Need, memory_needs, schedules, unit_needs
+from meshloom.mapping.rdu.matmul.grids import all_grids, strain, streams_in
+from meshloom.mapping.rdu.matmul.shortlist import promising_blocks, promising_grids
+from meshloom.mapping.rdu.matmul.table import Table
+
+TIE = 0.005
+"""Schedules within this share of the fastest count as equally fast."""
+
+DRAM_WEIGHT = 0.1
+"""A schedule's cost is its cycles plus this share of its DRAM cycles: halving the traffic is worth a few percent."""
+
+EASY_STRAIN, DETOUR_CYCLES = 1.5, 12
+"""A grid whose strain, for the chip's PCUs and links, is beyond easy has longer routes and is slow to route."""
+
+FINALISTS = 700
+"""Schedules of each dataflow that the whole model ranks."""
+
+ALIKE = 3
+"""Grids whose aspects are within this factor tend to route alike."""
+
+_WIRING = ("rows", "cols", "groups", "a_streams", "b_streams")
+
+
+class Ranked(NamedTuple):
+    cost: float
+    dram_bytes: float
+    units: int
+    steps: int
+    schedule: GemmSchedule
+
+
+class Search:
+    """Holds the grids that fit the target, so that asking again for a narrower one is cheap."""
+
+    def __init__(self, problem: MatmulProblem) -> None:
+        self.problem = problem
+        self._refusal = Refused(
+            f"no compute unit of {problem.target.name} can multiply with this tile, these lanes and this dataflow",
+            ["PCU stages, registers and vector inputs"],
+        )
+        self._grids: dict[Dataflow, Table] = {}
+        chosen = problem.options.dataflow
+        for dataflow in [chosen] if chosen else dict.fromkeys([Dataflow.Reduction, *problem.target.dataflows]):
+            if grids := all_grids(problem, dataflow):
+                grids = blockings.with_drains(problem, dataflow, grids)
+                self._grids[dataflow] = self._fitting(grids, unit_needs(problem, schedules(dataflow, grids)))
+
+    def rule_out(self, failed: GemmSchedule, share: float, any_shape: bool) -> None:
+        """Drops a grid that did not route, and those with over `share` of its strain that split K as much. A grid of
+        a very different aspect stays, unless `any_shape` and its multipliers have the same number of streams."""
+        for dataflow, grids in self._grids.items():
+            same = np.logical_and.reduce([getattr(grids, name) == getattr(failed, name) for name in _WIRING])
+            harder = (strain(grids) > share * strain(failed)) & (grids.groups >= failed.groups)
+            aspect = grids.rows * failed.cols / (grids.cols * failed.rows)
+            as_many = grids.a_streams + grids.b_streams == failed.a_streams + failed.b_streams
+            alike = (any_shape & as_many) | ((aspect > 1 / ALIKE) & (aspect < ALIKE))
+            self._grids[dataflow] = grids[~(same | (harder & alike))]
+
+    def best(self) -> Ranked:
+        """The fastest schedule; among equals, the one with the fewest DRAM bytes, then units, then steps."""
+        problem = self.problem
+        if not (left := {dataflow: table for dataflow, table in self._grids.items() if table}):
+            raise self._refusal
+        blocks = {}
+        for dataflow, grids in promising_grids(problem, left).items():
+            if table := blockings.may_fit(problem, dataflow, blockings.with_blocks(problem, grids)):
+                blocks[dataflow] = table
+        ranked = [
+            found for each, table in promising_blocks(problem, blocks).items() for found in self._rank(each, table)
+        ]
+        if not ranked:
+            for dataflow, table in left.items():
+                ranked += self._rank(dataflow, blockings.with_blocks(problem, _smallest(table)))
+        if not ranked:
+            raise self._refusal
+        fastest = min(each.cost for each in ranked)
+        equals = [each for each in ranked if each.cost <= fastest * (1 + TIE)]
+        return min(equals, key=lambda each: (each.dram_bytes, each.units, each.steps, each.cost))
+
+    def _rank(self, dataflow: Dataflow, table: Table) -> list[Ranked]:
+        problem = self.problem
+        if not (table := blockings.with_chunks(problem, dataflow, table)):
+            return []
+        table = blockings.with_panels(problem, dataflow, table)
+        if not (table := self._fitting(table, memory_needs(problem, schedules(dataflow, table)))):
+            return []
+        table = blockings.with_streams(problem, dataflow, blockings.with_funnels(problem, dataflow, table))
+        s = schedules(dataflow, table)
+        if not (table := self._fitting(table, [*unit_needs(problem, s), *memory_needs(problem, s)])):
+            return []
+        table = blockings.with_depths(problem, dataflow, table)
+        model = Model(problem, schedules(dataflow, table))
+        if len(table) > FINALISTS:
+            promise = (model.least_cycles + DRAM_WEIGHT * model.dram_cycles) * (
+                1 + TIE * model.units.pcus / problem.target.pcus
+            )
+            table = table[np.argsort(promise, kind="stable")[:FINALISTS]]
+            model = Model(problem, schedules(dataflow, table))
+        units, tiling = model.units, model.tiling
+        crowding = np.maximum(0, strain(table) / (problem.target.pcus * problem.target.links.vector**2) - EASY_STRAIN)
+        cost = model.cycles + DRAM_WEIGHT * model.dram_cycles + DETOUR_CYCLES * np.minimum(crowding, 2)
+        keys = (cost, np.rint(model.dram_bytes), units.pcus + units.pmus + units.ags, tiling.tiles * tiling.chunks)
+        near = np.flatnonzero(cost <= cost.min() * (1 + TIE))
+        frugal = near[np.lexsort([np.broadcast_to(key, len(table))[near] for key in (keys[0], *keys[:0:-1])])[0]]
+        return [
+            Ranked._make([*(np.broadcast_to(key, len(table))[row].item() for key in keys), _one(model.s, row)])
+            for row in (cost.argmin(), frugal)
+        ]
+
+    def _fitting(self, table: Table, needs: Iterable[Need]) -> Table:
+        """The rows that have all they need. If none does, the nearest miss becomes the refusal."""
+        needs = list(needs)
+        shares = [np.broadcast_to(need.needed / max(need.available, 1e-9), len(table)) for need in needs]
+        worst = largest(*shares)
+        if worst.min() > 1:
+            row = worst.argmin()
+            resource, needed, available = needs[int(np.argmax([share[row] for share in shares]))]
+            count = ceil(np.broadcast_to(needed, len(table))[row])
+            self._refusal = exhausted(f"{self.problem.gemm.name} with these options", resource, count, available)
+        return table[worst <= 1]
+
+
+def _smallest(grids: Table) -> Table:
+    """The grids to fall back on where none of the promising ones has room for its buffers."""
+    return grids[np.lexsort((-grids.chains, streams_in(grids)))[:200]]
+
+
+def _one(many: GemmSchedule, row: int) -> GemmSchedule:
+    return GemmSchedule(many.dataflow, *(getattr(many, name)[row].item() for name in many.__struct_fields__[1:]))

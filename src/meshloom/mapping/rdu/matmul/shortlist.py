@@ -1,0 +1,165 @@
+"""Rough times, far cheaper than the model's, that choose which grids and which blocks are worth scheduling."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from meshloom.cost.matmul.flows import largest, piece
+from meshloom.cost.matmul.plan import step_cycles
+from meshloom.cost.matmul.problem import Many, MatmulProblem, Units
+from meshloom.cost.matmul.runs import Runs
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.rounding import ceil_div
+from meshloom.ir.workload import Dataflow
+from meshloom.mapping.rdu.matmul.blockings import schedules
+from meshloom.mapping.rdu.matmul.grids import streams_in
+from meshloom.mapping.rdu.matmul.table import Table
+
+
+class Quota(NamedTuple):
+    """Of the rows within `margin` times the best, how many are kept of each size, and how many whatever their size."""
+
+    margin: float
+    of_each_size: int
+    overall: int
+
+
+GRIDS = Quota(1.5, 200, 600)
+BLOCKS = Quota(1.35, 10, 300)
+
+SOFT = 0.05
+"""The share of every path that counts beside the longest, for the stalls that a rough time cannot see."""
+
+
+def promising_grids(problem: MatmulProblem, grids: dict[Dataflow, Table]) -> dict[Dataflow, Table]:
+    rough = {dataflow: _grid_cycles(problem, table) for dataflow, table in grids.items()}
+    return _best(grids, rough, GRIDS)
+
+
+def promising_blocks(problem: MatmulProblem, blocks: dict[Dataflow, Table]) -> dict[Dataflow, Table]:
+    rough = {dataflow: _block_cycles(problem, schedules(dataflow, table)) for dataflow, table in blocks.items()}
+    return _best(blocks, {dataflow: _best_lanes(blocks[dataflow], rough[dataflow]) for dataflow in blocks}, BLOCKS)
+
+
+def _best_lanes(table: Table, rough: Many) -> Many:
+    """Of rows that differ only in how the lanes cover a block, all but the best take for ever, or they would crowd
+    the others out."""
+    wiring = (table.rows, table.cols, table.groups, table.a_streams, table.b_streams)
+    grid = np.ravel_multi_index(wiring, [column.max() + 1 for column in wiring])
+    keys: tuple[Many, Many] = grid, table.block_m * (table.block_n.max() + 1) + table.block_n
+    order = np.lexsort((rough, *keys))
+    repeats = np.logical_and(*(np.diff(key[order]) == 0 for key in keys))
+    rough = rough.copy()
+    rough[order[1:][repeats]] = np.inf
+    return rough
+
+
+def _best(tables: dict[Dataflow, Table], roughs: dict[Dataflow, Many], cut: Quota) -> dict[Dataflow, Table]:
+    """Smaller grids stay in as long as they could be the fastest, since they win a tie."""
+    limit, kept = cut.margin * min((rough.min() for rough in roughs.values()), default=0) + 60, {}
+    for dataflow, rough in roughs.items():
+        close = np.flatnonzero(rough < limit)
+        close = close[np.argsort(rough[close], kind="stable")]
+        size = np.rint(3 * np.log2(streams_in(tables[dataflow])[close])).astype(np.int16)
+        order = np.argsort(size, kind="stable")
+        rank = np.arange(order.size) - np.searchsorted(size[order], size[order])
+        if close.size:
+            kept[dataflow] = tables[dataflow][close[np.sort(order[(rank < cut.of_each_size) | (order < cut.overall)])]]
+    return kept
+
+
+def _grid_cycles(problem: MatmulProblem, grid: Table) -> Many:
+    """Computing or moving, whichever is longer, and a little of the other. Blocks are taken to waste few bursts."""
+    gemm, options = problem.gemm, problem.options
+    block_m, block_n = grid.lanes_m, grid.lanes_n
+    if options.tile:
+        block_m = min(options.tile[0], gemm.m) // grid.a_streams
+        block_n = min(options.tile[-1], gemm.n) // grid.b_streams
+    a_streams, b_streams = grid.rows * grid.a_streams, grid.cols * grid.b_streams
+    tiles = ceil_div(gemm.m, a_streams * block_m), ceil_div(gemm.n, b_streams * block_n)
+    depth = ceil_div(gemm.k, grid.groups)
+    passes = gemm.batch * 1.0 * tiles[0] * tiles[1] * ceil_div(block_m, grid.lanes_m) * ceil_div(block_n, grid.lanes_n)
+    computing = passes * (ceil_div(depth, grid.lanes_k) + grid.a_streams * grid.b_streams - 1)
+
+    a_room, b_room = _rooms(problem, depth, block_m, block_n)
+    a_pass = _pass_cycles(problem, "A", a_streams * block_m * np.where(a_room >= 8, 4, 1), depth)
+    b_pass = _pass_cycles(problem, "B", depth, b_streams * block_n * np.where(b_room >= 8, 4, 1))
+    moving = _loading(problem, (a_pass, b_pass), tiles, (a_room, b_room)) + _pass_cycles(problem, "C", gemm.m, gemm.n)
+    feeding = gemm.batch * depth / (options.lanes or problem.lanes) * np.maximum(gemm.m / a_streams, gemm.n / b_streams)
+    return largest(computing, moving, feeding) + 0.02 * computing + 0.1 * moving + 10 * grid.groups
+
+
+def _block_cycles(problem: MatmulProblem, s: GemmSchedule) -> Many:
+    """As for a grid, with the bursts that the blocks waste, the first tile's loads and the last one's work."""
+    gemm, lanes = problem.gemm, problem.options.lanes or problem.lanes
+    tile_m, tile_n = s.rows * s.a_streams * s.block_m, s.cols * s.b_streams * s.block_n
+    tiles, depth = (ceil_div(gemm.m, tile_m), ceil_div(gemm.n, tile_n)), ceil_div(gemm.k, s.groups)
+    tile = largest(*step_cycles(problem, s, depth, np.True_, 0))
+    computing = gemm.batch * 1.0 * tiles[0] * tiles[1] * tile
+
+    a_pass, b_pass = _pass_cycles(problem, "A", tile_m, depth), _pass_cycles(problem, "B", depth, tile_n)
+    loads = _loading(problem, (a_pass, b_pass), tiles, _rooms(problem, depth, s.block_m, s.block_n))
+    stores = _pass_cycles(problem, "C", *piece(s))
+    a_feed, b_feed = depth * s.block_m / lanes, depth * s.block_n / lanes
+    loading = largest(loads, gemm.batch * tiles[0] * a_feed, gemm.batch * tiles[1] * b_feed)
+    loading, storing = _on_streams(problem, s, loads, loading, stores)
+
+    first = (a_pass * np.minimum(1, tile_m / gemm.m) + b_pass * np.minimum(1, tile_n / gemm.n)) / gemm.batch
+    first = largest(first, a_feed, b_feed)
+    last = storing / gemm.batch * (1 - (tiles[0] - 1) * tile_m / gemm.m) * (1 - (tiles[1] - 1) * tile_n / gemm.n)
+    one_pass = (s.block_m <= s.lanes_m) & (s.block_n <= s.lanes_n)
+    chunk = np.where(one_pass, np.clip(2 * problem.burst_words("A") / depth, 0.1, 1), 1)
+    paths = (
+        np.maximum(first * chunk, first - tile) + computing + last,
+        loading + tile * chunk + last,
+        first + tile * chunk + storing,
+        loads + stores,
+    )
+    latency = (problem.target.pcu.stages + 2) * s.groups + (problem.target.pmu.stages + 8) * s.funnels
+    return largest(*paths) + SOFT * sum(paths) + 0.1 * (loads + stores) + latency
+
+
+def _on_streams(problem: MatmulProblem, s: GemmSchedule, loads: Many, loading: Many, stores: Many) -> tuple[Many, Many]:
+    """The cycles of loading and of storing, once they have shared out the address generators, with one more level
+    of funnels if that is quicker. `loads` and `stores` are their cycles on the DRAM."""
+    gemm, target = problem.gemm, problem.target
+    one_loader = loads * target.bytes_per_cycle(target.tiers[0], write=False) / target.ag.bytes_per_cycle
+    one_store = gemm.batch * gemm.m * gemm.n / (problem.options.lanes or problem.lanes)
+    in_dram = "sram" not in (problem.tiers["A"], problem.tiers["B"])
+
+    def times(count: Many) -> Many:
+        loaders = np.maximum(1, target.ag.count - count * (1 + len(problem.extras)) - 1)
+        return np.array([np.maximum(loading, in_dram * one_loader / loaders), np.maximum(stores, one_store / count)])
+
+    count = Units(problem, s).stores
+    direct, funnelled = times(count), times(ceil_div(count, problem.fan_in))
+    quicker = np.where(funnelled.max(axis=0) < direct.max(axis=0), funnelled, direct)
+    return quicker[0], quicker[1]
+
+
+def _pass_cycles(problem: MatmulProblem, name: str, rows: Many, columns: Many) -> Many:
+    """To move an operand once, in such boxes. On the chip, a burst takes a cycle."""
+    tier, target = problem.tiers[name], problem.target
+    burst = 1 if tier == "sram" else target.drams[tier].burst_bytes / target.bytes_per_cycle(tier, write=name == "C")
+    return burst * Runs(problem, name, rows, columns).bursts
+
+
+def _rooms(problem: MatmulProblem, depth: Many, block_m: Many, block_n: Many) -> tuple[Many, Many]:
+    """How many whole blocks of A, and of B, fit a memory unit."""
+    a_bytes, b_bytes = (depth * problem.gemm.precision(name).bytes for name in "AB")
+    return np.floor(problem.pmu_bytes / (a_bytes * block_m)), np.floor(problem.pmu_bytes / (b_bytes * block_n))
+
+
+def _loading(
+    problem: MatmulProblem, passes: tuple[Many, Many], tiles: tuple[Many, Many], rooms: tuple[Many, Many]
+) -> Many:
+    """Cycles to load A and B, with the largest panel that fits of whichever is better kept."""
+    combine = np.add if problem.tiers["A"] == problem.tiers["B"] != "sram" else np.maximum
+
+    def keeping(outer: int, inner: int) -> Many:
+        panel = np.where(rooms[inner] >= 2, np.maximum(rooms[outer], 1), 1)
+        return combine(
+            passes[outer] * np.where(rooms[outer] >= 1, 1, tiles[inner]), passes[inner] * np.ceil(tiles[outer] / panel)
+        )
+
+    return np.minimum(keeping(0, 1), keeping(1, 0))
