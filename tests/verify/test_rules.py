@@ -11,9 +11,10 @@ from meshloom.design.blocks import Elementwise, Move, Multiplier, Product
 from meshloom.design.design import Buffer, Channel, Phase, Stage
 from meshloom.design.netlist import Net, Route, Unit
 from meshloom.design.program import Loop, Wait, When
-from meshloom.ir.gemm import Step, Tensor
+from meshloom.ir.gemm import Step
 from meshloom.ir.layout import Digit
 from meshloom.ir.precision import Precision
+from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Dataflow
 from meshloom.target.base import FuncUnit
 from meshloom.verify import certify

@@ -2,16 +2,19 @@
 
 from math import prod
 
+from msgspec.structs import replace
+
 from meshloom.design.cells import LoopSchedule
 from meshloom.design.cgra import CgraSchedule
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.netlist import Net, Unit
 from meshloom.design.program import Op
 from meshloom.design.tensix import TensixSchedule
-from meshloom.ir.gemm import Tensor
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import Record
+from meshloom.ir.rewrites import Rewrite
+from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options, Workload
 from meshloom.target.families import AnyTarget
 
@@ -87,8 +90,12 @@ class Phase(Record, frozen=True):
 
 
 class Design(Record, frozen=True):
-    """Phases run one after another, and pass data through `tensors`. It holds its source and its target, so it can
-    be checked alone."""
+    """A program on a chip. It holds its source and its target, so it can be checked alone.
+
+    `rewrites` lead from the `workload` to the `program`. Either `phases` run that, one after another, passing data
+    through `tensors`; or it is a graph of calls, and call number i is the design `parts[order[i]]`, so that equal
+    calls share one. `declined` says which transformations were not applied, and why.
+    """
 
     format: int
     workload: Workload
@@ -96,3 +103,16 @@ class Design(Record, frozen=True):
     options: Options
     tensors: tuple[Tensor, ...]
     phases: tuple[Phase, ...]
+    rewrites: tuple[Rewrite, ...] = ()
+    parts: tuple["Design", ...] = ()
+    order: tuple[int, ...] = ()
+    declined: tuple[str, ...] = ()
+
+    @property
+    def program(self) -> Workload:
+        return self.rewrites[-1].result if self.rewrites else self.workload
+
+    @property
+    def rewritten(self) -> "Design":
+        """The same design with its program for its source, which is all that a family's model and checker see."""
+        return replace(self, workload=self.program, rewrites=())

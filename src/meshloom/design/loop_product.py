@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from meshloom.design.design import Design
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.function import Function
-from meshloom.ir.gemm import Gemm, Operand, Step, Tensor
+from meshloom.ir.gemm import Gemm, Operand, Step
 from meshloom.ir.layout import Layout
+from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 
 

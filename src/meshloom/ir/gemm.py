@@ -1,7 +1,5 @@
 """A matrix product, with the element-wise work that may follow it."""
 
-from typing import Literal
-
 from msgspec.structs import force_setattr
 
 from meshloom.errors import BadInput, suggest
@@ -10,16 +8,6 @@ from meshloom.ir.precision import AccPolicy, Precision
 from meshloom.ir.record import Node, Record
 
 MAX_DIMENSION = 2**26
-
-
-class Tensor(Record, frozen=True):
-    """An array that outlives a phase. `tier` is where it lives: sram, hbm or ddr."""
-
-    name: str
-    precision: Precision
-    shape: tuple[int, ...]
-    role: Literal["input", "output", "inout", "temporary"]
-    tier: str = ""
 
 
 class Step(Record, frozen=True):

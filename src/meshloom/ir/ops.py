@@ -16,7 +16,7 @@ Kind = Literal["int", "float"]
 
 
 @dataclass(frozen=True, slots=True)
-class Operation:
+class ScalarOp:
     """`takes` has a letter for each operand, i or f. A target lists `alu` among its one-cycle operations, or
     `func` among its function units; with neither, the operation is a select."""
 
@@ -45,15 +45,28 @@ def _power(base: int, exponent: int) -> int:
     return int(base**exponent)
 
 
-def _int(meaning: Callable[..., Any], alu: str, algebra: bool = False, takes: str = "ii") -> Operation:
-    return Operation(takes, "int", meaning, alu=alu, commutes=algebra, associates=algebra)
+def _int(meaning: Callable[..., Any], alu: str, algebra: bool = False, takes: str = "ii") -> ScalarOp:
+    return ScalarOp(takes, "int", meaning, alu=alu, commutes=algebra, associates=algebra)
 
 
-def _unit(takes: str, gives: Kind, meaning: Callable[..., Any], func: str, algebra: bool = False) -> Operation:
-    return Operation(takes, gives, meaning, func=func, commutes=algebra, associates=algebra)
+def _unit(takes: str, gives: Kind, meaning: Callable[..., Any], func: str, algebra: bool = False) -> ScalarOp:
+    return ScalarOp(takes, gives, meaning, func=func, commutes=algebra, associates=algebra)
 
 
-OPS: dict[str, Operation] = {
+IDENTITIES: dict[str, int | float] = {
+    **dict.fromkeys(("add", "wadd", "or", "xor"), 0),
+    **dict.fromkeys(("mul", "wmul"), 1),
+    "and": -1,
+    "min": 2**63 - 1,
+    "max": -(2**63),
+    "fadd": 0.0,
+    "fmul": 1.0,
+    "fmin": math.inf,
+    "fmax": -math.inf,
+}
+"""For each operation that associates, the value that leaves any other unchanged."""
+
+OPS: dict[str, ScalarOp] = {
     "add": _int(operator.add, "Add", True),
     "sub": _int(operator.sub, "Sub"),
     "mul": _int(operator.mul, "Mul", True),
@@ -72,12 +85,12 @@ OPS: dict[str, Operation] = {
     "wmul": _int(lambda a, b: wrap64(a * b), "Mul", True),
     "wshl": _int(lambda a, n: wrap64(a << n % 64), "Shl"),
     "ushr": _int(lambda a, n: wrap64(a % 2**64 >> n % 64), "UShr"),
-    "eq": Operation("ii", "int", lambda a, b: int(a == b), alu="Cmp", commutes=True),
-    "ne": Operation("ii", "int", lambda a, b: int(a != b), alu="Cmp", commutes=True),
+    "eq": ScalarOp("ii", "int", lambda a, b: int(a == b), alu="Cmp", commutes=True),
+    "ne": ScalarOp("ii", "int", lambda a, b: int(a != b), alu="Cmp", commutes=True),
     "lt": _int(lambda a, b: int(a < b), "Cmp"),
     "le": _int(lambda a, b: int(a <= b), "Cmp"),
-    "select": Operation("iii", "int", lambda c, a, b: a if c else b),
-    "fselect": Operation("iff", "float", lambda c, a, b: a if c else b),
+    "select": ScalarOp("iii", "int", lambda c, a, b: a if c else b),
+    "fselect": ScalarOp("iff", "float", lambda c, a, b: a if c else b),
     # div and rem truncate; floordiv and mod floor.
     "div": _unit("ii", "int", _divide, "Div"),
     "rem": _unit("ii", "int", lambda a, b: a - b * _divide(a, b), "Rem"),
@@ -95,8 +108,8 @@ OPS: dict[str, Operation] = {
     "fabs": _unit("f", "float", abs, "FAdd"),
     "fmin": _unit("ff", "float", min, "FCmp", True),
     "fmax": _unit("ff", "float", max, "FCmp", True),
-    "feq": Operation("ff", "int", lambda a, b: int(a == b), func="FCmp", commutes=True),
-    "fne": Operation("ff", "int", lambda a, b: int(a != b), func="FCmp", commutes=True),
+    "feq": ScalarOp("ff", "int", lambda a, b: int(a == b), func="FCmp", commutes=True),
+    "fne": ScalarOp("ff", "int", lambda a, b: int(a != b), func="FCmp", commutes=True),
     "flt": _unit("ff", "int", lambda a, b: int(a < b), "FCmp"),
     "fle": _unit("ff", "int", lambda a, b: int(a <= b), "FCmp"),
     "sqrt": _unit("f", "float", math.sqrt, "Sqrt"),

@@ -8,9 +8,10 @@ from msgspec import Meta
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.graph import Graph
 from meshloom.ir.record import Record
 
-Workload = Gemm | Function | DataflowGraph
+Workload = Gemm | Function | Graph | DataflowGraph
 Positive = Annotated[int, Meta(ge=1)]
 
 

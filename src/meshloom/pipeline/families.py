@@ -8,6 +8,7 @@ from meshloom.design.design import Design
 from meshloom.errors import BadInput, Refused
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.graph import Graph
 from meshloom.ir.workload import Options, Workload
 from meshloom.target.cgra import Cgra
 from meshloom.target.families import AnyTarget
@@ -18,6 +19,7 @@ def map_workload(workload: Workload, target: AnyTarget, options: Options, args: 
     if isinstance(target, Cgra):
         from meshloom.mapping.cgra import map_loop
 
+        assert not isinstance(workload, Graph)
         return map_loop(workload, target, options, args)
     if isinstance(target, Tensix):
         from meshloom.mapping import tensix

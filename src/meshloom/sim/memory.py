@@ -11,8 +11,8 @@ from meshloom.design.design import Buffer
 from meshloom.errors import CheckFailed
 from meshloom.ir.addresses import addresses, bursts, gather, is_plain, plain_view
 from meshloom.ir.formats import Array, carrier, rounded
-from meshloom.ir.gemm import Tensor
 from meshloom.ir.layout import Layout
+from meshloom.ir.tensor import Tensor
 
 
 class BufferState:

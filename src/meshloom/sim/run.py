@@ -10,7 +10,7 @@ from meshloom.design.design import Design
 from meshloom.errors import BadInput, exhausted
 from meshloom.ir.formats import Array, carrier, rounded
 from meshloom.ir.function import Function
-from meshloom.ir.gemm import Tensor
+from meshloom.ir.tensor import Tensor
 from meshloom.sim.engine import Clock
 from meshloom.sim.machine import Arguments, Machine, State
 from meshloom.sim.timeline import StageTime

@@ -35,6 +35,9 @@ def _checkers(design: Design) -> Iterator[tuple[str, Design]]:
     """Each checker's module, and the design that it checks. They are imported late, so that one family never loads
     another."""
     family = design.target.family
+    if design.rewrites:
+        yield "rewrites", design
+        design = design.rewritten
     yield "wellformed", design
     if family == "rdu" and is_loop_product(design):
         yield "loop_product", design

@@ -26,8 +26,8 @@ from meshloom.design.cells import (
     walk,
 )
 from meshloom.design.design import Phase
-from meshloom.ir.gemm import Tensor
 from meshloom.ir.ops import OPS
+from meshloom.ir.tensor import Tensor
 from meshloom.target.rdu import Rdu
 
 _CREEPING = frozenset({"copy", "add", "sub", "min", "max", "select", "mod", "rem", "div", "floordiv", "shr", "and"})

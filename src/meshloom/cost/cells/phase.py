@@ -12,7 +12,7 @@ from meshloom.design.cells import Compute, LoopSchedule
 from meshloom.design.design import Phase
 from meshloom.design.program import Loop, Op
 from meshloom.design.wiring import Wiring
-from meshloom.ir.gemm import Tensor
+from meshloom.ir.tensor import Tensor
 from meshloom.target.rdu import Rdu
 
 

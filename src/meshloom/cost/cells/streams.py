@@ -16,8 +16,8 @@ from meshloom.design.design import Phase
 from meshloom.design.wiring import Wiring
 from meshloom.ir.addresses import bursts
 from meshloom.ir.formats import Array
-from meshloom.ir.gemm import Tensor
 from meshloom.ir.layout import Layout
+from meshloom.ir.tensor import Tensor
 from meshloom.target.rdu import Rdu
 
 GUESSED_HOPS = 3

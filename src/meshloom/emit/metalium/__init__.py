@@ -15,8 +15,9 @@ from meshloom.design.tensix_error import tolerance
 from meshloom.emit.metalium.launches import core_of, kernels, rectangles
 from meshloom.emit.metalium.movement import semaphores
 from meshloom.emit.metalium.printer import rings
-from meshloom.ir.gemm import Gemm, Tensor
+from meshloom.ir.gemm import Gemm
 from meshloom.ir.rounding import ceil_div
+from meshloom.ir.tensor import Tensor
 from meshloom.target.tensix import TILE, tile_bytes
 
 __all__ = ["files", "kernels"]

@@ -13,8 +13,8 @@ from meshloom.emit.verilog import images
 from meshloom.emit.verilog.formats import ADDRESS_BITS, COMMANDS, FIXED_KINDS, OPCODES, formats_of
 from meshloom.errors import Refused
 from meshloom.ir.arguments import bind
-from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function
+from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_nest import as_function
 from meshloom.target.cgra import MEMORY, Cgra
 
@@ -36,7 +36,7 @@ def files(design: Design, args: Mapping[str, Any]) -> dict[str, str]:
     """The text of each file by name. `args` become the images of the scalars and the heap."""
     target, workload, op = design.target, design.workload, design.phases[0].stages[0].program[0]
     assert isinstance(target, Cgra) and isinstance(op, Modulo)
-    if isinstance(workload, DataflowGraph):
+    if not isinstance(workload, Gemm | Function):
         raise Refused("a dataflow graph has no values, so there is no configuration to run", ["values"])
     function = as_function(workload, design.options)
     _check_integer(function, op)

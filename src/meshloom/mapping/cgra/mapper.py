@@ -12,9 +12,11 @@ from meshloom.design.design import FORMAT, Design, Phase, Stage
 from meshloom.design.netlist import Unit
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.dataflow_graph import UNITS, DataflowGraph
-from meshloom.ir.gemm import Gemm, Tensor
+from meshloom.ir.function import Function
+from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_nest import as_function, block_of
-from meshloom.ir.workload import Dataflow, Options, Workload
+from meshloom.ir.tensor import Tensor
+from meshloom.ir.workload import Dataflow, Options
 from meshloom.mapping.cgra.dfg import Dfg, Wire
 from meshloom.mapping.cgra.functions import map_function
 from meshloom.mapping.cgra.problem import Task
@@ -23,7 +25,9 @@ from meshloom.mapping.cgra.words import configure
 from meshloom.target.cgra import Cgra
 
 
-def map_loop(workload: Workload, target: Cgra, options: Options, args: Mapping[str, Any]) -> Design:
+def map_loop(
+    workload: Gemm | Function | DataflowGraph, target: Cgra, options: Options, args: Mapping[str, Any]
+) -> Design:
     """`args` size the model's trip counts and the packed lanes. The configuration holds none of them."""
     _check_options(workload, target, options)
     with progress.step(f"scheduling {workload.name} on {target.name}"):
@@ -40,7 +44,7 @@ def map_loop(workload: Workload, target: Cgra, options: Options, args: Mapping[s
     return Design(FORMAT, workload, target, options, _tensors(workload), (phase,))
 
 
-def _check_options(workload: Workload, target: Cgra, options: Options) -> None:
+def _check_options(workload: Gemm | Function | DataflowGraph, target: Cgra, options: Options) -> None:
     """A CGRA runs one copy of each loop, an iteration at a time, from its one heap."""
     obeyed: dict[str, tuple[object, ...]] = {
         "tile": (options.tile,) if isinstance(workload, Gemm) else ((1,), (1, 1)),
@@ -61,7 +65,7 @@ def _check_options(workload: Workload, target: Cgra, options: Options) -> None:
             raise Refused(f"{flag} cannot be obeyed: {why}", [flag])
 
 
-def _tensors(workload: Workload) -> tuple[Tensor, ...]:
+def _tensors(workload: Gemm | Function | DataflowGraph) -> tuple[Tensor, ...]:
     if isinstance(workload, DataflowGraph):
         return ()
     if isinstance(workload, Gemm):

@@ -3,7 +3,8 @@
 from msgspec.structs import replace
 
 from meshloom.design.design import FORMAT, Design
-from meshloom.ir.gemm import Gemm, Tensor
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.tensix.assemble import assemble
 from meshloom.mapping.tensix.request import read_request

@@ -6,6 +6,7 @@ from meshloom.design.design import Design
 from meshloom.errors import CheckFailed, Refused
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.gemm_nest import as_function
+from meshloom.ir.graph import Graph
 from meshloom.target.cgra import Cgra
 from meshloom.verify.cgra import legality
 from meshloom.verify.findings import Findings, Refuted, require
@@ -42,7 +43,7 @@ def smtlib(design: Design) -> str:
     from meshloom.verify.equivalence.smt import script
 
     target, workload, op = design.target, design.workload, design.phases[0].stages[0].program[0]
-    assert isinstance(target, Cgra) and isinstance(op, Modulo)
+    assert isinstance(target, Cgra) and isinstance(op, Modulo) and not isinstance(workload, Graph)
     if isinstance(workload, DataflowGraph):
         raise Refused("a dataflow graph has no values, so there is no equivalence to export", ["values"])
     function = as_function(workload, design.options)

@@ -8,7 +8,7 @@ from math import ceil, prod
 from meshloom.design.access import Access, Pin
 from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Buffer, Design, Phase
-from meshloom.ir.gemm import Tensor
+from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Dataflow
 from meshloom.target.rdu import Rdu
 from meshloom.verify.findings import Findings

@@ -8,7 +8,7 @@ from math import ceil, gcd, prod
 from typing import NamedTuple
 
 from meshloom.design.access import Pin
-from meshloom.ir.gemm import Tensor
+from meshloom.ir.tensor import Tensor
 from meshloom.mapping.lowering.dependence import Hindrance, distance, may_alias
 from meshloom.mapping.lowering.nest import Item, Loop, Value, around, loops
 from meshloom.mapping.rdu.cells.datapath import Datapath, Place, walk_steps

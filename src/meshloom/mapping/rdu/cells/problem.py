@@ -7,8 +7,8 @@ from typing import Any, Literal
 from meshloom.errors import BadInput, Refused, exhausted, suggest
 from meshloom.ir import walk
 from meshloom.ir.function import ArrayVar, Function
-from meshloom.ir.gemm import Tensor
 from meshloom.ir.precision import Precision
+from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.lowering import variables
 from meshloom.mapping.lowering.lower import Lowering

@@ -3,7 +3,8 @@
 from meshloom.cost.matmul.problem import MatmulProblem
 from meshloom.design.design import FORMAT, Design
 from meshloom.errors import Refused, exhausted
-from meshloom.ir.gemm import Gemm, Tensor
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.matmul.route_fallback import best_routed
 from meshloom.target.rdu import Rdu

@@ -19,9 +19,9 @@ from meshloom.design.cells import (
     Require,
     Write,
 )
-from meshloom.ir.gemm import Tensor
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
+from meshloom.ir.tensor import Tensor
 from meshloom.target.capability import for_operation
 from meshloom.verify.equivalence.rdu.wires import Arrival, Runner, Scope, Wires, operands, placed, reader, same_scope
 from meshloom.verify.findings import Undecided, require

@@ -1,0 +1,132 @@
+"""A graph of structured operations: what networks are read into, and what regular loop nests are raised to.
+
+Nodes run in order, over tensors that are flat runs of elements. A node reads all its operands before it writes, and
+leaves alone the elements that it does not address. So several nodes may each fill a part of one tensor.
+"""
+
+from math import prod
+from typing import Literal
+
+from meshloom.errors import Span
+from meshloom.ir.function import Apply, Assign, Function, Scalar, Var
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.layout import Layout
+from meshloom.ir.record import Node, Record
+from meshloom.ir.tensor import Tensor
+
+IteratorKind = Literal["parallel", "reduce", "scan"]
+
+
+class Lookup(Record, frozen=True):
+    """A gather: the value of the earlier read `index` moves an address by `stride` for each unit. It must be below
+    `limit`, and counts from there if it is negative."""
+
+    index: str
+    stride: int
+    limit: int
+
+
+class TensorRead(Record, frozen=True):
+    """One element at each point of an operation, which its body knows as the variable `name`. Outside the layout's
+    borders it is `fill`."""
+
+    name: str
+    layout: Layout
+    fill: int | float = 0
+    lookup: Lookup | None = None
+
+
+class Operation(Node, frozen=True):
+    """A scalar body at every point of a box: an element-wise map, a reduction, a contraction or a scan.
+
+    Every layout has one axis for each of the `iterators`, and each axis is one digit, so addresses are affine. The
+    body assigns each of its variables once, and has no loads. It may use the reads, the graph's scalars, and the
+    iterators' values as `index(axis)`. Its last assignment gives the point's value.
+
+    `result` has no borders, does not move along a reduce iterator, and is one to one on the others. The `combiner`, an
+    operation that associates, folds the values over the reduce iterators, or gives their running total along a scan
+    iterator. Floats are worked in fp32, and rounded to the tensor's format when they are stored.
+
+    `name` and `operator` say where it came from, such as an ONNX node, and several operations may share them.
+    """
+
+    name: str
+    iterators: tuple[IteratorKind, ...]
+    reads: tuple[TensorRead, ...]
+    body: tuple[Assign, ...]
+    result: Layout
+    combiner: str = ""
+    operator: str = ""
+    span: Span = Span()
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.result.shape
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        """The tensors that it reads."""
+        return tuple(dict.fromkeys(read.layout.tensor for read in self.reads))
+
+    @property
+    def destinations(self) -> tuple[str, ...]:
+        return (self.result.tensor,)
+
+    @property
+    def is_contraction(self) -> bool:
+        """Whether it sums the products of two reads, and does nothing else."""
+        match self.body:
+            case [Assign(value=Apply("fmul" | "mul" as op, (Var(a), Var(b))))] if "scan" not in self.iterators:
+                plain = sorted(read.name for read in self.reads if not read.lookup and not read.fill)
+                return self.combiner == op.replace("mul", "add") and plain == sorted((a, b)) and len(self.reads) == 2
+        return False
+
+    @property
+    def macs(self) -> int:
+        """Only a contraction's multiply-adds count."""
+        return prod(self.sizes) if self.is_contraction else 0
+
+
+class Call(Node, frozen=True):
+    """Runs a program of its own: a loop that is no operation, a product, or a group of fused operations.
+
+    `reads` and `writes` give the tensor behind each of the callee's operands, arrays or tensors that comes in or goes
+    out; one that is written only in part is in both. The callee sees each in its own shape, and has the graph's
+    scalars by their own names. Equal work on other tensors is an equal callee, which is mapped once.
+    """
+
+    name: str
+    callee: "Gemm | Function | Graph"
+    reads: dict[str, str]
+    writes: dict[str, str]
+    operators: tuple[str, ...] = ()
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.reads.values()))
+
+    @property
+    def destinations(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.writes.values()))
+
+    @property
+    def macs(self) -> int:
+        return 0 if isinstance(self.callee, Function) else self.callee.macs
+
+
+class Graph(Node, frozen=True):
+    """A program as a list of operations and calls. `scalars` are parameters that the host sets."""
+
+    name: str
+    tensors: tuple[Tensor, ...]
+    nodes: tuple[Operation | Call, ...]
+    scalars: tuple[Scalar, ...] = ()
+
+    @property
+    def macs(self) -> int:
+        return sum(node.macs for node in self.nodes)
+
+
+def index(axis: int) -> Var:
+    """The value of an operation's iterator number `axis`, in its body."""
+    return Var(f"#{axis}", "int")

@@ -1,0 +1,16 @@
+"""The log of transformations that a design carries."""
+
+from meshloom.ir.record import Record
+from meshloom.ir.workload import Workload
+
+
+class Rewrite(Record, frozen=True):
+    """One transformation, and the program after it. The module `verify.rewrites.<kind>` checks it.
+
+    `notes` tell a reader what was done. `witness` helps the checker to find its proof, and is not trusted.
+    """
+
+    kind: str
+    result: Workload
+    notes: tuple[str, ...] = ()
+    witness: dict[str, tuple[int | str, ...]] = {}
