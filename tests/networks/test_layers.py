@@ -10,6 +10,7 @@ from meshloom.errors import BadInput
 from meshloom.frontend.layers import read_layers
 
 SHARED = Path(__file__).parents[3] / "shared" / "data" / "layers"
+CASES = Path(__file__).parents[1] / "cases"
 CONV = "Layer name, IFMAP Height, IFMAP Width, Filter Height, Filter Width, Channels, Num Filter, Strides,"
 
 
@@ -68,12 +69,19 @@ def test_a_list_reads_the_same_however_it_was_saved(read, text):
         ("a,9,9,3,3,4,4,1\nb,9,9,3\n", "list.csv:2: the row has no value for filter width"),
         ("a,1,2\n", "list.csv:1: this row has 3 cells, and no header is above it"),
         (f"{CONV}\na,2,2,3,3,1,1,1\n", "list.csv:2: the 3x3 filter is larger than the 2x2 input"),
-        (f"{CONV} Padding\na,9,9,3,3,1,1,1,1\n", "list.csv:1: the column 'Padding' is not one of a layer list's"),
+        (f"{CONV} Pad top\na,9,9,3,3,1,1,1,1\n", "list.csv:1: the column 'Pad top' is not one of a layer list's"),
+        (f"{CONV} Groups\na,9,9,3,3,4,6,1,4\n", "list.csv:2: 4 groups must divide the 4 channels and the 6 filters"),
+        (f"{CONV} Dilation\na,4,4,3,3,1,1,1,2\n", "list.csv:2: the 3x3 filter, dilated by 2, is larger than the 4x4"),
+        (f"{CONV} Padding\na,9,9,3,3,1,1,1,-1\n", "list.csv:2: padding must be a whole number from 0"),
+        (f"{CONV} Padding\na,9,9,3,3,1,1,1\n", "list.csv:2: the row has no value for padding"),
+        (f"{CONV} stride_h, stride_w\na,9,9,3,3,1,1,1,1,2\n", "list.csv:1: the stride is given for both sides"),
+        ("name,rows,columns,depth\na,1,2,3\n", "list.csv:1: this line looks like a header, but it must name each"),
+        ("op,H,W,R,S,depth,filters,step\na,9,9,3,3,1,1,1\n", "each of these once: channels. If it is a layer"),
+        ("Layer,M,N,K\na,1,2,3\nLayer,M,N,depth\nb,1,2,3\n", "list.csv:3: this line looks like a header"),
         (f"{CONV}\na,9000,9000,1,1,1,1,1\n", "list.csv:2: a GEMM's m must be from 1 to"),
         ("set,m,n,k,a_t,b_t\na,1,2,3,maybe,false\n", "list.csv:2: a_t must be true or false, not 'maybe'"),
         ("Layer,M,N,K\na,1,2,3\nb,M,N,K\n", "list.csv:3: no value for the symbolic size M, N, K; give --dim M=N"),
         ("Count,M,N,K\n12,1,2,3\n", "list.csv:1: the column 'Count' is not"),
-        ("N,H,W,R,S,C,K,stride\n8,9,9,3,3,4,5,1\n", "list.csv:1: the column 'N' is not"),
         ("Layer,M,N,K,# heads\na,1,2,3,12\n", "list.csv:1: the column '# heads' is not"),
         ("Layer,M,N,K\n", "it lists no layers"),
     ],
@@ -104,7 +112,14 @@ def test_a_further_column_is_a_batch_or_a_sparsity(read):
 @pytest.mark.parametrize(
     ("text", "shape"),
     [
-        ("B,M,N,K\n12,1,2,3\n", (12, 1, 2, 3)),
+        ("B,M,N,K\n12,1,2,3\nB,M,N,K\n", (12, 1, 2, 3)),
+        ("N,H,W,R,S,C,K\n8,9,9,3,3,4,5\n", (1, 8 * 49, 5, 36)),
+        ("W,H,C,N,K,S,R,pad_w,pad_h,wstride,hstride\n700,161,1,4,32,20,5,0,0,2,2\n", (1, 4 * 79 * 341, 32, 100)),
+        ("name,H,W,R,S,C,K,Stride (H),Stride (W)\na,9,11,3,3,4,5,1,2\n", (1, 7 * 5, 5, 36)),
+        ("name,H,W,R,S,C,K,stride,stride x\na,9,11,3,3,4,5,1,2\n", (1, 7 * 5, 5, 36)),
+        ('name,H,W,R,S,C,K,stride,padding\na,9,11,3,3,4,5,1x2,"(1, 0)"\n', (1, 9 * 5, 5, 36)),
+        ("name,H,W,R,S,C,K,stride,padding\na,224,224,7,7,3,64,2,3\n", (1, 112 * 112, 64, 147)),
+        ("name,H,W,R,S,C,K,stride,padding\na,9,10,3,3,4,5,2,SAME\n", (1, 25, 5, 36)),
         ("Layer,B,M,N,K\na,12,1,2,3\n", (12, 1, 2, 3)),
         ("Layer,H,W,C,K,R,S,Stride\na,9,9,4,5,3,3,1\n", (1, 49, 5, 36)),
         ("Layer,H,W,R,S,#Channels,#Filters,Stride\na,9,9,3,3,4,5,1\n", (1, 49, 5, 36)),
@@ -112,6 +127,43 @@ def test_a_further_column_is_a_batch_or_a_sparsity(read):
 )
 def test_short_headings(read, text, shape):
     assert shapes(read(text))[0][1:] == shape
+
+
+def test_a_hash_and_a_digit_is_a_name(read):
+    assert [layer.name for layer in read_layers(CASES / "hash_names.csv").layers] == ["#1", "#2", "b"]
+    assert [layer.name for layer in read(",name,M,N,K\n0,#1,1,2,3\n1,conv #2,1,2,3\n").layers] == ["#1", "conv #2"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,M,N,K\na,1,2,3\n#b,4,5,6\n# a remark, in words\n",
+        "name;M;N;K\r\na;1;2;3\r\n # b; T; 5; 6\r\n",
+        "M,N,K\n1,2,3\n#4,5,6\n",
+        "M,N,K\n1,2,3\n# 4,5,6\n",
+    ],
+)
+def test_a_layer_that_is_commented_out_gets_a_note(read, text):
+    network = read(text)
+    assert (network.macs, network.notes) == (6, ("Lines whose layers are commented out with #, and do not run: 3.",))
+
+
+def test_two_strides():
+    assert read_layers(CASES / "two_strides.csv").macs == 19_796_480
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4])
+def test_strides_padding_dilation_and_groups_give_the_convolution(read, groups):
+    header = "name,H,W,R,S,C,filters,stride_h,stride_w,pad_h,pad_w,dilation_h,dilation_w,groups"
+    gemm = read(f"{header}\na,8,9,3,2,4,8,2,1,1,2,1,3,{groups}\n").layers[0].workload
+    random = np.random.default_rng(0)
+    a, b = (random.normal(size=gemm.storage[operand].shape) for operand in "AB")
+    image, filters = (b[0], a) if groups > 1 else (a[0].transpose(2, 0, 1), b.transpose(3, 2, 0, 1))
+    patches = np.lib.stride_tricks.sliding_window_view(np.pad(image, [(0, 0), (1, 1), (2, 2)]), (3, 4), (1, 2))
+    patches = patches[:, ::2, :, :, ::3].reshape(groups, -1, 4, 10, 3, 2)
+    expected = np.einsum("gchwrs,gfcrs->gfhw", patches, filters.reshape(groups, -1, 4 // groups, 3, 2))
+    expected = expected if groups > 1 else expected[0].transpose(1, 2, 0)
+    assert np.allclose(product_values(gemm, {"A": a, "B": b})["C"].ravel(), expected.ravel())
 
 
 def test_deepbench_transposes(read):

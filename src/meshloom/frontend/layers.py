@@ -7,7 +7,7 @@ from pathlib import Path
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.convolution import convolution
 from meshloom.frontend.dims import check_dims
-from meshloom.frontend.layer_table import CONVOLUTION, TRUTH, Row, read_table
+from meshloom.frontend.layer_table import CONVOLUTION, SIDES, SLIDING, TRUTH, Row, read_table
 from meshloom.ir import views
 from meshloom.ir.gemm import MAX_DIMENSION, Gemm, Operand
 from meshloom.ir.layout import dense
@@ -16,19 +16,21 @@ from meshloom.ir.rounding import ceil_div
 
 SYMBOL = re.compile(r"[A-Za-z_]\w*")
 # 1024 or 1024.0; not 1.000, which is a thousand in some countries, nor 024, which is the end of an unquoted 1,024.
-PLAIN = re.compile(r"\+?([1-9][0-9]{0,17})(?:[.,]00?)?")
+PLAIN = re.compile(r"\+?(0|[1-9][0-9]{0,17})(?:[.,]00?)?")
 IN_THOUSANDS = re.compile(r"([1-9][0-9]{0,2}(?:[, \u00a0\u202f'][0-9]{3}){1,5})(?:\.00?)?")
+PAIR = re.compile(r"[(\[]\s*(\d+)\s*[,;x ]\s*(\d+)\s*[)\]]|(\d+)\s*[x\u00d7]\s*(\d+)")
 SCIENTIFIC = re.compile(r"([1-9])(?:\.([0-9]{1,20}))?[eE]\+?([0-9]{1,2})")
 
 
 def read_layers(path: str | Path, dims: Mapping[str, int] | None = None) -> Network:
     """A network of independent products. Layer i, from 1, reads the tensors Ai and Bi and writes Ci."""
     path, dims = Path(path), dims or {}
-    rows, notes = read_table(path)
+    rows, notes = read_table(path, dims)
     symbols: dict[str, Span] = {}
     for row in rows:
-        for cell in filter(SYMBOL.fullmatch, row.sizes.values()):
-            symbols.setdefault(cell, row.span)
+        for column, cell in row.sizes.items():
+            if SYMBOL.fullmatch(cell) and not (column.startswith("padding") and cell.lower() in ("same", "valid")):
+                symbols.setdefault(cell, row.span)
     check_dims(dims, symbols, next((span for name, span in symbols.items() if name not in dims), Span(str(path))))
     layers, outputs = [], {}
     for number, row in enumerate(rows, 1):
@@ -43,10 +45,10 @@ def read_layers(path: str | Path, dims: Mapping[str, int] | None = None) -> Netw
 
 def _product(row: Row, dims: Mapping[str, int]) -> tuple[Gemm, str]:
     try:
-        sizes = {column: _size(column, cell, dims) for column, cell in row.sizes.items()}
+        sizes = {column: _size(column, cell, dims) for column, cell in row.sizes.items() if column not in SLIDING}
         batch = sizes.get("batch", 1)
-        if "stride" in sizes:
-            return _convolution(sizes, batch, depthwise="DP" in row.cells.get("name", "")), "Conv"
+        if "filters" in sizes:
+            return _convolution(row, sizes, batch, dims), "Conv"
         a_t, b_t = (_truth(column, row.cells.get(column, "")) for column in ("a_t", "b_t"))
         return Gemm(sizes["m"], sizes["n"], sizes["k"], batch, transpose_a=a_t, transpose_b=b_t), "Gemm"
     except BadInput as error:
@@ -58,21 +60,21 @@ def _size(column: str, cell: str, dims: Mapping[str, int]) -> int:
         return dims[cell]
     if not cell:
         raise BadInput(f"the row has no value for {column}", field=column)
-    size = _whole_number(cell)
-    if not 1 <= size <= MAX_DIMENSION:
-        raise BadInput(f"{column} must be a whole number from 1 to {MAX_DIMENSION:,}, not '{cell}'", field=column)
+    size, least = _whole_number(cell), int(not column.startswith("padding"))
+    if size is None or not least <= size <= MAX_DIMENSION:
+        raise BadInput(f"{column} must be a whole number from {least} to {MAX_DIMENSION:,}, not '{cell}'", field=column)
     return size
 
 
-def _whole_number(cell: str) -> int:
-    """0 if it is none. 1.024E+03 is one, but 1.02E+03 has been rounded."""
+def _whole_number(cell: str) -> int | None:
+    """1.024E+03 is one, but 1.02E+03 has been rounded."""
     if number := PLAIN.fullmatch(cell) or IN_THOUSANDS.fullmatch(cell):
         return int(re.sub(r"\D", "", number[1]))
     if number := SCIENTIFIC.fullmatch(cell):
         first, decimals, power = number[1], number[2] or "", int(number[3])
         if len(decimals) >= power and not decimals[power:].strip("0"):
             return int(first + decimals[:power])
-    return 0
+    return None
 
 
 def _truth(column: str, cell: str) -> bool:
@@ -81,26 +83,58 @@ def _truth(column: str, cell: str) -> bool:
     return TRUTH[cell.lower()]
 
 
-def _convolution(sizes: Mapping[str, int], images: int, depthwise: bool) -> Gemm:
-    """SCALE-Sim's convolution: a last window may overhang the input, and a depthwise layer gives each channel all
-    the filters. Channels are stored last, but first where each is a group of its own."""
-    height, width, rows, columns, channels, filters, stride = (sizes[column] for column in CONVOLUTION)
-    if rows > height or columns > width:
-        raise BadInput(f"the {rows}x{columns} filter is larger than the {height}x{width} input")
-    windows = [
-        views.Window(taps, stride, 1, 0, ceil_div(side - taps + stride, stride))
-        for side, taps in ((height, rows), (width, columns))
-    ]
+def _sliding(row: Row, what: str, side: str, absent: str) -> str:
+    """The stride, padding or dilation along a side. One cell may hold both sides', as (1, 2) or 1x2."""
+    cell = row.cells.get(f"{what} {side}", row.cells.get(what, absent))
+    if what in row.cells and (pair := PAIR.fullmatch(cell)):
+        return [number for number in pair.groups() if number][list(SIDES).index(side)]
+    return cell
+
+
+def _window(row: Row, side: str, sizes: Mapping[str, int], dims: Mapping[str, int]) -> views.Window:
+    """A list that gives padding has ONNX's and PyTorch's output size. One that does not has SCALE-Sim's, where a
+    last window may overhang the input."""
+    length, taps = sizes[side], sizes[f"filter {side}"]
+    stride, dilation = (_size(what, _sliding(row, what, side, "1"), dims) for what in ("stride", "dilation"))
+    reach = dilation * (taps - 1) + 1
+    padding = _sliding(row, "padding", side, "0")
+    if padding.lower() == "same":
+        places = ceil_div(length, stride)
+        return views.Window(taps, stride, dilation, max(0, (places - 1) * stride + reach - length) // 2, places)
+    pad = 0 if padding.lower() == "valid" else _size("padding", padding, dims)
+    slack = length + 2 * pad - reach
+    if slack < 0:
+        filter_, image = (f"{sizes[f'{of}height']}x{sizes[f'{of}width']}" for of in ("filter ", ""))
+        dilated = f", dilated by {dilation}," if dilation > 1 else ""
+        raise BadInput(
+            f"the {filter_} filter{dilated} is larger than the {image} input{' and its padding' * bool(pad)}"
+        )
+    padded = any(column.startswith("padding") for column in row.cells)
+    return views.Window(taps, stride, dilation, pad, (slack // stride if padded else ceil_div(slack, stride)) + 1)
+
+
+def _convolution(row: Row, sizes: Mapping[str, int], images: int, dims: Mapping[str, int]) -> Gemm:
+    """Channels are stored last, but first where there are groups. With no column of groups, DP in the name is
+    SCALE-Sim's depthwise layer, which gives each channel all the filters."""
+    height, width, rows, columns, channels, filters = (sizes[column] for column in CONVOLUTION)
+    windows = [_window(row, side, sizes, dims) for side in SIDES]
+    groups = sizes.get("groups", 1)
+    depthwise = "groups" not in sizes and "DP" in row.cells.get("name", "")
     if depthwise:
-        shapes = [(channels * filters, 1, rows, columns), (images, channels, height, width)]
-        lowered = convolution(dense("B", shapes[1]), dense("A", shapes[0]), windows, channels, channels_last=False)
+        groups, filters = channels, channels * filters
+    if channels % groups or filters % groups:
+        raise BadInput(f"{groups} groups must divide the {channels} channels and the {filters} filters", field="groups")
+    channels_last = groups == 1 and not depthwise
+    if not channels_last:
+        shapes = [(filters, channels // groups, rows, columns), (images, channels, height, width)]
+        lowered = convolution(dense("B", shapes[1]), dense("A", shapes[0]), windows, groups, channels_last=False)
     else:
         shapes = [(images, height, width, channels), (rows, columns, channels, filters)]
         image = views.transposed(dense("A", shapes[0]), (0, 3, 1, 2))
         weights = views.transposed(dense("B", shapes[1]), (3, 2, 0, 1))
         lowered = convolution(image, weights, windows, 1, channels_last=True)
     assert lowered, "a dense image has every view"
-    a, b = views.summed_in_order(lowered.a, lowered.b, follow_a=not depthwise)
+    a, b = views.summed_in_order(lowered.a, lowered.b, follow_a=channels_last)
     (batch, m, k), n = a.shape, b.shape[2]
     operands = (Operand(shapes[0], views.as_operand(a, "A")), Operand(shapes[1], views.as_operand(b, "B")))
     return Gemm(m, n, k, batch, operands=operands)
