@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from meshloom.ir.precision import Precision as Precision
     from meshloom.ir.workload import Dataflow as Dataflow
     from meshloom.jobs import CountedLoop as CountedLoop
+    from meshloom.jobs import WorkloadKind as WorkloadKind
     from meshloom.jobs import compile as compile
     from meshloom.jobs import kernel as kernel
     from meshloom.jobs import load as load
@@ -38,7 +39,7 @@ _MODULES = {
     "ir.gemm": "Gemm",
     "ir.precision": "AccPolicy Precision",
     "ir.workload": "Dataflow",
-    "jobs": "CountedLoop compile kernel load",
+    "jobs": "CountedLoop WorkloadKind compile kernel load",
     "pipeline": "Result Simulation",
     "report.row": "WorkloadRow",
     "sweeps": "sweep",

@@ -62,6 +62,10 @@ class CountedLoop:
         return Job(read_function(source, self.fn_name, args), args)
 
 
+WorkloadKind = CountedLoop | Gemm
+"""The workloads that are built by a constructor, for annotations and `isinstance`."""
+
+
 class kernel:
     """Marks a Python function as a kernel. Calling it runs it as ever; `compile` maps it for the given arguments.
     There, a keyword that names one of its parameters is an argument, and any other is an option."""
@@ -224,7 +228,11 @@ def compile(
     a workload given by name those of `load`.
     """
     loading = {name: options.pop(name) for name in LOADING if name in options}
-    job, chosen = job_of(workload, args, **loading), make_options(options)
+    job = job_of(workload, args, **loading)
+    if isinstance(gemm := job.workload, Gemm):
+        options |= {name: getattr(gemm, name) for name in ("tile", "par") if options.get(name) is None}
+        job = job._replace(workload=replace(gemm, tile=None, par=None))
+    chosen = make_options(options)
     if isinstance(job.workload, Design):
         if target or set or chosen != Options():
             raise BadInput("a saved design has its target and its schedule; compile its source to change them")

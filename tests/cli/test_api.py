@@ -18,7 +18,7 @@ def test_every_public_name_is_there():
     promised = """compile Gemm CountedLoop Target Capability Precision AccPolicy WorkloadRow Kernel KernelRole Launch
     kernel load sweep"""
     assert set(promised.split()) <= set(meshloom.__all__)
-    assert all(getattr(meshloom, name).__name__ == name for name in meshloom.__all__)
+    assert all(getattr(getattr(meshloom, name), "__name__", name) == name for name in meshloom.__all__)
 
 
 def test_a_kernels_keywords_are_its_arguments_before_they_are_options():
@@ -43,3 +43,36 @@ def test_a_npy_file_with_a_broken_header_is_bad_input(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"(2, 2)", b"(2, 2 "))
     with pytest.raises(meshloom.BadInput, match="npy"):
         meshloom.compile("gemm:2x2x2", args={"A": path})
+
+
+def test_a_gemm_takes_its_tile_and_par():
+    gemm = meshloom.Gemm(64, 64, 64, tile=16, par=2)
+    assert isinstance(gemm, meshloom.WorkloadKind) and not isinstance(scaled, meshloom.WorkloadKind)
+    assert meshloom.compile(gemm).design == meshloom.compile(meshloom.Gemm(64, 64, 64), tile=16, par=2).design
+    row = meshloom.compile(gemm, par=4, tile=None).row
+    assert (row.par, row.gemm.tile_m) == (4, 16)
+    with pytest.raises(meshloom.BadInput, match="par"):
+        meshloom.compile(meshloom.Gemm(8, 8, 8, par=0))
+
+
+def test_accumulators_are_ordered():
+    policy = meshloom.AccPolicy
+    assert sorted([policy.F32, policy.I32, policy.I64]) == [policy.I32, policy.I64, policy.F32]
+    assert policy.I64 >= policy.I64 > policy.I32
+
+
+def test_a_capability_takes_the_enums():
+    capability, wormhole = meshloom.Capability, meshloom.load_target("wormhole")
+    assert capability("Precision", meshloom.Precision.Bf16).held_by(wormhole)
+    assert not capability("Precision", meshloom.Precision.Int64).held_by(wormhole)
+    assert capability("Precision", "bf16") == capability("Precision", "Bf16")
+    assert str(capability("Dataflow", meshloom.Dataflow.WeightStationary)) == "Dataflow(WeightStationary)"
+    with pytest.raises(meshloom.BadInput, match="did you mean 'Precision'"):
+        capability("Precison", "Bf16")
+
+
+def test_par_capacity_counts_memory_units():
+    result = meshloom.compile(meshloom.Gemm(64, 64, 64, tile=16, par=1))
+    kinds = [unit.kind for unit in result.design.phases[0].units]
+    assert kinds.count("pcu") < kinds.count("pmu")
+    assert 1 < result.row.par_capacity < result.design.target.pcus

@@ -32,7 +32,8 @@ class Gemm(Node, frozen=True):
     A precision left out is chosen for the target. `bias` adds a row vector named "bias" to the product, and `relu`
     then clamps it at zero. The general forms of those options are `operands`, which replaces the storage of "A",
     "B" or "C" (a convolution is a product whose operand has a strided layout) and adds extra operands of C's logical
-    shape, and `steps`, whose last value is stored.
+    shape, and `steps`, whose last value is stored. `tile` and `par` are the options of those names, for a call of
+    `compile` that does not give them.
     """
 
     m: int
@@ -49,6 +50,8 @@ class Gemm(Node, frozen=True):
     operands: tuple[Operand, ...] = ()
     steps: tuple[Step, ...] = ()
     label: str = ""
+    tile: int | tuple[int, ...] | None = None
+    par: int | None = None
 
     def __post_init__(self) -> None:
         for field in ("m", "n", "k", "batch"):

@@ -1,6 +1,7 @@
 """Number formats and the accumulator policy."""
 
 from enum import Enum, StrEnum
+from functools import total_ordering
 
 
 class Precision(StrEnum):
@@ -30,12 +31,18 @@ class Precision(StrEnum):
         return self.bits / 8 + (1 / 16 if self.startswith("bfp") else 0)
 
 
+@total_ordering
 class AccPolicy(Enum):
-    """The accumulator that a result's precision calls for."""
+    """The accumulator that a result's precision calls for. They are ordered by their range: I32 < I64 < F32."""
 
     I32 = Precision.Int32
     I64 = Precision.Int64
     F32 = Precision.Fp32
+
+    def __lt__(self, other: object) -> bool:
+        if not isinstance(other, AccPolicy):
+            return NotImplemented
+        return list(AccPolicy).index(self) < list(AccPolicy).index(other)
 
     @classmethod
     def for_result(cls, result: Precision) -> "AccPolicy":

@@ -1,13 +1,15 @@
 """What a workload needs, what a target has, and the refusal that lists the difference."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from enum import Enum
+from typing import Literal, get_args
 
+from meshloom.errors import BadInput, suggest
 from meshloom.ir.function import Apply, For, Function, While
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.ops import OPS
-from meshloom.ir.precision import Precision
+from meshloom.ir.precision import AccPolicy, Precision
 from meshloom.ir.record import Node
 from meshloom.ir.workload import Dataflow, Options, Workload
 from meshloom.target.base import Target
@@ -17,14 +19,27 @@ Kind = Literal[
     "Alu", "Func", "Select", "Memory", "Simd", "Dataflow", "Precision", "MemTier",
     "Fusion", "Metapipeline", "Banks", "CounterNest",
 ]  # fmt: skip
+_ENUMS: dict[Kind, Iterable[Enum]] = {"Precision": Precision, "Dataflow": Dataflow}
 
 
 @dataclass(frozen=True)
 class Capability:
-    """One thing that a chip can do, written as `Precision(Bf16)` or `Select`."""
+    """One thing that a chip can do, written as `Precision(Bf16)` or `Select`.
+
+    A `Precision`, an `AccPolicy` or a `Dataflow` as the detail, or its value such as "bf16", stands for its name.
+    """
 
     kind: Kind
-    detail: str | int | None = None
+    detail: str | int | Enum | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in get_args(Kind):
+            raise BadInput(f"there is no capability '{self.kind}'; {suggest(str(self.kind), get_args(Kind))}")
+        detail = self.detail.interm_precision if isinstance(self.detail, AccPolicy) else self.detail
+        names: dict[object, str] = {each.value: each.name for each in _ENUMS.get(self.kind, ())}
+        if self.kind == "MemTier" and isinstance(detail, str):
+            detail = detail.title()
+        object.__setattr__(self, "detail", names.get(detail, detail))
 
     def __str__(self) -> str:
         return self.kind if self.detail is None else f"{self.kind}({self.detail})"
@@ -32,7 +47,7 @@ class Capability:
     def held_by(self, target: Target) -> bool:
         if isinstance(self.detail, int):
             return self.detail <= target.limits[self.kind]
-        listed: dict[Kind, Iterable[str | None]] = {
+        listed: dict[Kind, Collection[object]] = {
             "Alu": target.alu,
             "Func": target.funcs,
             "Select": [None],

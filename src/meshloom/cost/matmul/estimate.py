@@ -2,12 +2,15 @@
 
 from math import ceil
 
+import numpy as np
+from msgspec.structs import replace
+
 from meshloom.cost.estimate import Estimate, GemmRow, OperandRow, StageRow, stage_row
 from meshloom.cost.matmul.bound import best_macs, lower_bound
 from meshloom.cost.matmul.flows import together
 from meshloom.cost.matmul.latency import routed
 from meshloom.cost.matmul.model import Model
-from meshloom.cost.matmul.problem import MatmulProblem
+from meshloom.cost.matmul.problem import MatmulProblem, Units
 from meshloom.design.design import Design, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.wiring import Wiring
@@ -30,7 +33,7 @@ def estimate(design: Design, gemm: Gemm) -> Estimate:
     return Estimate(
         precision=problem.widest,
         par=int(model.units.multipliers),
-        par_capacity=target.pcus,
+        par_capacity=_capacity(problem, s),
         stages=stages,
         token_cycles=(tuple(cycles / _tokens(model, channel.buffers[0]) for channel in phase.channels),),
         fu_share=float(cells / (model.units.pcus * target.pcu.stages)),
@@ -49,6 +52,15 @@ def estimate(design: Design, gemm: Gemm) -> Estimate:
         operands=tuple(_operand(model, name, phase, wiring) for name in "ABC"),
         gemm=_gemm_row(model),
     )
+
+
+def _capacity(problem: MatmulProblem, s: GemmSchedule) -> int:
+    """The multipliers of the largest grid like this one for which the mesh has the compute and memory units."""
+    target, most = problem.target, problem.target.pcus // s.groups
+    rows, cols = np.array([(rows, cols) for rows in range(1, most + 1) for cols in range(1, most // rows + 1)]).T
+    units = Units(problem, replace(s, rows=rows, cols=cols))
+    fits = (units.pcus <= target.pcus) & (units.pmus <= target.pmus)
+    return int(np.max(units.multipliers, where=fits, initial=s.rows * s.cols * s.groups))
 
 
 def _tokens(model: Model, buffer: str) -> int:
