@@ -34,6 +34,7 @@ def check(design: Design, findings: Findings) -> None:
     else:
         from meshloom.verify.cgra.function import check_function
 
+        assert not isinstance(workload, Graph)
         check_function(design, target, workload, op, traces, findings)
 
 
