@@ -1,7 +1,7 @@
 """Every error that a user can see."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 
 class Span(NamedTuple):
@@ -28,6 +28,13 @@ class MeshloomError(Exception):
 
     def as_dict(self) -> dict[str, Any]:
         return {"kind": self.kind, "message": self.message, **self.details}
+
+    def within(self, layer: str) -> Self:
+        """The same error, saying which layer of a graph it is in."""
+        self.message = f"layer '{layer}': {self.message}"
+        self.args = (self.message,)
+        self.details["layer"] = layer
+        return self
 
 
 class CheckFailed(MeshloomError):

@@ -53,7 +53,7 @@ def emit(output: Path, as_json: bool, **given: Any) -> None:
 
 def verify(design: Path, smt: Path | None, as_json: bool) -> None:
     from meshloom.design.storage import read_design
-    from meshloom.pipeline.families import obligation
+    from meshloom.pipeline.families import family
     from meshloom.verify import certify
 
     progress.show()
@@ -63,7 +63,7 @@ def verify(design: Path, smt: Path | None, as_json: bool) -> None:
     if smt:
         from meshloom.report.files import write_file
 
-        write_file(smt, obligation(saved))
+        write_file(smt, family(saved.target).obligation(saved))
     if not certificate.rechecked:
         raise CheckFailed(
             f"{design}: {certificate.verdict}: {'; '.join(certificate.failures)}", certificate=certificate

@@ -1,5 +1,6 @@
 """The Design and its phases."""
 
+from collections.abc import Sequence
 from math import prod
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.netlist import Net, Unit
 from meshloom.design.program import Op
 from meshloom.design.tensix import TensixSchedule
+from meshloom.ir.graph import Call, Graph
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import Record
@@ -116,3 +118,32 @@ class Design(Record, frozen=True):
     def rewritten(self) -> "Design":
         """The same design with its program for its source, which is all that a family's model and checker see."""
         return replace(self, workload=self.program, rewrites=())
+
+    @property
+    def calls(self) -> list[tuple[Call, "Design"]]:
+        """Each call with its part, in the order that they run."""
+        nodes = self.program.nodes if isinstance(self.program, Graph) and self.parts else ()
+        calls = [node for node in nodes if isinstance(node, Call)]
+        return [(call, self.parts[number]) for call, number in zip(calls, self.order, strict=True)]
+
+    @property
+    def running_phases(self) -> list[Phase]:
+        """Its own phases, or those of its parts as they run."""
+        return [*self.phases, *(phase for _, part in self.calls for phase in part.running_phases)]
+
+
+def composed(
+    source: Workload, target: AnyTarget, options: Options, rewrites: Sequence[Rewrite], designs: Sequence[Design]
+) -> Design:
+    """The design that runs one of `designs` for each call of the rewritten source. A tensor is where they keep it."""
+    graph = rewrites[-1].result if rewrites else source
+    assert isinstance(graph, Graph)
+    parts, tiers = {id(design): design for design in designs}, dict[str, str]()
+    for call, design in zip(graph.nodes, designs, strict=True):
+        assert isinstance(call, Call)
+        bound = call.reads | call.writes
+        tiers |= {bound[tensor.name]: tensor.tier for tensor in design.tensors if tensor.name in bound}
+    tensors = tuple(replace(tensor, tier=tiers.get(tensor.name, target.tiers[0])) for tensor in graph.tensors)
+    numbers = {key: number for number, key in enumerate(parts)}
+    order = tuple(numbers[id(design)] for design in designs)
+    return Design(FORMAT, source, target, options, tensors, (), (*rewrites,), (*parts.values(),), order)

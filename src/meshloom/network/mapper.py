@@ -63,10 +63,7 @@ class Mapper:
 
 
 def in_layer(layer: Layer, error: MeshloomError) -> MeshloomError:
-    error.message = f"layer '{layer.name}': {error.message}"
-    error.args = (error.message,)
-    error.details["layer"] = layer.name
-    return error
+    return error.within(layer.name)
 
 
 def _attempt(target: AnyTarget, step: Step) -> Result | MeshloomError:

@@ -27,7 +27,7 @@ def compile_workload(
     if isinstance(workload, Function) and not workload.arrays:
         _check_end(workload, args or {})
     with progress.step(f"mapping {workload.name} onto {target.name}"):
-        design = families.map_workload(workload, target, options, args or {})
+        design = families.family(target).map(workload, options, args or {})
     return _assessed(design, args)
 
 

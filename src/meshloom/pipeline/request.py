@@ -10,11 +10,12 @@ from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options, Workload
+from meshloom.pipeline.families import family
 from meshloom.target.capability import lacking
 from meshloom.target.families import AnyTarget
 from meshloom.target.load import load_target, preset_names
 
-_TAKES = {"rdu": (Gemm, Function), "tensix": (Gemm,), "cgra": (Gemm, Function, DataflowGraph)}
+_FAMILY_OPTIONS = ("subblock", "fidelity", "acc")
 
 
 def checked(workload: Workload, target: AnyTarget, options: Options) -> Workload:
@@ -57,9 +58,9 @@ def _check_options(workload: Workload, options: Options) -> None:
 
 
 def _missing(workload: Workload, target: AnyTarget, options: Options) -> list[str]:
-    if not isinstance(workload, _TAKES[target.family]):
+    chip = family(target)
+    if not isinstance(workload, chip.takes):
         return ["Workload(DataflowGraph)" if isinstance(workload, DataflowGraph) else "Workload(Loop)"]
     missing = [str(capability) for capability in lacking(workload, options, target)]
-    if target.family != "tensix":
-        missing += [f"Option(--{name})" for name in ("subblock", "fidelity", "acc") if getattr(options, name)]
-    return missing
+    foreign = (name for name in _FAMILY_OPTIONS if getattr(options, name) and name not in chip.own_options)
+    return missing + [f"Option(--{name})" for name in foreign]

@@ -107,7 +107,9 @@ class Result(Reported):
             self.simulate()  # a testbench can only say that a value did not fit; this names the line
         files = {
             Path(folder, name): text
-            for name, text in families.emitted(self.design, inputs(self.design, self.args)).items()
+            for name, text in families.family(self.design.target)
+            .emit(self.design, inputs(self.design, self.args))
+            .items()
         }
         for path, text in files.items():
             write_file(path, text)

@@ -92,7 +92,7 @@ def _units(design: Design) -> dict[str, Any]:
     target, fields = design.target, dict[str, Any]()
 
     def used(kind: str) -> int:
-        return max((sum(unit.kind == kind for unit in phase.units) for phase in design.phases), default=0)
+        return max((sum(unit.kind == kind for unit in phase.units) for phase in design.running_phases), default=0)
 
     for prefix, kind in (("pcu", target.compute_kind), ("pmu", target.memory_kind)):
         if total := target.graph.count(kind):
@@ -102,7 +102,7 @@ def _units(design: Design) -> dict[str, Any]:
 
 
 def _fabric(design: Design, estimate: Estimate) -> dict[str, Any]:
-    graph, phases = design.target.graph, design.phases
+    graph, phases = design.target.graph, design.running_phases
     wirings = [Wiring(phase, graph) for phase in phases]
     loads = [item for phase in phases for item in link_loads(phase).items()]
     data = [count for (network, *_), count in loads if network != "scalar"]

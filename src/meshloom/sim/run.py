@@ -1,15 +1,16 @@
 """Runs a design's phases in turn, with real values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, prod
 from typing import Any
 
 import numpy as np
 
 from meshloom.design.design import Design
-from meshloom.errors import BadInput, exhausted
+from meshloom.errors import BadInput, MeshloomError, exhausted
 from meshloom.ir.formats import Array, carrier, rounded
 from meshloom.ir.function import Function
+from meshloom.ir.graph import Graph
 from meshloom.ir.tensor import Tensor
 from meshloom.sim.engine import Clock
 from meshloom.sim.machine import Arguments, Machine, State
@@ -22,7 +23,8 @@ MAX_BYTES = 2**32
 
 @dataclass(frozen=True)
 class Run:
-    """`outputs` are the tensors that the design writes, and `scalars` its variables as it leaves them."""
+    """`outputs` are the tensors that the design writes, and `scalars` its variables as it leaves them. A design with
+    parts has a run for each of its `calls`, timed from that call's start, and without its outputs."""
 
     cycles: int
     outputs: dict[str, Array]
@@ -30,11 +32,15 @@ class Run:
     dram_bytes: int
     stages: tuple[StageTime, ...]
     notes: dict[str, Any]
+    calls: tuple["Run", ...] = ()
 
 
 def check_size(design: Design) -> None:
     """Refuses a design whose tensors are too large to simulate."""
-    size = sum(prod(tensor.shape) * carrier(tensor.precision).itemsize for tensor in design.tensors)
+    for part in design.parts:
+        check_size(part)
+    held = [tensor for tensor in design.tensors if not design.parts or tensor.role in ("output", "inout")]
+    size = sum(tensor.size * carrier(tensor.precision).itemsize for tensor in held)
     if size > MAX_BYTES:
         raise exhausted("the simulation", "simulated memory in bytes", size, MAX_BYTES)
 
@@ -42,11 +48,45 @@ def check_size(design: Design) -> None:
 def run(design: Design, arguments: Arguments) -> Run:
     """`arguments` gives every input tensor, and any scalar that differs from the one the design was sized for."""
     check_size(design)
-    scalars = design.workload.scalars if isinstance(design.workload, Function) else ()
-    state = State(
-        {tensor.name: _initial(tensor, arguments) for tensor in design.tensors},
-        {scalar.name: np.asarray(arguments.get(scalar.name, scalar.value), object).item() for scalar in scalars},
-    )
+    design = design.rewritten
+    taken = design.workload.scalars if isinstance(design.workload, Function | Graph) else ()
+    scalars = {scalar.name: np.asarray(arguments.get(scalar.name, scalar.value), object).item() for scalar in taken}
+    return _run_calls(design, arguments, scalars) if design.parts else _run_phases(design, arguments, scalars)
+
+
+def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | float]) -> Run:
+    """Each part runs on what the earlier ones made. A tensor is held only from its first call to its last."""
+    tensors, calls = {tensor.name: tensor for tensor in design.tensors}, design.calls
+    last = {name: number for number, (call, _) in enumerate(calls) for name in (*call.sources, *call.destinations)}
+    kept = [name for name, tensor in tensors.items() if tensor.role in ("output", "inout")]
+    memory: dict[str, Array] = {}
+
+    def value(name: str) -> Array:
+        return memory[name] if name in memory else _initial(tensors[name], arguments)
+
+    now, phases, returned = 0, 0, dict(scalars)
+    runs, stages = list[Run](), list[StageTime]()
+    for number, (call, part) in enumerate(calls):
+        try:
+            done = run(part, scalars | {name: value(tensor) for name, tensor in (call.writes | call.reads).items()})
+        except MeshloomError as error:
+            raise error if "line" in error.details else error.within(call.name) from None
+        memory |= {tensor: done.outputs[name] for name, tensor in call.writes.items()}
+        memory = {name: values for name, values in memory.items() if name in kept or last[name] > number}
+        if isinstance(call.callee, Function):
+            returned |= {
+                each.name: done.scalars[each.name] for each in call.callee.results if each.name in done.scalars
+            }
+        now += design.target.reconfigure_cycles if number else 0
+        stages += [stage.later(now, phases) for stage in done.stages]
+        now, phases = now + done.cycles, phases + len(part.running_phases)
+        runs.append(replace(done, outputs={}))
+    outputs = {name: value(name).reshape(tensors[name].shape) for name in kept}
+    return Run(now, outputs, returned, sum(each.dram_bytes for each in runs), tuple(stages), {}, tuple(runs))
+
+
+def _run_phases(design: Design, arguments: Arguments, scalars: dict[str, int | float]) -> Run:
+    state = State({tensor.name: _initial(tensor, arguments) for tensor in design.tensors}, scalars)
     timing = design.target.timing if isinstance(design.target, Rdu) else None
     now, stages = 0.0, []
     for number, phase in enumerate(design.phases):

@@ -13,3 +13,8 @@ class StageTime(NamedTuple):
     end: float
     busy: float
     spans: tuple[tuple[float, float], ...]
+
+    def later(self, cycles: float, phases: int) -> "StageTime":
+        """The same, after so many cycles and phases of other work."""
+        spans = tuple((start + cycles, end + cycles) for start, end in self.spans)
+        return self._replace(phase=self.phase + phases, start=self.start + cycles, end=self.end + cycles, spans=spans)

@@ -81,6 +81,11 @@ class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return self.clock_ghz
 
     @property
+    def reconfigure_cycles(self) -> int:
+        """Between one configuration and the next, beyond what each takes to start."""
+        return 0
+
+    @property
     def sram_bytes(self) -> int:
         raise NotImplementedError
 

@@ -117,6 +117,10 @@ class Rdu(Target, tag="rdu", frozen=True, kw_only=True):
         return {"Fusion": 2, "Metapipeline": self.pcu.stages, "Banks": self.pmu.banks, "CounterNest": self.pcu.counters}
 
     @property
+    def reconfigure_cycles(self) -> int:
+        return self.timing.reconfigure_cycles
+
+    @property
     def sram_bytes(self) -> int:
         return self.pmus * self.pmu.kib * 1024
 

@@ -38,6 +38,11 @@ def _checkers(design: Design) -> Iterator[tuple[str, Design]]:
     if design.rewrites:
         yield "rewrites", design
         design = design.rewritten
+    if design.parts:
+        yield "parts", design
+        for part in design.parts:
+            yield from _checkers(part)
+        return
     yield "wellformed", design
     if family == "rdu" and is_loop_product(design):
         yield "loop_product", design

@@ -32,7 +32,7 @@ def _chapter(section: Section) -> Chapter:
     if section.total and rows:
         figures.append(ranking.layers(section))
     slowest = max(section.entries, key=lambda entry: (bool(entry.design), entry.row.modeled_cycles), default=None)
-    if slowest and slowest.design and slowest.design.phases:
+    if slowest and slowest.design and slowest.design.running_phases:
         own = [floor_plan(slowest.design), *_stages(slowest)]
         if section.total:
             own = [figure._replace(title=f"{figure.title} of {slowest.row.name}") for figure in own]

@@ -37,11 +37,11 @@ class Usage(NamedTuple):
 
 def usage(design: Design) -> Usage:
     """Of several phases, that with the most units."""
-    phase = max(design.phases, key=lambda phase: len(phase.units))
+    phase = max(design.running_phases, key=lambda phase: len(phase.units))
     if isinstance(phase.schedule, CgraSchedule):
         return _configuration(phase, phase.schedule)
-    several = len(design.phases) > 1
-    note = f"This is the largest of {len(design.phases)} phases, {phase.name}. " if several else ""
+    several = len(design.running_phases) > 1
+    note = f"This is the largest of {len(design.running_phases)} phases, {phase.name}. " if several else ""
     return _netlist(phase, design.target.graph, note)
 
 

@@ -1,0 +1,54 @@
+"""What each family of chips adds to the flow. A family's module is imported late, so that one never loads another."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, ClassVar, Generic, TypeVar
+
+from meshloom.cost.estimate import Estimate
+from meshloom.design.design import Design
+from meshloom.errors import BadInput
+from meshloom.ir.workload import Options, Workload
+from meshloom.target.families import AnyTarget
+
+Chip = TypeVar("Chip", bound=AnyTarget)
+
+
+@dataclass(frozen=True)
+class Family(ABC, Generic[Chip]):
+    """One chip's mapper, model and emitter."""
+
+    target: Chip
+    takes: ClassVar[tuple[type, ...]]
+    """The workloads that `map` takes."""
+    own_options: ClassVar[tuple[str, ...]] = ()
+    """The options that mean nothing to another family."""
+
+    @abstractmethod
+    def map(self, workload: Workload, options: Options, args: Mapping[str, Any]) -> Design: ...
+
+    @abstractmethod
+    def estimate(self, design: Design) -> Estimate:
+        """The model's cycles for a design with phases, whose workload is its program."""
+
+    @abstractmethod
+    def emit(self, design: Design, args: Mapping[str, Any]) -> dict[str, str]:
+        """The chip's code: each file's text, by its path."""
+
+    def obligation(self, design: Design) -> str:
+        """The equivalence of a loop's datapath and its source, as SMT-LIB."""
+        raise BadInput("only a loop's datapath has an SMT-LIB obligation; a product is proved by coverage", field="smt")
+
+
+def family(target: AnyTarget) -> Family[Any]:
+    found: Family[Any] = import_module(f"{__name__}.{target.family}").FAMILY(target)
+    return found
+
+
+def estimate(design: Design) -> Estimate:
+    if design.parts:
+        from meshloom.cost.parts import in_sequence
+
+        return in_sequence(design, [estimate(part) for part in design.parts])
+    return family(design.target).estimate(design.rewritten)
