@@ -89,8 +89,10 @@ def test_lost_signals_deadlock(good):
 
 
 def test_the_simulator_takes_nothing_from_the_schedule(good):
-    schedule = good.design.phases[0].schedule
-    assert rerun(good, schedule=replace(schedule, chunk=1, rows=99)).cycles == good.cycles
+    phase = good.design.phases[0]
+    assert (
+        rerun(good, regions=phase.rescheduled(replace(phase.schedule, chunk=1, rows=99)).regions).cycles == good.cycles
+    )
 
 
 def test_streams_share_bandwidth_and_leave_what_they_cannot_use():

@@ -7,7 +7,10 @@ import pytest
 from support.command import meshloom
 
 HERE = Path(__file__).parent
-ARGUMENTS = {"rdu-kernel": "--arg x=[1.0,2,3] --arg y=[4.0,5,6]"}
+ARGUMENTS = {
+    "rdu-kernel": "--arg x=[1.0,2,3] --arg y=[4.0,5,6]",
+    "rdu-loop-product": "--arg a=[[1.0,2,3],[4,5,6]] --arg b=[[1.0,2],[3,4],[5,6]] --arg c=[[7.0,8],[9,1]]",
+}
 
 
 def stored(pattern):

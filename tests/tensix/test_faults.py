@@ -172,7 +172,7 @@ def test_partial_sums_reloaded_as_tf32():
     formats = {"sums": Precision.Fp32}
     buffers = tuple(replace(each, precision=formats.get(each.name, Precision.Bf16)) for each in phase.buffers)
     schedule = replace(phase.schedule, accumulator=Precision.Fp32)
-    exact = replace(floats, phases=(replace(phase, buffers=buffers, schedule=schedule),))
+    exact = replace(floats, phases=(replace(phase.rescheduled(schedule), buffers=buffers),))
     exact = changed(exact, Math, accumulator=Precision.Fp32)
     assert certify(exact).rechecked
     refuted(changed(exact, Load, direct=False), "reloads an fp32 partial sum as TF32")
@@ -215,7 +215,7 @@ def test_an_operation_that_never_runs_but_would_set_the_kernel_up(design):
 )
 def test_a_schedule_that_would_mislead_the_model(design, field, change):
     value = change(getattr(design.phases[0].schedule, field))
-    refuted(put(design, ("phases", 0, "schedule", field), value), "the schedule says")
+    refuted(put(design, ("phases", 0, "regions", 0, "schedule", field), value), "the schedule says")
 
 
 def test_partial_sums_kept_as_bf16(design):

@@ -83,7 +83,7 @@ def test_a_function_that_means_nothing_is_refuted(kind, changes, words):
 def test_the_schedule_is_not_believed():
     design = product("plain")
     lying = replace(design.phases[0].schedule, rows=99, chunk=1, skip=5)
-    assert certify(put(design, ("phases", 0, "schedule"), lying)) == certify(design)
+    assert certify(put(design, ("phases", 0, "regions", 0, "schedule"), lying)) == certify(design)
 
 
 def test_the_steps_do_not_grow_with_the_trip_counts():

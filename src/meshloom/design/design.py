@@ -5,12 +5,9 @@ from math import prod
 
 from msgspec.structs import replace
 
-from meshloom.design.cells import LoopSchedule
-from meshloom.design.cgra import CgraSchedule
-from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.netlist import Net, Unit
 from meshloom.design.program import Op
-from meshloom.design.tensix import TensixSchedule
+from meshloom.design.region import Region, Schedule
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
@@ -20,9 +17,7 @@ from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options, Workload
 from meshloom.target.families import AnyTarget
 
-FORMAT = 1
-
-Schedule = GemmSchedule | LoopSchedule | TensixSchedule | CgraSchedule
+FORMAT = 2
 
 
 class Buffer(Record, frozen=True):
@@ -63,20 +58,21 @@ class Channel(Record, frozen=True):
 
 class Stage(Record, frozen=True):
     """One process, on `units` that run in lockstep. Stages of one `level` stand side by side in the metapipeline,
-    and make one stage of the report."""
+    and make one stage of the report. It belongs to the phase's region number `region`."""
 
     name: str
     host: str
     level: int
     units: tuple[int, ...]
     program: tuple[Op, ...]
+    region: int = 0
 
 
 class Phase(Record, frozen=True):
     """One configuration of the chip. `windows` are logical views of tensors, by name.
 
-    `schedule` tells the model and the report what the mapper chose; the simulator runs the stages alone. `router`
-    says what made the routes, and `narrowed` what stopped a wider design, if anything did.
+    Its `regions` run at the same time. `router` says what made the routes, and `narrowed` what stopped a wider
+    design, if anything did.
     """
 
     name: str
@@ -85,10 +81,18 @@ class Phase(Record, frozen=True):
     buffers: tuple[Buffer, ...]
     channels: tuple[Channel, ...]
     stages: tuple[Stage, ...]
-    schedule: Schedule
+    regions: tuple[Region, ...]
     windows: dict[str, Layout] = {}
     router: str = ""
     narrowed: str = ""
+
+    @property
+    def schedule(self) -> Schedule:
+        """The first region's. Most phases have no other."""
+        return self.regions[0].schedule
+
+    def rescheduled(self, schedule: Schedule) -> "Phase":
+        return replace(self, regions=(replace(self.regions[0], schedule=schedule), *self.regions[1:]))
 
 
 class Design(Record, frozen=True):

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from meshloom.design.design import FORMAT, Design
-from meshloom.errors import BadInput, Span
+from meshloom.errors import MALFORMED, BadInput, Span
 from meshloom.ir.reading import convert, read_text
 
 MAX_DESIGN_BYTES = 64 * 2**20
@@ -23,8 +23,10 @@ def loads(text: str | bytes, name: str = "") -> Design:
         data = json.loads(text, object_hook=_read_float)
         if not isinstance(data, dict) or "format" not in data:
             raise BadInput("this is not a saved design: it has no 'format'", Span(name), field="format")
+        if data["format"] == 1:
+            data = _migrated(data, name)
         if data["format"] != FORMAT:
-            message = f"the design has format {data['format']!r}, and this release reads format {FORMAT}"
+            message = f"the design has format {data['format']!r}, and this release reads formats 1 to {FORMAT}"
             raise BadInput(message, Span(name), field="format")
         return convert(data, Design, Span(name))
     except json.JSONDecodeError as error:
@@ -33,6 +35,15 @@ def loads(text: str | bytes, name: str = "") -> Design:
         raise BadInput(
             "the design is nested too deeply, or holds text or a number that cannot be read", Span(name)
         ) from None
+
+
+def _migrated(data: dict[str, Any], name: str) -> dict[str, Any]:
+    from meshloom.design.migration import from_format_1
+
+    try:
+        return from_format_1(data)
+    except MALFORMED as error:
+        raise BadInput(f"this is not a design of format 1: reading it stops at {error!r}", Span(name)) from None
 
 
 def read_design(path: str | Path) -> Design:

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import replace
 
 from meshloom.design.access import Pin
-from meshloom.design.design import Buffer, Channel, Phase, Schedule, Stage
+from meshloom.design.design import Buffer, Channel, Phase, Stage
 from meshloom.design.netlist import Net, Unit
 from meshloom.design.program import Op
+from meshloom.design.region import Region, Schedule
 from meshloom.ir.layout import Layout
 
 
@@ -73,4 +74,4 @@ class PhaseBuilder:
 
     def finish(self, schedule: Schedule) -> Phase:
         parts = tuple(self.units), tuple(self.nets), tuple(self.buffers.values()), tuple(self.channels)
-        return Phase(self.name, *parts, tuple(self.stages), schedule, self.windows)
+        return Phase(self.name, *parts, tuple(self.stages), (Region(schedule),), self.windows)

@@ -10,6 +10,7 @@ from meshloom import progress
 from meshloom.design.cgra import ONCE, Cell, CgraSchedule, Modulo, RunContext
 from meshloom.design.design import FORMAT, Design, Phase, Stage
 from meshloom.design.netlist import Unit
+from meshloom.design.region import Region
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.dataflow_graph import UNITS, DataflowGraph
 from meshloom.ir.function import Function
@@ -40,7 +41,7 @@ def map_loop(
     units = tuple(Unit("element {},{}".format(*divmod(site, target.mesh.cols)), "element", site) for site in sites)
     stage = Stage(workload.name, "element", 0, tuple(range(len(units))), (op,))
     router = "pnr-exact" if any(bounds.method == "sat" for bounds in plan.bounds) else "pnr-negotiated"
-    phase = Phase(workload.name, units, (), (), (), (stage,), plan, router=router)
+    phase = Phase(workload.name, units, (), (), (), (stage,), (Region(plan),), router=router)
     return Design(FORMAT, workload, target, options, _tensors(workload), (phase,))
 
 

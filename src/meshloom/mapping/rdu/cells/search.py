@@ -92,7 +92,7 @@ class Search:
                     self._try(replace(choice, copies=copies // 2))
                 continue
             schedule = structs.replace(phase.schedule, must_take=lower_bounds.least_cycles(self.problem, self.nest))
-            return structs.replace(phase, narrowed=narrowed, schedule=schedule)
+            return structs.replace(phase.rescheduled(schedule), narrowed=narrowed)
         assert self.refusal
         raise self.refusal
 
