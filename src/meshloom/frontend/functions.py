@@ -19,7 +19,7 @@ def read_function(source: Source, fn: str | None, args: Mapping[str, Any]) -> Fu
         from meshloom.frontend.python import lower, modules
 
         file = modules.File(source)
-        return lower.lower(file.functions[choose(fn, file.calls(), source)], source, args)
+        return lower.lower(file.kernel(choose(fn, file.calls(fn), source)), source, args)
     from meshloom.frontend.logos import lower as logos_lower
     from meshloom.frontend.logos.parser import parse
 
@@ -42,7 +42,7 @@ def parameter_names(source: Source, fn: str | None) -> list[str]:
         from meshloom.frontend.python import lower, modules
 
         file = modules.File(source)
-        return list(lower.parameters(file.functions[choose(fn, file.calls(), source)]))
+        return list(lower.parameters(file.kernel(choose(fn, file.calls(fn), source))))
     from meshloom.frontend.logos.parser import parse
 
     program = parse(source)

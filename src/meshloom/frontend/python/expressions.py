@@ -10,7 +10,7 @@ from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.core.build import Builder
 from meshloom.frontend.core.values import NOTHING, Number, Symbol, Value, View, describe, literal
 from meshloom.frontend.python.library import Call, Turn, array, number
-from meshloom.frontend.python.modules import Data, Helper, Library
+from meshloom.frontend.python.modules import Constant, Data, Helper, Library, not_run
 from meshloom.frontend.python.numbers import CONSTANTS, Numbers
 
 MAX_TABLE = 4096  # elements of an array that a live function closes over
@@ -125,9 +125,13 @@ class Expressions:
             return Symbol(name, meaning)
         if id(meaning) not in self.outer:
             self.outer[id(meaning)] = None
-            self.outer[id(meaning)] = self.constant(meaning, name, span)
+            given = meaning.value if isinstance(meaning, Constant) else meaning
+            self.outer[id(meaning)] = self.constant(given, name, span)
         if (value := self.outer[id(meaning)]) is None:
             raise BadInput(f"'{name}' is defined in terms of itself", span)
+        for part, line in meaning.writes.items() if isinstance(meaning, Constant) else ():
+            if _can_change(value, part.depth, part.needs_list):
+                raise not_run(name, line, span)
         return value
 
     def constant(self, meaning: Data | ast.expr, name: str, span: Span) -> Value:
@@ -351,6 +355,13 @@ class Expressions:
                 self.unpack(part, item, assign)
         else:
             raise BadInput("only a name or an array's element can be assigned", span)
+
+
+def _can_change(value: Value, depth: int, needs_list: bool) -> bool:
+    """Whether a list or an array lies `depth` indexes into the value, or further."""
+    if isinstance(value, tuple):
+        return any(_can_change(item, max(depth - 1, 0), needs_list and depth > 1) for item in value)
+    return isinstance(value, View) and depth < len(value.shape) and not (needs_list and value.storage.dtype)
 
 
 def library(name: str) -> Value:

@@ -10,12 +10,13 @@ from meshloom.frontend.core.build import Builder, build
 from meshloom.frontend.core.values import NOTHING, Lessons, Number, Symbol, Value, View, literal
 from meshloom.frontend.python.expressions import Expressions, library
 from meshloom.frontend.python.library import Call, array
-from meshloom.frontend.python.modules import Helper, imported
+from meshloom.frontend.python.modules import Helper, Library, imported
 from meshloom.ir.arguments import Argument, argument, as_float, check_names, missing
 from meshloom.ir.function import Function, Source
 
-# Decorators that leave a function's meaning alone, by their last word.
-_HARMLESS = {"kernel", "jit", "njit", "cache", "lru_cache", "staticmethod"}
+# Decorators that leave a function's meaning alone.
+_HARMLESS = {"meshloom.kernel", "meshloom.jobs.kernel", "numba.jit", "numba.njit", "jax.jit", "staticmethod"}
+_HARMLESS |= {"functools.cache", "functools.lru_cache"}
 _ADVICE = {
     ast.Try: "try is out of reach; test the condition with if",
     ast.With: "with is out of reach; open files outside the kernel and pass arrays in",
@@ -76,6 +77,12 @@ def _annotated(name: str, value: Argument, annotation: ast.expr | None) -> Argum
     return value
 
 
+def _is_harmless(helper: Helper, decorator: ast.expr) -> bool:
+    first, dot, rest = ast.unparse(decorator).partition("(")[0].partition(".")
+    owner = helper.outside(first, helper.span(decorator))
+    return isinstance(owner, Library) and owner.name + dot + rest in _HARMLESS
+
+
 def _assigned(node: ast.AST) -> Iterator[str]:
     """The names that a function makes local. A comprehension's variables are its own."""
     pending = [node]
@@ -98,7 +105,7 @@ class _Inliner:
     def inline(self, helper: Helper, args: list[Value], keywords: dict[str, Value], span: Span, wanted: bool) -> Value:
         node, defaults = helper.node, parameters(helper)
         for decorator in node.decorator_list:
-            if ast.unparse(decorator).partition("(")[0].rpartition(".")[2] not in _HARMLESS:
+            if not _is_harmless(helper, decorator):
                 raise BadInput("a decorator may change what a function means; remove it", helper.span(decorator))
         given = dict(zip(defaults, args, strict=False))
         if len(args) > len(defaults) - len(node.args.kwonlyargs):

@@ -3,10 +3,13 @@
 import ast
 import builtins
 import inspect
+import itertools
 import math
 import textwrap
+import typing
 import warnings
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
@@ -14,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from meshloom.errors import BadInput, Span
+from meshloom.frontend.python.effects import Alias, Effects, bound_names, own_nodes
 from meshloom.ir.function import Source
 
 
@@ -41,7 +45,16 @@ class Data:
     value: object
 
 
-Meaning = Helper | Library | Data | ast.expr
+@dataclass(frozen=True)
+class Constant:
+    """A global's one value. `writes` has the lines that may write into its parts, which matters if it has any."""
+
+    value: ast.expr
+    writes: Mapping[Alias, int]
+
+
+Meaning = Helper | Library | Data | Constant
+_STARRED = {"math": math, "numpy": np, "typing": typing, "itertools": itertools}
 
 
 def parse(text: str, file: str) -> ast.Module:
@@ -57,57 +70,129 @@ def parse(text: str, file: str) -> ast.Module:
 
 
 class File:
-    """The top level of a file. A name means something only if one plain statement gives it a value."""
+    """The top level of a file. A name means something only if one plain statement gives it a value, and nothing
+    that the file would run can change that value."""
 
     def __init__(self, source: Source) -> None:
         self.file = source.file
         self.functions: dict[str, Helper] = {}
-        self.meanings: dict[str, Meaning] = {}
+        self.meanings: dict[str, Helper | Library | ast.expr] = {}
         self.changed: dict[str, int] = {}
         self.starred: list[str] = []
-        for statement in parse(source.text, source.file).body:
+        self._mentioned: set[str] = set()  # by the statements so far, outside functions
+        self._unknown_star: int | None = None
+        module = parse(source.text, source.file)
+        for statement in module.body:
             self._read(statement)
+        self._imports = {
+            name: meaning.name
+            for node in ast.walk(module)
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            for name, meaning in imported(node).items()
+        }
+        try:
+            self.effects = Effects(module, self._library)
+        except RecursionError:
+            raise BadInput("the program is nested too deeply", Span(source.file)) from None
+        self.changed = self.effects.assigned | self.changed
+        self._constants: dict[str, Constant] = {}
 
     def _read(self, statement: ast.stmt) -> None:
+        given: dict[str, Helper | Library | ast.expr] = {}
         match statement:
+            case ast.Try(body, _, [], []) if all(map(_is_sure_import, body)):
+                for each in body:
+                    self._read(each)
+                return
             case ast.FunctionDef(name=name):
-                self.functions[name] = self.meanings[name] = Helper(statement, self.file, self.meaning)
-            case ast.ImportFrom(module, [ast.alias("*")]):
-                self.starred.append(module or "")
+                self.functions[name] = given[name] = Helper(statement, self.file, self.meaning)
             case ast.Import() | ast.ImportFrom():
-                self.meanings |= imported(statement)
-            case ast.Assign([target], value) | ast.AnnAssign(target, _, ast.expr() as value) if _pairs(target, value):
-                for name, item in _pairs(target, value):
-                    if name in self.meanings:
-                        self.changed[name] = statement.lineno
-                    self.meanings[name] = item
-            case ast.If(ast.Compare(ast.Name("__name__"))):
-                pass
-            case _:
-                self.changed |= dict.fromkeys(_changed_names(statement), statement.lineno)
+                given |= imported(statement)
+            case ast.Assign([first, *others], value):
+                given |= _pairs(first, value)
+                if isinstance(first, ast.Name):
+                    same = ast.copy_location(ast.Name(first.id, ast.Load()), first)
+                    given |= {other.id: same for other in others if isinstance(other, ast.Name)}
+            case ast.AnnAssign(target, _, ast.expr() as value):
+                given |= _pairs(target, value)
+        for node in own_nodes([statement]):
+            if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
+                self._star(node, is_sure=node is statement)
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+                self._mentioned.add(node.id)
+            elif isinstance(node, ast.Import | ast.ImportFrom) and node is not statement:
+                given |= {name: each for name, each in imported(node).items() if self.meanings.get(name) == each}
+        bound = [*bound_names([statement])]
+        if isinstance(statement, ast.FunctionDef):
+            self._mentioned |= {node.id for node in ast.walk(statement.args) if isinstance(node, ast.Name)}
+        counts = Counter(name for name, _ in bound)
+        for name, line in bound:
+            old, new = self.meanings.get(name), given.get(name)
+            is_unused = self._mentioned.isdisjoint([name, *self.functions]) and not isinstance(old, ast.expr)
+            if new is None or (old not in (None, new) and not is_unused) or (counts[name] > 1 and new != old):
+                self.changed[name] = line
+            elif isinstance(new, Helper | Library) and is_unused:
+                self.changed.pop(name, None)
+        self.meanings |= given
+
+    def _star(self, node: ast.ImportFrom, is_sure: bool) -> None:
+        """`from module import *` may replace any name, unless the module's own are known."""
+        module = _STARRED.get(node.module or "") if is_sure else None
+        if module:
+            self.starred.append(module.__name__)
+        else:
+            self._unknown_star = node.lineno
+        for name in self.meanings:
+            if not module or (name in _exported(module) and self.meanings[name] != Library(f"{node.module}.{name}")):
+                self.changed[name] = node.lineno
+
+    def _library(self, name: str) -> str | None:
+        if name in self.meanings or name in self.changed:
+            return self._imports.get(name) if not isinstance(self.meanings.get(name), Helper | ast.expr) else None
+        for module in reversed(self.starred):
+            if name in _exported(_STARRED[module]):
+                return f"{module}.{name}"
+        return self._imports.get(name, name if name in vars(builtins) else None)
 
     def meaning(self, name: str, span: Span) -> Meaning | None:
-        if name in self.changed and not isinstance(self.meanings.get(name), Library):
-            reason = f"line {self.changed[name]} sets '{name}', and the file is never executed"
-            raise BadInput(f"{reason}; make '{name}' a constant or a parameter", span)
-        if name in self.meanings:
-            return self.meanings[name]
-        for module in (math, np):
-            if module.__name__ in self.starred and name in getattr(module, "__all__", vars(module)):
-                return Library(f"{module.__name__}.{name}")
-        return Library(name) if name in vars(builtins) else None
+        meaning = self.meanings.get(name)
+        if line := self.changed.get(name) or self.effects.reflection or (meaning is None and self._unknown_star):
+            raise not_run(name, line, span)
+        if meaning is None:
+            return Library(full) if name not in self._imports and (full := self._library(name)) else None
+        if isinstance(meaning, ast.expr):
+            writes = {alias: line for alias, line in self.effects.written.items() if alias.name == name}
+            return self._constants.setdefault(name, Constant(meaning, writes))
+        for (owner, attribute), line in self.effects.patched.items():
+            if isinstance(meaning, Library) and self._imports.get(owner) == meaning.name:
+                raise not_run(f"{name}.{attribute}", line, span)
+        if line := next((line for alias, line in self.effects.written.items() if alias.name == f"{name}()"), 0):
+            raise not_run(f"{name}()", line, span)
+        return meaning
 
-    def calls(self) -> dict[str, set[str]]:
-        """The names that each function mentions."""
-        return {
+    def kernel(self, name: str) -> Helper:
+        helper = self.functions[name]
+        if self.meaning(name, helper.span(helper.node)) is not helper:
+            raise not_run(name, getattr(self.meanings[name], "lineno", 0), helper.span(helper.node))
+        return helper
+
+    def calls(self, fn: str | None) -> dict[str, set[str]]:
+        """The names that each function mentions. Unless `fn` is given, tests and a `main` that prints are left out."""
+        mentions = {
             name: {node.id for node in ast.walk(helper.node) if isinstance(node, ast.Name)}
             for name, helper in self.functions.items()
         }
+        scripts = {
+            name for name in mentions if name.startswith("test_") or (name == "main" and "print" in mentions[name])
+        }
+        kernels = {name: names for name, names in mentions.items() if name not in scripts}
+        return mentions if fn or not kernels else kernels
 
 
 def imported(statement: ast.Import | ast.ImportFrom) -> dict[str, Library]:
     if isinstance(statement, ast.ImportFrom):
-        return {alias.asname or alias.name: Library(f"{statement.module}.{alias.name}") for alias in statement.names}
+        named = [alias for alias in statement.names if alias.name != "*"]
+        return {alias.asname or alias.name: Library(f"{statement.module}.{alias.name}") for alias in named}
     packages = [(alias, alias.name.partition(".")[0]) for alias in statement.names]
     return {alias.asname or package: Library(alias.name if alias.asname else package) for alias, package in packages}
 
@@ -124,13 +209,21 @@ def _pairs(target: ast.expr, value: ast.expr) -> list[tuple[str, ast.expr]]:
     return []
 
 
-def _changed_names(statement: ast.stmt) -> Iterator[str]:
-    for node in ast.walk(statement):
-        match node:
-            case ast.Name(name, ast.Store() | ast.Del()) | ast.Call(ast.Attribute(ast.Name(name))):
-                yield name
-            case ast.Subscript(base, _, ast.Store() | ast.Del()):
-                yield from (part.id for part in ast.walk(base) if isinstance(part, ast.Name))
+def _is_sure_import(statement: ast.stmt) -> bool:
+    """A fallback for one of these modules stands in for it, and so means the same."""
+    if not isinstance(statement, ast.Import | ast.ImportFrom):
+        return False
+    return all(each.name.partition(".")[0] in ("numpy", "numba", "meshloom") for each in imported(statement).values())
+
+
+def _exported(module: ModuleType) -> Collection[str]:
+    names: Collection[str] = getattr(module, "__all__", vars(module))
+    return names
+
+
+def not_run(name: str, line: int, span: Span) -> BadInput:
+    reason = f"line {line} can change '{name}', and the file is never executed"
+    return BadInput(f"{reason}; build the value in one statement, or pass it as an argument", span)
 
 
 def live(function: Callable[..., Any], span: Span | None = None) -> Helper:
