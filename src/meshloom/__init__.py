@@ -1,9 +1,9 @@
 """A compiler for spatial dataflow chips. docs/api.md describes these names, which are imported on first use."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
+TYPE_CHECKING = False  # and no import, since Ctrl-C here would come before the command line can keep it quiet
 if TYPE_CHECKING:
+    from typing import Any
+
     from meshloom.design.design import Design as Design
     from meshloom.design.kernel import Kernel as Kernel
     from meshloom.design.kernel import KernelRole as KernelRole
@@ -52,7 +52,9 @@ _HOMES = {name: module for module, names in _MODULES.items() for name in names.s
 __all__ = sorted(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
+    from importlib import import_module
+
     if name not in _HOMES:
         raise AttributeError(f"module 'meshloom' has no attribute '{name}'")
     return getattr(import_module(f"meshloom.{_HOMES[name]}"), name)

@@ -80,6 +80,13 @@ MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, StopI
 """What code that trusts a design raises when the design's parts contradict each other."""
 
 
+def follows_interrupt(error: BaseException) -> bool:
+    """Ctrl-C inside an import or a native library may come out as any error."""
+    return isinstance(error, KeyboardInterrupt) or any(
+        map(follows_interrupt, filter(None, {error.__cause__, error.__context__} - {error}))
+    )
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest valid one, or else all of them."""
     from difflib import get_close_matches

@@ -1,10 +1,11 @@
 """From what a user names, on the command line or in Python, to a workload and its compiled result."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from pathlib import Path
 from tokenize import TokenError
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -33,11 +34,13 @@ _LANGUAGES = {".lg": "logos", ".py": "python"}
 
 
 class Job(NamedTuple):
-    """A workload with its arguments, and for a network the formats to run it in."""
+    """A workload with its arguments, and for a network the formats to run it in. `sources` are the files that they
+    were read from."""
 
     workload: Gemm | Function | DataflowGraph | Network | Design
     args: Mapping[str, Any] = {}
     formats: Mapping[str, Any] = {}
+    sources: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,10 @@ def read_arguments(args: Mapping[str, Any] | None) -> dict[str, Any]:
     }
 
 
+def _files(*given: Any) -> tuple[Path, ...]:
+    return tuple(Path(each).absolute() for each in given if isinstance(each, str | Path) and os.path.isfile(each))
+
+
 def _read_array(path: Path) -> Any:
     try:
         return np.asarray(np.lib.format.open_memmap(path, mode="r"))
@@ -127,7 +134,7 @@ def load(
     relu: bool = False,
 ) -> Job:
     """Reads gemm:MxNxK, a program, a network, a dataflow graph or a saved design. No file is executed."""
-    path, args = Path(source), read_arguments(args)
+    path, sources, args = Path(source), _files(source, *(args or {}).values()), read_arguments(args)
     kind = "gemm" if str(source).lower().startswith("gemm:") else path.suffix.lower()
     formats = _formats(dtype, out_dtype)
     given: dict[str, object] = {"fn": fn, "dim": dims, "skip": skip, "dtype": dtype, "out_dtype": out_dtype}
@@ -138,39 +145,36 @@ def load(
             if given[name] and name not in names:
                 raise BadInput(f"--{name.replace('_', '-')} does not apply to {source}", field=name)
 
+    job = partial(Job, args=args, sources=sources)
     if kind == "gemm":
         takes("dtype", "out_dtype", "transpose", "batch", "bias", "relu")
-        return Job(
-            replace(
-                _gemm(str(source), [*transpose]), batch=1 if batch is None else batch, bias=bias, relu=relu, **formats
-            ),
-            args,
-        )
+        gemm = _gemm(str(source), [*transpose])
+        return job(replace(gemm, batch=1 if batch is None else batch, bias=bias, relu=relu, **formats))
     if kind in _LANGUAGES:
         from meshloom.frontend.functions import read_function
 
         takes("fn")
-        return Job(read_function(read_source(path), fn, args), args)
+        return job(read_function(read_source(path), fn, args))
     if kind == ".onnx":
         from meshloom.frontend.onnx import read_onnx
 
         takes("dim", "skip", "dtype", "out_dtype")
-        return Job(read_onnx(path, dims, (skip,) if isinstance(skip, str) else tuple(skip)), args, formats)
+        return job(read_onnx(path, dims, (skip,) if isinstance(skip, str) else tuple(skip)), formats=formats)
     if kind in (".csv", ".tsv"):
         from meshloom.frontend.layers import read_layers
 
         takes("dim", "dtype", "out_dtype")
-        return Job(read_layers(path, dims), args, formats)
+        return job(read_layers(path, dims), formats=formats)
     if kind == ".dot":
         from meshloom.frontend.dot import read_dot
 
         takes()
-        return Job(read_dot(path), args)
+        return job(read_dot(path))
     if kind == ".json":
         from meshloom.design.storage import read_design
 
         takes()
-        return Job(read_design(path), args)
+        return job(read_design(path))
     if kind == ".toml":
         raise BadInput("a suite lists several workloads, and only one can be used here", Span(str(path)))
     raise BadInput(
@@ -232,12 +236,17 @@ def compile(
     if isinstance(gemm := job.workload, Gemm):
         options |= {name: getattr(gemm, name) for name in ("tile", "par") if options.get(name) is None}
         job = job._replace(workload=replace(gemm, tile=None, par=None))
-    chosen = make_options(options)
+    return _compile(job, target, set, make_options(options)).made_from(job.sources)
+
+
+def _compile(
+    job: Job, target: str | Path | Target | None, changes: Mapping[str, Any] | None, chosen: Options
+) -> "Result | NetworkResult":
     if isinstance(job.workload, Design):
-        if target or set or chosen != Options():
+        if target or changes or chosen != Options():
             raise BadInput("a saved design has its target and its schedule; compile its source to change them")
         return assess(job.workload, job.args)
-    chip = load_target(DEFAULT_TARGET if target is None else target, set)
+    chip = load_target(DEFAULT_TARGET if target is None else target, changes)
     if isinstance(job.workload, Network):
         from meshloom.network import compile_network
 
@@ -251,11 +260,11 @@ def job_of(workload: Any, args: Mapping[str, Any] | None = None, **loading: Any)
         return load(workload, args=args, **loading)
     for name in loading:
         raise BadInput(f"{name} applies to a workload given by name, such as 'gemm:64x64x64'", field=name)
-    args = read_arguments(args)
+    sources, args = _files(*(args or {}).values()), read_arguments(args)
     if isinstance(workload, kernel):
         from meshloom.frontend.functions import read_callable
 
-        return Job(read_callable(workload.function, args), args)
+        return Job(read_callable(workload.function, args), args, sources=sources)
     if isinstance(workload, CountedLoop):
         workload = workload.job()
     job = workload if isinstance(workload, Job) else Job(workload)
@@ -263,4 +272,4 @@ def job_of(workload: Any, args: Mapping[str, Any] | None = None, **loading: Any)
         raise BadInput(
             f"cannot compile a {type(workload).__name__}; a function needs @meshloom.kernel", field="workload"
         )
-    return job._replace(args={**job.args, **args})
+    return job._replace(args={**job.args, **args}, sources=job.sources + sources)

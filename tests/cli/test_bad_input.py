@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -18,7 +17,6 @@ from meshloom.design import storage
 from meshloom.interp.outcome import Outcome
 from meshloom.ir.function import ArrayVar, Function
 from meshloom.pipeline.functions import compare
-from meshloom.report.files import write_file
 
 PROGRAM = [sys.executable, "-m", "meshloom"]
 
@@ -127,16 +125,12 @@ def test_a_closed_pipe_and_ctrl_c_are_quiet(stop, code):
     assert run.returncode == code and b"Traceback" not in errors
 
 
-def test_an_interrupted_write_leaves_the_old_file(monkeypatch):
-    def interrupted(path, content):
-        path.write_text(content[:1].decode())
-        raise KeyboardInterrupt
-
-    write_file(Path("out/report.json"), "old")
-    monkeypatch.setattr(Path, "write_bytes", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        write_file(Path("out/report.json"), "new")
-    assert os.listdir("out") == ["report.json"] and Path("out/report.json").read_text() == "old"
+@pytest.mark.parametrize("module", ["click", "json", "numpy"])
+def test_ctrl_c_during_an_import_is_quiet(module):
+    hook = f"lambda event, given: event == 'import' and given[0] == '{module}' and signal.raise_signal(signal.SIGINT)"
+    script = f"import signal, sys; sys.addaudithook({hook}); import meshloom.__main__"
+    ran = subprocess.run([sys.executable, "-c", script, "map", "gemm:4x4x4"], capture_output=True)
+    assert (ran.returncode, ran.stderr.strip()) == (130, b"")
 
 
 def test_a_product_on_an_array_with_no_float_units_is_refused():

@@ -85,7 +85,7 @@ def test_simulate_writes_its_files_and_the_design_reopens(folder):
     np.save("a.npy", a := np.arange(12.0).reshape(3, 4))
     first = meshloom("simulate gemm:3x2x4 --arg A=a.npy --arg B=[[1,0],[0,1],[1,0],[0,1]] -o out --json")
     names = {path.name for path in (folder / "out").iterdir()}
-    assert names == {"design.json", "report.json", "report.html", "trace.json", "C.npy"}
+    assert names == {"design.json", "report.json", "report.html", "trace.json", "C.npy", ".meshloom.json"}
     np.testing.assert_array_equal(np.load("out/C.npy"), a[:, :2] + a[:, 2:])
     assert json.loads((folder / "out/report.json").read_text()) == first.json
     assert meshloom("verify out/design.json").code == 0

@@ -102,7 +102,7 @@ def test_a_file_that_is_not_its_own_is_left_alone(tmp_path, mapped, name, conten
     path = tmp_path / name
     path.parent.mkdir(exist_ok=True)
     path.write_bytes(content)
-    with pytest.raises(BadInput, match="this is not"):
+    with pytest.raises(BadInput, match=r"this is not|no record of writing"):
         meshloom.sweep(GEMM, VARY, output=tmp_path / name.split("/")[0])
     assert list(path.parent.iterdir()) == [path] and path.read_bytes() == content and not mapped
 
@@ -148,3 +148,23 @@ def test_names_stay_text_in_a_spreadsheet_and_in_the_page(tmp_path):
         meshloom.sweep(tmp_path / "@net.csv", {"target": [chip]}, **given, output=tmp_path / "out").points
         == found.points
     )
+
+
+def test_an_interruption_that_the_first_release_stored_is_mapped_again(tmp_path, whole, mapped):
+    path = tmp_path / "rows.jsonl"
+    meshloom.sweep(GEMM, VARY, output=path)
+    *lines, last = path.read_text().splitlines(keepends=True)
+    failed = json.loads(last) | {"status": "check_failed", "reason": "a fault: error('Caught keyboard interrupt')"}
+    path.write_text("".join([*lines, json.dumps(failed), "\n"]))
+    assert meshloom.sweep(GEMM, VARY, output=path).points == whole.points and mapped == [0, 1, 2, 3, 3]
+    assert path.read_text() == "".join([*lines, last])
+
+
+def test_an_error_that_ctrl_c_caused_is_not_stored(tmp_path, monkeypatch):
+    def importing(*_, **__):
+        raise ImportError from KeyboardInterrupt()
+
+    monkeypatch.setattr("meshloom.jobs.compile", importing)
+    with pytest.raises(KeyboardInterrupt):
+        meshloom.sweep(GEMM, VARY, output=tmp_path / "rows.jsonl")
+    assert not (tmp_path / "rows.jsonl").read_text()

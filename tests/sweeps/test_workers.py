@@ -16,6 +16,7 @@ from support.models import small_cnn
 import meshloom
 from meshloom.cli import run
 from meshloom.sweeps import cluster
+from meshloom.sweeps.plan import make_plan
 
 POINTS = 40
 WORDS = ["sweep", "gemm:32x32x32", "--par", "2", "--vary", "seed=" + ",".join(map(str, range(POINTS)))]
@@ -137,3 +138,58 @@ def test_a_scheduler_that_is_not_there(monkeypatch):
         for address in (f"tcp://127.0.0.1:{closed.getsockname()[1]}", "nonsense://", ""):
             with pytest.raises(meshloom.BadInput, match="cannot reach a Dask scheduler"):
                 meshloom.sweep("gemm:8x8x8", {"par": [1]}, scheduler=address)
+
+
+def in_process_cluster():
+    settings = {"dashboard_address": None, "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"}}
+    return LocalCluster(
+        n_workers=1, threads_per_worker=1, processes=False, protocol="tcp", host="127.0.0.1", **settings
+    )
+
+
+@pytest.mark.parametrize("release", [meshloom.__version__, "0.0.1"])
+def test_a_later_worker_takes_over_only_if_it_has_this_release(monkeypatch, release):
+    """The first worker leaves after one point, and another joins."""
+    monkeypatch.setattr(cluster, "REJOIN_SECONDS", 1)
+    plan = make_plan("gemm:8x8x8", {"seed": range(6)}, None, {}, {})
+    with in_process_cluster() as started:
+        points = cluster.finishing(plan, list(range(6)), started.scheduler_address)
+        done = [next(points)]
+        monkeypatch.setattr(meshloom, "__version__", release)
+        for workers in (0, 1):
+            started.scale(workers)
+            until(lambda workers=workers: len(started.scheduler.workers) == workers)
+        if release == cluster.__version__:
+            assert sorted(point.point for point in (*done, *points)) == list(range(6))
+        else:
+            with pytest.raises(meshloom.CheckFailed, match=r"no worker left; the worker at .* has meshloom 0\.0\.1"):
+                done += points
+            assert [worker.state.executed_count for worker in started.workers.values()] == [0]
+
+
+SOLVING = """
+import os, signal, subprocess, sys, time
+from pysat.examples.genhard import PHP
+from pysat.solvers import Cadical195
+import meshloom.jobs
+from meshloom.pnr.sat import interruptible
+
+@interruptible()
+def solve(*_, **__):
+    with Cadical195(bootstrap_with=PHP(14).clauses) as solver:
+        subprocess.Popen(["sh", "-c", f"sleep 0.3; kill -INT {os.getpid()}"])
+        solver.solve_limited()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+meshloom.jobs.compile = solve
+for action in (lambda: meshloom.sweep("gemm:8x8x8", {"par": [1]}, output=sys.argv[1]), lambda: signal.raise_signal(2)):
+    try:
+        action()
+    except KeyboardInterrupt:
+        print("interrupted")
+"""
+
+
+def test_ctrl_c_inside_a_sat_call_is_an_interruption(tmp_path):
+    ran = subprocess.run([sys.executable, "-c", SOLVING, tmp_path / "rows.jsonl"], capture_output=True, timeout=120)
+    assert (ran.stdout, (tmp_path / "rows.jsonl").read_text()) == (b"interrupted\n" * 2, ""), ran.stderr

@@ -1,57 +1,18 @@
-"""The command line. Each command imports what it needs when it runs, so that help comes at once."""
+"""The command line's process. It takes Ctrl-C over before it imports anything more."""
 
-import json
 import os
 import signal
 import sys
-from typing import Any
-
-import click
-
-from meshloom import __version__
-from meshloom.cli.commands import COMMANDS
-from meshloom.errors import BadInput, MeshloomError, Span, out_of_memory, printable
 
 INTERRUPTED = 130
 PIPE_CLOSED = 141
-_SOLVER_INTERRUPTED = "Caught keyboard interrupt"  # PySAT takes Ctrl-C over while it solves
-
-
-@click.group(commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, prog_name="meshloom")
-def cli() -> None:
-    """Compile a loop, a GEMM or a network onto a spatial dataflow chip.
-
-    \b
-    Try:  meshloom simulate gemm:640x640x640
-    """
 
 
 def run(arguments: list[str]) -> int:
     """Runs a command, reports its error if it has one, and gives the exit code."""
-    try:
-        return cli.main(arguments, "meshloom", standalone_mode=False) or 0
-    except click.exceptions.NoArgsIsHelpError as usage:
-        usage.show()
-        return usage.exit_code
-    except click.UsageError as usage:
-        field = getattr(getattr(usage, "param", None), "name", None)
-        return _report(BadInput(usage.format_message(), field=field), "--json" in arguments)
-    except MeshloomError as error:
-        return _report(error, "--json" in arguments)
-    except MemoryError:
-        return _report(out_of_memory("this"), "--json" in arguments)
-    except OSError as error:
-        place = Span(str(error.filename or "standard output"))
-        return _report(BadInput(error.strerror or str(error), place), "--json" in arguments and bool(error.filename))
-    except click.Abort:
-        return INTERRUPTED
-    except Exception as error:
-        if str(error) != _SOLVER_INTERRUPTED:
-            raise
-        return INTERRUPTED
-    except SystemExit:  # click's answer to a closed pipe
-        return PIPE_CLOSED
+    from meshloom.cli.group import run_command
+
+    return run_command(arguments)
 
 
 def main() -> None:
@@ -73,16 +34,3 @@ def _interrupt(*_: object) -> None:
     sys.excepthook = lambda *_: os._exit(INTERRUPTED)
     sys.unraisablehook = lambda _: None
     raise KeyboardInterrupt
-
-
-def _report(error: MeshloomError, as_json: bool) -> int:
-    click.echo(f"error: {printable(error.message)}", err=True)
-    if as_json:
-        click.echo(json.dumps({"error": error.as_dict()}, default=_plain))
-    return error.exit_code
-
-
-def _plain(value: Any) -> Any:
-    import msgspec
-
-    return msgspec.to_builtins(value, enc_hook=lambda array: array.tolist())

@@ -17,6 +17,7 @@ _output = click.option(
 @click.command("map")
 @options.compiling
 @_output
+@options.force
 def map_(**given: Any) -> None:
     """Compile, place, route, prove and model WORKLOAD.
 
@@ -31,6 +32,7 @@ def map_(**given: Any) -> None:
 @click.command()
 @options.compiling
 @_output
+@options.force
 def simulate(**given: Any) -> None:
     """Map WORKLOAD, then run it with values against the reference."""
     from meshloom.cli import running
@@ -41,6 +43,7 @@ def simulate(**given: Any) -> None:
 @click.command()
 @options.compiling
 @click.option("-o", "--output", type=_FOLDER, metavar="DIR", required=True, help="The folder for the code.")
+@options.force
 def emit(**given: Any) -> None:
     """Write the chip's code: TT-Metalium, or Verilog for a CGRA."""
     from meshloom.cli import running
@@ -53,6 +56,7 @@ def emit(**given: Any) -> None:
 @click.option(
     "--smt", type=click.Path(dir_okay=False, path_type=Path), help="Also write a loop's obligation as SMT-LIB."
 )
+@options.force
 @options.as_json
 def verify(**given: Any) -> None:
     """Recheck a saved design, searching for nothing."""

@@ -81,6 +81,9 @@ def _all(*decorators: Decorator) -> Decorator:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+force = click.option(
+    "--force", is_flag=True, help="Let an output replace an input, an edited file, or one that meshloom did not write."
+)
 changes = _option(
     "--set", "changes", multiple=True, read=pairs, metavar="KEY=VALUE", help="Change a field of the target."
 )

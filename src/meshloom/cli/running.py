@@ -16,16 +16,20 @@ from meshloom.report.document import SCHEMA, Report
 from meshloom.report.text import summary, verdict
 
 
-def report(simulate: bool, output: Path | None, as_json: bool, **given: Any) -> None:
+def report(simulate: bool, output: Path | None, force: bool, as_json: bool, **given: Any) -> None:
     progress.show()
-    document = Report()
+    if output:
+        from meshloom.report.files import REPORTS, save
+        from meshloom.report.output import Output
+
+        Output(output, force=force).check("report", REPORTS)
+    document, sources = Report(), set()
     for result, name in _compiled(**given):
         section = (result.simulate() if simulate else result).section
         document.sections.append(section.named(name) if name else section)
+        sources.update(result.sources)
     if output:
-        from meshloom.report.files import save
-
-        save(document, output)
+        save(document, Output(output, sources, force))
     runs = [(entry.row.name, entry.row.simulation) for entry in document.entries]
     runs += [(section.name, getattr(section.total, "simulation", None)) for section in document.sections]
     wrong = [f"{name} (error {run.max_error:.1e})" for name, run in runs if run and run.matches_reference is False]
@@ -35,35 +39,36 @@ def report(simulate: bool, output: Path | None, as_json: bool, **given: Any) -> 
         raise CheckFailed(f"the simulation differs from the reference: {', '.join(wrong)}")
 
 
-def emit(output: Path, as_json: bool, **given: Any) -> None:
+def emit(output: Path, force: bool, as_json: bool, **given: Any) -> None:
     from meshloom.design.storage import dumps
-    from meshloom.report.files import write_file
+    from meshloom.report.files import design_file
+    from meshloom.report.output import Output
 
     progress.show()
     (result, _), *others = _compiled(**given)
     if others or not isinstance(result, Result):
         raise BadInput("emit takes one product or loop, and one target", field="workload")
-    files = result.emit(output)
-    document = Report([result.section])
-    write_file(output / "design.json", dumps(result.design))
-    write_file(output / "report.json", document.to_json())
+    code, document, folder = result.code(), Report([result.section]), Output(output, result.sources, force)
+    files = [*code.items(), design_file("design.json", result.design, folder), ("report.json", document.to_json())]
+    folder.write_folder("code", files, dumps(result.design))
     _print(document, as_json)
-    click.echo(f"wrote {', '.join(str(path.relative_to(output)) for path in files)} in {output}", err=True)
+    click.echo(f"wrote {', '.join(code)} in {output}", err=True)
 
 
-def verify(design: Path, smt: Path | None, as_json: bool) -> None:
+def verify(design: Path, smt: Path | None, force: bool, as_json: bool) -> None:
     from meshloom.design.storage import read_design
     from meshloom.pipeline.families import family
     from meshloom.verify import certify
 
     progress.show()
-    saved = read_design(design / "design.json" if design.is_dir() else design)
+    source = design / "design.json" if design.is_dir() else design
+    saved = read_design(source)
     with progress.step(f"checking {design}"):
         certificate = certify(saved)
     if smt:
-        from meshloom.report.files import write_file
+        from meshloom.report.output import Output
 
-        write_file(smt, family(saved.target).obligation(saved))
+        Output(smt, [source], force).write_file(family(saved.target).obligation(saved), comment=";")
     if not certificate.rechecked:
         raise CheckFailed(
             f"{design}: {certificate.verdict}: {'; '.join(certificate.failures)}", certificate=certificate

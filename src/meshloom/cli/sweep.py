@@ -28,6 +28,7 @@ from meshloom.errors import BadInput, CheckFailed
     help="A .csv or .jsonl file that gets each row as it finishes, or a folder for results.csv, report.json and "
     "report.html. The same command resumes from it.",
 )
+@options.force
 @click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, and not on the local cores.")
 def sweep(
     vary: tuple[str, ...], targets: tuple[str, ...], changes: dict[str, str], as_json: bool, **given: Any

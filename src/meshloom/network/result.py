@@ -117,7 +117,7 @@ class NetworkResult(Reported):
         """Runs each layer's design on what the designs before it made. Inputs that are left out are seeded."""
         from meshloom.network.simulation import simulate
 
-        return simulate(self, self.args | inputs)
+        return simulate(self, self.args | inputs).made_from(self.sources)
 
     def _costed(self, layer: Layer) -> WorkloadRow:
         from meshloom.network.costing import costed_row

@@ -1,10 +1,11 @@
 """A compiled workload, and what can be done with it."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from msgspec.structs import replace
@@ -25,18 +26,28 @@ if TYPE_CHECKING:
     from meshloom.sim.run import Run
 
 
+@dataclass(frozen=True, repr=False)
 class Reported:
-    """Anything that makes a section of a report: it prints, saves, and shows in a notebook."""
+    """Anything that makes a section of a report: it prints, saves, and shows in a notebook.
+
+    `sources` are the files that it was made from, which saving it must not replace.
+    """
+
+    sources: tuple[Path, ...] = field(default=(), kw_only=True, compare=False)
+
+    def made_from(self, sources: tuple[Path, ...]) -> Self:
+        return dataclasses.replace(self, sources=sources)
 
     @property
     def section(self) -> Section:
         raise NotImplementedError
 
-    def save(self, folder: str | Path) -> None:
+    def save(self, folder: str | Path, force: bool = False) -> None:
         """Writes what `-o` writes."""
         from meshloom.report.files import save
+        from meshloom.report.output import Output
 
-        save(Report([self.section]), Path(folder))
+        save(Report([self.section]), Output(Path(folder), self.sources, force), beside=True)
 
     def __str__(self) -> str:
         from meshloom.report.text import summary
@@ -95,25 +106,24 @@ class Result(Reported):
         """Runs the design with values and compares it with the reference. A product's missing operands are seeded."""
         with progress.step(f"simulating {self.row.name} on {self.row.target}"):
             try:
-                return _simulate(self, self.args | args)
+                return _simulate(self, self.args | args).made_from(self.sources)
             except MemoryError:
                 raise out_of_memory(f"simulating {self.row.name}") from None
 
-    def emit(self, folder: str | Path) -> list[Path]:
+    def emit(self, folder: str | Path, force: bool = False) -> list[Path]:
         """Writes the chip's code, and gives the files."""
-        from meshloom.report.files import write_file
+        from meshloom.design.storage import dumps
+        from meshloom.report.output import Output
 
+        files, output = self.code(), Output(Path(folder), self.sources, force)
+        output.write_folder("code", files.items(), dumps(self.design), beside=True)
+        return [Path(folder, name) for name in files]
+
+    def code(self) -> dict[str, str]:
+        """The text of each file that `emit` writes, by its path."""
         if self.design.target.family == "cgra" and isinstance(self.design.workload, Function):
             self.simulate()  # a testbench can only say that a value did not fit; this names the line
-        files = {
-            Path(folder, name): text
-            for name, text in families.family(self.design.target)
-            .emit(self.design, inputs(self.design, self.args))
-            .items()
-        }
-        for path, text in files.items():
-            write_file(path, text)
-        return list(files)
+        return families.family(self.design.target).emit(self.design, inputs(self.design, self.args))
 
 
 def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapping[str, Any]:

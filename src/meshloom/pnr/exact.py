@@ -15,6 +15,7 @@ from pysat.solvers import Cadical195
 
 from meshloom.pnr.fabric import Fabric
 from meshloom.pnr.routing import Demand, Routing, Tree, occupied
+from meshloom.pnr.sat import interruptible
 from meshloom.target.graph import ResourceGraph
 
 CONFLICTS = 2_000
@@ -39,6 +40,7 @@ class _Formula:
             self.clauses += encoded.clauses
 
 
+@interruptible()
 def route_exactly(fabric: Fabric, demands: Sequence[Demand], capacity: int, routing: Routing) -> list[Tree] | None:
     """Trees within `capacity` on the same placement, or None if the budgets find none."""
     wires = fabric.wires

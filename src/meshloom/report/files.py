@@ -1,51 +1,51 @@
-"""Writing a report's files, each whole or not at all."""
+"""The files that a report is saved as."""
 
 import io
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 
-from meshloom.design.storage import dumps
-from meshloom.errors import BadInput, Span
+from meshloom.design.design import Design
+from meshloom.design.storage import dumps, read_design
 from meshloom.ir.formats import Array
 from meshloom.report.document import Report
+from meshloom.report.output import Files, Output, is_same_file
+
+REPORTS = ("report.json", "report.html")
 
 
-def write_file(path: Path, content: bytes | str) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(content.encode() if isinstance(content, str) else content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise BadInput(f"cannot write it: {error.strerror}", Span(str(path))) from None
+def save(report: Report, output: Output, beside: bool = False) -> None:
+    entries = report.entries
+    design = dumps(entries[0].design) if len(entries) == 1 and entries[0].design else b""
+    output.write_folder("report", _files(report, output), design, beside)
 
 
-def save(report: Report, folder: Path) -> None:
-    """One row's files go in `folder`; several rows get a numbered folder each."""
+def design_file(name: str, design: Design, output: Output) -> tuple[str, bytes | None]:
+    """Where the design was read from this very file, the file stays as it is."""
+    path, content = output.path / name, dumps(design)
+    is_source = any(is_same_file(path, each) for each in output.inputs) and dumps(read_design(path)) == content
+    return name, None if is_source else content
+
+
+def _files(report: Report, output: Output) -> Files:
+    """One row's files go in the folder itself; several rows get a numbered folder each."""
     from meshloom.report.html import page
     from meshloom.report.trace import trace
 
     entries = report.entries
     for number, entry in enumerate(entries, 1):
-        own = folder / f"{number:0{len(str(len(entries)))}}-{_file_name(f'{entry.row.name}-{entry.row.target}')}"
-        own = own if len(entries) > 1 else folder
+        own = f"{number:0{len(str(len(entries)))}}-{_file_name(f'{entry.row.name}-{entry.row.target}')}/"
+        own = own if len(entries) > 1 else ""
         if entry.design:
-            write_file(own / "design.json", dumps(entry.design))
-        _save_arrays(own, entry.outputs)
+            yield design_file(f"{own}design.json", entry.design, output)
+        yield from _arrays(own, entry.outputs)
     for number, section in enumerate(report.sections, 1):
-        own = folder / f"outputs-{number}-{_file_name(section.target)}"
-        _save_arrays(own if len(report.sections) > 1 else folder, section.outputs)
+        own = f"outputs-{number}-{_file_name(section.target)}/"
+        yield from _arrays(own if len(report.sections) > 1 else "", section.outputs)
     if any(entry.timeline for entry in entries):
-        write_file(folder / "trace.json", trace(report))
-    write_file(folder / "report.json", report.to_json())
-    write_file(folder / "report.html", page(report))
+        yield "trace.json", trace(report)
+    yield from zip(REPORTS, (report.to_json(), page(report)), strict=True)
 
 
 def _file_name(text: str) -> str:
@@ -62,8 +62,8 @@ def _distinct(names: Iterable[str]) -> Iterator[str]:
         yield name
 
 
-def _save_arrays(folder: Path, arrays: Mapping[str, Array]) -> None:
+def _arrays(folder: str, arrays: Mapping[str, Array]) -> Files:
     for name, array in zip(_distinct(arrays), arrays.values(), strict=True):
         data = io.BytesIO()
         np.save(data, array)
-        write_file(folder / f"{name}.npy", data.getvalue())
+        yield f"{folder}{name}.npy", data.getvalue()

@@ -25,6 +25,7 @@ def sweep(
     *,
     set: Mapping[str, Any] | None = None,
     output: str | Path | None = None,
+    force: bool = False,
     scheduler: str | None = None,
     **options: Any,
 ) -> Sweep:
@@ -32,10 +33,10 @@ def sweep(
 
     `workload`, `set` and `options` are as for `compile` and `load`, and hold for every point. `output` is a .csv or
     .jsonl file, or a folder: it gets each row as it finishes, and rows that it already has are not mapped again.
-    `scheduler` is the address of a Dask cluster to run on.
+    `force` replaces an output that is not this sweep's. `scheduler` is the address of a Dask cluster to run on.
     """
     plan = make_plan(workload, vary, target, set or {}, options)
-    with nullcontext() if output is None else opened(Path(output), plan) as store:
+    with nullcontext() if output is None else opened(Path(output), plan, force) as store:
         done = dict(store.points) if store else {}
         resumed, reported = len(done), time.monotonic()
         if resumed:

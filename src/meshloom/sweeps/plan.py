@@ -57,6 +57,10 @@ class Plan:
         return next(_name(job) for job in self.loaded.values() if isinstance(job, jobs.Job))
 
     @property
+    def sources(self) -> set[Path]:
+        return {path for job in self.loaded.values() if isinstance(job, jobs.Job) for path in job.sources}
+
+    @property
     def keys(self) -> tuple[str, ...]:
         return tuple(each.key for each in self.axes)
 

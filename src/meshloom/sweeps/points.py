@@ -3,7 +3,7 @@
 from typing import Any
 
 from meshloom import jobs
-from meshloom.errors import MeshloomError
+from meshloom.errors import MeshloomError, follows_interrupt
 from meshloom.report.document import Section
 from meshloom.report.overview import notes, overview
 from meshloom.report.row import WorkloadRow
@@ -23,6 +23,8 @@ def evaluate(plan: Plan, index: int) -> Point:
     except MeshloomError as error:
         fields = {"status": error.kind, "reason": error.message}
     except Exception as error:
+        if follows_interrupt(error):
+            raise KeyboardInterrupt from None
         fields = {"status": "check_failed", "reason": f"a fault in meshloom, which `map` will trace: {error!r}"}
     return Point(point=index, settings=plan.settings(choice), workload=workload, target=name, **fields)
 

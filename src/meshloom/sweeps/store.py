@@ -14,74 +14,102 @@ import msgspec
 from msgspec.structs import asdict
 
 from meshloom.errors import BadInput, Span
+from meshloom.pnr.sat import INTERRUPTED
+from meshloom.report.files import REPORTS
+from meshloom.report.output import SWEEP_RESULTS, WAY_OUT, Output, swept_by, writing
 from meshloom.report.sweep import Point, Sweep
 from meshloom.report.table import csv_cells, csv_line
 from meshloom.sweeps.plan import Plan
 
 FORMAT = 1
 MAX_LINE_BYTES = 2**20
-REPORTS = ("report.json", "report.html")
 
 _FORMS = (".csv", ".jsonl")
 _OTHER_FORMS = (".json", ".tsv", ".txt", ".html", ".xlsx", ".parquet")
-_ELSEWHERE = "name another output, or remove this one"
+_ELSEWHERE = f"{WAY_OUT} it"
 
 
 @contextmanager
-def opened(output: Path, plan: Plan) -> Iterator["Store"]:
+def opened(output: Path, plan: Plan, force: bool = False) -> Iterator["Store"]:
     """`output` is a results file, or a folder for results.csv and the reports. Nothing in it changes until all of it
-    is known to be this sweep's."""
-    with _naming(output):
+    is known to be this sweep's, or with `force` until there is a row to put there."""
+    with writing(output):
         folder = output if output.is_dir() or output.suffix.lower() not in _FORMS else None
-        path = folder / "results.csv" if folder else output
+        path = folder / SWEEP_RESULTS if folder else output
         if folder and folder.suffix.lower() in _OTHER_FORMS and not folder.is_dir():
             raise BadInput("a sweep writes a .csv file, a .jsonl file or a folder", Span(str(output)))
-        for report in (folder / name for name in REPORTS) if folder else ():
-            if report.exists() and not _is_own(report, plan):
-                raise BadInput(f"this is not the report of this sweep; {_ELSEWHERE}", Span(str(report)))
         if path.exists() and not path.is_file():
             raise BadInput("results go in an ordinary file, and this is not one", Span(str(path)))
+        reports = Output(folder, plan.sources, force) if folder else None
+        if reports:
+            reports.check("sweep", REPORTS)
+            if not force and swept_by(reports.path) not in (None, plan.id):
+                raise BadInput(f"this is not the report of this sweep; {_ELSEWHERE}", Span(str(output / REPORTS[0])))
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a+b")
+    with writing(path):
+        store = Store(path, reports, plan)
     try:
-        with _naming(path):
-            store = Store(file, path, folder, plan)
+        with writing(path):
+            store.resume(force)
         yield store
     finally:
-        with _naming(path):
-            file.close()
+        with writing(path):
+            store.close()
 
 
 class Store:
     """`points` are those that the file had when it was opened."""
 
-    def __init__(self, file: BinaryIO, path: Path, folder: Path | None, plan: Plan) -> None:
-        self._file, self._path, self._folder, self._plan = file, path, folder, plan
+    def __init__(self, path: Path, reports: Output | None, plan: Plan) -> None:
+        self._file: BinaryIO = path.open("a+b")
+        self._path, self._reports, self._plan = path, reports, plan
         figures = [name for name in Point.__struct_fields__ if name != "settings"]
         self._columns = list(dict.fromkeys(["point", *plan.keys, *figures, "format", "sweep"]))
         self._is_csv = path.suffix.lower() == ".csv"
+        self._header = csv_line(self._columns).encode() if self._is_csv else b""
+        self._is_outdated = False
         self.points: dict[int, Point] = {}
+
+    def resume(self, force: bool) -> None:
         self._lock()
-        length = self._read()
-        file.truncate(length)
-        if self._is_csv and not length:
-            self._write(csv_line(self._columns).encode())
+        try:
+            length = self._read()
+        except BadInput:
+            if not force:
+                raise
+            self.points, self._is_outdated = {}, True
+            return
+        self._file.truncate(length)
+        if not length:
+            self._write(self._header)
 
     def add(self, point: Point) -> None:
-        row = {"format": FORMAT, "sweep": self._plan.id} | asdict(point)
-        flat = row | point.settings
-        self._write(csv_line(flat[name] for name in self._columns).encode() if self._is_csv else _json_line(row))
+        if self._is_outdated:
+            lines = map(self._line, (*self.points.values(), point))
+            Output(self._path, force=True).replace_file(b"".join([self._header, *lines]))
+            with writing(self._path):
+                self.close()
+                self._file, self._is_outdated = self._path.open("a+b"), False
+                self._lock()
+        else:
+            self._write(self._line(point))
 
     def finish(self, sweep: Sweep) -> None:
-        if self._folder:
-            from meshloom.report.files import write_file
+        if self._reports:
             from meshloom.report.html import page
 
-            for name, content in zip(REPORTS, (sweep.to_json(), page(sweep).encode()), strict=True):
-                write_file(self._folder / name, content)
+            self._reports.write_folder("sweep", zip(REPORTS, (sweep.to_json(), page(sweep)), strict=True))
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _line(self, point: Point) -> bytes:
+        row = {"format": FORMAT, "sweep": self._plan.id} | asdict(point)
+        flat = row | point.settings
+        return csv_line(flat[name] for name in self._columns).encode() if self._is_csv else _json_line(row)
 
     def _write(self, line: bytes) -> None:
-        with _naming(self._path):
+        with writing(self._path):
             self._file.write(line)
             self._file.flush()
 
@@ -124,7 +152,7 @@ class Store:
         if self._is_csv and number > 1:
             return line[:1] in b"\x000123456789"
         own = {"format": FORMAT, "sweep": self._plan.id}
-        opening = csv_line(self._columns).encode() if self._is_csv else _json_line(own).removesuffix(b"}\n")
+        opening = self._header or _json_line(own).removesuffix(b"}\n")
         text = line.rstrip(b"\0") if number > 1 else line
         return opening.startswith(text[: len(opening)])
 
@@ -140,25 +168,12 @@ class Store:
         point = msgspec.convert(row | {"settings": {}}, Point, strict=False)
         if not 0 <= point.point < self._plan.size or point.point in self.points:
             raise ValueError("the sweep has no such point, or has it already")
+        if INTERRUPTED in (point.reason or ""):  # release 0.1.0 stored this as a failure
+            self._is_outdated = True
+            return
         settings = self._plan.settings(self._plan.choice(point.point))
         self.points[point.point] = msgspec.structs.replace(point, settings=settings)
 
 
 def _json_line(row: dict[str, Any]) -> bytes:
     return msgspec.json.encode(row) + b"\n"
-
-
-def _is_own(report: Path, plan: Plan) -> bool:
-    """Both reports name their sweep in their first lines."""
-    if not report.is_file():
-        return False
-    with report.open("rb") as file:
-        return f'"{plan.id}"'.encode() in file.read(200)
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BadInput(f"cannot write it: {error.strerror}", Span(str(path))) from None

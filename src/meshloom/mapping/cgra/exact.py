@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from meshloom.mapping.cgra.problem import NO_PATH, Corner, Hop, Mapping, ModuloProblem
+from meshloom.pnr.sat import interruptible
 
 MAX_STATES = 20_000
 """The most (value, element, cycle) triples that are worth encoding."""
@@ -46,6 +47,7 @@ def refutes(problem: ModuloProblem, corner: Corner, ii: int, budget: int) -> boo
     return False
 
 
+@interruptible()
 def solve(problem: ModuloProblem, corner: Corner, ii: int, windows: list[range]) -> tuple[Verdict, int]:
     """Searches every mapping that starts each task within its window, and counts the steps."""
     lives = [range(0)] * len(problem.tasks)
