@@ -6,10 +6,10 @@ from support import programs
 
 from meshloom.errors import BadInput
 from meshloom.frontend.core.induction_variables import indexes
-from meshloom.frontend.core.terms import linear
 from meshloom.frontend.reference import run_function
 from meshloom.interp.evaluate import evaluate
 from meshloom.ir import walk
+from meshloom.ir.affine import linear
 from meshloom.ir.function import Assign, For, Result, Store, While
 from meshloom.ir.limits import OutOfSteps
 
@@ -36,9 +36,9 @@ FLAT_PRODUCT = """## To f (a: Seq of Int) and (b: Seq of Int) and (n: Int) -> Se
 def assert_regular(function):
     loops = walk.loops(function.body)
     assert all(isinstance(loop, For) for loop in loops)
-    allowed = {"", *(loop.var for loop in loops), *(scalar.name for scalar in function.scalars)}
+    allowed = {*(loop.var for loop in loops), *(scalar.name for scalar in function.scalars)}
     for index in indexes(function.body):
-        assert linear(index).keys() <= allowed
+        assert allowed.issuperset(linear(index).unknowns)
 
 
 @pytest.mark.parametrize("name", sorted(set(programs.EXAMPLES) - {"histogram", "kmeans", "spmv"}))

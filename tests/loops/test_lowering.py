@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from support.programs import python
 
-from meshloom.mapping.lowering import variables
+from meshloom.analysis import variables
+from meshloom.analysis.width import integer_width
 from meshloom.mapping.lowering.dependence import accesses, distance, hindrance
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.lower import lower
@@ -10,7 +11,6 @@ from meshloom.mapping.lowering.nest import Value, loops, walk
 from meshloom.mapping.lowering.order import Ordered
 from meshloom.mapping.lowering.product import product_windows
 from meshloom.mapping.lowering.reductions import Spread
-from meshloom.mapping.lowering.width import integer_width
 
 INTEGERS = np.zeros(64, np.int32)
 
@@ -75,7 +75,9 @@ def test_ordered_floats_keep_a_sum_serial():
         ("2 * i", "2 * i + 1", None),
         ("i", "i + 30", None),
         ("i", "19 - i", 1),
-        ("0", "0", 1),
+        ("3", "i", 1),
+        ("2 * i", "2 * (i // 2) + 41", None),
+        ("3 * i", "2 * i + 38", 10),
         ("i", "b[i] % 20", 1),
     ],
 )
@@ -85,7 +87,8 @@ def test_dependence_distance(store, load, expected):
     )
     nest, forms = lower(function, {}), Forms({})
     read, write = accesses(walk(nest.body), forms)
-    assert distance(read, write, loops(nest.body)[0], forms) == expected
+    loop = loops(nest.body)[0]
+    assert (distance(read, write, loop, forms) or distance(write, read, loop, forms)) == expected
 
 
 @pytest.mark.parametrize(

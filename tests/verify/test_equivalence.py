@@ -127,7 +127,7 @@ def test_no_fault_that_changes_the_run_is_proved(name):
     [
         ("through memory", dependence, "memory_hindrance", None, {"lanes": 4, "par": 1}),
         ("through memory", modulo_schedule, "distance", None, {}),
-        ("histogram", modulo_schedule, "may_alias", False, {}),
+        ("histogram", modulo_schedule, "distance", None, {}),
         ("through memory", storage, "_may_see", False, {}),
         ("in place", storage, "_only_sees", True, {}),
     ],

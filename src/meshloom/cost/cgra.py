@@ -145,8 +145,9 @@ def _lower_bound(design: Design, target: Cgra, parts: list[_Part], plan: CgraSch
         return design.workload.macs // max(1, target.multiplies(design.workload.precision("A")))
     if isinstance(design.workload, DataflowGraph):
         return max(parts[0].bounds.resource, parts[0].bounds.memory, parts[0].bounds.recurrence)
-    inner = sum(part.turns.total * part.context.lanes for part in parts if part.context.loop is not None)
-    return max([inner, *(turns.total for turns in plan.outer)]) // target.lanes
+    counted = [part for part in parts if part.context.loop is not None and not part.turns.guessed]
+    inner = sum(part.turns.total * part.context.lanes for part in counted)
+    return max([inner, *(turns.total for turns in plan.outer if not turns.guessed)]) // target.lanes
 
 
 def _product(design: Design, gemm: Gemm, main: _Part) -> GemmRow:

@@ -2,20 +2,8 @@
 
 from collections.abc import Mapping
 
+from meshloom.ir.affine import Affine as Affine
 from meshloom.ir.record import Record
-
-
-class Affine(Record, frozen=True):
-    """`const` plus, for each term, a counter times its coefficient."""
-
-    const: int = 0
-    terms: tuple[tuple[str, int], ...] = ()
-
-    def at(self, counters: Mapping[str, int]) -> int:
-        value = self.const
-        for counter, coefficient in self.terms:
-            value += counters[counter] * coefficient
-        return value
 
 
 def affine(const: int = 0, **terms: int) -> Affine:

@@ -27,8 +27,8 @@ one trip of it and of each loop inside it. `Compute.ii` is bound in the same way
 from collections.abc import Iterator
 from typing import Literal
 
-from meshloom.design.access import Affine
 from meshloom.errors import Span
+from meshloom.ir.affine import Affine
 from meshloom.ir.ops import Kind
 from meshloom.ir.record import Node, Record
 
@@ -81,11 +81,8 @@ class Send(Record, frozen=True):
     values: tuple[int, ...]
 
 
-class Linear(Record, frozen=True):
-    """`const` plus each operand times its coefficient, exactly: what counters and address stages work out."""
-
-    const: int = 0
-    terms: tuple[tuple[Operand, int], ...] = ()
+Position = Affine[Operand]
+"""An index or a bound, which counters and address stages work out exactly."""
 
 
 class Cell(Node, frozen=True):
@@ -149,7 +146,7 @@ class Read(Node, frozen=True):
 
     id: int
     view: int
-    index: tuple[Linear, ...]
+    index: tuple[Position, ...]
     unit: int
     time: int
     span: Span
@@ -159,7 +156,7 @@ class Write(Node, frozen=True):
     """A store, unless `guard` is 0. A source store is one `Write` for each view that must see it, in a row."""
 
     view: int
-    index: tuple[Linear, ...]
+    index: tuple[Position, ...]
     value: Operand
     guard: Operand
     unit: int
@@ -219,8 +216,8 @@ class Count(Node, frozen=True):
     """
 
     loop: int
-    start: Linear
-    stop: Linear
+    start: Position
+    stop: Position
     step: int
     guard: Operand
     carries: tuple[Carry, ...]

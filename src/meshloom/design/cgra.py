@@ -205,11 +205,13 @@ class Bounds(Record, frozen=True):
 
 
 class Turns(Record, frozen=True):
-    """A loop is `reached` so many times, has an iteration on `entered` of them, and has `total` iterations."""
+    """A loop is `reached` so many times, has an iteration on `entered` of them, and has `total` iterations. These
+    are `guessed` where neither its bounds nor a run gave them."""
 
     reached: int
     entered: int
     total: int
+    guessed: bool = False
 
 
 class CgraSchedule(Node, frozen=True):

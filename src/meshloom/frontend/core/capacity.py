@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-from meshloom.frontend.core.ranges import Facts
+from meshloom.analysis.ranges import Facts
 from meshloom.frontend.core.terms import fold, trips
 from meshloom.ir import walk
 from meshloom.ir.function import Assign, For, If, Stmt, Var

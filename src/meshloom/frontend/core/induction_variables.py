@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import partial
 
 from meshloom.errors import Span
-from meshloom.frontend.core.terms import ONE, ZERO, can_fail, combined, constant, fold, linear, negated, spelled, trips
+from meshloom.frontend.core.terms import ONE, ZERO, can_fail, fold, negated, trips
 from meshloom.ir import walk
+from meshloom.ir.affine import linear, single, spelled
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, If, Load, Stmt, Store, Var, While
 from meshloom.ir.limits import WRONG_WAY
 from meshloom.ir.walk import Body
@@ -19,7 +20,7 @@ def _step(statement: Stmt, name: str) -> int | None:
         stride = _stride(statement.then, name)
         return stride if stride is not None and stride == _stride(statement.otherwise, name) else None
     if isinstance(statement, Assign) and statement.target.name == name and (form := linear(statement.value)):
-        return constant(combined(form, {name: -1}))
+        return form.plus(single(name), -1).constant
     return None
 
 
@@ -92,14 +93,14 @@ def _by_gap(loop: While, test: Apply, written: set[str], fresh: Fresh) -> Body |
     span, (left, right) = loop.span, map(linear, test.args)
     if left is None or right is None:
         return None
-    gap = combined(right, left, -1)
-    strides = {name: _stride(loop.body, name) for name in sorted(written & gap.keys())}
-    closing = -sum(gap[name] * (stride or 0) for name, stride in strides.items())
+    gap = right.plus(left, -1)
+    strides = {name: _stride(loop.body, name) for name in sorted(written.intersection(gap.unknowns))}
+    closing = -sum(gap.coefficient(name) * (stride or 0) for name, stride in strides.items())
     if test.op == "ne" and closing < 0:
-        gap, closing = combined({}, gap, -1), -closing
+        gap, closing = gap.times(-1), -closing
     if None in strides.values() or closing <= 0 or (test.op == "ne" and closing != 1):
         return None
-    distance = spelled(combined(gap, {"": int(test.op == "le")}), span)
+    distance = spelled(gap.shifted(int(test.op == "le")), span)
     turn, turns = Var(fresh("turn"), "int"), Var(fresh("turns"), "int")
     body, after = loop.body, []
     for name, stride in strides.items():

@@ -11,15 +11,17 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from meshloom.frontend.core.terms import combined, constant, linear
+from meshloom.analysis import dependence
+from meshloom.analysis.symbols import Definition, Symbols
 from meshloom.ir import walk
+from meshloom.ir.affine import Affine, linear, single
 from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Function, If, Load, Stmt, Store, Var
 from meshloom.ir.walk import Body
 
-_Element = tuple[str, tuple[dict[str, int], ...]]
+_Element = tuple[str, tuple[Affine, ...]]
 """An array, and the linear form of each index."""
-_Ranges = dict[str, tuple[int, int]]
-"""The least and the greatest value of the variables of enclosing loops."""
+_Around = tuple[For, ...]
+"""Enclosing loops, outermost first."""
 
 
 def keep_in_registers(function: Function) -> Function:
@@ -36,12 +38,15 @@ def keep_in_registers(function: Function) -> Function:
         )
         return Var(name, "float" if array.precision.is_float else "int")
 
-    def block(body: Body, ranges: _Ranges) -> Body:
+    def block(body: Body, around: _Around) -> Body:
         done: list[Stmt] = []
-        for statement in (walk.with_blocks(each, partial(block, ranges=ranges | _range(each))) for each in body):
+        for each in body:
+            statement = walk.with_blocks(
+                each, partial(block, around=(*around, each) if isinstance(each, For) else around)
+            )
             after: list[Stmt] = []
             for array in function.arrays:
-                if isinstance(statement, For) and (found := _passed_on(statement, array, ranges)):
+                if isinstance(statement, For) and (found := _passed_on(statement, array, around)):
                     store, load, variable = *found, register(array)
                     done.append(_started(statement, variable, load))
                     statement, last = _rewritten(statement, store, variable, load)
@@ -53,43 +58,41 @@ def keep_in_registers(function: Function) -> Function:
             done += [statement, *after]
         return tuple(done)
 
-    return replace(function, body=block(function.body, {}))
+    return replace(function, body=block(function.body, ()))
 
 
 def _element(access: Load | Store) -> _Element | None:
-    forms = [linear(index) for index in access.index]
-    if None in forms:
-        return None
-    return access.array, tuple({name: each for name, each in (form or {}).items() if each} for form in forms)
+    forms = tuple(filter(None, map(linear, access.index)))
+    return (access.array, forms) if len(forms) == len(access.index) else None
 
 
 def _before(element: _Element, loop: For) -> _Element:
     """The element that the same index picked one turn earlier."""
-    forms = ({**form, "": form.get("", 0) - form.get(loop.var, 0) * loop.step} for form in element[1])
-    return element[0], tuple({name: each for name, each in form.items() if each} for form in forms)
+    return element[0], tuple(form.shifted(-form.coefficient(loop.var) * loop.step) for form in element[1])
 
 
-def _range(loop: Stmt) -> _Ranges:
-    if isinstance(loop, For) and isinstance(loop.start, Const) and isinstance(loop.stop, Const):
-        values = range(int(loop.start.value), int(loop.stop.value), loop.step)
-        if values and loop.var not in walk.writes(loop.body):
-            return {loop.var: (min(values[0], values[-1]), max(values[0], values[-1]))}
-    return {}
+def _symbols(around: _Around) -> Symbols[str]:
+    """What is known in the innermost loop. A bound that reads a variable which may have changed since is unknown."""
+    changing = _changing(around[0]) - {loop.var for loop in around}
+
+    def define(name: str) -> Definition:
+        for depth, loop in enumerate(around, 1):
+            if loop.var == name:
+                ends = (None if walk.reads(end) & changing else linear(end) for end in (loop.start, loop.stop))
+                bounds = tuple(end or single(f"{name} {side}") for side, end in enumerate(ends))
+                return Definition(depth, "index", bounds, loop.step)
+        return Definition(len(around) - (name not in _changing(around[-1])))
+
+    return Symbols(define)
 
 
-def _exists(element: _Element, array: ArrayVar, ranges: _Ranges) -> bool:
+def _exists(element: _Element, array: ArrayVar, symbols: Symbols[str]) -> bool:
     """Whether an element is sure to be inside its array."""
-    known = ranges | {"": (1, 1)}
-    for form, size in zip(element[1], array.shape, strict=True):
-        if not form.keys() <= known.keys():
-            return False
-        ends = [[each * end for end in known[name]] for name, each in form.items()]
-        if sum(map(min, ends)) < 0 or sum(map(max, ends)) >= size:
-            return False
-    return True
+    ends = zip(map(symbols.interval, element[1]), array.shape, strict=True)
+    return all(low >= 0 and high < size for (low, high), size in ends)
 
 
-def _passed_on(loop: For, array: ArrayVar, ranges: _Ranges) -> tuple[Store, Load] | None:
+def _passed_on(loop: For, array: ArrayVar, around: _Around) -> tuple[Store, Load] | None:
     """A store, and a load of what it stored the turn before. None unless a variable can do for both.
 
     The variable is loaded before the loop, so that load must be on every turn, or of an element that exists.
@@ -100,10 +103,11 @@ def _passed_on(loop: For, array: ArrayVar, ranges: _Ranges) -> tuple[Store, Load
         return None
     changing, wanted = _changing(loop), _before(stored, loop)
     if wanted == stored:
+        symbols = _symbols((*around, loop))
         others = (access for access in accesses if _element(access) != stored)
-        if not all(isinstance(each, Load) and _misses(each, stored, loop) for each in others):
+        if not all(isinstance(each, Load) and _misses(each, stored, (*around, loop), symbols) for each in others):
             return None
-        loads = accesses if _exists(stored, array, ranges) else _sure_loads_of(loop.body)
+        loads = accesses if _exists(stored, array, symbols) else _sure_loads_of(loop.body)
     else:
         alone = len(stores) == 1 and stores[0] in loop.body
         loads = _sure_loads_of(loop.body[: loop.body.index(stores[0]) + 1] if alone else ())
@@ -117,21 +121,12 @@ def _changing(loop: For) -> set[str]:
     return walk.writes(loop.body) | {inner.var for inner in walk.loops(loop.body) if isinstance(inner, For)}
 
 
-def _misses(load: Load, element: _Element, loop: For) -> bool:
-    """Whether, on some axis, the loop's bounds keep a load's index on one side of an element's."""
-    start, stop = linear(loop.start), linear(loop.stop)
-    if start is None or stop is None:
-        return False
-    last = combined(stop, {"": 1}, -1 if loop.step > 0 else 1)
-    for index, fixed in zip(map(linear, load.index), element[1], strict=True):
-        if index is not None:
-            gap = dict(combined(index, fixed, -1))
-            slope = gap.pop(loop.var, 0)
-            at_start, at_last = (constant(combined(gap, end, slope)) for end in (start, last))
-            least, most = (at_start, at_last) if slope * loop.step > 0 else (at_last, at_start)
-            if (least or 0) > 0 or (most or 0) < 0:
-                return True
-    return False
+def _misses(load: Load, element: _Element, around: _Around, symbols: Symbols[str]) -> bool:
+    """Whether no iteration of the innermost loop loads an element that stays put in it."""
+    loops = tuple(loop.var for loop in around)
+    axes = [(index, fixed) for index, fixed in zip(map(linear, load.index), element[1], strict=True) if index]
+    a, b = (dependence.Reference(tuple(axis[side] for axis in axes), loops) for side in (0, 1))
+    return not dependence.meet(a, b, symbols, len(loops) - 1)
 
 
 def _followed(loop: For, array: str) -> tuple[Load, str] | None:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterable
 
+from meshloom.analysis.intervals import ANY
+from meshloom.analysis.ranges import Facts
 from meshloom.errors import Span
-from meshloom.frontend.core.ranges import ANY, Facts
-from meshloom.frontend.core.terms import WRAP, ZERO, can_fail, fold, spelled
+from meshloom.frontend.core.terms import WRAP, ZERO, can_fail, fold
 from meshloom.ir import walk
+from meshloom.ir.affine import spelled
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, If, Load, Stmt, Store, Var, While
 from meshloom.ir.walk import Body
 
@@ -85,7 +87,7 @@ class _Simplifier:
         name, value = node.target.name, _expression(node.value, facts)
         if value == node.target:
             return ()
-        if name in self.tested and (form := facts.form(value)) is not None and form.keys() == {name, ""}:
+        if name in self.tested and (form := facts.form(value)) and form.const and form.unknowns == [name]:
             value = spelled(form, node.span)  # a counter's step, however it was written
         facts.assign(name, value)
         return (Assign(node.target, value, node.span),)

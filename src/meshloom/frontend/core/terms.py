@@ -1,10 +1,9 @@
-"""Expressions with their constants folded, and their linear forms."""
-
-from collections.abc import Mapping
+"""Expressions with their constants folded."""
 
 from meshloom.errors import Span
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, Const, Expr, Load, Var
+from meshloom.ir.affine import linear, spelled
+from meshloom.ir.function import Apply, Const, Expr, Load
 from meshloom.ir.ops import OPS
 
 ZERO, ONE = Const(0), Const(1)
@@ -12,9 +11,6 @@ ZERO, ONE = Const(0), Const(1)
 # `wrap(k, length, first)` stands for an index that counts from `first`, or from the end if it is negative. It is
 # spelled out last, where its sign is still unknown.
 WRAP = "wrap"
-
-# A sum of variables, each with its coefficient. The constant term has the name "".
-Linear = Mapping[str, int]
 
 _FOLDED_BITS = 256
 _DIVISIONS = {"div", "rem", "floordiv", "mod", "fdiv"}
@@ -61,47 +57,6 @@ def can_fail(*expressions: Expr) -> bool:
             if not isinstance(divisor, Const) or not divisor.value:
                 return True
     return False
-
-
-def combined(left: Linear, right: Linear, factor: int = 1) -> Linear:
-    """left + factor * right"""
-    total = dict(left)
-    for name, coefficient in right.items():
-        total[name] = total.get(name, 0) + factor * coefficient
-    return {name: coefficient for name, coefficient in total.items() if coefficient}
-
-
-def constant(form: Linear | None) -> int | None:
-    return form.get("", 0) if form is not None and form.keys() <= {""} else None
-
-
-def linear(expression: Expr) -> Linear | None:
-    match expression:
-        case Const(int(value)):
-            return {"": value} if value else {}
-        case Var(name, "int"):
-            return {name: 1}
-        case Apply("add" | "sub" | "mul" as op, (a, b)):
-            left, right = linear(a), linear(b)
-            if left is None or right is None:
-                return None
-            if op != "mul":
-                return combined(left, right, 1 if op == "add" else -1)
-            if (factor := constant(left)) is not None:
-                return combined({}, right, factor)
-            if (factor := constant(right)) is not None:
-                return combined({}, left, factor)
-    return None
-
-
-def spelled(form: Linear, span: Span) -> Expr:
-    """The plain expression of a linear form: what is added first, and the constant last."""
-    total: Expr = ZERO
-    for name, coefficient in sorted(form.items(), key=lambda term: (term[1] < 0, not term[0])):
-        size = Const(abs(coefficient))
-        term = fold("mul", span, Var(name, "int"), size) if name else size
-        total = fold("add" if coefficient > 0 else "sub", span, total, term)
-    return total
 
 
 def trips(start: Expr, stop: Expr, step: int, span: Span) -> Expr:

@@ -5,16 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from meshloom.analysis import ranges
 from meshloom.errors import BadInput
-from meshloom.frontend.core import capacity, induction_variables, ranges
+from meshloom.frontend.core import capacity, induction_variables
 from meshloom.frontend.core.code import Code
 from meshloom.frontend.core.dead_code import prune
 from meshloom.frontend.core.scalar_replacement import keep_in_registers
 from meshloom.frontend.core.simplify import simplify, spell_wraps
-from meshloom.frontend.core.terms import WRAP, linear
+from meshloom.frontend.core.terms import WRAP
 from meshloom.frontend.core.values import Storage, kind_of
 from meshloom.interp.evaluate import evaluate
 from meshloom.ir import walk
+from meshloom.ir.affine import linear
 from meshloom.ir.function import Apply, ArrayVar, Assign, Const, For, Function, Result, Source, Var, While
 from meshloom.ir.limits import MAX_ELEMENTS
 from meshloom.ir.precision import Precision
@@ -131,10 +133,10 @@ class Reading:
     def _irregularity(self, body: Body) -> int:
         """Counts the open loops, the indexes of unknown sign and those that are not linear in the loops' variables."""
         loops, indexes = walk.loops(body), induction_variables.indexes(body)
-        plain = {"", *self.integers, *(loop.var for loop in loops if isinstance(loop, For))}
+        plain = {*self.integers, *(loop.var for loop in loops if isinstance(loop, For))}
         parts = walk.parts(*(operand for statement in walk.statements(body) for operand in walk.operands(statement)))
         wraps = sum(isinstance(part, Apply) and part.op == WRAP for part in parts)
-        crooked = sum((form := linear(at)) is None or not form.keys() <= plain for at in indexes)
+        crooked = sum((form := linear(at)) is None or not plain.issuperset(form.unknowns) for at in indexes)
         return wraps + crooked + sum(isinstance(loop, While) for loop in loops)
 
     def _plain_results(self, body: Body) -> tuple[Body, tuple[Result, ...]]:

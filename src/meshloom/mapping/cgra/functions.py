@@ -97,7 +97,7 @@ def _shorten_sums(nest: Nest, values: Values, target: Cgra) -> None:
 def _context_turns(draft: Dfg, scope: Turns) -> Turns:
     """Straight-line code runs once for each turn of its scope. A packed loop's last iteration may be part full."""
     if draft.loop is None:
-        return Turns(scope.total, scope.total, scope.total)
+        return Turns(scope.total, scope.total, scope.total, scope.guessed)
     if draft.lanes == 1 or not scope.entered:
         return scope
     return replace(scope, total=scope.entered * ceil_div(scope.total, scope.entered * draft.lanes))

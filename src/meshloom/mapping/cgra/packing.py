@@ -6,15 +6,14 @@ from math import inf
 
 import numpy as np
 
+from meshloom.analysis.intervals import Interval, of_operation
+from meshloom.analysis.variables import stored
 from meshloom.design.cgra import PACKED_OPS
 from meshloom.errors import Refused
 from meshloom.ir.arguments import Argument
 from meshloom.ir.function import Function
 from meshloom.mapping.cgra.addresses import Access, Address, conflicts, is_access
-from meshloom.mapping.lowering.linear import Interval
 from meshloom.mapping.lowering.nest import Item, Loop, Put, Value, inputs, upstream
-from meshloom.mapping.lowering.variables import stored
-from meshloom.mapping.lowering.width import operation_range
 from meshloom.target.cgra import Cgra
 
 
@@ -107,4 +106,4 @@ class Packing:
             half = 2 ** (self._precisions[value.detail].bits - 1)
             return -half, half - 1
         narrow = all(low >= -(2**31) and high < 2**31 for low, high in args)
-        return operation_range(value.op, args) if value.op in PACKED_OPS and narrow else (-inf, inf)
+        return of_operation(value.op, args) if value.op in PACKED_OPS and narrow else (-inf, inf)

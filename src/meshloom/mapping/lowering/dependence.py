@@ -1,15 +1,15 @@
-"""Which accesses may touch the same element. What cannot be shown independent is dependent."""
+"""The accesses of a nest, and what keeps a loop's iterations in order."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations_with_replacement
-from math import gcd, inf
 from typing import NamedTuple
 
+from meshloom.analysis import dependence
 from meshloom.errors import Span
-from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.lowering.linear import Form, Forms
-from meshloom.mapping.lowering.nest import Item, Loop, Put, Value, around, walk
+from meshloom.mapping.lowering.nest import Item, Loop, Put, Value, around, depth, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,10 @@ class Access:
     @property
     def writes(self) -> bool:
         return isinstance(self.item, Put)
+
+    @cached_property
+    def reference(self) -> dependence.Reference[Value]:
+        return dependence.Reference(self.index, tuple(loop.index for loop in around(self.item.scope)))
 
 
 class Hindrance(NamedTuple):
@@ -41,44 +45,26 @@ def accesses(items: Iterable[Item], forms: Forms) -> Iterator[Access]:
             yield Access(item, item.detail, tuple(map(forms.of, item.args)))
 
 
+def _conflict(a: Access, b: Access) -> bool:
+    return a.array == b.array and (a.writes or b.writes)
+
+
 def may_alias(a: Access, b: Access, forms: Forms) -> bool:
-    """Whether one of the two writes, and they may ever meet."""
-    if a.array != b.array or not (a.writes or b.writes):
-        return False
-    for first, second in zip(a.index, b.index, strict=True):
-        (a_low, a_high), (b_low, b_high) = forms.interval(first), forms.interval(second)
-        divisor = gcd(*first.terms.values(), *second.terms.values())
-        if a_high < b_low or b_high < a_low or (divisor and (first.const - second.const) % divisor):
-            return False
-    return True
+    """Whether one of the two writes, and they may meet within one iteration of all the loops around both."""
+    shared = sum(first is second for first, second in zip(a.reference.loops, b.reference.loops, strict=False))
+    return _conflict(a, b) and dependence.meet(a.reference, b.reference, forms, shared)
 
 
 def distance(a: Access, b: Access, loop: Loop, forms: Forms) -> int | None:
-    """The fewest iterations of `loop`, either way, between two that may conflict; None if no two do."""
-    if not may_alias(a, b, forms):
-        return None
-    shared = [each.index for each in around(loop) if each.bounds]
-    least = 1
-    for first, second in zip(a.index, b.index, strict=True):
-        stride = abs(first.terms.get(loop.index, 0) * loop.step) if loop.bounds else 0
-        if not stride or any(first.terms.get(index) != second.terms.get(index) for index in shared):
-            continue
-        (a_low, a_high), (b_low, b_high) = (forms.interval(form.without(shared)) for form in (first, second))
-        low, high = a_low - b_high, a_high - b_low
-        if inf in (-low, high):
-            continue
-        fewest, most = ceil_div(int(low), stride), int(high) // stride
-        if fewest > most or fewest == most == 0:
-            return None
-        least = max(least, fewest, -most)
-    return least
+    """The fewest iterations of `loop` after which `b` may meet `a`, if one of them writes; None if it never does."""
+    return dependence.distance(a.reference, b.reference, forms, depth(loop) - 1) if _conflict(a, b) else None
 
 
 def memory_hindrance(loop: Loop, forms: Forms) -> Hindrance | None:
     """A store that another iteration may see or overwrite."""
     inside = list(accesses(walk(loop.body), forms))
     for a, b in combinations_with_replacement(inside, 2):
-        if distance(a, b, loop, forms):
+        if distance(a, b, loop, forms) or distance(b, a, loop, forms):
             return Hindrance(f"the store to {a.array}", (a if a.writes else b).item.span)
     return None
 

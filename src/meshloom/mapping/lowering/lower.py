@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
+from meshloom.analysis import variables
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var, While
 from meshloom.ir.ops import Kind
-from meshloom.mapping.lowering import nest, variables
+from meshloom.mapping.lowering import nest
 from meshloom.mapping.lowering.dependence import accesses
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Put, Value, upstream
@@ -140,6 +141,7 @@ class _Walker:
             inner[source.var] = loop.index = Value("index", (), "int", span, loop, loop, carries)
         else:
             loop = Loop(self.number, self.scope, self.values.select(path, read[0], self.false, span), span)
+            loop.index = Value("iteration", (), "int", span, loop)
         if loop.guard.constant == 0 or self.values.forms.values(loop) == range(0):
             self.number += len(walk.loops([source]))
             return {}

@@ -80,7 +80,7 @@ class Carry:
 @dataclass(eq=False, repr=False)
 class Loop:
     """Source loop `number`, skipped where `guard` is 0. A For has `bounds` and a `step`. A While goes on until
-    `again` is 0."""
+    `again` is 0, and its `index` only stands for its iterations in the dependence analysis."""
 
     number: int
     scope: "Loop | None"

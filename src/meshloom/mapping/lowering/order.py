@@ -81,7 +81,7 @@ class Ordered:
         return [item.condition]
 
     def _terms(self, values: tuple[Value, ...]) -> list[Value]:
-        return [term for value in values for term in (self._forms.of(value).terms if self._forms else [value])]
+        return [term for value in values for term in (self._forms.of(value).unknowns if self._forms else [value])]
 
     def _order(self, body: list[Item], outputs: list[Value]) -> None:
         self.steps: dict[Loop | None, list[Item]] = {None: []}

@@ -2,9 +2,10 @@
 
 from math import prod
 
+from meshloom.ir.affine import Affine
 from meshloom.ir.function import ArrayVar, Function
 from meshloom.ir.layout import Digit, Layout
-from meshloom.mapping.lowering.linear import ZERO, Forms
+from meshloom.mapping.lowering.linear import Form, Forms
 from meshloom.mapping.lowering.nest import Demand, Loop, Nest, Put, Value, around, walk
 
 
@@ -56,7 +57,7 @@ _Strides = tuple[str, int, dict[Loop, int]]
 
 def _strides(array: ArrayVar, index: tuple[Value, ...], nested: list[Loop], forms: Forms) -> _Strides | None:
     """None unless the loops alone decide the index, and keep it inside the array."""
-    flat = ZERO
+    flat: Form = Affine()
     for axis, value in enumerate(index):
         low, high = forms.interval(forms.of(value))
         if low < 0 or high >= array.shape[axis]:
@@ -68,7 +69,7 @@ def _strides(array: ArrayVar, index: tuple[Value, ...], nested: list[Loop], form
         values = forms.values(loop)
         if not values or not loop.guard.constant:
             return None
-        coefficient = flat.terms.get(loop.index, 0)
+        coefficient = flat.coefficient(loop.index)
         first += coefficient * values[0]
         strides |= {loop: coefficient * values.step} if coefficient else {}
     return (array.name, first, strides) if all(stride > 0 for stride in strides.values()) else None

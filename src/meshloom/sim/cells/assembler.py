@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from meshloom.design import cells
 from meshloom.design.access import Pin
-from meshloom.design.cells import Carry, Cell, Compute, Count, Fold, Linear, Operand, Read, Repeat, Step, Write
+from meshloom.design.cells import Carry, Cell, Compute, Count, Fold, Operand, Position, Read, Repeat, Step, Write
 from meshloom.errors import CheckFailed, Span
 from meshloom.ir.limits import MAX_STEPS
 from meshloom.ir.ops import OPS
@@ -123,7 +123,7 @@ class Assembler:
             raise CheckFailed(f"a vector of {made.lanes} lanes reaches a cell that has {self._lanes}")
         return made
 
-    def _linear(self, linear: Linear, unit: int, due: int) -> None:
+    def _linear(self, linear: Position, unit: int, due: int) -> None:
         first, const, terms = len(self.terms) // t.TERM, linear.const, list(linear.terms)
         if abs(const) > _LARGEST:
             const, terms = 0, [*terms, (cells.Immediate(const), 1)]

@@ -5,12 +5,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from meshloom.analysis import variables
 from meshloom.design.design import FORMAT, Design
 from meshloom.design.loop_product import by_operand, product_over
 from meshloom.ir import walk
 from meshloom.ir.function import Function, Stmt
 from meshloom.ir.workload import Options
-from meshloom.mapping.lowering import variables
 from meshloom.mapping.lowering.product import product_windows
 from meshloom.mapping.lowering.reductions import Spread
 from meshloom.mapping.rdu.cells.plan import Part

@@ -42,9 +42,9 @@ def least_cycles(problem: CellsProblem, nest: Nest) -> int:
     for the arithmetic of the one before, a cycle of its own."""
     cycles = [0]
     for loop in loops(nest.body):
-        if (turns := problem.trips.of(loop)).counted != "guess":
-            cycles.append(ceil(turns.trips() / (problem.target.pcus * problem.target.pcu.lanes)))
-            cycles.append(int(turns.lengths.max(initial=0)) if turns.repeats and _is_chain(problem, loop) else 0)
+        if (counts := problem.trips.of(loop.number)).counted != "guess":
+            cycles.append(ceil(counts.total() / (problem.target.pcus * problem.target.pcu.lanes)))
+            cycles.append(counts.longest if _is_chain(problem, loop) else 0)
     return max(cycles)
 
 

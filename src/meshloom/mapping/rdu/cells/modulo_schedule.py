@@ -133,14 +133,19 @@ class Timetable:
         """Accesses that may meet keep the order of the text, within a trip and from one trip to the next."""
         forms = self.cut.forms
         for first, second in combinations(self._places, 2):
-            if first.view != second.view or not may_alias(first.access, second.access, forms):
+            if first.view != second.view:
                 continue
             a, b = ((place.access.item, place.unit) for place in (first, second))
-            self._edges.append(_Edge(a, b, self._gap(first, second)))
+            if may_alias(first.access, second.access, forms):
+                self._edges.append(_Edge(a, b, self._gap(first, second)))
             store = (first if first.access.writes else second).access
             why = Hindrance(f"the store to {store.array}", store.item.span)
             for loop in around(first.access.item.scope):
-                if loop in around(second.access.item.scope) and distance(first.access, second.access, loop, forms):
+                if loop not in around(second.access.item.scope):
+                    break
+                if distance(first.access, second.access, loop, forms):
+                    self._edges.append(_Edge(a, b, self._gap(first, second)))
+                if distance(second.access, first.access, loop, forms):
                     self._edges.append(_Edge(b, a, self._gap(second, first), loop, why))
 
     def _gap(self, first: Place, second: Place) -> int:
@@ -221,9 +226,9 @@ class Timetable:
         if loop is None:
             return 1
         lanes = self.cut.lanes[loop.number]
-        if any(term.op != "index" and loop in around(term.scope) for form in access.index for term in form.terms):
+        if any(term.op != "index" and loop in around(term.scope) for form in access.index for term in form.unknowns):
             return lanes
-        strides = [form.terms.get(loop.index, 0) * loop.step for form in access.index]
+        strides = [form.coefficient(loop.index) * loop.step for form in access.index]
         if not any(strides):
             return 1
         if self.path.views[place.view].buffer is None:

@@ -146,12 +146,12 @@ class Netlist:
     def _schedule(self, tables: list[Timetable]) -> LoopSchedule:
         plan, facts = self.plan, []
         for loop in loops(plan.cut.body):
-            turns, lanes = self.problem.trips.of(loop), plan.choice.lanes.get(loop.number, 1)
+            turns, lanes = self.problem.trips.of(loop.number), plan.choice.lanes.get(loop.number, 1)
             bounds = max((table.bounds[loop] for table in tables), key=lambda each: each.ii)
             carried = bounds.carried or (
                 "" if self.problem.as_written else str(hindrance(loop, self.problem.forms) or "")
             )
-            counts = turns.entries, turns.trips(), turns.trips(lanes)
+            counts = turns.entries, turns.total(), turns.total(lanes)
             uneven = turns.owners is not None and plan.levels and plan.ways[0] > 1
             loads = turns.loads(lanes, self._dealt()) if uneven else ()
             facts.append(LoopFacts(loop.number, *counts, turns.counted, *bounds[:3], carried, loads))

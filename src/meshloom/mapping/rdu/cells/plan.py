@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from math import prod
 
+from meshloom.analysis import variables
 from meshloom.errors import BadInput, Refused, exhausted
-from meshloom.mapping.lowering import variables
 from meshloom.mapping.lowering.dependence import Access, Hindrance, accesses, carry_hindrance
+from meshloom.mapping.lowering.linear import on_indexes
 from meshloom.mapping.lowering.lower import Env
 from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Value
 from meshloom.mapping.lowering.reductions import Spread
@@ -104,7 +105,7 @@ class Plan:
         for access in self.found + self.joined:
             for form, size in zip(access.index, self.problem.arrays[access.array].shape, strict=True):
                 low, high = forms.interval(form)
-                if access.item in self._needed and form.affine and (low < 0 or high >= size):
+                if access.item in self._needed and on_indexes(form) and (low < 0 or high >= size):
                     raise BadInput(f"an index is out of range for {access.array}", access.item.span)
 
     def _levels(self) -> list[tiling.Level]:

@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from math import ceil, prod
 from typing import Any, Literal
 
+from meshloom.analysis import variables
+from meshloom.analysis.trip_counts import TripCounter
+from meshloom.analysis.width import integer_width
 from meshloom.errors import BadInput, Refused, exhausted, suggest
 from meshloom.ir import walk
 from meshloom.ir.function import ArrayVar, Function
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
-from meshloom.mapping.lowering import variables
 from meshloom.mapping.lowering.lower import Lowering
-from meshloom.mapping.lowering.width import integer_width
-from meshloom.mapping.rdu.cells.trip_counts import TripCounter
 from meshloom.target.rdu import Rdu
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from meshloom.design import cells
-from meshloom.design.cells import Linear, Operand, Share, Step
+from meshloom.design.cells import Operand, Position, Share, Step
+from meshloom.ir.affine import Affine
 from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Put, Value
 from meshloom.mapping.rdu.cells.modulo_schedule import Timetable
 from meshloom.mapping.rdu.cells.wires import Wires
@@ -47,9 +48,9 @@ class _Writer:
             return cells.Local(source.id)
         return self.wires.arrivals[source.id, self.cut.network(value, item), unit].input
 
-    def linear(self, value: Value, item: Item, unit: int) -> Linear:
+    def linear(self, value: Value, item: Item, unit: int) -> Position:
         form = self.cut.forms.of(value)
-        return Linear(form.const, tuple((self.operand(term, item, unit), each) for term, each in form.terms.items()))
+        return Affine(form.const, tuple((self.operand(term, item, unit), each) for term, each in form.terms))
 
     def block(self, scope: Loop | None) -> tuple[Step, ...]:
         steps: list[Step] = []

@@ -12,6 +12,7 @@ from meshloom.cost.cells.phase import PhaseModel
 from meshloom.design.design import Phase
 from meshloom.errors import BadInput, Refused
 from meshloom.mapping.lowering.dependence import Access, accesses, carry_hindrance, hindrance, memory_hindrance
+from meshloom.mapping.lowering.linear import on_indexes
 from meshloom.mapping.lowering.nest import Loop, around, depth, loops
 from meshloom.mapping.lowering.order import Ordered
 from meshloom.mapping.rdu.cells import lower_bounds, tiling
@@ -192,9 +193,9 @@ class Search:
                 seen.append(lanes)
                 yield lanes
         # Lanes can lose where they gather, idle on short rows, or cost more to fold than they save.
-        regular = all(form.affine for access in self.found for form in access.index)
-        turns = [self.problem.trips.of(loop) for loop in able]
-        sure = regular and all(each.counted == "bounds" for each in turns) and any(each.trips() > 200 for each in turns)
+        regular = all(on_indexes(form) for access in self.found for form in access.index)
+        turns = [self.problem.trips.of(loop.number) for loop in able]
+        sure = regular and all(each.counted == "bounds" for each in turns) and any(each.total() > 200 for each in turns)
         if not seen or not (asked or (sure and self.candidates)):
             yield {}
 
@@ -203,14 +204,14 @@ class Search:
         if self.problem.as_written or hindrance(loop, self.forms):
             return False
         for inner in loops(loop.body):
-            terms = [term for bound in inner.bounds for term in self.forms.of(bound).terms]
+            terms = [term for bound in inner.bounds for term in self.forms.of(bound).unknowns]
             uneven = any(term is loop.index or (term.op != "index" and loop in around(term.scope)) for term in terms)
             if uneven or not inner.bounds or loop in around(inner.guard.scope):
                 return False
         return True
 
     def _most_lanes(self, loop: Loop) -> int:
-        lanes = min(self.problem.lanes, int(self.problem.trips.of(loop).lengths.max(initial=1)))
+        lanes = min(self.problem.lanes, max(1, self.problem.trips.of(loop.number).longest))
         return min(lanes, 2**self.problem.target.pcu.stages) if loop.carries else lanes
 
     def _widened(self, choice: Choice, par: int) -> Choice:
@@ -265,7 +266,7 @@ class Search:
         grain = lcm(*(lanes.get(loop.number, 1) for loop in level.loops))
         burst = self.problem.target.dram.burst_bytes // 4
         steps = (
-            abs(each.index[-1].terms.get(loop.index, 0)) for each in self.found if each.index for loop in level.loops
+            abs(each.index[-1].coefficient(loop.index)) for each in self.found if each.index for loop in level.loops
         )
         if any(0 < step * abs(level.values.step) < burst for step in steps):
             grain = lcm(grain, burst)

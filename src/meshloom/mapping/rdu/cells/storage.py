@@ -160,7 +160,7 @@ def _blocks(stores: list[Access]) -> Iterator[tuple[list[Access], list[int]]]:
     alike: dict[object, list[Access]] = defaultdict(list)
     for store in stores:
         if isinstance(store.item, Put) and store.item.guard.constant:
-            alike[store.item.scope, *(frozenset(form.terms.items()) for form in store.index)].append(store)
+            alike[store.item.scope, *(frozenset(form.terms) for form in store.index)].append(store)
     for block in alike.values():
         offsets = {tuple(form.const for form in store.index) for store in block}
         runs = [max(axis) - min(axis) + 1 for axis in zip(*offsets, strict=True)]
@@ -169,10 +169,10 @@ def _blocks(stores: list[Access]) -> Iterator[tuple[list[Access], list[int]]]:
 
 
 def _may_see(load: Access, store: Access, order: list[Access], forms: Forms) -> bool:
-    if order.index(store) < order.index(load):
-        return may_alias(load, store, forms)
+    if order.index(store) < order.index(load) and may_alias(load, store, forms):
+        return True
     common = [loop for loop in around(load.item.scope) if loop in around(store.item.scope)]
-    return any(distance(load, store, loop, forms) for loop in common)
+    return any(distance(store, load, loop, forms) for loop in common)
 
 
 def _only_sees(load: Access, store: Access, order: list[Access], forms: Forms) -> bool:
@@ -181,7 +181,7 @@ def _only_sees(load: Access, store: Access, order: list[Access], forms: Forms) -
     for read, written in zip(load.index, store.index, strict=True):
         rests = read.without(common), written.without(common)
         (low, high), (least, most) = map(forms.interval, rests)
-        alike = all(read.terms.get(index) == written.terms.get(index) for index in common)
+        alike = all(read.coefficient(index) == written.coefficient(index) for index in common)
         if not (alike and least <= low and high <= most and is_dense(rests[1], forms, {})):
             return False
     return order.index(store) < order.index(load)

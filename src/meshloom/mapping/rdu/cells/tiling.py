@@ -87,7 +87,7 @@ def _extent(form: Form, size: int, levels: list[Level], forms: Forms) -> Extent:
     low, high = forms.interval(form.without([loop.index for level in cut for loop in level.loops]))
     motion = [0] * len(levels)
     for at, level in enumerate(levels):
-        coefficient = sum(form.terms.get(loop.index, 0) for loop in level.loops) if level.chunks > 1 else 0
+        coefficient = sum(form.coefficient(loop.index) for loop in level.loops) if level.chunks > 1 else 0
         ends = coefficient * level.values[0], coefficient * level.values[min(level.size, len(level.values)) - 1]
         low, high = low + min(ends), high + max(ends)
         motion[at] = coefficient * level.values.step * level.size
@@ -101,7 +101,7 @@ def is_dense(form: Form, forms: Forms, sizes: dict[Value, int], run: int = 1) ->
     """Whether the form takes every value of its range, as its loops run `sizes` iterations or else all. Each value
     stands for a `run` of them."""
     digits = []
-    for term, coefficient in form.terms.items():
+    for term, coefficient in form.terms:
         if term.op != "index" or not (values := forms.values(term.detail)):
             return False
         digits.append((abs(coefficient * values.step), min(sizes.get(term, len(values)), len(values))))
@@ -121,7 +121,7 @@ def is_reached(scope: Loop | None, forms: Forms) -> bool:
 def fills_its_box(access: Access, forms: Forms, levels: list[Level], runs: list[int]) -> bool:
     """Whether an access that is not guarded is sure to touch every element of its footprint, if each time it touches
     a block with `runs` elements along each axis."""
-    terms = [term for form in access.index for term in form.terms]
+    terms = [term for form in access.index for term in form.unknowns]
     if not is_reached(access.item.scope, forms) or len(terms) > len(set(terms)):
         return False
     # A ragged last chunk may be any length, and 1 is the hardest.

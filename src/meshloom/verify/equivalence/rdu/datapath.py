@@ -11,8 +11,8 @@ from meshloom.design.cells import (
     Fold,
     Immediate,
     Index,
-    Linear,
     Operand,
+    Position,
     Read,
     Repeat,
     Require,
@@ -169,7 +169,7 @@ class Datapath:
         require(len(step.index) == len(self.shapes[array]), f"an access to '{array}' has the wrong number of axes")
         return array, tuple(self._linear(axis, step.unit) for axis in step.index)
 
-    def _linear(self, linear: Linear, unit: int) -> Term:
+    def _linear(self, linear: Position, unit: int) -> Term:
         total = constant(self.terms, linear.const)
         for operand, factor in linear.terms:
             total = self.terms.apply("mac", self._operand(operand, unit), constant(self.terms, factor), total)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.rdu.datapath import Level, Touch
+from meshloom.verify.equivalence.rdu.integer_sets import can_meet
 from meshloom.verify.equivalence.summary import Counter
 from meshloom.verify.equivalence.terms import Polynomial, combined
 from meshloom.verify.findings import Undecided
@@ -99,12 +100,13 @@ def meet_in_a_trip(terms: Terms, a: Touch, b: Touch) -> bool:
     depth, varying = len(common_levels(a, b)), 0
     for level in (*a.levels[depth:], *b.levels[depth:]):
         varying |= level.inside
-    return may_meet(terms, a, b, varying)
+    return may_meet(terms, a, b, varying) and can_meet(terms, a, b, varying)
 
 
 def carried_by(terms: Terms, a: Touch, b: Touch, level: Level) -> bool:
-    """Whether the two may meet in different trips of one entry of a loop around both."""
-    return may_cross(terms, a, b, level.counter, level.counter, level.inside)
+    """Whether `b` may meet `a` in a later trip of one entry of a loop around both."""
+    crosses = may_cross(terms, a, b, level.counter, level.counter, level.inside)
+    return crosses and can_meet(terms, a, b, level.inside, level.counter)
 
 
 class Order(NamedTuple):
@@ -122,6 +124,7 @@ def orders(terms: Terms, touches: Sequence[Touch]) -> list[Order]:
         if first != second and meet_in_a_trip(terms, a, b):
             found.append(Order(first, second, None))
         for depth, level in enumerate(common_levels(a, b)):
-            if carried_by(terms, a, b, level):
-                found += [Order(first, second, depth), Order(second, first, depth)]
+            for before, after in {(first, second), (second, first)}:
+                if carried_by(terms, touches[before], touches[after], level):
+                    found.append(Order(before, after, depth))
     return found

@@ -58,8 +58,9 @@ def check_lanes(terms: Terms, level: Level, loop: Loop, touches: Sequence[Touch]
     nested = any(other.lanes > 1 for other in level.around)
     require(not nested, f"{level.name} has lanes inside a loop that has them")
     for first, second in conflicts(touches):
-        if carried_by(terms, touches[first], touches[second], level):
-            raise Undecided(f"{level.name} has lanes, but two of its iterations may meet in '{touches[first].array}'")
+        a, b = touches[first], touches[second]
+        if carried_by(terms, a, b, level) or carried_by(terms, b, a, level):
+            raise Undecided(f"{level.name} has lanes, but two of its iterations may meet in '{a.array}'")
     inner = list(all_loops(loop.body))
     uneven, before = loop.counter.index.symbols, 0
     while uneven != before:

@@ -4,16 +4,12 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from meshloom.frontend.core.terms import ONE, ZERO, Linear, combined, linear
+from meshloom.analysis.intervals import ANY, HUGE, Interval, clamped, hull, of_form, of_operation
+from meshloom.ir.affine import Affine, combine, linear
 from meshloom.ir.function import Apply, Const, Expr, Load, Var
 
-Range = tuple[float, float]
-ANY: Range = (-math.inf, math.inf)
-
-_COMPARISONS = {"eq", "ne", "lt", "le", "feq", "fne", "flt", "fle"}
 _MOST_RELATIONS = 16
 _PROOF_DEPTH = 3
-_HUGE = 2**256  # a bound past this counts as none, which keeps every sum and product of bounds cheap and finite
 
 
 @dataclass
@@ -21,10 +17,10 @@ class Facts:
     """`ranges` bounds variables and the elements of arrays. A variable in `copies` equals a constant or another
     variable, and one in `forms` a linear form. Every form in `relations` is at least 0."""
 
-    ranges: dict[str, Range] = field(default_factory=dict)
+    ranges: dict[str, Interval] = field(default_factory=dict)
     copies: dict[str, Const | Var] = field(default_factory=dict)
-    forms: dict[str, Linear] = field(default_factory=dict)
-    relations: tuple[Linear, ...] = ()
+    forms: dict[str, Affine] = field(default_factory=dict)
+    relations: tuple[Affine, ...] = ()
     cited: set[str] = field(default_factory=set)  # every name that a copy or a form has ever rested on
 
     def branch(self) -> "Facts":
@@ -36,9 +32,9 @@ class Facts:
             self.ranges.pop(name, None)
             self.copies.pop(name, None)
             self.forms.pop(name, None)
-        self.relations = tuple(form for form in self.relations if gone.isdisjoint(form))
+        self.relations = tuple(form for form in self.relations if gone.isdisjoint(form.unknowns))
         if not gone.isdisjoint(self.cited):
-            self.forms = {name: form for name, form in self.forms.items() if gone.isdisjoint(form)}
+            self.forms = {name: form for name, form in self.forms.items() if gone.isdisjoint(form.unknowns)}
             self.copies = {
                 name: copy for name, copy in self.copies.items() if isinstance(copy, Const) or copy.name not in gone
             }
@@ -52,18 +48,17 @@ class Facts:
         elif isinstance(value, Var) and value.name != name:
             self.copies[name] = value
             self.cited.add(value.name)
-        if form is not None and name not in form and len(form) <= _MOST_RELATIONS:
+        if form is not None and name not in form.unknowns and len(form.terms) < _MOST_RELATIONS:
             self.forms[name] = form
-            self.cited.update(form)
+            self.cited.update(form.unknowns)
 
     def merge(self, names: set[str], one: "Facts", other: "Facts") -> None:
         """Become what holds after a branch whose two sides assign `names`."""
         self.forget(names)
         for name in names:
-            a, b = one.ranges.get(name, ANY), other.ranges.get(name, ANY)
-            self.ranges[name] = min(a[0], b[0]), max(a[1], b[1])
+            self.ranges[name] = hull(one.ranges.get(name, ANY), other.ranges.get(name, ANY))
 
-    def form(self, expression: Expr) -> Linear | None:
+    def form(self, expression: Expr) -> Affine | None:
         """The expression as a linear form over the oldest variables that it can be written in."""
         match expression:
             case Var(name, "int") if name in self.forms:
@@ -71,44 +66,38 @@ class Facts:
             case Apply("add" | "sub" | "mul" as op, (a, b)):
                 left, right = self.form(a), self.form(b)
                 if left is not None and right is not None:
-                    return _linear_result(op, left, right)
+                    return _small(combine(op, left, right))
             case Apply() | Load():
                 pass
             case _:
                 return linear(expression)
         low, high = self.range(expression)
-        return combined({}, {"": int(low)}) if low == high and _is_plain(expression) else None
+        return Affine(int(low)) if low == high and _is_plain(expression) else None
 
-    def range(self, expression: Expr) -> Range:
+    def range(self, expression: Expr) -> Interval:
         match expression:
             case Const(int(value)):
-                return _clamped(value, value)
+                return clamped(value, value)
             case Var(name, "int") | Load(name):
                 return self.ranges.get(name, ANY)
             case Apply(op, args):
-                low, high = _clamped(*_result_range(op, [self.range(arg) for arg in args]))
+                low, high = clamped(*of_operation(op, [self.range(arg) for arg in args]))
                 if op == "sub" and low < 0 and self.relations and (form := linear(expression)) is not None:
-                    low = 0 if self.nonnegative(self._expanded(form)) else low
+                    low = 0 if self.nonnegative(form.substituted(self.forms)) else low
                 return low, high
         return ANY
 
-    def _expanded(self, form: Linear) -> Linear:
-        total: Linear = {}
-        for name, coefficient in form.items():
-            total = combined(total, self.forms.get(name, {name: 1}), coefficient)
-        return total
-
-    def nonnegative(self, form: Linear, depth: int = _PROOF_DEPTH) -> bool:
+    def nonnegative(self, form: Affine, depth: int = _PROOF_DEPTH) -> bool:
         """By the ranges alone, or after taking away relations that each cancel a variable."""
-        if any(abs(coefficient) > _HUGE for coefficient in form.values()):
+        if not _small(form):
             return False
-        least = sum(c * self.ranges.get(name, ANY)[c < 0] if name else c for name, c in form.items())
+        least = of_form(form, lambda name: self.ranges.get(name, ANY))[0]
         if least >= 0 or not depth:
             return least >= 0
         for relation in reversed(self.relations):
-            factors = {form.get(name, 0) // c for name, c in relation.items() if name and not form.get(name, 0) % c}
+            factors = {form.coefficient(name) // c for name, c in relation.terms if not form.coefficient(name) % c}
             for factor in factors:
-                if factor > 0 and self.nonnegative(combined(form, relation, -factor), depth - 1):
+                if factor > 0 and self.nonnegative(form.plus(relation, -factor), depth - 1):
                     return True
         return False
 
@@ -119,9 +108,9 @@ class Facts:
         slack = self._slack(left, right, gap)
         return slack is not None and self.nonnegative(slack)
 
-    def _slack(self, left: Expr, right: Expr, gap: int) -> Linear | None:
+    def _slack(self, left: Expr, right: Expr, gap: int) -> Affine | None:
         a, b = self.form(left), self.form(right)
-        return None if a is None or b is None else combined(combined(b, a, -1), {"": -gap})
+        return None if a is None or b is None else b.plus(a, -1).shifted(-gap)
 
     def decide(self, op: str, left: Expr, right: Expr) -> bool | None:
         """The value of an integer comparison, if that is certain."""
@@ -162,18 +151,18 @@ class Facts:
                     self.order(left, right, 1)
                 elif self.at_most(right, left):
                     self.order(right, left, 1)
-            case Apply("select", (first, second, other)) if holds and other == ZERO:
+            case Apply("select", (first, second, other)) if holds and other == Const(0):
                 self._assume(first, True)
                 self._assume(second, True)
-            case Apply("select", (first, other, second)) if not holds and other == ONE:
+            case Apply("select", (first, other, second)) if not holds and other == Const(1):
                 self._assume(first, False)
                 self._assume(second, False)
 
 
 def fixed(values: Mapping[str, int], nonnegative: Iterable[str] = ()) -> Facts:
     """The facts on entry, when the scalars `values` cannot change and some arrays hold nothing negative."""
-    ranges = {name: _clamped(value, value) for name, value in values.items()}
-    forms = {name: combined({}, {"": value}) for name, value in values.items()}
+    ranges = {name: clamped(value, value) for name, value in values.items()}
+    forms: dict[str, Affine] = {name: Affine(value) for name, value in values.items()}
     return Facts(ranges | dict.fromkeys(nonnegative, (0, math.inf)), forms=forms)
 
 
@@ -187,57 +176,6 @@ def _is_plain(expression: Expr) -> bool:
 _EXACT = {"add", "sub", "mul", "min", "max", "floordiv", "div"}
 
 
-def _linear_result(op: str, left: Linear, right: Linear) -> Linear | None:
-    if op != "mul":
-        return combined(left, right, 1 if op == "add" else -1)
-    for form, factor in ((left, right), (right, left)):
-        if factor.keys() <= {""} and abs(factor.get("", 0)) < 2**64:
-            product = combined({}, form, factor.get("", 0))
-            return product if all(abs(c) < _HUGE for c in product.values()) else None
-    return None
-
-
-def _clamped(low: float, high: float) -> Range:
-    return min(low, _HUGE - 1) if low > -_HUGE else -math.inf, max(high, 1 - _HUGE) if high < _HUGE else math.inf
-
-
-def _quotient(a: float, b: float) -> float:
-    """Floor division by a positive b, where either may be infinite."""
-    return a if math.isinf(a) else -(a < 0) if math.isinf(b) else a // b
-
-
-def _result_range(op: str, args: list[Range]) -> Range:
-    if op in _COMPARISONS:
-        return 0, 1
-    if op == "popcount":
-        return 0, 64
-    if len(args) < 2:
-        return ANY
-    (a, b), (c, d) = args[-2:]
-    match op:
-        case "add":
-            return a + c, b + d
-        case "sub":
-            return a - d, b - c
-        case "mul":
-            products = [x * y if x and y else 0 for x in (a, b) for y in (c, d)]
-            return min(products), max(products)
-        case "min":
-            return min(a, c), min(b, d)
-        case "max":
-            return max(a, c), max(b, d)
-        case "select":
-            return min(a, c), max(b, d)
-        case "floordiv" | "div" if c > 0 and (op == "floordiv" or a >= 0):
-            return min(_quotient(a, c), _quotient(a, d)), max(_quotient(b, c), _quotient(b, d))
-        case "mod" | "rem" if c > 0 and (op == "mod" or a >= 0):
-            return 0, d - 1
-        case "and" if a >= 0 or c >= 0:
-            return 0, min(b if a >= 0 else math.inf, d if c >= 0 else math.inf)
-        case "or" | "xor" if a >= 0 and c >= 0:
-            return 0, b + d
-        case "shr" if a >= 0:
-            return 0, b
-        case "shl" | "pow" if a >= 0:
-            return 0, math.inf
-    return ANY
+def _small(form: Affine | None) -> Affine | None:
+    """None if repeated products have made its numbers huge."""
+    return form if form and all(abs(each) < HUGE for each in (form.const, *dict(form.terms).values())) else None

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from math import inf
 
+from meshloom.analysis import variables
+from meshloom.analysis.intervals import Interval, hull, of_operation
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Const, Expr, For, Function, If, Load, Stmt, Var, While
 from meshloom.ir.ops import OPS
-from meshloom.mapping.lowering import variables
-from meshloom.mapping.lowering.linear import Interval
 
 _LIMIT = 2**31
-_ANY: Interval = (-inf, inf)
 _NARROW: Interval = (-_LIMIT, _LIMIT - 1)
 _TRIES = 3
 _MAX_STEPS = 20_000
@@ -26,32 +25,8 @@ def integer_width(function: Function) -> int:
     return 32 if ranges.fits else 64
 
 
-def _hull(a: Interval, b: Interval) -> Interval:
-    return min(a[0], b[0]), max(a[1], b[1])
-
-
 def _joined(a: Env, b: Env) -> Env:
-    return {name: _hull(a.get(name, (0, 0)), b.get(name, (0, 0))) for name in a.keys() | b.keys()}
-
-
-def operation_range(op: str, args: list[Interval]) -> Interval:
-    """The range of an integer operation on operands that fit 32 bits."""
-    if OPS[op].alu == "Cmp" or OPS[op].func == "FCmp":
-        return 0, 1
-    if op == "select":
-        return _hull(args[1], args[2])
-    if op in ("add", "sub", "mul", "min", "max"):
-        corners = [OPS[op].meaning(a, b) for a in args[0] for b in args[1]]
-        return min(corners), max(corners)
-    positive = all(low >= 0 for low, _ in args)
-    largest = [max(-low, high) for low, high in args]
-    if op in ("and", "or", "xor"):
-        bound = 1 << int(max(largest)).bit_length()
-        return (0, bound - 1) if positive else (max(-bound, -_LIMIT), min(bound, _LIMIT) - 1)
-    if op in ("div", "floordiv", "shr", "mod", "rem"):
-        size = largest[op in ("mod", "rem")]
-        return 0 if positive else -size, size
-    return (0, 64) if op == "popcount" else _ANY
+    return {name: hull(a.get(name, (0, 0)), b.get(name, (0, 0))) for name in a.keys() | b.keys()}
 
 
 class _Ranges:
@@ -70,7 +45,7 @@ class _Ranges:
                 found = env.get(expression.name, found)
             case Apply():
                 args = [self.expression(arg, env) for arg in expression.args]
-                found = operation_range(expression.op, args) if OPS[expression.op].gives == "int" else found
+                found = of_operation(expression.op, args) if OPS[expression.op].gives == "int" else found
             case Load():
                 for index in expression.index:
                     self.expression(index, env)
@@ -91,7 +66,7 @@ class _Ranges:
             elif isinstance(statement, If):
                 env = _joined(self.block(statement.then, env), self.block(statement.otherwise, env))
             elif isinstance(statement, For):
-                values = _hull(*read)
+                values = hull(*read)
                 trips = (values[1] - values[0]) // abs(statement.step) + 1
                 env = self._loop(statement, env | {statement.var: values}, trips)
             elif isinstance(statement, While):
@@ -108,7 +83,7 @@ class _Ranges:
             grown = _joined(env, after | {name: env.get(name, (0, 0)) for name in sums})
             if grown == env:
                 for name in sums:
-                    (low, high), (down, up) = env.get(name, (0, 0)), _hull(after[name], (0, 0))
+                    (low, high), (down, up) = env.get(name, (0, 0)), hull(after[name], (0, 0))
                     grown[name] = low + trips * down, high + trips * up
                 self.block(loop.body, grown)
                 return grown

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from meshloom.ir.function import Assign, Expr, For, Function, If, Load, Stmt, Store, Var, While
-from meshloom.ir.walk import operands, parts, statements
+from meshloom.ir.walk import loops, operands, parts, statements
 
 
 def names(roots: Iterable[Expr]) -> set[str]:
@@ -45,6 +45,21 @@ def live_before(body: Iterable[Stmt], after: set[str]) -> set[str]:
     return live
 
 
+def steering(body: Iterable[Stmt]) -> set[str]:
+    """The variables that can decide how many iterations a loop in `body` has."""
+    everything = list(statements(body))
+    steered = (each for each in everything if isinstance(each, For | While) or loops([each]))
+    return _feeding(everything, names(operand for each in steered for operand in operands(each)))
+
+
+def _feeding(everything: list[Stmt], found: set[str]) -> set[str]:
+    """`found`, and the variables that are assigned to those."""
+    feeding = [(each.target.name, names([each.value])) for each in everything if isinstance(each, Assign)]
+    while more := {name for target, read in feeding if target in found for name in read} - found:
+        found |= more
+    return found
+
+
 def sizing(function: Function) -> dict[str, int]:
     """The integer arguments that fix a shape, or in a function with arrays reach a bound or an index."""
     found = set(function.sizes)
@@ -54,7 +69,5 @@ def sizing(function: Function) -> dict[str, int]:
             found |= names(operands(statement))
         accesses = [statement, *parts(*operands(statement))]
         found |= names(index for each in accesses if isinstance(each, Load | Store) for index in each.index)
-    feeding = [(each.target.name, names([each.value])) for each in everything if isinstance(each, Assign)]
-    while more := {name for target, read in feeding if target in found for name in read} - found:
-        found |= more
+    found = _feeding(everything, found)
     return {each.name: int(each.value) for each in function.scalars if each.kind == "int" and each.name in found}
