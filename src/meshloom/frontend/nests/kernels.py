@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from meshloom.errors import Span
 from meshloom.frontend.nests.draft import Argument, Draft, Read
-from meshloom.frontend.nests.indexing import Access, Coordinate, access, apply, array_strides
+from meshloom.transform.indexing import Access, Coordinate, access, apply, array_strides
 from meshloom.ir import views
 from meshloom.ir.function import ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.layout import Digit

@@ -58,7 +58,8 @@ class Access:
                 low = high = _constant(part.place, bound)
                 for name, coefficient in part.place.items():
                     if name and name not in bound:
-                        high += coefficient * (extents[name] - 1)
+                        low += min(0, coefficient) * (extents[name] - 1)
+                        high += max(0, coefficient) * (extents[name] - 1)
                 if high < 0 or low >= part.extent:
                     return False
                 index = expression(part.place, bound)
@@ -80,8 +81,10 @@ def access(tensor: str, offset: int, digits: Mapping[str, Digit], borders: Seque
         along = {name: digit for name, digit in digits.items() if digit.border == number}
         stride = next((digit.stride // digit.step for digit in along.values()), 0)
         index = {"": border.start} | {name: digit.step for name, digit in along.items()}
-        coordinates.append(Coordinate(index, border.limit, stride, guarded=True))
-        offset -= border.start * stride
+        if stride < 0:
+            index = {name: -step for name, step in index.items()} | {"": border.limit - 1 - border.start}
+        coordinates.append(Coordinate(index, border.limit, abs(stride), guarded=True))
+        offset -= index[""] * abs(stride)
     return Access(tensor, offset, tuple(coordinates))
 
 

@@ -1,0 +1,83 @@
+"""An operation over other iterators: the same points, split, merged or in another order."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from meshloom.ir import walk
+from meshloom.ir.function import Assign
+from meshloom.ir.graph import Operation, index
+from meshloom.ir.layout import Digit, Layout
+from meshloom.transform.indexing import expression
+
+
+class Piece(NamedTuple):
+    """A new iterator of `size`, a unit of which is `weight` units of the old iterator number `axis`."""
+
+    size: int
+    axis: int
+    weight: int = 1
+
+
+def rank(operation: Operation) -> int:
+    """The number of iterators along which its result moves."""
+    return len(operation.iterators) - operation.iterators.count("reduce")
+
+
+def reindexed(operation: Operation, pieces: Sequence[Piece]) -> Operation:
+    """The operation with an iterator for each piece."""
+
+    def moved(layout: Layout) -> Layout:
+        return replace(layout, axes=tuple((_scaled(layout.axes[axis][0], *rest),) for axis, *rest in steps))
+
+    if list(pieces) == [Piece(size, axis) for axis, size in enumerate(operation.sizes)]:
+        return operation
+    steps, body = [(axis, size, weight) for size, axis, weight in pieces], operation.body
+    if counted := counted_axes(operation):
+        values = {
+            index(old).name: expression({index(new).name: p.weight for new, p in enumerate(pieces) if p.axis == old}, {})
+            for old in counted
+        }
+        body = tuple(Assign(step.target, walk.substitute(step.value, values), step.span) for step in body)
+    return replace(
+        operation,
+        iterators=tuple(operation.iterators[piece.axis] for piece in pieces),
+        reads=tuple(replace(read, layout=moved(read.layout)) for read in operation.reads),
+        body=body,
+        result=moved(operation.result),
+    )
+
+
+def counted_axes(operation: Operation) -> list[int]:
+    """The iterators whose values its body uses."""
+    names = walk.reads(*(step.value for step in operation.body))
+    return [axis for axis in range(len(operation.iterators)) if index(axis).name in names]
+
+
+def normalised(operation: Operation, ordered: bool) -> Operation:
+    """The fewest iterators, in the order that gives the longest bursts: the parallel ones as the result is stored, and
+    then the others as the first operand is. A contraction's terms, and any with `ordered`, keep their order."""
+    layouts = [operation.result, *(read.layout for read in operation.reads)]
+    fixed, counted = ordered or operation.is_contraction, counted_axes(operation)
+
+    def place(axis: int) -> tuple[int, int]:
+        kind = operation.iterators[axis]
+        moving = (abs(layout.axes[axis][0].stride) for layout in layouts)
+        sortable = kind == "parallel" or (kind == "reduce" and not fixed)
+        return ("parallel", "scan", "reduce").index(kind), -next(filter(None, moving), 0) if sortable else 0
+
+    pieces: list[Piece] = []
+    for axis in sorted((axis for axis, size in enumerate(operation.sizes) if size > 1), key=place):
+        size = operation.sizes[axis]
+        if pieces and (outer := pieces[-1].axis) not in counted and axis not in counted:
+            inner = (_scaled(each.axes[axis][0], operation.sizes[outer], size) for each in layouts)
+            alike = operation.iterators[outer] == operation.iterators[axis]
+            if alike and all(each.axes[outer][0] == digit for each, digit in zip(layouts, inner, strict=True)):
+                size *= pieces.pop().size
+        pieces.append(Piece(size, axis))
+    return reindexed(operation, pieces)
+
+
+def _scaled(digit: Digit, size: int, weight: int) -> Digit:
+    return Digit(size, digit.stride * weight, digit.border, digit.step * weight)

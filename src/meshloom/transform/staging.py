@@ -1,0 +1,68 @@
+"""A result that cannot be written where it belongs goes to a new tensor first, and is copied from there."""
+
+from collections.abc import Iterator
+from math import prod
+
+from msgspec.structs import replace
+
+from meshloom.ir.function import Assign, Var
+from meshloom.ir.graph import Call, Graph, Operation, TensorRead
+from meshloom.ir.layout import Digit, Layout
+from meshloom.ir.rewrites import Rewrite
+from meshloom.ir.tensor import Tensor
+
+
+def stage(graph: Graph) -> Rewrite | None:
+    """None if no operation needs it. One does if it reads elements of its result's tensor that it may write at other
+    points, since loops would then read new values; or if it is a contraction that fills only a part of its tensor."""
+    tensors = {tensor.name: tensor for tensor in graph.tensors}
+    nodes: list[Operation | Call] = []
+    notes = []
+    for node in graph.nodes:
+        if isinstance(node, Operation) and (reason := _obstacle(node, tensors[node.result.tensor])):
+            name = f"{node.result.tensor} (staged {len(tensors)})"
+            tensors[name] = Tensor(name, tensors[node.result.tensor].precision, (_written(node),), "temporary")
+            nodes += _through(node, name)
+            notes.append(f"'{node.name}' {reason}, so its result is copied into place")
+        else:
+            nodes.append(node)
+    result = replace(graph, tensors=tuple(tensors.values()), nodes=tuple(nodes))
+    return Rewrite("staging", result, tuple(notes)) if notes else None
+
+
+def _obstacle(operation: Operation, tensor: Tensor) -> str:
+    result = operation.result
+    for read in operation.reads:
+        if read.layout.tensor == result.tensor and (read.lookup or read.layout != result):
+            (low, high), (first, last) = _reach(read.layout), _reach(result)
+            if read.lookup or (low <= last and first <= high):
+                return f"reads other elements of {tensor.name} than it writes"
+    return f"fills a part of {tensor.name}" if operation.is_contraction and _written(operation) < tensor.size else ""
+
+
+def _written(operation: Operation) -> int:
+    return prod(size for size, kind in zip(operation.sizes, operation.iterators, strict=True) if kind != "reduce")
+
+
+def _reach(layout: Layout) -> tuple[int, int]:
+    steps = [(digit.size - 1) * digit.stride for (digit,) in layout.axes]
+    return layout.offset + sum(min(0, each) for each in steps), layout.offset + sum(max(0, each) for each in steps)
+
+
+def _through(operation: Operation, name: str) -> Iterator[Operation]:
+    kept = [axis for axis, kind in enumerate(operation.iterators) if kind != "reduce"]
+    sizes = operation.sizes
+    axes = tuple(
+        (Digit(size, prod(sizes[inner] for inner in kept if inner > axis) if axis in kept else 0),)
+        for axis, size in enumerate(sizes)
+    )
+    yield replace(operation, result=Layout(name, axes))
+    kind = operation.body[-1].target.kind
+    yield replace(
+        operation,
+        iterators=("parallel",) * len(kept),
+        reads=(TensorRead("a", Layout(name, tuple(axes[axis] for axis in kept))),),
+        body=(Assign(Var("v", kind), Var("a", kind), operation.span),),
+        result=replace(operation.result, axes=tuple(operation.result.axes[axis] for axis in kept)),
+        combiner="",
+    )
