@@ -37,7 +37,8 @@ def to_matmul(group: Graph) -> Call | None:
     (count, m, k), n = layouts["A"].shape, layouts["B"].shape[2]
     if any(formats[name] != formats["C"] for name in extras.values()) or max(count, m, n, k) > MAX_DIMENSION:
         return None
-    if len({each.is_float for each in formats.values()}) > 1:
+    in_place = [layout.tensor for layout in layouts.values()].count(layouts["C"].tensor) > 1
+    if in_place or len({each.is_float for each in formats.values()}) > 1:
         return None
     gemm = Gemm(m, n, k, count, formats["A"], formats["B"], formats["C"], steps=steps)
     gemm, layouts = _in_plain_words(gemm, layouts, tensors)
