@@ -79,7 +79,9 @@ class _Fuser:
         written: dict[str, int] = {}
         touched: dict[str, int] = {}
         for number, node in enumerate(self.nodes):
-            after = [written.get(name, -1) for name in node.sources] + [touched.get(name, -1) for name in node.destinations]
+            after = [written.get(name, -1) for name in node.sources] + [
+                touched.get(name, -1) for name in node.destinations
+            ]
             place = max(after, default=-1)
             if place < 0 or (groups[place][0], number) in self.barred or not self._nest((*groups[place], number)):
                 place = len(groups)
@@ -172,7 +174,9 @@ class _Fuser:
 
     def _operators(self, group: Members) -> tuple[str, ...]:
         nodes = (node for number in group if isinstance(node := self.nodes[number], Operation))
-        return tuple(operator for _, operator in dict.fromkeys((node.name, node.operator) for node in nodes) if operator)
+        return tuple(
+            operator for _, operator in dict.fromkeys((node.name, node.operator) for node in nodes) if operator
+        )
 
     def _call(self, group: Members) -> Call:
         nest = self._nest(group)

@@ -36,7 +36,9 @@ def reindexed(operation: Operation, pieces: Sequence[Piece]) -> Operation:
     steps, body = [(axis, size, weight) for size, axis, weight in pieces], operation.body
     if counted := counted_axes(operation):
         values = {
-            index(old).name: expression({index(new).name: p.weight for new, p in enumerate(pieces) if p.axis == old}, {})
+            index(old).name: expression(
+                {index(new).name: p.weight for new, p in enumerate(pieces) if p.axis == old}, {}
+            )
             for old in counted
         }
         body = tuple(Assign(step.target, walk.substitute(step.value, values), step.span) for step in body)

@@ -46,7 +46,9 @@ def narrows(operation: Operation, tensors: Mapping[str, Tensor]) -> bool:
 def _same_point(writer: Operation, layout: Layout) -> bool:
     depth, result = rank(writer), writer.result
     still = not any(digit.stride for (digit,) in layout.axes[depth:])
-    return still and layout.axes[:depth] == result.axes[:depth] and (layout.offset, layout.borders) == (result.offset, ())
+    return (
+        still and layout.axes[:depth] == result.axes[:depth] and (layout.offset, layout.borders) == (result.offset, ())
+    )
 
 
 def aligned(nest: Sequence[Operation], operation: Operation, ordered: bool) -> list[Operation] | None:

@@ -166,9 +166,10 @@ class _Nest:
             source = _read_access(read)
             key = repr((source, read.fill, read.lookup and values[read.lookup.index]))
             if key not in known:
-                if read.lookup:
-                    body.append(Assign(Var("found.0", "int"), _counted_from_end(read, values), operation.span))
                 element = self._load(read, source, extents, bound, operation.span)
+                if read.lookup:
+                    found = self._assign(_counted_from_end(read, values), "int", body, operation.span)
+                    element = walk.substitute(element, {"found": found})
                 known[key] = self._assign(element, _kind_of(self.tensors[tensor]), body, operation.span)
             values[read.name] = known[key]
         for step in operation.body:
@@ -230,5 +231,5 @@ def _read_access(read: TensorRead) -> Access:
     plain = _access(read.layout)
     if not read.lookup:
         return plain
-    found = Coordinate({"found.0": 1}, read.lookup.limit, read.lookup.stride)
+    found = Coordinate({"found": 1}, read.lookup.limit, read.lookup.stride)
     return replace(plain, coordinates=(found, *plain.coordinates))

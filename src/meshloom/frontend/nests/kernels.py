@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from meshloom.errors import Span
 from meshloom.frontend.nests.draft import Argument, Draft, Read
-from meshloom.transform.indexing import Access, Coordinate, access, apply, array_strides
 from meshloom.ir import views
 from meshloom.ir.function import ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.layout import Digit
 from meshloom.ir.network import Layer
 from meshloom.ir.ops import Kind
 from meshloom.ir.precision import Precision
+from meshloom.transform.indexing import Access, Coordinate, access, apply, array_strides
 
 LOWEST_FLOAT = -3.3895313892515355e38
 """The lowest finite number that both fp32 and bf16 hold."""

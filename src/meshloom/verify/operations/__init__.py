@@ -31,7 +31,10 @@ def results(operation: Operation) -> int:
 def reach(layout: Layout) -> range:
     """The addresses from its lowest to its highest, whatever its borders."""
     steps = [(digit.size - 1) * digit.stride for axis in layout.axes for digit in axis]
-    return range(layout.offset + sum(each for each in steps if each < 0), layout.offset + 1 + sum(each for each in steps if each > 0))
+    return range(
+        layout.offset + sum(each for each in steps if each < 0),
+        layout.offset + 1 + sum(each for each in steps if each > 0),
+    )
 
 
 def check_form(operation: Operation, tensors: dict[str, Tensor]) -> None:
@@ -53,5 +56,7 @@ def check_form(operation: Operation, tensors: dict[str, Tensor]) -> None:
 def is_cast(operation: Operation, tensors: dict[str, Tensor]) -> bool:
     """Whether its tensor is narrower than all that it reads, so that the store's rounding is the point of it."""
     own = tensors[operation.result.tensor].precision
-    widths = [tensors[name].precision.bits for name in operation.sources if tensors[name].precision.is_float == own.is_float]
+    widths = [
+        tensors[name].precision.bits for name in operation.sources if tensors[name].precision.is_float == own.is_float
+    ]
     return bool(widths) and all(own.bits < width for width in widths)

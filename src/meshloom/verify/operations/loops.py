@@ -41,7 +41,10 @@ def check(graph: Graph, function: Function, ordered: bool, findings: Findings) -
     for name, array in arrays.items():
         tensor, role = tensors[name], "local" if tensors[name].role == "temporary" else "parameter"
         stated = array.precision, prod(array.shape), array.role, array.writes_through
-        require(stated == (tensor.precision, tensor.size, role, tensor.role in ("output", "inout")), f"{name} is declared wrongly")
+        require(
+            stated == (tensor.precision, tensor.size, role, tensor.role in ("output", "inout")),
+            f"{name} is declared wrongly",
+        )
     operations = [node for node in graph.nodes if isinstance(node, Operation)]
     require(len(operations) == len(graph.nodes), "a call cannot become loops")
     for operation in operations:
@@ -86,7 +89,10 @@ def _compare(
     source = _Operations(run, tensors, values, loops.folds)
     for name, number in last.items():
         found, expected = loops.stores[name], source.stored(number)
-        require(found.sizes == expected.sizes or prod(found.sizes) == prod(expected.sizes) == 1, f"the loops fill {name} in part")
+        require(
+            found.sizes == expected.sizes or prod(found.sizes) == prod(expected.sizes) == 1,
+            f"the loops fill {name} in part",
+        )
         require(found.address == expected.address, f"the loops store {name} at other addresses")
         require(found.value == expected.value, f"the loops store other values in {name}")
     if source.forwards_narrow:
@@ -152,7 +158,9 @@ class _Operations:
         if rows == len(sizes):
             return self._body(number, point)
         if "scan" in operation.iterators or sizes in self.folds:
-            term = self._body(number, (*point[:rows], *(values.counter(at, sizes[at]) for at in range(rows, len(sizes)))))
+            term = self._body(
+                number, (*point[:rows], *(values.counter(at, sizes[at]) for at in range(rows, len(sizes))))
+            )
             bits = max(32, self.tensors[operation.result.tensor].precision.bits)
             start = {**IDENTITIES, "max": -(2 ** (bits - 1)), "min": 2 ** (bits - 1) - 1}[operation.combiner]
             return values.make("fold", operation.combiner, values.constant(start), rows, len(point), sizes, term)
@@ -200,7 +208,10 @@ class _Operations:
         for number, border in enumerate(layout.borders):
             steps = (digit.step * (digit.border == number) for (digit,) in layout.axes)
             along = values.weighted(zip(point, steps, strict=True), border.start)
-            tests += [values.at_least_zero(along), values.at_least_zero(values.weighted([(along, -1)], border.limit - 1))]
+            tests += [
+                values.at_least_zero(along),
+                values.at_least_zero(values.weighted([(along, -1)], border.limit - 1)),
+            ]
         is_float = self.tensors[layout.tensor].precision.is_float
         fill = values.constant(float(read.fill) if is_float else int(read.fill))
         element = values.make("element", layout.tensor, address)
@@ -311,7 +322,9 @@ class _Loops:
         places = [self._value(each) for each in index]
         for place, size in zip(places, shape, strict=True):
             if values.ends(place)[0] > -inf:
-                inside = self._never_negative(place, guards) and self._never_negative(values.weighted([(place, -1)], size - 1), guards)
+                inside = self._never_negative(place, guards) and self._never_negative(
+                    values.weighted([(place, -1)], size - 1), guards
+                )
                 require(inside, f"an index of {array} leaves its axis")
         return values.weighted((place, prod(shape[axis + 1 :])) for axis, place in enumerate(places))
 
@@ -323,7 +336,9 @@ class _Loops:
         for place, guard in enumerate(guards):
             key, factor = next((each for each in self.values.sum(guard).items() if each[0] != ONE), (ONE, 0))
             times = terms.get(key, 0) // factor if factor else 0
-            if times > 0 and self._never_negative(self.values.weighted([(value, 1), (guard, -times)]), guards[place + 1 :]):
+            if times > 0 and self._never_negative(
+                self.values.weighted([(value, 1), (guard, -times)]), guards[place + 1 :]
+            ):
                 return True
         return False
 

@@ -23,22 +23,36 @@ def check(graph: Graph, gemm: Gemm, bound: Mapping[str, str], findings: Findings
     require(bound.keys() == storage.keys(), "an operand of the product has no tensor")
     for name, operand in storage.items():
         tensor = tensors[bound[name]]
-        require((prod(operand.shape), gemm.precision(name)) == (tensor.size, tensor.precision), f"{name} is not {tensor.name}")
+        require(
+            (prod(operand.shape), gemm.precision(name)) == (tensor.size, tensor.precision),
+            f"{name} is not {tensor.name}",
+        )
     depth, last = first.iterators.count("parallel"), operations[-1]
     for operation in operations:
         check_form(operation, tensors)
         own = first.iterators if operation is first else ()
-        require(operation.iterators == ("parallel",) * depth + ("reduce",) * own.count("reduce"), "the iterators differ")
+        require(
+            operation.iterators == ("parallel",) * depth + ("reduce",) * own.count("reduce"), "the iterators differ"
+        )
         require(operation.sizes[:depth] == first.sizes[:depth], "the epilogue is not of the product's size")
-        require(tensors[operation.result.tensor].role == "temporary" or operation.result.tensor == bound["C"], "a result is lost")
+        require(
+            tensors[operation.result.tensor].role == "temporary" or operation.result.tensor == bound["C"],
+            "a result is lost",
+        )
     whole = tensors[bound["C"]].role == "output" or results(last) == tensors[bound["C"]].size
     require(last.result.tensor == bound["C"] and whole, "the product does not leave C as the group does")
     roles = _roles(first, {name: (bound[name], _walks(storage[name].layout)) for name in "AB"})
-    require([prod(first.sizes[axis] for axis in each) for each in roles] == [gemm.batch, gemm.m, gemm.n], "the sizes differ")
+    require(
+        [prod(first.sizes[axis] for axis in each) for each in roles] == [gemm.batch, gemm.m, gemm.n], "the sizes differ"
+    )
     require(_walks(last.result, roles) == _walks(storage["C"].layout), "C is stored at other addresses")
 
     values = Values(ordered=True)
-    steps = {name: values.make(bound[name], _walks(each.layout)) for name, each in storage.items() if name not in ("A", "B", "C")}
+    steps = {
+        name: values.make(bound[name], _walks(each.layout))
+        for name, each in storage.items()
+        if name not in ("A", "B", "C")
+    }
     found = steps["product"] = values.make("product")
     made = {first.result.tensor: (first, found)}
     for step in gemm.epilogue:
@@ -70,7 +84,9 @@ def _roles(contraction: Operation, operands: Mapping[str, tuple[str, object]]) -
     depth = contraction.iterators.count("parallel")
     summed = range(depth, len(contraction.iterators))
     for a, b in (contraction.reads, contraction.reads[::-1]):
-        moves = [tuple(any(d.stride or d.step for d in each.layout.axes[axis]) for each in (a, b)) for axis in range(depth)]
+        moves = [
+            tuple(any(d.stride or d.step for d in each.layout.axes[axis]) for each in (a, b)) for axis in range(depth)
+        ]
         batch, rows, columns = (
             [axis for axis in range(depth) if moves[axis] in wanted]
             for wanted in ([(True, True)], [(True, False), (False, False)], [(False, True)])

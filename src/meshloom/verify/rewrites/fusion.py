@@ -57,11 +57,12 @@ def _versions(graph: Graph, order: Iterable[int]) -> dict[int, list[int]]:
     return seen
 
 
-def _check_operations(
-    call: Call, group: Graph, members: Sequence[Operation], ordered: bool
-) -> dict[str, str]:
+def _check_operations(call: Call, group: Graph, members: Sequence[Operation], ordered: bool) -> dict[str, str]:
     """The source's tensor for each of the group's."""
-    require(all(call.reads.get(name, tensor) == tensor for name, tensor in call.writes.items()), "has a name for two tensors")
+    require(
+        all(call.reads.get(name, tensor) == tensor for name, tensor in call.writes.items()),
+        "has a name for two tensors",
+    )
     names, own = call.reads | call.writes, tensors_of(group)
     require(len(members) == len(group.nodes), "holds a call")
     for ours, theirs in zip(group.nodes, members, strict=True):

@@ -27,7 +27,10 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
         between, what = first.result, f"staging changes what '{node.name}' does"
         check_form(first, new)
         require(between.tensor not in old and new[between.tensor].precision == old[node.result.tensor].precision, what)
-        require(between.shape == node.sizes and msgpack.encode(replace(first, result=node.result)) == msgpack.encode(node), what)
+        require(
+            between.shape == node.sizes and msgpack.encode(replace(first, result=node.result)) == msgpack.encode(node),
+            what,
+        )
         kept = [axis for axis, kind in enumerate(node.iterators) if kind != "reduce"]
         read, written = (replace(each, axes=tuple(each.axes[axis] for axis in kept)) for each in (between, node.result))
         match copy.reads, copy.body:
