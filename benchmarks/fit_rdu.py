@@ -42,9 +42,8 @@ def compiled(kind, p):
         gemm = meshloom.Gemm(p["M"], p["N"], p["K"], dtype="int32")
         return meshloom.compile(gemm, TARGET, tile=p["ts"], tile_k=p["ts"], dataflow="reduction", **pinned)
     if kind == "counted_loop":
-        return meshloom.compile(
-            meshloom.load(ROOT / "examples/loops.lg", fn=p["loop"], args={"n": p["n"]}), TARGET, **pinned
-        )
+        loop = meshloom.load(ROOT / "examples/loops.lg", fn=p["loop"], args={"n": p["n"]})
+        return meshloom.compile(loop, TARGET, as_written=pinned == {"lanes": 1, "par": 1}, **pinned)
     random = np.random.default_rng(0)
     if kind == "outer":
         args = {"a": random.random(p["M"]), "b": random.random(p["N"])}

@@ -19,7 +19,7 @@ from meshloom.errors import MeshloomError, Refused
 from meshloom.frontend.functions import read_function
 from meshloom.verify import certify
 
-PINS = ({"tile": (3,)}, {"par": 2}, {"lanes": 3}, {"tile": (2, 5)}, {"lanes": 1, "par": 1})
+PINS = ({"tile": (3,)}, {"par": 2}, {"lanes": 3}, {"tile": (2, 5)}, {"as_written": True})
 
 
 def attempt(seed, kind):

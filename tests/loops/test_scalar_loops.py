@@ -38,9 +38,9 @@ def test_seven_loops_beat_the_published_cycles():
 
 
 @pytest.mark.parametrize(("name", "ii"), [("sum", 7), ("affine", 7), ("mul_chain", 7), ("no_carry", 1)])
-def test_one_lane_and_one_instance_run_the_loop_as_written(name, ii):
+def test_a_loop_runs_as_written(name, ii):
     function, args, _ = seven_loop(name)
-    found = trial(function, args, "plasticine-ddr4", lanes=1, par=1)
+    found = trial(function, args, "plasticine-ddr4", as_written=True)
     assert found.run.cycles == (args["n"] - 1) * ii + 6 + found.design.target.timing.startup_cycles
 
 

@@ -156,7 +156,7 @@ def test_the_lower_bound_counts_a_chain_and_not_the_options(name):
     function, args, _ = seven_loop(name)
     free, pinned = (
         compile_workload(function, target_named("plasticine"), options, args).row
-        for options in (Options(), Options(lanes=1, par=1))
+        for options in (Options(), Options(as_written=True))
     )
     assert free.lower_bound_cycles == pinned.lower_bound_cycles <= free.modeled_cycles
     assert (free.lower_bound_cycles > pinned.iterations) == (name in ("affine", "affine_deep", "mul_chain", "select"))

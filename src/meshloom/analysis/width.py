@@ -9,20 +9,22 @@ from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Const, Expr, For, Function, If, Load, Stmt, Var, While
 from meshloom.ir.ops import OPS
 
-_LIMIT = 2**31
-_NARROW: Interval = (-_LIMIT, _LIMIT - 1)
 _TRIES = 3
 _MAX_STEPS = 20_000
 
 Env = dict[str, Interval]
 
 
-def integer_width(function: Function) -> int:
-    """32 if every integer provably fits, for the sizing arguments and any contents of the arrays; otherwise 64."""
-    ranges = _Ranges(function)
+def integers_fit(function: Function, bits: int) -> bool:
+    """Whether every integer provably fits, for the sizing arguments and any contents of the arrays."""
+    ranges = _Ranges(function, 2 ** (bits - 1))
     env: Env = {each.name: (each.value, each.value) for each in function.scalars if each.kind == "int"}
     ranges.block(function.body, env)
-    return 32 if ranges.fits else 64
+    return ranges.fits
+
+
+def integer_width(function: Function) -> int:
+    return 32 if integers_fit(function, 32) else 64
 
 
 def _joined(a: Env, b: Env) -> Env:
@@ -30,8 +32,8 @@ def _joined(a: Env, b: Env) -> Env:
 
 
 class _Ranges:
-    def __init__(self, function: Function) -> None:
-        self.fits = True
+    def __init__(self, function: Function, limit: int) -> None:
+        self.fits, self.limit = True, limit
         self.steps = 0
         self.precisions = {array.name: array.precision for array in function.arrays}
 
@@ -52,8 +54,8 @@ class _Ranges:
                 precision = self.precisions[expression.array]
                 found = found if precision.is_float else (-(2 ** (precision.bits - 1)), 2 ** (precision.bits - 1) - 1)
         self.steps += 1
-        if found[0] < -_LIMIT or found[1] >= _LIMIT or self.steps > _MAX_STEPS:
-            self.fits, found = False, _NARROW
+        if found[0] < -self.limit or found[1] >= self.limit or self.steps > _MAX_STEPS:
+            self.fits, found = False, (-self.limit, self.limit - 1)
         return found
 
     def block(self, body: tuple[Stmt, ...], env: Env) -> Env:
@@ -93,14 +95,17 @@ class _Ranges:
 
 
 def _sums(loop: For | While) -> set[str]:
-    """Variables that the loop reads nowhere but in their own `s = s + x` or `s = s - x`."""
+    """Variables that the loop reads nowhere but in their own `s = s + x - y` and the like."""
     candidates = set(variables.assigned(loop.body))
     for statement in walk.statements(loop.body):
         read = walk.operands(statement)
         if isinstance(statement, Assign):
-            value = statement.value
-            if isinstance(value, Apply) and value.op in ("add", "sub") and value.args[0] == statement.target:
-                read = value.args[1:]
+            value, terms = statement.value, list[Expr]()
+            while isinstance(value, Apply) and value.op in ("add", "sub"):
+                terms.append(value.args[1])
+                value = value.args[0]
+            if terms and value == statement.target:
+                read = tuple(terms)
             else:
                 candidates.discard(statement.target.name)
         candidates -= variables.names(read)

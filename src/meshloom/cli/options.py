@@ -122,6 +122,7 @@ compiling = _all(
     _option("--fidelity", type=_choice("lofi", "hifi2", "hifi3", "hifi4"), help="Tensix: passes of a multiply."),
     _option("--acc", type=_choice("native"), help="Tensix: a 16-bit accumulator."),
     _option("--ordered-floats", is_flag=True, help="Never reassociate a float sum."),
+    _option("--as-written", is_flag=True, help="Never reorder or reassociate a loop."),
     _option("--seed", type=int, metavar="N", help="Seeds placement and random operands (0)."),
     as_json,
 )  # fmt: skip

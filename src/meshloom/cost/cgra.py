@@ -82,6 +82,7 @@ def estimate(design: Design) -> Estimate:
         precision, macs = workload.precision("A"), workload.macs
     elif isinstance(workload, DataflowGraph):
         macs = flops = 0
+    guessed = {"trip_counts": "guessed"} if any(each.guessed for each in (*plan.turns, *plan.outer)) else {}
     starved = bool(main and main.stall)
     return Estimate(
         precision=precision,
@@ -106,7 +107,7 @@ def estimate(design: Design) -> Estimate:
         gemm=_product(design, workload, main) if main and isinstance(workload, Gemm) else None,
         fabric=_links(parts),
         assumed=plan.assumed,
-        details=_details(main, parts) if main and main.repeats else {},
+        details=(_details(main, parts) if main and main.repeats else {}) | guessed,
     )
 
 

@@ -7,7 +7,8 @@ condition are computed and a select picks one. Integers are exact and floats are
 Faults. An operation that has no value (a zero divisor, an index outside the array, an integer that does not fit
 `Compute.width`) gives a fault, which taints whatever reads it, but for the side that a select does not pick. A fault
 stops the run, with its line, once it reaches a carry's `next`, an enabled store or loop, a check or an output.
-A partial product may be too wide for a while, as a later factor of 0 mends it.
+A partial result may be too wide for a while: a later factor of 0 mends a product, and a sum that wraps is right
+again once it has wrapped back.
 
 Time. A stage has one clock. It advances by a loop's `ii` between two trips of that loop, by `Compute.ii` after a
 run, and at no other point. A step happens at the clock plus its `time`, so trips overlap. What a step reads must have

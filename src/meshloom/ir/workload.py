@@ -4,6 +4,7 @@ from enum import StrEnum
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import force_setattr
 
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function
@@ -25,7 +26,8 @@ class Options(Record, frozen=True):
     """What is None the compiler chooses. What is given is obeyed or refused.
 
     `tile` has one number or two. `sites` pins the memory units of an operand whose tier is sram, and `reserved`
-    are sites that hold other data, which the design leaves alone.
+    are sites that hold other data, which the design leaves alone. `as_written` forbids reordering or reassociating any
+    loop, and so includes `ordered_floats`.
     """
 
     tile: tuple[Positive, ...] | None = None
@@ -41,3 +43,8 @@ class Options(Record, frozen=True):
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     sites: dict[str, tuple[int, ...]] = {}
     reserved: tuple[int, ...] = ()
+    as_written: bool = False
+
+    def __post_init__(self) -> None:
+        if self.as_written:
+            force_setattr(self, "ordered_floats", True)

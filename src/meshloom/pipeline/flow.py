@@ -1,6 +1,7 @@
 """Check the request, map it, then prove, model and report the design."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def compile_workload(
         _check_end(workload, args or {})
     with progress.step(f"mapping {workload.name} onto {target.name}"):
         design = families.family(target).map(workload, options, args or {})
-    return _assessed(design, args)
+    return replace(_assessed(design, args), searched=True)
 
 
 def _check_end(function: Function, args: Mapping[str, Any]) -> None:

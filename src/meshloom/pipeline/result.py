@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from meshloom import progress
 from meshloom.design.design import Design
-from meshloom.errors import out_of_memory
+from meshloom.errors import Refused, out_of_memory
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
@@ -83,11 +84,12 @@ class Simulation(Reported):
 
 @dataclass(frozen=True, repr=False)
 class Result(Reported):
-    """`args` are those that the design was compiled with."""
+    """`args` are those that the design was compiled with. It was `searched` for here, or else loaded."""
 
     design: Design
     row: WorkloadRow
     args: dict[str, Any] = field(default_factory=dict)
+    searched: bool = False
 
     @property
     def section(self) -> Section:
@@ -106,7 +108,7 @@ class Result(Reported):
         """Runs the design with values and compares it with the reference. A product's missing operands are seeded."""
         with progress.step(f"simulating {self.row.name} on {self.row.target}"):
             try:
-                return _simulate(self, self.args | args).made_from(self.sources)
+                return _without_overflow(self, self.args | args).made_from(self.sources)
             except MemoryError:
                 raise out_of_memory(f"simulating {self.row.name}") from None
 
@@ -139,6 +141,27 @@ def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapp
         return seeded_operands(workload, given, design.options.seed) if seeded else given
     check_names(workload.name, args, ())
     return {}
+
+
+def _without_overflow(compiled: Result, args: Mapping[str, Any]) -> Simulation:
+    """Huge floats of both signs can overflow a lane's sum and not the source's. Only the values show that, so the
+    function is then mapped again with its sums in order."""
+    from meshloom.pipeline.flow import compile_workload
+
+    run, design = _simulate(compiled, args), compiled.design
+    may_reorder = compiled.searched and isinstance(design.workload, Function) and not design.options.ordered_floats
+    if may_reorder and run.matches_reference is False:
+        results = (*run.outputs.values(), np.array(run.result or 0, float))
+        with suppress(Refused):
+            if not all(np.isfinite(each).all() for each in results):
+                ordered = compile_workload(
+                    design.workload, design.target, replace(design.options, ordered_floats=True), args
+                )
+                note = "float sums keep the source's order, as with --ordered-floats: another overflows on these values"
+                row = replace(ordered.row, assumed=(*ordered.row.assumed, note))
+                again = _simulate(Result(ordered.design, row), args)
+                return again if again.matches_reference else run
+    return run
 
 
 def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from meshloom.report.document import Section
+from meshloom.report.row import WorkloadRow
 
 
 class Overview(NamedTuple):
@@ -17,14 +18,25 @@ class Overview(NamedTuple):
     dram_bytes: int
     bound: str
     limited_by: str
+    source: str = "modelled"
+
+
+def headline(row: WorkloadRow) -> Overview:
+    """The model's figures, unless it had to guess a trip count and a simulation has shown the real one."""
+    figures = Overview(
+        row.time_us, row.modeled_cycles, row.pct_of_peak, row.macs, row.dram_bytes, row.bound, row.limited_by
+    )
+    if not row.simulation or row.details.get("trip_counts") != "guessed":
+        return figures
+    cycles, moved = row.simulation.cycles, row.simulation.dram_bytes
+    time_us = row.time_us * cycles / max(row.modeled_cycles, 1)
+    return figures._replace(time_us=time_us, cycles=cycles, pct_of_peak=None, dram_bytes=moved, source="simulated")
 
 
 def overview(section: Section) -> Overview:
     rows, total = [entry.row for entry in section.entries], section.total
     if not total:
-        (row,) = rows
-        figures = row.time_us, row.modeled_cycles, row.pct_of_peak, row.macs, row.dram_bytes
-        return Overview(*figures, row.bound, row.limited_by)
+        return headline(rows[0])
     cycles, limit = max(total.cycles, 1), "Nothing: it has no layer."
     starved, busy = (sum(row.modeled_cycles for row in rows if row.bound == bound) for bound in ("dram", "compute"))
     if slowest := max(rows, key=lambda row: row.modeled_cycles, default=None):

@@ -6,7 +6,7 @@ from typing import Any
 from meshloom.design.certificate import Certificate
 from meshloom.errors import printable
 from meshloom.report.document import Report, Section
-from meshloom.report.overview import overview
+from meshloom.report.overview import headline, overview
 from meshloom.report.row import WorkloadRow
 
 
@@ -68,8 +68,9 @@ def percent(value: float | None) -> str:
 
 
 def _row(row: WorkloadRow) -> Iterator[str]:
-    peak = "" if row.pct_of_peak is None else f", {percent(row.pct_of_peak)} of the {row.precision} peak"
-    yield f"{row.name} on {row.target}: {duration(row.time_us)}{peak} ({row.modeled_cycles:,} cycles, modelled)"
+    first = headline(row)
+    peak = "" if first.pct_of_peak is None else f", {percent(first.pct_of_peak)} of the {row.precision} peak"
+    yield f"{row.name} on {row.target}: {duration(first.time_us)}{peak} ({first.cycles:,} cycles, {first.source})"
     yield from (f"  {label:12}{text}" for label, text in _facts(row))
 
 

@@ -39,6 +39,7 @@ def estimate(design: Design) -> Estimate:
     computing = fill + gaps * ii if iterations else 0
     dram_cycles = ceil(sum(model.dram_cycles for model in models))
     flops = round(sum(path.work.flops for path in paths))
+    guessed = any(loop.counted == "guess" for model in models for loop in model.schedule.loops)
     pcus = sum(unit.kind == "pcu" for phase in design.phases for unit in phase.units)
     return Estimate(
         precision=Precision.Fp32 if flops else Precision(f"int{main.slowest.op.width}"),
@@ -66,6 +67,7 @@ def estimate(design: Design) -> Estimate:
             "tile": "x".join(map(str, main.schedule.tile)) or None,
             "width": main.slowest.op.width,
             "trips": trips,
+            **({"trip_counts": "guessed"} if guessed else {}),
         },
     )
 
@@ -197,9 +199,9 @@ def _limited_by(model: PhaseModel, design: Design) -> str:
         return "Latency: there is no loop, and the run is one pass through the cells."
     loop, facts = heaviest
     place, every = f"the loop on line {loop.span.line}", f"every {loop.ii} cycles" if loop.ii > 1 else "a cycle"
-    if options.par == options.lanes == 1 and not design.tensors:
+    if options.as_written and not design.tensors:
         cause = f", as {facts.carried} goes round its unit" if facts.carried else ""
-        return f"--lanes 1 --par 1: {place} runs as it is written, one iteration {every}{cause}."
+        return f"--as-written: {place} runs as it is written, one iteration {every}{cause}."
     alone = schedule.par == 1 and (schedule.lanes == 1 or busy >= model.cycles / 2)
     if facts.carried and alone and not (isinstance(loop, Count) and loop.lanes > 1):
         return f"A true dependence: {facts.carried} holds {place} to one trip {every}; only removing it would lift it."

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from meshloom.analysis.width import integers_fit
 from meshloom.design.cgra import (
     Bounds,
     CgraSchedule,
@@ -28,7 +29,7 @@ from meshloom.mapping.cgra.packing import Packing
 from meshloom.mapping.cgra.trip_counts import count_turns
 from meshloom.mapping.cgra.words import configure
 from meshloom.mapping.lowering.lower import Lowering
-from meshloom.mapping.lowering.nest import Loop, Nest, loops
+from meshloom.mapping.lowering.nest import Loop, Nest, loops, upstream
 from meshloom.mapping.lowering.reductions import update_of
 from meshloom.mapping.lowering.values import Values
 from meshloom.target.cgra import Cgra
@@ -43,7 +44,8 @@ def map_function(
         function, {each.name: int(each.value) for each in function.scalars if each.name in function.sizes}
     )
     nest = lowering.part(0, len(function.body), lowering.parameters, None)[0]
-    _shorten_sums(nest, lowering.values, target)
+    if not options.as_written:
+        _shorten_sums(function, nest, lowering.values, target)
     turns, assumed = count_turns(function, nest, args)
     addresses = flatten(function, nest, lowering.values)
     packing = Packing(function, addresses, target, args, options.lanes)
@@ -84,12 +86,20 @@ def _schedule_all(
             return cut, contexts, bounds
 
 
-def _shorten_sums(nest: Nest, values: Values, target: Cgra) -> None:
-    """Moves the guards and further terms of an integer sum or extreme off its recurrence, leaving one operation."""
+def _shorten_sums(function: Function, nest: Nest, values: Values, target: Cgra) -> None:
+    """Moves the guards and further terms of an integer sum or extreme off its recurrence, leaving one operation.
+
+    Terms that are added up first come to the difference of two of the source's sums, which needs one more bit.
+    """
     for loop in loops(nest.body):
         for carry in loop.carries:
             if carry.next.op == "select" or carry.value not in carry.next.args:
                 op, operand = update_of(carry, values, target.word_bits) or ("", carry.value)
+                regrouped = set(upstream([operand])).difference(upstream([carry.next]))
+                if any(each.op in ("add", "sub") for each in regrouped) and not integers_fit(
+                    function, target.word_bits - 1
+                ):
+                    continue
                 if op in ("add", "min", "max", "and", "or", "xor") and target.sites_with(unit_of(op)):
                     carry.next = values.apply(op, (carry.value, operand), carry.next.span)
 

@@ -54,6 +54,7 @@ def _check_options(workload: Gemm | Function | DataflowGraph, target: Cgra, opti
         "dataflow": (Dataflow.Reduction,),
         "tier": (dict.fromkeys(options.tier, "sram"),),
         "ordered_floats": (True,),
+        "as_written": (True,),
         "seed": (options.seed,),
     }
     if isinstance(workload, Gemm) and (sums := prod(block_of(workload, options))) > target.scalars:

@@ -93,14 +93,17 @@ class _Rewriter:
         return _identity(op, self.values, self.spread.width)
 
     def partials(self) -> list[tuple[Carry, str, Value]]:
-        """Restarts each plain reduction from its identity. Gives its operation and its former start."""
+        """Restarts each plain reduction from its identity. Gives its operation and its former start.
+
+        A float product keeps its order: ordinary factors on one lane can overflow where the whole does not.
+        """
         found = []
         for carry in self.loop.carries:
             update = update_of(carry, self.values, self.spread.width) if self._private([carry]) else None
             if update is None or not update[1].carries.isdisjoint(self.loop.carries):
                 continue
             op, operand = update
-            if not (self.spread.ordered_floats and op in ("fadd", "fmul")):
+            if op != "fmul" and not (self.spread.ordered_floats and op == "fadd"):
                 found.append((carry, op, carry.init))
                 carry.next = self.values.apply(op, (carry.value, operand), carry.next.span)
                 carry.init, carry.role, carry.spreads = self._identity(op), "partial", True

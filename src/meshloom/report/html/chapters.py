@@ -63,7 +63,7 @@ def _bandwidth(entries: Sequence[Entry], target: AnyTarget) -> float:
 
 def _facts(section: Section) -> Iterator[Fact]:
     whole, rows = overview(section), [entry.row for entry in section.entries]
-    yield Fact("Time, modelled", duration(whole.time_us), counted(whole.cycles, "cycle"))
+    yield Fact(f"Time, {whole.source}", duration(whole.time_us), counted(whole.cycles, "cycle"))
     if whole.pct_of_peak is not None:
         work = counted(whole.macs, "multiply-add") if whole.macs else "of float operations"
         yield Fact("Share of peak, modelled", percent(whole.pct_of_peak), work)

@@ -265,8 +265,8 @@ class Assembler:
         )
         for older, newer in zip(chain[:0:-1], chain[-2::-1], strict=False):
             self._emit(t.COPY, place, active, older, 2 * newer + (not active))
-        is_product = carry.role == "partial" and carry.init == cells.Immediate(1) and carry.kind == "int"
-        self._emit(t.COPY if is_product else t.COMMIT, place, active, chain[0], update.operand)
+        may_mend = carry.role == "partial" and carry.kind == "int"
+        self._emit(t.COPY if may_mend else t.COMMIT, place, active, chain[0], update.operand)
         return Made(chain[0], self._lanes, carry.unit, update.leaves, update.leaves, outer)
 
 

@@ -34,7 +34,7 @@ def map_function(function: Function, target: Rdu, options: Options, args: Mappin
 def _product(problem: CellsProblem) -> Design | None:
     """The product mapper's design, if the function is a matrix product in formats that the target multiplies."""
     function, tensors, ordered = problem.function, problem.tensors, problem.options.ordered_floats
-    if len(tensors) < 2 or len(walk.loops(function.body)) < 3:
+    if problem.options.as_written or len(tensors) < 2 or len(walk.loops(function.body)) < 3:
         return None
     whole = problem.lowering.part(0, len(function.body), problem.lowering.parameters, Spread(problem.width))[0]
     windows = product_windows(function, whole, problem.forms)

@@ -149,7 +149,7 @@ class Netlist:
             turns, lanes = self.problem.trips.of(loop.number), plan.choice.lanes.get(loop.number, 1)
             bounds = max((table.bounds[loop] for table in tables), key=lambda each: each.ii)
             carried = bounds.carried or (
-                "" if self.problem.as_written else str(hindrance(loop, self.problem.forms) or "")
+                str(hindrance(loop, self.problem.forms) or "") if self.problem.accumulates else ""
             )
             counts = turns.entries, turns.total(), turns.total(lanes)
             uneven = turns.owners is not None and plan.levels and plan.ways[0] > 1

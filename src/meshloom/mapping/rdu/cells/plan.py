@@ -30,7 +30,7 @@ class Part:
 
     def lowered(self, problem: CellsProblem, lanes: dict[int, int], instances: dict[int, int]) -> tuple[Nest, Env]:
         spread = Spread(problem.width, problem.options.ordered_floats, lanes, instances)
-        return problem.lowering.part(self.start, self.stop, self.env, None if problem.as_written else spread)
+        return problem.lowering.part(self.start, self.stop, self.env, None if problem.options.as_written else spread)
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Plan:
 
     def _cut(self, body: list[Item], outputs: list[Value]) -> Partition:
         problem = self.problem
-        return Partition(body, outputs, problem.forms, self.choice.lanes, problem.target, not problem.as_written).cut()
+        return Partition(body, outputs, problem.forms, self.choice.lanes, problem.target, problem.accumulates).cut()
 
     def _spread(self) -> Partition:
         """What follows the last loop goes to the join, with the outputs."""

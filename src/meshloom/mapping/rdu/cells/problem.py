@@ -24,8 +24,8 @@ class CellsProblem:
         self.lowering = Lowering(function, variables.sizing(function))
         self.forms = self.lowering.values.forms
         self.tile = options.tile or ((options.tile_k,) if options.tile_k else None)
-        self.as_written = options.lanes == options.par == 1 and not function.arrays
-        """Nothing is reassociated and nothing accumulates: every carry goes round its unit."""
+        self.accumulates = bool(function.arrays) or not options.as_written
+        """Otherwise every carry goes round its unit."""
         self.trips = TripCounter(function, args)
         self.width = self._width()
         self.lanes = target.lanes(Precision(f"int{self.width}"))

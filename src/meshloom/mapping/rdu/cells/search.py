@@ -122,7 +122,7 @@ class Search:
     def _level_choices(self, pinned: bool) -> range:
         if self.problem.tile and self.tops:
             return range(len(self.problem.tile), len(self.problem.tile) + 1)
-        dealt = not self.found and len(self.tops) == 1 and not self.problem.as_written
+        dealt = not self.found and len(self.tops) == 1 and not self.problem.options.as_written
         return range(1, 2 if dealt else max(pinned, len(self.chain)) + 1)
 
     def _spread(self, choice: Choice) -> bool:
@@ -201,7 +201,7 @@ class Search:
 
     def _takes_lanes(self, loop: Loop) -> bool:
         """Loops inside it must turn alike on every lane."""
-        if self.problem.as_written or hindrance(loop, self.forms):
+        if hindrance(loop, self.forms):
             return False
         for inner in loops(loop.body):
             terms = [term for bound in inner.bounds for term in self.forms.of(bound).unknowns]

@@ -151,6 +151,10 @@ class Readback:
         """Lists each float reduction that does not keep the source's order."""
         for loop in all_loops(self.body):
             for register in loop.registers:
+                is_apart = register.reduces or not register.variable
+                require(
+                    not (is_apart and self.design.options.as_written), "a loop is reassociated, against the options"
+                )
                 if register.reduces in ("fadd", "fmul"):
                     what = f"the float {'sum' if register.reduces == 'fadd' else 'product'} '{register.variable}'"
                     require(not self.design.options.ordered_floats, f"{what} is reordered, against the options")
