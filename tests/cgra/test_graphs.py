@@ -1,5 +1,7 @@
 """DOT files, and the scheduler on bare graphs."""
 
+from pathlib import Path
+
 import pytest
 from support.cgra import BOUNDS, GRAPHS, configuration, mapped, random_graph
 
@@ -21,6 +23,10 @@ def details(graph, changes=None):
     design = mapped(graph, changes=changes)
     assert certify(design).verdict == "proved"
     return estimate(design).details
+
+
+def case(name):
+    return read_dot(Path(__file__).parents[1] / "cases" / f"{name}.dot")
 
 
 def side(size):
@@ -71,6 +77,43 @@ def test_an_edge_from_a_node_to_itself_crosses_an_iteration(tmp_path):
     assert read(tmp_path, "digraph { add -> add [operand=1] }").edges == (Dependence(0, 0, 1),)
 
 
+@pytest.mark.parametrize(("name", "ii"), [("merge_phi", 4), ("no_phi", 3), ("vector_phi", 2), ("mult", 4)])
+def test_graphs_as_other_tools_write_them(name, ii):
+    assert details(case(name), {"only.Mul.at": [[0, 0]]})["ii"] == ii
+
+
+def test_an_edge_that_is_taken_as_carried_gets_a_note():
+    assert estimate(mapped(case("no_phi"))).assumed[-1].endswith("so they cross one iteration: s3 -> s1")
+
+
+@pytest.mark.parametrize(
+    ("body", "carried"),
+    [
+        ("phi2; phi1 -> add -> phi2 -> mul -> phi1; phi1 -> sub -> phi2", {"mul phi1"}),
+        ("phi1 -> add -> phi2 -> mul -> phi1; const -> {phi1 phi2}", {"mul phi1", "const phi1"}),
+        ("phi2; phi1 -> cmp -> br1 -> br2; {br1 br2} -> phi2 -> phi1", {"phi2 phi1"}),
+        ("phi1 -> phi2; {phi1 phi2} -> add -> phi1", {"phi1 phi2", "add phi1"}),
+        ("phi1; phi2; phi1 -> add -> phi2 -> mul -> phi1", {"add phi2", "mul phi1"}),
+        ("phi -> {add sub} -> phi", {"add phi", "sub phi"}),
+        ("phiadd -> cmpbr -> phiadd", {"cmpbr phiadd"}),
+    ],
+    ids=["if/else", "a constant side", "two branches", "a delay", "two heads", "two latches", "fused"],
+)
+def test_only_a_phi_at_a_loops_head_crosses_an_iteration(tmp_path, body, carried):
+    graph = read(tmp_path, f"digraph {{ {body} }}")
+    assert {f"{graph.label(e.producer)} {graph.label(e.consumer)}" for e in graph.edges if e.distance} == carried
+
+
+def test_a_fused_operation_needs_all_of_its_units(tmp_path):
+    graph = read(tmp_path, "digraph { node [opcode=muladd]; a b c }")
+    assert details(graph, {"only.Mul.at": [[0, 0]]})["ii"] == details(graph, {"only.Add.at": [[0, 0]]})["ii"] == 3
+
+
+def test_an_unknown_operation_is_an_error_where_elements_differ(tmp_path):
+    with pytest.raises(BadInput, match="a: 'times' is no known operation"):
+        mapped(read(tmp_path, "digraph { a [opcode=TIMES] }"), changes={"only.Mul.at": [[0, 0]]})
+
+
 def test_edges_between_two_groups_count_towards_the_limit(tmp_path):
     tails, heads = (" ".join(f"{side}{n}" for n in range(90)) for side in "ab")
     with pytest.raises(BadInput, match="over the limit"):
@@ -86,7 +129,10 @@ def test_edges_between_two_groups_count_towards_the_limit(tmp_path):
         ("graph { a -- b }", "exactly one digraph"),
         ("digraph { a } digraph { b }", "exactly one digraph"),
         ("digraph { }", "no nodes"),
-        ("digraph { a -> b -> a }", "b -> a -> b is a cycle within one iteration"),
+        ("digraph { a -> b -> a [distance=0] }", "a, b make a cycle within one iteration"),
+        ('digraph { a [label="open] }', "g.dot:1:20: not valid DOT"),
+        ("digraph { a [label=<<b>] }", "not valid DOT at '<'"),
+        ("digraph {" + "".join(f"n{n} -> n{n + 1} -> n{n};" for n in range(2000)) + "}", "cycles nest deeper"),
         ("digraph { a -> b [distance=-1] }", "a -> b: distance must be"),
         ("digraph " + "{" * 50 + "}" * 50, "nest deeper"),
         ("digraph {" + "a -> b;" * 9000 + "}", "over the limit"),

@@ -11,8 +11,8 @@ from meshloom.design.cgra import ONCE, Cell, CgraSchedule, Modulo, RunContext
 from meshloom.design.design import FORMAT, Design, Phase, Stage
 from meshloom.design.netlist import Unit
 from meshloom.design.region import Region
-from meshloom.errors import Refused, exhausted
-from meshloom.ir.dataflow_graph import UNITS, DataflowGraph
+from meshloom.errors import BadInput, Refused, exhausted
+from meshloom.ir.dataflow_graph import UNITS, DataflowGraph, units_of
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_nest import as_function, block_of
@@ -86,7 +86,19 @@ def _tensors(workload: Gemm | Function | DataflowGraph) -> tuple[Tensor, ...]:
     return tuple(tensors)
 
 
+def _unknown_operations(graph: DataflowGraph, target: Cgra) -> list[str]:
+    """A note of them, where every element is alike. Otherwise one might be put on an element that cannot run it."""
+    unknown = {op: node for node, op in enumerate(graph.operations) if not set(op.split("+")) <= UNITS.keys()}
+    if unknown and target.only:
+        op, node = next(iter(unknown.items()))
+        why = f"{target.name} runs some operations on some elements only"
+        raise BadInput(f"{graph.label(node)}: '{op}' is no known operation, and {why}; give it an opcode such as mul")
+    return [f"every element can run these unknown operations: {', '.join(sorted(unknown))}"] if unknown else []
+
+
 def _map_graph(graph: DataflowGraph, target: Cgra, options: Options) -> tuple[Modulo, CgraSchedule]:
+    assumed = ["a graph has no values: it is mapped and checked for legality, and timed for one iteration"]
+    assumed += [*_unknown_operations(graph, target), *graph.notes]
     draft = Dfg(graph.name, ONCE)
     for number, operation in enumerate(graph.operations):
         draft.add(Cell(operation, ()), []).number = number
@@ -95,9 +107,6 @@ def _map_graph(graph: DataflowGraph, target: Cgra, options: Options) -> tuple[Mo
             draft.nodes[edge.producer], edge.distance, variable=graph.label(edge.consumer) if edge.distance else ""
         )
         draft.nodes[edge.consumer].cells[0][1].append(wire)
-    tasks = [Task(frozenset(filter(None, [UNITS.get(operation)]))) for operation in graph.operations]
+    tasks = [Task(frozenset(units_of(operation))) for operation in graph.operations]
     context, bounds = configure(draft, draft.problem(target, tasks), target, options.seed)
-    assumed = ["a graph has no values: it is mapped and checked for legality, and timed for one iteration"]
-    if strange := sorted(set(graph.operations) - UNITS.keys()):
-        assumed.append(f"every element can run these unknown operations: {', '.join(strange)}")
     return Modulo((context,), (RunContext(0),)), CgraSchedule((bounds,), (TOP,), assumed=tuple(assumed))

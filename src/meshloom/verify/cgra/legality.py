@@ -22,7 +22,7 @@ from meshloom.design.cgra import (
 )
 from meshloom.design.cgra_wiring import latency_of
 from meshloom.design.design import Design
-from meshloom.ir.dataflow_graph import UNITS, DataflowGraph
+from meshloom.ir.dataflow_graph import DataflowGraph, units_of
 from meshloom.ir.ops import OPS
 from meshloom.target.cgra import Cgra
 from meshloom.verify.findings import Findings, Refuted, require
@@ -138,8 +138,8 @@ class _Rules:
                     self.place(word.site, operand.routed)
                 if operand.fixed:
                     self.fixed(operand.fixed, *([] if operand.routed else ["index", "chain"][: 1 + bool(number)]))
-            unit = UNITS.get(cell.op) if self.graph else self.cell(cell, instruction, context)
-            require(self.target.has(word.site, unit), f"it has no {unit} for '{cell.op}'")
+            for unit in units_of(cell.op) if self.graph else [self.cell(cell, instruction, context)]:
+                require(self.target.has(word.site, unit), f"it has no {unit} for '{cell.op}'")
         latency = latency_of(instruction, self.target)
         require(0 <= instruction.stage * context.ii + word.slot <= context.length - latency, "it is outside the length")
         require(latency == 1 or (instruction.capture is None and not instruction.stops), "its result comes too late")
