@@ -8,14 +8,15 @@ import numpy as np
 from msgspec.structs import replace
 from support import netlists, programs
 
-from meshloom.cost.matmul.problem import MatmulProblem
 from meshloom.errors import MeshloomError
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Dataflow, Options
 from meshloom.mapping.rdu.cells import map_function
+from meshloom.mapping.rdu.group import group_of
 from meshloom.mapping.rdu.layout import lay_out
 from meshloom.mapping.rdu.matmul import map_gemm
 from meshloom.mapping.rdu.matmul.build import GemmBuilder
+from meshloom.mapping.rdu.matmul.task import task_of
 from meshloom.sim.run import run
 from meshloom.target.load import load_target
 
@@ -70,7 +71,7 @@ def product(name):
     target, options = load_target(target, SMALL), Options(tier=tiers)
     design = map_gemm(gemm, target, options)
     schedule = replace(design.phases[0].schedule, **SCHEDULE | choices)
-    phase = GemmBuilder(MatmulProblem(gemm, target, options), schedule).build()
+    phase = GemmBuilder(task_of(group_of(gemm), target, options), schedule).build()
     return replace(design, phases=(lay_out(phase, target, options),))
 
 

@@ -7,11 +7,11 @@ from support.faults import put, walk
 from support.trials import PRODUCTS, product
 
 from meshloom.design.access import Access, Affine, Box, Pin, Range
-from meshloom.design.blocks import Elementwise, Move, Multiplier, Product
+from meshloom.design.blocks import Move, Multiplier, Product, StreamCells
+from meshloom.design.cells import Cell, Immediate, Local
 from meshloom.design.design import Buffer, Channel, Phase, Stage
 from meshloom.design.netlist import Net, Route, Unit
 from meshloom.design.program import Loop, Wait, When
-from meshloom.ir.gemm import Step
 from meshloom.ir.layout import Digit
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
@@ -114,8 +114,8 @@ WELL_FORMED = [
     ("plain", first(Stage, program=nested(40)), "nests more than 32"),
     ("plain", first(Digit, lambda digit: digit.size == 40, stride=10**4), "runs outside its tensor"),
     ("panels", first(Loop, counter="q"), "loop of the same name"),
-    ("epilogue", first(Step, op="magic"), "unknown operation 'magic'"),
-    ("epilogue", first(Step, args=("product", "later")), "'later' before it has a value"),
+    ("epilogue", first(Cell, op="magic"), "unknown operation 'magic'"),
+    ("epilogue", first(Cell, args=(Local(1), Local(1))), "value 1 before its unit has it"),
 ]
 
 PLACED = [
@@ -183,11 +183,13 @@ LEGAL = [
     ("split", setting("target.pcu.lanes", 2), "lanes for a stream of A"),
     ("panels", setting("target.pcu.counters", 2), "counters, and has 2"),
     ("spilled", first(Product, drain=Range("q", 3, 4)), "of sums in an accumulator"),
-    ("epilogue", first(Elementwise, steps=lambda unit: unit.steps * 4), "needs 8 stages for its element-wise steps"),
-    ("epilogue", setting("target.pcu.registers", 1), "registers for its element-wise steps"),
+    ("epilogue", first(Cell, lambda cell: cell.stage, stage=7, time=7), "needs 8 stages for its cells"),
+    ("epilogue", first(Cell, lambda cell: cell.stage, stage=0, time=0), "stages before cell 1"),
+    ("epilogue", first(StreamCells, width=64), "lanes for its cells"),
+    ("epilogue", setting("target.pcu.registers", 1), "registers for its cells"),
     (
         "epilogue",
-        together(first(Step, op="fdiv"), setting("target.funcs", dict.fromkeys(["FAdd", "FCmp"], FuncUnit(1)))),
+        together(first(Cell, op="fdiv"), setting("target.funcs", dict.fromkeys(["FAdd", "FCmp"], FuncUnit(1)))),
         "Func(FDiv)",
     ),
     ("systolic", setting("target.pcu.systolic", False), "lanes for an accumulator"),
@@ -245,7 +247,7 @@ COVERED = [
     ("plain", shifted("C", 2, 1), "out of place"),
     ("plain", shifted("A", 2, 1), "pairs A and B at different k"),
     ("plain", shifted("A", 0, 1), "different batches"),
-    ("plain", first(Buffer, precision=Precision.Bf16), "keeps fp32 values as bf16"),
+    ("plain", first(Buffer, precision=Precision.Bf16), "values as bf16"),
     ("plain", first(Multiplier, a=lambda unit: (2,) * len(unit.a), b=lambda unit: (0,) * len(unit.b)), "multiplies"),
     ("plain", first(Multiplier, a=(7,)), "sends nothing to input 7"),
     ("plain", first(Access, lambda access: any(access.offset), offset=(0, 0, 0)), "out of place"),
@@ -266,9 +268,13 @@ COVERED = [
         first(Access, lambda access: access.when == Range("q", 0, 3), when=Range("q", 0, 2)),
         "just what it reads back",
     ),
-    ("spilled", first(Buffer, named("sum"), precision=Precision.Bf16), "keeps fp32 values as bf16"),
-    ("epilogue", first(Step, op="fsub"), "another value than the workload's"),
-    ("epilogue", first(Step, named("relu"), args=("biased", 1.0)), "another value than the workload's"),
+    ("spilled", first(Buffer, named("sum"), precision=Precision.Bf16), "values as bf16"),
+    ("epilogue", first(Cell, op="fsub"), "another value than the workload's"),
+    (
+        "epilogue",
+        first(Cell, lambda cell: cell.stage, args=(Local(0), Immediate(1.0))),
+        "another value than the workload's",
+    ),
     ("epilogue", shifted("bias", 2, 1), "combines different elements"),
 ]
 
@@ -280,7 +286,7 @@ def test_a_mapped_product_is_proved(name):
     design = product(name)
     certificate = certify(msgspec.json.decode(msgspec.json.encode(design), type=type(design)))
     assert (certificate.verdict, certificate.rechecked, certificate.failures) == ("proved", True, ())
-    assert {claim.split(":")[0] for claim in certificate.proves} == {"legality", "liveness", "coverage"}
+    assert {claim.split(":")[0] for claim in certificate.proves} - {"ports"} == {"legality", "liveness", "coverage"}
 
 
 @pytest.mark.parametrize(("name", "plant", "words"), FAULTS, ids=[words for _, _, words in FAULTS])

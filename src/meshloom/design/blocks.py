@@ -3,20 +3,37 @@
 No operation names the other end of a net. An input gets whatever the route into it carries.
 """
 
-from meshloom.design.access import Access, Range
-from meshloom.ir.gemm import Step
+from meshloom.design.access import Access, Affine, Range
+from meshloom.design.cells import Cell, Send
+from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import Node, Record
 from meshloom.ir.workload import Dataflow
 
 
-class Elementwise(Record, frozen=True):
-    """A compute unit on a move's path, with a stage for each step. `inputs` names the value on each input port, and
-    the last step drives output 0."""
+class Position(Record, frozen=True):
+    """Counters that follow a block: for each element, the address that `layout` gives it in a box at `origin`."""
 
-    unit: int
-    inputs: tuple[str, ...]
-    steps: tuple[Step, ...]
+    layout: Layout
+    origin: tuple[Affine, ...]
+
+
+class StreamCells(Record, frozen=True):
+    """Cells on a move's path, which work on one element of each of its reads at a time.
+
+    A unit's cells are listed together, and after those of the units that feed it. An element enters a unit when all
+    its inputs have come, so a cell's `time` is its `stage`. Each of `sends` is one value on the vector network.
+    `Index(n)` is number n of `positions`. Integers wrap at `width` bits, and floats are fp32.
+    """
+
+    cells: tuple[Cell, ...]
+    sends: tuple[Send, ...]
+    width: int = 32
+    positions: tuple[Position, ...] = ()
+
+    @property
+    def units(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(cell.unit for cell in self.cells))
 
 
 class Move(Node, frozen=True):
@@ -25,7 +42,7 @@ class Move(Node, frozen=True):
     reads: tuple[Access, ...]
     writes: tuple[Access, ...]
     lanes: int
-    through: tuple[Elementwise, ...] = ()
+    through: StreamCells | None = None
 
 
 class Multiplier(Record, frozen=True):

@@ -1,15 +1,16 @@
 """Assembles a phase: hands out unit, port, net, stage and channel numbers."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 
 from msgspec.structs import replace
 
 from meshloom.design.access import Pin
 from meshloom.design.design import Buffer, Channel, Phase, Stage
 from meshloom.design.netlist import Net, Unit
-from meshloom.design.program import Op
-from meshloom.design.region import Region, Schedule
+from meshloom.design.program import Loop, Op, Signal, Wait, When
+from meshloom.design.region import Region, Schedule, TilePort, TileType
 from meshloom.ir.layout import Layout
 
 
@@ -22,6 +23,8 @@ class PhaseBuilder:
         self.channels: list[Channel] = []
         self.stages: list[Stage] = []
         self.windows: dict[str, Layout] = {}
+        self.region = 0
+        """The region that new stages join."""
         self._ports: Counter[tuple[int, str, bool]] = Counter()
 
     def unit(self, name: str, kind: str, site: int = -1) -> int:
@@ -48,7 +51,7 @@ class PhaseBuilder:
 
     def stage(self, name: str, host: str, level: int, units: Iterable[int] = ()) -> int:
         """A stage that `program` completes, once the channels that it waits on have numbers."""
-        self.stages.append(Stage(name, host, level, tuple(units), ()))
+        self.stages.append(Stage(name, host, level, tuple(units), (), self.region))
         return len(self.stages) - 1
 
     def program(self, stage: int, program: Iterable[Op], units: Iterable[int] = ()) -> None:
@@ -72,6 +75,38 @@ class PhaseBuilder:
         self.channels.append(Channel(name, writer, tuple(readers), tuple(buffers), credits, token, credit))
         return len(self.channels) - 1
 
-    def finish(self, schedule: Schedule) -> Phase:
+    def finish(self, *schedules: Schedule, budgets: Sequence[dict[str, int]] = ()) -> Phase:
+        """The phase, with a region for each schedule."""
+        regions = tuple(
+            Region(schedule, budget or {}, self._tile_ports(number, False), self._tile_ports(number, True))
+            for number, (schedule, budget) in enumerate(zip_longest(schedules, budgets))
+        )
         parts = tuple(self.units), tuple(self.nets), tuple(self.buffers.values()), tuple(self.channels)
-        return Phase(self.name, *parts, tuple(self.stages), (Region(schedule),), self.windows)
+        return Phase(self.name, *parts, tuple(self.stages), regions, self.windows)
+
+    def _tile_ports(self, region: int, outputs: bool) -> tuple[TilePort, ...]:
+        ports = []
+        for number, channel in enumerate(self.channels):
+            writer, readers = self.stages[channel.writer], [self.stages[reader] for reader in channel.readers]
+            others = [reader for reader in readers if reader.region != writer.region]
+            for stage in [writer] * bool(others) if outputs else others:
+                if stage.region == region:
+                    buffers = (self.buffers[name] for name in channel.buffers)
+                    tiles = tuple(TileType(each.name, each.precision, each.shape) for each in buffers)
+                    ports.append(TilePort(number, tiles, next(_token_orders(stage.program, number, ()))))
+        return tuple(dict.fromkeys(ports))
+
+
+_Order = tuple[tuple[str, int], ...]
+
+
+def _token_orders(program: tuple[Op, ...], channel: int, around: _Order) -> Iterator[_Order]:
+    """The counters round each use of a channel's tokens, but for those that a condition holds to one value."""
+    for op in program:
+        if isinstance(op, Loop):
+            yield from _token_orders(op.body, channel, (*around, (op.counter, op.count)))
+        elif isinstance(op, When):
+            counts = dict(around) | {op.range.counter: op.range.stop - op.range.start}
+            yield from _token_orders(op.body, channel, tuple(counts.items()))
+        elif isinstance(op, Wait | Signal) and (op.channel, op.side) == (channel, "token"):
+            yield tuple(each for each in around if each[1] > 1)

@@ -13,13 +13,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from meshloom.cost.matmul.bound import lower_bound
-from meshloom.cost.matmul.problem import MatmulProblem
 from meshloom.design.design import Design
 from meshloom.errors import CheckFailed
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.layout import Layout
 from meshloom.ir.network import Layer
 from meshloom.ir.workload import Options
+from meshloom.mapping.rdu.group import group_of
+from meshloom.mapping.rdu.matmul.task import task_of
 from meshloom.network.mapper import Mapped, Mapper, Step, in_layer
 from meshloom.target.rdu import Rdu
 
@@ -45,7 +46,7 @@ def planned(steps: Sequence[Step], outputs: Collection[str], target: Rdu) -> lis
     on_chip, found = defaultdict[int, set[str]](set), []
     for operands in _between_products([step.layer for step in steps], outputs):
         first, gemms = min(operands), {index: _gemm(steps[index]) for index in operands}
-        needed = MatmulProblem(gemms[first], target, Options(tier={"C": "sram"})).home_pmus("C")
+        needed = task_of(group_of(gemms[first]), target, Options(tier={"C": "sram"})).problem.home_pmus("C")
         free = [site for site, last in busy_until.items() if last < first]
         without = sum(_roofline(gemms[index], target, on_chip[index]) for index in operands)
         kept = sum(_roofline(gemms[index], target, {*on_chip[index], name}) for index, name in operands.items())
@@ -147,9 +148,9 @@ def _from_the_middle(target: Rdu) -> list[int]:
 
 def _roofline(gemm: Gemm, target: Rdu, on_chip: Collection[str]) -> float:
     """The cycles of a product that streams each operand once: from DRAM, or through one port of a memory unit."""
-    problem = MatmulProblem(gemm, target, Options(tier=dict.fromkeys(on_chip, "sram")))
+    problem = task_of(group_of(gemm), target, Options(tier=dict.fromkeys(on_chip, "sram"))).problem
     ports, dram = [], 0.0
-    for name, operand in problem.storage.items():
+    for name, operand in gemm.storage.items():
         words, precision = _streamed(operand.layout), gemm.precision(name)
         if name in on_chip:
             ports.append(words / target.bank_words(precision))

@@ -1,13 +1,16 @@
 """Runs a `Move`: blocks leave their memories, follow the routes, and land where those lead."""
 
+from itertools import groupby
 from math import ceil, prod
 
 from meshloom.design.access import Pin
 from meshloom.design.blocks import Move
-from meshloom.ir.elementwise import run_steps
+from meshloom.design.cells import Input
+from meshloom.ir.ops import OPS
 from meshloom.sim.engine import Activity, Bandwidth, Process
 from meshloom.sim.machine import Machine
 from meshloom.sim.ports import Opened, WindowPort, opened, port_of
+from meshloom.sim.stream_cells import run_cells
 from meshloom.target.rdu import Rdu
 
 
@@ -27,11 +30,13 @@ class _Path:
             self.source[pin] = driver.pin
             return leaves_at[driver.pin] + driver.hops
 
-        for each in op.through:
-            last = max(arrival(Pin(each.unit, port)) for port in range(len(each.inputs)))
-            leaves_at[Pin(each.unit, 0)] = last + target.pcu.stages
+        cells, sends = (op.through.cells, op.through.sends) if op.through else ((), ())
+        for unit, own in groupby(cells, key=lambda cell: cell.unit):
+            ports = {arg.port for cell in own for arg in cell.args if isinstance(arg, Input)}
+            last = max((arrival(Pin(unit, port)) for port in ports), default=0)
+            leaves_at |= {Pin(unit, send.port): last + target.pcu.stages for send in sends if send.unit == unit}
         self.latency = max(arrival(port.access.pin) + port.latency for port in self.writes)
-        self.interval = max((target.interval(step.op) for each in op.through for step in each.steps), default=1)
+        self.interval = max((target.interval(cell.op) for cell in cells if cell.op in OPS), default=1)
 
 
 def run_move(op: Move, machine: Machine, process: Process) -> Activity:
@@ -41,9 +46,8 @@ def run_move(op: Move, machine: Machine, process: Process) -> Activity:
     reads, writes = opened(path.reads, process), opened(path.writes, process)
 
     blocks = {port.access.pin: port.read(place) for port, place in reads}
-    for each in op.through:
-        inputs = {name: blocks[path.source[Pin(each.unit, port)]] for port, name in enumerate(each.inputs)}
-        blocks[Pin(each.unit, 0)] = run_steps(each.steps, inputs)[each.steps[-1].name]
+    if op.through:
+        run_cells(op.through, blocks, path.source, process.counters, machine.state.scalars)
 
     words, cycles, transfers = _cost(reads + writes, machine, target)
     yield from process.work(max(1, cycles, ceil(words / op.lanes) * path.interval), transfers)

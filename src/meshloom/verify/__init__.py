@@ -7,7 +7,7 @@ from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design
 from meshloom.design.loop_product import as_product, is_loop_product
 from meshloom.errors import MALFORMED
-from meshloom.ir.gemm import Gemm
+from meshloom.ir.function import Function
 from meshloom.verify.findings import Findings, Refuted, Undecided
 
 __all__ = ["certify"]
@@ -51,8 +51,9 @@ def _checkers(design: Design) -> Iterator[tuple[str, Design]]:
     yield "netlist", design
     if family == "rdu":
         yield "legality", design
+        yield "ports", design
     yield "liveness", design
     if family == "rdu":
-        yield ("coverage" if isinstance(design.workload, Gemm) else "equivalence"), design
+        yield ("equivalence" if isinstance(design.workload, Function) else "coverage"), design
     else:
         yield family, design

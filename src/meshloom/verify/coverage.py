@@ -1,52 +1,71 @@
-"""A product's design on an RDU writes every element of C once, with the value that the workload gives it."""
+"""A design of block products on an RDU writes every element of its results once, with the workload's value."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
+from meshloom.design.blocks import Move
 from meshloom.design.design import Design
+from meshloom.design.program import leaves
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.graph import Graph
+from meshloom.ir.layout import Layout
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
 from meshloom.verify.iteration_domain import normal
+from meshloom.verify.matrices import Matrices
 from meshloom.verify.pieces import Sum, plus, triple
 from meshloom.verify.tiling import Repeat, Tile, miscounted
 from meshloom.verify.tracing import Store, Tracer
 
 
 def check(design: Design, findings: Findings) -> None:
-    gemm = design.workload
-    assert isinstance(gemm, Gemm)
-    check_tensors(design, gemm)
-    tiles: list[Tile] = []
+    workload = design.workload
+    assert isinstance(workload, Gemm | Graph)
+    matrices = Matrices(workload)
+    check_tensors(design, workload)
+    tiles: dict[Layout, list[Tile]] = defaultdict(list)
     for phase in design.phases:
-        tracer = Tracer(design, gemm, phase)
+        tracer = Tracer(design, matrices, phase)
         for store in tracer.stores:
-            tiles += _tiles(store, tracer)
+            tiles[store.matrix] += _tiles(store, tracer)
         findings.steps += tracer.steps
         findings.vars += len({axis[:2] for store in tracer.stores for axis in store.domain}) + 4
-    if wrong := miscounted(tiles, (gemm.batch, gemm.m, gemm.n)):
-        raise Refuted(f"C{list(wrong[0])} is written {wrong[1]} times")
-    findings.steps += len(tiles)
-    findings.width = gemm.accumulator.bits
-    findings.prove("coverage: each element of C is written once, from each k once, and every box is in bounds")
-    if gemm.epilogue:
-        findings.prove("coverage: the steps after the product are the workload's, on the same element of each operand")
-    if not gemm.precision("C").is_float:
-        findings.assume(f"the sums fit {gemm.accumulator.bits} bits, and the results {gemm.precision('C')}")
-    elif not design.options.ordered_floats:
-        findings.assume("the float products along k may be added in any order")
+    for name in sorted(matrices.written):
+        own = [matrix for matrix in tiles if matrix.tensor == name]
+        require(own, f"{name}[0, 0, 0] is written 0 times")
+        if len(own) > 1:
+            raise Undecided(f"{name} is written through several windows")
+        if wrong := miscounted(tiles[own[0]], own[0].shape):
+            raise Refuted(f"{name}{list(wrong[0])} is written {wrong[1]} times")
+        findings.steps += len(tiles[own[0]])
+    _conclude(design, matrices, findings)
 
 
-def check_tensors(design: Design, gemm: Gemm) -> None:
-    """The design's tensors are the product's operands."""
+def _conclude(design: Design, matrices: Matrices, findings: Findings) -> None:
+    names = " and ".join(sorted(matrices.written))
+    findings.prove(f"coverage: each element of {names} is written once, from each k once, and every box is in bounds")
+    moves = [op for phase in design.phases for stage in phase.stages for op in leaves(stage.program)]
+    widths = {move.through.width for move in moves if isinstance(move, Move) and move.through}
+    if widths:
+        findings.prove("coverage: the cells after the product are the workload's, on the same element of each operand")
+    for accumulator in dict.fromkeys(each.accumulator for each in matrices.contractions.values()):
+        findings.width = max(findings.width, accumulator.bits)
+        if not accumulator.is_float:
+            formats = " and ".join(sorted({matrices.tensors[name].precision for name in matrices.written}))
+            findings.assume(f"the sums fit {accumulator.bits} bits, and the results {formats}")
+        elif not design.options.ordered_floats:
+            findings.assume("the float products along k may be added in any order")
+    if widths and isinstance(design.workload, Graph):
+        findings.assume(f"values that are not stored need no rounding, and their integers fit {min(widths)} bits")
+
+
+def check_tensors(design: Design, workload: Gemm | Graph) -> None:
+    """The design's tensors are those that the workload takes and gives."""
     tensors = {tensor.name: tensor for tensor in design.tensors}
-    logical = {"A": (gemm.m, gemm.k), "B": (gemm.k, gemm.n)}
-    for name, operand in gemm.storage.items():
-        shape = (gemm.batch, *logical.get(name, (gemm.m, gemm.n)))
-        require(operand.layout.shape == shape, f"the workload lays {name} out in another shape than {shape}")
+    for name, wanted in Matrices(workload).tensors.items():
         tensor = tensors.pop(name, None)
-        wanted = (gemm.precision(name), operand.shape, "output" if name == "C" else "input")
         require(
-            tensor and (tensor.precision, tensor.shape, tensor.role) == wanted,
-            f"the design has no {wanted[2]} tensor {name} of {wanted[0]} and shape {wanted[1]}",
+            tensor and (tensor.precision, tensor.shape, tensor.role) == (wanted.precision, wanted.shape, wanted.role),
+            f"the design has no {wanted.role} tensor {name} of {wanted.precision} and shape {wanted.shape}",
         )
     for name, tensor in tensors.items():
         require(tensor.role == "temporary", f"tensor '{name}' is no operand of the product")
@@ -54,21 +73,21 @@ def check_tensors(design: Design, gemm: Gemm) -> None:
 
 def _tiles(store: Store, tracer: Tracer) -> Iterator[Tile]:
     """Where a store writes, once it is shown to write the right values there."""
-    stage = f"stage '{store.stage}'"
+    stage, name = f"stage '{store.stage}'", store.matrix.tensor
     origin = [normal(axis, store.domain) for axis in store.access.box.origin]
     start, terms = triple(axis.const for axis in origin), tuple(axis.terms for axis in origin)
+    rounded = tracer.matrices.number("rounded", store.wanted, tracer.matrices.tensors[name].precision)
     for piece in store.block.pieces:
-        if isinstance(piece.value, Sum) and (gap := tracer.gap(piece.value.tiles)):
+        if isinstance(piece.value, Sum) and (gap := tracer.gap(piece.value)):
             raise Refuted(f"{stage} stores sums that take k = {gap[0][0]} {gap[1]} times")
-        require(piece.value == tracer.result, f"{stage} stores another value than the workload's")
-        require(
-            (piece.at, piece.terms) == (plus(start, piece.low), terms), f"{stage} stores elements of C out of place"
-        )
+        require(piece.value in (store.wanted, rounded), f"{stage} stores another value than the workload's")
+        placed = (piece.at, piece.terms) == (plus(start, piece.low), terms)
+        require(placed, f"{stage} stores elements of {name} out of place")
     repeats = []
     for axis in store.domain:
-        moves = [Repeat(step, at, axis.size) for at in range(3) for name, step in terms[at] if name == axis.counter]
+        moves = [Repeat(step, at, axis.size) for at in range(3) for own, step in terms[at] if own == axis.counter]
         if len(moves) > 1:
-            raise Undecided(f"{stage} moves along two axes of C with one counter")
+            raise Undecided(f"{stage} moves along two axes of {name} with one counter")
         if axis.size > 1:
             repeats.append(moves[0] if moves else Repeat(0, 0, axis.size))
     first = {axis.counter: axis.start for axis in store.domain}

@@ -11,17 +11,18 @@ Terms = tuple[tuple[str, int], ...]
 
 
 class Sum(NamedTuple):
-    """Products A[i, k] * B[k, j] added up over the `k` in some tiles.
+    """Products A[i, k] * B[k, j] added up over the `k` in some tiles. `factors` are the values A and B.
 
     While a sum is spilled, `carried` names the buffers whose words stand for its earlier iterations.
     """
 
     tiles: tuple[Tile, ...]
     carried: tuple[str, ...] = ()
+    factors: tuple[int, int] = (-1, -1)
 
 
-Value = str | int | Sum
-"""An operand's name or "product"; the number of an element-wise expression; or a sum that may be partial."""
+Value = int | Sum
+"""The number that `verify.matrices` gives an expression, or a sum that may be partial."""
 
 
 class Piece(NamedTuple):

@@ -6,7 +6,8 @@ from meshloom.design.access import Access, Affine, Pin
 from meshloom.design.blocks import Multiplier, Product
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.iteration_domain import Domain, narrowed
-from meshloom.verify.pieces import Block, Piece, Sum, Terms, merged, moved, overlaid, triple
+from meshloom.verify.matrices import Matrices
+from meshloom.verify.pieces import Block, Piece, Sum, Terms, Value, merged, moved, overlaid, triple
 from meshloom.verify.slots import Use
 from meshloom.verify.tiling import Repeat, Tile, miscounted
 
@@ -17,8 +18,8 @@ class Grid:
     `drained` is where it drains, and `finished` where what it drains is also the end of every spilled sum.
     """
 
-    def __init__(self, product: Product, domain: Domain, spills: list[tuple[Use, Use]], depth: int) -> None:
-        self.product, self.domain, self._depth = product, domain, depth
+    def __init__(self, product: Product, domain: Domain, spills: list[tuple[Use, Use]], matrices: Matrices) -> None:
+        self.product, self.domain, self._contractions = product, domain, matrices.contractions
         drained = narrowed(domain, product.drain)
         if drained is None:
             raise Refuted("never drains its sums")
@@ -70,7 +71,7 @@ class Grid:
         pieces = []
         for left in a.pieces:
             for right in b.pieces:
-                require(left.value == "A" and right.value == "B", "multiplies something other than A by B")
+                factors = self._factors(left.value, right.value)
                 if not left.high[2] - left.low[2] == right.high[1] - right.low[1] == steps:
                     raise Undecided("multiplies a block that is pieced together along k")
                 require((left.at[0], left.terms[0]) == (right.at[0], right.terms[0]), "multiplies different batches")
@@ -79,11 +80,19 @@ class Grid:
                 mixes = any(counter in self.summed for axis in terms for counter, _ in axis)
                 require(not mixes, "adds up products that belong to different elements of C")
                 low, high = (0, left.low[1], right.low[2]), (1, left.high[1], right.high[2])
-                value = self._sum(left.at[2], left.terms[2], steps)
+                value = self._sum(left.at[2], left.terms[2], steps, factors)
                 pieces.append(Piece(low, high, (left.at[0], left.at[1], right.at[2]), terms, value))
         return Block((1, a.extent[1], b.extent[2]), pieces)
 
-    def _sum(self, first: int, terms: Terms, steps: int) -> Sum:
+    def _factors(self, a: Value, b: Value) -> tuple[int, int]:
+        if isinstance(a, Sum) or isinstance(b, Sum) or (a, b) not in self._contractions:
+            raise Refuted("multiplies something other than A by B")
+        own, policy = self.product.accumulator, self._contractions[a, b].accumulator
+        require(own is policy, f"accumulates in {own}, and not in {policy}")
+        return a, b
+
+    def _sum(self, first: int, terms: Terms, steps: int, factors: tuple[int, int]) -> Sum:
+        depth = self._contractions[factors].depth
         if not self.summed.issuperset(counter for counter, _ in terms):
             raise Undecided("drains sums whose part of K changes from one drain to the next")
         tiles = [self._over(self.domain, first, terms, steps, 1)]
@@ -92,9 +101,9 @@ class Grid:
             skipped = self._over(short, first, terms, self.product.skip, -1)
             if all(own == axis or axis.counter in self.summed for own, axis in zip(short, self.domain, strict=True)):
                 tiles.append(skipped)
-            elif miscounted([skipped, Tile((0,), (self._depth,), ())], (self._depth,)):
+            elif miscounted([skipped, Tile((0,), (depth,), ())], (depth,)):
                 raise Undecided("skips part of K for some elements of C only")
-        return Sum(tuple(tiles))
+        return Sum(tuple(tiles), (), factors)
 
     def _over(self, domain: Domain, first: int, terms: Terms, steps: int, weight: int) -> Tile:
         start = Affine(first, terms).at({axis.counter: axis.start for axis in domain})
@@ -133,7 +142,8 @@ def _added(own: Block, addend: Block) -> Block:
     for mine, other in overlaid([own, addend]):
         if not (isinstance(mine.value, Sum) and isinstance(other.value, Sum)):
             raise Undecided("adds something other than a partial sum to its sums")
-        same = (mine.at, mine.terms) == (other.at, other.terms)
+        same = (mine.at, mine.terms, mine.value.factors) == (other.at, other.terms, other.value.factors)
         require(same or not other.value.tiles, "adds partial sums of different elements of C")
-        pieces.append(mine._replace(value=Sum(other.value.tiles + mine.value.tiles, other.value.carried)))
+        tiles = other.value.tiles + mine.value.tiles
+        pieces.append(mine._replace(value=Sum(tiles, other.value.carried, mine.value.factors)))
     return Block(own.extent, pieces)

@@ -7,15 +7,13 @@ from math import prod
 from typing import NamedTuple, TypeVar
 
 from meshloom.design.access import Access, Affine, Pin
-from meshloom.design.blocks import Elementwise, Move, Product
-from meshloom.design.design import Design, Phase
+from meshloom.design.blocks import Move, Product
+from meshloom.design.design import Buffer, Design, Phase
 from meshloom.design.program import Signal, Wait
-from meshloom.ir.gemm import Gemm, Step
-from meshloom.ir.layout import dense
-from meshloom.ir.ops import OPS
-from meshloom.ir.precision import Precision
+from meshloom.ir.layout import Layout, dense
 from meshloom.verify.findings import Refuted, Undecided, require
-from meshloom.verify.iteration_domain import Domain, Leaf, active, narrowed, normal, span
+from meshloom.verify.iteration_domain import Domain, Leaf, accesses, active, narrowed, normal, span
+from meshloom.verify.matrices import Matrices, simplest
 from meshloom.verify.mixed_radix import solve, substituted
 from meshloom.verify.pieces import (
     Block,
@@ -27,7 +25,6 @@ from meshloom.verify.pieces import (
     merged,
     minus,
     moved,
-    overlaid,
     plus,
     triple,
     volume,
@@ -35,49 +32,62 @@ from meshloom.verify.pieces import (
 )
 from meshloom.verify.products import Grid, carry
 from meshloom.verify.slots import Slots, Use
+from meshloom.verify.stream_cells import sent_blocks
 from meshloom.verify.tiling import Tile, miscounted
 
 T = TypeVar("T")
 
 
 class Store(NamedTuple):
-    """A block that is written to C, at each point of `domain`."""
+    """A block that is written to part of `matrix`, at each point of `domain`. It should hold the value `wanted`."""
 
     stage: str
     access: Access
     domain: Domain
     block: Block
+    matrix: Layout
+    wanted: int
 
 
 class Tracer:
     """Works out what every write of a phase writes. An operation is traced after those that fill its buffers."""
 
-    def __init__(self, design: Design, gemm: Gemm, phase: Phase) -> None:
-        self.gemm, self.phase, self.slots = gemm, phase, Slots(design, phase)
+    def __init__(self, design: Design, matrices: Matrices, phase: Phase) -> None:
+        self.matrices, self.phase, self.slots = matrices, phase, Slots(design, phase)
         self.steps = 0
-        self._ordered = design.options.ordered_floats and gemm.precision("C").is_float
+        self._ordered = design.options.ordered_floats
         self._drivers = {leaf: net.root for net in phase.nets if net.network == "vector" for leaf in net.leaves}
         layouts = {tensor.name: dense(tensor.name, tensor.shape) for tensor in design.tensors} | phase.windows
-        storage = gemm.storage
-        self._operands = {
-            name: layout.tensor
-            for name, layout in layouts.items()
-            if layout.tensor in storage and storage[layout.tensor].layout == layout
-        }
+        self._matrices = {name: simplest(layout) for name, layout in layouts.items()}
+        self._wanted = dict(self._results())
+        self._operands = set(matrices.reads.values())
         self._uses = {
             (use.stage, use.leaf.order, id(use.access)): use for uses in self.slots.reads.values() for use in uses
         }
-        self._expressions: dict[tuple[object, ...], int] = {}
         self._written: dict[tuple[int, int, int], Block] = {}
-        self.gap = cache(lambda tiles: miscounted(tiles, (gemm.k,)))
+        self.gap = cache(lambda total: miscounted(total.tiles, (matrices.contractions[total.factors].depth,)))
         """The first k that a sum does not take exactly once."""
-        self.result = self._apply(gemm.epilogue, {name: name for name in (*storage, "product")}, "product")
         self.stores: list[Store] = []
         for stage, leaf in self._in_order():
             try:
                 self._trace(stage, leaf)
             except (Refuted, Undecided) as fault:
                 raise type(fault)(f"stage '{phase.stages[stage].name}' {fault}") from None
+
+    def _results(self) -> Iterator[tuple[str, int]]:
+        """Each window that is written, and what the workload puts there."""
+        writers = {
+            access.box.memory: stage.name
+            for stage, program in zip(self.phase.stages, self.slots.programs, strict=True)
+            for leaf in program
+            for access, writing in accesses(leaf.op)
+            if writing and access.box.memory not in self.slots.buffers
+        }
+        for name, stage in writers.items():
+            try:
+                yield name, self.matrices.stored(self._matrices[name])
+            except (Refuted, Undecided) as fault:
+                raise type(fault)(f"stage '{stage}' writes '{name}', which {fault}") from None
 
     def _in_order(self) -> Iterator[tuple[int, Leaf]]:
         leaves = {(stage, leaf.order): leaf for stage, program in enumerate(self.slots.programs) for leaf in program}
@@ -105,24 +115,25 @@ class Tracer:
             block = _share(write, block)
             self.steps += len(block.pieces)
             if buffer := self.slots.buffers.get(write.box.memory):
-                for piece in block.pieces:
-                    self._check_format(piece.value, buffer.precision, buffer.name)
-                self._written[stage, leaf.order, id(write)] = block
-            elif self._operands.get(write.box.memory) == "C":
-                self.stores.append(Store(self.phase.stages[stage].name, write, domain, block))
+                kept = [piece._replace(value=self._held(piece.value, buffer)) for piece in block.pieces]
+                self._written[stage, leaf.order, id(write)] = Block(block.extent, kept)
             else:
-                raise Refuted(f"writes '{write.box.memory}', which is not C as the workload lays it out")
+                matrix, wanted = self._matrices[write.box.memory], self._wanted[write.box.memory]
+                self.stores.append(Store(self.phase.stages[stage].name, write, domain, block, matrix, wanted))
 
-    def _check_format(self, value: Value, held: Precision, buffer: str) -> None:
-        """A value is rounded once, as it becomes C."""
-        if isinstance(value, str) and value != "product":
-            exact = self.gemm.precision(value)
-        elif value == self.result:
-            exact = self.gemm.precision("C")
-        else:
-            exact = self.gemm.accumulator.interm_precision
-        if held is not exact and (held is not self.gemm.accumulator.interm_precision or held.bits < exact.bits):
-            raise Refuted(f"keeps {exact} values as {held} in buffer '{buffer}'")
+    def _held(self, value: Value, buffer: Buffer) -> Value:
+        """What a buffer makes of a value. A result may be rounded on its way to a tensor of the same format."""
+        held, matrices = buffer.precision, self.matrices
+        if isinstance(value, Sum):
+            if held is matrices.contractions[value.factors].accumulator:
+                return value
+        elif matrices.may_hold(value, held):
+            return value
+        for name, wanted in self._wanted.items():
+            rounded = matrices.number("rounded", wanted, held)
+            if value in (wanted, rounded) and matrices.tensors[self._matrices[name].tensor].precision is held:
+                return rounded
+        raise Refuted(f"keeps values as {held} in buffer '{buffer.name}', which the workload does not round them to")
 
     def _source(self, pin: Pin, sent: Mapping[Pin, T]) -> T:
         """What the output that drives an input has sent."""
@@ -136,9 +147,8 @@ class Tracer:
         def sent(domain: Domain) -> dict[Pin, Block]:
             reads = [read for read in move.reads if narrowed(domain, read.when) == domain]
             blocks = {read.pin: self._read(stage, leaf, read, domain) for read in reads}
-            for unit in move.through:
-                inputs = [self._source(Pin(unit.unit, port), blocks) for port in range(len(unit.inputs))]
-                blocks[Pin(unit.unit, 0)] = self._elementwise(unit, inputs)
+            if move.through:
+                blocks |= sent_blocks(move.through, blocks, domain, self.matrices, self._source)
             return blocks
 
         if move.through:
@@ -147,26 +157,8 @@ class Tracer:
             if (domain := active(leaf, write, True)) is not None:
                 yield write, domain, self._source(write.pin, sent(domain))
 
-    def _elementwise(self, unit: Elementwise, inputs: list[Block]) -> Block:
-        require(len({block.extent for block in inputs}) == 1, "combines blocks of different sizes")
-        pieces = []
-        for parts in overlaid(inputs):
-            require(len({(part.at, part.terms) for part in parts}) == 1, "combines different elements of its inputs")
-            values = {name: part.value for name, part in zip(unit.inputs, parts, strict=True)}
-            pieces.append(parts[0]._replace(value=self._apply(unit.steps, values, parts[0].value)))
-        return Block(inputs[0].extent, pieces)
-
-    def _apply(self, steps: tuple[Step, ...], inputs: dict[str, Value], last: Value) -> Value:
-        """The value of the last step. Equal expressions get one number."""
-        values = dict(inputs)
-        for step in steps:
-            args = [values[arg] if isinstance(arg, str) else (repr(arg),) for arg in step.args]
-            key = (step.op, frozenset(args)) if OPS[step.op].commutes and OPS[step.op].func != "FCmp" else None
-            last = values[step.name] = self._expressions.setdefault(key or (step.op, *args), len(self._expressions))
-        return last
-
     def _product(self, stage: int, leaf: Leaf, product: Product) -> Iterator[tuple[Access, Domain, Block]]:
-        grid = Grid(product, leaf.domain, self._spills(stage, leaf, product), self.gemm.k)
+        grid = Grid(product, leaf.domain, self._spills(stage, leaf, product), self.matrices)
         reads = {read.pin: read for read in product.reads}
         drained: dict[Pin, Block] = {}
 
@@ -196,7 +188,8 @@ class Tracer:
         for write in product.writes:
             block, name = self._source(write.pin, drained), write.box.memory
             if name in read_back:
-                self._check_format(Sum(()), self.slots.buffers[name].precision, name)
+                held = self.slots.buffers[name].precision
+                require(held is product.accumulator, f"keeps {product.accumulator} values as {held} in buffer '{name}'")
                 require(block.extent == write.box.extent, f"spills only part of its sums to '{name}'")
             carried = {piece.value.carried for piece in block.pieces if isinstance(piece.value, Sum)}
             if grid.spills.get(name) is write:
@@ -227,23 +220,21 @@ class Tracer:
 
     def _finished(self, piece: Piece, domain: Domain) -> Piece:
         assert isinstance(piece.value, Sum)
-        if self._ordered:
+        contraction = self.matrices.contractions[piece.value.factors]
+        if self._ordered and contraction.accumulator.is_float:
             rises = all(repeat.stride > 0 for tile in piece.value.tiles for repeat in tile.repeats)
             require(rises, "adds along k in another order than the options ask for")
-        value = Sum(piece.value.tiles) if self.gap(piece.value.tiles) else "product"
+        value = piece.value._replace(carried=()) if self.gap(piece.value) else contraction.value
         shift, terms = _on(piece.terms, domain)
         return Piece(piece.low, piece.high, plus(piece.at, shift), terms, value)
 
     def _read(self, stage: int, leaf: Leaf, read: Access, domain: Domain) -> Block:
         box = read.box
-        name = self._operands.get(box.memory, "C")
-        if box.memory not in self.slots.buffers and name == "C":
-            raise Refuted(f"reads '{box.memory}', which is not an operand as the workload lays it out")
         require(len(box.extent) == 3, f"reads a box of '{box.memory}' that has not three axes")
         origin = [normal(axis, domain) for axis in box.origin]
         extent, start, terms = triple(box.extent), triple(o.const for o in origin), tuple(o.terms for o in origin)
         if box.memory not in self.slots.buffers:
-            return Block(extent, [Piece((0, 0, 0), extent, start, terms, name)])
+            return Block(extent, [Piece((0, 0, 0), extent, start, terms, self._operand(leaf, read))])
         low, high = (triple(ends) for ends in zip(*(span(axis, domain) for axis in origin), strict=True))
         use = self._uses[stage, leaf.order, id(read)]
         pieces = []
@@ -257,6 +248,20 @@ class Tracer:
             at = plus(piece.at, minus(inner, piece.low))
             pieces.append(Piece(minus(inner, start), minus(outer, start), at, piece.terms, piece.value))
         return Block(extent, pieces)
+
+    def _operand(self, leaf: Leaf, read: Access) -> int:
+        """A tensor that changes may be read only by the move that then overwrites just those elements."""
+        name = read.box.memory
+        matrix = self._matrices[name]
+        known = matrix in self._operands
+        require(known, f"reads '{name}', which is not an operand as the workload lays it out")
+        if matrix.tensor in self.matrices.written:
+            own = read.box.origin, read.box.extent, read.when
+            writes = [each for each, writing in accesses(leaf.op) if writing and not any(each.offset)]
+            alike = [each for each in writes if (each.box.origin, each.box.extent, each.when) == own]
+            if not any(self._matrices.get(each.box.memory) == matrix for each in alike):
+                raise Refuted(f"reads elements of '{matrix.tensor}' that may have been overwritten")
+        return self.matrices.read(matrix)
 
     def _contents(self, read: Use, domain: Domain, added: tuple[Terms, ...], low: Triple, high: Triple) -> list[Piece]:
         """What part of the slot holds when it is read, in the reader's counters."""

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sized
+from itertools import groupby
 from math import prod
 
 import msgspec
 
 from meshloom.design.access import Access, Pin, Range
-from meshloom.design.blocks import Move, Product
+from meshloom.design.blocks import Move, Product, StreamCells
+from meshloom.design.cells import Index, Input, Local
 from meshloom.design.design import FORMAT, Design, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.ir import walk
@@ -34,6 +36,7 @@ def check(design: Design, findings: Findings) -> None:
     for tensor in design.tensors:
         require(_is_shape(tensor.shape, least=0), f"tensor '{tensor.name}' has an impossible shape")
     for phase in design.phases:
+        require(phase.regions, "a phase has no region")
         _netlist(design, phase)
         ranks = _memories(design, phase)
         _channels(phase)
@@ -176,7 +179,7 @@ def _program(
             case Wait() | Signal():
                 _handshake(op, phase, stage)
             case Move():
-                _move(op, phase)
+                _move(op, phase, scope)
             case Product():
                 _multipliers(op, phase, scope)
         for access, _ in accesses(op):
@@ -197,13 +200,41 @@ def _handshake(op: Wait | Signal, phase: Phase, stage: int) -> None:
         raise Refuted(f"acts as the {'writer' if as_writer else 'reader'} of channel '{channel.name}', which it is not")
 
 
-def _move(move: Move, phase: Phase) -> None:
+def _move(move: Move, phase: Phase, scope: frozenset[str]) -> None:
     require(move.reads and move.writes, "has a move with no read or no write")
     require(0 < move.lanes < MAX_COUNT, "moves over an impossible number of lanes")
-    for unit in move.through:
-        require(0 <= unit.unit < len(phase.units), "moves through a unit that does not exist")
-        require(unit.inputs and unit.steps, "moves through a unit with no input or no step")
-        _steps(unit.steps, set(unit.inputs), "has an element-wise unit that")
+    if move.through:
+        _stream_cells(move.through, phase, scope)
+
+
+def _stream_cells(through: StreamCells, phase: Phase, scope: frozenset[str]) -> None:
+    require(through.cells and _indexes(through.units, phase.units), "moves through a unit that does not exist")
+    runs = [unit for unit, _ in groupby(cell.unit for cell in through.cells)]
+    require(len(runs) == len(through.units), "lists a unit's cells apart")
+    require(through.width in (32, 64), "has cells of an impossible width")
+    makers: dict[int, int] = {}
+    for cell in through.cells:
+        require(cell.op in OPS or cell.op == "copy", f"has a cell with the unknown operation '{cell.op}'")
+        operands = len(OPS[cell.op].takes) if cell.op in OPS else 1
+        require(len(cell.args) == operands, f"gives '{cell.op}' the wrong number of operands")
+        require(cell.id not in makers and cell.time == cell.stage, f"has cell {cell.id} twice, or out of time")
+        for arg in cell.args:
+            match arg:
+                case Local(id):
+                    require(makers.get(id) == cell.unit, f"uses value {id} before its unit has it")
+                case Input(network, port, word):
+                    require((network, word) == ("vector", 0) and port >= 0, "has a cell with an impossible input")
+                case Index(number):
+                    require(_indexes([number], through.positions), "has a cell that reads a position that it lacks")
+        makers[cell.id] = cell.unit
+    for send in through.sends:
+        own = send.network == "vector" and [makers.get(value) for value in send.values] == [send.unit]
+        require(own, "sends a value that its unit does not make")
+    require(len({(send.unit, send.port) for send in through.sends}) == len(through.sends), "sends twice on one port")
+    for position in through.positions:
+        _layout(position.layout)
+        counters = {counter for axis in position.origin for counter, _ in axis.terms}
+        require(len(position.origin) == len(position.layout.axes) == 3 and counters <= scope, "has a lost position")
 
 
 def _steps(steps: tuple[Step, ...], inputs: set[str], owner: str) -> None:

@@ -7,9 +7,7 @@ from meshloom.cost.cells.phase import Datapath, PhaseModel
 from meshloom.cost.estimate import Estimate, OperandRow, StageRow, stage_row
 from meshloom.design.cells import Cell, Count, Fold, LoopFacts, Repeat, Require, walk
 from meshloom.design.design import Design
-from meshloom.design.loop_product import as_product, is_loop_product
 from meshloom.design.wiring import Wiring
-from meshloom.ir.gemm import Gemm
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.target.rdu import Rdu
@@ -17,12 +15,6 @@ from meshloom.target.rdu import Rdu
 
 def estimate(design: Design) -> Estimate:
     """The phase that takes longest gives `par` and `limited_by`."""
-    if is_loop_product(design):
-        from meshloom.cost.matmul.estimate import estimate as estimate_product
-
-        product = as_product(design)
-        assert isinstance(product.workload, Gemm)
-        return estimate_product(product, product.workload)
     target, tensors = design.target, {tensor.name: tensor for tensor in design.tensors}
     assert isinstance(target, Rdu)
     models = [PhaseModel(phase, target, tensors, Wiring(phase, target.graph)) for phase in design.phases]

@@ -1,6 +1,5 @@
 """What no legal design for a product can beat."""
 
-from collections import Counter
 from math import ceil
 
 from meshloom.cost.matmul.problem import MatmulProblem
@@ -20,12 +19,14 @@ def best_macs(problem: MatmulProblem) -> int:
 def lower_bound(problem: MatmulProblem) -> int:
     """The longer of multiplying on every compute unit, and of moving each element once."""
     target, gemm = problem.target, problem.gemm
-    moving: Counter[str] = Counter()
-    for name, operand in problem.storage.items():
+    cycles: dict[tuple[str, str, bool], float] = {}
+    for name, layout in problem.windows.items():
         if (tier := problem.tiers[name]) != "sram":
-            size = _distinct(operand.layout) * gemm.precision(name).bytes
-            moving[tier] += size / target.bytes_per_cycle(tier, write=name == "C")  # type: ignore[assignment]
-    return ceil(max([gemm.macs / (target.pcus * best_macs(problem)), *moving.values()]))
+            size = _distinct(layout) * problem.precision(name).bytes
+            key = tier, layout.tensor, name in problem.results
+            cycles[key] = max(cycles.get(key, 0), size / target.bytes_per_cycle(tier, write=key[2]))
+    moving = (sum(each for key, each in cycles.items() if key[0] == tier) for tier in target.drams)
+    return ceil(max([gemm.macs / (target.pcus * best_macs(problem)), *moving]))
 
 
 def _distinct(layout: Layout) -> int:

@@ -10,20 +10,24 @@ from meshloom.cost.matmul.bound import best_macs, lower_bound
 from meshloom.cost.matmul.flows import together
 from meshloom.cost.matmul.latency import routed
 from meshloom.cost.matmul.model import Model
-from meshloom.cost.matmul.problem import MatmulProblem, Units
+from meshloom.cost.matmul.problem import Epilogue, MatmulProblem, Units
+from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Design, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.design.program import leaves
 from meshloom.design.wiring import Wiring
-from meshloom.ir.gemm import Gemm
+from meshloom.ir.ops import OPS
+from meshloom.ir.precision import AccPolicy
 from meshloom.ir.workload import Dataflow
 from meshloom.target.rdu import Rdu
 
 
-def estimate(design: Design, gemm: Gemm) -> Estimate:
+def estimate(design: Design) -> Estimate:
     (phase,), target = design.phases, design.target
     s = phase.schedule
     assert isinstance(target, Rdu) and isinstance(s, GemmSchedule)
-    problem, wiring = MatmulProblem(gemm, target, design.options), Wiring(phase, target.graph)
+    problem, wiring = _problem(design, phase, target), Wiring(phase, target.graph)
+    gemm = problem.gemm
     model = Model(problem, s, routed(problem, phase, s, wiring))
     cycles, iterations, fill = ceil(model.cycles), int(model.computing), int(model.latency.spill)
     compute_cycles = fill + iterations - 1
@@ -54,6 +58,27 @@ def estimate(design: Design, gemm: Gemm) -> Estimate:
     )
 
 
+def _problem(design: Design, phase: Phase, target: Rdu) -> MatmulProblem:
+    """The product and its epilogue, as the phase has them. Every store is like the last."""
+    ops = [op for stage in phase.stages for op in leaves(stage.program)]
+    product = next(op for op in ops if isinstance(op, Product))
+    store = next(op for op in reversed(ops) if isinstance(op, Move))
+    epilogue = Epilogue(tuple(write.box.memory for write in store.writes))
+    if through := store.through:
+        senders = {leaf: net.root.unit for net in phase.nets if net.network == "vector" for leaf in net.leaves}
+        depths: dict[int, int] = {}
+        for unit in through.units:
+            depths[unit] = 1 + max(
+                (depths.get(sender, 0) for pin, sender in senders.items() if pin.unit == unit), default=0
+            )
+        interval = max((target.interval(cell.op) for cell in through.cells if cell.op in OPS), default=1)
+        shape = len(through.cells), len(depths), max(depths.values())
+        epilogue = Epilogue(epilogue.results, *shape, interval, through.width)
+    return MatmulProblem(
+        design.workload.name, phase.windows, design.tensors, product.accumulator, epilogue, target, design.options
+    )
+
+
 def _capacity(problem: MatmulProblem, s: GemmSchedule) -> int:
     """The multipliers of the largest grid like this one for which the mesh has the compute and memory units."""
     target, most = problem.target, problem.target.pcus // s.groups
@@ -77,9 +102,7 @@ def _stages(model: Model, phase: Phase) -> tuple[StageRow, ...]:
     if s.dataflow is Dataflow.WeightStationary:
         cells = s.lanes_k
     hosts = {stage.level: stage.host for stage in phase.stages}
-    steps = problem.gemm.epilogue
-    interval = max((problem.target.interval(step.op) for step in steps), default=1)
-    host, pcus = hosts[2 + s.funnels], min(1, len(steps))
+    host, after = hosts[2 + s.funnels], problem.epilogue
     return (
         stage_row("load", hosts[0], resource=1, memory=1, latency=latency.load),
         stage_row("multiply", "pcu", resource=1, recurrence=1, memory=1, latency=latency.spill, cells=cells, pcus=1),
@@ -87,7 +110,9 @@ def _stages(model: Model, phase: Phase) -> tuple[StageRow, ...]:
             stage_row(f"funnel {level + 1}", "pmu", resource=1, memory=1, latency=latency.funnel // s.funnels)
             for level in range(s.funnels)
         ),
-        stage_row("store", host, resource=interval, memory=1, latency=latency.store, cells=len(steps), pcus=pcus),
+        stage_row(
+            "store", host, resource=after.interval, memory=1, latency=latency.store, cells=after.cells, pcus=after.pcus
+        ),
     )
 
 
@@ -138,7 +163,7 @@ def _gemm_row(model: Model) -> GemmRow:
         chunk_compute_cycles=int(model.last_step),
         chunks_in_sequence=chunks,
         dataflow=s.dataflow.value,
-        accumulator=gemm.accumulator.name,
+        accumulator=AccPolicy(model.problem.accumulator).name,
     )
 
 

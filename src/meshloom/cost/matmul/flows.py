@@ -83,15 +83,15 @@ def _flow(
     shared: dict[str, Many] = {}
     own, dram_bytes = [], 0
     for name, count in bursts.items():
-        tier, precision = problem.tiers[name], problem.gemm.precision(name)
-        lanes = problem.move_lanes(precision if name in ("A", "B") else problem.drained, s)
-        own.append(float(np.prod(problem.storage[name].layout.shape, dtype=float)) / lanes)
+        tier = problem.tiers[name]
+        lanes = problem.move_lanes(problem.precision(name), s) if name in ("A", "B") else problem.store_lanes(s)
+        own.append(float(np.prod(problem.windows[name].shape, dtype=float)) / lanes)
         if tier == "sram":
             own.append(count)
         else:
             size = count * float(target.drams[tier].burst_bytes)
             own.append(size / target.ag.bytes_per_cycle)
-            shared[tier] = shared.get(tier, 0) + size / target.bytes_per_cycle(tier, write=name == "C")
+            shared[tier] = shared.get(tier, 0) + size / target.bytes_per_cycle(tier, write=name in problem.results)
             dram_bytes = dram_bytes + size
     parts = [(a * b, np.minimum(a * b, a_own * b_own * boxes)) for (a, a_own), (b, b_own) in product(*axes)]
     on_dram, on_one_stream = largest(0, *shared.values()), largest(*own)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from meshloom.cost.links import net_latency
+from meshloom.cost.links import move_latency, net_latency
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.cost.traffic import window_bursts
 from meshloom.design.access import Pin
-from meshloom.design.blocks import Product
+from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import leaves
@@ -36,11 +36,13 @@ class Latencies:
 
 
 def _access(problem: MatmulProblem, name: str) -> int:
-    """The latency of writing C, or of reading another operand, where it lives."""
+    """The latency of writing a result, or of reading another operand, where it lives."""
     target = problem.target
     if dram := target.drams.get(problem.tiers[name]):
-        return dram.write_latency if name == "C" else dram.read_latency
-    return 1 if name == "C" else (target.pmu.stages + 2) * problem.home_pmus(name) - 2
+        return dram.write_latency if name in problem.results else dram.read_latency
+    return (
+        1 if name in problem.results else (target.pmu.stages + 2) * problem.home_pmus(problem.windows[name].tensor) - 2
+    )
 
 
 def _leads(problem: MatmulProblem) -> dict[str, int]:
@@ -59,7 +61,8 @@ def unplaced(problem: MatmulProblem, s: GemmSchedule) -> Latencies:
     read, write = max(_access(problem, "A"), _access(problem, "B")), _access(problem, "C")
     product = target.pmu.stages + hops + 0.3 * across + s.groups * (target.pcu.stages + 2) + 1
     funnel = s.funnels * (target.pmu.stages + 7 + target.timing.handover_cycles)
-    store = target.pmu.stages + hops / 2 + write + (target.pcu.stages + read) * bool(problem.gemm.epilogue)
+    cells = ((target.pcu.stages + 2) * problem.epilogue.depth - 2 + read) * bool(problem.epilogue.cells)
+    store = target.pmu.stages + hops / 2 + write + cells
     return Latencies(
         read + hops + 1 + token, product + token / 2, funnel, store, hops, product + 1, _leads(problem), doubt=0.15
     )
@@ -89,15 +92,10 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
     drains = [drivers[write.pin] for write in multiply.writes if write.pin in drivers]
     product = 1 + max((leaves_at.get(driver.pin.unit, 0) + driver.hops for driver in drains), default=0)
 
-    last = [unit for stage in phase.stages if stage.level == 2 + s.funnels for unit in stage.units[1:]]
-    store = target.pmu.stages + hops(Pin(unit, 0) for unit in last) + _access(problem, "C")
-    if problem.gemm.epilogue:
-        store += (
-            target.pcu.stages
-            + 2
-            + max([target.pmu.stages, *(_access(problem, name) for name in problem.extras)])
-            - target.pmu.stages
-        )
+    stores = (leaves(stage.program) for stage in phase.stages if stage.level == 2 + s.funnels)
+    moves = (next(op for op in ops if isinstance(op, Move)) for ops in stores)
+    access = {name: _access(problem, name) for name in problem.windows}
+    store = max(move_latency(move, wiring, target, access) for move in moves)
     funnel = sum(
         target.pmu.stages
         + 1
@@ -111,7 +109,7 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
         )
         for level in range(2, 2 + s.funnels)
     )
-    issued = window_bursts(phase, {name: problem.burst_words(name) for name in problem.storage})
+    issued = window_bursts(phase, {name: problem.burst_words(name) for name in problem.windows})
     copies = Tiling(problem.gemm, s).copies
     return Latencies(
         load=max(_access(problem, "A"), _access(problem, "B")) + 2 * longest([0]) + 1 + handover,
@@ -121,5 +119,5 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
         credit=longest([0]),
         spill=product + 1,
         leads=_leads(problem),
-        bursts={name: issued[name] / int(copies.get(name, 1)) for name in problem.storage},
+        bursts={name: issued[name] / int(copies.get(name, 1)) for name in problem.windows},
     )

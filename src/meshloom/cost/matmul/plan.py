@@ -134,7 +134,7 @@ class Plan:
         last = np.minimum(rows, (gemm.m - 1) % tiling.tile_m + 1) * np.minimum(
             columns, (gemm.n - 1) % tiling.tile_n + 1
         )
-        self.last_piece = last * (1 - padded) / self.problem.move_lanes(self.problem.drained, s)
+        self.last_piece = last * (1 - padded) / self.problem.store_lanes(s)
 
     def arrival(self, outer: Many, inner: Many, result: Many) -> Many:
         """Cycles until so much of the operands can be used, while so much of the result is stored."""

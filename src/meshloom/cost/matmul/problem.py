@@ -1,15 +1,18 @@
 """A product on an RDU, and the counts that follow from a schedule for it."""
 
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from math import ceil, prod
-from typing import Any
+from math import ceil
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
+from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.target.rdu import Rdu
 
@@ -17,32 +20,63 @@ Many = Any
 """A number, or an array with one for each of many schedules."""
 
 
-class MatmulProblem:
-    """What no schedule changes. Operands go by their names in `Gemm.storage`."""
+class Epilogue(NamedTuple):
+    """The work between the sums and the windows `results`. Each store has its own `cells`, on `pcus` compute units,
+    `depth` of them in a row. They take a vector every `interval` cycles, and their integers have `width` bits."""
 
-    def __init__(self, gemm: Gemm, target: Rdu, options: Options) -> None:
-        self.gemm, self.target, self.options = gemm, target, options
-        self.storage = gemm.storage
-        self.extras = list(self.storage)[3:]
-        self.tiers = {name: options.tier.get(name, target.tiers[0]) for name in self.storage}
-        self.accumulator = gemm.accumulator.interm_precision
-        self.drained = self.accumulator if gemm.epilogue else gemm.precision("C")
-        self.widest = max(gemm.precision("A"), gemm.precision("B"), key=lambda precision: precision.bits)
-        if self.accumulator is Precision.Int64:
-            self.widest = self.accumulator
+    results: tuple[str, ...] = ("C",)
+    cells: int = 0
+    pcus: int = 0
+    depth: int = 0
+    interval: int = 1
+    width: int = 32
+
+
+class MatmulProblem:
+    """What no schedule changes. Operands go by the names of their `windows`: the factors "A" and "B", the result "C",
+    and then the `extras` that the epilogue reads or writes, which have C's shape. `gemm` gives the sizes."""
+
+    def __init__(
+        self,
+        name: str,
+        windows: Mapping[str, Layout],
+        tensors: Iterable[Tensor],
+        accumulator: Precision,
+        epilogue: Epilogue,
+        target: Rdu,
+        options: Options,
+    ) -> None:
+        self.windows, self.tensors = dict(windows), {tensor.name: tensor for tensor in tensors}
+        self.accumulator, self.epilogue, self.target, self.options = accumulator, epilogue, target, options
+        (batch, m, k), n = windows["A"].shape, windows["B"].shape[2]
+        self.gemm = Gemm(m, n, k, batch, self.precision("A"), self.precision("B"), label=name)
+        self.results, self.extras = epilogue.results, [each for each in windows if each not in ("A", "B", "C")]
+        self.tiers = {each: self.tensors[layout.tensor].tier for each, layout in windows.items()}
+        self.drained = accumulator if epilogue.cells or self.extras else self.precision("C")
+        self.stored = _widest(self.drained, *map(self.precision, ["C", *self.extras]))
+        """The widest format on the way from a collector to memory."""
+        if epilogue.width == 64:
+            self.stored = Precision.Int64
+        self.widest = accumulator if accumulator.bits == 64 else _widest(self.precision("A"), self.precision("B"))
         self.lanes = target.lanes(self.widest)
         self.pmu_bytes = target.pmu.kib * 1024
         self.fan_in = max(1, min(target.pmu.vector_in, target.pmu.scalar_in - 1, target.pmu.scalar_out - 1))
 
-    def stored_bytes(self, name: str) -> int:
-        return ceil(prod(self.storage[name].shape) * self.gemm.precision(name).bytes)
+    def precision(self, name: str) -> Precision:
+        return self.tensors[self.windows[name].tensor].precision
 
-    def home_pmus(self, name: str) -> int:
-        """The memory units that hold an operand whose tier is sram."""
-        return ceil_div(self.stored_bytes(name), self.pmu_bytes) if self.tiers[name] == "sram" else 0
+    def stored_bytes(self, tensor: Tensor) -> int:
+        return ceil(tensor.size * tensor.precision.bytes)
+
+    def home_pmus(self, tensor: str) -> int:
+        """The memory units that hold a tensor whose tier is sram."""
+        if self.tensors[tensor].tier != "sram":
+            return 0
+        least = ceil_div(self.stored_bytes(self.tensors[tensor]), self.pmu_bytes)
+        return len(self.options.sites.get(tensor, ())) or max(1, least)
 
     def burst_words(self, name: str) -> int:
-        precision, tier = self.gemm.precision(name), self.tiers[name]
+        precision, tier = self.precision(name), self.tiers[name]
         if tier == "sram":
             return self.target.bank_words(precision)
         return int(self.target.drams[tier].burst_bytes / precision.bytes)
@@ -50,11 +84,19 @@ class MatmulProblem:
     def move_lanes(self, precision: Precision, schedule: GemmSchedule) -> Many:
         return np.minimum(schedule.move_lanes, min(self.target.lanes(precision), self.target.bank_words(precision)))
 
+    def store_lanes(self, schedule: GemmSchedule) -> Many:
+        """The results that one store takes in a cycle."""
+        return self.move_lanes(self.stored, schedule) / self.epilogue.interval
+
     def funnel_lanes(self, schedule: GemmSchedule) -> Many:
         """Funnels into one memory unit divide its banks between them."""
         return np.minimum(
             self.move_lanes(self.drained, schedule), max(1, self.target.bank_words(self.drained) // self.fan_in)
         )
+
+
+def _widest(*precisions: Precision) -> Precision:
+    return max(precisions, key=lambda precision: precision.bits)
 
 
 class Tiling:
@@ -86,7 +128,7 @@ class Units:
         self.pieces = np.minimum(self.collectors, problem.fan_in**s.funnels)
         """The collectors whose results pass through the busiest store."""
         self.stores = ceil_div(self.collectors, self.pieces)
-        self.pcus = self.multipliers + self.stores * bool(problem.gemm.epilogue)
+        self.pcus = self.multipliers + self.stores * problem.epilogue.pcus
 
     @cached_property
     def loaders(self) -> dict[str, Many]:
@@ -102,7 +144,7 @@ class Units:
         levels = range(1, 1 + int(np.max(s.funnels, initial=0)))
         funnels = sum(ceil_div(self.collectors, problem.fan_in**level) * (level <= s.funnels) for level in levels)
         feeds = s.groups * (s.rows * s.a_streams + s.cols * s.b_streams)
-        homes = sum(map(problem.home_pmus, problem.storage))
+        homes = sum(map(problem.home_pmus, problem.tensors))
         return feeds + self.collectors + funnels + s.spills * s.rows * s.cols + homes
 
     @cached_property

@@ -18,7 +18,7 @@ class Runs:
     def __init__(
         self, problem: MatmulProblem, name: str, rows: Many, columns: Many, tile: tuple[Many, Many] | None = None
     ) -> None:
-        layout, words = problem.storage[name].layout, problem.burst_words(name)
+        layout, words = problem.windows[name], problem.burst_words(name)
         self._shape, self._inner = layout.shape, inner_axis(layout, (1, *layout.shape[1:]))
         strides, steady = zip(*map(stretch, layout.axes), strict=True)
         size, stride, across = self._shape[self._inner], strides[self._inner], strides[3 - self._inner]

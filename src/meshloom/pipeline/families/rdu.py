@@ -5,19 +5,21 @@ from typing import Any
 
 from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
+from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.errors import Refused
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.graph import Graph
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import Family
 from meshloom.target.rdu import Rdu
 
 
 class RduFamily(Family[Rdu]):
-    takes = (Gemm, Function)
+    takes = (Gemm, Function, Graph)
 
     def map(self, workload: Workload, options: Options, args: Mapping[str, Any]) -> Design:
-        if isinstance(workload, Gemm):
+        if isinstance(workload, Gemm | Graph):
             from meshloom.mapping.rdu.matmul import map_gemm
 
             return map_gemm(workload, self.target, options)
@@ -27,10 +29,10 @@ class RduFamily(Family[Rdu]):
         return map_function(workload, self.target, options, args)
 
     def estimate(self, design: Design) -> Estimate:
-        if isinstance(design.workload, Gemm):
+        if isinstance(design.phases[0].schedule, GemmSchedule):
             from meshloom.cost.matmul.estimate import estimate
 
-            return estimate(design, design.workload)
+            return estimate(design)
         from meshloom.cost import cells
 
         return cells.estimate(design)

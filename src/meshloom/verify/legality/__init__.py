@@ -21,7 +21,7 @@ def check(design: Design, findings: Findings) -> None:
         memories = memory.homes(design, phase)
         memory.check_buffers(phase, target, findings)
         memory.check_accesses(phase, programs, memories, target, findings)
-        compute.check(design, phase, programs, memories, target, findings)
+        compute.check(phase, programs, memories, target, findings)
         control.check(phase, programs, findings)
         options.check(design, phase, programs, target, findings)
     if not findings.failed:

@@ -4,40 +4,44 @@ from collections import Counter
 from collections.abc import Iterator
 from math import prod
 
-from meshloom.design.blocks import Elementwise, Move, Multiplier, Product
-from meshloom.design.design import Design, Phase
-from meshloom.ir.gemm import Gemm
+from meshloom.design.access import Box
+from meshloom.design.blocks import Move, Multiplier, Product
+from meshloom.design.design import Phase
+from meshloom.ir.ops import OPS
+from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Dataflow
 from meshloom.target.capability import Capability, for_operation
 from meshloom.target.rdu import Rdu
 from meshloom.verify.findings import Findings
 from meshloom.verify.iteration_domain import Leaf, accesses
+from meshloom.verify.legality import stream_cells
 from meshloom.verify.legality.memory import Homes, stream_shapes
+from meshloom.verify.legality.stream_cells import Demand
 
 Extent = tuple[int, ...]
-Demand = tuple[str, int, int]
-"""A resource, how much of it is needed, and how much there is."""
 
 
-def check(
-    design: Design, phase: Phase, programs: list[list[Leaf]], memories: Homes, target: Rdu, findings: Findings
-) -> None:
+def check(phase: Phase, programs: list[list[Leaf]], memories: Homes, target: Rdu, findings: Findings) -> None:
     jobs: list[int] = []
     for stage, program in zip(phase.stages, programs, strict=True):
         name = f"stage '{stage.name}'"
-        jobs += (unit.unit for unit in {unit for op, _, _ in program if isinstance(op, Move) for unit in op.through})
+        paths = [op.through for op, _, _ in program if isinstance(op, Move) and op.through]
+        settings = {(each.cells, each.sends, each.width): each.units for each in paths}
+        jobs += (unit for units in settings.values() for unit in units)
         for op, _, domain in program:
             demands: list[Demand] = [("counters", sum(axis.size > 1 for axis in domain), target.pcu.counters)]
             needs: list[Capability] = []
             if isinstance(op, Move):
                 demands += _move(op, memories, target)
-                needs += [for_operation(step.op) for unit in op.through for step in unit.steps]
-            elif isinstance(op, Product) and isinstance(design.workload, Gemm):
+                cells = op.through.cells if op.through else ()
+                needs += [for_operation(cell.op) for cell in cells if cell.op in OPS]
+            elif isinstance(op, Product):
                 jobs += (unit.unit for unit in op.multipliers)
-                demands += _product(op, design.workload, phase, target)
+                operands = _operand_formats(op, phase, memories)
+                demands += _product(op, operands, phase, target)
+                needs += [Capability("Precision", each) for each in operands]
+                needs += [Capability("Precision", op.accumulator)] * (op.accumulator.bits == 64)
                 needs.append(Capability("Dataflow", op.dataflow.name))
-                policy = design.workload.accumulator.interm_precision
-                findings.check(op.accumulator is policy, f"{name} accumulates in {op.accumulator}, and not in {policy}")
                 if op.dataflow is Dataflow.WeightStationary:
                     findings.check(_spills(op), f"{name} keeps its weights still, and has no way round for its sums")
             for resource, needed, available in demands:
@@ -53,32 +57,21 @@ def check(
 def _move(move: Move, memories: Homes, target: Rdu) -> Iterator[Demand]:
     widest = max((memories[access.box.memory].precision for access, _ in accesses(move)), key=lambda each: each.bits)
     yield "lanes for a move", move.lanes, target.lanes(widest)
-    for unit in move.through:
-        yield (
-            "stages for its element-wise steps",
-            sum(target.latency(s.op) for s in unit.steps if _has(s.op, target)),
-            target.pcu.stages,
-        )
-        yield "registers for its element-wise steps", _live_values(unit), target.pcu.registers
+    if through := move.through:
+        yield "lanes for its cells", move.lanes, target.lanes(Precision(f"int{through.width}"))
+        yield "bits for an integer", widest.bits, through.width
+        yield from stream_cells.demands(through, target)
 
 
-def _has(op: str, target: Rdu) -> bool:
-    return for_operation(op).held_by(target)
+def _operand_formats(product: Product, phase: Phase, memories: Homes) -> list[Precision]:
+    """The widest format that reaches an A port, and a B port."""
+    found = list(stream_boxes(product, phase))
+    sides = ({memories[box.memory].precision for each in found for box in each[side]} for side in (0, 1))
+    return [max(side, key=lambda each: (each.bits, each), default=product.accumulator) for side in sides]
 
 
-def _live_values(unit: Elementwise) -> int:
-    """The most values that pass from one stage to the next."""
-    live = {unit.steps[-1].name}
-    most = 1
-    for step in reversed(unit.steps):
-        live = live - {step.name} | {arg for arg in step.args if isinstance(arg, str)}
-        most = max(most, len(live))
-    return most
-
-
-def _product(product: Product, gemm: Gemm, phase: Phase, target: Rdu) -> Iterator[Demand]:
+def _product(product: Product, operands: list[Precision], phase: Phase, target: Rdu) -> Iterator[Demand]:
     m, n, k = product.lanes
-    operands = (gemm.precision("A"), gemm.precision("B"))
     vector = min(map(target.lanes, operands))
     for name, shape, precision in zip("AB", stream_shapes(product), operands, strict=True):
         yield f"lanes for a stream of {name}", prod(shape), target.lanes(precision)
@@ -129,12 +122,16 @@ def _held_sums(product: Product, phase: Phase) -> Iterator[Demand]:
 
 
 def stream_extents(product: Product, phase: Phase) -> Iterator[tuple[list[Extent], list[Extent]]]:
+    return (([box.extent for box in a], [box.extent for box in b]) for a, b in stream_boxes(product, phase))
+
+
+def stream_boxes(product: Product, phase: Phase) -> Iterator[tuple[list[Box], list[Box]]]:
     """The boxes that reach each multiplier's A ports and B ports."""
-    extents = {read.pin: read.box.extent for read in product.reads}
+    boxes = {read.pin: read.box for read in product.reads}
     arriving = {
-        (leaf.unit, leaf.port): extents[net.root]
+        (leaf.unit, leaf.port): boxes[net.root]
         for net in phase.nets
-        if net.network == "vector" and net.root in extents
+        if net.network == "vector" and net.root in boxes
         for leaf in net.leaves
     }
     for unit in product.multipliers:

@@ -10,7 +10,7 @@ from meshloom.verify.iteration_domain import Leaf, accesses
 
 
 def check(phase: Phase, programs: list[list[Leaf]], findings: Findings) -> None:
-    units = [_units(stage, program) for stage, program in zip(phase.stages, programs, strict=True)]
+    units = [units_of(stage, program) for stage, program in zip(phase.stages, programs, strict=True)]
     for number, stages in Counter(unit for own in units for unit in own).items():
         unit = phase.units[number]
         findings.check(stages == 1 or unit.kind == "pmu", f"unit '{unit.name}' is in {stages} stages")
@@ -27,13 +27,15 @@ def check(phase: Phase, programs: list[list[Leaf]], findings: Findings) -> None:
                 findings.check(not fault, f"the {side}s of channel '{channel.name}' {fault}")
 
 
-def _units(stage: Stage, program: list[Leaf]) -> set[int]:
+def units_of(stage: Stage, program: list[Leaf]) -> set[int]:
     """The units that a stage lists, and those that its operations use."""
     units = set(stage.units)
     for op, _, _ in program:
         units.update(access.pin.unit for access, _ in accesses(op))
-        if isinstance(op, Move | Product):
-            units.update(unit.unit for unit in (op.through if isinstance(op, Move) else op.multipliers))
+        if isinstance(op, Move) and op.through:
+            units.update(op.through.units)
+        elif isinstance(op, Product):
+            units.update(unit.unit for unit in op.multipliers)
     return units
 
 

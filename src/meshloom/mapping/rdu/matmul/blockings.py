@@ -61,9 +61,10 @@ def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: Table) -> Tab
         spills=0,
         funnels=0,
     )
+    on_chip = any(problem.tiers[name] == "sram" for name in ("C", *problem.extras))
     for _ in range(MAX_FUNNELS):
         units = Units(problem, schedules(dataflow, grids))
-        crowded = (units.ags > target.ag.count) | (units.pcus > target.pcus) | (problem.tiers["C"] == "sram")
+        crowded = (units.ags > target.ag.count) | (units.pcus > target.pcus) | on_chip
         deeper = crowded & (units.stores > 1)
         if not deeper.any():
             break
@@ -77,9 +78,9 @@ def unit_needs(problem: MatmulProblem, s: GemmSchedule) -> Iterator[Need]:
     yield Need("PCUs", units.pcus, target.pcus - reserved.count("pcu"))
     yield Need("PMUs", units.pmus, target.pmus - reserved.count("pmu"))
     yield Need("AGs", units.ags, target.ag.count - reserved.count("ag"))
-    for name, streams in (*units.loaders.items(), ("C", units.stores)):
+    for name, streams in (units.loaders | dict.fromkeys(["C", *problem.extras], units.stores)).items():
         if problem.tiers[name] == "sram":
-            yield Need(f"streams of {name} in SRAM", streams, 1)
+            yield Need(f"streams of {problem.windows[name].tensor} in SRAM", streams, 1)
 
 
 def memory_needs(problem: MatmulProblem, s: GemmSchedule) -> Iterator[Need]:
@@ -196,9 +197,9 @@ def with_panels(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Tab
 
 
 def with_funnels(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
-    """An epilogue takes a compute unit for each store, so a full chip has to funnel to few stores. Those also crowd
+    """An epilogue takes compute units for each store, so a full chip has to funnel to few stores. Those also crowd
     the loads out less, so a chip with room gets the choice of a single store too."""
-    if not problem.gemm.epilogue:
+    if not problem.epilogue.cells:
         return table
     collectors = Units(problem, schedules(dataflow, table)).collectors
     levels = sum(collectors > problem.fan_in**level for level in range(MAX_FUNNELS))

@@ -2,25 +2,28 @@
 
 from itertools import product
 
-from meshloom.cost.matmul.problem import MatmulProblem
+from meshloom.cost.matmul.problem import Units
 from meshloom.design.access import Access, Affine, Box, Pin, Range
 from meshloom.design.blocks import Move, Multiplier, Product
 from meshloom.design.design import Buffer, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Op, Signal, Wait
+from meshloom.design.region import StreamSchedule
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.matmul.loops import Nest, only
 from meshloom.mapping.rdu.matmul.stores import Piece, Source, Stores, memory_end
+from meshloom.mapping.rdu.matmul.task import MatmulTask
 
 
 class GemmBuilder:
-    def __init__(self, problem: MatmulProblem, schedule: GemmSchedule) -> None:
-        self.problem, self.s = problem, schedule
+    def __init__(self, task: MatmulTask, schedule: GemmSchedule) -> None:
+        problem = task.problem
+        self.task, self.problem, self.s = task, problem, schedule
         self.nest = Nest(problem.gemm, schedule)
         self.phase = PhaseBuilder(problem.gemm.name)
-        self.phase.windows = {name: operand.layout for name, operand in problem.storage.items()}
+        self.phase.windows = dict(problem.windows)
         places = product(range(schedule.rows), range(schedule.cols), range(schedule.groups))
         self.grid: dict[tuple[int, ...], int] = {
             (r, c, g): self.phase.unit(f"mul{r}.{c}.{g}", "pcu") for r, c, g in places
@@ -41,7 +44,7 @@ class GemmBuilder:
             for row in range(0, s.rows, s.gather_rows)
             for col in range(0, s.cols, s.gather_cols)
         ]
-        channels = Stores(self.problem, s, nest, self.phase).drain(self.compute, sources)
+        channels = Stores(self.task, s, nest, self.phase).drain(self.compute, sources)
         self._waits += only(nest.last("q"), [Wait(channel, "credit") for channel in channels])
         self._signals += only(nest.last("q"), [Signal(channel, "token") for channel in channels])
         multipliers = tuple(
@@ -67,7 +70,11 @@ class GemmBuilder:
         body = [*self._waits, multiply, *self._signals]
         memories = [access.pin.unit for access in (*self._reads, *self._writes)]
         self.phase.program(self.compute, nest.around(list(nest.counts), body), memories)
-        return self.phase.finish(s)
+        if not (pcus := self.problem.epilogue.pcus):
+            return self.phase.finish(s)
+        stores = int(Units(self.problem, s).stores)
+        budgets = {"pcu": len(self.grid)}, {"pcu": stores * pcus}
+        return self.phase.finish(s, StreamSchedule(stores, pcus), budgets=budgets)
 
     def _stream(self, name: str, source: int, role: str, multipliers: list[int]) -> Pin:
         """A net from `source` into a port of each multiplier."""
@@ -91,7 +98,7 @@ class GemmBuilder:
             for stream in range(first, min(first + share, streams)):
                 name, line = f"{operand}{stream}.{group}", stream // each
                 unit = self.phase.unit(name, "pmu")
-                precision = self.problem.gemm.precision(operand)
+                precision = self.problem.precision(operand)
                 buffers.append(self.phase.buffer(Buffer(name, precision, (1, *extent), depth, (unit,), banking)))
                 places = (
                     [(line, c, group) for c in range(s.cols)] if is_a else [(r, line, group) for r in range(s.rows)]

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.cost.matmul.problem import MatmulProblem
 from meshloom.design.design import Phase
 from meshloom.errors import Refused
 from meshloom.mapping.rdu.layout import lay_out
 from meshloom.mapping.rdu.matmul.build import GemmBuilder
 from meshloom.mapping.rdu.matmul.search import TIE, Ranked, Search
+from meshloom.mapping.rdu.matmul.task import MatmulTask
 from meshloom.pnr import Unroutable, grid_start
 
 NARROWER = 0.93
@@ -30,16 +30,16 @@ class Miss(NamedTuple):
     failure: Unroutable
 
 
-def best_routed(problem: MatmulProblem) -> Phase:
+def best_routed(task: MatmulTask) -> Phase:
     """Tries grids briefly, best first, until one routes. Then goes back to those that were clearly better."""
-    misses, found = _first_to_route(problem)
+    misses, found = _first_to_route(task)
     if found:
         enough = found[0].cost - max(WORTH_CYCLES, WORTH_SHARE * found[0].cost)
         hopeful = [miss for miss in misses if miss.ranked.cost < enough and miss.failure.overuse <= HOPEFUL]
     else:
         hopeful = sorted(misses, key=lambda miss: miss.failure.overuse)
     for miss in hopeful[:PATIENT_TRIES]:
-        if isinstance(phase := _laid_out(problem, miss.ranked, patient=True), Phase):
+        if isinstance(phase := _laid_out(task, miss.ranked, patient=True), Phase):
             found = miss.ranked, phase
             break
     if not found:
@@ -52,14 +52,14 @@ def best_routed(problem: MatmulProblem) -> Phase:
     return replace(phase, narrowed=f"a faster grid, of {grid}, did not route ({shortage})")
 
 
-def _first_to_route(problem: MatmulProblem) -> tuple[list[Miss], tuple[Ranked, Phase] | None]:
+def _first_to_route(task: MatmulTask) -> tuple[list[Miss], tuple[Ranked, Phase] | None]:
     """A near miss rules out little but its own grid. Every third miss with the same streams narrows grids of all
     shapes, so that the search ends."""
-    search = Search(problem)
+    search = Search(task.problem)
     ranked = search.best()
     misses: list[Miss] = []
     tries: Counter[tuple[int, ...]] = Counter()
-    while isinstance(result := _laid_out(problem, ranked, patient=False), Unroutable):
+    while isinstance(result := _laid_out(task, ranked, patient=False), Unroutable):
         misses.append(Miss(ranked, result))
         streams = tuple(sorted((ranked.schedule.a_streams, ranked.schedule.b_streams)))
         tries[streams] += 1
@@ -72,9 +72,9 @@ def _first_to_route(problem: MatmulProblem) -> tuple[list[Miss], tuple[Ranked, P
     return misses, (ranked, result)
 
 
-def _laid_out(problem: MatmulProblem, ranked: Ranked, patient: bool) -> Phase | Unroutable:
-    target, options = problem.target, problem.options
-    builder = GemmBuilder(problem, ranked.schedule)
+def _laid_out(task: MatmulTask, ranked: Ranked, patient: bool) -> Phase | Unroutable:
+    target, options = task.problem.target, task.problem.options
+    builder = GemmBuilder(task, ranked.schedule)
     try:
         phase = builder.build()
         start = grid_start(phase.units, phase.nets, target.graph, builder.grid, options.reserved)

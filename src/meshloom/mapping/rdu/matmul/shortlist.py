@@ -146,7 +146,7 @@ def _pass_cycles(problem: MatmulProblem, name: str, rows: Many, columns: Many) -
 
 def _rooms(problem: MatmulProblem, depth: Many, block_m: Many, block_n: Many) -> tuple[Many, Many]:
     """How many whole blocks of A, and of B, fit a memory unit."""
-    a_bytes, b_bytes = (depth * problem.gemm.precision(name).bytes for name in "AB")
+    a_bytes, b_bytes = (depth * problem.precision(name).bytes for name in "AB")
     return np.floor(problem.pmu_bytes / (a_bytes * block_m)), np.floor(problem.pmu_bytes / (b_bytes * block_n))
 
 

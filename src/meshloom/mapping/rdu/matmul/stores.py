@@ -1,17 +1,20 @@
 """The way out for a product's results: from the collectors, through funnels and the epilogue, to memory."""
 
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from meshloom.cost.matmul.problem import MatmulProblem
 from meshloom.design.access import Access, Pin
-from meshloom.design.blocks import Elementwise, Move
+from meshloom.design.blocks import Move
 from meshloom.design.design import Buffer
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Op, Signal, Wait
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.matmul.loops import Nest
+from meshloom.mapping.rdu.matmul.task import MatmulTask
 
 
 class Piece(NamedTuple):
@@ -34,13 +37,14 @@ class Source(NamedTuple):
 
 def memory_end(problem: MatmulProblem, phase: PhaseBuilder, operand: str, name: str) -> tuple[int, ...]:
     """The units through which a stream reaches an operand: a new address generator, or the PMUs that hold it."""
-    if problem.tiers[operand] != "sram":
+    tensor = problem.tensors[problem.windows[operand].tensor]
+    if tensor.tier != "sram":
         return (phase.unit(name, "ag"),)
-    sites = problem.options.sites.get(operand) or (-1,) * problem.home_pmus(operand)
-    units = tuple(phase.unit(f"{operand}.home{index}", "pmu", site) for index, site in enumerate(sites))
-    return phase.buffer(
-        Buffer(operand, problem.gemm.precision(operand), problem.storage[operand].shape, 1, units)
-    ).units
+    if tensor.name not in phase.buffers:
+        sites = problem.options.sites.get(tensor.name) or (-1,) * problem.home_pmus(tensor.name)
+        units = tuple(phase.unit(f"{tensor.name}.home{index}", "pmu", site) for index, site in enumerate(sites))
+        phase.buffer(Buffer(tensor.name, tensor.precision, tensor.shape, 1, units))
+    return phase.buffers[tensor.name].units
 
 
 class _Filled(NamedTuple):
@@ -52,8 +56,8 @@ class _Filled(NamedTuple):
 
 
 class Stores:
-    def __init__(self, problem: MatmulProblem, schedule: GemmSchedule, nest: Nest, phase: PhaseBuilder) -> None:
-        self.problem, self.s, self.nest, self.phase = problem, schedule, nest, phase
+    def __init__(self, task: MatmulTask, schedule: GemmSchedule, nest: Nest, phase: PhaseBuilder) -> None:
+        self.task, self.problem, self.s, self.nest, self.phase = task, task.problem, schedule, nest, phase
         self._bodies: dict[int, list[Op]] = {}
         self._outgoing: dict[int, list[int]] = {}
 
@@ -63,6 +67,7 @@ class Stores:
         fan = self.problem.fan_in
         for level in range(2, 2 + self.s.funnels):
             memories = [self._funnel(memories[first : first + fan], level) for first in range(0, len(memories), fan)]
+        self.phase.region += bool(self.problem.epilogue.cells)
         for memory in memories:
             self._store(memory, 2 + self.s.funnels)
         for stage, body in self._bodies.items():
@@ -107,30 +112,20 @@ class Stores:
         problem, phase = self.problem, self.phase
         unit, pieces = memory[0].source.unit, _pieces(memory)
         name = f"store {pieces[0].buffer.name}"
-        holders = memory_end(problem, phase, "C", name)
-        units, extras = [unit, *holders], {}
-        through: tuple[Elementwise, ...] = ()
-        if steps := problem.gemm.epilogue:
-            pcu = phase.unit(f"{name} epilogue", "pcu")
-            read = phase.net(name, unit, [pcu]).root
-            for extra in problem.extras:
-                extras[extra] = phase.net(f"{name} {extra}", phase.unit(f"{name} {extra}", "ag"), [pcu]).root
-            write = phase.net(f"{name} result", pcu, holders).leaves[-1]
-            units += [pcu, *(pin.unit for pin in extras.values())]
-            through = (Elementwise(pcu, ("product", *extras), steps),)
-        else:
-            net = phase.net(name, unit, holders)
-            read, write = net.root, net.leaves[-1]
-        lanes = int(problem.move_lanes(problem.drained, self.s))
-        moves = []
+        task, sinks = self.task, [memory_end(problem, phase, each, f"{name} {each}") for each in problem.results]
+        ends = {term: memory_end(problem, phase, each, f"{name} {each}") for term, each in task.extras.items()}
+        wired = task.epilogue.wire(phase, name, {task.product: unit} | {term: ends[term][-1] for term in ends}, sinks)
+        lanes, moves = int(problem.move_lanes(problem.stored, self.s)), []
         for piece in pieces:
-            others = [
-                Access(self.nest.in_window(extra, piece.extent, piece.origin), pin) for extra, pin in extras.items()
-            ]
-            result = Access(self.nest.in_window("C", piece.extent, piece.origin), write)
-            moves.append(Move((self._access(piece, read), *others), (result,), lanes, through))
-        stage = phase.stage(name, phase.units[write.unit].kind, level, units)
-        self._take(stage, write.unit if len(memory) == 1 else unit, memory, moves)
+            box = partial(self.nest.in_window, extent=piece.extent, origin=piece.origin)
+            reads = [Access(box(each), wired.reads[term]) for term, each in task.extras.items()]
+            writes = tuple(Access(box(each), pin) for each, pin in zip(problem.results, wired.writes, strict=True))
+            sums = self._access(piece, wired.reads[task.product])
+            moves.append(Move((sums, *reads), writes, lanes, wired.at(box("C").origin)))
+        last = wired.writes[0].unit
+        units = [unit, *chain(*sinks), *wired.units, *chain(*ends.values())]
+        stage = phase.stage(name, phase.units[last].kind, level, dict.fromkeys(units))
+        self._take(stage, last if len(memory) == 1 else unit, memory, moves)
 
     def _access(self, piece: Piece, pin: Pin) -> Access:
         return Access(self.nest.in_buffer(piece.buffer.name, "C", piece.extent), pin)

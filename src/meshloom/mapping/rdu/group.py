@@ -1,0 +1,175 @@
+"""Reads a product, or a group of fused operations, as terms over matrices."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import NamedTuple
+
+from meshloom.design.cells import Argument, Immediate
+from meshloom.errors import Refused
+from meshloom.ir.function import Apply, Const, Expr, Var
+from meshloom.ir.gemm import MAX_DIMENSION, Gemm
+from meshloom.ir.graph import Graph, Operation, index
+from meshloom.ir.layout import Layout, strided
+from meshloom.ir.tensor import Tensor
+from meshloom.mapping.rdu.folding import Axis, Folding, folded, folding_of, whole
+from meshloom.mapping.rdu.terms import Term, Terms
+
+MAX_OPERATIONS = 128
+
+
+class Group(NamedTuple):
+    """Each of `results` is stored through its layout. `wide` says that integers need 64 bits."""
+
+    name: str
+    tensors: tuple[Tensor, ...]
+    results: dict[Layout, Term]
+    wide: bool = False
+
+
+def group_of(workload: Gemm | Graph) -> Group:
+    """Refuses a graph whose operations do not follow the elements of one matrix."""
+    return _of_gemm(workload) if isinstance(workload, Gemm) else _GraphReader(workload).group()
+
+
+def _of_gemm(gemm: Gemm) -> Group:
+    storage = gemm.storage
+    values = {name: Term("read", layout=operand.layout) for name, operand in storage.items()}
+    last = values["product"] = Term("product", (values["A"], values["B"]), depth=gemm.k, precision=gemm.precision("C"))
+    for step in gemm.epilogue:
+        args = (values[arg] if isinstance(arg, str) else Term("scalar", scalar=Immediate(arg)) for arg in step.args)
+        last = values[step.name] = Term(step.op, tuple(args))
+    tensors = tuple(
+        Tensor(name, gemm.precision(name), operand.shape, "output" if name == "C" else "input")
+        for name, operand in storage.items()
+    )
+    return Group(gemm.name, tensors, {storage["C"].layout: last})
+
+
+class _GraphReader:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.terms = graph, Terms()
+        self.tensors = {tensor.name: tensor for tensor in graph.tensors}
+        self.operations = [node for node in graph.nodes if isinstance(node, Operation)]
+        self._values: dict[tuple[Layout, int], Term] = {}
+
+    def refusal(self, why: str) -> Refused:
+        return Refused(f"{self.graph.name} cannot share a phase with its product: {why}", ["Fusion(product)"])
+
+    def group(self) -> Group:
+        graph, operations = self.graph, self.operations
+        if len(operations) < len(graph.nodes) or not any(each.is_contraction for each in operations):
+            raise self.refusal("it is not a contraction among element-wise operations")
+        if len(operations) > MAX_OPERATIONS:
+            raise self.refusal(f"it has over {MAX_OPERATIONS} operations")
+        for each in operations:
+            if "scan" in each.iterators or any(read.lookup or read.fill for read in each.reads):
+                raise self.refusal(f"{each.name} scans, gathers, or pads with other than zeros")
+            if 0 in each.sizes:
+                raise self.refusal(f"{each.name} is empty")
+        frames, results = self._frames(), {}
+        for name in dict.fromkeys(each.result.tensor for each in operations):
+            if self.tensors[name].role != "temporary":
+                sizes = {_results(each) for each in operations if each.result.tensor == name}
+                if name not in frames or sizes != {prod(frames[name].shape)}:
+                    raise self.refusal(f"{name} has not one element for each of the product's")
+                results[frames[name]] = self._value(frames[name], len(operations))
+        if not results:
+            raise self.refusal("nothing is stored")
+        if max(size for frame in results for size in frame.shape) > MAX_DIMENSION:
+            raise self.refusal(f"a side of its matrix is over {MAX_DIMENSION:,}")
+        stored = tuple(tensor for tensor in graph.tensors if tensor.role != "temporary")
+        wide = any(tensor.precision.bits == 64 for tensor in graph.tensors)
+        return Group(graph.name, stored, results, wide)
+
+    def _frames(self) -> dict[str, Layout]:
+        """Each tensor that follows from the last contraction, as a matrix like that contraction's result."""
+        first = max(at for at, each in enumerate(self.operations) if each.is_contraction)
+        contraction = self.operations[first]
+        frames = {contraction.result.tensor: folded(contraction.result, _product_axes(contraction))}
+        for each in self.operations[first + 1 :]:
+            layouts = (read.layout for read in each.reads if read.layout.tensor in frames)
+            for folding in filter(None, (folding_of(frames[layout.tensor], layout) for layout in layouts)):
+                if "reduce" not in each.iterators and prod(_sizes(folding)) == _results(each):
+                    frames[each.result.tensor] = folded(each.result, folding)
+                    break
+        return frames
+
+    def _value(self, matrix: Layout, before: int) -> Term:
+        """What the elements of `matrix` are once the first `before` operations have run."""
+        at = max((at for at in range(before) if self.operations[at].result.tensor == matrix.tensor), default=-1)
+        if (matrix, at) not in self._values:
+            self._values[matrix, at] = self._made(matrix, at) if at >= 0 else self._read(matrix)
+        return self._values[matrix, at]
+
+    def _read(self, matrix: Layout) -> Term:
+        if self.tensors[matrix.tensor].role == "temporary":
+            raise self.refusal(f"{matrix.tensor} is read before it is written")
+        return self.terms.of(Term("read", layout=matrix))
+
+    def _made(self, matrix: Layout, at: int) -> Term:
+        operation = self.operations[at]
+        if (folding := folding_of(matrix, operation.result)) is None:
+            raise self.refusal(f"{matrix.tensor} is read in another order than {operation.name} makes it")
+        reduced = whole((axis for axis, kind in enumerate(operation.iterators) if kind == "reduce"), operation.sizes)
+        if operation.is_contraction:
+            return self._product(at, folding, reduced)
+        if reduced:
+            raise self.refusal(f"{operation.name} is a reduction")
+        return self._body(at, folding)
+
+    def _product(self, at: int, folding: Folding, reduced: Axis) -> Term:
+        operation, (batch, rows, columns) = self.operations[at], folding
+        for a, b in (operation.reads, operation.reads[::-1]):
+            if not _moves(a.layout, columns) and not _moves(b.layout, rows):
+                left = self._value(folded(a.layout, (batch, rows, reduced)), at)
+                right = self._value(folded(b.layout, (batch, reduced, columns)), at)
+                precision = self.tensors[operation.result.tensor].precision
+                return self.terms.of(Term("product", (left, right), depth=_sizes((reduced,))[0], precision=precision))
+        raise self.refusal(f"{operation.name} has other rows than the product after it")
+
+    def _body(self, at: int, folding: Folding) -> Term:
+        operation, sizes = self.operations[at], self.operations[at].sizes
+        values = {each.name: Term("scalar", scalar=Argument(each.name, each.kind)) for each in self.graph.scalars}
+        for axis in range(len(sizes)):
+            counting = strided("", sizes, tuple(int(other == axis) for other in range(len(sizes))))
+            values[index(axis).name] = Term("position", layout=folded(counting, folding))
+        for read in operation.reads:
+            values[read.name] = self._value(folded(read.layout, folding), at)
+        for step in operation.body:
+            values[step.target.name] = self._expression(step.value, values)
+        return values[operation.body[-1].target.name]
+
+    def _expression(self, node: Expr, values: Mapping[str, Term]) -> Term:
+        if isinstance(node, Var):
+            return self.terms.of(values[node.name])
+        if isinstance(node, Const):
+            return self.terms.of(Term("scalar", scalar=Immediate(node.value)))
+        assert isinstance(node, Apply)
+        return self.terms.of(Term(node.op, tuple(self._expression(arg, values) for arg in node.args)))
+
+
+def _product_axes(contraction: Operation) -> Folding:
+    """An iterator that moves both factors is a batch, and one that moves a single factor gives rows or columns.
+
+    The first factor has the rows, unless the result's neighbouring elements lie along them.
+    """
+    sizes, (first, second) = contraction.sizes, (read.layout for read in contraction.reads)
+    strides = [abs(digit.stride) for (digit,) in contraction.result.axes]
+    parallel = [axis for axis, kind in enumerate(contraction.iterators) if kind == "parallel" and sizes[axis] > 1]
+    parts = whole(sorted(parallel, key=lambda axis: -strides[axis]), sizes)
+    rows = tuple(part for part in parts if not _moves(second, (part,)))
+    batch = tuple(part for part in parts if part not in rows and _moves(first, (part,)))
+    columns = tuple(part for part in parts if part not in (*rows, *batch))
+    return (batch, columns, rows) if columns and parts[-1] in rows else (batch, rows, columns)
+
+
+def _moves(layout: Layout, axis: Axis) -> bool:
+    return any(digit.stride or digit.step for digit in folded(layout, (axis,)).axes[0])
+
+
+def _sizes(folding: Folding) -> list[int]:
+    return [prod(part.size for part in axis) for axis in folding]
+
+
+def _results(operation: Operation) -> int:
+    return prod(size for size, kind in zip(operation.sizes, operation.iterators, strict=True) if kind != "reduce")

@@ -1,0 +1,246 @@
+"""What a product, or a graph round one, says that each matrix of elements is.
+
+A matrix is a layout with the axes [batch, rows, columns]. Its value is a number, and equal expressions get the same
+one. A design is asked nothing but the matrices that it stores: the rest follows backwards from those.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from meshloom.ir.function import Apply, Const, Expr, Var
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.graph import Graph, Operation, index
+from meshloom.ir.layout import Digit, Layout
+from meshloom.ir.ops import OPS
+from meshloom.ir.precision import AccPolicy, Precision
+from meshloom.ir.tensor import Tensor
+from meshloom.verify.findings import Refuted, Undecided, require
+
+MAX_OPERATIONS = 128
+
+Walk = list[list[tuple[int, int, int]]]
+"""A matrix's way through an operation's points. Each digit of each axis has its size, the iterator that it moves, and
+by how much."""
+
+
+class Contraction(NamedTuple):
+    value: int
+    depth: int
+    accumulator: Precision
+
+
+class Matrices:
+    """`tensors` are those that come in or go out, and `written` names the ones that change. `contractions` has each
+    product that a stored matrix needs, by its factors."""
+
+    def __init__(self, workload: Gemm | Graph) -> None:
+        self._workload = workload
+        self._numbers: dict[tuple[object, ...], int] = {}
+        self._values: dict[tuple[Layout, int], int] = {}
+        self._formats: dict[int, set[Precision]] = defaultdict(set)
+        self.contractions: dict[tuple[int, int], Contraction] = {}
+        self.reads: dict[int, Layout] = {}
+        if isinstance(workload, Gemm):
+            self._operations: list[Operation] = []
+            self._all = {
+                name: Tensor(name, workload.precision(name), operand.shape, "output" if name == "C" else "input")
+                for name, operand in workload.storage.items()
+            }
+            self.written = {"C"}
+        else:
+            self._operations = [node for node in workload.nodes if isinstance(node, Operation)]
+            if len(workload.nodes) > min(len(self._operations), MAX_OPERATIONS):
+                raise Undecided(f"the graph has calls, or over {MAX_OPERATIONS} operations")
+            self._all = {tensor.name: tensor for tensor in workload.tensors}
+            changed = {operation.result.tensor for operation in self._operations}
+            self.written = {name for name in changed if self._all[name].role != "temporary"}
+        self.tensors = {name: tensor for name, tensor in self._all.items() if tensor.role != "temporary"}
+
+    def number(self, *key: object) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def literal(self, value: float) -> int:
+        return self.number("literal", repr(value))
+
+    def applied(self, op: str, args: Sequence[int]) -> int:
+        if op == "copy":
+            return args[0]
+        return self.number(op, *(sorted(args) if OPS[op].commutes and OPS[op].func != "FCmp" else args))
+
+    def position(self, layout: Layout) -> int:
+        return self.number("position", simplest(layout))
+
+    def read(self, layout: Layout) -> int:
+        """Elements of a tensor as they are when the workload starts."""
+        value = self.number("read", simplest(layout))
+        self.reads[value] = simplest(layout)
+        self._formats[value].add(self.tensors[layout.tensor].precision)
+        return value
+
+    def may_hold(self, value: int, held: Precision) -> bool:
+        """Whether a buffer of that format rounds the value no more than the workload may."""
+        formats = self._formats[value]
+        wide = held.bits >= 32 and all(each.is_float == held.is_float and each.bits <= held.bits for each in formats)
+        return formats == {held} or (wide and bool(formats))
+
+    def stored(self, matrix: Layout) -> int:
+        """What the workload leaves in `matrix`, which must be just the elements of its tensor that it writes."""
+        matrix, workload = simplest(matrix), self._workload
+        require(len(matrix.axes) == 3 and matrix.tensor in self.written, "is not a result as the workload lays it out")
+        if isinstance(workload, Gemm):
+            require(matrix == simplest(workload.storage["C"].layout), "is not C as the workload lays it out")
+            return self._of_gemm(workload)
+        require(_is_one_to_one(matrix), "has two elements at one address")
+        for operation in self._operations:
+            if operation.result.tensor == matrix.tensor:
+                _walk(matrix, operation)
+                points = prod(size for size, kind in _iterators(operation) if kind == "parallel")
+                require(points == prod(matrix.shape), f"lacks elements that '{operation.name}' writes")
+        return self._value(matrix, len(self._operations))
+
+    def _of_gemm(self, gemm: Gemm) -> int:
+        logical = {"A": (gemm.m, gemm.k), "B": (gemm.k, gemm.n)}
+        for name, operand in gemm.storage.items():
+            shape = (gemm.batch, *logical.get(name, (gemm.m, gemm.n)))
+            require(
+                operand.layout.shape == shape, f"is of a workload that lays {name} out in another shape than {shape}"
+            )
+        values = {name: self.read(operand.layout) for name, operand in gemm.storage.items() if name != "C"}
+        last = values["product"] = self._product(values["A"], values["B"], gemm.k, gemm.precision("C"))
+        self._formats[last].add(gemm.accumulator.interm_precision)
+        for step in gemm.epilogue:
+            args = [values[arg] if isinstance(arg, str) else self.literal(arg) for arg in step.args]
+            last = values[step.name] = self.applied(step.op, args)
+        return last
+
+    def _product(self, a: int, b: int, depth: int, result: Precision) -> int:
+        accumulator = AccPolicy.for_result(result).interm_precision
+        found = Contraction(self.number("product", a, b, depth), depth, accumulator)
+        if self.contractions.setdefault((a, b), found) != found:
+            raise Undecided("is made from two products of the same factors")
+        return found.value
+
+    def _value(self, matrix: Layout, before: int) -> int:
+        """Once the first `before` operations have run."""
+        writers = [at for at in range(before) if self._operations[at].result.tensor == matrix.tensor]
+        if not writers:
+            if matrix.tensor not in self.tensors:
+                raise Undecided(f"is made from '{matrix.tensor}' before that is written")
+            return self.read(matrix)
+        if (matrix, writers[-1]) not in self._values:
+            value = self._values[matrix, writers[-1]] = self._made(matrix, writers[-1])
+            self._formats[value].add(self._all[matrix.tensor].precision)
+        return self._values[matrix, writers[-1]]
+
+    def _made(self, matrix: Layout, at: int) -> int:
+        operation = self._operations[at]
+        batch, rows, columns = _walk(matrix, operation)
+        reduced = [(size, axis, 1) for axis, (size, kind) in enumerate(_iterators(operation)) if kind == "reduce"]
+        if operation.is_contraction:
+            for a, b in (operation.reads, operation.reads[::-1]):
+                if _is_still(a.layout, columns) and _is_still(b.layout, rows):
+                    left = self._value(_along(a.layout, [batch, rows, reduced]), at)
+                    right = self._value(_along(b.layout, [batch, reduced, columns]), at)
+                    depth = prod(size for size, _, _ in reduced)
+                    return self._product(left, right, depth, self._all[matrix.tensor].precision)
+        if reduced:
+            raise Undecided(f"is made from '{operation.name}', which is no product along its rows and columns")
+        return self._body(at, [batch, rows, columns])
+
+    def _body(self, at: int, walk: Walk) -> int:
+        operation, graph = self._operations[at], self._workload
+        assert isinstance(graph, Graph)
+        values = {scalar.name: self.number("scalar", scalar.name) for scalar in graph.scalars}
+        for axis in range(len(operation.iterators)):
+            digits = tuple((Digit(size, int(other == axis)),) for other, size in enumerate(operation.sizes))
+            values[index(axis).name] = self.position(_along(Layout("", digits), walk))
+        values |= {read.name: self._value(_along(read.layout, walk), at) for read in operation.reads}
+        for step in operation.body:
+            values[step.target.name] = self._expression(step.value, values)
+        return values[operation.body[-1].target.name]
+
+    def _expression(self, node: Expr, values: Mapping[str, int]) -> int:
+        match node:
+            case Var(name):
+                return values[name]
+            case Const(value):
+                return self.literal(value)
+            case Apply(op, args) if op in OPS and len(args) == len(OPS[op].takes):
+                return self.applied(op, [self._expression(arg, values) for arg in args])
+        raise Refuted("is made from an expression that means nothing")
+
+
+def simplest(layout: Layout) -> Layout:
+    """The one way to write a layout: no digit has one value, and none carries on where the next leaves off."""
+    axes = []
+    for axis in layout.axes:
+        kept: list[Digit] = []
+        for digit in reversed([each for each in axis if each.size != 1]):
+            border, step = (digit.border, digit.step) if digit.border >= 0 and digit.step else (-1, 0)
+            low = kept[-1] if kept else None
+            if low and (digit.stride, border, step) == (low.stride * low.size, low.border, low.step * low.size):
+                kept[-1] = Digit(low.size * digit.size, low.stride, low.border, low.step)
+            else:
+                kept.append(Digit(digit.size, digit.stride, border, step))
+        axes.append(tuple(reversed(kept)))
+    return Layout(layout.tensor, tuple(axes), layout.offset, layout.borders)
+
+
+def _iterators(operation: Operation) -> list[tuple[int, str]]:
+    return list(zip(operation.sizes, operation.iterators, strict=True))
+
+
+def _is_one_to_one(layout: Layout) -> bool:
+    reach = 0
+    for stride, size in sorted((abs(digit.stride), digit.size) for axis in simplest(layout).axes for digit in axis):
+        if stride <= reach:
+            return False
+        reach += stride * (size - 1)
+    return not layout.borders
+
+
+def _along(layout: Layout, walk: Walk) -> Layout:
+    def digit(size: int, iterator: int, by: int) -> Digit:
+        own = layout.axes[iterator][0] if by else Digit(1, 0)
+        return Digit(size, own.stride * by, own.border, own.step * by)
+
+    axes = tuple(tuple(digit(*each) for each in axis) for axis in walk)
+    return simplest(Layout(layout.tensor, axes, layout.offset, layout.borders))
+
+
+def _is_still(layout: Layout, axis: list[tuple[int, int, int]]) -> bool:
+    return not any(digit.stride or digit.step for digit in _along(layout, [axis]).axes[0])
+
+
+def _walk(matrix: Layout, operation: Operation) -> Walk:
+    """The points of the operation that write `matrix`. They are guessed from the strides, and then checked."""
+    result, sizes = operation.result, operation.sizes
+    layouts = (result, *(read.layout for read in operation.reads))
+    regular = all(each.shape == sizes and all(len(axis) == 1 for axis in each.axes) for each in layouts)
+    require(regular and len(sizes) == len(operation.iterators), f"is made from the ill-formed '{operation.name}'")
+    if "scan" in operation.iterators or any(read.lookup or read.fill for read in operation.reads):
+        raise Undecided(f"is made from '{operation.name}', which scans, gathers or fills")
+    parallel = [(size, at, 1) for at, (size, kind) in enumerate(_iterators(operation)) if kind == "parallel"]
+    others = [(size, at, 1) for at, (size, kind) in enumerate(_iterators(operation)) if kind != "parallel"]
+    apart = _is_one_to_one(_along(result, [parallel])) and _is_still(result, others)
+    require(apart, f"is made from '{operation.name}', whose results overlap")
+    strides = sorted((abs(result.axes[at][0].stride), at) for size, at, _ in parallel if size > 1)
+    walk: Walk = [[] for _ in matrix.axes]
+    for found, axis in zip(walk, matrix.axes, strict=True):
+        for digit in reversed(axis):
+            done = 1
+            while done < digit.size:
+                stride, left = digit.stride * done, digit.size // done
+                at = next((at for own, at in reversed(strides) if own <= abs(stride)), 0)
+                by = stride // result.axes[at][0].stride if strides and strides[0][0] <= abs(stride) else 0
+                size = min(left, max(2, (sizes[at] - 1) // by + 1)) if by > 0 else left
+                found.insert(0, (size, at, by))
+                done *= size
+    digits = [digit for axis in walk for digit in axis]
+    inside = all(by >= 0 for _, _, by in digits) and all(
+        sum(by * (size - 1) for size, own, by in digits if own == at) < sizes[at] for at in range(len(sizes))
+    )
+    require(inside and _along(result, walk) == matrix, f"is not in an order in which '{operation.name}' writes")
+    return walk
