@@ -81,7 +81,6 @@ def test_an_edited_design_runs_or_gets_a_typed_error(number):
 @pytest.mark.parametrize(
     ("number", "edit", "words"),
     [
-        (0, lambda design: design["phases"][0]["regions"][0]["schedule"].update(cols=0), "schedule does not describe"),
         (3, lambda design: design["phases"][0]["stages"][0]["program"][0].update(outputs=[]), "refuted"),
         (5, lambda design: design["workload"]["body"][0].update(var="x"), "array 'x' as a number"),
         (2, lambda design: design["phases"][0]["stages"][0]["program"][0]["heap"]["B"].update(precision="x"), "fp32"),

@@ -100,7 +100,8 @@ class Design(Record, frozen=True):
 
     `rewrites` lead from the `workload` to the `program`. Either `phases` run that, one after another, passing data
     through `tensors`; or it is a graph of calls, and call number i is the design `parts[order[i]]`, so that equal
-    calls share one. `declined` says which transformations were not applied, and why.
+    calls share one. `declined` says which transformations were not applied, and why. `seal` is the checksum
+    of all the rest, as the mapper made it.
     """
 
     format: int
@@ -113,6 +114,7 @@ class Design(Record, frozen=True):
     parts: tuple["Design", ...] = ()
     order: tuple[int, ...] = ()
     declined: tuple[str, ...] = ()
+    seal: str = ""
 
     @property
     def program(self) -> Workload:

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from meshloom import progress
+from meshloom.cost.estimate import Estimate
+from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design
-from meshloom.errors import MALFORMED, BadInput, CheckFailed
+from meshloom.design.seal import sealed
+from meshloom.errors import CheckFailed
 from meshloom.ir import walk
 from meshloom.ir.function import Function, While
 from meshloom.ir.workload import Options, Workload
@@ -24,12 +25,12 @@ def compile_workload(
     workload: Workload, target: AnyTarget, options: Options, args: Mapping[str, Any] | None = None
 ) -> Result:
     """`args` are what the design is sized for, and what a simulation runs on unless it is given others."""
-    workload = checked(workload, target, options)
+    workload, args = checked(workload, target, options), args or {}
     if isinstance(workload, Function) and not workload.arrays:
-        _check_end(workload, args or {})
+        _check_end(workload, args)
     with progress.step(f"mapping {workload.name} onto {target.name}"):
-        design = families.family(target).map(workload, options, args or {})
-    return replace(_assessed(design, args), searched=True)
+        design = sealed(families.family(target).map(workload, options, args))
+    return replace(reported(design, proved(design, args), families.estimate(design), args), searched=True)
 
 
 def _check_end(function: Function, args: Mapping[str, Any]) -> None:
@@ -40,26 +41,21 @@ def _check_end(function: Function, args: Mapping[str, Any]) -> None:
         run_function(function, args)
 
 
-def assess(design: Design, args: Mapping[str, Any] | None = None) -> Result:
-    """The result for a saved design. The proof reads its stages and nets, but the model also trusts its schedule."""
-    try:
-        with np.errstate(divide="raise", over="raise", invalid="raise"):
-            return _assessed(design, args)
-    except MALFORMED as error:
-        message = f"the design's schedule does not describe its stages, and the model stops at {error!r}"
-        raise BadInput(message, field="schedule") from error
-
-
-def _assessed(design: Design, args: Mapping[str, Any] | None) -> Result:
+def proved(design: Design, args: Mapping[str, Any]) -> Certificate:
+    """Checks the arguments, then the design. One that is refuted is an error."""
     if args:
         inputs(design, args, seeded=False)
     with progress.step(f"checking {design.workload.name}"):
         certificate = certify(design)
-        if certificate.verdict == "refuted":
-            raise CheckFailed(f"the design is refuted: {'; '.join(certificate.failures)}", certificate=certificate)
-        row = describe(design, families.estimate(design), certificate)
-        if isinstance(design.workload, Function) and not design.workload.arrays:
-            from meshloom.pipeline.cosimulation import anchored
+    if certificate.verdict == "refuted":
+        raise CheckFailed(f"the design is refuted: {'; '.join(certificate.failures)}", certificate=certificate)
+    return certificate
 
-            row = anchored(row, design, design.workload, args or {})
-    return Result(design, row, dict(args or {}))
+
+def reported(design: Design, certificate: Certificate, estimate: Estimate, args: Mapping[str, Any]) -> Result:
+    row = describe(design, estimate, certificate)
+    if isinstance(design.workload, Function) and not design.workload.arrays:
+        from meshloom.pipeline.cosimulation import anchored
+
+        row = anchored(row, design, design.workload, args)
+    return Result(design, row, dict(args))

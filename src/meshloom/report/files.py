@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from meshloom.design.design import Design
+from meshloom.design.seal import same_stages
 from meshloom.design.storage import dumps, read_design
 from meshloom.ir.formats import Array
 from meshloom.report.document import Report
@@ -23,9 +24,9 @@ def save(report: Report, output: Output, beside: bool = False) -> None:
 
 def design_file(name: str, design: Design, output: Output) -> tuple[str, bytes | None]:
     """Where the design was read from this very file, the file stays as it is."""
-    path, content = output.path / name, dumps(design)
-    is_source = any(is_same_file(path, each) for each in output.inputs) and dumps(read_design(path)) == content
-    return name, None if is_source else content
+    path = output.path / name
+    is_source = any(is_same_file(path, each) for each in output.inputs) and same_stages(read_design(path), design)
+    return name, None if is_source else dumps(design)
 
 
 def _files(report: Report, output: Output) -> Files:

@@ -27,7 +27,7 @@ def headline(row: WorkloadRow) -> Overview:
         row.time_us, row.modeled_cycles, row.pct_of_peak, row.macs, row.dram_bytes, row.bound, row.limited_by
     )
     if not row.simulation or row.details.get("trip_counts") != "guessed":
-        return figures
+        return figures if row.simulation or row.provenance == "modeled" else figures._replace(source="simulated")
     cycles, moved = row.simulation.cycles, row.simulation.dram_bytes
     time_us = row.time_us * cycles / max(row.modeled_cycles, 1)
     return figures._replace(time_us=time_us, cycles=cycles, pct_of_peak=None, dram_bytes=moved, source="simulated")

@@ -24,6 +24,8 @@ class Family(ABC, Generic[Chip]):
     """The workloads that `map` takes."""
     own_options: ClassVar[tuple[str, ...]] = ()
     """The options that mean nothing to another family."""
+    claims: ClassVar[tuple[str, ...]] = ()
+    """The keys of a row's `details` that pass on a promise of the schedule's."""
 
     @abstractmethod
     def map(self, workload: Workload, options: Options, args: Mapping[str, Any]) -> Design: ...

@@ -15,6 +15,7 @@ from meshloom.target.cgra import Cgra
 
 class CgraFamily(Family[Cgra]):
     takes = (Gemm, Function, DataflowGraph)
+    claims = ("ii_bound", "ii_proved_least", "ii_proof")
 
     def map(self, workload: Workload, options: Options, args: Mapping[str, Any]) -> Design:
         from meshloom.mapping.cgra import map_loop
