@@ -19,7 +19,7 @@ from meshloom.sim.run import run
 
 SAMPLES = {
     "i": [0, 1, -1, 2, -7, 63, 64, 3**20, -(2**63), 2**63 - 1],
-    "f": [0.0, 1.0, -1.0, 2.5, -3.75, 2.0**70, math.inf, -math.inf, math.nan],
+    "f": [0.0, 1.0, -1.0, 2.5, -3.75, 2049.0, 65520.0, 2.0**-25 * 3, 2.0**70, math.inf, -math.inf, math.nan],
 }
 
 
@@ -38,7 +38,7 @@ def test_each_operation_means_what_the_table_says(op):
         try:
             expected = operation.meaning(*numbers)
         except OverflowError:
-            if operation.gives == "float" or (op == "shl" and numbers[0] == 0):
+            if op == "shl" and numbers[0] == 0:
                 continue
             expected = None
         except (ArithmeticError, ValueError):

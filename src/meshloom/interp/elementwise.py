@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from meshloom.interp.rounding import nearest
 from meshloom.ir.formats import Array
+from meshloom.ir.precision import Precision
 
 
 def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
@@ -60,6 +62,15 @@ ARRAY_MEANINGS: dict[str, Callable[..., Any]] = {
     "erf": _each(math.erf),
     "sin": np.sin,
     "cos": np.cos,
+    "pymin": lambda a, b: np.where(b < a, b, a),
+    "pymax": lambda a, b: np.where(b > a, b, a),
+    "frem": np.fmod,
+    "expm1": np.expm1,
+    "log1p": np.log1p,
+    "erfc": _each(math.erfc),
+    "round_fp32": lambda a: nearest(a, Precision.Fp32),
+    "round_fp16": lambda a: nearest(a, Precision.Fp16),
+    "round_bf16": lambda a: nearest(a, Precision.Bf16),
     "ffloor": np.floor,
     "itof": lambda a: np.asarray(a, np.float64),
     "ftoi": lambda a: np.asarray(a).astype(np.int64),

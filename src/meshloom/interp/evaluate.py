@@ -39,7 +39,6 @@ _INLINE = {
     "select": "{1} if {0} else {2}",
     "floordiv": "{} // {}",
     "mod": "{} % {}",
-    "fdiv": "{} / {}",
 }
 _INLINE |= {f"f{op}": _INLINE[op] for op in ("add", "sub", "mul", "mac", "eq", "ne", "lt", "le", "select")}
 _FILE = "<function>"

@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.ir.formats import Array
+from meshloom.ir.formats import Array, rounded
 from meshloom.ir.gemm import Step
+from meshloom.ir.precision import Precision
 
 
 def _divide(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
-def _erf(a: Array) -> Array:
-    return np.fromiter(map(math.erf, np.ravel(a).tolist()), np.result_type(a)).reshape(np.shape(a))
+def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
+    return lambda a: np.fromiter(map(function, np.ravel(a).tolist()), np.result_type(a)).reshape(np.shape(a))
 
 
 def _truth(compare: Callable[[Array, Array], Any]) -> Callable[[Array, Array], Any]:
@@ -34,8 +35,8 @@ _SHARED: dict[tuple[str, ...], Callable[..., Any]] = {
     ("sub", "wsub", "fsub"): np.subtract,
     ("mul", "wmul", "fmul"): np.multiply,
     ("mac", "fmac"): lambda a, b, c: a * b + c,
-    ("min", "fmin"): lambda a, b: np.where(b < a, b, a),
-    ("max", "fmax"): lambda a, b: np.where(b > a, b, a),
+    ("min", "fmin"): np.minimum,
+    ("max", "fmax"): np.maximum,
     ("eq", "feq"): _truth(np.equal),
     ("ne", "fne"): _truth(np.not_equal),
     ("lt", "flt"): _truth(np.less),
@@ -65,9 +66,18 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "log": np.log,
     "tanh": np.tanh,
-    "erf": _erf,
+    "erf": _each(math.erf),
     "sin": np.sin,
     "cos": np.cos,
+    "pymin": lambda a, b: np.where(b < a, b, a),
+    "pymax": lambda a, b: np.where(b > a, b, a),
+    "frem": np.fmod,
+    "expm1": np.expm1,
+    "log1p": np.log1p,
+    "erfc": _each(math.erfc),
+    "round_fp32": lambda a: rounded(a, Precision.Fp32),
+    "round_fp16": lambda a: rounded(a, Precision.Fp16),
+    "round_bf16": lambda a: rounded(a, Precision.Bf16),
     "ffloor": np.floor,
     "itof": lambda a: np.asarray(a, np.float32),
     "ftoi": lambda a: np.asarray(a).astype(np.int64),

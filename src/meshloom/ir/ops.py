@@ -1,7 +1,7 @@
 """The operation table: each cell operation's meaning, the capability it needs, and its algebra.
 
-Integers are exact and truth values are the integers 0 and 1. A meaning raises `ArithmeticError` or `ValueError`
-where the operation has no value.
+Integers are exact and truth values are the integers 0 and 1. A meaning that gives an integer raises
+`ArithmeticError` or `ValueError` where it has no value. One that gives a float follows IEEE 754, and always has one.
 """
 
 import math
@@ -45,6 +45,34 @@ def _power(base: int, exponent: int) -> int:
     return int(base**exponent)
 
 
+def _total(quick: Callable[..., float], name: str) -> Callable[..., float]:
+    """Where Python's function raises, NumPy's of that name gives the infinity or the NaN."""
+
+    def meaning(*args: float) -> float:
+        try:
+            return quick(*args)
+        except (ArithmeticError, ValueError):
+            import numpy as np
+
+            with np.errstate(all="ignore"):
+                return float(getattr(np, name)(*map(float, args)))
+
+    return meaning
+
+
+def _rounding(bits: int, exponents: int) -> Callable[[float], float]:
+    """To the nearest float of `bits` significant bits that is below 2 ** `exponents`. A tie goes to the even one."""
+
+    def meaning(value: float) -> float:
+        if not math.isfinite(value):
+            return value
+        place = 2.0 ** (max(math.frexp(value)[1], 3 - exponents) - bits)
+        size = round(abs(value) / place) * place
+        return math.copysign(size if size < 2.0**exponents else math.inf, value)
+
+    return meaning
+
+
 def _int(meaning: Callable[..., Any], alu: str, algebra: bool = False, takes: str = "ii") -> ScalarOp:
     return ScalarOp(takes, "int", meaning, alu=alu, commutes=algebra, associates=algebra)
 
@@ -61,8 +89,8 @@ IDENTITIES: dict[str, int | float] = {
     "max": -(2**63),
     "fadd": 0.0,
     "fmul": 1.0,
-    "fmin": math.inf,
-    "fmax": -math.inf,
+    **dict.fromkeys(("fmin", "pymin"), math.inf),
+    **dict.fromkeys(("fmax", "pymax"), -math.inf),
 }
 """For each operation that associates, the value that leaves any other unchanged."""
 
@@ -103,24 +131,36 @@ OPS: dict[str, ScalarOp] = {
     "fsub": _unit("ff", "float", operator.sub, "FAdd"),
     "fmul": _unit("ff", "float", operator.mul, "FMul", True),
     "fmac": _unit("fff", "float", lambda a, b, c: a * b + c, "FMul"),
-    "fdiv": _unit("ff", "float", operator.truediv, "FDiv"),
+    "fdiv": _unit("ff", "float", _total(operator.truediv, "divide"), "FDiv"),
+    # Exact, with the sign of the dividend.
+    "frem": _unit("ff", "float", _total(math.fmod, "fmod"), "FDiv"),
     "fneg": _unit("f", "float", operator.neg, "FAdd"),
     "fabs": _unit("f", "float", abs, "FAdd"),
-    "fmin": _unit("ff", "float", min, "FCmp", True),
-    "fmax": _unit("ff", "float", max, "FCmp", True),
+    # Where either operand is a NaN, fmin and fmax give one, as NumPy does. pymin and pymax give the first operand, as
+    # Python does, so they commute and associate only on other values.
+    "fmin": _unit("ff", "float", lambda a, b: b if b < a or b != b else a, "FCmp", True),
+    "fmax": _unit("ff", "float", lambda a, b: b if b > a or b != b else a, "FCmp", True),
+    "pymin": _unit("ff", "float", min, "FCmp", True),
+    "pymax": _unit("ff", "float", max, "FCmp", True),
     "feq": ScalarOp("ff", "int", lambda a, b: int(a == b), func="FCmp", commutes=True),
     "fne": ScalarOp("ff", "int", lambda a, b: int(a != b), func="FCmp", commutes=True),
     "flt": _unit("ff", "int", lambda a, b: int(a < b), "FCmp"),
     "fle": _unit("ff", "int", lambda a, b: int(a <= b), "FCmp"),
-    "sqrt": _unit("f", "float", math.sqrt, "Sqrt"),
-    "exp": _unit("f", "float", math.exp, "Exp"),
-    "log": _unit("f", "float", math.log, "Log"),
+    "sqrt": _unit("f", "float", _total(math.sqrt, "sqrt"), "Sqrt"),
+    "exp": _unit("f", "float", _total(math.exp, "exp"), "Exp"),
+    "log": _unit("f", "float", _total(math.log, "log"), "Log"),
+    "expm1": _unit("f", "float", _total(math.expm1, "expm1"), "Exp"),
+    "log1p": _unit("f", "float", _total(math.log1p, "log1p"), "Log"),
     "tanh": _unit("f", "float", math.tanh, "Tanh"),
     "erf": _unit("f", "float", math.erf, "Erf"),
-    "sin": _unit("f", "float", math.sin, "Trig"),
-    "cos": _unit("f", "float", math.cos, "Trig"),
-    "fpow": _unit("ff", "float", math.pow, "Pow"),
+    "erfc": _unit("f", "float", math.erfc, "Erf"),
+    "sin": _unit("f", "float", _total(math.sin, "sin"), "Trig"),
+    "cos": _unit("f", "float", _total(math.cos, "cos"), "Trig"),
+    "fpow": _unit("ff", "float", _total(math.pow, "power"), "Pow"),
     "ffloor": _unit("f", "float", lambda a: float(math.floor(a)) if math.isfinite(a) else a, "Convert"),
+    "round_fp32": _unit("f", "float", _rounding(24, 128), "Convert"),
+    "round_fp16": _unit("f", "float", _rounding(11, 16), "Convert"),
+    "round_bf16": _unit("f", "float", _rounding(8, 128), "Convert"),
     "itof": _unit("i", "float", float, "Convert"),
     "ftoi": _unit("f", "int", math.trunc, "Convert"),
 }

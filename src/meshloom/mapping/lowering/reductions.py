@@ -9,10 +9,10 @@ from meshloom.mapping.lowering.nest import Carry, Loop, Value, inputs, upstream,
 from meshloom.mapping.lowering.values import Values
 
 _IDENTITY = {"add": 0, "wadd": 0, "mul": 1, "wmul": 1, "and": -1, "or": 0, "xor": 0}
-_FLOAT_IDENTITY = {"fadd": 0.0, "fmul": 1.0, "fmin": inf, "fmax": -inf}
+_FLOAT_IDENTITY = {"fadd": 0.0, "fmul": 1.0, "fmin": inf, "fmax": -inf, "pymin": inf, "pymax": -inf}
 _INVERSE = {"sub": "add", "wsub": "wadd", "fsub": "fadd"}
-_ORDERS = {"lt": "", "le": "", "flt": "f", "fle": "f"}
-_KEEPS_FIRST = ("fmin", "fmax")
+_ORDERS = {"lt": "", "le": "", "flt": "py", "fle": "py"}
+_KEEPS_FIRST = ("pymin", "pymax")
 """Where either operand is NaN these give the first. With the carry first they skip NaNs, in any order; with it second,
 a NaN forgets all that came before it, and the order matters."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from meshloom.design.cgra import Cell
 from meshloom.errors import BadInput, Span
-from meshloom.ir.ops import OPS
+from meshloom.sim.cgra.alu import FLOAT_UNITS, INTEGER_UNITS
 
 Meaning = Callable[..., Any]
 
@@ -45,7 +45,8 @@ def scalar_meaning(cell: Cell, bits: int, lane: bool = False) -> Meaning:
         return lambda a: a
     if cell.op == "check":
         return lambda condition: value_of(condition if value_of(condition) else Fault(cell.message, cell.span))
-    meaning, floating = _OWN.get(cell.op) or OPS[cell.op].meaning, cell.op in OPS and OPS[cell.op].gives == "float"
+    floating = cell.op in FLOAT_UNITS
+    meaning = FLOAT_UNITS[cell.op] if floating else INTEGER_UNITS[cell.op]
     low, high, overflow = -(2 ** (bits - 1)), 2 ** (bits - 1), too_wide(cell, bits, lane)
 
     def run(*words: Any) -> Any:
@@ -59,7 +60,7 @@ def scalar_meaning(cell: Cell, bits: int, lane: bool = False) -> Meaning:
         except IndexError:
             return Fault(f"index {words[0]} is out of range for an axis of {words[1]}", cell.span)
         except (ArithmeticError, ValueError) as error:
-            if isinstance(error, OverflowError) and not floating:
+            if isinstance(error, OverflowError):
                 return overflow
             return Fault(f"{cell.op} has no value for {' and '.join(map(str, words))}", cell.span)
         if floating:
@@ -87,22 +88,3 @@ def spread(word: Any, cell: Cell, bits: int, lanes: int) -> tuple[Any, ...]:
 
 def _total(lanes: tuple[Any, ...]) -> Any:
     return next((lane for lane in lanes if type(lane) is Fault), None) or sum(lanes)
-
-
-def _bound(index: int, size: int) -> int:
-    if not 0 <= index < size:
-        raise IndexError
-    return index
-
-
-def _capped(op: str) -> Meaning:
-    """Past 65, only the parity of a count can matter to a word, and the exact result would be slow to make."""
-    return lambda a, count: OPS[op].meaning(a, count if count < 66 else 66 + count % 2)
-
-
-_OWN: dict[str, Meaning] = {
-    "bound": _bound,
-    "shl": _capped("shl"),
-    "pow": _capped("pow"),
-    "fmac": lambda a, b, c: single(a * b) + c,
-}

@@ -12,7 +12,7 @@ from meshloom.verify.findings import Refuted
 FUSED = "a float multiply and the add that takes it may be one operation"
 ORDERED = "no float that is compared is NaN, and the sign of a zero is of no account"
 
-_ALIASES = {"wadd": "add", "wsub": "sub", "wmul": "mul", "fselect": "select"}
+_ALIASES = {"pymin": "fmin", "pymax": "fmax", "wadd": "add", "wsub": "sub", "wmul": "mul", "fselect": "select"}
 _FLOAT_IDENTITIES = {"fadd": 0.0, "fmul": 1.0, "fmin": math.inf, "fmax": -math.inf}
 
 

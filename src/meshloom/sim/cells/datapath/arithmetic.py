@@ -19,6 +19,7 @@ class Op(IntEnum):
     (FEQ, FNE, FLT, FLE, FTOI) = range(26, 31)
     (FADD, FSUB, FMUL, FMAC, FDIV, FNEG, FABS, FMIN, FMAX) = range(31, 40)
     (SQRT, EXP, LOG, TANH, ERF, SIN, COS, FPOW, FFLOOR, ITOF, SELECT) = range(40, 51)
+    (PYMIN, PYMAX, FREM, EXPM1, LOG1P, ERFC, ROUND_FP32, ROUND_FP16, ROUND_BF16) = range(51, 60)
 
 
 def _wrapped(a: int, b: int, c: int) -> int:
@@ -106,26 +107,23 @@ def from_floats(op: int, a: float, b: float) -> tuple[int, int]:
     return int(a < b or (op == Op.FLE and a == b)), 0
 
 
-def real(op: int, a: float, b: float, c: float) -> tuple[float, int]:
+def real(op: int, a: float, b: float, c: float) -> float:
     """In double precision, which the register then rounds. For the four basic operations that is fp32's own result."""
     if op == Op.FMAC:
-        return np.float32(a * b) + c, 0  # type: ignore[return-value]
+        return np.float32(a * b) + c  # type: ignore[return-value]
     if op == Op.FADD or op == Op.FSUB:
-        return a + b if op == Op.FADD else a - b, 0
-    if op == Op.FMUL:
-        return a * b, 0
+        return a + b if op == Op.FADD else a - b
+    if op == Op.FMUL or op == Op.FDIV:
+        return a * b if op == Op.FMUL else a / b
     if op == Op.FMIN or op == Op.FMAX:
-        return b if (b < a if op == Op.FMIN else b > a) else a, 0
-    if op == Op.FDIV:
-        return (0.0, ZERO_DIVISOR) if b == 0 else (a / b, 0)
+        return b if (b < a if op == Op.FMIN else b > a) or b != b else a
+    if op == Op.PYMIN or op == Op.PYMAX:
+        return b if (b < a if op == Op.PYMIN else b > a) else a
     if op == Op.FNEG or op == Op.FABS:
-        return -a if op == Op.FNEG else abs(a), 0
-    if op == Op.FPOW:
-        undefined = math.isfinite(b) and ((a == 0 and b < 0) or (a < 0 and math.isfinite(a) and b != np.floor(b)))
-        return (0.0, NO_VALUE) if undefined else (math.pow(a, b), 0)
-    if (op == Op.SQRT and a < 0) or (op == Op.LOG and a <= 0) or ((op == Op.SIN or op == Op.COS) and math.isinf(a)):
-        return 0.0, NO_VALUE
-    return _function(op, a), 0
+        return -a if op == Op.FNEG else abs(a)
+    if op == Op.FPOW or op == Op.FREM:
+        return math.pow(a, b) if op == Op.FPOW else float(np.fmod(a, b))
+    return _narrowed(op, a) if op >= Op.ROUND_FP32 else _function(op, a)
 
 
 def _function(op: int, a: float) -> float:
@@ -135,4 +133,19 @@ def _function(op: int, a: float) -> float:
         return math.exp(a) if op == Op.EXP else math.tanh(a)
     if op == Op.SIN or op == Op.COS:
         return math.sin(a) if op == Op.SIN else math.cos(a)
-    return math.erf(a) if op == Op.ERF else float(np.floor(a))
+    if op == Op.EXPM1 or op == Op.LOG1P:
+        return math.expm1(a) if op == Op.EXPM1 else math.log1p(a)
+    if op == Op.ERF or op == Op.ERFC:
+        return math.erf(a) if op == Op.ERF else math.erfc(a)
+    return float(np.floor(a))
+
+
+def _narrowed(op: int, a: float) -> float:
+    """Adding a large enough power of two pushes out the bits that the format lacks."""
+    if op == Op.ROUND_FP32 or not 0 < abs(a) < math.inf:
+        return a
+    half = op == Op.ROUND_FP16
+    exponent = max(np.floor(math.log2(abs(a))), -14.0 if half else -126.0)
+    large = math.pow(2.0, exponent + (42 if half else 45))
+    size = abs(a) + large - large
+    return math.copysign(math.inf if half and size > 65504 else size, a)

@@ -53,7 +53,7 @@ def _operate(tables: Tables, registers: Registers, at: int, lanes: int, here: in
         elif op == Op.ITOF:
             reals[to] = ints[a]
         elif op >= Op.FADD:
-            reals[to], fault = real(op, np.float64(reals[a]), np.float64(reals[b]), np.float64(reals[c]))
+            reals[to] = real(op, np.float64(reals[a]), np.float64(reals[b]), np.float64(reals[c]))
         elif op == Op.ADD or op == Op.SUB or op == Op.MAC:
             taint = _add(registers, op, a, b, c, to, limit)
         else:
