@@ -18,7 +18,7 @@ def run_function(function: Function, args: Mapping[str, Any], *, steps: int = MA
     """LOGOS runs on its interpreter, from the source text, and Python on the IR. Past `steps` it is `OutOfSteps`."""
     with progress.step(f"running {function.name} for the reference"):
         if function.source is None or function.source.language == "python":
-            return evaluate(function, args, steps=steps)
+            return _evaluated(function, args, steps=steps)
         from meshloom.frontend.logos.entry import DoesNotFit, outcome
 
         try:
@@ -26,6 +26,10 @@ def run_function(function: Function, args: Mapping[str, Any], *, steps: int = MA
         except DoesNotFit:
             evaluate(function, args, steps=steps)  # it stops at the line that stores the value
             raise
+
+
+def _evaluated(function: Function, args: Mapping[str, Any], **options: Any) -> Outcome:
+    return evaluate(function.as_numpy or function, args, **options).renamed(function.as_numpy or function, function)
 
 
 def run_source(
@@ -52,7 +56,7 @@ def run_source(
 
 def _run_python(function: Function, args: Mapping[str, Any], show: Callable[[str], None], patient: bool) -> None:
     """A function that returns nothing shows the arrays that it wrote."""
-    outcome = evaluate(function, args, patient=patient)
+    outcome = _evaluated(function, args, patient=patient)
     texts = [_printed(value) for value in outcome.returned(function)]
     if texts:
         show(texts[0] if len(texts) == 1 else f"({', '.join(texts)})")

@@ -71,6 +71,7 @@ ARRAY_MEANINGS: dict[str, Callable[..., Any]] = {
     "round_fp32": lambda a: nearest(a, Precision.Fp32),
     "round_fp16": lambda a: nearest(a, Precision.Fp16),
     "round_bf16": lambda a: nearest(a, Precision.Bf16),
+    "frint": np.rint,
     "ffloor": np.floor,
     "itof": lambda a: np.asarray(a, np.float64),
     "ftoi": lambda a: np.asarray(a).astype(np.int64),

@@ -1,5 +1,6 @@
 """What a reference run of a function gives."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,6 +50,16 @@ class Outcome:
             if result.name in self.arrays:
                 array = self.arrays[result.name]
                 values.append(array.astype(bool) if result.truth else array)
+            elif result.infinity and abs(self.scalars[result.name]) == result.infinity:
+                values.append(self.scalars[result.name] * math.inf)
             else:
                 values.append(bool(self.scalars[result.name]) if result.truth else self.scalars[result.name])
         return tuple(values)
+
+    def renamed(self, ours: Function, theirs: Function) -> "Outcome":
+        """With the names that another reading of the same program gives its results."""
+        names = [(one.name, other.name) for one, other in zip(ours.results, theirs.results, strict=True)]
+        names += [(array.name, array.name) for array in ours.arrays if array.writes_through]
+        scalars = {new: self.scalars[old] for old, new in names if old in self.scalars}
+        arrays = {new: self.arrays[old] for old, new in names if old in self.arrays}
+        return Outcome(scalars, arrays, self.steps, self.observed)

@@ -23,7 +23,7 @@ def argument(name: str, value: Any) -> Argument:
         raise BadInput(f"the rows of argument '{name}' differ in length", field=name) from None
     if array.dtype.kind not in "biuf" and "float" not in array.dtype.name:
         raise BadInput(f"argument '{name}' must be a number, or an array of floats or 64-bit integers", field=name)
-    if array.dtype.kind not in "biu" and array.dtype not in (np.float32, np.float64):
+    if array.dtype.kind not in "biu" and array.dtype not in (np.float16, np.float32, np.float64):
         array = array.astype(np.float64)
     result: Argument = array if array.ndim else array.item()
     return result

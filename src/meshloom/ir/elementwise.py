@@ -78,6 +78,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "round_fp32": lambda a: rounded(a, Precision.Fp32),
     "round_fp16": lambda a: rounded(a, Precision.Fp16),
     "round_bf16": lambda a: rounded(a, Precision.Bf16),
+    "frint": np.rint,
     "ffloor": np.floor,
     "itof": lambda a: np.asarray(a, np.float32),
     "ftoi": lambda a: np.asarray(a).astype(np.int64),

@@ -114,11 +114,15 @@ class ArrayVar(Record, frozen=True):
 
 
 class Result(Record, frozen=True):
-    """One returned value: a variable or an array as the body leaves it. A `length` variable cuts an array short."""
+    """One returned value: a variable or an array as the body leaves it. A `length` variable cuts an array short.
+
+    An integer variable with an `infinity` holds that value, or its negative, in place of an infinite one.
+    """
 
     name: str
     length: str | None = None
     truth: bool = False
+    infinity: int = 0
 
 
 class Source(Record, frozen=True):
@@ -130,7 +134,11 @@ class Source(Record, frozen=True):
 
 
 class Function(Node, frozen=True):
-    """`sizes` names the scalar parameters whose value fixed a shape or a step, and so cannot change at run time."""
+    """`sizes` names the scalar parameters whose value fixed a shape or a step, and so cannot change at run time.
+
+    `as_numpy` is the same program with NumPy's roundings and Python's errors spelled out, where it has any. Only the
+    reference runs it.
+    """
 
     name: str
     scalars: tuple[Scalar, ...]
@@ -139,3 +147,4 @@ class Function(Node, frozen=True):
     results: tuple[Result, ...]
     source: Source | None = None
     sizes: tuple[str, ...] = ()
+    as_numpy: "Function | None" = None

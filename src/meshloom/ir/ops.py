@@ -158,6 +158,7 @@ OPS: dict[str, ScalarOp] = {
     "cos": _unit("f", "float", _total(math.cos, "cos"), "Trig"),
     "fpow": _unit("ff", "float", _total(math.pow, "power"), "Pow"),
     "ffloor": _unit("f", "float", lambda a: float(math.floor(a)) if math.isfinite(a) else a, "Convert"),
+    "frint": _unit("f", "float", lambda a: math.copysign(round(a), a) if math.isfinite(a) else a, "Convert"),
     "round_fp32": _unit("f", "float", _rounding(24, 128), "Convert"),
     "round_fp16": _unit("f", "float", _rounding(11, 16), "Convert"),
     "round_bf16": _unit("f", "float", _rounding(8, 128), "Convert"),

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from meshloom.errors import BadInput, Span
+from meshloom.frontend.core import dtypes
 from meshloom.frontend.core.code import Code
 from meshloom.frontend.core.terms import ONE, WRAP, ZERO, fold
-from meshloom.frontend.core.values import Number, Storage, Type, Value, View, describe, kind_of, literal
+from meshloom.frontend.core.values import Number, Storage, Type, Value, View, describe, kind_of, literal, typed
 from meshloom.ir import walk
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Apply, Assign, Const, Expr, Load, Store, Var
@@ -44,7 +46,7 @@ class Arrays:
         if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
             raise BadInput(f"this array passes the limit of {MAX_ELEMENTS:,} elements", span)
         key = code.key(span, what)
-        element = element if dtype else code.settled_type(key, element, span)
+        element = element if dtype else code.settled_type(key, element.replace("unbounded", "mixed"), span)
         storage = Storage(code.fresh(self.hint), key, span, element, shape, dtype=dtype, has_rows=shape[0] > 0)
         storage.precision = precision_for(np.dtype(dtype)) if dtype else None
         if key in lessons.growing:
@@ -183,7 +185,12 @@ class Arrays:
         index = (*view.prefix, at)
         if len(view.shape) > 1:
             return View(view.storage, index)
-        return Number(Load(view.storage.name, index, span), view.storage.element, depth=8)
+        return replace(self._element(view.storage), expr=Load(view.storage.name, index, span))
+
+    def _element(self, storage: Storage) -> Number:
+        """A number with the types of an array's elements."""
+        types = frozenset({storage.dtype}) if storage.dtype else self.code.settled_dtypes(storage.key)
+        return Number(ZERO, storage.element, 8, types)
 
     def item(self, view: View, index: Number, span: Span) -> Number | View:
         return self.at(view, self._position(view, index, span), span)
@@ -265,17 +272,31 @@ class Arrays:
             return self.cast(item, np.dtype(storage.dtype), span, checked=False).expr
         if storage.role == "parameter" and item.is_float and kind_of(storage.element) == "int":
             raise BadInput(f"'{storage.name}' holds integers, and this is a float", span)
-        return self.code.give(storage.key, storage.element, item, span)
+        if self.code.given_type(item) in ("infinite", "unbounded"):  # only a variable can be unbounded
+            item = replace(self.code.as_float(item, span), type="mixed")
+        return self.code.give(storage.key, self._element(storage), item, span)
 
     def cast(self, number: Number, dtype: np.dtype[np.generic], span: Span, checked: bool = True) -> Number:
-        """NumPy's conversion, except that an integer which does not fit is an error. A store checks a signed one."""
-        code = self.code
-        if dtype.kind in "bf":
-            return code.truth(number, span) if dtype.kind == "b" else code.as_float(number, span)
+        """NumPy's conversion. A `checked` one, written as a call, wraps an integer of NumPy's; any other integer that
+        does not fit is an error, which a store to a signed array raises itself."""
+        code, name = self.code, dtype.name
+        if dtype.kind == "b":
+            return typed(code.truth(number, span), name)
+        fits = all(each and np.can_cast(each, dtype) for each in number.dtypes)
+        if dtype.kind == "f":
+            exact = typed(replace(code.as_float(number, span), type="float"), name)
+            return exact if fits else dtypes.rounded(code, number, exact.dtypes, span)
+        if number.type == "unbounded":
+            number = replace(number, type="int")
+            finite = code.apply("ne", span, code.absolute(number, span), literal(code.infinity))
+            code.check(finite.expr, "an infinity has no integer value", span)
+        wraps = checked and not number.is_float and "" not in number.dtypes and name not in ("int32", "int64", "uint64")
         number = code.apply("ftoi", span, number) if number.is_float else Number(number.expr, "int", number.depth)
-        if checked or dtype.kind == "u":
-            number, limits = code.reusable(number, span), np.iinfo(dtype.name)
-            code.check(fold("le", span, Const(limits.min), number.expr), f"the value does not fit {dtype}", span)
-            if limits.max < 2**63 - 1:
-                code.check(fold("le", span, number.expr, Const(limits.max)), f"the value does not fit {dtype}", span)
-        return number
+        if wraps and not fits:
+            return dtypes.wrapped(code, number, name, span)
+        if (checked or dtype.kind == "u") and not fits:
+            number, (low, high) = code.reusable(number, span), dtypes.limits(name)
+            code.check(fold("le", span, Const(low), number.expr), f"the value does not fit {dtype}", span)
+            if high < 2**63 - 1:
+                code.check(fold("le", span, number.expr, Const(high)), f"the value does not fit {dtype}", span)
+        return typed(number, name)

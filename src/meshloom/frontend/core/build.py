@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from msgspec.structs import replace
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.arrays import Arrays, element_type, precision_for
@@ -26,6 +27,8 @@ class Builder:
         self.names = Names(self.code, self.arrays, by_value=not is_python)
         self.args = args
         self.code.taken |= args.keys()
+        if all(_fits_32_bits(value) for value in args.values()):
+            self.code.infinity = 2**31 - 1  # which a CGRA's word holds too
 
     def parameter(self, name: str, span: Span, writes_through: bool, converts: bool) -> Number | View:
         """The run-time input that `args` has a value for. An array that `converts` takes stores as NumPy's do."""
@@ -54,7 +57,9 @@ class Builder:
         if isinstance(value, Number):
             variable = self.code.temporary(value, span, "result").expr
             assert isinstance(variable, Var)
-            return Result(variable.name, truth=value.type == "bool")
+            return Result(
+                variable.name, truth=value.type == "bool", infinity=self.code.infinity * (value.type == "unbounded")
+            )
         if not isinstance(value, View):
             raise BadInput(f"a function returns numbers and arrays, not {describe(value)}", span)
         storage = value.storage
@@ -62,6 +67,12 @@ class Builder:
             self.arrays.hint = "result"
             storage = self.arrays.copy(value, span, f"result {position}").storage
         return Result(storage.name, storage.length.name if storage.length else None, storage.element == "bool")
+
+
+def _fits_32_bits(value: Argument) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind not in "iu" or all(map(_fits_32_bits, (value.min(initial=0), value.max(initial=0))))
+    return isinstance(value, float) or abs(int(value)) < 2**31 - 1
 
 
 def build(
@@ -97,5 +108,19 @@ def _settle(
             draft = Reading(name, source, builder.code, builder.arrays.all, results, args)
             draft.learn_capacities()
             if not lessons.news:
-                return draft.function()
+                function = _finished(draft)
+                if not builder.code.differs_from_numpy:
+                    return function
+                builder = Builder(source, lessons, args)
+                builder.code.as_numpy = True
+                results = builder.results(read(builder), span)
+                unread = replace(source, text="")
+                twin = Reading(name, unread, builder.code, builder.arrays.all, results, args)
+                return replace(function, as_numpy=_finished(twin))
     raise BadInput(f"the types and sizes in '{name}' do not settle; start each float variable as a float", span)
+
+
+def _finished(reading: Reading) -> Function:
+    function = reading.function()
+    pairs = zip(function.results, reading.results, strict=True)
+    return replace(function, results=tuple(replace(result, infinity=read.infinity) for result, read in pairs))

@@ -1,14 +1,18 @@
 """Writes statements: operations, temporaries, branches and loops."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 from meshloom.errors import BadInput, Span
+from meshloom.frontend.core import dtypes
 from meshloom.frontend.core.exits import Exit
 from meshloom.frontend.core.terms import ONE, ZERO, fold, negated
 from meshloom.frontend.core.values import (
+    PYTHON,
+    Dtypes,
     Key,
     Lessons,
     Number,
@@ -17,8 +21,8 @@ from meshloom.frontend.core.values import (
     Value,
     View,
     common_type,
-    given_type,
     kind_of,
+    literal,
 )
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, If, Scalar, Stmt, Var, While
 from meshloom.ir.ops import OPS
@@ -39,6 +43,9 @@ class Code:
     def __init__(self, lessons: Lessons, truths_are_numbers: bool) -> None:
         self.lessons = lessons
         self.truths_are_numbers = truths_are_numbers
+        self.as_numpy = False  # see `dtypes`
+        self.differs_from_numpy = False
+        self.infinity = 2**63 - 1  # what an unbounded variable holds for one
         self.prologue: list[Stmt] = []  # what runs once, before all else
         self.block: list[Stmt] = []
         self.path: tuple[Span, ...] = ()  # the calls being inlined
@@ -64,7 +71,7 @@ class Code:
 
     def spend(self, span: Span) -> None:
         self._operations += 1
-        if self._operations > MAX_OPERATIONS:
+        if self._operations > MAX_OPERATIONS * (8 if self.as_numpy else 1):
             raise TooLarge(
                 f"with its calls inlined, the function passes {MAX_OPERATIONS:,} operations, the limit", span
             )
@@ -88,6 +95,52 @@ class Code:
 
     # Types.
 
+    def reads_as_numpy(self) -> bool:
+        """To be asked at each place where NumPy's meaning is not the design's."""
+        self.differs_from_numpy = True
+        return self.as_numpy
+
+    def settled_dtypes(self, key: Key, otherwise: Dtypes = PYTHON) -> Dtypes:
+        return frozenset().union(*self.lessons.dtypes.get(key, {}).values()) or otherwise
+
+    def _infinite(self, number: Number) -> int:
+        """The sign of a number that is known to be infinite, in a language where integers compare with one; else 0."""
+        node = number.expr
+        while isinstance(node, Var) and node.name in self.definitions:
+            node = self.definitions[node.name]
+        is_infinite = self.truths_are_numbers and isinstance(node, Const) and abs(node.value) == math.inf
+        return (1 if node == Const(math.inf) else -1) if is_infinite else 0
+
+    def given_type(self, number: Number) -> Type:
+        if number.type == "float" and self._infinite(number):
+            return "infinite"
+        return "zero" if number.type == "int" and number.constant == 0 else number.type
+
+    def held_as(self, type: Type, number: Number, span: Span) -> Number:
+        """The number as a place of `type` holds it."""
+        if type != "unbounded":
+            return self.as_float(number, span) if kind_of(type) == "float" else number
+        if sign := self._infinite(number):
+            return literal(sign * self.infinity)
+        if number.type == "int":
+            message = "this integer is too large for a variable that starts as an infinity; start it as an integer"
+            most = literal(self.infinity)
+            number = dtypes.required(
+                self, number, lambda n: self.apply("lt", span, self.absolute(n, span), most), message, span
+            )
+        return replace(number, type="int")
+
+    def _as_unbounded(self, left: Number, right: Number, span: Span) -> list[Number]:
+        """Both as integers, if they are integers and infinities, with at least one that may be either."""
+        types = {self.given_type(left), self.given_type(right)}
+        if (
+            types <= {"infinite", "unbounded", "int", "zero"}
+            and types & {"infinite", "unbounded"}
+            and types != {"infinite"}
+        ):
+            return [self.held_as("unbounded", each, span) for each in (left, right)]
+        return []
+
     def settled_type(self, key: Key, otherwise: Type, span: Span) -> Type:
         """The type that covers all that earlier readings saw given to a variable or an array."""
         seen = self.lessons.types.get(key)
@@ -97,19 +150,26 @@ class Code:
         """What a place gives replaces what it gave in the last reading, when less was known."""
         place = self.path, span
         self._visits[key, place] += 1
-        self.lessons.types.setdefault(key, {})[place, self._visits[key, place]] = given_type(number)
+        self.lessons.types.setdefault(key, {})[place, self._visits[key, place]] = self.given_type(number)
+        self.lessons.dtypes.setdefault(key, {})[place, self._visits[key, place]] = number.dtypes
 
-    def give(self, key: Key, type: Type, number: Number, span: Span) -> Expr:
-        """Notes that a place of `type` is given `number`, and converts it."""
+    def give(self, key: Key, place: Number, number: Number, span: Span) -> Expr:
+        """Notes that a place with the types of `place` is given `number`, and converts it."""
         self.note_type(key, number, span)
-        if self.settled_type(key, type, span) != type:
+        if self.settled_type(key, place.type, span) != place.type or self.settled_dtypes(key) != place.dtypes:
             self.lessons.news = True
-        return self.as_float(number, span).expr if kind_of(type) == "float" else number.expr
+        return self.held_as(place.type, number, span).expr
 
     def as_float(self, number: Number, span: Span) -> Number:
+        if number.type == "unbounded":
+            whole = self.reusable(replace(number, type="int"), span)
+            is_infinite = self.apply("eq", span, self.absolute(whole, span), literal(self.infinity))
+            scale = self.apply("fselect", span, is_infinite, literal(math.inf), literal(1.0))
+            return self.apply("fmul", span, whole, scale, type="mixed")
         return number if number.is_float else self.apply("itof", span, number)
 
     def truth(self, number: Number, span: Span) -> Number:
+        number = replace(number, dtypes=PYTHON)
         return number if number.type == "bool" else self.compare("!=", number, Number(ZERO, "int"), span)
 
     # Expressions.
@@ -131,21 +191,26 @@ class Code:
         """add, sub, mul, min or max: on floats if either side is one."""
         if not left.is_float and not right.is_float:
             return self.apply(op, span, left, right)
+        if op in ("min", "max") and (integers := self._as_unbounded(left, right, span)):
+            return self.apply(op, span, *integers, type="unbounded")
         return self.apply(f"f{op}", span, left, right, type="float" if "float" in (left.type, right.type) else "mixed")
 
     def compare(self, symbol: str, left: Number, right: Number, span: Span) -> Number:
+        common = dtypes.promoted((left, right))
+        left, right = self._as_unbounded(left, right, span) or dtypes.operands(self, (left, right), common, span)
+        truth = frozenset(name and "bool" for name in common)
         op = ("f" if left.is_float or right.is_float else "") + _COMPARISONS[symbol]
         left, right = (right, left) if ">" in symbol else (left, right)
         if left.constant is not None and right.constant is not None:
-            return Number(fold(op, span, left.expr, right.expr), "bool")  # exactly, with no conversion
-        return self.apply(op, span, left, right, type="bool")
+            return Number(fold(op, span, left.expr, right.expr), "bool", 0, truth)  # exactly, with no conversion
+        return replace(self.apply(op, span, left, right, type="bool"), dtypes=truth)
 
     def negation(self, condition: Number, span: Span) -> Number:
         return self.shallow(Number(negated(condition.expr, span), "bool", condition.depth + 1), span)
 
     def absolute(self, number: Number, span: Span) -> Number:
         if number.is_float:
-            return self.apply("fabs", span, number, type=number.type)
+            return self.apply("fabs", span, number, type=number.type.replace("unbounded", "mixed"))
         number = self.reusable(number, span)
         return self.apply("max", span, number, self.apply("sub", span, Number(ZERO, "int"), number))
 
@@ -168,7 +233,7 @@ class Code:
         variable = Var(self.fresh(hint), kind_of(number.type))
         self.definitions[variable.name] = number.expr
         self.emit(Assign(variable, number.expr, span))
-        return Number(variable, number.type)
+        return replace(number, expr=variable, depth=0)
 
     def reusable(self, number: Number, span: Span) -> Number:
         """The value in a form that one expression can repeat at no cost."""
@@ -204,17 +269,21 @@ class Code:
             one = then()
         with self.writing([]) as second:
             other = otherwise()
-        type = common_type([given_type(one), given_type(other)], span, self.truths_are_numbers)
+        type = common_type([self.given_type(one), self.given_type(other)], span, self.truths_are_numbers)
+        either = one.dtypes | other.dtypes
+        with self.writing(first):
+            one = self.held_as(type, one, span)
+        with self.writing(second):
+            other = self.held_as(type, other, span)
         if not first and not second:
-            return self.apply("fselect" if kind_of(type) == "float" else "select", span, test, one, other, type=type)
+            op = "fselect" if kind_of(type) == "float" else "select"
+            return replace(self.apply(op, span, test, one, other, type=type), dtypes=either)
         chosen = Var(self.fresh("t"), kind_of(type))
         for side, number in ((first, one), (second, other)):
             with self.writing(side):
-                self.emit(
-                    Assign(chosen, (self.as_float(number, span) if chosen.kind == "float" else number).expr, span)
-                )
+                self.emit(Assign(chosen, number.expr, span))
         self.emit(If(test.expr, tuple(first), tuple(second), span))
-        return Number(chosen, type)
+        return Number(chosen, type, 0, either)
 
     def select(self, test: Number, one: Number, other: Number, span: Span) -> Number:
         return self.choose(test, lambda: one, lambda: other, span)

@@ -100,8 +100,8 @@ class Names:
         code.note_type(key, first, span)
         type = code.settled_type(key, first.type, span)
         variable = Var(code.fresh(name), kind_of(type))
-        code.emit(Assign(variable, (code.as_float(first, span) if variable.kind == "float" else first).expr, span))
-        return Number(variable, type)
+        code.emit(Assign(variable, code.held_as(type, first, span).expr, span))
+        return Number(variable, type, 0, code.settled_dtypes(key))
 
     def assign(self, name: str, binding: Binding, value: Value, span: Span) -> None:
         code, old = self.code, binding.value
@@ -110,7 +110,7 @@ class Names:
             binding.value, binding.key, binding.borrows = moved.value, moved.key, moved.borrows
         elif isinstance(old, Number) and isinstance(old.expr, Var) and isinstance(value, Number):
             code.lessons.note(code.lessons.varying, binding.key)
-            code.emit(Assign(old.expr, code.give(binding.key, old.type, value, span), span))
+            code.emit(Assign(old.expr, code.give(binding.key, old, value, span), span))
             if binding.is_set:
                 code.emit(Assign(binding.is_set, ONE, span))
         elif isinstance(old, View) and isinstance(value, View) and self.by_value:
@@ -146,7 +146,7 @@ class Names:
             type = code.settled_type(key, "int", span)
             variable, is_set = Var(code.fresh(name), kind_of(type)), Var(code.fresh(f"{name}_is_set"), "int")
             code.emit(_cleared(variable, span), Assign(is_set, ZERO, span))
-            self.bind(name, Binding(Number(variable, type), key, None, is_set=is_set))
+            self.bind(name, Binding(Number(variable, type, 0, code.settled_dtypes(key)), key, None, is_set=is_set))
 
     # Loops and calls.
 
@@ -218,11 +218,13 @@ class Names:
         if isinstance(value, Number) and (place is None or isinstance(place, Number)):
             if place is None:
                 type = code.settled_type(key, value.type, span)
-                place = Number(Var(code.fresh("result"), kind_of(type)), type)
+                place = Number(
+                    Var(code.fresh("result"), kind_of(type)), type, 0, code.settled_dtypes(key, value.dtypes)
+                )
                 assert isinstance(place.expr, Var)
                 frame.result_variables.append(place.expr)
             assert isinstance(place.expr, Var)
-            code.emit(Assign(place.expr, code.give(key, place.type, value, span), span))
+            code.emit(Assign(place.expr, code.give(key, place, value, span), span))
             return place
         if isinstance(value, tuple) and (place is None or (isinstance(place, tuple) and len(place) == len(value))):
             places = place or (None,) * len(value)

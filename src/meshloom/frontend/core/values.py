@@ -1,8 +1,10 @@
 """What a program's names and expressions stand for while it is being read."""
 
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+import numpy as np
 
 from meshloom.errors import BadInput, Span
 from meshloom.ir.function import Const, Expr, Var
@@ -10,15 +12,22 @@ from meshloom.ir.ops import Kind
 from meshloom.ir.precision import Precision
 
 # "bool", "int", "float", or LOGOS's "word8" to "word64". A variable that is given both integers and floats runs as
-# a float; its type is "zeroed" if the only integer is the literal 0, and otherwise "mixed".
+# a float; its type is "zeroed" if the only integer is the literal 0, and otherwise "mixed". One that is given only
+# integers and infinities, as a running minimum is, is "unbounded": it runs as an integer, with `Code.infinity` for an
+# infinity, and becomes a float for all but comparisons, minima and maxima.
 Type = str
-FLOATS = frozenset({"float", "zeroed", "mixed"})
+FLOATS = frozenset({"float", "zeroed", "mixed", "unbounded"})
+
+# The names of the NumPy types that a number may have, with "" for a number of Python's own. A variable that starts as 0
+# and then sums an array's elements has two.
+Dtypes = frozenset[str]
+PYTHON: Dtypes = frozenset({""})
 
 Key = Hashable  # names a variable or an array of the program in a way that every reading agrees on
 
 
 def kind_of(type: Type) -> Kind:
-    return "float" if type in FLOATS else "int"
+    return "float" if type in FLOATS and type != "unbounded" else "int"
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,12 @@ class Number:
     expr: Expr
     type: Type
     depth: int = 0
+    dtypes: Dtypes = PYTHON
+
+    @property
+    def dtype(self) -> str | None:
+        """Its NumPy type, or the one that holds them all. A number of Python's own has none."""
+        return np.result_type(*(self.dtypes - PYTHON)).name if self.dtypes != PYTHON else None
 
     @property
     def is_float(self) -> bool:
@@ -40,6 +55,11 @@ def literal(value: int | float) -> Number:
     if isinstance(value, bool):
         return Number(Const(int(value)), "bool")
     return Number(Const(value), "int" if isinstance(value, int) else "float")
+
+
+def typed(number: Number, dtype: str | None) -> Number:
+    """The same value, known to be of that NumPy type."""
+    return replace(number, dtypes=frozenset({dtype or ""}))
 
 
 @dataclass(eq=False)
@@ -108,8 +128,10 @@ def describe(value: Value) -> str:
 
 
 def common_type(types: Collection[Type], span: Span, truths_are_numbers: bool) -> Type:
-    """The type of a place that is given all of `types`, in which "zero" is the literal 0."""
-    distinct = {"int" if type == "zero" else type for type in types}
+    """The type of a place that is given all of `types`, in which "zero" is the literal 0 and "infinite" an infinity."""
+    if {"infinite", "unbounded"} & set(types) and set(types) <= {"infinite", "unbounded", "int", "zero"}:
+        return "unbounded"
+    distinct = {{"zero": "int", "infinite": "float", "unbounded": "mixed"}.get(type, type) for type in types}
     if len(distinct) == 1:
         return distinct.pop()
     if not distinct <= FLOATS | {"int"} | ({"bool"} if truths_are_numbers else set()):
@@ -117,11 +139,7 @@ def common_type(types: Collection[Type], span: Span, truths_are_numbers: bool) -
         raise BadInput(f"this holds both {names[0]} and {names[1]} values; give each type a name of its own", span)
     if not distinct & FLOATS:
         return "int"
-    return "zeroed" if set(types) <= {"zero", "zeroed", "float"} else "mixed"
-
-
-def given_type(number: Number) -> Type:
-    return "zero" if number.type == "int" and number.constant == 0 else number.type
+    return "zeroed" if set(types) <= {"zero", "zeroed", "float", "infinite"} else "mixed"
 
 
 @dataclass
@@ -129,6 +147,7 @@ class Lessons:
     """What later lines teach about earlier ones. A program is read again until a reading teaches nothing new."""
 
     types: dict[Key, dict[Hashable, Type]] = field(default_factory=dict)  # what each place gives a variable or array
+    dtypes: dict[Key, dict[Hashable, Dtypes]] = field(default_factory=dict)
     varying: set[Key] = field(default_factory=set)  # variables assigned inside a branch or a loop
     hoisted: dict[Key, set[Key]] = field(default_factory=dict)  # by call: names read outside the block that set them
     copied: set[Key] = field(default_factory=set)  # names that cannot share an array with another

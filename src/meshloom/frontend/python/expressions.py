@@ -8,7 +8,7 @@ import numpy as np
 
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.core.build import Builder
-from meshloom.frontend.core.values import NOTHING, Number, Symbol, Value, View, describe, literal
+from meshloom.frontend.core.values import NOTHING, Number, Symbol, Value, View, describe, literal, typed
 from meshloom.frontend.python.library import Call, Turn, array, number
 from meshloom.frontend.python.modules import Constant, Data, Helper, Library, not_run
 from meshloom.frontend.python.numbers import CONSTANTS, Numbers
@@ -148,8 +148,8 @@ class Expressions:
         return value
 
     def _data(self, value: object, span: Span) -> Value:
-        if isinstance(value, np.generic):
-            value = value.item()
+        if isinstance(value, np.integer | np.floating | np.bool_):
+            return typed(literal(value.item()), value.dtype.name)
         if isinstance(value, int | float):
             return literal(value)
         if value is None or isinstance(value, str):

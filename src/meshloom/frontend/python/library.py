@@ -1,5 +1,6 @@
 """The builtins and NumPy functions that make, measure, walk or reduce arrays."""
 
+import ast
 import inspect
 import math
 from collections.abc import Callable
@@ -9,10 +10,10 @@ from functools import cache, partial
 import numpy as np
 
 from meshloom.errors import BadInput, Span, suggest
-from meshloom.frontend.core import terms
+from meshloom.frontend.core import dtypes, terms
 from meshloom.frontend.core.arrays import element_type
 from meshloom.frontend.core.build import Builder
-from meshloom.frontend.core.values import NOTHING, Number, Symbol, Value, View, describe, literal
+from meshloom.frontend.core.values import NOTHING, Number, Symbol, Value, View, describe, literal, typed
 from meshloom.frontend.python.numbers import SCALAR_FUNCTIONS, Numbers, call_scalar
 from meshloom.ir.function import Expr
 
@@ -179,14 +180,14 @@ class Call:
         """Every number of an array, whatever its rank."""
         self.loop(items, "k", lambda item: self._elements(item, turn) if isinstance(item, View) else turn(item))
 
-    def _reduced(self, op: str, walk: Callable[[Turn], None], start: Number) -> Number:
+    def _reduced(self, op: str, walk: Callable[[Turn], None], start: Number, by_numpy: bool = False) -> Number:
+        at = Numbers(self._code, self._span, by_numpy)
         names, span = self._names, self._span
         total = names.binding(op, start, span)
 
         def turn(item: Value) -> None:
-            names.assign(
-                op, total, self._code.arithmetic(op, number(total.value, span), number(item, span), span), span
-            )
+            both = number(total.value, span), number(item, span)
+            names.assign(op, total, at.binary(ast.Add(), *both) if op == "add" else at.extreme(op, *both), span)
 
         walk(turn)
         return number(total.value, span)
@@ -203,17 +204,17 @@ class Call:
             raise BadInput(f"{op} takes an array or several numbers", self._span)
         return self._at.extreme(op, *(number(value, self._span) for value in values))
 
-    def _extreme_of(self, op: str, items: Value, walk: Callable[[Turn], None]) -> Number:
+    def _extreme_of(self, op: str, items: Value, walk: Callable[[Turn], None], by_numpy: bool = False) -> Number:
         code, names, span = self._code, self._names, self._span
         if isinstance(items, View):
             while isinstance(items, View):
                 items = self._arrays.item(items, literal(0), span)
-            return self._reduced(op, walk, number(items, span))
+            return self._reduced(op, walk, number(items, span), by_numpy)
         best, found = names.binding(op, literal(0), span), names.binding("found", literal(False), span)
 
         def turn(value: Value) -> None:
             item = code.reusable(number(value, span), span)
-            better = code.arithmetic(op, number(best.value, span), item, span)
+            better = Numbers(code, span, by_numpy).extreme(op, number(best.value, span), item)
             names.assign(op, best, code.select(number(found.value, span), better, item, span), span)
             names.assign("found", found, literal(True), span)
 
@@ -228,17 +229,36 @@ class Call:
         return self._extreme("max", values)
 
     def whole_sum(self, a: Value) -> Number:
-        return self._reduced("add", partial(self._elements, a), literal(0))
+        return self._summed(partial(self._elements, a))
+
+    def _summed(self, walk: Callable[[Turn], None], widens: bool = True) -> Number:
+        """NumPy adds floats pairwise, which is nearly exact. Its sum `widens` integers to 64 bits."""
+        seen: list[Number] = []
+
+        def plain(turn: Turn) -> None:
+            def each(item: Value) -> None:
+                seen.append(number(item, self._span))
+                turn(typed(seen[-1], None))
+
+            walk(each)
+
+        total = self._reduced("add", plain, literal(0))
+        common = dtypes.promoted(tuple(seen[:1]) or (literal(0.0),), by_numpy=True)
+        if widens and not total.is_float:
+            common = frozenset("uint64" if name.startswith("u") else "int64" for name in common)
+        if common == {"bool"}:
+            return typed(self._code.truth(total, self._span), "bool")
+        return dtypes.narrowed(self._code, total, common, self._span)
 
     def whole_min(self, a: Value) -> Value:
-        return self._extreme_of("min", a, partial(self._elements, a))
+        return self._extreme_of("min", a, partial(self._elements, a), by_numpy=True)
 
     def whole_max(self, a: Value) -> Value:
-        return self._extreme_of("max", a, partial(self._elements, a))
+        return self._extreme_of("max", a, partial(self._elements, a), by_numpy=True)
 
     def mean(self, a: Value) -> Value:
         size = self.attribute(array(a, self._span), "size")
-        return self._at.op("fdiv", self.whole_sum(a), number(size, self._span))
+        return self._at.binary(ast.Div(), self.whole_sum(a), number(size, self._span))
 
     def dot(self, a: Value, b: Value) -> Value:
         if any(isinstance(side, View) and len(side.shape) > 1 for side in (a, b)):
@@ -248,9 +268,9 @@ class Call:
         def product(k: Number) -> Value:
             pair = pairs.at(k)
             assert isinstance(pair, tuple)
-            return self._code.arithmetic("mul", number(pair[0], self._span), number(pair[1], self._span), self._span)
+            return self._at.binary(ast.Mult(), number(pair[0], self._span), number(pair[1], self._span))
 
-        return self.sum(Symbol("zip", replace(pairs, at=product)))
+        return self._summed(partial(self.loop, Symbol("zip", replace(pairs, at=product)), "k"), widens=False)
 
     def contains(self, items: Value, sought: Number) -> Number:
         code, span = self._code, self._span
@@ -262,8 +282,8 @@ class Call:
         return code.truth(self._reduced("max", matches, literal(0)), span)
 
     def divmod(self, left: Value, right: Value, /) -> Value:
-        a, b = (self._code.reusable(self.integer(value), self._span) for value in (left, right))
-        return self._at.op("floordiv", a, b), self._at.op("mod", a, b)
+        a, b = (self._code.reusable(number(value, self._span), self._span) for value in (left, right))
+        return self._code.temporary(self._at.binary(ast.FloorDiv(), a, b), self._span), self._at.binary(ast.Mod(), a, b)
 
     # Arrays.
 
@@ -293,6 +313,8 @@ class Call:
         if given == NOTHING:
             if isinstance(like, View) and like.storage.dtype:
                 return like.storage.dtype
+            if isinstance(like, Number) and like.dtype:
+                return like.dtype
             element = like.storage.element if isinstance(like, View) else like.type if like else "float"
             return _DTYPES.get(element, "float64")
         name = "" if not isinstance(given, Symbol) else str(given.target) if given.name == "str" else given.name

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.build import Builder, build
-from meshloom.frontend.core.values import NOTHING, Lessons, Number, Symbol, Value, View, literal
+from meshloom.frontend.core.values import NOTHING, Lessons, Number, Symbol, Value, View, literal, typed
 from meshloom.frontend.python.expressions import Expressions, library
 from meshloom.frontend.python.library import Call, array
 from meshloom.frontend.python.modules import Helper, Library, imported
@@ -43,6 +45,11 @@ def lower(helper: Helper, source: Source, args: Mapping[str, Any]) -> Function:
 
     def read(builder: Builder) -> Value:
         given = {name: builder.parameter(name, span, writes_through=True, converts=True) for name in arguments}
+        for key, value in given.items():
+            if isinstance(value, Number) and isinstance(args.get(key), np.generic | np.ndarray):
+                given[key] = typed(
+                    value, args[key].dtype.name if value.is_float == (args[key].dtype.kind == "f") else None
+                )
         return _Inliner(builder).inline(helper, [], dict(given), span, True)
 
     return build(name, source, arguments, span, read)

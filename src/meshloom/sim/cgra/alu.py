@@ -86,6 +86,7 @@ FLOAT_UNITS: dict[str, Callable[..., Any]] = {
     "erfc": math.erfc,
     "frem": _ieee(np.fmod),
     "fpow": _ieee(np.power),
+    "frint": _ieee(np.rint),
     "ffloor": _ieee(np.floor),
     "round_fp32": float,
     "round_fp16": _ieee(np.float16),

@@ -19,7 +19,7 @@ class Op(IntEnum):
     (FEQ, FNE, FLT, FLE, FTOI) = range(26, 31)
     (FADD, FSUB, FMUL, FMAC, FDIV, FNEG, FABS, FMIN, FMAX) = range(31, 40)
     (SQRT, EXP, LOG, TANH, ERF, SIN, COS, FPOW, FFLOOR, ITOF, SELECT) = range(40, 51)
-    (PYMIN, PYMAX, FREM, EXPM1, LOG1P, ERFC, ROUND_FP32, ROUND_FP16, ROUND_BF16) = range(51, 60)
+    (PYMIN, PYMAX, FREM, EXPM1, LOG1P, ERFC, FRINT, ROUND_FP32, ROUND_FP16, ROUND_BF16) = range(51, 61)
 
 
 def _wrapped(a: int, b: int, c: int) -> int:
@@ -137,7 +137,7 @@ def _function(op: int, a: float) -> float:
         return math.expm1(a) if op == Op.EXPM1 else math.log1p(a)
     if op == Op.ERF or op == Op.ERFC:
         return math.erf(a) if op == Op.ERF else math.erfc(a)
-    return float(np.floor(a))
+    return float(np.floor(a) if op == Op.FFLOOR else np.rint(a))
 
 
 def _narrowed(op: int, a: float) -> float:
