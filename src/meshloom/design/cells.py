@@ -34,7 +34,7 @@ from meshloom.ir.ops import Kind
 from meshloom.ir.record import Node, Record
 
 ACCUMULATING = frozenset({"add", "wadd", "mul", "wmul", "mac", "min", "max", "and", "or", "xor"}) | frozenset(
-    {"fadd", "fmul", "fmac", "fmin", "fmax"}
+    {"fadd", "fmul", "fmac", "fmin", "fmax", "pymin", "pymax"}
 )
 """What a stage may do to its own register every cycle."""
 

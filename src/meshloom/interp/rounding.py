@@ -39,8 +39,8 @@ def last_place(values: Array, precision: Precision) -> Array:
     binades = (np.asarray(values, np.float64).view(np.int64) & 0x7FF << 52).view(np.float64)
     if is_block(precision) and binades.ndim and binades.size:
         width = binades.shape[-1]
-        largest = np.maximum.reduceat(np.where(binades < np.inf, binades, 0), np.arange(0, width, _BLOCK), axis=-1)
-        binades = np.repeat(largest, _BLOCK, axis=-1)[..., :width]
+        tops = np.maximum.reduceat(np.where(binades < np.inf, binades, 0), np.arange(0, width, _BLOCK), axis=-1)
+        binades = np.repeat(tops, _BLOCK, axis=-1)[..., :width]
     bits, finest, largest = FORMATS[precision]
     places: Array = np.clip(binades * 2.0 ** (1 - bits), finest, largest)
     return places

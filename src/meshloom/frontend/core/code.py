@@ -187,13 +187,14 @@ class Code:
             return replace(number, depth=0)
         return self.temporary(number, span) if number.depth > _DEEPEST_EXPRESSION else number
 
-    def arithmetic(self, op: str, left: Number, right: Number, span: Span) -> Number:
+    def arithmetic(self, op: str, left: Number, right: Number, span: Span, keeps_nans: bool = False) -> Number:
         """add, sub, mul, min or max: on floats if either side is one."""
         if not left.is_float and not right.is_float:
             return self.apply(op, span, left, right)
         if op in ("min", "max") and (integers := self._as_unbounded(left, right, span)):
             return self.apply(op, span, *integers, type="unbounded")
-        return self.apply(f"f{op}", span, left, right, type="float" if "float" in (left.type, right.type) else "mixed")
+        op = f"py{op}" if op in ("min", "max") and not keeps_nans else f"f{op}"
+        return self.apply(op, span, left, right, type="float" if "float" in (left.type, right.type) else "mixed")
 
     def compare(self, symbol: str, left: Number, right: Number, span: Span) -> Number:
         common = dtypes.promoted((left, right))

@@ -49,7 +49,7 @@ class Numbers:
         if common == {"uint32"} and isinstance(operator, ast.Mult):  # the whole product may not fit a word
             return self.promoting(partial(self.op, "wmul"), left, right, grows=True)
         if name := _ARITHMETIC.get(type(operator)):
-            return self.promoting(lambda a, b: code.arithmetic(name, a, b, span), left, right, grows=True)
+            return self.promoting(partial(code.arithmetic, name, span=span), left, right, grows=True)
         if name := _BITWISE.get(type(operator)):
             if left.is_float or right.is_float or is_float(common):
                 raise BadInput("a bitwise operator takes integers, and this can be a float", span)
@@ -140,9 +140,7 @@ class Numbers:
         """NumPy's minimum or maximum, which keeps a NaN; or Python's, which is one of its operands."""
 
         def better(best: Number, number: Number) -> Number:
-            made = self.code.arithmetic(name, best, number, self.span)
-            if made.is_float and made.type != "unbounded" and not self.by_numpy:
-                made = self.op("f" + name, best, number, type=made.type)
+            made = self.code.arithmetic(name, best, number, self.span, keeps_nans=self.by_numpy)
             return replace(made, type="bool") if best.type == number.type == "bool" else made
 
         best = numbers[0]

@@ -50,7 +50,7 @@ class Values:
         if all(arg.op == "const" for arg in args) and (folded := self._folded(op, args)):
             return folded
         # Which operand a float minimum gives matters for a NaN or a signed zero.
-        if operation.commutes and op not in ("fmin", "fmax"):
+        if operation.commutes and op not in ("fmin", "fmax", "pymin", "pymax"):
             args = tuple(sorted(args, key=lambda arg: (arg.op == "const", arg.serial)))
         return self._simpler(op, args, span) or self.node(op, args, operation.gives, span)
 
