@@ -107,7 +107,11 @@ def test_packed_lanes_take_four_elements_an_iteration():
     ("text", "args", "reason"),
     [
         (AXPY, axpy_arguments(dtype=np.int32), "is int32, and a lane"),
-        (AXPY, axpy_arguments() | {"a": 1000, "y": np.full(103, -30000, np.int16)}, "may need over 16 bits"),
+        (
+            AXPY.replace("x[i]", "int(x[i])").replace("+ y[i]", "+ int(y[i])"),
+            axpy_arguments() | {"a": 1000, "y": np.full(103, -30000, np.int16)},
+            "may need over 16 bits",
+        ),
         (AXPY.replace("y[i] =", "x[i + 2] =").replace("(x)", "(x) - 2"), axpy_arguments(5), "depend on each other"),
         (AXPY.replace("a *", "i *"), axpy_arguments(), "index as a value"),
     ],
