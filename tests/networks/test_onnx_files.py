@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import TensorProto
 from support import models
-from support.layer_values import network_values
+from support.graph_values import graph_values
 from support.models import Graph
 
 from meshloom.errors import BadInput
@@ -38,7 +38,7 @@ def with_external_weights(folder, location="weights.bin"):
 
 def test_external_weights_are_read_and_absent_ones_become_inputs(tmp_path):
     path = with_external_weights(tmp_path)
-    (value,) = network_values(read_onnx(path), {"x": X}).values()
+    (value,) = graph_values(read_onnx(path), {"x": X}).values()
     (expected,) = models.runtime_outputs(tmp_path / "whole.onnx", {"x": X}).values()
     assert np.allclose(value, expected, atol=1e-4)
     (tmp_path / "weights.bin").unlink()
@@ -62,7 +62,7 @@ def test_a_short_weights_file_is_named_once_it_is_needed(tmp_path):
     (tmp_path / "weights.bin").write_bytes(bytes(10))
     network = read_onnx(path)
     with pytest.raises(BadInput, match=r"weights\.bin: the file ends before the weight 'w0' does"):
-        network_values(network, {"x": X})
+        graph_values(network, {"x": X})
 
 
 def test_symbolic_sizes(tmp_path):
@@ -80,7 +80,7 @@ def test_a_skipped_operator_passes_its_input_on(tmp_path):
         read_onnx(path)
     network = read_onnx(path, skip=["Mystery"])
     assert network.skipped == (Skipped("Mystery", 2),)
-    for values in (network_values(network, {"x": X}), network.reference({"x": X})):
+    for values in (graph_values(network, {"x": X}), network.reference({"x": X})):
         assert np.array_equal(*values.values(), np.maximum(X, 0))
     with pytest.raises(BadInput, match="no operator 'mystery' to skip; did you mean 'Mystery'"):
         read_onnx(path, skip=["mystery"])
@@ -89,10 +89,10 @@ def test_a_skipped_operator_passes_its_input_on(tmp_path):
 def test_a_skipped_operator_of_another_shape_becomes_an_input_and_its_producer_still_runs(tmp_path):
     path = saved(tmp_path / "m.onnx", lambda g, x: g.Neg(g.TopK(g.Tanh(x), [5], outputs=2)[0]))
     network = read_onnx(path, skip=["TopK"])
-    assert [layer.operators for layer in network.layers] == [("Tanh",), ("Neg",)]
+    assert [node.operator for node in network.graph.nodes] == ["Tanh", "Neg"]
     inputs = {"x": X, "TopK1_0": X[:, :5], "TopK1_1": np.ones((3, 5), int)}
     assert network.inputs.keys() == inputs.keys()
-    for values in (network_values(network, inputs), network.reference(inputs)):
+    for values in (graph_values(network, inputs), network.reference(inputs)):
         assert np.array_equal(*values.values(), -X[:, :5])
 
 

@@ -1,6 +1,5 @@
-"""The layers that a model becomes compute what onnxruntime does."""
+"""The graph that a model becomes computes what onnxruntime does."""
 
-from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -8,13 +7,11 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from support import models
+from support.graph_values import graph_values
 from support.graphs import random_graph
-from support.layer_values import network_values
 from support.models import Graph
 
-from meshloom.frontend.nests.depthwise import as_kernel
 from meshloom.frontend.onnx import read_onnx
-from meshloom.ir.gemm import Gemm
 
 SHARED = Path(__file__).parents[3] / "shared" / "data" / "onnx"
 IMAGE = (2, 4, 5, 6)
@@ -22,7 +19,7 @@ IMAGE = (2, 4, 5, 6)
 
 def assert_agrees(path, inputs, dims=None):
     network, expected = read_onnx(path, dims), models.runtime_outputs(path, inputs)
-    for values in (network_values(network, inputs), network_values(network, inputs, True), network.reference(inputs)):
+    for values in (graph_values(network, inputs), network.reference(inputs)):
         assert values.keys() == expected.keys()
         for name, value in values.items():
             np.testing.assert_allclose(value, expected[name], rtol=1e-4, atol=2e-5, strict=False)
@@ -107,28 +104,18 @@ def test_random_graphs(tmp_path):
         assert_agrees(tmp_path / "m.onnx", random_graph(tmp_path / "m.onnx", seed, 6 + seed % 12))
 
 
-def test_a_cnn_fuses_its_followers_and_copies_nothing(tmp_path):
+def test_a_cnn_copies_nothing(tmp_path):
     path = models.small_cnn(tmp_path / "m.onnx")
     network = assert_agrees(path, {"image": uniform(2, 3, 12, 12)})
-    assert [" ".join(layer.operators) for layer in network.layers] == [
-        "Conv+BatchNormalization Relu",
-        "MaxPool",
-        "Conv+BatchNormalization Add Relu",
-        "Conv+BatchNormalization Relu",
-        "Gemm",
-        "Softmax",
-    ]
-    assert np.prod(network.layers[0].workload.storage["A"].shape) == 2 * 3 * 12 * 12
+    assert not {"Flatten", "Transpose", "BatchNormalization"} & {node.operator for node in network.graph.nodes}
     assert network.macs == models.counted_macs(path)
 
 
 @pytest.mark.parametrize("opset", [13, 17])
-def test_a_language_model_is_six_products_and_three_kernels_a_block(opset, tmp_path):
+def test_a_language_model(opset, tmp_path):
     path = models.gpt2(tmp_path / "m.onnx", layers=2, width=16, heads=2, words=50, context=32, opset=opset)
     network = assert_agrees(path, {"input_ids": np.arange(-4, 12).reshape(2, 8)}, {"batch": 2, "tokens": 8})
-    kinds = "".join("P" if isinstance(layer.workload, Gemm) else "k" for layer in network.layers)
-    assert kinds == "k" + "kPPkPPkPP" * 2 + "kP"
-    assert [layer.workload for layer in network.layers[1:10]] == [layer.workload for layer in network.layers[10:19]]
+    assert sum(node.is_contraction for node in network.graph.nodes) == 2 * 6 + 1
 
 
 def test_published_architectures_have_their_multiply_adds(tmp_path):
@@ -147,8 +134,7 @@ def test_real_models_have_the_multiply_adds_of_an_independent_count():
         assert read_onnx(path).macs == models.counted_macs(path), path.name
 
 
-def test_a_thin_convolution_as_a_kernel_is_the_same_convolution(tmp_path):
-    converted = 0
+def test_random_convolutions(tmp_path):
     for seed in range(40):
         random, graph = Random(seed), Graph(seed=seed)
         rank, groups, depth, filters = (random.randint(1, most) for most in (2, 3, 2, 2))
@@ -158,10 +144,4 @@ def test_a_thin_convolution_as_a_kernel_is_the_same_convolution(tmp_path):
         weights = graph.weight(groups * filters, depth, *taps), graph.weight(groups * filters)
         y = graph.Conv(graph.input("x", shape), *weights, group=groups, **window)
         path = graph.save(tmp_path / "m.onnx", random.choice([graph.Relu, graph.Transpose, graph.HardSwish])(y))
-        network, inputs = read_onnx(path), {"x": uniform(*shape)}
-        layers = tuple(as_kernel(layer) or layer for layer in network.layers)
-        converted += layers != network.layers
-        (found,) = network_values(replace(network, layers=layers), inputs).values()
-        (expected,) = models.runtime_outputs(path, inputs).values()
-        assert np.allclose(found, expected, atol=1e-5), seed
-    assert converted > 15
+        assert_agrees(path, {"x": uniform(*shape)})

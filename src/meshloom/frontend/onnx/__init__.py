@@ -1,4 +1,4 @@
-"""ONNX models as networks of products and kernels."""
+"""ONNX models as graphs of structured operations."""
 
 from meshloom.frontend.onnx.graph import read_onnx
 

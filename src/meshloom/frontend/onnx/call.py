@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshloom.errors import BadInput
-from meshloom.frontend.onnx.fusion import Fuser, Value
-from meshloom.frontend.onnx.host import Host
+from meshloom.frontend.graph_builder import GraphBuilder, Host, Value
 from meshloom.ir.formats import Array
 from meshloom.ir.network import Input
 
 
 @dataclass(frozen=True)
-class Call:
+class NodeCall:
     """`given` has None for an input that is left out. `seeds` are the network's inputs, whose ranges an operator
-    narrows to what makes sense for it."""
+    narrows to what makes sense for it. `channels_last` says how convolutions store their results."""
 
     op: str
     opset: int
@@ -22,6 +21,7 @@ class Call:
     attributes: dict[str, Any]
     shapes: list[tuple[int, ...]]
     seeds: dict[str, Input]
+    channels_last: bool
 
     @property
     def inputs(self) -> list[Value]:
@@ -61,13 +61,13 @@ class Call:
             raise BadInput(f"the axis {axis} is outside its input's {rank} axes")
         return axis % rank
 
-    def seed_within(self, value: Value, fuser: Fuser, low: float, high: float) -> None:
-        host = value if isinstance(value, Host) else fuser.hosts.get(value.tensor)
+    def seed_within(self, value: Value, builder: GraphBuilder, low: float, high: float) -> None:
+        host = value if isinstance(value, Host) else builder.hosts.get(value.tensor)
         if host and (seed := self.seeds.get(host.origin)):
             self.seeds[host.origin] = Input(seed.shape, seed.integer, low, high)
 
 
-Operator = Callable[[Fuser, Call], Value | Sequence[Value]]
+Operator = Callable[[GraphBuilder, NodeCall], Value | Sequence[Value]]
 
 
 def unsupported(what: str) -> BadInput:

@@ -9,9 +9,8 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, defs, inlin
 from meshloom import progress
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.dims import check_dims
-from meshloom.frontend.onnx.assembly import assemble
+from meshloom.frontend.graph_builder import Host
 from meshloom.frontend.onnx.file import Loader, Weight, read_model
-from meshloom.frontend.onnx.host import Host
 from meshloom.frontend.onnx.nodes import Skip, Walk
 from meshloom.frontend.onnx.reference import disturbed, evaluate, widen
 from meshloom.frontend.onnx.shapes import Signature, Typed, kind_of, signature
@@ -66,20 +65,18 @@ def _network(
     results = walk.run(graph.node, scope, names)
     outputs = {}
     for output, (value, _) in zip(names, results, strict=True):
-        walk.fuser.node = (-1, output, "Transpose")
-        outputs[output] = Output(walk.fuser.dense(value).tensor, value.shape)
+        walk.builder.origin = (output, "Transpose")
+        outputs[output] = Output(walk.builder.dense(value).tensor, value.shape)
 
-    layers = assemble(walk.fuser, [*(output.tensor for output in outputs.values()), *walk.kept])
-    read = {tensor for layer in layers for tensor in layer.reads.values()} | {each.tensor for each in outputs.values()}
+    built = walk.builder.finish(name, [*(output.tensor for output in outputs.values()), *walk.kept])
     elements = [*(weight.tensor.data_type for weight in weights), *(info.type.tensor_type.elem_type for info in inputs)]
     formats = Counter(FORMATS[element] for element in elements if element in FORMATS)
     skipped = Counter(each.node.op_type for each in walk.skips)
     return Network(
-        name,
-        layers,
+        built,
         outputs,
         inputs=walk.seeds,
-        prepared={tensor: host.value for tensor, host in walk.fuser.hosts.items() if tensor in read},
+        prepared={each.name: walk.builder.hosts[each.name].value for each in built.tensors if each.role == "input"},
         reference=_reference(model, weights, walk),
         precision=max(formats, key=formats.__getitem__, default=None),
         skipped=tuple(Skipped(operator, count) for operator, count in skipped.items()),

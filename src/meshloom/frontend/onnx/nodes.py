@@ -10,11 +10,10 @@ import onnx
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorProto, helper
 
 from meshloom.errors import BadInput
+from meshloom.frontend.graph_builder import GraphBuilder, Host, Value, derived
 from meshloom.frontend.onnx import elementwise, movement, products, reductions
-from meshloom.frontend.onnx.call import Call, unsupported
+from meshloom.frontend.onnx.call import NodeCall, unsupported
 from meshloom.frontend.onnx.file import array_of
-from meshloom.frontend.onnx.fusion import Fuser, Value
-from meshloom.frontend.onnx.host import Host, derived
 from meshloom.frontend.onnx.reference import PRODUCTS, evaluate_node, widen
 from meshloom.frontend.onnx.shapes import Signature, Typed, fold_now, infer, kind_of, schema_of, type_of, typed_constant
 from meshloom.ir.formats import Array
@@ -45,7 +44,7 @@ class Walk:
         self.opsets = _opsets(model.opset_import)
         self.functions = {(function.domain, function.name): function for function in model.functions}
         grouped = any(_attributes(node).get("group", 1) != 1 for node in model.graph.node if node.op_type == "Conv")
-        self.fuser = Fuser(channels_last=not grouped)
+        self.builder, self.channels_last = GraphBuilder(), not grouped
         self.seeds: dict[str, Input] = {}
         self.dtypes: dict[str, np.dtype[Any]] = {}
         self.skips: list[Skip] = []
@@ -71,7 +70,7 @@ class Walk:
         norms = {node.input[0]: node for node in nodes if node.op_type == "BatchNormalization" and node.input}
         for number, node in enumerate(nodes):
             name = prefix + (node.name or f"{node.op_type}_{number}")
-            self.fuser.node = (self._nodes, name, node.op_type)
+            self.builder.origin = (name, node.op_type)
             if node.op_type == "BatchNormalization" and all(output in scope for output in node.output[:1]):
                 continue
             try:
@@ -95,7 +94,7 @@ class Walk:
         function = self.functions.get((node.domain, node.op_type))
         if function:
             body, inner = _instance(function, node, inputs, function.attribute_proto)
-            outputs = self.run(body, inner, function.output, f"{self.fuser.node[1]}/", depth + 1)
+            outputs = self.run(body, inner, function.output, f"{self.builder.origin[0]}/", depth + 1)
         else:
             outputs = self._standard(node, inputs, scope, depth)
         scope.update(zip(node.output, outputs, strict=False))
@@ -130,8 +129,9 @@ class Walk:
         ):
             raise unsupported("a tensor with no elements")
         values = [typed and typed.value for typed in inputs]
-        call = Call(node.op_type, self.opsets[""], values, attributes, [each.shape for each in known], self.seeds)
-        made = OPERATORS[node.op_type](self.fuser, call)
+        shapes = [each.shape for each in known]
+        call = NodeCall(node.op_type, self.opsets[""], values, attributes, shapes, self.seeds, self.channels_last)
+        made = OPERATORS[node.op_type](self.builder, call)
         results: Sequence[Value] = made if isinstance(made, Sequence) else [made]
         if results[0].shape != call.shape:
             raise BadInput(f"its inputs do not fit its output of shape {list(call.shape)}")
@@ -186,7 +186,7 @@ class Walk:
             raise BadInput(f"it has no {side}")
         inner = ChainMap({tensor.name: typed_constant(array_of(tensor)) for tensor in graph.initializer}, scope)
         return self.run(
-            graph.node, inner, [output.name for output in graph.output], f"{self.fuser.node[1]}/", depth + 1
+            graph.node, inner, [output.name for output in graph.output], f"{self.builder.origin[0]}/", depth + 1
         )
 
     def _with_norm(self, conv: NodeProto, norm: NodeProto, scope: Scope) -> tuple[NodeProto, Scope] | None:
@@ -203,7 +203,7 @@ class Walk:
         folded = [f"{norm.output[0]} {part}" for part in ("filters", "bias")]
         for name, value in zip(folded, products.folded_into(filters, bias, scale, shift), strict=True):
             scope[name] = Typed(value, TensorProto.FLOAT)
-        self.fuser.node = (*self.fuser.node[:2], "Conv+BatchNormalization")
+        self.builder.origin = (self.builder.origin[0], "Conv+BatchNormalization")
         return NodeProto(
             op_type="Conv", input=[conv.input[0], *folded], output=norm.output, attribute=conv.attribute
         ), scope

@@ -8,15 +8,14 @@ import numpy as np
 
 from meshloom.errors import BadInput
 from meshloom.frontend.convolution import convolution
-from meshloom.frontend.onnx.call import Call, Operator, unsupported
-from meshloom.frontend.onnx.fusion import Fuser, Value
-from meshloom.frontend.onnx.host import Host, derived
+from meshloom.frontend.graph_builder import GraphBuilder, Host, Value, derived
+from meshloom.frontend.onnx.call import NodeCall, Operator, unsupported
 from meshloom.ir import views
 from meshloom.ir.layout import Layout
 from meshloom.ir.views import Window
 
 
-def sliding(call: Call, taps: Sequence[int]) -> list[Window]:
+def sliding(call: NodeCall, taps: Sequence[int]) -> list[Window]:
     """The windows of a convolution or a pool."""
     rank, attributes = len(taps), call.attributes
     strides, dilations = (attributes.get(name) or [1] * rank for name in ("strides", "dilations"))
@@ -29,9 +28,9 @@ def sliding(call: Call, taps: Sequence[int]) -> list[Window]:
     return windows
 
 
-def per_channel(fuser: Fuser, value: Value, rank: int) -> Layout:
+def per_channel(builder: GraphBuilder, value: Value, rank: int) -> Layout:
     """A vector, to be broadcast along axis 1 of a tensor."""
-    return fuser.reshape(value, (prod(value.shape), *[1] * (rank - 2)))
+    return builder.reshape(value, (prod(value.shape), *[1] * (rank - 2)))
 
 
 def normalising(parameters: Sequence[Host], epsilon: float) -> tuple[Host, Host]:
@@ -47,20 +46,20 @@ def folded_into(filters: Host, bias: Host | None, scale: Host, shift: Host) -> t
     return scaled, derived(lambda b, s, t: b * s + t, bias.shape, bias, scale, shift) if bias else shift
 
 
-def _multiply(fuser: Fuser, a: Layout, b: Layout) -> Layout:
+def _multiply(builder: GraphBuilder, a: Layout, b: Layout) -> Layout:
     """A batch that shares B is one product with more rows."""
-    if "int" in (fuser.kind(a), fuser.kind(b)):
+    if "int" in (builder.kind(a), builder.kind(b)):
         raise unsupported("a product of integers")
     if a.shape[2] != b.shape[1]:
         raise BadInput(f"it sums over {a.shape[2]} elements of one operand and {b.shape[1]} of the other")
     if not any(digit.stride for digit in b.axes[0]):
         a, b = views.grouped(a, [], [0, 1], [2]), views.grouped(b, [], [1], [2])
-    return fuser.product(a, b)
+    return builder.product(a, b)
 
 
-def _seed_as_weight(fuser: Fuser, call: Call, weight: Value, terms: int) -> None:
+def _seed_as_weight(builder: GraphBuilder, call: NodeCall, weight: Value, terms: int) -> None:
     """A seeded weight keeps the variance of what it multiplies, so a deep network stays in range."""
-    call.seed_within(weight, fuser, -sqrt(3 / terms), sqrt(3 / terms))
+    call.seed_within(weight, builder, -sqrt(3 / terms), sqrt(3 / terms))
 
 
 def _swapped(view: Layout, wanted: int | None) -> Layout:
@@ -68,10 +67,10 @@ def _swapped(view: Layout, wanted: int | None) -> Layout:
     return views.transposed(view, order[:-2] + order[:-3:-1]) if wanted else view
 
 
-def _matmul(fuser: Fuser, call: Call) -> Value:
+def _matmul(builder: GraphBuilder, call: NodeCall) -> Value:
     """Also a Gemm's product, whose operands may have their last two axes swapped."""
     a, b = (
-        _swapped(fuser.view(x), call.attributes.get(f"trans{name}"))
+        _swapped(builder.view(x), call.attributes.get(f"trans{name}"))
         for name, x in zip("AB", call.inputs[:2], strict=True)
     )
     a = views.grouped(a, [], [0]) if len(a.axes) == 1 else a
@@ -79,21 +78,21 @@ def _matmul(fuser: Fuser, call: Call) -> Value:
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     rank = len(batch)
     a, b = (views.grouped(views.broadcast(x, (*batch, *x.shape[-2:])), range(rank), [rank], [rank + 1]) for x in (a, b))
-    _seed_as_weight(fuser, call, b, b.shape[1])
-    return fuser.reshape(_multiply(fuser, a, b), call.shape)
+    _seed_as_weight(builder, call, b, b.shape[1])
+    return builder.reshape(_multiply(builder, a, b), call.shape)
 
 
-def _gemm(fuser: Fuser, call: Call) -> Value:
-    result = _matmul(fuser, call)
+def _gemm(builder: GraphBuilder, call: NodeCall) -> Value:
+    result = _matmul(builder, call)
     alpha, beta, addend = call.attributes.get("alpha", 1.0), call.attributes.get("beta", 1.0), call.optional(2)
     if alpha != 1:
-        result = fuser.apply("fmul", result, alpha)
+        result = builder.apply("fmul", result, alpha)
     if addend is None or beta == 0:
         return result
-    return fuser.apply("fadd", result, addend) if beta == 1 else fuser.apply("fmac", addend, beta, result)
+    return builder.apply("fadd", result, addend) if beta == 1 else builder.apply("fmac", addend, beta, result)
 
 
-def _einsum(fuser: Fuser, call: Call) -> Value:
+def _einsum(builder: GraphBuilder, call: NodeCall) -> Value:
     """Of two operands, where each letter is a batch, a row, a column or summed over."""
     equation = call.attributes["equation"].decode(errors="replace").replace(" ", "")
     sides, arrow, out = equation.partition("->")
@@ -104,44 +103,44 @@ def _einsum(fuser: Fuser, call: Call) -> Value:
     batch = [letter for letter in out if letter in left and letter in right]
     rows, columns = ([letter for letter in out if letter not in other] for other in (right, left))
     summed = [letter for letter in left if letter not in out]
-    a = views.grouped(fuser.view(call.inputs[0]), *(map(left.index, group) for group in (batch, rows, summed)))
-    b = views.grouped(fuser.view(call.inputs[1]), *(map(right.index, group) for group in (batch, summed, columns)))
+    a = views.grouped(builder.view(call.inputs[0]), *(map(left.index, group) for group in (batch, rows, summed)))
+    b = views.grouped(builder.view(call.inputs[1]), *(map(right.index, group) for group in (batch, summed, columns)))
     if a.shape[0] != b.shape[0]:
         raise unsupported("broadcasting in an equation")
     order = batch + rows + columns
-    result = fuser.reshape(_multiply(fuser, a, b), [call.shape[out.index(letter)] for letter in order])
+    result = builder.reshape(_multiply(builder, a, b), [call.shape[out.index(letter)] for letter in order])
     return views.transposed(result, map(order.index, out))
 
 
-def _filters(fuser: Fuser, call: Call, terms: int) -> Layout:
+def _filters(builder: GraphBuilder, call: NodeCall, terms: int) -> Layout:
     """Filters are weights even where the model takes them as an input."""
     filters = call.inputs[1]
-    _seed_as_weight(fuser, call, filters, terms)
-    return fuser.view(replace(filters, streamed=False)) if isinstance(filters, Host) else fuser.dense(filters)
+    _seed_as_weight(builder, call, filters, terms)
+    return builder.view(replace(filters, streamed=False)) if isinstance(filters, Host) else builder.dense(filters)
 
 
-def _biased(fuser: Fuser, call: Call, result: Layout) -> Value:
+def _biased(builder: GraphBuilder, call: NodeCall, result: Layout) -> Value:
     bias = call.optional(2)
-    return result if bias is None else fuser.apply("fadd", result, per_channel(fuser, bias, len(call.shape)))
+    return result if bias is None else builder.apply("fadd", result, per_channel(builder, bias, len(call.shape)))
 
 
-def _conv(fuser: Fuser, call: Call) -> Value:
+def _conv(builder: GraphBuilder, call: NodeCall) -> Value:
     image, groups = call.inputs[0], call.attributes.get("group", 1)
     count, depth, *taps = call.inputs[1].shape
     if groups < 1 or count % groups or image.shape[1] != depth * groups:
         raise BadInput(f"{count} filters of {depth} channels in {groups} groups do not fit {image.shape[1]} channels")
     if list(call.attributes.get("kernel_shape", taps)) != taps:
         raise BadInput(f"its kernel_shape is not its filters' {taps}")
-    rest = _filters(fuser, call, depth * prod(taps)), sliding(call, taps), groups
-    last = fuser.channels_last
-    lowered = convolution(fuser.view(image), *rest, channels_last=last)
-    lowered = lowered or convolution(fuser.dense(image), *rest, channels_last=last)
+    rest = _filters(builder, call, depth * prod(taps)), sliding(call, taps), groups
+    last = call.channels_last
+    lowered = convolution(builder.view(image), *rest, channels_last=last)
+    lowered = lowered or convolution(builder.dense(image), *rest, channels_last=last)
     assert lowered, "a dense image has every view"
-    stored = fuser.product(lowered.a, lowered.b)
-    return _biased(fuser, call, Layout(stored.tensor, lowered.result.axes))
+    stored = builder.product(lowered.a, lowered.b)
+    return _biased(builder, call, Layout(stored.tensor, lowered.result.axes))
 
 
-def _conv_transpose(fuser: Fuser, call: Call) -> Value:
+def _conv_transpose(builder: GraphBuilder, call: NodeCall) -> Value:
     """Where the patches that it paints do not overlap, each is a row of one product."""
     (images, channels, *sides), (_, count, *taps) = call.inputs[0].shape, call.inputs[1].shape
     rank, attributes = len(taps), call.attributes
@@ -153,11 +152,11 @@ def _conv_transpose(fuser: Fuser, call: Call) -> Value:
         or max(attributes.get("dilations", [1])) > 1
     ):
         raise unsupported("a transposed convolution with groups, padding, or a stride other than its filter's size")
-    a = views.grouped(fuser.view(call.inputs[0]), [], [0, *range(2, 2 + rank)], [1])
-    b = views.grouped(_filters(fuser, call, channels), [], [0], [*range(2, 2 + rank), 1])
-    result = fuser.reshape(_multiply(fuser, a, b), (images, *sides, *taps, count))
+    a = views.grouped(builder.view(call.inputs[0]), [], [0, *range(2, 2 + rank)], [1])
+    b = views.grouped(_filters(builder, call, channels), [], [0], [*range(2, 2 + rank), 1])
+    result = builder.reshape(_multiply(builder, a, b), (images, *sides, *taps, count))
     return _biased(
-        fuser, call, views.grouped(result, [0], [-1], *([1 + axis, 1 + rank + axis] for axis in range(rank)))
+        builder, call, views.grouped(result, [0], [-1], *([1 + axis, 1 + rank + axis] for axis in range(rank)))
     )
 
 

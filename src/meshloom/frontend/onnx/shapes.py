@@ -8,9 +8,8 @@ import onnx
 from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from meshloom.errors import BadInput
+from meshloom.frontend.graph_builder import Host, Value, constant
 from meshloom.frontend.onnx.file import FLOATS
-from meshloom.frontend.onnx.fusion import Value
-from meshloom.frontend.onnx.host import Host, constant
 from meshloom.ir.formats import Array
 from meshloom.ir.ops import Kind
 

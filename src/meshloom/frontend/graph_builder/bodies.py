@@ -1,0 +1,38 @@
+"""The scalar body of an operation, from a formula."""
+
+from collections.abc import Callable
+
+from meshloom.errors import Span
+from meshloom.ir.function import Apply, Assign, Const, Expr, Var
+from meshloom.ir.ops import OPS
+
+Formula = Callable[..., Expr]
+"""Gives an element of the result from one element of each operand."""
+
+NOWHERE = Span()
+
+
+def scalar(op: str, *args: Expr | int | float) -> Expr:
+    """An operation of `ir.ops.OPS`, for use in a formula."""
+    return Apply(op, tuple(Const(arg) if isinstance(arg, int | float) else arg for arg in args), NOWHERE)
+
+
+def three_address(value: Expr) -> tuple[Assign, ...]:
+    """One assignment for each distinct operation in the expression. The last one gives its value."""
+    made: dict[Expr, Var] = {}
+    visited: dict[int, Expr] = {}
+
+    def name(part: Expr) -> Expr:
+        if not isinstance(part, Apply):
+            return part
+        if id(part) not in visited:
+            flat = Apply(part.op, tuple(map(name, part.args)), NOWHERE)
+            visited[id(part)] = made.setdefault(flat, Var(f"v{len(made)}", OPS[part.op].gives))
+        return visited[id(part)]
+
+    name(value)
+    if isinstance(value, Var):
+        made[value] = Var("v0", value.kind)
+    elif isinstance(value, Const):
+        made[value] = Var("v0", "float" if isinstance(value.value, float) else "int")
+    return tuple(Assign(target, each, NOWHERE) for each, target in made.items())

@@ -1,0 +1,279 @@
+"""Whole-array operations, each of which appends its own `Operation` to a graph. Nothing is fused here.
+
+A value is a view of a flat tensor, so a transpose, a slice or a broadcast adds no operation. The builder decides only
+the order in which a new tensor is stored: a result lies as its largest operand does, and a weight as it is read.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from math import prod
+
+from msgspec.structs import replace
+
+from meshloom.errors import BadInput
+from meshloom.frontend.graph_builder import iterators as splitting
+from meshloom.frontend.graph_builder.bodies import Formula, scalar, three_address
+from meshloom.frontend.graph_builder.host import Host, packed
+from meshloom.ir import views
+from meshloom.ir.function import Const, Expr, Var
+from meshloom.ir.graph import Call, Graph, IteratorKind, Lookup, Operation, TensorRead
+from meshloom.ir.layout import Digit, Layout, dense
+from meshloom.ir.ops import Kind
+from meshloom.ir.precision import Precision
+from meshloom.ir.tensor import Tensor
+
+MAX_OPERATIONS = 200_000
+USUAL: dict[Kind, Precision] = {"float": Precision.Fp32, "int": Precision.Int32}
+
+Value = Host | Layout
+
+
+class GraphBuilder:
+    """`origin` is the name and the operator that new operations take. `hosts` gives the values of each input tensor."""
+
+    def __init__(self) -> None:
+        self.origin = ("", "")
+        self.nodes: list[Operation | Call] = []
+        self.tensors: dict[str, Tensor] = {}
+        self.hosts: dict[str, Host] = {}
+        self._host_names: dict[Host, str] = {}
+        self._made_at: dict[str, int] = {}
+
+    def finish(self, name: str, outputs: Iterable[str]) -> Graph:
+        """The graph that makes the tensors `outputs`. A product is the model's work, so one that nothing reads stays,
+        as a further output."""
+        results = set(outputs)
+        needed, nodes = set(results), []
+        for node in reversed(self.nodes):
+            if needed.isdisjoint(node.destinations):
+                if not node.macs:
+                    continue
+                results.update(node.destinations)
+            needed.update(node.sources, node.destinations)
+            nodes.append(node)
+        tensors = (
+            replace(tensor, role="output") if tensor.name in results and tensor.role == "temporary" else tensor
+            for tensor in self.tensors.values()
+            if tensor.name in needed
+        )
+        return Graph(name, tuple(tensors), tuple(reversed(nodes)))
+
+    def precision(self, value: Value) -> Precision:
+        return USUAL[value.kind] if isinstance(value, Host) else self.tensors[value.tensor].precision
+
+    def kind(self, value: Value) -> Kind:
+        return "float" if self.precision(value).is_float else "int"
+
+    def is_weight(self, view: Layout) -> bool:
+        return self.tensors[view.tensor].weight and not view.borders
+
+    def view(self, value: Value) -> Layout:
+        """A value of the host becomes an input tensor when it is first viewed."""
+        if isinstance(value, Layout):
+            return value
+        if value not in self._host_names:
+            name = self._host_names[value] = f"t{len(self.tensors)}"
+            shape = value.shape or (1,)
+            self.tensors[name] = Tensor(name, self.precision(value), shape, "input", weight=not value.streamed)
+            self.hosts[name] = value
+        return _dense(self._host_names[value], value.shape)
+
+    def dense(self, value: Value) -> Layout:
+        """The value as a whole tensor in row-major order: as it is, or as a copy."""
+        view = self.view(value)
+        if prod(view.shape) == self.tensors[view.tensor].size and view == _dense(view.tensor, view.shape):
+            return view
+        return self.copy(view, row_major=True)
+
+    def reshape(self, value: Value, shape: Sequence[int]) -> Layout:
+        return views.reshaped(self.view(value), shape) or _dense(self.dense(value).tensor, shape)
+
+    def copy(self, view: Layout, fill: int | float = 0, *, row_major: bool = False) -> Layout:
+        """A new tensor with the view's elements. Its borders read as `fill`."""
+        reads = [TensorRead("x0", view, fill)]
+        result = self._operation(_last, reads, model=None if row_major else 0, precision=self.precision(view))
+        assert result, "one view always has iterators"
+        return result
+
+    def apply(self, op: str, *operands: Value | int | float) -> Layout:
+        """An operation of `ir.ops.OPS` on each element."""
+        return self.map(partial(scalar, op), *operands)
+
+    def map(self, formula: Formula, *operands: Value | int | float) -> Layout:
+        """A formula on each element, with NumPy's broadcasting. Only its result is rounded to a tensor's format."""
+        shape = _broadcast_shape([operand.shape for operand in operands if isinstance(operand, Value)])
+        terms = [self._term(operand) for operand in operands]
+        if not any(isinstance(term, Layout) for term in terms):
+            terms = [self.view(operand) if isinstance(operand, Value) else Const(operand) for operand in operands]
+        distinct = list(dict.fromkeys(term for term in terms if isinstance(term, Layout)))
+
+        def bound(*variables: Var) -> Expr:
+            return formula(*(variables[distinct.index(term)] if isinstance(term, Layout) else term for term in terms))
+
+        def attempt(sources: Sequence[Layout]) -> Layout | None:
+            reads = [TensorRead(f"x{number}", views.broadcast(view, shape)) for number, view in enumerate(sources)]
+            return self._operation(bound, reads, model=sources.index(max(sources, key=self._bulk)))
+
+        result = attempt(distinct) or attempt([self._unsplit(view) for view in distinct])
+        assert result, "views with one digit to an axis always share iterators"
+        return result
+
+    def reduce(self, op: str, value: Value, axes: Sequence[int], fill: int | float = 0) -> Layout:
+        """Combines the elements along `axes`, which stay with a size of 1. The view's borders read as `fill`."""
+        view = self.view(value)
+        if all(view.shape[axis] == 1 for axis in axes):
+            return self.copy(view, fill) if view.borders else view
+        result = self._operation(_last, [TensorRead("x0", view, fill)], model=0, combiner=op, reduced=axes)
+        assert result, "one view always has iterators"
+        return result
+
+    def scan(self, op: str, value: Value, axis: int) -> Layout:
+        """The running total along an axis, each element's own included."""
+        view = self.view(value)
+        if view.shape[axis] == 1:
+            return view
+        view = view if len(view.axes[axis]) == 1 else self.dense(view)
+        result = self._operation(_last, [TensorRead("x0", view)], model=0, combiner=op, scanned=axis)
+        assert result, "one view always has iterators"
+        return result
+
+    def product(self, a: Layout, b: Layout) -> Layout:
+        """[batch, M, K] times [batch, K, N], as a dense [batch, M, N]. Weights are stored in whatever order the other
+        operand is best read."""
+        a, b = views.summed_in_order(a, b, follow_a=not self.is_weight(a))
+        a, b = self._packed(a), self._packed(b)
+        prefix = "f" if self.kind(a) == "float" else ""
+        shape = (*a.shape[:2], b.shape[2], a.shape[2])
+
+        def attempt(a: Layout, b: Layout) -> Layout | None:
+            left, right = views.grouped(a, [0], [1], [], [2]), views.grouped(b, [0], [], [2], [1])
+            reads = [TensorRead("a", views.broadcast(left, shape)), TensorRead("b", views.broadcast(right, shape))]
+            return self._operation(partial(scalar, prefix + "mul"), reads, combiner=prefix + "add", reduced=[3])
+
+        if prod(a.shape) < prod(b.shape):
+            result = attempt(a, b) or attempt(self.dense(a), b)
+        else:
+            result = attempt(a, b) or attempt(a, self.dense(b))
+        assert result, "a dense operand follows any other"
+        return views.grouped(result, [0], [1], [2])
+
+    def gather(self, table: Value, indexes: Value, axis: int) -> Layout:
+        """NumPy's `take`: the axis of the table gives way to the axes of the indexes."""
+        source, chosen = self.dense(table), self.dense(indexes)
+        before, after = source.axes[:axis], source.axes[axis + 1 :]
+        rows = replace(source, axes=(*before, *((Digit(size, 0),) for size in chosen.shape), *after))
+        chosen = views.broadcast(replace(chosen, axes=chosen.axes + ((),) * len(after)), rows.shape)
+        lookup = Lookup("x0", prod(source.shape[axis + 1 :]), source.shape[axis])
+        reads = [TensorRead("x0", chosen), TensorRead("x1", rows, lookup=lookup)]
+        result = self._operation(_last, reads, precision=self.precision(source))
+        assert result, "dense views always share iterators"
+        return result
+
+    def concatenate(self, values: Sequence[Value], axis: int) -> Layout:
+        """A copy for each part. The result's axes lie in the same order as the first part's."""
+        parts = [self.view(value) for value in values]
+        shape = list(parts[0].shape)
+        shape[axis] = sum(part.shape[axis] for part in parts)
+        pace = [abs(walk[-1].stride) if walk else math.inf for walk in parts[0].axes]
+        outermost = sorted(range(len(shape)), key=lambda axis: -pace[axis])
+        result = _dense(self._temporary(prod(shape), self.precision(parts[0])), [shape[axis] for axis in outermost])
+        result = views.transposed(result, map(outermost.index, range(len(shape))))
+        start = 0
+        for part in parts:
+            place = views.sliced(result, axis, range(start, start := start + part.shape[axis]))
+            assert place, "each axis of the result is one digit"
+            self._operation(_last, [TensorRead("x0", part)], model=1, into=place)
+        return result
+
+    def _operation(
+        self,
+        formula: Formula,
+        reads: Sequence[TensorRead],
+        *,
+        model: int | None = None,
+        combiner: str = "",
+        reduced: Collection[int] = (),
+        scanned: int | None = None,
+        precision: Precision | None = None,
+        into: Layout | None = None,
+    ) -> Layout | None:
+        """Appends an operation over reads of one shape, and gives a view of its result, or None if they share no
+        iterators. The result is `into`, or a new tensor stored like read number `model`, or else in row-major order."""
+        layouts = [read.layout for read in reads] + ([into] if into else [])
+        iterators = splitting.split_axes(layouts)
+        if iterators is None:
+            return None
+        if len(self.nodes) >= MAX_OPERATIONS:
+            raise BadInput(f"the network is over the limit of {MAX_OPERATIONS:,} operations")
+        kept = [number for number, each in enumerate(iterators) if each.axis not in reduced]
+        summed = [number for number, each in enumerate(iterators) if each.axis in reduced]
+        if model is not None:
+            kept, summed = (splitting.storage_order(iterators, model, among) for among in (kept, summed))
+        body = three_address(formula(*(Var(read.name, self.kind(read.layout)) for read in reads)))
+        if into:
+            digits = [each.digits[-1] for each in iterators]
+        else:
+            digits = splitting.packed_digits(iterators, kept)
+            size = prod(iterators[number].size for number in kept)
+            tensor = self._temporary(size, precision or USUAL[body[-1].target.kind])
+            into = splitting.logical_view(tensor, iterators, digits, len(layouts[0].axes), reduced)
+        order = kept + summed
+        kinds: list[IteratorKind] = ["scan" if iterators[number].axis == scanned else "parallel" for number in kept]
+        kinds += ["reduce"] * len(summed)
+        split = tuple(
+            replace(read, layout=replace(read.layout, axes=tuple((iterators[each].digits[place],) for each in order)))
+            for place, read in enumerate(reads)
+        )
+        result = replace(into, axes=tuple((digits[number],) for number in order))
+        name, operator = self.origin
+        self.nodes.append(Operation(name, tuple(kinds), split, body, result, combiner, operator))
+        return into
+
+    def _term(self, operand: Value | int | float) -> Layout | Const:
+        """A known scalar is a literal, unless it is one that a saved design cannot spell."""
+        if isinstance(operand, Host) and operand.known and prod(operand.shape) == 1:
+            number = operand.value({}).item()
+            if math.isfinite(number):
+                return Const(float(number) if operand.kind == "float" else int(number))
+        return self.view(operand) if isinstance(operand, Value) else Const(operand)
+
+    def _bulk(self, view: Layout) -> tuple[int, int]:
+        """Ranks operands by their distinct elements, then by how lately they were made."""
+        return prod(digit.size for digit in views.flat(view.axes) if digit.stride), self._made_at.get(view.tensor, -1)
+
+    def _unsplit(self, view: Layout) -> Layout:
+        return view if all(len(axis) < 2 for axis in view.axes) else self.dense(view)
+
+    def _packed(self, view: Layout) -> Layout:
+        """A weight is stored as the product reads it. What the view repeats is kept once."""
+        if not self.is_weight(view):
+            return view
+        digits = [[Digit(digit.size, 1) if digit.stride else digit for digit in axis] for axis in view.axes]
+        once = views.with_axes(view, ([digit for digit in axis if digit.stride] for axis in view.axes))
+        stride = prod(once.shape)
+        for axis in digits:
+            axis[:] = [Digit(digit.size, stride := stride // digit.size) if digit.stride else digit for digit in axis]
+        return views.with_axes(self.view(packed(self.hosts[view.tensor], once)), digits)
+
+    def _temporary(self, size: int, precision: Precision) -> str:
+        name = f"t{len(self.tensors)}"
+        self.tensors[name], self._made_at[name] = Tensor(name, precision, (size,), "temporary"), len(self.nodes)
+        return name
+
+
+def _last(*elements: Expr) -> Expr:
+    return elements[-1]
+
+
+def _dense(tensor: str, shape: Sequence[int]) -> Layout:
+    view = dense(tensor, tuple(shape))
+    return views.with_axes(view, view.axes)
+
+
+def _broadcast_shape(shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
+    rank = max(map(len, shapes))
+    sizes = [set(axis) for axis in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)]
+    if any(len(axis - {1}) > 1 or 0 in axis for axis in sizes):
+        raise BadInput(f"the shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+    return tuple(map(max, sizes))
