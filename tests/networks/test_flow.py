@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-import msgspec
 import numpy as np
 import pytest
+from msgspec.structs import replace as edit
 from onnx import AttributeProto, TensorProto, helper
 from support import command, models
 from support.graphs import random_graph
@@ -12,9 +12,14 @@ from support.models import Graph
 
 import meshloom
 from meshloom.errors import BadInput, CheckFailed, Refused
-from meshloom.network import mapper, pool, residency
+from meshloom.frontend.onnx import read_onnx
 from meshloom.network.comparison import compare
-from meshloom.network.residency import check_handovers, home
+from meshloom.pipeline import pool
+from meshloom.pipeline.graphs import residency
+from meshloom.pipeline.graphs.parts import PartMapper
+from meshloom.transform.fusion import fuse
+from meshloom.verify import certify
+from meshloom.verify.handovers import home
 
 
 def assert_matches_onnxruntime(result, path, **inputs):
@@ -49,12 +54,11 @@ def test_a_model_simulates_to_onnxruntimes_output(build, tmp_path):
     assert run.cycles == pytest.approx(result.total.cycles, rel=0.05)
 
 
-def test_a_language_model_takes_its_tokens_and_parts_an_epilogue_that_does_not_fit(tmp_path):
+def test_a_language_model_takes_its_tokens(tmp_path):
     path = models.gpt2(tmp_path / "m.onnx", layers=2, width=16, heads=2, words=50, context=8)
     result = meshloom.compile(meshloom.load(path, dims={"batch": 1, "tokens": 8}))
     assert_matches_onnxruntime(result, path, input_ids=[[3, 1, 4, 1, 5, 9, 2, 49]])
-    parted = [row for row in result.rows if row.name.endswith("(epilogue)")]
-    assert [row.kind for row in parted] == ["kernel"] * 2
+    assert "".join("P" if row.macs else "k" for row in result.rows) == "k" + "kPPkPPkPP" * 2 + "kP"
     assert result.total.macs == result.network.macs
     assert len({id(each.design) for each in result.results}) <= 14 < len(result.results)
     with pytest.raises(BadInput, match="layer 'Gather_3'"):
@@ -92,20 +96,46 @@ def test_an_activation_stays_on_chip_where_that_is_faster(chain):
     assert_matches_onnxruntime(result, path)
 
 
-def test_a_layer_that_overwrites_an_activation_is_caught(chain):
-    _, result = chain
-    first, second, third = result.mapped
-    careless = meshloom.compile(second.layer.workload, tier={"C": "sram"}, sites={"C": home(first.result.design, "C")})
-    with pytest.raises(CheckFailed, match=r"reads A from site .*, which does not hold it"):
-        check_handovers([first, second._replace(result=careless), third])
-    with pytest.raises(CheckFailed, match="reads A from DRAM, but that was left on chip"):
-        check_handovers([first, second, third._replace(result=meshloom.compile(third.layer.workload))])
+def with_part(design, number, part):
+    return edit(design, parts=(*design.parts[:number], part, *design.parts[number + 1 :]))
+
+
+def test_a_network_is_one_design_that_is_saved_and_verified_whole(chain, tmp_path):
+    path, result = chain
+    assert {"rewrites", "handovers"} < {claim.partition(":")[0] for claim in result.certificate.proves}
+    assert command.meshloom(f"map {path} -o {tmp_path}").code == 0
+    assert (
+        command.meshloom(f"verify {tmp_path} --json").json["rows"][0]["certificate"]["steps"]
+        == result.certificate.steps
+    )
+    again = command.meshloom(f"map {tmp_path}/design.json --json").json["rows"][0]
+    assert again["modeled_cycles"] == result.total.cycles
+
+
+def test_a_layer_that_overwrites_or_misses_an_activation_is_refuted(chain):
+    design = chain[1].design
+    first, second, third = design.parts
+    kept, own = home(first, "C"), home(second, "C")
+    placed = {"tier": {"C": "sram"}, "sites": {"C": kept[: len(own)]}} if own else {"reserved": _others(design, kept)}
+    careless = meshloom.compile(second.workload, **placed).design
+    assert "which does not hold it" in certify(with_part(design, 1, careless)).failures[0]
+    elsewhere = meshloom.compile(third.workload).design
+    assert "but it is in sram" in certify(with_part(design, 2, elsewhere)).failures[0]
+
+
+def _others(design, sites):
+    """All memory units but these and a few more."""
+    memories = [number for number, site in enumerate(design.target.graph.sites) if site.kind == "pmu"]
+    return [site for site in memories if site not in sites][4:]
 
 
 def test_map_itself_checks_the_handovers(chain, monkeypatch):
-    monkeypatch.setattr(residency.Kept, "span", range(1))
-    monkeypatch.setattr(residency, "paying", lambda steps, activations, *_: activations)
-    with pytest.raises(CheckFailed, match="left on chip"):
+    keeping = residency._keeping
+    monkeypatch.setattr(
+        residency, "_keeping", lambda plain, homes: keeping(plain, [h._replace(span=range(1)) for h in homes])
+    )
+    monkeypatch.setattr(residency, "_paying", lambda groups, plain, homes, *_: homes)
+    with pytest.raises(CheckFailed, match="looks for"):
         meshloom.compile(chain[0])
 
 
@@ -117,12 +147,12 @@ def test_an_activation_that_does_not_pay_goes_back_to_dram(chain, monkeypatch):
 
 
 def test_a_clear_gain_maps_each_layer_once(tmp_path, monkeypatch):
-    graph, attempts, attempt = Graph(weights=False), [], mapper._attempt
+    graph, attempts, attempt = Graph(weights=False), [], PartMapper._attempt
     x = graph.input("x", [1024, 32])
     for _ in range(3):
         x = graph.Relu(graph.MatMul(x, graph.weight(32, 32)))
     monkeypatch.setattr(pool, "WORTH_SECONDS", np.inf)
-    monkeypatch.setattr(mapper, "_attempt", lambda *given: attempts.append(given) or attempt(*given))
+    monkeypatch.setattr(PartMapper, "_attempt", lambda *given: attempts.append(given) or attempt(*given))
     result = meshloom.compile(graph.save(tmp_path / "m.onnx", x))
     assert [row.details["on_chip"] for row in result.rows] == ["C", "A, C", "A"]
     assert len(attempts) == 3
@@ -143,7 +173,7 @@ def test_a_depthwise_layer_runs_as_a_kernel_where_that_is_faster(side, stride, f
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "int32"])
-def test_a_lists_depthwise_kernel_is_held_to_the_products_reference(dtype, tmp_path):
+def test_a_lists_depthwise_layer_runs_as_a_kernel_in_the_products_formats(dtype, tmp_path):
     (tmp_path / "list.csv").write_text("DP,34,34,3,3,8,1,1\n")
     result = meshloom.compile(tmp_path / "list.csv", dtype=dtype)
     run = result.simulate(A1=np.ones((8, 1, 3, 3), int), B1=np.full((1, 8, 34, 34), 2))
@@ -151,20 +181,16 @@ def test_a_lists_depthwise_kernel_is_held_to_the_products_reference(dtype, tmp_p
     assert np.array_equal(run.outputs["C1"], np.full((8, 1, 32 * 32), 18))
     with pytest.raises(Refused, match="Bf16"):
         meshloom.compile(tmp_path / "list.csv", dtype="bf16")
-    (step,) = result.mapped
-    clamped = replace(step.layer.product, workload=msgspec.structs.replace(step.layer.product.workload, relu=True))
     assert result.simulate().matches_reference
-    wrong = replace(result, mapped=(step._replace(layer=replace(step.layer, product=clamped)),)).simulate()
-    assert not wrong.matches_reference and not wrong.rows[0].simulation.matches_reference
 
 
 def test_a_wrong_binding_passes_each_layers_check_but_not_the_networks(tmp_path):
     graph = Graph()
     x = graph.MatMul(graph.MatMul(graph.input("x", [4, 4]), graph.weight(4, 4)), graph.weight(4, 4))
     result = meshloom.compile(graph.save(tmp_path / "m.onnx", x))
-    first, second = result.mapped
-    wrong = replace(second.layer, reads=second.layer.reads | {"B": first.layer.reads["B"]})
-    run = replace(result, mapped=(first, second._replace(layer=wrong))).simulate()
+    first, second = result.layers
+    wrong = edit(second.call, reads=second.call.reads | {"B": first.call.reads["B"]})
+    run = replace(result, layers=(first, second._replace(call=wrong))).simulate()
     assert all(row.simulation.matches_reference for row in run.rows)
     assert not run.matches_reference
 
@@ -210,7 +236,7 @@ def test_weights_take_their_own_format_on_either_side_of_a_product(groups, forma
     path = graph.save(
         tmp_path / "m.onnx", models.conv_norm(graph, graph.input("x", [1, 4, 4, 4]), 4, 4, 1, groups=groups)
     )
-    (layer,) = meshloom.compile(meshloom.load(path, dtype={"A": "bf16", "B": "bfp8"}), "wormhole").results
+    layer, *_ = meshloom.compile(meshloom.load(path, dtype={"A": "bf16", "B": "bfp8"}), "wormhole").results
     assert [layer.design.workload.precision(operand) for operand in "ABC"] == formats
 
 
@@ -223,7 +249,7 @@ def test_a_model_of_views_alone_has_no_layers(tmp_path):
 def test_on_tensix_other_layers_are_costed(tmp_path):
     result = meshloom.compile(models.small_cnn(tmp_path / "m.onnx"), "wormhole")
     costed = [row for row, each in zip(result.rows, result.results, strict=True) if each is None]
-    assert [row.name for row in costed] == ["MaxPool_3", "Softmax_13"]
+    assert [row.name for row in costed] == ["MaxPool_3", "Conv_4 (epilogue)", "Softmax_13"]
     assert all("not emitted" in row.certificate_omitted for row in costed)
     assert costed[0].dram_bytes == 2 * 2 * 16 * (12 * 12 + 6 * 6)
     assert result.total.cycles == sum(row.modeled_cycles for row in result.rows)
@@ -310,3 +336,26 @@ def test_the_example_suite_has_a_row_for_each_pair():
     assert (fast["target"], fast["macs"]) == ("twice the bandwidth", slow["macs"])
     assert sum(row["macs"] for row in report["rows"][fast["first_row"] :][: fast["layers"]]) == fast["macs"]
     assert fast["cycles"] < slow["cycles"]
+
+
+def test_a_cnn_fuses_its_followers_and_copies_nothing(tmp_path):
+    graph = read_onnx(models.small_cnn(tmp_path / "m.onnx")).graph
+    assert [" ".join(call.operators) for call in fuse(graph).rewrite.result.nodes] == [
+        "Conv+BatchNormalization Relu",
+        "MaxPool",
+        "Conv+BatchNormalization Add Relu",
+        "Conv+BatchNormalization Relu",
+        "Gemm",
+        "Softmax",
+    ]
+
+
+def test_a_product_and_a_tanh_on_tensix_is_not_proved_without_the_tanh(tmp_path):
+    graph = Graph()
+    path = graph.save(tmp_path / "m.onnx", graph.Tanh(graph.MatMul(graph.input("x", [32, 32]), graph.weight(32, 32))))
+    result = meshloom.compile(path, "wormhole")
+    assert [(row.details["operators"], bool(row.certificate)) for row in result.rows] == [
+        ("MatMul", True),
+        ("Tanh", False),
+    ]
+    assert result.certificate is None

@@ -3,11 +3,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.layer_values import product_values
 from support.models import listed_macs
 
 from meshloom.errors import BadInput
 from meshloom.frontend.layers import read_layers
+from meshloom.interp.graph import evaluate_graph
+from meshloom.transform.fusion import fuse
+from meshloom.transform.to_matmul import to_matmul
 
 SHARED = Path(__file__).parents[3] / "shared" / "data" / "layers"
 CASES = Path(__file__).parents[1] / "cases"
@@ -24,10 +26,8 @@ def read(tmp_path):
 
 
 def shapes(network):
-    return [
-        (layer.name, layer.workload.batch, layer.workload.m, layer.workload.n, layer.workload.k)
-        for layer in network.layers
-    ]
+    gemms = [(call.name, to_matmul(call.callee).callee) for call in fuse(network.graph).rewrite.result.nodes]
+    return [(name, gemm.batch, gemm.m, gemm.n, gemm.k) for name, gemm in gemms]
 
 
 @pytest.mark.parametrize(
@@ -130,8 +130,8 @@ def test_short_headings(read, text, shape):
 
 
 def test_a_hash_and_a_digit_is_a_name(read):
-    assert [layer.name for layer in read_layers(CASES / "hash_names.csv").layers] == ["#1", "#2", "b"]
-    assert [layer.name for layer in read(",name,M,N,K\n0,#1,1,2,3\n1,conv #2,1,2,3\n").layers] == ["#1", "conv #2"]
+    assert [layer.name for layer in read_layers(CASES / "hash_names.csv").graph.nodes] == ["#1", "#2", "b"]
+    assert [layer.name for layer in read(",name,M,N,K\n0,#1,1,2,3\n1,conv #2,1,2,3\n").graph.nodes] == ["#1", "conv #2"]
 
 
 @pytest.mark.parametrize(
@@ -155,20 +155,20 @@ def test_two_strides():
 @pytest.mark.parametrize("groups", [1, 2, 4])
 def test_strides_padding_dilation_and_groups_give_the_convolution(read, groups):
     header = "name,H,W,R,S,C,filters,stride_h,stride_w,pad_h,pad_w,dilation_h,dilation_w,groups"
-    gemm = read(f"{header}\na,8,9,3,2,4,8,2,1,1,2,1,3,{groups}\n").layers[0].workload
+    graph = read(f"{header}\na,8,9,3,2,4,8,2,1,1,2,1,3,{groups}\n").graph
     random = np.random.default_rng(0)
-    a, b = (random.normal(size=gemm.storage[operand].shape) for operand in "AB")
+    a, b = (random.normal(size=operand.shape) for operand in graph.tensors[:2])
     image, filters = (b[0], a) if groups > 1 else (a[0].transpose(2, 0, 1), b.transpose(3, 2, 0, 1))
     patches = np.lib.stride_tricks.sliding_window_view(np.pad(image, [(0, 0), (1, 1), (2, 2)]), (3, 4), (1, 2))
     patches = patches[:, ::2, :, :, ::3].reshape(groups, -1, 4, 10, 3, 2)
     expected = np.einsum("gchwrs,gfcrs->gfhw", patches, filters.reshape(groups, -1, 4 // groups, 3, 2))
     expected = expected if groups > 1 else expected[0].transpose(1, 2, 0)
-    assert np.allclose(product_values(gemm, {"A": a, "B": b})["C"].ravel(), expected.ravel())
+    assert np.allclose(evaluate_graph(graph, {"A1": a, "B1": b})["C1"].ravel(), expected.ravel())
 
 
 def test_deepbench_transposes(read):
-    (layer,) = read("set,m,n,k,a_t,b_t\ntraining,4,5,6,TRUE,false\n").layers
-    assert (layer.workload.storage["A"].shape, layer.workload.storage["B"].shape) == ((6, 4), (6, 5))
+    a, b, _ = read("set,m,n,k,a_t,b_t\ntraining,4,5,6,TRUE,false\n").graph.tensors
+    assert (a.shape, b.shape) == ((6, 4), (6, 5))
 
 
 def test_symbolic_sizes(read):
@@ -180,16 +180,16 @@ def test_symbolic_sizes(read):
 @pytest.mark.parametrize("name", ["plain", "DP"])
 def test_a_row_is_the_convolution_that_it_describes(read, name):
     """At stride 2 the last window overhangs the 6 rows, and reads zeros."""
-    gemm = read(f"{CONV}\n{name},6,5,3,3,2,4,2\n").layers[0].workload
+    graph = read(f"{CONV}\n{name},6,5,3,3,2,4,2\n").graph
     random = np.random.default_rng(0)
-    a, b = (random.normal(size=gemm.storage[operand].shape) for operand in "AB")
+    a, b = (random.normal(size=operand.shape) for operand in graph.tensors[:2])
     image = np.pad(b[0] if name == "DP" else a[0].transpose(2, 0, 1), [(0, 0), (0, 1), (0, 0)])
     patches = np.lib.stride_tricks.sliding_window_view(image, (3, 3), (1, 2))[:, ::2, ::2]
     if name == "DP":
         expected = np.einsum("chwrs,cfrs->cfhw", patches, a.reshape(2, 4, 3, 3))
     else:
         expected = np.einsum("chwrs,rscf->hwf", patches, b)
-    assert np.allclose(product_values(gemm, {"A": a, "B": b})["C"].ravel(), expected.ravel())
+    assert np.allclose(evaluate_graph(graph, {"A1": a, "B1": b})["C1"].ravel(), expected.ravel())
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data is absent")

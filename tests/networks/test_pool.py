@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from meshloom.network import pool
+from meshloom.pipeline import pool
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="no workers here")
 
 ENDLESS = """
 import os, time
-from meshloom.network import pool
+from meshloom.pipeline import pool
 pool.WORTH_SECONDS = -1
 def work(job):
     if job > 1:

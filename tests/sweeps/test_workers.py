@@ -23,7 +23,7 @@ WORDS = ["sweep", "gemm:32x32x32", "--par", "2", "--vary", "seed=" + ",".join(ma
 SCRIPT = """
 import sys, time
 from meshloom import cli, sweeps
-from meshloom.network import pool
+from meshloom.pipeline import pool
 
 def evaluate(plan, index, real=sweeps.evaluate):
     time.sleep(3600 * (index == 5) + 3600 * (index > 20))

@@ -123,6 +123,7 @@ compiling = _all(
     _option("--acc", type=_choice("native"), help="Tensix: a 16-bit accumulator."),
     _option("--ordered-floats", is_flag=True, help="Never reassociate a float sum."),
     _option("--as-written", is_flag=True, help="Never reorder or reassociate a loop."),
+    _option("--no-fuse", is_flag=True, help="An operator at a time, with its element-wise epilogue, through DRAM."),
     _option("--seed", type=int, metavar="N", help="Seeds placement and random operands (0)."),
     as_json,
 )  # fmt: skip

@@ -4,15 +4,21 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.convolution import convolution
 from meshloom.frontend.dims import check_dims
 from meshloom.frontend.layer_table import CONVOLUTION, SIDES, SLIDING, TRUTH, Row, read_table
 from meshloom.ir import views
+from meshloom.ir.function import Apply, Assign, Var
 from meshloom.ir.gemm import MAX_DIMENSION, Gemm, Operand
-from meshloom.ir.layout import dense
-from meshloom.ir.network import Layer, Network, Output
+from meshloom.ir.graph import Graph, IteratorKind, Operation, TensorRead
+from meshloom.ir.layout import Digit, dense
+from meshloom.ir.network import Network, Output
+from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
+from meshloom.ir.tensor import Tensor
 
 SYMBOL = re.compile(r"[A-Za-z_]\w*")
 # 1024 or 1024.0; not 1.000, which is a thousand in some countries, nor 024, which is the end of an unquoted 1,024.
@@ -32,15 +38,34 @@ def read_layers(path: str | Path, dims: Mapping[str, int] | None = None) -> Netw
             if SYMBOL.fullmatch(cell) and not (column.startswith("padding") and cell.lower() in ("same", "valid")):
                 symbols.setdefault(cell, row.span)
     check_dims(dims, symbols, next((span for name, span in symbols.items() if name not in dims), Span(str(path))))
-    layers, outputs = [], {}
+    nodes, tensors, outputs = [], list[Tensor](), {}
     for number, row in enumerate(rows, 1):
         gemm, operator = _product(row, dims)
-        reads = {"A": f"A{number}", "B": f"B{number}"}
-        layers.append(Layer(row.cells.get("name", gemm.name), gemm, reads, {"C": f"C{number}"}, (operator,)))
+        nodes.append(_contraction(gemm, number, row.cells.get("name", gemm.name), operator))
+        tensors += [
+            Tensor(f"{name}{number}", Precision.Fp32, operand.shape, "output" if name == "C" else "input")
+            for name, operand in gemm.storage.items()
+        ]
         outputs[f"C{number}"] = Output(f"C{number}", gemm.storage["C"].shape)
     if sparse := sum(row.cells.get("sparsity", "1:1") != "1:1" for row in rows):
         notes.append(f"Sparsity is not modelled: {sparse} of the {len(rows)} layers give one, and run dense.")
-    return Network(path.stem, tuple(layers), outputs, notes=tuple(notes))
+    return Network(Graph(path.stem, tuple(tensors), tuple(nodes), independent=True), outputs, notes=tuple(notes))
+
+
+def _contraction(gemm: Gemm, number: int, name: str, operator: str) -> Operation:
+    """An iterator for each digit of the batch, the rows, the columns and the sum."""
+    a, b, c = (operand.layout for operand in gemm.storage.values())
+    every_m, every_n, every_k = ((Digit(size, 0),) for size in (gemm.m, gemm.n, gemm.k))
+    walks = (*a.axes[:2], every_n, a.axes[2]), (b.axes[0], every_m, b.axes[2], b.axes[1]), (*c.axes, every_k)
+    axes = [views.aligned(each) for each in zip(*walks, strict=True)]
+    places = [place for axis in axes for place in axis or ()]
+    a, b, c = (
+        replace(layout, tensor=f"{layout.tensor}{number}", axes=tuple((place[at],) for place in places))
+        for at, layout in enumerate((a, b, c))
+    )
+    kinds: tuple[IteratorKind, ...] = tuple("parallel" if digit.stride else "reduce" for (digit,) in c.axes)
+    term = Assign(Var("v0", "float"), Apply("fmul", (Var("a", "float"), Var("b", "float")), Span()), Span())
+    return Operation(name, kinds, (TensorRead("a", a), TensorRead("b", b)), (term,), c, "fadd", operator)
 
 
 def _product(row: Row, dims: Mapping[str, int]) -> tuple[Gemm, str]:

@@ -115,12 +115,16 @@ class Call(Node, frozen=True):
 
 
 class Graph(Node, frozen=True):
-    """A program as a list of operations and calls. `scalars` are parameters that the host sets."""
+    """A program as a list of operations and calls. `scalars` are parameters that the host sets.
+
+    The nodes of an `independent` graph, such as a layer list, share no tensor, and each has the memory to itself.
+    """
 
     name: str
     tensors: tuple[Tensor, ...]
     nodes: tuple[Operation | Call, ...]
     scalars: tuple[Scalar, ...] = ()
+    independent: bool = False
 
     @property
     def macs(self) -> int:

@@ -40,6 +40,7 @@ class Options(Record, frozen=True):
     fidelity: Literal["lofi", "hifi2", "hifi3", "hifi4"] | None = None
     acc: Literal["native"] | None = None
     ordered_floats: bool = False
+    no_fuse: bool = False
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     sites: dict[str, tuple[int, ...]] = {}
     reserved: tuple[int, ...] = ()

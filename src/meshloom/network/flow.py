@@ -1,26 +1,26 @@
-"""Choose the formats and each layer's form, keep activations on chip, and map each distinct layer."""
+"""Choose the formats, map the graph, and prove each part and the whole."""
 
-from collections.abc import Mapping, Sequence
-from math import inf
+from collections.abc import Mapping
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from meshloom import progress
-from meshloom.errors import BadInput
-from meshloom.frontend.nests.depthwise import as_kernel
-from meshloom.ir.gemm import Gemm
-from meshloom.ir.network import Layer, Network
+from meshloom.design.certificate import Certificate
+from meshloom.design.seal import sealed
+from meshloom.errors import BadInput, CheckFailed, suggest
+from meshloom.ir.network import Network
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
-from meshloom.network import residency
 from meshloom.network.formats import in_formats
 from meshloom.network.inputs import given_inputs
-from meshloom.network.mapper import Mapped, Mapper, Step
-from meshloom.network.result import NetworkResult
+from meshloom.network.result import Layer, NetworkResult
+from meshloom.pipeline import Result, pool
+from meshloom.pipeline.graphs import GENERAL_OPTIONS, MappedGraph, map_calls
+from meshloom.pipeline.graphs.parts import MappedPart
+from meshloom.report.describe import describe
 from meshloom.target.families import AnyTarget
-from meshloom.target.rdu import Rdu
-from meshloom.target.tensix import Tensix
+from meshloom.verify import certify
 
 
 def compile_network(
@@ -37,71 +37,63 @@ def compile_network(
     are what a simulation runs on unless it is given others."""
     network = in_formats(network, target, dtype, dtype_b, out_dtype)
     given_inputs(network, args)
-    general = Options(seed=options.seed, ordered_floats=options.ordered_floats, reserved=options.reserved)
-    _check_options(network, target, options, general)
-    flow = _Flow(network, target, options, general if network.macs else options)
-    with progress.step(f"mapping the {len(network.layers)} layers of {network.name} onto {target.name}"):
-        layers = list(network.layers)
-        # A kernel has no use for a product's schedule, and sums its taps as a tree.
-        if isinstance(target, Rdu) and options == general and not options.ordered_floats:
-            layers = flow.thinned(layers)
-        mapped = flow.mapped(layers)
-    if network.reference:
-        residency.check_handovers(mapped)
-    return NetworkResult(network, target, mapped, options.seed, dict(args))
+    with progress.step(f"mapping {network.name} onto {target.name}"):
+        mapped = map_calls(network.graph, target, _by_tensor(network, options), {}, costing=True)
+    if not any(mapped.parts):
+        _refuse_schedule(network, options)
+    with progress.step(f"checking {network.name}"):
+        results = _results(mapped)
+        design = certificate = None
+        if mapped.parts and all(mapped.parts):
+            design = sealed(mapped.design(network.graph, (), target, options))
+            certificate = certify(
+                design, [proof for each in design.parts if (proof := results[id(each)].row.certificate)]
+            )
+            _refuse_refuted(certificate)
+    layers = tuple(
+        Layer(call, group, part and results[id(part.design)])
+        for call, group, part in zip(mapped.calls, mapped.groups, mapped.parts, strict=True)
+    )
+    return NetworkResult(network, target, layers, design, certificate, mapped.declined, options.seed, dict(args))
 
 
-def _check_options(network: Network, target: AnyTarget, options: Options, general: Options) -> None:
-    if network.reference and (options.tier or options.sites):
-        raise BadInput("--tier does not apply to an ONNX model: the compiler places its tensors", field="tier")
-    if not any(_has_design(layer, target) for layer in network.layers):
-        for name in (name for name, value in asdict(options).items() if value != getattr(general, name)):
+def _by_tensor(network: Network, options: Options) -> Options:
+    """A list's options name the operands of every product."""
+    if not network.graph.independent:
+        if options.tier or options.sites:
+            raise BadInput("--tier does not apply to an ONNX model: the compiler places its tensors", field="tier")
+        return options
+    for name in options.tier.keys() - set("ABC"):
+        raise BadInput(f"--tier names '{name}', which is no operand of a layer; {suggest(name, 'ABC')}", field="tier")
+    names = [tensor.name for tensor in network.graph.tensors]
+    tier = {name: options.tier[name[0]] for name in names if name[0] in options.tier}
+    return replace(
+        options, tier=tier, sites={name: options.sites[name[0]] for name in names if name[0] in options.sites}
+    )
+
+
+def _refuse_schedule(network: Network, options: Options) -> None:
+    for name, value in asdict(options).items():
+        if value and name not in (*GENERAL_OPTIONS, "no_fuse"):
             option = f"--{name.replace('_', '-')}"
             raise BadInput(f"{option} does not apply: no layer of {network.name} has a design here", field=name)
 
 
-def _has_design(layer: Layer, target: AnyTarget) -> bool:
-    return isinstance(layer.workload, Gemm) or not isinstance(target, Tensix)
+def _results(mapped: MappedGraph) -> dict[int, Result]:
+    """Each distinct part with its row and its certificate, by the identity of its design."""
+    parts: dict[int, tuple[str, MappedPart]] = {}
+    for call, part in zip(mapped.calls, mapped.parts, strict=True):
+        if part:
+            parts.setdefault(id(part.design), (call.name, part))
+    results = {}
+    for key, certificate in pool.finishing(lambda key: (key, certify(parts[key][1].design)), list(parts)):
+        name, (design, estimate) = parts[key]
+        _refuse_refuted(certificate, name)
+        results[key] = Result(design, describe(design, estimate, certificate))
+    return results
 
 
-class _Flow:
-    def __init__(self, network: Network, target: AnyTarget, for_products: Options, for_kernels: Options) -> None:
-        self.target, self.mapper = target, Mapper(target)
-        self.for_products, self.for_kernels = for_products, for_kernels
-        self.outputs = {output.tensor for output in network.outputs.values()}
-
-    def step(self, layer: Layer) -> Step:
-        return Step(layer, self.for_products if isinstance(layer.workload, Gemm) else self.for_kernels)
-
-    def thinned(self, layers: Sequence[Layer]) -> list[Layer]:
-        """A depthwise convolution runs as a kernel where that is faster. What the target refuses as a product, such
-        as a format that it does not multiply, stays refused."""
-        rivals = {index: kernel for index, layer in enumerate(layers) if (kernel := as_kernel(layer))}
-        self.mapper.prepare(self.step(form) for index, kernel in rivals.items() for form in (layers[index], kernel))
-        chosen = list(layers)
-        for index, kernel in rivals.items():
-            plain = self.step(layers[index])
-            as_product = self.mapper.cycles(map(self.step, self._parts(plain, plain)))
-            if self.mapper.cycles([self.step(kernel)]) < as_product < inf:
-                chosen[index] = kernel
-        return chosen
-
-    def mapped(self, layers: Sequence[Layer]) -> tuple[Mapped, ...]:
-        """A product with no room for its epilogue becomes two layers, which changes what can stay on chip."""
-        steps = [self.step(layer) for layer in layers]
-        kept = residency.planned(steps, self.outputs, self.target) if isinstance(self.target, Rdu) else []
-        tried = residency.keeping(steps, kept)
-        self.mapper.prepare(step for step in tried if _has_design(step.layer, self.target))
-        parted = [part for each in zip(tried, steps, strict=True) for part in self._parts(*each)]
-        if len(parted) > len(layers):
-            return self.mapped(parted)
-        if isinstance(self.target, Rdu):
-            tried = residency.keeping(steps, residency.paying(steps, kept, self.target, self.mapper))
-        return tuple(
-            Mapped(step.layer, self.mapper.required(step) if _has_design(step.layer, self.target) else None)
-            for step in tried
-        )
-
-    def _parts(self, tried: Step, plain: Step) -> Sequence[Layer]:
-        layer = plain.layer
-        return layer.unfused if layer.unfused and not any(map(self.mapper.fitting, (tried, plain))) else [layer]
+def _refuse_refuted(certificate: Certificate, layer: str = "") -> None:
+    if certificate.verdict == "refuted":
+        error = CheckFailed(f"the design is refuted: {'; '.join(certificate.failures)}", certificate=certificate)
+        raise error.within(layer) if layer else error

@@ -1,12 +1,15 @@
-"""The number formats that a network's layers run in."""
+"""The number formats that a network runs in."""
 
+from collections.abc import Iterator
 from dataclasses import replace as replace_fields
 
 from msgspec.structs import replace
 
 from meshloom.errors import BadInput
+from meshloom.ir.function import Apply, Assign, Function, Var
 from meshloom.ir.gemm import Gemm
-from meshloom.ir.network import Layer, Network
+from meshloom.ir.graph import Call, Graph, Operation
+from meshloom.ir.network import Network
 from meshloom.ir.precision import Precision
 from meshloom.pipeline.request import with_formats
 from meshloom.target.families import AnyTarget
@@ -17,16 +20,20 @@ def in_formats(
 ) -> Network:
     """A list's products take the formats as one product would. In a graph each result is another layer's operand, so
     there is one format, and `dtype_b` is the weights'. Left out, it is the file's, if the target multiplies that."""
+    graph = network.graph
+    if graph.independent:
+        product = with_formats(Gemm(1, 1, 1, 1, dtype, dtype_b, out_dtype), target)
+        assert isinstance(product, Gemm)
+        tensors = tuple(replace(each, precision=product.precision(each.name[0])) for each in graph.tensors)
+        nodes = graph.nodes if product.precision("C").is_float else tuple(map(_in_integers, graph.nodes))
+        return replace_fields(network, graph=replace(graph, tensors=tensors, nodes=nodes))
     usual = with_formats(Gemm(1, 1, 1), target).dtype  # type: ignore[union-attr]
-    if network.reference is None:
-        layers = tuple(_product_in(layer, dtype or usual, dtype_b, out_dtype) for layer in network.layers)
-        return replace_fields(network, layers=layers)
     chosen = dtype or (network.precision if network.precision in target.precisions else usual)
     assert chosen
-    of_weights = dtype_b or chosen
+    of_weights, weights = dtype_b or chosen, set(_weights(graph))
     if not (chosen.is_float and of_weights.is_float):
         raise BadInput("an ONNX model runs in float formats", field="dtype")
-    if dtype_b and not any(layer.weights for layer in network.layers):
+    if dtype_b and not weights:
         raise BadInput("--dtype B= is the format of the products' weights, and the model has none", field="dtype")
     if out_dtype not in (None, chosen):
         raise BadInput(
@@ -35,20 +42,38 @@ def in_formats(
     notes = network.notes
     if not dtype and network.precision not in (None, chosen):
         notes += (f"The file is in {network.precision}, which {target.name} does not multiply; it runs in {chosen}.",)
-
-    def retyped(layer: Layer) -> Layer:
-        layer = replace_fields(layer, unfused=tuple(map(retyped, layer.unfused)))
-        if isinstance(layer.workload, Gemm):
-            a, b = (of_weights if layer.weights == operand else chosen for operand in "AB")
-            return _product_in(layer, a, b, chosen)
-        arrays = (
-            replace(each, precision=chosen) if each.precision.is_float else each for each in layer.workload.arrays
-        )
-        return replace_fields(layer, workload=replace(layer.workload, arrays=tuple(arrays)))
-
+    formats = {
+        each.name: each.precision
+        if each.precision is not Precision.Fp32
+        else of_weights
+        if each.name in weights
+        else chosen
+        for each in graph.tensors
+    }
+    tensors = tuple(replace(each, precision=formats[each.name]) for each in graph.tensors)
+    nodes = tuple(_call_in(node, formats) if isinstance(node, Call) else node for node in graph.nodes)
     coarsest = min(chosen, of_weights, key=lambda precision: precision.bits)
-    return replace_fields(network, layers=tuple(map(retyped, network.layers)), precision=coarsest, notes=notes)
+    return replace_fields(network, graph=replace(graph, tensors=tensors, nodes=nodes), precision=coarsest, notes=notes)
 
 
-def _product_in(layer: Layer, dtype: Precision | None, dtype_b: Precision | None, out_dtype: Precision | None) -> Layer:
-    return replace_fields(layer, workload=replace(layer.workload, dtype=dtype, dtype_b=dtype_b, out_dtype=out_dtype))
+def _weights(graph: Graph) -> Iterator[str]:
+    """A product's second operand counts if the model takes it as an input, as one exported without weights does."""
+    tensors = {tensor.name: tensor for tensor in graph.tensors}
+    for node in graph.nodes:
+        if isinstance(node, Operation) and node.is_contraction:
+            a, b = (tensors[read.layout.tensor] for read in node.reads)
+            if (chosen := a if a.weight and not b.weight else b).role == "input":
+                yield chosen.name
+
+
+def _call_in(call: Call, formats: dict[str, Precision]) -> Call:
+    bound = call.reads | call.writes
+    assert isinstance(call.callee, Function), "a reader calls only loops"
+    arrays = (replace(a, precision=formats[bound[a.name]]) if a.name in bound else a for a in call.callee.arrays)
+    return replace(call, callee=replace(call.callee, arrays=tuple(arrays)))
+
+
+def _in_integers(product: Operation | Call) -> Operation:
+    assert isinstance(product, Operation)
+    term = Apply("mul", tuple(Var(read.name, "int") for read in product.reads), product.span)
+    return replace(product, body=(Assign(Var("v0", "int"), term, product.span),), combiner="add")

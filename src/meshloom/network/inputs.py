@@ -15,10 +15,10 @@ from meshloom.ir.network import Input, Network
 def given_inputs(network: Network, given: Mapping[str, Any]) -> dict[str, Any]:
     """A list's operands are only checked by name here: their formats are their own layers' to know."""
     if not network.reference:
-        check_names(network.name, given, [tensor for layer in network.layers for tensor in layer.reads.values()])
+        check_names(network.name, given, [each.name for each in network.graph.tensors if each.role == "input"])
         return dict(given)
     check_names(network.name, given, network.inputs)
-    return {name: _checked(name, network.inputs[name], value) for name, value in given.items()}
+    return {name: checked_input(name, network.inputs[name], value) for name, value in given.items()}
 
 
 def seeded_input(name: str, spec: Input, seed: int) -> Array:
@@ -28,7 +28,7 @@ def seeded_input(name: str, spec: Input, seed: int) -> Array:
     return np.asarray(random.random(spec.shape, np.float32) * (spec.high - spec.low) + spec.low, np.float32)
 
 
-def _checked(name: str, spec: Input, given: Any) -> Array:
+def checked_input(name: str, spec: Input, given: Any) -> Array:
     values = np.asarray(argument(name, given))
     if values.shape != spec.shape:
         raise BadInput(f"argument '{name}' must have the shape {spec.shape}, not {values.shape}", field=name)

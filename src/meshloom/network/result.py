@@ -4,20 +4,21 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from meshloom.design.certificate import Certificate
+from meshloom.design.design import Design
 from meshloom.ir.formats import Array
-from meshloom.ir.gemm import Gemm
-from meshloom.ir.network import Layer, Network, Skipped
-from meshloom.network.mapper import Mapped
+from meshloom.ir.function import Function
+from meshloom.ir.graph import Call
+from meshloom.ir.network import Network, Skipped
 from meshloom.pipeline.result import Reported, Result
 from meshloom.report.document import Entry, Section
 from meshloom.report.row import WorkloadRow
 from meshloom.target.families import AnyTarget
-from meshloom.target.rdu import Rdu
 from meshloom.target.tensix import Tensix
 
 
@@ -56,6 +57,7 @@ class NetworkSimulation(Reported):
     cycles: int
     matches_reference: bool
     max_error: float
+    design: Design | None
 
     @property
     def rows(self) -> list[WorkloadRow]:
@@ -63,35 +65,45 @@ class NetworkSimulation(Reported):
 
     @property
     def section(self) -> Section:
-        return Section(self.name, self.target, self.entries, self.total, self.outputs)
+        return Section(self.name, self.target, self.entries, self.total, self.outputs, self.design)
+
+
+class Layer(NamedTuple):
+    """One call of the network's design, and the fused `group` that it runs. `result` is None if it is only costed."""
+
+    call: Call
+    group: Call
+    result: Result | None
 
 
 @dataclass(frozen=True, repr=False)
 class NetworkResult(Reported):
-    """`mapped` has the layers as they run: one whose epilogue did not fit is two. `args` are those that it was
-    compiled with."""
+    """`design` is the whole network's, with a part for each distinct layer, and `certificate` is its proof. Both are
+    None unless every layer has a design. `args` are those that it was compiled with."""
 
     network: Network
     target: AnyTarget
-    mapped: Sequence[Mapped]
+    layers: Sequence[Layer]
+    design: Design | None
+    certificate: Certificate | None
+    declined: tuple[str, ...]
     seed: int
     args: dict[str, Any]
 
     @cached_property
     def results(self) -> list[Result | None]:
         """None stands for a layer that is only costed."""
-        return [result and Result(result.design, _named(result.row, layer, result)) for layer, result in self.mapped]
+        return [each.result and Result(each.result.design, _named(each.result.row, each)) for each in self.layers]
 
     @cached_property
     def rows(self) -> list[WorkloadRow]:
-        steps = zip(self.mapped, self.results, strict=True)
-        return [result.row if result else self._costed(step.layer) for step, result in steps]
+        steps = zip(self.layers, self.results, strict=True)
+        return [result.row if result else self._costed(layer) for layer, result in steps]
 
     @cached_property
     def total(self) -> Total:
         """On Tensix a layer's own cycles hold its launch."""
-        between = self.target.timing.reconfigure_cycles if isinstance(self.target, Rdu) else 0
-        reconfiguring = between * max(0, len(self.rows) - 1)
+        reconfiguring = self.target.reconfigure_cycles * max(0, len(self.rows) - 1)
         cycles = reconfiguring + sum(row.modeled_cycles for row in self.rows)
         notes = self.network.notes
         if costed := self.results.count(None):
@@ -111,7 +123,7 @@ class NetworkResult(Reported):
     @property
     def section(self) -> Section:
         entries = (Entry(row, each.design if each else None) for row, each in zip(self.rows, self.results, strict=True))
-        return Section(self.network.name, self.target.name, tuple(entries), self.total)
+        return Section(self.network.name, self.target.name, tuple(entries), self.total, design=self.design)
 
     def simulate(self, /, **inputs: Any) -> NetworkSimulation:
         """Runs each layer's design on what the designs before it made. Inputs that are left out are seeded."""
@@ -122,20 +134,20 @@ class NetworkResult(Reported):
     def _costed(self, layer: Layer) -> WorkloadRow:
         from meshloom.network.costing import costed_row
 
-        assert isinstance(self.target, Tensix) and not isinstance(layer.workload, Gemm)
-        return _named(costed_row(layer.workload, self.target), layer)
+        assert isinstance(self.target, Tensix) and isinstance(layer.call.callee, Function)
+        return _named(costed_row(layer.call.callee, self.target), layer)
 
 
-def _named(row: WorkloadRow, layer: Layer, result: Result | None = None) -> WorkloadRow:
+def _named(row: WorkloadRow, layer: Layer) -> WorkloadRow:
     """The row of a design that equal layers share, as this layer's. Only a product's multiply-adds count, so only
     they have a share of the peak."""
-    details = {"operators": ", ".join(layer.operators)}
+    call, group, result = layer
+    details, macs = {"operators": ", ".join(call.operators)}, group.macs
     if result and (on_chip := sorted(name for name, tier in result.design.options.tier.items() if tier == "sram")):
         details["on_chip"] = ", ".join(on_chip)
-    row = replace(row, name=layer.name, macs=layer.macs, details=row.details | details)
-    if result and layer.product and isinstance(gemm := layer.product.workload, Gemm):
-        peak = result.design.target.peak_macs(gemm.precision("A"))
-        return replace(
-            row, pct_of_peak=100 * gemm.macs / row.modeled_cycles / peak, precision=gemm.precision("A").value
-        )
-    return row if layer.macs else replace(row, pct_of_peak=None, pct_of_peak_fp32=None)
+    row = replace(row, name=call.name, kind="gemm" if row.gemm else "kernel", macs=macs, details=row.details | details)
+    if result and macs and isinstance(call.callee, Function):
+        precision = result.design.tensors[0].precision
+        share = macs / row.modeled_cycles / result.design.target.peak_macs(precision)
+        return replace(row, pct_of_peak=100 * share, precision=precision.value)
+    return row if macs else replace(row, pct_of_peak=None, pct_of_peak_fp32=None)

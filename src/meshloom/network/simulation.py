@@ -11,16 +11,18 @@ from msgspec.structs import replace
 
 from meshloom import progress
 from meshloom.errors import BadInput, MeshloomError, Refused
-from meshloom.ir.formats import Array, carrier
+from meshloom.interp.graph import evaluate_graph
+from meshloom.ir.formats import Array, carrier, rounded
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
-from meshloom.ir.network import Layer, Network
+from meshloom.ir.graph import Call, Graph
+from meshloom.ir.network import Input, Network
 from meshloom.ir.precision import Precision
+from meshloom.ir.tensor import Tensor
 from meshloom.network.comparison import Agreement, compare
-from meshloom.network.inputs import given_inputs, seeded_input
-from meshloom.network.mapper import in_layer
+from meshloom.network.inputs import checked_input, given_inputs, seeded_input
 from meshloom.network.result import NetworkResult, NetworkSimulation, SimulatedTotal
-from meshloom.pipeline import Result, Simulation, gemm_reference
+from meshloom.pipeline import Result, Simulation
 from meshloom.report.document import Entry
 from meshloom.sim.run import check_size
 from meshloom.target.tensix import Tensix
@@ -39,7 +41,7 @@ def simulate(compiled: NetworkResult, given: Mapping[str, Any]) -> NetworkSimula
         with progress.step(f"running the reference of {network.name}"):
             whole = compare(outputs, network.reference, inputs, network.precision or Precision.Fp32)
     else:
-        runs = _run_list(steps, inputs)
+        runs = _run_list(compiled, steps, inputs)
         outputs = {name: run.outputs["C"] for name, run in zip(network.outputs, runs, strict=True)}
         whole = Agreement(True, max(run.max_error or 0.0 for run in runs))
     rows = [
@@ -53,24 +55,33 @@ def simulate(compiled: NetworkResult, given: Mapping[str, Any]) -> NetworkSimula
     total = replace(compiled.total, simulation=simulated, notes=compiled.total.notes + whole.notes)
     entries = tuple(Entry(row, run.design, run.timeline) for row, run in zip(rows, runs, strict=True))
     return NetworkSimulation(
-        network.name, compiled.target.name, entries, total, inputs, outputs, cycles, matches, whole.error
+        network.name,
+        compiled.target.name,
+        entries,
+        total,
+        inputs,
+        outputs,
+        cycles,
+        matches,
+        whole.error,
+        compiled.design,
     )
 
 
-def _runnable(compiled: NetworkResult) -> list[tuple[Layer, Result]]:
+def _runnable(compiled: NetworkResult) -> list[tuple[Call, Result]]:
     """Refuses what cannot finish, before any of it runs."""
     network, steps = compiled.network, []
-    for (layer, _), result in zip(compiled.mapped, compiled.results, strict=True):
-        workload = layer.workload
+    for (call, *_), result in zip(compiled.layers, compiled.results, strict=True):
+        workload = call.callee
         plain = isinstance(workload, Gemm) and not (workload.operands or workload.steps)
         if not result or (isinstance(compiled.target, Tensix) and not plain):
             message = f"on {compiled.target.name} only a plain product can be simulated; `map` costs this layer"
-            raise in_layer(layer, Refused(message, ["Simulate"]))
+            raise Refused(message, ["Simulate"]).within(call.name)
         try:
             check_size(result.design)
         except MeshloomError as error:
-            raise in_layer(layer, error) from None
-        steps.append((layer, result))
+            raise error.within(call.name) from None
+        steps.append((call, result))
     kept = sum(prod(each.shape) for each in network.inputs.values())
     kept += sum(prod(each.shape) for each in network.outputs.values())
     if kept > MAX_KEPT_ELEMENTS:
@@ -78,42 +89,39 @@ def _runnable(compiled: NetworkResult) -> list[tuple[Layer, Result]]:
     return steps
 
 
-def _run_list(steps: list[tuple[Layer, Result]], given: Mapping[str, Any]) -> list[Simulation]:
+def _run_list(compiled: NetworkResult, steps: list[tuple[Call, Result]], given: Mapping[str, Any]) -> list[Simulation]:
     """Equal layers on seeded operands are the same run."""
+    tensors = {tensor.name: tensor for tensor in compiled.network.graph.tensors}
     runs, seeded = [], dict[int, Simulation]()
-    for layer, result in steps:
-        reads = (layer.product or layer).reads
-        args = {operand: given[tensor] for operand, tensor in reads.items() if tensor in given}
+    for call, result in steps:
+        args = {operand: given[tensor] for operand, tensor in call.reads.items() if tensor in given}
         try:
-            run = (None if args else seeded.get(id(result.design))) or _run_product(layer, result, args)
+            if args or id(result.design) not in seeded:
+                if not isinstance(call.callee, Gemm):
+                    args = _arguments(
+                        call, {name: _operand(tensors[name], given, compiled.seed) for name in call.sources}
+                    )
+                run = _run_call(result, args)
+                (stored,), (name,) = run.outputs.values(), call.destinations
+                run = replace_fields(run, outputs={"C": stored.reshape(tensors[name].shape)})
         except MeshloomError as error:
-            raise in_layer(layer, error) from None
-        if not args:
-            seeded[id(result.design)] = run
-        runs.append(run)
+            raise error.within(call.name) from None
+        runs.append(run if given.keys() & call.sources else seeded.setdefault(id(result.design), run))
     return runs
 
 
-def _run_product(layer: Layer, result: Result, args: Mapping[str, Any]) -> Simulation:
-    """A kernel that does a product's work is held to the product's reference, and not only to its own."""
-    if not layer.product:
-        return result.simulate(**args)
-    design, gemm = result.design, layer.product.workload
-    assert isinstance(gemm, Gemm)
-    operands = gemm_reference.seeded_operands(gemm, gemm_reference.given_operands(gemm, args), design.options.seed)
-    tensors = {layer.product.reads[operand]: values for operand, values in operands.items()}
-    run = result.simulate(**_arguments(layer, tensors))
-    (stored,) = (values.reshape(gemm.storage["C"].shape) for values in run.outputs.values())
-    matches = gemm_reference.compare(design, gemm, operands, stored)[0] and run.matches_reference
-    row = replace(run.row, simulation=run.row.simulation and replace(run.row.simulation, matches_reference=matches))
-    return replace_fields(run, row=row, outputs={"C": stored}, matches_reference=matches)
+def _operand(tensor: Tensor, given: Mapping[str, Any], seed: int) -> Array:
+    spec = Input(tensor.shape, not tensor.precision.is_float, *((-1, 1) if tensor.precision.is_float else (-8, 7)))
+    if tensor.name in given:
+        return checked_input(tensor.name, spec, given[tensor.name])
+    return seeded_input(tensor.name, spec, seed)
 
 
 def _run_graph(
-    network: Network, steps: list[tuple[Layer, Result]], inputs: Mapping[str, Array]
+    network: Network, steps: list[tuple[Call, Result]], inputs: Mapping[str, Array]
 ) -> tuple[list[Simulation], dict[str, Array]]:
     """A tensor is dropped after its last reader."""
-    waiting = Counter(tensor for layer, _ in steps for tensor in layer.reads.values())
+    waiting = Counter(tensor for call, _ in steps for tensor in call.sources)
     waiting.update(output.tensor for output in network.outputs.values())
     memory: dict[str, Array] = {}
 
@@ -124,21 +132,40 @@ def _run_graph(
         return memory[tensor] if waiting[tensor] else memory.pop(tensor)
 
     runs = []
-    for layer, result in steps:
+    for call, result in steps:
         try:
-            runs.append(result.simulate(**_arguments(layer, {tensor: take(tensor) for tensor in layer.reads.values()})))
+            runs.append(_run_call(result, _arguments(call, {tensor: take(tensor) for tensor in call.sources})))
         except MeshloomError as error:
-            raise in_layer(layer, error) from None
-        memory |= {tensor: runs[-1].outputs.pop(operand) for operand, tensor in layer.writes.items()}
+            raise error.within(call.name) from None
+        memory |= {tensor: runs[-1].outputs.pop(operand) for operand, tensor in call.writes.items()}
     return runs, {name: take(output.tensor).reshape(output.shape) for name, output in network.outputs.items()}
 
 
-def _arguments(layer: Layer, tensors: Mapping[str, Array]) -> dict[str, Array]:
+def _run_call(result: Result, args: Mapping[str, Any]) -> Simulation:
+    """A group is held to the reference evaluator, on its operands as the chip stores them."""
+    run, group = result.simulate(**args), result.design.workload
+    if not isinstance(group, Graph):
+        return run
+    stored = {each.name: rounded(args[each.name], each.precision) for each in group.tensors if each.name in args}
+    coarsest = min(
+        (each.precision for each in group.tensors if each.precision.is_float),
+        key=lambda each: each.bits,
+        default=Precision.Fp32,
+    )
+    expected = evaluate_graph(group, stored)
+    close, error, _ = compare(run.outputs, lambda inputs, noise=0.0: expected, stored, coarsest)
+    simulated = run.row.simulation and replace(run.row.simulation, matches_reference=close, max_error=error)
+    return replace_fields(run, row=replace(run.row, simulation=simulated), matches_reference=close, max_error=error)
+
+
+def _arguments(call: Call, tensors: Mapping[str, Array]) -> dict[str, Array]:
     """Each tensor in the shape that the layer sees it in. A kernel is also given the arrays that it writes."""
-    workload = layer.workload
+    workload = call.callee
     if isinstance(workload, Function):
         shapes = {array.name: array.shape for array in workload.arrays}
         args = {a.name: np.zeros(a.shape, carrier(a.precision)) for a in workload.arrays if a.writes_through}
+    elif isinstance(workload, Graph):
+        shapes, args = {tensor.name: tensor.shape for tensor in workload.tensors}, {}
     else:
         shapes, args = {name: operand.shape for name, operand in workload.storage.items()}, {}
-    return args | {operand: tensors[tensor].reshape(shapes[operand]) for operand, tensor in layer.reads.items()}
+    return args | {operand: tensors[tensor].reshape(shapes[operand]) for operand, tensor in call.reads.items()}

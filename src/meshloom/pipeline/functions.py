@@ -50,7 +50,7 @@ def compare(function: Function, found: Outcome, expected: Outcome, args: Mapping
     An array may also be off by one rounding to its own format.
     """
     floats = [np.abs(value[np.isfinite(value)]) for value in map(np.asarray, args.values()) if value.dtype.kind == "f"]
-    slack = 2.0**-23 * max((float(each.sum()) for each in floats), default=0.0)
+    slack = 2.0**-23 * max((float(each.sum(dtype=float)) for each in floats), default=0.0)
     names = [result.name for result in function.results]
     pairs = [*zip(names, found.returned(function), expected.returned(function), strict=True)]
     written = [array.name for array in function.arrays if array.writes_through]

@@ -8,6 +8,7 @@ from meshloom.errors import BadInput, Refused, suggest
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import family
@@ -49,6 +50,8 @@ def _check_options(workload: Workload, options: Options) -> None:
     operands: Iterable[str] = ()
     if isinstance(workload, Gemm | Function):
         operands = workload.storage if isinstance(workload, Gemm) else [array.name for array in workload.arrays]
+    elif isinstance(workload, Graph):
+        operands = [tensor.name for tensor in workload.tensors]
     for name in options.tier:
         if name not in operands:
             raise BadInput(

@@ -17,6 +17,7 @@ from meshloom.errors import Refused, out_of_memory
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.graph import Graph
 from meshloom.pipeline import families
 from meshloom.report.document import Entry, Report, Section
 from meshloom.report.row import SimulationRow, StageCycles, WorkloadRow
@@ -139,8 +140,9 @@ def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapp
     if isinstance(workload, Gemm):
         given = given_operands(workload, args)
         return seeded_operands(workload, given, design.options.seed) if seeded else given
-    check_names(workload.name, args, ())
-    return {}
+    tensors = workload.tensors if isinstance(workload, Graph) else ()
+    check_names(workload.name, args, [tensor.name for tensor in tensors if tensor.role in ("input", "inout")])
+    return args
 
 
 def _without_overflow(compiled: Result, args: Mapping[str, Any]) -> Simulation:

@@ -24,13 +24,14 @@ class Entry(NamedTuple):
 
 
 class Section(NamedTuple):
-    """One workload on one target: an entry, or a network's entries with their `total` and its own `outputs`."""
+    """One workload on one target: an entry, or a network's entries with its `total`, `outputs` and `design`."""
 
     name: str
     target: str
     entries: tuple[Entry, ...]
     total: Any = None
     outputs: dict[str, Array] = {}
+    design: Design | None = None
 
     def named(self, name: str) -> "Section":
         if self.total:

@@ -43,7 +43,10 @@ def _files(report: Report, output: Output) -> Files:
         yield from _arrays(own, entry.outputs)
     for number, section in enumerate(report.sections, 1):
         own = f"outputs-{number}-{_file_name(section.target)}/"
-        yield from _arrays(own if len(report.sections) > 1 else "", section.outputs)
+        own = own if len(report.sections) > 1 else ""
+        if section.design and len(entries) > 1:
+            yield design_file(f"{own}design.json", section.design, output)
+        yield from _arrays(own, section.outputs)
     if any(entry.timeline for entry in entries):
         yield "trace.json", trace(report)
     yield from zip(REPORTS, (report.to_json(), page(report)), strict=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from meshloom import progress
 from meshloom.errors import CheckFailed
-from meshloom.network import pool
+from meshloom.pipeline import pool
 from meshloom.report.sweep import Point, Sweep
 from meshloom.sweeps.plan import Plan, TargetName, make_plan
 from meshloom.sweeps.points import evaluate

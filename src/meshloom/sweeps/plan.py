@@ -216,7 +216,7 @@ def _fingerprint(workload: Any, plan: Plan) -> str:
 
 def _described(workload: Any) -> Any:
     """A network's weights decide no point."""
-    return (workload.name, workload.layers, workload.precision) if isinstance(workload, Network) else workload
+    return (workload.graph, workload.precision) if isinstance(workload, Network) else workload
 
 
 def _plain(value: Any) -> Any:

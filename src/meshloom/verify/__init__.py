@@ -1,6 +1,6 @@
 """Certificates: small checkers that read a design and share no code with the search that made it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import import_module
 
 from meshloom.design.certificate import Certificate
@@ -13,10 +13,14 @@ from meshloom.verify.findings import Findings, Refuted, Undecided
 __all__ = ["certify"]
 
 
-def certify(design: Design) -> Certificate:
-    """The verdict on a design. Each checker relies on those before it, so the first that fails is the last to run."""
+def certify(design: Design, parts: Sequence[Certificate] = ()) -> Certificate:
+    """The verdict on a design. Each checker relies on those before it, so the first that fails is the last to run.
+
+    A caller that has certified each of the design's `parts` may give the results, which saves checking them again.
+    """
     findings = Findings()
-    for module, subject in _checkers(design):
+    known = len(parts) == len(design.parts) and all(each.rechecked for each in parts)
+    for module, subject in _checkers(design, with_parts=not known):
         checker = import_module(f"{__name__}.{module}")
         try:
             (checker.prove if module == "equivalence" else checker.check)(subject, findings)
@@ -28,10 +32,15 @@ def certify(design: Design) -> Certificate:
             findings.refute(f"the design's parts contradict each other, and its {module} check stops at {error!r}")
         if findings.failed:
             break
+    for part in parts if known and not findings.failed else ():
+        findings.proves += part.proves
+        findings.assumes += part.assumes
+        findings.steps, findings.vars = findings.steps + part.steps, findings.vars + part.vars
+        findings.width = max(findings.width, part.width)
     return findings.certificate()
 
 
-def _checkers(design: Design) -> Iterator[tuple[str, Design]]:
+def _checkers(design: Design, with_parts: bool = True) -> Iterator[tuple[str, Design]]:
     """Each checker's module, and the design that it checks. They are imported late, so that one family never loads
     another."""
     family = design.target.family
@@ -40,7 +49,8 @@ def _checkers(design: Design) -> Iterator[tuple[str, Design]]:
         design = design.rewritten
     if design.parts:
         yield "parts", design
-        for part in design.parts:
+        yield "handovers", design
+        for part in design.parts if with_parts else ():
             yield from _checkers(part)
         return
     yield "wellformed", design

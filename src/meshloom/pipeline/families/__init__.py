@@ -4,13 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
 from meshloom.errors import BadInput
+from meshloom.ir.graph import Graph
+from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.target.families import AnyTarget
+
+if TYPE_CHECKING:
+    from meshloom.transform.lowering import Form
 
 Chip = TypeVar("Chip", bound=AnyTarget)
 
@@ -37,6 +42,20 @@ class Family(ABC, Generic[Chip]):
     @abstractmethod
     def emit(self, design: Design, args: Mapping[str, Any]) -> dict[str, str]:
         """The chip's code: each file's text, by its path."""
+
+    def declines(self, group: Graph) -> str:
+        """Why the chip cannot run these operations as one call, or nothing if it may."""
+        from meshloom.transform.to_matmul import to_matmul
+
+        return "a product has no such epilogue" if group.macs and not to_matmul(group) else ""
+
+    def forms(self, group: Graph) -> "tuple[Form, ...]":
+        """The forms in which `map` takes a fused group. The model chooses among them."""
+        return ("matmul",)
+
+    def place(self, graph: Graph, options: Options) -> Rewrite | None:
+        """What the parts of a graph of fused groups must agree on before they are mapped."""
+        return None
 
     def obligation(self, design: Design) -> str:
         """The equivalence of a loop's datapath and its source, as SMT-LIB."""

@@ -1,7 +1,8 @@
 """Plasticine and SambaNova meshes."""
 
 from collections.abc import Mapping
-from typing import Any
+from math import prod
+from typing import TYPE_CHECKING, Any
 
 from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
@@ -9,10 +10,15 @@ from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.errors import Refused
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
-from meshloom.ir.graph import Graph
+from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import Family
 from meshloom.target.rdu import Rdu
+
+if TYPE_CHECKING:
+    from meshloom.transform.lowering import Form
+
+THIN_FILTERS, THIN_TAPS = 4, 49
 
 
 class RduFamily(Family[Rdu]):
@@ -27,6 +33,23 @@ class RduFamily(Family[Rdu]):
 
         assert isinstance(workload, Function)
         return map_function(workload, self.target, options, args)
+
+    def declines(self, group: Graph) -> str:
+        from meshloom.mapping.rdu.matmul import declines
+
+        return declines(group, self.target) if group.macs else ""
+
+    def forms(self, group: Graph) -> "tuple[Form, ...]":
+        """A product fetches its image once for each tap. With few filters to share those fetches, as in a depthwise
+        layer, loops that keep the last rows of the image on chip move several times less."""
+        from meshloom.mapping.rdu.matmul import declines
+        from meshloom.transform.to_matmul import to_matmul
+
+        if not group.macs or (declines(group, self.target) and not to_matmul(group)):
+            return ("loops",)
+        if (call := to_matmul(group)) and isinstance(gemm := call.callee, Gemm) and not (gemm.operands or gemm.steps):
+            return ("matmul",)
+        return ("group", "loops") if _is_thin(group) else ("group",)
 
     def estimate(self, design: Design) -> Estimate:
         if isinstance(design.phases[0].schedule, GemmSchedule):
@@ -50,6 +73,18 @@ class RduFamily(Family[Rdu]):
         from meshloom.verify import equivalence
 
         return equivalence.smtlib(design.rewritten)
+
+
+def _is_thin(group: Graph) -> bool:
+    from meshloom.transform.to_matmul import factors
+
+    contraction, sizes = group.nodes[0], {tensor.name: tensor.size for tensor in group.tensors}
+    assert isinstance(contraction, Operation)
+    a, b, roles = factors(contraction)
+    batch, m, n = (prod(contraction.sizes[axis] for axis in each) for each in roles)
+    k = contraction.macs // (batch * m * n)
+    repeats = batch * m * k > sizes[a.tensor] or batch * k * n > sizes[b.tensor]
+    return repeats and min(m, n) <= THIN_FILTERS and 1 < k <= THIN_TAPS
 
 
 FAMILY = RduFamily

@@ -6,6 +6,7 @@ from typing import Any
 from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.graph import Graph
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import Family
 from meshloom.target.tensix import Tensix
@@ -20,6 +21,13 @@ class TensixFamily(Family[Tensix]):
 
         assert isinstance(workload, Gemm)
         return tensix.map_gemm(workload, self.target, options)
+
+    def declines(self, group: Graph) -> str:
+        from meshloom.transform.to_matmul import to_matmul
+
+        product = (call := to_matmul(group)) and call.callee
+        plain = isinstance(product, Gemm) and not product.steps
+        return "a product here takes only a bias and a ReLU" if group.macs and not plain else ""
 
     def estimate(self, design: Design) -> Estimate:
         from meshloom.cost import tensix

@@ -1,1 +1,0 @@
-"""Layers that are not products, as functions of affine loop nests."""

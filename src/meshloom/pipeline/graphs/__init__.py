@@ -1,0 +1,155 @@
+"""A graph on one target: fuse its operations, give each group a form, place the tensors, and map each distinct call."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from meshloom.design.design import Design, composed
+from meshloom.ir.graph import Call, Graph, Operation
+from meshloom.ir.rewrites import Rewrite
+from meshloom.ir.workload import Options, Workload
+from meshloom.pipeline.families import family
+from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
+from meshloom.pipeline.graphs.tiers import dram_tiers
+from meshloom.target.families import AnyTarget
+from meshloom.target.rdu import Rdu
+from meshloom.transform.fusion import fuse
+from meshloom.transform.lowering import Form, lower, lowered
+from meshloom.transform.staging import stage
+
+GENERAL_OPTIONS = ("seed", "ordered_floats", "as_written", "reserved")
+"""Those that are no part of a schedule."""
+
+
+class MappedGraph(NamedTuple):
+    """The rewrites that lead from a graph to its `calls`, and for each call the fused group that it was and its
+    part. A call that the family has no mapper for has None, and can only be costed."""
+
+    rewrites: tuple[Rewrite, ...]
+    declined: tuple[str, ...]
+    calls: list[Call]
+    groups: list[Call]
+    parts: list[MappedPart | None]
+
+    def design(self, source: Workload, earlier: Sequence[Rewrite], target: AnyTarget, options: Options) -> Design:
+        designs = [part.design for part in self.parts if part]
+        return replace(composed(source, target, options, [*earlier, *self.rewrites], designs), declined=self.declined)
+
+
+def map_graph(
+    source: Workload, rewrites: Sequence[Rewrite], target: AnyTarget, options: Options, args: Mapping[str, Any]
+) -> Design:
+    """One design for the graph that `rewrites` made of the source."""
+    graph = rewrites[-1].result if rewrites else source
+    assert isinstance(graph, Graph)
+    return map_calls(graph, target, options, args, costing=False).design(source, rewrites, target, options)
+
+
+def map_calls(graph: Graph, target: AnyTarget, options: Options, args: Mapping[str, Any], costing: bool) -> MappedGraph:
+    """The schedule that `options` give is that of every product, or in a graph with none, of every call. Their tiers
+    and sites go by the graph's tensors."""
+    return _GraphMapper(graph, target, options, args, costing).mapped()
+
+
+class _GraphMapper:
+    def __init__(
+        self, graph: Graph, target: AnyTarget, options: Options, args: Mapping[str, Any], costing: bool
+    ) -> None:
+        self.target, self.options, self.costing = target, options, costing
+        self.chip, self.mapper, self.ordered = family(target), PartMapper(target, args), options.ordered_floats
+        self.staged = [step] if (step := stage(graph)) else []
+        self.graph = step.result if step else graph
+        self.for_products = replace(options, tier={}, sites={}, no_fuse=False)
+        general = Options(**{name: getattr(options, name) for name in GENERAL_OPTIONS})
+        self.for_others = general if graph.macs else self.for_products
+        self.is_free = self.for_products == general
+        self.suspects: set[tuple[int, ...]] = set()
+        """The sizes of the first operations of groups that the mapper has refused."""
+
+    def mapped(self) -> MappedGraph:
+        """A group that its mapper refuses is cut back until it fits, which changes what can stay on chip."""
+        assert isinstance(self.graph, Graph)
+        fused = fuse(self.graph, self._declines, self.ordered, by_operator=self.options.no_fuse)
+        rewrites = [fused.rewrite]
+        if placed := self.chip.place(_result(rewrites), self.options):
+            rewrites.append(placed)
+        groups = _result(rewrites)
+        pinned = {tensor.name: tensor.tier for tensor in groups.tensors if tensor.tier} | self.options.tier
+        tiers = dram_tiers(groups, self.target, pinned)
+        forms = self._forms(groups)
+        rewrites.append(lower(groups, lambda group: forms[id(group)], self.ordered))
+        graph = _result(rewrites)
+        plain = [
+            self._request(call, tiers, bool(group.macs))
+            for call, group in zip(_calls(graph), groups.nodes, strict=True)
+        ]
+        requests = self._resident(graph, _calls(groups), plain)
+        taken = [isinstance(each.call.callee, self.chip.takes) or not self.costing for each in requests]
+        self.mapper.prepare(each for each, wanted in zip(requests, taken, strict=True) if wanted)
+        refused = {
+            _signature(call.callee)
+            for call, request, wanted in zip(_calls(groups), requests, taken, strict=True)
+            if wanted and isinstance(call.callee, Graph) and len(call.callee.nodes) > 1 and self.mapper.refusal(request)
+        }
+        if refused - self.suspects:
+            self.suspects |= refused
+            return self.mapped()
+        parts = [self.mapper.required(each) if wanted else None for each, wanted in zip(requests, taken, strict=True)]
+        return MappedGraph((*self.staged, *rewrites), fused.declined, _calls(graph), _calls(groups), parts)
+
+    def _declines(self, group: Graph) -> str:
+        if (reason := self.chip.declines(group)) or _signature(group) not in self.suspects:
+            return reason
+        refusal = self.mapper.refusal(self._alone(group, self.chip.forms(group)[0]))
+        return refusal.message if refusal else ""
+
+    def _forms(self, graph: Graph) -> dict[int, Form]:
+        """The model chooses where a group has several. What the target refuses in the first, such as a format that it
+        does not multiply, stays refused. A schedule that the user gives is for the first."""
+        groups = {id(call.callee): call.callee for call in _calls(graph) if isinstance(call.callee, Graph)}
+        forms = {key: self.chip.forms(group) for key, group in groups.items()}
+        rivals = {
+            key: [self._alone(groups[key], form) for form in each]
+            for key, each in forms.items()
+            if len(each) > 1 and self.is_free and not self.ordered
+        }
+        self.mapper.prepare(request for each in rivals.values() for request in each)
+        chosen = {key: each[0] for key, each in forms.items()}
+        for key, requests in rivals.items():
+            if not self.mapper.refusal(requests[0]):
+                cycles = [self.mapper.cycles([each]) for each in requests]
+                chosen[key] = forms[key][cycles.index(min(cycles))]
+        return chosen
+
+    def _alone(self, group: Graph, form: Form) -> PartRequest:
+        return PartRequest(lowered(group, form, self.ordered), self.for_products if group.macs else self.for_others)
+
+    def _request(self, call: Call, tiers: Mapping[str, str], is_product: bool) -> PartRequest:
+        bound, options = call.reads | call.writes, self.for_products if is_product else self.for_others
+        tier = {own: tiers[name] for own, name in bound.items() if name in tiers}
+        sites = {own: self.options.sites[name] for own, name in bound.items() if name in self.options.sites}
+        return PartRequest(call, replace(options, tier=tier, sites=sites))
+
+    def _resident(self, graph: Graph, groups: list[Call], plain: list[PartRequest]) -> list[PartRequest]:
+        if not isinstance(self.target, Rdu) or graph.independent:
+            return plain
+        from meshloom.pipeline.graphs.residency import resident
+
+        return resident(graph, groups, plain, self.target, self.mapper, choose=not self.options.no_fuse)
+
+
+def _result(rewrites: Sequence[Rewrite]) -> Graph:
+    assert isinstance(rewrites[-1].result, Graph)
+    return rewrites[-1].result
+
+
+def _calls(graph: Graph) -> list[Call]:
+    return [node for node in graph.nodes if isinstance(node, Call)]
+
+
+def _signature(group: Graph) -> tuple[int, ...]:
+    """What stays the same as a group is cut back, however its iterators are split."""
+    first = group.nodes[0]
+    assert isinstance(first, Operation)
+    return tuple(tensor.size for tensor in group.tensors if tensor.name in first.sources)

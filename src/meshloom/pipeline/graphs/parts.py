@@ -1,0 +1,76 @@
+"""Maps callees onto one target, and equal requests once."""
+
+from collections.abc import Iterable, Mapping
+from math import inf
+from typing import Any, NamedTuple
+
+import msgspec
+
+from meshloom.cost.estimate import Estimate
+from meshloom.design.design import Design
+from meshloom.design.seal import sealed
+from meshloom.errors import MeshloomError, Refused
+from meshloom.ir.graph import Call
+from meshloom.ir.workload import Options
+from meshloom.pipeline import families, pool
+from meshloom.pipeline.request import checked
+from meshloom.target.families import AnyTarget
+
+
+class PartRequest(NamedTuple):
+    """A call, and the options to map its callee with."""
+
+    call: Call
+    options: Options
+
+    @property
+    def key(self) -> bytes:
+        return msgspec.msgpack.encode((self.call.callee, self.options))
+
+
+class MappedPart(NamedTuple):
+    design: Design
+    estimate: Estimate
+
+
+class PartMapper:
+    """`args` are the values, by tensor or scalar, that count the iterations of loops which depend on data."""
+
+    def __init__(self, target: AnyTarget, args: Mapping[str, Any]) -> None:
+        self.target, self.args = target, args
+        self._done: dict[bytes, MappedPart | MeshloomError] = {}
+
+    def prepare(self, requests: Iterable[PartRequest]) -> None:
+        """Maps several at once, on all cores."""
+        fresh = {key: request for request in requests if (key := request.key) not in self._done}
+        self._done.update(pool.finishing(lambda key: (key, self._attempt(fresh[key])), list(fresh)))
+
+    def refusal(self, request: PartRequest) -> Refused | None:
+        outcome = self._outcome(request)
+        return outcome if isinstance(outcome, Refused) else None
+
+    def cycles(self, requests: Iterable[PartRequest]) -> float:
+        """Infinite if the target refuses one of them."""
+        return sum(inf if self.refusal(each) else self.required(each).estimate.modeled_cycles for each in requests)
+
+    def required(self, request: PartRequest) -> MappedPart:
+        """An error that has no line names the call."""
+        outcome = self._outcome(request)
+        if isinstance(outcome, MeshloomError):
+            raise outcome if "line" in outcome.details else outcome.within(request.call.name)
+        return outcome
+
+    def _outcome(self, request: PartRequest) -> MappedPart | MeshloomError:
+        if (key := request.key) not in self._done:
+            self._done[key] = self._attempt(request)
+        return self._done[key]
+
+    def _attempt(self, request: PartRequest) -> MappedPart | MeshloomError:
+        call, options = request
+        names = {scalar.name: scalar.name for scalar in getattr(call.callee, "scalars", ())} | call.writes | call.reads
+        args = {own: self.args[name] for own, name in names.items() if name in self.args}
+        try:
+            design = families.family(self.target).map(checked(call.callee, self.target, options), options, args)
+            return MappedPart(sealed(design), families.estimate(design))
+        except MeshloomError as error:
+            return error

@@ -1,0 +1,74 @@
+"""The tier of DRAM for each tensor, so that all that is live at once fits."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from math import ceil, prod
+from typing import Any
+
+from meshloom.errors import exhausted
+from meshloom.ir.graph import Graph, Operation
+from meshloom.target.cgra import Cgra
+from meshloom.target.families import AnyTarget
+from meshloom.target.rdu import Rdu
+
+
+def lifetimes(graph: Graph) -> dict[str, range]:
+    """The calls during which each tensor takes up memory. An input is there from the start and a weight stays, an
+    output stays to the end, and a temporary lasts from its first use to its last."""
+    first, last, end = dict[str, int](), dict[str, int](), len(graph.nodes) - 1
+    for number, node in enumerate(graph.nodes):
+        for name in (*node.sources, *node.destinations):
+            first.setdefault(name, number)
+            last[name] = number
+    for tensor in graph.tensors:
+        if tensor.name in first and not graph.independent:
+            if tensor.role in ("input", "inout"):
+                first[tensor.name] = 0
+            if tensor.role in ("output", "inout") or tensor.weight:
+                last[tensor.name] = end
+    return {name: range(start, last[name] + 1) for name, start in first.items()}
+
+
+def dram_tiers(graph: Graph, target: AnyTarget, pinned: Mapping[str, str]) -> dict[str, str]:
+    """`pinned`, and the tensors that must leave the first tier for the next. `graph` is a graph of fused groups.
+
+    Those go first that are read least for their size, such as a table of embeddings, and of equals the latest.
+    """
+    if isinstance(target, Cgra):
+        return dict(pinned)
+    drams: Sequence[Any] = list(target.drams.values()) if isinstance(target, Rdu) else [target.dram]
+    lives, tiers = lifetimes(graph), dict(pinned)
+    sizes = {each.name: ceil(each.size * each.precision.bytes) for each in graph.tensors if each.name in lives}
+    for dram, spare in zip(drams, [*drams[1:], None], strict=False):
+        held = [name for name in sizes if tiers.get(name, drams[0].tier) == dram.tier]
+        room = int(dram.gib * 2**30) if dram.gib else sum(sizes.values())
+        changes = [0] * (len(graph.nodes) + 1)
+        for name in held:
+            changes[lives[name].start] += sizes[name]
+            changes[lives[name].stop] -= sizes[name]
+        live = list(accumulate(changes))
+        if max(live) > room and spare:
+            uses = _uses(graph)
+            for name in sorted((name for name in held[::-1] if name not in pinned), key=uses.__getitem__):
+                span = slice(lives[name].start, lives[name].stop)
+                if max(live[span]) > room:
+                    live[span], tiers[name] = [each - sizes[name] for each in live[span]], spare.tier
+        if max(live) > room:
+            raise exhausted(f"all that {graph.name} keeps live", f"{dram.tier.upper()} bytes", max(live), room)
+    return tiers
+
+
+def _uses(graph: Graph) -> Counter[str]:
+    """How often each tensor's elements cross the chip's edge, on average, if each call moves what it touches once."""
+    uses = Counter[str]()
+    for call in graph.nodes:
+        assert not isinstance(call, Operation)
+        shares = dict.fromkeys(call.reads | call.writes, 1.0)
+        if isinstance(group := call.callee, Graph):
+            sizes = {tensor.name: tensor.size for tensor in group.tensors}
+            for read in (read for node in group.nodes if isinstance(node, Operation) for read in node.reads):
+                shares[read.layout.tensor] = min(1, prod(read.layout.shape) / sizes[read.layout.tensor])
+        for name, tensor in (*call.reads.items(), *call.writes.items()):
+            uses[tensor] += shares[name]  # type: ignore[assignment]
+    return uses
