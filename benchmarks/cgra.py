@@ -1,9 +1,10 @@
 """The CGRA's figures. Times are CPU seconds of a whole `meshloom map` process.
 
-    python benchmarks/cgra.py [graphs] [large] [icarus] [products] [yosys]
+    python benchmarks/cgra.py [graphs] [large] [icarus] [floats] [polybench] [products] [yosys]
 
 graphs: CGRA-Mapper's 14 graphs on both presets. large: random graphs of 200 nodes on cgra-8x8. icarus: the seven
 loops, the integer examples, 200 random loops and 100 random nests, each against the interpreter and the simulator.
+floats: each float unit against NumPy on 100,000 operands. polybench: Icarus against the simulator, at the small size.
 """
 
 import sys
@@ -12,12 +13,15 @@ from tempfile import TemporaryDirectory
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from loop_kernels.cases import CASES
 from processes import reported
 from support import programs
-from support.cgra import BOUNDS, GRAPHS, YOSYS_CHECK, agree, in_folder, mapped, random_graph
+from support.cgra import BOUNDS, GRAPHS, YOSYS_CHECK, agree, in_folder, mapped, prints_the_simulators_bits, random_graph
+from support.float_units import differences
 
 import meshloom
 from meshloom.emit.verilog import fabric, files
+from meshloom.emit.verilog.formats import FLOAT_OPCODES
 from meshloom.frontend.functions import read_function
 from meshloom.target.load import load_target
 
@@ -85,6 +89,25 @@ def icarus():
         print(f"{name}: {len(cycles)} agree, over {sum(cycles):,} cycles; {least} of {contexts} IIs are proved least")
 
 
+def floats():
+    for op in FLOAT_OPCODES:
+        wrong = differences([op], 100_000).get(op, [])
+        print(f"{op}: {len(wrong)} of 100,000 differ from NumPy", flush=True)
+        assert not wrong, wrong[:5]
+
+
+def polybench():
+    for name, (file, arguments, _) in CASES.items():
+        if file.startswith("polybench"):
+            args = arguments("small")
+            result = meshloom.compile(Path(__file__).parent / "loop_kernels" / file, "cgra-4x4", args=args)
+            try:
+                assert prints_the_simulators_bits(result.design, args), name
+                print(f"{name}: the same bits and cycles, about {result.row.modeled_cycles:,}", flush=True)
+            except meshloom.Refused as refusal:
+                print(f"{name}: refused, for {', '.join(refusal.missing)}")
+
+
 def products():
     print("target    modelled cycles  II  % of peak   for gemm:256x256x256")
     for name in ("cgra-4x4", "cgra-8x8"):
@@ -100,7 +123,7 @@ def yosys():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (graphs, large, icarus, products, yosys)}
+    parts = {part.__name__: part for part in (graphs, large, icarus, floats, polybench, products, yosys)}
     mapped(random_graph(8, 0))  # compiles the kernels, if this is the first run
     for part in sys.argv[1:] or parts:
         parts[part]()

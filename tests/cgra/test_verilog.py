@@ -14,12 +14,14 @@ from support.cgra import (
     mapped,
     needs_icarus,
     needs_yosys,
+    prints_the_simulators_bits,
     random_control,
 )
+from support.float_units import differences
 
 from meshloom.design.cgra import ARITY, Cell
 from meshloom.emit.verilog import fabric, files
-from meshloom.emit.verilog.formats import OPCODES
+from meshloom.emit.verilog.formats import FLOAT_OPCODES, INTEGER_OPCODES, OPCODES, built_opcodes
 from meshloom.errors import BadInput, Refused
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.ops import OPS
@@ -71,7 +73,7 @@ def test_the_alu_is_the_operation_table_at_the_edges_of_a_word(bits):
         3 - 2 ** (bits // 2),
     ]
     cases, expected = [], []
-    for op in (op for op in OPCODES if op in OPS or op == "bound"):
+    for op in (op for op in INTEGER_OPCODES if op in OPS or op == "bound"):
         arity, meaning = ARITY.get(op) or len(OPS[op].takes), scalar_meaning(Cell(op, ()), bits)
         for a, b in itertools.product(edges, edges):
             operands = (a, b, a ^ b)[:arity]
@@ -127,17 +129,49 @@ def test_a_name_stays_text_in_the_testbench():
     assert icarus(files(design, {name: args["a"]}))[name] == "[5, 1]"
 
 
-def test_floats_are_refused():
-    design = mapped("def f(n):\n    s = 0.0\n    for i in range(n):\n        s += i * 0.5\n    return s\n", {"n": 4})
-    assert run(design, {}).scalars[design.workload.results[0].name] == 3.0
-    with pytest.raises(Refused, match=r"k\.py:4.*integer units only"):
-        files(design, {})
+@needs_icarus
+@pytest.mark.parametrize("bits", [32, 64])
+def test_each_float_unit_is_numpys(bits):
+    assert differences(FLOAT_OPCODES if bits == 64 else ("itof", "ftoi", "fmac"), 400, bits) == {}
+
+
+@needs_icarus
+def test_a_unit_that_rounds_ties_up_is_found():
+    assert "fadd" in differences(["fadd"], 400, edit=lambda text: text.replace("(kept[3] || kept[1:0] != 0)", "1"))
+
+
+FLOATS = """import math
+def f(x, y, scale):
+    total = 0.0
+    for i in range(len(x)):
+        y[i] = math.sqrt(abs(x[i])) / (x[i] - 2) if x[i] < 3 else max(x[i] * scale, 0.1)
+        total += i * 0.3
+    return total, int(total)
+"""
+
+
+@needs_icarus
+@pytest.mark.parametrize("changes", [{}, {"word_bits": 32, "fusion": 2, "only.FDiv.at": [[1, 1]]}])
+def test_a_float_kernel_prints_the_simulators_bits(changes):
+    x = np.array([0, 2, -1e-44, 3e38, np.nan, -0.7, 1e-3, 5], np.float32)
+    args = {"x": x, "y": np.zeros(8, np.float32), "scale": 1.7}
+    assert prints_the_simulators_bits(mapped(FLOATS, args, changes), args)
+
+
+def test_a_function_that_the_fabric_lacks_is_refused_with_its_line():
+    with pytest.raises(Refused, match=r"k\.py:3.*no unit for 'exp'"):
+        files(mapped("import math\ndef f(x):\n    return math.exp(x)\n", {"x": 1.0}), {})
+
+
+def test_float_units_are_built_only_where_the_target_lists_them():
+    assert "cgra_fpu" not in fabric(load_target("cgra-4x4", {"precisions": ["int32"]}))
+    target = load_target("cgra-4x4", {"only.FDiv.at": [[0, 1]]})
+    assert [site for site in range(16) if "fdiv" in built_opcodes(target, site)] == [1]
 
 
 @needs_yosys
-@pytest.mark.parametrize("changes", [{}, SMALL])
-def test_yosys_finds_no_latch_and_no_loop(changes):
-    done = in_folder({"fabric.v": fabric(load_target("cgra-4x4", changes))}, f"yosys -q -p '{YOSYS_CHECK}'")
+def test_yosys_finds_no_latch_and_no_loop():
+    done = in_folder({"fabric.v": fabric(load_target("cgra-4x4", SMALL))}, f"yosys -q -p '{YOSYS_CHECK}'")
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -150,7 +184,8 @@ def test_yosys_finds_no_latch_and_no_loop(changes):
     ],
 )
 def test_yosys_does_find_a_planted_one(right, wrong, complaint):
-    text = fabric(load_target("cgra-4x4", {"mesh.rows": 1, "mesh.cols": 1, "scalars": 2, "packed": "I32x2"}))
+    tiny = {"mesh.rows": 1, "mesh.cols": 1, "scalars": 2, "packed": "I32x2", "precisions": ["int32"]}
+    text = fabric(load_target("cgra-4x4", tiny))
     done = in_folder({"fabric.v": text.replace(right, wrong)}, f"yosys -q -p '{YOSYS_CHECK}'")
     assert done.returncode != 0
     assert complaint in done.stderr

@@ -92,6 +92,19 @@ def agree(design, args, outside=False):
     return found
 
 
+def prints_the_simulators_bits(design, args):
+    """Whether Icarus gives the simulator's cycles, and its values to the last bit."""
+    function, simulated = design.workload, run(design, args)
+    values = [simulated.outputs.get(each.name, simulated.scalars.get(each.name)) for each in function.results]
+    expected = {"result" if len(values) == 1 else f"result[{n}]": value for n, value in enumerate(values)}
+    expected |= {array.name: simulated.outputs[array.name] for array in function.arrays if array.writes_through}
+    lines = {}
+    for name, value in (expected | {"cycles": simulated.cycles}).items():
+        numbers = ", ".join(f"{n:.9g}" if isinstance(n, float) else str(n) for n in np.ravel(value).tolist())
+        lines[name] = f"[{numbers}]" if np.ndim(value) else numbers
+    return icarus(files(design, args)) == lines
+
+
 def random_graph(nodes, seed, reach=30):
     """Four recurrences, then operations that each read among the `reach` before them; a fifth touch memory."""
     rng, operations, edges = random.Random(seed), ["phi"] * 4, []

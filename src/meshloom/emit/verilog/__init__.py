@@ -1,5 +1,5 @@
 """Verilog for a CGRA: the fabric from the target alone, the design as data, and a testbench."""
 
-from meshloom.emit.verilog.folder import fabric, files
+from meshloom.emit.verilog.folder import fabric, files, synthesis_script
 
-__all__ = ["fabric", "files"]
+__all__ = ["fabric", "files", "synthesis_script"]

@@ -7,16 +7,29 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.design.cgra import PACKED_OPS, HeapArray, Modulo, fuses, unit_of
+from meshloom.design.cgra import PACKED_OPS, HeapArray, Modulo, fuses
 from meshloom.design.design import Design
 from meshloom.emit.verilog import images
-from meshloom.emit.verilog.formats import ADDRESS_BITS, COMMANDS, FIXED_KINDS, OPCODES, formats_of
+from meshloom.emit.verilog.formats import (
+    ADDRESS_BITS,
+    COMMANDS,
+    FIXED_KINDS,
+    FLOAT_OPCODES,
+    INTEGER_OPCODES,
+    OPCODES,
+    built_opcodes,
+    formats_of,
+    opcode_of,
+)
 from meshloom.errors import Refused
 from meshloom.ir.arguments import bind
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_nest import as_function
+from meshloom.ir.ops import OPS
 from meshloom.target.cgra import MEMORY, Cgra
+
+CELL_LIBRARY = "/usr/share/qflow/tech/osu018/osu018_stdcells.lib"
 
 
 class _Shown(NamedTuple):
@@ -25,11 +38,17 @@ class _Shown(NamedTuple):
     label: str
     scalar: int | None
     array: HeapArray | None
+    is_float: bool
 
 
 def fabric(target: Cgra) -> str:
     """The synthesisable array and its sequencer."""
     return _render("fabric.v", target)
+
+
+def synthesis_script() -> str:
+    """For yosys, beside fabric.v."""
+    return str(_templates().get_template("synth.ys.j2").render(LIBRARY=CELL_LIBRARY))
 
 
 def files(design: Design, args: Mapping[str, Any]) -> dict[str, str]:
@@ -39,15 +58,14 @@ def files(design: Design, args: Mapping[str, Any]) -> dict[str, str]:
     if not isinstance(workload, Gemm | Function):
         raise Refused("a dataflow graph has no values, so there is no configuration to run", ["values"])
     function = as_function(workload, design.options)
-    _check_integer(function, op)
+    _check_units(op, target)
     shapes = {tensor.name: tensor.shape for tensor in design.tensors if tensor.role in ("input", "inout")}
     inputs = tuple(replace(array, shape=shapes[array.name]) for array in function.arrays if array.name in shapes)
     bound: dict[str, Any] = bind(replace(function, arrays=inputs), args)
     scalars = [0] * target.scalars
     for name, scalar in op.arguments.items():
-        if op.scalars[scalar].kind == "int":
-            target.check_argument(name, bound[name])
-            scalars[scalar] = bound[name]
+        scalars[scalar] = images.pattern(bound[name], op.scalars[scalar].kind == "float")
+        target.check_argument(name, scalars[scalar])
     formats = formats_of(target)
     words, commands = images.configuration(op, target, formats) or [0], images.program(op, formats)
     heap = images.heap(op, {name: bound[name] for name in shapes})
@@ -55,6 +73,7 @@ def files(design: Design, args: Mapping[str, Any]) -> dict[str, str]:
     return {
         "fabric.v": fabric(target),
         "tb.v": _render("tb.v", target, shown=_shown(function, op), **sizes),
+        "synth.ys": synthesis_script(),
         "config.hex": images.hex_lines(words, formats.word.bits),
         "program.hex": images.hex_lines(commands, formats.command.bits),
         "scalars.hex": images.hex_lines(scalars, target.word_bits),
@@ -63,23 +82,29 @@ def files(design: Design, args: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _check_integer(function: Function, op: Modulo) -> None:
-    instructions = [word.instruction for context in op.contexts for word in context.words if word.instruction]
-    cells = [cell for instruction in instructions for cell in instruction.cells]
-    floats = [cell for cell in cells if cell.op not in OPCODES]
-    arrays = any(array.precision.is_float for array in op.heap.values())
-    if floats or arrays or any(op.scalars[scalar].kind == "float" for scalar in op.results.values()):
-        place = f"{floats[0].span}: " if floats else ""
-        message = f"{place}{function.name} uses floats, and the Verilog fabric has integer units only"
-        raise Refused(f"{message}; it still maps and simulates", ["Precision(Fp32)"])
+def _check_units(op: Modulo, target: Cgra) -> None:
+    built = [set(built_opcodes(target, site)) for site in range(target.elements)]
+    for word in (word for context in op.contexts for word in context.words):
+        for cell in word.instruction.cells if word.instruction else ():
+            if opcode_of(cell.op) not in built[word.site]:
+                message = f"{cell.span}: the Verilog fabric has no unit for '{cell.op}'; it still maps and simulates"
+                raise Refused(message, [f"Emit({cell.op})"])
+    floats = [array.precision.is_float for array in op.heap.values()] + [each.kind == "float" for each in op.scalars]
+    if any(floats) and target.word_bits < 32:
+        raise Refused(f"a float does not fit the {target.word_bits} bits of a word", ["Precision(Fp32)"])
 
 
 def _shown(function: Function, op: Modulo) -> list[_Shown]:
+    def line(label: str, name: str, scalar: int | None) -> _Shown:
+        if array := op.heap.get(name):
+            return _Shown(label, scalar, array, array.precision.is_float)
+        return _Shown(label, scalar, None, op.scalars[op.results[name]].kind == "float")
+
     shown = []
     for place, result in enumerate(function.results):
         label = "result" if len(function.results) == 1 else f"result[{place}]"
-        shown.append(_Shown(label, op.results.get(result.length or result.name), op.heap.get(result.name)))
-    return shown + [_Shown(array.name, None, op.heap[array.name]) for array in function.arrays if array.writes_through]
+        shown.append(line(label, result.name, op.results.get(result.length or result.name)))
+    return shown + [line(array.name, array.name, None) for array in function.arrays if array.writes_through]
 
 
 def _literal(text: str) -> str:
@@ -95,11 +120,15 @@ def _mask(bits: Iterable[bool]) -> int:
 
 
 def _render(template: str, target: Cgra, **values: Any) -> str:
-    abilities = [_mask(target.has(site, unit_of(op)) for op in OPCODES) for site in range(target.elements)]
+    built = [built_opcodes(target, site) for site in range(target.elements)]
+    abilities = [_mask(op in each for op in OPCODES) for each in built]
     masks = {
-        "FUSING": _mask(op != "nop" and fuses(op) for op in OPCODES),
-        "PACKING": _mask(op in PACKED_OPS for op in OPCODES),
+        "ON_ALU": _mask(op in INTEGER_OPCODES and op in OPS for op in OPCODES),
+        "ON_FPU": _mask(op in FLOAT_OPCODES for op in OPCODES),
+        "FUSING": _mask(op in OPS and fuses(op) for op in OPCODES),
+        "PACKING": _mask(op in OPS and op in PACKED_OPS for op in OPCODES),
     }
+    values["has_floats"] = any(ability & masks["ON_FPU"] for ability in abilities)
     names = {"OPCODES": OPCODES, "COMMANDS": COMMANDS, "FIXED_KINDS": FIXED_KINDS, "ADDRESS_BITS": ADDRESS_BITS}
     chip = {"target": target, "formats": formats_of(target), "abilities": abilities, "ports": target.sites_with(MEMORY)}
     return str(_templates().get_template(f"{template}.j2").render(**names, **masks, **chip, **values))

@@ -4,11 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
-from meshloom.design.cgra import ARITY
+from meshloom.design.cgra import ARITY, unit_of
 from meshloom.ir.ops import OPS
+from meshloom.ir.precision import Precision
 from meshloom.target.cgra import DIRECTIONS, Cgra
 
-OPCODES = ("nop", *ARITY, *(name for name, op in OPS.items() if op.gives == "int" and "f" not in op.takes))
+INTEGER_OPCODES = ("nop", *ARITY, *(name for name, op in OPS.items() if op.gives == "int" and "f" not in op.takes))
+FLOAT_OPCODES = (
+    *("fadd", "fsub", "fneg", "fabs", "fmul", "fmac", "fdiv", "sqrt"),
+    *("fmin", "fmax", "pymin", "pymax", "feq", "fne", "flt", "fle"),
+    *("itof", "ftoi", "ffloor", "frint", "round_fp32", "round_fp16", "round_bf16"),
+)
+OPCODES = (*INTEGER_OPCODES, *FLOAT_OPCODES)
 COMMANDS = ("halt", "boot", "fetch", "run", "enter", "next")
 FIXED_KINDS = ("const", "scalar", "index", "chain")
 ADDRESS_BITS = 32
@@ -48,6 +55,17 @@ class Formats:
     operand: Format
     word: Format
     command: Format
+
+
+def opcode_of(op: str) -> str:
+    """A word does not know its kind, so one select serves both."""
+    return "select" if op == "fselect" else op
+
+
+def built_opcodes(target: Cgra, site: int) -> list[str]:
+    """Those that an element's hardware has. A float unit needs fp32 among the target's precisions."""
+    listed = OPCODES if Precision.Fp32 in target.precisions else INTEGER_OPCODES
+    return [op for op in listed if target.has(site, unit_of(op))]
 
 
 def formats_of(target: Cgra) -> Formats:

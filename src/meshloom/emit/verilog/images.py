@@ -4,9 +4,10 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from meshloom.design.cgra import Context, Control, Counter, Fixed, Modulo, Operand, OuterLoop, Place, Word
-from meshloom.emit.verilog.formats import COMMANDS, FIXED_KINDS, OPCODES, Formats
+from meshloom.design.cgra import Cell, Context, Control, Counter, Fixed, Modulo, OuterLoop, Place, Word
+from meshloom.emit.verilog.formats import COMMANDS, FIXED_KINDS, OPCODES, Formats, opcode_of
 from meshloom.ir.formats import Array, carrier
+from meshloom.ir.ops import OPS
 from meshloom.ir.rounding import ceil_div
 from meshloom.target.cgra import DIRECTIONS, Cgra
 
@@ -15,6 +16,12 @@ Fields = dict[str, int]
 
 def hex_lines(numbers: Iterable[int], bits: int) -> str:
     return "".join(f"{number % 2**bits:0{ceil_div(bits, 4)}x}\n" for number in numbers)
+
+
+def pattern(number: float, is_float: bool) -> int:
+    """What a word holds for a number."""
+    with np.errstate(over="ignore"):
+        return int(np.float32(number).view(np.int32)) if is_float else int(number)
 
 
 def _joined(numbers: Iterable[int], bits: int) -> int:
@@ -38,10 +45,12 @@ def _word(word: Word, context: Context, op: Modulo, target: Cgra, formats: Forma
             return 1 + len(DIRECTIONS) + place.number
         return 1 + len(DIRECTIONS) + target.registers + formats.latencies.index(place.number)
 
-    def operand(each: Operand) -> int:
+    def operand(cell: Cell, place: int) -> int:
+        each = cell.operands[place]
         fields = {"route": select(each.routed), "carried": each.fixed is not None} if each.routed else {}
         if each.fixed:
-            fields |= {"kind": FIXED_KINDS.index(each.fixed.kind), "value": int(each.fixed.value)}
+            is_float = each.fixed.kind == "const" and _is_float(cell, place, each.fixed.value, op)
+            fields |= {"kind": FIXED_KINDS.index(each.fixed.kind), "value": pattern(each.fixed.value, is_float)}
         return formats.operand.pack(fields)
 
     fields = {"moves": sum(select(source) << (select(to) - 1) * formats.select_bits for to, source in word.moves)}
@@ -54,15 +63,24 @@ def _word(word: Word, context: Context, op: Modulo, target: Cgra, formats: Forma
             "stops": instruction.stops,
             "captures": instruction.capture is not None,
             "capture": instruction.capture or 0,
-            "ops": _joined((OPCODES.index(cell.op) for cell in cells), len(OPCODES).bit_length()),
-            "operands": _joined(
-                (_joined(map(operand, cell.operands), formats.operand.bits) for cell in cells), 3 * formats.operand.bits
+            "ops": _joined((OPCODES.index(opcode_of(cell.op)) for cell in cells), len(OPCODES).bit_length()),
+            "operands": sum(
+                operand(cell, place) << (3 * number + place) * formats.operand.bits
+                for number, cell in enumerate(cells)
+                for place in range(len(cell.operands))
             ),
         }
         if array := op.heap.get(cells[0].array):
             scale = (array.precision.bits // 8).bit_length() - 1
             fields |= {"base": array.base, "size": array.size, "offset": cells[0].offset, "scale": scale}
     return formats.word.pack(fields)
+
+
+def _is_float(cell: Cell, place: int, constant: float, op: Modulo) -> bool:
+    """What takes a constant says which kind it is, since a float may have been written as 1."""
+    if cell.op in OPS:
+        return OPS[cell.op].takes[place] == "f"
+    return op.heap[cell.array].precision.is_float if (cell.op, place) == ("store", 2) else isinstance(constant, float)
 
 
 def program(op: Modulo, formats: Formats) -> list[int]:
