@@ -192,7 +192,8 @@ def _exact_product(a: Array, b: Array, axes: tuple[int, ...]) -> Array:
 def _combined(at: Operation, terms: Array, axes: tuple[int, ...]) -> Array:
     if not axes:
         return terms
-    combiner: Any = ARRAY_MEANINGS[at.combiner]
+    # From its identity, Python's maximum passes over every NaN.
+    combiner: Any = {"pymax": np.fmax, "pymin": np.fmin}.get(at.combiner) or ARRAY_MEANINGS[at.combiner]
     if reduced := tuple(axis for axis in axes if at.iterators[axis] == "reduce"):
         terms = combiner.reduce(terms, reduced, keepdims=True, initial=IDENTITIES[at.combiner])
     for axis in set(axes) - set(reduced):

@@ -43,6 +43,7 @@ def check_form(operation: Operation, tensors: dict[str, Tensor]) -> None:
     for layout in (result, *(read.layout for read in operation.reads)):
         digits = all(len(axis) == 1 for axis in layout.axes)
         require(digits and layout.shape == result.shape, f"{what} has layouts of different iterators")
+        require(all(-1 <= d.border < len(layout.borders) for (d,) in layout.axes), f"{what} names no border")
     walks = list(zip(operation.iterators, (digit for (digit,) in result.axes), strict=True))
     require(not any(d.stride for kind, d in walks if kind == "reduce" and d.size > 1), f"{what} moves as it reduces")
     span = 0
