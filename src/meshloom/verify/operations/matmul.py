@@ -20,6 +20,7 @@ def check(graph: Graph, gemm: Gemm, bound: Mapping[str, str], findings: Findings
     tensors, storage = tensors_of(graph), gemm.storage
     first, *rest = operations = [node for node in graph.nodes if isinstance(node, Operation)]
     require(len(operations) == len(graph.nodes) and first.is_contraction, "the group is no contraction")
+    require(not gemm.steps, "a product's steps are not checked")
     require(bound.keys() == storage.keys(), "an operand of the product has no tensor")
     for name, operand in storage.items():
         tensor = tensors[bound[name]]
@@ -48,16 +49,13 @@ def check(graph: Graph, gemm: Gemm, bound: Mapping[str, str], findings: Findings
     require(_walks(last.result, roles) == _walks(storage["C"].layout), "C is stored at other addresses")
 
     values = Values(ordered=True)
-    steps = {
-        name: values.make(bound[name], _walks(each.layout))
-        for name, each in storage.items()
-        if name not in ("A", "B", "C")
-    }
-    found = steps["product"] = values.make("product")
+    found, is_float = values.make("product"), gemm.precision("C").is_float
     made = {first.result.tensor: (first, found)}
-    for step in gemm.epilogue:
-        args = [steps[arg] if isinstance(arg, str) else values.constant(arg) for arg in step.args]
-        found = steps[step.name] = _apply(values, step.op, args)
+    if gemm.bias:
+        bias = values.make(bound["bias"], _walks(storage["bias"].layout))
+        found = _apply(values, "fadd" if is_float else "add", (found, bias))
+    if gemm.relu:
+        found = _apply(values, "fmax" if is_float else "max", (found, values.constant(0.0 if is_float else 0)))
     for operation in rest:
         known = {}
         for read in operation.reads:
@@ -74,9 +72,9 @@ def check(graph: Graph, gemm: Gemm, bound: Mapping[str, str], findings: Findings
         require(_walks(maker.result, roles) == _walks(operation.result, roles), "a tensor is written in two ways")
         made[operation.result.tensor] = operation, known[operation.body[-1].target.name]
     require(found == made[bound["C"]][1], "the product's epilogue gives other values")
-    if rest and gemm.precision("C").is_float and gemm.precision("C").bits < 32:
+    if rest and is_float and gemm.precision("C").bits < 32:
         findings.assume(UNROUNDED)
-    findings.steps += len(storage) + len(gemm.epilogue)
+    findings.steps += len(storage) + len(rest)
 
 
 def _roles(contraction: Operation, operands: Mapping[str, tuple[str, object]]) -> Roles:
