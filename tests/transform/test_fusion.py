@@ -2,28 +2,22 @@
 
 import random
 from collections import Counter
-from importlib import import_module
 
-import msgspec
-import numpy as np
 import pytest
 from msgspec.structs import replace
 from support.operations import A, B, call, layout, operation, random_operations
+from support.rewrites import agree, check, refuted_faults
 
-from meshloom.errors import MALFORMED, BadInput
-from meshloom.interp.graph import evaluate_graph
 from meshloom.ir import walk
 from meshloom.ir.function import Function, Store
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
-from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
-from meshloom.ir.workload import Options
 from meshloom.transform.fusion import fuse
 from meshloom.transform.lowering import lower
 from meshloom.transform.staging import stage
-from meshloom.verify.findings import Findings, Refuted
+from meshloom.verify.findings import Refuted
 
 
 def steps(graph, ordered=False, form="matmul", **fusing):
@@ -35,19 +29,6 @@ def steps(graph, ordered=False, form="matmul", **fusing):
         (start, fused),
         (fused.result, lower(fused.result, lambda _: form, ordered)),
     ]
-
-
-def check(before, step, ordered=False):
-    import_module(f"meshloom.verify.rewrites.{step.kind}").check(
-        before, step, Options(ordered_floats=ordered), Findings()
-    )
-
-
-def agree(graph, other, inputs):
-    expected, found = evaluate_graph(graph, inputs), evaluate_graph(other, inputs)
-    return expected.keys() == found.keys() and all(
-        np.allclose(found[name], expected[name], 1e-4, 1e-5) for name in found
-    )
 
 
 @pytest.mark.parametrize("ordered", [False, True])
@@ -62,50 +43,12 @@ def test_random_graphs_keep_their_values_and_are_proved(ordered):
     assert forms[Gemm] > 10 and forms.total() < 0.8 * 60 * 7
 
 
-SWAPS = {"fadd": "fsub", "fsub": "fadd", "fmul": "fadd", "fmax": "fmin", "lt": "le", "le": "lt", "reduce": "parallel"}
-SWAPS |= {"inout": "output", "output": "temporary", "x0": "x1", "x1": "x0", "y0": "x0", "a": "b", "x": "w"}
-
-
-def planted(step, chooser):
-    """The rewrite with one number, operation, name or role changed, or one item of a list dropped or moved."""
-    document, places = msgspec.json.decode(msgspec.json.encode(step)), []
-
-    def visit(holder):
-        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-            if isinstance(value, int | float) or (isinstance(value, str) and value in SWAPS):
-                places.append((holder, key))
-            elif isinstance(value, dict | list) and key != "span":
-                places.extend([(holder, key)] * (isinstance(value, list) and len(value) > 1))
-                visit(value)
-
-    visit(document)
-    holder, key = chooser.choice(places)
-    if isinstance(old := holder[key], list):
-        moved = old.pop(chooser.randrange(1, len(old)))
-        old[:0] = [moved] * chooser.randrange(2)
-    else:
-        holder[key] = (
-            SWAPS[old] if isinstance(old, str) else not old if isinstance(old, bool) else old + chooser.choice([1, -1])
-        )
-    return msgspec.convert(document, Rewrite)
-
-
 def test_a_planted_fault_is_never_proved():
     refuted = Counter()
     for seed in range(25):
         (graph, inputs), chooser = random_operations(seed), random.Random(seed)
         for before, step in steps(graph):
-            for _ in range(25):
-                try:
-                    wrong = planted(step, chooser)
-                except (msgspec.ValidationError, BadInput):
-                    continue
-                try:
-                    check(before, wrong)
-                except (Refuted, *MALFORMED):
-                    refuted[step.kind] += 1
-                else:
-                    assert agree(graph, wrong.result, inputs), (seed, step.kind)
+            refuted[step.kind] += refuted_faults(graph, inputs, before, step, chooser, 25)
     assert min(refuted[kind] for kind in ("staging", "fusion", "lowering")) > 100
 
 

@@ -10,12 +10,13 @@ from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import family
+from meshloom.pipeline.graphs.forms import Variant, variants
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import dram_tiers
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 from meshloom.transform.fusion import fuse
-from meshloom.transform.lowering import Form, lower, lowered
+from meshloom.transform.lowering import lower, lowered
 from meshloom.transform.staging import stage
 
 GENERAL_OPTIONS = ("seed", "ordered_floats", "as_written", "reserved")
@@ -77,8 +78,7 @@ class _GraphMapper:
         groups = _result(rewrites)
         pinned = {tensor.name: tensor.tier for tensor in groups.tensors if tensor.tier} | self.options.tier
         tiers = dram_tiers(groups, self.target, pinned)
-        forms = self._forms(groups)
-        rewrites.append(lower(groups, lambda group: forms[id(group)], self.ordered))
+        rewrites += self._lowering(groups)
         graph = _result(rewrites)
         plain = [
             self._request(call, tiers, bool(group.macs))
@@ -101,29 +101,33 @@ class _GraphMapper:
     def _declines(self, group: Graph) -> str:
         if (reason := self.chip.declines(group)) or _signature(group) not in self.suspects:
             return reason
-        refusal = self.mapper.refusal(self._alone(group, self.chip.forms(group)[0]))
+        refusal = self.mapper.refusal(self._alone(Variant(group, self.chip.forms(group)[0])))
         return refusal.message if refusal else ""
 
-    def _forms(self, graph: Graph) -> dict[int, Form]:
-        """The model chooses where a group has several. What the target refuses in the first, such as a format that it
-        does not multiply, stays refused. A schedule that the user gives is for the first."""
+    def _lowering(self, graph: Graph) -> list[Rewrite]:
+        """The model chooses where a group has several variants. What the target refuses as the first, such as a format
+        that it does not multiply, stays refused. A schedule that the user gives is for the first."""
         groups = {id(call.callee): call.callee for call in _calls(graph) if isinstance(call.callee, Graph)}
-        forms = {key: self.chip.forms(group) for key, group in groups.items()}
-        rivals = {
-            key: [self._alone(groups[key], form) for form in each]
-            for key, each in forms.items()
-            if len(each) > 1 and self.is_free and not self.ordered
-        }
+        offered = {key: variants(group, self.target) for key, group in groups.items()}
+        free = self.is_free and not self.ordered
+        rivals = {key: list(map(self._alone, each)) for key, each in offered.items() if len(each) > 1 and free}
         self.mapper.prepare(request for each in rivals.values() for request in each)
-        chosen = {key: each[0] for key, each in forms.items()}
+        chosen = {key: each[0] for key, each in offered.items()}
         for key, requests in rivals.items():
             if not self.mapper.refusal(requests[0]):
                 cycles = [self.mapper.cycles([each]) for each in requests]
-                chosen[key] = forms[key][cycles.index(min(cycles))]
-        return chosen
+                chosen[key] = offered[key][cycles.index(min(cycles))]
+        steps, forms = [], {id(each.group): each.form for each in chosen.values()}
+        if split := {key: each.group for key, each in chosen.items() if each.group is not groups[key]}:
+            nodes = (replace(call, callee=split.get(id(call.callee), call.callee)) for call in _calls(graph))
+            names = ", ".join(call.name for call in _calls(graph) if id(call.callee) in split)
+            graph = replace(graph, nodes=tuple(nodes))
+            steps.append(Rewrite("splitting", graph, (f"reductions are cut into chunks in {names}",)))
+        return [*steps, lower(graph, lambda group: forms[id(group)], self.ordered)]
 
-    def _alone(self, group: Graph, form: Form) -> PartRequest:
-        return PartRequest(lowered(group, form, self.ordered), self.for_products if group.macs else self.for_others)
+    def _alone(self, variant: Variant) -> PartRequest:
+        options = self.for_products if variant.group.macs else self.for_others
+        return PartRequest(lowered(*variant, self.ordered), options)
 
     def _request(self, call: Call, tiers: Mapping[str, str], is_product: bool) -> PartRequest:
         bound, options = call.reads | call.writes, self.for_products if is_product else self.for_others

@@ -1,0 +1,47 @@
+"""The ways in which a fused group may run on a chip, for the model to choose among."""
+
+from math import prod
+from typing import NamedTuple
+
+from meshloom.ir.graph import Graph, Operation
+from meshloom.pipeline.families import family
+from meshloom.target.families import AnyTarget
+from meshloom.target.rdu import Rdu
+from meshloom.transform.lowering import Form
+from meshloom.transform.nests import rows_and_columns
+
+CHUNKS = 1024, 16384
+"""The fewest and the most points in one chunk of a split reduction: it pays for a tile, and fits in one."""
+FEW_ROWS = 0.25
+"""A reduction is worth splitting if it has fewer rows than this share of the compute units."""
+
+
+class Variant(NamedTuple):
+    """A group, as it was fused or with its reductions split, and the form to lower it to."""
+
+    group: Graph
+    form: Form
+
+
+def variants(group: Graph, target: AnyTarget) -> list[Variant]:
+    """The first is the usual one."""
+    found = [Variant(group, form) for form in family(target).forms(group)]
+    if isinstance(target, Rdu) and found[0].form == "loops" and (chunk := _chunk(group, target)):
+        from meshloom.transform.splitting import split
+
+        found += [Variant(spread, "loops")] if (spread := split(group, chunk)) else []
+    return found
+
+
+def _chunk(group: Graph, target: Rdu) -> int:
+    """0 unless the group's rows are too few for the mesh or too long for a tile, and long enough that further
+    configurations could pay."""
+    reductions = [node for node in group.nodes if isinstance(node, Operation) and "reduce" in node.iterators]
+    if not reductions:
+        return 0
+    rows, columns = rows_and_columns(reductions[0])
+    least, most = CHUNKS
+    long = columns > target.pcu.lanes * target.reconfigure_cycles / 2 and columns >= 2 * least
+    if not long or (rows >= FEW_ROWS * target.pcus and columns <= most):
+        return 0
+    return min(most, max(least, 2 * prod(reductions[0].sizes) // target.pcus))

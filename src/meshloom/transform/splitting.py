@@ -1,0 +1,148 @@
+"""Long reductions over few rows, cut into chunks that many units can take at once.
+
+Each reduction becomes a pass that makes a partial result for each chunk, and a short one that combines those. A pass
+computes afresh the values of a point that it needs, so only partial results and the rows' own values are stored.
+"""
+
+from collections.abc import Iterable, Sequence
+from math import isqrt, log, prod
+
+from msgspec.structs import replace
+
+from meshloom.ir.function import Assign, Var
+from meshloom.ir.graph import Graph, IteratorKind, Operation, TensorRead
+from meshloom.ir.layout import Digit, Layout
+from meshloom.ir.precision import Precision
+from meshloom.ir.tensor import Tensor
+from meshloom.transform.iterators import Piece, rank, reindexed
+
+SHORT_RUN = 64
+"""Rows that interleave in memory in runs shorter than this are reduced side by side."""
+LEAST_TERMS = 8
+
+
+def split(group: Graph, chunk: int) -> Graph | None:
+    """A fused group of rows and columns, in chunks of about `chunk` points. None if it has no such cut."""
+    operations = [node for node in group.nodes if isinstance(node, Operation)]
+    reductions = [each for each in operations if "reduce" in each.iterators]
+    written = [each.result.tensor for each in operations]
+    once = len(set(written)) == len(written) and not any(
+        set(op.sources) & set(written[at:]) for at, op in enumerate(operations)
+    )
+    if not reductions or not once or any("scan" in each.iterators for each in operations):
+        return None
+    sizes, rows = reductions[0].sizes, rank(reductions[0])
+    if any(each.sizes not in (sizes, sizes[:rows]) for each in operations) or any(
+        rank(each) != rows for each in reductions
+    ):
+        return None
+    widest = max(
+        (read.layout for each in operations if each.sizes == sizes for read in each.reads), key=_moving, default=None
+    )
+    cut = widest and _cut(widest, rows, chunk)
+    return _Splitter(group, operations, rows, *cut).graph() if cut else None
+
+
+def _moving(layout: Layout) -> int:
+    return prod(digit.size for (digit,) in layout.axes if digit.stride)
+
+
+def _cut(layout: Layout, rows: int, chunk: int) -> tuple[list[Piece], list[Piece]] | None:
+    """All the iterators, the chunks first and then as they are stored; and those that a partial result sums."""
+    order = sorted(range(len(layout.axes)), key=lambda axis: -abs(layout.axes[axis][0].stride))
+    pieces = [Piece(layout.shape[axis], axis) for axis in order]
+    beside, last_row = 1, max((place for place, each in enumerate(pieces) if each.axis < rows), default=-1)
+    first_column = min(place for place, each in enumerate(pieces) if each.axis >= rows)
+    summed = [each for each in pieces if each.axis >= rows]
+    if first_column < last_row:
+        if prod(each.size for each in pieces[last_row + 1 :]) < SHORT_RUN:
+            summed = [each for each in pieces[:last_row] if each.axis >= rows]
+        beside = prod(each.size for each in pieces[first_column:] if each not in summed)
+    terms, chunks = max(LEAST_TERMS, chunk // beside), []
+    while len(summed) > 1 and prod(each.size for each in summed[1:]) >= terms:
+        chunks.append(summed.pop(0))
+    first, inner = summed[0], prod(each.size for each in summed[1:])
+    size = min(_divisors(first.size), key=lambda size: abs(log(size * inner / terms)))
+    if size < first.size:
+        chunks.append(Piece(first.size // size, first.axis, size))
+        summed[0] = first._replace(size=size)
+    if not chunks or size * inner < LEAST_TERMS:
+        return None
+    rest = (summed[0] if each == first else each for each in pieces if each not in chunks)
+    return [*chunks, *(each for each in rest if each.size > 1)], [each for each in summed if each.size > 1]
+
+
+def _divisors(number: int) -> list[int]:
+    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
+    return [*small, *(number // each for each in small)]
+
+
+class _Splitter:
+    def __init__(
+        self, group: Graph, operations: Sequence[Operation], rows: int, pieces: list[Piece], summed: list[Piece]
+    ) -> None:
+        self.group, self.operations, self.rows = group, operations, rows
+        self.pieces, self.kept, self.summed = pieces, [each for each in pieces if each not in summed], summed
+        self.tensors = {tensor.name: tensor for tensor in group.tensors}
+        self.points = {each.result.tensor: each for each in operations if rank(each) > rows}
+        self.nodes: list[Operation] = []
+
+    def graph(self) -> Graph:
+        for operation in self.operations:
+            name = operation.result.tensor
+            if name not in self.points:
+                self.tensors[name] = _widened(self.tensors[name])
+                self.nodes += self._reduction(operation) if "reduce" in operation.iterators else [operation]
+        stored = [name for name in self.points if self.tensors[name].role != "temporary"]
+        self.nodes += [reindexed(each, self.pieces) for each in self._needed(stored)]
+        used = {name for node in self.nodes for name in (*node.sources, *node.destinations)}
+        tensors = (each for each in self.tensors.values() if each.name in used or each.role != "temporary")
+        return replace(self.group, tensors=tuple(tensors), nodes=tuple(self.nodes))
+
+    def _needed(self, wanted: Iterable[str]) -> list[Operation]:
+        found = set(wanted)
+        for name, operation in reversed(self.points.items()):
+            if name in found:
+                found.update(operation.sources)
+        return [operation for name, operation in self.points.items() if name in found]
+
+    def _reduction(self, operation: Operation) -> list[Operation]:
+        name, needed = operation.result.tensor, self._needed(operation.sources)
+        names = {each.result.tensor: f"{each.result.tensor} for {name}" for each in needed}
+        for old, new in names.items():
+            self.tensors[new] = replace(self.tensors[old], name=new, role="temporary")
+        *again, whole = (_renamed(reindexed(each, [*self.kept, *self.summed]), names) for each in (*needed, operation))
+        sizes, parts = [each.size for each in self.kept], f"parts of {name}"
+        self.tensors[parts] = _widened(Tensor(parts, self.tensors[name].precision, (prod(sizes),), "temporary"))
+        digits = [(Digit(size, prod(sizes[axis + 1 :])),) for axis, size in enumerate(sizes)]
+        kinds: list[IteratorKind] = ["parallel"] * len(sizes)
+        partial = replace(
+            whole,
+            iterators=(*kinds, *whole.iterators[len(sizes) :]),
+            result=Layout(parts, (*digits, *whole.result.axes[len(sizes) :])),
+        )
+        kind = operation.body[-1].target.kind
+        final = replace(
+            whole,
+            iterators=whole.iterators[: len(sizes)],
+            reads=(TensorRead("part", Layout(parts, tuple(digits))),),
+            body=(Assign(Var("term", kind), Var("part", kind), operation.span),),
+            result=replace(whole.result, axes=whole.result.axes[: len(sizes)]),
+        )
+        order = sorted(range(len(sizes)), key=lambda at: min(self.kept[at].axis, self.rows))
+        return [*again, partial, reindexed(final, [Piece(sizes[at], at) for at in order])]
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """What was a register's value keeps a register's digits in memory."""
+    if tensor.role != "temporary" or tensor.precision.bits >= 32:
+        return tensor
+    return replace(tensor, precision=Precision.Fp32 if tensor.precision.is_float else Precision.Int32)
+
+
+def _renamed(operation: Operation, names: dict[str, str]) -> Operation:
+    def moved(layout: Layout) -> Layout:
+        return replace(layout, tensor=names.get(layout.tensor, layout.tensor))
+
+    reads = tuple(replace(read, layout=moved(read.layout)) for read in operation.reads)
+    return replace(operation, reads=reads, result=moved(operation.result))

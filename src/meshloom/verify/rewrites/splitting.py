@@ -1,0 +1,120 @@
+"""Splitting: each operation of a new group computes a tensor of the old one, if a partial reduction and the one that
+combines its results are taken together."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from meshloom.ir.function import Assign, Var
+from meshloom.ir.graph import Call, Graph, Operation
+from meshloom.ir.layout import Digit
+from meshloom.ir.ops import OPS
+from meshloom.ir.rewrites import Rewrite
+from meshloom.ir.tensor import Tensor
+from meshloom.ir.workload import Options, Workload
+from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.operations import check_form, graphs, is_cast, tensors_of
+from meshloom.verify.operations.canonical import canonical
+
+
+def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
+    source, result = graphs(before, step.result)
+    require(replace(source, nodes=()) == replace(result, nodes=()), "splitting changes a tensor or a scalar")
+    done = set()
+    for old, new in zip(source.nodes, result.nodes, strict=True):
+        if not isinstance(old, Call) or not isinstance(new, Call) or replace(new, callee=old.callee) != old:
+            raise Refuted(f"splitting changes the tensors of '{old.name}'")
+        key = msgpack.encode(old.callee), msgpack.encode(new.callee)
+        if key[0] != key[1] and key not in done:
+            done.add(key)
+            try:
+                whole, split = graphs(old.callee, new.callee)
+                _check_group(whole, split, options.ordered_floats, findings)
+            except Refuted as fault:
+                raise Refuted(f"in the splitting of '{old.name}', {fault}") from None
+
+
+def _check_group(old: Graph, new: Graph, ordered: bool, findings: Findings) -> None:
+    theirs, ours = tensors_of(old), tensors_of(new)
+    outside = [{name: each for name, each in side.items() if each.role != "temporary"} for side in (theirs, ours)]
+    require(outside[0] == outside[1] and old.scalars == new.scalars, "an argument changes")
+    same, forms = {name: name for name in theirs}, []
+    for operation in _assigned_once(old):
+        forms.append((operation, canonical(operation, same, ordered)))
+    names, stored = {name: name for name, each in theirs.items() if each.role == "input"}, set()
+    for operation in _joined(_assigned_once(new), ours, ordered, findings):
+        name, tensor = operation.result.tensor, ours[operation.result.tensor]
+        require(names.keys() >= set(operation.sources), f"{name} is made from a tensor that has no value")
+        twins = (
+            each
+            for each, form in forms
+            if each.result.tensor == name or tensor.role == "temporary"
+            if canonical(operation, names | {name: each.result.tensor}, ordered) == form
+        )
+        if (twin := next(twins, None)) is None:
+            raise Refuted(f"{name} is no value of the group")
+        was = theirs[names.setdefault(name, twin.result.tensor)]
+        wider = not is_cast(twin, theirs) and _holds(tensor, was)
+        require(tensor.size == was.size and (tensor.precision == was.precision or wider), f"{name} has another format")
+        stored.add(name)
+        findings.steps += 1
+    require(all(op.result.tensor in stored for op, _ in forms if op.result.tensor in outside[0]), "a result is lost")
+
+
+def _holds(ours: Tensor, theirs: Tensor) -> bool:
+    return ours.precision.is_float == theirs.precision.is_float and ours.precision.bits >= max(
+        32, theirs.precision.bits
+    )
+
+
+def _assigned_once(group: Graph) -> list[Operation]:
+    """Its operations, if each tensor has one value, so that it does not matter when or how often that is computed."""
+    operations = [node for node in group.nodes if isinstance(node, Operation)]
+    require(len(operations) == len(group.nodes), "the group holds a call")
+    seen: set[str] = set()
+    for operation in operations:
+        check_form(operation, tensors_of(group))
+        seen.update(operation.sources)
+        require(operation.result.tensor not in seen, f"{operation.result.tensor} is updated in place")
+        seen.add(operation.result.tensor)
+    return operations
+
+
+def _joined(
+    operations: Sequence[Operation], tensors: dict[str, Tensor], ordered: bool, findings: Findings
+) -> Iterator[Operation]:
+    """The operations, with each partial reduction and the next as one. The order of the terms is then lost."""
+    pending = list(operations)
+    while pending:
+        first = pending.pop(0)
+        parts = tensors[first.result.tensor]
+        if pending and first.combiner and (whole := _as_one(first, pending[0])) and parts.role == "temporary":
+            require(_holds(parts, tensors[whole.result.tensor]), f"{parts.name} loses digits")
+            if first.combiner in ("fadd", "fmul"):
+                require(not ordered, "a float sum is reordered, against the options")
+                findings.assume("float sums and products may be reassociated")
+            first = whole
+            pending.pop(0)
+        yield first
+
+
+def _as_one(partial: Operation, final: Operation) -> Operation | None:
+    """The one reduction that they make, if the second combines exactly what the first writes."""
+    match final.reads, final.body:
+        case [read], [Assign(value=Var(name))] if name == read.name and not (read.lookup or read.layout.borders):
+            written = [
+                axis for axis, kind in zip(partial.result.axes, partial.iterators, strict=True) if kind != "reduce"
+            ]
+            exact = replace(read.layout, axes=()) == replace(partial.result, axes=())
+            exact = exact and len(written) == len(read.layout.axes) and set(written) == set(read.layout.axes)
+            alike = final.combiner == partial.combiner and OPS[final.combiner].commutes
+            if exact and alike and "scan" not in (*partial.iterators, *final.iterators):
+                theirs = dict(zip(read.layout.axes, zip(final.iterators, final.result.axes, strict=True), strict=True))
+                steps = [
+                    ("reduce", (Digit(axis[0].size, 0),)) if kind == "reduce" else theirs[axis]
+                    for axis, kind in zip(partial.result.axes, partial.iterators, strict=True)
+                ]
+                kinds, axes = zip(*steps, strict=True)
+                return replace(partial, iterators=kinds, result=replace(final.result, axes=axes))
+    return None
