@@ -65,6 +65,11 @@ class Refused(MeshloomError):
         self.missing = list(missing)
         super().__init__(message, missing=self.missing)
 
+    def at(self, span: Span) -> Self:
+        """The same refusal, with the place in its details."""
+        self.details |= {key: value for key, value in span._asdict().items() if value}
+        return self
+
 
 def exhausted(what: str, resource: str, needed: int, available: int) -> Refused:
     """The refusal for `what`, which needs more of a resource than the target has."""

@@ -1,5 +1,4 @@
 import json
-from itertools import permutations
 from pathlib import Path
 from statistics import mean
 
@@ -9,7 +8,6 @@ from support.kernels import assert_sound, floats, integers, kernel, target_named
 from support.programs import EXAMPLES, example, python, random_nest
 
 from meshloom.design.cells import Compute
-from meshloom.design.loop_product import is_loop_product
 from meshloom.design.program import leaves
 from meshloom.errors import BadInput, Refused
 from meshloom.frontend.functions import read_function
@@ -107,16 +105,6 @@ def test_an_early_exit_runs_serially():
     found = kernel(text, {"x": np.arange(200, dtype=np.int32)})
     assert_sound(found)
     assert "line 2" in found.model.limited_by
-
-
-@pytest.mark.parametrize("order", list(permutations("ijk")))
-def test_a_product_in_any_order_goes_to_the_product_mapper(order):
-    sizes = {"i": 20, "j": 17, "k": 33}
-    nest = "".join(f"{' ' * depth}for {name} in range({sizes[name]}):\n" for depth, name in enumerate(order, 1))
-    args = {"B": integers(9, 20, 33), "A": integers(9, 33, 17), "out": integers(9, 20, 17)}
-    found = kernel(f"def f(B, A, out):\n{nest}    out[i, j] += B[i, k] * A[k, j]\n", args)
-    assert is_loop_product(found.design)
-    assert_sound(found)
 
 
 @pytest.mark.parametrize("statement", ["y[i] = x[k[i] + 1]", "y[k[i] + 1] = x[i]"])

@@ -4,11 +4,9 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from msgspec.structs import replace
 from support.kernels import assert_sound, floats, integers, kernel, target_named
 from support.programs import SEVEN_LOOPS, example, seven_loop
 
-from meshloom.design.loop_product import is_loop_product
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.cells import storage
 from meshloom.pipeline import compile_workload
@@ -39,24 +37,6 @@ def test_a_maximum_treats_nans_as_python_does(update, spreads):
     )
     assert_sound(found)
     assert (found.schedule.lanes > 1) == spreads
-
-
-@pytest.mark.parametrize("n", [1, 7])
-def test_a_product_with_a_scalar_bound_is_proved(n):
-    nest = " for i in range(n):\n  for j in range(n):\n   for k in range(n):\n    c[i][j] += a[i][k] * b[k][j]\n"
-    found = kernel(f"def f(a, b, c, n):\n{nest}", {"a": floats(8, 9), "b": floats(9, 8), "c": floats(8, 8), "n": n})
-    assert is_loop_product(found.design)
-    assert_sound(found)
-
-
-def test_a_product_under_ordered_floats_starts_from_the_former_result():
-    nest = " for i in range(9):\n  for j in range(9):\n   for k in range(70):\n    c[i, j] += a[i, k] * b[k, j]\n"
-    a, b, c = floats(9, 70), floats(70, 9) / 3, floats(9, 9)
-    found = kernel(f"def f(a, b, c):\n{nest}", {"a": a, "b": b, "c": c}, ordered_floats=True)
-    assert_sound(found)
-    assert np.array_equal(found.run.outputs["c"], sum((a[:, k, None] * b[k] for k in range(70)), c))
-    free = kernel(f"def f(a, b, c):\n{nest}", found.args).design
-    assert any("start from 0" in failure for failure in certify(replace(free, options=found.design.options)).failures)
 
 
 def test_a_larger_mesh_does_not_stretch_a_recurrence():

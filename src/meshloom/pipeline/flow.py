@@ -16,6 +16,7 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
 from meshloom.pipeline.request import checked
 from meshloom.pipeline.result import Result, inputs
+from meshloom.pipeline.routes import designed
 from meshloom.report.describe import describe
 from meshloom.target.families import AnyTarget
 from meshloom.verify import certify
@@ -29,7 +30,7 @@ def compile_workload(
     if isinstance(workload, Function) and not workload.arrays:
         _check_end(workload, args)
     with progress.step(f"mapping {workload.name} onto {target.name}"):
-        design = sealed(families.family(target).map(workload, options, args))
+        design = sealed(designed(workload, target, options, args))
     return replace(reported(design, proved(design, args), families.estimate(design), args), searched=True)
 
 

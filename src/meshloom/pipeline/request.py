@@ -32,11 +32,15 @@ def checked(workload: Workload, target: AnyTarget, options: Options) -> Workload
 
 
 def with_formats(workload: Workload, target: AnyTarget) -> Workload:
-    """A product is in fp32 where the target multiplies that, else in bf16, else in the first format it has."""
+    """A product's formats are the target's usual one unless they are given. So are a kernel's fp32 arrays, on a chip
+    that runs only operations on whole arrays."""
+    usual = target.usual_precision
+    if isinstance(workload, Function) and Function not in family(target).takes and usual.is_float:
+        arrays = (replace(a, precision=usual) if a.precision is Precision.Fp32 else a for a in workload.arrays)
+        return replace(workload, arrays=tuple(arrays))
     if not isinstance(workload, Gemm):
         return workload
-    usual = [each for each in (Precision.Fp32, Precision.Bf16, *target.precisions) if each in target.precisions]
-    gemm = replace(workload, dtype=workload.dtype or next(iter(usual), Precision.Bf16))
+    gemm = replace(workload, dtype=workload.dtype or usual)
     gemm = replace(gemm, dtype_b=gemm.precision("B"), out_dtype=gemm.precision("C"))
     if len({gemm.precision(name).is_float for name in "ABC"}) > 1:
         formats = ", ".join(f"{name} is {gemm.precision(name)}" for name in "ABC")
@@ -62,8 +66,11 @@ def _check_options(workload: Workload, options: Options) -> None:
 
 def _missing(workload: Workload, target: AnyTarget, options: Options) -> list[str]:
     chip = family(target)
-    if not isinstance(workload, chip.takes):
+    if isinstance(workload, chip.takes):
+        missing = [str(capability) for capability in lacking(workload, options, target)]
+    elif isinstance(workload, Graph) or (isinstance(workload, Function) and workload.arrays):
+        missing = []  # each of its parts is checked as it is mapped
+    else:
         return ["Workload(DataflowGraph)" if isinstance(workload, DataflowGraph) else "Workload(Loop)"]
-    missing = [str(capability) for capability in lacking(workload, options, target)]
     foreign = (name for name in _FAMILY_OPTIONS if getattr(options, name) and name not in chip.own_options)
     return missing + [f"Option(--{name})" for name in foreign]

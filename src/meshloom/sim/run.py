@@ -48,10 +48,14 @@ def check_size(design: Design) -> None:
 def run(design: Design, arguments: Arguments) -> Run:
     """`arguments` gives every input tensor, and any scalar that differs from the one the design was sized for."""
     check_size(design)
-    design = design.rewritten
+    source, design = design.workload, design.rewritten
     taken = design.workload.scalars if isinstance(design.workload, Function | Graph) else ()
     scalars = {scalar.name: np.asarray(arguments.get(scalar.name, scalar.value), object).item() for scalar in taken}
-    return _run_calls(design, arguments, scalars) if design.parts else _run_phases(design, arguments, scalars)
+    done = _run_calls(design, arguments, scalars) if design.parts else _run_phases(design, arguments, scalars)
+    if isinstance(source, Function):  # a graph keeps a returned variable in a tensor of one element
+        for name in done.outputs.keys() - {array.name for array in source.arrays}:
+            done.scalars[name] = done.outputs.pop(name).item()
+    return done
 
 
 def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | float]) -> Run:

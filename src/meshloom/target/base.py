@@ -81,6 +81,12 @@ class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return self.clock_ghz
 
     @property
+    def usual_precision(self) -> Precision:
+        """fp32 where it multiplies that, else bf16, else the first format that it has."""
+        preferred = (Precision.Fp32, Precision.Bf16, *self.precisions)
+        return next((each for each in preferred if each in self.precisions), Precision.Bf16)
+
+    @property
     def reconfigure_cycles(self) -> int:
         """Between one configuration and the next, beyond what each takes to start."""
         return 0

@@ -69,6 +69,8 @@ class PartMapper:
         call, options = request
         names = {scalar.name: scalar.name for scalar in getattr(call.callee, "scalars", ())} | call.writes | call.reads
         args = {own: self.args[name] for own, name in names.items() if name in self.args}
+        if not isinstance(call.callee, families.family(self.target).takes):
+            return Refused(f"{self.target.name} has no design for this work", ["Workload(Loop)"])
         try:
             design = families.family(self.target).map(checked(call.callee, self.target, options), options, args)
             return MappedPart(sealed(design), families.estimate(design))

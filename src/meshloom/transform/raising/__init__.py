@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -43,18 +44,18 @@ class _Kept(NamedTuple):
     versions: frozenset[Version]
 
 
-def raise_function(function: Function, ordered: bool) -> Raised:
-    """With `ordered`, no float sum changes its order."""
+def raise_function(function: Function, ordered: bool, floats: Precision = Precision.Fp32) -> Raised:
+    """With `ordered`, no float sum changes its order. `floats` is the format of the variables that become tensors."""
     fixed = variables.sizing(function)
     function = replace(function, sizes=tuple(dict.fromkeys([*function.sizes, *fixed])))
     values = NestValues(ordered)
     reader = NestReader(function, values, fixed)
     pieces, declined = _pieces(function, reader)
+    writer = partial(OperationWriter, function, values, reader.sizes, floats)
     try:
-        graph = _graph(function, _forwarded(pieces, values, reader), values, reader)
+        graph = _graph(function, _forwarded(pieces, values, reader), writer())
     except NotRegular as reason:
-        graph, declined = _graph(function, [_Kept(function.body, frozenset())], values, reader), []
-        declined.append((reason.span, str(reason)))
+        graph, declined = _graph(function, [_Kept(function.body, frozenset())], writer()), [(reason.span, str(reason))]
     counts = Counter("contraction" if node.macs else "operation" for node in graph.nodes if isinstance(node, Operation))
     notes = tuple(f"{count} {noun}{'s' * (count > 1)} from {function.name}" for noun, count in counts.items())
     return Raised(function, Rewrite("raising", graph, notes), declined)
@@ -133,8 +134,8 @@ def _combined(first: RegionWrite, then: RegionWrite, values: NestValues, reader:
     return None if then.version in value.versions else then._replace(version=first.version, value=value)
 
 
-def _graph(function: Function, pieces: Sequence[RegionWrite | _Kept], values: NestValues, reader: NestReader) -> Graph:
-    writer, nodes = OperationWriter(function, values, reader.sizes), list[Operation | Call]()
+def _graph(function: Function, pieces: Sequence[RegionWrite | _Kept], writer: OperationWriter) -> Graph:
+    nodes = list[Operation | Call]()
     tensors = {array.name: _tensor(function, array) for array in function.arrays}
     users = Counter(name for piece in pieces for name in _arrays(piece))
     private = {name for name, tensor in tensors.items() if tensor.role == "temporary" and users[name] == 1}
@@ -144,7 +145,7 @@ def _graph(function: Function, pieces: Sequence[RegionWrite | _Kept], values: Ne
             continue
         name = piece.version[0]
         if name not in tensors:
-            precision = Precision.Fp32 if piece.value.kind == "float" else Precision.Int64
+            precision = writer.floats if piece.value.kind == "float" else Precision.Int64
             tensors[name] = Tensor(name, precision, (1,), "output")
         for later in pieces[number + 1 :]:
             if isinstance(later, RegionWrite):

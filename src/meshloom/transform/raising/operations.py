@@ -22,8 +22,8 @@ SAFE_SCALE = 2.0**20
 class OperationWriter:
     """Collects `operations`, and the `temporaries` between them."""
 
-    def __init__(self, function: Function, values: NestValues, sizes: Mapping[str, int]) -> None:
-        self.values, self.sizes = values, sizes
+    def __init__(self, function: Function, values: NestValues, sizes: Mapping[str, int], floats: Precision) -> None:
+        self.values, self.sizes, self.floats = values, sizes, floats
         self.operations: list[Operation] = []
         self.temporaries: list[Tensor] = []
         self._formats = {array.name: array.precision for array in function.arrays}
@@ -81,7 +81,7 @@ class OperationWriter:
         self._taken.add(name)
         self._operation(value, name, address)
         narrow = self.operations[-1].is_contraction and self._precision is Precision.Int32
-        usual = Precision.Fp32 if value.kind == "float" else Precision.Int32 if narrow else Precision.Int64
+        usual = self.floats if value.kind == "float" else Precision.Int32 if narrow else Precision.Int64
         self._formats[name] = precision or usual
         self.temporaries.append(Tensor(name, self._formats[name], shape or (1,), "temporary"))
         return self.values.make("element", value.kind, data=ElementPlace((name, 0), address))

@@ -1,0 +1,89 @@
+"""Which way a workload takes to its design: straight to the family's mapper, or through a graph."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from meshloom.design.design import Design
+from meshloom.errors import Refused
+from meshloom.ir import walk
+from meshloom.ir.function import For, Function
+from meshloom.ir.graph import Call, Graph, Operation
+from meshloom.ir.workload import Options, Workload
+from meshloom.pipeline import families
+from meshloom.target.families import AnyTarget
+
+
+def designed(workload: Workload, target: AnyTarget, options: Options, args: Mapping[str, Any]) -> Design:
+    chip = families.family(target)
+    if isinstance(workload, Function) and Function not in chip.takes:
+        return _as_operations(workload, target, options, args)
+    if isinstance(workload, Function) and Graph in chip.takes and not options.as_written and _may_multiply(workload):
+        return _with_products(workload, target, options, args)
+    if isinstance(workload, Graph) and not _is_one_group(workload, chip):
+        from meshloom.pipeline.graphs import map_graph
+
+        return map_graph(workload, (), target, options, args)
+    return chip.map(workload, options, args)
+
+
+def _is_one_group(graph: Graph, chip: families.Family[Any]) -> bool:
+    operations = all(isinstance(node, Operation) for node in graph.nodes) and not graph.independent
+    return operations and Graph in chip.takes and not chip.declines(graph) and "group" in chip.forms(graph)
+
+
+def _may_multiply(function: Function) -> bool:
+    """A product of matrices is three loops deep. Looking first saves loading the graph's modules."""
+    outer = (loop for loop in function.body if isinstance(loop, For))
+    return len(function.arrays) > 1 and any(walk.loops(inner.body) for loop in outer for inner in walk.loops(loop.body))
+
+
+def _as_operations(function: Function, target: AnyTarget, options: Options, args: Mapping[str, Any]) -> Design:
+    """For a chip that runs no loops of its own."""
+    from meshloom.pipeline.graphs import map_graph
+    from meshloom.transform.raising import raise_function
+
+    source, step, declined = raise_function(function, options.ordered_floats, target.usual_precision)
+    for span, reason in declined:
+        message = f"{span}: {target.name} runs only operations on whole arrays, and here {reason}"
+        raise Refused(message, ["Workload(Loop)"]).at(span)
+    return map_graph(source, [step], target, options, args)
+
+
+def _with_products(function: Function, target: AnyTarget, options: Options, args: Mapping[str, Any]) -> Design:
+    """The function's products on the chip's multipliers, unless its loops as they stand are faster."""
+    from meshloom.transform.raising import raise_function
+
+    chip, raised = families.family(target), raise_function(function, options.ordered_floats)
+    declined = [f"raising line {span.line}: {reason}" for span, reason in raised.declined]
+    found = []
+    if any(isinstance(node, Operation) and node.macs and len(node.iterators) > 2 for node in raised.graph.nodes):
+        from meshloom.pipeline.graphs import map_graph
+
+        try:
+            found.append(map_graph(raised.source, [raised.step], target, options, args))
+        except Refused as refusal:
+            if options.dataflow:
+                raise
+            declined.append(f"raising {function.name}: {refusal.message}")
+    if not found:
+        found.append(chip.map(function, options, args))
+    elif len(found[0].order) > 1 and not options.dataflow:
+        with suppress(Refused):
+            found.append(chip.map(function, options, args))
+    if len(found) > 1:
+        as_graph, as_loops = (families.estimate(design).modeled_cycles for design in found)
+        if as_loops < as_graph or _misses_a_pin(found[0]):
+            declined.append(f"raising {function.name}: {as_graph:,} cycles, against {as_loops:,} as loops")
+            del found[0]
+    return replace(found[0], declined=(*declined, *found[0].declined))
+
+
+def _misses_a_pin(design: Design) -> bool:
+    """A pinned schedule holds for every loop of a function, but in a graph only for its products."""
+    options, graph = design.options, design.program
+    assert isinstance(graph, Graph)
+    pinned = options.tile or options.tile_k or options.par or options.lanes
+    return bool(pinned) and any(isinstance(node, Call) and not node.macs for node in graph.nodes)
