@@ -14,9 +14,6 @@ from support.command import meshloom as command
 
 import meshloom
 from meshloom.design import storage
-from meshloom.interp.outcome import Outcome
-from meshloom.ir.function import ArrayVar, Function
-from meshloom.pipeline.functions import compare
 
 PROGRAM = [sys.executable, "-m", "meshloom"]
 
@@ -50,15 +47,6 @@ def folder(tmp_path, monkeypatch):
 def test_bad_input(line, words):
     ran = command(f"{line} --json")
     assert ran.code == 2 and words in ran.json["error"]["message"]
-
-
-def test_one_rounding_to_an_array_s_format_is_no_mismatch():
-    function = Function("f", (), (ArrayVar("y", meshloom.Precision.Bf16, (1,), "parameter", True),), (), ())
-
-    def matches(value):
-        return compare(function, Outcome({}, {"y": np.array([value])}), Outcome({}, {"y": np.ones(1)}), {})[0]
-
-    assert matches(1 + 2**-8) and not matches(1 + 2**-5)
 
 
 def test_numpy_numbers_change_a_target():

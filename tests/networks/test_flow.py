@@ -13,7 +13,6 @@ from support.models import Graph
 import meshloom
 from meshloom.errors import BadInput, CheckFailed, Refused
 from meshloom.frontend.onnx import read_onnx
-from meshloom.network.comparison import compare
 from meshloom.pipeline import pool
 from meshloom.pipeline.graphs import residency
 from meshloom.pipeline.graphs.parts import PartMapper
@@ -195,15 +194,6 @@ def test_a_wrong_binding_passes_each_layers_check_but_not_the_networks(tmp_path)
     assert not run.matches_reference
 
 
-def test_the_comparison_can_fail_in_any_format():
-    expected = {"y": np.linspace(1, 2, 50)}
-    assert not compare({"y": np.zeros(50)}, lambda *_: expected, {}, meshloom.Precision.Bfp4).close
-    counts = {"y": np.arange(10**5)}
-    assert not compare({"y": counts["y"].clip(1)}, lambda *_: counts, {}, meshloom.Precision.Bf16).close
-    zeros = {"y": np.zeros(3)}
-    assert "shows little" in compare(zeros, lambda *_: zeros, {}, meshloom.Precision.Fp32).notes[0]
-
-
 def test_an_output_that_magnifies_roundings_is_no_mismatch(tmp_path):
     """Each column sums the same terms in another order, so the logits are huge and differ only by their roundings."""
     graph = Graph()
@@ -211,7 +201,7 @@ def test_an_output_that_magnifies_roundings_is_no_mismatch(tmp_path):
     logits = graph.MatMul(graph.input("x", [1, 512]), np.stack([graph.random.permutation(terms) for _ in range(64)], 1))
     run = meshloom.compile(graph.save(tmp_path / "m.onnx", graph.Softmax(logits))).simulate(x=np.ones((1, 512)))
     assert run.max_error > 0.01 and run.matches_reference
-    assert "compared only that closely" in run.total.notes[-1]
+    assert "over 1% off" in run.total.simulation.reason
 
 
 def test_a_model_runs_in_its_own_format_where_the_target_has_it(tmp_path):

@@ -32,11 +32,12 @@ def report(simulate: bool, output: Path | None, force: bool, as_json: bool, **gi
         save(document, Output(output, sources, force))
     runs = [(entry.row.name, entry.row.simulation) for entry in document.entries]
     runs += [(section.name, getattr(section.total, "simulation", None)) for section in document.sections]
-    wrong = [f"{name} (error {run.max_error:.1e})" for name, run in runs if run and run.matches_reference is False]
+    wrong = [f"{name}: {run.reason}" for name, run in runs if run and run.matches_reference is False]
     if not (wrong and as_json):
         _print(document, as_json)
     if wrong:
-        raise CheckFailed(f"the simulation differs from the reference: {', '.join(wrong)}")
+        more = f" (and {len(wrong) - 1} more)" * (len(wrong) > 1)
+        raise CheckFailed(f"the simulation differs from the reference: {wrong[0]}{more}")
 
 
 def emit(output: Path, force: bool, as_json: bool, **given: Any) -> None:

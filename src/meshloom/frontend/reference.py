@@ -9,6 +9,7 @@ from meshloom import progress
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.functions import check_size, choose, read_function
 from meshloom.interp.evaluate import evaluate
+from meshloom.interp.function_reference import numpy_outcome
 from meshloom.interp.outcome import Outcome
 from meshloom.ir.function import Function, Source
 from meshloom.ir.limits import MAX_STEPS, digits
@@ -18,7 +19,7 @@ def run_function(function: Function, args: Mapping[str, Any], *, steps: int = MA
     """LOGOS runs on its interpreter, from the source text, and Python on the IR. Past `steps` it is `OutOfSteps`."""
     with progress.step(f"running {function.name} for the reference"):
         if function.source is None or function.source.language == "python":
-            return _evaluated(function, args, steps=steps)
+            return numpy_outcome(function, args, steps)
         from meshloom.frontend.logos.entry import DoesNotFit, outcome
 
         try:
@@ -26,10 +27,6 @@ def run_function(function: Function, args: Mapping[str, Any], *, steps: int = MA
         except DoesNotFit:
             evaluate(function, args, steps=steps)  # it stops at the line that stores the value
             raise
-
-
-def _evaluated(function: Function, args: Mapping[str, Any], **options: Any) -> Outcome:
-    return evaluate(function.as_numpy or function, args, **options).renamed(function.as_numpy or function, function)
 
 
 def run_source(
@@ -56,7 +53,8 @@ def run_source(
 
 def _run_python(function: Function, args: Mapping[str, Any], show: Callable[[str], None], patient: bool) -> None:
     """A function that returns nothing shows the arrays that it wrote."""
-    outcome = _evaluated(function, args, patient=patient)
+    function = function.as_numpy or function
+    outcome = evaluate(function, args, patient=patient)
     texts = [_printed(value) for value in outcome.returned(function)]
     if texts:
         show(texts[0] if len(texts) == 1 else f"({', '.join(texts)})")

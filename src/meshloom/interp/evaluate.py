@@ -171,8 +171,8 @@ class _Run:
         span = self.sites[site].span
         if sight.is_endless:
             raise watchdog.stuck(span)
-        if sight.sure_steps(lambda name: variables[self.names[name]]) > variables["left"]:
-            raise limits.out_of_steps(self.steps, span)
+        if (sure := sight.sure_steps(lambda name: variables[self.names[name]])) > variables["left"]:
+            raise limits.out_of_steps(self.steps, span, sure)
 
     def look(self, site: int, sight: Foresight, variables: Mapping[str, Any], turns_left: float = math.inf) -> int:
         began = variables[f"began{site}"]

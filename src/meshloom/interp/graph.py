@@ -10,6 +10,7 @@ import numpy as np
 from meshloom.errors import BadInput, Span
 from meshloom.interp.elementwise import ARRAY_MEANINGS
 from meshloom.interp.evaluate import evaluate
+from meshloom.ir.addresses import is_plain, plain_view
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Apply, Assign, Const, Expr, Function, Var
 from meshloom.ir.gemm import Gemm
@@ -30,7 +31,9 @@ def evaluate_graph(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
 
 
 class GraphRun:
-    """One run. A subclass may round, through the first four methods."""
+    """One run. A subclass may round, through the first four methods. `depth` counts the graphs in progress."""
+
+    depth = 0
 
     def worked(self, op: str, values: Array, at: Operation) -> Array:
         """The floats that one scalar operation gives."""
@@ -46,6 +49,9 @@ class GraphRun:
 
     def function(self, function: Function, args: Mapping[str, Any]) -> Mapping[str, Array]:
         return evaluate(function, args).arrays
+
+    def finished(self, at: Operation, tensor: Tensor, flat: Array) -> None:
+        """An operation has written `flat`."""
 
     def graph(self, graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """A tensor is in memory only from its first use to its last."""
@@ -64,6 +70,7 @@ class GraphRun:
         def seen(name: str) -> Array:
             return self.stored(held(name), tensors[name]) if tensors[name].precision.is_float else held(name)
 
+        self.depth += 1
         with np.errstate(all="ignore"):
             for node in graph.nodes:
                 sources = {name: seen(name) for name in node.sources}
@@ -77,6 +84,7 @@ class GraphRun:
                     uses[name] -= 1
                     if not uses[name]:
                         del memory[name]
+        self.depth -= 1
         return {tensor.name: held(tensor.name).reshape(tensor.shape) for tensor in results}
 
     def _call(self, call: Call, sources: Mapping[str, Array], scalars: Mapping[str, Any]) -> dict[str, Array]:
@@ -114,8 +122,12 @@ class GraphRun:
                 result = self.folded(result, terms, axes, at)
             _check_fit(result, tensor, at)
             kept = [range(1) if kind == "reduce" else span for span, kind in zip(box, at.iterators, strict=True)]
-            address = _addresses(at.result, kept)[0]
-            flat[address.reshape(-1)] = np.broadcast_to(result, address.shape).reshape(-1)
+            if is_plain(at.result):
+                _window(at.result, flat, kept)[...] = result
+            else:
+                address = _addresses(at.result, kept)[0]
+                flat[address.reshape(-1)] = np.broadcast_to(result, address.shape).reshape(-1)
+        self.finished(at, tensor, flat)
 
     def _expression(self, node: Expr, values: Mapping[str, Array], at: Operation) -> Array:
         if isinstance(node, Var):
@@ -270,7 +282,17 @@ def _addresses(layout: Layout, box: Box) -> tuple[Array, Any]:
     return address, real
 
 
+def _window(layout: Layout, flat: Array, box: Box) -> Array:
+    """A plain layout's part in the box, sharing memory. An axis that does not move has length 1."""
+    cuts = (
+        slice(span.start, span.stop) if _moves(axis) else slice(1) for span, axis in zip(box, layout.axes, strict=True)
+    )
+    return plain_view(layout, flat)[(*cuts, ...)]
+
+
 def _gathered(read: TensorRead, flat: Array, box: Box, values: Mapping[str, Array], at: Operation) -> Array:
+    if is_plain(read.layout) and not read.lookup:
+        return _window(read.layout, flat, box)
     address, real = _addresses(read.layout, box)
     if lookup := read.lookup:
         chosen = values[lookup.index]

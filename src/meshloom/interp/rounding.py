@@ -50,6 +50,7 @@ def nearest(values: Array, precision: Precision, dither: Any = None) -> Array:
     """The format's nearest numbers, with ties to even. A `dither` of under half a place is added first."""
     if precision is Precision.Fp32 and dither is None:
         return np.asarray(values, np.float32).astype(np.float64)
+    values = np.asarray(values, np.float64)
     bits, _, largest = FORMATS[precision]
     places = last_place(values, precision)
     counts = np.rint(values / places if dither is None else values / places + dither)

@@ -13,11 +13,15 @@ WRONG_WAY = "this loop never ends: its counter moves away from its bound"
 
 
 class OutOfSteps(BadInput):
-    """A run used up its step budget. A shorter run may still succeed."""
+    """A run used up its step budget. A shorter run may still succeed. It takes `at_least` so many steps."""
+
+    at_least = 0
 
 
-def out_of_steps(budget: int, span: Span) -> OutOfSteps:
-    return OutOfSteps(f"this loop takes the run past the limit of {budget:,} steps", span)
+def out_of_steps(budget: int, span: Span, at_least: int = 0) -> OutOfSteps:
+    error = OutOfSteps(f"this loop takes the run past the limit of {budget:,} steps", span)
+    error.at_least = at_least
+    return error
 
 
 def too_large(span: Span) -> BadInput:

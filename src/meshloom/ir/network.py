@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from meshloom.ir.formats import Array
 from meshloom.ir.graph import Graph
@@ -11,11 +10,7 @@ from meshloom.ir.precision import Precision
 MAX_LAYERS = 20_000
 
 Values = Mapping[str, Array]
-
-
-class Reference(Protocol):
-    def __call__(self, inputs: Values, noise: float = 0.0) -> dict[str, Array]:
-        """A graph's outputs, with each element of each product made wrong, at random, by up to the share `noise`."""
+Reference = Callable[[Values], dict[str, Array]]
 
 
 @dataclass(frozen=True)

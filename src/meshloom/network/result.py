@@ -23,12 +23,13 @@ from meshloom.target.tensix import Tensix
 
 
 class SimulatedTotal(msgspec.Struct, frozen=True):
-    """`max_error` is that of a graph's outputs, and for a list the worst layer's."""
+    """`max_error` is that of a graph's outputs, and for a list the worst layer's. `reason` is as a row's."""
 
     cycles: int
     matches_reference: bool
     max_error: float
     dram_bytes: int
+    reason: str | None = None
 
 
 class Total(msgspec.Struct, frozen=True):

@@ -11,18 +11,18 @@ from msgspec.structs import replace
 
 from meshloom import progress
 from meshloom.errors import BadInput, MeshloomError, Refused
-from meshloom.interp.graph import evaluate_graph
-from meshloom.ir.formats import Array, carrier, rounded
+from meshloom.interp.comparison import Verdict
+from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.network import Input, Network
-from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
-from meshloom.network.comparison import Agreement, compare
+from meshloom.ir.workload import Options
 from meshloom.network.inputs import checked_input, given_inputs, seeded_input
 from meshloom.network.result import NetworkResult, NetworkSimulation, SimulatedTotal
 from meshloom.pipeline import Result, Simulation
+from meshloom.pipeline.verdict import judge_network
 from meshloom.report.document import Entry
 from meshloom.sim.run import check_size
 from meshloom.target.tensix import Tensix
@@ -39,20 +39,23 @@ def simulate(compiled: NetworkResult, given: Mapping[str, Any]) -> NetworkSimula
         }
         runs, outputs = _run_graph(network, steps, inputs)
         with progress.step(f"running the reference of {network.name}"):
-            whole = compare(outputs, network.reference, inputs, network.precision or Precision.Fp32)
+            whole = judge_network(
+                network, compiled.target, steps[0][1].design.options if steps else Options(), inputs, outputs
+            )
     else:
         runs = _run_list(compiled, steps, inputs)
         outputs = {name: run.outputs["C"] for name, run in zip(network.outputs, runs, strict=True)}
-        whole = Agreement(True, max(run.max_error or 0.0 for run in runs))
+        whole = Verdict(True, max(run.max_error or 0.0 for run in runs))
     rows = [
         replace(row, provenance="simulated", simulation=run.row.simulation)
         for row, run in zip(compiled.rows, runs, strict=True)
     ]
     cycles = compiled.total.reconfigure_cycles + sum(run.cycles for run in runs)
-    matches = whole.close and all(run.matches_reference for run in runs)
+    matches = whole.matches and all(run.matches_reference for run in runs)
     dram_bytes = sum(row.simulation.dram_bytes for row in rows if row.simulation)
-    simulated = SimulatedTotal(cycles, matches, whole.error, dram_bytes)
-    total = replace(compiled.total, simulation=simulated, notes=compiled.total.notes + whole.notes)
+    failures = (f"{row.name}: {run.reason}" for row in rows if (run := row.simulation) and not run.matches_reference)
+    simulated = SimulatedTotal(cycles, matches, whole.error, dram_bytes, next(failures, whole.reason or None))
+    total = replace(compiled.total, simulation=simulated)
     entries = tuple(Entry(row, run.design, run.timeline) for row, run in zip(rows, runs, strict=True))
     return NetworkSimulation(
         network.name,
@@ -101,7 +104,7 @@ def _run_list(compiled: NetworkResult, steps: list[tuple[Call, Result]], given: 
                     args = _arguments(
                         call, {name: _operand(tensors[name], given, compiled.seed) for name in call.sources}
                     )
-                run = _run_call(result, args)
+                run = result.simulate(**args)
                 (stored,), (name,) = run.outputs.values(), call.destinations
                 run = replace_fields(run, outputs={"C": stored.reshape(tensors[name].shape)})
         except MeshloomError as error:
@@ -134,28 +137,11 @@ def _run_graph(
     runs = []
     for call, result in steps:
         try:
-            runs.append(_run_call(result, _arguments(call, {tensor: take(tensor) for tensor in call.sources})))
+            runs.append(result.simulate(**_arguments(call, {tensor: take(tensor) for tensor in call.sources})))
         except MeshloomError as error:
             raise error.within(call.name) from None
         memory |= {tensor: runs[-1].outputs.pop(operand) for operand, tensor in call.writes.items()}
     return runs, {name: take(output.tensor).reshape(output.shape) for name, output in network.outputs.items()}
-
-
-def _run_call(result: Result, args: Mapping[str, Any]) -> Simulation:
-    """A group is held to the reference evaluator, on its operands as the chip stores them."""
-    run, group = result.simulate(**args), result.design.workload
-    if not isinstance(group, Graph):
-        return run
-    stored = {each.name: rounded(args[each.name], each.precision) for each in group.tensors if each.name in args}
-    coarsest = min(
-        (each.precision for each in group.tensors if each.precision.is_float),
-        key=lambda each: each.bits,
-        default=Precision.Fp32,
-    )
-    expected = evaluate_graph(group, stored)
-    close, error, _ = compare(run.outputs, lambda inputs, noise=0.0: expected, stored, coarsest)
-    simulated = run.row.simulation and replace(run.row.simulation, matches_reference=close, max_error=error)
-    return replace_fields(run, row=replace(run.row, simulation=simulated), matches_reference=close, max_error=error)
 
 
 def _arguments(call: Call, tensors: Mapping[str, Array]) -> dict[str, Array]:

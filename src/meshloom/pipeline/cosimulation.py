@@ -11,11 +11,11 @@ from meshloom.design.design import Design
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.frontend.reference import run_function
 from meshloom.interp.outcome import Outcome
-from meshloom.ir import walk
 from meshloom.ir.arguments import bind
-from meshloom.ir.function import Assign, Function
+from meshloom.ir.function import Function
 from meshloom.ir.limits import OutOfSteps
-from meshloom.pipeline.functions import compare, outcome, returned_scalars
+from meshloom.pipeline.functions import outcome, returned_scalars
+from meshloom.pipeline.verdict import judge_function
 from meshloom.report.row import AnchorRow, WorkloadRow
 
 ANCHOR_STEPS = 200_000
@@ -32,11 +32,10 @@ def anchored(row: WorkloadRow, design: Design, function: Function, args: Mapping
     runs = cells.anchor(design, short)
     outcomes = expected, outcome(function, runs.fabric), outcome(function, runs.pipelined_at_ii)
     vm, fabric, pipelined = (returned_scalars(function, each) for each in outcomes)
-    if runs.hazards_at_ii or not all(compare(function, each, expected, short)[0] for each in outcomes[1:]):
+    verdicts = [judge_function(design, short, each, expected) for each in outcomes[1:]]
+    if runs.hazards_at_ii or not all(verdict.matches for verdict in verdicts):
         values = f"reference {vm}, cells {fabric}, pipelined {pipelined}, {runs.hazards_at_ii} hazards"
-        assigned = [each.target for each in walk.statements(function.body) if isinstance(each, Assign)]
-        rounds = any(variable.kind == "float" for variable in assigned) and not runs.hazards_at_ii
-        why = ". The reference has doubles and the cells fp32, so a sum or a test may round apart" if rounds else ""
+        why = next((f"; {verdict.reason}" for verdict in verdicts if not verdict.matches), "")
         raise CheckFailed(f"the anchor of {function.name} does not hold: {values}{why}")
     changed = ", ".join(f"{name} = {value}" for name, value in short.items() if value is not full[name])
     shorter = f"a shorter run, with {changed}" if changed else None

@@ -132,7 +132,7 @@ class Result(Reported):
 def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapping[str, Any]:
     """The arguments, checked. With `seeded`, a product's missing operands are made up."""
     from meshloom.ir.arguments import bind, check_names, within_fp32
-    from meshloom.pipeline.gemm_reference import given_operands, seeded_operands
+    from meshloom.pipeline.operands import given_operands, seeded_operands
 
     workload = design.workload
     if isinstance(workload, Function):
@@ -167,28 +167,31 @@ def _without_overflow(compiled: Result, args: Mapping[str, Any]) -> Simulation:
 
 
 def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
-    from meshloom.pipeline import functions, gemm_reference
+    from meshloom.pipeline import functions, verdict
     from meshloom.sim.run import check_size, run
 
     design, workload = compiled.design, compiled.design.workload
     check_size(design)
     _reserve(design)
     values = inputs(design, args)
-    matches, error, result = None, None, None
+    matches, error, reason, result = None, None, "", None
     if isinstance(workload, Function):
         from meshloom.frontend.reference import run_function
+        from meshloom.interp.function_reference import stored_arguments
 
+        values = stored_arguments(workload, values)
         expected = run_function(workload, values)
         done = run(design, values)
         found = functions.outcome(workload, done)
-        matches, error = functions.compare(workload, found, expected, values)
+        matches, error, reason = verdict.judge_function(design, values, found, expected)
         outputs, result = functions.named_outputs(workload, found), functions.returned_scalars(workload, found)
     else:
         done = run(design, values)
         outputs = done.outputs
-        if isinstance(workload, Gemm):
-            matches, error = gemm_reference.compare(design, workload, values, outputs["C"])
-    simulated = SimulationRow(done.cycles, matches, error, result, _stage_cycles(compiled.row, done), done.dram_bytes)
+        if outputs:
+            matches, error, reason = verdict.judge_tensors(design, values, outputs)
+    stages = _stage_cycles(compiled.row, done)
+    simulated = SimulationRow(done.cycles, matches, error, result, stages, done.dram_bytes, reason or None)
     row = replace(compiled.row, provenance="simulated", simulation=simulated)
     return Simulation(design, row, outputs, result, done.cycles, matches, error, done.stages)
 

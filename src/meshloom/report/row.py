@@ -57,7 +57,8 @@ class StageCycles(msgspec.Struct, frozen=True):
 
 
 class SimulationRow(msgspec.Struct, frozen=True):
-    """`matches_reference` is None where there are no values to compare."""
+    """`matches_reference` is None where there are no values to compare. `reason` says why they do not match, or warns
+    of a match in which some elements lost their digits."""
 
     cycles: int
     matches_reference: bool | None
@@ -65,6 +66,7 @@ class SimulationRow(msgspec.Struct, frozen=True):
     result: Any
     stages: tuple[StageCycles, ...]
     dram_bytes: int
+    reason: str | None = None
 
 
 class WorkloadRow(msgspec.Struct, frozen=True, kw_only=True):

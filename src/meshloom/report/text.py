@@ -79,6 +79,8 @@ def _facts(row: WorkloadRow) -> Iterator[tuple[str, str]]:
     if run := row.simulation:
         result = "" if run.result is None else f"; result {run.result}"
         yield "simulated", f"{run.cycles:,} cycles; {agreement(run.matches_reference, run.max_error)}{result}"
+        if run.reason and run.matches_reference:
+            yield "warning", run.reason
     yield "bound", f"no legal design beats {row.lower_bound_cycles:,} cycles"
     if gemm := row.gemm:
         split = f", K split {gemm.kk} ways" * (gemm.kk > 1)
@@ -150,6 +152,8 @@ def _network(section: Section) -> Iterator[str]:
     yield f"  {'work':12}{', '.join(work)}"
     if run := total.simulation:
         yield f"  {'simulated':12}{run.cycles:,} cycles; {agreement(run.matches_reference, run.max_error)}"
+        if run.reason and run.matches_reference:
+            yield f"  {'warning':12}{run.reason}"
     yield from (f"  {'left out':12}{each.operator} x{each.count}" for each in total.skipped)
     yield from (f"  {'note':12}{note}" for note in total.notes)
     yield ""

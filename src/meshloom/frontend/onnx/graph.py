@@ -12,7 +12,7 @@ from meshloom.frontend.dims import check_dims
 from meshloom.frontend.graph_builder import Host
 from meshloom.frontend.onnx.file import Loader, Weight, read_model
 from meshloom.frontend.onnx.nodes import Skip, Walk
-from meshloom.frontend.onnx.reference import disturbed, evaluate, widen
+from meshloom.frontend.onnx.reference import evaluate, widen
 from meshloom.frontend.onnx.shapes import Signature, Typed, kind_of, signature
 from meshloom.ir.formats import Array
 from meshloom.ir.network import Network, Output, Reference, Skipped, Values
@@ -144,11 +144,10 @@ def _reference(model: ModelProto, weights: list[Weight], walk: Walk) -> Referenc
     loaders: dict[str, Loader] = {weight.tensor.name: weight.load for weight in weights if weight.load}
     dtypes = walk.dtypes
 
-    def outputs(inputs: Values, noise: float = 0.0) -> dict[str, Array]:
+    def outputs(inputs: Values) -> dict[str, Array]:
         feeds = {name: load() for name, load in loaders.items()}
         feeds |= {name: inputs[name].astype(dtype, copy=False) for name, dtype in dtypes.items()}
-        flat = inliner.inline_local_functions(model)
-        values = evaluate(disturbed(flat, noise) if noise else flat, feeds)
+        values = evaluate(inliner.inline_local_functions(model), feeds)
         return {info.name: value for info, value in zip(model.graph.output, values, strict=True)}
 
     return outputs

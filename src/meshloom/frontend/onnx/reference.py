@@ -1,14 +1,14 @@
 """ONNX's own reference evaluator, which folds constants and gives the outputs that a simulation must match."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, numpy_helper
 
 from meshloom.errors import BadInput
 from meshloom.frontend.onnx.file import FLOATS, array_of
 from meshloom.ir.formats import Array
+
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
 
@@ -32,22 +32,6 @@ def evaluate(
 def evaluate_node(node: NodeProto, feeds: Mapping[str, Array], opsets: dict[str, int]) -> list[Array]:
     """As a graph of one node: given a bare node, the evaluator takes it to be of the latest operator set."""
     return evaluate(GraphProto(node=[node], output=[ValueInfoProto(name=name) for name in node.output]), feeds, opsets)
-
-
-def disturbed(model: ModelProto, share: float) -> ModelProto:
-    """A copy in which each element of each product is off by up to `share` of itself, as rounding might leave it."""
-    copy = ModelProto()
-    copy.CopyFrom(model)
-    del copy.graph.node[:]
-    for node in model.graph.node:
-        copy.graph.node.append(node)
-        if node.op_type in PRODUCTS:
-            result, exact, noise = node.output[0], f"{node.output[0]} exact", f"{node.output[0]} noise"
-            copy.graph.node[-1].output[0] = exact
-            draw: dict[str, Any] = {"low": 1 - share, "high": 1 + share, "seed": float(len(copy.graph.node))}
-            copy.graph.node.append(helper.make_node("RandomUniformLike", [exact], [noise], **draw))
-            copy.graph.node.append(helper.make_node("Mul", [exact, noise], [result]))
-    return copy
 
 
 def widen(nodes: Iterable[NodeProto]) -> None:

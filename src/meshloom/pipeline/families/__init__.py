@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
 from meshloom.errors import BadInput
+from meshloom.interp.arithmetic import Arithmetic
 from meshloom.ir.graph import Graph
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
@@ -56,6 +57,10 @@ class Family(ABC, Generic[Chip]):
     def place(self, graph: Graph, options: Options) -> Rewrite | None:
         """What the parts of a graph of fused groups must agree on before they are mapped."""
         return None
+
+    def arithmetic(self, workload: Workload, options: Options) -> Arithmetic:
+        """How the chip rounds in any right design for the workload."""
+        return Arithmetic()
 
     def obligation(self, design: Design) -> str:
         """The equivalence of a loop's datapath and its source, as SMT-LIB."""

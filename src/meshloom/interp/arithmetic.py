@@ -1,0 +1,22 @@
+"""How a chip's arithmetic departs from IEEE fp32."""
+
+from dataclasses import dataclass
+
+from meshloom.ir.precision import Precision
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """By default every operation is fp32's, and a sum may be taken in any order.
+
+    Any value but a running sum may be rounded to `working`. A function such as exp, or a quotient, may be off by the
+    share `function_error`, and each term of a sum of products by `product_error`. Such a sum is rounded to
+    `accumulator`, `roundings` times for each term. Where the user chose these, `advice` names the finer choice.
+    """
+
+    working: Precision = Precision.Fp32
+    function_error: float = 0.0
+    product_error: float = 0.0
+    accumulator: Precision = Precision.Fp32
+    roundings: float = 0.0
+    advice: str = ""

@@ -1,0 +1,66 @@
+"""A design's simulated results beside its source's. `interp.comparison` has the rule."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from meshloom.design.design import Design
+from meshloom.errors import BadInput
+from meshloom.interp.arithmetic import Arithmetic
+from meshloom.interp.comparison import Results, Verdict, compare
+from meshloom.interp.function_reference import FunctionReference, results_of
+from meshloom.interp.graph import product_graph
+from meshloom.interp.graph_reference import GraphReference, NetworkReference
+from meshloom.interp.outcome import Outcome
+from meshloom.ir.function import Function
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.graph import Graph
+from meshloom.ir.network import Network
+from meshloom.ir.workload import Options
+from meshloom.pipeline.families import family
+from meshloom.target.families import AnyTarget
+
+
+def arithmetic_of(design: Design) -> Arithmetic:
+    return family(design.target).arithmetic(design.workload, design.options)
+
+
+def judge_function(design: Design, args: Mapping[str, Any], found: Outcome, expected: Outcome) -> Verdict:
+    """`expected` is the source's outcome on `args`, which are `stored_arguments`."""
+    function = design.workload
+    assert isinstance(function, Function)
+    return compare(results_of(function, found), FunctionReference(function, args, expected, arithmetic_of(design)))
+
+
+def judge_tensors(design: Design, inputs: Mapping[str, Any], found: Results) -> Verdict:
+    """Of a product or a graph."""
+    workload = design.workload
+    if isinstance(workload, Graph):
+        return _judge_graph(workload, arithmetic_of(design), inputs, found)
+    assert isinstance(workload, Gemm)
+    try:
+        return _judge_graph(product_graph(workload), arithmetic_of(design), inputs, found)
+    except BadInput as error:
+        raise BadInput(f"{error.message}; give a wider --out-dtype", field="out_dtype") from None
+
+
+def _judge_graph(graph: Graph, arithmetic: Arithmetic, inputs: Mapping[str, Any], found: Results) -> Verdict:
+    reference = GraphReference(graph, inputs, arithmetic)
+    return compare(
+        {name: np.reshape(values, reference.answer[name].shape) for name, values in found.items()}, reference
+    )
+
+
+def judge_network(network: Network, target: AnyTarget, options: Options, inputs: Results, found: Results) -> Verdict:
+    """The answer comes straight from the user's file, so this also checks how that was read, fused and wired."""
+    assert network.reference
+    answers, graph = network.reference(inputs), network.graph
+    given = {each.name: network.prepared[each.name](inputs) for each in graph.tensors if each.role == "input"}
+    reference = NetworkReference(graph, given, family(target).arithmetic(graph, options), network.outputs, answers)
+    verdict = compare(found, reference)
+    if verdict.matches and not verdict.reason:
+        for name, values in answers.items():
+            if values.dtype.kind == "f" and not np.any(np.isfinite(values) & (values != 0)):
+                return verdict._replace(reason=f"{name} has no finite value but zero, so comparing it shows little")
+    return verdict

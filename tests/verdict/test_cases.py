@@ -1,0 +1,121 @@
+"""Results that are wrong do not match, and right ones do."""
+
+import numpy as np
+import pytest
+from support.command import ROOT
+from support.command import meshloom as command
+from support.models import Graph
+
+import meshloom
+
+
+@pytest.fixture(autouse=True)
+def _in_cases(monkeypatch):
+    monkeypatch.chdir(ROOT / "tests" / "cases")
+
+
+@pytest.mark.parametrize(
+    ("line", "result"),
+    [
+        ("simulate remainder.py --arg a=1e9 --arg b=7", "6.0"),
+        ("simulate np_max.py --arg x=nan.npy", "nan"),
+        ("simulate half.py --arg a=2049", "2048.0"),
+        ("simulate int_max.py --arg x=[1700000001,1700000063]", "1700000063"),
+        ("simulate threshold.py --arg x=tenths.npy", "2"),
+    ],
+)
+def test_a_right_result_matches(line, result):
+    ran = command(line)
+    assert ran.code == 0 and f"matches the reference; result {result}\n" in ran.out
+
+
+def test_a_remainder_is_exact():
+    assert command("run remainder.py --arg a=1e17 --arg b=3").out == "1.0\n"
+
+
+@pytest.mark.parametrize("target", ["plasticine", "cgra-4x4"])
+@pytest.mark.parametrize(("file", "more"), [("span.py", ""), ("delta.py", "--arg o=timestamps.npy")])
+def test_lost_digits_fail_with_the_operation_the_line_and_the_way_out(file, more, target):
+    ran = command(f"simulate {file} --arg t=timestamps.npy {more} -t {target}")
+    assert ran.code == 1 and "lost its digits" in ran.err
+    assert f"The difference at {file}:" in ran.err and "subtract a common offset" in ran.err
+
+
+def test_a_16_bit_sum_that_drifts_fails():
+    ones = {"A": np.ones((32, 6144), np.float32), "B": np.ones((6144, 32), np.float32)}
+    native, default = (meshloom.compile("gemm:32x32x6144", "wormhole", acc=acc).simulate(**ones) for acc in ("native", None))
+    assert (native.outputs["C"] == 8192).all() and not native.matches_reference
+    assert "leave out --acc native" in native.row.simulation.reason
+    assert default.matches_reference
+
+
+def test_a_product_of_doubles_that_fp32_cannot_tell_apart_fails():
+    a, b = 1.7e9 + np.arange(16.0).reshape(8, 2), np.array([[1.0], [-1.0]])
+    result = meshloom.compile("gemm:8x1x2")
+    assert "lost its digits" in result.simulate(A=a, B=b).row.simulation.reason
+    assert result.simulate(A=a.astype(np.float32), B=b).matches_reference
+
+
+@meshloom.kernel
+def variance(x):
+    total, squares = 0.0, 0.0
+    for value in x:
+        total += value
+        squares += value * value
+    return squares / len(x) - (total / len(x)) ** 2
+
+
+@meshloom.kernel
+def differences(x, y):
+    for i in range(1, len(x)):
+        y[i] = (x[i] + 1e8) - (x[i - 1] + 1e8)
+
+
+@meshloom.kernel
+def powers(x, y):
+    for i in range(len(x)):
+        y[i] = np.exp(x[i])
+
+
+@meshloom.kernel
+def below(x):
+    return sum(1 for value in x if value < 0.3)
+
+
+def run(kernel, **args):
+    return meshloom.compile(kernel, args=args).simulate()
+
+
+def test_doubles_match_while_their_digits_survive():
+    x = np.random.default_rng(0).normal(size=500)
+    assert run(variance, x=x + 10).matches_reference
+    assert "lost its digits" in run(variance, x=x + 1e5).row.simulation.reason
+
+
+def test_digits_that_numpy_loses_too_are_no_mismatch():
+    x = np.random.default_rng(0).normal(size=64)
+    assert run(differences, x=x.astype(np.float32), y=np.zeros(64, np.float32)).matches_reference
+    assert not run(differences, x=x, y=np.zeros(64)).matches_reference
+
+
+def test_elements_that_are_never_written_do_not_dilute_the_median():
+    assert not run(differences, x=np.arange(8.0) / 4, y=np.zeros(64)).matches_reference
+
+
+def test_one_overflow_fails_and_an_underflow_does_not():
+    assert "The exp at" in run(powers, x=np.array([0.0, 1.0, 100.0]), y=np.zeros(3)).row.simulation.reason
+    assert run(powers, x=np.array([0.0, -200.0, -300.0]), y=np.zeros(3)).matches_reference
+
+
+def test_a_count_that_rounding_changes_fails():
+    assert "The comparison at" in run(below, x=np.array([0.1, 0.3 - 1e-12])).row.simulation.reason
+
+
+@pytest.mark.parametrize("chip", ["", "-t sn40l --dtype bf16"])
+def test_the_lowest_float_as_a_mask_matches(chip, tmp_path):
+    assert command(f"simulate mask_min.onnx {chip}").code == 0
+    graph = Graph()
+    mask = np.triu(np.full((8, 8), np.finfo(np.float32).min), 1)
+    scores = graph.Add(graph.MatMul(graph.input("x", [8, 16]), graph.weight(16, 8, terms=16)), mask)
+    path = graph.save(tmp_path / "m.onnx", graph.MatMul(graph.Softmax(scores), graph.weight(8, 16)))
+    assert command(f"simulate {path} {chip}").code == 0
