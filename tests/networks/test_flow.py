@@ -201,7 +201,7 @@ def test_an_output_that_magnifies_roundings_is_no_mismatch(tmp_path):
     logits = graph.MatMul(graph.input("x", [1, 512]), np.stack([graph.random.permutation(terms) for _ in range(64)], 1))
     run = meshloom.compile(graph.save(tmp_path / "m.onnx", graph.Softmax(logits))).simulate(x=np.ones((1, 512)))
     assert run.max_error > 0.01 and run.matches_reference
-    assert "over 1% off" in run.total.simulation.reason
+    assert "rounding leaves" in run.total.simulation.reason
 
 
 def test_a_model_runs_in_its_own_format_where_the_target_has_it(tmp_path):

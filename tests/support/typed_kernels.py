@@ -10,7 +10,9 @@ BINARY = [f"({{}} {op} {{}})" for op in ("+", "-", "*", "+", "-", "*", "/", "%",
 BINARY += ["np.maximum({}, {})", "np.minimum({}, {})", "max({}, {})", "min({}, {})", "np.hypot({}, {})"]
 BINARY += ["np.where(x[i] > y[i], {}, {})", "({} if y[i] else {})", "np.logical_or({}, {})"]
 UNARY = ["(-{})", "(~{})", "abs({})", "({} ** 2)", "float({})", "math.erfc({})", "math.sqrt({})", "({} << 3)"]
-UNARY += [f"np.{name}({{}})" for name in ("sign", "sqrt", "exp", "log", "log1p", "expm1", "floor", "rint", "isnan", "tanh")]
+UNARY += [
+    f"np.{name}({{}})" for name in ("sign", "sqrt", "exp", "log", "log1p", "expm1", "floor", "rint", "isnan", "tanh")
+]
 UNARY += [f"np.{name}({{}})" for name in ("float32", "float16", "float64", "uint8", "int16", "int64")]
 LEAVES = ["x[i]", "y[i]", "x[i]", "y[i]", "x[i - 1]", "0.1", "3", "200", "i"]
 WHOLE = ["np.max(x)", "x.min()", "np.sum(x)", "sum(y)", "y.mean()", "np.dot(x, y)", "max(x)"]
@@ -35,7 +37,9 @@ def array(random, size):
         most = pick(random, [9, 9, 2**32])
         return random.integers(max(low, -most), min(high, most), size, endpoint=True).astype(dtype)
     values = random.normal(size=size)
-    values = pick(random, [values, values, values.round(1), values * 10.0 ** random.integers(-6, 7, size), values + 3e6])
+    values = pick(
+        random, [values, values, values.round(1), values * 10.0 ** random.integers(-6, 7, size), values + 3e6]
+    )
     if random.random() < 0.3:
         values[random.integers(size, size=2)] = pick(random, [math.nan, math.inf, -math.inf, 0.0])
     with np.errstate(over="ignore"):

@@ -43,7 +43,9 @@ def test_lost_digits_fail_with_the_operation_the_line_and_the_way_out(file, more
 
 def test_a_16_bit_sum_that_drifts_fails():
     ones = {"A": np.ones((32, 6144), np.float32), "B": np.ones((6144, 32), np.float32)}
-    native, default = (meshloom.compile("gemm:32x32x6144", "wormhole", acc=acc).simulate(**ones) for acc in ("native", None))
+    native, default = (
+        meshloom.compile("gemm:32x32x6144", "wormhole", acc=acc).simulate(**ones) for acc in ("native", None)
+    )
     assert (native.outputs["C"] == 8192).all() and not native.matches_reference
     assert "leave out --acc native" in native.row.simulation.reason
     assert default.matches_reference

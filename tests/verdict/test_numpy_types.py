@@ -109,7 +109,9 @@ def test_what_a_design_cannot_do_as_numpy_does_is_an_error(expression, x, words)
 
 @pytest.mark.parametrize("target", ["plasticine", "cgra-4x4"])
 def test_an_integer_extreme_that_starts_at_infinity_is_exact(target):
-    text = "def f(x, t):\n    m = float('inf')\n    for v in x:\n        if t < v < m:\n            m = v\n    return m\n"
+    text = (
+        "def f(x, t):\n    m = float('inf')\n    for v in x:\n        if t < v < m:\n            m = v\n    return m\n"
+    )
     x = np.array([1700000063, 1700000001, 3])
     assert simulated(text, target, x=x, t=5).result == 1700000001
     assert simulated(text, target, x=x, t=1800000000).result == math.inf

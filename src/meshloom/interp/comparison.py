@@ -23,6 +23,8 @@ TRIALS = 24
 """The most that are run. A right result needs few, and the chance that it needs more is about 1e-9 an element."""
 _OWN_RUNS, _AS_FAR = 8, 1.5
 """A result is as far from the exact one as NumPy's own if it is within this factor of any of so many."""
+_NO_DIGITS = 0.5
+"""Where NumPy's own median element is off by this share, rounding decides the result, and trials cannot cover it."""
 
 
 class Verdict(NamedTuple):
@@ -145,6 +147,9 @@ class _Result:
             return self._verdict(lost, f"has lost its digits: {self._element(lost)}{'. ' * bool(cause)}{cause}")
         if not self.open.size:
             return None
+        if self._is_as_far(np.arange(self.found.size), least=_NO_DIGITS):
+            self.warning = f"rounding leaves {self.name} no digits in NumPy either, so comparing it shows little"
+            return None
         at = int(self.open[np.argmax(self.gaps[self.open])])
         others = f", and so do {self.open.size - 1:,} more" if self.open.size > 1 else ""
         return self._verdict(at, f"differs by more than rounding: {self._element(at)}{others}")
@@ -170,8 +175,8 @@ class _Result:
         off = np.flatnonzero(is_off)
         return int(off[np.argpartition(self.gaps[off] / self.sizes[off], count // 2)[count // 2]])
 
-    def _is_as_far(self, at: Array) -> bool:
-        """Whether NumPy's own answer is as far from the exact one at these elements."""
+    def _is_as_far(self, at: Array, least: float = 0) -> bool:
+        """Whether at these elements NumPy's own answer is as far from the exact one, and by more than `least`."""
         exact = self.reference.exact[self.name]
         if exact.shape != self.shape:
             return False
@@ -182,11 +187,13 @@ class _Result:
             return float(np.median(np.nan_to_num(_distance(values.reshape(-1)[at], wanted) / scale)))
 
         ours = median_error(self.found)
+        if ours < least:
+            return False
         owns = (own[self.name] for own in islice(self.reference.own_answers(), _OWN_RUNS))
         stored = (
             nearest(own, self.format) if own.dtype.kind == "f" else own for own in owns if own.shape == self.shape
         )
-        return any(ours <= _AS_FAR * theirs and theirs > 0 for theirs in map(median_error, stored))
+        return any(ours <= _AS_FAR * theirs and theirs > least for theirs in map(median_error, stored))
 
     def _element(self, at: int) -> str:
         index = ", ".join(map(str, np.unravel_index(at, self.shape))) if self.shape else ""

@@ -84,7 +84,7 @@ class GraphReference(Reference):
         if not self.has_doubles:
             yield self.nearest
             for seed in count(1):
-                yield self.results(_Disturbed(self, seed, Arithmetic(self.arithmetic.working), False), self.stored)
+                yield self.results(_Disturbed(self, seed, Arithmetic(self.arithmetic.working)), self.stored)
 
     def cause(self, name: str, at: int) -> str:
         runs = _Doubles(self), _Rounded(self)
@@ -133,6 +133,10 @@ class NetworkReference(GraphReference):
     def answer(self) -> Results:
         return self.answers
 
+    def own_answers(self) -> Iterator[Results]:
+        yield self.answers
+        yield from super().own_answers()
+
 
 def _named(node: Operation) -> str:
     return f"{node.operator} '{node.name}'".lstrip() + f" at {node.span}" * bool(node.span.line)
@@ -180,9 +184,9 @@ class _Disturbed(_Doubles):
 
     mode = Mode.DISTURBED
 
-    def __init__(self, reference: GraphReference, seed: int, arithmetic: Arithmetic, sums: bool = True) -> None:
+    def __init__(self, reference: GraphReference, seed: int, arithmetic: Arithmetic) -> None:
         super().__init__(reference)
-        self.seed, self.arithmetic, self.sums = seed, arithmetic, sums
+        self.seed, self.arithmetic = seed, arithmetic
 
     def _noise(self, values: Array) -> Array:
         """From -1 to 1. Each even seed gives the negative of the seed before it."""
@@ -214,7 +218,7 @@ class _Disturbed(_Doubles):
 
     def folded(self, totals: Array, terms: Sequence[Array], axes: tuple[int, ...], at: Operation) -> Array:
         """The chip may add in any order, so a partial sum may be as large as all the terms' sizes together."""
-        if not self.sums or at.combiner not in ("fadd", "fmul"):
+        if at.combiner not in ("fadd", "fmul"):
             return totals
         length, sizes = prod(terms[0].shape[axis] for axis in axes), np.abs(totals)
         mass = _summed([np.abs(each) for each in terms], axes, at) if at.combiner == "fadd" else sizes
@@ -225,7 +229,9 @@ class _Disturbed(_Doubles):
             narrow = 2.0 ** -FORMATS[chip.accumulator].bits * sqrt(chip.roundings * (length + 32))
             norm = np.sqrt(_summed([np.square(each) for each in terms], axes, at))
             reach = reach + (0.7 * chip.product_error + narrow) * (norm + 0.7 * sizes)
-        return totals + np.copysign(np.where(reach < np.inf, reach, 0), self._noise(totals))
+        # Equal totals may have the same terms, and so the same error, or not. Pairs of trials take turns at each.
+        keys = totals if (self.seed - 1) & 2 else totals + np.arange(totals.size).reshape(totals.shape) * reach
+        return totals + np.copysign(np.where(reach < np.inf, reach, 0), self._noise(keys))
 
 
 def _summed(terms: Sequence[Array], axes: tuple[int, ...], at: Operation) -> Array:

@@ -9,7 +9,6 @@ from meshloom.errors import BadInput
 from meshloom.frontend.onnx.file import FLOATS, array_of
 from meshloom.ir.formats import Array
 
-
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum")
 
 

@@ -80,7 +80,7 @@ class Numbers:
             return replace(self.op("fneg", number), dtypes=number.dtypes)
         if isinstance(operator, ast.USub):
             return self.promoting(partial(self.op, "sub", 0), number, grows=True)
-        if number.type != "int":
+        if number.type != "int" or "bool" in number.dtypes:
             raise BadInput("'~' takes an integer; for a truth value write 'not'", self.span)
         is_unsigned = any(name.startswith("u") for name in number.dtypes)
         return self.promoting(lambda x: self.op("xor", x, -1), number, grows=is_unsigned)
@@ -150,6 +150,12 @@ class Numbers:
             else:
                 best = replace(better(best, number), dtypes=best.dtypes | number.dtypes)
         return best
+
+    def where(self, test: Number, one: Number, other: Number) -> Number:
+        """NumPy wraps a Python integer into the other side's type."""
+        may_wrap = any("" in each.dtypes and each.constant not in range(128) for each in (one, other))
+        chosen = partial(self.code.select, self.code.truth(test, self.span), span=self.span)
+        return self.promoting(chosen, one, other, grows=may_wrap)
 
     def whole(self, number: Number, rounding: Callable[[Number], Number] = lambda number: number) -> Number:
         return self.op("ftoi", rounding(number)) if number.is_float else replace(number, type="int")
@@ -248,9 +254,7 @@ _TYPED: dict[str, Scalar] = {
     "numpy.divide": lambda at, x, y: at.binary(ast.Div(), x, y),
     "numpy.floor_divide": lambda at, x, y: at.binary(ast.FloorDiv(), x, y),
     "numpy.mod": lambda at, x, y: at.binary(ast.Mod(), x, y),
-    "numpy.where": lambda at, test, x, y: at.promoting(
-        partial(at.code.select, at.code.truth(test, at.span), span=at.span), x, y
-    ),
+    "numpy.where": lambda at, test, x, y: at.where(test, x, y),
 }
 _PLAIN: dict[str, Scalar] = {
     "int": lambda at, x: at.whole(x),
