@@ -41,6 +41,19 @@ class Box(Record, frozen=True):
     slot: Affine = Affine()
 
 
+class Gather(Record, frozen=True):
+    """Makes a read of a line buffer send `box`, of a window, from a copy of part of that window's tensor.
+
+    The read's own box is the first of so many whole `slots`, which run on along their last axis and hold the words
+    from address `first` on. Where a slot has several rows, the leading digit of the window's last axis picks one, and
+    does not count towards the address.
+    """
+
+    box: Box
+    first: Affine
+    slots: int = 1
+
+
 class Access(Record, frozen=True):
     """A read that drives output `pin` with a box, or a write that fills one from input `pin`, on the vector network.
 
@@ -52,3 +65,4 @@ class Access(Record, frozen=True):
     pin: Pin
     offset: tuple[int, ...] = ()
     when: Range | None = None
+    gather: Gather | None = None

@@ -11,7 +11,7 @@ from meshloom.ir.record import Node, Record
 from meshloom.ir.workload import Dataflow
 
 
-class Position(Record, frozen=True):
+class Coordinate(Record, frozen=True):
     """Counters that follow a block: for each element, the address that `layout` gives it in a box at `origin`."""
 
     layout: Layout
@@ -29,7 +29,7 @@ class StreamCells(Record, frozen=True):
     cells: tuple[Cell, ...]
     sends: tuple[Send, ...]
     width: int = 32
-    positions: tuple[Position, ...] = ()
+    positions: tuple[Coordinate, ...] = ()
 
     @property
     def units(self) -> tuple[int, ...]:

@@ -21,6 +21,10 @@ class GemmSchedule(Node, frozen=True):
     to the stores. An address generator fills `a_share` of the A streams, or `b_share` of the B streams, and
     `move_lanes` is the most elements that one moves in a cycle.
 
+    With `band_rows`, A is a convolution's image, and is loaded from line buffers. So many rows of the grid make a band,
+    which has an address generator and walks its own stretch of A's rows. With `holds`, each store has its own copy of
+    the epilogue's small operands.
+
     The search puts an array in each numeric field, to describe many schedules at once.
     """
 
@@ -50,3 +54,5 @@ class GemmSchedule(Node, frozen=True):
     gather_cols: int
     funnels: int
     move_lanes: int
+    band_rows: int = 0
+    holds: bool = False

@@ -5,9 +5,13 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any, Generic, NamedTuple, TypeVar
 
+import numpy as np
+from msgspec.structs import replace
+
 from meshloom.design.access import Access
 from meshloom.design.design import Buffer
 from meshloom.errors import CheckFailed
+from meshloom.ir.addresses import addresses
 from meshloom.ir.formats import Array, rounded
 from meshloom.sim.engine import Process
 from meshloom.sim.machine import Machine
@@ -114,6 +118,51 @@ class WindowPort(Port[Overlap]):
         return self.memory.bursts(self.access.box, place, self._burst_words)
 
 
+class GatherPort(WindowPort):
+    """A window's box, read out of the slots of a line buffer."""
+
+    def __init__(self, access: Access, machine: Machine, lines: BufferState, window: Window) -> None:
+        assert isinstance(machine.target, Rdu) and access.gather
+        Port.__init__(self, replace(access, box=access.gather.box), False)
+        self.memory, self.dram, self._lines, self._gather, self._first = window, None, lines, access.gather, access.box
+        self.latency = _buffer_latency(access, machine, False, lines.buffer)
+        self._burst_words = machine.target.bank_words(lines.precision)
+        self._held: list[int] = []
+        self._stage, self._layout = "", window.layout
+        if lines.buffer.shape[1] > 1:
+            *others, (plane, *taps) = window.layout.axes
+            plane = replace(plane, stride=access.gather.slots * lines.buffer.shape[2])
+            self._layout = replace(window.layout, axes=(*others, (plane, *taps)))
+
+    def open(self, process: Process) -> Overlap:
+        lines, slot = self._lines, self._first.slot.at(process.counters)
+        self._stage, self._held = (
+            process.stage.name,
+            [(slot + n) % lines.buffer.depth for n in range(self._gather.slots)],
+        )
+        for each in self._held:
+            lines.enter(each, self._stage, False)
+        self._start = self._gather.first.at(process.counters)
+        return super().open(process)
+
+    def close(self, place: Overlap) -> None:
+        for each in self._held:
+            self._lines.leave(each, self._stage, False)
+
+    def read(self, place: Overlap) -> Array:
+        data = self._lines.data
+        block, (planes, width) = np.zeros(self.access.box.extent, data.dtype), data.shape[2:]
+        if all(place.extent):
+            address, real = addresses(self._layout, place.ranges)
+            address = np.where(real, address - self._start, 0)
+            if address.min() < 0 or address.max() >= planes * width * len(self._held):
+                raise CheckFailed(f"a gather runs outside the slots that it holds of {self._lines.buffer.name}")
+            block[place.box] = np.where(
+                real, np.concatenate([data[each, 0] for each in self._held], 1).take(address), 0
+            )
+        return block
+
+
 AnyPort = BufferPort | WindowPort
 Opened = list[tuple[AnyPort, Any]]
 
@@ -128,6 +177,8 @@ def port_of(access: Access, machine: Machine, writing: bool) -> AnyPort:
     memory = machine.memories[access.box.memory]
     if isinstance(memory, Window):
         return WindowPort(access, machine, writing, memory)
+    if access.gather and isinstance(window := machine.memories[access.gather.box.memory], Window):
+        return GatherPort(access, machine, memory, window)
     return BufferPort(access, machine, writing, memory)
 
 

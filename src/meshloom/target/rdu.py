@@ -1,6 +1,7 @@
 """The RDU family: a checkerboard of compute and memory units, with address generators down two edges."""
 
 from functools import lru_cache
+from math import ceil
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
@@ -123,6 +124,10 @@ class Rdu(Target, tag="rdu", frozen=True, kw_only=True):
     @property
     def sram_bytes(self) -> int:
         return self.pmus * self.pmu.kib * 1024
+
+    def pmus_for(self, size: float) -> int:
+        """The memory units that hold so many bytes."""
+        return max(1, ceil(size / (self.pmu.kib * 1024)))
 
     def lanes(self, precision: Precision) -> int:
         """Elements in a vector: 64-bit ones pair lanes, and narrow ones pack."""

@@ -65,4 +65,10 @@ class Slots:
                 if block is None:
                     raise fault(f"in a slot for which it holds no {'credit' if writing else 'token'}")
                 blocks[number] = block
+                if access.gather:
+                    further = access.gather.slots - 1
+                    last = Affine(box.slot.const + further, box.slot.terms)
+                    found = block_number(self.ends[stage][number, writing], leaf.order, domain, last, buffer.depth)
+                    if found != Affine(block.const + further, block.terms):
+                        raise fault("in more slots than it holds tokens for")
         return blocks

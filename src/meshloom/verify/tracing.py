@@ -11,6 +11,7 @@ from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Buffer, Design, Phase
 from meshloom.design.program import Signal, Wait
 from meshloom.ir.layout import Layout, dense
+from meshloom.verify import gathers
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.iteration_domain import Domain, Leaf, accesses, active, narrowed, normal, span
 from meshloom.verify.matrices import Matrices, simplest
@@ -64,6 +65,7 @@ class Tracer:
         self._uses = {
             (use.stage, use.leaf.order, id(use.access)): use for uses in self.slots.reads.values() for use in uses
         }
+        self._lines = {name for name, uses in self.slots.reads.items() if any(use.access.gather for use in uses)}
         self._written: dict[tuple[int, int, int], Block] = {}
         self.gap = cache(lambda total: miscounted(total.tiles, (matrices.contractions[total.factors].depth,)))
         """The first k that a sum does not take exactly once."""
@@ -229,6 +231,8 @@ class Tracer:
         return Piece(piece.low, piece.high, plus(piece.at, shift), terms, value)
 
     def _read(self, stage: int, leaf: Leaf, read: Access, domain: Domain) -> Block:
+        if read.gather:
+            return self._gathered(stage, leaf, read, domain)
         box = read.box
         require(len(box.extent) == 3, f"reads a box of '{box.memory}' that has not three axes")
         origin = [normal(axis, domain) for axis in box.origin]
@@ -249,11 +253,28 @@ class Tracer:
             pieces.append(Piece(minus(inner, start), minus(outer, start), at, piece.terms, piece.value))
         return Block(extent, pieces)
 
+    def _gathered(self, stage: int, leaf: Leaf, read: Access, domain: Domain) -> Block:
+        gather, name = read.gather, read.box.memory
+        assert gather
+        buffer = self.slots.buffers.get(name)
+        require(buffer and read.box.extent == buffer.shape, f"gathers from other than whole slots of '{name}'")
+        use, held = self._uses[stage, leaf.order, id(read)], []
+        for slot in range(gather.slots):
+            blocks = {channel: Affine(block.const + slot, block.terms) for channel, block in use.blocks.items()}
+            held += self._contents(use._replace(blocks=blocks), domain, ((),) * 3, (0, 0, 0), triple(read.box.extent))
+        values = {piece.value for piece in held}
+        source = next((layout for value, layout in self.matrices.reads.items() if values == {value}), None)
+        require(len(held) == gather.slots and source, f"gathers from '{name}', which holds no copy of a tensor")
+        assert source
+        gathers.check(gather, self.phase.windows[gather.box.memory], source, held, domain)
+        return self._read(stage, leaf, Access(gather.box, read.pin, when=read.when), domain)
+
     def _operand(self, leaf: Leaf, read: Access) -> int:
         """A tensor that changes may be read only by the move that then overwrites just those elements."""
         name = read.box.memory
         matrix = self._matrices[name]
-        known = matrix in self._operands
+        copied = {access.box.memory for access, writing in accesses(leaf.op) if writing} <= self._lines
+        known = matrix in self._operands or (copied and matrix.tensor in self.matrices.tensors)
         require(known, f"reads '{name}', which is not an operand as the workload lays it out")
         if matrix.tensor in self.matrices.written:
             own = read.box.origin, read.box.extent, read.when

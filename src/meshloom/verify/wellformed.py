@@ -11,7 +11,7 @@ from meshloom.design.access import Access, Pin, Range
 from meshloom.design.blocks import Move, Product, StreamCells
 from meshloom.design.cells import Index, Input, Local
 from meshloom.design.design import FORMAT, Design, Phase
-from meshloom.design.program import Loop, Op, Signal, Wait, When
+from meshloom.design.program import Loop, Op, Signal, Wait, When, leaves
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, For, Function, Load, Store, Var
 from meshloom.ir.gemm import Gemm, Step
@@ -37,6 +37,9 @@ def check(design: Design, findings: Findings) -> None:
         require(_is_shape(tensor.shape, least=0), f"tensor '{tensor.name}' has an impossible shape")
     for phase in design.phases:
         require(phase.regions, "a phase has no region")
+        if isinstance(design.workload, Function):
+            ops = (op for stage in phase.stages for op in leaves(stage.program))
+            require(not any(access.gather for op in ops for access, _ in accesses(op)), "a function's design gathers")
         _netlist(design, phase)
         ranks = _memories(design, phase)
         _channels(phase)
@@ -182,7 +185,8 @@ def _program(
                 _move(op, phase, scope)
             case Product():
                 _multipliers(op, phase, scope)
-        for access, _ in accesses(op):
+        for access, writing in accesses(op):
+            require(not access.gather or (isinstance(op, Move) and not writing), "gathers other than for a move")
             _access(access, phase, ranks, scope)
 
 
@@ -272,7 +276,13 @@ def _access(access: Access, phase: Phase, ranks: dict[str, int], scope: frozense
     if not _is_pin(access.pin, phase):
         raise Refuted(f"reaches '{box.memory}' through a pin that does not exist")
     _condition(access.when, scope)
-    for address in (*box.origin, box.slot):
+    addresses = [*box.origin, box.slot]
+    if gather := access.gather:
+        seen = gather.box.memory in phase.windows and ranks[gather.box.memory] == len(box.extent) == 3
+        require(seen and box.memory not in phase.windows and 0 < gather.slots < MAX_COUNT, "has an impossible gather")
+        _access(Access(gather.box, access.pin), phase, ranks, scope)
+        addresses.append(gather.first)
+    for address in addresses:
         for counter, _ in address.terms:
             if counter not in scope:
                 raise Refuted(f"addresses '{box.memory}' with counter '{counter}' outside its loop")

@@ -9,6 +9,7 @@ from meshloom.cost.estimate import Estimate, GemmRow, OperandRow, StageRow, stag
 from meshloom.cost.matmul.bound import best_macs, lower_bound
 from meshloom.cost.matmul.flows import together
 from meshloom.cost.matmul.latency import routed
+from meshloom.cost.matmul.lines import lines_of
 from meshloom.cost.matmul.model import Model
 from meshloom.cost.matmul.problem import Epilogue, MatmulProblem, Units
 from meshloom.design.blocks import Move, Product
@@ -33,7 +34,7 @@ def estimate(design: Design) -> Estimate:
     compute_cycles = fill + iterations - 1
     dram_cycles = ceil(model.dram_cycles)
     stages = _stages(model, phase)
-    cells = stages[1].cells * model.units.multipliers + stages[-1].cells * model.units.stores
+    cells = stages[-2 - s.funnels].cells * model.units.multipliers + stages[-1].cells * model.units.stores
     return Estimate(
         precision=problem.widest,
         par=int(model.units.multipliers),
@@ -59,10 +60,10 @@ def estimate(design: Design) -> Estimate:
 
 
 def _problem(design: Design, phase: Phase, target: Rdu) -> MatmulProblem:
-    """The product and its epilogue, as the phase has them. Every store is like the last."""
+    """The product and its epilogue, as the phase has them. Every store is like the first."""
     ops = [op for stage in phase.stages for op in leaves(stage.program)]
     product = next(op for op in ops if isinstance(op, Product))
-    store = next(op for op in reversed(ops) if isinstance(op, Move))
+    store = next(op for op in ops if isinstance(op, Move) and op.writes[0].box.memory == "C")
     epilogue = Epilogue(tuple(write.box.memory for write in store.writes))
     if through := store.through:
         senders = {leaf: net.root.unit for net in phase.nets if net.network == "vector" for leaf in net.leaves}
@@ -74,9 +75,12 @@ def _problem(design: Design, phase: Phase, target: Rdu) -> MatmulProblem:
         interval = max((target.interval(cell.op) for cell in through.cells if cell.op in OPS), default=1)
         shape = len(through.cells), len(depths), max(depths.values())
         epilogue = Epilogue(epilogue.results, *shape, interval, through.width)
-    return MatmulProblem(
-        design.workload.name, phase.windows, design.tensors, product.accumulator, epilogue, target, design.options
+    windows = {name: layout for name, layout in phase.windows.items() if " lines" not in name}
+    problem = MatmulProblem(
+        design.workload.name, windows, design.tensors, product.accumulator, epilogue, target, design.options
     )
+    lined = any(name.startswith("A lines") for name in phase.windows)
+    return (problem.with_lines() if lined else None) or problem
 
 
 def _capacity(problem: MatmulProblem, s: GemmSchedule) -> int:
@@ -90,6 +94,10 @@ def _capacity(problem: MatmulProblem, s: GemmSchedule) -> int:
 
 def _tokens(model: Model, buffer: str) -> int:
     """How many blocks pass through a buffer."""
+    if buffer.endswith(" lines"):
+        return int(model.tiling.tiles_m)
+    if buffer.startswith("store"):
+        return 1
     feed = model.outer if (buffer[0] == "B") == model.s.outer_b else model.inner
     return int(model.tiling.tiles if buffer[0] == "C" else feed.blocks)
 
@@ -104,6 +112,7 @@ def _stages(model: Model, phase: Phase) -> tuple[StageRow, ...]:
     hosts = {stage.level: stage.host for stage in phase.stages}
     host, after = hosts[2 + s.funnels], problem.epilogue
     return (
+        *[stage_row("fill", hosts.get(-1, ""), resource=1, memory=1, latency=latency.load)] * (-1 in hosts),
         stage_row("load", hosts[0], resource=1, memory=1, latency=latency.load),
         stage_row("multiply", "pcu", resource=1, recurrence=1, memory=1, latency=latency.spill, cells=cells, pcus=1),
         *(
@@ -131,8 +140,15 @@ def _operand(model: Model, name: str, phase: Phase, wiring: Wiring) -> OperandRo
         why = (
             f"The {consumers} PCUs of a {line} share each fetch: that adds {added} cycles and saves {saved:,} of DRAM."
         )
+    problem, layout = model.problem, model.problem.windows[name]
+    if name == "A" and problem.lines:
+        bands = int(model.units.streams["A"])
+        why += f" Its windows are read from line buffers, in {bands} band{'s' * (bands > 1)} of rows."
+        size, copies = (size, copies) if s.outer_b else (size * copies, 1)
+    elif name == "A" and lines_of(layout, problem.tensors[layout.tensor]):
+        why += " Each word is fetched for every window that has it, because line buffers were no faster or did not fit."
     if copies == 1:
-        why += " It is fetched once."
+        why += " It is fetched once." * (name != "A" or "every window" not in why)
     elif (name == "B") == s.outer_b:
         why += f" It is fetched {copies} times, because a whole K of it does not fit its PMUs."
     else:

@@ -86,7 +86,7 @@ def _flow(
         tier = problem.tiers[name]
         lanes = problem.move_lanes(problem.precision(name), s) if name in ("A", "B") else problem.store_lanes(s)
         own.append(float(np.prod(problem.windows[name].shape, dtype=float)) / lanes)
-        if tier == "sram":
+        if tier == "sram" or (name == "A" and problem.lines):
             own.append(count)
         else:
             size = count * float(target.drams[tier].burst_bytes)
@@ -130,6 +130,35 @@ def flows(
             problem, s, {name: bursts[name] for name in ("C", *problem.extras)}, c_axes, units.pieces, units.stores
         ),
     }
+
+
+def fill_flow(problem: MatmulProblem, bands: Many, bursts: Many) -> Flow:
+    """The way from A's tier into its line buffers."""
+    target, tier, words = problem.target, problem.tiers["A"], problem.source_words("A")
+    lanes = min(problem.options.lanes or words, target.lanes(problem.precision("A")))
+    own = bursts / bands * max(1, words / lanes)
+    if tier == "sram":
+        return Flow({}, own, own, bands, 0)
+    size = bursts * float(target.drams[tier].burst_bytes)
+    own, shared = np.maximum(own, size / bands / target.ag.bytes_per_cycle), size / target.bytes_per_cycle(tier, False)
+    return Flow({tier: shared}, own, np.maximum(own, shared), bands, size)
+
+
+def fill_bursts(problem: MatmulProblem, bands: Many, blocks: Many) -> Many:
+    """For one pass over A, in so many `blocks` for each band. Each band fetches its own halo."""
+    assert problem.lines
+    lines, gemm, words = problem.lines, problem.gemm, problem.source_words("A")
+    fetched = lines.words(gemm.m) + (bands - 1) * lines.halo * (
+        1 - np.minimum(0.5, lines.halo / lines.words(gemm.m) / 4)
+    )
+    return gemm.batch * lines.planes.size * (fetched / words + bands * blocks * 0.5)
+
+
+def behind(loaders: Flow, fill: Flow, passes: Many) -> Flow:
+    """A's flow, where each pass of the loaders takes so many `passes` of the fill."""
+    shared = {tier: cycles * passes for tier, cycles in fill.shared.items()}
+    own, alone = np.maximum(loaders.own, fill.own * passes), np.maximum(loaders.alone, fill.alone * passes)
+    return Flow(shared, own, alone, fill.streams, fill.dram_bytes * passes)
 
 
 def choose(condition: Many, first: Flow, second: Flow) -> Flow:

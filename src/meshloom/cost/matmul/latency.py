@@ -29,10 +29,12 @@ class Latencies:
     spill: Many
     leads: Mapping[str, int]
     """How much shorter than `load` A's and B's own latencies are, where they come from different tiers."""
+    lines: Many = 0
+    """From the end of a fill to the end of a load that reads what it brought, less the time that both stream."""
     doubt: float = 0.0
     """A load that a store only just catches is held up for most of that store. Before placement, a load that would
     get clear by less than this share of its time is taken to be caught."""
-    bursts: Mapping[str, float] = field(default_factory=dict)
+    bursts: dict[str, Many] = field(default_factory=dict)
 
 
 def _access(problem: MatmulProblem, name: str) -> int:
@@ -46,7 +48,9 @@ def _access(problem: MatmulProblem, name: str) -> int:
 
 
 def _leads(problem: MatmulProblem) -> dict[str, int]:
-    reads = {name: _access(problem, name) for name in "AB"}
+    reads = {name: _access(problem, name) for name in "AB"} | (
+        {"A": problem.target.pmu.stages} if problem.lines else {}
+    )
     return {name: max(reads.values()) - read for name, read in reads.items()}
 
 
@@ -61,11 +65,12 @@ def unplaced(problem: MatmulProblem, s: GemmSchedule) -> Latencies:
     read, write = max(_access(problem, "A"), _access(problem, "B")), _access(problem, "C")
     product = target.pmu.stages + hops + 0.3 * across + s.groups * (target.pcu.stages + 2) + 1
     funnel = s.funnels * (target.pmu.stages + 7 + target.timing.handover_cycles)
-    cells = ((target.pcu.stages + 2) * problem.epilogue.depth - 2 + read) * bool(problem.epilogue.cells)
+    fetches = 1 - s.holds * (problem.held.keys() == set(problem.extras))
+    cells = ((target.pcu.stages + 2) * problem.epilogue.depth - 2 + read * fetches) * bool(problem.epilogue.cells)
     store = target.pmu.stages + hops / 2 + write + cells
-    return Latencies(
-        read + hops + 1 + token, product + token / 2, funnel, store, hops, product + 1, _leads(problem), doubt=0.15
-    )
+    load = read + hops + 1 + token
+    lines = load + target.pmu.stages + hops
+    return Latencies(load, product + token / 2, funnel, store, hops, product + 1, _leads(problem), lines, doubt=0.15)
 
 
 def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring) -> Latencies:
@@ -79,9 +84,8 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
     def longest(levels: Iterable[int]) -> int:
         """Of the tokens that stages of these levels send."""
         chosen = set(levels)
-        return max(
-            net_latency(wiring, each.token) for each in phase.channels if phase.stages[each.writer].level in chosen
-        )
+        tokens = (each.token for each in phase.channels if phase.stages[each.writer].level in chosen)
+        return max((net_latency(wiring, token) for token in tokens), default=0)
 
     multiply = next(op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Product))
     leaves_at: dict[int, int] = {}
@@ -109,8 +113,6 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
         )
         for level in range(2, 2 + s.funnels)
     )
-    issued = window_bursts(phase, {name: problem.burst_words(name) for name in problem.windows})
-    copies = Tiling(problem.gemm, s).copies
     return Latencies(
         load=max(_access(problem, "A"), _access(problem, "B")) + 2 * longest([0]) + 1 + handover,
         product=product + longest([1]) + handover,
@@ -119,5 +121,32 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
         credit=longest([0]),
         spill=product + 1,
         leads=_leads(problem),
-        bursts={name: issued[name] / int(copies.get(name, 1)) for name in problem.windows},
+        lines=_through_lines(problem, phase, wiring),
+        bursts=_bursts(problem, phase, s),
     )
+
+
+def _through_lines(problem: MatmulProblem, phase: Phase, wiring: Wiring) -> int:
+    """The longest way of a block and its token into a line buffer, and on into a feed buffer."""
+    target, units = problem.target, {buffer.name: len(buffer.units) for buffer in phase.buffers}
+    onward = {each.writer: net_latency(wiring, each.token) for each in phase.channels}
+    ways = (
+        2 * (net_latency(wiring, each.token) + onward[reader]) + (target.pmu.stages + 2) * units[each.buffers[0]]
+        for each in phase.channels
+        if each.buffers[0].endswith(" lines")
+        for reader in each.readers
+    )
+    return _access(problem, "A") + 2 * target.timing.handover_cycles + max(ways, default=0)
+
+
+def _bursts(problem: MatmulProblem, phase: Phase, s: GemmSchedule) -> dict[str, float]:
+    """Of one pass over each operand that is read from its tier, and as "lines" of one pass to fill A's line buffers."""
+    operands = {name: name.partition(" lines")[0] for name in phase.windows}
+    issued = window_bursts(phase, {name: problem.source_words(operands[name]) for name in phase.windows})
+    copies = Tiling(problem.gemm, s).copies
+    bursts = {operands[name]: count / int(copies.get(name, 1)) for name, count in issued.items()}
+    if problem.lines:
+        filled = sum(count for name, count in issued.items() if operands[name] == "A")
+        bursts["lines"] = filled / (int(copies["A"]) if s.outer_b else 1)
+        del bursts["A"]
+    return bursts

@@ -6,7 +6,19 @@ from functools import cached_property
 
 import numpy as np
 
-from meshloom.cost.matmul.flows import Flow, choose, flows, largest, operand_runs, piece, shared_cycles, together
+from meshloom.cost.matmul.flows import (
+    Flow,
+    behind,
+    choose,
+    fill_bursts,
+    fill_flow,
+    flows,
+    largest,
+    operand_runs,
+    piece,
+    shared_cycles,
+    together,
+)
 from meshloom.cost.matmul.latency import Latencies, unplaced
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.cost.matmul.runs import Runs
@@ -65,9 +77,12 @@ class Plan:
         self.tiling = tiling = Tiling(problem.gemm, s)
         self.units = Units(problem, s)
         runs = operand_runs(problem, s, tiling)
-        self.flows = flows(
-            problem, s, tiling, self.units, latency.bursts or {name: each.bursts for name, each in runs.items()}
-        )
+        bursts = {name: each.bursts for name, each in runs.items()}
+        for name, words in problem.held.items():
+            bursts[name] = np.where(s.holds, ceil_div(words, problem.source_words(name)), bursts[name])
+        self.flows = flows(problem, s, tiling, self.units, bursts | latency.bursts)
+        if problem.lines:
+            self._fill_lines()
         self.dram_bytes = sum(flow.dram_bytes * tiling.copies.get(name, 1) for name, flow in self.flows.items())
         self.dram_cycles = largest(
             0, *shared_cycles(*((flow, tiling.copies.get(name, 1)) for name, flow in self.flows.items()))
@@ -81,6 +96,18 @@ class Plan:
             + np.maximum(together((self.result, self.last_result)), self.last_piece)
             + latency.store
         )
+
+    def _fill_lines(self) -> None:
+        """`_lead` is the share of a pass that the line buffers are ahead of the tile that is being loaded."""
+        problem, tiling, bands = self.problem, self.tiling, self.units.streams["A"]
+        assert problem.lines
+        bursts = self.latency.bursts.get("lines") or fill_bursts(problem, bands, tiling.tiles_m)
+        self._loaders, self._fill = self.flows["A"], fill_flow(problem, bands, bursts)
+        self._fills = np.where(self.s.outer_b, 1, 1 / tiling.copies["A"])
+        self.flows["A"] = behind(self._loaders, self._fill, self._fills)
+        step = problem.lines.slope * self.s.band_rows * self.s.a_streams * self.s.block_m
+        lead = np.ceil(problem.lines.halo / step) * step
+        self._lead = np.minimum(1 - 1 / tiling.tiles_m, lead / (step * tiling.tiles_m + problem.lines.halo))
 
     def _time_steps(self) -> None:
         problem, s, chunks = self.problem, self.s, self.tiling.chunks
@@ -138,11 +165,26 @@ class Plan:
 
     def arrival(self, outer: Many, inner: Many, result: Many) -> Many:
         """Cycles until so much of the operands can be used, while so much of the result is stored."""
+        if self.problem.lines:
+            return np.maximum(self.move(outer, inner, result) + self.latency.load, self._lined(outer, inner, result))
         if self.problem.tiers["A"] == self.problem.tiers["B"]:
             return self.move(outer, inner, result) + self.latency.load
         return np.maximum(
             self.move(outer, 0, result) + self.outer.latency, self.move(0, inner, result) + self.inner.latency
         )
+
+    def _lined(self, outer: Many, inner: Many, result: Many) -> Many:
+        """When so much of A is loaded, if its loaders wait for the line buffers' first blocks, or for their last."""
+        s, other, tile = self.s, self.flows["B"], self.one / self.tiling.tiles_m
+        a, b = np.where(s.outer_b, inner, outer), np.where(s.outer_b, outer, inner)
+        room = np.where(s.outer_b, self.outer.room(0), self.inner.room(0))
+        first = np.minimum(self.one, tile + self._lead * self.one)
+        beside = np.minimum(room, first * self._fill.own / other.own)
+        primed = together((self._fill, first), (other, beside)) + a * self._loaders.alone
+        total = np.where(s.outer_b, self.tiling.panels, 1)
+        fetched = np.minimum(total, np.maximum(a * self._fills, tile) + self._lead * self.one)
+        last = together((self._fill, fetched), (other, np.minimum(b, fetched * self._fill.own / other.own)))
+        return np.maximum(primed, last + np.minimum(a, tile) * self._loaders.alone) + self.latency.lines
 
     def move(self, outer: Many, inner: Many, result: Many) -> Many:
         """Cycles to move so many passes of each operand at the same time."""

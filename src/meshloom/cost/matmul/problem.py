@@ -1,12 +1,14 @@
 """A product on an RDU, and the counts that follow from a schedule for it."""
 
 from collections.abc import Iterable, Mapping
+from copy import copy
 from functools import cached_property
 from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshloom.cost.matmul.lines import Lines, held_words, lines_of
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.layout import Layout
@@ -62,6 +64,19 @@ class MatmulProblem:
         self.pmu_bytes = target.pmu.kib * 1024
         self.fan_in = max(1, min(target.pmu.vector_in, target.pmu.scalar_in - 1, target.pmu.scalar_out - 1))
 
+        self.lines: Lines | None = None
+        """How A is kept in line buffers, in a problem that `with_lines` has made."""
+        written = {windows[each].tensor for each in self.results}
+        small = {each: held_words(windows[each]) for each in self.extras if windows[each].tensor not in written}
+        self.held = {each: n for each, n in small.items() if 0 < n * self.precision(each).bytes <= self.pmu_bytes}
+        """The words of each operand of the epilogue that a schedule may hold on the chip."""
+
+    def with_lines(self) -> "MatmulProblem | None":
+        """The same product with A in line buffers, if it is a convolution."""
+        lined = copy(self)
+        lined.lines = lines_of(self.windows["A"], self.tensors[self.windows["A"].tensor])
+        return lined if lined.lines else None
+
     def precision(self, name: str) -> Precision:
         return self.tensors[self.windows[name].tensor].precision
 
@@ -72,10 +87,14 @@ class MatmulProblem:
         """The memory units that hold a tensor whose tier is sram."""
         if self.tensors[tensor].tier != "sram":
             return 0
-        least = ceil_div(self.stored_bytes(self.tensors[tensor]), self.pmu_bytes)
-        return len(self.options.sites.get(tensor, ())) or max(1, least)
+        return len(self.options.sites.get(tensor, ())) or self.target.pmus_for(self.stored_bytes(self.tensors[tensor]))
 
     def burst_words(self, name: str) -> int:
+        """What a loader or a store moves at once."""
+        return self.target.bank_words(self.precision(name)) if name == "A" and self.lines else self.source_words(name)
+
+    def source_words(self, name: str) -> int:
+        """What leaves an operand's tier at once."""
         precision, tier = self.precision(name), self.tiers[name]
         if tier == "sram":
             return self.target.bank_words(precision)
@@ -97,6 +116,17 @@ class MatmulProblem:
 
 def _widest(*precisions: Precision) -> Precision:
     return max(precisions, key=lambda precision: precision.bits)
+
+
+def line_pmus(problem: MatmulProblem, s: GemmSchedule) -> Many:
+    """The memory units of one line buffer: room for what a tile needs and for the next block, and one block more
+    because a tile need not start where a block does."""
+    assert problem.lines
+    lines, height = problem.lines, s.band_rows * s.a_streams * s.block_m
+    whole = (problem.gemm.m <= s.rows * s.a_streams * s.block_m) & (problem.gemm.batch == 1)
+    block = lines.slope * height + problem.source_words("A")
+    words = np.where(whole, np.minimum(block + lines.halo, lines.high - lines.low), 3 * block + lines.halo)
+    return np.ceil(words * lines.planes.size * problem.precision("A").bytes / problem.pmu_bytes).astype(np.int64)
 
 
 class Tiling:
@@ -145,9 +175,19 @@ class Units:
         funnels = sum(ceil_div(self.collectors, problem.fan_in**level) * (level <= s.funnels) for level in levels)
         feeds = s.groups * (s.rows * s.a_streams + s.cols * s.b_streams)
         homes = sum(map(problem.home_pmus, problem.tensors))
-        return feeds + self.collectors + funnels + s.spills * s.rows * s.cols + homes
+        copies = s.holds * self.stores * len(problem.held)
+        if problem.lines:
+            copies = copies + self.loaders["A"] * line_pmus(problem, s)
+        return feeds + self.collectors + funnels + s.spills * s.rows * s.cols + homes + copies
+
+    @cached_property
+    def streams(self) -> dict[str, Many]:
+        """Those that reach each operand in its tier."""
+        problem, s = self._problem, self._s
+        streams = self.loaders | dict.fromkeys(["C", *problem.extras], self.stores)
+        streams |= {name: np.where(s.holds, 1, self.stores) for name in problem.held}
+        return streams | ({"A": ceil_div(s.rows, s.band_rows)} if problem.lines else {})
 
     @cached_property
     def ags(self) -> Many:
-        streams = {**self.loaders, **dict.fromkeys(["C", *self._problem.extras], self.stores)}
-        return sum(count * (self._problem.tiers[name] != "sram") for name, count in streams.items())
+        return sum(count * (self._problem.tiers[name] != "sram") for name, count in self.streams.items())

@@ -24,7 +24,8 @@ class Runs:
         size, stride, across = self._shape[self._inner], strides[self._inner], strides[3 - self._inner]
         lines = self._shape[3 - self._inner] if across else 1
         self._run, height = (rows, columns) if self._inner == 1 else (columns, rows)
-        grain = 1 if layout.borders else gcd(words, layout.offset, strides[0])
+        padded = (digit.stride for axis in layout.axes for digit in axis if digit.border >= 0)
+        grain = gcd(words, layout.offset, strides[0], *padded)
         runs: Many = lines * ceil_div(size, self._run)
         step = np.gcd(np.where(self._run < size, self._run * stride, words), gcd(grain, across))
         if tile:

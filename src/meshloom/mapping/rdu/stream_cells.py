@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from meshloom.design.access import Affine, Pin
-from meshloom.design.blocks import Position, StreamCells
+from meshloom.design.blocks import Coordinate, StreamCells
 from meshloom.design.cells import Cell, Immediate, Index, Input, Local, Operand, Send
 from meshloom.errors import Span, exhausted
 from meshloom.ir.ops import OPS
@@ -18,10 +18,9 @@ _EVERYWHERE = ("scalar", "position")
 
 
 class Wired(NamedTuple):
-    """One instance of the cells: its compute `units`, the output that each source must drive, and the input at which
+    """One instance of the cells: the output that each source must drive, and the input at which
     each result arrives. `at` gives the cells for a block with that origin."""
 
-    units: list[int]
     reads: dict[Term, Pin]
     writes: list[Pin]
     at: Callable[[tuple[Affine, ...]], StreamCells | None]
@@ -79,12 +78,20 @@ class CellChain:
         )
         return [need for need in needs if need[1] > need[2]]
 
+    def units(self, phase: PhaseBuilder, name: str) -> list[int]:
+        """The compute units of a new instance."""
+        return [phase.unit(f"{name} cells{number}", "pcu") for number in range(len(self.runs))]
+
     def wire(
-        self, phase: PhaseBuilder, name: str, sources: Mapping[Term, int], sinks: Sequence[Sequence[int]]
+        self,
+        phase: PhaseBuilder,
+        name: str,
+        units: list[int],
+        sources: Mapping[Term, int],
+        sinks: Sequence[Sequence[int]],
     ) -> Wired:
-        """Adds one instance. `sources` has the unit that sends each source, and `sinks` the units that each result
-        must reach."""
-        units = [phase.unit(f"{name} cells{number}", "pcu") for number in range(len(self.runs))]
+        """Adds an instance's nets. `sources` has the unit that sends each source, and `sinks` the units that each
+        result must reach."""
         makers = {**sources, **{cell: unit for unit, run in zip(units, self.runs, strict=True) for cell in run}}
         numbers = {cell: number for number, cell in enumerate(self.cells)}
         ports: dict[tuple[Term, int], int] = {}
@@ -114,10 +121,10 @@ class CellChain:
         )
 
         def at(origin: tuple[Affine, ...]) -> StreamCells | None:
-            positions = tuple(Position(term.layout, origin) for term in self.positions if term.layout)
+            positions = tuple(Coordinate(term.layout, origin) for term in self.positions if term.layout)
             return StreamCells(cells, tuple(sends), self.width, positions) if cells else None
 
-        return Wired(units, reads, [writes[number] for number in range(len(self.results))], at)
+        return Wired(reads, [writes[number] for number in range(len(self.results))], at)
 
 
 def _inputs(run: list[Term]) -> set[Term]:

@@ -19,6 +19,7 @@ MAX_FUNNELS = 4
 MAX_DEPTH = 8
 """The most slots that a streaming buffer is given to hide latency."""
 
+_LINE_COPIES = (1, 2, 3, 4, 6, 8, 16)
 _PASSES = (1, 2, 4, 16, 64)
 _CHUNKS = (1, 1.25, 2, 4, 8, 16, 64)
 """How many chunks K is cut into. A fraction makes the first one short."""
@@ -32,7 +33,7 @@ class Need(NamedTuple):
 
 def schedules(dataflow: Dataflow, table: Table) -> GemmSchedule:
     """A table as one schedule of arrays. Columns that are not chosen yet read as 1."""
-    flags = ("spills", "outer_b", "keeps")
+    flags = ("spills", "outer_b", "keeps", "holds")
     names = GemmSchedule.__struct_fields__[1:]
     columns: dict[str, Many] = {name: table.columns.get(name, np.int64(1)) for name in names}
     return GemmSchedule(dataflow, **{name: value > 0 if name in flags else value for name, value in columns.items()})
@@ -59,11 +60,27 @@ def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: Table) -> Tab
         a_share=grids.rows * grids.a_streams,
         b_share=grids.cols * grids.b_streams,
         spills=0,
-        funnels=0,
+        band_rows=grids.rows * bool(problem.lines),
+        holds=0,
     )
-    on_chip = any(problem.tiers[name] == "sram" for name in ("C", *problem.extras))
+    fetching = _funnelled(problem, dataflow, grids)
+    if not problem.held:
+        return fetching
+    holding = _funnelled(problem, dataflow, grids.having(holds=1))
+    holds = Units(problem, schedules(dataflow, holding)).pmus <= _free(problem, "pmu")
+    return grids.having(holds=holds, funnels=np.where(holds, holding.funnels, fetching.funnels))
+
+
+def _free(problem: MatmulProblem, kind: str) -> int:
+    graph = problem.target.graph
+    return graph.count(kind) - sum(graph.sites[site].kind == kind for site in problem.options.reserved)
+
+
+def _funnelled(problem: MatmulProblem, dataflow: Dataflow, grids: Table) -> Table:
+    target, grids = problem.target, grids.having(funnels=0)
     for _ in range(MAX_FUNNELS):
         units = Units(problem, schedules(dataflow, grids))
+        on_chip = largest(0, *(units.streams[x] for x in ("C", *problem.extras) if problem.tiers[x] == "sram")) > 1
         crowded = (units.ags > target.ag.count) | (units.pcus > target.pcus) | on_chip
         deeper = crowded & (units.stores > 1)
         if not deeper.any():
@@ -73,12 +90,11 @@ def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: Table) -> Tab
 
 
 def unit_needs(problem: MatmulProblem, s: GemmSchedule) -> Iterator[Need]:
-    target, units = problem.target, Units(problem, s)
-    reserved = [target.graph.sites[site].kind for site in problem.options.reserved]
-    yield Need("PCUs", units.pcus, target.pcus - reserved.count("pcu"))
-    yield Need("PMUs", units.pmus, target.pmus - reserved.count("pmu"))
-    yield Need("AGs", units.ags, target.ag.count - reserved.count("ag"))
-    for name, streams in (units.loaders | dict.fromkeys(["C", *problem.extras], units.stores)).items():
+    units = Units(problem, s)
+    yield Need("PCUs", units.pcus, _free(problem, "pcu"))
+    yield Need("PMUs", units.pmus, _free(problem, "pmu"))
+    yield Need("AGs", units.ags, _free(problem, "ag"))
+    for name, streams in units.streams.items():
         if problem.tiers[name] == "sram":
             yield Need(f"streams of {problem.windows[name].tensor} in SRAM", streams, 1)
 
@@ -233,9 +249,29 @@ def with_streams(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Ta
         a_count = np.clip(np.rint(total * part).astype(np.int64), np.maximum(1, total - table.b_share), total - 1)
         a_count = np.minimum(a_count, table.a_share)
         counts = {"A": a_count, "B": total - a_count}
-        counts |= {name: 1 for name in counts if problem.tiers[name] == "sram"}
+        counts |= {name: 1 for name in counts if problem.tiers[name] == "sram" or (name == "A" and problem.lines)}
         choices.append([ceil_div(table.a_share, counts["A"]), ceil_div(table.b_share, counts["B"])])
     return table.times("a_share b_share", choices)
+
+
+def with_bands(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+    """Adds choices of how many bands fetch a convolution's image, and of how many line buffers each has. A band is
+    whole collectors and whole loaders."""
+    target = problem.target
+    filling = ceil(target.bytes_per_cycle(target.tiers[0], write=False) / target.ag.bytes_per_cycle)
+    counts = {1} if problem.tiers["A"] == "sram" else {1, ceil(filling / 3), filling}
+    heights = (ceil_div(table.rows, count * table.gather_rows) * table.gather_rows for count in sorted(counts))
+    table = table.times("band_rows", [[np.minimum(table.rows, height)] for height in heights])
+    streams, choices = table.band_rows * table.a_streams, []
+    for copies in _LINE_COPIES:
+        share = ceil_div(streams, copies)
+        choices.append([np.where((table.band_rows == table.rows) | (streams % share == 0), share, streams)])
+    return table.times("a_share", choices)
+
+
+def with_room(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+    """Gives up the copies of the epilogue's operands where the memory units have run out."""
+    return table.having(holds=table.holds * (Units(problem, schedules(dataflow, table)).pmus <= _free(problem, "pmu")))
 
 
 def with_depths(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:

@@ -12,14 +12,16 @@ from meshloom.design.region import StreamSchedule
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.builder import PhaseBuilder
+from meshloom.mapping.rdu.homes import memory_end
+from meshloom.mapping.rdu.matmul.line_buffers import Band
 from meshloom.mapping.rdu.matmul.loops import Nest, only
-from meshloom.mapping.rdu.matmul.stores import Piece, Source, Stores, memory_end
+from meshloom.mapping.rdu.matmul.stores import Piece, Source, Stores
 from meshloom.mapping.rdu.matmul.task import MatmulTask
 
 
 class GemmBuilder:
     def __init__(self, task: MatmulTask, schedule: GemmSchedule) -> None:
-        problem = task.problem
+        problem = (task.problem.with_lines() if schedule.band_rows else None) or task.problem
         self.task, self.problem, self.s = task, problem, schedule
         self.nest = Nest(problem.gemm, schedule)
         self.phase = PhaseBuilder(problem.gemm.name)
@@ -32,6 +34,7 @@ class GemmBuilder:
         self._ports: dict[tuple[int, str], list[int]] = {}
         self._reads: list[Access] = []
         self._writes: list[Access] = []
+        self._bands: dict[int, Band] = {}
         self._waits: list[Op] = []
         self._signals: list[Op] = []
 
@@ -92,7 +95,7 @@ class GemmBuilder:
         banking = (s.lanes_m, s.lanes_k) if is_a else (s.lanes_k, s.lanes_n)
         if s.dataflow is Dataflow.WeightStationary:
             banking = (1, banking[1])
-        channels = []
+        channels: list[int] = []
         for group, first in product(range(s.groups), range(0, streams, share)):
             buffers = []
             for stream in range(first, min(first + share, streams)):
@@ -106,6 +109,8 @@ class GemmBuilder:
                 pin = self._stream(name, unit, operand, [self.grid[place] for place in places])
                 self._reads.append(Access(nest.in_buffer(name, operand, extent), pin))
             channels.append(self._load(operand, buffers, first, group))
+        while self._bands:
+            self._bands.popitem()[1].finish()
         reuse = nest.reused_over(operand)
         self._waits += only(nest.first(reuse), [Wait(channel, "token") for channel in channels])
         self._signals += only(nest.last(reuse), [Signal(channel, "credit") for channel in channels])
@@ -118,20 +123,35 @@ class GemmBuilder:
         extent = (rows + down * (len(buffers) - 1), columns + across * (len(buffers) - 1))
         along_k = group * self.s.chunk
         origin = (first * rows, along_k) if operand == "A" else (along_k, first * columns)
-        holders, pmus = memory_end(self.problem, phase, operand, name), [buffer.units[0] for buffer in buffers]
+        problem, pmus = self.problem, [buffer.units[0] for buffer in buffers]
+        if band := self._band(first * rows) if operand == "A" and problem.lines else None:
+            lines = band.copy(buffers[0].name)
+            holders = lines.units
+        else:
+            tensor = problem.tensors[problem.windows[operand].tensor]
+            holders = memory_end(phase, tensor, name, problem.target, problem.options)
         net = phase.net(name, holders[-1], pmus)
         writes = tuple(
             Access(nest.in_buffer(buffer.name, operand, (rows, columns)), pin, (0, index * down, index * across))
             for index, (buffer, pin) in enumerate(zip(buffers, net.leaves, strict=True))
         )
         lanes = int(self.problem.move_lanes(buffers[0].precision, self.s))
-        move = Move((Access(nest.in_window(operand, extent, origin), net.root),), writes, lanes)
+        box = nest.in_window(operand, extent, origin)
+        move = Move((band.read(lines, box, net.root) if band else Access(box, net.root),), writes, lanes)
         stage = phase.stage(name, phase.units[holders[-1]].kind, 0, [*holders, *pmus])
         channel = phase.channel(name, stage, [self.compute], [buffer.name for buffer in buffers], holders[-1], pmus)
-        phase.program(
-            stage, nest.around(nest.counters(operand), [Wait(channel, "credit"), move, Signal(channel, "token")])
-        )
+        body: list[Op] = [Wait(channel, "credit"), move, Signal(channel, "token")]
+        if band:
+            band.serve(stage, lines, body)
+        else:
+            phase.program(stage, nest.around(nest.counters(operand), body))
         return channel
+
+    def _band(self, row: int) -> Band:
+        top = row - row % (self.s.band_rows * self.s.a_streams * self.s.block_m)
+        if top not in self._bands:
+            self._bands[top] = Band(self.problem, self.s, self.nest, self.phase, top)
+        return self._bands[top]
 
     def _collect(self, row: int, col: int) -> Source:
         """The memory unit that the multipliers from (row, col) on drain to."""

@@ -1,6 +1,7 @@
 """The loop nest that all of a product's stages follow, and the addresses that depend on it."""
 
 from collections.abc import Sequence
+from math import prod
 
 from meshloom.cost.matmul.problem import Tiling
 from meshloom.design.access import Affine, Box, Range, affine
@@ -45,10 +46,28 @@ class Nest:
 
     def in_buffer(self, name: str, operand: str, extent: tuple[int, int], origin: tuple[int, int] = (0, 0)) -> Box:
         """A box in the slot that holds the operand's present block."""
-        terms, blocks = {}, 1
-        for counter in reversed(self.counters(operand)):
-            terms[counter], blocks = blocks, blocks * self.counts[counter]
+        terms = self.number(self.counters(operand))
         return Box(name, (Affine(), Affine(origin[0]), Affine(origin[1])), (1, *extent), affine(0, **terms))
+
+    def count(self, counters: Sequence[str]) -> int:
+        return prod(self.counts[counter] for counter in counters)
+
+    def number(self, counters: Sequence[str]) -> dict[str, int]:
+        """The weight of each counter in a count of their iterations."""
+        return {counter: self.count(counters[at + 1 :]) for at, counter in enumerate(counters)}
+
+    def row_counters(self) -> tuple[list[str], list[str], list[str]]:
+        """A's counters: those that start on its rows afresh, those that move down them, and those that stay."""
+        again, down = ("b", "ps") if self.is_outer("A") else ("bp", "t")
+        own = self.counters("A")
+        return [c for c in own if c in again], [c for c in own if c in down], [c for c in own if c not in again + down]
+
+    def band(self, row: int) -> tuple[int, int]:
+        """The first row of A in the band that has this row of a tile, and the band's rows in each tile."""
+        s, tile = self._s, int(self._tiling.tile_m)
+        height = (s.band_rows or s.rows) * s.a_streams * s.block_m
+        top = row // height * height
+        return top * self.count(self.row_counters()[1]), min(height, tile - top)
 
     def in_window(self, name: str, extent: tuple[int, int], origin: tuple[int, int]) -> Box:
         """A box of an operand, at `origin` within the present tile and chunk."""
@@ -60,7 +79,10 @@ class Nest:
         s = self._s
         if axis == "k":
             return self._affine(offset - s.skip, q=s.groups * s.chunk)
-        tile = self._tiling.tile_m if axis == "m" else self._tiling.tile_n
+        tile = self._tiling.tile_n
+        if axis == "m":
+            start, tile = self.band(offset)
+            offset += start - start // self.count(self.row_counters()[1])
         if self.is_outer("A" if axis == "m" else "B"):
             return self._affine(offset, p=s.panel * tile, s=tile)
         return self._affine(offset, t=tile)

@@ -25,6 +25,9 @@ WORTH_SHARE, WORTH_CYCLES = 0.012, 30
 """What a grid must gain, over one that has routed, to be worth that effort."""
 
 
+FAR_BEHIND = 1.3
+
+
 class Miss(NamedTuple):
     ranked: Ranked
     failure: Unroutable
@@ -55,8 +58,8 @@ def best_routed(task: MatmulTask) -> Phase:
 def _first_to_route(task: MatmulTask) -> tuple[list[Miss], tuple[Ranked, Phase] | None]:
     """A near miss rules out little but its own grid. Every third miss with the same streams narrows grids of all
     shapes, so that the search ends."""
-    search = Search(task.problem)
-    ranked = search.best()
+    searches = [Search(problem) for problem in (task.problem.with_lines(), task.problem) if problem]
+    ranked = _best(searches)
     misses: list[Miss] = []
     tries: Counter[tuple[int, ...]] = Counter()
     while isinstance(result := _laid_out(task, ranked, patient=False), Unroutable):
@@ -64,12 +67,27 @@ def _first_to_route(task: MatmulTask) -> tuple[list[Miss], tuple[Ranked, Phase] 
         streams = tuple(sorted((ranked.schedule.a_streams, ranked.schedule.b_streams)))
         tries[streams] += 1
         steps, tired = min(3, result.overuse // WIDE), tries[streams] % 3 == 0
-        search.rule_out(ranked.schedule, NARROWER ** max(steps, tired), any_shape=tired or steps == 3)
+        for search in searches:
+            search.rule_out(ranked.schedule, NARROWER ** max(steps, tired), any_shape=tired or steps == 3)
         try:
-            ranked = search.best()
+            ranked = _best(searches)
         except Refused:
             return misses, None
     return misses, (ranked, result)
+
+
+def _best(searches: list[Search]) -> Ranked:
+    """Of a convolution's schedules with line buffers and those without. One that is far behind is not asked again."""
+    found: dict[Search, Ranked] = {}
+    for search in searches:
+        try:
+            found[search] = search.best()
+        except Refused:
+            if search is searches[-1] and not found:
+                raise
+    best = min(found.values(), key=lambda ranked: ranked.cost)
+    searches[:] = [search for search, ranked in found.items() if ranked.cost <= FAR_BEHIND * best.cost]
+    return best
 
 
 def _laid_out(task: MatmulTask, ranked: Ranked, patient: bool) -> Phase | Unroutable:

@@ -100,6 +100,10 @@ class Search:
         if not (table := self._fitting(table, memory_needs(problem, schedules(dataflow, table)))):
             return []
         table = blockings.with_streams(problem, dataflow, blockings.with_funnels(problem, dataflow, table))
+        if problem.lines:
+            table = blockings.with_bands(problem, dataflow, table)
+        if problem.held:
+            table = blockings.with_room(problem, dataflow, table)
         s = schedules(dataflow, table)
         if not (table := self._fitting(table, [*unit_needs(problem, s), *memory_needs(problem, s)])):
             return []

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshloom.cost.matmul.flows import largest, piece
+from meshloom.cost.matmul.flows import fill_bursts, largest, piece
 from meshloom.cost.matmul.plan import step_cycles
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Units
 from meshloom.cost.matmul.runs import Runs
@@ -128,7 +128,7 @@ def _on_streams(problem: MatmulProblem, s: GemmSchedule, loads: Many, loading: M
     in_dram = "sram" not in (problem.tiers["A"], problem.tiers["B"])
 
     def times(count: Many) -> Many:
-        loaders = np.maximum(1, target.ag.count - count * (1 + len(problem.extras)) - 1)
+        loaders = np.maximum(1, target.ag.count - count * (1 + len(problem.extras) - s.holds * len(problem.held)) - 1)
         return np.array([np.maximum(loading, in_dram * one_loader / loaders), np.maximum(stores, one_store / count)])
 
     count = Units(problem, s).stores
@@ -141,6 +141,8 @@ def _pass_cycles(problem: MatmulProblem, name: str, rows: Many, columns: Many) -
     """To move an operand once, in such boxes. On the chip, a burst takes a cycle."""
     tier, target = problem.tiers[name], problem.target
     burst = 1 if tier == "sram" else target.drams[tier].burst_bytes / target.bytes_per_cycle(tier, write=name == "C")
+    if name == "A" and problem.lines:
+        return burst * fill_bursts(problem, np.ones_like(rows), 0)
     return burst * Runs(problem, name, rows, columns).bursts
 
 

@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.cost.matmul.problem import MatmulProblem
-from meshloom.design.access import Access, Pin
+from meshloom.design.access import Access, Box, Pin
 from meshloom.design.blocks import Move
 from meshloom.design.design import Buffer
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Op, Signal, Wait
 from meshloom.mapping.builder import PhaseBuilder
+from meshloom.mapping.rdu.homes import memory_end
+from meshloom.mapping.rdu.matmul.line_buffers import Held, Reader
 from meshloom.mapping.rdu.matmul.loops import Nest
 from meshloom.mapping.rdu.matmul.task import MatmulTask
 
@@ -35,18 +36,6 @@ class Source(NamedTuple):
     pieces: list[Piece]
 
 
-def memory_end(problem: MatmulProblem, phase: PhaseBuilder, operand: str, name: str) -> tuple[int, ...]:
-    """The units through which a stream reaches an operand: a new address generator, or the PMUs that hold it."""
-    tensor = problem.tensors[problem.windows[operand].tensor]
-    if tensor.tier != "sram":
-        return (phase.unit(name, "ag"),)
-    if tensor.name not in phase.buffers:
-        sites = problem.options.sites.get(tensor.name) or (-1,) * problem.home_pmus(tensor.name)
-        units = tuple(phase.unit(f"{tensor.name}.home{index}", "pmu", site) for index, site in enumerate(sites))
-        phase.buffer(Buffer(tensor.name, tensor.precision, tensor.shape, 1, units))
-    return phase.buffers[tensor.name].units
-
-
 class _Filled(NamedTuple):
     """A source, with the stage that fills it and that stage's unit which signals so."""
 
@@ -58,6 +47,7 @@ class _Filled(NamedTuple):
 class Stores:
     def __init__(self, task: MatmulTask, schedule: GemmSchedule, nest: Nest, phase: PhaseBuilder) -> None:
         self.task, self.problem, self.s, self.nest, self.phase = task, task.problem, schedule, nest, phase
+        self._held = {name: Held(self.problem, phase, name) for name in self.problem.held if schedule.holds}
         self._bodies: dict[int, list[Op]] = {}
         self._outgoing: dict[int, list[int]] = {}
 
@@ -70,10 +60,13 @@ class Stores:
         self.phase.region += bool(self.problem.epilogue.cells)
         for memory in memories:
             self._store(memory, 2 + self.s.funnels)
+        filled = [held.finish() for held in self._held.values()]
         for stage, body in self._bodies.items():
             credits = [Wait(channel, "credit") for channel in self._outgoing.get(stage, ())]
             tokens = [Signal(channel, "token") for channel in self._outgoing.get(stage, ())]
-            self.phase.program(stage, self.nest.around(self.nest.counters("C"), [*credits, *body, *tokens]))
+            first = [Wait(channel, "token") for channel in filled if stage in self.phase.channels[channel].readers]
+            tiles = self.nest.around(self.nest.counters("C"), [*credits, *body, *tokens])
+            self.phase.program(stage, [*first, *tiles])
         return self._outgoing[compute]
 
     def _take(self, stage: int, sink: int, memory: list[_Filled], moves: list[Move]) -> None:
@@ -112,20 +105,34 @@ class Stores:
         problem, phase = self.problem, self.phase
         unit, pieces = memory[0].source.unit, _pieces(memory)
         name = f"store {pieces[0].buffer.name}"
-        task, sinks = self.task, [memory_end(problem, phase, each, f"{name} {each}") for each in problem.results]
-        ends = {term: memory_end(problem, phase, each, f"{name} {each}") for term, each in task.extras.items()}
-        wired = task.epilogue.wire(phase, name, {task.product: unit} | {term: ends[term][-1] for term in ends}, sinks)
+        task, sinks = self.task, [self._end(each, name) for each in problem.results]
+        pcus = task.epilogue.units(phase, name)
+        copies = {each: held.copy(f"{name} {each}") for each, held in self._held.items()}
+        ends = {term: copies[x].units if x in copies else self._end(x, name) for term, x in task.extras.items()}
+        sources = {task.product: unit} | {term: units[-1] for term, units in ends.items()}
+        wired = task.epilogue.wire(phase, name, pcus, sources, sinks)
+
+        def read(operand: str, box: Box, pin: Pin) -> Access:
+            return self._held[operand].read(copies[operand], box, pin) if operand in copies else Access(box, pin)
+
         lanes, moves = int(problem.move_lanes(problem.stored, self.s)), []
         for piece in pieces:
             box = partial(self.nest.in_window, extent=piece.extent, origin=piece.origin)
-            reads = [Access(box(each), wired.reads[term]) for term, each in task.extras.items()]
+            reads = [read(each, box(each), wired.reads[term]) for term, each in task.extras.items()]
             writes = tuple(Access(box(each), pin) for each, pin in zip(problem.results, wired.writes, strict=True))
             sums = self._access(piece, wired.reads[task.product])
             moves.append(Move((sums, *reads), writes, lanes, wired.at(box("C").origin)))
         last = wired.writes[0].unit
-        units = [unit, *chain(*sinks), *wired.units, *chain(*ends.values())]
+        units = [unit, *chain(*sinks), *pcus, *chain(*ends.values())]
         stage = phase.stage(name, phase.units[last].kind, level, dict.fromkeys(units))
         self._take(stage, last if len(memory) == 1 else unit, memory, moves)
+        for each, copy in copies.items():
+            self._held[each].readers.append(Reader(stage, copy))
+
+    def _end(self, operand: str, name: str) -> tuple[int, ...]:
+        problem = self.problem
+        tensor = problem.tensors[problem.windows[operand].tensor]
+        return memory_end(self.phase, tensor, f"{name} {operand}", problem.target, problem.options)
 
     def _access(self, piece: Piece, pin: Pin) -> Access:
         return Access(self.nest.in_buffer(piece.buffer.name, "C", piece.extent), pin)

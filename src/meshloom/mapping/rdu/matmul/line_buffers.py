@@ -1,0 +1,143 @@
+"""Buffers that hold a stretch of a tensor as it is stored, so that its words leave their tier only once."""
+
+from collections.abc import Sequence
+from math import ceil, floor
+from typing import NamedTuple
+
+from meshloom.cost.matmul.lines import reach
+from meshloom.cost.matmul.problem import MatmulProblem, line_pmus
+from meshloom.design.access import Access, Affine, Box, Gather, Pin, affine
+from meshloom.design.blocks import Move
+from meshloom.design.design import Buffer
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.design.program import Loop, Op, Signal, Wait
+from meshloom.ir.layout import Digit, Layout
+from meshloom.mapping.builder import PhaseBuilder
+from meshloom.mapping.rdu.homes import memory_end
+from meshloom.mapping.rdu.matmul.loops import Nest
+
+FILL = -1
+"""The level of the stages that fill these buffers."""
+
+
+class Reader(NamedTuple):
+    """A stage, and its own copy of a line buffer."""
+
+    stage: int
+    buffer: Buffer
+
+
+def fill(
+    problem: MatmulProblem, phase: PhaseBuilder, operand: str, readers: Sequence[Reader], box: Box, slot: Affine
+) -> tuple[int, int, list[Op]]:
+    """A stage that multicasts `box` to every copy. Gives it, their channel, and its body."""
+    name, buffers = f"fill {box.memory}", [reader.buffer for reader in readers]
+    tensor = problem.tensors[problem.windows[operand].tensor]
+    source = memory_end(phase, tensor, name, problem.target, problem.options)
+    pmus = [unit for buffer in buffers for unit in buffer.units]
+    net = phase.net(name, source[-1], pmus)
+    pins = {pin.unit: pin for pin in net.leaves}
+    writes = tuple(Access(_slot(buffer, slot), pins[buffer.units[-1]]) for buffer in buffers)
+    lanes = min(problem.options.lanes or problem.target.pcu.lanes * 4, problem.target.lanes(tensor.precision))
+    move = Move((Access(box, net.root),), writes, min(lanes, problem.target.bank_words(tensor.precision)))
+    stage = phase.stage(name, phase.units[source[-1]].kind, FILL, [*source, *pmus])
+    stages, names = [reader.stage for reader in readers], [buffer.name for buffer in buffers]
+    channel = phase.channel(name, stage, stages, names, source[-1], [buffer.units[-1] for buffer in buffers])
+    return stage, channel, [Wait(channel, "credit"), move, Signal(channel, "token")]
+
+
+def _slot(buffer: Buffer, slot: Affine) -> Box:
+    return Box(buffer.name, (Affine(),) * 3, buffer.shape, slot)
+
+
+class Band:
+    """The line buffers for one band of A's rows. Each tile moves them on by one block, and needs `slots` blocks."""
+
+    def __init__(self, problem: MatmulProblem, s: GemmSchedule, nest: Nest, phase: PhaseBuilder, top: int) -> None:
+        """The band starts at row `top` of a tile."""
+        lines, layout = problem.lines, problem.windows["A"]
+        assert lines
+        self.problem, self.nest, self.phase, self.lines = problem, nest, phase, lines
+        self.name, (start, height) = f"A lines{top}", nest.band(top)
+        self._passes, self._tiles, self._within = nest.row_counters()
+        self._count = nest.count(self._tiles)
+        words, exact = problem.source_words("A"), lines.slope * height
+        grain = words if self._count * words <= exact else 1
+        needed = exact - lines.slope + lines.halo
+        self._step = ceil((exact if self._count > 1 else min(needed, lines.words(height)) + words) / grain) * grain
+        drift = (self._step - exact) * (self._count - 1)
+        begin = lines.first + lines.slope * start
+        unclipped = self._count > 1 or problem.gemm.batch > 1
+        self._first = floor((begin - drift if unclipped else max(begin, lines.low)) / grain) * grain
+        end = begin + needed if unclipped else min(begin + needed, lines.high)
+        self.slots = max(1, ceil((end - self._first) / self._step))
+        last = begin + needed + exact * (self._count - 1) + reach(layout.axes[0])
+        low = min(max(lines.low, floor(begin)), lines.high - 1)
+        stretch = Digit(max(1, min(lines.high, ceil(last)) - low), 1)
+        phase.windows[self.name] = Layout(layout.tensor, ((Digit(1, 0),), (lines.planes,), (stretch,)), low)
+        slot_bytes = lines.planes.size * self._step * problem.precision("A").bytes
+        self._pmus = max(int(line_pmus(problem, s)), ceil(self.slots * slot_bytes / problem.pmu_bytes))
+        blocks = nest.count(self._passes) * (self._count + self.slots - 1)
+        in_flight = ceil(2 * problem.target.dram.read_latency * problem.target.ag.bytes_per_cycle / slot_bytes)
+        wanted = self.slots + 2 + max(self.slots, in_flight)
+        self._depth = min(int(self._pmus * problem.pmu_bytes // slot_bytes), wanted, blocks)
+        self._readers: list[Reader] = []
+        self._bodies: list[Sequence[Op]] = []
+
+    def copy(self, name: str) -> Buffer:
+        units = tuple(self.phase.unit(f"{name} lines{number}", "pmu") for number in range(self._pmus))
+        shape = (1, self.lines.planes.size, self._step)
+        return self.phase.buffer(Buffer(f"{name} lines", self.problem.precision("A"), shape, self._depth, units))
+
+    def read(self, copy: Buffer, box: Box, pin: Pin) -> Access:
+        tile = self.nest.number(self._tiles)
+        first = affine(self._first, **self._batch(), **{counter: self._step * by for counter, by in tile.items()})
+        return Access(_slot(copy, affine(0, **self._pass_slots(), **tile)), pin, gather=Gather(box, first, self.slots))
+
+    def serve(self, stage: int, copy: Buffer, body: Sequence[Op]) -> None:
+        """Makes `stage` a reader, with `body` for each of its blocks."""
+        self._readers.append(Reader(stage, copy))
+        self._bodies.append(body)
+
+    def finish(self) -> None:
+        nest, phase, lead = self.nest, self.phase, self.slots - 1
+        along = affine(self._first - phase.windows[self.name].offset, **self._batch(), r=self._step)
+        box = Box(self.name, (Affine(), Affine(), along), self._readers[0].buffer.shape)
+        filler, channel, body = fill(self.problem, phase, "A", self._readers, box, affine(0, **self._pass_slots(), r=1))
+        phase.program(filler, nest.around(self._passes, [Loop("r", self._count + lead, tuple(body))]))
+        for (stage, _), own in zip(self._readers, self._bodies, strict=True):
+            tile = [Wait(channel, "token"), *nest.around(self._within, own), Signal(channel, "credit")]
+            ahead, behind = ([Wait(channel, "token", lead)], [Signal(channel, "credit", lead)]) if lead else ([], [])
+            phase.program(stage, nest.around(self._passes, [*ahead, *nest.around(self._tiles, tile), *behind]))
+
+    def _batch(self) -> dict[str, int]:
+        return {"b": self.problem.windows["A"].axes[0][0].stride} if "b" in self.nest.counts else {}
+
+    def _pass_slots(self) -> dict[str, int]:
+        blocks = self._count + self.slots - 1
+        return {counter: by * blocks for counter, by in self.nest.number(self._passes).items()}
+
+
+class Held:
+    """A copy, for each store, of a small operand of the epilogue. They are all filled once."""
+
+    def __init__(self, problem: MatmulProblem, phase: PhaseBuilder, operand: str) -> None:
+        self.problem, self.phase, self.operand = problem, phase, operand
+        self._shape, self._offset = (1, 1, problem.held[operand]), problem.windows[operand].offset
+        self.readers: list[Reader] = []
+
+    def copy(self, name: str) -> Buffer:
+        unit = self.phase.unit(name, "pmu")
+        return self.phase.buffer(Buffer(name, self.problem.precision(self.operand), self._shape, 1, (unit,)))
+
+    def read(self, copy: Buffer, box: Box, pin: Pin) -> Access:
+        return Access(_slot(copy, Affine()), pin, gather=Gather(box, Affine(self._offset)))
+
+    def finish(self) -> int:
+        """Gives the channel whose one token the stores wait for."""
+        name, axes = f"{self.operand} lines", tuple((Digit(size, 1),) for size in self._shape)
+        self.phase.windows[name] = Layout(self.problem.windows[self.operand].tensor, axes, self._offset)
+        box = Box(name, (Affine(),) * 3, self._shape)
+        stage, channel, body = fill(self.problem, self.phase, self.operand, self.readers, box, Affine())
+        self.phase.program(stage, body)
+        return channel
