@@ -95,8 +95,8 @@ def test_a_network(target, dtype, monkeypatch, tmp_path):
 
 
 def test_a_fault_in_the_simulators_arithmetic_shows(monkeypatch):
-    from meshloom.ir.elementwise import MEANINGS
     from meshloom.sim.cgra.alu import FLOAT_UNITS
+    from meshloom.sim.elementwise import MEANINGS
 
     product = meshloom.compile(meshloom.Gemm(32, 32, 32, relu=True))
     kernel = meshloom.compile(weighted, "cgra-4x4", args={"a": -np.ones((2, 2)), "x": np.ones(2), "y": np.zeros(2)})

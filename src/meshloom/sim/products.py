@@ -11,9 +11,9 @@ from meshloom.design.access import Pin
 from meshloom.design.blocks import Multiplier, Product
 from meshloom.errors import CheckFailed
 from meshloom.ir.formats import Array, carrier
-from meshloom.ir.products import exact_product
 from meshloom.ir.workload import Dataflow
 from meshloom.sim.engine import Activity, Process
+from meshloom.sim.integer_product import exact_product
 from meshloom.sim.machine import Machine
 from meshloom.sim.ports import AnyPort, BufferPort, Opened, opened, port_of
 from meshloom.target.rdu import Rdu

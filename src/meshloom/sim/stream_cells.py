@@ -9,9 +9,9 @@ from meshloom.design.blocks import StreamCells
 from meshloom.design.cells import Argument, Cell, Immediate, Index, Input, Operand
 from meshloom.errors import CheckFailed
 from meshloom.ir.addresses import addresses
-from meshloom.ir.elementwise import MEANINGS
 from meshloom.ir.formats import Array
 from meshloom.ir.ops import OPS
+from meshloom.sim.elementwise import MEANINGS
 
 
 def run_cells(

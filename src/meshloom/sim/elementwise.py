@@ -1,16 +1,15 @@
-"""The operation table's meanings on whole NumPy arrays, in the arrays' own types.
+"""What a unit does to a whole block, in the block's own type.
 
 As in hardware, integers wrap and floats follow IEEE: a caller that must not wrap checks its own ranges.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from meshloom.ir.formats import Array, rounded
-from meshloom.ir.gemm import Step
 from meshloom.ir.precision import Precision
 
 
@@ -83,12 +82,3 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "itof": lambda a: np.asarray(a, np.float32),
     "ftoi": lambda a: np.asarray(a).astype(np.int64),
 }
-
-
-def run_steps(steps: Sequence[Step], inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """The inputs and every step's value, by name, in order."""
-    values = dict(inputs)
-    with np.errstate(all="ignore"):
-        for step in steps:
-            values[step.name] = MEANINGS[step.op](*(values[arg] if isinstance(arg, str) else arg for arg in step.args))
-    return values
