@@ -99,7 +99,7 @@ def test_what_the_target_declines_runs_after_the_product_and_is_recorded():
     graph = layer(operation(call("tanh", A), [layout("tb", (64,))], layout("y", (64,)), name="Tanh"))
     fused = fuse(graph, lambda group: "no tanh here" * (len(group.nodes) > 2))
     assert [node.name for node in fused.rewrite.result.nodes] == ["dense", "dense (epilogue)"]
-    assert fused.declined == ("Tanh into 'dense': no tanh here",)
+    assert fused.declined == ("Tanh into dense: no tanh here (at 'dense (epilogue)')",)
 
 
 def test_a_cast_is_stored_and_fusing_across_it_is_refuted():

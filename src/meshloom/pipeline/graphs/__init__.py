@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from meshloom.cost.graph_bound import lower_bound
 from meshloom.design.design import Design, composed
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
@@ -71,7 +72,7 @@ class _GraphMapper:
     def mapped(self) -> MappedGraph:
         """A group that its mapper refuses is cut back until it fits, which changes what can stay on chip."""
         assert isinstance(self.graph, Graph)
-        fused = fuse(self.graph, self._declines, self.ordered, by_operator=self.options.no_fuse)
+        fused = fuse(self.graph, self._declines, self._joins, self.ordered, self.options.no_fuse)
         rewrites = [fused.rewrite]
         if placed := self.chip.place(_result(rewrites), self.options):
             rewrites.append(placed)
@@ -103,6 +104,19 @@ class _GraphMapper:
             return reason
         refusal = self.mapper.refusal(self._alone(Variant(group, self.chip.forms(group)[0])))
         return refusal.message if refusal else ""
+
+    def _joins(self, together: Graph, apart: Sequence[Graph]) -> str:
+        """The groups are mapped apart only if a roofline does not show that they would be slower."""
+        if reason := self.chip.joins(together):
+            return reason
+        first, *others = (self._alone(variants(group, self.target)[0]) for group in (together, *apart))
+        if refusal := self.mapper.refusal(first):
+            return refusal.message
+        cycles = self.mapper.cycles([first]) - (len(apart) - 1) * self.target.reconfigure_cycles
+        if cycles <= sum(lower_bound(group, self.target) for group in apart):
+            return ""
+        self.mapper.prepare(others)
+        return "" if cycles <= self.mapper.cycles(others) else "the model finds them faster apart"
 
     def _lowering(self, graph: Graph) -> list[Rewrite]:
         """The model chooses where a group has several variants. What the target refuses as the first, such as a format

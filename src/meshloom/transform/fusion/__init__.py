@@ -1,0 +1,51 @@
+"""Operator fusion: a graph's operations in groups, each of which is one call and stores only what others read.
+
+`grouping` gathers the operations that can share a nest of loops. `pipelines` then joins such groups where the target
+can stream from one to the next. A callee's tensors are named by position, so equal layers are equal callees.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from meshloom.ir.graph import Graph
+from meshloom.ir.rewrites import Rewrite
+from meshloom.transform.fusion.calls import Callees
+from meshloom.transform.fusion.grouping import Grouping
+from meshloom.transform.fusion.pipelines import pipelines
+
+
+class Fused(NamedTuple):
+    """`declined` says which groups were not fused with the one that feeds them, and why."""
+
+    rewrite: Rewrite
+    declined: tuple[str, ...]
+
+
+def fuse(
+    graph: Graph,
+    declines: Callable[[Graph], str] = lambda _: "",
+    joins: Callable[[Graph, Sequence[Graph]], str] | None = None,
+    ordered: bool = False,
+    by_operator: bool = False,
+) -> Fused:
+    """`declines` gives the reason why the target cannot take a group of several operations, and `joins` why it does
+    not take several groups as one; each gives nothing if it does. With `ordered`, no sum is reordered. With
+    `by_operator`, a group is one operator and its element-wise epilogue."""
+    callees = Callees(graph)
+    groups = Grouping(graph, callees, declines, ordered, by_operator).groups()
+    if joins and not by_operator:
+        groups = pipelines(groups, callees, joins)
+    calls = tuple(group.call for group in groups)
+    used = {name for call in calls for name in (*call.sources, *call.destinations)}
+    tensors = tuple(each for each in graph.tensors if each.name in used or each.role != "temporary")
+    witness: dict[str, tuple[int | str, ...]] = {"order": tuple(number for each in groups for number in each.members)}
+    notes = (f"{len(graph.nodes)} operations became {len(calls)} groups",)
+    places = defaultdict[str, list[str]](list)
+    for group in groups:
+        if group.apart:
+            places[group.apart].append(group.call.name)
+    declined = tuple(f"{why} (at '{first}'{f' and {len(rest)} more' * bool(rest)})" for why, (first, *rest) in places.items())
+    return Fused(Rewrite("fusion", replace(graph, tensors=tensors, nodes=calls), notes, witness), declined)

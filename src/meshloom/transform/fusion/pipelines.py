@@ -1,0 +1,66 @@
+"""Groups that stream into one another, as the two products and the softmax of attention do."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from meshloom.ir.graph import Graph
+from meshloom.transform.fusion.calls import Callees, FusedGroup, declined
+
+MAX_JOINED = 5
+"""Groups in one pipeline."""
+MAX_DISTANCE = 32
+"""The most groups that one is moved past to join another."""
+
+
+def pipelines(
+    groups: Sequence[FusedGroup], callees: Callees, joins: Callable[[Graph, Sequence[Graph]], str]
+) -> list[FusedGroup]:
+    """From the last group back, each takes in as many of the groups that feed only it as the target will have."""
+    waiting, done, reasons = list(groups), [], dict[int, str]()
+    while waiting:
+        last = waiting.pop()
+        feeders = list(_feeders(last, waiting, callees))
+        for count in range(len(feeders), 0, -1):
+            chain = [*(waiting[place] for place in feeders[:count][::-1]), last]
+            whole = _joined(chain, callees)
+            together, *apart = (callee for each in (whole, *chain) if isinstance(callee := each.call.callee, Graph))
+            if id(together) not in reasons:
+                reasons[id(together)] = joins(together, apart)
+            if not (reason := reasons[id(together)]):
+                last = whole
+                for place in feeders[:count]:
+                    del waiting[place]
+                break
+            if count == 1:
+                last = last._replace(apart=declined(last.operations[0], chain[0].operations[0], reason))
+        done.append(last)
+    return done[::-1]
+
+
+def _feeders(last: FusedGroup, earlier: Sequence[FusedGroup], callees: Callees) -> Iterator[int]:
+    """The places, latest first, of groups whose results only `last` and the others found use, and which can wait
+    until `last` runs."""
+    members, overwritten, count = set(last.members), set[str](), 1
+    for place in reversed(range(max(0, len(earlier) - MAX_DISTANCE), len(earlier) if last.operations else 0)):
+        group = earlier[place]
+        inside = members | set(group.members)
+        private = all(
+            callees.tensors[name].role == "temporary" and callees.users[name] <= inside and callees.users[name] & members
+            for name in group.call.destinations
+        )
+        if group.operations and private and overwritten.isdisjoint(group.call.sources):
+            yield place
+            members, count = inside, count + 1
+            if count == MAX_JOINED:
+                return
+        else:
+            overwritten.update(group.call.destinations)
+
+
+def _joined(chain: Sequence[FusedGroup], callees: Callees) -> FusedGroup:
+    """It has the name of its first product."""
+    members = tuple(number for group in chain for number in group.members)
+    operations = [operation for group in chain for operation in group.operations]
+    name = next((group for group in chain if group.call.macs), chain[0]).call.name
+    return FusedGroup(members, operations, replace(callees.call(members, operations), name=name), chain[0].apart)
