@@ -17,15 +17,16 @@ def in_sequence(design: Design, parts: Sequence[Estimate]) -> Estimate:
     name, longest = max(calls, key=lambda call: call[1].modeled_cycles)
     programs = (design.workload, *(step.result for step in design.rewrites))
     source = next(program for program in programs if isinstance(program, Graph))
+    on_chip = [tensor.name for tensor in design.tensors if tensor.tier == "sram"]
     added = ("fill_cycles", "compute_cycles", "operand_stall_cycles", "dram_bytes", "dram_cycles", "macs", "flops")
-    cycles = sum(estimate.modeled_cycles for estimate in each) + (len(each) - 1) * design.target.reconfigure_cycles
+    cycles = sum(estimate.modeled_cycles for estimate in each) + sum(design.reconfigurations)
     share = f"In {name}, {100 * longest.modeled_cycles / cycles:.0f}% of the time. " * (len(each) > 1)
     return replace(
         longest,
         stages=tuple(stage for estimate in each for stage in estimate.stages),
         token_cycles=tuple(phase for estimate in each for phase in estimate.token_cycles),
         modeled_cycles=cycles,
-        lower_bound_cycles=lower_bound(source, design.target) if len(each) > 1 else longest.lower_bound_cycles,
+        lower_bound_cycles=lower_bound(source, design.target, on_chip) if len(each) > 1 else longest.lower_bound_cycles,
         limited_by=share + longest.limited_by,
         assumed=tuple(dict.fromkeys(assumption for estimate in each for assumption in estimate.assumed)),
         **{field: sum(getattr(estimate, field) for estimate in each) for field in added},

@@ -1,6 +1,7 @@
 """The Design and its phases."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 
 from msgspec.structs import replace
@@ -131,6 +132,13 @@ class Design(Record, frozen=True):
         nodes = self.program.nodes if isinstance(self.program, Graph) and self.parts else ()
         calls = [node for node in nodes if isinstance(node, Call)]
         return [(call, self.parts[number]) for call, number in zip(calls, self.order, strict=True)]
+
+    @property
+    def reconfigurations(self) -> list[int]:
+        """The cycles before each call. A part of one phase that runs again at once keeps its configuration: a counter
+        steps the addresses of its tensors."""
+        kept = (first == second and len(self.parts[first].phases) == 1 for first, second in pairwise(self.order))
+        return [0, *(0 if each else self.target.reconfigure_cycles for each in kept)][: len(self.order)]
 
     @property
     def running_phases(self) -> list[Phase]:

@@ -50,9 +50,10 @@ def compile_network(
                 design, [proof for each in design.parts if (proof := results[id(each)].row.certificate)]
             )
             _refuse_refuted(certificate)
+    firsts: dict[int, int] = {}
     layers = tuple(
-        Layer(call, group, part and results[id(part.design)])
-        for call, group, part in zip(mapped.calls, mapped.groups, mapped.parts, strict=True)
+        Layer(call, group, part and results[id(part.design)], firsts.setdefault(id(group.callee), number))
+        for number, (call, group, part) in enumerate(zip(mapped.calls, mapped.groups, mapped.parts, strict=True))
     )
     return NetworkResult(network, target, layers, design, certificate, mapped.declined, options.seed, dict(args))
 

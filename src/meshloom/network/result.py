@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from meshloom.cost.graph_bound import compulsory_bytes, lower_bound, useful_macs
 from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
-from meshloom.ir.graph import Call
+from meshloom.ir.graph import Call, Operation
 from meshloom.ir.network import Network, Skipped
 from meshloom.pipeline.result import Reported, Result
 from meshloom.report.document import Entry, Section
@@ -33,13 +34,19 @@ class SimulatedTotal(msgspec.Struct, frozen=True):
 
 
 class Total(msgspec.Struct, frozen=True):
-    """`cycles` are the layers' and the `reconfigure_cycles` between them."""
+    """`cycles` are the layers' and the `reconfigure_cycles` between them. docs/networks.md describes each field."""
 
     cycles: int
     time_us: float
     macs: int
     dram_bytes: int
     reconfigure_cycles: int
+    lower_bound_cycles: int
+    compulsory_bytes: int
+    useful_macs: int
+    cycles_by_operator: dict[str, int]
+    declined: tuple[str, ...]
+    certificate: Certificate | None
     skipped: tuple[Skipped, ...]
     notes: tuple[str, ...]
     simulation: SimulatedTotal | None = None
@@ -70,11 +77,13 @@ class NetworkSimulation(Reported):
 
 
 class Layer(NamedTuple):
-    """One call of the network's design, and the fused `group` that it runs. `result` is None if it is only costed."""
+    """One call of the network's design, and the fused `group` that it runs. `result` is None if it is only costed.
+    `equal_to` is the number of the first layer with an equal group."""
 
     call: Call
     group: Call
     result: Result | None
+    equal_to: int
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,19 +113,29 @@ class NetworkResult(Reported):
     @cached_property
     def total(self) -> Total:
         """On Tensix a layer's own cycles hold its launch."""
-        reconfiguring = self.target.reconfigure_cycles * max(0, len(self.rows) - 1)
+        reconfiguring = sum(self.design.reconfigurations) if self.design else 0
         cycles = reconfiguring + sum(row.modeled_cycles for row in self.rows)
         notes = self.network.notes
         if costed := self.results.count(None):
             notes += (f"Layers that are not products are costed, and not emitted: {costed} of {len(self.rows)}.",)
         assumed = Counter(each for row in self.rows for each in row.assumed)
         notes += tuple(f"Assumed in {count} of the layers: {each}." for each, count in assumed.items())
+        graph, by_operator = self.network.graph, Counter[str]()
+        on_chip = {each.name for each in self.design.tensors if each.tier == "sram"} if self.design else set()
+        for layer, row in zip(self.layers, self.rows, strict=True):
+            by_operator[_main_operator(layer.group)] += row.modeled_cycles
         return Total(
             cycles=cycles,
             time_us=cycles / self.target.sustained_ghz / 1e3,
             macs=sum(row.macs for row in self.rows),
             dram_bytes=sum(row.dram_bytes for row in self.rows),
             reconfigure_cycles=reconfiguring,
+            lower_bound_cycles=lower_bound(graph, self.target, on_chip),
+            compulsory_bytes=compulsory_bytes(graph, on_chip),
+            useful_macs=useful_macs(graph),
+            cycles_by_operator=dict(by_operator.most_common()),
+            declined=self.declined,
+            certificate=self.certificate if self.certificate and self.certificate.rechecked else None,
             skipped=self.network.skipped,
             notes=notes,
         )
@@ -139,11 +158,19 @@ class NetworkResult(Reported):
         return _named(costed_row(layer.call.callee, self.target), layer)
 
 
+def _main_operator(call: Call) -> str:
+    """That of its product, or else of its reduction, or else its first."""
+    operations = [node for node in getattr(call.callee, "nodes", ()) if isinstance(node, Operation)]
+    main = min(operations, key=lambda each: (not each.macs, not each.combiner), default=None)
+    return (main.operator if main else "") or next(iter(call.operators), "other")
+
+
 def _named(row: WorkloadRow, layer: Layer) -> WorkloadRow:
     """The row of a design that equal layers share, as this layer's. Only a product's multiply-adds count, so only
     they have a share of the peak."""
-    call, group, result = layer
-    details, macs = {"operators": ", ".join(call.operators)}, group.macs
+    call, group, result, equal_to = layer
+    details: dict[str, int | str] = {"operators": ", ".join(call.operators), "equal_to": equal_to}
+    macs = group.macs
     if result and (on_chip := sorted(name for name, tier in result.design.options.tier.items() if tier == "sram")):
         details["on_chip"] = ", ".join(on_chip)
     row = replace(row, name=call.name, kind="gemm" if row.gemm else "kernel", macs=macs, details=row.details | details)

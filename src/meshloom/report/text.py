@@ -6,7 +6,7 @@ from typing import Any
 from meshloom.design.certificate import Certificate
 from meshloom.errors import printable
 from meshloom.report.document import Report, Section
-from meshloom.report.overview import headline, overview
+from meshloom.report.overview import headline
 from meshloom.report.row import WorkloadRow
 
 
@@ -18,7 +18,7 @@ def summary(report: Report) -> str:
             block for block, section in zip(blocks, report.sections, strict=True) if section.total or len(plain) <= 4
         ]
         if len(plain) > 1:
-            blocks.append(_rows(plain, with_target=True))
+            blocks.append(_rows(plain))
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
 
 
@@ -116,7 +116,7 @@ def agreement(matches: bool | None, error: float | None) -> str:
     )
 
 
-def _rows(rows: Sequence[WorkloadRow], with_target: bool) -> Iterator[str]:
+def _rows(rows: Sequence[WorkloadRow]) -> Iterator[str]:
     columns: dict[str, Any] = {
         "name": lambda row: row.name,
         "target": lambda row: row.target,
@@ -126,35 +126,14 @@ def _rows(rows: Sequence[WorkloadRow], with_target: bool) -> Iterator[str]:
         "modelled": lambda row: f"{row.modeled_cycles:,}",
         "simulated": lambda row: f"{row.simulation.cycles:,}" if row.simulation else "-",
         "DRAM": lambda row: size(row.dram_bytes),
-        "on chip": lambda row: row.details.get("on_chip", "-"),
         "proved": lambda row: "yes" if row.certificate else "no",
     }
-    if not with_target:
-        del columns["target"]
     if not any(row.simulation for row in rows):
         del columns["simulated"]
-    if not any("on_chip" in row.details for row in rows):
-        del columns["on chip"]
-    return table(list(columns), [[cell(row) for cell in columns.values()] for row in rows], left=1 + with_target)
+    return table(list(columns), [[cell(row) for cell in columns.values()] for row in rows], left=2)
 
 
 def _network(section: Section) -> Iterator[str]:
-    total, rows = section.total, [entry.row for entry in section.entries]
-    whole = overview(section)
-    peak = "" if whole.pct_of_peak is None else f", {percent(whole.pct_of_peak)} of peak"
-    yield f"{section.name} on {section.target}: {duration(total.time_us)}{peak} ({total.cycles:,} cycles, modelled)"
-    yield f"  {'limited by':12}{whole.limited_by}"
-    work = [
-        counted(len(rows), "layer"),
-        counted(total.macs, "multiply-add"),
-        f"{size(total.dram_bytes)} of DRAM traffic",
-    ]
-    yield f"  {'work':12}{', '.join(work)}"
-    if run := total.simulation:
-        yield f"  {'simulated':12}{run.cycles:,} cycles; {agreement(run.matches_reference, run.max_error)}"
-        if run.reason and run.matches_reference:
-            yield f"  {'warning':12}{run.reason}"
-    yield from (f"  {'left out':12}{each.operator} x{each.count}" for each in total.skipped)
-    yield from (f"  {'note':12}{note}" for note in total.notes)
-    yield ""
-    yield from _rows(rows, with_target=False)
+    from meshloom.report.network_text import network
+
+    return network(section)

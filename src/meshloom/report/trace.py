@@ -45,7 +45,7 @@ def _process(pid: int, section: Section, limit: int | None) -> Iterator[Event]:
 
 def _slices(section: Section, limit: int | None) -> Iterator[tuple[tuple[str, int], Event]]:
     """A track is a name, and a number that tells apart the stages of one phase that share the name."""
-    between = section.total.reconfigure_cycles / max(1, len(section.entries) - 1) if section.total else 0
+    waits = iter(section.design.reconfigurations[1:] if section.design else ())
     origin = 0.0
     for row, design, timeline, _ in section.entries:
         if not (design and row.simulation):
@@ -61,7 +61,7 @@ def _slices(section: Section, limit: int | None) -> Iterator[tuple[tuple[str, in
             if rest:
                 event = _slice("intervals not kept", rest.start, rest.end, *clock)
                 yield (stage.name, number), event | {"args": {"busy_share": round(rest.share, 4)}}
-        origin += row.simulation.cycles + between
+        origin += row.simulation.cycles + next(waits, 0)
 
 
 def _slice(name: str, start: float, end: float, origin: float, ghz: float) -> Event:

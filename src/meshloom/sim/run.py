@@ -69,7 +69,7 @@ def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | fl
         return memory[name] if name in memory else _initial(tensors[name], arguments)
 
     now, phases, returned = 0, 0, dict(scalars)
-    runs, stages = list[Run](), list[StageTime]()
+    runs, stages, waits = list[Run](), list[StageTime](), design.reconfigurations
     for number, (call, part) in enumerate(calls):
         try:
             done = run(part, scalars | {name: value(tensor) for name, tensor in (call.writes | call.reads).items()})
@@ -81,7 +81,7 @@ def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | fl
             returned |= {
                 each.name: done.scalars[each.name] for each in call.callee.results if each.name in done.scalars
             }
-        now += design.target.reconfigure_cycles if number else 0
+        now += waits[number]
         stages += [stage.later(now, phases) for stage in done.stages]
         now, phases = now + done.cycles, phases + len(part.running_phases)
         runs.append(replace(done, outputs={}))

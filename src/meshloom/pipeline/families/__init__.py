@@ -46,9 +46,11 @@ class Family(ABC, Generic[Chip]):
 
     def declines(self, group: Graph) -> str:
         """Why the chip cannot run these operations as one call, or nothing if it may."""
-        from meshloom.transform.to_matmul import to_matmul
+        return ""
 
-        return "a product has no such epilogue" if group.macs and not to_matmul(group) else ""
+    def joins(self, group: Graph) -> str:
+        """Why the chip cannot stream between the fused groups that these operations are, or nothing if it may."""
+        return f"{self.target.name} runs them one after the other"
 
     def forms(self, group: Graph) -> "tuple[Form, ...]":
         """The forms in which `map` takes a fused group. The model chooses among them."""

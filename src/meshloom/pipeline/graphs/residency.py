@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from meshloom.cost.graph_bound import multiplying_stages
 from meshloom.errors import exhausted
 from meshloom.ir.function import Function
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.layout import Layout
-from meshloom.ir.workload import Dataflow
 from meshloom.pipeline.graphs.parts import PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
 from meshloom.target.rdu import Rdu
@@ -146,9 +146,7 @@ def _roofline(call: Call, target: Rdu, on_chip: Collection[str]) -> float:
         else:
             dram += words * precision.bytes / target.bytes_per_cycle(target.dram.tier, write)
             latency = max(latency, write * target.dram.write_latency)
-    pcu, lanes = target.pcu, target.lanes(formats[operations[0].result.tensor])
-    whole = pcu.systolic or Dataflow.WeightStationary in target.dataflows
-    stages = pcu.stages if whole else min(pcu.stages, max(1, pcu.vector_in**2 // 4))
+    lanes, stages = target.lanes(formats[operations[0].result.tensor]), multiplying_stages(target)
     return max(group.macs / (target.pcus * lanes * stages), dram, *ports) + latency
 
 

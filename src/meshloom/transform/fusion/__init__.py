@@ -4,7 +4,7 @@
 can stream from one to the next. A callee's tensors are named by position, so equal layers are equal callees.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from meshloom.ir.graph import Graph
 from meshloom.ir.rewrites import Rewrite
-from meshloom.transform.fusion.calls import Callees
+from meshloom.transform.fusion.calls import Callees, FusedGroup
 from meshloom.transform.fusion.grouping import Grouping
 from meshloom.transform.fusion.pipelines import pipelines
 
@@ -43,9 +43,20 @@ def fuse(
     tensors = tuple(each for each in graph.tensors if each.name in used or each.role != "temporary")
     witness: dict[str, tuple[int | str, ...]] = {"order": tuple(number for each in groups for number in each.members)}
     notes = (f"{len(graph.nodes)} operations became {len(calls)} groups",)
-    places = defaultdict[str, list[str]](list)
+    return Fused(
+        Rewrite("fusion", replace(graph, tensors=tensors, nodes=calls), notes, witness), _folded(groups, callees)
+    )
+
+
+def _folded(groups: Sequence[FusedGroup], callees: Callees) -> tuple[str, ...]:
+    """Each reason once, first those that leave the most elements to be stored."""
+    places, stored = defaultdict[str, list[str]](list), Counter[str]()
     for group in groups:
         if group.apart:
             places[group.apart].append(group.call.name)
-    declined = tuple(f"{why} (at '{first}'{f' and {len(rest)} more' * bool(rest)})" for why, (first, *rest) in places.items())
-    return Fused(Rewrite("fusion", replace(graph, tensors=tensors, nodes=calls), notes, witness), declined)
+            sources = (callees.tensors[name] for name in group.call.sources)
+            stored[group.apart] += sum(tensor.size for tensor in sources if tensor.role != "input")
+    return tuple(
+        f"{why} ({f'{len(places[why])} times, first ' * (len(places[why]) > 1)}at '{places[why][0]}')"
+        for why, _ in stored.most_common()
+    )

@@ -55,7 +55,11 @@ class Grouping:
         for number, node in enumerate(self.nodes):
             feeding = [written.get(name, -1) for name in node.sources]
             place = max([-1, *feeding, *(touched.get(name, -1) for name in node.destinations)])
-            nest = "" if place < 0 else self._barred.get((groups[place][0], number)) or self._nest((*groups[place], number))
+            nest = (
+                ""
+                if place < 0
+                else self._barred.get((groups[place][0], number)) or self._nest((*groups[place], number))
+            )
             if isinstance(nest, str):
                 if nest and place in feeding:
                     self._apart[number] = declined(node, self.nodes[groups[place][0]], nest)

@@ -46,7 +46,9 @@ def _feeders(last: FusedGroup, earlier: Sequence[FusedGroup], callees: Callees) 
         group = earlier[place]
         inside = members | set(group.members)
         private = all(
-            callees.tensors[name].role == "temporary" and callees.users[name] <= inside and callees.users[name] & members
+            callees.tensors[name].role == "temporary"
+            and callees.users[name] <= inside
+            and callees.users[name] & members
             for name in group.call.destinations
         )
         if group.operations and private and overwritten.isdisjoint(group.call.sources):

@@ -44,6 +44,7 @@ def check_form(operation: Operation, tensors: dict[str, Tensor]) -> None:
         digits = all(len(axis) == 1 for axis in layout.axes)
         require(digits and layout.shape == result.shape, f"{what} has layouts of different iterators")
         require(all(-1 <= d.border < len(layout.borders) for (d,) in layout.axes), f"{what} names no border")
+    require(min(result.shape, default=1) > 0, f"{what} has no points")
     walks = list(zip(operation.iterators, (digit for (digit,) in result.axes), strict=True))
     require(not any(d.stride for kind, d in walks if kind == "reduce" and d.size > 1), f"{what} moves as it reduces")
     span = 0

@@ -104,10 +104,11 @@ def _walks(layout: Layout, roles: Roles | None = None) -> object:
 def _walk(digits: Iterable[Digit]) -> tuple[tuple[int, ...], ...]:
     walk: list[tuple[int, ...]] = []
     for digit in digits:
+        require(digit.size > 0, "an operand's layout is empty")
         size, border = digit.size, digit.border if digit.step else -1
         if walk and walk[-1][1:] == (digit.stride * size, border, digit.step * size):
             size *= walk.pop()[0]
-        walk += [(size, digit.stride, border, digit.step)] * (size > 1)
+        walk += [(size, digit.stride, border, digit.step)] * (size != 1)
     return tuple(walk)
 
 
