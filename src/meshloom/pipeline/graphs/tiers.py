@@ -33,7 +33,7 @@ def lifetimes(graph: Graph) -> dict[str, range]:
 def dram_tiers(graph: Graph, target: AnyTarget, pinned: Mapping[str, str]) -> dict[str, str]:
     """`pinned`, and the tensors that must leave the first tier for the next. `graph` is a graph of fused groups.
 
-    Those go first that are read least for their size, such as a table of embeddings, and of equals the latest.
+    Those go first that are read least for their size, such as a table of embeddings, then the largest.
     """
     if isinstance(target, Cgra):
         return dict(pinned)
@@ -50,7 +50,9 @@ def dram_tiers(graph: Graph, target: AnyTarget, pinned: Mapping[str, str]) -> di
         live = list(accumulate(changes))
         if max(live) > room and spare:
             uses = _uses(graph)
-            for name in sorted((name for name in held[::-1] if name not in pinned), key=uses.__getitem__):
+            for name in sorted(
+                (name for name in held[::-1] if name not in pinned), key=lambda name: (uses[name], -sizes[name])
+            ):
                 span = slice(lives[name].start, lives[name].stop)
                 if max(live[span]) > room:
                     live[span], tiers[name] = [each - sizes[name] for each in live[span]], spare.tier
