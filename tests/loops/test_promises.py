@@ -25,6 +25,7 @@ BIG = np.tile(np.array([2**62, -(2**62)]), 2048)
 PAIRS = "def f(x):\n s = -2 ** 62\n for i in range(len(x)):\n  s = s + x[i] + x[i] - x[i] - x[i]\n return s"
 ORDERS = {
     "float product": (folded(1.0, "s *= x[i]"), np.tile(np.float32([8, 0.125]), 2048), 1.0),
+    "float sum": (folded(0.0, "s += x[i]"), np.tile(np.float32([1e38, -1e38]), 2048), 0.0),
     "integer sum": (folded(0, "s += x[i]"), BIG, 0),
     "integer difference": (folded(5, "s -= x[i]"), BIG, 5),
     "guarded sum of products": (folded(0, "s += x[i] * 2 if x[i] else 1"), BIG // 2, 0),

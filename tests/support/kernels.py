@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from support.programs import cpython
 
-from meshloom.cost.cells import estimate
 from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
 from meshloom.frontend.functions import read_function
@@ -14,6 +13,7 @@ from meshloom.frontend.reference import run_function
 from meshloom.ir.function import Source
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.cells import map_function
+from meshloom.pipeline.families import estimate
 from meshloom.pipeline.functions import outcome
 from meshloom.sim.run import Run, run
 from meshloom.target.load import load_target

@@ -6,7 +6,7 @@ from math import inf
 from meshloom.analysis import variables
 from meshloom.analysis.intervals import Interval, hull, of_operation
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, Assign, Const, Expr, For, Function, If, Load, Stmt, Var, While
+from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Var, While
 from meshloom.ir.ops import OPS
 
 _TRIES = 3
@@ -24,7 +24,8 @@ def integers_fit(function: Function, bits: int) -> bool:
 
 
 def integer_width(function: Function) -> int:
-    return 32 if integers_fit(function, 32) else 64
+    """An int32 operation that overflows in NumPy is an error, so its result may be taken to fit."""
+    return 32 if any(each and integers_fit(each, 32) for each in (function, function.as_numpy)) else 64
 
 
 def _joined(a: Env, b: Env) -> Env:
@@ -59,9 +60,19 @@ class _Ranges:
         return found
 
     def block(self, body: tuple[Stmt, ...], env: Env) -> Env:
-        for statement in body:
+        for statement, following in zip(body, (*body[1:], None), strict=False):
             if not self.fits:
                 break
+            if (
+                isinstance(statement, Assign)
+                and isinstance(statement.value, Apply)
+                and (bounds := _checked(statement, following))
+            ):
+                low, high = of_operation(
+                    statement.value.op, [self.expression(arg, env) for arg in statement.value.args]
+                )
+                env = env | {statement.target.name: (max(low, bounds[0]), min(high, bounds[1]))}
+                continue
             read = [self.expression(each, env) for each in walk.operands(statement)]
             if isinstance(statement, Assign):
                 env = env | {statement.target.name: read[0]}
@@ -92,6 +103,14 @@ class _Ranges:
             env = grown
         self.fits = False
         return env
+
+
+def _checked(statement: Assign, following: Stmt | None) -> Interval | None:
+    """The range that the next statement requires of an assigned value."""
+    match following:
+        case Check(Apply("and", (Apply("le", (Const(low), first)), Apply("le", (second, Const(high)))))):
+            return (low, high) if first == second == statement.target else None
+    return None
 
 
 def _sums(loop: For | While) -> set[str]:

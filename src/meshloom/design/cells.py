@@ -16,8 +16,11 @@ arrived by its `time`:
 
 - A compute unit holds cells of one straight run of steps, which pass through it together: `time - stage` is the same
   for all, and their inputs are due then. A later stage may read a cell's value; it leaves after the last stage.
+  But a relay, which only copies its inputs, may hold copies of any loops, and each passes through it by itself.
 - A load's value leaves `pmu.stages` cycles after its time, or the DRAM's read latency. A store can be seen one cycle
   after its time, or the DRAM's write latency.
+- An access to a buffer of several units is on the last. Its operands' nets must reach them all by its time, and a
+  load's value passes through the stages of each and the nets between them.
 - A net takes its hops, and one more cycle for each earlier word that the port sends from the same loop body.
 - Literals, arguments and indexes are on every unit from the start. Inputs queue until they are read.
 
@@ -128,10 +131,11 @@ class Require(Node, frozen=True):
 
 
 class View(Record, frozen=True):
-    """Where cells find part of the source's `array`: in DRAM, or in `buffer`, which is on one memory unit.
+    """Where cells find part of the source's `array`: in DRAM, or in `buffer`.
 
     Element `index` of the array is at `index - origin` of `slot`. A line buffer has several `slots`: the first axis
-    runs on into the following ones.
+    runs on into the following ones. A word's bank is the sum of its last indexes, each times its `skew`, modulo the
+    banks; with no skew, the last two count once each.
     """
 
     array: str
@@ -139,6 +143,7 @@ class View(Record, frozen=True):
     origin: tuple[Affine, ...] = ()
     slot: Affine = Affine()
     slots: int = 1
+    skew: tuple[int, ...] = ()
 
 
 class Read(Node, frozen=True):

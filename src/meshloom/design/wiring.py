@@ -1,5 +1,7 @@
 """What a phase's routes really connect, and over how many hops."""
 
+from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from meshloom.design.access import Pin
@@ -42,3 +44,22 @@ class Wiring:
             for leaf, hops in zip(net.leaves, reached, strict=True):
                 if hops and not net.join:
                     self.drivers[net.network][leaf] = Driver(net.root, hops)
+
+    @cached_property
+    def _between(self) -> dict[tuple[str, Pin, int], int]:
+        """Hops from an output to a unit."""
+        return {
+            (network, each.pin, leaf.unit): each.hops
+            for network, own in self.drivers.items()
+            for leaf, each in own.items()
+        }
+
+    def farthest(self, network: str, output: Pin, chain: tuple[int, ...]) -> int | None:
+        """Hops from an output until all the units of a buffer have its word, or None if one never does."""
+        hops = [self._between.get((network, output, unit)) for unit in chain]
+        return None if None in hops else max(filter(None, hops))
+
+    def along(self, chain: tuple[int, ...]) -> int | None:
+        """Hops from the first unit of a buffer through each to the last, or None if a link is missing."""
+        hops = [self._between.get(("vector", Pin(unit, 0), following)) for unit, following in pairwise(chain)]
+        return None if None in hops else sum(filter(None, hops))

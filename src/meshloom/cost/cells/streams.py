@@ -114,7 +114,9 @@ class Setting:
                 last = prod(int(lengths[-1]) for lengths in inside)
 
         blocks = prod(counts.values())
-        access = target.pmu.stages + dram.write_latency if writes else dram.read_latency + 1 + self.handover(stage)
+        chain = next((len(each.units) for each in self.phase.buffers if each.name == move.reads[0].box.memory), 1)
+        leaving = target.pmu.stages * chain + chain - 1
+        access = leaving + dram.write_latency if writes else dram.read_latency + 1 + self.handover(stage)
         return Stream(
             stage=stage,
             array=tensor.name,

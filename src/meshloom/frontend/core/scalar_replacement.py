@@ -48,12 +48,16 @@ def keep_in_registers(function: Function) -> Function:
             for array in function.arrays:
                 if isinstance(statement, For) and (found := _passed_on(statement, array, around)):
                     store, load, variable = *found, register(array)
-                    done.append(_started(statement, variable, load))
-                    statement, last = _rewritten(statement, store, variable, load)
+                    element = _element(load)
+                    stays = element and element == _element(store)
+                    exists = element and stays and _exists(element, array, _symbols((*around, statement)))
+                    turns = Const(1) if exists else _turns(statement)
+                    done.append(_started(statement, variable, load, turns))
+                    statement, last = _rewritten(statement, store, variable, load, turns)
                     after += last
                 elif isinstance(statement, For) and (followed := _followed(statement, array.name)):
                     load, index, variable = *followed, register(array)
-                    done.append(_started(statement, variable, load))
+                    done.append(_started(statement, variable, load, _turns(statement)))
                     statement = _following(statement, variable, load, index)
             done += [statement, *after]
         return tuple(done)
@@ -203,16 +207,16 @@ def _turns(loop: For) -> Expr:
     return Apply("lt", (low, high), loop.span)
 
 
-def _started(loop: For, register: Var, load: Load) -> Assign:
-    """A loop that never turns must not touch the element, which may not exist."""
-    first, turns = walk.substitute(load, {loop.var: loop.start}), _turns(loop)
+def _started(loop: For, register: Var, load: Load, turns: Expr) -> Assign:
+    """A loop that never turns must not touch an element that may not exist."""
+    first = walk.substitute(load, {loop.var: loop.start})
     if not isinstance(turns, Const):
         op, nothing = ("fselect", 0.0) if register.kind == "float" else ("select", 0)
         first = Apply(op, (turns, first, Const(nothing)), load.span)
     return Assign(register, first, load.span)
 
 
-def _rewritten(loop: For, store: Store, register: Var, load: Load) -> tuple[For, Body]:
+def _rewritten(loop: For, store: Store, register: Var, load: Load, turns: Expr) -> tuple[For, Body]:
     """The loop with the register for the element, and the store that must follow it if the element stays put."""
     element = _element(load)
 
@@ -223,7 +227,7 @@ def _rewritten(loop: For, store: Store, register: Var, load: Load) -> tuple[For,
             for each in changed
         )
 
-    put, turns = Store(store.array, store.index, register, store.span), _turns(loop)
+    put = Store(store.array, store.index, register, store.span)
     if _element(store) == element:
         last = put if isinstance(turns, Const) else If(turns, (put,), (), loop.span)
         return For(loop.var, loop.start, loop.stop, loop.step, block(loop.body), loop.span), (last,)

@@ -7,6 +7,7 @@ from meshloom.analysis import variables
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var, While
 from meshloom.ir.ops import Kind
+from meshloom.ir.precision import Precision
 from meshloom.mapping.lowering import nest
 from meshloom.mapping.lowering.dependence import accesses
 from meshloom.mapping.lowering.linear import Forms
@@ -58,6 +59,9 @@ class _Walker:
     def __init__(self, lowering: Lowering, body: Iterable[Stmt], spread: Spread | None, first_loop: int) -> None:
         self.values, self.spread = lowering.values, spread
         self.floats = {array.name for array in lowering.function.arrays if array.precision.is_float}
+        self.rounded = {
+            each.name for each in lowering.function.arrays if each.precision is not Precision.Fp32
+        } & self.floats
         self.written = variables.stored(body)
         self.true, self.false = self.values.const(1), self.values.const(0)
         self.items: list[Item] = []
@@ -106,6 +110,10 @@ class _Walker:
                 case Store():
                     self.items.append(Put(statement.array, tuple(read[:-1]), read[-1], path, span, self.scope))
                     self.versions[statement.array] += 1
+                    if path.constant and statement.array not in self.rounded:
+                        self.loads[statement.array, tuple(read[:-1]), self.versions[statement.array], self.scope] = (
+                            read[-1]
+                        )
                 case Check():
                     holds = self.values.select(path, read[0], self.true, span)
                     self.items += [] if holds.constant else [Demand(holds, statement.message, span)]

@@ -1,13 +1,16 @@
 """Drops what no result needs, and puts the cells between the effects."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Nest, Put, Value, around, inputs, walk
 
 FREE = frozenset({"const", "argument", "index", "carry", "final", "instance"})
 """Values that take no cell."""
+Relayed = Mapping[tuple[Item, Value], Value]
+"""The copy that an access reads in place of an operand."""
+
 _FUSED = {"add": ("mul", "mac"), "fadd": ("fmul", "fmac")}
 
 
@@ -51,8 +54,15 @@ class Ordered:
     one sum reads joins it: `operation` gives what a cell does after that.
     """
 
-    def __init__(self, body: list[Item], outputs: Iterable[Value], forms: Forms | None, fuse: bool) -> None:
-        self._forms = forms
+    def __init__(
+        self,
+        body: list[Item],
+        outputs: Iterable[Value],
+        forms: Forms | None,
+        fuse: bool,
+        relayed: Relayed | None = None,
+    ) -> None:
+        self._forms, self._relayed = forms, relayed or {}
         self._fused: dict[Value, tuple[str, tuple[Value, ...]]] = {}
         self._effects = set(walk(body))
         self._order(body, roots := list(outputs))
@@ -67,8 +77,15 @@ class Ordered:
     def operation(self, value: Value) -> tuple[str, tuple[Value, ...]]:
         return self._fused.get(value, (value.op, value.args))
 
+    def delivered(self, item: Item, value: Value) -> Value:
+        return self._relayed.get((item, value), value)
+
     def reads(self, item: Item) -> list[Value]:
         """The values that an item takes as operands."""
+        operands = self._operands(item)
+        return [self.delivered(item, value) for value in operands] if self._relayed else operands
+
+    def _operands(self, item: Item) -> list[Value]:
         match item:
             case Value(op="load"):
                 return self._terms(item.args)

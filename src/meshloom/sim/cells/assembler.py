@@ -67,6 +67,7 @@ class Assembler:
         self.imports: dict[int, int] = {}
         self.registers, self.latency = 1, 1
         self._own = {send.values[word] for send in op.sends for word in range(len(send.values))}
+        self._chains = {buffer.units[-1]: buffer.units for buffer in machine.phase.buffers}
         self._indexes: dict[int, Made] = {}
         self._lanes, self._loop = 1, -1
         self._block(op.body)
@@ -109,10 +110,11 @@ class Assembler:
         made = self.made.get(number)
         if made is None or made.unit != send.unit:
             raise self.machine.starved(pin, "what its route brings is not made by then")
+        hops = self.machine.wiring.farthest(operand.network, driver.pin, self._chains.get(unit, (unit,)))
+        if hops is None:
+            raise self.machine.starved(pin, "its route misses a unit of the buffer")
         queued = sum(each in self.made and self.made[each].loop == made.loop for each in send.values[: operand.word])
-        return made._replace(
-            ready=made.leaves + driver.hops + queued, lanes=made.lanes if operand.network == "vector" else 1
-        )
+        return made._replace(ready=made.leaves + hops + queued, lanes=made.lanes if operand.network == "vector" else 1)
 
     def _operand(self, operand: Operand, unit: int, due: int | None) -> Made:
         made = self._arriving(operand, unit)

@@ -68,11 +68,13 @@ class Views:
         unit, tensor = self.machine.phase.units[step.unit], self.tensors[self.views[step.view].array]
         state = self.buffers.get(step.view)
         if len(step.index) != len(tensor.shape) or not (
-            step.unit in state.buffer.units if state else unit.kind == "ag"
+            step.unit == state.buffer.units[-1] if state else unit.kind == "ag"
         ):
             raise CheckFailed(f"{unit.name} cannot reach {tensor.name}")
         if state:
-            return 1 if isinstance(step, Write) else self.target.pmu.stages
+            if (hops := self.machine.wiring.along(state.buffer.units)) is None:
+                raise CheckFailed(f"deadlock: no route chains the units of buffer {state.buffer.name}")
+            return 1 if isinstance(step, Write) else self.target.pmu.stages * len(state.buffer.units) + hops
         dram = self.target.drams[tensor.tier]
         return max(1, dram.write_latency if isinstance(step, Write) else dram.read_latency)
 

@@ -5,17 +5,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from meshloom.analysis import variables
 from meshloom.design.design import FORMAT, Design
 from meshloom.design.loop_product import by_operand, product_over
 from meshloom.ir import walk
-from meshloom.ir.function import Function, Stmt
+from meshloom.ir.function import Function
 from meshloom.ir.workload import Options
 from meshloom.mapping.lowering.product import product_windows
 from meshloom.mapping.lowering.reductions import Spread
-from meshloom.mapping.rdu.cells.plan import Part
+from meshloom.mapping.rdu.cells.optimiser import Optimiser
 from meshloom.mapping.rdu.cells.problem import CellsProblem
-from meshloom.mapping.rdu.cells.search import Search
 from meshloom.target.capability import lacking
 from meshloom.target.rdu import Rdu
 
@@ -26,9 +24,12 @@ def map_function(function: Function, target: Rdu, options: Options, args: Mappin
     if product := _product(problem):
         return product
     problem.refuse_idle_options()
-    searches = _phases(problem)
-    phases = tuple(search.routed() for search in [each for each in searches if not each.empty] or searches[-1:])
-    return Design(FORMAT, function, target, options, tuple(problem.tensors.values()), phases)
+    found = Optimiser(problem, args)
+    searches = [each for each in found.searches if not each.empty] or found.searches[-1:]
+    phases, tensors = tuple(search.routed() for search in searches), tuple(found.problem.tensors.values())
+    return Design(
+        FORMAT, found.source, target, options, tensors, phases, tuple(found.steps), declined=tuple(found.declined)
+    )
 
 
 def _product(problem: CellsProblem) -> Design | None:
@@ -50,35 +51,3 @@ def _product(problem: CellsProblem) -> Design | None:
     # The windows have the bounds built in, so the arguments that set those cannot change.
     sized = replace(function, sizes=tuple(dict.fromkeys([*function.sizes, *problem.lowering.fixed])))
     return Design(FORMAT, sized, problem.target, problem.options, tuple(tensors.values()), tuple(phases))
-
-
-def _phases(problem: CellsProblem) -> list[Search]:
-    """Each piece joins the phase before it, unless a new configuration pays for itself."""
-    first, *stops = _cuts(problem.function.body)
-    searches = [Search(problem, Part(0, first, problem.lowering.parameters))]
-    for stop in stops:
-        last = searches[-1]
-        apart = Search(problem, Part(last.part.stop, stop, last.after))
-        together = Search(problem, Part(last.part.start, stop, last.part.env))
-        switch = 0 if last.empty or apart.empty else problem.target.timing.reconfigure_cycles
-        if together.candidates and together.cost <= last.cost + switch + apart.cost:
-            searches[-1] = together
-        else:
-            searches.append(apart)
-    return searches
-
-
-def _cuts(body: tuple[Stmt, ...]) -> list[int]:
-    """Where a phase may end: round each loop, but for statements on scalars alone, which stay beside it."""
-    cuts, previous = [], None
-    for place, statement in enumerate(body):
-        if walk.loops([statement]):
-            kind = "loop"
-        elif variables.loaded([statement]) or variables.stored([statement]):
-            kind = "memory"
-        else:
-            continue
-        if previous and "loop" in (kind, previous):
-            cuts.append(place)
-        previous = kind
-    return [*cuts, len(body)]

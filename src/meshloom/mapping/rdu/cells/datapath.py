@@ -12,11 +12,16 @@ from meshloom.mapping.rdu.cells.wires import Source, Wires
 
 
 class Place(NamedTuple):
-    """An access on one unit. A store has a place for each view that it writes."""
+    """An access on a chain of units, mostly of one. A store has a place for each view that it writes."""
 
     access: Access
     view: int
-    unit: int
+    chain: tuple[int, ...]
+
+    @property
+    def unit(self) -> int:
+        """Where a load's value leaves."""
+        return self.chain[-1]
 
 
 class Datapath:
@@ -43,11 +48,11 @@ class Datapath:
         self.units.append(self._builder.unit(f"{self.name}.{name}", kind))
         return self.units[-1]
 
-    def attach(self, accesses: list[Access], view: View, unit: int) -> None:
+    def attach(self, accesses: list[Access], view: View, chain: tuple[int, ...]) -> None:
         if view not in self.views:
             self.views.append(view)
         for access in accesses:
-            self.places.setdefault(access.item, []).append(Place(access, self.views.index(view), unit))
+            self.places.setdefault(access.item, []).append(Place(access, self.views.index(view), chain))
 
     def source(self, value: Value) -> Source:
         if value.op == "instance":
@@ -62,18 +67,24 @@ class Datapath:
             return [self.sequencers[item].unit] if item in self.sequencers else []
         return [self.pcu[item]] if item in self.pcu else [place.unit for place in self.places[item]]
 
+    def listeners(self, item: Item) -> list[int]:
+        """Its readers, and the rest of their chains."""
+        return (
+            [unit for place in self.places[item] for unit in place.chain] if item in self.places else self.readers(item)
+        )
+
     def connect(self, wires: Wires) -> None:
         """Adds the sequencers, inner ones first, and asks for every value that crosses units."""
         for number, group in reversed(list(enumerate(self.cut.steered))):
             inside = (item for loop in group for item in walk_steps(self.cut, loop))
-            followers = dict.fromkeys(unit for item in inside for unit in self.readers(item))
+            followers = dict.fromkeys(unit for item in inside for unit in self.listeners(item))
             unit, net = self.unit(f"sequencer{number}", "pcu"), len(self._builder.nets) if followers else None
             if followers:
                 self._builder.net(f"{self.name}.control{number}", unit, followers, "scalar")
             self.sequencers |= dict.fromkeys(group, Sequencer(unit, net))
         for item in walk_steps(self.cut):
             for value in self.cut.reads(item):
-                for reader in self.readers(item):
+                for reader in self.listeners(item):
                     wires.want(self.source(value), self.cut.network(value, item), reader)
 
 

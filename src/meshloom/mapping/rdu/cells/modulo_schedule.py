@@ -1,25 +1,28 @@
 """When each step of a datapath happens, and the least II of each of its loops."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from graphlib import TopologicalSorter
 from itertools import combinations
-from math import ceil, gcd, prod
+from math import ceil, prod
 from typing import NamedTuple
 
 from meshloom.design.access import Pin
 from meshloom.ir.tensor import Tensor
-from meshloom.mapping.lowering.dependence import Hindrance, distance, may_alias
-from meshloom.mapping.lowering.nest import Item, Loop, Value, around, loops
+from meshloom.mapping.lowering.dependence import Access, Hindrance, distance, may_alias
+from meshloom.mapping.lowering.nest import Item, Loop, Value, around, depth, loops
+from meshloom.mapping.rdu.cells.banks import bank_cycles, lane_strides
 from meshloom.mapping.rdu.cells.datapath import Datapath, Place, walk_steps
+from meshloom.mapping.rdu.cells.partition import is_relayed
 from meshloom.mapping.rdu.cells.wires import Wires
 
 
 class Distances(NamedTuple):
-    """Hops to an input on a network, and over a whole net."""
+    """Hops to an input on a network, over a whole net, and along a buffer's chain."""
 
     to_pin: Callable[[str, Pin], int]
     of_net: Callable[[int], int]
+    of_chain: Callable[[tuple[int, ...]], int]
 
 
 class Bounds(NamedTuple):
@@ -34,19 +37,24 @@ class Bounds(NamedTuple):
 
 
 class _Edge(NamedTuple):
-    """`after` is at least `cycles` later than `before`; with a `loop`, than `before` in the previous trip."""
+    """`after` is at least `cycles` later than `before`; with a `loop`, than `before` in the previous trip. A whole run
+    of the loops `between`, each inside the one before, then lies between the two as well."""
 
     before: Hashable
     after: Hashable
     cycles: int
     loop: Loop | None = None
     why: Hindrance | None = None
+    between: tuple[Loop, ...] = ()
 
 
 class Timetable:
     """`time` is by event: a compute unit's number, a `Place`'s item and unit, a loop, a carry's value or its final."""
 
-    def __init__(self, path: Datapath, wires: Wires, distances: Distances, tensors: dict[str, Tensor]) -> None:
+    def __init__(
+        self, path: Datapath, wires: Wires, distances: Distances, tensors: dict[str, Tensor], chunked: Container[Loop]
+    ) -> None:
+        self._chunked = chunked
         self.path, self.cut, self.target = path, path.cut, path.cut.target
         self._wires, self._distances, self._tensors = wires, distances, tensors
         self._edges: list[_Edge] = []
@@ -67,13 +75,17 @@ class Timetable:
         self.bounds[None] = Bounds(self._load("resource", None), max(tops, default=0), self._load("memory", None))
 
     def events(self, item: Item) -> list[Hashable]:
-        if isinstance(item, Loop):
+        if isinstance(item, Loop) or is_relayed(item):
             return [item]
         return [self.path.pcu[item]] if item in self.path.pcu else [(item, unit) for unit in self.path.readers(item)]
 
     def _memory_latency(self, place: Place) -> int:
         if self.path.views[place.view].buffer:
-            return 1 if place.access.writes else self.target.pmu.stages
+            return (
+                1
+                if place.access.writes
+                else self.target.pmu.stages * len(place.chain) + self._distances.of_chain(place.chain)
+            )
         dram = self.target.drams[self._tensors[place.access.array].tier]
         return max(1, dram.write_latency if place.access.writes else dram.read_latency)
 
@@ -83,15 +95,16 @@ class Timetable:
         cycles = 0
         if source.unit != reader:
             network = self.cut.network(value, item)
-            arrival = self._wires.arrivals[source.id, network, reader]
-            cycles = self._distances.to_pin(network, arrival.pin) + arrival.delay
+            chain = next((place.chain for place in self.path.places.get(item, ()) if place.unit == reader), (reader,))
+            arrivals = (self._wires.arrivals[source.id, network, unit] for unit in chain)
+            cycles = max(self._distances.to_pin(network, arrival.pin) + arrival.delay for arrival in arrivals)
         if value.op in ("carry", "final"):
             return value, cycles
         if value.op == "load":
             return (value, source.unit), cycles + self._memory_latency(self.path.places[value][0])
-        return (
-            None if value.op == "instance" or source.unit == reader else (source.unit, cycles + self.target.pcu.stages)
-        )
+        if value.op == "instance" or source.unit == reader:
+            return None
+        return self.events(value)[0], cycles + self.target.pcu.stages
 
     def _constrain(self, item: Item) -> None:
         scope, stages = self.cut.scopes[item], self.target.pcu.stages
@@ -102,7 +115,7 @@ class Timetable:
         for place in self.path.places.get(item, ()):
             self._ends[item, place.unit] = self._memory_latency(place)
         if item in self.path.pcu:
-            self._ends[self.path.pcu[item]] = stages
+            self._ends[self.events(item)[0]] = stages
         wired = self.cut.reads(item)
         for event, reader in zip(self.events(item), self.path.readers(item), strict=True):
             for value in self.cut.order.reads(item):
@@ -146,7 +159,27 @@ class Timetable:
                 if distance(first.access, second.access, loop, forms):
                     self._edges.append(_Edge(a, b, self._gap(first, second)))
                 if distance(second.access, first.access, loop, forms):
-                    self._edges.append(_Edge(b, a, self._gap(second, first), loop, why))
+                    between = self._between(first.access, second.access, loop)
+                    self._edges.append(_Edge(b, a, self._gap(second, first), loop, why, between))
+
+    def _between(self, a: Access, b: Access, loop: Loop) -> tuple[Loop, ...]:
+        """The loops inside `loop`, of fixed length, in which two accesses meet only at the same index."""
+        found = []
+        for inner, other in zip(around(a.item.scope), around(b.item.scope), strict=False):
+            if depth(inner) > depth(loop):
+                pinned = any(x == y and x.unknowns == [inner.index] for x, y in zip(a.index, b.index, strict=True))
+                fixed = inner.guard.constant and self.cut.forms.values(inner) and inner not in self._chunked
+                if inner is not other or not (pinned and fixed):
+                    break
+                found.append(inner)
+        return tuple(found)
+
+    def _duration(self, nest: tuple[Loop, ...], iis: dict[Loop | None, int]) -> int:
+        """How far one run of some loops, each inside the one before, advances the clock."""
+        if not nest:
+            return 0
+        count = ceil(len(self.cut.forms.values(nest[0]) or ()) / self.cut.lanes.get(nest[0].number, 1))
+        return (count - 1) * iis[nest[0]] + count * self._duration(nest[1:], iis)
 
     def _gap(self, first: Place, second: Place) -> int:
         if not first.access.writes:
@@ -167,7 +200,14 @@ class Timetable:
     def _solve(self, iis: dict[Loop | None, int], skip: Hindrance | None = None) -> dict[Hashable, int] | None:
         """The earliest times at these IIs, or None if there are none. Other loops' trips do not overlap."""
         active = [edge for edge in self._edges if edge.loop is None or (edge.loop in iis and edge.why != skip)]
-        edges = [(edge.before, edge.after, edge.cycles - (iis[edge.loop] if edge.loop else 0)) for edge in active]
+        edges = [
+            (
+                edge.before,
+                edge.after,
+                edge.cycles - (iis[edge.loop] + self._duration(edge.between, iis) if edge.loop else 0),
+            )
+            for edge in active
+        ]
         time: dict[Hashable, int] = defaultdict(int)
         for _ in range(len({edge.after for edge in active if edge.loop}) + 2):
             settled = True
@@ -221,21 +261,12 @@ class Timetable:
 
     def _cycles(self, place: Place) -> int:
         """How long one trip's lanes keep the banks, or the address generator. Unknown addresses may all collide."""
-        access, tensor = place.access, self._tensors[place.access.array]
-        loop = self.cut.laned(access.item.scope)
-        if loop is None:
-            return 1
-        lanes = self.cut.lanes[loop.number]
-        if any(term.op != "index" and loop in around(term.scope) for form in access.index for term in form.unknowns):
+        access, tensor, view = place.access, self._tensors[place.access.array], self.path.views[place.view]
+        loop, strides = self.cut.laned(access.item.scope), lane_strides(access, self.cut)
+        if view.buffer or loop is None:
+            return bank_cycles(access, self.cut, view.skew, tensor.precision)
+        lanes, burst = self.cut.lanes[loop.number], self.target.drams[tensor.tier].burst_bytes
+        if None in strides:
             return lanes
-        strides = [form.coefficient(loop.index) * loop.step for form in access.index]
-        if not any(strides):
-            return 1
-        if self.path.views[place.view].buffer is None:
-            step = abs(sum(stride * prod(tensor.shape[axis + 1 :]) for axis, stride in enumerate(strides)))
-            burst = self.target.drams[tensor.tier].burst_bytes
-            return max(1, ceil(lanes * min(step * tensor.precision.bytes, burst) / self.target.ag.bytes_per_cycle))
-        if sum(map(bool, strides)) > 1 or any(strides[:-2]):
-            return lanes
-        banks = min(self.target.bank_words(tensor.precision), self.target.pmu.banks)
-        return ceil(lanes / (banks // gcd(sum(strides), banks)))
+        step = abs(sum((stride or 0) * prod(tensor.shape[axis + 1 :]) for axis, stride in enumerate(strides)))
+        return max(1, ceil(lanes * min(step * tensor.precision.bytes, burst) / self.target.ag.bytes_per_cycle))

@@ -62,7 +62,14 @@ class Netlist:
     def array_on(self, unit: str) -> str | None:
         """The array that the unit of that name loads or stores, if any."""
         places = (place for each in self.instances for own in each.path.places.values() for place in own)
-        return next((place.access.array for place in places if self.builder.units[place.unit].name == unit), None)
+        return next(
+            (
+                place.access.array
+                for place in places
+                if any(self.builder.units[each].name == unit for each in place.chain)
+            ),
+            None,
+        )
 
     def _store(self, storage: Storage, number: int) -> None:
         name = storage.array.name
@@ -94,7 +101,10 @@ class Netlist:
             join.handshakes.first.append(Wait(channel, "token"))
 
     def guessed(self) -> PhaseModel:
-        phase = self._timed(Distances(lambda network, pin: GUESSED_HOPS, lambda net: GUESSED_HOPS), alike=True)
+        phase = self._timed(
+            Distances(lambda network, pin: GUESSED_HOPS, lambda net: GUESSED_HOPS, lambda chain: len(chain) - 1),
+            alike=True,
+        )
         return PhaseModel(phase, self.problem.target, self.problem.tensors, None)
 
     def routed(self, guess: PhaseModel) -> Phase:
@@ -110,7 +120,11 @@ class Netlist:
         target, options = self.problem.target, self.problem.options
         placed = lay_out(guess.phase, target, replace(options, seed=options.seed ^ attempt))
         wiring = Wiring(placed, target.graph)
-        distances = Distances(lambda network, pin: wiring.drivers[network][pin].hops, lambda net: wiring.hops[net] or 0)
+        distances = Distances(
+            lambda network, pin: wiring.drivers[network][pin].hops,
+            lambda net: wiring.hops[net] or 0,
+            lambda chain: wiring.along(chain) or 0,
+        )
         phase = replace(self._timed(distances, alike=False), units=placed.units, nets=placed.nets, router=placed.router)
         return deepen(phase, target, guess.token_cycles)
 
@@ -120,15 +134,21 @@ class Netlist:
         tables: list[Timetable] = []
         for number, stage in enumerate(self.stages):
             own = stage is self.join or not alike or not number
-            tables.append(Timetable(stage.path, self.wires, distances, problem.tensors) if own else tables[0])
+            tables.append(
+                Timetable(stage.path, self.wires, distances, problem.tensors, self._shares(stage, number))
+                if own
+                else tables[0]
+            )
             outputs = plan.outputs if stage is self.join or not plan.tops else {}
-            shares = {} if stage is self.join else self._shares(stage, number)
+            shares = self._shares(stage, number)
             compute = records.compute(tables[-1], self.wires, shares, outputs, problem.width, plan.nest.fixed)
             self.builder.program(stage.stage, stage.handshakes.program(compute, stage.turn.counts), stage.path.units)
         return self.builder.finish(self._schedule(tables[: len(self.instances)]))
 
     def _shares(self, instance: Instance, number: int) -> dict[Loop, Share]:
         plan = self.plan
+        if instance is self.join:
+            return {}
         if plan.tops and not plan.levels:
             return {plan.tops[0]: Share(plan.choice.tile[0], Affine(number), plan.choice.par)}
         chunks = zip(plan.levels, instance.turn.chunks, strict=True)

@@ -1,7 +1,7 @@
 """Cuts the cells of a nest over compute units, within their stages, registers and ports."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from heapq import heapify, heappop, heappush
 from itertools import groupby, pairwise
@@ -9,8 +9,8 @@ from itertools import groupby, pairwise
 from meshloom.design.cells import ACCUMULATING
 from meshloom.errors import exhausted
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Put, Value, around, loops, walk
-from meshloom.mapping.lowering.order import FREE, Ordered
+from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Put, Value, around, loops
+from meshloom.mapping.lowering.order import FREE, Ordered, Relayed
 from meshloom.target.rdu import Rdu
 
 EVERYWHERE = frozenset({"const", "argument", "index"})
@@ -40,12 +40,8 @@ def give_carries_homes(body: list[Item]) -> None:
             taken.add(carry.next)
 
 
-def funnel(body: list[Item], arrays: Collection[str]) -> None:
-    """Passes what is stored in `arrays` through copies. Those share units, so their values can share a net, where
-    values from a unit each would take more inputs than a memory unit has."""
-    for item in walk(body):
-        if isinstance(item, Put) and item.array in arrays and item.value.op not in EVERYWHERE:
-            item.value = copied(item.value, item.scope)
+def is_relayed(item: Item) -> bool:
+    return isinstance(item, Value) and item.op == "copy" and item.detail is not None
 
 
 class Partition:
@@ -62,14 +58,14 @@ class Partition:
         lanes: Mapping[int, int],
         target: Rdu,
         accumulate: bool,
+        relayed: Relayed | None = None,
     ) -> None:
         self.body, self.forms, self.lanes, self.target = body, forms, lanes, target
-        self.order = Ordered(body, outputs, forms, fuse=True)
+        self.order = Ordered(body, outputs, forms, True, relayed)
         self.steps = self.order.steps
         self.carries = {carry.next: carry for loop in loops(body) for carry in loop.carries}
         self.accumulators = {carry for carry in self.carries.values() if accumulate and self._accumulates(carry)}
         self.scopes = {item: scope for scope, items in self.steps.items() for item in items}
-        self._funnels = {item.value for item in self.scopes if isinstance(item, Put) and item.value.op == "copy"}
         self.groups: list[list[Work]] = []
         self.stage: dict[Work, int] = {}
         self._wide: dict[Value, bool] = {}
@@ -86,6 +82,12 @@ class Partition:
                 run = list(alike)
                 steps += run if is_loop else self._cut_run(run, scope)
             self.steps[scope] = steps
+        relays: dict[str, list[Work]] = defaultdict(list)
+        for item in self.scopes:
+            if isinstance(item, Value) and is_relayed(item):
+                self.stage[item] = len(relays[item.detail])
+                relays[item.detail].append(item)
+        self.groups += relays.values()
         return self
 
     @cached_property
@@ -131,7 +133,7 @@ class Partition:
 
     def network(self, value: Value, reader: Item) -> str:
         """Operands stream on the vector network. The scalar one takes single words that steer, or are held."""
-        if self.has_lanes(value) or (isinstance(reader, Put) and reader.value is value):
+        if self.has_lanes(value) or (isinstance(reader, Put) and self.order.delivered(reader, reader.value) is value):
             return "vector"
         streams = value.op not in FREE and value.scope is self.scopes[reader] and value.scope is not None
         return "vector" if streams and is_work(reader) else "scalar"
@@ -150,7 +152,7 @@ class Partition:
         ordered = list(self._ranked(run, cycle))
         at = 0
         while at < len(ordered):
-            if not is_work(ordered[at]):
+            if not is_work(ordered[at]) or is_relayed(ordered[at]):
                 at += 1
                 continue
             group = self._longest_group(ordered[at:], cycle)
@@ -173,8 +175,7 @@ class Partition:
         return found
 
     def _ranked(self, run: list[Item], cycle: set[Item]) -> Iterator[Item]:
-        """The run with what feeds the recurrences first, then those, then the rest, and a funnel's copies last.
-        Effects keep their order."""
+        """The run with what feeds the recurrences first, then those, then the rest. Effects keep their order."""
         place = {item: number for number, item in enumerate(run)}
         needs: dict[Item, set[Item]] = {
             item: {value for value in self.order.reads(item) if value in place} for item in run
@@ -183,7 +184,6 @@ class Partition:
         for before, after in pairwise(effects):
             needs[after].add(before)
         rank = dict.fromkeys(cycle, 1)
-        rank |= dict.fromkeys(self._funnels, 3)
         unlocks: dict[Item, list[Item]] = defaultdict(list)
         for item in run:
             rank.setdefault(item, 2 if any(rank[each] for each in needs[item]) else 0)
@@ -205,9 +205,8 @@ class Partition:
         downstream: set[Item] = set()
         for item in items:
             read = self.order.reads(item)
-            if isinstance(item, Value | Demand) and is_work(item):
-                mixes = bool(taken) and (item in self._funnels) != (taken[0] in self._funnels)
-                if mixes or downstream.intersection(read) or sum(map(self.stages, [*taken, item])) > limit:
+            if isinstance(item, Value | Demand) and is_work(item) and not is_relayed(item):
+                if downstream.intersection(read) or sum(map(self.stages, [*taken, item])) > limit:
                     break
                 taken.append(item)
                 continue
@@ -217,7 +216,11 @@ class Partition:
         if not taken:
             assert isinstance(items[0], Value)
             raise exhausted(f"the operation at {items[0].span}", "PCU stages", self.stages(items[0]), limit)
-        whole = [item for item in items if item in cycle and isinstance(item, Value) and is_work(item)]
+        whole = [
+            item
+            for item in items
+            if item in cycle and isinstance(item, Value) and is_work(item) and not is_relayed(item)
+        ]
         keep_whole = bool(whole) and sum(map(self.stages, whole)) <= limit and taken[0] not in cycle
         for size in range(len(taken), 1, -1):
             group = taken[:size]

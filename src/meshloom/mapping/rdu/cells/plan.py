@@ -1,6 +1,6 @@
 """One schedule for a run of statements, before it has units: its nest, tiles, storage and cuts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 
 from meshloom.analysis import variables
@@ -10,9 +10,9 @@ from meshloom.mapping.lowering.linear import on_indexes
 from meshloom.mapping.lowering.lower import Env
 from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Value
 from meshloom.mapping.lowering.reductions import Spread
-from meshloom.mapping.rdu.cells import lower_bounds, tiling
+from meshloom.mapping.rdu.cells import lower_bounds, relays, tiling
 from meshloom.mapping.rdu.cells.datapath import walk_steps
-from meshloom.mapping.rdu.cells.partition import EVERYWHERE, Partition, copied, funnel, give_carries_homes
+from meshloom.mapping.rdu.cells.partition import EVERYWHERE, Partition, copied, give_carries_homes
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.storage import Rules, Storage, arrange
 
@@ -36,7 +36,8 @@ class Part:
 @dataclass(frozen=True)
 class Choice:
     """`lanes` are by loop number. The loops `tops` are cut into tiles of `tile` and dealt to `par` instances; with
-    none, the part runs once on one. `direct` arrays stay in DRAM, and the stores of `funnelled` ones share nets."""
+    none, the part runs once on one. `direct` arrays stay in DRAM, and `chained` ones may take several memory units.
+    An array has up to `copies`, but just one in a recurrence through memory, unless `copied_in_recurrences`."""
 
     lanes: dict[int, int]
     tops: tuple[int, ...] = ()
@@ -44,7 +45,9 @@ class Choice:
     par: int = 1
     copies: int = MOST_COPIES
     direct: frozenset[str] = frozenset()
-    funnelled: frozenset[str] = frozenset()
+    chained: frozenset[str] = frozenset()
+    relayed: relays.Relays = field(default_factory=dict)
+    copied_in_recurrences: bool = False
 
 
 class Plan:
@@ -54,7 +57,6 @@ class Plan:
         self.problem, self.part, self.choice = problem, part, choice
         self.nest = part.lowered(problem, choice.lanes, dict.fromkeys(choice.tops, choice.par))[0]
         give_carries_homes(self.nest.body)
-        funnel(self.nest.body, choice.funnelled)
         self.outputs = {
             name: copied(value, None) if value.op in EVERYWHERE or value.op == "instance" else value
             for name, value in self.nest.outputs.items()
@@ -69,7 +71,16 @@ class Plan:
         self.levels = self._levels()
         later = variables.loaded(problem.function.body[part.stop :])
         dead = [name for name in problem.arrays if name not in later and not problem.seen(name)]
-        self.rules = Rules(problem.target, problem.forms, self.levels, choice.copies, choice.direct, dead)
+        self.rules = Rules(
+            problem.target,
+            problem.forms,
+            self.levels,
+            choice.copies,
+            choice.direct,
+            dead,
+            choice.chained,
+            choice.copied_in_recurrences,
+        )
         self.storages, hindrance = arrange(self.found, problem.arrays, self.rules)
         self.hindrance = next(filter(None, [*map(carry_hindrance, self.tops), hindrance]), None)
         self._check_order(hindrance)
@@ -77,12 +88,16 @@ class Plan:
 
     def _cut(self, body: list[Item], outputs: list[Value]) -> Partition:
         problem = self.problem
-        return Partition(body, outputs, problem.forms, self.choice.lanes, problem.target, problem.accumulates).cut()
+        given = body, outputs, problem.forms, self.choice.lanes, problem.target, problem.accumulates
+        plain = Partition(*given)
+        return (Partition(*given, relays.relayed(plain, self.choice.relayed)) if self.choice.relayed else plain).cut()
 
     def _spread(self) -> Partition:
         """What follows the last loop goes to the join, with the outputs."""
         if endless := [loop for loop in self.tops if not loop.bounds]:
             raise self._serial(Hindrance("the condition of the loop", endless[0].span))
+        if self.problem.options.as_written and (carried := next(filter(None, map(carry_hindrance, self.tops)), None)):
+            raise self._serial(carried)
         end = self.nest.body.index(self.tops[-1]) + 1
         body, rest = self.nest.body[:end], self.nest.body[end:]
         if stray := [item for item in body if not isinstance(item, Demand) and item not in self.tops]:

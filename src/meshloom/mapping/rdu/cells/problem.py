@@ -18,7 +18,10 @@ from meshloom.target.rdu import Rdu
 
 
 class CellsProblem:
-    def __init__(self, function: Function, target: Rdu, options: Options, args: Mapping[str, Any]) -> None:
+    def __init__(
+        self, function: Function, target: Rdu, options: Options, args: Mapping[str, Any], width: int = 0
+    ) -> None:
+        """A transformed function is given its source's `width`."""
         self.function, self.target, self.options = function, target, options
         self.arrays = {array.name: array for array in function.arrays}
         self.lowering = Lowering(function, variables.sizing(function))
@@ -27,7 +30,7 @@ class CellsProblem:
         self.accumulates = bool(function.arrays) or not options.as_written
         """Otherwise every carry goes round its unit."""
         self.trips = TripCounter(function, args)
-        self.width = self._width()
+        self.width = width or self._width()
         self.lanes = target.lanes(Precision(f"int{self.width}"))
         self.tensors = {array.name: self._tensor(array) for array in function.arrays}
         self._check()

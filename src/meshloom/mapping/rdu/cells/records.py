@@ -43,6 +43,7 @@ class _Writer:
             return cells.Argument(value.detail, value.kind)
         if value.op == "index":
             return cells.Index(value.detail.number)
+        value = self.cut.order.delivered(item, value)
         source = self.path.source(value)
         if source.unit == unit:
             return cells.Local(source.id)
@@ -73,7 +74,7 @@ class _Writer:
 
     def work(self, item: Value | Demand) -> Step:
         unit, stage = self.path.pcu[item], self.cut.stage[item]
-        place = unit, stage, self.table.time[unit] + stage, item.span
+        place = unit, stage, self.table.time[self.table.events(item)[0]] + stage, item.span
         args = tuple(self.operand(value, item, unit) for value in self.cut.order.reads(item))
         if isinstance(item, Demand):
             return cells.Require(args[0], item.message, *place)

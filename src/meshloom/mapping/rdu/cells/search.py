@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate
 from math import ceil, lcm, prod
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from meshloom.mapping.lowering.dependence import Access, accesses, carry_hindran
 from meshloom.mapping.lowering.linear import on_indexes
 from meshloom.mapping.lowering.nest import Loop, around, depth, loops
 from meshloom.mapping.lowering.order import Ordered
-from meshloom.mapping.rdu.cells import lower_bounds, tiling
+from meshloom.mapping.rdu.cells import lower_bounds, relays, tiling
 from meshloom.mapping.rdu.cells.netlist import Netlist
 from meshloom.mapping.rdu.cells.plan import Choice, Part, Plan
 from meshloom.mapping.rdu.cells.problem import CellsProblem
@@ -154,7 +155,22 @@ class Search:
         return min(int((graph.count(kind) * ROOM - shared[kind]) / count) for kind, count in (used - shared).items())
 
     def _try(self, choice: Choice) -> Candidate | None:
-        """Adds the choice, with fewer copies or with arrays left in DRAM if the memory units call for that."""
+        """Adds the choice, and its variants that keep more on the chip. Gives the best."""
+        if (plain := self._fitted(choice)) is None:
+            return None
+        found, large = [plain], _reused(plain)
+        for count in range(len(large), 0, -1):
+            if chained := self._fitted(replace(choice, chained=frozenset(large[:count]))):
+                found.append(chained)
+        best = min(found, key=lambda candidate: candidate.cost)
+        shared = (loads for each in best.draft.plan.storages if each.coherent for loads in each.copies)
+        if any(len({load.item.scope for load in loads}) < len(loads) for loads in shared):
+            copied = replace(choice, chained=best.draft.plan.choice.chained, copied_in_recurrences=True)
+            found += filter(None, [self._fitted(copied)])
+        return min(found, key=lambda candidate: candidate.cost)
+
+    def _fitted(self, choice: Choice) -> Candidate | None:
+        """Adds the choice, with relays, fewer copies or arrays left in DRAM if the memory units call for that."""
         while True:
             try:
                 draft = Netlist(Plan(self.problem, self.part, choice))
@@ -287,16 +303,37 @@ class Search:
         return True
 
 
+def _reused(candidate: Candidate) -> list[str]:
+    """The arrays that are left in DRAM and moved several times over, or written and read back. The smallest come
+    first, as far as the chip holds them."""
+    plan, moved = candidate.draft.plan, Counter[tuple[str, bool]]()
+    for path in candidate.model.paths:
+        moved.update({key: round(size) for key, size in path.work.bytes.items()})
+    sizes = {}
+    for storage in plan.storages:
+        name, size = storage.array.name, prod(storage.array.shape) * storage.array.precision.bytes
+        is_reused = moved[name, False] + moved[name, True] > 2.5 * size or (storage.stores and any(storage.copies))
+        if storage.box is None and name not in plan.choice.direct and is_reused:
+            sizes[name] = size
+    names = sorted(sizes, key=sizes.__getitem__)
+    room = plan.problem.target.sram_bytes / plan.choice.par
+    return [name for name, total in zip(names, accumulate(sizes[name] for name in names), strict=True) if total <= room]
+
+
 def _eased(draft: Netlist, shortage: Unroutable) -> Choice | None:
     """The next choice to try when memory units, or the ports of one, run out."""
     choice, storages = draft.plan.choice, [each for each in draft.plan.storages if each.box is not None]
     crowded = draft.array_on(shortage.resource.partition(" of ")[2])
-    if crowded and crowded not in choice.funnelled | choice.direct:
-        return replace(choice, funnelled=choice.funnelled | {crowded})
     if crowded and crowded not in choice.direct:
-        return replace(choice, funnelled=choice.funnelled - {crowded}, direct=choice.direct | {crowded})
+        key = crowded, shortage.network
+        count, most = choice.relayed.get(key, 1), len(relays.operands(draft.plan.cut, *key))
+        if count < most:
+            return replace(choice, relayed={**choice.relayed, key: min(most, count + shortage.overuse)})
+        others = {other: count for other, count in choice.relayed.items() if other[0] != crowded}
+        return replace(choice, relayed=others, direct=choice.direct | {crowded})
     if shortage.resource != "pmu sites" or not storages:
         return None
     if (copies := max(len(each.copies) for each in storages)) > 1:
         return replace(choice, copies=copies // 2)
-    return replace(choice, direct=choice.direct | {storages[-1].array.name}) if choice.par == 1 else None
+    alone = choice.par == 1 and not choice.chained
+    return replace(choice, direct=choice.direct | {storages[-1].array.name}) if alone else None

@@ -40,7 +40,8 @@ class Storage:
 
 @dataclass(frozen=True)
 class Rules:
-    """`direct` arrays stay in DRAM, and `dead` ones are not read after the phase. An array has up to `copies`."""
+    """`direct` arrays stay in DRAM, and `dead` ones are not read after the phase. The rest are
+    as in `plan.Choice`."""
 
     target: Rdu
     forms: Forms
@@ -48,6 +49,8 @@ class Rules:
     copies: int
     direct: Collection[str]
     dead: Collection[str]
+    chained: Collection[str]
+    copied_in_recurrences: bool
 
     def slots(self, array: ArrayVar, size: int) -> int:
         """How many blocks of `size` elements a memory unit holds."""
@@ -55,7 +58,13 @@ class Rules:
 
     def holds(self, array: ArrayVar, box: Footprint) -> bool:
         moves = any(any(extent.motion) for extent in box)
-        return array.name not in self.direct and all(array.shape) and self.slots(array, words(box)) > moves
+        if array.name in self.direct or not all(array.shape):
+            return False
+        return self.slots(array, words(box)) > moves or (array.name in self.chained and not moves)
+
+    def units(self, array: ArrayVar, size: int) -> int:
+        """The length of the chain of memory units for one block of `size` elements."""
+        return ceil(size * array.precision.bytes / (self.target.pmu.kib * 1024))
 
 
 def arrange(found: list[Access], arrays: dict[str, ArrayVar], rules: Rules) -> tuple[list[Storage], Hindrance | None]:
@@ -150,7 +159,7 @@ def _written(own: list[Access], array: ArrayVar, box: Footprint | None, rules: R
     fresh = bool(covering) and all(any(_only_sees(load, store, own, forms) for store in covering) for load in loads)
     # Every copy must see the stores, and more copies would lengthen the way round a recurrence.
     recurs = any(load.item.scope and memory_hindrance(load.item.scope, forms) for load in loads)
-    copies = _copies(loads, 1 if coherent and recurs else rules.copies)
+    copies = _copies(loads, 1 if coherent and recurs and not rules.copied_in_recurrences else rules.copies)
     drains = array.name not in rules.dead or not coherent
     return Storage(array, box, copies, stores, coherent, drains, not fresh, drains and not covering, window)
 

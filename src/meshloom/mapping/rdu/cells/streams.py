@@ -10,7 +10,9 @@ from meshloom.design.design import Buffer
 from meshloom.design.program import Loop, Op, Signal, Wait
 from meshloom.ir.layout import Layout, dense, strided
 from meshloom.mapping.builder import PhaseBuilder
+from meshloom.mapping.lowering import dependence
 from meshloom.mapping.rdu.cells import tiling
+from meshloom.mapping.rdu.cells.banks import best_skew
 from meshloom.mapping.rdu.cells.datapath import Datapath
 from meshloom.mapping.rdu.cells.plan import Plan, own_accesses
 from meshloom.mapping.rdu.cells.storage import Storage
@@ -54,7 +56,7 @@ class Instance:
 
 def attach_direct(storage: Storage, path: Datapath) -> None:
     for access in own_accesses(storage):
-        path.attach([access], View(storage.array.name), path.unit(f"{storage.array.name}.ag{len(path.units)}", "ag"))
+        path.attach([access], View(storage.array.name), (path.unit(f"{storage.array.name}.ag{len(path.units)}", "ag"),))
 
 
 class Stream:
@@ -81,13 +83,11 @@ class Stream:
         for instance in self.instances:
             for number, loads in enumerate(storage.copies):
                 buffer = self._buffer(instance, f"copy{number}")
-                instance.path.attach(
-                    [*loads, *storage.stores] if storage.coherent else loads, self._view(buffer), buffer.units[0]
-                )
+                self._attach(instance, [*loads, *storage.stores] if storage.coherent else loads, buffer)
                 filled += [(instance, buffer)] * storage.fills_copies
             if storage.drains:
                 drained.append(self._buffer(instance, "out"))
-                instance.path.attach(storage.stores, self._view(drained[0]), drained[0].units[0])
+                self._attach(instance, storage.stores, drained[0])
                 filled += [(instance, drained[0])] * storage.fills_drain
         for instance, buffer in filled if storage.per_tile else ():
             instance.path.refilled.add(buffer.units[0])
@@ -113,15 +113,18 @@ class Stream:
         depth = min(2 + ceil(journey * self.lanes / size), prod(self.counts)) + bool(self.storage.halo)
         depth = max(depth, (STORE if self.storage.fills_drain else COMPUTE) - LOAD + 1)
         depth = max(min(depth, plan.rules.slots(self.array, size)), 1 + self.storage.per_tile)
-        unit = instance.path.unit(f"{self.name}.{role}", "pmu")
+        names = (f"{self.name}.{role}" + f".{link}" * bool(link) for link in range(plan.rules.units(self.array, size)))
+        chain = tuple(instance.path.unit(name, "pmu") for name in names)
         return self.builder.buffer(
-            Buffer(self.builder.units[unit].name, self.array.precision, self.shape, depth, (unit,))
+            Buffer(self.builder.units[chain[0]].name, self.array.precision, self.shape, depth, chain)
         )
 
-    def _view(self, buffer: Buffer) -> View:
+    def _attach(self, instance: Instance, accesses: list[dependence.Access], buffer: Buffer) -> None:
         """A line buffer's first slot holds just the halo, at its end."""
         lead = self.shape[0] - self.storage.halo if self.storage.halo else 0
-        return View(self.array.name, buffer.name, self._origin(-lead), self.slot, 1 + bool(self.storage.halo))
+        skew = best_skew(accesses, self.plan.cut, self.array.precision)
+        view = View(self.array.name, buffer.name, self._origin(-lead), self.slot, 1 + bool(self.storage.halo), skew)
+        instance.path.attach(accesses, view, buffer.units)
 
     def _origin(self, rows: int = 0) -> tuple[Affine, ...]:
         return tuple(axis.origin(self.turn.chunks, rows * (at == 0)) for at, axis in enumerate(self.box))
@@ -137,12 +140,13 @@ class Stream:
         sinks = {instance.stage: buffer.units[0] for instance, buffer in reversed(filled)} | also
         names = [buffer.name for _, buffer in filled]
         channel = builder.channel(f"{self.name}.loaded", stage, list(sinks), names, ag, list(sinks.values()))
-        net = builder.net(f"{self.name}.fill", ag, [buffer.units[0] for _, buffer in filled])
+        net = builder.net(f"{self.name}.fill", ag, [unit for _, buffer in filled for unit in buffer.units])
+        pins = [pin for pin in net.leaves if any(pin.unit == buffer.units[0] for _, buffer in filled)]
         window = self._window("in", dense(self.array.name, self.array.shape))
 
         def move(origin: tuple[Affine, ...], extent: tuple[int, ...], slot: Affine) -> Move:
             corner = tuple(Affine(whole - part) for whole, part in zip(self.shape, extent, strict=True))
-            writes = (Access(Box(name, corner, extent, slot), pin) for name, pin in zip(names, net.leaves, strict=True))
+            writes = (Access(Box(name, corner, extent, slot), pin) for name, pin in zip(names, pins, strict=True))
             return Move((Access(Box(window, origin, extent), net.root),), tuple(writes), self.lanes)
 
         loading = Handshakes()
@@ -174,7 +178,7 @@ class Stream:
         offset = sum(axis.low * stride for axis, stride in zip(written, strides, strict=True))
         window = self._window("out", Layout(layout.tensor, layout.axes, offset))
         origin = tuple(axis.origin(self.turn.chunks, -edge.low) for axis, edge in zip(self.box, written, strict=True))
-        net = builder.net(f"{self.name}.drain", buffer.units[0], [ag])
+        net = builder.net(f"{self.name}.drain", buffer.units[-1], [ag])
         read = Access(Box(buffer.name, (Affine(),) * len(origin), self.shape, self.slot), net.root)
         move = Move((read,), (Access(Box(window, origin, self.shape), Pin(ag, 0)),), self.lanes)
         builder.program(stage, storing.program(move, self.counts), [ag])

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 
 from meshloom.design.cells import Carry, Count, Input, Local, Operand, Read, Repeat, Sequencer, Write
 from meshloom.verify.equivalence.rdu.datapath import Touch
-from meshloom.verify.equivalence.rdu.dependence import Order
+from meshloom.verify.equivalence.rdu.dependence import Order, common_levels
+from meshloom.verify.equivalence.rdu.tiles import iterations, share_of
 from meshloom.verify.equivalence.rdu.units import Units, Work
 from meshloom.verify.equivalence.rdu.wires import NO_UNIT, Made, Scope, operands, placed, reader
+from meshloom.verify.equivalence.terms import Term
 from meshloom.verify.findings import Refuted, require
 from meshloom.verify.iteration_domain import runs
 
@@ -44,7 +46,10 @@ class Times:
         """Until a load's value leaves, or a store can be seen."""
         view = self.compute.views[step.view]
         if view.buffer is not None:
-            return self.target.pmu.stages if isinstance(step, Read) else 1
+            chain = self.wires.chains[step.unit]
+            if (hops := self.wires.wiring.along(chain)) is None:
+                raise Refuted(f"no route chains the units of buffer '{view.buffer}'")
+            return self.target.pmu.stages * len(chain) + hops if isinstance(step, Read) else 1
         dram = self.target.drams[self.units.tensors[view.array].tier]
         return max(1, dram.read_latency if isinstance(step, Read) else dram.write_latency)
 
@@ -112,6 +117,7 @@ class Times:
         unit, inside = loop.sequencer.unit, [step for step, _ in placed(loop.body)]
         carries = [carry for each in (loop, *inside) if isinstance(each, Count | Repeat) for carry in each.carries]
         followers = {*map(reader, inside), *(carry.unit for carry in carries)} - {unit, NO_UNIT}
+        followers |= {other for each in followers for other in self.wires.chains.get(each, ())}
         hops = self._control_hops(loop.sequencer, followers) if followers else 0
         what = f"a bound or condition of the loop at line {loop.span.line}"
         self._due(operands(loop), unit, loop.time - hops, what)
@@ -130,7 +136,10 @@ class Times:
         return wires.wiring.hops[sequencer.net] or 0
 
     def _check_order(self, before: Touch, after: Touch, depth: int | None) -> None:
-        views, slack = self.compute.views, 0 if depth is None else before.levels[depth].step.ii
+        views, slack = (
+            self.compute.views,
+            0 if depth is None else before.levels[depth].step.ii + _between(before, after, depth + 1),
+        )
         for first in before.steps:
             for second in after.steps:
                 if views[first.view].buffer == views[second.view].buffer:
@@ -138,3 +147,28 @@ class Times:
                     if second.time + slack < first.time + gap:
                         lines = f"at line {second.span.line} may overtake that at line {first.span.line}"
                         raise Refuted(f"the access to '{after.array}' {lines}")
+
+
+def _between(a: Touch, b: Touch, depth: int) -> int:
+    """What the loops from `depth` in add to the clock between two accesses that meet in different entries of them.
+
+    Where an axis is the same multiple of a loop's index in both, they meet at one index: so the rest of the first
+    entry and the start of the second make a whole run of that loop.
+    """
+    levels = common_levels(a, b)[depth:]
+    if not levels or not (counter := levels[0].counter) or share_of(levels[0]):
+        return 0
+    pinned = (
+        x is y and (x is counter.index or _is_multiple(x, counter.index)) for x, y in zip(a.index, b.index, strict=True)
+    )
+    count = -(-(iterations(counter) or 0) // levels[0].lanes)
+    if not count or levels[0].entered.op != "const" or not any(pinned):
+        return 0
+    return (count - 1) * levels[0].step.ii + count * _between(a, b, depth + 1)
+
+
+def _is_multiple(term: Term, index: Term) -> bool:
+    """Whether a term is a constant plus a multiple of an index, and cannot wrap to the same value twice."""
+    if term.op != "poly" or term.data.keys() - {()} != {(index.number,)}:
+        return False
+    return bool(abs(term.data[index.number,]) * (index.high - index.low) < 2**32)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from math import ceil, gcd, prod
+from operator import mul
 
 from meshloom.design.cells import (
     ACCUMULATING,
@@ -82,6 +83,10 @@ class Units:
         lanes = self.target.lanes(Precision(f"int{self.compute.width}"))
         run_of: dict[int, int] = {}
         run = 0
+        cells = [step for step, _ in self.steps if isinstance(step, Cell | Fold | Require)]
+        working = {step.unit for step in cells if not isinstance(step, Cell) or step.op != "copy"}
+        working |= {carry.unit for loop, _ in self.loops for carry in loop.carries}
+        self._relays = {step.unit for step in cells} - working
         before: Scope = ()
         generators = {pin.unit for network, pin, _ in self.wires.other_pins if network == "vector"}
         for step, scope in self.steps:
@@ -97,7 +102,7 @@ class Units:
             elif not isinstance(step, Repeat):
                 self._check_unit(step.unit, "pcu")
                 require(
-                    run_of.setdefault(step.unit, run) == run,
+                    step.unit in self._relays or run_of.setdefault(step.unit, run) == run,
                     f"{self.wires.name(step.unit)} has cells of two loop bodies",
                 )
                 self.work[step.unit].append(step)
@@ -117,17 +122,20 @@ class Units:
             require(step.unit not in generators, f"{self.wires.name(step.unit)} has two streams")
             generators.add(step.unit)
         else:
-            holds = self.wires.slots.buffers[view.buffer].units == (step.unit,)
-            require(holds, f"{self.wires.name(step.unit)} does not hold all of buffer '{view.buffer}'")
-            if self.wires.buffers_on[step.unit] > 1:
-                raise Undecided(f"{self.wires.name(step.unit)} shares its banks between cells and another buffer")
+            chain = self.wires.slots.buffers[view.buffer].units
+            require(chain[-1] == step.unit, f"{self.wires.name(step.unit)} is not the end of buffer '{view.buffer}'")
+            require(not view.skew or view.skew[-1] % 2, f"a row of buffer '{view.buffer}' is not spread over its banks")
+            for unit in chain:
+                self._check_unit(unit, "pmu")
+                if self.wires.buffers_on[unit] > 1:
+                    raise Undecided(f"{self.wires.name(unit)} shares its banks between cells and another buffer")
 
     def _check_pipeline(self, unit: int, work: list[Work]) -> None:
         """One operation a stage, in step with the others, and few enough values from each stage to the next."""
         name, pcu = self.wires.name(unit), self.target.pcu
-        require(
-            len({each.time - each.stage for each in work}) == 1, f"the cells of {name} do not pass through it together"
-        )
+        apart = unit in self._relays and not any(isinstance(arg, Local) for each in work for arg in operands(each))
+        together = apart or len({each.time - each.stage for each in work}) == 1
+        require(together, f"the cells of {name} do not pass through it together")
         free = 0
         for each in sorted(work, key=lambda each: each.stage):
             require(each.stage >= free, f"stage {each.stage} of {name} has two operations, or does not exist")
@@ -243,20 +251,20 @@ class Units:
         loop = laned(scope)
         if loop is None:
             return 1
-        addresses = [operand for axis in step.index for operand, _ in axis.terms]
-        if any(each.value.id in self._wide for each in self.arrivals(addresses, step.unit)):
-            return loop.lanes
-        index = Index(loop.loop)
-        strides = [loop.step * sum(factor for operand, factor in axis.terms if operand == index) for axis in step.index]
-        view = self.compute.views[step.view]
+        view, index = self.compute.views[step.view], Index(loop.loop)
         tensor = self.tensors[view.array]
-        if not any(strides):
+        strides = [loop.step * sum(factor for operand, factor in axis.terms if operand == index) for axis in step.index]
+        gathered = [
+            any(each.value.id in self._wide for each in self.arrivals(axis.unknowns, step.unit)) for axis in step.index
+        ]
+        if not any(strides) and not any(gathered):
             return 1
         if view.buffer is None:
             elements = abs(sum(stride * prod(tensor.shape[axis + 1 :]) for axis, stride in enumerate(strides)))
             each = min(elements * tensor.precision.bytes, self.target.drams[tensor.tier].burst_bytes)
-            return max(1, ceil(loop.lanes * each / self.target.ag.bytes_per_cycle))
-        if sum(map(bool, strides)) > 1 or any(strides[:-2]):
+            return loop.lanes if any(gathered) else max(1, ceil(loop.lanes * each / self.target.ag.bytes_per_cycle))
+        skew = ((0,) * len(strides) + (view.skew or (1, 1)))[-len(strides) :]
+        if any(map(mul, skew, gathered)):
             return loop.lanes
         banks = min(self.target.bank_words(tensor.precision), self.target.pmu.banks)
-        return ceil(loop.lanes * gcd(sum(strides), banks) / banks)
+        return ceil(loop.lanes * gcd(sum(map(mul, skew, strides)), banks) / banks)

@@ -115,6 +115,7 @@ class Wires:
         ]
         require(len({each.stage for each in self.runners}) == len(self.runners), "a stage has two nests of cells")
         self.buffers_on = Counter(unit for buffer in phase.buffers for unit in buffer.units)
+        self.chains = {buffer.units[-1]: buffer.units for buffer in phase.buffers}
         self.made: dict[int, Made] = {}
         self.sends: dict[tuple[str, Pin], Send] = {}
         self._arrivals: dict[tuple[Input, int], Arrival] = {}
@@ -172,7 +173,10 @@ class Wires:
             )
         value = self.made[send.values[operand.word]]
         queued = sum(same_scope(self.made[earlier].scope, value.scope) for earlier in send.values[: operand.word])
-        return Arrival(value, operand.network, driver.hops + queued)
+        hops = self.wiring.farthest(operand.network, driver.pin, self.chains.get(unit, (unit,)))
+        if hops is None:
+            raise Refuted(f"value {value.id} reaches {self.name(unit)}, but not all the units of its buffer")
+        return Arrival(value, operand.network, hops + queued)
 
     def _note_values(self, runner: Runner) -> None:
         for step, scope in placed(runner.compute.body):

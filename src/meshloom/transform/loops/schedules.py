@@ -1,0 +1,283 @@
+"""Searches for another order of a nest's statement instances: interchange, distribution, fusion and wavefronts.
+
+It works from the outermost level in, as Allen and Kennedy's vectoriser does. Pieces on a cycle of the dependences that
+are left must share the next loop, for which each offers one of its own. Other pieces are distributed, and fused again
+where that pays. A rough count of cycles ranks the orders; the mapper's model has the last word.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import islice, product
+from math import ceil, inf
+from typing import NamedTuple
+
+import islpy as isl
+
+from meshloom.analysis.polyhedra import Piece, common_loops, dependences, pairs, users
+from meshloom.ir import walk
+from meshloom.ir.affine import Affine, single
+from meshloom.ir.function import Apply, Assign, Expr, Var
+from meshloom.ir.ops import OPS
+from meshloom.ir.precision import Precision
+
+MOST_STEPS = 4000
+"""Questions put to isl in one search."""
+_MOST_OPTIONS = 6
+_SKEWS = range(1, 5)
+_KEEP_ORDER = 1.02
+"""A loop other than the source's must gain this much."""
+_KEEP_TOGETHER = 1.15
+"""So must distributing one of the source's loops, since what passes between the parts then needs more storage."""
+
+
+class Outline(NamedTuple):
+    """What the search knows of the chip: its `lanes`, the `latency` from a store to a load that waits for it, and how
+    many `instances` a parallel outer loop is likely to get. Its `integers` are of the design's width."""
+
+    lanes: int
+    latency: int
+    instances: int
+    integers: Precision
+
+
+class Band(NamedTuple):
+    """One loop, whose index in each piece is its row, round `children`."""
+
+    rows: dict[Piece, Affine]
+    children: tuple["Band | Piece", ...]
+    parallel: bool
+
+
+class _Ranked(NamedTuple):
+    """Loops and pieces in a row, with their cycles on one lane, and with lanes on the best loop."""
+
+    nodes: tuple[Band | Piece, ...]
+    narrow: float
+    cycles: float
+
+
+class _Context(NamedTuple):
+    """For each piece of a group, the rows outside and the variables that those leave free. `sample` has a typical
+    value of each row, and `company` all the pieces in the loop outside."""
+
+    pieces: tuple[Piece, ...]
+    rows: tuple[tuple[Affine, ...], ...]
+    free: tuple[tuple[str, ...], ...]
+    sample: tuple[int, ...]
+    company: tuple[Piece, ...] = ()
+
+    def only(self, places: Sequence[int]) -> "_Context":
+        pieces, rows, free = (tuple(each[at] for at in places) for each in self[:3])
+        return _Context(pieces, rows, free, self.sample, self.company)  # type: ignore[arg-type]
+
+
+class _Option(NamedTuple):
+    rows: tuple[Affine, ...]
+    used: tuple[str, ...]
+
+
+_IMPOSSIBLE = _Ranked((), inf, inf)
+
+
+class _OutOfSteps(Exception):
+    pass
+
+
+def best_schedule(pieces: Sequence[Piece], chip: Outline) -> tuple[tuple[Band | Piece, ...], float]:
+    """The loops and their rough cycles; none, if the search runs out of steps."""
+    free = tuple(tuple(loop.var for loop in piece.loops) for piece in pieces)
+    try:
+        found = _Scheduler(pieces, chip).sequence(_Context(tuple(pieces), ((),) * len(pieces), free, ()))
+    except _OutOfSteps:
+        found = _IMPOSSIBLE
+    return found.nodes, found.cycles
+
+
+class _Scheduler:
+    def __init__(self, pieces: Sequence[Piece], chip: Outline) -> None:
+        self.chip, self.steps, self._users = chip, 0, users(pieces)
+        self._all = {(a, b): dependences(a, b) for a, b in product(pieces, repeat=2)}
+        self.left, self.some, self.extent = cache(self._left), cache(self._some), cache(self._extent)
+        self.sequence, self.band = cache(self._sequence), cache(self._band)
+
+    def _spend(self) -> None:
+        self.steps += 1
+        if self.steps > MOST_STEPS:
+            raise _OutOfSteps
+
+    def _left(self, a: Piece, b: Piece, first: tuple[Affine, ...], second: tuple[Affine, ...]) -> isl.Set | None:
+        """The dependences from `a` to `b` that the outer rows do not carry."""
+        if not first:
+            return self._all[a, b]
+        if (outer := self.left(a, b, first[:-1], second[:-1])) is None:
+            return None
+        self._spend()
+        found = outer.intersect(pairs(a, b, f"{a.text(first[-1], 'a')} = {b.text(second[-1], 'b')}"))
+        return None if found.is_empty() else found
+
+    def _some(self, a: Piece, b: Piece, first: tuple[Affine, ...], second: tuple[Affine, ...], sign: str) -> bool:
+        """Whether a dependence that is left has its last rows in that order."""
+        if (left := self.left(a, b, first[:-1], second[:-1])) is None:
+            return False
+        self._spend()
+        return not left.is_disjoint(pairs(a, b, f"{a.text(first[-1], 'a')} {sign} {b.text(second[-1], 'b')}"))
+
+    def _extent(self, piece: Piece, rows: tuple[Affine, ...], sample: tuple[int, ...]) -> range:
+        """The values of the last row, where those outside it have the sample's."""
+        self._spend()
+        points = piece.points(*(f"{piece.text(row, 'a')} = {value}" for row, value in zip(rows, sample, strict=False)))
+        if points.is_empty():
+            return range(0)
+        row = isl.Aff(f"{{ [{', '.join(piece.names('a'))}] -> [{piece.text(rows[-1], 'a')}] }}")
+        steps = [abs(loop.step) for loop in piece.loops if rows[-1].unknowns == [loop.var]]
+        return range(points.min_val(row).to_python(), points.max_val(row).to_python() + 1, *steps)
+
+    def _depends(self, at: _Context, a: int, b: int) -> bool:
+        return self.left(at.pieces[a], at.pieces[b], at.rows[a], at.rows[b]) is not None
+
+    def _components(self, at: _Context) -> list[list[int]]:
+        """The pieces that lie on a cycle together, in an order that keeps the dependences and else the source's."""
+        places = range(len(at.pieces))
+        reach = [{b for b in places if a == b or self._depends(at, a, b)} for a in places]
+        for via, a in product(places, repeat=2):
+            reach[a] |= reach[via] if via in reach[a] else set()
+        pending = list(dict.fromkeys(tuple(b for b in places if b in reach[a] and a in reach[b]) for a in places))
+        found = []
+        while pending:
+            ready = next(
+                one for one in pending if not any(one[0] in reach[other[0]] for other in pending if other != one)
+            )
+            pending.remove(ready)
+            found.append(list(ready))
+        return found
+
+    def _sequence(self, at: _Context) -> _Ranked:
+        groups: list[tuple[list[int], _Ranked]] = []
+        for component in self._components(at):
+            if len(component) == 1 and not at.free[component[0]]:
+                own = _Ranked((at.pieces[component[0]],), 0, 0)
+            elif (own := self.band(at.only(component))).cycles == inf:
+                return _IMPOSSIBLE
+            if groups:
+                before, apart = groups[-1]
+                fused = self.band(at.only(both := sorted(before + component)))
+                if fused.cycles <= apart.cycles + own.cycles and self._is_even(at.only(both), fused):
+                    groups[-1] = both, fused
+                    continue
+            groups.append((component, own))
+        if len(groups) > 1 and all(common_loops(at.pieces[0], piece) > len(at.sample) for piece in at.pieces):
+            whole = self.band(at)
+            if whole.cycles <= _KEEP_TOGETHER * sum(ranked.cycles for _, ranked in groups):
+                return whole
+        nodes = tuple(node for _, ranked in groups for node in ranked.nodes)
+        return _Ranked(nodes, *(max(1, sum(ranked[field] for _, ranked in groups)) for field in (1, 2)))  # type: ignore[misc]
+
+    def _is_even(self, at: _Context, fused: _Ranked) -> bool:
+        """Whether a loop has the same range for all its pieces, so that none needs a guard."""
+        (band,) = fused.nodes
+        assert isinstance(band, Band)
+        ranges = {
+            self.extent(piece, (*rows, band.rows[piece]), at.sample)
+            for piece, rows in zip(at.pieces, at.rows, strict=True)
+        }
+        return len(ranges) == 1
+
+    def _band(self, at: _Context) -> _Ranked:
+        """The best loop that all of a group can share."""
+        best = _IMPOSSIBLE
+        for option in islice(self._options(at, _Option((), ())), _MOST_OPTIONS) if all(at.free) else ():
+            if (ranked := self._ranked(at, option)).cycles * _KEEP_ORDER < best.cycles:
+                best = ranked
+        first = best.nodes[0] if best.nodes else None
+        for option in self._wavefronts(at) if isinstance(first, Band) and not first.parallel else ():
+            if (ranked := self._ranked(at, option)).cycles * _KEEP_ORDER < best.cycles:
+                best = ranked
+        return best
+
+    def _options(self, at: _Context, chosen: _Option) -> Iterator[_Option]:
+        """A loop of each piece, such that no dependence runs backwards."""
+        new = len(chosen.rows)
+        if new == len(at.pieces):
+            yield chosen
+            return
+        for loop in (loop for loop in at.pieces[new].loops if loop.var in at.free[new]):
+            rows = (*chosen.rows, single(loop.var).times(1 if loop.step > 0 else -1))
+            ends = [(a, b) for old in range(new + 1) for a, b in {(old, new), (new, old)}]
+            if not any(self._ordered(at, rows, a, b, ">") for a, b in ends):
+                yield from self._options(at, _Option(rows, (*chosen.used, loop.var)))
+
+    def _ordered(self, at: _Context, rows: tuple[Affine, ...], a: int, b: int, sign: str) -> bool:
+        return self.some(at.pieces[a], at.pieces[b], (*at.rows[a], rows[a]), (*at.rows[b], rows[b]), sign)
+
+    def _wavefronts(self, at: _Context) -> Iterator[_Option]:
+        """Sums of two or three common loops that carry all which those loops did, and so leave them parallel."""
+        first, ends = at.pieces[0], list(product(range(len(at.pieces)), repeat=2))
+        shared = first.loops[: min(common_loops(first, piece) for piece in at.pieces)]
+        loops = [loop for loop in shared if all(loop.var in free for free in at.free) and abs(loop.step) == 1]
+        for count in range(2, min(3, len(loops)) + 1):
+            for factors in sorted(product(_SKEWS, repeat=count - 1), key=sum):
+                row = Affine(
+                    0, tuple((loop.var, each * loop.step) for loop, each in zip(loops, (*factors, 1), strict=False))
+                )
+                rows = (row,) * len(at.pieces)
+                if any(self._ordered(at, rows, a, b, ">") for a, b in ends):
+                    continue
+                inner = at._replace(rows=tuple((*own, row) for own in at.rows))
+                others = [(single(loop.var),) * len(rows) for loop in loops[: count - 1]]
+                if not any(self._ordered(inner, each, a, b, "!=") for each in others for a, b in ends):
+                    yield _Option(rows, (loops[count - 1].var,) * len(rows))
+                    break
+
+    def _ranked(self, at: _Context, option: _Option) -> _Ranked:
+        rows = tuple((*own, row) for own, row in zip(at.rows, option.rows, strict=True))
+        extents = [
+            each for piece, own in zip(at.pieces, rows, strict=True) if (each := self.extent(piece, own, at.sample))
+        ]
+        longest = max(extents, key=len, default=range(1))
+        count = len(
+            range(
+                min((each.start for each in extents), default=0),
+                max((each.stop for each in extents), default=1),
+                longest.step,
+            )
+        )
+        free = tuple(
+            tuple(name for name in own if name != used) for own, used in zip(at.free, option.used, strict=True)
+        )
+        inner = self.sequence(_Context(at.pieces, rows, free, (*at.sample, longest[len(longest) // 2]), at.pieces))
+        if inner.cycles == inf:
+            return _IMPOSSIBLE
+        carriers = {a for a, b in product(range(len(rows)), repeat=2) if self._ordered(at, option.rows, a, b, "<")}
+        spreads = not carriers or (len(rows) == 1 and self._gathers_in_scalars(at))
+        narrow, cycles = count * inner.narrow, count * inner.cycles
+        if not spreads:
+            wait = self.chip.latency * max(1, sum(isinstance(node, Band) for node in inner.nodes))
+            narrow, cycles = narrow + count * wait, cycles + count * wait
+        else:
+            # Lanes are worth a little more on an inner loop, where they are sure to be allowed.
+            lanes = ceil(count / self.chip.lanes) * inner.narrow * (1.2 if any(free) else 1)
+            cycles = min(cycles, lanes) / (1 if at.sample else min(self.chip.instances, count))
+        band = Band(dict(zip(at.pieces, option.rows, strict=True)), inner.nodes, not carriers)
+        return _Ranked((band,), narrow, cycles)
+
+    def _gathers_in_scalars(self, at: _Context) -> bool:
+        """A sum stays in a scalar only while what starts it and what uses it are in the loop just outside."""
+        private = (touch.variable for touch in at.pieces[0].touches if touch.writes and touch.variable.private)
+        others = {piece for variable in private for piece, _ in self._users[variable]}
+        return _is_reduction(at.pieces[0]) and others.issubset(at.company)
+
+
+def _is_reduction(piece: Piece) -> bool:
+    """Whether all that a piece does is to gather into scalars, each by operations that associate."""
+    targets = [each.target for each in piece.body if isinstance(each, Assign)]
+
+    def gathers(value: Expr, target: Var) -> bool:
+        if not isinstance(value, Apply) or not (OPS[value.op].associates or value.op.endswith("sub")):
+            return value == target
+        holding = [arg for arg in value.args if target.name in walk.reads(arg)]
+        return len(holding) == 1 and gathers(holding[0], target)
+
+    carried = [each for each in piece.body if isinstance(each, Assign) and each.target.name in walk.reads(each.value)]
+    return (
+        len(targets) == len(piece.body) and bool(carried) and all(gathers(each.value, each.target) for each in carried)
+    )

@@ -1,0 +1,108 @@
+"""Where private scalars and temporary arrays live under a new schedule: with as few copies as it needs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+import islpy as isl
+
+from meshloom.analysis import variables
+from meshloom.analysis.polyhedra import Footprint, Piece, Polyhedra, Variable, users
+from meshloom.ir.affine import Affine, single
+from meshloom.ir.function import ArrayVar, Var
+from meshloom.ir.precision import Precision
+from meshloom.transform.loops.names import Names
+from meshloom.transform.loops.schedules import Band
+
+MOST_ELEMENTS = 2**24
+
+Times = Mapping[Piece, Sequence[Affine]]
+"""When each instance runs: a vector, of the same length for every piece, that is compared from the left."""
+
+
+class Home(NamedTuple):
+    """A scalar in place of a variable; or an array whose index is `prefix`, then the variable's own."""
+
+    holder: Var | ArrayVar
+    prefix: tuple[Affine, ...] = ()
+
+
+def homes(
+    nest: Polyhedra,
+    pieces: Sequence[Piece],
+    nodes: Sequence[Band | Piece],
+    times: Times,
+    names: Names,
+    integers: Precision,
+) -> dict[Variable, Home] | None:
+    """The variables that move. None if one would need too many copies."""
+    function, found = nest.function, {}
+    arrays, scalars = {array.name: array for array in function.arrays}, variables.assigned(function.body)
+    for variable, uses in users(pieces).items():
+        array, depth = arrays.get(variable.name), len(variable.private)
+        if not (depth or variable.name in nest.temporaries):
+            continue
+        if not array and len({piece.place for piece, _ in uses}) == 1 and depth == len(uses[0][0].loops):
+            continue
+        exact = all(touch.certain for _, touch in uses)
+        if array and exact and array.precision is Precision.Fp32 and not _clash(uses, times, [], whole=True):
+            found[variable] = Home(Var(names.fresh(variable.name), "float"))
+            continue
+        kept = list(range(depth))
+        if not array and not _clash(uses, times, []):
+            found[variable] = Home(Var(names.fresh(variable.name), scalars[variable.name].kind))
+            continue
+        # Instances need copies of their own, even where one would do for one instance.
+        shared = {level for level in kept if variable.private[level].var in _dealt(uses[0][0], nodes)}
+        for level in range(depth):
+            if level not in shared and not _clash(uses, times, fewer := [each for each in kept if each != level]):
+                kept = fewer
+        if array and not kept:
+            continue
+        ranges = [_values(uses, variable.private[level].var) for level in kept]
+        shape = (*map(len, ranges), *(array.shape if array else ()))
+        if prod(shape) > MOST_ELEMENTS:
+            return None
+        usual = Precision.Fp32 if array or scalars[variable.name].kind == "float" else integers
+        copies = ArrayVar(names.fresh(variable.name), array.precision if array else usual, shape, "local")
+        prefix = (
+            single(variable.private[level].var).shifted(-each.start) for level, each in zip(kept, ranges, strict=True)
+        )
+        found[variable] = Home(copies, tuple(prefix))
+    return found
+
+
+def _dealt(piece: Piece, nodes: Sequence[Band | Piece]) -> Iterator[str]:
+    """The variables of the parallel loops at the top of a piece's nest, which may be cut into tiles."""
+    for node in nodes:
+        if isinstance(node, Band) and piece in node.rows and node.parallel:
+            yield from node.rows[piece].unknowns
+            yield from _dealt(piece, node.children) if len(node.children) == 1 else ()
+
+
+def _values(uses: list[tuple[Piece, Footprint]], var: str) -> range:
+    ends = []
+    for piece in dict.fromkeys(piece for piece, _ in uses):
+        level, points = [loop.var for loop in piece.loops].index(var), piece.points()
+        ends += [points.dim_min_val(level).to_python(), points.dim_max_val(level).to_python()]
+    return range(min(ends), max(ends) + 1)
+
+
+def _clash(uses: list[tuple[Piece, Footprint]], times: Times, kept: list[int], whole: bool = False) -> bool:
+    """Whether two copies that agree on the loops `kept` are ever in use at once. With `whole`, each element of an
+    array counts as a copy."""
+    copy_at = None
+    for piece, touch in uses:
+        copy = touch.cell if whole else touch.cell[: len(touch.variable.private)]
+        time, cell = (", ".join(piece.text(form, "a") for form in forms if form) for forms in (times[piece], copy))
+        names, facts = ", ".join(piece.names("a")), " and ".join(piece.facts("a")) or "true"
+        when, which = (isl.Map(f"{{ [{names}] -> [{text}] : {facts} }}") for text in (time, cell))
+        own = when.reverse().apply_range(which)
+        copy_at = own if copy_at is None else copy_at.union(own)
+    assert copy_at is not None
+    used_at = copy_at.coalesce().reverse()
+    before = used_at.lex_le_map(used_at)
+    both = before.intersect(before.reverse())
+    for level in kept:
+        both = both.equate(isl.dim_type.in_, level, isl.dim_type.out, level)
+    return not both.is_subset(isl.Map.identity(both.get_space()))
