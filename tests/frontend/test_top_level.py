@@ -131,9 +131,9 @@ def test_a_harmless_script_keeps_working(script):
     assert answer(text) == programs.cpython(Source("python", "k.py", "__name__ = 'k'\n" + text), "f", {"n": 5})[0]
 
 
-@pytest.mark.parametrize(("name", "line"), [("filled_table", 4), ("global_set", 4)])
-def test_cases(name, line):
-    with pytest.raises(BadInput, match=f"line {line} can change"):
+@pytest.mark.parametrize("name", ["filled_table", "global_set"])
+def test_cases(name):
+    with pytest.raises(BadInput, match="line 6 can change"):
         read_function(programs.source_of(CASES / f"{name}.py"), "f", {"n": 5})
 
 

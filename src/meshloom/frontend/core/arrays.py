@@ -9,8 +9,21 @@ import numpy as np
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core import dtypes
 from meshloom.frontend.core.code import Code
+from meshloom.frontend.core.extents import unknown_size
 from meshloom.frontend.core.terms import ONE, WRAP, ZERO, fold
-from meshloom.frontend.core.values import Number, Storage, Type, Value, View, describe, kind_of, literal, typed
+from meshloom.frontend.core.values import (
+    Number,
+    Renewal,
+    Storage,
+    Type,
+    Value,
+    View,
+    describe,
+    is_ndarray,
+    kind_of,
+    literal,
+    typed,
+)
 from meshloom.ir import walk
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Apply, Assign, Const, Expr, Load, Store, Var
@@ -56,18 +69,20 @@ class Arrays:
             )
             storage.length = Var(code.fresh(f"{storage.name}_length"), "int")
             code.emit(Assign(storage.length, Const(shape[0]), span))
+        if dtype and code.iteration is not None:
+            code.mark(Renewal("new", storage.name), span)
         self.all.append(storage)
         return View(storage, fresh=True)
 
     def size(self, number: Number, span: Span) -> int:
         size = self.code.known(number)
         if size is None:
-            raise BadInput("a size must follow from constants, scalar arguments and the sizes of other arrays", span)
+            raise unknown_size(span)
         return size
 
     def filled(self, shape: tuple[int, ...], item: Number, span: Span, dtype: str | None = None) -> View:
         made = self.allocate(shape, element_type(np.dtype(dtype)) if dtype else item.type, span, "filled", dtype)
-        if item.constant == 0 and not self.code.loops and math.copysign(1, item.constant or 0) > 0:
+        if item.constant == 0 and self.code.iteration is None and math.copysign(1, item.constant or 0) > 0:
             self._converted(made.storage, item, span)  # it is made once, and starts as zeros
         else:
             self.fill(made, self.code.reusable(item, span), span)
@@ -78,7 +93,7 @@ class Arrays:
             if len(view.shape) > 1:
                 self.fill(View(view.storage, (*view.prefix, at.expr)), item, span)
             else:
-                self._put(view, at.expr, item, span)
+                self.put(view, at.expr, item, span)
 
         self.code.count("k", ZERO, self.length(view, span).expr, 1, turn, span)
 
@@ -90,7 +105,7 @@ class Arrays:
             element, row = (first.type, ()) if isinstance(first, Number) else (first.storage.element, first.shape)
         made = self.allocate((len(items), *row), element, span, "listed")
         for at, item in enumerate(items):
-            self._put(made, Const(at), item, span)
+            self.put(made, Const(at), item, span)
         return made
 
     def table(self, values: Array, span: Span) -> View:
@@ -108,7 +123,7 @@ class Arrays:
             return self.filled((max(count, 0),), items[0], span)
         if count is not None and len(items) == 1 and isinstance(row := items[0], View):
             made = self.allocate((max(count, 0), *row.shape), row.storage.element, span, "repeated")
-            self.code.count("k", ZERO, Const(count), 1, lambda at: self._put(made, at.expr, row, span), span)
+            self.code.count("k", ZERO, Const(count), 1, lambda at: self.put(made, at.expr, row, span), span)
             return made
         made = self.listed([], span)
 
@@ -139,7 +154,7 @@ class Arrays:
         """Makes `target` hold what `source` does, length included."""
         if target == source:
             return
-        storage = self._writable(target, span)
+        storage = self.writable(target, span)
         if not target.prefix and (target.grows or source.grows or target.shape[0] != source.shape[0]):
             self._take_rows(storage, source.shape[1:])
             if length := self._length_variable(target, span):
@@ -150,7 +165,7 @@ class Arrays:
 
     def _copy(self, target: View, source: View, span: Span) -> None:
         def turn(at: Number) -> None:
-            self._put(target, at.expr, self.at(source, at.expr, span), span)
+            self.put(target, at.expr, self.at(source, at.expr, span), span)
 
         self.code.count("k", ZERO, self.length(source, span).expr, 1, turn, span)
 
@@ -202,19 +217,19 @@ class Arrays:
     # Writing.
 
     def store(self, view: View, index: Number, value: Value, span: Span) -> None:
-        self._writable(view, span)
-        self._put(view, self._position(view, index, span), value, span)
+        self.writable(view, span)
+        self.put(view, self._position(view, index, span), value, span)
 
     def push(self, view: View, value: Value, span: Span) -> None:
-        storage, item = self._writable(view, span), self._item(value, span)
+        storage, item = self.writable(view, span), self._item(value, span)
         length = self._length_variable(view, span)
         self._take_rows(storage, item.shape if isinstance(item, View) else ())
-        self._put(view, length or ZERO, item, span)
+        self.put(view, length or ZERO, item, span)
         if length:
             self.code.emit(Assign(length, fold("add", span, length, ONE), span))
 
     def pop(self, view: View, span: Span) -> Value:
-        self._writable(view, span)
+        self.writable(view, span)
         if length := self._length_variable(view, span):
             self.code.check(fold("lt", span, ZERO, length), "there is nothing left to pop", span)
             self.code.emit(Assign(length, fold("sub", span, length, ONE), span))
@@ -238,10 +253,10 @@ class Arrays:
             storage.shape = (storage.shape[0], *row)
         storage.has_rows = True
 
-    def _writable(self, view: View, span: Span) -> Storage:
+    def writable(self, view: View, span: Span) -> Storage:
         if view.storage.role == "constant":
             raise BadInput(f"'{view.storage.name}' is made outside the function; to write it, pass it in", span)
-        view.storage.written = True
+        view.storage.version += 1
         return view.storage
 
     def _item(self, value: Value, span: Span) -> Number | View:
@@ -255,13 +270,14 @@ class Arrays:
             raise BadInput(message, span)
         self.code.check(fold("eq", span, self.length(row, span).expr, Const(shape[0])), message, span)
 
-    def _put(self, view: View, at: Expr, value: Value, span: Span) -> None:
+    def put(self, view: View, at: Expr, value: Value, span: Span) -> None:
         storage, item = view.storage, self._item(value, span)
         if isinstance(item, View) != (len(view.shape) > 1):
             wanted = "a number" if isinstance(item, View) else "a whole row; give an index for each axis"
             raise BadInput(f"{describe(item)} cannot take the place of {wanted}", span)
         if isinstance(item, View):
             self._check_row(view.shape[1:], item, span)
+            storage.rows_are_ndarrays |= is_ndarray(item)
             row = View(storage, (*view.prefix, self.code.temporary(Number(at, "int"), span).expr))
             self._copy(row, item, span)
         else:

@@ -1,5 +1,6 @@
 """Reads a program again and again until every variable's type and every array's shape has settled."""
 
+import itertools
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -9,8 +10,20 @@ from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.arrays import Arrays, element_type, precision_for
 from meshloom.frontend.core.code import Code, TooLarge
 from meshloom.frontend.core.names import Names
+from meshloom.frontend.core.ndarrays import WholeArrays
 from meshloom.frontend.core.tidy import Reading
-from meshloom.frontend.core.values import NOTHING, Lessons, Number, Storage, Value, View, describe, kind_of, literal
+from meshloom.frontend.core.values import (
+    NOTHING,
+    Lessons,
+    NdArray,
+    Number,
+    Storage,
+    Value,
+    View,
+    describe,
+    kind_of,
+    literal,
+)
 from meshloom.ir.arguments import Argument, bind
 from meshloom.ir.function import Function, Result, Scalar, Source, Var
 
@@ -47,6 +60,13 @@ class Builder:
             storage.element = self.code.settled_type(key, element, span)
         self.arrays.all.append(storage)
         return View(storage, fresh=True)
+
+    def in_memory(self, value: Value, span: Span) -> Value:
+        """A returned value, with each view or formula stored as an array of its own."""
+        if isinstance(value, tuple):
+            return tuple(self.in_memory(item, span) for item in value)
+        self.arrays.hint = "result"
+        return WholeArrays(self.code, self.arrays, span).as_view(value) if isinstance(value, NdArray) else value
 
     def results(self, value: Value, span: Span) -> list[Result]:
         if value == NOTHING:
@@ -93,7 +113,9 @@ def _settle(
     name: str, source: Source, args: Mapping[str, Argument], span: Span, read: Callable[[Builder], Value]
 ) -> Function:
     lessons = Lessons()
-    for _ in range(_MOST_READINGS):
+    for reading in itertools.count():
+        if reading >= _MOST_READINGS * (1 + len(lessons.unrolled)):
+            break
         lessons.news = False
         builder = Builder(source, lessons, args)
         try:
@@ -114,6 +136,7 @@ def _settle(
                 builder = Builder(source, lessons, args)
                 builder.code.as_numpy = True
                 results = builder.results(read(builder), span)
+                assert not lessons.news
                 unread = replace(source, text="")
                 twin = Reading(name, unread, builder.code, builder.arrays.all, results, args)
                 return replace(function, as_numpy=_finished(twin))

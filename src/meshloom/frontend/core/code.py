@@ -15,7 +15,9 @@ from meshloom.frontend.core.values import (
     Dtypes,
     Key,
     Lessons,
+    NdArray,
     Number,
+    Renewal,
     Symbol,
     Type,
     Value,
@@ -24,6 +26,7 @@ from meshloom.frontend.core.values import (
     kind_of,
     literal,
 )
+from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, If, Scalar, Stmt, Var, While
 from meshloom.ir.ops import OPS
 
@@ -50,6 +53,10 @@ class Code:
         self.block: list[Stmt] = []
         self.path: tuple[Span, ...] = ()  # the calls being inlined
         self.loops: list[tuple[Exit, Exit]] = []  # the break and the continue of each enclosing loop
+        self.iteration: object = None  # stands for the innermost loop of the program
+        self.copy: tuple[Hashable, ...] = ()  # tells apart the copies of unrolled code
+        self.counters: dict[str, tuple[Expr, Expr, int]] = {}  # the start, stop and step of each
+        self.marks: dict[str, Renewal] = {}
         self.scalars: dict[str, Scalar] = {}
         self.sizes: set[str] = set()
         self.definitions: dict[str, Expr] = {}  # of the variables that are assigned only once
@@ -67,7 +74,27 @@ class Code:
         return name
 
     def key(self, span: Span, what: Hashable) -> Key:
-        return self.path, span, what
+        return self.path, self.copy, span, what
+
+    def numbered_key(self, span: Span, what: Hashable) -> Key:
+        """Another one each time that it is asked for."""
+        key = self.key(span, what)
+        self._visits[key] += 1
+        return key, self._visits[key]
+
+    @contextmanager
+    def instance(self, tag: Hashable) -> Iterator[None]:
+        """What is read inside learns nothing from other readings of the same text."""
+        outer, self.copy = self.copy, (*self.copy, tag)
+        try:
+            yield
+        finally:
+            self.copy = outer
+
+    def mark(self, renewal: Renewal, span: Span) -> None:
+        """Notes it as an assignment to a variable that nothing reads."""
+        self.marks[name := self.fresh("renewal")] = renewal
+        self.emit(Assign(Var(name, "int"), ZERO, span))
 
     def spend(self, span: Span) -> None:
         self._operations += 1
@@ -236,6 +263,26 @@ class Code:
         self.emit(Assign(variable, number.expr, span))
         return replace(number, expr=variable, depth=0)
 
+    def variable(self, first: Number, span: Span, hint: str) -> Var:
+        """A variable that the caller goes on to assign."""
+        variable = Var(self.fresh(hint), kind_of(first.type))
+        self.emit(Assign(variable, first.expr, span))
+        return variable
+
+    def is_settled(self, *expressions: Expr) -> bool:
+        """Whether no later statement can change their values."""
+        names = walk.reads(*expressions)
+        return all(name in self.definitions or name in self.scalars or name in self.counters for name in names)
+
+    def settled(self, number: Number, span: Span) -> Number:
+        """The value as it is now, as a constant or a variable."""
+        is_plain = isinstance(number.expr, Const | Var) and self.is_settled(number.expr)
+        return number if is_plain else self.temporary(number, span)
+
+    def offset(self, start: Expr, count: Expr, step: int, span: Span) -> Expr:
+        """start + count * step"""
+        return fold("add" if step > 0 else "sub", span, start, fold("mul", span, count, Const(abs(step))))
+
     def reusable(self, number: Number, span: Span) -> Number:
         """The value in a form that one expression can repeat at no cost."""
         return number if isinstance(number.expr, Const | Var) else self.temporary(number, span)
@@ -246,7 +293,7 @@ class Code:
             return value if isinstance(value.expr, Const) else self.temporary(value, span)
         if isinstance(value, View):
             return replace(value, prefix=tuple(self.temporary(Number(at, "int"), span).expr for at in value.prefix))
-        return value if isinstance(value, Symbol) else tuple(self.pinned(item, span) for item in value)
+        return value if isinstance(value, Symbol | NdArray) else tuple(self.pinned(item, span) for item in value)
 
     def in_order(self, makers: Iterable[Callable[[], Value]], span: Span) -> list[Value]:
         """Operands from left to right. Those already made are pinned before the statements of a later one."""
@@ -298,23 +345,29 @@ class Code:
     def known(self, number: Number) -> int | None:
         """An integer's value, if constants and scalar arguments fix it. Those arguments become sizes."""
         used: set[str] = set()
-        values: dict[str, Expr] = {}
-
-        def value_of(node: Expr) -> Expr:
-            if isinstance(node, Var) and node.name in self.scalars:
-                used.add(node.name)
-                return Const(self.scalars[node.name].value)
-            if isinstance(node, Var) and node.name in self.definitions:
-                if node.name not in values:
-                    values[node.name] = value_of(self.definitions[node.name])
-                return values[node.name]
-            return fold(node.op, node.span, *map(value_of, node.args)) if isinstance(node, Apply) else node
-
-        value = value_of(number.expr)
+        value = self._folded(number.expr, used, {})
         if not isinstance(value, Const):
             return None
         self.sizes |= used
         return int(value.value)
+
+    def constant(self, number: Number) -> int | float | None:
+        """Its value, if constants alone fix it."""
+        value = self._folded(number.expr, None, {})
+        return value.value if isinstance(value, Const) else None
+
+    def _folded(self, node: Expr, used: set[str] | None, values: dict[str, Expr]) -> Expr:
+        """With `used`, scalar arguments take their values, and are added to it."""
+        if isinstance(node, Var) and node.name in self.scalars and used is not None:
+            used.add(node.name)
+            return Const(self.scalars[node.name].value)
+        if isinstance(node, Var) and node.name in self.definitions:
+            if node.name not in values:
+                values[node.name] = self._folded(self.definitions[node.name], used, values)
+            return values[node.name]
+        if not isinstance(node, Apply):
+            return node
+        return fold(node.op, node.span, *(self._folded(arg, used, values) for arg in node.args))
 
     # Control.
 
@@ -328,12 +381,13 @@ class Code:
     def count(self, hint: str, start: Expr, stop: Expr, step: int, body: Callable[[Number], None], span: Span) -> None:
         """A loop over range(start, stop, step)."""
         name = self.fresh(hint)
+        self.counters[name] = start, stop, step
         turn, way_out = self._turn(lambda: body(Number(Var(name, "int"), "int")), span)
         self.emit(*way_out.close((For(name, start, stop, step, turn, span),), span, self.fresh))
 
     def repeat(self, condition: Callable[[], Number], body: Callable[[], None], span: Span) -> None:
         """A loop that tests before each turn. What the test needs runs before the loop and after each turn."""
-        with self.writing([]) as testing:
+        with self.writing([]) as testing, self._iterating():
             test = condition()
         turn, way_out = self._turn(body, span)
         going = test.expr
@@ -345,10 +399,16 @@ class Code:
     def _turn(self, body: Callable[[], None], span: Span) -> tuple[tuple[Stmt, ...], Exit]:
         way_out, way_on = self.exit("stopped"), self.exit("skipped")
         self.loops.append((way_out, way_on))
-        with self.writing([]) as turn:
+        with self.writing([]) as turn, self._iterating():
             body()
         self.loops.pop()
         return way_on.close(tuple(turn), span, self.fresh), way_out
+
+    @contextmanager
+    def _iterating(self) -> Iterator[None]:
+        outer, self.iteration = self.iteration, object()
+        yield
+        self.iteration = outer
 
     def exit(self, hint: str) -> Exit:
         return Exit(Var(self.fresh(hint), "int"))

@@ -8,8 +8,24 @@ from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.arrays import Arrays
 from meshloom.frontend.core.code import Code
 from meshloom.frontend.core.exits import Exit
+from meshloom.frontend.core.ndarrays import WholeArrays
 from meshloom.frontend.core.terms import ONE, ZERO
-from meshloom.frontend.core.values import NOTHING, Key, Number, Symbol, Value, View, describe, kind_of
+from meshloom.frontend.core.values import (
+    NOTHING,
+    ChangesKind,
+    Key,
+    NdArray,
+    NeedsConstant,
+    Number,
+    Storage,
+    Symbol,
+    Value,
+    View,
+    describe,
+    is_ndarray,
+    kind_of,
+    storages,
+)
 from meshloom.ir.function import Assign, Const, Stmt, Var
 
 MAX_CALL_DEPTH = 32
@@ -20,7 +36,8 @@ class Binding:
     """A name's value. Assigned in the block that is its `home`, the name simply moves on to a new variable.
 
     `borrows` marks a name for an array that another name held first, and `is_set` is the flag of a variable that
-    may be read before any assignment.
+    may be read before any assignment. An assignment to a name that `is_slot` copies into its array, and `generations`
+    tells when that has happened to an array which this name shares.
     """
 
     value: Value
@@ -28,6 +45,8 @@ class Binding:
     home: list[Stmt] | None
     borrows: bool = False
     is_set: Var | None = None
+    is_slot: bool = False
+    generations: dict[Storage, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -41,6 +60,7 @@ class Frame:
     outer_loops: int
     name: str
     wanted: bool
+    copies: int = 0  # how much of `Code.copy` lies outside the call
     scopes: list[dict[str, Binding]] = field(default_factory=lambda: [{}])
     result: Value | None = None
     result_variables: list[Var] = field(default_factory=list)
@@ -55,6 +75,7 @@ class Names:
         self.arrays = arrays
         self.by_value = by_value
         self.frames: list[Frame] = []
+        self.pinned: frozenset[Storage] = frozenset()  # the arrays that the loops around are running over
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -65,13 +86,24 @@ class Names:
         finally:
             scopes.pop()
 
-    def find(self, name: str) -> Binding | None:
-        return next((scope[name] for scope in reversed(self.frames[-1].scopes) if name in scope), None)
+    def find(self, name: str, frame: Frame | None = None) -> Binding | None:
+        return next((scope[name] for scope in reversed((frame or self.frames[-1]).scopes) if name in scope), None)
+
+    def everything(self) -> Iterator[Binding]:
+        return (binding for frame in self.frames for scope in frame.scopes for binding in scope.values())
 
     def read(self, name: str, binding: Binding, span: Span) -> Value:
         if binding.is_set:
             self.code.check(binding.is_set, f"'{name}' is read before it has a value", span)
+        if any(storage.generation != generation for storage, generation in binding.generations.items()):
+            self.code.lessons.note(self.code.lessons.copied, binding.key)
         return binding.value
+
+    def replace(self, name: str, binding: Binding) -> None:
+        """In the scope that has the name, if this block gave it its value, and otherwise in the innermost."""
+        scopes = self.frames[-1].scopes
+        own = next((scope for scope in reversed(scopes) if name in scope), None)
+        (own if own and own[name].home is self.code.block else scopes[-1])[name] = binding
 
     def bind(self, name: str, binding: Binding) -> None:
         self.frames[-1].scopes[-1][name] = binding
@@ -82,16 +114,20 @@ class Names:
     def binding(self, name: str, value: Value, span: Span) -> Binding:
         key = self.code.key(span, name)
         borrows = isinstance(value, View) and not value.fresh
-        if isinstance(value, View) and key in self.code.lessons.copied:
+        if isinstance(value, View) and key in self.code.lessons.copied and self.by_value:
             self.arrays.hint = name
             value, borrows = self.arrays.copy(value, span, name), False
+        elif key in self.code.lessons.copied:
+            self.arrays.hint = name
+            value = WholeArrays(self.code, self.arrays, span).snapshot(value)
         if isinstance(value, Number):
             return Binding(self._variable(name, key, value, span), key, self.code.block)
         value = self.code.pinned(value, span)
         if isinstance(value, View):
             self.arrays.check_prefix(value, span)
             value = replace(value, fresh=False)
-        return Binding(value, key, self.code.block, borrows)
+        generations = {storage: storage.generation for storage in storages(value)}
+        return Binding(value, key, self.code.block, borrows, generations=generations)
 
     def _variable(self, name: str, key: Key, first: Number, span: Span) -> Number:
         code = self.code
@@ -106,8 +142,7 @@ class Names:
     def assign(self, name: str, binding: Binding, value: Value, span: Span) -> None:
         code, old = self.code, binding.value
         if binding.home is code.block:
-            moved = self.binding(name, value, span)
-            binding.value, binding.key, binding.borrows = moved.value, moved.key, moved.borrows
+            vars(binding).update(vars(self.binding(name, value, span)))
         elif isinstance(old, Number) and isinstance(old.expr, Var) and isinstance(value, Number):
             code.lessons.note(code.lessons.varying, binding.key)
             code.emit(Assign(old.expr, code.give(binding.key, old, value, span), span))
@@ -117,9 +152,13 @@ class Names:
             self.will_write(binding, resizes=value.grows or old.shape != value.shape)
             self.arrays.overwrite(old, value, span)
         elif old != value or isinstance(value, Number):
-            advice = "copy the elements in a loop" if isinstance(value, View) else "use another name"
-            advice = "start it as a number, such as math.inf, and not as None" if old == NOTHING else advice
-            raise BadInput(f"'{name}' cannot become {describe(value)} inside a branch or a loop; {advice}", span)
+            advice = "start it as an array of that shape" if isinstance(value, View | NdArray) else "use another name"
+            advice = (
+                "start it as a number, such as math.inf, and not as None"
+                if old == NOTHING and isinstance(value, Number)
+                else advice
+            )
+            raise ChangesKind(f"'{name}' cannot become {describe(value)} inside a branch or a loop; {advice}", span)
 
     def will_write(self, writer: Binding, resizes: bool = False) -> None:
         """Before a write through a name, gives each name that shares its array a copy of its own."""
@@ -129,10 +168,9 @@ class Names:
         if writer.borrows or (resizes and view.storage.role == "parameter" and not view.storage.writes_through):
             lessons.note(lessons.copied, writer.key)
             return
-        for frame in self.frames:
-            for other in (binding for scope in frame.scopes for binding in scope.values()):
-                if other.borrows and isinstance(other.value, View) and other.value.storage is view.storage:
-                    lessons.note(lessons.copied, other.key)
+        for other in self.everything():
+            if other.borrows and isinstance(other.value, View) and other.value.storage is view.storage:
+                lessons.note(lessons.copied, other.key)
 
     def hoist(self, name: str) -> None:
         """Asks that the next reading declare `name` for the whole call, as Python does."""
@@ -165,7 +203,7 @@ class Names:
             raise BadInput(f"calls are nested deeper than the limit of {MAX_CALL_DEPTH}", span)
         outer_path, code.path = code.path, (*code.path, span)
         with code.writing([]) as block:
-            frame = Frame(function, span, block, code.exit("returned"), len(code.loops), name, wanted)
+            frame = Frame(function, span, block, code.exit("returned"), len(code.loops), name, wanted, len(code.copy))
             self.frames.append(frame)
             self._declare_hoisted(span)
             body()
@@ -180,19 +218,19 @@ class Names:
     def outside_calls(self, span: Span) -> Iterator[None]:
         """What is lowered inside sees no variable, and runs once before everything else."""
         code = self.code
-        outer = self.frames, code.loops, code.path
+        outer = self.frames, code.loops, code.path, code.iteration, code.copy
         with code.writing([]) as block:
             self.frames = [Frame(None, span, block, code.exit("returned"), 0, "", False)]
-            code.loops, code.path = [], (span,)
+            code.loops, code.path, code.iteration, code.copy = [], (span,), None, ()
             yield
         code.prologue += block
-        self.frames, code.loops, code.path = outer
+        self.frames, code.loops, code.path, code.iteration, code.copy = outer
 
     def _handed_over(self, value: Value) -> Value:
         """A returned array that no remaining name holds is the caller's own."""
         if not isinstance(value, View) or value.prefix or value.storage.role != "local":
             return value
-        held = (binding.value for frame in self.frames for scope in frame.scopes for binding in scope.values())
+        held = (binding.value for binding in self.everything())
         return replace(value, fresh=not any(isinstance(v, View) and v.storage is value.storage for v in held))
 
     def give_back(self, value: Value, span: Span) -> None:
@@ -214,7 +252,7 @@ class Names:
     def _returned(self, place: Value | None, value: Value, position: tuple[int, ...], span: Span) -> Value:
         """Puts `value` where the call's other returns put theirs."""
         code, frame = self.code, self.frames[-1]
-        key = code.key(frame.span, ("result", position))
+        key = code.path, "result", position, code.copy[: frame.copies]
         if isinstance(value, Number) and (place is None or isinstance(place, Number)):
             if place is None:
                 type = code.settled_type(key, value.type, span)
@@ -229,6 +267,8 @@ class Names:
         if isinstance(value, tuple) and (place is None or (isinstance(place, tuple) and len(place) == len(value))):
             places = place or (None,) * len(value)
             return tuple(self._returned(places[at], item, (*position, at), span) for at, item in enumerate(value))
+        if is_ndarray(value) and (place is None or is_ndarray(place)):
+            return self._returned_array(place, value, key, span)
         if isinstance(value, View) and place is None:
             self.arrays.hint = "result"
             return (
@@ -241,7 +281,25 @@ class Names:
             return place
         if place is None or (place == value and isinstance(value, View | Symbol)):
             return value
-        raise BadInput(f"this returns {describe(value)}, unlike an earlier return; make them agree", span)
+        raise NeedsConstant(f"this returns {describe(value)}, unlike an earlier return; make them agree", span)
+
+    def _returned_array(self, place: Value | None, value: Value, key: Key, span: Span) -> Value:
+        """Returns of different arrays each copy theirs into one."""
+        whole, lessons = WholeArrays(self.code, self.arrays, span), self.code.lessons
+        if not isinstance(value, View) or value.prefix or place not in (None, value):
+            lessons.note(lessons.copied, key)
+        if key not in lessons.copied:
+            return value
+        array = whole.of(value)
+        if place is None:
+            self.arrays.hint = "result"
+            place = whole.value(whole.allocate(tuple(map(Const, whole.extents.constants(array.shape))), array.dtype))
+        target = whole.of(place)
+        if target.shape != array.shape or target.dtype[0] != array.dtype[0]:
+            raise NeedsConstant("this returns an array of another shape or type than an earlier return", span)
+        if not lessons.news:
+            whole.renew(target, array)
+        return place
 
 
 def _cleared(variable: Var, span: Span) -> Assign:

@@ -24,7 +24,7 @@ def _expression(node: Expr, facts: Facts) -> Expr:
         case Var():
             return facts.copies.get(node.name, node)
         case Load():
-            return Load(node.array, tuple(_position(at, facts, node.span) for at in node.index), node.span)
+            return Load(node.array, tuple(position(at, facts, node.span) for at in node.index), node.span)
     if node.op in ("select", "fselect"):
         condition = _expression(node.args[0], facts)
         then = _expression(node.args[1], facts.given(condition, True))
@@ -42,7 +42,7 @@ def _expression(node: Expr, facts: Facts) -> Expr:
     return fold(node.op, node.span, *args)
 
 
-def _position(node: Expr, facts: Facts, span: Span) -> Expr:
+def position(node: Expr, facts: Facts, span: Span) -> Expr:
     """An index or a loop bound. These alone take the values of the parameters that are sizes."""
     return _normal(_expression(node, facts), facts, span)
 
@@ -78,7 +78,7 @@ class _Simplifier:
 
     def _simple(self, node: Assign | Store | Check, facts: Facts) -> Body:
         if isinstance(node, Store):
-            index = tuple(_position(at, facts, node.span) for at in node.index)
+            index = tuple(position(at, facts, node.span) for at in node.index)
             return (Store(node.array, index, _expression(node.value, facts), node.span),)
         if isinstance(node, Check):
             condition = _expression(node.condition, facts)
@@ -102,7 +102,7 @@ class _Simplifier:
         return (If(condition, then, otherwise, node.span),), facts
 
     def _counted(self, node: For, facts: Facts) -> tuple[Body, Facts]:
-        start, stop = _position(node.start, facts, node.span), _position(node.stop, facts, node.span)
+        start, stop = position(node.start, facts, node.span), position(node.stop, facts, node.span)
         low, high = (start, stop) if node.step > 0 else (stop, start)
         if facts.at_most(high, low) and not can_fail(start, stop):
             return (), facts

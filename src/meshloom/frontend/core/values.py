@@ -1,8 +1,8 @@
 """What a program's names and expressions stand for while it is being read."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -66,7 +66,8 @@ def typed(number: Number, dtype: str | None) -> Number:
 class Storage:
     """An array. One that grows has a `length`, and the first number of its shape is its capacity.
 
-    With a `dtype` it converts what is stored as NumPy does; without, it takes the type of what it is given.
+    With a `dtype` it converts what is stored as NumPy does; without, it takes the type of what it is given. `version`
+    counts the writes read so far, and `generation` the times that it was made to stand for another array.
     """
 
     name: str
@@ -79,8 +80,14 @@ class Storage:
     dtype: str | None = None
     precision: Precision | None = None
     writes_through: bool = False
-    written: bool = False
     has_rows: bool = False
+    rows_are_ndarrays: bool = False
+    version: int = 0
+    generation: int = 0
+
+    @property
+    def written(self) -> bool:
+        return self.version > 0
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,33 @@ class View:
         return self.storage.length is not None and not self.prefix
 
 
+Index = tuple[Expr, ...]
+
+
+@dataclass(eq=False)
+class Formula:
+    """Elements that are worked out where they are used. That is right while the arrays that it reads keep their
+    `versions`, and pays only for one use within the same `iteration`. A number has no `key`."""
+
+    key: Key | None
+    compute: Callable[[Index], Number]
+    versions: dict[Storage, int] = field(default_factory=dict)
+    iteration: object = None
+    is_cheap: bool = False
+    uses: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class NdArray:
+    """Any NumPy array: `locate` gives the index in `source` of each of its own, or is None where they are the same.
+    An extent of the `shape` may follow a loop's counter or data, and stands for 0 if it is negative."""
+
+    source: Storage | Formula
+    shape: Index
+    dtype: str
+    locate: Callable[[Index], Index] | None = None
+
+
 @dataclass(frozen=True)
 class Symbol:
     """Something that exists only while reading, such as None, a module or a function."""
@@ -109,7 +143,54 @@ class Symbol:
 
 
 NOTHING = Symbol("None")
-Value = Number | View | Symbol | tuple["Value", ...]
+Value = Number | View | NdArray | Symbol | tuple["Value", ...]
+
+
+@dataclass(frozen=True)
+class Counted:
+    """Something to loop over, whose item at each point of range(start, stop, step) is `at(point)`. It reads the
+    arrays `walked`. A tuple also has its `items`, and a Cartesian product its `factors`."""
+
+    start: Expr
+    stop: Expr
+    step: int
+    at: Callable[[Number], Value]
+    walked: frozenset[Storage] = frozenset()
+    items: tuple[Value, ...] | None = None
+    factors: tuple[Value, ...] = ()
+
+
+def is_ndarray(value: Value) -> bool:
+    """Whether it is NumPy's array, and not a list."""
+    if isinstance(value, View):
+        return bool(value.storage.dtype or (value.prefix and value.storage.rows_are_ndarrays))
+    return isinstance(value, NdArray)
+
+
+def storages(value: Value) -> frozenset[Storage]:
+    """The arrays in memory that it is a view of."""
+    if isinstance(value, tuple):
+        return frozenset().union(*map(storages, value))
+    source = value.storage if isinstance(value, View) else value.source if isinstance(value, NdArray) else None
+    return frozenset([source] if isinstance(source, Storage) else [])
+
+
+class Renewal(NamedTuple):
+    """A point where an array's meaning changes, for `sharing`. Stores after "filling" only fill it. It is then "new",
+    as a copy of `source` if there is one, and perhaps only "borrowed" from it. A lender is "refreshed" from the
+    `source` that borrowed it. A list is "extended" by `source`."""
+
+    event: Literal["filling", "new", "borrowed", "refreshed", "extended"]
+    array: str
+    source: str | None = None
+
+
+class NeedsConstant(BadInput):
+    """Something has to be known while the program is read. Unrolling a loop around it may make it so."""
+
+
+class ChangesKind(NeedsConstant):
+    """A name changes its shape or type in a loop, perhaps in the first iteration alone."""
 
 
 def describe(value: Value) -> str:
@@ -120,7 +201,7 @@ def describe(value: Value) -> str:
                 if value.is_float
                 else {"int": "an integer", "bool": "a truth value"}.get(value.type, "a word")
             )
-        case View():
+        case View() | NdArray():
             return "an array"
         case Symbol():
             return "no value" if value == NOTHING else f"'{value.name}'"
@@ -156,7 +237,16 @@ class Lessons:
     rows: dict[Key, tuple[int, ...]] = field(default_factory=dict)
     capacities: dict[Key, int] = field(default_factory=dict)
     sizes: set[str] = field(default_factory=set)  # the parameters that those capacities rest on
+    stored: set[Key] = field(default_factory=set)  # formulas that have to be stored, and assignments that overlap
+    slots: dict[Key, tuple[tuple[int, ...], str]] = field(default_factory=dict)  # the shape and the dtype of each
+    borrowing: set[Key] = field(default_factory=set)  # slots that are written while they stand for a parameter
+    unrolled: dict[Key, str] = field(default_factory=dict)  # how each loop or branch is taken apart
     news: bool = False
+
+    def start_again(self, statement: Key, remedy: str) -> None:
+        """Taking a statement apart voids what was learned about the names in it."""
+        if self.unrolled.get(statement) != remedy:
+            vars(self).update(vars(Lessons(unrolled=self.unrolled | {statement: remedy}, news=True)))
 
     def note(self, known: set[Key], key: Key) -> None:
         if key not in known:

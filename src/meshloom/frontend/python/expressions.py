@@ -3,25 +3,38 @@
 import ast
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.core.build import Builder
-from meshloom.frontend.core.values import NOTHING, Number, Symbol, Value, View, describe, literal, typed
-from meshloom.frontend.python.library import Call, Turn, array, number
-from meshloom.frontend.python.modules import Constant, Data, Helper, Library, not_run
-from meshloom.frontend.python.numbers import CONSTANTS, Numbers
+from meshloom.frontend.core.values import (
+    NOTHING,
+    NdArray,
+    NeedsConstant,
+    Number,
+    Storage,
+    Symbol,
+    Value,
+    View,
+    describe,
+    is_ndarray,
+    literal,
+    storages,
+    typed,
+)
+from meshloom.frontend.python import calls, operators
+from meshloom.frontend.python.library import Call
+from meshloom.frontend.python.modules import Constant, Data, Enclosed, Helper, Library, Meaning, not_run
+from meshloom.frontend.python.numbers import CONSTANTS
+from meshloom.frontend.python.numpy_calls import creation, indexing, shapes
+from meshloom.frontend.python.numpy_calls.site import number
 
 MAX_TABLE = 4096  # elements of an array that a live function closes over
 
-_SYMBOLS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 _ADVICE = {
-    ast.Slice: "this slice is out of reach; loop over its indexes",
-    ast.GeneratorExp: "a generator is read only as the argument of sum, min, max, any or all; write a loop",
-    ast.Lambda: "a lambda is out of reach; write a function with def",
     ast.NamedExpr: "':=' is out of reach; assign on a line of its own",
-    ast.Starred: "'*' unpacking is out of reach; name each item",
     ast.Dict: "a dict is out of reach; use an array",
     ast.Set: "a set is out of reach; use an array",
 }
@@ -38,31 +51,69 @@ class Expressions:
         self.builder, self.helper, self.locals, self.outer, self.inline = builder, helper, locals, outer, inline
         self.code, self.arrays, self.names = builder.code, builder.arrays, builder.names
         self.span = helper.span
+        self.unpicked: set[ast.Subscript] = set()  # masked operands that stand for their whole arrays
 
     def number(self, node: ast.expr) -> Number:
         return number(self.value(node), self.span(node))
 
-    def values(self, nodes: Sequence[ast.expr], span: Span) -> list[Value]:
-        return self.code.in_order((partial(self.value, node) for node in nodes), span)
+    def values(self, nodes: Sequence[ast.expr], span: Span, as_tuples: bool = False) -> list[Value]:
+        """With what `*` unpacks in place."""
+        read = self.sequence if as_tuples else self.value
+
+        def items(node: ast.expr) -> Value:
+            return (
+                Call(self.builder, span).items(self.sequence(node.value))
+                if isinstance(node, ast.Starred)
+                else (read(node),)
+            )
+
+        groups = self.code.in_order((partial(items, node) for node in nodes), span)
+        return [item for group in groups if isinstance(group, tuple) for item in group]
+
+    def sequence(self, node: ast.expr) -> Value:
+        """A value that is only read, so that a tuple can stand for a list that is written out."""
+        if isinstance(node, ast.List | ast.Tuple):
+            return tuple(self.values(node.elts, self.span(node), as_tuples=True))
+        return self.value(node)
+
+    def listed(self, node: ast.List, may_be_tuple: bool = False) -> Value:
+        """A list of arrays or of tuples that never grows is kept as a tuple, which shares its items."""
+        span, items = self.span(node), self.values(node.elts, self.span(node))
+        if may_be_tuple and any(isinstance(item, tuple | Symbol) or is_ndarray(item) for item in items):
+            return tuple(items)
+        at = Call(self.builder, span)
+        made = self.arrays.listed([at.as_view(item) if isinstance(item, NdArray) else item for item in items], span)
+        if arrays := tuple(item for item in items if is_ndarray(item)):
+            at.note_kept(made, arrays)
+        return made
 
     def condition(self, node: ast.expr) -> Number:
-        span = self.span(node)
+        span, code = self.span(node), self.code
         match node:
             case ast.BoolOp(op, [first, *others]):
                 test = self.condition(first)
                 for other in others:
-                    join = self.code.both if isinstance(op, ast.And) else self.code.either
+                    join = code.both if isinstance(op, ast.And) else code.either
                     test = join(test, partial(self.condition, other), span)
                 return test
             case ast.UnaryOp(ast.Not(), operand):
-                return self.code.negation(self.condition(operand), span)
-        value = self.value(node)
-        if isinstance(value, View) and not value.storage.dtype:
-            value = self.arrays.length(value, span)
-        return literal(False) if value == NOTHING else self.code.truth(number(value, span), span)
+                return code.negation(self.condition(operand), span)
+        return self._truth(self.value(node), span)
+
+    def _truth(self, value: Value, span: Span) -> Number:
+        at = Call(self.builder, span)
+        if is_ndarray(value):
+            if at.extents.product(at.shape_of(value)) != literal(1).expr:
+                raise BadInput("an array has no one truth value; write .any() or .all()", span)
+            value = creation.item(at, value)
+        elif isinstance(value, View | tuple):
+            value = at.len(value)
+        test = literal(False) if value == NOTHING else self.code.truth(number(value, span), span)
+        fixed = self.code.known(test) if self.helper.call else self.code.constant(test)
+        return test if fixed is None else literal(bool(fixed))
 
     def value(self, node: ast.expr) -> Value:
-        span, code = self.span(node), self.code
+        span = self.span(node)
         match node:
             case ast.Constant(value):
                 return self._data(value, span)
@@ -73,38 +124,37 @@ class Expressions:
             case ast.UnaryOp(ast.Not()):
                 return self.condition(node)
             case ast.UnaryOp(op, operand):
-                return Numbers(code, span).unary(op, self.number(operand))
+                return operators.unary(Call(self.builder, span), op, self.value(operand))
             case ast.BoolOp(op, operands):
                 return self._operand(isinstance(op, ast.And), operands, span)
             case ast.Compare(left, ops, rights):
                 return self._comparison(self.value(left), ops, rights, span)
             case ast.IfExp(test, then, otherwise):
-                return code.choose(
-                    self.condition(test), lambda: self.number(then), lambda: self.number(otherwise), span
+                return self._either(
+                    self.condition(test), partial(self.value, then), partial(self.value, otherwise), span
                 )
-            case ast.Subscript(owner, ast.Slice(lower, upper, step)):
+            case ast.Slice(lower, upper, step):
                 nothing = ast.copy_location(ast.Constant(None), node)
-                base, *ends = self.values([owner, lower or nothing, upper or nothing, step or nothing], span)
-                return Call(self.builder, span).window(array(base, span), *ends)
-            case ast.Subscript():
-                base, index = self.element(node)
-                return (
-                    self._tuple_item(base, index, span)
-                    if isinstance(base, tuple)
-                    else self.arrays.item(base, index, span)
-                )
+                ends = self.values([lower or nothing, upper or nothing, step or nothing], span)
+                return Call(self.builder, span).slice(*ends)
+            case ast.Subscript(owner) if node in self.unpicked:
+                return self.value(owner)
+            case ast.Subscript(owner, index):
+                base, picked = self.values([owner, index], span)
+                return self._item(base, picked, span)
             case ast.Attribute(owner, name):
-                return self._attribute(self.value(owner), name, span)
+                return self.attribute(self.value(owner), name, span)
             case ast.Call():
-                return self.call(node, wanted=True)
+                return calls.call(self, node, wanted=True)
             case ast.Tuple(items):
                 return tuple(self.values(items, span))
-            case ast.List(items):
-                return self.arrays.listed(self.values(items, span), span)
-            case ast.ListComp(item, clauses):
-                made = self.arrays.listed([], span)
-                self._comprehension(item, clauses, lambda value: self.arrays.push(made, value, span))
-                return made
+            case ast.List():
+                return self.listed(node, may_be_tuple=True)
+            case ast.ListComp() | ast.GeneratorExp():
+                return calls.comprehension(self, node)
+            case ast.Lambda(args, body):
+                returning = ast.copy_location(ast.Return(body), body)
+                return self.closure(ast.copy_location(ast.FunctionDef("lambda", args, [returning], [], None), node))
         raise BadInput(_ADVICE.get(type(node), "this kind of expression is out of reach; use numbers and arrays"), span)
 
     # Names.
@@ -119,6 +169,8 @@ class Expressions:
         if meaning is None:
             known = {name for scope in self.names.frames[-1].scopes for name in scope}
             raise BadInput(f"unknown name '{name}'; {suggest(name, sorted(known | self.locals))}", span)
+        if isinstance(meaning, Enclosed):
+            return meaning.value
         if isinstance(meaning, Library):
             return library(meaning.name)
         if isinstance(meaning, Helper):
@@ -134,17 +186,37 @@ class Expressions:
                 raise not_run(name, line, span)
         return value
 
+    def closure(self, node: ast.FunctionDef) -> Value:
+        """A nested function, which sees this one's names as they are when it is called."""
+        frame, defaults = self.names.frames[-1], [*node.args.defaults, *filter(None, node.args.kw_defaults)]
+        given = {ast.unparse(each): self.code.pinned(self.value(each), self.span(each)) for each in defaults}
+
+        def outside(name: str, span: Span) -> Meaning | None:
+            if binding := self.names.find(name, frame):
+                return Enclosed(self.names.read(name, binding, span))
+            if name in self.locals:
+                raise BadInput(f"'{name}' is read before it has a value", span)
+            return self.helper.outside(name, span)
+
+        return Symbol(node.name, Helper(node, self.helper.file, outside, self.helper.call, given))
+
     def constant(self, meaning: Data | ast.expr, name: str, span: Span) -> Value:
         """A value from outside any call. It is worked out once, before the kernel starts, and is read-only."""
         outside = Expressions(self.builder, self.helper, set(), self.outer, self.inline)
         hint, self.arrays.hint = self.arrays.hint, name
         with self.names.outside_calls(span):
             value = outside._data(meaning.value, span) if isinstance(meaning, Data) else outside.value(meaning)
-            value = self.code.pinned(value, span)
+            value = self._frozen(self.code.pinned(value, span), span)
         self.arrays.hint = hint
-        for item in value if isinstance(value, tuple) else [value]:
-            if isinstance(item, View):
-                item.storage.role = "constant"
+        return value
+
+    def _frozen(self, value: Value, span: Span) -> Value:
+        if isinstance(value, tuple):
+            return tuple(self._frozen(item, span) for item in value)
+        if isinstance(value, NdArray):
+            value = Call(self.builder, span).as_view(value)
+        if isinstance(value, View):
+            value.storage.role = "constant"
         return value
 
     def _data(self, value: object, span: Span) -> Value:
@@ -154,6 +226,8 @@ class Expressions:
             return literal(value)
         if value is None or isinstance(value, str):
             return NOTHING if value is None else Symbol("str", value)
+        if value is Ellipsis or isinstance(value, complex):
+            return indexing.ELLIPSIS if value is Ellipsis else Symbol("imaginary", value)
         if isinstance(value, tuple):
             return tuple(self._data(item, span) for item in value)
         if isinstance(value, list | np.ndarray):
@@ -169,192 +243,154 @@ class Expressions:
             raise BadInput(f"an array from outside holds up to {MAX_TABLE} numbers; pass this one as an argument", span)
         return self.arrays.table(table, span) if table.ndim else literal(table.item())
 
-    def _attribute(self, owner: Value, name: str, span: Span) -> Value:
-        if isinstance(owner, View):
-            return Call(self.builder, span).attribute(owner, name)
-        if isinstance(owner, Symbol) and isinstance(owner.target, dict) and name in owner.target:
-            return literal(owner.target[name])
-        if isinstance(owner, Symbol) and owner.target is None and owner != NOTHING:
-            return library(f"{owner.name}.{name}")
+    def attribute(self, owner: Value, name: str, span: Span) -> Value:
+        if isinstance(owner, View | NdArray | Number):
+            return shapes.attribute(Call(self.builder, span), owner, name)
+        match owner:
+            case Symbol("limits", dict(limits)) if name in limits:
+                return literal(limits[name])
+            case Symbol("slice", tuple(ends)) if name in ("start", "stop", "step"):
+                return cast(Value, ends[("start", "stop", "step").index(name)])
+            case Symbol("dtype", str()) if name == "type":
+                return owner
+            case Symbol(module, None) if owner != NOTHING:
+                return library(f"{module}.{name}")
         raise BadInput(f"{describe(owner)} has no .{name} in a kernel", span)
 
     # Operators.
 
     def _binary(self, node: ast.BinOp, span: Span) -> Value:
         if isinstance(node.op, ast.Mult):
-            for items, times in ((node.left, node.right), (node.right, node.left)):
+            for items, other in ((node.left, node.right), (node.right, node.left)):
                 if isinstance(items, ast.List):
-                    values = self.values(items.elts, span)
-                    if not all(isinstance(value, Number) for value in values):
-                        raise BadInput("these rows would all be one list; use np.zeros((rows, columns))", span)
-                    return self.arrays.repeated(values, Call(self.builder, span).integer(self.value(times)), span)
+                    return self._repeated(self.values(items.elts, span), self.value(other), span)
         # A long sum leans left, so it is walked with a loop.
         chain: list[ast.BinOp] = [node]
         while isinstance(inner := chain[-1].left, ast.BinOp) and not isinstance(inner.op, ast.Mult):
             chain.append(inner)
-        total = self.number(chain[-1].left)
+        total = self.value(chain[-1].left)
         for link in reversed(chain):
             total = self.combined(total, link.op, link.right, self.span(link))
         return total
 
-    def combined(self, left: Value, op: ast.operator, right: ast.expr, span: Span) -> Number:
-        a, b = self.code.in_order((lambda: left, lambda: self.value(right)), span)
-        return Numbers(self.code, span).binary(op, number(a, span), number(b, self.span(right)))
+    def _repeated(self, items: list[Value], times: Value, span: Span) -> Value:
+        at = Call(self.builder, span)
+        if is_ndarray(times):
+            return operators.binary(at, ast.Mult(), tuple(items), times)
+        if not all(isinstance(item, Number) for item in items):
+            raise BadInput("these rows would all be one list; use np.zeros((rows, columns))", span)
+        return self.arrays.repeated(items, at.integer(times), span)
 
-    def _operand(self, is_and: bool, operands: list[ast.expr], span: Span) -> Number:
+    def combined(self, left: Value, op: ast.operator, right: ast.expr, span: Span) -> Value:
+        a, b = self.code.in_order((lambda: left, lambda: self.value(right)), span)
+        return operators.binary(Call(self.builder, span), op, a, b)
+
+    def _either(self, test: Number, then: Callable[[], Value], otherwise: Callable[[], Value], span: Span) -> Value:
+        """Evaluates only the side that `test` picks."""
+        if test.constant is not None:
+            return then() if test.constant else otherwise()
+        code, sides = self.code, []
+        for make in (then, otherwise):
+            with code.writing([]) as statements:
+                sides.append((statements, make()))
+
+        def side(k: int) -> Value:
+            code.block += sides[k][0]
+            return sides[k][1]
+
+        (_, one), (_, other) = sides
+        if isinstance(one, Number) and isinstance(other, Number):
+            return code.choose(test, lambda: number(side(0), span), lambda: number(side(1), span), span)
+        if (taken := code.known(test)) is not None:
+            return side(1 - taken)
+        at = Call(self.builder, span)
+        kinds = [(each.shape, each.dtype) for value in (one, other) if is_ndarray(value) for each in [at.of(value)]]
+        if len(kinds) < 2 or kinds[0] != kinds[1]:
+            raise NeedsConstant("the two sides must be numbers, or arrays of one shape and type", span)
+        made = at.allocate(tuple(literal(size).expr for size in at.extents.constants(kinds[0][0])), kinds[0][1])
+        code.branch(test, lambda: at.renew(made, at.of(side(0))), lambda: at.renew(made, at.of(side(1))), span)
+        return at.value(made)
+
+    def _operand(self, is_and: bool, operands: list[ast.expr], span: Span) -> Value:
         """`and` and `or` give one of their operands."""
-        code, first = self.code, self.number(operands[0])
+        code, first = self.code, self.value(operands[0])
         if len(operands) == 1:
             return first
         rest = partial(self._operand, is_and, operands[1:], span)
-        if first.type == "bool":
-            return (code.both if is_and else code.either)(first, rest, span)
-        kept = code.reusable(first, span)
+        if isinstance(first, Number) and first.type == "bool":
+            kept: Value = literal(not is_and)
+        else:
+            first = kept = code.reusable(first, span) if isinstance(first, Number) else first
         then, otherwise = (rest, lambda: kept) if is_and else (lambda: kept, rest)
-        return code.choose(code.truth(kept, span), then, otherwise, span)
+        return self._either(self._truth(first, span), then, otherwise, span)
 
-    def _comparison(self, first: Value, ops: list[ast.cmpop], rights: list[ast.expr], span: Span) -> Number:
-        code = self.code
-        left, right = code.in_order((lambda: first, lambda: self.value(rights[0])), span)
+    def _comparison(self, first: Value, ops: list[ast.cmpop], rights: list[ast.expr], span: Span) -> Value:
+        code, at, op = self.code, Call(self.builder, span), ops[0]
+        read = self.sequence if isinstance(op, ast.In | ast.NotIn) else self.value
+        left, right = code.in_order((lambda: first, lambda: read(rights[0])), span)
         if len(ops) > 1:
             right = code.pinned(right, span)
-        if isinstance(ops[0], ast.Eq | ast.NotEq) and isinstance(left, tuple) and isinstance(right, tuple):
-            test = literal(len(left) == len(right))
-            for a, b in zip(left, right, strict=False):
-                test = code.both(test, partial(code.compare, "==", number(a, span), number(b, span), span), span)
-            test = test if isinstance(ops[0], ast.Eq) else code.negation(test, span)
-        elif symbol := _SYMBOLS.get(type(ops[0])):
-            test = code.compare(symbol, number(left, span), number(right, span), span)
-        elif isinstance(ops[0], ast.Is | ast.IsNot) and NOTHING in (left, right):
-            test = literal((left == right) == isinstance(ops[0], ast.Is))
-        elif isinstance(ops[0], ast.In | ast.NotIn) and isinstance(right, tuple):
-            test, sought = literal(False), code.reusable(number(left, span), span)
-            for item in right:
-                test = code.either(test, partial(code.compare, "==", sought, number(item, span), span), span)
-            test = test if isinstance(ops[0], ast.In) else code.negation(test, span)
-        elif isinstance(ops[0], ast.In | ast.NotIn):
-            test = Call(self.builder, span).contains(right, number(left, span))
-            test = test if isinstance(ops[0], ast.In) else code.negation(test, span)
+        if symbol := operators.SYMBOLS.get(type(op)):
+            test = operators.compare(at, symbol, left, right)
+        elif isinstance(op, ast.Is | ast.IsNot) and NOTHING in (left, right):
+            test = literal((left == right) == isinstance(op, ast.Is))
+        elif isinstance(op, ast.In | ast.NotIn):
+            test = at.contains(right, left)
+            test = test if isinstance(op, ast.In) else code.negation(test, span)
         else:
             raise BadInput("this comparison is out of reach; compare numbers with ==, < and the like", span)
         if len(ops) == 1:
             return test
-        return code.both(test, lambda: self._comparison(right, ops[1:], rights[1:], span), span)
+        rest = partial(self._comparison, right, ops[1:], rights[1:], span)
+        return code.both(self._truth(test, span), lambda: number(rest(), span), span)
 
-    # Indexes, calls and comprehensions.
+    # Subscripts and targets.
 
-    def element(self, node: ast.Subscript) -> tuple[View | tuple[Value, ...], Number]:
-        """What the last index of `a[i, j]` applies to, and that index."""
-        span = self.span(node)
-        base, index = self.values([node.value, node.slice], span)
-        indexes = [number(at, span) for at in (index if isinstance(index, tuple) else [index])]
-        if isinstance(base, tuple) and len(indexes) == 1:
-            return base, indexes[0]
-        view = array(base, span)
-        if not 0 < len(indexes) <= len(view.shape):
-            raise BadInput(f"{len(indexes)} indexes are given for an array of {len(view.shape)} axes", span)
-        for at in indexes[:-1]:
-            view = array(self.arrays.item(view, at, span), span)
-        return view, indexes[-1]
+    def _item(self, base: Value, index: Value, span: Span) -> Value:
+        match base:
+            case Symbol("numpy.s_"):
+                return index
+            case Symbol("numpy.mgrid" | "numpy.ogrid" as name):
+                return calls.apply(self, Symbol("numpy._grid"), [index, literal(name == "numpy.ogrid")], {}, span)
+            case Symbol("numpy.r_" | "numpy.c_" as name):
+                joining = Symbol("numpy._joined" if name == "numpy.r_" else "numpy.column_stack")
+                return calls.apply(self, joining, [index if isinstance(index, tuple) else (index,)], {}, span)
+        return operators.item(Call(self.builder, span), base, index)
 
-    def _tuple_item(self, items: tuple[Value, ...], index: Number, span: Span) -> Value:
-        if not isinstance(index.constant, int):
-            return self.arrays.item(self.arrays.listed(items, span), index, span)
-        if not -len(items) <= index.constant < len(items):
-            raise BadInput(f"index {index.constant} is out of range: the tuple has {len(items)} items", span)
-        return items[index.constant]
-
-    def call(self, node: ast.Call, wanted: bool) -> Value:
-        span = self.span(node)
-        receiver: list[Value] = []
-        if isinstance(node.func, ast.Attribute):
-            owner = self.value(node.func.value)
-            receiver = [owner] if isinstance(owner, View) else []
-            callee = Symbol(f".{node.func.attr}") if receiver else self._attribute(owner, node.func.attr, span)
-        else:
-            callee = self.value(node.func)
-        if not isinstance(callee, Symbol):
-            raise BadInput(f"{describe(callee)} cannot be called", span)
-        if callee == Symbol("print"):
-            raise BadInput("a design cannot print; return the value", span)
-        if any(keyword.arg is None for keyword in node.keywords):
-            raise BadInput("'**' unpacking is out of reach; name each argument", span)
-        lazy = node.args[0] if len(node.args) == 1 and callee.target is None else None
-        if lazy and callee.name in ("any", "all") and not node.keywords:
-            return self._quantified(lazy, callee.name == "any", span)
-        if isinstance(lazy, ast.GeneratorExp) and callee.name in ("sum", "min", "max"):
-            args: list[Value] = [Symbol("generator", partial(self._comprehension, lazy.elt, lazy.generators))]
-            args += self.values([keyword.value for keyword in node.keywords], span)
-        else:
-            args = self.values([*node.args, *(keyword.value for keyword in node.keywords)], span)
-        keywords = {
-            str(keyword.arg): value for keyword, value in zip(node.keywords, args[len(node.args) :], strict=True)
-        }
-        args = receiver + args[: len(node.args)]
-        if isinstance(callee.target, Helper):
-            return self.inline(callee.target, args, keywords, span, wanted)
-        return Call(self.builder, span)(callee.name, args, keywords)
-
-    def _quantified(self, items: ast.expr, is_any: bool, span: Span) -> Value:
-        """`any` and `all` evaluate no item after the one that settles them."""
-        code, settled = self.code, self.names.binding("settled", literal(False), span)
-
-        def turn(item: Callable[[], Value]) -> None:
-            def test() -> None:
-                truth = code.truth(number(item(), span), span)
-                self.names.assign("settled", settled, truth if is_any else code.negation(truth, span), span)
-
-            code.branch(number(settled.value, span), lambda: None, test, span)
-
-        if isinstance(items, ast.GeneratorExp):
-            self._clauses(items.generators, lambda: turn(partial(self.value, items.elt)))
-        else:
-            Call(self.builder, span).loop(self.value(items), "k", lambda item: turn(lambda: item))
-        return settled.value if is_any else code.negation(number(settled.value, span), span)
-
-    def _comprehension(self, item: ast.expr, clauses: list[ast.comprehension], take: Turn) -> None:
-        self._clauses(clauses, lambda: take(self.value(item)))
-
-    def _clauses(self, clauses: list[ast.comprehension], innermost: Callable[[], None]) -> None:
-        if not clauses:
-            innermost()
-            return
-        clause, span = clauses[0], self.span(clauses[0].iter)
-
-        def turn(value: Value) -> None:
-            with self.names.scope():
-                self.unpack(
-                    clause.target, value, lambda name, value: self.names.declare(name.id, value, self.span(name))
-                )
-                test = (
-                    self.condition(ast.copy_location(ast.BoolOp(ast.And(), clause.ifs), clause.iter))
-                    if clause.ifs
-                    else None
-                )
-                rest = partial(self._clauses, clauses[1:], innermost)
-                self.code.branch(test or literal(True), rest, lambda: None, span)
-
-        Call(self.builder, span).loop(self.value(clause.iter), "k", turn)
+    def overwritten_by(self, target: ast.expr) -> Storage | None:
+        """The array that assigning to `target` would make stand for another."""
+        return None
 
     def unpack(self, target: ast.expr, value: Value, assign: Callable[[ast.Name, Value], None]) -> None:
-        """Gives `value` to a name, an element or a tuple of them."""
+        """Gives `value` to a name, a part of an array or a tuple of them."""
         span = self.span(target)
+        at = Call(self.builder, span)
         if isinstance(target, ast.Name):
             assign(target, value)
         elif isinstance(target, ast.Subscript):
-            value, place = self.code.in_order((lambda: value, lambda: self.element(target)), span)
-            assert isinstance(place, tuple)
-            self.arrays.store(array(place[0], span), number(place[1], span), value, span)
+            place = partial(self.value, target.value), partial(self.value, target.slice)
+            value, base, index = self.code.in_order((lambda: value, *place), span)
+            operators.store(at, base, index, value)
         elif isinstance(target, ast.Tuple | ast.List):
-            if isinstance(value, View) and not value.grows and value.shape[0] == len(target.elts):
-                value = tuple(self.arrays.item(value, literal(at), span) for at in range(len(target.elts)))
-            items = self.code.pinned(value, span)
-            if not isinstance(items, tuple) or len(items) != len(target.elts):
-                raise BadInput(f"{describe(value)} does not unpack into {len(target.elts)} names here", span)
+            items = self._spread(at, target.elts, value)
+            for k in range(len(items)):
+                if storages(items[k]) & {self.overwritten_by(earlier) for earlier in target.elts[:k]}:
+                    items[k] = at.snapshot(items[k])
             for part, item in zip(target.elts, items, strict=True):
-                self.unpack(part, item, assign)
+                self.unpack(part.value if isinstance(part, ast.Starred) else part, item, assign)
         else:
-            raise BadInput("only a name or an array's element can be assigned", span)
+            raise BadInput("only a name or a part of an array can be assigned", span)
+
+    def _spread(self, at: Call, targets: list[ast.expr], value: Value) -> list[Value]:
+        """One value for each target, where a starred one takes the rest."""
+        is_sequence = isinstance(value, tuple | NdArray) or (isinstance(value, View) and not value.grows)
+        items = [self.code.pinned(item, at.span) for item in at.items(value)] if is_sequence else []
+        star = next((k for k, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
+        if star is not None and (spare := len(items) - len(targets) + 1) >= 0:
+            items[star : star + spare] = [tuple(items[star : star + spare])]
+        if not is_sequence or len(items) != len(targets):
+            raise BadInput(f"{describe(value)} does not unpack into {len(targets)} names here", at.span)
+        return items
 
 
 def _can_change(value: Value, depth: int, needs_list: bool) -> bool:
@@ -366,6 +402,6 @@ def _can_change(value: Value, depth: int, needs_list: bool) -> bool:
 
 def library(name: str) -> Value:
     module, _, last = name.partition(".")
-    if name == "sys.maxsize":
-        return literal(2**63 - 1)
+    if name in ("sys.maxsize", "numpy.newaxis"):
+        return literal(2**63 - 1) if module == "sys" else NOTHING
     return literal(CONSTANTS[last]) if module in ("math", "numpy") and last in CONSTANTS else Symbol(name)

@@ -10,27 +10,34 @@ import typing
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from meshloom.errors import BadInput, Span
+from meshloom.frontend.core.values import Value
 from meshloom.frontend.python.effects import Alias, Effects, bound_names, own_nodes
 from meshloom.ir.function import Source
 
 
 @dataclass(frozen=True)
 class Helper:
-    """A function of the user's. `outside` gives the meaning of a name that it does not assign, or None."""
+    """A function of the user's. `outside` gives the meaning of a name that it does not assign, or None.
+
+    One of NumPy's has the place of its `call`, which stands for every place in it. A nested one has the values of
+    its `defaults`, by their text.
+    """
 
     node: ast.FunctionDef
     file: str
     outside: Callable[[str, Span], "Meaning | None"]
+    call: Span | None = None
+    defaults: Mapping[str, Value] = field(default_factory=dict)
 
     def span(self, node: ast.stmt | ast.expr | ast.arg) -> Span:
-        return Span(self.file, node.lineno, node.col_offset + 1)
+        return self.call or Span(self.file, node.lineno, node.col_offset + 1)
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,14 @@ class Constant:
     writes: Mapping[Alias, int]
 
 
-Meaning = Helper | Library | Data | Constant
+@dataclass(frozen=True)
+class Enclosed:
+    """What a name of the function around a nested one holds now."""
+
+    value: Value
+
+
+Meaning = Helper | Library | Data | Constant | Enclosed
 _STARRED = {"math": math, "numpy": np, "typing": typing, "itertools": itertools}
 
 

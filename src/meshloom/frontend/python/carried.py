@@ -1,0 +1,219 @@
+"""Names that a loop or a branch makes stand for another array, as in `u = step(u)`.
+
+Such a name gets a slot, an array of its own that each assignment copies into. `core.sharing` checks that the program
+cannot tell.
+"""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from meshloom.errors import BadInput, Span
+from meshloom.frontend.core.build import Builder
+from meshloom.frontend.core.names import Binding
+from meshloom.frontend.core.ndarrays import shown
+from meshloom.frontend.core.sharing import first_stale
+from meshloom.frontend.core.terms import ONE, ZERO
+from meshloom.frontend.core.values import (
+    ChangesKind,
+    Key,
+    NeedsConstant,
+    Number,
+    Renewal,
+    Storage,
+    Value,
+    View,
+    describe,
+    is_ndarray,
+    storages,
+)
+from meshloom.frontend.python.numpy_calls.site import CallSite
+from meshloom.ir.function import Assign, Const, Var
+
+
+class _Debt(NamedTuple):
+    """While `flag` is set, a slot stands for a parameter, which must be given what was written to the slot."""
+
+    parameter: Storage
+    flag: Var
+    span: Span
+
+
+@dataclass
+class _Join:
+    """The names that are live where the paths of a loop or a branch meet. `waiting` ones hold no array yet."""
+
+    live: Collection[str]
+    waiting: dict[str, Key]
+    scope: dict[str, Binding]
+
+
+class Slots:
+    """The slots of one reading."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder, self.code, self.names = builder, builder.code, builder.names
+        self._joins: list[_Join] = []
+        self._debts: dict[Storage, _Debt] = {}
+        self._copies: dict[tuple[str, str], Key] = {}  # by parameter and slot
+
+    @contextmanager
+    def joining(
+        self, rebound: Collection[str], updated: Collection[str], live: Collection[str], span: Span
+    ) -> Iterator[None]:
+        """Around a loop or a branch that assigns the names `rebound`, and uses `+=` or the like on `updated`."""
+        at, made = CallSite(self.builder, span), []
+        join = _Join(live, {}, self.names.frames[-1].scopes[-1])
+        for name in sorted({*rebound, *updated}.intersection(live)):
+            binding, key = self.names.find(name), self.code.key(span, ("slot", name))
+            if binding and binding.is_slot:
+                _storage(binding).generation += name in rebound
+            elif binding and is_ndarray(binding.value):
+                made += [self._opened(at, name, key, binding)] if name in rebound else []
+            elif key in self.code.lessons.slots:
+                made.append(self._opened(at, name, key, binding))
+            else:
+                join.waiting[name] = key
+        self._joins.append(join)
+        yield
+        self._joins.pop()
+        for binding in made:
+            binding.is_slot = False
+            binding.generations = {_storage(binding): _storage(binding).generation}
+
+    def _opened(self, at: CallSite, name: str, key: Key, old: Binding | None) -> Binding:
+        code, lessons = self.code, self.code.lessons
+        value = None if not old else old.value if old.is_set else self.names.read(name, old, at.span)
+        if value is not None and is_ndarray(value):
+            first = at.of(value)
+            shape, dtype = lessons.slots.setdefault(key, (at.extents.constants(first.shape), first.dtype))
+            lessons.slots[key] = shape, dtype = (
+                at.extents.constants(first.shape),
+                np.result_type(dtype, first.dtype).name,
+            )
+        else:
+            shape, dtype = lessons.slots[key]
+        binding = Binding(value or (), key, code.block, is_set=old.is_set if old else None, is_slot=True)
+        if not self._is_only_name(old, dtype):
+            at.arrays.hint = name
+            slot = at.allocate(tuple(map(Const, shape)), dtype)
+            binding.value = at.value(slot)
+            if value is not None and (is_ndarray(value) or (isinstance(value, Number) and code.constant(value) == 0)):
+                at.renew(slot, at.of(value))
+                self._borrow(key, _storage(binding), value, at.span)
+            elif value is None:
+                binding.is_set = code.variable(Number(ZERO, "int"), at.span, f"{name}_is_set")
+            else:
+                raise _changes(name, value, "an array", at.span)
+        self.names.replace(name, binding)
+        return binding
+
+    def _is_only_name(self, binding: Binding | None, dtype: str) -> bool:
+        """Whether the array can itself be the slot."""
+        if not binding or not isinstance(view := binding.value, View) or view.prefix:
+            return False
+        if view.storage.role != "local" or view.storage.dtype != dtype or view.storage in self.names.pinned:
+            return False
+        return all(
+            view.storage not in storages(other.value) for other in self.names.everything() if other is not binding
+        )
+
+    def _borrow(self, key: Key, slot: Storage, value: Value, span: Span) -> None:
+        if isinstance(value, View) and not value.prefix and value.storage.role == "parameter":
+            self._copies[value.storage.name, slot.name] = key
+            if key in self.code.lessons.borrowing and slot.dtype == value.storage.dtype:
+                flag = Var(self.code.fresh("is_borrowed"), "int")
+                self.code.prologue.append(Assign(flag, ZERO, span))
+                self.code.emit(Assign(flag, ONE, span))
+                self.code.mark(Renewal("borrowed", slot.name, value.storage.name), span)
+                self._debts[slot] = _Debt(value.storage, flag, span)
+
+    def _repay(self, slot: Storage) -> None:
+        if debt := self._debts.get(slot):
+            at = CallSite(self.builder, debt.span)
+
+            def copy_back() -> None:
+                self.code.mark(Renewal("filling", debt.parameter.name), debt.span)
+                at.assign(at.of(View(debt.parameter)), at.of(View(slot)))
+                self.code.emit(Assign(debt.flag, ZERO, debt.span))
+
+            self.code.branch(Number(debt.flag, "bool"), copy_back, lambda: None, debt.span)
+            self.code.mark(Renewal("refreshed", debt.parameter.name, slot.name), debt.span)
+
+    def assign(self, name: str, value: Value, span: Span) -> None:
+        """Gives any value to a name of the innermost call."""
+        binding = self.names.find(name)
+        joins = [join for join in self._joins if any(join.scope is scope for scope in self.names.frames[-1].scopes)]
+        waiting = next((join for join in joins if name in join.waiting), None)
+        if binding and binding.is_slot:
+            self._refill(name, binding, value, CallSite(self.builder, span))
+        elif waiting and is_ndarray(value):
+            at = CallSite(self.builder, span)
+            array = at.of(value)
+            self.code.lessons.slots[waiting.waiting[name]] = at.extents.constants(array.shape), array.dtype
+            self.code.lessons.news = True
+            waiting.scope[name] = self.names.binding(name, value, span)
+        elif not binding or (binding.home is not self.code.block and self._is_new(name, binding, value, joins)):
+            self.names.declare(name, value, span)
+        else:
+            self.names.assign(name, binding, value, span)
+
+    def _is_new(self, name: str, binding: Binding, value: Value, joins: list[_Join]) -> bool:
+        """Whether the name is only being used again for something else."""
+        are_numbers = isinstance(value, Number) and isinstance(binding.value, Number)
+        return bool(joins) and name not in joins[-1].live and not are_numbers
+
+    def _refill(self, name: str, binding: Binding, value: Value, at: CallSite) -> None:
+        if not is_ndarray(value):
+            raise _changes(name, binding.value, describe(value), at.span)
+        slot, new, lessons = at.of(binding.value), at.of(value), self.code.lessons
+        if new.shape != slot.shape:
+            message = f"'{name}' changes its shape here, from {shown(slot.shape)} to {shown(new.shape)}"
+            if len(new.shape) != len(slot.shape) or all(isinstance(extent, Const) for extent in new.shape):
+                raise ChangesKind(f"{message}; in a long loop or a branch it must keep one", at.span)
+            for own, given in zip(slot.shape, new.shape, strict=True):
+                at.same([own, given], message)
+        if (dtype := np.result_type(slot.dtype, new.dtype).name) != slot.dtype:
+            lessons.slots[binding.key], lessons.news = (at.extents.constants(slot.shape), dtype), True
+        elif np.dtype(new.dtype).kind != np.dtype(dtype).kind:
+            raise ChangesKind(f"'{name}' changes from {dtype} to {new.dtype} here; give each type a name", at.span)
+        if value != binding.value:
+            self._repay(_storage(binding))
+            at.renew(slot, new)
+            _storage(binding).generation += 1
+        if binding.is_set:
+            self.code.emit(Assign(binding.is_set, ONE, at.span))
+
+    def overwritten_by(self, name: str) -> Storage | None:
+        """The array that an assignment to the name copies into."""
+        binding = self.names.find(name)
+        return _storage(binding) if binding and binding.is_slot else None
+
+    def finish(self, returned: Value) -> None:
+        """Ends the reading, with an error if the copies could be noticed."""
+        for slot in self._debts:
+            self._repay(slot)
+        code, lessons = self.code, self.code.lessons
+        outputs = {
+            each.name for each in self.builder.arrays.all if each.role == "parameter" or each in storages(returned)
+        }
+        if lessons.news or not (stale := first_stale(code.block, code.marks, outputs)):
+            return
+        if key := self._copies.get((stale.array, stale.twin)):
+            lessons.note(lessons.borrowing, key)
+        message = f"this writes to '{stale.twin}', which may be the same array as '{stale.array}' by now"
+        raise BadInput(f"{message}; add .copy() where one is assigned to the other", stale.span)
+
+
+def _storage(binding: Binding) -> Storage:
+    assert isinstance(binding.value, View)
+    return binding.value.storage
+
+
+def _changes(name: str, old: Value, new: str, span: Span) -> NeedsConstant:
+    return ChangesKind(
+        f"'{name}' is {describe(old)} before a loop or a branch, and {new} in it; start it as that", span
+    )

@@ -1,0 +1,276 @@
+"""Lowers Python's branches and loops.
+
+A loop is unrolled only where it must be: over a tuple of arrays, where a shape depends on its counter, and far enough
+to undo a swap of arrays, so that a swap copies nothing.
+"""
+
+import ast
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from meshloom.errors import BadInput, Span
+from meshloom.frontend.core import terms
+from meshloom.frontend.core.values import (
+    ChangesKind,
+    Counted,
+    NeedsConstant,
+    Number,
+    Storage,
+    Symbol,
+    Value,
+    View,
+    is_ndarray,
+    literal,
+    storages,
+)
+from meshloom.frontend.python.carried import Slots
+from meshloom.frontend.python.effects import bound_names
+from meshloom.frontend.python.expressions import Expressions
+from meshloom.frontend.python.library import Call, holds_only_numbers
+from meshloom.frontend.python.liveness import Liveness, leaves_early, rebound, rotation
+from meshloom.frontend.python.numpy_calls.site import MAX_ITEMS
+from meshloom.ir.function import Assign, Const, Var
+
+Loop = ast.For | ast.While
+_ALWAYS_UNROLLED = 4  # iterations of a loop in one of NumPy's functions
+
+
+class Control(Expressions):
+    liveness: Liveness
+    slots: Slots
+
+    def run(self, body: Sequence[ast.stmt]) -> None:
+        raise NotImplementedError
+
+    def set(self, name: ast.Name, value: Value) -> None:
+        self.slots.assign(name.id, value, self.span(name))
+
+    def overwritten_by(self, target: ast.expr) -> Storage | None:
+        return self.slots.overwritten_by(target.id) if isinstance(target, ast.Name) else None
+
+    def _block(self, body: Sequence[ast.stmt]) -> None:
+        with self.names.scope():
+            self.run(body)
+
+    @contextmanager
+    def _joining(self, node: Loop | ast.If, but: Sequence[str] = ()) -> Iterator[None]:
+        live = self.liveness.joined[node].difference(but)
+        with self.slots.joining(rebound([node]), [name for name, _ in bound_names([node])], live, self.span(node)):
+            yield
+
+    def _remedy(self, node: Loop | ast.If) -> str | None:
+        return self.code.lessons.unrolled.get((self.code.path, node))
+
+    @contextmanager
+    def _trying(self, node: Loop | ast.If, remedy: Callable[[NeedsConstant], str | None]) -> Iterator[None]:
+        """If something inside has to be known and is not, the next reading takes the statement apart."""
+        path = self.code.path
+        try:
+            yield
+        except NeedsConstant as error:
+            if not self.code.lessons.news and (chosen := remedy(error)):
+                self.code.lessons.start_again((path, node), chosen)
+            raise
+
+    def branch(self, node: ast.If, span: Span) -> None:
+        test = self.condition(node.test)
+        taken = self.code.known(test) if self._remedy(node) else test.constant
+        if taken is not None:
+            self.run(node.body if taken else node.orelse)
+            return
+        test = self.code.settled(test, span) if self._carries_arrays(node) else test
+        with self._trying(node, lambda _: None if self.code.known(test) is None else "decided"), self._joining(node):
+            self.code.branch(test, partial(self._block, node.body), partial(self._block, node.orelse), span)
+
+    def _carries_arrays(self, node: ast.If) -> bool:
+        return any((binding := self.names.find(name)) and is_ndarray(binding.value) for name in rebound([node]))
+
+    # Counted loops.
+
+    def count(self, node: ast.For, span: Span) -> None:
+        at, code, over = Call(self.builder, span), self.code, self.sequence(node.iter)
+        is_straight = not leaves_early(node.body, ast.Break, ast.Continue)
+        if is_straight and self._is_unrolled(node, over):
+            for k, item in enumerate(at.items(over)):
+                self._iteration(node, item, k)
+            return
+        counted = at.counted(over)
+        length = code.temporary(self.arrays.length(over, span), span) if isinstance(over, View) else None
+
+        def remedy(error: NeedsConstant) -> str | None:
+            trips = self._trip_count(counted, span) if is_straight else None
+            if trips and isinstance(error, ChangesKind) and not self._remedy(node):
+                return "peeled"
+            return "unrolled" if trips is not None and trips <= MAX_ITEMS else None
+
+        def visit(item: Value) -> None:
+            with self.names.scope():
+                self.unpack(node.target, item, self.set)
+                self.run(node.body)
+
+        def nest(factors: Sequence[Value], *items: Value) -> None:
+            if factors:
+                at.loop(factors[0], "k", lambda item: nest(factors[1:], *items, item))
+            else:
+                visit(items)
+
+        def iteration(point: Number) -> None:
+            visit(counted.at(point))
+            if isinstance(over, View) and over.grows and length:
+                same = code.compare("==", self.arrays.length(over, span), length, span)
+                code.check(same.expr, "a list changes its length while a loop runs over it; use while", span)
+
+        start = counted.start
+        if self._remedy(node) == "peeled" and self._trip_count(counted, span):
+            self._iteration(node, counted.at(Number(start, "int")), 0)
+            start = terms.fold("add", span, start, Const(counted.step))
+        hint = node.target.id if isinstance(over, Symbol) and isinstance(node.target, ast.Name) else "k"
+        with self._trying(node, remedy), self._iterating(node, over):
+            if swap := self._swap(node):
+                self._count_swapping(node, Counted(start, counted.stop, counted.step, counted.at), swap, hint)
+            elif counted.factors and start == counted.start and not leaves_early(node.body, ast.Break):
+                with self._joining(node):
+                    nest(counted.factors)
+            else:
+                with self._joining(node):
+                    code.count(hint, start, counted.stop, counted.step, iteration, span)
+
+    def _is_unrolled(self, node: ast.For, over: Value) -> bool:
+        if self._remedy(node) == "unrolled":
+            return True
+        if isinstance(over, tuple):
+            slices = any(isinstance(part, ast.Slice) for part in ast.walk(node))
+            return not holds_only_numbers(over) or (len(over) <= MAX_ITEMS and (slices or bool(self.helper.call)))
+        if self.helper.call and isinstance(over, Symbol) and isinstance(over.target, Counted):
+            trips = self._trip_count(over.target, self.span(node))
+            return trips is not None and trips <= _ALWAYS_UNROLLED
+        return False
+
+    def _trip_count(self, over: Counted, span: Span) -> int | None:
+        return self.code.known(Number(terms.trips(over.start, over.stop, over.step, span), "int"))
+
+    def _iteration(self, node: ast.For, item: Value, copy: int) -> None:
+        """One iteration, in line with the code around the loop."""
+        with self.code.instance(copy):
+            if not self.names.frames[-1].ended:
+                self.unpack(node.target, item, self.set)
+                self.run(node.body)
+
+    @contextmanager
+    def _iterating(self, node: ast.For, over: Value) -> Iterator[None]:
+        """The loop goes on over the same arrays, whatever their names come to stand for."""
+        walked = over.target.walked if isinstance(over, Symbol) and isinstance(over.target, Counted) else storages(over)
+        if any(self.slots.overwritten_by(name) in walked for name in rebound([node])):
+            raise BadInput("this loop assigns the name of the array that it runs over; use another", self.span(node))
+        before, self.names.pinned = self.names.pinned, self.names.pinned | walked
+        yield
+        self.names.pinned = before
+
+    # Open loops.
+
+    def repeat(self, node: ast.While, span: Span) -> None:
+        code, test = self.code, partial(self.condition, node.test)
+        if self._remedy(node):
+            for k in range(MAX_ITEMS + 1):
+                with code.instance(k):
+                    if (holds := code.known(test())) == 0 or self.names.frames[-1].ended:
+                        return
+                    if holds is None:
+                        break
+                    self.run(node.body)
+            message = f"a shape depends on this loop, so constants must end it within {MAX_ITEMS} iterations"
+            raise NeedsConstant(message, span)
+        with code.writing([]):
+            is_known = code.known(test()) is not None if self._may_be_unrolled(node) else False
+        with self._trying(node, lambda _: "unrolled" if is_known else None):
+            if swap := self._swap(node):
+                with self._swapping(node, swap, is_open=True) as round_of:
+                    code.repeat(test, lambda: round_of(lambda k: self._stop_unless(test, span) if k else None), span)
+            else:
+                with self._joining(node):
+                    code.repeat(test, partial(self._block, node.body), span)
+
+    def _may_be_unrolled(self, node: ast.While) -> bool:
+        calls = any(isinstance(part, ast.Call) and ast.unparse(part.func) != "len" for part in ast.walk(node.test))
+        return not calls and not leaves_early(node.body, ast.Break, ast.Continue)
+
+    def _stop_unless(self, test: Callable[[], Number], span: Span) -> None:
+        self.code.branch(
+            self.code.negation(test(), span), lambda: self.names.leave_loop("break", span), lambda: None, span
+        )
+
+    # Loops that swap arrays.
+
+    def _swap(self, node: Loop) -> tuple[list[str], int] | None:
+        """The names of the arrays that the loop passes round, and the number of iterations in one round."""
+        live = self.liveness.joined[node]
+        arrays = {name for name in live if (binding := self.names.find(name)) and is_ndarray(binding.value)}
+        names, period = rotation(node, live, arrays)
+        return (names, period) if period > 1 and not leaves_early(node.body, ast.Continue) else None
+
+    def _count_swapping(self, node: ast.For, over: Counted, swap: tuple[list[str], int], hint: str) -> None:
+        code, span, period = self.code, self.span(node), swap[1]
+        trips = None if leaves_early(node.body, ast.Break) else self._trip_count(over, span)
+        whole = (
+            over.stop if trips is None else code.offset(over.start, Const(trips // period * period), over.step, span)
+        )
+
+        def item(first: Number, k: int) -> Value:
+            point = Number(code.offset(first.expr, Const(k), over.step, span), "int")
+            if k and trips is None:
+                self._stop_unless(
+                    lambda: code.compare("<" if over.step > 0 else ">", point, Number(over.stop, "int"), span), span
+                )
+            return over.at(point)
+
+        with self._swapping(node, swap, is_open=trips is None) as round_of:
+
+            def iterations(first: Number) -> None:
+                round_of(lambda k: self.unpack(node.target, item(first, k), self.set))
+
+            code.count(hint, over.start, whole, over.step * period, iterations, span)
+        for k in range((trips or 0) % period):
+            self._iteration(node, item(Number(whole, "int"), k), period + k)
+
+    @contextmanager
+    def _swapping(
+        self, node: Loop, swap: tuple[list[str], int], is_open: bool
+    ) -> Iterator[Callable[[Callable[[int], None]], None]]:
+        """Gives a function that lowers one round, calling its argument before each iteration. A loop that `is_open`
+        may end within a round, so a variable tracks which name has which array."""
+        code, names, span, (swapped, period) = self.code, self.names, self.span(node), swap
+        live = [name for name in swapped if name in self.liveness.joined[node]]
+
+        def holdings() -> tuple[Value, ...]:
+            return tuple(self.value(ast.copy_location(ast.Name(name, ast.Load()), node)) for name in live)
+
+        states = [holdings()]
+        state = code.variable(literal(0), span, "swapped") if is_open else None
+
+        def round_of(begin: Callable[[int], None]) -> None:
+            with names.scope():
+                for name, value in zip(live, states[0], strict=True):
+                    names.declare(name, value, span)
+                for k in range(period):
+                    with code.instance(k), names.scope():
+                        begin(k)
+                        for statement in node.body:
+                            self.run([statement])
+                            if state and set(swapped) & set(rebound([statement])):
+                                states.extend([] if holdings() in states else [holdings()])
+                                code.emit(Assign(state, Const(states.index(holdings())), span))
+
+        with self._joining(node, but=swapped):
+            yield round_of
+        if state:
+            self._settle(node, live, states, state)
+
+    def _settle(self, node: Loop, names: list[str], states: list[tuple[Value, ...]], state: Var) -> None:
+        """Gives each name that is still needed a copy of the array that it ended with."""
+        span = self.span(node)
+        at, needed = Call(self.builder, span), [k for k, name in enumerate(names) if name in self.liveness.after[node]]
+        tests = [self.code.compare("==", Number(state, "int"), literal(k), span) for k in range(len(states))]
+        chosen = [at.chosen(tests, [each[k] for each in states], names[k]) for k in needed]
+        for k, value in zip(needed, chosen, strict=True):
+            self.slots.assign(names[k], value, span)

@@ -1,0 +1,52 @@
+"""NumPy's functions that are written in the kernel language itself, and inlined like a user's helpers.
+
+The modules here are parsed, not imported. Each function stands for NumPy's of the same name; the prefixes `linalg_`
+and `special_` stand for `numpy.linalg` and `scipy.special`. Errors in one are reported at the user's call.
+"""
+
+import ast
+from functools import cache
+from importlib.resources import files
+
+from meshloom.errors import Span
+from meshloom.frontend.python.modules import Helper, Library, Meaning
+
+_PREFIXES = {"numpy.linalg.": "linalg_", "scipy.linalg.": "linalg_", "scipy.special.": "special_", "numpy.": ""}
+_SYNONYMS = {
+    "around": "round",
+    "trapz": "trapezoid",
+    "row_stack": "vstack",
+    "fix": "trunc",
+    "conj": "real",
+    "conjugate": "real",
+    "bitwise_not": "invert",
+    "array_split": "_uneven_split",
+}
+
+
+@cache
+def _definitions() -> dict[str, ast.FunctionDef]:
+    texts = ((files(__name__) / f"{name}.py").read_text("utf-8") for name in ("arranging", "elementwise", "numerics"))
+    return {node.name: node for text in texts for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)}
+
+
+def names() -> list[str]:
+    return [
+        f"numpy.{name.replace('linalg_', 'linalg.')}"
+        for name in _definitions()
+        if not name.startswith(("_", "special"))
+    ]
+
+
+def composite(name: str, call: Span) -> Helper | None:
+    """The function with this full name, as called at a place."""
+    prefix = next((prefix for prefix in _PREFIXES if name.startswith(prefix)), None)
+    own = _PREFIXES[prefix] + name.removeprefix(prefix) if prefix else ""
+    node = _definitions().get(_SYNONYMS.get(own, own))
+
+    def outside(name: str, span: Span) -> Meaning:
+        if name.startswith("_"):
+            return Helper(_definitions()[name], call.file, outside, call)
+        return Library("numpy" if name == "np" else name)
+
+    return Helper(node, call.file, outside, call) if node else None

@@ -1,0 +1,267 @@
+"""Small algorithms: products, differences, filters, sorting, counting and dense solvers."""
+
+from typing import Any
+
+import numpy as np
+
+from meshloom.frontend.python.numpy_source.arranging import _each, _is_one, _part
+
+
+def _floats(a: Any) -> Any:
+    return np.asarray(a, np.result_type(np.asarray(a), 1.0))
+
+
+def outer(a: Any, b: Any) -> Any:
+    return np.reshape(a, (-1, 1)) * np.reshape(b, (1, -1))
+
+
+def vdot(a: Any, b: Any) -> Any:
+    return np.dot(np.reshape(a, -1), np.reshape(b, -1))
+
+
+def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    return np.sum(np.diagonal(a, offset, axis1, axis2), -1)
+
+
+def kron(a: Any, b: Any) -> Any:
+    assert a.ndim == b.ndim <= 2, "kron takes two vectors or two matrices in a kernel"
+    if a.ndim == 1:
+        return np.outer(a, b).reshape(-1)
+    return (a[:, None, :, None] * b[None, :, None, :]).reshape(len(a) * len(b), -1)
+
+
+def cross(a: Any, b: Any) -> Any:
+    u, v = np.asarray(a), np.asarray(b)
+    assert u.shape[-1] == v.shape[-1] == 3, "cross takes vectors of three elements in a kernel"
+    return np.stack(tuple(u[..., k - 2] * v[..., k - 1] - u[..., k - 1] * v[..., k - 2] for k in range(3)), -1)
+
+
+def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+    values = np.asarray(a)
+    for _ in range(n):
+        later, earlier = _part(values, axis, 1, None), _part(values, axis, 0, -1)
+        values = later != earlier if values.dtype == np.bool_ else later - earlier
+    return values
+
+
+def gradient(f: Any, *varargs: Any, axis: Any = None) -> Any:
+    axes = tuple(range(f.ndim)) if axis is None else _each(axis, 1)
+    steps = varargs if len(varargs) == len(axes) else (varargs[0] if len(varargs) else 1.0,) * len(axes)
+    slopes = tuple(_slope(_floats(f), steps[k], axes[k]) for k in range(len(axes)))
+    return slopes[0] if len(axes) == 1 else slopes
+
+
+def _slope(f: Any, step: Any, axis: int) -> Any:
+    assert _is_one(step), "gradient takes even spacings in a kernel"
+    slope = np.empty_like(f)
+    _part(slope, axis, 1, -1)[...] = (_part(f, axis, 2, None) - _part(f, axis, 0, -2)) / (2.0 * step)
+    _part(slope, axis, 0, 1)[...] = (_part(f, axis, 1, 2) - _part(f, axis, 0, 1)) / step
+    _part(slope, axis, -1, None)[...] = (_part(f, axis, -1, None) - _part(f, axis, -2, -1)) / step
+    return slope
+
+
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    if x is not None and x.ndim == 1:
+        dx = np.diff(x).reshape((-1,) + (1,) * (y.ndim - 1 - axis % y.ndim))
+    elif x is not None:
+        dx = np.diff(x, 1, axis)
+    return np.sum(dx * (_part(y, axis, 1, None) + _part(y, axis, 0, -1)) / 2.0, axis)
+
+
+def convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    long, short = (np.asarray(a), np.asarray(v)) if len(a) >= len(v) else (np.asarray(v), np.asarray(a))
+    return _filtered(long, short[::-1], mode)
+
+
+def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+    if len(a) < len(v):
+        return _filtered(np.asarray(v), np.asarray(a), mode)[::-1]
+    return _filtered(np.asarray(a), np.asarray(v), mode)
+
+
+def _filtered(signal: Any, taps: Any, mode: str) -> Any:
+    assert mode in ("full", "same", "valid"), "the mode is 'full', 'same' or 'valid'"
+    reach = len(taps) - 1
+    if mode != "valid":
+        signal = np.pad(signal, reach if mode == "full" else (reach - reach // 2, reach // 2))
+    return np.lib.stride_tricks.sliding_window_view(signal, len(taps)) @ taps
+
+
+def hanning(M: int) -> Any:
+    return 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(M) / (M - 1)) if M > 1 else np.ones(M)
+
+
+def hamming(M: int) -> Any:
+    return 0.54 - 0.46 * np.cos(2 * np.pi * np.arange(M) / (M - 1)) if M > 1 else np.ones(M)
+
+
+def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+    rows = np.atleast_2d(m) if rowvar or m.ndim == 1 else m.T
+    if y is not None:
+        rows = np.vstack((rows, y if rowvar else y.T))
+    centred = rows - np.mean(rows, 1, np.float64, keepdims=True)
+    return np.squeeze(centred @ centred.T / (rows.shape[1] - ((0 if bias else 1) if ddof is None else ddof)))
+
+
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+    covariance = np.cov(x, y, rowvar)
+    spread = np.sqrt(np.diagonal(covariance))
+    return np.clip(covariance / spread[:, None] / spread, -1, 1)
+
+
+def polyval(p: Any, x: Any) -> Any:
+    value = np.zeros_like(x)
+    for coefficient in np.asarray(p):
+        value = value * x + coefficient
+    return value
+
+
+def searchsorted(a: Any, v: Any, side: str = "left") -> Any:
+    table, sought = np.asarray(a), np.ravel(v)
+    found = np.empty(len(sought), np.int64)
+    for k in range(len(sought)):
+        value, low = sought[k], 0
+        for bit in range(len(table).bit_length() - 1, -1, -1):
+            probe = low + (1 << bit)
+            item = table[min(probe, len(table)) - 1]
+            is_before = _in_order(item, value) if side == "right" else not _in_order(value, item)
+            low = probe if is_before and probe <= len(table) else low
+        found[k] = low
+    return found.reshape(np.shape(v))
+
+
+def _in_order(first: Any, second: Any) -> Any:
+    """NaNs come last."""
+    return (first <= second) | (second != second)
+
+
+def digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    assert bins[0] <= bins[-1], "digitize takes rising bins in a kernel"
+    return np.searchsorted(bins, x, "left" if right else "right")
+
+
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    knots, values = np.asarray(xp, np.float64), np.asarray(fp, np.float64)
+    k = np.clip(np.searchsorted(knots, x, "right") - 1, 0, len(knots) - 2)
+    inside = (values[k + 1] - values[k]) / (knots[k + 1] - knots[k]) * (x - knots[k]) + values[k]
+    inside = np.where(x == knots[-1], values[-1], inside)
+    below, above = values[0] if left is None else left, values[-1] if right is None else right
+    return np.where(x < knots[0], below, np.where(x > knots[-1], above, inside))
+
+
+def bincount(x: Any, weights: Any = None, minlength: Any = None) -> Any:
+    assert minlength is not None, "bincount needs minlength, since a size cannot come from data"
+    assert np.all((x >= 0) & (x < minlength)), "bincount takes values from 0 to minlength - 1 in a kernel"
+    counts = np.zeros(minlength, np.int64 if weights is None else np.float64)
+    np.add.at(counts, x, 1 if weights is None else weights)
+    return counts
+
+
+def histogram(a: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None) -> Any:
+    values = np.ravel(a)
+    if _is_one(bins):
+        low, high = (values.min(), values.max()) if range is None else range
+        margin = 0.5 * (low == high)
+        kind = np.result_type(low, high, values, 1.0)
+        edges = np.linspace(low - margin.astype(kind), high + margin.astype(kind), bins + 1, dtype=kind)
+    else:
+        edges = np.array(bins)
+    where = np.clip(np.searchsorted(edges, values, "right") - 1, 0, len(edges) - 2)
+    is_inside = (values >= edges[0]) & (values <= edges[-1])
+    counts = np.zeros(len(edges) - 1, np.int64 if weights is None else weights.dtype)
+    np.add.at(counts, where, np.where(is_inside, 1 if weights is None else np.ravel(weights), 0))
+    return counts / np.diff(edges) / counts.sum() if density else counts, edges
+
+
+def argsort(a: Any, axis: int = -1, kind: Any = None) -> Any:
+    """Stable: an element's place is the number of those that come before it."""
+    moved = np.moveaxis(a, axis, -1)
+    size = moved.shape[-1]
+    rows = moved.reshape(-1, size)
+    order = np.empty(rows.shape, np.int64)
+    for row in range(len(rows)):
+        for i in range(size):
+            place = 0
+            for j in range(size):
+                mine, other = rows[row, i], rows[row, j]
+                place += int(_in_order(other, mine) if j < i else not _in_order(mine, other))
+            order[row, place] = i
+    return np.moveaxis(order.reshape(moved.shape), -1, axis)
+
+
+def sort(a: Any, axis: Any = -1, kind: Any = None) -> Any:
+    values, along = (np.ravel(a), 0) if axis is None else (np.asarray(a), axis)
+    return np.take_along_axis(values, np.argsort(values, along), along)
+
+
+def median(a: Any, axis: Any = None) -> Any:
+    ordered = np.moveaxis(np.sort(a, axis), 0 if axis is None else axis, 0)
+    middle = np.mean(ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1], 0)
+    return np.where(np.isnan(ordered[-1]), np.nan, middle)
+
+
+def _eliminate(m: Any) -> Any:
+    """Gaussian elimination with partial pivoting, in place. Gives the determinant of the square part."""
+    determinant = np.array(1, m.dtype)
+    for k in range(len(m)):
+        pivot = k + np.argmax(np.abs(m[k:, k]))
+        for j in range(m.shape[1]):
+            m[k, j], m[pivot, j] = m[pivot, j], m[k, j]
+        determinant = determinant * (m[k, k] if pivot == k else -m[k, k])
+        m[k + 1 :, k + 1 :] -= np.outer(m[k + 1 :, k] / (m[k, k] if m[k, k] else 1), m[k, k + 1 :])
+    return determinant
+
+
+def _is_square(a: Any) -> Any:
+    return a.ndim == 2 and a.shape[0] == a.shape[-1]
+
+
+def linalg_solve(a: Any, b: Any) -> Any:
+    assert _is_square(a), "solve takes one square matrix in a kernel"
+    m = np.concatenate((_floats(a), _floats(b).reshape(len(b), -1)), 1)
+    _eliminate(m)
+    return np.linalg.solve_triangular(m[:, : len(a)], m[:, len(a) :]).reshape(b.shape)  # type: ignore[attr-defined]
+
+
+def linalg_solve_triangular(a: Any, b: Any, *, lower: bool = False) -> Any:
+    x = np.array(b, np.result_type(a, b, 1.0))
+    for step in range(len(a)):
+        k = step if lower else len(a) - 1 - step
+        assert a[k, k] != 0, "the matrix is singular"
+        x[k] = (x[k] - (a[k, :k] @ x[:k] if lower else a[k, k + 1 :] @ x[k + 1 :])) / a[k, k]
+    return x
+
+
+def linalg_inv(a: Any) -> Any:
+    return np.linalg.solve(a, np.eye(len(a), dtype=_floats(a).dtype))
+
+
+def linalg_det(a: Any) -> Any:
+    assert _is_square(a), "det takes one square matrix in a kernel"
+    return _eliminate(_floats(a).copy())
+
+
+def linalg_cholesky(a: Any) -> Any:
+    assert _is_square(a), "cholesky takes one square matrix in a kernel"
+    lower = np.zeros_like(_floats(a))
+    for j in range(len(a)):
+        square = a[j, j] - lower[j, :j] @ lower[j, :j]
+        assert square > 0, "the matrix is not positive definite"
+        lower[j, j] = np.sqrt(square)
+        lower[j + 1 :, j] = (a[j + 1 :, j] - lower[j + 1 :, :j] @ lower[j, :j]) / lower[j, j]
+    return lower
+
+
+def linalg_matrix_power(a: Any, n: int) -> Any:
+    assert n >= 0, "matrix_power takes no negative power in a kernel"
+    power = np.eye(len(a), dtype=a.dtype)
+    for _ in range(n):
+        power = power @ a
+    return power
+
+
+def linalg_multi_dot(arrays: Any) -> Any:
+    product = arrays[0]
+    for each in arrays[1:]:
+        product = product @ each
+    return product

@@ -1,0 +1,144 @@
+"""Python's operators and subscripts on any value: numbers, arrays, lists and tuples."""
+
+import ast
+from functools import partial
+
+from meshloom.frontend.core.values import (
+    NOTHING,
+    NdArray,
+    NeedsConstant,
+    Number,
+    Symbol,
+    Value,
+    View,
+    describe,
+    is_ndarray,
+    literal,
+)
+from meshloom.frontend.python.numbers import Numbers
+from meshloom.frontend.python.numpy_calls import indexing, products
+from meshloom.frontend.python.numpy_calls.site import MAX_ITEMS, CallSite, dtype_named, number
+
+SYMBOLS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
+
+
+def _is_elementwise(*values: Value) -> bool:
+    """An operator on a list or a tuple is NumPy's only if the other side is."""
+    return any(is_ndarray(value) or (isinstance(value, Number) and value.dtype) for value in values)
+
+
+def binary(at: CallSite, op: ast.operator, left: Value, right: Value) -> Value:
+    if isinstance(op, ast.MatMult):
+        return at.plain(products.matmul(at, left, right))
+    if isinstance(op, ast.Add) and isinstance(left, tuple) and isinstance(right, tuple):
+        return left + right
+    for items, times in ((left, right), (right, left)):
+        if isinstance(op, ast.Mult) and isinstance(items, tuple) and isinstance(times, Number):
+            return items * len(at.few(range(at.constant(times, "a count of repeats"))))
+    work = partial(Numbers(at.code, at.span).binary, op)
+    return at.map(work, left, right) if _is_elementwise(left, right) else work(*_numbers(at, left, right))
+
+
+def _numbers(at: CallSite, *values: Value) -> list[Number]:
+    if any(isinstance(value, View) for value in values):
+        raise at.error("this operator does not work on a list in a kernel; make it an array with np.array")
+    return [number(value, at.span) for value in values]
+
+
+def unary(at: CallSite, op: ast.unaryop, operand: Value) -> Value:
+    work = partial(Numbers(at.code, at.span).unary, op)
+    return at.map(work, operand) if is_ndarray(operand) else work(*_numbers(at, operand))
+
+
+def compare(at: CallSite, symbol: str, left: Value, right: Value) -> Value:
+    are_numbers = isinstance(left, Number) and isinstance(right, Number)
+    if symbol in ("==", "!=") and not (are_numbers or is_ndarray(left) or is_ndarray(right)):
+        test = equal(at, left, right)
+        return test if symbol == "==" else at.code.negation(test, at.span)
+    work = partial(at.code.compare, symbol, span=at.span)
+    return at.map(work, left, right) if _is_elementwise(left, right) else work(*_numbers(at, left, right))
+
+
+def equal(at: CallSite, left: Value, right: Value) -> Number:
+    if isinstance(left, tuple) and isinstance(right, tuple):
+        test = literal(len(left) == len(right))
+        for a, b in zip(left, right, strict=False):
+            test = at.code.both(test, partial(equal, at, a, b), at.span)
+        return test
+    if isinstance(left, Symbol) or isinstance(right, Symbol):
+        is_typed = any(isinstance(side, Symbol) and side.name == "dtype" for side in (left, right))
+        return literal(dtype_named(left) == dtype_named(right) if is_typed else left == right)
+    a, b = _numbers(at, left, right)
+    return at.code.compare("==", a, b, at.span)
+
+
+def _plain_indexes(base: Value, index: Value) -> list[Number]:
+    """The indexes, if they are all numbers and `base` is an array by itself or a row of one."""
+    parts = index if isinstance(index, tuple) else (index,)
+    numbers = [part for part in parts if isinstance(part, Number)]
+    return numbers if isinstance(base, View) and len(numbers) == len(parts) else []
+
+
+def is_element(base: View, index: Value) -> bool:
+    return len(_plain_indexes(base, index)) >= len(base.shape)
+
+
+def _innermost(at: CallSite, base: Value, indexes: list[Number]) -> View:
+    assert isinstance(base, View)
+    if len(indexes) > len(base.shape):
+        raise at.error(f"{len(indexes)} indexes are given for an array of {len(base.shape)} axes")
+    for index in indexes[:-1]:
+        base = at.arrays.item(base, index, at.span)
+        assert isinstance(base, View)
+    return base
+
+
+def _indexed(at: CallSite, base: Value) -> NdArray:
+    if isinstance(base, View) and not is_ndarray(base):
+        raise at.error("a list takes one integer as its index in a kernel; to slice it, make it an array with np.array")
+    if not is_ndarray(base) and not (isinstance(base, Number) and base.dtype):
+        raise at.error(f"an array is needed here, not {describe(base)}")
+    return at.of(base)
+
+
+def item(at: CallSite, base: Value, index: Value) -> Value:
+    if isinstance(base, tuple):
+        return _tuple_item(at, base, index)
+    if indexes := _plain_indexes(base, index):
+        return at.arrays.item(_innermost(at, base, indexes), indexes[-1], at.span)
+    return indexing.subscript(at, _indexed(at, base), index)
+
+
+def store(at: CallSite, base: Value, index: Value, value: Value) -> None:
+    indexes = _plain_indexes(base, index)
+    if (
+        isinstance(base, View)
+        and indexes
+        and (not is_ndarray(base) or (is_element(base, index) and isinstance(value, Number)))
+    ):
+        view = _innermost(at, base, indexes)
+        at.keep(view, value, partial(at.arrays.store, view, indexes[-1], span=at.span))
+    elif isinstance(base, tuple):
+        raise at.error("the items of a tuple, or of a list of arrays, cannot be replaced; write into one with [:]")
+    else:
+        indexing.assign(at, _indexed(at, base), index, value)
+
+
+def _tuple_item(at: CallSite, items: tuple[Value, ...], index: Value) -> Value:
+    if indexing.is_slice(index):
+        assert isinstance(index, Symbol) and isinstance(index.target, tuple)
+        return items[slice(*(None if end == NOTHING else at.constant(end) for end in index.target))]
+    given = at.integer(index)
+    numbers = all(isinstance(each, Number) for each in items)
+    position = at.code.constant(given) if numbers else at.code.known(given)
+    if position is None and numbers:
+        return at.arrays.item(at.arrays.listed(items, at.span), given, at.span)
+    if position is None and items and all(isinstance(row, tuple) and len(row) <= MAX_ITEMS for row in items):
+        columns = zip(*(row for row in items if isinstance(row, tuple)), strict=False)
+        if len({len(row) for row in items if isinstance(row, tuple)}) == 1:
+            return tuple(_tuple_item(at, column, given) for column in columns)
+    if position is None:
+        raise NeedsConstant("the choice among these must be known before the run; stack them into one array", at.span)
+    if not -len(items) <= position < len(items):
+        raise at.error(f"index {position} is out of range: the tuple has {len(items)} items")
+    return items[int(position)]
