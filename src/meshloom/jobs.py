@@ -3,12 +3,13 @@
 import inspect
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial, update_wrapper
 from pathlib import Path
 from tokenize import TokenError
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 from msgspec import to_builtins
@@ -27,6 +28,8 @@ from meshloom.target.base import Target
 from meshloom.target.load import load_target
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+
     from meshloom.network import NetworkResult
 
 DEFAULT_TARGET = "plasticine"
@@ -120,7 +123,7 @@ def _read_array(path: Path) -> Any:
 
 
 def load(
-    source: str | Path,
+    source: "str | Path | ModelProto",
     *,
     fn: str | None = None,
     args: Mapping[str, Any] | None = None,
@@ -134,8 +137,9 @@ def load(
     relu: bool = False,
 ) -> Job:
     """Reads gemm:MxNxK, a program, a network, a dataflow graph or a saved design. No file is executed."""
+    model, source = (source, "an ONNX model") if _is_onnx_model(source) else (None, str(source))
     path, sources, args = Path(source), _files(source, *(args or {}).values()), read_arguments(args)
-    kind = "gemm" if str(source).lower().startswith("gemm:") else path.suffix.lower()
+    kind = ".onnx" if model is not None else "gemm" if str(source).lower().startswith("gemm:") else path.suffix.lower()
     formats = _formats(dtype, out_dtype)
     given: dict[str, object] = {"fn": fn, "dim": dims, "skip": skip, "dtype": dtype, "out_dtype": out_dtype}
     given |= {"transpose": transpose, "batch": batch is not None, "bias": bias, "relu": relu}
@@ -159,7 +163,7 @@ def load(
         from meshloom.frontend.onnx import read_onnx
 
         takes("dim", "skip", "dtype", "out_dtype")
-        return job(read_onnx(path, dims, (skip,) if isinstance(skip, str) else tuple(skip)), formats=formats)
+        return job(read_onnx(model or path, dims, (skip,) if isinstance(skip, str) else tuple(skip)), formats=formats)
     if kind in (".csv", ".tsv"):
         from meshloom.frontend.layers import read_layers
 
@@ -227,9 +231,9 @@ def compile(
 ) -> "Result | NetworkResult":
     """Maps, places, routes, proves and models a workload.
 
-    `workload` is a Gemm, a CountedLoop, a kernel, what `load` gives, or what it takes. `set` changes the target's
-    fields, and `options` are those of the command line: tile, tile_k, par, lanes, dataflow, tier and so on, and for
-    a workload given by name those of `load`.
+    `workload` is a Gemm, a CountedLoop, a kernel, an onnx.ModelProto, what `load` gives, or what it takes. `set`
+    changes the target's fields, and `options` are those of the command line: tile, tile_k, par, lanes, dataflow, tier
+    and so on, and for a workload given by name those of `load`.
     """
     loading = {name: options.pop(name) for name in LOADING if name in options}
     job = job_of(workload, args, **loading)
@@ -254,9 +258,14 @@ def _compile(
     return compile_workload(job.workload, chip, chosen, job.args)
 
 
+def _is_onnx_model(workload: object) -> "TypeGuard[ModelProto]":
+    """Whoever holds one has imported onnx, and nobody else should wait for that."""
+    return "onnx" in sys.modules and isinstance(workload, sys.modules["onnx"].ModelProto)
+
+
 def job_of(workload: Any, args: Mapping[str, Any] | None = None, **loading: Any) -> Job:
     """Anything that `compile` takes, read. `loading` are further keywords of `load`."""
-    if isinstance(workload, str | Path):
+    if isinstance(workload, str | Path) or _is_onnx_model(workload):
         return load(workload, args=args, **loading)
     for name in loading:
         raise BadInput(f"{name} applies to a workload given by name, such as 'gemm:64x64x64'", field=name)

@@ -215,7 +215,7 @@ def test_a_model_runs_in_its_own_format_where_the_target_has_it(tmp_path):
     with pytest.raises(Refused, match="layer 'MatMul_0'") as refusal:
         meshloom.compile(meshloom.load(path, dtype="bf16"))
     assert refusal.value.missing == ["Precision(Bf16)"]
-    for wrong in ({"dtype": "int8"}, {"out_dtype": "bf16"}):
+    for wrong in ({"dtype": "int32"}, {"out_dtype": "bf16"}):
         with pytest.raises(BadInput):
             meshloom.compile(meshloom.load(path, **wrong))
 
@@ -311,11 +311,13 @@ def test_a_skipped_operator_in_a_function_is_skipped_by_the_reference_too(tmp_pa
 
 def test_the_command_line_lists_what_it_left_out(tmp_path):
     graph = Graph()
-    path = graph.save(tmp_path / "m.onnx", graph.MatMul(graph.Hardmax(graph.input("x", ["n", 4])), graph.weight(4, 5)))
+    path = graph.save(
+        tmp_path / "m.onnx", graph.MatMul(graph.Mystery(graph.input("x", ["n", 4]), domain="local"), graph.weight(4, 5))
+    )
     stopped = command.meshloom(f"simulate {path} --dim n=3 --json")
-    assert (stopped.code, stopped.json["error"]["operator"]) == (2, "Hardmax")
-    total = command.meshloom(f"simulate {path} --dim n=3 --json --skip Hardmax").json["total"]
-    assert (total["macs"], total["skipped"]) == (60, [{"operator": "Hardmax", "count": 1}])
+    assert (stopped.code, stopped.json["error"]["operator"]) == (2, "Mystery")
+    total = command.meshloom(f"simulate {path} --dim n=3 --json --skip Mystery").json["total"]
+    assert (total["macs"], total["skipped"]) == (60, [{"operator": "Mystery", "count": 1}])
     assert total["simulation"]["matches_reference"]
 
 

@@ -76,7 +76,7 @@ def test_symbolic_sizes(tmp_path):
 
 def test_a_skipped_operator_passes_its_input_on(tmp_path):
     path = saved(tmp_path / "m.onnx", lambda g, x: g.Relu(g.Mystery(g.Mystery(x, domain="local"), domain="local")))
-    with pytest.raises(BadInput, match=r"node 'Mystery_0' \(Mystery\): .* --skip Mystery leaves it out"):
+    with pytest.raises(BadInput, match=r"node 'Mystery_0' and 1 more \(Mystery\): .* --skip Mystery leaves it out"):
         read_onnx(path)
     network = read_onnx(path, skip=["Mystery"])
     assert network.skipped == (Skipped("Mystery", 2),)
@@ -104,7 +104,7 @@ def test_a_skipped_operator_of_another_shape_becomes_an_input_and_its_producer_s
         (lambda g, x: g.Relu(x, x), "node 'Relu_0' (Relu): "),
         (lambda g, x: g.Reshape(x, g.input("s", [2], TensorProto.INT64)), "depends on values that are not constants"),
         (lambda g, x: g.Gather(x, [3]), "an index is outside the 3 elements of axis 0"),
-        (lambda g, x: g.Cast(x, to=TensorProto.INT8), "a cast to int8 is not supported"),
+        (lambda g, x: g.Cast(x, to=TensorProto.STRING), "tensors of type string are not supported"),
         (lambda g, x: g.Expand(x, [2**30, 2**30, 1, 1]), "over the limit"),
         (lambda g, x: g.Add(x, g.ReduceSum(g.ConstantOfShape([2**18, 2**18]))), "too large to fold"),
     ],

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 from support import models
-from support.graph_values import graph_values
+from support.graph_values import assert_agrees, uniform
 from support.graphs import random_graph
 from support.models import Graph
 
@@ -15,20 +15,6 @@ from meshloom.frontend.onnx import read_onnx
 
 SHARED = Path(__file__).parents[3] / "shared" / "data" / "onnx"
 IMAGE = (2, 4, 5, 6)
-
-
-def assert_agrees(path, inputs, dims=None):
-    network, expected = read_onnx(path, dims), models.runtime_outputs(path, inputs)
-    for values in (graph_values(network, inputs), network.reference(inputs)):
-        assert values.keys() == expected.keys()
-        for name, value in values.items():
-            np.testing.assert_allclose(value, expected[name], rtol=1e-4, atol=2e-5, strict=False)
-            assert value.shape == expected[name].shape
-    return network
-
-
-def uniform(*shape):
-    return np.random.default_rng(1).uniform(-2, 2, shape).astype(np.float32)
 
 
 def branch(graph, x):

@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+RUNTIME = "com.microsoft"
+
 
 class Graph:
     """`graph.Relu(x)` adds a node and gives its output's name. A number, list or array becomes a constant."""
@@ -46,7 +48,7 @@ class Graph:
     def save(self, path, *outputs):
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
         graph = helper.make_graph(self.nodes, "model", self.inputs, results, self.initializers)
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("local", 1)]
+        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("local", 1), helper.make_opsetid(RUNTIME, 1)]
         onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10, functions=self.functions), path)
         return path
 

@@ -15,12 +15,14 @@ Reference = Callable[[Values], dict[str, Array]]
 
 @dataclass(frozen=True)
 class Input:
-    """A tensor that the user may give. Left out, it is drawn uniformly from `low` to `high`, both included."""
+    """A tensor that the user may give. Left out, it is drawn uniformly from `low` to `high`, both included. A
+    `double` keeps its digits for the reference."""
 
     shape: tuple[int, ...]
     integer: bool
     low: float
     high: float
+    double: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,18 @@
 """The number formats that a network runs in."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace as replace_fields
 
 from msgspec.structs import replace
 
-from meshloom.errors import BadInput
+from meshloom.errors import BadInput, Refused
+from meshloom.ir.formats import Array
 from meshloom.ir.function import Apply, Assign, Function, Var
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph, Operation
-from meshloom.ir.network import Network
+from meshloom.ir.network import Network, Values
 from meshloom.ir.precision import Precision
+from meshloom.network.quantising import in_int8
 from meshloom.pipeline.request import with_formats
 from meshloom.target.families import AnyTarget
 
@@ -27,12 +29,15 @@ def in_formats(
         tensors = tuple(replace(each, precision=product.precision(each.name[0])) for each in graph.tensors)
         nodes = graph.nodes if product.precision("C").is_float else tuple(map(_in_integers, graph.nodes))
         return replace_fields(network, graph=replace(graph, tensors=tensors, nodes=nodes))
-    usual = with_formats(Gemm(1, 1, 1), target).dtype  # type: ignore[union-attr]
+    if dtype is Precision.Int8 and dtype_b in (None, dtype):
+        return in_formats(_costed_in_int8(network, target), target, None, None, out_dtype)
+    network = _in_integer_formats(network, target)
+    graph, usual = network.graph, with_formats(Gemm(1, 1, 1), target).dtype  # type: ignore[union-attr]
     chosen = dtype or (network.precision if network.precision in target.precisions else usual)
     assert chosen
     of_weights, weights = dtype_b or chosen, set(_weights(graph))
     if not (chosen.is_float and of_weights.is_float):
-        raise BadInput("an ONNX model runs in float formats", field="dtype")
+        raise BadInput("an ONNX model runs in a float format, or with all its products in int8", field="dtype")
     if dtype_b and not weights:
         raise BadInput("--dtype B= is the format of the products' weights, and the model has none", field="dtype")
     if out_dtype not in (None, chosen):
@@ -41,7 +46,12 @@ def in_formats(
         )
     notes = network.notes
     if not dtype and network.precision not in (None, chosen):
-        notes += (f"The file is in {network.precision}, which {target.name} does not multiply; it runs in {chosen}.",)
+        if _operands(graph, "add") and not _operands(graph, "fadd"):
+            notes += (f"Between its integer products, its floats are stored in {chosen}, not {network.precision}.",)
+        else:
+            notes += (
+                f"The file is in {network.precision}, which {target.name} does not multiply; it runs in {chosen}.",
+            )
     formats = {
         each.name: each.precision
         if each.precision is not Precision.Fp32
@@ -56,11 +66,47 @@ def in_formats(
     return replace_fields(network, graph=replace(graph, tensors=tensors, nodes=nodes), precision=coarsest, notes=notes)
 
 
+def _operands(graph: Graph, combiner: str) -> set[str]:
+    products = (node for node in graph.nodes if isinstance(node, Operation) and node.combiner == combiner)
+    return {name for node in products if node.is_contraction for name in node.sources}
+
+
+def _costed_in_int8(network: Network, target: AnyTarget) -> Network:
+    if not _operands(network.graph, "fadd"):
+        return network
+    if Precision.Int8 not in target.precisions:
+        raise Refused(f"{target.name} does not multiply int8", ["Precision(Int8)"])
+
+    def no_values(_: Values) -> Array:
+        raise BadInput("--dtype int8 only costs a float model; to simulate it, give a quantised file", field="dtype")
+
+    note = "Its products are costed in int8, with the rounding and scaling around them. No data has chosen the scales."
+    prepared: dict[str, Callable[[Values], Array]] = dict.fromkeys(network.prepared, no_values)
+    return replace_fields(network, graph=in_int8(network.graph), prepared=prepared, notes=(*network.notes, note))
+
+
+def _in_integer_formats(network: Network, target: AnyTarget) -> Network:
+    """The integers that products read are held in the narrowest format that holds them all and that the target
+    multiplies. With no such format, mapping refuses them."""
+    graph, operands = network.graph, _operands(network.graph, "add")
+    own = {tensor.precision for tensor in graph.tensors if tensor.name in operands}
+    if own <= set(target.precisions):
+        return network
+    wider = [each for each in target.precisions if not each.is_float and each.bits >= max(one.bits for one in own)]
+    if not wider:
+        return network
+    held = min(wider, key=lambda each: each.bits)
+    tensors = tuple(replace(each, precision=held) if each.name in operands else each for each in graph.tensors)
+    lacking = " or ".join(sorted(own - set(target.precisions)))
+    note = f"{target.name} does not multiply {lacking}, so the model's integer products and their operands are {held}."
+    return replace_fields(network, graph=replace(graph, tensors=tensors), notes=(*network.notes, note))
+
+
 def _weights(graph: Graph) -> Iterator[str]:
     """A product's second operand counts if the model takes it as an input, as one exported without weights does."""
     tensors = {tensor.name: tensor for tensor in graph.tensors}
     for node in graph.nodes:
-        if isinstance(node, Operation) and node.is_contraction:
+        if isinstance(node, Operation) and node.is_contraction and node.combiner == "fadd":
             a, b = (tensors[read.layout.tensor] for read in node.reads)
             if (chosen := a if a.weight and not b.weight else b).role == "input":
                 yield chosen.name

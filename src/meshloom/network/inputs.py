@@ -36,4 +36,4 @@ def checked_input(name: str, spec: Input, given: Any) -> Array:
         stored = values.astype(np.int32 if spec.integer else np.float32)
     if not np.array_equal(*((stored, values) if spec.integer else map(np.isfinite, (stored, values)))):
         raise BadInput(f"argument '{name}' holds a value that does not fit {stored.dtype}", field=name)
-    return values if spec.integer else stored
+    return values if spec.integer or spec.double else stored

@@ -4,27 +4,31 @@ A value is a view of a flat tensor, so a transpose, a slice or a broadcast adds 
 the order in which a new tensor is stored: a result lies as its largest operand does, and a weight as it is read.
 """
 
-import math
-from collections.abc import Collection, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial, reduce
 from math import prod
 
 from msgspec.structs import replace
 
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import iterators as splitting
+from meshloom.frontend.graph_builder import placement
 from meshloom.frontend.graph_builder.bodies import Formula, scalar, three_address
-from meshloom.frontend.graph_builder.host import Host, packed
+from meshloom.frontend.graph_builder.host import Host, packed, stored
 from meshloom.ir import views
-from meshloom.ir.function import Const, Expr, Var
-from meshloom.ir.graph import Call, Graph, IteratorKind, Lookup, Operation, TensorRead
+from meshloom.ir.formats import Array
+from meshloom.ir.function import Const, Expr, Function, Var
+from meshloom.ir.graph import Call, Graph, IteratorKind, Lookup, Operation, TensorRead, index
 from meshloom.ir.layout import Digit, Layout, dense
+from meshloom.ir.network import Values
 from meshloom.ir.ops import Kind
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 
 MAX_OPERATIONS = 200_000
 USUAL: dict[Kind, Precision] = {"float": Precision.Fp32, "int": Precision.Int32}
+POSITIONS = "#"
+"""The tensor that holds its own addresses. It is never stored: a body works them out from its iterators."""
 
 Value = Host | Layout
 
@@ -40,33 +44,35 @@ class GraphBuilder:
         self._host_names: dict[Host, str] = {}
         self._made_at: dict[str, int] = {}
 
-    def finish(self, name: str, outputs: Iterable[str]) -> Graph:
-        """The graph that makes the tensors `outputs`. A product is the model's work, so one that nothing reads stays,
-        as a further output."""
-        results = set(outputs)
-        needed, nodes = set(results), []
-        for node in reversed(self.nodes):
-            if needed.isdisjoint(node.destinations):
-                if not node.macs:
-                    continue
-                results.update(node.destinations)
-            needed.update(node.sources, node.destinations)
-            nodes.append(node)
-        tensors = (
+    def finish(self, name: str, outputs: Collection[str]) -> tuple[Graph, dict[str, Callable[[Values], Array]]]:
+        """The graph that makes the tensors `outputs`, and what makes each tensor that is in memory before it runs."""
+        nodes, results = placement.live(self.nodes, outputs)
+        nodes = placement.in_place(nodes, results, self.tensors, self.hosts)
+        used = results.union(*(node.sources + node.destinations for node in nodes))
+        tensors = tuple(
             replace(tensor, role="output") if tensor.name in results and tensor.role == "temporary" else tensor
             for tensor in self.tensors.values()
-            if tensor.name in needed
+            if tensor.name in used
         )
-        return Graph(name, tuple(tensors), tuple(reversed(nodes)))
+        prepared = {tensor: partial(stored, host) for tensor, host in self.hosts.items() if tensor in used}
+        return Graph(name, tensors, tuple(nodes)), dict(prepared)
 
     def precision(self, value: Value) -> Precision:
-        return USUAL[value.kind] if isinstance(value, Host) else self.tensors[value.tensor].precision
+        if isinstance(value, Host):
+            return value.precision
+        return Precision.Int32 if value.tensor == POSITIONS else self.tensors[value.tensor].precision
 
     def kind(self, value: Value) -> Kind:
         return "float" if self.precision(value).is_float else "int"
 
     def is_weight(self, view: Layout) -> bool:
         return self.tensors[view.tensor].weight and not view.borders
+
+    def weight(self, value: Value) -> Host | None:
+        """The value as the host holds it, if it is the same in every run."""
+        if isinstance(value, Host):
+            return None if value.streamed else value
+        return packed(self.hosts[value.tensor], value) if self.is_weight(value) else None
 
     def view(self, value: Value) -> Layout:
         """A value of the host becomes an input tensor when it is first viewed."""
@@ -78,6 +84,11 @@ class GraphBuilder:
             self.tensors[name] = Tensor(name, self.precision(value), shape, "input", weight=not value.streamed)
             self.hosts[name] = value
         return _dense(self._host_names[value], value.shape)
+
+    def positions(self, shape: Sequence[int], axis: int) -> Layout:
+        """Each element's index along an axis, as an operand of `map` that costs no memory."""
+        axes = ([Digit(size, int(each == axis % len(shape)))] for each, size in enumerate(shape))
+        return views.with_axes(Layout(POSITIONS, ()), axes)
 
     def dense(self, value: Value) -> Layout:
         """The value as a whole tensor in row-major order: as it is, or as a copy."""
@@ -100,8 +111,9 @@ class GraphBuilder:
         """An operation of `ir.ops.OPS` on each element."""
         return self.map(partial(scalar, op), *operands)
 
-    def map(self, formula: Formula, *operands: Value | int | float) -> Layout:
-        """A formula on each element, with NumPy's broadcasting. Only its result is rounded to a tensor's format."""
+    def map(self, formula: Formula, *operands: Value | int | float, precision: Precision | None = None) -> Layout:
+        """A formula on each element, with NumPy's broadcasting. Only its result is rounded to a tensor's format.
+        What all the operands repeat, such as a head that several queries share, is worked out and stored once."""
         shape = _broadcast_shape([operand.shape for operand in operands if isinstance(operand, Value)])
         terms = [self._term(operand) for operand in operands]
         if not any(isinstance(term, Layout) for term in terms):
@@ -113,7 +125,8 @@ class GraphBuilder:
 
         def attempt(sources: Sequence[Layout]) -> Layout | None:
             reads = [TensorRead(f"x{number}", views.broadcast(view, shape)) for number, view in enumerate(sources)]
-            return self._operation(bound, reads, model=sources.index(max(sources, key=self._bulk)))
+            model = sources.index(max(sources, key=self._bulk))
+            return self._operation(bound, reads, model=model, precision=precision, once=True)
 
         result = attempt(distinct) or attempt([self._unsplit(view) for view in distinct])
         assert result, "views with one digit to an axis always share iterators"
@@ -160,30 +173,62 @@ class GraphBuilder:
 
     def gather(self, table: Value, indexes: Value, axis: int) -> Layout:
         """NumPy's `take`: the axis of the table gives way to the axes of the indexes."""
-        source, chosen = self.dense(table), self.dense(indexes)
+        source, chosen = self._indexable(table, axis), self.view(indexes)
         before, after = source.axes[:axis], source.axes[axis + 1 :]
-        rows = replace(source, axes=(*before, *((Digit(size, 0),) for size in chosen.shape), *after))
-        chosen = views.broadcast(replace(chosen, axes=chosen.axes + ((),) * len(after)), rows.shape)
-        lookup = Lookup("x0", prod(source.shape[axis + 1 :]), source.shape[axis])
-        reads = [TensorRead("x0", chosen), TensorRead("x1", rows, lookup=lookup)]
-        result = self._operation(_last, reads, precision=self.precision(source))
-        assert result, "dense views always share iterators"
-        return result
+        rows = replace(source, axes=(*before, *(((),) * len(chosen.axes)), *after))
+        shape = (*source.shape[:axis], *chosen.shape, *source.shape[axis + 1 :])
+        chosen = replace(chosen, axes=chosen.axes + ((),) * len(after))
+        return self._looked_up(views.broadcast(rows, shape), views.broadcast(chosen, shape), source, axis)
+
+    def gather_elements(self, table: Value, indexes: Value, axis: int) -> Layout:
+        """NumPy's `take_along_axis`, with indexes of the result's shape."""
+        source = self._indexable(table, axis)
+        rows = replace(source, axes=(*source.axes[:axis], (), *source.axes[axis + 1 :]))
+        return self._looked_up(views.broadcast(rows, indexes.shape), self._unsplit(self.view(indexes)), source, axis)
 
     def concatenate(self, values: Sequence[Value], axis: int) -> Layout:
-        """A copy for each part. The result's axes lie in the same order as the first part's."""
+        """A copy for each part. The result's axes lie in the same order as the largest part's."""
         parts = [self.view(value) for value in values]
         shape = list(parts[0].shape)
         shape[axis] = sum(part.shape[axis] for part in parts)
-        pace = [abs(walk[-1].stride) if walk else math.inf for walk in parts[0].axes]
-        outermost = sorted(range(len(shape)), key=lambda axis: -pace[axis])
-        result = _dense(self._temporary(prod(shape), self.precision(parts[0])), [shape[axis] for axis in outermost])
-        result = views.transposed(result, map(outermost.index, range(len(shape))))
+        walks = max(parts, key=lambda part: part.shape[axis]).axes
+        pace = {each: abs(walk[-1].stride) for each, walk in enumerate(walks) if walk and walk[-1].stride}
+        moving = iter(sorted(pace, key=lambda each: -pace[each]))
+        order = [next(moving) if each in pace else each for each in range(len(shape))]
+        result = self.empty(shape, max(map(self.precision, parts), key=lambda each: each.bits), order)
         start = 0
         for part in parts:
             place = views.sliced(result, axis, range(start, start := start + part.shape[axis]))
             assert place, "each axis of the result is one digit"
-            self._operation(_last, [TensorRead("x0", part)], model=1, into=place)
+            self.write(part, place)
+        return result
+
+    def empty(self, shape: Sequence[int], precision: Precision, order: Sequence[int] | None = None) -> Layout:
+        """A new tensor for `write` or `call` to fill. `order` lists its axes as they are stored, outermost first."""
+        order = range(len(shape)) if order is None else order
+        result = _dense(self._temporary(prod(shape), precision), [shape[axis] for axis in order])
+        return views.transposed(result, map(order.index, range(len(shape))))
+
+    def write(self, view: Layout, place: Layout, fill: int | float = 0) -> None:
+        """Copies a view to a part of a tensor, each of whose axes is one digit."""
+        done = self._operation(_last, [TensorRead("x0", view, fill)], model=1, into=place)
+        assert done, "a view with one digit to an axis follows any other"
+
+    def call(self, function: Function, reads: Mapping[str, Layout], writes: Mapping[str, Layout]) -> None:
+        """Runs a loop that fits no operation, on whole tensors in row-major order."""
+        sources, results = ({name: view.tensor for name, view in side.items()} for side in (reads, writes))
+        self.nodes.append(Call(self.origin[0], function, sources, results, self.origin[1:]))
+
+    def _indexable(self, table: Value, axis: int) -> Layout:
+        view = self.view(table)
+        simple = all(len(walk) < 2 for walk in view.axes) and all(digit.stride > 0 for digit in view.axes[axis])
+        return view if simple else self.dense(view)
+
+    def _looked_up(self, rows: Layout, chosen: Layout, source: Layout, axis: int) -> Layout:
+        lookup = Lookup("x0", source.axes[axis][0].stride if source.axes[axis] else 1, source.shape[axis])
+        reads = [TensorRead("x0", chosen), TensorRead("x1", rows, lookup=lookup)]
+        result = self._operation(_last, reads, precision=self.precision(source))
+        assert result, "views with one digit to an axis follow any other"
         return result
 
     def _operation(
@@ -197,6 +242,7 @@ class GraphBuilder:
         scanned: int | None = None,
         precision: Precision | None = None,
         into: Layout | None = None,
+        once: bool = False,
     ) -> Layout | None:
         """Appends an operation over reads of one shape, and gives a view of its result, or None if they share no
         iterators. The result is `into`, or a new tensor stored like read number `model`, or else in row-major order."""
@@ -207,10 +253,17 @@ class GraphBuilder:
         if len(self.nodes) >= MAX_OPERATIONS:
             raise BadInput(f"the network is over the limit of {MAX_OPERATIONS:,} operations")
         kept = [number for number, each in enumerate(iterators) if each.axis not in reduced]
+        if once:
+            kept = [number for number in kept if any(digit.stride for digit in iterators[number].digits)]
         summed = [number for number, each in enumerate(iterators) if each.axis in reduced]
         if model is not None:
             kept, summed = (splitting.storage_order(iterators, model, among) for among in (kept, summed))
-        body = three_address(formula(*(Var(read.name, self.kind(read.layout)) for read in reads)))
+        order = kept + summed
+        split = [
+            replace(read, layout=replace(read.layout, axes=tuple((iterators[each].digits[place],) for each in order)))
+            for place, read in enumerate(reads)
+        ]
+        body = three_address(formula(*map(self._element, split)))
         if into:
             digits = [each.digits[-1] for each in iterators]
         else:
@@ -218,28 +271,35 @@ class GraphBuilder:
             size = prod(iterators[number].size for number in kept)
             tensor = self._temporary(size, precision or USUAL[body[-1].target.kind])
             into = splitting.logical_view(tensor, iterators, digits, len(layouts[0].axes), reduced)
-        order = kept + summed
         kinds: list[IteratorKind] = ["scan" if iterators[number].axis == scanned else "parallel" for number in kept]
         kinds += ["reduce"] * len(summed)
-        split = tuple(
-            replace(read, layout=replace(read.layout, axes=tuple((iterators[each].digits[place],) for each in order)))
-            for place, read in enumerate(reads)
-        )
+        loads = tuple(read for read in split if read.layout.tensor != POSITIONS)
         result = replace(into, axes=tuple((digits[number],) for number in order))
         name, operator = self.origin
-        self.nodes.append(Operation(name, tuple(kinds), split, body, result, combiner, operator))
+        self.nodes.append(Operation(name, tuple(kinds), loads, body, result, combiner, operator))
         return into
 
+    def _element(self, read: TensorRead) -> Expr:
+        if read.layout.tensor != POSITIONS:
+            return Var(read.name, self.kind(read.layout))
+        terms = [
+            index(axis) if digit.stride == 1 else scalar("mul", index(axis), digit.stride)
+            for axis, (digit,) in enumerate(read.layout.axes)
+            if digit.stride
+        ]
+        return reduce(partial(scalar, "add"), terms) if terms else Const(0)
+
     def _term(self, operand: Value | int | float) -> Layout | Const:
-        """A known scalar is a literal, unless it is one that a saved design cannot spell."""
+        """A known scalar is a literal."""
         if isinstance(operand, Host) and operand.known and prod(operand.shape) == 1:
             number = operand.value({}).item()
-            if math.isfinite(number):
-                return Const(float(number) if operand.kind == "float" else int(number))
+            return Const(float(number) if operand.kind == "float" else int(number))
         return self.view(operand) if isinstance(operand, Value) else Const(operand)
 
     def _bulk(self, view: Layout) -> tuple[int, int]:
         """Ranks operands by their distinct elements, then by how lately they were made."""
+        if view.tensor == POSITIONS:
+            return 0, 0
         return prod(digit.size for digit in views.flat(view.axes) if digit.stride), self._made_at.get(view.tensor, -1)
 
     def _unsplit(self, view: Layout) -> Layout:

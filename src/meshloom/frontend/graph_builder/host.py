@@ -1,6 +1,6 @@
 """Tensors that the host holds before the run: inputs, weights, and what is worked out from weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -8,10 +8,11 @@ import numpy as np
 
 from meshloom.errors import BadInput
 from meshloom.ir import views
-from meshloom.ir.formats import Array
+from meshloom.ir.formats import Array, carrier
 from meshloom.ir.layout import Layout
 from meshloom.ir.network import Values
 from meshloom.ir.ops import Kind
+from meshloom.ir.precision import Precision
 
 MAX_FOLDED_ELEMENTS = 2**27
 
@@ -25,12 +26,16 @@ class Host:
     """
 
     shape: tuple[int, ...]
-    kind: Kind
+    precision: Precision
     compute: Callable[[Values], Array]
     known: bool = False
     streamed: bool = False
     origin: str = ""
     _last: tuple[Values, Array] | None = None
+
+    @property
+    def kind(self) -> Kind:
+        return "float" if self.precision.is_float else "int"
 
     def value(self, inputs: Values) -> Array:
         if self._last is None or not (self.known or self._last[0] is inputs):
@@ -41,19 +46,34 @@ class Host:
         return self._last[1]
 
 
-def constant(values: Array) -> Host:
-    return Host(values.shape, "float" if values.dtype.kind == "f" else "int", lambda _: values, known=True)
+def constant(values: Array, precision: Precision | None = None) -> Host:
+    usual = Precision.Fp32 if values.dtype.kind == "f" else Precision.Int32
+    return Host(values.shape, precision or usual, lambda _: values, known=True)
 
 
-def derived(compute: Callable[..., Array], shape: tuple[int, ...], *sources: Host, kind: Kind = "float") -> Host:
+def derived(
+    compute: Callable[..., Array], shape: Sequence[int], *sources: Host, precision: Precision = Precision.Fp32
+) -> Host:
     """`compute` of the sources' values."""
     return Host(
-        shape,
-        kind,
+        tuple(shape),
+        precision,
         lambda inputs: compute(*(source.value(inputs) for source in sources)),
         known=all(source.known for source in sources),
+        streamed=any(source.streamed for source in sources),
         origin=sources[0].origin if sources else "",
     )
+
+
+def stored(source: Host, inputs: Values) -> Array:
+    """The values as the chip's memory takes them."""
+    values = source.value(inputs)
+    with np.errstate(all="ignore"):
+        held = values.astype(carrier(source.precision), copy=False)
+    if source.kind == "int" and held is not values and not np.array_equal(held, values):
+        what = f"'{source.origin}'" if source.origin else "a constant"
+        raise BadInput(f"{what} holds {values[held != values].flat[0]}, which does not fit the chip's {held.dtype}")
+    return held
 
 
 def packed(source: Host, view: Layout) -> Host:
@@ -65,4 +85,4 @@ def packed(source: Host, view: Layout) -> Host:
         strides = [digit.stride * start.itemsize for digit in digits]
         return np.lib.stride_tricks.as_strided(start, [digit.size for digit in digits], strides).copy()
 
-    return derived(pack, view.shape, source, kind=source.kind)
+    return derived(pack, view.shape, source, precision=source.precision)

@@ -1,8 +1,8 @@
 """One node of the graph, with its inputs read and its outputs' shapes inferred."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import GraphBuilder, Host, Value
@@ -10,29 +10,68 @@ from meshloom.ir.formats import Array
 from meshloom.ir.network import Input
 
 
+class Quantised(NamedTuple):
+    """A float tensor as (codes - zero) * scale. The last two have the codes' rank, or none."""
+
+    codes: Value
+    scale: Value
+    zero: Value
+
+
+class Typed(NamedTuple):
+    """A value and its ONNX element type. What DequantizeLinear made also says what from, for a product to read."""
+
+    value: Value
+    element: int
+    quantised: Quantised | None = None
+
+
+@dataclass
+class ModelState:
+    """What the nodes of a model share.
+
+    `channels_last` says how convolutions store their results. `seeds` are the network's inputs, whose ranges an
+    operator narrows to what makes sense for it. `signed` gives, for a tensor of unsigned bytes, the one that holds
+    each less 128. `notes` are for the user, each once.
+    """
+
+    channels_last: bool
+    seeds: dict[str, Input] = field(default_factory=dict)
+    signed: dict[str, str] = field(default_factory=dict)
+    notes: dict[str, None] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class NodeCall:
-    """`given` has None for an input that is left out. `seeds` are the network's inputs, whose ranges an operator
-    narrows to what makes sense for it. `channels_last` says how convolutions store their results."""
+    """`typed` has None for an input that is left out, and `shapes` for an output. `element` is the first output's."""
 
     op: str
     opset: int
-    given: Sequence[Value | None]
+    typed: Sequence[Typed | None]
     attributes: dict[str, Any]
-    shapes: list[tuple[int, ...]]
-    seeds: dict[str, Input]
-    channels_last: bool
+    shapes: Sequence[tuple[int, ...] | None]
+    element: int
+    model: ModelState
 
     @property
     def inputs(self) -> list[Value]:
-        return [value for value in self.given if value is not None]
+        return [typed.value for typed in self.typed if typed]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.shapes[0]
+        return self.shapes[0] or ()
 
     def optional(self, index: int) -> Value | None:
-        return self.given[index] if index < len(self.given) else None
+        typed = self.typed[index] if index < len(self.typed) else None
+        return typed.value if typed else None
+
+    def required(self, index: int) -> Typed:
+        if index >= len(self.typed) or not (typed := self.typed[index]):
+            raise BadInput(f"its input {index + 1} is missing")
+        return typed
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.shapes) and self.shapes[output] is not None
 
     def constant(self, index: int, name: str) -> Array | None:
         """An input whose values must be known now."""
@@ -55,20 +94,38 @@ class NodeCall:
             raise BadInput(f"its {name} must be one number")
         return float(self.attributes.get(name, 0) if values is None else values.item())
 
-    def axis(self, default: int) -> int:
-        rank, axis = len(self.inputs[0].shape), int(self.attributes.get("axis", default))
-        if not -rank <= axis < rank:
-            raise BadInput(f"the axis {axis} is outside its input's {rank} axes")
-        return axis % rank
+    def axis(self, default: int, rank: int | None = None) -> int:
+        rank = len(self.inputs[0].shape) if rank is None else rank
+        return checked_axis(int(self.attributes.get("axis", default)), rank)
 
     def seed_within(self, value: Value, builder: GraphBuilder, low: float, high: float) -> None:
         host = value if isinstance(value, Host) else builder.hosts.get(value.tensor)
-        if host and (seed := self.seeds.get(host.origin)):
-            self.seeds[host.origin] = Input(seed.shape, seed.integer, low, high)
+        if host and (seed := self.model.seeds.get(host.origin)) and seed.integer == isinstance(high, int):
+            self.model.seeds[host.origin] = replace(seed, low=low, high=high)
 
 
-Operator = Callable[[GraphBuilder, NodeCall], Value | Sequence[Value]]
+Operator = Callable[[GraphBuilder, NodeCall], Value | list[Value | None]]
 
 
-def unsupported(what: str) -> BadInput:
-    return BadInput(f"{what} is not supported")
+class Unsupported(BadInput):
+    """A valid use of an operator that the reader lacks."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"{what} is not supported")
+        self.what = what
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise BadInput(f"the axis {axis} is outside its input's {rank} axes")
+    return axis % rank
+
+
+def known_number(value: Value) -> float | None:
+    """The one value that all of a small constant's elements have."""
+    if not isinstance(value, Host) or not value.known or len(value.shape) > 4 or max(value.shape, default=1) > 2**18:
+        return None
+    if sum(size > 1 for size in value.shape) > 1:
+        return None
+    first, *rest = value.value({}).astype(float).reshape(-1).tolist()
+    return float(first) if all(each == first for each in rest) else None

@@ -4,25 +4,28 @@ Parsing a model whole takes twice its size in memory, and mapping reads no weigh
 the level of protobuf fields, and the bytes of each large initializer are passed over.
 """
 
+import copy
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from meshloom.errors import BadInput, Span
+from meshloom.frontend.onnx.elements import bits_of
 from meshloom.ir.formats import Array
+from meshloom.ir.rounding import ceil_div
 
 MAX_GRAPH_BYTES = 2**30
 MAX_FIELDS = 500_000
 SMALL_BYTES = 4096
-FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "stash_type", "softmax_precision")
 
 # Field numbers in onnx.proto, and protobuf's wire types.
 MODEL_GRAPH, GRAPH_INITIALIZER, TENSOR_RAW_DATA = 7, 5, 9
@@ -37,6 +40,53 @@ class Weight:
 
     tensor: TensorProto
     load: Loader | None
+
+
+class Widening(NamedTuple):
+    """The float types that are read as float32: double, and the format that the model runs in."""
+
+    elements: Collection[int]
+
+    def element(self, element: int) -> int:
+        return TensorProto.FLOAT if element in self.elements else element
+
+    def array(self, values: Array) -> Array:
+        with np.errstate(over="ignore"):
+            return (
+                values.astype(np.float32) if helper.np_dtype_to_tensor_dtype(values.dtype) in self.elements else values
+            )
+
+    def array_of(self, tensor: TensorProto) -> Array:
+        return self.array(array_of(tensor))
+
+    def node(self, node: NodeProto) -> NodeProto:
+        """With its own constants and the types that it names widened. A copy, if it has any."""
+        if not any(each.type == AttributeProto.TENSOR or each.name in TYPE_ATTRIBUTES for each in node.attribute):
+            return node
+        node = copy.deepcopy(node)
+        for attribute in node.attribute:
+            if attribute.type == AttributeProto.TENSOR:
+                if attribute.t.data_type in self.elements or attribute.t.data_location == TensorProto.EXTERNAL:
+                    attribute.t.CopyFrom(numpy_helper.from_array(self.array_of(attribute.t)))
+            elif attribute.name in TYPE_ATTRIBUTES and attribute.i in self.elements:
+                attribute.i = TensorProto.FLOAT
+        return node
+
+
+def split_model(model: ModelProto) -> tuple[ModelProto, list[Weight]]:
+    """A copy of a model in memory without its graph's initializers, and those. It has no folder, so weights that are
+    stored outside it are absent."""
+    graph = model.graph
+    if not graph.output:
+        raise BadInput("the model has no graph with an output")
+    rest = {field.name: value for field, value in graph.ListFields() if field.name != "initializer"}
+    bare = ModelProto(
+        ir_version=model.ir_version,
+        opset_import=model.opset_import,
+        functions=model.functions,
+        graph=GraphProto(**rest),
+    )
+    return bare, [Weight(tensor, _inside(tensor)) for tensor in graph.initializer]
 
 
 def read_model(path: Path) -> tuple[ModelProto, list[Weight]]:
@@ -57,15 +107,13 @@ def read_model(path: Path) -> tuple[ModelProto, list[Weight]]:
 
 
 def array_of(tensor: TensorProto) -> Array:
-    """The values that a tensor holds in itself. Floats of every width become float32."""
+    """The values that a tensor holds in itself."""
     if tensor.data_location == TensorProto.EXTERNAL:
         raise BadInput(f"the constant '{tensor.name}' is stored outside the model; only initializers may be")
     try:
-        values = numpy_helper.to_array(tensor)
+        return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         raise BadInput(f"the values of '{tensor.name}' do not fit its shape and type: {error}") from None
-    with np.errstate(over="ignore"):
-        return values.astype(np.float32, copy=False) if tensor.data_type in FLOATS else values
 
 
 def _is_text(message: Message) -> bool:
@@ -134,7 +182,12 @@ def _loader(tensor: TensorProto, path: Path, offset: int | None) -> Loader | Non
         return lambda: _from_disk(tensor, path, offset)
     if tensor.data_location == TensorProto.EXTERNAL:
         return _external(tensor, path)
-    holds_values = any(field.name.endswith("_data") and len(value) for field, value in tensor.ListFields())
+    return _inside(tensor)
+
+
+def _inside(tensor: TensorProto) -> Loader | None:
+    lists = (tensor.float_data, tensor.int32_data, tensor.int64_data, tensor.double_data, tensor.uint64_data)
+    holds_values = any(lists) or tensor.string_data or tensor.raw_data
     return (lambda: array_of(tensor)) if holds_values or not prod(tensor.dims) else None
 
 
@@ -154,7 +207,7 @@ def _external(tensor: TensorProto, path: Path) -> Loader | None:
 
 
 def _from_disk(tensor: TensorProto, file: Path, offset: int) -> Array:
-    size = prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    size = ceil_div(prod(tensor.dims) * bits_of(tensor.data_type), 8)
     try:
         with file.open("rb") as stream:
             if offset + size > os.fstat(stream.fileno()).st_size:

@@ -2,91 +2,84 @@
 
 from collections.abc import Mapping, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import Host, Value, constant
-from meshloom.frontend.onnx.file import FLOATS
+from meshloom.frontend.graph_builder import Host, constant
+from meshloom.frontend.onnx.call import Typed
+from meshloom.frontend.onnx.elements import INTEGERS, precision_of
 from meshloom.ir.formats import Array
-from meshloom.ir.ops import Kind
 
 MAX_ELEMENTS = 2**40
 MAX_RANK = 16
 SHAPE_ELEMENTS = 256
 """A constant up to this size may decide a shape."""
-INTEGERS = (
-    TensorProto.BOOL,
-    TensorProto.INT8,
-    TensorProto.UINT8,
-    TensorProto.INT16,
-    TensorProto.INT32,
-    TensorProto.INT64,
-)
+SIZED_BY_FLOATS = ("Resize", "Upsample", "Range", "OneHot")
 
 
-class Signature(NamedTuple):
-    """`element` is one of ONNX's data types. Every float's is FLOAT."""
+class TensorType(NamedTuple):
+    """`element` is one of ONNX's data types."""
 
     element: int
     shape: tuple[int, ...]
 
+    @property
+    def proto(self) -> TypeProto:
+        return helper.make_tensor_type_proto(self.element, self.shape)
 
-class Typed(NamedTuple):
-    value: Value
-    element: int
 
-
-def signature(element: int, shape: Sequence[int]) -> Signature:
+def tensor_type(element: int, shape: Sequence[int]) -> TensorType:
     if len(shape) > MAX_RANK or min(shape, default=0) < 0 or prod(shape) > MAX_ELEMENTS:
         raise BadInput(
             f"the shape {list(shape[:MAX_RANK])} is negative, or over the limit of {MAX_RANK} axes or 2^40 elements"
         )
-    return Signature(TensorProto.FLOAT if element in FLOATS else element, tuple(shape))
+    return TensorType(element, tuple(shape))
 
 
-def kind_of(element: int) -> Kind:
-    if element not in (*FLOATS, *INTEGERS):
-        name = TensorProto.DataType.Name(element).lower() if element in TensorProto.DataType.values() else element
-        raise BadInput(f"tensors of type {name} are not supported")
-    return "float" if element in FLOATS else "int"
+def type_of(typed: Typed) -> TensorType:
+    return TensorType(typed.element, typed.value.shape)
 
 
 def typed_constant(values: Array) -> Typed:
-    return Typed(constant(values), helper.np_dtype_to_tensor_dtype(values.dtype))
+    element = helper.np_dtype_to_tensor_dtype(values.dtype)
+    return Typed(constant(values, precision_of(element)), element)
 
 
-def type_of(typed: Typed) -> TypeProto:
-    return helper.make_tensor_type_proto(typed.element, typed.value.shape)
-
-
-def fold_now(output: Signature | None) -> bool:
+def fold_now(output: TensorType | None) -> bool:
     """Whether a constant is needed while the graph is read: its own shape is unknown, or it may decide another's."""
-    return output is None or prod(output.shape) <= (1 if output.element in FLOATS else SHAPE_ELEMENTS)
+    return output is None or prod(output.shape) <= (SHAPE_ELEMENTS if output.element in INTEGERS else 1)
 
 
-def schema_of(node: NodeProto, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
-    if node.domain not in ("", "ai.onnx"):
-        return None
-    return onnx.defs.get_schema(node.op_type, opsets[""]) if onnx.defs.has(node.op_type, opsets[""]) else None
+def schema_of(node: NodeProto, opset: int) -> onnx.defs.OpSchema | None:
+    """Two comparisons have no inference before operator set 16."""
+    opset = 16 if node.op_type in ("GreaterOrEqual", "LessOrEqual") and 12 <= opset < 16 else opset
+    standard = node.domain in ("", "ai.onnx") and onnx.defs.has(node.op_type, opset)
+    return onnx.defs.get_schema(node.op_type, opset) if standard else None
+
+
+def attributes_of(node: NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 def infer(
-    schema: onnx.defs.OpSchema, node: NodeProto, inputs: Sequence[Typed | None], opsets: Mapping[str, int]
-) -> list[Signature | None]:
-    """Each output's signature, or None where the inputs do not settle it. Also checks the node against its schema."""
+    schema: onnx.defs.OpSchema, node: NodeProto, inputs: Sequence[Typed | None], opset: int
+) -> list[TensorType | None]:
+    """Each output's type, or None where the inputs do not settle it. Also checks the node against its schema."""
     types, data = {}, {}
     for name, typed in zip(node.input, inputs, strict=True):
         if typed:
-            types[name], value = type_of(typed), typed.value
-            sizes = typed.element != TensorProto.FLOAT or node.op_type in ("Resize", "Upsample", "Range")
+            types[name], value = type_of(typed).proto, typed.value
+            sizes = typed.element in (TensorProto.INT32, TensorProto.INT64) or node.op_type in SIZED_BY_FLOATS
             if sizes and isinstance(value, Host) and value.known and prod(value.shape) <= SHAPE_ELEMENTS:
-                data[name] = numpy_helper.from_array(value.value({}))
-    imports = [helper.make_opsetid("", opsets[""])]
+                data[name] = tensor = numpy_helper.from_array(_as_inferred(node, value.value({})))
+                types[name] = TensorType(tensor.data_type, tuple(tensor.dims)).proto
     try:
-        outputs = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=imports)
+        outputs = onnx.shape_inference.infer_node_outputs(
+            schema, node, types, data, opset_imports=[helper.make_opsetid("", opset)]
+        )
     except (
         onnx.shape_inference.InferenceError,
         onnx.checker.ValidationError,
@@ -95,10 +88,35 @@ def infer(
         IndexError,
     ) as error:
         raise BadInput(str(error).splitlines()[0].rpartition("Error] ")[2]) from None
-    return [_settled(outputs.get(name, TypeProto()).tensor_type) if name else Signature(0, ()) for name in node.output]
+    found = [
+        _settled(outputs.get(name, TypeProto()).tensor_type) if name else TensorType(0, ()) for name in node.output
+    ]
+    if node.op_type.endswith("Pool") and inputs[0] and (attributes := attributes_of(node)).get("ceil_mode"):
+        return [
+            (each and each.shape and _without_empty_windows(each, inputs[0].value.shape, attributes)) or each
+            for each in found
+        ]
+    return found
 
 
-def _settled(tensor: TypeProto.Tensor) -> Signature | None:
+def _as_inferred(node: NodeProto, values: Array) -> Array:
+    """Runtimes take a little more than inference does: Range's limits may be vectors of one element."""
+    if node.op_type == "Range" and values.size == 1:
+        return values.reshape(())
+    return values
+
+
+def _settled(tensor: TypeProto.Tensor) -> TensorType | None:
     if not tensor.HasField("shape") or not all(dim.HasField("dim_value") for dim in tensor.shape.dim):
         return None
-    return signature(tensor.elem_type, [dim.dim_value for dim in tensor.shape.dim])
+    return tensor_type(tensor.elem_type, [dim.dim_value for dim in tensor.shape.dim])
+
+
+def _without_empty_windows(pooled: TensorType, shape: Sequence[int], attributes: Mapping[str, Any]) -> TensorType:
+    """A pool has no window that starts in the padding after its input. Inference knows that only from operator set 22,
+    but runtimes have always done so."""
+    rank = len(shape) - 2
+    strides, pads = attributes.get("strides") or [1] * rank, attributes.get("pads") or [0] * rank
+    along = zip(pooled.shape[2:], shape[2:], strides, pads, strict=False)
+    sides = (count - ((count - 1) * stride >= side + pad) for count, side, stride, pad in along)
+    return TensorType(pooled.element, (*pooled.shape[:2], *sides))

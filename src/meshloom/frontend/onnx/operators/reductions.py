@@ -1,0 +1,113 @@
+"""Pools, running totals and other operators that combine elements along axes."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from math import prod
+
+import numpy as np
+
+from meshloom.errors import BadInput
+from meshloom.frontend.graph_builder import GraphBuilder, Value, constant, scalar
+from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported, checked_axis
+from meshloom.frontend.onnx.elements import clamped
+from meshloom.frontend.onnx.operators.convolutions import sliding
+from meshloom.frontend.onnx.operators.elementwise import number, typed
+from meshloom.frontend.onnx.operators.movement import padded, slice_of, windows_of
+from meshloom.ir import views
+from meshloom.ir.layout import Layout
+from meshloom.ir.views import Window
+
+COMBINED = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min", "GlobalMaxPool": "max"}
+MAX_TAPS = 2**25
+PADDING: dict[str, int | float] = {"fadd": 0.0, "fmax": -math.inf, "max": -(2**31)}
+"""What a pool reads outside its input."""
+
+
+def mean(builder: GraphBuilder, x: Value, axes: Sequence[int]) -> Layout:
+    total, count = builder.reduce(typed(builder, "add", x), x, axes), prod(x.shape[axis] for axis in axes)
+    return builder.apply("fmul", total, 1 / count) if builder.kind(x) == "float" else builder.apply("div", total, count)
+
+
+def _log_sum_exp(builder: GraphBuilder, x: Value, axes: Sequence[int]) -> Layout:
+    """Less the largest element, so that nothing overflows. An infinite one is not taken off."""
+    if builder.kind(x) != "float":
+        raise Unsupported("an input of integers")
+    most = builder.map(lambda each: clamped(each, -3e38, 3e38), builder.reduce("fmax", x, axes))
+    total = builder.reduce("fadd", builder.apply("exp", builder.apply("fsub", x, most)), axes)
+    return builder.apply("fadd", builder.apply("log", total), most)
+
+
+def _reduction(builder: GraphBuilder, call: NodeCall) -> Value:
+    x = call.inputs[0]
+    rank = len(x.shape)
+    chosen = range(2, rank) if call.op.startswith("Global") else call.integers(1, "axes")
+    if not chosen and (call.attributes.get("noop_with_empty_axes") or call.op.startswith("Global")):
+        return x
+    axes = sorted({axis % rank for axis in chosen or range(rank)})
+    if call.op in COMBINED:
+        result = builder.reduce(typed(builder, COMBINED[call.op], x), x, axes)
+    else:
+        result = (_log_sum_exp if call.op == "ReduceLogSumExp" else mean)(builder, x, axes)
+    return builder.reshape(result, call.shape)
+
+
+def _running(builder: GraphBuilder, call: NodeCall) -> Value:
+    """CumSum and CumProd."""
+    x, summing = call.inputs[0], call.op == "CumSum"
+    axis = checked_axis(int(call.scalar(1, "axis")), len(x.shape))
+    along = range(x.shape[axis])[:: -1 if call.attributes.get("reverse") else 1]
+    x = slice_of(builder, x, axis, along)
+    if call.attributes.get("exclusive"):
+        x = padded(builder, x, {axis: 1}, x.shape, number(builder, 0 if summing else 1, x))
+    return slice_of(builder, builder.scan(typed(builder, "add" if summing else "mul", x), x, axis), axis, along)
+
+
+def _pooled(builder: GraphBuilder, x: Value, op: str, windows: Sequence[Window]) -> Layout:
+    rank, view = len(x.shape), windows_of(builder, x, windows)
+    return views.transposed(builder.reduce(op, view, range(rank, len(view.axes)), PADDING[op]), range(rank))
+
+
+def _max_pool(builder: GraphBuilder, call: NodeCall) -> Value:
+    x = call.inputs[0]
+    return _pooled(builder, x, typed(builder, "max", x), sliding(call, call.attributes["kernel_shape"]))
+
+
+def _power_pool(builder: GraphBuilder, call: NodeCall) -> Value:
+    """LpPool and GlobalLpPool."""
+    x, power = call.inputs[0], float(call.attributes.get("p", 2))
+    powers = builder.map(lambda each: scalar("fpow", scalar("fabs", each), power), x)
+    total = _pooled(builder, powers, "fadd", sliding(call, call.attributes.get("kernel_shape", x.shape[2:])))
+    return builder.apply("fpow", total, 1 / power)
+
+
+def _average_pool(builder: GraphBuilder, call: NodeCall) -> Value:
+    """A window's divisor counts its taps on the input, or also those on the padding that was asked for."""
+    windows = sliding(call, call.attributes["kernel_shape"])
+    explicit = call.attributes.get("auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")
+    ends = call.attributes.get("pads", [0] * 2 * len(windows))[len(windows) :]
+    if max(prod(call.shape[2:]), *(window.places * window.size for window in windows)) > MAX_TAPS:
+        raise BadInput(f"its windows are over the limit of {MAX_TAPS:,} places, or taps along one axis")
+    counts = []
+    for window, side, end in zip(windows, call.inputs[0].shape[2:], ends, strict=True):
+        taps = (
+            np.add.outer(np.arange(window.places) * window.stride, np.arange(window.size) * window.dilation)
+            - window.pad
+        )
+        asked = taps < (side + end if explicit else np.inf)
+        counts.append((asked if call.attributes.get("count_include_pad") else (taps >= 0) & (taps < side)).sum(axis=1))
+        if window.dilation > 1 and call.attributes.get("count_include_pad") and not asked.all():
+            raise Unsupported("counting a dilated window that overhangs its padding, where runtimes disagree,")
+    shares = (1 / reduce(np.multiply.outer, counts).clip(1)).astype(np.float32)
+    share = float(shares.flat[0]) if np.all(shares == shares.flat[0]) else constant(shares)
+    return builder.apply("fmul", _pooled(builder, call.inputs[0], "fadd", windows), share)
+
+
+OPERATORS: dict[str, Operator] = {
+    **dict.fromkeys((*COMBINED, "ReduceMean", "ReduceLogSumExp", "GlobalAveragePool"), _reduction),
+    **dict.fromkeys(("CumSum", "CumProd"), _running),
+    **dict.fromkeys(("LpPool", "GlobalLpPool"), _power_pool),
+    "AveragePool": _average_pool,
+    "MaxPool": _max_pool,
+}
+SELECTING = ("ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool")

@@ -1,0 +1,81 @@
+"""Quantised models run in their own formats, or say that they do not."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import models
+from support.graph_values import assert_agrees, uniform
+from support.models import Graph
+
+import meshloom
+from meshloom.errors import BadInput, Refused
+from meshloom.frontend.onnx import read_onnx
+from meshloom.interp.graph import evaluate_graph
+from meshloom.ir.precision import Precision
+from meshloom.network.quantising import SCALE, in_int8
+
+CASES = Path(__file__).parents[1] / "cases"
+
+
+def operand_formats(graph):
+    tensors = {tensor.name: tensor.precision for tensor in graph.tensors}
+    return {tensors[name] for node in graph.nodes if node.macs for name in node.sources}
+
+
+def residual_block(path, zero):
+    """In the form that quantisers write: a QuantizeLinear and a DequantizeLinear around each float operator."""
+    graph = Graph(21)
+
+    def through_codes(x, scale):
+        return graph.DequantizeLinear(graph.QuantizeLinear(x, scale, zero), scale, zero)
+
+    def weights(*shape):
+        codes = graph.random.integers(-127, 128, shape).astype(np.int8)
+        return graph.DequantizeLinear(codes, uniform(shape[0]) / 9999 + 0.001, axis=0)
+
+    x = through_codes(graph.input("x", [1, 4, 6, 6]), 0.0173)
+    y = through_codes(graph.Conv(x, weights(4, 4, 3, 3), graph.weight(4), pads=[1] * 4), 0.0291)
+    y = graph.Flatten(through_codes(graph.Add(x, y), 0.0413))
+    return graph.save(path, graph.MatMul(y, graph.Transpose(weights(5, 144))))
+
+
+@pytest.mark.parametrize("zero", [np.int8(0), np.int8(-9), np.uint8(101)])
+def test_products_between_quantisers_multiply_the_codes(zero, tmp_path):
+    path = residual_block(tmp_path / "m.onnx", zero)
+    assert operand_formats(assert_agrees(path, {"x": uniform(1, 4, 6, 6)}).graph) == {Precision.Int8}
+    assert meshloom.compile(path).simulate().matches_reference
+
+
+def test_integer_products_are_in_int8_where_the_target_multiplies_it_and_say_so_elsewhere():
+    result = meshloom.compile(CASES / "qlinear_conv.onnx", "wormhole")
+    assert [(row.macs, row.precision) for row in result.rows if row.macs] == [(225_792, "int8")]
+    notes = meshloom.compile(CASES / "qlinear_conv.onnx").total.notes
+    assert any("does not multiply int8" in note for note in notes)
+
+
+def test_a_float_model_is_costed_in_int8_and_not_simulated(tmp_path):
+    path = models.small_cnn(tmp_path / "m.onnx")
+    formats = {"precisions": ["fp32", "int32", "int8"]}
+    floats, integers = (meshloom.compile(path, set=formats, dtype=dtype) for dtype in (None, "int8"))
+    assert {row.precision for row in integers.rows if row.macs} == {"int8"}
+    assert integers.total.macs == floats.total.macs and len(integers.rows) == len(floats.rows)
+    assert integers.total.dram_bytes < 0.8 * floats.total.dram_bytes
+    with pytest.raises(BadInput, match="only costs a float model"):
+        integers.simulate()
+    with pytest.raises(Refused, match="does not multiply int8"):
+        meshloom.compile(path, dtype="int8")
+
+
+def test_the_graph_in_int8_does_the_same_work_on_values_that_its_scale_holds(tmp_path):
+    graph = Graph()
+    x = graph.input("x", [3, 4])
+    y = graph.MatMul(graph.ReduceMax(graph.Add(graph.MatMul(x, np.eye(4)[::-1]), x), axes=[0]), np.tri(4))
+    network = read_onnx(graph.save(tmp_path / "m.onnx", y))
+    floats = {name: make({"x": uniform(3, 4).round()}) for name, make in network.prepared.items()}
+    codes = {name: values / SCALE for name, values in floats.items()}
+    (expected,), (found,) = (
+        evaluate_graph(network.graph, floats).values(),
+        evaluate_graph(in_int8(network.graph), codes).values(),
+    )
+    assert np.array_equal(found, expected) and expected.any()
