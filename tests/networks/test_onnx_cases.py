@@ -12,6 +12,7 @@ from support.graph_values import assert_agrees, graph_values, uniform
 from support.models import Graph, runtime_outputs
 
 import meshloom
+from meshloom.cost.graph_bound import useful_macs
 from meshloom.errors import BadInput
 from meshloom.frontend.onnx import read_onnx
 
@@ -169,3 +170,34 @@ def test_a_skip_is_advised_only_where_it_works_and_keeps_the_products(tmp_path):
     assert read_onnx(tmp_path / "m.onnx", skip=re.findall(r"--skip (\w+)", advice)).macs == 48
     assert "--skip" not in message(lambda g, x: g.Project(x, g.weight(8, 8), domain="local"))
     assert "--skip" not in message(lambda g, x: g.Widen(g.Slice(x, [0], [4], [1]), domain="local"))
+
+
+def test_taps_on_padding_are_not_useful():
+    total = meshloom.compile(CASES / "dilated.onnx").total
+    assert (total.macs, total.useful_macs) == (230_400, 25_600)
+
+
+BAND = np.tri(6, 9, 3, bool) & ~np.tri(6, 9, -2, bool)
+MASKINGS = {
+    "kept": lambda g, scores, band: g.Where(band, scores, np.finfo(np.float32).min),
+    "hidden": lambda g, scores, band: g.Where(~band, -np.inf, scores),
+    "added": lambda g, scores, band: g.Add(np.where(band, 0.0, -np.inf)[None, None], scores),
+}
+
+
+@pytest.mark.parametrize("masking", MASKINGS)
+@pytest.mark.parametrize("band", [BAND, np.tri(6, 9, 0, bool), BAND ^ np.eye(6, 9, 1, dtype=bool)])
+def test_scores_outside_a_constant_band_are_not_useful(masking, band, tmp_path):
+    graph, shapes = Graph(), {"q": (1, 2, 6, 4), "k": (1, 2, 4, 9), "v": (1, 2, 9, 4)}
+    q, k, v = (graph.input(*each) for each in shapes.items())
+    weights = graph.Softmax(MASKINGS[masking](graph, graph.Mul(graph.MatMul(q, k), 0.5), band))
+    path = graph.save(tmp_path / "m.onnx", graph.MatMul(graph.Where(graph.IsNaN(weights), 0.0, weights), v))
+    network = assert_agrees(path, {name: uniform(*shape) for name, shape in shapes.items()})
+    assert useful_macs(network.graph) == 2 * 2 * 4 * (band.sum() if band[0, 1] == band[0, 2] else band.size)
+
+
+def test_causal_attention_has_half_the_useful_work(tmp_path):
+    graph = Graph(23)
+    q, k, v = (graph.input(name, [1, heads, 32768, 128]) for name, heads in zip("qkv", (32, 8, 8), strict=True))
+    network = read_onnx(graph.save(tmp_path / "m.onnx", graph.Attention(q, k, v, is_causal=1)))
+    assert useful_macs(network.graph) == 32 * 128 * 32768 * 32769

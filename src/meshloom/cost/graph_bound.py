@@ -1,12 +1,13 @@
 """What no design for a graph can do without, however it is fused."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from math import ceil, prod
 
 import numpy as np
 
+from meshloom.analysis.masks import visible_shares
 from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.layout import Border, Digit
 from meshloom.ir.precision import Precision
@@ -43,17 +44,17 @@ def compulsory_bytes(graph: Graph, on_chip: Collection[str] = ()) -> int:
 
 
 def useful_macs(graph: Graph) -> int:
-    """Its contractions' multiply-adds, without those on padding."""
-    return sum(_useful(node) if isinstance(node, Operation) else node.macs for node in graph.nodes)
+    """Its contractions' multiply-adds, without those on padding and on masked scores."""
+    return sum(_useful_by_node(graph))
 
 
 def lower_bound(graph: Graph, target: AnyTarget, on_chip: Collection[str] = ()) -> int:
     """The longer of its useful multiply-adds at the chip's best rate, and of its compulsory bytes at the DRAM's."""
     formats, work = {tensor.name: tensor.precision for tensor in graph.tensors}, Counter[float]()
-    for node in graph.nodes:
+    for node, useful in zip(graph.nodes, _useful_by_node(graph), strict=True):
         if isinstance(node, Operation) and node.macs:
             terms = prod(size for size, kind in zip(node.sizes, node.iterators, strict=True) if kind == "reduce")
-            work[_best_rate(target, [formats[name] for name in node.sources], terms)] += _useful(node)
+            work[_best_rate(target, [formats[name] for name in node.sources], terms)] += useful
     drams = target.drams.values() if isinstance(target, Rdu) else [target.dram]
     moving = compulsory_bytes(graph, on_chip) * target.sustained_ghz / sum(dram.gbps for dram in drams)
     return ceil(max(sum(macs / rate for rate, macs in work.items()), moving))
@@ -72,6 +73,12 @@ def multiplying_stages(target: Rdu) -> int:
     if Dataflow.WeightStationary in dataflows or (Dataflow.OutputStationary in dataflows and pcu.systolic):
         return pcu.stages
     return min(pcu.stages, max(1, pcu.vector_in**2 // 4)) if Dataflow.OutputStationary in dataflows else 1
+
+
+def _useful_by_node(graph: Graph) -> Iterator[int]:
+    shares = visible_shares(graph)
+    for number, node in enumerate(graph.nodes):
+        yield int(_useful(node) * shares.get(number, 1)) if isinstance(node, Operation) else node.macs
 
 
 def _useful(operation: Operation) -> int:

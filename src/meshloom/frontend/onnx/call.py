@@ -32,12 +32,13 @@ class ModelState:
 
     `channels_last` says how convolutions store their results. `seeds` are the network's inputs, whose ranges an
     operator narrows to what makes sense for it. `signed` gives, for a tensor of unsigned bytes, the one that holds
-    each less 128. `notes` are for the user, each once.
+    each less 128. `masks` holds what is known of each constant mask. `notes` are for the user, each once.
     """
 
     channels_last: bool
     seeds: dict[str, Input] = field(default_factory=dict)
     signed: dict[str, str] = field(default_factory=dict)
+    masks: dict[tuple[Host, bool], Any] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)
 
 

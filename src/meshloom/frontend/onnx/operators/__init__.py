@@ -16,6 +16,7 @@ from meshloom.frontend.onnx.operators import (
     convolutions,
     elementwise,
     indexing,
+    masks,
     movement,
     norms,
     products,
@@ -44,6 +45,8 @@ def lower(builder: GraphBuilder, call: NodeCall, elements: Sequence[int]) -> lis
     precision_of(call.element)
     if quantised := _quantised(builder, call):
         values: list[Value | None] = [quantisation.dequantised(builder, quantised)]
+    elif call.op in ("Add", "Where") and (masked := masks.by_indexes(builder, call)):
+        values = [masked]
     else:
         made = OPERATORS[call.op](builder, call)
         values = made if isinstance(made, list) else [made]

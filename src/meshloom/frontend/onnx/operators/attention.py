@@ -8,6 +8,7 @@ from onnx import TensorProto
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import GraphBuilder, Value, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator
+from meshloom.frontend.onnx.operators.masks import Band, outside_band
 from meshloom.frontend.onnx.operators.movement import joined, padded, repeated
 from meshloom.frontend.onnx.operators.norms import softmax
 from meshloom.frontend.onnx.operators.products import matmul
@@ -70,23 +71,18 @@ def _masked(builder: GraphBuilder, call: NodeCall, scores: Layout, past: int) ->
             scores = builder.map(lambda score, bias: scalar("fadd", score, scalar("itof", bias)), scores, mask)
     behind = call.attributes.get("left_window_size", -1)
     ahead = 0 if call.attributes.get("is_causal") else call.attributes.get("right_window_size", -1)
-    if not lengths and behind < 0 and (ahead < 0 or past + ahead >= keys - 1):
-        return scores
-    if lengths:
-        call.seed_within(lengths, builder, min(queries, keys), keys)
-        lengths = builder.reshape(lengths, (batch, 1, 1, 1))
+    if not lengths:
+        band = Band(past - behind if behind >= 0 else None, past + ahead if 0 <= ahead < keys - 1 - past else None)
+        return scores if band == (None, None) else outside_band(builder, scores, band, -math.inf)
+    call.seed_within(lengths, builder, min(queries, keys), keys)
+    band = Band(-queries - behind if behind >= 0 else None, ahead - queries if ahead >= 0 else None)
 
     def visible(score: Expr, query: Expr, key: Expr, length: Expr) -> Expr:
-        def at(shift: int) -> Expr:
-            place, shift = (scalar("add", query, length), shift - queries) if lengths else (query, shift + past)
-            return scalar("add", place, shift) if shift else place
-
-        tests = [scalar("lt", key, length)] if lengths else []
-        tests += [scalar("le", key, at(ahead))] if ahead >= 0 else []
-        tests += [scalar("le", at(-behind), key)] if behind >= 0 else []
+        tests = [scalar("lt", key, length), *band.tests(scalar("add", query, length), key)]
         return scalar("fselect", reduce(partial(scalar, "and"), tests), score, -math.inf)
 
-    return builder.map(visible, scores, *(builder.positions(scores.shape, axis) for axis in (2, 3)), lengths or 0)
+    places = (builder.positions(scores.shape, axis) for axis in (2, 3))
+    return builder.map(visible, scores, *places, builder.reshape(lengths, (batch, 1, 1, 1)))
 
 
 def _softmax_or_zeros(builder: GraphBuilder, scores: Layout) -> Layout:
