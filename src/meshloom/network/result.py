@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from meshloom.cost.energy import EnergyParts, energy
 from meshloom.cost.graph_bound import compulsory_bytes, lower_bound, useful_macs
 from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design
@@ -17,6 +18,7 @@ from meshloom.ir.function import Function
 from meshloom.ir.graph import Call, Operation
 from meshloom.ir.network import Network, Skipped
 from meshloom.pipeline.result import Reported, Result
+from meshloom.report.describe import energy_fields
 from meshloom.report.document import Entry, Section
 from meshloom.report.row import WorkloadRow
 from meshloom.target.families import AnyTarget
@@ -49,6 +51,11 @@ class Total(msgspec.Struct, frozen=True):
     certificate: Certificate | None
     skipped: tuple[Skipped, ...]
     notes: tuple[str, ...]
+    energy_uj: float | None = None
+    energy: EnergyParts | None = None
+    power_w: float | None = None
+    area_mm2: float | None = None
+    area: dict[str, float] | None = None
     simulation: SimulatedTotal | None = None
 
 
@@ -138,6 +145,7 @@ class NetworkResult(Reported):
             certificate=self.certificate if self.certificate and self.certificate.rechecked else None,
             skipped=self.network.skipped,
             notes=notes,
+            **energy_fields(self.target, self._energy(reconfiguring), cycles),
         )
 
     @property
@@ -150,6 +158,13 @@ class NetworkResult(Reported):
         from meshloom.network.simulation import simulate
 
         return simulate(self, self.args | inputs).made_from(self.sources)
+
+    def _energy(self, reconfiguring: int) -> EnergyParts | None:
+        """The layers', and the static energy between them. It is unknown if a layer has no design."""
+        total = energy(self.target, {}, reconfiguring)
+        for row in self.rows:
+            total = total + row.energy if total and row.energy else None
+        return total
 
     def _costed(self, layer: Layer) -> WorkloadRow:
         from meshloom.network.costing import costed_row

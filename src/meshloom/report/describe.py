@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from meshloom.cost.activity import activity
+from meshloom.cost.energy import EnergyParts, energy
 from meshloom.cost.estimate import Estimate
 from meshloom.cost.links import credit_depth, net_latency
 from meshloom.design.certificate import Certificate
@@ -17,6 +19,8 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Workload
 from meshloom.report.row import BufferRow, ChannelRow, ControlRow, WorkloadRow
+from meshloom.target.families import AnyTarget
+from meshloom.target.inventory import areas_mm2
 
 
 def kind_of(workload: Workload) -> Literal["counted_loop", "gemm", "kernel", "graph"]:
@@ -69,8 +73,22 @@ def describe(design: Design, estimate: Estimate, certificate: Certificate) -> Wo
         precision=estimate.precision.value,
         assumed=estimate.assumed,
         details=estimate.details,
+        activity=(counted := activity(design, estimate.dram_bytes)),
+        **energy_fields(target, energy(target, counted, estimate.modeled_cycles), estimate.modeled_cycles),
         **placed,
     )
+
+
+def energy_fields(target: AnyTarget, parts: EnergyParts | None, cycles: float) -> dict[str, Any]:
+    """Those that a row and a network's total have alike."""
+    areas = areas_mm2(target)
+    return {
+        "energy_uj": parts and parts.total,
+        "energy": parts,
+        "power_w": parts.total * target.sustained_ghz * 1e3 / cycles if parts and cycles else None,
+        "area_mm2": areas and sum(areas.values()),
+        "area": areas,
+    }
 
 
 def link_loads(phase: Phase) -> Counter[tuple[str, int, int]]:

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from meshloom.cost.energy import EnergyParts
 from meshloom.cost.estimate import GemmRow, OperandRow, StageRow
 from meshloom.design.certificate import Certificate
 
@@ -67,6 +68,7 @@ class SimulationRow(msgspec.Struct, frozen=True):
     stages: tuple[StageCycles, ...]
     dram_bytes: int
     reason: str | None = None
+    activity: dict[str, int] | None = None
 
 
 class WorkloadRow(msgspec.Struct, frozen=True, kw_only=True):
@@ -121,5 +123,11 @@ class WorkloadRow(msgspec.Struct, frozen=True, kw_only=True):
     limited_by: str
     simulation: SimulationRow | None = None
     precision: str | None = None
+    energy_uj: float | None = None
+    energy: EnergyParts | None = None
+    power_w: float | None = None
+    area_mm2: float | None = None
+    area: dict[str, float] | None = None
+    activity: dict[str, int] | None = None
     assumed: tuple[str, ...] = ()
     details: dict[str, int | float | str | bool | None] = {}

@@ -16,6 +16,7 @@ MAX_MESH_SIDE = 128
 Count = Annotated[int, Meta(ge=1, le=4096)]
 Cycles = Annotated[int, Meta(ge=0, le=10**7)]
 Rate = Annotated[float, Meta(ge=1e-3, le=1e7)]
+Price = Annotated[float, Meta(ge=0, le=1e12)]
 Side = Annotated[int, Meta(ge=1, le=MAX_MESH_SIDE)]
 
 
@@ -31,6 +32,29 @@ class FuncUnit(Record, frozen=True):
     interval: Count = 1
 
 
+class Energy(Record, frozen=True):
+    """What each event takes on a chip that runs at `nominal_ghz`. Its voltage moves by `voltage_slope` of any change
+    of clock, and these figures as its square.
+
+    An operation also passes a stage's registers. An access is to a memory of `sram_kib`, and grows as the root of the
+    size. A hop passes one switch, whose crossbar grows with its links. `idle_w` is static power that is not the die's.
+    """
+
+    nominal_ghz: Rate
+    add_pj: Annotated[dict[Precision, Price], Meta(min_length=1)]
+    multiply_pj: Annotated[dict[Precision, Price], Meta(min_length=1)]
+    sram_kib: Rate
+    sram_pj_per_byte: Price
+    hop_pj_per_byte: Price
+    dram_pj_per_byte: Annotated[dict[Literal["hbm", "ddr", "sram"], Price], Meta(min_length=1)]
+    hop_pj_per_byte_per_link: Price = 0.0
+    register_pj: Price = 0.0
+    configure_pj: Price = 0.0
+    leakage_w_per_mm2: Price = 0.0
+    idle_w: Price = 0.0
+    voltage_slope: Annotated[float, Meta(ge=0, le=1)] = 0.0
+
+
 class Provenance(Record, frozen=True):
     """Where the figures under `keys` come from. A key that names a table covers all of it."""
 
@@ -40,7 +64,10 @@ class Provenance(Record, frozen=True):
 
 
 class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="family"):
-    """A chip. Each family subclasses this with its tag, and has a `dram` table with `gbps`."""
+    """A chip. Each family subclasses this with its tag, and has a `dram` table with `gbps`.
+
+    `area` has the square microns of each item of `inventory`.
+    """
 
     family: ClassVar[str]
     compute_kind: ClassVar[str]
@@ -56,6 +83,8 @@ class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     dataflows: tuple[Dataflow, ...] = ()
     alu: tuple[str, ...] = ()
     funcs: dict[str, FuncUnit] = {}
+    energy: Energy | None = None
+    area: dict[str, Price] = {}
     provenance: tuple[Provenance, ...] = ()
 
     @property

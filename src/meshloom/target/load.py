@@ -13,6 +13,7 @@ from meshloom.ir.ops import OPS
 from meshloom.ir.reading import convert, parse_toml, read_toml
 from meshloom.target.base import Provenance, Target
 from meshloom.target.families import AnyTarget
+from meshloom.target.inventory import inventory
 
 PRESETS = Path(__file__).with_name("presets")
 FAMILIES: dict[str, type[AnyTarget]] = {family.family: family for family in get_args(AnyTarget)}
@@ -52,11 +53,14 @@ def _from_table(table: dict[str, Any], span: Span) -> AnyTarget:
     for field, names, valid in (
         ("alu", target.alu, {op.alu for op in OPS.values() if op.alu}),
         ("funcs", target.funcs, {op.func for op in OPS.values() if op.func}),
+        ("area", target.area, {item for items in inventory(target).values() for item in items}),
     ):
         for name in names:
             if name not in valid:
                 raise BadInput(
-                    f"unknown operation '{name}' in {field}; {suggest(name, sorted(valid))}", span, field=field
+                    f"unknown {'item' if field == 'area' else 'operation'} '{name}' in {field}; {suggest(name, sorted(valid))}",
+                    span,
+                    field=field,
                 )
     return target
 

@@ -35,7 +35,7 @@ _CREEPING = frozenset({"copy", "add", "sub", "min", "max", "select", "mod", "rem
 
 @dataclass
 class Work:
-    """Totals over all runs of a stage. `trips` and `cycles` are by loop, and `bytes` by array and direction.
+    """Totals over all runs of a stage. `trips`, `passes` and `cycles` are by loop, and `bytes` by array and direction.
 
     The first run and the last have `first_share` and `last_share` of the work.
     """
@@ -47,6 +47,7 @@ class Work:
     macs: float = 0.0
     flops: float = 0.0
     trips: Counter[int] = field(default_factory=Counter)
+    passes: dict[int, float] = field(default_factory=dict)
     cycles: dict[int, float] = field(default_factory=dict)
     bytes: dict[tuple[str, bool], float] = field(default_factory=dict)
 
@@ -94,7 +95,7 @@ class NestModel:
             if isinstance(step, Count | Repeat):
                 facts = self._facts[step.loop]
                 inner = self._scope(step, facts, scope, facts.entries / source_passes if source_passes else 0)
-                work.trips[step.loop] = round(inner.trips)
+                work.trips[step.loop], work.passes[step.loop] = round(inner.trips), inner.passes
                 work.cycles[step.loop] = max(0.0, inner.trips - inner.entries) * step.ii
                 work.busy += work.cycles[step.loop]
                 self._block(step.body, inner, facts.iterations)

@@ -1,0 +1,33 @@
+"""How many switches a Tensix engine's transfers pass, by the phase's nets."""
+
+from meshloom.design.design import Phase
+from meshloom.target.tensix import NETWORKS, Tensix
+
+
+class Distances:
+    def __init__(self, phase: Phase, target: Tensix) -> None:
+        self._width, self._height = target.noc.width, target.noc.height
+        sites = target.graph.sites
+        self._places = [divmod(sites[unit.site].switches[0], self._width) for unit in phase.units]
+        self._banks = [number for number, unit in enumerate(phase.units) if unit.kind == "bank"]
+        self._homes = {buffer.name: buffer.units for buffer in phase.buffers}
+        self._means: dict[object, float] = {}
+        self._trees: dict[tuple[int, str], int] = {}
+        for net in phase.nets:
+            if net.route and not net.join:
+                key = net.root.unit, net.network
+                self._trees[key] = max(self._trees.get(key, 0), 1 + len(net.route.links))
+
+    def mean(self, core: int, tensor: str, noc: int, writes: bool) -> float:
+        """Between a core and a tensor in DRAM, whose pages lie in all the banks. A core's own shard in L1 is no way off."""
+        homes = self._homes.get(tensor, self._banks)
+        key = core, tensor in self._homes and tensor, noc, writes
+        if key not in self._means:
+            (y, x), way = self._places[core], 1 if writes != bool(noc) else -1
+            others = (self._places[home] for home in homes)
+            hops = [1 + way * (row - y) % self._height + way * (column - x) % self._width for row, column in others]
+            self._means[key] = 0 if core in homes else sum(hops) / max(1, len(hops))
+        return self._means[key]
+
+    def multicast(self, core: int, noc: int) -> int:
+        return self._trees.get((core, NETWORKS[noc]), 0)
