@@ -59,5 +59,5 @@ def test_a_sweep_in_a_notebook_leaves_the_notebook_alone(browse, product):
     }}"""
     seen = browse(probe + sweep._repr_html_() + fragment(Report([product.section])), script)
     assert seen["headings"][:2] == ["Pareto front modelled", "No design modelled"]
-    assert len(seen["marks"]) == 3 and max(seen["marks"]) == len(sweep.front)
+    assert len(seen["marks"]) == 5 and max(seen["marks"]) == len(sweep.front)
     assert (seen["changed"], seen["outside"]) == ([], [])

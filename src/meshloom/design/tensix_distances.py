@@ -19,7 +19,7 @@ class Distances:
                 self._trees[key] = max(self._trees.get(key, 0), 1 + len(net.route.links))
 
     def mean(self, core: int, tensor: str, noc: int, writes: bool) -> float:
-        """Between a core and a tensor in DRAM, whose pages lie in all the banks. A core's own shard in L1 is no way off."""
+        """To or from a tensor's homes: all the banks, or the cores that hold it. A core reads its own shard."""
         homes = self._homes.get(tensor, self._banks)
         key = core, tensor in self._homes and tensor, noc, writes
         if key not in self._means:

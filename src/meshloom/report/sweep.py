@@ -4,18 +4,21 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from operator import le
 from typing import Any, Literal
 
 import msgspec
 
 from meshloom.errors import printable
 from meshloom.report.document import SCHEMA
-from meshloom.report.text import duration, size, table
+from meshloom.report.text import area, duration, joules, size, table
 
 SHOWN_REASONS = 5
+_PRICED = {"energy_uj": "energy", "area_mm2": "area"}
 
 Setting = bool | int | float | str
-Costs = tuple[int, int, float]
+Costs = tuple[float, ...]
+"""Units, SRAM and bandwidth; then energy and area, where every point has them."""
 
 
 class Point(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,6 +50,9 @@ class Point(msgspec.Struct, frozen=True, kw_only=True):
     limited_by: str | None = None
     notes: str | None = None
     reason: str | None = None
+    energy_uj: float | None = None
+    power_w: float | None = None
+    area_mm2: float | None = None
 
     @property
     def label(self) -> str:
@@ -75,24 +81,33 @@ class Sweep:
         units, sram = ({getattr(p, field) for p in self.mapped} for field in ("pcu_total", "sram_total_bytes"))
         return len(units) > 1, len(sram) > 1
 
+    @cached_property
+    def priced(self) -> list[str]:
+        return [name for name in _PRICED if self.mapped and all(getattr(point, name) for point in self.mapped)]
+
     @property
-    def cost_names(self) -> tuple[str, str, str]:
+    def against(self) -> str:
+        *names, last = "units", "SRAM", "bandwidth", *(_PRICED[name] for name in self.priced)
+        return f"{', '.join(names)} and {last}"
+
+    @property
+    def cost_names(self) -> tuple[str, ...]:
         units, sram = ("on the chip" if each else "in use" for each in self.of_chip)
-        return f"units {units}", f"SRAM {sram}", "DRAM GB/s"
+        return f"units {units}", f"SRAM {sram}", "DRAM GB/s", *(_PRICED[name] for name in self.priced)
 
     def costs(self, point: Point) -> Costs:
         """Where the chips differ in a resource, a point costs what its chip has. Otherwise it costs what it uses."""
         units = point.pcu_total if self.of_chip[0] else point.pcu_used
         sram = point.sram_total_bytes if self.of_chip[1] else point.sram_used_bytes
-        return units or 0, sram or 0, point.dram_gbps or 0
+        return units or 0, sram or 0, point.dram_gbps or 0, *(getattr(point, name) for name in self.priced)
 
     @cached_property
     def front(self) -> list[Point]:
         """The points that no other beats without costing more, the fastest first. Of equal points, the first counts."""
         kept: dict[Costs, Point] = {}
         for point in sorted(self.mapped, key=lambda point: (point.time_us, self.costs(point))):
-            units, sram, gbps = costs = self.costs(point)
-            if costs not in kept and not any(u <= units and s <= sram and g <= gbps for u, s, g in kept):
+            costs = self.costs(point)
+            if costs not in kept and not any(all(map(le, other, costs)) for other in kept):
                 kept[costs] = point
         return list(kept.values())
 
@@ -109,8 +124,10 @@ class Sweep:
 
     def front_table(self) -> tuple[list[str], list[list[str]]]:
         def line(point: Point) -> list[str]:
-            units, sram, gbps = self.costs(point)
-            figures = [duration(point.time_us or 0), f"{units:,}", size(sram), f"{gbps:,g}", point.bound or ""]
+            units, sram, gbps, *_ = self.costs(point)
+            figures = [duration(point.time_us or 0), f"{units:,}", size(sram), f"{gbps:,g}"]
+            figures += [(joules if name == "energy_uj" else area)(getattr(point, name)) for name in self.priced]
+            figures.append(point.bound or "")
             return [*map(str, point.settings.values()), *figures]
 
         return [*self.keys, "time", *self.cost_names, "bound"], [line(point) for point in self.front]
@@ -145,5 +162,5 @@ class Sweep:
         if others := sum(count for _, count in self.reasons[SHOWN_REASONS:]):
             yield f"  {'no design':12}{others:,} more, each with its reason in its row"
         if self.front:
-            yield from ("", "Pareto front of modelled time against units, SRAM and bandwidth:")
+            yield from ("", f"Pareto front of modelled time against {self.against}:")
             yield from table(*self.front_table(), left=len(self.keys))

@@ -1,8 +1,11 @@
 """The terminal's form of a report: time, share of peak and what limits it, then the detail."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import asdict
+
+from meshloom.cost.energy import EnergyParts
 from meshloom.design.certificate import Certificate
 from meshloom.errors import printable
 from meshloom.report.document import Report, Section
@@ -34,6 +37,45 @@ def size(count: float) -> str:
         if count >= scale:
             return f"{count / scale:,.1f} {unit}"
     return f"{count:.0f} B"
+
+
+def joules(microjoules: float) -> str:
+    unit, scale = next((each for each in (("J", 1e6), ("mJ", 1e3), ("uJ", 1)) if microjoules >= each[1]), ("nJ", 1e-3))
+    return f"{_three_digits(microjoules / scale)} {unit}"
+
+
+def watts(power: float) -> str:
+    return f"{_three_digits(power)} W" if power >= 1 else f"{_three_digits(power * 1e3)} mW"
+
+
+def area(mm2: float) -> str:
+    return f"{_three_digits(mm2)} mm2"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def shares(parts: Mapping[str, float]) -> str:
+    """The largest first."""
+    whole, names = sum(parts.values()), {"sram": "SRAM", "dram": "DRAM"}
+    ranked = sorted(parts.items(), key=lambda part: -part[1])
+    return ", ".join(f"{names.get(name, name)} {part / whole:.0%}" for name, part in ranked if part > whole / 200)
+
+
+def energy_shares(parts: EnergyParts) -> str:
+    return shares(asdict(parts))
+
+
+def energy_facts(priced: Any) -> Iterator[tuple[str, str]]:
+    """Of a row or a network's total."""
+    if priced.energy:
+        yield (
+            "energy",
+            f"{joules(priced.energy_uj)} at {watts(priced.power_w or 0)}, modelled: {energy_shares(priced.energy)}",
+        )
+    if priced.area:
+        yield "chip area", f"{area(priced.area_mm2)}, modelled: {shares(priced.area)}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -100,6 +142,7 @@ def _facts(row: WorkloadRow) -> Iterator[tuple[str, str]]:
             f"{operand.name} fetched {operand.copies} times" for operand in row.operands or () if operand.copies > 1
         ]
         yield "DRAM", "; ".join([f"{size(row.dram_bytes)} in {row.dram_cycles:,} cycles", *again])
+    yield from energy_facts(row)
     if anchor := row.vm_anchor:
         values = f"reference {anchor.vm}, cells {anchor.fabric}, pipelined {anchor.pipelined_at_ii}"
         yield "anchor", f"{values}; {anchor.hazards_at_ii} hazards" + (f" ({anchor.note})" if anchor.note else "")

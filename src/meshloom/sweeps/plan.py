@@ -22,7 +22,7 @@ from meshloom.report.sweep import Setting
 from meshloom.sweeps.axes import Axis, axis, listed
 from meshloom.target.base import Target
 from meshloom.target.families import AnyTarget
-from meshloom.target.load import load_target
+from meshloom.target.load import load_target, preset_names
 
 MAX_TRIES = 64
 """A value is bad input if it is invalid in this many points, drawn from those that have it."""
@@ -209,9 +209,21 @@ def _fingerprint(workload: Any, plan: Plan) -> str:
             source = plan.name, hashlib.file_digest(file, "sha256").digest()
     keywords = {name: value for name, value in plan.keywords.items() if name != "args"}
     axes = [(each.key, each.values) for each in plan.axes]
-    parts = source, [job.args for job in jobs_read], axes, plan.targets, plan.changes, keywords
+    parts = source, [job.args for job in jobs_read], axes, [*map(_identity, plan.targets)], plan.changes, keywords
     # The letter keeps a spreadsheet from reading it as a number.
     return "s" + hashlib.sha256(msgspec.json.encode(parts, enc_hook=_plain, order="sorted")).hexdigest()[:16]
+
+
+def _identity(target: AnyTarget) -> dict[str, Any]:
+    """A preset's own energies and areas do not count, so that a sweep which was begun without them resumes."""
+    fields: dict[str, Any] = msgspec.to_builtins(target)
+    preset = load_target(target.name) if target.name in preset_names() else None
+    if (target.energy, target.area) in ((None, {}), preset and (preset.energy, preset.area)):
+        del fields["energy"], fields["area"]
+        fields["provenance"] = [
+            each for each in target.provenance if not "".join(each.keys).startswith(("energy", "area"))
+        ]
+    return fields
 
 
 def _described(workload: Any) -> Any:

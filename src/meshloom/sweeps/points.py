@@ -46,6 +46,7 @@ def _figures(section: Section, target: AnyTarget) -> dict[str, Any]:
         "sram_used_bytes": each * max((row.pmu_used or 0 for row in rows), default=0),
         "sram_total_bytes": each * memories,
         "dram_gbps": target.dram.gbps,
+        **{name: getattr(section.total or rows[0], name) for name in ("energy_uj", "power_w", "area_mm2")},
         "instances": None if section.total else rows[0].par,
         "schedule": None if section.total else _schedule(rows[0]),
         "proved": all(entry.row.certificate for entry in section.entries if entry.design),

@@ -26,6 +26,8 @@ MAX_LINE_BYTES = 2**20
 
 _FORMS = (".csv", ".jsonl")
 _OTHER_FORMS = (".json", ".tsv", ".txt", ".html", ".xlsx", ".parquet")
+_LATER_COLUMNS = ("energy_uj", "power_w", "area_mm2")
+"""Release 0.1.0 had none of these. A file gains them with its next row."""
 _ELSEWHERE = f"{WAY_OUT} it"
 
 
@@ -143,7 +145,9 @@ class Store:
                 what = "this line is not a row of this sweep" if self.points else "this is not a sweep's results file"
                 raise BadInput(f"{what}; {_ELSEWHERE}", span) from None
             length += len(line)
-        if header and header != self._columns:
+        if header == [name for name in self._columns if name not in _LATER_COLUMNS]:
+            self._is_outdated = True
+        elif header and header != self._columns:
             raise BadInput(f"it has the columns of a different sweep; {_ELSEWHERE}", Span(str(self._path), 1))
         return length
 

@@ -55,10 +55,11 @@ def _from_table(table: dict[str, Any], span: Span) -> AnyTarget:
         ("funcs", target.funcs, {op.func for op in OPS.values() if op.func}),
         ("area", target.area, {item for items in inventory(target).values() for item in items}),
     ):
+        what = "item" if field == "area" else "operation"
         for name in names:
             if name not in valid:
                 raise BadInput(
-                    f"unknown {'item' if field == 'area' else 'operation'} '{name}' in {field}; {suggest(name, sorted(valid))}",
+                    f"unknown {what} '{name}' in {field}; {suggest(name, sorted(valid))}",
                     span,
                     field=field,
                 )

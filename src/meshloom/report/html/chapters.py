@@ -1,6 +1,7 @@
 """Which facts and figures a report gets, and in what order."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from meshloom.report.document import Entry, Report, Section
 from meshloom.report.html import ranking, timeline
@@ -8,7 +9,7 @@ from meshloom.report.html.floor_plan import floor_plan
 from meshloom.report.html.parts import Chapter, Fact, Figure
 from meshloom.report.html.roofline import roofline
 from meshloom.report.overview import notes, overview
-from meshloom.report.text import agreement, counted, duration, percent, size
+from meshloom.report.text import agreement, area, counted, duration, energy_shares, joules, percent, shares, size, watts
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 
@@ -73,6 +74,13 @@ def _facts(section: Section) -> Iterator[Fact]:
     if whole.dram_bytes:
         rate = f"{whole.dram_bytes / (whole.time_us or 1) / 1e3:,.1f} GB/s on average"
         yield Fact("DRAM traffic, modelled", size(whole.dram_bytes), rate)
+    priced: Any = section.total or rows[0]
+    if priced.energy:
+        yield Fact(
+            "Energy, modelled", joules(priced.energy_uj), f"{watts(priced.power_w)}: {energy_shares(priced.energy)}"
+        )
+    if priced.area:
+        yield Fact("Chip area, modelled", area(priced.area_mm2), shares(priced.area))
     if section.total:
         yield Fact("Layers proved", f"{sum(bool(row.certificate) for row in rows):,}", f"of {len(rows):,}")
     elif certificate := rows[0].certificate:

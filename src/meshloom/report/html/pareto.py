@@ -5,7 +5,7 @@ from collections.abc import Callable
 from meshloom.report.html.axes import brief, spanning, x_axis, y_axis
 from meshloom.report.html.parts import BOUNDS, MAX_LINES, Chapter, Drawing, Fact, Figure, Table, line, shape
 from meshloom.report.sweep import Point, Sweep
-from meshloom.report.text import counted, duration, percent, size
+from meshloom.report.text import area, counted, duration, joules, percent, size
 
 WIDTH, HEIGHT = 360, 270
 MAX_NAMED_POINTS = 400
@@ -20,7 +20,7 @@ def sweep_chapter(sweep: Sweep) -> Chapter:
             Fact("Best time, modelled", duration(_time(best)), best.label),
             Fact("Its share of peak, modelled", percent(best.pct_of_peak), best.schedule or best.target),
         ]
-        facts.append(Fact("On the Pareto front", f"{len(sweep.front):,}", "time against units, SRAM and bandwidth"))
+        facts.append(Fact("On the Pareto front", f"{len(sweep.front):,}", f"time against {sweep.against}"))
         figures.append(_front(sweep))
         limit = best.limited_by or ""
     if reasons := sweep.reasons:
@@ -36,7 +36,12 @@ def _time(point: Point) -> float:
 
 
 def _front(sweep: Sweep) -> Figure:
-    labels = (brief, lambda count: f"{brief(count)}B", brief)
+    labels = (
+        brief,
+        lambda count: f"{brief(count)}B",
+        brief,
+        *(joules if name == "energy_uj" else area for name in sweep.priced),
+    )
     plots = [_plot(sweep, axis, label) for axis, label in enumerate(labels)]
     header, lines = sweep.front_table()
     table = Table(header, lines[:MAX_LINES], len(sweep.keys))
@@ -52,8 +57,8 @@ def _sentence(sweep: Sweep) -> str:
     lean = min((point for point in sweep.front if _time(point) <= NEAR * _time(best)), key=sweep.costs)
 
     def needs(point: Point) -> str:
-        units, sram, gbps = sweep.costs(point)
-        return f"{counted(units, 'unit')}, {size(sram)} of SRAM and {gbps:,g} GB/s"
+        units, sram, gbps, *_ = sweep.costs(point)
+        return f"{counted(int(units), 'unit')}, {size(sram)} of SRAM and {gbps:,g} GB/s"
 
     text = f"The fastest point is bound by {'DRAM' if best.bound == 'dram' else 'compute'}, with {needs(best)}."
     return text if lean is best else f"{text} Within {NEAR - 1:.0%} of its time, {needs(lean)} will do."
