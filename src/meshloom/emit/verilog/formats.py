@@ -45,13 +45,14 @@ class Format:
 @dataclass(frozen=True)
 class Formats:
     """A crossbar's sources are numbered: 0 for none, the links from north, east, south and west, the registers, and
-    the result of each of `latencies`."""
+    the result of each of `latencies`. The top `port_bits` of a word are kept only by an element with a memory port."""
 
     latencies: tuple[int, ...]
     select_bits: int
     scalar_bits: int
     stage_bits: int
     slot_bits: int
+    port_bits: int
     operand: Format
     word: Format
     command: Format
@@ -76,10 +77,11 @@ def formats_of(target: Cgra) -> Formats:
     scalar, stage, slot = (max(1, (n - 1).bit_length()) for n in (target.scalars, target.stages, target.config_words))
     operand = Format({"route": select, "carried": 1, "kind": 2, "value": width})
     word = {"stage": stage, "index_offset": width, "on_lanes": 1, "stops": 1, "captures": 1, "capture": scalar}
-    word |= {"base": ADDRESS_BITS, "size": width, "offset": width, "scale": 2, "moves": places * select}
+    word |= {"moves": places * select}
+    port = {"base": ADDRESS_BITS, "size": width, "offset": width, "scale": 2}
     word |= {"ops": target.fusion * len(OPCODES).bit_length(), "operands": (3 * target.fusion + 1) * operand.bits}
     command = {"action": 3, "counted": 1, "step": width, "scalar": scalar, "jump": ADDRESS_BITS}
     for name in ("guard", "start", "stop"):
         command |= {f"{name}_is_scalar": 1, f"{name}_value": width}
     command |= {"base": slot, "last_word": slot, "last_stage": stage, "last_slot": slot}
-    return Formats(latencies, select, scalar, stage, slot, operand, Format(word), Format(command))
+    return Formats(latencies, select, scalar, stage, slot, sum(port.values()), operand, Format(word | port), Format(command))
