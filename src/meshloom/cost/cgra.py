@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.cost.estimate import Estimate, GemmRow, OperandRow, StageRow
+from meshloom.cost.estimate import Estimate, GemmRow, Limit, OperandRow, StageRow
 from meshloom.design.cgra import Bounds, CgraSchedule, Context, Modulo, Turns
 from meshloom.design.cgra_wiring import Issue, trace
 from meshloom.design.design import Design
@@ -84,6 +84,7 @@ def estimate(design: Design) -> Estimate:
         macs = flops = 0
     guessed = {"trip_counts": "guessed"} if any(each.guessed for each in (*plan.turns, *plan.outer)) else {}
     starved = bool(main and main.stall)
+    limit, limited_by = _limit(main, target) if main else ("latency", "the function computes nothing")
     return Estimate(
         precision=precision,
         par=1,
@@ -100,7 +101,8 @@ def estimate(design: Design) -> Estimate:
         modeled_cycles=compute + stalled,
         lower_bound_cycles=_lower_bound(design, target, parts, plan),
         bound="dram" if starved else "compute",
-        limited_by=_limit(main, target) if main else "the function computes nothing",
+        limit=limit,
+        limited_by=limited_by,
         macs=macs,
         flops=flops,
         operands=_operands(parts, op) or None,
@@ -202,35 +204,37 @@ def _row(part: _Part, ii: int) -> StageRow:
     )
 
 
-def _limit(part: _Part, target: Cgra) -> str:
+def _limit(part: _Part, target: Cgra) -> tuple[Limit, str]:
     context, bounds = part.context, part.bounds
-    counted = bounds.counted
+    counted, place = bounds.counted, "" if context.loop is None else f" in the {context.name}"
     if bounds.serial:
-        return f"running one iteration at a time, since as a pipeline {bounds.serial}; more of those would lift it"
+        return "latency", f"running the {context.name} one iteration at a time, since as a pipeline {bounds.serial}"
     if part.stall:
-        return f"the heap's {target.dram.gbps:g} GB/s, which stalls each iteration; more dram.gbps would lift it"
+        return "dram", f"the heap's {target.dram.gbps:g} GB/s, which stalls each iteration{place}"
     if not part.repeats:
-        return f"the {context.length} cycles of its longest chain of operations; there is no loop to overlap"
+        return "latency", f"the {context.length} cycles of its longest chain of operations; there is no loop to overlap"
     if part.turns.reached > 1 and part.cycles > 1.25 * part.turns.total * context.ii:
         idle = context.start_cycles + context.length - context.ii
         overhead = f"{idle} cycles for each of {part.turns.reached:,} runs"
-        return f"starting and draining the {context.name}, {overhead} at II {context.ii}; longer runs would lift it"
+        return "latency", f"starting and draining the {context.name}, {overhead} at II {context.ii}"
     if context.ii == 1:
         lanes = f"of {context.lanes} lanes " * (context.lanes > 1)
-        return f"the counter, which starts one iteration {lanes}a cycle (II 1, the least); no other resource binds"
+        return (
+            "compute",
+            f"the counter, which starts one iteration {lanes}a cycle{place} (II 1, the least)",
+        )
     if context.ii > counted:
         proof = "proved least by SAT" if context.ii == bounds.least else f"not proved least; {bounds.least} may do"
-        return f"routing, at II {context.ii} ({proof}); more links or registers would lift it"
-    at = f"at II {counted} (proved least)"
-    if bounds.recurrence == counted:
-        lift = "a wider fusion window or quicker units would lift it"
-        return f"the recurrence of {bounds.carried}, {at}; {lift}"
-    if bounds.memory == counted:
-        return f"the {len(target.sites_with(MEMORY))} memory ports, {at}; more ports would lift it"
-    if bounds.resource < counted:
-        return f"the sequencer's {target.stages} stages, which an iteration must fit, {at}; more stages would lift it"
+        return "links", f"routing{place}, at II {context.ii} ({proof})"
     scarce = f"elements that have {bounds.scarce}" if bounds.scarce else f"{target.elements} elements"
-    return f"the {scarce}, {at}; more of them would lift it"
+    causes: list[tuple[int, Limit, str]] = [
+        (bounds.recurrence, "recurrence", f"the recurrence of {bounds.carried}"),
+        (bounds.resource, "compute", f"the {scarce}"),
+        (bounds.memory, "ports", f"the {len(target.sites_with(MEMORY))} memory ports"),
+    ]
+    binding = [(limit, cause) for bound, limit, cause in causes if bound == counted]
+    binding = binding or [("latency", f"the sequencer's {target.stages} stages, which an iteration must fit")]
+    return binding[0][0], f"{', and '.join(cause for _, cause in binding)}, at II {counted} (proved least){place}"
 
 
 def _details(main: _Part, parts: list[_Part]) -> dict[str, int | float | str | bool | None]:

@@ -6,6 +6,8 @@ import msgspec
 
 from meshloom.ir.precision import Precision
 
+Limit = Literal["compute", "dram", "links", "ports", "sram", "recurrence", "latency", "launch", "reconfigure"]
+
 
 class StageRow(msgspec.Struct, frozen=True):
     name: str
@@ -77,6 +79,8 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
     target's peak for `precision` where the design's own settings decide it. `details` holds a family's further
     fields, and `assumed` what the timing takes for granted about the data. `fabric` gives the row's unit and link
     counts where a phase's units and nets do not show them.
+
+    `limit` is what binds, and `limited_by` says how. It gives no advice, which only an experiment may.
     """
 
     precision: Precision
@@ -95,6 +99,7 @@ class Estimate(msgspec.Struct, frozen=True, kw_only=True):
     lower_bound_cycles: int
     bound: Literal["compute", "dram"]
     limited_by: str
+    limit: Limit | None = None
     macs: int
     flops: int
     peak_macs: float | None = None

@@ -1,10 +1,11 @@
 """The time of a design whose parts run one after another."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from meshloom.cost.estimate import Estimate
+from meshloom.cost.estimate import Estimate, Limit
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.design.design import Design
 from meshloom.ir.graph import Graph
@@ -14,20 +15,31 @@ def in_sequence(design: Design, parts: Sequence[Estimate]) -> Estimate:
     """`parts` has an estimate for each of the design's. What does not add up is that of the longest call."""
     calls = [(call.name, parts[number]) for (call, _), number in zip(design.calls, design.order, strict=True)]
     each = [estimate for _, estimate in calls]
-    name, longest = max(calls, key=lambda call: call[1].modeled_cycles)
+    longest = max(each, key=lambda estimate: estimate.modeled_cycles)
     programs = (design.workload, *(step.result for step in design.rewrites))
     source = next(program for program in programs if isinstance(program, Graph))
     on_chip = [tensor.name for tensor in design.tensors if tensor.tier == "sram"]
     added = ("fill_cycles", "compute_cycles", "operand_stall_cycles", "dram_bytes", "dram_cycles", "macs", "flops")
     cycles = sum(estimate.modeled_cycles for estimate in each) + sum(design.reconfigurations)
-    share = f"In {name}, {100 * longest.modeled_cycles / cycles:.0f}% of the time. " * (len(each) > 1)
+    limits = Counter[Limit]({"reconfigure": sum(design.reconfigurations)})
+    for estimate in each:
+        limits[estimate.limit or estimate.bound] += estimate.modeled_cycles
+    ((limit, spent),) = limits.most_common(1)
+    if limit == "reconfigure":
+        cause = f"Reconfiguring between its {len(each)} calls takes {100 * spent / cycles:.0f}% of the time."
+    else:
+        bound = (call for call in calls if (call[1].limit or call[1].bound) == limit)
+        name, worst = max(bound, key=lambda call: call[1].modeled_cycles)
+        share = f"In {name}, {100 * worst.modeled_cycles / cycles:.0f}% of the time. " * (len(each) > 1)
+        cause = share + worst.limited_by
     return replace(
         longest,
         stages=tuple(stage for estimate in each for stage in estimate.stages),
         token_cycles=tuple(phase for estimate in each for phase in estimate.token_cycles),
         modeled_cycles=cycles,
         lower_bound_cycles=lower_bound(source, design.target, on_chip) if len(each) > 1 else longest.lower_bound_cycles,
-        limited_by=share + longest.limited_by,
+        limit=limit,
+        limited_by=cause,
         assumed=tuple(dict.fromkeys(assumption for estimate in each for assumption in estimate.assumed)),
         **{field: sum(getattr(estimate, field) for estimate in each) for field in added},
     )

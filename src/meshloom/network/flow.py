@@ -16,6 +16,7 @@ from meshloom.network.formats import in_formats
 from meshloom.network.inputs import given_inputs
 from meshloom.network.result import Layer, NetworkResult
 from meshloom.pipeline import Result, pool
+from meshloom.pipeline.advice import advised
 from meshloom.pipeline.graphs import GENERAL_OPTIONS, MappedGraph, map_calls
 from meshloom.pipeline.graphs.parts import MappedPart
 from meshloom.report.describe import describe
@@ -90,7 +91,7 @@ def _results(mapped: MappedGraph) -> dict[int, Result]:
     for key, certificate in pool.finishing(lambda key: (key, certify(parts[key][1].design)), list(parts)):
         name, (design, estimate) = parts[key]
         _refuse_refuted(certificate, name)
-        results[key] = Result(design, describe(design, estimate, certificate))
+        results[key] = Result(design, describe(design, advised(design, estimate), certificate))
     return results
 
 

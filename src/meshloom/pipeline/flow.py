@@ -14,6 +14,7 @@ from meshloom.ir import walk
 from meshloom.ir.function import Function, While
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
+from meshloom.pipeline.advice import advised
 from meshloom.pipeline.request import checked
 from meshloom.pipeline.result import Result, inputs
 from meshloom.pipeline.routes import designed
@@ -31,7 +32,9 @@ def compile_workload(
         _check_end(workload, args)
     with progress.step(f"mapping {workload.name} onto {target.name}"):
         design = sealed(designed(workload, target, options, args))
-    return replace(reported(design, proved(design, args), families.estimate(design), args), searched=True)
+    return replace(
+        reported(design, proved(design, args), advised(design, families.estimate(design)), args), searched=True
+    )
 
 
 def _check_end(function: Function, args: Mapping[str, Any]) -> None:

@@ -21,6 +21,7 @@ from meshloom.ir import walk
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function
 from meshloom.pipeline import families
+from meshloom.pipeline.advice import advised
 from meshloom.pipeline.flow import compile_workload, proved, reported
 from meshloom.pipeline.result import Result
 from meshloom.report.row import WorkloadRow
@@ -44,7 +45,7 @@ def assess(design: Design, args: Mapping[str, Any]) -> Result:
 def _assess(design: Design, args: Mapping[str, Any]) -> Result:
     certificate = proved(design, args)
     if is_intact(design):
-        return reported(design, certificate, families.estimate(design), args)
+        return reported(design, certificate, advised(design, families.estimate(design)), args)
     fresh, needs_data = None, _needs_data(design, args)
     with suppress(Refused):
         fresh = compile_workload(design.workload, design.target, design.options, args)
@@ -75,6 +76,7 @@ def _unclaimed(estimate: Estimate, fresh: WorkloadRow | None, design: Design) ->
     return replace(
         estimate,
         lower_bound_cycles=fresh.lower_bound_cycles if fresh else 0,
+        limit=None,
         limited_by=f"Not known: {_CHANGED}. Map the source to see what limits it.",
         details={name: value for name, value in estimate.details.items() if name not in claims},
     )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from math import ceil, prod
 
 from meshloom.cost.cells.phase import Datapath, PhaseModel
-from meshloom.cost.estimate import Estimate, OperandRow, StageRow, stage_row
+from meshloom.cost.estimate import Estimate, Limit, OperandRow, StageRow, stage_row
 from meshloom.design.cells import Cell, Count, Fold, LoopFacts, Repeat, Require, walk
 from meshloom.design.design import Design
 from meshloom.design.wiring import Wiring
@@ -33,6 +33,9 @@ def estimate(design: Design) -> Estimate:
     flops = round(sum(path.work.flops for path in paths))
     guessed = any(loop.counted == "guess" for model in models for loop in model.schedule.loops)
     pcus = sum(unit.kind == "pcu" for phase in design.phases for unit in phase.units)
+    limit, limited_by = _limit(main, design)
+    if 2 * (len(models) - 1) * target.timing.reconfigure_cycles > cycles:
+        limit, limited_by = "reconfigure", f"Reconfiguring between its {len(models)} phases takes most of the time."
     return Estimate(
         precision=Precision.Fp32 if flops else Precision(f"int{main.slowest.op.width}"),
         par=main.schedule.par,
@@ -49,7 +52,8 @@ def estimate(design: Design) -> Estimate:
         modeled_cycles=cycles,
         lower_bound_cycles=_lower_bound(models, target),
         bound="dram" if dram_cycles > computing else "compute",
-        limited_by=_limited_by(main, design),
+        limit=limit,
+        limited_by=limited_by,
         macs=round(sum(path.work.macs for path in paths)),
         flops=flops,
         operands=_operands(models) or None,
@@ -181,32 +185,40 @@ def _assumed(model: PhaseModel) -> list[str]:
     return sentences
 
 
-def _limited_by(model: PhaseModel, design: Design) -> str:
+def _limit(model: PhaseModel, design: Design) -> tuple[Limit, str]:
     heaviest, schedule, options, busy = _heaviest(model), model.schedule, design.options, model.slowest.work.busy
+    place = f"the loop on line {heaviest[0].span.line}" if heaviest and heaviest[0].span.line else "its loop"
     if model.dram_cycles >= max(0.9 * model.busiest, model.cycles / 2):
-        return "DRAM bandwidth: the cells keep up with it, and more bandwidth would lift it."
+        return "dram", f"DRAM bandwidth: the cells of {place} keep up with it."
     if model.busiest > 1.05 * busy and model.busiest >= model.cycles / 2:
-        return "The streams to and from memory, each one vector a cycle: more lanes or instances would lift it."
+        return "ports", f"The streams between memory and {place}, each one vector a cycle."
     if heaviest is None:
-        return "Latency: there is no loop, and the run is one pass through the cells."
+        return "latency", "Latency: there is no loop, and the run is one pass through the cells."
     loop, facts = heaviest
-    place, every = f"the loop on line {loop.span.line}", f"every {loop.ii} cycles" if loop.ii > 1 else "a cycle"
+    every = f"every {loop.ii} cycles" if loop.ii > 1 else "a cycle"
     if options.as_written and not design.tensors:
         cause = f", as {facts.carried} goes round its unit" if facts.carried else ""
-        return f"--as-written: {place} runs as it is written, one iteration {every}{cause}."
+        text = f"--as-written: {place} runs as it is written, one iteration {every}{cause}."
+        return "recurrence" if facts.carried else "compute", text
     alone = schedule.par == 1 and (schedule.lanes == 1 or busy >= model.cycles / 2)
     if facts.carried and alone and not (isinstance(loop, Count) and loop.lanes > 1):
-        return f"A true dependence: {facts.carried} holds {place} to one trip {every}; only removing it would lift it."
+        return "recurrence", f"As it is mapped, {facts.carried} holds {place} to one iteration {every}."
     if busy < model.cycles / 2:
-        return "Latency: filling and draining the pipeline take most of so short a run, and more units would not help."
+        return "latency", f"Latency: filling and draining the pipeline of {place} take most of so short a run."
     pace = f"{schedule.par} x {schedule.lanes} iterations {every} in {place}"
+    limit: Limit = "compute"
     if loop.ii > 1:
-        causes = {facts.resource_ii: "its ports", facts.memory_ii: "the banks", facts.recurrence_ii: facts.carried}
-        pace += f", set by {causes.get(loop.ii) or 'its accumulators'}"
+        causes: dict[int, tuple[Limit, str]] = {
+            facts.resource_ii: ("ports", "its ports"),
+            facts.memory_ii: ("ports", "the banks"),
+            facts.recurrence_ii: ("recurrence", facts.carried),
+        }
+        limit, cause = causes.get(loop.ii, ("recurrence", ""))
+        pace += f", set by {cause or 'its accumulators'}"
     if options.par:
-        return f"Compute: {pace}, as --par asks; a larger --par would lift it."
+        return limit, f"Compute: {pace}, as --par asks."
     if schedule.serial:
-        return f"Compute: {pace}; {schedule.serial} keeps it to one instance."
+        return "recurrence", f"Compute: {pace}; {schedule.serial} keeps it to one instance."
     if model.phase.narrowed:
-        return f"Compute: {pace}, because {model.phase.narrowed}; more links would lift it."
-    return f"Compute: {pace}; more units, or a longer run to pay for them, would lift it."
+        return "links", f"Compute: {pace}, because {model.phase.narrowed}."
+    return limit, f"Compute: {pace}."

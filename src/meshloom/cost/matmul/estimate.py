@@ -5,7 +5,7 @@ from math import ceil
 import numpy as np
 from msgspec.structs import replace
 
-from meshloom.cost.estimate import Estimate, GemmRow, OperandRow, StageRow, stage_row
+from meshloom.cost.estimate import Estimate, GemmRow, Limit, OperandRow, StageRow, stage_row
 from meshloom.cost.matmul.bound import best_macs, lower_bound
 from meshloom.cost.matmul.flows import together
 from meshloom.cost.matmul.latency import routed
@@ -35,6 +35,7 @@ def estimate(design: Design) -> Estimate:
     dram_cycles = ceil(model.dram_cycles)
     stages = _stages(model, phase)
     cells = stages[-2 - s.funnels].cells * model.units.multipliers + stages[-1].cells * model.units.stores
+    limit, limited_by = _limit(model, phase, dram_cycles)
     return Estimate(
         precision=problem.widest,
         par=int(model.units.multipliers),
@@ -51,7 +52,8 @@ def estimate(design: Design) -> Estimate:
         modeled_cycles=cycles,
         lower_bound_cycles=lower_bound(problem),
         bound="dram" if dram_cycles > compute_cycles else "compute",
-        limited_by=_limited_by(model, phase, dram_cycles),
+        limit=limit,
+        limited_by=limited_by,
         macs=gemm.macs,
         flops=2 * gemm.macs * problem.accumulator.is_float,
         operands=tuple(_operand(model, name, phase, wiring) for name in "ABC"),
@@ -183,28 +185,23 @@ def _gemm_row(model: Model) -> GemmRow:
     )
 
 
-def _limited_by(model: Model, phase: Phase, dram_cycles: int) -> str:
+def _limit(model: Model, phase: Phase, dram_cycles: int) -> tuple[Limit, str]:
     problem, s, target = model.problem, model.s, model.problem.target
     used, cycles = int(model.units.multipliers), float(model.cycles)
     each = s.a_streams * s.b_streams * s.lanes_m * s.lanes_n * s.lanes_k
     if max(model.computing, model.moving) < cycles / 2:
-        return (
-            "Latency: the first load and the last store take most of so short a run, and more PCUs would not hide them."
-        )
+        return "latency", "Latency: the first load and the last store take most of so short a run."
     if model.moving > model.computing:
-        if dram_cycles >= 0.9 * model.moving:
-            again = any(copies > 1 for copies in model.tiling.copies.values())
-            lift = "more bandwidth, or more SRAM to fetch less," if again else "more bandwidth"
-            return f"DRAM bandwidth: {used} PCUs keep up with it, and {lift} would lift it."
-        return (
-            "The streams to and from memory, each one vector a cycle: more address generators or lanes would lift it."
-        )
+        if dram_cycles < 0.9 * model.moving:
+            return "ports", "The streams to and from memory, each one vector a cycle."
+        again = ", and an operand is fetched again" * any(copies > 1 for copies in model.tiling.copies.values())
+        return "dram", f"DRAM bandwidth: {used} PCUs keep up with it{again}."
     rate = f"Compute: {used} of {target.pcus} PCUs at {each} multiply-adds a cycle each"
     if problem.options.par:
-        return f"{rate}, as --par asks; a larger --par would lift it."
+        return "compute", f"{rate}, as --par asks."
     if phase.narrowed:
-        return f"{rate}, because {phase.narrowed}; more vector links would lift it."
+        return "links", f"{rate}, because {phase.narrowed}."
     if used < 0.9 * target.pcus:
-        return f"{rate}; with this shape, the PMUs and the DRAM, a larger grid is no faster."
+        return "compute", f"{rate}; with this shape, the PMUs and the DRAM, a larger grid is no faster."
     ports = each == best_macs(problem) < problem.lanes * target.pcu.stages
-    return f"{rate}; more PCUs{', or more vector inputs on each,' * ports} would lift it."
+    return "compute", f"{rate}{', which is all that their vector inputs can feed' * ports}."

@@ -84,4 +84,6 @@ def formats_of(target: Cgra) -> Formats:
     for name in ("guard", "start", "stop"):
         command |= {f"{name}_is_scalar": 1, f"{name}_value": width}
     command |= {"base": slot, "last_word": slot, "last_stage": stage, "last_slot": slot}
-    return Formats(latencies, select, scalar, stage, slot, sum(port.values()), operand, Format(word | port), Format(command))
+    return Formats(
+        latencies, select, scalar, stage, slot, sum(port.values()), operand, Format(word | port), Format(command)
+    )

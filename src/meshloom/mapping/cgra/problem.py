@@ -159,10 +159,13 @@ def count(problem: ModuloProblem, corner: Corner) -> Counts | None:
         slots[task.units] += task.interval
     resource, memory, scarce = ceil_div(slots.total(), len(corner.sites)), 0, ""
     for units, home in homes.items():
-        bound = ceil_div(sum(slots[other] for other in homes if homes[other] <= home), len(home))
+        rivals = [other for other in homes if homes[other] <= home]
+        if MEMORY in units and len(home) == len(corner.sites):  # then it is the elements that the others take
+            rivals = [other for other in rivals if MEMORY in other]
+        bound = ceil_div(sum(slots[other] for other in rivals), len(home))
         bound = max([bound, *(task.interval for task in problem.tasks if task.units == units)])
         if MEMORY in units:
-            memory = bound
+            memory = max(memory, bound)
         elif bound > resource:
             resource, scarce = bound, "+".join(sorted(units))
     return Counts(resource, memory, scarce)
