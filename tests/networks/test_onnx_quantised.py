@@ -79,3 +79,15 @@ def test_the_graph_in_int8_does_the_same_work_on_values_that_its_scale_holds(tmp
         evaluate_graph(in_int8(network.graph), codes).values(),
     )
     assert np.array_equal(found, expected) and expected.any()
+
+
+@pytest.mark.parametrize(("rows", "target"), [(1, "plasticine"), (3, "plasticine"), (1, "cgra-4x4")])
+def test_weights_of_4_bits_are_stored_so_and_one_row_decodes_them_as_it_goes(rows, target, tmp_path):
+    graph, settings = Graph(), {"K": 64, "N": 32, "bits": 4, "block_size": 32, "domain": models.RUNTIME}
+    codes = graph.random.integers(0, 256, (32, 2, 16)).astype(np.uint8)
+    y = graph.MatMulNBits(graph.input("x", [rows, 64]), codes, uniform(64) / 16, **settings)
+    run = meshloom.compile(graph.save(tmp_path / "m.onnx", graph.Relu(y)), target).simulate()
+    assert run.matches_reference and run.total.macs == rows * 64 * 32
+    if target == "plasticine":
+        assert run.total.compulsory_bytes == codes.size + 4 * (64 + rows * (64 + 32))
+        assert rows > 1 or run.total.dram_bytes == run.total.compulsory_bytes

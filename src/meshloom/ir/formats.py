@@ -12,7 +12,7 @@ Array = NDArray[Any]
 
 def carrier(precision: Precision) -> np.dtype[Any]:
     """The NumPy type that holds every value of a format exactly."""
-    return np.dtype(np.float32 if precision.is_float else precision.value)
+    return np.dtype(np.float32 if precision.is_float else f"int{max(8, precision.bits)}")
 
 
 def rounded(values: Array, precision: Precision) -> Array:

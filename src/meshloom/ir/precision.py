@@ -5,6 +5,7 @@ from functools import total_ordering
 
 
 class Precision(StrEnum):
+    Int4 = "int4"
     Int8 = "int8"
     Int16 = "int16"
     Int32 = "int32"

@@ -15,6 +15,7 @@ from meshloom.ir.precision import Precision
 from meshloom.network.quantising import in_int8
 from meshloom.pipeline.request import with_formats
 from meshloom.target.families import AnyTarget
+from meshloom.target.rdu import Rdu
 
 
 def in_formats(
@@ -31,7 +32,7 @@ def in_formats(
         return replace_fields(network, graph=replace(graph, tensors=tensors, nodes=nodes))
     if dtype is Precision.Int8 and dtype_b in (None, dtype):
         return in_formats(_costed_in_int8(network, target), target, None, None, out_dtype)
-    network = _in_integer_formats(network, target)
+    network = _in_integer_formats(network if isinstance(target, Rdu) else _in_whole_bytes(network, target), target)
     graph, usual = network.graph, with_formats(Gemm(1, 1, 1), target).dtype  # type: ignore[union-attr]
     chosen = dtype or (network.precision if network.precision in target.precisions else usual)
     assert chosen
@@ -83,6 +84,16 @@ def _costed_in_int8(network: Network, target: AnyTarget) -> Network:
     note = "Its products are costed in int8, with the rounding and scaling around them. No data has chosen the scales."
     prepared: dict[str, Callable[[Values], Array]] = dict.fromkeys(network.prepared, no_values)
     return replace_fields(network, graph=in_int8(network.graph), prepared=prepared, notes=(*network.notes, note))
+
+
+def _in_whole_bytes(network: Network, target: AnyTarget) -> Network:
+    graph, note = network.graph, f"{target.name} addresses whole bytes, so 4-bit integers are stored in int8."
+    tensors = tuple(
+        replace(each, precision=Precision.Int8) if each.precision is Precision.Int4 else each for each in graph.tensors
+    )
+    if tensors == graph.tensors:
+        return network
+    return replace_fields(network, graph=replace(graph, tensors=tensors), notes=(*network.notes, note))
 
 
 def _in_integer_formats(network: Network, target: AnyTarget) -> Network:

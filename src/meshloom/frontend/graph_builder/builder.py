@@ -155,7 +155,7 @@ class GraphBuilder:
         """[batch, M, K] times [batch, K, N], as a dense [batch, M, N]. Weights are stored in whatever order the other
         operand is best read."""
         a, b = views.summed_in_order(a, b, follow_a=not self.is_weight(a))
-        a, b = self._packed(a), self._packed(b)
+        a, b = self.as_read(a), self.as_read(b)
         prefix = "f" if self.kind(a) == "float" else ""
         shape = (*a.shape[:2], b.shape[2], a.shape[2])
 
@@ -305,8 +305,8 @@ class GraphBuilder:
     def _unsplit(self, view: Layout) -> Layout:
         return view if all(len(axis) < 2 for axis in view.axes) else self.dense(view)
 
-    def _packed(self, view: Layout) -> Layout:
-        """A weight is stored as the product reads it. What the view repeats is kept once."""
+    def as_read(self, view: Layout) -> Layout:
+        """A weight, stored in the order of the view's axes. What the view repeats is kept once."""
         if not self.is_weight(view):
             return view
         digits = [[Digit(digit.size, 1) if digit.stride else digit for digit in axis] for axis in view.axes]

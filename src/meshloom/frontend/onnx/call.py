@@ -31,8 +31,8 @@ class ModelState:
     """What the nodes of a model share.
 
     `channels_last` says how convolutions store their results. `seeds` are the network's inputs, whose ranges an
-    operator narrows to what makes sense for it. `signed` gives, for a tensor of unsigned bytes, the one that holds
-    each less 128. `masks` holds what is known of each constant mask. `notes` are for the user, each once.
+    operator narrows to what makes sense for it. `signed` gives, for a tensor of unsigned codes, the one that holds
+    them shifted. `masks` holds what is known of each constant mask. `notes` are for the user, each once.
     """
 
     channels_last: bool

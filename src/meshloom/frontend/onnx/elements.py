@@ -29,9 +29,9 @@ class IntegerType(NamedTuple):
 
 _INTEGERS = {
     "BOOL": IntegerType(1, False, Precision.Int32),
-    "INT2": IntegerType(2, True, Precision.Int8),
-    "UINT2": IntegerType(2, False, Precision.Int8),
-    "INT4": IntegerType(4, True, Precision.Int8),
+    "INT2": IntegerType(2, True, Precision.Int4),
+    "UINT2": IntegerType(2, False, Precision.Int4),
+    "INT4": IntegerType(4, True, Precision.Int4),
     "UINT4": IntegerType(4, False, Precision.Int8),
     "INT8": IntegerType(8, True, Precision.Int8),
     "UINT8": IntegerType(8, False, Precision.Int16),

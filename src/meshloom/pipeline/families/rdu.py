@@ -37,7 +37,7 @@ class RduFamily(Family[Rdu]):
     def declines(self, group: Graph) -> str:
         from meshloom.mapping.rdu.matmul import declines
 
-        return declines(group, self.target) if group.macs else ""
+        return declines(group, self.target) if group.nodes[0].macs else ""
 
     def forms(self, group: Graph) -> "tuple[Form, ...]":
         """A product fetches its image once for each tap. With few filters to share those fetches, as in a depthwise
@@ -45,7 +45,7 @@ class RduFamily(Family[Rdu]):
         from meshloom.mapping.rdu.matmul import declines
         from meshloom.transform.to_matmul import to_matmul
 
-        if not group.macs or (declines(group, self.target) and not to_matmul(group)):
+        if not group.nodes[0].macs or (declines(group, self.target) and not to_matmul(group)):
             return ("loops",)
         if (call := to_matmul(group)) and isinstance(gemm := call.callee, Gemm) and not (gemm.operands or gemm.steps):
             return ("matmul",)

@@ -2,14 +2,16 @@
 
 An operation joins the latest group that it depends on, if that group's loops can follow it. A group is a contraction
 with its element-wise epilogue; or element-wise work and reductions over the same rows; or the parts of a concatenation.
+A product of one row counts as such a reduction after the decoding of its quantised weights.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 
 from msgspec.structs import replace
 
 from meshloom.ir.graph import Call, Graph, Operation
+from meshloom.ir.tensor import Tensor
 from meshloom.transform.fusion.calls import Callees, FusedGroup, Members, declined
 from meshloom.transform.iterators import normalised, rank
 from meshloom.transform.nests import aligned, narrows, rows_and_columns, shares_nest
@@ -106,7 +108,7 @@ class Grouping:
 
     def _joined(self, nest: list[Operation], operation: Operation) -> Nest:
         first, tensors = nest[0], self.callees.tensors
-        if operation.is_contraction:
+        if operation.is_contraction and not _decodes(nest, operation, tensors):
             return "a product reads stored operands"
         if len(nest) >= MAX_FUSED:
             return f"a group holds {MAX_FUSED} operations"
@@ -135,6 +137,13 @@ class Grouping:
         if id(callee) not in self._reasons:
             self._reasons[id(callee)] = self.declines(callee)
         return self._reasons[id(callee)]
+
+
+def _decodes(nest: Sequence[Operation], product: Operation, tensors: Mapping[str, Tensor]) -> bool:
+    """Whether the nest only turns a weight of integers into floats, each of which the product uses once."""
+    (decoding, *others), weights = nest, [tensors[name] for name in nest[0].sources]
+    from_codes = any(each.weight and not each.precision.is_float and each.size == product.macs for each in weights)
+    return from_codes and not others and not decoding.combiner and product.combiner == "fadd"
 
 
 def _repeats_nothing(nest: Sequence[Operation], operation: Operation) -> bool:

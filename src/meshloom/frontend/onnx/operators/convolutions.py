@@ -169,7 +169,7 @@ def _conv_transpose(builder: GraphBuilder, call: NodeCall) -> Value:
     if groups < 1 or given.shape[0] != image.shape[1] or given.shape[0] % groups:
         raise BadInput(f"filters for {given.shape[0]} channels in {groups} groups do not fit {image.shape[1]} channels")
     if any(call.required(index).quantised for index in range(2)):
-        call.model.notes["Transposed convolutions run in floats, though their operands are quantised."] = None
+        call.model.notes["Transposed convolutions run in floats, on operands that the chip decodes first."] = None
     seed_as_weight(builder, call, given, max(1, prod(given.shape) // count // prod(each.stride for each in windows)))
     filters = builder.reshape(_as_weight(builder, given), (groups, given.shape[0] // groups, *given.shape[1:]))
     blocks = list(itertools.product(*map(_phases, windows)))

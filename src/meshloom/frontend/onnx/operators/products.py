@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
-from math import sqrt
+from math import prod, sqrt
 from typing import NamedTuple
 
 import numpy as np
 
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import GraphBuilder, Value
-from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported
+from meshloom.frontend.onnx.call import NodeCall, Operator, Quantised, Unsupported
 from meshloom.frontend.onnx.operators import quantisation
 from meshloom.frontend.onnx.operators.elementwise import number, typed
 from meshloom.ir import views
@@ -48,6 +48,12 @@ def _integer_matmul(builder: GraphBuilder, operands: Sequence[Value], zeros: Seq
     return quantisation.centred(builder, matmul(builder, a, b), a.shape[-1], zeros, totals)
 
 
+def _decoded_by_column(builder: GraphBuilder, parts: Sequence[Value]) -> Layout:
+    """Quantised weights in the order that one row's sums take them, so that each can be used as it is decoded."""
+    stored = (builder.as_read(views.transposed(builder.view(part), (1, 0))) if part.shape else part for part in parts)
+    return views.transposed(quantisation.dequantised(builder, Quantised(*stored)), (1, 0))
+
+
 def _matmul(builder: GraphBuilder, call: NodeCall) -> Value:
     matrix = partial(_as_matrix, builder, call)
     last = [
@@ -60,6 +66,8 @@ def _matmul(builder: GraphBuilder, call: NodeCall) -> Value:
     else:
         a, b = (builder.view(matrix(operand, call.inputs[operand])) for operand in range(2))
         seed_as_weight(builder, call, b, b.shape[-2])
+        if (weights := call.required(1).quantised) and len(b.shape) == 2 and prod(a.shape[:-1]) == 1:
+            b = _decoded_by_column(builder, [matrix(1, part) for part in weights])
         result = matmul(builder, a, b)
     return builder.reshape(result, call.shape)
 

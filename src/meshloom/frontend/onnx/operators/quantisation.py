@@ -1,6 +1,6 @@
 """Quantised tensors: integer codes with a scale and a zero point. Products take the codes themselves.
 
-The chips multiply signed bytes, so an unsigned byte is held less 128, and its zero point with it.
+The chips have no unsigned formats, so an unsigned code is held less half its range, and its zero point with it.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,19 +20,28 @@ from meshloom.ir.function import Const, Expr
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 
-BYTE_SHIFT = 128
+SHIFTED: dict[int, Precision] = {TensorProto.UINT8: Precision.Int8, TensorProto.UINT4: Precision.Int4}
+DECODED = (
+    "Quantised operands are stored as codes and scales, but a product runs in floats unless both of its operands are "
+    "bytes with one scale to a sum. The chip decodes them first."
+)
+
+
+def _shift(element: int) -> int:
+    return 1 << (SHIFTED[element].bits - 1) if element in SHIFTED else 0
 
 
 def signed(builder: GraphBuilder, call: NodeCall, typed: Typed) -> Value:
     """Codes as they are stored for a product."""
-    codes = typed.value
-    if typed.element != TensorProto.UINT8:
+    codes, shift = typed.value, _shift(typed.element)
+    if not shift:
         return codes
+    precision = SHIFTED[typed.element]
     if isinstance(codes, Host):
-        return derived(lambda each: each.astype(np.int16) - BYTE_SHIFT, codes.shape, codes, precision=Precision.Int8)
+        return derived(lambda each: each.astype(np.int16) - shift, codes.shape, codes, precision=precision)
     if codes.tensor in call.model.signed:
         return replace(codes, tensor=call.model.signed[codes.tensor])
-    return builder.map(lambda code: scalar("sub", code, BYTE_SHIFT), codes, precision=Precision.Int8)
+    return builder.map(lambda code: scalar("sub", code, shift), codes, precision=precision)
 
 
 def zero_point(builder: GraphBuilder, call: NodeCall, index: int, element: int) -> Value:
@@ -75,7 +84,7 @@ def _parameters(builder: GraphBuilder, call: NodeCall, element: int) -> tuple[Va
 
 def _quantise(builder: GraphBuilder, call: NodeCall) -> Value:
     x, element = call.inputs[0], call.element
-    shift = BYTE_SHIFT * (element == TensorProto.UINT8)
+    shift = _shift(element)
 
     def code(value: Expr, scale: Expr, zero: Expr) -> Expr:
         value = value if builder.kind(x) == "float" else scalar("itof", value)
@@ -87,7 +96,7 @@ def _quantise(builder: GraphBuilder, call: NodeCall) -> Value:
             value = scalar("fadd", value, float(zero.value) if isinstance(zero, Const) else scalar("itof", zero))
         return scalar("ftoi", clamped(value, *(limit - shift for limit in INTEGERS[element].limits)))
 
-    precision = Precision.Int8 if shift else precision_of(element)
+    precision = SHIFTED.get(element) or precision_of(element)
     codes = builder.map(code, x, *_parameters(builder, call, element), precision=precision)
     if not shift:
         return codes
@@ -152,9 +161,7 @@ def byte_operands(builder: GraphBuilder, call: NodeCall, constant_along: Sequenc
         and all(not part.shape or part.shape[axis] == 1 for part in each[1:] for axis in axes)
     ]
     if any(operands) and len(usable) < 2:
-        call.model.notes[
-            "Products that do not have two operands of integers with one scale to a sum run in floats."
-        ] = None
+        call.model.notes[DECODED] = None
     return usable if len(usable) == 2 else []
 
 
