@@ -7,8 +7,10 @@ from importlib import import_module
 from math import prod
 from typing import Any, TypeVar
 
+from meshloom.design import events
+from meshloom.sim.counters import EventCounters
 from meshloom.design.access import Pin
-from meshloom.design.blocks import Move, Product
+from meshloom.design.blocks import Move, Product, StreamCells
 from meshloom.design.design import Design, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.design.wiring import Driver, Wiring
@@ -62,6 +64,7 @@ class Machine:
         self._credits = [Tally(channel.readers, channel.credits) for channel in phase.channels]
         self._handover = self.target.timing.handover_cycles if isinstance(self.target, Rdu) else 0
         self._shared: dict[object, Any] = {}
+        self.events = EventCounters(phase, state.notes)
 
     def shared(self, key: object, make: Callable[[], T]) -> T:
         """The phase's one object for `key`, such as a handler's plan for an operation or a family's links."""
@@ -75,6 +78,7 @@ class Machine:
         target = self.target
         assert isinstance(target, Rdu)
         self.state.dram_bytes += size
+        self.events.counts[events.dram_bytes(tier)] += size
         return self.shared(tier, lambda: Bandwidth(self.clock, 1.0)), size / target.bytes_per_cycle(tier, write)
 
     def driver(self, pin: Pin, network: str = "vector") -> Driver:
@@ -95,6 +99,9 @@ class Machine:
         self.clock.run()
         if stuck := [process for process in self.processes if process.finished is None]:
             raise self._deadlock(stuck[0])
+        self.events.finish()
+        if isinstance(self.target, Rdu):
+            self.events.counts[events.CONFIGURED] += len(self.phase.units)
         return max((max(process.finished or 0, process.settled) for process in self.processes), default=self.clock.now)
 
     def _run(self, program: tuple[Op, ...], process: Process) -> Activity:
@@ -111,7 +118,16 @@ class Machine:
             elif isinstance(op, Signal):
                 self.signal(op, process)
             else:
+                if isinstance(op, Move) and op.through:
+                    self._count_cells(op, op.through)
                 yield from _handler(type(op).__name__, self.target.family)(op, self, process)
+
+    def _count_cells(self, op: Move, cells: StreamCells) -> None:
+        elements = max(prod((access.gather or access).box.extent) for access in op.reads or op.writes)
+        for cell in cells.cells:
+            self.events.worked(cell.op, elements, cells.width)
+        for send in cells.sends:
+            self.events.sent["vector", Pin(send.unit, send.port)] += 4 * elements
 
     def wait(self, op: Wait, process: Process) -> Activity:
         tally = self._tokens[op.channel][process.index] if op.side == "token" else self._credits[op.channel]

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable
 from itertools import pairwise
+from math import prod
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,6 +26,10 @@ class Port(Generic[Place]):
     """An operation opens a port, which gives the place that the present counters address, and closes it when done."""
 
     latency: int
+    moved: float = 0
+    """The elements of all the places that it has opened."""
+    repeats: float = 1
+    """How often a product streams each of them."""
 
     def __init__(self, access: Access, writing: bool) -> None:
         self.access, self.writing = access, writing
@@ -63,6 +68,7 @@ class BufferPort(Port[Held]):
     def __init__(self, access: Access, machine: Machine, writing: bool, memory: BufferState) -> None:
         super().__init__(access, writing)
         self.memory, self.latency = memory, _buffer_latency(access, machine, writing, memory.buffer)
+        self._elements = prod(access.box.extent)
         moves = any(origin.terms for origin in access.box.origin)
         self._part = None if moves else memory.part(access.box, {})
 
@@ -70,6 +76,7 @@ class BufferPort(Port[Held]):
         memory, box = self.memory, self.access.box
         slot = memory.slot(box, process.counters)
         memory.enter(slot, process.stage.name, self.writing)
+        self.moved += self._elements
         part = memory.part(box, process.counters) if self._part is None else self._part
         return Held(slot, process.stage.name, part[slot, ...])
 
@@ -103,7 +110,9 @@ class WindowPort(Port[Overlap]):
             raise CheckFailed(f"{unit.name} cannot reach {memory.tensor.name}")
 
     def open(self, process: Process) -> Overlap:
-        return self.memory.inside(self.access.box, process.counters)
+        place = self.memory.inside(self.access.box, process.counters)
+        self.moved += prod(place.extent)
+        return place
 
     def close(self, place: Overlap) -> None:
         pass
@@ -174,6 +183,20 @@ def opened(ports: Iterable[AnyPort], process: Process) -> Opened:
 
 
 def port_of(access: Access, machine: Machine, writing: bool) -> AnyPort:
+    port = _port(access, machine, writing)
+
+    def count() -> None:
+        size = port.moved * port.repeats * port.memory.precision.bytes
+        if not (isinstance(port, WindowPort) and port.dram):
+            machine.events.touched(size, writing)
+        if not writing:
+            machine.events.sent["vector", access.pin] += size
+
+    machine.events.at_end.append(count)
+    return port
+
+
+def _port(access: Access, machine: Machine, writing: bool) -> AnyPort:
     memory = machine.memories[access.box.memory]
     if isinstance(memory, Window):
         return WindowPort(access, machine, writing, memory)

@@ -1,6 +1,7 @@
 """Runs a `Product`: each multiplier gets the blocks that its routes bring, and drains along its own route."""
 
 from collections import Counter
+from functools import partial
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
@@ -100,6 +101,31 @@ class _Grid:
         self.blocks = {
             _Block._make((len(a) * len(b), *a[0].access.box.extent[1:], b[0].access.box.extent[2])) for a, b in streams
         }
+        self.runs: Counter[tuple[int, bool]] = Counter()
+        """By the steps that they skip, and whether they drain."""
+        machine.events.at_end.insert(0, partial(self._count, op, streams))
+
+    def _count(self, op: Product, streams: list[tuple[list[BufferPort], list[BufferPort]]]) -> None:
+        """Each pass streams its operands again, but for weights, whose partial sums go round at each step instead."""
+        counters, kind = self._machine.events, "F" * op.accumulator.is_float
+        stays, runs = op.dataflow is Dataflow.WeightStationary, self.runs.total()
+        drains = sum(count for (_, drains), count in self.runs.items() if drains)
+        for wired, (a, b) in zip(self.wired, streams, strict=True) if runs else ():
+            (_, rows, depth), columns = a[0].access.box.extent, b[0].access.box.extent[2]
+            steps = sum((depth - skip) * count for (skip, _), count in self.runs.items())
+            rounds = steps / runs / depth * -(-depth // op.lanes[2]) if stays else 1
+            for ports, passes in ((a, -(-columns // op.lanes[1])), (b, 1 if stays else -(-rows // op.lanes[0]))):
+                for port in ports:
+                    port.repeats = passes * steps / (runs * depth)
+            if wired.addend in self.reads:
+                self.reads[wired.addend].repeats = rounds
+            results = len(a) * rows * len(b) * columns
+            widest = max((port.memory.precision for port in (*a, *b)), key=lambda precision: precision.bits)
+            counters.counts[f"{kind}Mul {widest}"] += results * steps
+            counters.counts[f"{kind}Add {op.accumulator}"] += results * (steps + drains * bool(wired.addend))
+            counters.sent["vector", wired.output] += results * drains * rounds * op.accumulator.bytes
+        for written in self.writes if runs else ():
+            written.repeats = rounds
 
     def _arrival(self, pin: Pin) -> int:
         driver = self._machine.driver(pin)
@@ -136,6 +162,7 @@ def run_product(op: Product, machine: Machine, process: Process) -> Activity:
     counters = process.counters
     skip = op.skip if op.short and op.short.holds(counters) else 0
     drains = op.drain is None or op.drain.holds(counters)
+    grid.runs[skip, drains] += 1
     reads, writes = dict(opened(grid.reads.values(), process)), opened(grid.writes, process) if drains else []
 
     for group in grid.groups:

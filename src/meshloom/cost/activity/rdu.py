@@ -72,8 +72,8 @@ class _Tally:
             for access in accesses:
                 self._stream(access, counters, writes)
         if cells := op.through:
-            first = (op.reads or op.writes)[0]
-            elements = times(counters) * prod((first.gather.box if first.gather else first.box).extent)
+            boxes = (each.gather.box if each.gather else each.box for each in op.reads or op.writes)
+            elements = times(counters) * max(prod(box.extent) for box in boxes)
             for cell in cells.cells:
                 self._worked(cell.op, elements, cells.width)
             for send in cells.sends:

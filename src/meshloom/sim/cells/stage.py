@@ -60,9 +60,9 @@ class _Stage:
         self.program = program = Assembler(op, machine, self._sent, self.views.latency)
         lists = program.code, program.linears, program.terms, program.loops, program.accesses
         code, linears, terms, loops, accesses = (np.array([*words, 0], np.int64) for words in lists)
-        self.tables = t.Tables(
-            code, linears, terms, loops, accesses, self.views.table, self.views.axes, np.zeros(t.STATE, np.int64)
-        )
+        zeros = np.zeros(t.STATE, np.int64), np.zeros(len(program.places), np.int64)
+        self.tables = t.Tables(code, linears, terms, loops, accesses, self.views.table, self.views.axes, *zeros)
+        machine.events.at_end.append(self._count)
         kinds = np.int64, np.float32, np.int64
         files = [np.zeros(program.registers, kind) for kind in kinds]
         self.registers = t.Registers(
@@ -75,6 +75,24 @@ class _Stage:
             2 ** (min(op.width, 64) - 1) - 1,
         )
         self._configure()
+
+    def _count(self) -> None:
+        counters, code, made = self.machine.events, self.program.code, dict[int, int]()
+        for number, lanes in enumerate(self.tables.executed.tolist()):
+            op, row = (code[number * t.INSTRUCTION + field] for field in (t.OP, t.ROW))
+            if op < t.COPY:
+                counters.worked(self.program.places[number].about, lanes, self.op.width)
+            elif op in (t.READ, t.WRITE):
+                view = self.op.views[self.tables.accesses[row * t.ACCESS + t.VIEW]]
+                if view.buffer:
+                    counters.touched(lanes * self.views.tensors[view.array].precision.bytes, op == t.WRITE)
+            if op <= t.COPY or op in (t.READ, t.COMMIT):
+                made[code[number * t.INSTRUCTION + t.RESULT] >> 1] = lanes
+        registers = {value: each.register for value, each in self.program.made.items()}
+        finals = {carry.final for loop in self.program.counters for carry in loop.carries}
+        for send in self.op.sends:
+            words = sum(made.get(registers.get(value, -1), 0) for value in send.values if value not in finals)
+            counters.sent[send.network, Pin(send.unit, send.port)] += 4 * words
 
     def _sent(self, network: str, pin: Pin) -> Send | None:
         return self._senders[network, pin][0] if (network, pin) in self._senders else None

@@ -6,6 +6,8 @@ from itertools import count
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from meshloom.design import events
+from meshloom.sim.counters import EventCounters
 from meshloom.design.cgra import Cell, Context, Fixed, Instruction, Operand, Place, Word
 from meshloom.design.cgra_wiring import latency_of
 from meshloom.errors import BadInput
@@ -33,7 +35,8 @@ class Elements:
     cycles of all runs."""
 
     def __init__(self, context: Context, target: Cgra, heap: Heap) -> None:
-        self.busy = self.stalled = 0
+        self.busy = self.stalled = self.iterations = 0
+        self._rounds = [0] * context.ii
         self._context, self._target, self._heap = context, target, heap
         self._entries: dict[Hashable, int] = defaultdict(count(_STOP + 1).__next__)
         self._fixed: dict[int, Fixed] = {}
@@ -137,7 +140,23 @@ class Elements:
         for scalar, word in self._captured.items():
             scalars[scalar] = word
         self.busy, self.stalled = self.busy + time, self.stalled + stalled
+        self.iterations += trips
+        self._rounds = [rounds + (time - slot + ii - 1) // ii for slot, rounds in enumerate(self._rounds)]
         return time + stalled
+
+    def count(self, counters: EventCounters) -> None:
+        bits = self._target.word_bits
+        for word in self._context.words:
+            for to, source in word.moves:
+                moved = bits // 8 * self._rounds[word.slot]
+                counters.counts[events.HOPS if to.kind == "link" else events.SRAM_WRITE] += moved
+                counters.touched(moved * (source.kind == "register"), False)
+            for cell in word.instruction.cells if word.instruction else ():
+                lanes = self._context.lanes if word.instruction and word.instruction.packed else 1
+                counters.worked(cell.op, lanes * self.iterations, bits // lanes)
+                for operand in cell.operands:
+                    if operand.routed and operand.routed.kind == "register":
+                        counters.touched(bits // 8 * self.iterations, False)
 
 
 def read_fixed(fixed: Fixed, scalars: list[Any]) -> Any:

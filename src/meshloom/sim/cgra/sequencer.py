@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from itertools import count
 from typing import Any
 
+from meshloom.design import events
 from meshloom.design.cgra import CgraSchedule, Control, Counter, Modulo, OuterLoop
 from meshloom.errors import BadInput, Refused, exhausted
 from meshloom.ir.dataflow_graph import DataflowGraph
@@ -38,6 +39,10 @@ def run_op(op: Modulo, machine: Machine, process: Process) -> Activity:
     state.notes["stage_cycles"] = [(each.busy, each.stalled) for each in elements]
     state.scalars |= sequencer.results()
     state.dram_bytes += heap.moved
+    machine.events.counts[events.dram_bytes("sram")] += heap.moved
+    machine.events.counts[events.CONFIGURED] += sequencer.loaded
+    for each in elements:
+        each.count(machine.events)
     for tensor in machine.design.tensors:
         if tensor.role in ("output", "inout"):
             state.tensors[tensor.name][:] = heap.view(tensor.name)
@@ -52,6 +57,7 @@ def _check_length(cycles: int) -> None:
 class Sequencer:
     def __init__(self, op: Modulo, target: Cgra, arguments: Mapping[str, int | float], runners: list[Runner]) -> None:
         self.cycles = 0
+        self.loaded = sum(len(context.words) for context in op.contexts if context.resident)
         self._op, self._runners = op, runners
         self._scalars: list[Any] = [0.0 if scalar.kind == "float" else 0 for scalar in op.scalars]
         for name, scalar in op.arguments.items():
@@ -73,6 +79,7 @@ class Sequencer:
                 continue
             context = self._op.contexts[step.context]
             self.cycles += context.start_cycles
+            self.loaded += 0 if context.resident else len(context.words)
             indexes = self._range(context.counter, context.lanes) if enabled and context.counter else None
             if enabled and (indexes is None or indexes):
                 _check_length(0 if indexes is None else (indexes[-1] - indexes[0]) // indexes.step * context.ii)

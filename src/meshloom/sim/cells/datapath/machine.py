@@ -17,6 +17,7 @@ def run_cells(tables: Tables, registers: Registers, memory: Memory) -> int:
     while fault == 0:
         at = pc * t.INSTRUCTION
         op, lanes = code[at + t.OP], code[at + t.LANES] or state[t.ACTIVE]
+        tables.executed[pc] += lanes
         pc += 1
         if op < t.COPY:
             _operate(tables, registers, at, lanes, pc * t.FAULTS)

@@ -50,6 +50,8 @@ class Tables(NamedTuple):
     views: Array
     axes: Array
     state: Array
+    executed: Array
+    """The lanes that each instruction has run on."""
 
 
 class Registers(NamedTuple):
