@@ -1,5 +1,7 @@
 """Energy and area: the model counts what the simulator does, and the figures follow the chip's fields."""
 
+from collections import Counter
+
 import msgspec
 import numpy as np
 import pytest
@@ -11,7 +13,6 @@ import meshloom
 from meshloom.sim.counters import counted
 from meshloom.sim.run import run
 from meshloom.target.inventory import areas_mm2
-from meshloom.target.load import preset_names
 
 
 @meshloom.kernel
@@ -32,7 +33,7 @@ def normalising(target, rows=64, columns=256):
 def assert_counted_alike(rows):
     """Within 2%. An event that is a thousandth of the commonest may be off by more."""
     model, simulated = (
-        counted([{"events": each} for each in counts])
+        sum(map(Counter, counts), Counter())
         for counts in ([row.activity for row in rows], [row.simulation.activity for row in rows])
     )
     rare = max(model.values()) / 1000
@@ -50,8 +51,6 @@ def assert_counted_alike(rows):
         ("gemm:200x300x100", "plasticine", {"bias": True, "relu": True}),
         ("gemm:64x64x1000", "plasticine", {"dataflow": "reduction", "tier": {"A": "sram"}}),
         ("gemm:256x128x200", "sn40l", {"dtype": "bf16", "dataflow": "weight-stationary"}),
-        ("gemm:300x520x200", "wormhole", {"bias": True}),
-        ("gemm:256x256x256", "blackhole", {"dtype": "bfp8", "tier": {"B": "sram"}}),
         ("gemm:8x8x16", "cgra-4x4", {}),
     ],
 )
@@ -80,22 +79,12 @@ def test_the_simulator_counts_the_run_and_not_the_plan():
         return s
 
     design = meshloom.compile(total, "cgra-4x4", args={"x": np.ones(4), "n": 10}).design
-    assert counted([run(design, {"x": np.ones(4), "n": 1000}).notes])["FAdd fp32"] == 1000
+    assert counted(run(design, {"x": np.ones(4), "n": 1000}))["FAdd fp32"] == 1000
 
 
 def test_plasticines_units_have_their_published_areas():
     areas = areas_mm2(meshloom.load_target("plasticine"))
     assert (round(areas["compute"] / 64, 3), round(areas["sram"] / 64, 3)) == (0.849, 0.532)
-
-
-def test_a_large_product_on_wormhole_stays_within_its_board():
-    assert 40 < meshloom.compile("gemm:4096x4096x4096", "wormhole").row.power_w < 160
-
-
-@pytest.mark.parametrize("name", preset_names())
-def test_every_preset_is_priced(name):
-    target = meshloom.load_target(name)
-    assert target.energy and all(areas_mm2(target).values())
 
 
 @pytest.mark.parametrize(

@@ -168,6 +168,7 @@ def _without_overflow(compiled: Result, args: Mapping[str, Any]) -> Simulation:
 
 def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
     from meshloom.pipeline import functions, verdict
+    from meshloom.sim.counters import counted
     from meshloom.sim.run import check_size, run
 
     design, workload = compiled.design, compiled.design.workload
@@ -190,8 +191,8 @@ def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
         outputs = done.outputs
         if outputs:
             matches, error, reason = verdict.judge_tensors(design, values, outputs)
-    stages = _stage_cycles(compiled.row, done)
-    simulated = SimulationRow(done.cycles, matches, error, result, stages, done.dram_bytes, reason or None)
+    stages, events = _stage_cycles(compiled.row, done), counted(done)
+    simulated = SimulationRow(done.cycles, matches, error, result, stages, done.dram_bytes, reason or None, events)
     row = replace(compiled.row, provenance="simulated", simulation=simulated)
     return Simulation(design, row, outputs, result, done.cycles, matches, error, done.stages)
 

@@ -6,7 +6,7 @@ from typing import Any
 from meshloom.report.document import Section
 from meshloom.report.overview import overview
 from meshloom.report.row import WorkloadRow
-from meshloom.report.text import agreement, counted, duration, percent, size, table
+from meshloom.report.text import agreement, counted, duration, energy_facts, percent, size, table
 
 MAX_LINES = 20
 """Of layers. A network with more has its equal layers folded, and then its quickest left to the JSON."""
@@ -33,6 +33,7 @@ def _facts(total: Any, rows: Sequence[WorkloadRow], limited_by: str) -> Iterator
     useful = f" ({total.useful_macs:,} useful)" * (total.useful_macs != total.macs)
     traffic = f"{size(total.dram_bytes)} of DRAM traffic ({size(total.compulsory_bytes)} compulsory)"
     yield "work", f"{counted(len(rows), 'layer')}, {counted(total.macs, 'multiply-add')}{useful}, {traffic}"
+    yield from energy_facts(total)
     if len(kinds := list(total.cycles_by_operator.items())) > 1:
         shares = [f"{kind} {percent(100 * cycles / total.cycles)}" for kind, cycles in kinds[:MAX_KINDS]]
         yield "by operator", ", ".join(shares + [f"{len(kinds) - MAX_KINDS} more"] * (len(kinds) > MAX_KINDS))

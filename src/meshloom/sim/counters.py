@@ -2,11 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meshloom.design import events
 from meshloom.design.access import Pin
 from meshloom.design.design import Phase
+
+if TYPE_CHECKING:
+    from meshloom.sim.run import Run
 
 EVENTS = "events"
 """The key of the counts in a run's notes."""
@@ -37,9 +40,8 @@ class EventCounters:
                 self.counts[events.HOPS] += size * len({net.route.entry, *(end for _, end in net.route.links)})
 
 
-def counted(notes: list[dict[str, Any]]) -> dict[str, int]:
-    """The events of some runs together."""
-    total: Counter[str] = Counter()
-    for each in notes:
-        total.update(each.get(EVENTS, {}))
+def counted(run: "Run") -> dict[str, int]:
+    total: Counter[str] = Counter(run.notes.get(EVENTS, {}))
+    for call in run.calls:
+        total.update(counted(call))
     return {name: round(count) for name, count in sorted(total.items()) if round(count)}

@@ -8,7 +8,6 @@ from math import prod
 from typing import Any, TypeVar
 
 from meshloom.design import events
-from meshloom.sim.counters import EventCounters
 from meshloom.design.access import Pin
 from meshloom.design.blocks import Move, Product, StreamCells
 from meshloom.design.design import Design, Phase
@@ -17,6 +16,7 @@ from meshloom.design.wiring import Driver, Wiring
 from meshloom.errors import CheckFailed, exhausted
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import dense
+from meshloom.sim.counters import EventCounters
 from meshloom.sim.engine import Activity, Bandwidth, Clock, Process, Tally
 from meshloom.sim.memory import BufferState, Window
 from meshloom.target.rdu import Rdu

@@ -7,13 +7,13 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from meshloom.design import events
-from meshloom.sim.counters import EventCounters
 from meshloom.design.cgra import Cell, Context, Fixed, Instruction, Operand, Place, Word
 from meshloom.design.cgra_wiring import latency_of
 from meshloom.errors import BadInput
 from meshloom.ir.limits import MAX_OPEN_TURNS
 from meshloom.sim.cgra.element import Meaning, packed_meaning, scalar_meaning, single, value_of
 from meshloom.sim.cgra.heap import Heap
+from meshloom.sim.counters import EventCounters
 from meshloom.target.cgra import Cgra
 
 _INDEX, _CHAIN, _STOP = range(3)
