@@ -94,6 +94,11 @@ program = _all(
             help="An argument: a number, a JSON list or a .npy file."),
 )  # fmt: skip
 
+several_chips = _all(
+    _option("--chips", type=int, metavar="N", help="Chips of the target that share the work."),
+    _option("--pipeline", type=int, metavar="S", help="Pipeline stages among those chips (1)."),
+)
+
 compiling = _all(
     click.argument("workload"),
     _option("-t", "--target", "targets", multiple=True, metavar="NAME|FILE",
@@ -124,6 +129,7 @@ compiling = _all(
     _option("--ordered-floats", is_flag=True, help="Never reassociate a float sum."),
     _option("--as-written", is_flag=True, help="Never reorder or reassociate a loop."),
     _option("--no-fuse", is_flag=True, help="An operator at a time, with its element-wise epilogue, through DRAM."),
+    several_chips,
     _option("--seed", type=int, metavar="N", help="Seeds placement and random operands (0)."),
     as_json,
 )  # fmt: skip

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from math import ceil
 
 from msgspec.structs import replace
 
 from meshloom.cost.estimate import Estimate, Limit
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.design.design import Design
+from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 
 
@@ -32,7 +34,7 @@ def in_sequence(design: Design, parts: Sequence[Estimate]) -> Estimate:
         name, worst = max(bound, key=lambda call: call[1].modeled_cycles)
         share = f"In {name}, {100 * worst.modeled_cycles / cycles:.0f}% of the time. " * (len(each) > 1)
         cause = share + worst.limited_by
-    return replace(
+    whole = replace(
         longest,
         stages=tuple(stage for estimate in each for stage in estimate.stages),
         token_cycles=tuple(phase for estimate in each for phase in estimate.token_cycles),
@@ -42,4 +44,22 @@ def in_sequence(design: Design, parts: Sequence[Estimate]) -> Estimate:
         limited_by=cause,
         assumed=tuple(dict.fromkeys(assumption for estimate in each for assumption in estimate.assumed)),
         **{field: sum(getattr(estimate, field) for estimate in each) for field in added},
+    )
+    return whole if design.options.chips == 1 else _of_all_chips(whole, design)
+
+
+def _of_all_chips(one: Estimate, design: Design) -> Estimate:
+    """Work and traffic are the system's, and units one chip's. Each stage's chips run that stage's calls."""
+    source, chips = design.workload, design.options.chips
+    assert isinstance(source, Gemm | Graph)
+    peak = chips * (one.peak_macs or design.target.peak_macs(one.precision))
+    bound = ceil(source.macs / max(map(design.target.peak_macs, design.target.precisions)) / chips)
+    return replace(
+        one,
+        macs=source.macs,
+        flops=2 * source.macs if one.flops else 0,
+        peak_macs=peak,
+        dram_bytes=one.dram_bytes * chips // design.options.pipeline,
+        lower_bound_cycles=bound,
+        details=one.details | {"chips": chips},
     )

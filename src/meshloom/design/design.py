@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from meshloom.design.netlist import Net, Unit
 from meshloom.design.program import Op
 from meshloom.design.region import Region, Schedule
+from meshloom.design.transfer import LinkTransfer
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
@@ -101,7 +102,9 @@ class Design(Record, frozen=True):
 
     `rewrites` lead from the `workload` to the `program`. Either `phases` run that, one after another, passing data
     through `tensors`; or it is a graph of calls, and call number i is the design `parts[order[i]]`, so that equal
-    calls share one. `declined` says which transformations were not applied, and why. `seal` is the checksum
+    calls share one; or it is a collective, which `transfers` carry out.
+
+    `declined` says which transformations were not applied, and why. `seal` is the checksum
     of all the rest, as the mapper made it.
     """
 
@@ -115,6 +118,7 @@ class Design(Record, frozen=True):
     parts: tuple["Design", ...] = ()
     order: tuple[int, ...] = ()
     declined: tuple[str, ...] = ()
+    transfers: tuple[LinkTransfer, ...] = ()
     seal: str = ""
 
     @property
@@ -136,8 +140,9 @@ class Design(Record, frozen=True):
     @property
     def reconfigurations(self) -> list[int]:
         """The cycles before each call. A part of one phase that runs again at once keeps its configuration: a counter
-        steps the addresses of its tensors."""
-        kept = (first == second and len(self.parts[first].phases) == 1 for first, second in pairwise(self.order))
+        steps the addresses of its tensors. A collective has no configuration."""
+        phases = [len(part.running_phases) for part in self.parts]
+        kept = (not phases[then] or (first == then and phases[then] == 1) for first, then in pairwise(self.order))
         return [0, *(0 if each else self.target.reconfigure_cycles for each in kept)][: len(self.order)]
 
     @property

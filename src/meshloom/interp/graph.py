@@ -89,6 +89,7 @@ class GraphRun:
 
     def _call(self, call: Call, sources: Mapping[str, Array], scalars: Mapping[str, Any]) -> dict[str, Array]:
         callee = product_graph(call.callee) if isinstance(call.callee, Gemm) else call.callee
+        assert isinstance(callee, Graph | Function), "a source has no collectives"
         args: dict[str, Any] = {inner: sources[outer] for inner, outer in call.reads.items()}
         args |= {scalar.name: scalars[scalar.name] for scalar in callee.scalars if scalar.name in scalars}
         if isinstance(callee, Graph):

@@ -8,6 +8,7 @@ from math import prod
 from typing import Literal
 
 from meshloom.errors import Span
+from meshloom.ir.collective import Collective
 from meshloom.ir.function import Apply, Assign, Function, Scalar, Var
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.layout import Layout
@@ -88,7 +89,7 @@ class Operation(Node, frozen=True):
 
 
 class Call(Node, frozen=True):
-    """Runs a program of its own: a loop that is no operation, a product, or a group of fused operations.
+    """Runs a program of its own: a loop that is no operation, a product, a group of fused operations, or a collective.
 
     `reads` and `writes` give the tensor behind each of the callee's operands, arrays or tensors that comes in or goes
     out; one that is written only in part is in both. The callee sees each in its own shape, and has the graph's
@@ -96,7 +97,7 @@ class Call(Node, frozen=True):
     """
 
     name: str
-    callee: "Gemm | Function | Graph"
+    callee: "Gemm | Function | Graph | Collective"
     reads: dict[str, str]
     writes: dict[str, str]
     operators: tuple[str, ...] = ()
@@ -108,6 +109,11 @@ class Call(Node, frozen=True):
     @property
     def destinations(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.writes.values()))
+
+    @property
+    def sends(self) -> bool:
+        """Whether it ends a stage of a pipeline over several chips."""
+        return isinstance(self.callee, Collective) and self.callee.kind == "send"
 
     @property
     def macs(self) -> int:

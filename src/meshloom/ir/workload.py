@@ -6,13 +6,14 @@ from typing import Annotated, Literal
 from msgspec import Meta
 from msgspec.structs import force_setattr
 
+from meshloom.ir.collective import Collective
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.ir.record import Record
 
-Workload = Gemm | Function | Graph | DataflowGraph
+Workload = Gemm | Function | Graph | DataflowGraph | Collective
 Positive = Annotated[int, Meta(ge=1)]
 
 
@@ -27,7 +28,7 @@ class Options(Record, frozen=True):
 
     `tile` has one number or two. `sites` pins the memory units of an operand whose tier is sram, and `reserved`
     are sites that hold other data, which the design leaves alone. `as_written` forbids reordering or reassociating any
-    loop, and so includes `ordered_floats`.
+    loop, and so includes `ordered_floats`. There are `chips` chips in all, in `pipeline` stages.
     """
 
     tile: tuple[Positive, ...] | None = None
@@ -45,6 +46,8 @@ class Options(Record, frozen=True):
     sites: dict[str, tuple[int, ...]] = {}
     reserved: tuple[int, ...] = ()
     as_written: bool = False
+    chips: Positive = 1
+    pipeline: Positive = 1
 
     def __post_init__(self) -> None:
         if self.as_written:

@@ -76,7 +76,7 @@ def _by_tensor(network: Network, options: Options) -> Options:
 
 def _refuse_schedule(network: Network, options: Options) -> None:
     for name, value in asdict(options).items():
-        if value and name not in (*GENERAL_OPTIONS, "no_fuse"):
+        if value != getattr(Options(), name) and name not in (*GENERAL_OPTIONS, "no_fuse"):
             option = f"--{name.replace('_', '-')}"
             raise BadInput(f"{option} does not apply: no layer of {network.name} has a design here", field=name)
 

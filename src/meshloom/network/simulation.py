@@ -153,5 +153,6 @@ def _arguments(call: Call, tensors: Mapping[str, Array]) -> dict[str, Array]:
     elif isinstance(workload, Graph):
         shapes, args = {tensor.name: tensor.shape for tensor in workload.tensors}, {}
     else:
+        assert isinstance(workload, Gemm)
         shapes, args = {name: operand.shape for name, operand in workload.storage.items()}, {}
     return args | {operand: tensors[tensor].reshape(shapes[operand]) for operand, tensor in call.reads.items()}

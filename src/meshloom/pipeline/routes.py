@@ -10,6 +10,7 @@ from meshloom.design.design import Design
 from meshloom.errors import Refused
 from meshloom.ir import walk
 from meshloom.ir.function import For, Function
+from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
@@ -18,6 +19,8 @@ from meshloom.target.families import AnyTarget
 
 def designed(workload: Workload, target: AnyTarget, options: Options, args: Mapping[str, Any]) -> Design:
     chip = families.family(target)
+    if options.chips > 1 or options.pipeline > 1:
+        return _on_several_chips(workload, target, options, args)
     if isinstance(workload, Function) and Function not in chip.takes:
         return _as_operations(workload, target, options, args)
     if isinstance(workload, Function) and Graph in chip.takes and not options.as_written and _may_multiply(workload):
@@ -27,6 +30,16 @@ def designed(workload: Workload, target: AnyTarget, options: Options, args: Mapp
 
         return map_graph(workload, (), target, options, args)
     return chip.map(workload, options, args)
+
+
+def _on_several_chips(workload: Workload, target: AnyTarget, options: Options, args: Mapping[str, Any]) -> Design:
+    from meshloom.pipeline.graphs import map_graph
+    from meshloom.pipeline.graphs.chips import check_chips
+
+    check_chips(target, options)
+    if not isinstance(workload, Gemm | Graph):
+        raise Refused("only a product, a network or a language model is split over chips", ["Option(--chips)"])
+    return map_graph(workload, (), target, options, args)
 
 
 def _is_one_group(graph: Graph, chip: families.Family[Any]) -> bool:

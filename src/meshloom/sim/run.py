@@ -10,8 +10,10 @@ from meshloom.design.design import Design
 from meshloom.errors import BadInput, MeshloomError, exhausted
 from meshloom.ir.formats import Array, carrier, rounded
 from meshloom.ir.function import Function
+from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.ir.tensor import Tensor
+from meshloom.sim.collectives import joined, run_collective
 from meshloom.sim.engine import Clock
 from meshloom.sim.machine import Arguments, Machine, State
 from meshloom.sim.timeline import StageTime
@@ -19,6 +21,9 @@ from meshloom.target.rdu import Rdu
 
 MAX_BYTES = 2**32
 """The most that a simulation's tensors may hold together."""
+
+Shards = dict[str, tuple[int | str, ...]]
+"""For each tensor that is sharded over chips, the source's tensor and the length of each chip's runs in it."""
 
 
 @dataclass(frozen=True)
@@ -48,45 +53,68 @@ def check_size(design: Design) -> None:
 def run(design: Design, arguments: Arguments) -> Run:
     """`arguments` gives every input tensor, and any scalar that differs from the one the design was sized for."""
     check_size(design)
+    shards = next((step.witness for step in design.rewrites if step.kind == "sharding"), {})
     source, design = design.workload, design.rewritten
     taken = design.workload.scalars if isinstance(design.workload, Function | Graph) else ()
     scalars = {scalar.name: np.asarray(arguments.get(scalar.name, scalar.value), object).item() for scalar in taken}
-    done = _run_calls(design, arguments, scalars) if design.parts else _run_phases(design, arguments, scalars)
+    done = _run_calls(design, arguments, scalars, shards) if design.parts else _run_phases(design, arguments, scalars)
     if isinstance(source, Function):  # a graph keeps a returned variable in a tensor of one element
         for name in done.outputs.keys() - {array.name for array in source.arrays}:
             done.scalars[name] = done.outputs.pop(name).item()
+    for name in done.outputs.keys() & shards:
+        whole = source.storage if isinstance(source, Gemm) else {each.name: each for each in source.tensors}  # type: ignore[union-attr]
+        done.outputs[name] = done.outputs[name].reshape(whole[name].shape)
     return done
 
 
-def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | float]) -> Run:
-    """Each part runs on what the earlier ones made. A tensor is held only from its first call to its last."""
+def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | float], shards: Shards) -> Run:
+    """Each part runs on what the earlier ones made, on every chip of a stage. A tensor is held only from its first
+    call to its last."""
     tensors, calls = {tensor.name: tensor for tensor in design.tensors}, design.calls
     last = {name: number for number, (call, _) in enumerate(calls) for name in (*call.sources, *call.destinations)}
     kept = [name for name, tensor in tensors.items() if tensor.role in ("output", "inout")]
-    memory: dict[str, Array] = {}
+    chips = design.options.chips // design.options.pipeline
+    memory: dict[str, list[Array]] = {}
 
-    def value(name: str) -> Array:
-        return memory[name] if name in memory else _initial(tensors[name], arguments)
+    def held(name: str) -> list[Array]:
+        if name in memory or name not in shards or tensors[name].role != "input":
+            return memory.get(name) or [_initial(tensors[name], arguments)] * chips
+        source, length = shards[name]
+        dealt = np.reshape(arguments[str(source)], (-1, chips, int(length)))
+        return [_initial(tensors[name], {name: dealt[:, chip]}) for chip in range(chips)]
 
     now, phases, returned = 0, 0, dict(scalars)
     runs, stages, waits = list[Run](), list[StageTime](), design.reconfigurations
     for number, (call, part) in enumerate(calls):
+        operands = {name: held(tensor) for name, tensor in (call.writes | call.reads).items()}
         try:
-            done = run(part, scalars | {name: value(tensor) for name, tensor in (call.writes | call.reads).items()})
+            each = _run_on_chips(part, operands, scalars, chips)
         except MeshloomError as error:
             raise error if "line" in error.details else error.within(call.name) from None
-        memory |= {tensor: done.outputs[name] for name, tensor in call.writes.items()}
+        memory |= {tensor: [done.outputs[name] for done in each] for name, tensor in call.writes.items()}
         memory = {name: values for name, values in memory.items() if name in kept or last[name] > number}
+        done = max(each, key=lambda done: done.cycles)
         if isinstance(call.callee, Function):
-            returned |= {
-                each.name: done.scalars[each.name] for each in call.callee.results if each.name in done.scalars
-            }
+            returned |= {at.name: done.scalars[at.name] for at in call.callee.results if at.name in done.scalars}
         now += waits[number]
         stages += [stage.later(now, phases) for stage in done.stages]
         now, phases = now + done.cycles, phases + len(part.running_phases)
-        runs.append(replace(done, outputs={}))
-    outputs = {name: value(name).reshape(tensors[name].shape) for name in kept}
-    return Run(now, outputs, returned, sum(each.dram_bytes for each in runs), tuple(stages), {}, tuple(runs))
+        runs.append(replace(done, outputs={}, dram_bytes=sum(one.dram_bytes for one in each)))
+    outputs = {
+        name: joined(held(name), int(shards[name][1])) if name in shards else held(name)[0].reshape(tensors[name].shape)
+        for name in kept
+    }
+    return Run(now, outputs, returned, sum(done.dram_bytes for done in runs), tuple(stages), {}, tuple(runs))
+
+
+def _run_on_chips(part: Design, operands: dict[str, list[Array]], scalars: Arguments, chips: int) -> list[Run]:
+    """Chips that hold the very same operands make the same run."""
+    if part.transfers:
+        results, cycles, dram_bytes = run_collective(part, operands["x"])
+        return [Run(cycles, {"y": result}, {}, dram_bytes, (), {}) for result in results]
+    if all(values is each[0] for each in operands.values() for values in each):
+        return [run(part, {**scalars, **{name: each[0] for name, each in operands.items()}})] * chips
+    return [run(part, {**scalars, **{name: each[chip] for name, each in operands.items()}}) for chip in range(chips)]
 
 
 def _run_phases(design: Design, arguments: Arguments, scalars: dict[str, int | float]) -> Run:

@@ -24,6 +24,7 @@ from meshloom.target.base import Target
 from meshloom.target.families import AnyTarget
 from meshloom.target.load import load_target, preset_names
 
+OPTIONAL_TABLES = ("energy", "area", "interconnect")
 MAX_TRIES = 64
 """A value is bad input if it is invalid in this many points, drawn from those that have it."""
 
@@ -215,15 +216,12 @@ def _fingerprint(workload: Any, plan: Plan) -> str:
 
 
 def _identity(target: AnyTarget) -> dict[str, Any]:
-    """A preset's own energies and areas do not count, so that a sweep which was begun without them resumes."""
+    """A preset's own optional tables do not count, so that a sweep which was begun without them resumes."""
     fields: dict[str, Any] = msgspec.to_builtins(target)
     preset = load_target(target.name) if target.name in preset_names() else None
-    if (target.energy, target.area) in ((None, {}), preset and (preset.energy, preset.area)):
-        del fields["energy"], fields["area"]
-        fields["provenance"] = [
-            each for each in target.provenance if not "".join(each.keys).startswith(("energy", "area"))
-        ]
-    return fields
+    own = [name for name in OPTIONAL_TABLES if (getattr(target, name) or None) in (None, getattr(preset, name, None))]
+    fields["provenance"] = [each for each in target.provenance if not "".join(each.keys).startswith(tuple(own))]
+    return {name: value for name, value in fields.items() if name not in own}
 
 
 def _described(workload: Any) -> Any:

@@ -10,6 +10,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.record import Record
 from meshloom.ir.workload import Dataflow
 from meshloom.target.graph import ResourceGraph
+from meshloom.target.system import Interconnect
 
 MAX_MESH_SIDE = 128
 
@@ -85,6 +86,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     funcs: dict[str, FuncUnit] = {}
     energy: Energy | None = None
     area: dict[str, Price] = {}
+    interconnect: Interconnect | None = None
     provenance: tuple[Provenance, ...] = ()
 
     @property

@@ -7,6 +7,7 @@ from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design
 from meshloom.design.loop_product import as_product, is_loop_product
 from meshloom.errors import MALFORMED
+from meshloom.ir.collective import Collective
 from meshloom.ir.function import Function
 from meshloom.verify.findings import Findings, Refuted, Undecided
 
@@ -52,6 +53,9 @@ def _checkers(design: Design, with_parts: bool = True) -> Iterator[tuple[str, De
         yield "handovers", design
         for part in design.parts if with_parts else ():
             yield from _checkers(part)
+        return
+    if design.transfers or isinstance(design.workload, Collective):
+        yield "collectives", design
         return
     yield "wellformed", design
     if family == "rdu" and is_loop_product(design):

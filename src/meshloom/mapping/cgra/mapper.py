@@ -61,7 +61,7 @@ def _check_options(workload: Gemm | Function | DataflowGraph, target: Cgra, opti
         raise exhausted(f"a tile of {sums} sums", "the sequencer's scalars", sums, target.scalars)
     for name, given in asdict(options).items():
         whole = name == "tile_k" and isinstance(workload, Gemm) and (given or 0) >= workload.k
-        if given and not whole and given not in obeyed.get(name, ()):
+        if given != getattr(Options(), name) and not whole and given not in obeyed.get(name, ()):
             flag, lanes = f"--{name.replace('_', '-')}", f"has {target.lanes} to a word and " * (name == "lanes")
             why = f"{target.name} {lanes}runs one copy of each loop from its heap, an iteration at a time"
             raise Refused(f"{flag} cannot be obeyed: {why}", [flag])

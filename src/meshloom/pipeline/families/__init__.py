@@ -10,6 +10,7 @@ from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
 from meshloom.errors import BadInput
 from meshloom.interp.arithmetic import Arithmetic
+from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Graph
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
@@ -79,4 +80,8 @@ def estimate(design: Design) -> Estimate:
         from meshloom.cost.parts import in_sequence
 
         return in_sequence(design, [estimate(part) for part in design.parts])
+    if isinstance(design.workload, Collective):
+        from meshloom.cost import collectives
+
+        return collectives.estimate(design)
     return family(design.target).estimate(design.rewritten)

@@ -7,6 +7,8 @@ from msgspec.structs import replace
 
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.design.design import Design, composed
+from meshloom.ir.collective import Collective
+from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
@@ -44,25 +46,40 @@ def map_graph(
 ) -> Design:
     """One design for the graph that `rewrites` made of the source."""
     graph = rewrites[-1].result if rewrites else source
+    if isinstance(graph, Gemm):
+        from meshloom.interp.graph import product_graph
+
+        graph = product_graph(graph)
     assert isinstance(graph, Graph)
     return map_calls(graph, target, options, args, costing=False).design(source, rewrites, target, options)
 
 
-def map_calls(graph: Graph, target: AnyTarget, options: Options, args: Mapping[str, Any], costing: bool) -> MappedGraph:
+def map_calls(
+    graph: Graph,
+    target: AnyTarget,
+    options: Options,
+    args: Mapping[str, Any],
+    costing: bool,
+    mapper: PartMapper | None = None,
+) -> MappedGraph:
     """The schedule that `options` give is that of every product, or in a graph with none, of every call. Their tiers
-    and sites go by the graph's tensors."""
-    return _GraphMapper(graph, target, options, args, costing).mapped()
+    and sites go by the graph's tensors. Graphs that share a `mapper` map their equal calls once."""
+    return _GraphMapper(graph, target, options, mapper or PartMapper(target, args), costing).mapped()
 
 
 class _GraphMapper:
-    def __init__(
-        self, graph: Graph, target: AnyTarget, options: Options, args: Mapping[str, Any], costing: bool
-    ) -> None:
+    def __init__(self, graph: Graph, target: AnyTarget, options: Options, mapper: PartMapper, costing: bool) -> None:
         self.target, self.options, self.costing = target, options, costing
-        self.chip, self.mapper, self.ordered = family(target), PartMapper(target, args), options.ordered_floats
-        self.staged = [step] if (step := stage(graph)) else []
+        self.chip, self.mapper, self.ordered = family(target), mapper, options.ordered_floats
+        self.staged, self.unsharded = list[Rewrite](), tuple[str, ...]()
+        if options.chips > 1:
+            from meshloom.pipeline.graphs.chips import sharded
+
+            self.staged, self.unsharded = sharded(graph, target, options)
+            graph = _result(self.staged)
+        self.staged += [step] if (step := stage(graph)) else []
         self.graph = step.result if step else graph
-        self.for_products = replace(options, tier={}, sites={}, no_fuse=False)
+        self.for_products = replace(options, tier={}, sites={}, no_fuse=False, chips=1, pipeline=1)
         general = Options(**{name: getattr(options, name) for name in GENERAL_OPTIONS})
         self.for_others = general if graph.macs else self.for_products
         self.is_free = self.for_products == general
@@ -86,7 +103,7 @@ class _GraphMapper:
             for call, group in zip(_calls(graph), groups.nodes, strict=True)
         ]
         requests = self._resident(graph, _calls(groups), plain)
-        taken = [isinstance(each.call.callee, self.chip.takes) or not self.costing for each in requests]
+        taken = [isinstance(each.call.callee, (Collective, *self.chip.takes)) or not self.costing for each in requests]
         self.mapper.prepare(each for each, wanted in zip(requests, taken, strict=True) if wanted)
         refused = {
             _signature(call.callee)
@@ -97,7 +114,9 @@ class _GraphMapper:
             self.suspects |= refused
             return self.mapped()
         parts = [self.mapper.required(each) if wanted else None for each, wanted in zip(requests, taken, strict=True)]
-        return MappedGraph((*self.staged, *rewrites), fused.declined, _calls(graph), _calls(groups), parts)
+        return MappedGraph(
+            (*self.staged, *rewrites), (*self.unsharded, *fused.declined), _calls(graph), _calls(groups), parts
+        )
 
     def _declines(self, group: Graph) -> str:
         if (reason := self.chip.declines(group)) or _signature(group) not in self.suspects:

@@ -10,6 +10,7 @@ from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
 from meshloom.design.seal import sealed
 from meshloom.errors import MeshloomError, Refused
+from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call
 from meshloom.ir.workload import Options
 from meshloom.pipeline import families, pool
@@ -69,6 +70,11 @@ class PartMapper:
         call, options = request
         names = {scalar.name: scalar.name for scalar in getattr(call.callee, "scalars", ())} | call.writes | call.reads
         args = {own: self.args[name] for own, name in names.items() if name in self.args}
+        if isinstance(call.callee, Collective):
+            from meshloom.mapping.collectives import map_collective
+
+            design = map_collective(call.callee, self.target, options)
+            return MappedPart(design, families.estimate(design))
         if not isinstance(call.callee, families.family(self.target).takes):
             return Refused(f"{self.target.name} has no design for this work", ["Workload(Loop)"])
         try:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from meshloom.cost.graph_bound import multiplying_stages
 from meshloom.errors import exhausted
+from meshloom.ir.collective import Collective
 from meshloom.ir.function import Function
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.layout import Layout
@@ -101,7 +102,7 @@ def _paying(
         return mapper.cycles(requests[number] for number in home.span)
 
     def least(number: int) -> float:
-        is_loops = isinstance(plain[number].call.callee, Function)
+        is_loops = isinstance(plain[number].call.callee, Function | Collective)
         return mapper.cycles([plain[number]]) if is_loops else _roofline(groups[number], target, ())
 
     while homes:
@@ -119,7 +120,9 @@ def _paying(
 def _between_products(operands: dict[int, list[str]], plain: Sequence[PartRequest]) -> bool:
     """Whether only products touch it, each under one name, and it has no tier yet."""
     return len(operands) > 1 and all(
-        not isinstance(plain[at].call.callee, Function) and len(own) == 1 and own[0] not in plain[at].options.tier
+        not isinstance(plain[at].call.callee, Function | Collective)
+        and len(own) == 1
+        and own[0] not in plain[at].options.tier
         for at, own in operands.items()
     )
 

@@ -4,6 +4,7 @@ from meshloom.design.cgra import Modulo
 from meshloom.design.cgra_wiring import trace
 from meshloom.design.design import Design
 from meshloom.errors import CheckFailed, Refused
+from meshloom.ir.collective import Collective
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.gemm_nest import as_function
 from meshloom.ir.graph import Graph
@@ -34,7 +35,7 @@ def check(design: Design, findings: Findings) -> None:
     else:
         from meshloom.verify.cgra.function import check_function
 
-        assert not isinstance(workload, Graph)
+        assert not isinstance(workload, Graph | Collective)
         check_function(design, target, workload, op, traces, findings)
 
 
@@ -44,7 +45,7 @@ def smtlib(design: Design) -> str:
     from meshloom.verify.equivalence.smt import script
 
     target, workload, op = design.target, design.workload, design.phases[0].stages[0].program[0]
-    assert isinstance(target, Cgra) and isinstance(op, Modulo) and not isinstance(workload, Graph)
+    assert isinstance(target, Cgra) and isinstance(op, Modulo) and not isinstance(workload, Graph | Collective)
     if isinstance(workload, DataflowGraph):
         raise Refused("a dataflow graph has no values, so there is no equivalence to export", ["values"])
     function = as_function(workload, design.options)

@@ -47,11 +47,12 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
 
 
 def _versions(graph: Graph, order: Iterable[int]) -> dict[int, list[int]]:
-    """For each node, the writes that each of its tensors has had when it runs."""
-    writes, seen = defaultdict[str, int](int), {}
+    """For each node, the writes that each of its tensors has had when it runs, and the sends to a later stage."""
+    writes, sends, seen = defaultdict[str, int](int), 0, {}
     for number in order:
         node = graph.nodes[number]
-        seen[number] = [writes[name] for name in (*node.sources, *node.destinations)]
+        seen[number] = [sends, *(writes[name] for name in (*node.sources, *node.destinations))]
+        sends += isinstance(node, Call) and node.sends
         for name in node.destinations:
             writes[name] += 1
     return seen

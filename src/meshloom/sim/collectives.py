@@ -1,0 +1,62 @@
+"""Runs a collective's transfers over the links, with values."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import ceil
+
+import numpy as np
+
+from meshloom.design.design import Design
+from meshloom.errors import CheckFailed
+from meshloom.ir.collective import Collective
+from meshloom.ir.formats import Array, rounded
+
+_COMBINERS = {
+    **dict.fromkeys(("add", "wadd", "fadd"), np.add),
+    **dict.fromkeys(("mul", "wmul", "fmul"), np.multiply),
+    **dict.fromkeys(("max", "fmax"), np.maximum),
+    **dict.fromkeys(("min", "fmin"), np.minimum),
+    "pymax": np.fmax,
+    "pymin": np.fmin,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+
+def run_collective(design: Design, held: Sequence[Array]) -> tuple[list[Array], int, int]:
+    """From each chip's "x" to each chip's "y", with the cycles that it took and one chip's DRAM bytes."""
+    collective, target = design.workload, design.target
+    assert isinstance(collective, Collective) and target.interconnect
+    links, chips, step = target.interconnect, range(collective.chips), collective.block_size
+    read, written = (tensor.size * tensor.precision.bytes for tensor in design.tensors)
+    if collective.kind == "all-reduce":
+        blocks = {(chip, at): held[chip].reshape(-1)[at * step :][:step] for chip in chips for at in chips}
+    else:
+        blocks = {(chip, chip): held[chip].reshape(-1) for chip in chips}
+    ready, free = dict.fromkeys(blocks, read / target.dram.gbps), defaultdict[tuple[int, int], float](float)
+    for each in design.transfers:
+        start, end, link = (each.source, each.block), (each.destination, each.block), (each.source, each.destination)
+        if start not in blocks:
+            raise CheckFailed(f"deadlock: chip {each.source} waits for block {each.block}, which never comes")
+        values = blocks[start]
+        free[link] = max(free[link], ready[start]) + values.size * collective.carried.bytes / links.bytes_per_ns
+        ready[end] = max(ready.get(end, 0), free[link] + links.latency_ns)
+        if each.adds:
+            with np.errstate(all="ignore"):
+                values = rounded(_COMBINERS[collective.combiner](blocks[end], values), collective.carried)
+        blocks[end] = values
+    if collective.kind == "send":
+        wholes = [blocks[chip + len(chips), chip] for chip in chips]
+    elif collective.kind == "all-gather":
+        wholes = [joined([blocks[chip, at] for at in chips], collective.run) for chip in chips]
+    else:
+        wholes = [np.concatenate([blocks[chip, at] for at in chips]) for chip in chips]
+    nanoseconds = max(ready.values()) + written / target.dram.gbps
+    cycles = ceil(nanoseconds * target.sustained_ghz - 1e-6)
+    return [rounded(whole, collective.precision) for whole in wholes], cycles, ceil(read + written)
+
+
+def joined(shards: Sequence[Array], run: int) -> Array:
+    """The flat tensor that has `run` elements of each shard in turn."""
+    return np.stack([shard.reshape(-1, run) for shard in shards], axis=1).reshape(-1)
