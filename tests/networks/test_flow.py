@@ -220,14 +220,15 @@ def test_a_model_runs_in_its_own_format_where_the_target_has_it(tmp_path):
             meshloom.compile(meshloom.load(path, **wrong))
 
 
-@pytest.mark.parametrize(("groups", "formats"), [(1, ["bf16", "bfp8", "bf16"]), (2, ["bfp8", "bf16", "bf16"])])
-def test_weights_take_their_own_format_on_either_side_of_a_product(groups, formats, tmp_path):
+@pytest.mark.parametrize("groups", [1, 2])
+def test_weights_take_their_own_format_on_either_side_of_a_product(groups, tmp_path):
     graph = Graph()
     path = graph.save(
         tmp_path / "m.onnx", models.conv_norm(graph, graph.input("x", [1, 4, 4, 4]), 4, 4, 1, groups=groups)
     )
     layer, *_ = meshloom.compile(meshloom.load(path, dtype={"A": "bf16", "B": "bfp8"}), "wormhole").results
-    assert [layer.design.workload.precision(operand) for operand in "ABC"] == formats
+    assert [each.precision for each in layer.design.tensors if each.weight] == ["bfp8"]
+    assert {each.precision for each in layer.design.tensors if not each.weight} == {"bf16"}
 
 
 def test_a_model_of_views_alone_has_no_layers(tmp_path):
@@ -236,23 +237,10 @@ def test_a_model_of_views_alone_has_no_layers(tmp_path):
     assert assert_matches_onnxruntime(meshloom.compile(path), path).cycles == 0
 
 
-def test_on_tensix_other_layers_are_costed(tmp_path):
+def test_on_tensix_every_layer_has_a_design(tmp_path):
     result = meshloom.compile(models.small_cnn(tmp_path / "m.onnx"), "wormhole")
-    costed = [row for row, each in zip(result.rows, result.results, strict=True) if each is None]
-    assert [row.name for row in costed] == ["MaxPool_3", "Conv_4 (epilogue)", "Softmax_13"]
-    assert all("not emitted" in row.certificate_omitted for row in costed)
-    assert costed[0].dram_bytes == 2 * 2 * 16 * (12 * 12 + 6 * 6)
-    assert result.total.cycles == sum(row.modeled_cycles for row in result.rows)
-    with pytest.raises(Refused, match="layer 'Conv_0': on wormhole only a plain product"):
-        result.simulate()
-    assert any("gathering them from their layouts is not counted" in note for note in result.total.notes)
-
-
-def test_an_option_that_no_layer_takes_is_refused(tmp_path):
-    graph = Graph()
-    path = graph.save(tmp_path / "m.onnx", graph.Softmax(graph.input("x", [4, 4])))
-    with pytest.raises(BadInput, match="--tile-k does not apply"):
-        meshloom.compile(path, "wormhole", tile_k=32)
+    assert result.certificate.verdict == "proved" and all(row.certificate for row in result.rows)
+    assert any(tensor.tier == "sram" for tensor in result.design.tensors)
 
 
 def test_a_list_maps_equal_layers_once_and_obeys_the_options(tmp_path):
@@ -342,12 +330,8 @@ def test_a_cnn_fuses_its_followers_and_copies_nothing(tmp_path):
     ]
 
 
-def test_a_product_and_a_tanh_on_tensix_is_not_proved_without_the_tanh(tmp_path):
+def test_a_product_and_a_tanh_on_tensix_are_one_proved_program(tmp_path):
     graph = Graph()
     path = graph.save(tmp_path / "m.onnx", graph.Tanh(graph.MatMul(graph.input("x", [32, 32]), graph.weight(32, 32))))
     result = meshloom.compile(path, "wormhole")
-    assert [(row.details["operators"], bool(row.certificate)) for row in result.rows] == [
-        ("MatMul", True),
-        ("Tanh", False),
-    ]
-    assert result.certificate is None
+    assert [(row.details["operators"], bool(row.certificate)) for row in result.rows] == [("MatMul, Tanh", True)]

@@ -12,7 +12,6 @@ from meshloom.design.tensix import Multiply
 from meshloom.emit.metalium import files, kernels
 from meshloom.emit.metalium.launches import rectangles
 from meshloom.errors import Refused
-from meshloom.ir.gemm import Step
 from meshloom.verify import certify
 
 GOLDEN = {
@@ -65,11 +64,6 @@ def test_a_transposed_shard_stays_on_its_core():
     tensor = json.loads(files(design)["program.json"])["tensors"]["B"]
     assert tensor["shard_shape"] == [64, 128]
     assert tensor["shard_cores"] == [[x, y] for x in range(3) for y in range(2)]
-
-
-def test_what_cannot_be_printed_is_refused():
-    with pytest.raises(Refused, match="plain product"):
-        files(mapped((64, 64, 64), steps=(Step("e", "exp", ("product",)),)))
 
 
 def test_a_counter_never_hides_a_constant():

@@ -7,13 +7,12 @@ import msgspec
 import pytest
 from support.tensix import CHIPS, mapped
 
-from meshloom.cost.tensix import estimate, layer_cost
+from meshloom.cost.tensix import estimate
 from meshloom.errors import BadInput, Refused
-from meshloom.ir.gemm import Gemm, Operand, Step
+from meshloom.ir.gemm import Gemm, Operand
 from meshloom.ir.layout import strided
 from meshloom.ir.workload import Dataflow, Options
 from meshloom.mapping.tensix import map_gemm
-from meshloom.sim.run import run
 from meshloom.target.load import load_target
 from meshloom.verify import certify
 
@@ -131,21 +130,10 @@ def test_a_large_product_is_near_peak_and_its_design_is_small(chip):
     assert certify(design).rechecked
 
 
-def test_layouts_and_steps_are_costed_and_flagged():
-    extra = Operand((256, 256), strided("x0", (1, 256, 256), (0, 256, 1)))
-    design = mapped((256, 256, 256), operands=(extra,), steps=(Step("sum", "fadd", ("product", "x0")),))
-    found = estimate(design)
-    assert found.modeled_cycles > cycles((256, 256, 256)) and "not emitted" in found.assumed[-1]
-    assert any("only costed" in line for line in certify(design).assumes)
-    with pytest.raises(Refused, match="plain product"):
-        run(design, {tensor.name: [[0.0] * 256] * 256 for tensor in design.tensors})
-
-
-def test_a_layer_is_bound_by_its_bytes_or_by_its_operations():
-    target = load_target("wormhole")
-    streaming, computing = layer_cost(target, 10**8, 10**6), layer_cost(target, 10**4, 10**9)
-    assert (streaming.bound, computing.bound) == ("dram", "compute")
-    assert streaming.cycles >= 10**8 * target.sustained_ghz / target.dram.gbps
+def test_a_product_with_layouts_of_its_own_is_refused():
+    turned = Operand((256, 256), strided("A", (1, 256, 256), (0, 1, 256)))
+    with pytest.raises(Refused, match="must be given as a graph"):
+        mapped((256, 256, 256), operands=(turned,))
 
 
 @pytest.mark.skipif(not PUBLISHED.exists(), reason="../shared is absent")

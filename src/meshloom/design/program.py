@@ -12,6 +12,7 @@ from meshloom.design.blocks import Move, Product
 from meshloom.design.cells import Compute
 from meshloom.design.cgra import CgraOp
 from meshloom.design.tensix import TensixOp
+from meshloom.design.tensix_groups import GroupOp
 from meshloom.ir.record import Node
 
 Side = Literal["token", "credit"]
@@ -46,7 +47,7 @@ class When(Node, frozen=True):
     body: tuple["Op", ...]
 
 
-Op = Loop | When | Wait | Signal | Move | Product | Compute | TensixOp | CgraOp
+Op = Loop | When | Wait | Signal | Move | Product | Compute | TensixOp | GroupOp | CgraOp
 
 
 def leaves(program: tuple[Op, ...]) -> Iterator[Op]:

@@ -4,6 +4,7 @@ from meshloom.design.cells import LoopSchedule
 from meshloom.design.cgra import CgraSchedule
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.tensix import TensixSchedule
+from meshloom.design.tensix_groups import GroupSchedule
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import Node, Record
 
@@ -15,7 +16,7 @@ class StreamSchedule(Node, frozen=True):
     pcus: int
 
 
-Schedule = GemmSchedule | LoopSchedule | StreamSchedule | TensixSchedule | CgraSchedule
+Schedule = GemmSchedule | LoopSchedule | StreamSchedule | TensixSchedule | GroupSchedule | CgraSchedule
 
 
 class TileType(Record, frozen=True):

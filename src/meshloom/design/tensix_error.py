@@ -3,7 +3,7 @@
 from math import sqrt
 
 from meshloom.design.design import Design
-from meshloom.design.tensix import TensixSchedule
+from meshloom.design.tensix import Math, TensixSchedule
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import PASSES, tiles
@@ -16,17 +16,18 @@ _STORED = {Precision.Fp32: 0.0, Precision.Bf16: 2.0**-8, Precision.Bfp8: 2.0**-5
 
 def tolerance(design: Design) -> float:
     """A bound on the error's norm over the result's, for sums that do not cancel. It is 0 for integers."""
-    gemm, schedule = design.workload, design.phases[0].schedule
-    assert isinstance(gemm, Gemm) and isinstance(schedule, TensixSchedule)
-    if not schedule.accumulator.is_float:
+    gemm, phase = design.workload, design.running_phases[0]
+    (math,) = {op for stage in phase.stages if isinstance(op := stage.program[0], Math)}
+    assert isinstance(gemm, Gemm)
+    if not math.accumulator.is_float:
         return 0.0
-    passes = PASSES[schedule.fidelity]
+    passes = PASSES[math.fidelity]
     error = _MULTIPLIER + _STORED[gemm.precision("C")]
     if passes < 2 and gemm.precision("B") is not Precision.Bfp4:
         error += 2.0**-4
     if passes < 3 and gemm.precision("A") is Precision.Bf16:
         error += 2.0**-7
-    if schedule.accumulator is Precision.Bf16:
+    if math.accumulator is Precision.Bf16 and isinstance(schedule := phase.schedule, TensixSchedule):
         depth = tiles(gemm.k)
         held = depth if schedule.carry == "dst" else schedule.chunk
         roundings = 2 * passes * held + depth / held

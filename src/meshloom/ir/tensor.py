@@ -11,6 +11,9 @@ class Tensor(Record, frozen=True):
     """An array that outlives a phase, in row-major order. An output or a temporary starts as zeros.
 
     `tier` is where it lives: sram, hbm or ddr. A `weight` is an input that stays the same from run to run.
+
+    On a chip that stores tensors in pages, `paging` is the rows and columns of the matrices that are cut into tiles, or
+    empty for a flat tensor, and None until that is chosen. One in sram has a `shard` of so many pages on each core.
     """
 
     name: str
@@ -19,6 +22,8 @@ class Tensor(Record, frozen=True):
     role: Literal["input", "output", "inout", "temporary"]
     tier: str = ""
     weight: bool = False
+    paging: tuple[int, ...] | None = None
+    shard: int = 0
 
     @property
     def size(self) -> int:

@@ -2,7 +2,7 @@
 
 from math import ceil, prod
 
-from meshloom.cost.tensix import layer_cost
+from meshloom.cost.tensix.layers import layer_cost
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Const, For, Function, Load, Stmt
 from meshloom.ir.ops import OPS

@@ -11,6 +11,7 @@ from meshloom.target.base import MAX_MESH_SIDE, Count, Mesh, Rate, Side, Target
 from meshloom.target.graph import ResourceGraph, Site
 
 TILE = 32
+L1_ALIGNMENT = 16
 NETWORKS = ("noc0", "noc1")
 
 Fidelity = Literal["lofi", "hifi2", "hifi3", "hifi4"]
@@ -49,6 +50,8 @@ class Core(Record, frozen=True):
     A tile product takes `pass_cycles` for each pass of its fidelity. The unpacker works beside it: it fetches each
     tile of a step once, and presents one tile for each product. `unpack_exposed` of the shorter of the two does not
     overlap.
+
+    A movement engine that gathers takes `address_cycles` to find a run of elements, and `element_cycles` to copy one.
     """
 
     l1_bytes: Annotated[int, Meta(ge=1024, le=2**26)]
@@ -64,13 +67,25 @@ class Core(Record, frozen=True):
     pack_bytes_per_cycle: Rate
     subblock_cycles: Delay
     store_cycles: Delay
+    address_cycles: Delay = 12.0
+    element_cycles: Delay = 6.0
+
+
+class VectorUnit(Record, frozen=True):
+    """It works on `lanes` elements at once, at the intervals of the target's `funcs`. Each step of a sweep first takes
+    `setup_cycles`, and folding a tile's rows or columns into one takes `reduce_cycles`."""
+
+    lanes: Count = 32
+    setup_cycles: Delay = 16.0
+    reduce_cycles: Delay = 256.0
 
 
 class Noc(Record, frozen=True):
     """Core (row, column) of the mesh is at (`core_columns[column]`, `core_rows[row]`) of the torus.
 
     An engine takes `issue_cycles` to ask for a tile. `multicast_cycles` is a block's handshake and path set-up, and
-    `l1_latency` a read from another core.
+    `l1_latency` a read from another core. Where all cores trade with all others, each NOC carries `all_to_all` bytes a
+    cycle.
     """
 
     width: Side
@@ -81,11 +96,13 @@ class Noc(Record, frozen=True):
     issue_cycles: Delay
     multicast_cycles: Delay
     l1_latency: Delay
+    all_to_all: Rate = 208.0
 
 
 class Dram(Record, frozen=True):
     """Tiles are interleaved over `banks`, which are (x, y) on the torus. The links around the banks limit each NOC
-    to its entry of `read_bytes_per_cycle` and `write_bytes_per_cycle`."""
+    to its entry of `read_bytes_per_cycle` and `write_bytes_per_cycle`. Cores that each read only the bank beside them
+    share no link, and reach `beside_gbps` together. A read keeps its address modulo `read_alignment` bytes."""
 
     tier: Literal["hbm", "ddr"]
     gbps: Rate
@@ -95,6 +112,8 @@ class Dram(Record, frozen=True):
     banks: Annotated[tuple[tuple[Place, Place], ...], Meta(min_length=1, max_length=64)]
     read_bytes_per_cycle: tuple[Rate, Rate]
     write_bytes_per_cycle: tuple[Rate, Rate]
+    beside_gbps: Rate | None = None
+    read_alignment: Literal[16, 32, 64] = 64
 
 
 class Timing(Record, frozen=True):
@@ -113,6 +132,7 @@ class Tensix(Target, tag="tensix", frozen=True, kw_only=True):
     noc: Noc
     dram: Dram
     timing: Timing
+    vector: VectorUnit = VectorUnit()
 
     def __post_init__(self) -> None:
         noc = self.noc
@@ -157,6 +177,20 @@ class Tensix(Target, tag="tensix", frozen=True, kw_only=True):
     def dram_bytes_per_cycle(self) -> float:
         return self.dram.gbps * self.dram.efficiency / self.sustained_ghz
 
+    @property
+    def bank_bytes_per_cycle(self) -> float:
+        """Of one bank, to the cores beside it."""
+        return min((self.dram.beside_gbps or 0) / self.sustained_ghz, self.dram_bytes_per_cycle) / len(self.dram.banks)
+
+    @property
+    def beside_banks(self) -> tuple[tuple[int, ...], ...]:
+        """For each bank, the sites of the cores that NOC 0 takes its data to over links of their own."""
+        return _beside(self.mesh, self.noc, self.dram.banks)
+
+    def alignment(self, tier: str, writing: bool) -> int:
+        """The two ends of a transfer have the same address modulo so many bytes."""
+        return L1_ALIGNMENT if writing or tier == "sram" else self.dram.read_alignment
+
     def peak_macs(self, precision: Precision) -> float:
         return self.peak_at(full_fidelity(precision, precision))
 
@@ -183,6 +217,14 @@ class Tensix(Target, tag="tensix", frozen=True, kw_only=True):
         """Packing one tile from the accumulator into L1. To add to a tile, the packer first reads it."""
         return max(self.core.pass_cycles, tile_bytes(precision) * (1 + accumulate) / self.core.pack_bytes_per_cycle)
 
+    def retile_cycles(self, source: Precision, result: Precision) -> float:
+        """Taking one tile through DST, between row-major order and faces."""
+        return max(self.load_cycles(source), self.pack_cycles(result)) + self.vector.setup_cycles
+
+    def miss_cycles(self, latency: float) -> float:
+        """What an engine waits for a line that is not in its cache."""
+        return self.noc.issue_cycles + latency
+
     def edit_cycles(self, precision: Precision) -> float:
         """A movement engine rewriting one tile in L1, a word at a time."""
         return tile_bytes(precision) / 4 * self.core.store_cycles
@@ -200,6 +242,20 @@ class Tensix(Target, tag="tensix", frozen=True, kw_only=True):
         (y, x), (last_y, last_x) = divmod(start, width), divmod(end, width)
         across = [y * width + (x + step) % width for step in range((last_x - x) % width)]
         return across + [(y + step) % height * width + last_x for step in range((last_y - y) % height + 1)]
+
+
+@lru_cache(maxsize=16)
+def _beside(mesh: Mesh, noc: Noc, banks: tuple[tuple[int, int], ...]) -> tuple[tuple[int, ...], ...]:
+    """A bank has the cores to its right, short of the next banks: in its own row, or else in a row that none has."""
+    rows, found = noc.core_rows[: mesh.rows], dict[tuple[int, int], tuple[int, ...]]()
+    free = {x: list(rows) for x, _ in banks}
+    for x, y in sorted(banks, key=lambda bank: bank[1] not in rows):
+        end = min((other for other in free if other > x), default=noc.width)
+        columns = [column for column, at in enumerate(noc.core_columns[: mesh.cols]) if x < at < end]
+        for row in sorted(free[x], key=lambda row: (row - y) % noc.height)[:1]:
+            free[x].remove(row)
+            found[x, y] = tuple(rows.index(row) * mesh.cols + column for column in columns)
+    return tuple(found.get(bank, ()) for bank in banks)
 
 
 @lru_cache(maxsize=16)

@@ -21,6 +21,10 @@ def check(design: Design, findings: Findings) -> None:
         _check_capacity(design, target, users)
         if isinstance(target, Rdu):
             _check_sites(design)
+        else:
+            from meshloom.verify.tensix.handovers import check_pages
+
+            check_pages(design, target)
         findings.steps += users.total()
         findings.prove("handovers: each call finds its tensors where they were left, and all that is live fits")
 

@@ -1,6 +1,6 @@
 """Prints a compute engine's program."""
 
-from meshloom.design.design import Phase
+from meshloom.design.design import Design
 from meshloom.design.engines import Text
 from meshloom.design.program import Op, leaves
 from meshloom.design.tensix import Acquire, Load, Math, Multiply, Pack, Packer, Unpacker
@@ -20,8 +20,8 @@ _LOADS = {
 
 
 class ComputePrinter(Printer):
-    def __init__(self, text: Text, phase: Phase) -> None:
-        super().__init__(text, phase)
+    def __init__(self, text: Text, design: Design) -> None:
+        super().__init__(text, design)
         self.includes.update(dict.fromkeys(f"compute/{header}.h" for header in _HEADERS))
         ops = list(leaves(text.program))
         self._product = next(op for op in ops if isinstance(op, Multiply))

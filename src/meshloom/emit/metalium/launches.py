@@ -1,7 +1,7 @@
 """Gathers the engines that run one text into a kernel, with a launch for each NOC."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import product
 
 from msgspec.structs import replace
@@ -14,14 +14,12 @@ from meshloom.design.tensix import Math, Movement
 from meshloom.emit.metalium.compute import ComputePrinter
 from meshloom.emit.metalium.movement import MovementPrinter
 from meshloom.emit.metalium.printer import ORIGINS, check_names
-from meshloom.errors import Refused
+from meshloom.emit.metalium.sweeps import SweepPrinter
 from meshloom.ir.gemm import Gemm
 
 
-def kernels(design: Design) -> tuple[Kernel, ...]:
-    gemm = design.workload
-    if not isinstance(gemm, Gemm) or gemm.operands or gemm.steps:
-        raise Refused("Tensix kernels are written only for a plain product, with an optional bias and ReLU", ["Emit"])
+def kernels(design: Design, scalars: Mapping[str, float]) -> tuple[Kernel, ...]:
+    """Of a design with one phase. `scalars` are the values of its graph's, which become constants."""
     (phase,) = design.phases
     groups: dict[tuple[Text, tuple[object, ...]], list[Stage]] = defaultdict(list)
     for stage in phase.stages:
@@ -30,8 +28,7 @@ def kernels(design: Design) -> tuple[Kernel, ...]:
         groups[text_of(stage, phase), engine].append(stage)
     found: dict[str, Kernel] = {}
     for (text, moves), stages in groups.items():
-        make = _movement if moves else _compute
-        kernel = make(text, stages, design)
+        kernel = _movement(text, stages, design) if moves else _compute(text, stages, design, scalars)
         while kernel.name in found:
             kernel = replace(kernel, name=f"{kernel.name}_2")
         found[kernel.name] = kernel
@@ -59,8 +56,9 @@ def rectangles(cores: Iterable[Core]) -> tuple[tuple[Core, Core], ...]:
     return tuple(found)
 
 
-def _compute(text: Text, stages: list[Stage], design: Design) -> Kernel:
-    math, printer = text.program[0], ComputePrinter(text, design.phases[0])
+def _compute(text: Text, stages: list[Stage], design: Design, scalars: Mapping[str, float]) -> Kernel:
+    math, is_product = text.program[0], isinstance(design.workload, Gemm)
+    printer = ComputePrinter(text, design) if is_product else SweepPrinter(text, design, scalars)
     assert isinstance(math, Math)
     role = KernelRole("compute", fidelity=math.fidelity, accumulator=math.accumulator)
     launch = Launch(None, rectangles(core_of(stage.units[0], design) for stage in stages))
@@ -69,21 +67,23 @@ def _compute(text: Text, stages: list[Stage], design: Design) -> Kernel:
 
 def _movement(text: Text, stages: list[Stage], design: Design) -> Kernel:
     """The source and every launch take their arguments from one table, so they cannot disagree on the order."""
-    printer = MovementPrinter(text, design.phases[0])
+    printer = MovementPrinter(text, design)
     by_noc: dict[int, dict[Core, tuple[int | str, ...]]] = defaultdict(dict)
     for stage in stages:
         opening = stage.program[0]
         assert isinstance(opening, Movement)
-        engine, table = opening.processor, _arguments(stage, opening, printer.tensors, design)
+        engine, table = opening.processor, _arguments(stage, opening, printer.accessors, design)
         by_noc[opening.noc][core_of(stage.units[0], design)] = tuple(table.values())
     launches = tuple(Launch(noc, rectangles(cores), tuple(cores.items())) for noc, cores in sorted(by_noc.items()))
     name = ("writer" if printer.writes else "reader") + "_sender" * bool(printer.sent)
     role, names = KernelRole("movement", engine), tuple(table)
-    return Kernel(name, role, printer.print(names), launches, printer.constants, names, tuple(printer.tensors))
+    return Kernel(
+        name, role, printer.print(names, engine), launches, printer.constants, names, tuple(printer.accessors)
+    )
 
 
-def _arguments(stage: Stage, opening: Movement, tensors: Iterable[str], design: Design) -> dict[str, int | str]:
-    table: dict[str, int | str] = {f"{tensor.lower()}_address": f"address:{tensor}" for tensor in tensors}
+def _arguments(stage: Stage, opening: Movement, accessors: dict[str, str], design: Design) -> dict[str, int | str]:
+    table: dict[str, int | str] = {f"{name}_address": f"address:{tensor}" for tensor, name in accessors.items()}
     check_names(opening.arguments, ORIGINS)
     table |= opening.arguments
     places = {"start": opening.fanout.start, "end": opening.fanout.end} if opening.fanout else {}

@@ -1,10 +1,13 @@
 """Prints a movement engine's program."""
 
-from meshloom.design.design import Phase
+from meshloom.design.design import Design, Phase
 from meshloom.design.engines import Text
 from meshloom.design.program import Op, Signal, Wait, leaves
 from meshloom.design.tensix import Barrier, Multicast, Read, SpreadRow, Write, ZeroPadding
+from meshloom.design.tensix_groups import Gather, Scatter, cache_of
+from meshloom.design.tensix_storage import held_as
 from meshloom.emit.metalium.printer import Printer
+from meshloom.emit.metalium.windows import transfer
 from meshloom.target.tensix import TILE, tile_bytes
 
 _BARRIERS = {
@@ -100,26 +103,35 @@ def semaphores(phase: Phase) -> list[str]:
 
 
 class MovementPrinter(Printer):
-    def __init__(self, text: Text, phase: Phase) -> None:
-        super().__init__(text, phase)
+    def __init__(self, text: Text, design: Design) -> None:
+        super().__init__(text, design)
         self.includes["dataflow/dataflow_api.h"] = None
         ops = list(leaves(text.program))
-        self.tensors = {op.tensor: op.buffer for op in ops if isinstance(op, Read | Write)}
+        self._numbers = {name: number for number, name in enumerate(self.tensors)}
+        self._windowed = [op for op in ops if isinstance(op, Gather | Scatter)]
+        self._page_bytes = {op.tensor: self._bytes(op.buffer) for op in ops if isinstance(op, Read | Write)}
+        self.accessors = {tensor: tensor.lower() for tensor in self._page_bytes}
+        """The name in C++ of each tensor that it moves."""
+        for op in self._windowed:
+            for tensor in filter(None, (op.window.tensor, op.indexed.window.tensor if op.indexed else "")):
+                self.accessors[tensor] = f"tensor{self._numbers[tensor]}"
+                self._page_bytes[tensor] = str(tile_bytes(held_as(self.tensors[tensor])))
         self.sent = list(dict.fromkeys(op.buffer for op in ops if isinstance(op, Multicast)))
         self.received = [port.buffer for port in text.ports if port.remote and port.buffer not in self.sent]
-        self.writes = any(isinstance(op, Write) for op in ops)
-        self._semaphores = semaphores(phase)
+        self.writes = any(isinstance(op, Write | Scatter) for op in ops)
+        self._semaphores = semaphores(design.phases[0])
 
-    def print(self, arguments: tuple[str, ...]) -> str:
+    def print(self, arguments: tuple[str, ...], processor: int) -> str:
         main = [f"const uint32_t {name} = get_arg_val<uint32_t>({n});" for n, name in enumerate(arguments)]
         offset = "0"
-        for tensor, buffer in self.tensors.items():
-            name = tensor.lower()
+        for tensor, name in self.accessors.items():
             main += [
                 f"constexpr auto {name}_args = TensorAccessorArgs<{offset}>();",
-                f"const auto {name} = TensorAccessor({name}_args, {name}_address, {self._bytes(buffer)});",
+                f"const auto {name} = TensorAccessor({name}_args, {name}_address, {self._page_bytes[tensor]});",
             ]
             offset = f"{name}_args.next_compile_time_args_offset()"
+        if any(op.cached for op in self._windowed):
+            main.append(f"const Cache cache(get_write_ptr({self.cb(cache_of(processor))}), {len(self.tensors)});")
         if self.sent:
             main += [
                 "// The rectangle starts at the corner that this engine's NOC reaches first.",
@@ -134,6 +146,8 @@ class MovementPrinter(Printer):
         match op:
             case Read() | Write():
                 return [self._transfer(op)]
+            case Gather() | Scatter():
+                return [transfer(op, self, self.accessors, self._numbers)]
             case ZeroPadding():
                 return [self._zero(op)]
             case SpreadRow():
@@ -252,4 +266,13 @@ class MovementPrinter(Printer):
                 duties.append(f"reads {op.tensor.lower()}{' and multicasts it' * (op.buffer in self.sent)}")
             elif isinstance(op, Write):
                 duties.append(f"writes {op.tensor.lower()}")
-        return f"This engine {'; '.join(duties)}."
+            elif isinstance(op, Gather | Scatter):
+                verb = (
+                    "scatters"
+                    if isinstance(op, Scatter)
+                    else "gathers and multicasts"
+                    if op.buffer in self.sent
+                    else "gathers"
+                )
+                duties.append(f"{verb} {op.buffer}")
+        return f"This engine {'; '.join(duties) or 'has nothing to move'}."

@@ -1,10 +1,11 @@
 """What the printers of both kinds of kernel share: names, loops, conditions and circular buffers."""
 
+import re
 from collections.abc import Collection, Iterable
 from textwrap import dedent
 
 from meshloom.design.access import Affine, Range
-from meshloom.design.design import Buffer, Phase
+from meshloom.design.design import Buffer, Design
 from meshloom.design.engines import Text
 from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.errors import Refused
@@ -23,6 +24,8 @@ _TRIPS = {
 """The counters that a kernel may have, and the constants that count their trips."""
 ORIGINS = ("first_batch", "first_row", "first_col")
 _BUFFERS = ("a", "b", "bias_row", "a_upright", "sums", "out")
+_NUMBERED = re.compile("(i|first|in|out|value|total|cache)[0-9]{1,4}")
+"""The names of a group's counters, arguments and buffers."""
 _STEPS = {
     "block_row": "block_height",
     "block_col": "block_width",
@@ -40,14 +43,13 @@ _CALLS = {
 
 def check_names(names: Iterable[str], known: Collection[str]) -> None:
     """A design may have been edited. A name of its own could be code, or could hide a constant of the kernel."""
-    if unknown := sorted(set(names).difference(known)):
+    if unknown := sorted(name for name in set(names).difference(known) if not _NUMBERED.fullmatch(name)):
         raise Refused(f"the name {unknown[0]!r} cannot be written in C++: use one of {', '.join(known)}", ["Emit"])
 
 
-def rings(phase: Phase) -> list[Buffer]:
-    """The circular buffers, each at its index."""
-    used = {name for channel in phase.channels for name in channel.buffers}
-    return [buffer for buffer in phase.buffers if buffer.name in used]
+def rings(design: Design) -> list[Buffer]:
+    """The circular buffers, each at its index. A product's other buffers are the homes of its tensors."""
+    return [buffer for buffer in design.phases[0].buffers if len(buffer.shape) == 2]
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -57,9 +59,9 @@ def indented(lines: Iterable[str]) -> list[str]:
 class Printer:
     """Prints one text. On the way it collects the compile-time `constants` and the `helpers` that the lines use."""
 
-    def __init__(self, text: Text, phase: Phase) -> None:
-        self.text, self.phase = text, phase
-        self.buffers = {buffer.name: buffer for buffer in rings(phase)}
+    def __init__(self, text: Text, design: Design) -> None:
+        self.text, self.tensors = text, {tensor.name: tensor for tensor in design.tensors}
+        self.buffers = {buffer.name: buffer for buffer in rings(design)}
         check_names(self.buffers, _BUFFERS)
         self.constants: dict[str, int] = {}
         self.helpers: dict[str, str] = {}
@@ -73,7 +75,13 @@ class Printer:
         names = sorted(self.constants, key=lambda name: (not name.startswith("cb_"), name))
         parts = [
             "\n".join(f"// {line}" for line in (comment, "Written by meshloom. Sizes count 32x32 tiles.")),
-            "\n".join(["#include <cstdint>", *(f'#include "api/{header}"' for header in self.includes)]),
+            "\n".join(
+                [
+                    *["#include <algorithm>"] * ("page" in self.helpers),
+                    "#include <cstdint>",
+                    *(f'#include "api/{header}"' for header in self.includes),
+                ]
+            ),
             "\n".join(f'constexpr uint32_t {name} = get_named_compile_time_arg_val("{name}");' for name in names),
             *self.helpers.values(),
             "\n".join(["void kernel_main() {", *indented(main), "}"]),
@@ -116,7 +124,7 @@ class Printer:
             if isinstance(op, Loop):
                 name = op.counter
                 check_names([name], _TRIPS)
-                count = self.constant(_TRIPS[name], op.count)
+                count = self.constant(_TRIPS.get(name, f"{name}_count"), op.count)
                 self._trips[op.counter] = op.count, count
                 lines += [
                     f"for (uint32_t {name} = 0; {name} < {count}; ++{name}) {{",

@@ -1,8 +1,7 @@
 """Maps a product onto a Tensix chip."""
 
-from msgspec.structs import replace
-
 from meshloom.design.design import FORMAT, Design
+from meshloom.errors import Refused
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
@@ -15,7 +14,8 @@ __all__ = ["map_gemm"]
 
 
 def map_gemm(gemm: Gemm, target: Tensix, options: Options) -> Design:
-    """Of a product with layouts or steps of its own, the design is that of the plain product of the same size."""
+    if gemm.operands:
+        raise Refused("on Tensix a product with layouts of its own must be given as a graph", ["Operands"])
     request = read_request(gemm, target, options)
     phase = assemble(gemm, request.problem, target, search(request, target))
     tensors = tuple(
@@ -26,6 +26,6 @@ def map_gemm(gemm: Gemm, target: Tensix, options: Options) -> Design:
             "output" if name == "C" else "input",
             options.tier.get(name, target.dram.tier),
         )
-        for name, operand in replace(gemm, operands=()).storage.items()
+        for name, operand in gemm.storage.items()
     )
     return Design(FORMAT, gemm, target, options, tensors, (phase,))

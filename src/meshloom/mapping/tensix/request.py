@@ -35,14 +35,14 @@ class Request(NamedTuple):
 def read_request(gemm: Gemm, target: Tensix, options: Options) -> Request:
     problem = TensixProblem.of(gemm, options.tier)
     _check_formats(gemm, problem, options)
-    _check_unused(problem, options)
+    check_unused(options, problem.a.is_float)
     _check_memory(problem, target, options)
     accumulator = Precision.Bf16 if options.acc else gemm.accumulator.interm_precision
     block = chunk = None
     if options.tile:
-        block = _in_tiles(options.tile[0], gemm.m, "tile"), _in_tiles(options.tile[-1], gemm.n, "tile")
+        block = in_tiles(options.tile[0], gemm.m, "tile"), in_tiles(options.tile[-1], gemm.n, "tile")
     if options.tile_k:
-        chunk = _in_tiles(options.tile_k, gemm.k, "tile-k")
+        chunk = in_tiles(options.tile_k, gemm.k, "tile-k")
     if options.subblock:
         _check_subblock(options.subblock, block, target.dst_tiles(accumulator))
     if options.par and options.par > target.cores:
@@ -77,11 +77,11 @@ def _check_formats(gemm: Gemm, problem: TensixProblem, options: Options) -> None
         raise exhausted("an exact int8 product", "terms in an int32 sum", gemm.k, MAX_INT8_DEPTH)
 
 
-def _check_unused(problem: TensixProblem, options: Options) -> None:
+def check_unused(options: Options, floats: bool) -> None:
     for given, option, reason in (
         (options.lanes, "--lanes", "it multiplies whole 32x32 tiles"),
         (options.dataflow not in (None, Dataflow.OutputStationary), "--dataflow", "it is output-stationary"),
-        (options.ordered_floats and problem.a.is_float, "--ordered-floats", "its matrix unit adds in its own order"),
+        (options.ordered_floats and floats, "--ordered-floats", "its matrix unit adds in its own order"),
         (options.sites or options.reserved, "pinned or reserved sites", "its multicasts need whole rectangles"),
     ):
         if given:
@@ -105,7 +105,7 @@ def _check_memory(problem: TensixProblem, target: Tensix, options: Options) -> N
             raise exhausted("the product's storage", resource, needed, available)
 
 
-def _in_tiles(elements: int, dimension: int, option: str) -> int:
+def in_tiles(elements: int, dimension: int, option: str) -> int:
     if elements < dimension and elements % TILE:
         raise Refused(f"--{option} {elements} is not a multiple of the {TILE}-element tile", [f"--{option} {elements}"])
     return tiles(min(elements, dimension))

@@ -16,6 +16,7 @@ from meshloom.cost.tensix.model import cost
 from meshloom.design.tensix import FP32_TERMS, Carry, Pair, TensixSchedule
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.rounding import ceil_div
+from meshloom.mapping.tensix.fabric import Grid
 from meshloom.mapping.tensix.request import Request
 from meshloom.mapping.tensix.storage import l1_bytes, rings, semaphores
 from meshloom.target.tensix import Tensix, tile_bytes
@@ -29,16 +30,6 @@ AVOIDED_HANDICAP = 2
 
 _CHUNKS = (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24, 32, 48, 64, 96, 128)
 _NOCS: tuple[tuple[Literal[0, 1], Literal[0, 1]], ...] = ((1, 0), (1, 1), (0, 1), (0, 0))
-
-
-class Grid(NamedTuple):
-    team: Pair
-    teams: int
-    split: Pair
-
-    @property
-    def cores(self) -> int:
-        return self.teams * self.team[0] * self.team[1]
 
 
 class Tried(NamedTuple):

@@ -2,6 +2,7 @@
 
 from meshloom.design.tensix import Math, Movement, TensixOp
 from meshloom.design.tensix_error import tolerance
+from meshloom.design.tensix_groups import GroupOp
 from meshloom.errors import CheckFailed
 from meshloom.sim.engine import Activity, Process
 from meshloom.sim.machine import Machine
@@ -12,7 +13,7 @@ from meshloom.sim.tensix.movement import MovementEngine
 __all__ = ["run_op", "tolerance"]
 
 
-def run_op(op: TensixOp, machine: Machine, process: Process) -> Activity:
+def run_op(op: TensixOp | GroupOp, machine: Machine, process: Process) -> Activity:
     engine = machine.shared(process, lambda: _engine(machine, process))
     if isinstance(op, Movement | Math):
         yield engine.target.timing.launch_cycles

@@ -46,17 +46,17 @@ def truncated(values: Array, bits: int) -> Array:
 def packed(values: Array, precision: Precision) -> Array:
     """DST as the packer stores it. Ties go away from zero, and bfp4 is bfp8 cut short."""
     if precision is Precision.Bf16:
-        return _nearest(values, 8)
+        return nearest(values, 8)
     if precision not in (Precision.Bfp8, Precision.Bfp4):
         return values
-    runs = rounded(_nearest(values, 7) * _AWAY, Precision.Bfp8).reshape(-1, FACE)
+    runs = rounded(nearest(values, 7) * _AWAY, Precision.Bfp8).reshape(-1, FACE)
     if precision is Precision.Bfp4:
         _, exponent = np.frexp(np.abs(runs).max(axis=1, keepdims=True))
         runs = np.ldexp(np.trunc(np.ldexp(runs, 3 - exponent)), exponent - 3)
     return runs.reshape(values.shape)
 
 
-def _nearest(values: Array, bits: int) -> Array:
+def nearest(values: Array, bits: int) -> Array:
     return truncated((values.view(np.uint32) + np.uint32(2 ** (23 - bits))).view(np.float32), bits)
 
 

@@ -9,7 +9,7 @@ from meshloom.design.design import Buffer
 from meshloom.design.engines import ports_of
 from meshloom.design.tensix import Triple
 from meshloom.design.wiring import leaf_hops
-from meshloom.errors import BadInput, CheckFailed, Refused
+from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.gemm import Gemm
 from meshloom.sim.engine import Process
@@ -28,25 +28,28 @@ def turned(block: Array) -> Array:
     return block.reshape(rows // TILE, TILE, columns // TILE, TILE).transpose(0, 3, 2, 1).reshape(rows, columns)
 
 
+def _operands(machine: Machine) -> dict[str, Array]:
+    """A product's tensors as batches of matrices."""
+    tensors = {
+        tensor.name: machine.state.tensors[tensor.name].reshape((1, 1, *tensor.shape)[-3:])
+        for tensor in machine.design.tensors
+    }
+    for name, values in tensors.items():
+        if values.dtype.kind == "i" and (values == (least := np.iinfo(values.dtype).min)).any():
+            raise BadInput(f"{name} holds {least}, which Tensix's sign-and-magnitude integers cannot", field=name)
+        if not np.isfinite(values).all():
+            raise BadInput(f"{name} holds an infinity or a NaN, which Tensix's matrix unit lacks", field=name)
+    return tensors
+
+
 class Chip:
     def __init__(self, machine: Machine) -> None:
         design, phase = machine.design, machine.phase
-        gemm, target = design.workload, design.target
-        assert isinstance(gemm, Gemm) and isinstance(target, Tensix)
-        if gemm.operands or gemm.steps:
-            raise Refused(
-                "on Tensix only a plain product, with an optional bias and ReLU, can be simulated", ["Simulate"]
-            )
+        target = design.target
+        assert isinstance(target, Tensix)
         self.machine, self.target = machine, target
-        self.tensors = {
-            tensor.name: machine.state.tensors[tensor.name].reshape((1, 1, *tensor.shape)[-3:])
-            for tensor in design.tensors
-        }
-        for name, values in self.tensors.items():
-            if values.dtype.kind == "i" and (values == (least := np.iinfo(values.dtype).min)).any():
-                raise BadInput(f"{name} holds {least}, which Tensix's sign-and-magnitude integers cannot", field=name)
-            if not np.isfinite(values).all():
-                raise BadInput(f"{name} holds an infinity or a NaN, which Tensix's matrix unit lacks", field=name)
+        self.declared = {tensor.name: tensor for tensor in design.tensors}
+        self.tensors = _operands(machine) if isinstance(design.workload, Gemm) else {}
         self.banks = [number for number, unit in enumerate(phase.units) if unit.kind == "bank"]
         self.routed = {
             (net.root.unit, leaf.unit, net.network, net.join)
@@ -100,11 +103,22 @@ class Chip:
         if any(other != unit and (other, unit, NETWORKS[noc], writing) not in self.routed for other in homes):
             raise CheckFailed(f"deadlock: {process.stage.name} waits for {tensor}, but no route joins them")
 
-    def through_dram(self, size: int, noc: int, writing: bool) -> float:
-        """When `size` bytes will have passed. The banks, and the links around them, serve engines in turn."""
-        dram, now = self.target.dram, self.machine.clock.now
+    def through_dram(self, size: int, noc: int, writing: bool, beside: int | None = None) -> float:
+        """When `size` bytes will have passed. The banks, and the links around them, serve engines in turn. A core
+        that reads the bank `beside` it shares no link."""
+        dram = self.target.dram
         self.machine.state.dram_bytes += size
-        links = (dram.write_bytes_per_cycle if writing else dram.read_bytes_per_cycle)[noc]
-        for server, rate in (("banks", self.target.dram_bytes_per_cycle), ((noc, writing), links)):
-            self._free_at[server] = max(now, self._free_at[server]) + size / rate
-        return max(self._free_at["banks"], self._free_at[noc, writing])
+        if beside is not None:
+            own = self._served(("bank", beside), size / self.target.bank_bytes_per_cycle)
+        else:
+            rates = dram.write_bytes_per_cycle if writing else dram.read_bytes_per_cycle
+            own = self._served((noc, writing), size / rates[noc])
+        return max(own, self._served("banks", size / self.target.dram_bytes_per_cycle))
+
+    def between_cores(self, size: int, noc: int) -> float:
+        """When `size` bytes will have passed to or from other cores' shards."""
+        return self._served(("cores", noc), size / self.target.noc.all_to_all) if size else 0.0
+
+    def _served(self, server: object, cycles: float) -> float:
+        self._free_at[server] = max(self.machine.clock.now, self._free_at[server]) + cycles
+        return self._free_at[server]

@@ -3,12 +3,14 @@
 import numpy as np
 
 from meshloom.design.tensix import Acquire, Load, Math, Multiply, Pack, Packer, TensixOp, Unpacker
+from meshloom.design.tensix_groups import GroupOp, Retile, Sweep
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array, rounded
 from meshloom.ir.precision import Precision
 from meshloom.sim.engine import Activity, Process
 from meshloom.sim.tensix.arithmetic import TF32_BITS, multiply, packed, truncated
 from meshloom.sim.tensix.chip import Chip, rubbish, turned
+from meshloom.sim.tensix.sweeps import retile, sweep
 from meshloom.target.tensix import PASSES, TILE
 
 
@@ -20,7 +22,7 @@ class ComputeEngine:
         self.dst: Array | None = None
         self.packed_at = [0.0, 0.0]
 
-    def run(self, op: TensixOp) -> Activity:
+    def run(self, op: TensixOp | GroupOp) -> Activity:
         process = self.process
         match op:
             case Acquire():
@@ -40,6 +42,12 @@ class ComputeEngine:
                 done = max(process.clock.now, self.packed_at[1]) + self._pack(op)
                 self.packed_at = [self.packed_at[1], done]
                 process.land(done - process.clock.now)
+            case Sweep():
+                subblocks, making, packing = sweep(op, self.chip, process, self.math)
+                yield from process.work(making + (subblocks - 1) * max(making, packing))
+                process.land(packing)
+            case Retile():
+                yield from process.work(retile(op, self.chip, process))
             case _:
                 raise CheckFailed(f"{process.stage.name} has a {type(op).__name__}, which only a movement engine runs")
 

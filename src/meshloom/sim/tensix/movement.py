@@ -7,11 +7,13 @@ from math import prod
 import numpy as np
 
 from meshloom.design.tensix import Barrier, Movement, Multicast, Read, SpreadRow, TensixOp, Write, ZeroPadding
+from meshloom.design.tensix_groups import Gather, GroupOp, Scatter
 from meshloom.errors import CheckFailed
 from meshloom.ir.formats import Array
 from meshloom.sim.engine import Activity, Process
 from meshloom.sim.tensix.arithmetic import TF32_BITS, truncated
 from meshloom.sim.tensix.chip import Chip, rubbish, turned
+from meshloom.sim.tensix.windows import Windows
 from meshloom.target.tensix import NETWORKS, TILE, tile_bytes, tiles
 
 _K_AXIS = {"A": 1, "B": 0}
@@ -40,13 +42,22 @@ class MovementEngine:
         self.chip, self.process, self.opening, self.target = chip, process, opening, chip.target
         self.reads, self.writes = Transfers(), Transfers()
         self.acknowledged = 0.0
+        self.windows = Windows(chip, process, opening.noc)
         process.counters.update(opening.arguments)
 
-    def run(self, op: TensixOp) -> Activity:
+    def run(self, op: TensixOp | GroupOp) -> Activity:
         process = self.process
         match op:
             case Read() | Write():
                 self._transfer(op)
+            case Gather() | Scatter():
+                effect, busy, done = self.windows.start(op)
+                yield from process.work(busy)
+                (self.reads if isinstance(op, Gather) else self.writes).add(effect, done)
+                if isinstance(op, Scatter):
+                    self.acknowledged = done + self.target.dram.latency * (
+                        not self.chip.declared[op.window.tensor].shard
+                    )
             case Multicast():
                 self._multicast(op)
             case ZeroPadding() | SpreadRow():

@@ -95,7 +95,7 @@ def check_block(subject: Subject, flows: dict[str, Flow], joined: Joined) -> tup
 def _transfer(subject: Subject, tensor: str, flow: Flow) -> None:
     op, gemm = flow.stream.transfer, subject.gemm
     require(isinstance(op, Write if tensor == "C" else Read), f"moves {tensor} the wrong way")
-    assert op is not None
+    assert isinstance(op, Read | Write)
     extent = subject.extents[tensor]
     require(op.limit == extent, f"clips {tensor} at {op.limit} tiles, and its edges are at {extent}")
     precision = next(buffer.precision for buffer in subject.phase.buffers if buffer.name == flow.buffer)

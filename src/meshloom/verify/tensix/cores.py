@@ -1,26 +1,34 @@
 """A Tensix design's engines, buffers and tensors are ones that the chip can hold."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from math import prod
 from typing import NamedTuple
 
 from meshloom.design.design import Design, Phase, Stage
 from meshloom.design.program import leaves
 from meshloom.design.tensix import Math, Movement, Triple, is_transposed
+from meshloom.design.tensix_storage import shard_bytes, stored_bytes
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.graph import Graph
 from meshloom.target.tensix import TILE, Tensix, tile_bytes, tiles
-from meshloom.verify.findings import require
+from meshloom.verify.findings import Refuted, require
 from meshloom.verify.iteration_domain import flatten
 
 
 class Subject(NamedTuple):
-    """`extents` are each tensor's logical batch, rows and columns, in tiles."""
+    """Of a product, `extents` are each tensor's logical batch, rows and columns, in tiles."""
 
     design: Design
-    gemm: Gemm
     target: Tensix
     phase: Phase
     extents: dict[str, Triple]
+
+    @property
+    def gemm(self) -> Gemm:
+        assert isinstance(self.design.workload, Gemm)
+        return self.design.workload
 
     def tiles(self, buffer: str) -> tuple[int, int]:
         """The rows and columns of a circular buffer's slot."""
@@ -30,8 +38,10 @@ class Subject(NamedTuple):
 
 def subject_of(design: Design) -> Subject:
     gemm, target = design.workload, design.target
-    require(isinstance(gemm, Gemm) and len(design.phases) == 1, "a Tensix design is one phase of one product")
-    assert isinstance(gemm, Gemm) and isinstance(target, Tensix)
+    require(isinstance(gemm, Gemm | Graph) and len(design.phases) == 1, "a Tensix design is one product or one group")
+    assert isinstance(target, Tensix)
+    if not isinstance(gemm, Gemm):
+        return Subject(design, target, design.phases[0], {})
     batch, m, n, k = gemm.batch, gemm.m, gemm.n, gemm.k
     logical = {"A": (batch, m, k), "B": (batch, k, n), "C": (batch, m, n)} | ({"bias": (1, 1, n)} if gemm.bias else {})
     require({tensor.name for tensor in design.tensors} == set(logical), "the tensors are not those of the product")
@@ -53,7 +63,7 @@ def subject_of(design: Design) -> Subject:
     for name in "AB":
         require(gemm.precision(name) in target.precisions, f"the target does not multiply {gemm.precision(name)}")
     extents = {name: (count, tiles(rows), tiles(columns)) for name, (count, rows, columns) in logical.items()}
-    return Subject(design, gemm, target, design.phases[0], extents)
+    return Subject(design, target, design.phases[0], extents)
 
 
 def check_engines(subject: Subject) -> dict[int, list[int]]:
@@ -82,7 +92,7 @@ def check_engines(subject: Subject) -> dict[int, list[int]]:
 def check_memory(subject: Subject, cores: dict[int, list[int]]) -> None:
     """Circular buffers and shards are laid out alike on all cores, so each costs its bytes on every one."""
     phase, target = subject.phase, subject.target
-    needed = rings = 0
+    needed, rings = sum(map(shard_bytes, subject.design.tensors)), 0
     for buffer in phase.buffers:
         name, extent = f"buffer '{buffer.name}'", subject.extents.get(buffer.name)
         whole = len(buffer.shape) == (3 if extent else 2) and not any(size % TILE for size in buffer.shape[-2:])
@@ -100,7 +110,7 @@ def check_memory(subject: Subject, cores: dict[int, list[int]]) -> None:
         )
         require(buffer.precision is subject.gemm.precision(buffer.name), f"{name} is not in its tensor's format")
     in_dram = sum(
-        prod(subject.extents[tensor.name]) * tile_bytes(tensor.precision)
+        prod(subject.extents[tensor.name]) * tile_bytes(tensor.precision) if subject.extents else stored_bytes(tensor)
         for tensor in subject.design.tensors
         if tensor.tier != "sram"
     )
@@ -127,6 +137,14 @@ def check_circular_buffers(subject: Subject) -> None:
         require(channel.credits == depths[channel.buffers[0]], f"{name} has not a credit for each slot")
         uses[writer.units[0], channel.buffers[0]] += 1
         require(uses[writer.units[0], channel.buffers[0]] == 1, f"{name} shares its buffer with another channel")
+
+
+@contextmanager
+def blaming(who: str) -> Iterator[None]:
+    try:
+        yield
+    except Refuted as fault:
+        raise Refuted(f"{who} {fault}") from None
 
 
 def opening(stage: Stage) -> Movement:

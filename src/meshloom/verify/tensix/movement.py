@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from meshloom.design.engines import Text
 from meshloom.design.program import Op, Signal, Wait
 from meshloom.design.tensix import Barrier, Multicast, Read, SpreadRow, Write, ZeroPadding
+from meshloom.design.tensix_groups import Gather, Scatter
 from meshloom.verify.findings import Refuted, require
 from meshloom.verify.iteration_domain import Domain, flatten
 
@@ -52,7 +53,7 @@ class Stream:
 
     loops: Domain
     state: str = "new"
-    transfer: Read | Write | None = None
+    transfer: Read | Write | Gather | Scatter | None = None
     zeroed: tuple[ZeroPadding, Domain] | None = None
     spread: SpreadRow | None = None
 
@@ -83,7 +84,7 @@ def check_movement(text: Text) -> dict[str, Stream]:
         if isinstance(op, SpreadRow):
             require(stream.spread is None, f"spreads buffer '{buffer}' twice")
             stream.spread = op
-        if isinstance(op, Read | Write):
+        if isinstance(op, Read | Write | Gather | Scatter):
             stream.transfer = op
     for buffer, stream in streams.items():
         require(stream.state == "done", f"leaves a slot of buffer '{buffer}' {stream.state}")
@@ -99,6 +100,8 @@ def _action(op: Op, text: Text) -> tuple[str, str]:
             return port.buffer, _REMOTE[action] if port.remote else action
         case Read() | Write() | Multicast():
             return op.buffer, type(op).__name__.lower()
+        case Gather() | Scatter():
+            return op.buffer, "read" if isinstance(op, Gather) else "write"
         case ZeroPadding() | SpreadRow():
             return op.buffer, "edit"
     raise Refuted(f"has a {type(op).__name__}, which a movement engine cannot run")

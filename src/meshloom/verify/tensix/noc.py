@@ -61,7 +61,9 @@ def _check_arguments(subject: Subject, senders: dict[int, int]) -> None:
     for number, stage in enumerate(subject.phase.stages):
         if isinstance(op := stage.program[0], Movement):
             require(bool(op.fanout) == (senders.get(number) == number), f"stage '{stage.name}' has an unused rectangle")
-            arguments = len(subject.extents) - 1 + len(op.arguments) + (5 if op.fanout else 2)
+            arguments = (
+                len(subject.design.tensors) - bool(subject.extents) + len(op.arguments) + (5 if op.fanout else 2)
+            )
             require(arguments <= subject.target.core.runtime_args, f"stage '{stage.name}' has too many arguments")
 
 

@@ -1,0 +1,129 @@
+"""The estimate of a group's design, read off its programs."""
+
+from math import ceil, prod
+
+from meshloom.cost.estimate import Estimate, stage_row
+from meshloom.cost.graph_bound import compulsory_bytes
+from meshloom.cost.tensix.groups import Feed, GroupCost, Pricing, Task, busiest_bank, group_cost, local_share, tasks
+from meshloom.design.design import Design, Stage
+from meshloom.design.program import Loop, Op, leaves
+from meshloom.design.tensix import Math, Movement, Multicast
+from meshloom.design.tensix_groups import Contract, Gather, GroupSchedule, Scatter, Sweep
+from meshloom.ir.graph import Graph
+from meshloom.ir.precision import Precision
+from meshloom.target.tensix import TILE, Tensix, tile_bytes, tiles
+
+
+def estimate_group(design: Design) -> Estimate:
+    """An iteration is one block of results, on one core. The first core sends all that is multicast."""
+    graph, target, (phase,) = design.workload, design.target, design.phases
+    assert isinstance(graph, Graph) and isinstance(target, Tensix)
+    stages = [stage for stage in phase.stages if stage.units == (0,)]
+    found = [task for stage in stages for task in tasks(stage.program)]
+    counts = {name: count for stage in stages for name, count in _counts(stage.program).items()}
+    (math,) = (op for stage in stages if isinstance(op := stage.program[0], Math))
+    (reader_noc,) = (op.noc for stage in stages if isinstance(op := stage.program[0], Movement) and op.processor)
+    formats = {buffer.name: buffer.precision for buffer in phase.buffers}
+    shapes = {buffer.name: (buffer.shape[0] // TILE, buffer.shape[1] // TILE) for buffer in phase.buffers}
+    parts, useful = _parts(design, found, counts)
+    pricing = Pricing(found, formats, {each.name: each for each in design.tensors}, target, math.fidelity)
+    work, feeds, cores = pricing.work(counts, shapes, useful), _feeds(design, stages, parts), len(phase.units)
+    costs = group_cost(work, feeds, reader_noc, cores, target)
+
+    products = [step for op, _ in found if isinstance(op, Sweep) for step in op.steps if isinstance(step, Contract)]
+    cycles, launch, peak = ceil(costs.cycles), target.timing.launch_cycles, target.peak_at(math.fidelity)
+    blocks = max(move.times for move in work.moves if move.writes)
+    computing = min(cycles, ceil(launch + costs.computes))
+    moving = compulsory_bytes(graph) * target.sustained_ghz / target.dram.gbps
+    return Estimate(
+        precision=formats[products[0].a] if products else Precision.Bf16,
+        par=cores,
+        par_capacity=target.cores,
+        stages=tuple(
+            stage_row(name, host, resource=ceil(busy / blocks), latency=ceil(busy / blocks), pcus=host == "compute")
+            for name, host, busy in (
+                ("reader", "movement", costs.engines[1]),
+                ("compute", "compute", costs.computes),
+                ("writer", "movement", costs.engines[0]),
+            )
+        ),
+        token_cycles=((max(costs.computes, *costs.engines) / blocks,) * len(phase.channels),),
+        fu_share=None,
+        iterations=blocks,
+        fill_cycles=ceil(launch + costs.fill),
+        compute_cycles=computing,
+        operand_stall_cycles=cycles - computing,
+        dram_bytes=round(costs.dram_bytes),
+        dram_cycles=ceil(costs.dram_bytes / target.dram_bytes_per_cycle),
+        modeled_cycles=cycles,
+        lower_bound_cycles=ceil(max(graph.macs / peak, moving)),
+        bound="compute" if costs.computes >= max(costs.dram, *costs.engines) else "dram",
+        limited_by=_limit(costs, target, found, cores),
+        macs=graph.macs,
+        flops=2 * graph.macs,
+        peak_macs=peak,
+        assumed=("the vector unit and the gathering engines run at assumed rates",),
+        details={
+            "multicast": ", ".join(name for name, feed in feeds.items() if feed.sharers > 1) or "none",
+            "fidelity": math.fidelity,
+            "l1_bytes": sum(each.depth * each.words // TILE**2 * tile_bytes(each.precision) for each in phase.buffers),
+        },
+    )
+
+
+def _counts(program: tuple[Op, ...]) -> dict[str, int]:
+    loops = (op for op in program if isinstance(op, Loop))
+    return {name: count for op in loops for name, count in {op.counter: op.count, **_counts(op.body)}.items()}
+
+
+def _parts(
+    design: Design, found: list[Task], counts: dict[str, int]
+) -> tuple[tuple[tuple[int, int, int], ...], dict[int, float]]:
+    """Each dimension that cores share out, with the number of its parts and their length; and the share of those that
+    lies inside it."""
+    schedule, parts, useful = design.phases[0].schedule, [], {}
+    assert isinstance(schedule, GroupSchedule)
+    openings = [op for stage in design.phases[0].stages if isinstance(op := stage.program[0], Movement)]
+    for dimension, origin in enumerate(next(op.origin for op, _ in found if isinstance(op, Scatter))):
+        for argument in (name for name, _ in origin.terms if name not in counts):
+            count = len({each.arguments[argument] for each in openings if argument in each.arguments})
+            span = prod(counts.get(name, 1) for name, _ in origin.terms) * max(1, schedule.blocks[dimension])
+            size = prod(schedule.variables[each] for each in schedule.dimensions[dimension])
+            parts.append((dimension, count, span))
+            useful[dimension] = (tiles(size) if schedule.blocks[dimension] else size) / (count * span)
+    return tuple(parts), useful
+
+
+def _feeds(design: Design, stages: list[Stage], parts: tuple[tuple[int, int, int], ...]) -> dict[str, Feed]:
+    phase, target, tensors = design.phases[0], design.target, {each.name: each for each in design.tensors}
+    assert isinstance(phase.schedule, GroupSchedule) and isinstance(target, Tensix)
+    in_order, feeds = all(unit.site == number for number, unit in enumerate(phase.units)), {}
+    for stage in stages:
+        opening, ops = stage.program[0], list(leaves(stage.program))
+        for op in (op for op in ops if isinstance(op, Gather | Scatter)):
+            assert isinstance(opening, Movement)
+            feed, tensor = Feed(opening.processor), tensors.get(op.window.tensor)
+            if opening.fanout and Multicast(op.buffer) in ops:
+                feed = feed._replace(sharers=opening.fanout.num_dests + 1)
+            elif tensor and tensor.shard and in_order:
+                feed = feed._replace(local=local_share(op, tensor, parts))
+            elif tensor and (shard := phase.schedule.banked.get(tensor.name)):
+                feed = feed._replace(banked=busiest_bank(tensor, shard, target))
+            feeds[op.buffer] = feed
+    return feeds
+
+
+def _limit(costs: GroupCost, target: Tensix, found: list[Task], cores: int) -> str:
+    """Names the largest share of the time."""
+    starting, moving = target.timing.launch_cycles + costs.fill, max(costs.engines)
+    grains = {op.grain for op, _ in found if isinstance(op, Gather | Scatter)}
+    if starting >= max(costs.computes, costs.dram, moving):
+        limit = f"The launch and the first block's load take {starting:,.0f} cycles."
+    elif costs.computes >= max(costs.dram, moving):
+        limit = f"The compute engines are busy {costs.computes / costs.cycles:.0%} of the time."
+    elif costs.dram >= moving:
+        limit = f"DRAM and the links around it are busy {costs.dram / costs.cycles:.0%} of the time."
+    else:
+        what = "single elements" if "elements" in grains else "runs of elements" if "runs" in grains else "tiles"
+        limit = f"The movement engines are busy {moving / costs.cycles:.0%} of the time, moving {what}."
+    return limit + f" It uses {cores} of {target.cores} cores." * (cores < target.cores)

@@ -1,0 +1,272 @@
+"""The cycles of a group's programs. The mapper ranks its candidates with the same function that the report reads."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from math import prod
+from typing import NamedTuple
+
+from meshloom.design.program import Loop, Op
+from meshloom.design.tensix_groups import (
+    CACHE_LINES,
+    LINE_BYTES,
+    Contract,
+    Gather,
+    Reduce,
+    Retile,
+    Scatter,
+    Sweep,
+    subblock,
+    subblock_area,
+)
+from meshloom.design.tensix_rates import step_cycles
+from meshloom.design.tensix_storage import PAGE_ELEMENTS, element_bytes, pages
+from meshloom.ir.layout import Digit
+from meshloom.ir.precision import Precision
+from meshloom.ir.tensor import Tensor
+from meshloom.target.tensix import TILE, Fidelity, Tensix, tile_bytes
+
+Pair = tuple[int, int]
+Task = tuple[Gather | Scatter | Retile | Sweep, tuple[str, ...]]
+"""An operation, and the counters around it."""
+
+
+class Feed(NamedTuple):
+    """The `engine` that moves a buffer's blocks, and the number of cores that share each. A `banked` tensor is read
+    by cores beside its banks, of which the busiest bank serves this share. Of one in L1, the share `local` is on the
+    core that moves it."""
+
+    engine: int
+    sharers: int = 1
+    banked: float = 0.0
+    local: float = 0.0
+
+
+class Move(NamedTuple):
+    """One block's transfer: how often a core makes it, its cycles alone, and its bytes in DRAM, in other cores' L1 and
+    in its slot."""
+
+    buffer: str
+    writes: bool
+    times: int
+    cycles: float
+    dram: float
+    remote: float
+    size: int
+
+
+class Work(NamedTuple):
+    """A core's `moves`, all the cycles that it `computes`, and those of one block of each kind."""
+
+    moves: list[Move]
+    computes: float
+    one_round: float
+
+
+class GroupCost(NamedTuple):
+    """`engines` are the busy cycles of the writer and the reader, and `dram` those that DRAM and its links need."""
+
+    cycles: float
+    computes: float
+    engines: tuple[float, float]
+    dram: float
+    dram_bytes: float
+    fill: float
+
+
+def tasks(program: Iterable[Op], counters: tuple[str, ...] = ()) -> Iterator[Task]:
+    for op in program:
+        if isinstance(op, Loop):
+            yield from tasks(op.body, (*counters, op.counter))
+        elif isinstance(op, Gather | Scatter | Retile | Sweep):
+            yield op, counters
+
+
+class Pricing:
+    """Prices one set of programs at any sizes of their loops and slots."""
+
+    def __init__(
+        self,
+        found: list[Task],
+        formats: Mapping[str, Precision],
+        tensors: Mapping[str, Tensor],
+        target: Tensix,
+        fidelity: Fidelity,
+    ) -> None:
+        self.tasks, self.formats, self.tensors, self.target, self.fidelity = found, formats, tensors, target, fidelity
+        self._sweeps: dict[object, tuple[float, ...]] = {}
+        self._moves: dict[object, tuple[float, float]] = {}
+        self._lengths = [
+            [
+                (step.a, 1) if isinstance(step, Contract) else (step.buffer, step.axis)
+                for step in op.steps
+                if isinstance(step, Contract | Reduce)
+            ]
+            if isinstance(op, Sweep)
+            else []
+            for op, _ in found
+        ]
+
+    def work(self, counts: Mapping[str, int], shapes: Mapping[str, Pair], useful: Mapping[int, float]) -> Work:
+        """`useful` is, for each dimension, the share of the cores' blocks that lies inside it."""
+        moves, computes, one_round = [], 0.0, 0.0
+        for number, (op, counters) in enumerate(self.tasks):
+            times, shape = prod(map(counts.__getitem__, counters)), shapes[op.buffer]
+            if isinstance(op, Gather | Scatter):
+                if (number, shape) not in self._moves:
+                    self._moves[number, shape] = self._move(op, shape)
+                cycles, size = self._moves[number, shape]
+                size *= prod(share for axis, share in useful.items() if op.origin[axis].terms)
+                on_chip = op.window.tensor and self.tensors[op.window.tensor].tier == "sram"
+                slot = shape[0] * shape[1] * tile_bytes(self.formats[op.buffer])
+                ends = (0.0, size) if on_chip else (size, 0.0)
+                moves.append(Move(op.buffer, isinstance(op, Scatter), times, cycles, *ends, slot))
+                continue
+            key = number, shape, *(shapes[name][axis] for name, axis in self._lengths[number])
+            if key not in self._sweeps:
+                self._sweeps[key] = (self._sweep(op, shapes),)
+            computes += times * self._sweeps[key][0]
+            one_round += self._sweeps[key][0]
+        return Work(moves, computes, one_round)
+
+    def _sweep(self, op: Retile | Sweep, shapes: Mapping[str, Pair]) -> float:
+        """DST has two halves, so a subblock takes the longer of its own steps and the packing of the one before."""
+        target, (rows, columns), precision = self.target, shapes[op.buffer], self.formats[op.buffer]
+        if isinstance(op, Retile):
+            return rows * columns * target.retile_cycles(self.formats[op.source], precision)
+        part = subblock(rows, columns, subblock_area(op, target.dst_tiles(Precision.Fp32)))
+        steps = sum(step_cycles(step, part, shapes, self.formats, target, self.fidelity) for step in op.steps)
+        making, packing = target.core.subblock_cycles + steps, prod(part) * target.pack_cycles(precision, op.accumulate)
+        return rows * columns // prod(part) * max(making, packing) + min(making, packing)
+
+    def _move(self, op: Gather | Scatter, shape: Pair) -> tuple[float, float]:
+        """A whole block's cycles and bytes."""
+        target, window, tensor = self.target, op.window, self.tensors.get(op.window.tensor)
+        reads = isinstance(op, Gather)
+        latency = target.noc.l1_latency if tensor and tensor.tier == "sram" else target.dram.latency
+        unit = 1 if op.grain == "tiles" else TILE
+        down, across = (
+            _leading(() if axis is None else window.axes[axis], side * unit)
+            for axis, side in zip((op.rows, op.columns), shape, strict=True)
+        )
+        rows, columns = (prod(size for size, _ in digits) for digits in (down, across))
+        if op.grain == "tiles":
+            precision = self.formats[op.buffer]
+            return rows * columns * target.transfer_cycles(precision) + latency * reads, rows * columns * tile_bytes(
+                precision
+            )
+        run = min(op.run, columns)
+        runs, width = rows * columns / run, element_bytes(tensor) if tensor else 0
+        cycles, size = runs * target.core.address_cycles, rows * columns * width
+        if op.indexed:
+            cycles += runs * target.core.address_cycles + latency * -(-rows * 4 // LINE_BYTES)
+        if op.grain == "runs":
+            joined = _contiguous([*across, *down] if columns == shape[1] * TILE else across)
+            joined = run if op.indexed else joined
+            transfers = rows * columns / joined + rows * columns / PAGE_ELEMENTS * bool(
+                PAGE_ELEMENTS % joined or joined > PAGE_ELEMENTS
+            )
+            return max(
+                cycles + transfers * target.noc.issue_cycles, size / target.noc.bytes_per_cycle
+            ) + latency * reads, size
+        cycles += rows * columns * target.core.element_cycles
+        if not reads:
+            return cycles + (runs + size / LINE_BYTES) * target.noc.issue_cycles, size
+        lines = _lines([*across, *down], width) if tensor else 0
+        if (lines > CACHE_LINES and _lines(across, width) > CACHE_LINES / 2) or (op.indexed):
+            lines = rows * _lines(across, width)
+        return cycles + lines * target.miss_cycles(latency), lines * LINE_BYTES
+
+
+def _leading(axis: tuple[Digit, ...], count: float) -> list[tuple[float, int]]:
+    """The sizes and strides of the digits, innermost first, that so many steps along an axis go through."""
+    digits = []
+    for digit in reversed(axis):
+        if count > 1:
+            digits.append((min(count, digit.size), abs(digit.stride)))
+            count /= digit.size
+    return digits
+
+
+def _contiguous(digits: list[tuple[float, int]]) -> float:
+    length = 1.0
+    for size, stride in digits:
+        if stride != length:
+            break
+        length *= size
+    return length
+
+
+def _lines(digits: list[tuple[float, int]], width: int) -> float:
+    """The cache lines that a walk touches."""
+    span, pieces = float(width), 1.0
+    for size, stride in sorted(digits, key=lambda digit: digit[1]):
+        if stride * width <= span + LINE_BYTES:
+            span += (size - 1) * stride * width
+        else:
+            pieces *= size
+    return pieces * ((span - width) / LINE_BYTES + 1 if span % LINE_BYTES else span / LINE_BYTES)
+
+
+def group_cost(work: Work, feeds: Mapping[str, Feed], reader_noc: int, cores: int, target: Tensix) -> GroupCost:
+    """Gathering, computing and scattering overlap, but for the first block and the last. An engine that also writes
+    gathers nothing meanwhile, so what it feeds starts each block of results late."""
+    noc, dram = target.noc, target.dram
+    busy, first, remote, links = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0], [0.0] * 4
+    last = moved = beside = blocks = queued = 0.0
+    for move in work.moves:
+        engine, sharers, banked, local = feeds[move.buffer]
+        cycles, movers, which = move.cycles, cores / sharers, reader_noc ^ (not engine)
+        if sharers > 1:
+            cycles += noc.multicast_cycles + move.size / noc.bytes_per_cycle
+        moved += move.times * move.dram * movers
+        crossing = move.remote * (1 - local) * movers / noc.all_to_all
+        remote[which] += move.times * crossing
+        busy[engine] += move.times * cycles
+        if banked:
+            held = move.dram * movers * banked / target.bank_bytes_per_cycle
+            beside += move.times * held
+        else:
+            held = (
+                move.dram * movers / (dram.write_bytes_per_cycle if move.writes else dram.read_bytes_per_cycle)[which]
+            )
+            links[2 * move.writes + which] += move.times * held
+        held = max(held, crossing)
+        if move.writes:
+            last, blocks = last + max(cycles, held), max(blocks, move.times)
+        else:
+            first[engine] += cycles
+            queued += held
+    memory = max(moved / target.dram_bytes_per_cycle, beside, *links)
+    fill = max(*first, queued)
+    stalls = (blocks - 1) * (last + first[0]) if first[0] else 0.0
+    total = max(
+        fill + work.computes + stalls + last,
+        max(busy[1], *links[:2], beside) + work.one_round + last,
+        busy[0] + work.one_round * (blocks if first[0] else 1) + fill * (not first[0]),
+        max(links[2:]) + fill + work.one_round,
+        max(memory, *remote) + work.one_round,
+    )
+    cycles = target.timing.launch_cycles + total + dram.latency * any(move.writes and move.dram for move in work.moves)
+    return GroupCost(cycles, work.computes, (busy[0], busy[1]), memory, moved, fill)
+
+
+def busiest_bank(tensor: Tensor, shard: Pair, target: Tensix) -> float:
+    """The share of a tensor that the first bank holds, when its shards are dealt out to the banks in turn."""
+    size, total = shard[0] * shard[1], pages(tensor)
+    return sum(min(size, total - start) for start in range(0, total, size * len(target.dram.banks))) / total
+
+
+def local_share(op: Gather | Scatter, tensor: Tensor, parts: tuple[tuple[int, int, int], ...]) -> float:
+    """How much of what the cores move is in their own shards. `parts` has each shared dimension, the number of its
+    parts and their length. Only parts of one dimension that the cores take in order can lie as the shards do."""
+    split = [(dimension, count, span) for dimension, count, span in parts if count > 1]
+    if len(split) != 1 or not op.window.axes[split[0][0]]:
+        return 0.0
+    ((dimension, count, span),) = split
+    axis, unit = op.window.axes[dimension], 1 if op.grain == "tiles" else PAGE_ELEMENTS
+    if abs(axis[0].size * axis[0].stride / unit - pages(tensor)) > 1:
+        return 0.0
+    length = span * (TILE if op.grain != "tiles" and dimension in (op.rows, op.columns) else 1)
+    length_pages = length / prod(digit.size for digit in axis) * pages(tensor)
+    drift = abs(length_pages - tensor.shard) / length_pages
+    inside = min(count, 1 / drift) if drift else count
+    return inside / count * (1 - drift * inside / 2)

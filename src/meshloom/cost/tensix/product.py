@@ -1,0 +1,167 @@
+"""The estimate of a plain product's design."""
+
+from math import ceil, prod
+
+from meshloom.cost.estimate import Estimate, GemmRow, OperandRow, StageRow, stage_row
+from meshloom.cost.tensix.model import Cost, cost
+from meshloom.cost.tensix.problem import TensixProblem
+from meshloom.design.design import Design
+from meshloom.design.tensix import TensixSchedule
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.rounding import ceil_div
+from meshloom.target.tensix import TILE, Tensix, tile_bytes
+
+
+def estimate_product(design: Design) -> Estimate:
+    """An iteration is one K chunk of one block, on one core."""
+    gemm, target, (phase,) = design.workload, design.target, design.phases
+    schedule = phase.schedule
+    assert isinstance(gemm, Gemm) and isinstance(target, Tensix) and isinstance(schedule, TensixSchedule)
+    problem = TensixProblem.of(gemm, design.options.tier)
+    costs = cost(problem, target, schedule)
+    iterations = prod(problem.trips(schedule))
+    operands = _operands(problem, target, schedule)
+    sizes = {name: prod(extent) * tile_bytes(problem.precision(name)) for name, extent in problem.extents.items()}
+    moved = {row.name: row.bytes_moved for row in operands} | {"C": sizes["C"]}
+    dram_bytes = sum(size for name, size in moved.items() if name not in problem.sharded)
+    compulsory = sum(size for name, size in sizes.items() if name not in problem.sharded)
+    assumed: tuple[str, ...] = ()
+    cycles = ceil(costs.cycles)
+    peak = target.peak_at(schedule.fidelity)
+    feeding = max(costs.a, costs.b)
+    computing = ceil(target.timing.launch_cycles + costs.busy)
+    compute_bound = costs.compute >= feeding and costs.busy >= costs.cycles / 2
+    if schedule.fidelity == "hifi4" and target.core.hifi4_fp32_fault and schedule.accumulator == "fp32":
+        assumed += ("HiFi4 with an fp32 accumulator gives rare wrong floats on this chip; hifi3 does not",)
+    return Estimate(
+        precision=problem.a,
+        par=schedule.teams * prod(schedule.team),
+        par_capacity=target.cores,
+        stages=_stages(problem, schedule, costs),
+        token_cycles=((max(costs.compute, feeding),) * len(phase.channels),),
+        fu_share=None,
+        iterations=iterations,
+        fill_cycles=ceil(target.timing.launch_cycles + costs.compute),
+        compute_cycles=min(computing, cycles),
+        operand_stall_cycles=max(0, cycles - computing - ceil(costs.draining)),
+        dram_bytes=dram_bytes,
+        dram_cycles=ceil(dram_bytes / target.dram_bytes_per_cycle),
+        modeled_cycles=cycles,
+        lower_bound_cycles=ceil(max(gemm.macs / peak, compulsory * target.sustained_ghz / target.dram.gbps)),
+        bound="compute" if compute_bound else "dram",
+        limited_by=_limit(problem, target, schedule, costs, design.options.par is not None),
+        macs=gemm.macs,
+        flops=2 * gemm.macs if problem.a.is_float else 0,
+        peak_macs=peak,
+        operands=operands,
+        gemm=_gemm_row(gemm, problem, schedule, costs),
+        assumed=assumed,
+        details={
+            "multicast": "none" if schedule.split == (1, 1) else "1-D" if min(schedule.split) == 1 else "2-D",
+            "grid": "{}x{}".format(*schedule.team),
+            "teams": schedule.teams,
+            "subblock": "{}x{}".format(*schedule.subblock),
+            "fidelity": schedule.fidelity,
+            "partial_sums": schedule.carry,
+            "a_noc": schedule.a_noc,
+            "b_noc": 1 - schedule.a_noc,
+            "c_noc": schedule.c_noc,
+            "l1_bytes": sum(each.depth * each.words // TILE**2 * tile_bytes(each.precision) for each in phase.buffers),
+        },
+    )
+
+
+def _operands(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> tuple[OperandRow, ...]:
+    rounds, down, across, _ = problem.trips(schedule)
+    rows, columns = schedule.split
+    sharing = {
+        "A": (columns, across, "row"),
+        "B": (rows, down, "column"),
+        "bias": (rows, down * rounds * schedule.teams, "column"),
+    }
+    found = []
+    for name, extent in problem.extents.items():
+        if name == "C":
+            continue
+        consumers, copies, line = sharing[name]
+        size = prod(extent) * tile_bytes(problem.precision(name))
+        saved = 0 if name in problem.sharded else size * copies * (consumers - 1) / target.dram_bytes_per_cycle
+        senders = schedule.teams * rows * columns // consumers
+        why = f"one core reads it and multicasts it to the {consumers - 1} others that make the same {line}s of C"
+        found.append(
+            OperandRow(
+                name,
+                "broadcast" if consumers > 1 else "partitioned",
+                consumers,
+                size,
+                copies,
+                size * copies,
+                round(saved),
+                round(size * copies / senders / target.noc.bytes_per_cycle) if consumers > 1 else 0,
+                why if consumers > 1 else "no two cores need the same part of it",
+            )
+        )
+    return tuple(found)
+
+
+def _stages(problem: TensixProblem, schedule: TensixSchedule, costs: Cost) -> tuple[StageRow, ...]:
+    writer, reader = (costs.a, costs.b) if schedule.a_noc == schedule.c_noc else (costs.b, costs.a)
+    writer += costs.write / problem.trips(schedule)[3]
+    return (
+        stage_row("reader", "movement", resource=ceil(reader), latency=ceil(reader)),
+        stage_row("compute", "compute", resource=ceil(costs.compute), latency=ceil(costs.compute), pcus=1),
+        stage_row("writer", "movement", resource=ceil(writer), latency=ceil(costs.write)),
+    )
+
+
+def _gemm_row(gemm: Gemm, problem: TensixProblem, schedule: TensixSchedule, costs: Cost) -> GemmRow:
+    (height, width), chunks = schedule.block, problem.trips(schedule)[3]
+    return GemmRow(
+        m=gemm.m,
+        n=gemm.n,
+        k=gemm.k,
+        tile_m=min(height * TILE, gemm.m),
+        tile_n=min(width * TILE, gemm.n),
+        row_tiles=ceil_div(problem.m, height),
+        col_tiles=ceil_div(problem.n, width),
+        k_tile=min(schedule.chunk * TILE, gemm.k),
+        k_chunks=chunks,
+        kk=1,
+        lanes=TILE,
+        iters_per_tile=chunks,
+        chunk_load_cycles=ceil(max(costs.a, costs.b)),
+        chunk_compute_cycles=ceil(costs.compute),
+        chunks_in_sequence=chunks,
+        dataflow="output-stationary",
+        accumulator=schedule.accumulator.name,
+    )
+
+
+def _limit(problem: TensixProblem, target: Tensix, schedule: TensixSchedule, costs: Cost, pinned: bool) -> str:
+    """Names the largest share of the time."""
+    starting = target.timing.launch_cycles + costs.fill
+    streaming = costs.cycles - starting - costs.draining
+    if starting >= max(streaming, costs.draining):
+        limit = f"The launch and the first chunk's load take {starting:,.0f} cycles; a larger product would hide them."
+    elif costs.draining >= streaming:
+        cure = "a narrower result" + ("" if "C" in problem.sharded else ", or --tier C=sram,")
+        limit = f"Writing C takes {costs.draining:,.0f} cycles; {cure} would lift it."
+    elif max(costs.a, costs.b) > costs.compute or streaming > 2 * costs.busy:
+        name, noc = ("A", schedule.a_noc) if costs.a > costs.b else ("B", 1 - schedule.a_noc)
+        cure = "a narrower format" + ("" if name in problem.sharded else f", or --tier {name}=sram,")
+        limit = f"{name} arrives on NOC {noc} more slowly than the cores can use it; {cure} would lift it."
+    else:
+        cure = "a lower --fidelity" if problem.a.is_float and schedule.fidelity != "lofi" else "more cores"
+        busy = costs.busy / costs.cycles
+        limit = f"The matrix units are busy {busy:.0%} of the time at {schedule.fidelity}; {cure} would lift it."
+    exact_reload = problem.loads_directly(schedule.accumulator) and (problem.relu or not problem.a.is_float)
+    held = schedule.carry == "dst" and problem.k > schedule.chunk and max(costs.a, costs.b) > costs.compute
+    if target.core.avoid_direct_unpack and exact_reload and held:
+        limit += (
+            " Sums stay in DST so that ttsim can run it; --set core.avoid_direct_unpack=false allows larger blocks."
+        )
+    cores = schedule.teams * prod(schedule.team)
+    if cores == target.cores:
+        return limit
+    reason = "as --par asks" if pinned else "since the model finds more no faster"
+    return f"{limit} It uses {cores} of {target.cores} cores, {reason}."

@@ -1,0 +1,241 @@
+"""What a fused group of operations adds to a Tensix core's engines.
+
+A group's iterators are gathered into dimensions. A *tiled* dimension runs along the rows or the columns of tiles, a
+block of tiles at a time. Any other is taken one index at a time. A slot holds a block of at most two tiled dimensions;
+along an axis that has none, only its first row or column of elements means anything.
+
+The movement engines gather blocks and scatter them. The compute engine makes each block in one sweep through DST.
+"""
+
+import struct
+from functools import cache
+from typing import Literal
+
+from meshloom.design.access import Affine
+from meshloom.ir.layout import Layout
+from meshloom.ir.record import Node, Record
+
+Grain = Literal["tiles", "runs", "elements"]
+"""What a transfer moves: whole tiles of a tiled tensor; aligned runs of a flat one, to or from a slot in row-major
+order; or a flat tensor's elements, which the engine's processor copies one by one."""
+
+CACHE_LINES, LINE_BYTES, CACHE_TILES = 113, 256, 16
+"""An engine reads single elements through a direct-mapped cache, which takes so many bf16 tiles of L1."""
+
+
+def cache_of(processor: int) -> str:
+    """The buffer that a movement engine keeps its cache in."""
+    return f"cache{processor}"
+
+
+class Immediate(Record, frozen=True):
+    """An fp32 number by its bits, or else the graph's scalar of that name."""
+
+    bits: int = 0
+    scalar: str = ""
+
+    @classmethod
+    def of(cls, value: float) -> "Immediate":
+        finite = abs(value) < 2.0**128 - 2.0**103
+        return cls(int.from_bytes(struct.pack(">f", value if finite else value * float("inf"))))
+
+    @property
+    def value(self) -> float:
+        return float(struct.unpack(">f", self.bits.to_bytes(4))[0])
+
+
+class Indexed(Record, frozen=True):
+    """Moves an address by `stride` for each unit of the integer that `window` addresses, as a graph's `Lookup` does."""
+
+    window: Layout
+    stride: int
+    limit: int
+
+
+class _Transfer(Node, frozen=True):
+    """Moves a block of `window`, short of its edges. That has an axis for each dimension, and counts in `grain`s'
+    pages or elements. `origin` counts blocks along the axes `rows` and `columns`, and indexes along the others."""
+
+    window: Layout
+    buffer: str
+    origin: tuple[Affine, ...]
+    rows: int | None
+    columns: int | None
+    grain: Grain
+
+    @property
+    def run(self) -> int:
+        """How many elements along a row lie side by side, and need only one address."""
+        if self.columns is None or (self.indexed and any(d.stride for d in self.indexed.window.axes[self.columns])):
+            return 1
+        last = self.window.axes[self.columns][-1]
+        return last.size if last.stride == 1 and last.border < 0 else 1
+
+    @property
+    def indexed(self) -> Indexed | None:
+        return None
+
+    @property
+    def cached(self) -> bool:
+        """Whether it needs its engine's cache."""
+        return bool(self.indexed or (self.grain == "elements" and self.window.tensor))
+
+
+class Gather(_Transfer, frozen=True):
+    """Starts to fill a slot. Outside the window's borders an element is `fill`.
+
+    Of an integer only byte number `byte` of its magnitude is taken, with its sign and its weight, which bf16 holds
+    exactly. A window on no tensor gives its own addresses.
+    """
+
+    fill: Immediate = Immediate()
+    byte: int | None = None
+    lookup: Indexed | None = None
+
+    @property
+    def indexed(self) -> Indexed | None:
+        return self.lookup
+
+
+class Scatter(_Transfer, frozen=True):
+    """Starts to copy a slot out. An integer tensor is given from fp32."""
+
+
+class Retile(Node, frozen=True):
+    """Copies the slot of `source` to that of `buffer`, from row-major order into tiles, or with `flatten` back."""
+
+    source: str
+    buffer: str
+    flatten: bool = False
+
+
+class Unpack(Node, frozen=True):
+    """Brings a slot's tile into a register: as it is, from the mirrored place and transposed, or with its first row,
+    column or element repeated. With `add` the matrix unit adds it to the register, which it first cuts to TF32."""
+
+    register: int
+    buffer: str
+    mode: Literal["copy", "transpose", "row", "column", "element"] = "copy"
+    add: bool = False
+
+
+class Fill(Node, frozen=True):
+    register: int
+    value: Immediate
+
+
+class Vector(Node, frozen=True):
+    """One of `VECTOR_OPS`, on registers and at most one immediate. With one register it works in place."""
+
+    op: str
+    register: int
+    operands: tuple[int | Immediate, ...]
+
+
+class Mask(Node, frozen=True):
+    """Sets to `value` a register's rows (axis 0) or columns from `length` on, in the block number `block`."""
+
+    register: int
+    axis: Literal[0, 1]
+    block: Affine
+    length: int
+    value: Immediate
+
+
+class Contract(Node, frozen=True):
+    """The matrix unit adds to a register the product of the slots of `a` and `b`."""
+
+    register: int
+    a: str
+    b: str
+
+
+class Reduce(Node, frozen=True):
+    """Folds the rows (axis 0) or the columns of a slot into the first of a register, after the `mask` of that axis. It
+    overwrites the next register."""
+
+    op: Literal["fadd", "fmax", "fmin"]
+    register: int
+    buffer: str
+    axis: Literal[0, 1]
+    mask: Mask | None = None
+
+
+TileStep = Unpack | Fill | Vector | Mask | Contract | Reduce
+
+
+class Sweep(Node, frozen=True):
+    """Makes the reserved slot of `buffer`, a subblock at a time: clears DST, runs `steps`, and packs register 0. A
+    register is one subblock of DST. The packer may clamp at zero, or add to what the slot holds."""
+
+    buffer: str
+    steps: tuple[TileStep, ...]
+    accumulate: bool = False
+    relu: bool = False
+
+
+GroupOp = Gather | Scatter | Retile | Sweep
+
+VECTOR_OPS = {
+    **dict.fromkeys(("fadd", "fsub", "fmul", "fdiv", "fmin", "fmax", "feq", "fne", "flt", "fle", "fpow"), 2),
+    **dict.fromkeys(("fneg", "fabs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "sin", "cos"), 1),
+    **dict.fromkeys(("ffloor", "frint", "ftoi", "round_bf16", "round_tf32"), 1),
+    **dict.fromkeys(("and", "or", "xor"), 2),
+    "fselect": 3,
+}
+"""What the vector unit does, and to how many operands. All but "round_tf32" are those of `ir.ops.OPS`. The
+bitwise ones take integers up to `STORED_EXACT`."""
+
+IMMEDIATES: dict[str, tuple[int, ...]] = dict.fromkeys(("fadd", "fmul", "fmin", "fmax", "feq", "fne"), (1,))
+IMMEDIATES |= dict.fromkeys(("fsub", "flt", "fle"), (0, 1))
+"""The operands that may be an immediate."""
+
+Formula = int | float | tuple[object, ...]
+_QUOTIENT = ("ffloor", ("fdiv", ("fadd", 0, 0.5), 1))
+IN_FLOATS: dict[str, Formula] = {
+    **{op: (f"f{op}", 0, 1) for op in ("add", "sub", "mul", "min", "max", "eq", "ne", "lt", "le")},
+    **{f"w{op}": (f"f{op}", 0, 1) for op in ("add", "sub", "mul")},
+    **dict.fromkeys(("mac", "fmac"), ("fadd", ("fmul", 0, 1), 2)),
+    "select": ("fselect", 0, 1, 2),
+    "pymax": ("fmax", 0, 1),
+    "pymin": ("fmin", 0, 1),
+    "itof": ("fmul", 0, 1.0),
+    "round_fp32": 0,
+    "floordiv": _QUOTIENT,
+    "mod": ("fsub", 0, ("fmul", _QUOTIENT, 1)),
+}
+"""Other operations as formulas of those, in which an integer is an operand's number and a float is itself. They hold
+for integers up to `EXACT`, and the divisions only of one up to `STORED_EXACT` by a positive constant."""
+
+EXACT, UNPACKED_EXACT, STORED_EXACT = 2**24, 2**11, 2**22 - 1
+"""The magnitudes up to which integers are exact in DST and through the unpacker, and up to which a tensor's may go."""
+
+
+class GroupSchedule(Node, frozen=True):
+    """The mapper's choices for a group.
+
+    Each of the `dimensions` lists index variables, the most significant first, and `blocks` has the tiles of its
+    block, or 0 if it is not tiled. `variables` are their sizes, and `iterators` spells each iterator of each operation
+    in them. The checker takes these as hints. `banked` tensors are sharded over the DRAM banks, in so many rows and
+    columns of tiles, and each shard is read only by cores beside its bank.
+    """
+
+    variables: tuple[int, ...]
+    iterators: tuple[tuple[tuple[int, ...], ...], ...]
+    dimensions: tuple[tuple[int, ...], ...]
+    blocks: tuple[int, ...]
+    banked: dict[str, tuple[int, int]] = {}
+
+
+def subblock_area(sweep: Sweep, dst_tiles: int) -> int:
+    """The most tiles that a register of a sweep can have."""
+    if any(isinstance(step, Reduce) for step in sweep.steps):
+        return 1
+    return max(1, dst_tiles // (1 + max((step.register for step in sweep.steps), default=0)))
+
+
+@cache
+def subblock(rows: int, columns: int, area: int) -> tuple[int, int]:
+    """The largest that divides a slot, and of those the squarest."""
+    shapes = [(h, w) for h in range(1, area + 1) for w in range(1, area // h + 1) if not rows % h and not columns % w]
+    return max(shapes, key=lambda shape: (shape[0] * shape[1], min(shape)))

@@ -1,0 +1,44 @@
+"""The cycles that each step of a sweep takes. Like the target's other rates, the model and the simulator share them."""
+
+from collections.abc import Mapping
+
+from meshloom.design.tensix_groups import Contract, Reduce, TileStep, Unpack, Vector
+from meshloom.ir.ops import OPS
+from meshloom.ir.precision import Precision
+from meshloom.target.tensix import TILE, Fidelity, Tensix
+
+_BITWISE_STEPS = 7
+"""Two floats are made integers, and the result a float again."""
+
+
+def step_cycles(
+    step: TileStep,
+    subblock: tuple[int, int],
+    shapes: Mapping[str, tuple[int, int]],
+    formats: Mapping[str, Precision],
+    target: Tensix,
+    fidelity: Fidelity,
+) -> float:
+    """On one subblock, with the setting up that comes before it."""
+    tiles, setup = subblock[0] * subblock[1], target.vector.setup_cycles
+    match step:
+        case Contract(_, a, b):
+            return setup + shapes[a][1] * target.step_cycles(subblock, fidelity, formats[a], formats[b])
+        case Unpack(_, buffer, "row"):
+            return 2 * setup + tiles * (target.load_cycles(formats[buffer]) + _vector("", 0, target))
+        case Unpack(_, buffer):
+            return setup + tiles * target.load_cycles(formats[buffer])
+        case Reduce(op, _, buffer, axis):
+            length = shapes[buffer][axis]
+            folding = length * target.load_cycles(formats[buffer]) + (length - 1) * _vector(op, 2, target)
+            return 3 * setup + folding + target.vector.reduce_cycles
+        case Vector(op, _, operands):
+            return setup + tiles * _vector(op, sum(isinstance(each, int) for each in operands), target)
+    return setup + tiles * _vector("", 0, target)
+
+
+def _vector(op: str, registers: int, target: Tensix) -> float:
+    """Each vector of a tile is loaded from each register, worked on, and stored."""
+    unit = target.funcs.get(OPS[op].func or "") if op in OPS else None
+    work = unit.interval if unit else _BITWISE_STEPS if op in ("and", "or", "xor") else 1
+    return TILE * TILE / target.vector.lanes * (registers + work + 1)

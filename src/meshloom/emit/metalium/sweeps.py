@@ -1,0 +1,233 @@
+"""Prints the program of a group's compute engine: a function for each sweep."""
+
+from collections.abc import Mapping
+
+from meshloom.design.design import Design
+from meshloom.design.engines import Text
+from meshloom.design.program import Op, leaves
+from meshloom.design.tensix import Math
+from meshloom.design.tensix_groups import (
+    Contract,
+    Fill,
+    Immediate,
+    Mask,
+    Reduce,
+    Retile,
+    Sweep,
+    TileStep,
+    Unpack,
+    Vector,
+    subblock,
+    subblock_area,
+)
+from meshloom.emit.metalium import vector
+from meshloom.emit.metalium.printer import Printer, indented
+from meshloom.ir.graph import Graph
+from meshloom.ir.precision import Precision
+from meshloom.target.tensix import TILE, Tensix
+
+_HEADERS = ("common", "compute_kernel_api", "compute_kernel_hw_startup", "tile_move_copy")
+_SPREADS = {"column": "COL", "element": "SCALAR"}
+_POOLS = {"fadd": "SUM", "fmax": "MAX", "fmin": "MIN"}
+_REUSE = "<EltwiseBinaryReuseDestType::DEST_TO_SRCA>"
+
+
+class SweepPrinter(Printer):
+    """In a sweep, tile t of a subblock is at (`row`, `col`) of the slot, and in register r it is tile r * area + t."""
+
+    def __init__(self, text: Text, design: Design, scalars: Mapping[str, float]) -> None:
+        super().__init__(text, design)
+        assert isinstance(design.target, Tensix) and isinstance(design.workload, Graph)
+        self._dst_tiles, self._scalars = design.target.dst_tiles(Precision.Fp32), scalars
+        self._include(*_HEADERS)
+        self._swept = self._part = 1, 1
+
+    def print(self) -> str:
+        return self.source("Makes each block in one sweep through DST.", self.lines(self.text.program))
+
+    def operation(self, op: Op) -> list[str]:
+        if isinstance(op, Math):
+            first = self.cb(next(each.buffer for each in leaves(self.text.program) if isinstance(each, Sweep | Retile)))
+            return [f"compute_kernel_hw_startup({first}, {first}, {first});", f"copy_init({first});", ""]
+        assert isinstance(op, Sweep | Retile)
+        body = "\n".join(indented(self._sweep(op) if isinstance(op, Sweep) else self._retile(op)))
+        steps = op.steps if isinstance(op, Sweep) else ()
+        masks = [mask for step in steps if isinstance(mask := getattr(step, "mask", step), Mask)]
+        counters = list(dict.fromkeys(name for mask in masks for name, _ in mask.block.terms))
+        parameters = ", ".join(f"uint32_t {name}" for name in counters)
+        name = self.helper(f"make_{op.buffer}", f"inline void NAME({parameters}) {{\n{body}\n}}")
+        return [f"{name}({', '.join(counters)});"]
+
+    def _shape(self, buffer: str) -> tuple[int, int]:
+        rows, columns = self.buffers[buffer].shape
+        return rows // TILE, columns // TILE
+
+    def _include(self, *headers: str) -> None:
+        self.includes.update(dict.fromkeys(f"compute/{header}.h" for header in headers))
+
+    def _retile(self, op: Retile) -> list[str]:
+        (rows, columns), source, cb = self._shape(op.buffer), self.cb(op.source), self.cb(op.buffer)
+        lines = [f"reconfig_data_format({source}, {source});", f"pack_reconfig_data_format({cb});"]
+        if not op.flatten:
+            self._include("tilize")
+            row = f"tilize_block({source}, {columns}, {cb}, row * {columns}, row * {columns});"
+            return [
+                *lines,
+                f"tilize_init({source}, {columns}, {cb});",
+                *_loop("row", rows, [row]),
+                f"tilize_uninit({source}, {cb});",
+            ]
+        self._include("pack_untilize")
+        _, width = subblock(1, columns, self._dst_tiles)
+        loading = _loop("t", width, [f"copy_tile({source}, row * {columns} + col + t, t);"])
+        packing = f"pack_untilize_dest<{width}, {columns}>({cb}, 1, (row * 32 * {columns} + col) / {width});"
+        block = [
+            "tile_regs_acquire();",
+            *loading,
+            "tile_regs_commit();",
+            "tile_regs_wait();",
+            packing,
+            "tile_regs_release();",
+        ]
+        lines += [f"copy_init({source});", f"pack_untilize_dest_init<{width}, {columns}>({cb});"]
+        return [*lines, *_loop("row", rows, _loop("col", columns, block, width)), f"pack_untilize_uninit({cb});"]
+
+    def _sweep(self, op: Sweep) -> list[str]:
+        (rows, columns), cb = self._shape(op.buffer), self.cb(op.buffer)
+        self._swept = rows, columns
+        self._part = height, width = subblock(rows, columns, subblock_area(op, self._dst_tiles))
+        packing = self._each(f"pack_tile</*out_of_order_output=*/true>(t, {cb}, {self._tile(columns, 1)});")
+        block = ["tile_regs_acquire();", *(line for step in op.steps for line in self._step(step))]
+        block += ["tile_regs_commit();", "tile_regs_wait();", *packing, "tile_regs_release();"]
+        lines = _loop("row", rows, _loop("col", columns, block, width), height)
+        if op.accumulate:
+            lines = ["pack_reconfig_l1_acc(1);", *lines, "pack_reconfig_l1_acc(0);"]
+        if op.relu:
+            lines = ["pack_relu_config(ReluConfig::zero());", *lines, "pack_relu_config(ReluConfig::none());"]
+        return [f"pack_reconfig_data_format({cb});", *lines]
+
+    def _step(self, step: TileStep) -> list[str]:
+        own = self._dst(step.register)
+        match step:
+            case Fill(_, value):
+                self._include("eltwise_unary/fill")
+                return ["fill_tile_init();", *self._each(f"fill_tile_bitcast({own}, {self._bits(value)});")]
+            case Unpack():
+                return self._unpack(step)
+            case Vector(op, _, operands):
+                given = [self._dst(each) if isinstance(each, int) else self._number(each) for each in operands]
+                header, prepare, call = vector.calls(op, given, own)
+                self._include(header)
+                self._define(call)
+                return [prepare, *self._each(call)]
+            case Mask():
+                side = self._swept[step.axis]
+                return [vector.OWN_INIT, *self._each(self._mask(step, own, side, self._places()[step.axis]))]
+            case Contract():
+                return self._contract(step)
+            case Reduce():
+                return self._reduce(step)
+
+    def _unpack(self, step: Unpack) -> list[str]:
+        cb, own, columns = self.cb(step.buffer), self._dst(step.register), self._shape(step.buffer)[1]
+        lines, tile = [f"reconfig_data_format({cb}, {cb});"], self._tile(columns, 1)
+        if step.add:
+            self._include("eltwise_binary")
+            return [
+                *lines,
+                f"add_reuse_dest_init{_REUSE}({cb});",
+                *self._each(f"add_reuse_dest_tiles{_REUSE}({cb}, {tile}, {own});"),
+            ]
+        if step.mode == "copy":
+            return [*lines, f"copy_init({cb});", *self._each(f"copy_tile({cb}, {tile}, {own});")]
+        if step.mode == "row":
+            self._define(spread := f"spread_row({own});")
+            copying = self._each(f"copy_tile({cb}, {self._tile(0, 1)}, {own});")
+            return [*lines, f"copy_init({cb});", *copying, vector.OWN_INIT, *self._each(spread)]
+        if step.mode == "transpose":
+            self._include("transpose")
+            return [
+                *lines,
+                f"transpose_init({cb});",
+                *self._each(f"transpose_tile({cb}, {self._tile(1, columns)}, {own});"),
+            ]
+        self._include("bcast")
+        kind, tile = f"<BroadcastType::{_SPREADS[step.mode]}>", self._tile(step.mode == "column", 0)
+        spreading = self._each(f"unary_bcast{kind}({cb}, {tile}, {own});")
+        return [*lines, f"unary_bcast_init{kind}({cb});", *spreading, f"unary_bcast_uninit{kind}({cb});"]
+
+    def _contract(self, step: Contract) -> list[str]:
+        self._include("matmul")
+        (height, width), (depth, columns), a, b = self._part, self._shape(step.b), self.cb(step.a), self.cb(step.b)
+        sides, first = f"/*transpose=*/0, {width}, {height}, {depth}", step.register * height * width
+        product = f"matmul_block({a}, {b}, row * {depth} + k, k * {columns} + col, {first}, {sides});"
+        return [
+            f"reconfig_data_format({b}, {a});",
+            f"matmul_block_init({a}, {b}, {sides});",
+            *_loop("k", depth, [product]),
+        ]
+
+    def _reduce(self, step: Reduce) -> list[str]:
+        """The tiles are folded into one, the last first since only it has padding, and then that tile's elements."""
+        cb, shape, own = self.cb(step.buffer), self._shape(step.buffer), str(step.register)
+        length, spare = shape[step.axis], str(step.register + 1)
+        tile = f"row * {shape[1]} + K" if step.axis else f"K * {shape[1]} + col"
+        lines = [
+            f"reconfig_data_format({cb}, {cb});",
+            f"copy_init({cb});",
+            f"copy_tile({cb}, {tile.replace('K', str(length - 1))}, {own});",
+        ]
+        if step.mask:
+            lines += [vector.OWN_INIT, self._mask(step.mask, own, length, str(length - 1))]
+        if length > 1:
+            header, prepare, call = vector.calls(step.op, [own, spare], own)
+            self._include(header)
+            lines += [prepare, *_loop("k", length - 1, [f"copy_tile({cb}, {tile.replace('K', 'k')}, {spare});", call])]
+        kind = f"PoolType::{_POOLS[step.op]}, DataFormat::Float32"
+        return [
+            *lines,
+            f"sfpu_reduce_init<{kind}>();",
+            f"sfpu_reduce<{kind}, ReduceDim::REDUCE_{'ROW' if step.axis else 'COL'}>({own});",
+        ]
+
+    def _mask(self, mask: Mask, register: str, side: int, tile: str) -> str:
+        """`tile` is the place along the axis in a block of `side` tiles."""
+        start = f"({self.address(mask.block)}) * {side} + {tile}" if mask.block.terms else tile
+        call = f"mask_tile<{mask.axis}>({register}, {mask.length} - 32 * int32_t({start}), {self._bits(mask.value)});"
+        self._define(call)
+        return call
+
+    def _define(self, call: str) -> None:
+        for name, code in vector.OWN.items():
+            if call.startswith(name):
+                self._include("eltwise_unary/fill")
+                self.helper(name, code)
+
+    def _each(self, call: str) -> list[str]:
+        return _loop("t", self._part[0] * self._part[1], [call])
+
+    def _places(self) -> tuple[str, str]:
+        height, width = self._part
+        return "row" + f" + t / {width}".removesuffix(" / 1") * (height > 1), "col" + f" + t % {width}" * (width > 1)
+
+    def _tile(self, down: int, across: int) -> str:
+        terms = [
+            f"({place}) * {int(step)}" if step > 1 else place
+            for place, step in zip(self._places(), (down, across), strict=True)
+            if step
+        ]
+        return " + ".join(terms) or "0"
+
+    def _dst(self, register: int) -> str:
+        return f"{register * self._part[0] * self._part[1]} + t" if register else "t"
+
+    def _number(self, value: Immediate) -> Immediate:
+        return Immediate.of(self._scalars[value.scalar]) if value.scalar else value
+
+    def _bits(self, value: Immediate) -> str:
+        return vector.bits(self._number(value))
+
+
+def _loop(counter: str, stop: int, body: list[str], step: int = 1) -> list[str]:
+    advance = f"++{counter}" if step == 1 else f"{counter} += {step}"
+    return [f"for (uint32_t {counter} = 0; {counter} < {stop}; {advance}) {{", *indented(body), "}"]

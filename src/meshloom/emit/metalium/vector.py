@@ -1,0 +1,145 @@
+"""The Metalium calls behind each operation of the vector unit."""
+
+from meshloom.design.tensix_groups import Immediate
+
+_UNARY = {
+    "fneg": ("eltwise_unary/negative", "negative"),
+    "fabs": ("compute_kernel_api", "abs"),
+    "sqrt": ("eltwise_unary/sqrt", "sqrt"),
+    "exp": ("eltwise_unary/exp", "exp"),
+    "log1p": ("eltwise_unary/log1p", "log1p"),
+    "erfc": ("eltwise_unary/erf_erfc", "erfc"),
+    **{name: ("compute_kernel_api", name) for name in ("expm1", "log", "tanh")},
+    **{name: ("eltwise_unary/trigonometry", name) for name in ("sin", "cos")},
+}
+_ROUNDINGS = {"ffloor": "floor_tile({})", "ftoi": "trunc_tile({})", "frint": "round_tile({}, 0)"}
+_KEPT_BITS = {"round_bf16": 8, "round_tf32": 11}
+_BITWISE = {"and": "&", "or": "|", "xor": "^"}
+_MIRRORED = {"flt": "unary_gt", "fle": "unary_ge", "fsub": "rsub_unary"}
+
+OWN_INIT = "fill_tile_init();"
+"""It leaves the vector unit in its plain state, which is all that the functions below need."""
+
+OWN = {
+    "mask_tile": """
+        // Sets all but the first `kept` rows (axis 0) or columns of a tile in DST. A vector of the vector unit is the
+        // even or the odd columns of four rows of a face, and vConstTileId is twice the number of its lane.
+        template <uint32_t Axis>
+        void NAME([[maybe_unused]] uint32_t tile, [[maybe_unused]] int32_t kept, [[maybe_unused]] uint32_t bits) {
+        #ifdef TRISC_MATH
+            int32_t face = 0;
+            const auto mask_face = [&] {
+                const sfpi::vUInt lane = sfpi::as<sfpi::vUInt>(sfpi::vInt(sfpi::vConstTileId));
+                const sfpi::vInt place = sfpi::as<sfpi::vInt>(Axis ? lane & 15 : lane >> 4);
+                for (int32_t vector = 0; vector < 8; ++vector) {
+                    const int32_t first = Axis ? face % 2 * 16 + vector % 2 : face / 2 * 16 + vector / 2 * 4;
+                    v_if(place >= sfpi::vInt(kept - first)) { sfpi::dst_reg[0] = __builtin_bit_cast(float, bits); }
+                    v_endif;
+                    sfpi::dst_reg++;
+                }
+                ++face;
+            };
+            if (kept < 32) {
+                _llk_math_eltwise_unary_sfpu_params_(mask_face, tile);
+            }
+        #endif
+        }
+    """,
+    "spread_row": """
+        // Copies the first row of a tile in DST to the others. Metalium's own broadcast of a row moves 16-bit
+        // elements, which an fp32 DST misreads. Transposing four copies of four rows gives the first four times.
+        inline void NAME([[maybe_unused]] uint32_t tile) {
+        #ifdef TRISC_MATH
+            const auto spread = [] {
+        #pragma GCC unroll 4
+                for (uint32_t part = 0; part < 4; ++part) {
+                    const uint32_t first = part / 2 * 8 + part % 2;
+                    sfpi::vFloat row = sfpi::dst_reg[first], second = row, third = row, fourth = row;
+                    sfpi::subvec_transp(row, second, third, fourth);
+        #pragma GCC unroll 8
+                    for (uint32_t rows = 0; rows < 8; ++rows) {
+                        sfpi::dst_reg[first + rows / 4 * 16 + rows % 4 * 2] = row;
+                    }
+                }
+            };
+            _llk_math_eltwise_unary_sfpu_params_(spread, tile, VectorMode::RC_custom);
+        #endif
+        }
+    """,
+    "bitwise_tile": """
+        // A bitwise operation on two tiles of whole floats in DST. Adding 1.5 * 2^23 to one leaves it in the low bits.
+        template <char Op>
+        void NAME([[maybe_unused]] uint32_t first, [[maybe_unused]] uint32_t second, [[maybe_unused]] uint32_t result) {
+        #ifdef TRISC_MATH
+            const auto on_face = [=] {
+                const sfpi::vFloat shift = 12582912.0f;
+                const sfpi::vInt zero = sfpi::as<sfpi::vInt>(shift);
+                for (uint32_t vector = 0; vector < 8; ++vector) {
+                    const sfpi::vFloat x = sfpi::dst_reg[first * 32], y = sfpi::dst_reg[second * 32];
+                    const sfpi::vInt a = sfpi::as<sfpi::vInt>(x + shift) - zero;
+                    const sfpi::vInt b = sfpi::as<sfpi::vInt>(y + shift) - zero;
+                    const sfpi::vInt bits = Op == '&' ? a & b : Op == '|' ? a | b : a ^ b;
+                    sfpi::dst_reg[result * 32] = sfpi::as<sfpi::vFloat>(bits + zero) - shift;
+                    sfpi::dst_reg++;
+                }
+            };
+            _llk_math_eltwise_unary_sfpu_params_(on_face, 0);
+        #endif
+        }
+    """,
+    "keep_bits": """
+        // Rounds each element of a tile in DST to so many significant bits, and a tie to the even one.
+        template <uint32_t Bits>
+        void NAME([[maybe_unused]] uint32_t tile) {
+        #ifdef TRISC_MATH
+            const auto round_face = [] {
+                constexpr uint32_t unit = 1u << (24 - Bits);
+                for (uint32_t vector = 0; vector < 8; ++vector) {
+                    const sfpi::vUInt bits = sfpi::as<sfpi::vUInt>(sfpi::vFloat(sfpi::dst_reg[0]));
+                    const sfpi::vUInt raised = bits + (bits >> (24 - Bits) & 1) + (unit / 2 - 1);
+                    sfpi::dst_reg[0] = sfpi::as<sfpi::vFloat>(raised & ~(unit - 1));
+                    sfpi::dst_reg++;
+                }
+            };
+            _llk_math_eltwise_unary_sfpu_params_(round_face, tile);
+        #endif
+        }
+    """,
+}
+"""Functions for what Metalium has no call for."""
+
+
+def bits(value: Immediate) -> str:
+    return f"{value.bits:#010x} /* {value.value:g} */"
+
+
+def calls(op: str, operands: list[str | Immediate], result: str) -> tuple[str, str, str]:
+    """The header, the call that prepares the unit, and the call for each tile."""
+    if op in _UNARY:
+        header, name = _UNARY[op]
+        return header, f"{name}_tile_init();", f"{name}_tile({result});"
+    if op == "erf":
+        return "eltwise_unary/erf_erfc", "erf_tile_init<false>();", f"erf_tile<false>({result});"
+    if op in _ROUNDINGS:
+        return "eltwise_unary/rounding", "rounding_op_tile_init();", f"{_ROUNDINGS[op].format(result)};"
+    if op in _KEPT_BITS:
+        return "eltwise_unary/fill", OWN_INIT, f"keep_bits<{_KEPT_BITS[op]}>({result});"
+    for place, operand in enumerate(operands):
+        if isinstance(operand, Immediate):
+            return _with_immediate(op, operand, not place, result)
+    arguments = ", ".join(map(str, (*operands, result)))
+    if op in _BITWISE:
+        return "eltwise_unary/fill", OWN_INIT, f"bitwise_tile<'{_BITWISE[op]}'>({arguments});"
+    if op == "fselect":
+        return "eltwise_unary/where", "where_tile_init();", f"where_tile<DataFormat::Float32>({arguments});"
+    extreme = op in ("fmin", "fmax")
+    name = f"binary_{op[1:]}" if extreme else f"{op[1:].replace('pow', 'power')}_binary"
+    return "binary_max_min" if extreme else "eltwise_binary_sfpu", f"{name}_tile_init();", f"{name}_tile({arguments});"
+
+
+def _with_immediate(op: str, value: Immediate, first: bool, result: str) -> tuple[str, str, str]:
+    header, prepare = "eltwise_unary/binop_with_scalar", "binop_with_scalar_tile_init();"
+    name = _MIRRORED[op] if first else f"{op[1:]}_unary" if op in ("fadd", "fsub", "fmul") else f"unary_{op[1:]}"
+    if name.startswith("unary"):
+        header, prepare = "eltwise_unary/comp", f"{name}_tile_init();"
+    return header, prepare, f"{name}_tile({result}, {bits(value)});"

@@ -1,0 +1,116 @@
+"""Cores on the chip: a unit and three stages for each, their circular buffers' channels, and their multicasts."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise, product
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from meshloom.design.design import Channel
+from meshloom.design.engines import renumbered
+from meshloom.design.netlist import Route
+from meshloom.design.program import Op
+from meshloom.design.tensix import Fanout, Pair
+from meshloom.mapping.builder import PhaseBuilder
+from meshloom.target.tensix import NETWORKS, Tensix
+
+
+class Grid(NamedTuple):
+    """So many `teams`, each a rectangle of cores that cuts its work into `split` rows and columns of parts."""
+
+    team: Pair
+    teams: int
+    split: Pair
+
+    @property
+    def cores(self) -> int:
+        return self.teams * self.team[0] * self.team[1]
+
+
+class Core(NamedTuple):
+    """A core at logical (x, y), which makes part (`row`, `column`) of its team's work."""
+
+    x: int
+    y: int
+    team: int
+    row: int
+    column: int
+
+
+class Engines(NamedTuple):
+    """A core's stages."""
+
+    reader: int
+    compute: int
+    writer: int
+
+
+def placed(grid: Grid, target: Tensix) -> list[Core]:
+    """Team by team, and row by row within each: the order of the parts."""
+    (height, width), cores = grid.team, []
+    for team, y, x in product(range(grid.teams), range(height), range(width)):
+        down, across = divmod(team, target.mesh.cols // width)
+        cores.append(Core(across * width + x, down * height + y, team, *divmod(y * width + x, grid.split[1])))
+    return cores
+
+
+class Fabric:
+    """Core number n is unit n. A core knows a channel by its buffer's name, with ".multicast" for the handshake."""
+
+    def __init__(self, name: str, target: Tensix, cores: list[Core]) -> None:
+        self.target, self.cores, self.builder = target, cores, PhaseBuilder(name)
+        self.engines: list[Engines] = []
+        self._channels: list[dict[str, int]] = [{} for _ in cores]
+        for core in cores:
+            unit = self.builder.unit(f"core{_place(core)}", "core", core.y * target.mesh.cols + core.x)
+            hosts = zip(Engines._fields, ("movement", "compute", "movement"), strict=True)
+            stages = (self.builder.stage(f"{use}{_place(core)}", on, n, [unit]) for n, (use, on) in enumerate(hosts))
+            self.engines.append(Engines(*stages))
+
+    def ring(self, unit: int, name: str, source: int, sink: int, depth: int) -> None:
+        self._channels[unit][name] = len(self.builder.channels)
+        self.builder.channels.append(Channel(name + _place(self.cores[unit]), source, (sink,), (name,), depth))
+
+    def lines(self, along_row: bool) -> list[list[int]]:
+        """The cores of each row or column of parts, where there are several."""
+        lines = defaultdict(list)
+        for unit, core in enumerate(self.cores):
+            lines[core.team, core.row if along_row else core.column].append(unit)
+        return [line for line in lines.values() if len(line) > 1]
+
+    def multicast(self, label: str, ends: Mapping[int, tuple[int, int]], buffers: Iterable[str]) -> Fanout:
+        """`ends` has each unit's stage and NOC, the sender's first. They get a tree for the data and its flag, and a
+        join on each NOC that receivers answer on."""
+        builder, (sender, *receivers) = self.builder, ends
+        noc, place = ends[sender][1], _place(self.cores[sender])
+        token = self.net(f"{label}{place}.multicast", sender, receivers, noc)
+        for back in (0, 1):
+            if answering := [unit for unit in receivers if ends[unit][1] == back]:
+                credit = self.net(f"{label}{place}.ready{back}", sender, answering, back, join=True)
+        writer, *readers = (stage for stage, _ in ends.values())
+        for name in (f"{buffer}.multicast" for buffer in buffers):
+            for unit in ends:
+                self._channels[unit][name] = len(builder.channels)
+            builder.channels.append(Channel(name + place, writer, tuple(readers), (), 0, token, credit))
+        xs, ys = [self.cores[unit].x for unit in receivers], [self.cores[unit].y for unit in receivers]
+        near, far = (min(xs), min(ys)), (max(xs), max(ys))
+        return Fanout(*((far, near) if noc else (near, far)), len(receivers))
+
+    def net(self, name: str, root: int, leaves: Iterable[int], noc: int, join: bool = False) -> int:
+        """Fixed routes from one place form a tree. Those into one place are the other NOC's tree, backwards."""
+        builder, sites = self.builder, self.target.graph.sites
+        net = builder.net(name, root, leaves, NETWORKS[noc], join)
+        entry, *exits = (sites[builder.units[pin.unit].site].switches[0] for pin in (net.root, *net.leaves))
+        links = {link: None for end in exits for link in pairwise(self.target.route(noc ^ join, entry, end))}
+        builder.nets[-1] = replace(net, route=Route(entry, tuple(links), tuple(exits)))
+        return len(builder.nets) - 1
+
+    def program(self, unit: int, stage: int, text: tuple[Op, ...], channels: Sequence[str]) -> None:
+        """Gives a stage a text that numbers its channels by their place in `channels`."""
+        numbers = [self._channels[unit].get(name, -1) for name in channels]
+        self.builder.program(stage, renumbered(text, numbers.__getitem__))
+
+
+def _place(core: Core) -> str:
+    return f"({core.x},{core.y})"

@@ -1,0 +1,45 @@
+"""Maps a fused group of operations onto a Tensix chip, as one program."""
+
+from msgspec.structs import replace
+
+from meshloom.design.design import FORMAT, Design
+from meshloom.errors import Refused
+from meshloom.ir.graph import Graph
+from meshloom.ir.workload import Options
+from meshloom.mapping.tensix.groups.assemble import assemble
+from meshloom.mapping.tensix.groups.dimensions import chosen
+from meshloom.mapping.tensix.groups.placement import activation_bytes, wishes
+from meshloom.mapping.tensix.groups.registers import Registers
+from meshloom.mapping.tensix.groups.search import search
+from meshloom.mapping.tensix.groups.terms import Terms, refusal
+from meshloom.mapping.tensix.request import check_unused
+from meshloom.target.tensix import Tensix
+
+
+def map_group(graph: Graph, target: Tensix, options: Options) -> Design:
+    """A tensor that has not been placed is put in DRAM, and paged to suit this group."""
+    _check_options(graph, target, options)
+    placed = graph
+    if any(each.paging is None and each.role != "temporary" for each in graph.tensors):
+        found, tier = wishes(graph, target), target.dram.tier
+        tensors = (
+            replace(each, paging=found[each.name].paging, tier=tier) if each.name in found else each
+            for each in graph.tensors
+        )
+        placed = replace(graph, tensors=tuple(tensors))
+    terms = Terms(placed, target)
+    dimensions = chosen(terms, {name: tensor.paging for name, tensor in terms.tensors.items()}, fixed=True)
+    if dimensions is None:
+        raise refusal(terms.operations[-1], "cut this work into tiles", "Tiling")
+    stored = tuple(tensor for tensor in terms.tensors.values() if tensor.role != "temporary")
+    room = target.core.l1_bytes - activation_bytes(target) * any(tensor.shard for tensor in stored)
+    phase = assemble(search(Registers(terms, dimensions), options, room))
+    return Design(FORMAT, graph, target, options, stored, (phase,))
+
+
+def _check_options(graph: Graph, target: Tensix, options: Options) -> None:
+    check_unused(options, floats=True)
+    moved = any(options.tier.get(each.name, tier := each.tier or target.dram.tier) != tier for each in graph.tensors)
+    for given, option in ((options.subblock, "--subblock"), (options.acc, "--acc native"), (moved, "--tier")):
+        if given:
+            raise Refused(f"on Tensix, {option} is only for a plain product of matrices", [option])

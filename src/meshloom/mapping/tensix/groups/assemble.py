@@ -1,0 +1,111 @@
+"""Lays a group's plan out on the chip, and gives each engine its part of the program."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Literal
+
+from msgspec.structs import replace
+
+from meshloom.design.design import Buffer, Phase
+from meshloom.design.program import Loop, Op, Signal, Wait, leaves
+from meshloom.design.tensix import Barrier, Fanout, Math, Movement, Multicast
+from meshloom.design.tensix_groups import CACHE_TILES, Gather, GroupSchedule, Scatter, cache_of
+from meshloom.ir.precision import Precision
+from meshloom.mapping.tensix.fabric import Fabric
+from meshloom.mapping.tensix.groups.lowering import first_of
+from meshloom.mapping.tensix.groups.search import Plan
+from meshloom.target.tensix import TILE
+
+_PROCESSORS: tuple[Literal[0, 1], ...] = (0, 1)
+
+
+def assemble(plan: Plan) -> Phase:
+    lowering, sharing = plan.text.lowering, plan.sharing
+    terms, dimensions = lowering.terms, lowering.dimensions
+    fabric = Fabric(terms.graph.name, terms.target, sharing.cores(terms.target))
+    _add_buffers(fabric, plan)
+    fanouts, receivers = _add_multicasts(fabric, plan)
+    channels = [*lowering.slots, *(f"{name}.multicast" for name in lowering.slots)]
+    opening = Math(plan.text.pricing.fidelity, Precision.Fp32)
+    compute = (opening, *_taken(plan, lowering.program, lambda op: [] if isinstance(op, Gather | Scatter) else [op]))
+    movement = cache(lambda processor, receives: _movement(plan, processor, receives))
+    for unit, (core, engines) in enumerate(zip(fabric.cores, fabric.engines, strict=True)):
+        parts = sharing.parts(core)
+        firsts = {first_of(each): parts[each] * plan.counts[each] for each in lowering.divisible}
+        fabric.program(unit, engines.compute, compute, channels)
+        for processor, stage in zip(_PROCESSORS, (engines.writer, engines.reader), strict=True):
+            noc = _PROCESSORS[plan.reader_noc ^ (not processor)]
+            text, used = movement(processor, (unit, processor) in receivers)
+            arguments = {name: first for name, first in firsts.items() if name in used}
+            fabric.program(
+                unit, stage, (Movement(processor, noc, arguments, fanouts.get((unit, processor))), *text), channels
+            )
+    blocks = tuple(block * (each < dimensions.tiled) for each, block in enumerate(plan.blocks))
+    schedule = GroupSchedule(*terms.variables, dimensions.variables, blocks, plan.banked)
+    return replace(fabric.builder.finish(schedule), router="noc-fixed")
+
+
+def _add_buffers(fabric: Fabric, plan: Plan) -> None:
+    everywhere, transfers = tuple(range(len(fabric.cores))), plan.text.transfers
+    for name, slot in plan.text.lowering.slots.items():
+        rows, columns = plan.shapes[name]
+        fabric.builder.buffers[name] = Buffer(
+            name, slot.precision, (rows * TILE, columns * TILE), slot.depth, everywhere
+        )
+        for unit, (reader, compute, writer) in enumerate(fabric.engines):
+            ends = compute, compute
+            if name in transfers:
+                mover = reader if plan.feeds[name].engine else writer
+                ends = (mover, compute) if isinstance(transfers[name], Gather) else (compute, mover)
+            fabric.ring(unit, name, *ends, slot.depth)
+    for name in sorted({cache_of(plan.feeds[name].engine) for name, op in transfers.items() if op.cached}):
+        fabric.builder.buffers[name] = Buffer(name, Precision.Bf16, (TILE, CACHE_TILES * TILE), 1, everywhere)
+
+
+def _add_multicasts(fabric: Fabric, plan: Plan) -> tuple[dict[tuple[int, int], Fanout], set[tuple[int, int]]]:
+    """The senders' fanouts and the receivers, by unit and processor."""
+    fanouts, receivers = dict[tuple[int, int], Fanout](), set[tuple[int, int]]()
+    for processor in _PROCESSORS:
+        shared = [name for name, feed in plan.feeds.items() if feed.engine == processor and feed.sharers > 1]
+        if not shared:
+            continue
+        gather, noc = plan.text.transfers[shared[0]], plan.reader_noc ^ (not processor)
+        assert isinstance(gather, Gather)
+        for line in fabric.lines(bool(plan.sharing.along_row(gather))):
+            ends = {unit: (fabric.engines[unit][0 if processor else 2], noc) for unit in line}
+            fanouts[line[0], processor] = fabric.multicast(shared[0], ends, shared)
+            receivers.update((unit, processor) for unit in line[1:])
+    return fanouts, receivers
+
+
+def _movement(plan: Plan, processor: int, receives: bool) -> tuple[tuple[Op, ...], set[str]]:
+    """A movement engine's text, and the names that its addresses use."""
+    slots = list(plan.text.lowering.slots)
+
+    def moved(op: Op) -> list[Op]:
+        if not isinstance(op, Gather | Scatter) or plan.feeds[op.buffer].engine != processor:
+            return []
+        own, handshake = slots.index(op.buffer), slots.index(op.buffer) + len(slots)
+        if isinstance(op, Scatter):
+            return [Wait(own, "token"), op, Barrier("flush"), Signal(own, "credit")]
+        filling: list[Op] = [op, Barrier("read")]
+        if plan.feeds[op.buffer].sharers > 1:
+            filling += [Wait(handshake, "credit"), Multicast(op.buffer), Barrier("flush"), Signal(handshake, "token")]
+            filling = [Signal(handshake, "credit"), Wait(handshake, "token")] if receives else filling
+        return [Wait(own, "credit"), *filling, Signal(own, "token")]
+
+    sends = not processor or any(feed.engine and feed.sharers > 1 for feed in plan.feeds.values())
+    text = (*_taken(plan, plan.text.lowering.program, moved), *[Barrier("all")] * sends)
+    origins = (each for op in leaves(text) if isinstance(op, Gather | Scatter) for each in op.origin)
+    return text, {name for origin in origins for name, _ in origin.terms}
+
+
+def _taken(plan: Plan, program: Iterable[Op], own: Callable[[Op], list[Op]]) -> list[Op]:
+    """An engine's operations, in the loops that have any."""
+    ops: list[Op] = []
+    for op in program:
+        if not isinstance(op, Loop):
+            ops += own(op)
+        elif body := _taken(plan, op.body, own):
+            ops.append(Loop(op.counter, plan.counts[plan.text.lowering.loops[op.counter]], tuple(body)))
+    return ops

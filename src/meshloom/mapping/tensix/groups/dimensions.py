@@ -1,0 +1,176 @@
+"""Chooses which of a group's variables run along the rows and the columns of tiles."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import product
+from math import prod
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from meshloom.ir.layout import Layout
+from meshloom.mapping.tensix.groups.terms import Term, Terms, moving
+from meshloom.mapping.tensix.groups.windows import (
+    FLAT,
+    Access,
+    Paging,
+    Route,
+    by_dimension,
+    flat_route,
+    tiled_route,
+)
+from meshloom.target.tensix import TILE, tiles
+
+Lane = tuple[int, ...]
+MOST_CHOICES = 3000
+"""Of ways to tile a group. Past it, only the innermost variables of each kind are tried."""
+
+_TILE, _PRODUCT, _TRANSFER, _ELEMENT = 130, 40, 60, 10
+"""Rough cycles, which only rank the choices."""
+
+
+class Dimensions(NamedTuple):
+    """The `variables` of each. The first `tiled` of them are tiled, and the others are one variable each."""
+
+    variables: tuple[Lane, ...]
+    tiled: int
+    sizes: tuple[int, ...]
+
+    def of(self, variables: frozenset[int]) -> frozenset[int]:
+        return frozenset(n for n, each in enumerate(self.variables) if not variables.isdisjoint(each))
+
+    def lanes(self, variables: frozenset[int]) -> list[int]:
+        """The tiled dimensions that hold any of the variables."""
+        return [n for n in range(self.tiled) if not variables.isdisjoint(self.variables[n])]
+
+    def extent(self, dimension: int) -> int:
+        """In tiles, or in indexes."""
+        return tiles(self.sizes[dimension]) if dimension < self.tiled else self.sizes[dimension]
+
+    def count(self, variables: frozenset[int]) -> int:
+        return prod(map(self.extent, self.of(variables)))
+
+    def factors(self, fold: Term) -> tuple[Term, ...]:
+        """The operands of a sum that the matrix unit can make, or none."""
+        (body,), along = fold.args, self.lanes(fold.over)
+        if (fold.op, body.op, len(along)) != ("fadd", "fmul", 1) or body.over or fold.bound is not None:
+            return ()
+        a, b = (set(self.lanes(arg.variables)) for arg in body.args)
+        exact = all((arg.bound or 0) <= 256 for arg in body.args)
+        return body.args if exact and a & b == set(along) and a != b and max(len(a), len(b)) <= 2 else ()
+
+    def access(self, layout: Layout, term: Term | None = None) -> Access:
+        """A read's, or with no `term` a write's."""
+        indexed = term.indexed if term else None
+        indexed = indexed and replace(indexed, window=by_dimension(indexed.window, self.variables))
+        return Access(by_dimension(layout, self.variables), term is None, indexed)
+
+
+def routed(terms: Terms, dimensions: Dimensions, layout: Layout, term: Term | None, paging: Paging | None) -> Route:
+    """The best way to move an access. It is a flat one if the tensor's `paging` does not suit it."""
+    access, tensor = dimensions.access(layout, term), terms.tensors.get(layout.tensor)
+    lanes = dimensions.lanes(term.variables if term else moving(layout))
+    found = tensor and tiled_route(access, lanes, tensor, paging)
+    return found or flat_route(access, lanes, tensor, terms.target)
+
+
+def accesses(terms: Terms) -> list[tuple[Layout, Term | None]]:
+    reads = [(term.layout, term) for term in terms.every if term.layout and not term.byte]
+    return [*reads, *((layout, None) for layout, _ in terms.outputs)]
+
+
+def chosen(terms: Terms, pagings: Mapping[str, Paging | None], fixed: bool) -> Dimensions | None:
+    """The choice that looks cheapest. Unless the `pagings` are `fixed`, a tensor can be made flat to suit it."""
+    moves, costs = accesses(terms), dict[object, float]()
+
+    def moving_cost(dimensions: Dimensions, layout: Layout, term: Term | None) -> float:
+        variables = term.variables if term else moving(layout)
+        key = id(layout), *(dimensions.variables[lane] for lane in dimensions.lanes(variables))
+        if key not in costs:
+            paging = pagings.get(layout.tensor)
+            route = routed(terms, dimensions, layout, term, paging)
+            costs[key] = _route_cost(route, dimensions, variables)
+            if paging and route.paging == FLAT:
+                costs[key] *= float("inf") if fixed else 2
+        return costs[key]
+
+    best, least = None, float("inf")
+    for dimensions, cycles in sorted(workable(terms), key=lambda choice: choice[1]):
+        if cycles < least and (total := cycles + sum(moving_cost(dimensions, *each) for each in moves)) < least:
+            best, least = dimensions, total
+    return best
+
+
+def workable(terms: Terms) -> Iterator[tuple[Dimensions, float]]:
+    """Each choice that the compute engine can follow, with a guess at its cycles."""
+    sizes, kinds = terms.variables.sizes, _kinds(terms)
+    folds = [term for term in terms.every if term.over]
+    planes = {term.variables for term in terms.every if term.over or not term.args}
+    planes |= {moving(layout) for layout, _ in terms.outputs}
+    for depth in range(5, 0, -1):
+        options = [list(_lanes(kind[-depth:])) for kind in kinds]
+        if prod(map(len, options)) <= MOST_CHOICES:
+            break
+    for choice in product(*options):
+        lanes = tuple(lane for each in choice for lane in each)
+        if any(sum(not plane.isdisjoint(lane) for lane in lanes) > 2 for plane in planes):
+            continue
+        every = (*lanes, *((n,) for n in range(len(sizes)) if all(n not in lane for lane in lanes)))
+        dimensions = Dimensions(every, len(lanes), tuple(prod(sizes[n] for n in each) for each in every))
+        products = {fold.args[0] for fold in folds if dimensions.factors(fold)}
+        unmatched = [fold.args[0] for fold in folds if not dimensions.factors(fold)]
+        plain = [term for term in terms.every if term.args and (term not in products or term in unmatched)]
+        plain += [term for term in products if any(term in user.args for user in plain if not user.over)]
+        if any(len(dimensions.lanes(term.variables)) > 2 for term in plain) or not all(
+            _foldable(fold, dimensions) for fold in folds
+        ):
+            continue
+        cycles = _PRODUCT * sum(dimensions.count(term.variables) for term in products)
+        cycles += _TILE * sum(dimensions.count(term.variables) for term in plain)
+        for fold in folds:
+            steps = frozenset(each for each in fold.over if all(each not in lane for lane in lanes))
+            cycles += _TILE * dimensions.count(fold.variables | steps) * (1 if fold.args[0] in products else 3)
+        yield dimensions, cycles + _TRANSFER * prod(dimensions.sizes[len(lanes) :])
+
+
+def _foldable(fold: Term, dimensions: Dimensions) -> bool:
+    along = dimensions.lanes(fold.over)
+    return (not along or fold.op != "fmul") and dimensions.of(fold.over) <= dimensions.of(fold.args[0].variables)
+
+
+def _kinds(terms: Terms) -> list[list[int]]:
+    """Variables that can share a dimension, since each fold, product and result has all or none of them. They are in
+    the order of the first tensor that has them all."""
+    folds = [term for term in terms.every if term.over]
+    sets = [moving(layout) for layout, _ in terms.outputs] + [fold.over for fold in folds]
+    sets += [arg.variables for fold in folds if fold.args[0].op == "fmul" for arg in fold.args[0].args]
+    kinds = defaultdict(list)
+    for variable in range(len(terms.variables.sizes)):
+        kinds[tuple(variable in each for each in sets)].append(variable)
+    layouts = [layout for layout, _ in terms.outputs] + [term.layout for term in terms.every if term.layout]
+    for kind in kinds.values():
+        if layout := next((each for each in layouts if moving(each) >= set(kind)), None):
+            strides = [-abs(digit.stride) for (digit,) in layout.axes]
+            kind.sort(key=strides.__getitem__)
+    return [kind for signature, kind in kinds.items() if any(signature)]
+
+
+def _lanes(kind: list[int]) -> Iterator[tuple[Lane, ...]]:
+    """The last few variables as one tiled dimension, perhaps with a run of the others as a second; or none."""
+    for start in range(len(kind)):
+        last = tuple(kind[start:])
+        yield (last,)
+        yield from ((tuple(kind[low:high]), last) for high in range(1, start + 1) for low in range(high))
+    yield ()
+
+
+def _route_cost(route: Route, dimensions: Dimensions, variables: frozenset[int]) -> float:
+    count = dimensions.count(variables)
+    if route.grain == "tiles":
+        return _TRANSFER * count
+    elements = prod(dimensions.sizes[each] for each in dimensions.of(variables))
+    last = route.window.axes[route.frame[1]][-1] if route.frame[1] is not None else None
+    runs = elements / (last.size if last and last.stride == 1 else 1)
+    if route.grain == "runs":
+        return _TRANSFER * (2 * count + runs)
+    return _TRANSFER * count + _ELEMENT * (elements + 3 * runs) + elements / TILE

@@ -1,0 +1,26 @@
+"""Which groups of operations a Tensix chip takes as one program."""
+
+from meshloom.errors import Refused
+from meshloom.ir.graph import Graph, Operation
+from meshloom.mapping.tensix.groups.dimensions import workable
+from meshloom.mapping.tensix.groups.terms import Terms
+from meshloom.target.tensix import Tensix
+
+
+def declines(group: Graph, target: Tensix) -> str:
+    """Why not, or nothing. It does not search, so the mapper may still find that the buffers do not fit."""
+    try:
+        terms = Terms(group, target)
+    except Refused as refusal:
+        return refusal.message
+    return "" if next(workable(terms), None) else "its values have no common tiles"
+
+
+def joins(group: Graph, target: Tensix) -> str:
+    """Why several fused groups cannot be one. A product's operand is made again by each core that needs it, so two
+    products are worth the model's time only with a softmax between them."""
+    operations = [node for node in group.nodes if isinstance(node, Operation)]
+    products = [each for each in operations if each.macs]
+    if len(products) > 1 and not any(each.combiner == "fmax" for each in operations):
+        return "a core would multiply the same blocks again"
+    return declines(group, target)

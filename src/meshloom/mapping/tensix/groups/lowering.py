@@ -1,0 +1,381 @@
+"""Writes a group as one sequential program, of which each engine then takes its own operations.
+
+A block is made when it is first needed, in the outermost loop that it varies with, and stays in L1 until that loop's
+iteration ends. The program leaves sizes open: each loop says which dimension it is over, and each slot which it holds.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf
+from typing import Literal, NamedTuple, cast
+
+from meshloom.design.access import Affine
+from meshloom.design.program import Loop, Op, Signal, Wait
+from meshloom.design.tensix_groups import (
+    UNPACKED_EXACT,
+    Contract,
+    Fill,
+    Gather,
+    Immediate,
+    Mask,
+    Reduce,
+    Retile,
+    Scatter,
+    Sweep,
+    TileStep,
+    Unpack,
+    Vector,
+)
+from meshloom.ir.layout import Layout
+from meshloom.ir.ops import IDENTITIES
+from meshloom.ir.precision import Precision
+from meshloom.mapping.tensix.groups.dimensions import Dimensions, routed
+from meshloom.mapping.tensix.groups.registers import Registers, Softmax, operands
+from meshloom.mapping.tensix.groups.terms import Term, moving, refusal
+from meshloom.mapping.tensix.groups.windows import FLAT, Frame, Route
+from meshloom.target.tensix import TILE
+
+_ZERO = Immediate()
+_LOWEST = Immediate(0xFF7F_E000)
+"""The least finite number that the unpacker keeps. A running maximum that started lower would rescale by a NaN."""
+_WIDE = Precision.Fp32
+
+
+class Slot(NamedTuple):
+    """A circular buffer, whose channel has its place among the program's slots for a number."""
+
+    precision: Precision
+    frame: Frame
+    depth: int
+
+
+@dataclass
+class _Scope:
+    """The body of a loop. `blocks` names the buffer of each block that it holds."""
+
+    counter: str = ""
+    depth: int = 0
+    ops: list[Op] = field(default_factory=list)
+    blocks: dict[object, str] = field(default_factory=dict)
+    held: list[str] = field(default_factory=list)
+
+
+Open = Mapping[int, _Scope]
+"""The innermost open loop over each dimension."""
+
+
+def first_of(dimension: int) -> str:
+    """The run-time argument that says where a core's share of a dimension starts."""
+    return f"first{dimension}"
+
+
+def divisible(registers: Registers) -> list[int]:
+    """The dimensions that cores can share out: each result has them, and no fold. Those not tiled come first."""
+    terms, dimensions = registers.terms, registers.dimensions
+    common = frozenset.intersection(*(dimensions.of(moving(layout)) for layout, _ in terms.outputs))
+    common -= dimensions.of(frozenset[int]().union(*(term.over for term in terms.every)))
+    strides = dimensions.access(terms.outputs[0][0]).window.axes
+    return sorted(common, key=lambda each: (each < dimensions.tiled, -abs(strides[each][-1].stride)))
+
+
+class Lowering:
+    """`looped` are the dimensions of which a core takes several blocks. `loops` has the dimension of each counter."""
+
+    def __init__(self, registers: Registers, looped: frozenset[int], routes: dict[object, Route]) -> None:
+        self.registers, self.terms, self.looped, self._routes = registers, registers.terms, looped, routes
+        self.dimensions: Dimensions = registers.dimensions
+        self.divisible = divisible(registers)
+        self.slots: dict[str, Slot] = {}
+        self.loops: dict[str, int] = {}
+        self._root = _Scope()
+        self._running: dict[Term, str] = {}
+        self._inner: dict[Term, Term] = {}
+        self._nest(self.divisible, {}, self._root, self._outputs)
+        self.program = self._closed(self._root)
+
+    def _outputs(self, loops: Open, scope: _Scope) -> None:
+        for layout, value in self.terms.outputs:
+            rest = sorted(self.dimensions.of(moving(layout)).difference(self.divisible), reverse=True)
+            self._nest(rest, loops, scope, partial(self._write, layout, value))
+
+    def _write(self, layout: Layout, value: Term, loops: Open, scope: _Scope) -> None:
+        route, tensor = self._route(layout, None), self.terms.tensors[layout.tensor]
+        precision = tensor.precision if route.grain == "tiles" else _carrier(tensor.precision, _WIDE)
+        relu = value.op == "fmax" and not value.over and value not in self.registers.kept
+        if relu := relu and (args := operands(value)[0])[1].op == "literal" and args[1].literal == _ZERO:
+            value = args[0]
+        steps = self._use(value, route.frame, 0, loops)
+        out = self._slot("out", precision, route.frame, 1 + bool(scope.depth))
+        if route.grain == "runs":
+            tiles = self._made(scope, precision, route.frame, steps, relu)
+            self._fill(scope, out, Retile(tiles, out, flatten=True))
+        else:
+            self._fill(scope, out, _sweep(out, steps, relu=relu))
+        scope.ops.append(Scatter(route.window, out, self._origin(moving(layout), loops), *route.frame, route.grain))
+
+    def _use(self, term: Term, frame: Frame, register: int, loops: Open) -> list[TileStep]:
+        """The steps that put a term's tile in a register, from L1 if it is there."""
+        if term.op == "literal":
+            return [Fill(register, term.literal)]
+        own = self._within(term, frame)
+        if term.op == "read" and own == frame and self._natural(term, own) != own:
+            return [Unpack(register, self._block(term, own[::-1], loops), "transpose")]
+        if term.op == "read" or term in self.registers.kept or self._accumulates(term) or (term.over and own != frame):
+            return [Unpack(register, self._block(term, own, loops), _spreading(own, frame))]
+        return self._make(term, frame, register, loops)
+
+    def _make(self, term: Term, frame: Frame, register: int, loops: Open) -> list[TileStep]:
+        if not term.args:
+            return self._use(term, frame, register, loops)
+        if term.over:
+            return self._fold(term, frame, register, loops, [])
+        if (found := self.registers.summands(term)) and self._within(term, frame) == frame:
+            return self._fold(found[0], frame, register, loops, self._sum(found[1], frame, register, loops))
+        args, immediate = operands(term)
+        places = sorted((n for n in range(len(args)) if n != immediate), key=lambda n: -self.registers.need(args[n]))
+        steps = [step for n, place in enumerate(places) for step in self._use(args[place], frame, register + n, loops)]
+        given = (args[n].literal if n == immediate else register + places.index(n) for n in range(len(args)))
+        return [*steps, Vector(term.op, register, tuple(given))]
+
+    def _sum(self, terms: list[Term], frame: Frame, register: int, loops: Open) -> list[TileStep]:
+        """The matrix unit adds a second stored value faster than the vector unit does, and the first loses nothing."""
+        steps = self._use(terms[0], frame, register, loops)
+        for term in terms[1:]:
+            match steps, self._use(term, frame, register + 1, loops):
+                case [Unpack()], [Unpack(_, buffer, "copy")]:
+                    steps.append(Unpack(register, buffer, add=True))
+                case _, more:
+                    steps += [*more, Vector("fadd", register, (register, register + 1))]
+        return steps
+
+    def _fold(self, fold: Term, frame: Frame, register: int, loops: Open, start: list[TileStep]) -> list[TileStep]:
+        """A fold over the present block of its dimensions. A product is added to what `start` makes."""
+        (body,), along = fold.args, self.dimensions.lanes(fold.over)
+        if not along:
+            return self._use(body, frame, register, loops)
+        if factors := self.dimensions.factors(fold):
+            left = frame[0] in self.dimensions.lanes(factors[0].variables) or (
+                frame[1] in self.dimensions.lanes(factors[1].variables)
+            )
+            a = self._factor(factors[not left], (frame[0], along[0]), 1, loops)
+            b = self._factor(factors[left], (along[0], frame[1]), 0, loops)
+            return [*(start or [Fill(register, _ZERO)]), Contract(register, a, b)]
+        if len(along) == 2:
+            over = frozenset(self.dimensions.variables[along[1]])
+            body = self._inner.setdefault(fold, Term(fold.op, (body,), body.variables - over, over, bound=fold.bound))
+        axis: Literal[0, 1] = 0 if frame[1] is not None or len(along) == 2 else 1
+        source = self._block(body, (frame[0], along[0]) if axis else (along[0], frame[1]), loops)
+        mask = self._mask(register, axis, along[0], IDENTITIES[fold.op], loops)
+        return [Reduce(cast(Literal["fadd"], fold.op), register, source, axis, mask)]
+
+    def _factor(self, term: Term, frame: Frame, axis: Literal[0, 1], loops: Open) -> str:
+        """An operand of the matrix unit, in 16 bits or fewer, with zeros past the end of the summed dimension."""
+        mask, scope = self._mask(0, axis, frame[axis] or 0, 0.0, loops), self._scope(term, loops)
+        direct = term in self.registers.kept or (term.op == "read" and self._natural(term, frame) == frame)
+        if direct and not mask and self.slots[name := self._block(term, frame, loops)].precision is not _WIDE:
+            return name
+        if (key := (term, frame, axis)) not in scope.blocks:
+            blocked = axis and term.stored in (Precision.Bfp8, Precision.Bfp4)
+            steps = [*self._use(term, frame, 0, loops), *([mask] if mask else [])]
+            scope.blocks[key] = self._made(scope, Precision.Bfp8 if blocked else Precision.Bf16, frame, steps)
+        return scope.blocks[key]
+
+    def _mask(self, register: int, axis: Literal[0, 1], dimension: int, value: float, loops: Open) -> Mask | None:
+        size = self.dimensions.sizes[dimension]
+        block = Affine(0, ((loops[dimension].counter, 1),) if dimension in loops else ())
+        return Mask(register, axis, block, size, Immediate.of(value)) if size % TILE else None
+
+    def _block(self, term: Term, frame: Frame, loops: Open) -> str:
+        """The buffer that holds the term's present block, in a frame of just its own dimensions."""
+        if term in self._running:
+            return self._running[term]
+        if not self.registers.survives(term):
+            what = f"bring back from L1 an integer that may pass {UNPACKED_EXACT:,}"
+            raise refusal(self.terms.operations[-1], what, "Alu(int32)")
+        scope = self._scope(term, loops)
+        if (term, frame) not in scope.blocks:
+            if term.op == "read" and self._natural(term, frame) == frame:
+                name = self._read(term, frame, loops, scope)
+            elif self._accumulates(term):
+                name = self._accumulated(term, frame, loops, scope)
+            else:
+                narrow = term in self.registers.multiplied or (term.op == "read" and term.stored is not _WIDE)
+                name = self._made(scope, Precision.Bf16 if narrow else _WIDE, frame, self._make(term, frame, 0, loops))
+            scope.blocks[term, frame] = name
+        return scope.blocks[term, frame]
+
+    def _read(self, term: Term, frame: Frame, loops: Open, scope: _Scope) -> str:
+        assert term.layout
+        route, stored = self._route(term.layout, term), term.stored or Precision.Bf16
+        precision = stored if route.grain == "tiles" else _carrier(stored, Precision.Bf16)
+        name, origin = self._slot("in", precision, frame, 1 + bool(scope.depth)), self._origin(term.variables, loops)
+        indexed = self.dimensions.access(term.layout, term).indexed
+        scope.ops.append(Gather(route.window, name, origin, *frame, route.grain, term.literal, term.byte, indexed))
+        if route.grain != "runs":
+            return self._hold(scope, name)
+        whole_faces = frame[1] is not None and not self.dimensions.sizes[frame[1]] % (TILE // 2)
+        blocked = stored.startswith("bfp") and whole_faces and term in self.registers.multiplied
+        tiles = self._slot("value", Precision.Bfp8 if blocked else precision, frame, 1)
+        scope.ops.append(Wait(self._channel(name), "token"))
+        self._fill(scope, tiles, Retile(name, tiles))
+        scope.ops.append(Signal(self._channel(name), "credit"))
+        return self._hold(scope, tiles)
+
+    def _accumulates(self, term: Term) -> bool:
+        """Whether it is a fold that takes a loop, or a sum that one is added to."""
+        found = None if term.over or term.op != "fadd" else self.registers.summands(term)
+        return not self.looped.isdisjoint(self.dimensions.of((found[0] if found else term).over))
+
+    def _accumulated(self, term: Term, frame: Frame, loops: Open, scope: _Scope) -> str:
+        """The packer adds up a sum in L1, where it keeps all of fp32. Any other fold goes round through DST."""
+        fold, others = (None if term.over else self.registers.summands(term)) or (term, [])
+        if not others and (softmax := self.registers.softmax(fold)):
+            needed = self.dimensions.of(frozenset[int]().union(*(each.variables for each in softmax.sums)))
+            if needed & self.looped <= loops.keys():
+                return self._online(softmax, term, frame, loops)
+        over = self.dimensions.of(fold.over).difference(self.dimensions.lanes(fold.over)[1:])
+        adds, first = fold.op == "fadd", Immediate.of(IDENTITIES[fold.op])
+        start: list[TileStep] = self._sum(others, frame, 0, loops) if others else [Fill(0, first)]
+        name = self._slot("total", _WIDE, frame, 1 if adds else 2)
+
+        def step(inner: Open, body: _Scope) -> None:
+            steps = self._fold(fold, frame, 0, inner, [])
+            if adds:
+                body.ops.append(_sweep(name, steps, accumulate=True))
+            else:
+                self._update(body, name, [*steps, Unpack(1, name), Vector(fold.op, 0, (0, 1))], fold.op == "fmul")
+
+        reserve, push = Wait(self._channel(name), "credit"), Signal(self._channel(name), "token")
+        scope.ops += [reserve, _sweep(name, start), *[push] * (not adds)]
+        self._nest(sorted(over, reverse=True), loops, scope, step)
+        scope.ops += [push] * adds
+        return self._hold(scope, name)
+
+    def _online(self, softmax: Softmax, wanted: Term, frame: Frame, loops: Open) -> str:
+        """Online softmax: each chunk raises the running maximum, and scales the sums so far to match."""
+        peak, (along,) = softmax.peak, self.dimensions.lanes(wanted.over)
+        row = next(iter(self.dimensions.lanes(peak.variables)), None)
+        side = frame.index(row)
+
+        def framed(term: Term) -> Frame:
+            other = next((lane for lane in self.dimensions.lanes(term.variables) if lane != row), None)
+            return (other, row) if side else (row, other)
+
+        scope = max((self._scope(each, loops) for each in softmax.sums), key=lambda each: each.depth)
+        totals = {each: self._slot("total", _WIDE, framed(each), 2) for each in (peak, *softmax.sums)}
+        for each, name in totals.items():
+            self._fill(scope, name, _sweep(name, [Fill(0, _LOWEST if each is peak else _ZERO)]))
+
+        def step(inner: Open, body: _Scope) -> None:
+            before, own = totals[peak], framed(peak)
+            body.ops.append(Wait(self._channel(before), "token"))
+            raised = [*self._fold(peak, own, 0, inner, []), Unpack(1, before), Vector("fmax", 0, (0, 1))]
+            now = self._running[peak] = self._made(body, _WIDE, own, raised)
+            fall: list[TileStep] = [Unpack(0, before), Unpack(1, now), Vector("fsub", 0, (0, 1))]
+            scale = self._made(body, _WIDE, own, [*fall, Vector("exp", 0, (0,))])
+            self._fill(body, before, _sweep(before, [Unpack(0, now)]))
+            body.ops.append(Signal(self._channel(before), "credit"))
+            for each in softmax.sums:
+                name, at = totals[each], framed(each)
+                steps: list[TileStep] = [Unpack(0, name), Unpack(1, scale, _spreading(own, at))]
+                steps.append(Vector("fmul", 0, (0, 1)))
+                if self.dimensions.factors(each):
+                    steps = self._fold(each, at, 0, inner, steps)
+                else:
+                    steps += [*self._fold(each, at, 1, inner, []), Vector("fadd", 0, (0, 1))]
+                self._update(body, name, steps, True)
+            del self._running[peak]
+
+        self._nest([along], loops, scope, step)
+        for each, name in totals.items():
+            self._hold(scope, name)
+            self._scope(each, loops).blocks |= {(each, framed(each)): name} if self._scope(each, loops) is scope else {}
+        return totals[wanted]
+
+    def _update(self, scope: _Scope, name: str, steps: list[TileStep], rounds: bool) -> None:
+        """Replaces a running value. The unpacker will cut it short, which without rounding would add up to a bias."""
+        scope.ops.append(Wait(self._channel(name), "token"))
+        self._fill(scope, name, _sweep(name, [*steps, *[Vector("round_tf32", 0, (0,))] * rounds]))
+        scope.ops.append(Signal(self._channel(name), "credit"))
+
+    def _nest(self, over: Iterable[int], loops: Open, scope: _Scope, body: Callable[[Open, _Scope], None]) -> None:
+        dimension, *rest = [each for each in over if each in self.looped] or [-1]
+        if dimension < 0:
+            return body(loops, scope)
+        inner = _Scope(f"i{len(self.loops)}", scope.depth + 1)
+        self.loops[inner.counter] = dimension
+        self._nest(rest, {**loops, dimension: inner}, inner, body)
+        return scope.ops.append(Loop(inner.counter, 0, self._closed(inner)))
+
+    def _closed(self, scope: _Scope) -> tuple[Op, ...]:
+        return (*scope.ops, *(Signal(self._channel(name), "credit") for name in scope.held))
+
+    def _scope(self, term: Term, loops: Open) -> _Scope:
+        around = (loops[each] for each in self.dimensions.of(term.variables) if each in loops)
+        return max(around, key=lambda scope: scope.depth, default=self._root)
+
+    def _origin(self, variables: frozenset[int], loops: Open) -> tuple[Affine, ...]:
+        used, origin = self.dimensions.of(variables), []
+        for each in range(len(self.dimensions.sizes)):
+            names = [first_of(each)] * (each in self.divisible) + ([loops[each].counter] if each in loops else [])
+            origin.append(Affine(0, tuple((name, 1) for name in names if each in used)))
+        return tuple(origin)
+
+    def _within(self, term: Term, frame: Frame) -> Frame:
+        lanes = self.dimensions.lanes(term.variables)
+        return frame[0] if frame[0] in lanes else None, frame[1] if frame[1] in lanes else None
+
+    def _natural(self, read: Term, wanted: Frame) -> Frame:
+        """The frame that a read arrives in. Single elements of a vector can be put either way round."""
+        assert read.layout
+        route = self._route(read.layout, read)
+        return wanted if route.grain == "elements" and None in wanted else route.frame
+
+    def _route(self, layout: Layout, term: Term | None) -> Route:
+        if (key := term or layout) not in self._routes:
+            paging = self.terms.tensors[layout.tensor].paging if layout.tensor else FLAT
+            self._routes[key] = routed(self.terms, self.dimensions, layout, term, paging)
+        return self._routes[key]
+
+    def _made(
+        self, scope: _Scope, precision: Precision, frame: Frame, steps: list[TileStep], relu: bool = False
+    ) -> str:
+        name = self._slot("value", precision, frame, 1)
+        self._fill(scope, name, _sweep(name, steps, relu=relu))
+        return self._hold(scope, name)
+
+    def _fill(self, scope: _Scope, name: str, op: Op) -> None:
+        scope.ops += [Wait(self._channel(name), "credit"), op, Signal(self._channel(name), "token")]
+
+    def _hold(self, scope: _Scope, name: str) -> str:
+        scope.ops.append(Wait(self._channel(name), "token"))
+        scope.held.append(name)
+        return name
+
+    def _slot(self, kind: str, precision: Precision, frame: Frame, depth: int) -> str:
+        self.slots[name := f"{kind}{len(self.slots)}"] = Slot(precision, frame, depth)
+        return name
+
+    def _channel(self, name: str) -> int:
+        return list(self.slots).index(name)
+
+
+def _carrier(precision: Precision, of_integers: Precision) -> Precision:
+    """The format in which a flat tensor's elements reach a slot, or leave one."""
+    return of_integers if not precision.is_float else _WIDE if precision is _WIDE else Precision.Bf16
+
+
+def _spreading(own: Frame, frame: Frame) -> Literal["copy", "row", "column", "element"]:
+    rows, columns = own[0] != frame[0], own[1] != frame[1]
+    return "element" if rows and columns else "row" if rows else "column" if columns else "copy"
+
+
+def _sweep(buffer: str, steps: list[TileStep], accumulate: bool = False, relu: bool = False) -> Sweep:
+    """DST starts as zeros, so a register is cleared only if it has been used."""
+    needed, used = [], -inf
+    for step in steps:
+        if step != Fill(step.register, _ZERO) or step.register <= used:
+            needed.append(step)
+        used = max(used, step.register + isinstance(step, Reduce))
+    return Sweep(buffer, tuple(needed), accumulate, relu)

@@ -1,0 +1,120 @@
+"""Chooses how each tensor between groups is paged, and which stay in L1."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from meshloom.design.tensix_storage import PAGE_ELEMENTS, lifetimes, offsets, pages, shard_bytes, zeroed
+from meshloom.errors import Refused
+from meshloom.ir.graph import Call, Graph
+from meshloom.ir.rewrites import Rewrite
+from meshloom.ir.rounding import ceil_div
+from meshloom.ir.tensor import Tensor
+from meshloom.mapping.tensix.groups.dimensions import accesses, chosen, routed
+from meshloom.mapping.tensix.groups.terms import Terms, refusal
+from meshloom.mapping.tensix.groups.windows import FLAT, Paging
+from meshloom.target.tensix import TILE, Tensix, tiles
+
+
+class Wish(NamedTuple):
+    """The `paging` that suits a group, and the length of the rows that it writes, if it does."""
+
+    paging: Paging
+    row: int = 0
+
+
+def activation_bytes(target: Tensix) -> int:
+    """The part of a core's L1 that is set aside for tensors, while any is there."""
+    return target.core.l1_bytes // 2 // 2048 * 2048
+
+
+def wishes(group: Graph, target: Tensix) -> dict[str, Wish]:
+    """For each tensor that the group stores. One that already has a paging keeps it, or becomes flat."""
+    terms = Terms(group, target)
+    found = {each.name: Wish(each.paging) for each in group.tensors if each.paging is not None}
+    dimensions = chosen(terms, {name: each.paging for name, each in found.items()}, fixed=False)
+    if dimensions is None:
+        raise refusal(terms.operations[-1], "cut this work into tiles", "Tiling")
+    for layout, term in (each for each in accesses(terms) if each[0].tensor):
+        route = routed(terms, dimensions, layout, term, (known := found.get(layout.tensor)) and known.paging)
+        row = 0 if term or route.frame[1] is None else dimensions.sizes[route.frame[1]]
+        found[layout.tensor] = Wish(route.paging, row)
+    found |= {term.indexed.window.tensor: Wish(FLAT) for term in terms.every if term.indexed}
+    return {each.name: found.get(each.name, Wish(FLAT)) for each in group.tensors if each.role != "temporary"}
+
+
+def place(graph: Graph, target: Tensix, in_l1: bool, left_alone: Callable[[Call], bool]) -> Rewrite:
+    """`graph` is a graph of groups, whose first to touch a tensor chooses its paging. The tensors of a call that is
+    `left_alone` get none."""
+    tensors, rows = {each.name: each for each in graph.tensors}, dict[str, int]()
+    calls = [node for node in graph.nodes if isinstance(node, Call)]
+    known: dict[object, dict[str, Wish]] = {}
+    for call in calls:
+        if isinstance(group := call.callee, Graph) and not left_alone(call):
+            bound = call.reads | call.writes
+            key = id(group), *((tensors[name].shape, tensors[name].paging) for name in bound.values())
+            if key not in known:
+                known[key] = _wishes_or_flat(_bound(group, bound, tensors, hinted=True), target)
+            for own, wish in known[key].items():
+                name = bound[own]
+                tensors[name] = replace(tensors[name], paging=wish.paging, tier=target.dram.tier)
+                rows[name] = wish.row or rows.get(name, TILE)
+    if in_l1:
+        tensors |= _resident(replace(graph, tensors=tuple(tensors.values())), rows, target)
+    callees: dict[object, Graph] = {}
+    for number, call in enumerate(calls):
+        if isinstance(group := call.callee, Graph):
+            placed = _bound(group, call.reads | call.writes, tensors, hinted=False)
+            calls[number] = replace(call, callee=callees.setdefault((id(group), placed.tensors), placed))
+    kept = sum(bool(each.shard) for each in tensors.values())
+    notes = (f"{kept} tensors stay in L1 between their groups",) * bool(kept)
+    return Rewrite("placement", replace(graph, tensors=tuple(tensors.values()), nodes=tuple(calls)), notes)
+
+
+def _wishes_or_flat(group: Graph, target: Tensix) -> dict[str, Wish]:
+    """A group that is refused will be again when it is mapped, which says so or cuts it back."""
+    try:
+        return wishes(group, target)
+    except Refused:
+        return {each.name: Wish(FLAT) for each in group.tensors if each.role != "temporary"}
+
+
+def _bound(group: Graph, bound: Mapping[str, str], tensors: Mapping[str, Tensor], hinted: bool) -> Graph:
+    """The group with its tensors stored as the graph's are. Their shapes are only a hint."""
+
+    def stored(own: Tensor) -> Tensor:
+        if (outer := tensors.get(bound.get(own.name, ""))) is None:
+            return own
+        shape = outer.shape if hinted else own.shape
+        return replace(own, shape=shape, tier=outer.tier, paging=outer.paging, shard=outer.shard)
+
+    return replace(group, tensors=tuple(map(stored, group.tensors)))
+
+
+def _resident(graph: Graph, rows: Mapping[str, int], target: Tensix) -> dict[str, Tensor]:
+    """The temporaries that fit in L1. A group that has none there takes all of L1, so none may wait through it."""
+    cleared, lives, room = zeroed(graph), lifetimes(graph), activation_bytes(target)
+    kept = {
+        each.name: sharded
+        for each in graph.tensors
+        if each.role == "temporary" and each.name in rows and each.name not in cleared
+        if shard_bytes(sharded := replace(each, tier="sram", shard=_shard(each, rows[each.name], target))) <= room
+    }
+    while True:
+        starts = offsets(replace(graph, tensors=tuple(kept.values())), room)
+        sharing = [not starts.keys().isdisjoint((*node.sources, *node.destinations)) for node in graph.nodes]
+        staying = {name: kept[name] for name in kept if name in starts and all(sharing[at] for at in lives[name])}
+        if len(staying) == len(kept):
+            return kept
+        kept = staying
+
+
+def _shard(tensor: Tensor, row: int, target: Tensix) -> int:
+    """Whole rows of tiles, as the cores share out work, unless that leaves most cores with none."""
+    even, strip = ceil_div(pages(tensor), target.cores), TILE * row
+    if tensor.paging:
+        strip = tiles(tensor.paging[1]) * PAGE_ELEMENTS
+    strips = ceil_div(pages(tensor) * PAGE_ELEMENTS if tensor.paging else tensor.size, strip)
+    whole = ceil_div(ceil_div(strips, target.cores) * strip, PAGE_ELEMENTS)
+    return whole if even <= whole <= 3 * even else even

@@ -1,0 +1,223 @@
+"""Finds the sharing and the blocks that the model finds fastest.
+
+Each likely sharing is tried with one guess at its blocks. From the best few, the search changes one block at a time
+for as long as that gains.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from math import inf, prod
+from typing import NamedTuple
+
+from meshloom.cost.tensix.groups import Feed, Pricing, Work, busiest_bank, group_cost, local_share, tasks
+from meshloom.design.tensix import Pair
+from meshloom.design.tensix_groups import CACHE_TILES, Contract, Gather, Scatter, Sweep
+from meshloom.errors import Refused, exhausted
+from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import ceil_div
+from meshloom.ir.workload import Options
+from meshloom.mapping.tensix.groups.lowering import Lowering, divisible
+from meshloom.mapping.tensix.groups.registers import Registers
+from meshloom.mapping.tensix.groups.sharing import Sharing, bank_shard, sharings
+from meshloom.mapping.tensix.groups.windows import Route
+from meshloom.mapping.tensix.request import in_tiles
+from meshloom.target.tensix import PASSES, Fidelity, full_fidelity, tile_bytes
+
+TRIED_SHARINGS, FINALISTS = 16, 3
+LIKELY_TILES = 8
+"""A block about so many tiles long hides its latencies, and does not delay the start by much."""
+CACHES = 2
+"""Circular buffers that are left for the engines' caches."""
+
+Blocks = tuple[int, ...]
+
+
+class Text(NamedTuple):
+    """A lowering, with what pricing it needs."""
+
+    lowering: Lowering
+    pricing: Pricing
+    transfers: dict[str, Gather | Scatter]
+
+
+class Plan(NamedTuple):
+    """`counts` are a core's blocks along each dimension. It is too large for the chip by `excess`, as a ratio."""
+
+    excess: float
+    cycles: float
+    sharing: Sharing
+    blocks: Blocks
+    counts: Blocks
+    text: Text
+    shapes: dict[str, Pair]
+    feeds: dict[str, Feed] = {}
+    reader_noc: int = 0
+    banked: dict[str, Pair] = {}
+
+
+def _rank(plan: Plan) -> tuple[float, int, int]:
+    return plan.excess, round(plan.cycles), plan.sharing.grid.cores
+
+
+def search(registers: Registers, options: Options, l1_bytes: int) -> Plan:
+    """`l1_bytes` are those that the circular buffers may take."""
+    space = _Space(registers, options, l1_bytes)
+    every = list(sharings(registers.dimensions, divisible(registers), space.target, options.par))
+    if not every:
+        raise Refused(f"no arrangement of {options.par} cores suits this work", [f"--par {options.par}"])
+    every.sort(key=lambda sharing: (prod(space.shares(sharing)), sharing.grid.cores))
+    likely = [each for each in every if not each.beside][:TRIED_SHARINGS] + list(filter(space.is_thin, every))
+    guesses = sorted((space.fitted(space.plan(each, space.guess(each))) for each in likely), key=_rank)
+    best = min(map(space.improved, guesses[:FINALISTS]), key=_rank)
+    if best.excess:
+        needed, name = len(best.shapes) + CACHES, "the smallest blocking"
+        if needed > (most := space.target.core.circular_buffers):
+            raise exhausted(name, "circular buffers", needed, most)
+        raise exhausted(name, "L1 bytes on a core", round((1 + best.excess) * l1_bytes), l1_bytes)
+    return best
+
+
+class _Space:
+    def __init__(self, registers: Registers, options: Options, l1_bytes: int) -> None:
+        self.registers, self.options, self.l1_bytes = registers, options, l1_bytes
+        self.terms, self.dimensions, self.target = registers.terms, registers.dimensions, registers.terms.target
+        self.extents = [self.dimensions.extent(each) for each in range(len(self.dimensions.sizes))]
+        self.folded = self.dimensions.of(frozenset[int]().union(*(term.over for term in self.terms.every)))
+        self._routes: dict[object, Route] = {}
+        self.text, self.plan = cache(self._text), cache(self._plan)
+        self.pinned = self._pinned()
+
+    def shares(self, sharing: Sharing) -> list[int]:
+        return list(map(ceil_div, self.extents, sharing.splits))
+
+    def is_thin(self, sharing: Sharing) -> bool:
+        """Whether it has cores beside the banks, and a product's operand that only one of them needs each part of."""
+        tiled = [self.dimensions.count(factor.variables) for factor in self.registers.multiplied]
+        made = max((self.dimensions.count(term.variables) for term in self.terms.every), default=0)
+        return sharing.beside and max(tiled, default=0) >= max(made / LIKELY_TILES, self.target.cores)
+
+    def sides(self, sharing: Sharing, dimension: int) -> list[int]:
+        """A folded dimension's block divides it, so that only its last tile has padding."""
+        if dimension >= self.dimensions.tiled or dimension in self.pinned:
+            return [self.pinned.get(dimension, 1)]
+        return _sides(ceil_div(self.extents[dimension], sharing.splits[dimension]), dimension in self.folded)
+
+    def guess(self, sharing: Sharing) -> Blocks:
+        """A dimension that several folds or results go along is best held whole."""
+        folds = [term for term in self.terms.every if term.over and not self.dimensions.factors(term)]
+        whole = {lane for fold in folds for lane in self.dimensions.lanes(fold.over)}
+        if any(self.registers.softmax(fold) for fold in folds):
+            whole = set()
+        blocks = []
+        for dimension in range(len(self.extents)):
+            sides = self.sides(sharing, dimension)
+            most = inf if dimension in whole else 1 if whole and not self.registers.multiplied else LIKELY_TILES
+            blocks.append(max(side for side in sides if side <= most or side == sides[0]))
+        return tuple(blocks)
+
+    def fitted(self, plan: Plan) -> Plan:
+        """Halves blocks until the buffers fit."""
+        while plan.excess:
+            smaller = []
+            for dimension, block in enumerate(plan.blocks):
+                if halves := [
+                    side for side in self.sides(plan.sharing, dimension) if side <= ceil_div(block, 2) < block
+                ]:
+                    smaller.append(self._changed(plan, dimension, halves[-1]))
+            if not smaller:
+                break
+            plan = min(smaller, key=_rank)
+        return plan
+
+    def improved(self, plan: Plan) -> Plan:
+        while _rank(best := min(self._neighbours(plan), key=_rank, default=plan)) < _rank(plan):
+            plan = best
+        return plan
+
+    def _neighbours(self, plan: Plan) -> Iterator[Plan]:
+        for dimension, block in enumerate(plan.blocks):
+            sides = self.sides(plan.sharing, dimension)
+            at = sides.index(block)
+            for side in {*sides[max(0, at - 2) : at + 3], sides[-1]} - {block}:
+                changed = self._changed(plan, dimension, side)
+                yield self.fitted(changed) if side == sides[-1] else changed
+
+    def _changed(self, plan: Plan, dimension: int, side: int) -> Plan:
+        return self.plan(plan.sharing, (*plan.blocks[:dimension], side, *plan.blocks[dimension + 1 :]))
+
+    def _text(self, looped: frozenset[int]) -> Text:
+        lowering = Lowering(self.registers, looped, self._routes)
+        found, formats = list(tasks(lowering.program)), {name: slot.precision for name, slot in lowering.slots.items()}
+        products = [step for op, _ in found if isinstance(op, Sweep) for step in op.steps if isinstance(step, Contract)]
+        needed: list[Fidelity] = [full_fidelity(formats[step.a], formats[step.b]) for step in products]
+        fidelity: Fidelity = max(needed, key=PASSES.__getitem__) if needed else "hifi2"
+        fidelity = "hifi3" if fidelity == "hifi4" and self.target.core.hifi4_fp32_fault else fidelity
+        pricing = Pricing(found, formats, self.terms.tensors, self.target, self.options.fidelity or fidelity)
+        return Text(lowering, pricing, {op.buffer: op for op, _ in found if isinstance(op, Gather | Scatter)})
+
+    def _plan(self, sharing: Sharing, blocks: Blocks) -> Plan:
+        counts = tuple(map(ceil_div, self.shares(sharing), blocks))
+        text = self.text(frozenset(dimension for dimension, count in enumerate(counts) if count > 1))
+        shapes, size = {}, 0
+        for name, (precision, (down, across), depth) in text.lowering.slots.items():
+            shapes[name] = shape = 1 if down is None else blocks[down], 1 if across is None else blocks[across]
+            size += shape[0] * shape[1] * depth * tile_bytes(precision)
+        if any(op.cached for op in text.transfers.values()):
+            size += CACHES * CACHE_TILES * tile_bytes(Precision.Bf16)
+        excess = max(size / self.l1_bytes, 1 + max(0, len(shapes) + CACHES - self.target.core.circular_buffers)) - 1
+        plan = Plan(excess, 0.0, sharing, blocks, counts, text, shapes)
+        if excess:
+            return plan
+        spans = {each: counts[each] * blocks[each] for each in text.lowering.divisible}
+        parts = {each: sharing.grid.split[1] if each == sharing.across else sharing.splits[each] for each in spans}
+        useful = {each: self.extents[each] / (span * parts[each]) for each, span in spans.items()}
+        loops = {counter: counts[dimension] for counter, dimension in text.lowering.loops.items()}
+        return min(self._fed(plan, text.pricing.work(loops, shapes, useful), spans), key=_rank)
+
+    def _fed(self, plan: Plan, work: Work, spans: dict[int, int]) -> Iterator[Plan]:
+        """Each choice of engines and NOCs. An engine multicasts to one rectangle, with two semaphores a buffer."""
+        sharing, target, transfers = plan.sharing, self.target, plan.text.transfers
+        uses = Counter(op.window.tensor for op in transfers.values())
+        feeds, lines, banked = {}, dict[str, bool](), dict[str, Pair]()
+        for move in sorted(work.moves, key=lambda move: -move.times * move.size):
+            op, feed = transfers[move.buffer], Feed(0 if move.writes else 1)
+            tensor = self.terms.tensors.get(op.window.tensor)
+            row = sharing.along_row(op) if isinstance(op, Gather) else None
+            if row is not None and 2 * len(lines) + 2 <= target.core.semaphores:
+                lines[move.buffer], feed = row, Feed(1, sharing.grid.split[row])
+            elif tensor and tensor.shard and sharing.is_in_order(target):
+                parts = [(each, sharing.splits[each], span) for each, span in spans.items()]
+                feed = feed._replace(local=local_share(op, tensor, tuple(parts)))
+            elif tensor and uses[tensor.name] == 1 and (shard := bank_shard(op, tensor, sharing, spans)):
+                banked[tensor.name], feed = shard, Feed(1, 1, busiest_bank(tensor, shard, target))
+            feeds[move.buffer] = feed
+        kinds = set(lines.values())
+        for written in kinds if len(kinds) == 2 else (None, *kinds):
+            fed = feeds | {name: feeds[name]._replace(engine=0) for name, row in lines.items() if row is written}
+            for noc in (0,) if banked or written is None else (0, 1):
+                cycles = group_cost(work, fed, noc, sharing.grid.cores, target).cycles
+                yield plan._replace(cycles=cycles, feeds=fed, reader_noc=noc, banked=banked)
+
+    def _pinned(self) -> dict[int, int]:
+        """`--tile` is the block of the results, and `--tile-k` that of the products' sums."""
+        options, sizes, pinned = self.options, self.dimensions.sizes, {}
+        lanes = [each for each in divisible(self.registers) if each < self.dimensions.tiled]
+        for lane, side in zip(lanes, (options.tile[0], options.tile[-1]) if options.tile else (), strict=False):
+            pinned[lane] = in_tiles(side, sizes[lane], "tile")
+        for term in self.terms.every if options.tile_k else ():
+            for lane in self.dimensions.lanes(term.over)[:1]:
+                pinned[lane] = in_tiles(options.tile_k or 0, sizes[lane], "tile-k")
+                if self.extents[lane] % pinned[lane]:
+                    option = f"--tile-k {options.tile_k}"
+                    raise Refused(f"{option} does not divide a sum of {self.extents[lane]} tiles", [option])
+        return pinned
+
+
+@cache
+def _sides(length: int, divides: bool) -> list[int]:
+    """Those that cut a length evenly, and the next even ones up, which a larger subblock divides."""
+    even = {ceil_div(length, ceil_div(length, side)) for side in (*range(1, min(length, 128) + 1), length)}
+    if divides:
+        return sorted(side for side in even if not length % side)
+    return sorted(even | {side + side % 2 for side in even if side > 2})

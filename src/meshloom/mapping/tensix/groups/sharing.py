@@ -1,0 +1,108 @@
+"""Ways to share a group's work among cores, and what each engine then moves."""
+
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import NamedTuple
+
+from meshloom.design.tensix import Pair
+from meshloom.design.tensix_groups import Gather, Scatter
+from meshloom.design.tensix_storage import pages
+from meshloom.ir.rounding import ceil_div
+from meshloom.ir.tensor import Tensor
+from meshloom.mapping.tensix.fabric import Core, Grid, placed
+from meshloom.mapping.tensix.groups.dimensions import Dimensions
+from meshloom.target.tensix import Tensix, tiles
+
+
+class Sharing(NamedTuple):
+    """The `splits` of each dimension. A team's rows and columns of parts are along the dimensions `down` and `across`,
+    and the others are split among the teams. With `beside`, the parts are dealt out to the cores beside the banks."""
+
+    grid: Grid
+    splits: tuple[int, ...]
+    down: int | None
+    across: int | None
+    beside: bool = False
+
+    def cores(self, target: Tensix) -> list[Core]:
+        """Cores that get no part beside a bank still take part in the multicasts, on parts past the end."""
+        if not self.beside:
+            return placed(self.grid, target)
+        near, parts = target.beside_banks, prod(self.splits)
+        sites = [near[part % len(near)][part // len(near)] for part in range(parts)]
+        places = [divmod(site, target.mesh.cols)[::-1] for site in dict.fromkeys([*sites, *range(target.cores)])]
+        if self.across is None:
+            return [Core(x, y, part, 0, 0) for part, (x, y) in enumerate(places[:parts])]
+        return [Core(x, y, 0, 0, part) for part, (x, y) in enumerate(places)]
+
+    def is_in_order(self, target: Tensix) -> bool:
+        """Whether its cores are the first of the mesh, row by row, as the shards of a tensor in L1 are."""
+        (height, width), columns = self.grid.team, target.mesh.cols
+        return not self.beside and (width == columns or (height == 1 and (self.grid.teams == 1 or not columns % width)))
+
+    def parts(self, core: Core) -> list[int]:
+        """Which part of each dimension a core has."""
+        found, team = [0] * len(self.splits), core.team
+        for dimension in reversed(range(len(found))):
+            if dimension in (self.down, self.across):
+                found[dimension] = core.row if dimension == self.down else core.column
+            else:
+                team, found[dimension] = divmod(team, self.splits[dimension])
+        return found
+
+    def along_row(self, gather: Gather) -> bool | None:
+        """Whether a row of parts shares the gather's blocks, or else a column. None if neither does."""
+        for row, dimension in ((False, self.down), (True, self.across)):
+            if dimension is not None and self.grid.split[row] > 1 and not gather.origin[dimension].terms:
+                return row
+        return None
+
+
+def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores: int | None) -> Iterator[Sharing]:
+    """Of the arrangements that give a core the same share of the work, only the smallest. `cores` pins their number."""
+    mesh, extents = target.mesh, [dimensions.extent(each) for each in range(len(dimensions.sizes))]
+    lanes = [each for each in divisible if each < dimensions.tiled]
+    down, across = (*lanes, None, None)[:2]
+    indexed = sorted(set(divisible) - set(lanes), key=lambda each: -extents[each])
+    seen = set()
+    for h, w in sorted(((h, w) for h in range(1, mesh.rows + 1) for w in range(1, mesh.cols + 1)), key=prod):
+        splits, room = [1] * len(extents), (mesh.rows // h) * (mesh.cols // w)
+        room = min(room, cores // (h * w)) if cores else room
+        for each in indexed if room else ():
+            most = min(room, extents[each])
+            splits[each] = most if cores else ceil_div(extents[each], ceil_div(extents[each], most))
+            room //= splits[each]
+        teams = prod(splits)
+        for split in dict.fromkeys([(h * w, 1), (h, w), (1, h * w)]):
+            cut = list(splits)
+            for lane, count in zip((down, across), split, strict=True):
+                cut[lane or 0 : (lane or 0) + (lane is not None)] = [count] * (lane is not None)
+            key = *map(ceil_div, extents, cut), split[0] > 1, split[1] > 1
+            if prod(cut) == teams * h * w == (cores or prod(cut)) and key not in seen:
+                seen.add(key)
+                yield Sharing(Grid((h, w), teams, split), tuple(cut), down, across)
+    for each in divisible if target.dram.beside_gbps and not cores else ():
+        for per_bank in range(1, min(map(len, target.beside_banks)) + 1):
+            parts = ceil_div(extents[each], ceil_div(extents[each], per_bank * len(target.beside_banks)))
+            cut = [parts if other == each else 1 for other in range(len(extents))]
+            if each in lanes:
+                yield Sharing(Grid((mesh.rows, mesh.cols), 1, (1, target.cores)), tuple(cut), None, each, True)
+            else:
+                yield Sharing(Grid((1, 1), parts, (1, 1)), tuple(cut), None, None, True)
+
+
+def bank_shard(gather: Gather | Scatter, tensor: Tensor, sharing: Sharing, spans: Mapping[int, int]) -> Pair | None:
+    """The rows and columns of tiles that are one core's, if the tensor can be sharded over the banks by them. `spans`
+    are the lengths of a core's parts."""
+    if not (sharing.beside and gather.grain == "tiles" and tensor.role == "input" and tensor.tier != "sram"):
+        return None
+    assert tensor.paging
+    if prod(tensor.paging) < tensor.size:
+        return None
+    split, width = sharing.splits.index(max(sharing.splits)), tiles(tensor.paging[1])
+    match gather.window.axes[split]:
+        case [digit] if digit.stride == 1 and digit.size == width:
+            return pages(tensor) // width, spans[split]
+        case [digit] if digit.stride * digit.size == pages(tensor) and not digit.stride % width:
+            return spans[split] * digit.stride // width, width
+    return None

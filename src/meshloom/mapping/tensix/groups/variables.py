@@ -1,0 +1,135 @@
+"""Gives a group's operations common index variables, so that a value is read where it is made."""
+
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+from meshloom.errors import Refused
+from meshloom.ir.graph import Operation
+from meshloom.ir.layout import Digit, Layout
+from meshloom.target.tensix import TILE
+
+Place = tuple[int, int]
+"""An operation's number, and one of its iterators'."""
+
+
+class Variables(NamedTuple):
+    """Their `sizes`, and each iterator of each operation in them, the most significant first."""
+
+    sizes: tuple[int, ...]
+    iterators: tuple[tuple[tuple[int, ...], ...], ...]
+
+    def spelled(self, number: int, layout: Layout) -> Layout:
+        """A layout of that operation, with an axis for each variable."""
+        digits = [Digit(size, 0) for size in self.sizes]
+        for (digit,), variables in zip(layout.axes, self.iterators[number], strict=True):
+            weight = 1
+            for variable in reversed(variables):
+                size = self.sizes[variable]
+                digits[variable] = Digit(size, digit.stride * weight, digit.border, digit.step * weight)
+                weight *= size
+        return Layout(layout.tensor, tuple((digit,) for digit in digits), layout.offset, layout.borders)
+
+
+def unfusable(why: str) -> Refused:
+    return Refused(f"one Tensix program cannot hold the group: {why}", ["Fusion"])
+
+
+def unified(operations: list[Operation], matrices: Mapping[str, tuple[int, ...]]) -> Variables:
+    """An iterator is cut wherever one that walks the same elements ends, and the pieces that match become one. Where
+    that allows it, it is also cut at the edges of the `matrices` that its tensors are stored as, or declared as."""
+    cuts = {(number, axis): {1, size} for number, op in enumerate(operations) for axis, size in enumerate(op.sizes)}
+    edges = list(_edges(operations))
+    if not _settled(cuts, edges):
+        raise unfusable("a value is read in another shape than it is made")
+    for place, cut in _wishes(operations, matrices, cuts):
+        if cut not in cuts[place]:
+            trial = {at: each | ({cut} if at == place else set()) for at, each in cuts.items()}
+            cuts |= trial if _settled(trial, edges) else {}
+    parent: dict[tuple[Place, int], tuple[Place, int]] = {}
+
+    def root(piece: tuple[Place, int]) -> tuple[Place, int]:
+        while piece in parent:
+            piece = parent[piece]
+        return piece
+
+    for ends in edges:
+        made, read = (
+            sorted((stride * low, high // low, (at, low)) for at, stride in end for low, high in _pieces(cuts[at]))
+            for end in ends
+        )
+        if [each[:2] for each in made] != [each[:2] for each in read]:
+            raise unfusable("a value is read at other places than it is made")
+        for (*_, first), (*_, second) in zip(made, read, strict=True):
+            if root(first) != root(second):
+                parent[root(second)] = root(first)
+    numbers: dict[tuple[Place, int], tuple[int, int]] = {}
+    spelled = {
+        at: tuple(numbers.setdefault(root((at, low)), (len(numbers), high // low))[0] for low, high in _pieces(each))
+        for at, each in cuts.items()
+    }
+    iterators = tuple(tuple(spelled[n, axis] for axis in range(len(op.sizes))) for n, op in enumerate(operations))
+    if any(len({variable for each in op for variable in each}) < sum(map(len, op)) for op in iterators):
+        raise unfusable("a value is read in two orders")
+    return Variables(tuple(size for _, size in numbers.values()), iterators)
+
+
+def _settled(cuts: dict[Place, set[int]], edges: list[tuple[list[tuple[Place, int]], ...]]) -> bool:
+    """Spreads the cuts along the edges, and says whether each iterator's still divide one another."""
+    while sum(_refine(ends, cuts) for ends in edges):
+        pass
+    return not any(after % before for each in cuts.values() for before, after in pairwise(sorted(each)))
+
+
+def _wishes(
+    operations: list[Operation], matrices: Mapping[str, tuple[int, ...]], cuts: dict[Place, set[int]]
+) -> Iterator[tuple[Place, int]]:
+    """A long vector is last of all folded into rows, since it would fill only one row of each tile."""
+    for number, op in enumerate(operations):
+        for layout in (*(read.layout for read in op.reads), op.result):
+            rows, columns = (1, 1, *matrices.get(layout.tensor, ()))[-2:]
+            for axis, (digit,) in enumerate(layout.axes):
+                for edge in (columns, rows * columns) if digit.stride > 0 else ():
+                    if not edge % digit.stride and edge and not digit.size % (edge // digit.stride):
+                        yield (number, axis), edge // digit.stride
+    if all(len(op.sizes) < 2 for op in operations) and all(len(each) < 3 for each in cuts.values()):
+        yield from [(place, _row_length(max(each))) for place, each in cuts.items()]
+
+
+def _pieces(cuts: set[int]) -> list[tuple[int, int]]:
+    return list(pairwise(sorted(cuts)))[::-1]
+
+
+def _row_length(size: int) -> int:
+    fitting = [length for length in range(TILE // 2, TILE * TILE + 1) if not size % length and size >= 4 * length]
+    return min(fitting, key=lambda n: (-(-n // TILE) * -(-size // n // TILE), n % TILE, n), default=1)
+
+
+def _edges(operations: list[Operation]) -> Iterator[tuple[list[tuple[Place, int]], ...]]:
+    """For each value that is made and read in the group, the iterators and strides of its two ends."""
+    makers: dict[str, int] = {}
+    for number, op in enumerate(operations):
+        for read in op.reads:
+            if (maker := makers.get(read.layout.tensor)) is not None:
+                made = operations[maker].result
+                if read.lookup or read.layout.borders or read.layout.offset != made.offset:
+                    raise unfusable("a value is read at other places than it is made")
+                yield tuple(
+                    [((n, axis), digit.stride) for axis, (digit,) in enumerate(layout.axes) if digit.stride]
+                    for n, layout in ((maker, made), (number, read.layout))
+                )
+        if makers.setdefault(op.result.tensor, number) != number:
+            raise unfusable(f"{op.result.tensor} is written twice")
+
+
+def _refine(ends: tuple[list[tuple[Place, int]], ...], cuts: dict[Place, set[int]]) -> int:
+    """Gives the number of new cuts."""
+    digits = [(cuts[at], abs(stride)) for end in ends for at, stride in end]
+    bounds = {stride * cut for own, stride in digits for cut in own}
+    added = 0
+    for own, stride in digits:
+        size = max(own)
+        new = {bound // stride for bound in bounds if not bound % stride and not size % (bound // stride)} - own
+        own |= new
+        added += len(new)
+    return added

@@ -1,0 +1,117 @@
+"""How a block of a tensor can be moved: as whole tiles, as aligned runs, or element by element."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from meshloom.design.tensix_groups import Grain, Indexed
+from meshloom.ir.layout import Digit, Layout
+from meshloom.ir.tensor import Tensor
+from meshloom.ir.views import merged
+from meshloom.target.tensix import TILE, Tensix, tiles
+
+Paging = tuple[int, ...]
+Frame = tuple[int | None, int | None]
+"""The dimensions along a slot's rows and along its columns."""
+
+FLAT: Paging = ()
+
+
+class Access(NamedTuple):
+    """A window with an axis for each dimension, in elements."""
+
+    window: Layout
+    writes: bool = False
+    indexed: Indexed | None = None
+
+
+class Route(NamedTuple):
+    """One way to move an access's blocks, with the tensor in `paging`. The `window` counts in the `grain`."""
+
+    frame: Frame
+    grain: Grain
+    window: Layout
+    paging: Paging
+
+
+def by_dimension(layout: Layout, dimensions: tuple[tuple[int, ...], ...]) -> Layout:
+    axes = tuple(merged(layout.axes[variable][0] for variable in each) for each in dimensions)
+    return Layout(layout.tensor, axes, layout.offset, layout.borders)
+
+
+def frames(access: Access, lanes: list[int]) -> list[Frame]:
+    """Both orientations of a block of these dimensions, first the one with the shorter steps along its rows."""
+    steps = {lane: abs(access.window.axes[lane][-1].stride) or 2**62 for lane in lanes}
+    rows, columns = (None, None, *sorted(lanes, key=lambda lane: -steps[lane]))[-2:]
+    return [(rows, columns), (columns, rows)]
+
+
+def tiled_route(access: Access, lanes: list[int], tensor: Tensor, paging: Paging | None) -> Route | None:
+    """With no `paging`, the tensor is paged to suit, in its own shape if that will do."""
+    if access.indexed or access.window.borders or not tensor.precision.is_float or paging == FLAT:
+        return None
+    for frame in frames(access, lanes):
+        for each in [paging] if paging else _pagings(access.window, frame, tensor):
+            # A block format's padding would set the exponents that it shares with real elements.
+            spoiled = access.writes and tensor.precision.startswith("bfp") and each[1] % (TILE // 2)
+            if not spoiled and (window := _in_pages(access, frame, each)):
+                return Route(frame, "tiles", window, each)
+    return None
+
+
+def flat_route(access: Access, lanes: list[int], tensor: Tensor | None, target: Tensix) -> Route:
+    frame, window = frames(access, lanes)[0], access.window
+    if tensor and tensor.precision.is_float and tensor.precision.bits <= 16 and frame[1] is not None:
+        *outer, run = window.axes[frame[1]]
+        unit = target.alignment(tensor.tier, access.writes) // 2
+        steps = [digit.stride for axis in window.axes for digit in axis if digit is not run]
+        steps += [window.offset, run.size if outer else 0, access.indexed.stride if access.indexed else 0]
+        looks_up = access.indexed and any(digit.stride for digit in access.indexed.window.axes[frame[1]])
+        if run.stride == 1 and run.border < 0 and not looks_up and not any(step % unit for step in steps):
+            return Route(frame, "runs", window, FLAT)
+    return Route(frame, "elements", window, FLAT)
+
+
+def _pagings(window: Layout, frame: Frame, tensor: Tensor) -> Iterator[Paging]:
+    rows, columns = (None if axis is None else window.axes[axis][-1] for axis in frame)
+    width = rows.stride if rows else columns.size if columns else 1
+    own = (1, 1, *tensor.shape)[-2:]
+    for height, length in (own, (tensor.size // max(width, 1), width), (rows.size if rows else 1, width)):
+        if min(height, length) > 0 and not tensor.size % (height * length):
+            yield (tensor.size // length, length) if not height % TILE else (height, length)
+
+
+def _in_pages(access: Access, frame: Frame, paging: Paging) -> Layout | None:
+    """The window in pages, if its blocks are whole tiles. A write must own the padding of those that it touches."""
+    window, (height, width) = access.window, paging
+    sides, units, pages = paging, (width, 1), (tiles(width), 1)
+
+    def page(elements: int) -> tuple[int, int, int]:
+        matrix, rest = divmod(elements, height * width)
+        row, column = divmod(rest, width)
+        return (matrix * tiles(height) + row // TILE) * pages[0] + column // TILE, row, column
+
+    offset, *last = page(window.offset)
+    aligned = window.offset >= 0 and not last[0] % TILE and not last[1] % TILE
+    axes, ragged = [], [side for side in (0, 1) if frame[side] is None]
+    for number, axis in enumerate(window.axes):
+        digits = []
+        for position, digit in enumerate(axis, 1):
+            if number in frame and position == len(axis):
+                side = frame.index(number)
+                aligned &= digit.stride == units[side] and (len(axis) == 1 or not digit.size % TILE)
+                last[side] += digit.size - 1
+                ragged += [side] * bool(digit.size % TILE)
+                digits.append(Digit(tiles(digit.size), pages[side]))
+            else:
+                stride, *steps = page(digit.stride)
+                aligned &= digit.stride >= 0 and not steps[0] % TILE and not steps[1] % TILE
+                last = [at + step * (digit.size - 1) for at, step in zip(last, steps, strict=True)]
+                digits.append(Digit(digit.size, stride))
+        axes.append(tuple(digits))
+    if not aligned or last[0] >= height or last[1] >= width:
+        return None
+    for side in ragged if access.writes else ():
+        length = 1 if (lane := frame[side]) is None else window.shape[lane]
+        if page(window.offset)[1 + side] + length != sides[side]:
+            return None
+    return Layout(window.tensor, tuple(axes), offset)

@@ -1,0 +1,152 @@
+"""A compute engine's sweeps. Every tile of a slot takes the same steps, so a register holds them all at once here."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from meshloom.design.tensix import Math
+from meshloom.design.tensix_groups import (
+    Contract,
+    Fill,
+    Immediate,
+    Mask,
+    Reduce,
+    Retile,
+    Sweep,
+    TileStep,
+    Unpack,
+    Vector,
+    subblock,
+    subblock_area,
+)
+from meshloom.design.tensix_rates import step_cycles
+from meshloom.errors import CheckFailed
+from meshloom.ir.formats import Array, rounded
+from meshloom.ir.precision import Precision
+from meshloom.sim.engine import Process
+from meshloom.sim.tensix.arithmetic import TF32_BITS, multiply, nearest, packed, truncated
+from meshloom.sim.tensix.chip import Chip
+from meshloom.target.tensix import PASSES, TILE
+
+_VECTOR: dict[str, Callable[..., Any]] = {
+    "fadd": np.add,
+    "fsub": np.subtract,
+    "fmul": np.multiply,
+    "fdiv": np.divide,
+    "fmin": np.minimum,
+    "fmax": np.maximum,
+    "feq": np.equal,
+    "fne": np.not_equal,
+    "flt": np.less,
+    "fle": np.less_equal,
+    "fpow": np.power,
+    "fneg": np.negative,
+    "fabs": np.abs,
+    **{name: getattr(np, name) for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
+    "erf": np.vectorize(math.erf),
+    "erfc": np.vectorize(math.erfc),
+    "and": lambda a, b: a.astype(np.int32) & b.astype(np.int32),
+    "or": lambda a, b: a.astype(np.int32) | b.astype(np.int32),
+    "xor": lambda a, b: a.astype(np.int32) ^ b.astype(np.int32),
+    "ffloor": np.floor,
+    "frint": np.rint,
+    "ftoi": np.trunc,
+    "round_bf16": lambda values: rounded(values, Precision.Bf16),
+    "round_tf32": lambda values: nearest(values, TF32_BITS),
+    "fselect": lambda condition, then, otherwise: np.where(condition != 0, then, otherwise),
+}
+
+
+def as_tiles(rows: Array) -> Array:
+    """How a block that lies in row-major order looks to whatever takes it for tiles."""
+    height, width = rows.shape
+    return rows.reshape(height // TILE, width // TILE, TILE, TILE).swapaxes(1, 2).reshape(height, width)
+
+
+def as_rows(tiles: Array) -> Array:
+    height, width = tiles.shape
+    return tiles.reshape(height // TILE, TILE, width // TILE, TILE).swapaxes(1, 2).reshape(height, width)
+
+
+def retile(op: Retile, chip: Chip, process: Process) -> float:
+    source, slot = chip.slot(process, op.source, writing=False), chip.slot(process, op.buffer, writing=True)
+    if source.shape != slot.shape:
+        raise CheckFailed(f"{process.stage.name} retiles {op.source} into a slot of another size")
+    formats = [chip.machine.buffers[name].precision for name in (op.source, op.buffer)]
+    slot[...] = packed((as_tiles if op.flatten else as_rows)(source).copy(), formats[1])
+    return int(slot.size) // TILE**2 * chip.target.retile_cycles(*formats)
+
+
+def sweep(op: Sweep, chip: Chip, process: Process, settings: Math) -> tuple[int, float, float]:
+    """Gives the number of subblocks, and the cycles to make one and to pack it."""
+    target, buffers = chip.target, chip.machine.buffers
+    slot, precision = chip.slot(process, op.buffer, writing=True), buffers[op.buffer].precision
+    dst = _Dst(chip, process, settings, slot.shape)
+    for step in op.steps:
+        if step.register + isinstance(step, Reduce) >= target.dst_tiles(settings.accumulator):
+            raise CheckFailed(f"{process.stage.name} overruns DST with register {step.register}")
+        dst.registers[step.register] = np.ascontiguousarray(dst.run(step), np.float32)
+    values = packed(np.maximum(dst.registers[0], 0) if op.relu else dst.registers[0], precision)
+    slot[...] = rounded(slot + values, precision) if op.accumulate else values
+
+    shapes = {name: (each.shape[0] // TILE, each.shape[1] // TILE) for name, each in buffers.items()}
+    formats = {name: each.precision for name, each in buffers.items()}
+    part = subblock(*shapes[op.buffer], subblock_area(op, target.dst_tiles(settings.accumulator)))
+    making = sum(step_cycles(step, part, shapes, formats, target, settings.fidelity) for step in op.steps)
+    packing = math.prod(part) * target.pack_cycles(precision, op.accumulate)
+    return slot.size // TILE**2 // math.prod(part), target.core.subblock_cycles + making, packing
+
+
+class _Dst:
+    def __init__(self, chip: Chip, process: Process, settings: Math, shape: tuple[int, ...]) -> None:
+        self.chip, self.process, self.settings, self.shape = chip, process, settings, shape
+        self.registers: dict[int, Array] = defaultdict(lambda: np.zeros(shape, np.float32))
+
+    def run(self, step: TileStep) -> Array:
+        """The register's new contents."""
+        own = self.registers[step.register]
+        match step:
+            case Unpack(_, buffer, mode, add):
+                block = self._unpacked(buffer)
+                block = block.T if mode == "transpose" else block
+                block = block[:1] if mode in ("row", "element") else block
+                block = self._filling(block[:, :1] if mode in ("column", "element") else block, buffer)
+                return truncated(own, TF32_BITS) + block if add else block
+            case Fill(_, value):
+                return np.full(self.shape, self._number(value))
+            case Vector(op, _, operands):
+                values = (self.registers[each] if isinstance(each, int) else self._number(each) for each in operands)
+                return np.asarray(_VECTOR[op](*values))
+            case Mask():
+                return self._masked(own, step)
+            case Contract(_, a, b):
+                left, right = self._unpacked(a), self._unpacked(b)
+                if (left.shape[0], left.shape[1], right.shape[1]) != (self.shape[0], right.shape[0], self.shape[1]):
+                    raise CheckFailed(f"{self.process.stage.name} multiplies slots whose sizes do not match")
+                multiply(own, left, right, PASSES[self.settings.fidelity], self.settings.accumulator)
+                return own
+            case Reduce(op, register, buffer, axis, mask):
+                block = self._masked(self._unpacked(buffer), mask) if mask else self._unpacked(buffer)
+                own[...] = self.registers[register + 1][...] = np.nan
+                line = self._filling(_VECTOR[op].reduce(block, axis, keepdims=True), buffer)  # type: ignore[attr-defined]
+                own.swapaxes(0, axis)[0] = line.swapaxes(0, axis)[0]
+                return own
+
+    def _unpacked(self, buffer: str) -> Array:
+        return truncated(np.ascontiguousarray(self.chip.slot(self.process, buffer, writing=False)), TF32_BITS)
+
+    def _filling(self, block: Array, buffer: str) -> Array:
+        if any(size not in (1, wanted) for size, wanted in zip(block.shape, self.shape, strict=True)):
+            raise CheckFailed(f"{self.process.stage.name} runs outside buffer {buffer}")
+        return np.broadcast_to(block, self.shape).copy()
+
+    def _masked(self, block: Array, mask: Mask) -> Array:
+        start = mask.block.at(self.process.counters) * block.shape[mask.axis]
+        block.swapaxes(0, mask.axis)[max(0, mask.length - start) :] = self._number(mask.value)
+        return block
+
+    def _number(self, value: Immediate) -> np.float32:
+        return np.float32(self.chip.machine.state.scalars[value.scalar] if value.scalar else value.value)

@@ -1,0 +1,27 @@
+"""Placement: nothing changes but where tensors are and how they are paged. The handovers are checked apart."""
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from meshloom.ir.graph import Call, Graph
+from meshloom.ir.rewrites import Rewrite
+from meshloom.ir.workload import Options, Workload
+from meshloom.verify.findings import Findings, require
+from meshloom.verify.operations import graphs
+
+
+def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
+    source, placed = graphs(before, step.result)
+    require(msgpack.encode(_unplaced(source)) == msgpack.encode(_unplaced(placed)), "placement changes the program")
+    findings.steps += len(placed.nodes)
+
+
+def _unplaced(graph: Graph) -> Graph:
+    tensors = tuple(replace(each, tier="", paging=None, shard=0) for each in graph.tensors)
+    nodes = (
+        replace(node, callee=_unplaced(node.callee))
+        if isinstance(node, Call) and isinstance(node.callee, Graph)
+        else node
+        for node in graph.nodes
+    )
+    return replace(graph, tensors=tensors, nodes=tuple(nodes))

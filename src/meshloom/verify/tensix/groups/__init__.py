@@ -1,0 +1,191 @@
+"""A group's cores together store each of its results once, with the values that its operations give."""
+
+from msgspec.structs import replace
+
+from meshloom.design.access import Affine
+from meshloom.design.engines import Text
+from meshloom.design.program import leaves
+from meshloom.design.tensix import Math
+from meshloom.design.tensix_groups import (
+    CACHE_TILES,
+    STORED_EXACT,
+    Contract,
+    Gather,
+    GroupSchedule,
+    Immediate,
+    Scatter,
+    Sweep,
+    cache_of,
+)
+from meshloom.design.tensix_storage import pages
+from meshloom.ir.graph import Graph
+from meshloom.ir.precision import Precision
+from meshloom.target.tensix import PASSES, TILE, full_fidelity
+from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.tensix.blocks import Flow, Nest, nest
+from meshloom.verify.tensix.cores import Subject, blaming, opening
+from meshloom.verify.tensix.groups.blocks import Block, Side, Space
+from meshloom.verify.tensix.groups.execution import Engine, Traded
+from meshloom.verify.tensix.groups.source import Source
+from meshloom.verify.tensix.groups.symbols import Address, Symbols
+from meshloom.verify.tensix.groups.transfers import address_of, flat_address
+from meshloom.verify.tiling import Repeat, Tile, miscounted
+
+Moves = tuple[tuple[Gather | Scatter, Nest], ...]
+"""A core's transfers, each with the loops around it."""
+
+
+def check_group(
+    subject: Subject, cores: dict[int, dict[str, Flow]], texts: dict[int, tuple[str, Text]], findings: Findings
+) -> None:
+    """By unit, `cores` has each buffer's flow, and `texts` the compute stage's name and text."""
+    group = _Group(subject)
+    proved: set[tuple[Text, Moves]] = set()
+    written: dict[str, list[Tile]] = {name: [] for name in group.source.stored}
+    for unit, flows in cores.items():
+        name, text = texts[unit]
+        with blaming(f"core '{subject.phase.units[unit].name}'"):
+            moves, arguments = _moves(flows, group.space)
+            if (text, moves) not in proved:
+                fed, owed = group.traded(moves)
+        if (text, moves) not in proved:
+            proved.add((text, moves))
+            with blaming(f"stage '{name}'"):
+                findings.steps += group.follow(text, fed, owed)
+        for op, loops in moves:
+            if isinstance(op, Scatter):
+                written[op.window.tensor].append(_written(op, dict(loops), arguments))
+    for name, (address, _) in group.source.stored.items():
+        counts = tuple(group.space.count(each) if walk else 1 for each, walk in enumerate(address.walks))
+        if wrong := miscounted(written[name], (*counts, 1)):
+            raise Refuted(f"block {wrong[0][:-1]} of '{name}' is written {wrong[1]} times")
+    findings.prove(
+        "values: each element of each result is written once, as its operations give it, with no padding in it"
+    )
+    findings.assume(
+        "float sums are reassociated, and rounded as the matrix unit, the unpacker and the formats round them"
+    )
+    if any(not tensor.precision.is_float for tensor in subject.design.tensors):
+        findings.assume(f"no integer in a tensor is past {STORED_EXACT:,}, and no index is outside its table")
+
+
+def _moves(flows: dict[str, Flow], space: Space) -> tuple[Moves, dict[str, int]]:
+    """Also the arguments, each of which has one value for all the engines that feed a core or write for it."""
+    moves, arguments = [], dict[str, int]()
+    for buffer, (_, stream, stage) in sorted(flows.items()):
+        op, loops, given = stream.transfer, nest(stream.loops), opening(stage).arguments
+        if not isinstance(op, Gather | Scatter) or stream.zeroed or stream.spread:
+            raise Refuted(f"moves buffer '{buffer}' as only a product's engine does")
+        require(not given.keys() & dict(loops).keys(), "has a counter and an argument of one name")
+        for name in {name for each in op.origin for name, _ in each.terms} - dict(loops).keys():
+            require(arguments.setdefault(name, given[name]) == given[name], f"is fed blocks of another core's '{name}'")
+            require(0 <= given[name] < 2**20, "has an address that wraps")
+        if op.cached:
+            cache = space.buffers.get(cache_of(opening(stage).processor))
+            roomy = cache and (cache.precision, cache.words) == (Precision.Bf16, CACHE_TILES * TILE * TILE)
+            require(roomy, "moves single elements with no cache to pass them through")
+        moves.append((op, loops))
+    return tuple(moves), arguments
+
+
+def _written(op: Scatter, trips: dict[str, int], arguments: dict[str, int]) -> Tile:
+    """A last axis of one place counts the iterations that go nowhere new."""
+    start = tuple(each.at(arguments | dict.fromkeys(trips, 0)) for each in op.origin)
+    axes = {name: axis for axis, each in enumerate(op.origin) for name, _ in each.terms}
+    repeats = tuple(Repeat(int(name in axes), axes.get(name, len(start)), times) for name, times in trips.items())
+    return Tile((*start, 0), (1,) * (len(start) + 1), repeats)
+
+
+class _Group:
+    def __init__(self, subject: Subject) -> None:
+        design, schedule = subject.design, subject.phase.schedule
+        graph = design.workload
+        if not isinstance(graph, Graph) or not isinstance(schedule, GroupSchedule):
+            raise Refuted("the design is not that of a group")
+        self.subject, self.tensors = subject, {tensor.name: tensor for tensor in design.tensors}
+        self._check_tensors(graph)
+        self.source = Source(graph, schedule, Symbols())
+        buffers = {buffer.name: buffer for buffer in subject.phase.buffers}
+        require(
+            len(schedule.blocks) == len(self.source.sizes) and min(schedule.blocks, default=0) >= 0,
+            "a dimension has no block",
+        )
+        caches = set(map(cache_of, (0, 1)))
+        require(
+            not any(caches.intersection(each.buffers) for each in subject.phase.channels), "a cache is also a buffer"
+        )
+        self.space = Space(self.source.symbols, self.source.sizes, schedule.blocks, buffers)
+        self.coarsest = min([16, *(tensor.precision.bits for tensor in graph.tensors if tensor.precision.is_float)])
+
+    def _check_tensors(self, graph: Graph) -> None:
+        target = self.subject.target
+        declared = [each for each in graph.tensors if each.role != "temporary"]
+        require(len(declared) == len(self.tensors), "the tensors are not those of the group")
+        for each in declared:
+            own = self.tensors[each.name]
+            placed = each if each.paging is not None else replace(each, paging=own.paging, tier=target.dram.tier)
+            require(own == placed and own.paging is not None, f"tensor '{each.name}' is not as the group has it")
+            fits = own.shard * target.cores >= pages(own) if own.tier == "sram" else not own.shard
+            require(fits and own.tier in target.tiers, f"tensor '{each.name}' has no place for all its pages")
+
+    def traded(self, moves: Moves) -> tuple[dict[str, Traded], dict[str, Traded]]:
+        """What the compute engine is fed, and what it owes."""
+        symbols, sizes, fed, owed = self.space.symbols, self.space.sizes, {}, {}
+        reads: list[tuple[Address, object, Nest]] = []
+        writes = []
+        for op, loops in moves:
+            tensor = self.tensors[op.window.tensor] if op.window.tensor else None
+            address = address_of(op, tensor, self.space.buffers[op.buffer], sizes, self.subject.target)
+            if isinstance(op, Scatter):
+                stored = self.source.stored.get(address.tensor)
+                require(stored and stored[0] == address, f"writes other elements of '{address.tensor}' than the source")
+                owed[op.buffer] = Traded(self._block(op, self.source.stored[address.tensor][1], address.moving), loops)
+                writes.append((address, op.origin, loops))
+                continue
+            indexed = op.indexed and (flat_address(op.indexed.window, sizes), op.indexed.stride, op.indexed.limit)
+            require(not indexed or self.tensors[indexed[0].tensor].paging == (), "takes tiles for a table of indexes")
+            term = symbols.form("read", (address, op.fill if address.borders else Immediate(), op.byte, indexed))
+            fed[op.buffer] = Traded(
+                self._block(op, term, address.moving | (indexed[0].moving if indexed else set())), loops
+            )
+            reads += [(address, not indexed and op.origin, loops), *([(indexed[0], None, loops)] if indexed else [])]
+        for read in reads:
+            changed = any(address.tensor == read[0].tensor for address, _, _ in writes)
+            require(not changed or writes == [read], f"races with the writes to '{read[0].tensor}' as it reads it")
+        return fed, owed
+
+    def _block(self, op: Gather | Scatter, term: int, moving: set[int]) -> Block:
+        blocks, used = self.space.blocks, [name for each in op.origin for name, _ in each.terms]
+        plain = all(each.const == 0 and all(step == 1 for _, step in each.terms) for each in op.origin)
+        require(plain and len(set(used)) == len(used), f"moves buffer '{op.buffer}' from a place that is no block's")
+        still = (each for n, each in enumerate(op.origin) if n not in moving)
+        require(
+            len(op.origin) == len(blocks) and all(each == Affine() for each in still),
+            "moves along a dimension that it lacks",
+        )
+        lanes = sorted(each for each in (op.rows, op.columns) if each is not None)
+        require(
+            lanes == sorted(each for each in moving if blocks[each]),
+            f"has other dimensions in the tiles of '{op.buffer}' than are tiled",
+        )
+        shape = tuple(1 if each is None else blocks[each] for each in (op.rows, op.columns))
+        require(self.space.shape(op.buffer) == shape, f"has a slot of buffer '{op.buffer}' that is not one block")
+        frame: tuple[Side, Side] = (
+            "first" if op.rows is None else op.rows,
+            "first" if op.columns is None else op.columns,
+        )
+        return Block(term, {each: op.origin[each] for each in moving}, frame, flat=op.grain == "runs")
+
+    def follow(self, text: Text, fed: dict[str, Traded], owed: dict[str, Traded]) -> int:
+        """The steps that the proof took."""
+        math, target, asked = text.program[0], self.subject.target, self.subject.design.options.fidelity
+        assert isinstance(math, Math)
+        require(math.accumulator is Precision.Fp32, f"works in {math.accumulator}, and not in fp32")
+        sweeps = [op for op in leaves(text.program) if isinstance(op, Sweep)]
+        for step in (step for sweep in sweeps for step in sweep.steps if isinstance(step, Contract)):
+            formats = [self.space.buffers[each].precision for each in (step.a, step.b)]
+            require(max(each.bits for each in formats) <= 16, "multiplies fp32, which the matrix unit cuts short")
+            most = 3 if target.core.hifi4_fp32_fault else 4
+            enough = min(PASSES[full_fidelity(*formats)], most) <= PASSES[math.fidelity] <= most
+            require(math.fidelity == asked if asked else enough, f"multiplies at {math.fidelity}, which does not suit")
+        return Engine(self.space, text, fed, owed, target.dst_tiles(math.accumulator), self.coarsest).steps

@@ -1,0 +1,187 @@
+"""What a slot or a register holds, and what each step of a sweep makes of it."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from meshloom.design.access import Affine
+from meshloom.design.design import Buffer
+from meshloom.design.tensix_groups import (
+    IMMEDIATES,
+    UNPACKED_EXACT,
+    VECTOR_OPS,
+    Contract,
+    Fill,
+    Immediate,
+    Mask,
+    Reduce,
+    Sweep,
+    TileStep,
+    Unpack,
+    Vector,
+)
+from meshloom.ir.ops import IDENTITIES
+from meshloom.ir.precision import Precision
+from meshloom.target.tensix import TILE, tiles
+from meshloom.verify.findings import Refuted, require
+from meshloom.verify.tensix.groups.symbols import Symbols
+
+Side = int | Literal["all", "first"]
+"""Along an axis of its tiles a block follows a dimension, is the same all the way, or means something only at first."""
+
+
+class Block(NamedTuple):
+    """The values of the expression `term`, in the block number `at` of each dimension. `padding` is what lies past
+    the end along each axis, where that is known. One that is `flat` is in row-major order."""
+
+    term: int
+    at: dict[int, Affine]
+    frame: tuple[Side, Side] = ("all", "all")
+    padding: tuple[Immediate | None, Immediate | None] = (None, None)
+    flat: bool = False
+
+
+class Space(NamedTuple):
+    """The `sizes` of the dimensions, and the tiles in a block of each, or 0."""
+
+    symbols: Symbols
+    sizes: list[int]
+    blocks: tuple[int, ...]
+    buffers: dict[str, Buffer]
+
+    def shape(self, buffer: str) -> tuple[int, int]:
+        rows, columns = self.buffers[buffer].shape
+        return rows // TILE, columns // TILE
+
+    def count(self, dimension: int) -> int:
+        """The blocks along a dimension."""
+        size, block = self.sizes[dimension], self.blocks[dimension]
+        return -(-tiles(size) // block) if block else size
+
+
+def together(term: int, *operands: Block) -> Block:
+    """The block of a term that is made element by element."""
+    frame: list[Side] = []
+    for sides in zip(*(each.frame for each in operands), strict=True):
+        distinct = set(sides) - {"all"}
+        require(len(distinct) < 2, "combines tiles whose elements do not correspond")
+        frame.append(distinct.pop() if distinct else "all")
+    return _placed(term, operands, (frame[0], frame[1]))
+
+
+def _placed(term: int, operands: tuple[Block, ...], frame: tuple[Side, Side]) -> Block:
+    at: dict[int, Affine] = {}
+    for dimension, place in (item for each in operands for item in each.at.items()):
+        require(at.setdefault(dimension, place) == place, "combines blocks from different places")
+    require(frame[0] != frame[1] or isinstance(frame[0], str), "has one dimension along both axes of its tiles")
+    return Block(term, at, frame)
+
+
+class Dst:
+    """The registers of one sweep. `front` gives the slot of a buffer that the engine has waited for."""
+
+    def __init__(self, space: Space, sweep: Sweep, limit: int, front: Callable[[str], Block]) -> None:
+        self.space, self.symbols, self.limit, self.front = space, space.symbols, limit, front
+        self.shape = space.shape(sweep.buffer)
+        self.registers: dict[int, Block | None] = defaultdict(lambda: Block(self.symbols.zero, {}))
+        for step in sweep.steps:
+            last = step.register + isinstance(step, Reduce)
+            require(step.register >= 0 and last < limit, f"needs register {last} of DST, which has {limit}")
+            self.registers[step.register] = self._step(step)
+
+    def register(self, number: int) -> Block:
+        if not 0 <= number < self.limit or (block := self.registers[number]) is None:
+            raise Refuted(f"uses register {number} of DST, which holds nothing")
+        return block
+
+    def _step(self, step: TileStep) -> Block:
+        symbols = self.symbols
+        match step:
+            case Fill(_, value):
+                return Block(symbols.literal(value), {})
+            case Unpack(register, _, mode, True):
+                own, block = self.register(register), self._unpack(step)
+                require(mode == "copy" and symbols.bounds.get(own.term, 0) <= 256, "adds what the matrix unit cannot")
+                require(symbols.forms[own.term][0] not in ("part", "carried"), "cuts a partial sum to TF32")
+                return together(symbols.apply("fadd", own.term, block.term), own, block)
+            case Unpack():
+                return self._unpack(step)
+            case Vector(op, register, operands):
+                held = [each for each in operands if isinstance(each, int)]
+                given = [place for place, each in enumerate(operands) if isinstance(each, Immediate)]
+                fits = len(operands) == VECTOR_OPS.get(op) and set(given) <= set(IMMEDIATES.get(op, ()))
+                require(fits and register in held, f"gives '{op}' operands that the vector unit does not take")
+                blocks = [self.register(n) if isinstance(n, int) else Block(symbols.literal(n), {}) for n in operands]
+                return together(symbols.apply(op, *(each.term for each in blocks)), *blocks)
+            case Mask():
+                return self._masked(self.register(step.register), step)
+            case Contract(register, a, b):
+                return self._contract(self.register(register), a, b)
+            case Reduce(op, register, buffer, axis, mask):
+                block, shape = self._stored(buffer), self.space.shape(buffer)
+                require(mask is None or mask.axis == axis, "masks another axis than it folds")
+                block = self._masked(block, mask) if mask else block
+                require(self.shape == ((shape[0], 1) if axis else (1, shape[1])), f"runs outside buffer '{buffer}'")
+                self.registers[register + 1] = None
+                frame: tuple[Side, Side] = (block.frame[0], "first") if axis else ("first", block.frame[1])
+                return self._folded(op, block._replace(frame=frame), self._along(block, axis, IDENTITIES[op]))
+
+    def _unpack(self, step: Unpack) -> Block:
+        block, shape = self._stored(step.buffer), self.space.shape(step.buffer)
+        if step.mode == "transpose":
+            block, shape = Block(block.term, block.at, block.frame[::-1]), shape[::-1]
+        spread = step.mode in ("row", "element"), step.mode in ("column", "element")
+        for side, own, wanted, repeated in zip(block.frame, shape, self.shape, spread, strict=True):
+            require(own == (1 if repeated else wanted), f"runs outside buffer '{step.buffer}'")
+            require(not repeated or isinstance(side, str), f"repeats one row or column of '{step.buffer}' for all")
+        if any(spread):
+            return Block(
+                block.term, block.at, ("all" if spread[0] else block.frame[0], "all" if spread[1] else block.frame[1])
+            )
+        return block
+
+    def _stored(self, buffer: str) -> Block:
+        """A slot as the unpacker takes it, which keeps only so many bits of an integer."""
+        block, precision = self.front(buffer), self.space.buffers[buffer].precision
+        require(not block.flat, f"takes buffer '{buffer}' for tiles while it is in row-major order")
+        exact = {Precision.Fp32: UNPACKED_EXACT, Precision.Bf16: 256}.get(precision, 1)
+        one_byte = self.symbols.forms[block.term][0] == "read" and exact > 1
+        require(one_byte or self.symbols.bounds.get(block.term, 0) <= exact, f"rounds an integer in buffer '{buffer}'")
+        return block
+
+    def _masked(self, block: Block, mask: Mask) -> Block:
+        side = block.frame[mask.axis]
+        right = isinstance(side, int) and (mask.length, mask.block) == (self.space.sizes[side], block.at[side])
+        require(right, "masks something other than the padding")
+        return block._replace(padding=(None, mask.value) if mask.axis else (mask.value, None))
+
+    def _along(self, block: Block, axis: int, identity: float) -> int:
+        """The dimension that a fold along an axis takes, if no padding can join it."""
+        side = block.frame[axis]
+        if not isinstance(side, int):
+            raise Refuted("folds along an axis that holds no dimension")
+        size = self.space.sizes[side]
+        require(not tiles(size) % self.space.blocks[side], "folds tiles past the end of a dimension")
+        require(not size % TILE or block.padding[axis] == Immediate.of(identity), "lets padding into a fold")
+        return side
+
+    def _contract(self, own: Block, a: str, b: str) -> Block:
+        (left, right), (rows, depth) = map(self._stored, (a, b)), self.space.shape(a)
+        require(
+            (depth, rows, self.space.shape(b)[1]) == (self.space.shape(b)[0], *self.shape),
+            "multiplies slots that do not match",
+        )
+        along = self._along(left, 1, 0.0)
+        require(along == self._along(right, 0, 0.0), "multiplies along two different dimensions")
+        terms = _placed(
+            self.symbols.apply("fmul", left.term, right.term), (left, right), (left.frame[0], right.frame[1])
+        )
+        require(terms.term not in self.symbols.bounds, "multiplies integers on the matrix unit, which rounds")
+        total = self._folded("fadd", terms, along)
+        return together(self.symbols.apply("fadd", own.term, total.term), own, total)
+
+    def _folded(self, op: str, block: Block, dimension: int) -> Block:
+        if self.space.count(dimension) > 1 or block.at[dimension] != Affine():
+            return Block(self.symbols.form("part", (op, dimension), (block.term,)), block.at, block.frame)
+        at = {each: place for each, place in block.at.items() if each != dimension}
+        return Block(self.symbols.fold(op, frozenset([dimension]), block.term), at, block.frame)

@@ -1,0 +1,182 @@
+"""A compute engine hands on each block of each result as the source has it. Its program runs on symbols."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from meshloom.design.engines import Text
+from meshloom.design.program import Loop, Op, Signal, Wait, leaves
+from meshloom.design.tensix_groups import Immediate, Retile, Sweep
+from meshloom.ir.precision import Precision
+from meshloom.verify.findings import Refuted, Undecided, require
+from meshloom.verify.tensix.blocks import Nest
+from meshloom.verify.tensix.groups.blocks import Block, Dst, Space, together
+from meshloom.verify.tensix.groups.induction import after
+
+MAX_STEPS = 100_000
+
+
+class Traded(NamedTuple):
+    """The block that a buffer's slot is fed, or must be given, in each iteration of `loops`."""
+
+    block: Block
+    loops: Nest
+
+
+class Engine:
+    """A buffer's slot is `reserved` until it is pushed, and then `pushed` until it is popped. Only one that is
+    `waited` for may be read. `coarsest` is the narrowest format that the source has."""
+
+    def __init__(
+        self, space: Space, text: Text, fed: dict[str, Traded], owed: dict[str, Traded], registers: int, coarsest: int
+    ) -> None:
+        self.space, self.ports, self.fed, self.owed = space, text.ports, fed, owed
+        self.registers, self.coarsest = registers, coarsest
+        self.reserved: dict[str, Block | None] = {}
+        self.pushed: dict[str, list[Block]] = defaultdict(list)
+        self.waited: set[str] = set()
+        self.delivered: set[str] = set()
+        self.steps = 0
+        self._run(text.program[1:], ())
+        require(not self._occupied(), "ends with pushes and pops that do not balance")
+        require(self.delivered == owed.keys(), "does not make every result")
+
+    def _run(self, program: tuple[Op, ...], loops: Nest) -> None:
+        for op in program:
+            self.steps += 1
+            if self.steps > MAX_STEPS:
+                raise Undecided("a compute engine's program takes too many steps to follow")
+            match op:
+                case Loop():
+                    self._loop(op, (*loops, (op.counter, op.count)))
+                case Wait() | Signal():
+                    port = self.ports[op.channel]
+                    require(op.count == 1 and not port.remote, f"passes more than one slot of buffer '{port.buffer}'")
+                    (self._take if isinstance(op, Wait) else self._give)(port.buffer, op.side, loops)
+                case Sweep():
+                    self._sweep(op)
+                case Retile(source, buffer, flatten):
+                    block, formats = (
+                        self._front(source),
+                        [self.space.buffers[each].precision for each in (source, buffer)],
+                    )
+                    require(
+                        block.flat != flatten and self.space.shape(source) == self.space.shape(buffer),
+                        f"retiles '{source}' wrongly",
+                    )
+                    require(
+                        formats[0] is Precision.Bf16 and formats[1].bits in ((16,) if flatten else (8, 16)),
+                        "retiles a format that it cannot",
+                    )
+                    self._pack(buffer, Block(block.term, block.at, block.frame, flat=flatten))
+                case _:
+                    raise Refuted(f"has a {type(op).__name__}, which a group's compute engine does not run")
+
+    def _loop(self, loop: Loop, loops: Nest) -> None:
+        """What a loop carries is followed twice: first to learn which way round it lies, and then as it does."""
+        made = {op.buffer for op in leaves(loop.body) if isinstance(op, Sweep | Retile)}
+        before = self._occupied()
+        carried = sorted(made.intersection(name for name, _ in before))
+        starts = updates = [self._only(name) for name in carried]
+        symbols = [self.space.symbols.form("carried", (name, loop.counter)) for name in carried]
+        others = {name: list(queue) for name, queue in self.pushed.items() if queue and name not in carried}
+        for _ in range(2 if carried else 1):
+            frames = [
+                together(0, Block(0, {}, a.frame), Block(0, {}, b.frame)).frame
+                for a, b in zip(starts, updates, strict=True)
+            ]
+            for name, symbol, frame in zip(carried, symbols, frames, strict=True):
+                require(
+                    self.space.buffers[name].precision is Precision.Fp32,
+                    f"keeps a running value in '{name}' in less than fp32",
+                )
+                self._replace(name, Block(symbol, {}, frame))
+            self._run(loop.body, loops)
+            kept = all(self.pushed[name] == queue for name, queue in others.items())
+            require(
+                kept and self._occupied() == before,
+                f"ends an iteration of '{loop.counter}' with pushes and pops that do not balance",
+            )
+            updates = [self._only(name) for name in carried]
+        require(frames == [each.frame for each in updates], "carries a block whose axes change")
+        for name, block in zip(
+            carried, after(loop, self.space, list(zip(symbols, starts, updates, strict=True))), strict=True
+        ):
+            self._replace(name, block)
+
+    def _occupied(self) -> set[tuple[str, object]]:
+        queues = {(name, (len(queue), name in self.waited)) for name, queue in self.pushed.items() if queue}
+        return {*queues, *((name, "reserved") for name in self.reserved)}
+
+    def _only(self, name: str) -> Block:
+        blocks = [*self.pushed[name], *[self.reserved.get(name)] * (name in self.reserved)]
+        if len(blocks) != 1 or blocks[0] is None:
+            raise Refuted(f"carries other than one block of buffer '{name}' round a loop")
+        return blocks[0]
+
+    def _replace(self, name: str, block: Block) -> None:
+        if name in self.reserved:
+            self.reserved[name] = block
+        else:
+            self.pushed[name] = [block]
+
+    def _take(self, buffer: str, side: str, loops: Nest) -> None:
+        """The chip's waits only look, so an engine must have passed on what it waited for before it waits again."""
+        if side == "credit":
+            require(buffer not in self.reserved, f"reserves buffer '{buffer}' again before it has pushed it")
+            self.reserved[buffer] = None
+            return
+        require(buffer not in self.waited, f"waits for more than one slot of buffer '{buffer}'")
+        if buffer in self.fed:
+            require(loops == self.fed[buffer].loops, f"does not take buffer '{buffer}' at the pace that it is filled")
+            self.pushed[buffer].append(self.fed[buffer].block)
+        require(self.pushed[buffer], f"waits for a slot of buffer '{buffer}' that it has not pushed")
+        self.waited.add(buffer)
+
+    def _give(self, buffer: str, side: str, loops: Nest) -> None:
+        if side == "credit":
+            require(buffer in self.waited, f"pops more of buffer '{buffer}' than it has waited for")
+            self.waited.remove(buffer)
+            self.pushed[buffer].pop(0)
+        elif (block := self.reserved.pop(buffer, None)) is None:
+            raise Refuted(f"pushes a slot of buffer '{buffer}' that it has not filled")
+        elif buffer in self.owed:
+            self._deliver(buffer, block, loops)
+        else:
+            self.pushed[buffer].append(block)
+
+    def _deliver(self, buffer: str, block: Block, loops: Nest) -> None:
+        wanted = self.owed[buffer].block
+        require(loops == self.owed[buffer].loops, f"does not fill buffer '{buffer}' at the pace that it is written")
+        require(block.term == wanted.term, f"gives buffer '{buffer}' other values than the source stores")
+        placed = block.at.items() <= wanted.at.items() and block.flat == wanted.flat
+        upright = all(own in ("all", side) for own, side in zip(block.frame, wanted.frame, strict=True))
+        require(placed and upright, f"gives buffer '{buffer}' another block than is written from it")
+        self.delivered.add(buffer)
+
+    def _front(self, buffer: str) -> Block:
+        require(buffer in self.waited, f"reads buffer '{buffer}' without waiting for it")
+        return self.pushed[buffer][0]
+
+    def _sweep(self, op: Sweep) -> None:
+        symbols = self.space.symbols
+        block = Dst(self.space, op, self.registers, self._front).register(0)
+        self.steps += len(op.steps)
+        if op.relu:
+            block = together(symbols.apply("fmax", block.term, symbols.zero), block)
+        if op.accumulate:
+            if (held := self.reserved.get(op.buffer)) is None or op.relu or held.flat:
+                raise Refuted(f"adds to a slot of buffer '{op.buffer}' that holds nothing to add to")
+            require(self.space.buffers[op.buffer].precision is Precision.Fp32, "adds up in less than fp32")
+            block = together(symbols.apply("fadd", held.term, block.term), held, block)
+        self._pack(op.buffer, block)
+
+    def _pack(self, buffer: str, block: Block) -> None:
+        require(buffer in self.reserved, f"packs into buffer '{buffer}' without reserving it")
+        precision, side = self.space.buffers[buffer].precision, block.frame[1]
+        require(precision.is_float and precision not in (Precision.Fp16, Precision.Fp8), f"packs {precision}")
+        require(precision.bits >= self.coarsest, f"keeps a value in {precision}, which is coarser than any tensor")
+        if precision.startswith("bfp"):
+            whole = side == "all" or (isinstance(side, int) and not self.space.sizes[side] % 16)
+            require(whole or block.padding[1] == Immediate(), f"lets padding set the exponents of buffer '{buffer}'")
+        rounded = block.padding if set(block.padding) <= {None, Immediate()} else (None, None)
+        self.reserved[buffer] = block._replace(padding=rounded)

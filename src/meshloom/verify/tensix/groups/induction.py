@@ -1,0 +1,94 @@
+"""What a loop leaves in the buffers that it carries from one iteration to the next.
+
+The body has been followed once, with a symbol for what each such buffer held before. An update that combines that
+symbol with a block of one dimension makes a fold over all of it.
+
+One more pattern is online softmax. While m is raised to m', a sum s becomes s * exp(m - m') + sum(exp(x - m') * w). By
+induction s is then always the sum so far of exp(x - m) * w with the present m, whatever values m took on the way.
+"""
+
+from collections import Counter
+
+from meshloom.design.access import Affine
+from meshloom.design.program import Loop
+from meshloom.design.tensix_groups import Immediate
+from meshloom.ir.ops import IDENTITIES
+from meshloom.verify.findings import Refuted, require
+from meshloom.verify.tensix.groups.blocks import Block, Space, together
+
+LOWEST = -3.39e38
+"""No finite bf16 number is lower, so a maximum may start from here."""
+
+
+def after(loop: Loop, space: Space, states: list[tuple[int, Block, Block]]) -> list[Block]:
+    """Each state is a buffer's symbol, its block before the loop, and its block after an iteration."""
+    symbols, found = space.symbols, dict[int, Block]()
+    own = frozenset(symbol for symbol, _, _ in states)
+    peaks: dict[int, tuple[int, int]] = {}
+    for symbol, start, update in sorted(states, key=lambda state: len(symbols.carried[state[2].term] & own)):
+        dimension = _dimension(loop, space, update)
+        op, _, args = symbols.forms[update.term]
+        rest = symbols.summands(update.term) if op == "fadd" else Counter(args)
+        rescaled = [
+            (each, peak)
+            for peak, (before, _) in peaks.items()
+            if (each := _rescaled(space, symbol, before, peak)) in rest
+        ]
+        kept = rescaled[0][0] if rescaled else symbol
+        require(
+            op in IDENTITIES and rest[kept] == 1 and rest.total() > 1, "carries a value round a loop that is no fold"
+        )
+        rest -= Counter([kept])
+        body = _body(space, op, dimension, symbols.total(rest) if op == "fadd" else next(iter(rest)))
+        if rescaled:
+            require(op == "fadd" and start.term == symbols.zero, "rescales a sum that does not start from zero")
+            body = _at_last(space, body, rescaled[0][1], peaks[rescaled[0][1]][1])
+        require(own.isdisjoint(symbols.carried[body]), "folds values that depend on the fold so far")
+        total = symbols.fold(op, frozenset([dimension]), body)
+        kind, first, _ = symbols.forms[start.term]
+        neutral = kind == "literal" and (
+            first == Immediate.of(IDENTITIES[op]) or (op == "fmax" and first.value <= LOWEST)
+        )
+        at = {each: place for each, place in update.at.items() if each != dimension}
+        found[symbol] = together(
+            total if neutral else symbols.apply(op, start.term, total), start, update._replace(at=at)
+        )
+        if op == "fmax" and neutral and first.value > -float("inf"):
+            peaks[update.term] = symbol, total
+    return [found[symbol] for symbol, _, _ in states]
+
+
+def _dimension(loop: Loop, space: Space, update: Block) -> int:
+    moved = [each for each, place in update.at.items() if loop.counter in dict(place.terms)]
+    whole = len(moved) == 1 and (update.at[moved[0]], space.count(moved[0])) == (
+        Affine(0, ((loop.counter, 1),)),
+        loop.count,
+    )
+    require(whole, "has a fold that does not take each block of one dimension once")
+    return moved[0]
+
+
+def _body(space: Space, op: str, dimension: int, step: int) -> int:
+    """What is folded. Along a tiled dimension, an iteration must already have folded its own block."""
+    if not space.blocks[dimension]:
+        return step
+    kind, detail, args = space.symbols.forms[step]
+    require((kind, detail) == ("part", (op, dimension)), "carries blocks round a loop without folding their elements")
+    return args[0]
+
+
+def _rescaled(space: Space, symbol: int, before: int, now: int) -> int:
+    apply = space.symbols.apply
+    return apply("fmul", symbol, apply("exp", apply("fsub", before, now)))
+
+
+def _at_last(space: Space, body: int, now: int, last: int) -> int:
+    """A term exp(x - now) * w, with the last maximum in place of the present one."""
+    symbols = space.symbols
+    op, _, args = symbols.forms[body]
+    for power, *weight in (args, args[::-1]) if op == "fmul" else ((body,),):
+        kind, _, inner = symbols.forms[power]
+        if kind == "exp" and (shifted := symbols.forms[inner[0]])[0] == "fsub" and shifted[2][1] == now:
+            power = symbols.apply("exp", symbols.apply("fsub", shifted[2][0], last))
+            return symbols.apply("fmul", power, *weight) if weight else power
+    raise Refuted("rescales a sum whose terms do not shrink with the maximum")

@@ -1,0 +1,85 @@
+"""Expressions over a group's dimensions, numbered so that equal ones have one number."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from meshloom.design.tensix_groups import Immediate
+from meshloom.ir.layout import Border
+
+Walk = tuple[tuple[int, int, int, int], ...]
+"""The digits along a dimension, as few as can be: each one's size, stride, border and step. None if nothing moves."""
+
+_COMMUTING = ("fmul", "fmin", "fmax", "feq", "fne")
+
+
+class Address(NamedTuple):
+    """Where each point of the dimensions lies in a tensor."""
+
+    tensor: str
+    offset: int
+    walks: tuple[Walk, ...]
+    borders: tuple[Border, ...]
+
+    @property
+    def moving(self) -> set[int]:
+        return {dimension for dimension, walk in enumerate(self.walks) if walk}
+
+
+def walk_of(digits: Iterable[tuple[int, int, int, int]]) -> Walk:
+    found: list[tuple[int, int, int, int]] = []
+    for size, stride, border, step in digits:
+        border, step = (border, step) if border >= 0 and step else (-1, 0)
+        if found and found[-1][1:] == (stride * size, border, step * size):
+            size *= found.pop()[0]
+        if size != 1:
+            found.append((size, stride, border, step))
+    return tuple(found) if any(stride or step for _, stride, _, step in found) else ()
+
+
+class Symbols:
+    """A form is an operation, what else it needs, and its operands' numbers. Sums are flat, in no order.
+
+    A "fold" is over whole dimensions, and a "part" only over the present block of one. "carried" stands for what a
+    buffer holds when an iteration starts. `bounds` has the magnitudes of those that are integers.
+    """
+
+    def __init__(self) -> None:
+        self.forms: list[tuple[str, Any, tuple[int, ...]]] = []
+        self.bounds: dict[int, float] = {}
+        self.carried: list[frozenset[int]] = []
+        self._numbers: dict[object, int] = {}
+        self.zero = self.literal(Immediate())
+
+    def form(self, op: str, detail: object = None, args: tuple[int, ...] = ()) -> int:
+        if (number := self._numbers.setdefault((op, detail, args), len(self.forms))) == len(self.forms):
+            self.forms.append((op, detail, args))
+            self.carried.append(frozenset([number] * (op == "carried")).union(*(self.carried[each] for each in args)))
+        return number
+
+    def literal(self, value: Immediate) -> int:
+        return self.form("literal", value)
+
+    def apply(self, op: str, *args: int) -> int:
+        if op == "fadd":
+            return self.total(sum(map(self.summands, args), Counter()))
+        return args[0] if op == "round_tf32" else self.form(op, None, tuple(sorted(args)) if op in _COMMUTING else args)
+
+    def summands(self, number: int) -> Counter[int]:
+        op, times, args = self.forms[number]
+        return Counter(dict(zip(args, times, strict=True)) if op == "fadd" else [number] * (number != self.zero))
+
+    def total(self, summands: Counter[int]) -> int:
+        if summands.total() < 2:
+            return next(iter(summands), self.zero)
+        args = tuple(sorted(summands))
+        number = self.form("fadd", tuple(summands[each] for each in args), args)
+        if all(each in self.bounds for each in args):
+            self.bounds.setdefault(number, sum(self.bounds[each] * times for each, times in summands.items()))
+        return number
+
+    def fold(self, op: str, over: frozenset[int], body: int) -> int:
+        kind, detail, args = self.forms[body]
+        if kind == "fold" and detail[0] == op and over.isdisjoint(detail[1]):
+            over, body = over | detail[1], args[0]
+        return self.form("fold", (op, over), (body,))

@@ -1,0 +1,50 @@
+"""A Tensix design's parts agree on how each tensor is stored, and leave alone those that wait in L1."""
+
+from collections import Counter
+
+from meshloom.design.design import Design
+from meshloom.design.tensix_storage import offsets, shard_bytes, zeroed
+from meshloom.ir.graph import Graph
+from meshloom.target.tensix import TILE, Tensix, tile_bytes
+from meshloom.verify.findings import require
+
+
+def check_pages(design: Design, target: Tensix) -> None:
+    """The host keeps one arena for all tensors in L1 while calls use any, and frees it for a call that uses none."""
+    graph = design.workload
+    assert isinstance(graph, Graph)
+    tensors, starts = {each.name: each for each in graph.tensors}, offsets(graph)
+    places = {name: range(start, start + shard_bytes(tensors[name])) for name, start in starts.items()}
+    arena = -(-max((each.stop for each in places.values()), default=0) // 2048) * 2048
+    waiting = Counter(name for call in graph.nodes for name in {*call.sources, *call.destinations})
+    users, live = waiting.copy(), set[str]()
+    unset = zeroed(graph)
+    require(
+        all(tensors[name].role == "temporary" and name not in unset for name in places),
+        "a tensor in L1 is never given a value",
+    )
+    for call, part in design.calls:
+        bound = call.reads | call.writes
+        for own in part.tensors:
+            outer = tensors[bound[own.name]]
+            alone = users[outer.name] == 1 and outer.paging is None and not own.shard
+            require(
+                alone or (own.paging, own.shard) == (outer.paging, outer.shard) != (None, 0),
+                f"'{call.name}' takes '{outer.name}' for stored otherwise than it is",
+            )
+        touched = places.keys() & bound.values()
+        require(touched or not live, f"'{call.name}' takes all of L1 while a tensor waits there")
+        for name in touched - live:
+            apart = (
+                places[name].stop <= places[each].start or places[each].stop <= places[name].start for each in live
+            )
+            require(all(apart), f"'{name}' overwrites another tensor in L1")
+            live.add(name)
+        buffers = (each for phase in part.running_phases for each in phase.buffers)
+        needed = sum(each.depth * each.words // TILE**2 * tile_bytes(each.precision) for each in buffers)
+        require(
+            not touched or needed + arena <= target.core.l1_bytes,
+            f"the buffers of '{call.name}' reach the tensors in L1",
+        )
+        waiting.subtract({*bound.values()})
+        live = {name for name in live if waiting[name]}

@@ -1,0 +1,147 @@
+"""Graphs of fused operators for Tensix, built as the ONNX reader builds them, with inputs and exact results."""
+
+import numpy as np
+from msgspec.structs import replace
+
+from meshloom.frontend.graph_builder.bodies import scalar
+from meshloom.frontend.graph_builder.builder import GraphBuilder
+from meshloom.frontend.graph_builder.host import Host
+from meshloom.interp.graph import evaluate_graph
+from meshloom.ir import views
+from meshloom.ir.formats import rounded
+from meshloom.ir.precision import Precision
+
+
+class Arrays(GraphBuilder):
+    def given(self, *shape, kind="float"):
+        return self.view(Host(shape, kind, None, streamed=True))
+
+    def graph(self, *results, precision=Precision.Bf16):
+        built = self.finish("kernel", [each.tensor for each in results])
+        tensors = (replace(each, precision=precision) if each.precision.is_float else each for each in built.tensors)
+        return replace(built, tensors=tuple(tensors))
+
+    def softmax(self, x, axis=-1):
+        axes = [axis % len(x.axes)]
+        powers = self.apply("exp", self.apply("fsub", x, self.reduce("fmax", x, axes)))
+        return self.apply("fdiv", powers, self.reduce("fadd", powers, axes))
+
+    def mean(self, x, axes):
+        return self.apply("fmul", self.reduce("fadd", x, axes), 1 / np.prod([x.shape[each] for each in axes]).item())
+
+    def norm(self, x, axes):
+        centred = self.apply("fsub", x, self.mean(x, axes))
+        variance = self.mean(self.apply("fmul", centred, centred), axes)
+        return self.apply("fdiv", centred, self.apply("sqrt", self.apply("fadd", variance, 1e-5)))
+
+    def windows(self, image, size, stride, pad):
+        """[n, h, w, c] as [n, h, w, rows, columns, c]."""
+        from meshloom.ir.layout import Border, Digit
+
+        (n, h, w, c), places = image.shape, [(side + 2 * pad - size) // stride + 1 for side in image.shape[1:3]]
+        steps = w * c, c
+        axes = [(Digit(n, h * w * c),)]
+        axes += [(Digit(places[k], stride * steps[k], k if pad else -1, stride * bool(pad)),) for k in (0, 1)]
+        axes += [(Digit(size, steps[k], k if pad else -1, int(bool(pad))),) for k in (0, 1)] + [(Digit(c, 1),)]
+        borders = (Border(-pad, h), Border(-pad, w)) if pad else ()
+        return views.with_axes(replace(image, offset=-pad * sum(steps), borders=borders), axes)
+
+
+def elementwise(b, m=70, n=100):
+    x, y, bias, scale = b.given(m, n), b.given(m, n), b.given(n), b.given(m, 1)
+    picked = b.map(lambda p, q: scalar("fselect", scalar("flt", p, q), scalar("tanh", p), scalar("erf", q)), x, y)
+    return b.apply("fmul", b.apply("fadd", picked, bias), scale)
+
+
+def transposed(b, m=70, n=100):
+    return b.apply("fsub", b.given(m, n), views.transposed(b.given(n, m), [1, 0]))
+
+
+def softmax(b, m=70, n=100):
+    return b.softmax(b.given(m, n))
+
+
+def column_softmax(b, m=70, n=100):
+    return b.softmax(b.given(m, n), 0)
+
+
+def layer_norm(b, m=70, n=100):
+    return b.apply("fadd", b.apply("fmul", b.norm(b.given(m, n), [1]), b.given(n)), b.given(n))
+
+
+def total(b, m=70, n=100):
+    return b.reduce("fadd", b.apply("fabs", b.given(m, n)), [0, 1])
+
+
+def linear(b, m=70, n=100, k=150):
+    product = b.product(b.given(1, m, k), b.given(1, k, n))
+    return b.apply("fmax", b.apply("fadd", b.apply("fadd", product, b.given(n)), b.given(m, n)), 0.0)
+
+
+def attention(b, heads=2, queries=70, keys=200, depth=40):
+    q, k, v = b.given(heads, queries, depth), b.given(heads, keys, depth), b.given(heads, keys, depth)
+    scores = b.apply("fmul", b.product(q, views.transposed(k, [0, 2, 1])), depth**-0.5)
+    powers = b.apply("exp", b.apply("fsub", scores, b.reduce("fmax", scores, [2])))
+    return b.apply("fdiv", b.product(powers, v), b.reduce("fadd", powers, [2]))
+
+
+def convolution(b, side=9, channels=32, filters=48, stride=1):
+    patches = views.grouped(b.windows(b.given(2, side, side, channels), 3, stride, 1), [], [0, 1, 2], [3, 4, 5])
+    return b.product(patches, b.given(1, 9 * channels, filters))
+
+
+def depthwise(b, side=9, channels=48):
+    terms = b.apply("fmul", b.windows(b.given(2, side, side, channels), 3, 1, 1), b.given(3, 3, channels))
+    return b.reduce("fadd", terms, [3, 4])
+
+
+def max_pool(b, side=9, channels=5):
+    return b.reduce("fmax", b.windows(b.given(2, side, side, channels), 3, 2, 1), [3, 4], -3.39e38)
+
+
+def embedding(b, rows=50, width=64):
+    return b.gather(b.given(rows, width), b.given(2, 37, kind="int"), 0)
+
+
+def integers(b, m=40, n=37):
+    counts = b.given(m, n, kind="int")
+    return b.apply("select", b.apply("flt", b.given(m, n), 0.0), b.apply("mul", counts, -3), 70_000)
+
+
+def reshaped(b, m=40, n=96):
+    return b.concatenate([b.apply("fneg", views.sliced(b.given(m, n + 32), 1, range(16, n + 16)))], 1)
+
+
+KINDS = {
+    each.__name__: each
+    for each in (
+        *(elementwise, transposed, softmax, column_softmax, layer_norm, total, linear, attention),
+        *(convolution, depthwise, max_pool, embedding, integers, reshaped),
+    )
+}
+
+
+def graph_of(kind, precision=Precision.Bf16, **sizes):
+    builder = Arrays()
+    return builder.graph(KINDS[kind](builder, **sizes), precision=precision)
+
+
+def seeded(tensors, seed=0):
+    """Inputs, as their formats store them."""
+    rng = np.random.default_rng(seed)
+    return {
+        each.name: rounded(
+            rng.normal(size=each.shape) if each.precision.is_float else rng.integers(-50, 50, each.shape),
+            each.precision,
+        )
+        for each in tensors
+        if each.role in ("input", "inout")
+    }
+
+
+def error(graph, inputs, found):
+    """The largest of the results' errors, in norm and over that of the exact result."""
+    wide = (replace(each, precision=Precision.Fp32) if each.precision.is_float else each for each in graph.tensors)
+    exact = evaluate_graph(replace(graph, tensors=tuple(wide)), inputs)
+    errors = [np.linalg.norm(found[name].ravel() - each.ravel()) / np.linalg.norm(each) for name, each in exact.items()]
+    return float(np.max(errors))
