@@ -227,7 +227,7 @@ def test_weights_take_their_own_format_on_either_side_of_a_product(groups, tmp_p
         tmp_path / "m.onnx", models.conv_norm(graph, graph.input("x", [1, 4, 4, 4]), 4, 4, 1, groups=groups)
     )
     layer, *_ = meshloom.compile(meshloom.load(path, dtype={"A": "bf16", "B": "bfp8"}), "wormhole").results
-    assert [each.precision for each in layer.design.tensors if each.weight] == ["bfp8"]
+    assert [each.precision for each in layer.design.tensors if each.weight] == ["bfp8", "bf16"]
     assert {each.precision for each in layer.design.tensors if not each.weight} == {"bf16"}
 
 
