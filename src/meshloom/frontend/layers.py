@@ -57,7 +57,7 @@ def _contraction(gemm: Gemm, number: int, name: str, operator: str) -> Operation
     a, b, c = (operand.layout for operand in gemm.storage.values())
     every_m, every_n, every_k = ((Digit(size, 0),) for size in (gemm.m, gemm.n, gemm.k))
     walks = (*a.axes[:2], every_n, a.axes[2]), (b.axes[0], every_m, b.axes[2], b.axes[1]), (*c.axes, every_k)
-    axes = [views.aligned(each) for each in zip(*walks, strict=True)]
+    axes = [views.aligned(*each) for each in zip(*walks, strict=True)]
     places = [place for axis in axes for place in axis or ()]
     a, b, c = (
         replace(layout, tensor=f"{layout.tensor}{number}", axes=tuple((place[at],) for place in places))

@@ -4,6 +4,7 @@ A function returns None where no layout can express the view, and the caller mak
 """
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
@@ -133,7 +134,8 @@ def windowed(view: Layout, windows: Sequence[Window]) -> Layout | None:
     return with_axes(replace(view, offset=offset, borders=tuple(borders)), (*view.axes[:kept], *places, *taps))
 
 
-def aligned(walks: Sequence[Axis]) -> list[tuple[Digit, ...]] | None:
+@lru_cache(maxsize=4096)
+def aligned(*walks: Axis) -> tuple[tuple[Digit, ...], ...] | None:
     """Walks of one length, cut into digits of the same sizes: for each place, every walk's digit there."""
     cuts = {1}
     for walk in map(merged, walks):
@@ -143,44 +145,16 @@ def aligned(walks: Sequence[Axis]) -> list[tuple[Digit, ...]] | None:
     if any(outer % inner for outer, inner in steps):
         return None
     sizes = [outer // inner for outer, inner in steps]
-    return list(zip(*(flat(split(walk, sizes) or ()) for walk in walks), strict=True))
+    return tuple(zip(*(flat(split(walk, sizes) or ()) for walk in walks), strict=True))
 
 
 def in_storage_order(leader: Axis, follower: Axis) -> tuple[Axis, Axis] | None:
     """Two walks reordered together, so that the leader's addresses rise."""
-    pairs = aligned([leader, follower])
+    pairs = aligned(leader, follower)
     if pairs is None:
         return None
-    pairs.sort(key=lambda pair: -abs(pair[0].stride))
-    return merged(pair[0] for pair in pairs), merged(pair[1] for pair in pairs)
-
-
-def covers(view: Layout, size: int) -> bool:
-    """Whether the view takes each of a tensor's `size` elements exactly once."""
-    digits = sorted(flat(view.axes), key=lambda digit: -digit.stride)
-    return not view.offset and not view.borders and merged(digits) == merged([Digit(size, 1)])
-
-
-def seen_from(anchor: Layout, view: Layout, shape: Sequence[int]) -> Layout | None:
-    """`view` indexed by the addresses of `anchor`, a view of the same shape that covers a tensor of `shape`."""
-    ordered = in_storage_order(flat(anchor.axes), flat(view.axes))
-    return None if ordered is None else reshaped(replace(view, axes=(ordered[1],)), shape)
-
-
-def stored_like(tensor: str, model: Layout) -> Layout:
-    """A view that covers a new tensor, whose elements lie in the same order as those of `model`."""
-    digits = [(axis, place, digit) for axis, walk in enumerate(model.axes) for place, digit in enumerate(walk)]
-    moving = iter(sorted((entry for entry in digits if entry[2].stride), key=lambda entry: -abs(entry[2].stride)))
-    order = [next(moving) if entry[2].stride else entry for entry in digits]
-    strides, stride = {}, 1
-    for axis, place, digit in reversed(order):
-        strides[axis, place] = stride
-        stride *= digit.size
-    axes = (
-        [Digit(digit.size, strides[axis, place]) for place, digit in enumerate(walk)]
-        for axis, walk in enumerate(model.axes)
-    )
-    return with_axes(Layout(tensor, ()), axes)
+    rising = sorted(pairs, key=lambda pair: -abs(pair[0].stride))
+    return merged(pair[0] for pair in rising), merged(pair[1] for pair in rising)
 
 
 def as_operand(view: Layout, name: str) -> Layout:

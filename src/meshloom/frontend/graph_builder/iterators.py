@@ -22,7 +22,7 @@ def split_axes(operands: Sequence[Layout]) -> list[SplitAxis] | None:
     """In logical order. None if two views cut an axis at places that do not nest, such as 2 x 3 and 3 x 2."""
     iterators = []
     for axis, walks in enumerate(zip(*(view.axes for view in operands), strict=True)):
-        places = views.aligned(walks)
+        places = views.aligned(*walks)
         if places is None:
             return None
         iterators += [SplitAxis(axis, digits) for digits in places]

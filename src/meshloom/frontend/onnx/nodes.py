@@ -20,11 +20,12 @@ from meshloom.frontend.onnx.gaps import Gap
 from meshloom.frontend.onnx.operators import norms
 from meshloom.frontend.onnx.reference import evaluate_node
 from meshloom.frontend.onnx.shapes import (
+    Inference,
     TensorType,
     attributes_of,
     fold_now,
-    infer,
     schema_of,
+    settings_of,
     type_of,
     typed_constant,
 )
@@ -70,7 +71,7 @@ class NodeWalk:
         self.gaps: list[Gap] = []
         self.uses = Counter[str]()
         self.unread: dict[str, None] = {}
-        self._nodes = 0
+        self._nodes, self._infer = 0, Inference()
         self._folded: dict[tuple[Any, ...], list[Typed]] = {}
 
     def seeded(self, name: str, stated: TensorType, *, streamed: bool) -> Typed:
@@ -174,7 +175,7 @@ class NodeWalk:
         key = _constant_key(node, inputs, self.opset) if foldable else None
         if key in self._folded:
             return self._folded[key]
-        types = infer(schema, node, inputs, self.opset)
+        types = self._infer(schema, node, inputs, self.opset)
         if op in ON_TYPES:
             return self._on_types(node, given, wanted, scope, depth)
         if foldable:
@@ -300,7 +301,7 @@ class NodeWalk:
         first = next((type_of(typed) for typed in inputs[:1] if typed), None)
         if schema := schema_of(node, self.opset):
             self._drop_unknown_attributes(node, schema)
-        inferred = infer(schema, node, inputs, self.opset) if schema else [None] * len(node.output)
+        inferred = self._infer(schema, node, inputs, self.opset) if schema else [None] * len(node.output)
         stated = [each or self.declared.get(name) for name, each in zip(node.output, inferred, strict=True)]
         if None in stated:
             note = f"The file does not give the shape that {node.op_type} makes; it is taken to be its first input's."
@@ -334,8 +335,7 @@ def _constant_key(node: NodeProto, inputs: Sequence[Typed | None], opset: int) -
         if typed and not (isinstance(typed.value, Host) and typed.value.known and fold_now(type_of(typed))):
             return None
         operands.append(typed and (type_of(typed), typed.value.value({}).tobytes()))  # type: ignore[union-attr]
-    settings = tuple(attribute.SerializeToString() for attribute in node.attribute)
-    return node.op_type, opset, settings, tuple(map(bool, node.output)), *operands
+    return opset, *settings_of(node), *operands
 
 
 def _readers(nodes: Iterable[NodeProto], results: Iterable[str]) -> Counter[str]:

@@ -64,18 +64,56 @@ def attributes_of(node: NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
-def infer(
-    schema: onnx.defs.OpSchema, node: NodeProto, inputs: Sequence[Typed | None], opset: int
+class Inference:
+    """Infers each distinct question once, since a model's layers repeat."""
+
+    def __init__(self) -> None:
+        self._answers: dict[tuple[Any, ...], list[TensorType | None]] = {}
+
+    def __call__(
+        self, schema: onnx.defs.OpSchema, node: NodeProto, inputs: Sequence[Typed | None], opset: int
+    ) -> list[TensorType | None]:
+        """Each output's type, or None where the inputs do not settle it. Also checks the node against its schema."""
+        sizes = [_sizing_values(node, typed) if typed else None for typed in inputs]
+        given = (
+            (typed and type_of(typed), None if each is None else each.tobytes())
+            for typed, each in zip(inputs, sizes, strict=True)
+        )
+        key = (opset, *settings_of(node), *given)
+        if key not in self._answers:
+            self._answers[key] = _infer(schema, node, inputs, sizes, opset)
+        return self._answers[key]
+
+
+def settings_of(node: NodeProto) -> tuple[Any, ...]:
+    """All of a node but its names."""
+    return node.op_type, tuple(each.SerializeToString() for each in node.attribute), tuple(map(bool, node.output))
+
+
+def _sizing_values(node: NodeProto, typed: Typed) -> Array | None:
+    """An input's values, if they may decide a shape. Runtimes take Range's limits as vectors of one element too."""
+    value, sizes = (
+        typed.value,
+        typed.element in (TensorProto.INT32, TensorProto.INT64) or node.op_type in SIZED_BY_FLOATS,
+    )
+    if not (sizes and isinstance(value, Host) and value.known and prod(value.shape) <= SHAPE_ELEMENTS):
+        return None
+    return value.value({}).reshape(() if node.op_type == "Range" and prod(value.shape) == 1 else value.shape)
+
+
+def _infer(
+    schema: onnx.defs.OpSchema,
+    node: NodeProto,
+    inputs: Sequence[Typed | None],
+    sizes: Sequence[Array | None],
+    opset: int,
 ) -> list[TensorType | None]:
-    """Each output's type, or None where the inputs do not settle it. Also checks the node against its schema."""
     types, data = {}, {}
-    for name, typed in zip(node.input, inputs, strict=True):
+    for name, typed, values in zip(node.input, inputs, sizes, strict=True):
         if typed:
-            types[name], value = type_of(typed).proto, typed.value
-            sizes = typed.element in (TensorProto.INT32, TensorProto.INT64) or node.op_type in SIZED_BY_FLOATS
-            if sizes and isinstance(value, Host) and value.known and prod(value.shape) <= SHAPE_ELEMENTS:
-                data[name] = tensor = numpy_helper.from_array(_as_inferred(node, value.value({})))
-                types[name] = TensorType(tensor.data_type, tuple(tensor.dims)).proto
+            types[name] = (type_of(typed) if values is None else TensorType(typed.element, values.shape)).proto
+        if values is not None:
+            data[name] = numpy_helper.from_array(values)
     try:
         outputs = onnx.shape_inference.infer_node_outputs(
             schema, node, types, data, opset_imports=[helper.make_opsetid("", opset)]
@@ -97,13 +135,6 @@ def infer(
             for each in found
         ]
     return found
-
-
-def _as_inferred(node: NodeProto, values: Array) -> Array:
-    """Runtimes take a little more than inference does: Range's limits may be vectors of one element."""
-    if node.op_type == "Range" and values.size == 1:
-        return values.reshape(())
-    return values
 
 
 def _settled(tensor: TypeProto.Tensor) -> TensorType | None:
