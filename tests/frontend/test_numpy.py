@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import array_programs, programs
+from support import array_programs, programs, scientific
 from support.like_numpy import assert_like_numpy
 
 import meshloom
@@ -23,7 +23,7 @@ ARGS = {
     "n": 3,
 }
 HEADER = """\
-import itertools, math
+import functools, itertools, math
 import numpy as np
 GRID = np.linspace(0, 1, 6) ** 2
 def bump(a):
@@ -34,6 +34,8 @@ def unit(v):
     if size == 0:
         return v
     return v / size
+def halves(v):
+    return v if len(v) == 1 else halves(v[::2]) - 2 * halves(v[1::2])
 def f(x, y, m, s, t, k, n):
 """
 
@@ -99,6 +101,15 @@ RESULTS = [
     "np.linalg.matrix_power(s, n), np.linalg.multi_dot([s, m, x]), np.lib.stride_tricks.sliding_window_view(m, (2, 3))",
     "np.array([r @ x for r in m]), np.array([m[i] * i for i in range(n)]), sum(w * r for w, r in zip((1, 2), (x, y)))",
     "sum(m[i] for i in range(4)), np.stack([x * i for i in range(2)], 1), max(x[1:] - y[:-1]), 3 in k[1:], unit(x)",
+    "np.percentile(x, 30), np.quantile(m, [0, 0.4, 1], axis=1), np.unique(k), np.isin(k, [1, 3]), np.vander(x, 3)",
+    "*np.linalg.slogdet(s), *np.linalg.qr(m), *np.linalg.qr(m.T), np.polyfit(x, y, 2), np.diagflat(s[:2, :2])",
+    "np.insert(x, 0, 7), np.insert(m, -1, s[0], axis=1), np.insert(x, n, y)",
+    "np.delete(x, k[0]), np.delete(m, [0, 2], 1)",
+    "np.block([[s, m], [m.T, np.eye(6)]]), *np.hsplit(m, [1, 4]), *np.vsplit(m, 2), *np.broadcast_arrays(x, m, 1)",
+    "*np.unravel_index(t.argmax(), t.shape), np.apply_along_axis(unit, 0, m), np.apply_along_axis(np.sum, 1, t)",
+    "np.arcsinh(m), np.arccosh(x + 2), np.float_power(k, 2), np.nanmax(np.log(m), 0), np.nanmin(np.log(x))",
+    "math.prod(t.shape), math.factorial(n), math.isclose(x[0], y[0]), functools.reduce(np.dot, [s, m, x])",
+    "*map(np.abs, (x, y)), np.array(list(map(max, x, y))), ([1, 2, n] + [4] * n)[::-2], halves(np.arange(8.0))",
     "x + bump(x), x * 2 + bump(x), x if y[0] > 0 else y, unit(0 * x), x.dtype == np.float64, t.shape[:-1][-1]",
 ]
 BODIES = [
@@ -130,6 +141,8 @@ BODIES = [
     "last = None\nfor row in m:\n    if last is not None:\n        x += row - last\n    last = row.copy()",
     "if x[0] > 0:\n    v = x + 1\nelse:\n    v = y\nif n > 2:\n    m = m.T\nreturn v, m",
     "v = x\nwhile len(v) > 1:\n    v = v[1:] - v[:-1]\nreturn v",
+    "while x.sum() < 3 and len(x) > 1:\n    x = x[x > x.min()] + 0.1\n    x[0] += 0.1\nreturn x",
+    "if y[0] < 9:\n    m = m[1:]\nreturn m * 2",
     "width = 1\nwhile width < 4:\n    s = s.reshape(-1, 2 * width) + width\n    width *= 2\nreturn s",
     "v = x\nfor w, b in [(m, 1), (s, 2), (m.T, y)]:\n    v = np.maximum(w @ v + b, 0)\nreturn v",
     "steps = [x]\nfor _ in range(n):\n    steps.append(steps[-1] * 2 + y)\nreturn np.array(steps)",
@@ -138,6 +151,8 @@ BODIES = [
     "for i, j in itertools.product(range(4), range(1, n)):\n    x[i] += m[i, j]",
     "for at in np.ndindex(s.shape):\n    s[at] += 1",
     "for i, j in itertools.product(range(4), repeat=2):\n    if s[i, j] > 1:\n        break\nreturn i, j",
+    "for v in x:\n    if v > n:\n        break\nelse:\n    y += 1\nwhile n:\n    break\nelse:\n    y += 2",
+    "global GRID\nif n > 5:\n    print(x)\nwith np.errstate(all='ignore'):\n    x /= GRID",
     "for di, dj in ((0, 1), (1, 0)):\n    s[:3, :3] += m[di:3 + di, dj:3 + dj]",
 ]
 
@@ -233,3 +248,18 @@ def test_examples_are_proved_and_match_numpy(name):
     assert meshloom.certify(result.design).verdict == "proved"
     (expected,), _ = programs.cpython(programs.example_source(name), name, args)
     np.testing.assert_allclose(result.simulate().outputs["result"], expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", scientific.PROGRAMS)
+def test_scientific_programs(name):
+    source, args = scientific.program(name)
+    assert_like_numpy(source, name, args, 1e-5 if name == "transformer_block" else 1e-9)
+
+
+def test_a_count_of_steps_is_rounded_as_python_rounds_it():
+    @meshloom.kernel
+    def advance(x, end, dt):
+        for _ in range(int(end / dt)):
+            x += 1
+
+    assert advance.compile(np.zeros(4), 0.3, 0.1).simulate().outputs["x"].tolist() == [2] * 4

@@ -71,7 +71,7 @@ class Builder:
     def results(self, value: Value, span: Span) -> list[Result]:
         if value == NOTHING:
             return []
-        return [self._result(item, at, span) for at, item in enumerate(value if isinstance(value, tuple) else [value])]
+        return [self._result(item, at, span) for at, item in enumerate(_flattened(value))]
 
     def _result(self, value: Value, position: int, span: Span) -> Result:
         if isinstance(value, Number):
@@ -87,6 +87,10 @@ class Builder:
             self.arrays.hint = "result"
             storage = self.arrays.copy(value, span, f"result {position}").storage
         return Result(storage.name, storage.length.name if storage.length else None, storage.element == "bool")
+
+
+def _flattened(value: Value) -> list[Value]:
+    return [leaf for item in value for leaf in _flattened(item)] if isinstance(value, tuple) else [value]
 
 
 def _fits_32_bits(value: Argument) -> bool:

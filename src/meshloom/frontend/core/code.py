@@ -59,6 +59,7 @@ class Code:
         self.marks: dict[str, Renewal] = {}
         self.scalars: dict[str, Scalar] = {}
         self.sizes: set[str] = set()
+        self.rounds_sizes = False  # whether a size comes from a float
         self.definitions: dict[str, Expr] = {}  # of the variables that are assigned only once
         self.taken: set[str] = set()
         self._suffixes: Counter[str] = Counter()
@@ -349,7 +350,20 @@ class Code:
         if not isinstance(value, Const):
             return None
         self.sizes |= used
+        self.rounds_sizes |= bool(used) and self.is_rounded(number.expr)
         return int(value.value)
+
+    def is_rounded(self, node: Expr) -> bool:
+        """Whether an integer comes from a float."""
+        pending, seen = [node], set()
+        while pending:
+            for part in walk.parts(pending.pop()):
+                if isinstance(part, Apply) and part.op == "ftoi":
+                    return True
+                if isinstance(part, Var) and part.name in self.definitions and part.name not in seen:
+                    seen.add(part.name)
+                    pending.append(self.definitions[part.name])
+        return False
 
     def constant(self, number: Number) -> int | float | None:
         """Its value, if constants alone fix it."""

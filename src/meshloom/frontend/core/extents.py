@@ -78,6 +78,7 @@ class Extents:
         return linear(self.simplest(expression))
 
     def simplest(self, expression: Expr) -> Expr:
+        self.code.rounds_sizes |= self.code.is_rounded(expression)
         return position(expression, self._learn(expression), self.span)
 
     def settled(self, expression: Expr) -> Expr:

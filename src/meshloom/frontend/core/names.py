@@ -13,6 +13,7 @@ from meshloom.frontend.core.terms import ONE, ZERO
 from meshloom.frontend.core.values import (
     NOTHING,
     ChangesKind,
+    Index,
     Key,
     NdArray,
     NeedsConstant,
@@ -37,7 +38,7 @@ class Binding:
 
     `borrows` marks a name for an array that another name held first, and `is_set` is the flag of a variable that
     may be read before any assignment. An assignment to a name that `is_slot` copies into its array, and `generations`
-    tells when that has happened to an array which this name shares.
+    tells when that has happened to an array which this name shares. A slot that shrinks has its `extents`.
     """
 
     value: Value
@@ -46,6 +47,7 @@ class Binding:
     borrows: bool = False
     is_set: Var | None = None
     is_slot: bool = False
+    extents: Index = ()
     generations: dict[Storage, int] = field(default_factory=dict)
 
 
@@ -97,6 +99,8 @@ class Names:
             self.code.check(binding.is_set, f"'{name}' is read before it has a value", span)
         if any(storage.generation != generation for storage, generation in binding.generations.items()):
             self.code.lessons.note(self.code.lessons.copied, binding.key)
+        if binding.extents:
+            return WholeArrays(self.code, self.arrays, span).front(binding.value, binding.extents)
         return binding.value
 
     def replace(self, name: str, binding: Binding) -> None:

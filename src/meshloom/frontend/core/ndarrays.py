@@ -275,6 +275,12 @@ class WholeArrays:
 
         return self.view(array, (*array.shape[:axis], extent, *array.shape[axis + 1 :]), locate)
 
+    def front(self, value: Value, extents: Index) -> NdArray:
+        """The first elements along each axis, as many as `extents` are now."""
+        array = self.of(value)
+        pairs = zip(map(self.extents.settled, extents), array.shape, strict=True)
+        return self.view(array, tuple(self.extents.apply("min", extent, room) for extent, room in pairs), tuple)
+
     def with_axes(self, array: NdArray, new: Sequence[int]) -> NdArray:
         """With an axis of one element at each of the positions `new`."""
         old = iter(array.shape)

@@ -49,7 +49,11 @@ class Reading:
     def _facts(self, assumed: Collection[str]) -> ranges.Facts:
         """`assumed` names integer parameters that keep their values, and arrays that hold nothing negative."""
         values = {name: value for name, value in self.integers.items() if name in assumed}
-        return ranges.fixed(values, (name for name in assumed if name not in self.code.scalars))
+        facts = ranges.fixed(values, (name for name in assumed if name not in self.code.scalars))
+        if self.code.rounds_sizes:  # as Python does it, since int(0.3 / 0.1) comes out otherwise in fp32
+            for name in sorted(self.sizes):
+                facts.assign(name, Const(self.code.scalars[name].value))
+        return facts
 
     def _counted(self, assumed: Collection[str]) -> Body:
         body = simplify(self.body, self._facts(assumed))

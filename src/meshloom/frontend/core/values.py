@@ -193,6 +193,10 @@ class ChangesKind(NeedsConstant):
     """A name changes its shape or type in a loop, perhaps in the first iteration alone."""
 
 
+class Shrinks(ChangesKind):
+    """A name's array gets smaller in a loop or a branch."""
+
+
 def describe(value: Value) -> str:
     match value:
         case Number():
@@ -239,6 +243,7 @@ class Lessons:
     sizes: set[str] = field(default_factory=set)  # the parameters that those capacities rest on
     stored: set[Key] = field(default_factory=set)  # formulas that have to be stored, and assignments that overlap
     slots: dict[Key, tuple[tuple[int, ...], str]] = field(default_factory=dict)  # the shape and the dtype of each
+    shrinking: set[Key] = field(default_factory=set)  # the axes of slots whose extents are variables
     borrowing: set[Key] = field(default_factory=set)  # slots that are written while they stand for a parameter
     unrolled: dict[Key, str] = field(default_factory=dict)  # how each loop or branch is taken apart
     news: bool = False

@@ -23,11 +23,13 @@ from meshloom.frontend.core.values import (
     NeedsConstant,
     Number,
     Renewal,
+    Shrinks,
     Storage,
     Value,
     View,
     describe,
     is_ndarray,
+    literal,
     storages,
 )
 from meshloom.frontend.python.numpy_calls.site import CallSite
@@ -57,12 +59,13 @@ class Slots:
     def __init__(self, builder: Builder) -> None:
         self.builder, self.code, self.names = builder, builder.code, builder.names
         self._joins: list[_Join] = []
+        self._may_shrink: set[Key] = set()
         self._debts: dict[Storage, _Debt] = {}
         self._copies: dict[tuple[str, str], Key] = {}  # by parameter and slot
 
     @contextmanager
     def joining(
-        self, rebound: Collection[str], updated: Collection[str], live: Collection[str], span: Span
+        self, rebound: Collection[str], updated: Collection[str], live: Collection[str], may_shrink: bool, span: Span
     ) -> Iterator[None]:
         """Around a loop or a branch that assigns the names `rebound`, and uses `+=` or the like on `updated`."""
         at, made = CallSite(self.builder, span), []
@@ -77,6 +80,7 @@ class Slots:
                 made.append(self._opened(at, name, key, binding))
             else:
                 join.waiting[name] = key
+        self._may_shrink |= {binding.key for binding in made if may_shrink}
         self._joins.append(join)
         yield
         self._joins.pop()
@@ -108,12 +112,17 @@ class Slots:
                 binding.is_set = code.variable(Number(ZERO, "int"), at.span, f"{name}_is_set")
             else:
                 raise _changes(name, value, "an array", at.span)
+        if any((key, axis) in lessons.shrinking for axis in range(len(shape))):
+            binding.extents = tuple(
+                code.variable(literal(size), at.span, "extent") if (key, axis) in lessons.shrinking else Const(size)
+                for axis, size in enumerate(shape)
+            )
         self.names.replace(name, binding)
         return binding
 
     def _is_only_name(self, binding: Binding | None, dtype: str) -> bool:
         """Whether the array can itself be the slot."""
-        if not binding or not isinstance(view := binding.value, View) or view.prefix:
+        if not binding or not isinstance(view := binding.value, View) or view.prefix or binding.extents:
             return False
         if view.storage.role != "local" or view.storage.dtype != dtype or view.storage in self.names.pinned:
             return False
@@ -170,19 +179,28 @@ class Slots:
         if not is_ndarray(value):
             raise _changes(name, binding.value, describe(value), at.span)
         slot, new, lessons = at.of(binding.value), at.of(value), self.code.lessons
-        if new.shape != slot.shape:
-            message = f"'{name}' changes its shape here, from {shown(slot.shape)} to {shown(new.shape)}"
-            if len(new.shape) != len(slot.shape) or all(isinstance(extent, Const) for extent in new.shape):
-                raise ChangesKind(f"{message}; in a long loop or a branch it must keep one", at.span)
-            for own, given in zip(slot.shape, new.shape, strict=True):
-                at.same([own, given], message)
+        message = f"'{name}' changes its shape here, from {shown(slot.shape)} to {shown(new.shape)}"
+        if len(new.shape) != len(slot.shape):
+            raise ChangesKind(f"{message}; in a long loop or a branch it must keep its axes", at.span)
+        for axis, (room, extent) in enumerate(zip(slot.shape, new.shape, strict=True)):
+            if extent == room:
+                continue
+            if isinstance(extent, Const) and extent.value > at.extents.most(room):
+                raise ChangesKind(f"{message}; in a long loop or a branch it cannot grow", at.span)
+            if binding.key not in self._may_shrink:
+                raise Shrinks(f"{message}; keep one shape, and use a slice of it", at.span)
+            lessons.note(lessons.shrinking, (binding.key, axis))
+            at.extents.require("le", extent, room, f"'{name}' cannot grow past its first size")
         if (dtype := np.result_type(slot.dtype, new.dtype).name) != slot.dtype:
             lessons.slots[binding.key], lessons.news = (at.extents.constants(slot.shape), dtype), True
         elif np.dtype(new.dtype).kind != np.dtype(dtype).kind:
             raise ChangesKind(f"'{name}' changes from {dtype} to {new.dtype} here; give each type a name", at.span)
         if value != binding.value:
             self._repay(_storage(binding))
-            at.renew(slot, new)
+            at.renew(slot if new.shape == slot.shape else at.view(slot, new.shape, tuple), new)
+            for variable, extent in zip(binding.extents, new.shape, strict=False):
+                if isinstance(variable, Var):
+                    self.code.emit(Assign(variable, extent, at.span))
             _storage(binding).generation += 1
         if binding.is_set:
             self.code.emit(Assign(binding.is_set, ONE, at.span))

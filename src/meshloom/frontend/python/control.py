@@ -11,11 +11,13 @@ from functools import partial
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core import terms
+from meshloom.frontend.core.code import TooLarge
 from meshloom.frontend.core.values import (
     ChangesKind,
     Counted,
     NeedsConstant,
     Number,
+    Shrinks,
     Storage,
     Symbol,
     Value,
@@ -34,6 +36,11 @@ from meshloom.ir.function import Assign, Const, Var
 
 Loop = ast.For | ast.While
 _ALWAYS_UNROLLED = 4  # iterations of a loop in one of NumPy's functions
+_SHORT = 12  # iterations of a loop that is better unrolled than given arrays of varying size
+
+
+def _shrinking(error: BadInput) -> str | None:
+    return "shrinking" if isinstance(error, Shrinks) else None
 
 
 class Control(Expressions):
@@ -56,31 +63,45 @@ class Control(Expressions):
     @contextmanager
     def _joining(self, node: Loop | ast.If, but: Sequence[str] = ()) -> Iterator[None]:
         live = self.liveness.joined[node].difference(but)
-        with self.slots.joining(rebound([node]), [name for name, _ in bound_names([node])], live, self.span(node)):
+        with self.slots.joining(
+            rebound([node]),
+            [name for name, _ in bound_names([node])],
+            live,
+            self._remedy(node) == "shrinking",
+            self.span(node),
+        ):
             yield
 
     def _remedy(self, node: Loop | ast.If) -> str | None:
         return self.code.lessons.unrolled.get((self.code.path, node))
 
     @contextmanager
-    def _trying(self, node: Loop | ast.If, remedy: Callable[[NeedsConstant], str | None]) -> Iterator[None]:
-        """If something inside has to be known and is not, the next reading takes the statement apart."""
+    def _trying(self, node: Loop | ast.If, remedy: Callable[[BadInput], str | None]) -> Iterator[None]:
+        """If something inside has to be known and is not, the next reading takes the statement apart. So too
+        for any error in a branch that the arguments decide, such as a `print` under `if verbose`."""
         path = self.code.path
         try:
             yield
-        except NeedsConstant as error:
-            if not self.code.lessons.news and (chosen := remedy(error)):
+        except BadInput as error:
+            may_help = isinstance(error, NeedsConstant) or (
+                isinstance(node, ast.If) and not isinstance(error, TooLarge)
+            )
+            if may_help and not self.code.lessons.news and (chosen := remedy(error)):
                 self.code.lessons.start_again((path, node), chosen)
             raise
 
     def branch(self, node: ast.If, span: Span) -> None:
         test = self.condition(node.test)
-        taken = self.code.known(test) if self._remedy(node) else test.constant
+        taken = self.code.known(test) if self._remedy(node) == "decided" else test.constant
         if taken is not None:
             self.run(node.body if taken else node.orelse)
             return
         test = self.code.settled(test, span) if self._carries_arrays(node) else test
-        with self._trying(node, lambda _: None if self.code.known(test) is None else "decided"), self._joining(node):
+
+        def remedy(error: BadInput) -> str | None:
+            return "decided" if self.code.known(test) is not None else _shrinking(error)
+
+        with self._trying(node, remedy), self._joining(node):
             self.code.branch(test, partial(self._block, node.body), partial(self._block, node.orelse), span)
 
     def _carries_arrays(self, node: ast.If) -> bool:
@@ -98,8 +119,10 @@ class Control(Expressions):
         counted = at.counted(over)
         length = code.temporary(self.arrays.length(over, span), span) if isinstance(over, View) else None
 
-        def remedy(error: NeedsConstant) -> str | None:
+        def remedy(error: BadInput) -> str | None:
             trips = self._trip_count(counted, span) if is_straight else None
+            if isinstance(error, Shrinks) and (trips is None or trips > _SHORT):
+                return "shrinking"
             if trips and isinstance(error, ChangesKind) and not self._remedy(node):
                 return "peeled"
             return "unrolled" if trips is not None and trips <= MAX_ITEMS else None
@@ -171,7 +194,7 @@ class Control(Expressions):
 
     def repeat(self, node: ast.While, span: Span) -> None:
         code, test = self.code, partial(self.condition, node.test)
-        if self._remedy(node):
+        if self._remedy(node) == "unrolled":
             for k in range(MAX_ITEMS + 1):
                 with code.instance(k):
                     if (holds := code.known(test())) == 0 or self.names.frames[-1].ended:
@@ -183,7 +206,7 @@ class Control(Expressions):
             raise NeedsConstant(message, span)
         with code.writing([]):
             is_known = code.known(test()) is not None if self._may_be_unrolled(node) else False
-        with self._trying(node, lambda _: "unrolled" if is_known else None):
+        with self._trying(node, lambda error: "unrolled" if is_known else _shrinking(error)):
             if swap := self._swap(node):
                 with self._swapping(node, swap, is_open=True) as round_of:
                     code.repeat(test, lambda: round_of(lambda k: self._stop_unless(test, span) if k else None), span)

@@ -56,11 +56,14 @@ class Expressions:
     def number(self, node: ast.expr) -> Number:
         return number(self.value(node), self.span(node))
 
-    def values(self, nodes: Sequence[ast.expr], span: Span, as_tuples: bool = False) -> list[Value]:
-        """With what `*` unpacks in place."""
+    def values(
+        self, nodes: Sequence[ast.expr], span: Span, as_tuples: bool = False, hints: Sequence[str] = ()
+    ) -> list[Value]:
+        """With what `*` unpacks in place. `hints` name the arrays that each one makes."""
         read = self.sequence if as_tuples else self.value
 
         def items(node: ast.expr) -> Value:
+            self.arrays.hint = hints[nodes.index(node)] if hints else self.arrays.hint
             return (
                 Call(self.builder, span).items(self.sequence(node.value))
                 if isinstance(node, ast.Starred)

@@ -133,6 +133,9 @@ class Call(CallSite):
         code, span, op = self.code, self.span, self.numbers.op
         given = (_ZERO, first, _ONE) if second is None else (first, second, third or _ONE)
         start, stop, step = (number(code.pinned(self.integer(value), span), span) for value in given)
+        for end in (start, stop):
+            if code.is_rounded(end.expr):
+                code.known(end)
         if fixed_step := code.known(step):
             return Symbol("range", Counted(start.expr, stop.expr, fixed_step, lambda point: point))
         code.check(op("ne", step, 0).expr, "the step of a range must not be zero", span)

@@ -1,6 +1,7 @@
 """Which names a Python function may still read, and which a loop only passes round among themselves."""
 
 import ast
+import copy
 from collections.abc import Collection, Iterable, Sequence
 
 from meshloom.frontend.python.effects import own_nodes
@@ -29,19 +30,45 @@ def leaves_early(body: Iterable[ast.stmt], *kinds: type[ast.stmt]) -> bool:
     )
 
 
+def without_loop_else(body: Sequence[ast.stmt], flag: str = "") -> list[ast.stmt]:
+    """A loop's `else` becomes a test of a flag. A `break` of the innermost loop clears `flag`, if it has one."""
+    made: list[ast.stmt] = []
+    for node in body:
+
+        def setting(name: str, value: bool, place: ast.stmt = node) -> ast.stmt:
+            assignment = ast.Assign([ast.Name(name, ast.Store())], ast.Constant(value))
+            return ast.fix_missing_locations(ast.copy_location(assignment, place))
+
+        if isinstance(node, ast.For | ast.While):
+            loop, own = copy.copy(node), f"finished_line_{node.lineno}" if node.orelse else ""
+            loop.body, loop.orelse = without_loop_else(node.body, own), []
+            after = ast.If(ast.Name(own, ast.Load()), without_loop_else(node.orelse, flag), [])
+            made += (
+                [setting(own, True), loop, ast.fix_missing_locations(ast.copy_location(after, node))] if own else [loop]
+            )
+        elif isinstance(node, ast.If):
+            sides = (without_loop_else(side, flag) for side in (node.body, node.orelse))
+            made.append(ast.copy_location(ast.If(node.test, *sides), node))
+        elif isinstance(node, ast.With):  # only np.errstate is read, and it changes no value
+            made += [ast.copy_location(ast.With(node.items, [], None), node), *without_loop_else(node.body, flag)]
+        else:
+            made += [setting(flag, False), node] if flag and isinstance(node, ast.Break) else [node]
+    return made
+
+
 class Liveness:
     """`joined` has the names that are live where paths meet: at the head of each loop, and after each `if`.
     `grown` has those of the lists that the function adds to."""
 
-    def __init__(self, function: ast.FunctionDef) -> None:
+    def __init__(self, body: Sequence[ast.stmt]) -> None:
         self.joined: dict[ast.stmt, Names] = {}
         self.after: dict[ast.stmt, Names] = {}
-        self._captured = loaded(*(n for n in own_nodes(function.body) if isinstance(n, ast.FunctionDef | ast.Lambda)))
-        nodes = own_nodes(function.body)
+        self._captured = loaded(*(n for n in own_nodes(body) if isinstance(n, ast.FunctionDef | ast.Lambda)))
+        nodes = own_nodes(body)
         self.grown = loaded(
             *(n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr in ("append", "extend", "pop"))
         )
-        self._block(function.body, self._captured, frozenset(), frozenset())
+        self._block(body, self._captured, frozenset(), frozenset())
 
     def _block(self, body: Sequence[ast.stmt], live: Names, at_break: Names, at_continue: Names) -> Names:
         for node in reversed(body):
@@ -68,7 +95,7 @@ class Liveness:
 
     def _loop(self, node: ast.For | ast.While, after: Names) -> Names:
         own = rebound([node.target]) if isinstance(node, ast.For) else []
-        head = self.joined.get(node, after) | after | loaded(getattr(node, "test", None), *node.orelse)
+        head = self.joined.get(node, after) | after | loaded(getattr(node, "test", None))
         while not (inside := self._block(node.body, head, after, head).difference(own)) <= head:
             head |= inside
         self.joined[node] = head

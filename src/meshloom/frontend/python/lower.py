@@ -9,22 +9,27 @@ import numpy as np
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.build import Builder, build
-from meshloom.frontend.core.values import Lessons, Number, Value, typed
+from meshloom.frontend.core.values import Lessons, Number, Value, is_ndarray, typed
 from meshloom.frontend.python.carried import Slots
 from meshloom.frontend.python.effects import bound_names
 from meshloom.frontend.python.expressions import Expressions
-from meshloom.frontend.python.liveness import Liveness
+from meshloom.frontend.python.liveness import Liveness, without_loop_else
 from meshloom.frontend.python.modules import Helper, Library
+from meshloom.frontend.python.numpy_calls.site import CallSite
 from meshloom.frontend.python.statements import Statements
 from meshloom.ir.arguments import Argument, argument, as_float, check_names, missing
-from meshloom.ir.function import Function, Source
+from meshloom.ir.function import Const, Function, Source
 
 # Decorators that leave a function's meaning alone.
 _HARMLESS = {"meshloom.kernel", "meshloom.jobs.kernel", "numba.jit", "numba.njit", "jax.jit", "staticmethod"}
 _HARMLESS |= {"functools.cache", "functools.lru_cache"}
 
 
-_liveness = lru_cache(256)(Liveness)
+@lru_cache(256)
+def _prepared(node: ast.FunctionDef) -> tuple[list[ast.stmt], Liveness, set[str]]:
+    """Its body, the liveness of its names, and those that it assigns."""
+    body = without_loop_else(node.body)
+    return body, Liveness(body), {name for name, _ in bound_names(body)}
 
 
 def parameters(helper: Helper, is_kernel: bool = True) -> dict[str, ast.expr | None]:
@@ -123,13 +128,16 @@ class _Inliner:
                 raise BadInput(f"'{node.name}' needs the argument '{name}'", span)
             if name not in given and default is not None:
                 given[name] = self.default(helper, name, default)
-        local = {*given, *(name for name, _ in bound_names(node.body))}
-        statements = Statements(self.builder, helper, local, self.outer, self.inline)
-        statements.liveness, statements.slots = _liveness(node), self.slots
+        lines, liveness, assigned = _prepared(node)
+        statements = Statements(self.builder, helper, {*given, *assigned}, self.outer, self.inline)
+        statements.liveness, statements.slots = liveness, self.slots
 
         def body() -> None:
             for name, value in given.items():
                 self.builder.names.declare(name, value, helper.span(node))
-            statements.run(node.body)
+            statements.run(lines)
 
-        return self.builder.names.call(node, node.name, span, body, wanted)
+        # A recursion on ever smaller arrays unrolls, as multigrid's does.
+        shapes = tuple(CallSite(self.builder, span).shape_of(each) for each in given.values() if is_ndarray(each))
+        is_sized = all(isinstance(extent, Const) for shape in shapes for extent in shape)
+        return self.builder.names.call((node, is_sized and shapes), node.name, span, body, wanted)

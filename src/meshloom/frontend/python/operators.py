@@ -3,6 +3,7 @@
 import ast
 from functools import partial
 
+from meshloom.frontend.core.terms import ZERO
 from meshloom.frontend.core.values import (
     NOTHING,
     NdArray,
@@ -18,6 +19,7 @@ from meshloom.frontend.core.values import (
 from meshloom.frontend.python.numbers import Numbers
 from meshloom.frontend.python.numpy_calls import indexing, products
 from meshloom.frontend.python.numpy_calls.site import MAX_ITEMS, CallSite, dtype_named, number
+from meshloom.ir.function import Const
 
 SYMBOLS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}
 
@@ -32,11 +34,36 @@ def binary(at: CallSite, op: ast.operator, left: Value, right: Value) -> Value:
         return at.plain(products.matmul(at, left, right))
     if isinstance(op, ast.Add) and isinstance(left, tuple) and isinstance(right, tuple):
         return left + right
+    if (
+        isinstance(op, ast.Add)
+        and isinstance(left, View)
+        and isinstance(right, View)
+        and not _is_elementwise(left, right)
+    ):
+        with at.code.instance(at.code.numbered_key(at.span, "list")):
+            return _joined(at, left, right)
     for items, times in ((left, right), (right, left)):
         if isinstance(op, ast.Mult) and isinstance(items, tuple) and isinstance(times, Number):
             return items * len(at.few(range(at.constant(times, "a count of repeats"))))
     work = partial(Numbers(at.code, at.span).binary, op)
     return at.map(work, left, right) if _is_elementwise(left, right) else work(*_numbers(at, left, right))
+
+
+def _joined(at: CallSite, left: View, right: View) -> View:
+    if left.grows or right.grows or not left.shape[0]:
+        return at.arrays.joined([left, right], at.span)
+    made = at.arrays.allocate(
+        (left.shape[0] + right.shape[0], *left.shape[1:]), left.storage.element, at.span, "joined"
+    )
+
+    def copy(part: View, start: int, k: Number) -> None:
+        at.arrays.put(
+            made, at.code.offset(Const(start), k.expr, 1, at.span), at.arrays.at(part, k.expr, at.span), at.span
+        )
+
+    for part, start in ((left, 0), (right, left.shape[0])):
+        at.code.count("k", ZERO, Const(part.shape[0]), 1, partial(copy, part, start), at.span)
+    return made
 
 
 def _numbers(at: CallSite, *values: Value) -> list[Number]:
@@ -95,7 +122,7 @@ def _innermost(at: CallSite, base: Value, indexes: list[Number]) -> View:
 
 def _indexed(at: CallSite, base: Value) -> NdArray:
     if isinstance(base, View) and not is_ndarray(base):
-        raise at.error("a list takes one integer as its index in a kernel; to slice it, make it an array with np.array")
+        raise at.error("this subscript of a list is out of reach in a kernel; make it an array with np.array")
     if not is_ndarray(base) and not (isinstance(base, Number) and base.dtype):
         raise at.error(f"an array is needed here, not {describe(base)}")
     return at.of(base)
@@ -106,7 +133,21 @@ def item(at: CallSite, base: Value, index: Value) -> Value:
         return _tuple_item(at, base, index)
     if indexes := _plain_indexes(base, index):
         return at.arrays.item(_innermost(at, base, indexes), indexes[-1], at.span)
+    if isinstance(base, View) and not is_ndarray(base) and indexing.is_slice(index) and len(base.shape) == 1:
+        return _list_slice(at, base, index)
     return indexing.subscript(at, _indexed(at, base), index)
+
+
+def _list_slice(at: CallSite, items: View, index: Value) -> View:
+    start, extent, step = indexing.window(at, at.of(items).shape[0], index)
+    with at.code.instance(at.code.numbered_key(at.span, "list")):
+        made = at.arrays.listed([], at.span, items.storage.element)
+
+    def take(k: Number) -> None:
+        at.arrays.push(made, at.arrays.at(items, at.code.offset(start, k.expr, step, at.span), at.span), at.span)
+
+    at.code.count("k", ZERO, extent, 1, take, at.span)
+    return made
 
 
 def store(at: CallSite, base: Value, index: Value, value: Value) -> None:

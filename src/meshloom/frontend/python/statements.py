@@ -55,10 +55,10 @@ class Statements(Control):
                     raise BadInput(f"'{used[0]}' is used after it is deleted", span)
             case ast.If():
                 self.branch(node, span)
-            case ast.With([ast.withitem(ast.Call(func), None)], body) if self.value(func) == Symbol("numpy.errstate"):
-                self.run(body)
-            case ast.For(orelse=[first, *_]) | ast.While(orelse=[first, *_]):
-                raise BadInput("a loop's else is out of reach; set a flag before the break", self.span(first))
+            case ast.With([ast.withitem(ast.Call(func), None)]) if self.value(func) == Symbol("numpy.errstate"):
+                pass
+            case ast.Global(names) if self.locals.isdisjoint(names):
+                pass
             case ast.For():
                 self.count(node, span)
             case ast.While():
@@ -82,7 +82,13 @@ class Statements(Control):
     def _assign(self, targets: list[ast.expr], node: ast.expr) -> None:
         name, span = targets[0].id if isinstance(targets[0], ast.Name) else "", self.span(node)
         self.arrays.hint = self.arrays.hint if self.helper.call else name or "array"
-        value = self.listed(node) if isinstance(node, ast.List) and name in self.liveness.grown else self.value(node)
+        match targets[0], node:
+            case ast.Name(), ast.List() if name in self.liveness.grown:
+                value = self.listed(node)
+            case ast.Tuple(parts), ast.Tuple(items) if len(parts) == len(items) and not self.helper.call:
+                value = tuple(self.values(items, span, hints=[getattr(part, "id", "array") for part in parts]))
+            case _:
+                value = self.value(node)
         if len(targets) > 1:
             value = self.code.pinned(value, span)
         if isinstance(value, Symbol) and value.name in ("zip", "enumerate", "reversed", "itertools.product"):

@@ -3,6 +3,8 @@
 from itertools import pairwise
 from math import prod
 
+import numpy as np
+
 from meshloom.frontend.core.ndarrays import shown
 from meshloom.frontend.core.terms import ONE, ZERO, fold
 from meshloom.frontend.core.values import NOTHING, Index, NdArray, Number, Storage, Symbol, Value, literal
@@ -36,6 +38,8 @@ def attribute(at: CallSite, owner: Value, name: str) -> Value:
             return at.plain(swapaxes(at, owner, _LAST, literal(-2)))
         case "dtype":
             return Symbol("dtype", at.of(owner).dtype)
+        case "itemsize":
+            return literal(np.dtype(at.of(owner).dtype).itemsize)
         case "real":
             return owner
         case "flat":

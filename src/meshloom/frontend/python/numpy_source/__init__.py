@@ -1,7 +1,7 @@
 """NumPy's functions that are written in the kernel language itself, and inlined like a user's helpers.
 
-The modules here are parsed, not imported. Each function stands for NumPy's of the same name; the prefixes `linalg_`
-and `special_` stand for `numpy.linalg` and `scipy.special`. Errors in one are reported at the user's call.
+The modules here are parsed, not imported. Each function stands for NumPy's of the same name; a prefix such as
+`linalg_` stands for another module. Errors in one are reported at the user's call.
 """
 
 import ast
@@ -12,11 +12,13 @@ from meshloom.errors import Span
 from meshloom.frontend.python.modules import Helper, Library, Meaning
 
 _PREFIXES = {"numpy.linalg.": "linalg_", "scipy.linalg.": "linalg_", "scipy.special.": "special_", "numpy.": ""}
+_PREFIXES |= {"math.": "_math_", "functools.": "_functools_", "": "_builtin_"}
 _SYNONYMS = {
     "around": "round",
     "trapz": "trapezoid",
     "row_stack": "vstack",
     "fix": "trunc",
+    "positive": "real",
     "conj": "real",
     "conjugate": "real",
     "bitwise_not": "invert",
@@ -26,7 +28,10 @@ _SYNONYMS = {
 
 @cache
 def _definitions() -> dict[str, ast.FunctionDef]:
-    texts = ((files(__name__) / f"{name}.py").read_text("utf-8") for name in ("arranging", "elementwise", "numerics"))
+    texts = (
+        (files(__name__) / f"{name}.py").read_text("utf-8")
+        for name in ("arranging", "elementwise", "numerics", "solvers")
+    )
     return {node.name: node for text in texts for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)}
 
 
@@ -40,12 +45,12 @@ def names() -> list[str]:
 
 def composite(name: str, call: Span) -> Helper | None:
     """The function with this full name, as called at a place."""
-    prefix = next((prefix for prefix in _PREFIXES if name.startswith(prefix)), None)
-    own = _PREFIXES[prefix] + name.removeprefix(prefix) if prefix else ""
+    prefix = next(prefix for prefix in _PREFIXES if name.startswith(prefix))
+    own = _PREFIXES[prefix] + name.removeprefix(prefix)
     node = _definitions().get(_SYNONYMS.get(own, own))
 
     def outside(name: str, span: Span) -> Meaning:
-        if name.startswith("_"):
+        if name.startswith(("_", "linalg_")):
             return Helper(_definitions()[name], call.file, outside, call)
         return Library("numpy" if name == "np" else name)
 

@@ -71,6 +71,66 @@ def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     return _uneven_split(ary, indices_or_sections, axis)
 
 
+def hsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return np.split(ary, indices_or_sections, min(ary.ndim - 1, 1))
+
+
+def vsplit(ary: Any, indices_or_sections: Any) -> Any:
+    return np.split(ary, indices_or_sections, 0)
+
+
+def block(arrays: Any) -> Any:
+    return np.vstack(tuple(np.hstack(row) for row in arrays)) if isinstance(arrays[0], tuple) else np.hstack(arrays)
+
+
+def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
+    assert _is_one(obj), "insert takes one position in a kernel"
+    a, k = (np.ravel(arr), 0) if axis is None else (np.asarray(arr), axis % np.ndim(arr))
+    rows = np.moveaxis(a, k, 0)
+    count = np.shape(values)[0] if np.ndim(values) == a.ndim else 1
+    new = np.moveaxis(np.broadcast_to(np.asarray(values, a.dtype), (count, *rows.shape[1:])), 0, k)
+    return np.concatenate((_part(a, k, None, obj), new, _part(a, k, obj, None)), k)
+
+
+def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+    a, k = (np.ravel(arr), 0) if axis is None else (np.asarray(arr), axis)
+    if _is_one(obj):
+        assert -a.shape[k] <= obj < a.shape[k], "this index is out of range"
+        places = np.arange(a.shape[k] - 1)
+        return np.take(a, places + (places >= obj % a.shape[k]), k)
+    kept, gone = np.ones(a.shape[k], bool), np.arange(a.shape[k])[obj if isinstance(obj, slice) else np.asarray(obj)]
+    kept[gone] = False
+    places = np.empty(a.shape[k] - len(gone), int)
+    assert kept.sum() == len(places), "delete takes each index once in a kernel"
+    places[:] = np.flatnonzero(kept)
+    return np.take(a, places, k)
+
+
+def broadcast_arrays(*args: Any) -> Any:
+    shape = np.shape(sum(np.asarray(a, np.float64) for a in args))
+    return tuple(np.broadcast_to(a, shape) for a in args)
+
+
+def unravel_index(indices: Any, shape: Any) -> Any:
+    assert np.all((indices >= 0) & (indices < _size(shape))), "this index is out of range"
+    return tuple(indices // _size(shape[k + 1 :]) % shape[k] for k in range(len(shape)))
+
+
+def _size(shape: Any) -> Any:
+    size = 1
+    for extent in shape:
+        size = size * extent
+    return size
+
+
+def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any) -> Any:
+    moved = np.moveaxis(arr, axis, -1)
+    results = np.array([func1d(row, *args) for row in moved.reshape(-1, moved.shape[-1])])
+    assert results.ndim <= 2, "apply_along_axis takes a function that gives a number or a vector in a kernel"
+    whole = results.reshape(moved.shape[:-1] + results.shape[1:])
+    return whole if results.ndim == 1 else np.moveaxis(whole, -1, axis)
+
+
 def flipud(m: Any) -> Any:
     return np.flip(m, 0)
 
@@ -262,6 +322,10 @@ def diag(v: Any, k: int = 0) -> Any:
     square = np.zeros((len(a) + abs(k), len(a) + abs(k)), a.dtype)
     np.diagonal(square, k)[:] = a
     return square
+
+
+def diagflat(v: Any, k: int = 0) -> Any:
+    return np.diag(np.ravel(v), k)
 
 
 def fill_diagonal(a: Any, val: Any) -> None:

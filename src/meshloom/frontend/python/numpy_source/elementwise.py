@@ -38,6 +38,19 @@ def arctanh(x: Any) -> Any:
     return 0.5 * (np.log1p(x) - np.log1p(-x))
 
 
+def arcsinh(x: Any) -> Any:
+    size = np.abs(x)
+    return np.copysign(np.log1p(size + size * (size / (1 + np.hypot(1, size)))), x)
+
+
+def arccosh(x: Any) -> Any:
+    return np.log1p(x - 1 + np.sqrt(x - 1) * np.sqrt(x + 1))
+
+
+def float_power(x1: Any, x2: Any) -> Any:
+    return np.power(np.asarray(x1, np.float64), x2)
+
+
 def sinc(x: Any) -> Any:
     angle = np.pi * np.where(x == 0, 1e-20, x)
     return np.sin(angle) / angle
@@ -146,6 +159,19 @@ def nansum(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
 def nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     total = np.nansum(a, axis, keepdims=keepdims)
     return total / np.sum(~np.isnan(a), axis, total.dtype, keepdims=keepdims)
+
+
+def nanmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    if not np.issubdtype(np.result_type(a), np.floating):
+        return np.max(a, axis, keepdims=keepdims)
+    most = np.max(np.where(np.isnan(a), -np.inf, a), axis, keepdims=keepdims)
+    return np.where(np.all(np.isnan(a), axis, keepdims=keepdims), np.nan, most)
+
+
+def nanmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+    if not np.issubdtype(np.result_type(a), np.floating):
+        return np.min(a, axis, keepdims=keepdims)
+    return -np.nanmax(-a, axis, keepdims=keepdims)
 
 
 def linalg_norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:

@@ -200,68 +200,55 @@ def median(a: Any, axis: Any = None) -> Any:
     return np.where(np.isnan(ordered[-1]), np.nan, middle)
 
 
-def _eliminate(m: Any) -> Any:
-    """Gaussian elimination with partial pivoting, in place. Gives the determinant of the square part."""
-    determinant = np.array(1, m.dtype)
-    for k in range(len(m)):
-        pivot = k + np.argmax(np.abs(m[k:, k]))
-        for j in range(m.shape[1]):
-            m[k, j], m[pivot, j] = m[pivot, j], m[k, j]
-        determinant = determinant * (m[k, k] if pivot == k else -m[k, k])
-        m[k + 1 :, k + 1 :] -= np.outer(m[k + 1 :, k] / (m[k, k] if m[k, k] else 1), m[k, k + 1 :])
-    return determinant
+def quantile(a: Any, q: Any, axis: Any = None) -> Any:
+    ordered = np.moveaxis(np.sort(a, axis), 0 if axis is None else axis, 0)
+    place = np.asarray(q, np.float64) * (len(ordered) - 1)
+    low = np.floor(place).astype(int)
+    share = np.reshape(place - low, np.shape(q) + (1,) * (ordered.ndim - 1))
+    value = ordered[low] + share * (ordered[np.minimum(low + 1, len(ordered) - 1)] - ordered[low])
+    return np.where(np.isnan(ordered[-1]), np.nan, value)
 
 
-def _is_square(a: Any) -> Any:
-    return a.ndim == 2 and a.shape[0] == a.shape[-1]
+def percentile(a: Any, q: Any, axis: Any = None) -> Any:
+    return np.quantile(a, np.divide(q, 100), axis)
 
 
-def linalg_solve(a: Any, b: Any) -> Any:
-    assert _is_square(a), "solve takes one square matrix in a kernel"
-    m = np.concatenate((_floats(a), _floats(b).reshape(len(b), -1)), 1)
-    _eliminate(m)
-    return np.linalg.solve_triangular(m[:, : len(a)], m[:, len(a) :]).reshape(b.shape)  # type: ignore[attr-defined]
+def unique(ar: Any) -> Any:
+    ordered = np.sort(ar, None)
+    return ordered[np.append(True, (ordered[1:] != ordered[:-1]) & ~np.isnan(ordered[:-1]))]
 
 
-def linalg_solve_triangular(a: Any, b: Any, *, lower: bool = False) -> Any:
-    x = np.array(b, np.result_type(a, b, 1.0))
-    for step in range(len(a)):
-        k = step if lower else len(a) - 1 - step
-        assert a[k, k] != 0, "the matrix is singular"
-        x[k] = (x[k] - (a[k, :k] @ x[:k] if lower else a[k, k + 1 :] @ x[k + 1 :])) / a[k, k]
-    return x
+def isin(element: Any, test_elements: Any) -> Any:
+    return np.any(np.asarray(element)[..., None] == np.ravel(test_elements), -1)
 
 
-def linalg_inv(a: Any) -> Any:
-    return np.linalg.solve(a, np.eye(len(a), dtype=_floats(a).dtype))
+def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
+    powers = np.arange(len(x) if N is None else N)
+    return np.asarray(x)[:, None] ** (powers if increasing else powers[::-1])
 
 
-def linalg_det(a: Any) -> Any:
-    assert _is_square(a), "det takes one square matrix in a kernel"
-    return _eliminate(_floats(a).copy())
-
-
-def linalg_cholesky(a: Any) -> Any:
-    assert _is_square(a), "cholesky takes one square matrix in a kernel"
-    lower = np.zeros_like(_floats(a))
-    for j in range(len(a)):
-        square = a[j, j] - lower[j, :j] @ lower[j, :j]
-        assert square > 0, "the matrix is not positive definite"
-        lower[j, j] = np.sqrt(square)
-        lower[j + 1 :, j] = (a[j + 1 :, j] - lower[j + 1 :, :j] @ lower[j, :j]) / lower[j, j]
-    return lower
-
-
-def linalg_matrix_power(a: Any, n: int) -> Any:
-    assert n >= 0, "matrix_power takes no negative power in a kernel"
-    power = np.eye(len(a), dtype=a.dtype)
-    for _ in range(n):
-        power = power @ a
-    return power
-
-
-def linalg_multi_dot(arrays: Any) -> Any:
-    product = arrays[0]
-    for each in arrays[1:]:
-        product = product @ each
+def _math_prod(iterable: Any) -> Any:
+    product = 1
+    for item in iterable:
+        product = product * item
     return product
+
+
+def _math_factorial(n: int) -> Any:
+    assert n >= 0, "factorial takes no negative number"
+    return _math_prod(range(2, n + 1))
+
+
+def _math_isclose(a: float, b: float, *, rel_tol: float = 1e-09, abs_tol: float = 0.0) -> bool:
+    return a == b or (abs(a - b) <= max(rel_tol * max(abs(a), abs(b)), abs_tol) and abs(a - b) < np.inf)
+
+
+def _functools_reduce(function: Any, iterable: Any, *initial: Any) -> Any:
+    total = initial[0] if initial else iterable[0]
+    for item in iterable if initial else iterable[1:]:
+        total = function(total, item)
+    return total
+
+
+def _builtin_map(function: Any, *iterables: Any) -> Any:
+    return [function(*items) for items in zip(*iterables, strict=False)]
