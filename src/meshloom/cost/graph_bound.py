@@ -9,7 +9,7 @@ import numpy as np
 
 from meshloom.analysis.masks import visible_shares
 from meshloom.ir.graph import Graph, Operation
-from meshloom.ir.layout import Border, Digit
+from meshloom.ir.layout import Border, Digit, Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Dataflow
 from meshloom.target.families import AnyTarget
@@ -31,7 +31,7 @@ def compulsory_bytes(graph: Graph, on_chip: Collection[str] = ()) -> int:
             layouts = [(each.layout, read) for each in node.reads if each.layout.tensor not in changed]
             for layout, counts in (*layouts, (node.result, written)):
                 if layout.tensor in tensors and tensors[layout.tensor].role != "temporary":
-                    counts[layout.tensor] = max(counts.get(layout.tensor, 0), _distinct(layout.axes, layout.borders))
+                    counts[layout.tensor] = max(counts.get(layout.tensor, 0), distinct_elements(layout))
         changed.update(node.destinations)
     return int(
         sum(
@@ -41,6 +41,10 @@ def compulsory_bytes(graph: Graph, on_chip: Collection[str] = ()) -> int:
             if tensor.role in (role, "inout")
         )
     )
+
+
+def distinct_elements(layout: Layout) -> int:
+    return _distinct(layout.axes, layout.borders)
 
 
 def useful_macs(graph: Graph) -> int:
