@@ -1,10 +1,13 @@
 """Whole networks: the time and memory of `map`, simulations beside onnxruntime, and real files.
 
-    python benchmarks/networks.py [map] [simulate] [files]
+    python benchmarks/networks.py [map] [limits] [simulate] [files]
 
-Times are CPU seconds of the whole process and its workers. `files` needs ../shared/data beside the repository.
+Times are CPU seconds of the whole process and its workers. `limits` and `files` need ../shared/data beside the
+repository.
 """
 
+import csv
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -54,6 +57,29 @@ def map_files(folder):
             raise SystemExit(f"{path.name}: an independent count gives {counted:,} multiply-adds")
 
 
+def limits(folder):
+    """Five networks at batch 1 beside their limits: the longer of their multiply-adds at the best legal rate, and of
+    moving their weights, inputs and outputs once. baseline.csv has those, and the times of release 0.1.0."""
+    with (DATA / "models" / "baseline.csv").open() as file:
+        baseline = list(csv.DictReader(file))
+    for target, dtype in (("plasticine", "fp32"), ("sn40l", "bf16")):
+        ratios = []
+        for row in (row for row in baseline if row["target"] == target):
+            dims = ["--dim=batch=1"] * (row["name"] in ("resnet50", "mobilenetv2"))
+            path = DATA / "models" / f"{row['name']}.onnx"
+            report, seconds, _ = reported("map", path, f"--target={target}", f"--dtype={dtype}", *dims)
+            total = report["total"]
+            ratios.append(total["time_us"] / float(row["limit_us"]))
+            print(
+                f"{row['name']:12} {target:11} {total['time_us']:>9,.1f} us {ratios[-1]:6.2f}x its limit "
+                f"{total['dram_bytes'] / int(row['compulsory_bytes']):7.2f}x its compulsory bytes {seconds:5.1f} s",
+                flush=True,
+            )
+            if not total["certificate"] or total["time_us"] > 1.02 * float(row["time_us"]):
+                raise SystemExit(f"{row['name']} is not proved, or is slower than the {row['time_us']} us of 0.1.0")
+        print(f"geometric mean on {target}: {statistics.geometric_mean(ratios):.2f}x")
+
+
 def simulate(folder):
     import numpy as np
     from support import models
@@ -78,7 +104,7 @@ def simulate(folder):
 
 
 if __name__ == "__main__":
-    parts = {"map": time_maps, "files": map_files, "simulate": simulate}
+    parts = {"map": time_maps, "limits": limits, "files": map_files, "simulate": simulate}
     with tempfile.TemporaryDirectory() as scratch:
         for part in sys.argv[1:] or parts:
             parts[part](Path(scratch))
