@@ -49,8 +49,10 @@ def move_scales(graph: Graph) -> Rewrite | None:
                 nodes[number] = [replace(node, reads=tuple(reads), result=replace(node.result, tensor=name))]
                 nodes[number].append(_scale(node, name, moved[0], total))
                 notes.append(f"the scale of {' and '.join(each.name for each in moved)} follows '{node.name}'")
-    result = replace(graph, tensors=tuple(tensors.values()), nodes=tuple(each for made in nodes.values() for each in made))
-    return Rewrite("scaling", result, tuple(notes)) if notes else None
+    scaled = replace(
+        graph, tensors=tuple(tensors.values()), nodes=tuple(each for made in nodes.values() for each in made)
+    )
+    return Rewrite("scaling", scaled, tuple(notes)) if notes else None
 
 
 def _factor(operation: Operation) -> float:

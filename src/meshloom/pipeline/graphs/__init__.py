@@ -20,10 +20,13 @@ from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 from meshloom.transform.fusion import fuse
 from meshloom.transform.lowering import lower, lowered
+from meshloom.transform.scaling import move_scales
 from meshloom.transform.staging import stage
 
 GENERAL_OPTIONS = ("seed", "ordered_floats", "as_written", "reserved")
 """Those that are no part of a schedule."""
+NEAR_BOUND = 1.25
+"""A variant within this factor of its lower bound is not compared with the others."""
 
 
 class MappedGraph(NamedTuple):
@@ -71,14 +74,17 @@ class _GraphMapper:
     def __init__(self, graph: Graph, target: AnyTarget, options: Options, mapper: PartMapper, costing: bool) -> None:
         self.target, self.options, self.costing = target, options, costing
         self.chip, self.mapper, self.ordered = family(target), mapper, options.ordered_floats
-        self.staged, self.unsharded = list[Rewrite](), tuple[str, ...]()
+        self.prepared, self.unsharded = list[Rewrite](), tuple[str, ...]()
         if options.chips > 1:
             from meshloom.pipeline.graphs.chips import sharded
 
-            self.staged, self.unsharded = sharded(graph, target, options)
-            graph = _result(self.staged)
-        self.staged += [step] if (step := stage(graph)) else []
-        self.graph = step.result if step else graph
+            self.prepared, self.unsharded = sharded(graph, target, options)
+            graph = _result(self.prepared)
+        for transformation in (stage,) if self.ordered or options.no_fuse else (move_scales, stage):
+            if step := transformation(graph):
+                self.prepared.append(step)
+                graph = _result(self.prepared)
+        self.graph = graph
         self.for_products = replace(options, tier={}, sites={}, no_fuse=False, chips=1, pipeline=1)
         general = Options(**{name: getattr(options, name) for name in GENERAL_OPTIONS})
         self.for_others = general if graph.macs else self.for_products
@@ -88,7 +94,6 @@ class _GraphMapper:
 
     def mapped(self) -> MappedGraph:
         """A group that its mapper refuses is cut back until it fits, which changes what can stay on chip."""
-        assert isinstance(self.graph, Graph)
         fused = fuse(self.graph, self._declines, self._joins, self.ordered, self.options.no_fuse)
         rewrites = [fused.rewrite]
         if placed := self.chip.place(_result(rewrites), self.options):
@@ -115,7 +120,7 @@ class _GraphMapper:
             return self.mapped()
         parts = [self.mapper.required(each) if wanted else None for each, wanted in zip(requests, taken, strict=True)]
         return MappedGraph(
-            (*self.staged, *rewrites), (*self.unsharded, *fused.declined), _calls(graph), _calls(groups), parts
+            (*self.prepared, *rewrites), (*self.unsharded, *fused.declined), _calls(graph), _calls(groups), parts
         )
 
     def _declines(self, group: Graph) -> str:
@@ -138,18 +143,22 @@ class _GraphMapper:
         return "" if cycles <= self.mapper.cycles(others) else "the model finds them faster apart"
 
     def _lowering(self, graph: Graph) -> list[Rewrite]:
-        """The model chooses where a group has several variants. What the target refuses as the first, such as a format
-        that it does not multiply, stays refused. A schedule that the user gives is for the first."""
+        """The model chooses where a group has several variants, starting from the last. What the target declines as the
+        first, such as a format that it does not multiply, stays refused. A schedule that the user gives is for that."""
         groups = {id(call.callee): call.callee for call in _calls(graph) if isinstance(call.callee, Graph)}
         offered = {key: variants(group, self.target) for key, group in groups.items()}
-        free = self.is_free and not self.ordered
-        rivals = {key: list(map(self._alone, each)) for key, each in offered.items() if len(each) > 1 and free}
+        chosen, free = {key: each[0] for key, each in offered.items()}, self.is_free and not self.ordered
+        contested = (key for key, each in offered.items() if len(each) > 1 and free)
+        rivals = {key: list(map(self._alone, offered[key])) for key in contested if not self.chip.declines(groups[key])}
+        self.mapper.prepare(requests[-1] for requests in rivals.values())
+        for key, requests in list(rivals.items()):
+            if self.mapper.cycles(requests[-1:]) <= NEAR_BOUND * lower_bound(groups[key], self.target):
+                chosen[key] = offered[key][-1]
+                del rivals[key]
         self.mapper.prepare(request for each in rivals.values() for request in each)
-        chosen = {key: each[0] for key, each in offered.items()}
         for key, requests in rivals.items():
-            if not self.mapper.refusal(requests[0]):
-                cycles = [self.mapper.cycles([each]) for each in requests]
-                chosen[key] = offered[key][cycles.index(min(cycles))]
+            cycles = [self.mapper.cycles([each]) for each in requests]
+            chosen[key] = offered[key][cycles.index(min(cycles))]
         steps, forms = [], {id(each.group): each.form for each in chosen.values()}
         if split := {key: each.group for key, each in chosen.items() if each.group is not groups[key]}:
             nodes = (replace(call, callee=split.get(id(call.callee), call.callee)) for call in _calls(graph))

@@ -1,82 +1,177 @@
-"""Keeps tensors in memory units between the calls that write and read them, where that is faster.
+"""Keeps tensors in memory units between the calls that write and read them, where that is no slower.
 
-A buffer that keeps its units keeps its contents. So a tensor is given sites, its writer and its readers are pinned to
-them, and the calls in between are kept off them. A roofline chooses what to keep, so most calls are mapped only once;
-where a gain is in doubt, they are also mapped with everything in DRAM, and compared.
+A buffer that keeps its units keeps its contents. So a tensor is given sites, the calls that use it are pinned to them,
+and the calls in between are kept off them. A roofline chooses what to try, and the calls' own designs decide.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from math import ceil, prod
+from collections.abc import Collection, Iterator, Sequence
+from math import ceil, inf, prod
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.cost.graph_bound import multiplying_stages
+from meshloom.cost.graph_bound import distinct_elements, lower_bound
 from meshloom.errors import exhausted
-from meshloom.ir.collective import Collective
-from meshloom.ir.function import Function
+from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph, Operation
-from meshloom.ir.layout import Layout
 from meshloom.pipeline.graphs.parts import PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
 from meshloom.target.rdu import Rdu
 
 SRAM_SHARE = 0.5
 """The most of the chip's memory units that hold activations at one time."""
+TAKE_HOMES = (Gemm, Graph)
+"""The callees that can read and write a tensor in memory units."""
 
 
 class Home(NamedTuple):
-    """A tensor on `sites` during the calls of `span`. `operands` has its names in each call that touches it."""
+    """A tensor in so many memory `units` during the calls of `span`. `operands` has its name in each that uses it."""
 
-    operands: dict[int, list[str]]
+    tensor: str
+    operands: dict[int, str]
     span: range
-    sites: tuple[int, ...]
+    units: int
+    sites: tuple[int, ...] = ()
 
 
 def resident(
     graph: Graph, groups: Sequence[Call], plain: Sequence[PartRequest], target: Rdu, mapper: PartMapper, choose: bool
 ) -> list[PartRequest]:
-    """The requests with sites for each tensor that they want on chip and, with `choose`, for each other that pays."""
-    asked, chosen = _planned(graph, groups, plain, target, choose)
-    plain = _keeping(plain, asked)
-    return _keeping(plain, _paying(groups, plain, chosen, target, mapper))
+    """The requests with sites for each tensor that they want on chip and, with `choose`, for each other that pays.
+    `graph` has their calls, and `groups` the fused groups that those run."""
+    reserved = {site for each in plain for site in each.options.reserved}
+    free, asked, candidates = [site for site in _memories(target) if site not in reserved], list[Home](), []
+    roles = {tensor.name: tensor.role for tensor in graph.tensors}
+    for home in _homes(graph, plain, target):
+        number, operand = next(iter(home.operands.items()))
+        tier, sites = plain[number].options.tier.get(operand), plain[number].options.sites.get(operand)
+        if tier == "sram" and len(plain) > 1:
+            if not sites and home.units > len(free):
+                raise exhausted(f"{home.tensor} in SRAM", "PMUs", home.units, len(free))
+            asked.append(home._replace(sites=sites or tuple(free[: home.units])))
+            free = [site for site in free if site not in asked[-1].sites]
+        elif choose and not tier and roles[home.tensor] == "temporary" and len(home.operands) > 1:
+            candidates += [home] * all(isinstance(plain[at].call.callee, TAKE_HOMES) for at in home.operands)
+    plain, free = _keeping(plain, asked), free[: max(0, len(free) - int((1 - SRAM_SHARE) * target.pmus))]
+    callees = {id(call.callee): call.callee for call in groups if isinstance(call.callee, Graph)}
+    known = {key: _Roofline(group, target) for key, group in callees.items()} if candidates else {}
+    rooflines = [known.get(id(call.callee)) for call in groups]
+    homes = list(_sited(_promising(candidates, groups, rooflines, len(free)), free))
+    return _paying(homes, plain, [each.least if each else 0 for each in rooflines], mapper)
 
 
-def _planned(
-    graph: Graph, groups: Sequence[Call], plain: Sequence[PartRequest], target: Rdu, choose: bool
-) -> tuple[list[Home], list[Home]]:
-    """Each tensor takes the free sites nearest the middle."""
-    users = defaultdict[str, dict[int, list[str]]](dict)
+def _paying(homes: list[Home], plain: list[PartRequest], least: list[float], mapper: PartMapper) -> list[PartRequest]:
+    """The requests with those homes that make the whole no slower. `least` is a bound on each call's cycles with no
+    home. The call is mapped that way too only where the bound leaves a doubt."""
+    mapped: set[int] = set()
+    while homes:
+        mapper.prepare(tried := _keeping(plain, homes))
+        cycles = [mapper.cycles([each]) for each in tried]
+        while losing := _losing(
+            homes, [inf if now == inf else now - was for now, was in zip(cycles, least, strict=True)]
+        ):
+            doubtful = {number for home in homes if home.tensor in losing for number in home.span} - mapped
+            if inf in cycles or not doubtful:
+                break
+            mapper.prepare(plain[number] for number in doubtful)
+            for number in doubtful:
+                least[number] = mapper.cycles([plain[number]])
+            mapped |= doubtful
+        if not losing:
+            return tried
+        homes = [home for home in homes if home.tensor not in losing]
+    return plain
+
+
+def _homes(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iterator[Home]:
+    """One for each tensor that no call knows by two names."""
+    users, twice = defaultdict[str, dict[int, str]](dict), set()
     for number, (call, _) in enumerate(plain):
         for operand, name in (call.reads | call.writes).items():
-            users[name].setdefault(number, []).append(operand)
-    tensors, lives = {tensor.name: tensor for tensor in graph.tensors}, lifetimes(graph)
-    reserved = {site for each in plain for site in each.options.reserved}
-    memories = [site for site in _from_the_middle(target) if site not in reserved]
-    needs = {name: ceil(tensors[name].size * tensors[name].precision.bytes / (target.pmu.kib * 1024)) for name in users}
-    asked, chosen = list[Home](), list[Home]()
-    for name, operands in users.items():
-        first, (operand, *_) = next(iter(operands.items()))
-        if plain[first].options.tier.get(operand) == "sram" and len(plain) > 1:
-            sites = plain[first].options.sites.get(operand) or tuple(memories[: needs[name]])
-            if len(sites) < needs[name]:
-                raise exhausted(f"{name} in SRAM", "PMUs", needs[name], len(sites))
-            asked.append(Home(operands, lives[name], sites))
-            memories = [site for site in memories if site not in sites]
-    busy_until = dict.fromkeys(memories[: max(0, len(memories) - int((1 - SRAM_SHARE) * target.pmus))], -1)
-    on_chip = defaultdict[int, set[str]](set)
-    for name, operands in users.items():
-        if choose and tensors[name].role == "temporary" and _between_products(operands, plain):
-            free = [site for site, last in busy_until.items() if last < lives[name].start]
-            without = sum(_roofline(groups[at], target, on_chip[at]) for at in operands)
-            kept = sum(_roofline(groups[at], target, {*on_chip[at], name}) for at in operands)
-            if needs[name] <= len(free) and kept < without:
-                chosen.append(Home(operands, lives[name], tuple(free[: needs[name]])))
-                busy_until |= dict.fromkeys(free[: needs[name]], lives[name][-1])
-                for number in operands:
-                    on_chip[number].add(name)
-    return asked, chosen
+            if users[name].setdefault(number, operand) != operand:
+                twice.add(name)
+    lives = lifetimes(graph)
+    for tensor in graph.tensors:
+        if tensor.name in users and tensor.name not in twice:
+            units = ceil(tensor.size * tensor.precision.bytes / (target.pmu.kib * 1024))
+            yield Home(tensor.name, users[tensor.name], lives[tensor.name], units)
+
+
+def _promising(
+    candidates: Sequence[Home], groups: Sequence[Call], rooflines: Sequence["_Roofline | None"], room: int
+) -> list[Home]:
+    """Those that fit, first those that are used most often for the time that they stay. One is passed over if the
+    roofline says that its one port would make its calls slower."""
+    taken, on_chip, found = [0] * len(groups), defaultdict[int, set[str]](set), []
+
+    def cycles(number: int, also: Collection[str]) -> float:
+        call, names = groups[number], {*on_chip[number], *also}
+        own = {operand for operand, name in (call.reads | call.writes).items() if name in names}
+        return roofline.cycles(own) if (roofline := rooflines[number]) else 0
+
+    for home in sorted(candidates, key=lambda home: -len(home.operands) / len(home.span)):
+        if max(taken[home.span.start : home.span.stop]) + home.units > room:
+            continue
+        if sum(cycles(at, [home.tensor]) - cycles(at, ()) for at in home.operands) <= 0:
+            found.append(home)
+            for number in home.span:
+                taken[number] += home.units
+                on_chip[number].add(home.tensor)
+    return found
+
+
+class _Roofline:
+    """A group that streams each element once: from DRAM, or through the one port of its home."""
+
+    def __init__(self, group: Graph, target: Rdu) -> None:
+        tensors = {tensor.name: tensor for tensor in group.tensors if tensor.role != "temporary"}
+        self.ports, self.drams = dict.fromkeys(tensors, 0.0), dict.fromkeys(tensors, 0.0)
+        operations = [node for node in group.nodes if isinstance(node, Operation)]
+        streams = {(read.layout, False) for each in operations for read in each.reads}
+        for layout, write in streams | {(each.result, True) for each in operations}:
+            if (tensor := tensors.get(layout.tensor)) and (write or tensor.role != "output"):
+                words = min(prod(layout.shape), tensor.size) if layout.borders else distinct_elements(layout)
+                self.ports[tensor.name] += words / target.bank_words(tensor.precision)
+                self.drams[tensor.name] += (
+                    words * tensor.precision.bytes / target.bytes_per_cycle(target.dram.tier, write)
+                )
+        self.compute, self.least = lower_bound(group, target, on_chip=tensors), lower_bound(group, target)
+        self.latency = target.dram.read_latency
+
+    def cycles(self, on_chip: Collection[str]) -> float:
+        """Each stream from or to DRAM may have to be waited for."""
+        dram = [cycles for name, cycles in self.drams.items() if name not in on_chip]
+        return max([self.compute, sum(dram), *map(self.ports.__getitem__, on_chip)]) + self.latency * len(dram) / 2
+
+
+def _sited(homes: Sequence[Home], free: Sequence[int]) -> Iterator[Home]:
+    """In the order that they start, each takes the first free sites, so equal layers tend to get equal ones."""
+    busy_until = dict.fromkeys(free, -1)
+    for home in sorted(homes, key=lambda home: home.span.start):
+        sites = tuple(site for site, last in busy_until.items() if last < home.span.start)[: home.units]
+        busy_until |= dict.fromkeys(sites, home.span[-1])
+        yield home._replace(sites=sites)
+
+
+def _losing(homes: Sequence[Home], changes: Sequence[float]) -> set[str]:
+    """The tensors that cost more than they save. `changes` are each call's cycles with all the homes, less those
+    with none. A saving is shared among the call's operands and a loss among all that it must leave room for, each by
+    its units. Of the homes under which a call is refused, the largest of its operands goes first."""
+    balance, present = dict.fromkeys((home.tensor for home in homes), 0.0), defaultdict[int, list[Home]](list)
+    for home in homes:
+        for number in home.span:
+            present[number].append(home)
+    for number, near in present.items():
+        used = [home for home in near if number in home.operands]
+        if changes[number] == inf:
+            balance[max(used or near, key=lambda home: home.units).tensor] = inf
+            continue
+        sharing = used if changes[number] < 0 else near
+        for home in sharing:
+            balance[home.tensor] += changes[number] * home.units / sum(each.units for each in sharing)
+    refused = {name for name, cycles in balance.items() if cycles == inf}
+    return refused or {name for name, cycles in balance.items() if cycles > 0}
 
 
 def _keeping(requests: Sequence[PartRequest], homes: Sequence[Home]) -> list[PartRequest]:
@@ -84,75 +179,16 @@ def _keeping(requests: Sequence[PartRequest], homes: Sequence[Home]) -> list[Par
     for home in homes:
         for number in home.span:
             call, options = changed[number]
-            if names := home.operands.get(number):
-                tier, sites = options.tier | dict.fromkeys(names, "sram"), dict.fromkeys(names, home.sites)
-                options = replace(options, tier=tier, sites=options.sites | sites)
+            if name := home.operands.get(number):
+                options = replace(options, tier=options.tier | {name: "sram"}, sites=options.sites | {name: home.sites})
             else:
                 options = replace(options, reserved=tuple(sorted({*options.reserved, *home.sites})))
             changed[number] = PartRequest(call, options)
     return changed
 
 
-def _paying(
-    groups: Sequence[Call], plain: Sequence[PartRequest], homes: list[Home], target: Rdu, mapper: PartMapper
-) -> list[Home]:
-    """Those whose calls, from the writer to the last reader, take fewer cycles than with everything in DRAM."""
-
-    def cycles(requests: Sequence[PartRequest], home: Home) -> float:
-        return mapper.cycles(requests[number] for number in home.span)
-
-    def least(number: int) -> float:
-        is_loops = isinstance(plain[number].call.callee, Function | Collective)
-        return mapper.cycles([plain[number]]) if is_loops else _roofline(groups[number], target, ())
-
-    while homes:
-        tried = _keeping(plain, homes)
-        mapper.prepare(tried)
-        doubtful = [each for each in homes if cycles(tried, each) >= sum(least(at) for at in each.span)]
-        mapper.prepare(plain[number] for each in doubtful for number in each.span)
-        losing = {each.span.start for each in doubtful if cycles(tried, each) >= cycles(plain, each)}
-        if not losing:
-            break
-        homes = [each for each in homes if each.span.start not in losing]
-    return homes
-
-
-def _between_products(operands: dict[int, list[str]], plain: Sequence[PartRequest]) -> bool:
-    """Whether only products touch it, each under one name, and it has no tier yet."""
-    return len(operands) > 1 and all(
-        not isinstance(plain[at].call.callee, Function | Collective)
-        and len(own) == 1
-        and own[0] not in plain[at].options.tier
-        for at, own in operands.items()
-    )
-
-
-def _from_the_middle(target: Rdu) -> list[int]:
+def _memories(target: Rdu) -> list[int]:
+    """The sites of the memory units, those nearest the middle first."""
     sites, (x, y) = target.graph.sites, (target.mesh.cols / 2, target.mesh.rows / 2)
     memories = [number for number, site in enumerate(sites) if site.kind == target.memory_kind]
     return sorted(memories, key=lambda number: abs(sites[number].x - x) + abs(sites[number].y - y))
-
-
-def _roofline(call: Call, target: Rdu, on_chip: Collection[str]) -> float:
-    """The cycles of a group that streams each operand once: from DRAM, or through one port of a memory unit."""
-    group, bound = call.callee, call.reads | call.writes
-    assert isinstance(group, Graph)
-    formats = {tensor.name: tensor.precision for tensor in group.tensors}
-    operations = [node for node in group.nodes if isinstance(node, Operation)]
-    streams = {(read.layout, False) for each in operations for read in each.reads if read.layout.tensor in call.reads}
-    streams |= {(each.result, True) for each in operations if each.result.tensor in call.writes}
-    ports, dram, latency = [], 0.0, 0
-    for layout, write in streams:
-        words, precision = _streamed(layout), formats[layout.tensor]
-        if bound[layout.tensor] in on_chip:
-            ports.append(words / target.bank_words(precision))
-        else:
-            dram += words * precision.bytes / target.bytes_per_cycle(target.dram.tier, write)
-            latency = max(latency, write * target.dram.write_latency)
-    lanes, stages = target.lanes(formats[operations[0].result.tensor]), multiplying_stages(target)
-    return max(group.macs / (target.pcus * lanes * stages), dram, *ports) + latency
-
-
-def _streamed(layout: Layout) -> int:
-    """A convolution's image counts once for each tap, and what is broadcast counts once."""
-    return prod(digit.size for axis in layout.axes for digit in axis if digit.stride)

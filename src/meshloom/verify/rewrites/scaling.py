@@ -55,7 +55,9 @@ def _check_product(
     if not (isinstance(was, Operation) and isinstance(product, Operation) and isinstance(scale, Operation)):
         raise Refuted(fault)
     between = product.result.tensor
-    require(was.is_contraction and between not in old and new[between].precision == old[was.result.tensor].precision, fault)
+    require(
+        was.is_contraction and between not in old and new[between].precision == old[was.result.tensor].precision, fault
+    )
     require(replace(product, reads=was.reads, result=replace(product.result, tensor=was.result.tensor)) == was, fault)
     check_form(product, new)
     factor = 1.0
@@ -65,7 +67,9 @@ def _check_product(
         else:
             made = waiting[theirs.layout.tensor]
             factor *= _constant(made)
-            require(replace(ours, layout=theirs.layout) == theirs and _composes(theirs.layout, made, ours.layout), fault)
+            require(
+                replace(ours, layout=theirs.layout) == theirs and _composes(theirs.layout, made, ours.layout), fault
+            )
     kept = tuple(axis for axis, kind in zip(was.result.axes, was.iterators, strict=True) if kind != "reduce")
     each = replace(was.result, axes=kept)
     require(_constant(scale) == factor and scale.result == each and len(scale.iterators) == len(kept), fault)
