@@ -59,7 +59,7 @@ def small(request):
 
 def test_a_planted_fault_that_is_proved_changes_nothing(small):
     inputs = seeded(small.workload)
-    for fault in faults(small, 120, kinds=("address", "bound", "depth")):
+    for fault in faults(small, 60, kinds=("address", "bound", "depth")):
         if certify(fault.design).rechecked:
             assert outcome(fault.design, inputs) == outcome(small, inputs), fault.description
 

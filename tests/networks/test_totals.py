@@ -93,7 +93,7 @@ def test_the_summary_of_many_layers_fits_a_screen(tmp_path):
     path = models.gpt2(tmp_path / "m.onnx", layers=12, width=16, heads=2, words=50, context=8, weights=False)
     result = meshloom.compile(path, dims={"batch": 1, "tokens": 8})
     lines, total = str(result).splitlines(), result.total
-    assert len(result.rows) > 70 and len(lines) <= 40
+    assert len(result.rows) > 30 and len(lines) <= 40
     table = lines[lines.index("") + 2 :]
     assert sum(int(line.split()[1]) for line in table) == len(result.rows)
     assert f"no legal design beats {total.lower_bound_cycles:,} cycles" in lines[2]

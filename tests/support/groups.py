@@ -28,11 +28,13 @@ class Notation:
 
     def let(self, result, expression, combiner="", over=""):
         letters = result.split(":")[1] + over
-        reads = {}
+        reads, body = {}, []
 
         def spelled(node):
             if isinstance(node, tuple):
-                return Apply(node[0], tuple(map(spelled, node[1:])), Span())
+                value = Apply(node[0], tuple(map(spelled, node[1:])), Span())
+                body.append(Assign(Var(f"v{len(body)}", OPS[value.op].gives), value, Span()))
+                return body[-1].target
             if isinstance(node, int | float):
                 return Const(node)
             if isinstance(node, str) and node[0] == "#":
@@ -46,11 +48,10 @@ class Notation:
             return Var(f"r{len(reads) - 1}", self._kind(layout.tensor))
 
         value, stored = spelled(expression), self._layout(result, letters)
-        kind = OPS[value.op].gives if isinstance(value, Apply) else self._kind(stored.tensor)
         role = "inout" if self.roles.get(stored.tensor) in ("input", "inout") else "output"
         self.roles[stored.tensor] = "temporary" if stored.tensor[0] == "t" else role
         iterators = tuple("reduce" if letter in over else "parallel" for letter in letters)
-        body = (Assign(Var("value", kind), value, Span()),)
+        body = tuple(body) or (Assign(Var("value", self._kind(stored.tensor)), value, Span()),)
         named = tuple(TensorRead(name, layout) for name, layout in reads.items())
         self.nodes.append(Operation(stored.tensor, iterators, named, body, stored, combiner))
         return self
@@ -130,3 +131,22 @@ def simulated(design, tolerance=1e-4):
     for name, wanted in evaluate_graph(design.workload, inputs).items():
         assert np.abs(done.outputs[name] - wanted).max() <= tolerance * max(1, np.abs(wanted).max()), name
     return done
+
+
+def softmax(notation, scores, letters):
+    """Along the last of `letters`. Gives the access to its result."""
+    rows, last = letters[:-1], letters[-1]
+    notation.let(f"tmax:{rows}", scores, "fmax", last).let(f"texp:{letters}", ("exp", ("fsub", scores, f"tmax:{rows}")))
+    notation.let(f"tsum:{rows}", f"texp:{letters}", "fadd", last).let(f"tinv:{rows}", ("fdiv", 1.0, f"tsum:{rows}"))
+    notation.let(f"tp:{letters}", ("fmul", f"texp:{letters}", f"tinv:{rows}"))
+    return f"tp:{letters}"
+
+
+def attention(tokens, width=16, heads=2, sharing=1, mask="", dtype="fp32"):
+    """Each of `heads` of keys serves `sharing` heads of queries. The `mask` is "causal", "given" or none."""
+    notation = Notation(dtype, h=heads, g=sharing, i=tokens, j=tokens, d=width)
+    scaled = "tc:hgij"
+    masks = {"causal": ("fselect", ("le", "#j", "#i"), scaled, -np.inf), "given": ("fadd", scaled, "mask:ij")}
+    notation.product("ts:hgij", "q:hgid", "k:hjd", "d").let(scaled, ("fmul", "ts:hgij", width**-0.5))
+    notation.let("tm:hgij", masks.get(mask, scaled))
+    return notation.product("y:hgid", softmax(notation, "tm:hgij", "hgij"), "v:hjd", "j").graph()

@@ -4,7 +4,7 @@ No operation names the other end of a net. An input gets whatever the route into
 """
 
 from meshloom.design.access import Access, Affine, Range
-from meshloom.design.cells import Cell, Send
+from meshloom.design.cells import Cell, Operand, Send
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import Node, Record
@@ -18,15 +18,28 @@ class Coordinate(Record, frozen=True):
     origin: tuple[Affine, ...]
 
 
+class RowFold(Node, frozen=True):
+    """Combines its one argument along each row of the block by `op`, in an accumulator on each lane. The lanes are
+    combined once a row, at the operation's latency for each level of a tree. Its value, a single column, is only
+    sent."""
+
+    id: int
+    op: str
+    args: tuple[Operand, ...]
+    unit: int
+    stage: int
+
+
 class StreamCells(Record, frozen=True):
-    """Cells on a move's path, which work on one element of each of its reads at a time.
+    """Cells on a move's path, which work on one element of each of its reads at a time. A read of a single
+    column, beside wider ones, is held for its whole row.
 
     A unit's cells are listed together, and after those of the units that feed it. An element enters a unit when all
     its inputs have come, so a cell's `time` is its `stage`. Each of `sends` is one value on the vector network.
     `Index(n)` is number n of `positions`. Integers wrap at `width` bits, and floats are fp32.
     """
 
-    cells: tuple[Cell, ...]
+    cells: tuple[Cell | RowFold, ...]
     sends: tuple[Send, ...]
     width: int = 32
     positions: tuple[Coordinate, ...] = ()

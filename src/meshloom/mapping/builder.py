@@ -93,7 +93,7 @@ class PhaseBuilder:
                 if stage.region == region:
                     buffers = (self.buffers[name] for name in channel.buffers)
                     tiles = tuple(TileType(each.name, each.precision, each.shape) for each in buffers)
-                    ports.append(TilePort(number, tiles, next(_token_orders(stage.program, number, ()))))
+                    ports.append(TilePort(number, tiles, sum(_token_orders(stage.program, number, ()), ())))
         return tuple(dict.fromkeys(ports))
 
 

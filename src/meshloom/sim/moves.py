@@ -1,10 +1,10 @@
 """Runs a `Move`: blocks leave their memories, follow the routes, and land where those lead."""
 
 from itertools import groupby
-from math import ceil, prod
+from math import ceil, log2, prod
 
 from meshloom.design.access import Pin
-from meshloom.design.blocks import Move
+from meshloom.design.blocks import Move, RowFold
 from meshloom.design.cells import Input
 from meshloom.ir.ops import OPS
 from meshloom.sim.engine import Activity, Bandwidth, Process
@@ -37,6 +37,12 @@ class _Path:
             leaves_at |= {Pin(unit, send.port): last + target.pcu.stages for send in sends if send.unit == unit}
         self.latency = max(arrival(port.access.pin) + port.latency for port in self.writes)
         self.interval = max((target.interval(cell.op) for cell in cells if cell.op in OPS), default=1)
+        self.row_cycles = 0
+        """For a move with accumulators, which take whole rows, padding and all."""
+        if fold := max((target.latency(cell.op) for cell in cells if isinstance(cell, RowFold)), default=0):
+            *outer, columns = max(port.access.box.extent for port in self.reads)
+            row = ceil(columns / op.lanes) * max(self.interval, fold) + ceil(log2(op.lanes)) * fold
+            self.row_cycles = prod(outer) * row
 
 
 def run_move(op: Move, machine: Machine, process: Process) -> Activity:
@@ -50,7 +56,7 @@ def run_move(op: Move, machine: Machine, process: Process) -> Activity:
         run_cells(op.through, blocks, path.source, process.counters, machine.state.scalars)
 
     words, cycles, transfers = _cost(reads + writes, machine, target)
-    yield from process.work(max(1, cycles, ceil(words / op.lanes) * path.interval), transfers)
+    yield from process.work(max(1, cycles, path.row_cycles, ceil(words / op.lanes) * path.interval), transfers)
     for port, place in reads:
         port.close(place)
 
@@ -70,9 +76,10 @@ def _cost(ports: Opened, machine: Machine, target: Rdu) -> tuple[int, int, list[
     What overhangs a tensor is not streamed.
     """
     windows = [(port, place) for port, place in ports if isinstance(port, WindowPort)]
-    if not windows:
-        return max((prod(port.access.box.extent) for port, _ in ports), default=0), 0, []
-    words, cycles, transfers = 0, 0, []
+    buffers = [port for port, _ in ports if not isinstance(port, WindowPort)]
+    # A load or a store stops where its tensor does. Between buffers, whole boxes move.
+    whole = not windows or {port.writing for port in buffers} == {False, True}
+    words, cycles, transfers = max((prod(port.access.box.extent) for port in buffers if whole), default=0), 0, []
     for port, inside in windows:
         words, bursts = max(words, prod(inside.extent)), port.bursts(inside)
         if port.dram:

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from meshloom.design.access import Pin
-from meshloom.design.blocks import StreamCells
+from meshloom.design.blocks import RowFold, StreamCells
 from meshloom.design.cells import Argument, Cell, Immediate, Index, Input, Operand
 from meshloom.errors import CheckFailed
 from meshloom.ir.addresses import addresses
 from meshloom.ir.formats import Array
-from meshloom.ir.ops import OPS
+from meshloom.ir.ops import IDENTITIES, OPS
 from meshloom.sim.elementwise import MEANINGS
 
 
@@ -23,13 +23,13 @@ def run_cells(
 ) -> None:
     """Adds what the cells send to `blocks`, which has the block on each output. `drivers` has the output that the
     routes connect to each input."""
-    extents = {block.shape for block in blocks.values()}
-    if len(extents) != 1:
+    extent = max(block.shape for block in blocks.values())
+    if any(block.shape not in (extent, (*extent[:-1], 1)) for block in blocks.values()):
         raise CheckFailed("deadlock: the streams into a compute unit differ in length")
-    (extent,), types = extents, {"f": np.dtype(np.float32), "i": np.dtype(f"int{through.width}")}
+    types = {"f": np.dtype(np.float32), "i": np.dtype(f"int{through.width}")}
     values: dict[tuple[int, int], Array] = {}
 
-    def operand(arg: Operand, cell: Cell) -> Array:
+    def operand(arg: Operand, cell: Cell | RowFold) -> Array:
         match arg:
             case Immediate(value):
                 return np.asarray(value)
@@ -49,7 +49,9 @@ def run_cells(
 
     for cell in through.cells:
         args = [operand(arg, cell) for arg in cell.args]
-        if cell.op == "copy":
+        if isinstance(cell, RowFold):
+            result = _folded(cell.op, np.broadcast_to(args[0], extent).astype(np.float32, copy=False))
+        elif cell.op == "copy":
             result = args[0]
         else:
             typed = (arg.astype(types[kind], copy=False) for arg, kind in zip(args, OPS[cell.op].takes, strict=True))
@@ -57,4 +59,16 @@ def run_cells(
         values[cell.unit, cell.id] = result
         for send in through.sends:
             if (send.unit, send.values) == (cell.unit, (cell.id,)):
-                blocks[Pin(send.unit, send.port)] = np.broadcast_to(result, extent)
+                blocks[Pin(send.unit, send.port)] = (
+                    result if isinstance(cell, RowFold) else np.broadcast_to(result, extent)
+                )
+
+
+def _folded(op: str, rows: Array) -> Array:
+    """Each row's total, by halves."""
+    totals: Array = MEANINGS[op](np.float32(IDENTITIES[op]), rows)
+    while (length := totals.shape[-1]) > 1:
+        half = length // 2
+        totals[..., :half] = MEANINGS[op](totals[..., :half], totals[..., length - half :])
+        totals = totals[..., : length - half]
+    return totals

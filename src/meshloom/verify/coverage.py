@@ -9,6 +9,7 @@ from meshloom.design.program import leaves
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.ir.layout import Layout
+from meshloom.verify import masks
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
 from meshloom.verify.iteration_domain import normal
 from meshloom.verify.matrices import Matrices
@@ -54,6 +55,10 @@ def _conclude(design: Design, matrices: Matrices, findings: Findings) -> None:
             findings.assume(f"the sums fit {accumulator.bits} bits, and the results {formats}")
         elif not design.options.ordered_floats:
             findings.assume("the float products along k may be added in any order")
+    if matrices.folds and not design.options.ordered_floats:
+        findings.assume("the floats along a row may be combined in any order")
+    if matrices.skips:
+        findings.assume(masks.ASSUMPTION)
     if widths and isinstance(design.workload, Graph):
         findings.assume(f"values that are not stored need no rounding, and their integers fit {min(widths)} bits")
 

@@ -38,9 +38,17 @@ class Matrices:
     def __init__(self, workload: Gemm | Graph) -> None:
         self._workload = workload
         self._numbers: dict[tuple[object, ...], int] = {}
+        self.keys: list[tuple[object, ...]] = []
+        """What each number stands for."""
+        self.folds: dict[tuple[str, int], tuple[int, int]] = {}
+        """By its combiner and its argument, each fold's value and the length of its rows."""
+        self.roundings: set[tuple[int, Precision]] = set()
+        """The factors, and the formats that the workload multiplies them in."""
         self._values: dict[tuple[Layout, int], int] = {}
         self._formats: dict[int, set[Precision]] = defaultdict(set)
         self.contractions: dict[tuple[int, int], Contraction] = {}
+        self.skips = False
+        """Whether a proof has left masked columns out."""
         self.reads: dict[int, Layout] = {}
         if isinstance(workload, Gemm):
             self._operations: list[Operation] = []
@@ -59,7 +67,10 @@ class Matrices:
         self.tensors = {name: tensor for name, tensor in self._all.items() if tensor.role != "temporary"}
 
     def number(self, *key: object) -> int:
-        return self._numbers.setdefault(key, len(self._numbers))
+        if key not in self._numbers:
+            self._numbers[key] = len(self.keys)
+            self.keys.append(key)
+        return self._numbers[key]
 
     def literal(self, value: float) -> int:
         return self.number("literal", repr(value))
@@ -81,7 +92,9 @@ class Matrices:
 
     def may_hold(self, value: int, held: Precision) -> bool:
         """Whether a buffer of that format rounds the value no more than the workload may."""
-        formats = self._formats[value]
+        formats, op = self._formats[value], self.keys[value][0]
+        if not formats and op in OPS:
+            return held.bits >= 32 and held.is_float == (OPS[str(op)].gives == "float")
         wide = held.bits >= 32 and all(each.is_float == held.is_float and each.bits <= held.bits for each in formats)
         return formats == {held} or (wide and bool(formats))
 
@@ -138,16 +151,26 @@ class Matrices:
         operation = self._operations[at]
         batch, rows, columns = _walk(matrix, operation)
         reduced = [(size, axis, 1) for axis, (size, kind) in enumerate(_iterators(operation)) if kind == "reduce"]
-        if operation.is_contraction:
+        depth = prod(size for size, _, _ in reduced)
+        if operation.is_contraction and operation.reads[0].layout != operation.reads[1].layout:
             for a, b in (operation.reads, operation.reads[::-1]):
                 if _is_still(a.layout, columns) and _is_still(b.layout, rows):
                     left = self._value(_along(a.layout, [batch, rows, reduced]), at)
                     right = self._value(_along(b.layout, [batch, reduced, columns]), at)
-                    depth = prod(size for size, _, _ in reduced)
-                    return self._product(left, right, depth, self._all[matrix.tensor].precision)
-        if reduced:
-            raise Undecided(f"is made from '{operation.name}', which is no product along its rows and columns")
-        return self._body(at, [batch, rows, columns])
+                    self.roundings.add((left, self._all[a.layout.tensor].precision))
+                    value = self._product(left, right, depth, self._all[matrix.tensor].precision)
+                    rounded = self.number("rounded", left, self._all[a.layout.tensor].precision)
+                    self.contractions[rounded, right] = self.contractions[left, right]
+                    return value
+        if not reduced:
+            return self._body(at, [batch, rows, columns])
+        if any(by for _, _, by in columns):
+            raise Undecided(f"is made from '{operation.name}', which is no product, and no total of each row")
+        key = operation.combiner, self._body(at, [batch, rows, reduced])
+        fold = self.number("fold", *key, depth), depth
+        if self.folds.setdefault(key, fold) != fold:
+            raise Undecided("is made from totals of one value over rows of different lengths")
+        return fold[0]
 
     def _body(self, at: int, walk: Walk) -> int:
         operation, graph = self._operations[at], self._workload

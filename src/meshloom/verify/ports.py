@@ -58,4 +58,5 @@ def _is_true(port: TilePort, phase: Phase, channel: Channel, stage: int, finding
         for op, _, domain in flatten(phase.stages[stage].program)
         if isinstance(op, Wait | Signal) and (op.channel, op.side) == (port.channel, "token")
     ]
-    findings.check(orders == [(1, port.order)], f"{name} has another order than stage '{phase.stages[stage].name}'")
+    same = all(count == 1 for count, _ in orders) and sum((order for _, order in orders), ()) == port.order
+    findings.check(same, f"{name} has another order than stage '{phase.stages[stage].name}'")

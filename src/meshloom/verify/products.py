@@ -20,6 +20,7 @@ class Grid:
 
     def __init__(self, product: Product, domain: Domain, spills: list[tuple[Use, Use]], matrices: Matrices) -> None:
         self.product, self.domain, self._contractions = product, domain, matrices.contractions
+        self._reads = matrices.reads
         drained = narrowed(domain, product.drain)
         if drained is None:
             raise Refuted("never drains its sums")
@@ -95,6 +96,8 @@ class Grid:
         depth = self._contractions[factors].depth
         if not self.summed.issuperset(counter for counter, _ in terms):
             raise Undecided("drains sums whose part of K changes from one drain to the next")
+        if not {*factors} <= self._reads.keys() and (terms or first < 0 or first + steps > depth):
+            raise Refuted("multiplies values from outside their matrix, which need not be zeros")
         tiles = [self._over(self.domain, first, terms, steps, 1)]
         short = narrowed(self.domain, self.product.short) if self.product.short and self.product.skip else None
         if short is not None:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping
 
-from meshloom.design.access import Pin
-from meshloom.design.blocks import StreamCells
+from meshloom.design.access import Affine, Pin
+from meshloom.design.blocks import RowFold, StreamCells
 from meshloom.design.cells import Argument, Cell, Immediate, Index, Input, Operand
-from meshloom.verify.findings import require
-from meshloom.verify.iteration_domain import Domain, normal
+from meshloom.ir.ops import IDENTITIES
+from meshloom.verify.findings import Refuted, require
+from meshloom.verify.iteration_domain import Domain, normal, span
+from meshloom.verify.masks import settled
 from meshloom.verify.matrices import Matrices
-from meshloom.verify.pieces import Block, Piece, Sum, Value, overlaid, triple
+from meshloom.verify.pieces import Block, Piece, Sum, Triple, Value, merged, overlaid, triple
 
 Source = Callable[[Pin, Mapping[Pin, Value]], Value]
 """Gives what reaches an input, from what each output has sent."""
@@ -17,21 +19,73 @@ Source = Callable[[Pin, Mapping[Pin, Value]], Value]
 def sent_blocks(
     through: StreamCells, reads: Mapping[Pin, Block], domain: Domain, matrices: Matrices, source: Source
 ) -> dict[Pin, Block]:
-    extents = {block.extent for block in reads.values()}
-    require(len(extents) == 1, "combines blocks of different sizes")
-    (extent,), blocks = extents, list(reads.values())
+    extent = max(block.extent for block in reads.values())
+    blocks = [block for block in reads.values() if block.extent == extent]
+    pins = [pin for pin, block in reads.items() if block.extent == extent]
+    for pin, block in reads.items():
+        if block.extent != extent:
+            require(block.extent == (*extent[:2], 1), "combines blocks of different sizes")
+            blocks.append(Block(extent, [_along_its_row(piece, extent, matrices) for piece in block.pieces]))
+            pins.append(pin)
     for position in through.positions:
         origin = [normal(axis, domain) for axis in position.origin]
         start, terms = triple(axis.const for axis in origin), tuple(axis.terms for axis in origin)
         blocks.append(Block(extent, [Piece((0, 0, 0), extent, start, terms, matrices.position(position.layout))]))
+    folds = {cell.id: cell.op for cell in through.cells if isinstance(cell, RowFold)}
     sent: dict[Pin, Block] = {Pin(send.unit, send.port): Block(extent, []) for send in through.sends}
+    held = [reads[pin].extent != extent for pin in pins] + [False] * len(through.positions)
     for parts in overlaid(blocks):
-        require(len({(part.at, part.terms) for part in parts}) == 1, "combines different elements of its inputs")
-        outputs = dict(zip(reads, (part.value for part in parts), strict=False))
-        _work(through, outputs, [part.value for part in parts[len(reads) :]], matrices, source)
+        placed = [part for part in parts if not _in_any_batch(part, domain, matrices)] or parts
+        rows = {(part.at[1], part.terms[1]) for part in parts}
+        columns = {(part.at[2], part.terms[2]) for part, still in zip(parts, held, strict=True) if not still}
+        batches = {(part.at[0], part.terms[0]) for part in placed}
+        require(len(batches) == len(rows) == len(columns) == 1, "combines different elements of its inputs")
+        at, terms = (placed[0].at[0], *parts[0].at[1:]), (placed[0].terms[0], *parts[0].terms[1:])
+        outputs = dict(zip(pins, (part.value for part in parts), strict=False))
+        _work(through, outputs, [part.value for part in parts[len(pins) :]], matrices, source)
         for pin, block in sent.items():
-            block.pieces.append(parts[0]._replace(value=outputs[pin]))
+            block.pieces.append(Piece(parts[0].low, parts[0].high, at, terms, outputs[pin]))
+    for send in through.sends:
+        if op := folds.get(send.values[0]):
+            pin = Pin(send.unit, send.port)
+            totals = [_folded(op, piece, extent, domain, matrices) for piece in merged(sent[pin].pieces)]
+            sent[pin] = Block((*extent[:2], 1), totals)
     return sent
+
+
+def is_idle(matrices: Matrices, value: int, piece: Piece, domain: Domain, column: int, idle: float) -> bool:
+    """Whether a mask makes the value `idle` from that column on, in every row that the piece ever has."""
+    first, last = span(Affine(piece.at[1], piece.terms[1]), domain)
+    found = settled(matrices, value, range(first, last + piece.high[1] - piece.low[1]), column) == idle
+    matrices.skips |= found
+    return found
+
+
+def _in_any_batch(piece: Piece, domain: Domain, matrices: Matrices) -> bool:
+    """Whether it is of an operand that is the same in every batch, and was read from one that exists."""
+    layout = matrices.reads.get(piece.value) if isinstance(piece.value, int) else None
+    if not layout or any(digit.stride or digit.step for digit in layout.axes[0]):
+        return False
+    first, last = span(Affine(piece.at[0], piece.terms[0]), domain)
+    return first >= 0 and last + piece.high[0] - piece.low[0] <= layout.shape[0]
+
+
+def _along_its_row(piece: Piece, extent: Triple, matrices: Matrices) -> Piece:
+    is_fold = isinstance(piece.value, int) and matrices.keys[piece.value][0] == "fold"
+    require(is_fold, "holds a value for a whole row that is no total of it")
+    return piece._replace(high=(*piece.high[:2], extent[2]))
+
+
+def _folded(op: str, piece: Piece, extent: Triple, domain: Domain, matrices: Matrices) -> Piece:
+    key = matrices.keys[piece.value] if isinstance(piece.value, int) else ()
+    argument = key[-1] if key else None
+    if not isinstance(argument, int) or (op, argument) not in matrices.folds:
+        raise Refuted("folds rows of another value than the workload's")
+    value, length = matrices.folds[op, argument]
+    whole = (piece.low[2], piece.high[2], piece.at[2], piece.terms[2]) == (0, extent[2], 0, ())
+    short = extent[2] < length and is_idle(matrices, argument, piece, domain, extent[2], IDENTITIES[op])
+    require(whole and (extent[2] == length or short), "folds other columns than those of a whole row")
+    return piece._replace(high=(*piece.high[:2], 1), value=value)
 
 
 def _work(
@@ -40,7 +94,7 @@ def _work(
     """Adds what the cells send to `outputs`, for one element."""
     values: dict[int, int] = {}
 
-    def operand(arg: Operand, cell: Cell) -> int:
+    def operand(arg: Operand, cell: Cell | RowFold) -> int:
         match arg:
             case Immediate(value):
                 return matrices.literal(value)
@@ -55,5 +109,9 @@ def _work(
         return matrices.number("unfinished", found) if isinstance(found, Sum) else found
 
     for cell in through.cells:
-        values[cell.id] = matrices.applied(cell.op, [operand(arg, cell) for arg in cell.args])
+        args = [operand(arg, cell) for arg in cell.args]
+        # Until its row ends, a fold's register is no value of the workload's.
+        values[cell.id] = (
+            matrices.number("folding", *args) if isinstance(cell, RowFold) else matrices.applied(cell.op, args)
+        )
         outputs |= {Pin(send.unit, send.port): values[cell.id] for send in through.sends if send.values == (cell.id,)}

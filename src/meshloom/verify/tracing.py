@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple, TypeVar
 
 from meshloom.design.access import Access, Affine, Pin
-from meshloom.design.blocks import Move, Product
+from meshloom.design.blocks import Move, Product, RowFold
 from meshloom.design.design import Buffer, Design, Phase
 from meshloom.design.program import Signal, Wait
 from meshloom.ir.layout import Layout, dense
@@ -33,7 +33,7 @@ from meshloom.verify.pieces import (
 )
 from meshloom.verify.products import Grid, carry
 from meshloom.verify.slots import Slots, Use
-from meshloom.verify.stream_cells import sent_blocks
+from meshloom.verify.stream_cells import is_idle, sent_blocks
 from meshloom.verify.tiling import Tile, miscounted
 
 T = TypeVar("T")
@@ -131,6 +131,8 @@ class Tracer:
                 return value
         elif matrices.may_hold(value, held):
             return value
+        if (value, held) in matrices.roundings:
+            return matrices.number("rounded", value, held)
         for name, wanted in self._wanted.items():
             rounded = matrices.number("rounded", wanted, held)
             if value in (wanted, rounded) and matrices.tensors[self._matrices[name].tensor].precision is held:
@@ -150,6 +152,8 @@ class Tracer:
             reads = [read for read in move.reads if narrowed(domain, read.when) == domain]
             blocks = {read.pin: self._read(stage, leaf, read, domain) for read in reads}
             if move.through:
+                sums = any(isinstance(cell, RowFold) and cell.op in ("fadd", "fmul") for cell in move.through.cells)
+                require(not (sums and self._ordered), "adds along a row in another order than the options ask for")
                 blocks |= sent_blocks(move.through, blocks, domain, self.matrices, self._source)
             return blocks
 
@@ -226,9 +230,15 @@ class Tracer:
         if self._ordered and contraction.accumulator.is_float:
             rises = all(repeat.stride > 0 for tile in piece.value.tiles for repeat in tile.repeats)
             require(rises, "adds along k in another order than the options ask for")
-        value = piece.value._replace(carried=()) if self.gap(piece.value) else contraction.value
         shift, terms = _on(piece.terms, domain)
-        return Piece(piece.low, piece.high, plus(piece.at, shift), terms, value)
+        total = piece.value._replace(carried=())
+        piece = piece._replace(at=plus(piece.at, shift), terms=terms)
+        if gap := self.gap(total):
+            (first,), count = gap
+            alone = count == 0 and total.tiles == (Tile((0,), (first,), ()),)
+            if not (alone and is_idle(self.matrices, total.factors[0], piece, domain, first, 0.0)):
+                return piece._replace(value=total)
+        return piece._replace(value=contraction.value)
 
     def _read(self, stage: int, leaf: Leaf, read: Access, domain: Domain) -> Block:
         if read.gather:

@@ -8,7 +8,7 @@ from math import prod
 import msgspec
 
 from meshloom.design.access import Access, Pin, Range
-from meshloom.design.blocks import Move, Product, StreamCells
+from meshloom.design.blocks import Move, Product, RowFold, StreamCells
 from meshloom.design.cells import Index, Input, Local
 from meshloom.design.design import FORMAT, Design, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, When, leaves
@@ -16,7 +16,7 @@ from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, For, Function, Load, Store, Var
 from meshloom.ir.gemm import Gemm, Step
 from meshloom.ir.layout import Layout
-from meshloom.ir.ops import OPS
+from meshloom.ir.ops import IDENTITIES, OPS
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.iteration_domain import accesses
 
@@ -220,8 +220,14 @@ def _stream_cells(through: StreamCells, phase: Phase, scope: frozenset[str]) -> 
     for cell in through.cells:
         require(cell.op in OPS or cell.op == "copy", f"has a cell with the unknown operation '{cell.op}'")
         operands = len(OPS[cell.op].takes) if cell.op in OPS else 1
+        if isinstance(cell, RowFold):
+            require(cell.op in IDENTITIES and OPS[cell.op].gives == "float", f"cannot fold rows by '{cell.op}'")
+            operands = 1
         require(len(cell.args) == operands, f"gives '{cell.op}' the wrong number of operands")
-        require(cell.id not in makers and cell.time == cell.stage, f"has cell {cell.id} twice, or out of time")
+        require(
+            cell.id not in makers and (isinstance(cell, RowFold) or cell.time == cell.stage),
+            f"has cell {cell.id} twice, or out of time",
+        )
         for arg in cell.args:
             match arg:
                 case Local(id):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from meshloom.ir.layout import Digit, Layout
+from meshloom.ir.layout import Digit, Layout, dense
 
 
 class Part(NamedTuple):
@@ -59,6 +59,13 @@ def folding_of(matrix: Layout, own: Layout) -> Folding | None:
             parts += [Part(0, 0, size)] * (size > 1)
         axes.append(tuple(reversed(parts)))
     return tuple(axes) if all(far < size for far, size in zip(reach, own.shape, strict=True)) else None
+
+
+def reordered(axis: Axis, order: tuple[Digit, ...]) -> Axis:
+    """The same points in the order of digits that give their places along `axis`; as they are, if the digits do not
+    fit its parts."""
+    found = folding_of(Layout("", (order,)), dense("", tuple(part.size for part in axis)))
+    return tuple(Part(axis[at].iterator, axis[at].weight * by, size) for at, by, size in found[0]) if found else axis
 
 
 def _lowest(size: int, stride: int, iterator: int, digit: Digit) -> Part | None:

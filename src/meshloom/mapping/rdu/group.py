@@ -4,31 +4,36 @@ from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
+from meshloom.analysis.masks import visible_shares
 from meshloom.design.cells import Argument, Immediate
 from meshloom.errors import Refused
 from meshloom.ir.function import Apply, Const, Expr, Var
 from meshloom.ir.gemm import MAX_DIMENSION, Gemm
 from meshloom.ir.graph import Graph, Operation, index
-from meshloom.ir.layout import Layout, strided
+from meshloom.ir.layout import Digit, Layout, strided
+from meshloom.ir.ops import OPS
 from meshloom.ir.tensor import Tensor
-from meshloom.mapping.rdu.folding import Axis, Folding, folded, folding_of, whole
+from meshloom.mapping.rdu.folding import Axis, Folding, folded, folding_of, reordered, whole
 from meshloom.mapping.rdu.terms import Term, Terms
 
 MAX_OPERATIONS = 128
 
 
 class Group(NamedTuple):
-    """Each of `results` is stored through its layout. `wide` says that integers need 64 bits."""
+    """Each of `results` is stored through its layout. `wide` says that integers need 64 bits. So many of its
+    products work on scores that a mask hides in part."""
 
     name: str
     tensors: tuple[Tensor, ...]
     results: dict[Layout, Term]
     wide: bool = False
+    masked_products: int = 0
 
 
-def group_of(workload: Gemm | Graph) -> Group:
-    """Refuses a graph whose operations do not follow the elements of one matrix."""
-    return _of_gemm(workload) if isinstance(workload, Gemm) else _GraphReader(workload).group()
+def group_of(workload: Gemm | Graph, row_order: tuple[Digit, ...] = ()) -> Group:
+    """Refuses a graph whose operations do not follow the rows of one matrix. `row_order` takes the rows in another
+    order: its digits give their usual numbers."""
+    return _of_gemm(workload) if isinstance(workload, Gemm) else _GraphReader(workload).group(row_order)
 
 
 def _of_gemm(gemm: Gemm) -> Group:
@@ -55,9 +60,9 @@ class _GraphReader:
     def refusal(self, why: str) -> Refused:
         return Refused(f"{self.graph.name} cannot share a phase with its product: {why}", ["Fusion(product)"])
 
-    def group(self) -> Group:
+    def group(self, row_order: tuple[Digit, ...]) -> Group:
         graph, operations = self.graph, self.operations
-        if len(operations) < len(graph.nodes) or not any(each.is_contraction for each in operations):
+        if len(operations) < len(graph.nodes) or not any(map(_is_product, operations)):
             raise self.refusal("it is not a contraction among element-wise operations")
         if len(operations) > MAX_OPERATIONS:
             raise self.refusal(f"it has over {MAX_OPERATIONS} operations")
@@ -66,7 +71,7 @@ class _GraphReader:
                 raise self.refusal(f"{each.name} scans, gathers, or pads with other than zeros")
             if 0 in each.sizes:
                 raise self.refusal(f"{each.name} is empty")
-        frames, results = self._frames(), {}
+        frames, results = self._frames(row_order), {}
         for name in dict.fromkeys(each.result.tensor for each in operations):
             if self.tensors[name].role != "temporary":
                 sizes = {_results(each) for each in operations if each.result.tensor == name}
@@ -79,13 +84,16 @@ class _GraphReader:
             raise self.refusal(f"a side of its matrix is over {MAX_DIMENSION:,}")
         stored = tuple(tensor for tensor in graph.tensors if tensor.role != "temporary")
         wide = any(tensor.precision.bits == 64 for tensor in graph.tensors)
-        return Group(graph.name, stored, results, wide)
+        return Group(graph.name, stored, results, wide, len(visible_shares(graph)))
 
-    def _frames(self) -> dict[str, Layout]:
+    def _frames(self, row_order: tuple[Digit, ...]) -> dict[str, Layout]:
         """Each tensor that follows from the last contraction, as a matrix like that contraction's result."""
-        first = max(at for at, each in enumerate(self.operations) if each.is_contraction)
+        first = max(at for at, each in enumerate(self.operations) if _is_product(each))
         contraction = self.operations[first]
-        frames = {contraction.result.tensor: folded(contraction.result, _product_axes(contraction))}
+        made = {each.result.tensor for each in self.operations[:first]}
+        batch, rows, columns = _product_axes(contraction, made)
+        axes = batch, reordered(rows, row_order) if row_order else rows, columns
+        frames = {contraction.result.tensor: folded(contraction.result, axes)}
         for each in self.operations[first + 1 :]:
             layouts = (read.layout for read in each.reads if read.layout.tensor in frames)
             for folding in filter(None, (folding_of(frames[layout.tensor], layout) for layout in layouts)):
@@ -111,21 +119,26 @@ class _GraphReader:
         if (folding := folding_of(matrix, operation.result)) is None:
             raise self.refusal(f"{matrix.tensor} is read in another order than {operation.name} makes it")
         reduced = whole((axis for axis, kind in enumerate(operation.iterators) if kind == "reduce"), operation.sizes)
-        if operation.is_contraction:
-            return self._product(at, folding, reduced)
-        if reduced:
-            raise self.refusal(f"{operation.name} is a reduction")
-        return self._body(at, folding)
+        if _is_product(operation) and (product := self._product(at, folding, reduced)):
+            return product
+        if not reduced:
+            return self._body(at, folding)
+        batch, rows, columns = folding
+        if any(part.weight for part in columns) or OPS[operation.combiner].gives != "float":
+            raise self.refusal(f"{operation.name} is not a product with the same rows, nor a float total of each row")
+        row = self._body(at, (batch, rows, reduced))
+        return self.terms.of(Term("fold", (row,), depth=_sizes((reduced,))[0], combiner=operation.combiner))
 
-    def _product(self, at: int, folding: Folding, reduced: Axis) -> Term:
+    def _product(self, at: int, folding: Folding, reduced: Axis) -> Term | None:
         operation, (batch, rows, columns) = self.operations[at], folding
         for a, b in (operation.reads, operation.reads[::-1]):
             if not _moves(a.layout, columns) and not _moves(b.layout, rows):
                 left = self._value(folded(a.layout, (batch, rows, reduced)), at)
                 right = self._value(folded(b.layout, (batch, reduced, columns)), at)
-                precision = self.tensors[operation.result.tensor].precision
-                return self.terms.of(Term("product", (left, right), depth=_sizes((reduced,))[0], precision=precision))
-        raise self.refusal(f"{operation.name} has other rows than the product after it")
+                result, factor = (self.tensors[each.tensor].precision for each in (operation.result, a.layout))
+                depth = _sizes((reduced,))[0]
+                return self.terms.of(Term("product", (left, right), depth=depth, precision=result, factor=factor))
+        return None
 
     def _body(self, at: int, folding: Folding) -> Term:
         operation, sizes = self.operations[at], self.operations[at].sizes
@@ -148,10 +161,16 @@ class _GraphReader:
         return self.terms.of(Term(node.op, tuple(self._expression(arg, values) for arg in node.args)))
 
 
-def _product_axes(contraction: Operation) -> Folding:
+def _is_product(operation: Operation) -> bool:
+    """A sum of squares is a contraction too, but is better taken for a fold."""
+    return operation.is_contraction and operation.reads[0].layout != operation.reads[1].layout
+
+
+def _product_axes(contraction: Operation, made: set[str]) -> Folding:
     """An iterator that moves both factors is a batch, and one that moves a single factor gives rows or columns.
 
-    The first factor has the rows, unless the result's neighbouring elements lie along them.
+    A factor that the group has `made` has the rows. Else the first does, unless the result's neighbouring elements lie
+    along them.
     """
     sizes, (first, second) = contraction.sizes, (read.layout for read in contraction.reads)
     strides = [abs(digit.stride) for (digit,) in contraction.result.axes]
@@ -160,7 +179,8 @@ def _product_axes(contraction: Operation) -> Folding:
     rows = tuple(part for part in parts if not _moves(second, (part,)))
     batch = tuple(part for part in parts if part not in rows and _moves(first, (part,)))
     columns = tuple(part for part in parts if part not in (*rows, *batch))
-    return (batch, columns, rows) if columns and parts[-1] in rows else (batch, rows, columns)
+    swaps = second.tensor in made if made & {first.tensor, second.tensor} else columns and parts[-1] in rows
+    return (batch, columns, rows) if swaps else (batch, rows, columns)
 
 
 def _moves(layout: Layout, axis: Axis) -> bool:

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from meshloom.design.access import Affine, Pin
-from meshloom.design.blocks import Coordinate, StreamCells
+from meshloom.design.blocks import Coordinate, RowFold, StreamCells
 from meshloom.design.cells import Cell, Immediate, Index, Input, Local, Operand, Send
 from meshloom.errors import Span, exhausted
 from meshloom.ir.ops import OPS
@@ -41,6 +41,7 @@ class CellChain:
         self.positions = [term for term in terms if term.op == "position"]
         self.width = 64 if self.cells and (wide or any(map(_is_wide, terms))) else 32
         self.interval = max((target.interval(cell.op) for cell in self.cells if cell.op in OPS), default=1)
+        self.fold_latency = max((target.latency(cell.combiner) for cell in self.cells if cell.combiner), default=0)
         self.runs: list[list[Term]] = []
         done = 0
         while done < len(self.cells):
@@ -60,7 +61,7 @@ class CellChain:
         return max(depths.values(), default=0)
 
     def _latency(self, cell: Term) -> int:
-        return self._target.latency(cell.op) if cell.op in OPS else 1
+        return 1 if cell.op == "copy" else self._target.latency(cell.combiner or cell.op)
 
     def _shortage(self, start: int, stop: int) -> list[tuple[str, int, int]]:
         """What one compute unit lacks for those cells."""
@@ -114,8 +115,14 @@ class CellChain:
                 return term.scalar or Index(self.positions.index(term))
             return Input("vector", ports[term, unit]) if (term, unit) in ports else Local(numbers[term])
 
+        def record(cell: Term, unit: int, stage: int) -> Cell | RowFold:
+            args = tuple(operand(arg, unit) for arg in cell.args)
+            if cell.combiner:
+                return RowFold(numbers[cell], cell.combiner, args, unit, stage)
+            return Cell(numbers[cell], cell.op, args, unit, stage, stage, Span())
+
         cells = tuple(
-            Cell(numbers[cell], cell.op, tuple(operand(arg, unit) for arg in cell.args), unit, stage, stage, Span())
+            record(cell, unit, stage)
             for unit, run in zip(units, self.runs, strict=True)
             for cell, stage in zip(run, accumulate(map(self._latency, run), initial=0), strict=False)
         )

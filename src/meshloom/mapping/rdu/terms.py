@@ -16,7 +16,10 @@ class Term:
     read        the elements that `layout` addresses
     position    the addresses themselves, which stand for an iterator's values
     scalar      `scalar`, everywhere
-    product     the matrix product of its two arguments, over `depth` terms, for a tensor of `precision`
+    product     the matrix product of its two arguments, over `depth` terms, for a tensor of `precision`. The first
+                is in the format `factor`
+    fold        each row of its argument, `depth` long, combined by `combiner` and repeated in every column
+    accumulate  the cell that makes a fold
     """
 
     op: str
@@ -25,10 +28,12 @@ class Term:
     scalar: Immediate | Argument | None = None
     depth: int = 0
     precision: Precision | None = None
+    factor: Precision | None = None
+    combiner: str = ""
 
     @property
     def is_cell(self) -> bool:
-        return self.op in OPS or self.op == "copy"
+        return self.op in OPS or self.op in ("copy", "accumulate")
 
 
 class Terms:
@@ -39,7 +44,7 @@ class Terms:
 
     def of(self, term: Term) -> Term:
         # A literal goes by its text, since 0 == 0.0 == -0.0.
-        key = term.op, term.args, term.layout, repr(term.scalar), term.depth, term.precision
+        key = term.op, term.args, term.layout, repr(term.scalar), term.depth, term.precision, term.combiner
         return self._made.setdefault(key, term)
 
 

@@ -25,6 +25,10 @@ class RduFamily(Family[Rdu]):
     takes = (Gemm, Function, Graph)
 
     def map(self, workload: Workload, options: Options, args: Mapping[str, Any]) -> Design:
+        if isinstance(workload, Graph) and not self.joins(workload):
+            from meshloom.mapping.rdu.rowwise import map_rowwise
+
+            return map_rowwise(workload, self.target, options)
         if isinstance(workload, Gemm | Graph):
             from meshloom.mapping.rdu.matmul import map_gemm
 
@@ -39,19 +43,36 @@ class RduFamily(Family[Rdu]):
 
         return declines(group, self.target) if group.nodes[0].macs else ""
 
+    def joins(self, group: Graph) -> str:
+        if not group.macs or sum(isinstance(node, Operation) and bool(node.combiner) for node in group.nodes) < 2:
+            return "only a product with other products or reductions along its rows is streamed"
+        from meshloom.mapping.rdu.rowwise import steps_of
+
+        try:
+            steps_of(group, self.target)
+        except Refused as refusal:
+            return refusal.message
+        return ""
+
     def forms(self, group: Graph) -> "tuple[Form, ...]":
         """A product fetches its image once for each tap. With few filters to share those fetches, as in a depthwise
         layer, loops that keep the last rows of the image on chip move several times less."""
         from meshloom.mapping.rdu.matmul import declines
         from meshloom.transform.to_matmul import to_matmul
 
+        if not self.joins(group):
+            return ("group",)
         if not group.nodes[0].macs or (declines(group, self.target) and not to_matmul(group)):
             return ("loops",)
-        if (call := to_matmul(group)) and isinstance(gemm := call.callee, Gemm) and not (gemm.operands or gemm.steps):
+        if (call := to_matmul(group)) and isinstance(gemm := call.callee, Gemm) and not gemm.operands:
             return ("matmul",)
         return ("group", "loops") if _is_thin(group) else ("group",)
 
     def estimate(self, design: Design) -> Estimate:
+        if len(design.phases[0].regions) > 2:
+            from meshloom.cost import rowwise
+
+            return rowwise.estimate(design)
         if isinstance(design.phases[0].schedule, GemmSchedule):
             from meshloom.cost.matmul.estimate import estimate
 

@@ -28,6 +28,8 @@ def check(phase: Phase, programs: list[list[Leaf]], memories: Homes, target: Rdu
         paths = [op.through for op, _, _ in program if isinstance(op, Move) and op.through]
         settings = {(each.cells, each.sends, each.width): each.units for each in paths}
         jobs += (unit for units in settings.values() for unit in units)
+        grids = {(op.multipliers, op.lanes, op.dataflow) for op, _, _ in program if isinstance(op, Product)}
+        jobs += (unit.unit for multipliers, _, _ in grids for unit in multipliers)
         for op, _, domain in program:
             demands: list[Demand] = [("counters", sum(axis.size > 1 for axis in domain), target.pcu.counters)]
             needs: list[Capability] = []
@@ -36,7 +38,6 @@ def check(phase: Phase, programs: list[list[Leaf]], memories: Homes, target: Rdu
                 cells = op.through.cells if op.through else ()
                 needs += [for_operation(cell.op) for cell in cells if cell.op in OPS]
             elif isinstance(op, Product):
-                jobs += (unit.unit for unit in op.multipliers)
                 operands = _operand_formats(op, phase, memories)
                 demands += _product(op, operands, phase, target)
                 needs += [Capability("Precision", each) for each in operands]

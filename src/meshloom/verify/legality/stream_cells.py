@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from meshloom.design.blocks import StreamCells
+from meshloom.design.blocks import RowFold, StreamCells
 from meshloom.design.cells import Cell, Immediate, Input, Local
 from meshloom.ir.ops import OPS
 from meshloom.target.capability import for_operation
@@ -30,11 +30,11 @@ def demands(through: StreamCells, target: Rdu) -> Iterator[Demand]:
         yield "bits for an integer", max([64 * (cell.op in _ON_64_BITS), *bits]), through.width
 
 
-def _latency(cell: Cell, target: Rdu) -> int:
+def _latency(cell: Cell | RowFold, target: Rdu) -> int:
     return target.latency(cell.op) if cell.op in OPS and for_operation(cell.op).held_by(target) else 1
 
 
-def _live_values(cells: list[Cell], sent: set[Local]) -> int:
+def _live_values(cells: list[Cell | RowFold], sent: set[Local]) -> int:
     """The most values that pass from one stage to the next."""
     live: set[Local | Input] = {*sent}
     most = len(live)

@@ -1,53 +1,22 @@
-"""Buffers that hold a stretch of a tensor as it is stored, so that its words leave their tier only once."""
+"""Line buffers, which hold the rows of a convolution's image that the present tile needs."""
 
 from collections.abc import Sequence
 from math import ceil, floor
-from typing import NamedTuple
 
 from meshloom.cost.matmul.lines import reach
 from meshloom.cost.matmul.problem import MatmulProblem, line_pmus
 from meshloom.design.access import Access, Affine, Box, Gather, Pin, affine
-from meshloom.design.blocks import Move
 from meshloom.design.design import Buffer
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Loop, Op, Signal, Wait
 from meshloom.ir.layout import Digit, Layout
 from meshloom.mapping.builder import PhaseBuilder
+from meshloom.mapping.rdu.held import Reader, fill, whole_slot
 from meshloom.mapping.rdu.homes import memory_end
 from meshloom.mapping.rdu.matmul.loops import Nest
 
 FILL = -1
 """The level of the stages that fill these buffers."""
-
-
-class Reader(NamedTuple):
-    """A stage, and its own copy of a line buffer."""
-
-    stage: int
-    buffer: Buffer
-
-
-def fill(
-    problem: MatmulProblem, phase: PhaseBuilder, operand: str, readers: Sequence[Reader], box: Box, slot: Affine
-) -> tuple[int, int, list[Op]]:
-    """A stage that multicasts `box` to every copy. Gives it, their channel, and its body."""
-    name, buffers = f"fill {box.memory}", [reader.buffer for reader in readers]
-    tensor = problem.tensors[problem.windows[operand].tensor]
-    source = memory_end(phase, tensor, name, problem.target, problem.options)
-    pmus = [unit for buffer in buffers for unit in buffer.units]
-    net = phase.net(name, source[-1], pmus)
-    pins = {pin.unit: pin for pin in net.leaves}
-    writes = tuple(Access(_slot(buffer, slot), pins[buffer.units[-1]]) for buffer in buffers)
-    lanes = min(problem.options.lanes or problem.target.pcu.lanes * 4, problem.target.lanes(tensor.precision))
-    move = Move((Access(box, net.root),), writes, min(lanes, problem.target.bank_words(tensor.precision)))
-    stage = phase.stage(name, phase.units[source[-1]].kind, FILL, [*source, *pmus])
-    stages, names = [reader.stage for reader in readers], [buffer.name for buffer in buffers]
-    channel = phase.channel(name, stage, stages, names, source[-1], [buffer.units[-1] for buffer in buffers])
-    return stage, channel, [Wait(channel, "credit"), move, Signal(channel, "token")]
-
-
-def _slot(buffer: Buffer, slot: Affine) -> Box:
-    return Box(buffer.name, (Affine(),) * 3, buffer.shape, slot)
 
 
 class Band:
@@ -81,6 +50,7 @@ class Band:
         in_flight = ceil(2 * problem.target.dram.read_latency * problem.target.ag.bytes_per_cycle / slot_bytes)
         wanted = self.slots + 2 + max(self.slots, in_flight)
         self._depth = min(int(self._pmus * problem.pmu_bytes // slot_bytes), wanted, blocks)
+        self._lanes = int(problem.move_lanes(problem.precision("A"), s))
         self._readers: list[Reader] = []
         self._bodies: list[Sequence[Op]] = []
 
@@ -92,7 +62,9 @@ class Band:
     def read(self, copy: Buffer, box: Box, pin: Pin) -> Access:
         tile = self.nest.number(self._tiles)
         first = affine(self._first, **self._batch(), **{counter: self._step * by for counter, by in tile.items()})
-        return Access(_slot(copy, affine(0, **self._pass_slots(), **tile)), pin, gather=Gather(box, first, self.slots))
+        return Access(
+            whole_slot(copy, affine(0, **self._pass_slots(), **tile)), pin, gather=Gather(box, first, self.slots)
+        )
 
     def serve(self, stage: int, copy: Buffer, body: Sequence[Op]) -> None:
         """Makes `stage` a reader, with `body` for each of its blocks."""
@@ -103,7 +75,10 @@ class Band:
         nest, phase, lead = self.nest, self.phase, self.slots - 1
         along = affine(self._first - phase.windows[self.name].offset, **self._batch(), r=self._step)
         box = Box(self.name, (Affine(), Affine(), along), self._readers[0].buffer.shape)
-        filler, channel, body = fill(self.problem, phase, "A", self._readers, box, affine(0, **self._pass_slots(), r=1))
+        problem, slot = self.problem, affine(0, **self._pass_slots(), r=1)
+        tensor = problem.tensors[problem.windows["A"].tensor]
+        source = memory_end(phase, tensor, f"fill {self.name}", problem.target, problem.options)
+        filler, channel, body = fill(phase, source, self._readers, box, slot, self._lanes, FILL)
         phase.program(filler, nest.around(self._passes, [Loop("r", self._count + lead, tuple(body))]))
         for (stage, _), own in zip(self._readers, self._bodies, strict=True):
             tile = [Wait(channel, "token"), *nest.around(self._within, own), Signal(channel, "credit")]
@@ -116,28 +91,3 @@ class Band:
     def _pass_slots(self) -> dict[str, int]:
         blocks = self._count + self.slots - 1
         return {counter: by * blocks for counter, by in self.nest.number(self._passes).items()}
-
-
-class Held:
-    """A copy, for each store, of a small operand of the epilogue. They are all filled once."""
-
-    def __init__(self, problem: MatmulProblem, phase: PhaseBuilder, operand: str) -> None:
-        self.problem, self.phase, self.operand = problem, phase, operand
-        self._shape, self._offset = (1, 1, problem.held[operand]), problem.windows[operand].offset
-        self.readers: list[Reader] = []
-
-    def copy(self, name: str) -> Buffer:
-        unit = self.phase.unit(name, "pmu")
-        return self.phase.buffer(Buffer(name, self.problem.precision(self.operand), self._shape, 1, (unit,)))
-
-    def read(self, copy: Buffer, box: Box, pin: Pin) -> Access:
-        return Access(_slot(copy, Affine()), pin, gather=Gather(box, Affine(self._offset)))
-
-    def finish(self) -> int:
-        """Gives the channel whose one token the stores wait for."""
-        name, axes = f"{self.operand} lines", tuple((Digit(size, 1),) for size in self._shape)
-        self.phase.windows[name] = Layout(self.problem.windows[self.operand].tensor, axes, self._offset)
-        box = Box(name, (Affine(),) * 3, self._shape)
-        stage, channel, body = fill(self.problem, self.phase, self.operand, self.readers, box, Affine())
-        self.phase.program(stage, body)
-        return channel

@@ -12,8 +12,9 @@ from meshloom.design.design import Buffer
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Op, Signal, Wait
 from meshloom.mapping.builder import PhaseBuilder
+from meshloom.mapping.rdu.held import Held, Reader
 from meshloom.mapping.rdu.homes import memory_end
-from meshloom.mapping.rdu.matmul.line_buffers import Held, Reader
+from meshloom.mapping.rdu.matmul.line_buffers import FILL
 from meshloom.mapping.rdu.matmul.loops import Nest
 from meshloom.mapping.rdu.matmul.task import MatmulTask
 
@@ -47,7 +48,11 @@ class _Filled(NamedTuple):
 class Stores:
     def __init__(self, task: MatmulTask, schedule: GemmSchedule, nest: Nest, phase: PhaseBuilder) -> None:
         self.task, self.problem, self.s, self.nest, self.phase = task, task.problem, schedule, nest, phase
-        self._held = {name: Held(self.problem, phase, name) for name in self.problem.held if schedule.holds}
+        self._held = {
+            name: Held(phase, name, task.problem.windows[name], words)
+            for name, words in task.problem.held.items()
+            if schedule.holds
+        }
         self._bodies: dict[int, list[Op]] = {}
         self._outgoing: dict[int, list[int]] = {}
 
@@ -60,7 +65,12 @@ class Stores:
         self.phase.region += bool(self.problem.epilogue.cells)
         for memory in memories:
             self._store(memory, 2 + self.s.funnels)
-        filled = [held.finish() for held in self._held.values()]
+        filled = [
+            held.finish(
+                self._end(name, "fill"), int(self.problem.move_lanes(self.problem.precision(name), self.s)), FILL
+            )
+            for name, held in self._held.items()
+        ]
         for stage, body in self._bodies.items():
             credits = [Wait(channel, "credit") for channel in self._outgoing.get(stage, ())]
             tokens = [Signal(channel, "token") for channel in self._outgoing.get(stage, ())]
@@ -107,7 +117,12 @@ class Stores:
         name = f"store {pieces[0].buffer.name}"
         task, sinks = self.task, [self._end(each, name) for each in problem.results]
         pcus = task.epilogue.units(phase, name)
-        copies = {each: held.copy(f"{name} {each}") for each, held in self._held.items()}
+        copies = {
+            each: phase.buffer(
+                Buffer(f"{name} {each}", problem.precision(each), held.shape, 1, (phase.unit(f"{name} {each}", "pmu"),))
+            )
+            for each, held in self._held.items()
+        }
         ends = {term: copies[x].units if x in copies else self._end(x, name) for term, x in task.extras.items()}
         sources = {task.product: unit} | {term: units[-1] for term, units in ends.items()}
         wired = task.epilogue.wire(phase, name, pcus, sources, sinks)

@@ -29,7 +29,11 @@ def task_of(group: Group, target: Rdu, options: Options) -> MatmulTask:
     """Refuses what no schedule could mend."""
     terms = upstream(group.results.values())
     products = [term for term in terms if term.op == "product"]
-    if len(products) != 1 or any(factor.op != "read" for factor in products[0].args):
+    if (
+        len(products) != 1
+        or any(term.op == "fold" for term in terms)
+        or any(factor.op != "read" for factor in products[0].args)
+    ):
         raise Refused(f"{group.name} is not one product of stored operands", ["Fusion(product)"])
     (product,), tensors = products, {tensor.name: tensor for tensor in group.tensors}
     a, b = (_layout(factor) for factor in product.args)

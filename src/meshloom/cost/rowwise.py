@@ -1,0 +1,255 @@
+"""The model's account of a placed phase whose regions hand blocks of rows on to one another."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from math import ceil, prod
+from typing import NamedTuple
+
+from meshloom.cost.estimate import Estimate, StageRow, stage_row
+from meshloom.cost.graph_bound import lower_bound
+from meshloom.cost.links import move_latency, net_latency
+from meshloom.cost.regions import RegionTime, crowding, makespan, sweep_cycles, through_buffer
+from meshloom.cost.traffic import box_bursts
+from meshloom.design.access import Pin
+from meshloom.design.blocks import Move, Product, RowFold
+from meshloom.design.design import Design, Stage
+from meshloom.design.program import Loop, Op
+from meshloom.design.wiring import Wiring
+from meshloom.ir.graph import Graph
+from meshloom.ir.ops import OPS
+from meshloom.ir.rounding import ceil_div
+from meshloom.target.rdu import Rdu
+
+
+class _Work(NamedTuple):
+    """One stage: for each run of its loops, how many blocks it has and the cycles of one. `dram` is the DRAM's time
+    for the first block and for all, and `dram_by_run` for each run."""
+
+    counts: list[int]
+    cycles: list[float]
+    latency: int
+    dram: tuple[float, float]
+    dram_bytes: int
+    dram_by_run: list[float]
+
+    @property
+    def total(self) -> float:
+        return sum(count * cycles for count, cycles in zip(self.counts, self.cycles, strict=True))
+
+
+class _Model:
+    def __init__(self, design: Design, target: Rdu) -> None:
+        (self.phase,), self.target = design.phases, target
+        self.wiring = Wiring(self.phase, target.graph)
+        self.tensors = {tensor.name: tensor for tensor in design.tensors}
+        self.buffers = {buffer.name: buffer for buffer in self.phase.buffers}
+        drams = {name: target.drams[self.tensors[each.tensor].tier] for name, each in self.phase.windows.items()}
+        self._reach = {name: x.write_latency if name.startswith("out") else x.read_latency for name, x in drams.items()}
+        self._reach |= {name: (target.pmu.stages + 2) * len(x.units) - 2 for name, x in self.buffers.items()}
+        self.work = [self._work(stage) for stage in self.phase.stages]
+        self.dram_cycles = sum(each.dram[1] for each in self.work)
+        self.regions = list(self._regions())
+        self.cycles = target.timing.startup_cycles + makespan(self.regions)
+
+    def _work(self, stage: Stage) -> _Work:
+        counts, cycles, latency, shared, size = [], [], 0, [], 0
+        for loops, ops in _bodies(stage.program, {}):
+            blocks, own, dram = prod(loops.values()), 0.0, 0.0
+            for op in ops:
+                busy = self._product(op) if isinstance(op, Product) else self._move(op)
+                for access in (*op.reads, *op.writes) if isinstance(op, Move) else ():
+                    if layout := self.phase.windows.get(access.box.memory):
+                        tensor = self.tensors[layout.tensor]
+                        burst = self.target.drams[tensor.tier].burst_bytes
+                        moved = burst * box_bursts(layout, access.box, loops, int(burst / tensor.precision.bytes))
+                        busy = max(busy * (stage.level > 0), moved / blocks / self.target.ag.bytes_per_cycle, 1)
+                        dram += moved / self.target.bytes_per_cycle(tensor.tier, access in op.writes)
+                        size += moved
+                own += busy
+            counts.append(blocks)
+            cycles.append(own)
+            shared.append(dram)
+            latency = latency or self._latency(ops[-1])
+        return _Work(counts, cycles, latency, (shared[0] / counts[0], sum(shared)), size, shared)
+
+    def _move(self, move: Move) -> float:
+        _, rows, columns = max((read.gather or read).box.extent for read in move.reads)
+        cells = move.through.cells if move.through else ()
+        interval = max((self.target.interval(cell.op) for cell in cells if cell.op in OPS), default=1)
+        fold = max((self.target.latency(cell.op) for cell in cells if isinstance(cell, RowFold)), default=0)
+        if fold:
+            return sweep_cycles(rows, columns, move.lanes, interval, fold)
+        return ceil_div(rows * columns, move.lanes) * interval
+
+    def _product(self, product: Product) -> float:
+        (m, n, k), (_, height, _), (_, depth, block) = (
+            product.lanes,
+            product.reads[0].box.extent,
+            product.reads[-1].box.extent,
+        )
+        vectors = len(product.multipliers[0].b) * ceil_div(m * n, self.target.lanes(product.accumulator))
+        banks: Counter[int] = Counter()
+        for write in product.writes:
+            banks[write.pin.unit] += ceil_div(prod(write.box.extent), self.target.bank_words(product.accumulator))
+        return max(ceil_div(height, m) * ceil_div(block, n) * (ceil_div(depth, k) + vectors - 1), *banks.values())
+
+    def _latency(self, op: Move | Product) -> int:
+        if isinstance(op, Move):
+            written = {write.box.memory: 1 for write in op.writes if write.box.memory in self.buffers}
+            reach = {access.box.memory: self._reach[access.box.memory] for access in (*op.reads, *op.writes)}
+            return move_latency(op, self.wiring, self.target, reach | written)
+        drivers = self.wiring.drivers["vector"]
+        leaving = {read.pin: self._reach[read.box.memory] for read in op.reads}
+
+        def through(write: Pin) -> int:
+            unit, own = drivers[write].pin.unit, op.multipliers[0]
+            inputs = (drivers[Pin(unit, port)] for port in (*own.a, *own.b))
+            return (
+                max(leaving[each.pin] + each.hops for each in inputs) + self.target.pcu.stages + drivers[write].hops + 1
+            )
+
+        return max(through(write.pin) for write in op.writes)
+
+    def _regions(self) -> Iterator[RegionTime]:
+        """A time for each stage but the loads, which hold up the stages that they feed."""
+        phase, work, handover = self.phase, self.work, self.target.timing.handover_cycles
+        loads = [each for each, stage in zip(work, phase.stages, strict=True) if not stage.level]
+        onward: dict[int, int] = defaultdict(int)
+        ready: dict[int, float] = defaultdict(float)
+        paces = {number: [each.total] for number, each in enumerate(work)}
+        stalls: dict[int, float] = defaultdict(float)
+        for channel in phase.channels:
+            writer, token = work[channel.writer], net_latency(self.wiring, channel.token) + handover
+            onward[channel.writer] = max(onward[channel.writer], token)
+            first = max(writer.cycles[0], sum(x.dram[0] * min(1, writer.cycles[0] / x.cycles[0]) for x in loads))
+            for number in channel.readers:
+                reader = work[number]
+                trip = writer.latency + 2 * token + reader.latency
+                if not phase.stages[channel.writer].level:
+                    ready[number] = max(ready[number], first + writer.latency + token)
+                    paces[number].append(writer.total - writer.cycles[0] + reader.cycles[-1])
+                if len(writer.counts) == len(reader.counts) and sum(writer.counts) > 1:
+                    held = [t * n / own for t, n, own in zip(reader.cycles, reader.counts, writer.counts, strict=True)]
+                    if channel.credits == 1:
+                        loading = max(writer.total, sum(x.dram[1] for x in loads if x.counts == writer.counts))
+                        stalls[number] = max(stalls[number], loading - first + (sum(writer.counts) - 1) * trip)
+                    else:
+                        rounds = through_buffer(writer.cycles, held, writer.counts, trip, channel.credits)
+                        paces[number].append(rounds + channel.credits * held[-1])
+        busiest = max(max(paces[number]) for number, stage in enumerate(phase.stages) if stage.level)
+        tiles = max(sum(each.counts) for each in work)
+        kept = [(x.dram[1] - x.dram[0], x.total - x.cycles[0]) for x in loads if sum(x.counts) < tiles]
+        crowded = busiest + crowding(busiest, [x.dram[1] for x in work if sum(x.counts) == tiles and x.dram[1]], kept)
+        runs = [each for each in work if len(each.counts) == max(len(x.counts) for x in work) > 1]
+        by_run = sum(
+            max(sum(x.dram_by_run[run] for x in runs), *(x.counts[run] * x.cycles[run] for x in runs))
+            for run in range(len(runs[0].counts) if runs else 0)
+        )
+        top = min(stage.level for stage in phase.stages if stage.level)
+        for number, (stage, own) in enumerate(zip(phase.stages, work, strict=True)):
+            if stage.level:
+                total = max(*paces[number], own.total + stalls[number])
+                if stage.level == top:
+                    stored = sum(x.dram[0] for x, s in zip(work, phase.stages, strict=True) if s.level)
+                    total = max(
+                        total,
+                        crowded * (crowded > busiest),
+                        by_run - ready[number],
+                        self.dram_cycles - stored * len(self.phase.regions) - ready[number],
+                    )
+                delay = own.latency + onward[number]
+                yield RegionTime(stage.level, own.cycles[0], total, own.cycles[-1], delay, ready[number])
+
+
+def _bodies(program: tuple[Op, ...], loops: dict[str, int]) -> Iterator[tuple[dict[str, int], list[Move | Product]]]:
+    if ops := [op for op in program if isinstance(op, Move | Product)]:
+        yield loops, ops
+    for op in program:
+        if isinstance(op, Loop):
+            yield from _bodies(op.body, loops | {op.counter: op.count})
+
+
+def estimate(design: Design) -> Estimate:
+    target, graph = design.target, design.workload
+    assert isinstance(target, Rdu) and isinstance(graph, Graph)
+    model = _Model(design, target)
+    phase, cycles, work = model.phase, ceil(model.cycles), model.work
+    firsts = [next(_bodies(stage.program, {}))[1][0] for stage in phase.stages]
+    products = [op for op in firsts if isinstance(op, Product)]
+    busiest = max((at for at, stage in enumerate(phase.stages) if stage.level), key=lambda at: work[at].total)
+    iterations, dram_cycles = ceil(work[busiest].total), ceil(model.dram_cycles)
+    fill = ceil(max(0, cycles - max(region.total for region in model.regions)))
+    pcus = sum(unit.kind == "pcu" for unit in phase.units)
+    operand = model.buffers[products[0].reads[0].box.memory].precision
+    cells = sum(_cells(op, target.lanes(operand)) * _instances(op) for op in firsts)
+    multiplied = sum(
+        _macs(op) * prod(loops.values())
+        for stage in phase.stages
+        for loops, ops in _bodies(stage.program, {})
+        for op in ops
+    )
+    return Estimate(
+        precision=operand,
+        par=sum(len(op.multipliers) for op in products),
+        par_capacity=target.pcus - pcus + sum(len(op.multipliers) for op in products),
+        stages=tuple(_stage_rows(model, firsts, target.lanes(operand))),
+        token_cycles=(tuple(cycles / sum(work[channel.writer].counts) for channel in phase.channels),),
+        fu_share=cells / (pcus * target.pcu.stages),
+        iterations=iterations,
+        fill_cycles=fill,
+        compute_cycles=fill + iterations - 1,
+        operand_stall_cycles=max(0, cycles - fill - iterations),
+        dram_bytes=sum(each.dram_bytes for each in work),
+        dram_cycles=dram_cycles,
+        modeled_cycles=cycles,
+        lower_bound_cycles=lower_bound(graph, target),
+        bound="dram" if dram_cycles > fill + iterations else "compute",
+        limited_by=_limited_by(model, busiest, isinstance(firsts[busiest], Product), pcus),
+        macs=graph.macs,
+        flops=2 * min(graph.macs, multiplied) * operand.is_float,
+        peak_macs=target.peak_macs(operand) * max(1, graph.macs / multiplied),
+        details={"regions": len(phase.regions), "issued_macs": multiplied},
+    )
+
+
+def _macs(op: Move | Product) -> int:
+    if isinstance(op, Move):
+        return 0
+    return len(op.multipliers) * len(op.multipliers[0].b) * op.reads[0].box.extent[1] * prod(op.reads[-1].box.extent)
+
+
+def _instances(op: Move | Product) -> int:
+    return len(op.multipliers) if isinstance(op, Product) else 1
+
+
+def _cells(op: Move | Product, vector: int) -> int:
+    if isinstance(op, Move):
+        return len(op.through.cells) if op.through else 0
+    return len(op.multipliers[0].b) * ceil_div(prod(op.lanes), vector) + (op.lanes[2] - 1).bit_length()
+
+
+def _stage_rows(model: _Model, firsts: list[Move | Product], vector: int) -> Iterator[StageRow]:
+    last = {stage.level: number for number, stage in enumerate(model.phase.stages)}
+    for level, number in sorted(last.items()):
+        stage, op = model.phase.stages[number], firsts[number]
+        pcus = 1 if isinstance(op, Product) else len(op.through.units) if op.through else 0
+        name = stage.name.split()[0].split(".")[0] if level else "load"
+        latency = model.work[number].latency
+        yield stage_row(name, stage.host, resource=1, memory=1, latency=latency, cells=_cells(op, vector), pcus=pcus)
+
+
+def _limited_by(model: _Model, busiest: int, multiplies: bool, pcus: int) -> str:
+    phase, busy = model.phase, model.work[busiest].total
+    if max(busy, model.dram_cycles) < model.cycles / 2:
+        return (
+            f"Latency: a block of rows passes {len(phase.regions)} regions in turn, which takes most of so short a run."
+        )
+    if model.dram_cycles > busy:
+        return f"DRAM bandwidth: {pcus} PCUs keep up with it, and more bandwidth would lift it."
+    what = "a product" if multiplies else "a sweep along the rows"
+    rate = (
+        f"Compute: {pcus} of {model.target.pcus} PCUs in {len(phase.regions)} regions, of which {what} is the slowest"
+    )
+    if phase.narrowed:
+        return f"{rate}, because {phase.narrowed}; more vector links would lift it."
+    return f"{rate}; more units would lift it."

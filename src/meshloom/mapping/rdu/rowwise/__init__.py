@@ -1,0 +1,95 @@
+"""Maps products and row reductions that share their rows, such as attention, as the regions of one phase.
+
+A block of whole rows goes from region to region through on-chip buffers, so nothing between them reaches DRAM.
+"""
+
+from msgspec.structs import replace
+
+from meshloom.design.design import FORMAT, Design, Phase
+from meshloom.errors import Refused, exhausted
+from meshloom.ir.graph import Graph
+from meshloom.ir.layout import Digit, dense
+from meshloom.ir.workload import Options
+from meshloom.mapping.rdu.group import group_of
+from meshloom.mapping.rdu.layout import lay_out
+from meshloom.mapping.rdu.rowwise.build import RowBuilder
+from meshloom.mapping.rdu.rowwise.masks import Mask
+from meshloom.mapping.rdu.rowwise.plan import RowPlan
+from meshloom.mapping.rdu.rowwise.search import cost, ranked
+from meshloom.mapping.rdu.rowwise.steps import Steps
+from meshloom.pnr import Unroutable, grid_start
+from meshloom.target.rdu import Rdu
+
+MAX_TRIES = 8
+NEAR_MISS = 60
+NARROWER = 0.9
+_PINS = ("tile", "tile_k", "par", "lanes", "dataflow", "ordered_floats")
+
+
+def map_rowwise(graph: Graph, target: Rdu, options: Options) -> Design:
+    steps = steps_of(graph, target)
+    if pinned := [name for name in _PINS if getattr(options, name)]:
+        raise steps.refusal(f"--{pinned[0].replace('_', '-')} is for one product or one loop")
+    tensors = tuple(replace(each, tier=options.tier.get(each.name, target.tiers[0])) for each in steps.group.tensors)
+    if on_chip := [tensor.name for tensor in tensors if tensor.tier == "sram"]:
+        raise steps.refusal(f"{on_chip[0]} is in SRAM, and each team has its own streams")
+    for tier, dram in target.drams.items():
+        size = round(sum(each.size * each.precision.bytes for each in tensors if each.tier == tier))
+        if dram.gib and size > dram.gib * 2**30:
+            raise exhausted(graph.name, f"{tier.upper()} bytes", size, int(dram.gib * 2**30))
+    variants = [steps]
+    if len((holding := Steps(steps.group, target, target.sram_bytes)).held) > len(steps.held):
+        variants.append(holding)
+    if Mask(steps).shortened and (order := _rising_order(steps)):
+        variants.append(Steps(group_of(graph, order), target))
+    return Design(FORMAT, graph, target, options, tensors, (_routed(variants, target, options),))
+
+
+def steps_of(graph: Graph, target: Rdu) -> Steps:
+    """Refuses a group that is not of this form. It makes no search."""
+    steps = Steps(group_of(graph), target)
+    if not steps.multiplies or len(steps.steps) < 3:
+        raise steps.refusal("it is one product at most")
+    return steps
+
+
+def _rising_order(steps: Steps) -> tuple[Digit, ...]:
+    """An order of the rows in which a mask's index only rises, if it repeats in the usual one. A query's does where
+    heads share their keys."""
+    for layout in (term.layout for chain in steps.chains.values() for term in chain.positions if term.layout):
+        if len(digits := layout.axes[1]) > 1:
+            usual = dense("", tuple(digit.size for digit in digits)).axes
+            return tuple(usual[at][0] for at in sorted(range(len(digits)), key=lambda at: -digits[at].stride))
+    return ()
+
+
+def _routed(variants: list[Steps], target: Rdu, options: Options) -> Phase:
+    """After each miss, the next plan has fewer compute units."""
+    kinds = [target.graph.sites[site].kind for site in options.reserved]
+    pcus, pmus = target.pcus - kinds.count("pcu"), target.pmus - kinds.count("pmu")
+    failure: Refused = variants[0].refusal("its rows and its second factors do not fit the chip's units")
+    narrowed = ""
+    for _ in range(MAX_TRIES):
+        plans = [plan for steps in variants for plan in ranked(steps, pcus, pmus)[:1]]
+        if not plans:
+            break
+        plan = min(plans, key=cost)
+        try:
+            return replace(_laid_out(plan, target, options), narrowed=narrowed)
+        except Unroutable as miss:
+            used, failure = plan.team_pcus * plan.teams * plan.squads, miss
+            narrowed = narrowed or f"a faster plan, of {used} PCUs, did not route ({'; '.join(miss.missing)})"
+            pcus = int(used * NARROWER ** min(4, 1 + miss.overuse // (3 * NEAR_MISS)))
+    raise failure
+
+
+def _laid_out(plan: RowPlan, target: Rdu, options: Options) -> Phase:
+    builder = RowBuilder(plan)
+    phase = builder.build()
+    start = grid_start(phase.units, phase.nets, target.graph, builder.grid, options.reserved)
+    try:
+        return lay_out(phase, target, options, start, patient=False)
+    except Unroutable as miss:
+        if miss.overuse > NEAR_MISS or not miss.network:
+            raise
+    return lay_out(phase, target, options, start)

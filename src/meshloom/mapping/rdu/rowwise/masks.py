@@ -1,0 +1,117 @@
+"""Finds the columns that a mask on the indexes, such as causal attention's, makes idle for a stretch of rows."""
+
+import math
+from bisect import bisect_left
+from functools import cache
+
+from meshloom.design.cells import Immediate
+from meshloom.ir.addresses import addresses
+from meshloom.ir.formats import Array
+from meshloom.ir.layout import Layout
+from meshloom.ir.ops import IDENTITIES, OPS
+from meshloom.mapping.rdu.rowwise.steps import Multiply, RowStep, Steps, Sweep
+from meshloom.mapping.rdu.terms import Term, upstream
+
+MAX_SIDE = 2**22
+LOWEST = -1e30
+"""Exporters write so low a number for minus infinity."""
+
+Bounds = tuple[float, float]
+_ANY: Bounds = (-math.inf, math.inf)
+
+
+class Mask:
+    """The axis along which the group's last product sums. `shortened` are the steps whose columns lie along it, and
+    `summing` the products that sum over it. Neither has any if the axis cannot be cut short."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.shortened: set[RowStep] = set()
+        self.summing: set[Multiply] = set()
+        self._idle: dict[Term, float] = {}
+        self.length = steps.multiplies[-1].depth
+        pending = [steps.inputs(steps.multiplies[-1])[0].maker]
+        while pending:
+            step = pending.pop()
+            if step and step not in self.shortened:
+                self.shortened.add(step)
+                for link in steps.outputs(step):
+                    if link.term.op == "fold":
+                        self._idle[link.term.args[0]] = _merged(
+                            self._idle, link.term.args[0], IDENTITIES[link.term.combiner]
+                        )
+                    elif isinstance(link.user, Multiply):
+                        self._idle[link.term] = _merged(self._idle, link.term, 0)
+                        self.summing.add(link.user)
+                    else:
+                        pending.append(link.user)
+                if isinstance(step, Sweep):
+                    pending += [link.maker for link in steps.inputs(step) if link.term.op != "fold"]
+        self._terms = upstream(self._idle)
+        stores = any(isinstance(step, Sweep) and step.stores for step in self.shortened)
+        # The report's lower bound leaves out only the work that `visible_shares` knows to be masked.
+        masked = steps.group.masked_products >= sum(isinstance(x, Multiply) for x in self.shortened) + len(self.summing)
+        if stores or not masked or max(steps.batch, steps.rows, self.length) > MAX_SIDE:
+            self.shortened, self.summing = set(), set()
+        self.needed = cache(self._needed)
+
+    def _needed(self, first: int, stop: int) -> int:
+        """How many columns those rows need."""
+        if not self.shortened:
+            return self.length
+        return bisect_left(range(self.length), True, 1, key=lambda column: self._is_idle(slice(first, stop), column))
+
+    def _is_idle(self, rows: slice, column: int) -> bool:
+        known: dict[Term, Bounds] = {}
+        for term in self._terms:
+            if term.op == "position" and term.layout:
+                parts = [
+                    table[part]
+                    for table, part in zip(_tables(term.layout), (slice(None), rows, slice(column, None)), strict=True)
+                ]
+                known[term] = sum(int(each.min()) for each in parts), sum(int(each.max()) for each in parts)
+            elif isinstance(term.scalar, Immediate):
+                value = -math.inf if term.scalar.value <= LOWEST else term.scalar.value
+                known[term] = _ANY if abs(value) != math.inf and abs(value) > 1e20 else (value, value)
+            else:
+                known[term] = _bounds(term.op, [known[arg] for arg in term.args]) if term.op in OPS else _ANY
+        return all(known[term] == (value, value) for term, value in self._idle.items())
+
+
+def _merged(idle: dict[Term, float], term: Term, value: float) -> float:
+    """No value is idle for two uses that ask for different ones."""
+    return value if idle.get(term, value) == value else math.nan
+
+
+@cache
+def _tables(layout: Layout) -> list[Array]:
+    return [
+        addresses(Layout("", (axis,)), [range(size)])[0] for axis, size in zip(layout.axes, layout.shape, strict=True)
+    ]
+
+
+def _bounds(op: str, args: list[Bounds]) -> Bounds:
+    """A float that is not known is taken to be finite."""
+    never, zero = (-math.inf, -math.inf), (0, 0)
+    match op, args:
+        case "select" | "fselect", [test, chosen, other]:
+            return other if test == zero else chosen if test[0] > 0 else _ANY
+        case "add", [a, b]:
+            return a[0] + b[0], a[1] + b[1]
+        case "sub", [a, b]:
+            return a[0] - b[1], a[1] - b[0]
+        case "le" | "lt", [a, b]:
+            strict = op == "lt"
+            return int(a[1] + strict <= b[0]), int(a[0] + strict <= b[1])
+        case "and" | "fmul", [a, b] if zero in (a, b) and never not in (a, b):
+            return zero
+        case "fdiv", [a, _] if a == zero:
+            return zero
+        case "fadd", [a, b] if never in (a, b) and (math.inf, math.inf) not in (a, b):
+            return never
+        case "fsub", [a, b] if a == never != b:
+            return never
+        case "exp", [a] if a == never:
+            return zero
+        case "fne", [a, b] if a == b == zero:
+            return zero
+    return _ANY

@@ -1,0 +1,233 @@
+"""One way to share the chip out among a group's steps, and the buffers and streams that follow from it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from meshloom.cost.regions import sweep_cycles
+from meshloom.ir.addresses import inner_axis
+from meshloom.ir.layout import Layout
+from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import ceil_div
+from meshloom.mapping.rdu.rowwise.masks import Mask
+from meshloom.mapping.rdu.rowwise.steps import Link, Multiply, RowStep, Steps, Sweep
+
+
+class Multipliers(NamedTuple):
+    """A team's share of one product: `pcus` compute units, each with `streams` accumulators of m x n x k `lanes`."""
+
+    lanes: tuple[int, int, int]
+    streams: int
+    pcus: int
+
+    def block(self, width: int) -> int:
+        """The columns of each stream."""
+        return ceil_div(width, self.pcus * self.streams)
+
+    def cycles(self, height: int, width: int, depth: int, vector: int) -> int:
+        m, n, k = self.lanes
+        draining = self.streams * ceil_div(m * n, vector) - 1
+        return ceil_div(height, m) * ceil_div(self.block(width), n) * (ceil_div(depth, k) + draining)
+
+
+class Segment(NamedTuple):
+    """So many `tiles` of rows from number `first` on, which need `columns` of the masked axis."""
+
+    first: int
+    tiles: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class RowPlan:
+    """A team has every step, and takes `height` rows of each tile. A squad is so many `teams`, which share the
+    products' second factors. The `squads` take different batches. The tiles are cut into `cuts` segments at most,
+    each of which fetches as much of the second factors as it needs."""
+
+    steps: Steps
+    mask: Mask
+    height: int
+    teams: int
+    squads: int
+    multipliers: dict[Multiply, Multipliers]
+    cuts: int = 1
+
+    @property
+    def batches(self) -> int:
+        return ceil_div(self.steps.batch, self.squads)
+
+    @cached_property
+    def segments(self) -> list[Segment]:
+        tile, rows = self.height * self.teams, self.steps.rows
+        tiles = ceil_div(rows, tile)
+        length = ceil_div(tiles, self.cuts)
+        found: list[Segment] = []
+        for first in range(0, tiles, length):
+            count, columns = min(length, tiles - first), self.mask.needed(first * tile, (first + length) * tile)
+            if found and found[-1].columns == columns:
+                found[-1] = found[-1]._replace(tiles=found[-1].tiles + count)
+            else:
+                found.append(Segment(first, count, columns))
+        return found
+
+    def width(self, step: RowStep, segment: Segment | None = None) -> int:
+        return segment.columns if segment and step in self.mask.shortened else step.width
+
+    def depth(self, step: Multiply, segment: Segment | None = None) -> int:
+        return segment.columns if segment and step in self.mask.summing else step.depth
+
+    def columns(self, link: Link, segment: Segment | None = None) -> int:
+        """What the user reads of each row."""
+        if link.term.op == "fold":
+            return 1
+        return self.depth(link.user, segment) if isinstance(link.user, Multiply) else self.width(link.user, segment)
+
+    def stored_columns(self, link: Link) -> int:
+        """A product writes whole blocks."""
+        if not isinstance(link.maker, Multiply):
+            return self.columns(link)
+        own = self.multipliers[link.maker]
+        return own.block(link.maker.width) * own.pcus * own.streams
+
+    def slots(self, link: Link) -> tuple[int, int]:
+        """A buffer's depth and its memory units. It has a slot for each level that it spans, and one more if that is
+        free."""
+        if link in self.steps.held:
+            return 1, 1
+        least = link.user.level - link.maker.level + 1 if link.maker else 2
+        return self._fitted(self.height * self.stored_columns(link) * link.precision.bytes, least, least + 2)
+
+    def feed_slots(self, step: Multiply) -> tuple[int, int]:
+        """The same for one stream of a second factor."""
+        size = step.depth * self.multipliers[step].block(step.width) * self.precision(step.b).bytes
+        return self._fitted(size, 1, min(3, self.batches * len(self.segments)))
+
+    def collectors(self, step: Multiply) -> int:
+        """None where the buffers that take the results have an input for each multiplier."""
+        count, ports = self.multipliers[step].pcus, self.steps.target.pmu.vector_in
+        chained = any(self.slots(link)[1] > 1 for link in self.steps.outputs(step))
+        return 0 if count + chained <= ports else ceil_div(count, ports - chained)
+
+    def collector_slots(self, step: Multiply) -> tuple[int, int]:
+        own = self.multipliers[step]
+        columns = ceil_div(own.pcus, self.collectors(step)) * own.streams * own.block(step.width)
+        return self._fitted(self.height * columns * step.accumulator.bytes, 2, 3)
+
+    def _fitted(self, size: float, least: int, most: int) -> tuple[int, int]:
+        target = self.steps.target
+        units = target.pmus_for(least * size)
+        return min(most, int(units * target.pmu.kib * 1024 // size)), units
+
+    def precision(self, layout: Layout) -> Precision:
+        return self.steps.tensors[layout.tensor].precision
+
+    def lanes(self, *formats: Precision) -> int:
+        target = self.steps.target
+        return min(min(target.lanes(each), target.bank_words(each)) for each in formats)
+
+    def sweep_lanes(self, sweep: Sweep) -> int:
+        chain, links = self.steps.chains[sweep], (*self.steps.inputs(sweep), *self.steps.outputs(sweep))
+        cells = [Precision(f"int{chain.width}")] * bool(chain.cells)
+        return self.lanes(*(link.precision for link in links), *map(self.precision, sweep.stores), *cells)
+
+    @property
+    def team_pcus(self) -> int:
+        return sum(each.pcus for each in self.multipliers.values()) + sum(
+            len(c.runs) for c in self.steps.chains.values()
+        )
+
+    @cached_property
+    def team_pmus(self) -> int:
+        collecting = (n * self.collector_slots(step)[1] for step in self.multipliers if (n := self.collectors(step)))
+        return sum(self.slots(link)[1] for link in self.steps.links) + sum(collecting)
+
+    @cached_property
+    def squad_pmus(self) -> int:
+        return sum(own.pcus * own.streams * self.feed_slots(step)[1] for step, own in self.multipliers.items())
+
+    @property
+    def has_ports(self) -> bool:
+        """Whether each buffer has an input for every unit that fills it."""
+        ports = self.steps.target.pmu.vector_in
+        for step, own in self.multipliers.items():
+            if collectors := self.collectors(step):
+                chained = any(self.slots(link)[1] > 1 for link in self.steps.outputs(step))
+                each = ceil_div(own.pcus, collectors) + (self.collector_slots(step)[1] > 1)
+                if max(collectors + chained, each) > ports:
+                    return False
+        return True
+
+    @cached_property
+    def tile_cycles(self) -> dict[RowStep, list[int]]:
+        """Each step's time for one tile of each segment."""
+        return {step: [self._cycles(step, segment) for segment in self.segments] for step in self.steps.steps}
+
+    def _cycles(self, step: RowStep, segment: Segment) -> int:
+        target, width = self.steps.target, self.width(step, segment)
+        if isinstance(step, Sweep):
+            chain = self.steps.chains[step]
+            return sweep_cycles(self.height, width, self.sweep_lanes(step), chain.interval, chain.fold_latency)
+        own = self.multipliers[step]
+        busy = own.cycles(self.height, width, self.depth(step, segment), target.lanes(step.accumulator))
+        return max(busy, ceil_div(self.height * width, self.lanes(step.accumulator)))
+
+    def total(self, cycles: list[int]) -> int:
+        return self.batches * sum(each * segment.tiles for each, segment in zip(cycles, self.segments, strict=True))
+
+    @cached_property
+    def loads(self) -> dict[Link | Multiply, tuple[float, float]]:
+        """For each loaded operand, one stream's cycles for what a squad needs first, and for all that it needs."""
+        found: dict[Link | Multiply, tuple[float, float]] = {}
+        for link in self.steps.links:
+            if not link.maker and link not in self.steps.held:
+                lanes, rows = self.lanes(link.precision), min(self.steps.rows, self.height * self.teams)
+                each = [rows * ceil_div(self.columns(link, segment), lanes) for segment in self.segments]
+                found[link] = each[0], self.total(each)
+        for step in self.multipliers:
+            lanes = self.lanes(self.precision(step.b))
+            each = [ceil_div(self.width(step, x) * self.depth(step, x), lanes) for x in self.segments]
+            found[step] = each[0], self.batches * sum(each)
+        return found
+
+    @property
+    def free_ags(self) -> int:
+        """Those that a squad's loaders may take."""
+        stores = self.teams * len(self.steps.group.results)
+        return (self.steps.target.ag.count - len(self.steps.held)) // self.squads - stores
+
+    @cached_property
+    def loaders(self) -> dict[Link | Multiply, int]:
+        """A squad's address generators for each operand. Each further one goes to the operand that takes longest,
+        until they fill the DRAM or keep well ahead of the steps."""
+        target, loads = self.steps.target, self.loads
+        busiest = max(map(self.total, self.tile_cycles.values()))
+        filling = 1.5 * target.bytes_per_cycle(target.tiers[0], write=False) / target.ag.bytes_per_cycle
+        most = {key: self._most_loaders(key) for key in loads}
+        counts = dict.fromkeys(loads, 1)
+        while sum(counts.values()) < min(self.free_ags, len(loads) + filling / self.squads):
+            slow = {
+                key: max(50 * first, 2 * total) / counts[key]
+                for key, (first, total) in loads.items()
+                if counts[key] < most[key]
+            }
+            if not slow or max(slow.values()) < busiest:
+                break
+            counts[max(slow, key=slow.__getitem__)] += 1
+        return {key: ceil_div(self._streams(key), ceil_div(self._streams(key), count)) for key, count in counts.items()}
+
+    def _streams(self, key: Link | Multiply) -> int:
+        return self.multipliers[key].pcus * self.multipliers[key].streams if isinstance(key, Multiply) else self.teams
+
+    def _most_loaders(self, key: Link | Multiply) -> int:
+        """A loader's box is at least a burst wide."""
+        if isinstance(key, Link) or inner_axis(key.b, (1, *key.b.shape[1:])) == 1:
+            return self._streams(key)
+        burst = self.steps.target.dram.burst_bytes / self.precision(key.b).bytes
+        return max(1, min(self._streams(key), int(key.width // burst)))
+
+    def is_shared(self, link: Link) -> bool:
+        """Whether a sweep's operand is the same in every batch, so that one loader serves all the squads."""
+        assert link.term.layout
+        return isinstance(link.user, Sweep) and not any(
+            digit.stride or digit.step for digit in link.term.layout.axes[0]
+        )

@@ -1,0 +1,106 @@
+"""Shares compute units among a group's steps so that their rates balance."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from meshloom.ir.rounding import ceil_div
+from meshloom.ir.workload import Dataflow
+from meshloom.mapping.rdu.rowwise.masks import Mask
+from meshloom.mapping.rdu.rowwise.plan import Multipliers, RowPlan
+from meshloom.mapping.rdu.rowwise.steps import Multiply, Steps
+from meshloom.mapping.rdu.rowwise.timing import rough_cycles
+
+HEIGHTS = (1, 2, 4, 8, 16, 32)
+COUNTS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 24)
+MAX_STREAMS = 3
+CUTS = (1, 3, 5, 8)
+FINALISTS = 40
+UNIT_WEIGHT = 0.03
+"""A plan's cost is its cycles, and this share more if it takes the whole chip: a small one routes sooner."""
+
+
+def ranked(steps: Steps, pcus: int, pmus: int) -> list[RowPlan]:
+    """The plans that fit so many units, the best first."""
+    mask, promising = Mask(steps), []
+    for team in _teams(steps, mask):
+        period = max(cycles[0] for cycles in team.tile_cycles.values())
+        for plan in _copies(team, pcus, pmus):
+            tiles = plan.batches * ceil_div(steps.rows, plan.height * plan.teams)
+            promising.append(((tiles + len(steps.steps)) * period * _weight(plan), plan))
+    finalists = [plan for _, plan in sorted(promising, key=lambda each: each[0])[:FINALISTS]]
+    return sorted(
+        (replace(plan, cuts=cuts) for plan in finalists for cuts in (CUTS if mask.shortened else (1,))), key=cost
+    )
+
+
+def cost(plan: RowPlan) -> float:
+    return rough_cycles(plan) * _weight(plan)
+
+
+def _weight(plan: RowPlan) -> float:
+    streams = sum(each.pcus * each.streams for each in plan.multipliers.values())
+    return 1 + UNIT_WEIGHT * (plan.team_pcus + streams) * plan.teams * plan.squads / (2 * plan.steps.target.pcus)
+
+
+def _teams(steps: Steps, mask: Mask) -> Iterator[RowPlan]:
+    """For each height, and each time that a product could take for it, the fewest multipliers that keep up."""
+    for height in (each for each in HEIGHTS if each < 2 * steps.rows):
+        choices = {step: _choices(steps, step, height) for step in steps.multiplies}
+        seen = set()
+        for period in sorted({cycles for own in choices.values() for cycles in own}):
+            chosen = {step: [each for time, each in own.items() if time <= period] for step, own in choices.items()}
+            if all(chosen.values()) and (key := tuple(own[0] for own in chosen.values())) not in seen:
+                seen.add(key)
+                team = RowPlan(steps, mask, height, steps.rows, 1, dict(zip(chosen, key, strict=True)))
+                if team.has_ports:
+                    yield team
+
+
+def _choices(steps: Steps, step: Multiply, height: int) -> dict[int, Multipliers]:
+    """By their cycles for a tile, each faster and larger than the one before."""
+    target, found = steps.target, dict[int, Multipliers]()
+    vector, kinds = target.lanes(step.accumulator), list(_kinds(steps, step, height))
+    floor = ceil_div(height * step.width, target.bank_words(step.accumulator))
+    for count in COUNTS:
+        options = [Multipliers(lanes, streams, count) for lanes, streams in kinds]
+        times = {each: max(floor, each.cycles(height, step.width, step.depth, vector)) for each in options}
+        best = min(times, key=lambda each: times[each] * (1 + UNIT_WEIGHT * each.streams), default=None)
+        if best and times[best] < min(found, default=times[best] + 1):
+            found[times[best]] = best
+    return found
+
+
+def _kinds(steps: Steps, step: Multiply, height: int) -> Iterator[tuple[tuple[int, int, int], int]]:
+    """Each way to use one compute unit with one stream of rows."""
+    target, pcu = steps.target, steps.target.pcu
+    formats = steps.inputs(step)[0].precision, steps.tensors[step.b.tensor].precision
+    vector, (a_words, b_words) = (
+        min(map(target.lanes, formats)),
+        (min(target.bank_words(x), target.lanes(x)) for x in formats),
+    )
+    general = Dataflow.OutputStationary in target.dataflows
+    sides = [side for side in HEIGHTS if general or side == 1]
+    depths = [2**power for power in range(vector.bit_length())]
+    for m, n, k, streams in product(sides, sides, depths, range(1, 1 + (MAX_STREAMS if general else 1))):
+        stages = streams * ceil_div(m * n * k, vector) + (k - 1).bit_length()
+        fits = m * n * k <= vector or (pcu.systolic and k == 1)
+        ports = streams + 1 <= min(pcu.vector_in, pcu.registers - 1)
+        if fits and ports and stages <= pcu.stages and m <= height and m * k <= a_words and n * k <= b_words:
+            yield (m, n, k), streams
+
+
+def _copies(team: RowPlan, pcus: int, pmus: int) -> Iterator[RowPlan]:
+    """For each number of squads, the fewest teams that take as few tiles as the most that fit."""
+    steps, ags = team.steps, team.steps.target.ag.count - len(team.steps.held)
+    blocks = ceil_div(steps.rows, team.height)
+    for squads in sorted(
+        {ceil_div(steps.batch, rounds) for rounds in (*range(1, 9), steps.batch)} | {min(2, steps.batch)}
+    ):
+        most = min(
+            pcus // squads // team.team_pcus,
+            (pmus // squads - team.squad_pmus) // team.team_pmus,
+            (ags // squads - len(team.loads)) // len(steps.group.results),
+        )
+        for teams in {min(blocks, each) for each in (most, most * 7 // 8, most // 2) if each > 0}:
+            yield replace(team, teams=ceil_div(blocks, ceil_div(blocks, teams)), squads=squads)

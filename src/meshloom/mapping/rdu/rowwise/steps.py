@@ -1,0 +1,176 @@
+"""Cuts a group into steps that each take a block of whole rows: products, and sweeps of cells along the rows."""
+
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from meshloom.cost.matmul.lines import held_words
+from meshloom.errors import Refused
+from meshloom.ir.layout import Layout
+from meshloom.ir.ops import OPS
+from meshloom.ir.precision import AccPolicy, Precision
+from meshloom.mapping.rdu.group import Group
+from meshloom.mapping.rdu.stream_cells import CellChain
+from meshloom.mapping.rdu.terms import Term, upstream
+from meshloom.target.capability import Capability, for_operation
+from meshloom.target.rdu import Rdu
+
+SMALL_BYTES = 2**14
+
+
+@dataclass(eq=False)
+class Multiply:
+    """A block of rows, `depth` long, times the whole of the stored matrix `b`, which is `width` wide."""
+
+    term: Term
+    b: Layout
+    depth: int
+    width: int
+    accumulator: Precision
+    level: int = 0
+
+
+@dataclass(eq=False)
+class Sweep:
+    """One pass along rows that are `width` long. It makes what later steps take from it, and its `stores`."""
+
+    width: int
+    stores: dict[Layout, Term] = field(default_factory=dict)
+    level: int = 0
+
+
+RowStep = Multiply | Sweep
+
+
+class Link(NamedTuple):
+    """A buffer that takes `term` to `user`, from its `maker` or, with none, from its tensor."""
+
+    term: Term
+    maker: RowStep | None
+    user: RowStep
+    precision: Precision
+
+
+class Steps:
+    """`steps` are in order, and each is a level after those that feed it. `held` has the words of each small operand
+    that stays on the chip whole, which is of `most_held` bytes at most."""
+
+    def __init__(self, group: Group, target: Rdu, most_held: int = SMALL_BYTES) -> None:
+        self.group, self.target = group, target
+        self.tensors = {tensor.name: tensor for tensor in group.tensors}
+        self.batch, self.rows, _ = next(iter(group.results)).shape
+        self.links: list[Link] = []
+        self._sweeps: dict[tuple[int, int], Sweep] = {}
+        self._wanted: dict[Sweep, list[Term]] = {}
+        self._makers: dict[Term, RowStep] = {}
+        self._rank = cache(self._ranked)
+        for layout, term in group.results.items():
+            self._want(term, layout.shape[2]).stores[layout] = term
+        sweeps = [self._sweeps[key] for key in sorted(self._sweeps)]
+        made: dict[Term, Sweep] = {}
+        for sweep in sweeps:
+            self._link_inputs(sweep, made)
+        self.steps = self._levelled([*(each for each in self._makers.values() if isinstance(each, Multiply)), *sweeps])
+        self.chains = {sweep: self._chain(sweep) for sweep in sweeps}
+        small = {link: held_words(link.term.layout) for link in self.links if link.term.layout and link.user in sweeps}
+        self.held = {
+            link: n
+            for link, n in small.items()
+            if 0 < n * link.precision.bytes <= min(most_held, target.pmu.kib * 1024)
+        }
+        self._check()
+
+    @property
+    def multiplies(self) -> list[Multiply]:
+        return [step for step in self.steps if isinstance(step, Multiply)]
+
+    def inputs(self, step: RowStep) -> list[Link]:
+        return [link for link in self.links if link.user is step]
+
+    def outputs(self, step: RowStep) -> list[Link]:
+        return [link for link in self.links if link.maker is step]
+
+    def refusal(self, why: str) -> Refused:
+        return Refused(f"{self.group.name} cannot stream its rows through one phase: {why}", ["Fusion(rows)"])
+
+    def _ranked(self, term: Term) -> int:
+        """How many products and folds must finish, one after another, before the term is known."""
+        ends = [each for each in upstream([term]) if each.op in ("product", "fold")]
+        return max((1 + self._rank(each.args[0]) for each in ends), default=0)
+
+    def _want(self, term: Term, width: int, through: Term | None = None) -> Sweep:
+        """The sweep that makes `term`, and then the fold `through` if there is one."""
+        sweep = self._sweeps.setdefault((self._rank(term), width), Sweep(width))
+        self._wanted.setdefault(sweep, []).append(term)
+        if through:
+            self._makers[through] = sweep
+        for each in upstream([term]):
+            if each.op == "fold" and each not in self._makers:
+                self._want(each.args[0], each.depth, each)
+            elif each.op == "product" and each not in self._makers:
+                self._multiply(each)
+        return sweep
+
+    def _multiply(self, term: Term) -> None:
+        a, b = term.args
+        if b.op != "read" or not b.layout or not term.precision or not term.factor:
+            raise self.refusal("a product's second factor is made in the group")
+        accumulator = AccPolicy.for_result(term.precision).interm_precision
+        step = self._makers[term] = Multiply(term, b.layout, term.depth, b.layout.shape[2], accumulator)
+        self.links.append(Link(a, None if a.op == "read" else self._want(a, term.depth), step, term.factor))
+
+    def _link_inputs(self, sweep: Sweep, made: dict[Term, Sweep]) -> None:
+        """What an earlier sweep has made from streamed values is passed on. The rest is cheaper to make again."""
+        earlier = {term for term, maker in made.items() if maker.width == sweep.width}
+        streamed = set[Term]()
+        for term in upstream(self._wanted[sweep], earlier):
+            if term.is_cell and term not in earlier:
+                if streamed.intersection(term.args):
+                    streamed.add(term)
+                    made.setdefault(term, sweep)
+            elif term.op not in ("scalar", "position"):
+                maker = made[term] if term in earlier else self._makers.get(term)
+                self.links.append(Link(term, maker, sweep, self._format(term)))
+                streamed |= {term} if term.op != "fold" else set()
+        if not streamed:
+            raise self.refusal("a step has no operand that moves along its rows")
+
+    def _format(self, term: Term) -> Precision:
+        if term.op == "read" and term.layout:
+            return self.tensors[term.layout.tensor].precision
+        if term.op == "product" and term.precision:
+            return AccPolicy.for_result(term.precision).interm_precision
+        if term.op == "fold" or OPS[term.op].gives == "float":
+            return Precision.Fp32
+        return Precision.Int64 if self.group.wide else Precision.Int32
+
+    def _levelled(self, steps: list[RowStep]) -> list[RowStep]:
+        for _ in steps:
+            for link in self.links:
+                link.user.level = max(link.user.level, 1 + (link.maker.level if link.maker else 0))
+        return sorted(steps, key=lambda step: step.level)
+
+    def _chain(self, sweep: Sweep) -> CellChain:
+        """Its results are the sweep's links in order, and then its stores."""
+        outputs = [link.term for link in self.outputs(sweep)]
+        folds = {each: Term("accumulate", each.args, combiner=each.combiner) for each in outputs if each.op == "fold"}
+        results = [*(folds.get(term, term) for term in outputs), *sweep.stores.values()]
+        stops = [link.term for link in self.inputs(sweep)]
+        return CellChain(self.group.name, results, self.target, self.group.wide, stops)
+
+    def _check(self) -> None:
+        written = {layout.tensor for layout in self.group.results}
+        read = [link.term.layout for link in self.links if link.term.op == "read"] + [x.b for x in self.multiplies]
+        if any(layout and layout.tensor in written for layout in read):
+            raise self.refusal("it overwrites one of its operands")
+        if len({layout.shape[:2] for layout in self.group.results}) > 1:
+            raise self.refusal("its results differ in their rows")
+        cells = [cell for chain in self.chains.values() for cell in chain.cells]
+        needs = [for_operation(op) for cell in cells if (op := cell.combiner or cell.op) in OPS]
+        for step in self.multiplies:
+            formats = self.inputs(step)[0].precision, self.tensors[step.b.tensor].precision
+            if {each.is_float for each in formats} != {step.accumulator.is_float} or step.accumulator.bits > 32:
+                raise self.refusal("a product mixes integers and floats, or needs 64 bits")
+            needs += [Capability("Precision", each) for each in formats]
+        if missing := list(dict.fromkeys(str(need) for need in needs if not need.held_by(self.target))):
+            raise Refused(f"{self.target.name} cannot run {self.group.name}: it lacks {', '.join(missing)}", missing)

@@ -1,0 +1,72 @@
+"""A plan's rough time before placement, by which the search ranks it."""
+
+from collections.abc import Iterator
+from math import ceil, prod
+from typing import NamedTuple
+
+from meshloom.cost.regions import RegionTime, crowding, makespan, through_buffer
+from meshloom.ir.addresses import inner_axis
+from meshloom.ir.rounding import ceil_div
+from meshloom.mapping.rdu.rowwise.plan import RowPlan
+from meshloom.mapping.rdu.rowwise.steps import Link, Multiply, RowStep
+
+HOPS = 8
+"""What a net within a team is taken to cost."""
+
+
+class _Load(NamedTuple):
+    """So many `streams` bring an operand to `user`. Each takes those cycles for its `first` block, and in `total`."""
+
+    user: RowStep
+    kept: bool
+    streams: int
+    first: float
+    total: float
+
+
+def rough_cycles(plan: RowPlan) -> float:
+    return makespan(_regions(plan, [_load(plan, key) for key in plan.loads]))
+
+
+def _load(plan: RowPlan, key: Link | Multiply) -> _Load:
+    loaders, (first, total) = plan.loaders[key], plan.loads[key]
+    if isinstance(key, Link):
+        return _Load(
+            key.user, False, loaders * (1 if plan.is_shared(key) else plan.squads), first / loaders, total / loaders
+        )
+    part = 1 / loaders
+    if inner_axis(key.b, (1, *key.b.shape[1:])) == 2:
+        own, burst = plan.multipliers[key], plan.steps.target.dram.burst_bytes / plan.precision(key.b).bytes
+        columns = min(key.width, ceil_div(own.pcus * own.streams, loaders) * own.block(key.width))
+        part = (ceil(columns / burst) + (loaders > 1 and columns % burst > 0)) * burst / max(burst, key.width)
+    return _Load(key, True, loaders * plan.squads, first * part, total * part)
+
+
+def _regions(plan: RowPlan, loads: list[_Load]) -> Iterator[RegionTime]:
+    steps, target, times = plan.steps, plan.steps.target, plan.tile_cycles
+    share = target.ag.bytes_per_cycle / target.bytes_per_cycle(target.tiers[0], write=False)
+    written = sum(prod(layout.shape) * plan.precision(layout).bytes for layout in steps.group.results)
+    dram = share * sum(x.streams * x.total for x in loads) + written / target.bytes_per_cycle(target.tiers[0], True)
+    busiest = max(map(plan.total, times.values()))
+    steady = [share * x.total for x in loads if not x.kept for _ in range(x.streams)]
+    bursts = [(share * (x.total - x.first), x.total - x.first) for x in loads if x.kept for _ in range(x.streams)]
+    latency = target.pmu.stages + 2 * (target.pcu.stages + HOPS)
+    tiles = [plan.batches * segment.tiles for segment in plan.segments]
+    for step in steps.steps:
+        own = [load for load in loads if load.user is step]
+        first = max((load.first for load in own), default=0)
+        first = max(first, share * sum(min(first, load.first) * load.streams for load in loads))
+        paces: list[float] = [plan.total(times[step]), *(load.total - load.first for load in own)]
+        if isinstance(step, Multiply) and plan.feed_slots(step)[0] == 1:
+            paces[0] += sum(load.total - load.first for load in own if load.kept)
+        if step is steps.steps[0]:
+            paces += [dram - first, busiest + crowding(busiest, steady, bursts)]
+        for link in steps.inputs(step):
+            if link.maker:
+                paces.append(through_buffer(times[link.maker], times[step], tiles, latency, plan.slots(link)[0]))
+        delay = latency
+        if isinstance(step, Multiply) and plan.collectors(step):
+            delay += latency + ceil(plan.height * step.width / plan.lanes(step.accumulator))
+        fills = [words / plan.lanes(link.precision) for link, words in steps.held.items() if link.user is step]
+        ready = max([first, *fills]) + target.dram.read_latency
+        yield RegionTime(step.level, times[step][0], max(paces), times[step][-1], delay, ready)
