@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from meshloom import progress
 from meshloom.design.certificate import Certificate
@@ -17,7 +17,7 @@ from meshloom.network.inputs import given_inputs
 from meshloom.network.result import Layer, NetworkResult
 from meshloom.pipeline import Result, pool
 from meshloom.pipeline.advice import advised
-from meshloom.pipeline.graphs import GENERAL_OPTIONS, MappedGraph, map_calls
+from meshloom.pipeline.graphs import MappedGraph, map_calls
 from meshloom.pipeline.graphs.parts import MappedPart
 from meshloom.report.describe import describe
 from meshloom.target.families import AnyTarget
@@ -39,13 +39,11 @@ def compile_network(
     network = in_formats(network, target, dtype, dtype_b, out_dtype)
     given_inputs(network, args)
     with progress.step(f"mapping {network.name} onto {target.name}"):
-        mapped = map_calls(network.graph, target, _by_tensor(network, options), {}, costing=True)
-    if not any(mapped.parts):
-        _refuse_schedule(network, options)
+        mapped = map_calls(network.graph, target, _by_tensor(network, options), {})
     with progress.step(f"checking {network.name}"):
         results = _results(mapped)
         design = certificate = None
-        if mapped.parts and all(mapped.parts):
+        if mapped.parts:
             design = sealed(mapped.design(network.graph, (), target, options))
             certificate = certify(
                 design, [proof for each in design.parts if (proof := results[id(each)].row.certificate)]
@@ -53,7 +51,7 @@ def compile_network(
             _refuse_refuted(certificate)
     firsts: dict[int, int] = {}
     layers = tuple(
-        Layer(call, group, part and results[id(part.design)], firsts.setdefault(id(group.callee), number))
+        Layer(call, group, results[id(part.design)], firsts.setdefault(id(group.callee), number))
         for number, (call, group, part) in enumerate(zip(mapped.calls, mapped.groups, mapped.parts, strict=True))
     )
     return NetworkResult(network, target, layers, design, certificate, mapped.declined, options.seed, dict(args))
@@ -74,19 +72,11 @@ def _by_tensor(network: Network, options: Options) -> Options:
     )
 
 
-def _refuse_schedule(network: Network, options: Options) -> None:
-    for name, value in asdict(options).items():
-        if value != getattr(Options(), name) and name not in (*GENERAL_OPTIONS, "no_fuse"):
-            option = f"--{name.replace('_', '-')}"
-            raise BadInput(f"{option} does not apply: no layer of {network.name} has a design here", field=name)
-
-
 def _results(mapped: MappedGraph) -> dict[int, Result]:
     """Each distinct part with its row and its certificate, by the identity of its design."""
     parts: dict[int, tuple[str, MappedPart]] = {}
     for call, part in zip(mapped.calls, mapped.parts, strict=True):
-        if part:
-            parts.setdefault(id(part.design), (call.name, part))
+        parts.setdefault(id(part.design), (call.name, part))
     results = {}
     for key, certificate in pool.finishing(lambda key: (key, certify(parts[key][1].design)), list(parts)):
         name, (design, estimate) = parts[key]

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from meshloom import progress
-from meshloom.errors import BadInput, MeshloomError, Refused
+from meshloom.errors import BadInput, MeshloomError
 from meshloom.interp.comparison import Verdict
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
@@ -25,7 +25,6 @@ from meshloom.pipeline import Result, Simulation
 from meshloom.pipeline.verdict import judge_network
 from meshloom.report.document import Entry
 from meshloom.sim.run import check_size
-from meshloom.target.tensix import Tensix
 
 MAX_KEPT_ELEMENTS = 2**29
 
@@ -75,11 +74,7 @@ def _runnable(compiled: NetworkResult) -> list[tuple[Call, Result]]:
     """Refuses what cannot finish, before any of it runs."""
     network, steps = compiled.network, []
     for (call, *_), result in zip(compiled.layers, compiled.results, strict=True):
-        workload = call.callee
-        plain = isinstance(workload, Gemm) and not (workload.operands or workload.steps)
-        if not result or (isinstance(compiled.target, Tensix) and not plain):
-            message = f"on {compiled.target.name} only a plain product can be simulated; `map` costs this layer"
-            raise Refused(message, ["Simulate"]).within(call.name)
+        assert result
         try:
             check_size(result.design)
         except MeshloomError as error:

@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.design.design import Design, composed
-from meshloom.ir.collective import Collective
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
@@ -31,16 +30,16 @@ NEAR_BOUND = 1.25
 
 class MappedGraph(NamedTuple):
     """The rewrites that lead from a graph to its `calls`, and for each call the fused group that it was and its
-    part. A call that the family has no mapper for has None, and can only be costed."""
+    part."""
 
     rewrites: tuple[Rewrite, ...]
     declined: tuple[str, ...]
     calls: list[Call]
     groups: list[Call]
-    parts: list[MappedPart | None]
+    parts: list[MappedPart]
 
     def design(self, source: Workload, earlier: Sequence[Rewrite], target: AnyTarget, options: Options) -> Design:
-        designs = [part.design for part in self.parts if part]
+        designs = [part.design for part in self.parts]
         return replace(composed(source, target, options, [*earlier, *self.rewrites], designs), declined=self.declined)
 
 
@@ -54,7 +53,7 @@ def map_graph(
 
         graph = product_graph(graph)
     assert isinstance(graph, Graph)
-    return map_calls(graph, target, options, args, costing=False).design(source, rewrites, target, options)
+    return map_calls(graph, target, options, args).design(source, rewrites, target, options)
 
 
 def map_calls(
@@ -62,17 +61,16 @@ def map_calls(
     target: AnyTarget,
     options: Options,
     args: Mapping[str, Any],
-    costing: bool,
     mapper: PartMapper | None = None,
 ) -> MappedGraph:
     """The schedule that `options` give is that of every product, or in a graph with none, of every call. Their tiers
     and sites go by the graph's tensors. Graphs that share a `mapper` map their equal calls once."""
-    return _GraphMapper(graph, target, options, mapper or PartMapper(target, args), costing).mapped()
+    return _GraphMapper(graph, target, options, mapper or PartMapper(target, args)).mapped()
 
 
 class _GraphMapper:
-    def __init__(self, graph: Graph, target: AnyTarget, options: Options, mapper: PartMapper, costing: bool) -> None:
-        self.target, self.options, self.costing = target, options, costing
+    def __init__(self, graph: Graph, target: AnyTarget, options: Options, mapper: PartMapper) -> None:
+        self.target, self.options = target, options
         self.chip, self.mapper, self.ordered = family(target), mapper, options.ordered_floats
         self.prepared, self.unsharded = list[Rewrite](), tuple[str, ...]()
         if options.chips > 1:
@@ -108,17 +106,16 @@ class _GraphMapper:
             for call, group in zip(_calls(graph), groups.nodes, strict=True)
         ]
         requests = self._resident(graph, _calls(groups), plain)
-        taken = [isinstance(each.call.callee, (Collective, *self.chip.takes)) or not self.costing for each in requests]
-        self.mapper.prepare(each for each, wanted in zip(requests, taken, strict=True) if wanted)
+        self.mapper.prepare(requests)
         refused = {
             _signature(call.callee)
-            for call, request, wanted in zip(_calls(groups), requests, taken, strict=True)
-            if wanted and isinstance(call.callee, Graph) and len(call.callee.nodes) > 1 and self.mapper.refusal(request)
+            for call, request in zip(_calls(groups), requests, strict=True)
+            if isinstance(call.callee, Graph) and len(call.callee.nodes) > 1 and self.mapper.refusal(request)
         }
         if refused - self.suspects:
             self.suspects |= refused
             return self.mapped()
-        parts = [self.mapper.required(each) if wanted else None for each, wanted in zip(requests, taken, strict=True)]
+        parts = list(map(self.mapper.required, requests))
         return MappedGraph(
             (*self.prepared, *rewrites), (*self.unsharded, *fused.declined), _calls(graph), _calls(groups), parts
         )
