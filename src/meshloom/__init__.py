@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from meshloom.jobs import compile as compile
     from meshloom.jobs import kernel as kernel
     from meshloom.jobs import load as load
+    from meshloom.language_models import llm as llm
     from meshloom.pipeline import Result as Result
     from meshloom.pipeline import Simulation as Simulation
     from meshloom.report.row import WorkloadRow as WorkloadRow
@@ -40,6 +41,7 @@ _MODULES = {
     "ir.precision": "AccPolicy Precision",
     "ir.workload": "Dataflow",
     "jobs": "CountedLoop WorkloadKind compile kernel load",
+    "language_models": "llm",
     "pipeline": "Result Simulation",
     "report.row": "WorkloadRow",
     "sweeps": "sweep",

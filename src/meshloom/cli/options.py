@@ -99,6 +99,16 @@ several_chips = _all(
     _option("--pipeline", type=int, metavar="S", help="Pipeline stages among those chips (1)."),
 )
 
+language_model = _all(
+    _option("--prompt", type=int, metavar="N", help="A language model's tokens in, for each user (128)."),
+    _option("--generate", type=int, metavar="N", help="A language model's tokens out, for each user (128)."),
+    _option("--as-vendor", is_flag=True, help="Time a language model as the chip's own software runs it."),
+)
+model_formats = _option(
+    "--dtype", read=formats, metavar="FORMAT", help="One, or some of weights=,gate_up=,down=,kv=,activations=."
+)
+ids = _option("--ids", read=lambda text: [*map(int, text.split(","))], metavar="ID,...", help="The prompt's tokens.")
+
 compiling = _all(
     click.argument("workload"),
     _option("-t", "--target", "targets", multiple=True, metavar="NAME|FILE",

@@ -25,6 +25,7 @@ from meshloom.sim.timeline import StageTime
 
 if TYPE_CHECKING:
     from meshloom.design.kernel import Kernel
+    from meshloom.report.forms import Form
     from meshloom.sim.run import Run
 
 
@@ -44,17 +45,30 @@ class Reported:
     def section(self) -> Section:
         raise NotImplementedError
 
+    @property
+    def report(self) -> Report:
+        return Report([self.section])
+
     def save(self, folder: str | Path, force: bool = False) -> None:
         """Writes what `-o` writes."""
         from meshloom.report.files import save
         from meshloom.report.output import Output
 
-        save(Report([self.section]), Output(Path(folder), self.sources, force), beside=True)
+        save(self.report, Output(Path(folder), self.sources, force), beside=True)
+
+    def show(self, form: "Form") -> str:
+        """The "graph", the "loops" or the "design" as text, with the transformations applied and those declined."""
+        from meshloom.report.forms import shown
+
+        designs = (
+            [each.design] if each.design else [at.design for at in each.entries] for each in self.report.sections
+        )
+        return "\n\n".join(shown(design, form) for each in designs for design in each if design)
 
     def __str__(self) -> str:
         from meshloom.report.text import summary
 
-        return summary(Report([self.section]))
+        return summary(self.report)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {str(self).splitlines()[0]}>"
@@ -62,7 +76,7 @@ class Reported:
     def _repr_html_(self) -> str:
         from meshloom.report.html import fragment
 
-        return fragment(Report([self.section]))
+        return fragment(self.report)
 
 
 @dataclass(frozen=True, repr=False)

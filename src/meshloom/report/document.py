@@ -42,7 +42,10 @@ class Section(NamedTuple):
 
 @dataclass
 class Report:
+    """`llm` has a language model's figures. Its sections are then the model's blocks."""
+
     sections: list[Section] = field(default_factory=list)
+    llm: Any = None
 
     @property
     def entries(self) -> list[Entry]:
@@ -61,4 +64,4 @@ class Report:
         document = {"schema": SCHEMA, "rows": [entry.row for entry in self.entries], "total": None}
         if totals:
             document |= {"total": totals[0]} if len(self.sections) == 1 else {"totals": totals}
-        return msgspec.json.encode(document) + b"\n"
+        return msgspec.json.encode(document | ({"llm": self.llm} if self.llm else {})) + b"\n"

@@ -24,7 +24,7 @@ from meshloom.target.base import Target
 from meshloom.target.families import AnyTarget
 from meshloom.target.load import load_target, preset_names
 
-OPTIONAL_TABLES = ("energy", "area", "interconnect")
+OPTIONAL_TABLES = ("energy", "area", "interconnect", "runtime")
 MAX_TRIES = 64
 """A value is bad input if it is invalid in this many points, drawn from those that have it."""
 

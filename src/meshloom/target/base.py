@@ -10,7 +10,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.record import Record
 from meshloom.ir.workload import Dataflow
 from meshloom.target.graph import ResourceGraph
-from meshloom.target.system import Interconnect
+from meshloom.target.system import Interconnect, VendorRuntime
 
 MAX_MESH_SIDE = 128
 
@@ -87,6 +87,7 @@ class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     energy: Energy | None = None
     area: dict[str, Price] = {}
     interconnect: Interconnect | None = None
+    runtime: VendorRuntime | None = None
     provenance: tuple[Provenance, ...] = ()
 
     @property

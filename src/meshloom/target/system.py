@@ -1,6 +1,6 @@
-"""How chips are joined."""
+"""How chips are joined, and how their vendor's software runs them."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
@@ -27,3 +27,25 @@ class Interconnect(Record, frozen=True):
     @property
     def bytes_per_ns(self) -> float:
         return self.gbps * self.links * self.efficiency
+
+
+class VendorRuntime(Record, frozen=True):
+    """The limits of the chip's own software, which `--as-vendor` puts on a language model.
+
+    It `fuses` one operator with its element-wise epilogue, or a whole layer into one configuration. Its kernels take
+    longer than ours by the shares `streaming` where memory limits them, and `multiplying` where compute does. A launch
+    takes at least `dispatch_us`. After each step the host spends `host_us`, or `first_token_us` after a prompt,
+    and `logit_ns` on each logit. A collective starts in `collective_us`, spends `hop_us` on each hop, and reaches the
+    share `link_share` of the links' rate.
+    """
+
+    fuses: Literal["operator", "layer"]
+    streaming: Share
+    multiplying: Share
+    dispatch_us: Amount
+    host_us: Amount
+    logit_ns: Amount
+    first_token_us: Amount
+    collective_us: Amount
+    hop_us: Amount
+    link_share: Share

@@ -97,8 +97,8 @@ class _Sharder:
         self.gathered = {}
 
     def _candidates(self, operation: Operation) -> Iterator[int]:
-        """First the iterators along which it is given shards. A product or a gather may also start sharding its
-        inputs, which the host deals out: along a parallel iterator if it can, and moving the largest."""
+        """First the iterators along which it is given shards. A product may also start sharding its inputs, and
+        a gather its weights, which the host deals out: along a parallel iterator if it can, and the largest."""
         axes = [axis for axis, size in enumerate(operation.sizes) if not size % self.chips]
         layouts = [read.layout for read in operation.reads]
         for layout in layouts:
@@ -106,6 +106,7 @@ class _Sharder:
                 yield from (axis for axis in axes if self._run(layout, axis) == held[1])
         if operation.macs or any(read.lookup for read in operation.reads):
             inputs = [each for each in layouts if self.source[each.tensor].role == "input"]
+            inputs = [each for each in inputs if operation.macs or self.source[each.tensor].weight]
 
             def dealt(axis: int) -> int:
                 return sum(self.source[each.tensor].size for each in inputs if each.axes[axis][0].stride)

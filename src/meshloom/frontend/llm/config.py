@@ -1,0 +1,165 @@
+"""Hugging Face's config.json, in its old and new spellings."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from meshloom.errors import BadInput, Span, suggest
+from meshloom.frontend.llm.architecture import MAX_LAYERS, Activation, Architecture, Rotary, Size
+from meshloom.frontend.llm.rotary import PARAMETERS
+from meshloom.ir.reading import convert, read_text
+
+Real = Annotated[float, Meta(gt=0, le=1e30)]
+
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048},
+    "mistral": {"rms_norm_eps": 1e-6, "sliding_window": 4096},
+    "mixtral": {"rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2},
+    "qwen2": {"rms_norm_eps": 1e-6, "use_sliding_window": False, "max_position_embeddings": 32768},
+    "qwen3": {"rms_norm_eps": 1e-6, "use_sliding_window": False, "max_position_embeddings": 32768, "head_dim": 128},
+    "phi3": {"max_position_embeddings": 4096},
+    "gpt2": {"hidden_act": "gelu_new", "max_position_embeddings": 1024, "tie_word_embeddings": True},
+}
+"""Each family, and where its defaults in transformers differ from those of `_Config`."""
+_SPELLINGS = {
+    "n_embd": "hidden_size",
+    "n_layer": "num_hidden_layers",
+    "n_head": "num_attention_heads",
+    "n_inner": "intermediate_size",
+    "n_positions": "max_position_embeddings",
+    "activation_function": "hidden_act",
+    "layer_norm_epsilon": "rms_norm_eps",
+    "rope_scaling": "rope_parameters",
+}
+_ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu"}
+_ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
+_HARMLESS = re.compile(
+    r"_.*|.*(_id|_ids|_version|dropout|pdrop|_penalty|_tokens)|(summary|output|return|unsloth|transformers)[_.].*"
+    r"|architectures|auto_map|torch_dtype|dtype|use_cache|initializer_range|pretraining_tp|n_ctx|n_special|id2label"
+    r"|label2id|num_labels|task_specific_params|finetuning_task|problem_type|prefix|tokenizer_class|is_llama_config"
+    r"|do_sample|temperature|top_[kp]|typical_p|(max|min)_length|num_beam.*|num_return_sequences|early_stopping"
+    r"|is_decoder|tie_encoder_decoder|gradient_checkpointing|reorder_and_upcast_attn|attn_implementation|name_or_path"
+    r"|router_aux_loss_coef|router_jitter_noise|cache_implementation|chunk_size_feed_forward|use_bfloat16|license"
+)
+"""Fields about training, sampling, tokens or tools, which leave one step's work as it is."""
+
+
+class _Config(msgspec.Struct):
+    hidden_size: Size
+    num_hidden_layers: Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
+    num_attention_heads: Size
+    vocab_size: Size
+    intermediate_size: Size | None = None
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    hidden_act: str = "silu"
+    max_position_embeddings: Annotated[int, Meta(ge=1)] = 131072
+    original_max_position_embeddings: Size | None = None
+    rms_norm_eps: Real = 1e-5
+    rope_theta: Real = 10000.0
+    rope_parameters: dict[str, Any] | None = None
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    scale_attn_weights: bool = True
+    tie_word_embeddings: bool = False
+    sliding_window: Size | None = None
+    use_sliding_window: bool = True
+    max_window_layers: int = 28
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    num_local_experts: Size | None = None
+    num_experts_per_tok: Size | None = None
+
+
+def read_config(path: Path, name: str) -> Architecture:
+    try:
+        fields = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise BadInput(f"not valid JSON: {error.msg}", Span(str(path), error.lineno, error.colno)) from None
+    except (RecursionError, ValueError):
+        raise BadInput("it is nested too deeply, or holds a number that cannot be read") from None
+    if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
+        raise BadInput("this is not a model's config.json: it has no 'model_type'", field="model_type")
+    return architecture(name, fields)
+
+
+def architecture(name: str, fields: dict[str, Any]) -> Architecture:
+    family = fields["model_type"].lower()
+    if family not in _DEFAULTS:
+        raise BadInput(f"the family '{family}' is not read; {suggest(family, _DEFAULTS)}", field="model_type")
+    given: dict[str, Any] = {}
+    for key, value in fields.items():
+        if given.get(own := _SPELLINGS.get(key, key)) is None:
+            given[own] = value
+    known = {"model_type", *_Config.__struct_fields__}
+    if unread := [key for key, value in given.items() if value and key not in known and not _HARMLESS.fullmatch(key)]:
+        raise BadInput(f"{', '.join(unread)} may change the model's work, and is not read", field=unread[0])
+    config = convert(_DEFAULTS[family] | {key: given[key] for key in given.keys() & known}, _Config)
+    if config.hidden_act not in _ACTIVATIONS:
+        problem = f"the activation '{config.hidden_act}' is not read; {suggest(config.hidden_act, _ACTIVATIONS)}"
+        raise BadInput(problem, field="hidden_act")
+    is_gpt2, heads = family == "gpt2", config.num_attention_heads
+    if not config.intermediate_size and not is_gpt2:
+        raise BadInput("the field 'intermediate_size' is missing", field="intermediate_size")
+    if not config.head_dim and config.hidden_size % heads:
+        raise BadInput(f"{heads} heads do not divide a hidden_size of {config.hidden_size}", field="head_dim")
+    if config.num_local_experts and family != "mixtral":
+        raise BadInput(f"num_local_experts is not read for the family '{family}'", field="num_local_experts")
+    width = config.head_dim or config.hidden_size // heads
+    return Architecture(
+        name=name,
+        family=family,
+        hidden=config.hidden_size,
+        heads=heads,
+        kv_heads=config.num_key_value_heads or heads,
+        head_width=width,
+        intermediate=config.intermediate_size or 4 * config.hidden_size,
+        vocabulary=config.vocab_size,
+        windows=_windows(config, family),
+        positions=config.max_position_embeddings,
+        rotary=None if is_gpt2 else _rotary(config, width),
+        epsilon=config.rms_norm_eps,
+        activation=_ACTIVATIONS[config.hidden_act],
+        gated=not is_gpt2,
+        layer_norm=is_gpt2,
+        scaled=config.scale_attn_weights,
+        qkv_bias=config.attention_bias or family in ("gpt2", "qwen2"),
+        out_bias=(config.attention_bias and family != "qwen2") or is_gpt2,
+        mlp_bias=config.mlp_bias or is_gpt2,
+        head_norm=family == "qwen3",
+        tied=config.tie_word_embeddings,
+        experts=config.num_local_experts or 0,
+        chosen=(config.num_experts_per_tok or 1) if config.num_local_experts else 0,
+    )
+
+
+def _windows(config: _Config, family: str) -> tuple[int, ...]:
+    layers, window = config.num_hidden_layers, (config.sliding_window or 0) * config.use_sliding_window
+    if config.layer_types is None:
+        first = config.max_window_layers if family.startswith("qwen") else 0
+        return tuple(window * (layer >= first) for layer in range(layers))
+    if len(config.layer_types) != layers:
+        raise BadInput(f"layer_types has {len(config.layer_types)} entries for {layers} layers", field="layer_types")
+    return tuple(window * (kind == "sliding_attention") for kind in config.layer_types)
+
+
+def _rotary(config: _Config, head_width: int) -> Rotary:
+    given = {key: value for key, value in (config.rope_parameters or {}).items() if value is not None}
+    old = given.pop("type", "default")
+    method = str(given.pop("rope_type", old)).replace("su", "longrope")
+    if method not in PARAMETERS:
+        raise BadInput(f"the rope_type '{method}' is not read; {suggest(method, PARAMETERS)}", field="rope_scaling")
+    shared = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    values = {name: getattr(config, name) for name in shared if getattr(config, name)}
+    values = {"original_max_position_embeddings": config.max_position_embeddings} | values | given
+    needed, optional = PARAMETERS[method]
+    for key in (*(needed - values.keys()), *(values.keys() - {*shared, *needed, *optional})):
+        raise BadInput(f"rope_scaling's '{key}' is {'missing' if key in needed else 'not read'}", field="rope_scaling")
+    numbers = {key: float(value) if isinstance(value, bool) else value for key, value in values.items()}
+    scaling = convert(numbers, dict[str, Annotated[float, Meta(ge=0)] | tuple[Real, ...]])
+    theta, share = (convert(scaling.pop(name), Real) for name in shared[:2])
+    return Rotary(int(head_width * share), theta, method, scaling)

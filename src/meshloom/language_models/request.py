@@ -1,0 +1,147 @@
+"""What a user asks of a language model, checked: the formats, the lengths, and whether it fits the chips."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from math import ceil, prod
+
+from meshloom.errors import BadInput, Refused, suggest
+from meshloom.frontend.llm.architecture import Architecture
+from meshloom.frontend.llm.blocks import ModelFormats
+from meshloom.frontend.llm.padding import evened
+from meshloom.ir.gemm import precision_named
+from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import ceil_div
+from meshloom.report.text import size
+from meshloom.target.families import AnyTarget
+from meshloom.target.system import MAX_CHIPS
+
+MAX_CONTEXT = 2**22
+MAX_BATCH = 2**14
+MAX_CHUNK = 2048
+"""The most tokens of a prompt that go through the layers together."""
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """`batch` users each give a `prompt` of so many tokens, and get `generate` more."""
+
+    model: Architecture
+    target: AnyTarget
+    formats: ModelFormats
+    chips: int
+    pipeline: int
+    batch: int
+    prompt: int
+    generate: int
+
+    @property
+    def stage_chips(self) -> int:
+        return self.chips // self.pipeline
+
+    @property
+    def context(self) -> int:
+        return self.prompt + self.generate
+
+    @property
+    def chunk(self) -> int:
+        """A long prompt is cut into equal chunks of whole tiles."""
+        chunks = ceil_div(self.prompt, MAX_CHUNK)
+        return self.prompt if chunks == 1 else ceil_div(self.prompt, 32 * chunks) * 32
+
+    def weight_bytes(self, chips: int = 1, pipeline: int = 1, experts: int | None = None) -> int:
+        """On the fullest of `chips` x `pipeline` chips. With `experts`, only what a step reads, if so many work."""
+        model, formats, sizes = self.model, self.formats, evened(self.model, chips)
+        hidden, wide, heads = model.hidden, sizes.intermediate, sizes.kv_heads * model.head_width
+        networks = max(1, model.experts if experts is None else experts)
+        shared = {
+            "qkv": (hidden, heads, sizes.group + 2),
+            "out": (hidden, heads, sizes.group),
+            "up": (hidden, wide, 1 + model.gated, networks),
+            "down": (hidden, wide, networks),
+            "router": (hidden, model.experts),
+            "bias": (model.qkv_bias * heads * (sizes.group + 2) + model.mlp_bias * (1 + model.gated) * wide,),
+        }
+        vectors = (
+            2 + 2 * model.layer_norm + model.out_bias + model.mlp_bias
+        ) * hidden + 2 * model.head_norm * model.head_width
+        layer = sum(prod(shape) * formats.of(name).bytes for name, shape in shared.items()) / chips
+        layer += vectors * formats.activations.bytes
+        head, table = (sizes.vocabulary * hidden * formats.of(name).bytes / chips for name in ("head", "table"))
+        head += (1 + model.layer_norm) * hidden * formats.activations.bytes
+        is_one_table = model.tied and chips == pipeline == 1
+        table = table * (not is_one_table) + (not model.rotary) * model.positions * hidden * formats.activations.bytes
+        ends = head if experts is not None else head + table if pipeline == 1 else max(head, table)
+        return ceil(ceil_div(model.layers, pipeline) * layer + ends)
+
+    def kv_bytes(self, chips: int = 1, pipeline: int = 1, context: float | None = None) -> int:
+        """Likewise. A layer with a window gives back the rows that have left it."""
+        rows = sum(min(context or self.context, window or self.context) for window in self.model.windows)
+        row = 2 * evened(self.model, chips).kv_heads * self.model.head_width * self.formats.kv.bytes / chips
+        return ceil(self.batch * row * rows * ceil_div(self.model.layers, pipeline) / self.model.layers)
+
+    def fits(self) -> bool:
+        gib = getattr(self.target.dram, "gib", None)
+        return not gib or self._chip_bytes() <= gib * 2**30
+
+    def _chip_bytes(self) -> int:
+        """With a chunk's activations, of which the widest are alive three at a time."""
+        shares = self.stage_chips, self.pipeline
+        widest = max(self.model.hidden, self.model.intermediate // self.stage_chips)
+        activations = 3 * max(self.chunk, self.batch) * widest * self.formats.activations.bytes
+        return self.weight_bytes(*shares) + self.kv_bytes(*shares) + ceil(activations)
+
+    def check(self) -> None:
+        for name, limit in (("batch", MAX_BATCH), ("prompt", MAX_CONTEXT), ("generate", MAX_CONTEXT)):
+            value = getattr(self, name)
+            if type(value) is not int or not 1 <= value <= limit:
+                raise BadInput(f"--{name} must be a whole number from 1 to {limit:,}, not {value!r}", field=name)
+        model, target = self.model, self.target
+        if not model.rotary and self.context - 1 > model.positions:
+            raise BadInput(f"{model.name} has {model.positions:,} positions, and not {self.context:,}", field="prompt")
+        if self.pipeline > model.layers:
+            raise BadInput(
+                f"{model.name} has {model.layers} layers, too few for {self.pipeline} stages", field="pipeline"
+            )
+        if not self.fits():
+            tier, room = target.dram.tier.upper(), int(target.dram.gib * 2**30)  # type: ignore[union-attr, operator]
+            raise Refused(
+                f"{model.name} has {size(self.weight_bytes())} of weights and {size(self.kv_bytes())} of cache. A chip "
+                f"would hold {self._chip_bytes():,} bytes, and {target.name} has {room:,} in its {tier}. "
+                + (
+                    f"It fits with {' or with '.join(cures)}"
+                    if (cures := list(self._cures()))
+                    else "Lower --batch or --prompt"
+                ),
+                [f"{tier} bytes: {self._chip_bytes()} > {room}"],
+            )
+
+    def _cures(self) -> Iterator[str]:
+        counts = range(self.chips + self.pipeline, MAX_CHIPS + 1, self.pipeline) if self.target.interconnect else ()
+        if fewest := next((chips for chips in counts if replace(self, chips=chips).fits()), None):
+            yield f"--chips {fewest}"
+        floats = sorted((each for each in self.target.precisions if each.is_float), key=lambda each: -each.bytes)
+        for each in floats:
+            if replace(self, formats=model_formats(each, self.target)).fits():
+                yield f"--dtype {each}"
+                return
+
+
+def model_formats(dtype: str | Mapping[str, str] | None, target: AnyTarget) -> ModelFormats:
+    """bf16 where the target multiplies it. One format is for all, but activations keep at least 16 bits."""
+    usual = Precision.Bf16 if Precision.Bf16 in target.precisions else target.usual_precision
+    if isinstance(dtype, str):
+        narrow = precision_named(dtype, "dtype").bits < 16
+        dtype = {"weights": dtype, "kv": dtype, "activations": usual if narrow else dtype}
+    given = {name.lower(): precision_named(value, "dtype") for name, value in (dtype or {}).items()}
+    for name, precision in given.items():
+        if name not in ModelFormats._fields:
+            raise BadInput(f"--dtype has no part '{name}'; {suggest(name, ModelFormats._fields)}", field="dtype")
+        if not precision.is_float:
+            raise BadInput(f"a language model runs in float formats, and not in {precision}", field="dtype")
+        if precision not in target.precisions:
+            raise Refused(f"{target.name} does not multiply {precision}", [f"Precision({precision.name})"])
+    activations = given.get("activations", usual)
+    weights = given.get("weights", activations)
+    return ModelFormats(
+        weights, given.get("gate_up", weights), given.get("down", weights), given.get("kv", activations), activations
+    )

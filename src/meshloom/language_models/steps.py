@@ -1,0 +1,162 @@
+"""A language model's designs: for each step, the blocks that it runs, each mapped and proved once."""
+
+from collections.abc import Callable, Hashable
+from itertools import pairwise
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from meshloom.cost.estimate import Estimate
+from meshloom.design.certificate import Certificate
+from meshloom.design.design import Design
+from meshloom.design.seal import sealed
+from meshloom.errors import CheckFailed
+from meshloom.frontend.llm.blocks import BlockBuilder, ModelBlock
+from meshloom.ir.collective import Collective
+from meshloom.ir.rounding import ceil_div
+from meshloom.ir.workload import Options
+from meshloom.language_models.request import ModelRequest
+from meshloom.mapping.collectives import map_collective
+from meshloom.pipeline import families
+from meshloom.pipeline.graphs import map_calls
+from meshloom.pipeline.graphs.parts import MappedPart, PartMapper
+from meshloom.verify import certify
+
+MAX_BOUNDS = 4
+"""A design serves every context up to its bound, and reads that much of the cache. So a long run has several."""
+WASTE = 0.03
+"""It has more than one only if one would read this share more than is needed, of a step's weights."""
+
+
+class MappedBlock(NamedTuple):
+    """`parts` has the name and the mapped part of each call, in order."""
+
+    design: Design
+    outputs: dict[str, str]
+    parts: list[tuple[str, MappedPart]]
+    estimate: Estimate
+    certificate: Certificate
+
+
+class ExpertLoad(NamedTuple):
+    """Tokens are taken to spread evenly over as many experts as they can: `working` of them, `share` tokens each.
+    However they spread, their answers fit in `slots` rows."""
+
+    working: int
+    share: int
+    slots: int
+
+
+class ModelStep(NamedTuple):
+    """The blocks for `tokens` tokens of each sequence, up to a context of `bound`, which runs `repeats` times.
+    `attention` has a block for each window. A pipeline's stages hand on with `send`."""
+
+    tokens: int
+    bound: int
+    repeats: int
+    embedding: MappedBlock
+    projection: MappedBlock
+    attention: dict[int, MappedBlock]
+    experts: tuple[ExpertLoad, MappedBlock, MappedBlock] | None
+    send: MappedBlock | None
+
+    def layer(self, window: int) -> list[tuple[MappedBlock, int]]:
+        """Each block of a layer, and how often it runs there."""
+        mixing = [(self.experts[1], self.experts[0].working), (self.experts[2], 1)] if self.experts else []
+        return [(self.projection, 1), (self.attention[window], 1), *mixing]
+
+
+class ModelDesigns:
+    """A pipeline's stages work on `microbatches` at once, each of `sequences` of the batch's users."""
+
+    def __init__(self, request: ModelRequest, options: Options) -> None:
+        self.request, self.options = request, replace(options, chips=request.stage_chips, pipeline=1)
+        self._mapper, self._blocks = PartMapper(request.target, {}), dict[Hashable, MappedBlock]()
+        self._proofs: dict[int, Certificate] = {}
+        self.sequences = ceil_div(request.batch, min(request.batch, request.pipeline))
+        self.microbatches = ceil_div(request.batch, self.sequences)
+        chunk, chunks = request.chunk, ceil_div(request.prompt, request.chunk)
+        self.prefill = [
+            self._step(1, chunk, last * chunk, count, chunks > 1) for last, count in _runs(chunks, MAX_BOUNDS)
+        ]
+        reads = request.kv_bytes() - request.kv_bytes(context=request.prompt)
+        bounds = min(MAX_BOUNDS, 1 + int(reads / (2 * WASTE * (request.weight_bytes() + request.kv_bytes()))))
+        self.decode = [
+            self._step(self.sequences, 1, request.prompt + last, count, True)
+            for last, count in _runs(request.generate, bounds)
+        ]
+        self.first_head, self.head = (self._block(BlockBuilder.head, each, 1) for each in (1, self.sequences))
+
+    def _step(self, sequences: int, tokens: int, bound: int, repeats: int, moves: bool) -> ModelStep:
+        """If it `moves`, its tokens may be at any place in the context."""
+        model, rows, shape = self.request.model, sequences * tokens, (sequences, tokens)
+        attention = {}
+        for window in dict.fromkeys(model.windows):
+            capacity = min(bound, window + tokens - 1) if window else bound
+            acting = window * (0 < window < capacity)
+            attention[window] = self._block(BlockBuilder.attention, *shape, capacity, acting, None if moves else 0)
+        experts = None
+        if model.experts:
+            working = min(model.experts, rows * model.chosen)
+            share = ceil_div(rows * model.chosen, working)
+            load = ExpertLoad(working, share, rows * model.chosen + working * (share - 1))
+            experts = (
+                load,
+                self._block(BlockBuilder.expert, *shape, share),
+                self._block(BlockBuilder.mixture, *shape, load.slots),
+            )
+        embedding, projection = (
+            self._block(build, *shape) for build in (BlockBuilder.embedding, BlockBuilder.projection)
+        )
+        step = ModelStep(tokens, bound, repeats, embedding, projection, attention, experts, self._send(rows))
+        _check_shards([embedding, *(block for window in attention for block, _ in step.layer(window))])
+        return step
+
+    def _block(self, build: Callable[..., ModelBlock], sequences: int, tokens: int, *sizes: int | None) -> MappedBlock:
+        request = self.request
+        if (key := (build, sequences, tokens, sizes)) not in self._blocks:
+            builder = BlockBuilder(request.model, request.formats, request.stage_chips, sequences, tokens)
+            graph, outputs = build(builder, *sizes)
+            # A block with no weights is small, and each chip runs it whole.
+            options = self.options if any(each.weight for each in graph.tensors) else replace(self.options, chips=1)
+            mapped = map_calls(graph, request.target, options, {}, mapper=self._mapper)
+            parts = [(call.name, part) for call, part in zip(mapped.calls, mapped.parts, strict=True)]
+            self._blocks[key] = self._proved(mapped.design(graph, (), request.target, options), outputs, parts)
+        return self._blocks[key]
+
+    def _send(self, rows: int) -> MappedBlock | None:
+        request, precision = self.request, self.request.formats.activations
+        if request.pipeline == 1:
+            return None
+        send = Collective("send", request.stage_chips, rows * request.model.hidden, precision, precision)
+        design = map_collective(send, request.target, self.options)
+        return self._proved(design, {}, [("send", MappedPart(design, families.estimate(design)))])
+
+    def _proved(self, design: Design, outputs: dict[str, str], parts: list[tuple[str, MappedPart]]) -> MappedBlock:
+        for part in design.parts:
+            if id(part) not in self._proofs:
+                self._proofs[id(part)] = certify(part)
+        certificate = certify(design, [self._proofs[id(part)] for part in design.parts])
+        if certificate.verdict == "refuted":
+            raise CheckFailed(f"the design is refuted: {'; '.join(certificate.failures)}", certificate=certificate)
+        return MappedBlock(sealed(design), outputs, parts, families.estimate(design), certificate)
+
+
+def _runs(count: int, pieces: int) -> list[tuple[int, int]]:
+    """1 to `count` in runs of about equal length: each run's last number, and its length."""
+    ends = sorted({count * piece // pieces for piece in range(pieces + 1)})
+    return [(last, last - before) for before, last in pairwise(ends)]
+
+
+def _check_shards(blocks: list[MappedBlock]) -> None:
+    """What one block leaves sharded, the others must want in those very shards, since nothing moves between blocks."""
+    left: dict[str, int | str] = {}
+    for block in blocks:
+        shards = next((step.witness for step in block.design.rewrites if step.kind == "sharding"), {})
+        for tensor in block.design.tensors:
+            name, run = shards.get(tensor.name, (tensor.name, 0))
+            if tensor.role == "input" and left.get(str(name), 0) not in (0, run):
+                raise CheckFailed(f"{block.design.workload.name} wants '{name}' in other shards than it is left in")
+        left |= {result: shards.get(tensor, ("", 0))[1] for result, tensor in block.outputs.items()}
+    if left["x"]:
+        raise CheckFailed("a layer leaves its result in shards")

@@ -1,0 +1,112 @@
+"""From the blocks' cycles to the time of a token: for our own designs, or under the limits of the vendor's runtime."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from meshloom.cost.collectives import link_load
+from meshloom.ir.collective import Collective
+from meshloom.language_models.steps import MappedBlock, ModelDesigns, ModelStep
+from meshloom.pipeline.graphs.parts import MappedPart
+from meshloom.target.system import VendorRuntime
+
+_BOUNDS = {"dram": "memory", "compute": "compute"}
+
+
+Runs = list[tuple[MappedBlock, float]]
+"""Blocks, and how often each runs."""
+
+
+class PhaseTime:
+    """The microseconds of the whole prompt, or of one token: by call in `shares`, and by what binds in `limits`.
+    `dram_bytes` is what all chips move meanwhile."""
+
+    def __init__(self) -> None:
+        self.shares, self.limits = defaultdict[str, float](float), defaultdict[str, float](float)
+        self.dram_bytes = 0.0
+
+    @property
+    def time_us(self) -> float:
+        return sum(self.limits.values())
+
+    def add(self, time_us: float, limit: str, call: str = "") -> None:
+        if time_us > 1e-9:
+            self.limits[limit] += time_us
+            self.shares[call] += time_us * bool(call)
+
+
+class ModelClock:
+    """With no `runtime`, times are those of the designs as they are."""
+
+    def __init__(self, designs: ModelDesigns, runtime: VendorRuntime | None) -> None:
+        self.designs, self.request, self.runtime = designs, designs.request, runtime
+
+    def prefill_runs(self) -> Runs:
+        runs = [(block, count * step.repeats) for step in self.designs.prefill for block, count in self._runs(step)]
+        return [*runs, (self.designs.first_head, 1)]
+
+    def decode_runs(self) -> Runs:
+        """For a token, in the mean."""
+        steps = ((step, step.repeats / self.request.generate) for step in self.designs.decode)
+        return [
+            *((block, count * share) for step, share in steps for block, count in self._runs(step)),
+            (self.designs.head, 1),
+        ]
+
+    def prefill(self) -> PhaseTime:
+        """One user's prompt, a chunk after another, up to the first token."""
+        phase = self._added(self.prefill_runs())
+        if self.runtime:
+            phase.add(self.runtime.first_token_us + self._sampling(1), "the host")
+        return phase
+
+    def decode(self) -> PhaseTime:
+        """A pipeline's microbatches wait for its slowest stage."""
+        designs, request, phase = self.designs, self.request, self._added(self.decode_runs())
+        head = self._added([(designs.head, 1)]).time_us
+        layer = (phase.time_us - head) / request.model.layers
+        fewest, longer = divmod(request.model.layers, request.pipeline)
+        slowest = max((fewest + bool(longer)) * layer, fewest * layer + head)
+        phase.add(designs.microbatches * slowest - phase.time_us, "the slowest stage")
+        phase.dram_bytes *= designs.microbatches
+        if self.runtime:
+            phase.add(self.runtime.host_us + self._sampling(request.batch), "the host")
+        return phase
+
+    def _runs(self, step: ModelStep) -> Iterator[tuple[MappedBlock, float]]:
+        yield step.embedding, 1
+        for window, layers in Counter(self.request.model.windows).items():
+            yield from ((block, count * layers) for block, count in step.layer(window))
+        if step.send:
+            yield step.send, self.request.pipeline - 1
+
+    def _added(self, runs: Runs) -> PhaseTime:
+        phase, target = PhaseTime(), self.request.target
+        for block, count in runs:
+            for name, part in block.parts:
+                limit = "links between chips" if part.design.transfers else _BOUNDS[part.estimate.bound]
+                phase.add(count * self._call_us(part), limit, name)
+                phase.dram_bytes += count * part.estimate.dram_bytes * self.request.stage_chips
+            if block.design.parts and not (self.runtime and self.runtime.fuses == "layer"):
+                cycles = target.reconfigure_cycles + sum(block.design.reconfigurations)
+                phase.add(count * cycles / target.sustained_ghz / 1e3, "reconfiguring")
+        return phase
+
+    def _call_us(self, part: MappedPart) -> float:
+        runtime, (design, estimate) = self.runtime, part
+        own = estimate.modeled_cycles / design.target.sustained_ghz / 1e3
+        if not runtime:
+            return own
+        if isinstance(design.workload, Collective):
+            return collective_us(part, runtime)
+        return runtime.dispatch_us + own / (runtime.multiplying if estimate.bound == "compute" else runtime.streaming)
+
+    def _sampling(self, users: int) -> float:
+        assert self.runtime
+        return users * self.request.model.vocabulary * self.runtime.logit_ns / 1e3
+
+
+def collective_us(part: MappedPart, runtime: VendorRuntime) -> float:
+    links, (hops, block_bytes) = part.design.target.interconnect, link_load(part.design)
+    assert links
+    sending = block_bytes / (links.bytes_per_ns * runtime.link_share) / 1e3
+    return runtime.collective_us + hops * (runtime.hop_us + sending)
