@@ -7,6 +7,9 @@ from meshloom.design import events
 from meshloom.design.design import Design
 from meshloom.design.events import Events
 
+DRAM_HOPS = "dram_hops"
+"""Hops of bytes that are asked of DRAM, where the links carry all that it gives."""
+
 
 def activity(design: Design, dram_bytes: int) -> dict[str, int]:
     """`dram_bytes` is the timing model's count of whole bursts. The tiers share it as they do the bytes asked for."""
@@ -14,6 +17,7 @@ def activity(design: Design, dram_bytes: int) -> dict[str, int]:
     tiers = [name for name in map(events.dram_bytes, ("hbm", "ddr", "sram")) if counts[name]]
     asked = sum(counts[name] for name in tiers)
     scaled = {name: counts[name] * dram_bytes / asked for name in tiers}
+    scaled[events.HOPS] = counts[events.HOPS] + counts.pop(DRAM_HOPS, 0) * dram_bytes / (asked or 1)
     return {name: round(count) for name, count in sorted({**counts, **scaled}.items()) if round(count)}
 
 

@@ -3,12 +3,27 @@
 from collections import defaultdict
 from math import prod
 
+from meshloom.cost.activity import DRAM_HOPS
 from meshloom.cost.activity.programs import Counters, inside, runs, times
 from meshloom.design import events
+from meshloom.design.access import Affine
 from meshloom.design.design import Design, Phase
 from meshloom.design.program import Op
 from meshloom.design.tensix import Load, Math, Movement, Multicast, Multiply, Pack, Packer, Read, Write
 from meshloom.design.tensix_distances import Distances
+from meshloom.design.tensix_groups import (
+    Contract,
+    Gather,
+    Reduce,
+    Retile,
+    Scatter,
+    Sweep,
+    Unpack,
+    Vector,
+    subblock,
+    subblock_area,
+)
+from meshloom.design.tensix_storage import element_bytes
 from meshloom.target.tensix import PASSES, TILE, Tensix, tile_bytes
 
 
@@ -32,6 +47,7 @@ class _Tally:
         self.counts: dict[str, float] = defaultdict(float)
         self.buffers = {buffer.name: buffer for buffer in phase.buffers}
         self.dram, self.distances = events.dram_bytes(design.target.dram.tier), Distances(phase, design.target)
+        self.target, self.tensors = design.target, {tensor.name: tensor for tensor in design.tensors}
         self.accumulates = False
 
     def _bytes(self, buffer: str, tiles: float) -> float:
@@ -43,14 +59,23 @@ class _Tally:
 
     def _transfer(self, tensor: str, size: float, writes: bool, core: int, noc: int) -> None:
         near, far = (events.SRAM_READ, events.SRAM_WRITE) if writes else (events.SRAM_WRITE, events.SRAM_READ)
+        spread = bool(self.tensors[tensor].shard)
+        on_chip, hops = spread or tensor in self.buffers, size * self.distances.mean(core, tensor, noc, writes, spread)
         self.counts[near] += size
-        self.counts[far if tensor in self.buffers else self.dram] += size
-        self.counts[events.HOPS] += size * self.distances.mean(core, tensor, noc, writes)
+        self.counts[far if on_chip else self.dram] += size
+        self.counts[events.HOPS if on_chip else DRAM_HOPS] += hops
 
     def movement(self, op: Op, counters: Counters, core: int, opening: Movement) -> None:
         if isinstance(op, Read | Write):
             size = self._bytes(op.buffer, inside(op.origin, (1, *self._slot(op.buffer)), op.limit, counters))
             self._transfer(op.tensor, size, isinstance(op, Write), core, opening.noc)
+        elif isinstance(op, Gather | Scatter) and op.window.tensor:
+            unit = 1 if op.grain == "tiles" else TILE
+            sides = dict(zip((op.rows, op.columns), (unit * side for side in self._slot(op.buffer)), strict=True))
+            extent = [sides.get(axis, 1) for axis in range(len(op.origin))]
+            count = inside([*map(Affine.times, op.origin, extent)], extent, op.window.shape, counters)
+            size = self._bytes(op.buffer, count) if unit == 1 else count * element_bytes(self.tensors[op.window.tensor])
+            self._transfer(op.window.tensor, size, isinstance(op, Scatter), core, opening.noc)
         elif isinstance(op, Multicast) and opening.fanout:
             size = self._bytes(op.buffer, times(counters) * prod(self._slot(op.buffer)))
             self.counts[events.SRAM_READ] += size
@@ -75,3 +100,26 @@ class _Tally:
             self.accumulates = op.accumulate
         elif isinstance(op, Pack):
             self._pack(op.buffer, count * prod(op.shape), self.accumulates)
+        elif isinstance(op, Retile):
+            self._unpack(op.source, count)
+            self._pack(op.buffer, count * prod(self._slot(op.buffer)), False)
+        elif isinstance(op, Sweep):
+            self._sweep(op, count, opening)
+
+    def _unpack(self, buffer: str, count: int) -> None:
+        self.counts[events.SRAM_READ] += self._bytes(buffer, count * prod(self._slot(buffer)))
+
+    def _sweep(self, op: Sweep, count: int, opening: Math) -> None:
+        """A product reads its operands again for each subblock."""
+        shape = self._slot(op.buffer)
+        for step in op.steps:
+            if isinstance(step, Contract):
+                part = subblock(*shape, subblock_area(op, self.target.dst_tiles(opening.accumulator)))
+                self._multiply(step.a, step.b, part, count * prod(shape) / prod(part) * self._slot(step.a)[1], opening)
+            if isinstance(step, Unpack | Reduce):
+                self._unpack(step.buffer, count)
+            if isinstance(step, Vector | Reduce):
+                tiles = prod(self._slot(step.buffer) if isinstance(step, Reduce) else shape)
+                for name in events.operations(step.op, "fp32", "int32"):
+                    self.counts[name] += count * tiles * TILE**2
+        self._pack(op.buffer, count * prod(shape), op.accumulate)

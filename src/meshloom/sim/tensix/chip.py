@@ -5,16 +5,18 @@ from itertools import product
 
 import numpy as np
 
+from meshloom.design import events
 from meshloom.design.design import Buffer
 from meshloom.design.engines import ports_of
 from meshloom.design.tensix import Triple
+from meshloom.design.tensix_distances import Distances
 from meshloom.design.wiring import leaf_hops
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.gemm import Gemm
 from meshloom.sim.engine import Process
 from meshloom.sim.machine import Machine
-from meshloom.target.tensix import NETWORKS, TILE, Tensix, tiles
+from meshloom.target.tensix import NETWORKS, TILE, Tensix, tile_bytes, tiles
 
 
 def rubbish(values: Array) -> float | int:
@@ -61,6 +63,8 @@ class Chip:
             {port.buffer: channel for channel, port in ports_of(stage, phase).items() if not port.remote}
             for stage in phase.stages
         ]
+        self.events, self.distances = machine.events, Distances(phase, target)
+        self.events.counts[events.CONFIGURED] += len({process.stage.units[0] for process in machine.processes})
         self._rings: dict[tuple[int, str], Array] = {}
         self._free_at: dict[object, float] = defaultdict(float)
 
@@ -102,6 +106,24 @@ class Chip:
             homes = [home.units[place] if place < len(home.units) else -1 for place in places]
         if any(other != unit and (other, unit, NETWORKS[noc], writing) not in self.routed for other in homes):
             raise CheckFailed(f"deadlock: {process.stage.name} waits for {tensor}, but no route joins them")
+
+    def used(self, buffer: str, elements: float, writes: bool = False) -> None:
+        """Counts an engine's access to its own L1."""
+        self.events.touched(elements / TILE**2 * tile_bytes(self.machine.buffers[buffer].precision), writes)
+
+    def multiplied(self, a: str, macs: float, passes: int) -> None:
+        self.events.counts[f"{events.PASS} {self.machine.buffers[a].precision}"] += macs * passes
+
+    def crossed(self, process: Process, noc: int, tensor: str, size: float, writes: bool) -> None:
+        """Counts bytes between an engine and a tensor's home."""
+        spread = bool(self.declared[tensor].shard)
+        self.events.counts[events.HOPS] += size * self.distances.mean(
+            process.stage.units[0], tensor, noc, writes, spread
+        )
+        if spread or tensor in self.machine.buffers:
+            self.events.touched(size, writes)
+        else:
+            self.events.counts[events.dram_bytes(self.target.dram.tier)] += size
 
     def through_dram(self, size: int, noc: int, writing: bool, beside: int | None = None) -> float:
         """When `size` bytes will have passed. The banks, and the links around them, serve engines in turn. A core

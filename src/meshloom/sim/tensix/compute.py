@@ -75,6 +75,7 @@ class ComputeEngine:
         dst[...] = dst + 2 * block if mode == "add" else block
         if self.unpacker.buffer != op.buffer or (precision is Precision.Int32 and not op.direct):
             dst[...] = rubbish(dst)
+        self.chip.used(op.buffer, dst.size)
         return height * width * self.target.load_cycles(precision)
 
     def _multiply(self, op: Multiply) -> float:
@@ -86,6 +87,9 @@ class ComputeEngine:
             multiply(dst, a, turned(b) if op.transpose_b else b, PASSES[math.fidelity], math.accumulator)
         else:
             dst[...] = rubbish(dst)
+        self.chip.used(op.a, a.size)
+        self.chip.used(op.b, b.size)
+        self.chip.multiplied(op.a, dst.size * a.shape[1], PASSES[math.fidelity])
         formats = self.buffers[op.a].precision, self.buffers[op.b].precision
         return op.steps * self.target.step_cycles(op.shape, math.fidelity, *formats)
 
@@ -102,4 +106,6 @@ class ComputeEngine:
         else:
             values = packed(values, precision)
             place[...] = rounded(place + values, precision) if packer.accumulate else values
+        self.chip.used(op.buffer, place.size, writes=True)
+        self.chip.used(op.buffer, place.size * packer.accumulate)
         return op.shape[0] * op.shape[1] * self.target.pack_cycles(precision, packer.accumulate)

@@ -6,6 +6,7 @@ from math import prod
 
 import numpy as np
 
+from meshloom.design.events import HOPS
 from meshloom.design.tensix import Barrier, Movement, Multicast, Read, SpreadRow, TensixOp, Write, ZeroPadding
 from meshloom.design.tensix_groups import Gather, GroupOp, Scatter
 from meshloom.errors import CheckFailed
@@ -91,6 +92,8 @@ class MovementEngine:
 
         count, precision = prod(map(len, spans)), chip.machine.buffers[op.buffer].precision
         done = process.clock.now + count * self.target.transfer_cycles(precision)
+        chip.used(op.buffer, count * TILE**2, not writing)
+        chip.crossed(process, self.opening.noc, op.tensor, count * tile_bytes(precision), writing)
         in_dram = op.tensor not in chip.machine.buffers
         if in_dram:
             done = max(done, chip.through_dram(count * tile_bytes(precision), self.opening.noc, writing))
@@ -110,6 +113,9 @@ class MovementEngine:
         receivers = chip.machine.shared((process.index, "receivers"), self._receivers)
         size = source.size // TILE**2 * tile_bytes(buffer.precision)
         done = process.clock.now + noc.multicast_cycles + size / noc.bytes_per_cycle
+        chip.used(op.buffer, source.size)
+        chip.used(op.buffer, source.size * len(receivers), writes=True)
+        chip.events.counts[HOPS] += size * chip.distances.multicast(process.stage.units[0], self.opening.noc)
         for unit in receivers:
             self.writes.add(partial(np.copyto, chip.ring(unit, buffer)[top : top + len(source)], source), done)
 

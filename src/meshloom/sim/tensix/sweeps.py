@@ -77,6 +77,8 @@ def retile(op: Retile, chip: Chip, process: Process) -> float:
         raise CheckFailed(f"{process.stage.name} retiles {op.source} into a slot of another size")
     formats = [chip.machine.buffers[name].precision for name in (op.source, op.buffer)]
     slot[...] = packed((as_tiles if op.flatten else as_rows)(source).copy(), formats[1])
+    chip.used(op.source, source.size)
+    chip.used(op.buffer, slot.size, writes=True)
     return int(slot.size) // TILE**2 * chip.target.retile_cycles(*formats)
 
 
@@ -95,9 +97,31 @@ def sweep(op: Sweep, chip: Chip, process: Process, settings: Math) -> tuple[int,
     shapes = {name: (each.shape[0] // TILE, each.shape[1] // TILE) for name, each in buffers.items()}
     formats = {name: each.precision for name, each in buffers.items()}
     part = subblock(*shapes[op.buffer], subblock_area(op, target.dst_tiles(settings.accumulator)))
+    _count(op, chip, slot.shape, part, settings)
     making = sum(step_cycles(step, part, shapes, formats, target, settings.fidelity) for step in op.steps)
     packing = math.prod(part) * target.pack_cycles(precision, op.accumulate)
     return slot.size // TILE**2 // math.prod(part), target.core.subblock_cycles + making, packing
+
+
+def _count(op: Sweep, chip: Chip, shape: tuple[int, ...], part: tuple[int, int], settings: Math) -> None:
+    """Each subblock of `part` tiles unpacks its own rows of one factor, and columns of the other."""
+    (rows, columns), buffers = shape, chip.machine.buffers
+    for step in op.steps:
+        match step:
+            case Contract(_, a, b):
+                depth = buffers[a].shape[1]
+                chip.multiplied(a, rows * columns * depth, PASSES[settings.fidelity])
+                chip.used(a, rows * depth * columns // (part[1] * TILE))
+                chip.used(b, depth * columns * rows // (part[0] * TILE))
+            case Unpack(_, buffer):
+                chip.used(buffer, buffers[buffer].words)
+            case Reduce(name, _, buffer):
+                chip.used(buffer, buffers[buffer].words)
+                chip.events.worked(name, buffers[buffer].words)
+            case Vector(name):
+                chip.events.worked(name, rows * columns)
+    chip.used(op.buffer, rows * columns, writes=True)
+    chip.used(op.buffer, rows * columns * op.accumulate)
 
 
 class _Dst:

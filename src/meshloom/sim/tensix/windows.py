@@ -55,12 +55,22 @@ class Windows:
             raise CheckFailed(f"{self.process.stage.name} takes {tensor.name} for paged otherwise than it is")
         if ((addresses[real] < 0) | (addresses[real] >= (pages(tensor) if tensor.paging else tensor.size))).any():
             raise CheckFailed(f"{self.process.stage.name} runs past the end of {tensor.name}")
+        self._count(op, tensor, addresses.size)
         more, done = self._timed(op, tensor, addresses, real)
         if tensor.paging:
             addresses, real = _elements(addresses, tensor)
         memory = self.chip.machine.state.tensors[tensor.name]
         move = partial(self._gather, op) if isinstance(op, Gather) else partial(self._scatter, op)
         return Started(partial(move, slot, memory, addresses, real), busy + more, busy + done)
+
+    def _count(self, op: Gather | Scatter, tensor: Tensor, count: int) -> None:
+        """What comes from DRAM is counted as it passes, since a cache fetches whole lines."""
+        size = count * (
+            tile_bytes(self.chip.machine.buffers[op.buffer].precision) if tensor.paging else element_bytes(tensor)
+        )
+        self.chip.events.touched(size, isinstance(op, Gather))
+        if tensor.shard:
+            self.chip.crossed(self.process, self.noc, tensor.name, size, isinstance(op, Scatter))
 
     def _addresses(self, op: Gather | Scatter, window: Layout, height: int, width: int) -> tuple[Array, Array]:
         """Those of the block's part inside the window, and which of them are inside its borders."""
@@ -138,6 +148,7 @@ class Windows:
             near = self.target.beside_banks
             first, *others = np.unique((rows // shard[0] * -(-width // shard[1]) + columns // shard[1]) % len(near))
             bank = int(first) if not others and not self.noc and self.site in near[first] else None
+        self.chip.crossed(self.process, self.noc, tensor.name, touched.size * size, writes)
         return self.chip.through_dram(touched.size * size, self.noc, writes, bank)
 
     def _missed(self, tensor: Tensor, addresses: Array) -> float:
