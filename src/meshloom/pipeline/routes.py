@@ -29,7 +29,14 @@ def designed(workload: Workload, target: AnyTarget, options: Options, args: Mapp
         from meshloom.pipeline.graphs import map_graph
 
         return map_graph(workload, (), target, options, args)
-    return chip.map(workload, options, args)
+    design = chip.map(workload, options, args)
+    if isinstance(workload, Gemm) and (step := chip.expansion(workload, options)):
+        from meshloom.pipeline.graphs import map_graph
+
+        with suppress(Refused):
+            rival = map_graph(workload, [step], target, options, args)
+            design = min(design, rival, key=lambda each: families.estimate(each).modeled_cycles)
+    return design
 
 
 def _on_several_chips(workload: Workload, target: AnyTarget, options: Options, args: Mapping[str, Any]) -> Design:

@@ -28,7 +28,8 @@ def estimate_group(design: Design) -> Estimate:
     parts, useful = _parts(design, found, counts)
     pricing = Pricing(found, formats, {each.name: each for each in design.tensors}, target, math.fidelity)
     work, feeds, cores = pricing.work(counts, shapes, useful), _feeds(design, stages, parts), len(phase.units)
-    costs = group_cost(work, feeds, reader_noc, cores, target)
+    readers = [op for stage in phase.stages if isinstance(op := stage.program[0], Movement) and op.processor]
+    costs = group_cost(work, feeds, reader_noc, sum(op.noc != reader_noc for op in readers) / cores, cores, target)
 
     products = [step for op, _ in found if isinstance(op, Sweep) for step in op.steps if isinstance(step, Contract)]
     cycles, launch, peak = ceil(costs.cycles), target.timing.launch_cycles, target.peak_at(math.fidelity)

@@ -206,9 +206,12 @@ def _lines(digits: list[tuple[float, int]], width: int) -> float:
     return pieces * ((span - width) / LINE_BYTES + 1 if span % LINE_BYTES else span / LINE_BYTES)
 
 
-def group_cost(work: Work, feeds: Mapping[str, Feed], reader_noc: int, cores: int, target: Tensix) -> GroupCost:
+def group_cost(
+    work: Work, feeds: Mapping[str, Feed], reader_noc: int, swapped: float, cores: int, target: Tensix
+) -> GroupCost:
     """Gathering, computing and scattering overlap, but for the first block and the last. An engine that also writes
-    gathers nothing meanwhile, so what it feeds starts each block of results late."""
+    gathers nothing meanwhile, so what it feeds starts each block of results late. The share `swapped` of the cores have
+    their engines on the other NOCs."""
     noc, dram = target.noc, target.dram
     busy, first, remote, links = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0], [0.0] * 4
     last = moved = beside = blocks = queued = 0.0

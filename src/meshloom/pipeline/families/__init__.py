@@ -11,6 +11,7 @@ from meshloom.design.design import Design
 from meshloom.errors import BadInput
 from meshloom.interp.arithmetic import Arithmetic
 from meshloom.ir.collective import Collective
+from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
@@ -44,6 +45,14 @@ class Family(ABC, Generic[Chip]):
     @abstractmethod
     def emit(self, design: Design, args: Mapping[str, Any]) -> dict[str, str]:
         """The chip's code: each file's text, by its path."""
+
+    def prepare(self, graph: Graph, options: Options) -> list[Rewrite]:
+        """The transformations that a graph takes before it is fused."""
+        return []
+
+    def expansion(self, gemm: Gemm, options: Options) -> Rewrite | None:
+        """A product as a graph, where that may map better than the product as it is."""
+        return None
 
     def declines(self, group: Graph) -> str:
         """Why the chip cannot run these operations as one call, or nothing if it may."""

@@ -13,10 +13,14 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import Family
-from meshloom.target.tensix import PASSES, Tensix
+from meshloom.target.tensix import PASSES, Tensix, tiles
 
 if TYPE_CHECKING:
     from meshloom.transform.lowering import Form
+
+_NARROW = {Precision.Bf16, Precision.Bfp8, Precision.Bfp4}
+_LARGE_TILES = 512
+"""An operand of so many tiles takes a few launches' time to read."""
 
 
 class TensixFamily(Family[Tensix]):
@@ -33,6 +37,29 @@ class TensixFamily(Family[Tensix]):
         assert isinstance(workload, Gemm)
         return map_gemm(workload, self.target, options)
 
+    def prepare(self, graph: Graph, options: Options) -> list[Rewrite]:
+        from meshloom.mapping.tensix.groups.preparing import prepared
+
+        return prepared(graph, self.target, options)
+
+    def expansion(self, gemm: Gemm, options: Options) -> Rewrite | None:
+        """A group's mapper can split K and put readers beside the banks. Its results are at most 16 bits wide, and it
+        reads their padding to no effect only where a block format's faces are whole."""
+        formats = {gemm.precision(name) for name in "ABC"}
+        ragged = gemm.precision("C").startswith("bfp") and gemm.n % 16
+        if options != Options(seed=options.seed, fidelity=options.fidelity) or not formats <= _NARROW or ragged:
+            return None
+        if gemm.batch > 1 or gemm.operands or not self._is_thin(gemm):
+            return None
+        from meshloom.transform.expansion import expanded
+
+        return expanded(gemm)
+
+    def _is_thin(self, gemm: Gemm) -> bool:
+        """Whether a large product has too few rows or columns, or too few results, to keep the matrix units busy."""
+        m, n, k = map(tiles, (gemm.m, gemm.n, gemm.k))
+        return k * max(m, n) >= _LARGE_TILES and (min(m, n) <= 2 or 4 * m * n <= self.target.cores)
+
     def declines(self, group: Graph) -> str:
         from meshloom.mapping.tensix.groups.fusing import declines
 
@@ -44,8 +71,10 @@ class TensixFamily(Family[Tensix]):
         return joins(group, self.target)
 
     def forms(self, group: Graph) -> "tuple[Form, ...]":
-        unplaced = all(each.paging is None for each in group.tensors)
-        return ("matmul",) if unplaced and _plain_product(group) else ("group",)
+        if any(each.paging is not None for each in group.tensors) or not (gemm := _plain_product(group)):
+            return ("group",)
+        narrow = {each.precision for each in group.tensors if each.role != "temporary"} <= _NARROW
+        return ("matmul", "group") if narrow and self._is_thin(gemm) else ("matmul",)
 
     def place(self, graph: Graph, options: Options) -> Rewrite:
         """A plain product that shares no tensor with another call has a mapper of its own."""
@@ -55,7 +84,7 @@ class TensixFamily(Family[Tensix]):
 
         def stands_alone(call: Call) -> bool:
             alone = all(users[name] == 1 for name in (*call.sources, *call.destinations))
-            return alone and isinstance(call.callee, Graph) and _plain_product(call.callee)
+            return alone and isinstance(call.callee, Graph) and bool(_plain_product(call.callee))
 
         return place(graph, self.target, not options.no_fuse, stands_alone)
 
@@ -85,11 +114,11 @@ class TensixFamily(Family[Tensix]):
         return metalium.files(design, args)
 
 
-def _plain_product(group: Graph) -> bool:
+def _plain_product(group: Graph) -> Gemm | None:
     from meshloom.transform.to_matmul import to_matmul
 
     product = (call := to_matmul(group)) and call.callee
-    return isinstance(product, Gemm) and not product.operands
+    return product if isinstance(product, Gemm) and not product.operands else None
 
 
 FAMILY = TensixFamily

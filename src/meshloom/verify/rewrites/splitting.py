@@ -55,14 +55,14 @@ def _check_group(old: Graph, new: Graph, ordered: bool, findings: Findings) -> N
         if (twin := next(twins, None)) is None:
             raise Refuted(f"{name} is no value of the group")
         was = theirs[names.setdefault(name, twin.result.tensor)]
-        wider = not is_cast(twin, theirs) and _holds(tensor, was)
+        wider = not is_cast(twin, theirs) and holds(tensor, was)
         require(tensor.size == was.size and (tensor.precision == was.precision or wider), f"{name} has another format")
         stored.add(name)
         findings.steps += 1
     require(all(op.result.tensor in stored for op, _ in forms if op.result.tensor in outside[0]), "a result is lost")
 
 
-def _holds(ours: Tensor, theirs: Tensor) -> bool:
+def holds(ours: Tensor, theirs: Tensor) -> bool:
     return ours.precision.is_float == theirs.precision.is_float and ours.precision.bits >= max(
         32, theirs.precision.bits
     )
@@ -89,8 +89,8 @@ def _joined(
     while pending:
         first = pending.pop(0)
         parts = tensors[first.result.tensor]
-        if pending and first.combiner and (whole := _as_one(first, pending[0])) and parts.role == "temporary":
-            require(_holds(parts, tensors[whole.result.tensor]), f"{parts.name} loses digits")
+        if pending and first.combiner and (whole := as_one(first, pending[0])) and parts.role == "temporary":
+            require(holds(parts, tensors[whole.result.tensor]), f"{parts.name} loses digits")
             if first.combiner in ("fadd", "fmul"):
                 require(not ordered, "a float sum is reordered, against the options")
                 findings.assume("float sums and products may be reassociated")
@@ -99,7 +99,7 @@ def _joined(
         yield first
 
 
-def _as_one(partial: Operation, final: Operation) -> Operation | None:
+def as_one(partial: Operation, final: Operation) -> Operation | None:
     """The one reduction that they make, if the second combines exactly what the first writes."""
     match final.reads, final.body:
         case [read], [Assign(value=Var(name))] if name == read.name and not (read.lookup or read.layout.borders):

@@ -34,7 +34,7 @@ def assemble(plan: Plan) -> Phase:
         firsts = {first_of(each): parts[each] * plan.counts[each] for each in lowering.divisible}
         fabric.program(unit, engines.compute, compute, channels)
         for processor, stage in zip(_PROCESSORS, (engines.writer, engines.reader), strict=True):
-            noc = _PROCESSORS[plan.reader_noc ^ (not processor)]
+            noc = _noc(plan, unit, processor)
             text, used = movement(processor, (unit, processor) in receivers)
             arguments = {name: first for name, first in firsts.items() if name in used}
             fabric.program(
@@ -43,6 +43,10 @@ def assemble(plan: Plan) -> Phase:
     blocks = tuple(block * (each < dimensions.tiled) for each, block in enumerate(plan.blocks))
     schedule = GroupSchedule(*terms.variables, dimensions.variables, blocks, plan.banked)
     return replace(fabric.builder.finish(schedule), router="noc-fixed")
+
+
+def _noc(plan: Plan, unit: int, processor: int) -> Literal[0, 1]:
+    return _PROCESSORS[plan.reader_noc ^ (not processor) ^ (unit in plan.swapped)]
 
 
 def _add_buffers(fabric: Fabric, plan: Plan) -> None:
@@ -69,10 +73,10 @@ def _add_multicasts(fabric: Fabric, plan: Plan) -> tuple[dict[tuple[int, int], F
         shared = [name for name, feed in plan.feeds.items() if feed.engine == processor and feed.sharers > 1]
         if not shared:
             continue
-        gather, noc = plan.text.transfers[shared[0]], plan.reader_noc ^ (not processor)
+        gather = plan.text.transfers[shared[0]]
         assert isinstance(gather, Gather)
         for line in fabric.lines(bool(plan.sharing.along_row(gather))):
-            ends = {unit: (fabric.engines[unit][0 if processor else 2], noc) for unit in line}
+            ends = {unit: (fabric.engines[unit][0 if processor else 2], _noc(plan, unit, processor)) for unit in line}
             fanouts[line[0], processor] = fabric.multicast(shared[0], ends, shared)
             receivers.update((unit, processor) for unit in line[1:])
     return fanouts, receivers

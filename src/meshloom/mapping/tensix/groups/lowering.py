@@ -256,7 +256,7 @@ class Lowering:
         """Online softmax: each chunk raises the running maximum, and scales the sums so far to match."""
         peak, (along,) = softmax.peak, self.dimensions.lanes(wanted.over)
         row = next(iter(self.dimensions.lanes(peak.variables)), None)
-        side = frame.index(row)
+        side, least = frame.index(row), _LOWEST if peak is softmax.largest else operands(peak)[0][1].literal
 
         def framed(term: Term) -> Frame:
             other = next((lane for lane in self.dimensions.lanes(term.variables) if lane != row), None)
@@ -265,12 +265,12 @@ class Lowering:
         scope = max((self._scope(each, loops) for each in softmax.sums), key=lambda each: each.depth)
         totals = {each: self._slot("total", _WIDE, framed(each), 2) for each in (peak, *softmax.sums)}
         for each, name in totals.items():
-            self._fill(scope, name, _sweep(name, [Fill(0, _LOWEST if each is peak else _ZERO)]))
+            self._fill(scope, name, _sweep(name, [Fill(0, least if each is peak else _ZERO)]))
 
         def step(inner: Open, body: _Scope) -> None:
             before, own = totals[peak], framed(peak)
             body.ops.append(Wait(self._channel(before), "token"))
-            raised = [*self._fold(peak, own, 0, inner, []), Unpack(1, before), Vector("fmax", 0, (0, 1))]
+            raised = [*self._fold(softmax.largest, own, 0, inner, []), Unpack(1, before), Vector("fmax", 0, (0, 1))]
             now = self._running[peak] = self._made(body, _WIDE, own, raised)
             fall: list[TileStep] = [Unpack(0, before), Unpack(1, now), Vector("fsub", 0, (0, 1))]
             scale = self._made(body, _WIDE, own, [*fall, Vector("exp", 0, (0,))])

@@ -1,6 +1,7 @@
 """Decides which of a group's values are kept in L1, and which are made in DST where they are used."""
 
 from collections import defaultdict
+from math import isfinite
 from typing import NamedTuple
 
 from meshloom.design.tensix_groups import IMMEDIATES, UNPACKED_EXACT
@@ -15,9 +16,11 @@ _COMMUTING = ("fadd", "fmul", "fmin", "fmax", "feq", "fne")
 
 
 class Softmax(NamedTuple):
-    """The `sums` along one dimension whose terms all have the factor exp(x - `peak`), where `peak` is x's largest."""
+    """The `sums` along one dimension whose terms all have the factor exp(x - `peak`), where `peak` is x's `largest`,
+    or the larger of that and a literal."""
 
     peak: Term
+    largest: Term
     sums: tuple[Term, ...]
 
 
@@ -86,7 +89,16 @@ class Registers:
             if power.op != "exp" or (shifted := power.args[0]).op != "fsub":
                 continue
             scores, peak = shifted.args
-            if (peak.op, peak.over, peak.args) != ("fmax", fold.over, (scores,)):
+            guarded = (
+                peak.op == "fmax"
+                and not peak.over
+                and isfinite(operands(peak)[0][1].literal.value)
+                and operands(peak)[1] == 1
+            )
+            largest = operands(peak)[0][0] if guarded else peak
+            if (largest.op, largest.over, largest.args) != ("fmax", fold.over, (scores,)) or len(
+                self.users[largest]
+            ) > 1:
                 continue
             weighted = [user for user in self.users[power] if user and user.op == "fmul" and not user.over]
             sums = [user for each in (power, *weighted) for user in self.users[each] if user not in weighted]
@@ -95,7 +107,7 @@ class Registers:
             )
             plain = all(each and each.op == "fadd" and each.over == fold.over for each in sums)
             if alone and plain and len(self.dimensions.of(fold.over)) == len(self.dimensions.lanes(fold.over)) == 1:
-                return Softmax(peak, tuple(each for each in sums if each))
+                return Softmax(peak, largest, tuple(each for each in sums if each))
         return None
 
     def _fit(self, term: Term) -> int:

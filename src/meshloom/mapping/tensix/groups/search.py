@@ -27,6 +27,7 @@ from meshloom.target.tensix import PASSES, Fidelity, full_fidelity, tile_bytes
 TRIED_SHARINGS, FINALISTS = 16, 3
 LIKELY_TILES = 8
 """A block about so many tiles long hides its latencies, and does not delay the start by much."""
+SWAP_PERIODS = (8, 6, 4)
 CACHES = 2
 """Circular buffers that are left for the engines' caches."""
 
@@ -54,6 +55,7 @@ class Plan(NamedTuple):
     feeds: dict[str, Feed] = {}
     reader_noc: int = 0
     banked: dict[str, Pair] = {}
+    swapped: frozenset[int] = frozenset()
 
 
 def _rank(plan: Plan) -> tuple[float, int, int]:
@@ -85,7 +87,7 @@ class _Space:
         self.extents = [self.dimensions.extent(each) for each in range(len(self.dimensions.sizes))]
         self.folded = self.dimensions.of(frozenset[int]().union(*(term.over for term in self.terms.every)))
         self._routes: dict[object, Route] = {}
-        self.text, self.plan = cache(self._text), cache(self._plan)
+        self.text, self.plan, self._swaps = cache(self._text), cache(self._plan), cache(self._swapped)
         self.pinned = self._pinned()
 
     def shares(self, sharing: Sharing) -> list[int]:
@@ -196,8 +198,18 @@ class _Space:
         for written in kinds if len(kinds) == 2 else (None, *kinds):
             fed = feeds | {name: feeds[name]._replace(engine=0) for name, row in lines.items() if row is written}
             for noc in (0,) if banked or written is None else (0, 1):
-                cycles = group_cost(work, fed, noc, sharing.grid.cores, target).cycles
-                yield plan._replace(cycles=cycles, feeds=fed, reader_noc=noc, banked=banked)
+                chosen = plan._replace(feeds=fed, reader_noc=noc, banked=banked)
+                costs = group_cost(work, fed, noc, 0.0, cores := sharing.grid.cores, target)
+                yield chosen._replace(cycles=costs.cycles)
+                for swapped in (
+                    self._swaps(sharing) if 2 * costs.dram > costs.cycles and not (noc or sharing.beside) else ()
+                ):
+                    cycles = group_cost(work, fed, noc, len(swapped) / cores, cores, target).cycles
+                    yield chosen._replace(cycles=cycles, swapped=swapped)
+
+    def _swapped(self, sharing: Sharing) -> set[frozenset[int]]:
+        cores = sharing.cores(self.target)
+        return {frozenset(units) for period in SWAP_PERIODS if (units := sharing.swapped(cores, period))}
 
     def _pinned(self) -> dict[int, int]:
         """`--tile` is the block of the results, and `--tile-k` that of the products' sums."""

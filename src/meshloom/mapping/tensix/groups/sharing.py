@@ -50,6 +50,16 @@ class Sharing(NamedTuple):
                 team, found[dimension] = divmod(team, self.splits[dimension])
         return found
 
+    def swapped(self, cores: list[Core], period: int) -> set[int]:
+        """Every so many cores exchange their NOCs, so that both carry reads. None of them is first in a line."""
+        free = [
+            n
+            for n, core in enumerate(cores)
+            if (core.row or self.grid.split[0] == 1) and (core.column or self.grid.split[1] == 1)
+        ]
+        count = min(len(cores) // period, len(free) - (0 in free))
+        return set(free[::-1][:: max(1, len(free) // max(count, 1))][:count]) - {0}
+
     def along_row(self, gather: Gather) -> bool | None:
         """Whether a row of parts shares the gather's blocks, or else a column. None if neither does."""
         for row, dimension in ((False, self.down), (True, self.across)):
@@ -94,15 +104,21 @@ def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores
 def bank_shard(gather: Gather | Scatter, tensor: Tensor, sharing: Sharing, spans: Mapping[int, int]) -> Pair | None:
     """The rows and columns of tiles that are one core's, if the tensor can be sharded over the banks by them. `spans`
     are the lengths of a core's parts."""
-    if not (sharing.beside and gather.grain == "tiles" and tensor.role == "input" and tensor.tier != "sram"):
+    if not (
+        sharing.beside
+        and max(sharing.splits) > 1
+        and gather.grain == "tiles"
+        and tensor.role == "input"
+        and tensor.tier != "sram"
+    ):
         return None
     assert tensor.paging
     if prod(tensor.paging) < tensor.size:
         return None
     split, width = sharing.splits.index(max(sharing.splits)), tiles(tensor.paging[1])
     match gather.window.axes[split]:
-        case [digit] if digit.stride == 1 and digit.size == width:
-            return pages(tensor) // width, spans[split]
+        case [digit] if digit.stride * digit.size == width:
+            return pages(tensor) // width, spans[split] * digit.stride
         case [digit] if digit.stride * digit.size == pages(tensor) and not digit.stride % width:
             return spans[split] * digit.stride // width, width
     return None

@@ -8,6 +8,7 @@ induction s is then always the sum so far of exp(x - m) * w with the present m, 
 """
 
 from collections import Counter
+from math import isfinite
 
 from meshloom.design.access import Affine
 from meshloom.design.program import Loop
@@ -45,17 +46,22 @@ def after(loop: Loop, space: Space, states: list[tuple[int, Block, Block]]) -> l
             body = _at_last(space, body, rescaled[0][1], peaks[rescaled[0][1]][1])
         require(own.isdisjoint(symbols.carried[body]), "folds values that depend on the fold so far")
         total = symbols.fold(op, frozenset([dimension]), body)
+        value, at = _started(space, op, start.term, total), {n: at for n, at in update.at.items() if n != dimension}
+        found[symbol] = together(value, start, update._replace(at=at))
         kind, first, _ = symbols.forms[start.term]
-        neutral = kind == "literal" and (
-            first == Immediate.of(IDENTITIES[op]) or (op == "fmax" and first.value <= LOWEST)
-        )
-        at = {each: place for each, place in update.at.items() if each != dimension}
-        found[symbol] = together(
-            total if neutral else symbols.apply(op, start.term, total), start, update._replace(at=at)
-        )
-        if op == "fmax" and neutral and first.value > -float("inf"):
-            peaks[update.term] = symbol, total
+        if op == "fmax" and kind == "literal" and isfinite(first.value):
+            peaks[update.term] = symbol, value
     return [found[symbol] for symbol, _, _ in states]
+
+
+def _started(space: Space, op: str, start: int, total: int) -> int:
+    """A fold from `start`. Where the source does not guard a maximum, one from the lowest number stands for it: the two
+    differ only if every term is minus infinity."""
+    kind, first, _ = space.symbols.forms[start]
+    if kind == "literal" and first == Immediate.of(IDENTITIES[op]):
+        return total
+    lowest = kind == "literal" and op == "fmax" and first.value <= LOWEST
+    return total if lowest and not space.symbols.has(op, start, total) else space.symbols.apply(op, start, total)
 
 
 def _dimension(loop: Loop, space: Space, update: Block) -> int:

@@ -65,6 +65,10 @@ class Symbols:
             return self.total(sum(map(self.summands, args), Counter()))
         return args[0] if op == "round_tf32" else self.form(op, None, tuple(sorted(args)) if op in _COMMUTING else args)
 
+    def has(self, op: str, *args: int) -> bool:
+        """Whether an operation that commutes has been applied to these."""
+        return (op, None, tuple(sorted(args))) in self._numbers
+
     def summands(self, number: int) -> Counter[int]:
         op, times, args = self.forms[number]
         return Counter(dict(zip(args, times, strict=True)) if op == "fadd" else [number] * (number != self.zero))

@@ -1,0 +1,64 @@
+"""The transformations that a graph takes before its operations are fused for a Tensix chip."""
+
+from collections.abc import Callable
+from functools import partial
+from math import log, prod
+
+from meshloom.ir.graph import Graph, Operation
+from meshloom.ir.rewrites import Rewrite
+from meshloom.ir.workload import Options
+from meshloom.target.tensix import TILE, Tensix, tiles
+from meshloom.transform.iterators import rank
+from meshloom.transform.masked_scans import masked_scans
+from meshloom.transform.online_softmax import online_softmax
+from meshloom.transform.partial_folds import partial_folds
+from meshloom.transform.to_matmul import factors
+
+LONG_TILES = 64
+"""A sum that gives one core this many tiles for each of its results takes longer than a second program's launch."""
+
+
+def prepared(graph: Graph, target: Tensix, options: Options) -> list[Rewrite]:
+    """A schedule that the user gives is for the reductions as they are written, and so is a list's."""
+    steps: list[Callable[[Graph], Rewrite | None]] = [masked_scans]
+    if not options.ordered_floats:
+        steps.append(online_softmax)
+        if not (graph.independent or options.tile or options.tile_k or options.par or options.subblock or options.acc):
+            stored = {each.name for each in graph.tensors if each.role != "temporary"}
+            steps.append(partial(partial_folds, parts_of=partial(_parts, stored, target)))
+    found: list[Rewrite] = []
+    for step in steps:
+        if rewrite := step(graph):
+            assert isinstance(rewrite.result, Graph)
+            found.append(rewrite)
+            graph = rewrite.result
+    return found
+
+
+def _parts(stored: set[str], target: Tensix, fold: Operation) -> int:
+    """Enough parts to give most cores one. Each of a product's is whole tiles, and a thin one needs only the cores
+    that keep DRAM busy. A product of two temporaries may be attention's, which is better left whole to be fused."""
+    depth = rank(fold)
+    outer, inner = fold.sizes[depth], prod(fold.sizes[depth + 1 :])
+    if fold.is_contraction and depth:
+        batch, rows, columns = (prod(fold.sizes[axis] for axis in each) for each in factors(fold)[2])
+        busy, thin = batch * tiles(rows) * tiles(columns), min(rows, columns) <= TILE
+        if batch > 1 or stored.isdisjoint(fold.sources) or fold.combiner != "fadd":
+            return 1
+        wanted = min(target.cores / (1 + thin) / busy, outer * inner / (LONG_TILES / 2 * TILE))
+        choices = [
+            parts for parts in range(1, target.cores + 1) if not outer % parts and not outer // parts * inner % TILE
+        ]
+    else:
+        busy = tiles(results := prod(fold.sizes[:depth]))
+        wanted = min(target.cores * TILE / results, outer * inner / (2 * TILE))
+        choices = [parts for parts in range(1, min(outer, 4 * target.cores * TILE) + 1) if not outer % parts]
+    if 4 * busy > target.cores or outer * inner < LONG_TILES * TILE * (
+        1 if fold.macs else max(1, TILE // prod(fold.sizes[:depth]))
+    ):
+        return 1
+    return min(
+        (parts for parts in choices if outer // parts * inner > 1),
+        key=lambda parts: abs(log(parts / wanted)),
+        default=1,
+    )

@@ -1,0 +1,105 @@
+"""Online softmax: a softmax's division moves past the product that reads it, so (e / l) @ v becomes (e @ v) / l.
+
+Every sum along the keys is then one of terms exp(s - m) * w, where m is the largest score. A mapper can make all such
+sums in one pass over the keys, by rescaling them whenever m grows, and never needs to hold a whole row of scores.
+"""
+
+from collections import Counter
+from math import prod
+
+from msgspec.structs import replace
+
+from meshloom.ir.function import Apply, Assign, Var
+from meshloom.ir.graph import Call, Graph, Operation, TensorRead
+from meshloom.ir.layout import Digit, Layout, dense
+from meshloom.ir.rewrites import Rewrite
+from meshloom.ir.tensor import Tensor
+from meshloom.transform.iterators import normalised
+
+
+def online_softmax(graph: Graph) -> Rewrite | None:
+    """None if no product reads a softmax."""
+    tensors = {tensor.name: tensor for tensor in graph.tensors}
+    uses = Counter(name for node in graph.nodes for name in node.sources)
+    writes = Counter(name for node in graph.nodes for name in node.destinations)
+    makers = {
+        node.result.tensor: node
+        for node in graph.nodes
+        if isinstance(node, Operation) and writes[node.result.tensor] == 1
+        if tensors[node.result.tensor].role == "temporary"
+    }
+    nodes: list[Operation | Call] = []
+    gone, notes = set[str](), []
+    for node in graph.nodes:
+        nodes.append(node)
+        for read in node.reads if isinstance(node, Operation) and node.is_contraction else ():
+            scaling, name = makers.get(read.layout.tensor), f"{read.layout.tensor} (unscaled)"
+            assert isinstance(node, Operation)
+            if scaling and uses[read.layout.tensor] == 1 and (moved := _moved(scaling, node, read, makers, name)):
+                nodes[-1:] = moved
+                tensors[name] = Tensor(
+                    name, tensors[node.result.tensor].precision, (prod(moved[1].sizes),), "temporary"
+                )
+                gone.add(read.layout.tensor)
+                notes.append(f"the softmax before '{node.name}' is normalised after it")
+                break
+    kept = tuple(node for node in nodes if gone.isdisjoint(node.destinations))
+    result = replace(graph, tensors=tuple(each for each in tensors.values() if each.name not in gone), nodes=kept)
+    return Rewrite("online_softmax", result, tuple(notes)) if notes else None
+
+
+def _moved(
+    scaling: Operation, product: Operation, read: TensorRead, makers: dict[str, Operation], name: str
+) -> list[Operation] | None:
+    """The product of the unscaled powers, which writes the tensor `name`, and then the scaling."""
+    match scaling.body:
+        case [Assign(value=Apply("fdiv" | "fmul" as op, (Var(first), Var(second))))] if not scaling.combiner:
+            reads = {each.name: each for each in normalised(scaling, False).reads if each.layout.tensor in makers}
+        case _:
+            return None
+    if reads.keys() != {first, second} or first == second or len(set(product.sources)) < 2:
+        return None
+    for powers, scale in [(first, second), (second, first)][: 1 + (op == "fmul")]:
+        last, made = makers[reads[powers].layout.tensor].body[-1].value, normalised(scaling, False).result
+        unscaled, factor = (_through(read.layout, made, reads[each]) for each in (powers, scale))
+        if not (isinstance(last, Apply) and last.op == "exp" and unscaled and factor):
+            continue
+        kept = [axis for axis, kind in enumerate(product.iterators) if kind == "parallel"]
+        if kept != list(range(len(kept))) or any(digit.stride for (digit,) in factor.axes[len(kept) :]):
+            continue
+        sums = dense(name, product.sizes[: len(kept)])
+        summed = tuple((Digit(size, 0),) for size in product.sizes[len(kept) :])
+        operands = tuple(replace(each, layout=unscaled) if each is read else each for each in product.reads)
+        parts = TensorRead(powers, sums), TensorRead(scale, replace(factor, axes=factor.axes[: len(kept)]))
+        result = replace(product.result, axes=product.result.axes[: len(kept)])
+        return [
+            replace(product, reads=operands, result=replace(sums, axes=sums.axes + summed)),
+            replace(
+                product,
+                iterators=product.iterators[: len(kept)],
+                reads=parts,
+                body=scaling.body,
+                result=result,
+                combiner="",
+            ),
+        ]
+    return None
+
+
+def _through(view: Layout, made: Layout, read: TensorRead) -> Layout | None:
+    """What an operation, whose result is `made`, read at each element of a view of that result."""
+    digits = [(own, other) for (own,), (other,) in zip(made.axes, read.layout.axes, strict=True)]
+    if view.borders or read.layout.borders or read.lookup or view.offset != made.offset:
+        return None
+    axes, reached = [], [0] * len(digits)
+    for (digit,) in view.axes:
+        inside = (n for n, (own, _) in enumerate(digits) if 0 < own.stride <= digit.stride < own.stride * own.size)
+        if (number := next(inside, None)) is None and digit.stride and digit.size > 1:
+            return None
+        steps, rest = (0, 0) if number is None else divmod(digit.stride, digits[number][0].stride)
+        if number is not None:
+            reached[number] += steps * (digit.size - 1)
+            if rest or reached[number] >= digits[number][0].size:
+                return None
+        axes.append((Digit(digit.size, 0 if number is None else steps * digits[number][1].stride),))
+    return replace(read.layout, axes=tuple(axes))
