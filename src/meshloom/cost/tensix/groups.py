@@ -228,10 +228,14 @@ def group_cost(
             held = move.dram * movers * banked / target.bank_bytes_per_cycle
             beside += move.times * held
         else:
-            held = (
-                move.dram * movers / (dram.write_bytes_per_cycle if move.writes else dram.read_bytes_per_cycle)[which]
+            rates, other = (
+                dram.write_bytes_per_cycle if move.writes else dram.read_bytes_per_cycle,
+                swapped * (sharers == 1),
             )
-            links[2 * move.writes + which] += move.times * held
+            loads = move.dram * movers * (1 - other) / rates[which], move.dram * movers * other / rates[1 - which]
+            links[2 * move.writes + which] += move.times * loads[0]
+            links[2 * move.writes + 1 - which] += move.times * loads[1]
+            held = max(loads)
         held = max(held, crossing)
         if move.writes:
             last, blocks = last + max(cycles, held), max(blocks, move.times)

@@ -78,6 +78,8 @@ class _GraphMapper:
 
             self.prepared, self.unsharded = sharded(graph, target, options)
             graph = _result(self.prepared)
+        self.prepared += self.chip.prepare(graph, options)
+        graph = _result(self.prepared) if self.prepared else graph
         for transformation in (stage,) if self.ordered or options.no_fuse else (move_scales, stage):
             if step := transformation(graph):
                 self.prepared.append(step)

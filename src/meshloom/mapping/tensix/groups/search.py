@@ -10,7 +10,7 @@ from functools import cache
 from math import inf, prod
 from typing import NamedTuple
 
-from meshloom.cost.tensix.groups import Feed, Pricing, Work, busiest_bank, group_cost, local_share, tasks
+from meshloom.cost.tensix.groups import Feed, GroupCost, Pricing, Work, busiest_bank, group_cost, local_share, tasks
 from meshloom.design.tensix import Pair
 from meshloom.design.tensix_groups import CACHE_TILES, Contract, Gather, Scatter, Sweep
 from meshloom.errors import Refused, exhausted
@@ -28,6 +28,10 @@ TRIED_SHARINGS, FINALISTS = 16, 3
 LIKELY_TILES = 8
 """A block about so many tiles long hides its latencies, and does not delay the start by much."""
 SWAP_PERIODS = (8, 6, 4)
+UNMEASURED_HANDICAP = 1.05
+"""No published run has scattered readers on both NOCs at once, so readers beside the banks go first where they tie."""
+DRAM_WEIGHT = 0.5
+"""Time that DRAM is busy counts this much even where it is hidden, since those bytes take most of the energy."""
 CACHES = 2
 """Circular buffers that are left for the engines' caches."""
 
@@ -200,12 +204,15 @@ class _Space:
             for noc in (0,) if banked or written is None else (0, 1):
                 chosen = plan._replace(feeds=fed, reader_noc=noc, banked=banked)
                 costs = group_cost(work, fed, noc, 0.0, cores := sharing.grid.cores, target)
-                yield chosen._replace(cycles=costs.cycles)
+                yield chosen._replace(cycles=self._score(costs))
                 for swapped in (
                     self._swaps(sharing) if 2 * costs.dram > costs.cycles and not (noc or sharing.beside) else ()
                 ):
-                    cycles = group_cost(work, fed, noc, len(swapped) / cores, cores, target).cycles
-                    yield chosen._replace(cycles=cycles, swapped=swapped)
+                    both = group_cost(work, fed, noc, len(swapped) / cores, cores, target)
+                    yield chosen._replace(cycles=self._score(both) * UNMEASURED_HANDICAP, swapped=swapped)
+
+    def _score(self, costs: GroupCost) -> float:
+        return costs.cycles + DRAM_WEIGHT * costs.dram_bytes / self.target.dram_bytes_per_cycle
 
     def _swapped(self, sharing: Sharing) -> set[frozenset[int]]:
         cores = sharing.cores(self.target)

@@ -11,6 +11,8 @@ from meshloom.target.tensix import TILE
 
 Place = tuple[int, int]
 """An operation's number, and one of its iterators'."""
+Edge = tuple[list[tuple[Place, int]], ...]
+"""The iterators and the strides with which two operations walk one tensor."""
 
 
 class Variables(NamedTuple):
@@ -53,28 +55,39 @@ def unified(operations: list[Operation], matrices: Mapping[str, tuple[int, ...]]
             piece = parent[piece]
         return piece
 
-    for ends in edges:
+    def pairs(ends: Edge) -> list[tuple[tuple[Place, int], ...]] | None:
         made, read = (
             sorted((stride * low, high // low, (at, low)) for at, stride in end for low, high in _pieces(cuts[at]))
             for end in ends
         )
-        if [each[:2] for each in made] != [each[:2] for each in read]:
-            raise unfusable("a value is read at other places than it is made")
-        for (*_, first), (*_, second) in zip(made, read, strict=True):
+        alike = [each[:2] for each in made] == [each[:2] for each in read]
+        return [(first, second) for (*_, first), (*_, second) in zip(made, read, strict=True)] if alike else None
+
+    def joined(ends: Edge) -> bool:
+        """Whether the two ends match, and joining them leaves each operation's variables distinct."""
+        for first, second in (found := pairs(ends)) or ():
             if root(first) != root(second):
                 parent[root(second)] = root(first)
+        pieces = [(at[0], root((at, low))) for at, each in cuts.items() for low, _ in _pieces(each)]
+        return found is not None and len(set(pieces)) == len(pieces)
+
+    if not all(map(joined, edges)):
+        raise unfusable("a value is read at other places than it is made")
+    for ends in _shared_reads(operations):
+        before = dict(parent)
+        if not joined(ends):
+            parent.clear()
+            parent.update(before)
     numbers: dict[tuple[Place, int], tuple[int, int]] = {}
     spelled = {
         at: tuple(numbers.setdefault(root((at, low)), (len(numbers), high // low))[0] for low, high in _pieces(each))
         for at, each in cuts.items()
     }
     iterators = tuple(tuple(spelled[n, axis] for axis in range(len(op.sizes))) for n, op in enumerate(operations))
-    if any(len({variable for each in op for variable in each}) < sum(map(len, op)) for op in iterators):
-        raise unfusable("a value is read in two orders")
     return Variables(tuple(size for _, size in numbers.values()), iterators)
 
 
-def _settled(cuts: dict[Place, set[int]], edges: list[tuple[list[tuple[Place, int]], ...]]) -> bool:
+def _settled(cuts: dict[Place, set[int]], edges: list[Edge]) -> bool:
     """Spreads the cuts along the edges, and says whether each iterator's still divide one another."""
     while sum(_refine(ends, cuts) for ends in edges):
         pass
@@ -105,7 +118,7 @@ def _row_length(size: int) -> int:
     return min(fitting, key=lambda n: (-(-n // TILE) * -(-size // n // TILE), n % TILE, n), default=1)
 
 
-def _edges(operations: list[Operation]) -> Iterator[tuple[list[tuple[Place, int]], ...]]:
+def _edges(operations: list[Operation]) -> Iterator[Edge]:
     """For each value that is made and read in the group, the iterators and strides of its two ends."""
     makers: dict[str, int] = {}
     for number, op in enumerate(operations):
@@ -114,15 +127,26 @@ def _edges(operations: list[Operation]) -> Iterator[tuple[list[tuple[Place, int]
                 made = operations[maker].result
                 if read.lookup or read.layout.borders or read.layout.offset != made.offset:
                     raise unfusable("a value is read at other places than it is made")
-                yield tuple(
-                    [((n, axis), digit.stride) for axis, (digit,) in enumerate(layout.axes) if digit.stride]
-                    for n, layout in ((maker, made), (number, read.layout))
-                )
+                yield _walk(maker, made), _walk(number, read.layout)
         if makers.setdefault(op.result.tensor, number) != number:
             raise unfusable(f"{op.result.tensor} is written twice")
 
 
-def _refine(ends: tuple[list[tuple[Place, int]], ...], cuts: dict[Place, set[int]]) -> int:
+def _shared_reads(operations: list[Operation]) -> Iterator[Edge]:
+    """Operations that read the same elements of a stored tensor. If they share variables, that is fetched once."""
+    made, firsts = {op.result.tensor for op in operations}, dict[object, tuple[int, Layout]]()
+    for number, op in enumerate(operations):
+        for layout in (read.layout for read in op.reads if not read.lookup and not read.layout.borders):
+            first = firsts.setdefault((layout.tensor, layout.offset), (number, layout))
+            if layout.tensor not in made and first[0] != number:
+                yield _walk(*first), _walk(number, layout)
+
+
+def _walk(number: int, layout: Layout) -> list[tuple[Place, int]]:
+    return [((number, axis), digit.stride) for axis, (digit,) in enumerate(layout.axes) if digit.stride]
+
+
+def _refine(ends: Edge, cuts: dict[Place, set[int]]) -> int:
     """Gives the number of new cuts."""
     digits = [(cuts[at], abs(stride)) for end in ends for at, stride in end]
     bounds = {stride * cut for own, stride in digits for cut in own}
