@@ -98,6 +98,8 @@ class GraphBuilder:
         return self.copy(view, row_major=True)
 
     def reshape(self, value: Value, shape: Sequence[int]) -> Layout:
+        if prod(shape) != prod(value.shape):
+            raise BadInput(f"{list(value.shape)} cannot be reshaped to {list(shape)}")
         return views.reshaped(self.view(value), shape) or _dense(self.dense(value).tensor, shape)
 
     def copy(self, view: Layout, fill: int | float = 0, *, row_major: bool = False) -> Layout:
@@ -190,6 +192,8 @@ class GraphBuilder:
         """A copy for each part. The result's axes lie in the same order as the largest part's."""
         parts = [self.view(value) for value in values]
         shape = list(parts[0].shape)
+        if len({(len(part.axes), part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
+            raise BadInput(f"the shapes {' and '.join(str(list(part.shape)) for part in parts)} cannot be joined")
         shape[axis] = sum(part.shape[axis] for part in parts)
         walks = max(parts, key=lambda part: part.shape[axis]).axes
         pace = {each: abs(walk[-1].stride) for each, walk in enumerate(walks) if walk and walk[-1].stride}

@@ -26,7 +26,7 @@ def _attention(builder: GraphBuilder, call: NodeCall) -> list[Value | None]:
     past_keys, past_values = call.optional(4), call.optional(5)
     if past_keys and past_values:
         k, v = (builder.view(joined(builder, pair, 2)) for pair in ((past_keys, k), (past_values, v)))
-    if q.shape[1] % k.shape[1] or k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0]:
+    if 0 in k.shape + v.shape or q.shape[1] % k.shape[1] or k.shape[:3] != v.shape[:3] or q.shape[0] != k.shape[0]:
         raise BadInput(f"queries {list(q.shape)}, keys {list(k.shape)} and values {list(v.shape)} do not fit")
     keys, values = (repeated(each, (*q.shape[:2], *each.shape[2:]), each=True) for each in (k, v))
     scores = matmul(builder, q, views.transposed(keys, (0, 1, 3, 2)))

@@ -195,7 +195,7 @@ def _phase_block(builder: GraphBuilder, call: NodeCall, filters: Layout, block: 
     (images, count, *_), rank = call.shape, len(block)
     places, phases = [each.window.places for each in block], [each.length for each in block]
     bias = call.optional(2)
-    spread = None if bias is None else per_channel(builder, bias, 2 + 2 * rank)
+    spread = bias and builder.reshape(bias, (count, *[1] * 2 * rank))
     if not all(each.window.size for each in block):
         return views.broadcast(
             spread or builder.view(constant(np.zeros((), np.float32))), (images, count, *places, *phases)

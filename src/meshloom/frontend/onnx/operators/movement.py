@@ -35,12 +35,6 @@ def slice_of(builder: GraphBuilder, value: Value, axis: int, taken: range) -> La
     return view
 
 
-def _reshape(builder: GraphBuilder, call: NodeCall) -> Value:
-    if prod(call.shape) != prod(call.inputs[0].shape):
-        raise BadInput(f"{list(call.inputs[0].shape)} cannot be reshaped to {list(call.shape)}")
-    return builder.reshape(call.inputs[0], call.shape)
-
-
 def _dropout(builder: GraphBuilder, call: NodeCall) -> list[Value | None]:
     if call.scalar(2, "training mode") and (not call.optional(1) or call.scalar(1, "ratio")):
         raise Unsupported("training mode")
@@ -90,7 +84,7 @@ def _split(builder: GraphBuilder, call: NodeCall) -> list[Value | None]:
 
 def joined(builder: GraphBuilder, values: Sequence[Value], axis: int) -> Value:
     parts = [part for part in values if prod(part.shape)]
-    return parts[0] if len(parts) == 1 else builder.concatenate(parts, axis)
+    return (parts or values)[0] if len(parts) < 2 else builder.concatenate(parts, axis)
 
 
 def repeated(view: Layout, shape: Sequence[int], *, each: bool) -> Layout:
@@ -150,7 +144,10 @@ def _padded_range(size: int, pads: tuple[int, int], mode: Literal["edge", "refle
 
 
 OPERATORS: dict[str, Operator] = {
-    **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), _reshape),
+    **dict.fromkeys(
+        ("Reshape", "Flatten", "Squeeze", "Unsqueeze"),
+        lambda builder, call: builder.reshape(call.inputs[0], call.shape),
+    ),
     "Concat": lambda builder, call: joined(builder, call.inputs, call.axis(0)),
     "DepthToSpace": _depth_to_space,
     "Dropout": _dropout,

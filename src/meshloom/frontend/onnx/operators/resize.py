@@ -28,6 +28,8 @@ def _resize(builder: GraphBuilder, call: NodeCall) -> Value:
     axes = [axis % rank for axis in attributes.get("axes", range(rank))]
     crops = attributes.get("coordinate_transformation_mode") == b"tf_crop_and_resize"
     region = call.constant(1, "region") if crops else None
+    if region is not None and region.shape != (2 * len(axes),):
+        raise BadInput(f"its region must have {2 * len(axes)} numbers")
     outside = []
     for place, (axis, scale) in enumerate(zip(axes, _scales(call, axes), strict=True)):
         side, count = x.shape[axis], call.shape[axis]
@@ -52,7 +54,7 @@ def _resize(builder: GraphBuilder, call: NodeCall) -> Value:
 def _scales(call: NodeCall, axes: Sequence[int]) -> list[float]:
     given = call.attributes.get("scales") or call.constant(1 if call.opset < 11 else 2, "scales")
     if given is not None and len(given):
-        return [float(scale) for scale in given]
+        return [float(scale) for scale in np.ravel(given)]
     ratios = [
         size / call.inputs[0].shape[axis] for axis, size in zip(axes, call.integers(3, "sizes") or (), strict=True)
     ]
