@@ -201,3 +201,8 @@ def test_causal_attention_has_half_the_useful_work(tmp_path):
     q, k, v = (graph.input(name, [1, heads, 32768, 128]) for name, heads in zip("qkv", (32, 8, 8), strict=True))
     network = read_onnx(graph.save(tmp_path / "m.onnx", graph.Attention(q, k, v, is_causal=1)))
     assert useful_macs(network.graph) == 32 * 128 * 32768 * 32769
+
+
+def test_a_step_of_an_lstm_is_a_product_and_one_kernel():
+    rows = meshloom.compile(CASES / "tiny_lstm.onnx").rows
+    assert sum(not row.macs for row in rows) <= sum(bool(row.macs) for row in rows)

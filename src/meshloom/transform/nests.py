@@ -1,7 +1,7 @@
 """Which operations can share one nest of loops, and the iterators on which they do."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from math import prod
 
 from meshloom.ir.graph import Operation, TensorRead
@@ -73,6 +73,23 @@ def aligned(nest: Sequence[Operation], operation: Operation, ordered: bool) -> l
     if len(finer) > rank(maker):
         nest = [reindexed(each, list(_refined(each, maker, finer))) for each in nest]
     return [*nest, reindexed(operation, pieces)]
+
+
+def side_by_side(nest: Sequence[Operation], operation: Operation) -> list[Operation] | None:
+    """Element-wise operations of one size, none of which reads the last or is read by it, cut into common iterators."""
+    every = [*nest, operation]
+    if any(each.combiner for each in every) or any(each.result.tensor in operation.sources for each in nest):
+        return None
+    cuts = sorted({prod(each.sizes[axis:]) for each in every for axis in range(len(each.sizes) + 1)}, reverse=True)
+    if any(prod(each.sizes) != cuts[0] for each in every) or any(outer % inner for outer, inner in pairwise(cuts)):
+        return None
+
+    def pieces(sizes: Sequence[int]) -> Iterator[Piece]:
+        for outer, inner in pairwise(cuts):
+            axis = next(axis for axis in range(len(sizes)) if prod(sizes[axis + 1 :]) <= inner)
+            yield Piece(outer // inner, axis, inner // prod(sizes[axis + 1 :]))
+
+    return [reindexed(each, list(pieces(each.sizes))) for each in every]
 
 
 def _matched(maker: Operation, read: TensorRead) -> list[tuple[Piece, Piece]] | None:

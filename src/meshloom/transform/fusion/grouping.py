@@ -14,7 +14,7 @@ from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.tensor import Tensor
 from meshloom.transform.fusion.calls import Callees, FusedGroup, Members, declined
 from meshloom.transform.iterators import normalised, rank
-from meshloom.transform.nests import aligned, narrows, rows_and_columns, shares_nest
+from meshloom.transform.nests import aligned, narrows, rows_and_columns, shares_nest, side_by_side
 
 MAX_FUSED = 64
 """Operations in one group."""
@@ -43,7 +43,7 @@ class Grouping:
         while sum(map(self._trim, groups)):
             groups = self._greedy()
         found = []
-        for group in groups:
+        for group in groups if self.by_operator else self._with_feeders(groups):
             call, nest = self._call(group), self._nest(group)
             call = replace(call, name=self._names.get(group[0], call.name))
             found.append(FusedGroup(group, [] if isinstance(nest, str) else nest, call, self._apart.get(group[0], "")))
@@ -88,6 +88,33 @@ class Grouping:
             self._names[group[kept]] = f"{self.nodes[group[0]].name} (epilogue)"
         return kept < len(group)
 
+    def _with_feeders(self, groups: list[Members]) -> list[Members]:
+        """Element-wise work runs in the kernel that first reads it, as a recurrent cell's gates do in its state's."""
+        merged = dict(enumerate(groups))
+        places = {number: place for place, group in merged.items() for number in group}
+        for place, group in enumerate(groups):
+            if any(self.nodes[number].macs for number in group):
+                continue
+            writers = (self.callees.first_writer.get(name) for number in group for name in self.nodes[number].sources)
+            for feeder in sorted({places[each] for each in writers if each is not None}, reverse=True):
+                if feeder < place and all(self._can_wait(number, feeder, place, places) for number in merged[feeder]):
+                    both = tuple(sorted(merged[feeder] + merged[place]))
+                    if not isinstance(self._nest(both), str) and not self._declined(both):
+                        self._apart.pop(merged[place][0], None)
+                        places |= dict.fromkeys(merged.pop(feeder), place)
+                        merged[place] = both
+        return list(merged.values())
+
+    def _can_wait(self, number: int, start: int, end: int, places: Mapping[int, int]) -> bool:
+        """Whether an element-wise node may move from one group to a later one: no group between them uses its result,
+        or writes what it reads."""
+        node, users = self.nodes[number], self.callees.users
+        return not (isinstance(node, Call) or node.combiner) and not any(
+            start < places[other] < end and name in (*node.destinations, *self.nodes[other].destinations)
+            for name in (*node.sources, *node.destinations)
+            for other in users[name]
+        )
+
     def _call(self, group: Members) -> Call:
         if isinstance(first := self.nodes[group[0]], Call):
             return first
@@ -120,7 +147,7 @@ class Grouping:
             return "a product's epilogue is element-wise"
         if any(each.result.tensor in operation.sources and narrows(each, tensors) for each in nest):
             return "a cast is done by storing its result"
-        joined = aligned(nest, operation, self.ordered)
+        joined = aligned(nest, operation, self.ordered) or side_by_side(nest, operation)
         if not joined or not shares_nest(joined[:-1], joined[-1], tensors):
             return "it does not read each value just where that is made"
         return joined if _repeats_nothing(joined[:-1], joined[-1]) else "its loops are not those of the group"
