@@ -114,6 +114,7 @@ RESULTS = [
 ]
 BODIES = [
     "x[1:] = x[:-1]\ny[:-1] += y[1:]\nm[::-1] = m\ns += s.T",
+    "for i in range(4):\n    s[:] = np.minimum(s, s[:, i, None] + s[i])\nm[:] = m[::-1] - m[0]",
     "x[:] = 2\nm[1] = y\nm[:, 0] *= s[0]\nt[..., 1:3] = 0\nk[::2] = y[:3] * 3\ns /= s[0]\ny -= y[0]",
     "x[x > 0] = 0\ny[x < 0] += 1\nm[m < 0] = np.exp(m[m < 0]) * n\nmask = k != 0\nk[mask] = 7 // k[mask]",
     "m[s[0] > 0] = x\ny[x > 0] = np.arange(6)[x > 0] * 2\nm[:, k > 1] *= 2",

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from meshloom.errors import BadInput, Span
+from meshloom.ir.array_shapes import is_shape
 from meshloom.ir.reading import convert, read_toml
 from meshloom.ir.record import Record
 from meshloom.ir.workload import Options, Positive
@@ -18,7 +19,7 @@ MAX_PAIRS = 10_000
 class SuiteWorkload(Options, frozen=True, kw_only=True):
     """A workload as the command line gives it. `source` is gemm:MxNxK or a file, and `name` is its row's.
 
-    An argument is a number, a list, or the path of a .npy file. `dtype` is a format, or one for each operand.
+    An argument is a number, a list, a shape or the path of a .npy file. `dtype` is a format, or one for each operand.
     """
 
     source: str
@@ -27,7 +28,7 @@ class SuiteWorkload(Options, frozen=True, kw_only=True):
     args: dict[str, int | float | list[Any] | str] = {}
     dims: dict[str, Positive] = {}
     skip: tuple[str, ...] = ()
-    dtype: str | dict[Literal["A", "B"], str] | None = None
+    dtype: str | dict[str, str] | None = None
     out_dtype: str | None = None
     transpose: tuple[Literal["A", "B"], ...] = ()
     batch: Positive | None = None
@@ -82,8 +83,10 @@ def _spelled_out(entry: Any) -> Any:
 
 def _located(workload: SuiteWorkload, folder: Path) -> SuiteWorkload:
     source = workload.source if workload.source.lower().startswith("gemm:") else str(folder / workload.source)
-    args = {name: str(folder / value) if isinstance(value, str) else value for name, value in workload.args.items()}
-    return msgspec.structs.replace(workload, source=source, args=args)
+    files = {
+        name: str(folder / each) for name, each in workload.args.items() if isinstance(each, str) and not is_shape(each)
+    }
+    return msgspec.structs.replace(workload, source=source, args=workload.args | files)
 
 
 def _target(entry: _TargetEntry, index: int, suite: Path) -> AnyTarget:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from meshloom.errors import BadInput, suggest
+from meshloom.ir.array_shapes import distinct
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import ArrayVar, Function, Scalar
 
@@ -64,7 +65,7 @@ def bind(function: Function, args: Mapping[str, Any]) -> dict[str, Argument]:
 def within_fp32(args: dict[str, Argument]) -> dict[str, Argument]:
     """A design's floats are narrower than the reference's, and would make an infinity of a huge argument."""
     for name, value in args.items():
-        if (array := np.asarray(value)).dtype == np.float64:
+        if (array := distinct(np.asarray(value))).dtype == np.float64:
             sizes = np.abs(array)
             if np.any((sizes > np.finfo(np.float32).max) & (sizes < np.inf)):
                 raise BadInput(f"argument '{name}' holds a value that does not fit fp32", field=name)
@@ -95,12 +96,13 @@ def _array(array: ArrayVar, value: Argument) -> Array:
         return value
     if value.dtype.kind == "f":
         raise BadInput(f"argument '{name}' must hold integers", field=name)
-    if array.nonnegative and value.min() < 0:
+    held = distinct(value)
+    if array.nonnegative and held.min() < 0:
         raise BadInput(f"'{name}' had no negative index when compiled; compile again to give it one", field=name)
     limits = np.iinfo(carrier(array.precision))
     if (
         not np.can_cast(value.dtype, limits.dtype)
-        and not limits.min <= int(value.min()) <= int(value.max()) <= limits.max
+        and not limits.min <= int(held.min()) <= int(held.max()) <= limits.max
     ):
         raise BadInput(f"argument '{name}' holds a value that does not fit {array.precision}", field=name)
     return value

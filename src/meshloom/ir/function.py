@@ -102,7 +102,8 @@ class Scalar(Record, frozen=True):
 class ArrayVar(Record, frozen=True):
     """An array in row-major order. A local starts as zeros; a parameter with `writes_through` is an output.
 
-    A `nonnegative` parameter supplies indexes that were taken never to count from the end.
+    A `nonnegative` parameter supplies indexes that were taken never to count from the end. The user chose the
+    precision of one that `is_pinned`.
     """
 
     name: str
@@ -111,6 +112,7 @@ class ArrayVar(Record, frozen=True):
     role: Literal["parameter", "local"]
     writes_through: bool = False
     nonnegative: bool = False
+    is_pinned: bool = False
 
 
 class Result(Record, frozen=True):

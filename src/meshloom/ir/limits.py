@@ -7,7 +7,8 @@ from meshloom.errors import BadInput, Span
 MAX_STEPS = 200_000_000
 MAX_OPEN_TURNS = 5_000_000  # for one simulated run of a loop whose trip count is not known on entry
 MAX_INTEGER_BITS = 2**18
-MAX_ELEMENTS = 2**26  # of the arrays that a function makes
+MAX_ELEMENTS = 2**26  # of the arrays that a function makes in a run
+MAX_MAPPED_ELEMENTS = 2**36  # of one array in a design
 
 WRONG_WAY = "this loop never ends: its counter moves away from its bound"
 

@@ -11,6 +11,7 @@ from meshloom.design.design import Design
 from meshloom.design.seal import sealed
 from meshloom.errors import CheckFailed
 from meshloom.ir import walk
+from meshloom.ir.array_shapes import with_values
 from meshloom.ir.function import Function, While
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
@@ -31,7 +32,7 @@ def compile_workload(
     if isinstance(workload, Function) and not workload.arrays:
         _check_end(workload, args)
     with progress.step(f"mapping {workload.name} onto {target.name}"):
-        design = sealed(designed(workload, target, options, args))
+        design = sealed(designed(workload, target, options, with_values(args)))
     return replace(
         reported(design, proved(design, args), advised(design, families.estimate(design)), args), searched=True
     )

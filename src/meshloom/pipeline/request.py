@@ -36,7 +36,10 @@ def with_formats(workload: Workload, target: AnyTarget) -> Workload:
     that runs only operations on whole arrays."""
     usual = target.usual_precision
     if isinstance(workload, Function) and Function not in family(target).takes and usual.is_float:
-        arrays = (replace(a, precision=usual) if a.precision is Precision.Fp32 else a for a in workload.arrays)
+        arrays = (
+            replace(a, precision=usual) if a.precision is Precision.Fp32 and not a.is_pinned else a
+            for a in workload.arrays
+        )
         return replace(workload, arrays=tuple(arrays))
     if not isinstance(workload, Gemm):
         return workload

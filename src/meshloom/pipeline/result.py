@@ -144,13 +144,14 @@ class Result(Reported):
 
 
 def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapping[str, Any]:
-    """The arguments, checked. With `seeded`, a product's missing operands are made up."""
+    """The arguments, checked. With `seeded`, a product's missing operands are made up, as are bare shapes."""
+    from meshloom.ir import array_shapes
     from meshloom.ir.arguments import bind, check_names, within_fp32
     from meshloom.pipeline.operands import given_operands, seeded_operands
 
     workload = design.workload
     if isinstance(workload, Function):
-        return within_fp32(bind(workload, args))
+        return within_fp32(bind(workload, array_shapes.seeded(args, design.options.seed) if seeded else args))
     if isinstance(workload, Gemm):
         given = given_operands(workload, args)
         return seeded_operands(workload, given, design.options.seed) if seeded else given

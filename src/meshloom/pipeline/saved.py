@@ -18,6 +18,7 @@ from meshloom.design.design import Design
 from meshloom.design.seal import is_intact, same_stages
 from meshloom.errors import MALFORMED, BadInput, CheckFailed, Refused
 from meshloom.ir import walk
+from meshloom.ir.array_shapes import with_values
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function
 from meshloom.pipeline import families
@@ -46,7 +47,7 @@ def _assess(design: Design, args: Mapping[str, Any]) -> Result:
     certificate = proved(design, args)
     if is_intact(design):
         return reported(design, certificate, advised(design, families.estimate(design)), args)
-    fresh, needs_data = None, _needs_data(design, args)
+    fresh, needs_data = None, _needs_data(design, with_values(args))
     with suppress(Refused):
         fresh = compile_workload(design.workload, design.target, design.options, args)
     if fresh and same_stages(design, fresh.design) and (design.seal or not needs_data):
@@ -64,7 +65,7 @@ def _assess(design: Design, args: Mapping[str, Any]) -> Result:
         return reported(design, certificate, replace(estimate, assumed=(*estimate.assumed, note)), args)
     if needs_data:
         raise BadInput(f"{_CHANGED}, and only a run can time it; give its arrays with --arg", field="args")
-    timed = _timed(estimate, design, args)
+    timed = _timed(estimate, design, with_values(args))
     result = reported(design, certificate, timed, args)
     provenance = "modeled" if timed.modeled_cycles == estimate.modeled_cycles else "simulated"
     return dataclasses.replace(result, row=replace(result.row, provenance=provenance))

@@ -27,7 +27,7 @@ from meshloom.frontend.core.values import (
 from meshloom.ir import walk
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Apply, Assign, Const, Expr, Load, Store, Var
-from meshloom.ir.limits import MAX_ELEMENTS
+from meshloom.ir.limits import MAX_MAPPED_ELEMENTS
 from meshloom.ir.precision import Precision
 
 
@@ -56,8 +56,8 @@ class Arrays:
     def allocate(self, shape: tuple[int, ...], element: Type, span: Span, what: str, dtype: str | None = None) -> View:
         """A new array, whose contents the caller sets. `what` tells apart those that one place makes."""
         code, lessons = self.code, self.code.lessons
-        if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
-            raise BadInput(f"this array passes the limit of {MAX_ELEMENTS:,} elements", span)
+        if math.prod(max(size, 1) for size in shape) > MAX_MAPPED_ELEMENTS:
+            raise BadInput(f"this array passes the limit of {MAX_MAPPED_ELEMENTS:,} elements", span)
         key = code.key(span, what)
         element = element if dtype else code.settled_type(key, element.replace("unbounded", "mixed"), span)
         storage = Storage(code.fresh(self.hint), key, span, element, shape, dtype=dtype, has_rows=shape[0] > 0)

@@ -25,6 +25,7 @@ from meshloom.frontend.core.values import (
     literal,
 )
 from meshloom.ir.arguments import Argument, bind
+from meshloom.ir.array_shapes import distinct
 from meshloom.ir.function import Function, Result, Scalar, Source, Var
 
 _MOST_READINGS = 40
@@ -95,6 +96,7 @@ def _flattened(value: Value) -> list[Value]:
 
 def _fits_32_bits(value: Argument) -> bool:
     if isinstance(value, np.ndarray):
+        value = distinct(value)
         return value.dtype.kind not in "iu" or all(map(_fits_32_bits, (value.min(initial=0), value.max(initial=0))))
     return isinstance(value, float) or abs(int(value)) < 2**31 - 1
 

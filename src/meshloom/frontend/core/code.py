@@ -56,6 +56,7 @@ class Code:
         self.iteration: object = None  # stands for the innermost loop of the program
         self.copy: tuple[Hashable, ...] = ()  # tells apart the copies of unrolled code
         self.counters: dict[str, tuple[Expr, Expr, int]] = {}  # the start, stop and step of each
+        self.operands: dict[Expr, Key] = {}  # the small operand that each load of a broadcast belongs to
         self.marks: dict[str, Renewal] = {}
         self.scalars: dict[str, Scalar] = {}
         self.sizes: set[str] = set()

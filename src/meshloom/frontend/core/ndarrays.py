@@ -14,12 +14,13 @@ from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.arrays import Arrays, element_type
 from meshloom.frontend.core.code import Code
 from meshloom.frontend.core.extents import Extents
-from meshloom.frontend.core.nests import nest, overlaps
+from meshloom.frontend.core.nests import nest, overlapping
 from meshloom.frontend.core.terms import ONE, ZERO, trips
 from meshloom.frontend.core.values import (
     Counted,
     Formula,
     Index,
+    Key,
     NdArray,
     Number,
     Renewal,
@@ -198,10 +199,16 @@ class WholeArrays:
         return made
 
     def formula(
-        self, shape: Index, dtype: str, compute: Compute, operands: Sequence[NdArray] = (), is_cheap: bool = False
+        self,
+        shape: Index,
+        dtype: str,
+        compute: Compute,
+        operands: Sequence[NdArray] = (),
+        is_cheap: bool = False,
+        key: Key | None = None,
     ) -> NdArray:
         """A new array, stored only if it must be. One that `is_cheap` is worked out again at each use."""
-        key = self.code.numbered_key(self.span, "formula")
+        key = key or self.code.numbered_key(self.span, "formula")
         if not shape or key in self.code.lessons.stored:
             return self.computed(shape, dtype, compute)
         versions = {each.source: each.source.version for each in operands if isinstance(each.source, Storage)}
@@ -233,6 +240,7 @@ class WholeArrays:
         shape = self.common_shape(*(operand.shape for operand in operands))
         with self.code.writing([]):
             dtype = dtype_of(function(*(placeholder(o.dtype) if o.shape else self.element(o, ()) for o in operands)))
+        operands = [self._detachable(operand, shape) for operand in operands]
         spread = [self.broadcast(operand, shape) for operand in operands]
 
         def compute(index: Index) -> Number:
@@ -249,6 +257,19 @@ class WholeArrays:
             return self.converted(function(*map(element, range(len(values)))), dtype)
 
         return self.value(self.formula(shape, dtype, compute, operands))
+
+    def _detachable(self, array: NdArray, shape: Index) -> NdArray:
+        """If a view that is broadcast to `shape` gets overwritten, a copy of it is smaller than one of the result."""
+        if not isinstance(array.source, Storage) or sum(n != ONE for n in array.shape) == sum(n != ONE for n in shape):
+            return array
+
+        def compute(index: Index) -> Number:
+            number = self.element(array, index)
+            self.code.operands[number.expr] = key
+            return number
+
+        key = self.code.numbered_key(self.span, "operand")
+        return self.formula(array.shape, array.dtype, compute, [array], is_cheap=True, key=key)
 
     def concatenated(self, parts: Sequence[NdArray], axis: int) -> NdArray:
         message = f"these shapes cannot be joined along axis {axis}: {', '.join(shown(part.shape) for part in parts)}"
@@ -314,8 +335,8 @@ class WholeArrays:
 
         def body(index: Index) -> None:
             self.store(target, index, self.element(value, index))
-            if key not in code.lessons.stored and overlaps(code, index, code.block, self.span):
-                code.lessons.note(code.lessons.stored, key)
+            for load in overlapping(code, index, code.block, self.span) if key not in code.lessons.stored else ():
+                code.lessons.note(code.lessons.stored, code.operands.get(load, key))
 
         nest(code, target.shape, body, self.span)
         self.wrote(target)

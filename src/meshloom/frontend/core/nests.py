@@ -66,18 +66,18 @@ def _rewritten(body: Body, change: Callable[[Expr], Expr]) -> Body:
     return tuple(walk.with_blocks(walk.with_operands(statement, change), inner) for statement in body)
 
 
-def overlaps(code: Code, index: Index, body: Sequence[Stmt], span: Span) -> bool:
-    """Whether `body`, which ends with its one store, may load at one `index` what it stores at another."""
+def overlapping(code: Code, index: Index, body: Sequence[Stmt], span: Span) -> list[Load]:
+    """The loads of `body`, which ends with its one store, that may read at one `index` what it stores at another."""
     store = body[-1]
     assert isinstance(store, Store)
     loads = [part for part in walk.parts(*_operands(body)) if isinstance(part, Load) and part.array == store.array]
     if not loads:
-        return False
+        return []
     extents = Extents(code, span)
     counters = {counter.name for counter in index if isinstance(counter, Var)}
     stored = [extents.simplest(at) for at in store.index]
     if not code.is_settled(*stored) or (walk.reads(*stored) & walk.writes(body)):
-        return True
+        return loads
     others = {name: _counter(code, code.counters[name][1]) for name in sorted(counters)}
     elsewhere = [walk.substitute(at, others) for at in stored]
 
@@ -94,4 +94,4 @@ def overlaps(code: Code, index: Index, body: Sequence[Stmt], span: Span) -> bool
             code.is_settled(ours) and extents.never_meet(ours, at) for ours, at in zip(loaded, elsewhere, strict=True)
         )
 
-    return not all(map(is_safe, loads))
+    return [load for load in loads if not is_safe(load)]

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+import numpy as np
+
 from meshloom.analysis import ranges
 from meshloom.errors import BadInput
 from meshloom.frontend.core import capacity, induction_variables
@@ -17,6 +19,7 @@ from meshloom.frontend.core.values import Storage, kind_of
 from meshloom.interp.evaluate import evaluate
 from meshloom.ir import walk
 from meshloom.ir.affine import linear
+from meshloom.ir.array_shapes import distinct
 from meshloom.ir.function import Apply, ArrayVar, Assign, Const, For, Function, Result, Source, Var, While
 from meshloom.ir.limits import MAX_ELEMENTS
 from meshloom.ir.precision import Precision
@@ -96,6 +99,10 @@ class Reading:
             self.code.lessons.news |= growing[name].shape[0] != max(int(most), 1)
 
     def _peaks(self, growing: Mapping[str, Storage], room: int) -> dict[str, float]:
+        for name, value in self.args.items():
+            if isinstance(value, np.ndarray) and value.size > 1 and not any(value.strides):
+                first = next(iter(growing.values()))
+                raise BadInput(f"the length of '{first.name}' depends on data; give values for '{name}'", first.span)
         peaks = {name: self.code.fresh("peak") for name in growing}
         arrays = []
         for storage in self.storages:
@@ -132,7 +139,7 @@ class Reading:
 
     def _nonnegative_arrays(self) -> set[str]:
         given = [s for s in self.storages if s.role == "parameter" and s.element == "int" and not s.written]
-        return {storage.name for storage in given if self.args[storage.name].min(initial=0) >= 0}
+        return {storage.name for storage in given if distinct(self.args[storage.name]).min(initial=0) >= 0}
 
     def _irregularity(self, body: Body) -> int:
         """Counts the open loops, the indexes of unknown sign and those that are not linear in the loops' variables."""
