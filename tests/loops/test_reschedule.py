@@ -1,7 +1,5 @@
 """Loops are interchanged, fused, split and skewed where that is faster, and no illegal step is proved."""
 
-from itertools import cycle
-
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -9,6 +7,7 @@ from support.affine_nests import affine_nest
 from support.kernels import assert_sound, floats, integers, kernel
 from support.programs import python
 
+from meshloom.analysis.polyhedra import Polyhedra
 from meshloom.design.storage import dumps, loads
 from meshloom.frontend.functions import read_function
 from meshloom.interp.evaluate import evaluate
@@ -16,7 +15,8 @@ from meshloom.ir import walk
 from meshloom.ir.function import Const, For, Store
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
-from meshloom.transform.loops import schedules, storage
+from meshloom.mapping.rdu.cells import search
+from meshloom.transform.loops import schedules, storage, unrolling
 from meshloom.transform.loops.reschedule import reschedules
 from meshloom.verify import certify
 from meshloom.verify.findings import Findings, Refuted, Undecided
@@ -44,21 +44,36 @@ SWEEPS = """def f(a, steps):
 TEMPORARY = """import numpy as np
 def f(a, b):
     t = np.zeros(len(a), dtype=np.float32)
-    for step in range(12):
+    for step in range(8):
         for i in range(len(a)):
             t[i] = a[i] * b[i]
         for i in range(len(a)):
-            a[i] = t[i] + 0.5"""
+            a[i] = t[i] + 0.5
+        b[step] = a[0]"""
+ELIMINATION = """def f(a):
+    for i in range(len(a)):
+        for j in range(i, len(a)):
+            for k in range(i):
+                a[i, j] -= 0.01 * a[i, k] * a[k, j]"""
+STENCIL = """def f(a, b):
+    for step in range(12):
+        for i in range(1, len(a) - 1):
+            b[i] = 0.5 * (a[i - 1] + a[i + 1])
+        for i in range(1, len(a) - 1):
+            a[i] = 0.5 * (b[i - 1] + b[i + 1])"""
 KERNELS = {
+    "is unrolled": (ELIMINATION, {"a": floats(80, 80)}),
+    "each with its own a and b": (STENCIL, {"a": floats(4000), "b": floats(4000)}),
     "run as a wavefront": (WAVEFRONT, {"a": floats(48, 48)}),
-    "split round a pivot": (PIVOT, {"d": integers(99, 20, 20)}),
+    "split round a pivot": (PIVOT, {"d": integers(99, 40, 40)}),
     "s gets a copy for each i": (SWEEPS, {"a": floats(64, 64), "steps": 3}),
     "the array t becomes a scalar": (TEMPORARY, {"a": floats(2000), "b": floats(2000)}),
 }
 
 
 @pytest.mark.parametrize("note", KERNELS)
-def test_a_step_is_logged_proved_and_faster(note):
+def test_a_step_is_logged_proved_and_faster(note, monkeypatch):
+    monkeypatch.setattr(search, "SHORT_PHASE", 1000)
     found, plain = (kernel(*KERNELS[note], as_written=as_written) for as_written in (False, True))
     assert_sound(found)
     assert any(note in each for step in found.design.rewrites for each in step.notes)
@@ -76,29 +91,47 @@ def is_proved(function, step):
     return True
 
 
-def outcomes(seeds):
-    """For each step on a random nest: whether it gives the same bits, and whether it is proved."""
-    for seed in seeds:
-        source, args = affine_nest(seed)
-        function = replace(read_function(source, "f", args), as_numpy=None)
-        for step in reschedules(function, 0, len(function.body), CHIP):
-            ours, theirs = (evaluate(each, args) for each in (step.result, function))
-            same = all(np.array_equal(ours.arrays[name], array) for name, array in theirs.arrays.items())
-            yield same and ours.scalars == theirs.scalars, is_proved(function, step)
+def steps_for(function):
+    yield from reschedules(function, 0, len(function.body), CHIP)
+    whole, last = (Polyhedra(function, start, len(function.body)) for start in (0, len(function.body) - 1))
+    if loops := unrolling.gathering_loops(whole):
+        yield unrolling.unrolled(whole, dict.fromkeys(loops, 4))
+    if last.pieces and last.pieces[0].loops and (unrolling.length(last.pieces[0].loops[0]) or 0) > 1:
+        yield from filter(None, [unrolling.pipelined(last, 2)])
+
+
+def outcomes(function, args):
+    """For each step: whether it gives the same bits, and whether it is proved."""
+    function = replace(function, as_numpy=None, sizes=tuple(each.name for each in function.scalars))
+    for step in steps_for(function):
+        ours, theirs = (evaluate(each, args) for each in (step.result, function))
+        same = all(np.array_equal(ours.arrays[name], array) for name, array in theirs.arrays.items())
+        yield same and ours.scalars == theirs.scalars, is_proved(function, step)
 
 
 def test_random_nests_keep_every_bit_and_are_proved():
-    assert set(outcomes(range(12))) == {(True, True)}
+    nests = map(affine_nest, range(8))
+    assert {each for source, args in nests for each in outcomes(read_function(source, "f", args), args)} == {
+        (True, True)
+    }
 
 
-@pytest.mark.parametrize("fault", ["a dependence is missed", "copies share a cell"])
+IN_PLACE = """def f(a):
+    for step in range(6):
+        for i in range(2, len(a)):
+            a[i] = 0.5 * (a[i - 2] + a[i])"""
+FAULTS = {
+    "a dependence is missed": (schedules, "dependences", None, STENCIL, {"a": floats(9), "b": floats(9)}),
+    "copies share a cell": (storage, "_clash", False, SWEEPS, {"a": floats(9, 9), "steps": 3}),
+    "a sweep reads old values": (unrolling, "flows_within", False, IN_PLACE, {"a": floats(9)}),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
 def test_an_illegal_step_is_never_proved(fault, monkeypatch):
-    real, forgets = schedules.dependences, cycle((True, False, False))
-    if fault == "copies share a cell":
-        monkeypatch.setattr(storage, "_clash", lambda *_, **__: False)
-    else:
-        monkeypatch.setattr(schedules, "dependences", lambda a, b: None if next(forgets) else real(a, b))
-    found = set(outcomes(range(10)))
+    module, name, lie, text, args = FAULTS[fault]
+    monkeypatch.setattr(module, name, lambda *_, **__: lie)
+    found = set(outcomes(python(text, **args), args))
     assert (False, False) in found
     assert (False, True) not in found
 

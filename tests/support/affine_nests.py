@@ -6,13 +6,15 @@ import numpy as np
 
 from meshloom.ir.function import Source
 
+_NEAR = ("", "", " - 1", " + 1")
+
 
 def affine_nest(seed, n=6):
     """A function `f` and its arguments. Its floats stay small, so that a reordered sum barely changes them."""
     writer, rng = _Writer(Random(seed), n), np.random.default_rng(seed)
     lines = ["import numpy as np", "def f(a, b, x):", f" t = np.zeros({n + 2}, dtype=np.float32)", " s = 0.0"]
     for _ in range(writer.random.choice((1, 1, 2, 3))):
-        lines += writer.loop([], " ")
+        lines += writer.loop([], " ") if seed % 4 else writer.sweeps(" ")
     lines += [" return s"] * (seed % 5 == 0)
     shapes = {"a": (n + 2, n + 2), "b": (n + 2, n + 2), "x": (n + 2,)}
     args = {name: rng.uniform(-1, 1, shape).astype(np.float32) for name, shape in shapes.items()}
@@ -30,6 +32,17 @@ class _Writer:
         lines, inside = [f"{indent}for {var} in range({random.choice(ranges)}):"], [*around, var]
         for _ in range(random.choice((1, 1, 2))):
             lines += self.part(inside, indent + " ")
+        return lines
+
+    def sweeps(self, indent):
+        """A time loop round stencils, which may or may not be in place."""
+        random, lines = self.random, [f"{indent}for step in range({self.random.choice((4, 5, 6))}):"]
+        for _ in range(random.choice((1, 2, 2, 3))):
+            target, source = random.choice(("ab", "ba", "ab", "ba", "aa"))
+            near = (f"{source}[i{random.choice(_NEAR)}, j{random.choice(_NEAR)}]" for _ in range(2))
+            value = f"0.25 * ({' + '.join(near)}) + 0.5 * {random.choice((f'{target}[i, j]', 'x[j]'))}"
+            lines += [f"{indent} for i in range(1, {self.n + 1}):", f"{indent}  for j in range(1, {self.n + 1}):"]
+            lines += [f"{indent}   {target}[i, j] = {value}"]
         return lines
 
     def part(self, around, indent):
@@ -60,5 +73,5 @@ class _Writer:
     def element(self, around):
         random, array = self.random, self.random.choice("aaabbx")
         names = random.sample(around, 2) if len(around) > 1 else [around[0], random.choice((around[0], "1"))]
-        index = [name + random.choice(("", "", "", "", " - 1", " + 1")) for name in names]
+        index = [name + random.choice(("", "", *_NEAR)) for name in names]
         return f"{array}[{', '.join(index[: 1 + (array != 'x')])}]"

@@ -15,7 +15,7 @@ import islpy as isl
 from meshloom.analysis import variables
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, linear, single
-from meshloom.ir.function import Assign, Expr, For, Function, Load, Stmt, Store, Var
+from meshloom.ir.function import Apply, Assign, Expr, For, Function, If, Load, Stmt, Store, Var
 from meshloom.ir.walk import Body
 
 
@@ -106,6 +106,25 @@ def dependences(a: Piece, b: Piece) -> isl.Set | None:
     return None if found.is_empty() else found.coalesce()
 
 
+def _stores_before(writer: Piece, store: Footprint, reader: Piece, load: Footprint, shared: int) -> isl.Set:
+    """Pairs of a store and a later load of its element, in one iteration of the outermost `shared` loops."""
+    order, cell = (
+        _earlier(writer, reader, shared, writer.place < reader.place),
+        _same_cell(writer, store.axes, reader, load.axes),
+    )
+    return pairs(writer, reader, *writer.facts("a"), *reader.facts("b"), cell, order)
+
+
+def may_meet(piece: Piece, first: Footprint, second: Footprint, *facts: str) -> bool:
+    """Whether two accesses of a piece touch one cell, in instances a and b of which the `facts` hold."""
+    cell = _same_cell(piece, first.cell, piece, second.cell)
+    return not pairs(piece, piece, *piece.facts("a"), *piece.facts("b"), cell, *facts).is_empty()
+
+
+def flows_within(writer: Piece, store: Footprint, reader: Piece, load: Footprint, shared: int) -> bool:
+    return not _stores_before(writer, store, reader, load, shared).is_empty()
+
+
 def _either(options: Sequence[str]) -> str:
     return "(" + " or ".join(f"({each})" for each in options or ["false"]) + ")"
 
@@ -151,10 +170,26 @@ class Polyhedra:
         return found if found and {loop.var for loop in loops}.issuperset(found.unknowns) else None
 
     def _block(
-        self, body: Body, place: int, loops: tuple[AffineLoop, ...], live: set[str], private: Mapping[str, Variable]
+        self,
+        body: Body,
+        place: int,
+        loops: tuple[AffineLoop, ...],
+        live: set[str],
+        private: Mapping[str, Variable],
+        guards: tuple[Affine, ...] = (),
     ) -> None:
         """`live` are the scalars that are read after the block."""
         forms = [self._loop(each, place + size(body[:at]), loops) for at, each in enumerate(body)]
+        tests = [
+            (
+                isinstance(each, If)
+                and not each.otherwise
+                and walk.loops(each.then)
+                and self._guards(each.condition, loops)
+            )
+            or ()
+            for each in body
+        ]
         run: list[Stmt] = []
         for at, (statement, loop) in enumerate(zip(body, forms, strict=True)):
             after = variables.live_before(body[at + 1 :], live)
@@ -164,15 +199,33 @@ class Polyhedra:
                 own = {
                     name: Variable(name, inner) for name in variables.assigned(statement.body) if name not in carried
                 }
-                self._block(statement.body, loop.place + 1, inner, carried, {**private, **own})
+                self._block(statement.body, loop.place + 1, inner, carried, {**private, **own}, guards)
+                continue
+            if isinstance(statement, If) and (given := tests[at]):
+                self._block(statement.then, place + size(body[:at]) + 1, loops, after, private, (*guards, *given))
                 continue
             run.append(statement)
             # Statements that pass scalars to each other stay together.
-            goes_on = at + 1 < len(body) and not forms[at + 1]
+            goes_on = at + 1 < len(body) and not forms[at + 1] and not tests[at + 1]
             if not (goes_on and any(name in after and name in private for name in variables.assigned(run))):
                 touches = tuple(dict.fromkeys(self._touches(tuple(run), loops, private)))
-                self.pieces.append(Piece(place + size(body[: at + 1]) - size(run), tuple(run), loops, touches))
+                self.pieces.append(Piece(place + size(body[: at + 1]) - size(run), tuple(run), loops, touches, guards))
                 run = []
+
+    def _guards(self, condition: Expr, loops: tuple[AffineLoop, ...]) -> tuple[Affine, ...]:
+        """Forms that are all at least 0 just where a condition holds; none if there are no such."""
+        if not isinstance(condition, Apply) or condition.op not in ("and", "lt", "le"):
+            return ()
+        if condition.op == "and":
+            first, second = (self._guards(arg, loops) for arg in condition.args)
+            return (*first, *second) if first and second else ()
+        left, right = (self.form(arg, loops) for arg in condition.args)
+        return (right.plus(left, -1).shifted(-(condition.op == "lt")),) if left and right else ()
+
+    def carries(self, level: int) -> bool:
+        """Whether the loop at that level round all the pieces has a dependence from one iteration to another."""
+        found = ((dependences(a, b), pairs(a, b, f"a{level} != b{level}")) for a, b in product(self.pieces, repeat=2))
+        return any(own is not None and not own.is_disjoint(apart) for own, apart in found)
 
     def _loop(self, statement: Stmt, place: int, loops: tuple[AffineLoop, ...]) -> AffineLoop | None:
         if not isinstance(statement, For):
@@ -217,10 +270,7 @@ class Polyhedra:
         left = reader.points()
         for writer, store in own if None not in load.axes else ():
             if store.writes:
-                order = _earlier(writer, reader, depth, writer.place < reader.place)
-                met = pairs(
-                    writer, reader, *writer.facts("a"), _same_cell(writer, store.axes, reader, load.axes), order
-                )
+                met = _stores_before(writer, store, reader, load, depth)
                 left = left.subtract(met.project_out(isl.dim_type.set, 0, len(writer.loops)))
         return bool(left.is_empty())
 

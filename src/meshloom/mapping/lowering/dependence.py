@@ -60,11 +60,13 @@ def distance(a: Access, b: Access, loop: Loop, forms: Forms) -> int | None:
     return dependence.distance(a.reference, b.reference, forms, depth(loop) - 1) if _conflict(a, b) else None
 
 
-def memory_hindrance(loop: Loop, forms: Forms) -> Hindrance | None:
-    """A store that another iteration may see or overwrite."""
+def memory_hindrance(loop: Loop, forms: Forms, in_step: bool = False) -> Hindrance | None:
+    """A store that another iteration may see or overwrite. Iterations that run `in_step`, as lanes do, keep a
+    dependence from one statement of an innermost loop to a later one."""
     inside = list(accesses(walk(loop.body), forms))
+    in_step = in_step and not any(isinstance(item, Loop) for item in loop.body)
     for a, b in combinations_with_replacement(inside, 2):
-        if distance(a, b, loop, forms) or distance(b, a, loop, forms):
+        if distance(b, a, loop, forms) or (not in_step and distance(a, b, loop, forms)):
             return Hindrance(f"the store to {a.array}", (a if a.writes else b).item.span)
     return None
 
@@ -78,5 +80,5 @@ def carry_hindrance(loop: Loop) -> Hindrance | None:
 
 
 def hindrance(loop: Loop, forms: Forms) -> Hindrance | None:
-    """Why the loop's iterations cannot run side by side, if they cannot."""
-    return carry_hindrance(loop) or memory_hindrance(loop, forms)
+    """Why the loop's iterations cannot run on lanes, if they cannot."""
+    return carry_hindrance(loop) or memory_hindrance(loop, forms, in_step=True)

@@ -1,21 +1,22 @@
 """Writes a schedule as loops again. isl finds their bounds."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 
 import islpy as isl
 from msgspec.structs import replace
 
-from meshloom.analysis.polyhedra import Piece, size
+from meshloom.analysis.polyhedra import Piece, Variable
 from meshloom.errors import Span
 from meshloom.ir import walk
-from meshloom.ir.affine import Affine, linear, spelled
-from meshloom.ir.function import Apply, Assign, Const, Expr, For, If, Load, Stmt, Store, Var
+from meshloom.ir.affine import Affine, linear
+from meshloom.ir.function import Apply, Assign, Const, Expr, For, If, Load, Store, Var
 from meshloom.ir.walk import Body
 from meshloom.transform.loops.names import Names
 from meshloom.transform.loops.schedules import Band
-from meshloom.transform.loops.storage import Home, Times
+from meshloom.transform.loops.statements import Copier, Home, plain
+from meshloom.transform.loops.storage import Times
 
 _OP = isl.ast_expr_op_type
 _ARITHMETIC = {
@@ -39,8 +40,6 @@ _ARITHMETIC = {
 }
 _MIRRORED = {_OP.gt: "lt", _OP.ge: "le"}
 
-Witness = dict[str, tuple[int | str, ...]]
-
 
 class Unwritable(Exception):
     """The schedule needs something that a function cannot say plainly."""
@@ -62,35 +61,26 @@ def times_of(nodes: Sequence[Band | Piece]) -> Times:
 
 
 class Generator:
-    """`body` is the new loops. `homes` says, for a piece and a name in it, where that variable lives now."""
+    """`body` is the new loops, which `copier` has filled. `spans` are those of the function's statements."""
 
     def __init__(
-        self, times: Times, homes: Callable[[Piece, str], Home | None], names: Names, spans: Mapping[int, Span]
+        self, nodes: Sequence[Band | Piece], homes: Mapping[Variable, Home], names: Names, spans: Sequence[Span]
     ) -> None:
+        self._times = times = times_of(nodes)
         self._pieces = {f"S{number}": piece for number, piece in enumerate(times)}
         self._homes, self._names, self._spans = homes, names, spans
+        self._gathering = set(_gathering(nodes))
         self._indexes: dict[str, Var] = {}
-        self._origins: dict[int, tuple[int, dict[str, Affine]]] = {}
+        self.copier = Copier()
         maps = (
             f"{name}[{', '.join(piece.names('a'))}] -> [{', '.join(piece.text(form, 'a') for form in times[piece])}]"
             f" : {' and '.join(piece.facts('a')) or 'true'}"
             for name, piece in self._pieces.items()
         )
-        build = isl.AstBuild.from_context(isl.Set("{ : }"))
-        self._times = times
+        # Atomic loops have one copy of each piece, with guards: more copies would each need units and ports.
+        time = ", ".join(f"t{level}" for level in range(len(next(iter(times.values())))))
+        build = isl.AstBuild.from_context(isl.Set("{ : }")).set_options(isl.UnionMap(f"{{ [{time}] -> atomic[x] }}"))
         self.body = self._node(build.node_from_schedule_map(isl.UnionMap(f"{{ {'; '.join(maps)} }}")))
-
-    def witness(self, first: int) -> Witness:
-        """For each statement, if the body starts at number `first`: the one that it stands for, and under "NUMBER VAR"
-        the value of each of that one's loops, as a constant and then variables with their coefficients."""
-        found: Witness = {}
-        for number, statement in enumerate(walk.statements(self.body), first):
-            place, values = self._origins.get(id(statement), (-1, {}))
-            for inner in range(size([statement])) if place >= 0 else ():
-                found[str(number + inner)] = (place + inner,)
-                for var, form in values.items():
-                    found[f"{number + inner} {var}"] = (form.const, *(each for term in form.terms for each in term))
-        return found
 
     def _node(self, node: isl.AstNode) -> Body:
         kind = node.get_type()
@@ -109,7 +99,29 @@ class Generator:
         stop = Apply("add", (self._value(test.get_op_arg(1), span), Const(int(test.get_op_type() == _OP.le))), span)
         index = self._indexes[node.for_get_iterator().get_id().get_name()] = Var(self._names.fresh(hint), "int")
         step = node.for_get_inc().get_val().to_python()
-        return (For(index.name, start, _plain(stop, span), step, self._node(node.for_get_body()), span),)
+        inner = node.for_get_body()
+        loop = For(index.name, start, plain(stop, span), step, self._node(inner), span)
+        is_alone = inner.get_type() == isl.ast_node_type.user and self._piece(inner) in self._gathering
+        return self._in_a_scalar(loop) if is_alone else (loop,)
+
+    def _in_a_scalar(self, loop: For) -> Body:
+        """A loop that gathers into one element does so in a scalar."""
+        (store,) = loop.body
+        if not isinstance(store, Store) or loop.var in walk.reads(*store.index):
+            return (loop,)
+        total, span = Var(self._names.fresh(store.array), "float"), store.span
+
+        def held(part: Expr) -> Expr:
+            if isinstance(part, Load) and part.array == store.array:
+                return total if [*map(linear, part.index)] == [*map(linear, store.index)] else part
+            return Apply(part.op, tuple(map(held, part.args)), part.span) if isinstance(part, Apply) else part
+
+        update = self.copier.changed(store, Assign(total, held(store.value), span))
+        first = Assign(total, Load(store.array, store.index, span), span)
+        return first, replace(loop, body=(update,)), Store(store.array, store.index, total, span)
+
+    def _piece(self, node: isl.AstNode) -> Piece:
+        return self._pieces[node.user_get_expr().get_op_arg(0).get_id().get_name()]
 
     def _source(self, node: isl.AstNode) -> tuple[Span, str]:
         """The line and the variable of the source's loop that a new one most resembles."""
@@ -119,7 +131,7 @@ class Generator:
                 first = first.block_get_children().get_at(0)
             else:
                 first = first.for_get_body() if kind == isl.ast_node_type.for_ else first.if_get_then_node()
-        piece = self._pieces[first.user_get_expr().get_op_arg(0).get_id().get_name()]
+        piece = self._piece(first)
         if node.get_type() == isl.ast_node_type.for_:
             row = self._times[piece][int(node.for_get_iterator().get_id().get_name()[1:])]
             for loop in (loop for loop in piece.loops if row.coefficient(loop.var)):
@@ -136,10 +148,10 @@ class Generator:
         if op in _MIRRORED:
             return Apply(_MIRRORED[op], (args[1], args[0]), span)
         if op == _OP.minus:
-            return _plain(Apply("sub", (Const(0), args[0]), span), span)
+            return plain(Apply("sub", (Const(0), args[0]), span), span)
         if op not in _ARITHMETIC:
             raise Unwritable
-        return _plain(reduce(lambda a, b: Apply(_ARITHMETIC[op], (a, b), span), args), span)
+        return plain(reduce(lambda a, b: Apply(_ARITHMETIC[op], (a, b), span), args), span)
 
     def _instance(self, call: isl.AstExpr) -> Body:
         piece = self._pieces[call.get_op_arg(0).get_id().get_name()]
@@ -148,50 +160,11 @@ class Generator:
             if (form := linear(self._value(call.get_op_arg(at), Span()))) is None:
                 raise Unwritable
             values[loop.var] = form
-        body = _Renaming(values, lambda name: self._homes(piece, name)).block(piece.body)
-        for at, statement in enumerate(body):
-            self._origins[id(statement)] = piece.place + size(body[:at]), values
-        return body
+        homes = {touch.variable.name: self._homes.get(touch.variable) for touch in piece.touches}
+        return self.copier.copy(piece.body, piece.place, values, lambda name, _: homes.get(name))
 
 
-class _Renaming:
-    """Gives statements the new loops' variables, and their variables' new homes."""
-
-    def __init__(self, values: Mapping[str, Affine], homes: Callable[[str], Home | None]) -> None:
-        self._values, self._homes = values, homes
-
-    def block(self, body: Body) -> Body:
-        return tuple(map(self._statement, body))
-
-    def _statement(self, old: Stmt) -> Stmt:
-        new = walk.with_blocks(walk.with_operands(old, lambda each: self._expression(each, old.span)), self.block)
-        if not isinstance(new, Assign | Store):
-            return replace(new)
-        target = self._moved(new.target if isinstance(new, Assign) else Load(new.array, new.index, new.span), new.span)
-        if isinstance(target, Var):
-            return Assign(target, new.value, new.span)
-        return Store(target.array, target.index, new.value, new.span)
-
-    def _expression(self, old: Expr, span: Span) -> Expr:
-        if isinstance(old, Var) and old.name in self._values:
-            return spelled(self._values[old.name], span)
-        if isinstance(old, Apply):
-            return Apply(old.op, tuple(self._expression(arg, span) for arg in old.args), old.span)
-        if isinstance(old, Load):
-            old = Load(old.array, tuple(self._expression(each, span) for each in old.index), old.span)
-        return old if isinstance(old, Const) else self._moved(old, span)
-
-    def _moved(self, old: Var | Load, span: Span) -> Var | Load:
-        name, index = (
-            (old.name, ()) if isinstance(old, Var) else (old.array, tuple(_plain(each, span) for each in old.index))
-        )
-        if (home := self._homes(name)) is None:
-            return old if isinstance(old, Var) else Load(name, index, old.span)
-        if isinstance(home.holder, Var):
-            return home.holder
-        prefix = (spelled(form.substituted(self._values), span) for form in home.prefix)
-        return Load(home.holder.name, (*prefix, *index), span)
-
-
-def _plain(expression: Expr, span: Span) -> Expr:
-    return spelled(form, span) if (form := linear(expression)) else expression
+def _gathering(nodes: Sequence[Band | Piece]) -> Iterator[Piece]:
+    for node in nodes:
+        if isinstance(node, Band):
+            yield from node.rows if node.gathers else _gathering(node.children)

@@ -3,31 +3,38 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
+from math import inf
 
-from msgspec import structs
-
-from meshloom.analysis.polyhedra import Piece, Polyhedra, dependences, pairs, size
+from meshloom.analysis.polyhedra import Piece, Polyhedra, dependences, pairs
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine
 from meshloom.ir.function import ArrayVar, Function
 from meshloom.ir.rewrites import Rewrite
 from meshloom.transform.loops.generation import Generator, Unwritable, times_of
 from meshloom.transform.loops.names import Names
-from meshloom.transform.loops.schedules import Band, Outline, best_schedule
-from meshloom.transform.loops.storage import Home, homes
+from meshloom.transform.loops.schedules import Band, Outline, best_schedule, ties
+from meshloom.transform.loops.storage import homes
 
 MOST_PIECES = 24
+_PROMISE = 1.1
 
 
-def reschedules(function: Function, start: int, stop: int, chip: Outline) -> Iterator[Rewrite]:
-    """Other forms of the top-level statements `start` to `stop`. Only `function.sizes` are taken as constants."""
-    nest = Polyhedra(function, start, stop)
+def reschedules(function: Function, start: int, stop: int, chip: Outline, fusing: bool = False) -> Iterator[Rewrite]:
+    """Other forms of the top-level statements `start` to `stop`: first with every scalar still a scalar, then with
+    copies where those promise more, then split round a pivot. With `fusing`, only one that is a single nest.
+
+    Only `function.sizes` are taken as constants.
+    """
+    nest, least = Polyhedra(function, start, stop), inf
     pieces = [piece for piece in nest.pieces if not piece.points().is_empty()]
-    split = [part for piece in pieces for part in _split(piece)]
-    for each in (pieces, split) if len(split) > len(pieces) else (pieces,):
-        nodes = best_schedule(each, chip)[0] if 0 < len(each) <= MOST_PIECES else ()
-        if nodes and (step := _rewrite(nest, each, nodes, chip)):
-            yield step
+    split = [] if fusing else [part for piece in pieces for part in _split(piece)]
+    searches = [(pieces, True), *[(pieces, False)] * bool(ties(pieces) and not fusing)]
+    for each, tied in searches + [(split, False)] * (len(split) > len(pieces)):
+        nodes, cycles = best_schedule(each, chip, tied) if 0 < len(each) <= MOST_PIECES else ((), inf)
+        if cycles < least and (len(nodes) == 1 or not fusing):
+            least = cycles / _PROMISE
+            notes = [f"line {part.body[0].span.line} is split round a pivot" for part in each if part not in pieces]
+            yield from filter(None, [_rewrite(nest, each, nodes, chip, notes)])
 
 
 def _split(piece: Piece) -> list[Piece]:
@@ -55,20 +62,15 @@ def _is_carried(piece: Piece, level: int) -> bool:
     return found is not None and not found.is_disjoint(pairs(piece, piece, *same, f"a{level} != b{level}"))
 
 
-def _rewrite(nest: Polyhedra, pieces: Sequence[Piece], nodes: Sequence[Band | Piece], chip: Outline) -> Rewrite | None:
-    function, names, times = nest.function, Names(nest.function), times_of(nodes)
-    if (moved := homes(nest, pieces, nodes, times, names, chip.integers)) is None:
+def _rewrite(
+    nest: Polyhedra, pieces: Sequence[Piece], nodes: Sequence[Band | Piece], chip: Outline, notes: list[str]
+) -> Rewrite | None:
+    """None if it would change nothing, or cannot be written."""
+    function, names = nest.function, Names(nest.function)
+    if (moved := homes(nest, pieces, nodes, times_of(nodes), names, chip.integers)) is None:
         return None
-
-    def home(piece: Piece, name: str) -> Home | None:
-        return next((moved.get(touch.variable) for touch in piece.touches if touch.variable.name == name), None)
-
-    spans = {place: statement.span for place, statement in enumerate(walk.statements(function.body))}
-    notes = list(dict.fromkeys(_changes(nodes, 0, {place: span.line for place, span in spans.items()})))
-    notes += [
-        f"{name} is split round a pivot"
-        for name in {f"line {each.body[0].span.line}" for each in pieces if each.guards}
-    ]
+    spans = [statement.span for statement in walk.statements(function.body)]
+    notes = [*notes, *_changes(nodes, 0, [span.line for span in spans])]
     for variable, new in moved.items():
         if isinstance(new.holder, ArrayVar):
             notes.append(
@@ -79,21 +81,14 @@ def _rewrite(nest: Polyhedra, pieces: Sequence[Piece], nodes: Sequence[Band | Pi
     if not notes:
         return None
     try:
-        loops = Generator(times, home, names, spans)
+        loops = Generator(nodes, moved, names, spans)
     except Unwritable:
         return None
-    before = function.body[: nest.start]
-    body = (*before, *loops.body, *function.body[nest.stop :])
-    used = walk.writes(body) | walk.reads(
-        *(each for statement in walk.statements(body) for each in walk.operands(statement))
-    )
-    arrays = [each for each in function.arrays if each.name in used or each.name not in nest.temporaries]
-    arrays += [new.holder for new in moved.values() if isinstance(new.holder, ArrayVar)]
-    result = structs.replace(function, arrays=tuple(arrays), body=body, source=None, as_numpy=None)
-    return Rewrite("reschedule", result, tuple(dict.fromkeys(notes)), loops.witness(size(before)))
+    added = [new.holder for new in moved.values() if isinstance(new.holder, ArrayVar)]
+    return loops.copier.step(function, range(nest.start, nest.stop), loops.body, added, notes)
 
 
-def _changes(nodes: Sequence[Band | Piece], depth: int, lines: dict[int, int]) -> Iterator[str]:
+def _changes(nodes: Sequence[Band | Piece], depth: int, lines: list[int]) -> Iterator[str]:
     """How the loops differ from the source's."""
     seen: set[int] = set()
     for node in nodes:
@@ -109,7 +104,7 @@ def _changes(nodes: Sequence[Band | Piece], depth: int, lines: dict[int, int]) -
                 yield f"the loop over {loops[0].var} at line {lines[loops[0].place]} moves out to depth {depth + 1}"
             places[loops[0].place] = None
         if len(places) > 1:
-            yield f"the loops at lines {', '.join(str(lines[place]) for place in places)} are fused"
+            yield f"the loops at lines {', '.join(dict.fromkeys(str(lines[place]) for place in places))} are fused"
         yield from (f"the loop at line {lines[place]} is distributed" for place in places if place in seen)
         seen |= places.keys()
         yield from _changes(node.children, depth + 1, lines)

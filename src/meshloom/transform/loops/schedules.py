@@ -5,7 +5,8 @@ are left must share the next loop, for which each offers one of its own. Other p
 where that pays. A rough count of cycles ranks the orders; the mapper's model has the last word.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice, product
 from math import ceil, inf
@@ -13,16 +14,19 @@ from typing import NamedTuple
 
 import islpy as isl
 
-from meshloom.analysis.polyhedra import Piece, common_loops, dependences, pairs, users
+from meshloom.analysis.polyhedra import Piece, common_loops, dependences, may_meet, pairs, users
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, single
-from meshloom.ir.function import Apply, Assign, Expr, Var
+from meshloom.ir.function import Apply, Assign, Expr, Store, Var
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 
 MOST_STEPS = 4000
 """Questions put to isl in one search."""
 _MOST_OPTIONS = 6
+_MOST_SHIFT = 4
+_UNROLLED = 3
+"""About what unrolling gains a loop that only gathers."""
 _SKEWS = range(1, 5)
 _KEEP_ORDER = 1.02
 """A loop other than the source's must gain this much."""
@@ -32,20 +36,24 @@ _KEEP_TOGETHER = 1.15
 
 class Outline(NamedTuple):
     """What the search knows of the chip: its `lanes`, the `latency` from a store to a load that waits for it, and how
-    many `instances` a parallel outer loop is likely to get. Its `integers` are of the design's width."""
+    many `instances` a parallel outer loop is likely to get. Its `integers` are of the design's width, and
+    the `rounded` arrays keep less than a scalar."""
 
     lanes: int
     latency: int
     instances: int
     integers: Precision
+    rounded: frozenset[str] = frozenset()
 
 
 class Band(NamedTuple):
-    """One loop, whose index in each piece is its row, round `children`."""
+    """One loop, whose index in each piece is its row, round `children`. It may be `parallel`; or it `gathers` into one
+    element of an array, which a scalar can stand in for."""
 
     rows: dict[Piece, Affine]
     children: tuple["Band | Piece", ...]
     parallel: bool
+    gathers: bool = False
 
 
 class _Ranked(NamedTuple):
@@ -83,18 +91,35 @@ class _OutOfSteps(Exception):
     pass
 
 
-def best_schedule(pieces: Sequence[Piece], chip: Outline) -> tuple[tuple[Band | Piece, ...], float]:
-    """The loops and their rough cycles; none, if the search runs out of steps."""
+def best_schedule(pieces: Sequence[Piece], chip: Outline, tied: bool) -> tuple[tuple[Band | Piece, ...], float]:
+    """The loops and their rough cycles; none, if the search runs out of steps. If `tied`, the pieces that use a
+    private scalar stay together in the loops that it is private to, so it needs no copies."""
     free = tuple(tuple(loop.var for loop in piece.loops) for piece in pieces)
     try:
-        found = _Scheduler(pieces, chip).sequence(_Context(tuple(pieces), ((),) * len(pieces), free, ()))
+        found = _Scheduler(pieces, chip, ties(pieces) if tied else {}).sequence(
+            _Context(tuple(pieces), ((),) * len(pieces), free, ())
+        )
     except _OutOfSteps:
         found = _IMPOSSIBLE
     return found.nodes, found.cycles
 
 
+Ties = Mapping[tuple[Piece, Piece], set[str]]
+
+
+def ties(pieces: Sequence[Piece]) -> Ties:
+    """For two pieces that share private scalars, the variables of the loops that those are private to."""
+    found: dict[tuple[Piece, Piece], set[str]] = defaultdict(set)
+    for variable, uses in users(pieces).items():
+        for (a, touch), (b, _) in product(uses, repeat=2):
+            if a is not b and variable.private and not touch.axes:
+                found[a, b] |= {loop.var for loop in variable.private}
+    return dict(found)
+
+
 class _Scheduler:
-    def __init__(self, pieces: Sequence[Piece], chip: Outline) -> None:
+    def __init__(self, pieces: Sequence[Piece], chip: Outline, tied: Ties) -> None:
+        self._ties = tied
         self.chip, self.steps, self._users = chip, 0, users(pieces)
         self._all = {(a, b): dependences(a, b) for a, b in product(pieces, repeat=2)}
         self.left, self.some, self.extent = cache(self._left), cache(self._some), cache(self._extent)
@@ -133,7 +158,10 @@ class _Scheduler:
         return range(points.min_val(row).to_python(), points.max_val(row).to_python() + 1, *steps)
 
     def _depends(self, at: _Context, a: int, b: int) -> bool:
-        return self.left(at.pieces[a], at.pieces[b], at.rows[a], at.rows[b]) is not None
+        return bool(self._tied(at, a, b)) or self.left(at.pieces[a], at.pieces[b], at.rows[a], at.rows[b]) is not None
+
+    def _tied(self, at: _Context, a: int, b: int) -> set[str]:
+        return self._ties.get((at.pieces[a], at.pieces[b]), set()).intersection(at.free[a])
 
     def _components(self, at: _Context) -> list[list[int]]:
         """The pieces that lie on a cycle together, in an order that keeps the dependences and else the source's."""
@@ -173,14 +201,17 @@ class _Scheduler:
         return _Ranked(nodes, *(max(1, sum(ranked[field] for _, ranked in groups)) for field in (1, 2)))  # type: ignore[misc]
 
     def _is_even(self, at: _Context, fused: _Ranked) -> bool:
-        """Whether a loop has the same range for all its pieces, so that none needs a guard."""
+        """Whether a loop has about the same range for all its pieces, so that its guards seldom fail."""
         (band,) = fused.nodes
         assert isinstance(band, Band)
         ranges = {
             self.extent(piece, (*rows, band.rows[piece]), at.sample)
             for piece, rows in zip(at.pieces, at.rows, strict=True)
         }
-        return len(ranges) == 1
+        return all(ranges) and all(
+            max(ends) - min(ends) <= _MOST_SHIFT * len(ranges) * any(row.const for row in band.rows.values())
+            for ends in ([each.start for each in ranges], [each.stop for each in ranges])
+        )
 
     def _band(self, at: _Context) -> _Ranked:
         """The best loop that all of a group can share."""
@@ -201,10 +232,26 @@ class _Scheduler:
             yield chosen
             return
         for loop in (loop for loop in at.pieces[new].loops if loop.var in at.free[new]):
-            rows = (*chosen.rows, single(loop.var).times(1 if loop.step > 0 else -1))
+            row = single(loop.var).times(1 if loop.step > 0 else -1)
+            tied = ((self._tied(at, old, new), used) for old, used in enumerate(chosen.used))
+            if any(names and (used != loop.var or used not in names) for names, used in tied):
+                continue
+            shifts = [self._shift(at, old, chosen.rows[old], new, row) for old in range(new)]
+            rows = (*chosen.rows, row.shifted(max([0, *shifts])))
             ends = [(a, b) for old in range(new + 1) for a, b in {(old, new), (new, old)}]
             if not any(self._ordered(at, rows, a, b, ">") for a, b in ends):
                 yield from self._options(at, _Option(rows, (*chosen.used, loop.var)))
+
+    def _shift(self, at: _Context, old: int, first: Affine, new: int, second: Affine) -> int:
+        """How late a piece must run to share a loop with an earlier one, if a few iterations do."""
+        a, b = at.pieces[old], at.pieces[new]
+        left = self.left(a, b, at.rows[old], at.rows[new])
+        if self._tied(at, old, new) or left is None:
+            return first.const if self._tied(at, old, new) else 0
+        self._spend()
+        gap = f"{a.text(first, 'a')} - {b.text(second, 'b')}"
+        shift: int = left.max_val(isl.Aff(f"{{ [{', '.join(a.names('a') + b.names('b'))}] -> [{gap}] }}")).to_python()
+        return shift if shift - first.const <= _MOST_SHIFT else 0
 
     def _ordered(self, at: _Context, rows: tuple[Affine, ...], a: int, b: int, sign: str) -> bool:
         return self.some(at.pieces[a], at.pieces[b], (*at.rows[a], rows[a]), (*at.rows[b], rows[b]), sign)
@@ -247,24 +294,66 @@ class _Scheduler:
         inner = self.sequence(_Context(at.pieces, rows, free, (*at.sample, longest[len(longest) // 2]), at.pieces))
         if inner.cycles == inf:
             return _IMPOSSIBLE
-        carriers = {a for a, b in product(range(len(rows)), repeat=2) if self._ordered(at, option.rows, a, b, "<")}
-        spreads = not carriers or (len(rows) == 1 and self._gathers_in_scalars(at))
+        carried = [(a, b) for a, b in product(range(len(rows)), repeat=2) if self._ordered(at, option.rows, a, b, "<")]
+        order = {piece: place for place, piece in enumerate(_leaves(inner.nodes))}
+        recurs = any(order[at.pieces[a]] >= order[at.pieces[b]] for a, b in carried)
+        in_scalars = recurs and len(rows) == 1 and self._gathers_in_scalars(at)
+        gathers = recurs and len(rows) == 1 and not free[0] and self._gathers_in_an_element(at, option.used[0])
         narrow, cycles = count * inner.narrow, count * inner.cycles
-        if not spreads:
+        if in_scalars or gathers:
+            narrow, cycles = narrow / _UNROLLED, ceil(count / self.chip.lanes) * inner.narrow / _UNROLLED
+        elif recurs:
             wait = self.chip.latency * max(1, sum(isinstance(node, Band) for node in inner.nodes))
             narrow, cycles = narrow + count * wait, cycles + count * wait
-        else:
+        elif not (carried and any(free)):
             # Lanes are worth a little more on an inner loop, where they are sure to be allowed.
-            lanes = ceil(count / self.chip.lanes) * inner.narrow * (1.2 if any(free) else 1)
-            cycles = min(cycles, lanes) / (1 if at.sample else min(self.chip.instances, count))
-        band = Band(dict(zip(at.pieces, option.rows, strict=True)), inner.nodes, not carriers)
+            cycles = min(cycles, ceil(count / self.chip.lanes) * inner.narrow * (1.2 if any(free) else 1))
+        if not at.sample and (in_scalars or not carried) and _has_tiles(at.pieces, option.rows):
+            cycles /= min(self.chip.instances, count)
+        band = Band(dict(zip(at.pieces, option.rows, strict=True)), inner.nodes, not carried, gathers)
         return _Ranked((band,), narrow, cycles)
+
+    def _gathers_in_an_element(self, at: _Context, var: str) -> bool:
+        """Whether a piece adds to one fp32 element in a loop of fixed length, and touches it in no other way."""
+        piece, (store, *rest) = at.pieces[0], at.pieces[0].body
+        loop = next(loop for loop in piece.loops if loop.var == var)
+        if rest or not isinstance(store, Store) or loop.start.terms or loop.stop.terms or piece.guards:
+            return False
+        stored = next(touch for touch in piece.touches if touch.writes)
+        others = [each for each in piece.touches if each.variable == stored.variable and each.axes != stored.axes]
+        same = [f"{piece.text(row, 'a')} = {piece.text(row, 'b')}" for row in at.rows[0]]
+        is_still = stored.certain and not any(axis and axis.coefficient(var) for axis in stored.axes)
+        is_float = (
+            isinstance(store.value, Apply)
+            and store.value.op in ("fadd", "fsub")
+            and store.array not in self.chip.rounded
+        )
+        return is_still and is_float and not any(may_meet(piece, stored, each, *same) for each in others)
 
     def _gathers_in_scalars(self, at: _Context) -> bool:
         """A sum stays in a scalar only while what starts it and what uses it are in the loop just outside."""
         private = (touch.variable for touch in at.pieces[0].touches if touch.writes and touch.variable.private)
         others = {piece for variable in private for piece, _ in self._users[variable]}
         return _is_reduction(at.pieces[0]) and others.issubset(at.company)
+
+
+def _leaves(nodes: Sequence[Band | Piece]) -> Iterator[Piece]:
+    for node in nodes:
+        yield from _leaves(node.children) if isinstance(node, Band) else (node,)
+
+
+def _has_tiles(pieces: Sequence[Piece], rows: Sequence[Affine]) -> bool:
+    """Whether each array that is written has an axis that only the loop moves, so that its tiles are boxes apart."""
+    row_of = dict(zip(pieces, rows, strict=True))
+    for variable, uses in users(pieces).items():
+        if uses[0][1].axes and not variable.private and any(touch.writes for _, touch in uses):
+            axes = zip(
+                *([axis and axis.unknowns == row_of[piece].unknowns for axis in touch.axes] for piece, touch in uses),
+                strict=True,
+            )
+            if not any(map(all, axes)):
+                return False
+    return True
 
 
 def _is_reduction(piece: Piece) -> bool:

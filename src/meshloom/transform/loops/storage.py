@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
-from typing import NamedTuple
 
 import islpy as isl
 
@@ -13,18 +12,12 @@ from meshloom.ir.function import ArrayVar, Var
 from meshloom.ir.precision import Precision
 from meshloom.transform.loops.names import Names
 from meshloom.transform.loops.schedules import Band
+from meshloom.transform.loops.statements import Home
 
 MOST_ELEMENTS = 2**24
 
 Times = Mapping[Piece, Sequence[Affine]]
 """When each instance runs: a vector, of the same length for every piece, that is compared from the left."""
-
-
-class Home(NamedTuple):
-    """A scalar in place of a variable; or an array whose index is `prefix`, then the variable's own."""
-
-    holder: Var | ArrayVar
-    prefix: tuple[Affine, ...] = ()
 
 
 def homes(

@@ -2,7 +2,8 @@
 
 The witness pairs each new instance with an old one. The pairing must be one to one, and the two must apply the same
 operations. Then isl finds, on each side, the store that every load gets its value from, and the last store to each
-element that is used later. If those agree, by induction on the order all values do.
+element that is used later. If those agree, by induction on the order all values do. A new statement that only
+copies a value needs no partner: it is looked through.
 
 An index that data decide may be any of its axis. A store that data decide also counts as a load of what it may keep.
 """
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import islpy as isl
 
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, Load, Stmt, Store, Var
+from meshloom.ir.function import Apply, ArrayVar, Assign, Check, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
@@ -23,6 +24,8 @@ from meshloom.verify.findings import Findings, Refuted, Undecided, require
 from meshloom.verify.instances import Occurrence, Sum, count, indexes, scalar_uses, scaled, sum_of, text
 
 Place = Var | Load
+MOST_COPIES = 4
+"""How many copies in a row a value is followed through."""
 
 
 class _Pair(NamedTuple):
@@ -67,13 +70,15 @@ class _Flows:
         self.pairing: list[str] = []
         self.kept: dict[str, str] = {}
         """For a store that may not happen, the load of what it then keeps."""
+        self._copies: list[str] = []
         self._tags: dict[tuple[int, int, bool], str] = {}
         by_place = {each.place: each for each in olds}
         images = {each.place: _points(each).subtract(_points(each)) for each in olds}
         for own in news:
             source = by_place.get(int(witness.get(str(own.place), (-1,))[0]))
             if source is None:
-                raise Refuted(f"the statement at line {own.statement.span.line} stands for none of the source's")
+                self._copy(own)
+                continue
             values = {var: _value(witness.get(f"{own.place} {var}", (0, var, 1)), own) for var in source.loops}
             onto = isl.Map(f"{{ [{_vector(own)}] -> [{', '.join(map(text, values.values()))}] : {_facts(own)} }}")
             once = onto.is_injective() and onto.range().is_disjoint(images[source.place])
@@ -84,6 +89,43 @@ class _Flows:
             require(
                 images[each.place].is_equal(_points(each)), f"line {each.statement.span.line} runs for other indexes"
             )
+
+    def _copy(self, own: Occurrence) -> None:
+        """A statement that stands for none of the source's may only move a value, whole, within its arrays."""
+        copy, known = own.statement, {**self.constants, **indexes(own.loops)}
+        fault = f"the statement at line {copy.span.line} stands for none of the source's"
+        if not isinstance(copy, Assign | Store) or not isinstance(copy.value, Place):
+            raise Refuted(fault)
+        places = copy.value, copy.target if isinstance(copy, Assign) else Load(copy.array, copy.index, copy.span)
+        require(len({_format(place, self.arrays[1]) for place in places}) == 1, fault)
+        load, store = (f"Copy{own.place}_{side}[{_vector(own)}]" for side in (0, 1))
+        for writes, (place, point) in enumerate(zip(places, (load, store), strict=True)):
+            sums = [sum_of(each, known) for each in _index(place)]
+            require(None not in sums and _name(place) not in known, fault)
+            axes, shape = (
+                [text(each or {}) for each in sums],
+                self.arrays[1][place.array].shape if isinstance(place, Load) else (),
+            )
+            inside = _points(
+                own._replace(facts=tuple(f"0 <= {axis} < {length}" for axis, length in zip(axes, shape, strict=True)))
+            )
+            require(_points(own).is_subset(inside), f"a copy at line {copy.span.line} leaves its array")
+            cell = f"{self._memory(_name(place))}[{', '.join(axes)}]"
+            (self.writes if writes else self.reads)[1].append(f"{point} -> {cell} : {_facts(own)}")
+            self.times[1].append(f"{point} -> [{self._time(own, writes)}]")
+            self.pairing.append(f"{point} -> {point}")
+        self._copies.append(f"{store} -> {load}")
+
+    def _time(self, own: Occurrence, last: int) -> str:
+        return ", ".join([*own.time, *"0" * (self.length - 1 - len(own.time)), str(last)])
+
+    def _through_copies(self, sources: isl.UnionMap) -> isl.UnionMap:
+        """Gives a load of what a copy stored the source of the copy's own load."""
+        copies = _union(self._copies)
+        onward, sources = copies.apply_range(sources), sources.subtract_domain(copies.range())
+        for _ in range(MOST_COPIES):
+            sources = sources.subtract_range(copies.domain()).union(sources.apply_range(onward))
+        return sources
 
     def _match(self, old: Occurrence, new: Occurrence, values: dict[str, Sum]) -> None:
         known = {**self.constants, **values}, {**self.constants, **indexes(new.loops)}
@@ -117,12 +159,11 @@ class _Flows:
                 axes.append(f"x{len(free) - 1}" if total is None else text(total))
             point = f"{name}[{', '.join(filter(None, [_vector(own), *free]))}]"
             facts = " and ".join([_facts(own), *(f"0 <= {each} < {length}" for each, length in free.items())])
-            time = [*own.time, *"0" * (self.length - 1 - len(own.time)), str(number + 1 if writes else 0)]
             if side or is_first:
                 (self.writes if writes else self.reads)[side].append(
                     f"{point} -> {self._memory(_name(place))}[{', '.join(axes)}] : {facts}"
                 )
-                self.times[side].append(f"{point} -> [{', '.join(time)}]")
+                self.times[side].append(f"{point} -> [{self._time(own, number + 1 if writes else 0)}]")
         self.pairing.append(f"{point} -> {tag}[{', '.join([*map(text, values.values()), *free])}] : {facts}")
         return tag
 
@@ -152,6 +193,7 @@ class _Flows:
             if side:
                 sources, untouched = sources.apply_domain(pairing).apply_range(pairing), untouched.apply_domain(pairing)
             found.append(sources.reverse().union(untouched))
+        found[1] = self._through_copies(found[1]) if self._copies else found[1]
         used = self._used(found[0].union(found[1]))
         for one, other in (found, found[::-1]):
             if wrong := sorted(load for load, _ in _ends(one.subtract(other)) if load in used):
@@ -177,7 +219,7 @@ class _Flows:
 class _Comparison:
     """Walks two statements side by side, and gives their accesses. `known` has the affine variables of each."""
 
-    def __init__(self, known: tuple[Mapping[str, Sum], Mapping[str, Sum]], arrays: list[dict]) -> None:  # type: ignore[type-arg]
+    def __init__(self, known: tuple[Mapping[str, Sum], Mapping[str, Sum]], arrays: list[dict[str, ArrayVar]]) -> None:
         self.known, self.arrays = known, arrays
         self.inner: set[str] = set()
 
@@ -223,14 +265,12 @@ class _Comparison:
 
     def _places(self, old: Place, new: Place, writes: bool) -> Iterator[_Pair]:
         """Affine indexes may differ, as the flow of values settles those. The others must be the same."""
-        formats, decided = [], list[list[tuple[Expr, int]]]()
+        formats, decided = [_format(old, self.arrays[0]), _format(new, self.arrays[1])], list[list[tuple[Expr, int]]]()
         for place, known, arrays in zip((old, new), self.known, self.arrays, strict=True):
             if isinstance(place, Var):
                 require(place.name not in arrays and place.name not in known, self.fault)
-                formats.append(Precision.Fp32 if place.kind == "float" else Precision.Int64)
                 decided.append([])
             else:
-                formats.append(arrays[place.array].precision)
                 axes = zip(place.index, arrays[place.array].shape, strict=True)
                 decided.append([(each, length) for each, length in axes if sum_of(each, known) is None])
         # A store that does not fit its array stops the run, as an integer that does not fit the design does.
@@ -268,6 +308,13 @@ def _value(hint: tuple[int | str, ...], own: Occurrence) -> Sum:
             *((known[str(var)], int(each)) for var, each in zip(hint[1::2], hint[2::2], strict=True)),
         ]
     )
+
+
+def _format(place: Place, arrays: Mapping[str, ArrayVar]) -> Precision:
+    if isinstance(place, Load):
+        return arrays[place.array].precision
+    require(place.name not in arrays, f"'{place.name}' is an array and a scalar")
+    return Precision.Fp32 if place.kind == "float" else Precision.Int64
 
 
 def _name(place: Place) -> str:

@@ -7,15 +7,20 @@ from msgspec.structs import replace
 
 from meshloom.design.design import FORMAT, Design
 from meshloom.design.loop_product import by_operand, product_over
+from meshloom.errors import Refused
 from meshloom.ir import walk
 from meshloom.ir.function import Function
+from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options
 from meshloom.mapping.lowering.product import product_windows
 from meshloom.mapping.lowering.reductions import Spread
-from meshloom.mapping.rdu.cells.optimiser import Optimiser
+from meshloom.mapping.rdu.cells.phases import cost, phases
 from meshloom.mapping.rdu.cells.problem import CellsProblem
+from meshloom.mapping.rdu.cells.search import Search
 from meshloom.target.capability import lacking
 from meshloom.target.rdu import Rdu
+
+MOST_ROUTED = 3
 
 
 def map_function(function: Function, target: Rdu, options: Options, args: Mapping[str, Any]) -> Design:
@@ -24,12 +29,42 @@ def map_function(function: Function, target: Rdu, options: Options, args: Mappin
     if product := _product(problem):
         return product
     problem.refuse_idle_options()
-    found = Optimiser(problem, args)
-    searches = [each for each in found.searches if not each.empty] or found.searches[-1:]
-    phases, tensors = tuple(search.routed() for search in searches), tuple(found.problem.tensors.values())
-    return Design(
-        FORMAT, found.source, target, options, tensors, phases, tuple(found.steps), declined=tuple(found.declined)
-    )
+    searches = phases(problem, 0, len(function.body))
+    is_pinned = options.as_written or problem.tile or options.par or options.lanes
+    if is_pinned or not function.arrays or not any(search.is_slow for search in searches):
+        return _routed(function, (), searches)
+    return _optimised(problem, args, searches)
+
+
+def _routed(source: Function, steps: tuple[Rewrite, ...], searches: list[Search]) -> Design:
+    problem = searches[0].problem
+    placed = tuple(search.routed() for search in [each for each in searches if not each.empty] or searches[-1:])
+    return Design(FORMAT, source, problem.target, problem.options, tuple(problem.tensors.values()), placed, steps)
+
+
+def _optimised(problem: CellsProblem, args: Mapping[str, Any], plain: list[Search]) -> Design:
+    """The fastest variant, or a slower one if that has to be narrowed before it routes."""
+    from meshloom.mapping.rdu.cells.optimiser import Optimiser
+
+    found = Optimiser(problem, args, plain)
+    designs: list[tuple[float, Design]] = []
+    for steps in (*found.variants[::-1][:MOST_ROUTED], ()):
+        program = steps[-1].result if steps else None
+        searches = phases(found.posed(program), 0, len(program.body)) if isinstance(program, Function) else plain
+        if steps and cost(searches) >= cost(plain):
+            continue
+        if designs and cost(searches) >= min(cycles for cycles, _ in designs):
+            break
+        try:
+            design = _routed(found.source if steps else problem.function, steps, searches)
+        except Refused:
+            if steps or designs:
+                continue
+            raise
+        designs.append((cost(searches), design))
+        if not any(phase.narrowed for phase in design.phases):
+            break
+    return replace(min(designs, key=lambda each: each[0])[1], declined=tuple(found.declined))
 
 
 def _product(problem: CellsProblem) -> Design | None:
@@ -47,7 +82,7 @@ def _product(problem: CellsProblem) -> Design | None:
         return None
     from meshloom.mapping.rdu.matmul import map_gemm
 
-    phases = (replace(phase, windows=windows) for phase in map_gemm(gemm, problem.target, options).phases)
+    placed = (replace(phase, windows=windows) for phase in map_gemm(gemm, problem.target, options).phases)
     # The windows have the bounds built in, so the arguments that set those cannot change.
     sized = replace(function, sizes=tuple(dict.fromkeys([*function.sizes, *problem.lowering.fixed])))
-    return Design(FORMAT, sized, problem.target, problem.options, tuple(tensors.values()), tuple(phases))
+    return Design(FORMAT, sized, problem.target, problem.options, tuple(tensors.values()), tuple(placed))

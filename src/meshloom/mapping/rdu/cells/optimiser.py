@@ -1,108 +1,165 @@
-"""Chooses loop transformations by the model: a step is kept if its phases cost less than those that it replaces."""
+"""Chooses loop transformations by the model: steps are kept if their phases cost less than those that they replace."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import pairwise
-from typing import Any
+from math import ceil, inf, prod
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from meshloom.analysis import variables
+from meshloom.analysis.polyhedra import Polyhedra
 from meshloom.errors import BadInput, Refused
-from meshloom.ir import walk
-from meshloom.ir.function import For, Function, Stmt
+from meshloom.ir.function import ArrayVar, For, Function, Stmt
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.mapping.rdu.cells.phases import cost, phases
 from meshloom.mapping.rdu.cells.problem import CellsProblem
-from meshloom.mapping.rdu.cells.search import Search
+from meshloom.mapping.rdu.cells.search import ROOM, Search
+from meshloom.transform.loops import unrolling
+from meshloom.transform.loops.reschedule import reschedules
+from meshloom.transform.loops.schedules import Outline
 
-LEAST_CYCLES = 2000
-"""A shorter phase is not worth the time that the search takes."""
-NEAR_ENOUGH = 1.25
-"""Nor is one that is this near to the time that its arrays take to cross the DRAM's pins."""
 LEAST_GAIN = 1.05
+_LEAST_SHARE = 0.02
+"""A nest with less of the function's time is left alone."""
+_FACTORS = (3, 7, 11)
+"""Odd, so that the lanes of an unrolled loop still fall in different banks."""
+_SHORT = 8
+"""A loop of up to this many iterations is unrolled whole."""
+_MOST_SWEEPS = 16
+
+
+class Variant(NamedTuple):
+    """The `function` after some `steps`, and the cost of its top-level statements `start` to `stop`."""
+
+    function: Function
+    steps: tuple[Rewrite, ...]
+    start: int
+    stop: int
+    cost: float
 
 
 class Optimiser:
-    """`problem` and `searches` are those of the function after the `steps`. `source` is the function before them, with
-    the arguments that they build in among its sizes."""
+    """`source` is the function with the arguments that steps build in among its sizes. Each of `variants` is a list of
+    steps that the model finds faster than the one before. `declined` says which steps it does not."""
 
-    def __init__(self, problem: CellsProblem, args: Mapping[str, Any]) -> None:
-        self.problem, self.source, self._args = problem, problem.function, args
-        self.steps: list[Rewrite] = []
+    def __init__(self, problem: CellsProblem, args: Mapping[str, Any], searches: list[Search]) -> None:
+        self._problem, self._args, target = problem, args, problem.target
+        self.source = replace(
+            problem.function, sizes=tuple(dict.fromkeys([*problem.function.sizes, *problem.lowering.fixed]))
+        )
+        self.variants: list[tuple[Rewrite, ...]] = []
         self.declined: list[str] = []
-        self.searches = phases(problem, 0, len(problem.function.body))
-        options, slow = problem.options, [each.part for each in self.searches if _is_slow(each)]
-        is_pinned = options.as_written or problem.tile or options.par or options.lanes
-        if is_pinned or not problem.arrays or not slow:
-            return
-        sized = replace(self.source, sizes=tuple(dict.fromkeys([*self.source.sizes, *problem.lowering.fixed])))
-        self._function = sized
-        self._costs = {(each.part.start, each.part.stop): each.cost for each in self.searches}
-        for part in reversed(slow):
+        latency = 2 * (target.pmu.stages + target.pcu.stages + 5)
+        rounded = frozenset(name for name, each in problem.arrays.items() if each.precision is not Precision.Fp32)
+        self._chip = Outline(problem.lanes, latency, target.pcus // 8, Precision(f"int{problem.width}"), rounded)
+        self._function, self._steps = self.source, tuple[Rewrite, ...]()
+        costs = {(each.part.start, each.part.stop): each.cost for each in searches}
+        self._least = _LEAST_SHARE * cost(searches)
+        for part in reversed([each.part for each in searches if each.is_slow and each.cost > self._least]):
             for place in reversed(range(part.start, part.stop)):
                 if isinstance(self._function.body[place], For):
-                    self._improve(place, place + 1)
+                    self._improve(place, costs.get((place, place + 1)))
         self._fuse()
-        if self.steps:
-            searches = phases(changed := self._posed(self._function), 0, len(self._function.body))
-            if cost(searches) < cost(self.searches):
-                self.source, self.problem, self.searches = sized, changed, searches
-            else:
-                self.steps = []
 
-    def _posed(self, function: Function) -> CellsProblem:
-        return CellsProblem(function, self.problem.target, self.problem.options, self._args, self.problem.width)
+    def posed(self, function: Function) -> CellsProblem:
+        return CellsProblem(function, self._problem.target, self._problem.options, self._args, self._problem.width)
+
+    def _cost(self, function: Function, start: int, stop: int) -> float:
+        with suppress(Refused, BadInput):
+            return cost(phases(self.posed(function), start, stop))
+        return inf
+
+    def _after(self, before: Variant, *steps: Rewrite) -> Variant:
+        function = steps[-1].result
+        assert isinstance(function, Function)
+        stop = before.stop + len(function.body) - len(before.function.body)
+        found = Variant(function, (*before.steps, *steps), before.start, stop, self._cost(function, before.start, stop))
+        if found.cost * LEAST_GAIN >= before.cost:
+            self.declined.append(
+                f"{'; '.join(note for step in steps for note in step.notes)}: the model finds it no faster"
+            )
+        return found
+
+    def _keep(self, plain: Variant, found: list[Variant]) -> None:
+        """Slower variants are kept too, in case a faster one does not route."""
+        better = sorted((each for each in found if each.cost * LEAST_GAIN < plain.cost), key=lambda each: -each.cost)
+        self.variants += [(*self._steps, *each.steps) for each in better]
+        if better:
+            self._function, self._steps = better[-1].function, self.variants[-1]
+
+    def _improve(self, place: int, known: float | None) -> None:
+        function = self._function
+        plain = Variant(function, (), place, place + 1, known or self._cost(function, place, place + 1))
+        if plain.cost < self._least:
+            return
+        found = [plain, *(self._after(plain, step) for step in reschedules(function, place, place + 1, self._chip))]
+        found.sort(key=lambda each: each.cost)
+        for base in found[:2]:
+            found += self._unrolled(base) if base.cost < 4 * found[0].cost else ()
+        self._keep(plain, [*found, *self._pipelined(plain)])
+
+    def _unrolled(self, base: Variant) -> Iterator[Variant]:
+        """Ever further, while that pays."""
+        nest, best = Polyhedra(base.function, base.start, base.stop), base.cost
+        lengths = {loop: unrolling.length(loop) for loop in unrolling.gathering_loops(nest)}
+        tried = None
+        for most in _FACTORS:
+            factors = {loop: _factor(length, most) for loop, length in lengths.items()}
+            if not factors or factors == tried:
+                return
+            yield (found := self._after(base, unrolling.unrolled(nest, tried := factors)))
+            if found.cost * LEAST_GAIN >= best:
+                return
+            best = found.cost
+
+    def _pipelined(self, plain: Variant) -> Iterator[Variant]:
+        """As many iterations of a loop round sweeps as the memory units allow, with few left over; and about half."""
+        nest = Polyhedra(plain.function, plain.start, plain.stop)
+        loop = plain.function.body[plain.start]
+        assert isinstance(loop, For)
+        sweeps = sum(isinstance(each, For) for each in loop.body)
+        count = unrolling.length(nest.pieces[0].loops[0]) if sweeps and nest.pieces and nest.pieces[0].loops else None
+        if not count or not nest.carries(0):
+            return
+        arrays, memory = {array.name: array for array in plain.function.arrays}, self._problem.target.pmu.kib * 1024
+        loaded = (arrays.get(each.variable.name) for piece in nest.pieces for each in piece.touches if not each.writes)
+        units = sum(-(-_bytes(array) // memory) for array in loaded if array and array.name not in nest.temporaries)
+        most = min(count, _MOST_SWEEPS // sweeps, int((self._problem.target.pmus * ROOM - 2) / max(units, 1)))
+        limits = (limit for limit in (most, most * 2 // 3) if limit > 1)
+        for factor in {min(range(2, limit + 1), key=lambda each: sum(divmod(count, each))) for limit in limits}:
+            if (first := unrolling.pipelined(nest, factor)) is None:
+                return
+            assert isinstance(first.result, Function)
+            place = plain.start + len(first.result.body) - len(plain.function.body) - bool(count % factor)
+            if second := next(reschedules(first.result, place, place + 1, self._chip), None):
+                yield self._after(plain, first, second)
 
     def _fuse(self) -> None:
         """Tries each nest with the next, from the last, where the two use an array."""
         loops = [place for place, each in enumerate(self._function.body) if isinstance(each, For)]
         for first, second in reversed(list(pairwise(loops))):
-            body = self._function.body
-            if second == first + 1 and _arrays(body[first]) & _arrays(body[second]):
-                self._improve(first, second + 1, fusing=True)
-
-    def _improve(self, start: int, stop: int, fusing: bool = False) -> None:
-        function, best, least = self._function, None, None
-        for step in self._alternatives(start, stop):
-            assert isinstance(step.result, Function)
-            end = stop + len(step.result.body) - len(function.body)
-            if fusing and len(walk.loops(step.result.body)) >= len(walk.loops(function.body)):
+            function = self._function
+            if second > first + 1 or _arrays(function.body[first]).isdisjoint(_arrays(function.body[second])):
                 continue
-            try:
-                cycles = cost(phases(self._posed(step.result), start, end))
-            except (Refused, BadInput):
-                continue
-            least = least or self._cost(start, stop) / LEAST_GAIN
-            if cycles < least:
-                best, least = step, cycles
-            else:
-                self.declined.append(f"{'; '.join(step.notes)}: the model finds it no faster")
-        if best and isinstance(best.result, Function):
-            self.steps.append(best)
-            self._function = best.result
-            self._costs = {span: each for span, each in self._costs.items() if span[1] <= start}
-
-    def _cost(self, start: int, stop: int) -> float:
-        return self._costs.get((start, stop)) or cost(phases(self._posed(self._function), start, stop))
-
-    def _alternatives(self, start: int, stop: int) -> Iterator[Rewrite]:
-        from meshloom.transform.loops.reschedule import reschedules
-        from meshloom.transform.loops.schedules import Outline
-
-        target = self.problem.target
-        chip = Outline(
-            self.problem.lanes,
-            2 * (target.pmu.stages + target.pcu.stages + 5),
-            target.pcus // 8,
-            Precision(f"int{self.problem.width}"),
-        )
-        yield from reschedules(self._function, start, stop, chip)
+            plain = Variant(function, (), first, second + 1, self._cost(function, first, second + 1))
+            for step in (
+                reschedules(function, first, second + 1, self._chip, fusing=True) if plain.cost > self._least else ()
+            ):
+                self._keep(plain, [self._after(plain, step)])
 
 
-def _is_slow(search: Search) -> bool:
-    best = min(search.candidates, key=lambda candidate: candidate.cost, default=None)
-    return best is not None and best.model.cycles > max(LEAST_CYCLES, NEAR_ENOUGH * best.model.compulsory_cycles)
+def _factor(length: int | None, most: int) -> int:
+    """A factor that divides the length leaves nothing over."""
+    if length is not None and length <= _SHORT:
+        return length
+    return next((each for each in (most, most - 2, most + 2) if length and each > 1 and length % each == 0), most)
+
+
+def _bytes(array: ArrayVar) -> int:
+    return ceil(prod(array.shape) * array.precision.bytes)
 
 
 def _arrays(statement: Stmt) -> set[str]:

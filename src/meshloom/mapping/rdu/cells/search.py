@@ -34,6 +34,8 @@ UNIT_COST, DIRECT_LOAD_COST, DIRECT_STORE_COST = 0.0005, 0.15, 0.04
 """What the ranking adds for each unit, and for streaming with no buffer to ride out the DRAM's stalls. Nothing waits
 for a store, so that costs less."""
 GOOD_ENOUGH = 1.06
+SHORT_PHASE, NEAR_ENOUGH = 10_000, 1.25
+"""Loops are not worth transforming in a phase of fewer cycles, nor in one this near to its arrays' time in the DRAM."""
 
 
 class Candidate(NamedTuple):
@@ -76,8 +78,13 @@ class Search:
     def cost(self) -> float:
         return min((candidate.cost for candidate in self.candidates), default=float("inf"))
 
+    @property
+    def is_slow(self) -> bool:
+        best = min(self.candidates, key=lambda candidate: candidate.cost, default=None)
+        return best is not None and best.model.cycles > max(SHORT_PHASE, NEAR_ENOUGH * best.model.compulsory_cycles)
+
     def routed(self) -> Phase:
-        """The best candidate that routes. One that does not gives way to a narrower one."""
+        """The best candidate that routes. One that does not gives way to a narrower one. It alone is then left."""
         narrowed = ""
         while self.candidates:
             best = min(self.candidates, key=lambda candidate: candidate.cost)
@@ -93,6 +100,7 @@ class Search:
                 elif (copies := max((len(each.copies) for each in best.draft.plan.storages), default=1)) > 1:
                     self._try(replace(choice, copies=copies // 2))
                 continue
+            self.candidates = [best]
             schedule = structs.replace(phase.schedule, must_take=lower_bounds.least_cycles(self.problem, self.nest))
             return structs.replace(phase.rescheduled(schedule), narrowed=narrowed)
         assert self.refusal

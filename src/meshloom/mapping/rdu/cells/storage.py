@@ -127,9 +127,13 @@ def _halo(array: ArrayVar, box: Footprint, rules: Rules) -> int:
 def _private_box(own: list[Access], array: ArrayVar, rules: Rules) -> Footprint | None:
     """A box that holds a tile's accesses and meets no other tile's."""
     boxes = [footprint(access, array.shape, rules.levels, rules.forms) for access in own]
-    if len(set(map(motions, boxes))) > 1:
-        return None
-    box = hull(boxes)
+    whole = hull([footprint(access, array.shape, [], rules.forms) for access in own])
+    alike = (len({axis.motion for axis in axes}) == 1 for axes in zip(*boxes, strict=True))
+    still = (0,) * len(rules.levels)
+    box = tuple(
+        tile if same else axis._replace(motion=still)
+        for tile, axis, same in zip(hull(boxes), whole, alike, strict=True)
+    )
     for at, level in enumerate(rules.levels):
         apart = any(abs(axis.motion[at]) >= axis.size and sum(map(bool, axis.motion)) == 1 for axis in box)
         if level.chunks > 1 and not apart:
@@ -156,7 +160,9 @@ def _written(own: list[Access], array: ArrayVar, box: Footprint | None, rules: R
 
     covering = next((block for block, runs in _blocks(stores) if covers(block, runs)), [])
     coherent = any(_may_see(load, store, own, forms) for load in loads for store in stores)
-    fresh = bool(covering) and all(any(_only_sees(load, store, own, forms) for store in covering) for load in loads)
+    fresh = bool(covering) and all(
+        any(_only_sees(load, store, own, forms, array.shape) for store in covering) for load in loads
+    )
     # Every copy must see the stores, and more copies would lengthen the way round a recurrence.
     recurs = any(load.item.scope and memory_hindrance(load.item.scope, forms) for load in loads)
     copies = _copies(loads, 1 if coherent and recurs and not rules.copied_in_recurrences else rules.copies)
@@ -184,12 +190,14 @@ def _may_see(load: Access, store: Access, order: list[Access], forms: Forms) -> 
     return any(distance(store, load, loop, forms) for loop in common)
 
 
-def _only_sees(load: Access, store: Access, order: list[Access], forms: Forms) -> bool:
+def _only_sees(load: Access, store: Access, order: list[Access], forms: Forms, shape: tuple[int, ...]) -> bool:
     """Whether the store has written whatever the load reads, in the same trip of the loops round both."""
     common = [loop.index for loop in around(store.item.scope) if loop in around(load.item.scope)]
-    for read, written in zip(load.index, store.index, strict=True):
+    for read, written, size in zip(load.index, store.index, shape, strict=True):
         rests = read.without(common), written.without(common)
         (low, high), (least, most) = map(forms.interval, rests)
+        if rests[0] == read:
+            low, high = max(low, 0), min(high, size - 1)
         alike = all(read.coefficient(index) == written.coefficient(index) for index in common)
         if not (alike and least <= low and high <= most and is_dense(rests[1], forms, {})):
             return False

@@ -186,8 +186,11 @@ class Delivery:
     def _check_fresh(self, held: _Held) -> None:
         """A buffer that is never filled holds only what was stored in it."""
         stores = [place for place in held.places if self.touches[place].value]
+        shape = self.arrays[held.view.array].shape
         for load in self._live([place for place in held.places if place not in stores]):
-            if not any(at < load and precedes(self.terms, self.touches[at], self.touches[load]) for at in stores):
+            if not any(
+                at < load and precedes(self.terms, self.touches[at], self.touches[load], shape) for at in stores
+            ):
                 raise Undecided(f"{held.name} is never filled, and a load may come before the store of its element")
 
     def _check_drained(self, held: _Held, drain: Transfer, is_filled: bool) -> None:

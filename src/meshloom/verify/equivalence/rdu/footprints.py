@@ -120,13 +120,15 @@ def _blocks(terms: Terms, stores: Sequence[Touch]) -> Iterator[tuple[Touch, list
             yield block[min(block)], runs
 
 
-def precedes(terms: Terms, store: Touch, load: Touch) -> bool:
-    """Whether a store, which is earlier in the text, has written whatever a load reads."""
+def precedes(terms: Terms, store: Touch, load: Touch, shape: tuple[int, ...]) -> bool:
+    """Whether a store, which is earlier in the text, has written whatever a load reads inside its array."""
     filled = _filled(terms, store, store.levels[len(common_levels(store, load)) :], [1] * len(store.index))
     if filled is None or not all(map(terms.is_exact, load.index)):
         return False
-    for (stays, low, high), index in zip(filled, load.index, strict=True):
+    for (stays, low, high), index, size in zip(filled, load.index, shape, strict=True):
         least, most = terms.bounds(combined(terms.polynomial(index), stays, -1))
+        if stays.keys() <= {()}:
+            least, most = max(least, -stays.get((), 0)), min(most, size - 1 - stays.get((), 0))
         if least < low or most > high:
             return False
     return True

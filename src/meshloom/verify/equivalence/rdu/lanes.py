@@ -52,14 +52,15 @@ def splits(
 
 
 def check_lanes(terms: Terms, level: Level, loop: Loop, touches: Sequence[Touch]) -> None:
-    """No lane's access meets another's, and the loops inside turn alike on all lanes."""
+    """No lane's access meets another's, but for an earlier lane's in an earlier step of an innermost loop: all lanes
+    take a step together. The loops inside turn alike on all lanes."""
     if loop.counter is None or level.lanes == 1:
         return
     nested = any(other.lanes > 1 for other in level.around)
     require(not nested, f"{level.name} has lanes inside a loop that has them")
     for first, second in conflicts(touches):
         a, b = touches[first], touches[second]
-        if carried_by(terms, a, b, level) or carried_by(terms, b, a, level):
+        if carried_by(terms, b, a, level) or (loop.body.loops and carried_by(terms, a, b, level)):
             raise Undecided(f"{level.name} has lanes, but two of its iterations may meet in '{a.array}'")
     inner = list(all_loops(loop.body))
     uneven, before = loop.counter.index.symbols, 0

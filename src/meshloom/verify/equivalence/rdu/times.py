@@ -140,6 +140,8 @@ class Times:
             self.compute.views,
             0 if depth is None else before.levels[depth].step.ii + _between(before, after, depth + 1),
         )
+        if depth is not None and before.levels[depth].lanes > 1:
+            slack = 0
         for first in before.steps:
             for second in after.steps:
                 if views[first.view].buffer == views[second.view].buffer:

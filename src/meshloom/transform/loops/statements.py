@@ -1,0 +1,102 @@
+"""Copies statements into new loops, and keeps the witness that says which of the source's each one is."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from meshloom.analysis.polyhedra import size
+from meshloom.errors import Span
+from meshloom.ir import walk
+from meshloom.ir.affine import Affine, linear, spelled
+from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, Function, Load, Stmt, Store, Var
+from meshloom.ir.rewrites import Rewrite
+from meshloom.ir.walk import Body
+
+
+class Home(NamedTuple):
+    """A scalar in place of a variable; or an array whose index is `prefix`, then the variable's own."""
+
+    holder: Var | ArrayVar
+    prefix: tuple[Affine, ...] = ()
+
+
+Homes = Callable[[str, bool], Home | None]
+"""Where a name now lives, for a load or for a store; None if it stays."""
+
+
+class Copier:
+    def __init__(self) -> None:
+        self._origins: dict[int, tuple[Stmt, int, Mapping[str, Affine]]] = {}
+
+    def copy(self, body: Body, place: int, values: Mapping[str, Affine], homes: Homes = lambda *_: None) -> Body:
+        """The statements from number `place` on, with `values` for some of their loops' variables."""
+        copied = _Renaming(values, homes).block(body)
+        for at, statement in enumerate(copied):
+            self._origins[id(statement)] = statement, place + size(body[:at]), values
+        return copied
+
+    def changed(self, old: Stmt, new: Stmt) -> Stmt:
+        """A copy that only keeps its values in other places."""
+        self._origins[id(new)] = new, *self._origins[id(old)][1:]
+        return new
+
+    def step(self, function: Function, span: range, body: Body, added: list[ArrayVar], notes: list[str]) -> Rewrite:
+        """The step that puts `body` for the top-level statements in `span`. Local arrays that go unused are dropped.
+
+        Its witness has, for each statement's number, the one that it stands for; and under "NUMBER VAR" the value of
+        each of that one's loops, as a constant and then variables with their coefficients.
+        """
+        witness: dict[str, tuple[int | str, ...]] = {}
+        for number, statement in enumerate(walk.statements(body), size(function.body[: span.start])):
+            _, place, values = self._origins.get(id(statement), (None, -1, {}))
+            for inner in range(size([statement])) if place >= 0 else ():
+                witness[str(number + inner)] = (place + inner,)
+                for var, form in values.items():
+                    witness[f"{number + inner} {var}"] = (form.const, *(each for term in form.terms for each in term))
+        whole = (*function.body[: span.start], *body, *function.body[span.stop :])
+        used = walk.writes(whole) | {result.name for result in function.results}
+        used |= walk.reads(*(operand for each in walk.statements(whole) for operand in walk.operands(each)))
+        arrays = (each for each in (*function.arrays, *added) if each.name in used or each.role != "local")
+        result = replace(function, arrays=tuple(arrays), body=whole, source=None, as_numpy=None)
+        return Rewrite("reschedule", result, tuple(dict.fromkeys(notes)), witness)
+
+
+class _Renaming:
+    def __init__(self, values: Mapping[str, Affine], homes: Homes) -> None:
+        self._values, self._homes = values, homes
+
+    def block(self, body: Body) -> Body:
+        return tuple(map(self._statement, body))
+
+    def _statement(self, old: Stmt) -> Stmt:
+        new = walk.with_blocks(walk.with_operands(old, lambda each: self._expression(each, old.span)), self.block)
+        if not isinstance(new, Assign | Store):
+            return new
+        place = new.target if isinstance(new, Assign) else Load(new.array, new.index, new.span)
+        if isinstance(target := self._moved(place, new.span, True), Var):
+            return Assign(target, new.value, new.span)
+        return Store(target.array, target.index, new.value, new.span)
+
+    def _expression(self, old: Expr, span: Span) -> Expr:
+        if isinstance(old, Var) and old.name in self._values:
+            return spelled(self._values[old.name], span)
+        if isinstance(old, Apply):
+            return Apply(old.op, tuple(self._expression(arg, span) for arg in old.args), old.span)
+        if isinstance(old, Load):
+            old = Load(old.array, tuple(self._expression(each, span) for each in old.index), old.span)
+        return old if isinstance(old, Const) else self._moved(old, span, False)
+
+    def _moved(self, old: Var | Load, span: Span, writes: bool) -> Var | Load:
+        name = old.name if isinstance(old, Var) else old.array
+        index = () if isinstance(old, Var) else tuple(plain(each, span) for each in old.index)
+        if (home := self._homes(name, writes)) is None:
+            return old if isinstance(old, Var) else Load(name, index, old.span)
+        if isinstance(home.holder, Var):
+            return home.holder
+        prefix = (spelled(form.substituted(self._values), span) for form in home.prefix)
+        return Load(home.holder.name, (*prefix, *index), span)
+
+
+def plain(expression: Expr, span: Span) -> Expr:
+    return spelled(form, span) if (form := linear(expression)) else expression
