@@ -65,7 +65,9 @@ def _as_operations(function: Function, target: AnyTarget, options: Options, args
     from meshloom.pipeline.graphs import map_graph
     from meshloom.transform.raising import raise_function
 
-    source, step, declined = raise_function(function, options.ordered_floats, target.usual_precision)
+    formats = [target.usual_precision, *(array.precision for array in function.arrays if array.is_pinned)]
+    widest = max(formats, key=lambda precision: precision.bits)
+    source, step, declined = raise_function(function, options.ordered_floats, widest)
     for span, reason in declined:
         message = f"{span}: {target.name} runs only operations on whole arrays, and here {reason}"
         raise Refused(message, ["Workload(Loop)"]).at(span)
