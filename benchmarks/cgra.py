@@ -21,8 +21,8 @@ from support.float_units import differences
 
 import meshloom
 from meshloom.emit.verilog import fabric, files
-from meshloom.emit.verilog.formats import FLOAT_OPCODES
 from meshloom.frontend.functions import read_function
+from meshloom.target.cgra_encoding import FLOAT_OPCODES
 from meshloom.target.load import load_target
 
 

@@ -19,14 +19,14 @@ from support.cgra import (
 )
 from support.float_units import differences
 
-from meshloom.design.cgra import ARITY, Cell
+from meshloom.design.cgra import Cell
 from meshloom.emit.verilog import fabric, files
-from meshloom.emit.verilog.formats import FLOAT_OPCODES, INTEGER_OPCODES, OPCODES, built_opcodes
 from meshloom.errors import BadInput, Refused
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.ops import OPS
 from meshloom.sim.cgra.element import Fault, scalar_meaning
 from meshloom.sim.run import run
+from meshloom.target.cgra_encoding import ARITY, FLOAT_OPCODES, INTEGER_OPCODES, OPCODES, built_opcodes
 from meshloom.target.load import load_target
 
 SMALL = {"mesh.rows": 1, "mesh.cols": 2, "scalars": 8, "fusion": 2, "packed": "I32x2", "only.Div.at": [[0, 1]]}

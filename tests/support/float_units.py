@@ -5,7 +5,7 @@ import numpy as np
 from support.cgra import in_folder
 
 from meshloom.emit.verilog import fabric
-from meshloom.emit.verilog.formats import OPCODES
+from meshloom.target.cgra_encoding import OPCODES
 from meshloom.target.load import load_target
 
 NUMPY = {

@@ -14,19 +14,7 @@ from meshloom.errors import Span
 from meshloom.ir.ops import OPS, Kind
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import Node, Record
-from meshloom.target.cgra import MEMORY, Cgra
-
-ARITY = {"copy": 1, "bound": 2, "check": 1, "load": 2, "store": 4, "lanesum": 1}
-"""The operations that an element has beside those of `ir.ops.OPS`:
-
-- copy(a) is a; bound(a, n) is a if 0 <= a < n; lanesum(a) adds up the live lanes of a packed word.
-- check(c) stops the run if c is 0.
-- load(a, b) reads element a + b + `offset` of the cell's array; store(a, b, value, guard) writes it unless the guard
-  is 0. Within a cycle loads come before stores.
-"""
-
-PACKED_OPS = ("add", "sub", "mul", "and", "or", "xor", "min", "max", "shr", "eq", "ne", "lt", "le", "select", "copy")
-"""The operations that work lane by lane on a packed word. A fixed operand goes to every lane."""
+from meshloom.target.cgra import Cgra
 
 
 class Place(Record, frozen=True, array_like=True):
@@ -227,21 +215,9 @@ class CgraSchedule(Node, frozen=True):
 CgraOp = Modulo
 
 
-def unit_of(op: str) -> str | None:
-    """What an element needs in order to run `op`; None where every element can."""
-    if op in OPS:
-        return OPS[op].alu or OPS[op].func
-    return {"load": MEMORY, "store": MEMORY, "lanesum": "Add"}.get(op)
-
-
 def timing_of(op: str, target: Cgra) -> tuple[int, int]:
     """Cycles until the result, and cycles for which the operation holds its element."""
     return (target.latency(op), target.interval(op)) if op in OPS else (1, 1)
-
-
-def fuses(op: str) -> bool:
-    """Whether an operation is quick enough to share a cycle with others."""
-    return OPS[op].func is None if op in OPS else op in ("copy", "bound")
 
 
 def controls(program: tuple[Control, ...]) -> Iterator[Control]:

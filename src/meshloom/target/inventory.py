@@ -1,18 +1,18 @@
 """What a chip is made of, counted from its fields. A target's `[area]` table prices each item."""
 
-from meshloom.target.cgra import Cgra
+from meshloom.target.cgra_inventory import fabric_inventory
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 from meshloom.target.tensix import TILE, Tensix
 
 Inventory = dict[str, dict[str, float]]
-"""For each part of the chip (compute, sram, links, dram), how many of each item it has."""
+"""For each part of the chip, such as compute, sram, links and dram, how many of each item it has."""
 
 
 def inventory(target: AnyTarget) -> Inventory:
     if isinstance(target, Rdu):
         return _mesh(target)
-    return _torus(target) if isinstance(target, Tensix) else _array(target)
+    return _torus(target) if isinstance(target, Tensix) else fabric_inventory(target)
 
 
 def areas_mm2(target: AnyTarget) -> dict[str, float] | None:
@@ -58,29 +58,4 @@ def _torus(target: Tensix) -> Inventory:
         "sram": {"kib": target.sram_bytes / 1024},
         "links": {"link_byte": 2 * noc.width * noc.height * noc.bytes_per_cycle},
         "dram": {"gbps": target.dram.gbps},
-    }
-
-
-def _array(target: Cgra) -> Inventory:
-    """The heap lies outside the array. Multipliers and dividers grow as the square of a word."""
-    bits, elements = target.word_bits, target.elements
-
-    def having(*units: str) -> int:
-        return sum(any(target.has(site, unit) for unit in units) for site in range(elements))
-
-    links = sum(other is not None for site in range(elements) for other in target.neighbours(site))
-    return {
-        "compute": {
-            "alu_bit": elements * target.fusion * bits,
-            "multiplier_cell": (having("Mul") * target.fusion + having("Pow")) * bits**2,
-            "divider_cell": having("Div", "Rem") * bits**2,
-            "float_unit": sum(map(having, ("FAdd", "FMul", "FCmp", "Convert"))),
-            "function_unit": sum(map(having, ("FDiv", "Sqrt", "Exp", "Log", "Tanh", "Erf", "Trig", "Pow"))),
-        },
-        "sram": {
-            "register_bit": (elements * target.registers + target.scalars) * bits,
-            "config_word": elements * target.config_words * target.fusion,
-        },
-        "links": {"link_bit": links * bits},
-        "dram": {"port_bit": having("Memory") * bits},
     }

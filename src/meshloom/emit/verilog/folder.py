@@ -7,20 +7,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.design.cgra import PACKED_OPS, HeapArray, Modulo, fuses
+from meshloom.design.cgra import HeapArray, Modulo
 from meshloom.design.design import Design
 from meshloom.emit.verilog import images
-from meshloom.emit.verilog.formats import (
-    ADDRESS_BITS,
-    COMMANDS,
-    FIXED_KINDS,
-    FLOAT_OPCODES,
-    INTEGER_OPCODES,
-    OPCODES,
-    built_opcodes,
-    formats_of,
-    opcode_of,
-)
 from meshloom.errors import Refused
 from meshloom.ir.arguments import bind
 from meshloom.ir.function import Function
@@ -28,6 +17,19 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_nest import as_function
 from meshloom.ir.ops import OPS
 from meshloom.target.cgra import MEMORY, Cgra
+from meshloom.target.cgra_encoding import (
+    ADDRESS_BITS,
+    COMMANDS,
+    FIXED_KINDS,
+    FLOAT_OPCODES,
+    INTEGER_OPCODES,
+    OPCODES,
+    PACKED_OPS,
+    built_opcodes,
+    formats_of,
+    fuses,
+    opcode_of,
+)
 
 CELL_LIBRARY = "/usr/share/qflow/tech/osu018/osu018_stdcells.lib"
 

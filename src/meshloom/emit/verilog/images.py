@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from meshloom.design.cgra import Cell, Context, Control, Counter, Fixed, Modulo, OuterLoop, Place, Word
-from meshloom.emit.verilog.formats import COMMANDS, FIXED_KINDS, OPCODES, Formats, opcode_of
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.ops import OPS
 from meshloom.ir.rounding import ceil_div
 from meshloom.target.cgra import DIRECTIONS, Cgra
+from meshloom.target.cgra_encoding import COMMANDS, FIXED_KINDS, OPCODES, Formats, opcode_of
 
 Fields = dict[str, int]
 

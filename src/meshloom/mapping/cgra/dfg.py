@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from meshloom.design.cgra import Cell, Counter, Fixed, timing_of, unit_of
+from meshloom.design.cgra import Cell, Counter, Fixed, timing_of
 from meshloom.mapping.cgra.problem import Edge, ModuloProblem, Task
 from meshloom.target.cgra import Cgra
+from meshloom.target.cgra_encoding import unit_of
 
 
 class Wire(NamedTuple):

@@ -7,15 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from meshloom.analysis.width import integers_fit
-from meshloom.design.cgra import (
-    Bounds,
-    CgraSchedule,
-    Context,
-    HeapArray,
-    Modulo,
-    Turns,
-    unit_of,
-)
+from meshloom.design.cgra import Bounds, CgraSchedule, Context, HeapArray, Modulo, Turns
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.arguments import argument
 from meshloom.ir.function import Function
@@ -33,6 +25,7 @@ from meshloom.mapping.lowering.nest import Loop, Nest, loops, upstream
 from meshloom.mapping.lowering.reductions import update_of
 from meshloom.mapping.lowering.values import Values
 from meshloom.target.cgra import Cgra
+from meshloom.target.cgra_encoding import unit_of
 
 
 def map_function(

@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
-from meshloom.design.cgra import Fixed, fuses
+from meshloom.design.cgra import Fixed
 from meshloom.mapping.cgra.dfg import Dfg, Node, Wire
 from meshloom.target.cgra import Cgra
+from meshloom.target.cgra_encoding import fuses
 
 
 def fuse(draft: Dfg, target: Cgra) -> None:

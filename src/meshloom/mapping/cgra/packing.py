@@ -8,13 +8,13 @@ import numpy as np
 
 from meshloom.analysis.intervals import Interval, of_operation
 from meshloom.analysis.variables import stored
-from meshloom.design.cgra import PACKED_OPS
 from meshloom.errors import Refused
 from meshloom.ir.arguments import Argument
 from meshloom.ir.function import Function
 from meshloom.mapping.cgra.addresses import Access, Address, conflicts, is_access
 from meshloom.mapping.lowering.nest import Item, Loop, Put, Value, inputs, upstream
 from meshloom.target.cgra import Cgra
+from meshloom.target.cgra_encoding import PACKED_OPS
 
 
 class _Scalar(Exception):

@@ -3,8 +3,6 @@
 from collections import Counter as Tally
 
 from meshloom.design.cgra import (
-    ARITY,
-    PACKED_OPS,
     Cell,
     CgraSchedule,
     Context,
@@ -16,15 +14,14 @@ from meshloom.design.cgra import (
     Place,
     Word,
     controls,
-    fuses,
     timing_of,
-    unit_of,
 )
 from meshloom.design.cgra_wiring import latency_of
 from meshloom.design.design import Design
 from meshloom.ir.dataflow_graph import DataflowGraph, units_of
 from meshloom.ir.ops import OPS
 from meshloom.target.cgra import Cgra
+from meshloom.target.cgra_encoding import ARITY, PACKED_OPS, fuses, unit_of
 from meshloom.verify.findings import Findings, Refuted, require
 
 

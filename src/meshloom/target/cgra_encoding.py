@@ -1,13 +1,24 @@
-"""The bit layouts that the fabric decodes and the images encode."""
+"""A CGRA's instruction set: its operations, the units that they need, and the bit layouts of its words."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
-from meshloom.design.cgra import ARITY, unit_of
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
-from meshloom.target.cgra import DIRECTIONS, Cgra
+from meshloom.target.cgra import DIRECTIONS, MEMORY, Cgra
+
+ARITY = {"copy": 1, "bound": 2, "check": 1, "load": 2, "store": 4, "lanesum": 1}
+"""The operations that an element has beside those of `ir.ops.OPS`:
+
+- copy(a) is a; bound(a, n) is a if 0 <= a < n; lanesum(a) adds up the live lanes of a packed word.
+- check(c) stops the run if c is 0.
+- load(a, b) reads element a + b + `offset` of the cell's array; store(a, b, value, guard) writes it unless the guard
+  is 0. Within a cycle loads come before stores.
+"""
+
+PACKED_OPS = ("add", "sub", "mul", "and", "or", "xor", "min", "max", "shr", "eq", "ne", "lt", "le", "select", "copy")
+"""The operations that work lane by lane on a packed word. A fixed operand goes to every lane."""
 
 INTEGER_OPCODES = ("nop", *ARITY, *(name for name, op in OPS.items() if op.gives == "int" and "f" not in op.takes))
 FLOAT_OPCODES = (
@@ -56,6 +67,18 @@ class Formats:
     operand: Format
     word: Format
     command: Format
+
+
+def unit_of(op: str) -> str | None:
+    """What an element needs in order to run `op`; None where every element can."""
+    if op in OPS:
+        return OPS[op].alu or OPS[op].func
+    return {"load": MEMORY, "store": MEMORY, "lanesum": "Add"}.get(op)
+
+
+def fuses(op: str) -> bool:
+    """Whether an operation is quick enough to share a cycle with others."""
+    return OPS[op].func is None if op in OPS else op in ("copy", "bound")
 
 
 def opcode_of(op: str) -> str:
