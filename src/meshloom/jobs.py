@@ -227,20 +227,35 @@ def compile(
     *,
     set: Mapping[str, Any] | None = None,
     args: Mapping[str, Any] | None = None,
+    what_if: bool = False,
     **options: Any,
 ) -> "Result | NetworkResult":
     """Maps, places, routes, proves and models a workload.
 
     `workload` is a Gemm, a CountedLoop, a kernel, an onnx.ModelProto, what `load` gives, or what it takes. `set`
     changes the target's fields, and `options` are those of the command line: tile, tile_k, par, lanes, dataflow, tier
-    and so on, and for a workload given by name those of `load`.
+    and so on, and for a workload given by name those of `load`. `what_if` maps it again with each of the chip's
+    resources doubled.
     """
     loading = {name: options.pop(name) for name in LOADING if name in options}
     job = job_of(workload, args, **loading)
     if isinstance(gemm := job.workload, Gemm):
         options |= {name: getattr(gemm, name) for name in ("tile", "par") if options.get(name) is None}
         job = job._replace(workload=replace(gemm, tile=None, par=None))
-    return _compile(job, target, set, make_options(options)).made_from(job.sources)
+    chosen = make_options(options)
+    result = _compile(job, target, set, chosen)
+    if what_if:
+        from meshloom.what_if import with_what_if
+
+        chip = result.design.target if isinstance(result, Result) else result.target
+
+        def again(change: Mapping[str, Any]) -> "Result | NetworkResult":
+            if isinstance(saved := job.workload, Design):
+                return compile_workload(saved.workload, load_target(chip, change), saved.options, job.args)
+            return _compile(job, chip, change, chosen)
+
+        result = with_what_if(result, chip, again)
+    return result.made_from(job.sources)
 
 
 def _compile(

@@ -9,6 +9,7 @@ from meshloom.cli import options
 from meshloom.cli.sweep import sweep
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
+_what_if = click.option("--what-if", is_flag=True, help="Map again with each of the chip's resources doubled.")
 _output = click.option(
     "-o", "--output", type=_FOLDER, metavar="DIR", help="Write design.json, report.json and report.html here."
 )
@@ -16,6 +17,7 @@ _output = click.option(
 
 @click.command("map")
 @options.compiling
+@_what_if
 @_output
 @options.force
 def map_(**given: Any) -> None:
@@ -31,6 +33,7 @@ def map_(**given: Any) -> None:
 
 @click.command()
 @options.compiling
+@_what_if
 @_output
 @options.force
 def simulate(**given: Any) -> None:

@@ -90,7 +90,7 @@ def _print(document: Report, as_json: bool) -> None:
 
 
 def _compiled(
-    workload: str, targets: tuple[str, ...], changes: dict[str, str], **given: Any
+    workload: str, targets: tuple[str, ...], changes: dict[str, str], what_if: bool = False, **given: Any
 ) -> Iterator[tuple[Any, str | None]]:
     """Each workload on each target, with the name that a suite gives it. All are read before the first is mapped."""
     entries: dict[str, dict[str, Any]] = {"": given | {"source": workload}}
@@ -112,7 +112,7 @@ def _compiled(
         options: dict[str, Any] = {key: entry.get(key) for key in Options.__struct_fields__}
         for chip in chips or [None]:
             with _naming(place):
-                result = jobs.compile(loaded[place], chip, set=changes, **options)
+                result = jobs.compile(loaded[place], chip, set=changes, what_if=what_if, **options)
             yield result, entry.get("name")
 
 

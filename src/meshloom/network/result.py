@@ -21,6 +21,7 @@ from meshloom.pipeline.result import Reported, Result
 from meshloom.report.describe import energy_fields
 from meshloom.report.document import Entry, Section
 from meshloom.report.row import WorkloadRow
+from meshloom.report.what_if import WhatIf
 from meshloom.target.families import AnyTarget
 from meshloom.target.tensix import Tensix
 
@@ -56,6 +57,7 @@ class Total(msgspec.Struct, frozen=True):
     power_w: float | None = None
     area_mm2: float | None = None
     area: dict[str, float] | None = None
+    what_if: tuple[WhatIf, ...] | None = None
     simulation: SimulatedTotal | None = None
 
 
@@ -106,6 +108,7 @@ class NetworkResult(Reported):
     declined: tuple[str, ...]
     seed: int
     args: dict[str, Any]
+    what_if: tuple[WhatIf, ...] | None = None
 
     @cached_property
     def results(self) -> list[Result | None]:
@@ -144,6 +147,7 @@ class NetworkResult(Reported):
             declined=self.declined,
             certificate=self.certificate if self.certificate and self.certificate.rechecked else None,
             skipped=self.network.skipped,
+            what_if=self.what_if,
             notes=notes,
             **energy_fields(self.target, self._energy(reconfiguring), cycles),
         )

@@ -69,6 +69,7 @@ def describe(design: Design, estimate: Estimate, certificate: Certificate) -> Wo
         time_us=estimate.modeled_cycles / target.sustained_ghz / 1e3,
         pct_of_peak=_percent(work / cycles, peak) if work else None,
         lower_bound_cycles=estimate.lower_bound_cycles,
+        limit=estimate.limit,
         limited_by=estimate.limited_by,
         precision=estimate.precision.value,
         assumed=estimate.assumed,

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from meshloom.report.document import Section
-from meshloom.report.overview import overview
+from meshloom.report.overview import limit_of, overview
 from meshloom.report.row import WorkloadRow
 from meshloom.report.text import agreement, counted, duration, energy_facts, percent, size, table
+from meshloom.report.what_if import listed
 
 MAX_LINES = 20
 """Of layers. A network with more has its equal layers folded, and then its quickest left to the JSON."""
@@ -24,6 +25,7 @@ def network(section: Section) -> Iterator[str]:
 
 def _facts(total: Any, rows: Sequence[WorkloadRow], limited_by: str) -> Iterator[tuple[str, str]]:
     yield "limited by", limited_by
+    yield "what if", listed(total.what_if)
     if run := total.simulation:
         yield "simulated", f"{run.cycles:,} cycles; {agreement(run.matches_reference, run.max_error)}"
         if run.reason and run.matches_reference:
@@ -65,7 +67,7 @@ def _layers(rows: Sequence[WorkloadRow], cycles: int) -> Iterator[str]:
         "of peak": lambda line: percent(
             line[0].pct_of_peak and line[0].pct_of_peak * line[0].modeled_cycles * len(line) / _cycles(line)
         ),
-        "bound": lambda line: line[0].bound,
+        "limit": lambda line: limit_of(line[0]),
         "modelled": lambda line: f"{_cycles(line):,}",
         "simulated": lambda line: f"{sum(row.simulation.cycles for row in line):,}",
         "DRAM": lambda line: size(sum(row.dram_bytes for row in line)),

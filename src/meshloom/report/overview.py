@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 from meshloom.report.document import Section
 from meshloom.report.row import WorkloadRow
+from meshloom.report.what_if import conclusion
+
+LIMITS = {"dram": "DRAM", "sram": "SRAM", "launch": "launching", "reconfigure": "reconfiguring"}
+"""The words for those of a row's limits that are not their own."""
 
 
 class Overview(NamedTuple):
@@ -19,6 +23,11 @@ class Overview(NamedTuple):
     bound: str
     limited_by: str
     source: str = "modelled"
+
+
+def limit_of(row: WorkloadRow) -> str:
+    limit = row.limit or row.bound
+    return LIMITS.get(limit, limit)
 
 
 def headline(row: WorkloadRow) -> Overview:
@@ -40,10 +49,14 @@ def overview(section: Section) -> Overview:
     cycles, limit = max(total.cycles, 1), "Nothing: it has no layer."
     starved, busy = (sum(row.modeled_cycles for row in rows if row.bound == bound) for bound in ("dram", "compute"))
     if slowest := max(rows, key=lambda row: row.modeled_cycles, default=None):
-        causes = Counter({"DRAM": starved, "compute": busy, "reconfiguring": total.reconfigure_cycles})
-        split = ", ".join(f"{cause} {part / cycles:.0%}" for cause, part in causes.most_common() if part)
+        causes = Counter({LIMITS["reconfigure"]: total.reconfigure_cycles})
+        for row in rows:
+            causes[limit_of(row)] += row.modeled_cycles
+        split = ", ".join(f"{cause} {part / cycles:.0%}" for cause, part in causes.most_common() if part > cycles / 200)
         limit = f"Of the time: {split}. The slowest layer, {slowest.name}, takes {slowest.modeled_cycles / cycles:.0%}."
         limit += f" {slowest.limited_by}"
+    if total.what_if is not None:
+        limit = f"{limit.removesuffix('.')}. For the whole network: {conclusion(total.what_if)}"
     share = sum((row.pct_of_peak or 0) * row.modeled_cycles for row in rows if row.macs) / cycles
     bound = "dram" if starved > busy else "compute"
     return Overview(total.time_us, total.cycles, share or None, total.macs, total.dram_bytes, bound, limit)

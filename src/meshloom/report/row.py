@@ -5,8 +5,9 @@ from typing import Any, Literal
 import msgspec
 
 from meshloom.cost.energy import EnergyParts
-from meshloom.cost.estimate import GemmRow, OperandRow, StageRow
+from meshloom.cost.estimate import GemmRow, Limit, OperandRow, StageRow
 from meshloom.design.certificate import Certificate
+from meshloom.report.what_if import WhatIf
 
 
 class BufferRow(msgspec.Struct, frozen=True):
@@ -120,7 +121,9 @@ class WorkloadRow(msgspec.Struct, frozen=True, kw_only=True):
     time_us: float
     pct_of_peak: float | None = None
     lower_bound_cycles: int | None = None
+    limit: Limit | None = None
     limited_by: str
+    what_if: tuple[WhatIf, ...] | None = None
     simulation: SimulationRow | None = None
     precision: str | None = None
     energy_uj: float | None = None

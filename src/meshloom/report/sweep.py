@@ -132,6 +132,15 @@ class Sweep:
 
         return [*self.keys, "time", *self.cost_names, "bound"], [line(point) for point in self.front]
 
+    def to_dataframe(self) -> Any:
+        """A row for each point, with a column for each key and `on_front` for the Pareto front."""
+        from meshloom.report.table import dataframe
+
+        frame = dataframe(self.points)
+        frame = frame.drop(columns=[key for key in self.keys if key in frame.columns])
+        frame = frame.rename(columns={f"settings.{key}": key for key in self.keys})
+        return frame.assign(on_front=frame["point"].isin([point.point for point in self.front]))
+
     def to_json(self) -> bytes:
         document: dict[str, Any] = {"schema": SCHEMA, "sweep": self.id, "rows": self.points, "total": None}
         document |= {"pareto": [point.point for point in self.front], "resumed": self.resumed}

@@ -1,13 +1,26 @@
-"""CSV with a record on each line, in which a spreadsheet finds no formula."""
+"""Rows as a DataFrame, or as CSV with a record on each line, in which a spreadsheet finds no formula."""
 
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from typing import Any
 
-from meshloom.errors import printable
+import msgspec
+
+from meshloom.errors import BadInput, printable
 
 _RISKY = re.compile(r"\s*[=+\-@']")
+
+
+def dataframe(rows: Sequence[msgspec.Struct]) -> Any:
+    """A field of a nested record is a column such as `gemm.tile_m`."""
+    try:
+        pandas = import_module("pandas")
+    except ImportError:
+        raise BadInput("a DataFrame needs pandas: pip install pandas") from None
+    return pandas.json_normalize(list(msgspec.to_builtins(rows)))
 
 
 def csv_line(cells: Iterable[object]) -> str:

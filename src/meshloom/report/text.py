@@ -11,6 +11,7 @@ from meshloom.errors import printable
 from meshloom.report.document import Report, Section
 from meshloom.report.overview import headline
 from meshloom.report.row import WorkloadRow
+from meshloom.report.what_if import listed
 
 
 def summary(report: Report) -> str:
@@ -118,6 +119,7 @@ def _row(row: WorkloadRow) -> Iterator[str]:
 
 def _facts(row: WorkloadRow) -> Iterator[tuple[str, str]]:
     yield "limited by", row.limited_by
+    yield "what if", listed(row.what_if)
     if run := row.simulation:
         result = "" if run.result is None else f"; result {run.result}"
         yield "simulated", f"{run.cycles:,} cycles; {agreement(run.matches_reference, run.max_error)}{result}"

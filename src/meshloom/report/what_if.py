@@ -29,11 +29,14 @@ def doubling(tried: WhatIf) -> str:
 
 def conclusion(ranked: Sequence[WhatIf]) -> str:
     if ranked and ranked[0].speedup >= WORTHWHILE:
-        return f"Of all the chip's resources, doubling {doubled(ranked[0])} gains most: {ranked[0].speedup:.2f}x."
-    return f"No single resource of the chip, doubled, gains {WORTHWHILE - 1:.0%}."
+        return f"of all the chip's resources, doubling {doubled(ranked[0])} gains most: {ranked[0].speedup:.2f}x."
+    return f"no single resource of the chip, doubled, gains {WORTHWHILE - 1:.0%}."
 
 
-def listed(ranked: Sequence[WhatIf]) -> str:
+def listed(ranked: Sequence[WhatIf] | None) -> str:
+    if ranked is None:
+        return "--what-if finds which of the chip's resources would make it faster"
     gaining = [f"{doubled(each)} {each.speedup:.2f}x" for each in ranked if each.speedup >= WORTHWHILE]
     rest = len(ranked) - len(gaining)
-    return "; ".join(gaining + [f"{rest} {'other ' * bool(gaining)}resources under {WORTHWHILE}x"] * bool(rest))
+    others = f"{rest} {'other ' * bool(gaining)}resources under {WORTHWHILE}x"
+    return "doubled: " + "; ".join(gaining + [others] * bool(rest))

@@ -6,6 +6,7 @@ from heapq import heappop, heappush
 from itertools import count
 
 from meshloom.design.design import Stage
+from meshloom.sim.timeline import StageTime, Stall
 
 MAX_SPANS = 2000
 """Busy intervals that are kept for each stage's timeline."""
@@ -94,6 +95,7 @@ class Process:
         self.given: Counter[tuple[int, str]] = Counter()
         self.spans: list[tuple[float, float]] = []
         self.waits_for: tuple[str, tuple[int, ...]] = ("", ())
+        self._stalls: dict[str, list[float]] = {}
         self._activity: Activity
 
     def start(self, activity: Activity) -> None:
@@ -111,8 +113,20 @@ class Process:
 
     def sleep(self, what: str, stages: tuple[int, ...] = ()) -> Activity:
         """Stalls until `wake`. A deadlock's report says `what` it waited for, and which `stages` could give it."""
-        self.waits_for = what, stages
+        self.waits_for, since = (what, stages), self.clock.now
         yield None
+        now, stall = self.clock.now, self._stalls.setdefault(what, [0.0, 0.0, 0.0])
+        stall[0] += now - since
+        if now - since > stall[2] - stall[1]:
+            stall[1:] = since, now
+
+    def times(self, phase: int) -> StageTime:
+        """What it did, as a stage of phase number `phase`."""
+        stalls = (Stall(what, *figures) for what, figures in self._stalls.items())
+        stall, end = max(stalls, key=lambda each: each.cycles, default=None), self.finished or self.started
+        return StageTime(
+            self.stage.name, phase, self.stage.level, self.started, end, self.busy, tuple(self.spans), stall
+        )
 
     def work(self, cycles: float, transfers: Iterable[tuple[Bandwidth, float]] = ()) -> Activity:
         """Is busy for `cycles`, or until each amount has passed its shared bandwidth, if that takes longer."""

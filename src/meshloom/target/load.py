@@ -15,6 +15,7 @@ from meshloom.target.base import Provenance, Target
 from meshloom.target.families import AnyTarget
 from meshloom.target.inventory import inventory
 
+SET_BY_USER = "Set by the user"
 PRESETS = Path(__file__).with_name("presets")
 FAMILIES: dict[str, type[AnyTarget]] = {family.family: family for family in get_args(AnyTarget)}
 
@@ -68,7 +69,7 @@ def _from_table(table: dict[str, Any], span: Span) -> AnyTarget:
 
 def _changed(target: AnyTarget, changes: Mapping[str, Any]) -> AnyTarget:
     table = msgspec.json.decode(msgspec.json.encode(target))
-    table["provenance"].append(msgspec.to_builtins(Provenance(tuple(changes), "assumed", "Set by the user")))
+    table["provenance"].append(msgspec.to_builtins(Provenance(tuple(changes), "assumed", SET_BY_USER)))
     for key, value in changes.items():
         *path, last = key.split(".")
         inner = table

@@ -2,7 +2,7 @@
 
 from math import ceil, prod
 
-from meshloom.cost.estimate import Estimate, stage_row
+from meshloom.cost.estimate import Estimate, Limit, stage_row
 from meshloom.cost.graph_bound import compulsory_bytes
 from meshloom.cost.tensix.groups import Feed, GroupCost, Pricing, Task, busiest_bank, group_cost, local_share, tasks
 from meshloom.design.design import Design, Stage
@@ -36,6 +36,7 @@ def estimate_group(design: Design) -> Estimate:
     blocks = max(move.times for move in work.moves if move.writes)
     computing = min(cycles, ceil(launch + costs.computes))
     moving = compulsory_bytes(graph) * target.sustained_ghz / target.dram.gbps
+    limit, limited_by = _limit(costs, target, found, cores)
     return Estimate(
         precision=formats[products[0].a] if products else Precision.Bf16,
         par=cores,
@@ -59,7 +60,8 @@ def estimate_group(design: Design) -> Estimate:
         modeled_cycles=cycles,
         lower_bound_cycles=ceil(max(graph.macs / peak, moving)),
         bound="compute" if costs.computes >= max(costs.dram, *costs.engines) else "dram",
-        limited_by=_limit(costs, target, found, cores),
+        limit=limit,
+        limited_by=limited_by,
         macs=graph.macs,
         flops=2 * graph.macs,
         peak_macs=peak,
@@ -114,17 +116,18 @@ def _feeds(design: Design, stages: list[Stage], parts: tuple[tuple[int, int, int
     return feeds
 
 
-def _limit(costs: GroupCost, target: Tensix, found: list[Task], cores: int) -> str:
+def _limit(costs: GroupCost, target: Tensix, found: list[Task], cores: int) -> tuple[Limit, str]:
     """Names the largest share of the time."""
     starting, moving = target.timing.launch_cycles + costs.fill, max(costs.engines)
     grains = {op.grain for op, _ in found if isinstance(op, Gather | Scatter)}
+    limit: Limit
     if starting >= max(costs.computes, costs.dram, moving):
-        limit = f"The launch and the first block's load take {starting:,.0f} cycles."
+        limit, text = "launch", f"The launch and the first block's load take {starting:,.0f} cycles."
     elif costs.computes >= max(costs.dram, moving):
-        limit = f"The compute engines are busy {costs.computes / costs.cycles:.0%} of the time."
+        limit, text = "compute", f"The compute engines are busy {costs.computes / costs.cycles:.0%} of the time."
     elif costs.dram >= moving:
-        limit = f"DRAM and the links around it are busy {costs.dram / costs.cycles:.0%} of the time."
+        limit, text = "links", f"DRAM and the links around it are busy {costs.dram / costs.cycles:.0%} of the time."
     else:
         what = "single elements" if "elements" in grains else "runs of elements" if "runs" in grains else "tiles"
-        limit = f"The movement engines are busy {moving / costs.cycles:.0%} of the time, moving {what}."
-    return limit + f" It uses {cores} of {target.cores} cores." * (cores < target.cores)
+        limit, text = "ports", f"The movement engines are busy {moving / costs.cycles:.0%} of the time, moving {what}."
+    return limit, text + f" It uses {cores} of {target.cores} cores." * (cores < target.cores)

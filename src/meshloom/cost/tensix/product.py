@@ -2,7 +2,7 @@
 
 from math import ceil, prod
 
-from meshloom.cost.estimate import Estimate, GemmRow, OperandRow, StageRow, stage_row
+from meshloom.cost.estimate import Estimate, GemmRow, Limit, OperandRow, StageRow, stage_row
 from meshloom.cost.tensix.model import Cost, cost
 from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.design import Design
@@ -33,6 +33,7 @@ def estimate_product(design: Design) -> Estimate:
     compute_bound = costs.compute >= feeding and costs.busy >= costs.cycles / 2
     if schedule.fidelity == "hifi4" and target.core.hifi4_fp32_fault and schedule.accumulator == "fp32":
         assumed += ("HiFi4 with an fp32 accumulator gives rare wrong floats on this chip; hifi3 does not",)
+    limit, limited_by = _limit(problem, target, schedule, costs, design.options.par is not None)
     return Estimate(
         precision=problem.a,
         par=schedule.teams * prod(schedule.team),
@@ -49,7 +50,8 @@ def estimate_product(design: Design) -> Estimate:
         modeled_cycles=cycles,
         lower_bound_cycles=ceil(max(gemm.macs / peak, compulsory * target.sustained_ghz / target.dram.gbps)),
         bound="compute" if compute_bound else "dram",
-        limited_by=_limit(problem, target, schedule, costs, design.options.par is not None),
+        limit=limit,
+        limited_by=limited_by,
         macs=gemm.macs,
         flops=2 * gemm.macs if problem.a.is_float else 0,
         peak_macs=peak,
@@ -137,31 +139,29 @@ def _gemm_row(gemm: Gemm, problem: TensixProblem, schedule: TensixSchedule, cost
     )
 
 
-def _limit(problem: TensixProblem, target: Tensix, schedule: TensixSchedule, costs: Cost, pinned: bool) -> str:
+def _limit(
+    problem: TensixProblem, target: Tensix, schedule: TensixSchedule, costs: Cost, pinned: bool
+) -> tuple[Limit, str]:
     """Names the largest share of the time."""
     starting = target.timing.launch_cycles + costs.fill
     streaming = costs.cycles - starting - costs.draining
+    limit: Limit = "links"
     if starting >= max(streaming, costs.draining):
-        limit = f"The launch and the first chunk's load take {starting:,.0f} cycles; a larger product would hide them."
+        limit, text = "launch", f"The launch and the first chunk's load take {starting:,.0f} cycles."
     elif costs.draining >= streaming:
-        cure = "a narrower result" + ("" if "C" in problem.sharded else ", or --tier C=sram,")
-        limit = f"Writing C takes {costs.draining:,.0f} cycles; {cure} would lift it."
+        text = f"Writing C takes {costs.draining:,.0f} cycles."
     elif max(costs.a, costs.b) > costs.compute or streaming > 2 * costs.busy:
         name, noc = ("A", schedule.a_noc) if costs.a > costs.b else ("B", 1 - schedule.a_noc)
-        cure = "a narrower format" + ("" if name in problem.sharded else f", or --tier {name}=sram,")
-        limit = f"{name} arrives on NOC {noc} more slowly than the cores can use it; {cure} would lift it."
+        text = f"{name} arrives on NOC {noc} more slowly than the cores can use it."
     else:
-        cure = "a lower --fidelity" if problem.a.is_float and schedule.fidelity != "lofi" else "more cores"
         busy = costs.busy / costs.cycles
-        limit = f"The matrix units are busy {busy:.0%} of the time at {schedule.fidelity}; {cure} would lift it."
+        limit, text = "compute", f"The matrix units are busy {busy:.0%} of the time at {schedule.fidelity}."
     exact_reload = problem.loads_directly(schedule.accumulator) and (problem.relu or not problem.a.is_float)
     held = schedule.carry == "dst" and problem.k > schedule.chunk and max(costs.a, costs.b) > costs.compute
     if target.core.avoid_direct_unpack and exact_reload and held:
-        limit += (
-            " Sums stay in DST so that ttsim can run it; --set core.avoid_direct_unpack=false allows larger blocks."
-        )
+        text += " Sums stay in DST so that ttsim can run it; --set core.avoid_direct_unpack=false allows larger blocks."
     cores = schedule.teams * prod(schedule.team)
     if cores == target.cores:
-        return limit
+        return limit, text
     reason = "as --par asks" if pinned else "since the model finds more no faster"
-    return f"{limit} It uses {cores} of {target.cores} cores, {reason}."
+    return limit, f"{text} It uses {cores} of {target.cores} cores, {reason}."

@@ -1,9 +1,13 @@
-"""report.html: one file, with its styles and pictures inline and no script."""
+"""report.html: one file, with its styles, pictures and one small script inline."""
 
+import hashlib
+from base64 import b64encode
 from functools import cache
+from importlib.resources import files
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from meshloom.errors import printable
 from meshloom.report.document import Report
@@ -24,7 +28,13 @@ def fragment(report: Report | Sweep) -> str:
 def _render(template: str, report: Report | Sweep) -> str:
     content = [sweep_chapter(report)] if isinstance(report, Sweep) else chapters(report)
     sweep = report.id if isinstance(report, Sweep) else None
-    return _templates().get_template(template).render(chapters=content, sweep=sweep)
+    script = (files(__name__) / "templates" / "page.js").read_text()
+    allowed = b64encode(hashlib.sha256(script.encode()).digest()).decode()  # so the page runs no other
+    return (
+        _templates()
+        .get_template(template)
+        .render(chapters=content, sweep=sweep, script=Markup(script), allowed=allowed)
+    )
 
 
 @cache

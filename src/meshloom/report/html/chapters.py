@@ -1,46 +1,73 @@
 """Which facts and figures a report gets, and in what order."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from meshloom.report.document import Entry, Report, Section
 from meshloom.report.html import ranking, timeline
+from meshloom.report.html.comparison import chip_of, comparisons, distinct
 from meshloom.report.html.floor_plan import floor_plan
-from meshloom.report.html.parts import Chapter, Fact, Figure
+from meshloom.report.html.parts import Chapter, Fact, Figure, Panel
 from meshloom.report.html.roofline import roofline
+from meshloom.report.html.source import source
 from meshloom.report.overview import notes, overview
 from meshloom.report.text import agreement, area, counted, duration, energy_shares, joules, percent, shares, size, watts
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 
 MAX_CHAPTERS = 12
+MAX_DRAWN_UNITS, LEAST_UNITS = 24_000, 100
+"""Over all the floor plans of a page, each of which counts for at least the second."""
 
 
 def chapters(report: Report) -> list[Chapter]:
-    sections = report.sections
-    found = [_chapter(section) for section in sections[:MAX_CHAPTERS]]
+    sections = distinct(report.sections)
+    drawn = sections[:MAX_CHAPTERS]
+    found = [_chapter(section, MAX_DRAWN_UNITS // len(drawn)) for section in drawn]
     if len(sections) == 1:
         return found
     names, targets = {section.name for section in sections}, {section.target for section in sections}
     title = f"{min(names) if len(names) == 1 else counted(len(names), 'workload')} on {counted(len(targets), 'target')}"
     notes = [f"The first {MAX_CHAPTERS} have their pictures below."] * (len(sections) > MAX_CHAPTERS)
-    return [Chapter(title, (), "", [ranking.side_by_side(sections)], notes), *found]
+    return [Chapter(title, (), "", list(comparisons(sections)), notes), *found]
 
 
-def _chapter(section: Section) -> Chapter:
-    """A network's floor plan and stages are those of its slowest layer that has a design."""
-    rows, figures = [entry.row for entry in section.entries], list[Figure]()
-    if section.total and rows:
-        figures.append(ranking.layers(section))
-    slowest = max(section.entries, key=lambda entry: (bool(entry.design), entry.row.modeled_cycles), default=None)
-    if slowest and slowest.design and slowest.design.running_phases:
-        own = [floor_plan(slowest.design), *_stages(slowest)]
-        if section.total:
-            own = [figure._replace(title=f"{figure.title} of {slowest.row.name}") for figure in own]
-        target = slowest.design.target
-        figures += filter(None, [own[0], roofline(rows, target, _bandwidth(section.entries, target)), *own[1:]])
-    title = f"{section.name} on {section.target}"
-    return Chapter(title, list(_facts(section)), overview(section).limited_by, figures, notes(section))
+def _chapter(section: Section, room: int) -> Chapter:
+    """A network has a panel for each distinct layer, the slowest first, while there is `room` for its units."""
+    rows, chip, remarks = [entry.row for entry in section.entries], chip_of(section), notes(section)
+    roof = roofline(rows, chip, _bandwidth(section.entries, chip)) if chip else None
+    tried = (section.total or rows[0]).what_if
+    figures, panels, numbers = list[Figure | None](), list[Panel](), dict[int, int]()
+    if section.total:
+        for equal in (layers := _equal_layers(section)):
+            if room > 0 and (own := _own_figures(equal[0])) and (design := equal[0].design):
+                numbers[id(design)], row = len(panels), equal[0].row
+                more = f", and {counted(len(equal) - 1, 'equal layer')}" * (len(equal) > 1)
+                panels.append(Panel(row.name, duration(row.time_us) + more, row.limited_by, own))
+                room -= max(LEAST_UNITS, *(len(phase.units) for phase in design.running_phases))
+        if room <= 0 and len(panels) < len(layers):
+            remarks.append(
+                f"The {len(panels)} slowest distinct layers are drawn; a layer's design.json draws any other."
+            )
+        figures += [ranking.layers(section, numbers) if rows else None, roof and roof._replace(kind="wide roofline")]
+    elif own := _own_figures(entry := section.entries[0]):
+        figures += [own[0], roof, *own[1:], source(entry.design, entry.row) if entry.design else None]
+    figures.append(ranking.what_if(tried) if tried else None)
+    title, limit = f"{section.name} on {section.target}", overview(section).limited_by
+    return Chapter(title, list(_facts(section)), limit, list(filter(None, figures)), remarks, panels)
+
+
+def _equal_layers(section: Section) -> list[list[Entry]]:
+    """The layers that share each design, the slowest first."""
+    groups = defaultdict[int, list[Entry]](list)
+    for entry in sorted(section.entries, key=lambda entry: -entry.row.modeled_cycles):
+        groups[id(entry.design)].append(entry)
+    return list(groups.values())
+
+
+def _own_figures(entry: Entry) -> list[Figure]:
+    return [floor_plan(entry.design), *_stages(entry)] if entry.design and entry.design.running_phases else []
 
 
 def _stages(entry: Entry) -> Iterator[Figure]:
@@ -77,7 +104,9 @@ def _facts(section: Section) -> Iterator[Fact]:
     priced: Any = section.total or rows[0]
     if priced.energy:
         yield Fact(
-            "Energy, modelled", joules(priced.energy_uj), f"{watts(priced.power_w)}: {energy_shares(priced.energy)}"
+            "Energy, modelled",
+            joules(priced.energy_uj),
+            f"{watts(priced.power_w or 0)}: {energy_shares(priced.energy)}",
         )
     if priced.area:
         yield Fact("Chip area, modelled", area(priced.area_mm2), shares(priced.area))

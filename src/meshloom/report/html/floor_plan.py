@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from math import ceil, hypot
+from math import ceil, floor, hypot
 
 from meshloom.design.design import Design
 from meshloom.report.html.parts import Drawing, Figure, Shape, box, line, number, shape, shortened
@@ -14,7 +14,10 @@ PITCH = 60
 """The distance between neighbouring switches. Sizes below are in the same units."""
 LANE = 5
 SHADES = 4
-MAX_NAMED_UNITS = 600
+MAX_LISTED_NETS = 12
+LABELLED_ZOOM = 1.35
+"""Pixels to a unit at which the words on an element can still be read."""
+REGION_STYLES = 4
 MAX_TRACED_LINKS = 2000
 
 _KINDS = {
@@ -34,26 +37,43 @@ def floor_plan(design: Design) -> Figure:
     shades = defaultdict[int, list[Link]](list)
     for link, load in used.loads.items():
         shades[ceil(SHADES * min(load, top) / top)].append(link)
+    busiest = [link for link, _ in used.loads.most_common(1)]
     shapes = [
         shape("path", "mesh", d=plan.mesh()),
         shape("path", "pin", d="".join(map(plan.pin, sorted({pin for wire in used.wires for pin in wire.pins})))),
         *(shape("path", f"link load{shade}", d="".join(map(plan.link, shades[shade]))) for shade in sorted(shades)),
         shape("path", "arrow", d="".join(map(plan.arrow, used.loads)) if used.labels else ""),
-        *plan.units(used),
         *(shape("path", "wire", tip=_describe(wire), d=plan.wire(wire)) for wire in traced),
+        *plan.units(used),
+        *(shape("path", "busiest", tip=_busiest(used, graph), d=plan.ring(link)) for link in busiest),
     ]
     kinds = Counter(site.kind for site in graph.sites)
     legend = [_KINDS[kind] for kind in kinds] + [("idle", "unused")] * (len(used.units) < len(graph.sites))
     for shade in sorted(shades):
         least, most = (pick(used.loads[link] for link in shades[shade]) for pick in (min, max))
         legend.append((f"link load{shade}", f"{least} to " * (least < most) + counted(most, used.noun)))
+    legend += [("busiest", "the most loaded link")] * bool(busiest)
+    legend += [(f"region{n % REGION_STYLES}", f"region {n}: {name}") for n, name in enumerate(used.region_names)]
     note = used.note
     if traced:
         note += "Point at a route to follow it" + f" (the {len(traced)} longest)" * (traced != used.wires) + "."
-    drawing = Drawing(plan.width, plan.height, shapes)
-    return Figure(
-        "plan", "Floor plan", "placed and routed", _sentence(used, graph), [drawing], legend=legend, note=note
+    drawing = Drawing(plan.width, plan.height, shapes, least_width=LABELLED_ZOOM * plan.width if used.labels else 0)
+    sentence = " ".join([_sentence(used, graph), *([_busiest(used, graph)] if busiest else [])])
+    return Figure("plan", "Floor plan", "placed and routed", sentence, [drawing], legend=legend, note=note)
+
+
+def _busiest(used: Usage, graph: ResourceGraph) -> str:
+    ((link, load),) = used.loads.most_common(1)
+    start, end = (f"({x:g}, {y:g})" for x, y in (map(floor, graph.switches[switch]) for switch in link))
+    nets = [wire.name for wire in used.wires if link in wire.links]
+    names = ", ".join(nets[:MAX_LISTED_NETS]) + f" and {len(nets) - MAX_LISTED_NETS} more" * (
+        len(nets) > MAX_LISTED_NETS
     )
+    ties = sum(each == load for each in used.loads.values()) - 1
+    text = f"The most loaded link, from {start} to {end}, carries {counted(load, used.noun)}" + f": {names}" * bool(
+        nets
+    )
+    return f"{text}." + f" {counted(ties, 'other')} {'carry' if ties > 1 else 'carries'} as many." * bool(ties)
 
 
 def _sentence(used: Usage, graph: ResourceGraph) -> str:
@@ -63,10 +83,10 @@ def _sentence(used: Usage, graph: ResourceGraph) -> str:
     if not busiest:
         return f"{text} No link is in use, so the network limits nothing."
     if used.budget is None:
-        return f"{text} Links are shared, and up to {counted(busiest, used.noun)} divide one link's bandwidth."
+        return f"{text} The routes on a link divide its bandwidth."
     if full := sum(load >= used.budget for load in used.loads.values()):
         return f"{text} Of the chip's {len(graph.links):,} links, {full:,} have no room left."
-    return f"{text} No link is full: the busiest has {busiest} of {counted(used.budget, used.noun)}."
+    return f"{text} No link is full: each has room for {counted(used.budget, used.noun)}."
 
 
 def _longest(wires: list[Wire]) -> list[Wire]:
@@ -118,6 +138,12 @@ class _Plan:
 
         return stroke(x0, y0, PITCH / 2) + stroke(x1, y1, -PITCH / 2) if wraps else stroke(x0, y0, PITCH)
 
+    def ring(self, link: Link) -> str:
+        """A circle round the middle of a link, or of its first stub."""
+        (x, y), (dx, dy, _) = self.switches[link[0]], self.heading(link)
+        left = x + PITCH / 2 * dx - LANE * dy - 10, y + PITCH / 2 * dy + LANE * dx
+        return f"{line(left)}a10 10 0 1 0 20 0a10 10 0 1 0-20 0"
+
     def arrow(self, link: Link) -> str:
         (x, y), (dx, dy, _) = self.switches[link[0]], self.heading(link)
         corners = ((PITCH / 2 - 3, LANE - 2), (PITCH / 2, LANE), (PITCH / 2 - 3, LANE + 2))
@@ -131,18 +157,20 @@ class _Plan:
         return "".join([*map(self.link, wire.links), *map(self.pin, wire.pins)])
 
     def units(self, used: Usage) -> Iterator[Shape]:
-        """On a large chip, units of one kind are one shape, and so have no names."""
         side = 36 if used.labels else 32
-        merged = defaultdict[str, list[str]](list)
+        idle = []
         for index, (site, (x, y)) in enumerate(zip(self.graph.sites, self.sites, strict=True)):
             style, noun = _KINDS[site.kind]
             outline = box(x - side / 2, y - side / 2, side, side)
-            if index in used.units and len(used.units) <= MAX_NAMED_UNITS:
+            if index in used.units:
                 faint = " relay" if used.labels.get(index) == [] else ""
-                yield shape("path", f"unit {style}{faint}", tip=f"{noun}: {used.units[index]}", d=outline)
+                tip = f"{noun}: {used.units[index]}"
+                if (region := used.regions.get(index)) is not None:
+                    style, tip = f"{style} region{region % REGION_STYLES}", f"{tip}; region {region}"
+                yield shape("path", f"unit {style}{faint}", tip=tip, d=outline)
             else:
-                merged[f"unit {style}" if index in used.units else "idle"].append(outline)
-        yield from (shape("path", style, d="".join(outlines)) for style, outlines in merged.items())
+                idle.append(outline)
+        yield shape("path", "idle", d="".join(idle))
         for index, words in used.labels.items():
             (x, y), shown = self.sites[index], words if len(words) <= 4 else [*words[:3], f"+{len(words) - 3}"]
             for row, word in enumerate(shown):

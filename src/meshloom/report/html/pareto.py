@@ -8,7 +8,7 @@ from meshloom.report.sweep import Point, Sweep
 from meshloom.report.text import area, counted, duration, joules, percent, size
 
 WIDTH, HEIGHT = 360, 270
-MAX_NAMED_POINTS = 400
+MAX_NAMED_AT_A_SPOT = 12
 NEAR = 1.1
 
 
@@ -21,7 +21,7 @@ def sweep_chapter(sweep: Sweep) -> Chapter:
             Fact("Its share of peak, modelled", percent(best.pct_of_peak), best.schedule or best.target),
         ]
         facts.append(Fact("On the Pareto front", f"{len(sweep.front):,}", f"time against {sweep.against}"))
-        figures.append(_front(sweep))
+        figures += [_front(sweep), _all_points(sweep)]
         limit = best.limited_by or ""
     if reasons := sweep.reasons:
         table = Table(["reason", "points"], [[reason, f"{count:,}"] for reason, count in reasons[:MAX_LINES]])
@@ -45,11 +45,31 @@ def _front(sweep: Sweep) -> Figure:
     plots = [_plot(sweep, axis, label) for axis, label in enumerate(labels)]
     header, lines = sweep.front_table()
     table = Table(header, lines[:MAX_LINES], len(sweep.keys))
-    legend = [(bound, f"on the front, {label}") for bound, label in BOUNDS] + [("other", "off the front")]
+    legend = [(bound, f"on the front, {label}") for bound, label in BOUNDS] + [
+        ("other", "off the front"),
+        ("several", "several points"),
+    ]
     note = "The line is the best time at each cost. A point above it may be on the front for another cost."
     if len(lines) > MAX_LINES:
         note += f" The {MAX_LINES} fastest are listed."
     return Figure("wide pareto", "Pareto front", "modelled", _sentence(sweep), plots, table, legend, note)
+
+
+def _all_points(sweep: Sweep) -> Figure:
+    front = {point.point for point in sweep.front}
+    lines = [
+        [
+            *map(str, point.settings.values()),
+            str(point.point),
+            duration(_time(point)),
+            "yes" if point.point in front else "no",
+        ]
+        for point in sweep.mapped
+    ]
+    table = Table([*sweep.keys, "point", "time", "on the front"], lines, len(sweep.keys))
+    return Figure(
+        "wide points", "All points", "modelled", "Each point that has a design, the fastest first.", table=table
+    )
 
 
 def _sentence(sweep: Sweep) -> str:
@@ -68,13 +88,12 @@ def _plot(sweep: Sweep, axis: int, label: Callable[[float], str]) -> Drawing:
     x = spanning((sweep.costs(point)[axis] for point in sweep.mapped), 52, WIDTH - 14)
     y = spanning(map(_time, sweep.mapped), HEIGHT - 38, 24)
     front = {point.point for point in sweep.front}
-    named = {point.point for point in [*sweep.front, *sweep.mapped][:MAX_NAMED_POINTS]}
-    # Of points that fall on one spot only one is drawn, and one of the front goes on top.
-    spots: dict[tuple[int, int], Point] = {}
+    # Points that fall on one spot share a mark, which names them all. The front's are drawn last, and so on top.
+    spots: dict[tuple[int, int], list[Point]] = {}
     for point in sorted(sweep.mapped, key=lambda point: (point.point in front, -_time(point))):
         spot = round(x(sweep.costs(point)[axis])), round(y(_time(point)))
-        spots.pop(spot, None)
-        spots[spot] = point
+        spots[spot] = spots.pop(spot, [])
+        spots[spot].insert(0, point)
     steps: list[tuple[float, float]] = []
     for across, down in sorted(spots, key=lambda spot: (spot[0], -spot[1])):
         if not steps or down > steps[-1][1]:
@@ -84,10 +103,14 @@ def _plot(sweep: Sweep, axis: int, label: Callable[[float], str]) -> Drawing:
         *y_axis(y, x.start, x.end, "time", _round_time),
         shape("path", "frontier", d=line(*steps, (x.end, steps[-1][1]))),
     ]
-    for (across, down), point in spots.items():
-        tip = f"{point.label}: {duration(_time(point))}" if point.point in named else ""
-        style, radius = (f"mark {point.bound}", 4.5) if point.point in front else ("other", 2.5)
-        shapes.append(shape("circle", style, tip=tip, cx=across, cy=down, r=radius))
+    for (across, down), (point, *others) in spots.items():
+        tip = "; ".join(f"{each.label}: {duration(_time(each))}" for each in (point, *others)[:MAX_NAMED_AT_A_SPOT])
+        if others:
+            tip = f"{len(others) + 1:,} points. {tip}" + "; All points lists the rest" * (
+                len(others) >= MAX_NAMED_AT_A_SPOT
+            )
+        style, radius = (f"mark {point.bound}", 4.5) if point.point in front else ("other", 3)
+        shapes.append(shape("circle", style + " several" * bool(others), tip=tip, cx=across, cy=down, r=radius))
     return Drawing(WIDTH, HEIGHT, shapes)
 
 

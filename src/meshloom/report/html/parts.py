@@ -5,13 +5,15 @@ from typing import Literal, NamedTuple
 
 Provenance = Literal["modelled", "simulated", "placed and routed"]
 
-BOUNDS = (("compute", "bound by compute"), ("dram", "bound by DRAM"))
+BOUNDS = (("compute", "mostly computing"), ("dram", "mostly moving data"))
+WIDTHS = {"roomy": 560, "narrow": 340}
+"""A plot is drawn once for each kind of screen, so that its text keeps its size."""
 MAX_LINES = 500
 """The most that a table lists."""
 
 
 class Shape(NamedTuple):
-    """An SVG element. `tip` shows under the pointer."""
+    """An SVG element. `tip` shows under the pointer, and when it has the focus."""
 
     tag: str
     attributes: dict[str, str]
@@ -20,9 +22,13 @@ class Shape(NamedTuple):
 
 
 class Drawing(NamedTuple):
+    """It shows only on `screens` of one of `WIDTHS`, if it names one. Below `least_width` pixels it scrolls."""
+
     width: float
     height: float
     shapes: Sequence[Shape]
+    screens: str = ""
+    least_width: float = 0
 
 
 class Bar(NamedTuple):
@@ -32,12 +38,30 @@ class Bar(NamedTuple):
     style: str
 
 
+class Opener(NamedTuple):
+    """A table's cell: a `name` that opens the chapter's panel of that number."""
+
+    name: str
+    panel: int
+
+
+Cell = str | Bar | Opener
+
+
+class Line(NamedTuple):
+    """A line of a user's program."""
+
+    number: int
+    text: str
+    marked: bool
+
+
 class Table(NamedTuple):
     """The first `names` columns hold text, and the others figures. Each line may have a sentence under it. The page
     folds the later lines of a long table away."""
 
     header: Sequence[str]
-    lines: Sequence[Sequence[str | Bar]]
+    lines: Sequence[Sequence[Cell]]
     names: int = 1
     sentences: Sequence[str] = ()
 
@@ -53,6 +77,7 @@ class Figure(NamedTuple):
     table: Table | None = None
     legend: Sequence[tuple[str, str]] = ()
     note: str = ""
+    listing: Sequence[Line] = ()
 
 
 class Fact(NamedTuple):
@@ -62,12 +87,22 @@ class Fact(NamedTuple):
     alarming: bool = False
 
 
+class Panel(NamedTuple):
+    """A layer's own figures, folded away until it is chosen."""
+
+    title: str
+    detail: str
+    limit: str
+    figures: Sequence[Figure]
+
+
 class Chapter(NamedTuple):
     title: str
     facts: Sequence[Fact]
     limit: str
     figures: Sequence[Figure]
     notes: Sequence[str] = ()
+    panels: Sequence[Panel] = ()
 
 
 def shape(tag: str, style: str, text: str = "", tip: str = "", **attributes: float | str) -> Shape:

@@ -1,16 +1,19 @@
 """The roofline: the rate of useful work against the work done on each byte from DRAM."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import NamedTuple
 
 from meshloom.ir.precision import Precision
 from meshloom.report.html.axes import Scale, brief, x_axis, y_axis
-from meshloom.report.html.parts import BOUNDS, Drawing, Figure, line, shape
+from meshloom.report.html.parts import BOUNDS, WIDTHS, Drawing, Figure, line, shape
+from meshloom.report.overview import limit_of
 from meshloom.report.row import WorkloadRow
 from meshloom.report.text import counted
 from meshloom.target.base import Target
+from meshloom.target.tensix import Tensix
 
-WIDTH, HEIGHT = 560, 250
+HEIGHT = 250
 MAX_MARKS = 500
 
 
@@ -23,29 +26,22 @@ class _Mark(NamedTuple):
     intensity: float | None
 
 
+class _Ceiling(NamedTuple):
+    """A roof below the nominal one: multiply-adds and bytes a second."""
+
+    rate: float
+    bandwidth: float
+
+
 def roofline(rows: Sequence[WorkloadRow], target: Target, gbps: float) -> Figure | None:
     """None where no row does arithmetic that counts against a peak."""
     marks = sorted(filter(None, (_mark(row, target) for row in rows)), key=lambda mark: -mark.row.time_us)
     if not marks:
         return None
-    peak, bandwidth = max(mark.peak for mark in marks), gbps * 1e9
-    ridge = peak / bandwidth
-    intensities = [ridge, *(mark.intensity for mark in marks if mark.intensity)]
-    x = Scale(min(intensities) / 8, max(intensities) * 8, 46, WIDTH - 10, logarithmic=True)
-    y = Scale(min(x.low * bandwidth, *(mark.rate / 2 for mark in marks)), 2.2 * peak, HEIGHT - 38, 24, logarithmic=True)
-    roof = [(x.start, y(x.low * bandwidth)), (x(ridge), y(peak)), (x.end, y(peak))]
-    shapes = [
-        shape("path", "under", d=line(*roof, (x.end, y.start), (x.start, y.start))),
-        *x_axis(x, y.end, y.start, "multiply-adds for each byte of DRAM traffic"),
-        *y_axis(y, x.start, x.end, "multiply-adds a second"),
-        shape("path", "roof", d=line(*roof)),
-        shape("text", "end ink", f"peak {brief(peak)}/s", x=x.end - 4, y=y(peak) - 7),
-        shape("text", "end ink", f"{gbps:,g} GB/s", x=(x.start + x(ridge)) / 2 - 8, y=(roof[0][1] + y(peak)) / 2 - 7),
-    ]
-    for row, rate, _, intensity in marks[:MAX_MARKS]:
-        radius = 3 + 4 * (row.time_us / marks[0].row.time_us) ** 0.5
-        tip = f"{row.name}: {brief(rate)} multiply-adds a second. {row.limited_by}"
-        shapes.append(shape("circle", f"mark {row.bound}", tip=tip, cx=x(intensity or x.high), cy=y(rate), r=radius))
+    bandwidth = gbps * 1e9
+    ridge = max(mark.peak for mark in marks) / bandwidth
+    ceiling = _ceiling(marks, target, bandwidth)
+    drawings = [_drawing(marks, bandwidth, ceiling, screens) for screens in WIDTHS]
     notes = [
         "A larger mark takes longer." * (len(marks) > 1),
         f"The {MAX_MARKS} slowest are drawn." * (len(marks) > MAX_MARKS),
@@ -53,9 +49,49 @@ def roofline(rows: Sequence[WorkloadRow], target: Target, gbps: float) -> Figure
         "What has no DRAM traffic is at the right edge." * any(mark.intensity is None for mark in marks),
     ]
     legend = [(bound, label) for bound, label in BOUNDS if any(mark.row.bound == bound for mark in marks)]
-    sentence = _alone(marks[0], bandwidth) if len(rows) == 1 else _together(marks, ridge)
-    drawings = [Drawing(WIDTH, HEIGHT, shapes)]
+    legend += [("ceiling", "what the ports and links allow")] * bool(ceiling)
+    sentence = _alone(marks[0], bandwidth, ceiling) if len(rows) == 1 else _together(marks, ridge)
     return Figure("roofline", "Roofline", "modelled", sentence, drawings, legend=legend, note=" ".join(notes).strip())
+
+
+def _ceiling(marks: list[_Mark], target: Target, bandwidth: float) -> _Ceiling | None:
+    """The rate of a lone design's units while their ports feed them, and what the links round the banks pass."""
+    peak = rate = max(mark.peak for mark in marks)
+    if len(marks) == 1 and (row := marks[0].row).compute_cycles:
+        rate = min(peak, marks[0].rate * row.modeled_cycles / row.compute_cycles)
+    links = sum(target.dram.read_bytes_per_cycle) * target.sustained_ghz * 1e9 if isinstance(target, Tensix) else inf
+    return _Ceiling(rate, min(links, bandwidth)) if rate < 0.95 * peak or links < bandwidth else None
+
+
+def _drawing(marks: list[_Mark], bandwidth: float, ceiling: _Ceiling | None, screens: str) -> Drawing:
+    peak, width, lowest = max(mark.peak for mark in marks), WIDTHS[screens], ceiling.bandwidth if ceiling else bandwidth
+    ridge = peak / bandwidth
+    intensities = [ridge, *(mark.intensity for mark in marks if mark.intensity)]
+    x = Scale(min(intensities) / 8, max(intensities) * 8, 46, width - 10, logarithmic=True)
+    y = Scale(min(x.low * lowest, *(mark.rate / 2 for mark in marks)), 2.2 * peak, HEIGHT - 38, 24, logarithmic=True)
+
+    def outline(rate: float, bandwidth: float) -> list[tuple[float, float]]:
+        corner = min(max(rate / bandwidth, x.low), x.high)
+        return [(x(at), y(min(rate, at * bandwidth))) for at in (x.low, corner, x.high)]
+
+    roof = outline(peak, bandwidth)
+    slope = (x.start + x(ridge)) / 2, (roof[0][1] + y(peak)) / 2
+    shapes = [
+        shape("path", "under", d=line(*(outline(*ceiling) if ceiling else roof), (x.end, y.start), (x.start, y.start))),
+        *x_axis(x, y.end, y.start, "multiply-adds for each byte of DRAM traffic"),
+        *y_axis(y, x.start, x.end, "multiply-adds a second"),
+        shape("path", "roof", d=line(*roof)),
+        shape("text", "end ink", f"peak {brief(peak)}/s", x=x.end - 4, y=y(peak) - 7),
+        shape("text", "end ink", f"{bandwidth / 1e9:,g} GB/s", x=max(slope[0] - 8, x.start + 62), y=slope[1] - 9),
+    ]
+    if ceiling:
+        tip = f"The ports and links allow {brief(ceiling.rate)} multiply-adds and {brief(ceiling.bandwidth)}B a second."
+        shapes.append(shape("path", "ceiling", tip=tip, d=line(*outline(*ceiling))))
+    for row, rate, _, intensity in marks[:MAX_MARKS]:
+        radius = 3 + 4 * (row.time_us / marks[0].row.time_us) ** 0.5
+        tip = f"{row.name}: {brief(rate)} multiply-adds a second; its limit is {limit_of(row)}."
+        shapes.append(shape("circle", f"mark {row.bound}", tip=tip, cx=x(intensity or x.high), cy=y(rate), r=radius))
+    return Drawing(width, HEIGHT, shapes, screens)
 
 
 def _mark(row: WorkloadRow, target: Target) -> _Mark | None:
@@ -70,15 +106,17 @@ def _mark(row: WorkloadRow, target: Target) -> _Mark | None:
     return _Mark(row, rate, peak, work / row.dram_bytes if row.dram_bytes else None)
 
 
-def _alone(mark: _Mark, bandwidth: float) -> str:
-    if mark.intensity is None:
-        return f"It has no DRAM traffic, so its roof is the peak; it reaches {mark.rate / mark.peak:.1%} of that."
-    roof = min(mark.peak, mark.intensity * bandwidth)
-    which = "DRAM bandwidth" if roof < mark.peak else "the peak"
-    text = f"At {brief(mark.intensity)} multiply-adds a byte the roof is {which}."
-    text += f" It reaches {mark.rate / roof:.1%} of that"
-    if roof < mark.peak and mark.row.bound == "compute":
-        return f"{text}, because its schedule binds first."
+def _alone(mark: _Mark, bandwidth: float, ceiling: _Ceiling | None) -> str:
+    intensity = mark.intensity or inf
+    roofs = [(mark.peak, "the peak"), (intensity * bandwidth, "DRAM bandwidth")]
+    if ceiling:
+        roofs.append((ceiling.rate, f"the {brief(ceiling.rate)} a second that its units make as their ports feed them"))
+        roofs.append((intensity * ceiling.bandwidth, "what the links round the DRAM banks pass"))
+    roof, which = min(roofs, key=lambda each: each[0])
+    where = f"At {brief(intensity)} multiply-adds a byte" if mark.intensity else "With no DRAM traffic"
+    text = f"{where} the roof is {which}. It reaches {mark.rate / roof:.1%} of that"
+    if which == "DRAM bandwidth" and mark.row.limit not in ("dram", None):
+        return f"{text}, since another limit comes first: {limit_of(mark.row)}."
     return f"{text}; the ridge is at {brief(mark.peak / bandwidth)}."
 
 

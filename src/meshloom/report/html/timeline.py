@@ -8,78 +8,95 @@ import numpy as np
 
 from meshloom.report.activity import recorded
 from meshloom.report.html.axes import Scale, x_axis
-from meshloom.report.html.parts import Bar, Drawing, Figure, Shape, Table, box, shape, shortened
+from meshloom.report.html.parts import WIDTHS, Bar, Drawing, Figure, Shape, Table, box, shape, shortened
 from meshloom.report.row import SimulationRow, WorkloadRow
 from meshloom.sim.timeline import StageTime
 
-WIDTH, LEFT, COLUMNS, LANE = 560, 112, 404, 15
+LEFT, RIGHT, LANE = 112, 44, 15
 MAX_LANES, MAX_OF_A_LEVEL = 16, 4
 SHADES = 4
 
 
 def timeline(stages: Sequence[StageTime], cycles: int) -> Figure:
-    lanes = _chosen(stages)
-    x = Scale(0, max(cycles, 1), LEFT, LEFT + COLUMNS)
-    bottom = 18 + LANE * len(lanes)
-    shapes = [*x_axis(x, 14, bottom, "cycles"), shape("text", "end", "busy", x=WIDTH, y=10)]
-    for index, stage in enumerate(lanes):
-        shapes += _lane(stage, x, 17 + LANE * index)
+    worst = max(stages, key=_stalled)
+    lanes, cycles = _chosen(stages, worst), max(cycles, 1)
+    bottom, drawings = 18 + LANE * len(lanes), []
+    for screens, width in WIDTHS.items():
+        x = Scale(0, cycles, LEFT, width - RIGHT)
+        shapes = [*x_axis(x, 14, bottom, "cycles"), shape("text", "end", "busy", x=width, y=10)]
+        for index, stage in enumerate(lanes):
+            shapes += _lane(stage, x, 17 + LANE * index, stage is worst)
+        drawings.append(Drawing(width, bottom + 38, shapes, screens))
     legend, notes = [("busy4", "busy"), ("busy2", "partly busy"), ("stalled", "stalled")], []
+    legend += [("worst", "the longest wait of the stage that stalls most")] * bool(worst.stall)
     if len(lanes) < len(stages):
-        notes.append(f"{len(lanes)} of {len(stages):,} stages are drawn, the busiest of each kind; trace.json has all.")
+        drawn = "the one that stalls most, and the busiest of each kind"
+        notes.append(f"{len(lanes)} of {len(stages):,} stages are drawn: {drawn}; trace.json has all.")
     if kept := [len(stage.spans) for stage in lanes if recorded(stage)[1]]:
         legend.append(("unknown", "intervals not kept"))
         notes.append(f"A stage keeps its first {max(kept):,} busy intervals; its busy share counts the whole run.")
-    drawings = [Drawing(WIDTH, bottom + 38, shapes)]
-    sentence = _sentence(stages, x.high)
+    busiest = max(stages, key=lambda stage: stage.busy)
+    sentence = f"The busiest stage, {busiest.name}, works for {busiest.busy / cycles:.0%} of the run."
+    if _stalled(worst) >= 1:
+        sentence += (
+            f" The one that stalls most, {worst.name}, does so for {_stalled(worst) / cycles:.0%}{_cause(worst)}."
+        )
     return Figure("timeline", "Timeline", "simulated", sentence, drawings, legend=legend, note=" ".join(notes))
 
 
-def _sentence(stages: Sequence[StageTime], cycles: float) -> str:
-    busiest, *others = sorted(stages, key=lambda stage: -stage.busy)
-    text = f"The busiest stage, {busiest.name}, works for {busiest.busy / cycles:.0%} of the run"
-    if rival := next((stage for stage in others if (stage.phase, stage.level) != (busiest.phase, busiest.level)), None):
-        text += f"; the busiest elsewhere in the pipeline, {rival.name}, for {rival.busy / cycles:.0%}"
-    return f"{text}."
+def _stalled(stage: StageTime) -> float:
+    return max(0, stage.end - stage.start - stage.busy)
 
 
-def _chosen(stages: Sequence[StageTime]) -> list[StageTime]:
-    """The levels of the pipeline take turns to give their busiest stage that is left."""
+def _cause(stage: StageTime) -> str:
+    if not (stall := stage.stall):
+        return ""
+    when = f"longest from cycle {stall.start:,.0f} to {stall.end:,.0f}"
+    return f": it waits {stall.cycles:,.0f} cycles for {stall.what}, {when}"
+
+
+def _chosen(stages: Sequence[StageTime], worst: StageTime) -> list[StageTime]:
+    """The levels of the pipeline take turns to give their busiest stage that is left, and the `worst` joins them."""
     levels = defaultdict[tuple[int, int], list[int]](list)
     for index in sorted(range(len(stages)), key=lambda index: -stages[index].busy):
         levels[stages[index].phase, stages[index].level].append(index)
     turns = sorted((turn, order, at) for order, level in enumerate(levels.values()) for turn, at in enumerate(level))
     kept = sorted(index for turn, _, index in turns[:MAX_LANES] if turn < MAX_OF_A_LEVEL or len(stages) <= MAX_LANES)
+    kept += [stages.index(worst)] * (stages.index(worst) not in kept)
     return sorted((stages[index] for index in kept), key=lambda stage: (stage.phase, stage.level))
 
 
-def _lane(stage: StageTime, x: Scale, y: float) -> Iterator[Shape]:
+def _lane(stage: StageTime, x: Scale, y: float, is_worst: bool) -> Iterator[Shape]:
     spans, rest = recorded(stage)
-    height, stalled = LANE - 3, max(0, stage.end - stage.start - stage.busy)
-    tip = f"{stage.name}: busy for {stage.busy:,.0f} cycles, stalled for {stalled:,.0f}"
-    yield shape("text", "end ink", shortened(stage.name, 17), tip, x=LEFT - 6, y=y + 10)
-    yield shape("text", "end", f"{stage.busy / x.high:.0%}", x=WIDTH, y=y + 10)
+    height = LANE - 3
+    tip = f"{stage.name}: busy for {stage.busy:,.0f} cycles, stalled for {_stalled(stage):,.0f}{_cause(stage)}"
+    yield shape(
+        "text", "end alarm" if is_worst and stage.stall else "end ink", shortened(stage.name, 17), x=LEFT - 6, y=y + 10
+    )
+    yield shape("text", "end", f"{stage.busy / x.high:.0%}", x=x.end + RIGHT, y=y + 10)
     known = rest.start if rest else stage.end
     yield shape("path", "stalled", tip=tip, d=box(x(stage.start), y, x(known) - x(stage.start), height))
     boxes, column = defaultdict[int, list[str]](list), LEFT
-    for shade, run in groupby(_shades(spans, x.high)):
+    for shade, run in groupby(_shades(spans, x.high, int(x.end - x.start))):
         width = len(list(run))
         boxes[shade].append(box(column, y, width, height))
         column += width
-    yield from (shape("path", f"busy{shade}", tip=tip, d="".join(each)) for shade, each in boxes.items() if shade)
+    yield from (shape("path", f"busy{shade}", d="".join(each)) for shade, each in boxes.items() if shade)
+    if is_worst and (stall := stage.stall):
+        yield shape("path", "worst", d=box(x(stall.start), y, max(1.5, x(stall.end) - x(stall.start)), height))
     if rest:
         tip = f"{stage.name}: busy for {rest.share:.0%} of this time"
         yield shape("path", "unknown", tip=tip, d=box(x(rest.start), y, x(rest.end) - x(rest.start), height))
 
 
-def _shades(spans: Sequence[tuple[float, float]], cycles: float) -> list[int]:
+def _shades(spans: Sequence[tuple[float, float]], cycles: float, columns: int) -> list[int]:
     """How busy each column is, from 0 to SHADES. Any work at all shows."""
     if not spans:
         return []
     times = np.array(spans)
     worked = np.cumsum(times[:, 1] - times[:, 0])
     so_far = np.stack([np.concatenate([[0], worked[:-1]]), worked], axis=1)
-    shares = np.diff(np.interp(np.linspace(0, cycles, COLUMNS + 1), times.ravel(), so_far.ravel())) * COLUMNS / cycles
+    shares = np.diff(np.interp(np.linspace(0, cycles, columns + 1), times.ravel(), so_far.ravel())) * columns / cycles
     return list(map(int, np.where(shares > 1e-6, np.maximum(1, np.rint(SHADES * shares)), 0)))
 
 

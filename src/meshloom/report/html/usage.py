@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from meshloom.design.cgra import CgraSchedule, Modulo
 from meshloom.design.design import Design, Phase
+from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.report.describe import link_loads
-from meshloom.report.text import counted
+from meshloom.report.text import counted, size
 from meshloom.target.graph import ResourceGraph
 
 Link = tuple[int, int]
@@ -24,6 +25,7 @@ class Usage(NamedTuple):
     """`units` describes each site in use, and `labels` has a few words to print on some of them.
 
     `loads` counts what a link carries, in `noun`s, of which it has room for `budget`. Shared links have no budget.
+    `regions` has the number of each site's region, where there are several, and `region_names` says what they are.
     """
 
     units: dict[int, str]
@@ -33,6 +35,8 @@ class Usage(NamedTuple):
     budget: int | None
     wires: list[Wire]
     note: str
+    regions: dict[int, int] = {}
+    region_names: tuple[str, ...] = ()
 
 
 def usage(design: Design) -> Usage:
@@ -71,7 +75,28 @@ def _netlist(phase: Phase, graph: ResourceGraph, note: str) -> Usage:
     ]
     exclusive = next((network for network in ("vector", "scalar") if network in drawn), None)
     noun, budget = (f"{exclusive} net", graph.capacity[exclusive]) if exclusive else ("route", None)
-    return Usage({unit.site: unit.name for unit in phase.units}, {}, loads, noun, budget, wires, note)
+    if len(phase.regions) == 1:
+        return Usage(_contents(phase), {}, loads, noun, budget, wires, note)
+    regions = {phase.units[unit].site: stage.region for stage in phase.stages for unit in stage.units}
+    names = tuple("a product" if isinstance(each.schedule, GemmSchedule) else "cells" for each in phase.regions)
+    return Usage(_contents(phase), {}, loads, noun, budget, wires, note, regions, names)
+
+
+def _contents(phase: Phase) -> dict[int, str]:
+    """Each site's unit, with the buffers that it holds."""
+    parts = defaultdict[int, list[str]](list)
+    for unit in phase.units:
+        parts[unit.site].append(unit.name)
+    for buffer in phase.buffers:
+        slot = f"{'x'.join(map(str, buffer.shape))} {buffer.precision}"
+        total = size(buffer.depth * buffer.words * buffer.precision.bytes)
+        chain = len(buffer.units) > 1 and phase.units[buffer.units[0]].kind == "pmu"
+        text = (
+            f"buffer {buffer.name}: {slot}, depth {buffer.depth}, {total}" + f" over {len(buffer.units)} PMUs" * chain
+        )
+        for number in buffer.units:
+            parts[phase.units[number].site].append(text)
+    return {site: "; ".join(texts) for site, texts in parts.items()}
 
 
 def _configuration(phase: Phase, schedule: CgraSchedule) -> Usage:
