@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from meshloom.design.design import Design
 from meshloom.errors import BadInput, Span
+from meshloom.ir.array_shapes import array_shape, is_shape, with_values
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function, Source
 from meshloom.ir.gemm import Gemm, precision_named
@@ -102,11 +103,14 @@ def read_source(path: str | Path) -> Source:
 
 
 def read_arguments(args: Mapping[str, Any] | None) -> dict[str, Any]:
-    """An argument that is text or a path names a .npy file."""
-    return {
-        name: _read_array(Path(value)) if isinstance(value, str | Path) else value
-        for name, value in (args or {}).items()
-    }
+    """An argument that is text or a path is a shape, such as float32[64,32], or names a .npy file."""
+
+    def read(name: str, value: Any) -> Any:
+        if is_shape(value):
+            return array_shape(name, value)
+        return _read_array(Path(value)) if isinstance(value, str | Path) else value
+
+    return {name: read(name, value) for name, value in (args or {}).items()}
 
 
 def _files(*given: Any) -> tuple[Path, ...]:
@@ -140,7 +144,9 @@ def load(
     model, source = (source, "an ONNX model") if _is_onnx_model(source) else (None, str(source))
     path, sources, args = Path(source), _files(source, *(args or {}).values()), read_arguments(args)
     kind = ".onnx" if model is not None else "gemm" if str(source).lower().startswith("gemm:") else path.suffix.lower()
-    formats = _formats(dtype, out_dtype)
+    formats = {} if kind in _LANGUAGES else _formats(dtype, out_dtype)
+    for name in args.keys() - with_values(args).keys() if kind in ("gemm", ".onnx", ".csv", ".tsv") else ():
+        raise BadInput(f"{source} has its own shapes; leave '{name}' out, and it is seeded", field=name)
     given: dict[str, object] = {"fn": fn, "dim": dims, "skip": skip, "dtype": dtype, "out_dtype": out_dtype}
     given |= {"transpose": transpose, "batch": batch is not None, "bias": bias, "relu": relu}
 
@@ -156,9 +162,10 @@ def load(
         return job(replace(gemm, batch=1 if batch is None else batch, bias=bias, relu=relu, **formats))
     if kind in _LANGUAGES:
         from meshloom.frontend.functions import read_function
+        from meshloom.frontend.kernel_formats import with_dtypes
 
-        takes("fn")
-        return job(read_function(read_source(path), fn, args))
+        takes("fn", "dtype", "out_dtype")
+        return job(with_dtypes(read_function(read_source(path), fn, args), dtype, out_dtype))
     if kind == ".onnx":
         from meshloom.frontend.onnx import read_onnx
 
@@ -282,13 +289,15 @@ def job_of(workload: Any, args: Mapping[str, Any] | None = None, **loading: Any)
     """Anything that `compile` takes, read. `loading` are further keywords of `load`."""
     if isinstance(workload, str | Path) or _is_onnx_model(workload):
         return load(workload, args=args, **loading)
+    formats = [loading.pop(name, None) for name in ("dtype", "out_dtype")] if isinstance(workload, kernel) else []
     for name in loading:
         raise BadInput(f"{name} applies to a workload given by name, such as 'gemm:64x64x64'", field=name)
     sources, args = _files(*(args or {}).values()), read_arguments(args)
     if isinstance(workload, kernel):
         from meshloom.frontend.functions import read_callable
+        from meshloom.frontend.kernel_formats import with_dtypes
 
-        return Job(read_callable(workload.function, args), args, sources=sources)
+        return Job(with_dtypes(read_callable(workload.function, args), *formats), args, sources=sources)
     if isinstance(workload, CountedLoop):
         workload = workload.job()
     job = workload if isinstance(workload, Job) else Job(workload)

@@ -36,6 +36,13 @@ def unit(v):
     return v / size
 def halves(v):
     return v if len(v) == 1 else halves(v[::2]) - 2 * halves(v[1::2])
+def parts(z):
+    return z.real, z.imag
+def radix_2(v):
+    if len(v) == 1:
+        return v.astype(complex)
+    even, odd = radix_2(v[::2]), np.exp(-2j * np.pi * np.arange(len(v) // 2) / len(v)) * radix_2(v[1::2])
+    return np.concatenate([even + odd, even - odd])
 def f(x, y, m, s, t, k, n):
 """
 
@@ -110,6 +117,10 @@ RESULTS = [
     "np.arcsinh(m), np.arccosh(x + 2), np.float_power(k, 2), np.nanmax(np.log(m), 0), np.nanmin(np.log(x))",
     "math.prod(t.shape), math.factorial(n), math.isclose(x[0], y[0]), functools.reduce(np.dot, [s, m, x])",
     "*map(np.abs, (x, y)), np.array(list(map(max, x, y))), ([1, 2, n] + [4] * n)[::-2], halves(np.arange(8.0))",
+    "*parts((x + 1j * y) ** 3 / (2 - 1j * k) - n), *parts(np.sqrt(x - 1j) * np.log(1j * y)), abs(complex(n, 4))",
+    "*parts((m * 1j + 1).T.conj() @ (s - 1j)), *parts(np.vdot(x + 1j, y * 1j)), *parts(np.where(x > 0, 1j, y).sum())",
+    "*parts(np.fft.fft(m, axis=0)), *parts(np.fft.rfft(x, 5)), np.fft.irfft(np.fft.rfft(t)), np.fft.irfft(x + 1j, 7)",
+    "*parts(np.fft.fftshift(np.fft.ifftn(t))), np.fft.ifftshift(x[1:]), np.fft.rfftfreq(5, 2), *parts(radix_2(s[0]))",
     "x + bump(x), x * 2 + bump(x), x if y[0] > 0 else y, unit(0 * x), x.dtype == np.float64, t.shape[:-1][-1]",
 ]
 BODIES = [
@@ -154,6 +165,9 @@ BODIES = [
     "for i, j in itertools.product(range(4), repeat=2):\n    if s[i, j] > 1:\n        break\nreturn i, j",
     "for v in x:\n    if v > n:\n        break\nelse:\n    y += 1\nwhile n:\n    break\nelse:\n    y += 2",
     "global GRID\nif n > 5:\n    print(x)\nwith np.errstate(all='ignore'):\n    x /= GRID",
+    "z = 0\nwhile abs(z) < 9:\n    z = z * z + complex(x[0], 2)\n    z += 1j\nreturn parts(z)",
+    "z, w = x, np.zeros(6, complex)\nfor i in range(70):\n    w[1:] += z[:-1]\n    z = z * 1j\nreturn parts(w + z)",
+    "z, w = x + 1j, y * 1j\nfor v in (z * 2)[:n]:\n    z, w = w * v, z\n    w[0] = 2\nreturn *parts(w), *parts(z)",
     "for di, dj in ((0, 1), (1, 0)):\n    s[:3, :3] += m[di:3 + di, dj:3 + dj]",
 ]
 
@@ -178,6 +192,7 @@ ERRORS = {
     "return np.linalg.solve(0 * s, x[:4])": "singular",
     "return np.pad(x, 1, 'median')": "out of reach",
     "return 1 if x > 0 else 2": r"write .any\(\) or .all\(\)",
+    "x[:] = x * 1j": "not a complex value",
     "GRID[1:] = 0": "made outside the function",
     "while x[0] < 9: x = np.append(x + 1, 0)": "changes its shape",
     "z = x * 1\nwhile x[0] < 9: z[:] = x + 1; x = z; y += z - x": "may be the same array",

@@ -62,6 +62,10 @@ def _arguments():
         "haversine": (60 * f(6), 80 * f(6)),
         "radial_profile": (f(7, 8), 4),
         "option_tree": (100.0, 95.0, 80),
+        "mandelbrot": (8, 6),
+        "spectrum": (f(8),),
+        "spectral_poisson": (f(6, 6),),
+        "split_step": (f(12), 3),
     }
     learning = {
         "perceptron": (f32(4, 8), f32(8, 6), f32(6), f32(6, 3), f32(3)),

@@ -242,3 +242,41 @@ def option_tree(spot, strike, steps, rate=0.05, sigma=0.2):
     for _ in range(steps):
         value = math.exp(-rate / steps) * (p * value[1:] + (1 - p) * value[:-1])
     return value[0]
+
+
+def mandelbrot(n, iterations):
+    X, Y = np.linspace(-2, 0.5, n), np.linspace(-1.2, 1.2, n)
+    C = X + Y[:, None] * 1j
+    Z = np.zeros(C.shape, dtype=np.complex128)
+    count = np.zeros(C.shape, dtype=np.int64)
+    for i in range(iterations):
+        inside = np.less(abs(Z), 2.0)
+        count[inside] = i
+        Z[inside] = Z[inside] ** 2 + C[inside]
+    return count
+
+
+def spectrum(x):
+    n = np.arange(len(x))
+    X = np.exp(-2j * np.pi * n[:, None] * n / len(x)) @ x
+    return np.abs(X) ** 2, (X * X.conj()).real.sum(), X.imag
+
+
+def spectral_poisson(f, length=2 * pi):
+    k = 2 * pi * np.fft.fftfreq(f.shape[0], d=length / f.shape[0])
+    kx, ky = np.meshgrid(k, k, indexing="ij")
+    k2 = kx**2 + ky**2
+    k2[0, 0] = 1
+    u_hat = -np.fft.fft2(f) / k2
+    u_hat[0, 0] = 0
+    return np.real(np.fft.ifft2(u_hat))
+
+
+def split_step(potential, steps, dt=0.05):
+    x = np.linspace(-4, 4, len(potential), endpoint=False)
+    psi = np.exp(-(x**2)) * np.exp(1j * x)
+    drift = np.exp(-0.5j * dt * (2 * pi * np.fft.fftfreq(len(x), x[1] - x[0])) ** 2)
+    for _ in range(steps):
+        psi *= np.exp(-1j * dt * potential)
+        psi = np.fft.ifft(drift * np.fft.fft(psi))
+    return np.abs(psi / np.linalg.norm(psi)) ** 2

@@ -14,6 +14,7 @@ from meshloom.frontend.core.ndarrays import WholeArrays
 from meshloom.frontend.core.tidy import Reading
 from meshloom.frontend.core.values import (
     NOTHING,
+    Complex,
     Lessons,
     NdArray,
     Number,
@@ -82,7 +83,8 @@ class Builder:
                 variable.name, truth=value.type == "bool", infinity=self.code.infinity * (value.type == "unbounded")
             )
         if not isinstance(value, View):
-            raise BadInput(f"a function returns numbers and arrays, not {describe(value)}", span)
+            advice = "; return its .real and .imag" if isinstance(value, Complex) else ""
+            raise BadInput(f"a function returns numbers and arrays, not {describe(value)}{advice}", span)
         storage = value.storage
         if value.prefix or (storage.role == "parameter" and not (storage.writes_through and storage.written)):
             self.arrays.hint = "result"

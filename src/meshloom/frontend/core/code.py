@@ -12,6 +12,7 @@ from meshloom.frontend.core.exits import Exit
 from meshloom.frontend.core.terms import ONE, ZERO, fold, negated
 from meshloom.frontend.core.values import (
     PYTHON,
+    Complex,
     Dtypes,
     Key,
     Lessons,
@@ -295,6 +296,8 @@ class Code:
             return value if isinstance(value.expr, Const) else self.temporary(value, span)
         if isinstance(value, View):
             return replace(value, prefix=tuple(self.temporary(Number(at, "int"), span).expr for at in value.prefix))
+        if isinstance(value, Complex):
+            return Complex(self.pinned(value.real, span), self.pinned(value.imag, span))
         return value if isinstance(value, Symbol | NdArray) else tuple(self.pinned(item, span) for item in value)
 
     def in_order(self, makers: Iterable[Callable[[], Value]], span: Span) -> list[Value]:

@@ -13,6 +13,7 @@ from meshloom.frontend.core.terms import ONE, ZERO
 from meshloom.frontend.core.values import (
     NOTHING,
     ChangesKind,
+    Complex,
     Index,
     Key,
     NdArray,
@@ -38,7 +39,8 @@ class Binding:
 
     `borrows` marks a name for an array that another name held first, and `is_set` is the flag of a variable that
     may be read before any assignment. An assignment to a name that `is_slot` copies into its array, and `generations`
-    tells when that has happened to an array which this name shares. A slot that shrinks has its `extents`.
+    tells when that has happened to an array which this name shares. A slot that shrinks has its `extents`. While a
+    loop or a branch assigns a complex name, its `parts` are names of their own.
     """
 
     value: Value
@@ -48,6 +50,7 @@ class Binding:
     is_set: Var | None = None
     is_slot: bool = False
     extents: Index = ()
+    parts: tuple["Binding", ...] = ()
     generations: dict[Storage, int] = field(default_factory=dict)
 
 
@@ -99,6 +102,8 @@ class Names:
             self.code.check(binding.is_set, f"'{name}' is read before it has a value", span)
         if any(storage.generation != generation for storage, generation in binding.generations.items()):
             self.code.lessons.note(self.code.lessons.copied, binding.key)
+        if binding.parts:
+            return Complex(*(self.read(name, part, span) for part in binding.parts))
         if binding.extents:
             return WholeArrays(self.code, self.arrays, span).front(binding.value, binding.extents)
         return binding.value
@@ -271,6 +276,9 @@ class Names:
         if isinstance(value, tuple) and (place is None or (isinstance(place, tuple) and len(place) == len(value))):
             places = place or (None,) * len(value)
             return tuple(self._returned(places[at], item, (*position, at), span) for at, item in enumerate(value))
+        if isinstance(value, Complex) and (place is None or isinstance(place, Complex)):
+            real = self._returned(place.real if place else None, value.real, (*position, 0), span)
+            return Complex(real, self._returned(place.imag if place else None, value.imag, (*position, 1), span))
         if is_ndarray(value) and (place is None or is_ndarray(place)):
             return self._returned_array(place, value, key, span)
         if isinstance(value, View) and place is None:

@@ -17,6 +17,7 @@ from meshloom.frontend.core.extents import Extents
 from meshloom.frontend.core.nests import nest, overlapping
 from meshloom.frontend.core.terms import ONE, ZERO, trips
 from meshloom.frontend.core.values import (
+    Complex,
     Counted,
     Formula,
     Index,
@@ -368,6 +369,8 @@ class WholeArrays:
         """With a copy in place of each view, since the array behind it is about to stand for another."""
         if isinstance(value, tuple):
             return tuple(map(self.snapshot, value))
+        if isinstance(value, Complex):
+            return Complex(self.snapshot(value.real), self.snapshot(value.imag))
         if not is_ndarray(value) or not storages(value):
             return value
         array = self.of(value)

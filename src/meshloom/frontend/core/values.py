@@ -142,8 +142,16 @@ class Symbol:
     target: object = None
 
 
+@dataclass(frozen=True)
+class Complex:
+    """A complex number, or an array of them."""
+
+    real: "Value"
+    imag: "Value"
+
+
 NOTHING = Symbol("None")
-Value = Number | View | NdArray | Symbol | tuple["Value", ...]
+Value = Number | View | NdArray | Complex | Symbol | tuple["Value", ...]
 
 
 @dataclass(frozen=True)
@@ -171,6 +179,8 @@ def storages(value: Value) -> frozenset[Storage]:
     """The arrays in memory that it is a view of."""
     if isinstance(value, tuple):
         return frozenset().union(*map(storages, value))
+    if isinstance(value, Complex):
+        return storages((value.real, value.imag))
     source = value.storage if isinstance(value, View) else value.source if isinstance(value, NdArray) else None
     return frozenset([source] if isinstance(source, Storage) else [])
 
@@ -207,6 +217,8 @@ def describe(value: Value) -> str:
             )
         case View() | NdArray():
             return "an array"
+        case Complex():
+            return "a complex value"
         case Symbol():
             return "no value" if value == NOTHING else f"'{value.name}'"
     return "a tuple"
@@ -244,6 +256,7 @@ class Lessons:
     stored: set[Key] = field(default_factory=set)  # formulas that have to be stored, and assignments that overlap
     slots: dict[Key, tuple[tuple[int, ...], str]] = field(default_factory=dict)  # the shape and the dtype of each
     shrinking: set[Key] = field(default_factory=set)  # the axes of slots whose extents are variables
+    complex: set[Key] = field(default_factory=set)  # real names that a loop or a branch makes complex
     borrowing: set[Key] = field(default_factory=set)  # slots that are written while they stand for a parameter
     unrolled: dict[Key, str] = field(default_factory=dict)  # how each loop or branch is taken apart
     news: bool = False

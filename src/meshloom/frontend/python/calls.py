@@ -7,7 +7,19 @@ from typing import TYPE_CHECKING
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core import terms
-from meshloom.frontend.core.values import NOTHING, NeedsConstant, Number, Symbol, Value, View, describe, literal
+from meshloom.frontend.core.values import (
+    NOTHING,
+    Complex,
+    NeedsConstant,
+    Number,
+    Symbol,
+    Value,
+    View,
+    describe,
+    literal,
+)
+from meshloom.frontend.python import complex_numbers, operators
+from meshloom.frontend.python.complex_numbers import holds_complex, part_type
 from meshloom.frontend.python.library import Call, Turn, holds_only_numbers, method_name
 from meshloom.frontend.python.modules import Helper
 from meshloom.frontend.python.numbers import SCALAR_FUNCTIONS
@@ -56,6 +68,20 @@ def apply(
         return scope.inline(callee.target, args, keywords, span, wanted)
     at = Call(scope.builder, span)
     name = f"numpy.{dtype_named(callee)}" if callee.name == "dtype" else callee.name
+    name = {"numpy.conjugate": "numpy.conj", "numpy.absolute": "numpy.abs"}.get(name, name)
+    given = (*args, *keywords.values())
+    if holds_complex(given) or any(map(part_type, (callee, *given))):
+        own = composite(f"numpy._complex_{name.removeprefix('numpy.').replace('.', '_')}", span)
+        if own:
+            return _inlined(scope, own, args, keywords, span)
+
+        def on_reals(name: str, args: list[Value], keywords: dict[str, Value]) -> Value:
+            return apply(scope, Symbol(name), args, keywords, span)
+
+        if (
+            result := complex_numbers.call(at, partial(operators.binary, at), on_reals, name, args, keywords)
+        ) != NOTHING:
+            return result
     if name == "round" and len(args) == 2:
         name = "numpy.round"
     if name == ".sort":
@@ -67,9 +93,15 @@ def apply(
     if name in FUNCTIONS or (is_scalar and len(args) != 2) or not (helper := composite(name, span)):
         return at(name, args, keywords)
     out = keywords.pop("out", NOTHING)
-    with scope.code.instance(scope.code.numbered_key(span, "call")):
-        result = scope.inline(helper, args, keywords, span, wanted)
+    result = _inlined(scope, helper, args, keywords, span, wanted)
     return result if out == NOTHING else at.write(out, result)
+
+
+def _inlined(
+    scope: "Expressions", helper: Helper, args: list[Value], keywords: dict[str, Value], span: Span, wanted: bool = True
+) -> Value:
+    with scope.code.instance(scope.code.numbered_key(span, "call")):
+        return scope.inline(helper, args, keywords, span, wanted)
 
 
 def _quantified(scope: "Expressions", items: ast.expr, is_any: bool, span: Span) -> Value:
@@ -135,7 +167,7 @@ def _listed(scope: "Expressions", node: ast.ListComp) -> Value:
     count = code.known(Number(counted.stop, "int")) if len(node.generators) == 1 and not first.ifs else None
 
     def take(value: Value, k: Number) -> None:
-        if isinstance(value, tuple | Symbol):
+        if isinstance(value, tuple | Symbol | Complex):
             raise NeedsConstant(f"a long list holds numbers or arrays, not {describe(value)}", span)
         if not made:
             row = () if isinstance(value, Number) else at.extents.constants(at.shape_of(value))

@@ -18,7 +18,9 @@ from meshloom.frontend.core.ndarrays import shown
 from meshloom.frontend.core.sharing import first_stale
 from meshloom.frontend.core.terms import ONE, ZERO
 from meshloom.frontend.core.values import (
+    NOTHING,
     ChangesKind,
+    Complex,
     Key,
     NeedsConstant,
     Number,
@@ -32,6 +34,7 @@ from meshloom.frontend.core.values import (
     literal,
     storages,
 )
+from meshloom.frontend.python.complex_numbers import promoted
 from meshloom.frontend.python.numpy_calls.site import CallSite
 from meshloom.ir.function import Assign, Const, Var
 
@@ -69,6 +72,13 @@ class Slots:
     ) -> Iterator[None]:
         """Around a loop or a branch that assigns the names `rebound`, and uses `+=` or the like on `updated`."""
         at, made = CallSite(self.builder, span), []
+        paired = [
+            name for name in sorted({*rebound, *updated}.intersection(live)) if self._is_paired(at, name, rebound)
+        ]
+        opened = [name for name in paired if not self._binding(name).parts]
+        for name in opened:
+            self._split(at, name)
+        rebound, live = ({*names, *(part for name in paired for part in _parts(name))} for names in (rebound, live))
         join = _Join(live, {}, self.names.frames[-1].scopes[-1])
         for name in sorted({*rebound, *updated}.intersection(live)):
             binding, key = self.names.find(name), self.code.key(span, ("slot", name))
@@ -80,6 +90,8 @@ class Slots:
                 made.append(self._opened(at, name, key, binding))
             else:
                 join.waiting[name] = key
+        for name in opened:
+            self._binding(name).parts = tuple(map(self._binding, _parts(name)))
         self._may_shrink |= {binding.key for binding in made if may_shrink}
         self._joins.append(join)
         yield
@@ -87,6 +99,30 @@ class Slots:
         for binding in made:
             binding.is_slot = False
             binding.generations = {_storage(binding): _storage(binding).generation}
+        for name in opened:
+            whole = self.names.read(name, self._binding(name), span)
+            self.names.replace(name, self.names.binding(name, whole, span))
+            for part in _parts(name):
+                self.names.replace(part, Binding(NOTHING, None, self.code.block))
+
+    def _binding(self, name: str) -> Binding:
+        binding = self.names.find(name)
+        assert binding
+        return binding
+
+    def _is_paired(self, at: CallSite, name: str, rebound: Collection[str]) -> bool:
+        """Whether the name is complex, and may be given another value."""
+        if not (binding := self.names.find(name)):
+            return False
+        if isinstance(binding.value, Complex):
+            return name in rebound or isinstance(binding.value.real, Number)
+        return bool(binding.parts) or self.code.key(at.span, ("slot", name)) in self.code.lessons.complex
+
+    def _split(self, at: CallSite, name: str) -> None:
+        whole = promoted(at, self.names.read(name, self._binding(name), at.span))
+        self.names.replace(name, Binding(NOTHING, None, self.code.block))
+        for part, value in zip(_parts(name), (whole.real, whole.imag), strict=True):
+            self.names.replace(part, self.names.binding(part, value, at.span))
 
     def _opened(self, at: CallSite, name: str, key: Key, old: Binding | None) -> Binding:
         code, lessons = self.code, self.code.lessons
@@ -157,7 +193,17 @@ class Slots:
         binding = self.names.find(name)
         joins = [join for join in self._joins if any(join.scope is scope for scope in self.names.frames[-1].scopes)]
         waiting = next((join for join in joins if name in join.waiting), None)
-        if binding and binding.is_slot:
+        if binding and binding.parts:
+            at = CallSite(self.builder, span)
+            whole, (real, imag) = promoted(at, value), _parts(name)
+            second = at.snapshot(whole.imag) if self.overwritten_by(real) & storages(whole.imag) else whole.imag
+            second = self.code.pinned(second, span)
+            self.assign(real, whole.real, span)
+            self.assign(imag, second, span)
+        elif binding and isinstance(value, Complex) and (binding.is_slot or (waiting and not binding.is_set)):
+            self.code.lessons.note(self.code.lessons.complex, waiting.waiting[name] if waiting else binding.key)
+            raise _changes(name, binding.value, describe(value), span)
+        elif binding and binding.is_slot:
             self._refill(name, binding, value, CallSite(self.builder, span))
         elif waiting and is_ndarray(value):
             at = CallSite(self.builder, span)
@@ -205,10 +251,10 @@ class Slots:
         if binding.is_set:
             self.code.emit(Assign(binding.is_set, ONE, at.span))
 
-    def overwritten_by(self, name: str) -> Storage | None:
-        """The array that an assignment to the name copies into."""
-        binding = self.names.find(name)
-        return _storage(binding) if binding and binding.is_slot else None
+    def overwritten_by(self, name: str) -> frozenset[Storage]:
+        """The arrays that an assignment to the name copies into."""
+        bindings = (binding, *binding.parts) if (binding := self.names.find(name)) else ()
+        return frozenset(_storage(each) for each in bindings if each.is_slot)
 
     def finish(self, returned: Value) -> None:
         """Ends the reading, with an error if the copies could be noticed."""
@@ -224,6 +270,10 @@ class Slots:
             lessons.note(lessons.borrowing, key)
         message = f"this writes to '{stale.twin}', which may be the same array as '{stale.array}' by now"
         raise BadInput(f"{message}; add .copy() where one is assigned to the other", stale.span)
+
+
+def _parts(name: str) -> tuple[str, str]:
+    return f"{name}.real", f"{name}.imag"
 
 
 def _storage(binding: Binding) -> Storage:

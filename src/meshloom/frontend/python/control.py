@@ -53,8 +53,8 @@ class Control(Expressions):
     def set(self, name: ast.Name, value: Value) -> None:
         self.slots.assign(name.id, value, self.span(name))
 
-    def overwritten_by(self, target: ast.expr) -> Storage | None:
-        return self.slots.overwritten_by(target.id) if isinstance(target, ast.Name) else None
+    def overwritten_by(self, target: ast.expr) -> frozenset[Storage]:
+        return self.slots.overwritten_by(target.id) if isinstance(target, ast.Name) else frozenset()
 
     def _block(self, body: Sequence[ast.stmt]) -> None:
         with self.names.scope():
@@ -184,7 +184,7 @@ class Control(Expressions):
     def _iterating(self, node: ast.For, over: Value) -> Iterator[None]:
         """The loop goes on over the same arrays, whatever their names come to stand for."""
         walked = over.target.walked if isinstance(over, Symbol) and isinstance(over.target, Counted) else storages(over)
-        if any(self.slots.overwritten_by(name) in walked for name in rebound([node])):
+        if any(self.slots.overwritten_by(name) & walked for name in rebound([node])):
             raise BadInput("this loop assigns the name of the array that it runs over; use another", self.span(node))
         before, self.names.pinned = self.names.pinned, self.names.pinned | walked
         yield

@@ -11,6 +11,7 @@ from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.core.build import Builder
 from meshloom.frontend.core.values import (
     NOTHING,
+    Complex,
     NdArray,
     NeedsConstant,
     Number,
@@ -24,7 +25,7 @@ from meshloom.frontend.core.values import (
     storages,
     typed,
 )
-from meshloom.frontend.python import calls, operators
+from meshloom.frontend.python import calls, complex_numbers, operators
 from meshloom.frontend.python.library import Call
 from meshloom.frontend.python.modules import Constant, Data, Enclosed, Helper, Library, Meaning, not_run
 from meshloom.frontend.python.numbers import CONSTANTS
@@ -82,7 +83,7 @@ class Expressions:
     def listed(self, node: ast.List, may_be_tuple: bool = False) -> Value:
         """A list of arrays or of tuples that never grows is kept as a tuple, which shares its items."""
         span, items = self.span(node), self.values(node.elts, self.span(node))
-        if may_be_tuple and any(isinstance(item, tuple | Symbol) or is_ndarray(item) for item in items):
+        if may_be_tuple and any(isinstance(item, tuple | Symbol | Complex) or is_ndarray(item) for item in items):
             return tuple(items)
         at = Call(self.builder, span)
         made = self.arrays.listed([at.as_view(item) if isinstance(item, NdArray) else item for item in items], span)
@@ -216,6 +217,8 @@ class Expressions:
     def _frozen(self, value: Value, span: Span) -> Value:
         if isinstance(value, tuple):
             return tuple(self._frozen(item, span) for item in value)
+        if isinstance(value, Complex):
+            return Complex(self._frozen(value.real, span), self._frozen(value.imag, span))
         if isinstance(value, NdArray):
             value = Call(self.builder, span).as_view(value)
         if isinstance(value, View):
@@ -229,8 +232,10 @@ class Expressions:
             return literal(value)
         if value is None or isinstance(value, str):
             return NOTHING if value is None else Symbol("str", value)
-        if value is Ellipsis or isinstance(value, complex):
-            return indexing.ELLIPSIS if value is Ellipsis else Symbol("imaginary", value)
+        if value is Ellipsis:
+            return indexing.ELLIPSIS
+        if isinstance(value, complex):
+            return Complex(literal(value.real), literal(value.imag))
         if isinstance(value, tuple):
             return tuple(self._data(item, span) for item in value)
         if isinstance(value, list | np.ndarray):
@@ -250,6 +255,9 @@ class Expressions:
         if isinstance(owner, View | NdArray | Number):
             return shapes.attribute(Call(self.builder, span), owner, name)
         match owner:
+            case Complex():
+                of_real = partial(self.attribute, name=name, span=span)
+                return complex_numbers.attribute(Call(self.builder, span), owner, name, of_real)
             case Symbol("limits", dict(limits)) if name in limits:
                 return literal(limits[name])
             case Symbol("slice", tuple(ends)) if name in ("start", "stop", "step"):
@@ -360,9 +368,9 @@ class Expressions:
                 return calls.apply(self, joining, [index if isinstance(index, tuple) else (index,)], {}, span)
         return operators.item(Call(self.builder, span), base, index)
 
-    def overwritten_by(self, target: ast.expr) -> Storage | None:
-        """The array that assigning to `target` would make stand for another."""
-        return None
+    def overwritten_by(self, target: ast.expr) -> frozenset[Storage]:
+        """The arrays that assigning to `target` would make stand for others."""
+        return frozenset()
 
     def unpack(self, target: ast.expr, value: Value, assign: Callable[[ast.Name, Value], None]) -> None:
         """Gives `value` to a name, a part of an array or a tuple of them."""
@@ -377,7 +385,7 @@ class Expressions:
         elif isinstance(target, ast.Tuple | ast.List):
             items = self._spread(at, target.elts, value)
             for k in range(len(items)):
-                if storages(items[k]) & {self.overwritten_by(earlier) for earlier in target.elts[:k]}:
+                if any(storages(items[k]) & self.overwritten_by(earlier) for earlier in target.elts[:k]):
                     items[k] = at.snapshot(items[k])
             for part, item in zip(target.elts, items, strict=True):
                 self.unpack(part.value if isinstance(part, ast.Starred) else part, item, assign)
@@ -386,7 +394,7 @@ class Expressions:
 
     def _spread(self, at: Call, targets: list[ast.expr], value: Value) -> list[Value]:
         """One value for each target, where a starred one takes the rest."""
-        is_sequence = isinstance(value, tuple | NdArray) or (isinstance(value, View) and not value.grows)
+        is_sequence = isinstance(value, tuple | NdArray | Complex) or (isinstance(value, View) and not value.grows)
         items = [self.code.pinned(item, at.span) for item in at.items(value)] if is_sequence else []
         star = next((k for k, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
         if star is not None and (spare := len(items) - len(targets) + 1) >= 0:
@@ -398,6 +406,8 @@ class Expressions:
 
 def _can_change(value: Value, depth: int, needs_list: bool) -> bool:
     """Whether a list or an array lies `depth` indexes into the value, or further."""
+    if isinstance(value, Complex):
+        return _can_change(value.real, depth, needs_list)
     if isinstance(value, tuple):
         return any(_can_change(item, max(depth - 1, 0), needs_list and depth > 1) for item in value)
     return isinstance(value, View) and depth < len(value.shape) and not (needs_list and value.storage.dtype)

@@ -12,6 +12,7 @@ from meshloom.errors import suggest
 from meshloom.frontend.core import terms
 from meshloom.frontend.core.values import (
     NOTHING,
+    Complex,
     Counted,
     NdArray,
     NeedsConstant,
@@ -84,6 +85,9 @@ class Call(CallSite):
     def counted(self, value: Value) -> Counted:
         if isinstance(value, Symbol) and isinstance(value.target, Counted):
             return value.target
+        if isinstance(value, Complex):
+            real, imag = self.counted(value.real), self.counted(value.imag)
+            return replace(real, at=lambda k: Complex(real.at(k), imag.at(k)), walked=storages(value))
         if isinstance(value, NdArray):
             array = value
             return Counted(terms.ZERO, array.shape[0], 1, lambda k: self.item(array, array, k.expr), storages(array))
@@ -208,7 +212,7 @@ class Call(CallSite):
         total = self.names.binding(op, start, span)
 
         def turn(item: Value) -> None:
-            if is_ndarray(item):
+            if is_ndarray(item) or isinstance(item, Complex):
                 raise NeedsConstant("Python's own reductions take few arrays; stack them and use NumPy's", span)
             both = number(total.value, span), number(item, span)
             self.names.assign(op, total, at.binary(ast.Add(), *both) if op == "add" else at.extreme(op, *both), span)
@@ -219,6 +223,9 @@ class Call(CallSite):
     def sum(self, iterable: Value, /, start: Value = _ZERO) -> Value:
         if isinstance(iterable, tuple):
             return reduce(partial(operators.binary, self, ast.Add()), iterable, start)
+        if isinstance(iterable, Complex):
+            parts = Complex(self.sum(iterable.real), self.sum(iterable.imag))
+            return operators.binary(self, ast.Add(), start, parts)
         if is_ndarray(iterable) and len(self.shape_of(iterable)) > 1:
             return operators.binary(self, ast.Add(), start, self.plain(reductions.reduce("add", self, iterable, _ZERO)))
         return self._reduced("add", partial(self.loop, iterable, "k"), number(start, self.span))

@@ -9,7 +9,7 @@ import numpy as np
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.build import Builder, build
-from meshloom.frontend.core.values import Lessons, Number, Value, is_ndarray, typed
+from meshloom.frontend.core.values import Complex, Lessons, Number, Value, is_ndarray, typed
 from meshloom.frontend.python.carried import Slots
 from meshloom.frontend.python.effects import bound_names
 from meshloom.frontend.python.expressions import Expressions
@@ -138,6 +138,7 @@ class _Inliner:
             statements.run(lines)
 
         # A recursion on ever smaller arrays unrolls, as multigrid's does.
-        shapes = tuple(CallSite(self.builder, span).shape_of(each) for each in given.values() if is_ndarray(each))
+        arrays = (each.real if isinstance(each, Complex) else each for each in given.values())
+        shapes = tuple(CallSite(self.builder, span).shape_of(each) for each in arrays if is_ndarray(each))
         is_sized = all(isinstance(extent, Const) for shape in shapes for extent in shape)
         return self.builder.names.call((node, is_sized and shapes), node.name, span, body, wanted)

@@ -6,6 +6,7 @@ from functools import partial
 from meshloom.frontend.core.terms import ZERO
 from meshloom.frontend.core.values import (
     NOTHING,
+    Complex,
     NdArray,
     NeedsConstant,
     Number,
@@ -16,6 +17,7 @@ from meshloom.frontend.core.values import (
     is_ndarray,
     literal,
 )
+from meshloom.frontend.python import complex_numbers
 from meshloom.frontend.python.numbers import Numbers
 from meshloom.frontend.python.numpy_calls import indexing, products
 from meshloom.frontend.python.numpy_calls.site import MAX_ITEMS, CallSite, dtype_named, number
@@ -30,6 +32,8 @@ def _is_elementwise(*values: Value) -> bool:
 
 
 def binary(at: CallSite, op: ast.operator, left: Value, right: Value) -> Value:
+    if isinstance(left, Complex) or isinstance(right, Complex):
+        return complex_numbers.binary(at, partial(binary, at), op, left, right)
     if isinstance(op, ast.MatMult):
         return at.plain(products.matmul(at, left, right))
     if isinstance(op, ast.Add) and isinstance(left, tuple) and isinstance(right, tuple):
@@ -73,6 +77,8 @@ def _numbers(at: CallSite, *values: Value) -> list[Number]:
 
 
 def unary(at: CallSite, op: ast.unaryop, operand: Value) -> Value:
+    if isinstance(operand, Complex):
+        return Complex(unary(at, op, operand.real), unary(at, op, operand.imag))
     work = partial(Numbers(at.code, at.span).unary, op)
     return at.map(work, operand) if is_ndarray(operand) else work(*_numbers(at, operand))
 
@@ -129,6 +135,8 @@ def _indexed(at: CallSite, base: Value) -> NdArray:
 
 
 def item(at: CallSite, base: Value, index: Value) -> Value:
+    if isinstance(base, Complex):
+        return Complex(item(at, base.real, index), item(at, base.imag, index))
     if isinstance(base, tuple):
         return _tuple_item(at, base, index)
     if indexes := _plain_indexes(base, index):
@@ -152,7 +160,10 @@ def _list_slice(at: CallSite, items: View, index: Value) -> View:
 
 def store(at: CallSite, base: Value, index: Value, value: Value) -> None:
     indexes = _plain_indexes(base, index)
-    if (
+    if isinstance(base, Complex):
+        index = at.code.pinned(index, at.span)
+        complex_numbers.store(at, base, value, lambda array, part: store(at, array, index, part))
+    elif (
         isinstance(base, View)
         and indexes
         and (not is_ndarray(base) or (is_element(base, index) and isinstance(value, Number)))

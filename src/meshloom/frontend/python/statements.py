@@ -4,8 +4,8 @@ import ast
 from collections.abc import Sequence
 
 from meshloom.errors import BadInput, Span
-from meshloom.frontend.core.values import NOTHING, Number, Symbol, Value, View, is_ndarray, literal
-from meshloom.frontend.python import calls, operators
+from meshloom.frontend.core.values import NOTHING, Complex, Number, Symbol, Value, View, is_ndarray, literal
+from meshloom.frontend.python import calls, complex_numbers, operators
 from meshloom.frontend.python.control import Control
 from meshloom.frontend.python.expressions import library
 from meshloom.frontend.python.library import Call
@@ -102,6 +102,8 @@ class Statements(Control):
             old = self.value(target)
             if isinstance(old, View) and not is_ndarray(old) and isinstance(node.op, ast.Add):
                 at.extend(old, self.value(node.value))
+            elif isinstance(old, Complex) and is_ndarray(old.real):
+                complex_numbers.store(at, old, self.combined(old, node.op, node.value, span), at.write)
             elif is_ndarray(old):
                 old = at.value(at.in_memory(at.of(old)))
                 at.write(old, self.combined(old, node.op, node.value, span))

@@ -9,6 +9,7 @@ from meshloom.frontend.core.ndarrays import dtype_of
 from meshloom.frontend.core.terms import ZERO
 from meshloom.frontend.core.values import (
     NOTHING,
+    Complex,
     Index,
     NdArray,
     Number,
@@ -121,8 +122,8 @@ def arange(
     at: CallSite, start: Value = NOTHING, stop: Value = NOTHING, step: Value = NOTHING, dtype: Value = NOTHING
 ) -> Value:
     ends = (literal(0), start) if stop == NOTHING else (literal(0) if start == NOTHING else start, stop)
-    if isinstance(step, Symbol) and step.name == "imaginary":  # as in np.mgrid[0:1:5j]
-        return linspace(at, *ends, literal(int(abs(complex(str(step.target))))))
+    if isinstance(step, Complex):  # as in np.mgrid[0:1:5j]
+        return linspace(at, *ends, literal(abs(at.constant(at.numbers.whole(number(step.imag, at.span))))))
     given = (*ends, literal(1) if step == NOTHING else step)
     first, last, stride = (at.code.settled(typed(number(each, at.span), None), at.span) for each in given)
     op, floats = at.numbers.op, first.is_float or last.is_float or stride.is_float

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshloom.frontend.core.ndarrays import shown
 from meshloom.frontend.core.terms import ONE, ZERO, fold
-from meshloom.frontend.core.values import NOTHING, Index, NdArray, Number, Storage, Symbol, Value, literal
+from meshloom.frontend.core.values import NOTHING, Index, NdArray, Number, Storage, Symbol, Value, literal, typed
 from meshloom.frontend.python.numpy_calls.site import NO, CallSite, function, text
 from meshloom.ir.function import Const, Expr
 
@@ -42,6 +42,8 @@ def attribute(at: CallSite, owner: Value, name: str) -> Value:
             return literal(np.dtype(at.of(owner).dtype).itemsize)
         case "real":
             return owner
+        case "imag":
+            return at.map(lambda element: typed(literal(0.0 if element.is_float else 0), element.dtype), owner)
         case "flat":
             return at.plain(reshape(at, owner, _LAST))
     raise at.error(f"an array's .{name} is out of reach in a kernel")

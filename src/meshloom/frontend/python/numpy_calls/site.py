@@ -13,6 +13,7 @@ from meshloom.frontend.core.build import Builder
 from meshloom.frontend.core.ndarrays import WholeArrays
 from meshloom.frontend.core.values import (
     NOTHING,
+    Complex,
     Counted,
     Index,
     NdArray,
@@ -123,6 +124,8 @@ class CallSite(WholeArrays):
                 return over.items
             start, stop = (self.constant(Number(end, "int"), "this range") for end in (over.start, over.stop))
             return tuple(over.at(literal(at)) for at in self.few(range(start, stop, over.step)))
+        if isinstance(value, Complex) and is_ndarray(value.real):
+            return tuple(map(Complex, self.items(value.real), self.items(value.imag)))
         if isinstance(value, View | NdArray):
             array = self.of(value)
             (rows,) = self.extents.constants(array.shape[:1])

@@ -11,16 +11,21 @@ from importlib.resources import files
 from meshloom.errors import Span
 from meshloom.frontend.python.modules import Helper, Library, Meaning
 
-_PREFIXES = {"numpy.linalg.": "linalg_", "scipy.linalg.": "linalg_", "scipy.special.": "special_", "numpy.": ""}
+_PREFIXES = {
+    "numpy.fft.": "fft_",
+    "scipy.fft.": "fft_",
+    "numpy.linalg.": "linalg_",
+    "scipy.linalg.": "linalg_",
+    "scipy.special.": "special_",
+    "numpy.": "",
+}
 _PREFIXES |= {"math.": "_math_", "functools.": "_functools_", "": "_builtin_"}
 _SYNONYMS = {
     "around": "round",
     "trapz": "trapezoid",
     "row_stack": "vstack",
     "fix": "trunc",
-    "positive": "real",
-    "conj": "real",
-    "conjugate": "real",
+    "positive": "conj",
     "bitwise_not": "invert",
     "array_split": "_uneven_split",
 }
@@ -30,7 +35,7 @@ _SYNONYMS = {
 def _definitions() -> dict[str, ast.FunctionDef]:
     texts = (
         (files(__name__) / f"{name}.py").read_text("utf-8")
-        for name in ("arranging", "elementwise", "numerics", "solvers")
+        for name in ("arranging", "elementwise", "numerics", "solvers", "spectral")
     )
     return {node.name: node for text in texts for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)}
 

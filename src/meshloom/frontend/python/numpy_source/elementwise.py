@@ -22,6 +22,10 @@ def trunc(x: Any) -> Any:
     return np.where(x < 0, np.ceil(x), np.floor(x))
 
 
+def conj(x: Any) -> Any:
+    return np.copy(x)
+
+
 def real(val: Any) -> Any:
     return val
 

@@ -1,0 +1,126 @@
+"""Functions of complex values, and Fourier transforms, which are products with the transform's matrix."""
+
+from typing import Any
+
+import numpy as np
+
+
+def _complex_real(val: Any) -> Any:
+    return val.real
+
+
+def _complex_imag(val: Any) -> Any:
+    return val.imag
+
+
+def imag(val: Any) -> Any:
+    return np.zeros_like(val)
+
+
+def _complex_conj(x: Any) -> Any:
+    return x.real - 1j * x.imag
+
+
+def _complex_abs(x: Any) -> Any:
+    return np.hypot(x.real, x.imag)
+
+
+def angle(z: Any) -> Any:
+    return np.arctan2(np.imag(z), np.real(z))
+
+
+def _complex_exp(x: Any) -> Any:
+    size = np.exp(x.real)
+    return size * np.cos(x.imag) + 1j * (size * np.sin(x.imag))
+
+
+def _complex_log(x: Any) -> Any:
+    return np.log(np.abs(x)) + 1j * np.angle(x)
+
+
+def _complex_sqrt(x: Any) -> Any:
+    return np.sqrt(np.abs(x)) * np.exp(0.5j * np.angle(x))
+
+
+def _complex_square(x: Any) -> Any:
+    return x * x
+
+
+def _complex_vdot(a: Any, b: Any) -> Any:
+    return np.dot(np.conj(np.ravel(a)), np.ravel(b))
+
+
+def _complex_linalg_norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    return np.linalg.norm(np.abs(x), ord, axis, keepdims)
+
+
+def _turns(rows: int, columns: int, n: int, like: Any) -> Any:
+    """The angle of each element of the matrix, within one turn."""
+    return (np.outer(np.arange(rows), np.arange(columns)) % n * (2 * np.pi / n)).astype(
+        np.result_type(np.real(like), 1.0)
+    )
+
+
+def _transform(a: Any, n: Any, axis: int, sign: int, is_half: bool) -> Any:
+    size = a.shape[axis] if n is None else n
+    rows = np.moveaxis(a, axis, -1)[..., :size]
+    turns = _turns(rows.shape[-1], size // 2 + 1 if is_half else size, size, a)
+    return np.moveaxis(rows @ (np.cos(turns) + sign * 1j * np.sin(turns)), -1, axis)
+
+
+def fft_fft(a: Any, n: Any = None, axis: int = -1) -> Any:
+    return _transform(np.asarray(a), n, axis, -1, False)
+
+
+def fft_ifft(a: Any, n: Any = None, axis: int = -1) -> Any:
+    return _transform(a, n, axis, 1, False) / (a.shape[axis] if n is None else n)
+
+
+def fft_rfft(a: Any, n: Any = None, axis: int = -1) -> Any:
+    return _transform(np.asarray(a), n, axis, -1, True)
+
+
+def fft_irfft(a: Any, n: Any = None, axis: int = -1) -> Any:
+    size = 2 * (a.shape[axis] - 1) if n is None else n
+    rows = np.moveaxis(a, axis, -1)[..., : size // 2 + 1]
+    k, turns = np.arange(rows.shape[-1])[:, None], _turns(rows.shape[-1], size, size, a)
+    weight = np.where((k == 0) | (2 * k == size), 1 / size, 2 / size).astype(turns.dtype)
+    signal = np.real(rows) @ (weight * np.cos(turns)) - np.imag(rows) @ (weight * np.sin(turns))
+    return np.moveaxis(signal, -1, axis)
+
+
+def fft_fftn(a: Any, *, axes: Any = None) -> Any:
+    for axis in tuple(range(a.ndim)) if axes is None else axes:
+        a = np.fft.fft(a, None, axis)
+    return a
+
+
+def fft_ifftn(a: Any, *, axes: Any = None) -> Any:
+    for axis in tuple(range(a.ndim)) if axes is None else axes:
+        a = np.fft.ifft(a, None, axis)
+    return a
+
+
+def fft_fft2(a: Any, *, axes: Any = (-2, -1)) -> Any:
+    return np.fft.fftn(a, axes=axes)
+
+
+def fft_ifft2(a: Any, *, axes: Any = (-2, -1)) -> Any:
+    return np.fft.ifftn(a, axes=axes)
+
+
+def fft_fftfreq(n: int, d: float = 1.0) -> Any:
+    k = np.arange(n)
+    return np.where(2 * k < n, k, k - n) / (n * d)
+
+
+def fft_rfftfreq(n: int, d: float = 1.0) -> Any:
+    return np.arange(n // 2 + 1) / (n * d)
+
+
+def fft_fftshift(x: Any) -> Any:
+    return np.roll(x, tuple(n // 2 for n in x.shape), tuple(range(x.ndim)))
+
+
+def fft_ifftshift(x: Any) -> Any:
+    return np.roll(x, tuple(-(n // 2) for n in x.shape), tuple(range(x.ndim)))
