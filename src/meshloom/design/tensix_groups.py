@@ -69,7 +69,7 @@ class _Transfer(Node, frozen=True):
         if self.columns is None or (self.indexed and any(d.stride for d in self.indexed.window.axes[self.columns])):
             return 1
         last = self.window.axes[self.columns][-1]
-        return last.size if last.stride == 1 and last.border < 0 else 1
+        return last.size if last.stride == 1 and (last.border < 0 or last.step == 1) else 1
 
     @property
     def indexed(self) -> Indexed | None:

@@ -144,7 +144,7 @@ class Pricing:
         latency = target.noc.l1_latency if tensor and tensor.tier == "sram" else target.dram.latency
         unit = 1 if op.grain == "tiles" else TILE
         down, across = (
-            _leading(() if axis is None else window.axes[axis], side * unit)
+            leading(() if axis is None else window.axes[axis], side * unit)
             for axis, side in zip((op.rows, op.columns), shape, strict=True)
         )
         rows, columns = (prod(size for size, _ in digits) for digits in (down, across))
@@ -170,13 +170,13 @@ class Pricing:
         cycles += rows * columns * target.core.element_cycles
         if not reads:
             return cycles + (runs + size / LINE_BYTES) * target.noc.issue_cycles, size
-        lines = _lines([*across, *down], width) if tensor else 0
-        if (lines > CACHE_LINES and _lines(across, width) > CACHE_LINES / 2) or (op.indexed):
-            lines = rows * _lines(across, width)
+        lines = lines_of([*across, *down], width) if tensor else 0
+        if (lines > CACHE_LINES and lines_of(across, width) > CACHE_LINES / 2) or (op.indexed):
+            lines = rows * lines_of(across, width)
         return cycles + lines * target.miss_cycles(latency), lines * LINE_BYTES
 
 
-def _leading(axis: tuple[Digit, ...], count: float) -> list[tuple[float, int]]:
+def leading(axis: tuple[Digit, ...], count: float) -> list[tuple[float, int]]:
     """The sizes and strides of the digits, innermost first, that so many steps along an axis go through."""
     digits = []
     for digit in reversed(axis):
@@ -195,7 +195,7 @@ def _contiguous(digits: list[tuple[float, int]]) -> float:
     return length
 
 
-def _lines(digits: list[tuple[float, int]], width: int) -> float:
+def lines_of(digits: list[tuple[float, int]], width: int) -> float:
     """The cache lines that a walk touches."""
     span, pieces = float(width), 1.0
     for size, stride in sorted(digits, key=lambda digit: digit[1]):

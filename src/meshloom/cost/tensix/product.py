@@ -7,6 +7,7 @@ from meshloom.cost.tensix.model import Cost, cost
 from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.design import Design
 from meshloom.design.tensix import TensixSchedule
+from meshloom.design.tensix_config import program_config
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.rounding import ceil_div
 from meshloom.target.tensix import TILE, Tensix, tile_bytes
@@ -65,6 +66,7 @@ def estimate_product(design: Design) -> Estimate:
             "subblock": "{}x{}".format(*schedule.subblock),
             "fidelity": schedule.fidelity,
             "partial_sums": schedule.carry,
+            "ttnn_config": program_config(gemm, schedule),
             "a_noc": schedule.a_noc,
             "b_noc": 1 - schedule.a_noc,
             "c_noc": schedule.c_noc,

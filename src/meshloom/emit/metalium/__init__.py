@@ -75,8 +75,8 @@ def files(design: Design, args: Mapping[str, Any] | None = None, interface: Inte
 def weights_file(interface: Interface) -> dict[str, bytes]:
     """The file that holds an interface's weights, if it has any."""
     file = io.BytesIO()
-    np.savez(file, *interface.weights.values())
-    return {"weights.npz": file.getvalue()} if interface.weights else {}
+    np.savez(file, *interface.weights.values(), *interface.places.values())
+    return {"weights.npz": file.getvalue()} if interface.weights or interface.places else {}
 
 
 def _programs(design: Design, args: Mapping[str, Any]) -> list[tuple[Design, tuple[Kernel, ...]]]:

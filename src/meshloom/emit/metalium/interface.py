@@ -1,7 +1,6 @@
 """What a user gives an emitted host program, and gets from it."""
 
-from collections.abc import Iterator, Mapping
-from math import prod
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from meshloom.design.design import Design
@@ -14,26 +13,29 @@ from meshloom.ir.network import Output
 
 class Interface(NamedTuple):
     """`inputs` has each input's shape and the tensors that it fills. `weights` are the values of the other tensors
-    that come in, and `fixed` the user's arrays that went into them."""
+    that come in, and `fixed` the user's arrays that went into them. A tensor with `places` is filled with the
+    input's elements of those numbers, which count from 1."""
 
-    inputs: Mapping[str, tuple[tuple[int, ...], tuple[str, ...]]]
+    inputs: dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
     outputs: dict[str, Output]
     weights: dict[str, Array]
-    fixed: tuple[str, ...] = ()
+    places: dict[str, Array]
+    fixed: list[str]
 
 
 def own_interface(design: Design) -> Interface:
     """Each tensor under its own name. A function's returned arrays are "result", numbered if there are several."""
-    inputs = {each.name: (each.shape, (each.name,)) for each in design.tensors if each.role in ("input", "inout")}
+    given = (each for each in design.tensors if each.role in ("input", "inout"))
+    inputs: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {each.name: (each.shape, (each.name,)) for each in given}
     written = {each.name: Output(each.name, each.shape) for each in design.tensors if each.role in ("output", "inout")}
     if not isinstance(function := design.workload, Function):
-        return Interface(inputs, written, {})
+        return Interface(inputs, written, {}, {}, [])
     arrays = {each.name: each for each in function.arrays}
     outputs = {name: each for name, each in written.items() if name in arrays and arrays[name].role == "parameter"}
     for number, result in enumerate(function.results):
         shape = arrays[result.name].shape if result.name in arrays else ()
         outputs["result" + str(number) * (len(function.results) > 1)] = Output(result.name, shape)
-    return Interface(inputs, outputs, {})
+    return Interface(inputs, outputs, {}, {}, [])
 
 
 def described(interface: Interface, design: Design) -> dict[str, Any]:
@@ -47,8 +49,7 @@ def described(interface: Interface, design: Design) -> dict[str, Any]:
             limit = min((limits[each.name] for each in whole if each.name in limits), default=0)
             entry["range"] = (-limit, limit - 1) if limit else (-most, most)
     outputs = {name: {"tensor": each.tensor, "shape": each.shape} for name, each in interface.outputs.items()}
-    assert all(prod(each.shape) <= tensors[each.tensor].size for each in interface.outputs.values())
-    return {"inputs": inputs, "outputs": outputs, "weights": list(interface.weights), "fixed": interface.fixed}
+    return {"inputs": inputs, "outputs": outputs, "weights": list(interface.weights), "placed": list(interface.places), "fixed": interface.fixed}
 
 
 def _tables(design: Design) -> Iterator[tuple[str, int]]:

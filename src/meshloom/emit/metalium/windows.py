@@ -52,7 +52,7 @@ class _Body:
         lines.append(f"const uint32_t slot = get_{'write' if reads else 'read'}_ptr({self.printer.cb(op.buffer)});")
         if op.grain == "runs":
             lines.append(f"Runs<Tensor, /*Writes=*/{'false' if reads else 'true'}> runs{{tensor}};")
-        inner = [*self._address(), *self._action()]
+        inner = [*self._cut(), *self._address(), *self._action()]
         if op.columns is None:
             inner = [f"constexpr uint32_t j = 0{', count = 1' * (op.grain != 'tiles')};", *inner]
         else:
@@ -91,6 +91,17 @@ class _Body:
             if factor
         )
         return text.removeprefix(" + ") if text.startswith(" +") else f"0u{text}"
+
+    def _cut(self) -> list[str]:
+        """A run along a border ends where it crosses that."""
+        op = self.op
+        if op.columns is None or op.run == 1 or (border := op.window.axes[op.columns][-1].border) < 0:
+            return []
+        limit = op.window.borders[border].limit
+        return [
+            f"const int32_t place = {self._sum(op.window, border)};",
+            f"count = place >= {limit} ? count : std::min<uint32_t>(count, place < 0 ? -place : {limit} - place);",
+        ]
 
     def _address(self) -> list[str]:
         window, indexed = self.op.window, self.op.indexed

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from meshloom.cost.tensix.groups import leading, lines_of
 from meshloom.ir.layout import Layout
 from meshloom.mapping.tensix.groups.terms import Term, Terms, moving
 from meshloom.mapping.tensix.groups.windows import (
@@ -25,7 +26,7 @@ Lane = tuple[int, ...]
 MOST_CHOICES = 3000
 """Of ways to tile a group. Past it, only the innermost variables of each kind are tried."""
 
-_TILE, _PRODUCT, _TRANSFER, _ELEMENT = 130, 40, 60, 10
+_TILE, _PRODUCT, _TRANSFER, _ELEMENT, _MISS = 130, 40, 60, 6, 300
 """Rough cycles, which only rank the choices."""
 
 
@@ -173,4 +174,7 @@ def _route_cost(route: Route, dimensions: Dimensions, variables: frozenset[int])
     runs = elements / (last.size if last and last.stride == 1 else 1)
     if route.grain == "runs":
         return _TRANSFER * (2 * count + runs)
-    return _TRANSFER * count + _ELEMENT * (elements + 3 * runs) + elements / TILE
+    tile = [digit for axis in route.frame if axis is not None for digit in leading(route.window.axes[axis], TILE)]
+    return (_TRANSFER + _MISS * lines_of(tile, 2) * bool(route.window.tensor)) * count + _ELEMENT * (
+        elements + 2 * runs
+    )

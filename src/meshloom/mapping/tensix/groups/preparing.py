@@ -8,6 +8,7 @@ from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options
 from meshloom.target.tensix import TILE, Tensix, tiles
+from meshloom.transform.channels_last import channels_last
 from meshloom.transform.iterators import rank
 from meshloom.transform.masked_scans import masked_scans
 from meshloom.transform.online_softmax import online_softmax
@@ -20,7 +21,7 @@ LONG_TILES = 64
 
 def prepared(graph: Graph, target: Tensix, options: Options) -> list[Rewrite]:
     """A schedule that the user gives is for the reductions as they are written, and so is a list's."""
-    steps: list[Callable[[Graph], Rewrite | None]] = [masked_scans]
+    steps: list[Callable[[Graph], Rewrite | None]] = [masked_scans, channels_last]
     if not options.ordered_floats:
         steps.append(online_softmax)
         if not (graph.independent or options.tile or options.tile_k or options.par or options.subblock or options.acc):

@@ -75,7 +75,8 @@ def search(registers: Registers, options: Options, l1_bytes: int) -> Plan:
     every.sort(key=lambda sharing: (prod(space.shares(sharing)), sharing.grid.cores))
     likely = [each for each in every if not each.beside][:TRIED_SHARINGS] + list(filter(space.is_thin, every))
     guesses = sorted((space.fitted(space.plan(each, space.guess(each))) for each in likely), key=_rank)
-    best = min(map(space.improved, guesses[:FINALISTS]), key=_rank)
+    finalists = [each for each in guesses if not each.sharing.beside][:FINALISTS]
+    best = min(map(space.improved, [*finalists, *(each for each in guesses if each.banked)]), key=_rank)
     if best.excess:
         needed, name = len(best.shapes) + CACHES, "the smallest blocking"
         if needed > (most := space.target.core.circular_buffers):

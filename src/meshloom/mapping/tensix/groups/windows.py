@@ -1,6 +1,7 @@
 """How a block of a tensor can be moved: as whole tiles, as aligned runs, or element by element."""
 
 from collections.abc import Iterator
+from math import prod
 from typing import NamedTuple
 
 from meshloom.design.tensix_groups import Grain, Indexed
@@ -14,6 +15,8 @@ Frame = tuple[int | None, int | None]
 """The dimensions along a slot's rows and along its columns."""
 
 FLAT: Paging = ()
+MOST_PADDING = 4
+"""A tensor of small matrices, or one long and narrow, stays flat where tiles would make it so many times as large."""
 
 
 class Access(NamedTuple):
@@ -53,7 +56,10 @@ def tiled_route(access: Access, lanes: list[int], tensor: Tensor, paging: Paging
         for each in [paging] if paging else _pagings(access.window, frame, tensor):
             # A block format's padding would set the exponents that it shares with real elements.
             spoiled = access.writes and tensor.precision.startswith("bfp") and each[1] % (TILE // 2)
-            if not spoiled and (window := _in_pages(access, frame, each)):
+            padded = prod(map(tiles, each)) * TILE * TILE > MOST_PADDING * prod(each) and (
+                prod(each) < tensor.size or each[0] > TILE * TILE
+            )
+            if not spoiled and (paging or not padded) and (window := _in_pages(access, frame, each)):
                 return Route(frame, "tiles", window, each)
     return None
 

@@ -49,6 +49,7 @@ def address_of(
             digit.stride for n, axis in enumerate(op.window.axes) for digit in (outer if n == op.columns else axis)
         ]
         steps += [op.window.offset, run.size * bool(outer), op.indexed.stride if op.indexed else 0]
+        require(run.border < 0, f"moves runs of '{name}' that a border may cut")
         unit = target.alignment(tensor.tier, not reads)
         require(
             not any(2 * step % unit for step in steps), f"moves runs of '{name}' that are not aligned to {unit} bytes"
