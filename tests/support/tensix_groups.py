@@ -1,5 +1,7 @@
 """Graphs of fused operators for Tensix, built as the ONNX reader builds them, with inputs and exact results."""
 
+from functools import partial, reduce
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -9,12 +11,14 @@ from meshloom.frontend.graph_builder.host import Host
 from meshloom.interp.graph import evaluate_graph
 from meshloom.ir import views
 from meshloom.ir.formats import rounded
+from meshloom.ir.function import Const
+from meshloom.ir.layout import Border, Digit
 from meshloom.ir.precision import Precision
 
 
 class Arrays(GraphBuilder):
-    def given(self, *shape, kind="float"):
-        return self.view(Host(shape, kind, None, streamed=True))
+    def given(self, *shape, precision=Precision.Fp32):
+        return self.view(Host(shape, precision, None, streamed=True))
 
     def graph(self, *results, precision=Precision.Bf16):
         built = self.finish("kernel", [each.tensor for each in results])
@@ -36,8 +40,6 @@ class Arrays(GraphBuilder):
 
     def windows(self, image, size, stride, pad):
         """[n, h, w, c] as [n, h, w, rows, columns, c]."""
-        from meshloom.ir.layout import Border, Digit
-
         (n, h, w, c), places = image.shape, [(side + 2 * pad - size) // stride + 1 for side in image.shape[1:3]]
         steps = w * c, c
         axes = [(Digit(n, h * w * c),)]
@@ -78,9 +80,12 @@ def linear(b, m=70, n=100, k=150):
     return b.apply("fmax", b.apply("fadd", b.apply("fadd", product, b.given(n)), b.given(m, n)), 0.0)
 
 
-def attention(b, heads=2, queries=70, keys=200, depth=40):
+def attention(b, heads=2, queries=70, keys=200, depth=40, causal=False):
     q, k, v = b.given(heads, queries, depth), b.given(heads, keys, depth), b.given(heads, keys, depth)
     scores = b.apply("fmul", b.product(q, views.transposed(k, [0, 2, 1])), depth**-0.5)
+    if causal:
+        rows, columns = (b.positions(scores.shape, axis) for axis in (1, 2))
+        scores = b.map(lambda s, i, j: scalar("fselect", scalar("le", j, i), s, Const(-np.inf)), scores, rows, columns)
     powers = b.apply("exp", b.apply("fsub", scores, b.reduce("fmax", scores, [2])))
     return b.apply("fdiv", b.product(powers, v), b.reduce("fadd", powers, [2]))
 
@@ -100,23 +105,84 @@ def max_pool(b, side=9, channels=5):
 
 
 def embedding(b, rows=50, width=64):
-    return b.gather(b.given(rows, width), b.given(2, 37, kind="int"), 0)
+    return b.gather(b.given(rows, width), b.given(2, 37, precision=Precision.Int32), 0)
 
 
 def integers(b, m=40, n=37):
-    counts = b.given(m, n, kind="int")
+    counts = b.given(m, n, precision=Precision.Int32)
     return b.apply("select", b.apply("flt", b.given(m, n), 0.0), b.apply("mul", counts, -3), 70_000)
 
 
-def reshaped(b, m=40, n=96):
-    return b.concatenate([b.apply("fneg", views.sliced(b.given(m, n + 32), 1, range(16, n + 16)))], 1)
+def sliced(b, m=40, n=96):
+    return b.apply("fneg", views.sliced(b.given(m, n + 32), 1, range(16, n + 16)))
+
+
+def causal_attention(b, **sizes):
+    return attention(b, **{"queries": 100, "keys": 100} | sizes, causal=True)
+
+
+def group_norm(b, groups=3, channels=8, places=50):
+    normalised = b.norm(b.given(2, groups, channels, places), [2, 3])
+    return b.apply("fmul", normalised, b.given(groups, channels, 1))
+
+
+def rotary(b, heads=3, tokens=40, half=32):
+    x, cos, sin = b.given(heads, tokens, 2 * half), b.given(tokens, half), b.given(tokens, half)
+    first, second = (views.sliced(x, 2, range(start, start + half)) for start in (0, half))
+    return b.apply("fsub", b.apply("fmul", first, cos), b.apply("fmul", second, sin))
+
+
+def gated(b, m=70, n=100, k=64):
+    x = b.given(1, m, k)
+    gate, up = (b.product(x, b.given(1, k, n)) for _ in range(2))
+    return b.apply("fmul", b.apply("fdiv", gate, b.apply("fadd", b.apply("exp", b.apply("fneg", gate)), 1.0)), up)
+
+
+def functions(b, m=33, n=35):
+    """Every operation of the vector unit that no other kind has, each a term of one sum."""
+    x, y, bits = b.given(m, n), b.given(m, n), b.given(m, n, precision=Precision.Int32)
+
+    def formula(x, y, bits):
+        positive, wide = scalar("fadd", scalar("fabs", x), Const(0.5)), scalar("fmul", y, Const(3.0))
+        terms = [scalar(op, positive) for op in ("log", "log1p", "sqrt")] + [
+            scalar("fpow", positive, scalar("tanh", y))
+        ]
+        terms += [scalar(op, x) for op in ("sin", "cos", "expm1", "erfc")]
+        terms += [scalar(op, wide) for op in ("ffloor", "frint", "round_bf16")] + [scalar("fmin", x, y)]
+        whole = [
+            scalar(op, *pair)
+            for op in ("feq", "fne", "flt", "fle")
+            for pair in ((x, y), (Const(0.5), x), (x, Const(0.5)))
+        ]
+        whole += [
+            scalar("ftoi", wide),
+            scalar("mod", bits, Const(7)),
+            scalar("xor", scalar("or", bits, Const(9)), Const(-3)),
+        ]
+        terms += [scalar("fmul", scalar("itof", each), Const(0.25)) for each in whole]
+        terms += [scalar("fsub", Const(1.0), y), scalar("fmin", y, Const(0.5)), scalar("fmax", x, Const(0.5))]
+        return reduce(partial(scalar, "fadd"), terms)
+
+    return b.map(formula, x, y, bits)
 
 
 KINDS = {
     each.__name__: each
     for each in (
         *(elementwise, transposed, softmax, column_softmax, layer_norm, total, linear, attention),
-        *(convolution, depthwise, max_pool, embedding, integers, reshaped),
+        *(
+            convolution,
+            depthwise,
+            max_pool,
+            embedding,
+            integers,
+            sliced,
+            causal_attention,
+            group_norm,
+            rotary,
+            gated,
+            functions,
+        ),
     )
 }
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +14,7 @@ from meshloom.cost.energy import EnergyParts, energy
 from meshloom.cost.graph_bound import compulsory_bytes, lower_bound, useful_macs
 from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design
+from meshloom.errors import Refused
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
 from meshloom.ir.graph import Call, Operation
@@ -162,6 +164,24 @@ class NetworkResult(Reported):
         from meshloom.network.simulation import simulate
 
         return simulate(self, self.args | inputs).made_from(self.sources)
+
+    def emit(self, folder: str | Path, force: bool = False) -> list[Path]:
+        """Writes the whole network as one program for a Tenstorrent chip, and gives the files."""
+        from meshloom.design.storage import dumps
+        from meshloom.report.output import Output
+
+        files, output = self.code(), Output(Path(folder), self.sources, force)
+        assert self.design
+        output.write_folder("code", files.items(), dumps(self.design), beside=True)
+        return [Path(folder, name) for name in files]
+
+    def code(self) -> dict[str, str | bytes]:
+        """The contents of each file that `emit` writes, by its path."""
+        from meshloom.network.emitting import network_code
+
+        if self.design is None:
+            raise Refused(f"{self.network.name} has no work to emit", ["Emit(network)"])
+        return network_code(self.network, self.design, self.args, self.seed)
 
     def _energy(self, reconfiguring: int) -> EnergyParts | None:
         """The layers', and the static energy between them. It is unknown if a layer has no design."""

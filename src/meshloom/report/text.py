@@ -134,6 +134,8 @@ def _facts(row: WorkloadRow) -> Iterator[tuple[str, str]]:
         )
     else:
         yield "schedule", f"{row.par} side by side, {row.iterations:,} iterations each at II {row.pipeline_ii}"
+    if config := row.details.get("ttnn_config"):
+        yield "for ttnn", str(config)
     units = [f"{row.pcu_used}/{row.pcu_total} compute"]
     units += [f"{row.pmu_used}/{row.pmu_total} memory"] * bool(row.pmu_total) + [
         f"{row.ag_stages} address generators"

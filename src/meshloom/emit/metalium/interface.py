@@ -26,7 +26,9 @@ class Interface(NamedTuple):
 def own_interface(design: Design) -> Interface:
     """Each tensor under its own name. A function's returned arrays are "result", numbered if there are several."""
     given = (each for each in design.tensors if each.role in ("input", "inout"))
-    inputs: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {each.name: (each.shape, (each.name,)) for each in given}
+    inputs: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {
+        each.name: (each.shape, (each.name,)) for each in given
+    }
     written = {each.name: Output(each.name, each.shape) for each in design.tensors if each.role in ("output", "inout")}
     if not isinstance(function := design.workload, Function):
         return Interface(inputs, written, {}, {}, [])
@@ -49,7 +51,13 @@ def described(interface: Interface, design: Design) -> dict[str, Any]:
             limit = min((limits[each.name] for each in whole if each.name in limits), default=0)
             entry["range"] = (-limit, limit - 1) if limit else (-most, most)
     outputs = {name: {"tensor": each.tensor, "shape": each.shape} for name, each in interface.outputs.items()}
-    return {"inputs": inputs, "outputs": outputs, "weights": list(interface.weights), "placed": list(interface.places), "fixed": interface.fixed}
+    return {
+        "inputs": inputs,
+        "outputs": outputs,
+        "weights": list(interface.weights),
+        "placed": list(interface.places),
+        "fixed": interface.fixed,
+    }
 
 
 def _tables(design: Design) -> Iterator[tuple[str, int]]:
