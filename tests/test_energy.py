@@ -130,3 +130,23 @@ def test_a_target_with_no_tables_gives_nulls():
 def test_an_unknown_area_item_is_named():
     with pytest.raises(meshloom.BadInput, match="unknown item 'regster' in area; did you mean 'register'"):
         meshloom.load_target("plasticine", {"area.regster": 1})
+
+
+@pytest.mark.parametrize("target", ["plasticine", "wormhole", "cgra-4x4"])
+def test_minimising_is_never_worse_than_the_default(target):
+    fast, frugal, both = (
+        meshloom.compile("gemm:96x64x80", target, minimize=aim).row for aim in ("time", "energy", "edp")
+    )
+    assert frugal.energy_uj <= fast.energy_uj and both.energy_uj * both.time_us <= fast.energy_uj * fast.time_us
+
+
+def test_the_least_energy_may_take_longer(tmp_path):
+    fast, frugal = (meshloom.compile("gemm:2048x2048x2048", minimize=aim).row for aim in ("time", "energy"))
+    assert frugal.energy_uj < 0.95 * fast.energy_uj and frugal.time_us > fast.time_us and frugal.certificate
+    (tmp_path / "net.csv").write_text("name,M,N,K\nonly,2048,2048,2048\n")
+    assert meshloom.compile(tmp_path / "net.csv", minimize="energy").total.energy_uj < 0.95 * fast.energy_uj
+
+
+def test_energy_cannot_be_minimised_without_its_table():
+    ran = command(f"map gemm:32x32x32 -t {ROOT / 'tests/stored/1/plasticine.toml'} --minimize energy")
+    assert ran.code == 2 and "has no [energy] table" in ran.err

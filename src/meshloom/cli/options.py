@@ -140,6 +140,7 @@ compiling = _all(
     _option("--as-written", is_flag=True, help="Never reorder or reassociate a loop."),
     _option("--no-fuse", is_flag=True, help="An operator at a time, with its element-wise epilogue, through DRAM."),
     several_chips,
+    _option("--minimize", type=_choice("time", "energy", "edp"), help="What the search prefers (time)."),
     _option("--seed", type=int, metavar="N", help="Seeds placement and random operands (0)."),
     as_json,
 )  # fmt: skip

@@ -30,15 +30,23 @@ class EnergyParts(msgspec.Struct, frozen=True):
         return EnergyParts(*map(sum, zip(*map(msgspec.structs.astuple, (self, other)), strict=True)))
 
 
-def energy(target: AnyTarget, activity: Mapping[str, float], cycles: float) -> EnergyParts | None:
-    """None for a target that gives no energies."""
+def energy(target: AnyTarget, activity: Mapping[str, float], cycles: float, chips: int = 1) -> EnergyParts | None:
+    """None for a target that gives no energies. `activity` is that of all the `chips`."""
     if not target.energy:
         return None
     prices, parts = Prices(target), dict.fromkeys(EnergyParts.__struct_fields__, 0.0)
     for event, count in activity.items():
         part, price = prices.of(event)
         parts[part] += count * price / 1e6
-    return EnergyParts(**parts | {"static": cycles * prices.cycle / 1e6})
+    return EnergyParts(**parts | {"static": chips * cycles * prices.cycle / 1e6})
+
+
+def dram_weight(target: Rdu, minimize: str) -> float:
+    """What a cycle of DRAM traffic is worth in cycles of the run. For the product with time, a cycle also counts for
+    all the power that the chip draws, which is taken as its static power and its DRAM's."""
+    prices, tier = Prices(target), target.dram.tier
+    moving = prices.of(events.dram_bytes(tier))[1] * target.bytes_per_cycle(tier, write=False)
+    return moving / max(prices.cycle if minimize == "energy" else 2 * prices.cycle + moving, 1e-9)
 
 
 class Prices:
@@ -72,6 +80,8 @@ class Prices:
             return "sram", table.sram_pj_per_byte * sqrt(self.kib / table.sram_kib) * switching
         if event == events.HOPS:
             return "links", (table.hop_pj_per_byte + table.hop_pj_per_byte_per_link * self.links) * switching
+        if event == events.CHIP_LINKS:
+            return "links", table.chip_link_pj_per_byte
         if event == events.CONFIGURED:
             return "compute", table.configure_pj * switching
         for tier, price in table.dram_pj_per_byte.items():

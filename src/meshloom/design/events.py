@@ -10,6 +10,8 @@ Events = Counter[str]
 SRAM_READ, SRAM_WRITE = "sram_read_bytes", "sram_write_bytes"
 HOPS = "hop_bytes"
 """Each byte, once for each switch that it passes."""
+CHIP_LINKS = "chip_link_bytes"
+"""Each byte, once for each link between chips that it passes."""
 CONFIGURED = "configured_units"
 """Units that load a configuration; on a CGRA, the words that are loaded."""
 PASS = "Pass"

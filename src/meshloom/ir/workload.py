@@ -28,7 +28,8 @@ class Options(Record, frozen=True):
 
     `tile` has one number or two. `sites` pins the memory units of an operand whose tier is sram, and `reserved`
     are sites that hold other data, which the design leaves alone. `as_written` forbids reordering or reassociating any
-    loop, and so includes `ordered_floats`. There are `chips` chips in all, in `pipeline` stages.
+    loop, and so includes `ordered_floats`. There are `chips` chips in all, in `pipeline` stages. "edp" is the
+    product of energy and time.
     """
 
     tile: tuple[Positive, ...] | None = None
@@ -48,6 +49,7 @@ class Options(Record, frozen=True):
     as_written: bool = False
     chips: Positive = 1
     pipeline: Positive = 1
+    minimize: Literal["time", "energy", "edp"] = "time"
 
     def __post_init__(self) -> None:
         if self.as_written:

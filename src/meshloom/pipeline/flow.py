@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from meshloom import progress
@@ -16,6 +17,7 @@ from meshloom.ir.function import Function, While
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
 from meshloom.pipeline.advice import advised
+from meshloom.pipeline.objective import preferred
 from meshloom.pipeline.request import checked
 from meshloom.pipeline.result import Result, inputs
 from meshloom.pipeline.routes import designed
@@ -32,7 +34,7 @@ def compile_workload(
     if isinstance(workload, Function) and not workload.arrays:
         _check_end(workload, args)
     with progress.step(f"mapping {workload.name} onto {target.name}"):
-        design = sealed(designed(workload, target, options, with_values(args)))
+        design = sealed(preferred(partial(designed, workload, target, args=with_values(args)), options))
     return replace(
         reported(design, proved(design, args), advised(design, families.estimate(design)), args), searched=True
     )

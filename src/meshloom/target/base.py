@@ -49,6 +49,7 @@ class Energy(Record, frozen=True):
     hop_pj_per_byte: Price
     dram_pj_per_byte: Annotated[dict[Literal["hbm", "ddr", "sram"], Price], Meta(min_length=1)]
     hop_pj_per_byte_per_link: Price = 0.0
+    chip_link_pj_per_byte: Price = 0.0
     register_pj: Price = 0.0
     configure_pj: Price = 0.0
     leakage_w_per_mm2: Price = 0.0

@@ -6,6 +6,7 @@ from importlib import import_module
 from meshloom.design import events
 from meshloom.design.design import Design
 from meshloom.design.events import Events
+from meshloom.ir.collective import Collective
 
 DRAM_HOPS = "dram_hops"
 """Hops of bytes that are asked of DRAM, where the links carry all that it gives."""
@@ -27,4 +28,11 @@ def _events(design: Design) -> Events:
         total.update({name: count * times for name, count in _events(design.parts[number]).items()})
     for phase in design.phases:
         total.update(import_module(f"{__name__}.{design.target.family}").phase_events(design, phase))
-    return total
+    if isinstance(collective := design.workload, Collective):  # one chip's share
+        total[events.dram_bytes(design.target.tiers[0])] += round(
+            sum(t.size * t.precision.bytes for t in design.tensors)
+        )
+        block = collective.block_size * collective.carried.bytes
+        total[events.CHIP_LINKS] += round(len(design.transfers) * block / collective.chips)
+    chips = design.options.chips // design.options.pipeline if design.parts else 1
+    return Counter({name: count * chips for name, count in total.items()})

@@ -22,7 +22,7 @@ from meshloom.transform.lowering import lower, lowered
 from meshloom.transform.scaling import move_scales
 from meshloom.transform.staging import stage
 
-GENERAL_OPTIONS = ("seed", "ordered_floats", "as_written", "reserved")
+GENERAL_OPTIONS = ("seed", "ordered_floats", "as_written", "reserved", "minimize")
 """Those that are no part of a schedule."""
 NEAR_BOUND = 1.25
 """A variant within this factor of its lower bound is not compared with the others."""

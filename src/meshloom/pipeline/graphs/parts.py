@@ -14,6 +14,7 @@ from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call
 from meshloom.ir.workload import Options
 from meshloom.pipeline import families, pool
+from meshloom.pipeline.objective import preferred
 from meshloom.pipeline.request import checked
 from meshloom.target.families import AnyTarget
 
@@ -78,7 +79,8 @@ class PartMapper:
         if not isinstance(call.callee, families.family(self.target).takes):
             return Refused(f"{self.target.name} has no design for this work", ["Workload(Loop)"])
         try:
-            design = families.family(self.target).map(checked(call.callee, self.target, options), options, args)
+            callee, chip = checked(call.callee, self.target, options), families.family(self.target)
+            design = preferred(lambda chosen: chip.map(callee, chosen, args), options)
             return MappedPart(sealed(design), families.estimate(design))
         except MeshloomError as error:
             return error

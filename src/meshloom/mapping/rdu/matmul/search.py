@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshloom.cost.energy import dram_weight
 from meshloom.cost.matmul.flows import largest
 from meshloom.cost.matmul.model import Model
 from meshloom.cost.matmul.problem import MatmulProblem
@@ -49,6 +50,8 @@ class Search:
 
     def __init__(self, problem: MatmulProblem) -> None:
         self.problem = problem
+        minimize = problem.options.minimize
+        self._dram_weight = DRAM_WEIGHT if minimize == "time" else dram_weight(problem.target, minimize)
         self._refusal = Refused(
             f"no compute unit of {problem.target.name} can multiply with this tile, these lanes and this dataflow",
             ["PCU stages, registers and vector inputs"],
@@ -110,14 +113,14 @@ class Search:
         table = blockings.with_depths(problem, dataflow, table)
         model = Model(problem, schedules(dataflow, table))
         if len(table) > FINALISTS:
-            promise = (model.least_cycles + DRAM_WEIGHT * model.dram_cycles) * (
+            promise = (model.least_cycles + self._dram_weight * model.dram_cycles) * (
                 1 + TIE * model.units.pcus / problem.target.pcus
             )
             table = table[np.argsort(promise, kind="stable")[:FINALISTS]]
             model = Model(problem, schedules(dataflow, table))
         units, tiling = model.units, model.tiling
         crowding = np.maximum(0, strain(table) / (problem.target.pcus * problem.target.links.vector**2) - EASY_STRAIN)
-        cost = model.cycles + DRAM_WEIGHT * model.dram_cycles + DETOUR_CYCLES * np.minimum(crowding, 2)
+        cost = model.cycles + self._dram_weight * model.dram_cycles + DETOUR_CYCLES * np.minimum(crowding, 2)
         keys = (cost, np.rint(model.dram_bytes), units.pcus + units.pmus + units.ags, tiling.tiles * tiling.chunks)
         near = np.flatnonzero(cost <= cost.min() * (1 + TIE))
         frugal = near[np.lexsort([np.broadcast_to(key, len(table))[near] for key in (keys[0], *keys[:0:-1])])[0]]
