@@ -1,5 +1,7 @@
 """The page as Chromium lays it out."""
 
+import json
+
 import pytest
 from support.programs import example
 
@@ -153,3 +155,14 @@ def test_a_loops_page_marks_its_limiting_line(browse, target):
     result = meshloom.compile(Job(*example("saxpy", 4096)), target)
     source, marked = browse(shown(result), "[all('pre > *').length, all('mark').map(e => e.textContent.trim())]")
     assert source == len(result.design.workload.source.text.splitlines()) and marked[0].startswith("for i in")
+
+
+def test_a_language_model_has_its_throughput_against_its_latency(browse, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 64} | sizes))
+    result = meshloom.llm(tmp_path, "wormhole", batch=2, prompt=32, generate=1)
+    script = f"[{LAYOUT}, all('.roomy circle').map(e => [e.textContent, e.cx.baseVal.value, e.cy.baseVal.value])]"
+    seen, marks = browse(page(result.report), script)
+    assert seen["headings"][:2] == ["Throughput against latency modelled", "Blocks modelled"] and not seen["outside"]
+    (_, limit_x, limit_y), (run, x, y) = marks[1], marks[-1]
+    assert f"{result.tokens_per_s:,.1f} a second" in run and x > limit_x and y > limit_y

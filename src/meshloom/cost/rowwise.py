@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from math import ceil, prod
 from typing import NamedTuple
 
-from meshloom.cost.estimate import Estimate, StageRow, stage_row
+from meshloom.cost.estimate import Estimate, Limit, StageRow, stage_row
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.cost.links import move_latency, net_latency
 from meshloom.cost.regions import RegionTime, crowding, makespan, sweep_cycles, through_buffer
@@ -188,6 +188,7 @@ def estimate(design: Design) -> Estimate:
         for loops, ops in _bodies(stage.program, {})
         for op in ops
     )
+    limit, limited_by = _limit(model, busiest, isinstance(firsts[busiest], Product), pcus)
     return Estimate(
         precision=operand,
         par=sum(len(op.multipliers) for op in products),
@@ -204,7 +205,8 @@ def estimate(design: Design) -> Estimate:
         modeled_cycles=cycles,
         lower_bound_cycles=lower_bound(graph, target),
         bound="dram" if dram_cycles > fill + iterations else "compute",
-        limited_by=_limited_by(model, busiest, isinstance(firsts[busiest], Product), pcus),
+        limit=limit,
+        limited_by=limited_by,
         macs=graph.macs,
         flops=2 * min(graph.macs, multiplied) * operand.is_float,
         peak_macs=target.peak_macs(operand) * max(1, graph.macs / multiplied),
@@ -238,18 +240,18 @@ def _stage_rows(model: _Model, firsts: list[Move | Product], vector: int) -> Ite
         yield stage_row(name, stage.host, resource=1, memory=1, latency=latency, cells=_cells(op, vector), pcus=pcus)
 
 
-def _limited_by(model: _Model, busiest: int, multiplies: bool, pcus: int) -> str:
+def _limit(model: _Model, busiest: int, multiplies: bool, pcus: int) -> tuple[Limit, str]:
     phase, busy = model.phase, model.work[busiest].total
     if max(busy, model.dram_cycles) < model.cycles / 2:
-        return (
+        return "latency", (
             f"Latency: a block of rows passes {len(phase.regions)} regions in turn, which takes most of so short a run."
         )
     if model.dram_cycles > busy:
-        return f"DRAM bandwidth: {pcus} PCUs keep up with it, and more bandwidth would lift it."
+        return "dram", f"DRAM bandwidth: {pcus} PCUs keep up with it."
     what = "a product" if multiplies else "a sweep along the rows"
     rate = (
         f"Compute: {pcus} of {model.target.pcus} PCUs in {len(phase.regions)} regions, of which {what} is the slowest"
     )
     if phase.narrowed:
-        return f"{rate}, because {phase.narrowed}; more vector links would lift it."
-    return f"{rate}; more units would lift it."
+        return "links", f"{rate}, because {phase.narrowed}."
+    return "compute", f"{rate}."

@@ -34,7 +34,7 @@ class LanguageModelRow(msgspec.Struct, frozen=True):
     notes: tuple[str, ...]
 
 
-_SHOWN = {
+SHOWN = {
     "design": "meshloom's own design, which no measurement has checked",
     "vendor": "as the vendor's runtime runs it, by constants fitted to published measurements",
 }
@@ -48,7 +48,7 @@ def language_model(name: str, target: str, row: LanguageModelRow, blocks: Sequen
 
 
 def _facts(row: LanguageModelRow, blocks: Sequence[WorkloadRow]) -> Iterator[tuple[str, str]]:
-    yield "shown", _SHOWN[row.shown]
+    yield "shown", SHOWN[row.shown]
     stages = f"; {row.pipeline} pipeline stages" * (row.pipeline > 1)
     yield "asked", f"{counted(row.batch, 'user')}, each with {row.prompt:,} tokens in and {row.generate:,} out{stages}"
     formats = {*row.formats.values()}

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from meshloom.report.document import Entry, Report, Section
-from meshloom.report.html import ranking, timeline
+from meshloom.report.html import ranking, serving, timeline
 from meshloom.report.html.comparison import chip_of, comparisons, distinct
 from meshloom.report.html.floor_plan import floor_plan
 from meshloom.report.html.parts import Chapter, Fact, Figure, Panel
 from meshloom.report.html.roofline import roofline
 from meshloom.report.html.source import source
+from meshloom.report.language_model import SHOWN, LanguageModelRow
 from meshloom.report.overview import notes, overview
 from meshloom.report.text import agreement, area, counted, duration, energy_shares, joules, percent, shares, size, watts
 from meshloom.target.families import AnyTarget
@@ -22,6 +23,8 @@ MAX_DRAWN_UNITS, LEAST_UNITS = 24_000, 100
 
 
 def chapters(report: Report) -> list[Chapter]:
+    if report.llm:
+        return [_language_model(report.llm, report.entries)]
     sections = distinct(report.sections)
     drawn = sections[:MAX_CHAPTERS]
     found = [_chapter(section, MAX_DRAWN_UNITS // len(drawn)) for section in drawn]
@@ -34,36 +37,50 @@ def chapters(report: Report) -> list[Chapter]:
 
 
 def _chapter(section: Section, room: int) -> Chapter:
-    """A network has a panel for each distinct layer, the slowest first, while there is `room` for its units."""
     rows, chip, remarks = [entry.row for entry in section.entries], chip_of(section), notes(section)
     roof = roofline(rows, chip, _bandwidth(section.entries, chip)) if chip else None
     tried = (section.total or rows[0]).what_if
-    figures, panels, numbers = list[Figure | None](), list[Panel](), dict[int, int]()
+    figures, panels = list[Figure | None](), dict[int, Panel]()
     if section.total:
-        for equal in (layers := _equal_layers(section)):
-            if room > 0 and (own := _own_figures(equal[0])) and (design := equal[0].design):
-                numbers[id(design)], row = len(panels), equal[0].row
-                more = f", and {counted(len(equal) - 1, 'equal layer')}" * (len(equal) > 1)
-                panels.append(Panel(row.name, duration(row.time_us) + more, row.limited_by, own))
-                room -= max(LEAST_UNITS, *(len(phase.units) for phase in design.running_phases))
-        if room <= 0 and len(panels) < len(layers):
-            remarks.append(
-                f"The {len(panels)} slowest distinct layers are drawn; a layer's design.json draws any other."
-            )
-        figures += [ranking.layers(section, numbers) if rows else None, roof and roof._replace(kind="wide roofline")]
+        panels, left_out = _panels(section.entries, room)
+        remarks += left_out
+        figures += [ranking.layers(section, _numbers(panels)) if rows else None]
+        figures += [roof and roof._replace(kind="wide roofline")]
     elif own := _own_figures(entry := section.entries[0]):
         figures += [own[0], roof, *own[1:], source(entry.design, entry.row) if entry.design else None]
     figures.append(ranking.what_if(tried) if tried else None)
     title, limit = f"{section.name} on {section.target}", overview(section).limited_by
-    return Chapter(title, list(_facts(section)), limit, list(filter(None, figures)), remarks, panels)
+    return Chapter(title, list(_facts(section)), limit, list(filter(None, figures)), remarks, [*panels.values()])
 
 
-def _equal_layers(section: Section) -> list[list[Entry]]:
-    """The layers that share each design, the slowest first."""
-    groups = defaultdict[int, list[Entry]](list)
-    for entry in sorted(section.entries, key=lambda entry: -entry.row.modeled_cycles):
-        groups[id(entry.design)].append(entry)
-    return list(groups.values())
+def _language_model(row: LanguageModelRow, entries: Sequence[Entry]) -> Chapter:
+    chip = next(entry.design.target for entry in entries if entry.design)
+    panels, left_out = _panels(entries, MAX_DRAWN_UNITS)
+    figures = [serving.throughput(row, chip.dram.gbps), serving.blocks(entries, _numbers(panels))]
+    title = f"A language model on {f'{row.chips} x ' * (row.chips > 1)}{chip.name}"
+    limit = f"Decoding. {row.decode_limited_by} The prompt. {row.prefill_limited_by}"
+    remarks = [f"Shown: {SHOWN[row.shown]}.", *row.notes, *left_out]
+    return Chapter(title, serving.serving_facts(row), limit, figures, remarks, [*panels.values()])
+
+
+def _panels(entries: Sequence[Entry], room: int) -> tuple[dict[int, Panel], list[str]]:
+    """One for each design by its identity, the slowest first, while there is `room` for its units; and a note of any
+    that are left out."""
+    sharing, panels = defaultdict[int, list[Entry]](list), dict[int, Panel]()
+    for entry in sorted(entries, key=lambda entry: -entry.row.modeled_cycles):
+        sharing[id(entry.design)].append(entry)
+    for key, (first, *equal) in sharing.items():
+        if room <= 0:
+            return panels, [f"The {len(panels)} slowest distinct layers are drawn; its design.json draws any other."]
+        if first.design and (own := _own_figures(first)):
+            more = f", and {counted(len(equal), 'equal layer')}" * bool(equal)
+            panels[key] = Panel(first.row.name, duration(first.row.time_us) + more, first.row.limited_by, own)
+            room -= max(LEAST_UNITS, *(len(phase.units) for phase in first.design.running_phases))
+    return panels, []
+
+
+def _numbers(panels: dict[int, Panel]) -> dict[int, int]:
+    return {key: number for number, key in enumerate(panels)}
 
 
 def _own_figures(entry: Entry) -> list[Figure]:

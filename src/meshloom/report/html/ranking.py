@@ -1,5 +1,6 @@
 """Bars of time: a network's layers, and what would make a design faster."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from meshloom.report.document import Section
@@ -28,10 +29,15 @@ def layers(section: Section, panels: Mapping[int, int]) -> Figure:
         ]
         for row, design, *_ in entries[:MAX_LINES]
     ]
-    starved = [row.modeled_cycles for row in rows if row.limit == "dram"]
+    limits = Counter[str]()
+    for row in rows:
+        limits[limit_of(row)] += row.modeled_cycles
+    ((limit, spent),) = limits.most_common(1)
+    bound = sum(limit_of(row) == limit for row in rows)
     sentence = (
-        f"DRAM binds {len(starved):,} of {counted(len(rows), 'layer')}, with {sum(starved) / cycles:.0%} of the time."
+        f"The limit of {bound:,} of {counted(len(rows), 'layer')}, with {spent / cycles:.0%} of the time, is {limit}."
     )
+    sentence += " Choose a layer to see its floor plan and its stages."
     if between := section.total.reconfigure_cycles:
         sentence += f" Reconfiguring between layers takes {percent(100 * between / cycles)}."
     header = ["layer", "", "time", "of total", "of peak", "DRAM", "limit"]

@@ -124,6 +124,6 @@ def _together(marks: list[_Mark], ridge: float) -> str:
     low = [mark for mark in marks if mark.intensity and mark.intensity < ridge]
     share = sum(mark.row.time_us for mark in low) / sum(mark.row.time_us for mark in marks)
     return (
-        f"Left of the ridge at {brief(ridge)} multiply-adds a byte, DRAM bandwidth is the roof: that holds for "
+        f"Left of the ridge at {brief(ridge)} multiply-adds a byte, moving data sets the roof: that holds for "
         f"{len(low):,} of {counted(len(marks), 'layer')}, with {share:.0%} of their time."
     )

@@ -91,6 +91,6 @@ FLOAT_UNITS: dict[str, Callable[..., Any]] = {
     "round_fp32": float,
     "round_fp16": _ieee(np.float16),
     "round_bf16": _bfloat,
-    "itof": float,
+    "itof": lambda a: float(np.int64(a).astype(np.float32)),  # by way of a double it would round twice
 }
 """Each gives a double, which the word then rounds."""
