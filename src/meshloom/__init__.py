@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from meshloom.errors import CheckFailed as CheckFailed
     from meshloom.errors import MeshloomError as MeshloomError
     from meshloom.errors import Refused as Refused
+    from meshloom.hints import par as par
+    from meshloom.hints import place as place
     from meshloom.ir.gemm import Gemm as Gemm
     from meshloom.ir.precision import AccPolicy as AccPolicy
     from meshloom.ir.precision import Precision as Precision
@@ -37,6 +39,7 @@ _MODULES = {
     "design.design": "Design",
     "design.kernel": "Kernel KernelRole Launch",
     "errors": "BadInput CheckFailed MeshloomError Refused",
+    "hints": "par place",
     "ir.gemm": "Gemm",
     "ir.precision": "AccPolicy Precision",
     "ir.workload": "Dataflow",

@@ -99,11 +99,14 @@ class Scalar(Record, frozen=True):
     value: int | float
 
 
+Place = Literal["", "sram", "dram"]
+
+
 class ArrayVar(Record, frozen=True):
     """An array in row-major order. A local starts as zeros; a parameter with `writes_through` is an output.
 
     A `nonnegative` parameter supplies indexes that were taken never to count from the end. The user chose the
-    precision of one that `is_pinned`.
+    precision of one that `is_pinned`, and the `place` where it lives while the function runs.
     """
 
     name: str
@@ -113,6 +116,7 @@ class ArrayVar(Record, frozen=True):
     writes_through: bool = False
     nonnegative: bool = False
     is_pinned: bool = False
+    place: Place = ""
 
 
 class Result(Record, frozen=True):
@@ -135,6 +139,14 @@ class Source(Record, frozen=True):
     text: str
 
 
+class Hint(Record, frozen=True):
+    """What the user asks of the counted loops at `span`. The compiler chooses what is 0."""
+
+    span: Span
+    instances: int = 0
+    lanes: int = 0
+
+
 class Function(Node, frozen=True):
     """`sizes` names the scalar parameters whose value fixed a shape or a step, and so cannot change at run time.
 
@@ -150,3 +162,8 @@ class Function(Node, frozen=True):
     source: Source | None = None
     sizes: tuple[str, ...] = ()
     as_numpy: "Function | None" = None
+    hints: tuple[Hint, ...] = ()
+
+    @property
+    def is_hinted(self) -> bool:
+        return bool(self.hints) or any(array.place for array in self.arrays)

@@ -25,10 +25,12 @@ from meshloom.frontend.core.values import (
     kind_of,
     literal,
 )
+from meshloom.ir import walk
 from meshloom.ir.arguments import Argument, bind
 from meshloom.ir.array_shapes import distinct
-from meshloom.ir.function import Function, Result, Scalar, Source, Var
+from meshloom.ir.function import Function, Result, Scalar, Source, Var, While
 
+NOT_ONE_LOOP = "a loop with a hint must run all its iterations as one loop, and this one stops early or is unrolled"
 _MOST_READINGS = 40
 
 
@@ -154,4 +156,8 @@ def _settle(
 def _finished(reading: Reading) -> Function:
     function = reading.function()
     pairs = zip(function.results, reading.results, strict=True)
-    return replace(function, results=tuple(replace(result, infinity=read.infinity) for result, read in pairs))
+    results = tuple(replace(result, infinity=read.infinity) for result, read in pairs)
+    for loop in walk.loops(function.body):
+        if isinstance(loop, While) and loop.span in reading.code.hints:
+            raise BadInput(NOT_ONE_LOOP, loop.span)
+    return replace(function, results=results, hints=tuple(reading.code.hints.values()))

@@ -28,7 +28,7 @@ from meshloom.frontend.core.values import (
     literal,
 )
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, If, Scalar, Stmt, Var, While
+from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Hint, If, Scalar, Stmt, Var, While
 from meshloom.ir.ops import OPS
 
 MAX_OPERATIONS = 20_000  # statements and operations, once calls are inlined
@@ -58,6 +58,7 @@ class Code:
         self.copy: tuple[Hashable, ...] = ()  # tells apart the copies of unrolled code
         self.counters: dict[str, tuple[Expr, Expr, int]] = {}  # the start, stop and step of each
         self.operands: dict[Expr, Key] = {}  # the small operand that each load of a broadcast belongs to
+        self.hints: dict[Span, Hint] = {}
         self.marks: dict[str, Renewal] = {}
         self.scalars: dict[str, Scalar] = {}
         self.sizes: set[str] = set()

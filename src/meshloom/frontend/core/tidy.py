@@ -209,9 +209,15 @@ def _array(storage: Storage, shape: tuple[int, ...], nonnegative: bool = False) 
     else:
         precision = storage.precision or (Precision.Int8 if storage.element == "bool" else Precision.Int64)
     if storage.role != "parameter":
-        return ArrayVar(storage.name, precision, shape, "local")
+        return ArrayVar(storage.name, precision, shape, "local", place=storage.place)
     return ArrayVar(
-        storage.name, precision, shape, "parameter", storage.writes_through and storage.written, nonnegative
+        storage.name,
+        precision,
+        shape,
+        "parameter",
+        storage.writes_through and storage.written,
+        nonnegative,
+        place=storage.place,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from meshloom.errors import BadInput, Span
-from meshloom.ir.function import Const, Expr, Var
+from meshloom.ir.function import Const, Expr, Place, Var
 from meshloom.ir.ops import Kind
 from meshloom.ir.precision import Precision
 
@@ -82,6 +82,7 @@ class Storage:
     writes_through: bool = False
     has_rows: bool = False
     rows_are_ndarrays: bool = False
+    place: Place = ""
     version: int = 0
     generation: int = 0
 

@@ -141,6 +141,7 @@ class Slots:
             at.arrays.hint = name
             slot = at.allocate(tuple(map(Const, shape)), dtype)
             binding.value = at.value(slot)
+            _storage(binding).place = max((each.place for each in storages(value or ())), default="")
             if value is not None and (is_ndarray(value) or (isinstance(value, Number) and code.constant(value) == 0)):
                 at.renew(slot, at.of(value))
                 self._borrow(key, _storage(binding), value, at.span)

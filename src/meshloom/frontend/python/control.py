@@ -11,6 +11,7 @@ from functools import partial
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core import terms
+from meshloom.frontend.core.build import NOT_ONE_LOOP
 from meshloom.frontend.core.code import TooLarge
 from meshloom.frontend.core.values import (
     ChangesKind,
@@ -26,6 +27,7 @@ from meshloom.frontend.core.values import (
     literal,
     storages,
 )
+from meshloom.frontend.python import hinting
 from meshloom.frontend.python.carried import Slots
 from meshloom.frontend.python.effects import bound_names
 from meshloom.frontend.python.expressions import Expressions
@@ -110,8 +112,10 @@ class Control(Expressions):
     # Counted loops.
 
     def count(self, node: ast.For, span: Span) -> None:
-        at, code, over = Call(self.builder, span), self.code, self.sequence(node.iter)
+        at, code, over = Call(self.builder, span), self.code, self._iterable(node, span)
         is_straight = not leaves_early(node.body, ast.Break, ast.Continue)
+        if span in code.hints and not self._is_one_loop(node, over):
+            raise BadInput(NOT_ONE_LOOP, span)
         if is_straight and self._is_unrolled(node, over):
             for k, item in enumerate(at.items(over)):
                 self._iteration(node, item, k)
@@ -158,6 +162,24 @@ class Control(Expressions):
             else:
                 with self._joining(node):
                     code.count(hint, start, counted.stop, counted.step, iteration, span)
+
+    def _iterable(self, node: ast.For, span: Span) -> Value:
+        match node.iter:
+            case ast.Call(ast.Name() | ast.Attribute(ast.Name()) as func, args, named) if self._is_hint(func):
+                keywords = {str(keyword.arg): self.value(keyword.value) for keyword in named}
+                return Call(self.builder, span).bound(
+                    "par", hinting.hinted_loop, self.values(args, span, True), keywords
+                )
+        return self.sequence(node.iter)
+
+    def _is_hint(self, func: ast.expr) -> bool:
+        owner = self.value(func.value if isinstance(func, ast.Attribute) else func)
+        return isinstance(owner, Symbol) and self.value(func) in hinting.PAR
+
+    def _is_one_loop(self, node: ast.For, over: Value) -> bool:
+        is_product = isinstance(over, Symbol) and over.name == "itertools.product"
+        is_apart = self._is_unrolled(node, over) or self._remedy(node) == "peeled" or self._swap(node)
+        return not (is_product or is_apart or leaves_early(node.body, ast.Break))
 
     def _is_unrolled(self, node: ast.For, over: Value) -> bool:
         if self._remedy(node) == "unrolled":

@@ -62,7 +62,10 @@ class Call(CallSite):
                 known = [*FUNCTIONS, *SCALAR_FUNCTIONS, *numpy_source.names()]
                 raise self.error(f"there is no {name}; {suggest(name, known)}")
             raise self.error(f"this call of {name} is out of reach in a kernel; write it with loops and arithmetic")
-        function = FUNCTIONS.get(name) or getattr(Call, _BUILT_IN[name])
+        return self.bound(name, FUNCTIONS.get(name) or getattr(Call, _BUILT_IN[name]), args, keywords)
+
+    def bound(self, name: str, function: Callable[..., Value], args: list[Value], keywords: dict[str, Value]) -> Value:
+        """Calls the function, if it takes these arguments."""
         out = keywords.pop("out", NOTHING) if "out" not in signature(function).parameters else NOTHING
         try:
             signature(function).bind(self, *args, **keywords)
