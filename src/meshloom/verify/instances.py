@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Const, Expr, For, Function, If, Load, Stmt, Var
+from meshloom.ir.record import Record
 from meshloom.verify.findings import Undecided, require
 
 Sum = dict[str, int]
@@ -158,7 +159,7 @@ def changed(before: Function, after: Function) -> tuple[range, range, tuple[Stmt
     )
     require(same, "a transformation changes what the function takes or gives")
     olds, news = ({array.name: array for array in side.arrays} for side in (before, after))
-    taken = scalar_uses(before.body)[0] | walk.writes(before.body) | {each.name for each in before.results}
+    taken = mentioned(before)
     for name in olds.keys() | news.keys():
         array = olds.get(name) or news[name]
         is_scratch = array.role == "local" and not array.writes_through
@@ -185,3 +186,23 @@ def needed(function: Function, rest: tuple[Stmt, ...]) -> set[str]:
     returned = {name for result in function.results for name in (result.name, result.length) if name}
     given = {array.name for array in function.arrays if array.role == "parameter" or array.writes_through}
     return exposed | (returned - assigned) | given | {part.array for part in parts if isinstance(part, Load)}
+
+
+def mentioned(function: Function) -> set[str]:
+    """Every name that a function has."""
+    everything = list(walk.statements(function.body))
+    names = walk.writes(function.body) | walk.reads(
+        *(operand for each in everything for operand in walk.operands(each))
+    )
+    names |= {each.var for each in everything if isinstance(each, For)} | {each.name for each in function.arrays}
+    return names | {each.name for each in function.scalars} | {each.name for each in function.results}
+
+
+def shape_of(node: object, renamed: Mapping[str, str] | None = None) -> object:
+    """A statement or an expression without its places in the source, for comparing, with some variables `renamed`."""
+    if isinstance(node, Var):
+        return (renamed or {}).get(node.name, node.name), node.kind
+    if isinstance(node, Record):
+        fields = (getattr(node, name) for name in node.__struct_fields__ if name != "span")
+        return type(node), [shape_of(field, renamed) for field in fields]
+    return [shape_of(each, renamed) for each in node] if isinstance(node, tuple) else repr(node)

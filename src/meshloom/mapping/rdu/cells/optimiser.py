@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import ceil, inf, prod
 from typing import Any, NamedTuple
 
@@ -10,14 +10,16 @@ from msgspec.structs import replace
 
 from meshloom.analysis import variables
 from meshloom.analysis.polyhedra import Polyhedra
+from meshloom.analysis.trip_counts import TripCounter
 from meshloom.errors import BadInput, Refused
-from meshloom.ir.function import ArrayVar, For, Function, Stmt
+from meshloom.ir import walk
+from meshloom.ir.function import Apply, ArrayVar, For, Function, Stmt, While
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.mapping.rdu.cells.phases import cost, phases
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.search import ROOM, Search
-from meshloom.transform.loops import unrolling
+from meshloom.transform.loops import blocks, unrolling
 from meshloom.transform.loops.reschedule import reschedules
 from meshloom.transform.loops.schedules import Outline
 
@@ -29,6 +31,7 @@ _FACTORS = (3, 7, 11)
 _SHORT = 8
 """A loop of up to this many iterations is unrolled whole."""
 _MOST_SWEEPS = 16
+_MANY_BLOCKS = 64
 
 
 class Variant(NamedTuple):
@@ -65,7 +68,12 @@ class Optimiser:
         self._fuse()
 
     def posed(self, function: Function) -> CellsProblem:
-        return CellsProblem(function, self._problem.target, self._problem.options, self._args, self._problem.width)
+        """A scan's sums wrap at 64 bits."""
+        parts = walk.parts(*(operand for each in walk.statements(function.body) for operand in walk.operands(each)))
+        wraps = any(isinstance(part, Apply) and part.op == "wadd" for part in parts)
+        return CellsProblem(
+            function, self._problem.target, self._problem.options, self._args, 0 if wraps else self._problem.width
+        )
 
     def _cost(self, function: Function, start: int, stop: int) -> float:
         with suppress(Refused, BadInput):
@@ -73,8 +81,7 @@ class Optimiser:
         return inf
 
     def _after(self, before: Variant, *steps: Rewrite) -> Variant:
-        function = steps[-1].result
-        assert isinstance(function, Function)
+        function = _result(steps[-1])
         stop = before.stop + len(function.body) - len(before.function.body)
         found = Variant(function, (*before.steps, *steps), before.start, stop, self._cost(function, before.start, stop))
         if found.cost * LEAST_GAIN >= before.cost:
@@ -96,15 +103,42 @@ class Optimiser:
         if plain.cost < self._least:
             return
         found = [plain, *(self._after(plain, step) for step in reschedules(function, place, place + 1, self._chip))]
+        found += self._in_blocks(plain) if min(each.cost for each in found) > plain.cost / 4 else ()
         found.sort(key=lambda each: each.cost)
         for base in found[:2]:
             found += self._unrolled(base) if base.cost < 4 * found[0].cost else ()
         self._keep(plain, [*found, *self._pipelined(plain)])
 
+    def _in_blocks(self, plain: Variant) -> Iterator[Variant]:
+        """For a loop that sums into arrays, with and without interleaving; or one that keeps a running total."""
+        function, place, problem = plain.function, plain.start, self._problem
+        loop, ordered = function.body[place], problem.options.ordered_floats
+        assert isinstance(loop, For)
+        arrays, count = blocks.summed_arrays(function, loop, ordered), len(blocks.values_of(function, loop))
+        memory = problem.target.pmu.kib * 1024
+        streamed = max((_bytes(each) for each in function.arrays if each.name in _arrays(loop)), default=0)
+        most = max(_MANY_BLOCKS, 4 * streamed // memory)
+        for width in (1, problem.lanes * (1 if walk.loops(loop.body) else 2)) if arrays else ():
+            largest = max(map(_bytes, arrays)) * width
+            many = largest * most < count * 8
+            cut = blocks.blocked(function, place, blocks.Blocking(most if many else self._chip.instances, width))
+            if cut and largest * 2 <= memory:
+                apart = blocks.privatised(_result(cut), place, arrays, width > 1)
+                scratch = blocks.with_own_scratch(_result(apart), place, width > 1)
+                yield self._after(plain, cut, apart, *filter(None, [scratch]))
+        at = next(blocks.running_totals(loop.body, ordered), None)
+        wide = Precision.Int64 in problem.target.precisions
+        if at is not None and wide and (cut := blocks.blocked(function, place, blocks.Blocking(most))):
+            yield self._after(plain, cut, blocks.scanned(_result(cut), place, at))
+
     def _unrolled(self, base: Variant) -> Iterator[Variant]:
         """Ever further, while that pays."""
         nest, best = Polyhedra(base.function, base.start, base.stop), base.cost
-        lengths = {loop: unrolling.length(loop) for loop in unrolling.gathering_loops(nest)}
+        counter, everything = TripCounter(base.function, {}), list(walk.statements(base.function.body))
+        numbers = list(accumulate(isinstance(each, For | While) for each in everything))
+        work = {loop: counter.of(numbers[loop.place] - 1).total() for piece in nest.pieces for loop in piece.loops}
+        busy = (loop for loop in unrolling.gathering_loops(nest) if work[loop] * 10 > max(work.values()))
+        lengths = {loop: unrolling.length(loop) for loop in busy}
         tried = None
         for most in _FACTORS:
             factors = {loop: _factor(length, most) for loop, length in lengths.items()}
@@ -132,9 +166,8 @@ class Optimiser:
         for factor in {min(range(2, limit + 1), key=lambda each: sum(divmod(count, each))) for limit in limits}:
             if (first := unrolling.pipelined(nest, factor)) is None:
                 return
-            assert isinstance(first.result, Function)
-            place = plain.start + len(first.result.body) - len(plain.function.body) - bool(count % factor)
-            if second := next(reschedules(first.result, place, place + 1, self._chip), None):
+            place = plain.start + len(_result(first).body) - len(plain.function.body) - bool(count % factor)
+            if second := next(reschedules(_result(first), place, place + 1, self._chip), None):
                 yield self._after(plain, first, second)
 
     def _fuse(self) -> None:
@@ -149,6 +182,11 @@ class Optimiser:
                 reschedules(function, first, second + 1, self._chip, fusing=True) if plain.cost > self._least else ()
             ):
                 self._keep(plain, [self._after(plain, step)])
+
+
+def _result(step: Rewrite) -> Function:
+    assert isinstance(step.result, Function)
+    return step.result
 
 
 def _factor(length: int | None, most: int) -> int:

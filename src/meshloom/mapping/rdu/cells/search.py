@@ -254,10 +254,17 @@ class Search:
 
     def _finest(self, choice: Choice) -> list[tiling.Level]:
         """The choice's levels with their smallest chunks, or none if it has no tiles. An outer level whose stores
-        keep it in order stays whole. Lanes and bursts are wasted only to give each instance of --par a tile."""
+        keep it in order stays whole. Bursts are wasted only to make a tile fit a memory unit, and lanes only to
+        give each instance of --par a tile."""
         levels = self.chain[: len(choice.tile)] if len(self.chain) >= len(choice.tile) else []
         whole = self._in_order(levels)
         sizes = {at: self._grain(level, choice.lanes) for at, level in enumerate(levels) if level not in whole}
+        narrow = {at: min(size, self._lanes_of(levels[at], choice.lanes)) for at, size in sizes.items()}
+        trials = (
+            [level._replace(size=each.get(at, level.size)) for at, level in enumerate(levels)]
+            for each in (sizes, narrow)
+        )
+        sizes = narrow if not self._fits(next(trials), []) and self._fits(next(trials), []) else sizes
         while True:
             finest = [level._replace(size=sizes.get(at, level.size)) for at, level in enumerate(levels)]
             if any(tiling.splits(finest, self.problem.options.par or 1)) or max(sizes.values(), default=1) == 1:
@@ -285,9 +292,12 @@ class Search:
     def _shares_out(self, levels: list[tiling.Level], finest: list[tiling.Level], par: int) -> bool:
         return any(tiling.splits(levels, par)) and self._fits(levels, finest)
 
+    def _lanes_of(self, level: tiling.Level, lanes: dict[int, int]) -> int:
+        return lcm(*(lanes.get(loop.number, 1) for loop in level.loops))
+
     def _grain(self, level: tiling.Level, lanes: dict[int, int]) -> int:
         """The least chunk that wastes neither lanes nor bursts."""
-        grain = lcm(*(lanes.get(loop.number, 1) for loop in level.loops))
+        grain = self._lanes_of(level, lanes)
         burst = self.problem.target.dram.burst_bytes // 4
         steps = (
             abs(each.index[-1].coefficient(loop.index)) for each in self.found if each.index for loop in level.loops
