@@ -16,7 +16,7 @@ from meshloom.ir.graph import Call
 from meshloom.ir.workload import Options
 from meshloom.transform.raising import raise_function
 from meshloom.verify.findings import Findings, Refuted, Undecided
-from meshloom.verify.rewrites import raising
+from meshloom.verify.rewrites import raising, unrolling
 
 _rng = np.random.default_rng(0)
 ARGS = {name: _rng.uniform(-1, 1, (6, 6)).astype(np.float32) for name in "abc"} | {"n": 5, "alpha": 1.5}
@@ -131,7 +131,7 @@ def agrees(source, graph):
 
 @pytest.mark.parametrize("body", KERNELS)
 def test_a_kernel_is_raised_and_proved(body):
-    source, step, _ = raise_function(function(body), ordered=False)
+    source, (step,), _ = raise_function(function(body), ordered=False)
     kinds = [2 if isinstance(node, Call) else 0 if node.is_contraction else 1 for node in step.result.nodes]
     assert tuple(map(kinds.count, range(3))) == KERNELS[body]
     raising.check(source, step, Options(), Findings())
@@ -143,12 +143,29 @@ def test_a_recurrence_is_declined_with_its_line():
     assert span.line == 4 and "recurrence" in reason
 
 
+def raises_provably(body, ordered):
+    source, (step,), _ = raise_function(function(body), ordered)
+    return proves(source, step, ordered=True)
+
+
+def test_a_time_loop_is_unrolled_so_that_its_nests_can_be_raised():
+    body = f"\nfor t in range(n - 2):{indent(OVERWRITES + SWAP.replace('t ', 'v ').replace('= t', '= v'), '    ')}"
+    assert raise_function(function(body), False, loops=11).declined
+    source, (unrolled, raised), declined = raise_function(function(body), False, loops=12)
+    assert not declined and raised.result.macs == 3 * 216 and agrees(source, raised.result)
+    assert proves(unrolled.result, raised)
+    unrolling.check(source, unrolled, Options(), Findings())
+    for wrong in (unrolled.result.body[:-1], unrolled.result.body[::-1], unrolled.result.body * 2):
+        with pytest.raises(Refuted):
+            unrolling.check(source, put(unrolled, ("result", "body"), wrong), Options(), Findings())
+
+
 def test_ordered_floats_are_kept_in_order():
     assert raise_function(function(OVERWRITES), ordered=True).graph.macs == 216
     assert raise_function(function(ADDS), ordered=True).graph.macs == 0
-    assert proves(*raise_function(function(OVERWRITES), ordered=True)[:2], ordered=True)
+    assert raises_provably(OVERWRITES, ordered=True)
     for body in (ADDS, SCALES.replace("*= 0.5", "= 0.0")):
-        assert not proves(*raise_function(function(body), ordered=False)[:2], ordered=True)
+        assert not raises_provably(body, ordered=False)
 
 
 @pytest.mark.parametrize(
@@ -167,13 +184,13 @@ def test_ordered_floats_are_kept_in_order():
     ],
 )
 def test_another_source_is_not_proved(body, old, new):
-    source, step, _ = raise_function(function(body), ordered=False)
+    source, (step,), _ = raise_function(function(body), ordered=False)
     assert not proves(replace(function(body.replace(old, new)), sizes=source.sizes), step)
 
 
 @pytest.mark.parametrize("body", KERNELS)
 def test_a_changed_graph_is_proved_only_if_it_gives_the_same_values(body):
-    source, step, _ = raise_function(function(body), ordered=False)
+    source, (step,), _ = raise_function(function(body), ordered=False)
     others = {"fadd": "fmul", "fmul": "fadd", "a": "b", "b": "a", "c": "a", "reduce": "parallel", "inout": "input"}
     refused = 0
     fields = (
@@ -222,7 +239,7 @@ def check_random(seed):
     """Whether anything was raised."""
     ordered = seed % 4 == 0
     try:
-        source, step, _ = raise_function(function(random_body(seed)), ordered)
+        source, (step,), _ = raise_function(function(random_body(seed)), ordered)
         evaluate(source, ARGS)
     except MeshloomError:
         return False

@@ -6,10 +6,16 @@ from typing import Any
 import click
 
 from meshloom.cli import options
+from meshloom.cli.llm import llm
 from meshloom.cli.sweep import sweep
 
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 _what_if = click.option("--what-if", is_flag=True, help="Map again with each of the chip's resources doubled.")
+_show = click.option(
+    "--show",
+    type=click.Choice(["graph", "loops", "design"], case_sensitive=False),
+    help="Also print that form of the program, and the transformations applied and declined.",
+)
 _output = click.option(
     "-o", "--output", type=_FOLDER, metavar="DIR", help="Write design.json, report.json and report.html here."
 )
@@ -18,6 +24,7 @@ _output = click.option(
 @click.command("map")
 @options.compiling
 @_what_if
+@_show
 @_output
 @options.force
 def map_(**given: Any) -> None:
@@ -34,6 +41,7 @@ def map_(**given: Any) -> None:
 @click.command()
 @options.compiling
 @_what_if
+@_show
 @_output
 @options.force
 def simulate(**given: Any) -> None:
@@ -107,4 +115,4 @@ def targets(name: str | None, changes: dict[str, str], as_json: bool) -> None:
         click.echo("\n".join(f"{each.name:17}{each.family:8}{each.description}" for each in found))
 
 
-COMMANDS = [map_, simulate, emit, verify, run_, sweep, targets]
+COMMANDS = [map_, simulate, emit, verify, run_, llm, sweep, targets]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
@@ -15,8 +15,11 @@ from meshloom.pipeline import Result
 from meshloom.report.document import SCHEMA, Report
 from meshloom.report.text import summary, verdict
 
+if TYPE_CHECKING:
+    from meshloom.report.forms import Form
 
-def report(simulate: bool, output: Path | None, force: bool, as_json: bool, **given: Any) -> None:
+
+def report(simulate: bool, show: "Form | None", output: Path | None, force: bool, as_json: bool, **given: Any) -> None:
     progress.show()
     if output:
         from meshloom.report.files import REPORTS, save
@@ -25,6 +28,8 @@ def report(simulate: bool, output: Path | None, force: bool, as_json: bool, **gi
         Output(output, force=force).check("report", REPORTS)
     document, sources = Report(), set()
     for result, name in _compiled(**given):
+        if show:
+            click.echo(f"{result.show(show)}\n", err=as_json)
         section = (result.simulate() if simulate else result).section
         document.sections.append(section.named(name) if name else section)
         sources.update(result.sources)

@@ -16,6 +16,9 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
 from meshloom.target.families import AnyTarget
 
+MAX_UNROLLED, MAX_UNROLLED_PRODUCTS = 8192, 256
+"""The most loops that unrolling may make: on a chip that runs no loops, and where it only lays products bare."""
+
 
 def designed(workload: Workload, target: AnyTarget, options: Options, args: Mapping[str, Any]) -> Design:
     chip = families.family(target)
@@ -56,8 +59,11 @@ def _is_one_group(graph: Graph, chip: families.Family[Any]) -> bool:
 
 def _may_multiply(function: Function) -> bool:
     """A product of matrices is three loops deep. Looking first saves loading the graph's modules."""
-    outer = (loop for loop in function.body if isinstance(loop, For))
-    return len(function.arrays) > 1 and any(walk.loops(inner.body) for loop in outer for inner in walk.loops(loop.body))
+    return len(function.arrays) > 1 and _depth(function.body) > 2
+
+
+def _depth(body: walk.Body) -> int:
+    return max((1 + _depth(loop.body) for loop in body if isinstance(loop, For)), default=0)
 
 
 def _as_operations(function: Function, target: AnyTarget, options: Options, args: Mapping[str, Any]) -> Design:
@@ -67,11 +73,11 @@ def _as_operations(function: Function, target: AnyTarget, options: Options, args
 
     formats = [target.usual_precision, *(array.precision for array in function.arrays if array.is_pinned)]
     widest = max(formats, key=lambda precision: precision.bits)
-    source, step, declined = raise_function(function, options.ordered_floats, widest)
+    source, steps, declined = raise_function(function, options.ordered_floats, widest, MAX_UNROLLED)
     for span, reason in declined:
         message = f"{span}: {target.name} runs only operations on whole arrays, and here {reason}"
         raise Refused(message, ["Workload(Loop)"]).at(span)
-    return map_graph(source, [step], target, options, args)
+    return map_graph(source, steps, target, options, args)
 
 
 def _with_products(function: Function, target: AnyTarget, options: Options, args: Mapping[str, Any]) -> Design:
@@ -79,13 +85,16 @@ def _with_products(function: Function, target: AnyTarget, options: Options, args
     from meshloom.transform.raising import raise_function
 
     chip, raised = families.family(target), raise_function(function, options.ordered_floats)
+    kept = (node.callee for node in raised.graph.nodes if isinstance(node, Call))
+    if any(_depth(callee.body) > 3 for callee in kept if isinstance(callee, Function)):
+        raised = raise_function(function, options.ordered_floats, loops=MAX_UNROLLED_PRODUCTS)
     declined = [f"raising line {span.line}: {reason}" for span, reason in raised.declined]
     found = []
     if any(isinstance(node, Operation) and node.macs and len(node.iterators) > 2 for node in raised.graph.nodes):
         from meshloom.pipeline.graphs import map_graph
 
         try:
-            found.append(map_graph(raised.source, [raised.step], target, options, args))
+            found.append(map_graph(raised.source, raised.steps, target, options, args))
         except Refused as refusal:
             if options.dataflow:
                 raise

@@ -34,7 +34,7 @@ class VendorRuntime(Record, frozen=True):
 
     It `fuses` one operator with its element-wise epilogue, or a whole layer into one configuration. Its kernels take
     longer than ours by the shares `streaming` where memory limits them, and `multiplying` where compute does. A launch
-    takes at least `dispatch_us`. After each step the host spends `host_us`, or `first_token_us` after a prompt,
+    adds `dispatch_us`. After each step the host spends `host_us`, or `first_token_us` after a prompt,
     and `logit_ns` on each logit. A collective starts in `collective_us`, spends `hop_us` on each hop, and reaches the
     share `link_share` of the links' rate.
     """

@@ -21,6 +21,7 @@ from meshloom.ir.walk import Body
 from meshloom.transform.raising.nests import NestReader, RegionWrite
 from meshloom.transform.raising.operations import OperationWriter
 from meshloom.transform.raising.values import ElementPlace, NestValue, NestValues, NotRegular, Version
+from meshloom.transform.unrolling import unroll
 
 
 class Raised(NamedTuple):
@@ -28,13 +29,13 @@ class Raised(NamedTuple):
     place and the reason for each run of statements that stays a call."""
 
     source: Function
-    step: Rewrite
+    steps: list[Rewrite]
     declined: list[tuple[Span, str]]
 
     @property
     def graph(self) -> Graph:
-        assert isinstance(self.step.result, Graph)
-        return self.step.result
+        assert isinstance(self.steps[-1].result, Graph)
+        return self.steps[-1].result
 
 
 class _Kept(NamedTuple):
@@ -44,10 +45,27 @@ class _Kept(NamedTuple):
     versions: frozenset[Version]
 
 
-def raise_function(function: Function, ordered: bool, floats: Precision = Precision.Fp32) -> Raised:
-    """With `ordered`, no float sum changes its order. `floats` is the format of the variables that become tensors."""
+def raise_function(function: Function, ordered: bool, floats: Precision = Precision.Fp32, loops: int = 0) -> Raised:
+    """With `ordered`, no float sum changes its order. `floats` is the format of the variables that become tensors.
+
+    Loops round whole nests are unrolled if that leaves nothing unraised, and no more than so many `loops`.
+    """
     fixed = variables.sizing(function)
-    function = replace(function, sizes=tuple(dict.fromkeys([*function.sizes, *fixed])))
+    source = replace(function, sizes=tuple(dict.fromkeys([*function.sizes, *fixed])))
+    first = raised = _raise(source, fixed, ordered, floats)
+    steps: list[Rewrite] = []
+    while raised.declined:
+        calls = (node.callee for node in raised.graph.nodes if isinstance(node, Call))
+        kept = [statement for callee in calls if isinstance(callee, Function) for statement in callee.body]
+        if not (step := unroll(raised.source, kept, loops)):
+            return first
+        assert isinstance(step.result, Function)
+        steps.append(step)
+        raised = _raise(step.result, fixed, ordered, floats)
+    return Raised(source, [*steps, *raised.steps], [])
+
+
+def _raise(function: Function, fixed: dict[str, int], ordered: bool, floats: Precision) -> Raised:
     values = NestValues(ordered)
     reader = NestReader(function, values, fixed)
     pieces, declined = _pieces(function, reader)
@@ -58,7 +76,7 @@ def raise_function(function: Function, ordered: bool, floats: Precision = Precis
         graph, declined = _graph(function, [_Kept(function.body, frozenset())], writer()), [(reason.span, str(reason))]
     counts = Counter("contraction" if node.macs else "operation" for node in graph.nodes if isinstance(node, Operation))
     notes = tuple(f"{count} {noun}{'s' * (count > 1)} from {function.name}" for noun, count in counts.items())
-    return Raised(function, Rewrite("raising", graph, notes), declined)
+    return Raised(function, [Rewrite("raising", graph, notes)], declined)
 
 
 def _segments(function: Function) -> Iterator[Body]:
@@ -76,11 +94,12 @@ def _segments(function: Function) -> Iterator[Body]:
 
 def _pieces(function: Function, reader: NestReader) -> tuple[list[RegionWrite | _Kept], list[tuple[Span, str]]]:
     pieces, declined = list[RegionWrite | _Kept](), []
-    for body in _segments(function):
+    segments = list(_segments(function))
+    for number, body in enumerate(segments, 1):
         versions, known = dict(reader.versions), dict(reader.variables)
         try:
             writes = reader.read(body)
-            if body[-1] is function.body[-1]:
+            if number == len(segments):
                 returned = (name for name in variables.returned(function) if name in walk.writes(body))
                 writes += [RegionWrite((name, 0), Affine(), reader.variable(name), body[-1].span) for name in returned]
             pieces += writes
@@ -141,7 +160,7 @@ def _graph(function: Function, pieces: Sequence[RegionWrite | _Kept], writer: Op
     private = {name for name, tensor in tensors.items() if tensor.role == "temporary" and users[name] == 1}
     for number, piece in enumerate(pieces):
         if isinstance(piece, _Kept):
-            nodes.append(_call(function, piece.body, private))
+            nodes.append(_call(function, piece.body, private, last=number == len(pieces) - 1))
             continue
         name = piece.version[0]
         if name not in tensors:
@@ -186,7 +205,7 @@ def _tensor(function: Function, array: ArrayVar) -> Tensor:
     return Tensor(array.name, array.precision, array.shape, role)
 
 
-def _call(function: Function, body: Body, private: set[str]) -> Call:
+def _call(function: Function, body: Body, private: set[str], last: bool) -> Call:
     """An array that only these statements use stays their own, so that it need never leave the chip."""
     stored, touched = variables.stored(body), _arrays(_Kept(body, frozenset()))
     arrays = tuple(
@@ -194,7 +213,6 @@ def _call(function: Function, body: Body, private: set[str]) -> Call:
         for array in function.arrays
         if array.name in touched
     )
-    last = body[-1] is function.body[-1]
     results = tuple(Result(name) for name in variables.returned(function) if last and name in walk.writes(body))
     callee = Function(function.name, function.scalars, arrays, body, results, sizes=function.sizes)
     reads = {array.name: array.name for array in arrays if array.role == "parameter"}
