@@ -13,8 +13,8 @@ def f(a, b, c):
 @pytest.mark.parametrize(
     ("form", "words"),
     [
-        ("graph", ["contraction of 262,144 points", "= fadd over (a[64*i0 + k2] * b[i1 + 64*k2])", "call line 3("]),
-        ("loops", ["part for line 3", "for i in range(1, 64)"]),
+        ("graph", ["contraction of 262,144 points", "= fadd over (a[64*i0 + k2] * b[i1 + 64*k2])", "call line 4("]),
+        ("loops", ["part for line 4", "for i in range(1, 64)"]),
         ("design", ["region GemmSchedule(", "wait token of", "buffer "]),
     ],
 )

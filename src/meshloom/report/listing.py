@@ -110,7 +110,11 @@ def _operation(operation: Operation) -> Iterator[str]:
         names[read.name] = _read(read, iterators, names)
     box = ", ".join(f"{name} < {size}" for name, size in zip(iterators, operation.sizes, strict=True))
     work = "contraction" if operation.is_contraction else operation.operator or "operation"
-    yield f"{operation.name}: {work} of {prod(operation.sizes):,} points" + f", for {box}" * bool(box)
+    yield (
+        f"{operation.name}: " * bool(operation.name)
+        + f"{work} of {prod(operation.sizes):,} points"
+        + f", for {box}" * bool(box)
+    )
     *steps, last = operation.body
     yield from (f"  {step.target.name} = {_expression(step.value, names)}" for step in steps)
     value = _expression(last.value, names)
