@@ -36,7 +36,7 @@ def formats(text: str) -> str | dict[str, str]:
 
 
 def _argument(text: str) -> Any:
-    if text.lower().endswith(".npy"):
+    if text.lower().endswith(".npy") or re.fullmatch(r"[A-Za-z][\w.]*\s*\[[^\]]*\]", text):
         return text
     try:
         if not isinstance(value := json.loads(text.lower() if text.lower() in ("true", "false") else text), str):
@@ -50,7 +50,7 @@ def _argument(text: str) -> Any:
             return number(text)
         except ValueError:
             continue
-    raise ValueError(f"'{text[:80]}' is not a number, a JSON list or a .npy file")
+    raise ValueError(f"'{text[:80]}' is not a number, a JSON list, a .npy file or a shape such as float32[64,32]")
 
 
 def _listed(items: Iterable[str]) -> list[str]:
@@ -91,7 +91,7 @@ changes = _option(
 program = _all(
     _option("--fn", metavar="NAME", help="The function, where the file has several."),
     _option("--arg", "args", multiple=True, read=lambda items: pairs(items, _argument), metavar="NAME=VALUE",
-            help="An argument: a number, a JSON list or a .npy file."),
+            help="An argument: a number, a JSON list, a .npy file, or a shape as in float32[64,32]."),
 )  # fmt: skip
 
 several_chips = _all(

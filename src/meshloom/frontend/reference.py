@@ -11,6 +11,7 @@ from meshloom.frontend.functions import check_size, choose, read_function
 from meshloom.interp.evaluate import evaluate
 from meshloom.interp.function_reference import numpy_outcome
 from meshloom.interp.outcome import Outcome
+from meshloom.ir.array_shapes import seeded
 from meshloom.ir.function import Function, Source
 from meshloom.ir.limits import MAX_STEPS, digits
 
@@ -34,6 +35,7 @@ def run_source(
 ) -> None:
     """Runs Main, or a function, and gives `show` each line that it prints and then what it returns."""
     check_size(source)
+    args = seeded(args, 0)
     with progress.step(f"running {source.file}"):
         if source.language == "python":
             _run_python(read_function(source, fn, args), args, show, patient)
