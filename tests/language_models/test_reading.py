@@ -4,6 +4,7 @@ import struct
 from pathlib import Path
 
 import pytest
+from support.command import meshloom as command
 
 import meshloom
 from meshloom.errors import BadInput, Refused
@@ -84,3 +85,13 @@ def test_decoding_streams_each_weight_once(tmp_path):
     result = meshloom.llm(config(tmp_path, LLAMA_8B), "wormhole", dtype="bfp8", prompt=32, generate=32)
     assert result.dram_bytes_per_step < result.weight_bytes < 8.6e9 and 60 < result.pct_of_roofline < 100
     assert result.kv_bytes == 64 * 32 * 2 * 1024 * 17 / 16 and result.generated is None
+
+
+def test_the_command_and_a_sweep_agree_and_a_larger_batch_trades_latency_for_throughput(tmp_path):
+    model = config(tmp_path, MODELS["llama"]["config"])
+    row = command(f"llm {model} -t wormhole --batch 64 --chips 2 --prompt 8 --generate 8 --json").json["llm"]
+    assert row["tokens_per_s"] == pytest.approx(64 * row["tokens_per_s_per_user"]) and row["shown"] == "design"
+    swept = command(f"sweep {model} -t wormhole --chips 2 --vary batch=1,64 --prompt 8 --generate 8 --json").json
+    few, many = swept["rows"]
+    assert many["tokens_per_s"] == row["tokens_per_s"] > few["tokens_per_s"] and sorted(swept["pareto"]) == [0, 1]
+    assert "does not apply" in command("sweep gemm:8x8x8 --vary prompt=1,2").err

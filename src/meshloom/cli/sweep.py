@@ -20,6 +20,7 @@ from meshloom.errors import BadInput, CheckFailed
     help="An option's name or a --set key, and its values. Repeat it for every combination.",
 )
 @options.compiling
+@options.language_model
 @click.option(
     "-o",
     "--output",

@@ -25,7 +25,7 @@ class Point(msgspec.Struct, frozen=True, kw_only=True):
     """One combination of a sweep. Every figure is modelled; a point that did not map has none, and a `reason`.
 
     For a network, the units and the SRAM in use are the most that any layer takes, and `notes` say what its
-    figures leave out.
+    figures leave out. The last four fields are a language model's, whose time is that of a step of decoding.
     """
 
     point: int
@@ -53,6 +53,10 @@ class Point(msgspec.Struct, frozen=True, kw_only=True):
     energy_uj: float | None = None
     power_w: float | None = None
     area_mm2: float | None = None
+    ttft_ms: float | None = None
+    tokens_per_s_per_user: float | None = None
+    tokens_per_s: float | None = None
+    joules_per_token: float | None = None
 
     @property
     def label(self) -> str:
@@ -103,10 +107,11 @@ class Sweep:
 
     @cached_property
     def front(self) -> list[Point]:
-        """The points that no other beats without costing more, the fastest first. Of equal points, the first counts."""
+        """The points that no other beats without costing more, the fastest first. Of equal points, the first counts.
+        A language model's point is also kept for making more tokens a second."""
         kept: dict[Costs, Point] = {}
         for point in sorted(self.mapped, key=lambda point: (point.time_us, self.costs(point))):
-            costs = self.costs(point)
+            costs = (*self.costs(point), -(point.tokens_per_s or 0))
             if costs not in kept and not any(all(map(le, other, costs)) for other in kept):
                 kept[costs] = point
         return list(kept.values())
@@ -127,10 +132,14 @@ class Sweep:
             units, sram, gbps, *_ = self.costs(point)
             figures = [duration(point.time_us or 0), f"{units:,}", size(sram), f"{gbps:,g}"]
             figures += [(joules if name == "energy_uj" else area)(getattr(point, name)) for name in self.priced]
-            figures.append(point.bound or "")
+            figures += (
+                [duration(1e3 * (point.ttft_ms or 0)), f"{point.tokens_per_s:,.0f}"] if tokens else [point.bound or ""]
+            )
             return [*map(str, point.settings.values()), *figures]
 
-        return [*self.keys, "time", *self.cost_names, "bound"], [line(point) for point in self.front]
+        tokens = any(point.tokens_per_s for point in self.front)
+        last = ("first token", "tokens a second") if tokens else ("bound",)
+        return [*self.keys, "time", *self.cost_names, *last], [line(point) for point in self.front]
 
     def to_dataframe(self) -> Any:
         """A row for each point, with a column for each key and `on_front` for the Pareto front."""

@@ -15,6 +15,7 @@ from meshloom.errors import BadInput, suggest
 from meshloom.ir.workload import Options
 from meshloom.jobs import LOADING
 from meshloom.report.sweep import Setting
+from meshloom.sweeps.models import MODEL_OPTIONS
 from meshloom.target.base import Target
 
 MAX_POINTS = 10_000
@@ -22,7 +23,7 @@ MAX_POINTS = 10_000
 _BY_NAME = {"arg": "args", "dim": "dims", "tier": "tier", "dtype": "dtype"}
 """A key such as tier.A varies one entry of a keyword."""
 _NOT_VARIED = ("args", "dims", "sites", "reserved", "name", "description", "provenance")
-_OPTIONS = [name for name in (*Options.__struct_fields__, *LOADING) if name not in _NOT_VARIED]
+_OPTIONS = [name for name in (*Options.__struct_fields__, *LOADING, *MODEL_OPTIONS) if name not in _NOT_VARIED]
 
 
 class Axis(NamedTuple):

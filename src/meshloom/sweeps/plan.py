@@ -20,6 +20,7 @@ from meshloom.ir.workload import Options
 from meshloom.jobs import LOADING
 from meshloom.report.sweep import Setting
 from meshloom.sweeps.axes import Axis, axis, listed
+from meshloom.sweeps.models import MODEL_OPTIONS, ModelJob, check_keywords, is_model, read_model
 from meshloom.target.base import Target
 from meshloom.target.families import AnyTarget
 from meshloom.target.load import load_target, preset_names
@@ -29,12 +30,13 @@ MAX_TRIES = 64
 """A value is bad input if it is invalid in this many points, drawn from those that have it."""
 
 TargetName = str | Path | Target
+SweptJob = jobs.Job | ModelJob
 Choice = tuple[int, ...]
 """The number of a value on each axis."""
 
 
 class Request(NamedTuple):
-    job: jobs.Job
+    job: SweptJob
     target: AnyTarget
     options: dict[str, Any]
 
@@ -51,15 +53,15 @@ class Plan:
     targets: tuple[AnyTarget, ...]
     changes: dict[str, Any]
     keywords: dict[str, Any]
-    loaded: dict[Choice, jobs.Job | BadInput]
+    loaded: dict[Choice, SweptJob | BadInput]
 
     @property
     def name(self) -> str:
-        return next(_name(job) for job in self.loaded.values() if isinstance(job, jobs.Job))
+        return next(_name(job) for job in self.loaded.values() if not isinstance(job, BadInput))
 
     @property
     def sources(self) -> set[Path]:
-        return {path for job in self.loaded.values() if isinstance(job, jobs.Job) for path in job.sources}
+        return {path for job in self.loaded.values() if not isinstance(job, BadInput) for path in job.sources}
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -84,7 +86,7 @@ class Plan:
         """The workload's and the target's."""
         job = self._job(choice)
         target = self.settings(choice).get("target", self.targets[0].name)
-        return _name(job) if isinstance(job, jobs.Job) else self.name, str(target)
+        return _name(job) if not isinstance(job, BadInput) else self.name, str(target)
 
     def request(self, choice: Choice) -> Request:
         """Raises BadInput where the values do not go together."""
@@ -94,10 +96,10 @@ class Plan:
         base = next((self.targets[at] for each, at in picks if each.kind == "target"), self.targets[0])
         changes = self.changes | {each.key: each.values[at] for each, at in picks if each.kind == "field"}
         options = {name: value for name, value in _keywords(self.keywords, picks).items() if name not in LOADING}
-        jobs.make_options(options)
+        jobs.make_options({name: value for name, value in options.items() if name not in MODEL_OPTIONS})
         return Request(job, load_target(base, changes) if changes else base, options)
 
-    def _job(self, choice: Choice) -> jobs.Job | BadInput:
+    def _job(self, choice: Choice) -> SweptJob | BadInput:
         return self.loaded[tuple(at for each, at in zip(self.axes, choice, strict=True) if each.keyword in LOADING)]
 
 
@@ -119,6 +121,7 @@ def make_plan(
     axes = tuple(axis(key, each, targets) for key, each in values.items())
     fixed = {name: value for name, value in keywords.items() if _is_given(value)}
     _check_keys(axes, changes, fixed)
+    check_keywords(fixed | {each.keyword: each for each in axes if each.kind == "keyword"}, is_model(workload))
     plan = Plan("", axes, targets, dict(changes), fixed, _load(workload, axes, fixed))
     with progress.step("checking the sweep's values"):
         _check_values(plan)
@@ -129,7 +132,7 @@ def _target(name: Any) -> AnyTarget:
     return load_target(name if isinstance(name, TargetName) else str(name))
 
 
-def _name(job: jobs.Job) -> str:
+def _name(job: SweptJob) -> str:
     assert not isinstance(job.workload, Design)
     return job.workload.name
 
@@ -153,7 +156,7 @@ def _keywords(fixed: Mapping[str, Any], picks: Iterable[tuple[Axis, int]]) -> di
 
 def _check_keys(axes: Sequence[Axis], changes: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
     """No value may hide another."""
-    valid = (*Options.__struct_fields__, *LOADING)
+    valid = (*Options.__struct_fields__, *LOADING, *MODEL_OPTIONS)
     for name in fixed.keys() - valid:
         raise BadInput(f"unknown option '{name}'; {suggest(name, valid)}", field=name)
     for number, each in enumerate(axes):
@@ -166,9 +169,9 @@ def _check_keys(axes: Sequence[Axis], changes: Mapping[str, Any], fixed: Mapping
                 raise BadInput(f"{other.key} and {each.key} vary the same thing", field=each.key)
 
 
-def _load(workload: Any, axes: Sequence[Axis], fixed: Mapping[str, Any]) -> dict[Choice, jobs.Job | BadInput]:
+def _load(workload: Any, axes: Sequence[Axis], fixed: Mapping[str, Any]) -> dict[Choice, SweptJob | BadInput]:
     loading = [each for each in axes if each.keyword in LOADING]
-    loaded: dict[Choice, jobs.Job | BadInput] = {}
+    loaded: dict[Choice, SweptJob | BadInput] = {}
     with progress.step("reading the workload"):
         for choice in product(*(range(len(each.values)) for each in loading)):
             keywords = _keywords(fixed, zip(loading, choice, strict=True))
@@ -179,7 +182,9 @@ def _load(workload: Any, axes: Sequence[Axis], fixed: Mapping[str, Any]) -> dict
     return loaded
 
 
-def _read(workload: Any, keywords: dict[str, Any]) -> jobs.Job:
+def _read(workload: Any, keywords: dict[str, Any]) -> SweptJob:
+    if is_model(workload):
+        return read_model(Path(workload), keywords)
     job = jobs.job_of(workload, **keywords)
     if isinstance(job.workload, Design):
         raise BadInput("a saved design has its target and its schedule; sweep its source", field="workload")
@@ -203,7 +208,7 @@ def _check_values(plan: Plan) -> None:
 
 def _fingerprint(workload: Any, plan: Plan) -> str:
     """Files count by what they hold, so a sweep resumes from another folder, and not after an edit."""
-    jobs_read = [job for job in plan.loaded.values() if isinstance(job, jobs.Job)]
+    jobs_read = [job for job in plan.loaded.values() if not isinstance(job, BadInput)]
     source: Any = [(_described(job.workload), job.formats) for job in jobs_read]
     if isinstance(workload, str | Path) and Path(workload).is_file():
         with Path(workload).open("rb") as file:

@@ -8,6 +8,7 @@ from meshloom.report.document import Section
 from meshloom.report.overview import notes, overview
 from meshloom.report.row import WorkloadRow
 from meshloom.report.sweep import Point
+from meshloom.sweeps.models import ModelJob, model_figures
 from meshloom.sweeps.plan import Plan
 from meshloom.target.families import AnyTarget
 
@@ -19,7 +20,10 @@ def evaluate(plan: Plan, index: int) -> Point:
     fields: dict[str, Any]
     try:
         job, target, options = plan.request(choice)
-        fields = {"status": "ok"} | _figures(jobs.compile(job, target, **options).section, target)
+        if isinstance(job, ModelJob):
+            fields = {"status": "ok"} | model_figures(job, target, options)
+        else:
+            fields = {"status": "ok"} | _figures(jobs.compile(job, target, **options).section, target)
     except MeshloomError as error:
         fields = {"status": error.kind, "reason": error.message}
     except Exception as error:

@@ -1,10 +1,11 @@
 """What a design's parts leave in memory for each other is still there when it is read, and all of it fits."""
 
 from collections import Counter
+from itertools import groupby
 from math import ceil
 
 from meshloom.design.design import Design
-from meshloom.ir.graph import Graph
+from meshloom.ir.graph import Call, Graph
 from meshloom.target.rdu import Rdu
 from meshloom.target.tensix import Tensix
 from meshloom.verify.findings import Findings, require
@@ -18,7 +19,8 @@ def check(design: Design, findings: Findings) -> None:
     if graph.independent:
         require(max(users.values(), default=1) == 1, "calls that are said to be independent share a tensor")
     elif isinstance(target, Rdu | Tensix):
-        _check_capacity(design, target, users)
+        for _, calls in groupby((call for call, _ in design.calls), lambda call: call.sends):
+            _check_capacity(design, target, list(calls))
         if isinstance(target, Rdu):
             _check_sites(design)
         else:
@@ -42,14 +44,18 @@ def home(part: Design, operand: str) -> tuple[int, ...]:
     return next(found, ())
 
 
-def _check_capacity(design: Design, target: Rdu | Tensix, users: Counter[str]) -> None:
-    """Memory is taken when a tensor first has a value, and given back after its last use unless the host needs it."""
+def _check_capacity(design: Design, target: Rdu | Tensix, calls: list[Call]) -> None:
+    """For the calls of one stage of chips. Memory is taken when a tensor first has a value, and given back after its
+    last use unless the host or another stage needs it."""
+    users = Counter(name for call in calls for name in {*call.sources, *call.destinations})
+    arriving = {name for call, _ in design.calls if call.sends for name in call.destinations}
+    leaving = {name for call, _ in design.calls if call.sends for name in call.sources}
     tensors, waiting, held = {tensor.name: tensor for tensor in design.tensors}, users.copy(), Counter[str]()
     sizes = {name: ceil(tensor.size * tensor.precision.bytes) for name, tensor in tensors.items()}
-    live = {name for name in users if tensors[name].role in ("input", "inout")}
+    live = {name for name in users if tensors[name].role in ("input", "inout") or name in arriving}
     for name in live:
         held[tensors[name].tier] += sizes[name]
-    for call, _ in design.calls:
+    for call in calls:
         touched = {*call.sources, *call.destinations}
         for name in touched - live:
             held[tensors[name].tier] += sizes[name]
@@ -58,7 +64,7 @@ def _check_capacity(design: Design, target: Rdu | Tensix, users: Counter[str]) -
             fits = dram.gib is None or held[dram.tier] <= dram.gib * 2**30
             require(fits, f"during '{call.name}', {dram.tier} holds {held[dram.tier]} bytes, over its {dram.gib} GiB")
         for name in touched:
-            waiting[name] -= 1
+            waiting[name] -= name not in leaving
             if not waiting[name] and tensors[name].role in ("input", "temporary") and not tensors[name].weight:
                 held[tensors[name].tier] -= sizes[name]
 

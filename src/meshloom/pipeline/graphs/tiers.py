@@ -7,7 +7,7 @@ from math import ceil, prod
 from typing import Any
 
 from meshloom.errors import exhausted
-from meshloom.ir.graph import Graph, Operation
+from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.target.cgra import Cgra
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
@@ -15,8 +15,10 @@ from meshloom.target.rdu import Rdu
 
 def lifetimes(graph: Graph) -> dict[str, range]:
     """The calls during which each tensor takes up memory. An input is there from the start and a weight stays, an
-    output stays to the end, and a temporary lasts from its first use to its last."""
-    first, last, end = dict[str, int](), dict[str, int](), len(graph.nodes) - 1
+    output stays to the end, and a temporary lasts from its first use to its last. In a pipeline over chips, the
+    start and the end are those of the stages that use it."""
+    first, last = dict[str, int](), dict[str, int]()
+    sends = [number for number, node in enumerate(graph.nodes) if isinstance(node, Call) and node.sends]
     for number, node in enumerate(graph.nodes):
         for name in (*node.sources, *node.destinations):
             first.setdefault(name, number)
@@ -24,9 +26,9 @@ def lifetimes(graph: Graph) -> dict[str, range]:
     for tensor in graph.tensors:
         if tensor.name in first and not graph.independent:
             if tensor.role in ("input", "inout"):
-                first[tensor.name] = 0
+                first[tensor.name] = max((at + 1 for at in sends if at < first[tensor.name]), default=0)
             if tensor.role in ("output", "inout") or tensor.weight:
-                last[tensor.name] = end
+                last[tensor.name] = min((at for at in sends if at >= last[tensor.name]), default=len(graph.nodes) - 1)
     return {name: range(start, last[name] + 1) for name, start in first.items()}
 
 
