@@ -172,10 +172,6 @@ def test_the_largest_product_is_counted_without_overflow():
     assert largest.modeled_cycles == pytest.approx(2**26 * smaller.modeled_cycles, rel=0.02)
 
 
-def test_a_k_too_long_for_any_panel_still_gets_the_whole_grid():
-    assert meshloom.compile(Gemm(4096, 4096, 100_000)).row.par >= 56
-
-
 @pytest.mark.parametrize("tile_k", [None, 16])
 def test_ordered_floats_are_the_sum_in_order_to_the_last_bit(tile_k):
     a, b = (np.random.default_rng(4).standard_normal(shape, np.float32) for shape in ((9, 70), (70, 9)))
@@ -190,3 +186,10 @@ def test_unusual_compute_units(change):
 
 def test_a_large_pinned_tile_still_gets_a_multiplier_for_each_tile():
     assert meshloom.compile(Gemm(640, 640, 640), tile=128).row.par == 25
+
+
+def test_a_long_k_spills_its_sums_and_fetches_its_operands_once():
+    row = meshloom.compile(Gemm(96, 96, 200_000)).row
+    assert row.certificate and row.modeled_cycles < 1.1 * row.lower_bound_cycles
+    row = meshloom.compile(Gemm(4096, 4096, 100_000)).row
+    assert row.modeled_cycles < 3.7 * row.lower_bound_cycles

@@ -150,7 +150,6 @@ def test_an_argument_that_sized_the_tiles_cannot_change():
         ("dot", {"lanes": 17}, "lanes: needs 17, has 16"),
         ("dot", {"par": 20}, "ag sites: needs 40, has 34"),
         ("dot", {"dataflow": "reduction"}, "is for a matrix product"),
-        ("dot", {"tier": {"x": "sram"}}, "cannot be in SRAM"),
     ],
 )
 def test_a_schedule_that_cannot_be_obeyed_is_refused(name, options, message):

@@ -2,14 +2,12 @@ import numpy as np
 import pytest
 from support.programs import python
 
-from meshloom.analysis import variables
 from meshloom.analysis.width import integer_width
 from meshloom.mapping.lowering.dependence import accesses, distance, hindrance
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.lower import lower
 from meshloom.mapping.lowering.nest import Value, loops, walk
 from meshloom.mapping.lowering.order import Ordered
-from meshloom.mapping.lowering.product import product_windows
 from meshloom.mapping.lowering.reductions import Spread
 
 INTEGERS = np.zeros(64, np.int32)
@@ -103,23 +101,3 @@ def test_dependence_distance(store, load, expected):
 def test_width_follows_the_ranges(body, n, width):
     text = f"def f(n):\n    s = 1\n    for i in range(n):\n        {body}\n    return s\n"
     assert integer_width(python(text, n=n)) == width
-
-
-@pytest.mark.parametrize(
-    ("statement", "is_product"),
-    [
-        ("c[i, j] += a[i, k] * b[k, j]", True),
-        ("c[j, i] += b[j, k] * a[k, i]", True),
-        ("c[i, j] = a[i, k] * b[k, j]", False),
-        ("c[i, j] -= a[i, k] * b[k, j]", False),
-        ("c[i, j] += a[i, k] + b[k, j]", False),
-        ("c[i, j] += a[i, k] * c[k, j]", False),
-        ("c[i + j, 0] += a[i, k] * b[k, j]", False),
-        ("c[i, j] += a[i, k] * b[k, j] if i < j else 0.0", False),
-    ],
-)
-def test_only_products_are_taken_for_products(statement, is_product):
-    text = f"def f(a, b, c):\n for i in range(4):\n  for j in range(4):\n   for k in range(4):\n    {statement}\n"
-    function = python(text, **{name: np.ones((8, 8), np.float32) for name in "abc"})
-    fixed = variables.sizing(function)
-    assert (product_windows(function, lower(function, fixed, Spread()), Forms(fixed)) is not None) == is_product

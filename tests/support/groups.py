@@ -150,3 +150,28 @@ def attention(tokens, width=16, heads=2, sharing=1, mask="", dtype="fp32"):
     notation.product("ts:hgij", "q:hgid", "k:hjd", "d").let(scaled, ("fmul", "ts:hgij", width**-0.5))
     notation.let("tm:hgij", masks.get(mask, scaled))
     return notation.product("y:hgid", softmax(notation, "tm:hgij", "hgij"), "v:hjd", "j").graph()
+
+
+def random_rows(seed):
+    """Two to four products and row reductions in a row, with element-wise work and residuals among them."""
+    rng = random.Random(seed)
+    sizes = {letter: rng.choice((2, 5, 16, 24, 50)) for letter in "jklmn"}
+    notation = Notation(h=rng.choice((1, 2, 3)), i=rng.choice((1, 7, 40, 90)), **sizes)
+    (last, *letters), value, earlier = "jklmn", "x:hij", ["x:hij"]
+    kinds = ["product", *rng.choices(("product", "fold"), k=rng.randint(1, 3))]
+    for number, kind in enumerate(rng.sample(kinds, len(kinds))):
+        if kind == "product":
+            over, last = last, letters.pop(0)
+            factor = f"w{number}:" + rng.choice((f"h{over}{last}", f"{over}{last}", f"h{last}{over}"))
+            notation.product(f"tp{number}:hi{last}", value, factor, over)
+            value, other = f"tp{number}:hi{last}", f"b{number}:" + rng.choice((last, "i", f"hi{last}", f"i{last}"))
+        else:
+            notation.let(f"tf{number}:hi", ("fabs", value), rng.choice(("fadd", "fmax", "fmin")), last)
+            other = f"tf{number}:hi"
+        earlier += [other] * (kind == "fold")
+        mixed = (rng.choice(("fadd", "fmul", "fsub")), value, other)
+        fitting = [each for each in earlier if each.endswith((last, "i"))]
+        value = f"t{number}:hi{last}"
+        notation.let(value, ("tanh", ("fadd", mixed, rng.choice(fitting)) if fitting and rng.random() < 0.5 else mixed))
+        earlier.append(value)
+    return notation.let(f"y:{rng.choice(('hi', 'ih'))}{last}", value).graph()

@@ -100,3 +100,9 @@ def test_tensix_runs_a_matmul_loop_and_refuses_a_recurrence_with_its_line(compil
     assert is_raised(result) and result.simulate().matches_reference
     with pytest.raises(Refused, match=r"kernel\.py:4"):
         compiled(AROUND, "wormhole", a=floats(96, 96), b=floats(96, 96), c=floats(96, 96), alpha=1.5)
+
+
+def test_a_sum_into_a_new_array_of_zeros_is_proved(compiled):
+    nest = " for i in range(12):\n  for k in range(12):\n   for j in range(12):\n    c[i, j] += a[i, k] * b[k, j]\n"
+    text = f"import numpy as np\ndef f(a, b):\n c = np.zeros((12, 12), a.dtype)\n{nest} return c\n"
+    assert is_raised(compiled(text, a=floats(12, 12), b=floats(12, 12)))

@@ -168,7 +168,8 @@ def product_graph(gemm: Gemm) -> Graph:
     if gemm.epilogue:
         tensors.append(Tensor("product", gemm.accumulator.value, box, "temporary"))
         extras = [TensorRead(name, each.layout) for name, each in storage.items() if name not in ("A", "B", "C")]
-        steps = tuple(assign(step.name, step.op, step.args) for step in gemm.epilogue)
+        names = ["product", *(op for op, _ in gemm.epilogue)]
+        steps = tuple(assign(op, op, (last, other)) for last, (op, other) in zip(names, gemm.epilogue, strict=False))
         nodes.append(Operation(gemm.name, parallel, (TensorRead("product", sums), *extras), steps, storage["C"].layout))
     return Graph(gemm.name, tuple(tensors), tuple(nodes))
 

@@ -1,4 +1,4 @@
-"""A matrix product, with the element-wise work that may follow it."""
+"""A matrix product, with an optional bias and ReLU."""
 
 from msgspec.structs import force_setattr
 
@@ -8,15 +8,6 @@ from meshloom.ir.precision import AccPolicy, Precision
 from meshloom.ir.record import Node, Record
 
 MAX_DIMENSION = 2**26
-
-
-class Step(Record, frozen=True):
-    """An operation of `ir.ops.OPS` on each element. An argument is a literal number, or names a value: "product",
-    an extra operand, or an earlier step."""
-
-    name: str
-    op: str
-    args: tuple[str | int | float, ...]
 
 
 class Operand(Record, frozen=True):
@@ -30,10 +21,8 @@ class Gemm(Node, frozen=True):
     """C[M,N] = A[M,K] . B[K,N], `batch` times over.
 
     A precision left out is chosen for the target. `bias` adds a row vector named "bias" to the product, and `relu`
-    then clamps it at zero. The general forms of those options are `operands`, which replaces the storage of "A",
-    "B" or "C" (a convolution is a product whose operand has a strided layout) and adds extra operands of C's logical
-    shape, and `steps`, whose last value is stored. `tile` and `par` are the options of those names, for a call of
-    `compile` that does not give them.
+    then clamps it at zero. `operands` replaces the storage of an operand: a convolution is a product whose operand has
+    a strided layout. A product with any other work round it is a `Graph`.
     """
 
     m: int
@@ -48,7 +37,6 @@ class Gemm(Node, frozen=True):
     bias: bool = False
     relu: bool = False
     operands: tuple[Operand, ...] = ()
-    steps: tuple[Step, ...] = ()
     label: str = ""
     tile: int | tuple[int, ...] | None = None
     par: int | None = None
@@ -95,14 +83,10 @@ class Gemm(Node, frozen=True):
         return stored | {operand.layout.tensor: operand for operand in self.operands}
 
     @property
-    def epilogue(self) -> tuple[Step, ...]:
-        """All the steps between the product and C."""
+    def epilogue(self) -> tuple[tuple[str, str | float], ...]:
+        """Each operation between the product and C, with its second operand: the name "bias", or a number."""
         prefix, zero = ("f", 0.0) if self.precision("C").is_float else ("", 0)
-        steps = list(self.steps)
-        for wanted, name, op, other in ((self.bias, "biased", "add", "bias"), (self.relu, "relu", "max", zero)):
-            if wanted:
-                steps.append(Step(name, prefix + op, (steps[-1].name if steps else "product", other)))
-        return tuple(steps)
+        return (*[(prefix + "add", "bias")] * self.bias, *[(prefix + "max", zero)] * self.relu)
 
     def _matrix(self, name: str, rows: int, columns: int, transposed: bool) -> Operand:
         shape, strides = ((columns, rows), (1, rows)) if transposed else ((rows, columns), (columns, 1))

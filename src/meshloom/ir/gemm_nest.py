@@ -70,11 +70,8 @@ class _Nest:
 
     def finished(self, total: Expr, at: Sequence[Expr]) -> Expr:
         """A sum after the epilogue."""
-        values = {name: self.element(name, at) for name in self.storage if name not in ("A", "B", "C")}
-        values["product"] = total
-        for step in self.gemm.epilogue:
-            args = (values[arg] if isinstance(arg, str) else arg for arg in step.args)
-            values[step.name] = total = self.apply(step.op, *args)
+        for op, other in self.gemm.epilogue:
+            total = self.apply(op, total, self.element(other, at) if isinstance(other, str) else other)
         return total
 
     def element(self, name: str, at: Sequence[Expr]) -> Expr:

@@ -8,10 +8,13 @@ from zlib import crc32
 import numpy as np
 
 from meshloom.errors import BadInput
+from meshloom.interp.graph import product_graph
 from meshloom.ir.arguments import argument, check_names
 from meshloom.ir.formats import Array, carrier, rounded
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.precision import Precision
+from meshloom.ir.tensor import Tensor
 
 
 def given_operands(gemm: Gemm, given: Mapping[str, Any]) -> dict[str, Array]:
@@ -21,9 +24,15 @@ def given_operands(gemm: Gemm, given: Mapping[str, Any]) -> dict[str, Array]:
     return {name: _checked(name, value, storage[name].shape, gemm.precision(name)) for name, value in given.items()}
 
 
-def seeded_operands(gemm: Gemm, given: Mapping[str, Array], seed: int) -> dict[str, Array]:
+def seeded_operands(workload: Gemm | Graph, given: Mapping[str, Array], seed: int) -> dict[str, Array]:
     """Every input: the one that is given, or else a random one."""
-    return {name: given[name] if name in given else _seeded(gemm, name, seed) for name in gemm.storage if name != "C"}
+    graph = product_graph(workload) if isinstance(workload, Gemm) else workload
+    products = [node for node in graph.nodes if isinstance(node, Operation) and node.is_contraction]
+    depths = (prod(n for n, kind in zip(x.sizes, x.iterators, strict=True) if kind == "reduce") for x in products)
+    depth = max(depths, default=1)
+    bits = min((each.precision.bits for each in graph.tensors if each.role in ("output", "inout")), default=32)
+    missing = (each for each in graph.tensors if each.role in ("input", "inout") and each.name not in given)
+    return {**given, **{each.name: _seeded(each, depth, bits, seed) for each in missing}}
 
 
 def _checked(name: str, value: Any, shape: tuple[int, ...], precision: Precision) -> Array:
@@ -45,14 +54,13 @@ def _checked(name: str, value: Any, shape: tuple[int, ...], precision: Precision
     return array.reshape(shape) if precision is Precision.Fp32 and array.dtype == np.float64 else stored
 
 
-def _seeded(gemm: Gemm, name: str, seed: int) -> Array:
-    """Values are small enough that a sum of K products stays well inside the result's format."""
-    random = np.random.default_rng([seed, crc32(name.encode())])
-    precision, shape = gemm.precision(name), gemm.storage[name].shape
+def _seeded(tensor: Tensor, depth: int, bits: int, seed: int) -> Array:
+    """Values are small enough that a sum of `depth` products stays well inside a result of so many `bits`."""
+    random, precision = np.random.default_rng([seed, crc32(tensor.name.encode())]), tensor.precision
     if precision.is_float:
-        values = random.random(shape, np.float32)
+        values = random.random(tensor.shape, np.float32)
         values -= 0.5
-        values *= min(2, 20 / gemm.k**0.25)
+        values *= min(2, 20 / depth**0.25)
         return rounded(values, precision)
-    largest = int(min(127, max(1, sqrt(2 ** (gemm.precision("C").bits - 1) / 3 / sqrt(gemm.k)))))
-    return random.integers(-largest, largest, shape, carrier(precision), endpoint=True)
+    largest = int(min(127, max(1, sqrt(2 ** (bits - 1) / 3 / sqrt(depth)))))
+    return random.integers(-largest, largest, tensor.shape, carrier(precision), endpoint=True)

@@ -91,7 +91,7 @@ def _gemm_needs(gemm: Gemm, target: Target) -> Iterator[Capability]:
         yield from map(for_operation, ("fadd", "fmul") if gemm.precision("A").is_float else ("add", "mul"))
     if gemm.accumulator.interm_precision is Precision.Int64:
         yield Capability("Precision", Precision.Int64.name)
-    yield from (for_operation(step.op) for step in gemm.epilogue)
+    yield from (for_operation(op) for op, _ in gemm.epilogue)
 
 
 def _function_needs(function: Function) -> Iterator[Capability]:

@@ -5,7 +5,6 @@ from importlib import import_module
 
 from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design
-from meshloom.design.loop_product import as_product, is_loop_product
 from meshloom.errors import MALFORMED
 from meshloom.ir.collective import Collective
 from meshloom.ir.function import Function
@@ -58,10 +57,6 @@ def _checkers(design: Design, with_parts: bool = True) -> Iterator[tuple[str, De
         yield "collectives", design
         return
     yield "wellformed", design
-    if family == "rdu" and is_loop_product(design):
-        yield "loop_product", design
-        design = as_product(design)
-        yield "wellformed", design
     yield "netlist", design
     if family == "rdu":
         yield "legality", design

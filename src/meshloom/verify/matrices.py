@@ -121,11 +121,10 @@ class Matrices:
                 operand.layout.shape == shape, f"is of a workload that lays {name} out in another shape than {shape}"
             )
         values = {name: self.read(operand.layout) for name, operand in gemm.storage.items() if name != "C"}
-        last = values["product"] = self._product(values["A"], values["B"], gemm.k, gemm.precision("C"))
+        last = self._product(values["A"], values["B"], gemm.k, gemm.precision("C"))
         self._formats[last].add(gemm.accumulator.interm_precision)
-        for step in gemm.epilogue:
-            args = [values[arg] if isinstance(arg, str) else self.literal(arg) for arg in step.args]
-            last = values[step.name] = self.applied(step.op, args)
+        for op, other in gemm.epilogue:
+            last = self.applied(op, [last, values[other] if isinstance(other, str) else self.literal(other)])
         return last
 
     def _product(self, a: int, b: int, depth: int, result: Precision) -> int:

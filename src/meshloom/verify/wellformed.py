@@ -14,7 +14,7 @@ from meshloom.design.design import FORMAT, Design, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, When, leaves
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, For, Function, Load, Store, Var
-from meshloom.ir.gemm import Gemm, Step
+from meshloom.ir.gemm import Gemm
 from meshloom.ir.layout import Layout
 from meshloom.ir.ops import IDENTITIES, OPS
 from meshloom.verify.findings import Findings, Refuted, require
@@ -57,10 +57,8 @@ def _product(design: Design, gemm: Gemm) -> None:
         msgspec.msgpack.encode(design)
     except OverflowError:
         raise Refuted("the design holds a number wider than 64 bits") from None
-    storage = gemm.storage
-    for operand in storage.values():
+    for operand in gemm.storage.values():
         _layout(operand.layout)
-    _steps(gemm.epilogue, {"product", *storage} - {"A", "B", "C"}, "the workload")
 
 
 def _function(function: Function) -> None:
@@ -245,16 +243,6 @@ def _stream_cells(through: StreamCells, phase: Phase, scope: frozenset[str]) -> 
         _layout(position.layout)
         counters = {counter for axis in position.origin for counter, _ in axis.terms}
         require(len(position.origin) == len(position.layout.axes) == 3 and counters <= scope, "has a lost position")
-
-
-def _steps(steps: tuple[Step, ...], inputs: set[str], owner: str) -> None:
-    known = set(inputs)
-    for step in steps:
-        require(step.op in OPS, f"{owner} uses the unknown operation '{step.op}'")
-        require(len(step.args) == len(OPS[step.op].takes), f"{owner} gives '{step.op}' the wrong number of operands")
-        for arg in step.args:
-            require(not isinstance(arg, str) or arg in known, f"{owner} uses '{arg}' before it has a value")
-        known.add(step.name)
 
 
 def _multipliers(product: Product, phase: Phase, scope: frozenset[str]) -> None:

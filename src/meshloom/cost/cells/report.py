@@ -109,7 +109,7 @@ def _stages(model: PhaseModel) -> list[StageRow]:
     for stream in sorted(model.streams, key=lambda stream: stream.latency):
         name = "store" if stream.writes else "load"
         rows[model.phase.stages[stream.stage].level] = stage_row(
-            name, "ag", resource=1, memory=1, latency=stream.latency
+            name, model.phase.stages[stream.stage].host, resource=1, memory=1, latency=stream.latency
         )
     for path in (model.slowest, *model.joins):
         stage, heaviest = model.phase.stages[path.stage], _heaviest(model) if path is model.slowest else None
@@ -140,7 +140,8 @@ def _lower_bound(models: list[PhaseModel], target: Rdu) -> int:
     cycles: dict[str, float] = defaultdict(float)
     for (array, _), count in elements.items():
         tensor = models[0].tensors[array]
-        cycles[tensor.tier] += count * tensor.precision.bytes * target.clock_ghz / target.drams[tensor.tier].gbps
+        if count:
+            cycles[tensor.tier] += count * tensor.precision.bytes * target.clock_ghz / target.drams[tensor.tier].gbps
     latencies = {tier: min(dram.read_latency, dram.write_latency) for tier, dram in target.drams.items()}
     moving = (int(each) + latencies[tier] for tier, each in cycles.items())
     return target.timing.startup_cycles + max([1, *moving, *(model.schedule.must_take for model in models)])

@@ -1,4 +1,4 @@
-"""The stages that move blocks between DRAM and buffers: their bursts, their pace and their latency."""
+"""The stages that move blocks between arrays and buffers: their bursts, their pace and their latency."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -86,7 +86,8 @@ class Setting:
     wiring: Wiring | None
 
     def dram_cycles(self, array: str, size: float, writes: bool) -> float:
-        return size / self.target.bytes_per_cycle(self.tensors[array].tier, writes)
+        tier = self.tensors[array].tier
+        return 0 if tier == "sram" else size / self.target.bytes_per_cycle(tier, writes)
 
     def handover(self, stage: int) -> int:
         """The longest that a token of the stage takes to reach its reader."""
@@ -101,22 +102,25 @@ class Setting:
         boxes = [((each.writes if writes else each.reads)[0].box, own) for each, own in moves]
         layout = self.phase.windows[boxes[0][0].memory]
         tensor = self.tensors[layout.tensor]
-        dram = target.drams[tensor.tier]
+        dram = target.drams.get(tensor.tier)
 
-        size, words, firsts, last = 0, 0, [], 0
-        burst_words = int(dram.burst_bytes / tensor.precision.bytes)
+        count, words, firsts, last = 0, 0, [], 0
+        burst_words = int(dram.burst_bytes / tensor.precision.bytes) if dram else target.bank_words(tensor.precision)
         for box, own in boxes:
             for starts, repeats in _placements(box, own):
                 inside = _inside(layout, starts, box)
-                size += repeats * bursts(layout, starts, box.extent, burst_words) * dram.burst_bytes
+                count += repeats * bursts(layout, starts, box.extent, burst_words)
                 words += repeats * prod(int(lengths.sum()) for lengths in inside)
                 firsts.append(prod(int(lengths[0]) for lengths in inside))
                 last = prod(int(lengths[-1]) for lengths in inside)
 
         blocks = prod(counts.values())
-        chain = next((len(each.units) for each in self.phase.buffers if each.name == move.reads[0].box.memory), 1)
+        source = move.reads[0].box.memory if writes else tensor.name
+        chain = next((len(each.units) for each in self.phase.buffers if each.name == source), 1)
         leaving = target.pmu.stages * chain + chain - 1
-        access = leaving + dram.write_latency if writes else dram.read_latency + 1 + self.handover(stage)
+        reading, writing = (dram.read_latency, dram.write_latency) if dram else (leaving, 1)
+        access = leaving + writing if writes else reading + 1 + self.handover(stage)
+        size = count * dram.burst_bytes if dram else 0
         return Stream(
             stage=stage,
             array=tensor.name,
@@ -125,7 +129,9 @@ class Setting:
             credits=min(each.credits for each in self.phase.channels if stage in (each.writer, *each.readers)),
             words=words,
             bytes=size,
-            cycles=max(size / target.ag.bytes_per_cycle, blocks * max(1, ceil(words / blocks / move.lanes))),
+            cycles=max(
+                size / target.ag.bytes_per_cycle if dram else count, blocks * max(1, ceil(words / blocks / move.lanes))
+            ),
             dram=self.dram_cycles(tensor.name, size, writes),
             latency=access + self._hops(move),
             first_words=sum(firsts[: len(moves)]),

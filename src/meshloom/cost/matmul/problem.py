@@ -22,6 +22,9 @@ Many = Any
 """A number, or an array with one for each of many schedules."""
 
 
+FEW_ROWS = 4
+
+
 class Epilogue(NamedTuple):
     """The work between the sums and the windows `results`. Each store has its own `cells`, on `pcus` compute units,
     `depth` of them in a row. They take a vector every `interval` cycles, and their integers have `width` bits."""
@@ -64,6 +67,8 @@ class MatmulProblem:
         self.pmu_bytes = target.pmu.kib * 1024
         self.fan_in = max(1, min(target.pmu.vector_in, target.pmu.scalar_in - 1, target.pmu.scalar_out - 1))
 
+        self.is_long = FEW_ROWS * k * self.widest.bytes > self.pmu_bytes and not options.ordered_floats
+        """Whether panels of a whole K are too thin to reuse the operands much, so that sums had better spill."""
         self.lines: Lines | None = None
         """How A is kept in line buffers, in a problem that `with_lines` has made."""
         written = {windows[each].tensor for each in self.results}

@@ -39,10 +39,9 @@ def group_of(workload: Gemm | Graph, row_order: tuple[Digit, ...] = ()) -> Group
 def _of_gemm(gemm: Gemm) -> Group:
     storage = gemm.storage
     values = {name: Term("read", layout=operand.layout) for name, operand in storage.items()}
-    last = values["product"] = Term("product", (values["A"], values["B"]), depth=gemm.k, precision=gemm.precision("C"))
-    for step in gemm.epilogue:
-        args = (values[arg] if isinstance(arg, str) else Term("scalar", scalar=Immediate(arg)) for arg in step.args)
-        last = values[step.name] = Term(step.op, tuple(args))
+    last = Term("product", (values["A"], values["B"]), depth=gemm.k, precision=gemm.precision("C"))
+    for op, other in gemm.epilogue:
+        last = Term(op, (last, values[other] if isinstance(other, str) else Term("scalar", scalar=Immediate(other))))
     tensors = tuple(
         Tensor(name, gemm.precision(name), operand.shape, "output" if name == "C" else "input")
         for name, operand in storage.items()

@@ -13,15 +13,17 @@ from msgspec.structs import replace
 
 from meshloom.cost.graph_bound import distinct_elements, lower_bound
 from meshloom.errors import exhausted
+from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph, Operation
+from meshloom.mapping.rdu.homes import central_memories
 from meshloom.pipeline.graphs.parts import PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
 from meshloom.target.rdu import Rdu
 
 SRAM_SHARE = 0.5
 """The most of the chip's memory units that hold activations at one time."""
-TAKE_HOMES = (Gemm, Graph)
+TAKE_HOMES = (Gemm, Graph, Function)
 """The callees that can read and write a tensor in memory units."""
 
 
@@ -41,7 +43,7 @@ def resident(
     """The requests with sites for each tensor that they want on chip and, with `choose`, for each other that pays.
     `graph` has their calls, and `groups` the fused groups that those run."""
     reserved = {site for each in plain for site in each.options.reserved}
-    free, asked, candidates = [site for site in _memories(target) if site not in reserved], list[Home](), []
+    free, asked, candidates = [site for site in central_memories(target) if site not in reserved], list[Home](), []
     roles = {tensor.name: tensor.role for tensor in graph.tensors}
     for home in _homes(graph, plain, target):
         number, operand = next(iter(home.operands.items()))
@@ -185,10 +187,3 @@ def _keeping(requests: Sequence[PartRequest], homes: Sequence[Home]) -> list[Par
                 options = replace(options, reserved=tuple(sorted({*options.reserved, *home.sites})))
             changed[number] = PartRequest(call, options)
     return changed
-
-
-def _memories(target: Rdu) -> list[int]:
-    """The sites of the memory units, those nearest the middle first."""
-    sites, (x, y) = target.graph.sites, (target.mesh.cols / 2, target.mesh.rows / 2)
-    memories = [number for number, site in enumerate(sites) if site.kind == target.memory_kind]
-    return sorted(memories, key=lambda number: abs(sites[number].x - x) + abs(sites[number].y - y))

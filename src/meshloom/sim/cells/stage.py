@@ -154,9 +154,8 @@ class _Stage:
             if code[at + t.OP] in (t.READ, t.WRITE):
                 row = code[at + t.ROW] * t.ACCESS
                 tier = self.views.tensors[self.op.views[accesses[row + t.VIEW]].array].tier
-                sizes[tier, code[at + t.OP] == t.WRITE] += (
-                    int(accesses[row + t.BURSTS]) * self.views.target.drams[tier].burst_bytes
-                )
+                if dram := self.views.target.drams.get(tier):
+                    sizes[tier, code[at + t.OP] == t.WRITE] += int(accesses[row + t.BURSTS]) * dram.burst_bytes
                 accesses[row + t.BURSTS] = 0
         return [self.machine.dram(tier, size, writes) for (tier, writes), size in sizes.items()]
 

@@ -1,7 +1,6 @@
 """Proves that a design computes its function. The cells' own checks are imported late, as a CGRA needs none of them."""
 
 from meshloom.design.design import Design
-from meshloom.design.loop_product import is_loop_product
 from meshloom.errors import CheckFailed, Refused
 from meshloom.ir.function import Function
 from meshloom.target.rdu import Rdu
@@ -27,8 +26,7 @@ def smtlib(design: Design) -> str:
     from meshloom.verify.equivalence.smt import script
 
     family = design.target.family
-    has_cells = isinstance(design.workload, Function) and not is_loop_product(design)
-    if family != "cgra" and not has_cells:
+    if family != "cgra" and not isinstance(design.workload, Function):
         raise Refused("a matrix product is certified by counting its blocks, so it has no SMT-LIB form", ["cells"])
     faults = [fault for fault in certify(design).failures if not fault.removeprefix("unknown: ").startswith(TOPIC)]
     try:

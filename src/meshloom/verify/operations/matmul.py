@@ -20,7 +20,6 @@ def check(graph: Graph, gemm: Gemm, bound: Mapping[str, str], findings: Findings
     tensors, storage = tensors_of(graph), gemm.storage
     first, *rest = operations = [node for node in graph.nodes if isinstance(node, Operation)]
     require(len(operations) == len(graph.nodes) and first.is_contraction, "the group is no contraction")
-    require(not gemm.steps, "a product's steps are not checked")
     require(bound.keys() == storage.keys(), "an operand of the product has no tensor")
     for name, operand in storage.items():
         tensor = tensors[bound[name]]

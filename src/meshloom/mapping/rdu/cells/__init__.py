@@ -6,18 +6,13 @@ from typing import Any
 from msgspec.structs import replace
 
 from meshloom.design.design import FORMAT, Design
-from meshloom.design.loop_product import by_operand, product_over
 from meshloom.errors import Refused
-from meshloom.ir import walk
 from meshloom.ir.function import Function
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options
-from meshloom.mapping.lowering.product import product_windows
-from meshloom.mapping.lowering.reductions import Spread
 from meshloom.mapping.rdu.cells.phases import cost, phases
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.search import Search
-from meshloom.target.capability import lacking
 from meshloom.target.rdu import Rdu
 
 MOST_ROUTED = 3
@@ -26,8 +21,6 @@ MOST_ROUTED = 3
 def map_function(function: Function, target: Rdu, options: Options, args: Mapping[str, Any]) -> Design:
     """`args` only count the trips of loops that depend on data; without them the model guesses."""
     problem = CellsProblem(function, target, options, args)
-    if product := _product(problem):
-        return product
     problem.refuse_idle_options()
     searches = phases(problem, 0, len(function.body))
     is_pinned = options.as_written or problem.tile or options.par or options.lanes
@@ -65,24 +58,3 @@ def _optimised(problem: CellsProblem, args: Mapping[str, Any], plain: list[Searc
         if not any(phase.narrowed for phase in design.phases):
             break
     return replace(min(designs, key=lambda each: each[0])[1], declined=tuple(found.declined))
-
-
-def _product(problem: CellsProblem) -> Design | None:
-    """The product mapper's design, if the function is a matrix product in formats that the target multiplies."""
-    function, tensors, ordered = problem.function, problem.tensors, problem.options.ordered_floats
-    if problem.options.as_written or len(tensors) < 2 or len(walk.loops(function.body)) < 3:
-        return None
-    whole = problem.lowering.part(0, len(function.body), problem.lowering.parameters, Spread(problem.width))[0]
-    windows = product_windows(function, whole, problem.forms)
-    # The product mapper adds C's former value last, which is not the source's order.
-    if windows is None or ("addend" in windows and ordered and tensors[windows["C"].tensor].precision.is_float):
-        return None
-    gemm, options = product_over(windows, tensors, function.name), by_operand(problem.options, windows)
-    if lacking(gemm, options, problem.target):
-        return None
-    from meshloom.mapping.rdu.matmul import map_gemm
-
-    placed = (replace(phase, windows=windows) for phase in map_gemm(gemm, problem.target, options).phases)
-    # The windows have the bounds built in, so the arguments that set those cannot change.
-    sized = replace(function, sizes=tuple(dict.fromkeys([*function.sizes, *problem.lowering.fixed])))
-    return Design(FORMAT, sized, problem.target, problem.options, tuple(tensors.values()), tuple(placed))

@@ -30,6 +30,8 @@ def moved_elements(problem: CellsProblem, access: Access) -> int:
     """Elements that cross the DRAM's pins for an access that always happens. Those that it skips count where they
     share a burst with one that it touches."""
     tensor = problem.tensors[access.array]
+    if tensor.tier == "sram":
+        return 0
     burst = int(problem.target.drams[tensor.tier].burst_bytes / tensor.precision.bytes)
     runs = [burst if axis == len(tensor.shape) - 1 else 1 for axis in range(len(tensor.shape))]
     if not tiling.fills_its_box(access, problem.forms, [], runs):

@@ -24,6 +24,7 @@ from meshloom.mapping.rdu.cells.plan import Plan
 from meshloom.mapping.rdu.cells.storage import Storage
 from meshloom.mapping.rdu.cells.streams import COMPUTE, STORE, Instance, Stream, attach_direct
 from meshloom.mapping.rdu.cells.wires import Wires
+from meshloom.mapping.rdu.homes import home
 from meshloom.mapping.rdu.layout import deepen, lay_out
 
 PLACEMENTS, FEW_UNITS = 16, 16
@@ -37,6 +38,9 @@ class Netlist:
         name, body = self.problem.function.name, self.problem.function.body
         line = body[plan.part.start].span.line if body else 0
         self.builder = PhaseBuilder(f"{name}:{line}" if line else name)
+        for tensor in self.problem.tensors.values():
+            if tensor.tier == "sram":
+                home(self.builder, tensor, self.problem.target, self.problem.homes)
         self.wires, ids = Wires(), count()
         contiguous = any(storage.halo for storage in plan.storages)
         self.instances: list[Instance] = []
@@ -52,7 +56,7 @@ class Netlist:
             path = Datapath("join", plan.join, self.builder, ids, [instance.path for instance in self.instances])
             self.join = Instance(self.builder.stage("join", "pcu", STORE + 1), path, tiling.Turn([], []))
             for access in plan.joined:
-                attach_direct(Storage(self.problem.arrays[access.array], None, [[access]]), path)
+                attach_direct(Storage(self.problem.arrays[access.array], None, [[access]]), path, self.builder)
             self._await_results(self.join)
         self.stages = [*self.instances, *filter(None, [self.join])]
         for stage in self.stages:
@@ -76,7 +80,7 @@ class Netlist:
         name += f".{number}" if sum(other.array is storage.array for other in self.plan.storages) > 1 else ""
         if storage.box is None:
             for instance in self.instances:
-                attach_direct(storage, instance.path)
+                attach_direct(storage, instance.path, self.builder)
         elif storage.per_tile and len(self.instances) > 1:
             for place, instance in enumerate(self.instances):
                 Stream(self.plan, self.builder, storage, f"{name}[{place}]", [instance]).build()

@@ -14,6 +14,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.lowering.lower import Lowering
+from meshloom.mapping.rdu.homes import with_sites
 from meshloom.target.rdu import Rdu
 
 
@@ -34,6 +35,8 @@ class CellsProblem:
         self.lanes = target.lanes(Precision(f"int{self.width}"))
         self.tensors = {array.name: self._tensor(array) for array in function.arrays}
         self._check()
+        self.homes = with_sites(options, self.tensors.values(), target)
+        """The options, with sites for each array in SRAM."""
 
     def _width(self) -> int:
         """32 bits that cannot be shown to do are still taken where the target, or --lanes, leaves no room for 64."""
@@ -59,12 +62,9 @@ class CellsProblem:
     def _check(self) -> None:
         """Refuses what no schedule could mend."""
         options, target, name = self.options, self.target, self.function.name
-        for array, asked in options.tier.items():
+        for array in options.tier:
             if array not in self.arrays:
                 raise BadInput(f"{name} has no array '{array}'; {suggest(array, self.arrays)}", field="tier")
-            if asked == "sram":
-                message = f"a kernel's arrays start and end in DRAM, so {array} cannot be in SRAM"
-                raise Refused(message, [f"Option(--tier {array}=sram)"])
         if options.lanes and options.lanes > self.lanes:
             raise exhausted(f"--lanes {options.lanes}", f"{self.width}-bit lanes", options.lanes, self.lanes)
         if options.par and options.par > target.pcus:

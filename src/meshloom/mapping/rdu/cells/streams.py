@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field
 from math import ceil, prod
 
-from meshloom.design.access import Access, Affine, Box, Pin
+from meshloom.design.access import Access, Affine, Box
 from meshloom.design.blocks import Move
 from meshloom.design.cells import View
 from meshloom.design.design import Buffer
 from meshloom.design.program import Loop, Op, Signal, Wait
+from meshloom.errors import Refused, exhausted
 from meshloom.ir.layout import Layout, dense, strided
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.lowering import dependence
@@ -16,6 +17,7 @@ from meshloom.mapping.rdu.cells.banks import best_skew
 from meshloom.mapping.rdu.cells.datapath import Datapath
 from meshloom.mapping.rdu.cells.plan import Plan, own_accesses
 from meshloom.mapping.rdu.cells.storage import Storage
+from meshloom.mapping.rdu.homes import memory_end
 
 LOAD, COMPUTE, STORE = range(3)
 """The levels of the metapipeline."""
@@ -54,7 +56,10 @@ class Instance:
     handshakes: Handshakes = field(default_factory=Handshakes)
 
 
-def attach_direct(storage: Storage, path: Datapath) -> None:
+def attach_direct(storage: Storage, path: Datapath, builder: PhaseBuilder) -> None:
+    if (name := storage.array.name) in builder.buffers:
+        message = f"{name} cannot be in SRAM: what one tile needs of it does not fit a buffer"
+        raise Refused(message, [f"Option(--tier {name}=sram)"])
     for access in own_accesses(storage):
         path.attach([access], View(storage.array.name), (path.unit(f"{storage.array.name}.ag{len(path.units)}", "ag"),))
 
@@ -91,22 +96,29 @@ class Stream:
                 filled += [(instance, drained[0])] * storage.fills_drain
         for instance, buffer in filled if storage.per_tile else ():
             instance.path.refilled.add(buffer.units[0])
-        storer = self.builder.stage(f"store {self.name}", "ag", STORE) if drained else None
-        ag = self.builder.unit(f"{self.name}.store", "ag") if drained else -1
+        storer, end = self._stage("store", STORE) if drained else (None, (-1,))
         storing = Handshakes()
         if filled:
-            also = {storer: ag} if storer is not None and storage.fills_drain else {}
+            also = {storer: end[-1]} if storer is not None and storage.fills_drain else {}
             channel = self._load(filled, also)
             if also:
                 storing.add(channel, True, storage.per_tile)
         if storer is not None:
-            self._store(drained[0], storer, ag, storing)
+            self._store(drained[0], storer, end, storing)
+
+    def _stage(self, verb: str, level: int) -> tuple[int, tuple[int, ...]]:
+        """A stage that loads or stores, and the units through which it reaches the array."""
+        builder, problem, name = self.builder, self.plan.problem, self.array.name
+        end = memory_end(builder, problem.tensors[name], f"{self.name}.{verb}", problem.target, problem.homes)
+        if any(stage.level == level and end[-1] in stage.units for stage in builder.stages):
+            raise exhausted(problem.function.name, f"streams that {verb} {name} in SRAM", 2, 1)
+        return builder.stage(f"{verb} {self.name}", builder.units[end[-1]].kind, level, end), end
 
     def _buffer(self, instance: Instance, role: str) -> Buffer:
         """Deep enough that the loads in flight cover the way from DRAM, through the cells and back, and with a slot for
         each stage from its writer to its last reader where there is room."""
         plan, size = self.plan, prod(self.shape)
-        dram = plan.problem.target.drams[plan.problem.tensors[self.array.name].tier]
+        dram = plan.problem.target.drams.get(plan.problem.tensors[self.array.name].tier, plan.problem.target.dram)
         journey = (
             dram.read_latency + dram.write_latency + 2 * plan.problem.target.pcu.stages * (len(plan.cut.groups) + 4)
         )
@@ -135,12 +147,11 @@ class Stream:
 
     def _load(self, filled: list[tuple[Instance, Buffer]], also: dict[int, int]) -> int:
         builder, halo, per_tile = self.builder, self.storage.halo, self.storage.per_tile
-        ag = builder.unit(f"{self.name}.load", "ag")
-        stage = builder.stage(f"load {self.name}", "ag", LOAD, [ag])
+        stage, (*_, source) = self._stage("load", LOAD)
         sinks = {instance.stage: buffer.units[0] for instance, buffer in reversed(filled)} | also
         names = [buffer.name for _, buffer in filled]
-        channel = builder.channel(f"{self.name}.loaded", stage, list(sinks), names, ag, list(sinks.values()))
-        net = builder.net(f"{self.name}.fill", ag, [unit for _, buffer in filled for unit in buffer.units])
+        channel = builder.channel(f"{self.name}.loaded", stage, list(sinks), names, source, list(sinks.values()))
+        net = builder.net(f"{self.name}.fill", source, [unit for _, buffer in filled for unit in buffer.units])
         pins = [pin for pin in net.leaves if any(pin.unit == buffer.units[0] for _, buffer in filled)]
         window = self._window("in", dense(self.array.name, self.array.shape))
 
@@ -165,11 +176,11 @@ class Stream:
         builder.program(stage, loading.program(move(self._origin(halo), self.shape, slot), self.counts))
         return channel
 
-    def _store(self, buffer: Buffer, stage: int, ag: int, storing: Handshakes) -> None:
+    def _store(self, buffer: Buffer, stage: int, end: tuple[int, ...], storing: Handshakes) -> None:
         """The window ends where the stores do, so a ragged tile leaves the rest of the array alone."""
         builder, (instance,), written = self.builder, self.instances, self.storage.window
         channel = builder.channel(
-            f"{self.name}.computed", instance.stage, [stage], [buffer.name], buffer.units[0], [ag]
+            f"{self.name}.computed", instance.stage, [stage], [buffer.name], buffer.units[0], end[-1:]
         )
         instance.handshakes.add(channel, False, self.storage.per_tile)
         storing.add(channel, True, self.storage.per_tile)
@@ -178,7 +189,7 @@ class Stream:
         offset = sum(axis.low * stride for axis, stride in zip(written, strides, strict=True))
         window = self._window("out", Layout(layout.tensor, layout.axes, offset))
         origin = tuple(axis.origin(self.turn.chunks, -edge.low) for axis, edge in zip(self.box, written, strict=True))
-        net = builder.net(f"{self.name}.drain", buffer.units[-1], [ag])
+        net = builder.net(f"{self.name}.drain", buffer.units[-1], end)
         read = Access(Box(buffer.name, (Affine(),) * len(origin), self.shape, self.slot), net.root)
-        move = Move((read,), (Access(Box(window, origin, self.shape), Pin(ag, 0)),), self.lanes)
-        builder.program(stage, storing.program(move, self.counts), [ag])
+        move = Move((read,), (Access(Box(window, origin, self.shape), net.leaves[-1]),), self.lanes)
+        builder.program(stage, storing.program(move, self.counts))

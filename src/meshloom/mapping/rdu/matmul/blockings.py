@@ -136,8 +136,9 @@ def _several_passes(table: Table) -> Many:
 
 
 def _may_cut(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Many:
-    """Whether K may come in chunks. A block of several passes takes it whole, unless the options make it spill."""
-    spills = dataflow is Dataflow.WeightStationary or bool(problem.options.tile) & (table.chains > 0)
+    """Whether K may come in chunks. A block of several passes takes it whole, unless the options or a long K make it
+    spill."""
+    spills = dataflow is Dataflow.WeightStationary or bool(problem.options.tile or problem.is_long) & (table.chains > 0)
     return ~_several_passes(table) | spills
 
 

@@ -27,6 +27,9 @@ class Quota(NamedTuple):
 GRIDS = Quota(1.5, 200, 600)
 BLOCKS = Quota(1.35, 10, 300)
 
+SPILLED = 64
+"""The side that a block of spilled sums is taken to have."""
+
 SOFT = 0.05
 """The share of every path that counts beside the longest, for the stalls that a rough time cannot see."""
 
@@ -75,6 +78,12 @@ def _grid_cycles(problem: MatmulProblem, grid: Table) -> Many:
     if options.tile:
         block_m = min(options.tile[0], gemm.m) // grid.a_streams
         block_n = min(options.tile[-1], gemm.n) // grid.b_streams
+    elif problem.is_long:
+        spills = (grid.chains > 0) & (grid.groups == 1)
+        most = ceil_div(gemm.m, grid.rows * grid.a_streams), ceil_div(gemm.n, grid.cols * grid.b_streams)
+        block_m, block_n = (
+            np.where(spills, np.minimum(a, SPILLED), b) for a, b in zip(most, (block_m, block_n), strict=True)
+        )
     a_streams, b_streams = grid.rows * grid.a_streams, grid.cols * grid.b_streams
     tiles = ceil_div(gemm.m, a_streams * block_m), ceil_div(gemm.n, b_streams * block_n)
     depth = ceil_div(gemm.k, grid.groups)

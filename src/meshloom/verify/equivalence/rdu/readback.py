@@ -94,8 +94,6 @@ class Readback:
             given, returned = tensor.role in ("input", "inout"), tensor.role in ("output", "inout")
             right = given == (array.role == "parameter") and (returned or name not in results)
             require(right, f"tensor '{name}' cannot have the role {tensor.role}")
-            if tensor.tier not in self.target.drams:
-                raise Undecided(f"array '{name}' is kept on the chip between phases")
 
     def _phase(self, phase: Phase) -> None:
         wires = Wires(phase, Slots(self.design, phase), self.target)

@@ -119,6 +119,9 @@ class Units:
         view = self.compute.views[step.view]
         self._check_unit(step.unit, "ag" if view.buffer is None else "pmu")
         if view.buffer is None:
+            require(
+                self.tensors[view.array].tier != "sram", f"an address generator cannot reach '{view.array}' in SRAM"
+            )
             require(step.unit not in generators, f"{self.wires.name(step.unit)} has two streams")
             generators.add(step.unit)
         else:

@@ -128,14 +128,22 @@ class LoopSide:
             self._put(array, address, chosen, len(self.touches))
 
     def _store(self, store: Store) -> None:
-        first = len(self.touches)
-        value, (address, borders, lookups) = self._value(store.value), self._place(store)
+        first, states = len(self.touches), self.contents.states
+        address, borders, lookups = self._place(store)
         if borders or lookups:
             raise Undecided(f"the store on line {store.span.line} has no affine address inside its array")
-        self._put(store.array, address, value, first)
+        state, sums = states[store.array], any(x not in address.free and self.sizes[x] > 1 for x in self.loops)
+        if state.op == "zeros" and sums and self.held is None:
+            # A running total that was read as 0 would vanish from its own update.
+            states[store.array] = self.terms.make("given", data=(store.array, "so far"))
+        value, total = self._value(store.value), self.contents.element(store.array, address)
+        states[store.array] = state
+        self._put(store.array, address, value, first, total)
 
-    def _put(self, array: str, address: ArrayTerm, value: ArrayTerm, first: int) -> None:
-        """The accesses from number `first` on are this statement's own."""
+    def _put(
+        self, array: str, address: ArrayTerm, value: ArrayTerm, first: int, total: ArrayTerm | None = None
+    ) -> None:
+        """The accesses from number `first` on are this statement's own. In `value`, `total` is the element itself."""
         old = self.contents.element(array, address)
         if self.held is not None:
             self._alone(array, address)
@@ -146,7 +154,7 @@ class LoopSide:
         store = _Touch(array, address, self.loops, True)
         if over := [loop for loop in self.loops if loop not in address.free and self.sizes[loop] > 1]:
             own = [at for at in range(first, len(self.touches)) if self.touches[at] == store._replace(stores=False)]
-            update = self.terms.substituted(value, {old: self.terms.make("carried")})
+            update = self.terms.substituted(value, {total or old: self.terms.make("carried")})
             op, term = self._gain(update, self.terms.make("carried"))
             if len(own) != 1 or not term or op not in IDENTITIES or self.terms.make("carried") in parts(term):
                 raise Undecided(f"an element of '{array}' is stored to many times, and is no sum")
