@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 from support.faults import faults, put, walk
-from support.groups import Notation, attention, seeded, simulated, softmax
+from support.groups import Notation, attention, random_rows, seeded, simulated, softmax
 from support.trials import outcome
 
 from meshloom.cost.regions import RegionTime, makespan
@@ -67,6 +67,23 @@ def test_it_is_proved_and_runs_as_modelled(graph, target):
     assert model.dram_bytes == done.dram_bytes and model.lower_bound_cycles <= done.cycles
     assert model.modeled_cycles == pytest.approx(done.cycles, rel=0.1)
     assert not any(tensor.role == "temporary" for tensor in design.tensors)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 4, 6, 9, 11, 13, 14])
+def test_random_chains(seed):
+    design = map_rowwise(random_rows(seed), PLASTICINE, Options())
+    assert certify(design).rechecked, certify(design).failures
+    assert estimate(design).modeled_cycles == pytest.approx(simulated(design, 1e-3).cycles, rel=0.15)
+
+
+def test_a_fold_over_an_operand_that_all_batches_share():
+    notation = (
+        Notation(h=4, i=4, j=16, d=8).product("ts:hij", "q:hid", "k:hjd", "d").let("tm:hi", "mask:ij", "fmax", "j")
+    )
+    notation.let("tp:hij", ("fsub", "ts:hij", "tm:hi")).product("y:hid", "tp:hij", "v:hjd", "j")
+    design = map_rowwise(notation.graph(), load_target("plasticine-sara"), Options())
+    assert certify(design).rechecked, certify(design).failures
+    simulated(design)
 
 
 def test_long_attention_is_near_the_limit_of_the_chip():

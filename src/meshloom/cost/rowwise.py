@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from math import ceil, prod
 from typing import NamedTuple
 
@@ -48,8 +49,12 @@ class _Model:
         self._reach |= {name: (target.pmu.stages + 2) * len(x.units) - 2 for name, x in self.buffers.items()}
         self.work = [self._work(stage) for stage in self.phase.stages]
         self.dram_cycles = sum(each.dram[1] for each in self.work)
+        self._loads = [each for each, stage in zip(self.work, self.phase.stages, strict=True) if not stage.level]
+        self._tiles = max(sum(each.counts) for each in self.work)
         self.regions = list(self._regions())
-        self.cycles = target.timing.startup_cycles + makespan(self.regions)
+        self.cycles = target.timing.startup_cycles + max(
+            makespan(self.regions), self.dram_cycles + target.dram.write_latency
+        )
 
     def _work(self, stage: Stage) -> _Work:
         counts, cycles, latency, shared, size = [], [], 0, [], 0
@@ -113,52 +118,65 @@ class _Model:
     def _regions(self) -> Iterator[RegionTime]:
         """A time for each stage but the loads, which hold up the stages that they feed."""
         phase, work, handover = self.phase, self.work, self.target.timing.handover_cycles
-        loads = [each for each, stage in zip(work, phase.stages, strict=True) if not stage.level]
-        onward: dict[int, int] = defaultdict(int)
-        ready: dict[int, float] = defaultdict(float)
-        paces = {number: [each.total] for number, each in enumerate(work)}
-        stalls: dict[int, float] = defaultdict(float)
+        onward, ready, fed, stalls = (defaultdict[int, float](float) for _ in range(4))
+        paces = {number: [each.total] for number, each in enumerate(work) if phase.stages[number].level}
         for channel in phase.channels:
             writer, token = work[channel.writer], net_latency(self.wiring, channel.token) + handover
             onward[channel.writer] = max(onward[channel.writer], token)
-            first = max(writer.cycles[0], sum(x.dram[0] * min(1, writer.cycles[0] / x.cycles[0]) for x in loads))
+            first, last = self._fetched(writer, channel.credits) if channel.writer not in paces else (0, 0)
             for number in channel.readers:
                 reader = work[number]
-                trip = writer.latency + 2 * token + reader.latency
-                if not phase.stages[channel.writer].level:
+                if first:
                     ready[number] = max(ready[number], first + writer.latency + token)
-                    paces[number].append(writer.total - writer.cycles[0] + reader.cycles[-1])
-                if len(writer.counts) == len(reader.counts) and sum(writer.counts) > 1:
+                    fed[number] = max(fed[number], last + writer.latency + token + reader.cycles[-1])
+                if len(writer.counts) == len(reader.counts) and sum(writer.counts) > channel.credits:
+                    trip = writer.latency + 2 * token + reader.latency
                     held = [t * n / own for t, n, own in zip(reader.cycles, reader.counts, writer.counts, strict=True)]
                     if channel.credits == 1:
-                        loading = max(writer.total, sum(x.dram[1] for x in loads if x.counts == writer.counts))
+                        loading = max(writer.total, sum(x.dram[1] for x in self._loads if x.counts == writer.counts))
                         stalls[number] = max(stalls[number], loading - first + (sum(writer.counts) - 1) * trip)
                     else:
                         rounds = through_buffer(writer.cycles, held, writer.counts, trip, channel.credits)
                         paces[number].append(rounds + channel.credits * held[-1])
-        busiest = max(max(paces[number]) for number, stage in enumerate(phase.stages) if stage.level)
-        tiles = max(sum(each.counts) for each in work)
-        kept = [(x.dram[1] - x.dram[0], x.total - x.cycles[0]) for x in loads if sum(x.counts) < tiles]
-        crowded = busiest + crowding(busiest, [x.dram[1] for x in work if sum(x.counts) == tiles and x.dram[1]], kept)
+        top = min(phase.stages[number].level for number in paces)
+        slowed = self._slowed(max(map(max, paces.values())))
+        for number, own in paces.items():
+            level, each = phase.stages[number].level, work[number]
+            total = max(*own, each.total + stalls[number], fed[number] - ready[number], slowed * (level == top))
+            yield RegionTime(
+                level, each.cycles[0], total, each.cycles[-1], each.latency + onward[number], ready[number]
+            )
+
+    def _fetched(self, load: _Work, credits: int) -> tuple[float, float]:
+        """When a load's first block has left the DRAM, and its last. Streams share alike, and one that waits for
+        credits ends with the rest."""
+        first = max(load.cycles[0], sum(x.dram[0] * min(1, load.cycles[0] / x.cycles[0]) for x in self._loads))
+        waits = credits < sum(load.counts) == self._tiles
+        beside = sum(min(each.dram[1], load.dram[1]) for each in self._loads) / sum(x.dram[1] for x in self._loads)
+        return first, max(load.total, self._loaded * (1 if waits else beside))
+
+    @cached_property
+    def _loaded(self) -> float:
+        """When the DRAM has moved all but the results of the tiles that are still on their way."""
+        stored = self.dram_cycles - sum(each.dram[1] for each in self._loads)
+        way = {stage.level: x.latency + x.cycles[-1] for x, stage in zip(self.work, self.phase.stages, strict=True)}
+        return self.dram_cycles - stored * min(1, 1 / self._tiles + sum(way.values()) / self.dram_cycles)
+
+    def _slowed(self, busiest: float) -> float:
+        """The steps' time where the DRAM holds them up for part of the run only: while second factors come in, or in
+        the segments that have little to work out. It is 0 if there is no such part."""
+        work = self.work
+        kept = [(x.dram[1] - x.dram[0], x.total - x.cycles[0]) for x in self._loads if sum(x.counts) < self._tiles]
+        lost = crowding(busiest, [x.dram[1] for x in work if sum(x.counts) == self._tiles and x.dram[1]], kept)
         runs = [each for each in work if len(each.counts) == max(len(x.counts) for x in work) > 1]
-        by_run = sum(
-            max(sum(x.dram_by_run[run] for x in runs), *(x.counts[run] * x.cycles[run] for x in runs))
+        by_run = (
+            max(
+                sum(x.dram_by_run[run] - x.dram[0] * (not run) for x in runs),
+                *(x.counts[run] * x.cycles[run] for x in runs),
+            )
             for run in range(len(runs[0].counts) if runs else 0)
         )
-        top = min(stage.level for stage in phase.stages if stage.level)
-        for number, (stage, own) in enumerate(zip(phase.stages, work, strict=True)):
-            if stage.level:
-                total = max(*paces[number], own.total + stalls[number])
-                if stage.level == top:
-                    stored = sum(x.dram[0] for x, s in zip(work, phase.stages, strict=True) if s.level)
-                    total = max(
-                        total,
-                        crowded * (crowded > busiest),
-                        by_run - ready[number],
-                        self.dram_cycles - stored * len(self.phase.regions) - ready[number],
-                    )
-                delay = own.latency + onward[number]
-                yield RegionTime(stage.level, own.cycles[0], total, own.cycles[-1], delay, ready[number])
+        return max((busiest + lost) * bool(lost), sum(by_run))
 
 
 def _bodies(program: tuple[Op, ...], loops: dict[str, int]) -> Iterator[tuple[dict[str, int], list[Move | Product]]]:

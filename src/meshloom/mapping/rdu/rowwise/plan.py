@@ -90,12 +90,15 @@ class RowPlan:
         return own.block(link.maker.width) * own.pcus * own.streams
 
     def slots(self, link: Link) -> tuple[int, int]:
-        """A buffer's depth and its memory units. It has a slot for each level that it spans, and one more if that is
-        free."""
+        """A buffer's depth and its memory units. It has a slot for each level that it spans, and as many more as
+        are free and hide the latency on the way."""
         if link in self.steps.held:
             return 1, 1
         least = link.user.level - link.maker.level + 1 if link.maker else 2
-        return self._fitted(self.height * self.stored_columns(link) * link.precision.bytes, least, least + 2)
+        target, period = self.steps.target, max(cycles[0] for cycles in self.tile_cycles.values())
+        trip = 3 * (target.pmu.stages + target.pcu.stages) * least + 2 * target.dram.read_latency * (not link.maker)
+        size = self.height * self.stored_columns(link) * link.precision.bytes
+        return self._fitted(size, least, least + 2 + trip // period)
 
     def feed_slots(self, step: Multiply) -> tuple[int, int]:
         """The same for one stream of a second factor."""
@@ -226,8 +229,11 @@ class RowPlan:
         return max(1, min(self._streams(key), int(key.width // burst)))
 
     def is_shared(self, link: Link) -> bool:
-        """Whether a sweep's operand is the same in every batch, so that one loader serves all the squads."""
-        assert link.term.layout
-        return isinstance(link.user, Sweep) and not any(
-            digit.stride or digit.step for digit in link.term.layout.axes[0]
-        )
+        """Whether one loader serves all the squads: the operand is the same in every batch, and its sweep has another
+        that tells the batches apart."""
+        others = self.steps.inputs(link.user)
+        return isinstance(link.user, Sweep) and _is_same_in_batches(link) and not all(map(_is_same_in_batches, others))
+
+
+def _is_same_in_batches(link: Link) -> bool:
+    return bool(link.term.layout and not any(digit.stride or digit.step for digit in link.term.layout.axes[0]))
