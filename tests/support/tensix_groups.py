@@ -21,7 +21,7 @@ class Arrays(GraphBuilder):
         return self.view(Host(shape, precision, None, streamed=True))
 
     def graph(self, *results, precision=Precision.Bf16):
-        built = self.finish("kernel", [each.tensor for each in results])
+        built, _ = self.finish("kernel", [each.tensor for each in results])
         tensors = (replace(each, precision=precision) if each.precision.is_float else each for each in built.tensors)
         return replace(built, tensors=tuple(tensors))
 
