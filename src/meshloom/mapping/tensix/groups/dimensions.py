@@ -9,6 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from meshloom.cost.tensix.groups import leading, lines_of
+from meshloom.design.tensix_groups import UNPACKED_EXACT
 from meshloom.ir.layout import Layout
 from meshloom.mapping.tensix.groups.terms import Term, Terms, moving
 from meshloom.mapping.tensix.groups.windows import (
@@ -136,7 +137,8 @@ def workable(terms: Terms) -> Iterator[tuple[Dimensions, float]]:
 
 def _foldable(fold: Term, dimensions: Dimensions) -> bool:
     along = dimensions.lanes(fold.over)
-    return (not along or fold.op != "fmul") and dimensions.of(fold.over) <= dimensions.of(fold.args[0].variables)
+    in_tiles = fold.op != "fmul" and (fold.args[0].bound or 0) <= UNPACKED_EXACT
+    return (not along or in_tiles) and dimensions.of(fold.over) <= dimensions.of(fold.args[0].variables)
 
 
 def _kinds(terms: Terms) -> list[list[int]]:

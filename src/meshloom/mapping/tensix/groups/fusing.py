@@ -1,5 +1,6 @@
 """Which groups of operations a Tensix chip takes as one program."""
 
+from meshloom.design.tensix_groups import UNPACKED_EXACT
 from meshloom.errors import Refused
 from meshloom.ir.graph import Graph, Operation
 from meshloom.mapping.tensix.groups.dimensions import workable
@@ -13,6 +14,8 @@ def declines(group: Graph, target: Tensix) -> str:
         terms = Terms(group, target)
     except Refused as refusal:
         return refusal.message
+    if any((arg.bound or 0) > UNPACKED_EXACT for term in terms.every for arg in term.args if arg.over):
+        return "a large integer comes back into DST exactly only from a tensor"
     return "" if next(workable(terms), None) else "its values have no common tiles"
 
 

@@ -105,6 +105,10 @@ class Lowering:
         relu = value.op == "fmax" and not value.over and value not in self.registers.kept
         if relu := relu and (args := operands(value)[0])[1].op == "literal" and args[1].literal == _ZERO:
             value = args[0]
+        if value.op == "fadd" and value.over and not self.registers.survives(value) and self._accumulates(value):
+            out = self._accumulated(value, route.frame, loops, scope)
+            scope.ops.append(Scatter(route.window, out, self._origin(moving(layout), loops), *route.frame, route.grain))
+            return
         steps = self._use(value, route.frame, 0, loops)
         out = self._slot("out", precision, route.frame, 1 + bool(scope.depth))
         if route.grain == "runs":
@@ -228,7 +232,8 @@ class Lowering:
         return not self.looped.isdisjoint(self.dimensions.of((found[0] if found else term).over))
 
     def _accumulated(self, term: Term, frame: Frame, loops: Open, scope: _Scope) -> str:
-        """The packer adds up a sum in L1, where it keeps all of fp32. Any other fold goes round through DST."""
+        """The packer adds up a sum in L1, where it keeps all of fp32. Any other fold goes round through DST. A
+        sum of integers that the unpacker would round is left for a movement engine to take."""
         fold, others = (None if term.over else self.registers.summands(term)) or (term, [])
         if not others and (softmax := self.registers.softmax(fold)):
             needed = self.dimensions.of(frozenset[int]().union(*(each.variables for each in softmax.sums)))
@@ -250,7 +255,7 @@ class Lowering:
         scope.ops += [reserve, _sweep(name, start), *[push] * (not adds)]
         self._nest(sorted(over, reverse=True), loops, scope, step)
         scope.ops += [push] * adds
-        return self._hold(scope, name)
+        return self._hold(scope, name) if self.registers.survives(term) else name
 
     def _online(self, softmax: Softmax, wanted: Term, frame: Frame, loops: Open) -> str:
         """Online softmax: each chunk raises the running maximum, and scales the sums so far to match."""

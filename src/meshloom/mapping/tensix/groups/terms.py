@@ -76,10 +76,10 @@ class Terms:
     def _check_aliases(self) -> None:
         """Cores do not wait for each other, so a tensor is changed in place only element by element."""
         for layout, _ in self.outputs:
-            reads = [term for term in self.every if term.layout and term.layout.tensor == layout.tensor]
+            reads = [term for term in self.every if term.layout and _may_meet(term.layout, layout, bool(term.indexed))]
             indexes = [term for term in self.every if term.indexed and term.indexed.window.tensor == layout.tensor]
             alike = all(term.layout == layout and not term.indexed for term in reads)
-            folded = any(each in reads for term in self.every if term.over for each in _reached([term]))
+            folded = any(term.over & moving(layout) for term in self.every)
             if indexes or (reads and (folded or not alike or len(self.outputs) > 1)):
                 raise unfusable(f"it reads {layout.tensor} while it overwrites it")
 
@@ -200,6 +200,16 @@ class Terms:
         if (term.bound or 0) > EXACT:
             raise refusal(op, f"keep an integer exact that may pass {EXACT:,}: it works in fp32", "Alu(int32)")
         return term
+
+
+def _may_meet(read: Layout, written: Layout, indexed: bool) -> bool:
+    (low, high), (first, last) = map(_reach, (read, written))
+    return read.tensor == written.tensor and (indexed or (low <= last and first <= high))
+
+
+def _reach(layout: Layout) -> tuple[int, int]:
+    steps = [(digit.size - 1) * digit.stride for (digit,) in layout.axes]
+    return layout.offset + sum(min(0, each) for each in steps), layout.offset + sum(max(0, each) for each in steps)
 
 
 def _bound(op: str, bounds: list[float]) -> float:

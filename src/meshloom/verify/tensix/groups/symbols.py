@@ -25,6 +25,14 @@ class Address(NamedTuple):
     def moving(self) -> set[int]:
         return {dimension for dimension, walk in enumerate(self.walks) if walk}
 
+    def is_apart(self, other: "Address") -> bool:
+        """Whether all of one lies before all of the other, or in another tensor."""
+        spans = []
+        for each in (self, other):
+            steps = [(size - 1) * stride for walk in each.walks for size, stride, _, _ in walk]
+            spans.append([each.offset + sum(pick(0, step) for step in steps) for pick in (min, max)])
+        return self.tensor != other.tensor or min(spans)[1] < max(spans)[0]
+
 
 def walk_of(digits: Iterable[tuple[int, int, int, int]]) -> Walk:
     found: list[tuple[int, int, int, int]] = []

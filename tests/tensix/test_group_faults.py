@@ -1,0 +1,175 @@
+"""Faults planted in the programs of groups, in their handovers and in their transformations are never proved."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+from support import models
+from support.faults import faults, put
+from support.graphs import Graph
+from support.tensix import program_faults, rewritten
+from support.tensix_groups import Arrays, graph_of, seeded
+
+import meshloom
+from meshloom.design.access import Affine
+from meshloom.design.program import Loop, Signal, Wait
+from meshloom.design.tensix import Barrier
+from meshloom.design.tensix_groups import Gather, Immediate, Mask, Reduce, Retile, Scatter, Sweep, Unpack, Vector
+from meshloom.ir.precision import Precision
+from meshloom.ir.workload import Options
+from meshloom.mapping.tensix.groups import map_group
+from meshloom.mapping.tensix.groups.preparing import prepared
+from meshloom.sim.run import run
+from meshloom.target.load import load_target
+from meshloom.verify import certify
+from meshloom.verify.findings import Findings, Refuted
+from meshloom.verify.rewrites import channels_last, masked_scans, online_softmax, partial_folds
+
+TARGET = load_target("wormhole", {"mesh.rows": 2, "mesh.cols": 2})
+
+
+def mapped(kind, **sizes):
+    return map_group(graph_of(kind, **sizes), TARGET, Options(tile_k=32))
+
+
+def steps(change):
+    """A change of each step of each sweep, as a change of operations."""
+    return lambda op: [replace(op, steps=tuple(n for s in op.steps for n in change(s)))] if type(op) is Sweep else [op]
+
+
+def each(kind, **fields):
+    return lambda op: [replace(op, **fields) if isinstance(op, kind) else op]
+
+
+def without(test):
+    return lambda op: [] if test(op) else [op]
+
+
+def swapped(old, new):
+    return steps(lambda step: [replace(step, op=new) if getattr(step, "op", "") == old else step])
+
+
+def reversed_operands(step):
+    return [replace(step, operands=step.operands[::-1]) if isinstance(step, Vector) else step]
+
+
+def one_fewer(op):
+    return [replace(op, count=op.count - 1) if isinstance(op, Loop) else op]
+
+
+PLANTED = {
+    "no read barrier": ("softmax", without(lambda op: op == Barrier("read")), "before the read barrier"),
+    "no flush": ("softmax", without(lambda op: op == Barrier("flush")), "before the write is flushed"),
+    "no pop": ("softmax", without(lambda op: isinstance(op, Signal) and op.side == "credit"), "deadlock|credit"),
+    "no wait": ("linear", without(lambda op: isinstance(op, Wait) and op.side == "token"), "takes 0"),
+    "wrong function": ("softmax", swapped("exp", "tanh"), "other values"),
+    "wrong fold": ("softmax", swapped("fmax", "fmin"), "padding into a fold"),
+    "operands exchanged": ("layer_norm", steps(reversed_operands), "operands|other values"),
+    "padding in a sum": ("layer_norm", steps(each(Reduce, mask=None)), "padding into a fold"),
+    "padding in a product": ("linear", steps(without(lambda step: isinstance(step, Mask))), "padding into a fold"),
+    "mask too short": ("linear", steps(each(Mask, length=149)), "other than the padding"),
+    "mask in the wrong chunk": ("linear", steps(each(Mask, block=Affine())), "other than the padding"),
+    "no broadcast": ("layer_norm", steps(each(Unpack, mode="copy")), "do not correspond|runs outside"),
+    "no transpose": ("transposed", steps(each(Unpack, mode="copy")), "do not correspond|runs outside"),
+    "DST overrun": ("softmax", steps(each(Reduce, register=3)), "register 4 of DST"),
+    "sums overwritten": ("linear", each(Sweep, accumulate=False), "no fold"),
+    "a chunk left out": ("total", one_fewer, "each block of one dimension once"),
+    "no rescaling": ("attention", swapped("fsub", "fadd"), "no fold|depend on the fold"),
+    "wrong halo": ("max_pool", each(Gather, fill=Immediate()), "other values"),
+    "not tilized": ("convolution", each(Retile, flatten=True), "retiles"),
+    "unaligned runs": ("max_pool", each(Gather, grain="runs"), "runs"),
+    "wrong byte": ("integers", lambda op: [replace(op, byte=0) if getattr(op, "byte", 0) else op], "other values"),
+    "one block for all": ("softmax", each(Scatter, origin=(Affine(), Affine())), "another block"),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_planted_fault_is_refuted(fault):
+    kind, change, message = PLANTED[fault]
+    design = mapped(kind)
+    assert certify(design).verdict == "proved"
+    found = certify(rewritten(design, change))
+    assert found.verdict == "refuted" and any(part in "".join(found.failures) for part in message.split("|")), found
+
+
+@pytest.mark.parametrize("kind", ["attention", "layer_norm", "convolution", "embedding", "linear"])
+def test_every_random_fault_is_caught_or_harmless(kind):
+    design = mapped(kind)
+    arrays = seeded(design.tensors)
+    right = run(design, arrays).outputs
+    planted = [*program_faults(design, 50, 1), *((each.design, each.description) for each in faults(design, 15, 1))]
+    accepted = [(faulty, description) for faulty, description in planted if certify(faulty).rechecked]
+    assert len(accepted) < len(planted) / 3
+    for faulty, description in accepted:
+        found = run(faulty, arrays).outputs
+        assert all(np.allclose(found[name], each, 1e-2, 1e-2) for name, each in right.items()), description
+
+
+def test_a_race_with_the_writes_of_a_tensor_is_refuted():
+    design = mapped("transposed", m=64, n=64)
+    first, second, result = (tensor.name for tensor in design.tensors)
+
+    def aliased(layout):
+        return replace(layout, tensor=result) if layout.tensor == second else layout
+
+    (op,) = design.workload.nodes
+    op = replace(op, reads=tuple(replace(read, layout=aliased(read.layout)) for read in op.reads))
+    design = rewritten(design, lambda each: [replace(each, window=aliased(each.window)) if type(each) is Gather else each])
+    for path, owner in ((("tensors",), design), (("workload", "tensors"), design.workload)):
+        design = put(design, path, tuple(replace(t, role="inout") if t.name == result else t for t in owner.tensors))
+    assert first != result and "races with the writes" in certify(put(design, ("workload", "nodes"), (op,))).failures[0]
+
+
+def test_handovers_in_l1_are_checked(tmp_path):
+    design = meshloom.compile(models.small_cnn(tmp_path / "m.onnx"), "wormhole").design.rewritten
+    number = next(n for n, tensor in enumerate(design.workload.tensors) if tensor.shard)
+    for field, value in (("paging", (1, 1)), ("shard", 700)):
+        found = certify(put(design, ("workload", "tensors", number, field), value))
+        assert "stored otherwise" in found.failures[0]
+
+
+def grouped_convolutions(folder):
+    graph = Graph()
+    x = models.conv_norm(graph, graph.input("x", [2, 8, 6, 6]), 8, 16, 1)
+    x = models.conv_norm(graph, graph.Relu(models.conv_norm(graph, x, 16, 16, 3, groups=16)), 16, 8, 1)
+    return meshloom.compile(graph.save(folder / "m.onnx", x), "wormhole")
+
+
+def transformed(kind, folder):
+    builder = Arrays()
+    if kind == "channels_last":
+        return grouped_convolutions(folder).network.graph
+    if kind == "online_softmax":
+        return builder.graph(builder.product(builder.softmax(builder.given(2, 8, 12)), builder.given(2, 12, 4)))
+    if kind == "masked_scans":
+        return builder.graph(builder.scan("fmax", builder.given(4, 6), 0))
+    return builder.graph(builder.product(builder.given(1, 4, 8192), builder.given(1, 8192, 8)))
+
+
+@pytest.mark.parametrize("checker", [online_softmax, partial_folds, masked_scans, channels_last])
+def test_a_transformation_with_a_wrong_stride_or_step_is_refuted(checker, tmp_path):
+    kind = checker.__name__.rpartition(".")[2]
+    source = transformed(kind, tmp_path)
+    (step,) = (each for each in prepared(source, TARGET, Options()) if each.kind == kind)
+    checker.check(source, step, Options(), Findings())
+    changed = [number for number, node in enumerate(step.result.nodes) if node not in source.nodes]
+    assert changed
+    for number in changed:
+        node, at = step.result.nodes[number], ("result", "nodes", number)
+        wrong = [put(step, (*at, "combiner"), "fmin"), put(step, (*at, "result", "offset"), node.result.offset + 1)]
+        for place, read in enumerate(node.reads):
+            for axis, (digit,) in enumerate(read.layout.axes):
+                wrong.append(put(step, (*at, "reads", place, "layout", "axes", axis, 0, "stride"), digit.stride + 1))
+        for faulty in wrong:
+            with pytest.raises((Refuted, ValueError)):
+                checker.check(source, faulty, Options(), Findings())
+
+
+def test_grouped_convolutions_store_their_channels_last_and_stay_right(tmp_path):
+    result = grouped_convolutions(tmp_path)
+    assert "channels_last" in [step.kind for step in result.design.rewrites] and result.simulate().matches_reference
+
+
+def test_a_coarser_buffer_is_refuted():
+    design = mapped("softmax")
+    for number, buffer in enumerate(design.phases[0].buffers):
+        assert not certify(put(design, ("phases", 0, "buffers", number, "precision"), Precision.Bfp8)).rechecked, buffer
