@@ -113,7 +113,9 @@ def test_a_race_with_the_writes_of_a_tensor_is_refuted():
 
     (op,) = design.workload.nodes
     op = replace(op, reads=tuple(replace(read, layout=aliased(read.layout)) for read in op.reads))
-    design = rewritten(design, lambda each: [replace(each, window=aliased(each.window)) if type(each) is Gather else each])
+    design = rewritten(
+        design, lambda each: [replace(each, window=aliased(each.window)) if type(each) is Gather else each]
+    )
     for path, owner in ((("tensors",), design), (("workload", "tensors"), design.workload)):
         design = put(design, path, tuple(replace(t, role="inout") if t.name == result else t for t in owner.tensors))
     assert first != result and "races with the writes" in certify(put(design, ("workload", "nodes"), (op,))).failures[0]

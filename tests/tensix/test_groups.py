@@ -131,10 +131,10 @@ def test_a_network_is_one_host_with_its_weights(tmp_path):
     assert {name for name in called if "device" not in name} == {"generic_op", "to_dtype"}
 
 
-def test_a_saved_design_is_proved_again_and_gives_the_same_code(tmp_path):
+def test_a_saved_design_is_proved_again(tmp_path):
     result = kernel((EXAMPLES / "swiglu.py").read_text(), tmp_path, **seeded_arrays(SHAPES["swiglu"]))
     (tmp_path / "design.json").write_bytes(storage.dumps(result.design))
-    assert certify(storage.load(tmp_path / "design.json")).verdict == "proved"
+    assert certify(storage.read_design(tmp_path / "design.json")).verdict == "proved"
     assert list(json.loads(result.code()["program.json"])["outputs"]) == ["result"]
 
 

@@ -11,7 +11,6 @@ import msgspec
 from meshloom import jobs, progress
 from meshloom.errors import BadInput, CheckFailed, MeshloomError
 from meshloom.ir.workload import Options
-from meshloom.pipeline import Result
 from meshloom.report.document import SCHEMA, Report
 from meshloom.report.text import summary, verdict
 
@@ -52,13 +51,17 @@ def emit(output: Path, force: bool, as_json: bool, **given: Any) -> None:
 
     progress.show()
     (result, _), *others = _compiled(**given)
-    if others or not isinstance(result, Result):
-        raise BadInput("emit takes one product or loop, and one target", field="workload")
+    if others or not hasattr(result, "code"):
+        raise BadInput("emit takes one product, kernel or network, and one target", field="workload")
     code, document, folder = result.code(), Report([result.section]), Output(output, result.sources, force)
     files = [*code.items(), design_file("design.json", result.design, folder), ("report.json", document.to_json())]
     folder.write_folder("code", files, dumps(result.design))
     _print(document, as_json)
-    click.echo(f"wrote {', '.join(code)} in {output}", err=True)
+    kernels = [name for name in code if name.startswith("kernels/")]
+    names = (
+        list(code) if len(kernels) < 8 else [f"{len(kernels)} kernels", *(each for each in code if each not in kernels)]
+    )
+    click.echo(f"wrote {', '.join(names)} in {output}", err=True)
 
 
 def verify(design: Path, smt: Path | None, force: bool, as_json: bool) -> None:

@@ -60,7 +60,7 @@ def _check_moved(
     require(
         after.iterators == ("parallel",) * depth and msgpack.encode(after.body) == msgpack.encode(scaling.body), what
     )
-    require(after.result == replace(whole.result, axes=whole.result.axes[:depth]), what)
+    require(not after.combiner and after.result == replace(whole.result, axes=whole.result.axes[:depth]), what)
     theirs, ours = ({read.name: read for read in each.reads} for each in (scaling, after))
     match scaling.body:
         case [Assign(value=Apply("fdiv" | "fmul" as op, (Var(powers), Var(scale))))] if powers != scale:

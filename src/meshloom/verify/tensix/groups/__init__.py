@@ -148,9 +148,15 @@ class _Group:
             fed[op.buffer] = Traded(
                 self._block(op, term, address.moving | (indexed[0].moving if indexed else set())), loops
             )
-            reads += [(address, None if indexed else op.origin, loops), *([(indexed[0], None, loops)] if indexed else [])]
+            reads += [
+                (address, None if indexed else op.origin, loops),
+                *([(indexed[0], None, loops)] if indexed else []),
+            ]
         for read in reads:
-            changed = any(read[0].tensor == own.tensor and not (read[1] is not None and read[0].is_apart(own)) for own, *_ in writes)
+            changed = any(
+                read[0].tensor == own.tensor and not (read[1] is not None and read[0].is_apart(own))
+                for own, *_ in writes
+            )
             require(not changed or writes == [read], f"races with the writes to '{read[0].tensor}' as it reads it")
         return fed, owed
 
