@@ -126,6 +126,10 @@ def group_norm(b, groups=3, channels=8, places=50):
     return b.apply("fmul", normalised, b.given(groups, channels, 1))
 
 
+def interleaved_norm(b, groups=3, channels=8, places=50):
+    return b.norm(b.given(2, places, groups, channels), [1, 3])
+
+
 def rotary(b, heads=3, tokens=40, half=32):
     x, cos, sin = b.given(heads, tokens, 2 * half), b.given(tokens, half), b.given(tokens, half)
     first, second = (views.sliced(x, 2, range(start, start + half)) for start in (0, half))

@@ -11,7 +11,7 @@ from support import models
 from support.array_programs import SHAPES, random_array_program
 from support.array_programs import seeded as seeded_arrays
 from support.operations import random_operations
-from support.tensix_groups import KINDS, Arrays, error, graph_of, seeded
+from support.tensix_groups import KINDS, Arrays, error, graph_of, interleaved_norm, seeded
 
 import meshloom
 from meshloom.design import storage
@@ -21,6 +21,8 @@ from meshloom.errors import BadInput, Refused
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
 from meshloom.pipeline import compile_workload
+from meshloom.pipeline.graphs import map_graph
+from meshloom.sim.run import run as run_design
 from meshloom.target.load import load_target
 from meshloom.verify import certify
 
@@ -98,6 +100,15 @@ def test_a_running_total_and_a_long_sum(tmp_path):
     result, arrays = compiled(graph), seeded(graph.tensors)
     assert {"masked_scans", "partial_folds"} <= {step.kind for step in result.design.rewrites}
     assert result.row.certificate and error(graph, arrays, result.simulate(**arrays).outputs) < 3e-3
+
+
+def test_a_group_norm_of_channels_that_lie_last_sums_whole_rows_first():
+    builder = Arrays()
+    graph = builder.graph(interleaved_norm(builder))
+    design = map_graph(graph, (), load_target("wormhole"), Options(), {})
+    arrays = seeded(graph.tensors)
+    assert design.rewrites[0].kind == "partial_folds" and certify(design).verdict == "proved"
+    assert error(graph, arrays, run_design(design, arrays).outputs) < 4e-3
 
 
 def test_thin_weights_are_read_beside_their_banks():

@@ -15,7 +15,10 @@ from meshloom.transform.iterators import Piece, normalised, rank, reindexed
 
 
 def partial_folds(graph: Graph, parts_of: Callable[[Operation], int]) -> Rewrite | None:
-    """`parts_of` says into how many parts a reduction's outermost summed iterator is cut, which it must divide."""
+    """`parts_of` says into how many parts a reduction's outermost summed iterator is cut, which it must divide.
+
+    Summed iterators that lie inside a kept one in memory, as a group's channels do, are left for the second step.
+    The first then reads whole runs."""
     tensors, notes = list(graph.tensors), []
     nodes: list[Operation | Call] = []
     for node in graph.nodes:
@@ -23,12 +26,12 @@ def partial_folds(graph: Graph, parts_of: Callable[[Operation], int]) -> Rewrite
             not isinstance(node, Operation)
             or "reduce" not in node.iterators
             or "scan" in node.iterators
-            or (parts := parts_of(whole := normalised(node, False))) < 2
+            or ((parts := parts_of(whole := normalised(node, False))) < 2 and not inner_iterators(whole))
         ):
             nodes.append(node)
         else:
             name, is_float = f"parts of {node.result.tensor} ({len(tensors)})", node.body[-1].target.kind == "float"
-            size = parts * prod(whole.sizes[: rank(whole)])
+            size = parts * prod(whole.sizes[axis] for axis in (*range(rank(whole)), *inner_iterators(whole)))
             tensors.append(Tensor(name, Precision.Fp32 if is_float else Precision.Int32, (size,), "temporary"))
             nodes += _in_parts(whole, parts, name)
             notes.append(f"'{node.name}' is reduced in {parts} parts")
@@ -36,22 +39,38 @@ def partial_folds(graph: Graph, parts_of: Callable[[Operation], int]) -> Rewrite
     return Rewrite("partial_folds", result, tuple(notes)) if notes else None
 
 
+def inner_iterators(fold: Operation) -> list[int]:
+    """The summed iterators of a plain reduction that move less than a kept one, where the outermost moves more."""
+    depth = rank(fold)
+    if len(fold.reads) != 1 or fold.reads[0].layout.borders or not depth or len(fold.sizes) < depth + 2:
+        return []
+    strides = [digit.stride for (digit,) in fold.reads[0].layout.axes]
+    inner = [axis for axis in range(depth, len(strides)) if 0 < strides[axis] < strides[depth - 1]]
+    dense = len(inner) == 1 and strides[inner[0]] * fold.sizes[inner[0]] == strides[depth - 1]
+    return inner if dense and strides[depth] >= strides[depth - 1] * fold.sizes[depth - 1] else []
+
+
 def _in_parts(whole: Operation, parts: int, name: str) -> list[Operation]:
     depth, pieces = rank(whole), [Piece(size, axis) for axis, size in enumerate(whole.sizes)]
-    length = whole.sizes[depth] // parts
-    summed = [*[Piece(length, depth)] * (length > 1), *pieces[depth + 1 :]]
-    cut = reindexed(whole, [Piece(parts, depth, length), *pieces[:depth], *summed])
-    sizes = cut.sizes[: depth + 1]
-    first, *kept = ((Digit(size, prod(sizes[axis + 1 :])),) for axis, size in enumerate(sizes))
-    kinds: tuple[IteratorKind, ...] = ("parallel", *cut.iterators[1:])
+    length, inner = whole.sizes[depth] // parts, inner_iterators(whole)
+    kept = [*[Piece(parts, depth, length)] * (parts > 1), *pieces[:depth], *(pieces[axis] for axis in inner)]
+    summed = [*[Piece(length, depth)] * (length > 1), *(each for each in pieces[depth + 1 :] if each not in kept)]
+    cut, sizes = reindexed(whole, [*kept, *summed]), [each.size for each in kept]
+    digits = [(Digit(size, prod(sizes[axis + 1 :])),) for axis, size in enumerate(sizes)]
+    kinds: list[IteratorKind] = ["parallel"] * len(kept)
+    order = sorted(range(len(kept)), key=lambda at: kept[at].axis)
     kind = whole.body[-1].target.kind
     return [
-        replace(cut, iterators=kinds, result=Layout(name, (first, *kept, *cut.result.axes[depth + 1 :]))),
+        replace(
+            cut,
+            iterators=(*kinds, *cut.iterators[len(kept) :]),
+            result=Layout(name, (*digits, *cut.result.axes[len(kept) :])),
+        ),
         replace(
             whole,
-            iterators=whole.iterators[: depth + 1],
-            reads=(TensorRead("part", Layout(name, (*kept, first))),),
+            iterators=tuple(cut.iterators[at] for at in order),
+            reads=(TensorRead("part", Layout(name, tuple(digits[at] for at in order))),),
             body=(Assign(Var("term", kind), Var("part", kind), whole.span),),
-            result=replace(whole.result, axes=(*whole.result.axes[:depth], (Digit(parts, 0),))),
+            result=replace(whole.result, axes=tuple(cut.result.axes[at] for at in order)),
         ),
     ]

@@ -12,7 +12,7 @@ from meshloom.transform.channels_last import channels_last
 from meshloom.transform.iterators import rank
 from meshloom.transform.masked_scans import masked_scans
 from meshloom.transform.online_softmax import online_softmax
-from meshloom.transform.partial_folds import partial_folds
+from meshloom.transform.partial_folds import inner_iterators, partial_folds
 from meshloom.transform.to_matmul import factors
 
 LONG_TILES = 64
@@ -50,6 +50,10 @@ def _parts(stored: set[str], target: Tensix, fold: Operation) -> int:
         choices = [
             parts for parts in range(1, target.cores + 1) if not outer % parts and not outer // parts * inner % TILE
         ]
+    elif beside := inner_iterators(fold):
+        busy = tiles(prod(fold.sizes[axis] for axis in (*range(depth), *beside)))
+        wanted = min(target.cores / busy, outer / (LONG_TILES / 4 * TILE))
+        choices = [parts for parts in range(1, target.cores + 1) if not outer % parts]
     else:
         busy = tiles(results := prod(fold.sizes[:depth]))
         wanted = min(target.cores * TILE / results, outer * inner / (2 * TILE))
