@@ -30,12 +30,11 @@ class Typed(NamedTuple):
 class ModelState:
     """What the nodes of a model share.
 
-    `channels_last` says how convolutions store their results. `seeds` are the network's inputs, whose ranges an
-    operator narrows to what makes sense for it. `signed` gives, for a tensor of unsigned codes, the one that holds
-    them shifted. `masks` holds what is known of each constant mask. `notes` are for the user, each once.
+    `seeds` are the network's inputs, whose ranges an operator narrows to what makes sense for it. `signed` gives, for
+    a tensor of unsigned codes, the one that holds them shifted. `masks` holds what is known of each constant mask.
+    `notes` are for the user, each once.
     """
 
-    channels_last: bool
     seeds: dict[str, Input] = field(default_factory=dict)
     signed: dict[str, str] = field(default_factory=dict)
     masks: dict[tuple[Host, bool], Any] = field(default_factory=dict)

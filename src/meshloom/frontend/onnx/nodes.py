@@ -63,8 +63,7 @@ class NodeWalk:
         self.widening, self.skip, self.declared = widening, skip, declared
         self.opset = functions.standard_opset(model.opset_import)
         self.functions = {(function.domain, function.name): function for function in model.functions}
-        groups = (each.i for node in model.graph.node for each in node.attribute if each.name == "group")
-        self.builder, self.state = GraphBuilder(), ModelState(channels_last=max(groups, default=1) == 1)
+        self.builder, self.state = GraphBuilder(), ModelState()
         self.elements: dict[str, int] = {}
         self.skips: list[Skip] = []
         self.kept: list[str] = []

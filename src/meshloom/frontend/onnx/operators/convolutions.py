@@ -47,9 +47,9 @@ def _as_weight(builder: GraphBuilder, filters: Value) -> Layout:
 def _convolved(
     builder: GraphBuilder, call: NodeCall, image: Value, filters: Layout, windows: Sequence[Window]
 ) -> Layout:
-    groups, last = call.attributes.get("group", 1), call.model.channels_last
-    lowered = convolution(builder.view(image), filters, windows, groups, channels_last=last)
-    lowered = lowered or convolution(builder.dense(image), filters, windows, groups, channels_last=last)
+    groups = call.attributes.get("group", 1)
+    lowered = convolution(builder.view(image), filters, windows, groups, channels_last=True)
+    lowered = lowered or convolution(builder.dense(image), filters, windows, groups, channels_last=True)
     assert lowered, "a dense image has every view"
     return Layout(builder.product(lowered.a, lowered.b).tensor, lowered.result.axes)
 
@@ -176,8 +176,7 @@ def _conv_transpose(builder: GraphBuilder, call: NodeCall) -> Value:
     if len(blocks) == 1:
         piece = _phase_block(builder, call, filters, blocks[0])
         return views.grouped(piece, [0], [1], *([2 + axis, 2 + rank + axis] for axis in range(rank)))
-    order = [0, *range(2, 2 + rank), 1] if call.model.channels_last else None
-    result = builder.empty(call.shape, Precision.Fp32, order)
+    result = builder.empty(call.shape, Precision.Fp32, [0, *range(2, 2 + rank), 1])
     units = [axis[0].stride if axis else 0 for axis in result.axes[2:]]
     for block in blocks:
         along = list(zip(block, windows, units, strict=True))
