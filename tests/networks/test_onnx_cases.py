@@ -206,3 +206,13 @@ def test_causal_attention_has_half_the_useful_work(tmp_path):
 def test_a_step_of_an_lstm_is_a_product_and_one_kernel():
     rows = meshloom.compile(CASES / "tiny_lstm.onnx").rows
     assert sum(not row.macs for row in rows) <= sum(bool(row.macs) for row in rows)
+
+
+def test_a_cache_is_judged_with_its_rounding():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        step (float[7, 16] past, float[1, 16] new) => (float[8, 16] present, float[8, 8] y) {
+            present = Concat<axis = 0>(past, new)
+            across = Transpose(present)
+            y = MatMul(present, across)
+        }""")
+    assert meshloom.compile(model, "sn40l", dtype="bf16").simulate().matches_reference

@@ -56,7 +56,7 @@ def judge_network(network: Network, target: AnyTarget, options: Options, inputs:
     """The answer comes straight from the user's file, so this also checks how that was read, fused and wired."""
     assert network.reference
     answers, graph = network.reference(inputs), network.graph
-    given = {each.name: network.prepared[each.name](inputs) for each in graph.tensors if each.role == "input"}
+    given = {each.name: network.prepared[each.name](inputs) for each in graph.tensors if each.name in network.prepared}
     reference = NetworkReference(graph, given, family(target).arithmetic(graph, options), network.outputs, answers)
     verdict = compare(found, reference)
     if verdict.matches and not verdict.reason:
