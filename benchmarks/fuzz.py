@@ -28,6 +28,7 @@ with atheris.instrument_imports(include=[f"meshloom.{part}" for part in WATCHED]
     import meshloom
     from meshloom.design import storage
     from meshloom.frontend import functions
+    from meshloom.frontend.dot import read_dot
     from meshloom.frontend.layers import read_layers
     from meshloom.frontend.logos import lower, parser
     from meshloom.frontend.logos.interpreter import Interpreter
@@ -97,6 +98,11 @@ def read_layer_list(data):
         read_layers(path)
 
 
+def read_graph(data):
+    with scratch(".dot", data) as path:
+        read_dot(path)
+
+
 def read_target(data):
     """A preset with changed fields. On any that loads, each workload is refused, or is proved and simulates rightly."""
     name = preset_names()[sum(data[:1]) % len(preset_names())]
@@ -122,7 +128,8 @@ def read_design(data):
 READERS = {
     "logos": (read_logos, "examples/*.lg"),
     "python": (read_python, "examples/*.py"),
-    "layers": (read_layer_list, "examples/*.csv"),
+    "layers": (read_layer_list, "tests/cases/*.csv"),
+    "dot": (read_graph, "tests/cases/*.dot"),
     "target": (read_target, None),
     "design": (read_design, None),
 }
