@@ -208,7 +208,7 @@ def _limit(part: _Part, target: Cgra) -> tuple[Limit, str]:
     context, bounds = part.context, part.bounds
     counted, place = bounds.counted, "" if context.loop is None else f" in the {context.name}"
     if bounds.serial:
-        return "latency", f"running the {context.name} one iteration at a time, since as a pipeline {bounds.serial}"
+        return "sram", f"running the {context.name} one iteration at a time, since as a pipeline {bounds.serial}"
     if part.stall:
         return "dram", f"the heap's {target.dram.gbps:g} GB/s, which stalls each iteration{place}"
     if not part.repeats:
