@@ -25,7 +25,8 @@ def test_the_model_is_near_yosys(fields, units, synthesised):
 
 def test_a_unit_takes_area_only_where_it_is():
     everywhere, once, nowhere = (
-        area(changes, units)["compute"] for changes, units in (({}, ["FDiv"]), ({"only.FDiv.at": [[0, 0]]}, ["FDiv"]), ({}, []))
+        area(changes, units)["compute"]
+        for changes, units in (({}, ["FDiv"]), ({"only.FDiv.at": [[0, 0]]}, ["FDiv"]), ({}, []))
     )
     assert everywhere - nowhere == pytest.approx(16 * (once - nowhere)) and once > nowhere
     assert area({"precisions": ["int32"]}, ["FDiv"])["compute"] == nowhere

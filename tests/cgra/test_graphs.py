@@ -132,7 +132,7 @@ def test_edges_between_two_groups_count_towards_the_limit(tmp_path):
         ("digraph { a -> b -> a [distance=0] }", "a, b make a cycle within one iteration"),
         ('digraph { a [label="open] }', "g.dot:1:20: not valid DOT"),
         ("digraph { a [label=<<b>] }", "not valid DOT at '<'"),
-        ("digraph {" + "".join(f"n{n} -> n{n + 1} -> n{n};" for n in range(2000)) + "}", "cycles nest deeper"),
+        ("digraph {" + "".join(f"n{n} -> n{n + 1} -> n{n};" for n in range(80)) + "}", "cycles nest deeper"),
         ("digraph { a -> b [distance=-1] }", "a -> b: distance must be"),
         ("digraph " + "{" * 50 + "}" * 50, "nest deeper"),
         ("digraph {" + "a -> b;" * 9000 + "}", "over the limit"),

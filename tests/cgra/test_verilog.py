@@ -29,7 +29,8 @@ from meshloom.sim.run import run
 from meshloom.target.cgra_encoding import ARITY, FLOAT_OPCODES, INTEGER_OPCODES, OPCODES, built_opcodes
 from meshloom.target.load import load_target
 
-SMALL = {"mesh.rows": 1, "mesh.cols": 2, "scalars": 8, "fusion": 2, "packed": "I32x2", "only.Div.at": [[0, 1]]}
+ONE_ELEMENT = {"mesh.rows": 1, "mesh.cols": 1, "scalars": 2, "registers": 2}
+PACKED = ONE_ELEMENT | {"packed": "I32x2", "fusion": 2, "funcs": {}}
 DIVIDE = "def f(a, n, d):\n    s = 0\n    for i in range(n):\n        s += a[i] * a[i] // d\n    return s\n"
 
 
@@ -170,8 +171,9 @@ def test_float_units_are_built_only_where_the_target_lists_them():
 
 
 @needs_yosys
-def test_yosys_finds_no_latch_and_no_loop():
-    done = in_folder({"fabric.v": fabric(load_target("cgra-4x4", SMALL))}, f"yosys -q -p '{YOSYS_CHECK}'")
+@pytest.mark.parametrize("changes", [PACKED, ONE_ELEMENT | {"word_bits": 32}])
+def test_yosys_finds_no_latch_and_no_loop(changes):
+    done = in_folder({"fabric.v": fabric(load_target("cgra-4x4", changes))}, f"yosys -q -p '{YOSYS_CHECK}'")
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -184,8 +186,7 @@ def test_yosys_finds_no_latch_and_no_loop():
     ],
 )
 def test_yosys_does_find_a_planted_one(right, wrong, complaint):
-    tiny = {"mesh.rows": 1, "mesh.cols": 1, "scalars": 2, "packed": "I32x2", "precisions": ["int32"]}
-    text = fabric(load_target("cgra-4x4", tiny))
+    text = fabric(load_target("cgra-4x4", PACKED))
     done = in_folder({"fabric.v": text.replace(right, wrong)}, f"yosys -q -p '{YOSYS_CHECK}'")
     assert done.returncode != 0
     assert complaint in done.stderr

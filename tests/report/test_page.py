@@ -14,11 +14,13 @@ from meshloom.report.html import fragment, page
 from meshloom.report.html.axes import Scale, spanning
 from meshloom.report.html.chapters import chapters
 from meshloom.report.html.floor_plan import floor_plan
+from meshloom.report.html.pareto import sweep_chapter
 from meshloom.report.html.parts import WIDTHS
 from meshloom.report.html.roofline import roofline
 from meshloom.report.html.timeline import LEFT, RIGHT, timeline
 from meshloom.report.html.usage import usage
 from meshloom.report.overview import overview
+from meshloom.report.sweep import Point, Sweep
 from meshloom.sim.timeline import StageTime
 
 COLUMNS = WIDTHS["roomy"] - LEFT - RIGHT
@@ -189,3 +191,15 @@ def test_ticks_are_round_and_inside_their_scale():
         scale = spanning(values, 0, 100)
         assert 2 <= len(scale.ticks()) <= 7
         assert all(0 <= scale(each) <= 100.001 for each in (*values, *scale.ticks()))
+
+
+def test_a_sweep_of_a_language_model_draws_throughput_against_latency():
+    named = {"workload": "m", "target": "t", "status": "ok"}
+    points = tuple(
+        Point(point=n, settings={"batch": 4**n}, time_us=1e3 + 4**n, tokens_per_s=4**n * 1e6 / (1e3 + 4**n), **named)
+        for n in range(6)
+    )
+    figure = sweep_chapter(Sweep("s", "m", ("batch",), points)).figures[0]
+    marks = sorted((float(each.attributes["cx"]), -float(each.attributes["cy"])) for each in styled(figure, "mark"))
+    assert "come at batch=1024" in figure.sentence and len(marks) == 6
+    assert [height for _, height in marks] == sorted(height for _, height in marks)

@@ -1,6 +1,6 @@
 """A sweep's page: time against each cost, with the Pareto front marked."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from meshloom.report.html.axes import brief, spanning, x_axis, y_axis
 from meshloom.report.html.parts import BOUNDS, MAX_LINES, Chapter, Drawing, Fact, Figure, Table, line, shape
@@ -21,6 +21,7 @@ def sweep_chapter(sweep: Sweep) -> Chapter:
             Fact("Its share of peak, modelled", percent(best.pct_of_peak), best.schedule or best.target),
         ]
         facts.append(Fact("On the Pareto front", f"{len(sweep.front):,}", f"time against {sweep.against}"))
+        figures += [_throughput(sweep)] if best.tokens_per_s else []
         figures += [_front(sweep), _all_points(sweep)]
         limit = best.limited_by or ""
     if reasons := sweep.reasons:
@@ -42,7 +43,8 @@ def _front(sweep: Sweep) -> Figure:
         brief,
         *(joules if name == "energy_uj" else area for name in sweep.priced),
     )
-    plots = [_plot(sweep, axis, label) for axis, label in enumerate(labels)]
+    costs = zip(*map(sweep.costs, sweep.mapped), strict=True)
+    plots = [_plot(sweep, *each) for each in zip(costs, sweep.cost_names, labels, strict=True)]
     header, lines = sweep.front_table()
     table = Table(header, lines[:MAX_LINES], len(sweep.keys))
     legend = [(bound, f"on the front, {label}") for bound, label in BOUNDS] + [
@@ -53,6 +55,20 @@ def _front(sweep: Sweep) -> Figure:
     if len(lines) > MAX_LINES:
         note += f" The {MAX_LINES} fastest are listed."
     return Figure("wide pareto", "Pareto front", "modelled", _sentence(sweep), plots, table, legend, note)
+
+
+def _throughput(sweep: Sweep) -> Figure:
+    """Of a language model, whose time is that between a user's tokens."""
+    rates, most = (
+        [point.tokens_per_s or 0 for point in sweep.mapped],
+        max(sweep.mapped, key=lambda p: p.tokens_per_s or 0),
+    )
+    plot = _plot(sweep, rates, "tokens a second", brief, is_cost=False)
+    sentence = (
+        f"The most tokens a second, {max(rates):,.0f}, come at {most.label}, {duration(_time(most))} apart for a user."
+    )
+    note = "The line is the least time between a user's tokens at each throughput."
+    return Figure("wide pareto", "Throughput against latency", "modelled", sentence, [plot], note=note)
 
 
 def _all_points(sweep: Sweep) -> Figure:
@@ -80,28 +96,32 @@ def _sentence(sweep: Sweep) -> str:
         units, sram, gbps, *_ = sweep.costs(point)
         return f"{counted(int(units), 'unit')}, {size(sram)} of SRAM and {gbps:,g} GB/s"
 
-    text = f"The fastest point is bound by {'DRAM' if best.bound == 'dram' else 'compute'}, with {needs(best)}."
+    text = f"The fastest point has {needs(best)}."
     return text if lean is best else f"{text} Within {NEAR - 1:.0%} of its time, {needs(lean)} will do."
 
 
-def _plot(sweep: Sweep, axis: int, label: Callable[[float], str]) -> Drawing:
-    x = spanning((sweep.costs(point)[axis] for point in sweep.mapped), 52, WIDTH - 14)
+def _plot(
+    sweep: Sweep, values: Sequence[float], title: str, label: Callable[[float], str], is_cost: bool = True
+) -> Drawing:
+    """Time against a value of each mapped point: a cost, or else something to have more of."""
+    x = spanning(values, 52, WIDTH - 14)
     y = spanning(map(_time, sweep.mapped), HEIGHT - 38, 24)
     front = {point.point for point in sweep.front}
     # Points that fall on one spot share a mark, which names them all. The front's are drawn last, and so on top.
     spots: dict[tuple[int, int], list[Point]] = {}
-    for point in sorted(sweep.mapped, key=lambda point: (point.point in front, -_time(point))):
-        spot = round(x(sweep.costs(point)[axis])), round(y(_time(point)))
+    placed = zip(sweep.mapped, values, strict=True)
+    for point, value in sorted(placed, key=lambda each: (each[0].point in front, -_time(each[0]))):
+        spot = round(x(value)), round(y(_time(point)))
         spots[spot] = spots.pop(spot, [])
         spots[spot].insert(0, point)
     steps: list[tuple[float, float]] = []
-    for across, down in sorted(spots, key=lambda spot: (spot[0], -spot[1])):
+    for across, down in sorted(spots, key=lambda spot: (spot[0] if is_cost else -spot[0], -spot[1])):
         if not steps or down > steps[-1][1]:
             steps += [(across, steps[-1][1] if steps else down), (across, down)]
     shapes = [
-        *x_axis(x, y.end, y.start, sweep.cost_names[axis], label),
+        *x_axis(x, y.end, y.start, title, label),
         *y_axis(y, x.start, x.end, "time", _round_time),
-        shape("path", "frontier", d=line(*steps, (x.end, steps[-1][1]))),
+        shape("path", "frontier", d=line(*steps, (x.end if is_cost else x.start, steps[-1][1]))),
     ]
     for (across, down), (point, *others) in spots.items():
         tip = "; ".join(f"{each.label}: {duration(_time(each))}" for each in (point, *others)[:MAX_NAMED_AT_A_SPOT])
@@ -109,7 +129,7 @@ def _plot(sweep: Sweep, axis: int, label: Callable[[float], str]) -> Drawing:
             tip = f"{len(others) + 1:,} points. {tip}" + "; All points lists the rest" * (
                 len(others) >= MAX_NAMED_AT_A_SPOT
             )
-        style, radius = (f"mark {point.bound}", 4.5) if point.point in front else ("other", 3)
+        style, radius = (f"mark {point.bound or 'compute'}", 4.5) if point.point in front else ("other", 3)
         shapes.append(shape("circle", style + " several" * bool(others), tip=tip, cx=across, cy=down, r=radius))
     return Drawing(WIDTH, HEIGHT, shapes)
 
