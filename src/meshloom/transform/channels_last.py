@@ -68,7 +68,7 @@ def _places_of_grouped(operation: Operation) -> set[int]:
         groups = [axis for axis in kept if image[axis] and filters[axis]]
         places = {axis for axis in kept if not filters[axis]}
         taps = [stride for axis, stride in enumerate(image) if axis not in kept]
-        if groups and places and min(image[axis] for axis in places) < 8 > min(taps) and len(taps) > 1:
+        if groups and places and len(taps) > 1 and max(min(taps), min(image[axis] for axis in places)) < 8:
             return places
     return set()
 

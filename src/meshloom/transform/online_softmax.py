@@ -32,7 +32,9 @@ def online_softmax(graph: Graph) -> Rewrite | None:
     gone, notes = set[str](), []
     for node in graph.nodes:
         nodes.append(node)
-        for read in node.reads if isinstance(node, Operation) and node.is_contraction else ():
+        for read in (
+            node.reads if isinstance(node, Operation) and node.is_contraction and "reduce" in node.iterators else ()
+        ):
             scaling, name = makers.get(read.layout.tensor), f"{read.layout.tensor} (unscaled)"
             assert isinstance(node, Operation)
             if scaling and uses[read.layout.tensor] == 1 and (moved := _moved(scaling, node, read, makers, name)):

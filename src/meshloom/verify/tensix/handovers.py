@@ -4,6 +4,7 @@ from collections import Counter
 
 from meshloom.design.design import Design
 from meshloom.design.tensix_storage import offsets, shard_bytes, zeroed
+from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Graph
 from meshloom.target.tensix import TILE, Tensix, tile_bytes
 from meshloom.verify.findings import require
@@ -25,7 +26,11 @@ def check_pages(design: Design, target: Tensix) -> None:
     )
     for call, part in design.calls:
         bound = call.reads | call.writes
-        for own in part.tensors:
+        if isinstance(call.callee, Collective):
+            sent, received = (tensors[name] for name in (*call.sources, *call.destinations))
+            alike = sent.paging == received.paging and (sent.size == received.size or not sent.paging)
+            require(alike and not sent.shard and not received.shard, f"the ends of '{call.name}' are not stored alike")
+        for own in () if isinstance(call.callee, Collective) else part.tensors:
             outer = tensors[bound[own.name]]
             alone = users[outer.name] == 1 and outer.paging is None and not own.shard
             require(

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from meshloom.design.tensix_storage import PAGE_ELEMENTS, lifetimes, offsets, pages, shard_bytes, zeroed
 from meshloom.errors import Refused
+from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.rounding import ceil_div
@@ -60,6 +61,11 @@ def place(graph: Graph, target: Tensix, in_l1: bool, left_alone: Callable[[Call]
                 name = bound[own]
                 tensors[name] = replace(tensors[name], paging=wish.paging, tier=target.dram.tier)
                 rows[name] = wish.row or rows.get(name, TILE)
+        elif isinstance(call.callee, Collective):
+            tensors |= _exchanged(call, tensors, target)
+    for call in (call for call in (*calls[::-1], *calls) if isinstance(call.callee, Collective)):
+        tensors |= _exchanged(call, tensors, target)
+        rows = {name: row for name, row in rows.items() if name not in (*call.sources, *call.destinations)}
     if in_l1:
         tensors |= _resident(replace(graph, tensors=tuple(tensors.values())), rows, target)
     callees: dict[object, Graph] = {}
@@ -70,6 +76,14 @@ def place(graph: Graph, target: Tensix, in_l1: bool, left_alone: Callable[[Call]
     kept = sum(bool(each.shard) for each in tensors.values())
     notes = (f"{kept} tensors stay in L1 between their groups",) * bool(kept)
     return Rewrite("placement", replace(graph, tensors=tuple(tensors.values()), nodes=tuple(calls)), notes)
+
+
+def _exchanged(call: Call, tensors: Mapping[str, Tensor], target: Tensix) -> dict[str, Tensor]:
+    """Chips trade pages as they lie in DRAM, so both ends of a collective are paged alike, and a gather's are flat."""
+    sent, received = (tensors[name] for name in (*call.sources, *call.destinations))
+    alike = sent.size == received.size and received.paging in (None, sent.paging)
+    paging = (sent.paging or FLAT) if alike else FLAT
+    return {each.name: replace(each, paging=paging, tier=target.dram.tier) for each in (sent, received)}
 
 
 def _wishes_or_flat(group: Graph, target: Tensix) -> dict[str, Wish]:
