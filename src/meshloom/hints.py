@@ -12,5 +12,5 @@ def par(iterable: T, instances: int | None = None, *, lanes: int | None = None) 
 
 
 def place(array: T, memory: Literal["sram", "dram"]) -> T:
-    """Keeps the array on the chip while the kernel runs, or off it."""
+    """With "sram", memory units on the chip serve all the loads and stores of the array. With "dram", none do."""
     return array

@@ -75,7 +75,7 @@ def _missing(workload: Workload, target: AnyTarget, options: Options) -> list[st
         missing = []  # each of its parts is checked as it is mapped
     else:
         return ["Workload(DataflowGraph)" if isinstance(workload, DataflowGraph) else "Workload(Loop)"]
-    if isinstance(workload, Function) and workload.is_hinted:
+    if isinstance(workload, Function) and workload.is_hinted and target.family != "rdu":
         missing += ["Hint(par)"] * bool(workload.hints) + ["Hint(place)"] * any(each.place for each in workload.arrays)
     foreign = (name for name in _FAMILY_OPTIONS if getattr(options, name) and name not in chip.own_options)
     return missing + [f"Option(--{name})" for name in foreign]

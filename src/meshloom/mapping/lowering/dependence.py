@@ -79,6 +79,6 @@ def carry_hindrance(loop: Loop) -> Hindrance | None:
     return Hindrance(f"the recurrence of {serial[0].variable}", serial[0].value.span) if serial else None
 
 
-def hindrance(loop: Loop, forms: Forms) -> Hindrance | None:
-    """Why the loop's iterations cannot run on lanes, if they cannot."""
-    return carry_hindrance(loop) or memory_hindrance(loop, forms, in_step=True)
+def hindrance(loop: Loop, forms: Forms, in_step: bool = True) -> Hindrance | None:
+    """Why the loop's iterations cannot run side by side, if they cannot."""
+    return carry_hindrance(loop) or memory_hindrance(loop, forms, in_step)

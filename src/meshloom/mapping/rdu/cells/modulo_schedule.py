@@ -13,6 +13,7 @@ from meshloom.mapping.lowering.dependence import Access, Hindrance, distance, ma
 from meshloom.mapping.lowering.nest import Item, Loop, Value, around, depth, loops
 from meshloom.mapping.rdu.cells.banks import bank_cycles, lane_strides
 from meshloom.mapping.rdu.cells.datapath import Datapath, Place, walk_steps
+from meshloom.mapping.rdu.cells.longest_paths import earliest
 from meshloom.mapping.rdu.cells.partition import is_relayed
 from meshloom.mapping.rdu.cells.wires import Wires
 
@@ -69,7 +70,7 @@ class Timetable:
         self.bounds: dict[Loop | None, Bounds] = {}
         for loop in reversed(loops(self.cut.body)):
             self.bounds[loop] = self._least(loop)
-        self.time = self._solve({loop: each.ii for loop, each in self.bounds.items()}) or {}
+        self.time = self._solve(self._edges, {loop: each.ii for loop, each in self.bounds.items()}) or {}
         self.latency = max((self.time[event] + cycles for event, cycles in self._ends.items()), default=1)
         tops = [each.ii for loop, each in self.bounds.items() if loop and loop.scope is None]
         self.bounds[None] = Bounds(self._load("resource", None), max(tops, default=0), self._load("memory", None))
@@ -197,40 +198,53 @@ class Timetable:
             dict.fromkeys(self._edges), key=lambda edge: (rank[edge.before], rank[edge.after], edge.cycles)
         )
 
-    def _solve(self, iis: dict[Loop | None, int], skip: Hindrance | None = None) -> dict[Hashable, int] | None:
-        """The earliest times at these IIs, or None if there are none. Other loops' trips do not overlap."""
-        active = [edge for edge in self._edges if edge.loop is None or (edge.loop in iis and edge.why != skip)]
-        edges = [
-            (
-                edge.before,
-                edge.after,
-                edge.cycles - (iis[edge.loop] + self._duration(edge.between, iis) if edge.loop else 0),
-            )
-            for edge in active
+    def _solve(
+        self, edges: list[_Edge], iis: dict[Loop | None, int], skip: Hindrance | None = None
+    ) -> dict[Hashable, int] | None:
+        """The earliest times at these IIs, or None if there are none."""
+        gaps = {
+            key: iis[key[0]] + self._duration(key[1], iis)
+            for key in {(edge.loop, edge.between) for edge in edges if edge.loop}
+        }
+        active = (edge for edge in edges if edge.loop is None or edge.why != skip)
+        return earliest(
+            [
+                (before, after, cycles - gaps[loop, between] if loop else cycles)
+                for before, after, cycles, loop, _, between in active
+            ]
+        )
+
+    def _recurrences(self, loop: Loop) -> list[_Edge]:
+        """The edges that can lie on a cycle through a loop and those inside it. Other loops' trips do not overlap."""
+        inside = {loop, *loops(loop.body)}
+        carried = [edge for edge in self._edges if edge.loop in inside]
+        later, earlier = {edge.after for edge in carried}, {edge.before for edge in carried}
+        for edge in self._edges:
+            if edge.loop is None and edge.before in later:
+                later.add(edge.after)
+        for edge in reversed(self._edges):
+            if edge.loop is None and edge.after in earlier:
+                earlier.add(edge.before)
+        return [
+            edge
+            for edge in self._edges
+            if edge.loop in inside or (edge.loop is None and edge.before in later and edge.after in earlier)
         ]
-        time: dict[Hashable, int] = defaultdict(int)
-        for _ in range(len({edge.after for edge in active if edge.loop}) + 2):
-            settled = True
-            for before, after, cycles in edges:
-                if time[before] + cycles > time[after]:
-                    time[after], settled = time[before] + cycles, False
-            if settled:
-                return time
-        return None
 
     def _least(self, loop: Loop) -> Bounds:
         inner = {each: bounds.ii for each, bounds in self.bounds.items() if loop in around(each)}
         held = [self.cut.stages(carry.next) for carry in loop.carries if carry in self.cut.accumulators]
         reasons = list(dict.fromkeys(edge.why for edge in self._edges if edge.loop is loop))
+        edges = self._recurrences(loop) if reasons else []
         low = high = 1
-        while reasons and self._solve(inner | {loop: high}) is None:
+        while reasons and self._solve(edges, inner | {loop: high}) is None:
             low, high = high + 1, 2 * high + 5
         while low < high:
             middle = (low + high) // 2
-            low, high = (middle + 1, high) if self._solve(inner | {loop: middle}) is None else (low, middle)
+            low, high = (middle + 1, high) if self._solve(edges, inner | {loop: middle}) is None else (low, middle)
         carried = ""
         if high > 1:
-            alone = (why for why in reasons if self._solve(inner | {loop: high - 1}, why))
+            alone = (why for why in reasons if self._solve(edges, inner | {loop: high - 1}, why))
             carried = str(next(alone, reasons[0]))
         recurrence = max([*held, high if reasons else 0])
         return Bounds(self._load("resource", loop), recurrence, self._load("memory", loop), carried)

@@ -37,7 +37,8 @@ class Part:
 class Choice:
     """`lanes` are by loop number. The loops `tops` are cut into tiles of `tile` and dealt to `par` instances; with
     none, the part runs once on one. `direct` arrays stay in DRAM, and `chained` ones may take several memory units.
-    An array has up to `copies`, but just one in a recurrence through memory, unless `copied_in_recurrences`."""
+    An array has up to `copies`, but just one in a recurrence through memory, unless `copied_in_recurrences`.
+    `ways` pins how many instances share each level."""
 
     lanes: dict[int, int]
     tops: tuple[int, ...] = ()
@@ -48,6 +49,7 @@ class Choice:
     chained: frozenset[str] = frozenset()
     relayed: relays.Relays = field(default_factory=dict)
     copied_in_recurrences: bool = False
+    ways: tuple[int, ...] = ()
 
 
 class Plan:
@@ -84,6 +86,7 @@ class Plan:
         self.storages, hindrance = arrange(self.found, problem.arrays, self.rules)
         self.hindrance = next(filter(None, [*map(carry_hindrance, self.tops), hindrance]), None)
         self._check_order(hindrance)
+        self._check_places()
         self.ways = self._ways()
 
     def _cut(self, body: list[Item], outputs: list[Value]) -> Partition:
@@ -145,6 +148,11 @@ class Plan:
         for storage in self.storages if self.problem.tile else ():
             self._check_fits(storage)
 
+    def _check_places(self) -> None:
+        in_dram = [each.array.name for each in self.storages if each.box is None] + [each.array for each in self.joined]
+        for name in (name for name in in_dram if self.problem.arrays[name].place == "sram"):
+            raise Refused(f"{name} cannot be kept on the chip: there are too few memory units, or ports on them")
+
     def _check_fits(self, storage: Storage) -> None:
         """A tile that was asked for is not quietly left in DRAM."""
         array = storage.array
@@ -161,7 +169,7 @@ class Plan:
         """Instances that were asked for go to the outer loop, and others wherever they share the tiles most evenly."""
         if (tiles := prod(level.chunks for level in self.levels)) > MOST_TILES:
             raise exhausted(f"the loop at {self.tops[0].span}", "tiles", tiles, MOST_TILES)
-        found = list(tiling.splits(self.levels, self.choice.par)) if self.levels else [[]]
+        found = tiling.pinned_splits(self.levels, self.choice.par, self.choice.ways) if self.levels else [[]]
         if not found:
             raise Refused(
                 f"{self.choice.par} instances cannot share the {tiles} tiles of the loop at {self.tops[0].span}"

@@ -175,6 +175,11 @@ def splits(levels: list[Level], par: int) -> Iterator[list[int]]:
             yield from ([ways, *rest] for rest in splits(levels[1:], par // ways))
 
 
+def pinned_splits(levels: list[Level], par: int, ways: tuple[int, ...]) -> list[list[int]]:
+    """Those that start with `ways`."""
+    return [each for each in splits(levels, par) if tuple(each[: len(ways)]) == ways]
+
+
 def rounds(levels: list[Level], ways: list[int]) -> int:
     """The tiles of the busiest instance."""
     return prod(ceil_div(level.chunks, count) for level, count in zip(levels, ways, strict=True))
