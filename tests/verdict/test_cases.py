@@ -104,6 +104,17 @@ def test_elements_that_are_never_written_do_not_dilute_the_median():
     assert not run(differences, x=np.arange(8.0) / 4, y=np.zeros(64)).matches_reference
 
 
+@meshloom.kernel
+def total(x):
+    return sum(x)
+
+
+def test_digits_that_only_the_compilers_order_loses_are_kept():
+    x = (1e5 + np.random.default_rng(0).random(20000)) * (-1) ** np.arange(20000)
+    ran = run(total, x=x.astype(np.float32))
+    assert ran.matches_reference and "--ordered-floats" in ran.row.assumed[-1]
+
+
 def test_one_overflow_fails_and_an_underflow_does_not():
     assert "The exp at" in run(powers, x=np.array([0.0, 1.0, 100.0]), y=np.zeros(3)).row.simulation.reason
     assert run(powers, x=np.array([0.0, -200.0, -300.0]), y=np.zeros(3)).matches_reference

@@ -25,6 +25,11 @@ _OWN_RUNS, _AS_FAR = 8, 1.5
 """A result is as far from the exact one as NumPy's own if it is within this factor of any of so many."""
 _NO_DIGITS = 0.5
 """Where NumPy's own median element is off by this share, rounding decides the result, and trials cannot cover it."""
+_NOTABLE = 0.05
+"""The share of a result's elements that may be over 1% off without a warning."""
+_SLICE = 2**15
+"""So many elements are compared at a time, which keeps them in the processor's cache."""
+REORDERED = "They go in a sum that the chip takes in another order; give --ordered-floats"
 
 
 class Verdict(NamedTuple):
@@ -95,13 +100,13 @@ def compare(found: Results, reference: Reference) -> Verdict:
 
 def _explain(results: list["_Result"], reference: Reference) -> None:
     trials = islice(reference.trials(), TRIALS)
-    while any(result.open.size for result in results) and (trial := next(trials, None)):
+    while any(result.open.any() for result in results) and (trial := next(trials, None)):
         for result in results:
             result.explain(trial[0][result.name], trial[1])
 
 
 class _Result:
-    """One scalar or array. `gaps` are its errors beyond its own format's rounding, and `open` lists the elements whose
+    """One scalar or array. `gaps` are its errors beyond its own format's rounding, and `open` marks the elements whose
     gap nothing has explained yet."""
 
     def __init__(self, name: str, found: Array, answer: Array, reference: Reference) -> None:
@@ -109,54 +114,74 @@ class _Result:
         self.is_float = found.dtype.kind == "f"
         self.format = reference.formats[name] if self.is_float else Precision.Fp32
         self.found, self.answer = found.reshape(-1), answer.reshape(-1)
-        errors = _distance(self.found, self.answer)
+        self.slack = reference.slack and found.size and reference.slack * float(np.median(_sizes(self.answer)))
+        # A block format's runs lie along the last axis, so a slice is made of whole rows.
+        step = (
+            _SLICE - _SLICE % found.shape[-1] or found.shape[-1]
+            if is_block(self.format) and found.ndim and found.size
+            else _SLICE
+        )
+        self.slices = [slice(first, first + step) for first in range(0, found.size, step)]
+        self.gaps = np.empty(found.size, np.float32)
+        self.open, self.is_off = np.empty((2, found.size), bool)
+        worst = largest = 0.0
+        for at in self.slices:
+            errors, sizes, place = self._errors(at), _sizes(self.answer[at]), self._place(at)
+            worst, largest = max(worst, errors.max()), max(largest, sizes.max())
+            self.gaps[at] = gaps = errors - place
+            self.open[at] = gaps > (2 * place if self.format is Precision.Fp32 else 0)
+            self.is_off[at] = gaps > LOST * sizes
+        self.error = float(worst / (largest or 1))
+
+    def _errors(self, at: slice) -> Array:
+        """A narrow format's own rounding of a huge answer is an infinity."""
+        found, answer = self.found[at], self.answer[at]
+        errors = _distance(found, answer)
         if self.format is not Precision.Fp32 and (beyond := np.flatnonzero(errors == np.inf)).size:
-            # A narrow format's own rounding of a huge answer is an infinity.
-            errors[beyond[_distance(self.found[beyond], nearest(self.answer[beyond], self.format)) == 0]] = 0
-        sizes = np.abs(self.answer, dtype=float) if self.answer.dtype != object else abs(self.answer).astype(float)
-        self.sizes = np.where(sizes < np.inf, sizes, 0)
-        self.error = float(errors.max(initial=0)) / (float(self.sizes.max(initial=0)) or 1.0)
-        self.place = np.zeros(errors.size)
-        if self.is_float:
-            # A block's largest value sets its last place, and the chip's may be just over a power of two.
-            held = np.maximum(self.sizes, np.abs(self.found)) if is_block(self.format) else self.sizes
-            self.place = last_place(held.reshape(self.shape), self.format).reshape(-1)
-            self.place *= 1.1 if is_block(self.format) else 1
-            self.place += reference.slack * np.median(self.sizes) if reference.slack and errors.size else 0
-        self.gaps = errors - self.place
-        self.open = np.flatnonzero(self.gaps > (2 * self.place if self.format is Precision.Fp32 else 0))
+            errors[beyond[_distance(found[beyond], nearest(answer[beyond], self.format)) == 0]] = 0
+        return errors
+
+    def _place(self, at: slice) -> Array | float:
+        """A block's largest value sets its last place, and the chip's may be just over a power of two."""
+        if not self.is_float:
+            return 0.0
+        if not is_block(self.format):
+            return last_place(_sizes(self.answer[at]), self.format) + self.slack
+        held = np.maximum(_sizes(self.answer[at]), _sizes(self.found[at])).reshape(-1, *self.shape[-1:])
+        return 1.1 * last_place(held, self.format).reshape(-1) + self.slack
 
     def explain(self, trial: Array, is_disturbed: bool) -> None:
         exact = self.reference.exact[self.name]
-        if not self.open.size or trial.shape != self.shape or exact.shape != self.shape:
+        if trial.shape != self.shape or exact.shape != self.shape:
             return
-        at, reference = self.open, self.reference
-        tried = trial.reshape(-1)[at]
-        if is_disturbed:
-            departure = _distance(tried, exact.reshape(-1)[at])
-            explained = (self.gaps[at] <= reference.gain * departure) & (departure < np.inf)
-        else:
-            explained = _distance(self.found[at], tried) <= self.place[at]
-        self.open = at[~explained]
+        trial, exact = trial.reshape(-1), exact.reshape(-1)
+        for at in (at for at in self.slices if self.open[at].any()):
+            if is_disturbed:
+                departure = _distance(trial[at], exact[at])
+                self.open[at] &= (self.gaps[at] > self.reference.gain * departure) | (departure == np.inf)
+            else:
+                self.open[at] &= _distance(self.found[at], trial[at]) > self._place(at)
 
     def failure(self) -> Verdict | None:
-        """Lost digits come first, since they have a way out."""
-        lost = self._lost()
-        cause = self.reference.cause(self.name, lost) if lost is not None else ""
-        if lost is not None and (cause or not self.open.size):
-            return self._verdict(lost, f"has lost its digits: {self._element(lost)}{'. ' * bool(cause)}{cause}")
-        if not self.open.size:
+        """Lost digits come first, since they have a way out. Where no operation is to blame, the order of a sum is."""
+        unexplained = np.flatnonzero(self.open)
+        if (lost := self._lost()) is not None:
+            overflows = self.is_float and self.gaps[lost] == np.inf
+            cause = self.reference.cause(self.name, lost) or REORDERED * bool(overflows or not unexplained.size)
+            if cause:
+                return self._verdict(lost, f"has lost its digits: {self._element(lost)}. {cause}")
+        if not unexplained.size:
             return None
         if self._is_as_far(np.arange(self.found.size), least=_NO_DIGITS):
             self.warning = f"rounding leaves {self.name} no digits in NumPy either, so comparing it shows little"
             return None
-        at = int(self.open[np.argmax(self.gaps[self.open])])
-        others = f", and so do {self.open.size - 1:,} more" if self.open.size > 1 else ""
+        at = int(unexplained[np.argmax(self.gaps[unexplained])])
+        others = f", and so do {unexplained.size - 1:,} more" if unexplained.size > 1 else ""
         return self._verdict(at, f"differs by more than rounding: {self._element(at)}{others}")
 
     def _lost(self) -> int | None:
         """An element that shows it, if the result has lost its digits."""
-        reference, is_off = self.reference, self.gaps > LOST * self.sizes
+        reference, is_off = self.reference, self.is_off
         if self.is_float and reference.stays_finite:
             broken = self.gaps == np.inf
         else:
@@ -165,15 +190,16 @@ class _Result:
             return int(np.argmax(broken))
         if not (count := int(np.count_nonzero(is_off))):
             return None
-        counted = np.flatnonzero(np.broadcast_to(reference.written(self.name), is_off.shape) | is_off)
-        if count <= LOST * counted.size:
+        is_counted = reference.written(self.name) | is_off
+        if count <= _NOTABLE * np.count_nonzero(is_counted):
             return None
+        counted = np.flatnonzero(is_counted)
         if 2 * count < counted.size or self._is_as_far(counted):
             if self.format is Precision.Fp32:
                 self.warning = f"rounding leaves {count:,} of the {counted.size:,} elements of {self.name} over 1% off"
             return None
         off = np.flatnonzero(is_off)
-        return int(off[np.argpartition(self.gaps[off] / self.sizes[off], count // 2)[count // 2]])
+        return int(off[np.argpartition(self.gaps[off] / _sizes(self.answer[off]), count // 2)[count // 2]])
 
     def _is_as_far(self, at: Array, least: float = 0) -> bool:
         """Whether at these elements NumPy's own answer is as far from the exact one, and by more than `least`."""
@@ -204,7 +230,14 @@ class _Result:
 
     def _verdict(self, at: int, what: str) -> Verdict:
         error = float(_distance(self.found[at : at + 1], self.answer[at : at + 1])[0])
-        return Verdict(False, error / (float(self.sizes[at]) or 1.0), f"{self.name} {what}")
+        return Verdict(False, error / (float(_sizes(self.answer[at : at + 1])[0]) or 1.0), f"{self.name} {what}")
+
+
+def _sizes(values: Array) -> Array:
+    """Of the finite ones, and 0 for the others."""
+    sizes: Array = np.abs(values.astype(float, copy=False))
+    sizes[~(sizes < np.inf)] = 0
+    return sizes
 
 
 def _distance(found: Array, wanted: Array) -> Array:

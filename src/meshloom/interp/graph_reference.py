@@ -187,6 +187,9 @@ class _Disturbed(_Doubles):
     def __init__(self, reference: GraphReference, seed: int, arithmetic: Arithmetic) -> None:
         super().__init__(reference)
         self.seed, self.arithmetic = seed, arithmetic
+        self._random = np.random.default_rng((seed + 1) // 2)
+        self._narrow_sums: dict[str, float] = {}
+        """For each tensor of sums from a narrow accumulator, the share that its roundings take of what it holds."""
 
     def _noise(self, values: Array) -> Array:
         """From -1 to 1. Each even seed gives the negative of the seed before it."""
@@ -207,6 +210,8 @@ class _Disturbed(_Doubles):
         if self.arithmetic.function_error and unit not in (None, "FAdd", "FMul", "FCmp", "Convert"):
             has_root = unit in ("Log", "Trig", "Tanh", "Erf")  # near which no approximation keeps a relative error
             values = values + self.arithmetic.function_error * (np.abs(values) + has_root) * self._noise(values)
+        if op == "fadd" and (narrow := max(self._narrow_sums.get(name, 0) for name in ("", *at.sources))):
+            values = values * (1 + narrow * self._noise(values))  # a bias is in the accumulator from the start
         return self._dithered(values, Precision.Fp32)
 
     def stored(self, values: Array, tensor: Tensor) -> Array:
@@ -227,11 +232,16 @@ class _Disturbed(_Doubles):
         chip = self.arithmetic
         if len(terms) == 2 and (chip.product_error or chip.roundings):
             narrow = 2.0 ** -FORMATS[chip.accumulator].bits * sqrt(chip.roundings * (length + 32))
+            self._narrow_sums[at.result.tensor] = narrow
             norm = np.sqrt(_summed([np.square(each) for each in terms], axes, at))
             reach = reach + (0.7 * chip.product_error + narrow) * (norm + 0.7 * sizes)
         # Equal totals may have the same terms, and so the same error, or not. Pairs of trials take turns at each.
-        keys = totals if (self.seed - 1) & 2 else totals + np.arange(totals.size).reshape(totals.shape) * reach
-        return totals + np.copysign(np.where(reach < np.inf, reach, 0), self._noise(keys))
+        if (self.seed - 1) & 2:
+            signs = self._noise(totals)
+        else:
+            signs = self._random.integers(-128, 128, totals.shape, np.int8) + np.float32(0.5)
+            signs *= 1 if self.seed % 2 else -1
+        return totals + np.copysign(np.where(reach < np.inf, reach, 0), signs)
 
 
 def _summed(terms: Sequence[Array], axes: tuple[int, ...], at: Operation) -> Array:

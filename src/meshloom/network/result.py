@@ -19,6 +19,7 @@ from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
 from meshloom.ir.graph import Call, Operation
 from meshloom.ir.network import Network, Skipped
+from meshloom.ir.workload import Options
 from meshloom.pipeline.result import Reported, Result
 from meshloom.report.describe import energy_fields
 from meshloom.report.document import Entry, Section
@@ -151,7 +152,7 @@ class NetworkResult(Reported):
             skipped=self.network.skipped,
             what_if=self.what_if,
             notes=notes,
-            **energy_fields(self.target, self._energy(reconfiguring), cycles),
+            **energy_fields(self.target, self._energy(cycles), cycles),
         )
 
     @property
@@ -183,12 +184,14 @@ class NetworkResult(Reported):
             raise Refused(f"{self.network.name} has no work to emit", ["Emit(network)"])
         return network_code(self.network, self.design, self.args, self.seed)
 
-    def _energy(self, reconfiguring: int) -> EnergyParts | None:
-        """The layers', and the static energy between them. It is unknown if a layer has no design."""
-        total = energy(self.target, {}, reconfiguring)
+    def _energy(self, cycles: int) -> EnergyParts | None:
+        """A row is one chip's, and every chip of a stage does as much. All leak for the whole time."""
+        options, activity = self.design.options if self.design else Options(), Counter[str]()
         for row in self.rows:
-            total = total + row.energy if total and row.energy else None
-        return total
+            activity.update(
+                {name: count * options.chips // options.pipeline for name, count in (row.activity or {}).items()}
+            )
+        return energy(self.target, activity, cycles, options.chips)
 
     def _costed(self, layer: Layer) -> WorkloadRow:
         from meshloom.network.costing import costed_row

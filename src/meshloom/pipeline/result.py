@@ -123,7 +123,7 @@ class Result(Reported):
         """Runs the design with values and compares it with the reference. A product's missing operands are seeded."""
         with progress.step(f"simulating {self.row.name} on {self.row.target}"):
             try:
-                return _without_overflow(self, self.args | args).made_from(self.sources)
+                return _in_a_safe_order(self, self.args | args).made_from(self.sources)
             except MemoryError:
                 raise out_of_memory(f"simulating {self.row.name}") from None
 
@@ -160,24 +160,21 @@ def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapp
     return args
 
 
-def _without_overflow(compiled: Result, args: Mapping[str, Any]) -> Simulation:
-    """Huge floats of both signs can overflow a lane's sum and not the source's. Only the values show that, so the
-    function is then mapped again with its sums in order."""
+def _in_a_safe_order(compiled: Result, args: Mapping[str, Any]) -> Simulation:
+    """Large floats of both signs can overflow a lane's sum, or take its digits, and not the source's. Only the values
+    show that, so the function is then mapped again with its sums in order."""
+    from meshloom.interp.comparison import REORDERED
     from meshloom.pipeline.flow import compile_workload
 
     run, design = _simulate(compiled, args), compiled.design
     may_reorder = compiled.searched and isinstance(design.workload, Function) and not design.options.ordered_floats
-    if may_reorder and run.matches_reference is False:
-        results = (*run.outputs.values(), np.array(run.result or 0, float))
+    if may_reorder and run.row.simulation and REORDERED in (run.row.simulation.reason or ""):
         with suppress(Refused):
-            if not all(np.isfinite(each).all() for each in results):
-                ordered = compile_workload(
-                    design.workload, design.target, replace(design.options, ordered_floats=True), args
-                )
-                note = "float sums keep the source's order, as with --ordered-floats: another overflows on these values"
-                row = replace(ordered.row, assumed=(*ordered.row.assumed, note))
-                again = _simulate(Result(ordered.design, row), args)
-                return again if again.matches_reference else run
+            options = replace(design.options, ordered_floats=True)
+            ordered = compile_workload(design.workload, design.target, options, args)
+            note = "float sums keep the source's order, as with --ordered-floats: another fails on these values"
+            again = _simulate(Result(ordered.design, replace(ordered.row, assumed=(*ordered.row.assumed, note))), args)
+            return again if again.matches_reference else run
     return run
 
 
