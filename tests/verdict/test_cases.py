@@ -132,3 +132,9 @@ def test_the_lowest_float_as_a_mask_matches(chip, tmp_path):
     scores = graph.Add(graph.MatMul(graph.input("x", [8, 16]), graph.weight(16, 8, terms=16)), mask)
     path = graph.save(tmp_path / "m.onnx", graph.MatMul(graph.Softmax(scores), graph.weight(8, 16)))
     assert command(f"simulate {path} {chip}").code == 0
+
+
+@pytest.mark.parametrize("line", ["tiny_llama.onnx -t sn40l --dtype bf16", "tiny_bert.onnx --arg mask=mask_padded.npy"])
+def test_a_language_model_with_its_masks_matches(line):
+    ran = command(f"simulate {line}")
+    assert ran.code == 0 and "warning" not in ran.out
