@@ -5,7 +5,9 @@ import random
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from onnx import TensorProto, helper, numpy_helper
 from support.faults import put, walk
+from support.kernels import floats
 from support.operations import random_operations
 
 import meshloom
@@ -116,3 +118,19 @@ def test_random_graphs_keep_their_values_and_planted_faults_are_not_proved():
             with pytest.raises(Refuted):
                 sharding.check(design.workload, fault, design.options, Findings())
     assert split > 2
+
+
+def test_a_network_on_a_pipeline_of_pairs_does_its_work_once(tmp_path):
+    nodes = [helper.make_node("MatMul", ["x", "w0"], ["a"]), helper.make_node("Relu", ["a"], ["b"])]
+    nodes += [helper.make_node("MatMul", ["b", "w1"], ["c"]), helper.make_node("Softmax", ["c"], ["d"])]
+    nodes += [helper.make_node("MatMul", ["d", "w2"], ["y"])]
+    shapes = enumerate([(9, 32), (32, 15), (15, 48)])
+    weights = [numpy_helper.from_array(floats(*shape), f"w{number}") for number, shape in shapes]
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [5, size]) for name, size in (("x", 9), ("y", 48)))
+    result = meshloom.compile(
+        helper.make_model(helper.make_graph(nodes, "mlp", [x], [y], weights)), chips=4, pipeline=2
+    )
+    done, total = result.simulate(), result.total
+    assert done.matches_reference and total.certificate and done.cycles == pytest.approx(total.cycles, rel=0.05)
+    assert total.macs == 5 * (9 * 32 + 32 * 15 + 15 * 48) and total.lower_bound_cycles < done.cycles
+    assert {"(all-reduce)", "(send)"} <= {row.name.split()[-1] for row in result.rows}

@@ -20,6 +20,7 @@ from meshloom.ir.function import Function
 from meshloom.ir.graph import Call, Operation
 from meshloom.ir.network import Network, Skipped
 from meshloom.ir.workload import Options
+from meshloom.network.chips import of_all_chips
 from meshloom.pipeline.result import Reported, Result
 from meshloom.report.describe import energy_fields
 from meshloom.report.document import Entry, Section
@@ -121,7 +122,10 @@ class NetworkResult(Reported):
     @cached_property
     def rows(self) -> list[WorkloadRow]:
         steps = zip(self.layers, self.results, strict=True)
-        return [result.row if result else self._costed(layer) for layer, result in steps]
+        rows = [result.row if result else self._costed(layer) for layer, result in steps]
+        if self.design and self.design.options.chips > 1:
+            return [of_all_chips(row, layer.call, self.design) for row, layer in zip(rows, self.layers, strict=True)]
+        return rows
 
     @cached_property
     def total(self) -> Total:
@@ -143,7 +147,8 @@ class NetworkResult(Reported):
             macs=sum(row.macs for row in self.rows),
             dram_bytes=sum(row.dram_bytes for row in self.rows),
             reconfigure_cycles=reconfiguring,
-            lower_bound_cycles=lower_bound(graph, self.target, on_chip),
+            lower_bound_cycles=lower_bound(graph, self.target, on_chip)
+            // (self.design.options.chips if self.design else 1),
             compulsory_bytes=compulsory_bytes(graph, on_chip),
             useful_macs=useful_macs(graph),
             cycles_by_operator=dict(by_operator.most_common()),

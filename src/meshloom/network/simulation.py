@@ -19,6 +19,7 @@ from meshloom.ir.graph import Call, Graph
 from meshloom.ir.network import Input, Network
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
+from meshloom.network.chips import run_on_chips
 from meshloom.network.inputs import checked_input, given_inputs, seeded_input
 from meshloom.network.result import NetworkResult, NetworkSimulation, SimulatedTotal
 from meshloom.pipeline import Result, Simulation
@@ -36,7 +37,10 @@ def simulate(compiled: NetworkResult, given: Mapping[str, Any]) -> NetworkSimula
         inputs |= {
             name: seeded_input(name, spec, compiled.seed) for name, spec in network.inputs.items() if name not in given
         }
-        runs, outputs = _run_graph(network, steps, inputs)
+        if compiled.design and compiled.design.options.chips > 1:
+            runs, outputs = run_on_chips(network, compiled.design, compiled.rows, inputs)
+        else:
+            runs, outputs = _run_graph(network, steps, inputs)
         with progress.step(f"running the reference of {network.name}"):
             whole = judge_network(
                 network, compiled.target, steps[0][1].design.options if steps else Options(), inputs, outputs
@@ -50,9 +54,11 @@ def simulate(compiled: NetworkResult, given: Mapping[str, Any]) -> NetworkSimula
         for row, run in zip(compiled.rows, runs, strict=True)
     ]
     cycles = compiled.total.reconfigure_cycles + sum(run.cycles for run in runs)
-    matches = whole.matches and all(run.matches_reference for run in runs)
+    matches = whole.matches and all(run.matches_reference is not False for run in runs)
     dram_bytes = sum(row.simulation.dram_bytes for row in rows if row.simulation)
-    failures = (f"{row.name}: {run.reason}" for row in rows if (run := row.simulation) and not run.matches_reference)
+    failures = (
+        f"{row.name}: {run.reason}" for row in rows if (run := row.simulation) and run.matches_reference is False
+    )
     simulated = SimulatedTotal(cycles, matches, whole.error, dram_bytes, next(failures, whole.reason or None))
     total = replace(compiled.total, simulation=simulated)
     entries = tuple(Entry(row, run.design, run.timeline) for row, run in zip(rows, runs, strict=True))

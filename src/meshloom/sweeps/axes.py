@@ -75,7 +75,7 @@ def _meaning(key: str, values: tuple[Any, ...], targets: Sequence[Target]) -> Ax
         return Axis(key, "field", key, None, values)
     names = [name.replace("_", "-") for name in _OPTIONS] + [f"{head}.NAME" for head in _BY_NAME]
     ending = [name for name in fields if name.endswith(f".{key}")]
-    hint = suggest(ending[0] if ending else key, ["target", *names, *fields])
+    hint = suggest(min(ending, key=len, default=key), ["target", *names, *fields])
     raise BadInput(f"cannot vary '{key}': it is no option, and no field of the target; {hint}", field=key)
 
 
