@@ -59,7 +59,7 @@ def _is_one_group(graph: Graph, chip: families.Family[Any]) -> bool:
 
 def _may_multiply(function: Function) -> bool:
     """A product of matrices is three loops deep. Looking first saves loading the graph's modules."""
-    return len(function.arrays) > 1 and _depth(function.body) > 2
+    return len(function.arrays) > 1 and _depth(function.body) > 2 and not function.is_hinted
 
 
 def _depth(body: walk.Body) -> int:
