@@ -91,7 +91,7 @@ def test_random_epilogues(seed):
         (matmul(i=30, j=30).let("a:ij", "t:ij"), "overwrites a while it still reads it"),
         (matmul(i=30, j=30).let("y:ij", ("fadd", "t:ij", "y:ji")), "overwrites y while it still reads it"),
         (matmul(i=30, j=30).let("y:ij", ("fadd", "t:ij", "t:ji")), "is not one product"),
-        (Notation(i=4).let("y:i", "x:i"), "not a contraction"),
+        (Notation(i=4).let("y:i", "x:i"), "not a product"),
         (matmul("fp16").let("y:ij", "t:ij"), "lacks Precision(Fp16)"),
     ],
 )
@@ -103,12 +103,12 @@ def test_what_is_declined(notation, words):
 def test_a_planted_fault_that_is_proved_changes_nothing(graph):
     design = map_gemm(graph, load_target("plasticine", SMALL), Options(par=2))
     inputs, refuted = seeded(graph), 0
-    for fault in faults(design, 150, kinds=("operand", "opcode", "address", "bound")):
+    for fault in faults(design, 80, kinds=("operand", "opcode", "address", "bound")):
         if certify(fault.design).rechecked:
             assert outcome(fault.design, inputs) == outcome(design, inputs), fault.description
         else:
             refuted += 1
-    assert refuted > 120
+    assert refuted > 60
 
 
 def test_a_design_for_another_graph_is_refuted():

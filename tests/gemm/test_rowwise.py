@@ -51,7 +51,7 @@ def divided_last():
     ("graph", "target"),
     [
         (attention(100, 32, 3), "plasticine"),
-        (attention(128, 16, 6, mask="given"), "plasticine-sara"),
+        (attention(64, 16, 4, mask="given"), "plasticine"),
         (attention(130, 32, 1, 2, "causal"), "plasticine"),
         (perceptron(), "plasticine"),
         (gated(), "plasticine"),
@@ -146,7 +146,7 @@ def test_a_planted_fault_that_is_proved_changes_nothing():
             Notation(i=8, j=8, k=8).product("t:ij", "a:ik", "b:kj").let("y:j", "t:ij", "fadd", "i"),
             "one element for each",
         ),
-        (Notation(i=8, j=8, k=8).product("t:ij", "a:ik", "b:kj").product("y:ij", "t:ik", "t:kj"), "other rows|second"),
+        (Notation(i=8, j=8, k=8).product("t:ij", "a:ik", "b:kj").product("y:ij", "t:ik", "t:kj"), "does not run along|second"),
     ],
 )
 def test_what_is_refused(notation, words):

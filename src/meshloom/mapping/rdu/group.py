@@ -49,6 +49,10 @@ def _of_gemm(gemm: Gemm) -> Group:
     return Group(gemm.name, tensors, {storage["C"].layout: last})
 
 
+def _refusal(why: str) -> Refused:
+    return Refused(why, ["Fusion(product)"])
+
+
 class _GraphReader:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.terms = graph, Terms()
@@ -56,31 +60,28 @@ class _GraphReader:
         self.operations = [node for node in graph.nodes if isinstance(node, Operation)]
         self._values: dict[tuple[Layout, int], Term] = {}
 
-    def refusal(self, why: str) -> Refused:
-        return Refused(f"{self.graph.name} cannot share a phase with its product: {why}", ["Fusion(product)"])
-
     def group(self, row_order: tuple[Digit, ...]) -> Group:
         graph, operations = self.graph, self.operations
         if len(operations) < len(graph.nodes) or not any(map(_is_product, operations)):
-            raise self.refusal("it is not a contraction among element-wise operations")
+            raise _refusal("it is not a product among other operations")
         if len(operations) > MAX_OPERATIONS:
-            raise self.refusal(f"it has over {MAX_OPERATIONS} operations")
+            raise _refusal(f"it has over {MAX_OPERATIONS} operations")
         for each in operations:
             if "scan" in each.iterators or any(read.lookup or read.fill for read in each.reads):
-                raise self.refusal(f"{each.name} scans, gathers, or pads with other than zeros")
+                raise _refusal("work beside a product cannot scan, gather, or pad with other than zeros")
             if 0 in each.sizes:
-                raise self.refusal(f"{each.name} is empty")
+                raise _refusal("an operation has no elements")
         frames, results = self._frames(row_order), {}
         for name in dict.fromkeys(each.result.tensor for each in operations):
             if self.tensors[name].role != "temporary":
                 sizes = {_results(each) for each in operations if each.result.tensor == name}
                 if name not in frames or sizes != {prod(frames[name].shape)}:
-                    raise self.refusal(f"{name} has not one element for each of the product's")
+                    raise _refusal("a result has not one element for each of the product's")
                 results[frames[name]] = self._value(frames[name], len(operations))
         if not results:
-            raise self.refusal("nothing is stored")
+            raise _refusal("nothing is stored")
         if max(size for frame in results for size in frame.shape) > MAX_DIMENSION:
-            raise self.refusal(f"a side of its matrix is over {MAX_DIMENSION:,}")
+            raise _refusal(f"a side of its matrix is over {MAX_DIMENSION:,}")
         stored = tuple(tensor for tensor in graph.tensors if tensor.role != "temporary")
         wide = any(tensor.precision.bits == 64 for tensor in graph.tensors)
         return Group(graph.name, stored, results, wide, len(visible_shares(graph)))
@@ -110,13 +111,13 @@ class _GraphReader:
 
     def _read(self, matrix: Layout) -> Term:
         if self.tensors[matrix.tensor].role == "temporary":
-            raise self.refusal(f"{matrix.tensor} is read before it is written")
+            raise _refusal("a temporary is read before it is written")
         return self.terms.of(Term("read", layout=matrix))
 
     def _made(self, matrix: Layout, at: int) -> Term:
         operation = self.operations[at]
         if (folding := folding_of(matrix, operation.result)) is None:
-            raise self.refusal(f"{matrix.tensor} is read in another order than {operation.name} makes it")
+            raise _refusal("a value is read in another order than it is made in")
         reduced = whole((axis for axis, kind in enumerate(operation.iterators) if kind == "reduce"), operation.sizes)
         if _is_product(operation) and (product := self._product(at, folding, reduced)):
             return product
@@ -124,7 +125,7 @@ class _GraphReader:
             return self._body(at, folding)
         batch, rows, columns = folding
         if any(part.weight for part in columns) or OPS[operation.combiner].gives != "float":
-            raise self.refusal(f"{operation.name} is not a product with the same rows, nor a float total of each row")
+            raise _refusal("a sum or a maximum does not run along the last product's rows")
         row = self._body(at, (batch, rows, reduced))
         return self.terms.of(Term("fold", (row,), depth=_sizes((reduced,))[0], combiner=operation.combiner))
 

@@ -34,7 +34,7 @@ def task_of(group: Group, target: Rdu, options: Options) -> MatmulTask:
         or any(term.op == "fold" for term in terms)
         or any(factor.op != "read" for factor in products[0].args)
     ):
-        raise Refused(f"{group.name} is not one product of stored operands", ["Fusion(product)"])
+        raise Refused("it is not one product of stored operands", ["Fusion(product)"])
     (product,), tensors = products, {tensor.name: tensor for tensor in group.tensors}
     a, b = (_layout(factor) for factor in product.args)
     assert product.precision

@@ -49,7 +49,7 @@ def steps_of(graph: Graph, target: Rdu) -> Steps:
     """Refuses a group that is not of this form. It makes no search."""
     steps = Steps(group_of(graph), target)
     if not steps.multiplies or len(steps.steps) < 3:
-        raise steps.refusal("it is one product at most")
+        raise steps.refusal("there is one product at most")
     return steps
 
 
@@ -67,7 +67,7 @@ def _routed(variants: list[Steps], target: Rdu, options: Options) -> Phase:
     """After each miss, the next plan has fewer compute units."""
     kinds = [target.graph.sites[site].kind for site in options.reserved]
     pcus, pmus = target.pcus - kinds.count("pcu"), target.pmus - kinds.count("pmu")
-    failure: Refused = variants[0].refusal("its rows and its second factors do not fit the chip's units")
+    failure: Refused = variants[0].refusal("a block of them and the second factors do not fit the chip's units")
     narrowed = ""
     for _ in range(MAX_TRIES):
         plans = [plan for steps in variants for plan in ranked(steps, pcus, pmus)[:1]]

@@ -91,7 +91,7 @@ class Steps:
         return [link for link in self.links if link.maker is step]
 
     def refusal(self, why: str) -> Refused:
-        return Refused(f"{self.group.name} cannot stream its rows through one phase: {why}", ["Fusion(rows)"])
+        return Refused(f"rows cannot stream through them, as {why}", ["Fusion(rows)"])
 
     def _ranked(self, term: Term) -> int:
         """How many products and folds must finish, one after another, before the term is known."""
@@ -162,9 +162,9 @@ class Steps:
         written = {layout.tensor for layout in self.group.results}
         read = [link.term.layout for link in self.links if link.term.op == "read"] + [x.b for x in self.multiplies]
         if any(layout and layout.tensor in written for layout in read):
-            raise self.refusal("it overwrites one of its operands")
+            raise self.refusal("an operand is overwritten")
         if len({layout.shape[:2] for layout in self.group.results}) > 1:
-            raise self.refusal("its results differ in their rows")
+            raise self.refusal("the results differ in their rows")
         cells = [cell for chain in self.chains.values() for cell in chain.cells]
         needs = [for_operation(op) for cell in cells if (op := cell.combiner or cell.op) in OPS]
         for step in self.multiplies:
