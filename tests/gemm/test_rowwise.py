@@ -146,7 +146,10 @@ def test_a_planted_fault_that_is_proved_changes_nothing():
             Notation(i=8, j=8, k=8).product("t:ij", "a:ik", "b:kj").let("y:j", "t:ij", "fadd", "i"),
             "one element for each",
         ),
-        (Notation(i=8, j=8, k=8).product("t:ij", "a:ik", "b:kj").product("y:ij", "t:ik", "t:kj"), "does not run along|second"),
+        (
+            Notation(i=8, j=8, k=8).product("t:ij", "a:ik", "b:kj").product("y:ij", "t:ik", "t:kj"),
+            "does not run along|second",
+        ),
     ],
 )
 def test_what_is_refused(notation, words):

@@ -9,9 +9,6 @@ from support.command import meshloom
 HERE = Path(__file__).parent
 ARGUMENTS = {
     "rdu-kernel": "--arg x=[1.0,2,3] --arg y=[4.0,5,6]",
-    "rdu-epilogue": " ".join(
-        f"--arg '{name}={[0.1] * n}'" for name, n in (("A", 32), ("B", 54), ("x0", 3), ("x1", 48))
-    ),
     "rdu-loop-product": "--arg a=[[1.0,2,3],[4,5,6]] --arg b=[[1.0,2],[3,4],[5,6]] --arg c=[[7.0,8],[9,1]]",
 }
 

@@ -31,7 +31,7 @@ class TilePort(Record, frozen=True):
     """A region's end of the phase's channel number `channel`, whose other end is in another region.
 
     Each token stands for one of each of `tiles`. They come in the `order` of a nest of counters, each with its
-    count, outermost first.
+    count, outermost first; or of several nests, one after another.
     """
 
     channel: int

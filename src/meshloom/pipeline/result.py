@@ -157,6 +157,8 @@ def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapp
         return seeded_operands(workload, given, design.options.seed) if seeded else given
     tensors = workload.tensors if isinstance(workload, Graph) else ()
     check_names(workload.name, args, [tensor.name for tensor in tensors if tensor.role in ("input", "inout")])
+    if seeded and isinstance(workload, Graph) and workload.macs and not design.parts:
+        return seeded_operands(workload, args, design.options.seed)
     return args
 
 
