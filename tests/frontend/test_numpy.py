@@ -25,6 +25,7 @@ ARGS = {
 HEADER = """\
 import functools, itertools, math
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 GRID = np.linspace(0, 1, 6) ** 2
 def bump(a):
     a += 1
@@ -121,6 +122,9 @@ RESULTS = [
     "*parts((m * 1j + 1).T.conj() @ (s - 1j)), *parts(np.vdot(x + 1j, y * 1j)), *parts(np.where(x > 0, 1j, y).sum())",
     "*parts(np.fft.fft(m, axis=0)), *parts(np.fft.rfft(x, 5)), np.fft.irfft(np.fft.rfft(t)), np.fft.irfft(x + 1j, 7)",
     "*parts(np.fft.fftshift(np.fft.ifftn(t))), np.fft.ifftshift(x[1:]), np.fft.rfftfreq(5, 2), *parts(radix_2(s[0]))",
+    "np.heaviside([0, 1], 0.5), np.diff(m, axis=0, prepend=0), np.diff(x, append=y), np.ediff1d(m), x[x > 0][5:3]",
+    "np.linalg.pinv(m), np.linalg.pinv(m.T), sorted(x, reverse=True), np.vectorize(lambda a, b: max(a, b))(m, x)",
+    "as_strided(m, (3, 2, 2, 3), (m.strides[0], 24, *m.strides)), as_strided(m, (4, 9), (32, 8)), m.reshape(-2, 3)",
     "x + bump(x), x * 2 + bump(x), x if y[0] > 0 else y, unit(0 * x), x.dtype == np.float64, t.shape[:-1][-1]",
 ]
 BODIES = [
@@ -155,6 +159,7 @@ BODIES = [
     "v = x\nwhile len(v) > 1:\n    v = v[1:] - v[:-1]\nreturn v",
     "while x.sum() < 3 and len(x) > 1:\n    x = x[x > x.min()] + 0.1\n    x[0] += 0.1\nreturn x",
     "if y[0] < 9:\n    m = m[1:]\nreturn m * 2",
+    "width = 1\nwhile width < 6:\n    x[:] = x.reshape(-1, width)[:, ::-1].ravel()\n    width *= 3 if width > 1 else 2",
     "width = 1\nwhile width < 4:\n    s = s.reshape(-1, 2 * width) + width\n    width *= 2\nreturn s",
     "v = x\nfor w, b in [(m, 1), (s, 2), (m.T, y)]:\n    v = np.maximum(w @ v + b, 0)\nreturn v",
     "steps = [x]\nfor _ in range(n):\n    steps.append(steps[-1] * 2 + y)\nreturn np.array(steps)",
@@ -168,6 +173,11 @@ BODIES = [
     "z = 0\nwhile abs(z) < 9:\n    z = z * z + complex(x[0], 2)\n    z += 1j\nreturn parts(z)",
     "z, w = x, np.zeros(6, complex)\nfor i in range(70):\n    w[1:] += z[:-1]\n    z = z * 1j\nreturn parts(w + z)",
     "z, w = x + 1j, y * 1j\nfor v in (z * 2)[:n]:\n    z, w = w * v, z\n    w[0] = 2\nreturn *parts(w), *parts(z)",
+    "state = x, y, 0\nfor _ in range(70):\n    state = state[1], state[0] * 0.9, state[2] + 1\nreturn state",
+    "p = [x, m]\nfor _ in range(70):\n    p = [q - 0.01 * q for q in p]\nreturn p[0], p[1]",
+    "p = {'w': m, 'b': 2}\nfor _ in range(70):\n    p['b'] += 1\n    p['w'] = p['w'] * 0.99\nreturn p['w'] + p['b']",
+    "p = dict(a=x, b=y)\ng = {key: v * 2 for key, v in p.items()}\nfor key in p:\n    p[key] -= g.get(key, 0)",
+    "p = {}\nfor i in range(n):\n    p[i] = x * i\nreturn p[2], 1 in p, 'a' in p",
     "for di, dj in ((0, 1), (1, 0)):\n    s[:3, :3] += m[di:3 + di, dj:3 + dj]",
 ]
 
@@ -182,6 +192,10 @@ ERRORS = {
     "return m @ m": "do not fit this product",
     "x[1:] = y": "does not fit the shape",
     "return m.reshape(5, 5)": "cannot take the shape",
+    "return np.diff(m, axis=2)": "no such axis",
+    "return np.stack([x, 1.0], -1)": "cannot be stacked",
+    "p = q = {'a': 1}; p['a'] = 2": "has other names",
+    "return {'a': x}['b']": "no key 'b'",
     "return m.sum(2)": "there is no axis 2",
     "return x[1:][5]": "out of range",
     "return x[:3][k]": "out of range",

@@ -89,6 +89,7 @@ BODIES = [
     "return np.logical_and(n, 0), np.logical_or(n, 0), np.logical_not(n), np.mod(-n, 3), np.divide(n, 2), np.add(n, 1)",
     "return [int(math.log10(10 ** i)) for i in range(18)], [int(np.log2(2.0 ** i)) for i in range(60)], math.log2(n)",
     "return math.log1p(n * 1e-20) * 1e20, math.expm1(n * 1e-20) * 1e20, math.sinh(n * 1e-20) * 1e20, math.log1p(n)",
+    "n = n * 3 % 11\n" * 600 + "if n > 3:\n    return 1\nreturn 0",
     "return " + " + ".join(f"x[{k % 8}]" for k in range(400)),
 ]
 

@@ -18,9 +18,11 @@ T = [1, 2, 3]
 A = np.ones((2, 3))
 ROWS = [[1, 2], [3, 4]]
 PAIR = (K, [5, 6])
+NAMED = {'k': 3}
 def twice(v, by=[2]): return v * by[0]
 def f(n):
     total = K + T[1] + A[1, 1] + ROWS[1][0] + PAIR[1][0] + twice(n) + math.pi + abs(n)
+    total += NAMED['k']
     for row in A:
         value = row[0]
         value += 1
@@ -91,6 +93,8 @@ CHANGES = [
     "ROWS.copy()[1][0] = 0 #",
     "max(ROWS)[0] = 0 #",
     "PAIR[1][0] = 0 #",
+    "NAMED['k'] = 4 #",
+    "NAMED.update(k=4) #",
     "f = abs #",
     "U = f(1)\ndef twice(v): return v #",
     "twice.__defaults__ = ([3],) #",

@@ -15,6 +15,7 @@ from meshloom.frontend.core.tidy import Reading
 from meshloom.frontend.core.values import (
     NOTHING,
     Complex,
+    Dictionary,
     Lessons,
     NdArray,
     Number,
@@ -24,6 +25,7 @@ from meshloom.frontend.core.values import (
     describe,
     kind_of,
     literal,
+    pieces,
 )
 from meshloom.ir import walk
 from meshloom.ir.arguments import Argument, bind
@@ -67,8 +69,8 @@ class Builder:
 
     def in_memory(self, value: Value, span: Span) -> Value:
         """A returned value, with each view or formula stored as an array of its own."""
-        if isinstance(value, tuple):
-            return tuple(self.in_memory(item, span) for item in value)
+        if isinstance(value, tuple | Dictionary):
+            return tuple(self.in_memory(item, span) for item in pieces(value) or ())
         self.arrays.hint = "result"
         return WholeArrays(self.code, self.arrays, span).as_view(value) if isinstance(value, NdArray) else value
 

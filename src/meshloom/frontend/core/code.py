@@ -9,26 +9,26 @@ from dataclasses import replace
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core import dtypes
 from meshloom.frontend.core.exits import Exit
+from meshloom.frontend.core.fixed_values import FixedValue, FixedValues
 from meshloom.frontend.core.terms import ONE, ZERO, fold, negated
 from meshloom.frontend.core.values import (
     PYTHON,
-    Complex,
     Dtypes,
     Key,
     Lessons,
-    NdArray,
     Number,
     Renewal,
-    Symbol,
     Type,
     Value,
     View,
     common_type,
     kind_of,
     literal,
+    pieces,
+    rebuilt,
 )
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Hint, If, Scalar, Stmt, Var, While
+from meshloom.ir.function import Assign, Check, Const, Expr, For, Hint, If, Scalar, Stmt, Var, While
 from meshloom.ir.ops import OPS
 
 MAX_OPERATIONS = 20_000  # statements and operations, once calls are inlined
@@ -62,6 +62,7 @@ class Code:
         self.marks: dict[str, Renewal] = {}
         self.scalars: dict[str, Scalar] = {}
         self.sizes: set[str] = set()
+        self.fixed = FixedValues(self.scalars)
         self.rounds_sizes = False  # whether a size comes from a float
         self.definitions: dict[str, Expr] = {}  # of the variables that are assigned only once
         self.taken: set[str] = set()
@@ -264,6 +265,7 @@ class Code:
         """The value as it is now, in a variable that nothing else assigns."""
         variable = Var(self.fresh(hint), kind_of(number.type))
         self.definitions[variable.name] = number.expr
+        self.fixed.define(variable.name, number.expr)
         self.emit(Assign(variable, number.expr, span))
         return replace(number, expr=variable, depth=0)
 
@@ -297,9 +299,8 @@ class Code:
             return value if isinstance(value.expr, Const) else self.temporary(value, span)
         if isinstance(value, View):
             return replace(value, prefix=tuple(self.temporary(Number(at, "int"), span).expr for at in value.prefix))
-        if isinstance(value, Complex):
-            return Complex(self.pinned(value.real, span), self.pinned(value.imag, span))
-        return value if isinstance(value, Symbol | NdArray) else tuple(self.pinned(item, span) for item in value)
+        parts = pieces(value)
+        return value if parts is None else rebuilt(value, [self.pinned(part, span) for part in parts])
 
     def in_order(self, makers: Iterable[Callable[[], Value]], span: Span) -> list[Value]:
         """Operands from left to right. Those already made are pinned before the statements of a later one."""
@@ -350,43 +351,19 @@ class Code:
 
     def known(self, number: Number) -> int | None:
         """An integer's value, if constants and scalar arguments fix it. Those arguments become sizes."""
-        used: set[str] = set()
-        value = self._folded(number.expr, used, {})
-        if not isinstance(value, Const):
+        if not (found := self.fixed.of(number.expr)):
             return None
-        self.sizes |= used
-        self.rounds_sizes |= bool(used) and self.is_rounded(number.expr)
-        return int(value.value)
+        self.fix(found)
+        return int(found.value)
 
-    def is_rounded(self, node: Expr) -> bool:
-        """Whether an integer comes from a float."""
-        pending, seen = [node], set()
-        while pending:
-            for part in walk.parts(pending.pop()):
-                if isinstance(part, Apply) and part.op == "ftoi":
-                    return True
-                if isinstance(part, Var) and part.name in self.definitions and part.name not in seen:
-                    seen.add(part.name)
-                    pending.append(self.definitions[part.name])
-        return False
+    def fix(self, found: FixedValue) -> None:
+        self.sizes |= found.arguments
+        self.rounds_sizes |= found.is_rounded and bool(found.arguments)
 
     def constant(self, number: Number) -> int | float | None:
         """Its value, if constants alone fix it."""
-        value = self._folded(number.expr, None, {})
-        return value.value if isinstance(value, Const) else None
-
-    def _folded(self, node: Expr, used: set[str] | None, values: dict[str, Expr]) -> Expr:
-        """With `used`, scalar arguments take their values, and are added to it."""
-        if isinstance(node, Var) and node.name in self.scalars and used is not None:
-            used.add(node.name)
-            return Const(self.scalars[node.name].value)
-        if isinstance(node, Var) and node.name in self.definitions:
-            if node.name not in values:
-                values[node.name] = self._folded(self.definitions[node.name], used, values)
-            return values[node.name]
-        if not isinstance(node, Apply):
-            return node
-        return fold(node.op, node.span, *(self._folded(arg, used, values) for arg in node.args))
+        found = self.fixed.of(number.expr)
+        return found.value if found and not found.arguments else None
 
     # Control.
 

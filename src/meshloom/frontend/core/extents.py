@@ -39,9 +39,9 @@ class Extents:
         for name in sorted(walk.reads(*expressions)):
             if name in facts.ranges:
                 continue
-            if name in code.scalars:
-                code.sizes.add(name)
-                facts.assign(name, Const(code.scalars[name].value))
+            if fixed := code.fixed.of(Var(name, "int")):
+                code.fix(fixed)
+                facts.assign(name, Const(fixed.value))
             elif name in code.counters:
                 self._learn_counter(Var(name, "int"), *code.counters[name])
             elif definition := code.definitions.get(name):
@@ -78,11 +78,12 @@ class Extents:
         return linear(self.simplest(expression))
 
     def simplest(self, expression: Expr) -> Expr:
-        self.code.rounds_sizes |= self.code.is_rounded(expression)
         return position(expression, self._learn(expression), self.span)
 
     def settled(self, expression: Expr) -> Expr:
         """The value as it is now: an affine form, if need be over a new variable."""
+        if (fixed := self.code.known(Number(expression, "int"))) is not None:
+            return Const(fixed)
         if self.code.is_settled(expression) and linear(simplest := self.simplest(expression)) is not None:
             return simplest
         return self.simplest(self.code.temporary(Number(expression, "int"), self.span).expr)

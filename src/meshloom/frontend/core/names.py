@@ -26,6 +26,7 @@ from meshloom.frontend.core.values import (
     describe,
     is_ndarray,
     kind_of,
+    rebuilt,
     storages,
 )
 from meshloom.ir.function import Assign, Const, Stmt, Var
@@ -40,7 +41,7 @@ class Binding:
     `borrows` marks a name for an array that another name held first, and `is_set` is the flag of a variable that
     may be read before any assignment. An assignment to a name that `is_slot` copies into its array, and `generations`
     tells when that has happened to an array which this name shares. A slot that shrinks has its `extents`. While a
-    loop or a branch assigns a complex name, its `parts` are names of their own.
+    loop or a branch assigns a tuple, a dict or a complex value, its `parts` are names of their own.
     """
 
     value: Value
@@ -103,7 +104,7 @@ class Names:
         if any(storage.generation != generation for storage, generation in binding.generations.items()):
             self.code.lessons.note(self.code.lessons.copied, binding.key)
         if binding.parts:
-            return Complex(*(self.read(name, part, span) for part in binding.parts))
+            return rebuilt(binding.value, [self.read(name, part, span) for part in binding.parts])
         if binding.extents:
             return WholeArrays(self.code, self.arrays, span).front(binding.value, binding.extents)
         return binding.value

@@ -17,7 +17,6 @@ from meshloom.frontend.core.extents import Extents
 from meshloom.frontend.core.nests import nest, overlapping
 from meshloom.frontend.core.terms import ONE, ZERO, trips
 from meshloom.frontend.core.values import (
-    Complex,
     Counted,
     Formula,
     Index,
@@ -32,6 +31,8 @@ from meshloom.frontend.core.values import (
     describe,
     is_ndarray,
     kind_of,
+    pieces,
+    rebuilt,
     storages,
     typed,
 )
@@ -183,7 +184,7 @@ class WholeArrays:
         """An array whose elements the caller sets, with room for the most that each extent can be."""
         if len(shape) > MAX_AXES:
             raise BadInput(f"an array has at most {MAX_AXES} axes, not {len(shape)}", self.span)
-        room = tuple(max(self.extents.most(extent), not isinstance(extent, Const)) for extent in shape) or (1,)
+        room = tuple(max(self.extents.most(extent), int(not isinstance(extent, Const))) for extent in shape) or (1,)
         storage = self.arrays.allocate(room, element_type(np.dtype(dtype)), self.span, "array", dtype).storage
         if grows:
             storage.length = self.code.variable(Number(self.extents.length(shape[0]), "int"), self.span, "length")
@@ -289,6 +290,8 @@ class WholeArrays:
     def stacked(self, parts: Sequence[NdArray], axis: int) -> NdArray:
         if not parts:
             return self.allocate((ZERO,), "float64")
+        if len({len(part.shape) for part in parts}) > 1:
+            raise BadInput(f"these shapes cannot be stacked: {', '.join(shown(p.shape) for p in parts)}", self.span)
         return self.concatenated([self.with_axes(part, [axis]) for part in parts], axis)
 
     def narrowed(self, array: NdArray, axis: int, start: Expr, extent: Expr, step: int = 1) -> NdArray:
@@ -367,10 +370,8 @@ class WholeArrays:
 
     def snapshot(self, value: Value) -> Value:
         """With a copy in place of each view, since the array behind it is about to stand for another."""
-        if isinstance(value, tuple):
-            return tuple(map(self.snapshot, value))
-        if isinstance(value, Complex):
-            return Complex(self.snapshot(value.real), self.snapshot(value.imag))
+        if (parts := pieces(value)) is not None:
+            return rebuilt(value, map(self.snapshot, parts))
         if not is_ndarray(value) or not storages(value):
             return value
         array = self.of(value)

@@ -1,6 +1,6 @@
 """What a program's names and expressions stand for while it is being read."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -151,8 +151,16 @@ class Complex:
     imag: "Value"
 
 
+@dataclass(frozen=True, eq=False)
+class Dictionary:
+    """One state of a dict. All of its states have one `identity`."""
+
+    entries: dict[Hashable, "Value"]
+    identity: object
+
+
 NOTHING = Symbol("None")
-Value = Number | View | NdArray | Complex | Symbol | tuple["Value", ...]
+Value = Number | View | NdArray | Complex | Dictionary | Symbol | tuple["Value", ...]
 
 
 @dataclass(frozen=True)
@@ -176,14 +184,31 @@ def is_ndarray(value: Value) -> bool:
     return isinstance(value, NdArray)
 
 
+def pieces(value: Value) -> tuple[Value, ...] | None:
+    """What a tuple, a dict or a complex value is made of."""
+    if isinstance(value, Dictionary):
+        return tuple(value.entries.values())
+    return (value.real, value.imag) if isinstance(value, Complex) else value if isinstance(value, tuple) else None
+
+
+def rebuilt(value: Value, parts: Iterable[Value]) -> Value:
+    """The same kind of value, of other pieces."""
+    if isinstance(value, Dictionary):
+        return Dictionary(dict(zip(value.entries, parts, strict=True)), value.identity)
+    return Complex(*parts) if isinstance(value, Complex) else tuple(parts)
+
+
+def members(value: Value) -> Iterator[Value]:
+    """The value, and its pieces at any depth."""
+    yield value
+    for piece in pieces(value) or ():
+        yield from members(piece)
+
+
 def storages(value: Value) -> frozenset[Storage]:
     """The arrays in memory that it is a view of."""
-    if isinstance(value, tuple):
-        return frozenset().union(*map(storages, value))
-    if isinstance(value, Complex):
-        return storages((value.real, value.imag))
-    source = value.storage if isinstance(value, View) else value.source if isinstance(value, NdArray) else None
-    return frozenset([source] if isinstance(source, Storage) else [])
+    sources = (part.storage if isinstance(part, View) else getattr(part, "source", None) for part in members(value))
+    return frozenset(source for source in sources if isinstance(source, Storage))
 
 
 class Renewal(NamedTuple):
@@ -220,6 +245,8 @@ def describe(value: Value) -> str:
             return "an array"
         case Complex():
             return "a complex value"
+        case Dictionary():
+            return "a dict"
         case Symbol():
             return "no value" if value == NOTHING else f"'{value.name}'"
     return "a tuple"
@@ -258,6 +285,7 @@ class Lessons:
     slots: dict[Key, tuple[tuple[int, ...], str]] = field(default_factory=dict)  # the shape and the dtype of each
     shrinking: set[Key] = field(default_factory=set)  # the axes of slots whose extents are variables
     complex: set[Key] = field(default_factory=set)  # real names that a loop or a branch makes complex
+    decided: set[Key] = field(default_factory=set)  # open loops whose first test follows from the arguments
     borrowing: set[Key] = field(default_factory=set)  # slots that are written while they stand for a parameter
     unrolled: dict[Key, str] = field(default_factory=dict)  # how each loop or branch is taken apart
     news: bool = False

@@ -18,12 +18,12 @@ from meshloom.frontend.core.values import (
     describe,
     literal,
 )
-from meshloom.frontend.python import complex_numbers, operators
+from meshloom.frontend.python import complex_numbers, dictionaries, operators
 from meshloom.frontend.python.complex_numbers import holds_complex, part_type
 from meshloom.frontend.python.library import Call, Turn, holds_only_numbers, method_name
 from meshloom.frontend.python.modules import Helper
 from meshloom.frontend.python.numbers import SCALAR_FUNCTIONS
-from meshloom.frontend.python.numpy_calls.site import FUNCTIONS, MAX_ITEMS, dtype_named, number
+from meshloom.frontend.python.numpy_calls.site import FUNCTIONS, MAX_ITEMS, dtype_named, number, text
 from meshloom.frontend.python.numpy_source import composite
 
 if TYPE_CHECKING:
@@ -82,6 +82,8 @@ def apply(
             result := complex_numbers.call(at, partial(operators.binary, at), on_reals, name, args, keywords)
         ) != NOTHING:
             return result
+    if name == "dict" and not args:
+        return dictionaries.made(at, ((text(key), value) for key, value in keywords.items()))
     if name == "round" and len(args) == 2:
         name = "numpy.round"
     if name == ".sort":
@@ -143,12 +145,18 @@ def comprehension(scope: "Expressions", node: Comprehension) -> Value:
     return _or_unrolled(scope, node, partial(_listed, scope, node))
 
 
+def dict_comprehension(scope: "Expressions", node: ast.DictComp) -> Value:
+    pair = ast.copy_location(ast.Tuple([node.key, node.value], ast.Load()), node)
+    pairs = [each for each in _unrolled(scope, pair, node.generators) if isinstance(each, tuple)]
+    return dictionaries.made(Call(scope.builder, scope.span(node)), ((key, value) for key, value in pairs))
+
+
 def _unrolled(scope: "Expressions", item: ast.expr, clauses: list[ast.comprehension]) -> list[Value]:
     span = scope.span(item)
     if not clauses:
         return [scope.code.pinned(scope.value(item), span)]
     at, items = Call(scope.builder, span), []
-    for k, value in enumerate(at.items(scope.sequence(clauses[0].iter))):
+    for k, value in enumerate(at.items(scope.iterable(clauses[0].iter))):
         with scope.names.scope(), scope.code.instance(k):
             _bind(scope, clauses[0].target, value)
             if all(at.constant(scope.condition(test), "this condition") for test in clauses[0].ifs):
@@ -159,7 +167,7 @@ def _unrolled(scope: "Expressions", item: ast.expr, clauses: list[ast.comprehens
 
 def _listed(scope: "Expressions", node: ast.ListComp) -> Value:
     span, code, first = scope.span(node), scope.code, node.generators[0]
-    at, over = Call(scope.builder, span), scope.sequence(first.iter)
+    at, over = Call(scope.builder, span), scope.iterable(first.iter)
     if isinstance(over, tuple) and not holds_only_numbers(over):
         raise NeedsConstant(f"a comprehension over arrays takes at most {MAX_ITEMS}", span)
     made: list[View] = []
@@ -197,7 +205,7 @@ def _bind(scope: "Expressions", target: ast.expr, value: Value) -> None:
 
 def _clauses(scope: "Expressions", clauses: list[ast.comprehension], innermost: Callable[[], None]) -> None:
     if clauses:
-        at, over = Call(scope.builder, scope.span(clauses[0].iter)), scope.sequence(clauses[0].iter)
+        at, over = Call(scope.builder, scope.span(clauses[0].iter)), scope.iterable(clauses[0].iter)
         at.loop(over, "k", lambda value: _clause(scope, clauses, value, innermost))
     else:
         innermost()

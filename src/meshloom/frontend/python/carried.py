@@ -21,6 +21,7 @@ from meshloom.frontend.core.values import (
     NOTHING,
     ChangesKind,
     Complex,
+    Dictionary,
     Key,
     NeedsConstant,
     Number,
@@ -32,6 +33,8 @@ from meshloom.frontend.core.values import (
     describe,
     is_ndarray,
     literal,
+    pieces,
+    rebuilt,
     storages,
 )
 from meshloom.frontend.python.complex_numbers import promoted
@@ -72,13 +75,9 @@ class Slots:
     ) -> Iterator[None]:
         """Around a loop or a branch that assigns the names `rebound`, and uses `+=` or the like on `updated`."""
         at, made = CallSite(self.builder, span), []
-        paired = [
-            name for name in sorted({*rebound, *updated}.intersection(live)) if self._is_paired(at, name, rebound)
-        ]
-        opened = [name for name in paired if not self._binding(name).parts]
-        for name in opened:
-            self._split(at, name)
-        rebound, live = ({*names, *(part for name in paired for part in _parts(name))} for names in (rebound, live))
+        opened = [name for name in sorted({*rebound, *updated}.intersection(live)) if self._split(at, name, rebound)]
+        parts = {part for name in {*rebound, *updated}.intersection(live) for part in self._part_names(name)}
+        rebound, live = {*rebound, *parts}, {*live, *parts}
         join = _Join(live, {}, self.names.frames[-1].scopes[-1])
         for name in sorted({*rebound, *updated}.intersection(live)):
             binding, key = self.names.find(name), self.code.key(span, ("slot", name))
@@ -91,7 +90,7 @@ class Slots:
             else:
                 join.waiting[name] = key
         for name in opened:
-            self._binding(name).parts = tuple(map(self._binding, _parts(name)))
+            self._binding(name).parts = tuple(map(self._binding, self._part_names(name)))
         self._may_shrink |= {binding.key for binding in made if may_shrink}
         self._joins.append(join)
         yield
@@ -100,9 +99,9 @@ class Slots:
             binding.is_slot = False
             binding.generations = {_storage(binding): _storage(binding).generation}
         for name in opened:
-            whole = self.names.read(name, self._binding(name), span)
+            whole, named = self.names.read(name, self._binding(name), span), self._part_names(name)
             self.names.replace(name, self.names.binding(name, whole, span))
-            for part in _parts(name):
+            for part in named:
                 self.names.replace(part, Binding(NOTHING, None, self.code.block))
 
     def _binding(self, name: str) -> Binding:
@@ -110,19 +109,43 @@ class Slots:
         assert binding
         return binding
 
-    def _is_paired(self, at: CallSite, name: str, rebound: Collection[str]) -> bool:
-        """Whether the name is complex, and may be given another value."""
-        if not (binding := self.names.find(name)):
-            return False
-        if isinstance(binding.value, Complex):
-            return name in rebound or isinstance(binding.value.real, Number)
-        return bool(binding.parts) or self.code.key(at.span, ("slot", name)) in self.code.lessons.complex
+    def _part_names(self, name: str) -> list[str]:
+        binding = self.names.find(name)
+        return [f"{name}_{k}." for k in range(len(binding.parts))] if binding else []
 
-    def _split(self, at: CallSite, name: str) -> None:
-        whole = promoted(at, self.names.read(name, self._binding(name), at.span))
-        self.names.replace(name, Binding(NOTHING, None, self.code.block))
-        for part, value in zip(_parts(name), (whole.real, whole.imag), strict=True):
-            self.names.replace(part, self.names.binding(part, value, at.span))
+    def _split(self, at: CallSite, name: str, rebound: Collection[str]) -> bool:
+        """Gives a name to each piece of a tuple, a dict or a complex value that may be replaced."""
+        if not (binding := self.names.find(name)) or binding.parts:
+            return False
+        value = binding.value
+        is_number = isinstance(value, Complex) and isinstance(value.real, Number)
+        if self.code.key(at.span, ("slot", name)) in self.code.lessons.complex:
+            value = promoted(at, self.names.read(name, binding, at.span))
+        elif pieces(value) and (name in rebound or is_number or isinstance(value, Dictionary)):
+            value = self.names.read(name, binding, at.span)
+        else:
+            return False
+        parts = pieces(value) or ()
+        if not all(isinstance(part, Number) or is_ndarray(part) for part in parts):
+            return False
+        outline = Binding(rebuilt(value, [NOTHING] * len(parts)), None, self.code.block, parts=(binding,) * len(parts))
+        self.names.replace(name, outline)
+        for part_name, part in zip(self._part_names(name), parts, strict=True):
+            self.names.replace(part_name, self.names.binding(part_name[:-1], part, at.span))
+        return True
+
+    def _assign_parts(self, name: str, outline: Value, value: Value, at: CallSite) -> None:
+        value = promoted(at, value) if isinstance(outline, Complex) else value
+        names, parts = self._part_names(name), [self.code.pinned(part, at.span) for part in pieces(value) or ()]
+        keys = [[*each.entries] if isinstance(each, Dictionary) else type(each) for each in (outline, value)]
+        if keys[0] != keys[1] or len(parts) != len(names):
+            raise ChangesKind(f"'{name}' must keep its length and its keys in a long loop or a branch", at.span)
+        self._binding(name).value = rebuilt(value, [NOTHING] * len(parts))
+        for k, part in enumerate(parts):
+            if any(storages(part) & self.overwritten_by(earlier) for earlier in names[:k]):
+                parts[k] = at.snapshot(part)
+        for part_name, part in zip(names, parts, strict=True):
+            self.assign(part_name, part, at.span)
 
     def _opened(self, at: CallSite, name: str, key: Key, old: Binding | None) -> Binding:
         code, lessons = self.code, self.code.lessons
@@ -138,7 +161,7 @@ class Slots:
             shape, dtype = lessons.slots[key]
         binding = Binding(value or (), key, code.block, is_set=old.is_set if old else None, is_slot=True)
         if not self._is_only_name(old, dtype):
-            at.arrays.hint = name
+            at.arrays.hint = name.removesuffix(".")
             slot = at.allocate(tuple(map(Const, shape)), dtype)
             binding.value = at.value(slot)
             _storage(binding).place = max((each.place for each in storages(value or ())), default="")
@@ -195,12 +218,7 @@ class Slots:
         joins = [join for join in self._joins if any(join.scope is scope for scope in self.names.frames[-1].scopes)]
         waiting = next((join for join in joins if name in join.waiting), None)
         if binding and binding.parts:
-            at = CallSite(self.builder, span)
-            whole, (real, imag) = promoted(at, value), _parts(name)
-            second = at.snapshot(whole.imag) if self.overwritten_by(real) & storages(whole.imag) else whole.imag
-            second = self.code.pinned(second, span)
-            self.assign(real, whole.real, span)
-            self.assign(imag, second, span)
+            self._assign_parts(name, binding.value, value, CallSite(self.builder, span))
         elif binding and isinstance(value, Complex) and (binding.is_slot or (waiting and not binding.is_set)):
             self.code.lessons.note(self.code.lessons.complex, waiting.waiting[name] if waiting else binding.key)
             raise _changes(name, binding.value, describe(value), span)
@@ -271,10 +289,6 @@ class Slots:
             lessons.note(lessons.borrowing, key)
         message = f"this writes to '{stale.twin}', which may be the same array as '{stale.array}' by now"
         raise BadInput(f"{message}; add .copy() where one is assigned to the other", stale.span)
-
-
-def _parts(name: str) -> tuple[str, str]:
-    return f"{name}.real", f"{name}.imag"
 
 
 def _storage(binding: Binding) -> Storage:

@@ -29,10 +29,9 @@ from meshloom.frontend.core.values import (
 )
 from meshloom.frontend.python import hinting
 from meshloom.frontend.python.carried import Slots
-from meshloom.frontend.python.effects import bound_names
 from meshloom.frontend.python.expressions import Expressions
 from meshloom.frontend.python.library import Call, holds_only_numbers
-from meshloom.frontend.python.liveness import Liveness, leaves_early, rebound, rotation
+from meshloom.frontend.python.liveness import Liveness, leaves_early, rebound, rotation, updated
 from meshloom.frontend.python.numpy_calls.site import MAX_ITEMS
 from meshloom.ir.function import Assign, Const, Var
 
@@ -67,7 +66,7 @@ class Control(Expressions):
         live = self.liveness.joined[node].difference(but)
         with self.slots.joining(
             rebound([node]),
-            [name for name, _ in bound_names([node])],
+            updated([node]),
             live,
             self._remedy(node) == "shrinking",
             self.span(node),
@@ -170,7 +169,7 @@ class Control(Expressions):
                 return Call(self.builder, span).bound(
                     "par", hinting.hinted_loop, self.values(args, span, True), keywords
                 )
-        return self.sequence(node.iter)
+        return self.iterable(node.iter)
 
     def _is_hint(self, func: ast.expr) -> bool:
         owner = self.value(func.value if isinstance(func, ast.Attribute) else func)
@@ -227,7 +226,9 @@ class Control(Expressions):
             message = f"a shape depends on this loop, so constants must end it within {MAX_ITEMS} iterations"
             raise NeedsConstant(message, span)
         with code.writing([]):
-            is_known = code.known(test()) is not None if self._may_be_unrolled(node) else False
+            if self._may_be_unrolled(node) and code.fixed.of(test().expr):
+                code.lessons.decided.add((code.path, node))
+        is_known = (code.path, node) in code.lessons.decided
         with self._trying(node, lambda error: "unrolled" if is_known else _shrinking(error)):
             if swap := self._swap(node):
                 with self._swapping(node, swap, is_open=True) as round_of:

@@ -12,6 +12,7 @@ from meshloom.frontend.core.build import Builder
 from meshloom.frontend.core.values import (
     NOTHING,
     Complex,
+    Dictionary,
     NdArray,
     NeedsConstant,
     Number,
@@ -22,10 +23,12 @@ from meshloom.frontend.core.values import (
     describe,
     is_ndarray,
     literal,
+    pieces,
+    rebuilt,
     storages,
     typed,
 )
-from meshloom.frontend.python import calls, complex_numbers, operators
+from meshloom.frontend.python import calls, complex_numbers, dictionaries, operators
 from meshloom.frontend.python.library import Call
 from meshloom.frontend.python.modules import Constant, Data, Enclosed, Helper, Library, Meaning, not_run
 from meshloom.frontend.python.numbers import CONSTANTS
@@ -36,7 +39,6 @@ MAX_TABLE = 4096  # elements of an array that a live function closes over
 
 _ADVICE = {
     ast.NamedExpr: "':=' is out of reach; assign on a line of its own",
-    ast.Dict: "a dict is out of reach; use an array",
     ast.Set: "a set is out of reach; use an array",
 }
 
@@ -80,10 +82,16 @@ class Expressions:
             return tuple(self.values(node.elts, self.span(node), as_tuples=True))
         return self.value(node)
 
+    def iterable(self, node: ast.expr) -> Value:
+        value = self.sequence(node)
+        return dictionaries.keys(Call(self.builder, self.span(node)), value) if isinstance(value, Dictionary) else value
+
     def listed(self, node: ast.List, may_be_tuple: bool = False) -> Value:
         """A list of arrays or of tuples that never grows is kept as a tuple, which shares its items."""
         span, items = self.span(node), self.values(node.elts, self.span(node))
-        if may_be_tuple and any(isinstance(item, tuple | Symbol | Complex) or is_ndarray(item) for item in items):
+        if may_be_tuple and any(
+            isinstance(item, tuple | Symbol | Complex | Dictionary) or is_ndarray(item) for item in items
+        ):
             return tuple(items)
         at = Call(self.builder, span)
         made = self.arrays.listed([at.as_view(item) if isinstance(item, NdArray) else item for item in items], span)
@@ -156,6 +164,11 @@ class Expressions:
                 return self.listed(node, may_be_tuple=True)
             case ast.ListComp() | ast.GeneratorExp():
                 return calls.comprehension(self, node)
+            case ast.Dict(keys, items) if None not in keys:
+                given = self.values([node for pair in zip(keys, items, strict=True) for node in pair if node], span)
+                return dictionaries.made(Call(self.builder, span), zip(given[::2], given[1::2], strict=True))
+            case ast.DictComp():
+                return calls.dict_comprehension(self, node)
             case ast.Lambda(args, body):
                 returning = ast.copy_location(ast.Return(body), body)
                 return self.closure(ast.copy_location(ast.FunctionDef("lambda", args, [returning], [], None), node))
@@ -215,10 +228,8 @@ class Expressions:
         return value
 
     def _frozen(self, value: Value, span: Span) -> Value:
-        if isinstance(value, tuple):
-            return tuple(self._frozen(item, span) for item in value)
-        if isinstance(value, Complex):
-            return Complex(self._frozen(value.real, span), self._frozen(value.imag, span))
+        if (parts := pieces(value)) is not None:
+            return rebuilt(value, [self._frozen(part, span) for part in parts])
         if isinstance(value, NdArray):
             value = Call(self.builder, span).as_view(value)
         if isinstance(value, View):
@@ -337,7 +348,7 @@ class Expressions:
 
     def _comparison(self, first: Value, ops: list[ast.cmpop], rights: list[ast.expr], span: Span) -> Value:
         code, at, op = self.code, Call(self.builder, span), ops[0]
-        read = self.sequence if isinstance(op, ast.In | ast.NotIn) else self.value
+        read = self.iterable if isinstance(op, ast.In | ast.NotIn) else self.value
         left, right = code.in_order((lambda: first, lambda: read(rights[0])), span)
         if len(ops) > 1:
             right = code.pinned(right, span)
@@ -381,7 +392,10 @@ class Expressions:
         elif isinstance(target, ast.Subscript):
             place = partial(self.value, target.value), partial(self.value, target.slice)
             value, base, index = self.code.in_order((lambda: value, *place), span)
-            operators.store(at, base, index, value)
+            if isinstance(base, Dictionary) and isinstance(target.value, ast.Name):
+                assign(target.value, dictionaries.with_item(at, target.value.id, base, index, value))
+            else:
+                operators.store(at, base, index, value)
         elif isinstance(target, ast.Tuple | ast.List):
             items = self._spread(at, target.elts, value)
             for k in range(len(items)):
@@ -408,8 +422,10 @@ def _can_change(value: Value, depth: int, needs_list: bool) -> bool:
     """Whether a list or an array lies `depth` indexes into the value, or further."""
     if isinstance(value, Complex):
         return _can_change(value.real, depth, needs_list)
-    if isinstance(value, tuple):
-        return any(_can_change(item, max(depth - 1, 0), needs_list and depth > 1) for item in value)
+    if isinstance(value, Dictionary) and not depth:
+        return True
+    if (parts := pieces(value)) is not None:
+        return any(_can_change(part, max(depth - 1, 0), needs_list and depth > 1) for part in parts)
     return isinstance(value, View) and depth < len(value.shape) and not (needs_list and value.storage.dtype)
 
 

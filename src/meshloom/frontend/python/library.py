@@ -141,7 +141,7 @@ class Call(CallSite):
         given = (_ZERO, first, _ONE) if second is None else (first, second, third or _ONE)
         start, stop, step = (number(code.pinned(self.integer(value), span), span) for value in given)
         for end in (start, stop):
-            if code.is_rounded(end.expr):
+            if (found := code.fixed.of(end.expr)) and found.is_rounded:
                 code.known(end)
         if fixed_step := code.known(step):
             return Symbol("range", Counted(start.expr, stop.expr, fixed_step, lambda point: point))

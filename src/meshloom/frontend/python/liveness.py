@@ -22,6 +22,14 @@ def rebound(body: Iterable[ast.AST]) -> list[str]:
     return [n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store) and n not in updated]
 
 
+def updated(body: Iterable[ast.AST]) -> list[str]:
+    """The names under `+=` and its kin, and those whose items are assigned."""
+    nodes = list(own_nodes(body))
+    augmented = [node.target for node in nodes if isinstance(node, ast.AugAssign)]
+    owners = [node.value for node in nodes if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)]
+    return [node.id for node in (*augmented, *owners) if isinstance(node, ast.Name)]
+
+
 def leaves_early(body: Iterable[ast.stmt], *kinds: type[ast.stmt]) -> bool:
     """Whether a loop with this body has a `break` or a `continue` of its own, of the given kinds."""
     return any(

@@ -7,6 +7,7 @@ from meshloom.frontend.core.terms import ZERO
 from meshloom.frontend.core.values import (
     NOTHING,
     Complex,
+    Dictionary,
     NdArray,
     NeedsConstant,
     Number,
@@ -17,7 +18,7 @@ from meshloom.frontend.core.values import (
     is_ndarray,
     literal,
 )
-from meshloom.frontend.python import complex_numbers
+from meshloom.frontend.python import complex_numbers, dictionaries
 from meshloom.frontend.python.numbers import Numbers
 from meshloom.frontend.python.numpy_calls import indexing, products
 from meshloom.frontend.python.numpy_calls.site import MAX_ITEMS, CallSite, dtype_named, number
@@ -137,6 +138,8 @@ def _indexed(at: CallSite, base: Value) -> NdArray:
 def item(at: CallSite, base: Value, index: Value) -> Value:
     if isinstance(base, Complex):
         return Complex(item(at, base.real, index), item(at, base.imag, index))
+    if isinstance(base, Dictionary):
+        return dictionaries.item(at, base, index)
     if isinstance(base, tuple):
         return _tuple_item(at, base, index)
     if indexes := _plain_indexes(base, index):

@@ -4,8 +4,8 @@ import ast
 from collections.abc import Sequence
 
 from meshloom.errors import BadInput, Span
-from meshloom.frontend.core.values import NOTHING, Complex, Number, Symbol, Value, View, is_ndarray, literal
-from meshloom.frontend.python import calls, complex_numbers, operators
+from meshloom.frontend.core.values import NOTHING, Complex, Dictionary, Number, Symbol, Value, View, is_ndarray, literal
+from meshloom.frontend.python import calls, complex_numbers, dictionaries, operators
 from meshloom.frontend.python.control import Control
 from meshloom.frontend.python.expressions import library
 from meshloom.frontend.python.library import Call
@@ -131,6 +131,9 @@ class Statements(Control):
         old = operators.item(at, base, index)
         if is_ndarray(old):
             at.write(old, self.combined(old, node.op, node.value, at.span))
+        elif isinstance(base, Dictionary) and isinstance(name := getattr(node.target, "value", None), ast.Name):
+            new = self.combined(old, node.op, node.value, at.span)
+            self.set(name, dictionaries.with_item(at, name.id, base, index, new))
         else:
             operators.store(at, base, index, self.combined(old, node.op, node.value, at.span))
 

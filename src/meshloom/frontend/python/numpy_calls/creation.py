@@ -1,6 +1,7 @@
 """Functions that make or convert arrays, and that describe their types."""
 
 import ast
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -165,7 +166,7 @@ def linspace(
         return point if "float" in wanted else at.numbers.floor(point)
 
     points = counting(at, at.shape(literal(count)), 0, compute, wanted)
-    return (points, typed(step, "float64")) if at.flag(retstep) else points
+    return (points, typed(step if intervals > 0 else literal(math.nan), "float64")) if at.flag(retstep) else points
 
 
 @function()

@@ -38,6 +38,9 @@ def attribute(at: CallSite, owner: Value, name: str) -> Value:
             return at.plain(swapaxes(at, owner, _LAST, literal(-2)))
         case "dtype":
             return Symbol("dtype", at.of(owner).dtype)
+        case "strides":
+            width = np.dtype(at.of(owner).dtype).itemsize
+            return tuple(literal(width * stride) for stride in _dense_strides(at, owner))
         case "itemsize":
             return literal(np.dtype(at.of(owner).dtype).itemsize)
         case "real":
@@ -144,10 +147,42 @@ def sliding_window_view(at: CallSite, x: Value, window_shape: Value, axis: Value
     return at.view(array, (*extents, *windows), locate)
 
 
+def _dense_strides(at: CallSite, value: Value) -> list[int]:
+    """In elements."""
+    sizes = at.extents.constants(at.shape_of(value))
+    strides = [prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    if _strides(at, at.in_memory(at.of(value))) != strides:
+        raise at.error("strides are read only for an array whose elements lie in row-major order with no gaps")
+    return strides
+
+
+@function("lib.stride_tricks.as_strided")
+def as_strided(at: CallSite, x: Value, shape: Value, strides: Value, *, writeable: Value = NO) -> Value:
+    """Each of the view's axes moves along the source's axis of the largest stride that divides its own."""
+    array, own, extents = at.of(x), _dense_strides(at, x), at.shape(shape)
+    steps = [divmod(at.constant(each, "a stride"), np.dtype(array.dtype).itemsize) for each in at.items(strides)]
+    if len(steps) != len(extents) or any(step < 0 or rest for step, rest in steps):
+        raise at.error("as_strided takes a stride of whole elements for each axis, and none negative")
+    axes = [next(k for k, stride in enumerate(own) if not step % stride) for step, _ in steps]
+
+    def moved(index: Index, axis: int | None) -> Expr:
+        total: Expr = ZERO
+        for position, along, (step, _) in zip(index, axes, steps, strict=True):
+            if step and axis in (None, along):
+                total = at.code.offset(total, position, step if axis is None else step // own[axis], at.span)
+        return total
+
+    last = tuple(at.extents.apply("sub", extent, 1) for extent in extents)
+    if all(at.extents.at_most(moved(last, axis), size, 1) for axis, size in enumerate(array.shape)):
+        return at.view(array, extents, lambda index: tuple(moved(index, axis) for axis in range(len(own))))
+    return at.view(at.of(reshape(at, array, _LAST)), extents, lambda index: (moved(index, None),))
+
+
 @function()
 def reshape(at: CallSite, a: Value, *sizes: Value, shape: Value = (), order: Value = _ROW_MAJOR) -> Value:
     array = at.of(a)
     wanted = [*map(at.extent, at.items(shape if not sizes else sizes[0] if len(sizes) == 1 else sizes))]
+    wanted = [Const(-1) if isinstance(extent, Const) and extent.value < 0 else extent for extent in wanted]
     if wanted.count(Const(-1)) == 1:
         rest = tuple(extent for extent in wanted if extent != Const(-1))
         whole, part = at.extents.product(array.shape), at.extents.product(rest)

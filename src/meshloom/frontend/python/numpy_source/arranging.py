@@ -4,9 +4,17 @@ from typing import Any
 
 import numpy as np
 
+Array = Any
+"""A parameter that is made an array if it is given a list or a tuple."""
+
+
+def _axis(a: Any, axis: int) -> int:
+    assert -np.ndim(a) <= axis < np.ndim(a), "the array has no such axis"
+    return axis % np.ndim(a)
+
 
 def _part(a: Any, axis: int, start: Any, stop: Any, step: Any = None) -> Any:
-    return a[(slice(None),) * (axis % a.ndim) + (slice(start, stop, step),)]
+    return a[(slice(None),) * _axis(a, axis) + (slice(start, stop, step),)]
 
 
 def _is_one(value: Any) -> bool:
@@ -27,11 +35,11 @@ def _pairs(value: Any, count: int) -> Any:
     return tuple((pair[0], pair[-1]) for pair in value) * (count // len(value))
 
 
-def atleast_1d(a: Any) -> Any:
+def atleast_1d(a: Array) -> Any:
     return np.reshape(a, (1,)) if np.ndim(a) == 0 else np.asarray(a)
 
 
-def atleast_2d(a: Any) -> Any:
+def atleast_2d(a: Array) -> Any:
     return np.reshape(a, (1, -1)) if np.ndim(a) < 2 else np.asarray(a)
 
 
@@ -52,7 +60,7 @@ def column_stack(tup: Any) -> Any:
     return np.concatenate(tuple(np.reshape(a, (-1, 1)) if np.ndim(a) < 2 else a for a in tup), 1)
 
 
-def append(arr: Any, values: Any, axis: Any = None) -> Any:
+def append(arr: Array, values: Array, axis: Any = None) -> Any:
     return np.concatenate((arr, values), axis)
 
 
@@ -65,17 +73,17 @@ def _uneven_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
     return tuple(_part(ary, axis, ends[k], ends[k + 1]) for k in range(len(ends) - 1))
 
 
-def split(ary: Any, indices_or_sections: Any, axis: int = 0) -> Any:
+def split(ary: Array, indices_or_sections: Any, axis: int = 0) -> Any:
     if _is_one(indices_or_sections):
         assert ary.shape[axis] % indices_or_sections == 0, "this array does not split into equal parts"
     return _uneven_split(ary, indices_or_sections, axis)
 
 
-def hsplit(ary: Any, indices_or_sections: Any) -> Any:
+def hsplit(ary: Array, indices_or_sections: Any) -> Any:
     return np.split(ary, indices_or_sections, min(ary.ndim - 1, 1))
 
 
-def vsplit(ary: Any, indices_or_sections: Any) -> Any:
+def vsplit(ary: Array, indices_or_sections: Any) -> Any:
     return np.split(ary, indices_or_sections, 0)
 
 
@@ -83,16 +91,16 @@ def block(arrays: Any) -> Any:
     return np.vstack(tuple(np.hstack(row) for row in arrays)) if isinstance(arrays[0], tuple) else np.hstack(arrays)
 
 
-def insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
+def insert(arr: Array, obj: Any, values: Array, axis: Any = None) -> Any:
     assert _is_one(obj), "insert takes one position in a kernel"
-    a, k = (np.ravel(arr), 0) if axis is None else (np.asarray(arr), axis % np.ndim(arr))
+    a, k = (np.ravel(arr), 0) if axis is None else (np.asarray(arr), _axis(arr, axis))
     rows = np.moveaxis(a, k, 0)
     count = np.shape(values)[0] if np.ndim(values) == a.ndim else 1
     new = np.moveaxis(np.broadcast_to(np.asarray(values, a.dtype), (count, *rows.shape[1:])), 0, k)
     return np.concatenate((_part(a, k, None, obj), new, _part(a, k, obj, None)), k)
 
 
-def delete(arr: Any, obj: Any, axis: Any = None) -> Any:
+def delete(arr: Array, obj: Any, axis: Any = None) -> Any:
     a, k = (np.ravel(arr), 0) if axis is None else (np.asarray(arr), axis)
     if _is_one(obj):
         assert -a.shape[k] <= obj < a.shape[k], "this index is out of range"
@@ -123,7 +131,7 @@ def _size(shape: Any) -> Any:
     return size
 
 
-def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any) -> Any:
+def apply_along_axis(func1d: Any, axis: int, arr: Array, *args: Any) -> Any:
     moved = np.moveaxis(arr, axis, -1)
     results = np.array([func1d(row, *args) for row in moved.reshape(-1, moved.shape[-1])])
     assert results.ndim <= 2, "apply_along_axis takes a function that gives a number or a vector in a kernel"
@@ -131,21 +139,21 @@ def apply_along_axis(func1d: Any, axis: int, arr: Any, *args: Any) -> Any:
     return whole if results.ndim == 1 else np.moveaxis(whole, -1, axis)
 
 
-def flipud(m: Any) -> Any:
+def flipud(m: Array) -> Any:
     return np.flip(m, 0)
 
 
-def fliplr(m: Any) -> Any:
+def fliplr(m: Array) -> Any:
     return np.flip(m, 1)
 
 
-def rot90(m: Any, k: int = 1) -> Any:
+def rot90(m: Array, k: int = 1) -> Any:
     for _ in range(k % 4):
         m = np.swapaxes(np.flip(m, 1), 0, 1)
     return m
 
 
-def roll(a: Any, shift: Any, axis: Any = None) -> Any:
+def roll(a: Array, shift: Any, axis: Any = None) -> Any:
     if axis is None:
         return _rolled(np.ravel(a), shift, 0).reshape(np.shape(a))
     axes = _each(axis, 1 if _is_one(shift) else len(shift))
@@ -163,7 +171,7 @@ def _rolled(a: Any, shift: int, axis: int) -> Any:
     return rolled
 
 
-def pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Any:
+def pad(array: Array, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Any:
     assert mode in ("constant", "edge", "wrap", "reflect", "symmetric"), "this mode of padding is out of reach"
     a = np.asarray(array)
     widths = _pairs(pad_width, a.ndim)
@@ -195,16 +203,16 @@ def _border(padded: Any, axis: int, before: int, after: int, mode: str, values: 
     _part(padded, axis, end, None)[...] = last
 
 
-def repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
+def repeat(a: Array, repeats: Any, axis: Any = None) -> Any:
     assert _is_one(repeats), "repeat takes one count for all elements in a kernel"
     a = np.ravel(a) if axis is None else np.asarray(a)
-    k = 0 if axis is None else axis % a.ndim
+    k = 0 if axis is None else _axis(a, axis)
     before, after = a.shape[:k], a.shape[k + 1 :]
     spread = np.broadcast_to(np.expand_dims(a, k + 1), (*before, a.shape[k], repeats, *after))
     return spread.copy().reshape((*before, a.shape[k] * repeats, *after))
 
 
-def tile(A: Any, reps: Any) -> Any:
+def tile(A: Array, reps: Any) -> Any:
     counts = _each(reps, 1)
     a = np.reshape(A, (1,) * (len(counts) - np.ndim(A)) + np.shape(A))
     times = (1,) * (a.ndim - len(counts)) + counts
@@ -213,8 +221,8 @@ def tile(A: Any, reps: Any) -> Any:
     return np.broadcast_to(spread, shape).copy().reshape(tuple(times[k] * a.shape[k] for k in range(a.ndim)))
 
 
-def take(a: Any, indices: Any, axis: Any = None) -> Any:
-    return np.ravel(a)[indices] if axis is None else a[(slice(None),) * (axis % a.ndim) + (indices,)]
+def take(a: Array, indices: Array, axis: Any = None) -> Any:
+    return np.ravel(a)[indices] if axis is None else a[(slice(None),) * _axis(a, axis) + (indices,)]
 
 
 def _along_axis(indices: Any, shape: Any, axis: int) -> Any:
@@ -222,11 +230,11 @@ def _along_axis(indices: Any, shape: Any, axis: int) -> Any:
     return tuple(indices if k == axis % len(shape) else grids[k] for k in range(len(shape)))
 
 
-def take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Any:
+def take_along_axis(arr: Array, indices: Array, axis: int = -1) -> Any:
     return arr[_along_axis(indices, arr.shape, axis)]
 
 
-def put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
+def put_along_axis(arr: Array, indices: Array, values: Array, axis: int) -> None:
     arr[_along_axis(indices, arr.shape, axis)] = values
 
 
@@ -239,11 +247,11 @@ def ix_(*args: Any) -> Any:
     return tuple(_as_axis(picks[k], k, len(args)) for k in range(len(args)))
 
 
-def flatnonzero(a: Any) -> Any:
+def flatnonzero(a: Array) -> Any:
     return np.nonzero(np.ravel(a))[0]
 
 
-def argwhere(a: Any) -> Any:
+def argwhere(a: Array) -> Any:
     return np.stack(np.nonzero(a), 1)
 
 
@@ -279,6 +287,7 @@ def logspace(start: float, stop: float, num: int = 50, endpoint: bool = True, ba
 
 
 def eye(N: int, M: Any = None, k: int = 0, dtype: Any = float) -> Any:
+    assert min(N, 0 if M is None else M) >= 0, "the size of an array cannot be negative"
     return (np.arange(N)[:, None] + k == np.arange(N if M is None else M)).astype(dtype)
 
 
@@ -290,19 +299,19 @@ def tri(N: int, M: Any = None, k: int = 0, dtype: Any = float) -> Any:
     return (np.arange(N)[:, None] + k >= np.arange(N if M is None else M)).astype(dtype)
 
 
-def tril(m: Any, k: int = 0) -> Any:
+def tril(m: Array, k: int = 0) -> Any:
     return np.where(np.tri(m.shape[-2], m.shape[-1], k, bool), m, np.array(0, m.dtype))
 
 
-def triu(m: Any, k: int = 0) -> Any:
+def triu(m: Array, k: int = 0) -> Any:
     return np.where(np.tri(m.shape[-2], m.shape[-1], k - 1, bool), np.array(0, m.dtype), m)
 
 
-def tril_indices(n: int, k: int = 0, m: Any = None) -> Any:
+def tril_indices(n: int, k: int = 0, m: Array = None) -> Any:
     return np.nonzero(np.tri(n, m, k, bool))
 
 
-def triu_indices(n: int, k: int = 0, m: Any = None) -> Any:
+def triu_indices(n: int, k: int = 0, m: Array = None) -> Any:
     return np.nonzero(~np.tri(n, m, k - 1, bool))
 
 
@@ -310,11 +319,11 @@ def diag_indices(n: int) -> Any:
     return np.arange(n), np.arange(n)
 
 
-def diag_indices_from(arr: Any) -> Any:
+def diag_indices_from(arr: Array) -> Any:
     return np.diag_indices(len(arr))
 
 
-def diag(v: Any, k: int = 0) -> Any:
+def diag(v: Array, k: int = 0) -> Any:
     a = np.asarray(v)
     assert a.ndim in (1, 2), "diag takes a vector or a matrix"
     if a.ndim == 2:
@@ -324,10 +333,10 @@ def diag(v: Any, k: int = 0) -> Any:
     return square
 
 
-def diagflat(v: Any, k: int = 0) -> Any:
+def diagflat(v: Array, k: int = 0) -> Any:
     return np.diag(np.ravel(v), k)
 
 
-def fill_diagonal(a: Any, val: Any) -> None:
+def fill_diagonal(a: Array, val: Array) -> None:
     assert a.ndim == 2, "fill_diagonal takes a matrix in a kernel"
     np.diagonal(a)[:] = val

@@ -4,79 +4,81 @@ from typing import Any
 
 import numpy as np
 
+from meshloom.frontend.python.numpy_source.arranging import Array, _axis
 
-def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+
+def clip(a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     raised = a if low is None else np.maximum(a, low)
     return np.copy(raised) if high is None else np.minimum(raised, high)
 
 
-def round(a: Any, decimals: int = 0) -> Any:
+def round(a: Array, decimals: int = 0) -> Any:
     if not np.issubdtype(np.result_type(a), np.floating):
         assert decimals >= 0, "rounding integers to tens is out of reach; divide first"
         return np.copy(a)
     return np.rint(np.multiply(a, 10.0**decimals)) / 10.0**decimals
 
 
-def trunc(x: Any) -> Any:
+def trunc(x: Array) -> Any:
     return np.where(x < 0, np.ceil(x), np.floor(x))
 
 
-def conj(x: Any) -> Any:
+def conj(x: Array) -> Any:
     return np.copy(x)
 
 
-def real(val: Any) -> Any:
+def real(val: Array) -> Any:
     return val
 
 
-def reciprocal(x: Any) -> Any:
+def reciprocal(x: Array) -> Any:
     return np.divide(1, x).astype(np.result_type(x))
 
 
-def cbrt(x: Any) -> Any:
+def cbrt(x: Array) -> Any:
     return np.sign(x) * np.abs(x) ** (1 / 3)
 
 
-def arctanh(x: Any) -> Any:
+def arctanh(x: Array) -> Any:
     return 0.5 * (np.log1p(x) - np.log1p(-x))
 
 
-def arcsinh(x: Any) -> Any:
+def arcsinh(x: Array) -> Any:
     size = np.abs(x)
     return np.copysign(np.log1p(size + size * (size / (1 + np.hypot(1, size)))), x)
 
 
-def arccosh(x: Any) -> Any:
+def arccosh(x: Array) -> Any:
     return np.log1p(x - 1 + np.sqrt(x - 1) * np.sqrt(x + 1))
 
 
-def float_power(x1: Any, x2: Any) -> Any:
+def float_power(x1: Array, x2: Array) -> Any:
     return np.power(np.asarray(x1, np.float64), x2)
 
 
-def sinc(x: Any) -> Any:
+def sinc(x: Array) -> Any:
     angle = np.pi * np.where(x == 0, 1e-20, x)
     return np.sin(angle) / angle
 
 
-def logaddexp(x1: Any, x2: Any) -> Any:
+def logaddexp(x1: Array, x2: Array) -> Any:
     return np.maximum(x1, x2) + np.log1p(np.exp(np.where(x1 == x2, 0, -np.abs(x1 - x2))))
 
 
-def heaviside(x1: Any, x2: Any) -> Any:
+def heaviside(x1: Array, x2: Array) -> Any:
     return np.where(x1 == 0, x2, np.maximum(np.sign(x1), 0.0))
 
 
-def fmax(x1: Any, x2: Any) -> Any:
+def fmax(x1: Array, x2: Array) -> Any:
     return np.where(np.logical_or(x1 >= x2, x2 != x2), x1, x2)
 
 
-def fmin(x1: Any, x2: Any) -> Any:
+def fmin(x1: Array, x2: Array) -> Any:
     return np.where(np.logical_or(x1 <= x2, x2 != x2), x1, x2)
 
 
-def nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+def nan_to_num(x: Array, *, nan: float = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
     if not np.issubdtype(np.result_type(x), np.floating):
         return np.copy(x)
     most = float(np.finfo(np.result_type(x)).max)
@@ -84,39 +86,39 @@ def nan_to_num(x: Any, *, nan: float = 0.0, posinf: Any = None, neginf: Any = No
     return np.where(np.isnan(x), nan, np.where(x == np.inf, high, np.where(x == -np.inf, low, x)))
 
 
-def bitwise_and(x1: Any, x2: Any) -> Any:
+def bitwise_and(x1: Array, x2: Array) -> Any:
     return np.asarray(x1) & x2
 
 
-def bitwise_or(x1: Any, x2: Any) -> Any:
+def bitwise_or(x1: Array, x2: Array) -> Any:
     return np.asarray(x1) | x2
 
 
-def bitwise_xor(x1: Any, x2: Any) -> Any:
+def bitwise_xor(x1: Array, x2: Array) -> Any:
     return np.asarray(x1) ^ x2
 
 
-def invert(x: Any) -> Any:
+def invert(x: Array) -> Any:
     return ~np.asarray(x)
 
 
-def left_shift(x1: Any, x2: Any) -> Any:
+def left_shift(x1: Array, x2: Array) -> Any:
     return np.asarray(x1) << x2
 
 
-def right_shift(x1: Any, x2: Any) -> Any:
+def right_shift(x1: Array, x2: Array) -> Any:
     return np.asarray(x1) >> x2
 
 
-def isclose(a: Any, b: Any, rtol: float = 1e-05, atol: float = 1e-08) -> Any:
+def isclose(a: Array, b: Array, rtol: float = 1e-05, atol: float = 1e-08) -> Any:
     return ((np.abs(np.subtract(a, b)) <= atol + rtol * np.abs(b)) & np.isfinite(b)) | np.equal(a, b)
 
 
-def allclose(a: Any, b: Any, rtol: float = 1e-05, atol: float = 1e-08) -> Any:
+def allclose(a: Array, b: Array, rtol: float = 1e-05, atol: float = 1e-08) -> Any:
     return bool(np.all(np.isclose(a, b, rtol, atol)))
 
 
-def array_equal(a1: Any, a2: Any) -> Any:
+def array_equal(a1: Array, a2: Array) -> Any:
     return np.shape(a1) == np.shape(a2) and bool(np.all(np.equal(a1, a2)))
 
 
@@ -127,58 +129,58 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
     return chosen
 
 
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+def mean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     values = np.asarray(a, dtype)
     if values.dtype == np.float16:
         return (np.sum(values, axis, np.float32, keepdims=keepdims) / np.size(values, axis)).astype(np.float16)
     return np.sum(values, axis, keepdims=keepdims) / np.size(values, axis)
 
 
-def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+def var(a: Array, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
     deviation = a - np.mean(a, axis, dtype, keepdims=axis is not None or keepdims)
     return np.sum(deviation * deviation, axis, keepdims=keepdims) / max(np.size(a, axis) - ddof, 0)
 
 
-def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+def std(a: Array, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
     return np.sqrt(np.var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
 
 
-def average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+def average(a: Array, axis: Any = None, weights: Array = None, *, keepdims: bool = False) -> Any:
     if weights is None:
         return np.mean(a, axis, keepdims=keepdims)
     if np.ndim(weights) != np.ndim(a):
-        weights = np.reshape(weights, (-1,) + (1,) * (a.ndim - 1 - axis % a.ndim))
+        weights = np.reshape(weights, (-1,) + (1,) * (a.ndim - 1 - _axis(a, axis)))
     total = np.sum(np.broadcast_to(weights, np.shape(a)), axis, keepdims=keepdims)
     return np.sum(np.multiply(a, weights), axis, keepdims=keepdims) / total
 
 
-def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def ptp(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
 
 
-def nansum(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def nansum(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
     return np.sum(np.where(np.isnan(a), 0, a), axis, keepdims=keepdims)
 
 
-def nanmean(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def nanmean(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
     total = np.nansum(a, axis, keepdims=keepdims)
     return total / np.sum(~np.isnan(a), axis, total.dtype, keepdims=keepdims)
 
 
-def nanmax(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def nanmax(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
     if not np.issubdtype(np.result_type(a), np.floating):
         return np.max(a, axis, keepdims=keepdims)
     most = np.max(np.where(np.isnan(a), -np.inf, a), axis, keepdims=keepdims)
     return np.where(np.all(np.isnan(a), axis, keepdims=keepdims), np.nan, most)
 
 
-def nanmin(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def nanmin(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
     if not np.issubdtype(np.result_type(a), np.floating):
         return np.min(a, axis, keepdims=keepdims)
     return -np.nanmax(-a, axis, keepdims=keepdims)
 
 
-def linalg_norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def linalg_norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     a = np.asarray(x, np.result_type(np.asarray(x), 1.0))
     is_vector = a.ndim == 1 or np.isscalar(axis)
     if ord is None or ord == "fro" or (is_vector and ord == 2):
@@ -196,16 +198,16 @@ def linalg_norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = Fals
     return np.sum(np.abs(a) ** ord, axis, keepdims=keepdims) ** (1 / ord)
 
 
-def special_expit(x: Any) -> Any:
+def special_expit(x: Array) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
-def special_softmax(x: Any, axis: Any = None) -> Any:
+def special_softmax(x: Array, axis: Any = None) -> Any:
     weights = np.exp(x - np.max(x, axis, keepdims=True))
     return weights / np.sum(weights, axis, keepdims=True)
 
 
-def special_logsumexp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
+def special_logsumexp(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
     most = np.max(a, axis, keepdims=True)
     shift = np.where(np.isfinite(most), most, 0)
     total = np.log(np.sum(np.exp(a - shift), axis, keepdims=True)) + shift

@@ -4,47 +4,59 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.frontend.python.numpy_source.arranging import _each, _is_one, _part
+from meshloom.frontend.python.numpy_source.arranging import Array, _axis, _each, _is_one, _part
 
 
 def _floats(a: Any) -> Any:
     return np.asarray(a, np.result_type(np.asarray(a), 1.0))
 
 
-def outer(a: Any, b: Any) -> Any:
+def outer(a: Array, b: Array) -> Any:
     return np.reshape(a, (-1, 1)) * np.reshape(b, (1, -1))
 
 
-def vdot(a: Any, b: Any) -> Any:
+def vdot(a: Array, b: Array) -> Any:
     return np.dot(np.reshape(a, -1), np.reshape(b, -1))
 
 
-def trace(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+def trace(a: Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
     return np.sum(np.diagonal(a, offset, axis1, axis2), -1)
 
 
-def kron(a: Any, b: Any) -> Any:
+def kron(a: Array, b: Array) -> Any:
     assert a.ndim == b.ndim <= 2, "kron takes two vectors or two matrices in a kernel"
     if a.ndim == 1:
         return np.outer(a, b).reshape(-1)
     return (a[:, None, :, None] * b[None, :, None, :]).reshape(len(a) * len(b), -1)
 
 
-def cross(a: Any, b: Any) -> Any:
+def cross(a: Array, b: Array) -> Any:
     u, v = np.asarray(a), np.asarray(b)
     assert u.shape[-1] == v.shape[-1] == 3, "cross takes vectors of three elements in a kernel"
     return np.stack(tuple(u[..., k - 2] * v[..., k - 1] - u[..., k - 1] * v[..., k - 2] for k in range(3)), -1)
 
 
-def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
-    values = np.asarray(a)
+def diff(a: Array, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
+    values = a
+    if prepend is not None:
+        values = np.concatenate((_edge(a, prepend, axis), values), axis)
+    if append is not None:
+        values = np.concatenate((values, _edge(a, append, axis)), axis)
     for _ in range(n):
         later, earlier = _part(values, axis, 1, None), _part(values, axis, 0, -1)
         values = later != earlier if values.dtype == np.bool_ else later - earlier
     return values
 
 
-def gradient(f: Any, *varargs: Any, axis: Any = None) -> Any:
+def _edge(a: Any, given: Any, axis: int) -> Any:
+    return np.broadcast_to(given, _part(a, axis, 0, 1).shape) if _is_one(given) else given
+
+
+def ediff1d(ary: Array) -> Any:
+    return np.diff(np.ravel(ary))
+
+
+def gradient(f: Array, *varargs: Any, axis: Any = None) -> Any:
     axes = tuple(range(f.ndim)) if axis is None else _each(axis, 1)
     steps = varargs if len(varargs) == len(axes) else (varargs[0] if len(varargs) else 1.0,) * len(axes)
     slopes = tuple(_slope(_floats(f), steps[k], axes[k]) for k in range(len(axes)))
@@ -60,26 +72,27 @@ def _slope(f: Any, step: Any, axis: int) -> Any:
     return slope
 
 
-def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+def trapezoid(y: Array, x: Array = None, dx: Any = 1.0, axis: int = -1) -> Any:
     if x is not None and x.ndim == 1:
-        dx = np.diff(x).reshape((-1,) + (1,) * (y.ndim - 1 - axis % y.ndim))
+        dx = np.diff(x).reshape((-1,) + (1,) * (y.ndim - 1 - _axis(y, axis)))
     elif x is not None:
         dx = np.diff(x, 1, axis)
     return np.sum(dx * (_part(y, axis, 1, None) + _part(y, axis, 0, -1)) / 2.0, axis)
 
 
-def convolve(a: Any, v: Any, mode: str = "full") -> Any:
+def convolve(a: Array, v: Array, mode: str = "full") -> Any:
     long, short = (np.asarray(a), np.asarray(v)) if len(a) >= len(v) else (np.asarray(v), np.asarray(a))
     return _filtered(long, short[::-1], mode)
 
 
-def correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+def correlate(a: Array, v: Array, mode: str = "valid") -> Any:
     if len(a) < len(v):
         return _filtered(np.asarray(v), np.asarray(a), mode)[::-1]
     return _filtered(np.asarray(a), np.asarray(v), mode)
 
 
 def _filtered(signal: Any, taps: Any, mode: str) -> Any:
+    assert signal.ndim == taps.ndim == 1, "this takes two vectors"
     assert mode in ("full", "same", "valid"), "the mode is 'full', 'same' or 'valid'"
     reach = len(taps) - 1
     if mode != "valid":
@@ -95,7 +108,7 @@ def hamming(M: int) -> Any:
     return 0.54 - 0.46 * np.cos(2 * np.pi * np.arange(M) / (M - 1)) if M > 1 else np.ones(M)
 
 
-def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
+def cov(m: Array, y: Array = None, rowvar: bool = True, bias: bool = False, ddof: Any = None) -> Any:
     rows = np.atleast_2d(m) if rowvar or m.ndim == 1 else m.T
     if y is not None:
         rows = np.vstack((rows, y if rowvar else y.T))
@@ -103,20 +116,20 @@ def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: An
     return np.squeeze(centred @ centred.T / (rows.shape[1] - ((0 if bias else 1) if ddof is None else ddof)))
 
 
-def corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Any:
+def corrcoef(x: Array, y: Array = None, rowvar: bool = True) -> Any:
     covariance = np.cov(x, y, rowvar)
     spread = np.sqrt(np.diagonal(covariance))
     return np.clip(covariance / spread[:, None] / spread, -1, 1)
 
 
-def polyval(p: Any, x: Any) -> Any:
+def polyval(p: Array, x: Array) -> Any:
     value = np.zeros_like(x)
     for coefficient in np.asarray(p):
         value = value * x + coefficient
     return value
 
 
-def searchsorted(a: Any, v: Any, side: str = "left") -> Any:
+def searchsorted(a: Array, v: Array, side: str = "left") -> Any:
     table, sought = np.asarray(a), np.ravel(v)
     found = np.empty(len(sought), np.int64)
     for k in range(len(sought)):
@@ -135,12 +148,12 @@ def _in_order(first: Any, second: Any) -> Any:
     return (first <= second) | (second != second)
 
 
-def digitize(x: Any, bins: Any, right: bool = False) -> Any:
+def digitize(x: Array, bins: Any, right: bool = False) -> Any:
     assert bins[0] <= bins[-1], "digitize takes rising bins in a kernel"
     return np.searchsorted(bins, x, "left" if right else "right")
 
 
-def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+def interp(x: Array, xp: Array, fp: Array, left: Any = None, right: Any = None) -> Any:
     knots, values = np.asarray(xp, np.float64), np.asarray(fp, np.float64)
     k = np.clip(np.searchsorted(knots, x, "right") - 1, 0, len(knots) - 2)
     inside = (values[k + 1] - values[k]) / (knots[k + 1] - knots[k]) * (x - knots[k]) + values[k]
@@ -149,7 +162,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any
     return np.where(x < knots[0], below, np.where(x > knots[-1], above, inside))
 
 
-def bincount(x: Any, weights: Any = None, minlength: Any = None) -> Any:
+def bincount(x: Array, weights: Array = None, minlength: Any = None) -> Any:
     assert minlength is not None, "bincount needs minlength, since a size cannot come from data"
     assert np.all((x >= 0) & (x < minlength)), "bincount takes values from 0 to minlength - 1 in a kernel"
     counts = np.zeros(minlength, np.int64 if weights is None else np.float64)
@@ -157,7 +170,7 @@ def bincount(x: Any, weights: Any = None, minlength: Any = None) -> Any:
     return counts
 
 
-def histogram(a: Any, bins: Any = 10, range: Any = None, density: bool = False, weights: Any = None) -> Any:
+def histogram(a: Array, bins: Any = 10, range: Any = None, density: bool = False, weights: Array = None) -> Any:
     values = np.ravel(a)
     if _is_one(bins):
         low, high = (values.min(), values.max()) if range is None else range
@@ -173,7 +186,7 @@ def histogram(a: Any, bins: Any = 10, range: Any = None, density: bool = False, 
     return counts / np.diff(edges) / counts.sum() if density else counts, edges
 
 
-def argsort(a: Any, axis: int = -1, kind: Any = None) -> Any:
+def argsort(a: Array, axis: int = -1, kind: Any = None) -> Any:
     """Stable: an element's place is the number of those that come before it."""
     moved = np.moveaxis(a, axis, -1)
     size = moved.shape[-1]
@@ -189,18 +202,19 @@ def argsort(a: Any, axis: int = -1, kind: Any = None) -> Any:
     return np.moveaxis(order.reshape(moved.shape), -1, axis)
 
 
-def sort(a: Any, axis: Any = -1, kind: Any = None) -> Any:
+def sort(a: Array, axis: Any = -1, kind: Any = None) -> Any:
     values, along = (np.ravel(a), 0) if axis is None else (np.asarray(a), axis)
     return np.take_along_axis(values, np.argsort(values, along), along)
 
 
-def median(a: Any, axis: Any = None) -> Any:
+def median(a: Array, axis: Any = None) -> Any:
     ordered = np.moveaxis(np.sort(a, axis), 0 if axis is None else axis, 0)
     middle = np.mean(ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1], 0)
     return np.where(np.isnan(ordered[-1]), np.nan, middle)
 
 
-def quantile(a: Any, q: Any, axis: Any = None) -> Any:
+def quantile(a: Array, q: Array, axis: Any = None) -> Any:
+    assert np.all((q >= 0) & (q <= 1)), "a quantile lies between 0 and 1, and a percentile between 0 and 100"
     ordered = np.moveaxis(np.sort(a, axis), 0 if axis is None else axis, 0)
     place = np.asarray(q, np.float64) * (len(ordered) - 1)
     low = np.floor(place).astype(int)
@@ -209,20 +223,20 @@ def quantile(a: Any, q: Any, axis: Any = None) -> Any:
     return np.where(np.isnan(ordered[-1]), np.nan, value)
 
 
-def percentile(a: Any, q: Any, axis: Any = None) -> Any:
+def percentile(a: Array, q: Array, axis: Any = None) -> Any:
     return np.quantile(a, np.divide(q, 100), axis)
 
 
-def unique(ar: Any) -> Any:
+def unique(ar: Array) -> Any:
     ordered = np.sort(ar, None)
     return ordered[np.append(True, (ordered[1:] != ordered[:-1]) & ~np.isnan(ordered[:-1]))]
 
 
-def isin(element: Any, test_elements: Any) -> Any:
+def isin(element: Array, test_elements: Any) -> Any:
     return np.any(np.asarray(element)[..., None] == np.ravel(test_elements), -1)
 
 
-def vander(x: Any, N: Any = None, increasing: bool = False) -> Any:
+def vander(x: Array, N: Any = None, increasing: bool = False) -> Any:
     powers = np.arange(len(x) if N is None else N)
     return np.asarray(x)[:, None] ** (powers if increasing else powers[::-1])
 
@@ -248,6 +262,20 @@ def _functools_reduce(function: Any, iterable: Any, *initial: Any) -> Any:
     for item in iterable if initial else iterable[1:]:
         total = function(total, item)
     return total
+
+
+def _builtin_sorted(iterable: Any, *, reverse: bool = False) -> Any:
+    assert np.ndim(iterable) == 1, "sorted takes numbers in a kernel"
+    return np.sort(iterable)[:: -1 if reverse else 1].tolist()
+
+
+def vectorize(pyfunc: Any) -> Any:
+    def on_arrays(*args: Any) -> Any:
+        arrays = np.broadcast_arrays(*args)
+        flat = tuple(np.ravel(each) for each in arrays)
+        return np.array([pyfunc(*items) for items in zip(*flat, strict=True)]).reshape(np.shape(arrays[0]))
+
+    return on_arrays
 
 
 def _builtin_map(function: Any, *iterables: Any) -> Any:

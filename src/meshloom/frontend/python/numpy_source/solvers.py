@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from meshloom.frontend.python.numpy_source.arranging import Array
 from meshloom.frontend.python.numpy_source.numerics import _floats
 
 
@@ -23,14 +24,14 @@ def _is_square(a: Any) -> Any:
     return a.ndim == 2 and a.shape[0] == a.shape[-1]
 
 
-def linalg_solve(a: Any, b: Any) -> Any:
+def linalg_solve(a: Array, b: Array) -> Any:
     assert _is_square(a), "solve takes one square matrix in a kernel"
     m = np.concatenate((_floats(a), _floats(b).reshape(len(b), -1)), 1)
     _eliminate(m)
     return linalg_solve_triangular(m[:, : len(a)], m[:, len(a) :]).reshape(b.shape)
 
 
-def linalg_solve_triangular(a: Any, b: Any, *, lower: bool = False) -> Any:
+def linalg_solve_triangular(a: Array, b: Array, *, lower: bool = False) -> Any:
     x = np.array(b, np.result_type(a, b, 1.0))
     for step in range(len(a)):
         k = step if lower else len(a) - 1 - step
@@ -39,17 +40,17 @@ def linalg_solve_triangular(a: Any, b: Any, *, lower: bool = False) -> Any:
     return x
 
 
-def linalg_inv(a: Any) -> Any:
+def linalg_inv(a: Array) -> Any:
     return np.linalg.solve(a, np.eye(len(a), dtype=_floats(a).dtype))
 
 
-def linalg_det(a: Any) -> Any:
+def linalg_det(a: Array) -> Any:
     assert _is_square(a), "det takes one square matrix in a kernel"
     m = _floats(a).copy()
     return _eliminate(m) * np.prod(np.diagonal(m))
 
 
-def linalg_cholesky(a: Any) -> Any:
+def linalg_cholesky(a: Array) -> Any:
     assert _is_square(a), "cholesky takes one square matrix in a kernel"
     lower = np.zeros_like(_floats(a))
     for j in range(len(a)):
@@ -60,7 +61,7 @@ def linalg_cholesky(a: Any) -> Any:
     return lower
 
 
-def linalg_matrix_power(a: Any, n: int) -> Any:
+def linalg_matrix_power(a: Array, n: int) -> Any:
     assert n >= 0, "matrix_power takes no negative power in a kernel"
     power = np.eye(len(a), dtype=a.dtype)
     for _ in range(n):
@@ -75,13 +76,13 @@ def linalg_multi_dot(arrays: Any) -> Any:
     return product
 
 
-def linalg_slogdet(a: Any) -> Any:
+def linalg_slogdet(a: Array) -> Any:
     m = _floats(a).copy()
     sign = _eliminate(m)
     return sign * np.prod(np.sign(np.diagonal(m))), np.sum(np.log(np.abs(np.diagonal(m))))
 
 
-def linalg_qr(a: Any) -> Any:
+def linalg_qr(a: Array) -> Any:
     """By Householder reflections, with LAPACK's signs."""
     r = _floats(a).copy()
     q, count = np.eye(len(a), dtype=r.dtype), min(a.shape)
@@ -95,6 +96,19 @@ def linalg_qr(a: Any) -> Any:
     return q[:, :count], np.triu(r[:count])
 
 
-def polyfit(x: Any, y: Any, deg: int) -> Any:
+def polyfit(x: Array, y: Array, deg: int) -> Any:
     q, r = np.linalg.qr(np.vander(_floats(x), deg + 1))
     return linalg_solve_triangular(r, q.T @ y)
+
+
+def _least_squares(a: Any, b: Any) -> Any:
+    """The shortest solution, for a matrix of full rank."""
+    is_tall = a.shape[0] >= a.shape[1]
+    q, r = np.linalg.qr(a if is_tall else a.T)
+    sizes = np.abs(np.diagonal(r))
+    assert sizes.min() > 1e-6 * sizes.max(), "the matrix must have full rank in a kernel"
+    return linalg_solve_triangular(r, q.T @ b) if is_tall else q @ linalg_solve_triangular(r.T, b, lower=True)
+
+
+def linalg_pinv(a: Array) -> Any:
+    return _least_squares(a, np.eye(len(a), dtype=_floats(a).dtype))

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from meshloom.frontend.python.numpy_source.arranging import Array
+
 
 def _complex_real(val: Any) -> Any:
     return val.real
@@ -13,7 +15,7 @@ def _complex_imag(val: Any) -> Any:
     return val.imag
 
 
-def imag(val: Any) -> Any:
+def imag(val: Array) -> Any:
     return np.zeros_like(val)
 
 
@@ -25,7 +27,7 @@ def _complex_abs(x: Any) -> Any:
     return np.hypot(x.real, x.imag)
 
 
-def angle(z: Any) -> Any:
+def angle(z: Array) -> Any:
     return np.arctan2(np.imag(z), np.real(z))
 
 
@@ -68,19 +70,19 @@ def _transform(a: Any, n: Any, axis: int, sign: int, is_half: bool) -> Any:
     return np.moveaxis(rows @ (np.cos(turns) + sign * 1j * np.sin(turns)), -1, axis)
 
 
-def fft_fft(a: Any, n: Any = None, axis: int = -1) -> Any:
+def fft_fft(a: Array, n: Any = None, axis: int = -1) -> Any:
     return _transform(np.asarray(a), n, axis, -1, False)
 
 
-def fft_ifft(a: Any, n: Any = None, axis: int = -1) -> Any:
+def fft_ifft(a: Array, n: Any = None, axis: int = -1) -> Any:
     return _transform(a, n, axis, 1, False) / (a.shape[axis] if n is None else n)
 
 
-def fft_rfft(a: Any, n: Any = None, axis: int = -1) -> Any:
+def fft_rfft(a: Array, n: Any = None, axis: int = -1) -> Any:
     return _transform(np.asarray(a), n, axis, -1, True)
 
 
-def fft_irfft(a: Any, n: Any = None, axis: int = -1) -> Any:
+def fft_irfft(a: Array, n: Any = None, axis: int = -1) -> Any:
     size = 2 * (a.shape[axis] - 1) if n is None else n
     rows = np.moveaxis(a, axis, -1)[..., : size // 2 + 1]
     k, turns = np.arange(rows.shape[-1])[:, None], _turns(rows.shape[-1], size, size, a)
@@ -89,23 +91,23 @@ def fft_irfft(a: Any, n: Any = None, axis: int = -1) -> Any:
     return np.moveaxis(signal, -1, axis)
 
 
-def fft_fftn(a: Any, *, axes: Any = None) -> Any:
+def fft_fftn(a: Array, *, axes: Any = None) -> Any:
     for axis in tuple(range(a.ndim)) if axes is None else axes:
         a = np.fft.fft(a, None, axis)
     return a
 
 
-def fft_ifftn(a: Any, *, axes: Any = None) -> Any:
+def fft_ifftn(a: Array, *, axes: Any = None) -> Any:
     for axis in tuple(range(a.ndim)) if axes is None else axes:
         a = np.fft.ifft(a, None, axis)
     return a
 
 
-def fft_fft2(a: Any, *, axes: Any = (-2, -1)) -> Any:
+def fft_fft2(a: Array, *, axes: Any = (-2, -1)) -> Any:
     return np.fft.fftn(a, axes=axes)
 
 
-def fft_ifft2(a: Any, *, axes: Any = (-2, -1)) -> Any:
+def fft_ifft2(a: Array, *, axes: Any = (-2, -1)) -> Any:
     return np.fft.ifftn(a, axes=axes)
 
 
@@ -118,9 +120,9 @@ def fft_rfftfreq(n: int, d: float = 1.0) -> Any:
     return np.arange(n // 2 + 1) / (n * d)
 
 
-def fft_fftshift(x: Any) -> Any:
+def fft_fftshift(x: Array) -> Any:
     return np.roll(x, tuple(n // 2 for n in x.shape), tuple(range(x.ndim)))
 
 
-def fft_ifftshift(x: Any) -> Any:
+def fft_ifftshift(x: Array) -> Any:
     return np.roll(x, tuple(-(n // 2) for n in x.shape), tuple(range(x.ndim)))
