@@ -21,7 +21,8 @@ PAGE_SECONDS = 60
 
 
 def unlisted_files(folder: Path, wanted: Collection[str]) -> list[str]:
-    """A network's report does not name its arrays, so they count only where the new run has `wanted` the same."""
+    """A model's report does not name its arrays, so they count only where the new run has `wanted` the same. A
+    layer list's are C1, C2 and so on."""
     report, page = folder / "report.json", folder / "report.html"
     document = _compact_json(report, b'{"schema":1,')
     if not isinstance(rows := document.get("rows"), list):
@@ -40,7 +41,8 @@ def unlisted_files(folder: Path, wanted: Collection[str]) -> list[str]:
                 found += [path, *(_arrays(path.parent, design) if simulated else ())]
     if simulated and designs and (document.get("total") or document.get("totals")):
         first = min(path.stat().st_mtime for path in designs) - CLOCK_TICK
-        arrays = (folder / name for name in wanted if name.endswith(".npy"))
+        names = {*wanted, *(f"C{layer + 1}.npy" for layer in range(len(rows)))}
+        arrays = [*(folder / name for name in names if name.endswith(".npy")), *folder.glob("outputs-[0-9]*/*.npy")]
         found += [path for path in arrays if path.is_file() and path.stat().st_mtime >= first]
     return [path.relative_to(folder).as_posix() for path in found if path.is_file() and path.stat().st_mtime <= last]
 
