@@ -8,9 +8,9 @@ import pytest
 
 from meshloom.interp.elementwise import ARRAY_MEANINGS
 from meshloom.interp.rounding import FORMATS, nearest
-from meshloom.ir.formats import rounded
 from meshloom.ir.ops import OPS
 from meshloom.sim.cgra.alu import FLOAT_UNITS, INTEGER_UNITS
+from meshloom.sim.formats import rounded
 
 SAMPLES = {
     "i": [0, 1, -1, 2, -7, 63, 64, 3**20],

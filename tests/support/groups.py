@@ -7,13 +7,13 @@ import numpy as np
 
 from meshloom.errors import Span
 from meshloom.interp.graph import evaluate_graph
-from meshloom.ir.formats import rounded
 from meshloom.ir.function import Apply, Assign, Const, Scalar, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead, index
 from meshloom.ir.layout import Border, Digit, Layout, strided
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
+from meshloom.sim.formats import rounded
 from meshloom.sim.run import run
 
 

@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from support.faults import get, put, walk
 
 from meshloom.design.program import Loop, When
-from meshloom.ir.formats import rounded
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Options
 from meshloom.mapping.tensix import map_gemm
+from meshloom.sim.formats import rounded
 from meshloom.target.load import load_target
 
 CHIPS = ("wormhole", "blackhole")

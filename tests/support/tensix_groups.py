@@ -10,10 +10,10 @@ from meshloom.frontend.graph_builder.builder import GraphBuilder
 from meshloom.frontend.graph_builder.host import Host
 from meshloom.interp.graph import evaluate_graph
 from meshloom.ir import views
-from meshloom.ir.formats import rounded
 from meshloom.ir.function import Const
 from meshloom.ir.layout import Border, Digit
 from meshloom.ir.precision import Precision
+from meshloom.sim.formats import rounded
 
 
 class Arrays(GraphBuilder):

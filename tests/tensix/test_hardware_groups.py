@@ -14,10 +14,10 @@ from support.tensix import CHIPS
 from support.tensix_groups import KINDS, error, graph_of, seeded
 
 import meshloom
-from meshloom.ir.formats import rounded
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
 from meshloom.pipeline import compile_workload
+from meshloom.sim.formats import rounded
 from meshloom.target.load import load_target
 
 HOST = os.environ.get("MESHLOOM_TTNN_HOST")

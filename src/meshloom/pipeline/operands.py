@@ -10,11 +10,12 @@ import numpy as np
 from meshloom.errors import BadInput
 from meshloom.interp.graph import product_graph
 from meshloom.ir.arguments import argument, check_names
-from meshloom.ir.formats import Array, carrier, rounded
+from meshloom.ir.formats import Array, carrier
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
+from meshloom.sim.formats import rounded
 
 
 def given_operands(gemm: Gemm, given: Mapping[str, Any]) -> dict[str, Array]:

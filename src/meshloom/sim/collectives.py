@@ -9,7 +9,8 @@ import numpy as np
 from meshloom.design.design import Design
 from meshloom.errors import CheckFailed
 from meshloom.ir.collective import Collective
-from meshloom.ir.formats import Array, rounded
+from meshloom.ir.formats import Array
+from meshloom.sim.formats import rounded
 
 _COMBINERS = {
     **dict.fromkeys(("add", "wadd", "fadd"), np.add),

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.ir.formats import Array, rounded
+from meshloom.ir.formats import Array
 from meshloom.ir.precision import Precision
+from meshloom.sim.formats import rounded
 
 
 def _divide(a: Array, b: Array) -> Any:

@@ -10,9 +10,10 @@ from meshloom.design.access import Box
 from meshloom.design.design import Buffer
 from meshloom.errors import CheckFailed
 from meshloom.ir.addresses import addresses, bursts, gather, is_plain, plain_view
-from meshloom.ir.formats import Array, carrier, rounded
+from meshloom.ir.formats import Array, carrier
 from meshloom.ir.layout import Layout
 from meshloom.ir.tensor import Tensor
+from meshloom.sim.formats import rounded
 
 
 class BufferState:

@@ -6,7 +6,7 @@ from math import ceil, log2, prod
 from meshloom.design.access import Pin
 from meshloom.design.blocks import Move, RowFold
 from meshloom.design.cells import Input
-from meshloom.ir.ops import OPS
+from meshloom.ir.signatures import SIGNATURES
 from meshloom.sim.engine import Activity, Bandwidth, Process
 from meshloom.sim.machine import Machine
 from meshloom.sim.ports import Opened, WindowPort, opened, port_of
@@ -36,7 +36,7 @@ class _Path:
             last = max((arrival(Pin(unit, port)) for port in ports), default=0)
             leaves_at |= {Pin(unit, send.port): last + target.pcu.stages for send in sends if send.unit == unit}
         self.latency = max(arrival(port.access.pin) + port.latency for port in self.writes)
-        self.interval = max((target.interval(cell.op) for cell in cells if cell.op in OPS), default=1)
+        self.interval = max((target.interval(cell.op) for cell in cells if cell.op in SIGNATURES), default=1)
         self.row_cycles = 0
         """For a move with accumulators, which take whole rows, padding and all."""
         if fold := max((target.latency(cell.op) for cell in cells if isinstance(cell, RowFold)), default=0):

@@ -13,8 +13,9 @@ from meshloom.design.access import Access
 from meshloom.design.design import Buffer
 from meshloom.errors import CheckFailed
 from meshloom.ir.addresses import addresses
-from meshloom.ir.formats import Array, rounded
+from meshloom.ir.formats import Array
 from meshloom.sim.engine import Process
+from meshloom.sim.formats import rounded
 from meshloom.sim.machine import Machine
 from meshloom.sim.memory import BufferState, Overlap, Window
 from meshloom.target.rdu import Rdu

@@ -8,13 +8,14 @@ import numpy as np
 
 from meshloom.design.design import Design
 from meshloom.errors import BadInput, MeshloomError, exhausted
-from meshloom.ir.formats import Array, carrier, rounded
+from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.ir.tensor import Tensor
 from meshloom.sim.collectives import joined, run_collective
 from meshloom.sim.engine import Clock
+from meshloom.sim.formats import rounded
 from meshloom.sim.machine import Arguments, Machine, State
 from meshloom.sim.timeline import StageTime
 from meshloom.target.rdu import Rdu

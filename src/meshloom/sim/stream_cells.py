@@ -10,7 +10,7 @@ from meshloom.design.cells import Argument, Cell, Immediate, Index, Input, Opera
 from meshloom.errors import CheckFailed
 from meshloom.ir.addresses import addresses
 from meshloom.ir.formats import Array
-from meshloom.ir.ops import IDENTITIES, OPS
+from meshloom.ir.signatures import SIGNATURES
 from meshloom.sim.elementwise import MEANINGS
 
 
@@ -54,8 +54,10 @@ def run_cells(
         elif cell.op == "copy":
             result = args[0]
         else:
-            typed = (arg.astype(types[kind], copy=False) for arg, kind in zip(args, OPS[cell.op].takes, strict=True))
-            result = np.asarray(MEANINGS[cell.op](*typed)).astype(types[OPS[cell.op].gives[0]], copy=False)
+            typed = (
+                arg.astype(types[kind], copy=False) for arg, kind in zip(args, SIGNATURES[cell.op].takes, strict=True)
+            )
+            result = np.asarray(MEANINGS[cell.op](*typed)).astype(types[SIGNATURES[cell.op].gives[0]], copy=False)
         values[cell.unit, cell.id] = result
         for send in through.sends:
             if (send.unit, send.values) == (cell.unit, (cell.id,)):
@@ -66,7 +68,7 @@ def run_cells(
 
 def _folded(op: str, rows: Array) -> Array:
     """Each row's total, by halves."""
-    totals: Array = MEANINGS[op](np.float32(IDENTITIES[op]), rows)
+    totals: Array = MEANINGS[op](np.float32(SIGNATURES[op].identity), rows)
     while (length := totals.shape[-1]) > 1:
         half = length // 2
         totals[..., :half] = MEANINGS[op](totals[..., :half], totals[..., length - half :])

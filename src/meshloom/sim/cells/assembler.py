@@ -9,7 +9,7 @@ from meshloom.design.access import Pin
 from meshloom.design.cells import Carry, Cell, Compute, Count, Fold, Operand, Position, Read, Repeat, Step, Write
 from meshloom.errors import CheckFailed, Span
 from meshloom.ir.limits import MAX_STEPS
-from meshloom.ir.ops import OPS
+from meshloom.ir.signatures import SIGNATURES
 from meshloom.sim.cells.datapath import tables as t
 from meshloom.sim.cells.datapath.arithmetic import Op
 from meshloom.sim.machine import Machine
@@ -155,10 +155,10 @@ class Assembler:
         if isinstance(step, cells.Require):
             self._emit(t.REQUIRE, Place(step.span, step.message), active, 0, args[0].operand)
             return
-        takes = {"copy": 1, "pick": 2}.get(step.op) or (len(OPS[step.op].takes) if step.op in OPS else -1)
+        takes = {"copy": 1, "pick": 2}.get(step.op) or (len(SIGNATURES[step.op].takes) if step.op in SIGNATURES else -1)
         if len(args) != takes - (isinstance(step, Fold) and step.op != "pick"):
             raise CheckFailed(f"a cell has {len(args)} operands for '{step.op}'")
-        stages, place = self.target.latency(step.op) if step.op in OPS else 1, Place(step.span, step.op)
+        stages, place = self.target.latency(step.op) if step.op in SIGNATURES else 1, Place(step.span, step.op)
         if isinstance(step, Fold):
             register, lanes = self._fold(step, args, place), 1
             stages *= (step.lanes - 1).bit_length()

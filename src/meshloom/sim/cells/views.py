@@ -7,9 +7,10 @@ import numpy as np
 
 from meshloom.design.cells import Compute, Read, View, Write, walk
 from meshloom.errors import CheckFailed
-from meshloom.ir.formats import Array, rounded
+from meshloom.ir.formats import Array
 from meshloom.ir.precision import Precision
 from meshloom.sim.cells.datapath import tables as t
+from meshloom.sim.formats import rounded
 from meshloom.sim.machine import Machine
 from meshloom.sim.memory import BufferState
 from meshloom.target.rdu import Rdu

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshloom import native
-from meshloom.ir.formats import Array, rounded
+from meshloom.ir.formats import Array
 from meshloom.ir.precision import Precision
+from meshloom.sim.formats import rounded
 from meshloom.target.tensix import TILE
 
 GROUP = 8

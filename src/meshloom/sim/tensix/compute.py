@@ -5,9 +5,10 @@ import numpy as np
 from meshloom.design.tensix import Acquire, Load, Math, Multiply, Pack, Packer, TensixOp, Unpacker
 from meshloom.design.tensix_groups import GroupOp, Retile, Sweep
 from meshloom.errors import BadInput, CheckFailed
-from meshloom.ir.formats import Array, rounded
+from meshloom.ir.formats import Array
 from meshloom.ir.precision import Precision
 from meshloom.sim.engine import Activity, Process
+from meshloom.sim.formats import rounded
 from meshloom.sim.tensix.arithmetic import TF32_BITS, multiply, packed, truncated
 from meshloom.sim.tensix.chip import Chip, rubbish, turned
 from meshloom.sim.tensix.sweeps import retile, sweep

@@ -24,9 +24,10 @@ from meshloom.design.tensix_groups import (
 )
 from meshloom.design.tensix_rates import step_cycles
 from meshloom.errors import CheckFailed
-from meshloom.ir.formats import Array, rounded
+from meshloom.ir.formats import Array
 from meshloom.ir.precision import Precision
 from meshloom.sim.engine import Process
+from meshloom.sim.formats import rounded
 from meshloom.sim.tensix.arithmetic import TF32_BITS, multiply, nearest, packed, truncated
 from meshloom.sim.tensix.chip import Chip
 from meshloom.target.tensix import PASSES, TILE
