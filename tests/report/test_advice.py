@@ -84,6 +84,8 @@ def test_a_network_has_its_own_and_its_layers(tmp_path):
 
 def test_results_give_a_dataframe():
     pytest.importorskip("pandas")
+    frame = meshloom.compile("gemm:8x8x8").simulate().to_dataframe()
+    assert frame.loc[0, ["gemm.m", "simulation.matches_reference"]].tolist() == [8, True]
     frame = meshloom.sweep("gemm:8x8x8", {"par": [1, 4000], "target": ["plasticine"]}).to_dataframe()
     assert frame[["par", "target", "status", "on_front"]].values.tolist() == [
         [1, "plasticine", "ok", True],

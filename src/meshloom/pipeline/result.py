@@ -49,6 +49,12 @@ class Reported:
     def report(self) -> Report:
         return Report([self.section])
 
+    def to_dataframe(self) -> Any:
+        """Its rows, as a pandas DataFrame."""
+        from meshloom.report.table import dataframe
+
+        return dataframe([entry.row for entry in self.report.entries])
+
     def save(self, folder: str | Path, force: bool = False) -> None:
         """Writes what `-o` writes."""
         from meshloom.report.files import save
