@@ -38,7 +38,6 @@ def simulated(source, target=None, **args):
         ("conv_transpose", None),
         ("qlinear_conv", None),
         ("tiny_lstm", None),
-        ("tiny_unet", None),
     ],
 )
 def test_a_case_simulates_to_onnxruntimes_output(name, given):
@@ -48,6 +47,11 @@ def test_a_case_simulates_to_onnxruntimes_output(name, given):
     inputs = {name: run.inputs[name].astype(onnx.helper.tensor_dtype_to_np_dtype(each)) for name, each in types.items()}
     for output, expected in runtime_outputs(path, inputs).items():
         np.testing.assert_allclose(run.outputs[output], expected, 1e-4, 1e-5)
+
+
+def test_a_unet_is_read_as_onnxruntime_runs_it():
+    (name, spec), *_ = read_onnx(CASES / "tiny_unet.onnx").inputs.items()
+    assert_agrees(CASES / "tiny_unet.onnx", {name: uniform(*spec.shape)})
 
 
 def test_a_narrow_cast_rounds_and_overflows():

@@ -16,6 +16,7 @@ from meshloom.network.quantising import in_int8
 from meshloom.pipeline.request import with_formats
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
+from meshloom.target.tensix import Tensix
 
 
 def in_formats(
@@ -101,6 +102,9 @@ def _in_integer_formats(network: Network, target: AnyTarget) -> Network:
     multiplies. With no such format, mapping refuses them."""
     graph, operands = network.graph, _operands(network.graph, "add")
     own = {tensor.precision for tensor in graph.tensors if tensor.name in operands}
+    if own and isinstance(target, Tensix):
+        note = "Its integer products run exactly on the vector unit, far more slowly than floats do on the matrix unit."
+        return replace_fields(network, notes=(*network.notes, note))
     if own <= set(target.precisions):
         return network
     wider = [each for each in target.precisions if not each.is_float and each.bits >= max(one.bits for one in own)]

@@ -38,7 +38,7 @@ def estimate_group(design: Design) -> Estimate:
     moving = compulsory_bytes(graph) * target.sustained_ghz / target.dram.gbps
     limit, limited_by = _limit(costs, target, found, cores)
     return Estimate(
-        precision=formats[products[0].a] if products else Precision.Bf16,
+        precision=formats[products[0].a] if products else _integer_format(graph) or Precision.Bf16,
         par=cores,
         par_capacity=target.cores,
         stages=tuple(
@@ -131,3 +131,10 @@ def _limit(costs: GroupCost, target: Tensix, found: list[Task], cores: int) -> t
         what = "single elements" if "elements" in grains else "runs of elements" if "runs" in grains else "tiles"
         limit, text = "ports", f"The movement engines are busy {moving / costs.cycles:.0%} of the time, moving {what}."
     return limit, text + f" It uses {cores} of {target.cores} cores." * (cores < target.cores)
+
+
+def _integer_format(graph: Graph) -> Precision | None:
+    """Of the operands of its product of integers, which the vector unit works out."""
+    operands = {name for node in graph.nodes if node.macs for name in node.sources}
+    formats = [each.precision for each in graph.tensors if each.name in operands and not each.precision.is_float]
+    return max(formats, key=lambda precision: precision.bits, default=None)

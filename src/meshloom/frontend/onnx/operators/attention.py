@@ -8,7 +8,7 @@ from onnx import TensorProto
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import GraphBuilder, Value, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator
-from meshloom.frontend.onnx.operators.masks import Band, outside_band
+from meshloom.frontend.onnx.operators.masks import Diagonals, outside_band
 from meshloom.frontend.onnx.operators.movement import joined, padded, repeated
 from meshloom.frontend.onnx.operators.norms import softmax
 from meshloom.frontend.onnx.operators.products import matmul
@@ -72,10 +72,10 @@ def _masked(builder: GraphBuilder, call: NodeCall, scores: Layout, past: int) ->
     behind = call.attributes.get("left_window_size", -1)
     ahead = 0 if call.attributes.get("is_causal") else call.attributes.get("right_window_size", -1)
     if not lengths:
-        band = Band(past - behind if behind >= 0 else None, past + ahead if 0 <= ahead < keys - 1 - past else None)
+        band = Diagonals(past - behind if behind >= 0 else None, past + ahead if 0 <= ahead < keys - 1 - past else None)
         return scores if band == (None, None) else outside_band(builder, scores, band, -math.inf)
     call.seed_within(lengths, builder, min(queries, keys), keys)
-    band = Band(-queries - behind if behind >= 0 else None, ahead - queries if ahead >= 0 else None)
+    band = Diagonals(-queries - behind if behind >= 0 else None, ahead - queries if ahead >= 0 else None)
 
     def visible(score: Expr, query: Expr, key: Expr, length: Expr) -> Expr:
         tests = [scalar("lt", key, length), *band.tests(scalar("add", query, length), key)]

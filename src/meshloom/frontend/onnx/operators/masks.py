@@ -15,7 +15,7 @@ from meshloom.ir.layout import Layout
 MAX_ELEMENTS = 2**27
 
 
-class Band(NamedTuple):
+class Diagonals(NamedTuple):
     """The points whose column, less their row, is from `low` to `high`. None is no limit."""
 
     low: int | None
@@ -29,7 +29,7 @@ class Band(NamedTuple):
         return below + ([] if self.low is None else [scalar("le", shifted(self.low), column)])
 
 
-def outside_band(builder: GraphBuilder, scores: Value, band: Band, fill: float) -> Layout:
+def outside_band(builder: GraphBuilder, scores: Value, band: Diagonals, fill: float) -> Layout:
     """The scores, with `fill` outside a band of their last two axes."""
 
     def masked(score: Expr, row: Expr, column: Expr) -> Expr:
@@ -51,7 +51,7 @@ def by_indexes(builder: GraphBuilder, call: NodeCall) -> Layout | None:
     return outside_band(builder, scores, *added) if added and added[1] <= HIDING else None
 
 
-def _band_of(call: NodeCall, scores: Value, mask: Value, hides: bool) -> tuple[Band, float] | None:
+def _band_of(call: NodeCall, scores: Value, mask: Value, hides: bool) -> tuple[Diagonals, float] | None:
     """Every layer of a model may read the same mask, so each is examined once."""
     shape, examined = call.shape, call.model.masks
     if not isinstance(scores, Layout) or scores.shape != shape or not isinstance(mask, Host) or not mask.known:
@@ -60,11 +60,11 @@ def _band_of(call: NodeCall, scores: Value, mask: Value, hides: bool) -> tuple[B
         return None
     if 1 < shape[-2] <= shape[-1] and (mask, hides) not in examined:
         examined[mask, hides] = _band(mask, hides)
-    band: tuple[Band, float] | None = examined.get((mask, hides))
+    band: tuple[Diagonals, float] | None = examined.get((mask, hides))
     return band
 
 
-def _band(mask: Host, hides: bool) -> tuple[Band, float] | None:
+def _band(mask: Host, hides: bool) -> tuple[Diagonals, float] | None:
     """Where a matrix is zero if it `hides`, and else where it is not; and the one value that it has elsewhere."""
     values = mask.value({}).reshape(mask.shape[-2:])
     visible, (rows, columns) = (values == 0) == hides, values.shape
@@ -74,5 +74,5 @@ def _band(mask: Host, hides: bool) -> tuple[Band, float] | None:
     if visible.all() or np.any(visible != (np.tri(rows, columns, high, bool) & ~np.tri(rows, columns, low - 1, bool))):
         return None
     others = values[~visible]
-    band = Band(low if low > 1 - rows else None, high if high < columns - 1 else None)
+    band = Diagonals(low if low > 1 - rows else None, high if high < columns - 1 else None)
     return (band, float(others[0])) if np.all(others == others[0]) else None

@@ -134,7 +134,12 @@ def centred(
         return scalar("sub", each, scalar("mul", a, b))
 
     if known_number(zero_a) != 0:
-        sums = builder.map(less, sums, zero_a, totals[1]())
+        zero, ahead = builder.weight(zero_a), builder.weight(of_b := totals[1]())
+        if zero and ahead:
+            shape = np.broadcast_shapes(zero.shape, ahead.shape)
+            sums = builder.apply("sub", sums, derived(np.multiply, shape, ahead, zero, precision=Precision.Int32))
+        else:
+            sums = builder.map(less, sums, zero_a, of_b)
     if known_number(zero_b) != 0:
         sums = builder.map(less, sums, zero_b, builder.map(less, totals[0](), zero_a, terms))
     return sums
