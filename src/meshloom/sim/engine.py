@@ -1,7 +1,7 @@
 """Simulated time: processes, the channels that they wait on, and the bandwidth that they share."""
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from heapq import heappop, heappush
 from itertools import count
 
@@ -95,7 +95,7 @@ class Process:
         self.given: Counter[tuple[int, str]] = Counter()
         self.spans: list[tuple[float, float]] = []
         self.waits_for: tuple[str, tuple[int, ...]] = ("", ())
-        self._stalls: dict[str, list[float]] = {}
+        self._stalls: dict[tuple[str, int | None], list[float]] = {}
         self._activity: Activity
 
     def start(self, activity: Activity) -> None:
@@ -115,14 +115,20 @@ class Process:
         """Stalls until `wake`. A deadlock's report says `what` it waited for, and which `stages` could give it."""
         self.waits_for, since = (what, stages), self.clock.now
         yield None
-        now, stall = self.clock.now, self._stalls.setdefault(what, [0.0, 0.0, 0.0])
+        now, stall = (
+            self.clock.now,
+            self._stalls.setdefault((what, stages[0] if len(stages) == 1 else None), [0.0, 0.0, 0.0]),
+        )
         stall[0] += now - since
         if now - since > stall[2] - stall[1]:
             stall[1:] = since, now
 
-    def times(self, phase: int) -> StageTime:
-        """What it did, as a stage of phase number `phase`."""
-        stalls = (Stall(what, *figures) for what, figures in self._stalls.items())
+    def times(self, phase: int, stages: Sequence[Stage]) -> StageTime:
+        """What it did, as one of the `stages` of phase number `phase`."""
+        stalls = (
+            Stall(what if giver is None else f"{what} from {stages[giver].name}", *figures)
+            for (what, giver), figures in self._stalls.items()
+        )
         stall, end = max(stalls, key=lambda each: each.cycles, default=None), self.finished or self.started
         return StageTime(
             self.stage.name, phase, self.stage.level, self.started, end, self.busy, tuple(self.spans), stall

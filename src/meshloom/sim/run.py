@@ -128,7 +128,7 @@ def _run_phases(design: Design, arguments: Arguments, scalars: dict[str, int | f
         machine = Machine(design, phase, state, Clock(now))
         with np.errstate(all="ignore"):
             now = machine.run()
-        stages += [process.times(number) for process in machine.processes]
+        stages += [process.times(number, phase.stages) for process in machine.processes]
     written = [tensor for tensor in design.tensors if tensor.role in ("output", "inout")]
     outputs = {tensor.name: state.tensors[tensor.name].reshape(tensor.shape) for tensor in written}
     return Run(ceil(now - 1e-6), outputs, state.scalars, state.dram_bytes, tuple(stages), state.notes)
