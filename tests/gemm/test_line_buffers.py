@@ -9,7 +9,7 @@ from support.groups import convolution, seeded, simulated
 from support.trials import SMALL, outcome
 
 from meshloom.cost.matmul.estimate import estimate
-from meshloom.design.access import Affine, Gather
+from meshloom.design.access import Affine, LineGather
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.matmul import map_gemm
@@ -73,6 +73,6 @@ def test_a_planted_fault_that_is_proved_changes_nothing(small):
     ],
 )
 def test_a_gather_that_misses(small, change, words):
-    path, gather = next(found for found in walk(small) if isinstance(found[1], Gather) and found[1].slots > 1)
+    path, gather = next(found for found in walk(small) if isinstance(found[1], LineGather) and found[1].slots > 1)
     certificate = certify(put(small, path, change(gather)))
     assert certificate.verdict == "refuted" and words in " ".join(certificate.failures)

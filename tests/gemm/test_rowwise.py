@@ -16,6 +16,7 @@ from meshloom.errors import Refused
 from meshloom.ir.function import Apply, Const
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.rowwise import map_rowwise, steps_of
+from meshloom.pipeline.flow import reported
 from meshloom.target.load import load_target
 from meshloom.verify import certify
 
@@ -84,6 +85,14 @@ def test_a_fold_over_an_operand_that_all_batches_share():
     design = map_rowwise(notation.graph(), load_target("plasticine-sara"), Options())
     assert certify(design).rechecked, certify(design).failures
     simulated(design)
+
+
+def test_rows_that_are_long_for_a_memory_unit_are_kept_narrow():
+    target = load_target("sn40l", {"mesh.rows": 8, "mesh.cols": 8, "ag.count": 18, "pmu.kib": 8})
+    design = map_rowwise(attention(256, 32, 1, dtype="bf16"), target, Options())
+    assert {each.precision for each in design.phases[0].buffers if each.shape[2] >= 256} == {"bf16"}
+    result = reported(design, certify(design), estimate(design), {})
+    assert result.row.certificate and result.simulate().matches_reference
 
 
 def test_long_attention_is_near_the_limit_of_the_chip():

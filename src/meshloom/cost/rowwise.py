@@ -95,7 +95,9 @@ class _Model:
         vectors = len(product.multipliers[0].b) * ceil_div(m * n, self.target.lanes(product.accumulator))
         banks: Counter[int] = Counter()
         for write in product.writes:
-            banks[write.pin.unit] += ceil_div(prod(write.box.extent), self.target.bank_words(product.accumulator))
+            banks[write.pin.unit] += ceil_div(
+                prod(write.box.extent), self.target.bank_words(self.buffers[write.box.memory].precision)
+            )
         return max(ceil_div(height, m) * ceil_div(block, n) * (ceil_div(depth, k) + vectors - 1), *banks.values())
 
     def _latency(self, op: Move | Product) -> int:

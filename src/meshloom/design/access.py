@@ -41,7 +41,7 @@ class Box(Record, frozen=True):
     slot: Affine = Affine()
 
 
-class Gather(Record, frozen=True):
+class LineGather(Record, frozen=True):
     """Makes a read of a line buffer send `box`, of a window, from a copy of part of that window's tensor.
 
     The read's own box is the first of so many whole `slots`, which run on along their last axis and hold the words
@@ -65,4 +65,4 @@ class Access(Record, frozen=True):
     pin: Pin
     offset: tuple[int, ...] = ()
     when: Range | None = None
-    gather: Gather | None = None
+    gather: LineGather | None = None

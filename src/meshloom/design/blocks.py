@@ -11,7 +11,7 @@ from meshloom.ir.record import Node, Record
 from meshloom.ir.workload import Dataflow
 
 
-class Coordinate(Record, frozen=True):
+class ElementIndex(Record, frozen=True):
     """Counters that follow a block: for each element, the address that `layout` gives it in a box at `origin`."""
 
     layout: Layout
@@ -42,7 +42,7 @@ class StreamCells(Record, frozen=True):
     cells: tuple[Cell | RowFold, ...]
     sends: tuple[Send, ...]
     width: int = 32
-    positions: tuple[Coordinate, ...] = ()
+    positions: tuple[ElementIndex, ...] = ()
 
     @property
     def units(self) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from meshloom.design.access import Affine, Gather
+from meshloom.design.access import Affine, LineGather
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import Digit, Layout
 from meshloom.verify.findings import Undecided, require
@@ -15,7 +15,7 @@ from meshloom.verify.pieces import Piece, triple
 MAX_POINTS = 2**24
 
 
-def check(gather: Gather, layout: Layout, source: Layout, slots: Sequence[Piece], domain: Domain) -> None:
+def check(gather: LineGather, layout: Layout, source: Layout, slots: Sequence[Piece], domain: Domain) -> None:
     """`layout` is the gathered window's. `slots` are what each slot holds, of the window `source`."""
     _, planes, width = triple(slots[0].high)
     rest = _within_a_plane(layout, source, planes)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from meshloom.ir.layout import Digit, Layout, dense
 
 
-class Part(NamedTuple):
+class AxisPart(NamedTuple):
     """One digit of an axis. A unit of it is `weight` steps of the iterator; with a weight of 0, none."""
 
     iterator: int
@@ -14,13 +14,13 @@ class Part(NamedTuple):
     size: int
 
 
-Axis = tuple[Part, ...]
+Axis = tuple[AxisPart, ...]
 Folding = tuple[Axis, ...]
 """For each axis, its parts, the most significant first."""
 
 
 def whole(iterators: Iterable[int], sizes: Sequence[int]) -> Axis:
-    return tuple(Part(iterator, 1, sizes[iterator]) for iterator in iterators)
+    return tuple(AxisPart(iterator, 1, sizes[iterator]) for iterator in iterators)
 
 
 def folded(layout: Layout, folding: Folding) -> Layout:
@@ -46,7 +46,7 @@ def folding_of(matrix: Layout, own: Layout) -> Folding | None:
     moving = [(at, digit) for at, (digit,) in enumerate(own.axes) if digit.stride and digit.size > 1]
     axes, reach = [], [0] * len(own.axes)
     for digits in matrix.axes:
-        parts: list[Part] = []
+        parts: list[AxisPart] = []
         for digit in reversed(digits):
             size, stride = digit.size, digit.stride
             while stride and size > 1:
@@ -56,7 +56,7 @@ def folding_of(matrix: Layout, own: Layout) -> Folding | None:
                 parts.append(part)
                 reach[part.iterator] += part.weight * (part.size - 1)
                 size, stride = size // part.size, stride * part.size
-            parts += [Part(0, 0, size)] * (size > 1)
+            parts += [AxisPart(0, 0, size)] * (size > 1)
         axes.append(tuple(reversed(parts)))
     return tuple(axes) if all(far < size for far, size in zip(reach, own.shape, strict=True)) else None
 
@@ -65,13 +65,15 @@ def reordered(axis: Axis, order: tuple[Digit, ...]) -> Axis:
     """The same points in the order of digits that give their places along `axis`; as they are, if the digits do not
     fit its parts."""
     found = folding_of(Layout("", (order,)), dense("", tuple(part.size for part in axis)))
-    return tuple(Part(axis[at].iterator, axis[at].weight * by, size) for at, by, size in found[0]) if found else axis
+    return (
+        tuple(AxisPart(axis[at].iterator, axis[at].weight * by, size) for at, by, size in found[0]) if found else axis
+    )
 
 
-def _lowest(size: int, stride: int, iterator: int, digit: Digit) -> Part | None:
+def _lowest(size: int, stride: int, iterator: int, digit: Digit) -> AxisPart | None:
     """As much of the low end of a digit as lies within one iterator."""
     weight, rest = divmod(stride, digit.stride)
     if rest or not 0 < weight < digit.size:
         return None
     taken = min(size, -(-digit.size // weight))
-    return None if size % taken else Part(iterator, weight, taken)
+    return None if size % taken else AxisPart(iterator, weight, taken)

@@ -12,22 +12,24 @@ from meshloom.ir.gemm import MAX_DIMENSION, Gemm
 from meshloom.ir.graph import Graph, Operation, index
 from meshloom.ir.layout import Digit, Layout, strided
 from meshloom.ir.ops import OPS
+from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 from meshloom.mapping.rdu.folding import Axis, Folding, folded, folding_of, reordered, whole
-from meshloom.mapping.rdu.terms import Term, Terms
+from meshloom.mapping.rdu.terms import MatrixTerm, MatrixTerms
 
 MAX_OPERATIONS = 128
 
 
 class Group(NamedTuple):
     """Each of `results` is stored through its layout. `wide` says that integers need 64 bits. So many of its
-    products work on scores that a mask hides in part."""
+    products work on scores that a mask hides in part. `formats` are those of the tensors that hold each term."""
 
     name: str
     tensors: tuple[Tensor, ...]
-    results: dict[Layout, Term]
+    results: dict[Layout, MatrixTerm]
     wide: bool = False
     masked_products: int = 0
+    formats: Mapping[MatrixTerm, set[Precision]] = {}
 
 
 def group_of(workload: Gemm | Graph, row_order: tuple[Digit, ...] = ()) -> Group:
@@ -38,10 +40,12 @@ def group_of(workload: Gemm | Graph, row_order: tuple[Digit, ...] = ()) -> Group
 
 def _of_gemm(gemm: Gemm) -> Group:
     storage = gemm.storage
-    values = {name: Term("read", layout=operand.layout) for name, operand in storage.items()}
-    last = Term("product", (values["A"], values["B"]), depth=gemm.k, precision=gemm.precision("C"))
+    values = {name: MatrixTerm("read", layout=operand.layout) for name, operand in storage.items()}
+    last = MatrixTerm("product", (values["A"], values["B"]), depth=gemm.k, precision=gemm.precision("C"))
     for op, other in gemm.epilogue:
-        last = Term(op, (last, values[other] if isinstance(other, str) else Term("scalar", scalar=Immediate(other))))
+        last = MatrixTerm(
+            op, (last, values[other] if isinstance(other, str) else MatrixTerm("scalar", scalar=Immediate(other)))
+        )
     tensors = tuple(
         Tensor(name, gemm.precision(name), operand.shape, "output" if name == "C" else "input")
         for name, operand in storage.items()
@@ -55,10 +59,11 @@ def _refusal(why: str) -> Refused:
 
 class _GraphReader:
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.terms = graph, Terms()
+        self.graph, self.terms = graph, MatrixTerms()
         self.tensors = {tensor.name: tensor for tensor in graph.tensors}
         self.operations = [node for node in graph.nodes if isinstance(node, Operation)]
-        self._values: dict[tuple[Layout, int], Term] = {}
+        self._formats: dict[MatrixTerm, set[Precision]] = {}
+        self._values: dict[tuple[Layout, int], MatrixTerm] = {}
 
     def group(self, row_order: tuple[Digit, ...]) -> Group:
         graph, operations = self.graph, self.operations
@@ -84,7 +89,7 @@ class _GraphReader:
             raise _refusal(f"a side of its matrix is over {MAX_DIMENSION:,}")
         stored = tuple(tensor for tensor in graph.tensors if tensor.role != "temporary")
         wide = any(tensor.precision.bits == 64 for tensor in graph.tensors)
-        return Group(graph.name, stored, results, wide, len(visible_shares(graph)))
+        return Group(graph.name, stored, results, wide, len(visible_shares(graph)), self._formats)
 
     def _frames(self, row_order: tuple[Digit, ...]) -> dict[str, Layout]:
         """Each tensor that follows from the last contraction, as a matrix like that contraction's result."""
@@ -102,19 +107,20 @@ class _GraphReader:
                     break
         return frames
 
-    def _value(self, matrix: Layout, before: int) -> Term:
+    def _value(self, matrix: Layout, before: int) -> MatrixTerm:
         """What the elements of `matrix` are once the first `before` operations have run."""
         at = max((at for at in range(before) if self.operations[at].result.tensor == matrix.tensor), default=-1)
         if (matrix, at) not in self._values:
             self._values[matrix, at] = self._made(matrix, at) if at >= 0 else self._read(matrix)
+            self._formats.setdefault(self._values[matrix, at], set()).add(self.tensors[matrix.tensor].precision)
         return self._values[matrix, at]
 
-    def _read(self, matrix: Layout) -> Term:
+    def _read(self, matrix: Layout) -> MatrixTerm:
         if self.tensors[matrix.tensor].role == "temporary":
             raise _refusal("a temporary is read before it is written")
-        return self.terms.of(Term("read", layout=matrix))
+        return self.terms.of(MatrixTerm("read", layout=matrix))
 
-    def _made(self, matrix: Layout, at: int) -> Term:
+    def _made(self, matrix: Layout, at: int) -> MatrixTerm:
         operation = self.operations[at]
         if (folding := folding_of(matrix, operation.result)) is None:
             raise _refusal("a value is read in another order than it is made in")
@@ -127,9 +133,9 @@ class _GraphReader:
         if any(part.weight for part in columns) or OPS[operation.combiner].gives != "float":
             raise _refusal("a sum or a maximum does not run along the last product's rows")
         row = self._body(at, (batch, rows, reduced))
-        return self.terms.of(Term("fold", (row,), depth=_sizes((reduced,))[0], combiner=operation.combiner))
+        return self.terms.of(MatrixTerm("fold", (row,), depth=_sizes((reduced,))[0], combiner=operation.combiner))
 
-    def _product(self, at: int, folding: Folding, reduced: Axis) -> Term | None:
+    def _product(self, at: int, folding: Folding, reduced: Axis) -> MatrixTerm | None:
         operation, (batch, rows, columns) = self.operations[at], folding
         for a, b in (operation.reads, operation.reads[::-1]):
             if not _moves(a.layout, columns) and not _moves(b.layout, rows):
@@ -137,28 +143,28 @@ class _GraphReader:
                 right = self._value(folded(b.layout, (batch, reduced, columns)), at)
                 result, factor = (self.tensors[each.tensor].precision for each in (operation.result, a.layout))
                 depth = _sizes((reduced,))[0]
-                return self.terms.of(Term("product", (left, right), depth=depth, precision=result, factor=factor))
+                return self.terms.of(MatrixTerm("product", (left, right), depth=depth, precision=result, factor=factor))
         return None
 
-    def _body(self, at: int, folding: Folding) -> Term:
+    def _body(self, at: int, folding: Folding) -> MatrixTerm:
         operation, sizes = self.operations[at], self.operations[at].sizes
-        values = {each.name: Term("scalar", scalar=Argument(each.name, each.kind)) for each in self.graph.scalars}
+        values = {each.name: MatrixTerm("scalar", scalar=Argument(each.name, each.kind)) for each in self.graph.scalars}
         for axis in range(len(sizes)):
             counting = strided("", sizes, tuple(int(other == axis) for other in range(len(sizes))))
-            values[index(axis).name] = Term("position", layout=folded(counting, folding))
+            values[index(axis).name] = MatrixTerm("position", layout=folded(counting, folding))
         for read in operation.reads:
             values[read.name] = self._value(folded(read.layout, folding), at)
         for step in operation.body:
             values[step.target.name] = self._expression(step.value, values)
         return values[operation.body[-1].target.name]
 
-    def _expression(self, node: Expr, values: Mapping[str, Term]) -> Term:
+    def _expression(self, node: Expr, values: Mapping[str, MatrixTerm]) -> MatrixTerm:
         if isinstance(node, Var):
             return self.terms.of(values[node.name])
         if isinstance(node, Const):
-            return self.terms.of(Term("scalar", scalar=Immediate(node.value)))
+            return self.terms.of(MatrixTerm("scalar", scalar=Immediate(node.value)))
         assert isinstance(node, Apply)
-        return self.terms.of(Term(node.op, tuple(self._expression(arg, values) for arg in node.args)))
+        return self.terms.of(MatrixTerm(node.op, tuple(self._expression(arg, values) for arg in node.args)))
 
 
 def _is_product(operation: Operation) -> bool:

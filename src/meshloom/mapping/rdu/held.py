@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from meshloom.design.access import Access, Affine, Box, Gather, Pin
+from meshloom.design.access import Access, Affine, Box, LineGather, Pin
 from meshloom.design.blocks import Move
 from meshloom.design.design import Buffer
 from meshloom.design.program import Op, Signal, Wait
@@ -44,7 +44,7 @@ def fill(
     return stage, channel, [Wait(channel, "credit"), move, Signal(channel, "token")]
 
 
-class Held:
+class HeldOperand:
     """Copies of the `words` that a small operand lies in, one for each of its `readers`. They are filled once."""
 
     def __init__(self, phase: PhaseBuilder, window: str, layout: Layout, words: int) -> None:
@@ -52,7 +52,7 @@ class Held:
         self.readers: list[Reader] = []
 
     def read(self, copy: Buffer, box: Box, pin: Pin) -> Access:
-        return Access(whole_slot(copy, Affine()), pin, gather=Gather(box, Affine(self.layout.offset)))
+        return Access(whole_slot(copy, Affine()), pin, gather=LineGather(box, Affine(self.layout.offset)))
 
     def finish(self, source: Sequence[int], lanes: int, level: int) -> int:
         """Gives the channel whose one token the readers wait for."""

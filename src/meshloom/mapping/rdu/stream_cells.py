@@ -5,23 +5,23 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from meshloom.design.access import Affine, Pin
-from meshloom.design.blocks import Coordinate, RowFold, StreamCells
+from meshloom.design.blocks import ElementIndex, RowFold, StreamCells
 from meshloom.design.cells import Cell, Immediate, Index, Input, Local, Operand, Send
 from meshloom.errors import Span, exhausted
 from meshloom.ir.ops import OPS
 from meshloom.mapping.builder import PhaseBuilder
-from meshloom.mapping.rdu.terms import Term, upstream
+from meshloom.mapping.rdu.terms import MatrixTerm, upstream
 from meshloom.target.rdu import Rdu
 
 _EVERYWHERE = ("scalar", "position")
-"""Terms that every unit has without a net."""
+"""MatrixTerms that every unit has without a net."""
 
 
 class Wired(NamedTuple):
     """One instance of the cells: the output that each source must drive, and the input at which
     each result arrives. `at` gives the cells for a block with that origin."""
 
-    reads: dict[Term, Pin]
+    reads: dict[MatrixTerm, Pin]
     writes: list[Pin]
     at: Callable[[tuple[Affine, ...]], StreamCells | None]
 
@@ -31,10 +31,15 @@ class CellChain:
     Each of `runs` is the cells of one compute unit. `wide` asks for 64-bit integers."""
 
     def __init__(
-        self, name: str, results: Sequence[Term], target: Rdu, wide: bool = False, stops: Collection[Term] = ()
+        self,
+        name: str,
+        results: Sequence[MatrixTerm],
+        target: Rdu,
+        wide: bool = False,
+        stops: Collection[MatrixTerm] = (),
     ) -> None:
         self._target = target
-        self.results = [Term("copy", (term,)) if term.op in _EVERYWHERE else term for term in results]
+        self.results = [MatrixTerm("copy", (term,)) if term.op in _EVERYWHERE else term for term in results]
         terms = upstream(self.results, stops)
         self.cells = [term for term in terms if term.is_cell and term not in stops]
         self.sources = [term for term in terms if term not in self.cells and term.op not in _EVERYWHERE]
@@ -42,7 +47,7 @@ class CellChain:
         self.width = 64 if self.cells and (wide or any(map(_is_wide, terms))) else 32
         self.interval = max((target.interval(cell.op) for cell in self.cells if cell.op in OPS), default=1)
         self.fold_latency = max((target.latency(cell.combiner) for cell in self.cells if cell.combiner), default=0)
-        self.runs: list[list[Term]] = []
+        self.runs: list[list[MatrixTerm]] = []
         done = 0
         while done < len(self.cells):
             stops_at = range(min(len(self.cells), done + target.pcu.stages), done, -1)
@@ -55,12 +60,12 @@ class CellChain:
     @property
     def depth(self) -> int:
         """The compute units on the longest way from a source to a result."""
-        depths: dict[Term, int] = {}
+        depths: dict[MatrixTerm, int] = {}
         for run in self.runs:
             depths |= dict.fromkeys(run, 1 + max((depths.get(arg, 0) for arg in _inputs(run)), default=0))
         return max(depths.values(), default=0)
 
-    def _latency(self, cell: Term) -> int:
+    def _latency(self, cell: MatrixTerm) -> int:
         return 1 if cell.op == "copy" else self._target.latency(cell.combiner or cell.op)
 
     def _shortage(self, start: int, stop: int) -> list[tuple[str, int, int]]:
@@ -88,14 +93,14 @@ class CellChain:
         phase: PhaseBuilder,
         name: str,
         units: list[int],
-        sources: Mapping[Term, int],
+        sources: Mapping[MatrixTerm, int],
         sinks: Sequence[Sequence[int]],
     ) -> Wired:
         """Adds an instance's nets. `sources` has the unit that sends each source, and `sinks` the units that each
         result must reach."""
         makers = {**sources, **{cell: unit for unit, run in zip(units, self.runs, strict=True) for cell in run}}
         numbers = {cell: number for number, cell in enumerate(self.cells)}
-        ports: dict[tuple[Term, int], int] = {}
+        ports: dict[tuple[MatrixTerm, int], int] = {}
         reads, writes, sends = {}, dict[int, Pin](), []
         for number, term in enumerate([*self.sources, *self.cells]):
             users = [unit for unit, run in zip(units, self.runs, strict=True) if term in _inputs(run)]
@@ -110,12 +115,12 @@ class CellChain:
                 else:
                     reads[term] = net.root
 
-        def operand(term: Term, unit: int) -> Operand:
+        def operand(term: MatrixTerm, unit: int) -> Operand:
             if term.op in _EVERYWHERE:
                 return term.scalar or Index(self.positions.index(term))
             return Input("vector", ports[term, unit]) if (term, unit) in ports else Local(numbers[term])
 
-        def record(cell: Term, unit: int, stage: int) -> Cell | RowFold:
+        def record(cell: MatrixTerm, unit: int, stage: int) -> Cell | RowFold:
             args = tuple(operand(arg, unit) for arg in cell.args)
             if cell.combiner:
                 return RowFold(numbers[cell], cell.combiner, args, unit, stage)
@@ -128,17 +133,17 @@ class CellChain:
         )
 
         def at(origin: tuple[Affine, ...]) -> StreamCells | None:
-            positions = tuple(Coordinate(term.layout, origin) for term in self.positions if term.layout)
+            positions = tuple(ElementIndex(term.layout, origin) for term in self.positions if term.layout)
             return StreamCells(cells, tuple(sends), self.width, positions) if cells else None
 
         return Wired(reads, [writes[number] for number in range(len(self.results))], at)
 
 
-def _inputs(run: list[Term]) -> set[Term]:
+def _inputs(run: list[MatrixTerm]) -> set[MatrixTerm]:
     return {arg for cell in run for arg in cell.args if arg.op not in _EVERYWHERE} - set(run)
 
 
-def _is_wide(term: Term) -> bool:
+def _is_wide(term: MatrixTerm) -> bool:
     if isinstance(term.scalar, Immediate):
         return isinstance(term.scalar.value, int) and not -(2**31) <= term.scalar.value < 2**31
     return term.op in ("wadd", "wsub", "wmul", "wshl", "ushr", "popcount")

@@ -10,7 +10,7 @@ from meshloom.ir.precision import Precision
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class MatrixTerm:
     """`op` is an operation of `ir.ops.OPS` or "copy", on each element of `args`; or else one of these.
 
     read        the elements that `layout` addresses
@@ -23,7 +23,7 @@ class Term:
     """
 
     op: str
-    args: tuple["Term", ...] = ()
+    args: tuple["MatrixTerm", ...] = ()
     layout: Layout | None = None
     scalar: Immediate | Argument | None = None
     depth: int = 0
@@ -36,22 +36,22 @@ class Term:
         return self.op in OPS or self.op in ("copy", "accumulate")
 
 
-class Terms:
+class MatrixTerms:
     """Makes terms, and gives equal ones the same object."""
 
     def __init__(self) -> None:
-        self._made: dict[tuple[object, ...], Term] = {}
+        self._made: dict[tuple[object, ...], MatrixTerm] = {}
 
-    def of(self, term: Term) -> Term:
+    def of(self, term: MatrixTerm) -> MatrixTerm:
         # A literal goes by its text, since 0 == 0.0 == -0.0.
         key = term.op, term.args, term.layout, repr(term.scalar), term.depth, term.precision, term.combiner
         return self._made.setdefault(key, term)
 
 
-def upstream(results: Iterable[Term], stops: Collection[Term] = ()) -> list[Term]:
+def upstream(results: Iterable[MatrixTerm], stops: Collection[MatrixTerm] = ()) -> list[MatrixTerm]:
     """The terms that the results are worked out from by cells, each after its arguments. Nothing is followed past a
     term that is no cell, or that is in `stops`."""
-    found: dict[Term, None] = {}
+    found: dict[MatrixTerm, None] = {}
     pending = [(term, False) for term in reversed(list(results))]
     while pending:
         term, ready = pending.pop()

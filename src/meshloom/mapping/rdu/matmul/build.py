@@ -13,7 +13,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.homes import memory_end
-from meshloom.mapping.rdu.matmul.line_buffers import Band
+from meshloom.mapping.rdu.matmul.line_buffers import LineBand
 from meshloom.mapping.rdu.matmul.loops import Nest, only
 from meshloom.mapping.rdu.matmul.stores import Piece, Source, Stores
 from meshloom.mapping.rdu.matmul.task import MatmulTask
@@ -34,7 +34,7 @@ class GemmBuilder:
         self._ports: dict[tuple[int, str], list[int]] = {}
         self._reads: list[Access] = []
         self._writes: list[Access] = []
-        self._bands: dict[int, Band] = {}
+        self._bands: dict[int, LineBand] = {}
         self._waits: list[Op] = []
         self._signals: list[Op] = []
 
@@ -147,10 +147,10 @@ class GemmBuilder:
             phase.program(stage, nest.around(nest.counters(operand), body))
         return channel
 
-    def _band(self, row: int) -> Band:
+    def _band(self, row: int) -> LineBand:
         top = row - row % (self.s.band_rows * self.s.a_streams * self.s.block_m)
         if top not in self._bands:
-            self._bands[top] = Band(self.problem, self.s, self.nest, self.phase, top)
+            self._bands[top] = LineBand(self.problem, self.s, self.nest, self.phase, top)
         return self._bands[top]
 
     def _collect(self, row: int, col: int) -> Source:

@@ -5,7 +5,7 @@ from math import ceil, floor
 
 from meshloom.cost.matmul.lines import reach
 from meshloom.cost.matmul.problem import MatmulProblem, line_pmus
-from meshloom.design.access import Access, Affine, Box, Gather, Pin, affine
+from meshloom.design.access import Access, Affine, Box, LineGather, Pin, affine
 from meshloom.design.design import Buffer
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Loop, Op, Signal, Wait
@@ -19,7 +19,7 @@ FILL = -1
 """The level of the stages that fill these buffers."""
 
 
-class Band:
+class LineBand:
     """The line buffers for one band of A's rows. Each tile moves them on by one block, and needs `slots` blocks."""
 
     def __init__(self, problem: MatmulProblem, s: GemmSchedule, nest: Nest, phase: PhaseBuilder, top: int) -> None:
@@ -63,7 +63,7 @@ class Band:
         tile = self.nest.number(self._tiles)
         first = affine(self._first, **self._batch(), **{counter: self._step * by for counter, by in tile.items()})
         return Access(
-            whole_slot(copy, affine(0, **self._pass_slots(), **tile)), pin, gather=Gather(box, first, self.slots)
+            whole_slot(copy, affine(0, **self._pass_slots(), **tile)), pin, gather=LineGather(box, first, self.slots)
         )
 
     def serve(self, stage: int, copy: Buffer, body: Sequence[Op]) -> None:

@@ -12,7 +12,7 @@ from meshloom.design.design import Buffer
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Op, Signal, Wait
 from meshloom.mapping.builder import PhaseBuilder
-from meshloom.mapping.rdu.held import Held, Reader
+from meshloom.mapping.rdu.held import HeldOperand, Reader
 from meshloom.mapping.rdu.homes import memory_end
 from meshloom.mapping.rdu.matmul.line_buffers import FILL
 from meshloom.mapping.rdu.matmul.loops import Nest
@@ -49,7 +49,7 @@ class Stores:
     def __init__(self, task: MatmulTask, schedule: GemmSchedule, nest: Nest, phase: PhaseBuilder) -> None:
         self.task, self.problem, self.s, self.nest, self.phase = task, task.problem, schedule, nest, phase
         self._held = {
-            name: Held(phase, name, task.problem.windows[name], words)
+            name: HeldOperand(phase, name, task.problem.windows[name], words)
             for name, words in task.problem.held.items()
             if schedule.holds
         }

@@ -11,7 +11,7 @@ from meshloom.ir.precision import AccPolicy
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.group import Group
 from meshloom.mapping.rdu.stream_cells import CellChain
-from meshloom.mapping.rdu.terms import Term, upstream
+from meshloom.mapping.rdu.terms import MatrixTerm, upstream
 from meshloom.target.capability import Capability, for_operation
 from meshloom.target.rdu import Rdu
 
@@ -21,8 +21,8 @@ class MatmulTask(NamedTuple):
 
     problem: MatmulProblem
     epilogue: CellChain
-    product: Term
-    extras: dict[Term, str]
+    product: MatrixTerm
+    extras: dict[MatrixTerm, str]
 
 
 def task_of(group: Group, target: Rdu, options: Options) -> MatmulTask:
@@ -66,7 +66,7 @@ def task_of(group: Group, target: Rdu, options: Options) -> MatmulTask:
     return MatmulTask(problem, chain, product, extras)
 
 
-def _layout(read: Term) -> Layout:
+def _layout(read: MatrixTerm) -> Layout:
     assert read.layout
     return read.layout
 

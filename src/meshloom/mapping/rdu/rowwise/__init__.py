@@ -13,7 +13,7 @@ from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.group import group_of
 from meshloom.mapping.rdu.layout import lay_out
 from meshloom.mapping.rdu.rowwise.build import RowBuilder
-from meshloom.mapping.rdu.rowwise.masks import Mask
+from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.plan import RowPlan
 from meshloom.mapping.rdu.rowwise.search import cost, ranked
 from meshloom.mapping.rdu.rowwise.steps import Steps
@@ -23,6 +23,8 @@ from meshloom.target.rdu import Rdu
 MAX_TRIES = 8
 NEAR_MISS = 60
 NARROWER = 0.9
+LONG_ROW = 2 * 16 * 4
+"""The bytes for each column of two fp32 blocks. Where those overflow a memory unit, narrow formats are tried."""
 _PINS = ("tile", "tile_k", "par", "lanes", "dataflow", "ordered_floats")
 
 
@@ -40,8 +42,10 @@ def map_rowwise(graph: Graph, target: Rdu, options: Options) -> Design:
     variants = [steps]
     if len((holding := Steps(steps.group, target, target.sram_bytes)).held) > len(steps.held):
         variants.append(holding)
-    if Mask(steps).shortened and (order := _rising_order(steps)):
+    if MaskedAxis(steps).shortened and (order := _rising_order(steps)):
         variants.append(Steps(group_of(graph, order), target))
+    if any(link.maker and LONG_ROW * link.user.width > target.pmu.kib * 1024 for link in steps.links):
+        variants += [Steps(each.group, target, narrow=True) for each in variants if each is not holding]
     return Design(FORMAT, graph, target, options, tensors, (_routed(variants, target, options),))
 
 

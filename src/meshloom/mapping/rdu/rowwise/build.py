@@ -16,9 +16,9 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.builder import PhaseBuilder
-from meshloom.mapping.rdu.held import Held, Reader
+from meshloom.mapping.rdu.held import HeldOperand, Reader
 from meshloom.mapping.rdu.rowwise.plan import RowPlan, Segment
-from meshloom.mapping.rdu.rowwise.steps import Link, Multiply, Sweep
+from meshloom.mapping.rdu.rowwise.steps import Link, RowProduct, RowSweep
 
 Team = tuple[int, int]
 """A squad, and a team's number in it."""
@@ -55,7 +55,7 @@ class RowBuilder:
         self._handovers: list[_Handover] = []
         self._work: dict[int, Callable[[Counters], list[Op]]] = {}
         self._per_batch: set[str] = set()
-        self._held: dict[Link, Held] = {}
+        self._held: dict[Link, HeldOperand] = {}
         self._places: dict[Team, int] = defaultdict(int)
 
     def build(self) -> Phase:
@@ -64,10 +64,12 @@ class RowBuilder:
             self.phase.region, level = region, 2 * step.level
             for link in self.steps.inputs(step):
                 if link in self.steps.held and link.term.layout:
-                    self._held[link] = Held(self.phase, self._names[link], link.term.layout, self.steps.held[link])
+                    self._held[link] = HeldOperand(
+                        self.phase, self._names[link], link.term.layout, self.steps.held[link]
+                    )
                 elif not link.maker:
                     self._load_rows(link)
-            if isinstance(step, Multiply):
+            if isinstance(step, RowProduct):
                 for squad in range(self.plan.squads):
                     self._multiply(step, squad, level)
                 schedules.append(self._schedule(step))
@@ -113,7 +115,7 @@ class RowBuilder:
     def _link_buffer(self, link: Link, team: Team) -> Buffer:
         plan, name = self.plan, f"{self._names[link]}.{team[0]}.{team[1]}"
         shape = (1, self.steps.held[link]) if link in self.steps.held else (plan.height, plan.stored_columns(link))
-        m, _, k = plan.multipliers[link.user].lanes if isinstance(link.user, Multiply) else (1, 1, 1)
+        m, _, k = plan.multipliers[link.user].lanes if isinstance(link.user, RowProduct) else (1, 1, 1)
         return self._buffer(name, link.precision, shape, plan.slots(link), (m, k))
 
     def _rows(self, buffer: Buffer, now: Counters, columns: int, start: int = 0) -> Box:
@@ -166,7 +168,7 @@ class RowBuilder:
 
             self._loader(buffers, boxes, 1)
 
-    def _feeds(self, step: Multiply, squad: int) -> list[Buffer]:
+    def _feeds(self, step: RowProduct, squad: int) -> list[Buffer]:
         """A buffer for each stream of the second factor, which stays for a whole batch."""
         plan, own = self.plan, self.plan.multipliers[step]
         window = self._window(f"factor{self.phase.region}", step.b)
@@ -188,11 +190,11 @@ class RowBuilder:
             self._loader(feeds[first : first + share], boxes, 2)
         return feeds
 
-    def _feed_box(self, step: Multiply, feed: Buffer, now: Counters) -> Box:
+    def _feed_box(self, step: RowProduct, feed: Buffer, now: Counters) -> Box:
         block = self.plan.multipliers[step].block(self.plan.width(step, now.segment))
         return Box(feed.name, (Affine(),) * 3, (1, self.plan.depth(step, now.segment), block), now.batch)
 
-    def _multiply(self, step: Multiply, squad: int, level: int) -> None:
+    def _multiply(self, step: RowProduct, squad: int, level: int) -> None:
         plan, phase, own = self.plan, self.phase, self.plan.multipliers[step]
         name, (link,) = f"multiply{phase.region}.{squad}", self.steps.inputs(step)
         teams, feeds = [(squad, team) for team in range(plan.teams)], self._feeds(step, squad)
@@ -220,7 +222,7 @@ class RowBuilder:
         self._readers |= dict.fromkeys((buffer.name for buffer in (*rows, *feeds)), stage)
         phase.program(stage, (), [unit for each in (*rows, *feeds, *(x[0] for x in drains)) for unit in each.units])
 
-    def _drains(self, step: Multiply, team: Team, pcus: list[int], stage: int) -> Iterator[tuple[Buffer, int, Pin]]:
+    def _drains(self, step: RowProduct, team: Team, pcus: list[int], stage: int) -> Iterator[tuple[Buffer, int, Pin]]:
         """Where a team's multipliers write: each buffer, a block's place in it, and its input."""
         plan, own = self.plan, self.plan.multipliers[step]
         outputs = [self._buffers[link, team] for link in self.steps.outputs(step)]
@@ -229,7 +231,7 @@ class RowBuilder:
             gather, name = ceil_div(len(pcus), collectors), f"sums{self.phase.region}.{team[0]}.{team[1]}"
             shape, slots = (plan.height, gather * own.streams * own.block(step.width)), plan.collector_slots(step)
             groups = [
-                [self._buffer(f"{name}.{at}", step.accumulator, shape, slots)] for at in range(0, len(pcus), gather)
+                [self._buffer(f"{name}.{at}", plan.sums(step), shape, slots)] for at in range(0, len(pcus), gather)
             ]
             self._funnel(step, [buffer for (buffer,) in groups], gather, outputs)
         self._handovers += [_Handover(stage, buffer.units[-1], [buffer]) for buffer in chain(*groups)]
@@ -238,7 +240,7 @@ class RowBuilder:
             pins = self._fill(self.phase.units[unit].name, unit, buffers)[1]
             yield from ((buffer, at % gather, pin) for buffer, pin in zip(buffers, pins, strict=True))
 
-    def _funnel(self, step: Multiply, collectors: list[Buffer], gather: int, outputs: list[Buffer]) -> None:
+    def _funnel(self, step: RowProduct, collectors: list[Buffer], gather: int, outputs: list[Buffer]) -> None:
         """Copies each collector in turn to its columns of the buffers that take the product."""
         plan, own = self.plan, self.plan.multipliers[step]
         units = [unit for buffer in (*collectors, *outputs) for unit in buffer.units]
@@ -253,7 +255,7 @@ class RowBuilder:
                     map(Access, (self._rows(each, now, columns, at * gather * block) for each in outputs), pins)
                 )
                 moves.append(
-                    Move((Access(self._rows(collector, now, columns), root),), writes, plan.lanes(step.accumulator))
+                    Move((Access(self._rows(collector, now, columns), root),), writes, plan.lanes(plan.sums(step)))
                 )
             return moves
 
@@ -261,7 +263,7 @@ class RowBuilder:
         self._readers |= dict.fromkeys((each.name for each in collectors), stage)
         self._handovers += [_Handover(stage, collectors[0].units[-1], [buffer]) for buffer in outputs]
 
-    def _sweep(self, sweep: Sweep, team: Team, level: int) -> None:
+    def _sweep(self, sweep: RowSweep, team: Team, level: int) -> None:
         plan, phase, cells = self.plan, self.phase, self.steps.chains[sweep]
         name = f"sweep{phase.region}.{team[0]}.{team[1]}"
         inputs, outputs = (
@@ -327,11 +329,11 @@ class RowBuilder:
                 first[stage].append(Loop(b, self.plan.batches, (*waits[stage, True], *body, *signals[stage, True])))
             phase.program(stage, first[stage])
 
-    def _dataflow(self, step: Multiply) -> Dataflow:
+    def _dataflow(self, step: RowProduct) -> Dataflow:
         own = self.plan.multipliers[step]
         return Dataflow.Reduction if own.lanes[0] * own.lanes[1] * own.streams == 1 else Dataflow.OutputStationary
 
-    def _schedule(self, step: Multiply) -> GemmSchedule:
+    def _schedule(self, step: RowProduct) -> GemmSchedule:
         plan, own, (link,) = self.plan, self.plan.multipliers[step], self.steps.inputs(step)
         return GemmSchedule(
             self._dataflow(step),
@@ -357,5 +359,5 @@ class RowBuilder:
             gather_rows=1,
             gather_cols=ceil_div(own.pcus, plan.collectors(step) or 1),
             funnels=int(plan.collectors(step) > 0),
-            move_lanes=plan.lanes(step.accumulator),
+            move_lanes=plan.lanes(plan.sums(step)),
         )

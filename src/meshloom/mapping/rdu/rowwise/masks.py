@@ -9,8 +9,8 @@ from meshloom.ir.addresses import addresses
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import Layout
 from meshloom.ir.ops import IDENTITIES, OPS
-from meshloom.mapping.rdu.rowwise.steps import Multiply, RowStep, Steps, Sweep
-from meshloom.mapping.rdu.terms import Term, upstream
+from meshloom.mapping.rdu.rowwise.steps import RowProduct, RowStep, RowSweep, Steps
+from meshloom.mapping.rdu.terms import MatrixTerm, upstream
 
 MAX_SIDE = 2**22
 LOWEST = -1e30
@@ -20,14 +20,14 @@ Bounds = tuple[float, float]
 _ANY: Bounds = (-math.inf, math.inf)
 
 
-class Mask:
+class MaskedAxis:
     """The axis along which the group's last product sums. `shortened` are the steps whose columns lie along it, and
     `summing` the products that sum over it. Neither has any if the axis cannot be cut short."""
 
     def __init__(self, steps: Steps) -> None:
         self.shortened: set[RowStep] = set()
-        self.summing: set[Multiply] = set()
-        self._idle: dict[Term, float] = {}
+        self.summing: set[RowProduct] = set()
+        self._idle: dict[MatrixTerm, float] = {}
         self.length = steps.multiplies[-1].depth
         pending = [steps.inputs(steps.multiplies[-1])[0].maker]
         while pending:
@@ -39,17 +39,19 @@ class Mask:
                         self._idle[link.term.args[0]] = _merged(
                             self._idle, link.term.args[0], IDENTITIES[link.term.combiner]
                         )
-                    elif isinstance(link.user, Multiply):
+                    elif isinstance(link.user, RowProduct):
                         self._idle[link.term] = _merged(self._idle, link.term, 0)
                         self.summing.add(link.user)
                     else:
                         pending.append(link.user)
-                if isinstance(step, Sweep):
+                if isinstance(step, RowSweep):
                     pending += [link.maker for link in steps.inputs(step) if link.term.op != "fold"]
         self._terms = upstream(self._idle)
-        stores = any(isinstance(step, Sweep) and step.stores for step in self.shortened)
+        stores = any(isinstance(step, RowSweep) and step.stores for step in self.shortened)
         # The report's lower bound leaves out only the work that `visible_shares` knows to be masked.
-        masked = steps.group.masked_products >= sum(isinstance(x, Multiply) for x in self.shortened) + len(self.summing)
+        masked = steps.group.masked_products >= sum(isinstance(x, RowProduct) for x in self.shortened) + len(
+            self.summing
+        )
         if stores or not masked or max(steps.batch, steps.rows, self.length) > MAX_SIDE:
             self.shortened, self.summing = set(), set()
         self.needed = cache(self._needed)
@@ -61,7 +63,7 @@ class Mask:
         return bisect_left(range(self.length), True, 1, key=lambda column: self._is_idle(slice(first, stop), column))
 
     def _is_idle(self, rows: slice, column: int) -> bool:
-        known: dict[Term, Bounds] = {}
+        known: dict[MatrixTerm, Bounds] = {}
         for term in self._terms:
             if term.op == "position" and term.layout:
                 parts = [
@@ -77,7 +79,7 @@ class Mask:
         return all(known[term] == (value, value) for term, value in self._idle.items())
 
 
-def _merged(idle: dict[Term, float], term: Term, value: float) -> float:
+def _merged(idle: dict[MatrixTerm, float], term: MatrixTerm, value: float) -> float:
     """No value is idle for two uses that ask for different ones."""
     return value if idle.get(term, value) == value else math.nan
 

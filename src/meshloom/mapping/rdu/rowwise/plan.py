@@ -9,8 +9,8 @@ from meshloom.ir.addresses import inner_axis
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
-from meshloom.mapping.rdu.rowwise.masks import Mask
-from meshloom.mapping.rdu.rowwise.steps import Link, Multiply, RowStep, Steps, Sweep
+from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
+from meshloom.mapping.rdu.rowwise.steps import Link, RowProduct, RowStep, RowSweep, Steps
 
 
 class Multipliers(NamedTuple):
@@ -45,11 +45,11 @@ class RowPlan:
     each of which fetches as much of the second factors as it needs."""
 
     steps: Steps
-    mask: Mask
+    mask: MaskedAxis
     height: int
     teams: int
     squads: int
-    multipliers: dict[Multiply, Multipliers]
+    multipliers: dict[RowProduct, Multipliers]
     cuts: int = 1
 
     @property
@@ -73,18 +73,18 @@ class RowPlan:
     def width(self, step: RowStep, segment: Segment | None = None) -> int:
         return segment.columns if segment and step in self.mask.shortened else step.width
 
-    def depth(self, step: Multiply, segment: Segment | None = None) -> int:
+    def depth(self, step: RowProduct, segment: Segment | None = None) -> int:
         return segment.columns if segment and step in self.mask.summing else step.depth
 
     def columns(self, link: Link, segment: Segment | None = None) -> int:
         """What the user reads of each row."""
         if link.term.op == "fold":
             return 1
-        return self.depth(link.user, segment) if isinstance(link.user, Multiply) else self.width(link.user, segment)
+        return self.depth(link.user, segment) if isinstance(link.user, RowProduct) else self.width(link.user, segment)
 
     def stored_columns(self, link: Link) -> int:
         """A product writes whole blocks."""
-        if not isinstance(link.maker, Multiply):
+        if not isinstance(link.maker, RowProduct):
             return self.columns(link)
         own = self.multipliers[link.maker]
         return own.block(link.maker.width) * own.pcus * own.streams
@@ -100,21 +100,25 @@ class RowPlan:
         size = self.height * self.stored_columns(link) * link.precision.bytes
         return self._fitted(size, least, least + 2 + trip // period)
 
-    def feed_slots(self, step: Multiply) -> tuple[int, int]:
+    def feed_slots(self, step: RowProduct) -> tuple[int, int]:
         """The same for one stream of a second factor."""
         size = step.depth * self.multipliers[step].block(step.width) * self.precision(step.b).bytes
         return self._fitted(size, 1, min(3, self.batches * len(self.segments)))
 
-    def collectors(self, step: Multiply) -> int:
+    def sums(self, step: RowProduct) -> Precision:
+        """The format that a product's results are kept in."""
+        return self.steps.outputs(step)[0].precision
+
+    def collectors(self, step: RowProduct) -> int:
         """None where the buffers that take the results have an input for each multiplier."""
         count, ports = self.multipliers[step].pcus, self.steps.target.pmu.vector_in
         chained = any(self.slots(link)[1] > 1 for link in self.steps.outputs(step))
         return 0 if count + chained <= ports else ceil_div(count, ports - chained)
 
-    def collector_slots(self, step: Multiply) -> tuple[int, int]:
+    def collector_slots(self, step: RowProduct) -> tuple[int, int]:
         own = self.multipliers[step]
         columns = ceil_div(own.pcus, self.collectors(step)) * own.streams * own.block(step.width)
-        return self._fitted(self.height * columns * step.accumulator.bytes, 2, 3)
+        return self._fitted(self.height * columns * self.sums(step).bytes, 2, 3)
 
     def _fitted(self, size: float, least: int, most: int) -> tuple[int, int]:
         target = self.steps.target
@@ -128,7 +132,7 @@ class RowPlan:
         target = self.steps.target
         return min(min(target.lanes(each), target.bank_words(each)) for each in formats)
 
-    def sweep_lanes(self, sweep: Sweep) -> int:
+    def sweep_lanes(self, sweep: RowSweep) -> int:
         chain, links = self.steps.chains[sweep], (*self.steps.inputs(sweep), *self.steps.outputs(sweep))
         cells = [Precision(f"int{chain.width}")] * bool(chain.cells)
         return self.lanes(*(link.precision for link in links), *map(self.precision, sweep.stores), *cells)
@@ -167,20 +171,20 @@ class RowPlan:
 
     def _cycles(self, step: RowStep, segment: Segment) -> int:
         target, width = self.steps.target, self.width(step, segment)
-        if isinstance(step, Sweep):
+        if isinstance(step, RowSweep):
             chain = self.steps.chains[step]
             return sweep_cycles(self.height, width, self.sweep_lanes(step), chain.interval, chain.fold_latency)
         own = self.multipliers[step]
         busy = own.cycles(self.height, width, self.depth(step, segment), target.lanes(step.accumulator))
-        return max(busy, ceil_div(self.height * width, self.lanes(step.accumulator)))
+        return max(busy, ceil_div(self.height * width, self.lanes(self.sums(step))))
 
     def total(self, cycles: list[int]) -> int:
         return self.batches * sum(each * segment.tiles for each, segment in zip(cycles, self.segments, strict=True))
 
     @cached_property
-    def loads(self) -> dict[Link | Multiply, tuple[float, float]]:
+    def loads(self) -> dict[Link | RowProduct, tuple[float, float]]:
         """For each loaded operand, one stream's cycles for what a squad needs first, and for all that it needs."""
-        found: dict[Link | Multiply, tuple[float, float]] = {}
+        found: dict[Link | RowProduct, tuple[float, float]] = {}
         for link in self.steps.links:
             if not link.maker and link not in self.steps.held:
                 lanes, rows = self.lanes(link.precision), min(self.steps.rows, self.height * self.teams)
@@ -199,7 +203,7 @@ class RowPlan:
         return (self.steps.target.ag.count - len(self.steps.held)) // self.squads - stores
 
     @cached_property
-    def loaders(self) -> dict[Link | Multiply, int]:
+    def loaders(self) -> dict[Link | RowProduct, int]:
         """A squad's address generators for each operand. Each further one goes to the operand that takes longest,
         until they fill the DRAM or keep well ahead of the steps."""
         target, loads = self.steps.target, self.loads
@@ -218,10 +222,10 @@ class RowPlan:
             counts[max(slow, key=slow.__getitem__)] += 1
         return {key: ceil_div(self._streams(key), ceil_div(self._streams(key), count)) for key, count in counts.items()}
 
-    def _streams(self, key: Link | Multiply) -> int:
-        return self.multipliers[key].pcus * self.multipliers[key].streams if isinstance(key, Multiply) else self.teams
+    def _streams(self, key: Link | RowProduct) -> int:
+        return self.multipliers[key].pcus * self.multipliers[key].streams if isinstance(key, RowProduct) else self.teams
 
-    def _most_loaders(self, key: Link | Multiply) -> int:
+    def _most_loaders(self, key: Link | RowProduct) -> int:
         """A loader's box is at least a burst wide."""
         if isinstance(key, Link) or inner_axis(key.b, (1, *key.b.shape[1:])) == 1:
             return self._streams(key)
@@ -232,7 +236,9 @@ class RowPlan:
         """Whether one loader serves all the squads: the operand is the same in every batch, and its sweep has another
         that tells the batches apart."""
         others = self.steps.inputs(link.user)
-        return isinstance(link.user, Sweep) and _is_same_in_batches(link) and not all(map(_is_same_in_batches, others))
+        return (
+            isinstance(link.user, RowSweep) and _is_same_in_batches(link) and not all(map(_is_same_in_batches, others))
+        )
 
 
 def _is_same_in_batches(link: Link) -> bool:

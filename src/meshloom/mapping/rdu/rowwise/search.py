@@ -6,9 +6,9 @@ from itertools import product
 
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
-from meshloom.mapping.rdu.rowwise.masks import Mask
+from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.plan import Multipliers, RowPlan
-from meshloom.mapping.rdu.rowwise.steps import Multiply, Steps
+from meshloom.mapping.rdu.rowwise.steps import RowProduct, Steps
 from meshloom.mapping.rdu.rowwise.timing import rough_cycles
 
 HEIGHTS = (1, 2, 4, 8, 16, 32)
@@ -22,7 +22,7 @@ UNIT_WEIGHT = 0.03
 
 def ranked(steps: Steps, pcus: int, pmus: int) -> list[RowPlan]:
     """The plans that fit so many units, the best first."""
-    mask, promising = Mask(steps), []
+    mask, promising = MaskedAxis(steps), []
     for team in _teams(steps, mask):
         period = max(cycles[0] for cycles in team.tile_cycles.values())
         for plan in _copies(team, pcus, pmus):
@@ -43,7 +43,7 @@ def _weight(plan: RowPlan) -> float:
     return 1 + UNIT_WEIGHT * (plan.team_pcus + streams) * plan.teams * plan.squads / (2 * plan.steps.target.pcus)
 
 
-def _teams(steps: Steps, mask: Mask) -> Iterator[RowPlan]:
+def _teams(steps: Steps, mask: MaskedAxis) -> Iterator[RowPlan]:
     """For each height, and each time that a product could take for it, the fewest multipliers that keep up."""
     for height in (each for each in HEIGHTS if each < 2 * steps.rows):
         choices = {step: _choices(steps, step, height) for step in steps.multiplies}
@@ -57,7 +57,7 @@ def _teams(steps: Steps, mask: Mask) -> Iterator[RowPlan]:
                     yield team
 
 
-def _choices(steps: Steps, step: Multiply, height: int) -> dict[int, Multipliers]:
+def _choices(steps: Steps, step: RowProduct, height: int) -> dict[int, Multipliers]:
     """By their cycles for a tile, each faster and larger than the one before."""
     target, found = steps.target, dict[int, Multipliers]()
     vector, kinds = target.lanes(step.accumulator), list(_kinds(steps, step, height))
@@ -71,7 +71,7 @@ def _choices(steps: Steps, step: Multiply, height: int) -> dict[int, Multipliers
     return found
 
 
-def _kinds(steps: Steps, step: Multiply, height: int) -> Iterator[tuple[tuple[int, int, int], int]]:
+def _kinds(steps: Steps, step: RowProduct, height: int) -> Iterator[tuple[tuple[int, int, int], int]]:
     """Each way to use one compute unit with one stream of rows."""
     target, pcu = steps.target, steps.target.pcu
     formats = steps.inputs(step)[0].precision, steps.tensors[step.b.tensor].precision

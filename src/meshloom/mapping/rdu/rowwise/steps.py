@@ -11,7 +11,7 @@ from meshloom.ir.ops import OPS
 from meshloom.ir.precision import AccPolicy, Precision
 from meshloom.mapping.rdu.group import Group
 from meshloom.mapping.rdu.stream_cells import CellChain
-from meshloom.mapping.rdu.terms import Term, upstream
+from meshloom.mapping.rdu.terms import MatrixTerm, upstream
 from meshloom.target.capability import Capability, for_operation
 from meshloom.target.rdu import Rdu
 
@@ -19,10 +19,10 @@ SMALL_BYTES = 2**14
 
 
 @dataclass(eq=False)
-class Multiply:
+class RowProduct:
     """A block of rows, `depth` long, times the whole of the stored matrix `b`, which is `width` wide."""
 
-    term: Term
+    term: MatrixTerm
     b: Layout
     depth: int
     width: int
@@ -31,21 +31,21 @@ class Multiply:
 
 
 @dataclass(eq=False)
-class Sweep:
+class RowSweep:
     """One pass along rows that are `width` long. It makes what later steps take from it, and its `stores`."""
 
     width: int
-    stores: dict[Layout, Term] = field(default_factory=dict)
+    stores: dict[Layout, MatrixTerm] = field(default_factory=dict)
     level: int = 0
 
 
-RowStep = Multiply | Sweep
+RowStep = RowProduct | RowSweep
 
 
 class Link(NamedTuple):
     """A buffer that takes `term` to `user`, from its `maker` or, with none, from its tensor."""
 
-    term: Term
+    term: MatrixTerm
     maker: RowStep | None
     user: RowStep
     precision: Precision
@@ -53,24 +53,27 @@ class Link(NamedTuple):
 
 class Steps:
     """`steps` are in order, and each is a level after those that feed it. `held` has the words of each small operand
-    that stays on the chip whole, which is of `most_held` bytes at most."""
+    that stays on the chip whole, which is of `most_held` bytes at most. Values between the steps have 32 bits or, if
+    `narrow`, the format of the tensor that the group gives them."""
 
-    def __init__(self, group: Group, target: Rdu, most_held: int = SMALL_BYTES) -> None:
-        self.group, self.target = group, target
+    def __init__(self, group: Group, target: Rdu, most_held: int = SMALL_BYTES, narrow: bool = False) -> None:
+        self.group, self.target, self.narrow = group, target, narrow
         self.tensors = {tensor.name: tensor for tensor in group.tensors}
         self.batch, self.rows, _ = next(iter(group.results)).shape
         self.links: list[Link] = []
-        self._sweeps: dict[tuple[int, int], Sweep] = {}
-        self._wanted: dict[Sweep, list[Term]] = {}
-        self._makers: dict[Term, RowStep] = {}
+        self._sweeps: dict[tuple[int, int], RowSweep] = {}
+        self._wanted: dict[RowSweep, list[MatrixTerm]] = {}
+        self._makers: dict[MatrixTerm, RowStep] = {}
         self._rank = cache(self._ranked)
         for layout, term in group.results.items():
             self._want(term, layout.shape[2]).stores[layout] = term
         sweeps = [self._sweeps[key] for key in sorted(self._sweeps)]
-        made: dict[Term, Sweep] = {}
+        made: dict[MatrixTerm, RowSweep] = {}
         for sweep in sweeps:
             self._link_inputs(sweep, made)
-        self.steps = self._levelled([*(each for each in self._makers.values() if isinstance(each, Multiply)), *sweeps])
+        self.steps = self._levelled(
+            [*(each for each in self._makers.values() if isinstance(each, RowProduct)), *sweeps]
+        )
         self.chains = {sweep: self._chain(sweep) for sweep in sweeps}
         small = {link: held_words(link.term.layout) for link in self.links if link.term.layout and link.user in sweeps}
         self.held = {
@@ -81,8 +84,8 @@ class Steps:
         self._check()
 
     @property
-    def multiplies(self) -> list[Multiply]:
-        return [step for step in self.steps if isinstance(step, Multiply)]
+    def multiplies(self) -> list[RowProduct]:
+        return [step for step in self.steps if isinstance(step, RowProduct)]
 
     def inputs(self, step: RowStep) -> list[Link]:
         return [link for link in self.links if link.user is step]
@@ -93,14 +96,14 @@ class Steps:
     def refusal(self, why: str) -> Refused:
         return Refused(f"rows cannot stream through them, as {why}", ["Fusion(rows)"])
 
-    def _ranked(self, term: Term) -> int:
+    def _ranked(self, term: MatrixTerm) -> int:
         """How many products and folds must finish, one after another, before the term is known."""
         ends = [each for each in upstream([term]) if each.op in ("product", "fold")]
         return max((1 + self._rank(each.args[0]) for each in ends), default=0)
 
-    def _want(self, term: Term, width: int, through: Term | None = None) -> Sweep:
+    def _want(self, term: MatrixTerm, width: int, through: MatrixTerm | None = None) -> RowSweep:
         """The sweep that makes `term`, and then the fold `through` if there is one."""
-        sweep = self._sweeps.setdefault((self._rank(term), width), Sweep(width))
+        sweep = self._sweeps.setdefault((self._rank(term), width), RowSweep(width))
         self._wanted.setdefault(sweep, []).append(term)
         if through:
             self._makers[through] = sweep
@@ -111,18 +114,18 @@ class Steps:
                 self._multiply(each)
         return sweep
 
-    def _multiply(self, term: Term) -> None:
+    def _multiply(self, term: MatrixTerm) -> None:
         a, b = term.args
         if b.op != "read" or not b.layout or not term.precision or not term.factor:
             raise self.refusal("a product's second factor is made in the group")
         accumulator = AccPolicy.for_result(term.precision).interm_precision
-        step = self._makers[term] = Multiply(term, b.layout, term.depth, b.layout.shape[2], accumulator)
+        step = self._makers[term] = RowProduct(term, b.layout, term.depth, b.layout.shape[2], accumulator)
         self.links.append(Link(a, None if a.op == "read" else self._want(a, term.depth), step, term.factor))
 
-    def _link_inputs(self, sweep: Sweep, made: dict[Term, Sweep]) -> None:
+    def _link_inputs(self, sweep: RowSweep, made: dict[MatrixTerm, RowSweep]) -> None:
         """What an earlier sweep has made from streamed values is passed on. The rest is cheaper to make again."""
         earlier = {term for term, maker in made.items() if maker.width == sweep.width}
-        streamed = set[Term]()
+        streamed = set[MatrixTerm]()
         for term in upstream(self._wanted[sweep], earlier):
             if term.is_cell and term not in earlier:
                 if streamed.intersection(term.args):
@@ -135,9 +138,12 @@ class Steps:
         if not streamed:
             raise self.refusal("a step has no operand that moves along its rows")
 
-    def _format(self, term: Term) -> Precision:
+    def _format(self, term: MatrixTerm) -> Precision:
         if term.op == "read" and term.layout:
             return self.tensors[term.layout.tensor].precision
+        own = list(self.group.formats.get(term, set()))
+        if self.narrow and len(own) == 1 and own[0].is_float and term.op != "fold":
+            return own[0]
         if term.op == "product" and term.precision:
             return AccPolicy.for_result(term.precision).interm_precision
         if term.op == "fold" or OPS[term.op].gives == "float":
@@ -150,10 +156,12 @@ class Steps:
                 link.user.level = max(link.user.level, 1 + (link.maker.level if link.maker else 0))
         return sorted(steps, key=lambda step: step.level)
 
-    def _chain(self, sweep: Sweep) -> CellChain:
+    def _chain(self, sweep: RowSweep) -> CellChain:
         """Its results are the sweep's links in order, and then its stores."""
         outputs = [link.term for link in self.outputs(sweep)]
-        folds = {each: Term("accumulate", each.args, combiner=each.combiner) for each in outputs if each.op == "fold"}
+        folds = {
+            each: MatrixTerm("accumulate", each.args, combiner=each.combiner) for each in outputs if each.op == "fold"
+        }
         results = [*(folds.get(term, term) for term in outputs), *sweep.stores.values()]
         stops = [link.term for link in self.inputs(sweep)]
         return CellChain(self.group.name, results, self.target, self.group.wide, stops)

@@ -8,7 +8,7 @@ from meshloom.cost.regions import RegionTime, crowding, makespan, through_buffer
 from meshloom.ir.addresses import inner_axis
 from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.rdu.rowwise.plan import RowPlan
-from meshloom.mapping.rdu.rowwise.steps import Link, Multiply, RowStep
+from meshloom.mapping.rdu.rowwise.steps import Link, RowProduct, RowStep
 
 HOPS = 8
 """What a net within a team is taken to cost."""
@@ -28,7 +28,7 @@ def rough_cycles(plan: RowPlan) -> float:
     return makespan(_regions(plan, [_load(plan, key) for key in plan.loads]))
 
 
-def _load(plan: RowPlan, key: Link | Multiply) -> _Load:
+def _load(plan: RowPlan, key: Link | RowProduct) -> _Load:
     loaders, (first, total) = plan.loaders[key], plan.loads[key]
     if isinstance(key, Link):
         return _Load(
@@ -57,7 +57,7 @@ def _regions(plan: RowPlan, loads: list[_Load]) -> Iterator[RegionTime]:
         first = max((load.first for load in own), default=0)
         first = max(first, share * sum(min(first, load.first) * load.streams for load in loads))
         paces: list[float] = [plan.total(times[step]), *(load.total - load.first for load in own)]
-        if isinstance(step, Multiply) and plan.feed_slots(step)[0] == 1:
+        if isinstance(step, RowProduct) and plan.feed_slots(step)[0] == 1:
             paces[0] += sum(load.total - load.first for load in own if load.kept)
         if step is steps.steps[0]:
             paces += [dram - first, busiest + crowding(busiest, steady, bursts)]
@@ -65,8 +65,8 @@ def _regions(plan: RowPlan, loads: list[_Load]) -> Iterator[RegionTime]:
             if link.maker:
                 paces.append(through_buffer(times[link.maker], times[step], tiles, latency, plan.slots(link)[0]))
         delay = latency
-        if isinstance(step, Multiply) and plan.collectors(step):
-            delay += latency + ceil(plan.height * step.width / plan.lanes(step.accumulator))
+        if isinstance(step, RowProduct) and plan.collectors(step):
+            delay += latency + ceil(plan.height * step.width / plan.lanes(plan.sums(step)))
         fills = [words / plan.lanes(link.precision) for link, words in steps.held.items() if link.user is step]
         ready = max([first, *fills]) + target.dram.read_latency
         yield RegionTime(step.level, times[step][0], max(paces), times[step][-1], delay, ready)
