@@ -10,7 +10,7 @@ from meshloom.target.rdu import Rdu
 from meshloom.transform.lowering import Form
 from meshloom.transform.nests import rows_and_columns
 
-CHUNKS = 1024, 16384
+CHUNKS = 2048, 16384
 """The fewest and the most points in one chunk of a split reduction: it pays for a tile, and fits in one."""
 FEW_ROWS = 0.25
 """A reduction is worth splitting if it has fewer rows than this share of the compute units."""
@@ -41,7 +41,7 @@ def _chunk(group: Graph, target: Rdu) -> int:
         return 0
     rows, columns = rows_and_columns(reductions[0])
     least, most = CHUNKS
-    long = columns > target.pcu.lanes * target.reconfigure_cycles / 2 and columns >= 2 * least
+    long = columns > target.pcu.lanes * target.reconfigure_cycles / 2 and columns > least
     if not long or (rows >= FEW_ROWS * target.pcus and columns <= most):
         return 0
-    return min(most, max(least, 2 * prod(reductions[0].sizes) // target.pcus))
+    return min(most, max(least, prod(reductions[0].sizes) // (2 * target.ag.count)))

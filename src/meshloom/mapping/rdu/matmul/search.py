@@ -28,6 +28,10 @@ DRAM_WEIGHT = 0.1
 EASY_STRAIN, DETOUR_CYCLES = 1.5, 12
 """A grid whose strain, for the chip's PCUs and links, is beyond easy has longer routes and is slow to route."""
 
+LARGE_MESH, EASY_SPLIT_STRAIN, SPLIT_CYCLES = 512, 0.5, 125
+"""Among so many PCUs, a crowded grid that also splits K seldom routes, and each try takes a second. It must promise so
+many cycles for each unit of strain beyond easy."""
+
 FINALISTS = 700
 """Schedules of each dataflow that the whole model ranks."""
 
@@ -119,8 +123,11 @@ class Search:
             table = table[np.argsort(promise, kind="stable")[:FINALISTS]]
             model = Model(problem, schedules(dataflow, table))
         units, tiling = model.units, model.tiling
-        crowding = np.maximum(0, strain(table) / (problem.target.pcus * problem.target.links.vector**2) - EASY_STRAIN)
-        cost = model.cycles + self._dram_weight * model.dram_cycles + DETOUR_CYCLES * np.minimum(crowding, 2)
+        load = strain(table) / (problem.target.pcus * problem.target.links.vector**2)
+        detours = DETOUR_CYCLES * np.clip(load - EASY_STRAIN, 0, 2)
+        if problem.target.pcus > LARGE_MESH:
+            detours = detours + (table.groups > 1) * SPLIT_CYCLES * np.clip(load - EASY_SPLIT_STRAIN, 0, 2)
+        cost = model.cycles + self._dram_weight * model.dram_cycles + detours
         keys = (cost, np.rint(model.dram_bytes), units.pcus + units.pmus + units.ags, tiling.tiles * tiling.chunks)
         near = np.flatnonzero(cost <= cost.min() * (1 + TIE))
         frugal = near[np.lexsort([np.broadcast_to(key, len(table))[near] for key in (keys[0], *keys[:0:-1])])[0]]
