@@ -36,7 +36,7 @@ def fuse(
     `by_operator`, a group is one operator and its element-wise epilogue."""
     callees = Callees(graph)
     groups = Grouping(graph, callees, declines, ordered, by_operator).groups()
-    if joins and not by_operator:
+    if joins and not by_operator and not graph.independent:
         groups = pipelines(groups, callees, joins)
     calls = tuple(group.call for group in groups)
     used = {name for call in calls for name in (*call.sources, *call.destinations)}
