@@ -36,30 +36,34 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
 
 
 def _check_group(old: Graph, new: Graph, ordered: bool, findings: Findings) -> None:
+    """Tensors that the old group computes alike have one of their names as their value number."""
     theirs, ours = tensors_of(old), tensors_of(new)
     outside = [{name: each for name, each in side.items() if each.role != "temporary"} for side in (theirs, ours)]
     require(outside[0] == outside[1] and old.scalars == new.scalars, "an argument changes")
-    same, forms = {name: name for name in theirs}, []
+    numbers, made = {name: name for name in theirs}, list[tuple[Operation, object]]()
     for operation in _assigned_once(old):
-        forms.append((operation, canonical(operation, same, ordered)))
-    names, stored = {name: name for name, each in theirs.items() if each.role == "input"}, set()
+        name, form = operation.result.tensor, canonical(operation, numbers | {operation.result.tensor: ""}, ordered)
+        equal = (each.result.tensor for each, other in made if other == form)
+        alike = (other for other in equal if replace(theirs[other], name=name, role=theirs[name].role) == theirs[name])
+        numbers[name] = numbers[next(alike, name)]
+        made.append((operation, form))
+    names = {name: name for name, each in theirs.items() if each.role == "input"}
     for operation in _joined(_assigned_once(new), ours, ordered, findings):
         name, tensor = operation.result.tensor, ours[operation.result.tensor]
         require(names.keys() >= set(operation.sources), f"{name} is made from a tensor that has no value")
-        twins = (
-            each
-            for each, form in forms
-            if each.result.tensor == name or tensor.role == "temporary"
-            if canonical(operation, names | {name: each.result.tensor}, ordered) == form
-        )
-        if (twin := next(twins, None)) is None:
-            raise Refuted(f"{name} is no value of the group")
-        was = theirs[names.setdefault(name, twin.result.tensor)]
+        form = canonical(operation, names | {name: ""}, ordered)
+        twins = [
+            each for each, other in made if other == form and (each.result.tensor == name or name not in outside[0])
+        ]
+        require(twins, f"{name} is no value of the group")
+        twin = next((each for each in twins if each.result.tensor == name), twins[0])
+        was, names[name] = theirs[twin.result.tensor], numbers[twin.result.tensor]
         wider = not is_cast(twin, theirs) and holds(tensor, was)
         require(tensor.size == was.size and (tensor.precision == was.precision or wider), f"{name} has another format")
-        stored.add(name)
         findings.steps += 1
-    require(all(op.result.tensor in stored for op, _ in forms if op.result.tensor in outside[0]), "a result is lost")
+    require(
+        all(each.result.tensor in names for each, _ in made if each.result.tensor in outside[0]), "a result is lost"
+    )
 
 
 def holds(ours: Tensor, theirs: Tensor) -> bool:
