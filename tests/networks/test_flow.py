@@ -149,7 +149,7 @@ def test_map_itself_checks_the_handovers(chain, monkeypatch):
 
 def test_an_activation_that_does_not_pay_goes_back_to_dram(chain, monkeypatch):
     """The roofline is made to promise a gain on a chip whose DRAM is far faster than a memory unit's port."""
-    monkeypatch.setattr(residency._Roofline, "cycles", lambda _, on_chip: -len(on_chip))
+    monkeypatch.setattr(residency.GroupRoofline, "cycles", lambda _, on_chip=(): -len(on_chip))
     result = meshloom.compile(chain[0], set={"dram.gbps": 2000})
     assert not any("on_chip" in row.details for row in result.rows)
 

@@ -14,6 +14,7 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import family
 from meshloom.pipeline.graphs.forms import Variant, variants
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
+from meshloom.pipeline.graphs.residency import joining_may_pay, resident
 from meshloom.pipeline.graphs.tiers import dram_tiers
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
@@ -132,6 +133,8 @@ class _GraphMapper:
         """The groups are mapped apart only if a roofline does not show that they would be slower."""
         if reason := self.chip.joins(together):
             return reason
+        if isinstance(self.target, Rdu) and not joining_may_pay(together, apart, self.target):
+            return "their roofline is no better in one phase"
         first, *others = (self._alone(variants(group, self.target)[0]) for group in (together, *apart))
         if refusal := self.mapper.refusal(first):
             return refusal.message
@@ -179,8 +182,6 @@ class _GraphMapper:
     def _resident(self, graph: Graph, groups: list[Call], plain: list[PartRequest]) -> list[PartRequest]:
         if not isinstance(self.target, Rdu) or graph.independent:
             return plain
-        from meshloom.pipeline.graphs.residency import resident
-
         return resident(graph, groups, plain, self.target, self.mapper, choose=not self.options.no_fuse)
 
 

@@ -6,15 +6,14 @@ and the calls in between are kept off them. A roofline chooses what to try, and 
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from math import ceil, inf, prod
+from math import ceil, inf
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.cost.graph_bound import distinct_elements, lower_bound
+from meshloom.cost.group_roofline import GroupRoofline
 from meshloom.errors import exhausted
-from meshloom.ir.function import Function
-from meshloom.ir.gemm import Gemm
+from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.mapping.rdu.homes import central_memories
 from meshloom.pipeline.graphs.parts import PartMapper, PartRequest
@@ -23,8 +22,8 @@ from meshloom.target.rdu import Rdu
 
 SRAM_SHARE = 0.5
 """The most of the chip's memory units that hold activations at one time."""
-TAKE_HOMES = (Gemm, Graph, Function)
-"""The callees that can read and write a tensor in memory units."""
+JOIN_GAIN = 1.03
+"""What joining groups must promise, over keeping their tensors in homes, to be worth a design."""
 
 
 class Home(NamedTuple):
@@ -54,13 +53,34 @@ def resident(
             asked.append(home._replace(sites=sites or tuple(free[: home.units])))
             free = [site for site in free if site not in asked[-1].sites]
         elif choose and not tier and roles[home.tensor] == "temporary" and len(home.operands) > 1:
-            candidates += [home] * all(isinstance(plain[at].call.callee, TAKE_HOMES) for at in home.operands)
+            candidates += [home] * all(_takes_homes(plain[at].call) for at in home.operands)
     plain, free = _keeping(plain, asked), free[: max(0, len(free) - int((1 - SRAM_SHARE) * target.pmus))]
     callees = {id(call.callee): call.callee for call in groups if isinstance(call.callee, Graph)}
-    known = {key: _Roofline(group, target) for key, group in callees.items()} if candidates else {}
+    known = {key: GroupRoofline(group, target) for key, group in callees.items()} if candidates else {}
     rooflines = [known.get(id(call.callee)) for call in groups]
     homes = list(_sited(_promising(candidates, groups, rooflines, len(free)), free))
     return _paying(homes, plain, [each.least if each else 0 for each in rooflines], mapper)
+
+
+def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> bool:
+    """Whether the roofline of groups in one phase beats theirs one after another, with their activations in homes."""
+
+    def best(group: Graph) -> float:
+        room, kept = SRAM_SHARE * target.sram_bytes, list[str]()
+        for tensor in sorted(group.tensors, key=lambda each: each.size):
+            if tensor.role != "temporary" and not tensor.weight and tensor.size * tensor.precision.bytes <= room:
+                room, kept = room - tensor.size * tensor.precision.bytes, [*kept, tensor.name]
+        return min(map(GroupRoofline(group, target).cycles, ((), kept)))
+
+    alone = sum(map(best, apart)) + (len(apart) - 1) * target.reconfigure_cycles
+    return JOIN_GAIN * GroupRoofline(together, target).cycles() <= alone
+
+
+def _takes_homes(call: Call) -> bool:
+    """Groups that were joined have many streams for each tensor, and a home has one port."""
+    if isinstance(call.callee, Graph):
+        return sum(isinstance(node, Operation) and bool(node.combiner) for node in call.callee.nodes) < 2
+    return not isinstance(call.callee, Collective)
 
 
 def _paying(homes: list[Home], plain: list[PartRequest], least: list[float], mapper: PartMapper) -> list[PartRequest]:
@@ -101,7 +121,7 @@ def _homes(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iterator[
 
 
 def _promising(
-    candidates: Sequence[Home], groups: Sequence[Call], rooflines: Sequence["_Roofline | None"], room: int
+    candidates: Sequence[Home], groups: Sequence[Call], rooflines: Sequence[GroupRoofline | None], room: int
 ) -> list[Home]:
     """Those that fit, first those that are used most often for the time that they stay. One is passed over if the
     roofline says that its one port would make its calls slower."""
@@ -121,30 +141,6 @@ def _promising(
                 taken[number] += home.units
                 on_chip[number].add(home.tensor)
     return found
-
-
-class _Roofline:
-    """A group that streams each element once: from DRAM, or through the one port of its home."""
-
-    def __init__(self, group: Graph, target: Rdu) -> None:
-        tensors = {tensor.name: tensor for tensor in group.tensors if tensor.role != "temporary"}
-        self.ports, self.drams = dict.fromkeys(tensors, 0.0), dict.fromkeys(tensors, 0.0)
-        operations = [node for node in group.nodes if isinstance(node, Operation)]
-        streams = {(read.layout, False) for each in operations for read in each.reads}
-        for layout, write in streams | {(each.result, True) for each in operations}:
-            if (tensor := tensors.get(layout.tensor)) and (write or tensor.role != "output"):
-                words = min(prod(layout.shape), tensor.size) if layout.borders else distinct_elements(layout)
-                self.ports[tensor.name] += words / target.bank_words(tensor.precision)
-                self.drams[tensor.name] += (
-                    words * tensor.precision.bytes / target.bytes_per_cycle(target.dram.tier, write)
-                )
-        self.compute, self.least = lower_bound(group, target, on_chip=tensors), lower_bound(group, target)
-        self.latency = target.dram.read_latency
-
-    def cycles(self, on_chip: Collection[str]) -> float:
-        """Each stream from or to DRAM may have to be waited for."""
-        dram = [cycles for name, cycles in self.drams.items() if name not in on_chip]
-        return max([self.compute, sum(dram), *map(self.ports.__getitem__, on_chip)]) + self.latency * len(dram) / 2
 
 
 def _sited(homes: Sequence[Home], free: Sequence[int]) -> Iterator[Home]:
