@@ -96,6 +96,6 @@ def test_the_summary_of_many_layers_fits_a_screen(tmp_path):
     assert len(result.rows) > 30 and len(lines) <= 40
     table = lines[lines.index("") + 2 :]
     assert sum(int(line.split()[1]) for line in table) == len(result.rows)
-    assert f"no legal design beats {total.lower_bound_cycles:,} cycles" in lines[2]
+    assert f"no legal design beats {total.lower_bound_cycles:,} cycles" in str(result)
     assert sum(total.cycles_by_operator.values()) + total.reconfigure_cycles == total.cycles
     assert any(line.startswith("  not fused") for line in lines)

@@ -163,6 +163,8 @@ class Function(Node, frozen=True):
     sizes: tuple[str, ...] = ()
     as_numpy: "Function | None" = None
     hints: tuple[Hint, ...] = ()
+    is_fused: bool = False
+    """It is a fused group, whose loops the compiler has put in order already."""
 
     @property
     def is_hinted(self) -> bool:

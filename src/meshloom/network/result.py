@@ -20,14 +20,12 @@ from meshloom.ir.function import Function
 from meshloom.ir.graph import Call, Operation
 from meshloom.ir.network import Network, Skipped
 from meshloom.ir.workload import Options
-from meshloom.network.chips import of_all_chips
 from meshloom.pipeline.result import Reported, Result
 from meshloom.report.describe import energy_fields
 from meshloom.report.document import Entry, Section
 from meshloom.report.row import WorkloadRow
 from meshloom.report.what_if import WhatIf
 from meshloom.target.families import AnyTarget
-from meshloom.target.tensix import Tensix
 
 
 class SimulatedTotal(msgspec.Struct, frozen=True):
@@ -90,19 +88,19 @@ class NetworkSimulation(Reported):
 
 
 class Layer(NamedTuple):
-    """One call of the network's design, and the fused `group` that it runs. `result` is None if it is only costed.
-    `equal_to` is the number of the first layer with an equal group."""
+    """One call of the network's design, and the fused `group` that it runs. `equal_to` is the number of the first
+    layer with an equal group."""
 
     call: Call
     group: Call
-    result: Result | None
+    result: Result
     equal_to: int
 
 
 @dataclass(frozen=True, repr=False)
 class NetworkResult(Reported):
     """`design` is the whole network's, with a part for each distinct layer, and `certificate` is its proof. Both are
-    None unless every layer has a design. `args` are those that it was compiled with."""
+    None if it has no layer. `args` are those that it was compiled with."""
 
     network: Network
     target: AnyTarget
@@ -115,26 +113,24 @@ class NetworkResult(Reported):
     what_if: tuple[WhatIf, ...] | None = None
 
     @cached_property
-    def results(self) -> list[Result | None]:
-        """None stands for a layer that is only costed."""
-        return [each.result and Result(each.result.design, _named(each.result.row, each)) for each in self.layers]
+    def results(self) -> list[Result]:
+        return [Result(each.result.design, _named(each)) for each in self.layers]
 
     @cached_property
     def rows(self) -> list[WorkloadRow]:
-        steps = zip(self.layers, self.results, strict=True)
-        rows = [result.row if result else self._costed(layer) for layer, result in steps]
-        if self.design and self.design.options.chips > 1:
-            return [of_all_chips(row, layer.call, self.design) for row, layer in zip(rows, self.layers, strict=True)]
-        return rows
+        return [result.row for result in self.results]
 
     @cached_property
     def total(self) -> Total:
         """On Tensix a layer's own cycles hold its launch."""
         reconfiguring = sum(self.design.reconfigurations) if self.design else 0
         cycles = reconfiguring + sum(row.modeled_cycles for row in self.rows)
-        notes = self.network.notes
-        if costed := self.results.count(None):
-            notes += (f"Layers that are not products are costed, and not emitted: {costed} of {len(self.rows)}.",)
+        notes, chips = self.network.notes, self.design.options.chips if self.design else 1
+        if chips > 1:
+            notes += (
+                "The layers, their multiply-adds and their traffic are one chip's; "
+                f"the useful multiply-adds and the compulsory bytes are those of all {chips}.",
+            )
         assumed = Counter(each for row in self.rows for each in row.assumed)
         notes += tuple(f"Assumed in {count} of the layers: {each}." for each, count in assumed.items())
         graph, by_operator = self.network.graph, Counter[str]()
@@ -147,8 +143,7 @@ class NetworkResult(Reported):
             macs=sum(row.macs for row in self.rows),
             dram_bytes=sum(row.dram_bytes for row in self.rows),
             reconfigure_cycles=reconfiguring,
-            lower_bound_cycles=lower_bound(graph, self.target, on_chip)
-            // (self.design.options.chips if self.design else 1),
+            lower_bound_cycles=lower_bound(graph, self.target, on_chip) // chips,
             compulsory_bytes=compulsory_bytes(graph, on_chip),
             useful_macs=useful_macs(graph),
             cycles_by_operator=dict(by_operator.most_common()),
@@ -162,7 +157,7 @@ class NetworkResult(Reported):
 
     @property
     def section(self) -> Section:
-        entries = (Entry(row, each.design if each else None) for row, each in zip(self.rows, self.results, strict=True))
+        entries = (Entry(each.row, each.design) for each in self.results)
         return Section(self.network.name, self.target.name, tuple(entries), self.total, design=self.design)
 
     def simulate(self, /, **inputs: Any) -> NetworkSimulation:
@@ -198,12 +193,6 @@ class NetworkResult(Reported):
             )
         return energy(self.target, activity, cycles, options.chips)
 
-    def _costed(self, layer: Layer) -> WorkloadRow:
-        from meshloom.network.costing import costed_row
-
-        assert isinstance(self.target, Tensix) and isinstance(layer.call.callee, Function)
-        return _named(costed_row(layer.call.callee, self.target), layer)
-
 
 def _main_operator(call: Call) -> str:
     """That of its product, or else of its reduction, or else its first."""
@@ -212,16 +201,16 @@ def _main_operator(call: Call) -> str:
     return (main.operator if main else "") or next(iter(call.operators), "other")
 
 
-def _named(row: WorkloadRow, layer: Layer) -> WorkloadRow:
+def _named(layer: Layer) -> WorkloadRow:
     """The row of a design that equal layers share, as this layer's. Only a product's multiply-adds count, so only
     they have a share of the peak."""
     call, group, result, equal_to = layer
     details: dict[str, int | str] = {"operators": ", ".join(call.operators), "equal_to": equal_to}
-    macs = group.macs
-    if result and (on_chip := sorted(name for name, tier in result.design.options.tier.items() if tier == "sram")):
+    row, macs = result.row, group.macs
+    if on_chip := sorted(name for name, tier in result.design.options.tier.items() if tier == "sram"):
         details["on_chip"] = ", ".join(on_chip)
     row = replace(row, name=call.name, kind="gemm" if row.gemm else "kernel", macs=macs, details=row.details | details)
-    if result and macs and isinstance(call.callee, Function):
+    if macs and isinstance(call.callee, Function):
         precision = result.design.tensors[0].precision
         share = macs / row.modeled_cycles / result.design.target.peak_macs(precision)
         return replace(row, pct_of_peak=100 * share, precision=precision.value)

@@ -80,7 +80,6 @@ def _runnable(compiled: NetworkResult) -> list[tuple[Call, Result]]:
     """Refuses what cannot finish, before any of it runs."""
     network, steps = compiled.network, []
     for (call, *_), result in zip(compiled.layers, compiled.results, strict=True):
-        assert result
         try:
             check_size(result.design)
         except MeshloomError as error:

@@ -48,7 +48,7 @@ def to_loops(graph: Graph, ordered: bool = False) -> Function:
     body = tuple(statement for nest in nests for statement in nest.statements(strides, variables))
     used = {each.tensor for each in uses}
     arrays = tuple(_array(t, strides[t.name]) for t in graph.tensors if t.name in used or t.role != "temporary")
-    return Function(graph.name, graph.scalars, arrays, body, ())
+    return Function(graph.name, graph.scalars, arrays, body, (), is_fused=True)
 
 
 def _array(tensor: Tensor, strides: Sequence[int]) -> ArrayVar:

@@ -24,7 +24,7 @@ def map_function(function: Function, target: Rdu, options: Options, args: Mappin
     problem.refuse_idle_options()
     searches = phases(problem, 0, len(function.body))
     is_pinned = options.as_written or problem.tile or options.par or options.lanes or function.is_hinted
-    if is_pinned or not function.arrays or not any(search.is_slow for search in searches):
+    if is_pinned or function.is_fused or not function.arrays or not any(search.is_slow for search in searches):
         return _routed(function, (), searches)
     return _optimised(problem, args, searches)
 
