@@ -5,9 +5,10 @@ BIN = .venv/bin
 .PHONY: demo test lint bench
 
 demo: .venv/base
-	$(BIN)/meshloom simulate gemm:640x640x640 -o out/gemm
-	$(BIN)/meshloom verify out/gemm/design.json
-	$(BIN)/meshloom simulate examples/loops.lg --fn sum --arg n=1000
+	$(BIN)/meshloom simulate examples/attention.py -o out/attention \
+	  --arg 'q=float32[256,64]' --arg 'k=float32[256,64]' --arg 'v=float32[256,64]'
+	$(BIN)/meshloom verify out/attention/design.json
+	@echo "Open out/attention/report.html for the pictures."
 
 test: .venv/dev
 	$(BIN)/pytest -q -n auto

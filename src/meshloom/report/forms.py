@@ -63,7 +63,7 @@ def _phase(phase: Phase) -> Iterator[str]:
         units = ", ".join(phase.units[unit].name for unit in buffer.units)
         yield f"buffer {buffer.name}: {buffer.depth} x {buffer.precision}{list(buffer.shape)} in {units}"
     for stage in phase.stages:
-        yield f"stage {stage.name} on {len(stage.units)} {stage.host}"
+        yield f"stage {stage.name} on {len(stage.units)} units"
         yield from indented(_program(stage.program, phase))
 
 

@@ -9,7 +9,7 @@ from meshloom.frontend.llm.architecture import Architecture
 def read_architecture(path: Path) -> Architecture:
     """From a Hugging Face config.json under any name, a folder that holds one, or a GGUF file's header."""
     file = path / "config.json" if path.is_dir() else path
-    name = file.resolve().parent.name if file.name == "config.json" else file.stem
+    name = file.absolute().parent.name if file.name == "config.json" else file.stem
     try:
         if file.suffix.lower() == ".gguf":
             from meshloom.frontend.llm.gguf import read_gguf
