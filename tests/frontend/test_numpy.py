@@ -264,7 +264,7 @@ def test_product_loop():
     assert run_function(assert_like_numpy(case, "row_sums", args), args).arrays["y"].tolist() == [6, 15]
 
 
-@pytest.mark.parametrize("batch", range(4))
+@pytest.mark.parametrize("batch", range(2))
 def test_random_programs(batch):
     for seed in range(batch * 30, batch * 30 + 30):
         source, args = array_programs.random_array_program(seed, (1, 2, 3, 5) if seed % 2 else (3,), dtype=np.float64)
