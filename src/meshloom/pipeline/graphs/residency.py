@@ -6,6 +6,7 @@ and the calls in between are kept off them. A roofline chooses what to try, and 
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import count
 from math import ceil, inf
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from meshloom.target.rdu import Rdu
 
 SRAM_SHARE = 0.5
 """The most of the chip's memory units that hold activations at one time."""
+CAREFUL_ROUNDS = 3
+"""In so many rounds only the homes that lose most are given up, since the others may gain without them."""
 JOIN_GAIN = 1.03
 """What joining groups must promise, over keeping their tensors in homes, to be worth a design."""
 
@@ -87,7 +90,9 @@ def _paying(homes: list[Home], plain: list[PartRequest], least: list[float], map
     """The requests with those homes that make the whole no slower. `least` is a bound on each call's cycles with no
     home. The call is mapped that way too only where the bound leaves a doubt."""
     mapped: set[int] = set()
-    while homes:
+    for attempt in count():
+        if not homes:
+            break
         mapper.prepare(tried := _keeping(plain, homes))
         cycles = [mapper.cycles([each]) for each in tried]
         while losing := _losing(
@@ -102,7 +107,8 @@ def _paying(homes: list[Home], plain: list[PartRequest], least: list[float], map
             mapped |= doubtful
         if not losing:
             return tried
-        homes = [home for home in homes if home.tensor not in losing]
+        worst = max(losing.values()) / 2 if attempt < CAREFUL_ROUNDS else 0
+        homes = [home for home in homes if home.tensor not in losing or losing[home.tensor] < worst]
     return plain
 
 
@@ -152,10 +158,10 @@ def _sited(homes: Sequence[Home], free: Sequence[int]) -> Iterator[Home]:
         yield home._replace(sites=sites)
 
 
-def _losing(homes: Sequence[Home], changes: Sequence[float]) -> set[str]:
-    """The tensors that cost more than they save. `changes` are each call's cycles with all the homes, less those
-    with none. A saving is shared among the call's operands and a loss among all that it must leave room for, each by
-    its units. Of the homes under which a call is refused, the largest of its operands goes first."""
+def _losing(homes: Sequence[Home], changes: Sequence[float]) -> dict[str, float]:
+    """The tensors that cost more than they save, with the difference. `changes` are each call's cycles with all the
+    homes, less those with none. A saving is shared among the call's operands and a loss among all that it must leave
+    room for, each by its units. Of the homes under which a call is refused, the largest of its operands goes first."""
     balance, present = dict.fromkeys((home.tensor for home in homes), 0.0), defaultdict[int, list[Home]](list)
     for home in homes:
         for number in home.span:
@@ -168,8 +174,8 @@ def _losing(homes: Sequence[Home], changes: Sequence[float]) -> set[str]:
         sharing = used if changes[number] < 0 else near
         for home in sharing:
             balance[home.tensor] += changes[number] * home.units / sum(each.units for each in sharing)
-    refused = {name for name, cycles in balance.items() if cycles == inf}
-    return refused or {name for name, cycles in balance.items() if cycles > 0}
+    refused = {name: cycles for name, cycles in balance.items() if cycles == inf}
+    return refused or {name: cycles for name, cycles in balance.items() if cycles > 0}
 
 
 def _keeping(requests: Sequence[PartRequest], homes: Sequence[Home]) -> list[PartRequest]:
