@@ -8,13 +8,15 @@ import numpy as np
 
 from meshloom.design.netlist import Net, Unit
 from meshloom.native import Floats, Ints
-from meshloom.pnr.bounds import check_sites
+from meshloom.pnr.bounds import Unroutable, check_sites
 from meshloom.pnr.fabric import Fabric, fabric_of
 from meshloom.pnr.placer import Start, bundle, first_layout, refine
 from meshloom.target.graph import ResourceGraph
 
 SMALLEST = 12  # Fewer units than this need no start.
 DENSEST = 0.5  # A part of the chip is too small if the nets would take more of its links than this.
+MANY_UNITS, HOPELESS = 500, 0.65
+"""So large a design is not worth routing if its nets would take that share of all the links."""
 TRIAL_HEAT = 0.5
 TRIAL_MOVES = 40
 
@@ -27,7 +29,7 @@ def grid_start(
     reserved: Collection[int] = (),
 ) -> Start:
     """The `start` for `grid`, which maps indices to unit numbers: of the ways to lay its axes on the chip, the one
-    with the shortest nets after a brief anneal."""
+    with the shortest nets after a brief anneal. Raises `Unroutable` if even those are far too long."""
     if len(grid) < SMALLEST:
         return {}
     check_sites(units, graph, reserved)
@@ -48,6 +50,9 @@ def grid_start(
             cost = bundles.cost.sum()
             if cost < least and (part == 1 or cost < DENSEST * part * links):
                 best, least = start, cost
+    if len(units) >= MANY_UNITS and least > HOPELESS * links:
+        network = min(graph.capacity, key=graph.capacity.__getitem__)
+        raise Unroutable("links", round(least), round(HOPELESS * links), network, round(least - links / 2))
     return best
 
 

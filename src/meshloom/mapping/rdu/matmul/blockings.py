@@ -258,16 +258,26 @@ def with_streams(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Ta
 def with_bands(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
     """Adds choices of how many bands fetch a convolution's image, and of how many line buffers each has. A band is
     whole collectors and whole loaders."""
-    target = problem.target
-    filling = ceil(target.bytes_per_cycle(target.tiers[0], write=False) / target.ag.bytes_per_cycle)
-    counts = {1} if problem.tiers["A"] == "sram" else {1, ceil(filling / 3), filling}
-    heights = (ceil_div(table.rows, count * table.gather_rows) * table.gather_rows for count in sorted(counts))
-    table = table.times("band_rows", [[np.minimum(table.rows, height)] for height in heights])
+    table = table.times("band_rows", [[rows] for rows in _band_rows(problem, table)])
     streams, choices = table.band_rows * table.a_streams, []
     for copies in _LINE_COPIES:
         share = ceil_div(streams, copies)
         choices.append([np.where((table.band_rows == table.rows) | (streams % share == 0), share, streams)])
     return table.times("a_share", choices)
+
+
+def with_many_bands(problem: MatmulProblem, table: Table) -> Table:
+    """One generous choice of those, by which a long table is first cut down."""
+    rows = _band_rows(problem, table)[-1]
+    return table.having(band_rows=rows, a_share=ceil_div(rows * table.a_streams, _LINE_COPIES[-1]))
+
+
+def _band_rows(problem: MatmulProblem, table: Table) -> list[Many]:
+    """From one band to as many as fill the DRAM."""
+    target = problem.target
+    filling = ceil(target.bytes_per_cycle(target.tiers[0], write=False) / target.ag.bytes_per_cycle)
+    counts = sorted({1} if problem.tiers["A"] == "sram" else {1, ceil(filling / 3), filling})
+    return [np.minimum(table.rows, ceil_div(table.rows, n * table.gather_rows) * table.gather_rows) for n in counts]
 
 
 def with_room(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:

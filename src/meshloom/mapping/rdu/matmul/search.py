@@ -12,11 +12,12 @@ from meshloom.cost.matmul.model import Model
 from meshloom.cost.matmul.problem import MatmulProblem
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.errors import Refused, exhausted
+from meshloom.ir.formats import Array
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.matmul import blockings
 from meshloom.mapping.rdu.matmul.blockings import Need, memory_needs, schedules, unit_needs
 from meshloom.mapping.rdu.matmul.grids import all_grids, strain, streams_in
-from meshloom.mapping.rdu.matmul.shortlist import promising_blocks, promising_grids
+from meshloom.mapping.rdu.matmul.shortlist import GRIDS, grid_cycles, promising_blocks, promising_grids
 from meshloom.mapping.rdu.matmul.table import Table
 
 TIE = 0.005
@@ -34,6 +35,9 @@ many cycles for each unit of strain beyond easy."""
 
 FINALISTS = 700
 """Schedules of each dataflow that the whole model ranks."""
+
+ADMITTED = 1.1
+"""Grids are fitted a little ahead of need, so that few rounds of it are needed."""
 
 ALIKE = 3
 """Grids whose aspects are within this factor tend to route alike."""
@@ -61,37 +65,57 @@ class Search:
             ["PCU stages, registers and vector inputs"],
         )
         self._grids: dict[Dataflow, Table] = {}
+        self._waiting: dict[Dataflow, Table] = {}
+        """Grids that are too slow to be worth fitting yet."""
         chosen = problem.options.dataflow
         for dataflow in [chosen] if chosen else dict.fromkeys([Dataflow.Reduction, *problem.target.dataflows]):
             if grids := all_grids(problem, dataflow):
-                grids = blockings.with_drains(problem, dataflow, grids)
-                self._grids[dataflow] = self._fitting(grids, unit_needs(problem, schedules(dataflow, grids)))
+                self._waiting[dataflow] = grids.having(rough=grid_cycles(problem, grids), number=np.arange(len(grids)))
+        self._misses: list[tuple[GemmSchedule, float, bool]] = []
 
     def rule_out(self, failed: GemmSchedule, share: float, any_shape: bool) -> None:
         """Drops a grid that did not route, and those with over `share` of its strain that split K as much. A grid of
         a very different aspect stays, unless `any_shape` and its multipliers have the same number of streams."""
-        for dataflow, grids in self._grids.items():
-            same = np.logical_and.reduce([getattr(grids, name) == getattr(failed, name) for name in _WIRING])
-            harder = (strain(grids) > share * strain(failed)) & (grids.groups >= failed.groups)
-            aspect = grids.rows * failed.cols / (grids.cols * failed.rows)
-            as_many = grids.a_streams + grids.b_streams == failed.a_streams + failed.b_streams
-            alike = (any_shape & as_many) | ((aspect > 1 / ALIKE) & (aspect < ALIKE))
-            self._grids[dataflow] = grids[~(same | (harder & alike))]
+        self._misses.append((failed, share, any_shape))
+        self._grids = {dataflow: _without(grids, *self._misses[-1]) for dataflow, grids in self._grids.items()}
+
+    def _admit(self, limit: float) -> None:
+        """Fits the waiting grids whose rough time is under `limit`."""
+        problem = self.problem
+        for dataflow, waiting in list(self._waiting.items()):
+            if grids := waiting[near := waiting.rough < limit]:
+                self._waiting[dataflow] = waiting[~near]
+                grids = blockings.with_drains(problem, dataflow, grids)
+                grids = self._fitting(grids, unit_needs(problem, schedules(dataflow, grids)))
+                for miss in self._misses:
+                    grids = _without(grids, *miss)
+                grids = grids.joined(self._grids[dataflow]) if dataflow in self._grids else grids
+                self._grids[dataflow] = grids[np.argsort(grids.number)]
+
+    def _left(self) -> dict[Dataflow, Table]:
+        """The grids that fit, among them all those that the shortlist could take."""
+        while waiting := [table.rough.min() for table in self._waiting.values() if table]:
+            best = min((table.rough.min() for table in self._grids.values() if table), default=np.inf)
+            if min(waiting) >= GRIDS.limit(best):
+                break
+            self._admit(ADMITTED * GRIDS.limit(min(waiting) if best == np.inf else best))
+        return {dataflow: self._grids[dataflow] for dataflow in self._waiting if self._grids.get(dataflow)}
 
     def best(self) -> Ranked:
         """The fastest schedule; among equals, the one with the fewest DRAM bytes, then units, then steps."""
         problem = self.problem
-        if not (left := {dataflow: table for dataflow, table in self._grids.items() if table}):
+        if not (left := self._left()):
             raise self._refusal
         blocks = {}
-        for dataflow, grids in promising_grids(problem, left).items():
+        for dataflow, grids in promising_grids(left).items():
             if table := blockings.may_fit(problem, dataflow, blockings.with_blocks(problem, grids)):
                 blocks[dataflow] = table
         ranked = [
             found for each, table in promising_blocks(problem, blocks).items() for found in self._rank(each, table)
         ]
         if not ranked:
-            for dataflow, table in left.items():
+            self._admit(np.inf)
+            for dataflow, table in self._left().items():
                 ranked += self._rank(dataflow, blockings.with_blocks(problem, _smallest(table)))
         if not ranked:
             raise self._refusal
@@ -108,6 +132,9 @@ class Search:
             return []
         table = blockings.with_streams(problem, dataflow, blockings.with_funnels(problem, dataflow, table))
         if problem.lines:
+            if len(table) > 2 * FINALISTS:
+                hopes = blockings.with_depths(problem, dataflow, blockings.with_many_bands(problem, table))
+                table = table[self._promising(dataflow, hopes)]
             table = blockings.with_bands(problem, dataflow, table)
         if problem.held:
             table = blockings.with_room(problem, dataflow, table)
@@ -115,13 +142,9 @@ class Search:
         if not (table := self._fitting(table, [*unit_needs(problem, s), *memory_needs(problem, s)])):
             return []
         table = blockings.with_depths(problem, dataflow, table)
-        model = Model(problem, schedules(dataflow, table))
         if len(table) > FINALISTS:
-            promise = (model.least_cycles + self._dram_weight * model.dram_cycles) * (
-                1 + TIE * model.units.pcus / problem.target.pcus
-            )
-            table = table[np.argsort(promise, kind="stable")[:FINALISTS]]
-            model = Model(problem, schedules(dataflow, table))
+            table = table[self._promising(dataflow, table)]
+        model = Model(problem, schedules(dataflow, table))
         units, tiling = model.units, model.tiling
         load = strain(table) / (problem.target.pcus * problem.target.links.vector**2)
         detours = DETOUR_CYCLES * np.clip(load - EASY_STRAIN, 0, 2)
@@ -136,6 +159,12 @@ class Search:
             for row in (cost.argmin(), frugal)
         ]
 
+    def _promising(self, dataflow: Dataflow, table: Table) -> Array:
+        """The numbers of the best rows, by the model's two plainest paths."""
+        model = Model(self.problem, schedules(dataflow, table))
+        promise = model.least_cycles + self._dram_weight * model.dram_cycles
+        return np.argsort(promise * (1 + TIE * model.units.pcus / self.problem.target.pcus), kind="stable")[:FINALISTS]
+
     def _fitting(self, table: Table, needs: Iterable[Need]) -> Table:
         """The rows that have all they need. If none does, the nearest miss becomes the refusal."""
         needs = list(needs)
@@ -147,6 +176,15 @@ class Search:
             count = ceil(np.broadcast_to(needed, len(table))[row])
             self._refusal = exhausted(f"{self.problem.gemm.name} with these options", resource, count, available)
         return table[worst <= 1]
+
+
+def _without(grids: Table, failed: GemmSchedule, share: float, any_shape: bool) -> Table:
+    same = np.logical_and.reduce([getattr(grids, name) == getattr(failed, name) for name in _WIRING])
+    harder = (strain(grids) > share * strain(failed)) & (grids.groups >= failed.groups)
+    aspect = grids.rows * failed.cols / (grids.cols * failed.rows)
+    as_many = grids.a_streams + grids.b_streams == failed.a_streams + failed.b_streams
+    alike = (any_shape & as_many) | ((aspect > 1 / ALIKE) & (aspect < ALIKE))
+    return grids[~(same | (harder & alike))]
 
 
 def _smallest(grids: Table) -> Table:

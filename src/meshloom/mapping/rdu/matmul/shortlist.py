@@ -23,6 +23,9 @@ class Quota(NamedTuple):
     of_each_size: int
     overall: int
 
+    def limit(self, best: float) -> float:
+        return self.margin * best + 60
+
 
 GRIDS = Quota(1.5, 200, 600)
 BLOCKS = Quota(1.35, 10, 300)
@@ -34,9 +37,9 @@ SOFT = 0.05
 """The share of every path that counts beside the longest, for the stalls that a rough time cannot see."""
 
 
-def promising_grids(problem: MatmulProblem, grids: dict[Dataflow, Table]) -> dict[Dataflow, Table]:
-    rough = {dataflow: _grid_cycles(problem, table) for dataflow, table in grids.items()}
-    return _best(grids, rough, GRIDS)
+def promising_grids(grids: dict[Dataflow, Table]) -> dict[Dataflow, Table]:
+    """Each table has the `grid_cycles` of its rows as the column `rough`."""
+    return _best(grids, {dataflow: table.rough for dataflow, table in grids.items()}, GRIDS)
 
 
 def promising_blocks(problem: MatmulProblem, blocks: dict[Dataflow, Table]) -> dict[Dataflow, Table]:
@@ -59,7 +62,7 @@ def _best_lanes(table: Table, rough: Many) -> Many:
 
 def _best(tables: dict[Dataflow, Table], roughs: dict[Dataflow, Many], cut: Quota) -> dict[Dataflow, Table]:
     """Smaller grids stay in as long as they could be the fastest, since they win a tie."""
-    limit, kept = cut.margin * min((rough.min() for rough in roughs.values()), default=0) + 60, {}
+    limit, kept = cut.limit(min((rough.min() for rough in roughs.values()), default=0)), {}
     for dataflow, rough in roughs.items():
         close = np.flatnonzero(rough < limit)
         close = close[np.argsort(rough[close], kind="stable")]
@@ -71,7 +74,7 @@ def _best(tables: dict[Dataflow, Table], roughs: dict[Dataflow, Many], cut: Quot
     return kept
 
 
-def _grid_cycles(problem: MatmulProblem, grid: Table) -> Many:
+def grid_cycles(problem: MatmulProblem, grid: Table) -> Many:
     """Computing or moving, whichever is longer, and a little of the other. Blocks are taken to waste few bursts."""
     gemm, options = problem.gemm, problem.options
     block_m, block_n = grid.lanes_m, grid.lanes_n

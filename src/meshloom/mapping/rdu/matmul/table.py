@@ -22,6 +22,9 @@ class Table:
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows
         return Table(**{name: column[rows] for name, column in self.columns.items()})
 
+    def joined(self, other: "Table") -> "Table":
+        return Table(**{name: np.concatenate([column, other.columns[name]]) for name, column in self.columns.items()})
+
     def having(self, **columns: Many) -> "Table":
         return Table(**self.columns | columns)
 
