@@ -6,22 +6,22 @@ from functools import reduce
 from math import prod
 
 import numpy as np
+from onnx import TensorProto
 
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import GraphBuilder, Value, constant, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported, checked_axis
-from meshloom.frontend.onnx.elements import clamped
+from meshloom.frontend.onnx.elements import clamped, precision_of
 from meshloom.frontend.onnx.operators.convolutions import sliding
 from meshloom.frontend.onnx.operators.elementwise import number, typed
 from meshloom.frontend.onnx.operators.movement import padded, slice_of, windows_of
+from meshloom.frontend.onnx.operators.quantisation import signed
 from meshloom.ir import views
 from meshloom.ir.layout import Layout
 from meshloom.ir.views import Window
 
 COMBINED = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "ReduceMin": "min", "GlobalMaxPool": "max"}
 MAX_TAPS = 2**25
-PADDING: dict[str, int | float] = {"fadd": 0.0, "fmax": -math.inf, "max": -(2**31)}
-"""What a pool reads outside its input."""
 
 
 def mean(builder: GraphBuilder, x: Value, axes: Sequence[int]) -> Layout:
@@ -63,14 +63,18 @@ def _running(builder: GraphBuilder, call: NodeCall) -> Value:
     return slice_of(builder, builder.scan(typed(builder, "add" if summing else "mul", x), x, axis), axis, along)
 
 
-def _pooled(builder: GraphBuilder, x: Value, op: str, windows: Sequence[Window]) -> Layout:
+def _pooled(builder: GraphBuilder, x: Value, op: str, windows: Sequence[Window], fill: float = 0.0) -> Layout:
     rank, view = len(x.shape), windows_of(builder, x, windows)
-    return views.transposed(builder.reduce(op, view, range(rank, len(view.axes)), PADDING[op]), range(rank))
+    return views.transposed(builder.reduce(op, view, range(rank, len(view.axes)), fill), range(rank))
 
 
 def _max_pool(builder: GraphBuilder, call: NodeCall) -> Value:
-    x = call.inputs[0]
-    return _pooled(builder, x, typed(builder, "max", x), sliding(call, call.attributes["kernel_shape"]))
+    """Bytes are compared as they are stored for a product."""
+    x, windows = signed(builder, call, call.required(0)), sliding(call, call.attributes["kernel_shape"])
+    if builder.kind(x) == "float":
+        return _pooled(builder, x, "fmax", windows, -math.inf)
+    most, shift = _pooled(builder, x, "max", windows, -128), 128 * (call.element == TensorProto.UINT8)
+    return builder.map(lambda each: scalar("add", each, shift), most, precision=precision_of(call.element))
 
 
 def _power_pool(builder: GraphBuilder, call: NodeCall) -> Value:
