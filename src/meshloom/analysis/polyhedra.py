@@ -5,7 +5,7 @@ for each iteration, so they keep no two iterations in order.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import NamedTuple
@@ -145,11 +145,12 @@ def _earlier(a: Piece, b: Piece, shared: int, by_text: bool) -> str:
 @dataclass
 class Polyhedra:
     """The `pieces` of the top-level statements `start` to `stop`. `temporaries` are the arrays among them that hold
-    nothing before and nothing of use after."""
+    nothing before and nothing of use after, but for those that are `kept` as they are."""
 
     function: Function
     start: int
     stop: int
+    kept: Container[str] = ()
     pieces: list[Piece] = field(default_factory=list)
     temporaries: set[str] = field(default_factory=set)
 
@@ -161,7 +162,7 @@ class Polyhedra:
         self._block(function.body[self.start : self.stop], size(function.body[: self.start]), (), live, {})
         later = variables.loaded(function.body[self.stop :]) | {result.name for result in function.results}
         for array in function.arrays:
-            if array.role == "local" and array.name not in later:
+            if array.role == "local" and array.name not in later and array.name not in self.kept:
                 self._privatise(array.name)
 
     def form(self, expression: Expr, loops: Sequence[AffineLoop]) -> Affine | None:

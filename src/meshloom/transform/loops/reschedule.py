@@ -1,6 +1,6 @@
 """Runs the statement instances of some loop nests in another order, with the storage that this needs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from math import inf
@@ -19,13 +19,15 @@ MOST_PIECES = 24
 _PROMISE = 1.1
 
 
-def reschedules(function: Function, start: int, stop: int, chip: Outline, fusing: bool = False) -> Iterator[Rewrite]:
+def reschedules(
+    function: Function, start: int, stop: int, chip: Outline, fusing: bool = False, kept: Container[str] = ()
+) -> Iterator[Rewrite]:
     """Other forms of the top-level statements `start` to `stop`: first with every scalar still a scalar, then with
     copies where those promise more, then split round a pivot. With `fusing`, only one that is a single nest.
 
-    Only `function.sizes` are taken as constants.
+    Only `function.sizes` are taken as constants. The arrays that are `kept` get no copies.
     """
-    nest, least = Polyhedra(function, start, stop), inf
+    nest, least = Polyhedra(function, start, stop, kept), inf
     pieces = [piece for piece in nest.pieces if not piece.points().is_empty()]
     split = [] if fusing else [part for piece in pieces for part in _split(piece)]
     searches = [(pieces, True), *[(pieces, False)] * bool(ties(pieces) and not fusing)]
@@ -103,8 +105,10 @@ def _changes(nodes: Sequence[Band | Piece], depth: int, lines: list[int]) -> Ite
             elif piece.loops.index(loops[0]) > depth:
                 yield f"the loop over {loops[0].var} at line {lines[loops[0].place]} moves out to depth {depth + 1}"
             places[loops[0].place] = None
-        if len(places) > 1:
-            yield f"the loops at lines {', '.join(dict.fromkeys(str(lines[place]) for place in places))} are fused"
+        if len(own := dict.fromkeys(str(lines[place]) for place in places)) > 1:
+            yield f"the loops at lines {', '.join(own)} are fused"
+        elif len(places) > 1:
+            yield f"the loops at line {', '.join(own)} are fused"
         yield from (f"the loop at line {lines[place]} is distributed" for place in places if place in seen)
         seen |= places.keys()
         yield from _changes(node.children, depth + 1, lines)

@@ -164,7 +164,8 @@ class _Scheduler:
         return self._ties.get((at.pieces[a], at.pieces[b]), set()).intersection(at.free[a])
 
     def _components(self, at: _Context) -> list[list[int]]:
-        """The pieces that lie on a cycle together, in an order that keeps the dependences and else the source's."""
+        """The pieces that lie on a cycle together, in an order that keeps the dependences. Shallow ones go first, so
+        that they do not stand between nests that could be fused."""
         places = range(len(at.pieces))
         reach = [{b for b in places if a == b or self._depends(at, a, b)} for a in places]
         for via, a in product(places, repeat=2):
@@ -172,9 +173,8 @@ class _Scheduler:
         pending = list(dict.fromkeys(tuple(b for b in places if b in reach[a] and a in reach[b]) for a in places))
         found = []
         while pending:
-            ready = next(
-                one for one in pending if not any(one[0] in reach[other[0]] for other in pending if other != one)
-            )
+            free = (one for one in pending if not any(one[0] in reach[other[0]] for other in pending if other != one))
+            ready = min(free, key=lambda one: max(len(at.free[place]) for place in one))
             pending.remove(ready)
             found.append(list(ready))
         return found
@@ -201,7 +201,8 @@ class _Scheduler:
         return _Ranked(nodes, *(max(1, sum(ranked[field] for _, ranked in groups)) for field in (1, 2)))  # type: ignore[misc]
 
     def _is_even(self, at: _Context, fused: _Ranked) -> bool:
-        """Whether a loop has about the same range for all its pieces, so that its guards seldom fail."""
+        """Whether a loop has about the same range for all its pieces, so that its guards seldom fail. A guard
+        round a loop would cost the lanes outside it, so pieces of different depths must have the very same."""
         (band,) = fused.nodes
         assert isinstance(band, Band)
         ranges = {
@@ -209,7 +210,7 @@ class _Scheduler:
             for piece, rows in zip(at.pieces, at.rows, strict=True)
         }
         return all(ranges) and all(
-            max(ends) - min(ends) <= _MOST_SHIFT * len(ranges) * any(row.const for row in band.rows.values())
+            max(ends) - min(ends) <= _MOST_SHIFT * len(ranges) * (len(set(map(len, at.free))) == 1)
             for ends in ([each.start for each in ranges], [each.stop for each in ranges])
         )
 
@@ -277,10 +278,12 @@ class _Scheduler:
 
     def _ranked(self, at: _Context, option: _Option) -> _Ranked:
         rows = tuple((*own, row) for own, row in zip(at.rows, option.rows, strict=True))
-        extents = [
-            each for piece, own in zip(at.pieces, rows, strict=True) if (each := self.extent(piece, own, at.sample))
+        found = [
+            (len(piece.loops), self.extent(piece, own, at.sample)) for piece, own in zip(at.pieces, rows, strict=True)
         ]
-        longest = max(extents, key=len, default=range(1))
+        extents = [each for _, each in found if each]
+        # The deepest piece has most of the work, so the sample must fall where it runs.
+        longest = max(found, key=lambda each: (bool(each[1]), each[0], len(each[1])))[1] or range(1)
         count = len(
             range(
                 min((each.start for each in extents), default=0),

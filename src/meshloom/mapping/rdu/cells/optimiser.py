@@ -32,6 +32,7 @@ _SHORT = 8
 """A loop of up to this many iterations is unrolled whole."""
 _MOST_SWEEPS = 16
 _MANY_BLOCKS = 64
+_MOST_NOTES = 3
 
 
 class Variant(NamedTuple):
@@ -85,9 +86,9 @@ class Optimiser:
         stop = before.stop + len(function.body) - len(before.function.body)
         found = Variant(function, (*before.steps, *steps), before.start, stop, self._cost(function, before.start, stop))
         if found.cost * LEAST_GAIN >= before.cost:
-            self.declined.append(
-                f"{'; '.join(note for step in steps for note in step.notes)}: the model finds it no faster"
-            )
+            notes = [note for step in steps for note in step.notes]
+            more = " and more" * (len(notes) > _MOST_NOTES)
+            self.declined.append(f"the step where {'; '.join(notes[:_MOST_NOTES])}{more}: the model finds it no faster")
         return found
 
     def _keep(self, plain: Variant, found: list[Variant]) -> None:
@@ -167,7 +168,8 @@ class Optimiser:
             if (first := unrolling.pipelined(nest, factor)) is None:
                 return
             place = plain.start + len(_result(first).body) - len(plain.function.body) - bool(count % factor)
-            if second := next(reschedules(_result(first), place, place + 1, self._chip), None):
+            versions = variables.stored(_result(first).body[plain.start : place])
+            if second := next(reschedules(_result(first), place, place + 1, self._chip, kept=versions), None):
                 yield self._after(plain, first, second)
 
     def _fuse(self) -> None:
