@@ -1,5 +1,6 @@
 """The command line's process. It takes Ctrl-C over before it imports anything more."""
 
+import gc
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     # A design's blocks are small, so more BLAS threads would only spin; networks and sweeps use processes.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(100_000)  # a run makes many small objects and few cycles, so most collections find nothing
     signal.signal(signal.SIGINT, _interrupt)
     try:
         code = run(sys.argv[1:])
@@ -26,6 +28,7 @@ def main() -> None:
     except BrokenPipeError:
         os._exit(PIPE_CLOSED)  # a usual exit would try to write again
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.freeze()  # which spares the interpreter a last walk over every object
     sys.exit(code)
 
 
