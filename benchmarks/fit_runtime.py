@@ -25,7 +25,7 @@ from meshloom.pipeline.graphs.parts import MappedPart
 from meshloom.target.system import VendorRuntime
 
 SHARES = ("streaming", "multiplying", "link_share")
-OF_LINKS = ("collective_us", "hop_us", "link_share")
+OF_LINKS = ("collective_us", "step_us", "copy_ns", "link_share")
 OF_MODELS = ("streaming", "multiplying", "dispatch_us", "host_us", "logit_ns", "first_token_us")
 
 

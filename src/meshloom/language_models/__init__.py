@@ -51,8 +51,7 @@ def llm(
         raise Refused(
             f"{chip.name} has no [runtime] table, so its vendor's limits are unknown", ["Option(--as-vendor)"]
         )
-    no_fuse = bool(as_vendor and chip.runtime and chip.runtime.fuses == "operator")
-    options = make_options({"chips": chips, "pipeline": pipeline, "seed": seed, "no_fuse": no_fuse})
+    options = make_options({"chips": chips, "pipeline": pipeline, "seed": seed})
     check_chips(chip, options)
     tokens = _tokens(ids, shape, simulate, prompt, batch)
     lengths = (DEFAULT_LENGTH if each is None else each for each in (len(tokens) or prompt, generate))

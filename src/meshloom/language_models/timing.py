@@ -106,7 +106,13 @@ class ModelClock:
 
 
 def collective_us(part: MappedPart, runtime: VendorRuntime) -> float:
-    links, (hops, block_bytes) = part.design.target.interconnect, link_load(part.design)
-    assert links
-    sending = block_bytes / (links.bytes_per_ns * runtime.link_share) / 1e3
-    return runtime.collective_us + hops * (runtime.hop_us + sending)
+    """A vendor's all-reduce is two operations: one that sums, and one that gathers."""
+    links, collective, (hops, block_bytes) = (
+        part.design.target.interconnect,
+        part.design.workload,
+        link_load(part.design),
+    )
+    assert links and isinstance(collective, Collective)
+    own = runtime.collective_us + (collective.chips - 1) * runtime.step_us + block_bytes * runtime.copy_ns / 1e3
+    sending = hops * (links.latency_ns + block_bytes / (links.bytes_per_ns * runtime.link_share)) / 1e3
+    return own * (2 if collective.kind == "all-reduce" else 1) + sending

@@ -32,11 +32,11 @@ class Interconnect(Record, frozen=True):
 class VendorRuntime(Record, frozen=True):
     """The limits of the chip's own software, which `--as-vendor` puts on a language model.
 
-    It `fuses` one operator with its element-wise epilogue, or a whole layer into one configuration. Its kernels take
-    longer than ours by the shares `streaming` where memory limits them, and `multiplying` where compute does. A launch
-    adds `dispatch_us`. After each step the host spends `host_us`, or `first_token_us` after a prompt,
-    and `logit_ns` on each logit. A collective starts in `collective_us`, spends `hop_us` on each hop, and reaches the
-    share `link_share` of the links' rate.
+    It `fuses` an operator with its epilogue into one launch, which adds `dispatch_us`, or a whole layer into one
+    configuration. Its kernels reach a share of our speed: `streaming` where memory limits them, and `multiplying` where
+    compute does. The host spends `host_us` after a step, `first_token_us` after a prompt, and `logit_ns` on each logit.
+    A collective starts in `collective_us`, adds `step_us` for each other chip and `copy_ns` for each byte of a chip's
+    own block, and reaches the share `link_share` of the links' rate.
     """
 
     fuses: Literal["operator", "layer"]
@@ -47,5 +47,6 @@ class VendorRuntime(Record, frozen=True):
     logit_ns: Amount
     first_token_us: Amount
     collective_us: Amount
-    hop_us: Amount
+    step_us: Amount
+    copy_ns: Amount
     link_share: Share
