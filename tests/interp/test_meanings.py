@@ -29,7 +29,8 @@ def test_the_arrays_and_the_cgra_mean_what_the_table_says(op):
         with np.errstate(all="ignore"):
             found = ARRAY_MEANINGS[op](*map(np.asarray, numbers)), (FLOAT_UNITS | INTEGER_UNITS)[op](*numbers)
         if OPS[op].gives == "float":
-            assert found == pytest.approx((expected,) * 2, rel=1e-14, nan_ok=True, abs=0), numbers
+            for value, digits in zip(found, (1e-14, 1e-7), strict=True):  # a CGRA's word is fp32
+                assert value == pytest.approx(expected, rel=digits, nan_ok=True, abs=0), numbers
         elif abs(expected) < 2**63:
             assert found == (expected,) * 2, numbers
 

@@ -98,6 +98,7 @@ def test_an_expression_has_numpys_value(expression, x, wanted):
         ("x[0] * x[0]", np.int8([100]), "overflows int8"),
         ("x[0] - x[1]", np.uint64([1, 2]), "overflows uint64"),
         ("(x[0] + x[1]) // 2", np.int32([2**31 - 1, 5]), "overflows int32"),
+        ("max(0.5, x[0]) - 9", np.uint8([3]), "on others overflows uint8"),
         ("math.log(x[0])", np.zeros(1), "math.log has no value"),
         ("1.0 / float(x[0])", np.zeros(1), "division by zero"),
     ],
@@ -115,3 +116,9 @@ def test_an_integer_extreme_that_starts_at_infinity_is_exact(target):
     x = np.array([1700000063, 1700000001, 3])
     assert simulated(text, target, x=x, t=5).result == 1700000001
     assert simulated(text, target, x=x, t=1800000000).result == math.inf
+
+
+def test_arithmetic_on_such_an_extreme_is_exact():
+    text = "def f(x):\n    lo, hi = math.inf, -math.inf\n    for v in x:\n        lo, hi = min(lo, v), max(hi, v)\n"
+    run = simulated(text + "    return hi - lo, (hi + lo) // 2, int(hi), -lo\n", x=np.array([1700000063, 1700000001]))
+    assert run.matches_reference and run.result == [62, 1700000032, 1700000063, -1700000001]

@@ -302,10 +302,7 @@ class Arrays:
         if dtype.kind == "f":
             exact = typed(replace(code.as_float(number, span), type="float"), name)
             return exact if fits else dtypes.rounded(code, number, exact.dtypes, span)
-        if number.type == "unbounded":
-            number = replace(number, type="int")
-            finite = code.apply("ne", span, code.absolute(number, span), literal(code.infinity))
-            code.check(finite.expr, "an infinity has no integer value", span)
+        number = code.finite_integer(number, span)
         wraps = checked and not number.is_float and "" not in number.dtypes and name not in ("int32", "int64", "uint64")
         number = code.apply("ftoi", span, number) if number.is_float else Number(number.expr, "int", number.depth)
         if wraps and not fits:

@@ -46,7 +46,8 @@ class Builder:
         self.names = Names(self.code, self.arrays, by_value=not is_python)
         self.args = args
         self.code.taken |= args.keys()
-        if all(_fits_32_bits(value) for value in args.values()):
+        self.code.has_large_integers = not all(_below(2**24, value) for value in args.values())
+        if all(_below(2**31 - 1, value) for value in args.values()):
             self.code.infinity = 2**31 - 1  # which a CGRA's word holds too
 
     def parameter(self, name: str, span: Span, writes_through: bool, converts: bool) -> Number | View:
@@ -100,11 +101,13 @@ def _flattened(value: Value) -> list[Value]:
     return [leaf for item in value for leaf in _flattened(item)] if isinstance(value, tuple) else [value]
 
 
-def _fits_32_bits(value: Argument) -> bool:
+def _below(limit: int, value: Argument) -> bool:
     if isinstance(value, np.ndarray):
         value = distinct(value)
-        return value.dtype.kind not in "iu" or all(map(_fits_32_bits, (value.min(initial=0), value.max(initial=0))))
-    return isinstance(value, float) or abs(int(value)) < 2**31 - 1
+        return value.dtype.kind not in "iu" or all(
+            _below(limit, end) for end in (value.min(initial=0), value.max(initial=0))
+        )
+    return isinstance(value, float) or abs(int(value)) < limit
 
 
 def build(

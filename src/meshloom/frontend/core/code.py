@@ -49,6 +49,7 @@ class Code:
         self.truths_are_numbers = truths_are_numbers
         self.as_numpy = False  # see `dtypes`
         self.differs_from_numpy = False
+        self.has_large_integers = False  # among the arguments: too large for fp32 to hold
         self.infinity = 2**63 - 1  # what an unbounded variable holds for one
         self.prologue: list[Stmt] = []  # what runs once, before all else
         self.block: list[Stmt] = []
@@ -161,6 +162,15 @@ class Code:
                 self, number, lambda n: self.apply("lt", span, self.absolute(n, span), most), message, span
             )
         return replace(number, type="int")
+
+    def finite_integer(self, number: Number, span: Span) -> Number:
+        """An unbounded number as the integer that it must be here. Any other stays as it is."""
+        if number.type != "unbounded":
+            return number
+        number = self.reusable(replace(number, type="int"), span)
+        finite = self.apply("ne", span, self.absolute(number, span), literal(self.infinity))
+        self.check(finite.expr, "an integer is needed here, and this is still an infinity", span)
+        return number
 
     def _as_unbounded(self, left: Number, right: Number, span: Span) -> list[Number]:
         """Both as integers, if they are integers and infinities, with at least one that may be either."""

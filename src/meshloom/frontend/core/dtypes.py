@@ -72,6 +72,7 @@ def operands(code: "Code", numbers: tuple[Number, ...], dtypes: Dtypes, span: Sp
 def narrowed(code: "Code", number: Number, dtypes: Dtypes, span: Span, grows: bool = True) -> Number:
     """A result in its type. An integer may have left the type's range only if the operation `grows`."""
     if number.is_float:
+        number = unambiguous(code, number, dtypes, span) if grows else number
         return rounded(code, number, dtypes, span) if is_float(dtypes) else number
     names = sorted(name for name in dtypes if name and not name.startswith("float")) if grows else ()
     if names and len(dtypes) == 1 and names[0] in ("uint8", "uint16", "uint32"):
@@ -81,6 +82,21 @@ def narrowed(code: "Code", number: Number, dtypes: Dtypes, span: Span, grows: bo
         what = f"this overflows {name}, where NumPy wraps and a design does not; widen an operand first, as with int(x)"
         number = required(code, number, lambda n, low=low, high=high: _within(code, n, low, high, span), what, span)  # type: ignore[misc]
     return replace(number, dtypes=dtypes)
+
+
+def unambiguous(code: "Code", number: Number, dtypes: Dtypes, span: Span) -> Number:
+    """A number that is a float on some paths and a narrow integer on others runs as a float, so it cannot wrap."""
+    for name in sorted(name for name in dtypes if name.startswith(("uint", "int")) and name != "int64"):
+
+        def holds(value: Number, name: str = name) -> Number:
+            low, high = (literal(float(end)) for end in limits(name))
+            outside = code.apply("or", span, code.apply("flt", span, value, low), code.apply("flt", span, high, value))
+            is_whole = code.apply("feq", span, code.apply("frem", span, value, literal(1.0)), literal(0.0))
+            return code.negation(code.apply("and", span, outside, is_whole), span)
+
+        what = f"this is a float on some paths, and on others overflows {name}; convert it first, as with float(x)"
+        number = required(code, number, holds, what, span)
+    return number
 
 
 def wrapped(code: "Code", number: Number, name: str, span: Span) -> Number:

@@ -41,7 +41,10 @@ class Numbers:
         return dtypes.narrowed(self.code, result, common, self.span, grows)
 
     def binary(self, operator: ast.operator, left: Number, right: Number) -> Number:
-        code, span, common = self.code, self.span, dtypes.promoted((left, right), by_numpy=self.by_numpy)
+        code, span = self.code, self.span
+        if code.has_large_integers and {left.type, right.type} <= {"unbounded", "int"}:
+            left, right = code.finite_integer(left, span), code.finite_integer(right, span)
+        common = dtypes.promoted((left, right), by_numpy=self.by_numpy)
         if common == {"bool"} and isinstance(operator, ast.Add | ast.Mult):
             operator = ast.BitOr() if isinstance(operator, ast.Add) else ast.BitAnd()
         elif common == {"bool"} and isinstance(operator, ast.Sub):
@@ -70,6 +73,8 @@ class Numbers:
         return self.promoting(self.quotient, left, right, rule="number", grows=grows)
 
     def unary(self, operator: ast.unaryop, number: Number) -> Number:
+        if self.code.has_large_integers:
+            number = self.code.finite_integer(number, self.span)
         if number.dtypes == {"bool"}:
             if not isinstance(operator, ast.Invert):
                 raise BadInput("NumPy's truth values have no sign; write ~ or not, or int() of it", self.span)
@@ -77,7 +82,8 @@ class Numbers:
         if isinstance(operator, ast.UAdd):
             return number if number.is_float else replace(number, type="int")
         if isinstance(operator, ast.USub) and number.is_float:
-            return replace(self.op("fneg", number), dtypes=number.dtypes)
+            negated = replace(self.op("fneg", number), dtypes=number.dtypes)
+            return dtypes.unambiguous(self.code, negated, number.dtypes, self.span)
         if isinstance(operator, ast.USub):
             return self.promoting(partial(self.op, "sub", 0), number, grows=True)
         if number.type != "int" or "bool" in number.dtypes:
@@ -158,6 +164,7 @@ class Numbers:
         return self.promoting(chosen, one, other, grows=may_wrap)
 
     def whole(self, number: Number, rounding: Callable[[Number], Number] = lambda number: number) -> Number:
+        number = self.code.finite_integer(number, self.span)
         return self.op("ftoi", rounding(number)) if number.is_float else replace(number, type="int")
 
     def floor(self, number: Number) -> Number:
@@ -170,6 +177,8 @@ class Numbers:
         return self.op("frint", number)
 
     def absolute(self, number: Number) -> Number:
+        if self.code.has_large_integers:
+            number = self.code.finite_integer(number, self.span)
         if number.dtypes == {"bool"} or all(name.startswith("u") for name in number.dtypes):
             return number
         return self.promoting(lambda x: self.code.absolute(x, self.span), number, grows=True)
