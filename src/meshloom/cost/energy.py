@@ -26,9 +26,6 @@ class EnergyParts(msgspec.Struct, frozen=True):
     def total(self) -> float:
         return float(sum(msgspec.structs.astuple(self)))
 
-    def __add__(self, other: "EnergyParts") -> "EnergyParts":
-        return EnergyParts(*map(sum, zip(*map(msgspec.structs.astuple, (self, other)), strict=True)))
-
 
 def energy(target: AnyTarget, activity: Mapping[str, float], cycles: float, chips: int = 1) -> EnergyParts | None:
     """None for a target that gives no energies. `activity` is that of all the `chips`."""
