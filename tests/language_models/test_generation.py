@@ -45,9 +45,9 @@ def test_a_prompt_in_chunks_gives_the_same_tokens(tmp_path, monkeypatch):
     assert result.generated == MODELS["qwen2"]["generated"] and error < 1e-4
 
 
-@pytest.mark.parametrize("family", ["gpt2", "mixtral", "qwen3"])
-def test_bf16_on_wormhole_gives_the_same_tokens(tmp_path, family):
-    result, error = generated(tmp_path, family, "wormhole")
+@pytest.mark.parametrize(("family", "chips"), [("gpt2", 1), ("mixtral", 4), ("qwen3", 1)])
+def test_bf16_on_wormhole_gives_the_same_tokens(tmp_path, family, chips):
+    result, error = generated(tmp_path, family, "wormhole", chips=chips)
     assert result.generated == MODELS[family]["generated"] and 1e-4 < error < 0.2
     steps = result.ttft_ms * 1e3 + 3e6 / result.tokens_per_s_per_user
     assert result.simulated_cycles / result.designs.request.target.sustained_ghz / 1e3 == pytest.approx(steps, rel=0.25)

@@ -24,7 +24,7 @@ def partial_folds(graph: Graph, parts_of: Callable[[Operation], int]) -> Rewrite
     for node in graph.nodes:
         if (
             not isinstance(node, Operation)
-            or "reduce" not in node.iterators
+            or "reduce" not in normalised(node, False).iterators
             or "scan" in node.iterators
             or ((parts := parts_of(whole := normalised(node, False))) < 2 and not inner_iterators(whole))
         ):
