@@ -61,6 +61,7 @@ def test_a_product_is_split(shape, reduces):
     done = result.simulate()
     assert done.matches_reference and done.cycles == pytest.approx(result.row.modeled_cycles, rel=0.05)
     assert any(claim.startswith("collectives") for claim in result.row.certificate.proves) == reduces
+    assert done.row.simulation.activity == pytest.approx(result.row.activity, rel=0.02)
     assert result.row.macs == np.prod([int(size) for size in shape.split("x")])
     assert certify(loads(dumps(result.design))).rechecked
 

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from math import ceil
 
 from msgspec.structs import replace
 
 from meshloom.cost.estimate import Estimate, Limit
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.design.design import Design
+from meshloom.interp.graph import product_graph
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 
@@ -53,7 +53,7 @@ def _of_all_chips(one: Estimate, design: Design) -> Estimate:
     source, chips = design.workload, design.options.chips
     assert isinstance(source, Gemm | Graph)
     peak = chips * (one.peak_macs or design.target.peak_macs(one.precision))
-    bound = ceil(source.macs / max(map(design.target.peak_macs, design.target.precisions)) / chips)
+    bound = lower_bound(product_graph(source) if isinstance(source, Gemm) else source, design.target, ()) // chips
     return replace(
         one,
         macs=source.macs,

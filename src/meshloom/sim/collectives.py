@@ -6,6 +6,7 @@ from math import ceil
 
 import numpy as np
 
+from meshloom.design import events
 from meshloom.design.design import Design
 from meshloom.errors import CheckFailed
 from meshloom.ir.collective import Collective
@@ -25,8 +26,8 @@ _COMBINERS = {
 }
 
 
-def run_collective(design: Design, held: Sequence[Array]) -> tuple[list[Array], int, int]:
-    """From each chip's "x" to each chip's "y", with the cycles that it took and one chip's DRAM bytes."""
+def run_collective(design: Design, held: Sequence[Array]) -> tuple[list[Array], int, dict[str, int]]:
+    """From each chip's "x" to each chip's "y", with the cycles that it took and the events of all chips."""
     collective, target = design.workload, design.target
     assert isinstance(collective, Collective) and target.interconnect
     links, chips, step = target.interconnect, range(collective.chips), collective.block_size
@@ -36,12 +37,14 @@ def run_collective(design: Design, held: Sequence[Array]) -> tuple[list[Array], 
     else:
         blocks = {(chip, chip): held[chip].reshape(-1) for chip in chips}
     ready, free = dict.fromkeys(blocks, read / target.dram.gbps), defaultdict[tuple[int, int], float](float)
+    sent = 0.0
     for each in design.transfers:
         start, end, link = (each.source, each.block), (each.destination, each.block), (each.source, each.destination)
         if start not in blocks:
             raise CheckFailed(f"deadlock: chip {each.source} waits for block {each.block}, which never comes")
         values = blocks[start]
-        free[link] = max(free[link], ready[start]) + values.size * collective.carried.bytes / links.bytes_per_ns
+        sent += (size := values.size * collective.carried.bytes)
+        free[link] = max(free[link], ready[start]) + size / links.bytes_per_ns
         ready[end] = max(ready.get(end, 0), free[link] + links.latency_ns)
         if each.adds:
             with np.errstate(all="ignore"):
@@ -55,7 +58,8 @@ def run_collective(design: Design, held: Sequence[Array]) -> tuple[list[Array], 
         wholes = [np.concatenate([blocks[chip, at] for at in chips]) for chip in chips]
     nanoseconds = max(ready.values()) + written / target.dram.gbps
     cycles = ceil(nanoseconds * target.sustained_ghz - 1e-6)
-    return [rounded(whole, collective.precision) for whole in wholes], cycles, ceil(read + written)
+    counts = {events.dram_bytes(target.tiers[0]): ceil(read + written) * len(chips), events.CHIP_LINKS: round(sent)}
+    return [rounded(whole, collective.precision) for whole in wholes], cycles, counts
 
 
 def joined(shards: Sequence[Array], run: int) -> Array:

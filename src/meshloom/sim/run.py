@@ -1,11 +1,13 @@
 """Runs a design's phases in turn, with real values."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from math import ceil, prod
 from typing import Any
 
 import numpy as np
 
+from meshloom.design import events
 from meshloom.design.design import Design
 from meshloom.errors import BadInput, MeshloomError, exhausted
 from meshloom.ir.formats import Array, carrier
@@ -14,6 +16,7 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.ir.tensor import Tensor
 from meshloom.sim.collectives import joined, run_collective
+from meshloom.sim.counters import EVENTS
 from meshloom.sim.engine import Clock
 from meshloom.sim.formats import rounded
 from meshloom.sim.machine import Arguments, Machine, State
@@ -100,7 +103,8 @@ def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | fl
         now += waits[number]
         stages += [stage.later(now, phases) for stage in done.stages]
         now, phases = now + done.cycles, phases + len(part.running_phases)
-        runs.append(replace(done, outputs={}, dram_bytes=sum(one.dram_bytes for one in each)))
+        notes = done.notes | {EVENTS: sum((Counter(one.notes.get(EVENTS, {})) for one in each), Counter[str]())}
+        runs.append(replace(done, outputs={}, dram_bytes=sum(one.dram_bytes for one in each), notes=notes))
     outputs = {
         name: joined(held(name), int(shards[name][1])) if name in shards else held(name)[0].reshape(tensors[name].shape)
         for name in kept
@@ -111,8 +115,10 @@ def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | fl
 def _run_on_chips(part: Design, operands: dict[str, list[Array]], scalars: Arguments, chips: int) -> list[Run]:
     """Chips that hold the very same operands make the same run."""
     if part.transfers:
-        results, cycles, dram_bytes = run_collective(part, operands["x"])
-        return [Run(cycles, {"y": result}, {}, dram_bytes, (), {}) for result in results]
+        results, cycles, counts = run_collective(part, operands["x"])
+        own = {name: count / chips for name, count in counts.items()}
+        dram_bytes = round(own[events.dram_bytes(part.target.tiers[0])])
+        return [Run(cycles, {"y": result}, {}, dram_bytes, (), {EVENTS: own}) for result in results]
     if all(values is each[0] for each in operands.values() for values in each):
         return [run(part, {**scalars, **{name: each[0] for name, each in operands.items()}})] * chips
     return [run(part, {**scalars, **{name: each[chip] for name, each in operands.items()}}) for chip in range(chips)]

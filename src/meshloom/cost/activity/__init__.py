@@ -32,7 +32,7 @@ def _events(design: Design) -> Events:
         total[events.dram_bytes(design.target.tiers[0])] += round(
             sum(t.size * t.precision.bytes for t in design.tensors)
         )
-        block = collective.block_size * collective.carried.bytes
-        total[events.CHIP_LINKS] += round(len(design.transfers) * block / collective.chips)
+        mean_block = collective.size * collective.carried.bytes / (1 if collective.kind == "send" else collective.chips)
+        total[events.CHIP_LINKS] += round(len(design.transfers) * mean_block / collective.chips)
     chips = design.options.chips // design.options.pipeline if design.parts else 1
     return Counter({name: count * chips for name, count in total.items()})
