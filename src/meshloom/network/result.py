@@ -20,6 +20,7 @@ from meshloom.ir.function import Function
 from meshloom.ir.graph import Call, Operation
 from meshloom.ir.network import Network, Skipped
 from meshloom.ir.workload import Options
+from meshloom.network.chips import of_all_chips
 from meshloom.pipeline.result import Reported, Result
 from meshloom.report.describe import energy_fields
 from meshloom.report.document import Entry, Section
@@ -118,7 +119,10 @@ class NetworkResult(Reported):
 
     @cached_property
     def rows(self) -> list[WorkloadRow]:
-        return [result.row for result in self.results]
+        rows = [result.row for result in self.results]
+        if self.design and self.design.options.chips > 1:
+            return [of_all_chips(row, layer.call, self.design) for row, layer in zip(rows, self.layers, strict=True)]
+        return rows
 
     @cached_property
     def total(self) -> Total:
@@ -128,8 +132,7 @@ class NetworkResult(Reported):
         notes, chips = self.network.notes, self.design.options.chips if self.design else 1
         if chips > 1:
             notes += (
-                "The layers, their multiply-adds and their traffic are one chip's; "
-                f"the useful multiply-adds and the compulsory bytes are those of all {chips}.",
+                f"Multiply-adds and traffic are those of all {chips} chips; a layer's units and energy are one's.",
             )
         assumed = Counter(each for row in self.rows for each in row.assumed)
         notes += tuple(f"Assumed in {count} of the layers: {each}." for each, count in assumed.items())
