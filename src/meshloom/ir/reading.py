@@ -64,9 +64,11 @@ def convert(data: Any, record: type[T], span: Span | None = None) -> T:
     try:
         return msgspec.convert(data, record)
     except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$")
-    path = place.strip(".`")
+        problem, _, place = str(error).partition(" - at `")
+    path, is_key = place.partition("$")[2].strip(".`"), place.startswith("key")
     inner = list(_types_at(msgspec.inspect.type_info(record), re.findall(r"\.\.\.|[^.\[\]]+", path)))
+    if is_key:
+        inner = [info.key_type for info in inner if isinstance(info, msgspec.inspect.DictType)]
     if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
         path = f"{path}.{unknown[1]}".lstrip(".")
         names = [field.name for info in inner for field in getattr(info, "fields", ())]
@@ -76,7 +78,7 @@ def convert(data: Any, record: type[T], span: Span | None = None) -> T:
         raise BadInput(f"the field '{path}' is missing", span, field=path)
     if choice := re.match(r"Invalid enum value '?(.*?)'?$", problem):
         values = [str(value) for info in inner for value in getattr(info, "values", getattr(info, "cls", ()))]
-        problem = f"unknown value '{choice[1]}'; {suggest(choice[1], values)}"
+        problem = f"unknown {'key' if is_key else 'value'} '{choice[1]}'; {suggest(choice[1], values)}"
     problem = problem[0].lower() + problem[1:].replace("`", "")
     raise BadInput(f"{path}: {problem}" if path else problem, span, field=path)
 
