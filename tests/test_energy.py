@@ -122,6 +122,17 @@ def test_the_figures_follow_the_chips_fields(change, area, energy):
     assert not area or areas_mm2(changed)[area] > 1.05 * areas_mm2(plain)[area]
 
 
+@pytest.mark.parametrize(
+    ("target", "field"),
+    [("wormhole", "vector.lanes"), ("plasticine", "ag.bytes_per_cycle")]
+    + [("plasticine", f"{unit}.scalar_{way}") for unit in ("pcu", "pmu", "ag") for way in ("in", "out")]
+    + [("plasticine", f"{unit}.vector_{way}") for unit in ("pcu", "pmu") for way in ("in", "out")],
+)
+def test_no_port_or_lane_is_free(target, field):
+    narrow, wide = (sum(areas_mm2(meshloom.load_target(target, {field: count})).values()) for count in (16, 32))
+    assert narrow < wide
+
+
 def test_a_target_with_no_tables_gives_nulls():
     row = command(f"map gemm:32x32x32 -t {ROOT / 'tests/stored/1/plasticine.toml'} --json").json["rows"][0]
     assert (row["energy_uj"], row["energy"], row["area_mm2"]) == (None, None, None) and row["activity"]
@@ -130,6 +141,12 @@ def test_a_target_with_no_tables_gives_nulls():
 def test_an_unknown_area_item_is_named():
     with pytest.raises(meshloom.BadInput, match="unknown item 'regster' in area; did you mean 'register'"):
         meshloom.load_target("plasticine", {"area.regster": 1})
+
+
+@pytest.mark.parametrize(("table", "typed", "meant"), [("dram_pj_per_byte", "dddr", "ddr"), ("add_pj", "fp33", "fp32")])
+def test_an_unknown_tier_or_format_is_named(table, typed, meant):
+    with pytest.raises(meshloom.BadInput, match=f"energy.{table}: unknown key '{typed}'; did you mean '{meant}'"):
+        meshloom.load_target("plasticine", {f"energy.{table}.{typed}": 1})
 
 
 @pytest.mark.parametrize("target", ["plasticine", "wormhole", "cgra-4x4"])

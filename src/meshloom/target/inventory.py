@@ -2,7 +2,7 @@
 
 from meshloom.target.cgra_inventory import fabric_inventory
 from meshloom.target.families import AnyTarget
-from meshloom.target.rdu import Rdu
+from meshloom.target.rdu import Ports, Rdu
 from meshloom.target.tensix import TILE, Tensix
 
 Inventory = dict[str, dict[str, float]]
@@ -25,26 +25,34 @@ def areas_mm2(target: AnyTarget) -> dict[str, float] | None:
 
 def _mesh(target: Rdu) -> Inventory:
     """A switch's crossbar grows as the square of its links."""
-    pcu, pmu, links = target.pcu, target.pmu, target.links
+    pcu, pmu, ag, links = target.pcu, target.pmu, target.ag, target.links
     units, switches = target.pcus * pcu.lanes * pcu.stages, (target.mesh.rows + 1) * (target.mesh.cols + 1)
     return {
         "compute": {
             "functional_unit": units,
             "register": units * pcu.registers,
-            "pcu_input_word": target.pcus * (pcu.vector_in * pcu.lanes + pcu.scalar_in),
+            "pcu_port_word": target.pcus * _port_words(pcu, pcu.lanes),
         },
         "sram": {
             "kib": target.pmus * pmu.kib,
             "bank": target.pmus * pmu.banks,
             "pmu_stage": target.pmus * pmu.stages,
-            "pmu_input_word": target.pmus * (pmu.vector_in * pmu.banks + pmu.scalar_in),
+            "pmu_port_word": target.pmus * _port_words(pmu, pmu.banks),
         },
         "links": {
             "link_word": switches * (links.vector * pcu.lanes + links.scalar),
             "crossbar_word": switches * (links.vector**2 * pcu.lanes + links.scalar**2),
         },
-        "dram": {"address_generator": target.ag.count, "gbps": sum(dram.gbps for dram in target.drams.values())},
+        "dram": {
+            "address_generator": ag.count,
+            "ag_port_word": ag.count * (ag.bytes_per_cycle / 4 + ag.scalar_in + ag.scalar_out),
+            "gbps": sum(dram.gbps for dram in target.drams.values()),
+        },
     }
+
+
+def _port_words(unit: Ports, lanes: int) -> int:
+    return (unit.vector_in + unit.vector_out) * lanes + unit.scalar_in + unit.scalar_out
 
 
 def _torus(target: Tensix) -> Inventory:
@@ -53,6 +61,7 @@ def _torus(target: Tensix) -> Inventory:
         "compute": {
             "core": cores,
             "multiplier": cores * TILE**3 / core.pass_cycles,
+            "vector_lane": cores * target.vector.lanes,
             "dst_tile": cores * core.dst_tiles,
         },
         "sram": {"kib": target.sram_bytes / 1024},
