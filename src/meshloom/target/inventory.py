@@ -2,7 +2,7 @@
 
 from meshloom.target.cgra_inventory import fabric_inventory
 from meshloom.target.families import AnyTarget
-from meshloom.target.rdu import Ports, Rdu
+from meshloom.target.rdu import Rdu
 from meshloom.target.tensix import TILE, Tensix
 
 Inventory = dict[str, dict[str, float]]
@@ -31,13 +31,15 @@ def _mesh(target: Rdu) -> Inventory:
         "compute": {
             "functional_unit": units,
             "register": units * pcu.registers,
-            "pcu_port_word": target.pcus * _port_words(pcu, pcu.lanes),
+            "pcu_input_word": target.pcus * (pcu.vector_in * pcu.lanes + pcu.scalar_in),
+            "pcu_output_word": target.pcus * (pcu.vector_out * pcu.lanes + pcu.scalar_out),
         },
         "sram": {
             "kib": target.pmus * pmu.kib,
             "bank": target.pmus * pmu.banks,
             "pmu_stage": target.pmus * pmu.stages,
-            "pmu_port_word": target.pmus * _port_words(pmu, pmu.banks),
+            "pmu_input_word": target.pmus * (pmu.vector_in * pmu.banks + pmu.scalar_in),
+            "pmu_output_word": target.pmus * (pmu.vector_out * pmu.banks + pmu.scalar_out),
         },
         "links": {
             "link_word": switches * (links.vector * pcu.lanes + links.scalar),
@@ -49,10 +51,6 @@ def _mesh(target: Rdu) -> Inventory:
             "gbps": sum(dram.gbps for dram in target.drams.values()),
         },
     }
-
-
-def _port_words(unit: Ports, lanes: int) -> int:
-    return (unit.vector_in + unit.vector_out) * lanes + unit.scalar_in + unit.scalar_out
 
 
 def _torus(target: Tensix) -> Inventory:
