@@ -99,6 +99,8 @@ class Generator:
         stop = Apply("add", (self._value(test.get_op_arg(1), span), Const(int(test.get_op_type() == _OP.le))), span)
         index = self._indexes[node.for_get_iterator().get_id().get_name()] = Var(self._names.fresh(hint), "int")
         step = node.for_get_inc().get_val().to_python()
+        if step > 1 and linear(start) is None:
+            raise Unwritable  # the checker could not follow strides that nest
         inner = node.for_get_body()
         loop = For(index.name, start, plain(stop, span), step, self._node(inner), span)
         is_alone = inner.get_type() == isl.ast_node_type.user and self._piece(inner) in self._gathering

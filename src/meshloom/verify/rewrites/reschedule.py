@@ -185,11 +185,9 @@ class _Flows:
                 self.times[side].append(f"{point} -> [{', '.join([str(2**31)] * self.length)}]")
         pairing, found = _union(self.pairing), []
         for side in (0, 1):
-            accesses = isl.UnionAccessInfo.from_sink(_union(self.reads[side])).set_must_source(
-                _union(self.writes[side])
-            )
-            flow = accesses.set_schedule_map(_union(self.times[side])).compute_flow()
-            sources, untouched = flow.get_may_dependence(), flow.get_may_no_source()
+            reads = _union(self.reads[side])
+            sources = _last_stores(reads, _union(self.writes[side]), _union(self.times[side])).reverse()
+            untouched = reads.subtract_domain(sources.range())
             if side:
                 sources, untouched = sources.apply_domain(pairing).apply_range(pairing), untouched.apply_domain(pairing)
             found.append(sources.reverse().union(untouched))
@@ -280,6 +278,21 @@ class _Comparison:
             require(first and second and first[1] == second[1], self.fault)
             yield from self._expressions(first[0], second[0])
         yield _Pair((old, new), writes)
+
+
+def _last_stores(reads: isl.UnionMap, writes: isl.UnionMap, times: isl.UnionMap) -> isl.UnionMap:
+    """From each load to the last store of its element before it, if there is one.
+
+    isl's search for those can lose stores where strides nest, so plain operations on sets check what it finds.
+    """
+    accesses = isl.UnionAccessInfo.from_sink(reads).set_must_source(writes).set_schedule_map(times)
+    last, clock = accesses.compute_flow().get_must_dependence().reverse(), isl.MultiUnionPwAff.from_union_map(times)
+    earlier = reads.apply_range(writes.reverse()).lex_gt_at_multi_union_pw_aff(clock)
+    rivals = last.range_product(earlier).range().unwrap()
+    is_exact = last.is_subset(earlier) and earlier.domain().is_subset(last.domain())
+    if not is_exact or not rivals.lex_lt_at_multi_union_pw_aff(clock).is_empty():
+        raise Undecided("isl does not find the last store before each load of the rescheduled loops")
+    return last
 
 
 def _check_renaming(pairs: list[_Pair], known: tuple[Mapping[str, Sum], ...], own: Occurrence) -> None:
