@@ -8,7 +8,8 @@ from typing import NamedTuple
 class RegionTime(NamedTuple):
     """The cycles that a region at `level` of the pipeline takes for its `first` tile, for its `last` and for all.
 
-    Its results reach the next level `latency` cycles later. It cannot start before its own operands are `ready`.
+    Its results reach the next level `latency` cycles later. It cannot start before its own operands are `ready`,
+    nor end before it has been `fed` the last of them and has used that.
     """
 
     level: int
@@ -17,6 +18,7 @@ class RegionTime(NamedTuple):
     last: float
     latency: float
     ready: float = 0
+    fed: float = 0
 
 
 def makespan(regions: Iterable[RegionTime]) -> float:
@@ -29,7 +31,8 @@ def makespan(regions: Iterable[RegionTime]) -> float:
         starts = [max(arrives, each.ready) for each in own]
         arrives = max(start + each.first + each.latency for start, each in zip(starts, own, strict=True))
         ends = max(
-            max(ends + each.last, start + each.total) + each.latency for start, each in zip(starts, own, strict=True)
+            max(ends + each.last, start + each.total, each.fed) + each.latency
+            for start, each in zip(starts, own, strict=True)
         )
     return ends
 

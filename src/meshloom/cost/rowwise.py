@@ -50,6 +50,8 @@ class _Model:
         self.work = [self._work(stage) for stage in self.phase.stages]
         self.dram_cycles = sum(each.dram[1] for each in self.work)
         self._loads = [each for each, stage in zip(self.work, self.phase.stages, strict=True) if not stage.level]
+        fills = (each for each in self.phase.channels if not self.phase.stages[each.writer].level)
+        self._credited = [(self.work[each.writer], each.credits) for each in fills]
         self._tiles = max(sum(each.counts) for each in self.work)
         self.regions = list(self._regions())
         self.cycles = target.timing.startup_cycles + max(
@@ -144,15 +146,16 @@ class _Model:
         slowed = self._slowed(max(map(max, paces.values())))
         for number, own in paces.items():
             level, each = phase.stages[number].level, work[number]
-            total = max(*own, each.total + stalls[number], fed[number] - ready[number], slowed * (level == top))
+            total = max(*own, each.total + stalls[number], slowed * (level == top))
             yield RegionTime(
-                level, each.cycles[0], total, each.cycles[-1], each.latency + onward[number], ready[number]
+                level, each.cycles[0], total, each.cycles[-1], each.latency + onward[number], ready[number], fed[number]
             )
 
     def _fetched(self, load: _Work, credits: int) -> tuple[float, float]:
         """When a load's first block has left the DRAM, and its last. Streams share alike, and one that waits for
         credits ends with the rest."""
-        first = max(load.cycles[0], sum(x.dram[0] * min(1, load.cycles[0] / x.cycles[0]) for x in self._loads))
+        beside_first = (min(x.dram[1], x.dram[0] * min(n, load.cycles[0] / x.cycles[0])) for x, n in self._credited)
+        first = max(load.cycles[0], sum(beside_first))
         waits = credits < sum(load.counts) == self._tiles
         beside = sum(min(each.dram[1], load.dram[1]) for each in self._loads) / sum(x.dram[1] for x in self._loads)
         return first, max(load.total, self._loaded * (1 if waits else beside))
@@ -170,6 +173,12 @@ class _Model:
         work = self.work
         kept = [(x.dram[1] - x.dram[0], x.total - x.cycles[0]) for x in self._loads if sum(x.counts) < self._tiles]
         lost = crowding(busiest, [x.dram[1] for x in work if sum(x.counts) == self._tiles and x.dram[1]], kept)
+        if lost:
+            # The steps go on with what the busiest stream brought while they waited for their first operands.
+            steady = (x for x in self.phase.channels if sum(work[x.writer].counts) == self._tiles)
+            channel = max(steady, key=lambda x: work[x.writer].dram[1] * (not self.phase.stages[x.writer].level))
+            ahead = min(channel.credits, max(x.dram[0] for x in self._loads) / max(1, work[channel.writer].dram[0]))
+            lost = max(0, lost - ahead * busiest / self._tiles)
         runs = [each for each in work if len(each.counts) == max(len(x.counts) for x in work) > 1]
         by_run = (
             max(
