@@ -29,7 +29,7 @@ from meshloom.mapping.tensix import map_gemm
 from meshloom.target.load import PRESETS, load_target
 from meshloom.target.tensix import TILE
 
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data" / "published"
+DATA = Path(__file__).parent / "data" / "published"
 CARDS = {"wormhole": "n150", "blackhole": "p150"}
 LONG_US = 50
 
@@ -93,7 +93,7 @@ def _run(row):
 
 def fit_noc(chip):
     """Rates from long trains of tile-sized transfers, and latencies from single ones."""
-    rows = [row for row in table("tenstorrent_noc.csv") if row["arch"] == chip and row["mechanism"] == "unicast"]
+    rows = [row for row in table("tenstorrent_noc.csv") if row["arch"] == chip]
     cores = load_target(chip).cores
 
     def cycles(pattern, memory, transactions, size, noc=None):
@@ -222,9 +222,6 @@ def main():
     parser.add_argument("--held-out", action="store_true")
     parser.add_argument("--verbose", action="store_true", help="a line for each run")
     options = parser.parse_args()
-    if not DATA.is_dir():
-        print("skipped: ../shared/data/published is absent")
-        return
     for chip in CARDS:
         if options.write:
             constants = fit_noc(chip)

@@ -1,4 +1,5 @@
-import json
+import csv
+from math import prod
 from pathlib import Path
 from statistics import mean
 
@@ -15,7 +16,7 @@ from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.cells import map_function
 from meshloom.sim.run import run
 
-TUNGSTEN = Path(__file__).parents[3] / "shared/data/published/tungsten.json"
+TUNGSTEN = Path(__file__).parents[2] / "benchmarks/data/published/tungsten.csv"
 
 
 def views(design):
@@ -163,20 +164,13 @@ def test_ordered_floats_add_in_the_order_of_the_source():
     assert trial(function, args, ordered_floats=True).returned == (expected,)
 
 
-@pytest.mark.skipif(not TUNGSTEN.exists(), reason="the published runs are not here")
 def test_pinned_schedules_come_close_to_tungsten():
     errors = []
-    for row in json.loads(TUNGSTEN.read_text()):
-        given = row["params"]
-        if row["kind"] == "outer":
-            case, pins = (
-                example("outer", given["M"] * given["N"]),
-                {"tile": (given["ts1"], given["ts2"]), "par": given["op1"] * given["op2"]},
-            )
-        elif row["kind"] == "tpchq6":
-            case, pins = example("tpchq6", given["N"]), {"tile": (given["ts"],), "par": given["op"]}
-        else:
-            continue
-        errors.append(abs(trial(*case, "plasticine-ddr4", lanes=given["ip"], **pins).run.cycles / row["cycles"] - 1))
+    for row in csv.DictReader(TUNGSTEN.read_text().splitlines()):
+        if row["kernel"] in ("outer", "tpchq6"):
+            size, tile = (tuple(map(int, row[column].split("x"))) for column in ("size", "tile"))
+            pins = {"tile": tile, "lanes": int(row["lanes"]), "par": int(row["par"])}
+            cycles = trial(*example(row["kernel"], prod(size)), "plasticine-ddr4", **pins).run.cycles
+            errors.append(abs(cycles / int(row["cycles"]) - 1))
     assert mean(errors) < 0.02
     assert max(errors) < 0.07

@@ -16,7 +16,7 @@ from meshloom.mapping.tensix import map_gemm
 from meshloom.target.load import load_target
 from meshloom.verify import certify
 
-PUBLISHED = Path(__file__).resolve().parents[3] / "shared/data/published/tenstorrent_gemm.csv"
+PUBLISHED = Path(__file__).parents[2] / "benchmarks/data/published/tenstorrent_gemm.csv"
 
 
 def cycles(*arguments, **settings):
@@ -136,7 +136,6 @@ def test_a_product_with_layouts_of_its_own_is_refused():
         mapped((256, 256, 256), operands=(turned,))
 
 
-@pytest.mark.skipif(not PUBLISHED.exists(), reason="../shared is absent")
 @pytest.mark.parametrize(("chip", "card"), [("wormhole", "n150"), ("blackhole", "p150")])
 def test_the_model_meets_the_published_runs(chip, card):
     """With each run's blocking pinned. Every third run is also mapped freely."""
