@@ -1,5 +1,6 @@
 """Files of each released format still open. They are never rewritten: a change of format needs a migration."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -40,3 +41,11 @@ def test_a_finished_sweep_reopens_unchanged(path, tmp_path):
     copy = Path(shutil.copy(path, tmp_path))
     assert meshloom(f"sweep gemm:8x8x8 --vary par=1,2 -o '{copy}'").code == 0
     assert copy.read_bytes() == path.read_bytes()
+
+
+@stored("1/tensix-layer-*.json")
+def test_a_tensix_layer_says_what_has_no_stages_and_keeps_it(path, tmp_path):
+    (row,) = meshloom(f"map '{path}' -o '{tmp_path}' --json").json["rows"]
+    assert "plain product" in row["assumed"][-1] and row["assumed"][-1] in row["certificate"]["assumes"]
+    layer, saved = json.loads(path.read_text())["workload"], json.loads((tmp_path / "design.json").read_text())
+    assert layer == saved["workload"] | json.loads(saved["undesigned"])

@@ -97,6 +97,12 @@ class Phase(Record, frozen=True):
         return replace(self, regions=(replace(self.regions[0], schedule=schedule), *self.regions[1:]))
 
 
+UNDESIGNED = (
+    "this is the layer's plain product, which is all that release 0.1.0 designed; map its model again for its layouts"
+    " and the work after it"
+)
+
+
 class Design(Record, frozen=True):
     """A program on a chip. It holds its source and its target, so it can be checked alone.
 
@@ -104,8 +110,9 @@ class Design(Record, frozen=True):
     through `tensors`; or it is a graph of calls, and call number i is the design `parts[order[i]]`, so that equal
     calls share one; or it is a collective, which `transfers` carry out.
 
-    `declined` says which transformations were not applied, and why. `seal` is the checksum
-    of all the rest, as the mapper made it.
+    `declined` says which transformations were not applied, and why. `seal` is the checksum of all the rest, as the
+    mapper made it. `undesigned` keeps, as JSON, the layouts and steps that release 0.1.0 stored beside a Tensix product
+    and gave no stages.
     """
 
     format: int
@@ -120,6 +127,7 @@ class Design(Record, frozen=True):
     declined: tuple[str, ...] = ()
     transfers: tuple[LinkTransfer, ...] = ()
     seal: str = ""
+    undesigned: str = ""
 
     @property
     def program(self) -> Workload:

@@ -1,5 +1,6 @@
 """Brings the JSON of a design that an earlier release stored up to the present format."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from meshloom.errors import BadInput, Span
+from meshloom.errors import Span
 from meshloom.ir.function import Apply, Assign, Const, Var
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph, IteratorKind, Operation, TensorRead
@@ -30,9 +31,10 @@ def from_format_1(design: Json) -> Json:
                 (unit,) = through
                 op["through"] = _stream_cells(unit, design["target"]) | {"width": 64 if wide else 32}
     workload, first = design["workload"], design["phases"][0]
-    if workload["node"] == "gemm" and workload.get("steps"):
-        if design["target"]["family"] != "rdu":
-            raise BadInput("release 0.1.0 stored no design for the work after this product; map its model again")
+    if workload["node"] == "gemm" and design["target"]["family"] == "tensix":
+        if rest := {field: value for field in ("operands", "steps") if (value := workload.pop(field, None))}:
+            design["undesigned"] = json.dumps(rest)
+    elif workload["node"] == "gemm" and workload.get("steps"):
         design["workload"] = msgspec.to_builtins(_with_steps(workload, design["tensors"]))
     elif workload["node"] == "function" and first["regions"][0]["schedule"]["node"] == "gemmschedule":
         raised = _over_windows(workload["name"], first["windows"], design["tensors"])

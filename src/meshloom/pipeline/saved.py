@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from meshloom import progress
 from meshloom.cost.estimate import Estimate
-from meshloom.design.design import Design
+from meshloom.design.design import UNDESIGNED, Design
 from meshloom.design.seal import is_intact, same_stages
 from meshloom.errors import MALFORMED, BadInput, CheckFailed, Refused
 from meshloom.ir import walk
@@ -36,6 +36,10 @@ _CHANGED = "this design is not the one that meshloom makes of its source"
 
 
 def assess(design: Design, args: Mapping[str, Any]) -> Result:
+    if design.undesigned:
+        plain = assess(replace(design, undesigned=""), args)
+        row = replace(plain.row, certificate=proved(design, args), assumed=(*plain.row.assumed, UNDESIGNED))
+        return dataclasses.replace(plain, design=replace(plain.design, undesigned=design.undesigned), row=row)
     try:
         return _assess(design, args)
     except MALFORMED as error:

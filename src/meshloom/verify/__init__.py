@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from importlib import import_module
 
 from meshloom.design.certificate import Certificate
-from meshloom.design.design import Design
+from meshloom.design.design import UNDESIGNED, Design
 from meshloom.errors import MALFORMED
 from meshloom.ir.collective import Collective
 from meshloom.ir.function import Function
@@ -19,6 +19,8 @@ def certify(design: Design, parts: Sequence[Certificate] = ()) -> Certificate:
     A caller that has certified each of the design's `parts` may give the results, which saves checking them again.
     """
     findings = Findings()
+    if design.undesigned:
+        findings.assume(UNDESIGNED)
     known = len(parts) == len(design.parts) and all(each.rechecked for each in parts)
     for module, subject in _checkers(design, with_parts=not known):
         checker = import_module(f"{__name__}.{module}")

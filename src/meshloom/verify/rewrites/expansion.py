@@ -11,6 +11,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     if not isinstance(before, Gemm):
         raise Refuted("only a product is expanded")
     (graph,) = graphs(step.result)
-    roles = {each.name: each.role for each in graph.tensors if each.role != "temporary"}
-    require(roles == {name: "output" if name == "C" else "input" for name in before.storage}, "an operand is changed")
+    found = {each.name: (each.role, each.shape) for each in graph.tensors if each.role != "temporary"}
+    wanted = {name: ("output" if name == "C" else "input", each.shape) for name, each in before.storage.items()}
+    require(found == wanted, "an operand is changed")
     matmul.check(graph, before, {name: name for name in before.storage}, findings)

@@ -123,9 +123,13 @@ def _blocks(terms: Terms, stores: Sequence[Touch]) -> Iterator[tuple[Touch, list
 def precedes(terms: Terms, store: Touch, load: Touch, shape: tuple[int, ...]) -> bool:
     """Whether a store, which is earlier in the text, has written whatever a load reads inside its array."""
     filled = _filled(terms, store, store.levels[len(common_levels(store, load)) :], [1] * len(store.index))
-    if filled is None or not all(map(terms.is_exact, load.index)):
+    if filled is None:
         return False
     for (stays, low, high), index, size in zip(filled, load.index, shape, strict=True):
+        if stays.keys() <= {()} and low + stays.get((), 0) <= 0 and size - 1 <= high + stays.get((), 0):
+            continue  # the whole axis is written, so the index may be anything
+        if not terms.is_exact(index):
+            return False
         least, most = terms.bounds(combined(terms.polynomial(index), stays, -1))
         if stays.keys() <= {()}:
             least, most = max(least, -stays.get((), 0)), min(most, size - 1 - stays.get((), 0))
