@@ -1,7 +1,7 @@
 """A sweep's rows, their Pareto front, and their forms in a terminal and in JSON."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from operator import le
@@ -53,6 +53,17 @@ class Point(msgspec.Struct, frozen=True, kw_only=True):
     energy_uj: float | None = None
     power_w: float | None = None
     area_mm2: float | None = None
+    compute_uj: float | None = None
+    sram_uj: float | None = None
+    links_uj: float | None = None
+    dram_uj: float | None = None
+    static_uj: float | None = None
+    compute_mm2: float | None = None
+    sram_mm2: float | None = None
+    links_mm2: float | None = None
+    dram_mm2: float | None = None
+    registers_mm2: float | None = None
+    control_mm2: float | None = None
     ttft_ms: float | None = None
     tokens_per_s_per_user: float | None = None
     tokens_per_s: float | None = None
@@ -61,6 +72,11 @@ class Point(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def label(self) -> str:
         return ", ".join(f"{key}={value}" for key, value in self.settings.items())
+
+
+def by_part(parts: Mapping[str, float] | None, unit: str) -> dict[str, float]:
+    """The parts of an energy or an area, as a point's fields."""
+    return {f"{part}_{unit}": amount for part, amount in (parts or {}).items()}
 
 
 @dataclass(frozen=True, repr=False)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from meshloom.errors import BadInput
 from meshloom.frontend.llm.architecture import Architecture
+from meshloom.report.sweep import by_part
 from meshloom.target.families import AnyTarget
 
 MODEL_OPTIONS = ("prompt", "generate", "as_vendor")
@@ -65,7 +66,9 @@ def model_figures(job: ModelJob, target: AnyTarget, options: Mapping[str, Any]) 
         "limited_by": row.decode_limited_by,
         "notes": " ".join(row.notes) or None,
         "energy_uj": row.joules_per_token and row.joules_per_token * row.batch * 1e6,
+        "power_w": row.joules_per_token and row.joules_per_token * row.tokens_per_s,
         "area_mm2": blocks[0].area_mm2,
+        **by_part(blocks[0].area, "mm2"),
         **{
             name: getattr(row, name)
             for name in ("ttft_ms", "tokens_per_s_per_user", "tokens_per_s", "joules_per_token")

@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from msgspec.structs import asdict
+
 from meshloom import jobs
 from meshloom.errors import MeshloomError, follows_interrupt
 from meshloom.report.document import Section
 from meshloom.report.overview import notes, overview
 from meshloom.report.row import WorkloadRow
-from meshloom.report.sweep import Point
+from meshloom.report.sweep import Point, by_part
 from meshloom.sweeps.models import ModelJob, model_figures
 from meshloom.sweeps.plan import Plan
 from meshloom.target.families import AnyTarget
@@ -36,6 +38,7 @@ def evaluate(plan: Plan, index: int) -> Point:
 def _figures(section: Section, target: AnyTarget) -> dict[str, Any]:
     """A memory unit that holds any buffer counts whole. A CGRA's heap is its DRAM, so it uses no SRAM."""
     whole, rows = overview(section), [entry.row for entry in section.entries]
+    priced = section.total or rows[0]
     memories = target.graph.count(target.memory_kind)
     each = target.sram_bytes // memories if memories else 0
     return {
@@ -50,7 +53,9 @@ def _figures(section: Section, target: AnyTarget) -> dict[str, Any]:
         "sram_used_bytes": each * max((row.pmu_used or 0 for row in rows), default=0),
         "sram_total_bytes": each * memories,
         "dram_gbps": target.dram.gbps,
-        **{name: getattr(section.total or rows[0], name) for name in ("energy_uj", "power_w", "area_mm2")},
+        **{name: getattr(priced, name) for name in ("energy_uj", "power_w", "area_mm2")},
+        **by_part(asdict(priced.energy) if priced.energy else None, "uj"),
+        **by_part(priced.area, "mm2"),
         "instances": None if section.total else rows[0].par,
         "schedule": None if section.total else _schedule(rows[0]),
         "proved": all(entry.row.certificate for entry in section.entries if entry.design),

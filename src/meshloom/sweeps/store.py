@@ -26,15 +26,7 @@ MAX_LINE_BYTES = 2**20
 
 _FORMS = (".csv", ".jsonl")
 _OTHER_FORMS = (".json", ".tsv", ".txt", ".html", ".xlsx", ".parquet")
-_LATER_COLUMNS = (
-    "energy_uj",
-    "power_w",
-    "area_mm2",
-    "ttft_ms",
-    "tokens_per_s_per_user",
-    "tokens_per_s",
-    "joules_per_token",
-)
+_LATER_COLUMNS = Point.__struct_fields__[Point.__struct_fields__.index("energy_uj") :]
 """Release 0.1.0 had none of these. A file gains them with its next row."""
 _ELSEWHERE = f"{WAY_OUT} it"
 
