@@ -1,5 +1,6 @@
 """Energy and area: the model counts what the simulator does, and the figures follow the chip's fields."""
 
+import csv
 from collections import Counter
 
 import msgspec
@@ -74,6 +75,16 @@ def test_a_network_is_counted_as_it_runs(target, model, tmp_path):
     assert ran.total.energy_uj == pytest.approx(sum(row.energy_uj for row in ran.rows) + between)
 
 
+def test_a_stencils_taps_share_the_cache_of_a_tensix_engine():
+    @meshloom.kernel
+    def blur(x):
+        return x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:]
+
+    row = meshloom.compile(blur, "wormhole", args={"x": np.ones((200, 203), np.float32)}).simulate().row
+    assert row.dram_bytes == pytest.approx(row.simulation.dram_bytes, rel=0.1)
+    assert row.modeled_cycles == pytest.approx(row.simulation.cycles, rel=0.05)
+
+
 def test_the_simulator_counts_the_run_and_not_the_plan():
     @meshloom.kernel
     def total(x, n):
@@ -136,6 +147,16 @@ def test_no_port_or_lane_is_free(target, field):
 def test_a_target_with_no_tables_gives_nulls():
     row = command(f"map gemm:32x32x32 -t {ROOT / 'tests/stored/1/plasticine.toml'} --json").json["rows"][0]
     assert (row["energy_uj"], row["energy"], row["area_mm2"]) == (None, None, None) and row["activity"]
+
+
+def test_a_sweeps_csv_has_the_parts_of_energy_and_area(tmp_path):
+    meshloom.sweep("gemm:8x8x8", {"target": ["plasticine", "wormhole", "cgra-4x4"]}, output=tmp_path / "found.csv")
+    rows = list(csv.DictReader((tmp_path / "found.csv").read_text().splitlines()))
+    assert len(rows) == 3
+    for row in rows:
+        for whole, unit in (("energy_uj", "_uj"), ("area_mm2", "_mm2")):
+            parts = [float(cell) for name, cell in row.items() if cell and name.endswith(unit) and name != whole]
+            assert len(parts) >= 4 and sum(parts) == pytest.approx(float(row[whole]))
 
 
 def test_an_unknown_area_item_is_named():

@@ -22,7 +22,7 @@ from meshloom.design.tensix_storage import PAGE_ELEMENTS, element_bytes, pages
 from meshloom.ir.layout import Digit
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
-from meshloom.target.tensix import TILE, Fidelity, Tensix, tile_bytes
+from meshloom.target.tensix import TILE, Fidelity, Tensix, tile_bytes, tiles
 
 Pair = tuple[int, int]
 Task = tuple[Gather | Scatter | Retile | Sweep, tuple[str, ...]]
@@ -104,6 +104,7 @@ class Pricing:
             else []
             for op, _ in found
         ]
+        self._shifts = list(_shifts(found))
 
     def work(self, counts: Mapping[str, int], shapes: Mapping[str, Pair], useful: Mapping[int, float]) -> Work:
         """`useful` is, for each dimension, the share of the cores' blocks that lies inside it."""
@@ -112,7 +113,7 @@ class Pricing:
             times, shape = prod(map(counts.__getitem__, counters)), shapes[op.buffer]
             if isinstance(op, Gather | Scatter):
                 if (number, shape) not in self._moves:
-                    self._moves[number, shape] = self._move(op, shape)
+                    self._moves[number, shape] = self._move(op, shape, self._shifts[number])
                 cycles, size = self._moves[number, shape]
                 size *= prod(share for axis, share in useful.items() if op.origin[axis].terms)
                 on_chip = op.window.tensor and self.tensors[op.window.tensor].tier == "sram"
@@ -137,8 +138,8 @@ class Pricing:
         making, packing = target.core.subblock_cycles + steps, prod(part) * target.pack_cycles(precision, op.accumulate)
         return rows * columns // prod(part) * max(making, packing) + min(making, packing)
 
-    def _move(self, op: Gather | Scatter, shape: Pair) -> tuple[float, float]:
-        """A whole block's cycles and bytes."""
+    def _move(self, op: Gather | Scatter, shape: Pair, shifts: list[int]) -> tuple[float, float]:
+        """A whole block's cycles, and the bytes of a mean one: the last along an axis may not fill its tiles."""
         target, window, tensor = self.target, op.window, self.tensors.get(op.window.tensor)
         reads = isinstance(op, Gather)
         latency = target.noc.l1_latency if tensor and tensor.tier == "sram" else target.dram.latency
@@ -155,6 +156,10 @@ class Pricing:
             )
         run = min(op.run, columns)
         runs, width = rows * columns / run, element_bytes(tensor) if tensor else 0
+        filled = [
+            1.0 if axis is None or (length := window.shape[axis]) <= side * TILE else length / (tiles(length) * TILE)
+            for axis, side in zip((op.rows, op.columns), shape, strict=True)
+        ]
         cycles, size = runs * target.core.address_cycles, rows * columns * width
         if op.indexed:
             cycles += runs * target.core.address_cycles + latency * -(-rows * 4 // LINE_BYTES)
@@ -166,14 +171,38 @@ class Pricing:
             )
             return max(
                 cycles + transfers * target.noc.issue_cycles, size / target.noc.bytes_per_cycle
-            ) + latency * reads, size
+            ) + latency * reads, size * prod(filled)
         cycles += rows * columns * target.core.element_cycles
         if not reads:
-            return cycles + (runs + size / LINE_BYTES) * target.noc.issue_cycles, size
+            return cycles + (runs + size / LINE_BYTES) * target.noc.issue_cycles, size * prod(filled)
         lines = lines_of([*across, *down], width) if tensor else 0
         if (lines > CACHE_LINES and lines_of(across, width) > CACHE_LINES / 2) or (op.indexed):
             lines = rows * lines_of(across, width)
-        return cycles + lines * target.miss_cycles(latency), lines * LINE_BYTES
+        elif lines <= CACHE_LINES:
+            lines *= min((_uncached([*across, *down], shift, width) for shift in shifts), default=1)
+        return cycles + lines * target.miss_cycles(latency), lines * LINE_BYTES * filled[0]
+
+
+def _shifts(found: list[Task]) -> Iterator[list[int]]:
+    """How far each gather lies from those before it that walk the same tensor alike, as a stencil's taps do."""
+    offsets: dict[object, list[int]] = {}
+    for op, counters in found:
+        if isinstance(op, Gather) and op.cached and not op.indexed:
+            earlier = offsets.setdefault((op.window.tensor, op.window.axes, op.origin, counters), [])
+            yield [op.window.offset - each for each in earlier]
+            earlier.append(op.window.offset)
+        else:
+            yield []
+
+
+def _uncached(digits: list[tuple[float, int]], shift: int, width: int) -> float:
+    """The share of a walk's cache lines that the same walk, `shift` elements away, has not fetched."""
+    shared, line = 1.0, LINE_BYTES // width
+    for size, stride in sorted((digit for digit in digits if digit[1]), key=lambda digit: -digit[1]):
+        steps = round(shift / stride)
+        shift -= steps * stride
+        shared *= max(0.0, 1 - abs(steps) / (size + line // stride))
+    return 1 - shared * max(0.0, 1 - abs(shift) / line)
 
 
 def leading(axis: tuple[Digit, ...], count: float) -> list[tuple[float, int]]:
