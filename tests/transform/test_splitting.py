@@ -16,7 +16,7 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
 from meshloom.transform.fusion import fuse
 from meshloom.transform.lowering import lower
-from meshloom.transform.splitting import split
+from meshloom.transform.splitting import by_lines, split
 from meshloom.verify.findings import Refuted
 
 SHAPES = {
@@ -77,3 +77,14 @@ def test_a_norm_with_few_rows_spreads_over_the_mesh(tmp_path):
     assert spread.total.cycles < meshloom.compile(path, "plasticine-sara", set=chip, par=2).total.cycles / 1.5
     run = spread.simulate()
     assert run.matches_reference and run.cycles == pytest.approx(spread.total.cycles, rel=0.05)
+
+
+def test_a_window_over_an_image_with_its_channels_last_runs_by_lines():
+    sizes, kinds = (4, 40, 3), ["parallel", "parallel", "reduce"]
+    pool = operation(A, [layout("x", sizes, (1, 4, 4))], layout("y", sizes, (40, 1, 0)), kinds, "fadd")
+    tensors = Tensor("x", Precision.Fp32, (168,), "input"), Tensor("y", Precision.Fp32, (160,), "output")
+    fused = fuse(Graph("pool", tensors, (pool,))).rewrite.result
+    lines = by_lines(fused.nodes[0].callee)
+    assert lines.nodes[0].sizes == (40, 4, 3) and by_lines(lines) is None
+    check(fused, step := Rewrite("splitting", replace(fused, nodes=(replace(fused.nodes[0], callee=lines),))))
+    assert agree(fused, step.result, {"x": np.arange(168, dtype=np.float32)})

@@ -18,7 +18,7 @@ from meshloom.transform.iterators import Piece, rank, reindexed
 
 SHORT_RUN = 64
 """Rows that interleave in memory in runs shorter than this are reduced side by side."""
-LEAST_TERMS = 8
+LEAST_TERMS, MANY_LINES = 8, 32
 
 
 def split(group: Graph, chunk: int) -> Graph | None:
@@ -41,6 +41,23 @@ def split(group: Graph, chunk: int) -> Graph | None:
     )
     cut = widest and _cut(widest, rows, chunk)
     return _Splitter(group, operations, rows, *cut).graph() if cut else None
+
+
+def by_lines(group: Graph) -> Graph | None:
+    """A group of windows, with the lines of its image outermost, so that a tile of its loops is whole bursts of the
+    image. None if they are outermost already, or too few to share out."""
+    operations = [node for node in group.nodes if isinstance(node, Operation)]
+    depth, written = rank(operations[0]), [each.result.tensor for each in operations]
+    image = max((read.layout for read in operations[0].reads), key=_moving)
+    lines = max(range(depth), key=lambda axis: abs(image.axes[axis][0].stride), default=0)
+    once = len(set(written)) == len(written) and all(each.role != "inout" for each in group.tensors)
+    if not lines or image.shape[lines] < MANY_LINES or not once or any(rank(each) != depth for each in operations):
+        return None
+    nodes = (
+        reindexed(each, [Piece(each.sizes[axis], axis) for axis in sorted(range(len(each.sizes)), key=lines.__ne__)])
+        for each in operations
+    )
+    return replace(group, nodes=tuple(nodes))
 
 
 def _moving(layout: Layout) -> int:

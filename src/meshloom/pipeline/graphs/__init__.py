@@ -166,7 +166,9 @@ class _GraphMapper:
             nodes = (replace(call, callee=split.get(id(call.callee), call.callee)) for call in _calls(graph))
             names = ", ".join(call.name for call in _calls(graph) if id(call.callee) in split)
             graph = replace(graph, nodes=tuple(nodes))
-            steps.append(Rewrite("splitting", graph, (f"reductions are cut into chunks in {names}",)))
+            steps.append(
+                Rewrite("splitting", graph, (f"the work of {names} is cut another way, for more units to share",))
+            )
         return [*steps, lower(graph, lambda group: forms[id(group)], self.ordered)]
 
     def _alone(self, variant: Variant) -> PartRequest:

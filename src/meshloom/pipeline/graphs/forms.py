@@ -9,6 +9,7 @@ from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 from meshloom.transform.lowering import Form
 from meshloom.transform.nests import rows_and_columns
+from meshloom.transform.splitting import by_lines, split
 
 CHUNKS = 2048, 16384
 """The fewest and the most points in one chunk of a split reduction: it pays for a tile, and fits in one."""
@@ -17,7 +18,7 @@ FEW_ROWS = 0.25
 
 
 class Variant(NamedTuple):
-    """A group, as it was fused or with its reductions split, and the form to lower it to."""
+    """A group, as it was fused or on other iterators, and the form to lower it to."""
 
     group: Graph
     form: Form
@@ -26,9 +27,9 @@ class Variant(NamedTuple):
 def variants(group: Graph, target: AnyTarget) -> list[Variant]:
     """The first is the usual one."""
     found = [Variant(group, form) for form in family(target).forms(group)]
+    if isinstance(target, Rdu) and len(found) > 1 and found[-1].form == "loops":
+        found[-1] = Variant(by_lines(group) or group, "loops")
     if isinstance(target, Rdu) and found[0].form == "loops" and (chunk := _chunk(group, target)):
-        from meshloom.transform.splitting import split
-
         found += [Variant(spread, "loops")] if (spread := split(group, chunk)) else []
     return found
 
