@@ -1,8 +1,7 @@
 """Fits a preset's [runtime] table to published runs of language models and of collectives, and prints the errors.
 
-    python benchmarks/fit_runtime.py DATA wormhole|sn40l
+    python benchmarks/fit_runtime.py wormhole|sn40l
 
-DATA is a folder with published/llm.csv, published/tenstorrent_collectives.csv, and each model's config in llm/.
 A time is linear in the constants, or in their inverses where they are shares, so the fit is a bounded least squares of
 relative errors. Each model is also left out in turn, and predicted from the others.
 """
@@ -24,6 +23,7 @@ from meshloom.mapping.collectives import map_collective
 from meshloom.pipeline.graphs.parts import MappedPart
 from meshloom.target.system import VendorRuntime
 
+DATA = Path(__file__).parent / "data"
 SHARES = ("streaming", "multiplying", "link_share")
 OF_LINKS = ("collective_us", "step_us", "copy_ns", "link_share")
 OF_MODELS = ("streaming", "multiplying", "dispatch_us", "host_us", "logit_ns", "first_token_us")
@@ -69,7 +69,7 @@ def collectives(rows, chip):
             yield lambda constants, part=part: collective_us(part, constants), float(row["time_us"])
 
 
-def models(rows, data, chip):
+def models(rows, chip):
     """Each run's model, what was measured, and the run. The SN40L's batches are left out: no roofline explains them."""
     for row in rows:
         if row["chip"] == chip and (chip == "wormhole" or row["batch"] == "1"):
@@ -81,7 +81,7 @@ def models(rows, data, chip):
                 "generate": row["output_len"],
             }
             designs = meshloom.llm(
-                data / f"llm/{row['model']}.json",
+                DATA / f"llm/{row['model']}.json",
                 chip,
                 dtype={name: each for name, each in formats.items() if each},
                 as_vendor=True,
@@ -98,15 +98,15 @@ def models(rows, data, chip):
                 )
 
 
-def main(data, chip):
+def main(chip):
     def table(name):
-        return list(csv.DictReader((data / "published" / name).read_text().splitlines()))
+        return list(csv.DictReader((DATA / "published" / name).read_text().splitlines()))
 
     constants = meshloom.load_target(chip).runtime
     if exchanges := list(collectives(table("tenstorrent_collectives.csv"), chip)):
         constants = fitted(constants, OF_LINKS, exchanges)
         summary("collectives", errors(constants, exchanges))
-    measured = list(models(table("llm.csv"), data, chip))
+    measured = list(models(table("llm.csv"), chip))
     # One model on one system cannot tell more than one constant apart.
     names = OF_MODELS if len({row["model"] for row, *_ in measured}) > 1 else OF_MODELS[:1]
     constants = fitted(constants, names, [run for *_, run in measured]) if measured else constants
@@ -129,4 +129,4 @@ def main(data, chip):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(sys.argv[1])

@@ -22,7 +22,7 @@ class Generator:
 
     def __init__(self, designs: ModelDesigns, checkpoint: Checkpoint) -> None:
         self.designs, self.checkpoint, self.request, self.cycles = designs, checkpoint, designs.request, 0
-        model, rows = self.request.model, self.request.context + self.request.chunk
+        model, rows = self.request.model, max(step.bound for step in (*designs.prefill, *designs.decode))
         shape = model.layers, rows, checkpoint.sizes.kv_heads * model.head_width
         self.logits: list[Array] = []
         self.cache = {name: np.zeros(shape, np.float32) for name in ("keys", "values")}

@@ -22,6 +22,7 @@ from meshloom.pipeline.graphs import map_calls
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper
 from meshloom.verify import certify
 
+TILE = 32
 MAX_BOUNDS = 4
 """A design serves every context up to its bound, and reads that much of the cache. So a long run has several."""
 WASTE = 0.03
@@ -82,7 +83,7 @@ class ModelDesigns:
         reads = request.kv_bytes() - request.kv_bytes(context=request.prompt)
         bounds = min(MAX_BOUNDS, 1 + int(reads / (2 * WASTE * (request.weight_bytes() + request.kv_bytes()))))
         self.decode = [
-            self._step(self.sequences, 1, request.prompt + last, count, True)
+            self._step(self.sequences, 1, _rounded_up(request.prompt + last), count, True)
             for last, count in _runs(request.generate, bounds)
         ]
         self.first_head, self.head = (self._block(BlockBuilder.head, each, 1) for each in (1, self.sequences))
@@ -140,6 +141,11 @@ class ModelDesigns:
         if certificate.verdict == "refuted":
             raise CheckFailed(f"the design is refuted: {'; '.join(certificate.failures)}", certificate=certificate)
         return MappedBlock(sealed(design), outputs, parts, families.estimate(design), certificate)
+
+
+def _rounded_up(bound: int) -> int:
+    """To whole tiles, and in a long context to a size that splits evenly, for at most 3% more."""
+    return bound if bound < TILE else ceil_div(bound, unit := max(TILE, 2 ** (bound.bit_length() - 6))) * unit
 
 
 def _runs(count: int, pieces: int) -> list[tuple[int, int]]:
