@@ -143,7 +143,8 @@ def test_names_stay_text_in_a_spreadsheet_and_in_the_page(tmp_path):
     (row,) = csv.DictReader((tmp_path / "out/results.csv").read_text().splitlines())
     assert (row["workload"], row["target"], row["limited_by"][:2]) == ("'@net", "'-2<script>", "Of")
     assert "The slowest layer, =1+1, takes" in row["limited_by"]
-    assert "<script>" not in (tmp_path / "out/report.html").read_text()
+    page, own = (tmp_path / "out/report.html").read_text(), "<script>// Shows"
+    assert "<script>" not in page.replace(own, "", 1) and "-2&lt;script&gt;" in page
     assert (
         meshloom.sweep(tmp_path / "@net.csv", {"target": [chip]}, **given, output=tmp_path / "out").points
         == found.points
