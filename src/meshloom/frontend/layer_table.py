@@ -62,14 +62,14 @@ class Row(NamedTuple):
         return {column: self.cells[column] for column in SIZES if column in self.cells}
 
 
-class Table(NamedTuple):
+class LayerTable(NamedTuple):
     """`notes` says which lines and columns were not read as layers."""
 
     rows: list[Row]
     notes: list[str]
 
 
-def read_table(path: Path, symbols: Container[str] = ()) -> Table:
+def read_table(path: Path, symbols: Container[str] = ()) -> LayerTable:
     """`symbols` are the sizes that have been given a value by name."""
     text = read_text(path)
     lines = list(_lines(COMMENT_LINE.sub("", text), path))
@@ -105,7 +105,7 @@ def read_table(path: Path, symbols: Container[str] = ()) -> Table:
     }
     notes = [f"{what}: {', '.join(map(str, found))}." for what, found in passed_over.items() if found]
     notes += [f"A column with no heading is read as the batch size of {unheaded} of the layers."] if unheaded else []
-    return Table(rows, notes)
+    return LayerTable(rows, notes)
 
 
 def _is_commented_layer(line: str) -> bool:

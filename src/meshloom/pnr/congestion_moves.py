@@ -9,7 +9,7 @@ from typing import NamedTuple
 from meshloom.native import Ints, kernel
 from meshloom.pnr.annealing import Bundles, Layout, cost_change, keep_costs, may_move, propose, swap
 from meshloom.pnr.arithmetic import RANDOM_RANGE, advance, below
-from meshloom.pnr.fabric import Lists, Sites, Wires
+from meshloom.pnr.fabric import Lists, Sites, SwitchLinks
 from meshloom.pnr.maze import UNROUTED, Demands, Market, Scratch, Trees, charge, congested, grow
 
 SLACK = 20.0  # A move that lengthens the estimate by more links than this is not worth routing.
@@ -43,7 +43,7 @@ class Moves(NamedTuple):
 
 @kernel
 def relieve(
-    wires: Wires, nets: Demands, market: Market, trees: Trees, work: Scratch, place: Placement, moves: Moves
+    wires: SwitchLinks, nets: Demands, market: Market, trees: Trees, work: Scratch, place: Placement, moves: Moves
 ) -> int:
     """Half of the moves are of a net's root. One in four is of any net, since one with room may be in the way."""
     layout, random, end = place.layout, moves.seed, moves.end
@@ -99,7 +99,7 @@ def _touch(nets: Demands, trees: Trees, nets_of: Lists, moves: Moves, unit: int,
 
 
 def _route_again(
-    wires: Wires,
+    wires: SwitchLinks,
     nets: Demands,
     market: Market,
     trees: Trees,

@@ -32,7 +32,7 @@ class Sites(NamedTuple):
     height: int
 
 
-class Wires(NamedTuple):
+class SwitchLinks(NamedTuple):
     """`into` lists the links that end at each switch, and `reverse` is a link's opposite, or -1."""
 
     x: Floats
@@ -53,10 +53,10 @@ class Fabric:
     corner: Floats
     hop: float
     sites: Sites
-    wires: Wires
+    wires: SwitchLinks
 
 
-_fabrics: dict[int, tuple[dict[str, int], Floats, float, Sites, Wires]] = {}
+_fabrics: dict[int, tuple[dict[str, int], Floats, float, Sites, SwitchLinks]] = {}
 
 
 def lists(rows: Sequence[Sequence[int]]) -> Lists:
@@ -84,7 +84,7 @@ def fabric_of(graph: ResourceGraph) -> Fabric:
     return Fabric(graph, *_fabrics[id(graph)])
 
 
-def _flatten(graph: ResourceGraph) -> tuple[dict[str, int], Floats, float, Sites, Wires]:
+def _flatten(graph: ResourceGraph) -> tuple[dict[str, int], Floats, float, Sites, SwitchLinks]:
     kinds = {kind: index for index, kind in enumerate(dict.fromkeys(site.kind for site in graph.sites))}
     centres = np.array([(site.x, site.y) for site in graph.sites], np.float32)
     switches = np.array(graph.switches, np.float32)
@@ -97,7 +97,7 @@ def _flatten(graph: ResourceGraph) -> tuple[dict[str, int], Floats, float, Sites
     reverse = np.array([number.get((end, start), -1) for start, end in graph.links], np.int32)
     of_site = lists([site.switches for site in graph.sites])
     x, y = switches.T.copy()
-    wires = Wires(x, y, source, sink, reverse, _grouped(sink, len(switches)), of_site)
+    wires = SwitchLinks(x, y, source, sink, reverse, _grouped(sink, len(switches)), of_site)
 
     box = np.hstack([edge.reduceat(switches[of_site.items], of_site.start[:-1]) for edge in (np.minimum, np.maximum)])
     kind = np.array([kinds[site.kind] for site in graph.sites], np.int32)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from meshloom.native import Floats, Ints, kernel
 from meshloom.pnr.arithmetic import larger, smaller
-from meshloom.pnr.fabric import Lists, Wires
+from meshloom.pnr.fabric import Lists, SwitchLinks
 
 UNROUTED = -1
 OUT_OF_ROOM = -2
@@ -72,7 +72,9 @@ class Round(NamedTuple):
 
 
 @kernel
-def reroute(wires: Wires, nets: Demands, market: Market, old: Trees, new: Trees, work: Scratch, turn: Round) -> int:
+def reroute(
+    wires: SwitchLinks, nets: Demands, market: Market, old: Trees, new: Trees, work: Scratch, turn: Round
+) -> int:
     """Write every net's tree to `new`. Returns DONE, OUT_OF_ROOM, or a net whose pins no path connects."""
     end = work.clock[1] = 0
     for index in range(nets.total):
@@ -95,14 +97,14 @@ def reroute(wires: Wires, nets: Demands, market: Market, old: Trees, new: Trees,
     return DONE
 
 
-def congested(wires: Wires, nets: Demands, market: Market, trees: Trees, net: int) -> bool:
+def congested(wires: SwitchLinks, nets: Demands, market: Market, trees: Trees, net: int) -> bool:
     found = False
     for at in range(trees.first[net], trees.last[net]):
         found |= market.load[_used(wires, trees.links[at], nets.join[net])] > market.capacity
     return found
 
 
-def charge(wires: Wires, nets: Demands, market: Market, trees: Trees, net: int, change: int) -> float:
+def charge(wires: SwitchLinks, nets: Demands, market: Market, trees: Trees, net: int, change: int) -> float:
     """Put the tree of `net` on its links (+1) or take it off them (-1). Returns its price."""
     total = 0.0
     for at in range(trees.first[net], trees.last[net]):
@@ -113,7 +115,7 @@ def charge(wires: Wires, nets: Demands, market: Market, trees: Trees, net: int, 
     return total
 
 
-def _used(wires: Wires, link: int, join: int) -> int:
+def _used(wires: SwitchLinks, link: int, join: int) -> int:
     return int(wires.reverse[link]) if join else link
 
 
@@ -124,7 +126,7 @@ def _price(market: Market, link: int) -> float:
 
 
 def grow(
-    wires: Wires, nets: Demands, market: Market, trees: Trees, work: Scratch, net: int, end: int, limit: float
+    wires: SwitchLinks, nets: Demands, market: Market, trees: Trees, work: Scratch, net: int, end: int, limit: float
 ) -> bool:
     """Write a tree for `net`, which is off its links, at `end` of `trees.links`. False if a leaf costs over `limit`.
 
@@ -180,12 +182,14 @@ def _site(nets: Demands, pin: int) -> int:
     return int(nets.site[nets.units.items[pin]])
 
 
-def _forget_site(wires: Wires, work: Scratch, site: int) -> None:
+def _forget_site(wires: SwitchLinks, work: Scratch, site: int) -> None:
     for at in range(wires.of_site.start[site], wires.of_site.start[site + 1]):
         work.depth[wires.of_site.items[at]] = -1
 
 
-def _salvage(wires: Wires, nets: Demands, market: Market, trees: Trees, work: Scratch, net: int, end: int) -> None:
+def _salvage(
+    wires: SwitchLinks, nets: Demands, market: Market, trees: Trees, work: Scratch, net: int, end: int
+) -> None:
     """Copy to `end` what the entry still reaches over links with room."""
     first, last = trees.first[net], trees.last[net]
     trees.first[net], trees.last[net] = end, end
@@ -202,7 +206,7 @@ def _salvage(wires: Wires, nets: Demands, market: Market, trees: Trees, work: Sc
     _trim(wires, nets, trees, work, net)
 
 
-def _trim(wires: Wires, nets: Demands, trees: Trees, work: Scratch, net: int) -> None:
+def _trim(wires: SwitchLinks, nets: Demands, trees: Trees, work: Scratch, net: int) -> None:
     """Keep only the links that lead to some leaf's earliest switch, and clear `work.depth`."""
     work.clock[0] += 1
     needed = work.clock[0]
@@ -228,13 +232,13 @@ def _trim(wires: Wires, nets: Demands, trees: Trees, work: Scratch, net: int) ->
             trees.last[net] += 1
 
 
-def _want(wires: Wires, work: Scratch, site: int, change: int) -> None:
+def _want(wires: SwitchLinks, work: Scratch, site: int, change: int) -> None:
     for at in range(wires.of_site.start[site], wires.of_site.start[site + 1]):
         work.wanted[wires.of_site.items[at]] += change
 
 
 def _reach(
-    wires: Wires, nets: Demands, work: Scratch, net: int, box: Box, switch: int, depth: int, extra: float
+    wires: SwitchLinks, nets: Demands, work: Scratch, net: int, box: Box, switch: int, depth: int, extra: float
 ) -> Box:
     """Add `switch` to the tree and its `box`: shorten the gaps and, if `extra` is 0, join the leaves that touch it."""
     work.depth[switch] = depth
@@ -262,13 +266,13 @@ def _farthest(work: Scratch, first: int, last: int) -> int:
     return best
 
 
-def _distance(wires: Wires, box: Box, switch: int) -> float:
+def _distance(wires: SwitchLinks, box: Box, switch: int) -> float:
     x, y = float(wires.x[switch]), float(wires.y[switch])
     return larger(larger(box[0] - x, x - box[2]), 0.0) + larger(larger(box[1] - y, y - box[3]), 0.0)
 
 
 def _search(
-    wires: Wires, market: Market, work: Scratch, site: int, join: int, box: Box, multicast: bool, limit: float
+    wires: SwitchLinks, market: Market, work: Scratch, site: int, join: int, box: Box, multicast: bool, limit: float
 ) -> int:
     """The switch of the tree, which lies in `box`, from which `work.via` leads most cheaply to `site`; or -1.
 
@@ -303,7 +307,7 @@ def _search(
     return -1
 
 
-def _push(wires: Wires, work: Scratch, size: int, switch: int, box: Box) -> int:
+def _push(wires: SwitchLinks, work: Scratch, size: int, switch: int, box: Box) -> int:
     """The estimate is a little too high, so that of many equal paths the search follows one to its end."""
     key = work.cost[switch] + GREED * _distance(wires, box, switch) + DEPTH_WEIGHT * max(work.depth[switch], 0)
     at = size

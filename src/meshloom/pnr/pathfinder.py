@@ -10,7 +10,7 @@ from meshloom.native import Ints
 from meshloom.pnr import maze
 from meshloom.pnr.annealing import Bundles, Layout
 from meshloom.pnr.congestion_moves import Moves, Placement, relieve
-from meshloom.pnr.fabric import Fabric, Wires, lists, transposed
+from meshloom.pnr.fabric import Fabric, SwitchLinks, lists, transposed
 from meshloom.pnr.routing import Demand, Routing, Tree, occupied, overuse
 
 ROUNDS = 200
@@ -92,7 +92,7 @@ def _finished(least: list[int]) -> bool:
 
 
 def _starting_trees(
-    wires: Wires, demands: Sequence[Demand], known: Mapping[tuple[int, ...], Tree]
+    wires: SwitchLinks, demands: Sequence[Demand], known: Mapping[tuple[int, ...], Tree]
 ) -> tuple[maze.Trees, Ints]:
     """A token on its data's tree and a credit on the reverse fit wherever a link has two of them to one of data."""
     unrouted = Tree(maze.UNROUTED, [])

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshloom.design.netlist import Route
 from meshloom.native import Ints
-from meshloom.pnr.fabric import Wires
+from meshloom.pnr.fabric import SwitchLinks
 from meshloom.target.graph import ResourceGraph
 
 
@@ -38,7 +38,7 @@ def overuse(load: Ints, capacity: int) -> int:
     return int(np.maximum(load - capacity, 0).sum())
 
 
-def occupied(wires: Wires, demand: Demand, links: list[int]) -> list[int]:
+def occupied(wires: SwitchLinks, demand: Demand, links: list[int]) -> list[int]:
     """The links whose capacity `demand` takes. -1 stands for a reverse link that the graph lacks."""
     return wires.reverse[links].tolist() if demand.join else links
 

@@ -11,7 +11,7 @@ from meshloom import progress
 from meshloom.errors import CheckFailed
 from meshloom.pipeline import pool
 from meshloom.report.sweep import Point, Sweep
-from meshloom.sweeps.plan import Plan, TargetName, make_plan
+from meshloom.sweeps.plan import SweepPlan, TargetName, make_plan
 from meshloom.sweeps.points import evaluate
 from meshloom.sweeps.store import opened
 
@@ -55,7 +55,7 @@ def sweep(
     return result
 
 
-def _finishing(plan: Plan, indexes: list[int], scheduler: str | None) -> Generator[Point, None, None]:
+def _finishing(plan: SweepPlan, indexes: list[int], scheduler: str | None) -> Generator[Point, None, None]:
     try:
         if scheduler is not None and indexes:
             from meshloom.sweeps import cluster

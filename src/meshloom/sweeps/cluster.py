@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from meshloom import __version__, progress
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.report.sweep import Point
-from meshloom.sweeps.plan import Plan
+from meshloom.sweeps.plan import SweepPlan
 from meshloom.sweeps.points import evaluate
 
 CONNECT_SECONDS = 10
@@ -24,7 +24,7 @@ MAX_LOSSES = 4
 """A point that is lost with this many workers may be what kills them."""
 
 
-def finishing(plan: Plan, indexes: list[int], address: str) -> Iterator[Point]:
+def finishing(plan: SweepPlan, indexes: list[int], address: str) -> Iterator[Point]:
     try:
         from distributed import Client, KilledWorker
         from distributed.comm import resolve_address
@@ -58,7 +58,7 @@ class _Dispatcher:
     """Gives points to named workers, and only once their release is known: another release may give other figures,
     and the rows would not show it."""
 
-    def __init__(self, client: Any, plan: Plan, indexes: list[int]) -> None:
+    def __init__(self, client: Any, plan: SweepPlan, indexes: list[int]) -> None:
         from distributed.protocol import pickle
 
         self.client, self.waiting = client, deque(indexes)

@@ -42,7 +42,7 @@ class Request(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     """It needs no file, so it can be sent to another machine.
 
     `loaded` has the workload, or what is wrong with it, for each choice on the axes that change it.
@@ -109,7 +109,7 @@ def make_plan(
     target: TargetName | Sequence[TargetName] | None,
     changes: Mapping[str, Any],
     keywords: Mapping[str, Any],
-) -> Plan:
+) -> SweepPlan:
     """Several targets are one more axis."""
     named = [target] if isinstance(target, TargetName) else list(target or ())
     if named and "target" in vary:
@@ -122,7 +122,7 @@ def make_plan(
     fixed = {name: value for name, value in keywords.items() if _is_given(value)}
     _check_keys(axes, changes, fixed)
     check_keywords(fixed | {each.keyword: each for each in axes if each.kind == "keyword"}, is_model(workload))
-    plan = Plan("", axes, targets, dict(changes), fixed, _load(workload, axes, fixed))
+    plan = SweepPlan("", axes, targets, dict(changes), fixed, _load(workload, axes, fixed))
     with progress.step("checking the sweep's values"):
         _check_values(plan)
         return replace(plan, id=_fingerprint(workload, plan))
@@ -191,7 +191,7 @@ def _read(workload: Any, keywords: dict[str, Any]) -> SweptJob:
     return job
 
 
-def _check_values(plan: Plan) -> None:
+def _check_values(plan: SweepPlan) -> None:
     """A value that is invalid whatever goes with it is bad input. One that fails only in some points gets rows."""
     pick = Random(0).randrange
     for number, at in ((number, at) for number, each in enumerate(plan.axes) for at in range(len(each.values))):
@@ -206,7 +206,7 @@ def _check_values(plan: Plan) -> None:
             raise max(errors, key=lambda error: sum(other.message == error.message for other in errors))
 
 
-def _fingerprint(workload: Any, plan: Plan) -> str:
+def _fingerprint(workload: Any, plan: SweepPlan) -> str:
     """Files count by what they hold, so a sweep resumes from another folder, and not after an edit."""
     jobs_read = [job for job in plan.loaded.values() if not isinstance(job, BadInput)]
     source: Any = [(_described(job.workload), job.formats) for job in jobs_read]

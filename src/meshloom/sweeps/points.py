@@ -11,11 +11,11 @@ from meshloom.report.overview import notes, overview
 from meshloom.report.row import WorkloadRow
 from meshloom.report.sweep import Point, by_part
 from meshloom.sweeps.models import ModelJob, model_figures
-from meshloom.sweeps.plan import Plan
+from meshloom.sweeps.plan import SweepPlan
 from meshloom.target.families import AnyTarget
 
 
-def evaluate(plan: Plan, index: int) -> Point:
+def evaluate(plan: SweepPlan, index: int) -> Point:
     """An error is a row, so that one point never costs the others."""
     choice = plan.choice(index)
     workload, name = plan.names(choice)

@@ -19,7 +19,7 @@ from meshloom.report.files import REPORTS
 from meshloom.report.output import SWEEP_RESULTS, WAY_OUT, Output, swept_by, writing
 from meshloom.report.sweep import Point, Sweep
 from meshloom.report.table import csv_cells, csv_line
-from meshloom.sweeps.plan import Plan
+from meshloom.sweeps.plan import SweepPlan
 
 FORMAT = 1
 MAX_LINE_BYTES = 2**20
@@ -32,7 +32,7 @@ _ELSEWHERE = f"{WAY_OUT} it"
 
 
 @contextmanager
-def opened(output: Path, plan: Plan, force: bool = False) -> Iterator["Store"]:
+def opened(output: Path, plan: SweepPlan, force: bool = False) -> Iterator["ResultsFile"]:
     """`output` is a results file, or a folder for results.csv and the reports. Nothing in it changes until all of it
     is known to be this sweep's, or with `force` until there is a row to put there."""
     with writing(output):
@@ -49,7 +49,7 @@ def opened(output: Path, plan: Plan, force: bool = False) -> Iterator["Store"]:
                 raise BadInput(f"this is not the report of this sweep; {_ELSEWHERE}", Span(str(output / REPORTS[0])))
         path.parent.mkdir(parents=True, exist_ok=True)
     with writing(path):
-        store = Store(path, reports, plan)
+        store = ResultsFile(path, reports, plan)
     try:
         with writing(path):
             store.resume(force)
@@ -59,10 +59,10 @@ def opened(output: Path, plan: Plan, force: bool = False) -> Iterator["Store"]:
             store.close()
 
 
-class Store:
+class ResultsFile:
     """`points` are those that the file had when it was opened."""
 
-    def __init__(self, path: Path, reports: Output | None, plan: Plan) -> None:
+    def __init__(self, path: Path, reports: Output | None, plan: SweepPlan) -> None:
         self._file: BinaryIO = path.open("a+b")
         self._path, self._reports, self._plan = path, reports, plan
         figures = [name for name in Point.__struct_fields__ if name != "settings"]

@@ -26,7 +26,7 @@ class Coordinate(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Access:
+class TensorAccess:
     tensor: str
     offset: int
     coordinates: tuple[Coordinate, ...]
@@ -68,7 +68,7 @@ class Access:
         return reduce(lambda a, b: apply("and", a, b), tests) if tests else True
 
 
-def access(tensor: str, offset: int, digits: Mapping[str, Digit], borders: Sequence[Border] = ()) -> Access:
+def access(tensor: str, offset: int, digits: Mapping[str, Digit], borders: Sequence[Border] = ()) -> TensorAccess:
     """The access whose loop variables are the keys of `digits`."""
     coordinates = []
     for name, digit in digits.items():
@@ -85,10 +85,10 @@ def access(tensor: str, offset: int, digits: Mapping[str, Digit], borders: Seque
             index = {name: -step for name, step in index.items()} | {"": border.limit - 1 - border.start}
         coordinates.append(Coordinate(index, border.limit, abs(stride), guarded=True))
         offset -= index[""] * abs(stride)
-    return Access(tensor, offset, tuple(coordinates))
+    return TensorAccess(tensor, offset, tuple(coordinates))
 
 
-def array_strides(size: int, accesses: Sequence[Access]) -> list[int]:
+def array_strides(size: int, accesses: Sequence[TensorAccess]) -> list[int]:
     """The strides of a tensor's axes, the largest first."""
     strides = [1]
     for stride in sorted({part.stride for access in accesses for part in access.coordinates}):

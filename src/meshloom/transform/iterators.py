@@ -12,7 +12,7 @@ from meshloom.ir.layout import Digit, Layout
 from meshloom.transform.indexing import expression
 
 
-class Piece(NamedTuple):
+class IteratorPiece(NamedTuple):
     """A new iterator of `size`, a unit of which is `weight` units of the old iterator number `axis`."""
 
     size: int
@@ -25,13 +25,13 @@ def rank(operation: Operation) -> int:
     return len(operation.iterators) - operation.iterators.count("reduce")
 
 
-def reindexed(operation: Operation, pieces: Sequence[Piece]) -> Operation:
+def reindexed(operation: Operation, pieces: Sequence[IteratorPiece]) -> Operation:
     """The operation with an iterator for each piece."""
 
     def moved(layout: Layout) -> Layout:
         return replace(layout, axes=tuple((_scaled(layout.axes[axis][0], *rest),) for axis, *rest in steps))
 
-    if list(pieces) == [Piece(size, axis) for axis, size in enumerate(operation.sizes)]:
+    if list(pieces) == [IteratorPiece(size, axis) for axis, size in enumerate(operation.sizes)]:
         return operation
     steps, body = [(axis, size, weight) for size, axis, weight in pieces], operation.body
     if counted := counted_axes(operation):
@@ -69,7 +69,7 @@ def normalised(operation: Operation, ordered: bool) -> Operation:
         sortable = kind == "parallel" or (kind == "reduce" and not fixed)
         return ("parallel", "scan", "reduce").index(kind), -next(filter(None, moving), 0) if sortable else 0
 
-    pieces: list[Piece] = []
+    pieces: list[IteratorPiece] = []
     for axis in sorted((axis for axis, size in enumerate(operation.sizes) if size > 1), key=place):
         size = operation.sizes[axis]
         if pieces and (outer := pieces[-1].axis) not in counted and axis not in counted:
@@ -77,7 +77,7 @@ def normalised(operation: Operation, ordered: bool) -> Operation:
             alike = operation.iterators[outer] == operation.iterators[axis]
             if alike and all(each.axes[outer][0] == digit for each, digit in zip(layouts, inner, strict=True)):
                 size *= pieces.pop().size
-        pieces.append(Piece(size, axis))
+        pieces.append(IteratorPiece(size, axis))
     return reindexed(operation, pieces)
 
 

@@ -7,7 +7,7 @@ from math import prod
 from meshloom.ir.graph import Operation, TensorRead
 from meshloom.ir.layout import Layout
 from meshloom.ir.tensor import Tensor
-from meshloom.transform.iterators import Piece, rank, reindexed
+from meshloom.transform.iterators import IteratorPiece, rank, reindexed
 
 
 def shares_nest(nest: Sequence[Operation], operation: Operation, tensors: Mapping[str, Tensor]) -> bool:
@@ -62,7 +62,7 @@ def aligned(nest: Sequence[Operation], operation: Operation, ordered: bool) -> l
     if (pairs := _matched(maker, read)) is None:
         return None
     pairs.sort(key=lambda pair: (pair[0].axis, -pair[0].weight))
-    still = [Piece(digit.size, axis) for axis, (digit,) in enumerate(read.layout.axes) if not digit.stride]
+    still = [IteratorPiece(digit.size, axis) for axis, (digit,) in enumerate(read.layout.axes) if not digit.stride]
     pieces = [*(own for _, own in pairs), *still]
     summed = [(piece.axis, -piece.weight) for piece in pieces if operation.iterators[piece.axis] != "parallel"]
     if any(operation.iterators[piece.axis] != "parallel" for piece in pieces[: len(pieces) - len(summed)]):
@@ -84,20 +84,22 @@ def side_by_side(nest: Sequence[Operation], operation: Operation) -> list[Operat
     if any(prod(each.sizes) != cuts[0] for each in every) or any(outer % inner for outer, inner in pairwise(cuts)):
         return None
 
-    def pieces(sizes: Sequence[int]) -> Iterator[Piece]:
+    def pieces(sizes: Sequence[int]) -> Iterator[IteratorPiece]:
         for outer, inner in pairwise(cuts):
             axis = next(axis for axis in range(len(sizes)) if prod(sizes[axis + 1 :]) <= inner)
-            yield Piece(outer // inner, axis, inner // prod(sizes[axis + 1 :]))
+            yield IteratorPiece(outer // inner, axis, inner // prod(sizes[axis + 1 :]))
 
     return [reindexed(each, list(pieces(each.sizes))) for each in every]
 
 
-def _matched(maker: Operation, read: TensorRead) -> list[tuple[Piece, Piece]] | None:
+def _matched(maker: Operation, read: TensorRead) -> list[tuple[IteratorPiece, IteratorPiece]] | None:
     """Pieces of the maker's iterators, each with the piece of the reader's that walks the same addresses."""
     if read.lookup or read.layout.borders or read.layout.offset != maker.result.offset:
         return None
     theirs, own = (
-        sorted(((d.stride, Piece(d.size, axis)) for axis, (d,) in enumerate(each.axes) if d.stride), reverse=True)
+        sorted(
+            ((d.stride, IteratorPiece(d.size, axis)) for axis, (d,) in enumerate(each.axes) if d.stride), reverse=True
+        )
         for each in (maker.result, read.layout)
     )
     pairs = []
@@ -109,16 +111,16 @@ def _matched(maker: Operation, read: TensorRead) -> list[tuple[Piece, Piece]] | 
         pairs.append((first._replace(size=size), second._replace(size=size)))
         for waiting, piece in ((theirs, first), (own, second)):
             if piece.size > size:
-                waiting.append((stride * size, Piece(piece.size // size, piece.axis, piece.weight * size)))
+                waiting.append((stride * size, IteratorPiece(piece.size // size, piece.axis, piece.weight * size)))
     return None if theirs or own else pairs
 
 
-def _refined(operation: Operation, maker: Operation, finer: Sequence[Piece]) -> Iterator[Piece]:
+def _refined(operation: Operation, maker: Operation, finer: Sequence[IteratorPiece]) -> Iterator[IteratorPiece]:
     """The operation's iterators, with those that it shares with the maker split as the maker's are."""
     pairs = zip(operation.sizes, maker.sizes[: rank(maker)], strict=False)
     shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
     yield from (piece for piece in finer if piece.axis < shared)
-    yield from (Piece(size, axis) for axis, size in enumerate(operation.sizes) if axis >= shared)
+    yield from (IteratorPiece(size, axis) for axis, size in enumerate(operation.sizes) if axis >= shared)
 
 
 def rows_and_columns(operation: Operation) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
-from meshloom.transform.iterators import Piece, normalised, rank, reindexed
+from meshloom.transform.iterators import IteratorPiece, normalised, rank, reindexed
 
 
 def partial_folds(graph: Graph, parts_of: Callable[[Operation], int]) -> Rewrite | None:
@@ -51,10 +51,13 @@ def inner_iterators(fold: Operation) -> list[int]:
 
 
 def _in_parts(whole: Operation, parts: int, name: str) -> list[Operation]:
-    depth, pieces = rank(whole), [Piece(size, axis) for axis, size in enumerate(whole.sizes)]
+    depth, pieces = rank(whole), [IteratorPiece(size, axis) for axis, size in enumerate(whole.sizes)]
     length, inner = whole.sizes[depth] // parts, inner_iterators(whole)
-    kept = [*[Piece(parts, depth, length)] * (parts > 1), *pieces[:depth], *(pieces[axis] for axis in inner)]
-    summed = [*[Piece(length, depth)] * (length > 1), *(each for each in pieces[depth + 1 :] if each not in kept)]
+    kept = [*[IteratorPiece(parts, depth, length)] * (parts > 1), *pieces[:depth], *(pieces[axis] for axis in inner)]
+    summed = [
+        *[IteratorPiece(length, depth)] * (length > 1),
+        *(each for each in pieces[depth + 1 :] if each not in kept),
+    ]
     cut, sizes = reindexed(whole, [*kept, *summed]), [each.size for each in kept]
     digits = [(Digit(size, prod(sizes[axis + 1 :])),) for axis, size in enumerate(sizes)]
     kinds: list[IteratorKind] = ["parallel"] * len(kept)

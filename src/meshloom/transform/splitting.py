@@ -14,7 +14,7 @@ from meshloom.ir.graph import Graph, IteratorKind, Operation, TensorRead
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
-from meshloom.transform.iterators import Piece, rank, reindexed
+from meshloom.transform.iterators import IteratorPiece, rank, reindexed
 
 SHORT_RUN = 64
 """Rows that interleave in memory in runs shorter than this are reduced side by side."""
@@ -54,7 +54,9 @@ def by_lines(group: Graph) -> Graph | None:
     if not lines or image.shape[lines] < MANY_LINES or not once or any(rank(each) != depth for each in operations):
         return None
     nodes = (
-        reindexed(each, [Piece(each.sizes[axis], axis) for axis in sorted(range(len(each.sizes)), key=lines.__ne__)])
+        reindexed(
+            each, [IteratorPiece(each.sizes[axis], axis) for axis in sorted(range(len(each.sizes)), key=lines.__ne__)]
+        )
         for each in operations
     )
     return replace(group, nodes=tuple(nodes))
@@ -64,10 +66,10 @@ def _moving(layout: Layout) -> int:
     return prod(digit.size for (digit,) in layout.axes if digit.stride)
 
 
-def _cut(layout: Layout, rows: int, chunk: int) -> tuple[list[Piece], list[Piece]] | None:
+def _cut(layout: Layout, rows: int, chunk: int) -> tuple[list[IteratorPiece], list[IteratorPiece]] | None:
     """All the iterators, the chunks first and then as they are stored; and those that a partial result sums."""
     order = sorted(range(len(layout.axes)), key=lambda axis: -abs(layout.axes[axis][0].stride))
-    pieces = [Piece(layout.shape[axis], axis) for axis in order]
+    pieces = [IteratorPiece(layout.shape[axis], axis) for axis in order]
     beside, last_row = 1, max((place for place, each in enumerate(pieces) if each.axis < rows), default=-1)
     first_column = min(place for place, each in enumerate(pieces) if each.axis >= rows)
     summed = [each for each in pieces if each.axis >= rows]
@@ -81,7 +83,7 @@ def _cut(layout: Layout, rows: int, chunk: int) -> tuple[list[Piece], list[Piece
     first, inner = summed[0], prod(each.size for each in summed[1:])
     size = min(_divisors(first.size), key=lambda size: abs(log(size * inner / terms)))
     if size < first.size:
-        chunks.append(Piece(first.size // size, first.axis, size))
+        chunks.append(IteratorPiece(first.size // size, first.axis, size))
         summed[0] = first._replace(size=size)
     if not chunks or size * inner < LEAST_TERMS:
         return None
@@ -96,7 +98,12 @@ def _divisors(number: int) -> list[int]:
 
 class _Splitter:
     def __init__(
-        self, group: Graph, operations: Sequence[Operation], rows: int, pieces: list[Piece], summed: list[Piece]
+        self,
+        group: Graph,
+        operations: Sequence[Operation],
+        rows: int,
+        pieces: list[IteratorPiece],
+        summed: list[IteratorPiece],
     ) -> None:
         self.group, self.operations, self.rows = group, operations, rows
         self.pieces, self.kept, self.summed = pieces, [each for each in pieces if each not in summed], summed
@@ -147,7 +154,7 @@ class _Splitter:
             result=replace(whole.result, axes=whole.result.axes[: len(sizes)]),
         )
         order = sorted(range(len(sizes)), key=lambda at: min(self.kept[at].axis, self.rows))
-        return [*again, partial, reindexed(final, [Piece(sizes[at], at) for at in order])]
+        return [*again, partial, reindexed(final, [IteratorPiece(sizes[at], at) for at in order])]
 
 
 def _widened(tensor: Tensor) -> Tensor:

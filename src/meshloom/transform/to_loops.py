@@ -16,7 +16,7 @@ from meshloom.ir.graph import Graph, Operation, TensorRead, index
 from meshloom.ir.layout import Layout
 from meshloom.ir.ops import IDENTITIES, Kind
 from meshloom.ir.tensor import Tensor
-from meshloom.transform.indexing import Access, Coordinate, access, apply, array_strides
+from meshloom.transform.indexing import Coordinate, TensorAccess, access, apply, array_strides
 from meshloom.transform.iterators import rank
 from meshloom.transform.nests import shares_nest
 
@@ -179,7 +179,7 @@ class _Nest:
         return values[operation.body[-1].target.name]
 
     def _load(
-        self, read: TensorRead, source: Access, extents: Mapping[str, int], bound: Mapping[str, int], span: Span
+        self, read: TensorRead, source: TensorAccess, extents: Mapping[str, int], bound: Mapping[str, int], span: Span
     ) -> Expr:
         element = Load(source.tensor, source.indexes(self.strides[source.tensor], bound), span)
         is_float = self.tensors[source.tensor].precision.is_float
@@ -222,12 +222,12 @@ def _counted_from_end(read: TensorRead, values: Mapping[str, Expr]) -> Expr:
     return apply("select", apply("lt", place, Const(0)), apply("add", place, Const(read.lookup.limit)), place)
 
 
-def _access(layout: Layout) -> Access:
+def _access(layout: Layout) -> TensorAccess:
     digits = {_name(axis): digit for axis, (digit,) in enumerate(layout.axes)}
     return access(layout.tensor, layout.offset, digits, layout.borders)
 
 
-def _read_access(read: TensorRead) -> Access:
+def _read_access(read: TensorRead) -> TensorAccess:
     plain = _access(read.layout)
     if not read.lookup:
         return plain

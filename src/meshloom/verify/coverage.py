@@ -15,7 +15,7 @@ from meshloom.verify.iteration_domain import normal
 from meshloom.verify.matrices import Matrices
 from meshloom.verify.pieces import Sum, plus, triple
 from meshloom.verify.tiling import Repeat, Tile, miscounted
-from meshloom.verify.tracing import Store, Tracer
+from meshloom.verify.tracing import TracedStore, Tracer
 
 
 def check(design: Design, findings: Findings) -> None:
@@ -76,7 +76,7 @@ def check_tensors(design: Design, workload: Gemm | Graph) -> None:
         require(tensor.role == "temporary", f"tensor '{name}' is no operand of the product")
 
 
-def _tiles(store: Store, tracer: Tracer) -> Iterator[Tile]:
+def _tiles(store: TracedStore, tracer: Tracer) -> Iterator[Tile]:
     """Where a store writes, once it is shown to write the right values there."""
     stage, name = f"stage '{store.stage}'", store.matrix.tensor
     origin = [normal(axis, store.domain) for axis in store.access.box.origin]

@@ -39,7 +39,7 @@ from meshloom.verify.tiling import Tile, miscounted
 T = TypeVar("T")
 
 
-class Store(NamedTuple):
+class TracedStore(NamedTuple):
     """A block that is written to part of `matrix`, at each point of `domain`. It should hold the value `wanted`."""
 
     stage: str
@@ -69,7 +69,7 @@ class Tracer:
         self._written: dict[tuple[int, int, int], Block] = {}
         self.gap = cache(lambda total: miscounted(total.tiles, (matrices.contractions[total.factors].depth,)))
         """The first k that a sum does not take exactly once."""
-        self.stores: list[Store] = []
+        self.stores: list[TracedStore] = []
         for stage, leaf in self._in_order():
             try:
                 self._trace(stage, leaf)
@@ -121,7 +121,7 @@ class Tracer:
                 self._written[stage, leaf.order, id(write)] = Block(block.extent, kept)
             else:
                 matrix, wanted = self._matrices[write.box.memory], self._wanted[write.box.memory]
-                self.stores.append(Store(self.phase.stages[stage].name, write, domain, block, matrix, wanted))
+                self.stores.append(TracedStore(self.phase.stages[stage].name, write, domain, block, matrix, wanted))
 
     def _held(self, value: Value, buffer: Buffer) -> Value:
         """What a buffer makes of a value. A result may be rounded on its way to a tensor of the same format."""

@@ -6,7 +6,7 @@ from fractions import Fraction
 from itertools import pairwise
 
 from meshloom.cost.cells.nest import NestModel, Work
-from meshloom.cost.cells.streams import Setting, Stream, beside
+from meshloom.cost.cells.streams import Setting, StreamCost, beside
 from meshloom.design.blocks import Move
 from meshloom.design.cells import Compute, LoopSchedule
 from meshloom.design.design import Phase
@@ -17,7 +17,7 @@ from meshloom.target.rdu import Rdu
 
 
 @dataclass(frozen=True)
-class Datapath:
+class DatapathCost:
     """A stage that computes. `dram` is the time that its own address generators take from all."""
 
     stage: int
@@ -38,8 +38,8 @@ class PhaseModel:
         assert isinstance(phase.schedule, LoopSchedule)
         self.phase, self.schedule, self.target, self.tensors = phase, phase.schedule, target, tensors
         self._setting = setting = Setting(phase, target, tensors, wiring)
-        self.streams: list[Stream] = []
-        self.paths: list[Datapath] = []
+        self.streams: list[StreamCost] = []
+        self.paths: list[DatapathCost] = []
         for number, stage in enumerate(phase.stages):
             ops = list(_ops(stage.program, {}))
             op, counts = ops[-1]
@@ -47,7 +47,7 @@ class PhaseModel:
                 place = Fraction(len(self.paths) % self.schedule.par, self.schedule.par)
                 work = NestModel(op, counts, place, phase, target, tensors).work
                 dram = sum(setting.dram_cycles(array, size, writes) for (array, writes), size in work.bytes.items())
-                self.paths.append(Datapath(number, op, work, dram))
+                self.paths.append(DatapathCost(number, op, work, dram))
             else:
                 self.streams.append(
                     setting.stream(number, [(op, counts) for op, counts in ops if isinstance(op, Move)])
@@ -75,7 +75,7 @@ class PhaseModel:
         ends = ((channel.writer, *channel.readers) for channel in self.phase.channels)
         return tuple(self.cycles / max(blocks.get(stage, 1) for stage in stages) for stages in ends)
 
-    def consumers(self, load: Stream) -> int:
+    def consumers(self, load: StreamCost) -> int:
         """The instances whose buffers a load fills."""
         channel = next(each for each in self.phase.channels if each.writer == load.stage)
         return sum(path.stage in channel.readers for path in self.instances)
@@ -88,7 +88,7 @@ class PhaseModel:
         cycles, self.stalled = max(self._finish(path, shared, merge * awaited) for path in self.instances)
         return max(cycles, merge)
 
-    def _finish(self, path: Datapath, shared: float, merge: float) -> tuple[float, float]:
+    def _finish(self, path: DatapathCost, shared: float, merge: float) -> tuple[float, float]:
         """When an instance's last result lands, and how long it has waited for operands by then."""
         channels = self.phase.channels
         near = {each.writer for each in channels if path.stage in each.readers}
@@ -99,18 +99,18 @@ class PhaseModel:
         computing = max(path.cycles, direct * path.work.busy / self.slowest.work.busy)
         tile, final = computing * path.work.first_share, computing * path.work.last_share
 
-        first = beside(own_loads, loads, Stream.first_share, Stream.credited_share)
+        first = beside(own_loads, loads, StreamCost.first_share, StreamCost.credited_share)
         arrive = max((stream.latency for stream in own_loads), default=0)
         through = path.op.latency - 1 + self._setting.handover(path.stage)
         leave = max((stream.latency for stream in own_stores), default=0)
-        tail = max(beside(own_stores, stores, Stream.last_share, Stream.last_share) + leave, merge)
+        tail = max(beside(own_stores, stores, StreamCost.last_share, StreamCost.last_share) + leave, merge)
 
         tiled = [stream for stream in own_loads if stream.blocks > 1]
         # The loads get ahead of the stores until the first result comes, as far as their credits go, and stay ahead.
         ahead = (first + arrive + tile + through) / max(sum(stream.dram for stream in loads), 1.0)
-        ahead = min([1.0, ahead, *map(Stream.credited_share, tiled)])
+        ahead = min([1.0, ahead, *map(StreamCost.credited_share, tiled)])
 
-        def early(stream: Stream) -> float:
+        def early(stream: StreamCost) -> float:
             """What a stream has moved when the loads end."""
             return 1 - max(ahead, stream.last_share()) if stream.writes else 1.0
 
@@ -135,7 +135,7 @@ class PhaseModel:
         )
         return sum((high - low) * pace for (low, high), pace in zip(steps, paces, strict=True))
 
-    def _credits(self, tiled: list[Stream], tile: float, through: float, ends: float) -> float:
+    def _credits(self, tiled: list[StreamCost], tile: float, through: float, ends: float) -> float:
         """A buffer's slots each go round once for every `credits` tiles."""
         longest = 0.0
         for stream in tiled:

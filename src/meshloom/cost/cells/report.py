@@ -3,7 +3,7 @@
 from collections import defaultdict
 from math import ceil, prod
 
-from meshloom.cost.cells.phase import Datapath, PhaseModel
+from meshloom.cost.cells.phase import DatapathCost, PhaseModel
 from meshloom.cost.estimate import Estimate, Limit, OperandRow, StageRow, stage_row
 from meshloom.design.cells import Cell, Count, Fold, LoopFacts, Repeat, Require, walk
 from meshloom.design.design import Design
@@ -68,11 +68,11 @@ def estimate(design: Design) -> Estimate:
     )
 
 
-def _loops(path: Datapath) -> list[Count | Repeat]:
+def _loops(path: DatapathCost) -> list[Count | Repeat]:
     return [step for step in walk(path.op.body) if isinstance(step, Count | Repeat)]
 
 
-def _trips(path: Datapath) -> int:
+def _trips(path: DatapathCost) -> int:
     """The trips of the innermost loops."""
     innermost = [loop for loop in _loops(path) if not any(isinstance(step, Count | Repeat) for step in loop.body)]
     return sum(path.work.trips[loop.loop] for loop in innermost)
@@ -85,7 +85,7 @@ def _heaviest(model: PhaseModel) -> tuple[Count | Repeat, LoopFacts] | None:
     return max(pairs, key=lambda pair: (path.work.cycles[pair[0].loop], pair[0].loop), default=None)
 
 
-def _used_stages(path: Datapath, target: Rdu) -> int:
+def _used_stages(path: DatapathCost, target: Rdu) -> int:
     used = 0
     for step in walk(path.op.body):
         if isinstance(step, Cell | Fold):

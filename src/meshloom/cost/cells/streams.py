@@ -25,7 +25,7 @@ GUESSED_HOPS = 3
 
 
 @dataclass(frozen=True)
-class Stream:
+class StreamCost:
     """A stage that moves `blocks` of one array. `cycles` is its time if it had the DRAM to itself, `dram` the time
     that it takes from all, and `latency` runs from the end of a block to its arrival."""
 
@@ -56,16 +56,16 @@ class Stream:
         return min(1.0, max(self.first_share(), self.credits / self.blocks))
 
 
-Share = Callable[[Stream], float]
+Share = Callable[[StreamCost], float]
 
 
 def beside(
-    own: list[Stream], streams: list[Stream], needed: Share = Stream.whole, ready: Share = Stream.whole
+    own: list[StreamCost], streams: list[StreamCost], needed: Share = StreamCost.whole, ready: Share = StreamCost.whole
 ) -> float:
     """The time for `own` streams to move what is `needed`, while all `streams` move what is `ready` at equal rates."""
     sizes = sorted(stream.dram * ready(stream) for stream in streams)
 
-    def time(stream: Stream) -> float:
+    def time(stream: StreamCost) -> float:
         """It goes at its own pace once the others that are left cannot fill the DRAM."""
         if not stream.dram:
             return stream.cycles * needed(stream)
@@ -95,7 +95,7 @@ class Setting:
         hops = [net_latency(self.wiring, net) if self.wiring else GUESSED_HOPS for net in nets]
         return max(hops) + self.target.timing.handover_cycles if hops else 0
 
-    def stream(self, stage: int, moves: list[tuple[Move, dict[str, int]]]) -> Stream:
+    def stream(self, stage: int, moves: list[tuple[Move, dict[str, int]]]) -> StreamCost:
         """`moves` come with their counters. A line buffer's first rows have a move of their own."""
         target, (move, counts) = self.target, moves[-1]
         writes = move.writes[0].box.memory in self.phase.windows
@@ -121,7 +121,7 @@ class Setting:
         reading, writing = (dram.read_latency, dram.write_latency) if dram else (leaving, 1)
         access = leaving + writing if writes else reading + 1 + self.handover(stage)
         size = count * dram.burst_bytes if dram else 0
-        return Stream(
+        return StreamCost(
             stage=stage,
             array=tensor.name,
             writes=writes,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom.cost.matmul.flows import largest, together
-from meshloom.cost.matmul.plan import Plan
+from meshloom.cost.matmul.plan import ProductPlan
 from meshloom.cost.matmul.problem import Many
 from meshloom.cost.matmul.sample_tiles import SampleTile, cuts, results_before
 from meshloom.cost.matmul.throughput import Pace, panel_stall
@@ -29,7 +29,7 @@ class Passed(NamedTuple):
     inner: Many
 
 
-class Model(Plan):
+class Model(ProductPlan):
     """`cycles` is the whole run."""
 
     @cached_property

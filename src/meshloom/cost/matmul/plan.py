@@ -42,7 +42,7 @@ def step_cycles(problem: MatmulProblem, s: GemmSchedule, depth: Many, drains: Ma
 
 
 @dataclass(frozen=True)
-class Feed:
+class OperandFeed:
     """The outer or the inner operand's way in. Amounts are in passes over the whole operand.
 
     `first_tile` and `block` are the amounts of a full tile and of one block. The run brings `blocks` of those, and
@@ -67,7 +67,7 @@ class Feed:
         return np.minimum(self.total, oldest + self.depth * self.block)
 
 
-class Plan:
+class ProductPlan:
     """`computing` is the multipliers' busy time, `moving` that of the memory system, and `tail` the time from the last
     multiply to the end. A "sweep" is one tile of the inner operand against every tile of a panel."""
 
@@ -126,12 +126,12 @@ class Plan:
             cycles = pieces * ceil_div(rows * columns, problem.funnel_lanes(s))
             self.funnel, self.slowest_funnel = self.funnel + cycles, np.maximum(self.slowest_funnel, cycles)
 
-    def _feed(self, is_b: Many, runs: Mapping[str, Runs], total: Many, reuses: Many, held: Many) -> Feed:
+    def _feed(self, is_b: Many, runs: Mapping[str, Runs], total: Many, reuses: Many, held: Many) -> OperandFeed:
         s, tiling, leads = self.s, self.tiling, self.latency.leads
         first_a, first_b = runs["A"].first_tile(1, tiling.tile_m), runs["B"].first_tile(2, tiling.tile_n)
         in_one_product: Many = np.where(is_b, first_b, first_a)
         first_tile = in_one_product * self.one
-        return Feed(
+        return OperandFeed(
             flow=choose(is_b, self.flows["B"], self.flows["A"]),
             latency=self.latency.load - np.where(is_b, leads["B"], leads["A"]),
             total=total,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshloom.cost.matmul.plan import Plan
+from meshloom.cost.matmul.plan import ProductPlan
 from meshloom.cost.matmul.problem import Many
 
 
@@ -24,7 +24,7 @@ class SampleTile(NamedTuple):
     stored_earlier: Many
 
 
-def cuts(plan: Plan) -> Iterator[SampleTile]:
+def cuts(plan: ProductPlan) -> Iterator[SampleTile]:
     """The tiles at which what limits the run may change, in order."""
     panel, last = plan.s.panel, plan.tiling.tiles - 1
     last_panel = last + 1 - panel * plan.tiling.streamed
@@ -33,7 +33,7 @@ def cuts(plan: Plan) -> Iterator[SampleTile]:
     return (_cut(plan, tile) for index, tile in enumerate(ordered) if not index or np.any(tile > ordered[index - 1]))
 
 
-def _cut(plan: Plan, tile: Many) -> SampleTile:
+def _cut(plan: ProductPlan, tile: Many) -> SampleTile:
     s, tiling, one = plan.s, plan.tiling, plan.one
     batch, within, sweep, place = _counters(plan, tile)
     panel = batch * tiling.panels + within
@@ -59,14 +59,14 @@ def _cut(plan: Plan, tile: Many) -> SampleTile:
     )
 
 
-def _counters(plan: Plan, tile: Many) -> tuple[Many, Many, Many, Many]:
+def _counters(plan: ProductPlan, tile: Many) -> tuple[Many, Many, Many, Many]:
     """A tile's batch, its panel, its sweep and its place in the panel."""
     sweep, place = np.divmod(tile, plan.s.panel)
     panel, sweep = np.divmod(sweep, plan.tiling.streamed)
     return *np.divmod(panel, plan.tiling.panels), sweep, place
 
 
-def results_before(plan: Plan, tile: Many) -> Many:
+def results_before(plan: ProductPlan, tile: Many) -> Many:
     batch, panel, sweep, place = _counters(plan, tile)
     first = panel * plan.s.panel
     along_outer, along_inner = plan.result_shares

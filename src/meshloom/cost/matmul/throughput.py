@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom.cost.matmul.flows import largest, together
-from meshloom.cost.matmul.plan import Plan
+from meshloom.cost.matmul.plan import ProductPlan
 from meshloom.cost.matmul.problem import Many
 
 
@@ -21,7 +21,7 @@ class CreditLoop(NamedTuple):
 class Pace:
     """A buffer of depth d passes d blocks in a credit's round trip."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: ProductPlan) -> None:
         self._plan = plan
         self._loops = [loop for loop in _credit_loops(plan) if np.any(loop.trip > loop.depth * loop.step)]
 
@@ -35,7 +35,7 @@ class Pace:
         return largest(*paces)
 
 
-def _credit_loops(plan: Plan) -> list[CreditLoop]:
+def _credit_loops(plan: ProductPlan) -> list[CreditLoop]:
     s, tiling, latency = plan.s, plan.tiling, plan.latency
     storing = together((plan.result, 1 / tiling.tiles))
     loops = []
@@ -57,7 +57,7 @@ def _credit_loops(plan: Plan) -> list[CreditLoop]:
     return [*loops, CreditLoop(1, s.c_depth, trip, plan.tile)]
 
 
-def panel_stall(plan: Plan) -> Many:
+def panel_stall(plan: ProductPlan) -> Many:
     """What the multipliers lose at each change of a kept panel."""
     s, tiling, latency, outer, inner = plan.s, plan.tiling, plan.latency, plan.outer, plan.inner
     slots, back = s.panel * tiling.chunks, latency.load + latency.spill + latency.credit

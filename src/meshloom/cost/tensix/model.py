@@ -7,7 +7,7 @@ from meshloom.design.tensix import TensixSchedule
 from meshloom.target.tensix import Tensix, tile_bytes
 
 
-class Feed(NamedTuple):
+class ChunkFeed(NamedTuple):
     """One operand's chunks. A loader reads a chunk and then multicasts it, which takes `alone` cycles (`last` for the
     last chunk). All loaders together hold their NOC for `noc` cycles and DRAM for `dram`; the chunk is read in `read`
     where neither holds it up."""
@@ -61,10 +61,10 @@ def cost(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> Co
     chunk, last_chunk, finish = _compute(problem, target, schedule, chunks, last_steps)
     chunk, last_chunk = turn + chunk, turn + last_chunk
 
-    def queue(feed: Feed, dram: float) -> float:
+    def queue(feed: ChunkFeed, dram: float) -> float:
         return max(0.0, feed.noc - feed.read, dram - feed.read)
 
-    def rest(*feeds: Feed) -> float:
+    def rest(*feeds: ChunkFeed) -> float:
         """From the first chunk's arrival until the last chunk starts."""
         if chunks == 1:
             return 0.0
@@ -112,7 +112,7 @@ def cost(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> Co
 
 def _feed(
     problem: TensixProblem, target: Tensix, schedule: TensixSchedule, name: str, rounds: int, blocks: int
-) -> Feed:
+) -> ChunkFeed:
     axis = name == "B"
     precision, size = (problem.b, problem.n) if axis else (problem.a, problem.m)
     side, chunk, noc = schedule.block[axis], schedule.chunk, target.noc
@@ -125,10 +125,10 @@ def _feed(
         fixed + read * ((problem.k - 1) % chunk + 1) / chunk + problem.padded_k * side * target.edit_cycles(precision)
     )
     if name in problem.sharded:
-        return Feed(fixed + read, last, read, 0.0, 0.0)
+        return ChunkFeed(fixed + read, last, read, 0.0, 0.0)
     moved = problem.batch / rounds * size / blocks * chunk * tile_bytes(precision)
     rate = target.dram.read_bytes_per_cycle[schedule.a_noc ^ axis]
-    return Feed(fixed + read, last, read, moved / rate, moved / target.dram_bytes_per_cycle)
+    return ChunkFeed(fixed + read, last, read, moved / rate, moved / target.dram_bytes_per_cycle)
 
 
 def _bias_feed(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> float:

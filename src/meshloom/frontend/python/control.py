@@ -30,7 +30,7 @@ from meshloom.frontend.core.values import (
 from meshloom.frontend.python import hinting
 from meshloom.frontend.python.carried import Slots
 from meshloom.frontend.python.expressions import Expressions
-from meshloom.frontend.python.library import Call, holds_only_numbers
+from meshloom.frontend.python.library import LibraryCall, holds_only_numbers
 from meshloom.frontend.python.liveness import Liveness, leaves_early, rebound, rotation, updated
 from meshloom.frontend.python.numpy_calls.site import MAX_ITEMS
 from meshloom.ir.function import Assign, Const, Var
@@ -111,7 +111,7 @@ class Control(Expressions):
     # Counted loops.
 
     def count(self, node: ast.For, span: Span) -> None:
-        at, code, over = Call(self.builder, span), self.code, self._iterable(node, span)
+        at, code, over = LibraryCall(self.builder, span), self.code, self._iterable(node, span)
         is_straight = not leaves_early(node.body, ast.Break, ast.Continue)
         if span in code.hints and not self._is_one_loop(node, over):
             raise BadInput(NOT_ONE_LOOP, span)
@@ -166,7 +166,7 @@ class Control(Expressions):
         match node.iter:
             case ast.Call(ast.Name() | ast.Attribute(ast.Name()) as func, args, named) if self._is_hint(func):
                 keywords = {str(keyword.arg): self.value(keyword.value) for keyword in named}
-                return Call(self.builder, span).bound(
+                return LibraryCall(self.builder, span).bound(
                     "par", hinting.hinted_loop, self.values(args, span, True), keywords
                 )
         return self.iterable(node.iter)
@@ -315,7 +315,10 @@ class Control(Expressions):
     def _settle(self, node: Loop, names: list[str], states: list[tuple[Value, ...]], state: Var) -> None:
         """Gives each name that is still needed a copy of the array that it ended with."""
         span = self.span(node)
-        at, needed = Call(self.builder, span), [k for k, name in enumerate(names) if name in self.liveness.after[node]]
+        at, needed = (
+            LibraryCall(self.builder, span),
+            [k for k, name in enumerate(names) if name in self.liveness.after[node]],
+        )
         tests = [self.code.compare("==", Number(state, "int"), literal(k), span) for k in range(len(states))]
         chosen = [at.chosen(tests, [each[k] for each in states], names[k]) for k in needed]
         for k, value in zip(needed, chosen, strict=True):

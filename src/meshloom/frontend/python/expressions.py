@@ -29,7 +29,7 @@ from meshloom.frontend.core.values import (
     typed,
 )
 from meshloom.frontend.python import calls, complex_numbers, dictionaries, operators
-from meshloom.frontend.python.library import Call
+from meshloom.frontend.python.library import LibraryCall
 from meshloom.frontend.python.modules import Constant, Data, Enclosed, Helper, Library, Meaning, not_run
 from meshloom.frontend.python.numbers import CONSTANTS
 from meshloom.frontend.python.numpy_calls import creation, indexing, shapes
@@ -68,7 +68,7 @@ class Expressions:
         def items(node: ast.expr) -> Value:
             self.arrays.hint = hints[nodes.index(node)] if hints else self.arrays.hint
             return (
-                Call(self.builder, span).items(self.sequence(node.value))
+                LibraryCall(self.builder, span).items(self.sequence(node.value))
                 if isinstance(node, ast.Starred)
                 else (read(node),)
             )
@@ -84,7 +84,11 @@ class Expressions:
 
     def iterable(self, node: ast.expr) -> Value:
         value = self.sequence(node)
-        return dictionaries.keys(Call(self.builder, self.span(node)), value) if isinstance(value, Dictionary) else value
+        return (
+            dictionaries.keys(LibraryCall(self.builder, self.span(node)), value)
+            if isinstance(value, Dictionary)
+            else value
+        )
 
     def listed(self, node: ast.List, may_be_tuple: bool = False) -> Value:
         """A list of arrays or of tuples that never grows is kept as a tuple, which shares its items."""
@@ -93,7 +97,7 @@ class Expressions:
             isinstance(item, tuple | Symbol | Complex | Dictionary) or is_ndarray(item) for item in items
         ):
             return tuple(items)
-        at = Call(self.builder, span)
+        at = LibraryCall(self.builder, span)
         made = self.arrays.listed([at.as_view(item) if isinstance(item, NdArray) else item for item in items], span)
         if arrays := tuple(item for item in items if is_ndarray(item)):
             at.note_kept(made, arrays)
@@ -113,7 +117,7 @@ class Expressions:
         return self._truth(self.value(node), span)
 
     def _truth(self, value: Value, span: Span) -> Number:
-        at = Call(self.builder, span)
+        at = LibraryCall(self.builder, span)
         if is_ndarray(value):
             if at.extents.product(at.shape_of(value)) != literal(1).expr:
                 raise BadInput("an array has no one truth value; write .any() or .all()", span)
@@ -136,7 +140,7 @@ class Expressions:
             case ast.UnaryOp(ast.Not()):
                 return self.condition(node)
             case ast.UnaryOp(op, operand):
-                return operators.unary(Call(self.builder, span), op, self.value(operand))
+                return operators.unary(LibraryCall(self.builder, span), op, self.value(operand))
             case ast.BoolOp(op, operands):
                 return self._operand(isinstance(op, ast.And), operands, span)
             case ast.Compare(left, ops, rights):
@@ -148,7 +152,7 @@ class Expressions:
             case ast.Slice(lower, upper, step):
                 nothing = ast.copy_location(ast.Constant(None), node)
                 ends = self.values([lower or nothing, upper or nothing, step or nothing], span)
-                return Call(self.builder, span).slice(*ends)
+                return LibraryCall(self.builder, span).slice(*ends)
             case ast.Subscript(owner) if node in self.unpicked:
                 return self.value(owner)
             case ast.Subscript(owner, index):
@@ -166,7 +170,7 @@ class Expressions:
                 return calls.comprehension(self, node)
             case ast.Dict(keys, items) if None not in keys:
                 given = self.values([node for pair in zip(keys, items, strict=True) for node in pair if node], span)
-                return dictionaries.made(Call(self.builder, span), zip(given[::2], given[1::2], strict=True))
+                return dictionaries.made(LibraryCall(self.builder, span), zip(given[::2], given[1::2], strict=True))
             case ast.DictComp():
                 return calls.dict_comprehension(self, node)
             case ast.Lambda(args, body):
@@ -231,7 +235,7 @@ class Expressions:
         if (parts := pieces(value)) is not None:
             return rebuilt(value, [self._frozen(part, span) for part in parts])
         if isinstance(value, NdArray):
-            value = Call(self.builder, span).as_view(value)
+            value = LibraryCall(self.builder, span).as_view(value)
         if isinstance(value, View):
             value.storage.role = "constant"
         return value
@@ -264,11 +268,11 @@ class Expressions:
 
     def attribute(self, owner: Value, name: str, span: Span) -> Value:
         if isinstance(owner, View | NdArray | Number):
-            return shapes.attribute(Call(self.builder, span), owner, name)
+            return shapes.attribute(LibraryCall(self.builder, span), owner, name)
         match owner:
             case Complex():
                 of_real = partial(self.attribute, name=name, span=span)
-                return complex_numbers.attribute(Call(self.builder, span), owner, name, of_real)
+                return complex_numbers.attribute(LibraryCall(self.builder, span), owner, name, of_real)
             case Symbol("limits", dict(limits)) if name in limits:
                 return literal(limits[name])
             case Symbol("slice", tuple(ends)) if name in ("start", "stop", "step"):
@@ -296,7 +300,7 @@ class Expressions:
         return total
 
     def _repeated(self, items: list[Value], times: Value, span: Span) -> Value:
-        at = Call(self.builder, span)
+        at = LibraryCall(self.builder, span)
         if is_ndarray(times):
             return operators.binary(at, ast.Mult(), tuple(items), times)
         if not all(isinstance(item, Number) for item in items):
@@ -305,7 +309,7 @@ class Expressions:
 
     def combined(self, left: Value, op: ast.operator, right: ast.expr, span: Span) -> Value:
         a, b = self.code.in_order((lambda: left, lambda: self.value(right)), span)
-        return operators.binary(Call(self.builder, span), op, a, b)
+        return operators.binary(LibraryCall(self.builder, span), op, a, b)
 
     def _either(self, test: Number, then: Callable[[], Value], otherwise: Callable[[], Value], span: Span) -> Value:
         """Evaluates only the side that `test` picks."""
@@ -325,7 +329,7 @@ class Expressions:
             return code.choose(test, lambda: number(side(0), span), lambda: number(side(1), span), span)
         if (taken := code.known(test)) is not None:
             return side(1 - taken)
-        at = Call(self.builder, span)
+        at = LibraryCall(self.builder, span)
         kinds = [(each.shape, each.dtype) for value in (one, other) if is_ndarray(value) for each in [at.of(value)]]
         if len(kinds) < 2 or kinds[0] != kinds[1]:
             raise NeedsConstant("the two sides must be numbers, or arrays of one shape and type", span)
@@ -347,7 +351,7 @@ class Expressions:
         return self._either(self._truth(first, span), then, otherwise, span)
 
     def _comparison(self, first: Value, ops: list[ast.cmpop], rights: list[ast.expr], span: Span) -> Value:
-        code, at, op = self.code, Call(self.builder, span), ops[0]
+        code, at, op = self.code, LibraryCall(self.builder, span), ops[0]
         read = self.iterable if isinstance(op, ast.In | ast.NotIn) else self.value
         left, right = code.in_order((lambda: first, lambda: read(rights[0])), span)
         if len(ops) > 1:
@@ -377,7 +381,7 @@ class Expressions:
             case Symbol("numpy.r_" | "numpy.c_" as name):
                 joining = Symbol("numpy._joined" if name == "numpy.r_" else "numpy.column_stack")
                 return calls.apply(self, joining, [index if isinstance(index, tuple) else (index,)], {}, span)
-        return operators.item(Call(self.builder, span), base, index)
+        return operators.item(LibraryCall(self.builder, span), base, index)
 
     def overwritten_by(self, target: ast.expr) -> frozenset[Storage]:
         """The arrays that assigning to `target` would make stand for others."""
@@ -386,7 +390,7 @@ class Expressions:
     def unpack(self, target: ast.expr, value: Value, assign: Callable[[ast.Name, Value], None]) -> None:
         """Gives `value` to a name, a part of an array or a tuple of them."""
         span = self.span(target)
-        at = Call(self.builder, span)
+        at = LibraryCall(self.builder, span)
         if isinstance(target, ast.Name):
             assign(target, value)
         elif isinstance(target, ast.Subscript):
@@ -406,7 +410,7 @@ class Expressions:
         else:
             raise BadInput("only a name or a part of an array can be assigned", span)
 
-    def _spread(self, at: Call, targets: list[ast.expr], value: Value) -> list[Value]:
+    def _spread(self, at: LibraryCall, targets: list[ast.expr], value: Value) -> list[Value]:
         """One value for each target, where a starred one takes the rest."""
         is_sequence = isinstance(value, tuple | NdArray | Complex) or (isinstance(value, View) and not value.grows)
         items = [self.code.pinned(item, at.span) for item in at.items(value)] if is_sequence else []

@@ -46,7 +46,7 @@ def method_name(name: str) -> str:
     return f".{name}" if is_own else f"numpy.{name}"
 
 
-class Call(CallSite):
+class LibraryCall(CallSite):
     """One call of a library function. A method that `_BUILT_IN` lists is the function of that name."""
 
     def __call__(self, name: str, args: list[Value], keywords: dict[str, Value]) -> Value:
@@ -62,7 +62,7 @@ class Call(CallSite):
                 known = [*FUNCTIONS, *SCALAR_FUNCTIONS, *numpy_source.names()]
                 raise self.error(f"there is no {name}; {suggest(name, known)}")
             raise self.error(f"this call of {name} is out of reach in a kernel; write it with loops and arithmetic")
-        return self.bound(name, FUNCTIONS.get(name) or getattr(Call, _BUILT_IN[name]), args, keywords)
+        return self.bound(name, FUNCTIONS.get(name) or getattr(LibraryCall, _BUILT_IN[name]), args, keywords)
 
     def bound(self, name: str, function: Callable[..., Value], args: list[Value], keywords: dict[str, Value]) -> Value:
         """Calls the function, if it takes these arguments."""

@@ -13,7 +13,7 @@ from meshloom.frontend.core.values import Complex, Lessons, Number, Value, View,
 from meshloom.frontend.python.carried import Slots
 from meshloom.frontend.python.effects import bound_names
 from meshloom.frontend.python.expressions import Expressions
-from meshloom.frontend.python.library import Call
+from meshloom.frontend.python.library import LibraryCall
 from meshloom.frontend.python.liveness import Liveness, without_loop_else
 from meshloom.frontend.python.modules import Helper, Library
 from meshloom.frontend.python.statements import Statements
@@ -130,7 +130,7 @@ class _Inliner:
                 given[name] = self.default(helper, name, default)
         for arg in node.args.args if helper.call else ():
             if getattr(arg.annotation, "id", "") == "Array" and isinstance(given[arg.arg], tuple | View):
-                given[arg.arg] = Call(self.builder, span)("numpy.asarray", [given[arg.arg]], {})
+                given[arg.arg] = LibraryCall(self.builder, span)("numpy.asarray", [given[arg.arg]], {})
         lines, liveness, assigned = _prepared(node)
         statements = Statements(self.builder, helper, {*given, *assigned}, self.outer, self.inline)
         statements.liveness, statements.slots = liveness, self.slots
@@ -142,6 +142,6 @@ class _Inliner:
 
         # A recursion on ever smaller arrays unrolls, as multigrid's does.
         arrays = (each.real if isinstance(each, Complex) else each for each in given.values())
-        shapes = tuple(Call(self.builder, span).shape_of(each) for each in arrays if is_ndarray(each))
+        shapes = tuple(LibraryCall(self.builder, span).shape_of(each) for each in arrays if is_ndarray(each))
         is_sized = all(isinstance(extent, Const) for shape in shapes for extent in shape)
         return self.builder.names.call((node, is_sized and shapes), node.name, span, body, wanted)

@@ -8,7 +8,7 @@ from meshloom.frontend.core.values import NOTHING, Complex, Dictionary, Number, 
 from meshloom.frontend.python import calls, complex_numbers, dictionaries, operators
 from meshloom.frontend.python.control import Control
 from meshloom.frontend.python.expressions import library
-from meshloom.frontend.python.library import Call
+from meshloom.frontend.python.library import LibraryCall
 from meshloom.frontend.python.modules import imported
 from meshloom.frontend.python.numpy_calls import indexing, ufuncs
 
@@ -97,7 +97,7 @@ class Statements(Control):
             self.unpack(target, value, self.set)
 
     def _update(self, node: ast.AugAssign, span: Span) -> None:
-        target, at = node.target, Call(self.builder, span)
+        target, at = node.target, LibraryCall(self.builder, span)
         if isinstance(target, ast.Name):
             old = self.value(target)
             if isinstance(old, View) and not is_ndarray(old) and isinstance(node.op, ast.Add):
@@ -122,7 +122,7 @@ class Statements(Control):
             return tuple(self._reusable(part, span) for part in index)
         return self.code.reusable(index, span) if isinstance(index, Number) else index
 
-    def _update_part(self, at: Call, base: Value, index: Value, node: ast.AugAssign) -> None:
+    def _update_part(self, at: LibraryCall, base: Value, index: Value, node: ast.AugAssign) -> None:
         if is_ndarray(base) and not (isinstance(base, View) and operators.is_element(base, index)):
             place = indexing.place(at, at.of(base), index)
             if place.shape:
@@ -161,7 +161,7 @@ class Statements(Control):
         base = self._local(target.value)
         if base is None or not is_ndarray(base):
             return False
-        at = Call(self.builder, self.span(target))
+        at = LibraryCall(self.builder, self.span(target))
 
         def is_alike(node: ast.expr) -> bool:
             return (
@@ -186,7 +186,7 @@ class Statements(Control):
         return is_mask and all(is_picked(leaf) or is_number(leaf) for leaf in leaves)
 
     def _masked(self, target: ast.Subscript, value: ast.expr, span: Span, is_update: bool = False) -> None:
-        at = Call(self.builder, span)
+        at = LibraryCall(self.builder, span)
         base, mask = self.values([target.value, target.slice], span)
         self.unpicked = {leaf for leaf in self._operands(value) if isinstance(leaf, ast.Subscript)}
         result, self.unpicked = at.of(self.value(value)), set()

@@ -45,7 +45,7 @@ class Graph(NamedTuple):
     gravity: Floats
 
 
-class Fabric(NamedTuple):
+class LinkTable(NamedTuple):
     """The links into element e are numbers `entering[e]` up to `entering[e + 1]`, from the elements in `origin`."""
 
     ii: int
@@ -97,19 +97,19 @@ def _accepts(placed: Placement, rise: float, temperature: float) -> bool:
     return rise <= 0 or _random(placed, 1 << 24) < math.exp(-rise / temperature) * (1 << 24)
 
 
-def _needed(graph: Graph, fabric: Fabric, edge: int, start: int, end: int) -> int:
+def _needed(graph: Graph, fabric: LinkTable, edge: int, start: int, end: int) -> int:
     """Cycles from the producer to the consumer, when they are on those elements."""
     further = max(0, fabric.hops[start * fabric.elements + end] - 1) * graph.routed[edge]
     return int(graph.delay[edge] + further - graph.lag[edge])
 
 
-def _slack(graph: Graph, fabric: Fabric, placed: Placement, edge: int) -> int:
+def _slack(graph: Graph, fabric: LinkTable, placed: Placement, edge: int) -> int:
     producer, consumer = graph.producer[edge], graph.consumer[edge]
     needed = _needed(graph, fabric, edge, placed.site[producer], placed.site[consumer])
     return int(placed.time[consumer] - placed.time[producer] - needed)
 
 
-def _propose(graph: Graph, fabric: Fabric, placed: Placement, task: int) -> bool:
+def _propose(graph: Graph, fabric: LinkTable, placed: Placement, task: int) -> bool:
     """Picks a place near a neighbour in the graph, at about the right time, and swaps with the task that has it."""
     first, degree = graph.first[task], graph.first[task + 1] - graph.first[task]
     site = placed.site[task]
@@ -163,7 +163,7 @@ def _exchange(placed: Placement) -> None:
         placed.time[task], move[at + 2] = move[at + 2], placed.time[task]
 
 
-def _slots_free(graph: Graph, fabric: Fabric, placed: Placement) -> bool:
+def _slots_free(graph: Graph, fabric: LinkTable, placed: Placement) -> bool:
     """Whether the moved tasks, which may hold several slots, meet neither a third nor each other."""
     task, other = placed.move[0], placed.move[3]
     for moved in (task, other):
@@ -177,7 +177,7 @@ def _slots_free(graph: Graph, fabric: Fabric, placed: Placement) -> bool:
     return bool(graph.interval[task] <= gap <= fabric.ii - graph.interval[other])
 
 
-def _commit(graph: Graph, fabric: Fabric, placed: Placement) -> None:
+def _commit(graph: Graph, fabric: LinkTable, placed: Placement) -> None:
     move = placed.move
     for claiming in range(2):
         for at in range(0, 3 if move[3] < 0 else 6, 3):
@@ -187,7 +187,7 @@ def _commit(graph: Graph, fabric: Fabric, placed: Placement) -> None:
                 placed.owner[site * fabric.ii + (time + cycle) % fabric.ii] = task if claiming else -1
 
 
-def _estimate(graph: Graph, fabric: Fabric, placed: Placement, urgency: float) -> float:
+def _estimate(graph: Graph, fabric: LinkTable, placed: Placement, urgency: float) -> float:
     """The moved tasks' share of the cost: hops, waits, and cycles that their edges are short of."""
     total = 0.0
     for at in range(0, 3 if placed.move[3] < 0 else 6, 3):
@@ -208,7 +208,7 @@ def _estimate(graph: Graph, fabric: Fabric, placed: Placement, urgency: float) -
 
 
 @kernel
-def anneal(graph: Graph, fabric: Fabric, placed: Placement, moves: int, start: float) -> int:
+def anneal(graph: Graph, fabric: LinkTable, placed: Placement, moves: int, start: float) -> int:
     """Cools from `start`, 0 being hot and 1 cold, and gives 1 if all dependences then hold. An edge that is still short
     delays its consumer by whole IIs, which keeps every slot and settles unless the edge is on a recurrence."""
     for step in range(_COOLING_STEPS):
@@ -238,11 +238,11 @@ def anneal(graph: Graph, fabric: Fabric, placed: Placement, moves: int, start: f
     return 0
 
 
-def _spare(fabric: Fabric, routes: Routes, resource: int) -> int:
+def _spare(fabric: LinkTable, routes: Routes, resource: int) -> int:
     return int((1 if resource < fabric.links * fabric.ii else fabric.registers) - routes.usage[resource])
 
 
-def _price(fabric: Fabric, routes: Routes, resource: int, own: int) -> float:
+def _price(fabric: LinkTable, routes: Routes, resource: int, own: int) -> float:
     """What one more value on a resource costs, when the path in hand has `own` on it already."""
     base = _HOP_COST if resource < fabric.links * fabric.ii else _WAIT_COST
     if _spare(fabric, routes, resource) > own:
@@ -260,7 +260,7 @@ def _own_uses(routes: Routes, state: int, resource: int) -> int:
     return uses
 
 
-def _search(fabric: Fabric, routes: Routes, start: int, end: int, born: int, span: int) -> None:
+def _search(fabric: LinkTable, routes: Routes, start: int, end: int, born: int, span: int) -> None:
     """The cheapest way to each (age, element) from the states of the tree, which have cost 0."""
     size = fabric.elements
     for age in range(1, span + 1):
@@ -282,7 +282,7 @@ def _search(fabric: Fabric, routes: Routes, start: int, end: int, born: int, spa
                     routes.cost[state], routes.parent[state], routes.through[state] = cost, before, resource
 
 
-def _route(graph: Graph, fabric: Fabric, placed: Placement, routes: Routes, task: int) -> float:
+def _route(graph: Graph, fabric: LinkTable, placed: Placement, routes: Routes, task: int) -> float:
     """Grows the task's tree to each consumer in turn, and gives its price."""
     size, start, born = fabric.elements, placed.site[task], placed.time[task] + graph.latency[task] - 1
     base, total = task * routes.room, 0.0
@@ -314,7 +314,7 @@ def _route(graph: Graph, fabric: Fabric, placed: Placement, routes: Routes, task
     return total
 
 
-def _release(fabric: Fabric, routes: Routes, task: int) -> float:
+def _release(fabric: LinkTable, routes: Routes, task: int) -> float:
     total = 0.0
     for hop in range(task * routes.room, task * routes.room + routes.length[task]):
         routes.usage[routes.resource[hop]] -= 1
@@ -331,7 +331,7 @@ def _copy_tree(routes: Routes, source: int, copy: int, usage: int) -> None:
         routes.usage[routes.resource[old]] += usage
 
 
-def _list_touched(graph: Graph, fabric: Fabric, placed: Placement, routes: Routes) -> int:
+def _list_touched(graph: Graph, fabric: LinkTable, placed: Placement, routes: Routes) -> int:
     """Lists the trees that a move changes, and counts them; 0 if the move breaks a dependence."""
     count = 0
     for at in range(0, 3 if placed.move[3] < 0 else 6, 3):
@@ -348,7 +348,9 @@ def _list_touched(graph: Graph, fabric: Fabric, placed: Placement, routes: Route
     return count
 
 
-def _reroute(graph: Graph, fabric: Fabric, placed: Placement, routes: Routes, count: int, temperature: float) -> bool:
+def _reroute(
+    graph: Graph, fabric: LinkTable, placed: Placement, routes: Routes, count: int, temperature: float
+) -> bool:
     """Routes the touched trees again, and keeps them unless they cost too much more than before."""
     rise = 0.0
     for place in range(count):
@@ -364,7 +366,7 @@ def _reroute(graph: Graph, fabric: Fabric, placed: Placement, routes: Routes, co
     return False
 
 
-def _congested(fabric: Fabric, routes: Routes, task: int) -> bool:
+def _congested(fabric: LinkTable, routes: Routes, task: int) -> bool:
     for hop in range(task * routes.room, task * routes.room + routes.length[task]):
         if _spare(fabric, routes, routes.resource[hop]) < 0:
             return True
@@ -372,7 +374,7 @@ def _congested(fabric: Fabric, routes: Routes, task: int) -> bool:
 
 
 @kernel
-def negotiate(graph: Graph, fabric: Fabric, placed: Placement, routes: Routes, rounds: int, steps: int) -> int:
+def negotiate(graph: Graph, fabric: LinkTable, placed: Placement, routes: Routes, rounds: int, steps: int) -> int:
     """Gives the values still over capacity, 0 for a legal routing, or -1 if a value lives too long to route, or
     `steps` run out.
 

@@ -58,7 +58,9 @@ def search(problem: ModuloProblem, corner: Corner, ii: int, seed: int, budget: i
     return Outcome(None, nearest, steps)
 
 
-def _place(graph: anneal_route.Graph, fabric: anneal_route.Fabric, placed: anneal_route.Placement, moves: int) -> bool:
+def _place(
+    graph: anneal_route.Graph, fabric: anneal_route.LinkTable, placed: anneal_route.Placement, moves: int
+) -> bool:
     """While hot, whole chains drift apart in time, and no single move brings them back. So each task then drops to its
     earliest stage, and a cool pass lets those that wait move up again."""
     if not anneal_route.anneal(graph, fabric, placed, moves, 0.0):
@@ -104,17 +106,17 @@ def _graph(problem: ModuloProblem, corner: Corner, ii: int) -> anneal_route.Grap
     )
 
 
-def _fabric(corner: Corner, ii: int) -> anneal_route.Fabric:
+def _fabric(corner: Corner, ii: int) -> anneal_route.LinkTable:
     links = sorted((end, start) for start, end in corner.links)
     entering = np.searchsorted([end for end, _ in links], range(len(corner.sites) + 1))
     origin = _ints(start for _, start in links)
-    return anneal_route.Fabric(
+    return anneal_route.LinkTable(
         ii, len(corner.sites), len(links), corner.target.registers, corner.hops.ravel(), _ints(entering), origin
     )
 
 
 def _first_fit(
-    problem: ModuloProblem, homes: list[frozenset[int]], fabric: anneal_route.Fabric, seed: int
+    problem: ModuloProblem, homes: list[frozenset[int]], fabric: anneal_route.LinkTable, seed: int
 ) -> anneal_route.Placement | None:
     """Gives each task free slots, the most confined first. Dependences are left to the annealer."""
     ii, tasks, times = fabric.ii, problem.tasks, problem.earliest(fabric.ii)[0]
@@ -138,7 +140,7 @@ def _first_fit(
     return anneal_route.Placement(_ints(sites), _ints(times), _ints(owner), np.zeros(6, np.int32), state)
 
 
-def _empty_routes(graph: anneal_route.Graph, fabric: anneal_route.Fabric) -> anneal_route.Routes:
+def _empty_routes(graph: anneal_route.Graph, fabric: anneal_route.LinkTable) -> anneal_route.Routes:
     room = 2 * anneal_route.MAX_SPAN
     resources, states = (fabric.links + fabric.elements) * fabric.ii, (anneal_route.MAX_SPAN + 1) * fabric.elements
     resource, cycle, reached = np.zeros((3, 2 * graph.tasks * room), np.int32)
@@ -149,7 +151,7 @@ def _empty_routes(graph: anneal_route.Graph, fabric: anneal_route.Fabric) -> ann
     return anneal_route.Routes(room, length, resource, cycle, reached, usage, history, *scratch, np.zeros(1, np.int64))
 
 
-def _mapping(fabric: anneal_route.Fabric, placed: anneal_route.Placement, routes: anneal_route.Routes) -> Mapping:
+def _mapping(fabric: anneal_route.LinkTable, placed: anneal_route.Placement, routes: anneal_route.Routes) -> Mapping:
     def hop(at: int) -> Hop:
         link, end = int(routes.resource[at]) // fabric.ii, int(routes.reached[at])
         return Hop(int(routes.cycle[at]), int(fabric.origin[link]) if link < fabric.links else end, end)

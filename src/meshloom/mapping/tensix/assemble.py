@@ -13,7 +13,7 @@ from meshloom.design.design import Buffer, Phase
 from meshloom.design.tensix import Fanout, Movement, TensixSchedule
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.rounding import ceil_div
-from meshloom.mapping.tensix.fabric import Core, Fabric, Grid, placed
+from meshloom.mapping.tensix.fabric import Core, CoreWiring, Grid, placed
 from meshloom.mapping.tensix.programs import CHANNELS, FED, Programs, Role
 from meshloom.mapping.tensix.storage import rings, shards
 from meshloom.target.tensix import TILE, Tensix
@@ -32,7 +32,7 @@ class _Assembly:
         self.cores = placed(Grid(schedule.team, schedule.teams, schedule.split), target)
         self.rings = rings(problem, schedule)
         self.writing = "A" if schedule.a_noc == schedule.c_noc else "B"
-        self.fabric = Fabric(gemm.name, target, self.cores)
+        self.fabric = CoreWiring(gemm.name, target, self.cores)
         self.builder = self.fabric.builder
         self.stages: list[dict[str, int]] = []
         self.fanouts: dict[tuple[int, str], Fanout] = {}

@@ -55,7 +55,7 @@ def placed(grid: Grid, target: Tensix) -> list[Core]:
     return cores
 
 
-class Fabric:
+class CoreWiring:
     """Core number n is unit n. A core knows a channel by its buffer's name, with ".multicast" for the handshake."""
 
     def __init__(self, name: str, target: Tensix, cores: list[Core]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from meshloom.report.document import Section
-from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Cell, Figure, Table, shortened
+from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Cell, Figure, PageTable, shortened
 from meshloom.report.overview import overview
 from meshloom.report.text import duration, joules, percent, size
 from meshloom.target.families import AnyTarget
@@ -71,7 +71,7 @@ def _side_by_side(groups: list[list[Section]]) -> Figure:
             limits.append(whole.limited_by)
     sentence = " ".join(winners[:3]) or f"The slowest is {slowest.name} on {slowest.target}."
     header = ["workload", "target", "precision", "changed", "", "time", "of the fastest", "of peak", "DRAM", "energy"]
-    table = Table(header, lines, 4, limits)
+    table = PageTable(header, lines, 4, limits)
     return Figure("wide comparison", "Side by side", "modelled", sentence, table=table, legend=BOUNDS)
 
 
@@ -84,7 +84,7 @@ def _layers(group: list[Section]) -> Figure:
         for first, *others in sorted(layers, key=lambda rows: -max(row.time_us for row in rows))[:MAX_LINES]
     ]
     sentence = f"Each layer's time, and its ratio to that on {group[0].target}."
-    table = Table(["layer", *(section.target for section in group)], lines)
+    table = PageTable(["layer", *(section.target for section in group)], lines)
     return Figure("wide comparison", f"Layers of {group[0].name}", "modelled", sentence, table=table)
 
 

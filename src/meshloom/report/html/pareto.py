@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from meshloom.report.html.axes import brief, spanning, x_axis, y_axis
-from meshloom.report.html.parts import BOUNDS, MAX_LINES, Chapter, Drawing, Fact, Figure, Table, line, shape
+from meshloom.report.html.parts import BOUNDS, MAX_LINES, Chapter, Drawing, Fact, Figure, PageTable, line, shape
 from meshloom.report.sweep import Point, Sweep
 from meshloom.report.text import area, counted, duration, joules, percent, size
 
@@ -25,7 +25,7 @@ def sweep_chapter(sweep: Sweep) -> Chapter:
         figures += [_front(sweep), _all_points(sweep)]
         limit = best.limited_by or ""
     if reasons := sweep.reasons:
-        table = Table(["reason", "points"], [[reason, f"{count:,}"] for reason, count in reasons[:MAX_LINES]])
+        table = PageTable(["reason", "points"], [[reason, f"{count:,}"] for reason, count in reasons[:MAX_LINES]])
         sentence = f"{counted(len(sweep.points) - len(sweep.mapped), 'point')} did not map."
         figures.append(Figure("wide reasons", "No design", "modelled", sentence, table=table))
     notes = [best.notes for best in sweep.front[:1] if best.notes]
@@ -46,7 +46,7 @@ def _front(sweep: Sweep) -> Figure:
     costs = zip(*map(sweep.costs, sweep.mapped), strict=True)
     plots = [_plot(sweep, *each) for each in zip(costs, sweep.cost_names, labels, strict=True)]
     header, lines = sweep.front_table()
-    table = Table(header, lines[:MAX_LINES], len(sweep.keys))
+    table = PageTable(header, lines[:MAX_LINES], len(sweep.keys))
     legend = [(bound, f"on the front, {label}") for bound, label in BOUNDS] + [
         ("other", "off the front"),
         ("several", "several points"),
@@ -82,7 +82,7 @@ def _all_points(sweep: Sweep) -> Figure:
         ]
         for point in sweep.mapped
     ]
-    table = Table([*sweep.keys, "point", "time", "on the front"], lines, len(sweep.keys))
+    table = PageTable([*sweep.keys, "point", "time", "on the front"], lines, len(sweep.keys))
     return Figure(
         "wide points", "All points", "modelled", "Each point that has a design, the fastest first.", table=table
     )

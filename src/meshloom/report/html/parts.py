@@ -56,7 +56,7 @@ class Line(NamedTuple):
     marked: bool
 
 
-class Table(NamedTuple):
+class PageTable(NamedTuple):
     """The first `names` columns hold text, and the others figures. Each line may have a sentence under it. The page
     folds the later lines of a long table away."""
 
@@ -74,7 +74,7 @@ class Figure(NamedTuple):
     provenance: Provenance
     sentence: str
     drawings: Sequence[Drawing] = ()
-    table: Table | None = None
+    table: PageTable | None = None
     legend: Sequence[tuple[str, str]] = ()
     note: str = ""
     listing: Sequence[Line] = ()

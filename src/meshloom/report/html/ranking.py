@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from meshloom.report.document import Section
-from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Cell, Figure, Opener, Table
+from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Cell, Figure, Opener, PageTable
 from meshloom.report.overview import limit_of
 from meshloom.report.text import counted, duration, percent, size
 from meshloom.report.what_if import WORTHWHILE, WhatIf, conclusion, doubled
@@ -41,7 +41,7 @@ def layers(section: Section, panels: Mapping[int, int]) -> Figure:
     if between := section.total.reconfigure_cycles:
         sentence += f" Reconfiguring between layers takes {percent(100 * between / cycles)}."
     header = ["layer", "", "time", "of total", "of peak", "DRAM", "limit"]
-    table = Table(header, lines, sentences=[row.limited_by for row in rows[:EXPLAINED_LAYERS]])
+    table = PageTable(header, lines, sentences=[row.limited_by for row in rows[:EXPLAINED_LAYERS]])
     note = f"The {MAX_LINES} slowest are listed; report.json has them all." if len(rows) > MAX_LINES else ""
     return Figure("wide layers", "Layers by time", "modelled", sentence, table=table, legend=BOUNDS, note=note)
 
@@ -56,5 +56,5 @@ def what_if(ranked: Sequence[WhatIf]) -> Figure:
         ]
         for each in ranked
     ]
-    table = Table(["doubled", "", "as fast"], lines)
+    table = PageTable(["doubled", "", "as fast"], lines)
     return Figure("wide what-if", "What if", "modelled", found[0].upper() + found[1:], table=table)

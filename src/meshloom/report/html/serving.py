@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from meshloom.report.document import Entry
 from meshloom.report.html.axes import Scale, x_axis, y_axis
-from meshloom.report.html.parts import BOUNDS, WIDTHS, Bar, Cell, Drawing, Fact, Figure, Opener, Table, line, shape
+from meshloom.report.html.parts import BOUNDS, WIDTHS, Bar, Cell, Drawing, Fact, Figure, Opener, PageTable, line, shape
 from meshloom.report.language_model import LanguageModelRow
 from meshloom.report.overview import limit_of
 from meshloom.report.text import counted, duration, joules, size
@@ -72,5 +72,5 @@ def blocks(entries: Sequence[Entry], panels: dict[int, int]) -> Figure:
         for row, design, *_ in entries
     ]
     sentence = "Each distinct block, with how often it runs for the prompt, or for one token."
-    table = Table(["block", "", "time", "runs", "DRAM", "limit"], lines)
+    table = PageTable(["block", "", "time", "runs", "DRAM", "limit"], lines)
     return Figure("wide layers", "Blocks", "modelled", sentence, table=table, legend=BOUNDS)

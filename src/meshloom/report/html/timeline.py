@@ -8,7 +8,7 @@ import numpy as np
 
 from meshloom.report.activity import recorded
 from meshloom.report.html.axes import Scale, x_axis
-from meshloom.report.html.parts import WIDTHS, Bar, Drawing, Figure, Shape, Table, box, shape, shortened
+from meshloom.report.html.parts import WIDTHS, Bar, Drawing, Figure, PageTable, Shape, box, shape, shortened
 from meshloom.report.row import SimulationRow, WorkloadRow
 from meshloom.sim.timeline import StageTime
 
@@ -109,7 +109,7 @@ def shares(run: SimulationRow) -> Figure:
     ]
     stalled = sum(stage.stalled for stage in stages) / cycles
     sentence = f"The {stages[0].name} is busy for {stages[0].busy / cycles:.0%} of the run; stalls take {stalled:.0%}."
-    table = Table(["stage", "", "busy cycles", "stalled"], lines)
+    table = PageTable(["stage", "", "busy cycles", "stalled"], lines)
     return Figure("timeline", "Busy and stalled", "simulated", sentence, table=table)
 
 
@@ -126,7 +126,7 @@ def intervals(row: WorkloadRow) -> Figure:
         ]
         for stage in row.stages
     ]
-    table = Table(["stage", "", "II", "units", "recurrence", "memory"], lines)
+    table = PageTable(["stage", "", "II", "units", "recurrence", "memory"], lines)
     return Figure("stages", "Initiation intervals", "modelled", sentence, table=table)
 
 
@@ -148,4 +148,4 @@ def budget(row: WorkloadRow) -> Figure:
     if row.lower_bound_cycles:
         sentence += f" It takes {whole / row.lower_bound_cycles:,.2f} times the bound that no legal design beats."
     note = "" if row.kind == "graph" else "A simulation shows here when each stage is busy or stalled."
-    return Figure("cycles", "Cycles", "modelled", sentence, table=Table(["", "", "cycles"], lines), note=note)
+    return Figure("cycles", "Cycles", "modelled", sentence, table=PageTable(["", "", "cycles"], lines), note=note)

@@ -35,7 +35,7 @@ class Made(NamedTuple):
         return 2 * self.register + (self.lanes > 1)
 
 
-class Place(NamedTuple):
+class FaultPlace(NamedTuple):
     """What a fault's message needs of an instruction."""
 
     span: Span
@@ -60,7 +60,7 @@ class Assembler:
         self.terms: list[int] = []
         self.loops: list[int] = []
         self.accesses: list[int] = []
-        self.places: list[Place] = []
+        self.places: list[FaultPlace] = []
         self.counters: list[Count | Repeat] = []
         self.made: dict[int, Made] = {}
         self.presets: dict[int, cells.Immediate | cells.Argument] = {}
@@ -72,14 +72,14 @@ class Assembler:
         self._lanes, self._loop = 1, -1
         self._block(op.body)
         self.outputs = [(each, self._operand(each.value, each.unit, None).register) for each in op.outputs]
-        self._emit(t.STOP, Place(Span(), ""))
+        self._emit(t.STOP, FaultPlace(Span(), ""))
 
     def _fresh(self, lanes: int) -> int:
         self.registers += lanes
         return self.registers - lanes
 
     def _emit(
-        self, op: int, place: Place, lanes: int = 1, result: int = 0, *args: int, row: int = 0, time: int = 0
+        self, op: int, place: FaultPlace, lanes: int = 1, result: int = 0, *args: int, row: int = 0, time: int = 0
     ) -> None:
         self.code += [op, lanes, 2 * result, *args, *[_NOTHING] * (3 - len(args)), row, time]
         self.places.append(place)
@@ -153,12 +153,12 @@ class Assembler:
             self._operand(each, step.unit, start if isinstance(each, cells.Input) else step.time) for each in operands
         ]
         if isinstance(step, cells.Require):
-            self._emit(t.REQUIRE, Place(step.span, step.message), active, 0, args[0].operand)
+            self._emit(t.REQUIRE, FaultPlace(step.span, step.message), active, 0, args[0].operand)
             return
         takes = {"copy": 1, "pick": 2}.get(step.op) or (len(SIGNATURES[step.op].takes) if step.op in SIGNATURES else -1)
         if len(args) != takes - (isinstance(step, Fold) and step.op != "pick"):
             raise CheckFailed(f"a cell has {len(args)} operands for '{step.op}'")
-        stages, place = self.target.latency(step.op) if step.op in SIGNATURES else 1, Place(step.span, step.op)
+        stages, place = self.target.latency(step.op) if step.op in SIGNATURES else 1, FaultPlace(step.span, step.op)
         if isinstance(step, Fold):
             register, lanes = self._fold(step, args, place), 1
             stages *= (step.lanes - 1).bit_length()
@@ -168,7 +168,7 @@ class Assembler:
             self._emit(_opcode(step.op), place, lanes * active, register, *(arg.operand for arg in args))
         self.made[step.id] = Made(register, lanes, step.unit, step.time + stages, leaves, self._loop)
 
-    def _fold(self, fold: Fold, args: list[Made], place: Place) -> int:
+    def _fold(self, fold: Fold, args: list[Made], place: FaultPlace) -> int:
         """The tree pairs each lane of the lower half with one of the upper."""
         if not 1 <= fold.lanes <= self.target.pcu.lanes or any(1 < arg.lanes < fold.lanes for arg in args):
             raise CheckFailed(f"a fold of {fold.lanes} lanes gets fewer")
@@ -185,7 +185,7 @@ class Assembler:
         self.accesses += [step.view, len(self.linears) // t.LINEAR, latency, -1, 0]
         for linear in step.index:
             self._linear(linear, step.unit, step.time)
-        place, done = Place(step.span, self.op.views[step.view].array), step.time + latency
+        place, done = FaultPlace(step.span, self.op.views[step.view].array), step.time + latency
         self.latency = max(self.latency, done)
         if isinstance(step, Write):
             args = (self._operand(each, step.unit, step.time).operand for each in (step.value, step.guard))
@@ -201,7 +201,7 @@ class Assembler:
             1 <= width <= self.target.pcu.lanes and min(width, self._lanes) == 1 and loop.ii > 0 and step and dealt
         ):
             raise CheckFailed(f"the counter of the loop at {loop.span} cannot be set as the design asks")
-        row, place, outside = len(self.counters), Place(loop.span, ""), (self._lanes, self._loop)
+        row, place, outside = len(self.counters), FaultPlace(loop.span, ""), (self._lanes, self._loop)
         self.counters.append(loop)
         self.loops += [0] * t.LOOP
         unit = sequencer.unit if sequencer else -1
@@ -255,7 +255,7 @@ class Assembler:
         """The registers that a value passes through on its way round, the newest first."""
         init, chain = self._operand(carry.init, carry.unit, carry.time), [self._fresh(self._lanes) for _ in range(lag)]
         for register in chain:
-            self._emit(t.START if persists else t.COPY, Place(carry.span, ""), self._lanes, register, init.operand)
+            self._emit(t.START if persists else t.COPY, FaultPlace(carry.span, ""), self._lanes, register, init.operand)
         self.made[carry.id] = Made(chain[-1], self._lanes, carry.unit, carry.time, carry.time, self._loop)
         return chain
 
@@ -263,7 +263,7 @@ class Assembler:
         update, active, place = (
             self._operand(carry.next, carry.unit, None),
             int(self._lanes == 1),
-            Place(carry.span, ""),
+            FaultPlace(carry.span, ""),
         )
         for older, newer in zip(chain[:0:-1], chain[-2::-1], strict=False):
             self._emit(t.COPY, place, active, older, 2 * newer + (not active))

@@ -16,10 +16,10 @@ from meshloom.verify.tensix.cores import (
     check_memory,
     subject_of,
 )
-from meshloom.verify.tensix.movement import Stream, check_movement
+from meshloom.verify.tensix.movement import SlotStream, check_movement
 from meshloom.verify.tensix.noc import check_multicasts, check_routes
 
-Streams = dict[int, dict[str, Stream]]
+Streams = dict[int, dict[str, SlotStream]]
 """By movement stage and buffer."""
 
 
@@ -60,7 +60,7 @@ def check(design: Design, findings: Findings) -> None:
 
 
 def _check_movements(subject: Subject, texts: list[Text]) -> Streams:
-    by_text: dict[Text, dict[str, Stream]] = {}
+    by_text: dict[Text, dict[str, SlotStream]] = {}
     streams = {}
     for number, (stage, text) in enumerate(zip(subject.phase.stages, texts, strict=True)):
         if isinstance(stage.program[0], Movement):

@@ -11,7 +11,7 @@ from meshloom.target.tensix import NETWORKS, TILE
 from meshloom.verify.findings import Refuted, require
 from meshloom.verify.iteration_domain import Domain
 from meshloom.verify.tensix.cores import Subject, opening
-from meshloom.verify.tensix.movement import Stream
+from meshloom.verify.tensix.movement import SlotStream
 from meshloom.verify.tensix.noc import Joined
 from meshloom.verify.tiling import Repeat, Tile
 
@@ -23,7 +23,7 @@ class Flow(NamedTuple):
     """A stream of `buffer`, and the stage that reads or writes its tensor."""
 
     buffer: str
-    stream: Stream
+    stream: SlotStream
     stage: Stage
 
 

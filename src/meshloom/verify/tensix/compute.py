@@ -35,7 +35,7 @@ class Sum(NamedTuple):
     clamped: bool = False
 
 
-class Operand(NamedTuple):
+class OperandTile(NamedTuple):
     """A tile of this chunk of A, which is `upright` unless its rows and columns are exchanged."""
 
     row: int
@@ -43,7 +43,7 @@ class Operand(NamedTuple):
     upright: bool
 
 
-Value = Sum | Operand
+Value = Sum | OperandTile
 Slot = dict[Place, Value]
 
 
@@ -173,7 +173,7 @@ class _Engine:
         self.chunk = chunk
         for slot in self._slots():
             for place, value in slot.items():
-                if isinstance(value, Operand):
+                if isinstance(value, OperandTile):
                     slot[place] = Sum(-1, -1, "stale")
                 elif value.chunks != "none":
                     slot[place] = value._replace(chunks="before" if value.chunks == "all" else "stale")
@@ -233,8 +233,8 @@ class _Engine:
             if halves:
                 value = _added(dst[row, column], value) if (row, column) in dst else value
             elif self.unpacker.mode == "transpose":
-                require(isinstance(value, Operand), "transposes a sum")
-                assert isinstance(value, Operand)
+                require(isinstance(value, OperandTile), "transposes a sum")
+                assert isinstance(value, OperandTile)
                 value = value._replace(upright=not value.upright)
             elif precision is Precision.Fp32 and not op.direct and isinstance(value, Sum):
                 self._cut_to_tf32(value)
@@ -260,7 +260,9 @@ class _Engine:
         for row in range(op.shape[0]):
             self._count(steps)
             a = [self._read(op.a, top + row, k) for k in range(steps)]
-            require(a == [Operand(top + row, k, True) for k in range(steps)], "multiplies by tiles that are not A's")
+            require(
+                a == [OperandTile(top + row, k, True) for k in range(steps)], "multiplies by tiles that are not A's"
+            )
             for column in range(op.shape[1]):
                 term = Sum(top + row, left + column, "this" if self.chunk else "all")
                 dst[row, column] = _added(dst[row, column], term) if (row, column) in dst else term
@@ -277,7 +279,7 @@ class _Engine:
         for row, column in product(*map(range, op.shape)):
             require((row, column) in dst, "packs a tile of DST that holds nothing")
             value, slot, place = dst[row, column], slots[(top + row) // height], ((top + row) % height, left + column)
-            if isinstance(value, Operand):
+            if isinstance(value, OperandTile):
                 exact = precision is (Precision.Bf16 if self.accumulator.is_float else Precision.Int8)
                 require(exact and not packer.relu, "changes the values of A as it transposes them")
             elif precision is not self.accumulator:
@@ -314,7 +316,7 @@ class _Engine:
         height, width = self.shapes[buffer]
         if 0 <= row < height and 0 <= column < width:
             if buffer == self.duty.a:
-                return Operand(row, column, not self.subject.gemm.transpose_a)
+                return OperandTile(row, column, not self.subject.gemm.transpose_a)
             if buffer == self.duty.bias:
                 return Sum(-1, column, "none", biases=(row,))
         if (row, column) not in self.held[buffer]:

@@ -48,7 +48,7 @@ _REMOTE = {"reserve": "await receivers", "push": "flag", "wait": "await flag", "
 
 
 @dataclass
-class Stream:
+class SlotStream:
     """The slots of one buffer, one for each trip of `loops`. One with no `transfer` is received."""
 
     loops: Domain
@@ -58,9 +58,9 @@ class Stream:
     spread: SpreadRow | None = None
 
 
-def check_movement(text: Text) -> dict[str, Stream]:
+def check_movement(text: Text) -> dict[str, SlotStream]:
     """The engine's streams, by buffer."""
-    streams: dict[str, Stream] = {}
+    streams: dict[str, SlotStream] = {}
     unsettled = False
     for op, _, domain in flatten(text.program):
         if isinstance(op, Barrier):
@@ -70,7 +70,7 @@ def check_movement(text: Text) -> dict[str, Stream]:
                     stream.state = _AFTER_BARRIER[op.kind].get(stream.state, stream.state)
             continue
         buffer, action = _action(op, text)
-        stream = streams.setdefault(buffer, Stream(domain))
+        stream = streams.setdefault(buffer, SlotStream(domain))
         if (stream.state, action) not in _STEPS:
             lacking = _LACKING.get(stream.state, f"while its slot is {stream.state}")
             raise Refuted(f"does '{action}' on buffer '{buffer}' {lacking}")

@@ -8,7 +8,7 @@ from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.lowering.dependence import Access
 from meshloom.mapping.lowering.nest import Item, Loop, Value
 from meshloom.mapping.rdu.cells.partition import Partition
-from meshloom.mapping.rdu.cells.wires import Source, Wires
+from meshloom.mapping.rdu.cells.wires import Producer, Wires
 
 
 class Place(NamedTuple):
@@ -54,12 +54,12 @@ class Datapath:
         for access in accesses:
             self.places.setdefault(access.item, []).append(Place(access, self.views.index(view), chain))
 
-    def source(self, value: Value) -> Source:
+    def source(self, value: Value) -> Producer:
         if value.op == "instance":
             instance: Datapath = self.instances[value.detail]
             return instance.source(value.args[0])
         home = value.detail.next if value.op in ("carry", "final") else value
-        return Source(self.ids[value], self.readers(home)[0], value.scope)
+        return Producer(self.ids[value], self.readers(home)[0], value.scope)
 
     def readers(self, item: Item) -> list[int]:
         """The units that take an item's operands."""

@@ -10,7 +10,7 @@ from meshloom.mapping.lowering.nest import Loop, depth
 from meshloom.target.rdu import Rdu
 
 
-class Source(NamedTuple):
+class Producer(NamedTuple):
     """Value `id`, which `unit` makes in each trip of `scope`."""
 
     id: int
@@ -29,11 +29,11 @@ class Arrival(NamedTuple):
 class Wires:
     def __init__(self) -> None:
         self.sends: list[Send] = []
-        self.ports: list[list[Source]] = []
+        self.ports: list[list[Producer]] = []
         self.arrivals: dict[tuple[int, str, int], Arrival] = {}
-        self._wanted: dict[tuple[int, str], dict[Source, dict[int, None]]] = defaultdict(lambda: defaultdict(dict))
+        self._wanted: dict[tuple[int, str], dict[Producer, dict[int, None]]] = defaultdict(lambda: defaultdict(dict))
 
-    def want(self, source: Source, network: str, reader: int) -> None:
+    def want(self, source: Producer, network: str, reader: int) -> None:
         if reader != source.unit:
             self._wanted[source.unit, network][source][reader] = None
 
@@ -51,7 +51,7 @@ class Wires:
             return target.graph.ports[builder.units[unit].kind][network][output] - used[unit, network, output]
 
         for (unit, network), readers in self._wanted.items():
-            bundles: dict[object, list[Source]] = defaultdict(list)
+            bundles: dict[object, list[Producer]] = defaultdict(list)
             for source, ends in readers.items():
                 bundles[next((end for end in ends if spare(end, network, False) < 0), source)].append(source)
             busiest = sorted(bundles.values(), key=lambda bundle: -max(depth(source.scope) for source in bundle))
@@ -62,7 +62,7 @@ class Wires:
                 )
                 self._net(builder, network, sources, [reader for source in sources for reader in readers[source]])
 
-    def _net(self, builder: PhaseBuilder, network: str, sources: list[Source], readers: list[int]) -> None:
+    def _net(self, builder: PhaseBuilder, network: str, sources: list[Producer], readers: list[int]) -> None:
         unit = sources[0].unit
         net = builder.net(f"{builder.units[unit].name}.{network}{sources[0].id}", unit, dict.fromkeys(readers), network)
         self.sends.append(Send(unit, network, net.root.port, tuple(source.id for source in sources)))

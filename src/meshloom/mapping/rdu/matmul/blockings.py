@@ -13,7 +13,7 @@ from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
-from meshloom.mapping.rdu.matmul.table import Table
+from meshloom.mapping.rdu.matmul.table import CandidateTable
 
 MAX_FUNNELS = 4
 MAX_DEPTH = 8
@@ -31,7 +31,7 @@ class Need(NamedTuple):
     available: int
 
 
-def schedules(dataflow: Dataflow, table: Table) -> GemmSchedule:
+def schedules(dataflow: Dataflow, table: CandidateTable) -> GemmSchedule:
     """A table as one schedule of arrays. Columns that are not chosen yet read as 1."""
     flags = ("spills", "outer_b", "keeps", "holds")
     names = GemmSchedule.__struct_fields__[1:]
@@ -39,7 +39,7 @@ def schedules(dataflow: Dataflow, table: Table) -> GemmSchedule:
     return GemmSchedule(dataflow, **{name: value > 0 if name in flags else value for name, value in columns.items()})
 
 
-def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: Table) -> Table:
+def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTable) -> CandidateTable:
     """Adds the collectors, and as few levels of funnels as leave enough units for the stores."""
     target = problem.target
     ports = target.pmu.vector_in
@@ -76,7 +76,7 @@ def _free(problem: MatmulProblem, kind: str) -> int:
     return graph.count(kind) - sum(graph.sites[site].kind == kind for site in problem.options.reserved)
 
 
-def _funnelled(problem: MatmulProblem, dataflow: Dataflow, grids: Table) -> Table:
+def _funnelled(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTable) -> CandidateTable:
     target, grids = problem.target, grids.having(funnels=0)
     for _ in range(MAX_FUNNELS):
         units = Units(problem, schedules(dataflow, grids))
@@ -112,7 +112,7 @@ def memory_needs(problem: MatmulProblem, s: GemmSchedule) -> Iterator[Need]:
     return (Need(f"PMU bytes for {name}", size, problem.pmu_bytes) for name, size in sizes.items())
 
 
-def with_blocks(problem: MatmulProblem, grids: Table) -> Table:
+def with_blocks(problem: MatmulProblem, grids: CandidateTable) -> CandidateTable:
     """Adds the block that each stream brings a multiplier."""
     gemm, tile = problem.gemm, problem.options.tile
     if tile:
@@ -122,7 +122,7 @@ def with_blocks(problem: MatmulProblem, grids: Table) -> Table:
     return table.times("block_n", _blocks(gemm.n, table.cols * table.b_streams, table.lanes_n))
 
 
-def may_fit(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+def may_fit(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """The blocks that have room for two of their shortest chunk and of their results, and a port for any spill."""
     options, depth = problem.options, ceil_div(problem.gemm.k, table.groups)
     chunk = np.minimum(options.tile_k or np.where(_may_cut(problem, dataflow, table), 1, depth), depth)
@@ -131,18 +131,18 @@ def may_fit(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
     return table[fits & ~(_several_passes(table) & (chunk < depth) & (table.chains == 0))]
 
 
-def _several_passes(table: Table) -> Many:
+def _several_passes(table: CandidateTable) -> Many:
     return (table.block_m > table.lanes_m) | (table.block_n > table.lanes_n)
 
 
-def _may_cut(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Many:
+def _may_cut(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> Many:
     """Whether K may come in chunks. A block of several passes takes it whole, unless the options or a long K make it
     spill."""
     spills = dataflow is Dataflow.WeightStationary or bool(problem.options.tile or problem.is_long) & (table.chains > 0)
     return ~_several_passes(table) | spills
 
 
-def with_chunks(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+def with_chunks(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """Adds the chunk, and whether sums spill between chunks."""
     gemm, options = problem.gemm, problem.options
     weights = dataflow is Dataflow.WeightStationary
@@ -175,7 +175,7 @@ def _blocks(size: int, streams: Many, lanes: Many) -> list[list[Many]]:
     ]
 
 
-def with_panels(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+def with_panels(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """Adds the loop order, what is kept on the chip, and the least depth of each buffer."""
     gemm = problem.gemm
     tiling = Tiling(gemm, schedules(dataflow, table))
@@ -213,7 +213,7 @@ def with_panels(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Tab
     )
 
 
-def with_funnels(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+def with_funnels(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """An epilogue takes compute units for each store, so a full chip has to funnel to few stores. Those also crowd
     the loads out less, so a chip with room gets the choice of a single store too."""
     if not problem.epilogue.cells:
@@ -223,7 +223,7 @@ def with_funnels(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Ta
     return table.times("funnels", [[table.funnels], [np.maximum(table.funnels, levels)]])
 
 
-def with_streams(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+def with_streams(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """Where one stream cannot fill the DRAM, adds choices with more loaders and more stores."""
     target, gemm = problem.target, problem.gemm
     rate = min(target.ag.bytes_per_cycle, (problem.options.lanes or problem.lanes) * problem.widest.bytes)
@@ -255,7 +255,7 @@ def with_streams(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Ta
     return table.times("a_share b_share", choices)
 
 
-def with_bands(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+def with_bands(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """Adds choices of how many bands fetch a convolution's image, and of how many line buffers each has. A band is
     whole collectors and whole loaders."""
     table = table.times("band_rows", [[rows] for rows in _band_rows(problem, table)])
@@ -266,13 +266,13 @@ def with_bands(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Tabl
     return table.times("a_share", choices)
 
 
-def with_many_bands(problem: MatmulProblem, table: Table) -> Table:
+def with_many_bands(problem: MatmulProblem, table: CandidateTable) -> CandidateTable:
     """One generous choice of those, by which a long table is first cut down."""
     rows = _band_rows(problem, table)[-1]
     return table.having(band_rows=rows, a_share=ceil_div(rows * table.a_streams, _LINE_COPIES[-1]))
 
 
-def _band_rows(problem: MatmulProblem, table: Table) -> list[Many]:
+def _band_rows(problem: MatmulProblem, table: CandidateTable) -> list[Many]:
     """From one band to as many as fill the DRAM."""
     target = problem.target
     filling = ceil(target.bytes_per_cycle(target.tiers[0], write=False) / target.ag.bytes_per_cycle)
@@ -280,12 +280,12 @@ def _band_rows(problem: MatmulProblem, table: Table) -> list[Many]:
     return [np.minimum(table.rows, ceil_div(table.rows, n * table.gather_rows) * table.gather_rows) for n in counts]
 
 
-def with_room(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+def with_room(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """Gives up the copies of the epilogue's operands where the memory units have run out."""
     return table.having(holds=table.holds * (Units(problem, schedules(dataflow, table)).pmus <= _free(problem, "pmu")))
 
 
-def with_depths(problem: MatmulProblem, dataflow: Dataflow, table: Table) -> Table:
+def with_depths(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """Gives streaming buffers the further slots that hide their round trips, as far as there is room."""
     s = schedules(dataflow, table)
     latency, tiling = unplaced(problem, s), Tiling(problem.gemm, s)

@@ -15,7 +15,7 @@ from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.homes import memory_end
 from meshloom.mapping.rdu.matmul.line_buffers import LineBand
 from meshloom.mapping.rdu.matmul.loops import Nest, only
-from meshloom.mapping.rdu.matmul.stores import Piece, Source, Stores
+from meshloom.mapping.rdu.matmul.stores import ResultPiece, Stores, StoreSource
 from meshloom.mapping.rdu.matmul.task import MatmulTask
 
 
@@ -153,7 +153,7 @@ class GemmBuilder:
             self._bands[top] = LineBand(self.problem, self.s, self.nest, self.phase, top)
         return self._bands[top]
 
-    def _collect(self, row: int, col: int) -> Source:
+    def _collect(self, row: int, col: int) -> StoreSource:
         """The memory unit that the multipliers from (row, col) on drain to."""
         s, phase, name = self.s, self.phase, f"C{row}.{col}"
         height, width = s.a_streams * s.block_m, s.b_streams * s.block_n
@@ -166,7 +166,7 @@ class GemmBuilder:
             self._writes.append(
                 Access(box, self._sum(row + r, col + c, unit), when=self.nest.last("q") if s.spills else None)
             )
-        return Source(unit, [Piece(buffer, (row * height, col * width))])
+        return StoreSource(unit, [ResultPiece(buffer, (row * height, col * width))])
 
     def _banking(self, precision: Precision) -> tuple[int, int]:
         """As much of a pass's results as the banks take in a cycle."""

@@ -10,7 +10,7 @@ from meshloom.cost.matmul.problem import Many, MatmulProblem
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
-from meshloom.mapping.rdu.matmul.table import Table
+from meshloom.mapping.rdu.matmul.table import CandidateTable
 
 _MULTIPLIER = "lanes_m lanes_n lanes_k a_streams b_streams chains"
 
@@ -81,7 +81,7 @@ def _arrangements(problem: MatmulProblem, pcus: int) -> list[tuple[int, int, int
     return [each for each in found if each[2] == 1 or not options.ordered_floats]
 
 
-def all_grids(problem: MatmulProblem, dataflow: Dataflow) -> Table | None:
+def all_grids(problem: MatmulProblem, dataflow: Dataflow) -> CandidateTable | None:
     """Every multiplier in every arrangement, without rows, columns or groups that would have nothing to do."""
     gemm, options = problem.gemm, problem.options
     kinds, arrangements = list(multipliers(problem, dataflow)), _arrangements(problem, problem.target.pcus)
@@ -97,17 +97,17 @@ def all_grids(problem: MatmulProblem, dataflow: Dataflow) -> Table | None:
     kind, arrangement = np.nonzero(useful)
     columns = [*np.array(kinds)[kind].T, *np.array(arrangements)[arrangement].T]
     return (
-        Table(**dict(zip([*_MULTIPLIER.split(), "rows", "cols", "groups"], columns, strict=True)))
+        CandidateTable(**dict(zip([*_MULTIPLIER.split(), "rows", "cols", "groups"], columns, strict=True)))
         if kind.size
         else None
     )
 
 
-def strain(grid: Table | GemmSchedule) -> Many:
+def strain(grid: CandidateTable | GemmSchedule) -> Many:
     """How hard a grid is to route. Streams that run side by side cost more than ones that cross."""
     return grid.rows * grid.cols * grid.groups * (grid.a_streams**2 + grid.b_streams**2)
 
 
-def streams_in(grid: Table) -> Many:
+def streams_in(grid: CandidateTable) -> Many:
     """A grid's size: the operand streams that end at multipliers."""
     return grid.rows * grid.cols * grid.groups * (grid.a_streams + grid.b_streams)

@@ -18,7 +18,7 @@ from meshloom.mapping.rdu.matmul import blockings
 from meshloom.mapping.rdu.matmul.blockings import Need, memory_needs, schedules, unit_needs
 from meshloom.mapping.rdu.matmul.grids import all_grids, strain, streams_in
 from meshloom.mapping.rdu.matmul.shortlist import GRIDS, grid_cycles, promising_blocks, promising_grids
-from meshloom.mapping.rdu.matmul.table import Table
+from meshloom.mapping.rdu.matmul.table import CandidateTable
 
 TIE = 0.005
 """Schedules within this share of the fastest count as equally fast."""
@@ -64,8 +64,8 @@ class Search:
             f"no compute unit of {problem.target.name} can multiply with this tile, these lanes and this dataflow",
             ["PCU stages, registers and vector inputs"],
         )
-        self._grids: dict[Dataflow, Table] = {}
-        self._waiting: dict[Dataflow, Table] = {}
+        self._grids: dict[Dataflow, CandidateTable] = {}
+        self._waiting: dict[Dataflow, CandidateTable] = {}
         """Grids that are too slow to be worth fitting yet."""
         chosen = problem.options.dataflow
         for dataflow in [chosen] if chosen else dict.fromkeys([Dataflow.Reduction, *problem.target.dataflows]):
@@ -92,7 +92,7 @@ class Search:
                 grids = grids.joined(self._grids[dataflow]) if dataflow in self._grids else grids
                 self._grids[dataflow] = grids[np.argsort(grids.number)]
 
-    def _left(self) -> dict[Dataflow, Table]:
+    def _left(self) -> dict[Dataflow, CandidateTable]:
         """The grids that fit, among them all those that the shortlist could take."""
         while waiting := [table.rough.min() for table in self._waiting.values() if table]:
             best = min((table.rough.min() for table in self._grids.values() if table), default=np.inf)
@@ -123,7 +123,7 @@ class Search:
         equals = [each for each in ranked if each.cost <= fastest * (1 + TIE)]
         return min(equals, key=lambda each: (each.dram_bytes, each.units, each.steps, each.cost))
 
-    def _rank(self, dataflow: Dataflow, table: Table) -> list[Ranked]:
+    def _rank(self, dataflow: Dataflow, table: CandidateTable) -> list[Ranked]:
         problem = self.problem
         if not (table := blockings.with_chunks(problem, dataflow, table)):
             return []
@@ -159,13 +159,13 @@ class Search:
             for row in (cost.argmin(), frugal)
         ]
 
-    def _promising(self, dataflow: Dataflow, table: Table) -> Array:
+    def _promising(self, dataflow: Dataflow, table: CandidateTable) -> Array:
         """The numbers of the best rows, by the model's two plainest paths."""
         model = Model(self.problem, schedules(dataflow, table))
         promise = model.least_cycles + self._dram_weight * model.dram_cycles
         return np.argsort(promise * (1 + TIE * model.units.pcus / self.problem.target.pcus), kind="stable")[:FINALISTS]
 
-    def _fitting(self, table: Table, needs: Iterable[Need]) -> Table:
+    def _fitting(self, table: CandidateTable, needs: Iterable[Need]) -> CandidateTable:
         """The rows that have all they need. If none does, the nearest miss becomes the refusal."""
         needs = list(needs)
         shares = [np.broadcast_to(need.needed / max(need.available, 1e-9), len(table)) for need in needs]
@@ -178,7 +178,7 @@ class Search:
         return table[worst <= 1]
 
 
-def _without(grids: Table, failed: GemmSchedule, share: float, any_shape: bool) -> Table:
+def _without(grids: CandidateTable, failed: GemmSchedule, share: float, any_shape: bool) -> CandidateTable:
     same = np.logical_and.reduce([getattr(grids, name) == getattr(failed, name) for name in _WIRING])
     harder = (strain(grids) > share * strain(failed)) & (grids.groups >= failed.groups)
     aspect = grids.rows * failed.cols / (grids.cols * failed.rows)
@@ -187,7 +187,7 @@ def _without(grids: Table, failed: GemmSchedule, share: float, any_shape: bool) 
     return grids[~(same | (harder & alike))]
 
 
-def _smallest(grids: Table) -> Table:
+def _smallest(grids: CandidateTable) -> CandidateTable:
     """The grids to fall back on where none of the promising ones has room for its buffers."""
     return grids[np.lexsort((-grids.chains, streams_in(grids)))[:200]]
 

@@ -13,7 +13,7 @@ from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.matmul.blockings import schedules
 from meshloom.mapping.rdu.matmul.grids import streams_in
-from meshloom.mapping.rdu.matmul.table import Table
+from meshloom.mapping.rdu.matmul.table import CandidateTable
 
 
 class Quota(NamedTuple):
@@ -37,17 +37,17 @@ SOFT = 0.05
 """The share of every path that counts beside the longest, for the stalls that a rough time cannot see."""
 
 
-def promising_grids(grids: dict[Dataflow, Table]) -> dict[Dataflow, Table]:
+def promising_grids(grids: dict[Dataflow, CandidateTable]) -> dict[Dataflow, CandidateTable]:
     """Each table has the `grid_cycles` of its rows as the column `rough`."""
     return _best(grids, {dataflow: table.rough for dataflow, table in grids.items()}, GRIDS)
 
 
-def promising_blocks(problem: MatmulProblem, blocks: dict[Dataflow, Table]) -> dict[Dataflow, Table]:
+def promising_blocks(problem: MatmulProblem, blocks: dict[Dataflow, CandidateTable]) -> dict[Dataflow, CandidateTable]:
     rough = {dataflow: _block_cycles(problem, schedules(dataflow, table)) for dataflow, table in blocks.items()}
     return _best(blocks, {dataflow: _best_lanes(blocks[dataflow], rough[dataflow]) for dataflow in blocks}, BLOCKS)
 
 
-def _best_lanes(table: Table, rough: Many) -> Many:
+def _best_lanes(table: CandidateTable, rough: Many) -> Many:
     """Of rows that differ only in how the lanes cover a block, all but the best take for ever, or they would crowd
     the others out."""
     wiring = (table.rows, table.cols, table.groups, table.a_streams, table.b_streams)
@@ -60,7 +60,9 @@ def _best_lanes(table: Table, rough: Many) -> Many:
     return rough
 
 
-def _best(tables: dict[Dataflow, Table], roughs: dict[Dataflow, Many], cut: Quota) -> dict[Dataflow, Table]:
+def _best(
+    tables: dict[Dataflow, CandidateTable], roughs: dict[Dataflow, Many], cut: Quota
+) -> dict[Dataflow, CandidateTable]:
     """Smaller grids stay in as long as they could be the fastest, since they win a tie."""
     limit, kept = cut.limit(min((rough.min() for rough in roughs.values()), default=0)), {}
     for dataflow, rough in roughs.items():
@@ -74,7 +76,7 @@ def _best(tables: dict[Dataflow, Table], roughs: dict[Dataflow, Many], cut: Quot
     return kept
 
 
-def grid_cycles(problem: MatmulProblem, grid: Table) -> Many:
+def grid_cycles(problem: MatmulProblem, grid: CandidateTable) -> Many:
     """Computing or moving, whichever is longer, and a little of the other. Blocks are taken to waste few bursts."""
     gemm, options = problem.gemm, problem.options
     block_m, block_n = grid.lanes_m, grid.lanes_n

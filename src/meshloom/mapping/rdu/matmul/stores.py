@@ -19,7 +19,7 @@ from meshloom.mapping.rdu.matmul.loops import Nest
 from meshloom.mapping.rdu.matmul.task import MatmulTask
 
 
-class Piece(NamedTuple):
+class ResultPiece(NamedTuple):
     """A buffer that holds the part of a tile of results that starts at `origin`."""
 
     buffer: Buffer
@@ -30,17 +30,17 @@ class Piece(NamedTuple):
         return self.buffer.shape[1], self.buffer.shape[2]
 
 
-class Source(NamedTuple):
+class StoreSource(NamedTuple):
     """Pieces in one memory unit, which one stage writes."""
 
     unit: int
-    pieces: list[Piece]
+    pieces: list[ResultPiece]
 
 
 class _Filled(NamedTuple):
     """A source, with the stage that fills it and that stage's unit which signals so."""
 
-    source: Source
+    source: StoreSource
     writer: int
     signaller: int
 
@@ -56,7 +56,7 @@ class Stores:
         self._bodies: dict[int, list[Op]] = {}
         self._outgoing: dict[int, list[int]] = {}
 
-    def drain(self, compute: int, collectors: list[Source]) -> list[int]:
+    def drain(self, compute: int, collectors: list[StoreSource]) -> list[int]:
         """Builds every stage after the multipliers, and gives the channels that those write to."""
         memories = [[_Filled(source, compute, source.unit)] for source in collectors]
         fan = self.problem.fan_in
@@ -98,7 +98,9 @@ class Stores:
             name = f"funnel {pieces[0].buffer.name}"
             net = phase.net(name, below, [unit])
             copies = [
-                Piece(phase.buffer(replace(piece.buffer, name=f"{piece.buffer.name}+", units=(unit,))), piece.origin)
+                ResultPiece(
+                    phase.buffer(replace(piece.buffer, name=f"{piece.buffer.name}+", units=(unit,))), piece.origin
+                )
                 for piece in pieces
             ]
             lanes = int(self.problem.funnel_lanes(self.s))
@@ -108,7 +110,7 @@ class Stores:
             ]
             stage = phase.stage(name, "pmu", level, [below, unit])
             self._take(stage, below, memory, moves)
-            filled.append(_Filled(Source(unit, copies), stage, unit))
+            filled.append(_Filled(StoreSource(unit, copies), stage, unit))
         return filled
 
     def _store(self, memory: list[_Filled], level: int) -> None:
@@ -149,9 +151,9 @@ class Stores:
         tensor = problem.tensors[problem.windows[operand].tensor]
         return memory_end(self.phase, tensor, f"{name} {operand}", problem.target, problem.options)
 
-    def _access(self, piece: Piece, pin: Pin) -> Access:
+    def _access(self, piece: ResultPiece, pin: Pin) -> Access:
         return Access(self.nest.in_buffer(piece.buffer.name, "C", piece.extent), pin)
 
 
-def _pieces(memory: list[_Filled]) -> list[Piece]:
+def _pieces(memory: list[_Filled]) -> list[ResultPiece]:
     return [piece for filled in memory for piece in filled.source.pieces]

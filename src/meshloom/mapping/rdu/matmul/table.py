@@ -8,7 +8,7 @@ from meshloom.cost.matmul.problem import Many
 from meshloom.ir.formats import Array
 
 
-class Table:
+class CandidateTable:
     def __init__(self, **columns: Many) -> None:
         self.columns: dict[str, Array] = dict(zip(columns, np.broadcast_arrays(*columns.values()), strict=True))
 
@@ -18,17 +18,19 @@ class Table:
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
-    def __getitem__(self, rows: Array) -> "Table":
+    def __getitem__(self, rows: Array) -> "CandidateTable":
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-        return Table(**{name: column[rows] for name, column in self.columns.items()})
+        return CandidateTable(**{name: column[rows] for name, column in self.columns.items()})
 
-    def joined(self, other: "Table") -> "Table":
-        return Table(**{name: np.concatenate([column, other.columns[name]]) for name, column in self.columns.items()})
+    def joined(self, other: "CandidateTable") -> "CandidateTable":
+        return CandidateTable(
+            **{name: np.concatenate([column, other.columns[name]]) for name, column in self.columns.items()}
+        )
 
-    def having(self, **columns: Many) -> "Table":
-        return Table(**self.columns | columns)
+    def having(self, **columns: Many) -> "CandidateTable":
+        return CandidateTable(**self.columns | columns)
 
-    def times(self, names: str, choices: Sequence[Sequence[Many]]) -> "Table":
+    def times(self, names: str, choices: Sequence[Sequence[Many]]) -> "CandidateTable":
         """Each row once for each choice of values for the new columns `names`. A row's equal choices count once."""
         values = np.array([[np.broadcast_to(value, len(self)) for value in choice] for choice in choices], np.int64)
         fresh = np.ones((len(choices), len(self)), bool)

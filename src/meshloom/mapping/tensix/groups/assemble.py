@@ -11,7 +11,7 @@ from meshloom.design.program import Loop, Op, Signal, Wait, leaves
 from meshloom.design.tensix import Barrier, Fanout, Math, Movement, Multicast
 from meshloom.design.tensix_groups import CACHE_TILES, Gather, GroupSchedule, Scatter, cache_of
 from meshloom.ir.precision import Precision
-from meshloom.mapping.tensix.fabric import Fabric
+from meshloom.mapping.tensix.fabric import CoreWiring
 from meshloom.mapping.tensix.groups.lowering import first_of
 from meshloom.mapping.tensix.groups.search import Plan
 from meshloom.target.tensix import TILE
@@ -22,7 +22,7 @@ _PROCESSORS: tuple[Literal[0, 1], ...] = (0, 1)
 def assemble(plan: Plan) -> Phase:
     lowering, sharing = plan.text.lowering, plan.sharing
     terms, dimensions = lowering.terms, lowering.dimensions
-    fabric = Fabric(terms.graph.name, terms.target, sharing.cores(terms.target))
+    fabric = CoreWiring(terms.graph.name, terms.target, sharing.cores(terms.target))
     _add_buffers(fabric, plan)
     fanouts, receivers = _add_multicasts(fabric, plan)
     channels = [*lowering.slots, *(f"{name}.multicast" for name in lowering.slots)]
@@ -49,7 +49,7 @@ def _noc(plan: Plan, unit: int, processor: int) -> Literal[0, 1]:
     return _PROCESSORS[plan.reader_noc ^ (not processor) ^ (unit in plan.swapped)]
 
 
-def _add_buffers(fabric: Fabric, plan: Plan) -> None:
+def _add_buffers(fabric: CoreWiring, plan: Plan) -> None:
     everywhere, transfers = tuple(range(len(fabric.cores))), plan.text.transfers
     for name, slot in plan.text.lowering.slots.items():
         rows, columns = plan.shapes[name]
@@ -66,7 +66,7 @@ def _add_buffers(fabric: Fabric, plan: Plan) -> None:
         fabric.builder.buffers[name] = Buffer(name, Precision.Bf16, (TILE, CACHE_TILES * TILE), 1, everywhere)
 
 
-def _add_multicasts(fabric: Fabric, plan: Plan) -> tuple[dict[tuple[int, int], Fanout], set[tuple[int, int]]]:
+def _add_multicasts(fabric: CoreWiring, plan: Plan) -> tuple[dict[tuple[int, int], Fanout], set[tuple[int, int]]]:
     """The senders' fanouts and the receivers, by unit and processor."""
     fanouts, receivers = dict[tuple[int, int], Fanout](), set[tuple[int, int]]()
     for processor in _PROCESSORS:

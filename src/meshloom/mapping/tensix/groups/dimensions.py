@@ -14,7 +14,7 @@ from meshloom.ir.layout import Layout
 from meshloom.mapping.tensix.groups.terms import Term, Terms, moving
 from meshloom.mapping.tensix.groups.windows import (
     FLAT,
-    Access,
+    AlignedWindow,
     Paging,
     Route,
     by_dimension,
@@ -61,11 +61,11 @@ class Dimensions(NamedTuple):
         exact = all((arg.bound or 0) <= 256 for arg in body.args)
         return body.args if exact and a & b == set(along) and a != b and max(len(a), len(b)) <= 2 else ()
 
-    def access(self, layout: Layout, term: Term | None = None) -> Access:
+    def access(self, layout: Layout, term: Term | None = None) -> AlignedWindow:
         """A read's, or with no `term` a write's."""
         indexed = term.indexed if term else None
         indexed = indexed and replace(indexed, window=by_dimension(indexed.window, self.variables))
-        return Access(by_dimension(layout, self.variables), term is None, indexed)
+        return AlignedWindow(by_dimension(layout, self.variables), term is None, indexed)
 
 
 def routed(terms: Terms, dimensions: Dimensions, layout: Layout, term: Term | None, paging: Paging | None) -> Route:

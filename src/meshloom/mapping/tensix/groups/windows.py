@@ -19,7 +19,7 @@ MOST_PADDING = 4
 """A tensor of small matrices, or one long and narrow, stays flat where tiles would make it so many times as large."""
 
 
-class Access(NamedTuple):
+class AlignedWindow(NamedTuple):
     """A window with an axis for each dimension, in elements."""
 
     window: Layout
@@ -41,14 +41,14 @@ def by_dimension(layout: Layout, dimensions: tuple[tuple[int, ...], ...]) -> Lay
     return Layout(layout.tensor, axes, layout.offset, layout.borders)
 
 
-def frames(access: Access, lanes: list[int]) -> list[Frame]:
+def frames(access: AlignedWindow, lanes: list[int]) -> list[Frame]:
     """Both orientations of a block of these dimensions, first the one with the shorter steps along its rows."""
     steps = {lane: abs(access.window.axes[lane][-1].stride) or 2**62 for lane in lanes}
     rows, columns = (None, None, *sorted(lanes, key=lambda lane: -steps[lane]))[-2:]
     return [(rows, columns), (columns, rows)]
 
 
-def tiled_route(access: Access, lanes: list[int], tensor: Tensor, paging: Paging | None) -> Route | None:
+def tiled_route(access: AlignedWindow, lanes: list[int], tensor: Tensor, paging: Paging | None) -> Route | None:
     """With no `paging`, the tensor is paged to suit, in its own shape if that will do."""
     if access.indexed or access.window.borders or not tensor.precision.is_float or paging == FLAT:
         return None
@@ -64,7 +64,7 @@ def tiled_route(access: Access, lanes: list[int], tensor: Tensor, paging: Paging
     return None
 
 
-def flat_route(access: Access, lanes: list[int], tensor: Tensor | None, target: Tensix) -> Route:
+def flat_route(access: AlignedWindow, lanes: list[int], tensor: Tensor | None, target: Tensix) -> Route:
     frame, window = frames(access, lanes)[0], access.window
     if tensor and tensor.precision.is_float and tensor.precision.bits <= 16 and frame[1] is not None:
         *outer, run = window.axes[frame[1]]
@@ -86,7 +86,7 @@ def _pagings(window: Layout, frame: Frame, tensor: Tensor) -> Iterator[Paging]:
             yield (tensor.size // length, length) if not height % TILE else (height, length)
 
 
-def _in_pages(access: Access, frame: Frame, paging: Paging) -> Layout | None:
+def _in_pages(access: AlignedWindow, frame: Frame, paging: Paging) -> Layout | None:
     """The window in pages, if its blocks are whole tiles. A write must own the padding of those that it touches."""
     window, (height, width) = access.window, paging
     sides, units, pages = paging, (width, 1), (tiles(width), 1)

@@ -24,7 +24,7 @@ from meshloom.ir.function import Function
 from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.execution import constant
 from meshloom.verify.equivalence.rdu.reductions import Parts, as_partial
-from meshloom.verify.equivalence.rdu.wires import Runner, Wires, reader
+from meshloom.verify.equivalence.rdu.wires import Runner, WireReader, reader
 from meshloom.verify.equivalence.summary import (
     Block,
     Counter,
@@ -93,7 +93,7 @@ class Context:
 
     terms: Terms
     function: Function
-    wires: Wires
+    wires: WireReader
     state: dict[str, Term]
     parts: Parts
     split: Callable[[Level, Loop, dict[Term, list[str]], list[Touch]], None]
@@ -103,7 +103,7 @@ class Context:
     """The values that earlier stages made outside their loops."""
 
 
-class Datapath:
+class DatapathReader:
     """`body` and `touches` are the stage's program, and `arrays` and `outputs` what it leaves."""
 
     def __init__(self, context: Context, runner: Runner, instance: int) -> None:

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from meshloom.design.access import Affine
 from meshloom.design.cells import View
 from meshloom.design.design import Buffer
-from meshloom.verify.equivalence.rdu.datapath import Datapath, Level, Touch
+from meshloom.verify.equivalence.rdu.datapath import DatapathReader, Level, Touch
 from meshloom.verify.equivalence.rdu.dependence import Order
 from meshloom.verify.equivalence.rdu.footprints import Reach, fills, footprint, precedes, weighted
 from meshloom.verify.equivalence.rdu.moves import Moves, Transfer
 from meshloom.verify.equivalence.rdu.tiles import Tiles, check_counters, iterations, rises, share_of
-from meshloom.verify.equivalence.rdu.wires import Wires
+from meshloom.verify.equivalence.rdu.wires import WireReader
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.iteration_domain import Domain, normal, runs, span
 from meshloom.verify.mixed_radix import solve
@@ -30,7 +30,7 @@ class _Held:
     """View number `number` of an instance, its buffer, and the places of the accesses that go through it."""
 
     instance: int
-    path: Datapath
+    path: DatapathReader
     number: int
     view: View
     buffer: Buffer
@@ -51,7 +51,9 @@ class Delivery:
     The buffers that it has checked are added to `claimed`.
     """
 
-    def __init__(self, wires: Wires, moves: Moves, tiles: Tiles, orders: Sequence[Order], claimed: set[str]) -> None:
+    def __init__(
+        self, wires: WireReader, moves: Moves, tiles: Tiles, orders: Sequence[Order], claimed: set[str]
+    ) -> None:
         self.wires, self.moves, self.tiles, self.terms = wires, moves, tiles, tiles.terms
         first = tiles.paths[0]
         self.touches, self.arrays = first.touches, {array.name: array for array in first.context.function.arrays}
@@ -69,7 +71,7 @@ class Delivery:
         for drained in filter(None, self._drained.values()):
             self._check_disjoint(drained)
 
-    def _held(self, instance: int, path: Datapath, number: int, view: View, name: str) -> _Held:
+    def _held(self, instance: int, path: DatapathReader, number: int, view: View, name: str) -> _Held:
         buffer, array = self.wires.slots.buffers.get(name), self.arrays.get(view.array)
         if buffer is None or array is None or not len(view.origin) == len(buffer.shape) == len(array.shape):
             raise Refuted(f"buffer '{name}' cannot hold a box of '{view.array}'")
@@ -156,7 +158,7 @@ class Delivery:
         if high - low + 1 != runs(held.domain) or max(times) - min(times) >= apart:
             raise Undecided(f"a slot of {held.name} may be written while an earlier tile still uses it")
 
-    def _least_cycles(self, path: Datapath, level: Level) -> int:
+    def _least_cycles(self, path: DatapathReader, level: Level) -> int:
         """How far a loop advances the clock, at least, in a run that is not its stage's last."""
         count = iterations(level.counter) if level.entered is self.terms.one else 0
         if count and (share := share_of(level)):
@@ -212,7 +214,7 @@ class Delivery:
             raise Undecided(f"{held.name} may write back words that were neither filled nor stored")
         self._drained[array].append(held)
 
-    def _check_stores(self, path: Datapath, orders: Sequence[Order]) -> None:
+    def _check_stores(self, path: DatapathReader, orders: Sequence[Order]) -> None:
         for order in orders:
             store, load = path.touches[order.before], path.touches[order.after]
             if store.value and not load.value and not memories(path, load) <= memories(path, store):
@@ -250,7 +252,7 @@ class Delivery:
         return len(offsets) == 1 and not offsets.pop().terms
 
 
-def memories(path: Datapath, touch: Touch) -> set[str | None]:
+def memories(path: DatapathReader, touch: Touch) -> set[str | None]:
     """The buffers that an access uses, with None for DRAM."""
     return {path.runner.compute.views[step.view].buffer for step in touch.steps}
 

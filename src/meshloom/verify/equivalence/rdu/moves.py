@@ -10,7 +10,7 @@ from meshloom.design.cells import Compute
 from meshloom.design.program import Signal, Wait
 from meshloom.ir.function import ArrayVar
 from meshloom.verify.equivalence.rdu.footprints import weighted
-from meshloom.verify.equivalence.rdu.wires import Wires
+from meshloom.verify.equivalence.rdu.wires import WireReader
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.iteration_domain import Domain, Leaf, normal
 from meshloom.verify.slots import Use
@@ -40,7 +40,7 @@ class Transfer(NamedTuple):
 class Moves:
     """`fills` and `drains` are by buffer. A move of any other kind is not understood."""
 
-    def __init__(self, wires: Wires, arrays: dict[str, ArrayVar]) -> None:
+    def __init__(self, wires: WireReader, arrays: dict[str, ArrayVar]) -> None:
         self._wires, self._arrays = wires, arrays
         self.fills: dict[str, list[Transfer]] = defaultdict(list)
         self.drains: dict[str, list[Transfer]] = defaultdict(list)

@@ -10,7 +10,7 @@ from meshloom.ir.precision import Precision
 from meshloom.target.rdu import Rdu
 from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.execution import constant
-from meshloom.verify.equivalence.rdu.datapath import Context, Datapath, Level, Touch
+from meshloom.verify.equivalence.rdu.datapath import Context, DatapathReader, Level, Touch
 from meshloom.verify.equivalence.rdu.delivery import Delivery
 from meshloom.verify.equivalence.rdu.dependence import orders
 from meshloom.verify.equivalence.rdu.lanes import check_lanes, splits
@@ -19,7 +19,7 @@ from meshloom.verify.equivalence.rdu.reductions import Parts
 from meshloom.verify.equivalence.rdu.tiles import Tiles
 from meshloom.verify.equivalence.rdu.times import Times
 from meshloom.verify.equivalence.rdu.units import Units
-from meshloom.verify.equivalence.rdu.wires import Runner, Wires
+from meshloom.verify.equivalence.rdu.wires import Runner, WireReader
 from meshloom.verify.equivalence.summary import Block, Loop, Summary, all_loops, inputs_of, result_names
 from meshloom.verify.equivalence.terms import Term
 from meshloom.verify.equivalence.verdict import Claim
@@ -96,7 +96,7 @@ class Readback:
             require(right, f"tensor '{name}' cannot have the role {tensor.role}")
 
     def _phase(self, phase: Phase) -> None:
-        wires = Wires(phase, Slots(self.design, phase), self.target)
+        wires = WireReader(phase, Slots(self.design, phase), self.target)
         moves = Moves(wires, self.arrays)
         instances = [runner for runner in wires.runners if _is_instance(runner)]
         others = [runner for runner in wires.runners if not _is_instance(runner)]
@@ -123,9 +123,9 @@ class Readback:
         self.outputs |= outputs
         self.state |= outputs
 
-    def _group(self, context: Context, moves: Moves, runners: list[Runner], claimed: set[str]) -> list[Datapath]:
+    def _group(self, context: Context, moves: Moves, runners: list[Runner], claimed: set[str]) -> list[DatapathReader]:
         """Stages with the same cells, which between them run one scalar program."""
-        paths = [Datapath(context, runner, instance) for instance, runner in enumerate(runners)]
+        paths = [DatapathReader(context, runner, instance) for instance, runner in enumerate(runners)]
         first = paths[0]
         for path in paths[1:]:
             if _program(path) != _program(first):
@@ -163,11 +163,11 @@ def _is_instance(runner: Runner) -> bool:
     return any(isinstance(step, Count) and step.share for step in runner.compute.body)
 
 
-def _program(path: Datapath) -> tuple[object, ...]:
+def _program(path: DatapathReader) -> tuple[object, ...]:
     return path.body, [touch.key for touch in path.touches], [level.lanes for level in path.levels]
 
 
-def _check_unrelated(first: Datapath, second: Datapath) -> None:
+def _check_unrelated(first: DatapathReader, second: DatapathReader) -> None:
     """The stage that merges the instances' results keeps off the arrays that either side writes."""
     require(not first.outputs, f"stage '{first.runner.name}' has an output, though another stage merges its results")
     used = {touch.array for touch in first.touches} & {touch.array for touch in second.touches}

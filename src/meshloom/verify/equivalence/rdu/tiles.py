@@ -6,7 +6,7 @@ from typing import NamedTuple
 from meshloom.design.access import Affine
 from meshloom.design.cells import Count, Share
 from meshloom.verify.equivalence.algebra import Terms
-from meshloom.verify.equivalence.rdu.datapath import Datapath, Level
+from meshloom.verify.equivalence.rdu.datapath import DatapathReader, Level
 from meshloom.verify.equivalence.rdu.dependence import conflicts, may_cross
 from meshloom.verify.equivalence.rdu.lanes import observed, steering
 from meshloom.verify.equivalence.rdu.wires import Runner
@@ -37,7 +37,7 @@ def iterations(counter: Counter | None) -> int | None:
     return max(0, -int((counter.start.data - counter.stop.data) // counter.step))
 
 
-def _chain(path: Datapath, top: Level) -> list[tuple[Level, Share]]:
+def _chain(path: DatapathReader, top: Level) -> list[tuple[Level, Share]]:
     """A top-level loop and the shared loops in it, each right inside the one before."""
     chain = [(level, share) for level in path.levels if (share := share_of(level)) and top in (level, *level.around)]
     if not chain or any(level.around != tuple(each for each, _ in chain[:at]) for at, (level, _) in enumerate(chain)):
@@ -45,7 +45,7 @@ def _chain(path: Datapath, top: Level) -> list[tuple[Level, Share]]:
     return chain
 
 
-def _shares(path: Datapath) -> list[Share]:
+def _shares(path: DatapathReader) -> list[Share]:
     """The share at each depth, which fused nests have in common with their ranges."""
     forms = {
         tuple(
@@ -65,7 +65,7 @@ class Tiles:
     The arrays in `crossed` may pass a value from one tile to another, so the tiles are known to run in order.
     """
 
-    def __init__(self, terms: Terms, paths: Sequence[Datapath]) -> None:
+    def __init__(self, terms: Terms, paths: Sequence[DatapathReader]) -> None:
         self.terms, self.paths = terms, paths
         self.cuts: list[ChunkedLoop] = []
         self.chunks: list[list[Affine]] = [[] for _ in paths]

@@ -24,7 +24,16 @@ from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 from meshloom.target.capability import for_operation
-from meshloom.verify.equivalence.rdu.wires import Arrival, Runner, Scope, Wires, operands, placed, reader, same_scope
+from meshloom.verify.equivalence.rdu.wires import (
+    Arrival,
+    Runner,
+    Scope,
+    WireReader,
+    operands,
+    placed,
+    reader,
+    same_scope,
+)
 from meshloom.verify.findings import Undecided, require
 from meshloom.verify.iteration_domain import runs
 
@@ -39,7 +48,7 @@ def laned(scope: Scope) -> Count | None:
 class Units:
     """Building it refutes a stage that breaks a rule. `work` has the cells of each compute unit."""
 
-    def __init__(self, wires: Wires, runner: Runner, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, wires: WireReader, runner: Runner, tensors: dict[str, Tensor]) -> None:
         self.wires, self.runner, self.tensors, self.target = wires, runner, tensors, wires.target
         self.compute = runner.compute
         self.steps = list(placed(self.compute.body))

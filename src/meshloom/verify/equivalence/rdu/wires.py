@@ -103,7 +103,7 @@ def same_scope(a: Scope, b: Scope) -> bool:
     return len(a) == len(b) and (not a or a[-1] is b[-1])
 
 
-class Wires:
+class WireReader:
     def __init__(self, phase: Phase, slots: Slots, target: Rdu) -> None:
         self.phase, self.slots, self.target = phase, slots, target
         self.wiring = Wiring(phase, target.graph)

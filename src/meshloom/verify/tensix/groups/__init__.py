@@ -24,7 +24,7 @@ from meshloom.target.tensix import PASSES, TILE, full_fidelity
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.tensix.blocks import Flow, Nest, nest
 from meshloom.verify.tensix.cores import Subject, blaming, opening
-from meshloom.verify.tensix.groups.blocks import Block, Side, Space
+from meshloom.verify.tensix.groups.blocks import Side, Space, TermBlock
 from meshloom.verify.tensix.groups.execution import Engine, Traded
 from meshloom.verify.tensix.groups.source import Source
 from meshloom.verify.tensix.groups.symbols import Address, Symbols
@@ -160,7 +160,7 @@ class _Group:
             require(not changed or writes == [read], f"races with the writes to '{read[0].tensor}' as it reads it")
         return fed, owed
 
-    def _block(self, op: Gather | Scatter, term: int, moving: set[int]) -> Block:
+    def _block(self, op: Gather | Scatter, term: int, moving: set[int]) -> TermBlock:
         blocks, used = self.space.blocks, [name for each in op.origin for name, _ in each.terms]
         plain = all(each.const == 0 and all(step == 1 for _, step in each.terms) for each in op.origin)
         require(plain and len(set(used)) == len(used), f"moves buffer '{op.buffer}' from a place that is no block's")
@@ -180,7 +180,7 @@ class _Group:
             "first" if op.rows is None else op.rows,
             "first" if op.columns is None else op.columns,
         )
-        return Block(term, {each: op.origin[each] for each in moving}, frame, flat=op.grain == "runs")
+        return TermBlock(term, {each: op.origin[each] for each in moving}, frame, flat=op.grain == "runs")
 
     def follow(self, text: Text, fed: dict[str, Traded], owed: dict[str, Traded]) -> int:
         """The steps that the proof took."""

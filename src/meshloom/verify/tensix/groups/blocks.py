@@ -30,7 +30,7 @@ Side = int | Literal["all", "first"]
 """Along an axis of its tiles a block follows a dimension, is the same all the way, or means something only at first."""
 
 
-class Block(NamedTuple):
+class TermBlock(NamedTuple):
     """The values of the expression `term`, in the block number `at` of each dimension. `padding` is what lies past
     the end along each axis, where that is known. One that is `flat` is in row-major order."""
 
@@ -59,7 +59,7 @@ class Space(NamedTuple):
         return -(-tiles(size) // block) if block else size
 
 
-def together(term: int, *operands: Block) -> Block:
+def together(term: int, *operands: TermBlock) -> TermBlock:
     """The block of a term that is made element by element."""
     frame: list[Side] = []
     for sides in zip(*(each.frame for each in operands), strict=True):
@@ -69,36 +69,36 @@ def together(term: int, *operands: Block) -> Block:
     return _placed(term, operands, (frame[0], frame[1]))
 
 
-def _placed(term: int, operands: tuple[Block, ...], frame: tuple[Side, Side]) -> Block:
+def _placed(term: int, operands: tuple[TermBlock, ...], frame: tuple[Side, Side]) -> TermBlock:
     at: dict[int, Affine] = {}
     for dimension, place in (item for each in operands for item in each.at.items()):
         require(at.setdefault(dimension, place) == place, "combines blocks from different places")
     require(frame[0] != frame[1] or isinstance(frame[0], str), "has one dimension along both axes of its tiles")
-    return Block(term, at, frame)
+    return TermBlock(term, at, frame)
 
 
 class Dst:
     """The registers of one sweep. `front` gives the slot of a buffer that the engine has waited for."""
 
-    def __init__(self, space: Space, sweep: Sweep, limit: int, front: Callable[[str], Block]) -> None:
+    def __init__(self, space: Space, sweep: Sweep, limit: int, front: Callable[[str], TermBlock]) -> None:
         self.space, self.symbols, self.limit, self.front = space, space.symbols, limit, front
         self.shape = space.shape(sweep.buffer)
-        self.registers: dict[int, Block | None] = defaultdict(lambda: Block(self.symbols.zero, {}))
+        self.registers: dict[int, TermBlock | None] = defaultdict(lambda: TermBlock(self.symbols.zero, {}))
         for step in sweep.steps:
             last = step.register + isinstance(step, Reduce)
             require(step.register >= 0 and last < limit, f"needs register {last} of DST, which has {limit}")
             self.registers[step.register] = self._step(step)
 
-    def register(self, number: int) -> Block:
+    def register(self, number: int) -> TermBlock:
         if not 0 <= number < self.limit or (block := self.registers[number]) is None:
             raise Refuted(f"uses register {number} of DST, which holds nothing")
         return block
 
-    def _step(self, step: TileStep) -> Block:
+    def _step(self, step: TileStep) -> TermBlock:
         symbols = self.symbols
         match step:
             case Fill(_, value):
-                return Block(symbols.literal(value), {})
+                return TermBlock(symbols.literal(value), {})
             case Unpack(register, _, mode, True):
                 own, block = self.register(register), self._unpack(step)
                 require(mode == "copy" and symbols.bounds.get(own.term, 0) <= 256, "adds what the matrix unit cannot")
@@ -111,7 +111,9 @@ class Dst:
                 given = [place for place, each in enumerate(operands) if isinstance(each, Immediate)]
                 fits = len(operands) == VECTOR_OPS.get(op) and set(given) <= set(IMMEDIATES.get(op, ()))
                 require(fits and register in held, f"gives '{op}' operands that the vector unit does not take")
-                blocks = [self.register(n) if isinstance(n, int) else Block(symbols.literal(n), {}) for n in operands]
+                blocks = [
+                    self.register(n) if isinstance(n, int) else TermBlock(symbols.literal(n), {}) for n in operands
+                ]
                 return together(symbols.apply(op, *(each.term for each in blocks)), *blocks)
             case Mask():
                 return self._masked(self.register(step.register), step)
@@ -126,21 +128,21 @@ class Dst:
                 frame: tuple[Side, Side] = (block.frame[0], "first") if axis else ("first", block.frame[1])
                 return self._folded(op, block._replace(frame=frame), self._along(block, axis, IDENTITIES[op]))
 
-    def _unpack(self, step: Unpack) -> Block:
+    def _unpack(self, step: Unpack) -> TermBlock:
         block, shape = self._stored(step.buffer), self.space.shape(step.buffer)
         if step.mode == "transpose":
-            block, shape = Block(block.term, block.at, block.frame[::-1]), shape[::-1]
+            block, shape = TermBlock(block.term, block.at, block.frame[::-1]), shape[::-1]
         spread = step.mode in ("row", "element"), step.mode in ("column", "element")
         for side, own, wanted, repeated in zip(block.frame, shape, self.shape, spread, strict=True):
             require(own == (1 if repeated else wanted), f"runs outside buffer '{step.buffer}'")
             require(not repeated or isinstance(side, str), f"repeats one row or column of '{step.buffer}' for all")
         if any(spread):
-            return Block(
+            return TermBlock(
                 block.term, block.at, ("all" if spread[0] else block.frame[0], "all" if spread[1] else block.frame[1])
             )
         return block
 
-    def _stored(self, buffer: str) -> Block:
+    def _stored(self, buffer: str) -> TermBlock:
         """A slot as the unpacker takes it, which keeps only so many bits of an integer."""
         block, precision = self.front(buffer), self.space.buffers[buffer].precision
         require(not block.flat, f"takes buffer '{buffer}' for tiles while it is in row-major order")
@@ -149,13 +151,13 @@ class Dst:
         require(one_byte or self.symbols.bounds.get(block.term, 0) <= exact, f"rounds an integer in buffer '{buffer}'")
         return block
 
-    def _masked(self, block: Block, mask: Mask) -> Block:
+    def _masked(self, block: TermBlock, mask: Mask) -> TermBlock:
         side = block.frame[mask.axis]
         right = isinstance(side, int) and (mask.length, mask.block) == (self.space.sizes[side], block.at[side])
         require(right, "masks something other than the padding")
         return block._replace(padding=(None, mask.value) if mask.axis else (mask.value, None))
 
-    def _along(self, block: Block, axis: int, identity: float) -> int:
+    def _along(self, block: TermBlock, axis: int, identity: float) -> int:
         """The dimension that a fold along an axis takes, if no padding can join it."""
         side = block.frame[axis]
         if not isinstance(side, int):
@@ -165,7 +167,7 @@ class Dst:
         require(not size % TILE or block.padding[axis] == Immediate.of(identity), "lets padding into a fold")
         return side
 
-    def _contract(self, own: Block, a: str, b: str) -> Block:
+    def _contract(self, own: TermBlock, a: str, b: str) -> TermBlock:
         (left, right), (rows, depth) = map(self._stored, (a, b)), self.space.shape(a)
         require(
             (depth, rows, self.space.shape(b)[1]) == (self.space.shape(b)[0], *self.shape),
@@ -180,8 +182,8 @@ class Dst:
         total = self._folded("fadd", terms, along)
         return together(self.symbols.apply("fadd", own.term, total.term), own, total)
 
-    def _folded(self, op: str, block: Block, dimension: int) -> Block:
+    def _folded(self, op: str, block: TermBlock, dimension: int) -> TermBlock:
         if self.space.count(dimension) > 1 or block.at[dimension] != Affine():
-            return Block(self.symbols.form("part", (op, dimension), (block.term,)), block.at, block.frame)
+            return TermBlock(self.symbols.form("part", (op, dimension), (block.term,)), block.at, block.frame)
         at = {each: place for each, place in block.at.items() if each != dimension}
-        return Block(self.symbols.fold(op, frozenset([dimension]), block.term), at, block.frame)
+        return TermBlock(self.symbols.fold(op, frozenset([dimension]), block.term), at, block.frame)

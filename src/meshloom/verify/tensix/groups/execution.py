@@ -9,7 +9,7 @@ from meshloom.design.tensix_groups import Immediate, Retile, Sweep
 from meshloom.ir.precision import Precision
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.tensix.blocks import Nest
-from meshloom.verify.tensix.groups.blocks import Block, Dst, Space, together
+from meshloom.verify.tensix.groups.blocks import Dst, Space, TermBlock, together
 from meshloom.verify.tensix.groups.induction import after
 
 MAX_STEPS = 100_000
@@ -18,7 +18,7 @@ MAX_STEPS = 100_000
 class Traded(NamedTuple):
     """The block that a buffer's slot is fed, or must be given, in each iteration of `loops`."""
 
-    block: Block
+    block: TermBlock
     loops: Nest
 
 
@@ -31,8 +31,8 @@ class Engine:
     ) -> None:
         self.space, self.ports, self.fed, self.owed = space, text.ports, fed, owed
         self.registers, self.coarsest = registers, coarsest
-        self.reserved: dict[str, Block | None] = {}
-        self.pushed: dict[str, list[Block]] = defaultdict(list)
+        self.reserved: dict[str, TermBlock | None] = {}
+        self.pushed: dict[str, list[TermBlock]] = defaultdict(list)
         self.waited: set[str] = set()
         self.delivered: set[str] = set()
         self.steps = 0
@@ -67,7 +67,7 @@ class Engine:
                         formats[0] is Precision.Bf16 and formats[1].bits in ((16,) if flatten else (8, 16)),
                         "retiles a format that it cannot",
                     )
-                    self._pack(buffer, Block(block.term, block.at, block.frame, flat=flatten))
+                    self._pack(buffer, TermBlock(block.term, block.at, block.frame, flat=flatten))
                 case _:
                     raise Refuted(f"has a {type(op).__name__}, which a group's compute engine does not run")
 
@@ -81,7 +81,7 @@ class Engine:
         others = {name: list(queue) for name, queue in self.pushed.items() if queue and name not in carried}
         for _ in range(2 if carried else 1):
             frames = [
-                together(0, Block(0, {}, a.frame), Block(0, {}, b.frame)).frame
+                together(0, TermBlock(0, {}, a.frame), TermBlock(0, {}, b.frame)).frame
                 for a, b in zip(starts, updates, strict=True)
             ]
             for name, symbol, frame in zip(carried, symbols, frames, strict=True):
@@ -89,7 +89,7 @@ class Engine:
                     self.space.buffers[name].precision is Precision.Fp32,
                     f"keeps a running value in '{name}' in less than fp32",
                 )
-                self._replace(name, Block(symbol, {}, frame))
+                self._replace(name, TermBlock(symbol, {}, frame))
             self._run(loop.body, loops)
             kept = all(self.pushed[name] == queue for name, queue in others.items())
             require(
@@ -107,13 +107,13 @@ class Engine:
         queues = {(name, (len(queue), name in self.waited)) for name, queue in self.pushed.items() if queue}
         return {*queues, *((name, "reserved") for name in self.reserved)}
 
-    def _only(self, name: str) -> Block:
+    def _only(self, name: str) -> TermBlock:
         blocks = [*self.pushed[name], *[self.reserved.get(name)] * (name in self.reserved)]
         if len(blocks) != 1 or blocks[0] is None:
             raise Refuted(f"carries other than one block of buffer '{name}' round a loop")
         return blocks[0]
 
-    def _replace(self, name: str, block: Block) -> None:
+    def _replace(self, name: str, block: TermBlock) -> None:
         if name in self.reserved:
             self.reserved[name] = block
         else:
@@ -144,7 +144,7 @@ class Engine:
         else:
             self.pushed[buffer].append(block)
 
-    def _deliver(self, buffer: str, block: Block, loops: Nest) -> None:
+    def _deliver(self, buffer: str, block: TermBlock, loops: Nest) -> None:
         wanted = self.owed[buffer].block
         require(loops == self.owed[buffer].loops, f"does not fill buffer '{buffer}' at the pace that it is written")
         require(block.term == wanted.term, f"gives buffer '{buffer}' other values than the source stores")
@@ -153,7 +153,7 @@ class Engine:
         require(placed and upright, f"gives buffer '{buffer}' another block than is written from it")
         self.delivered.add(buffer)
 
-    def _front(self, buffer: str) -> Block:
+    def _front(self, buffer: str) -> TermBlock:
         require(buffer in self.waited, f"reads buffer '{buffer}' without waiting for it")
         return self.pushed[buffer][0]
 
@@ -170,7 +170,7 @@ class Engine:
             block = together(symbols.apply("fadd", held.term, block.term), held, block)
         self._pack(op.buffer, block)
 
-    def _pack(self, buffer: str, block: Block) -> None:
+    def _pack(self, buffer: str, block: TermBlock) -> None:
         require(buffer in self.reserved, f"packs into buffer '{buffer}' without reserving it")
         precision, side = self.space.buffers[buffer].precision, block.frame[1]
         require(precision.is_float and precision not in (Precision.Fp16, Precision.Fp8), f"packs {precision}")

@@ -15,15 +15,15 @@ from meshloom.design.program import Loop
 from meshloom.design.tensix_groups import Immediate
 from meshloom.ir.ops import IDENTITIES
 from meshloom.verify.findings import Refuted, require
-from meshloom.verify.tensix.groups.blocks import Block, Space, together
+from meshloom.verify.tensix.groups.blocks import Space, TermBlock, together
 
 LOWEST = -3.39e38
 """No finite bf16 number is lower, so a maximum may start from here."""
 
 
-def after(loop: Loop, space: Space, states: list[tuple[int, Block, Block]]) -> list[Block]:
+def after(loop: Loop, space: Space, states: list[tuple[int, TermBlock, TermBlock]]) -> list[TermBlock]:
     """Each state is a buffer's symbol, its block before the loop, and its block after an iteration."""
-    symbols, found = space.symbols, dict[int, Block]()
+    symbols, found = space.symbols, dict[int, TermBlock]()
     own = frozenset(symbol for symbol, _, _ in states)
     peaks: dict[int, tuple[int, int]] = {}
     for symbol, start, update in sorted(states, key=lambda state: len(symbols.carried[state[2].term] & own)):
@@ -64,7 +64,7 @@ def _started(space: Space, op: str, start: int, total: int) -> int:
     return total if lowest and not space.symbols.has(op, start, total) else space.symbols.apply(op, start, total)
 
 
-def _dimension(loop: Loop, space: Space, update: Block) -> int:
+def _dimension(loop: Loop, space: Space, update: TermBlock) -> int:
     moved = [each for each, place in update.at.items() if loop.counter in dict(place.terms)]
     whole = len(moved) == 1 and (update.at[moved[0]], space.count(moved[0])) == (
         Affine(0, ((loop.counter, 1),)),
