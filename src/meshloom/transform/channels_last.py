@@ -59,7 +59,7 @@ def _layouts(operation: Operation) -> list[Layout]:
 
 
 def _places_of_grouped(operation: Operation) -> set[int]:
-    """The iterators over a grouped convolution's places, if its windows slide along the image's last axis."""
+    """The iterators over a grouped convolution's places: its groups are a batch, and its windows overlap."""
     if not operation.is_contraction:
         return set()
     kept = [axis for axis, kind in enumerate(operation.iterators) if kind == "parallel"]
@@ -67,8 +67,8 @@ def _places_of_grouped(operation: Operation) -> set[int]:
     for image, filters in (strides, strides[::-1]):
         groups = [axis for axis in kept if image[axis] and filters[axis]]
         places = {axis for axis in kept if not filters[axis]}
-        taps = [stride for axis, stride in enumerate(image) if axis not in kept]
-        if groups and places and len(taps) > 1 and max(min(taps), min(image[axis] for axis in places)) < 8:
+        taps = [(image[axis], size) for axis, size in enumerate(operation.sizes) if axis not in kept and image[axis]]
+        if groups and any(image[axis] in range(step, step * size, step) for axis in places for step, size in taps):
             return places
     return set()
 
