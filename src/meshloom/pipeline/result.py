@@ -146,7 +146,8 @@ class Result(Reported):
         """The text of each file that `emit` writes, by its path."""
         if self.design.target.family == "cgra" and isinstance(self.design.workload, Function):
             self.simulate()  # a testbench can only say that a value did not fit; this names the line
-        return families.family(self.design.target).emit(self.design, inputs(self.design, self.args))
+        seeded = self.design.target.family != "tensix"  # whose host program makes its own data
+        return families.family(self.design.target).emit(self.design, inputs(self.design, self.args, seeded))
 
 
 def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapping[str, Any]:
