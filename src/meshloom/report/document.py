@@ -15,7 +15,7 @@ SCHEMA = 1
 
 
 class Entry(NamedTuple):
-    """`design` is None for a layer that is only costed. `timeline` and `outputs` come from a simulation."""
+    """`timeline` and `outputs` come from a simulation."""
 
     row: WorkloadRow
     design: Design | None

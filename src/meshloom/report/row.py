@@ -73,7 +73,7 @@ class SimulationRow(msgspec.Struct, frozen=True):
 
 
 class WorkloadRow(msgspec.Struct, frozen=True, kw_only=True):
-    """A field that has no meaning for the family, or for a layer that is only costed, is None."""
+    """A field that has no meaning for the family is None."""
 
     name: str
     kind: Literal["counted_loop", "gemm", "kernel", "graph"]
