@@ -68,6 +68,8 @@ CHANGES = [
     "def get(): return T\nother = get #\nother()[1] = 9",
     "def mark(g):\n T[1] = 9 #\n return g\n@mark\ndef other(): pass",
     "class Setup:\n T[1] = 9 #",
+    "U: T.pop(0) = 1 #",
+    "def other(t: T.pop(0)): pass #",
     "class Setup:\n def __init__(self):\n  T[1] = 9 #\nSetup()",
     "class Setup:\n def copy(self, t):\n  t[1] = 9\nSetup().copy(T) #",
     "import random\nrandom.shuffle(T) #",

@@ -93,3 +93,11 @@ def test_weights_of_4_bits_are_stored_so_and_one_row_decodes_them_as_it_goes(row
     if target == "plasticine":
         assert run.total.compulsory_bytes == codes.size + 4 * (64 + rows * (64 + 32))
         assert rows > 1 or run.total.dram_bytes == run.total.compulsory_bytes
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.float32])
+def test_weights_that_a_cast_decodes_are_not_silently_costed_as_floats(dtype, tmp_path):
+    graph = Graph()
+    weights = graph.Mul(graph.Cast(np.ones((32, 16), dtype), to=1), 0.25)
+    notes = read_onnx(graph.save(tmp_path / "m.onnx", graph.MatMul(graph.input("x", [2, 32]), weights))).notes
+    assert any(f"Cast widens {np.dtype(dtype)} weights" in note for note in notes) == (dtype is not np.float32)

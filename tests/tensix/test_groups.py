@@ -189,3 +189,10 @@ def test_a_product_prints_its_blocking_for_ttnn():
     config = result.row.details["ttnn_config"]
     assert config in str(result) and config.startswith("ttnn.MatmulMultiCoreReuseMultiCastProgramConfig(")
     assert "in0_block_w=2, out_subblock_h=1, out_subblock_w=4, out_block_h=4, out_block_w=8, per_core_M=8" in config
+
+
+def test_an_index_past_what_fp32_counts_to_matters_only_where_it_is_a_value(tmp_path):
+    loop, args = "def f(x, y):\n    for i in range(len(x)):\n        y[i] += {} * x[i]\n", "float32[20000000]"
+    assert kernel(loop.format(2), tmp_path, x=args, y=args).row.certificate.verdict == "proved"
+    with pytest.raises(Refused, match=r"k\.py:\d+.*keep an integer exact"):
+        kernel(loop.format("i"), tmp_path, x=args, y=args)

@@ -1,6 +1,7 @@
 """Results that are wrong do not match, and right ones do."""
 
 import numpy as np
+import onnx.parser
 import pytest
 from support.command import ROOT
 from support.command import meshloom as command
@@ -138,3 +139,26 @@ def test_the_lowest_float_as_a_mask_matches(chip, tmp_path):
 def test_a_language_model_with_its_masks_matches(line):
     ran = command(f"simulate {line}")
     assert ran.code == 0 and "warning" not in ran.out
+
+
+def _model(text):
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 13]> {text}')
+
+
+def test_a_model_of_doubles_says_where_its_digits_go():
+    model = _model("g(double[8] x, double[8] z) => (double[8] y) { y = Sub(x, z) }")
+    run = meshloom.compile(model).simulate(x=1.7e9 + np.arange(8.0), z=np.full(8, 1.7e9))
+    assert not run.matches_reference
+    assert "lost its digits" in run.total.simulation.reason and "doubles of x, z" in run.total.simulation.reason
+
+
+@pytest.mark.parametrize("pair", [(10, 0.1), (1e10, 1e-10)])
+def test_a_long_running_product_matches_on_tensix(pair):
+    model = _model("g(float[2, 256] x) => (float[2, 1] y) { y = ReduceProd<axes=[1]>(x) }")
+    assert meshloom.compile(model, "wormhole").simulate(x=np.tile(np.float32(pair), (2, 128))).matches_reference
+
+
+def test_a_sum_that_overflows_on_tensix_names_no_option_that_it_refuses():
+    a = np.tile(np.float32([3e38, -3e38]), (4, 32))
+    run = meshloom.compile("gemm:4x4x64", "wormhole").simulate(A=a, B=np.ones((64, 4), np.float32))
+    assert not run.matches_reference and "another order; scale its terms down" in run.row.simulation.reason

@@ -12,6 +12,7 @@ class Arithmetic:
     Any value but a running sum may be rounded to `working`. A function such as exp, or a quotient, may be off by the
     share `function_error`, and each term of a sum of products by `product_error`. Such a sum is rounded to
     `accumulator`, `roundings` times for each term. Where the user chose these, `advice` names the finer choice.
+    Each step of a running product may be off by `running_error`. `ordering` is the way out where a sum's order matters.
     """
 
     working: Precision = Precision.Fp32
@@ -20,3 +21,5 @@ class Arithmetic:
     accumulator: Precision = Precision.Fp32
     roundings: float = 0.0
     advice: str = ""
+    running_error: float = 0.0
+    ordering: str = "give --ordered-floats"

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshloom.interp.arithmetic import Arithmetic
 from meshloom.interp.rounding import is_block, last_place, nearest
 from meshloom.ir.formats import Array
 from meshloom.ir.precision import Precision
@@ -29,7 +30,8 @@ _NOTABLE = 0.05
 """The share of a result's elements that may be over 1% off without a warning."""
 _SLICE = 2**15
 """So many elements are compared at a time, which keeps them in the processor's cache."""
-REORDERED = "They go in a sum that the chip takes in another order; give --ordered-floats"
+LOST_DIGITS, BEYOND_ROUNDING = "has lost its digits", "differs by more than rounding"
+REORDERED = "They go in a sum that the chip takes in another order"
 
 
 class Verdict(NamedTuple):
@@ -48,6 +50,7 @@ class Reference(ABC):
     """
 
     formats: Mapping[str, Precision]
+    arithmetic: Arithmetic
     exact_integers = False
     """Whether no rounding excuses an integer."""
     stays_finite = False
@@ -167,9 +170,10 @@ class _Result:
         unexplained = np.flatnonzero(self.open)
         if (lost := self._lost()) is not None:
             overflows = self.is_float and self.gaps[lost] == np.inf
-            cause = self.reference.cause(self.name, lost) or REORDERED * bool(overflows or not unexplained.size)
+            reordered = f"{REORDERED}; {self.reference.arithmetic.ordering}"
+            cause = self.reference.cause(self.name, lost) or reordered * bool(overflows or not unexplained.size)
             if cause:
-                return self._verdict(lost, f"has lost its digits: {self._element(lost)}. {cause}")
+                return self._verdict(lost, f"{LOST_DIGITS}: {self._element(lost)}. {cause}")
         if not unexplained.size:
             return None
         if self._is_as_far(np.arange(self.found.size), least=_NO_DIGITS):
@@ -177,7 +181,7 @@ class _Result:
             return None
         at = int(unexplained[np.argmax(self.gaps[unexplained])])
         others = f", and so do {unexplained.size - 1:,} more" if unexplained.size > 1 else ""
-        return self._verdict(at, f"differs by more than rounding: {self._element(at)}{others}")
+        return self._verdict(at, f"{BEYOND_ROUNDING}: {self._element(at)}{others}")
 
     def _lost(self) -> int | None:
         """An element that shows it, if the result has lost its digits."""

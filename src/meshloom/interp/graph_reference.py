@@ -83,8 +83,10 @@ class GraphReference(Reference):
     def own_answers(self) -> Iterator[Results]:
         if not self.has_doubles:
             yield self.nearest
+            working = self.arithmetic.working  # in a narrow type, NumPy rounds each step of a product to it
+            own = Arithmetic(working, running_error=0.0 if working is Precision.Fp32 else 2.0 ** -FORMATS[working].bits)
             for seed in count(1):
-                yield self.results(_Disturbed(self, seed, Arithmetic(self.arithmetic.working)), self.stored)
+                yield self.results(_Disturbed(self, seed, own), self.stored)
 
     def cause(self, name: str, at: int) -> str:
         runs = _Doubles(self), _Rounded(self)
@@ -230,6 +232,8 @@ class _Disturbed(_Doubles):
         # Roundings walk at random, but those of equal terms lean one way.
         reach = _FP32_UNIT * (sqrt(length) * mass + length * sizes / 4) * NARROW_GAIN / self.reference.gain
         chip = self.arithmetic
+        if at.combiner == "fmul":
+            reach = reach + chip.running_error * (sqrt(length) + length / 4) * sizes
         if len(terms) == 2 and (chip.product_error or chip.roundings):
             narrow = 2.0 ** -FORMATS[chip.accumulator].bits * sqrt(chip.roundings * (length + 32))
             self._narrow_sums[at.result.tensor] = narrow

@@ -1,6 +1,7 @@
 """A design's simulated results beside its source's. `interp.comparison` has the rule."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from meshloom.design.design import Design
 from meshloom.errors import BadInput
 from meshloom.interp.arithmetic import Arithmetic
-from meshloom.interp.comparison import Results, Verdict, compare
+from meshloom.interp.comparison import BEYOND_ROUNDING, LOST_DIGITS, Results, Verdict, compare
 from meshloom.interp.function_reference import FunctionReference, results_of
 from meshloom.interp.graph import product_graph
 from meshloom.interp.graph_reference import GraphReference, NetworkReference
@@ -57,8 +58,14 @@ def judge_network(network: Network, target: AnyTarget, options: Options, inputs:
     assert network.reference
     answers, graph = network.reference(inputs), network.graph
     given = {each.name: network.prepared[each.name](inputs) for each in graph.tensors if each.name in network.prepared}
-    reference = NetworkReference(graph, given, family(target).arithmetic(graph, options), network.outputs, answers)
-    verdict = compare(found, reference)
+    reference = partial(NetworkReference, graph, given, family(target).arithmetic(graph, options), network.outputs)
+    verdict = compare(found, reference(answers))
+    doubles = [name for name, values in inputs.items() if values.dtype == np.float64]
+    if doubles and not verdict.matches and LOST_DIGITS not in verdict.reason:
+        held = {**inputs, **{name: inputs[name].astype(np.float32).astype(float) for name in doubles}}
+        if compare(found, reference(network.reference(held))).matches:
+            cause = f"They go when fp32 stores the doubles of {', '.join(doubles)}; subtract a common offset first"
+            return verdict._replace(reason=f"{verdict.reason.replace(BEYOND_ROUNDING, LOST_DIGITS)}. {cause}")
     if verdict.matches and not verdict.reason:
         for name, values in answers.items():
             if values.dtype.kind == "f" and not np.any(np.isfinite(values) & (values != 0)):

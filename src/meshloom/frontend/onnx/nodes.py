@@ -14,7 +14,7 @@ from meshloom.frontend.graph_builder import GraphBuilder, Host, derived
 from meshloom.frontend.onnx import functions, operators
 from meshloom.frontend.onnx.call import ModelState, NodeCall, Typed, Unsupported
 from meshloom.frontend.onnx.definitions import defined, definition_of
-from meshloom.frontend.onnx.elements import INTEGERS, dtype_of, name_of, precision_of
+from meshloom.frontend.onnx.elements import INTEGERS, SMALL_FLOATS, dtype_of, name_of, precision_of
 from meshloom.frontend.onnx.file import Widening
 from meshloom.frontend.onnx.gaps import Gap
 from meshloom.frontend.onnx.operators import norms
@@ -39,6 +39,8 @@ NEVER_FOLDED = ("Conv", "Gemm", "MatMul", "Einsum", "Attention", "Random", "Bern
 ON_TYPES = ("If", "Shape", "Size", "CastLike", "EyeLike")
 """Operators that the walk settles itself, from constants and its inputs' types."""
 HEAVY = ("DFT", "STFT", "Det")
+MANY_CODES = 256
+"""A constant with this many narrow elements is a quantised weight, and not a zero point or a shape."""
 UNREAD = typed_constant(np.zeros((), np.float32))
 """Stands for what follows from a node that could not be read."""
 
@@ -179,6 +181,7 @@ class NodeWalk:
             return self._on_types(node, given, wanted, scope, depth)
         if foldable:
             folded = self._fold(node, weights, types)
+            self._note_widened(op, given, folded)
             self._folded |= {key: folded} if key else {}
             return folded
         if all(each and not prod(each.shape) for each in types):
@@ -239,6 +242,13 @@ class NodeWalk:
             Typed(derived(output(index), each.shape, *sources, precision=precision_of(each.element or 1)), each.element)
             for index, each in enumerate(_static(types))
         ]
+
+    def _note_widened(self, op: str, given: list[Typed], folded: list[Typed]) -> None:
+        for codes in given[:1]:
+            widens = _is_narrow(codes.element) and not _is_narrow(folded[0].element)
+            if widens and codes.element != TensorProto.BOOL and prod(codes.value.shape) >= MANY_CODES:
+                note = f"A {op} widens {name_of(codes.element)} weights ahead of the run, so they are costed as wide"
+                self.state.notes[f"{note} values. A DequantizeLinear of a matrix keeps them as codes."] = None
 
     def _expand(
         self, function: FunctionProto, node: NodeProto, inputs: list[Typed | None], wanted: list[bool], depth: int
@@ -318,6 +328,10 @@ class NodeWalk:
                 scope[name] = self.seeded(name, each, streamed=True)
         self.kept += [typed.value.tensor for typed in inputs[passes:] if typed and not isinstance(typed.value, Host)]
         self.skips.append(Skip(node, passes))
+
+
+def _is_narrow(element: int) -> bool:
+    return element in SMALL_FLOATS or (element in INTEGERS and INTEGERS[element].bits <= 8)
 
 
 def _is_light(node: NodeProto, scope: Scope) -> bool:

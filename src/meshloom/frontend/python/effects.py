@@ -175,6 +175,7 @@ class Effects:
                     self._value(node)
                 case ast.Assign(targets, value) | ast.AnnAssign(targets, _, ast.expr() as value):
                     held = self._value(value)
+                    self._value(getattr(node, "annotation", None))
                     for target in targets if isinstance(targets, list) else [targets]:
                         self._bind(target, held)
                 case ast.AugAssign(target, _, value):
@@ -223,6 +224,7 @@ class Effects:
                     self._visit([statement])
                     self._write(self._value(getattr(statement, "value", None)), through_containers=True)
             return
+        self._union([node.returns, *(each.annotation for each in ast.walk(node.args) if isinstance(each, ast.arg))])
         positional = [*node.args.posonlyargs, *node.args.args]
         pairs = [*zip(positional[::-1], node.args.defaults[::-1], strict=False)]
         for arg, default in [*pairs, *zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)]:

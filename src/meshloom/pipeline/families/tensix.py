@@ -106,6 +106,8 @@ class TensixFamily(Family[Tensix]):
             accumulator=Precision.Bf16 if is_native else Precision.Fp32,
             roundings=(passes + 1) / 16 * is_native,
             advice=chosen and f"leave out {chosen}",
+            running_error=2.0**-11,  # it goes through the unpacker, which keeps 11 bits
+            ordering="scale its terms down, or centre them",  # the matrix unit refuses --ordered-floats
         )
 
     def emit(self, design: Design, args: Mapping[str, Any]) -> dict[str, str]:

@@ -168,7 +168,7 @@ class Terms:
         if isinstance(value, Const):
             return self._literal(Immediate.of(value.value), value.value)
         if isinstance(value, Var):
-            return names[value.name]
+            return self._exact(op, names[value.name]) if value.name.startswith("#") else names[value.name]
         assert isinstance(value, Apply)
         args = tuple(self._expression(op, arg, names) for arg in value.args)
         known = value.op in VECTOR_OPS or value.op in IN_FLOATS

@@ -117,12 +117,14 @@ class Source:
             own = Immediate.of((abs(fill) >> 8 * byte) % 256 * 256**byte * (-1 if fill < 0 else 1))
             parts.append(self.symbols.form("read", (address, own, byte, indexed)))
             self.symbols.bounds[parts[-1]] = min(bound, 255 * 256**byte)
-        return self._bound(self.symbols.apply("fadd", *parts), bound)
+        self.symbols.bounds[number := self.symbols.apply("fadd", *parts)] = bound
+        return number
 
     def _expression(self, value: Expr, names: dict[str, int]) -> int:
         symbols = self.symbols
         if isinstance(value, Var):
-            return names[value.name]
+            number = names[value.name]  # an index may be past what fp32 counts to, if nothing computes with it
+            return self._bound(number, symbols.bounds[number]) if value.name.startswith("#") else number
         if isinstance(value, Const):
             number = symbols.literal(Immediate.of(value.value))
             if isinstance(value.value, int):
