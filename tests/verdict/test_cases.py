@@ -162,3 +162,15 @@ def test_a_sum_that_overflows_on_tensix_names_no_option_that_it_refuses():
     a = np.tile(np.float32([3e38, -3e38]), (4, 32))
     run = meshloom.compile("gemm:4x4x64", "wormhole").simulate(A=a, B=np.ones((64, 4), np.float32))
     assert not run.matches_reference and "another order; scale its terms down" in run.row.simulation.reason
+
+
+@pytest.mark.parametrize("dtype", ["bfp8", "bfp4"])
+@pytest.mark.parametrize("lowest", ["-3.4028234e38", "-3.3895314e38"])
+def test_a_mask_of_the_lowest_float_survives_a_block_format(dtype, lowest):
+    model = _model(f"""g(float[32, 32] x, float[32, 32] s) => (float[32, 32] y, float[32, 32] mask) {{
+        zero = Constant<value = float {{0}}>()  lowest = Constant<value = float {{{lowest}}}>()
+        seen = Greater(s, zero)  mask = Where(seen, zero, lowest)  masked = Add(x, mask)  weights = Softmax(masked)
+        y = MatMul(weights, x) }}""")
+    run = meshloom.compile(model, "wormhole", dtype=dtype, no_fuse=True).simulate(s=np.tri(32, dtype=np.float32))
+    assert np.array_equal(run.outputs["mask"] < -3e38, np.tri(32) == 0)
+    assert all(row.simulation.matches_reference for row in run.rows)

@@ -94,6 +94,16 @@ def test_a_network(target, dtype, monkeypatch, tmp_path):
     fails_when_spoilt(meshloom.compile(path, target, dtype=dtype), monkeypatch)
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "bfp8", "bfp4"])
+def test_a_fused_group_on_tensix(dtype, monkeypatch, tmp_path):
+    graph = Graph()
+    scores = graph.Tanh(graph.MatMul(graph.input("x", [32, 64]), graph.weight(64, 32, terms=4)))
+    path = graph.save(tmp_path / "m.onnx", graph.MatMul(graph.Softmax(scores), graph.weight(32, 32)))
+    result = meshloom.compile(path, "wormhole", dtype=dtype)
+    assert len(result.rows) == 1
+    fails_when_spoilt(result, monkeypatch)
+
+
 def test_a_fault_in_the_simulators_arithmetic_shows(monkeypatch):
     from meshloom.sim.cgra.alu import FLOAT_UNITS
     from meshloom.sim.elementwise import MEANINGS

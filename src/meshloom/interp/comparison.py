@@ -141,7 +141,12 @@ class _Result:
         found, answer = self.found[at], self.answer[at]
         errors = _distance(found, answer)
         if self.format is not Precision.Fp32 and (beyond := np.flatnonzero(errors == np.inf)).size:
-            errors[beyond[_distance(found[beyond], nearest(answer[beyond], self.format)) == 0]] = 0
+            huge = answer[beyond].astype(float)
+            # A value is rounded to 7 bits on its way into a block, which alone would saturate.
+            held = (
+                nearest(huge * (1 + 2.0**-8), Precision.Bf16) if is_block(self.format) else nearest(huge, self.format)
+            )
+            errors[beyond[_distance(found[beyond], held) == 0]] = 0
         return errors
 
     def _place(self, at: slice) -> Array | float:

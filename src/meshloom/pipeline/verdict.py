@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from meshloom.design.design import Design
 from meshloom.errors import BadInput
@@ -18,6 +19,7 @@ from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.ir.network import Network
+from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
 from meshloom.pipeline.families import family
 from meshloom.target.families import AnyTarget
@@ -38,12 +40,22 @@ def judge_tensors(design: Design, inputs: Mapping[str, Any], found: Results) -> 
     """Of a product or a graph."""
     workload = design.workload
     if isinstance(workload, Graph):
-        return _judge_graph(workload, arithmetic_of(design), inputs, found)
+        return _judge_graph(
+            workload if design.parts else _in_one_program(workload), arithmetic_of(design), inputs, found
+        )
     assert isinstance(workload, Gemm)
     try:
         return _judge_graph(product_graph(workload), arithmetic_of(design), inputs, found)
     except BadInput as error:
         raise BadInput(f"{error.message}; give a wider --out-dtype", field="out_dtype") from None
+
+
+def _in_one_program(group: Graph) -> Graph:
+    """What a fused group passes from one operation to the next is never stored, so it keeps at least 8 bits. Trials
+    that rounded it to bfp4 would excuse a result of zeros."""
+    passed = {each.name for each in group.tensors if each.role == "temporary" and each.precision is Precision.Bfp4}
+    tensors = (replace(each, precision=Precision.Bfp8) if each.name in passed else each for each in group.tensors)
+    return replace(group, tensors=tuple(tensors))
 
 
 def _judge_graph(graph: Graph, arithmetic: Arithmetic, inputs: Mapping[str, Any], found: Results) -> Verdict:

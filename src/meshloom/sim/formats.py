@@ -23,11 +23,15 @@ def rounded(values: Array, precision: Precision) -> Array:
 
 
 def _shared_exponent(values: Array, mantissa_bits: int) -> Array:
-    """Each run of 16 along the last axis keeps its largest exponent, and each element a sign and a mantissa."""
+    """Each run of 16 along the last axis keeps its largest exponent, and each element a sign and a mantissa.
+    An infinity or a NaN has the exponent after the last finite one, and stays what it is."""
     width = values.shape[-1]
     padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, -width % 16)])
     runs = padded.reshape(*values.shape[:-1], -1, 16)
-    _, exponent = np.frexp(np.abs(runs).max(axis=-1, keepdims=True))
+    largest = np.abs(runs).max(axis=-1, keepdims=True)
+    exponent = np.where(largest < np.inf, np.frexp(largest)[1], np.int32(129))
     mantissa = np.minimum(np.rint(np.ldexp(np.abs(runs), mantissa_bits - exponent)), 2**mantissa_bits - 1)
-    result: Array = np.copysign(np.ldexp(mantissa, exponent - mantissa_bits), runs)
+    with np.errstate(over="ignore"):
+        result: Array = np.copysign(np.ldexp(mantissa, exponent - mantissa_bits), runs)
+    np.copyto(result, runs, where=np.isnan(runs))
     return result.reshape(padded.shape)[..., :width]
