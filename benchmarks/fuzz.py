@@ -2,7 +2,7 @@
 
 A reader may raise a `MeshloomError`. Anything else is a fault, as is a long silence. The first input that shows each
 fault is saved under out/fuzz, and the run goes on. To add a reader, give `READERS` a function of the bytes and some
-files to start from.
+inputs to start from.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import resource
 import signal
 import sys
 import traceback
+from functools import cache
 from pathlib import Path
 
 import atheris
@@ -21,22 +22,25 @@ import numpy as np
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
-WATCHED = ("frontend", "ir", "target", "design", "verify", "timing")  # numba cannot compile instrumented code
+WATCHED = ("frontend", "ir", "target", "design", "verify")  # numba cannot compile instrumented code
 with atheris.instrument_imports(include=[f"meshloom.{part}" for part in WATCHED]):
-    from support import edits
+    from support import array_programs, checkpoints, edits
 
     import meshloom
     from meshloom.design import storage
     from meshloom.frontend import functions
     from meshloom.frontend.dot import read_dot
     from meshloom.frontend.layers import read_layers
+    from meshloom.frontend.llm import config, gguf, read_architecture  # noqa: F401
     from meshloom.frontend.logos import lower, parser
     from meshloom.frontend.logos.interpreter import Interpreter
     from meshloom.frontend.logos.stack import deep_stack
+    from meshloom.frontend.onnx import read_onnx
     from meshloom.frontend.python import lower as python_lower  # noqa: F401
     from meshloom.frontend.reference import run_function
     from meshloom.interp.evaluate import evaluate
     from meshloom.ir.function import Source
+    from meshloom.language_models.request import ModelRequest, model_formats
     from meshloom.target.load import preset_names, to_toml
 
     edits.saved_designs()  # loads the mappers and checkers, which are imported late
@@ -47,6 +51,7 @@ STEPS = 3000
 CPU_SECONDS = 8
 ADDRESS_SPACE = 3 * 2**30
 VECTOR = np.array([3, 1, 2, 0, 2, 1, 3, 2])
+VECTORS = ("gain", "s", "p", "r", "u1", "u2", "v1", "v2", "w", "y", "z")
 
 
 def read_logos(data):
@@ -72,6 +77,21 @@ def read_python(data):
     names = functions.parameter_names(source, None)
     args = {name: 5 if name in scalars else np.resize(VECTOR, shapes.get(name, 8)) for name in names}
     evaluate(functions.read_function(source, None, args), args, steps=STEPS, observe=True)
+
+
+def read_numpy(data):
+    """Whole-array programs. A parameter is a square matrix unless it has one of the usual names."""
+    source = Source("python", "fuzz.py", data.decode(errors="replace"))
+    names = functions.parameter_names(source, None)
+    shapes = {name: (4,) if name in VECTORS else (4, 4) for name in names}
+    args = array_programs.seeded(shapes) | {name: 2 for name in names if name in ("alpha", "beta", "n", "steps")}
+    evaluate(functions.read_function(source, None, args), args, steps=STEPS, observe=True)
+
+
+def numpy_programs():
+    kernels = (ROOT / "benchmarks/loop_kernels/polybench_numpy.py").read_bytes().split(b"\ndef ")[1:]
+    examples = [(ROOT / f"examples/{name}.py").read_bytes() for name in array_programs.SHAPES]
+    return examples + [b"import numpy as np\ndef " + kernel for kernel in kernels]
 
 
 @contextlib.contextmanager
@@ -103,6 +123,31 @@ def read_graph(data):
         read_dot(path)
 
 
+def read_language_model(suffix, content):
+    """Also sizes its weights and its cache, which is the first thing that `llm` does with it."""
+    with scratch(suffix, content) as path:
+        model, target = read_architecture(path), meshloom.load_target("plasticine")
+    request = ModelRequest(model, target, model_formats(None, target), 1, 1, 1, 4, 4)
+    assert request.weight_bytes() > 0 and request.kv_bytes() > 0
+
+
+def read_config(data):
+    """The config.json of one of the families, with changed fields."""
+    models = list(json.loads((ROOT / "tests/language_models/transformers.json").read_text()).values())
+    document, changes = edits.edited(json.dumps(models[sum(data[:1]) % len(models)]["config"]), data[1:])
+    with noting(*changes):
+        read_language_model(".json", json.dumps(document).encode())
+
+
+def read_gguf(data):
+    read_language_model(".gguf", data)
+
+
+def read_network(data):
+    with scratch(".onnx", data) as path:
+        read_onnx(path, None, ())
+
+
 def read_target(data):
     """A preset with changed fields. On any that loads, each workload is refused, or is proved and simulates rightly."""
     name = preset_names()[sum(data[:1]) % len(preset_names())]
@@ -117,21 +162,41 @@ def read_target(data):
         assert simulation.matches_reference and simulation.row.certificate and str(simulation)
 
 
+@cache
+def graph_designs():
+    """Designs of graphs, which hold rewrites and parts where the others hold phases."""
+    args = array_programs.seeded({"q": (8, 16), "k": (12, 16), "v": (12, 16)})
+    network = ROOT / "tests/cases/skip_layer_norm.onnx"
+    jobs = [meshloom.load(ROOT / "examples/attention.py", args=args), meshloom.load(network)]
+    targets = ("plasticine", "wormhole")
+    return [(storage.dumps(meshloom.compile(job, target).design), job.args) for job in jobs for target in targets]
+
+
 def read_design(data):
     """A saved design with changed fields, through what `verify`, `map` and `simulate` do."""
-    text, args = edits.saved_designs()[sum(data[:1]) % len(edits.SAVED)]
+    designs = edits.saved_designs() + graph_designs()
+    text, args = designs[number := sum(data[:1]) % len(designs)]
     document, changes = edits.edited(text, data[1:])
-    with noting(*edits.SAVED[sum(data[:1]) % len(edits.SAVED)][:2], *changes):
+    with noting(f"design {number}", *changes):
         str(meshloom.compile(storage.loads(json.dumps(document)), args=args).simulate())
 
 
+def files(pattern):
+    return [path.read_bytes() for path in sorted(ROOT.glob(pattern)) if path.stat().st_size < 8000]
+
+
+CHOICES = [np.random.default_rng(number).bytes(6 + number % 3 * 4) for number in range(400)]
 READERS = {
-    "logos": (read_logos, "examples/*.lg"),
-    "python": (read_python, "examples/*.py"),
-    "layers": (read_layer_list, "tests/cases/*.csv"),
-    "dot": (read_graph, "tests/cases/*.dot"),
-    "target": (read_target, None),
-    "design": (read_design, None),
+    "logos": (read_logos, files("examples/*.lg")),
+    "python": (read_python, files("examples/*.py")),
+    "numpy": (read_numpy, numpy_programs()),
+    "layers": (read_layer_list, files("tests/cases/*.csv")),
+    "dot": (read_graph, files("tests/cases/*.dot")),
+    "onnx": (read_network, files("tests/cases/*.onnx")),
+    "config": (read_config, CHOICES),
+    "gguf": (read_gguf, [checkpoints.gguf_header()]),
+    "target": (read_target, CHOICES),
+    "design": (read_design, CHOICES),
 }
 
 
@@ -145,10 +210,10 @@ def main():
     read, seeds = READERS[sys.argv[1]]
     corpus, seen = OUT / sys.argv[1], set()
     corpus.mkdir(parents=True, exist_ok=True)
-    for seed in ROOT.glob(seeds) if seeds else ():
-        (corpus / seed.name).write_bytes(seed.read_bytes())
-    for number in range(0 if seeds else 400):
-        (corpus / f"random-{number}").write_bytes(np.random.default_rng(number).bytes(6 + number % 3 * 4))
+    for number, seed in enumerate(seeds):
+        (corpus / f"seed-{number}").write_bytes(seed)
+    if read is read_design:
+        graph_designs()
 
     def one(data):
         signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)

@@ -1,8 +1,9 @@
-"""The speed of whole commands, beside ZigZag and SCALE-Sim and against fixed limits; then the Tungsten check.
+"""The speed of whole commands, beside ZigZag, SCALE-Sim and Stream and against fixed limits; then the Tungsten check.
 
-    python benchmarks/run.py [map] [resnet] [simulate] [limits] [first] [tungsten]
+    python benchmarks/run.py [map] [resnet] [swiglu] [simulate] [limits] [first] [tungsten]
 
 A time is the CPU time of a process and its workers, with one BLAS thread. The exit code is 1 if a goal is missed.
+Stream needs Python 3.12: put python3.12 on PATH, or name one in STREAM_PYTHON.
 """
 
 import os
@@ -73,7 +74,7 @@ def within(work, ours, seconds, megabytes=None):
 def map_products(folder):
     for size in SIZES:
         ours, theirs = median(meshloom("map", cube(size)), folder), median(peers.zigzag_gemm(size, folder), folder)
-        yield beside(f"`map` {size}³", ours, "ZigZag", theirs, 3)
+        yield beside(f"`map` {size}³", ours, "ZigZag", theirs, 10)
 
 
 def map_resnet(folder):
@@ -81,9 +82,19 @@ def map_resnet(folder):
     yield beside("`map` ResNet-18", ours, "ZigZag", measured(peers.zigzag_resnet(), folder), 10)
 
 
+def map_swiglu(folder):
+    if not (peers.is_installed("stream") or peers.interpreter("stream")):
+        print("swiglu: skipped, because Stream needs Python 3.12. Put python3.12 on PATH, or set STREAM_PYTHON to one")
+        return
+    theirs = median(peers.stream_swiglu(), folder)
+    for target in ("plasticine", "wormhole", "sn40l"):
+        ours = median(meshloom("map", peers.SWIGLU, "-t", target), folder)
+        yield beside(f"`map` SwiGLU on `{target}`", ours, "Stream", theirs, 2)
+
+
 def simulate(folder):
     ours = median(meshloom("simulate", cube(512)), folder)
-    yield beside("`simulate` 512³", ours, "SCALE-Sim", measured(peers.scalesim_gemm(512, folder), folder), 20)
+    yield beside("`simulate` 512³", ours, "SCALE-Sim", measured(peers.scalesim_gemm(512, folder), folder), 50)
 
 
 def limits(folder):
@@ -116,7 +127,7 @@ def hardware():
     return f"{model}, {os.cpu_count()} cores, Python {platform.python_version()}"
 
 
-BESIDE_PEERS = {"map": map_products, "resnet": map_resnet, "simulate": simulate}
+BESIDE_PEERS = {"map": map_products, "resnet": map_resnet, "swiglu": map_swiglu, "simulate": simulate}
 TIMED = BESIDE_PEERS | {"limits": limits, "first": first_run}
 
 

@@ -1,9 +1,9 @@
 import json
 import math
-import struct
 from pathlib import Path
 
 import pytest
+from support.checkpoints import gguf_header
 from support.command import meshloom as command
 
 import meshloom
@@ -54,18 +54,7 @@ def test_fields_that_change_no_work_are_passed_over(tmp_path):
 
 
 def test_a_gguf_header_gives_the_same_shape(tmp_path):
-    def text(words):
-        return struct.pack("<Q", len(words)) + words.encode()
-
-    sizes = {"embedding_length": 4096, "block_count": 32, "feed_forward_length": 14336}
-    sizes |= {"attention.head_count": 32, "attention.head_count_kv": 8}
-    entries = [text("general.architecture") + struct.pack("<I", 8) + text("llama")]
-    entries += [text(f"llama.{key}") + struct.pack("<II", 4, value) for key, value in sizes.items()]
-    entries += [text("tokenizer.ggml.tokens") + struct.pack("<IIQ", 9, 8, 2) + text("a") + text("bc")]
-    tensors = [
-        text(name) + struct.pack("<IQQIQ", 2, 4096, 128256, 12, 0) for name in ("token_embd.weight", "output.weight")
-    ]
-    header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(entries)) + b"".join(entries + tensors)
+    header = gguf_header()
     (tmp_path / "model.gguf").write_bytes(header)
     found, plain = read_architecture(tmp_path / "model.gguf"), read_architecture(config(tmp_path, LLAMA_8B))
     assert "2 of the file's tensors are quantised" in found.notes[0]

@@ -1,6 +1,7 @@
 """Tiny language models with seeded weights."""
 
 import json
+import struct
 import zlib
 
 import numpy as np
@@ -18,3 +19,20 @@ def write_checkpoint(folder, config, shapes):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def gguf_header():
+    """Of an 8-billion-parameter Llama, with two quantised tensors."""
+
+    def text(words):
+        return struct.pack("<Q", len(words)) + words.encode()
+
+    sizes = {"embedding_length": 4096, "block_count": 32, "feed_forward_length": 14336}
+    sizes |= {"attention.head_count": 32, "attention.head_count_kv": 8}
+    entries = [text("general.architecture") + struct.pack("<I", 8) + text("llama")]
+    entries += [text(f"llama.{key}") + struct.pack("<II", 4, value) for key, value in sizes.items()]
+    entries += [text("tokenizer.ggml.tokens") + struct.pack("<IIQ", 9, 8, 2) + text("a") + text("bc")]
+    tensors = [
+        text(name) + struct.pack("<IQQIQ", 2, 4096, 128256, 12, 0) for name in ("token_embd.weight", "output.weight")
+    ]
+    return b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(entries)) + b"".join(entries + tensors)
