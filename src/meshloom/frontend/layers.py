@@ -15,7 +15,7 @@ from meshloom.ir.function import Apply, Assign, Var
 from meshloom.ir.gemm import MAX_DIMENSION, Gemm, Operand
 from meshloom.ir.graph import Graph, IteratorKind, Operation, TensorRead
 from meshloom.ir.layout import Digit, dense
-from meshloom.ir.network import Network, Output
+from meshloom.ir.network import Network, NetworkOutput
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.tensor import Tensor
@@ -46,7 +46,7 @@ def read_layers(path: str | Path, dims: Mapping[str, int] | None = None) -> Netw
             Tensor(f"{name}{number}", Precision.Fp32, operand.shape, "output" if name == "C" else "input")
             for name, operand in gemm.storage.items()
         ]
-        outputs[f"C{number}"] = Output(f"C{number}", gemm.storage["C"].shape)
+        outputs[f"C{number}"] = NetworkOutput(f"C{number}", gemm.storage["C"].shape)
     if sparse := sum(row.cells.get("sparsity", "1:1") != "1:1" for row in rows):
         notes.append(f"Sparsity is not modelled: {sparse} of the {len(rows)} layers give one, and run dense.")
     return Network(Graph(path.stem, tuple(tensors), tuple(nodes), independent=True), outputs, notes=tuple(notes))

@@ -17,7 +17,7 @@ from meshloom.interp.vm import Mode, VirtualMachine
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
 from meshloom.ir.graph import Graph, Operation
-from meshloom.ir.network import Output
+from meshloom.ir.network import NetworkOutput
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
@@ -115,7 +115,12 @@ class NetworkReference(GraphReference):
     stays_finite = True
 
     def __init__(
-        self, graph: Graph, inputs: Results, arithmetic: Arithmetic, outputs: Mapping[str, Output], answers: Results
+        self,
+        graph: Graph,
+        inputs: Results,
+        arithmetic: Arithmetic,
+        outputs: Mapping[str, NetworkOutput],
+        answers: Results,
     ) -> None:
         wanted = {output.tensor for output in outputs.values()}
         tensors = [replace(t, role="inout") if t.name in wanted and t.role == "input" else t for t in graph.tensors]

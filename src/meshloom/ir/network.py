@@ -26,7 +26,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Output:
+class NetworkOutput:
     tensor: str
     shape: tuple[int, ...]
 
@@ -49,7 +49,7 @@ class Network:
     """
 
     graph: Graph
-    outputs: dict[str, Output]
+    outputs: dict[str, NetworkOutput]
     inputs: dict[str, Input] = field(default_factory=dict)
     prepared: dict[str, Callable[[Values], Array]] = field(default_factory=dict)
     reference: Reference | None = None

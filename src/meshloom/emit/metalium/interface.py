@@ -8,7 +8,7 @@ from meshloom.design.program import leaves
 from meshloom.design.tensix_groups import STORED_EXACT, Gather
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
-from meshloom.ir.network import Output
+from meshloom.ir.network import NetworkOutput
 
 
 class Interface(NamedTuple):
@@ -17,7 +17,7 @@ class Interface(NamedTuple):
     input's elements of those numbers, which count from 1."""
 
     inputs: dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
-    outputs: dict[str, Output]
+    outputs: dict[str, NetworkOutput]
     weights: dict[str, Array]
     places: dict[str, Array]
     fixed: list[str]
@@ -29,14 +29,16 @@ def own_interface(design: Design) -> Interface:
     inputs: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {
         each.name: (each.shape, (each.name,)) for each in given
     }
-    written = {each.name: Output(each.name, each.shape) for each in design.tensors if each.role in ("output", "inout")}
+    written = {
+        each.name: NetworkOutput(each.name, each.shape) for each in design.tensors if each.role in ("output", "inout")
+    }
     if not isinstance(function := design.workload, Function):
         return Interface(inputs, written, {}, {}, [])
     arrays = {each.name: each for each in function.arrays}
     outputs = {name: each for name, each in written.items() if name in arrays and arrays[name].role == "parameter"}
     for number, result in enumerate(function.results):
         shape = arrays[result.name].shape if result.name in arrays else ()
-        outputs["result" + str(number) * (len(function.results) > 1)] = Output(result.name, shape)
+        outputs["result" + str(number) * (len(function.results) > 1)] = NetworkOutput(result.name, shape)
     return Interface(inputs, outputs, {}, {}, [])
 
 

@@ -23,7 +23,7 @@ from meshloom.frontend.onnx.nodes import NodeWalk, Skip
 from meshloom.frontend.onnx.reference import evaluate
 from meshloom.frontend.onnx.shapes import TensorType, tensor_type
 from meshloom.ir.formats import Array
-from meshloom.ir.network import Network, Output, Reference, Skipped, Values
+from meshloom.ir.network import Network, NetworkOutput, Reference, Skipped, Values
 
 OPSETS = range(7, min(29, defs.onnx_opset_version()) + 1)
 """A later operator set may change what an operator means."""
@@ -87,7 +87,7 @@ def _network(
     for output, typed in zip(names, results, strict=True):
         walk.builder.origin = (output, "Transpose")
         whole = walk.builder.dense if prod(typed.value.shape) else walk.builder.view
-        outputs[output] = Output(whole(typed.value).tensor, typed.value.shape)
+        outputs[output] = NetworkOutput(whole(typed.value).tensor, typed.value.shape)
     built, prepared = walk.builder.finish(name, [*(output.tensor for output in outputs.values()), *walk.kept])
     notes = [*_notes(weights, given.values(), walk)]
     if caches := sum(tensor.role == "inout" for tensor in built.tensors):

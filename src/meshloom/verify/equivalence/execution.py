@@ -9,7 +9,7 @@ from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.summary import (
     Block,
     Counter,
-    Loop,
+    LoopSummary,
     Register,
     Summary,
     entering,
@@ -130,7 +130,7 @@ def constant(terms: Terms, value: int | float) -> Term:
 class _Summarising(Execution):
     def __init__(self, terms: Terms, function: Function, flat: bool) -> None:
         super().__init__(terms, function, flat)
-        self.loops: list[Loop] = []
+        self.loops: list[LoopSummary] = []
 
     def loop(self, node: For | While, number: int, values: Values, guard: Term) -> None:
         terms = self.terms
@@ -147,7 +147,7 @@ class _Summarising(Execution):
             after = value_after(terms, entered, final, values[name])
             registers.append(Register(name, now[name], values[name], inner[name], final, after))
             values[name] = after
-        self.loops.append(Loop(number, entered, counter, again, registers, body))
+        self.loops.append(LoopSummary(number, entered, counter, again, registers, body))
 
 
 def summarise(

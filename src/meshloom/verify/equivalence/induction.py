@@ -14,7 +14,7 @@ from meshloom.verify.equivalence.gathering import element_of
 from meshloom.verify.equivalence.summary import (
     Block,
     Counter,
-    Loop,
+    LoopSummary,
     Register,
     Summary,
     is_scalar,
@@ -112,7 +112,7 @@ class _Matching(Execution):
             after[name] = values[name] if entered is terms.zero else terms.symbol(f"last {name}", values[name].sort)
         values |= after
 
-    def _index(self, counter: Counter | None, twin: Loop | None, where: str) -> Term | None:
+    def _index(self, counter: Counter | None, twin: LoopSummary | None, where: str) -> Term | None:
         if twin is None:
             return counter.seen(self.terms) if counter else None
         if (counter and counter.step) != (twin.counter and twin.counter.step):
@@ -124,7 +124,7 @@ class _Matching(Execution):
         return twin.counter.seen(self.terms)
 
     def _trip(
-        self, node: For | While, values: Values, twin: Loop | None, index: Term | None, unclaimed: list[str]
+        self, node: For | While, values: Values, twin: LoopSummary | None, index: Term | None, unclaimed: list[str]
     ) -> tuple[Values, Values]:
         """The changing variables before one trip, and all of them after it."""
         terms, where = self.terms, f"the loop at line {node.span.line}"

@@ -15,7 +15,7 @@ from meshloom.interp.evaluate import evaluate
 from meshloom.ir.function import Function
 from meshloom.ir.ops import OPS
 from meshloom.verify.equivalence.algebra import Terms
-from meshloom.verify.equivalence.summary import Block, Loop, Summary, is_scalar
+from meshloom.verify.equivalence.summary import Block, LoopSummary, Summary, is_scalar
 from meshloom.verify.equivalence.terms import Term
 
 MAX_WORK = 300_000
@@ -100,7 +100,7 @@ class Interpreter:
         if self.work > self.budget:
             raise _GivenUp
 
-    def _loop(self, loop: Loop, known: dict[Term, Any]) -> None:
+    def _loop(self, loop: LoopSummary, known: dict[Term, Any]) -> None:
         carried = [self.value(register.init, known) for register in loop.registers]
         if self.value(loop.entered, known):
             for bound in self._trips(loop, known):
@@ -112,7 +112,7 @@ class Interpreter:
                     break
         known |= {register.final: value for register, value in zip(loop.registers, carried, strict=True)}
 
-    def _trips(self, loop: Loop, known: dict[Term, Any]) -> Iterator[dict[Term, Any]]:
+    def _trips(self, loop: LoopSummary, known: dict[Term, Any]) -> Iterator[dict[Term, Any]]:
         if counter := loop.counter:
             for index in range(self.value(counter.start, known), self.value(counter.stop, known), counter.step):
                 yield {counter.index: index}

@@ -44,12 +44,12 @@ class Counter:
 class Block:
     """The loops of a body in order, and the conditions without which it stops the run."""
 
-    loops: list["Loop"] = field(default_factory=list)
+    loops: list["LoopSummary"] = field(default_factory=list)
     checks: list[Term] = field(default_factory=list)
 
 
 @dataclass
-class Loop:
+class LoopSummary:
     """Claims to be the source's loop `number`. It has a first trip if `entered`, and more by its counter or `again`."""
 
     number: int
@@ -128,7 +128,7 @@ def is_scalar(term: Term) -> bool:
     return term.sort in ("int", "float")
 
 
-def all_loops(block: Block) -> Iterator[Loop]:
+def all_loops(block: Block) -> Iterator[LoopSummary]:
     for loop in block.loops:
         yield loop
         yield from all_loops(loop.body)

@@ -28,7 +28,7 @@ from meshloom.verify.equivalence.rdu.wires import Runner, WireReader, reader
 from meshloom.verify.equivalence.summary import (
     Block,
     Counter,
-    Loop,
+    LoopSummary,
     Register,
     entering,
     final_symbols,
@@ -96,7 +96,7 @@ class Context:
     wires: WireReader
     state: dict[str, Term]
     parts: Parts
-    split: Callable[[Level, Loop, dict[Term, list[str]], list[Touch]], None]
+    split: Callable[[Level, LoopSummary, dict[Term, list[str]], list[Touch]], None]
     symbols: dict[tuple[object, ...], Term] = field(default_factory=dict)
     finals: dict[int, list[Term]] = field(default_factory=dict)
     last: dict[int, tuple[Runner, Term]] = field(default_factory=dict)
@@ -217,7 +217,7 @@ class DatapathReader:
         entered = entering(terms, self._condition(step.guard, unit), start, stop, step.step)
         return Level(step, entered, Counter(index, start, stop, step.step), self._around)
 
-    def _loop(self, step: Count | Repeat) -> Loop:
+    def _loop(self, step: Count | Repeat) -> LoopSummary:
         terms, context = self.terms, self.context
         unit, first_symbol = reader(step), terms.symbol_count
         require(all(level.step.loop != step.loop for level in self.levels), f"two loops have the number {step.loop}")
@@ -254,7 +254,7 @@ class DatapathReader:
                 names, nows, inits, nexts, context.finals[step.loop], strict=True
             )
         ]
-        loop = Loop(step.loop, level.entered, level.counter, again, registers, body)
+        loop = LoopSummary(step.loop, level.entered, level.counter, again, registers, body)
         partials = self._roles(step, registers)
         if is_first:
             context.split(level, loop, partials, self.touches[first_touch:])

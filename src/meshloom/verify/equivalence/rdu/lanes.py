@@ -7,12 +7,12 @@ from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.rdu.datapath import Level, Touch
 from meshloom.verify.equivalence.rdu.dependence import carried_by, conflicts
 from meshloom.verify.equivalence.rdu.reductions import Split, keyed_groups
-from meshloom.verify.equivalence.summary import Block, Loop, all_loops, is_scalar
+from meshloom.verify.equivalence.summary import Block, LoopSummary, all_loops, is_scalar
 from meshloom.verify.equivalence.terms import Term, symbols_of
 from meshloom.verify.findings import Undecided, require
 
 
-def steering(loop: Loop) -> list[Term]:
+def steering(loop: LoopSummary) -> list[Term]:
     """What decides a loop's trips."""
     bounds = [loop.counter.start, loop.counter.stop] if loop.counter else []
     return [loop.entered, *bounds, *filter(None, [loop.again])]
@@ -29,7 +29,12 @@ def observed(block: Block, touches: Sequence[Touch]) -> Iterator[Term]:
 
 
 def splits(
-    terms: Terms, level: Level, loop: Loop, partials: dict[Term, list[str]], touches: Sequence[Touch], instances: int
+    terms: Terms,
+    level: Level,
+    loop: LoopSummary,
+    partials: dict[Term, list[str]],
+    touches: Sequence[Touch],
+    instances: int,
 ) -> list[Split]:
     """How each scalar register comes apart. `touches` are the loop's own, and `instances` those of the phase."""
     is_shared = isinstance(level.step, Count) and level.step.share is not None and level.is_outermost
@@ -51,7 +56,7 @@ def splits(
     return found
 
 
-def check_lanes(terms: Terms, level: Level, loop: Loop, touches: Sequence[Touch]) -> None:
+def check_lanes(terms: Terms, level: Level, loop: LoopSummary, touches: Sequence[Touch]) -> None:
     """No lane's access meets another's, but for an earlier lane's in an earlier step of an innermost loop: all lanes
     take a step together. The loops inside turn alike on all lanes."""
     if loop.counter is None or level.lanes == 1:

@@ -20,7 +20,7 @@ from meshloom.verify.equivalence.rdu.tiles import Tiles
 from meshloom.verify.equivalence.rdu.times import Times
 from meshloom.verify.equivalence.rdu.units import Units
 from meshloom.verify.equivalence.rdu.wires import Runner, WireReader
-from meshloom.verify.equivalence.summary import Block, Loop, Summary, all_loops, inputs_of, result_names
+from meshloom.verify.equivalence.summary import Block, LoopSummary, Summary, all_loops, inputs_of, result_names
 from meshloom.verify.equivalence.terms import Term
 from meshloom.verify.equivalence.verdict import Claim
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
@@ -104,7 +104,7 @@ class Readback:
             raise Undecided(f"phase '{phase.name}' has several nests of cells that share no loop")
         parts = Parts(self.terms)
 
-        def split(level: Level, loop: Loop, partials: dict[Term, list[str]], touches: list[Touch]) -> None:
+        def split(level: Level, loop: LoopSummary, partials: dict[Term, list[str]], touches: list[Touch]) -> None:
             check_lanes(self.terms, level, loop, touches)
             found = splits(self.terms, level, loop, partials, touches, len(instances))
             parts.splits |= {each.register.now: each for each in found}

@@ -10,7 +10,7 @@ from meshloom.verify.equivalence.rdu.datapath import DatapathReader, Level
 from meshloom.verify.equivalence.rdu.dependence import conflicts, may_cross
 from meshloom.verify.equivalence.rdu.lanes import observed, steering
 from meshloom.verify.equivalence.rdu.wires import Runner
-from meshloom.verify.equivalence.summary import Block, Counter, Loop, is_scalar
+from meshloom.verify.equivalence.summary import Block, Counter, LoopSummary, is_scalar
 from meshloom.verify.equivalence.terms import own_symbol, symbols_of
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.iteration_domain import Domain, normal, runs, span
@@ -139,14 +139,14 @@ class Tiles:
         if self.crossed and (len(self.paths) > 1 or len(tops) > 1 or deepest > 0):
             raise Undecided(f"two tiles may meet in '{min(self.crossed)}', and they do not keep the source's order")
 
-    def _check_alone(self, top: Level, loop: Loop) -> None:
+    def _check_alone(self, top: Level, loop: LoopSummary) -> None:
         """A loop's result is whole only after the last run, so nothing that each run does may depend on it."""
         first = self.paths[0]
         finals = sum(own_symbol(register.final) for register in loop.registers if is_scalar(register.final))
         if symbols_of(observed(first.body, [touch for touch in first.touches if touch.levels])) & finals:
             raise Undecided(f"the result of {top.name} is used before its last chunk has run")
 
-    def _passed_through(self, top: Level, outer: Loop) -> Loop:
+    def _passed_through(self, top: Level, outer: LoopSummary) -> LoopSummary:
         """The one loop in `outer`. It is entered again for each of its chunks, so all that `outer` may do is to
         gather what it gathers."""
         if len(outer.body.loops) != 1 or outer.body.checks:
