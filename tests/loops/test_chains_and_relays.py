@@ -86,3 +86,9 @@ def test_a_long_inner_loop_hides_the_wait_for_its_own_stores():
     found = kernel(text, {"x": floats(100), "s": np.zeros(320, np.float32)}, par=1, as_written=True)
     assert_sound(found)
     assert found.run.cycles < 100 * 22 + 400
+
+
+def test_a_gather_from_an_array_that_was_just_filled_needs_no_load():
+    fill = "import numpy as np\ndef f(x, at):\n t = np.zeros(9)\n for i in range(9):\n  t[i] = x[i] * 2.0\n"
+    gather = " for i in range(9):\n  x[i] = t[at[i] + 1]"
+    assert_sound(kernel(fill + gather, {"x": floats(9), "at": integers(8, 9).astype(np.int64)}))
