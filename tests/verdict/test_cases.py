@@ -34,6 +34,18 @@ def test_a_remainder_is_exact():
     assert command("run remainder.py --arg a=1e17 --arg b=3").out == "1.0\n"
 
 
+def test_a_floor_division_is_exact(tmp_path):
+    (tmp_path / "k.py").write_text("def f(a: float, b: float):\n    return a // b\n")
+    run = meshloom.compile(tmp_path / "k.py", args={"a": 1.0, "b": 0.1}).simulate()
+    assert run.result == 9 and run.matches_reference
+
+
+def test_the_bound_of_a_nest_with_moving_ends_is_below_its_run():
+    row = meshloom.compile("wedge.py", "cgra-4x4", args={"x": "wedge_x.npy"}).row
+    iterations = sum(i * (300 - i) for i in range(300))
+    assert row.lower_bound_cycles <= iterations <= row.modeled_cycles
+
+
 @pytest.mark.parametrize("target", ["plasticine", "cgra-4x4"])
 @pytest.mark.parametrize(("file", "more"), [("span.py", ""), ("delta.py", "--arg o=timestamps.npy")])
 def test_lost_digits_fail_with_the_operation_the_line_and_the_way_out(file, more, target):
