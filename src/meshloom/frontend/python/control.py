@@ -188,7 +188,9 @@ class Control(Expressions):
             return not holds_only_numbers(over) or (len(over) <= MAX_ITEMS and (slices or bool(self.helper.call)))
         if self.helper.call and isinstance(over, Symbol) and isinstance(over.target, Counted):
             trips = self._trip_count(over.target, self.span(node))
-            return trips is not None and trips <= _ALWAYS_UNROLLED
+            # Each copy of a store takes a port of its array's memory.
+            stores = any(isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store) for part in ast.walk(node))
+            return trips is not None and trips <= (1 if stores else _ALWAYS_UNROLLED)
         return False
 
     def _trip_count(self, over: Counted, span: Span) -> int | None:
