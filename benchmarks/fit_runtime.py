@@ -2,8 +2,8 @@
 
     python benchmarks/fit_runtime.py wormhole|sn40l
 
-A time is linear in the constants, or in their inverses where they are shares, so the fit is a bounded least squares of
-relative errors. Each model is also left out in turn, and predicted from the others.
+A time is linear in the constants, or in their inverses where they are shares. The fit lowers the mean relative error,
+by reweighted least squares. Each model is also left out in turn, and predicted from the others.
 """
 
 import csv
@@ -41,10 +41,12 @@ def fitted(base, names, runs):
     steps = [runtime(base, names, least + step) for step in np.eye(len(names))]
     slopes = np.array([[time(step) / measured for step in steps] for time, measured in runs]) - start[:, None]
     extra = np.zeros(len(names))
-    for _ in range(20_000):
+    for _ in range(10_000):
+        weights = 1 / np.maximum(np.abs(1 - start - slopes @ extra), 0.02)
         for at, column in enumerate(slopes.T):
             if column.any():
-                extra[at] = max(0, extra[at] + column @ (1 - start - slopes @ extra) / (column @ column))
+                step = (weights * column) @ (1 - start - slopes @ extra) / ((weights * column) @ column)
+                extra[at] = max(0, extra[at] + step)
     return runtime(base, names, [float(f"{each:.3g}") for each in least + extra])
 
 
