@@ -18,12 +18,19 @@ from pathlib import Path
 import atheris
 import msgspec
 import numpy as np
+from google.protobuf import json_format
+from onnx import ModelProto
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
-WATCHED = ("frontend", "ir", "target", "design", "verify")  # numba cannot compile instrumented code
-with atheris.instrument_imports(include=[f"meshloom.{part}" for part in WATCHED]):
+# Only readers and checkers guide the search. Instrumenting the rest takes long, and numba cannot compile the result.
+UNWATCHED = [
+    ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__")
+    for part in ("mapping", "pnr", "cost", "transform", "sim", "report", "emit")
+    for path in (ROOT / "src/meshloom" / part).rglob("*.py")
+]
+with atheris.instrument_imports(include=["meshloom"], exclude=UNWATCHED):
     from support import array_programs, checkpoints, edits
 
     import meshloom
@@ -42,8 +49,6 @@ with atheris.instrument_imports(include=[f"meshloom.{part}" for part in WATCHED]
     from meshloom.ir.function import Source
     from meshloom.language_models.request import ModelRequest, model_formats
     from meshloom.target.load import preset_names, to_toml
-
-    edits.saved_designs()  # loads the mappers and checkers, which are imported late
 
 OUT = ROOT / "out" / "fuzz"
 SCRATCH = OUT / f"scratch-{os.getpid()}"
@@ -148,6 +153,28 @@ def read_network(data):
         read_onnx(path, None, ())
 
 
+@cache
+def operator_tests():
+    """ONNX's own small tests of single operators, as JSON."""
+    import onnx_backend
+
+    by_name = {case.name: case for case in onnx_backend.cases() if "_expanded" not in case.name}
+    models = [onnx_backend.prepared(case, by_name)[0] for case in by_name.values()]
+    return [(model.graph.name, json_format.MessageToJson(model)) for model in models if model.ByteSize() < 4000]
+
+
+def read_operator(data):
+    """One of those with changed fields. Changed bytes seldom get past the parser to an operator."""
+    name, text = operator_tests()[int.from_bytes(data[:2]) % len(operator_tests())]
+    document, changes = edits.edited(text, data[2:])
+    try:
+        model = json_format.ParseDict(document, ModelProto())
+    except json_format.ParseError:
+        return
+    with noting(name, *changes):
+        read_network(model.SerializeToString())
+
+
 def read_target(data):
     """A preset with changed fields. On any that loads, each workload is refused, or is proved and simulates rightly."""
     name = preset_names()[sum(data[:1]) % len(preset_names())]
@@ -193,6 +220,7 @@ READERS = {
     "layers": (read_layer_list, files("tests/cases/*.csv")),
     "dot": (read_graph, files("tests/cases/*.dot")),
     "onnx": (read_network, files("tests/cases/*.onnx")),
+    "operators": (read_operator, CHOICES),
     "config": (read_config, CHOICES),
     "gguf": (read_gguf, [checkpoints.gguf_header()]),
     "target": (read_target, CHOICES),
@@ -212,8 +240,12 @@ def main():
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(seeds):
         (corpus / f"seed-{number}").write_bytes(seed)
-    if read is read_design:
-        graph_designs()
+    if read is read_operator:
+        operator_tests()
+    if read in (read_target, read_design):
+        with atheris.instrument_imports(include=["meshloom"], exclude=UNWATCHED):
+            edits.saved_designs()  # loads the checkers, which are imported late
+            graph_designs()
 
     def one(data):
         signal.setitimer(signal.ITIMER_VIRTUAL, CPU_SECONDS)

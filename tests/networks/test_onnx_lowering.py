@@ -11,6 +11,7 @@ from support.graph_values import assert_agrees, uniform
 from support.graphs import random_graph
 from support.models import Graph
 
+from meshloom.errors import MeshloomError
 from meshloom.frontend.onnx import read_onnx
 
 SHARED = Path(__file__).parents[3] / "shared" / "data" / "onnx"
@@ -131,3 +132,13 @@ def test_random_convolutions(tmp_path):
         y = graph.Conv(graph.input("x", shape), *weights, group=groups, **window)
         path = graph.save(tmp_path / "m.onnx", random.choice([graph.Relu, graph.Transpose, graph.HardSwish])(y))
         assert_agrees(path, {"x": uniform(*shape)})
+
+
+def test_attention_over_no_keys_is_refused():
+    shapes = {"q": [1, 2, 8], "k": [1, 0, 8], "v": [1, 0, 8]}
+    queries = helper.make_tensor_value_info("q", TensorProto.FLOAT, shapes["q"])
+    node = helper.make_node("Attention", list(shapes), ["y"], q_num_heads=2, kv_num_heads=2)
+    graph = helper.make_graph([node], "empty", [queries], [helper.make_empty_tensor_value_info("y")])
+    graph.initializer.extend(helper.make_tensor(name, TensorProto.FLOAT, shapes[name], []) for name in "kv")
+    with pytest.raises(MeshloomError, match="no elements"):
+        read_onnx(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)]), None, ())

@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import GraphBuilder, Value, scalar
-from meshloom.frontend.onnx.call import NodeCall, Operator
+from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported
 from meshloom.frontend.onnx.operators.masks import Diagonals, outside_band
 from meshloom.frontend.onnx.operators.movement import joined, padded, repeated
 from meshloom.frontend.onnx.operators.norms import softmax
@@ -49,6 +49,8 @@ def _attention(builder: GraphBuilder, call: NodeCall) -> list[Value | None]:
 
 def _by_head(builder: GraphBuilder, call: NodeCall, x: Value, name: str) -> Layout:
     """As [batch, heads, tokens, width]."""
+    if not math.prod(x.shape):
+        raise Unsupported("an input with no elements")
     if len(x.shape) == 4:
         return builder.view(x)
     heads = call.attributes.get(f"{name}_num_heads", 0)
