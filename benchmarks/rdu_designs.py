@@ -8,6 +8,7 @@ The DeepBench figures need that list at ../shared/data/layers. `--count` is of r
 import argparse
 import csv
 import time
+from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 from random import Random
@@ -82,7 +83,7 @@ def model(seed, count):
     """The model against the simulator. An error counts where it is over 50 cycles."""
     for target in TARGETS:
         random = Random(f"{seed} {target}")
-        errors = {kind: [] for kind in cases.KINDS}
+        errors = defaultdict(list)
         for index in range(count):
             kind = cases.KINDS[index % len(cases.KINDS)]
             gemm, options = cases.product(kind, random)

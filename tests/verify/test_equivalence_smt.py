@@ -57,3 +57,8 @@ def test_a_design_with_no_obligation_says_why():
         smtlib(trials.product("plain"))
     with pytest.raises(CheckFailed, match=r"no equivalence to export: .* is due"):
         smtlib(spoiled(shape("recurrence")[0], Count, lambda loop: {"ii": loop.ii - 1}))
+
+
+def test_a_design_with_rewrites_is_exported():
+    design = mapped(programs.example("histogram", 1000)[0], {})
+    assert design.rewrites and smtlib(design) == smtlib(design.rewritten)

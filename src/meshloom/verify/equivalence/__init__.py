@@ -22,11 +22,11 @@ def prove(design: Design, findings: Findings) -> None:
 
 
 def smtlib(design: Design) -> str:
-    """A design's equivalence to its source as an SMT-LIB script, which is unsatisfiable if the proof is right."""
+    """A design's equivalence to its rewritten source as an SMT-LIB script, unsatisfiable if the proof is right."""
     from meshloom.verify.equivalence.smt import script
 
     family = design.target.family
-    if family != "cgra" and not isinstance(design.workload, Function):
+    if family != "cgra" and not isinstance(design.program, Function):
         raise Refused("a matrix product is certified by counting its blocks, so it has no SMT-LIB form", ["cells"])
     faults = [fault for fault in certify(design).failures if not fault.removeprefix("unknown: ").startswith(TOPIC)]
     try:
@@ -35,8 +35,8 @@ def smtlib(design: Design) -> str:
         if family == "cgra":
             from meshloom.verify import cgra
 
-            return cgra.smtlib(design)
-        return script(_claim(design, Findings()))
+            return cgra.smtlib(design.rewritten)
+        return script(_claim(design.rewritten, Findings()))
     except (Refuted, Undecided) as fault:
         raise CheckFailed(f"there is no equivalence to export: {fault}") from None
 
