@@ -1,9 +1,12 @@
 """Simulated time: processes, the channels that they wait on, and the bandwidth that they share."""
 
+from bisect import insort
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Sequence
 from heapq import heappop, heappush
 from itertools import count
+from math import inf
+from operator import attrgetter
 
 from meshloom.design.design import Stage
 from meshloom.sim.timeline import StageTime, Stall
@@ -44,8 +47,7 @@ class Bandwidth:
     def start(self, amount: float, limit: float, done: Callable[[], object]) -> None:
         """Calls `done` once `amount` has passed, at no more than `limit` a cycle."""
         self._advance()
-        self._streams.append(_Stream(amount, limit, done))
-        self._streams.sort(key=lambda stream: stream.limit)
+        insort(self._streams, _Stream(amount, limit, done), key=attrgetter("limit"))
         self._share()
 
     def _advance(self) -> None:
@@ -55,13 +57,16 @@ class Bandwidth:
 
     def _share(self) -> None:
         self._epoch += 1
-        spare, streams = self._capacity, self._streams
-        for index, stream in enumerate(streams):
-            stream.rate = min(stream.limit, spare / (len(streams) - index))
-            spare -= stream.rate
-        if streams:
-            first, epoch = min(streams, key=lambda stream: stream.left / stream.rate), self._epoch
-            self._clock.at(self._clock.now + max(0.0, first.left / first.rate), lambda: self._finish(first, epoch))
+        spare, sharing, epoch = self._capacity, len(self._streams), self._epoch
+        first, soonest = None, inf
+        for stream in self._streams:
+            fair = spare / sharing
+            stream.rate = rate = fair if fair < stream.limit else stream.limit
+            spare, sharing = spare - rate, sharing - 1
+            if (time := stream.left / rate) < soonest or first is None:
+                first, soonest = stream, time
+        if first:
+            self._clock.at(self._clock.now + max(0.0, soonest), lambda: self._finish(first, epoch))
 
     def _finish(self, first: "_Stream", epoch: int) -> None:
         if epoch != self._epoch:
