@@ -135,3 +135,12 @@ def test_a_network_on_a_pipeline_of_pairs_does_its_work_once(tmp_path):
     assert done.matches_reference and total.certificate and done.cycles == pytest.approx(total.cycles, rel=0.05)
     assert total.macs == 5 * (9 * 32 + 32 * 15 + 15 * 48) and total.lower_bound_cycles < done.cycles
     assert {"(all-reduce)", "(send)"} <= {row.name.split()[-1] for row in result.rows}
+
+
+def test_a_network_of_one_layer_is_saved_with_all_its_chips(tmp_path):
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [5, 32]) for name in "xy")
+    nodes, weights = [helper.make_node("MatMul", ["x", "w"], ["y"])], [numpy_helper.from_array(floats(32, 32), "w")]
+    meshloom.compile(helper.make_model(helper.make_graph(nodes, "one", [x], [y], weights)), chips=2).save(tmp_path)
+    saved = meshloom.compile(tmp_path / "design.json")
+    assert saved.design.workload.macs == 5 * 32 * 32 and saved.design.options.chips == 2
+    assert saved.simulate().matches_reference

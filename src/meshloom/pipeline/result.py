@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from meshloom import progress
 from meshloom.design.design import Design
-from meshloom.errors import Refused, out_of_memory
+from meshloom.errors import BadInput, Refused, out_of_memory
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
@@ -163,9 +163,13 @@ def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapp
         given = given_operands(workload, args)
         return seeded_operands(workload, given, design.options.seed) if seeded else given
     tensors = workload.tensors if isinstance(workload, Graph) else ()
-    check_names(workload.name, args, [tensor.name for tensor in tensors if tensor.role in ("input", "inout")])
-    if seeded and isinstance(workload, Graph) and workload.macs and not design.parts:
+    names = [tensor.name for tensor in tensors if tensor.role in ("input", "inout")]
+    check_names(workload.name, args, names)
+    if seeded and isinstance(workload, Graph) and workload.macs and len(design.parts) < 2:
         return seeded_operands(workload, args, design.options.seed)
+    if seeded and design.parts and (missing := [name for name in names if name not in args]):
+        advice = "a saved network holds no weights, so simulate the model's own file"
+        raise BadInput(f"the design needs the array {missing[0]}: {advice}", field=missing[0])
     return args
 
 

@@ -17,9 +17,13 @@ REPORTS = ("report.json", "report.html")
 
 
 def save(report: Report, output: Output, beside: bool = False) -> None:
-    entries = report.entries
-    design = dumps(entries[0].design) if len(entries) == 1 and entries[0].design else b""
-    output.write_folder("report", _files(report, output), design, beside)
+    design = _only_design(report)
+    output.write_folder("report", _files(report, output), dumps(design) if design else b"", beside)
+
+
+def _only_design(report: Report) -> Design | None:
+    """The design of a report of one row. A network of one layer is saved whole, with its names and its chips."""
+    return report.sections[0].design or report.entries[0].design if len(report.entries) == 1 else None
 
 
 def design_file(name: str, design: Design, output: Output) -> tuple[str, bytes | None]:
@@ -38,8 +42,8 @@ def _files(report: Report, output: Output) -> Files:
     for number, entry in enumerate(entries, 1):
         own = f"{number:0{len(str(len(entries)))}}-{_file_name(f'{entry.row.name}-{entry.row.target}')}/"
         own = own if len(entries) > 1 else ""
-        if entry.design:
-            yield design_file(f"{own}design.json", entry.design, output)
+        if design := _only_design(report) or entry.design:
+            yield design_file(f"{own}design.json", design, output)
         yield from _arrays(own, entry.outputs)
     for number, section in enumerate(report.sections, 1):
         own = f"outputs-{number}-{_file_name(section.target)}/"

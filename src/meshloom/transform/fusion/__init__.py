@@ -42,7 +42,7 @@ def fuse(
     used = {name for call in calls for name in (*call.sources, *call.destinations)}
     tensors = tuple(each for each in graph.tensors if each.name in used or each.role != "temporary")
     witness: dict[str, tuple[int | str, ...]] = {"order": tuple(number for each in groups for number in each.members)}
-    notes = (f"{len(graph.nodes)} operations became {len(calls)} groups",)
+    notes = (f"the operations went from {len(graph.nodes)} to {len(calls)}",)
     return Fused(
         Rewrite("fusion", replace(graph, tensors=tensors, nodes=calls), notes, witness), _folded(groups, callees)
     )
