@@ -12,8 +12,8 @@ import numpy as np
 
 from meshloom.errors import BadInput, Span
 from meshloom.interp import watchdog
+from meshloom.interp.loop_probe import LoopProbe, work
 from meshloom.interp.outcome import Observed, Outcome, Trips
-from meshloom.interp.termination import Foresight, work
 from meshloom.ir import limits, walk
 from meshloom.ir.arguments import bind
 from meshloom.ir.formats import Array, carrier
@@ -167,18 +167,18 @@ class _Run:
             self.scope |= {"low": -(2 ** (bits - 1)), "high": 2 ** (bits - 1) - 1}
         return value
 
-    def foresee(self, site: int, sight: Foresight, variables: Mapping[str, Any]) -> None:
+    def foresee(self, site: int, probe: LoopProbe, variables: Mapping[str, Any]) -> None:
         span = self.sites[site].span
-        if sight.is_endless:
+        if probe.is_endless:
             raise watchdog.stuck(span)
-        if (sure := sight.sure_steps(lambda name: variables[self.names[name]])) > variables["left"]:
+        if (sure := probe.sure_steps(lambda name: variables[self.names[name]])) > variables["left"]:
             raise limits.out_of_steps(self.steps, span, sure)
 
-    def look(self, site: int, sight: Foresight, variables: Mapping[str, Any], turns_left: float = math.inf) -> int:
+    def look(self, site: int, probe: LoopProbe, variables: Mapping[str, Any], turns_left: float = math.inf) -> int:
         began = variables[f"began{site}"]
         if site not in self.watches or self.watches[site].began != began:
             self.watches[site] = watchdog.Watch(self.sites[site].span, self.steps, began, self.elements, self.patient)
-        gaps, state = sight.seen(lambda name: variables[self.names[name]])
+        gaps, state = probe.seen(lambda name: variables[self.names[name]])
         return self.watches[site].look(
             variables["work"], variables["left"], [watchdog.gap(turns_left, 0), *gaps], state
         )
@@ -299,10 +299,10 @@ class _Run:
 
     def _watching(self, loop: For | While, site: int, turns_left: str) -> tuple[list[str], str]:
         """The lines before a loop and the line that starts its turn."""
-        sight = Foresight(loop, self.arrays.keys())
-        seen = f"{site}, {self._hold(sight)}, locals()"
+        probe = LoopProbe(loop, self.arrays.keys())
+        seen = f"{site}, {self._hold(probe)}, locals()"
         before = [f"began{site} = work; look{site} = work + {watchdog.FIRST_LOOK}"]
-        if sight.is_endless:
+        if probe.is_endless:
             return before, f" run.foresee({seen})"
         if isinstance(loop, For) and not self.depth:
             before.append(f"run.foresee({seen})")

@@ -1,96 +1,35 @@
-"""What the evaluator can tell about a loop's end from its text and its variables."""
+"""What a loop's text shows of its end. The rules know no syntax: each interpreter reads the names off its own."""
 
-from collections.abc import Callable, Collection
-from functools import cached_property
-from typing import Any
-
-from meshloom.interp.watchdog import gap
-from meshloom.ir import walk
-from meshloom.ir.function import Apply, Check, Const, Expr, For, If, Load, Store, Var, While
-from meshloom.ir.ops import OPS
-
-Variables = Callable[[str], Any]
-
-_COMPARISONS = {"lt", "le", "eq", "ne", "flt", "fle", "feq", "fne"}
-_PLAIN_UNITS = {None, "FAdd", "FMul"}
+from collections.abc import Callable, Sequence, Set
+from typing import Any, NamedTuple
 
 
-def work(loop: For | While) -> int:
-    """The weight of one turn, for a `Watch`. An inner loop counts its own."""
-    sixths, pending = 6, list(loop.body)
-    operands = [loop.condition] if isinstance(loop, While) else []
-    while pending:
-        statement = pending.pop()
-        sixths += 6 if isinstance(statement, Store) else 2
-        operands += walk.operands(statement)
-        if isinstance(statement, If):
-            pending += (*statement.then, *statement.otherwise)
-    for part in walk.parts(*operands):
-        if isinstance(part, Load | Apply):
-            sixths += 2 if isinstance(part, Apply) and OPS[part.op].func in _PLAIN_UNITS else 5
-    return sixths // 6
+class Effect(NamedTuple):
+    """The names that a statement may change, itself or in its blocks, and those that it reads itself."""
+
+    written: Set[str]
+    read: Set[str]
 
 
-class Foresight:
-    def __init__(self, loop: For | While, arrays: Collection[str]) -> None:
-        self.loop, self.arrays = loop, arrays
+class Turns(NamedTuple):
+    """With some variables, a loop turns at least `count_in(variables)` times, and each turn runs the loops `inner`."""
 
-    @cached_property
-    def _written(self) -> set[str]:
-        return walk.writes([self.loop]) | {inner.var for inner in walk.loops([self.loop]) if isinstance(inner, For)}
+    count_in: Callable[[Any], int]
+    inner: tuple["Turns", ...]
 
-    @cached_property
-    def is_endless(self) -> bool:
-        """Whether a loop that turns once turns for ever."""
-        if isinstance(self.loop, For) or walk.reads(self.loop.condition) & self._written:
-            return False
-        return not any(isinstance(statement, Check) for statement in walk.statements(self.loop.body))
-
-    def sure_steps(self, variables: Variables) -> int:
-        """The steps of those inner loops that always run, with bounds that no turn changes."""
-
-        def inside(loop: For | While) -> int:
-            fixed = [each for each in loop.body if isinstance(each, For)]
-            fixed = [each for each in fixed if not walk.reads(each.start, each.stop) & self._written]
-            return sum(_trips(each, variables) * (1 + inside(each)) for each in fixed)
-
-        return _trips(self.loop, variables) * inside(self.loop) if isinstance(self.loop, For) else 0
-
-    def seen(self, variables: Variables) -> tuple[list[float], object]:
-        """The gap of each comparison, and the state that decides whether the loop goes on, if scalars hold it all."""
-        if isinstance(self.loop, For):
-            return [], None
-        statements = walk.statements([self.loop])
-        parts = walk.parts(*(operand for statement in statements for operand in walk.operands(statement)))
-        tests = [part for part in parts if isinstance(part, Apply) and part.op in _COMPARISONS]
-        gaps = [gap(*(_value(side, variables) for side in test.args)) for test in tests]
-        changing = sorted(_deciders(self.loop) & self._written)
-        return gaps, None if any(name in self.arrays for name in changing) else [*map(variables, changing)]
+    def steps(self, variables: Any) -> int:
+        turns = self.count_in(variables)
+        return turns * (1 + sum(each.steps(variables) for each in self.inner)) if turns > 0 else 0
 
 
-def _deciders(loop: While) -> set[str]:
-    """The variables and arrays whose values can reach a loop's condition."""
-    names = walk.reads(loop.condition)
-    inner = [(walk.writes([statement]), statement) for statement in walk.statements(loop.body)]
-    while True:
-        more = walk.reads(*(part for written, at in inner if written & names for part in walk.operands(at)))
-        if more <= names:
-            return names
+def is_endless(tested: Set[str], written: Set[str], may_leave: bool, recedes: bool = False) -> bool:
+    """Whether a loop that turns once turns for ever: its test is fixed, or its counter `recedes` from its bound."""
+    return not may_leave and (recedes or tested.isdisjoint(written))
+
+
+def deciders(tested: Set[str], effects: Sequence[Effect]) -> set[str]:
+    """The names whose values can reach those that a loop tests."""
+    names = set(tested)
+    while not (more := {name for written, read in effects if written & names for name in read}) <= names:
         names |= more
-
-
-def _trips(loop: For, variables: Variables) -> int:
-    start, stop = _value(loop.start, variables), _value(loop.stop, variables)
-    return 0 if start is None or stop is None else max(0, -int((start - stop) // loop.step))
-
-
-def _value(node: Expr, variables: Variables) -> Any:
-    """An expression of scalars, or None if it reads an array or has no value."""
-    if isinstance(node, Const | Var):
-        return node.value if isinstance(node, Const) else variables(node.name)
-    if isinstance(node, Load) or None in (args := [_value(arg, variables) for arg in node.args]):
-        return None
-    try:
-        return OPS[node.op].meaning(*args)
-    except (ArithmeticError, ValueError):
-        return None
+    return names

@@ -1,6 +1,7 @@
 """Compiles LOGOS loops to closures. A body's closure gives None to go on, `BREAK`, or what leaves the function."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from meshloom.errors import BadInput
@@ -22,7 +23,7 @@ def while_loop(names: Expressions, node: s.While, block: Block) -> Closure:
     first = len(names.comparisons)
     test, body, meter, span = names.value(node.condition), block(node.body), names.meter, node.span
     lookout = Lookout(meter, span, names.comparisons[first:], _state(names, node))
-    work, foresee = loops.work((node.condition, node.body)), _foresight(names, node)
+    work, foresee = loops.work((node.condition, node.body)), _early_refusal(names, node)
     looks_ahead = names.survey.holds_loops(node) and not names.survey.has_calls(node.condition)
 
     def loop(frame: Frame) -> Any:
@@ -50,7 +51,7 @@ def counted_loop(names: Expressions, node: s.Count | s.Each, block: Block) -> Cl
     meter, span, points, work = names.meter, node.span, _points(names, node), loops.work(node.body)
     may_leave = names.survey.may_leave(node)
     is_flat = not may_leave and not names.survey.holds_loops(node) and not names.survey.has_calls(node.body)
-    foresee, first = _foresight(names, node), len(names.comparisons)
+    foresee, first = _early_refusal(names, node), len(names.comparisons)
     names.scopes.append({})
     slot, body = names.declare(node.name), block(node.body)
     names.scopes.pop()
@@ -105,7 +106,7 @@ def _state(names: Expressions, node: s.While) -> Closure:
     return state
 
 
-def _foresight(names: Expressions, node: loops.Loop) -> Closure:
+def _early_refusal(names: Expressions, node: loops.Loop) -> Closure:
     """Refuses a loop, about to turn, whose text shows that it will never end or will pass the limit of steps."""
     if isinstance(node, s.While) and names.survey.is_endless(node):
         error = BadInput(WRONG_WAY, node.span) if names.survey.stride(node) else stuck(node.span)
@@ -114,20 +115,18 @@ def _foresight(names: Expressions, node: loops.Loop) -> Closure:
             raise error
 
         return refuse
-    if (plan := names.survey.sure_turns(node)) is None:
+    if (turns := names.survey.sure_turns(node, partial(_counting, names))) is None:
         return lambda _: None
-    steps = _sure_steps(names, plan)
-    return lambda frame: names.meter.foresee(steps(frame) - 1, node.span)
+    return lambda frame: names.meter.foresee(turns.steps(frame) - 1, node.span)
 
 
-def _sure_steps(names: Expressions, plan: loops.Turns) -> Closure:
-    distance, inner = names.value(plan.distance), [_sure_steps(names, each) for each in plan.inner]
+def _counting(names: Expressions, distance: s.Expr, stride: int) -> Closure:
+    measure = names.value(distance)
 
-    def steps(frame: Frame) -> int:
+    def count(frame: Frame) -> int:
         try:
-            turns = gap // plan.stride if type(gap := distance(frame)) is int else 0
+            return gap // stride if type(gap := measure(frame)) is int else 0
         except BadInput:
             return 0
-        return turns * (1 + sum(each(frame) for each in inner)) if turns > 0 else 0
 
-    return steps
+    return count

@@ -1,22 +1,19 @@
-"""What the interpreter can tell about a loop from its text."""
+"""Reads a LOGOS loop's text, for the interpreter and for the rules of termination."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from meshloom.errors import Span
 from meshloom.frontend.logos import syntax as s
+from meshloom.interp import termination
+from meshloom.interp.termination import Effect, Turns
 
 Loop = s.While | s.Count | s.Each
+Counting = Callable[[s.Expr, int], Callable[[Any], int]]
+"""Compiles a distance and a stride to a function that counts the turns."""
 
 _SHOW_WORK = 150
 _DEEPEST_SIGHT = 4
-
-
-class Turns(NamedTuple):
-    """A loop turns at least `distance // stride` times, and each turn runs the loops `inner`."""
-
-    distance: s.Expr
-    stride: int
-    inner: tuple["Turns", ...]
 
 
 class Survey:
@@ -68,18 +65,19 @@ class Survey:
         return 0
 
     def is_endless(self, loop: s.While) -> bool:
-        """Whether a loop that turns once turns for ever."""
-        if self.has_calls(loop) or "" in self.affected(loop):
-            return False
-        return self.stride(loop) < 0 or not self.affected(loop) & s.names_in(loop.condition)
+        written = self.affected(loop)
+        may_leave = self.has_calls(loop) or "" in written
+        return termination.is_endless(s.names_in(loop.condition), written, may_leave, self.stride(loop) < 0)
 
-    def sure_turns(self, loop: Loop) -> Turns | None:
+    def sure_turns(self, loop: Loop, counting: Counting) -> Turns | None:
         """The turns that are certain, in terms of the variables as they are before a turn."""
         if self.may_leave(loop) or self.has_calls(loop):
             return None
-        return self._turns(loop, None, self.affected(loop), 0)
+        return self._turns(loop, None, self.affected(loop), 0, counting)
 
-    def _turns(self, loop: Loop, start: s.Expr | None, varying: set[str], depth: int) -> Turns | None:
+    def _turns(
+        self, loop: Loop, start: s.Expr | None, varying: set[str], depth: int, counting: Counting
+    ) -> Turns | None:
         """`start` is what a While's counter was last given. An inner loop's count may not read a `varying` name."""
         step, span = 1, loop.span
         if isinstance(loop, s.Count):
@@ -96,23 +94,20 @@ class Survey:
         inner, starts = [], dict[str, s.Expr]()
         for statement in loop.body if depth < _DEEPEST_SIGHT and self.holds_loops(loop) else ():
             if isinstance(statement, Loop):
-                inner.append(self._turns(statement, starts.get(_counter(statement)), varying, depth + 1))
+                inner.append(self._turns(statement, starts.get(_counter(statement)), varying, depth + 1, counting))
             for name in self.affected(statement):
                 starts.pop(name, None)
             match statement:
                 case s.Let(name, value) | s.Set(s.Name(name), value):
                     starts[name] = value
-        return Turns(distance, step, tuple(filter(None, inner)))
+        return Turns(counting(distance, step), tuple(filter(None, inner)))
 
     def deciders(self, loop: s.While) -> set[str] | None:
         """The variables whose values decide whether the loop goes on. None if a call could, too."""
         if self.has_calls(loop):
             return None
-        influences = [(self.affected(node), _read(node)) for node in s.nodes(loop.body) if isinstance(node, s.Stmt)]
-        names = s.names_in(loop.condition) | {""}
-        while not (more := {name for affected, read in influences if affected & names for name in read}) <= names:
-            names |= more
-        return names - {""}
+        effects = [Effect(self.affected(node), _read(node)) for node in s.nodes(loop.body) if isinstance(node, s.Stmt)]
+        return termination.deciders(s.names_in(loop.condition) | {""}, effects) - {""}
 
 
 def work(tree: object) -> int:
