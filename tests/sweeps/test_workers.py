@@ -174,11 +174,13 @@ from pysat.solvers import Cadical195
 import meshloom.jobs
 from meshloom.pnr.sat import interruptible
 
-@interruptible()
+@interruptible
 def solve(*_, **__):
     with Cadical195(bootstrap_with=PHP(14).clauses) as solver:
-        subprocess.Popen(["sh", "-c", f"sleep 0.3; kill -INT {os.getpid()}"])
+        killer = subprocess.Popen(["sh", "-c", f"sleep 0.05; kill -INT {os.getpid()}"])
+        solver.conf_budget(40_000)
         solver.solve_limited()
+    killer.wait()
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 meshloom.jobs.compile = solve

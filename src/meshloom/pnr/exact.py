@@ -40,7 +40,7 @@ class _Formula:
             self.clauses += encoded.clauses
 
 
-@interruptible()
+@interruptible
 def route_exactly(fabric: Fabric, demands: Sequence[Demand], capacity: int, routing: Routing) -> list[Tree] | None:
     """Trees within `capacity` on the same placement, or None if the budgets find none."""
     wires = fabric.wires

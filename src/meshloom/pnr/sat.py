@@ -1,23 +1,21 @@
 """Ctrl-C inside PySAT."""
 
-import signal
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
-INTERRUPTED = "Caught keyboard interrupt"
+Arguments = ParamSpec("Arguments")
+Answer = TypeVar("Answer")
 
 
-@contextmanager
-def interruptible() -> Iterator[None]:
-    """PySAT takes Ctrl-C over, and jumps out of its handler with an error of its own. This makes that the usual
-    KeyboardInterrupt, and gives the signal back to Python, so that the next Ctrl-C works too."""
-    try:
-        yield
-    except Exception as error:
-        if str(error) != INTERRUPTED:
-            raise
-        signal.signal(signal.SIGINT, signal.getsignal(signal.SIGINT))
-        if sys.platform != "win32":
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
-        raise KeyboardInterrupt from None
+def interruptible(search: Callable[Arguments, Answer]) -> Callable[Arguments, Answer]:
+    """In the main thread PySAT takes Ctrl-C over and jumps out of its handler, which can leave malloc locked for good.
+    So the search gets a thread of its own. Ctrl-C is then the usual KeyboardInterrupt, once its budget is spent."""
+
+    @wraps(search)
+    def in_a_thread(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Answer:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(search, *args, **kwargs).result()
+
+    return in_a_thread

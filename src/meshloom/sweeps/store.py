@@ -14,7 +14,6 @@ import msgspec
 from msgspec.structs import asdict
 
 from meshloom.errors import BadInput, Span
-from meshloom.pnr.sat import INTERRUPTED
 from meshloom.report.files import REPORTS
 from meshloom.report.output import SWEEP_RESULTS, WAY_OUT, Output, swept_by, writing
 from meshloom.report.sweep import Point, Sweep
@@ -172,7 +171,7 @@ class ResultsFile:
         point = msgspec.convert(row | {"settings": {}}, Point, strict=False)
         if not 0 <= point.point < self._plan.size or point.point in self.points:
             raise ValueError("the sweep has no such point, or has it already")
-        if INTERRUPTED in (point.reason or ""):  # release 0.1.0 stored this as a failure
+        if "Caught keyboard interrupt" in (point.reason or ""):  # release 0.1.0 stored this as a failure
             self._is_outdated = True
             return
         settings = self._plan.settings(self._plan.choice(point.point))

@@ -47,7 +47,7 @@ def refutes(problem: ModuloProblem, corner: Corner, ii: int, budget: int) -> boo
     return False
 
 
-@interruptible()
+@interruptible
 def solve(problem: ModuloProblem, corner: Corner, ii: int, windows: list[range]) -> tuple[Verdict, int]:
     """Searches every mapping that starts each task within its window, and counts the steps."""
     lives = [range(0)] * len(problem.tasks)
