@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from support.cgra import mapped, random_graph
 from support.faults import get, put, walk
 
-from meshloom.design.cgra import Cell, Context, Counter, Fixed, HeapArray, Instruction, OuterLoop, Place, Word
+from meshloom.design.cgra import CgraCell, Context, Fixed, HeapArray, Instruction, LoopRange, OuterLoop, Place, Word
 from meshloom.errors import MeshloomError
 from meshloom.ir.ops import OPS
 from meshloom.mapping.cgra import contexts, dfg
@@ -40,10 +40,10 @@ PROGRAMS = {"nest": (NEST, {}), "open": (OPEN, {}), "packed": (PACKED, {"packed"
 FIELDS = {
     Place: ("number", "kind"),
     Fixed: ("value", "kind"),
-    Cell: ("op", "operands", "offset", "array"),
+    CgraCell: ("op", "operands", "offset", "array"),
     Instruction: ("stage", "capture", "stops", "packed", "cells"),
     Word: ("site", "slot", "moves", "instruction"),
-    Counter: ("start", "stop", "step"),
+    LoopRange: ("start", "stop", "step"),
     Context: ("ii", "length", "lanes", "base", "words", "counter"),
     OuterLoop: ("scalar", "body", "guard"),
     HeapArray: ("base", "size"),
@@ -111,7 +111,7 @@ def test_no_mutant_of_a_graphs_routes_or_places_is_proved():
 
 def test_a_wrong_operation_is_refuted_with_arguments():
     design = design_of("nest")
-    path = next(path for path, node in walk(design) if isinstance(node, Cell) and node.op == "sub")
+    path = next(path for path, node in walk(design) if isinstance(node, CgraCell) and node.op == "sub")
     mutant = put(design, (*path, "op"), "add")
     assert certify(mutant).verdict == "refuted"
     assert certify(mutant).counterexample
@@ -161,5 +161,5 @@ def test_bitwuzla_agrees_with_the_proof_and_with_a_refutation():
         return parser.bitwuzla().check_sat() == bitwuzla.Result.SAT
 
     design = design_of("nest")
-    path = next(path for path, node in walk(design) if isinstance(node, Cell) and node.op == "sub")
+    path = next(path for path, node in walk(design) if isinstance(node, CgraCell) and node.op == "sub")
     assert (satisfiable(design), satisfiable(put(design, (*path, "op"), "add"))) == (False, True)

@@ -19,7 +19,7 @@ from support.cgra import (
 )
 from support.float_units import differences
 
-from meshloom.design.cgra import Cell
+from meshloom.design.cgra import CgraCell
 from meshloom.emit.verilog import fabric, files
 from meshloom.errors import BadInput, Refused
 from meshloom.ir.gemm import Gemm
@@ -75,7 +75,7 @@ def test_the_alu_is_the_operation_table_at_the_edges_of_a_word(bits):
     ]
     cases, expected = [], []
     for op in (op for op in INTEGER_OPCODES if op in OPS or op == "bound"):
-        arity, meaning = ARITY.get(op) or len(OPS[op].takes), scalar_meaning(Cell(op, ()), bits)
+        arity, meaning = ARITY.get(op) or len(OPS[op].takes), scalar_meaning(CgraCell(op, ()), bits)
         for a, b in itertools.product(edges, edges):
             operands = (a, b, a ^ b)[:arity]
             words = "".join(f"{word % 2**bits:0{bits // 4}x}" for word in (*operands, 0, 0)[:3])

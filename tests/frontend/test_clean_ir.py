@@ -10,7 +10,7 @@ from meshloom.frontend.reference import run_function
 from meshloom.interp.evaluate import evaluate
 from meshloom.ir import walk
 from meshloom.ir.affine import linear
-from meshloom.ir.function import Assign, For, Result, Store, While
+from meshloom.ir.function import Assign, For, Returned, Store, While
 from meshloom.ir.limits import OutOfSteps
 
 X = np.arange(12)
@@ -50,7 +50,7 @@ def test_counted_whiles_and_pushes_become_a_plain_nest():
     function = programs.logos(FLAT_PRODUCT, a=X[:9], b=X[:9], n=3)
     assert_regular(function)
     assert [type(statement) for statement in walk.statements(function.body)] == [For, For, Assign, For, Assign, Store]
-    assert (function.sizes, function.results, function.arrays[-1].shape) == (("n",), (Result("c"),), (9,))
+    assert (function.sizes, function.results, function.arrays[-1].shape) == (("n",), (Returned("c"),), (9,))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from support.programs import example
 from meshloom.design.cells import Cell, Compute, walk
 from meshloom.design.program import leaves
 from meshloom.errors import BadInput, CheckFailed, Span
-from meshloom.ir.function import Apply, Assign, Function, Result, Scalar, Var
+from meshloom.ir.function import Apply, Assign, Function, Returned, Scalar, Var
 from meshloom.ir.ops import OPS
 from meshloom.sim.cells.retiming import retimed
 from meshloom.sim.run import run
@@ -31,7 +31,7 @@ def test_each_operation_means_what_the_table_says(op):
     scalars = [Scalar(name, kind, 2**40 if kind == "int" else 1.0) for name, kind in zip(names, kinds, strict=True)]
     # A float result has no integer to size the design, so a wide constant does.
     body = Assign(Var("wide", "int"), Var("w", "int"), Span()), Assign(Var("r", operation.gives), value, Span())
-    function = Function(op, (*scalars, Scalar("w", "int", 2**40)), (), body, (Result("r"),))
+    function = Function(op, (*scalars, Scalar("w", "int", 2**40)), (), body, (Returned("r"),))
     design = trial(function, dict.fromkeys(names, 1)).design
     pools = [SAMPLES[letter][:: 1 + 2 * (len(names) == 3)] for letter in operation.takes]
     for numbers in product(*pools):

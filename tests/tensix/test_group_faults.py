@@ -13,7 +13,7 @@ import meshloom
 from meshloom.design.access import Affine
 from meshloom.design.program import Loop, Signal, Wait
 from meshloom.design.tensix import Barrier
-from meshloom.design.tensix_groups import Gather, Immediate, Mask, Reduce, Retile, Scatter, Sweep, Unpack, Vector
+from meshloom.design.tensix_groups import FloatImmediate, Gather, Mask, Reduce, Retile, Scatter, Sweep, Unpack, Vector
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
 from meshloom.mapping.tensix.groups import map_group
@@ -74,7 +74,7 @@ PLANTED = {
     "sums overwritten": ("linear", each(Sweep, accumulate=False), "no fold"),
     "a chunk left out": ("total", one_fewer, "each block of one dimension once"),
     "no rescaling": ("attention", swapped("fsub", "fadd"), "no fold|depend on the fold"),
-    "wrong halo": ("max_pool", each(Gather, fill=Immediate()), "other values"),
+    "wrong halo": ("max_pool", each(Gather, fill=FloatImmediate()), "other values"),
     "not tilized": ("convolution", each(Retile, flatten=True), "retiles"),
     "unaligned runs": ("max_pool", each(Gather, grain="runs"), "runs"),
     "wrong byte": ("integers", lambda op: [replace(op, byte=0) if getattr(op, "byte", 0) else op], "other values"),

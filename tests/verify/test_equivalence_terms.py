@@ -9,7 +9,7 @@ from meshloom.ir.ops import OPS
 from meshloom.verify.equivalence.algebra import FUSED, Terms
 from meshloom.verify.equivalence.cases import equal
 from meshloom.verify.equivalence.gathering import element_of
-from meshloom.verify.equivalence.replay import Interpreter
+from meshloom.verify.equivalence.replay import TermEvaluator
 from meshloom.verify.findings import Refuted
 
 WIDTH = 4
@@ -58,7 +58,7 @@ def test_a_normal_form_has_its_expressions_value_and_range(ops, seeds=range(400)
                 wanted = meaning(node, values)
             except (ArithmeticError, ValueError):
                 continue
-            assert Interpreter(terms).value(term, {symbols[name]: values[name] for name in values}) == wanted, node
+            assert TermEvaluator(terms).value(term, {symbols[name]: values[name] for name in values}) == wanted, node
             assert term.low <= wanted <= term.high, node
             compared += 1
     assert compared > 10_000
@@ -137,6 +137,6 @@ def test_a_term_that_gathers_is_its_operation_on_its_element(op):
         if element := element_of(terms, term_of(terms, node, symbols), symbols["x"], op):
             gathering += 1
             for values in rng.sample(points, 20):
-                added = Interpreter(terms).value(element, {symbols[name]: values[name] for name in "yz"})
+                added = TermEvaluator(terms).value(element, {symbols[name]: values[name] for name in "yz"})
                 assert meaning((op, "x", added), values) == meaning(node, values), node
     assert gathering > 30

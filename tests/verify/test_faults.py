@@ -10,7 +10,7 @@ from support.trials import PRODUCTS, broken_rules, loop, outcome, product, small
 
 from meshloom.design.design import Design
 from meshloom.errors import BadInput
-from meshloom.ir.function import Apply, For, Function, Load, Result
+from meshloom.ir.function import Apply, For, Function, Load, Returned
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.matmul import map_gemm
@@ -71,7 +71,7 @@ def test_an_absurd_design_gets_a_verdict(name):
         (Apply, {"op": "magic"}, "applies 'magic'"),
         (Load, {"array": "nowhere"}, "no array 'nowhere'"),
         (For, {"step": 0}, "step of 0"),
-        (Function, {"results": (Result("nothing"),)}, "returns 'nothing'"),
+        (Function, {"results": (Returned("nothing"),)}, "returns 'nothing'"),
     ],
 )
 def test_a_function_that_means_nothing_is_refuted(kind, changes, words):

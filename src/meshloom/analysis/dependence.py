@@ -14,14 +14,14 @@ from meshloom.ir.affine import Affine, T
 from meshloom.ir.rounding import ceil_div
 
 
-class Reference(NamedTuple, Generic[T]):
+class Subscripts(NamedTuple, Generic[T]):
     """An access's index on each axis, and the index of each loop around it, outermost first."""
 
     axes: tuple[Affine[T], ...]
     loops: tuple[T, ...]
 
 
-def meet(a: Reference[T], b: Reference[T], symbols: Symbols[T], shared: int = 0) -> bool:
+def meet(a: Subscripts[T], b: Subscripts[T], symbols: Symbols[T], shared: int = 0) -> bool:
     """Whether the two may touch one element within one iteration of the outermost `shared` loops."""
     axes = _telling_axes(a, b, symbols, shared)
     if not axes or all(first == second for first, second in axes):
@@ -29,7 +29,7 @@ def meet(a: Reference[T], b: Reference[T], symbols: Symbols[T], shared: int = 0)
     return _least(_system(a, b, axes, symbols, shared), "0") is not None
 
 
-def distance(a: Reference[T], b: Reference[T], symbols: Symbols[T], level: int) -> int | None:
+def distance(a: Subscripts[T], b: Subscripts[T], symbols: Symbols[T], level: int) -> int | None:
     """The fewest iterations of their loop number `level` after which `b` may touch what `a` did; None if it never
     does in a later iteration. The loops outside that one stand still."""
     axes, index = _telling_axes(a, b, symbols, level), a.loops[level]
@@ -61,7 +61,7 @@ def _gap(first: Affine[T], second: Affine[T], symbols: Symbols[T], shared: int) 
 
 
 def _telling_axes(
-    a: Reference[T], b: Reference[T], symbols: Symbols[T], shared: int
+    a: Subscripts[T], b: Subscripts[T], symbols: Symbols[T], shared: int
 ) -> list[tuple[Affine[T], Affine[T]]] | None:
     """The axes that may yet keep the two apart; None if one is sure to."""
     axes = []
@@ -76,7 +76,7 @@ def _telling_axes(
 
 
 def _system(
-    a: Reference[T], b: Reference[T], axes: list[tuple[Affine[T], Affine[T]]], symbols: Symbols[T], shared: int
+    a: Subscripts[T], b: Subscripts[T], axes: list[tuple[Affine[T], Affine[T]]], symbols: Symbols[T], shared: int
 ) -> Constraints[T]:
     system = Constraints(symbols, shared)
     for side, reference in enumerate((a, b)):

@@ -8,7 +8,7 @@ from meshloom.analysis.intervals import ANY, HUGE, Interval, clamped, hull, of_f
 from meshloom.ir.affine import Affine, combine, linear
 from meshloom.ir.function import Apply, Const, Expr, Load, Var
 
-_MOST_RELATIONS = 16
+_MAX_RELATIONS = 16
 _PROOF_DEPTH = 3
 
 
@@ -48,7 +48,7 @@ class Facts:
         elif isinstance(value, Var) and value.name != name:
             self.copies[name] = value
             self.cited.add(value.name)
-        if form is not None and name not in form.unknowns and len(form.terms) < _MOST_RELATIONS:
+        if form is not None and name not in form.unknowns and len(form.terms) < _MAX_RELATIONS:
             self.forms[name] = form
             self.cited.update(form.unknowns)
 
@@ -125,7 +125,7 @@ class Facts:
     def order(self, left: Expr, right: Expr, gap: int = 0) -> None:
         """Learn that left + gap <= right."""
         if (slack := self._slack(left, right, gap)) is not None:
-            self.relations = (*self.relations[1 - _MOST_RELATIONS :], slack)
+            self.relations = (*self.relations[1 - _MAX_RELATIONS :], slack)
         if isinstance(left, Var):
             low, high = self.range(left)
             self.ranges[left.name] = low, min(high, self.range(right)[1] - gap)

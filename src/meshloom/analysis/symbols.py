@@ -11,7 +11,7 @@ PIECEWISE = frozenset({"min", "max", "floordiv", "mod"})
 """The operations that isl can express, the last two with a positive constant for their divisor."""
 
 
-class Definition(NamedTuple):
+class TermDefinition(NamedTuple):
     """What is known of a term. It can change only in the outermost `depth` loops around it.
 
     `op` is "index" for a loop's index, whose `args` are its start and its stop; or one of `PIECEWISE`; or else empty.
@@ -24,17 +24,17 @@ class Definition(NamedTuple):
 
 
 class Symbols(Generic[T]):
-    def __init__(self, define: Callable[[T], Definition]) -> None:
+    def __init__(self, define: Callable[[T], TermDefinition]) -> None:
         self._define = define
-        self._known: dict[T, tuple[Definition, Interval]] = {}
+        self._known: dict[T, tuple[TermDefinition, Interval]] = {}
 
-    def definition(self, term: T) -> Definition:
+    def definition(self, term: T) -> TermDefinition:
         return self._entry(term)[0]
 
     def interval(self, form: Affine[T]) -> Interval:
         return intervals.of_form(form, lambda term: self._entry(term)[1])
 
-    def _entry(self, term: T) -> tuple[Definition, Interval]:
+    def _entry(self, term: T) -> tuple[TermDefinition, Interval]:
         """An operation on data stays unknown: it might wrap at the design's width, which a checker must allow for."""
         if term not in self._known:
             found, values = self._define(term), ANY
@@ -42,11 +42,11 @@ class Symbols(Generic[T]):
             if found.op == "index":
                 values = intervals.of_index(args[0], args[1], found.step)
             elif found.op in ("floordiv", "mod") and (found.args[1].constant or 0) <= 0:
-                found = Definition(found.depth)
+                found = TermDefinition(found.depth)
             elif all(map(intervals.is_finite, args)):
                 values = intervals.of_operation(found.op, args)
             else:
-                found = Definition(found.depth)
+                found = TermDefinition(found.depth)
             self._known[term] = found, values if intervals.is_finite(values) else ANY
         return self._known[term]
 
@@ -78,7 +78,7 @@ class Constraints(Generic[T]):
                 self.facts.append(f"{name} = {forms.get(known.op) or f'{known.op}({a}, {b})'}")
         return self.names[key]
 
-    def _bound(self, name: str, loop: Definition, side: int) -> None:
+    def _bound(self, name: str, loop: TermDefinition, side: int) -> None:
         signs = (">=", "<") if loop.step > 0 else ("<=", ">")
         for place, (sign, bound) in enumerate(zip(signs, loop.args, strict=True)):
             is_bare = not bound.const and [each for _, each in bound.terms] == [1]

@@ -24,9 +24,9 @@ from meshloom.ir.rounding import ceil_div
 
 COUNTING_STEPS = 20_000_000
 """The longest run that is made to count iterations."""
-MOST_ENTRIES = 2_000_000
+MAX_ENTRIES = 2_000_000
 """The most entries of a loop that are listed. Past that, each outer index is taken at the middle of its range."""
-MOST_OPEN_ITERATIONS = 64
+MAX_OPEN_ITERATIONS = 64
 """How far a While is followed without a run."""
 GUESSED_ITERATIONS = 100
 
@@ -188,7 +188,7 @@ class TripCounter:
         inner, total = at._replace(values=at.values | {loop.var: None}), int(lengths.sum()) * (at.size if even else 1)
         if even and loop.var not in variables.steering(loop.body):
             inner = inner._replace(repeats=at.repeats * lengths[0])
-        elif total > MOST_ENTRIES or np.max(abs(start) + abs(stop), initial=0) >= _LARGEST_LISTED:
+        elif total > MAX_ENTRIES or np.max(abs(start) + abs(stop), initial=0) >= _LARGEST_LISTED:
             middle = {name: int(np.median(each)) for name, each in inner.values.items() if isinstance(each, np.ndarray)}
             middle[loop.var] = (start + stop) // 2 if even else int(np.median(start + stop)) // 2
             inner = _Entries(inner.values | middle, 1, at.repeats * total, "guess")
@@ -204,7 +204,7 @@ class TripCounter:
         """Follows a While that every entry runs alike, such as one that doubles a width."""
         inside, inner = range(number, number + len(walk.loops([loop]))), at._replace(values=dict(at.values))
         before = [len(self._listed[each]) for each in inside]
-        for done in range(MOST_OPEN_ITERATIONS + 1):
+        for done in range(MAX_OPEN_ITERATIONS + 1):
             if not isinstance(goes := _value(loop.condition, inner.values), int):
                 break
             if not goes:

@@ -22,9 +22,9 @@ def report(simulate: bool, show: "Form | None", output: Path | None, force: bool
     progress.show()
     if output:
         from meshloom.report.files import REPORTS, save
-        from meshloom.report.output import Output
+        from meshloom.report.output import Destination
 
-        Output(output, force=force).check("report", REPORTS)
+        Destination(output, force=force).check("report", REPORTS)
     document, sources = Report(), set()
     for result, name in _compiled(**given):
         if show:
@@ -33,7 +33,7 @@ def report(simulate: bool, show: "Form | None", output: Path | None, force: bool
         document.sections.append(section.named(name) if name else section)
         sources.update(result.sources)
     if output:
-        save(document, Output(output, sources, force))
+        save(document, Destination(output, sources, force))
     runs = [(entry.row.name, entry.row.simulation) for entry in document.entries]
     runs += [(section.name, getattr(section.total, "simulation", None)) for section in document.sections]
     wrong = [f"{name}: {run.reason}" for name, run in runs if run and run.matches_reference is False]
@@ -47,13 +47,13 @@ def report(simulate: bool, show: "Form | None", output: Path | None, force: bool
 def emit(output: Path, force: bool, as_json: bool, **given: Any) -> None:
     from meshloom.design.storage import dumps
     from meshloom.report.files import design_file
-    from meshloom.report.output import Output
+    from meshloom.report.output import Destination
 
     progress.show()
     (result, _), *others = _compiled(**given)
     if others or not hasattr(result, "code"):
         raise BadInput("emit takes one product, kernel or network, and one target", field="workload")
-    code, document, folder = result.code(), Report([result.section]), Output(output, result.sources, force)
+    code, document, folder = result.code(), Report([result.section]), Destination(output, result.sources, force)
     files = [*code.items(), design_file("design.json", result.design, folder), ("report.json", document.to_json())]
     folder.write_folder("code", files, dumps(result.design))
     _print(document, as_json)
@@ -75,9 +75,9 @@ def verify(design: Path, smt: Path | None, force: bool, as_json: bool) -> None:
     with progress.step(f"checking {design}"):
         certificate = certify(saved)
     if smt:
-        from meshloom.report.output import Output
+        from meshloom.report.output import Destination
 
-        Output(smt, [source], force).write_file(family(saved.target).obligation(saved), comment=";")
+        Destination(smt, [source], force).write_file(family(saved.target).obligation(saved), comment=";")
     if not certificate.rechecked:
         raise CheckFailed(
             f"{design}: {certificate.verdict}: {'; '.join(certificate.failures)}", certificate=certificate

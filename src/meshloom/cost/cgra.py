@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from meshloom.cost.estimate import Estimate, GemmRow, Limit, OperandRow, StageRow
-from meshloom.design.cgra import Bounds, CgraSchedule, Context, Modulo, Turns
+from meshloom.design.cgra import Bounds, CgraSchedule, Context, LoopCounts, Modulo
 from meshloom.design.cgra_wiring import Issue, trace
 from meshloom.design.design import Design
 from meshloom.ir.dataflow_graph import DataflowGraph
@@ -22,12 +22,12 @@ _FLOPS = {"fadd": 1, "fsub": 1, "fmul": 1, "fdiv": 1, "fmac": 2}
 _PAIRS = (("mul", "add"), ("fmul", "fadd"))
 
 
-class _Part(NamedTuple):
+class _ContextCost(NamedTuple):
     """One context. `stall` is the cycles that an iteration waits for the heap, and `size` the bytes that it moves."""
 
     context: Context
     bounds: Bounds
-    turns: Turns
+    turns: LoopCounts
     issues: list[Issue]
     size: int
     stall: int
@@ -113,13 +113,13 @@ def estimate(design: Design) -> Estimate:
     )
 
 
-def _part(context: Context, bounds: Bounds, turns: Turns, op: Modulo, target: Cgra) -> _Part:
+def _part(context: Context, bounds: Bounds, turns: LoopCounts, op: Modulo, target: Cgra) -> _ContextCost:
     """Every guarded access is taken to happen."""
     issues, sizes = trace(context, target), Counter[int]()
     for issue in issues:
         sizes[issue.time % context.ii] += _bytes(issue, context, op)
     stall = sum(target.access_cycles(size) - 1 for size in sizes.values())
-    return _Part(context, bounds, turns, issues, sizes.total(), stall)
+    return _ContextCost(context, bounds, turns, issues, sizes.total(), stall)
 
 
 def _bytes(issue: Issue, context: Context, op: Modulo) -> int:
@@ -127,7 +127,7 @@ def _bytes(issue: Issue, context: Context, op: Modulo) -> int:
     return (context.lanes if issue.instruction.packed else 1) * array.precision.bits // 8 if array else 0
 
 
-def _operands(parts: list[_Part], op: Modulo) -> tuple[OperandRow, ...]:
+def _operands(parts: list[_ContextCost], op: Modulo) -> tuple[OperandRow, ...]:
     moved: Counter[str] = Counter()
     for part in parts:
         for issue in part.issues:
@@ -141,7 +141,7 @@ def _operands(parts: list[_Part], op: Modulo) -> tuple[OperandRow, ...]:
     return tuple(rows)
 
 
-def _lower_bound(design: Design, target: Cgra, parts: list[_Part], plan: CgraSchedule) -> int:
+def _lower_bound(design: Design, target: Cgra, parts: list[_ContextCost], plan: CgraSchedule) -> int:
     """A product needs its multiplies, and one iteration of a graph its slots. A function may be lowered in other ways,
     to which its IIs' bounds do not apply; but the counter starts at most one word of lanes a cycle."""
     if isinstance(design.workload, Gemm):
@@ -153,7 +153,7 @@ def _lower_bound(design: Design, target: Cgra, parts: list[_Part], plan: CgraSch
     return max([inner, *(turns.total for turns in plan.outer if not turns.guessed)]) // target.lanes
 
 
-def _product(design: Design, gemm: Gemm, main: _Part) -> GemmRow:
+def _product(design: Design, gemm: Gemm, main: _ContextCost) -> GemmRow:
     """All of K is one chunk, whose loads are instructions of the loop."""
     (rows, columns), steps = block_of(gemm, design.options), ceil_div(gemm.k, main.context.lanes)
     return GemmRow(
@@ -177,7 +177,7 @@ def _product(design: Design, gemm: Gemm, main: _Part) -> GemmRow:
     )
 
 
-def _interval(part: _Part, parts: list[_Part]) -> int:
+def _interval(part: _ContextCost, parts: list[_ContextCost]) -> int:
     """Cycles between two iterations: the II, or for a loop that is not pipelined its whole body and the jump back."""
     if not part.bounds.serial:
         return part.context.ii
@@ -185,7 +185,7 @@ def _interval(part: _Part, parts: list[_Part]) -> int:
     return 1 + sum(context.start_cycles + context.length for context in body)
 
 
-def _row(part: _Part, ii: int) -> StageRow:
+def _row(part: _ContextCost, ii: int) -> StageRow:
     """Straight-line code starts once, so the words that it is folded into are no II."""
     context, bounds = part.context, part.bounds
     if not part.repeats:
@@ -204,7 +204,7 @@ def _row(part: _Part, ii: int) -> StageRow:
     )
 
 
-def _limit(part: _Part, target: Cgra) -> tuple[Limit, str]:
+def _limit(part: _ContextCost, target: Cgra) -> tuple[Limit, str]:
     context, bounds = part.context, part.bounds
     counted, place = bounds.counted, "" if context.loop is None else f" in the {context.name}"
     if bounds.serial:
@@ -237,7 +237,7 @@ def _limit(part: _Part, target: Cgra) -> tuple[Limit, str]:
     return binding[0][0], f"{', and '.join(cause for _, cause in binding)}, at II {counted} (proved least){place}"
 
 
-def _details(main: _Part, parts: list[_Part]) -> dict[str, int | float | str | bool | None]:
+def _details(main: _ContextCost, parts: list[_ContextCost]) -> dict[str, int | float | str | bool | None]:
     """The II is that of the context that takes longest."""
     bounds, ii = main.bounds, _interval(main, parts)
     return {
@@ -251,7 +251,7 @@ def _details(main: _Part, parts: list[_Part]) -> dict[str, int | float | str | b
     }
 
 
-def _links(parts: list[_Part]) -> dict[str, int | bool | None]:
+def _links(parts: list[_ContextCost]) -> dict[str, int | bool | None]:
     """Routes are moves in the words, and a link carries one word in each slot."""
     hops = sum(to.kind == "link" for part in parts for word in part.context.words for to, _ in word.moves)
     longest = max((origin.hops for p in parts for issue in p.issues for origin in issue.origins.values()), default=0)

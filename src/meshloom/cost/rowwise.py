@@ -22,7 +22,7 @@ from meshloom.ir.rounding import ceil_div
 from meshloom.target.rdu import Rdu
 
 
-class _Work(NamedTuple):
+class _StageWork(NamedTuple):
     """One stage: for each run of its loops, how many blocks it has and the cycles of one. `dram` is the DRAM's time
     for the first block and for all, and `dram_by_run` for each run."""
 
@@ -38,7 +38,7 @@ class _Work(NamedTuple):
         return sum(count * cycles for count, cycles in zip(self.counts, self.cycles, strict=True))
 
 
-class _Model:
+class _RowwiseModel:
     def __init__(self, design: Design, target: Rdu) -> None:
         (self.phase,), self.target = design.phases, target
         self.wiring = Wiring(self.phase, target.graph)
@@ -58,7 +58,7 @@ class _Model:
             makespan(self.regions), self.dram_cycles + target.dram.write_latency
         )
 
-    def _work(self, stage: Stage) -> _Work:
+    def _work(self, stage: Stage) -> _StageWork:
         counts, cycles, latency, shared, size = [], [], 0, [], 0
         for loops, ops in _bodies(stage.program, {}):
             blocks, own, dram = prod(loops.values()), 0.0, 0.0
@@ -77,7 +77,7 @@ class _Model:
             cycles.append(own)
             shared.append(dram)
             latency = latency or self._latency(ops[-1])
-        return _Work(counts, cycles, latency, (shared[0] / counts[0], sum(shared)), size, shared)
+        return _StageWork(counts, cycles, latency, (shared[0] / counts[0], sum(shared)), size, shared)
 
     def _move(self, move: Move) -> float:
         _, rows, columns = max((read.gather or read).box.extent for read in move.reads)
@@ -151,7 +151,7 @@ class _Model:
                 level, each.cycles[0], total, each.cycles[-1], each.latency + onward[number], ready[number], fed[number]
             )
 
-    def _fetched(self, load: _Work, credits: int) -> tuple[float, float]:
+    def _fetched(self, load: _StageWork, credits: int) -> tuple[float, float]:
         """When a load's first block has left the DRAM, and its last. Streams share alike, and one that waits for
         credits ends with the rest."""
         beside_first = (min(x.dram[1], x.dram[0] * min(n, load.cycles[0] / x.cycles[0])) for x, n in self._credited)
@@ -201,7 +201,7 @@ def _bodies(program: tuple[Op, ...], loops: dict[str, int]) -> Iterator[tuple[di
 def estimate(design: Design) -> Estimate:
     target, graph = design.target, design.workload
     assert isinstance(target, Rdu) and isinstance(graph, Graph)
-    model = _Model(design, target)
+    model = _RowwiseModel(design, target)
     phase, cycles, work = model.phase, ceil(model.cycles), model.work
     firsts = [next(_bodies(stage.program, {}))[1][0] for stage in phase.stages]
     products = [op for op in firsts if isinstance(op, Product)]
@@ -259,7 +259,7 @@ def _cells(op: Move | Product, vector: int) -> int:
     return len(op.multipliers[0].b) * ceil_div(prod(op.lanes), vector) + (op.lanes[2] - 1).bit_length()
 
 
-def _stage_rows(model: _Model, firsts: list[Move | Product], vector: int) -> Iterator[StageRow]:
+def _stage_rows(model: _RowwiseModel, firsts: list[Move | Product], vector: int) -> Iterator[StageRow]:
     last = {stage.level: number for number, stage in enumerate(model.phase.stages)}
     for level, number in sorted(last.items()):
         stage, op = model.phase.stages[number], firsts[number]
@@ -269,7 +269,7 @@ def _stage_rows(model: _Model, firsts: list[Move | Product], vector: int) -> Ite
         yield stage_row(name, stage.host, resource=1, memory=1, latency=latency, cells=_cells(op, vector), pcus=pcus)
 
 
-def _limit(model: _Model, busiest: int, multiplies: bool, pcus: int) -> tuple[Limit, str]:
+def _limit(model: _RowwiseModel, busiest: int, multiplies: bool, pcus: int) -> tuple[Limit, str]:
     phase, busy = model.phase, model.work[busiest].total
     if max(busy, model.dram_cycles) < model.cycles / 2:
         return "latency", (

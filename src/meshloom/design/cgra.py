@@ -36,7 +36,7 @@ class Fixed(Record, frozen=True, array_like=True):
 ZERO, ONE = Fixed("const", 0), Fixed("const", 1)
 
 
-class Operand(Record, frozen=True):
+class CgraOperand(Record, frozen=True):
     """With both parts it is carried: `fixed` in the first iteration, and `routed` after that. `variable` then hints
     at the source's name for it."""
 
@@ -45,11 +45,11 @@ class Operand(Record, frozen=True):
     variable: str = ""
 
 
-class Cell(Record, frozen=True):
+class CgraCell(Record, frozen=True):
     """`message` is what a failed check says."""
 
     op: str
-    operands: tuple[Operand, ...]
+    operands: tuple[CgraOperand, ...]
     span: Span = Span()
     array: str = ""
     offset: int = 0
@@ -64,7 +64,7 @@ class Instruction(Record, frozen=True):
     """
 
     stage: int
-    cells: tuple[Cell, ...]
+    cells: tuple[CgraCell, ...]
     capture: int | None = None
     stops: bool = False
     packed: bool = False
@@ -81,7 +81,7 @@ class Word(Record, frozen=True):
     moves: tuple[tuple[Place, Place], ...] = ()
 
 
-class Counter(Record, frozen=True):
+class LoopRange(Record, frozen=True):
     """Runs over range(start, stop, step)."""
 
     start: Fixed
@@ -89,7 +89,7 @@ class Counter(Record, frozen=True):
     step: int
 
 
-ONCE = Counter(ZERO, ONE, 1)
+ONCE = LoopRange(ZERO, ONE, 1)
 
 
 class Context(Record, frozen=True):
@@ -102,7 +102,7 @@ class Context(Record, frozen=True):
     name: str
     ii: int
     length: int
-    counter: Counter | None
+    counter: LoopRange | None
     words: tuple[Word, ...]
     loop: int | None = None
     lanes: int = 1
@@ -131,7 +131,7 @@ class OuterLoop(Node, frozen=True):
 
     loop: int
     guard: Fixed
-    counter: Counter | None
+    counter: LoopRange | None
     scalar: int
     body: tuple["Control", ...]
     carries: tuple[int, ...] = ()
@@ -192,7 +192,7 @@ class Bounds(Record, frozen=True):
         return max(self.resource, self.memory, self.in_flight)
 
 
-class Turns(Record, frozen=True):
+class LoopCounts(Record, frozen=True):
     """A loop is `reached` so many times, has an iteration on `entered` of them, and has `total` iterations. These
     are `guessed` where neither its bounds nor a run gave them."""
 
@@ -207,8 +207,8 @@ class CgraSchedule(Node, frozen=True):
     design and those counts take for granted."""
 
     bounds: tuple[Bounds, ...]
-    turns: tuple[Turns, ...]
-    outer: tuple[Turns, ...] = ()
+    turns: tuple[LoopCounts, ...]
+    outer: tuple[LoopCounts, ...] = ()
     assumed: tuple[str, ...] = ()
 
 

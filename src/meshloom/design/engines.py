@@ -8,7 +8,7 @@ from meshloom.design.program import Loop, Op, Signal, Wait, When, leaves
 from meshloom.design.tensix import Movement
 
 
-class Port(NamedTuple):
+class EnginePort(NamedTuple):
     """A channel as an engine knows it: a circular buffer, or the handshake of that buffer's multicast."""
 
     buffer: str
@@ -28,17 +28,17 @@ def renumbered(program: tuple[Op, ...], number: Callable[[int], int]) -> tuple[O
     return tuple(ops)
 
 
-class Text(NamedTuple):
+class EngineText(NamedTuple):
     """A program whose channels index `ports`, without a movement engine's opening. Engines that do the same on
     different cores have equal texts."""
 
     program: tuple[Op, ...]
-    ports: tuple[Port, ...]
+    ports: tuple[EnginePort, ...]
 
 
-def ports_of(stage: Stage, phase: Phase) -> dict[int, Port]:
+def ports_of(stage: Stage, phase: Phase) -> dict[int, EnginePort]:
     """By channel, in the order of first use. A handshake is about the buffer that was last reserved before it."""
-    ports: dict[int, Port] = {}
+    ports: dict[int, EnginePort] = {}
     reserved = ""
     for op in leaves(stage.program):
         if isinstance(op, Wait | Signal):
@@ -46,11 +46,11 @@ def ports_of(stage: Stage, phase: Phase) -> dict[int, Port]:
             if buffers and isinstance(op, Wait) and op.side == "credit":
                 reserved = buffers[0]
             if op.channel not in ports:
-                ports[op.channel] = Port(buffers[0], False) if buffers else Port(reserved, True)
+                ports[op.channel] = EnginePort(buffers[0], False) if buffers else EnginePort(reserved, True)
     return ports
 
 
-def text_of(stage: Stage, phase: Phase) -> Text:
+def text_of(stage: Stage, phase: Phase) -> EngineText:
     ports = ports_of(stage, phase)
     body = stage.program[1:] if stage.program and isinstance(stage.program[0], Movement) else stage.program
-    return Text(renumbered(body, list(ports).index), tuple(ports.values()))
+    return EngineText(renumbered(body, list(ports).index), tuple(ports.values()))

@@ -28,14 +28,14 @@ def cache_of(processor: int) -> str:
     return f"cache{processor}"
 
 
-class Immediate(Record, frozen=True):
+class FloatImmediate(Record, frozen=True):
     """An fp32 number by its bits, or else the graph's scalar of that name."""
 
     bits: int = 0
     scalar: str = ""
 
     @classmethod
-    def of(cls, value: float) -> "Immediate":
+    def of(cls, value: float) -> "FloatImmediate":
         finite = abs(value) < 2.0**128 - 2.0**103
         return cls(int.from_bytes(struct.pack(">f", value if finite else value * float("inf"))))
 
@@ -88,7 +88,7 @@ class Gather(_Transfer, frozen=True):
     exactly. A window on no tensor gives its own addresses.
     """
 
-    fill: Immediate = Immediate()
+    fill: FloatImmediate = FloatImmediate()
     byte: int | None = None
     lookup: Indexed | None = None
 
@@ -121,7 +121,7 @@ class Unpack(Node, frozen=True):
 
 class Fill(Node, frozen=True):
     register: int
-    value: Immediate
+    value: FloatImmediate
 
 
 class Vector(Node, frozen=True):
@@ -129,7 +129,7 @@ class Vector(Node, frozen=True):
 
     op: str
     register: int
-    operands: tuple[int | Immediate, ...]
+    operands: tuple[int | FloatImmediate, ...]
 
 
 class Mask(Node, frozen=True):
@@ -139,7 +139,7 @@ class Mask(Node, frozen=True):
     axis: Literal[0, 1]
     block: Affine
     length: int
-    value: Immediate
+    value: FloatImmediate
 
 
 class Contract(Node, frozen=True):

@@ -92,7 +92,7 @@ def compare(found: Results, reference: Reference) -> Verdict:
         if values.shape != answer[name].shape:
             return Verdict(False, np.inf, f"{name} has the shape {values.shape}, not {answer[name].shape}")
     with np.errstate(all="ignore"):
-        results = [_Result(name, values, answer[name], reference) for name, values in found.items()]
+        results = [_Compared(name, values, answer[name], reference) for name, values in found.items()]
         _explain(results, reference)
         for result in results:
             if failure := result.failure():
@@ -101,14 +101,14 @@ def compare(found: Results, reference: Reference) -> Verdict:
         return Verdict(True, max((result.error for result in results), default=0.0), warning)
 
 
-def _explain(results: list["_Result"], reference: Reference) -> None:
+def _explain(results: list["_Compared"], reference: Reference) -> None:
     trials = islice(reference.trials(), TRIALS)
     while any(result.open.any() for result in results) and (trial := next(trials, None)):
         for result in results:
             result.explain(trial[0][result.name], trial[1])
 
 
-class _Result:
+class _Compared:
     """One scalar or array. `gaps` are its errors beyond its own format's rounding, and `open` marks the elements whose
     gap nothing has explained yet."""
 

@@ -60,7 +60,7 @@ def evaluate(
     """
     bound = bind(function, args)
     memory = _memory(function, bound)
-    run = _Run(function, steps, observe, sum(array.size for array in memory.values()) - spare, patient)
+    run = _Evaluation(function, steps, observe, sum(array.size for array in memory.values()) - spare, patient)
     variables = run.execute({scalar.name: bound[scalar.name] for scalar in function.scalars}, memory)
     arrays = {array.name: memory[array.name] for array in function.arrays if array.writes_through}
     scalars: dict[str, int | float] = {}
@@ -84,7 +84,7 @@ def _memory(function: Function, bound: Mapping[str, Any]) -> dict[str, Array]:
     return memory
 
 
-class _Run:
+class _Evaluation:
     """One run. Each operation starts a line of its own, after a comment with its site, so a traceback names it."""
 
     def __init__(self, function: Function, steps: int, observe: bool, elements: int, patient: bool) -> None:

@@ -53,10 +53,10 @@ class LoopProbe:
             return 0
         return self._turns(self.loop).steps(variables) - _trips(self.loop, variables)
 
-    def _turns(self, loop: For) -> termination.Turns:
+    def _turns(self, loop: For) -> termination.SureIterations:
         inner = (each for each in loop.body if isinstance(each, For))
         fixed = (each for each in inner if not walk.reads(each.start, each.stop) & self._written)
-        return termination.Turns(partial(_trips, loop), tuple(map(self._turns, fixed)))
+        return termination.SureIterations(partial(_trips, loop), tuple(map(self._turns, fixed)))
 
     def seen(self, variables: Variables) -> tuple[list[float], object]:
         """The gap of each comparison, and the state that decides whether the loop goes on, if scalars hold it all."""

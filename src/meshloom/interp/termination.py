@@ -11,11 +11,11 @@ class Effect(NamedTuple):
     read: Set[str]
 
 
-class Turns(NamedTuple):
+class SureIterations(NamedTuple):
     """With some variables, a loop turns at least `count_in(variables)` times, and each turn runs the loops `inner`."""
 
     count_in: Callable[[Any], int]
-    inner: tuple["Turns", ...]
+    inner: tuple["SureIterations", ...]
 
     def steps(self, variables: Any) -> int:
         turns = self.count_in(variables)

@@ -17,7 +17,7 @@ _FORM = re.compile(r"\s*(?:np\.|numpy\.)?(\w+)\s*\[([^\]]*)\]\s*")
 _TYPES = {f"{kind}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _TYPES |= {f"{name}{bits}": f"float{bits}" for name in ("float", "fp") for bits in (16, 32, 64)}
 _TYPES |= {"bool": "bool", "int": "int64", "float": "float64"}
-_MOST_AXES, _LARGEST_INTEGER = 8, 100
+_MAX_AXES, _LARGEST_INTEGER = 8, 100
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ def array_shape(name: str, text: str) -> ArrayShape:
             "give float32 and --dtype " + kind if kind in ("bf16", "fp8", "bfp8", "bfp4") else suggest(kind, _TYPES)
         )
         raise BadInput(f"argument '{name}': '{kind}' is not a type of NumPy's; {advice}", field=name)
-    if len(sizes) > _MOST_AXES or not all(re.fullmatch(r"\s*[0-9]{1,18}\s*", size) for size in sizes):
-        message = f"argument '{name}': a shape is 1 to {_MOST_AXES} whole numbers, as in {kind}[64,32]"
+    if len(sizes) > _MAX_AXES or not all(re.fullmatch(r"\s*[0-9]{1,18}\s*", size) for size in sizes):
+        message = f"argument '{name}': a shape is 1 to {_MAX_AXES} whole numbers, as in {kind}[64,32]"
         raise BadInput(message, field=name)
     if prod(max(size, 1) for size in map(int, sizes)) > MAX_MAPPED_ELEMENTS:
         raise BadInput(f"argument '{name}' passes the limit of {MAX_MAPPED_ELEMENTS:,} elements", field=name)

@@ -119,7 +119,7 @@ class ArrayVar(Record, frozen=True):
     place: Place = ""
 
 
-class Result(Record, frozen=True):
+class Returned(Record, frozen=True):
     """One returned value: a variable or an array as the body leaves it. A `length` variable cuts an array short.
 
     An integer variable with an `infinity` holds that value, or its negative, in place of an infinite one.
@@ -158,7 +158,7 @@ class Function(Node, frozen=True):
     scalars: tuple[Scalar, ...]
     arrays: tuple[ArrayVar, ...]
     body: tuple[Stmt, ...]
-    results: tuple[Result, ...]
+    results: tuple[Returned, ...]
     source: Source | None = None
     sizes: tuple[str, ...] = ()
     as_numpy: "Function | None" = None

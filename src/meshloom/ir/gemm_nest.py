@@ -31,10 +31,10 @@ def as_function(workload: Function | Gemm, options: Options) -> Function:
         ArrayVar(name, workload.precision(name), (prod(operand.shape),), "parameter", writes_through=name == "C")
         for name, operand in workload.storage.items()
     )
-    return Function(workload.name, (), arrays, _Nest(workload).body(*block_of(workload, options)), ())
+    return Function(workload.name, (), arrays, _ProductNest(workload).body(*block_of(workload, options)), ())
 
 
-class _Nest:
+class _ProductNest:
     def __init__(self, gemm: Gemm) -> None:
         self.gemm, self.storage, self.span = gemm, gemm.storage, Span(gemm.name)
         self.prefix = "f" * gemm.precision("C").is_float

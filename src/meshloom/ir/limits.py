@@ -5,7 +5,7 @@ from decimal import Decimal
 from meshloom.errors import BadInput, Span
 
 MAX_STEPS = 200_000_000
-MAX_OPEN_TURNS = 5_000_000  # for one simulated run of a loop whose trip count is not known on entry
+MAX_OPEN_ITERATIONS = 5_000_000  # for one simulated run of a loop whose trip count is not known on entry
 MAX_INTEGER_BITS = 2**18
 MAX_ELEMENTS = 2**26  # of the arrays that a function makes in a run
 MAX_MAPPED_ELEMENTS = 2**36  # of one array in a design

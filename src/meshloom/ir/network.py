@@ -14,7 +14,7 @@ Reference = Callable[[Values], dict[str, Array]]
 
 
 @dataclass(frozen=True)
-class Input:
+class NetworkInput:
     """A tensor that the user may give. Left out, it is drawn uniformly from `low` to `high`, both included. A
     `double` keeps its digits for the reference."""
 
@@ -50,7 +50,7 @@ class Network:
 
     graph: Graph
     outputs: dict[str, NetworkOutput]
-    inputs: dict[str, Input] = field(default_factory=dict)
+    inputs: dict[str, NetworkInput] = field(default_factory=dict)
     prepared: dict[str, Callable[[Values], Array]] = field(default_factory=dict)
     reference: Reference | None = None
     precision: Precision | None = None

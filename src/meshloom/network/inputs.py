@@ -9,7 +9,7 @@ import numpy as np
 from meshloom.errors import BadInput
 from meshloom.ir.arguments import argument, check_names
 from meshloom.ir.formats import Array
-from meshloom.ir.network import Input, Network
+from meshloom.ir.network import Network, NetworkInput
 
 
 def given_inputs(network: Network, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,14 +21,14 @@ def given_inputs(network: Network, given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: checked_input(name, network.inputs[name], value) for name, value in given.items()}
 
 
-def seeded_input(name: str, spec: Input, seed: int) -> Array:
+def seeded_input(name: str, spec: NetworkInput, seed: int) -> Array:
     random = np.random.default_rng([seed, crc32(name.encode())])
     if spec.integer:
         return random.integers(int(spec.low), int(spec.high), spec.shape, endpoint=True)
     return np.asarray(random.random(spec.shape, np.float32) * (spec.high - spec.low) + spec.low, np.float32)
 
 
-def checked_input(name: str, spec: Input, given: Any) -> Array:
+def checked_input(name: str, spec: NetworkInput, given: Any) -> Array:
     values = np.asarray(argument(name, given))
     if values.shape != spec.shape:
         raise BadInput(f"argument '{name}' must have the shape {spec.shape}, not {values.shape}", field=name)

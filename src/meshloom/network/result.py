@@ -172,9 +172,9 @@ class NetworkResult(Reported):
     def emit(self, folder: str | Path, force: bool = False) -> list[Path]:
         """Writes the whole network as one program for a Tenstorrent chip, and gives the files."""
         from meshloom.design.storage import dumps
-        from meshloom.report.output import Output
+        from meshloom.report.output import Destination
 
-        files, output = self.code(), Output(Path(folder), self.sources, force)
+        files, output = self.code(), Destination(Path(folder), self.sources, force)
         assert self.design
         output.write_folder("code", files.items(), dumps(self.design), beside=True)
         return [Path(folder, name) for name in files]

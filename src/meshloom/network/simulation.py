@@ -16,7 +16,7 @@ from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph
-from meshloom.ir.network import Input, Network
+from meshloom.ir.network import Network, NetworkInput
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.network.chips import run_on_chips
@@ -114,7 +114,9 @@ def _run_list(compiled: NetworkResult, steps: list[tuple[Call, Result]], given: 
 
 
 def _operand(tensor: Tensor, given: Mapping[str, Any], seed: int) -> Array:
-    spec = Input(tensor.shape, not tensor.precision.is_float, *((-1, 1) if tensor.precision.is_float else (-8, 7)))
+    spec = NetworkInput(
+        tensor.shape, not tensor.precision.is_float, *((-1, 1) if tensor.precision.is_float else (-8, 7))
+    )
     if tensor.name in given:
         return checked_input(tensor.name, spec, given[tensor.name])
     return seeded_input(tensor.name, spec, seed)

@@ -58,9 +58,9 @@ class Reported:
     def save(self, folder: str | Path, force: bool = False) -> None:
         """Writes what `-o` writes."""
         from meshloom.report.files import save
-        from meshloom.report.output import Output
+        from meshloom.report.output import Destination
 
-        save(self.report, Output(Path(folder), self.sources, force), beside=True)
+        save(self.report, Destination(Path(folder), self.sources, force), beside=True)
 
     def show(self, form: "Form") -> str:
         """The "graph", the "loops" or the "design" as text, with the transformations applied and those declined."""
@@ -136,9 +136,9 @@ class Result(Reported):
     def emit(self, folder: str | Path, force: bool = False) -> list[Path]:
         """Writes the chip's code, and gives the files."""
         from meshloom.design.storage import dumps
-        from meshloom.report.output import Output
+        from meshloom.report.output import Destination
 
-        files, output = self.code(), Output(Path(folder), self.sources, force)
+        files, output = self.code(), Destination(Path(folder), self.sources, force)
         output.write_folder("code", files.items(), dumps(self.design), beside=True)
         return [Path(folder, name) for name in files]
 

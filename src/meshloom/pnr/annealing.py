@@ -25,7 +25,7 @@ class Bundles(NamedTuple):
     trial: Floats
 
 
-class Layout(NamedTuple):
+class Occupancy(NamedTuple):
     """Each unit's `kind` and `site`, and each site's `holder`: a unit, FREE or RESERVED."""
 
     kind: Ints
@@ -45,7 +45,9 @@ class Schedule(NamedTuple):
 
 
 @kernel
-def settle(sites: Sites, bundles: Bundles, layout: Layout, order: Ints, count: int, wished: int, wish: Floats) -> int:
+def settle(
+    sites: Sites, bundles: Bundles, layout: Occupancy, order: Ints, count: int, wished: int, wish: Floats
+) -> int:
     """Give each unit of `order` a free site: the first `wished` near their `wish`, the rest near their neighbours."""
     for index in range(count):
         unit = order[index]
@@ -67,7 +69,7 @@ def _regret(sites: Sites, wish: Floats, unit: int, site: int) -> float:
     return float(sites.x[site] - wish[2 * unit]) ** 2 + float(sites.y[site] - wish[2 * unit + 1]) ** 2
 
 
-def _share_out(sites: Sites, layout: Layout, order: Ints, count: int, wish: Floats) -> None:
+def _share_out(sites: Sites, layout: Occupancy, order: Ints, count: int, wish: Floats) -> None:
     """Late units got what was left, however far. Swaps that lower the squared distances spread that over all."""
     for _ in range(SHARING_PASSES):
         swaps = 0
@@ -93,7 +95,7 @@ def _near(sites: Sites, kind: int, x: int, y: int) -> int:
     return int(sites.near[(kind * sites.height + y) * sites.width + x])
 
 
-def _among_neighbours(sites: Sites, bundles: Bundles, layout: Layout, unit: int) -> tuple[float, float]:
+def _among_neighbours(sites: Sites, bundles: Bundles, layout: Occupancy, unit: int) -> tuple[float, float]:
     """The mean position of the placed units that share a net with `unit`; the middle of the left edge if none."""
     x, y, total = 0.0, 0.0, 0.0
     for at in range(bundles.of_unit.start[unit], bundles.of_unit.start[unit + 1]):
@@ -106,7 +108,7 @@ def _among_neighbours(sites: Sites, bundles: Bundles, layout: Layout, unit: int)
 
 
 @kernel
-def anneal(sites: Sites, bundles: Bundles, layout: Layout, movable: Ints, count: int, plan: Schedule) -> int:
+def anneal(sites: Sites, bundles: Bundles, layout: Occupancy, movable: Ints, count: int, plan: Schedule) -> int:
     """Move and swap the `count` units of `movable`."""
     for bundle in range(bundles.total):
         bundles.cost[bundle] = bundle_cost(sites, bundles, layout, bundle)
@@ -131,7 +133,7 @@ def anneal(sites: Sites, bundles: Bundles, layout: Layout, movable: Ints, count:
     return 0
 
 
-def propose(sites: Sites, bundles: Bundles, layout: Layout, unit: int, random: int) -> int:
+def propose(sites: Sites, bundles: Bundles, layout: Occupancy, unit: int, random: int) -> int:
     """A site near the unit's own, near a unit that it talks to, or, seldom, anywhere."""
     kind, centre = layout.kind[unit], layout.site[unit]
     choice = below(random, 16)
@@ -151,12 +153,12 @@ def propose(sites: Sites, bundles: Bundles, layout: Layout, unit: int, random: i
     return _near(sites, kind, x, y)
 
 
-def may_move(layout: Layout, unit: int, site: int) -> bool:
+def may_move(layout: Occupancy, unit: int, site: int) -> bool:
     other = layout.holder[site]
     return not layout.pinned[unit] and (other == FREE or (other >= 0 and other != unit and not layout.pinned[other]))
 
 
-def swap(layout: Layout, here: int, there: int) -> None:
+def swap(layout: Occupancy, here: int, there: int) -> None:
     first, second = layout.holder[here], layout.holder[there]
     layout.holder[here], layout.holder[there] = second, first
     if first >= 0:
@@ -165,7 +167,7 @@ def swap(layout: Layout, here: int, there: int) -> None:
         layout.site[second] = here
 
 
-def cost_change(sites: Sites, bundles: Bundles, layout: Layout, unit: int, other: int) -> float:
+def cost_change(sites: Sites, bundles: Bundles, layout: Occupancy, unit: int, other: int) -> float:
     """What a swap added to the cost. Both lists of bundles are sorted, so a merge counts a shared one once."""
     of_unit = bundles.of_unit
     mine, my_end = of_unit.start[unit], of_unit.start[unit + 1]
@@ -189,7 +191,7 @@ def keep_costs(bundles: Bundles, unit: int, other: int) -> None:
                 bundles.cost[bundles.of_unit.items[at]] = bundles.trial[bundles.of_unit.items[at]]
 
 
-def bundle_cost(sites: Sites, bundles: Bundles, layout: Layout, bundle: int) -> float:
+def bundle_cost(sites: Sites, bundles: Bundles, layout: Occupancy, bundle: int) -> float:
     """The links of a Steiner tree, estimated from the box that it must span, and the hops to its far corner.
 
     Half the perimeter is exact up to three pins. Further pins add the root of pins times area, which is nothing for

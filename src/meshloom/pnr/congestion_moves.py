@@ -7,7 +7,7 @@ example, that three streams fit down a line of two links each way only if they s
 from typing import NamedTuple
 
 from meshloom.native import Ints, kernel
-from meshloom.pnr.annealing import Bundles, Layout, cost_change, keep_costs, may_move, propose, swap
+from meshloom.pnr.annealing import Bundles, Occupancy, cost_change, keep_costs, may_move, propose, swap
 from meshloom.pnr.arithmetic import RANDOM_RANGE, advance, below
 from meshloom.pnr.fabric import Lists, Sites, SwitchLinks
 from meshloom.pnr.maze import UNROUTED, Demands, Market, Scratch, Trees, charge, congested, grow
@@ -23,11 +23,11 @@ class Placement(NamedTuple):
 
     sites: Sites
     bundles: Bundles
-    layout: Layout
+    layout: Occupancy
     nets_of: Lists
 
 
-class Moves(NamedTuple):
+class MoveScratch(NamedTuple):
     """Scratch for the `crowded` nets, and for the nets that a move has `touched` with the `entry`, `first` and `last`
     that each had. New trees go from `end` of the trees' links up to `room`."""
 
@@ -43,7 +43,7 @@ class Moves(NamedTuple):
 
 @kernel
 def relieve(
-    wires: SwitchLinks, nets: Demands, market: Market, trees: Trees, work: Scratch, place: Placement, moves: Moves
+    wires: SwitchLinks, nets: Demands, market: Market, trees: Trees, work: Scratch, place: Placement, moves: MoveScratch
 ) -> int:
     """Half of the moves are of a net's root. One in four is of any net, since one with room may be in the way."""
     layout, random, end = place.layout, moves.seed, moves.end
@@ -78,7 +78,7 @@ def relieve(
     return 0
 
 
-def _touch(nets: Demands, trees: Trees, nets_of: Lists, moves: Moves, unit: int, other: int) -> int:
+def _touch(nets: Demands, trees: Trees, nets_of: Lists, moves: MoveScratch, unit: int, other: int) -> int:
     """Note the nets of both units, each once, and count them. A net whose root has moved starts afresh."""
     count = 0
     for moved in (unit, other):
@@ -104,7 +104,7 @@ def _route_again(
     market: Market,
     trees: Trees,
     work: Scratch,
-    moves: Moves,
+    moves: MoveScratch,
     count: int,
     allowance: float,
     end: int,

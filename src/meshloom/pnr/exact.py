@@ -22,7 +22,7 @@ CONFLICTS = 2_000
 MAX_STEP_VARIABLES = 10_000
 
 
-class _Formula:
+class _RoutingFormula:
     def __init__(self) -> None:
         self.top = 0
         self.clauses: list[list[int]] = []
@@ -75,7 +75,7 @@ def _solve(
     conflicts: int,
 ) -> tuple[list[Tree] | None, int]:
     """The trees, if it finds them, and the conflicts that it spent. Outside the window no load can rise."""
-    formula, room = _Formula(), capacity - routing.load
+    formula, room = _RoutingFormula(), capacity - routing.load
     takers: dict[int, list[int]] = defaultdict(list)
     variables, phases = {}, []
     for net in freed:
@@ -105,7 +105,7 @@ def _solve(
 
 
 def _encode_net(
-    formula: _Formula, graph: ResourceGraph, sites: list[int], old: Tree, open_links: list[int]
+    formula: _RoutingFormula, graph: ResourceGraph, sites: list[int], old: Tree, open_links: list[int]
 ) -> tuple[dict[int, int], dict[int, int]]:
     """The variables of the net's entry, by switch, and of its links, by number."""
     entries = {switch: formula.variable() for switch in graph.sites[sites[0]].switches}

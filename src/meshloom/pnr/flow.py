@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from meshloom import progress
 from meshloom.design.netlist import Net, Unit
-from meshloom.pnr.annealing import Bundles, Layout
+from meshloom.pnr.annealing import Bundles, Occupancy
 from meshloom.pnr.bounds import Unroutable, check_links, check_ports, check_sites
 from meshloom.pnr.fabric import Fabric, fabric_of
 from meshloom.pnr.pathfinder import NEARLY, Disconnected, negotiate
@@ -73,7 +73,7 @@ def _route(
     units: Sequence[Unit],
     nets: Sequence[Net],
     fabric: Fabric,
-    layout: Layout,
+    layout: Occupancy,
     bundles: Bundles,
     networks: list[str],
     random: Random,

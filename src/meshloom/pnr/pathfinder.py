@@ -8,8 +8,8 @@ import numpy as np
 
 from meshloom.native import Ints
 from meshloom.pnr import maze
-from meshloom.pnr.annealing import Bundles, Layout
-from meshloom.pnr.congestion_moves import Moves, Placement, relieve
+from meshloom.pnr.annealing import Bundles, Occupancy
+from meshloom.pnr.congestion_moves import MoveScratch, Placement, relieve
 from meshloom.pnr.fabric import Fabric, SwitchLinks, lists, transposed
 from meshloom.pnr.routing import Demand, Routing, Tree, occupied, overuse
 
@@ -31,7 +31,7 @@ def negotiate(
     fabric: Fabric,
     demands: Sequence[Demand],
     capacity: int,
-    layout: Layout,
+    layout: Occupancy,
     bundles: Bundles | None,
     known: Mapping[tuple[int, ...], Tree],
     random: Random,
@@ -68,7 +68,9 @@ def negotiate(
             return Routing(layout.site.tolist(), [], load)
         if place and index >= ROUNDS_BEFORE_MOVES and overuse(load, capacity):
             crowded, touched, entry, first, last = np.empty((5, count + 1), np.int32)
-            moves = Moves(crowded, touched, entry, first, last, int(trees.last.max()), room, random.getrandbits(32))
+            moves = MoveScratch(
+                crowded, touched, entry, first, last, int(trees.last.max()), room, random.getrandbits(32)
+            )
             relieve(wires, nets, market, trees, work, place, moves)
             steps -= int(work.clock[1]) * (0.25 if overuse(load, capacity) <= NEARLY else 1)
         excess = overuse(load, capacity)

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshloom.design.netlist import Net, Unit
 from meshloom.native import Ints
-from meshloom.pnr.annealing import FREE, RESERVED, Bundles, Layout, Schedule, anneal, settle
+from meshloom.pnr.annealing import FREE, RESERVED, Bundles, Occupancy, Schedule, anneal, settle
 from meshloom.pnr.fabric import Fabric, lists, transposed
 
 Start = Mapping[int, tuple[float, float]]
@@ -35,7 +35,7 @@ def bundle(units: int, nets: Sequence[Net], capacity: Mapping[str, int]) -> Bund
 
 def first_layout(
     units: Sequence[Unit], bundles: Bundles, fabric: Fabric, start: Start, reserved: Collection[int]
-) -> Layout:
+) -> Occupancy:
     """Pinned units, then those of `start`, then each other one beside the units that it talks to."""
     kind = np.array([fabric.kinds[unit.kind] for unit in units], np.int32)
     site = np.array([unit.site for unit in units], np.int32)
@@ -43,7 +43,7 @@ def first_layout(
     holder = np.full(len(fabric.graph.sites), FREE, np.int32)
     holder[list(reserved)] = RESERVED
     holder[site[pinned]] = pinned
-    layout = Layout(kind, site, holder, (site >= 0).astype(np.int32))
+    layout = Occupancy(kind, site, holder, (site >= 0).astype(np.int32))
 
     wish = np.zeros((len(units), 2), np.float32)
     if start:
@@ -78,7 +78,7 @@ def _outwards(first: list[int], others: list[int], bundles: Bundles) -> list[int
     return list(order)
 
 
-def refine(layout: Layout, bundles: Bundles, fabric: Fabric, hot: float, moves_a_unit: int, seed: int) -> None:
+def refine(layout: Occupancy, bundles: Bundles, fabric: Fabric, hot: float, moves_a_unit: int, seed: int) -> None:
     """Anneal `layout` in place from the temperature `hot`."""
     movable: Ints = np.flatnonzero(layout.pinned == 0).astype(np.int32)
     plan = Schedule(hot, COLD, STEPS, len(movable) * moves_a_unit // STEPS, seed)

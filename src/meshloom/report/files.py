@@ -11,12 +11,12 @@ from meshloom.design.seal import same_stages
 from meshloom.design.storage import dumps, read_design
 from meshloom.ir.formats import Array
 from meshloom.report.document import Report
-from meshloom.report.output import Files, Output, is_same_file
+from meshloom.report.output import Destination, Files, is_same_file
 
 REPORTS = ("report.json", "report.html")
 
 
-def save(report: Report, output: Output, beside: bool = False) -> None:
+def save(report: Report, output: Destination, beside: bool = False) -> None:
     design = _only_design(report)
     output.write_folder("report", _files(report, output), dumps(design) if design else b"", beside)
 
@@ -26,14 +26,14 @@ def _only_design(report: Report) -> Design | None:
     return report.sections[0].design or report.entries[0].design if len(report.entries) == 1 else None
 
 
-def design_file(name: str, design: Design, output: Output) -> tuple[str, bytes | None]:
+def design_file(name: str, design: Design, output: Destination) -> tuple[str, bytes | None]:
     """Where the design was read from this very file, the file stays as it is."""
     path = output.path / name
     is_source = any(is_same_file(path, each) for each in output.inputs) and same_stages(read_design(path), design)
     return name, None if is_source else dumps(design)
 
 
-def _files(report: Report, output: Output) -> Files:
+def _files(report: Report, output: Destination) -> Files:
     """One row's files go in the folder itself; several rows get a numbered folder each."""
     from meshloom.report.html import page
     from meshloom.report.trace import trace

@@ -46,7 +46,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Output:
+class Destination:
     """A folder or a lone file to write. `inputs` are the files that the run read, and `force` is `--force`."""
 
     path: Path

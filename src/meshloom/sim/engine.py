@@ -40,14 +40,14 @@ class Bandwidth:
 
     def __init__(self, clock: Clock, capacity: float) -> None:
         self._clock, self._capacity = clock, capacity
-        self._streams: list[_Stream] = []
+        self._streams: list[_Streaming] = []
         self._settled = clock.now
         self._epoch = 0
 
     def start(self, amount: float, limit: float, done: Callable[[], object]) -> None:
         """Calls `done` once `amount` has passed, at no more than `limit` a cycle."""
         self._advance()
-        insort(self._streams, _Stream(amount, limit, done), key=attrgetter("limit"))
+        insort(self._streams, _Streaming(amount, limit, done), key=attrgetter("limit"))
         self._share()
 
     def _advance(self) -> None:
@@ -68,7 +68,7 @@ class Bandwidth:
         if first:
             self._clock.at(self._clock.now + max(0.0, soonest), lambda: self._finish(first, epoch))
 
-    def _finish(self, first: "_Stream", epoch: int) -> None:
+    def _finish(self, first: "_Streaming", epoch: int) -> None:
         if epoch != self._epoch:
             return
         self._advance()
@@ -80,7 +80,7 @@ class Bandwidth:
             stream.done()
 
 
-class _Stream:
+class _Streaming:
     __slots__ = ("done", "left", "limit", "rate")
 
     def __init__(self, left: float, limit: float, done: Callable[[], object]) -> None:

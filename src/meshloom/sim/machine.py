@@ -18,7 +18,7 @@ from meshloom.ir.formats import Array
 from meshloom.ir.layout import dense
 from meshloom.sim.counters import EventCounters
 from meshloom.sim.engine import Activity, Bandwidth, Clock, Process, Tally
-from meshloom.sim.memory import BufferState, Window
+from meshloom.sim.memory import BufferState, TensorWindow
 from meshloom.target.rdu import Rdu
 
 T = TypeVar("T")
@@ -56,9 +56,9 @@ class Machine:
         self.processes = [Process(clock, index, stage) for index, stage in enumerate(phase.stages)]
         tensors = {tensor.name: tensor for tensor in design.tensors}
         layouts = {name: dense(name, tensor.shape) for name, tensor in tensors.items()} | phase.windows
-        self.memories: dict[str, BufferState | Window] = {
+        self.memories: dict[str, BufferState | TensorWindow] = {
             **{name: BufferState(buffer) for name, buffer in self.buffers.items() if name not in tensors},
-            **{name: Window(tensors[at.tensor], state.tensors[at.tensor], at) for name, at in layouts.items()},
+            **{name: TensorWindow(tensors[at.tensor], state.tensors[at.tensor], at) for name, at in layouts.items()},
         }
         self._tokens = [{reader: Tally([each.writer]) for reader in each.readers} for each in phase.channels]
         self._credits = [Tally(channel.readers, channel.credits) for channel in phase.channels]

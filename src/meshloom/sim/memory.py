@@ -61,7 +61,7 @@ class Overlap(NamedTuple):
         return [range(span.start, span.stop) for span in self.window]
 
 
-class Window:
+class TensorWindow:
     """A tensor's flat `data`, seen through a layout."""
 
     def __init__(self, tensor: Tensor, data: Array, layout: Layout) -> None:

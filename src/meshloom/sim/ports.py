@@ -17,7 +17,7 @@ from meshloom.ir.formats import Array
 from meshloom.sim.engine import Process
 from meshloom.sim.formats import rounded
 from meshloom.sim.machine import Machine
-from meshloom.sim.memory import BufferState, Overlap, Window
+from meshloom.sim.memory import BufferState, Overlap, TensorWindow
 from meshloom.target.rdu import Rdu
 
 Place = TypeVar("Place")
@@ -95,7 +95,7 @@ class BufferPort(Port[Held]):
 class WindowPort(Port[Overlap]):
     """`dram` is None for a tensor on the chip. A burst there is what the banks serve in a cycle."""
 
-    def __init__(self, access: Access, machine: Machine, writing: bool, memory: Window) -> None:
+    def __init__(self, access: Access, machine: Machine, writing: bool, memory: TensorWindow) -> None:
         super().__init__(access, writing)
         target, unit = machine.target, machine.phase.units[access.pin.unit]
         assert isinstance(target, Rdu)
@@ -131,7 +131,7 @@ class WindowPort(Port[Overlap]):
 class GatherPort(WindowPort):
     """A window's box, read out of the slots of a line buffer."""
 
-    def __init__(self, access: Access, machine: Machine, lines: BufferState, window: Window) -> None:
+    def __init__(self, access: Access, machine: Machine, lines: BufferState, window: TensorWindow) -> None:
         assert isinstance(machine.target, Rdu) and access.gather
         Port.__init__(self, replace(access, box=access.gather.box), False)
         self.memory, self.dram, self._lines, self._gather, self._first = window, None, lines, access.gather, access.box
@@ -199,9 +199,9 @@ def port_of(access: Access, machine: Machine, writing: bool) -> AnyPort:
 
 def _port(access: Access, machine: Machine, writing: bool) -> AnyPort:
     memory = machine.memories[access.box.memory]
-    if isinstance(memory, Window):
+    if isinstance(memory, TensorWindow):
         return WindowPort(access, machine, writing, memory)
-    if access.gather and isinstance(window := machine.memories[access.gather.box.memory], Window):
+    if access.gather and isinstance(window := machine.memories[access.gather.box.memory], TensorWindow):
         return GatherPort(access, machine, memory, window)
     return BufferPort(access, machine, writing, memory)
 

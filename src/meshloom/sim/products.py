@@ -47,7 +47,7 @@ class _Streams:
         return kept[1]
 
 
-class _Group:
+class _StreamSharers:
     """Multipliers that share streams. One matrix product computes what all their accumulators hold."""
 
     def __init__(self, a: list[BufferPort], b: list[BufferPort]) -> None:
@@ -57,15 +57,15 @@ class _Group:
         self.sums: Array | None = None
 
 
-class _Wired(NamedTuple):
+class _WiredMultiplier(NamedTuple):
     output: Pin
-    group: _Group
+    group: _StreamSharers
     rows: Any
     columns: Any
     addend: Pin | None
 
 
-class _Block(NamedTuple):
+class _Accumulators(NamedTuple):
     """A multiplier's accumulators, and the product that each of them covers."""
 
     accumulators: int
@@ -74,7 +74,7 @@ class _Block(NamedTuple):
     columns: int
 
 
-class _Grid:
+class _MultiplierGrid:
     """A product's multipliers as the routes connect them."""
 
     def __init__(self, op: Product, machine: Machine, target: Rdu) -> None:
@@ -85,12 +85,14 @@ class _Grid:
         streams = [(self._streams(each, each.a), self._streams(each, each.b)) for each in op.multipliers]
         groups = _groups(streams)
         self.groups = list(dict.fromkeys(groups))
-        self.wired: list[_Wired] = []
+        self.wired: list[_WiredMultiplier] = []
         for each, (a, b), group in zip(op.multipliers, streams, groups, strict=True):
             inputs = [Pin(each.unit, port) for port in (*each.a, *each.b, each.addend) if port is not None]
             self._leaves_at[Pin(each.unit, 0)] = max(map(self._arrival, inputs)) + target.pcu.stages
             addend = None if each.addend is None else machine.driver(inputs[-1]).pin
-            self.wired.append(_Wired(Pin(each.unit, 0), group, group.a.indexes(a), group.b.indexes(b), addend))
+            self.wired.append(
+                _WiredMultiplier(Pin(each.unit, 0), group, group.a.indexes(a), group.b.indexes(b), addend)
+            )
         self.latency = max(self._arrival(port.access.pin) + port.latency for port in self.writes)
         spills = {access.box.memory for access in op.reads} & {access.box.memory for access in op.writes}
         self.round_trip = self.latency + 1 if spills else 0
@@ -99,7 +101,8 @@ class _Grid:
             port: -(-prod(port.access.box.extent) // target.bank_words(port.memory.precision)) for port in self.writes
         }
         self.blocks = {
-            _Block._make((len(a) * len(b), *a[0].access.box.extent[1:], b[0].access.box.extent[2])) for a, b in streams
+            _Accumulators._make((len(a) * len(b), *a[0].access.box.extent[1:], b[0].access.box.extent[2]))
+            for a, b in streams
         }
         self.runs: Counter[tuple[int, bool]] = Counter()
         """By the steps that they skip, and whether they drain."""
@@ -143,7 +146,7 @@ class _Grid:
         return found
 
 
-def _groups(streams: list[tuple[list[BufferPort], list[BufferPort]]]) -> list[_Group]:
+def _groups(streams: list[tuple[list[BufferPort], list[BufferPort]]]) -> list[_StreamSharers]:
     """Each multiplier's group: rows that meet the same columns make one."""
     columns: dict[tuple[BufferPort, ...], dict[BufferPort, None]] = {}
     for a, b in streams:
@@ -151,14 +154,14 @@ def _groups(streams: list[tuple[list[BufferPort], list[BufferPort]]]) -> list[_G
     rows: dict[tuple[BufferPort, ...], dict[BufferPort, None]] = {}
     for row, met in columns.items():
         rows.setdefault(tuple(met), {}).update(dict.fromkeys(row))
-    groups = {met: _Group(list(row), list(met)) for met, row in rows.items()}
+    groups = {met: _StreamSharers(list(row), list(met)) for met, row in rows.items()}
     return [groups[tuple(columns[tuple(a)])] for a, _ in streams]
 
 
 def run_product(op: Product, machine: Machine, process: Process) -> Activity:
     target = machine.target
     assert isinstance(target, Rdu)
-    grid = machine.shared(id(op), lambda: _Grid(op, machine, target))
+    grid = machine.shared(id(op), lambda: _MultiplierGrid(op, machine, target))
     counters = process.counters
     skip = op.skip if op.short and op.short.holds(counters) else 0
     drains = op.drain is None or op.drain.holds(counters)
@@ -196,7 +199,7 @@ def _in_order(a: Array, b: Array, held: Array | None) -> Array:
     return sums
 
 
-def _drain(grid: _Grid, reads: dict[AnyPort, Any]) -> dict[Pin, Array]:
+def _drain(grid: _MultiplierGrid, reads: dict[AnyPort, Any]) -> dict[Pin, Array]:
     drained: dict[Pin, Array] = {}
     for output, group, rows, columns, addend in grid.wired:
         assert group.sums is not None
@@ -212,7 +215,7 @@ def _drain(grid: _Grid, reads: dict[AnyPort, Any]) -> dict[Pin, Array]:
     return drained
 
 
-def _cycles(op: Product, target: Rdu, skip: int, drains: bool, block: _Block, round_trip: int) -> int:
+def _cycles(op: Product, target: Rdu, skip: int, drains: bool, block: _Accumulators, round_trip: int) -> int:
     """A multiplier's time for one block. A spilled sum cannot be used again before its `round_trip` is over."""
     sizes = block.rows, block.columns, block.depth - skip
     row_passes, column_passes, steps = (-(-size // lanes) for size, lanes in zip(sizes, op.lanes, strict=True))
@@ -225,7 +228,7 @@ def _cycles(op: Product, target: Rdu, skip: int, drains: bool, block: _Block, ro
     return max(row_passes * column_passes * (steps + (vectors - 1) * drains), round_trip)
 
 
-def _bank_cycles(grid: _Grid, writes: Opened) -> int:
+def _bank_cycles(grid: _MultiplierGrid, writes: Opened) -> int:
     """The busiest memory unit's time to take its share of the results."""
     cycles: Counter[int] = Counter()
     for port, _ in writes:

@@ -26,7 +26,7 @@ _NOT_VARIED = ("args", "dims", "sites", "reserved", "name", "description", "prov
 _OPTIONS = [name for name in (*Options.__struct_fields__, *LOADING, *MODEL_OPTIONS) if name not in _NOT_VARIED]
 
 
-class Axis(NamedTuple):
+class SweepAxis(NamedTuple):
     """`key` sets the target itself, one of its fields, or a keyword; or where there is an `entry`, that one of it."""
 
     key: str
@@ -54,7 +54,7 @@ def listed(vary: Mapping[str, Iterable[Any]]) -> dict[str, tuple[Any, ...]]:
     return found
 
 
-def axis(key: str, values: tuple[Any, ...], targets: Sequence[Target]) -> Axis:
+def axis(key: str, values: tuple[Any, ...], targets: Sequence[Target]) -> SweepAxis:
     found = _meaning(key, values, targets)
     text, count = Counter(str(found.label(at)) for at in range(len(values))).most_common(1)[0]
     if count > 1:
@@ -62,17 +62,17 @@ def axis(key: str, values: tuple[Any, ...], targets: Sequence[Target]) -> Axis:
     return found
 
 
-def _meaning(key: str, values: tuple[Any, ...], targets: Sequence[Target]) -> Axis:
+def _meaning(key: str, values: tuple[Any, ...], targets: Sequence[Target]) -> SweepAxis:
     head, _, entry = key.partition(".")
     if key == "target":
-        return Axis(key, "target", key, None, values)
+        return SweepAxis(key, "target", key, None, values)
     if head in _BY_NAME and entry:
-        return Axis(key, "keyword", _BY_NAME[head], entry.upper() if head == "dtype" else entry, values)
+        return SweepAxis(key, "keyword", _BY_NAME[head], entry.upper() if head == "dtype" else entry, values)
     if (keyword := key.replace("-", "_")) in _OPTIONS:
-        return Axis(key, "keyword", keyword, None, values)
+        return SweepAxis(key, "keyword", keyword, None, values)
     fields = dict(field for target in targets for field in _fields(target))
     if key in fields or (entry and fields.get(head)):
-        return Axis(key, "field", key, None, values)
+        return SweepAxis(key, "field", key, None, values)
     names = [name.replace("_", "-") for name in _OPTIONS] + [f"{head}.NAME" for head in _BY_NAME]
     ending = [name for name in fields if name.endswith(f".{key}")]
     hint = suggest(min(ending, key=len, default=key), ["target", *names, *fields])

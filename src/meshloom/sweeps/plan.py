@@ -19,7 +19,7 @@ from meshloom.ir.network import Network
 from meshloom.ir.workload import Options
 from meshloom.jobs import LOADING
 from meshloom.report.sweep import Setting
-from meshloom.sweeps.axes import Axis, axis, listed
+from meshloom.sweeps.axes import SweepAxis, axis, listed
 from meshloom.sweeps.models import MODEL_OPTIONS, ModelJob, check_keywords, is_model, read_model
 from meshloom.target.base import Target
 from meshloom.target.families import AnyTarget
@@ -35,7 +35,7 @@ Choice = tuple[int, ...]
 """The number of a value on each axis."""
 
 
-class Request(NamedTuple):
+class PointRequest(NamedTuple):
     job: SweptJob
     target: AnyTarget
     options: dict[str, Any]
@@ -49,7 +49,7 @@ class SweepPlan:
     """
 
     id: str
-    axes: tuple[Axis, ...]
+    axes: tuple[SweepAxis, ...]
     targets: tuple[AnyTarget, ...]
     changes: dict[str, Any]
     keywords: dict[str, Any]
@@ -88,7 +88,7 @@ class SweepPlan:
         target = self.settings(choice).get("target", self.targets[0].name)
         return _name(job) if not isinstance(job, BadInput) else self.name, str(target)
 
-    def request(self, choice: Choice) -> Request:
+    def request(self, choice: Choice) -> PointRequest:
         """Raises BadInput where the values do not go together."""
         picks, job = list(zip(self.axes, choice, strict=True)), self._job(choice)
         if isinstance(job, BadInput):
@@ -97,7 +97,7 @@ class SweepPlan:
         changes = self.changes | {each.key: each.values[at] for each, at in picks if each.kind == "field"}
         options = {name: value for name, value in _keywords(self.keywords, picks).items() if name not in LOADING}
         jobs.make_options({name: value for name, value in options.items() if name not in MODEL_OPTIONS})
-        return Request(job, load_target(base, changes) if changes else base, options)
+        return PointRequest(job, load_target(base, changes) if changes else base, options)
 
     def _job(self, choice: Choice) -> SweptJob | BadInput:
         return self.loaded[tuple(at for each, at in zip(self.axes, choice, strict=True) if each.keyword in LOADING)]
@@ -141,7 +141,7 @@ def _is_given(value: Any) -> bool:
     return bool(value) if isinstance(value, bool | tuple | list | dict | None) else True
 
 
-def _keywords(fixed: Mapping[str, Any], picks: Iterable[tuple[Axis, int]]) -> dict[str, Any]:
+def _keywords(fixed: Mapping[str, Any], picks: Iterable[tuple[SweepAxis, int]]) -> dict[str, Any]:
     """Where one operand's format is varied, a format that was given for both stays the other's."""
     found = dict(fixed)
     for each, at in picks:
@@ -154,7 +154,7 @@ def _keywords(fixed: Mapping[str, Any], picks: Iterable[tuple[Axis, int]]) -> di
     return found
 
 
-def _check_keys(axes: Sequence[Axis], changes: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+def _check_keys(axes: Sequence[SweepAxis], changes: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
     """No value may hide another."""
     valid = (*Options.__struct_fields__, *LOADING, *MODEL_OPTIONS)
     for name in fixed.keys() - valid:
@@ -169,7 +169,7 @@ def _check_keys(axes: Sequence[Axis], changes: Mapping[str, Any], fixed: Mapping
                 raise BadInput(f"{other.key} and {each.key} vary the same thing", field=each.key)
 
 
-def _load(workload: Any, axes: Sequence[Axis], fixed: Mapping[str, Any]) -> dict[Choice, SweptJob | BadInput]:
+def _load(workload: Any, axes: Sequence[SweepAxis], fixed: Mapping[str, Any]) -> dict[Choice, SweptJob | BadInput]:
     loading = [each for each in axes if each.keyword in LOADING]
     loaded: dict[Choice, SweptJob | BadInput] = {}
     with progress.step("reading the workload"):

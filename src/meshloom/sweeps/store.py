@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 
 from meshloom.errors import BadInput, Span
 from meshloom.report.files import REPORTS
-from meshloom.report.output import SWEEP_RESULTS, WAY_OUT, Output, swept_by, writing
+from meshloom.report.output import SWEEP_RESULTS, WAY_OUT, Destination, swept_by, writing
 from meshloom.report.sweep import Point, Sweep
 from meshloom.report.table import csv_cells, csv_line
 from meshloom.sweeps.plan import SweepPlan
@@ -41,7 +41,7 @@ def opened(output: Path, plan: SweepPlan, force: bool = False) -> Iterator["Resu
             raise BadInput("a sweep writes a .csv file, a .jsonl file or a folder", Span(str(output)))
         if path.exists() and not path.is_file():
             raise BadInput("results go in an ordinary file, and this is not one", Span(str(path)))
-        reports = Output(folder, plan.sources, force) if folder else None
+        reports = Destination(folder, plan.sources, force) if folder else None
         if reports:
             reports.check("sweep", REPORTS)
             if not force and swept_by(reports.path) not in (None, plan.id):
@@ -61,7 +61,7 @@ def opened(output: Path, plan: SweepPlan, force: bool = False) -> Iterator["Resu
 class ResultsFile:
     """`points` are those that the file had when it was opened."""
 
-    def __init__(self, path: Path, reports: Output | None, plan: SweepPlan) -> None:
+    def __init__(self, path: Path, reports: Destination | None, plan: SweepPlan) -> None:
         self._file: BinaryIO = path.open("a+b")
         self._path, self._reports, self._plan = path, reports, plan
         figures = [name for name in Point.__struct_fields__ if name != "settings"]
@@ -87,7 +87,7 @@ class ResultsFile:
     def add(self, point: Point) -> None:
         if self._is_outdated:
             lines = map(self._line, (*self.points.values(), point))
-            Output(self._path, force=True).replace_file(b"".join([self._header, *lines]))
+            Destination(self._path, force=True).replace_file(b"".join([self._header, *lines]))
             with writing(self._path):
                 self.close()
                 self._file, self._is_outdated = self._path.open("a+b"), False

@@ -21,7 +21,7 @@ DIRECTIONS = ((-1, 0), (0, 1), (1, 0), (0, -1))
 Coordinate = Annotated[int, Meta(ge=0)]
 
 
-class Region(Record, frozen=True):
+class ElementSet(Record, frozen=True):
     """The elements in any of `rows`, in any of `cols`, or `at` a (row, column)."""
 
     rows: tuple[Coordinate, ...] = ()
@@ -58,8 +58,8 @@ class Cgra(Target, tag="cgra", frozen=True, kw_only=True):
     stages: Annotated[int, Meta(ge=2, le=256)] = 64
     fusion: Annotated[int, Meta(ge=1, le=4)] = 1
     packed: Literal["none", "I8x8", "I16x4", "I32x2"] = "none"
-    memory: Region = Region(cols=(0,))
-    only: dict[str, Region] = {}
+    memory: ElementSet = ElementSet(cols=(0,))
+    only: dict[str, ElementSet] = {}
     dram: Heap
 
     def __post_init__(self) -> None:

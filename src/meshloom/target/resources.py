@@ -3,7 +3,7 @@
 from functools import reduce
 from typing import Any, Literal
 
-from meshloom.target.cgra import Cgra, Region
+from meshloom.target.cgra import Cgra, ElementSet
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 from meshloom.target.tensix import Tensix
@@ -55,7 +55,7 @@ def _more_cores(target: Tensix) -> Change:
     return {"mesh.rows": rows, **torus}
 
 
-def _widened(target: Cgra, region: Region) -> list[list[int]]:
+def _widened(target: Cgra, region: ElementSet) -> list[list[int]]:
     """The region's `at`, with as many further elements as it has, the nearest first. Empty if it has them all."""
     places = [divmod(site, target.mesh.cols) for site in range(target.elements)]
     inside = [place for place in places if region.holds(*place)]

@@ -99,7 +99,7 @@ class Noc(Record, frozen=True):
     all_to_all: Rate = 208.0
 
 
-class Dram(Record, frozen=True):
+class BankedDram(Record, frozen=True):
     """Tiles are interleaved over `banks`, which are (x, y) on the torus. The links around the banks limit each NOC
     to its entry of `read_bytes_per_cycle` and `write_bytes_per_cycle`. Cores that each read only the bank beside them
     share no link, and reach `beside_gbps` together. A read keeps its address modulo `read_alignment` bytes."""
@@ -116,7 +116,7 @@ class Dram(Record, frozen=True):
     read_alignment: Literal[16, 32, 64] = 64
 
 
-class Timing(Record, frozen=True):
+class TensixTiming(Record, frozen=True):
     """The share of the nominal clock that a loaded card keeps, and the cycles that a program takes to start and end."""
 
     sustained_clock: Share
@@ -130,8 +130,8 @@ class Tensix(Target, tag="tensix", frozen=True, kw_only=True):
 
     core: Core
     noc: Noc
-    dram: Dram
-    timing: Timing
+    dram: BankedDram
+    timing: TensixTiming
     vector: VectorUnit = VectorUnit()
 
     def __post_init__(self) -> None:

@@ -38,9 +38,9 @@ def to_loops(graph: Graph, ordered: bool = False) -> Function:
             runs.append([])
         runs[-1].append(operation)
     wanted = {name for name, tensor in tensors.items() if tensor.role != "temporary"}
-    nests: list[_Nest] = []
+    nests: list[_OperationNest] = []
     for run in reversed(runs):
-        nests.insert(0, _Nest(run, wanted, tensors, ordered))
+        nests.insert(0, _OperationNest(run, wanted, tensors, ordered))
         wanted |= {name for operation in run for name in operation.sources}
     uses = [each for nest in nests for each in nest.accesses]
     strides = {name: array_strides(tensors[name].size, [u for u in uses if u.tensor == name]) for name in tensors}
@@ -58,7 +58,7 @@ def _array(tensor: Tensor, strides: Sequence[int]) -> ArrayVar:
     return ArrayVar(tensor.name, tensor.precision, shape, "parameter", writes_through=tensor.role != "input")
 
 
-class _Nest:
+class _OperationNest:
     """Each operation's value is made inside the loops of its parallel iterators, which are named by their depth.
 
     Each pass over a row computes afresh the values of a point that it needs, so only a row's scalars are carried.

@@ -14,7 +14,7 @@ from meshloom.verify.findings import Findings, Refuted, Undecided, require
 from meshloom.verify.iteration_domain import normal
 from meshloom.verify.matrices import Matrices
 from meshloom.verify.pieces import Sum, plus, triple
-from meshloom.verify.tiling import Repeat, Tile, miscounted
+from meshloom.verify.tiling import Stride, Tile, miscounted
 from meshloom.verify.tracing import TracedStore, Tracer
 
 
@@ -90,10 +90,10 @@ def _tiles(store: TracedStore, tracer: Tracer) -> Iterator[Tile]:
         require(placed, f"{stage} stores elements of {name} out of place")
     repeats = []
     for axis in store.domain:
-        moves = [Repeat(step, at, axis.size) for at in range(3) for own, step in terms[at] if own == axis.counter]
+        moves = [Stride(step, at, axis.size) for at in range(3) for own, step in terms[at] if own == axis.counter]
         if len(moves) > 1:
             raise Undecided(f"{stage} moves along two axes of {name} with one counter")
         if axis.size > 1:
-            repeats.append(moves[0] if moves else Repeat(0, 0, axis.size))
+            repeats.append(moves[0] if moves else Stride(0, 0, axis.size))
     first = {axis.counter: axis.start for axis in store.domain}
     yield Tile(tuple(axis.at(first) for axis in origin), store.block.extent, tuple(sorted(repeats)))

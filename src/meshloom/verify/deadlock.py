@@ -44,13 +44,13 @@ class _Enter(NamedTuple):
     start: int
 
 
-class _Repeat(NamedTuple):
+class _Repetition(NamedTuple):
     depth: int
     stop: int
     body: int
 
 
-class _Need(NamedTuple):
+class _Guard(NamedTuple):
     """Count `own` may not pass `initial` plus count `tally` of `process`."""
 
     own: int
@@ -62,17 +62,17 @@ class _Need(NamedTuple):
 class _Stuck(Exception):
     """`lacks` is what each process on a cycle of waits, or on the way to one that has finished, is waiting for."""
 
-    def __init__(self, lacks: dict[int, _Need]) -> None:
+    def __init__(self, lacks: dict[int, _Guard]) -> None:
         self.lacks = lacks
 
 
 @dataclass
-class _Process:
+class _CountingProcess:
     """`edges[pc][depth]` are the counter values at which the loop at that depth changes what it does."""
 
-    code: list[_Handshake | _Enter | _Repeat] = field(default_factory=list)
+    code: list[_Handshake | _Enter | _Repetition] = field(default_factory=list)
     edges: list[tuple[list[int], ...]] = field(default_factory=list)
-    needs: list[list[_Need]] = field(default_factory=list)
+    needs: list[list[_Guard]] = field(default_factory=list)
     pc: int = 0
     counters: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
@@ -88,7 +88,7 @@ def check(phase: Phase, programs: list[list[Leaf]]) -> int:
     tallies = [_tallies(found, skeleton) for found, skeleton in zip(ends, skeletons, strict=True)]
     needs = [_needs(phase, stage, tallies) for stage in range(len(programs))]
     classes = _classes(skeletons, needs)
-    processes: list[_Process] = []
+    processes: list[_CountingProcess] = []
     for stage, number in enumerate(classes):
         if number == len(processes):
             processes.append(_compile(skeletons[stage], {_between(classes, need) for need in needs[stage]}))
@@ -98,7 +98,7 @@ def check(phase: Phase, programs: list[list[Leaf]]) -> int:
         raise Refuted(f"deadlock: {_cycle(phase, stuck.lacks, classes, needs)}") from None
 
 
-def _cycle(phase: Phase, lacks: dict[int, _Need], classes: list[int], needs: list[dict[_Need, str]]) -> str:
+def _cycle(phase: Phase, lacks: dict[int, _Guard], classes: list[int], needs: list[dict[_Guard, str]]) -> str:
     """The waits of the processes, told of stages."""
     stage = classes.index(next(iter(lacks)))
     waits: dict[int, str] = {}
@@ -110,7 +110,7 @@ def _cycle(phase: Phase, lacks: dict[int, _Need], classes: list[int], needs: lis
     return f"{'; '.join(waits.values())} from '{phase.stages[stage].name}'{ending}"
 
 
-def _finish(processes: list[_Process]) -> int:
+def _finish(processes: list[_CountingProcess]) -> int:
     seen: dict[tuple[int, int], list[State]] = defaultdict(list)
     steps = 0
     for root in reversed(range(len(processes))):
@@ -148,7 +148,7 @@ def _tallies(ends: dict[End, Uses], skeleton: tuple[Uses, ...]) -> dict[End, int
     return {end: numbers[uses] for end, uses in ends.items()}
 
 
-def _needs(phase: Phase, stage: int, tallies: list[dict[End, int]]) -> dict[_Need, str]:
+def _needs(phase: Phase, stage: int, tallies: list[dict[End, int]]) -> dict[_Guard, str]:
     """What a stage needs of other stages, in words too. One that never signals has count -1, which stays at zero."""
     needs = {}
     for (number, side, waits), own in tallies[stage].items():
@@ -157,15 +157,15 @@ def _needs(phase: Phase, stage: int, tallies: list[dict[End, int]]) -> dict[_Nee
             initial, givers = (0, (channel.writer,)) if side == "token" else (channel.credits, channel.readers)
             for giver in givers:
                 tally = tallies[giver].get((number, side, False), -1)
-                needs[_Need(own, initial, giver, tally)] = f"a {side} of '{channel.name}'"
+                needs[_Guard(own, initial, giver, tally)] = f"a {side} of '{channel.name}'"
     return needs
 
 
-def _between(classes: list[int], need: _Need) -> _Need:
-    return _Need(need.own, need.initial, classes[need.process], need.tally)
+def _between(classes: list[int], need: _Guard) -> _Guard:
+    return _Guard(need.own, need.initial, classes[need.process], need.tally)
 
 
-def _classes(skeletons: list[tuple[Uses, ...]], needs: list[dict[_Need, str]]) -> list[int]:
+def _classes(skeletons: list[tuple[Uses, ...]], needs: list[dict[_Guard, str]]) -> list[int]:
     """Stages are in one class if they do the same, and wait in the same way for stages of the same classes."""
     classes = _numbered(skeletons)
     while True:
@@ -181,9 +181,9 @@ def _numbered(keys: Iterable[Hashable]) -> list[int]:
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
-def _compile(skeleton: tuple[Uses, ...], needs: set[_Need]) -> _Process:
+def _compile(skeleton: tuple[Uses, ...], needs: set[_Guard]) -> _CountingProcess:
     uses = sorted((*use, tally) for tally, found in enumerate(skeleton) for use in found)
-    process = _Process(needs=[[] for _ in skeleton], counts=[0] * (len(skeleton) + 1))
+    process = _CountingProcess(needs=[[] for _ in skeleton], counts=[0] * (len(skeleton) + 1))
     for need in sorted(needs):
         process.needs[need.own].append(need)
     process.counters = [0] * max((len(use[1]) for use in uses), default=0)
@@ -197,13 +197,13 @@ def _compile(skeleton: tuple[Uses, ...], needs: set[_Need]) -> _Process:
                 add(_Enter(depth, own[0]), edges)
                 first = len(process.code)
                 emit(inner, (*edges, own))
-                add(_Repeat(depth, own[-1], first), (*edges, own))
+                add(_Repetition(depth, own[-1], first), (*edges, own))
                 continue
             for _, bounds, waits, amount, tally in inner:
                 guards = [(at, start, stop) for at, (_, start, stop) in enumerate(bounds) if len(edges[at]) > 2]
                 add(_Handshake(tuple(guards), waits, tally, amount), edges)
 
-    def add(instruction: _Handshake | _Enter | _Repeat, edges: tuple[list[int], ...]) -> None:
+    def add(instruction: _Handshake | _Enter | _Repetition, edges: tuple[list[int], ...]) -> None:
         process.code.append(instruction)
         process.edges.append(edges)
 
@@ -211,12 +211,12 @@ def _compile(skeleton: tuple[Uses, ...], needs: set[_Need]) -> _Process:
     return process
 
 
-def _advance(processes: list[_Process], root: int) -> int:
+def _advance(processes: list[_CountingProcess], root: int) -> int:
     """Runs `root`, or whatever it waits for, until some process goes round a loop or ends. Returns that process.
 
     A process runs only while another needs it, which keeps the run regular however deep the buffers are.
     """
-    chain: dict[int, _Need] = {}
+    chain: dict[int, _Guard] = {}
     number = root
     while True:
         process = processes[number]
@@ -232,7 +232,7 @@ def _advance(processes: list[_Process], root: int) -> int:
             raise _Stuck(chain)
 
 
-def _run(process: _Process, processes: list[_Process]) -> _Need | None:
+def _run(process: _CountingProcess, processes: list[_CountingProcess]) -> _Guard | None:
     """Runs until the process goes round a loop, ends, or lacks something, which is returned."""
     code, counters, counts = process.code, process.counters, process.counts
     while process.pc < len(code):
@@ -256,11 +256,11 @@ def _run(process: _Process, processes: list[_Process]) -> _Need | None:
     return None
 
 
-def _state(processes: list[_Process]) -> State:
+def _state(processes: list[_CountingProcess]) -> State:
     return [(process.pc, tuple(process.counters), tuple(process.counts)) for process in processes]
 
 
-def _jump(processes: list[_Process], before: State, now: State) -> bool:
+def _jump(processes: list[_CountingProcess], before: State, now: State) -> bool:
     """Repeats the stretch from `before` to `now` as often as it is sure to run the same way."""
     repeats = None
     moved = []

@@ -10,12 +10,12 @@ from meshloom.ir.formats import Array
 from meshloom.ir.layout import Digit, Layout
 from meshloom.verify.findings import Undecided, require
 from meshloom.verify.iteration_domain import Domain, normal
-from meshloom.verify.pieces import Piece, triple
+from meshloom.verify.pieces import Patch, triple
 
 MAX_POINTS = 2**24
 
 
-def check(gather: LineGather, layout: Layout, source: Layout, slots: Sequence[Piece], domain: Domain) -> None:
+def check(gather: LineGather, layout: Layout, source: Layout, slots: Sequence[Patch], domain: Domain) -> None:
     """`layout` is the gathered window's. `slots` are what each slot holds, of the window `source`."""
     _, planes, width = triple(slots[0].high)
     rest = _within_a_plane(layout, source, planes)

@@ -25,7 +25,7 @@ Value = int | Sum
 """The number that `verify.matrices` gives an expression, or a sum that may be partial."""
 
 
-class Piece(NamedTuple):
+class Patch(NamedTuple):
     """The positions `low` <= p < `high` of a block hold `value`, from its element `at` plus `terms` of the counters."""
 
     low: Triple
@@ -39,7 +39,7 @@ class Block(NamedTuple):
     """The pieces cover the extent exactly once."""
 
     extent: Triple
-    pieces: list[Piece]
+    pieces: list[Patch]
 
 
 def triple(values: Iterable[int]) -> Triple:
@@ -55,27 +55,27 @@ def minus(a: Triple, b: Triple) -> Triple:
     return a[0] - b[0], a[1] - b[1], a[2] - b[2]
 
 
-def volume(piece: Piece) -> int:
+def volume(piece: Patch) -> int:
     return prod(minus(piece.high, piece.low))
 
 
-def moved(pieces: Iterable[Piece], by: Triple) -> list[Piece]:
+def moved(pieces: Iterable[Patch], by: Triple) -> list[Patch]:
     if by == (0, 0, 0):
         return list(pieces)
-    return [Piece(plus(low, by), plus(high, by), at, terms, value) for low, high, at, terms, value in pieces]
+    return [Patch(plus(low, by), plus(high, by), at, terms, value) for low, high, at, terms, value in pieces]
 
 
-def within(pieces: Iterable[Piece], low: Triple, high: Triple) -> Iterator[Piece]:
+def within(pieces: Iterable[Patch], low: Triple, high: Triple) -> Iterator[Patch]:
     """The parts of the pieces that lie in a box."""
     for piece in pieces:
         start, stop = triple(map(max, piece.low, low)), triple(map(min, piece.high, high))
         if start == piece.low and stop == piece.high:
             yield piece
         elif start[0] < stop[0] and start[1] < stop[1] and start[2] < stop[2]:
-            yield Piece(start, stop, plus(piece.at, minus(start, piece.low)), piece.terms, piece.value)
+            yield Patch(start, stop, plus(piece.at, minus(start, piece.low)), piece.terms, piece.value)
 
 
-def overlaid(blocks: list[Block]) -> list[list[Piece]]:
+def overlaid(blocks: list[Block]) -> list[list[Patch]]:
     """Blocks of one extent, cut into boxes within which each of them is one piece."""
     cells = [[piece] for piece in blocks[0].pieces]
     for block in blocks[1:]:
@@ -87,20 +87,20 @@ def overlaid(blocks: list[Block]) -> list[list[Piece]]:
     return cells
 
 
-def merged(pieces: list[Piece]) -> list[Piece]:
+def merged(pieces: list[Patch]) -> list[Patch]:
     """Joins neighbours that continue one another, first side by side and then one above the other."""
     for axis, other in ((2, 1), (1, 2)) if len(pieces) > 1 else ():
-        joined: list[Piece] = []
+        joined: list[Patch] = []
         for piece in sorted(pieces, key=lambda piece: (piece.low[0], piece.low[other], piece.low[axis])):
             if joined and _continues(joined[-1], piece, axis, other):
-                joined[-1] = Piece(joined[-1].low, piece.high, *joined[-1][2:])
+                joined[-1] = Patch(joined[-1].low, piece.high, *joined[-1][2:])
             else:
                 joined.append(piece)
         pieces = joined
     return pieces
 
 
-def _continues(first: Piece, second: Piece, axis: int, other: int) -> bool:
+def _continues(first: Patch, second: Patch, axis: int, other: int) -> bool:
     return (
         first.high[axis] == second.low[axis]
         and all(first.low[at] == second.low[at] and first.high[at] == second.high[at] for at in (0, other))

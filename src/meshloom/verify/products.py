@@ -7,9 +7,9 @@ from meshloom.design.blocks import Multiplier, Product
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.iteration_domain import Domain, narrowed
 from meshloom.verify.matrices import Matrices
-from meshloom.verify.pieces import Block, Piece, Sum, Terms, Value, merged, moved, overlaid, triple
+from meshloom.verify.pieces import Block, Patch, Sum, Terms, Value, merged, moved, overlaid, triple
 from meshloom.verify.slots import Use
-from meshloom.verify.tiling import Repeat, Tile, miscounted
+from meshloom.verify.tiling import Stride, Tile, miscounted
 
 
 class Grid:
@@ -82,7 +82,7 @@ class Grid:
                 require(not mixes, "adds up products that belong to different elements of C")
                 low, high = (0, left.low[1], right.low[2]), (1, left.high[1], right.high[2])
                 value = self._sum(left.at[2], left.terms[2], steps, factors)
-                pieces.append(Piece(low, high, (left.at[0], left.at[1], right.at[2]), terms, value))
+                pieces.append(Patch(low, high, (left.at[0], left.at[1], right.at[2]), terms, value))
         return Block((1, a.extent[1], b.extent[2]), pieces)
 
     def _factors(self, a: Value, b: Value) -> tuple[int, int]:
@@ -112,13 +112,13 @@ class Grid:
         start = Affine(first, terms).at({axis.counter: axis.start for axis in domain})
         strides = dict(terms)
         summed = [axis for axis in domain if axis.counter in self.summed and axis.size > 1]
-        return Tile((start,), (steps,), tuple(Repeat(strides.get(a.counter, 0), 0, a.size) for a in summed), weight)
+        return Tile((start,), (steps,), tuple(Stride(strides.get(a.counter, 0), 0, a.size) for a in summed), weight)
 
 
 def carry(access: Access) -> Block:
     """The block that is read back from a spill. It takes its elements from the sums that it is added to."""
     extent = triple(access.box.extent)
-    return Block(extent, [Piece((0, 0, 0), extent, (0, 0, 0), (), Sum((), (access.box.memory,)))])
+    return Block(extent, [Patch((0, 0, 0), extent, (0, 0, 0), (), Sum((), (access.box.memory,)))])
 
 
 def _same_box(read: Access, write: Access) -> bool:
@@ -128,7 +128,7 @@ def _same_box(read: Access, write: Access) -> bool:
 
 def _joined(blocks: list[Block], axis: int) -> Block:
     """Blocks one above the other (axis 1) or side by side (2)."""
-    pieces: list[Piece] = []
+    pieces: list[Patch] = []
     extent = [*blocks[0].extent]
     extent[axis] = 0
     for block in blocks:

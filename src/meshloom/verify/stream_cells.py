@@ -10,7 +10,7 @@ from meshloom.verify.findings import Refuted, require
 from meshloom.verify.iteration_domain import Domain, normal, span
 from meshloom.verify.masks import settled
 from meshloom.verify.matrices import Matrices
-from meshloom.verify.pieces import Block, Piece, Sum, Triple, Value, merged, overlaid, triple
+from meshloom.verify.pieces import Block, Patch, Sum, Triple, Value, merged, overlaid, triple
 
 Source = Callable[[Pin, Mapping[Pin, Value]], Value]
 """Gives what reaches an input, from what each output has sent."""
@@ -30,7 +30,7 @@ def sent_blocks(
     for position in through.positions:
         origin = [normal(axis, domain) for axis in position.origin]
         start, terms = triple(axis.const for axis in origin), tuple(axis.terms for axis in origin)
-        blocks.append(Block(extent, [Piece((0, 0, 0), extent, start, terms, matrices.position(position.layout))]))
+        blocks.append(Block(extent, [Patch((0, 0, 0), extent, start, terms, matrices.position(position.layout))]))
     folds = {cell.id: cell.op for cell in through.cells if isinstance(cell, RowFold)}
     sent: dict[Pin, Block] = {Pin(send.unit, send.port): Block(extent, []) for send in through.sends}
     held = [reads[pin].extent != extent for pin in pins] + [False] * len(through.positions)
@@ -44,7 +44,7 @@ def sent_blocks(
         outputs = dict(zip(pins, (part.value for part in parts), strict=False))
         _work(through, outputs, [part.value for part in parts[len(pins) :]], matrices, source)
         for pin, block in sent.items():
-            block.pieces.append(Piece(parts[0].low, parts[0].high, at, terms, outputs[pin]))
+            block.pieces.append(Patch(parts[0].low, parts[0].high, at, terms, outputs[pin]))
     for send in through.sends:
         if op := folds.get(send.values[0]):
             pin = Pin(send.unit, send.port)
@@ -53,7 +53,7 @@ def sent_blocks(
     return sent
 
 
-def is_idle(matrices: Matrices, value: int, piece: Piece, domain: Domain, column: int, idle: float) -> bool:
+def is_idle(matrices: Matrices, value: int, piece: Patch, domain: Domain, column: int, idle: float) -> bool:
     """Whether a mask makes the value `idle` from that column on, in every row that the piece ever has."""
     first, last = span(Affine(piece.at[1], piece.terms[1]), domain)
     found = settled(matrices, value, range(first, last + piece.high[1] - piece.low[1]), column) == idle
@@ -61,7 +61,7 @@ def is_idle(matrices: Matrices, value: int, piece: Piece, domain: Domain, column
     return found
 
 
-def _in_any_batch(piece: Piece, domain: Domain, matrices: Matrices) -> bool:
+def _in_any_batch(piece: Patch, domain: Domain, matrices: Matrices) -> bool:
     """Whether it is of an operand that is the same in every batch, and was read from one that exists."""
     layout = matrices.reads.get(piece.value) if isinstance(piece.value, int) else None
     if not layout or any(digit.stride or digit.step for digit in layout.axes[0]):
@@ -70,13 +70,13 @@ def _in_any_batch(piece: Piece, domain: Domain, matrices: Matrices) -> bool:
     return first >= 0 and last + piece.high[0] - piece.low[0] <= layout.shape[0]
 
 
-def _along_its_row(piece: Piece, extent: Triple, matrices: Matrices) -> Piece:
+def _along_its_row(piece: Patch, extent: Triple, matrices: Matrices) -> Patch:
     is_fold = isinstance(piece.value, int) and matrices.keys[piece.value][0] == "fold"
     require(is_fold, "holds a value for a whole row that is no total of it")
     return piece._replace(high=(*piece.high[:2], extent[2]))
 
 
-def _folded(op: str, piece: Piece, extent: Triple, domain: Domain, matrices: Matrices) -> Piece:
+def _folded(op: str, piece: Patch, extent: Triple, domain: Domain, matrices: Matrices) -> Patch:
     key = matrices.keys[piece.value] if isinstance(piece.value, int) else ()
     argument = key[-1] if key else None
     if not isinstance(argument, int) or (op, argument) not in matrices.folds:

@@ -20,7 +20,7 @@ Point = tuple[int, ...]
 Corners = dict[Point, int]
 
 
-class Repeat(NamedTuple):
+class Stride(NamedTuple):
     stride: int
     axis: int
     times: int
@@ -31,13 +31,13 @@ class Tile(NamedTuple):
 
     start: Point
     extent: Point
-    repeats: tuple[Repeat, ...]
+    repeats: tuple[Stride, ...]
     weight: int = 1
 
 
 def miscounted(tiles: Iterable[Tile], shape: Point) -> tuple[Point, int] | None:
     """The first element of `shape` that is not covered exactly once, and how often it is. Overhang does not count."""
-    groups: dict[tuple[Repeat, ...], Corners] = defaultdict(lambda: defaultdict(int))
+    groups: dict[tuple[Stride, ...], Corners] = defaultdict(lambda: defaultdict(int))
     for tile in (*tiles, Tile((0,) * len(shape), shape, (), -1)):
         corners = groups[tile.repeats]
         sides = [(start, start + extent) for start, extent in zip(tile.start, tile.extent, strict=True)]
@@ -59,7 +59,7 @@ def _signs(rank: int) -> list[int]:
     return [prod(signs) for signs in product((1, -1), repeat=rank)]
 
 
-def _repeated(corners: Corners, repeat: Repeat) -> Corners:
+def _repeated(corners: Corners, repeat: Stride) -> Corners:
     """Along each line of corners a stride apart, the new weight is the sum of the last `times` old ones."""
     stride, axis, times = abs(repeat.stride), repeat.axis, repeat.times
     if stride == 0:

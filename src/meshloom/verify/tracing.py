@@ -18,7 +18,7 @@ from meshloom.verify.matrices import Matrices, simplest
 from meshloom.verify.mixed_radix import solve, substituted
 from meshloom.verify.pieces import (
     Block,
-    Piece,
+    Patch,
     Sum,
     Terms,
     Triple,
@@ -224,7 +224,7 @@ class Tracer:
             same = len(names) == 1 and self._drivers.get(grid.spills[names[0]].pin) == self._drivers[write.pin]
             require(same, f"writes sums to '{write.box.memory}' that lack their earlier iterations")
 
-    def _finished(self, piece: Piece, domain: Domain) -> Piece:
+    def _finished(self, piece: Patch, domain: Domain) -> Patch:
         assert isinstance(piece.value, Sum)
         contraction = self.matrices.contractions[piece.value.factors]
         if self._ordered and contraction.accumulator.is_float:
@@ -248,7 +248,7 @@ class Tracer:
         origin = [normal(axis, domain) for axis in box.origin]
         extent, start, terms = triple(box.extent), triple(o.const for o in origin), tuple(o.terms for o in origin)
         if box.memory not in self.slots.buffers:
-            return Block(extent, [Piece((0, 0, 0), extent, start, terms, self._operand(leaf, read))])
+            return Block(extent, [Patch((0, 0, 0), extent, start, terms, self._operand(leaf, read))])
         low, high = (triple(ends) for ends in zip(*(span(axis, domain) for axis in origin), strict=True))
         use = self._uses[stage, leaf.order, id(read)]
         pieces = []
@@ -260,7 +260,7 @@ class Tracer:
                 if terms[axis] and (piece.low[axis], piece.high[axis]) != (low[axis], high[axis] + extent[axis]):
                     raise Undecided(f"reads '{box.memory}' with a box that moves over the seams of its blocks")
             at = plus(piece.at, minus(inner, piece.low))
-            pieces.append(Piece(minus(inner, start), minus(outer, start), at, piece.terms, piece.value))
+            pieces.append(Patch(minus(inner, start), minus(outer, start), at, piece.terms, piece.value))
         return Block(extent, pieces)
 
     def _gathered(self, stage: int, leaf: Leaf, read: Access, domain: Domain) -> Block:
@@ -294,7 +294,7 @@ class Tracer:
                 raise Refuted(f"reads elements of '{matrix.tensor}' that may have been overwritten")
         return self.matrices.read(matrix)
 
-    def _contents(self, read: Use, domain: Domain, added: tuple[Terms, ...], low: Triple, high: Triple) -> list[Piece]:
+    def _contents(self, read: Use, domain: Domain, added: tuple[Terms, ...], low: Triple, high: Triple) -> list[Patch]:
         """What part of the slot holds when it is read, in the reader's counters."""
         name = read.access.box.memory
         writes = self.slots.writes[name]
@@ -315,7 +315,7 @@ class Tracer:
                 found = None if solution is None else substituted(piece.terms, solution, added, domain)
                 if found is None:
                     raise Undecided(f"reads blocks of '{name}' that cannot be matched with the writes")
-                pieces.append(Piece(piece.low, piece.high, plus(piece.at, found[0]), found[1], piece.value))
+                pieces.append(Patch(piece.low, piece.high, plus(piece.at, found[0]), found[1], piece.value))
         pieces = merged(pieces)
         if len(pieces) != 1 or volume(pieces[0]) != prod(minus(high, low)):
             tiles = [Tile(minus(piece.low, low), minus(piece.high, piece.low), ()) for piece in pieces]

@@ -18,7 +18,7 @@ from meshloom.target.rdu import Rdu
 
 
 def phase_events(design: Design, phase: Phase) -> dict[str, float]:
-    tally = _Tally(design, phase)
+    tally = _RduEvents(design, phase)
     for stage in phase.stages:
         for op, counters in runs(stage.program, {}):
             if isinstance(op, Move):
@@ -30,7 +30,7 @@ def phase_events(design: Design, phase: Phase) -> dict[str, float]:
     return {**tally.counts, events.CONFIGURED: len(phase.units)}
 
 
-class _Tally:
+class _RduEvents:
     def __init__(self, design: Design, phase: Phase) -> None:
         assert isinstance(design.target, Rdu)
         self.target, self.phase, self.instances = design.target, phase, 0

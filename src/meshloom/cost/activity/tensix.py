@@ -28,7 +28,7 @@ from meshloom.target.tensix import PASSES, TILE, Tensix, tile_bytes
 
 
 def phase_events(design: Design, phase: Phase) -> dict[str, float]:
-    tally = _Tally(design, phase)
+    tally = _TensixEvents(design, phase)
     for stage in phase.stages:
         opening = stage.program[0]
         if isinstance(opening, Movement):
@@ -41,7 +41,7 @@ def phase_events(design: Design, phase: Phase) -> dict[str, float]:
     return {**tally.counts, events.CONFIGURED: len({stage.units[0] for stage in phase.stages})}
 
 
-class _Tally:
+class _TensixEvents:
     def __init__(self, design: Design, phase: Phase) -> None:
         assert isinstance(design.target, Tensix)
         self.counts: dict[str, float] = defaultdict(float)

@@ -40,7 +40,7 @@ class Feed(NamedTuple):
     local: float = 0.0
 
 
-class Move(NamedTuple):
+class BlockTransfer(NamedTuple):
     """One block's transfer: how often a core makes it, its cycles alone, and its bytes in DRAM, in other cores' L1 and
     in its slot."""
 
@@ -53,10 +53,10 @@ class Move(NamedTuple):
     size: int
 
 
-class Work(NamedTuple):
+class CoreWork(NamedTuple):
     """A core's `moves`, all the cycles that it `computes`, and those of one block of each kind."""
 
-    moves: list[Move]
+    moves: list[BlockTransfer]
     computes: float
     one_round: float
 
@@ -106,7 +106,7 @@ class Pricing:
         ]
         self._shifts = list(_shifts(found))
 
-    def work(self, counts: Mapping[str, int], shapes: Mapping[str, Pair], useful: Mapping[int, float]) -> Work:
+    def work(self, counts: Mapping[str, int], shapes: Mapping[str, Pair], useful: Mapping[int, float]) -> CoreWork:
         """`useful` is, for each dimension, the share of the cores' blocks that lies inside it."""
         moves, computes, one_round = [], 0.0, 0.0
         for number, (op, counters) in enumerate(self.tasks):
@@ -119,14 +119,14 @@ class Pricing:
                 on_chip = op.window.tensor and self.tensors[op.window.tensor].tier == "sram"
                 slot = shape[0] * shape[1] * tile_bytes(self.formats[op.buffer])
                 ends = (0.0, size) if on_chip else (size, 0.0)
-                moves.append(Move(op.buffer, isinstance(op, Scatter), times, cycles, *ends, slot))
+                moves.append(BlockTransfer(op.buffer, isinstance(op, Scatter), times, cycles, *ends, slot))
                 continue
             key = number, shape, *(shapes[name][axis] for name, axis in self._lengths[number])
             if key not in self._sweeps:
                 self._sweeps[key] = (self._sweep(op, shapes),)
             computes += times * self._sweeps[key][0]
             one_round += self._sweeps[key][0]
-        return Work(moves, computes, one_round)
+        return CoreWork(moves, computes, one_round)
 
     def _sweep(self, op: Retile | Sweep, shapes: Mapping[str, Pair]) -> float:
         """DST has two halves, so a subblock takes the longer of its own steps and the packing of the one before."""
@@ -236,7 +236,7 @@ def lines_of(digits: list[tuple[float, int]], width: int) -> float:
 
 
 def group_cost(
-    work: Work, feeds: Mapping[str, Feed], reader_noc: int, swapped: float, cores: int, target: Tensix
+    work: CoreWork, feeds: Mapping[str, Feed], reader_noc: int, swapped: float, cores: int, target: Tensix
 ) -> GroupCost:
     """Gathering, computing and scattering overlap, but for the first block and the last. An engine that also writes
     gathers nothing meanwhile, so what it feeds starts each block of results late. The share `swapped` of the cores have

@@ -1,7 +1,7 @@
 """Prints a compute engine's program."""
 
 from meshloom.design.design import Design
-from meshloom.design.engines import Text
+from meshloom.design.engines import EngineText
 from meshloom.design.program import Op, leaves
 from meshloom.design.tensix import Acquire, Load, Math, Multiply, Pack, Packer, Unpacker
 from meshloom.emit.metalium.printer import Printer
@@ -20,7 +20,7 @@ _LOADS = {
 
 
 class ComputePrinter(Printer):
-    def __init__(self, text: Text, design: Design) -> None:
+    def __init__(self, text: EngineText, design: Design) -> None:
         super().__init__(text, design)
         self.includes.update(dict.fromkeys(f"compute/{header}.h" for header in _HEADERS))
         ops = list(leaves(text.program))

@@ -7,7 +7,7 @@ from itertools import product
 from msgspec.structs import replace
 
 from meshloom.design.design import Design, Phase, Stage
-from meshloom.design.engines import Text, text_of
+from meshloom.design.engines import EngineText, text_of
 from meshloom.design.kernel import Core, Kernel, KernelRole, Launch
 from meshloom.design.program import Signal, leaves
 from meshloom.design.tensix import Math, Movement
@@ -21,7 +21,7 @@ from meshloom.ir.gemm import Gemm
 def kernels(design: Design, scalars: Mapping[str, float]) -> tuple[Kernel, ...]:
     """Of a design with one phase. `scalars` are the values of its graph's, which become constants."""
     (phase,) = design.phases
-    groups: dict[tuple[Text, tuple[object, ...]], list[Stage]] = defaultdict(list)
+    groups: dict[tuple[EngineText, tuple[object, ...]], list[Stage]] = defaultdict(list)
     for stage in phase.stages:
         opening = stage.program[0]
         engine = (opening.processor, *opening.arguments) if isinstance(opening, Movement) else ()
@@ -56,7 +56,7 @@ def rectangles(cores: Iterable[Core]) -> tuple[tuple[Core, Core], ...]:
     return tuple(found)
 
 
-def _compute(text: Text, stages: list[Stage], design: Design, scalars: Mapping[str, float]) -> Kernel:
+def _compute(text: EngineText, stages: list[Stage], design: Design, scalars: Mapping[str, float]) -> Kernel:
     math, is_product = text.program[0], isinstance(design.workload, Gemm)
     printer = ComputePrinter(text, design) if is_product else SweepPrinter(text, design, scalars)
     assert isinstance(math, Math)
@@ -65,7 +65,7 @@ def _compute(text: Text, stages: list[Stage], design: Design, scalars: Mapping[s
     return Kernel("compute", role, printer.print(), (launch,), printer.constants)
 
 
-def _movement(text: Text, stages: list[Stage], design: Design) -> Kernel:
+def _movement(text: EngineText, stages: list[Stage], design: Design) -> Kernel:
     """The source and every launch take their arguments from one table, so they cannot disagree on the order."""
     printer = MovementPrinter(text, design)
     by_noc: dict[int, dict[Core, tuple[int | str, ...]]] = defaultdict(dict)

@@ -1,7 +1,7 @@
 """Prints a movement engine's program."""
 
 from meshloom.design.design import Design, Phase
-from meshloom.design.engines import Text
+from meshloom.design.engines import EngineText
 from meshloom.design.program import Op, Signal, Wait, leaves
 from meshloom.design.tensix import Barrier, Multicast, Read, SpreadRow, Write, ZeroPadding
 from meshloom.design.tensix_groups import Gather, Scatter, cache_of
@@ -103,7 +103,7 @@ def semaphores(phase: Phase) -> list[str]:
 
 
 class MovementPrinter(Printer):
-    def __init__(self, text: Text, design: Design) -> None:
+    def __init__(self, text: EngineText, design: Design) -> None:
         super().__init__(text, design)
         self.includes["dataflow/dataflow_api.h"] = None
         ops = list(leaves(text.program))

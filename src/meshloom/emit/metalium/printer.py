@@ -6,7 +6,7 @@ from textwrap import dedent
 
 from meshloom.design.access import Affine, Range
 from meshloom.design.design import Buffer, Design
-from meshloom.design.engines import Text
+from meshloom.design.engines import EngineText
 from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.errors import Refused
 from meshloom.target.tensix import TILE
@@ -59,7 +59,7 @@ def indented(lines: Iterable[str]) -> list[str]:
 class Printer:
     """Prints one text. On the way it collects the compile-time `constants` and the `helpers` that the lines use."""
 
-    def __init__(self, text: Text, design: Design) -> None:
+    def __init__(self, text: EngineText, design: Design) -> None:
         self.text, self.tensors = text, {tensor.name: tensor for tensor in design.tensors}
         self.buffers = {buffer.name: buffer for buffer in rings(design)}
         check_names(self.buffers, _BUFFERS)

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 
 from meshloom.design.design import Design
-from meshloom.design.engines import Text
+from meshloom.design.engines import EngineText
 from meshloom.design.program import Op, leaves
 from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
     Contract,
     Fill,
-    Immediate,
+    FloatImmediate,
     Mask,
     Reduce,
     Retile,
@@ -35,7 +35,7 @@ _REUSE = "<EltwiseBinaryReuseDestType::DEST_TO_SRCA>"
 class SweepPrinter(Printer):
     """In a sweep, tile t of a subblock is at (`row`, `col`) of the slot, and in register r it is tile r * area + t."""
 
-    def __init__(self, text: Text, design: Design, scalars: Mapping[str, float]) -> None:
+    def __init__(self, text: EngineText, design: Design, scalars: Mapping[str, float]) -> None:
         super().__init__(text, design)
         assert isinstance(design.target, Tensix) and isinstance(design.workload, Graph)
         self._dst_tiles, self._scalars = design.target.dst_tiles(Precision.Fp32), scalars
@@ -221,10 +221,10 @@ class SweepPrinter(Printer):
     def _dst(self, register: int) -> str:
         return f"{register * self._part[0] * self._part[1]} + t" if register else "t"
 
-    def _number(self, value: Immediate) -> Immediate:
-        return Immediate.of(self._scalars[value.scalar]) if value.scalar else value
+    def _number(self, value: FloatImmediate) -> FloatImmediate:
+        return FloatImmediate.of(self._scalars[value.scalar]) if value.scalar else value
 
-    def _bits(self, value: Immediate) -> str:
+    def _bits(self, value: FloatImmediate) -> str:
         return vector.bits(self._number(value))
 
 

@@ -1,6 +1,6 @@
 """The Metalium calls behind each operation of the vector unit."""
 
-from meshloom.design.tensix_groups import Immediate
+from meshloom.design.tensix_groups import FloatImmediate
 
 _UNARY = {
     "fneg": ("eltwise_unary/negative", "negative"),
@@ -109,11 +109,11 @@ OWN = {
 """Functions for what Metalium has no call for."""
 
 
-def bits(value: Immediate) -> str:
+def bits(value: FloatImmediate) -> str:
     return f"{value.bits:#010x} /* {value.value:g} */"
 
 
-def calls(op: str, operands: list[str | Immediate], result: str) -> tuple[str, str, str]:
+def calls(op: str, operands: list[str | FloatImmediate], result: str) -> tuple[str, str, str]:
     """The header, the call that prepares the unit, and the call for each tile."""
     if op in _UNARY:
         header, name = _UNARY[op]
@@ -125,7 +125,7 @@ def calls(op: str, operands: list[str | Immediate], result: str) -> tuple[str, s
     if op in _KEPT_BITS:
         return "eltwise_unary/fill", OWN_INIT, f"keep_bits<{_KEPT_BITS[op]}>({result});"
     for place, operand in enumerate(operands):
-        if isinstance(operand, Immediate):
+        if isinstance(operand, FloatImmediate):
             return _with_immediate(op, operand, not place, result)
     arguments = ", ".join(map(str, (*operands, result)))
     if op in _BITWISE:
@@ -137,7 +137,7 @@ def calls(op: str, operands: list[str | Immediate], result: str) -> tuple[str, s
     return "binary_max_min" if extreme else "eltwise_binary_sfpu", f"{name}_tile_init();", f"{name}_tile({arguments});"
 
 
-def _with_immediate(op: str, value: Immediate, first: bool, result: str) -> tuple[str, str, str]:
+def _with_immediate(op: str, value: FloatImmediate, first: bool, result: str) -> tuple[str, str, str]:
     header, prepare = "eltwise_unary/binop_with_scalar", "binop_with_scalar_tile_init();"
     name = _MIRRORED[op] if first else f"{op[1:]}_unary" if op in ("fadd", "fsub", "fmul") else f"unary_{op[1:]}"
     if name.startswith("unary"):

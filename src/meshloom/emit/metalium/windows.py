@@ -31,7 +31,7 @@ def transfer(op: Gather | Scatter, printer: Printer, tensors: dict[str, str], nu
     ]
     parameters = [f"const {kind.title()}& {kind}" for kind, _ in given] + ["const Cache& cache"] * op.cached
     template = f"template <{', '.join(f'typename {kind.title()}' for kind, _ in given)}>\n" if given else "inline "
-    body = "\n".join(indented(_Body(op, printer, numbers).lines(moving)))
+    body = "\n".join(indented(_WindowLoops(op, printer, numbers).lines(moving)))
     verb = "gather" if isinstance(op, Gather) else "scatter"
     signature = ", ".join([*parameters, *(f"uint32_t at{n}" for n in moving)])
     name = printer.helper(f"{verb}_{op.buffer}", f"{template}void NAME({signature}) {{\n{body}\n}}")
@@ -39,7 +39,7 @@ def transfer(op: Gather | Scatter, printer: Printer, tensors: dict[str, str], nu
     return f"{name}({', '.join([*arguments, *(printer.address(op.origin[n]) for n in moving)])});"
 
 
-class _Body:
+class _WindowLoops:
     """In the loops, (i, j) is a place in the slot, and (row, col) the same place in the window."""
 
     def __init__(self, op: Gather | Scatter, printer: Printer, numbers: dict[str, int]) -> None:

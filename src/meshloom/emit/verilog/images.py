@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from meshloom.design.cgra import Cell, Context, Control, Counter, Fixed, Modulo, OuterLoop, Place, Word
+from meshloom.design.cgra import CgraCell, Context, Control, Fixed, LoopRange, Modulo, OuterLoop, Place, Word
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.ops import OPS
 from meshloom.ir.rounding import ceil_div
@@ -45,7 +45,7 @@ def _word(word: Word, context: Context, op: Modulo, target: Cgra, formats: Forma
             return 1 + len(DIRECTIONS) + place.number
         return 1 + len(DIRECTIONS) + target.registers + formats.latencies.index(place.number)
 
-    def operand(cell: Cell, place: int) -> int:
+    def operand(cell: CgraCell, place: int) -> int:
         each = cell.operands[place]
         fields = {"route": select(each.routed), "carried": each.fixed is not None} if each.routed else {}
         if each.fixed:
@@ -76,7 +76,7 @@ def _word(word: Word, context: Context, op: Modulo, target: Cgra, formats: Forma
     return formats.word.pack(fields)
 
 
-def _is_float(cell: Cell, place: int, constant: float, op: Modulo) -> bool:
+def _is_float(cell: CgraCell, place: int, constant: float, op: Modulo) -> bool:
     """What takes a constant says which kind it is, since a float may have been written as 1."""
     if cell.op in OPS:
         return OPS[cell.op].takes[place] == "f"
@@ -129,7 +129,7 @@ def _fixed(name: str, fixed: Fixed) -> Fields:
     return {f"{name}_is_scalar": fixed.kind == "scalar", f"{name}_value": int(fixed.value)}
 
 
-def _counter(counter: Counter | None, lanes: int) -> Fields:
+def _counter(counter: LoopRange | None, lanes: int) -> Fields:
     if counter is None:
         return {}
     return {

@@ -12,12 +12,12 @@ from meshloom.frontend.core.code import Code
 from meshloom.frontend.core.extents import unknown_size
 from meshloom.frontend.core.terms import ONE, WRAP, ZERO, fold
 from meshloom.frontend.core.values import (
+    ArrayView,
     Number,
     Renewal,
     Storage,
     Type,
     Value,
-    View,
     describe,
     is_ndarray,
     kind_of,
@@ -53,7 +53,9 @@ class Arrays:
 
     # Making.
 
-    def allocate(self, shape: tuple[int, ...], element: Type, span: Span, what: str, dtype: str | None = None) -> View:
+    def allocate(
+        self, shape: tuple[int, ...], element: Type, span: Span, what: str, dtype: str | None = None
+    ) -> ArrayView:
         """A new array, whose contents the caller sets. `what` tells apart those that one place makes."""
         code, lessons = self.code, self.code.lessons
         if math.prod(max(size, 1) for size in shape) > MAX_MAPPED_ELEMENTS:
@@ -72,7 +74,7 @@ class Arrays:
         if dtype and code.iteration is not None:
             code.mark(Renewal("new", storage.name), span)
         self.all.append(storage)
-        return View(storage, fresh=True)
+        return ArrayView(storage, fresh=True)
 
     def size(self, number: Number, span: Span) -> int:
         size = self.code.known(number)
@@ -80,7 +82,7 @@ class Arrays:
             raise unknown_size(span)
         return size
 
-    def filled(self, shape: tuple[int, ...], item: Number, span: Span, dtype: str | None = None) -> View:
+    def filled(self, shape: tuple[int, ...], item: Number, span: Span, dtype: str | None = None) -> ArrayView:
         made = self.allocate(shape, element_type(np.dtype(dtype)) if dtype else item.type, span, "filled", dtype)
         if item.constant == 0 and self.code.iteration is None and math.copysign(1, item.constant or 0) > 0:
             self._converted(made.storage, item, span)  # it is made once, and starts as zeros
@@ -88,16 +90,16 @@ class Arrays:
             self.fill(made, self.code.reusable(item, span), span)
         return made
 
-    def fill(self, view: View, item: Number, span: Span) -> None:
+    def fill(self, view: ArrayView, item: Number, span: Span) -> None:
         def turn(at: Number) -> None:
             if len(view.shape) > 1:
-                self.fill(View(view.storage, (*view.prefix, at.expr)), item, span)
+                self.fill(ArrayView(view.storage, (*view.prefix, at.expr)), item, span)
             else:
                 self.put(view, at.expr, item, span)
 
         self.code.count("k", ZERO, self.length(view, span).expr, 1, turn, span)
 
-    def listed(self, items: Sequence[Value], span: Span, element: Type = "int", rank: int = 1) -> View:
+    def listed(self, items: Sequence[Value], span: Span, element: Type = "int", rank: int = 1) -> ArrayView:
         """An array of the given numbers or rows. `element` and `rank` describe one that starts empty."""
         row = (1,) * (rank - 1)
         if items:
@@ -108,20 +110,20 @@ class Arrays:
             self.put(made, Const(at), item, span)
         return made
 
-    def table(self, values: Array, span: Span) -> View:
+    def table(self, values: Array, span: Span) -> ArrayView:
         made = self.allocate(values.shape, element_type(values.dtype), span, "table", values.dtype.name)
         for index in np.ndindex(values.shape):
             item = self._converted(made.storage, literal(values[index].item()), span)
             self.code.emit(Store(made.storage.name, tuple(map(Const, index)), item, span))
         return made
 
-    def repeated(self, items: Sequence[Value], times: Number, span: Span) -> View:
+    def repeated(self, items: Sequence[Value], times: Number, span: Span) -> ArrayView:
         """`items`, over and over. A count that is known only at run time makes a growing sequence."""
         count = self.code.known(times)
         items = [self.code.pinned(self._item(item, span), span) for item in items]
         if count is not None and len(items) == 1 and isinstance(items[0], Number):
             return self.filled((max(count, 0),), items[0], span)
-        if count is not None and len(items) == 1 and isinstance(row := items[0], View):
+        if count is not None and len(items) == 1 and isinstance(row := items[0], ArrayView):
             made = self.allocate((max(count, 0), *row.shape), row.storage.element, span, "repeated")
             self.code.count("k", ZERO, Const(count), 1, lambda at: self.put(made, at.expr, row, span), span)
             return made
@@ -134,7 +136,7 @@ class Arrays:
         self.code.count("k", ZERO, times.expr, 1, turn, span)
         return made
 
-    def copy(self, source: View, span: Span, what: str = "copy") -> View:
+    def copy(self, source: ArrayView, span: Span, what: str = "copy") -> ArrayView:
         storage = source.storage
         if source.grows:
             self.code.lessons.note(self.code.lessons.growing, self.code.key(span, what))
@@ -144,13 +146,13 @@ class Arrays:
         self._copy(made, source, span)
         return made
 
-    def joined(self, parts: Sequence[View], span: Span) -> View:
+    def joined(self, parts: Sequence[ArrayView], span: Span) -> ArrayView:
         made = self.listed([], span, parts[0].storage.element)
         for part in parts:
             self.each(part, "k", lambda item: self.push(made, item, span), span)
         return made
 
-    def overwrite(self, target: View, source: View, span: Span) -> None:
+    def overwrite(self, target: ArrayView, source: ArrayView, span: Span) -> None:
         """Makes `target` hold what `source` does, length included."""
         if target == source:
             return
@@ -163,7 +165,7 @@ class Arrays:
             self._check_row(target.shape, source, span)
         self._copy(target, source, span)
 
-    def _copy(self, target: View, source: View, span: Span) -> None:
+    def _copy(self, target: ArrayView, source: ArrayView, span: Span) -> None:
         def turn(at: Number) -> None:
             self.put(target, at.expr, self.at(source, at.expr, span), span)
 
@@ -171,19 +173,19 @@ class Arrays:
 
     # Reading.
 
-    def length(self, view: View, span: Span) -> Number:
+    def length(self, view: ArrayView, span: Span) -> Number:
         if view.prefix:
             self.check_prefix(view, span)
         return Number(view.storage.length, "int") if view.storage.length and view.grows else literal(view.shape[0])
 
-    def check_prefix(self, view: View, span: Span) -> None:
+    def check_prefix(self, view: ArrayView, span: Span) -> None:
         """A row that is out of range is an error even if none of its elements is touched."""
         for at, size in zip(view.prefix, view.storage.shape, strict=False):
             message = f"an index is out of range: '{view.storage.name}' has {size} rows"
             self.code.check(fold("le", span, ZERO, at), message, span)
             self.code.check(fold("lt", span, at, Const(size)), message, span)
 
-    def _position(self, view: View, index: Number, span: Span) -> Expr:
+    def _position(self, view: ArrayView, index: Number, span: Span) -> Expr:
         """An index of the language as one that counts from 0."""
         if index.type != "int":
             raise BadInput(f"an index must be an integer, but this one can be {describe(index)}", span)
@@ -195,11 +197,11 @@ class Arrays:
             self.code.check(fold("lt", span, at, length), f"an index is past the end of '{view.storage.name}'", span)
         return at
 
-    def at(self, view: View, at: Expr, span: Span) -> Number | View:
+    def at(self, view: ArrayView, at: Expr, span: Span) -> Number | ArrayView:
         """The element or row at a position that counts from 0."""
         index = (*view.prefix, at)
         if len(view.shape) > 1:
-            return View(view.storage, index)
+            return ArrayView(view.storage, index)
         return replace(self._element(view.storage), expr=Load(view.storage.name, index, span))
 
     def _element(self, storage: Storage) -> Number:
@@ -207,36 +209,36 @@ class Arrays:
         types = frozenset({storage.dtype}) if storage.dtype else self.code.settled_dtypes(storage.key)
         return Number(ZERO, storage.element, 8, types)
 
-    def item(self, view: View, index: Number, span: Span) -> Number | View:
+    def item(self, view: ArrayView, index: Number, span: Span) -> Number | ArrayView:
         return self.at(view, self._position(view, index, span), span)
 
-    def each(self, view: View, hint: str, body: Callable[[Number | View], None], span: Span) -> None:
+    def each(self, view: ArrayView, hint: str, body: Callable[[Number | ArrayView], None], span: Span) -> None:
         stop = self.length(view, span).expr
         self.code.count(hint, ZERO, stop, 1, lambda at: body(self.at(view, at.expr, span)), span)
 
     # Writing.
 
-    def store(self, view: View, index: Number, value: Value, span: Span) -> None:
+    def store(self, view: ArrayView, index: Number, value: Value, span: Span) -> None:
         self.writable(view, span)
         self.put(view, self._position(view, index, span), value, span)
 
-    def push(self, view: View, value: Value, span: Span) -> None:
+    def push(self, view: ArrayView, value: Value, span: Span) -> None:
         storage, item = self.writable(view, span), self._item(value, span)
         length = self._length_variable(view, span)
-        self._take_rows(storage, item.shape if isinstance(item, View) else ())
+        self._take_rows(storage, item.shape if isinstance(item, ArrayView) else ())
         self.put(view, length or ZERO, item, span)
         if length:
             self.code.emit(Assign(length, fold("add", span, length, ONE), span))
 
-    def pop(self, view: View, span: Span) -> Value:
+    def pop(self, view: ArrayView, span: Span) -> Value:
         self.writable(view, span)
         if length := self._length_variable(view, span):
             self.code.check(fold("lt", span, ZERO, length), "there is nothing left to pop", span)
             self.code.emit(Assign(length, fold("sub", span, length, ONE), span))
         last = self.at(view, length or ZERO, span)
-        return self.copy(last, span) if isinstance(last, View) else self.code.temporary(last, span)
+        return self.copy(last, span) if isinstance(last, ArrayView) else self.code.temporary(last, span)
 
-    def _length_variable(self, view: View, span: Span) -> Var | None:
+    def _length_variable(self, view: ArrayView, span: Span) -> Var | None:
         """None only in the reading that first finds that the array grows."""
         if view.prefix:
             raise BadInput("a row cannot change its length; build each row first, all of one length", span)
@@ -253,32 +255,32 @@ class Arrays:
             storage.shape = (storage.shape[0], *row)
         storage.has_rows = True
 
-    def writable(self, view: View, span: Span) -> Storage:
+    def writable(self, view: ArrayView, span: Span) -> Storage:
         if view.storage.role == "constant":
             raise BadInput(f"'{view.storage.name}' is made outside the function; to write it, pass it in", span)
         view.storage.version += 1
         return view.storage
 
-    def _item(self, value: Value, span: Span) -> Number | View:
-        if not isinstance(value, Number | View):
+    def _item(self, value: Value, span: Span) -> Number | ArrayView:
+        if not isinstance(value, Number | ArrayView):
             raise BadInput(f"an array holds numbers or rows of them, not {describe(value)}", span)
         return value
 
-    def _check_row(self, shape: tuple[int, ...], row: View, span: Span) -> None:
+    def _check_row(self, shape: tuple[int, ...], row: ArrayView, span: Span) -> None:
         message = "the rows of an array must all have one length, known before the run"
         if shape[1:] != row.shape[1:]:
             raise BadInput(message, span)
         self.code.check(fold("eq", span, self.length(row, span).expr, Const(shape[0])), message, span)
 
-    def put(self, view: View, at: Expr, value: Value, span: Span) -> None:
+    def put(self, view: ArrayView, at: Expr, value: Value, span: Span) -> None:
         storage, item = view.storage, self._item(value, span)
-        if isinstance(item, View) != (len(view.shape) > 1):
-            wanted = "a number" if isinstance(item, View) else "a whole row; give an index for each axis"
+        if isinstance(item, ArrayView) != (len(view.shape) > 1):
+            wanted = "a number" if isinstance(item, ArrayView) else "a whole row; give an index for each axis"
             raise BadInput(f"{describe(item)} cannot take the place of {wanted}", span)
-        if isinstance(item, View):
+        if isinstance(item, ArrayView):
             self._check_row(view.shape[1:], item, span)
             storage.rows_are_ndarrays |= is_ndarray(item)
-            row = View(storage, (*view.prefix, self.code.temporary(Number(at, "int"), span).expr))
+            row = ArrayView(storage, (*view.prefix, self.code.temporary(Number(at, "int"), span).expr))
             self._copy(row, item, span)
         else:
             self.code.emit(Store(storage.name, (*view.prefix, at), self._converted(storage, item, span), span))

@@ -14,6 +14,7 @@ from meshloom.frontend.core.ndarrays import WholeArrays
 from meshloom.frontend.core.tidy import Reading
 from meshloom.frontend.core.values import (
     NOTHING,
+    ArrayView,
     Complex,
     Dictionary,
     Lessons,
@@ -21,7 +22,6 @@ from meshloom.frontend.core.values import (
     Number,
     Storage,
     Value,
-    View,
     describe,
     kind_of,
     literal,
@@ -30,10 +30,10 @@ from meshloom.frontend.core.values import (
 from meshloom.ir import walk
 from meshloom.ir.arguments import Argument, bind
 from meshloom.ir.array_shapes import distinct
-from meshloom.ir.function import Function, Result, Scalar, Source, Var, While
+from meshloom.ir.function import Function, Returned, Scalar, Source, Var, While
 
 NOT_ONE_LOOP = "a loop with a hint must run all its iterations as one loop, and this one stops early or is unrolled"
-_MOST_READINGS = 40
+_MAX_READINGS = 40
 
 
 class Builder:
@@ -50,7 +50,7 @@ class Builder:
         if all(_below(2**31 - 1, value) for value in args.values()):
             self.code.infinity = 2**31 - 1  # which a CGRA's word holds too
 
-    def parameter(self, name: str, span: Span, writes_through: bool, converts: bool) -> Number | View:
+    def parameter(self, name: str, span: Span, writes_through: bool, converts: bool) -> Number | ArrayView:
         """The run-time input that `args` has a value for. An array that `converts` takes stores as NumPy's do."""
         value = self.args[name]
         if not isinstance(value, np.ndarray):
@@ -66,7 +66,7 @@ class Builder:
             self.code.note_type(key, Number(Var(name, kind_of(element)), element), span)
             storage.element = self.code.settled_type(key, element, span)
         self.arrays.all.append(storage)
-        return View(storage, fresh=True)
+        return ArrayView(storage, fresh=True)
 
     def in_memory(self, value: Value, span: Span) -> Value:
         """A returned value, with each view or formula stored as an array of its own."""
@@ -75,26 +75,26 @@ class Builder:
         self.arrays.hint = "result"
         return WholeArrays(self.code, self.arrays, span).as_view(value) if isinstance(value, NdArray) else value
 
-    def results(self, value: Value, span: Span) -> list[Result]:
+    def results(self, value: Value, span: Span) -> list[Returned]:
         if value == NOTHING:
             return []
         return [self._result(item, at, span) for at, item in enumerate(_flattened(value))]
 
-    def _result(self, value: Value, position: int, span: Span) -> Result:
+    def _result(self, value: Value, position: int, span: Span) -> Returned:
         if isinstance(value, Number):
             variable = self.code.temporary(value, span, "result").expr
             assert isinstance(variable, Var)
-            return Result(
+            return Returned(
                 variable.name, truth=value.type == "bool", infinity=self.code.infinity * (value.type == "unbounded")
             )
-        if not isinstance(value, View):
+        if not isinstance(value, ArrayView):
             advice = "; return its .real and .imag" if isinstance(value, Complex) else ""
             raise BadInput(f"a function returns numbers and arrays, not {describe(value)}{advice}", span)
         storage = value.storage
         if value.prefix or (storage.role == "parameter" and not (storage.writes_through and storage.written)):
             self.arrays.hint = "result"
             storage = self.arrays.copy(value, span, f"result {position}").storage
-        return Result(storage.name, storage.length.name if storage.length else None, storage.element == "bool")
+        return Returned(storage.name, storage.length.name if storage.length else None, storage.element == "bool")
 
 
 def _flattened(value: Value) -> list[Value]:
@@ -129,7 +129,7 @@ def _settle(
 ) -> Function:
     lessons = Lessons()
     for reading in itertools.count():
-        if reading >= _MOST_READINGS * (1 + len(lessons.unrolled)):
+        if reading >= _MAX_READINGS * (1 + len(lessons.unrolled)):
             break
         lessons.news = False
         builder = Builder(source, lessons, args)

@@ -13,6 +13,7 @@ from meshloom.frontend.core.fixed_values import FixedValue, FixedValues
 from meshloom.frontend.core.terms import ONE, ZERO, fold, negated
 from meshloom.frontend.core.values import (
     PYTHON,
+    ArrayView,
     Dtypes,
     Key,
     Lessons,
@@ -20,7 +21,6 @@ from meshloom.frontend.core.values import (
     Renewal,
     Type,
     Value,
-    View,
     common_type,
     kind_of,
     literal,
@@ -307,7 +307,7 @@ class Code:
         """The value as it is now, whatever later statements assign or store."""
         if isinstance(value, Number):
             return value if isinstance(value.expr, Const) else self.temporary(value, span)
-        if isinstance(value, View):
+        if isinstance(value, ArrayView):
             return replace(value, prefix=tuple(self.temporary(Number(at, "int"), span).expr for at in value.prefix))
         parts = pieces(value)
         return value if parts is None else rebuilt(value, [self.pinned(part, span) for part in parts])

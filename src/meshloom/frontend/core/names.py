@@ -12,6 +12,7 @@ from meshloom.frontend.core.ndarrays import WholeArrays
 from meshloom.frontend.core.terms import ONE, ZERO
 from meshloom.frontend.core.values import (
     NOTHING,
+    ArrayView,
     ChangesKind,
     Complex,
     Index,
@@ -22,7 +23,6 @@ from meshloom.frontend.core.values import (
     Storage,
     Symbol,
     Value,
-    View,
     describe,
     is_ndarray,
     kind_of,
@@ -123,8 +123,8 @@ class Names:
 
     def binding(self, name: str, value: Value, span: Span) -> Binding:
         key = self.code.key(span, name)
-        borrows = isinstance(value, View) and not value.fresh
-        if isinstance(value, View) and key in self.code.lessons.copied and self.by_value:
+        borrows = isinstance(value, ArrayView) and not value.fresh
+        if isinstance(value, ArrayView) and key in self.code.lessons.copied and self.by_value:
             self.arrays.hint = name
             value, borrows = self.arrays.copy(value, span, name), False
         elif key in self.code.lessons.copied:
@@ -133,7 +133,7 @@ class Names:
         if isinstance(value, Number):
             return Binding(self._variable(name, key, value, span), key, self.code.block)
         value = self.code.pinned(value, span)
-        if isinstance(value, View):
+        if isinstance(value, ArrayView):
             self.arrays.check_prefix(value, span)
             value = replace(value, fresh=False)
         generations = {storage: storage.generation for storage in storages(value)}
@@ -158,11 +158,13 @@ class Names:
             code.emit(Assign(old.expr, code.give(binding.key, old, value, span), span))
             if binding.is_set:
                 code.emit(Assign(binding.is_set, ONE, span))
-        elif isinstance(old, View) and isinstance(value, View) and self.by_value:
+        elif isinstance(old, ArrayView) and isinstance(value, ArrayView) and self.by_value:
             self.will_write(binding, resizes=value.grows or old.shape != value.shape)
             self.arrays.overwrite(old, value, span)
         elif old != value or isinstance(value, Number):
-            advice = "start it as an array of that shape" if isinstance(value, View | NdArray) else "use another name"
+            advice = (
+                "start it as an array of that shape" if isinstance(value, ArrayView | NdArray) else "use another name"
+            )
             advice = (
                 "start it as a number, such as math.inf, and not as None"
                 if old == NOTHING and isinstance(value, Number)
@@ -173,13 +175,13 @@ class Names:
     def will_write(self, writer: Binding, resizes: bool = False) -> None:
         """Before a write through a name, gives each name that shares its array a copy of its own."""
         lessons = self.code.lessons
-        if not isinstance(view := writer.value, View):
+        if not isinstance(view := writer.value, ArrayView):
             return
         if writer.borrows or (resizes and view.storage.role == "parameter" and not view.storage.writes_through):
             lessons.note(lessons.copied, writer.key)
             return
         for other in self.everything():
-            if other.borrows and isinstance(other.value, View) and other.value.storage is view.storage:
+            if other.borrows and isinstance(other.value, ArrayView) and other.value.storage is view.storage:
                 lessons.note(lessons.copied, other.key)
 
     def hoist(self, name: str) -> None:
@@ -238,10 +240,10 @@ class Names:
 
     def _handed_over(self, value: Value) -> Value:
         """A returned array that no remaining name holds is the caller's own."""
-        if not isinstance(value, View) or value.prefix or value.storage.role != "local":
+        if not isinstance(value, ArrayView) or value.prefix or value.storage.role != "local":
             return value
         held = (binding.value for binding in self.everything())
-        return replace(value, fresh=not any(isinstance(v, View) and v.storage is value.storage for v in held))
+        return replace(value, fresh=not any(isinstance(v, ArrayView) and v.storage is value.storage for v in held))
 
     def give_back(self, value: Value, span: Span) -> None:
         code, frame = self.code, self.frames[-1]
@@ -282,24 +284,24 @@ class Names:
             return Complex(real, self._returned(place.imag if place else None, value.imag, (*position, 1), span))
         if is_ndarray(value) and (place is None or is_ndarray(place)):
             return self._returned_array(place, value, key, span)
-        if isinstance(value, View) and place is None:
+        if isinstance(value, ArrayView) and place is None:
             self.arrays.hint = "result"
             return (
                 self.arrays.copy(value, span, str(position)) if key in code.lessons.copied else code.pinned(value, span)
             )
-        if isinstance(value, View) and isinstance(place, View) and (self.by_value or len(self.frames) == 1):
+        if isinstance(value, ArrayView) and isinstance(place, ArrayView) and (self.by_value or len(self.frames) == 1):
             if place != value:
                 code.lessons.note(code.lessons.copied, key)
                 self.arrays.overwrite(place, value, span)
             return place
-        if place is None or (place == value and isinstance(value, View | Symbol)):
+        if place is None or (place == value and isinstance(value, ArrayView | Symbol)):
             return value
         raise NeedsConstant(f"this returns {describe(value)}, unlike an earlier return; make them agree", span)
 
     def _returned_array(self, place: Value | None, value: Value, key: Key, span: Span) -> Value:
         """Returns of different arrays each copy theirs into one."""
         whole, lessons = WholeArrays(self.code, self.arrays, span), self.code.lessons
-        if not isinstance(value, View) or value.prefix or place not in (None, value):
+        if not isinstance(value, ArrayView) or value.prefix or place not in (None, value):
             lessons.note(lessons.copied, key)
         if key not in lessons.copied:
             return value

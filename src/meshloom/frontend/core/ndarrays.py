@@ -17,6 +17,7 @@ from meshloom.frontend.core.extents import Extents
 from meshloom.frontend.core.nests import nest, overlapping
 from meshloom.frontend.core.terms import ONE, ZERO, trips
 from meshloom.frontend.core.values import (
+    ArrayView,
     Counted,
     Formula,
     Index,
@@ -27,7 +28,6 @@ from meshloom.frontend.core.values import (
     Storage,
     Symbol,
     Value,
-    View,
     describe,
     is_ndarray,
     kind_of,
@@ -80,7 +80,7 @@ class WholeArrays:
             return self.formula((extent,), "int64", point, is_cheap=True)
         if isinstance(value, tuple):
             return self._table(value) or self.stacked([self.of(item) for item in value], 0)
-        if not isinstance(value, View):
+        if not isinstance(value, ArrayView):
             raise BadInput(f"an array is needed here, not {describe(value)}", self.span)
         storage = value.storage
         prefix = tuple(self.code.settled(Number(at, "int"), self.span).expr for at in value.prefix)
@@ -111,24 +111,24 @@ class WholeArrays:
         if not array.shape:
             return self.element(array, ())
         is_whole = isinstance(array.source, Storage) and not array.locate and array.source.dtype
-        return View(array.source) if isinstance(array.source, Storage) and is_whole else array
+        return ArrayView(array.source) if isinstance(array.source, Storage) and is_whole else array
 
-    def as_view(self, value: NdArray) -> View:
+    def as_view(self, value: NdArray) -> ArrayView:
         """An array of its own with the same elements. Only its first size may vary."""
-        if isinstance(whole := self.value(value), View):
+        if isinstance(whole := self.value(value), ArrayView):
             return whole
         self.extents.constants(value.shape[1:])
         made = self.allocate(value.shape, value.dtype, grows=not isinstance(value.shape[0], Const))
         self._fill(made, lambda index: self.element(value, index))
         assert isinstance(made.source, Storage)
-        return View(made.source, fresh=True)
+        return ArrayView(made.source, fresh=True)
 
     # Reading.
 
     def element(self, array: NdArray, index: Index) -> Number:
         at, source = array.locate(index) if array.locate else index, array.source
         if isinstance(source, Storage):
-            number = self.arrays.at(View(source, at[:-1]), at[-1], self.span)
+            number = self.arrays.at(ArrayView(source, at[:-1]), at[-1], self.span)
             assert isinstance(number, Number)
             return number if source.dtype else typed(number, array.dtype)
         if source.key is not None:
@@ -321,7 +321,7 @@ class WholeArrays:
         """`target` is in memory."""
         at, storage = target.locate(index) if target.locate else index, target.source
         assert isinstance(storage, Storage)
-        self.arrays.put(View(storage, at[:-1]), at[-1], number, self.span)
+        self.arrays.put(ArrayView(storage, at[:-1]), at[-1], number, self.span)
 
     def _fill(self, target: NdArray, compute: Compute) -> None:
         nest(self.code, target.shape, lambda index: self.store(target, index, compute(index)), self.span)
@@ -347,7 +347,7 @@ class WholeArrays:
 
     def wrote(self, target: NdArray) -> None:
         assert isinstance(target.source, Storage)
-        self.arrays.writable(View(target.source), self.span)
+        self.arrays.writable(ArrayView(target.source), self.span)
 
     def apart(self, array: NdArray, target: NdArray) -> NdArray:
         """The array, in a form that writes to `target` leave alone."""

@@ -12,7 +12,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from meshloom.analysis import dependence
-from meshloom.analysis.symbols import Definition, Symbols
+from meshloom.analysis.symbols import Symbols, TermDefinition
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, linear, single
 from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Function, If, Load, Stmt, Store, Var
@@ -79,13 +79,13 @@ def _symbols(around: _Around) -> Symbols[str]:
     """What is known in the innermost loop. A bound that reads a variable which may have changed since is unknown."""
     changing = _changing(around[0]) - {loop.var for loop in around}
 
-    def define(name: str) -> Definition:
+    def define(name: str) -> TermDefinition:
         for depth, loop in enumerate(around, 1):
             if loop.var == name:
                 ends = (None if walk.reads(end) & changing else linear(end) for end in (loop.start, loop.stop))
                 bounds = tuple(end or single(f"{name} {side}") for side, end in enumerate(ends))
-                return Definition(depth, "index", bounds, loop.step)
-        return Definition(len(around) - (name not in _changing(around[-1])))
+                return TermDefinition(depth, "index", bounds, loop.step)
+        return TermDefinition(len(around) - (name not in _changing(around[-1])))
 
     return Symbols(define)
 
@@ -129,7 +129,7 @@ def _misses(load: Load, element: _Element, around: _Around, symbols: Symbols[str
     """Whether no iteration of the innermost loop loads an element that stays put in it."""
     loops = tuple(loop.var for loop in around)
     axes = [(index, fixed) for index, fixed in zip(map(linear, load.index), element[1], strict=True) if index]
-    a, b = (dependence.Reference(tuple(axis[side] for axis in axes), loops) for side in (0, 1))
+    a, b = (dependence.Subscripts(tuple(axis[side] for axis in axes), loops) for side in (0, 1))
     return not dependence.meet(a, b, symbols, len(loops) - 1)
 
 

@@ -24,15 +24,15 @@ class Stale(NamedTuple):
 
 
 @dataclass
-class _State:
+class _SharingState:
     twins: set[tuple[str, str]] = field(default_factory=set)
     lasting: set[tuple[str, str]] = field(default_factory=set)  # the twins that are not just borrowed
     stale: set[Stale] = field(default_factory=set)
 
-    def copy(self) -> "_State":
-        return _State(set(self.twins), set(self.lasting), set(self.stale))
+    def copy(self) -> "_SharingState":
+        return _SharingState(set(self.twins), set(self.lasting), set(self.stale))
 
-    def absorb(self, other: "_State") -> bool:
+    def absorb(self, other: "_SharingState") -> bool:
         is_news = not (other.twins <= self.twins and other.lasting <= self.lasting and other.stale <= self.stale)
         self.twins |= other.twins
         self.lasting |= other.lasting
@@ -46,12 +46,12 @@ def first_stale(body: Iterable[Stmt], marks: Mapping[str, Renewal], outputs: set
         return None
     noticed: list[Stale] = []
     filling: set[str] = set()
-    heads: dict[int, _State] = {}
+    heads: dict[int, _SharingState] = {}
 
-    def read(names: set[str], state: _State) -> None:
+    def read(names: set[str], state: _SharingState) -> None:
         noticed.extend(sorted(each for each in state.stale if each.array in names))
 
-    def renew(mark: Renewal, state: _State) -> None:
+    def renew(mark: Renewal, state: _SharingState) -> None:
         event, array, source = mark
         (filling.add if event == "filling" else filling.discard)(array)
         if event == "refreshed":
@@ -69,7 +69,7 @@ def first_stale(body: Iterable[Stmt], marks: Mapping[str, Renewal], outputs: set
         state.twins |= pairs
         state.lasting |= pairs
 
-    def run(statements: Iterable[Stmt], state: _State) -> None:
+    def run(statements: Iterable[Stmt], state: _SharingState) -> None:
         for statement in statements:
             if state.stale:
                 read(walk.reads(*walk.operands(statement)), state)
@@ -87,7 +87,7 @@ def first_stale(body: Iterable[Stmt], marks: Mapping[str, Renewal], outputs: set
                 run(statement.otherwise, other)
                 state.absorb(other)
             elif blocks := walk.blocks(statement):
-                head = heads.setdefault(id(statement), _State())
+                head = heads.setdefault(id(statement), _SharingState())
                 is_news = head.absorb(state) or not (head.twins or head.stale)
                 while is_news:
                     run(blocks[0], inside := head.copy())
@@ -95,6 +95,6 @@ def first_stale(body: Iterable[Stmt], marks: Mapping[str, Renewal], outputs: set
                 state.absorb(head)
                 read(walk.reads(*walk.operands(statement)), state)
 
-    run(body, end := _State())
+    run(body, end := _SharingState())
     read(outputs, end)
     return noticed[0] if noticed else None

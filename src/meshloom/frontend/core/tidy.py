@@ -20,14 +20,14 @@ from meshloom.interp.evaluate import evaluate
 from meshloom.ir import walk
 from meshloom.ir.affine import linear
 from meshloom.ir.array_shapes import distinct
-from meshloom.ir.function import Apply, ArrayVar, Assign, Const, For, Function, Result, Source, Var, While
+from meshloom.ir.function import Apply, ArrayVar, Assign, Const, For, Function, Returned, Source, Var, While
 from meshloom.ir.limits import MAX_ELEMENTS
 from meshloom.ir.precision import Precision
 from meshloom.ir.walk import Body
 
 MAX_LOOP_DEPTH = 16
 MAX_BLOCK_DEPTH = 80
-_MOST_TRIALS = 8
+_MAX_TRIALS = 8
 
 
 class Reading:
@@ -39,7 +39,7 @@ class Reading:
         source: Source,
         code: Code,
         storages: list[Storage],
-        results: list[Result],
+        results: list[Returned],
         args: Mapping[str, Any],
     ) -> None:
         self.name, self.source, self.code, self.storages, self.results = name, source, code, storages, results
@@ -110,7 +110,7 @@ class Reading:
             shape = (room // max(math.prod(rows), 1), *rows) if storage in growing.values() else storage.shape
             arrays.append(_array(storage, shape))
         body = capacity.with_peaks(spell_wraps(self._counted(())), peaks)
-        results = tuple(map(Result, peaks.values()))
+        results = tuple(map(Returned, peaks.values()))
         trial = Function(self.name, tuple(self.code.scalars.values()), tuple(arrays), body, results, self.source)
         spare = sum(
             math.prod(array.shape) for array, storage in zip(arrays, self.storages, strict=True) if storage.length
@@ -150,7 +150,7 @@ class Reading:
         crooked = sum((form := linear(at)) is None or not plain.issuperset(form.unknowns) for at in indexes)
         return wraps + crooked + sum(isinstance(loop, While) for loop in loops)
 
-    def _plain_results(self, body: Body) -> tuple[Body, tuple[Result, ...]]:
+    def _plain_results(self, body: Body) -> tuple[Body, tuple[Returned, ...]]:
         """A result that merely copies a variable becomes that variable, and a full array needs no length."""
         results = list(self.results)
         shapes = {storage.name: storage.shape for storage in self.storages}
@@ -159,11 +159,11 @@ class Reading:
             if not isinstance(last, Assign) or last.target.name != (result.length or result.name):
                 break
             if result.length and last.value == Const(shapes[result.name][0]):
-                results[at] = Result(result.name, truth=result.truth)
+                results[at] = Returned(result.name, truth=result.truth)
             elif result.length or not isinstance(last.value, Var) or last.value.name in self.code.scalars:
                 break
             else:
-                results[at] = Result(last.value.name, truth=result.truth)
+                results[at] = Returned(last.value.name, truth=result.truth)
             body = body[:-1]
         return body, tuple(results)
 
@@ -197,7 +197,7 @@ def _unused(hint: str, taken: set[str]) -> str:
 def _fewest(options: set[str], enough: Callable[[set[str]], bool]) -> set[str]:
     """Drops each option that is not needed, within a budget of trials."""
     kept = set(options)
-    for option in sorted(options)[:_MOST_TRIALS]:
+    for option in sorted(options)[:_MAX_TRIALS]:
         if enough(kept - {option}):
             kept.remove(option)
     return kept

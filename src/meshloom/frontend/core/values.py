@@ -92,7 +92,7 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class View:
+class ArrayView:
     """An array, or the part of it under some leading indexes. It is `fresh` while no name holds it."""
 
     storage: Storage
@@ -160,7 +160,7 @@ class Dictionary:
 
 
 NOTHING = Symbol("None")
-Value = Number | View | NdArray | Complex | Dictionary | Symbol | tuple["Value", ...]
+Value = Number | ArrayView | NdArray | Complex | Dictionary | Symbol | tuple["Value", ...]
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class Counted:
 
 def is_ndarray(value: Value) -> bool:
     """Whether it is NumPy's array, and not a list."""
-    if isinstance(value, View):
+    if isinstance(value, ArrayView):
         return bool(value.storage.dtype or (value.prefix and value.storage.rows_are_ndarrays))
     return isinstance(value, NdArray)
 
@@ -207,7 +207,9 @@ def members(value: Value) -> Iterator[Value]:
 
 def storages(value: Value) -> frozenset[Storage]:
     """The arrays in memory that it is a view of."""
-    sources = (part.storage if isinstance(part, View) else getattr(part, "source", None) for part in members(value))
+    sources = (
+        part.storage if isinstance(part, ArrayView) else getattr(part, "source", None) for part in members(value)
+    )
     return frozenset(source for source in sources if isinstance(source, Storage))
 
 
@@ -241,7 +243,7 @@ def describe(value: Value) -> str:
                 if value.is_float
                 else {"int": "an integer", "bool": "a truth value"}.get(value.type, "a word")
             )
-        case View() | NdArray():
+        case ArrayView() | NdArray():
             return "an array"
         case Complex():
             return "a complex value"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.dot.distances import Arc, with_distances
-from meshloom.frontend.dot.parser import Attributes, Edge, parse
+from meshloom.frontend.dot.parser import Attributes, DotEdge, parse
 from meshloom.ir.dataflow_graph import UNITS, DataflowGraph
 from meshloom.ir.reading import read_text
 
@@ -32,7 +32,7 @@ def read_dot(path: Path) -> DataflowGraph:
     return with_distances(DataflowGraph(path.stem, operations, (), tuple(nodes)), arcs, order, span)
 
 
-def _distance(edge: Edge, span: Span) -> int | None:
+def _distance(edge: DotEdge, span: Span) -> int | None:
     if (text := edge.attributes.get("distance")) is None:
         return None
     if not re.fullmatch(r"[0-9]{1,3}", text) or int(text) > MAX_DISTANCE:

@@ -23,14 +23,14 @@ _TOKEN = re.compile(
 _ANGLE = re.compile("[<>]")
 
 
-class Edge(NamedTuple):
+class DotEdge(NamedTuple):
     tail: str
     head: str
     attributes: Attributes
     line: int
 
 
-class _Token(NamedTuple):
+class _DotToken(NamedTuple):
     """`kind` is "id", "end", a keyword or a mark. `at` is where it starts in the text."""
 
     kind: str
@@ -39,14 +39,14 @@ class _Token(NamedTuple):
     line: int
 
 
-def parse(text: str, file: str) -> tuple[dict[str, Attributes], list[Edge]]:
+def parse(text: str, file: str) -> tuple[dict[str, Attributes], list[DotEdge]]:
     """The nodes in the order that they are first named, and the edges."""
     parser = _DotParser(text, file)
     parser.digraph()
     return parser.nodes, parser.edges
 
 
-def _tokens(text: str) -> Iterator[_Token]:
+def _tokens(text: str) -> Iterator[_DotToken]:
     position, counted, line = 0, 0, 1
     while found := _TOKEN.match(text, position):
         group = found.lastgroup or ""
@@ -60,7 +60,7 @@ def _tokens(text: str) -> Iterator[_Token]:
             kind, value, position = "id", text[at + 1 : end - 1], end
         elif group == "mark":
             kind = value
-        yield _Token(kind, value, at, line)
+        yield _DotToken(kind, value, at, line)
 
 
 def _html_end(text: str, start: int) -> int | None:
@@ -75,7 +75,7 @@ def _html_end(text: str, start: int) -> int | None:
 class _DotParser:
     def __init__(self, text: str, file: str) -> None:
         self.nodes: dict[str, Attributes] = {}
-        self.edges: list[Edge] = []
+        self.edges: list[DotEdge] = []
         self._text, self._file, self._tokens = text, file, _tokens(text)
         self._token = next(self._tokens)
 
@@ -114,7 +114,7 @@ class _DotParser:
         attributes = self._attributes(defaults["edge"] if groups[1:] else {})
         for tails, heads in pairwise(groups):
             self._make_room(len(tails) * len(heads))
-            self.edges += [Edge(tail, head, attributes, line) for tail, head in product(tails, heads)]
+            self.edges += [DotEdge(tail, head, attributes, line) for tail, head in product(tails, heads)]
         for name in groups[0] if first is not None and not groups[1:] else ():
             self.nodes[name] = self._limited(self.nodes[name] | attributes)
         return [name for group in groups for name in group]

@@ -10,7 +10,7 @@ from meshloom.frontend.logos import syntax as s
 from meshloom.frontend.logos.loops import Survey
 from meshloom.frontend.logos.meter import Closure, Frame, Meter
 from meshloom.frontend.logos.runtime import OPERATIONS, ORDERINGS
-from meshloom.frontend.logos.values import Fault, Seq
+from meshloom.frontend.logos.values import Seq, UnplacedError
 
 UNSET = object()
 
@@ -34,13 +34,13 @@ def placed(meaning: Callable[..., Any], span: Span) -> Callable[..., Any]:
     def apply(*values: Any) -> Any:
         try:
             return meaning(*values)
-        except Fault as fault:
+        except UnplacedError as fault:
             raise BadInput(str(fault), span) from None
 
     return apply
 
 
-class Expressions:
+class ExpressionCompiler:
     """`scopes` maps names to slots. A function also sees Main's top-level variables, `shared`.
 
     `comparisons` has the sides of each one compiled so far that can be evaluated again to no effect.

@@ -12,7 +12,7 @@ from meshloom.frontend.logos.interpreter import Interpreter
 from meshloom.frontend.logos.parser import parse
 from meshloom.frontend.logos.runtime import converted
 from meshloom.frontend.logos.stack import deep_stack
-from meshloom.frontend.logos.values import Fault, Seq, Word, sequence, shown
+from meshloom.frontend.logos.values import Seq, UnplacedError, WrappingWord, sequence, shown
 from meshloom.interp.outcome import Outcome
 from meshloom.ir.arguments import Argument, argument, as_float, bind, check_names, missing
 from meshloom.ir.formats import Array, carrier
@@ -66,7 +66,7 @@ def _running(span: Span) -> Iterator[None]:
     try:
         with deep_stack():
             yield
-    except Fault as fault:
+    except UnplacedError as fault:
         raise BadInput(str(fault), span) from None
     except (RecursionError, MemoryError):
         raise BadInput("the program runs out of memory", span) from None
@@ -132,8 +132,10 @@ def outcome(function: Function, source: Source, args: Mapping[str, Any], steps: 
 
 def _plain(value: Any) -> Any:
     if type(value) is Seq:
-        return [_plain(item) for item in value] if value.rank > 1 or (value and type(value[0]) is Word) else value
-    return value.value if type(value) is Word else int(value) if type(value) is bool else value
+        return (
+            [_plain(item) for item in value] if value.rank > 1 or (value and type(value[0]) is WrappingWord) else value
+        )
+    return value.value if type(value) is WrappingWord else int(value) if type(value) is bool else value
 
 
 def _array(value: Seq, declared: ArrayVar, span: Span) -> Array:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.logos import loops
 from meshloom.frontend.logos import syntax as s
-from meshloom.frontend.logos.closures import UNSET, Expressions, failing, placed
+from meshloom.frontend.logos.closures import UNSET, ExpressionCompiler, failing, placed
 from meshloom.frontend.logos.iterations import BREAK, counted_loop, while_loop
 from meshloom.frontend.logos.meter import Closure, Frame, Lookout, Meter
 from meshloom.frontend.logos.runtime import BUILTINS, converted, items, position
-from meshloom.frontend.logos.values import Fault, Seq, check_length, sequence, shown
+from meshloom.frontend.logos.values import Seq, UnplacedError, check_length, sequence, shown
 from meshloom.interp.watchdog import FIRST_LOOK
 
 MAX_DEPTH = 2500
@@ -46,7 +46,7 @@ class Interpreter(Meter):
         self.compiled: dict[str, _Compiled] = {}
 
     def run_main(self, body: s.Block) -> None:
-        compiler = _Statements(self, None, {})
+        compiler = _StatementCompiler(self, None, {})
         closure = compiler.sequence(body)
         self.shared.update(compiler.scopes[0])
         self.main += [UNSET] * compiler.slots
@@ -55,7 +55,7 @@ class Interpreter(Meter):
     def invoke(self, function: s.Definition, args: list[Any], span: Span) -> tuple[Any, Frame]:
         """The value returned, and the frame, whose first slots are the parameters as the call left them."""
         if function.name not in self.compiled:
-            self.compiled[function.name] = _Statements(self, function, self.shared).function(function)
+            self.compiled[function.name] = _StatementCompiler(self, function, self.shared).function(function)
         body, ensure, spare, work, lookout = self.compiled[function.name]
         self.depth += 1
         if self.depth > MAX_DEPTH:
@@ -97,11 +97,11 @@ def _push(target: Seq, value: Any) -> None:
 
 def _pop(target: Seq) -> Any:
     if not target:
-        raise Fault("there is nothing left to Pop")
+        raise UnplacedError("there is nothing left to Pop")
     return target.pop()
 
 
-class _Statements(Expressions):
+class _StatementCompiler(ExpressionCompiler):
     """Compiles one function, or Main."""
 
     def __init__(self, run: Interpreter, definition: s.Definition | None, shared: dict[str, int]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from meshloom.errors import BadInput
 from meshloom.frontend.logos import loops
 from meshloom.frontend.logos import syntax as s
-from meshloom.frontend.logos.closures import Expressions, placed
+from meshloom.frontend.logos.closures import ExpressionCompiler, placed
 from meshloom.frontend.logos.meter import Closure, Frame, Lookout
 from meshloom.frontend.logos.runtime import integer, items
 from meshloom.frontend.logos.values import Seq, sequence
@@ -19,7 +19,7 @@ BREAK = object()
 Block = Callable[[s.Block], Closure]
 
 
-def while_loop(names: Expressions, node: s.While, block: Block) -> Closure:
+def while_loop(names: ExpressionCompiler, node: s.While, block: Block) -> Closure:
     first = len(names.comparisons)
     test, body, meter, span = names.value(node.condition), block(node.body), names.meter, node.span
     lookout = Lookout(meter, span, names.comparisons[first:], _state(names, node))
@@ -46,7 +46,7 @@ def while_loop(names: Expressions, node: s.While, block: Block) -> Closure:
     return loop
 
 
-def counted_loop(names: Expressions, node: s.Count | s.Each, block: Block) -> Closure:
+def counted_loop(names: ExpressionCompiler, node: s.Count | s.Each, block: Block) -> Closure:
     """One that cannot be left early is charged on entry, so a loop that is too long is refused at once."""
     meter, span, points, work = names.meter, node.span, _points(names, node), loops.work(node.body)
     may_leave = names.survey.may_leave(node)
@@ -79,7 +79,7 @@ def counted_loop(names: Expressions, node: s.Count | s.Each, block: Block) -> Cl
     return flat_loop if is_flat else watched_loop
 
 
-def _points(names: Expressions, node: s.Count | s.Each) -> Callable[[Frame], tuple[Iterable[Any], int]]:
+def _points(names: ExpressionCompiler, node: s.Count | s.Each) -> Callable[[Frame], tuple[Iterable[Any], int]]:
     """What the loop's variable runs over, and how many turns that makes."""
     if isinstance(node, s.Each):
         among, snapshot = names.value(node.items), placed(lambda v: sequence(items(v), items(v).rank), node.span)
@@ -93,7 +93,7 @@ def _points(names: Expressions, node: s.Count | s.Each) -> Callable[[Frame], tup
     return points
 
 
-def _state(names: Expressions, node: s.While) -> Closure:
+def _state(names: ExpressionCompiler, node: s.While) -> Closure:
     visible = [dict(scope) for scope in names.scopes]
 
     def state(frame: Frame) -> object:
@@ -106,7 +106,7 @@ def _state(names: Expressions, node: s.While) -> Closure:
     return state
 
 
-def _early_refusal(names: Expressions, node: loops.Loop) -> Closure:
+def _early_refusal(names: ExpressionCompiler, node: loops.Loop) -> Closure:
     """Refuses a loop, about to turn, whose text shows that it will never end or will pass the limit of steps."""
     if isinstance(node, s.While) and names.survey.is_endless(node):
         error = BadInput(WRONG_WAY, node.span) if names.survey.stride(node) else stuck(node.span)
@@ -120,7 +120,7 @@ def _early_refusal(names: Expressions, node: loops.Loop) -> Closure:
     return lambda frame: names.meter.foresee(turns.steps(frame) - 1, node.span)
 
 
-def _counting(names: Expressions, distance: s.Expr, stride: int) -> Closure:
+def _counting(names: ExpressionCompiler, distance: s.Expr, stride: int) -> Closure:
     measure = names.value(distance)
 
     def count(frame: Frame) -> int:

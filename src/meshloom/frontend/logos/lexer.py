@@ -42,7 +42,7 @@ class Token(NamedTuple):
     glued: bool = False  # to the token before it
 
 
-class Section(NamedTuple):
+class SourceSection(NamedTuple):
     """The lines of a function, its heading included, or of Main."""
 
     is_main: bool
@@ -50,9 +50,9 @@ class Section(NamedTuple):
     span: Span
 
 
-def sections(source: Source) -> list[Section]:
+def sections(source: Source) -> list[SourceSection]:
     lines = list(enumerate(re.split(r"\r\n?|\n", source.text.removeprefix("\ufeff")), 1))
-    found: list[Section] = []
+    found: list[SourceSection] = []
     current: list[tuple[int, str]] = []
     for number, line in lines:
         heading = _HEADING.match(line)
@@ -67,13 +67,13 @@ def sections(source: Source) -> list[Section]:
         if word == "main" and rest.strip(" \t:") and not rest.lstrip().startswith("#"):
             raise BadInput("Main's statements start on the next line", span)
         if word in ("to", "main"):
-            found.append(Section(word == "main", current, span))
+            found.append(SourceSection(word == "main", current, span))
         else:
             _check_heading(heading[1], span)
     if not any(_HEADING.match(line) for _, line in lines):
         first = next((line for _, line in lines if line.strip() and not line.lstrip().startswith("#")), "")
         if _STATEMENT.match(first):
-            return [Section(True, lines, Span(source.file, 1, 1))]
+            return [SourceSection(True, lines, Span(source.file, 1, 1))]
     return found
 
 
@@ -94,7 +94,7 @@ def _within_edits(a: str, b: str, edits: int) -> bool:
     return edits > 0 and any(_within_edits(x, y, edits - 1) for x, y in ((a[1:], b), (a, b[1:]), (a[1:], b[1:])))
 
 
-def tokens(section: Section) -> list[Token]:
+def tokens(section: SourceSection) -> list[Token]:
     """A function's heading counts as a line at the margin. Main's first line sets its own margin."""
     made: list[Token] = []
     widths: list[int] = []

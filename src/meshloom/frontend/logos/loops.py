@@ -6,7 +6,7 @@ from typing import Any
 from meshloom.errors import Span
 from meshloom.frontend.logos import syntax as s
 from meshloom.interp import termination
-from meshloom.interp.termination import Effect, Turns
+from meshloom.interp.termination import Effect, SureIterations
 
 Loop = s.While | s.Count | s.Each
 Counting = Callable[[s.Expr, int], Callable[[Any], int]]
@@ -69,7 +69,7 @@ class Survey:
         may_leave = self.has_calls(loop) or "" in written
         return termination.is_endless(s.names_in(loop.condition), written, may_leave, self.stride(loop) < 0)
 
-    def sure_turns(self, loop: Loop, counting: Counting) -> Turns | None:
+    def sure_turns(self, loop: Loop, counting: Counting) -> SureIterations | None:
         """The turns that are certain, in terms of the variables as they are before a turn."""
         if self.may_leave(loop) or self.has_calls(loop):
             return None
@@ -77,7 +77,7 @@ class Survey:
 
     def _turns(
         self, loop: Loop, start: s.Expr | None, varying: set[str], depth: int, counting: Counting
-    ) -> Turns | None:
+    ) -> SureIterations | None:
         """`start` is what a While's counter was last given. An inner loop's count may not read a `varying` name."""
         step, span = 1, loop.span
         if isinstance(loop, s.Count):
@@ -100,7 +100,7 @@ class Survey:
             match statement:
                 case s.Let(name, value) | s.Set(s.Name(name), value):
                     starts[name] = value
-        return Turns(counting(distance, step), tuple(filter(None, inner)))
+        return SureIterations(counting(distance, step), tuple(filter(None, inner)))
 
     def deciders(self, loop: s.While) -> set[str] | None:
         """The variables whose values decide whether the loop goes on. None if a call could, too."""

@@ -11,10 +11,10 @@ import numpy as np
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.core.build import Builder, build
 from meshloom.frontend.core.names import Binding
-from meshloom.frontend.core.values import NOTHING, Number, Value, View, describe, literal
+from meshloom.frontend.core.values import NOTHING, ArrayView, Number, Value, describe, literal
 from meshloom.frontend.logos import syntax as s
 from meshloom.frontend.logos.entry import typed_arguments
-from meshloom.frontend.logos.numbers import Numbers
+from meshloom.frontend.logos.numbers import LogosNumbers
 from meshloom.frontend.logos.runtime import BUILTINS
 from meshloom.ir.function import Function, Source
 
@@ -27,7 +27,11 @@ def lower(program: s.Program, function: s.Definition, source: Source, args: Mapp
             # The function's own copy holds any Int, however narrow the argument's type.
             arguments[parameter.name] = given.astype(np.int64) if given.dtype.kind in "iu" else given
     return build(
-        function.name, source, arguments, function.span, lambda builder: _Lowering(program, builder).entry(function)
+        function.name,
+        source,
+        arguments,
+        function.span,
+        lambda builder: _LogosLowering(program, builder).entry(function),
     )
 
 
@@ -43,13 +47,13 @@ def _integer(value: Value, span: Span) -> Number:
     return value
 
 
-def _sequence(value: Value, span: Span) -> View:
-    if not isinstance(value, View):
+def _sequence(value: Value, span: Span) -> ArrayView:
+    if not isinstance(value, ArrayView):
         raise BadInput(f"a Seq is needed here, not {describe(value)}", span)
     return value
 
 
-class _Lowering:
+class _LogosLowering:
     def __init__(self, program: s.Program, builder: Builder) -> None:
         self.program, self.builder = program, builder
         self.code, self.arrays, self.names = builder.code, builder.arrays, builder.names
@@ -63,9 +67,9 @@ class _Lowering:
             value = self.builder.parameter(p.name, p.span, writes_through=p.mutable, converts=False)
             args.append(value)
         result = self._inline(function, args, function.span, wanted=True, left={})
-        if isinstance(result, View) and result.storage.element == "word64":
+        if isinstance(result, ArrayView) and result.storage.element == "word64":
             raise BadInput("a Seq of Word64 cannot be a result; convert each with intOfWord64", function.span)
-        return Numbers(self.code, function.span).unsigned(result) if isinstance(result, Number) else result
+        return LogosNumbers(self.code, function.span).unsigned(result) if isinstance(result, Number) else result
 
     # Calls.
 
@@ -82,7 +86,7 @@ class _Lowering:
         lent = [at for at, parameter in enumerate(function.parameters) if parameter.mutable]
         args: list[Value | Binding] = [*self._values(node.args, span, lent)]
         for at, (parameter, arg) in enumerate(zip(function.parameters, node.args, strict=True)):
-            if parameter.mutable and isinstance(view := args[at], View) and (found := s.place(arg)):
+            if parameter.mutable and isinstance(view := args[at], ArrayView) and (found := s.place(arg)):
                 args[at] = Binding(view, self._binding(found[0]).key, None, self._binding(found[0]).borrows)
         left: dict[int, Binding] = {}
         result = self._inline(function, args, span, wanted, left)
@@ -132,7 +136,7 @@ class _Lowering:
 
     def _typed(self, value: Value, type: s.Type | None, span: Span) -> Value:
         if type and not type.rank and isinstance(value, Number):
-            return Numbers(self.code, span).converted(value, type.element)
+            return LogosNumbers(self.code, span).converted(value, type.element)
         return value
 
     # Statements.
@@ -203,7 +207,7 @@ class _Lowering:
                 code.pinned(self._call(call, wanted=False) if isinstance(call, s.Call) else self._value(call), span)
 
     def _snapshot(self, value: Value, span: Span) -> Value:
-        return self.arrays.copy(value, span) if isinstance(value, View) else self.code.pinned(value, span)
+        return self.arrays.copy(value, span) if isinstance(value, ArrayView) else self.code.pinned(value, span)
 
     def _binding(self, node: s.Name) -> Binding:
         if binding := self.names.find(node.name):
@@ -213,7 +217,7 @@ class _Lowering:
         known = sorted({name for scope in self.names.frames[-1].scopes for name in scope if name.isidentifier()})
         raise BadInput(f"unknown name '{node.name}'; {suggest(node.name, known)}", node.span)
 
-    def _written(self, target: s.Expr, resizes: bool = False) -> View:
+    def _written(self, target: s.Expr, resizes: bool = False) -> ArrayView:
         found = s.place(target)
         assert found is not None
         self.names.will_write(self._binding(found[0]), resizes)
@@ -236,7 +240,7 @@ class _Lowering:
 
         def operand(at: int) -> Value:
             value = self._value(nodes[at])
-            is_at_risk = at < last_writer and at not in lent and isinstance(value, View) and not value.fresh
+            is_at_risk = at < last_writer and at not in lent and isinstance(value, ArrayView) and not value.fresh
             return self._snapshot(value, nodes[at].span) if is_at_risk else value
 
         return self.code.in_order((partial(operand, at) for at in range(len(nodes))), span)
@@ -248,9 +252,11 @@ class _Lowering:
 
     def _condition(self, node: s.Expr) -> Number:
         value = self._value(node)
-        if isinstance(value, View):
+        if isinstance(value, ArrayView):
             value = self.arrays.length(value, node.span)
-        return literal(False) if value == NOTHING else Numbers(self.code, node.span).truth(_number(value, node.span))
+        return (
+            literal(False) if value == NOTHING else LogosNumbers(self.code, node.span).truth(_number(value, node.span))
+        )
 
     def _value(self, node: s.Expr) -> Value:
         span, code = node.span, self.code
@@ -267,7 +273,7 @@ class _Lowering:
                 return self._call(node, wanted=True)
             case s.Between((one, other), (low, middle, high)):
                 a, b = (_number(value, span) for value in self._values((low, middle), span))
-                b, at = _number(code.pinned(b, span), span), Numbers(code, span)
+                b, at = _number(code.pinned(b, span), span), LogosNumbers(code, span)
                 return code.both(
                     at.apply(one, a, b), lambda: at.apply(other, b, _number(self._value(high), span)), span
                 )
@@ -295,17 +301,17 @@ class _Lowering:
                 return self._snapshot(value, span)
             case "copies", [times, item]:
                 return arrays.repeated([item], _integer(times, span), span)
-            case ("join", _) | ("+", [View(), View()]):
+            case ("join", _) | ("+", [ArrayView(), ArrayView()]):
                 return arrays.joined([_sequence(part, span) for part in args], span)
             case "slice", [among, low, high]:
                 return self._slice(_sequence(among, span), _integer(low, span), _integer(high, span), span)
             case "contains", [among, sought]:
                 return self._contains(_sequence(among, span), _number(sought, span), span)
-        if any(isinstance(arg, View) for arg in args):
+        if any(isinstance(arg, ArrayView) for arg in args):
             raise BadInput(f"'{op}' on a Seq is out of reach in a design; write a loop over its items", span)
-        return Numbers(self.code, span).apply(op, *(_number(arg, span) for arg in args))
+        return LogosNumbers(self.code, span).apply(op, *(_number(arg, span) for arg in args))
 
-    def _slice(self, among: View, low: Number, high: Number, span: Span) -> View:
+    def _slice(self, among: ArrayView, low: Number, high: Number, span: Span) -> ArrayView:
         code, arrays = self.code, self.arrays
         low, high = code.temporary(low, span), code.temporary(high, span)
         made = arrays.listed([], span, among.storage.element, len(among.shape))
@@ -321,8 +327,8 @@ class _Lowering:
         )
         return made
 
-    def _contains(self, among: View, sought: Number, span: Span) -> Value:
-        code, at = self.code, Numbers(self.code, span)
+    def _contains(self, among: ArrayView, sought: Number, span: Span) -> Value:
+        code, at = self.code, LogosNumbers(self.code, span)
         sought, found = code.temporary(sought, span), self.names.binding("found", literal(False), span)
 
         def turn(value: Value) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshloom.errors import BadInput, Span
-from meshloom.frontend.logos.values import Seq, Word
+from meshloom.frontend.logos.values import Seq, WrappingWord
 from meshloom.interp.watchdog import Watch, gap
 from meshloom.ir.limits import MAX_ELEMENTS, out_of_steps
 
@@ -50,7 +50,7 @@ def _bulk(value: Any) -> int:
         return int(value.bit_length() >> 8)
     if kind is Seq:
         return len(value) >> (0 if value.rank > 1 else 3)
-    return len(value) >> 8 if kind is str else 8 * (kind is Word)
+    return len(value) >> 8 if kind is str else 8 * (kind is WrappingWord)
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Lookout:
 def _gap(frame: Frame, *sides: Closure) -> float:
     """Between two turns, a comparison may have no value."""
     try:
-        return gap(*(value.value if type(value := side(frame)) is Word else value for side in sides))
+        return gap(*(value.value if type(value := side(frame)) is WrappingWord else value for side in sides))
     except BadInput:
         return math.inf
 

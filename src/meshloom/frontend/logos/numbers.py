@@ -22,7 +22,7 @@ def _width(number: Number) -> int:
     return int(number.type[4:]) if number.type.startswith("word") else 0
 
 
-class Numbers:
+class LogosNumbers:
     """Operations at one place of the program."""
 
     def __init__(self, code: Code, span: Span) -> None:

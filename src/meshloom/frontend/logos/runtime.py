@@ -6,7 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from meshloom.frontend.logos.values import Fault, Seq, Word, check_length, formatted, sequence, shown, type_name, word
+from meshloom.frontend.logos.values import (
+    Seq,
+    UnplacedError,
+    WrappingWord,
+    check_length,
+    formatted,
+    sequence,
+    shown,
+    type_name,
+    word,
+)
 from meshloom.ir.limits import MAX_INTEGER_BITS
 from meshloom.ir.ops import OPS, wrap64
 
@@ -16,19 +26,19 @@ _LEAST, _MOST = -(2**63), 2**63 - 1
 Binary = Callable[[Any, Any], Any]
 
 
-def _unfit(name: str, *values: Any) -> Fault:
-    return Fault(f"'{name}' does not work on {' and '.join(map(type_name, values))}")
+def _unfit(name: str, *values: Any) -> UnplacedError:
+    return UnplacedError(f"'{name}' does not work on {' and '.join(map(type_name, values))}")
 
 
 def bounded(value: int) -> int:
     if value.bit_length() > MAX_INTEGER_BITS:
-        raise Fault(f"an integer here grows past the limit of {MAX_INTEGER_BITS:,} bits")
+        raise UnplacedError(f"an integer here grows past the limit of {MAX_INTEGER_BITS:,} bits")
     return value
 
 
 def real(value: Any) -> float:
     if type(value) not in _NUMBERS:
-        raise Fault(f"a number is needed here, not {type_name(value)}")
+        raise UnplacedError(f"a number is needed here, not {type_name(value)}")
     try:
         return float(value)
     except OverflowError:
@@ -37,24 +47,24 @@ def real(value: Any) -> float:
 
 def integer(value: Any) -> int:
     if type(value) is not int:
-        raise Fault(f"an Int is needed here, not {type_name(value)}")
+        raise UnplacedError(f"an Int is needed here, not {type_name(value)}")
     return value
 
 
 def _pattern(value: Any) -> int:
     if not _LEAST <= integer(value) <= _MOST:
-        raise Fault("this takes an Int that fits 64 bits")
+        raise UnplacedError("this takes an Int that fits 64 bits")
     return int(value)
 
 
 def items(value: Any) -> Seq:
     if type(value) is not Seq:
-        raise Fault(f"a Seq is needed here, not {type_name(value)}")
+        raise UnplacedError(f"a Seq is needed here, not {type_name(value)}")
     return value
 
 
 def _same_words(a: Any, b: Any) -> bool:
-    return type(a) is Word and type(b) is Word and a.bits == b.bits
+    return type(a) is WrappingWord and type(b) is WrappingWord and a.bits == b.bits
 
 
 def _arithmetic(name: str, on_ints: Binary, on_floats: Binary | None, a: Any, b: Any) -> Any:
@@ -66,7 +76,7 @@ def _arithmetic(name: str, on_ints: Binary, on_floats: Binary | None, a: Any, b:
         if _same_words(a, b):
             return word(a.bits, on_ints(a.value, b.value))
     except ZeroDivisionError:
-        raise Fault("division by zero") from None
+        raise UnplacedError("division by zero") from None
     raise _unfit(name, a, b)
 
 
@@ -106,9 +116,9 @@ def _power(a: Any, b: Any) -> Any:
         try:
             return bounded(OPS["pow"].meaning(a, b))
         except ValueError:
-            raise Fault("an Int to a negative power is not an Int; make one side a Float") from None
+            raise UnplacedError("an Int to a negative power is not an Int; make one side a Float") from None
         except OverflowError:
-            raise Fault(f"an integer here grows past the limit of {MAX_INTEGER_BITS:,} bits") from None
+            raise UnplacedError(f"an integer here grows past the limit of {MAX_INTEGER_BITS:,} bits") from None
     base, exponent = real(a), real(b)
     try:
         return math.pow(base, exponent)
@@ -129,23 +139,23 @@ def _bitwise(name: str, combine: Binary, a: Any, b: Any) -> Any:
 
 
 def _count(value: Any) -> int:
-    return value.value if type(value) is Word else _pattern(value)
+    return value.value if type(value) is WrappingWord else _pattern(value)
 
 
 def _shift(move: Binary, a: Any, count: Any) -> Any:
-    if type(a) is Word:
+    if type(a) is WrappingWord:
         return word(a.bits, move(a.value, _count(count) % a.bits))
     return wrap64(move(_pattern(a), _pattern(count) % 64))
 
 
-def _rotate(a: Any, count: int) -> Word:
+def _rotate(a: Any, count: int) -> WrappingWord:
     count %= _word(a).bits
     return word(a.bits, a.value << count | a.value >> (a.bits - count))
 
 
-def _word(value: Any, bits: int | None = None) -> Word:
-    if type(value) is not Word or value.bits != (bits or value.bits):
-        raise Fault(f"a Word{bits or ''} is needed here, not {type_name(value)}")
+def _word(value: Any, bits: int | None = None) -> WrappingWord:
+    if type(value) is not WrappingWord or value.bits != (bits or value.bits):
+        raise UnplacedError(f"a Word{bits or ''} is needed here, not {type_name(value)}")
     return value
 
 
@@ -193,7 +203,9 @@ def position(among: Any, index: Any) -> int:
     length = len(among if type(among) is str else items(among))
     if not 0 < abs(integer(index)) <= length:
         what = f"index {index}" if abs(index) < 2**64 else "the index"
-        raise Fault(f"{what} is out of range: " + (f"the length is {length}" if index else "indexes start at 1"))
+        raise UnplacedError(
+            f"{what} is out of range: " + (f"the length is {length}" if index else "indexes start at 1")
+        )
     return int(index - (index > 0))
 
 
@@ -236,7 +248,7 @@ def _parse_int(value: Any) -> int:
     try:
         return _pattern(int(shown(value)))
     except ValueError:
-        raise Fault(f"'{shown(value)[:40]}' is not an Int") from None
+        raise UnplacedError(f"'{shown(value)[:40]}' is not an Int") from None
 
 
 BUILTINS: dict[str, Callable[..., Any]] = {
@@ -255,8 +267,8 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "length": lambda v: len(v if type(v) is str else items(v)),
     "copy": lambda v: sequence(v, v.rank) if type(v) is Seq else v,
     "parseInt": _parse_int,
-    "word32": lambda v: word(32, v.value if type(v) is Word else integer(v)),
-    "word64": lambda v: word(64, v.value if type(v) is Word else integer(v)),
+    "word32": lambda v: word(32, v.value if type(v) is WrappingWord else integer(v)),
+    "word64": lambda v: word(64, v.value if type(v) is WrappingWord else integer(v)),
     "intOfWord32": lambda v: _word(v, 32).value,
     "intOfWord64": lambda v: wrap64(_word(v, 64).value),
     "rotl": lambda v, n: _rotate(v, _count(n)),

@@ -15,7 +15,7 @@ MAX_ITEMS = 2**25  # of one sequence or text
 MAX_RANK = 32
 
 
-class Fault(Exception):
+class UnplacedError(Exception):
     """A run-time error, before it has been given its place."""
 
 
@@ -33,7 +33,7 @@ class Seq(list[Any]):
         if type(item) is Seq:
             self.rank = max(self.rank, item.rank + 1)
             if self.rank > MAX_RANK:
-                raise Fault(f"sequences are nested deeper than the limit of {MAX_RANK}")
+                raise UnplacedError(f"sequences are nested deeper than the limit of {MAX_RANK}")
         return item
 
 
@@ -49,11 +49,11 @@ def sequence(items: Iterable[Any], rank: int) -> Seq:
 
 def check_length(length: int) -> None:
     if length > MAX_ITEMS:
-        raise Fault(f"a sequence or a text passes the limit of {MAX_ITEMS:,} items")
+        raise UnplacedError(f"a sequence or a text passes the limit of {MAX_ITEMS:,} items")
 
 
 @dataclass(frozen=True, slots=True)
-class Word:
+class WrappingWord:
     bits: int
     value: int
 
@@ -61,13 +61,13 @@ class Word:
         return True
 
 
-def word(bits: int, value: int) -> Word:
-    return Word(bits, value % 2**bits)
+def word(bits: int, value: int) -> WrappingWord:
+    return WrappingWord(bits, value % 2**bits)
 
 
 def type_name(value: Any) -> str:
     names = {int: "an Int", float: "a Float", bool: "a Bool", str: "a Text", Seq: "a Seq", type(None): "nothing"}
-    return f"a Word{value.bits}" if type(value) is Word else names[type(value)]
+    return f"a Word{value.bits}" if type(value) is WrappingWord else names[type(value)]
 
 
 def _shown_sequence(items: Seq, rows: dict[int, str]) -> str:
@@ -88,7 +88,7 @@ def shown(value: Any) -> str:
         if not math.isfinite(value):
             return "NaN" if math.isnan(value) else repr(value)
         return f"{Decimal(repr(value)):f}".removesuffix(".0")
-    if type(value) is Word:
+    if type(value) is WrappingWord:
         return str(value.value)
     return value if type(value) is str else {True: "true", False: "false", None: "nothing"}[value]
 

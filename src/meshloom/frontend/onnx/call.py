@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import GraphBuilder, Host, Value
 from meshloom.ir.formats import Array
-from meshloom.ir.network import Input
+from meshloom.ir.network import NetworkInput
 
 
 class Quantised(NamedTuple):
@@ -35,7 +35,7 @@ class ModelState:
     `notes` are for the user, each once.
     """
 
-    seeds: dict[str, Input] = field(default_factory=dict)
+    seeds: dict[str, NetworkInput] = field(default_factory=dict)
     signed: dict[str, str] = field(default_factory=dict)
     masks: dict[tuple[Host, bool], Any] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)

@@ -30,7 +30,7 @@ from meshloom.frontend.onnx.shapes import (
     typed_constant,
 )
 from meshloom.ir.formats import Array
-from meshloom.ir.network import Input, Values
+from meshloom.ir.network import NetworkInput, Values
 
 MAX_NODES = 200_000
 MAX_NESTING = 32
@@ -83,7 +83,7 @@ class NodeWalk:
         low, high = (0.25, 0.75) if len(shape) < 2 else (-1.0, 1.0)
         if integer:
             low, high = integer.limits if 1 < integer.bits <= 8 else (1, 1)
-        self.state.seeds[name], self.elements[name] = Input(shape, bool(integer), low, high), element
+        self.state.seeds[name], self.elements[name] = NetworkInput(shape, bool(integer), low, high), element
 
         def given(inputs: Values) -> Array:
             values = inputs[name]

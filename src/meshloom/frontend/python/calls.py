@@ -9,12 +9,12 @@ from meshloom.errors import BadInput, Span
 from meshloom.frontend.core import terms
 from meshloom.frontend.core.values import (
     NOTHING,
+    ArrayView,
     Complex,
     NeedsConstant,
     Number,
     Symbol,
     Value,
-    View,
     describe,
     literal,
 )
@@ -170,7 +170,7 @@ def _listed(scope: "Expressions", node: ast.ListComp) -> Value:
     at, over = LibraryCall(scope.builder, span), scope.iterable(first.iter)
     if isinstance(over, tuple) and not holds_only_numbers(over):
         raise NeedsConstant(f"a comprehension over arrays takes at most {MAX_ITEMS}", span)
-    made: list[View] = []
+    made: list[ArrayView] = []
     counted = at.from_zero(over)
     count = code.known(Number(counted.stop, "int")) if len(node.generators) == 1 and not first.ifs else None
 

@@ -19,6 +19,7 @@ from meshloom.frontend.core.sharing import first_stale
 from meshloom.frontend.core.terms import ONE, ZERO
 from meshloom.frontend.core.values import (
     NOTHING,
+    ArrayView,
     ChangesKind,
     Complex,
     Dictionary,
@@ -29,7 +30,6 @@ from meshloom.frontend.core.values import (
     Shrinks,
     Storage,
     Value,
-    View,
     describe,
     is_ndarray,
     literal,
@@ -59,7 +59,7 @@ class _Join:
     scope: dict[str, Binding]
 
 
-class Slots:
+class CarriedSlots:
     """The slots of one reading."""
 
     def __init__(self, builder: Builder) -> None:
@@ -182,7 +182,7 @@ class Slots:
 
     def _is_only_name(self, binding: Binding | None, dtype: str) -> bool:
         """Whether the array can itself be the slot."""
-        if not binding or not isinstance(view := binding.value, View) or view.prefix or binding.extents:
+        if not binding or not isinstance(view := binding.value, ArrayView) or view.prefix or binding.extents:
             return False
         if view.storage.role != "local" or view.storage.dtype != dtype or view.storage in self.names.pinned:
             return False
@@ -191,7 +191,7 @@ class Slots:
         )
 
     def _borrow(self, key: Key, slot: Storage, value: Value, span: Span) -> None:
-        if isinstance(value, View) and not value.prefix and value.storage.role == "parameter":
+        if isinstance(value, ArrayView) and not value.prefix and value.storage.role == "parameter":
             self._copies[value.storage.name, slot.name] = key
             if key in self.code.lessons.borrowing and slot.dtype == value.storage.dtype:
                 flag = Var(self.code.fresh("is_borrowed"), "int")
@@ -206,7 +206,7 @@ class Slots:
 
             def copy_back() -> None:
                 self.code.mark(Renewal("filling", debt.parameter.name), debt.span)
-                at.assign(at.of(View(debt.parameter)), at.of(View(slot)))
+                at.assign(at.of(ArrayView(debt.parameter)), at.of(ArrayView(slot)))
                 self.code.emit(Assign(debt.flag, ZERO, debt.span))
 
             self.code.branch(Number(debt.flag, "bool"), copy_back, lambda: None, debt.span)
@@ -292,7 +292,7 @@ class Slots:
 
 
 def _storage(binding: Binding) -> Storage:
-    assert isinstance(binding.value, View)
+    assert isinstance(binding.value, ArrayView)
     return binding.value.storage
 
 

@@ -14,6 +14,7 @@ from meshloom.frontend.core import terms
 from meshloom.frontend.core.build import NOT_ONE_LOOP
 from meshloom.frontend.core.code import TooLarge
 from meshloom.frontend.core.values import (
+    ArrayView,
     ChangesKind,
     Counted,
     NeedsConstant,
@@ -22,13 +23,12 @@ from meshloom.frontend.core.values import (
     Storage,
     Symbol,
     Value,
-    View,
     is_ndarray,
     literal,
     storages,
 )
 from meshloom.frontend.python import hinting
-from meshloom.frontend.python.carried import Slots
+from meshloom.frontend.python.carried import CarriedSlots
 from meshloom.frontend.python.expressions import Expressions
 from meshloom.frontend.python.library import LibraryCall, holds_only_numbers
 from meshloom.frontend.python.liveness import Liveness, leaves_early, rebound, rotation, updated
@@ -46,7 +46,7 @@ def _shrinking(error: BadInput) -> str | None:
 
 class Control(Expressions):
     liveness: Liveness
-    slots: Slots
+    slots: CarriedSlots
 
     def run(self, body: Sequence[ast.stmt]) -> None:
         raise NotImplementedError
@@ -120,7 +120,7 @@ class Control(Expressions):
                 self._iteration(node, item, k)
             return
         counted = at.counted(over)
-        length = code.temporary(self.arrays.length(over, span), span) if isinstance(over, View) else None
+        length = code.temporary(self.arrays.length(over, span), span) if isinstance(over, ArrayView) else None
 
         def remedy(error: BadInput) -> str | None:
             trips = self._trip_count(counted, span) if is_straight else None
@@ -143,7 +143,7 @@ class Control(Expressions):
 
         def iteration(point: Number) -> None:
             visit(counted.at(point))
-            if isinstance(over, View) and over.grows and length:
+            if isinstance(over, ArrayView) and over.grows and length:
                 same = code.compare("==", self.arrays.length(over, span), length, span)
                 code.check(same.expr, "a list changes its length while a loop runs over it; use while", span)
 

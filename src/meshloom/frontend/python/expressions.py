@@ -11,6 +11,7 @@ from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.core.build import Builder
 from meshloom.frontend.core.values import (
     NOTHING,
+    ArrayView,
     Complex,
     Dictionary,
     NdArray,
@@ -19,7 +20,6 @@ from meshloom.frontend.core.values import (
     Storage,
     Symbol,
     Value,
-    View,
     describe,
     is_ndarray,
     literal,
@@ -122,7 +122,7 @@ class Expressions:
             if at.extents.product(at.shape_of(value)) != literal(1).expr:
                 raise BadInput("an array has no one truth value; write .any() or .all()", span)
             value = creation.item(at, value)
-        elif isinstance(value, View | tuple):
+        elif isinstance(value, ArrayView | tuple):
             value = at.len(value)
         test = literal(False) if value == NOTHING else self.code.truth(number(value, span), span)
         fixed = self.code.known(test) if self.helper.call else self.code.constant(test)
@@ -236,7 +236,7 @@ class Expressions:
             return rebuilt(value, [self._frozen(part, span) for part in parts])
         if isinstance(value, NdArray):
             value = LibraryCall(self.builder, span).as_view(value)
-        if isinstance(value, View):
+        if isinstance(value, ArrayView):
             value.storage.role = "constant"
         return value
 
@@ -267,7 +267,7 @@ class Expressions:
         return self.arrays.table(table, span) if table.ndim else literal(table.item())
 
     def attribute(self, owner: Value, name: str, span: Span) -> Value:
-        if isinstance(owner, View | NdArray | Number):
+        if isinstance(owner, ArrayView | NdArray | Number):
             return shapes.attribute(LibraryCall(self.builder, span), owner, name)
         match owner:
             case Complex():
@@ -412,7 +412,7 @@ class Expressions:
 
     def _spread(self, at: LibraryCall, targets: list[ast.expr], value: Value) -> list[Value]:
         """One value for each target, where a starred one takes the rest."""
-        is_sequence = isinstance(value, tuple | NdArray | Complex) or (isinstance(value, View) and not value.grows)
+        is_sequence = isinstance(value, tuple | NdArray | Complex) or (isinstance(value, ArrayView) and not value.grows)
         items = [self.code.pinned(item, at.span) for item in at.items(value)] if is_sequence else []
         star = next((k for k, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
         if star is not None and (spare := len(items) - len(targets) + 1) >= 0:
@@ -430,7 +430,7 @@ def _can_change(value: Value, depth: int, needs_list: bool) -> bool:
         return True
     if (parts := pieces(value)) is not None:
         return any(_can_change(part, max(depth - 1, 0), needs_list and depth > 1) for part in parts)
-    return isinstance(value, View) and depth < len(value.shape) and not (needs_list and value.storage.dtype)
+    return isinstance(value, ArrayView) and depth < len(value.shape) and not (needs_list and value.storage.dtype)
 
 
 def library(name: str) -> Value:

@@ -12,6 +12,7 @@ from meshloom.errors import suggest
 from meshloom.frontend.core import terms
 from meshloom.frontend.core.values import (
     NOTHING,
+    ArrayView,
     Complex,
     Counted,
     NdArray,
@@ -19,7 +20,6 @@ from meshloom.frontend.core.values import (
     Number,
     Symbol,
     Value,
-    View,
     describe,
     is_ndarray,
     literal,
@@ -99,10 +99,10 @@ class LibraryCall(CallSite):
                 raise NeedsConstant("a loop over these cannot break or continue; stack them in one array", self.span)
             items = value
             return Counted(terms.ZERO, literal(len(items)).expr, 1, self._lookup(items), items=items)
-        if not isinstance(value, View):
+        if not isinstance(value, ArrayView):
             raise self.error(f"a loop runs over a range or an array, not {describe(value)}")
         view = self.code.pinned(value, self.span)
-        assert isinstance(view, View)
+        assert isinstance(view, ArrayView)
         stop = self.arrays.length(view, self.span).expr
         return Counted(terms.ZERO, stop, 1, lambda k: self.arrays.at(view, k.expr, self.span), storages(view))
 
@@ -186,8 +186,8 @@ class LibraryCall(CallSite):
     def product(self, *iterables: Value, repeat: Value = _ONE) -> Value:
         """A loop over it is a nest, unless it can be left early: then it is one loop, whose counter is taken apart."""
         factors = iterables * len(self.few(range(self.constant(repeat))))
-        if any(isinstance(each, View | NdArray) for each in factors):  # Python takes all their items first
-            factors = tuple(self._listed(each) if isinstance(each, View | NdArray) else each for each in factors)
+        if any(isinstance(each, ArrayView | NdArray) for each in factors):  # Python takes all their items first
+            factors = tuple(self._listed(each) if isinstance(each, ArrayView | NdArray) else each for each in factors)
         parts, op = [self.from_zero(each) for each in factors], self.numbers.op
         sizes = [op("max", Number(part.stop, "int"), 0) for part in parts]
 
@@ -242,7 +242,7 @@ class LibraryCall(CallSite):
 
     def _extreme_of(self, op: str, items: Value) -> Number:
         code, names, span, walk = self.code, self.names, self.span, partial(self.loop, items, "k")
-        if isinstance(items, View | NdArray):
+        if isinstance(items, ArrayView | NdArray):
             return self._reduced(op, walk, number(operators.item(self, items, _ZERO), span))
         best, found = names.binding(op, _ZERO, span), names.binding("found", literal(False), span)
 
@@ -282,7 +282,7 @@ class LibraryCall(CallSite):
     def len(self, value: Value, /) -> Value:
         if isinstance(value, tuple):
             return literal(len(value))
-        if isinstance(value, View):
+        if isinstance(value, ArrayView):
             return self.arrays.length(value, self.span)
         if not isinstance(value, NdArray) and not (isinstance(value, Symbol) and value.name == "range"):
             raise self.error(f"an array is needed here, not {describe(value)}")
@@ -310,7 +310,7 @@ class LibraryCall(CallSite):
             own = {"": "float" if value.is_float else "int", "float64": "float"}.get(value.dtype or "", "")
             actual = {own, "bool" * (value.type == "bool" and not value.dtype)}
         else:
-            is_list = isinstance(value, View)
+            is_list = isinstance(value, ArrayView)
             actual = {"numpy.ndarray" if is_ndarray(value) else "list" if is_list else getattr(value, "name", "tuple")}
         names = {getattr(kind, "name", "?") for kind in self.items(kinds)}
         if not names <= {"int", "float", "bool", "tuple", "list", "slice", "numpy.ndarray"}:
@@ -320,8 +320,8 @@ class LibraryCall(CallSite):
     def bit_length(self, value: Value, /) -> Value:
         return literal(self.constant(value, "this integer").bit_length())
 
-    def _list(self, value: Value) -> View:
-        if not isinstance(value, View):
+    def _list(self, value: Value) -> ArrayView:
+        if not isinstance(value, ArrayView):
             raise self.error(f"a list is needed here, not {describe(value)}")
         return value
 

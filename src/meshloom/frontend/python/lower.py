@@ -9,8 +9,8 @@ import numpy as np
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.build import Builder, build
-from meshloom.frontend.core.values import Complex, Lessons, Number, Value, View, is_ndarray, typed
-from meshloom.frontend.python.carried import Slots
+from meshloom.frontend.core.values import ArrayView, Complex, Lessons, Number, Value, is_ndarray, typed
+from meshloom.frontend.python.carried import CarriedSlots
 from meshloom.frontend.python.effects import bound_names
 from meshloom.frontend.python.expressions import Expressions
 from meshloom.frontend.python.library import LibraryCall
@@ -101,7 +101,7 @@ class _Inliner:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.outer: dict[object, Value | None] = {}
-        self.slots = Slots(builder)
+        self.slots = CarriedSlots(builder)
 
     def default(self, helper: Helper, name: str, node: ast.expr) -> Value:
         if helper.defaults:
@@ -129,7 +129,7 @@ class _Inliner:
             if name not in given and default is not None:
                 given[name] = self.default(helper, name, default)
         for arg in node.args.args if helper.call else ():
-            if getattr(arg.annotation, "id", "") == "Array" and isinstance(given[arg.arg], tuple | View):
+            if getattr(arg.annotation, "id", "") == "Array" and isinstance(given[arg.arg], tuple | ArrayView):
                 given[arg.arg] = LibraryCall(self.builder, span)("numpy.asarray", [given[arg.arg]], {})
         lines, liveness, assigned = _prepared(node)
         statements = Statements(self.builder, helper, {*given, *assigned}, self.outer, self.inline)

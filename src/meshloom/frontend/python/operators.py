@@ -6,6 +6,7 @@ from functools import partial
 from meshloom.frontend.core.terms import ZERO
 from meshloom.frontend.core.values import (
     NOTHING,
+    ArrayView,
     Complex,
     Dictionary,
     NdArray,
@@ -13,7 +14,6 @@ from meshloom.frontend.core.values import (
     Number,
     Symbol,
     Value,
-    View,
     describe,
     is_ndarray,
     literal,
@@ -41,8 +41,8 @@ def binary(at: CallSite, op: ast.operator, left: Value, right: Value) -> Value:
         return left + right
     if (
         isinstance(op, ast.Add)
-        and isinstance(left, View)
-        and isinstance(right, View)
+        and isinstance(left, ArrayView)
+        and isinstance(right, ArrayView)
         and not _is_elementwise(left, right)
     ):
         with at.code.instance(at.code.numbered_key(at.span, "list")):
@@ -54,14 +54,14 @@ def binary(at: CallSite, op: ast.operator, left: Value, right: Value) -> Value:
     return at.map(work, left, right) if _is_elementwise(left, right) else work(*_numbers(at, left, right))
 
 
-def _joined(at: CallSite, left: View, right: View) -> View:
+def _joined(at: CallSite, left: ArrayView, right: ArrayView) -> ArrayView:
     if left.grows or right.grows or not left.shape[0]:
         return at.arrays.joined([left, right], at.span)
     made = at.arrays.allocate(
         (left.shape[0] + right.shape[0], *left.shape[1:]), left.storage.element, at.span, "joined"
     )
 
-    def copy(part: View, start: int, k: Number) -> None:
+    def copy(part: ArrayView, start: int, k: Number) -> None:
         at.arrays.put(
             made, at.code.offset(Const(start), k.expr, 1, at.span), at.arrays.at(part, k.expr, at.span), at.span
         )
@@ -72,7 +72,7 @@ def _joined(at: CallSite, left: View, right: View) -> View:
 
 
 def _numbers(at: CallSite, *values: Value) -> list[Number]:
-    if any(isinstance(value, View) for value in values):
+    if any(isinstance(value, ArrayView) for value in values):
         raise at.error("this operator does not work on a list in a kernel; make it an array with np.array")
     return [number(value, at.span) for value in values]
 
@@ -110,25 +110,25 @@ def _plain_indexes(base: Value, index: Value) -> list[Number]:
     """The indexes, if they are all numbers and `base` is an array by itself or a row of one."""
     parts = index if isinstance(index, tuple) else (index,)
     numbers = [part for part in parts if isinstance(part, Number)]
-    return numbers if isinstance(base, View) and len(numbers) == len(parts) else []
+    return numbers if isinstance(base, ArrayView) and len(numbers) == len(parts) else []
 
 
-def is_element(base: View, index: Value) -> bool:
+def is_element(base: ArrayView, index: Value) -> bool:
     return len(_plain_indexes(base, index)) >= len(base.shape)
 
 
-def _innermost(at: CallSite, base: Value, indexes: list[Number]) -> View:
-    assert isinstance(base, View)
+def _innermost(at: CallSite, base: Value, indexes: list[Number]) -> ArrayView:
+    assert isinstance(base, ArrayView)
     if len(indexes) > len(base.shape):
         raise at.error(f"{len(indexes)} indexes are given for an array of {len(base.shape)} axes")
     for index in indexes[:-1]:
         base = at.arrays.item(base, index, at.span)
-        assert isinstance(base, View)
+        assert isinstance(base, ArrayView)
     return base
 
 
 def _indexed(at: CallSite, base: Value) -> NdArray:
-    if isinstance(base, View) and not is_ndarray(base):
+    if isinstance(base, ArrayView) and not is_ndarray(base):
         raise at.error("this subscript of a list is out of reach in a kernel; make it an array with np.array")
     if not is_ndarray(base) and not (isinstance(base, Number) and base.dtype):
         raise at.error(f"an array is needed here, not {describe(base)}")
@@ -144,12 +144,12 @@ def item(at: CallSite, base: Value, index: Value) -> Value:
         return _tuple_item(at, base, index)
     if indexes := _plain_indexes(base, index):
         return at.arrays.item(_innermost(at, base, indexes), indexes[-1], at.span)
-    if isinstance(base, View) and not is_ndarray(base) and indexing.is_slice(index) and len(base.shape) == 1:
+    if isinstance(base, ArrayView) and not is_ndarray(base) and indexing.is_slice(index) and len(base.shape) == 1:
         return _list_slice(at, base, index)
     return indexing.subscript(at, _indexed(at, base), index)
 
 
-def _list_slice(at: CallSite, items: View, index: Value) -> View:
+def _list_slice(at: CallSite, items: ArrayView, index: Value) -> ArrayView:
     start, extent, step = indexing.window(at, at.of(items).shape[0], index)
     with at.code.instance(at.code.numbered_key(at.span, "list")):
         made = at.arrays.listed([], at.span, items.storage.element)
@@ -167,7 +167,7 @@ def store(at: CallSite, base: Value, index: Value, value: Value) -> None:
         index = at.code.pinned(index, at.span)
         complex_numbers.store(at, base, value, lambda array, part: store(at, array, index, part))
     elif (
-        isinstance(base, View)
+        isinstance(base, ArrayView)
         and indexes
         and (not is_ndarray(base) or (is_element(base, index) and isinstance(value, Number)))
     ):

@@ -4,7 +4,17 @@ import ast
 from collections.abc import Sequence
 
 from meshloom.errors import BadInput, Span
-from meshloom.frontend.core.values import NOTHING, Complex, Dictionary, Number, Symbol, Value, View, is_ndarray, literal
+from meshloom.frontend.core.values import (
+    NOTHING,
+    ArrayView,
+    Complex,
+    Dictionary,
+    Number,
+    Symbol,
+    Value,
+    is_ndarray,
+    literal,
+)
 from meshloom.frontend.python import calls, complex_numbers, dictionaries, operators
 from meshloom.frontend.python.control import Control
 from meshloom.frontend.python.expressions import library
@@ -100,7 +110,7 @@ class Statements(Control):
         target, at = node.target, LibraryCall(self.builder, span)
         if isinstance(target, ast.Name):
             old = self.value(target)
-            if isinstance(old, View) and not is_ndarray(old) and isinstance(node.op, ast.Add):
+            if isinstance(old, ArrayView) and not is_ndarray(old) and isinstance(node.op, ast.Add):
                 at.extend(old, self.value(node.value))
             elif isinstance(old, Complex) and is_ndarray(old.real):
                 complex_numbers.store(at, old, self.combined(old, node.op, node.value, span), at.write)
@@ -123,7 +133,7 @@ class Statements(Control):
         return self.code.reusable(index, span) if isinstance(index, Number) else index
 
     def _update_part(self, at: LibraryCall, base: Value, index: Value, node: ast.AugAssign) -> None:
-        if is_ndarray(base) and not (isinstance(base, View) and operators.is_element(base, index)):
+        if is_ndarray(base) and not (isinstance(base, ArrayView) and operators.is_element(base, index)):
             place = indexing.place(at, at.of(base), index)
             if place.shape:
                 at.write(place, self.combined(place, node.op, node.value, at.span))

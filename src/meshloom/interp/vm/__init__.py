@@ -10,7 +10,7 @@ from meshloom.interp.arithmetic import Arithmetic
 from meshloom.interp.outcome import Outcome
 from meshloom.interp.rounding import FORMATS
 from meshloom.interp.vm.assembler import Listing
-from meshloom.interp.vm.machine import WORDS, Mode, Roundings, State, run_reference
+from meshloom.interp.vm.machine import WORDS, Mode, Roundings, VmState, run_reference
 from meshloom.ir.arguments import bind
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Apply, Function
@@ -78,7 +78,7 @@ class VirtualMachine:
             return self.state.reals[self._span(name)].reshape(array.shape)
         return self.state.ints[self._span(name)].astype(carrier(array.precision)).reshape(array.shape)
 
-    def _loaded(self, bound: Mapping[str, Any], mode: Mode) -> State:
+    def _loaded(self, bound: Mapping[str, Any], mode: Mode) -> VmState:
         """Memory that is never touched costs nothing, so each plane has room for every register and element."""
         listing, size = self.listing, self.listing.size
         ints, reals, scratch = np.zeros(size, np.int64), np.zeros(size), np.zeros(1)
@@ -101,4 +101,4 @@ class VirtualMachine:
                 else:
                     ints[at] = value
         marks = np.zeros(size, np.int32), np.zeros(2 * size, np.uint8), np.zeros(1, np.int64)
-        return State(np.array(listing.code, np.int64), ints, reals, shadows, *marks, scratch, scratch.view(np.int64))
+        return VmState(np.array(listing.code, np.int64), ints, reals, shadows, *marks, scratch, scratch.view(np.int64))

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from math import prod
 
 from meshloom.interp.rounding import FORMATS
-from meshloom.interp.vm.machine import Code
+from meshloom.interp.vm.machine import Opcode
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var, While
 from meshloom.ir.ops import OPS
 
@@ -25,7 +25,7 @@ class Listing:
         for name in (*(each.name for each in function.scalars), *(each.name for each in function.results)):
             self.variable(name)
         self._block(function.body)
-        self._emit(Code.STOP)
+        self._emit(Opcode.STOP)
 
     def variable(self, name: str) -> int:
         if name not in self.variables:
@@ -36,7 +36,7 @@ class Listing:
         self.size += entries
         return self.size - entries
 
-    def _emit(self, code: Code, to: int = 0, a: int = 0, b: int = 0, c: int = 0) -> int:
+    def _emit(self, code: Opcode, to: int = 0, a: int = 0, b: int = 0, c: int = 0) -> int:
         """Gives the place of the result's word, where a jump's target is filled in."""
         self.code += int(code), to, a, b, c
         return len(self.code) - 4
@@ -57,39 +57,39 @@ class Listing:
                 precision = self.arrays[name].precision
                 stored = self._value(value, None, Load(name, index, node.span), precision.is_float)
                 limit = FORMATS[precision].bits if precision.is_float else 2 ** (precision.bits - 1) - 1
-                code = Code.FSTORE if precision.is_float else Code.STORE
+                code = Opcode.FSTORE if precision.is_float else Opcode.STORE
                 self._emit(code, self._address(node), stored, self.bases[name], limit)
             case Check(condition):
-                failed, passed = self._emit(Code.UNLESS, 0, self._value(condition)), self._emit(Code.JUMP)
+                failed, passed = self._emit(Opcode.UNLESS, 0, self._value(condition)), self._emit(Opcode.JUMP)
                 self._land(failed)
-                self._emit(Code.STOP, 0, 1)
+                self._emit(Opcode.STOP, 0, 1)
                 self._land(passed)
             case If(condition, then, otherwise):
-                skip = self._emit(Code.UNLESS, 0, self._value(condition))
+                skip = self._emit(Opcode.UNLESS, 0, self._value(condition))
                 self._block(then)
-                done = self._emit(Code.JUMP)
+                done = self._emit(Opcode.JUMP)
                 self._land(skip)
                 self._block(otherwise)
                 self._land(done)
             case For(name, start, stop, step, body):
                 left = self._value(stop, self._reserve())
                 counter = self._value(start, self.variable(name))
-                done, first = self._emit(Code.ENTER, 0, counter, left, step), len(self.code)
+                done, first = self._emit(Opcode.ENTER, 0, counter, left, step), len(self.code)
                 self._block(body)
-                self._emit(Code.NEXT, first, counter, left, step)
+                self._emit(Opcode.NEXT, first, counter, left, step)
                 self._land(done)
             case While(condition, body):
                 first = len(self.code)
-                done = self._emit(Code.UNLESS, 0, self._value(condition))
+                done = self._emit(Opcode.UNLESS, 0, self._value(condition))
                 self._block(body)
-                self._emit(Code.AGAIN, first)
+                self._emit(Opcode.AGAIN, first)
                 self._land(done)
 
     def _address(self, access: Load | Store) -> int:
         address = 0
         for index, size in zip(access.index, self.arrays[access.array].shape, strict=True):
             at, outer, address = self._value(index), address, self._reserve()
-            self._emit(Code.INDEX, address, outer, at, size)
+            self._emit(Opcode.INDEX, address, outer, at, size)
         return address
 
     def _value(self, node: Expr, to: int | None = None, target: Expr | None = None, is_float: bool = False) -> int:
@@ -99,16 +99,16 @@ class Listing:
             if isinstance(node, Const):
                 self.constants.append((source, float(node.value) if is_float else node.value))
             if to is not None:
-                self._emit(Code.FMOVE if is_float else Code.MOVE, to, source)
+                self._emit(Opcode.FMOVE if is_float else Opcode.MOVE, to, source)
             return source if to is None else to
         to = self._reserve() if to is None else to
         if isinstance(node, Load):
-            code = Code.FLOAD if self.arrays[node.array].precision.is_float else Code.LOAD
+            code = Opcode.FLOAD if self.arrays[node.array].precision.is_float else Opcode.LOAD
             self._emit(code, to, self._address(node), self.bases[node.array])
         elif node.op.endswith("select"):
-            skip = self._emit(Code.UNLESS, 0, self._value(node.args[0]))
+            skip = self._emit(Opcode.UNLESS, 0, self._value(node.args[0]))
             self._value(node.args[1], to, target, node.op == "fselect")
-            done = self._emit(Code.JUMP)
+            done = self._emit(Opcode.JUMP)
             self._land(skip)
             self._value(node.args[2], to, target, node.op == "fselect")
             self._land(done)
@@ -121,7 +121,7 @@ class Listing:
             args = [self._value(arg, None, target, kind == "f") for arg, kind in zip(node.args, kinds, strict=True)]
             running = next((at + 1 for at, arg in enumerate(node.args) if target and _sums(arg, target)), 0)
             self.sites[len(self.code)] = node
-            self._emit(Code[node.op.upper()], to, args[0], args[-1] if len(args) > 1 else 0, running)
+            self._emit(Opcode[node.op.upper()], to, args[0], args[-1] if len(args) > 1 else 0, running)
         return to
 
 

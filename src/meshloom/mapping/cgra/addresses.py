@@ -6,12 +6,12 @@ from math import prod
 from typing import NamedTuple, TypeGuard
 
 from meshloom.analysis import dependence
-from meshloom.analysis.symbols import Definition, Symbols
+from meshloom.analysis.symbols import Symbols, TermDefinition
 from meshloom.errors import Span
 from meshloom.ir.affine import Affine, single
 from meshloom.ir.function import Function
 from meshloom.mapping.lowering.linear import Form
-from meshloom.mapping.lowering.nest import Item, Loop, Nest, Put, Value, depth
+from meshloom.mapping.lowering.nest import Item, Nest, NestLoop, Put, Value, depth
 from meshloom.mapping.lowering.order import Ordered
 from meshloom.mapping.lowering.values import Values
 
@@ -79,7 +79,7 @@ def _sum(form: Form, values: Values, span: Span) -> Value:
 
 
 def conflicts(
-    accesses: list[Access], addresses: dict[Access, Address], loop: Loop | None
+    accesses: list[Access], addresses: dict[Access, Address], loop: NestLoop | None
 ) -> Iterator[tuple[Access, Access, int]]:
     """(earlier, later, iterations between) for the accesses of one body that may reach the same element."""
     symbols = Symbols[Value](lambda term: _definition(term, loop))
@@ -89,19 +89,19 @@ def conflicts(
         if a.array != b.array or not (isinstance(first, Put) or isinstance(second, Put)):
             continue
         comparable = not a.form.plus(b.form, -1).terms and a.checked == b.checked
-        one, other = (dependence.Reference((each.form,) * comparable, loops) for each in (a, b))
+        one, other = (dependence.Subscripts((each.form,) * comparable, loops) for each in (a, b))
         if dependence.meet(one, other, symbols, len(loops)):
             yield first, second, 0
         if any(term.scope is loop and term.op != "index" for term in a.form.unknowns):
-            one = other = dependence.Reference((), loops)
+            one = other = dependence.Subscripts((), loops)
         for earlier, later, pair in ((second, first, (other, one)), (first, second, (one, other))) if loop else ():
             if ahead := dependence.distance(*pair, symbols, 0):
                 yield earlier, later, ahead
 
 
-def _definition(term: Value, loop: Loop | None) -> Definition:
+def _definition(term: Value, loop: NestLoop | None) -> TermDefinition:
     """A context's bounds and the values from outside it are set by the sequencer, so it must suit any."""
     if loop and term is loop.index and loop.bounds:
         ends = (single(Value("argument", (), "int", loop.span, None)) for _ in loop.bounds)
-        return Definition(1, "index", tuple(ends), loop.step)
-    return Definition(int(loop is not None and term.scope is loop))
+        return TermDefinition(1, "index", tuple(ends), loop.step)
+    return TermDefinition(int(loop is not None and term.scope is loop))

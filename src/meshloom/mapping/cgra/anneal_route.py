@@ -25,7 +25,7 @@ _COOLING_STEPS = 40
 _STATE_STEPS = 12
 
 
-class Graph(NamedTuple):
+class TaskGraph(NamedTuple):
     """Task v is an end of the edges `incident[first[v]:first[v + 1]]`, and can run where `allowed[v * elements + e]`.
     `lag` is an edge's distance times II, and `weight` the price of a cycle that it is short of."""
 
@@ -57,7 +57,7 @@ class LinkTable(NamedTuple):
     origin: Ints
 
 
-class Placement(NamedTuple):
+class TaskPlacement(NamedTuple):
     """`owner[element * II + slot]` is the task that holds it, or -1. `move` is the last proposal: two tasks, each with
     the element and time that it is to take."""
 
@@ -87,29 +87,29 @@ class Routes(NamedTuple):
     steps: NDArray[np.int64]
 
 
-def _random(placed: Placement, limit: int) -> int:
+def _random(placed: TaskPlacement, limit: int) -> int:
     """A Lehmer generator: its products fit 64 bits, whose overflow compiled code leaves undefined."""
     placed.random[0] = placed.random[0] * 48271 % MODULUS
     return int(placed.random[0] * limit >> 31)
 
 
-def _accepts(placed: Placement, rise: float, temperature: float) -> bool:
+def _accepts(placed: TaskPlacement, rise: float, temperature: float) -> bool:
     return rise <= 0 or _random(placed, 1 << 24) < math.exp(-rise / temperature) * (1 << 24)
 
 
-def _needed(graph: Graph, fabric: LinkTable, edge: int, start: int, end: int) -> int:
+def _needed(graph: TaskGraph, fabric: LinkTable, edge: int, start: int, end: int) -> int:
     """Cycles from the producer to the consumer, when they are on those elements."""
     further = max(0, fabric.hops[start * fabric.elements + end] - 1) * graph.routed[edge]
     return int(graph.delay[edge] + further - graph.lag[edge])
 
 
-def _slack(graph: Graph, fabric: LinkTable, placed: Placement, edge: int) -> int:
+def _slack(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement, edge: int) -> int:
     producer, consumer = graph.producer[edge], graph.consumer[edge]
     needed = _needed(graph, fabric, edge, placed.site[producer], placed.site[consumer])
     return int(placed.time[consumer] - placed.time[producer] - needed)
 
 
-def _propose(graph: Graph, fabric: LinkTable, placed: Placement, task: int) -> bool:
+def _propose(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement, task: int) -> bool:
     """Picks a place near a neighbour in the graph, at about the right time, and swaps with the task that has it."""
     first, degree = graph.first[task], graph.first[task + 1] - graph.first[task]
     site = placed.site[task]
@@ -154,7 +154,7 @@ def _propose(graph: Graph, fabric: LinkTable, placed: Placement, task: int) -> b
     return bool(graph.allowed[other * fabric.elements + move[4]])
 
 
-def _exchange(placed: Placement) -> None:
+def _exchange(placed: TaskPlacement) -> None:
     """Makes the proposed move, and turns the proposal into its undoing."""
     move = placed.move
     for at in range(0, 3 if move[3] < 0 else 6, 3):
@@ -163,7 +163,7 @@ def _exchange(placed: Placement) -> None:
         placed.time[task], move[at + 2] = move[at + 2], placed.time[task]
 
 
-def _slots_free(graph: Graph, fabric: LinkTable, placed: Placement) -> bool:
+def _slots_free(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement) -> bool:
     """Whether the moved tasks, which may hold several slots, meet neither a third nor each other."""
     task, other = placed.move[0], placed.move[3]
     for moved in (task, other):
@@ -177,7 +177,7 @@ def _slots_free(graph: Graph, fabric: LinkTable, placed: Placement) -> bool:
     return bool(graph.interval[task] <= gap <= fabric.ii - graph.interval[other])
 
 
-def _commit(graph: Graph, fabric: LinkTable, placed: Placement) -> None:
+def _commit(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement) -> None:
     move = placed.move
     for claiming in range(2):
         for at in range(0, 3 if move[3] < 0 else 6, 3):
@@ -187,7 +187,7 @@ def _commit(graph: Graph, fabric: LinkTable, placed: Placement) -> None:
                 placed.owner[site * fabric.ii + (time + cycle) % fabric.ii] = task if claiming else -1
 
 
-def _estimate(graph: Graph, fabric: LinkTable, placed: Placement, urgency: float) -> float:
+def _estimate(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement, urgency: float) -> float:
     """The moved tasks' share of the cost: hops, waits, and cycles that their edges are short of."""
     total = 0.0
     for at in range(0, 3 if placed.move[3] < 0 else 6, 3):
@@ -208,7 +208,7 @@ def _estimate(graph: Graph, fabric: LinkTable, placed: Placement, urgency: float
 
 
 @kernel
-def anneal(graph: Graph, fabric: LinkTable, placed: Placement, moves: int, start: float) -> int:
+def anneal(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement, moves: int, start: float) -> int:
     """Cools from `start`, 0 being hot and 1 cold, and gives 1 if all dependences then hold. An edge that is still short
     delays its consumer by whole IIs, which keeps every slot and settles unless the edge is on a recurrence."""
     for step in range(_COOLING_STEPS):
@@ -282,7 +282,7 @@ def _search(fabric: LinkTable, routes: Routes, start: int, end: int, born: int, 
                     routes.cost[state], routes.parent[state], routes.through[state] = cost, before, resource
 
 
-def _route(graph: Graph, fabric: LinkTable, placed: Placement, routes: Routes, task: int) -> float:
+def _route(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement, routes: Routes, task: int) -> float:
     """Grows the task's tree to each consumer in turn, and gives its price."""
     size, start, born = fabric.elements, placed.site[task], placed.time[task] + graph.latency[task] - 1
     base, total = task * routes.room, 0.0
@@ -331,7 +331,7 @@ def _copy_tree(routes: Routes, source: int, copy: int, usage: int) -> None:
         routes.usage[routes.resource[old]] += usage
 
 
-def _list_touched(graph: Graph, fabric: LinkTable, placed: Placement, routes: Routes) -> int:
+def _list_touched(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement, routes: Routes) -> int:
     """Lists the trees that a move changes, and counts them; 0 if the move breaks a dependence."""
     count = 0
     for at in range(0, 3 if placed.move[3] < 0 else 6, 3):
@@ -349,7 +349,7 @@ def _list_touched(graph: Graph, fabric: LinkTable, placed: Placement, routes: Ro
 
 
 def _reroute(
-    graph: Graph, fabric: LinkTable, placed: Placement, routes: Routes, count: int, temperature: float
+    graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement, routes: Routes, count: int, temperature: float
 ) -> bool:
     """Routes the touched trees again, and keeps them unless they cost too much more than before."""
     rise = 0.0
@@ -374,7 +374,9 @@ def _congested(fabric: LinkTable, routes: Routes, task: int) -> bool:
 
 
 @kernel
-def negotiate(graph: Graph, fabric: LinkTable, placed: Placement, routes: Routes, rounds: int, steps: int) -> int:
+def negotiate(
+    graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement, routes: Routes, rounds: int, steps: int
+) -> int:
     """Gives the values still over capacity, 0 for a legal routing, or -1 if a value lives too long to route, or
     `steps` run out.
 

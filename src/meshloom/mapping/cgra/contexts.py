@@ -2,18 +2,29 @@
 
 from collections.abc import Callable, Container
 
-from meshloom.design.cgra import ONCE, ONE, Cell, Control, Counter, Fixed, OuterLoop, RunContext, ScalarWord, timing_of
+from meshloom.design.cgra import (
+    ONCE,
+    ONE,
+    CgraCell,
+    Control,
+    Fixed,
+    LoopRange,
+    OuterLoop,
+    RunContext,
+    ScalarWord,
+    timing_of,
+)
 from meshloom.errors import BadInput, Span
 from meshloom.ir.function import Function
 from meshloom.ir.ops import Kind
 from meshloom.mapping.cgra.addresses import Access, Address, conflicts, is_access
-from meshloom.mapping.cgra.dfg import Dfg, Input, Node, Order, Wire
+from meshloom.mapping.cgra.dfg import Dfg, DfgNode, Input, Order, Wire
 from meshloom.mapping.cgra.scheduler import MAX_TASKS
-from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Nest, Put, Value
+from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestCarry, NestLoop, Put, Value
 from meshloom.mapping.lowering.order import Ordered
 from meshloom.target.cgra import Cgra
 
-Packer = Callable[[Loop, list[Item]], set[Item]]
+Packer = Callable[[NestLoop, list[Item]], set[Item]]
 """Chooses the items of an innermost loop that work on packed lanes."""
 
 
@@ -29,10 +40,10 @@ class Cutter:
         addresses: dict[Access, Address],
         target: Cgra,
         packer: Packer,
-        serial: Container[Loop],
+        serial: Container[NestLoop],
     ) -> None:
-        self.drafts: dict[Dfg, Loop | None] = {}
-        self.outer: dict[Loop, int] = {}
+        self.drafts: dict[Dfg, NestLoop | None] = {}
+        self.outer: dict[NestLoop, int] = {}
         self.scalars = [ScalarWord(scalar.kind, scalar.name) for scalar in function.scalars]
         self.arguments = {scalar.name: number for number, scalar in enumerate(function.scalars)}
         self.results: dict[str, int] = {}
@@ -40,7 +51,7 @@ class Cutter:
         self._outputs, self._serial = nest.outputs, serial
         ordered = Ordered(nest.body, nest.outputs.values(), None, False)
         self._steps, self._read = ordered.steps, ordered.uses
-        self._made: dict[Item, tuple[Dfg, Node]] = {}
+        self._made: dict[Item, tuple[Dfg, DfgNode]] = {}
         self._homes: dict[Value, int] = {}
         self._carried: dict[Value, Wire] = {}
         self.program = self._scope(None)
@@ -72,29 +83,29 @@ class Cutter:
             return Fixed("index")
         return self._carried.get(value) or self._fixed(value, span)
 
-    def _tap(self, draft: Dfg, value: Value, span: Span, fresh: bool = False) -> Node:
+    def _tap(self, draft: Dfg, value: Value, span: Span, fresh: bool = False) -> DfgNode:
         """An instruction of one cycle that gives `value` and captures nothing yet."""
         source = self._input(draft, value, span)
         if isinstance(source, Wire) and not (fresh or source.distance):
             node = source.node
             if node.capture is None and timing_of(node.op, self._target)[0] == 1:
                 return node
-        return draft.add(Cell("copy", (), span), [source])
+        return draft.add(CgraCell("copy", (), span), [source])
 
-    def _scope(self, scope: Loop | None) -> tuple[Control, ...]:
+    def _scope(self, scope: NestLoop | None) -> tuple[Control, ...]:
         """A long straight run is cut where it would fill half of the array's words."""
         most = max(1, min(MAX_TASKS, self._target.elements * self._target.config_words) // 2)
         program: list[Control] = []
         run: list[Item] = []
         for item in self._steps[scope]:
-            if not isinstance(item, Loop):
+            if not isinstance(item, NestLoop):
                 if len(run) == most:
                     program += self._issue(self._block(run), scope)
                     run = []
                 run.append(item)
                 continue
             block = self._block(run)
-            innermost = item not in self._serial and not any(isinstance(each, Loop) for each in self._steps[item])
+            innermost = item not in self._serial and not any(isinstance(each, NestLoop) for each in self._steps[item])
             for carry in item.carries:
                 if not innermost or not self._always_turns(item):
                     self._homes[carry.value] = self._homes[carry.final] = self._scalar(carry.init.kind, carry.variable)
@@ -106,7 +117,7 @@ class Cutter:
         self._close(block, scope)
         return (*program, *self._issue(block, scope))
 
-    def _close(self, block: Dfg, scope: Loop | None) -> None:
+    def _close(self, block: Dfg, scope: NestLoop | None) -> None:
         """Passes a turn's values to the next turn, or the function's to the host."""
         if scope is None:
             for name, value in self._outputs.items():
@@ -120,23 +131,23 @@ class Cutter:
         for carry in scope.carries:
             self._tap(block, carry.next, carry.value.span).capture = self._homes[carry.value]
 
-    def _always_turns(self, loop: Loop) -> bool:
+    def _always_turns(self, loop: NestLoop) -> bool:
         start, stop = [bound.constant for bound in loop.bounds] or (0, loop.step)
         return bool(loop.guard.constant) and start is not None and stop is not None and (stop - start) * loop.step > 0
 
-    def _issue(self, draft: Dfg, scope: Loop | None, guard: Fixed = ONE) -> list[Control]:
+    def _issue(self, draft: Dfg, scope: NestLoop | None, guard: Fixed = ONE) -> list[Control]:
         if not draft.nodes:
             return []
         self.drafts[draft] = scope
         return [RunContext(len(self.drafts) - 1, guard)]
 
-    def _counter(self, loop: Loop) -> Counter | None:
+    def _counter(self, loop: NestLoop) -> LoopRange | None:
         if not loop.bounds:
             return None
         start, stop = (self._fixed(bound, loop.span) for bound in loop.bounds)
-        return Counter(start, stop, self._fitting(loop.step, loop.span))
+        return LoopRange(start, stop, self._fitting(loop.step, loop.span))
 
-    def _outer(self, loop: Loop) -> OuterLoop:
+    def _outer(self, loop: NestLoop) -> OuterLoop:
         scalar = self.outer[loop] = self._scalar("int")
         if loop.bounds:
             self._homes[loop.index] = scalar
@@ -149,14 +160,14 @@ class Cutter:
         self._fill(draft, items, None, set())
         return draft
 
-    def _pipeline(self, loop: Loop) -> list[Control]:
+    def _pipeline(self, loop: NestLoop) -> list[Control]:
         """A carry is read from a stand-in, until the instruction that gives its next value is known."""
         items, name = self._steps[loop], f"loop at line {loop.span.line}" if loop.span.line else "loop"
         packed = self._packer(loop, items)
         draft = Dfg(name, self._counter(loop), loop.number, self._target.lanes if packed else 1)
         for carry in loop.carries:
             first = self._fixed(carry.value if carry.value in self._homes else carry.init, loop.span)
-            self._carried[carry.value] = Wire(Node([]), 1, first, carry.variable)
+            self._carried[carry.value] = Wire(DfgNode([]), 1, first, carry.variable)
         self._fill(draft, items, loop, packed)
         stop = self._tap(draft, loop.again, loop.span) if loop.again else None
         givers = {self._carried[each.value].node: self._giver(draft, each) for each in loop.carries}
@@ -168,7 +179,7 @@ class Cutter:
             draft.orders += [Order(stop, node, 1, 1, "the loop's condition") for node in effects]
         return self._issue(draft, loop, self._fixed(loop.guard, loop.span))
 
-    def _giver(self, draft: Dfg, carry: Carry) -> Node:
+    def _giver(self, draft: Dfg, carry: NestCarry) -> DfgNode:
         """The instruction behind a carry's next value, which is captured too if anything later reads it. A capture
         waits for an open loop's condition, so there a copy does the waiting and the recurrence runs ahead."""
         source, span = self._input(draft, carry.next, carry.value.span), carry.value.span
@@ -181,25 +192,25 @@ class Cutter:
             tap.capture = self._homes[carry.final]
         return giver
 
-    def _fill(self, draft: Dfg, items: list[Item], loop: Loop | None, packed: set[Item]) -> None:
+    def _fill(self, draft: Dfg, items: list[Item], loop: NestLoop | None, packed: set[Item]) -> None:
         for item in items:
             cell, reads = self._cell(item)
             inputs = [self._input(draft, value, item.span) for value in reads]
             for place, value in enumerate(reads):
                 if value in packed and item not in packed:
-                    inputs[place] = Wire(draft.add(Cell("lanesum", (), item.span), [inputs[place]], packed=True))
+                    inputs[place] = Wire(draft.add(CgraCell("lanesum", (), item.span), [inputs[place]], packed=True))
             self._made[item] = draft, draft.add(cell, inputs, item in packed)
         accesses = list(filter(is_access, items))
         for earlier, later, distance in conflicts(accesses, self._addresses, loop):
             nodes, why = (self._made[earlier][1], self._made[later][1]), f"the array {self._addresses[later].array}"
             draft.orders.append(Order(*nodes, distance // draft.lanes, int(isinstance(earlier, Put)), why))
 
-    def _cell(self, item: Item) -> tuple[Cell, tuple[Value, ...]]:
-        assert not isinstance(item, Loop)
-        if isinstance(item, Demand):
-            return Cell("check", (), item.span, message=item.message), (item.condition,)
+    def _cell(self, item: Item) -> tuple[CgraCell, tuple[Value, ...]]:
+        assert not isinstance(item, NestLoop)
+        if isinstance(item, Assertion):
+            return CgraCell("check", (), item.span, message=item.message), (item.condition,)
         op, reads = ("store", (*item.index, item.value, item.guard)) if isinstance(item, Put) else (item.op, item.args)
         if is_access(item):
             address = self._addresses[item]
-            return Cell(op, (), item.span, address.array, self._fitting(address.offset, item.span)), reads
-        return Cell(op, (), item.span), reads
+            return CgraCell(op, (), item.span, address.array, self._fitting(address.offset, item.span)), reads
+        return CgraCell(op, (), item.span), reads

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from meshloom.design.cgra import Cell, Counter, Fixed, timing_of
+from meshloom.design.cgra import CgraCell, Fixed, LoopRange, timing_of
 from meshloom.mapping.cgra.problem import Edge, ModuloProblem, Task
 from meshloom.target.cgra import Cgra
 from meshloom.target.cgra_encoding import unit_of
@@ -13,7 +13,7 @@ from meshloom.target.cgra_encoding import unit_of
 class Wire(NamedTuple):
     """The result of `node`, `distance` iterations ago. A carried `variable` is `first` in the first iteration."""
 
-    node: "Node"
+    node: "DfgNode"
     distance: int = 0
     first: Fixed | None = None
     variable: str = ""
@@ -23,10 +23,10 @@ Input = Fixed | Wire
 
 
 @dataclass(eq=False)
-class Node:
+class DfgNode:
     """An instruction to be. Each cell's operands are still the `inputs` beside it."""
 
-    cells: list[tuple[Cell, list[Input]]]
+    cells: list[tuple[CgraCell, list[Input]]]
     capture: int | None = None
     stops: bool = False
     packed: bool = False
@@ -48,8 +48,8 @@ class Node:
 class Order(NamedTuple):
     """`later`, `distance` iterations on, starts at least `delay` cycles after `earlier`, because of `why`."""
 
-    earlier: Node
-    later: Node
+    earlier: DfgNode
+    later: DfgNode
     distance: int
     delay: int
     why: str = ""
@@ -58,14 +58,14 @@ class Order(NamedTuple):
 @dataclass(eq=False)
 class Dfg:
     name: str
-    counter: Counter | None
+    counter: LoopRange | None
     loop: int | None = None
     lanes: int = 1
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[DfgNode] = field(default_factory=list)
     orders: list[Order] = field(default_factory=list)
 
-    def add(self, cell: Cell, inputs: list[Input], packed: bool = False) -> Node:
-        self.nodes.append(Node([(cell, inputs)], packed=packed))
+    def add(self, cell: CgraCell, inputs: list[Input], packed: bool = False) -> DfgNode:
+        self.nodes.append(DfgNode([(cell, inputs)], packed=packed))
         return self.nodes[-1]
 
     def problem(self, target: Cgra, tasks: list[Task] | None = None) -> ModuloProblem:

@@ -60,7 +60,7 @@ def solve(problem: ModuloProblem, corner: Corner, ii: int, windows: list[range])
         return "unknown", 0
     from pysat.solvers import Cadical195
 
-    formula = _Formula(problem, corner, ii, windows, lives)
+    formula = _ModuloFormula(problem, corner, ii, windows, lives)
     with Cadical195(bootstrap_with=formula.clauses) as solver:
         solver.conf_budget(min(MAX_CONFLICTS, CONFLICT_WORK // states))
         satisfied = solver.solve_limited()
@@ -70,7 +70,7 @@ def solve(problem: ModuloProblem, corner: Corner, ii: int, windows: list[range])
     return "unknown" if satisfied is None else "impossible", steps
 
 
-class _Formula:
+class _ModuloFormula:
     """`starts[task][element, time]`: the task issues there. `holds[task, element, time]`: its result can be read
     there, which takes one of the `ways` in."""
 

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from meshloom.analysis.width import integers_fit
-from meshloom.design.cgra import Bounds, CgraSchedule, Context, HeapArray, Modulo, Turns
+from meshloom.design.cgra import Bounds, CgraSchedule, Context, HeapArray, LoopCounts, Modulo
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.arguments import argument
 from meshloom.ir.function import Function
@@ -21,7 +21,7 @@ from meshloom.mapping.cgra.packing import Packing
 from meshloom.mapping.cgra.trip_counts import count_turns
 from meshloom.mapping.cgra.words import configure
 from meshloom.mapping.lowering.lower import Lowering
-from meshloom.mapping.lowering.nest import Loop, Nest, loops, upstream
+from meshloom.mapping.lowering.nest import Nest, NestLoop, loops, upstream
 from meshloom.mapping.lowering.reductions import update_of
 from meshloom.mapping.lowering.values import Values
 from meshloom.target.cgra import Cgra
@@ -56,10 +56,10 @@ def map_function(
 
 
 def _schedule_all(
-    name: str, cutter: Callable[[Container[Loop]], Cutter], target: Cgra, seed: int
+    name: str, cutter: Callable[[Container[NestLoop]], Cutter], target: Cgra, seed: int
 ) -> tuple[Cutter, list[Context], list[Bounds]]:
     """A loop that cannot be pipelined is cut again as straight-line code, which has no recurrence to fit."""
-    serial: dict[Loop, str] = {}
+    serial: dict[NestLoop, str] = {}
     while True:
         cut, contexts, bounds = cutter(serial), [], []
         if len(cut.scalars) > target.scalars:
@@ -97,10 +97,10 @@ def _shorten_sums(function: Function, nest: Nest, values: Values, target: Cgra) 
                     carry.next = values.apply(op, (carry.value, operand), carry.next.span)
 
 
-def _context_turns(draft: Dfg, scope: Turns) -> Turns:
+def _context_turns(draft: Dfg, scope: LoopCounts) -> LoopCounts:
     """Straight-line code runs once for each turn of its scope. A packed loop's last iteration may be part full."""
     if draft.loop is None:
-        return Turns(scope.total, scope.total, scope.total, scope.guessed)
+        return LoopCounts(scope.total, scope.total, scope.total, scope.guessed)
     if draft.lanes == 1 or not scope.entered:
         return scope
     return replace(scope, total=scope.entered * ceil_div(scope.total, scope.entered * draft.lanes))
@@ -122,7 +122,7 @@ def _heap(function: Function, target: Cgra) -> dict[str, HeapArray]:
     return heap
 
 
-def _lay_out_words(contexts: list[Context], turns: list[Turns], target: Cgra) -> tuple[Context, ...]:
+def _lay_out_words(contexts: list[Context], turns: list[LoopCounts], target: Cgra) -> tuple[Context, ...]:
     """The contexts that start most often stay resident. The others take turns in the words that are left."""
     order = sorted(range(len(contexts)), key=lambda number: -turns[number].reached)
     bases, used = {}, 0

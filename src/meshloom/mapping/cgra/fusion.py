@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from meshloom.design.cgra import Fixed
-from meshloom.mapping.cgra.dfg import Dfg, Node, Wire
+from meshloom.mapping.cgra.dfg import Dfg, DfgNode, Wire
 from meshloom.target.cgra import Cgra
 from meshloom.target.cgra_encoding import fuses
 
@@ -11,11 +11,11 @@ from meshloom.target.cgra_encoding import fuses
 def fuse(draft: Dfg, target: Cgra) -> None:
     """An instruction swallows a producer that nothing else reads. It prefers one that a carried value reaches, since
     that shortens a recurrence."""
-    readers: dict[Node, set[tuple[Node, int]]] = defaultdict(set)
+    readers: dict[DfgNode, set[tuple[DfgNode, int]]] = defaultdict(set)
     for node in draft.nodes:
         for wire in node.wires:
             readers[wire.node].add((node, wire.distance))
-    carried: set[Node] = set()
+    carried: set[DfgNode] = set()
     for node in list(draft.nodes):
         if any(wire.distance or wire.node in carried for wire in node.wires):
             carried.add(node)
@@ -28,7 +28,7 @@ def fuse(draft: Dfg, target: Cgra) -> None:
             draft.nodes.remove(producer)
 
 
-def _joins(producer: Node, node: Node, target: Cgra) -> bool:
+def _joins(producer: DfgNode, node: DfgNode, target: Cgra) -> bool:
     """The pair must not be confined to fewer elements than one of them was."""
     if len(producer.cells) >= target.fusion or producer.capture is not None or producer.stops:
         return False

@@ -23,7 +23,7 @@ MOVE_STEPS = 60
 """What a move of the annealer costs, in the router's steps."""
 
 
-class Outcome(NamedTuple):
+class Attempt(NamedTuple):
     """Any mapping, and the start times of the try that came nearest, for the exact rung to search around."""
 
     mapping: Mapping | None
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     steps: int
 
 
-def search(problem: ModuloProblem, corner: Corner, ii: int, seed: int, budget: int) -> Outcome:
+def search(problem: ModuloProblem, corner: Corner, ii: int, seed: int, budget: int) -> Attempt:
     """No try starts once `budget` steps are spent, and none routes for more than half of them."""
     homes = corner.homes(problem)
     graph, fabric = _graph(problem, corner, ii), _fabric(corner, ii)
@@ -50,16 +50,16 @@ def search(problem: ModuloProblem, corner: Corner, ii: int, seed: int, budget: i
         overuse = anneal_route.negotiate(graph, fabric, placed, routes, rounds, budget // 2)
         steps += int(routes.steps[0])
         if overuse == 0:
-            return Outcome(_mapping(fabric, placed, routes), placed.time.tolist(), steps)
+            return Attempt(_mapping(fabric, placed, routes), placed.time.tolist(), steps)
         if 0 < overuse < least_overuse:
             nearest, least_overuse = placed.time.tolist(), overuse
         if attempt and least_overuse > HOPELESS * graph.tasks + 2:
             break
-    return Outcome(None, nearest, steps)
+    return Attempt(None, nearest, steps)
 
 
 def _place(
-    graph: anneal_route.Graph, fabric: anneal_route.LinkTable, placed: anneal_route.Placement, moves: int
+    graph: anneal_route.TaskGraph, fabric: anneal_route.LinkTable, placed: anneal_route.TaskPlacement, moves: int
 ) -> bool:
     """While hot, whole chains drift apart in time, and no single move brings them back. So each task then drops to its
     earliest stage, and a cool pass lets those that wait move up again."""
@@ -74,7 +74,7 @@ def _ints(values: Iterable[int]) -> Ints:
     return np.fromiter(values, np.int32)
 
 
-def _graph(problem: ModuloProblem, corner: Corner, ii: int) -> anneal_route.Graph:
+def _graph(problem: ModuloProblem, corner: Corner, ii: int) -> anneal_route.TaskGraph:
     """An edge weighs more the less slack its tightest recurrence has, since no later stage can make up for it."""
     tasks, edges, homes = problem.tasks, problem.edges, corner.homes(problem)
     incident: list[list[int]] = [[] for _ in tasks]
@@ -88,7 +88,7 @@ def _graph(problem: ModuloProblem, corner: Corner, ii: int) -> anneal_route.Grap
         for back in [paths[edge.consumer, edge.producer]]
     ]
     inner = {edge.producer for edge in edges if not edge.distance}
-    return anneal_route.Graph(
+    return anneal_route.TaskGraph(
         tasks=len(tasks),
         edges=len(edges),
         latency=_ints(task.latency for task in tasks),
@@ -117,7 +117,7 @@ def _fabric(corner: Corner, ii: int) -> anneal_route.LinkTable:
 
 def _first_fit(
     problem: ModuloProblem, homes: list[frozenset[int]], fabric: anneal_route.LinkTable, seed: int
-) -> anneal_route.Placement | None:
+) -> anneal_route.TaskPlacement | None:
     """Gives each task free slots, the most confined first. Dependences are left to the annealer."""
     ii, tasks, times = fabric.ii, problem.tasks, problem.earliest(fabric.ii)[0]
     sites, owner = [0] * len(tasks), [-1] * (fabric.elements * ii)
@@ -137,10 +137,10 @@ def _first_fit(
         for cycle in held:
             owner[sites[task] * ii + (times[task] + cycle) % ii] = task
     state = np.array([(seed + 1) * 0x9E3779B97F4A7C15 % (anneal_route.MODULUS - 1) + 1], np.int64)
-    return anneal_route.Placement(_ints(sites), _ints(times), _ints(owner), np.zeros(6, np.int32), state)
+    return anneal_route.TaskPlacement(_ints(sites), _ints(times), _ints(owner), np.zeros(6, np.int32), state)
 
 
-def _empty_routes(graph: anneal_route.Graph, fabric: anneal_route.LinkTable) -> anneal_route.Routes:
+def _empty_routes(graph: anneal_route.TaskGraph, fabric: anneal_route.LinkTable) -> anneal_route.Routes:
     room = 2 * anneal_route.MAX_SPAN
     resources, states = (fabric.links + fabric.elements) * fabric.ii, (anneal_route.MAX_SPAN + 1) * fabric.elements
     resource, cycle, reached = np.zeros((3, 2 * graph.tasks * room), np.int32)
@@ -151,7 +151,9 @@ def _empty_routes(graph: anneal_route.Graph, fabric: anneal_route.LinkTable) -> 
     return anneal_route.Routes(room, length, resource, cycle, reached, usage, history, *scratch, np.zeros(1, np.int64))
 
 
-def _mapping(fabric: anneal_route.LinkTable, placed: anneal_route.Placement, routes: anneal_route.Routes) -> Mapping:
+def _mapping(
+    fabric: anneal_route.LinkTable, placed: anneal_route.TaskPlacement, routes: anneal_route.Routes
+) -> Mapping:
     def hop(at: int) -> Hop:
         link, end = int(routes.resource[at]) // fabric.ii, int(routes.reached[at])
         return Hop(int(routes.cycle[at]), int(fabric.origin[link]) if link < fabric.links else end, end)

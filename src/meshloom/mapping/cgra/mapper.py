@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from meshloom import progress
-from meshloom.design.cgra import ONCE, Cell, CgraSchedule, Modulo, RunContext
+from meshloom.design.cgra import ONCE, CgraCell, CgraSchedule, Modulo, RunContext
 from meshloom.design.design import FORMAT, Design, Phase, Stage
 from meshloom.design.netlist import Unit
 from meshloom.design.region import Region
@@ -101,7 +101,7 @@ def _map_graph(graph: DataflowGraph, target: Cgra, options: Options) -> tuple[Mo
     assumed += [*_unknown_operations(graph, target), *graph.notes]
     draft = Dfg(graph.name, ONCE)
     for number, operation in enumerate(graph.operations):
-        draft.add(Cell(operation, ()), []).number = number
+        draft.add(CgraCell(operation, ()), []).number = number
     for edge in graph.edges:
         wire = Wire(
             draft.nodes[edge.producer], edge.distance, variable=graph.label(edge.consumer) if edge.distance else ""

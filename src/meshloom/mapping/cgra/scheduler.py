@@ -32,7 +32,7 @@ class Scheduled(NamedTuple):
 
 
 @dataclass
-class _Search:
+class _CornerSearch:
     """One corner's progress: the `ii` that it tries next, and the steps that it has `spent`."""
 
     corner: Corner
@@ -58,7 +58,7 @@ def schedule(problem: ModuloProblem, target: Cgra, seed: int, what: str) -> Sche
     least = bound = max(counts.resource, counts.memory, in_flight)
     if bound > target.config_words:
         raise exhausted(what, "configuration words", bound, target.config_words)
-    searches = [_Search(corner, max(fewest, in_flight)) for corner, fewest in _corners(problem, target)]
+    searches = [_CornerSearch(corner, max(fewest, in_flight)) for corner, fewest in _corners(problem, target)]
     if not searches:
         reach = Corner(target, min(target.mesh.rows, MAX_SIDE), min(target.mesh.cols, MAX_SIDE))
         raise _lacking(problem, reach, what, f"is not in the first {MAX_SIDE} rows and columns, all that one loop uses")
@@ -108,7 +108,7 @@ def _corners(problem: ModuloProblem, target: Cgra) -> list[tuple[Corner, int]]:
 
 
 def _attempt(
-    problem: ModuloProblem, due: list[_Search], seed: int
+    problem: ModuloProblem, due: list[_CornerSearch], seed: int
 ) -> tuple[Mapping, Literal["annealing", "sat"]] | None:
     """Tries each corner at its II with the fast rung, and then with the exact one."""
     near: list[list[int]] = []

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from msgspec.structs import replace
 
-from meshloom.design.cgra import Bounds, Context, Fixed, Instruction, Operand, Place, Word
+from meshloom.design.cgra import Bounds, CgraOperand, Context, Fixed, Instruction, Place, Word
 from meshloom.mapping.cgra.dfg import Dfg, Input
 from meshloom.mapping.cgra.problem import Mapping, ModuloProblem
 from meshloom.mapping.cgra.scheduler import schedule
@@ -27,10 +27,12 @@ def _context(draft: Dfg, problem: ModuloProblem, mapping: Mapping) -> Context:
     ii, number = mapping.ii, {node: task for task, node in enumerate(draft.nodes)}
     places, moves = _route(problem, mapping)
 
-    def operand(source: Input, site: int, time: int) -> Operand:
+    def operand(source: Input, site: int, time: int) -> CgraOperand:
         if isinstance(source, Fixed):
-            return Operand(fixed=source)
-        return Operand(places[number[source.node], site, time + source.distance * ii], source.first, source.variable)
+            return CgraOperand(fixed=source)
+        return CgraOperand(
+            places[number[source.node], site, time + source.distance * ii], source.first, source.variable
+        )
 
     instructions = {}
     for node, site, time in zip(draft.nodes, mapping.sites, mapping.times, strict=True):

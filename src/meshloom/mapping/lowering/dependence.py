@@ -9,11 +9,11 @@ from typing import NamedTuple
 from meshloom.analysis import dependence
 from meshloom.errors import Span
 from meshloom.mapping.lowering.linear import Form, Forms
-from meshloom.mapping.lowering.nest import Item, Loop, Put, Value, around, depth, walk
+from meshloom.mapping.lowering.nest import Item, NestLoop, Put, Value, around, depth, walk
 
 
 @dataclass(frozen=True, eq=False)
-class Access:
+class NestAccess:
     item: Value | Put
     array: str
     index: tuple[Form, ...]
@@ -23,8 +23,8 @@ class Access:
         return isinstance(self.item, Put)
 
     @cached_property
-    def reference(self) -> dependence.Reference[Value]:
-        return dependence.Reference(self.index, tuple(loop.index for loop in around(self.item.scope)))
+    def reference(self) -> dependence.Subscripts[Value]:
+        return dependence.Subscripts(self.index, tuple(loop.index for loop in around(self.item.scope)))
 
 
 class Hindrance(NamedTuple):
@@ -37,41 +37,41 @@ class Hindrance(NamedTuple):
         return f"{self.what} on line {self.span.line}" if self.span.line else self.what
 
 
-def accesses(items: Iterable[Item], forms: Forms) -> Iterator[Access]:
+def accesses(items: Iterable[Item], forms: Forms) -> Iterator[NestAccess]:
     for item in items:
         if isinstance(item, Put):
-            yield Access(item, item.array, tuple(map(forms.of, item.index)))
+            yield NestAccess(item, item.array, tuple(map(forms.of, item.index)))
         elif isinstance(item, Value) and item.op == "load":
-            yield Access(item, item.detail, tuple(map(forms.of, item.args)))
+            yield NestAccess(item, item.detail, tuple(map(forms.of, item.args)))
 
 
-def _conflict(a: Access, b: Access) -> bool:
+def _conflict(a: NestAccess, b: NestAccess) -> bool:
     return a.array == b.array and (a.writes or b.writes)
 
 
-def may_alias(a: Access, b: Access, forms: Forms) -> bool:
+def may_alias(a: NestAccess, b: NestAccess, forms: Forms) -> bool:
     """Whether one of the two writes, and they may meet within one iteration of all the loops around both."""
     shared = sum(first is second for first, second in zip(a.reference.loops, b.reference.loops, strict=False))
     return _conflict(a, b) and dependence.meet(a.reference, b.reference, forms, shared)
 
 
-def distance(a: Access, b: Access, loop: Loop, forms: Forms) -> int | None:
+def distance(a: NestAccess, b: NestAccess, loop: NestLoop, forms: Forms) -> int | None:
     """The fewest iterations of `loop` after which `b` may meet `a`, if one of them writes; None if it never does."""
     return dependence.distance(a.reference, b.reference, forms, depth(loop) - 1) if _conflict(a, b) else None
 
 
-def memory_hindrance(loop: Loop, forms: Forms, in_step: bool = False) -> Hindrance | None:
+def memory_hindrance(loop: NestLoop, forms: Forms, in_step: bool = False) -> Hindrance | None:
     """A store that another iteration may see or overwrite. Iterations that run `in_step`, as lanes do, keep a
     dependence from one statement of an innermost loop to a later one."""
     inside = list(accesses(walk(loop.body), forms))
-    in_step = in_step and not any(isinstance(item, Loop) for item in loop.body)
+    in_step = in_step and not any(isinstance(item, NestLoop) for item in loop.body)
     for a, b in combinations_with_replacement(inside, 2):
         if distance(b, a, loop, forms) or (not in_step and distance(a, b, loop, forms)):
             return Hindrance(f"the store to {a.array}", (a if a.writes else b).item.span)
     return None
 
 
-def carry_hindrance(loop: Loop) -> Hindrance | None:
+def carry_hindrance(loop: NestLoop) -> Hindrance | None:
     if not loop.bounds:
         return Hindrance("the condition of the loop", loop.span)
     serial = [carry for carry in loop.carries if not carry.spreads]
@@ -79,6 +79,6 @@ def carry_hindrance(loop: Loop) -> Hindrance | None:
     return Hindrance(f"the recurrence of {serial[0].variable}", serial[0].value.span) if serial else None
 
 
-def hindrance(loop: Loop, forms: Forms, in_step: bool = True) -> Hindrance | None:
+def hindrance(loop: NestLoop, forms: Forms, in_step: bool = True) -> Hindrance | None:
     """Why the loop's iterations cannot run side by side, if they cannot."""
     return carry_hindrance(loop) or memory_hindrance(loop, forms, in_step)

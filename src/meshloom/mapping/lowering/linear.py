@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from meshloom.analysis.symbols import PIECEWISE, Definition, Symbols
+from meshloom.analysis.symbols import PIECEWISE, Symbols, TermDefinition
 from meshloom.ir.affine import Affine, combine, single
-from meshloom.mapping.lowering.nest import Loop, Value, depth, upstream
+from meshloom.mapping.lowering.nest import NestLoop, Value, depth, upstream
 
 Form = Affine[Value]
 """A term is a loop's index, or any value that is not affine."""
@@ -47,14 +47,14 @@ class Forms(Symbols[Value]):
             return single(value)
         return form
 
-    def _defined(self, term: Value) -> Definition:
+    def _defined(self, term: Value) -> TermDefinition:
         if term.op == "index":
-            return Definition(depth(term.scope), "index", tuple(map(self.of, term.detail.bounds)), term.detail.step)
+            return TermDefinition(depth(term.scope), "index", tuple(map(self.of, term.detail.bounds)), term.detail.step)
         if term.op in PIECEWISE:
-            return Definition(depth(term.scope), term.op, tuple(map(self.of, term.args)))
-        return Definition(depth(term.scope))
+            return TermDefinition(depth(term.scope), term.op, tuple(map(self.of, term.args)))
+        return TermDefinition(depth(term.scope))
 
-    def values(self, loop: Loop) -> range | None:
+    def values(self, loop: NestLoop) -> range | None:
         """What a loop's index runs over, if that is the same on every entry."""
         ends = [self.of(bound) for bound in loop.bounds]
         return range(ends[0].const, ends[1].const, loop.step) if ends and not any(end.terms for end in ends) else None

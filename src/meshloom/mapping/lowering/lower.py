@@ -11,7 +11,7 @@ from meshloom.ir.precision import Precision
 from meshloom.mapping.lowering import nest
 from meshloom.mapping.lowering.dependence import accesses
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Put, Value, upstream
+from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestLoop, Put, Value, upstream
 from meshloom.mapping.lowering.order import pruned
 from meshloom.mapping.lowering.reductions import Spread, new_carry, results
 from meshloom.mapping.lowering.values import Values
@@ -65,7 +65,7 @@ class _Walker:
         self.written = variables.stored(body)
         self.true, self.false = self.values.const(1), self.values.const(0)
         self.items: list[Item] = []
-        self.scope: Loop | None = None
+        self.scope: NestLoop | None = None
         self.number = first_loop
         self.versions: Counter[str] = Counter()
         self.loads: dict[tuple[object, ...], Value] = {}
@@ -116,7 +116,7 @@ class _Walker:
                         )
                 case Check():
                     holds = self.values.select(path, read[0], self.true, span)
-                    self.items += [] if holds.constant else [Demand(holds, statement.message, span)]
+                    self.items += [] if holds.constant else [Assertion(holds, statement.message, span)]
                 case If() | For() | While():
                     later = variables.live_before(body[place + 1 :], live) if walk.loops([statement]) else live
                     if isinstance(statement, If):
@@ -144,11 +144,11 @@ class _Walker:
     def _loop(self, source: For | While, read: list[Value], env: Env, path: Value, live: set[str]) -> Env:
         inner, span = dict(env), source.span
         if isinstance(source, For):
-            loop = Loop(self.number, self.scope, path, span, tuple(read), source.step)
+            loop = NestLoop(self.number, self.scope, path, span, tuple(read), source.step)
             carries = frozenset().union(*(bound.carries for bound in read))
             inner[source.var] = loop.index = Value("index", (), "int", span, loop, loop, carries)
         else:
-            loop = Loop(self.number, self.scope, self.values.select(path, read[0], self.false, span), span)
+            loop = NestLoop(self.number, self.scope, self.values.select(path, read[0], self.false, span), span)
             loop.index = Value("iteration", (), "int", span, loop)
         if loop.guard.constant == 0 or self.values.forms.values(loop) == range(0):
             self.number += len(walk.loops([source]))

@@ -19,8 +19,9 @@ _serials = count()
 class Value:
     """An operation of `ir.ops.OPS` on `args`, or one of these, with its `detail`:
 
-    "const" (the number), "argument" (its name), "index" (the `Loop`), "carry" and "final" (the `Carry`), "load" (the
-    array; `args` is the index), "fold" (the operation and the lanes), "instance" (which one `args[0]` is taken from).
+    "const" (the number), "argument" (its name), "index" (the `NestLoop`), "carry" and "final" (the `NestCarry`),
+    "load" (the array; `args` is the index), "fold" (the operation and the lanes), "instance" (which one `args[0]` is
+    taken from).
 
     `scope` is the innermost loop in which it changes, and `carries` are those that it depends on there.
     """
@@ -29,9 +30,9 @@ class Value:
     args: tuple["Value", ...]
     kind: Kind
     span: Span
-    scope: "Loop | None"
+    scope: "NestLoop | None"
     detail: Any = None
-    carries: frozenset["Carry"] = frozenset()
+    carries: frozenset["NestCarry"] = frozenset()
     serial: int = field(default_factory=lambda: next(_serials))
 
     @property
@@ -48,11 +49,11 @@ class Put:
     value: Value
     guard: Value
     span: Span
-    scope: "Loop | None"
+    scope: "NestLoop | None"
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Demand:
+class Assertion:
     """Stops the run with `message` when `condition` is 0."""
 
     condition: Value
@@ -61,14 +62,14 @@ class Demand:
 
 
 @dataclass(eq=False, repr=False)
-class Carry:
+class NestCarry:
     """`value` is `init` on a loop's first trip and then the last `next`; `final` is what it is after the loop.
 
     One that `spreads` may be kept apart for each lane and instance, and merged afterwards.
     """
 
     variable: str
-    loop: "Loop"
+    loop: "NestLoop"
     init: Value
     role: Literal["variable", "partial", "stamp"] = "variable"
     spreads: bool = False
@@ -78,23 +79,23 @@ class Carry:
 
 
 @dataclass(eq=False, repr=False)
-class Loop:
+class NestLoop:
     """Source loop `number`, skipped where `guard` is 0. A For has `bounds` and a `step`. A While goes on until
     `again` is 0, and its `index` only stands for its iterations in the dependence analysis."""
 
     number: int
-    scope: "Loop | None"
+    scope: "NestLoop | None"
     guard: Value
     span: Span
     bounds: tuple[Value, ...] = ()
     step: int = 1
     again: Value | None = None
-    carries: list[Carry] = field(default_factory=list)
+    carries: list[NestCarry] = field(default_factory=list)
     body: list["Item"] = field(default_factory=list)
     index: Value = field(init=False)
 
 
-Item = Value | Put | Demand | Loop
+Item = Value | Put | Assertion | NestLoop
 
 
 @dataclass(frozen=True)
@@ -107,12 +108,12 @@ class Nest:
     fixed: dict[str, int]
 
 
-def around(scope: Loop | None) -> list[Loop]:
+def around(scope: NestLoop | None) -> list[NestLoop]:
     """`scope` and the loops outside it, outermost first."""
     return [*around(scope.scope), scope] if scope else []
 
 
-def depth(scope: Loop | None) -> int:
+def depth(scope: NestLoop | None) -> int:
     return depth(scope.scope) + 1 if scope else 0
 
 
@@ -120,12 +121,12 @@ def walk(body: Iterable[Item]) -> Iterator[Item]:
     """Every item in the order of the text, a loop before its body."""
     for item in body:
         yield item
-        if isinstance(item, Loop):
+        if isinstance(item, NestLoop):
             yield from walk(item.body)
 
 
-def loops(body: Iterable[Item]) -> list[Loop]:
-    return [item for item in walk(body) if isinstance(item, Loop)]
+def loops(body: Iterable[Item]) -> list[NestLoop]:
+    return [item for item in walk(body) if isinstance(item, NestLoop)]
 
 
 def inputs(item: Item) -> tuple[Value, ...]:
@@ -135,7 +136,7 @@ def inputs(item: Item) -> tuple[Value, ...]:
             return item.args
         case Put():
             return (*item.index, item.value, item.guard)
-        case Demand():
+        case Assertion():
             return (item.condition,)
     return (*item.bounds, item.guard)
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Nest, Put, Value, around, inputs, walk
+from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestCarry, NestLoop, Put, Value, around, inputs, walk
 
 FREE = frozenset({"const", "argument", "index", "carry", "final", "instance"})
 """Values that take no cell."""
@@ -16,14 +16,14 @@ _FUSED = {"add": ("mul", "mac"), "fadd": ("fmul", "fmac")}
 
 def pruned(nest: Nest) -> Nest:
     """The nest without dead loads, carries and counted loops. A While stays, as it may never end."""
-    live: set[Item | Carry] = set()
+    live: set[Item | NestCarry] = set()
     pending: list[Item] = list(nest.outputs.values())
 
-    def seed(body: list[Item], scope: Loop | None) -> None:
+    def seed(body: list[Item], scope: NestLoop | None) -> None:
         for item in body:
-            if isinstance(item, Put | Demand) or (isinstance(item, Loop) and item.again):
+            if isinstance(item, Put | Assertion) or (isinstance(item, NestLoop) and item.again):
                 pending.extend([item, *around(scope)])
-            if isinstance(item, Loop):
+            if isinstance(item, NestLoop):
                 seed(item.body, item)
 
     seed(nest.body, None)
@@ -32,7 +32,7 @@ def pruned(nest: Nest) -> Nest:
             continue
         live.add(item)
         pending += inputs(item)
-        if isinstance(item, Loop):
+        if isinstance(item, NestLoop):
             pending += [*around(item.scope), *([item.again] if item.again else [])]
         elif isinstance(item, Value) and item.op in ("carry", "final"):
             live.add(item.detail)
@@ -40,7 +40,7 @@ def pruned(nest: Nest) -> Nest:
 
     def kept(body: list[Item]) -> list[Item]:
         for item in body:
-            if isinstance(item, Loop):
+            if isinstance(item, NestLoop):
                 item.body, item.carries = kept(item.body), [carry for carry in item.carries if carry in live]
         return [item for item in body if item in live]
 
@@ -93,7 +93,7 @@ class Ordered:
                 return list(self.operation(item)[1])
             case Put():
                 return [*self._terms(item.index), item.value, item.guard]
-            case Loop():
+            case NestLoop():
                 return [*self._terms(item.bounds), item.guard]
         return [item.condition]
 
@@ -101,15 +101,15 @@ class Ordered:
         return [term for value in values for term in (self._forms.of(value).unknowns if self._forms else [value])]
 
     def _order(self, body: list[Item], outputs: list[Value]) -> None:
-        self.steps: dict[Loop | None, list[Item]] = {None: []}
+        self.steps: dict[NestLoop | None, list[Item]] = {None: []}
         self.uses: Counter[Value] = Counter()
         self._block(body, None)
         self._need(outputs)
 
-    def _block(self, body: list[Item], scope: Loop | None) -> None:
+    def _block(self, body: list[Item], scope: NestLoop | None) -> None:
         for item in body:
             self._need(self.reads(item))
-            if isinstance(item, Loop):
+            if isinstance(item, NestLoop):
                 self.steps[item] = []
                 self._need([carry.init for carry in item.carries])
                 self._block(item.body, item)

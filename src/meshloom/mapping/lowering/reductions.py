@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from math import inf
 
 from meshloom.errors import Span
-from meshloom.mapping.lowering.nest import Carry, Loop, Value, inputs, upstream, walk
+from meshloom.mapping.lowering.nest import NestCarry, NestLoop, Value, inputs, upstream, walk
 from meshloom.mapping.lowering.values import Values
 
 _IDENTITY = {"add": 0, "wadd": 0, "mul": 1, "wmul": 1, "and": -1, "or": 0, "xor": 0}
@@ -28,15 +28,15 @@ class Spread:
     instances: Mapping[int, int] = field(default_factory=dict)
 
 
-def new_carry(variable: str, loop: Loop, init: Value, span: Span) -> Carry:
-    carry = Carry(variable, loop, init)
+def new_carry(variable: str, loop: NestLoop, init: Value, span: Span) -> NestCarry:
+    carry = NestCarry(variable, loop, init)
     carry.value = carry.next = Value("carry", (), init.kind, span, loop, carry, frozenset([carry]))
     carry.final = Value("final", (), init.kind, span, loop.scope, carry)
     loop.carries.append(carry)
     return carry
 
 
-def results(loop: Loop, values: Values, spread: Spread | None) -> dict[str, Value]:
+def results(loop: NestLoop, values: Values, spread: Spread | None) -> dict[str, Value]:
     """Each carried variable after the loop. With a `spread`, its reductions are rewritten."""
     found: dict[str, Value] = {}
     rewriter = _Rewriter(loop, values, spread) if spread and loop.bounds else None
@@ -53,7 +53,7 @@ def results(loop: Loop, values: Values, spread: Spread | None) -> dict[str, Valu
     return found
 
 
-def _note_dependences(loop: Loop) -> None:
+def _note_dependences(loop: NestLoop) -> None:
     """A final depends on whatever outer carries reach the loop's own."""
     read = [*inputs(loop), *(value for carry in loop.carries for value in (carry.init, carry.next))]
     read += [loop.again] if loop.again else []
@@ -63,28 +63,28 @@ def _note_dependences(loop: Loop) -> None:
 
 
 @dataclass(frozen=True)
-class _Group:
+class _ConditionalCarries:
     """Carries that take these values on one `condition`. The trip with the `best` ("min" or "max") `key` wins, or
     else the last."""
 
-    carries: dict[Carry, Value]
+    carries: dict[NestCarry, Value]
     condition: Value
-    key: Carry | None = None
+    key: NestCarry | None = None
     best: str = ""
 
 
 class _Rewriter:
-    def __init__(self, loop: Loop, values: Values, spread: Spread) -> None:
+    def __init__(self, loop: NestLoop, values: Values, spread: Spread) -> None:
         self.loop, self.values, self.spread = loop, values, spread
         self.lanes = spread.lanes.get(loop.number, 1)
         read = [value for item in walk(loop.body) for value in inputs(item)]
         for inner in walk(loop.body):
-            if isinstance(inner, Loop):
+            if isinstance(inner, NestLoop):
                 read += [value for carry in inner.carries for value in (carry.init, carry.next)]
                 read += [inner.again] if inner.again else []
         self.observed = frozenset().union(*(value.carries for value in read))
 
-    def _private(self, carries: list[Carry]) -> bool:
+    def _private(self, carries: list[NestCarry]) -> bool:
         """Whether nothing else in the loop reads these carries."""
         others = (other.next.carries for other in self.loop.carries if other not in carries)
         return self.observed.union(*others).isdisjoint(carries)
@@ -92,7 +92,7 @@ class _Rewriter:
     def _identity(self, op: str) -> Value:
         return _identity(op, self.values, self.spread.width)
 
-    def partials(self) -> list[tuple[Carry, str, Value]]:
+    def partials(self) -> list[tuple[NestCarry, str, Value]]:
         """Restarts each plain reduction from its identity. Gives its operation and its former start.
 
         A float product keeps its order: ordinary factors on one lane can overflow where the whole does not.
@@ -109,11 +109,11 @@ class _Rewriter:
                 carry.init, carry.role, carry.spreads = self._identity(op), "partial", True
         return found
 
-    def keyed(self) -> list[_Group]:
+    def keyed(self) -> list[_ConditionalCarries]:
         """The last values and arg-bests. Those that lanes or instances will keep apart are returned."""
         if self.loop.step < 0 or self.values.forms.of(self.loop.bounds[0]).terms:
             return []
-        together: dict[Value, dict[Carry, Value]] = {}
+        together: dict[Value, dict[NestCarry, Value]] = {}
         for carry in self.loop.carries:
             if assignment := self._assignment(carry):
                 together.setdefault(assignment[0], {})[carry] = assignment[1]
@@ -124,7 +124,7 @@ class _Rewriter:
                 carry.spreads = True
         return found if self.lanes > 1 or self.spread.instances.get(self.loop.number, 1) > 1 else []
 
-    def _assignment(self, carry: Carry) -> tuple[Value, Value] | None:
+    def _assignment(self, carry: NestCarry) -> tuple[Value, Value] | None:
         """The condition on which a carry takes a value that no carry feeds, and that value, if it otherwise stays."""
         select, always = self.values.select, self.values.const(1)
         known: dict[Value, tuple[Value, Value | None]] = {carry.value: (self.values.const(0), None)}
@@ -137,7 +137,7 @@ class _Rewriter:
         condition, taken = known.get(carry.next, (always, carry.next))
         return (condition, taken) if taken and taken.carries.isdisjoint(self.loop.carries) else None
 
-    def _group(self, taken: dict[Carry, Value], condition: Value) -> _Group | None:
+    def _group(self, taken: dict[NestCarry, Value], condition: Value) -> _ConditionalCarries | None:
         """A condition that reads a carry must ask, beside guards that read none, that a value beat it strictly."""
         test = condition
         while test.op == "select" and 0 in (test.args[1].constant, test.args[2].constant):
@@ -149,11 +149,11 @@ class _Rewriter:
             else:
                 break
         if test.carries.isdisjoint(self.loop.carries):
-            return _Group(taken, condition)
+            return _ConditionalCarries(taken, condition)
         for key, value in taken.items() if test.op in ("lt", "flt") else ():
             for best, args in (("max", test.args), ("min", test.args[::-1])):
                 if args == (key.value, value):
-                    return _Group(taken, condition, key, best)
+                    return _ConditionalCarries(taken, condition, key, best)
         return None
 
     def _fold(self, op: str, args: tuple[Value, ...], span: Span) -> Value:
@@ -167,7 +167,7 @@ class _Rewriter:
         numbers = range(self.spread.instances[self.loop.number])
         return [self.values.node("instance", (value,), value.kind, value.span, number) for number in numbers]
 
-    def merged(self, carry: Carry, op: str, init: Value) -> Value:
+    def merged(self, carry: NestCarry, op: str, init: Value) -> Value:
         span = carry.next.span
         level = self.instances(self._fold(op, (carry.final,), span))
         while len(level) > 1:
@@ -175,7 +175,7 @@ class _Rewriter:
             level = [self.values.apply(op, pair, span) if len(pair) == 2 else pair[0] for pair in pairs]
         return level[0] if init is self._identity(op) else self.values.apply(op, (init, level[0]), span)
 
-    def winners(self, group: _Group) -> dict[str, Value]:
+    def winners(self, group: _ConditionalCarries) -> dict[str, Value]:
         """A group's variables from the lane, and then the instance, whose trip wins."""
         values, span = self.values, next(iter(group.carries)).value.span
         for carry, taken in group.carries.items():
@@ -200,7 +200,7 @@ class _Rewriter:
             level = [self._better(group, stamp, pair, span) if len(pair) == 2 else pair[0] for pair in pairs]
         return {carry.variable: level[0][carry] for carry in kept}
 
-    def _stamp(self, group: _Group, span: Span) -> Carry:
+    def _stamp(self, group: _ConditionalCarries, span: Span) -> NestCarry:
         never = self.values.const(self.values.forms.of(self.loop.bounds[0]).const - 1)
         first = next(iter(group.carries))
         stamp = new_carry(first.variable, self.loop, never, span)
@@ -209,7 +209,9 @@ class _Rewriter:
         stamp.final.carries = first.final.carries
         return stamp
 
-    def _better(self, group: _Group, stamp: Carry, pair: list[dict[Carry, Value]], span: Span) -> dict[Carry, Value]:
+    def _better(
+        self, group: _ConditionalCarries, stamp: NestCarry, pair: list[dict[NestCarry, Value]], span: Span
+    ) -> dict[NestCarry, Value]:
         first, second = pair
         apply = self.values.apply
         if key := group.key:
@@ -222,7 +224,7 @@ class _Rewriter:
         return {carry: self.values.select(takes, second[carry], first[carry], span) for carry in first}
 
 
-def update_of(carry: Carry, values: Values, width: int) -> tuple[str, Value] | None:
+def update_of(carry: NestCarry, values: Values, width: int) -> tuple[str, Value] | None:
     """The `op` and the `x` for which the carry's next value is op(carry, x), if there are such."""
     known: dict[Value, tuple[str, Value | None]] = {carry.value: ("", None)}
     for value in upstream([carry.next], lambda each: carry in each.carries):
@@ -233,7 +235,7 @@ def update_of(carry: Carry, values: Values, width: int) -> tuple[str, Value] | N
 
 
 def _step(
-    value: Value, known: dict[Value, tuple[str, Value | None]], carry: Carry, values: Values, width: int
+    value: Value, known: dict[Value, tuple[str, Value | None]], carry: NestCarry, values: Values, width: int
 ) -> tuple[str, Value] | None:
     op, args = _as_extreme(value) or (value.op, value.args)
     dependent = [arg for arg in args if carry in arg.carries]

@@ -7,7 +7,7 @@ from typing import Any
 from meshloom.errors import Span
 from meshloom.ir.ops import OPS, Kind
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import Loop, Value, depth
+from meshloom.mapping.lowering.nest import NestLoop, Value, depth
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "or": 0, "xor": 0, "and": -1, "shl": 0, "shr": 0, "div": 1, "floordiv": 1}
 """A second operand that leaves the first as it is."""
@@ -22,7 +22,13 @@ class Values:
         self._shared: dict[tuple[Any, ...], Value] = {}
 
     def node(
-        self, op: str, args: tuple[Value, ...], kind: Kind, span: Span, detail: Any = None, scope: Loop | None = None
+        self,
+        op: str,
+        args: tuple[Value, ...],
+        kind: Kind,
+        span: Span,
+        detail: Any = None,
+        scope: NestLoop | None = None,
     ) -> Value:
         """The one value with this operation and these operands, in the outermost loop that can hold it."""
         key = op, args, kind, repr(detail), scope

@@ -13,7 +13,7 @@ from meshloom.design.design import Buffer, Phase
 from meshloom.design.tensix import Fanout, Movement, TensixSchedule
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.rounding import ceil_div
-from meshloom.mapping.tensix.fabric import Core, CoreWiring, Grid, placed
+from meshloom.mapping.tensix.fabric import CoreWiring, TeamCore, TeamGrid, placed
 from meshloom.mapping.tensix.programs import CHANNELS, FED, Programs, Role
 from meshloom.mapping.tensix.storage import rings, shards
 from meshloom.target.tensix import TILE, Tensix
@@ -29,7 +29,7 @@ class _Assembly:
     def __init__(self, gemm: Gemm, problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> None:
         self.problem, self.target, self.schedule = problem, target, schedule
         self.programs = Programs(gemm, problem, schedule)
-        self.cores = placed(Grid(schedule.team, schedule.teams, schedule.split), target)
+        self.cores = placed(TeamGrid(schedule.team, schedule.teams, schedule.split), target)
         self.rings = rings(problem, schedule)
         self.writing = "A" if schedule.a_noc == schedule.c_noc else "B"
         self.fabric = CoreWiring(gemm.name, target, self.cores)
@@ -60,7 +60,7 @@ class _Assembly:
             source, sink = {"a": a, "b": b, "bias_row": b}.get(name, compute), writer if name == "out" else compute
             self.fabric.ring(unit, name, source, sink, ring.depth)
 
-    def _role(self, core: Core, operand: str) -> Role:
+    def _role(self, core: TeamCore, operand: str) -> Role:
         position, size = (core.column, self.schedule.split[1]) if operand == "A" else (core.row, self.schedule.split[0])
         return "alone" if size == 1 else "receiver" if position else "sender"
 
@@ -119,7 +119,7 @@ class _Assembly:
                 )
 
 
-def _holders(name: str, core: Core, counts: Sequence[int]) -> list[int]:
+def _holders(name: str, core: TeamCore, counts: Sequence[int]) -> list[int]:
     """The cores whose shards a core touches: those of its own part, and all along K."""
     teams, rows, columns = (range(count) for count in counts)
     own_team = teams if name == "bias" else teams[core.team : core.team + 1]

@@ -16,7 +16,7 @@ from meshloom.mapping.builder import PhaseBuilder
 from meshloom.target.tensix import NETWORKS, Tensix
 
 
-class Grid(NamedTuple):
+class TeamGrid(NamedTuple):
     """So many `teams`, each a rectangle of cores that cuts its work into `split` rows and columns of parts."""
 
     team: Pair
@@ -28,7 +28,7 @@ class Grid(NamedTuple):
         return self.teams * self.team[0] * self.team[1]
 
 
-class Core(NamedTuple):
+class TeamCore(NamedTuple):
     """A core at logical (x, y), which makes part (`row`, `column`) of its team's work."""
 
     x: int
@@ -46,19 +46,19 @@ class Engines(NamedTuple):
     writer: int
 
 
-def placed(grid: Grid, target: Tensix) -> list[Core]:
+def placed(grid: TeamGrid, target: Tensix) -> list[TeamCore]:
     """Team by team, and row by row within each: the order of the parts."""
     (height, width), cores = grid.team, []
     for team, y, x in product(range(grid.teams), range(height), range(width)):
         down, across = divmod(team, target.mesh.cols // width)
-        cores.append(Core(across * width + x, down * height + y, team, *divmod(y * width + x, grid.split[1])))
+        cores.append(TeamCore(across * width + x, down * height + y, team, *divmod(y * width + x, grid.split[1])))
     return cores
 
 
 class CoreWiring:
     """Core number n is unit n. A core knows a channel by its buffer's name, with ".multicast" for the handshake."""
 
-    def __init__(self, name: str, target: Tensix, cores: list[Core]) -> None:
+    def __init__(self, name: str, target: Tensix, cores: list[TeamCore]) -> None:
         self.target, self.cores, self.builder = target, cores, PhaseBuilder(name)
         self.engines: list[Engines] = []
         self._channels: list[dict[str, int]] = [{} for _ in cores]
@@ -112,5 +112,5 @@ class CoreWiring:
         self.builder.program(stage, renumbered(text, numbers.__getitem__))
 
 
-def _place(core: Core) -> str:
+def _place(core: TeamCore) -> str:
     return f"({core.x},{core.y})"

@@ -13,7 +13,7 @@ from meshloom.target.tensix import TILE, Fidelity, Tensix, full_fidelity, tile_b
 MAX_INT8_DEPTH = (2**31 - 1) // 127**2
 """The longest sum of int8 products that cannot saturate the accumulator."""
 
-MOST_RUNTIME_ARGS = 11
+MAX_RUNTIME_ARGS = 11
 """Three tensors' addresses, an origin, and a multicast's corners and count."""
 
 _OPERANDS = (Precision.Bf16, Precision.Bfp8, Precision.Bfp4, Precision.Int8)
@@ -47,8 +47,8 @@ def read_request(gemm: Gemm, target: Tensix, options: Options) -> Request:
         _check_subblock(options.subblock, block, target.dst_tiles(accumulator))
     if options.par and options.par > target.cores:
         raise exhausted(f"--par {options.par}", "cores", options.par, target.cores)
-    if target.core.runtime_args < MOST_RUNTIME_ARGS:
-        raise exhausted("a movement kernel", "run-time arguments", MOST_RUNTIME_ARGS, target.core.runtime_args)
+    if target.core.runtime_args < MAX_RUNTIME_ARGS:
+        raise exhausted("a movement kernel", "run-time arguments", MAX_RUNTIME_ARGS, target.core.runtime_args)
     fidelity = options.fidelity or _default_fidelity(problem, target, accumulator)
     return Request(problem, fidelity, accumulator, block, chunk, options.subblock, options.par)
 

@@ -16,7 +16,7 @@ from meshloom.cost.tensix.model import cost
 from meshloom.design.tensix import FP32_TERMS, Carry, Pair, TensixSchedule
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.rounding import ceil_div
-from meshloom.mapping.tensix.fabric import Grid
+from meshloom.mapping.tensix.fabric import TeamGrid
 from meshloom.mapping.tensix.request import Request
 from meshloom.mapping.tensix.storage import l1_bytes, rings, semaphores
 from meshloom.target.tensix import Tensix, tile_bytes
@@ -93,7 +93,7 @@ class _Space:
         }
         self.subblocks = cache(self._subblocks)
 
-    def grids(self) -> Iterator[Grid]:
+    def grids(self) -> Iterator[TeamGrid]:
         """Of the arrangements that give a core the same share of the work, only the smallest."""
         problem, mesh, pinned = self.problem, self.target.mesh, self.request.cores
         height, width = self.request.block or (1, 1)
@@ -111,9 +111,9 @@ class _Space:
                     continue
                 if pinned or problem.sharded or work not in seen:
                     seen.add(work)
-                    yield Grid((h, w), teams, (rows, columns))
+                    yield TeamGrid((h, w), teams, (rows, columns))
 
-    def blocks(self, grid: Grid) -> Iterator[Pair]:
+    def blocks(self, grid: TeamGrid) -> Iterator[Pair]:
         if self.request.block:
             yield self.request.block
             return
@@ -127,7 +127,7 @@ class _Space:
         hopeful = [(h, w) for h in heights for w in widths if h * a + w * b <= room and h * w * c <= room]
         yield from hopeful or [(heights[0], widths[0])]
 
-    def bound(self, grid: Grid, block: Pair | None) -> float:
+    def bound(self, grid: TeamGrid, block: Pair | None) -> float:
         """Cycles that no schedule with this block beats; with no block, that none on this grid does."""
         problem, target, (rows, columns) = self.problem, self.target, grid.split
         m, n, rounds = ceil_div(problem.m, rows), ceil_div(problem.n, columns), ceil_div(problem.batch, grid.teams)
@@ -155,7 +155,7 @@ class _Space:
             dram += written / target.dram_bytes_per_cycle
         return target.timing.launch_cycles + max(computing, feeding, dram, writing)
 
-    def first_try(self, grid: Grid, block: Pair) -> Tried | None:
+    def first_try(self, grid: TeamGrid, block: Pair) -> Tried | None:
         """The likely chunk, or the next shorter one that fits."""
         likely = max(1, LIKELY_CHUNK_TILES // max(block))
         chunks = self._chunks()
@@ -166,7 +166,7 @@ class _Space:
 
     def all_tries(self, first: Tried) -> Iterable[Tried]:
         schedule = first.schedule
-        grid = Grid(schedule.team, schedule.teams, schedule.split)
+        grid = TeamGrid(schedule.team, schedule.teams, schedule.split)
         for subblock in self.subblocks(schedule.block)[:4]:
             for chunk in self._chunks():
                 yield from self._tries(grid, schedule.block, chunk, subblock)
@@ -187,7 +187,7 @@ class _Space:
         k = self.problem.k
         return [self.request.chunk] if self.request.chunk else _even_chunks(k)
 
-    def _tries(self, grid: Grid, block: Pair, chunk: int, subblock: Pair) -> Iterator[Tried]:
+    def _tries(self, grid: TeamGrid, block: Pair, chunk: int, subblock: Pair) -> Iterator[Tried]:
         """Each choice of NOCs, if the blocking fits."""
         request, problem, target = self.request, self.problem, self.target
         carry: Carry = "packer" if request.accumulator.is_float else "reload"
@@ -226,7 +226,7 @@ class _Space:
         self.least_l1 = min(self.least_l1, needed)
         return needed <= core.l1_bytes
 
-    def _swap_from(self, grid: Grid, c_noc: int) -> int:
+    def _swap_from(self, grid: TeamGrid, c_noc: int) -> int:
         """Shares the writes between the NOCs as their rates do. In a line of cores, every one loads an operand."""
         height, width = grid.team
         if min(grid.split) == 1:

@@ -10,7 +10,7 @@ from meshloom.ir.rounding import ceil_div
 from meshloom.target.tensix import tile_bytes
 
 
-class Ring(NamedTuple):
+class CircularBuffer(NamedTuple):
     """A circular buffer of `depth` slots, each `shape` tiles."""
 
     precision: Precision
@@ -18,7 +18,7 @@ class Ring(NamedTuple):
     depth: int
 
 
-def rings(problem: TensixProblem, schedule: TensixSchedule) -> dict[str, Ring]:
+def rings(problem: TensixProblem, schedule: TensixSchedule) -> dict[str, CircularBuffer]:
     """Results leave in strips one subblock high. Where the packer can add in C's own format, "out" holds the whole
     block and there is no second buffer for the sums."""
     (height, width), chunk = schedule.block, schedule.chunk
@@ -26,17 +26,20 @@ def rings(problem: TensixProblem, schedule: TensixSchedule) -> dict[str, Ring]:
     blocks = rounds * down * across
     copies = min(2, blocks * chunks)
     strip, strips = (schedule.subblock[0], width), height // schedule.subblock[0]
-    found = {"a": Ring(problem.a, (height, chunk), copies), "b": Ring(problem.b, (chunk, width), copies)}
+    found = {
+        "a": CircularBuffer(problem.a, (height, chunk), copies),
+        "b": CircularBuffer(problem.b, (chunk, width), copies),
+    }
     if problem.bias:
-        found["bias_row"] = Ring(problem.c, (schedule.bias_terms, width), min(2, blocks))
+        found["bias_row"] = CircularBuffer(problem.c, (schedule.bias_terms, width), min(2, blocks))
     if problem.transpose_a:
-        found["a_upright"] = Ring(problem.multiplied_a, (height, chunk), 1)
+        found["a_upright"] = CircularBuffer(problem.multiplied_a, (height, chunk), 1)
     if schedule.carry == "reload":
-        found["sums"] = Ring(schedule.accumulator, schedule.subblock, strips * width // schedule.subblock[1])
+        found["sums"] = CircularBuffer(schedule.accumulator, schedule.subblock, strips * width // schedule.subblock[1])
     elif problem.finishes(schedule.carry, schedule.accumulator):
-        found["sums"] = Ring(schedule.accumulator, strip, strips)
+        found["sums"] = CircularBuffer(schedule.accumulator, strip, strips)
     in_place = schedule.carry == "packer" and "sums" not in found
-    found["out"] = Ring(problem.c, strip, strips if in_place else min(schedule.out_strips, strips))
+    found["out"] = CircularBuffer(problem.c, strip, strips if in_place else min(schedule.out_strips, strips))
     return found
 
 
@@ -60,7 +63,7 @@ def semaphores(problem: TensixProblem, split: Pair) -> int:
     return 2 * ((columns > 1) + (rows > 1) * (1 + problem.bias))
 
 
-def l1_bytes(problem: TensixProblem, schedule: TensixSchedule, buffers: dict[str, Ring]) -> int:
+def l1_bytes(problem: TensixProblem, schedule: TensixSchedule, buffers: dict[str, CircularBuffer]) -> int:
     total = sum(prod(shape) * depth * tile_bytes(precision) for precision, shape, depth in buffers.values())
     if problem.sharded:
         total += sum(

@@ -12,7 +12,7 @@ from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import family
-from meshloom.pipeline.graphs.forms import Variant, variants
+from meshloom.pipeline.graphs.forms import GroupForm, variants
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.residency import joining_may_pay, resident
 from meshloom.pipeline.graphs.tiers import dram_tiers
@@ -126,7 +126,7 @@ class _GraphMapper:
     def _declines(self, group: Graph) -> str:
         if (reason := self.chip.declines(group)) or _signature(group) not in self.suspects:
             return reason
-        refusal = self.mapper.refusal(self._alone(Variant(group, self.chip.forms(group)[0])))
+        refusal = self.mapper.refusal(self._alone(GroupForm(group, self.chip.forms(group)[0])))
         return refusal.message if refusal else ""
 
     def _joins(self, together: Graph, apart: Sequence[Graph]) -> str:
@@ -171,7 +171,7 @@ class _GraphMapper:
             )
         return [*steps, lower(graph, lambda group: forms[id(group)], self.ordered)]
 
-    def _alone(self, variant: Variant) -> PartRequest:
+    def _alone(self, variant: GroupForm) -> PartRequest:
         options = self.for_products if variant.group.macs else self.for_others
         return PartRequest(lowered(*variant, self.ordered), options)
 

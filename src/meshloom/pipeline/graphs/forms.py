@@ -17,20 +17,20 @@ FEW_ROWS = 0.25
 """A reduction is worth splitting if it has fewer rows than this share of the compute units."""
 
 
-class Variant(NamedTuple):
+class GroupForm(NamedTuple):
     """A group, as it was fused or on other iterators, and the form to lower it to."""
 
     group: Graph
     form: Form
 
 
-def variants(group: Graph, target: AnyTarget) -> list[Variant]:
+def variants(group: Graph, target: AnyTarget) -> list[GroupForm]:
     """The first is the usual one."""
-    found = [Variant(group, form) for form in family(target).forms(group)]
+    found = [GroupForm(group, form) for form in family(target).forms(group)]
     if isinstance(target, Rdu) and len(found) > 1 and found[-1].form == "loops":
-        found[-1] = Variant(by_lines(group) or group, "loops")
+        found[-1] = GroupForm(by_lines(group) or group, "loops")
     if isinstance(target, Rdu) and found[0].form == "loops" and (chunk := _chunk(group, target)):
-        found += [Variant(spread, "loops")] if (spread := split(group, chunk)) else []
+        found += [GroupForm(spread, "loops")] if (spread := split(group, chunk)) else []
     return found
 
 

@@ -29,7 +29,7 @@ JOIN_GAIN = 1.03
 """What joining groups must promise, over keeping their tensors in homes, to be worth a design."""
 
 
-class Home(NamedTuple):
+class Residence(NamedTuple):
     """A tensor in so many memory `units` during the calls of `span`. `operands` has its name in each that uses it."""
 
     tensor: str
@@ -45,7 +45,7 @@ def resident(
     """The requests with sites for each tensor that they want on chip and, with `choose`, for each other that pays.
     `graph` has their calls, and `groups` the fused groups that those run."""
     reserved = {site for each in plain for site in each.options.reserved}
-    free, asked, candidates = [site for site in central_memories(target) if site not in reserved], list[Home](), []
+    free, asked, candidates = [site for site in central_memories(target) if site not in reserved], list[Residence](), []
     roles = {tensor.name: tensor.role for tensor in graph.tensors}
     for home in _homes(graph, plain, target):
         number, operand = next(iter(home.operands.items()))
@@ -86,7 +86,9 @@ def _takes_homes(call: Call) -> bool:
     return not isinstance(call.callee, Collective)
 
 
-def _paying(homes: list[Home], plain: list[PartRequest], least: list[float], mapper: PartMapper) -> list[PartRequest]:
+def _paying(
+    homes: list[Residence], plain: list[PartRequest], least: list[float], mapper: PartMapper
+) -> list[PartRequest]:
     """The requests with those homes that make the whole no slower. `least` is a bound on each call's cycles with no
     home. The call is mapped that way too only where the bound leaves a doubt."""
     mapped: set[int] = set()
@@ -112,7 +114,7 @@ def _paying(homes: list[Home], plain: list[PartRequest], least: list[float], map
     return plain
 
 
-def _homes(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iterator[Home]:
+def _homes(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iterator[Residence]:
     """One for each tensor that no call knows by two names."""
     users, twice = defaultdict[str, dict[int, str]](dict), set()
     for number, (call, _) in enumerate(plain):
@@ -123,12 +125,12 @@ def _homes(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iterator[
     for tensor in graph.tensors:
         if tensor.name in users and tensor.name not in twice:
             units = ceil(tensor.size * tensor.precision.bytes / (target.pmu.kib * 1024))
-            yield Home(tensor.name, users[tensor.name], lives[tensor.name], units)
+            yield Residence(tensor.name, users[tensor.name], lives[tensor.name], units)
 
 
 def _promising(
-    candidates: Sequence[Home], groups: Sequence[Call], rooflines: Sequence[GroupRoofline | None], room: int
-) -> list[Home]:
+    candidates: Sequence[Residence], groups: Sequence[Call], rooflines: Sequence[GroupRoofline | None], room: int
+) -> list[Residence]:
     """Those that fit, first those that are used most often for the time that they stay. One is passed over if the
     roofline says that its one port would make its calls slower."""
     taken, on_chip, found = [0] * len(groups), defaultdict[int, set[str]](set), []
@@ -149,7 +151,7 @@ def _promising(
     return found
 
 
-def _sited(homes: Sequence[Home], free: Sequence[int]) -> Iterator[Home]:
+def _sited(homes: Sequence[Residence], free: Sequence[int]) -> Iterator[Residence]:
     """In the order that they start, each takes the first free sites, so equal layers tend to get equal ones."""
     busy_until = dict.fromkeys(free, -1)
     for home in sorted(homes, key=lambda home: home.span.start):
@@ -158,11 +160,11 @@ def _sited(homes: Sequence[Home], free: Sequence[int]) -> Iterator[Home]:
         yield home._replace(sites=sites)
 
 
-def _losing(homes: Sequence[Home], changes: Sequence[float]) -> dict[str, float]:
+def _losing(homes: Sequence[Residence], changes: Sequence[float]) -> dict[str, float]:
     """The tensors that cost more than they save, with the difference. `changes` are each call's cycles with all the
     homes, less those with none. A saving is shared among the call's operands and a loss among all that it must leave
     room for, each by its units. Of the homes under which a call is refused, the largest of its operands goes first."""
-    balance, present = dict.fromkeys((home.tensor for home in homes), 0.0), defaultdict[int, list[Home]](list)
+    balance, present = dict.fromkeys((home.tensor for home in homes), 0.0), defaultdict[int, list[Residence]](list)
     for home in homes:
         for number in home.span:
             present[number].append(home)
@@ -178,7 +180,7 @@ def _losing(homes: Sequence[Home], changes: Sequence[float]) -> dict[str, float]
     return refused or {name: cycles for name, cycles in balance.items() if cycles > 0}
 
 
-def _keeping(requests: Sequence[PartRequest], homes: Sequence[Home]) -> list[PartRequest]:
+def _keeping(requests: Sequence[PartRequest], homes: Sequence[Residence]) -> list[PartRequest]:
     changed = list(requests)
     for home in homes:
         for number in home.span:

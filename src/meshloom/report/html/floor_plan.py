@@ -6,7 +6,7 @@ from math import ceil, floor, hypot
 
 from meshloom.design.design import Design
 from meshloom.report.html.parts import Drawing, Figure, Shape, box, line, number, shape, shortened
-from meshloom.report.html.usage import Link, Usage, Wire, usage
+from meshloom.report.html.usage import DrawnNet, Link, Usage, usage
 from meshloom.report.text import counted
 from meshloom.target.graph import ResourceGraph
 
@@ -32,7 +32,7 @@ _KINDS = {
 
 def floor_plan(design: Design) -> Figure:
     used, graph = usage(design), design.target.graph
-    plan, traced = _Plan(graph), _longest(used.wires)
+    plan, traced = _FloorPlan(graph), _longest(used.wires)
     top = used.budget or max(used.loads.values(), default=1)
     shades = defaultdict[int, list[Link]](list)
     for link, load in used.loads.items():
@@ -89,7 +89,7 @@ def _sentence(used: Usage, graph: ResourceGraph) -> str:
     return f"{text} No link is full: each has room for {counted(used.budget, used.noun)}."
 
 
-def _longest(wires: list[Wire]) -> list[Wire]:
+def _longest(wires: list[DrawnNet]) -> list[DrawnNet]:
     """All the wires, or else the longest ones, with the short ones last so that they are drawn on top."""
     if sum(len(wire.links) + len(wire.pins) for wire in wires) <= MAX_TRACED_LINKS:
         return wires
@@ -101,11 +101,11 @@ def _longest(wires: list[Wire]) -> list[Wire]:
     return kept
 
 
-def _describe(wire: Wire) -> str:
+def _describe(wire: DrawnNet) -> str:
     return f"{wire.name}: {counted(len(wire.links), 'link')}, {counted(len(wire.pins), 'unit')}"
 
 
-class _Plan:
+class _FloorPlan:
     """Where things are drawn."""
 
     def __init__(self, graph: ResourceGraph) -> None:
@@ -153,7 +153,7 @@ class _Plan:
         site, switch = self.sites[pin[0]], self.switches[pin[1]]
         return "" if site == switch else line(site, switch)
 
-    def wire(self, wire: Wire) -> str:
+    def wire(self, wire: DrawnNet) -> str:
         return "".join([*map(self.link, wire.links), *map(self.pin, wire.pins)])
 
     def units(self, used: Usage) -> Iterator[Shape]:

@@ -13,7 +13,7 @@ from meshloom.target.graph import ResourceGraph
 Link = tuple[int, int]
 
 
-class Wire(NamedTuple):
+class DrawnNet(NamedTuple):
     """A net's `links` between switches, and its `pins`: each a site, and the switch that it meets."""
 
     name: str
@@ -33,7 +33,7 @@ class Usage(NamedTuple):
     loads: Counter[Link]
     noun: str
     budget: int | None
-    wires: list[Wire]
+    wires: list[DrawnNet]
     note: str
     regions: dict[int, int] = {}
     region_names: tuple[str, ...] = ()
@@ -62,7 +62,7 @@ def _netlist(phase: Phase, graph: ResourceGraph, note: str) -> Usage:
     if control:
         note += f"Scalar nets are not drawn; their busiest link has {control} of {graph.capacity['scalar']}. "
     wires = [
-        Wire(
+        DrawnNet(
             net.name,
             tuple((end, start) if net.join else (start, end) for start, end in net.route.links),
             tuple(

@@ -20,7 +20,7 @@ _NOTHING = 0
 """The operand of an instruction that has no use for it: a register that holds 0."""
 
 
-class Made(NamedTuple):
+class RegisterValue(NamedTuple):
     """A value in `register`. Its own unit can read it from `ready` on, and it leaves at `leaves`."""
 
     register: int
@@ -62,13 +62,13 @@ class Assembler:
         self.accesses: list[int] = []
         self.places: list[FaultPlace] = []
         self.counters: list[Count | Repeat] = []
-        self.made: dict[int, Made] = {}
+        self.made: dict[int, RegisterValue] = {}
         self.presets: dict[int, cells.Immediate | cells.Argument] = {}
         self.imports: dict[int, int] = {}
         self.registers, self.latency = 1, 1
         self._own = {send.values[word] for send in op.sends for word in range(len(send.values))}
         self._chains = {buffer.units[-1]: buffer.units for buffer in machine.phase.buffers}
-        self._indexes: dict[int, Made] = {}
+        self._indexes: dict[int, RegisterValue] = {}
         self._lanes, self._loop = 1, -1
         self._block(op.body)
         self.outputs = [(each, self._operand(each.value, each.unit, None).register) for each in op.outputs]
@@ -84,12 +84,12 @@ class Assembler:
         self.code += [op, lanes, 2 * result, *args, *[_NOTHING] * (3 - len(args)), row, time]
         self.places.append(place)
 
-    def _arriving(self, operand: Operand, unit: int) -> Made:
+    def _arriving(self, operand: Operand, unit: int) -> RegisterValue:
         """The operand, with the time at which it is on `unit` as `ready`."""
         name = self.machine.phase.units[unit].name if unit >= 0 else "a counter"
         if isinstance(operand, cells.Immediate | cells.Argument):
             self.presets[register := self._fresh(1)] = operand
-            return Made(register, 1, unit, 0, 0)
+            return RegisterValue(register, 1, unit, 0, 0)
         if isinstance(operand, cells.Index):
             if operand.loop not in self._indexes:
                 raise CheckFailed(f"{name} reads the index of a loop that it is not in")
@@ -106,7 +106,7 @@ class Assembler:
         number = send.values[operand.word]
         if number not in self._own:
             self.imports[register := self._fresh(1)] = number
-            return Made(register, 1, unit, 0, 0)
+            return RegisterValue(register, 1, unit, 0, 0)
         made = self.made.get(number)
         if made is None or made.unit != send.unit:
             raise self.machine.starved(pin, "what its route brings is not made by then")
@@ -116,7 +116,7 @@ class Assembler:
         queued = sum(each in self.made and self.made[each].loop == made.loop for each in send.values[: operand.word])
         return made._replace(ready=made.leaves + hops + queued, lanes=made.lanes if operand.network == "vector" else 1)
 
-    def _operand(self, operand: Operand, unit: int, due: int | None) -> Made:
+    def _operand(self, operand: Operand, unit: int, due: int | None) -> RegisterValue:
         made = self._arriving(operand, unit)
         if due is not None and made.ready > due:
             name = self.machine.phase.units[unit].name
@@ -166,9 +166,9 @@ class Assembler:
             lanes = self._lanes if self._lanes > 1 else min((arg.lanes for arg in args if arg.lanes > 1), default=1)
             register = self._fresh(lanes)
             self._emit(_opcode(step.op), place, lanes * active, register, *(arg.operand for arg in args))
-        self.made[step.id] = Made(register, lanes, step.unit, step.time + stages, leaves, self._loop)
+        self.made[step.id] = RegisterValue(register, lanes, step.unit, step.time + stages, leaves, self._loop)
 
-    def _fold(self, fold: Fold, args: list[Made], place: FaultPlace) -> int:
+    def _fold(self, fold: Fold, args: list[RegisterValue], place: FaultPlace) -> int:
         """The tree pairs each lane of the lower half with one of the upper."""
         if not 1 <= fold.lanes <= self.target.pcu.lanes or any(1 < arg.lanes < fold.lanes for arg in args):
             raise CheckFailed(f"a fold of {fold.lanes} lanes gets fewer")
@@ -191,7 +191,7 @@ class Assembler:
             args = (self._operand(each, step.unit, step.time).operand for each in (step.value, step.guard))
             self._emit(t.WRITE, place, active, 0, *args, row=row, time=step.time)
         else:
-            self.made[step.id] = Made(self._fresh(self._lanes), self._lanes, step.unit, done, done, self._loop)
+            self.made[step.id] = RegisterValue(self._fresh(self._lanes), self._lanes, step.unit, done, done, self._loop)
             self._emit(t.READ, place, active, self.made[step.id].register, row=row, time=step.time)
 
     def _nest(self, loop: Count | Repeat) -> None:
@@ -216,7 +216,7 @@ class Assembler:
         lags = [self._lag(carry, loop) for carry in loop.carries]
         chains = [self._start(carry, lag, outside[1] < 0) for carry, lag in zip(loop.carries, lags, strict=True)]
 
-        index = self._indexes[loop.loop] = Made(self._fresh(width), width, -1, 0, 0)
+        index = self._indexes[loop.loop] = RegisterValue(self._fresh(width), width, -1, 0, 0)
         self._emit(t.ENTER if isinstance(loop, Count) else t.BEGIN, place, 1, index.register, guard.operand, row=row)
         body, stale = len(self.places), sum(lag > 1 for lag in lags)
         self._block(loop.body)
@@ -256,10 +256,10 @@ class Assembler:
         init, chain = self._operand(carry.init, carry.unit, carry.time), [self._fresh(self._lanes) for _ in range(lag)]
         for register in chain:
             self._emit(t.START if persists else t.COPY, FaultPlace(carry.span, ""), self._lanes, register, init.operand)
-        self.made[carry.id] = Made(chain[-1], self._lanes, carry.unit, carry.time, carry.time, self._loop)
+        self.made[carry.id] = RegisterValue(chain[-1], self._lanes, carry.unit, carry.time, carry.time, self._loop)
         return chain
 
-    def _commit(self, carry: Carry, chain: list[int], outer: int) -> Made:
+    def _commit(self, carry: Carry, chain: list[int], outer: int) -> RegisterValue:
         update, active, place = (
             self._operand(carry.next, carry.unit, None),
             int(self._lanes == 1),
@@ -269,7 +269,7 @@ class Assembler:
             self._emit(t.COPY, place, active, older, 2 * newer + (not active))
         may_mend = carry.role == "partial" and carry.kind == "int"
         self._emit(t.COPY if may_mend else t.COMMIT, place, active, chain[0], update.operand)
-        return Made(chain[0], self._lanes, carry.unit, update.leaves, update.leaves, outer)
+        return RegisterValue(chain[0], self._lanes, carry.unit, update.leaves, update.leaves, outer)
 
 
 def _held(number: int) -> int:

@@ -9,7 +9,7 @@ from meshloom.design.access import Pin
 from meshloom.design.cells import Compute, Count, Immediate, Send
 from meshloom.design.program import leaves
 from meshloom.errors import BadInput, CheckFailed, MeshloomError
-from meshloom.ir.limits import MAX_OPEN_TURNS, MAX_STEPS, out_of_steps
+from meshloom.ir.limits import MAX_OPEN_ITERATIONS, MAX_STEPS, out_of_steps
 from meshloom.ir.precision import Precision
 from meshloom.sim.cells.assembler import Assembler
 from meshloom.sim.cells.datapath import arithmetic
@@ -41,8 +41,8 @@ def run_compute(op: Compute, machine: Machine, process: Process) -> Activity:
     process.land(stage.program.latency - 1, release)
 
 
-def _stage(op: Compute, machine: Machine) -> "_Stage":
-    return machine.shared(id(op), lambda: _Stage(op, machine))
+def _stage(op: Compute, machine: Machine) -> "_CellStage":
+    return machine.shared(id(op), lambda: _CellStage(op, machine))
 
 
 def _senders(machine: Machine) -> dict[tuple[str, Pin], tuple[Send, Compute]]:
@@ -50,7 +50,7 @@ def _senders(machine: Machine) -> dict[tuple[str, Pin], tuple[Send, Compute]]:
     return {(send.network, Pin(send.unit, send.port)): (send, op) for op in ops for send in op.sends}
 
 
-class _Stage:
+class _CellStage:
     """`free` is when the next run may start."""
 
     def __init__(self, op: Compute, machine: Machine) -> None:
@@ -69,9 +69,9 @@ class _Stage:
             *files, *(np.zeros(self.views.stamped + 1, kind) for kind in (np.int64, np.int64, np.float32))
         )
         state = self.tables.state
-        state[t.STEPS_LEFT], state[t.MOST_TURNS], state[t.LIMIT] = (
+        state[t.STEPS_LEFT], state[t.ITERATION_LIMIT], state[t.LIMIT] = (
             MAX_STEPS,
-            MAX_OPEN_TURNS,
+            MAX_OPEN_ITERATIONS,
             2 ** (min(op.width, 64) - 1) - 1,
         )
         self._configure()
@@ -176,7 +176,7 @@ class _Stage:
             arithmetic.NO_VALUE: f"'{about}' has no value for these operands",
             arithmetic.OUTSIDE_ARRAY: f"an index is out of range for {about}",
             t.REFUSED: about,
-            t.NEVER_ENDS: f"this loop has not ended after {MAX_OPEN_TURNS:,} turns, the limit for one loop",
+            t.NEVER_ENDS: f"this loop has not ended after {MAX_OPEN_ITERATIONS:,} turns, the limit for one loop",
             t.TOO_WIDE_TO_STORE: f"{self.tables.state[t.DETAIL]} does not fit an element of {about}",
         }
         return BadInput(messages[reason], span)

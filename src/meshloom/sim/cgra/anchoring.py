@@ -4,14 +4,14 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from meshloom.design.cgra import Context, Modulo, Operand
+from meshloom.design.cgra import CgraOperand, Context, Modulo
 from meshloom.design.cgra_wiring import Issue, trace
 from meshloom.design.design import Design
 from meshloom.ir.function import Function
 from meshloom.sim.cells import Anchor
 from meshloom.sim.cgra.array import read_fixed
 from meshloom.sim.cgra.element import scalar_meaning, value_of
-from meshloom.sim.cgra.sequencer import Sequencer
+from meshloom.sim.cgra.sequencer import CgraSequencer
 from meshloom.sim.machine import Arguments
 from meshloom.sim.run import run
 from meshloom.target.cgra import Cgra
@@ -25,7 +25,7 @@ def anchor(design: Design, arguments: Arguments) -> Anchor:
     pipelined = run(design, arguments)
     serial = [_Serial(context, target) for context in op.contexts]
     scalars: dict[str, Any] = {scalar.name: arguments.get(scalar.name, scalar.value) for scalar in function.scalars}
-    sequencer = Sequencer(op, target, scalars, [each.run for each in serial])
+    sequencer = CgraSequencer(op, target, scalars, [each.run for each in serial])
     sequencer.run(op.program)
     fabric = replace(pipelined, cycles=sequencer.cycles, scalars=scalars | sequencer.results(), stages=())
     quicker = [each for each in serial if each.context.ii > 1 and each.context.loop is not None]
@@ -59,7 +59,7 @@ class _Serial:
         size = len(self._issues)
         words: list[Any] = [0] * (2 * size + 1)
 
-        def entry(number: int, issue: Issue, operand: Operand, first: bool) -> int:
+        def entry(number: int, issue: Issue, operand: CgraOperand, first: bool) -> int:
             if operand.routed and not (first and operand.fixed):
                 return issue.origins[operand.routed].producer + size * (operand.fixed is not None)
             assert operand.fixed

@@ -7,12 +7,12 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from meshloom.design import events
-from meshloom.design.cgra import Cell, Context, Fixed, Instruction, Operand, Place, Word
+from meshloom.design.cgra import CgraCell, CgraOperand, Context, Fixed, Instruction, Place, Word
 from meshloom.design.cgra_wiring import latency_of
 from meshloom.errors import BadInput
-from meshloom.ir.limits import MAX_OPEN_TURNS
+from meshloom.ir.limits import MAX_OPEN_ITERATIONS
 from meshloom.sim.cgra.element import Meaning, packed_meaning, scalar_meaning, single, value_of
-from meshloom.sim.cgra.heap import Heap
+from meshloom.sim.cgra.heap import HeapMemory
 from meshloom.sim.counters import EventCounters
 from meshloom.target.cgra import Cgra
 
@@ -34,7 +34,7 @@ class Elements:
     """Every link, register, unit and immediate is one entry of a list of words. `busy` and `stalled` count the
     cycles of all runs."""
 
-    def __init__(self, context: Context, target: Cgra, heap: Heap) -> None:
+    def __init__(self, context: Context, target: Cgra, heap: HeapMemory) -> None:
         self.busy = self.stalled = self.iterations = 0
         self._rounds = [0] * context.ii
         self._context, self._target, self._heap = context, target, heap
@@ -59,7 +59,7 @@ class Elements:
             return self._entries[(site, place.number) if written else (place.number, site)]
         return self._entries[site, place, place.number if place.kind == "result" else 0]
 
-    def _operand(self, site: int, operand: Operand, first: bool) -> int:
+    def _operand(self, site: int, operand: CgraOperand, first: bool) -> int:
         if operand.routed and not (first and operand.fixed):
             return self._place(site, operand.routed)
         assert operand.fixed
@@ -87,7 +87,7 @@ class Elements:
             read = _reader(unit[:1])
             actions.append(_Action(instruction.stage, self._reporter(instruction), _STOP, read, read))
 
-    def _meaning(self, cell: Cell, instruction: Instruction) -> Meaning:
+    def _meaning(self, cell: CgraCell, instruction: Instruction) -> Meaning:
         lanes, bits = self._target.lanes, self._target.word_bits
 
         def live() -> int:
@@ -113,7 +113,7 @@ class Elements:
         for entry, fixed in self._fixed.items():
             words[entry] = read_fixed(fixed, scalars)
         start, self._stop, step = (0, 0, 0) if indexes is None else (indexes.start, indexes.stop, indexes.step)
-        trips = MAX_OPEN_TURNS if indexes is None else -((start - self._stop) // step)
+        trips = MAX_OPEN_ITERATIONS if indexes is None else -((start - self._stop) // step)
         self._captured = {}
         time, stalled, end = 0, 0, (trips - 1) * ii + context.length
         while time < end:
@@ -134,7 +134,7 @@ class Elements:
             if last is not None:
                 trips, end = last + 1, last * ii + context.length
             time += 1
-        if indexes is None and trips == MAX_OPEN_TURNS:
+        if indexes is None and trips == MAX_OPEN_ITERATIONS:
             spans = (word.instruction.cells[-1].span for word in context.words if word.instruction)
             raise BadInput(f"this loop has not ended after {trips:,} turns, the limit for one loop", next(spans, None))
         for scalar, word in self._captured.items():

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
-from meshloom.design.cgra import Cell
+from meshloom.design.cgra import CgraCell
 from meshloom.errors import BadInput, Span
 from meshloom.sim.cgra.alu import FLOAT_UNITS, INTEGER_UNITS
 
@@ -32,12 +32,12 @@ def single(number: float) -> float:
     return c_float(number).value
 
 
-def too_wide(cell: Cell, bits: int, lane: bool = False) -> Fault:
+def too_wide(cell: CgraCell, bits: int, lane: bool = False) -> Fault:
     advice = " of a packed lane; map again with these arguments, or with --lanes 1" if lane else ""
     return Fault(f"integer overflow: a value here does not fit the {bits} bits{advice or ' of a word'}", cell.span)
 
 
-def scalar_meaning(cell: Cell, bits: int, lane: bool = False) -> Meaning:
+def scalar_meaning(cell: CgraCell, bits: int, lane: bool = False) -> Meaning:
     """A cell that touches no memory, on words of `bits` bits."""
     if cell.op in ("select", "fselect"):
         return lambda condition, a, b: condition if type(condition) is Fault else a if condition else b
@@ -70,7 +70,7 @@ def scalar_meaning(cell: Cell, bits: int, lane: bool = False) -> Meaning:
     return run
 
 
-def packed_meaning(cell: Cell, bits: int, lanes: int, live: Callable[[], int]) -> Meaning:
+def packed_meaning(cell: CgraCell, bits: int, lanes: int, live: Callable[[], int]) -> Meaning:
     """The same lane by lane. `live` gives the lanes that the iteration in hand really has."""
     if cell.op == "lanesum":
         return lambda word: _total(spread(word, cell, bits // lanes, lanes)[: live()])
@@ -78,7 +78,7 @@ def packed_meaning(cell: Cell, bits: int, lanes: int, live: Callable[[], int]) -
     return lambda *words: tuple(map(each, *(spread(word, cell, bits // lanes, lanes) for word in words)))
 
 
-def spread(word: Any, cell: Cell, bits: int, lanes: int) -> tuple[Any, ...]:
+def spread(word: Any, cell: CgraCell, bits: int, lanes: int) -> tuple[Any, ...]:
     """A packed word as it is, and any other on every lane."""
     if type(word) is tuple:
         return word

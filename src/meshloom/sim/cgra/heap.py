@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.design.cgra import Cell, HeapArray
+from meshloom.design.cgra import CgraCell, HeapArray
 from meshloom.errors import BadInput
 from meshloom.ir.formats import Array, carrier
 from meshloom.sim.cgra.element import Fault, Meaning, spread, too_wide, value_of
@@ -14,7 +14,7 @@ from meshloom.sim.cgra.element import Fault, Meaning, spread, too_wide, value_of
 _CODES = {"int8": "<b", "int16": "<h", "int32": "<i", "int64": "<q", "fp32": "<f"}
 
 
-class Heap:
+class HeapMemory:
     """`moved` counts the bytes that have passed the ports."""
 
     def __init__(self, arrays: Mapping[str, HeapArray], tensors: Mapping[str, Array], word_bits: int) -> None:
@@ -28,7 +28,7 @@ class Heap:
         array = self._arrays[name]
         return np.frombuffer(self._bytes, carrier(array.precision).newbyteorder("<"), array.size, array.base)
 
-    def port(self, cell: Cell) -> Meaning:
+    def port(self, cell: CgraCell) -> Meaning:
         """A load's or a store's work on one element."""
         array, offset, data = self._arrays[cell.array], cell.offset, self._bytes
         layout, base, size = struct.Struct(_CODES[array.precision]), array.base, array.size
@@ -62,7 +62,7 @@ class Heap:
 
         return load if cell.op == "load" else store
 
-    def packed_port(self, cell: Cell, lanes: int, live: Callable[[], int]) -> Meaning:
+    def packed_port(self, cell: CgraCell, lanes: int, live: Callable[[], int]) -> Meaning:
         """The same for consecutive elements, one in each live lane."""
         one, bits = self.port(cell), self._bits // lanes
 

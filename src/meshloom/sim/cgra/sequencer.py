@@ -5,14 +5,14 @@ from itertools import count
 from typing import Any
 
 from meshloom.design import events
-from meshloom.design.cgra import CgraSchedule, Control, Counter, Modulo, OuterLoop
+from meshloom.design.cgra import CgraSchedule, Control, LoopRange, Modulo, OuterLoop
 from meshloom.errors import BadInput, Refused, exhausted
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function
-from meshloom.ir.limits import MAX_OPEN_TURNS
+from meshloom.ir.limits import MAX_OPEN_ITERATIONS
 from meshloom.sim.cgra.array import Elements, read_fixed
 from meshloom.sim.cgra.element import single, value_of
-from meshloom.sim.cgra.heap import Heap
+from meshloom.sim.cgra.heap import HeapMemory
 from meshloom.sim.engine import Activity, Process
 from meshloom.sim.machine import Machine
 from meshloom.target.cgra import Cgra
@@ -32,9 +32,9 @@ def run_op(op: Modulo, machine: Machine, process: Process) -> Activity:
     scalars = workload.scalars if isinstance(workload, Function) else ()
     if all(state.scalars[scalar.name] == scalar.value for scalar in scalars):
         _check_length(sum(turns.total * context.ii for turns, context in zip(plan.turns, op.contexts, strict=False)))
-    heap = Heap(op.heap, state.tensors, target.word_bits)
+    heap = HeapMemory(op.heap, state.tensors, target.word_bits)
     elements = [Elements(context, target, heap) for context in op.contexts]
-    sequencer = Sequencer(op, target, state.scalars, [each.run for each in elements])
+    sequencer = CgraSequencer(op, target, state.scalars, [each.run for each in elements])
     sequencer.run(op.program)
     state.notes["stage_cycles"] = [(each.busy, each.stalled) for each in elements]
     state.scalars |= sequencer.results()
@@ -54,7 +54,7 @@ def _check_length(cycles: int) -> None:
         raise exhausted("the simulation", "simulated cycles", cycles, MAX_CYCLES)
 
 
-class Sequencer:
+class CgraSequencer:
     def __init__(self, op: Modulo, target: Cgra, arguments: Mapping[str, int | float], runners: list[Runner]) -> None:
         self.cycles = 0
         self.loaded = sum(len(context.words) for context in op.contexts if context.resident)
@@ -85,7 +85,7 @@ class Sequencer:
                 _check_length(0 if indexes is None else (indexes[-1] - indexes[0]) // indexes.step * context.ii)
                 self.cycles += self._runners[step.context](self._scalars, indexes)
 
-    def _range(self, counter: Counter, lanes: int = 1) -> range:
+    def _range(self, counter: LoopRange, lanes: int = 1) -> range:
         start, stop = (value_of(read_fixed(end, self._scalars)) for end in (counter.start, counter.stop))
         return range(start, stop, counter.step * lanes)
 
@@ -93,7 +93,7 @@ class Sequencer:
         for index in self._range(loop.counter) if loop.counter else count():
             if loop.counter:
                 self._scalars[loop.scalar] = index
-            elif index == MAX_OPEN_TURNS:
+            elif index == MAX_OPEN_ITERATIONS:
                 raise BadInput(f"an outer loop has not ended after {index:,} turns, the limit for one loop")
             self.run(loop.body)
             self.cycles += 1

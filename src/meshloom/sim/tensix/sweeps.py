@@ -11,7 +11,7 @@ from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
     Contract,
     Fill,
-    Immediate,
+    FloatImmediate,
     Mask,
     Reduce,
     Retile,
@@ -87,7 +87,7 @@ def sweep(op: Sweep, chip: Chip, process: Process, settings: Math) -> tuple[int,
     """Gives the number of subblocks, and the cycles to make one and to pack it."""
     target, buffers = chip.target, chip.machine.buffers
     slot, precision = chip.slot(process, op.buffer, writing=True), buffers[op.buffer].precision
-    dst = _Dst(chip, process, settings, slot.shape)
+    dst = _DstRegisters(chip, process, settings, slot.shape)
     for step in op.steps:
         if step.register + isinstance(step, Reduce) >= target.dst_tiles(settings.accumulator):
             raise CheckFailed(f"{process.stage.name} overruns DST with register {step.register}")
@@ -125,7 +125,7 @@ def _count(op: Sweep, chip: Chip, shape: tuple[int, ...], part: tuple[int, int],
     chip.used(op.buffer, rows * columns * op.accumulate)
 
 
-class _Dst:
+class _DstRegisters:
     def __init__(self, chip: Chip, process: Process, settings: Math, shape: tuple[int, ...]) -> None:
         self.chip, self.process, self.settings, self.shape = chip, process, settings, shape
         self.registers: dict[int, Array] = defaultdict(lambda: np.zeros(shape, np.float32))
@@ -173,5 +173,5 @@ class _Dst:
         block.swapaxes(0, mask.axis)[max(0, mask.length - start) :] = self._number(mask.value)
         return block
 
-    def _number(self, value: Immediate) -> np.float32:
+    def _number(self, value: FloatImmediate) -> np.float32:
         return np.float32(self.chip.machine.state.scalars[value.scalar] if value.scalar else value.value)

@@ -15,7 +15,7 @@ from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Func
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.walk import Body
-from meshloom.transform.loops.names import Names
+from meshloom.transform.loops.names import FreshNames
 from meshloom.transform.loops.statements import Copier, Home
 
 
@@ -46,7 +46,7 @@ def blocked(function: Function, place: int, blocking: Blocking) -> Rewrite | Non
         return None
     counts = range(blocking.blocks * 3 // 4, blocking.blocks * 5 // 4 + 1)
     blocks = min(counts, key=lambda count: (len(values) % (count * width), abs(count - blocking.blocks)))
-    names, copier, first = Names(function), Copier(), size(function.body[:place]) + 1
+    names, copier, first = FreshNames(function), Copier(), size(function.body[:place]) + 1
     lengths = [blocks, len(values) // (blocks * width), *[width] * (width > 1)]
     indexes = [names.fresh(hint) for hint in ("block", loop.var, "lane")[: len(lengths)]]
     index = Affine(values.start, tuple((var, prod(lengths[at + 1 :]) * loop.step) for at, var in enumerate(indexes)))
@@ -107,7 +107,7 @@ def _cannot_overflow(function: Function, array: ArrayVar, term: Expr) -> bool:
 def privatised(function: Function, place: int, arrays: list[ArrayVar], is_interleaved: bool) -> Rewrite:
     """In the nest of blocks at `place`, each block, and each interleaved iteration, sums into copies of the arrays.
     A block first clears its copies, which saves loading their zeros. Nests after it add the copies up."""
-    nest, names = function.body[place], Names(function)
+    nest, names = function.body[place], FreshNames(function)
     assert isinstance(nest, For)
     loops = [loop for loop in walk.loops([nest])[: 3 if is_interleaved else 1 : 2] if isinstance(loop, For)]
     counts, span = [len(values_of(function, loop)) for loop in loops], nest.span
@@ -159,7 +159,7 @@ def privatised(function: Function, place: int, arrays: list[ArrayVar], is_interl
 
 def with_own_scratch(function: Function, place: int, is_interleaved: bool) -> Rewrite | None:
     """Gives each block, and each interleaved iteration, a copy of the arrays that every iteration fills afresh."""
-    nest, names, copier = Polyhedra(function, place, place + 1), Names(function), Copier()
+    nest, names, copier = Polyhedra(function, place, place + 1), FreshNames(function), Copier()
     arrays, homes = {array.name: array for array in function.arrays}, {}
     for variable in users(nest.pieces):
         if variable.name in nest.temporaries and len(variable.private) > 1 + is_interleaved:
@@ -209,7 +209,7 @@ def running_totals(body: Body, ordered_floats: bool) -> Iterator[int]:
 def scanned(function: Function, place: int, at: int) -> Rewrite:
     """The nest of blocks at `place` in three passes: each block's sum, the total before each block, and then the
     blocks from those. Integer sums wrap, since only the totals need fit."""
-    nest, names = function.body[place], Names(function)
+    nest, names = function.body[place], FreshNames(function)
     assert isinstance(nest, For)
     (inner,) = nest.body
     assert isinstance(inner, For)

@@ -13,7 +13,7 @@ from meshloom.ir import walk
 from meshloom.ir.affine import Affine, linear
 from meshloom.ir.function import Apply, Assign, Const, Expr, For, If, Load, Store, Var
 from meshloom.ir.walk import Body
-from meshloom.transform.loops.names import Names
+from meshloom.transform.loops.names import FreshNames
 from meshloom.transform.loops.schedules import Band
 from meshloom.transform.loops.statements import Copier, Home, plain
 from meshloom.transform.loops.storage import Times
@@ -60,11 +60,11 @@ def times_of(nodes: Sequence[Band | Piece]) -> Times:
     return {piece: [*time, *[Affine()] * (length - len(time))] for piece, time in found.items()}
 
 
-class Generator:
+class LoopGenerator:
     """`body` is the new loops, which `copier` has filled. `spans` are those of the function's statements."""
 
     def __init__(
-        self, nodes: Sequence[Band | Piece], homes: Mapping[Variable, Home], names: Names, spans: Sequence[Span]
+        self, nodes: Sequence[Band | Piece], homes: Mapping[Variable, Home], names: FreshNames, spans: Sequence[Span]
     ) -> None:
         self._times = times = times_of(nodes)
         self._pieces = {f"S{number}": piece for number, piece in enumerate(times)}

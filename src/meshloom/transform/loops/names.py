@@ -6,7 +6,7 @@ from meshloom.ir import walk
 from meshloom.ir.function import For, Function
 
 
-class Names:
+class FreshNames:
     def __init__(self, function: Function) -> None:
         everything = list(walk.statements(function.body))
         self._taken = walk.reads(*(operand for each in everything for operand in walk.operands(each)))

@@ -10,12 +10,12 @@ from meshloom.ir import walk
 from meshloom.ir.affine import Affine
 from meshloom.ir.function import ArrayVar, Function
 from meshloom.ir.rewrites import Rewrite
-from meshloom.transform.loops.generation import Generator, Unwritable, times_of
-from meshloom.transform.loops.names import Names
+from meshloom.transform.loops.generation import LoopGenerator, Unwritable, times_of
+from meshloom.transform.loops.names import FreshNames
 from meshloom.transform.loops.schedules import Band, Outline, best_schedule, ties
 from meshloom.transform.loops.storage import homes
 
-MOST_PIECES = 24
+MAX_PIECES = 24
 _PROMISE = 1.1
 
 
@@ -32,7 +32,7 @@ def reschedules(
     split = [] if fusing else [part for piece in pieces for part in _split(piece)]
     searches = [(pieces, True), *[(pieces, False)] * bool(ties(pieces) and not fusing)]
     for each, tied in searches + [(split, False)] * (len(split) > len(pieces)):
-        nodes, cycles = best_schedule(each, chip, tied) if 0 < len(each) <= MOST_PIECES else ((), inf)
+        nodes, cycles = best_schedule(each, chip, tied) if 0 < len(each) <= MAX_PIECES else ((), inf)
         if cycles < least and (len(nodes) == 1 or not fusing):
             least = cycles / _PROMISE
             notes = [f"line {part.body[0].span.line} is split round a pivot" for part in each if part not in pieces]
@@ -68,7 +68,7 @@ def _rewrite(
     nest: Polyhedra, pieces: Sequence[Piece], nodes: Sequence[Band | Piece], chip: Outline, notes: list[str]
 ) -> Rewrite | None:
     """None if it would change nothing, or cannot be written."""
-    function, names = nest.function, Names(nest.function)
+    function, names = nest.function, FreshNames(nest.function)
     if (moved := homes(nest, pieces, nodes, times_of(nodes), names, chip.integers)) is None:
         return None
     spans = [statement.span for statement in walk.statements(function.body)]
@@ -83,7 +83,7 @@ def _rewrite(
     if not notes:
         return None
     try:
-        loops = Generator(nodes, moved, names, spans)
+        loops = LoopGenerator(nodes, moved, names, spans)
     except Unwritable:
         return None
     added = [new.holder for new in moved.values() if isinstance(new.holder, ArrayVar)]

@@ -21,10 +21,10 @@ from meshloom.ir.function import Apply, Assign, Expr, Store, Var
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 
-MOST_STEPS = 4000
+MAX_STEPS = 4000
 """Questions put to isl in one search."""
-_MOST_OPTIONS = 6
-_MOST_SHIFT = 4
+_MAX_OPTIONS = 6
+_MAX_SHIFT = 4
 _UNROLLED = 3
 """About what unrolling gains a loop that only gathers."""
 _SKEWS = range(1, 5)
@@ -56,7 +56,7 @@ class Band(NamedTuple):
     gathers: bool = False
 
 
-class _Ranked(NamedTuple):
+class _RankedOrder(NamedTuple):
     """Loops and pieces in a row, with their cycles on one lane, and with lanes on the best loop."""
 
     nodes: tuple[Band | Piece, ...]
@@ -64,7 +64,7 @@ class _Ranked(NamedTuple):
     cycles: float
 
 
-class _Context(NamedTuple):
+class _OuterRows(NamedTuple):
     """For each piece of a group, the rows outside and the variables that those leave free. `sample` has a typical
     value of each row, and `company` all the pieces in the loop outside."""
 
@@ -74,9 +74,9 @@ class _Context(NamedTuple):
     sample: tuple[int, ...]
     company: tuple[Piece, ...] = ()
 
-    def only(self, places: Sequence[int]) -> "_Context":
+    def only(self, places: Sequence[int]) -> "_OuterRows":
         pieces, rows, free = (tuple(each[at] for at in places) for each in self[:3])
-        return _Context(pieces, rows, free, self.sample, self.company)  # type: ignore[arg-type]
+        return _OuterRows(pieces, rows, free, self.sample, self.company)  # type: ignore[arg-type]
 
 
 class _Option(NamedTuple):
@@ -84,10 +84,10 @@ class _Option(NamedTuple):
     used: tuple[str, ...]
 
 
-_IMPOSSIBLE = _Ranked((), inf, inf)
+_IMPOSSIBLE = _RankedOrder((), inf, inf)
 
 
-class _OutOfSteps(Exception):
+class _BudgetSpent(Exception):
     pass
 
 
@@ -97,9 +97,9 @@ def best_schedule(pieces: Sequence[Piece], chip: Outline, tied: bool) -> tuple[t
     free = tuple(tuple(loop.var for loop in piece.loops) for piece in pieces)
     try:
         found = _Scheduler(pieces, chip, ties(pieces) if tied else {}).sequence(
-            _Context(tuple(pieces), ((),) * len(pieces), free, ())
+            _OuterRows(tuple(pieces), ((),) * len(pieces), free, ())
         )
-    except _OutOfSteps:
+    except _BudgetSpent:
         found = _IMPOSSIBLE
     return found.nodes, found.cycles
 
@@ -127,8 +127,8 @@ class _Scheduler:
 
     def _spend(self) -> None:
         self.steps += 1
-        if self.steps > MOST_STEPS:
-            raise _OutOfSteps
+        if self.steps > MAX_STEPS:
+            raise _BudgetSpent
 
     def _left(self, a: Piece, b: Piece, first: tuple[Affine, ...], second: tuple[Affine, ...]) -> isl.Set | None:
         """The dependences from `a` to `b` that the outer rows do not carry."""
@@ -157,13 +157,13 @@ class _Scheduler:
         steps = [abs(loop.step) for loop in piece.loops if rows[-1].unknowns == [loop.var]]
         return range(points.min_val(row).to_python(), points.max_val(row).to_python() + 1, *steps)
 
-    def _depends(self, at: _Context, a: int, b: int) -> bool:
+    def _depends(self, at: _OuterRows, a: int, b: int) -> bool:
         return bool(self._tied(at, a, b)) or self.left(at.pieces[a], at.pieces[b], at.rows[a], at.rows[b]) is not None
 
-    def _tied(self, at: _Context, a: int, b: int) -> set[str]:
+    def _tied(self, at: _OuterRows, a: int, b: int) -> set[str]:
         return self._ties.get((at.pieces[a], at.pieces[b]), set()).intersection(at.free[a])
 
-    def _components(self, at: _Context) -> list[list[int]]:
+    def _components(self, at: _OuterRows) -> list[list[int]]:
         """The pieces that lie on a cycle together, in an order that keeps the dependences. Shallow ones go first, so
         that they do not stand between nests that could be fused."""
         places = range(len(at.pieces))
@@ -179,11 +179,11 @@ class _Scheduler:
             found.append(list(ready))
         return found
 
-    def _sequence(self, at: _Context) -> _Ranked:
-        groups: list[tuple[list[int], _Ranked]] = []
+    def _sequence(self, at: _OuterRows) -> _RankedOrder:
+        groups: list[tuple[list[int], _RankedOrder]] = []
         for component in self._components(at):
             if len(component) == 1 and not at.free[component[0]]:
-                own = _Ranked((at.pieces[component[0]],), 0, 0)
+                own = _RankedOrder((at.pieces[component[0]],), 0, 0)
             elif (own := self.band(at.only(component))).cycles == inf:
                 return _IMPOSSIBLE
             if groups:
@@ -198,9 +198,9 @@ class _Scheduler:
             if whole.cycles <= _KEEP_TOGETHER * sum(ranked.cycles for _, ranked in groups):
                 return whole
         nodes = tuple(node for _, ranked in groups for node in ranked.nodes)
-        return _Ranked(nodes, *(max(1, sum(ranked[field] for _, ranked in groups)) for field in (1, 2)))  # type: ignore[misc]
+        return _RankedOrder(nodes, *(max(1, sum(ranked[field] for _, ranked in groups)) for field in (1, 2)))  # type: ignore[misc]
 
-    def _is_even(self, at: _Context, fused: _Ranked) -> bool:
+    def _is_even(self, at: _OuterRows, fused: _RankedOrder) -> bool:
         """Whether a loop has about the same range for all its pieces, so that its guards seldom fail. A guard
         round a loop would cost the lanes outside it, so pieces of different depths must have the very same."""
         (band,) = fused.nodes
@@ -210,14 +210,14 @@ class _Scheduler:
             for piece, rows in zip(at.pieces, at.rows, strict=True)
         }
         return all(ranges) and all(
-            max(ends) - min(ends) <= _MOST_SHIFT * len(ranges) * (len(set(map(len, at.free))) == 1)
+            max(ends) - min(ends) <= _MAX_SHIFT * len(ranges) * (len(set(map(len, at.free))) == 1)
             for ends in ([each.start for each in ranges], [each.stop for each in ranges])
         )
 
-    def _band(self, at: _Context) -> _Ranked:
+    def _band(self, at: _OuterRows) -> _RankedOrder:
         """The best loop that all of a group can share."""
         best = _IMPOSSIBLE
-        for option in islice(self._options(at, _Option((), ())), _MOST_OPTIONS) if all(at.free) else ():
+        for option in islice(self._options(at, _Option((), ())), _MAX_OPTIONS) if all(at.free) else ():
             if (ranked := self._ranked(at, option)).cycles * _KEEP_ORDER < best.cycles:
                 best = ranked
         first = best.nodes[0] if best.nodes else None
@@ -226,7 +226,7 @@ class _Scheduler:
                 best = ranked
         return best
 
-    def _options(self, at: _Context, chosen: _Option) -> Iterator[_Option]:
+    def _options(self, at: _OuterRows, chosen: _Option) -> Iterator[_Option]:
         """A loop of each piece, such that no dependence runs backwards."""
         new = len(chosen.rows)
         if new == len(at.pieces):
@@ -243,7 +243,7 @@ class _Scheduler:
             if not any(self._ordered(at, rows, a, b, ">") for a, b in ends):
                 yield from self._options(at, _Option(rows, (*chosen.used, loop.var)))
 
-    def _shift(self, at: _Context, old: int, first: Affine, new: int, second: Affine) -> int:
+    def _shift(self, at: _OuterRows, old: int, first: Affine, new: int, second: Affine) -> int:
         """How late a piece must run to share a loop with an earlier one, if a few iterations do."""
         a, b = at.pieces[old], at.pieces[new]
         left = self.left(a, b, at.rows[old], at.rows[new])
@@ -252,12 +252,12 @@ class _Scheduler:
         self._spend()
         gap = f"{a.text(first, 'a')} - {b.text(second, 'b')}"
         shift: int = left.max_val(isl.Aff(f"{{ [{', '.join(a.names('a') + b.names('b'))}] -> [{gap}] }}")).to_python()
-        return shift if shift - first.const <= _MOST_SHIFT else 0
+        return shift if shift - first.const <= _MAX_SHIFT else 0
 
-    def _ordered(self, at: _Context, rows: tuple[Affine, ...], a: int, b: int, sign: str) -> bool:
+    def _ordered(self, at: _OuterRows, rows: tuple[Affine, ...], a: int, b: int, sign: str) -> bool:
         return self.some(at.pieces[a], at.pieces[b], (*at.rows[a], rows[a]), (*at.rows[b], rows[b]), sign)
 
-    def _wavefronts(self, at: _Context) -> Iterator[_Option]:
+    def _wavefronts(self, at: _OuterRows) -> Iterator[_Option]:
         """Sums of two or three common loops that carry all which those loops did, and so leave them parallel."""
         first, ends = at.pieces[0], list(product(range(len(at.pieces)), repeat=2))
         shared = first.loops[: min(common_loops(first, piece) for piece in at.pieces)]
@@ -276,7 +276,7 @@ class _Scheduler:
                     yield _Option(rows, (loops[count - 1].var,) * len(rows))
                     break
 
-    def _ranked(self, at: _Context, option: _Option) -> _Ranked:
+    def _ranked(self, at: _OuterRows, option: _Option) -> _RankedOrder:
         rows = tuple((*own, row) for own, row in zip(at.rows, option.rows, strict=True))
         found = [
             (len(piece.loops), self.extent(piece, own, at.sample)) for piece, own in zip(at.pieces, rows, strict=True)
@@ -294,7 +294,7 @@ class _Scheduler:
         free = tuple(
             tuple(name for name in own if name != used) for own, used in zip(at.free, option.used, strict=True)
         )
-        inner = self.sequence(_Context(at.pieces, rows, free, (*at.sample, longest[len(longest) // 2]), at.pieces))
+        inner = self.sequence(_OuterRows(at.pieces, rows, free, (*at.sample, longest[len(longest) // 2]), at.pieces))
         if inner.cycles == inf:
             return _IMPOSSIBLE
         carried = [(a, b) for a, b in product(range(len(rows)), repeat=2) if self._ordered(at, option.rows, a, b, "<")]
@@ -314,9 +314,9 @@ class _Scheduler:
         if not at.sample and (in_scalars or not carried) and _has_tiles(at.pieces, option.rows):
             cycles /= min(self.chip.instances, count)
         band = Band(dict(zip(at.pieces, option.rows, strict=True)), inner.nodes, not carried, gathers)
-        return _Ranked((band,), narrow, cycles)
+        return _RankedOrder((band,), narrow, cycles)
 
-    def _gathers_in_an_element(self, at: _Context, var: str) -> bool:
+    def _gathers_in_an_element(self, at: _OuterRows, var: str) -> bool:
         """Whether a piece adds to one fp32 element in a loop of fixed length, and touches it in no other way."""
         piece, (store, *rest) = at.pieces[0], at.pieces[0].body
         loop = next(loop for loop in piece.loops if loop.var == var)
@@ -333,7 +333,7 @@ class _Scheduler:
         )
         return is_still and is_float and not any(may_meet(piece, stored, each, *same) for each in others)
 
-    def _gathers_in_scalars(self, at: _Context) -> bool:
+    def _gathers_in_scalars(self, at: _OuterRows) -> bool:
         """A sum stays in a scalar only while what starts it and what uses it are in the loop just outside."""
         private = (touch.variable for touch in at.pieces[0].touches if touch.writes and touch.variable.private)
         others = {piece for variable in private for piece, _ in self._users[variable]}

@@ -10,11 +10,11 @@ from meshloom.analysis.polyhedra import Footprint, Piece, Polyhedra, Variable, u
 from meshloom.ir.affine import Affine, single
 from meshloom.ir.function import ArrayVar, Var
 from meshloom.ir.precision import Precision
-from meshloom.transform.loops.names import Names
+from meshloom.transform.loops.names import FreshNames
 from meshloom.transform.loops.schedules import Band
 from meshloom.transform.loops.statements import Home
 
-MOST_ELEMENTS = 2**24
+MAX_ELEMENTS = 2**24
 
 Times = Mapping[Piece, Sequence[Affine]]
 """When each instance runs: a vector, of the same length for every piece, that is compared from the left."""
@@ -25,7 +25,7 @@ def homes(
     pieces: Sequence[Piece],
     nodes: Sequence[Band | Piece],
     times: Times,
-    names: Names,
+    names: FreshNames,
     integers: Precision,
 ) -> dict[Variable, Home] | None:
     """The variables that move. None if one would need too many copies."""
@@ -54,7 +54,7 @@ def homes(
             continue
         ranges = [_values(uses, variable.private[level].var) for level in kept]
         shape = (*map(len, ranges), *(array.shape if array else ()))
-        if prod(shape) > MOST_ELEMENTS:
+        if prod(shape) > MAX_ELEMENTS:
             return None
         usual = Precision.Fp32 if array or scalars[variable.name].kind == "float" else integers
         copies = ArrayVar(names.fresh(variable.name), array.precision if array else usual, shape, "local")

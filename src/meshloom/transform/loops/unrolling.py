@@ -13,7 +13,7 @@ from meshloom.ir.affine import Affine, single, spelled
 from meshloom.ir.function import Apply, ArrayVar, Const, For, Load, Stmt, Store, Var
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.walk import Body
-from meshloom.transform.loops.names import Names
+from meshloom.transform.loops.names import FreshNames
 from meshloom.transform.loops.statements import Copier, Home
 
 
@@ -84,7 +84,7 @@ def pipelined(nest: Polyhedra, factor: int) -> Rewrite | None:
     written = sorted(variables.stored(source.body) - nest.temporaries)
     if (fresh := _fresh_loads(nest, loop, written)) is None:
         return None
-    names, copier, span = Names(function), Copier(), source.span
+    names, copier, span = FreshNames(function), Copier(), source.span
     versions = {
         name: [
             *(
@@ -157,7 +157,7 @@ def _variables(piece: Piece, axes: tuple[Affine | None, ...]) -> Iterator[str]:
         yield from form.unknowns if form else ()
 
 
-def _copied(array: ArrayVar, copies: list[ArrayVar], names: Names, span: Span) -> Stmt:
+def _copied(array: ArrayVar, copies: list[ArrayVar], names: FreshNames, span: Span) -> Stmt:
     index = tuple(Var(names.fresh("index"), "int") for _ in array.shape)
     body: Body = tuple(Store(each.name, index, Load(array.name, index, span), span) for each in copies)
     for var, stop in reversed(list(zip(index, array.shape, strict=True))):

@@ -12,7 +12,7 @@ from meshloom.analysis import variables
 from meshloom.errors import Span
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, single
-from meshloom.ir.function import ArrayVar, Function, Result
+from meshloom.ir.function import ArrayVar, Function, Returned
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
@@ -213,7 +213,7 @@ def _call(function: Function, body: Body, private: set[str], last: bool) -> Call
         for array in function.arrays
         if array.name in touched
     )
-    results = tuple(Result(name) for name in variables.returned(function) if last and name in walk.writes(body))
+    results = tuple(Returned(name) for name in variables.returned(function) if last and name in walk.writes(body))
     callee = Function(function.name, function.scalars, arrays, body, results, sizes=function.sizes)
     reads = {array.name: array.name for array in arrays if array.role == "parameter"}
     return Call(f"line {body[0].span.line}", callee, reads, {name: name for name in reads if name in stored})

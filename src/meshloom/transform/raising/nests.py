@@ -4,8 +4,8 @@ from itertools import combinations_with_replacement
 from math import prod
 from typing import NamedTuple
 
-from meshloom.analysis.dependence import Reference, distance, meet
-from meshloom.analysis.symbols import Definition, Symbols
+from meshloom.analysis.dependence import Subscripts, distance, meet
+from meshloom.analysis.symbols import Symbols, TermDefinition
 from meshloom.errors import Span
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, single
@@ -24,11 +24,11 @@ class RegionWrite(NamedTuple):
     span: Span
 
 
-class _Use(NamedTuple):
+class _ArrayUse(NamedTuple):
     """An access. `total` is the place of the statement, if it is part of an accumulation."""
 
     array: str
-    reference: Reference[str]
+    reference: Subscripts[str]
     stores: bool
     span: Span
     total: int | None = None
@@ -47,14 +47,14 @@ class NestReader:
             else values.make("scalar", each.kind, data=each.name)
             for each in function.scalars
         }
-        self._definitions: dict[str, Definition] = {}
+        self._definitions: dict[str, TermDefinition] = {}
         self._symbols = Symbols(self._definitions.__getitem__)
         self._lost: dict[str, NotRegular] = {}
 
     def read(self, body: Body) -> list[RegionWrite]:
         self._writes: list[RegionWrite] = []
         for statement in body:
-            self._loops, self._uses, self._guards = tuple[str, ...](), list[_Use](), 0
+            self._loops, self._uses, self._guards = tuple[str, ...](), list[_ArrayUse](), 0
             self._pending: dict[str, tuple[ElementPlace, NestValue, Store]] | None = None
             self._block((statement,))
             self._check_dependences()
@@ -71,7 +71,7 @@ class NestReader:
             if conflict and self._cross(a.reference, b.reference):
                 raise NotRegular(f"an iteration depends on another through '{a.array}'", b.span)
 
-    def _cross(self, a: Reference[str], b: Reference[str]) -> bool:
+    def _cross(self, a: Subscripts[str], b: Subscripts[str]) -> bool:
         """Whether two iterations may touch one element. Accesses that move differently must never meet."""
         common = [loop for loop in a.loops if loop in b.loops]
         if any(
@@ -115,7 +115,7 @@ class NestReader:
             return
         self.sizes[name], before = size, dict(self.variables)
         self._loops += (name,)
-        self._definitions[name] = Definition(len(self._loops), "index", (Affine(0), Affine(size)))
+        self._definitions[name] = TermDefinition(len(self._loops), "index", (Affine(0), Affine(size)))
         assigns = {each.target.name: each for each in walk.statements(loop.body) if isinstance(each, Assign)}
         carried = {var: self.values.make("carried", at.target.kind, data=(name, var)) for var, at in assigns.items()}
         self.variables |= carried | {loop.var: self.values.index(single(name).times(loop.step).shifted(start))}
@@ -223,7 +223,7 @@ class NestReader:
             if index.op != "index":
                 found.append(self._gathered(index, size, name))
                 lookup, unknown = (stride, size), f"gathered{len(self._definitions)}"
-                self._definitions[unknown] = Definition(len(self._loops))
+                self._definitions[unknown] = TermDefinition(len(self._loops))
                 axes.append(single(unknown))
                 continue
             axes.append(index.data)
@@ -236,7 +236,7 @@ class NestReader:
         place = ElementPlace((name, self.versions[name]), address, tuple(borders), lookup)
         if self._pending and name in self._pending and self._pending[name][0] != place:
             raise NotRegular(f"a branch stores to '{name}' and touches another element of it")
-        self._uses.append(_Use(name, Reference(tuple(axes), self._loops), isinstance(access, Store), access.span))
+        self._uses.append(_ArrayUse(name, Subscripts(tuple(axes), self._loops), isinstance(access, Store), access.span))
         return place, found
 
     def _gathered(self, index: NestValue, size: int, array: str) -> NestValue:

@@ -140,7 +140,7 @@ class OperationWriter:
         combiner, over = value.data if value.op == "fold" else ("", ())
         loops = [loop for loop, _ in sorted(address.terms, key=lambda term: -abs(term[1]))]
         kinds: list[IteratorKind] = ["parallel" for _ in loops]
-        body = _Body({loop: self.sizes[loop] for loop in (*loops, *over)}, self._span)
+        body = _ThreeAddress({loop: self.sizes[loop] for loop in (*loops, *over)}, self._span)
         last = body.expression(value.args[0] if combiner else value)
         if not body.assigns or body.assigns[-1].target != last:
             body.assigns.append(Assign(Var("value", value.kind), last, self._span))
@@ -149,7 +149,7 @@ class OperationWriter:
         self.operations.append(Operation(f"line {self._span.line}", *parts, combiner, span=self._span))
 
 
-class _Body:
+class _ThreeAddress:
     """A value with no folds, in three-address form."""
 
     def __init__(self, sizes: dict[str, int], span: Span) -> None:

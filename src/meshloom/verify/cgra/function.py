@@ -11,7 +11,7 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_nest import as_function, block_of
 from meshloom.target.cgra import Cgra
 from meshloom.verify.cgra.overlap import check_overlap
-from meshloom.verify.cgra.readback import Readback
+from meshloom.verify.cgra.readback import CgraReadback
 from meshloom.verify.equivalence.verdict import Claim, claim_of, decide
 from meshloom.verify.findings import Findings, Refuted, require
 
@@ -38,7 +38,7 @@ def check_function(
 
 
 def claim(function: Function, op: Modulo, traces: list[list[Issue]], width: int) -> Claim:
-    readback = Readback(function, op, traces)
+    readback = CgraReadback(function, op, traces)
     fixed = {scalar.name: int(scalar.value) for scalar in function.scalars if scalar.name in function.sizes}
     return claim_of(function, readback.function, width, fixed=fixed, numbers=readback.numbers, flat=True)
 

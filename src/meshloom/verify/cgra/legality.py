@@ -1,14 +1,14 @@
 """The target's rules, word by word."""
 
-from collections import Counter as Tally
+from collections import Counter
 
 from meshloom.design.cgra import (
-    Cell,
+    CgraCell,
     CgraSchedule,
     Context,
-    Counter,
     Fixed,
     Instruction,
+    LoopRange,
     Modulo,
     OuterLoop,
     Place,
@@ -27,7 +27,7 @@ from meshloom.verify.findings import Findings, Refuted, require
 
 def check(design: Design, op: Modulo, target: Cgra, findings: Findings) -> None:
     phase = design.phases[0]
-    rules = _Rules(op, target, isinstance(design.workload, DataflowGraph))
+    rules = _CgraRules(op, target, isinstance(design.workload, DataflowGraph))
     require(len(op.scalars) <= target.scalars, f"the design has {len(op.scalars)} scalars, the target {target.scalars}")
     for scalar in (*op.arguments.values(), *op.results.values()):
         rules.scalar(scalar)
@@ -51,7 +51,7 @@ def check(design: Design, op: Modulo, target: Cgra, findings: Findings) -> None:
             require(apart or not (context.resident or other.resident), shared)
 
 
-class _Rules:
+class _CgraRules:
     def __init__(self, op: Modulo, target: Cgra, graph: bool) -> None:
         self.op, self.target, self.graph = op, target, graph
 
@@ -65,7 +65,7 @@ class _Rules:
         elif isinstance(fixed.value, int):
             require(self.target.holds(fixed.value), "a constant does not fit a word")
 
-    def counter(self, counter: Counter) -> None:
+    def counter(self, counter: LoopRange) -> None:
         self.fixed(counter.start)
         self.fixed(counter.stop)
         require(counter.step and self.target.holds(counter.step), "a counter's step is 0, or does not fit a word")
@@ -92,7 +92,7 @@ class _Rules:
         if context.counter:
             self.counter(context.counter)
         require(len({(w.site, w.slot) for w in context.words}) == len(context.words), "two words share a slot")
-        busy: Tally[tuple[int, int]] = Tally()
+        busy: Counter[tuple[int, int]] = Counter()
         for word in context.words:
             require(0 <= word.site < target.elements and 0 <= word.slot < ii, "a word is in no element or slot")
             try:
@@ -143,7 +143,7 @@ class _Rules:
         if instruction.capture is not None:
             self.scalar(instruction.capture)
 
-    def cell(self, cell: Cell, instruction: Instruction, context: Context) -> str | None:
+    def cell(self, cell: CgraCell, instruction: Instruction, context: Context) -> str | None:
         """Gives the unit that the cell needs."""
         require(cell.op in OPS or cell.op in ARITY, f"there is no operation '{cell.op}'")
         arity = ARITY.get(cell.op) or len(OPS[cell.op].takes)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from itertools import product
 
-from meshloom.design.cgra import ONCE, Context, Fixed, Modulo, Operand
+from meshloom.design.cgra import ONCE, CgraOperand, Context, Fixed, Modulo
 from meshloom.design.cgra_wiring import Issue
 from meshloom.verify.findings import require
 
@@ -93,7 +93,7 @@ def _addresses(issues: list[Issue]) -> dict[int, Linear]:
     return addresses
 
 
-def _linear(operand: Operand, issue: Issue, results: dict[int, Linear], chained: Linear) -> Linear:
+def _linear(operand: CgraOperand, issue: Issue, results: dict[int, Linear], chained: Linear) -> Linear:
     fixed = operand.fixed
     if operand.routed:
         producer = issue.origins[operand.routed].producer

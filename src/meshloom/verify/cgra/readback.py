@@ -6,7 +6,7 @@ which changes nothing but lets the prover pair it with the source's.
 
 from msgspec.structs import replace
 
-from meshloom.design.cgra import ONE, Cell, Context, Control, Counter, Fixed, Modulo, OuterLoop, controls
+from meshloom.design.cgra import ONE, CgraCell, Context, Control, Fixed, LoopRange, Modulo, OuterLoop, controls
 from meshloom.design.cgra_wiring import Issue
 from meshloom.errors import Span
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var, While
@@ -34,7 +34,7 @@ def _original(value: Var, body: list[Stmt]) -> Expr:
     return found
 
 
-class Readback:
+class CgraReadback:
     """`function` is what the configuration does, and `numbers` the source's number for each of its loops."""
 
     def __init__(self, source: Function, op: Modulo, traces: list[list[Issue]]) -> None:
@@ -75,7 +75,7 @@ class Readback:
                 body += self._context(self._op.contexts[step.context], step.context, step.guard)
         return body
 
-    def _loop(self, counter: Counter | None, guard: Fixed, control: Var, body: list[Stmt]) -> list[Stmt]:
+    def _loop(self, counter: LoopRange | None, guard: Fixed, control: Var, body: list[Stmt]) -> list[Stmt]:
         """`control` is the index, or without a counter the value that the body leaves to say whether it goes on."""
         if counter is None:
             going = Var(f"$going{control.name}", "int")
@@ -96,7 +96,7 @@ class Readback:
         body = [*enter, *self._program(loop.body), *leave]
         return [*leave, *self._loop(loop.counter, loop.guard, control, body), *enter]
 
-    def _check_counter(self, loop: OuterLoop, counter: Counter) -> None:
+    def _check_counter(self, loop: OuterLoop, counter: LoopRange) -> None:
         """The sequencer reads the index and the stop again after each turn, and a For does not."""
         inner = list(controls(loop.body))
         contexts = [step.context for step in inner if not isinstance(step, OuterLoop)]
@@ -181,7 +181,7 @@ class Readback:
         start, stop = context.counter.start, context.counter.stop
         return start.kind == stop.kind == "const" and (stop.value - start.value) * context.counter.step > 0
 
-    def _cell(self, cell: Cell, args: list[Const | Var], name: str, body: list[Stmt]) -> Var:
+    def _cell(self, cell: CgraCell, args: list[Const | Var], name: str, body: list[Stmt]) -> Var:
         """Appends a cell's statement, and gives the variable that holds its result."""
         span, value = cell.span, args[0]
         element: Kind = "float" if cell.array and self._arrays[cell.array].precision.is_float else "int"

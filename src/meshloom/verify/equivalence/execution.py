@@ -7,8 +7,8 @@ from meshloom.ir import walk
 from meshloom.ir.function import Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var, While
 from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.summary import (
-    Block,
-    Counter,
+    BodySummary,
+    CounterSymbol,
     LoopSummary,
     Register,
     Summary,
@@ -87,13 +87,13 @@ class Execution:
             address = self.terms.apply("mac", part, self.terms.const(prod(shape[axis + 1 :])), address)
         return [address]
 
-    def entry(self, node: For | While, values: Values, guard: Term) -> tuple[Term, Counter | None]:
+    def entry(self, node: For | While, values: Values, guard: Term) -> tuple[Term, CounterSymbol | None]:
         """Whether a loop has a first trip, and its counter."""
         if isinstance(node, While):
             return self.terms.all([guard, self.value(node.condition, values)]), None
         start, stop = self.value(node.start, values), self.value(node.stop, values)
         index = index_symbol(self.terms, node.var, start, stop, node.step)
-        return entering(self.terms, guard, start, stop, node.step), Counter(index, start, stop, node.step)
+        return entering(self.terms, guard, start, stop, node.step), CounterSymbol(index, start, stop, node.step)
 
     def trip(self, node: For | While, values: Values) -> tuple[list[Term], Term | None]:
         """Runs a loop's body once. Gives its checks, and whether a While goes on."""
@@ -139,7 +139,7 @@ class _Summarising(Execution):
         inner = values | now | ({node.var: counter.seen(terms)} if counter and isinstance(node, For) else {})
         outer, self.loops = self.loops, []
         checks, again = self.trip(node, inner)
-        body, self.loops = Block(self.loops, checks), outer
+        body, self.loops = BodySummary(self.loops, checks), outer
         control = [entered, *([counter.start, counter.stop] if counter else []), *([again] if again else [])]
         finals = final_symbols(terms, control, [(now[name], values[name], inner[name]) for name in now])
         registers = []
@@ -158,4 +158,4 @@ def summarise(
     values = run.start(inputs)
     run.run(function.body, values, terms.one)
     left = {name: values.get(name, terms.zero) for name in results or result_names(function)}
-    return Summary(dict(inputs), Block(run.loops, run.checks), left)
+    return Summary(dict(inputs), BodySummary(run.loops, run.checks), left)

@@ -12,8 +12,8 @@ from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.execution import Execution, Values
 from meshloom.verify.equivalence.gathering import element_of
 from meshloom.verify.equivalence.summary import (
-    Block,
-    Counter,
+    BodySummary,
+    CounterSymbol,
     LoopSummary,
     Register,
     Summary,
@@ -66,7 +66,7 @@ def _needed(found: list[Obligation]) -> list[Obligation]:
 
 
 class _Matching(Execution):
-    def __init__(self, terms: Terms, function: Function, block: Block, flat: bool) -> None:
+    def __init__(self, terms: Terms, function: Function, block: BodySummary, flat: bool) -> None:
         super().__init__(terms, function, flat)
         self.unmatched = list(block.loops)
         self.given = terms.one
@@ -80,7 +80,7 @@ class _Matching(Execution):
             source, design = self.terms.read(source, index), self.terms.read(design, index)
         self.found.append(Obligation(what, source, design, self.given, supports))
 
-    def close(self, block: Block, checks: list[Term], where: str) -> None:
+    def close(self, block: BodySummary, checks: list[Term], where: str) -> None:
         """Ends a body: the design has no loop of its own in it, and passes its checks where the source does."""
         if self.unmatched:
             raise Undecided(f"{where} has no loop number {self.unmatched[0].number}")
@@ -112,7 +112,7 @@ class _Matching(Execution):
             after[name] = values[name] if entered is terms.zero else terms.symbol(f"last {name}", values[name].sort)
         values |= after
 
-    def _index(self, counter: Counter | None, twin: LoopSummary | None, where: str) -> Term | None:
+    def _index(self, counter: CounterSymbol | None, twin: LoopSummary | None, where: str) -> Term | None:
         if twin is None:
             return counter.seen(self.terms) if counter else None
         if (counter and counter.step) != (twin.counter and twin.counter.step):

@@ -15,7 +15,7 @@ from meshloom.interp.evaluate import evaluate
 from meshloom.ir.function import Function
 from meshloom.ir.ops import OPS
 from meshloom.verify.equivalence.algebra import Terms
-from meshloom.verify.equivalence.summary import Block, LoopSummary, Summary, is_scalar
+from meshloom.verify.equivalence.summary import BodySummary, LoopSummary, Summary, is_scalar
 from meshloom.verify.equivalence.terms import Term
 
 MAX_WORK = 300_000
@@ -69,14 +69,14 @@ class _History:
         return history, time + 1
 
 
-class Interpreter:
+class TermEvaluator:
     """Values of terms. An operation that has no value gives 0 or NaN."""
 
     def __init__(self, terms: Terms, budget: int = MAX_WORK) -> None:
         self.terms, self.budget = terms, budget
         self.work = 0
 
-    def run(self, block: Block, known: dict[Term, Any]) -> None:
+    def run(self, block: BodySummary, known: dict[Term, Any]) -> None:
         for loop in block.loops:
             self._loop(loop, known)
         if not all(self.value(check, known) for check in block.checks):
@@ -159,7 +159,7 @@ def find_difference(terms: Terms, function: Function, summary: Summary, flat: bo
             continue
         if expected.observed and expected.observed.bits > terms.width:
             continue
-        interpreter = Interpreter(terms, left // 2)
+        interpreter = TermEvaluator(terms, left // 2)
         try:
             what = _compare(interpreter, summary, arguments, expected.scalars | expected.arrays, flat)
         except _GivenUp:
@@ -195,7 +195,7 @@ def _arguments(function: Function, summary: Summary, trial: int) -> dict[str, An
 
 
 def _compare(
-    interpreter: Interpreter, summary: Summary, arguments: Mapping[str, Any], expected: Mapping[str, Any], flat: bool
+    interpreter: TermEvaluator, summary: Summary, arguments: Mapping[str, Any], expected: Mapping[str, Any], flat: bool
 ) -> str:
     known = {
         term: arguments[name] if is_scalar(term) else (_History(arguments[name]), 0)

@@ -24,7 +24,7 @@ _TESTS |= {f"f{op}": test for op, test in _TESTS.items()}
 
 def script(claim: Claim) -> str:
     found = [each for each in claim.obligations() if is_scalar(each.source)]
-    printer = _Printer(claim.terms.width, {each.reorder for each in found if each.reorder})
+    printer = _SmtPrinter(claim.terms.width, {each.reorder for each in found if each.reorder})
     lemmas = [(key[0], key[1:], result) for key, result in claim.terms.rewrites.items() if _has_lemma(key, result)]
     roots = [term for each in found for term in (each.source, each.design, each.given)]
     roots += [term for _, args, result in lemmas for term in (*args, result)]
@@ -64,7 +64,7 @@ def _rank(value: float) -> str:
     return f"(_ bv{rank % 2**64} 64)"
 
 
-class _Printer:
+class _SmtPrinter:
     def __init__(self, width: int, reordered: set[str]) -> None:
         self.width, self.reordered = width, reordered
         self.functions: dict[str, str] = {}

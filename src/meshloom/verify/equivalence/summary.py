@@ -27,7 +27,7 @@ class Register:
 
 
 @dataclass
-class Counter:
+class CounterSymbol:
     """The symbol `index` runs over range(start, stop, step)."""
 
     index: Term
@@ -41,7 +41,7 @@ class Counter:
 
 
 @dataclass
-class Block:
+class BodySummary:
     """The loops of a body in order, and the conditions without which it stops the run."""
 
     loops: list["LoopSummary"] = field(default_factory=list)
@@ -54,10 +54,10 @@ class LoopSummary:
 
     number: int
     entered: Term
-    counter: Counter | None
+    counter: CounterSymbol | None
     again: Term | None
     registers: list[Register]
-    body: Block
+    body: BodySummary
 
 
 @dataclass
@@ -65,7 +65,7 @@ class Summary:
     """`inputs` has the parameters and arrays as the run finds them, and `results` what it leaves, by name."""
 
     inputs: dict[str, Term]
-    body: Block
+    body: BodySummary
     results: dict[str, Term]
 
 
@@ -128,7 +128,7 @@ def is_scalar(term: Term) -> bool:
     return term.sort in ("int", "float")
 
 
-def all_loops(block: Block) -> Iterator[LoopSummary]:
+def all_loops(block: BodySummary) -> Iterator[LoopSummary]:
     for loop in block.loops:
         yield loop
         yield from all_loops(loop.body)

@@ -17,7 +17,7 @@ from meshloom.ir.ops import IDENTITIES
 from meshloom.ir.tensor import Tensor
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.operations import UNROUNDED, check_form, is_cast, reach, tensors_of
-from meshloom.verify.operations.values import ONE, Values
+from meshloom.verify.operations.values import ONE, LinearValues
 
 MAX_WRITTEN_OUT = 4096
 
@@ -80,7 +80,7 @@ def _compare(
 ) -> int:
     """The number of statements that do the run's work."""
     last = {each.result.tensor: number for number, each in enumerate(run) if each.result.tensor in kept}
-    values = Values(ordered)
+    values = LinearValues(ordered)
     loops, used = _Loops(function, values), 0
     while len(loops.stores) < len(last) and used < len(statements):
         loops.run(statements[used], ())
@@ -136,7 +136,9 @@ def _apart(writer: Operation, read: TensorRead) -> bool:
 class _Operations:
     """The values of a run's operations. A reduction is a fold if the loops have one of its shape, else written out."""
 
-    def __init__(self, run: Sequence[Operation], tensors: dict[str, Tensor], values: Values, folds: set[Sizes]) -> None:
+    def __init__(
+        self, run: Sequence[Operation], tensors: dict[str, Tensor], values: LinearValues, folds: set[Sizes]
+    ) -> None:
         self.run, self.tensors, self.values, self.folds = run, tensors, values, folds
         self.forwards_narrow = False
         self._known: dict[tuple[int, Sizes], int] = {}
@@ -221,7 +223,7 @@ class _Operations:
 class _Loops:
     """Runs statements on symbolic values. An array is stored by one statement, and not loaded after it."""
 
-    def __init__(self, function: Function, values: Values) -> None:
+    def __init__(self, function: Function, values: LinearValues) -> None:
         self.values = values
         self.shapes = {array.name: array.shape for array in function.arrays}
         self.scalars = {scalar.name for scalar in function.scalars}

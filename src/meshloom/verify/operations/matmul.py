@@ -9,7 +9,7 @@ from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.layout import Digit, Layout
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.operations import UNROUNDED, check_form, is_cast, results, tensors_of
-from meshloom.verify.operations.values import Values
+from meshloom.verify.operations.values import LinearValues
 
 Roles = Sequence[Sequence[int]]
 """For each axis of a product's operand, the iterators that are its digits."""
@@ -47,7 +47,7 @@ def check(graph: Graph, gemm: Gemm, bound: Mapping[str, str], findings: Findings
     )
     require(_walks(last.result, roles) == _walks(storage["C"].layout), "C is stored at other addresses")
 
-    values = Values(ordered=True)
+    values = LinearValues(ordered=True)
     found, is_float = values.make("product"), gemm.precision("C").is_float
     made = {first.result.tensor: (first, found)}
     if gemm.bias:
@@ -111,11 +111,11 @@ def _walk(digits: Iterable[Digit]) -> tuple[tuple[int, ...], ...]:
     return tuple(walk)
 
 
-def _apply(values: Values, op: str, args: Sequence[int]) -> int:
+def _apply(values: LinearValues, op: str, args: Sequence[int]) -> int:
     return values.apply(op, sorted(args) if op == "fadd" else args)
 
 
-def _expression(value: Expr, known: Mapping[str, int], values: Values) -> int:
+def _expression(value: Expr, known: Mapping[str, int], values: LinearValues) -> int:
     if isinstance(value, Apply):
         return _apply(values, value.op, [_expression(arg, known, values) for arg in value.args])
     if isinstance(value, Const):

@@ -12,7 +12,7 @@ Sum = Mapping[int, int]
 ONE = -1
 
 
-class Values:
+class LinearValues:
     """Integer sums are kept as linear forms, and tests that the loops' ranges decide become constants. Unless
     `ordered`, a nest of one associative operation is its multiset of operands."""
 

@@ -24,7 +24,7 @@ from meshloom.verify.findings import Findings, Refuted, Undecided, require
 from meshloom.verify.instances import Occurrence, Sum, count, indexes, scalar_uses, scaled, sum_of, text
 
 Place = Var | Load
-MOST_COPIES = 4
+MAX_COPIES = 4
 """How many copies in a row a value is followed through."""
 
 
@@ -123,7 +123,7 @@ class _Flows:
         """Gives a load of what a copy stored the source of the copy's own load."""
         copies = _union(self._copies)
         onward, sources = copies.apply_range(sources), sources.subtract_domain(copies.range())
-        for _ in range(MOST_COPIES):
+        for _ in range(MAX_COPIES):
             sources = sources.subtract_range(copies.domain()).union(sources.apply_range(onward))
         return sources
 

@@ -4,10 +4,10 @@ Engines that differ only in their channels and run-time arguments are checked on
 """
 
 from meshloom.design.design import Design
-from meshloom.design.engines import Port, Text, ports_of, text_of
+from meshloom.design.engines import EnginePort, EngineText, ports_of, text_of
 from meshloom.design.tensix import Movement
 from meshloom.verify.findings import Findings, require
-from meshloom.verify.tensix.blocks import Flow, nest
+from meshloom.verify.tensix.blocks import BlockStream, nest
 from meshloom.verify.tensix.cores import (
     Subject,
     blaming,
@@ -59,8 +59,8 @@ def check(design: Design, findings: Findings) -> None:
     findings.steps += found.steps
 
 
-def _check_movements(subject: Subject, texts: list[Text]) -> Streams:
-    by_text: dict[Text, dict[str, SlotStream]] = {}
+def _check_movements(subject: Subject, texts: list[EngineText]) -> Streams:
+    by_text: dict[EngineText, dict[str, SlotStream]] = {}
     streams = {}
     for number, (stage, text) in enumerate(zip(subject.phase.stages, texts, strict=True)):
         if isinstance(stage.program[0], Movement):
@@ -71,10 +71,12 @@ def _check_movements(subject: Subject, texts: list[Text]) -> Streams:
     return streams
 
 
-def _flows(subject: Subject, stages: list[int], streams: Streams, ports: list[dict[int, Port]]) -> dict[str, Flow]:
+def _flows(
+    subject: Subject, stages: list[int], streams: Streams, ports: list[dict[int, EnginePort]]
+) -> dict[str, BlockStream]:
     """A core's streams by buffer. For one that it receives, the stream is its sender's."""
     phase = subject.phase
-    flows: dict[str, Flow] = {}
+    flows: dict[str, BlockStream] = {}
     for stage in stages:
         for number, port in ports[stage].items() if stage in streams else ():
             channel = phase.channels[number]
@@ -85,5 +87,5 @@ def _flows(subject: Subject, stages: list[int], streams: Streams, ports: list[di
             own, stream = streams[stage][port.buffer], streams[owner][port.buffer]
             require(nest(own.loops) == nest(stream.loops), f"receives '{port.buffer}' at another pace than it is sent")
             if stream.transfer:
-                flows[port.buffer] = Flow(port.buffer, stream, phase.stages[owner])
+                flows[port.buffer] = BlockStream(port.buffer, stream, phase.stages[owner])
     return flows

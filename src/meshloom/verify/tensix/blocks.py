@@ -13,13 +13,13 @@ from meshloom.verify.iteration_domain import Domain
 from meshloom.verify.tensix.cores import Subject, opening
 from meshloom.verify.tensix.movement import SlotStream
 from meshloom.verify.tensix.noc import Joined
-from meshloom.verify.tiling import Repeat, Tile
+from meshloom.verify.tiling import Stride, Tile
 
 Nest = tuple[tuple[str, int], ...]
 """The counter and the trips of each loop, outermost first."""
 
 
-class Flow(NamedTuple):
+class BlockStream(NamedTuple):
     """A stream of `buffer`, and the stage that reads or writes its tensor."""
 
     buffer: str
@@ -45,7 +45,7 @@ def nest(domain: Domain) -> Nest:
     return tuple((axis.counter, axis.stop) for axis in domain)
 
 
-def check_block(subject: Subject, flows: dict[str, Flow], joined: Joined) -> tuple[Duty, Tile]:
+def check_block(subject: Subject, flows: dict[str, BlockStream], joined: Joined) -> tuple[Duty, Tile]:
     """`flows` are one core's, by tensor. Gives its duty, and the part of C that it writes."""
     for tensor, flow in flows.items():
         _transfer(subject, tensor, flow)
@@ -82,7 +82,7 @@ def check_block(subject: Subject, flows: dict[str, Flow], joined: Joined) -> tup
     used = sorted(counter for address in (batch, row, column) for counter, _ in address.terms)
     require(used == sorted(counter for counter, _ in blocks), "does not move to a new block of C in each trip")
     repeats = tuple(
-        Repeat(stride, axis, dict(blocks)[counter])
+        Stride(stride, axis, dict(blocks)[counter])
         for axis, address in enumerate((batch, row, column))
         for counter, stride in address.terms
     )
@@ -92,7 +92,7 @@ def check_block(subject: Subject, flows: dict[str, Flow], joined: Joined) -> tup
     return duty, Tile((batch.const, row.const, column.const), (1, height, width), repeats)
 
 
-def _transfer(subject: Subject, tensor: str, flow: Flow) -> None:
+def _transfer(subject: Subject, tensor: str, flow: BlockStream) -> None:
     op, gemm = flow.stream.transfer, subject.gemm
     require(isinstance(op, Write if tensor == "C" else Read), f"moves {tensor} the wrong way")
     assert isinstance(op, Read | Write)
@@ -106,7 +106,7 @@ def _transfer(subject: Subject, tensor: str, flow: Flow) -> None:
     require(flow.stream.zeroed is None or tensor in ("A", "B"), f"clears part of {tensor}")
 
 
-def _origin(flow: Flow) -> list[Affine]:
+def _origin(flow: BlockStream) -> list[Affine]:
     """With the run-time arguments put in, and in one form. No address wraps in the engine's 32 bits."""
     assert flow.stream.transfer is not None
     arguments, trips = opening(flow.stage).arguments, dict(nest(flow.stream.loops))
@@ -122,7 +122,7 @@ def _origin(flow: Flow) -> list[Affine]:
     return origin
 
 
-def _padding(subject: Subject, flow: Flow, axis: int, trips: int, depth: int) -> None:
+def _padding(subject: Subject, flow: BlockStream, axis: int, trips: int, depth: int) -> None:
     stream, k = flow.stream, subject.gemm.k
     if stream.zeroed is None:
         require(k % TILE == 0, f"does not zero the K padding of buffer '{flow.buffer}'")
@@ -135,7 +135,7 @@ def _padding(subject: Subject, flow: Flow, axis: int, trips: int, depth: int) ->
     require(exact, f"zeroes something other than the K padding of buffer '{flow.buffer}'")
 
 
-def _reachable(subject: Subject, tensor: str, flow: Flow, joined: Joined) -> None:
+def _reachable(subject: Subject, tensor: str, flow: BlockStream, joined: Joined) -> None:
     phase, unit = subject.phase, flow.stage.units[0]
     home = next((buffer for buffer in phase.buffers if buffer.name == tensor), None)
     if home is None:

@@ -9,7 +9,7 @@ from collections import Counter
 from itertools import pairwise, product
 from typing import Literal, NamedTuple
 
-from meshloom.design.engines import Text
+from meshloom.design.engines import EngineText
 from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.design.tensix import Acquire, Load, Math, Multiply, Pack, Packer, Unpacker
 from meshloom.ir.precision import Precision
@@ -24,7 +24,7 @@ MAX_TRIPS_TO_SETTLE = 4
 Place = tuple[int, int]
 
 
-class Sum(NamedTuple):
+class TileSum(NamedTuple):
     """Tile (`row`, `column`) of the block. `chunks` says which it holds: none, only this one, all up to and including
     this one, all before it, or some that can no longer be completed. `biases` are the terms of the bias in it."""
 
@@ -43,14 +43,14 @@ class OperandTile(NamedTuple):
     upright: bool
 
 
-Value = Sum | OperandTile
+Value = TileSum | OperandTile
 Slot = dict[Place, Value]
 
 
-def check_compute(subject: Subject, text: Text, duty: Duty) -> int:
+def check_compute(subject: Subject, text: EngineText, duty: Duty) -> int:
     """The steps that the proof took."""
     _check_pace(text, duty)
-    engine = _Engine(subject, text, duty)
+    engine = _ComputeEngine(subject, text, duty)
     engine.run(text.program[1:])
     if not duty.blocks:
         engine.end_block()
@@ -58,7 +58,7 @@ def check_compute(subject: Subject, text: Text, duty: Duty) -> int:
     return engine.steps
 
 
-def _check_pace(text: Text, duty: Duty) -> None:
+def _check_pace(text: EngineText, duty: Duty) -> None:
     """The engine takes its inputs in the loops that they are fed in, so a trip's slots are those fed in that trip."""
     paces = {duty.a: duty.blocks + duty.chunks, duty.b: duty.blocks + duty.chunks, duty.bias: duty.blocks}
     uses: Counter[str] = Counter()
@@ -73,8 +73,8 @@ def _check_pace(text: Text, duty: Duty) -> None:
     require(all(len(numbers) == 1 for numbers in loops.values()), "has two loops over its chunks or its blocks")
 
 
-class _Engine:
-    def __init__(self, subject: Subject, text: Text, duty: Duty) -> None:
+class _ComputeEngine:
+    def __init__(self, subject: Subject, text: EngineText, duty: Duty) -> None:
         self.subject, self.ports, self.duty = subject, text.ports, duty
         math = text.program[0]
         assert isinstance(math, Math)
@@ -174,7 +174,7 @@ class _Engine:
         for slot in self._slots():
             for place, value in slot.items():
                 if isinstance(value, OperandTile):
-                    slot[place] = Sum(-1, -1, "stale")
+                    slot[place] = TileSum(-1, -1, "stale")
                 elif value.chunks != "none":
                     slot[place] = value._replace(chunks="before" if value.chunks == "all" else "stale")
 
@@ -211,7 +211,7 @@ class _Engine:
     def _deliver(self, slot: Slot) -> None:
         (height, width), gemm = self.shapes[self.duty.out], self.subject.gemm
         for row, column in product(range(height), range(width)):
-            wanted = Sum(self.strips_out * height + row, column, "all", tuple(range(self.bias_terms)), gemm.relu)
+            wanted = TileSum(self.strips_out * height + row, column, "all", tuple(range(self.bias_terms)), gemm.relu)
             if slot.get((row, column)) != wanted or self.chunk != self.last_chunk:
                 raise Refuted(
                     f"gives tile {wanted[:2]} of a block as {slot.get((row, column))}, which is not its result"
@@ -236,11 +236,11 @@ class _Engine:
                 require(isinstance(value, OperandTile), "transposes a sum")
                 assert isinstance(value, OperandTile)
                 value = value._replace(upright=not value.upright)
-            elif precision is Precision.Fp32 and not op.direct and isinstance(value, Sum):
+            elif precision is Precision.Fp32 and not op.direct and isinstance(value, TileSum):
                 self._cut_to_tf32(value)
             dst[row, column] = value
 
-    def _cut_to_tf32(self, value: Sum) -> None:
+    def _cut_to_tf32(self, value: TileSum) -> None:
         """A narrower result, or a 16-bit DST, loses those bits anyway."""
         final = value.chunks == "none" or self._is_complete(value)
         require(final, "reloads an fp32 partial sum as TF32, against the accumulator policy")
@@ -264,7 +264,7 @@ class _Engine:
                 a == [OperandTile(top + row, k, True) for k in range(steps)], "multiplies by tiles that are not A's"
             )
             for column in range(op.shape[1]):
-                term = Sum(top + row, left + column, "this" if self.chunk else "all")
+                term = TileSum(top + row, left + column, "this" if self.chunk else "all")
                 dst[row, column] = _added(dst[row, column], term) if (row, column) in dst else term
 
     def _pack(self, op: Pack) -> None:
@@ -285,7 +285,7 @@ class _Engine:
             elif precision is not self.accumulator:
                 final = op.buffer == self.duty.out and self._is_complete(value) and not packer.accumulate
                 require(final, f"keeps a partial sum as {precision}, against the accumulator policy")
-            if packer.relu and isinstance(value, Sum):
+            if packer.relu and isinstance(value, TileSum):
                 value = value._replace(clamped=True)
             if packer.accumulate:
                 require(place in slot, f"adds to a tile of buffer '{op.buffer}' that holds nothing")
@@ -318,12 +318,12 @@ class _Engine:
             if buffer == self.duty.a:
                 return OperandTile(row, column, not self.subject.gemm.transpose_a)
             if buffer == self.duty.bias:
-                return Sum(-1, column, "none", biases=(row,))
+                return TileSum(-1, column, "none", biases=(row,))
         if (row, column) not in self.held[buffer]:
             raise Refuted(f"reads tile {row, column} of buffer '{buffer}', which holds nothing of use")
         return self.held[buffer][row, column]
 
-    def _is_complete(self, value: Sum) -> bool:
+    def _is_complete(self, value: TileSum) -> bool:
         return value.chunks == "all" and self.chunk == self.last_chunk
 
     def _always(self, setting: object, value: object) -> None:
@@ -336,12 +336,17 @@ class _Engine:
             raise Undecided("a compute engine's block takes too many steps to follow")
 
 
-def _added(old: Value, new: Value) -> Sum:
-    if isinstance(old, Sum) and isinstance(new, Sum) and old.column == new.column and not (old.clamped or new.clamped):
+def _added(old: Value, new: Value) -> TileSum:
+    if (
+        isinstance(old, TileSum)
+        and isinstance(new, TileSum)
+        and old.column == new.column
+        and not (old.clamped or new.clamped)
+    ):
         if old.chunks == "none":
             return new._replace(biases=old.biases + new.biases)
         if old.row == new.row and (old.chunks, new.chunks) == ("before", "this"):
-            return Sum(old.row, old.column, "all", old.biases + new.biases)
+            return TileSum(old.row, old.column, "all", old.biases + new.biases)
     raise Refuted(f"adds {new} to {old}, so a sum does not take each chunk once")
 
 

@@ -6,7 +6,7 @@ takes one slot through the same steps, so following the text once covers every t
 
 from dataclasses import dataclass
 
-from meshloom.design.engines import Text
+from meshloom.design.engines import EngineText
 from meshloom.design.program import Op, Signal, Wait
 from meshloom.design.tensix import Barrier, Multicast, Read, SpreadRow, Write, ZeroPadding
 from meshloom.design.tensix_groups import Gather, Scatter
@@ -58,7 +58,7 @@ class SlotStream:
     spread: SpreadRow | None = None
 
 
-def check_movement(text: Text) -> dict[str, SlotStream]:
+def check_movement(text: EngineText) -> dict[str, SlotStream]:
     """The engine's streams, by buffer."""
     streams: dict[str, SlotStream] = {}
     unsettled = False
@@ -92,7 +92,7 @@ def check_movement(text: Text) -> dict[str, SlotStream]:
     return streams
 
 
-def _action(op: Op, text: Text) -> tuple[str, str]:
+def _action(op: Op, text: EngineText) -> tuple[str, str]:
     match op:
         case Wait() | Signal():
             port, action = text.ports[op.channel], _LOCAL[type(op), op.side]

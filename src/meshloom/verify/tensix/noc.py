@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import product
 
 from meshloom.design.design import Channel
-from meshloom.design.engines import Port
+from meshloom.design.engines import EnginePort
 from meshloom.design.netlist import Net
 from meshloom.design.tensix import Movement
 from meshloom.target.tensix import NETWORKS
@@ -32,7 +32,7 @@ def check_routes(subject: Subject) -> Joined:
     return {(net.root.unit, leaf.unit, net.network, net.join) for net in subject.phase.nets for leaf in net.leaves}
 
 
-def check_multicasts(subject: Subject, ports: list[dict[int, Port]], joined: Joined) -> None:
+def check_multicasts(subject: Subject, ports: list[dict[int, EnginePort]], joined: Joined) -> None:
     phase = subject.phase
     members: Counter[tuple[int, str]] = Counter()
     senders: dict[int, int] = {}

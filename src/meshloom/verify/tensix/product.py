@@ -2,13 +2,13 @@
 
 from math import prod
 
-from meshloom.design.engines import Text
+from meshloom.design.engines import EngineText
 from meshloom.design.program import leaves
 from meshloom.design.tensix import Load, Math, Multiply, Packer, Read, TensixSchedule, Write
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import PASSES, full_fidelity
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.tensix.blocks import Duty, Flow, check_block
+from meshloom.verify.tensix.blocks import BlockStream, Duty, check_block
 from meshloom.verify.tensix.compute import check_compute
 from meshloom.verify.tensix.cores import (
     Subject,
@@ -21,8 +21,8 @@ from meshloom.verify.tiling import miscounted
 
 def check_product(
     subject: Subject,
-    cores: dict[int, dict[str, Flow]],
-    texts: dict[int, tuple[str, Text]],
+    cores: dict[int, dict[str, BlockStream]],
+    texts: dict[int, tuple[str, EngineText]],
     joined: Joined,
     findings: Findings,
 ) -> None:
@@ -30,7 +30,7 @@ def check_product(
     phase, gemm = subject.phase, subject.gemm
     require(not gemm.operands, "the product has layouts of its own, which only a graph's design follows")
     parts = []
-    proved: set[tuple[Text, Duty]] = set()
+    proved: set[tuple[EngineText, Duty]] = set()
     for unit, own in cores.items():
         with blaming(f"core '{phase.units[unit].name}'"):
             moves = [each.stream.transfer for each in own.values()]
@@ -59,7 +59,7 @@ def check_product(
         findings.assume("no int8 operand is -128, and no sum overflows int32: the simulator and host.py check both")
 
 
-def _check_schedule(subject: Subject, text: Text, duty: Duty, cores: int) -> None:
+def _check_schedule(subject: Subject, text: EngineText, duty: Duty, cores: int) -> None:
     """The model and the stated error read the schedule, so it must describe these programs."""
     schedule, math = subject.phase.schedule, text.program[0]
     assert isinstance(math, Math)
@@ -81,7 +81,7 @@ def _check_schedule(subject: Subject, text: Text, duty: Duty, cores: int) -> Non
     )
 
 
-def _check_sharing(subject: Subject, flows: dict[str, Flow], unit: int) -> None:
+def _check_sharing(subject: Subject, flows: dict[str, BlockStream], unit: int) -> None:
     """The model also takes the schedule's word for the NOC that carries each tensor, and for who shares an operand."""
     schedule, phase = subject.phase.schedule, subject.phase
     assert isinstance(schedule, TensixSchedule)
@@ -96,7 +96,7 @@ def _check_sharing(subject: Subject, flows: dict[str, Flow], unit: int) -> None:
     )
 
 
-def _check_math(subject: Subject, text: Text, findings: Findings) -> None:
+def _check_math(subject: Subject, text: EngineText, findings: Findings) -> None:
     math, gemm, options = text.program[0], subject.gemm, subject.design.options
     assert isinstance(math, Math)
     floats = gemm.precision("A").is_float

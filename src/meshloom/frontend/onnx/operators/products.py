@@ -99,7 +99,7 @@ def _gemm(builder: GraphBuilder, call: NodeCall) -> Value:
     return builder.apply(typed(builder, "mac", result), addend, number(builder, beta, result), result)
 
 
-class _Term(NamedTuple):
+class _EinsumOperand(NamedTuple):
     """An operand of an Einsum, with a distinct letter for each axis."""
 
     letters: str
@@ -143,7 +143,7 @@ def _equation(call: NodeCall) -> tuple[list[str], str]:
     return sides, out
 
 
-def _term(builder: GraphBuilder, letters: str, x: Value) -> _Term:
+def _term(builder: GraphBuilder, letters: str, x: Value) -> _EinsumOperand:
     """A repeated letter is a diagonal. An axis of one element is dropped, so that it broadcasts."""
     view = builder.view(x) if len(set(letters)) == len(letters) else builder.dense(x)
     axes: dict[str, views.Axis] = {}
@@ -153,26 +153,30 @@ def _term(builder: GraphBuilder, letters: str, x: Value) -> _Term:
                 raise BadInput("a diagonal's axes differ in length")
             axis = (Digit(axis[0].size, axis[0].stride + axes[letter][0].stride),)
         axes |= {letter: axis} if axis else {}
-    return _Term("".join(axes), views.with_axes(view, axes.values()))
+    return _EinsumOperand("".join(axes), views.with_axes(view, axes.values()))
 
 
-def _summed(builder: GraphBuilder, term: _Term, needed: str) -> _Term:
+def _summed(builder: GraphBuilder, term: _EinsumOperand, needed: str) -> _EinsumOperand:
     axes = [axis for axis, letter in enumerate(term.letters) if letter not in needed]
     kept = "".join(letter for letter in term.letters if letter in needed)
     total = builder.reduce(typed(builder, "add", term.view), term.view, axes)
-    return _Term(kept, _Term(term.letters, total).arranged(*kept))
+    return _EinsumOperand(kept, _EinsumOperand(term.letters, total).arranged(*kept))
 
 
-def _contracted(builder: GraphBuilder, a: _Term, b: _Term, needed: str, sizes: dict[str, int]) -> _Term:
+def _contracted(
+    builder: GraphBuilder, a: _EinsumOperand, b: _EinsumOperand, needed: str, sizes: dict[str, int]
+) -> _EinsumOperand:
     """With nothing to sum, and an operand that adds no axis, it only scales the other."""
     shared = [letter for letter in a.letters if letter in b.letters]
     batch, summed = ([letter for letter in shared if (letter in needed) == kept] for kept in (True, False))
     rows, columns = ([letter for letter in term.letters if letter not in shared] for term in (a, b))
     letters = "".join(batch + rows + columns)
     if not summed and not (rows and columns):
-        return _Term(letters, builder.apply(typed(builder, "mul", a.view), a.arranged(*letters), b.arranged(*letters)))
+        return _EinsumOperand(
+            letters, builder.apply(typed(builder, "mul", a.view), a.arranged(*letters), b.arranged(*letters))
+        )
     result = builder.product(a.arranged(batch, rows, summed), b.arranged(batch, summed, columns))
-    return _Term(letters, builder.reshape(result, [sizes[letter] for letter in letters]))
+    return _EinsumOperand(letters, builder.reshape(result, [sizes[letter] for letter in letters]))
 
 
 OPERATORS: dict[str, Operator] = {"Einsum": _einsum, "Gemm": _gemm, "MatMul": _matmul, "MatMulInteger": _matmul_integer}

@@ -10,13 +10,13 @@ from meshloom.frontend.core.ndarrays import dtype_of
 from meshloom.frontend.core.terms import ZERO
 from meshloom.frontend.core.values import (
     NOTHING,
+    ArrayView,
     Complex,
     Index,
     NdArray,
     Number,
     Symbol,
     Value,
-    View,
     is_ndarray,
     literal,
     typed,
@@ -85,7 +85,7 @@ def asarray(at: CallSite, a: Value, dtype: Value = NOTHING, order: Value = _ROW_
 
 @function()
 def ascontiguousarray(at: CallSite, a: Value, dtype: Value = NOTHING) -> Value:
-    return array(at, a, dtype, copy=NO if isinstance(a, View) else YES)
+    return array(at, a, dtype, copy=NO if isinstance(a, ArrayView) else YES)
 
 
 @function()
@@ -95,7 +95,7 @@ def copy(at: CallSite, a: Value, order: Value = _ROW_MAJOR) -> Value:
 
 @function(".copy")
 def copied(at: CallSite, a: Value, order: Value = _ROW_MAJOR) -> Value:
-    return at.arrays.copy(a, at.span) if isinstance(a, View) and not is_ndarray(a) else copy(at, a)
+    return at.arrays.copy(a, at.span) if isinstance(a, ArrayView) and not is_ndarray(a) else copy(at, a)
 
 
 @function("copyto", ".fill")

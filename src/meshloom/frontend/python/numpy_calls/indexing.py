@@ -7,12 +7,12 @@ from meshloom.frontend.core.nests import nest
 from meshloom.frontend.core.terms import ONE, WRAP, ZERO, fold
 from meshloom.frontend.core.values import (
     NOTHING,
+    ArrayView,
     Index,
     NdArray,
     Number,
     Symbol,
     Value,
-    View,
     describe,
     is_ndarray,
     literal,
@@ -50,7 +50,7 @@ def place(at: CallSite, array: NdArray, index: Value) -> NdArray:
 
 def whole_mask(at: CallSite, array: NdArray, index: Value) -> NdArray | None:
     """The index, if it is one truth value for each element."""
-    if isinstance(index, View | NdArray) and (mask := at.of(index)).dtype == "bool" and mask.shape == array.shape:
+    if isinstance(index, ArrayView | NdArray) and (mask := at.of(index)).dtype == "bool" and mask.shape == array.shape:
         return mask
     return None
 
@@ -133,7 +133,7 @@ def _spelled_out(at: CallSite, array: NdArray, index: Value) -> list[Value]:
     masks: list[tuple[Value, Expr]] = []
     for part in index if isinstance(index, tuple) else [index]:
         is_range = isinstance(part, Symbol) and part.name == "range"
-        if is_range or isinstance(part, View | NdArray | tuple):
+        if is_range or isinstance(part, ArrayView | NdArray | tuple):
             part = at.of(part)
             if part.dtype == "bool":
                 found = nonzero(at, part)
@@ -164,7 +164,7 @@ def _located(at: CallSite, array: NdArray, index: Value) -> tuple[NdArray, Seque
     tables = [part for part in parts if isinstance(part, NdArray)]
     advanced = [k for k, part in enumerate(parts) if tables and isinstance(part, NdArray | Number)]
     together = at.common_shape(*(table.shape for table in tables))
-    is_whole = isinstance(at.value(array), View) if array.shape else False
+    is_whole = isinstance(at.value(array), ArrayView) if array.shape else False
     shape: list[Expr] = []
     first: int | None = None  # where the axes of the index arrays go
     if advanced and advanced != list(range(advanced[0], advanced[-1] + 1)):

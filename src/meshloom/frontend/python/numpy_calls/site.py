@@ -13,6 +13,7 @@ from meshloom.frontend.core.build import Builder
 from meshloom.frontend.core.ndarrays import WholeArrays
 from meshloom.frontend.core.values import (
     NOTHING,
+    ArrayView,
     Complex,
     Counted,
     Index,
@@ -23,7 +24,6 @@ from meshloom.frontend.core.values import (
     Symbol,
     Type,
     Value,
-    View,
     describe,
     is_ndarray,
     literal,
@@ -126,14 +126,14 @@ class CallSite(WholeArrays):
             return tuple(over.at(literal(at)) for at in self.few(range(start, stop, over.step)))
         if isinstance(value, Complex) and is_ndarray(value.real):
             return tuple(map(Complex, self.items(value.real), self.items(value.imag)))
-        if isinstance(value, View | NdArray):
+        if isinstance(value, ArrayView | NdArray):
             array = self.of(value)
             (rows,) = self.extents.constants(array.shape[:1])
             return tuple(self.item(value, array, Const(at)) for at in self.few(range(rows)))
         return value if isinstance(value, tuple) else (value,)
 
     def item(self, value: Value, array: NdArray, at: Expr) -> Value:
-        return self.arrays.at(value, at, self.span) if isinstance(value, View) else self.value(self.row(array, at))
+        return self.arrays.at(value, at, self.span) if isinstance(value, ArrayView) else self.value(self.row(array, at))
 
     def few(self, points: range) -> range:
         if points[MAX_ITEMS:]:
@@ -167,7 +167,7 @@ class CallSite(WholeArrays):
 
     def write(self, target: Value, value: Value) -> Value:
         """As `out=` and `+=` do, which never narrow a float to an integer."""
-        if not isinstance(target, View | NdArray):
+        if not isinstance(target, ArrayView | NdArray):
             raise self.error(f"the result goes into an array, not {describe(target)}")
         place, result = self.of(target), self.of(value)
         self.require_room(result.dtype, place.dtype)
@@ -179,12 +179,12 @@ class CallSite(WholeArrays):
             raise self.error(f"NumPy does not put a result of {result} into an array of {place}")
 
     def shape_of(self, value: Value) -> Index:
-        return tuple(map(Const, value.shape)) if isinstance(value, View) else self.of(value).shape
+        return tuple(map(Const, value.shape)) if isinstance(value, ArrayView) else self.of(value).shape
 
     def element_type(self, value: Value) -> Type:
-        return value.storage.element if isinstance(value, View) else element_type(np.dtype(self.of(value).dtype))
+        return value.storage.element if isinstance(value, ArrayView) else element_type(np.dtype(self.of(value).dtype))
 
-    def keep(self, items: View, value: Value, put: Callable[[Value], None]) -> None:
+    def keep(self, items: ArrayView, value: Value, put: Callable[[Value], None]) -> None:
         """`put`s a value in a list, which keeps a copy of an array where Python's shares it."""
         if not is_ndarray(value):
             put(value)
@@ -193,7 +193,7 @@ class CallSite(WholeArrays):
         put(self.as_view(value) if isinstance(value, NdArray) else value)
         self.note_kept(items, value)
 
-    def note_kept(self, items: View, value: Value) -> None:
+    def note_kept(self, items: ArrayView, value: Value) -> None:
         for name in sorted(storage.name for storage in storages(value)) or [""]:
             self.code.mark(Renewal("extended", items.storage.name, name), self.span)
 

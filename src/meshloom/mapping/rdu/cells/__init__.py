@@ -12,10 +12,10 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.cells.phases import cost, phases
 from meshloom.mapping.rdu.cells.problem import CellsProblem
-from meshloom.mapping.rdu.cells.search import Search
+from meshloom.mapping.rdu.cells.search import PlanSearch
 from meshloom.target.rdu import Rdu
 
-MOST_ROUTED = 3
+MAX_ROUTED = 3
 
 
 def map_function(function: Function, target: Rdu, options: Options, args: Mapping[str, Any]) -> Design:
@@ -29,19 +29,19 @@ def map_function(function: Function, target: Rdu, options: Options, args: Mappin
     return _optimised(problem, args, searches)
 
 
-def _routed(source: Function, steps: tuple[Rewrite, ...], searches: list[Search]) -> Design:
+def _routed(source: Function, steps: tuple[Rewrite, ...], searches: list[PlanSearch]) -> Design:
     problem = searches[0].problem
     placed = tuple(search.routed() for search in [each for each in searches if not each.empty] or searches[-1:])
     return Design(FORMAT, source, problem.target, problem.options, tuple(problem.tensors.values()), placed, steps)
 
 
-def _optimised(problem: CellsProblem, args: Mapping[str, Any], plain: list[Search]) -> Design:
+def _optimised(problem: CellsProblem, args: Mapping[str, Any], plain: list[PlanSearch]) -> Design:
     """The fastest variant, or a slower one if that has to be narrowed before it routes."""
     from meshloom.mapping.rdu.cells.optimiser import Optimiser
 
     found = Optimiser(problem, args, plain)
     designs: list[tuple[float, Design]] = []
-    for steps in (*found.variants[::-1][:MOST_ROUTED], ()):
+    for steps in (*found.variants[::-1][:MAX_ROUTED], ()):
         program = steps[-1].result if steps else None
         searches = phases(found.posed(program), 0, len(program.body)) if isinstance(program, Function) else plain
         if steps and cost(searches) >= cost(plain):

@@ -4,7 +4,7 @@ from itertools import product
 from math import ceil, gcd
 
 from meshloom.ir.precision import Precision
-from meshloom.mapping.lowering.dependence import Access
+from meshloom.mapping.lowering.dependence import NestAccess
 from meshloom.mapping.lowering.nest import around
 from meshloom.mapping.rdu.cells.partition import Partition
 
@@ -12,7 +12,7 @@ _SKEWS = (1, 0, 2, 3)
 _SKEWED_AXES = 3
 
 
-def lane_strides(access: Access, cut: Partition) -> list[int | None]:
+def lane_strides(access: NestAccess, cut: Partition) -> list[int | None]:
     """How far each index moves from one lane to the next; None where data decide."""
     loop = cut.laned(access.item.scope)
     if loop is None:
@@ -26,7 +26,7 @@ def lane_strides(access: Access, cut: Partition) -> list[int | None]:
     ]
 
 
-def bank_cycles(access: Access, cut: Partition, skew: tuple[int, ...], precision: Precision) -> int:
+def bank_cycles(access: NestAccess, cut: Partition, skew: tuple[int, ...], precision: Precision) -> int:
     """`skew` is that of `design.cells.View`. Lanes whose banks come from data may all want the same one."""
     loop, strides = cut.laned(access.item.scope), lane_strides(access, cut)
     if loop is None or set(strides) <= {0}:
@@ -40,7 +40,7 @@ def bank_cycles(access: Access, cut: Partition, skew: tuple[int, ...], precision
     return ceil(lanes * gcd(sum((stride or 0) * each for stride, each in counted), banks) / banks)
 
 
-def best_skew(accesses: list[Access], cut: Partition, precision: Precision) -> tuple[int, ...]:
+def best_skew(accesses: list[NestAccess], cut: Partition, precision: Precision) -> tuple[int, ...]:
     """The last axis always counts once, as moves run along it."""
     rank = min(len(accesses[0].index), _SKEWED_AXES + 1) if accesses else 0
 

@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 from meshloom.design.cells import Sequencer, View
 from meshloom.mapping.builder import PhaseBuilder
-from meshloom.mapping.lowering.dependence import Access
-from meshloom.mapping.lowering.nest import Item, Loop, Value
+from meshloom.mapping.lowering.dependence import NestAccess
+from meshloom.mapping.lowering.nest import Item, NestLoop, Value
 from meshloom.mapping.rdu.cells.partition import Partition
 from meshloom.mapping.rdu.cells.wires import Producer, Wires
 
 
-class Place(NamedTuple):
+class PlacedAccess(NamedTuple):
     """An access on a chain of units, mostly of one. A store has a place for each view that it writes."""
 
-    access: Access
+    access: NestAccess
     view: int
     chain: tuple[int, ...]
 
@@ -33,10 +33,10 @@ class Datapath:
         self.name, self.cut, self.instances, self._builder = name, cut, instances, builder
         self.units: list[int] = []
         self.views: list[View] = []
-        self.places: dict[Item, list[Place]] = {}
+        self.places: dict[Item, list[PlacedAccess]] = {}
         self.refilled: set[int] = set()
         """Memory units whose write port the cells share with a move."""
-        self.sequencers: dict[Loop, Sequencer] = {}
+        self.sequencers: dict[NestLoop, Sequencer] = {}
         self.pcu: dict[Item, int] = {}
         for number, group in enumerate(cut.groups):
             self.pcu |= dict.fromkeys(group, self.unit(f"pcu{number}", "pcu"))
@@ -48,11 +48,11 @@ class Datapath:
         self.units.append(self._builder.unit(f"{self.name}.{name}", kind))
         return self.units[-1]
 
-    def attach(self, accesses: list[Access], view: View, chain: tuple[int, ...]) -> None:
+    def attach(self, accesses: list[NestAccess], view: View, chain: tuple[int, ...]) -> None:
         if view not in self.views:
             self.views.append(view)
         for access in accesses:
-            self.places.setdefault(access.item, []).append(Place(access, self.views.index(view), chain))
+            self.places.setdefault(access.item, []).append(PlacedAccess(access, self.views.index(view), chain))
 
     def source(self, value: Value) -> Producer:
         if value.op == "instance":
@@ -63,7 +63,7 @@ class Datapath:
 
     def readers(self, item: Item) -> list[int]:
         """The units that take an item's operands."""
-        if isinstance(item, Loop):
+        if isinstance(item, NestLoop):
             return [self.sequencers[item].unit] if item in self.sequencers else []
         return [self.pcu[item]] if item in self.pcu else [place.unit for place in self.places[item]]
 
@@ -88,9 +88,9 @@ class Datapath:
                     wires.want(self.source(value), self.cut.network(value, item), reader)
 
 
-def walk_steps(cut: Partition, scope: Loop | None = None) -> Iterator[Item]:
+def walk_steps(cut: Partition, scope: NestLoop | None = None) -> Iterator[Item]:
     """The cells and effects inside `scope`, in the order of the text."""
     for item in cut.steps[scope]:
         yield item
-        if isinstance(item, Loop):
+        if isinstance(item, NestLoop):
             yield from walk_steps(cut, item)

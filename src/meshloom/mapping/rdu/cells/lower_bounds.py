@@ -2,8 +2,8 @@
 
 from math import ceil
 
-from meshloom.mapping.lowering.dependence import Access
-from meshloom.mapping.lowering.nest import Carry, Item, Loop, Nest, Put, Value, loops, upstream, walk
+from meshloom.mapping.lowering.dependence import NestAccess
+from meshloom.mapping.lowering.nest import Item, Nest, NestCarry, NestLoop, Put, Value, loops, upstream, walk
 from meshloom.mapping.lowering.reductions import update_of
 from meshloom.mapping.rdu.cells import tiling
 from meshloom.mapping.rdu.cells.problem import CellsProblem
@@ -26,7 +26,7 @@ def needed_items(problem: CellsProblem, nest: Nest) -> set[Item]:
     return found
 
 
-def moved_elements(problem: CellsProblem, access: Access) -> int:
+def moved_elements(problem: CellsProblem, access: NestAccess) -> int:
     """Elements that cross the DRAM's pins for an access that always happens. Those that it skips count where they
     share a burst with one that it touches."""
     tensor = problem.tensors[access.array]
@@ -50,13 +50,13 @@ def least_cycles(problem: CellsProblem, nest: Nest) -> int:
     return max(cycles)
 
 
-def _is_chain(problem: CellsProblem, loop: Loop) -> bool:
+def _is_chain(problem: CellsProblem, loop: NestLoop) -> bool:
     """Sums and selections do not count even where they are mapped serially, as a scan could spread them."""
     plain = (carry for carry in loop.carries if update_of(carry, problem.lowering.values, problem.width) is None)
     return any(map(_is_computed_from_itself, plain))
 
 
-def _is_computed_from_itself(carry: Carry) -> bool:
+def _is_computed_from_itself(carry: NestCarry) -> bool:
     holds, computed = {carry.value}, set[Value]()
     for value in upstream([carry.next], lambda each: carry in each.carries):
         chooses = value.op.endswith("select")

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from meshloom.design.access import Pin
 from meshloom.ir.tensor import Tensor
-from meshloom.mapping.lowering.dependence import Access, Hindrance, distance, may_alias
-from meshloom.mapping.lowering.nest import Item, Loop, Value, around, depth, loops
+from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, distance, may_alias
+from meshloom.mapping.lowering.nest import Item, NestLoop, Value, around, depth, loops
 from meshloom.mapping.rdu.cells.banks import bank_cycles, lane_strides
-from meshloom.mapping.rdu.cells.datapath import Datapath, Place, walk_steps
+from meshloom.mapping.rdu.cells.datapath import Datapath, PlacedAccess, walk_steps
 from meshloom.mapping.rdu.cells.longest_paths import earliest
 from meshloom.mapping.rdu.cells.partition import is_relayed
 from meshloom.mapping.rdu.cells.wires import Wires
 
 
-class Distances(NamedTuple):
+class HopCounts(NamedTuple):
     """Hops to an input on a network, over a whole net, and along a buffer's chain."""
 
     to_pin: Callable[[str, Pin], int]
@@ -26,7 +26,7 @@ class Distances(NamedTuple):
     of_chain: Callable[[tuple[int, ...]], int]
 
 
-class Bounds(NamedTuple):
+class IiBounds(NamedTuple):
     resource: int
     recurrence: int
     memory: int
@@ -37,28 +37,33 @@ class Bounds(NamedTuple):
         return max(1, self.resource, self.recurrence, self.memory)
 
 
-class _Edge(NamedTuple):
+class _Precedence(NamedTuple):
     """`after` is at least `cycles` later than `before`; with a `loop`, than `before` in the previous trip. A whole run
     of the loops `between`, each inside the one before, then lies between the two as well."""
 
     before: Hashable
     after: Hashable
     cycles: int
-    loop: Loop | None = None
+    loop: NestLoop | None = None
     why: Hindrance | None = None
-    between: tuple[Loop, ...] = ()
+    between: tuple[NestLoop, ...] = ()
 
 
 class Timetable:
-    """`time` is by event: a compute unit's number, a `Place`'s item and unit, a loop, a carry's value or its final."""
+    """`time` is by event: a compute unit's number, an access's item and unit, a loop, a carry's value or its final."""
 
     def __init__(
-        self, path: Datapath, wires: Wires, distances: Distances, tensors: dict[str, Tensor], chunked: Container[Loop]
+        self,
+        path: Datapath,
+        wires: Wires,
+        distances: HopCounts,
+        tensors: dict[str, Tensor],
+        chunked: Container[NestLoop],
     ) -> None:
         self._chunked = chunked
         self.path, self.cut, self.target = path, path.cut, path.cut.target
         self._wires, self._distances, self._tensors = wires, distances, tensors
-        self._edges: list[_Edge] = []
+        self._edges: list[_Precedence] = []
         self._ends: dict[Hashable, int] = {}
         steps = list(walk_steps(self.cut))
         self._places = [place for item in steps for place in path.places.get(item, ())]
@@ -67,20 +72,20 @@ class Timetable:
         self._order_memory()
         self._sort_edges()
         self._loads = self._count_loads()
-        self.bounds: dict[Loop | None, Bounds] = {}
+        self.bounds: dict[NestLoop | None, IiBounds] = {}
         for loop in reversed(loops(self.cut.body)):
             self.bounds[loop] = self._least(loop)
         self.time = self._solve(self._edges, {loop: each.ii for loop, each in self.bounds.items()}) or {}
         self.latency = max((self.time[event] + cycles for event, cycles in self._ends.items()), default=1)
         tops = [each.ii for loop, each in self.bounds.items() if loop and loop.scope is None]
-        self.bounds[None] = Bounds(self._load("resource", None), max(tops, default=0), self._load("memory", None))
+        self.bounds[None] = IiBounds(self._load("resource", None), max(tops, default=0), self._load("memory", None))
 
     def events(self, item: Item) -> list[Hashable]:
-        if isinstance(item, Loop) or is_relayed(item):
+        if isinstance(item, NestLoop) or is_relayed(item):
             return [item]
         return [self.path.pcu[item]] if item in self.path.pcu else [(item, unit) for unit in self.path.readers(item)]
 
-    def _memory_latency(self, place: Place) -> int:
+    def _memory_latency(self, place: PlacedAccess) -> int:
         if self.path.views[place.view].buffer:
             return (
                 1
@@ -109,8 +114,8 @@ class Timetable:
 
     def _constrain(self, item: Item) -> None:
         scope, stages = self.cut.scopes[item], self.target.pcu.stages
-        self._edges += [_Edge(scope, event, 0) for event in self.events(item)]
-        if isinstance(item, Loop):
+        self._edges += [_Precedence(scope, event, 0) for event in self.events(item)]
+        if isinstance(item, NestLoop):
             self._constrain_loop(item)
             return
         for place in self.path.places.get(item, ()):
@@ -121,27 +126,27 @@ class Timetable:
         for event, reader in zip(self.events(item), self.path.readers(item), strict=True):
             for value in self.cut.order.reads(item):
                 if value in wired and (arrival := self._arrival(value, item, reader)):
-                    self._edges.append(_Edge(arrival[0], event, arrival[1]))
+                    self._edges.append(_Precedence(arrival[0], event, arrival[1]))
 
-    def _constrain_loop(self, loop: Loop) -> None:
+    def _constrain_loop(self, loop: NestLoop) -> None:
         stages, sequencer = self.target.pcu.stages, self.path.sequencers.get(loop)
         if sequencer and (wired := self.cut.reads(loop)):
             control = 0 if sequencer.net is None else self._distances.of_net(sequencer.net)
             for value in self.cut.order.reads(loop):
                 if value in wired and (arrival := self._arrival(value, loop, sequencer.unit)):
-                    self._edges.append(_Edge(arrival[0], loop, arrival[1] + control))
+                    self._edges.append(_Precedence(arrival[0], loop, arrival[1] + control))
             if loop.again in wired and (arrival := self._arrival(loop.again, loop, sequencer.unit)):
                 why = Hindrance("the condition of the loop", loop.span)
-                self._edges.append(_Edge(arrival[0], loop, arrival[1] + control + 1, loop, why))
+                self._edges.append(_Precedence(arrival[0], loop, arrival[1] + control + 1, loop, why))
         for carry in loop.carries:
             unit = self.path.pcu[carry.next]
-            self._edges += [_Edge(loop, carry.value, 0), _Edge(unit, carry.final, stages)]
+            self._edges += [_Precedence(loop, carry.value, 0), _Precedence(unit, carry.final, stages)]
             if carry.init in self.cut.reads(carry.next) and (arrival := self._arrival(carry.init, carry.next, unit)):
-                self._edges += [_Edge(arrival[0], end, arrival[1]) for end in (carry.value, carry.final)]
+                self._edges += [_Precedence(arrival[0], end, arrival[1]) for end in (carry.value, carry.final)]
             self._ends[carry.final] = 0
             if carry not in self.cut.accumulators:
                 why = Hindrance(f"the recurrence of {carry.variable}", carry.value.span)
-                self._edges.append(_Edge(unit, carry.value, stages + 1, loop, why))
+                self._edges.append(_Precedence(unit, carry.value, stages + 1, loop, why))
 
     def _order_memory(self) -> None:
         """Accesses that may meet keep the order of the text, within a trip and from one trip to the next."""
@@ -151,19 +156,19 @@ class Timetable:
                 continue
             a, b = ((place.access.item, place.unit) for place in (first, second))
             if may_alias(first.access, second.access, forms):
-                self._edges.append(_Edge(a, b, self._gap(first, second)))
+                self._edges.append(_Precedence(a, b, self._gap(first, second)))
             store = (first if first.access.writes else second).access
             why = Hindrance(f"the store to {store.array}", store.item.span)
             for loop in around(first.access.item.scope):
                 if loop not in around(second.access.item.scope):
                     break
                 if distance(first.access, second.access, loop, forms):
-                    self._edges.append(_Edge(a, b, self._gap(first, second)))
+                    self._edges.append(_Precedence(a, b, self._gap(first, second)))
                 if distance(second.access, first.access, loop, forms):
                     between = self._between(first.access, second.access, loop)
-                    self._edges.append(_Edge(b, a, self._gap(second, first), loop, why, between))
+                    self._edges.append(_Precedence(b, a, self._gap(second, first), loop, why, between))
 
-    def _between(self, a: Access, b: Access, loop: Loop) -> tuple[Loop, ...]:
+    def _between(self, a: NestAccess, b: NestAccess, loop: NestLoop) -> tuple[NestLoop, ...]:
         """The loops inside `loop`, of fixed length, in which two accesses meet only at the same index."""
         found = []
         for inner, other in zip(around(a.item.scope), around(b.item.scope), strict=False):
@@ -175,14 +180,14 @@ class Timetable:
                 found.append(inner)
         return tuple(found)
 
-    def _duration(self, nest: tuple[Loop, ...], iis: dict[Loop | None, int]) -> int:
+    def _duration(self, nest: tuple[NestLoop, ...], iis: dict[NestLoop | None, int]) -> int:
         """How far one run of some loops, each inside the one before, advances the clock."""
         if not nest:
             return 0
         count = ceil(len(self.cut.forms.values(nest[0]) or ()) / self.cut.lanes.get(nest[0].number, 1))
         return (count - 1) * iis[nest[0]] + count * self._duration(nest[1:], iis)
 
-    def _gap(self, first: Place, second: Place) -> int:
+    def _gap(self, first: PlacedAccess, second: PlacedAccess) -> int:
         if not first.access.writes:
             return 0
         return 1 if second.access.writes else self._memory_latency(first)
@@ -199,7 +204,7 @@ class Timetable:
         )
 
     def _solve(
-        self, edges: list[_Edge], iis: dict[Loop | None, int], skip: Hindrance | None = None
+        self, edges: list[_Precedence], iis: dict[NestLoop | None, int], skip: Hindrance | None = None
     ) -> dict[Hashable, int] | None:
         """The earliest times at these IIs, or None if there are none."""
         gaps = {
@@ -214,7 +219,7 @@ class Timetable:
             ]
         )
 
-    def _recurrences(self, loop: Loop) -> list[_Edge]:
+    def _recurrences(self, loop: NestLoop) -> list[_Precedence]:
         """The edges that can lie on a cycle through a loop and those inside it. Other loops' trips do not overlap."""
         inside = {loop, *loops(loop.body)}
         carried = [edge for edge in self._edges if edge.loop in inside]
@@ -231,7 +236,7 @@ class Timetable:
             if edge.loop in inside or (edge.loop is None and edge.before in later and edge.after in earlier)
         ]
 
-    def _least(self, loop: Loop) -> Bounds:
+    def _least(self, loop: NestLoop) -> IiBounds:
         inner = {each: bounds.ii for each, bounds in self.bounds.items() if loop in around(each)}
         held = [self.cut.stages(carry.next) for carry in loop.carries if carry in self.cut.accumulators]
         reasons = list(dict.fromkeys(edge.why for edge in self._edges if edge.loop is loop))
@@ -247,16 +252,16 @@ class Timetable:
             alone = (why for why in reasons if self._solve(edges, inner | {loop: high - 1}, why))
             carried = str(next(alone, reasons[0]))
         recurrence = max([*held, high if reasons else 0])
-        return Bounds(self._load("resource", loop), recurrence, self._load("memory", loop), carried)
+        return IiBounds(self._load("resource", loop), recurrence, self._load("memory", loop), carried)
 
-    def _load(self, kind: str, scope: Loop | None) -> int:
+    def _load(self, kind: str, scope: NestLoop | None) -> int:
         return max(self._loads[kind, scope].values(), default=int(kind == "resource"))
 
-    def _count_loads(self) -> dict[tuple[str, Loop | None], Counter[Hashable]]:
+    def _count_loads(self) -> dict[tuple[str, NestLoop | None], Counter[Hashable]]:
         """The cycles that each port, function unit and bank is busy, in one trip of a loop and of those inside it."""
-        loads: dict[tuple[str, Loop | None], Counter[Hashable]] = defaultdict(Counter)
+        loads: dict[tuple[str, NestLoop | None], Counter[Hashable]] = defaultdict(Counter)
 
-        def add(kind: str, scope: Loop | None, resource: Hashable, cycles: int) -> None:
+        def add(kind: str, scope: NestLoop | None, resource: Hashable, cycles: int) -> None:
             for loop in (None, *around(scope)):
                 loads[kind, loop][resource] += cycles
 
@@ -273,7 +278,7 @@ class Timetable:
             add("memory", place.access.item.scope, (place.unit, place.access.writes), self._cycles(place) + shared)
         return loads
 
-    def _cycles(self, place: Place) -> int:
+    def _cycles(self, place: PlacedAccess) -> int:
         """How long one trip's lanes keep the banks, or the address generator. Unknown addresses may all collide."""
         access, tensor, view = place.access, self._tensors[place.access.array], self.path.views[place.view]
         loop, strides = self.cut.laned(access.item.scope), lane_strides(access, self.cut)

@@ -16,12 +16,12 @@ from meshloom.design.wiring import Wiring
 from meshloom.ir.formats import Array
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.lowering.dependence import hindrance
-from meshloom.mapping.lowering.nest import Loop, loops
+from meshloom.mapping.lowering.nest import NestLoop, loops
 from meshloom.mapping.rdu.cells import records, tiling
 from meshloom.mapping.rdu.cells.datapath import Datapath, walk_steps
-from meshloom.mapping.rdu.cells.modulo_schedule import Distances, Timetable
+from meshloom.mapping.rdu.cells.modulo_schedule import HopCounts, Timetable
 from meshloom.mapping.rdu.cells.plan import Plan
-from meshloom.mapping.rdu.cells.storage import Storage
+from meshloom.mapping.rdu.cells.storage import ArrayStorage
 from meshloom.mapping.rdu.cells.streams import COMPUTE, STORE, Instance, Stream, attach_direct
 from meshloom.mapping.rdu.cells.wires import Wires
 from meshloom.mapping.rdu.homes import home
@@ -56,7 +56,7 @@ class Netlist:
             path = Datapath("join", plan.join, self.builder, ids, [instance.path for instance in self.instances])
             self.join = Instance(self.builder.stage("join", "pcu", STORE + 1), path, tiling.Turn([], []))
             for access in plan.joined:
-                attach_direct(Storage(self.problem.arrays[access.array], None, [[access]]), path, self.builder)
+                attach_direct(ArrayStorage(self.problem.arrays[access.array], None, [[access]]), path, self.builder)
             self._await_results(self.join)
         self.stages = [*self.instances, *filter(None, [self.join])]
         for stage in self.stages:
@@ -75,7 +75,7 @@ class Netlist:
             None,
         )
 
-    def _store(self, storage: Storage, number: int) -> None:
+    def _store(self, storage: ArrayStorage, number: int) -> None:
         name = storage.array.name
         name += f".{number}" if sum(other.array is storage.array for other in self.plan.storages) > 1 else ""
         if storage.box is None:
@@ -106,7 +106,7 @@ class Netlist:
 
     def guessed(self) -> PhaseModel:
         phase = self._timed(
-            Distances(lambda network, pin: GUESSED_HOPS, lambda net: GUESSED_HOPS, lambda chain: len(chain) - 1),
+            HopCounts(lambda network, pin: GUESSED_HOPS, lambda net: GUESSED_HOPS, lambda chain: len(chain) - 1),
             alike=True,
         )
         return PhaseModel(phase, self.problem.target, self.problem.tensors, None)
@@ -124,7 +124,7 @@ class Netlist:
         target, options = self.problem.target, self.problem.options
         placed = lay_out(guess.phase, target, replace(options, seed=options.seed ^ attempt))
         wiring = Wiring(placed, target.graph)
-        distances = Distances(
+        distances = HopCounts(
             lambda network, pin: wiring.drivers[network][pin].hops,
             lambda net: wiring.hops[net] or 0,
             lambda chain: wiring.along(chain) or 0,
@@ -132,7 +132,7 @@ class Netlist:
         phase = replace(self._timed(distances, alike=False), units=placed.units, nets=placed.nets, router=placed.router)
         return deepen(phase, target, guess.token_cycles)
 
-    def _timed(self, distances: Distances, alike: bool) -> Phase:
+    def _timed(self, distances: HopCounts, alike: bool) -> Phase:
         """Where all instances are `alike`, the first one's cells stand in for the others'."""
         plan, problem = self.plan, self.problem
         tables: list[Timetable] = []
@@ -149,7 +149,7 @@ class Netlist:
             self.builder.program(stage.stage, stage.handshakes.program(compute, stage.turn.counts), stage.path.units)
         return self.builder.finish(self._schedule(tables[: len(self.instances)]))
 
-    def _shares(self, instance: Instance, number: int) -> dict[Loop, Share]:
+    def _shares(self, instance: Instance, number: int) -> dict[NestLoop, Share]:
         plan = self.plan
         if instance is self.join:
             return {}
@@ -181,7 +181,7 @@ class Netlist:
             facts.append(LoopFacts(loop.number, *counts, turns.counted, *bounds[:3], carried, loads))
         tile = tuple(level.size for level in plan.levels) or plan.choice.tile
         lanes = max(plan.choice.lanes.values(), default=1)
-        ordered = (hindrance(loop, self.problem.forms) for loop in plan.cut.body if isinstance(loop, Loop))
+        ordered = (hindrance(loop, self.problem.forms) for loop in plan.cut.body if isinstance(loop, NestLoop))
         serial = str(plan.hindrance or next(filter(None, ordered), "")) if plan.choice.par == 1 else ""
         return LoopSchedule(
             plan.choice.par, lanes, tile, tuple(facts), serial, plan.compulsory(False), plan.compulsory(True)

@@ -18,7 +18,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.mapping.rdu.cells.phases import cost, phases
 from meshloom.mapping.rdu.cells.problem import CellsProblem
-from meshloom.mapping.rdu.cells.search import ROOM, Search
+from meshloom.mapping.rdu.cells.search import ROOM, PlanSearch
 from meshloom.transform.loops import blocks, unrolling
 from meshloom.transform.loops.reschedule import reschedules
 from meshloom.transform.loops.schedules import Outline
@@ -30,9 +30,9 @@ _FACTORS = (3, 7, 11)
 """Odd, so that the lanes of an unrolled loop still fall in different banks."""
 _SHORT = 8
 """A loop of up to this many iterations is unrolled whole."""
-_MOST_SWEEPS = 16
+_MAX_SWEEPS = 16
 _MANY_BLOCKS = 64
-_MOST_NOTES = 3
+_MAX_NOTES = 3
 
 
 class Variant(NamedTuple):
@@ -49,7 +49,7 @@ class Optimiser:
     """`source` is the function with the arguments that steps build in among its sizes. Each of `variants` is a list of
     steps that the model finds faster than the one before. `declined` says which steps it does not."""
 
-    def __init__(self, problem: CellsProblem, args: Mapping[str, Any], searches: list[Search]) -> None:
+    def __init__(self, problem: CellsProblem, args: Mapping[str, Any], searches: list[PlanSearch]) -> None:
         self._problem, self._args, target = problem, args, problem.target
         self.source = replace(
             problem.function, sizes=tuple(dict.fromkeys([*problem.function.sizes, *problem.lowering.fixed]))
@@ -87,8 +87,8 @@ class Optimiser:
         found = Variant(function, (*before.steps, *steps), before.start, stop, self._cost(function, before.start, stop))
         if found.cost * LEAST_GAIN >= before.cost:
             notes = [note for step in steps for note in step.notes]
-            more = " and more" * (len(notes) > _MOST_NOTES)
-            self.declined.append(f"the step where {'; '.join(notes[:_MOST_NOTES])}{more}: the model finds it no faster")
+            more = " and more" * (len(notes) > _MAX_NOTES)
+            self.declined.append(f"the step where {'; '.join(notes[:_MAX_NOTES])}{more}: the model finds it no faster")
         return found
 
     def _keep(self, plain: Variant, found: list[Variant]) -> None:
@@ -162,7 +162,7 @@ class Optimiser:
         arrays, memory = {array.name: array for array in plain.function.arrays}, self._problem.target.pmu.kib * 1024
         loaded = (arrays.get(each.variable.name) for piece in nest.pieces for each in piece.touches if not each.writes)
         units = sum(-(-_bytes(array) // memory) for array in loaded if array and array.name not in nest.temporaries)
-        most = min(count, _MOST_SWEEPS // sweeps, int((self._problem.target.pmus * ROOM - 2) / max(units, 1)))
+        most = min(count, _MAX_SWEEPS // sweeps, int((self._problem.target.pmus * ROOM - 2) / max(units, 1)))
         limits = (limit for limit in (most, most * 2 // 3) if limit > 1)
         for factor in {min(range(2, limit + 1), key=lambda each: sum(divmod(count, each))) for limit in limits}:
             if (first := unrolling.pipelined(nest, factor)) is None:

@@ -9,22 +9,22 @@ from itertools import groupby, pairwise
 from meshloom.design.cells import ACCUMULATING
 from meshloom.errors import exhausted
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Put, Value, around, loops
+from meshloom.mapping.lowering.nest import Assertion, Item, NestCarry, NestLoop, Put, Value, around, loops
 from meshloom.mapping.lowering.order import FREE, Ordered, Relayed
 from meshloom.target.rdu import Rdu
 
 EVERYWHERE = frozenset({"const", "argument", "index"})
 """Values that every unit has without a net."""
 
-Work = Value | Demand
+Work = Value | Assertion
 """What takes stages of a compute unit."""
 
 
 def is_work(item: Item) -> bool:
-    return isinstance(item, Demand) or (isinstance(item, Value) and item.op != "load" and item.op not in FREE)
+    return isinstance(item, Assertion) or (isinstance(item, Value) and item.op != "load" and item.op not in FREE)
 
 
-def copied(value: Value, scope: Loop | None) -> Value:
+def copied(value: Value, scope: NestLoop | None) -> Value:
     return Value("copy", (value,), value.kind, scope.span if scope else value.span, scope, None, value.carries)
 
 
@@ -78,7 +78,7 @@ class Partition:
         self._spare = max((len(self._steering(loop)) for loop in loops(self.body)), default=0)
         for scope, items in self.steps.items():
             steps: list[Item] = []
-            for is_loop, alike in groupby(items, lambda item: isinstance(item, Loop)):
+            for is_loop, alike in groupby(items, lambda item: isinstance(item, NestLoop)):
                 run = list(alike)
                 steps += run if is_loop else self._cut_run(run, scope)
             self.steps[scope] = steps
@@ -91,9 +91,9 @@ class Partition:
         return self
 
     @cached_property
-    def steered(self) -> list[list[Loop]]:
+    def steered(self) -> list[list[NestLoop]]:
         """The loops whose bounds come from data, in groups that fit the inputs of one sequencer."""
-        groups: list[list[Loop]] = []
+        groups: list[list[NestLoop]] = []
         for loop in filter(self.reads, loops(self.body)):
             together = [*groups[-1], loop] if groups else [loop]
             outside = {outer for each in together for outer in around(each)}
@@ -105,10 +105,10 @@ class Partition:
                 groups.append([loop])
         return groups
 
-    def _steering(self, loop: Loop) -> list[list[Loop]]:
+    def _steering(self, loop: NestLoop) -> list[list[NestLoop]]:
         return [group for group in self.steered if set(group).intersection(around(loop))]
 
-    def _accumulates(self, carry: Carry) -> bool:
+    def _accumulates(self, carry: NestCarry) -> bool:
         op, args = self.order.operation(carry.next)
         own = args[-1:] if op.endswith("mac") else args
         return op in ACCUMULATING and carry.value in own and self.order.uses[carry.value] == 1
@@ -117,10 +117,10 @@ class Partition:
         """What the item's unit takes in for it, with the start of a carry that it updates."""
         carry = self.carries.get(item) if isinstance(item, Value) else None
         found = [*self.order.reads(item), *([carry.init] if carry else [])]
-        found += [item.again] if isinstance(item, Loop) and item.again else []
+        found += [item.again] if isinstance(item, NestLoop) and item.again else []
         return [value for value in found if value.op not in EVERYWHERE]
 
-    def laned(self, scope: Loop | None) -> Loop | None:
+    def laned(self, scope: NestLoop | None) -> NestLoop | None:
         """The loop, at or outside `scope`, that has lanes."""
         return next((loop for loop in around(scope) if self.lanes.get(loop.number, 1) > 1), None)
 
@@ -139,14 +139,14 @@ class Partition:
         return "vector" if streams and is_work(reader) else "scalar"
 
     def stages(self, work: Work) -> int:
-        if isinstance(work, Demand) or work.op == "copy":
+        if isinstance(work, Assertion) or work.op == "copy":
             return 1
         if work.op == "fold":
             op, lanes = work.detail
             return int(lanes - 1).bit_length() * (1 if op == "pick" else self.target.latency(op))
         return self.target.latency(self.order.operation(work)[0])
 
-    def _cut_run(self, run: list[Item], scope: Loop | None) -> list[Item]:
+    def _cut_run(self, run: list[Item], scope: NestLoop | None) -> list[Item]:
         """Fills units in order. The cells of the loop's recurrences go to one unit if they can."""
         cycle = self._recurrent(run, scope)
         ordered = list(self._ranked(run, cycle))
@@ -163,7 +163,7 @@ class Partition:
             at = ordered.index(group[-1]) + 1
         return ordered
 
-    def _recurrent(self, run: list[Item], scope: Loop | None) -> set[Item]:
+    def _recurrent(self, run: list[Item], scope: NestLoop | None) -> set[Item]:
         """What lies between the loop's carries and their next values."""
         carries = set(scope.carries if scope else ()) - self.accumulators
         wanted = {carry.next for carry in carries}
@@ -205,7 +205,7 @@ class Partition:
         downstream: set[Item] = set()
         for item in items:
             read = self.order.reads(item)
-            if isinstance(item, Value | Demand) and is_work(item) and not is_relayed(item):
+            if isinstance(item, Value | Assertion) and is_work(item) and not is_relayed(item):
                 if downstream.intersection(read) or sum(map(self.stages, [*taken, item])) > limit:
                     break
                 taken.append(item)

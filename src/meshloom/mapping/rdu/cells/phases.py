@@ -5,20 +5,20 @@ from meshloom.ir import walk
 from meshloom.ir.function import Stmt
 from meshloom.mapping.rdu.cells.plan import Part
 from meshloom.mapping.rdu.cells.problem import CellsProblem
-from meshloom.mapping.rdu.cells.search import Search
+from meshloom.mapping.rdu.cells.search import PlanSearch
 
 
-def phases(problem: CellsProblem, start: int, stop: int) -> list[Search]:
+def phases(problem: CellsProblem, start: int, stop: int) -> list[PlanSearch]:
     """For statements `start` to `stop`. Each piece joins the phase before it, unless a new configuration pays for
     itself."""
     lowering = problem.lowering
     env = lowering.part(0, start, lowering.parameters, None)[1] if start else lowering.parameters
     first, *stops = (start + cut for cut in cuts(problem.function.body[start:stop]))
-    searches = [Search(problem, Part(start, first, env))]
+    searches = [PlanSearch(problem, Part(start, first, env))]
     for end in stops:
         last = searches[-1]
-        apart = Search(problem, Part(last.part.stop, end, last.after))
-        together = Search(problem, Part(last.part.start, end, last.part.env))
+        apart = PlanSearch(problem, Part(last.part.stop, end, last.after))
+        together = PlanSearch(problem, Part(last.part.start, end, last.part.env))
         switch = 0 if last.empty or apart.empty else problem.target.timing.reconfigure_cycles
         if together.candidates and together.cost <= last.cost + switch + apart.cost:
             searches[-1] = together
@@ -27,7 +27,7 @@ def phases(problem: CellsProblem, start: int, stop: int) -> list[Search]:
     return searches
 
 
-def cost(searches: list[Search]) -> float:
+def cost(searches: list[PlanSearch]) -> float:
     switches = max(0, sum(not each.empty for each in searches) - 1)
     return sum(each.cost for each in searches) + switches * searches[0].problem.target.timing.reconfigure_cycles
 

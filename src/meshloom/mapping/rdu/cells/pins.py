@@ -5,7 +5,7 @@ from math import prod
 from meshloom.errors import Refused, exhausted
 from meshloom.mapping.lowering.dependence import hindrance
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import Loop, Nest, around, depth, loops
+from meshloom.mapping.lowering.nest import Nest, NestLoop, around, depth, loops
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 
 
@@ -16,7 +16,7 @@ class Pins:
     def __init__(self, problem: CellsProblem, nest: Nest) -> None:
         by_span = {hint.span: hint for hint in problem.function.hints}
         self._hints = {loop: by_span[loop.span] for loop in loops(nest.body) if loop.span in by_span}
-        self._problem, self._tops = problem, [item for item in nest.body if isinstance(item, Loop)]
+        self._problem, self._tops = problem, [item for item in nest.body if isinstance(item, NestLoop)]
         self.lanes = {loop: hint.lanes for loop, hint in self._hints.items() if hint.lanes}
         shared = [loop for loop, hint in self._hints.items() if hint.instances]
         self._shared = shared
@@ -43,7 +43,7 @@ class Pins:
                 raise Refused(f"the loop at {loop.span} cannot be shared among instances: it has another beside it")
 
 
-def lane_obstacle(loop: Loop, forms: Forms) -> str:
+def lane_obstacle(loop: NestLoop, forms: Forms) -> str:
     """Why a loop cannot have lanes, if it cannot. Loops inside it must run alike on every lane."""
     if why := hindrance(loop, forms):
         return f"{why} keeps its iterations in order"

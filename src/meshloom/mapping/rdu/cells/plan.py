@@ -5,19 +5,19 @@ from math import prod
 
 from meshloom.analysis import variables
 from meshloom.errors import BadInput, Refused, exhausted
-from meshloom.mapping.lowering.dependence import Access, Hindrance, accesses, carry_hindrance
+from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, accesses, carry_hindrance
 from meshloom.mapping.lowering.linear import on_indexes
 from meshloom.mapping.lowering.lower import Env
-from meshloom.mapping.lowering.nest import Demand, Item, Loop, Nest, Value
+from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestLoop, Value
 from meshloom.mapping.lowering.reductions import Spread
 from meshloom.mapping.rdu.cells import lower_bounds, relays, tiling
 from meshloom.mapping.rdu.cells.datapath import walk_steps
 from meshloom.mapping.rdu.cells.partition import EVERYWHERE, Partition, copied, give_carries_homes
 from meshloom.mapping.rdu.cells.problem import CellsProblem
-from meshloom.mapping.rdu.cells.storage import Rules, Storage, arrange
+from meshloom.mapping.rdu.cells.storage import ArrayStorage, Rules, arrange
 
-MOST_COPIES = 16
-MOST_TILES = 2**22
+MAX_COPIES = 16
+MAX_TILES = 2**22
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Choice:
     tops: tuple[int, ...] = ()
     tile: tuple[int, ...] = ()
     par: int = 1
-    copies: int = MOST_COPIES
+    copies: int = MAX_COPIES
     direct: frozenset[str] = frozenset()
     chained: frozenset[str] = frozenset()
     relayed: relays.Relays = field(default_factory=dict)
@@ -63,11 +63,11 @@ class Plan:
             name: copied(value, None) if value.op in EVERYWHERE or value.op == "instance" else value
             for name, value in self.nest.outputs.items()
         }
-        self.tops = [item for item in self.nest.body if isinstance(item, Loop) and item.number in choice.tops]
+        self.tops = [item for item in self.nest.body if isinstance(item, NestLoop) and item.number in choice.tops]
         self.join: Partition | None = None
         self.cut = self._spread() if self.tops else self._cut(self.nest.body, list(self.outputs.values()))
         self.found = list(accesses(walk_steps(self.cut), problem.forms))
-        self.joined: list[Access] = list(accesses(walk_steps(self.join), problem.forms)) if self.join else []
+        self.joined: list[NestAccess] = list(accesses(walk_steps(self.join), problem.forms)) if self.join else []
         self._needed = lower_bounds.needed_items(problem, self.nest)
         self._check_indexes()
         self.levels = self._levels()
@@ -103,7 +103,7 @@ class Plan:
             raise self._serial(carried)
         end = self.nest.body.index(self.tops[-1]) + 1
         body, rest = self.nest.body[:end], self.nest.body[end:]
-        if stray := [item for item in body if not isinstance(item, Demand) and item not in self.tops]:
+        if stray := [item for item in body if not isinstance(item, Assertion) and item not in self.tops]:
             raise self._serial(Hindrance("the order of the statement", stray[0].span))
         results = []
         if rest or self.outputs:
@@ -153,7 +153,7 @@ class Plan:
         for name in (name for name in in_dram if self.problem.arrays[name].place == "sram"):
             raise Refused(f"{name} cannot be kept on the chip: there are too few memory units, or ports on them")
 
-    def _check_fits(self, storage: Storage) -> None:
+    def _check_fits(self, storage: ArrayStorage) -> None:
         """A tile that was asked for is not quietly left in DRAM."""
         array = storage.array
         for access in own_accesses(storage) if storage.box is None and array.name not in self.choice.direct else ():
@@ -167,8 +167,8 @@ class Plan:
 
     def _ways(self) -> list[int]:
         """Instances that were asked for go to the outer loop, and others wherever they share the tiles most evenly."""
-        if (tiles := prod(level.chunks for level in self.levels)) > MOST_TILES:
-            raise exhausted(f"the loop at {self.tops[0].span}", "tiles", tiles, MOST_TILES)
+        if (tiles := prod(level.chunks for level in self.levels)) > MAX_TILES:
+            raise exhausted(f"the loop at {self.tops[0].span}", "tiles", tiles, MAX_TILES)
         found = tiling.pinned_splits(self.levels, self.choice.par, self.choice.ways) if self.levels else [[]]
         if not found:
             raise Refused(
@@ -190,5 +190,5 @@ class Plan:
         return {name: count for name, count in found.items() if count}
 
 
-def own_accesses(storage: Storage) -> list[Access]:
+def own_accesses(storage: ArrayStorage) -> list[NestAccess]:
     return [*(load for loads in storage.copies for load in loads), *storage.stores]

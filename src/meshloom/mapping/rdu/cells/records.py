@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from meshloom.design import cells
 from meshloom.design.cells import Operand, Position, Share, Step
 from meshloom.ir.affine import Affine
-from meshloom.mapping.lowering.nest import Carry, Demand, Item, Loop, Put, Value
+from meshloom.mapping.lowering.nest import Assertion, Item, NestCarry, NestLoop, Put, Value
 from meshloom.mapping.rdu.cells.modulo_schedule import Timetable
 from meshloom.mapping.rdu.cells.wires import Wires
 
@@ -13,7 +13,7 @@ from meshloom.mapping.rdu.cells.wires import Wires
 def compute(
     table: Timetable,
     wires: Wires,
-    shares: Mapping[Loop, Share],
+    shares: Mapping[NestLoop, Share],
     outputs: Mapping[str, Value],
     width: int,
     fixed: dict[str, int],
@@ -21,7 +21,7 @@ def compute(
     path = table.path
     sources = {name: path.source(value) for name, value in outputs.items()}
     return cells.Compute(
-        _Writer(table, wires, shares).block(None),
+        _StepWriter(table, wires, shares).block(None),
         width,
         table.bounds[None].ii,
         table.latency,
@@ -32,8 +32,8 @@ def compute(
     )
 
 
-class _Writer:
-    def __init__(self, table: Timetable, wires: Wires, shares: Mapping[Loop, Share]) -> None:
+class _StepWriter:
+    def __init__(self, table: Timetable, wires: Wires, shares: Mapping[NestLoop, Share]) -> None:
         self.table, self.path, self.cut, self.wires, self.shares = table, table.path, table.cut, wires, shares
 
     def operand(self, value: Value, item: Item, unit: int) -> Operand:
@@ -53,10 +53,10 @@ class _Writer:
         form = self.cut.forms.of(value)
         return Affine(form.const, tuple((self.operand(term, item, unit), each) for term, each in form.terms))
 
-    def block(self, scope: Loop | None) -> tuple[Step, ...]:
+    def block(self, scope: NestLoop | None) -> tuple[Step, ...]:
         steps: list[Step] = []
         for item in self.cut.steps[scope]:
-            if isinstance(item, Loop):
+            if isinstance(item, NestLoop):
                 steps.append(self.loop(item))
             elif isinstance(item, Put) or (isinstance(item, Value) and item.op == "load"):
                 steps += [self.access(item, place.view, place.unit) for place in self.path.places[item]]
@@ -72,17 +72,17 @@ class _Writer:
         value, guard = (self.operand(each, item, unit) for each in (item.value, item.guard))
         return cells.Write(view, index, value, guard, unit, time, item.span)
 
-    def work(self, item: Value | Demand) -> Step:
+    def work(self, item: Value | Assertion) -> Step:
         unit, stage = self.path.pcu[item], self.cut.stage[item]
         place = unit, stage, self.table.time[self.table.events(item)[0]] + stage, item.span
         args = tuple(self.operand(value, item, unit) for value in self.cut.order.reads(item))
-        if isinstance(item, Demand):
+        if isinstance(item, Assertion):
             return cells.Require(args[0], item.message, *place)
         if item.op == "fold":
             return cells.Fold(self.path.ids[item], item.detail[0], args, item.detail[1], *place)
         return cells.Cell(self.path.ids[item], self.cut.order.operation(item)[0], args, *place)
 
-    def carry(self, carry: Carry) -> cells.Carry:
+    def carry(self, carry: NestCarry) -> cells.Carry:
         ids, unit = self.path.ids, self.path.pcu[carry.next]
         return cells.Carry(
             ids[carry.value],
@@ -98,7 +98,7 @@ class _Writer:
             carry.role,
         )
 
-    def loop(self, loop: Loop) -> Step:
+    def loop(self, loop: NestLoop) -> Step:
         sequencer = self.path.sequencers.get(loop)
         unit = sequencer.unit if sequencer else -1
         guard, carries = self.operand(loop.guard, loop, unit), tuple(map(self.carry, loop.carries))

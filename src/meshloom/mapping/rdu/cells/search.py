@@ -14,7 +14,7 @@ from meshloom.design.design import Phase
 from meshloom.errors import BadInput, Refused
 from meshloom.mapping.lowering.dependence import accesses, carry_hindrance, hindrance
 from meshloom.mapping.lowering.linear import on_indexes
-from meshloom.mapping.lowering.nest import Loop, around, depth, loops
+from meshloom.mapping.lowering.nest import NestLoop, around, depth, loops
 from meshloom.mapping.lowering.order import Ordered
 from meshloom.mapping.rdu.cells import lower_bounds, relays, tiling
 from meshloom.mapping.rdu.cells.netlist import Netlist
@@ -48,7 +48,7 @@ class Candidate(NamedTuple):
         return self.model.cycles * (1 + UNIT_COST * len(self.model.phase.units) + risk)
 
 
-class Search:
+class PlanSearch:
     """`candidates` are those that fit the chip. If there are none, `refusal` says why."""
 
     def __init__(self, problem: CellsProblem, part: Part) -> None:
@@ -57,7 +57,7 @@ class Search:
         for loop in loops(self.nest.body):
             if (values := self.forms.values(loop)) and abs(values.stop - values.start) >= 2**63:
                 raise BadInput("the range of this loop does not fit 64 bits", loop.span)
-        self.tops = [item for item in self.nest.body if isinstance(item, Loop)]
+        self.tops = [item for item in self.nest.body if isinstance(item, NestLoop)]
         steps = Ordered(self.nest.body, self.nest.outputs.values(), self.forms, fuse=False).steps
         self.found = [access for items in steps.values() for access in accesses(items, self.forms)]
         self.chain = tiling.chain(self.tops, self.forms) if self.found else []
@@ -236,7 +236,7 @@ class Search:
         if not seen or not (asked or (sure and self.candidates)):
             yield given
 
-    def _most_lanes(self, loop: Loop) -> int:
+    def _most_lanes(self, loop: NestLoop) -> int:
         lanes = min(self.problem.lanes, max(1, self.problem.trips.of(loop.number).longest))
         return min(lanes, 2**self.problem.target.pcu.stages) if loop.carries else lanes
 

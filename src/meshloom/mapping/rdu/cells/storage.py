@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import ceil, prod
 
 from meshloom.ir.function import ArrayVar
-from meshloom.mapping.lowering.dependence import Access, Hindrance, distance, may_alias, memory_hindrance
+from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, distance, may_alias, memory_hindrance
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Put, around
 from meshloom.mapping.rdu.cells.tiling import Footprint, Level, fills_its_box, footprint, hull, is_dense, motions, words
@@ -14,7 +14,7 @@ from meshloom.target.rdu import Rdu
 
 
 @dataclass
-class Storage:
+class ArrayStorage:
     """Some accesses to one array. With a `box` they use buffers, and without one each has an address generator.
 
     Each list of `copies` is the loads that share one buffer, so that others need not wait for its banks. `stores`
@@ -24,8 +24,8 @@ class Storage:
 
     array: ArrayVar
     box: Footprint | None
-    copies: list[list[Access]]
-    stores: list[Access] = field(default_factory=list)
+    copies: list[list[NestAccess]]
+    stores: list[NestAccess] = field(default_factory=list)
     coherent: bool = False
     drains: bool = False
     fills_copies: bool = True
@@ -67,9 +67,11 @@ class Rules:
         return ceil(size * array.precision.bytes / (self.target.pmu.kib * 1024))
 
 
-def arrange(found: list[Access], arrays: dict[str, ArrayVar], rules: Rules) -> tuple[list[Storage], Hindrance | None]:
+def arrange(
+    found: list[NestAccess], arrays: dict[str, ArrayVar], rules: Rules
+) -> tuple[list[ArrayStorage], Hindrance | None]:
     """The storage of all accesses, and the store that keeps the tiles in order, if one does."""
-    by_array: dict[str, list[Access]] = defaultdict(list)
+    by_array: dict[str, list[NestAccess]] = defaultdict(list)
     for access in found:
         by_array[access.array].append(access)
     storages, hindrance = [], None
@@ -84,9 +86,9 @@ def arrange(found: list[Access], arrays: dict[str, ArrayVar], rules: Rules) -> t
     return storages, hindrance
 
 
-def _read_only(loads: list[Access], array: ArrayVar, rules: Rules) -> list[Storage]:
+def _read_only(loads: list[NestAccess], array: ArrayVar, rules: Rules) -> list[ArrayStorage]:
     """Loads share a box where that moves no more words than a box each."""
-    clusters: list[tuple[Footprint, list[Access]]] = []
+    clusters: list[tuple[Footprint, list[NestAccess]]] = []
     for load in loads:
         box = footprint(load, array.shape, rules.levels, rules.forms)
         for at, (other, members) in enumerate(clusters):
@@ -97,16 +99,16 @@ def _read_only(loads: list[Access], array: ArrayVar, rules: Rules) -> list[Stora
         else:
             clusters.append((box, [load]))
     return [
-        Storage(array, box, _copies(members, rules.copies), halo=_halo(array, box, rules))
+        ArrayStorage(array, box, _copies(members, rules.copies), halo=_halo(array, box, rules))
         if rules.holds(array, box)
-        else Storage(array, None, [members])
+        else ArrayStorage(array, None, [members])
         for box, members in clusters
     ]
 
 
-def _copies(loads: list[Access], most: int) -> list[list[Access]]:
+def _copies(loads: list[NestAccess], most: int) -> list[list[NestAccess]]:
     """Loads of one loop body go to different copies."""
-    copies: dict[int, list[Access]] = defaultdict(list)
+    copies: dict[int, list[NestAccess]] = defaultdict(list)
     seen: Counter[object] = Counter()
     for load in loads:
         copies[seen[load.item.scope] % most if load.item.scope else 0].append(load)
@@ -124,7 +126,7 @@ def _halo(array: ArrayVar, box: Footprint, rules: Rules) -> int:
     )
 
 
-def _private_box(own: list[Access], array: ArrayVar, rules: Rules) -> Footprint | None:
+def _private_box(own: list[NestAccess], array: ArrayVar, rules: Rules) -> Footprint | None:
     """A box that holds a tile's accesses and meets no other tile's."""
     boxes = [footprint(access, array.shape, rules.levels, rules.forms) for access in own]
     whole = hull([footprint(access, array.shape, [], rules.forms) for access in own])
@@ -141,7 +143,7 @@ def _private_box(own: list[Access], array: ArrayVar, rules: Rules) -> Footprint 
     return box
 
 
-def _written(own: list[Access], array: ArrayVar, box: Footprint | None, rules: Rules) -> Storage:
+def _written(own: list[NestAccess], array: ArrayVar, box: Footprint | None, rules: Rules) -> ArrayStorage:
     forms, levels = rules.forms, rules.levels if box else []
     loads, stores = ([access for access in own if access.writes == side] for side in (False, True))
     window = hull([footprint(access, array.shape, [], forms) for access in stores])
@@ -151,9 +153,9 @@ def _written(own: list[Access], array: ArrayVar, box: Footprint | None, rules: R
             axis._replace(motion=still) for axis in hull([footprint(each, array.shape, [], forms) for each in own])
         )
     if not rules.holds(array, box):
-        return Storage(array, None, [loads], stores)
+        return ArrayStorage(array, None, [loads], stores)
 
-    def covers(block: list[Access], runs: list[int]) -> bool:
+    def covers(block: list[NestAccess], runs: list[int]) -> bool:
         tile, whole = (hull([footprint(each, array.shape, cut, forms) for each in block]) for cut in (levels, []))
         same = [axis[:2] for axis in tile] == [axis[:2] for axis in box]
         return same and whole == window and fills_its_box(block[0], forms, levels, runs)
@@ -167,12 +169,12 @@ def _written(own: list[Access], array: ArrayVar, box: Footprint | None, rules: R
     recurs = any(load.item.scope and memory_hindrance(load.item.scope, forms) for load in loads)
     copies = _copies(loads, 1 if coherent and recurs and not rules.copied_in_recurrences else rules.copies)
     drains = array.name not in rules.dead or not coherent
-    return Storage(array, box, copies, stores, coherent, drains, not fresh, drains and not covering, window)
+    return ArrayStorage(array, box, copies, stores, coherent, drains, not fresh, drains and not covering, window)
 
 
-def _blocks(stores: list[Access]) -> Iterator[tuple[list[Access], list[int]]]:
+def _blocks(stores: list[NestAccess]) -> Iterator[tuple[list[NestAccess], list[int]]]:
     """Unguarded stores of one loop body that together write a block with no hole, and its length on each axis."""
-    alike: dict[object, list[Access]] = defaultdict(list)
+    alike: dict[object, list[NestAccess]] = defaultdict(list)
     for store in stores:
         if isinstance(store.item, Put) and store.item.guard.constant:
             alike[store.item.scope, *(frozenset(form.terms) for form in store.index)].append(store)
@@ -183,14 +185,16 @@ def _blocks(stores: list[Access]) -> Iterator[tuple[list[Access], list[int]]]:
             yield block, runs
 
 
-def _may_see(load: Access, store: Access, order: list[Access], forms: Forms) -> bool:
+def _may_see(load: NestAccess, store: NestAccess, order: list[NestAccess], forms: Forms) -> bool:
     if order.index(store) < order.index(load) and may_alias(load, store, forms):
         return True
     common = [loop for loop in around(load.item.scope) if loop in around(store.item.scope)]
     return any(distance(store, load, loop, forms) for loop in common)
 
 
-def _only_sees(load: Access, store: Access, order: list[Access], forms: Forms, shape: tuple[int, ...]) -> bool:
+def _only_sees(
+    load: NestAccess, store: NestAccess, order: list[NestAccess], forms: Forms, shape: tuple[int, ...]
+) -> bool:
     """Whether the store has written whatever the load reads, in the same trip of the loops round both."""
     common = [loop.index for loop in around(store.item.scope) if loop in around(load.item.scope)]
     for read, written, size in zip(load.index, store.index, shape, strict=True):

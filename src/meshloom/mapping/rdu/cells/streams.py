@@ -16,7 +16,7 @@ from meshloom.mapping.rdu.cells import tiling
 from meshloom.mapping.rdu.cells.banks import best_skew
 from meshloom.mapping.rdu.cells.datapath import Datapath
 from meshloom.mapping.rdu.cells.plan import Plan, own_accesses
-from meshloom.mapping.rdu.cells.storage import Storage
+from meshloom.mapping.rdu.cells.storage import ArrayStorage
 from meshloom.mapping.rdu.homes import memory_end
 
 LOAD, COMPUTE, STORE = range(3)
@@ -56,7 +56,7 @@ class Instance:
     handshakes: Handshakes = field(default_factory=Handshakes)
 
 
-def attach_direct(storage: Storage, path: Datapath, builder: PhaseBuilder) -> None:
+def attach_direct(storage: ArrayStorage, path: Datapath, builder: PhaseBuilder) -> None:
     if (name := storage.array.name) in builder.buffers:
         message = f"{name} cannot be in SRAM: what one tile needs of it does not fit a buffer"
         raise Refused(message, [f"Option(--tier {name}=sram)"])
@@ -68,7 +68,7 @@ class Stream:
     """One storage for some instances. Several share a stream only where they read the same words once."""
 
     def __init__(
-        self, plan: Plan, builder: PhaseBuilder, storage: Storage, name: str, instances: list[Instance]
+        self, plan: Plan, builder: PhaseBuilder, storage: ArrayStorage, name: str, instances: list[Instance]
     ) -> None:
         assert storage.box is not None
         self.plan, self.builder, self.storage, self.name, self.instances = plan, builder, storage, name, instances
@@ -131,7 +131,7 @@ class Stream:
             Buffer(self.builder.units[chain[0]].name, self.array.precision, self.shape, depth, chain)
         )
 
-    def _attach(self, instance: Instance, accesses: list[dependence.Access], buffer: Buffer) -> None:
+    def _attach(self, instance: Instance, accesses: list[dependence.NestAccess], buffer: Buffer) -> None:
         """A line buffer's first slot holds just the halo, at its end."""
         lead = self.shape[0] - self.storage.halo if self.storage.halo else 0
         skew = best_skew(accesses, self.plan.cut, self.array.precision)

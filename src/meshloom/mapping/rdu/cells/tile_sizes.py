@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import ceil, lcm, prod
 
-from meshloom.mapping.lowering.dependence import Access, memory_hindrance
+from meshloom.mapping.lowering.dependence import NestAccess, memory_hindrance
 from meshloom.mapping.rdu.cells import tiling
 from meshloom.mapping.rdu.cells.pins import Pins
 from meshloom.mapping.rdu.cells.plan import Choice
@@ -17,7 +17,7 @@ LEAST_TILE_WORDS = 256
 class TileSizes:
     """For the accesses `found` in the loops of a `chain`."""
 
-    def __init__(self, problem: CellsProblem, pins: Pins, found: list[Access], chain: list[tiling.Level]) -> None:
+    def __init__(self, problem: CellsProblem, pins: Pins, found: list[NestAccess], chain: list[tiling.Level]) -> None:
         self.problem, self.pins, self.found, self.chain, self.forms = problem, pins, found, chain, problem.forms
 
     def widened(self, choice: Choice, par: int) -> Choice:
@@ -88,7 +88,7 @@ class TileSizes:
             grain = lcm(grain, burst)
         return min(grain, len(level.values))
 
-    def _words(self, access: Access, levels: list[tiling.Level]) -> int:
+    def _words(self, access: NestAccess, levels: list[tiling.Level]) -> int:
         return tiling.words(tiling.footprint(access, self.problem.arrays[access.array].shape, levels, self.forms))
 
     def fits(self, levels: list[tiling.Level], finest: list[tiling.Level]) -> bool:

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from meshloom.design.access import Affine
 from meshloom.ir.rounding import ceil_div
-from meshloom.mapping.lowering.dependence import Access
+from meshloom.mapping.lowering.dependence import NestAccess
 from meshloom.mapping.lowering.linear import Form, Forms
-from meshloom.mapping.lowering.nest import Demand, Loop, Put, Value, around
+from meshloom.mapping.lowering.nest import Assertion, NestLoop, Put, Value, around
 
 
 class Level(NamedTuple):
     """Loops, one of each fused nest, that run over `values` in chunks of `size`."""
 
-    loops: tuple[Loop, ...]
+    loops: tuple[NestLoop, ...]
     values: range
     size: int
 
@@ -77,7 +77,7 @@ def motions(footprint: Footprint) -> tuple[tuple[int, ...], ...]:
     return tuple(extent.motion for extent in footprint)
 
 
-def footprint(access: Access, shape: tuple[int, ...], levels: list[Level], forms: Forms) -> Footprint:
+def footprint(access: NestAccess, shape: tuple[int, ...], levels: list[Level], forms: Forms) -> Footprint:
     """A box round what an access touches in one tile. With no levels, in the whole phase."""
     return tuple(_extent(form, size, levels, forms) for form, size in zip(access.index, shape, strict=True))
 
@@ -113,12 +113,12 @@ def is_dense(form: Form, forms: Forms, sizes: dict[Value, int], run: int = 1) ->
     return True
 
 
-def is_reached(scope: Loop | None, forms: Forms) -> bool:
+def is_reached(scope: NestLoop | None, forms: Forms) -> bool:
     """Whether a loop, and each one outside it, turns over a fixed range whatever the data."""
     return all(loop.guard.constant and forms.values(loop) for loop in around(scope))
 
 
-def fills_its_box(access: Access, forms: Forms, levels: list[Level], runs: list[int]) -> bool:
+def fills_its_box(access: NestAccess, forms: Forms, levels: list[Level], runs: list[int]) -> bool:
     """Whether an access that is not guarded is sure to touch every element of its footprint, if each time it touches
     a block with `runs` elements along each axis."""
     terms = [term for form in access.index for term in form.unknowns]
@@ -132,7 +132,7 @@ def fills_its_box(access: Access, forms: Forms, levels: list[Level], runs: list[
     )
 
 
-def chain(tops: list[Loop], forms: Forms) -> list[Level]:
+def chain(tops: list[NestLoop], forms: Forms) -> list[Level]:
     """The levels that may be cut, outermost first, each whole. Several `tops` are fused."""
     levels: list[Level] = []
     while True:
@@ -149,10 +149,10 @@ def _shape(values: range | None) -> tuple[int, int, int] | None:
     return (values.start, values.step, len(values)) if values else None
 
 
-def _only_inner(loop: Loop) -> Loop | None:
+def _only_inner(loop: NestLoop) -> NestLoop | None:
     """The loop's one inner loop, if that can be run a chunk at a time: its sums must go straight to the outer's."""
-    inner = [item for item in loop.body if isinstance(item, Loop)]
-    if len(inner) != 1 or any(isinstance(item, Put | Demand | Value) for item in loop.body):
+    inner = [item for item in loop.body if isinstance(item, NestLoop)]
+    if len(inner) != 1 or any(isinstance(item, Put | Assertion | Value) for item in loop.body):
         return None
     fed = set()
     for carry in loop.carries:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from meshloom.design.access import Pin
 from meshloom.design.cells import Input, Send
 from meshloom.mapping.builder import PhaseBuilder
-from meshloom.mapping.lowering.nest import Loop, depth
+from meshloom.mapping.lowering.nest import NestLoop, depth
 from meshloom.target.rdu import Rdu
 
 
@@ -15,10 +15,10 @@ class Producer(NamedTuple):
 
     id: int
     unit: int
-    scope: Loop | None
+    scope: NestLoop | None
 
 
-class Arrival(NamedTuple):
+class PortArrival(NamedTuple):
     """`delay` counts the words that go through the port first."""
 
     input: Input
@@ -30,7 +30,7 @@ class Wires:
     def __init__(self) -> None:
         self.sends: list[Send] = []
         self.ports: list[list[Producer]] = []
-        self.arrivals: dict[tuple[int, str, int], Arrival] = {}
+        self.arrivals: dict[tuple[int, str, int], PortArrival] = {}
         self._wanted: dict[tuple[int, str], dict[Producer, dict[int, None]]] = defaultdict(lambda: defaultdict(dict))
 
     def want(self, source: Producer, network: str, reader: int) -> None:
@@ -70,4 +70,4 @@ class Wires:
         for word, source in enumerate(sources):
             delay = sum(earlier.scope is source.scope for earlier in sources[:word])
             for pin in net.leaves:
-                self.arrivals[source.id, network, pin.unit] = Arrival(Input(network, pin.port, word), pin, delay)
+                self.arrivals[source.id, network, pin.unit] = PortArrival(Input(network, pin.port, word), pin, delay)

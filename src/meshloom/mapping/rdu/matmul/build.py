@@ -14,7 +14,7 @@ from meshloom.ir.workload import Dataflow
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.homes import memory_end
 from meshloom.mapping.rdu.matmul.line_buffers import LineBand
-from meshloom.mapping.rdu.matmul.loops import Nest, only
+from meshloom.mapping.rdu.matmul.loops import TileLoops, only
 from meshloom.mapping.rdu.matmul.stores import ResultPiece, Stores, StoreSource
 from meshloom.mapping.rdu.matmul.task import MatmulTask
 
@@ -23,7 +23,7 @@ class GemmBuilder:
     def __init__(self, task: MatmulTask, schedule: GemmSchedule) -> None:
         problem = (task.problem.with_lines() if schedule.band_rows else None) or task.problem
         self.task, self.problem, self.s = task, problem, schedule
-        self.nest = Nest(problem.gemm, schedule)
+        self.nest = TileLoops(problem.gemm, schedule)
         self.phase = PhaseBuilder(problem.gemm.name)
         self.phase.windows = dict(problem.windows)
         places = product(range(schedule.rows), range(schedule.cols), range(schedule.groups))

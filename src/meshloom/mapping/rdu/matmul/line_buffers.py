@@ -13,7 +13,7 @@ from meshloom.ir.layout import Digit, Layout
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.held import Reader, fill, whole_slot
 from meshloom.mapping.rdu.homes import memory_end
-from meshloom.mapping.rdu.matmul.loops import Nest
+from meshloom.mapping.rdu.matmul.loops import TileLoops
 
 FILL = -1
 """The level of the stages that fill these buffers."""
@@ -22,7 +22,7 @@ FILL = -1
 class LineBand:
     """The line buffers for one band of A's rows. Each tile moves them on by one block, and needs `slots` blocks."""
 
-    def __init__(self, problem: MatmulProblem, s: GemmSchedule, nest: Nest, phase: PhaseBuilder, top: int) -> None:
+    def __init__(self, problem: MatmulProblem, s: GemmSchedule, nest: TileLoops, phase: PhaseBuilder, top: int) -> None:
         """The band starts at row `top` of a tile."""
         lines, layout = problem.lines, problem.windows["A"]
         assert lines

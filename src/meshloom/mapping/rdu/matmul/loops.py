@@ -10,7 +10,7 @@ from meshloom.design.program import Loop, Op, When
 from meshloom.ir.gemm import Gemm
 
 
-class Nest:
+class TileLoops:
     """The counters are b (batch), p (panel), t (tile of the inner operand), s (tile of the panel) and q (chunk).
     One that counts to 1 is left out, unless spilled sums depend on it."""
 

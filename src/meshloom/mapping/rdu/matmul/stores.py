@@ -15,7 +15,7 @@ from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.held import HeldOperand, Reader
 from meshloom.mapping.rdu.homes import memory_end
 from meshloom.mapping.rdu.matmul.line_buffers import FILL
-from meshloom.mapping.rdu.matmul.loops import Nest
+from meshloom.mapping.rdu.matmul.loops import TileLoops
 from meshloom.mapping.rdu.matmul.task import MatmulTask
 
 
@@ -46,7 +46,7 @@ class _Filled(NamedTuple):
 
 
 class Stores:
-    def __init__(self, task: MatmulTask, schedule: GemmSchedule, nest: Nest, phase: PhaseBuilder) -> None:
+    def __init__(self, task: MatmulTask, schedule: GemmSchedule, nest: TileLoops, phase: PhaseBuilder) -> None:
         self.task, self.problem, self.s, self.nest, self.phase = task, task.problem, schedule, nest, phase
         self._held = {
             name: HeldOperand(phase, name, task.problem.windows[name], words)

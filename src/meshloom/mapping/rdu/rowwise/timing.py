@@ -14,7 +14,7 @@ HOPS = 8
 """What a net within a team is taken to cost."""
 
 
-class _Load(NamedTuple):
+class _OperandLoad(NamedTuple):
     """So many `streams` bring an operand to `user`. Each takes those cycles for its `first` block, and in `total`."""
 
     user: RowStep
@@ -28,10 +28,10 @@ def rough_cycles(plan: RowPlan) -> float:
     return makespan(_regions(plan, [_load(plan, key) for key in plan.loads]))
 
 
-def _load(plan: RowPlan, key: Link | RowProduct) -> _Load:
+def _load(plan: RowPlan, key: Link | RowProduct) -> _OperandLoad:
     loaders, (first, total) = plan.loaders[key], plan.loads[key]
     if isinstance(key, Link):
-        return _Load(
+        return _OperandLoad(
             key.user, False, loaders * (1 if plan.is_shared(key) else plan.squads), first / loaders, total / loaders
         )
     part = 1 / loaders
@@ -39,10 +39,10 @@ def _load(plan: RowPlan, key: Link | RowProduct) -> _Load:
         own, burst = plan.multipliers[key], plan.steps.target.dram.burst_bytes / plan.precision(key.b).bytes
         columns = min(key.width, ceil_div(own.pcus * own.streams, loaders) * own.block(key.width))
         part = (ceil(columns / burst) + (loaders > 1 and columns % burst > 0)) * burst / max(burst, key.width)
-    return _Load(key, True, loaders * plan.squads, first * part, total * part)
+    return _OperandLoad(key, True, loaders * plan.squads, first * part, total * part)
 
 
-def _regions(plan: RowPlan, loads: list[_Load]) -> Iterator[RegionTime]:
+def _regions(plan: RowPlan, loads: list[_OperandLoad]) -> Iterator[RegionTime]:
     steps, target, times = plan.steps, plan.steps.target, plan.tile_cycles
     share = target.ag.bytes_per_cycle / target.bytes_per_cycle(target.tiers[0], write=False)
     written = sum(prod(layout.shape) * plan.precision(layout).bytes for layout in steps.group.results)

@@ -9,9 +9,9 @@ from meshloom.ir.workload import Options
 from meshloom.mapping.tensix.groups.assemble import assemble
 from meshloom.mapping.tensix.groups.dimensions import chosen
 from meshloom.mapping.tensix.groups.placement import activation_bytes, wishes
-from meshloom.mapping.tensix.groups.registers import Registers
+from meshloom.mapping.tensix.groups.registers import RegisterAllocator
 from meshloom.mapping.tensix.groups.search import search
-from meshloom.mapping.tensix.groups.terms import Terms, refusal
+from meshloom.mapping.tensix.groups.terms import TileTerms, refusal
 from meshloom.mapping.tensix.request import check_unused
 from meshloom.target.tensix import Tensix
 
@@ -27,13 +27,13 @@ def map_group(graph: Graph, target: Tensix, options: Options) -> Design:
             for each in graph.tensors
         )
         placed = replace(graph, tensors=tuple(tensors))
-    terms = Terms(placed, target)
+    terms = TileTerms(placed, target)
     dimensions = chosen(terms, {name: tensor.paging for name, tensor in terms.tensors.items()}, fixed=True)
     if dimensions is None:
         raise refusal(terms.operations[-1], "cut this work into tiles", "Tiling")
     stored = tuple(tensor for tensor in terms.tensors.values() if tensor.role != "temporary")
     room = target.core.l1_bytes - activation_bytes(target) * any(tensor.shard for tensor in stored)
-    phase = assemble(search(Registers(terms, dimensions), options, room))
+    phase = assemble(search(RegisterAllocator(terms, dimensions), options, room))
     return Design(FORMAT, graph, target, options, stored, (phase,))
 
 

@@ -13,13 +13,13 @@ from meshloom.design.tensix_groups import CACHE_TILES, Gather, GroupSchedule, Sc
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.fabric import CoreWiring
 from meshloom.mapping.tensix.groups.lowering import first_of
-from meshloom.mapping.tensix.groups.search import Plan
+from meshloom.mapping.tensix.groups.search import GroupPlan
 from meshloom.target.tensix import TILE
 
 _PROCESSORS: tuple[Literal[0, 1], ...] = (0, 1)
 
 
-def assemble(plan: Plan) -> Phase:
+def assemble(plan: GroupPlan) -> Phase:
     lowering, sharing = plan.text.lowering, plan.sharing
     terms, dimensions = lowering.terms, lowering.dimensions
     fabric = CoreWiring(terms.graph.name, terms.target, sharing.cores(terms.target))
@@ -45,11 +45,11 @@ def assemble(plan: Plan) -> Phase:
     return replace(fabric.builder.finish(schedule), router="noc-fixed")
 
 
-def _noc(plan: Plan, unit: int, processor: int) -> Literal[0, 1]:
+def _noc(plan: GroupPlan, unit: int, processor: int) -> Literal[0, 1]:
     return _PROCESSORS[plan.reader_noc ^ (not processor) ^ (unit in plan.swapped)]
 
 
-def _add_buffers(fabric: CoreWiring, plan: Plan) -> None:
+def _add_buffers(fabric: CoreWiring, plan: GroupPlan) -> None:
     everywhere, transfers = tuple(range(len(fabric.cores))), plan.text.transfers
     for name, slot in plan.text.lowering.slots.items():
         rows, columns = plan.shapes[name]
@@ -66,7 +66,7 @@ def _add_buffers(fabric: CoreWiring, plan: Plan) -> None:
         fabric.builder.buffers[name] = Buffer(name, Precision.Bf16, (TILE, CACHE_TILES * TILE), 1, everywhere)
 
 
-def _add_multicasts(fabric: CoreWiring, plan: Plan) -> tuple[dict[tuple[int, int], Fanout], set[tuple[int, int]]]:
+def _add_multicasts(fabric: CoreWiring, plan: GroupPlan) -> tuple[dict[tuple[int, int], Fanout], set[tuple[int, int]]]:
     """The senders' fanouts and the receivers, by unit and processor."""
     fanouts, receivers = dict[tuple[int, int], Fanout](), set[tuple[int, int]]()
     for processor in _PROCESSORS:
@@ -82,7 +82,7 @@ def _add_multicasts(fabric: CoreWiring, plan: Plan) -> tuple[dict[tuple[int, int
     return fanouts, receivers
 
 
-def _movement(plan: Plan, processor: int, receives: bool) -> tuple[tuple[Op, ...], set[str]]:
+def _movement(plan: GroupPlan, processor: int, receives: bool) -> tuple[tuple[Op, ...], set[str]]:
     """A movement engine's text, and the names that its addresses use."""
     slots = list(plan.text.lowering.slots)
 
@@ -104,7 +104,7 @@ def _movement(plan: Plan, processor: int, receives: bool) -> tuple[tuple[Op, ...
     return text, {name for origin in origins for name, _ in origin.terms}
 
 
-def _taken(plan: Plan, program: Iterable[Op], own: Callable[[Op], list[Op]]) -> list[Op]:
+def _taken(plan: GroupPlan, program: Iterable[Op], own: Callable[[Op], list[Op]]) -> list[Op]:
     """An engine's operations, in the loops that have any."""
     ops: list[Op] = []
     for op in program:

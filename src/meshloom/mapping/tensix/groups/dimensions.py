@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from meshloom.cost.tensix.groups import leading, lines_of
 from meshloom.design.tensix_groups import UNPACKED_EXACT
 from meshloom.ir.layout import Layout
-from meshloom.mapping.tensix.groups.terms import Term, Terms, moving
+from meshloom.mapping.tensix.groups.terms import TileTerm, TileTerms, moving
 from meshloom.mapping.tensix.groups.windows import (
     FLAT,
     AlignedWindow,
     Paging,
-    Route,
+    TransferPlan,
     by_dimension,
     flat_route,
     tiled_route,
@@ -24,7 +24,7 @@ from meshloom.mapping.tensix.groups.windows import (
 from meshloom.target.tensix import TILE, tiles
 
 Lane = tuple[int, ...]
-MOST_CHOICES = 3000
+MAX_CHOICES = 3000
 """Of ways to tile a group. Past it, only the innermost variables of each kind are tried."""
 
 _TILE, _PRODUCT, _TRANSFER, _ELEMENT, _MISS = 130, 40, 60, 6, 300
@@ -52,7 +52,7 @@ class Dimensions(NamedTuple):
     def count(self, variables: frozenset[int]) -> int:
         return prod(map(self.extent, self.of(variables)))
 
-    def factors(self, fold: Term) -> tuple[Term, ...]:
+    def factors(self, fold: TileTerm) -> tuple[TileTerm, ...]:
         """The operands of a sum that the matrix unit can make, or none."""
         (body,), along = fold.args, self.lanes(fold.over)
         if (fold.op, body.op, len(along)) != ("fadd", "fmul", 1) or body.over or fold.bound is not None:
@@ -61,14 +61,16 @@ class Dimensions(NamedTuple):
         exact = all((arg.bound or 0) <= 256 for arg in body.args)
         return body.args if exact and a & b == set(along) and a != b and max(len(a), len(b)) <= 2 else ()
 
-    def access(self, layout: Layout, term: Term | None = None) -> AlignedWindow:
+    def access(self, layout: Layout, term: TileTerm | None = None) -> AlignedWindow:
         """A read's, or with no `term` a write's."""
         indexed = term.indexed if term else None
         indexed = indexed and replace(indexed, window=by_dimension(indexed.window, self.variables))
         return AlignedWindow(by_dimension(layout, self.variables), term is None, indexed)
 
 
-def routed(terms: Terms, dimensions: Dimensions, layout: Layout, term: Term | None, paging: Paging | None) -> Route:
+def routed(
+    terms: TileTerms, dimensions: Dimensions, layout: Layout, term: TileTerm | None, paging: Paging | None
+) -> TransferPlan:
     """The best way to move an access. It is a flat one if the tensor's `paging` does not suit it."""
     access, tensor = dimensions.access(layout, term), terms.tensors.get(layout.tensor)
     lanes = dimensions.lanes(term.variables if term else moving(layout))
@@ -76,16 +78,16 @@ def routed(terms: Terms, dimensions: Dimensions, layout: Layout, term: Term | No
     return found or flat_route(access, lanes, tensor, terms.target)
 
 
-def accesses(terms: Terms) -> list[tuple[Layout, Term | None]]:
+def accesses(terms: TileTerms) -> list[tuple[Layout, TileTerm | None]]:
     reads = [(term.layout, term) for term in terms.every if term.layout and not term.byte]
     return [*reads, *((layout, None) for layout, _ in terms.outputs)]
 
 
-def chosen(terms: Terms, pagings: Mapping[str, Paging | None], fixed: bool) -> Dimensions | None:
+def chosen(terms: TileTerms, pagings: Mapping[str, Paging | None], fixed: bool) -> Dimensions | None:
     """The choice that looks cheapest. Unless the `pagings` are `fixed`, a tensor can be made flat to suit it."""
     moves, costs = accesses(terms), dict[object, float]()
 
-    def moving_cost(dimensions: Dimensions, layout: Layout, term: Term | None) -> float:
+    def moving_cost(dimensions: Dimensions, layout: Layout, term: TileTerm | None) -> float:
         variables = term.variables if term else moving(layout)
         key = id(layout), *(dimensions.variables[lane] for lane in dimensions.lanes(variables))
         if key not in costs:
@@ -103,7 +105,7 @@ def chosen(terms: Terms, pagings: Mapping[str, Paging | None], fixed: bool) -> D
     return best
 
 
-def workable(terms: Terms) -> Iterator[tuple[Dimensions, float]]:
+def workable(terms: TileTerms) -> Iterator[tuple[Dimensions, float]]:
     """Each choice that the compute engine can follow, with a guess at its cycles."""
     sizes, kinds = terms.variables.sizes, _kinds(terms)
     folds = [term for term in terms.every if term.over]
@@ -111,7 +113,7 @@ def workable(terms: Terms) -> Iterator[tuple[Dimensions, float]]:
     planes |= {moving(layout) for layout, _ in terms.outputs}
     for depth in range(5, 0, -1):
         options = [list(_lanes(kind[-depth:])) for kind in kinds]
-        if prod(map(len, options)) <= MOST_CHOICES:
+        if prod(map(len, options)) <= MAX_CHOICES:
             break
     for choice in product(*options):
         lanes = tuple(lane for each in choice for lane in each)
@@ -135,13 +137,13 @@ def workable(terms: Terms) -> Iterator[tuple[Dimensions, float]]:
         yield dimensions, cycles + _TRANSFER * prod(dimensions.sizes[len(lanes) :])
 
 
-def _foldable(fold: Term, dimensions: Dimensions) -> bool:
+def _foldable(fold: TileTerm, dimensions: Dimensions) -> bool:
     along = dimensions.lanes(fold.over)
     in_tiles = fold.op != "fmul" and (fold.args[0].bound or 0) <= UNPACKED_EXACT
     return (not along or in_tiles) and dimensions.of(fold.over) <= dimensions.of(fold.args[0].variables)
 
 
-def _kinds(terms: Terms) -> list[list[int]]:
+def _kinds(terms: TileTerms) -> list[list[int]]:
     """Variables that can share a dimension, since each fold, product and result has all or none of them. They are in
     the order of the first tensor that has them all."""
     folds = [term for term in terms.every if term.over]
@@ -167,7 +169,7 @@ def _lanes(kind: list[int]) -> Iterator[tuple[Lane, ...]]:
     yield ()
 
 
-def _route_cost(route: Route, dimensions: Dimensions, variables: frozenset[int]) -> float:
+def _route_cost(route: TransferPlan, dimensions: Dimensions, variables: frozenset[int]) -> float:
     count = dimensions.count(variables)
     if route.grain == "tiles":
         return _TRANSFER * count

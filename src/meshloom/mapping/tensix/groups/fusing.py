@@ -4,14 +4,14 @@ from meshloom.design.tensix_groups import UNPACKED_EXACT
 from meshloom.errors import Refused
 from meshloom.ir.graph import Graph, Operation
 from meshloom.mapping.tensix.groups.dimensions import workable
-from meshloom.mapping.tensix.groups.terms import Terms
+from meshloom.mapping.tensix.groups.terms import TileTerms
 from meshloom.target.tensix import Tensix
 
 
 def declines(group: Graph, target: Tensix) -> str:
     """Why not, or nothing. It does not search, so the mapper may still find that the buffers do not fit."""
     try:
-        terms = Terms(group, target)
+        terms = TileTerms(group, target)
     except Refused as refusal:
         return refusal.message
     if any((arg.bound or 0) > UNPACKED_EXACT for term in terms.every for arg in term.args if arg.over):

@@ -16,8 +16,8 @@ from meshloom.design.tensix_groups import (
     UNPACKED_EXACT,
     Contract,
     Fill,
+    FloatImmediate,
     Gather,
-    Immediate,
     Mask,
     Reduce,
     Retile,
@@ -31,13 +31,13 @@ from meshloom.ir.layout import Layout
 from meshloom.ir.ops import IDENTITIES
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.groups.dimensions import Dimensions, routed
-from meshloom.mapping.tensix.groups.registers import Registers, Softmax, operands
-from meshloom.mapping.tensix.groups.terms import Term, moving, refusal
-from meshloom.mapping.tensix.groups.windows import FLAT, Frame, Route
+from meshloom.mapping.tensix.groups.registers import OnlineSoftmax, RegisterAllocator, operands
+from meshloom.mapping.tensix.groups.terms import TileTerm, moving, refusal
+from meshloom.mapping.tensix.groups.windows import FLAT, Frame, TransferPlan
 from meshloom.target.tensix import TILE
 
-_ZERO = Immediate()
-_LOWEST = Immediate(0xFF7F_E000)
+_ZERO = FloatImmediate()
+_LOWEST = FloatImmediate(0xFF7F_E000)
 """The least finite number that the unpacker keeps. A running maximum that started lower would rescale by a NaN."""
 _WIDE = Precision.Fp32
 
@@ -51,7 +51,7 @@ class Slot(NamedTuple):
 
 
 @dataclass
-class _Scope:
+class _LoopBody:
     """The body of a loop. `blocks` names the buffer of each block that it holds."""
 
     counter: str = ""
@@ -61,7 +61,7 @@ class _Scope:
     held: list[str] = field(default_factory=list)
 
 
-Open = Mapping[int, _Scope]
+Open = Mapping[int, _LoopBody]
 """The innermost open loop over each dimension."""
 
 
@@ -70,7 +70,7 @@ def first_of(dimension: int) -> str:
     return f"first{dimension}"
 
 
-def divisible(registers: Registers) -> list[int]:
+def divisible(registers: RegisterAllocator) -> list[int]:
     """The dimensions that cores can share out: each result has them, and no fold. Those not tiled come first."""
     terms, dimensions = registers.terms, registers.dimensions
     common = frozenset.intersection(*(dimensions.of(moving(layout)) for layout, _ in terms.outputs))
@@ -79,27 +79,29 @@ def divisible(registers: Registers) -> list[int]:
     return sorted(common, key=lambda each: (each < dimensions.tiled, -abs(strides[each][-1].stride)))
 
 
-class Lowering:
+class GroupLowering:
     """`looped` are the dimensions of which a core takes several blocks. `loops` has the dimension of each counter."""
 
-    def __init__(self, registers: Registers, looped: frozenset[int], routes: dict[object, Route]) -> None:
+    def __init__(
+        self, registers: RegisterAllocator, looped: frozenset[int], routes: dict[object, TransferPlan]
+    ) -> None:
         self.registers, self.terms, self.looped, self._routes = registers, registers.terms, looped, routes
         self.dimensions: Dimensions = registers.dimensions
         self.divisible = divisible(registers)
         self.slots: dict[str, Slot] = {}
         self.loops: dict[str, int] = {}
-        self._root = _Scope()
-        self._running: dict[Term, str] = {}
-        self._inner: dict[Term, Term] = {}
+        self._root = _LoopBody()
+        self._running: dict[TileTerm, str] = {}
+        self._inner: dict[TileTerm, TileTerm] = {}
         self._nest(self.divisible, {}, self._root, self._outputs)
         self.program = self._closed(self._root)
 
-    def _outputs(self, loops: Open, scope: _Scope) -> None:
+    def _outputs(self, loops: Open, scope: _LoopBody) -> None:
         for layout, value in self.terms.outputs:
             rest = sorted(self.dimensions.of(moving(layout)).difference(self.divisible), reverse=True)
             self._nest(rest, loops, scope, partial(self._write, layout, value))
 
-    def _write(self, layout: Layout, value: Term, loops: Open, scope: _Scope) -> None:
+    def _write(self, layout: Layout, value: TileTerm, loops: Open, scope: _LoopBody) -> None:
         route, tensor = self._route(layout, None), self.terms.tensors[layout.tensor]
         precision = tensor.precision if route.grain == "tiles" else _carrier(tensor.precision, _WIDE)
         relu = value.op == "fmax" and not value.over and value not in self.registers.kept
@@ -118,7 +120,7 @@ class Lowering:
             self._fill(scope, out, _sweep(out, steps, relu=relu))
         scope.ops.append(Scatter(route.window, out, self._origin(moving(layout), loops), *route.frame, route.grain))
 
-    def _use(self, term: Term, frame: Frame, register: int, loops: Open) -> list[TileStep]:
+    def _use(self, term: TileTerm, frame: Frame, register: int, loops: Open) -> list[TileStep]:
         """The steps that put a term's tile in a register, from L1 if it is there."""
         if term.op == "literal":
             return [Fill(register, term.literal)]
@@ -129,7 +131,7 @@ class Lowering:
             return [Unpack(register, self._block(term, own, loops), _spreading(own, frame))]
         return self._make(term, frame, register, loops)
 
-    def _make(self, term: Term, frame: Frame, register: int, loops: Open) -> list[TileStep]:
+    def _make(self, term: TileTerm, frame: Frame, register: int, loops: Open) -> list[TileStep]:
         if not term.args:
             return self._use(term, frame, register, loops)
         if term.over:
@@ -142,7 +144,7 @@ class Lowering:
         given = (args[n].literal if n == immediate else register + places.index(n) for n in range(len(args)))
         return [*steps, Vector(term.op, register, tuple(given))]
 
-    def _sum(self, terms: list[Term], frame: Frame, register: int, loops: Open) -> list[TileStep]:
+    def _sum(self, terms: list[TileTerm], frame: Frame, register: int, loops: Open) -> list[TileStep]:
         """The matrix unit adds a second stored value faster than the vector unit does, and the first loses nothing."""
         steps = self._use(terms[0], frame, register, loops)
         for term in terms[1:]:
@@ -153,7 +155,7 @@ class Lowering:
                     steps += [*more, Vector("fadd", register, (register, register + 1))]
         return steps
 
-    def _fold(self, fold: Term, frame: Frame, register: int, loops: Open, start: list[TileStep]) -> list[TileStep]:
+    def _fold(self, fold: TileTerm, frame: Frame, register: int, loops: Open, start: list[TileStep]) -> list[TileStep]:
         """A fold over the present block of its dimensions. A product is added to what `start` makes."""
         (body,), along = fold.args, self.dimensions.lanes(fold.over)
         if not along:
@@ -167,13 +169,15 @@ class Lowering:
             return [*(start or [Fill(register, _ZERO)]), Contract(register, a, b)]
         if len(along) == 2:
             over = frozenset(self.dimensions.variables[along[1]])
-            body = self._inner.setdefault(fold, Term(fold.op, (body,), body.variables - over, over, bound=fold.bound))
+            body = self._inner.setdefault(
+                fold, TileTerm(fold.op, (body,), body.variables - over, over, bound=fold.bound)
+            )
         axis: Literal[0, 1] = 0 if frame[1] is not None or len(along) == 2 else 1
         source = self._block(body, (frame[0], along[0]) if axis else (along[0], frame[1]), loops)
         mask = self._mask(register, axis, along[0], IDENTITIES[fold.op], loops)
         return [Reduce(cast(Literal["fadd"], fold.op), register, source, axis, mask)]
 
-    def _factor(self, term: Term, frame: Frame, axis: Literal[0, 1], loops: Open) -> str:
+    def _factor(self, term: TileTerm, frame: Frame, axis: Literal[0, 1], loops: Open) -> str:
         """An operand of the matrix unit, in 16 bits or fewer, with zeros past the end of the summed dimension."""
         mask, scope = self._mask(0, axis, frame[axis] or 0, 0.0, loops), self._scope(term, loops)
         direct = term in self.registers.kept or (term.op == "read" and self._natural(term, frame) == frame)
@@ -188,9 +192,9 @@ class Lowering:
     def _mask(self, register: int, axis: Literal[0, 1], dimension: int, value: float, loops: Open) -> Mask | None:
         size = self.dimensions.sizes[dimension]
         block = Affine(0, ((loops[dimension].counter, 1),) if dimension in loops else ())
-        return Mask(register, axis, block, size, Immediate.of(value)) if size % TILE else None
+        return Mask(register, axis, block, size, FloatImmediate.of(value)) if size % TILE else None
 
-    def _block(self, term: Term, frame: Frame, loops: Open) -> str:
+    def _block(self, term: TileTerm, frame: Frame, loops: Open) -> str:
         """The buffer that holds the term's present block, in a frame of just its own dimensions."""
         if term in self._running:
             return self._running[term]
@@ -209,7 +213,7 @@ class Lowering:
             scope.blocks[term, frame] = name
         return scope.blocks[term, frame]
 
-    def _read(self, term: Term, frame: Frame, loops: Open, scope: _Scope) -> str:
+    def _read(self, term: TileTerm, frame: Frame, loops: Open, scope: _LoopBody) -> str:
         assert term.layout
         route, stored = self._route(term.layout, term), term.stored or Precision.Bf16
         precision = stored if route.grain == "tiles" else _carrier(stored, Precision.Bf16)
@@ -226,12 +230,12 @@ class Lowering:
         scope.ops.append(Signal(self._channel(name), "credit"))
         return self._hold(scope, tiles)
 
-    def _accumulates(self, term: Term) -> bool:
+    def _accumulates(self, term: TileTerm) -> bool:
         """Whether it is a fold that takes a loop, or a sum that one is added to."""
         found = None if term.over or term.op != "fadd" else self.registers.summands(term)
         return not self.looped.isdisjoint(self.dimensions.of((found[0] if found else term).over))
 
-    def _accumulated(self, term: Term, frame: Frame, loops: Open, scope: _Scope) -> str:
+    def _accumulated(self, term: TileTerm, frame: Frame, loops: Open, scope: _LoopBody) -> str:
         """The packer adds up a sum in L1, where it keeps all of fp32. Any other fold goes round through DST. A
         sum of integers that the unpacker would round is left for a movement engine to take."""
         fold, others = (None if term.over else self.registers.summands(term)) or (term, [])
@@ -240,11 +244,11 @@ class Lowering:
             if needed & self.looped <= loops.keys():
                 return self._online(softmax, term, frame, loops)
         over = self.dimensions.of(fold.over).difference(self.dimensions.lanes(fold.over)[1:])
-        adds, first = fold.op == "fadd", Immediate.of(IDENTITIES[fold.op])
+        adds, first = fold.op == "fadd", FloatImmediate.of(IDENTITIES[fold.op])
         start: list[TileStep] = self._sum(others, frame, 0, loops) if others else [Fill(0, first)]
         name = self._slot("total", _WIDE, frame, 1 if adds else 2)
 
-        def step(inner: Open, body: _Scope) -> None:
+        def step(inner: Open, body: _LoopBody) -> None:
             steps = self._fold(fold, frame, 0, inner, [])
             if adds:
                 body.ops.append(_sweep(name, steps, accumulate=True))
@@ -257,13 +261,13 @@ class Lowering:
         scope.ops += [push] * adds
         return self._hold(scope, name) if self.registers.survives(term) else name
 
-    def _online(self, softmax: Softmax, wanted: Term, frame: Frame, loops: Open) -> str:
+    def _online(self, softmax: OnlineSoftmax, wanted: TileTerm, frame: Frame, loops: Open) -> str:
         """Online softmax: each chunk raises the running maximum, and scales the sums so far to match."""
         peak, (along,) = softmax.peak, self.dimensions.lanes(wanted.over)
         row = next(iter(self.dimensions.lanes(peak.variables)), None)
         side, least = frame.index(row), _LOWEST if peak is softmax.largest else operands(peak)[0][1].literal
 
-        def framed(term: Term) -> Frame:
+        def framed(term: TileTerm) -> Frame:
             other = next((lane for lane in self.dimensions.lanes(term.variables) if lane != row), None)
             return (other, row) if side else (row, other)
 
@@ -272,7 +276,7 @@ class Lowering:
         for each, name in totals.items():
             self._fill(scope, name, _sweep(name, [Fill(0, least if each is peak else _ZERO)]))
 
-        def step(inner: Open, body: _Scope) -> None:
+        def step(inner: Open, body: _LoopBody) -> None:
             before, own = totals[peak], framed(peak)
             body.ops.append(Wait(self._channel(before), "token"))
             raised = [*self._fold(softmax.largest, own, 0, inner, []), Unpack(1, before), Vector("fmax", 0, (0, 1))]
@@ -298,25 +302,27 @@ class Lowering:
             self._scope(each, loops).blocks |= {(each, framed(each)): name} if self._scope(each, loops) is scope else {}
         return totals[wanted]
 
-    def _update(self, scope: _Scope, name: str, steps: list[TileStep], rounds: bool) -> None:
+    def _update(self, scope: _LoopBody, name: str, steps: list[TileStep], rounds: bool) -> None:
         """Replaces a running value. The unpacker will cut it short, which without rounding would add up to a bias."""
         scope.ops.append(Wait(self._channel(name), "token"))
         self._fill(scope, name, _sweep(name, [*steps, *[Vector("round_tf32", 0, (0,))] * rounds]))
         scope.ops.append(Signal(self._channel(name), "credit"))
 
-    def _nest(self, over: Iterable[int], loops: Open, scope: _Scope, body: Callable[[Open, _Scope], None]) -> None:
+    def _nest(
+        self, over: Iterable[int], loops: Open, scope: _LoopBody, body: Callable[[Open, _LoopBody], None]
+    ) -> None:
         dimension, *rest = [each for each in over if each in self.looped] or [-1]
         if dimension < 0:
             return body(loops, scope)
-        inner = _Scope(f"i{len(self.loops)}", scope.depth + 1)
+        inner = _LoopBody(f"i{len(self.loops)}", scope.depth + 1)
         self.loops[inner.counter] = dimension
         self._nest(rest, {**loops, dimension: inner}, inner, body)
         return scope.ops.append(Loop(inner.counter, 0, self._closed(inner)))
 
-    def _closed(self, scope: _Scope) -> tuple[Op, ...]:
+    def _closed(self, scope: _LoopBody) -> tuple[Op, ...]:
         return (*scope.ops, *(Signal(self._channel(name), "credit") for name in scope.held))
 
-    def _scope(self, term: Term, loops: Open) -> _Scope:
+    def _scope(self, term: TileTerm, loops: Open) -> _LoopBody:
         around = (loops[each] for each in self.dimensions.of(term.variables) if each in loops)
         return max(around, key=lambda scope: scope.depth, default=self._root)
 
@@ -327,33 +333,33 @@ class Lowering:
             origin.append(Affine(0, tuple((name, 1) for name in names if each in used)))
         return tuple(origin)
 
-    def _within(self, term: Term, frame: Frame) -> Frame:
+    def _within(self, term: TileTerm, frame: Frame) -> Frame:
         lanes = self.dimensions.lanes(term.variables)
         return frame[0] if frame[0] in lanes else None, frame[1] if frame[1] in lanes else None
 
-    def _natural(self, read: Term, wanted: Frame) -> Frame:
+    def _natural(self, read: TileTerm, wanted: Frame) -> Frame:
         """The frame that a read arrives in. Single elements of a vector can be put either way round."""
         assert read.layout
         route = self._route(read.layout, read)
         return wanted if route.grain == "elements" and None in wanted else route.frame
 
-    def _route(self, layout: Layout, term: Term | None) -> Route:
+    def _route(self, layout: Layout, term: TileTerm | None) -> TransferPlan:
         if (key := term or layout) not in self._routes:
             paging = self.terms.tensors[layout.tensor].paging if layout.tensor else FLAT
             self._routes[key] = routed(self.terms, self.dimensions, layout, term, paging)
         return self._routes[key]
 
     def _made(
-        self, scope: _Scope, precision: Precision, frame: Frame, steps: list[TileStep], relu: bool = False
+        self, scope: _LoopBody, precision: Precision, frame: Frame, steps: list[TileStep], relu: bool = False
     ) -> str:
         name = self._slot("value", precision, frame, 1)
         self._fill(scope, name, _sweep(name, steps, relu=relu))
         return self._hold(scope, name)
 
-    def _fill(self, scope: _Scope, name: str, op: Op) -> None:
+    def _fill(self, scope: _LoopBody, name: str, op: Op) -> None:
         scope.ops += [Wait(self._channel(name), "credit"), op, Signal(self._channel(name), "token")]
 
-    def _hold(self, scope: _Scope, name: str) -> str:
+    def _hold(self, scope: _LoopBody, name: str) -> str:
         scope.ops.append(Wait(self._channel(name), "token"))
         scope.held.append(name)
         return name

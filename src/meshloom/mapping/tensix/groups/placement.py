@@ -13,7 +13,7 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.tensor import Tensor
 from meshloom.mapping.tensix.groups.dimensions import accesses, chosen, routed
-from meshloom.mapping.tensix.groups.terms import Terms, refusal
+from meshloom.mapping.tensix.groups.terms import TileTerms, refusal
 from meshloom.mapping.tensix.groups.windows import FLAT, Paging
 from meshloom.target.tensix import TILE, Tensix, tiles
 
@@ -32,7 +32,7 @@ def activation_bytes(target: Tensix) -> int:
 
 def wishes(group: Graph, target: Tensix) -> dict[str, Wish]:
     """For each tensor that the group stores. One that already has a paging keeps it, or becomes flat."""
-    terms = Terms(group, target)
+    terms = TileTerms(group, target)
     found = {each.name: Wish(each.paging) for each in group.tensors if each.paging is not None}
     dimensions = chosen(terms, {name: each.paging for name, each in found.items()}, fixed=False)
     if dimensions is None:

@@ -7,24 +7,24 @@ from typing import NamedTuple
 from meshloom.design.tensix_groups import IMMEDIATES, UNPACKED_EXACT
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.groups.dimensions import Dimensions
-from meshloom.mapping.tensix.groups.terms import Term, Terms, refusal
+from meshloom.mapping.tensix.groups.terms import TileTerm, TileTerms, refusal
 
-MOST_REPEATED = 24
+MAX_REPEATED = 24
 """A value inside one operation is made again for each use, and so keeps all of fp32, if it takes no more steps."""
 
 _COMMUTING = ("fadd", "fmul", "fmin", "fmax", "feq", "fne")
 
 
-class Softmax(NamedTuple):
+class OnlineSoftmax(NamedTuple):
     """The `sums` along one dimension whose terms all have the factor exp(x - `peak`), where `peak` is x's `largest`,
     or the larger of that and a literal."""
 
-    peak: Term
-    largest: Term
-    sums: tuple[Term, ...]
+    peak: TileTerm
+    largest: TileTerm
+    sums: tuple[TileTerm, ...]
 
 
-def operands(term: Term) -> tuple[tuple[Term, ...], int | None]:
+def operands(term: TileTerm) -> tuple[tuple[TileTerm, ...], int | None]:
     """Its operands in the order that the vector unit takes them, and the place of the one that is an immediate."""
     args = term.args
     if term.op in _COMMUTING and args[0].op == "literal":
@@ -32,40 +32,40 @@ def operands(term: Term) -> tuple[tuple[Term, ...], int | None]:
     return args, next((n for n in IMMEDIATES.get(term.op, ())[::-1] if args[n].op == "literal"), None)
 
 
-class Registers:
+class RegisterAllocator:
     """A term that is `kept` is stored in L1, and every use reads it from there. `need` counts the registers that
     making any other takes."""
 
-    def __init__(self, terms: Terms, dimensions: Dimensions) -> None:
+    def __init__(self, terms: TileTerms, dimensions: Dimensions) -> None:
         self.terms, self.dimensions = terms, dimensions
         self.limit = terms.target.dst_tiles(Precision.Fp32)
-        self.users: dict[Term, list[Term | None]] = defaultdict(list)
+        self.users: dict[TileTerm, list[TileTerm | None]] = defaultdict(list)
         for term in terms.every:
             for arg in term.args:
                 self.users[arg].append(term)
         for _, value in terms.outputs:
             self.users[value].append(None)
         self.multiplied = {factor for term in terms.every if term.over for factor in dimensions.factors(term)}
-        self.kept: set[Term] = set()
-        self._needs: dict[Term, int] = {}
-        steps: dict[Term, int] = {}
+        self.kept: set[TileTerm] = set()
+        self._needs: dict[TileTerm, int] = {}
+        steps: dict[TileTerm, int] = {}
         for term in terms.every:
             steps[term] = 1 if term.over else 1 + sum(1 if arg in self.kept else steps[arg] for arg in term.args)
             self._needs[term] = self._fit(term)
             users, lanes = self.users[term], len(dimensions.lanes(term.variables))
             spread = any(user and len(dimensions.lanes(user.variables | user.over)) > lanes for user in users)
-            large = term.stored or term.over or steps[term] > MOST_REPEATED
+            large = term.stored or term.over or steps[term] > MAX_REPEATED
             if term.args and large and (spread or len(users) > 1) and (term.over or self.survives(term)):
                 self.kept.add(term)
 
-    def need(self, term: Term) -> int:
+    def need(self, term: TileTerm) -> int:
         return 1 if term in self.kept else self._needs.get(term, 2)
 
-    def survives(self, term: Term) -> bool:
+    def survives(self, term: TileTerm) -> bool:
         """Whether the unpacker would bring it back from L1 as good as it is stored."""
         return (term.bound or 0) <= UNPACKED_EXACT or not term.args
 
-    def summands(self, term: Term) -> tuple[Term, list[Term]] | None:
+    def summands(self, term: TileTerm) -> tuple[TileTerm, list[TileTerm]] | None:
         """A product that can be added on top of a sum's other terms, and those."""
         found, pending = [], [term]
         while pending:
@@ -82,7 +82,7 @@ class Registers:
         others.sort(key=lambda each: (-self.need(each), len(each.variables)))
         return (folds[0], others) if all(self.need(each) < self.limit for each in others[1:]) else None
 
-    def softmax(self, fold: Term) -> Softmax | None:
+    def softmax(self, fold: TileTerm) -> OnlineSoftmax | None:
         """The sums that can be made in one pass with this one and their maximum, by rescaling as that grows."""
         (body,) = fold.args
         for power in (body, *(body.args if body.op == "fmul" and not body.over else ())):
@@ -107,10 +107,10 @@ class Registers:
             )
             plain = all(each and each.op == "fadd" and each.over == fold.over for each in sums)
             if alone and plain and len(self.dimensions.of(fold.over)) == len(self.dimensions.lanes(fold.over)) == 1:
-                return Softmax(peak, largest, tuple(each for each in sums if each))
+                return OnlineSoftmax(peak, largest, tuple(each for each in sums if each))
         return None
 
-    def _fit(self, term: Term) -> int:
+    def _fit(self, term: TileTerm) -> int:
         """Keeps operands in L1 until the rest fit DST."""
         if term.over:
             return 1 if self.dimensions.factors(term) or not self.dimensions.lanes(term.over) else 2

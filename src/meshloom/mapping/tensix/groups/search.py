@@ -10,17 +10,17 @@ from functools import cache
 from math import inf, prod
 from typing import NamedTuple
 
-from meshloom.cost.tensix.groups import Feed, GroupCost, Pricing, Work, busiest_bank, group_cost, local_share, tasks
+from meshloom.cost.tensix.groups import CoreWork, Feed, GroupCost, Pricing, busiest_bank, group_cost, local_share, tasks
 from meshloom.design.tensix import Pair
 from meshloom.design.tensix_groups import CACHE_TILES, Contract, Gather, Scatter, Sweep
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Options
-from meshloom.mapping.tensix.groups.lowering import Lowering, divisible
-from meshloom.mapping.tensix.groups.registers import Registers
+from meshloom.mapping.tensix.groups.lowering import GroupLowering, divisible
+from meshloom.mapping.tensix.groups.registers import RegisterAllocator
 from meshloom.mapping.tensix.groups.sharing import Sharing, bank_shard, sharings
-from meshloom.mapping.tensix.groups.windows import Route
+from meshloom.mapping.tensix.groups.windows import TransferPlan
 from meshloom.mapping.tensix.request import in_tiles
 from meshloom.target.tensix import PASSES, Fidelity, full_fidelity, tile_bytes
 
@@ -38,15 +38,15 @@ CACHES = 2
 Blocks = tuple[int, ...]
 
 
-class Text(NamedTuple):
+class PricedLowering(NamedTuple):
     """A lowering, with what pricing it needs."""
 
-    lowering: Lowering
+    lowering: GroupLowering
     pricing: Pricing
     transfers: dict[str, Gather | Scatter]
 
 
-class Plan(NamedTuple):
+class GroupPlan(NamedTuple):
     """`counts` are a core's blocks along each dimension. It is too large for the chip by `excess`, as a ratio."""
 
     excess: float
@@ -54,7 +54,7 @@ class Plan(NamedTuple):
     sharing: Sharing
     blocks: Blocks
     counts: Blocks
-    text: Text
+    text: PricedLowering
     shapes: dict[str, Pair]
     feeds: dict[str, Feed] = {}
     reader_noc: int = 0
@@ -62,13 +62,13 @@ class Plan(NamedTuple):
     swapped: frozenset[int] = frozenset()
 
 
-def _rank(plan: Plan) -> tuple[float, int, int]:
+def _rank(plan: GroupPlan) -> tuple[float, int, int]:
     return plan.excess, round(plan.cycles), plan.sharing.grid.cores
 
 
-def search(registers: Registers, options: Options, l1_bytes: int) -> Plan:
+def search(registers: RegisterAllocator, options: Options, l1_bytes: int) -> GroupPlan:
     """`l1_bytes` are those that the circular buffers may take."""
-    space = _Space(registers, options, l1_bytes)
+    space = _GroupSpace(registers, options, l1_bytes)
     every = list(sharings(registers.dimensions, divisible(registers), space.target, options.par))
     if not every:
         raise Refused(f"no arrangement of {options.par} cores suits this work", [f"--par {options.par}"])
@@ -85,13 +85,13 @@ def search(registers: Registers, options: Options, l1_bytes: int) -> Plan:
     return best
 
 
-class _Space:
-    def __init__(self, registers: Registers, options: Options, l1_bytes: int) -> None:
+class _GroupSpace:
+    def __init__(self, registers: RegisterAllocator, options: Options, l1_bytes: int) -> None:
         self.registers, self.options, self.l1_bytes = registers, options, l1_bytes
         self.terms, self.dimensions, self.target = registers.terms, registers.dimensions, registers.terms.target
         self.extents = [self.dimensions.extent(each) for each in range(len(self.dimensions.sizes))]
         self.folded = self.dimensions.of(frozenset[int]().union(*(term.over for term in self.terms.every)))
-        self._routes: dict[object, Route] = {}
+        self._routes: dict[object, TransferPlan] = {}
         self.text, self.plan, self._swaps = cache(self._text), cache(self._plan), cache(self._swapped)
         self.pinned = self._pinned()
 
@@ -123,7 +123,7 @@ class _Space:
             blocks.append(max(side for side in sides if side <= most or side == sides[0]))
         return tuple(blocks)
 
-    def fitted(self, plan: Plan) -> Plan:
+    def fitted(self, plan: GroupPlan) -> GroupPlan:
         """Halves blocks until the buffers fit."""
         while plan.excess:
             smaller = []
@@ -137,12 +137,12 @@ class _Space:
             plan = min(smaller, key=_rank)
         return plan
 
-    def improved(self, plan: Plan) -> Plan:
+    def improved(self, plan: GroupPlan) -> GroupPlan:
         while _rank(best := min(self._neighbours(plan), key=_rank, default=plan)) < _rank(plan):
             plan = best
         return plan
 
-    def _neighbours(self, plan: Plan) -> Iterator[Plan]:
+    def _neighbours(self, plan: GroupPlan) -> Iterator[GroupPlan]:
         for dimension, block in enumerate(plan.blocks):
             sides = self.sides(plan.sharing, dimension)
             at = sides.index(block)
@@ -150,20 +150,20 @@ class _Space:
                 changed = self._changed(plan, dimension, side)
                 yield self.fitted(changed) if side == sides[-1] else changed
 
-    def _changed(self, plan: Plan, dimension: int, side: int) -> Plan:
+    def _changed(self, plan: GroupPlan, dimension: int, side: int) -> GroupPlan:
         return self.plan(plan.sharing, (*plan.blocks[:dimension], side, *plan.blocks[dimension + 1 :]))
 
-    def _text(self, looped: frozenset[int]) -> Text:
-        lowering = Lowering(self.registers, looped, self._routes)
+    def _text(self, looped: frozenset[int]) -> PricedLowering:
+        lowering = GroupLowering(self.registers, looped, self._routes)
         found, formats = list(tasks(lowering.program)), {name: slot.precision for name, slot in lowering.slots.items()}
         products = [step for op, _ in found if isinstance(op, Sweep) for step in op.steps if isinstance(step, Contract)]
         needed: list[Fidelity] = [full_fidelity(formats[step.a], formats[step.b]) for step in products]
         fidelity: Fidelity = max(needed, key=PASSES.__getitem__) if needed else "hifi2"
         fidelity = "hifi3" if fidelity == "hifi4" and self.target.core.hifi4_fp32_fault else fidelity
         pricing = Pricing(found, formats, self.terms.tensors, self.target, self.options.fidelity or fidelity)
-        return Text(lowering, pricing, {op.buffer: op for op, _ in found if isinstance(op, Gather | Scatter)})
+        return PricedLowering(lowering, pricing, {op.buffer: op for op, _ in found if isinstance(op, Gather | Scatter)})
 
-    def _plan(self, sharing: Sharing, blocks: Blocks) -> Plan:
+    def _plan(self, sharing: Sharing, blocks: Blocks) -> GroupPlan:
         counts = tuple(map(ceil_div, self.shares(sharing), blocks))
         text = self.text(frozenset(dimension for dimension, count in enumerate(counts) if count > 1))
         shapes, size = {}, 0
@@ -173,7 +173,7 @@ class _Space:
         if any(op.cached for op in text.transfers.values()):
             size += CACHES * CACHE_TILES * tile_bytes(Precision.Bf16)
         excess = max(size / self.l1_bytes, 1 + max(0, len(shapes) + CACHES - self.target.core.circular_buffers)) - 1
-        plan = Plan(excess, 0.0, sharing, blocks, counts, text, shapes)
+        plan = GroupPlan(excess, 0.0, sharing, blocks, counts, text, shapes)
         if excess:
             return plan
         spans = {each: counts[each] * blocks[each] for each in text.lowering.divisible}
@@ -182,7 +182,7 @@ class _Space:
         loops = {counter: counts[dimension] for counter, dimension in text.lowering.loops.items()}
         return min(self._fed(plan, text.pricing.work(loops, shapes, useful), spans), key=_rank)
 
-    def _fed(self, plan: Plan, work: Work, spans: dict[int, int]) -> Iterator[Plan]:
+    def _fed(self, plan: GroupPlan, work: CoreWork, spans: dict[int, int]) -> Iterator[GroupPlan]:
         """Each choice of engines and NOCs. An engine multicasts to one rectangle, with two semaphores a buffer."""
         sharing, target, transfers = plan.sharing, self.target, plan.text.transfers
         uses = Counter(op.window.tensor for op in transfers.values())

@@ -9,7 +9,7 @@ from meshloom.design.tensix_groups import Gather, Scatter
 from meshloom.design.tensix_storage import pages
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.tensor import Tensor
-from meshloom.mapping.tensix.fabric import Core, Grid, placed
+from meshloom.mapping.tensix.fabric import TeamCore, TeamGrid, placed
 from meshloom.mapping.tensix.groups.dimensions import Dimensions
 from meshloom.target.tensix import Tensix, tiles
 
@@ -18,13 +18,13 @@ class Sharing(NamedTuple):
     """The `splits` of each dimension. A team's rows and columns of parts are along the dimensions `down` and `across`,
     and the others are split among the teams. With `beside`, the parts are dealt out to the cores beside the banks."""
 
-    grid: Grid
+    grid: TeamGrid
     splits: tuple[int, ...]
     down: int | None
     across: int | None
     beside: bool = False
 
-    def cores(self, target: Tensix) -> list[Core]:
+    def cores(self, target: Tensix) -> list[TeamCore]:
         """Cores that get no part beside a bank still take part in the multicasts, on parts past the end."""
         if not self.beside:
             return placed(self.grid, target)
@@ -32,15 +32,15 @@ class Sharing(NamedTuple):
         sites = [near[part % len(near)][part // len(near)] for part in range(parts)]
         places = [divmod(site, target.mesh.cols)[::-1] for site in dict.fromkeys([*sites, *range(target.cores)])]
         if self.across is None:
-            return [Core(x, y, part, 0, 0) for part, (x, y) in enumerate(places[:parts])]
-        return [Core(x, y, 0, 0, part) for part, (x, y) in enumerate(places)]
+            return [TeamCore(x, y, part, 0, 0) for part, (x, y) in enumerate(places[:parts])]
+        return [TeamCore(x, y, 0, 0, part) for part, (x, y) in enumerate(places)]
 
     def is_in_order(self, target: Tensix) -> bool:
         """Whether its cores are the first of the mesh, row by row, as the shards of a tensor in L1 are."""
         (height, width), columns = self.grid.team, target.mesh.cols
         return not self.beside and (width == columns or (height == 1 and (self.grid.teams == 1 or not columns % width)))
 
-    def parts(self, core: Core) -> list[int]:
+    def parts(self, core: TeamCore) -> list[int]:
         """Which part of each dimension a core has."""
         found, team = [0] * len(self.splits), core.team
         for dimension in reversed(range(len(found))):
@@ -50,7 +50,7 @@ class Sharing(NamedTuple):
                 team, found[dimension] = divmod(team, self.splits[dimension])
         return found
 
-    def swapped(self, cores: list[Core], period: int) -> set[int]:
+    def swapped(self, cores: list[TeamCore], period: int) -> set[int]:
         """Every so many cores exchange their NOCs, so that both carry reads. None of them is first in a line."""
         free = [
             n
@@ -90,15 +90,15 @@ def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores
             key = *map(ceil_div, extents, cut), split[0] > 1, split[1] > 1
             if prod(cut) == teams * h * w == (cores or prod(cut)) and key not in seen:
                 seen.add(key)
-                yield Sharing(Grid((h, w), teams, split), tuple(cut), down, across)
+                yield Sharing(TeamGrid((h, w), teams, split), tuple(cut), down, across)
     for each in divisible if target.dram.beside_gbps and not cores else ():
         for per_bank in range(1, min(map(len, target.beside_banks)) + 1):
             parts = ceil_div(extents[each], ceil_div(extents[each], per_bank * len(target.beside_banks)))
             cut = [parts if other == each else 1 for other in range(len(extents))]
             if each in lanes:
-                yield Sharing(Grid((mesh.rows, mesh.cols), 1, (1, target.cores)), tuple(cut), None, each, True)
+                yield Sharing(TeamGrid((mesh.rows, mesh.cols), 1, (1, target.cores)), tuple(cut), None, each, True)
             else:
-                yield Sharing(Grid((1, 1), parts, (1, 1)), tuple(cut), None, None, True)
+                yield Sharing(TeamGrid((1, 1), parts, (1, 1)), tuple(cut), None, None, True)
 
 
 def bank_shard(gather: Gather | Scatter, tensor: Tensor, sharing: Sharing, spans: Mapping[int, int]) -> Pair | None:

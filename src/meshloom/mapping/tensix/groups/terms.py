@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf, prod
 
-from meshloom.design.tensix_groups import EXACT, IN_FLOATS, STORED_EXACT, VECTOR_OPS, Immediate, Indexed
+from meshloom.design.tensix_groups import EXACT, IN_FLOATS, STORED_EXACT, VECTOR_OPS, FloatImmediate, Indexed
 from meshloom.errors import Refused
 from meshloom.ir.function import Apply, Const, Expr, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead, index
@@ -22,7 +22,7 @@ _FORMATS = (Precision.Bf16, Precision.Bfp8, Precision.Bfp4, Precision.Fp32)
 
 
 @dataclass(eq=False)
-class Term:
+class TileTerm:
     """A "read" of `layout`, a "literal", an operation of the vector unit, or with `over` a fold by one.
 
     It varies with its `variables`. An integer has a `bound` on its magnitude, and is a `truth` if it is 0 or 1. One
@@ -30,11 +30,11 @@ class Term:
     """
 
     op: str
-    args: tuple["Term", ...] = ()
+    args: tuple["TileTerm", ...] = ()
     variables: frozenset[int] = frozenset()
     over: frozenset[int] = frozenset()
     layout: Layout | None = None
-    literal: Immediate = field(default_factory=Immediate)
+    literal: FloatImmediate = field(default_factory=FloatImmediate)
     byte: int | None = None
     indexed: Indexed | None = None
     bound: float | None = None
@@ -51,7 +51,7 @@ def moving(layout: Layout) -> frozenset[int]:
     return frozenset(n for n, axis in enumerate(layout.axes) if any(digit.stride or digit.step for digit in axis))
 
 
-class Terms:
+class TileTerms:
     """`outputs` pairs each stored result's layout with its value. `every` lists what they need, operands first."""
 
     def __init__(self, graph: Graph, target: Tensix) -> None:
@@ -62,9 +62,9 @@ class Terms:
             raise unfusable("it holds a call")
         matrices = {each.name: each.shape if each.paging is None else each.paging for each in graph.tensors}
         self.variables = unified(self.operations, matrices)
-        self._interned: dict[object, Term] = {}
-        self._made: dict[str, Term] = {}
-        self.outputs: list[tuple[Layout, Term]] = []
+        self._interned: dict[object, TileTerm] = {}
+        self._made: dict[str, TileTerm] = {}
+        self.outputs: list[tuple[Layout, TileTerm]] = []
         for number, op in enumerate(self.operations):
             value = self._made[op.result.tensor] = self._operation(number, op)
             if self.tensors[op.result.tensor].role != "temporary":
@@ -88,11 +88,12 @@ class Terms:
         if precision.is_float and precision not in _FORMATS:
             raise refusal(op, f"hold {name} in {precision}", f"Precision({precision.name})")
 
-    def _operation(self, number: int, op: Operation) -> Term:
+    def _operation(self, number: int, op: Operation) -> TileTerm:
         if "scan" in op.iterators:
             raise refusal(op, "carry a running total this far", "Scan")
         names = {
-            scalar.name: self._literal(Immediate(scalar=scalar.name), scalar.value) for scalar in self.graph.scalars
+            scalar.name: self._literal(FloatImmediate(scalar=scalar.name), scalar.value)
+            for scalar in self.graph.scalars
         }
         for axis, size in enumerate(op.sizes):
             counting = strided("", op.sizes, tuple(int(each == axis) for each in range(len(op.sizes))))
@@ -108,7 +109,7 @@ class Terms:
         value.stored = value.stored or precision
         return value
 
-    def _fold(self, op: Operation, value: Term, over: frozenset[int]) -> Term:
+    def _fold(self, op: Operation, value: TileTerm, over: frozenset[int]) -> TileTerm:
         if op.combiner not in _FOLDS or (op.combiner in ("and", "or") and not value.truth):
             raise refusal(op, f"reduce by '{op.combiner}'", f"Reduce({op.combiner})")
         combiner, bound, count = _FOLDS[op.combiner], value.bound, prod(self.variables.sizes[each] for each in over)
@@ -117,9 +118,9 @@ class Terms:
         elif bound is not None and combiner in ("fadd", "fmul"):
             bound = bound * count if combiner == "fadd" else bound if bound <= 1 else inf
         truth = value.truth and combiner != "fadd"
-        return self._exact(op, Term(combiner, (value,), value.variables - over, over, bound=bound, truth=truth))
+        return self._exact(op, TileTerm(combiner, (value,), value.variables - over, over, bound=bound, truth=truth))
 
-    def _read(self, number: int, op: Operation, read: TensorRead) -> Term:
+    def _read(self, number: int, op: Operation, read: TensorRead) -> TileTerm:
         self._check_format(op, read.layout.tensor)
         layout, indexed = self.variables.spelled(number, read.layout), None
         if read.lookup:
@@ -131,15 +132,15 @@ class Terms:
             indexed = Indexed(self.variables.spelled(number, source.layout), read.lookup.stride, read.lookup.limit)
         precision = self.tensors[layout.tensor].precision
         if precision.is_float:
-            return self._leaf(layout, Immediate.of(read.fill), None, indexed)
+            return self._leaf(layout, FloatImmediate.of(read.fill), None, indexed)
         return self._integer(layout, min(2 ** (precision.bits - 1), STORED_EXACT), int(read.fill), indexed)
 
-    def _integer(self, layout: Layout, bound: int, fill: int = 0, indexed: Indexed | None = None) -> Term:
+    def _integer(self, layout: Layout, bound: int, fill: int = 0, indexed: Indexed | None = None) -> TileTerm:
         """The sum of its bytes."""
         parts = []
         for byte in range(max(1, -(-bound.bit_length() // 8))):
             part = (abs(fill) & 255 << 8 * byte) * (-1 if fill < 0 else 1)
-            parts.append(self._leaf(layout, Immediate.of(part), byte, indexed))
+            parts.append(self._leaf(layout, FloatImmediate.of(part), byte, indexed))
             parts[-1].bound = min(bound, 255 << 8 * byte)
         total = parts[0]
         for higher in parts[1:]:
@@ -147,26 +148,26 @@ class Terms:
             total.bound = bound
         return total
 
-    def _leaf(self, layout: Layout, fill: Immediate, byte: int | None, indexed: Indexed | None) -> Term:
+    def _leaf(self, layout: Layout, fill: FloatImmediate, byte: int | None, indexed: Indexed | None) -> TileTerm:
         variables = moving(layout) | (moving(indexed.window) if indexed else frozenset())
-        fill = fill if layout.borders else Immediate()
-        term = Term("read", (), variables, layout=layout, literal=fill, byte=byte, indexed=indexed)
+        fill = fill if layout.borders else FloatImmediate()
+        term = TileTerm("read", (), variables, layout=layout, literal=fill, byte=byte, indexed=indexed)
         term.stored = self.tensors[layout.tensor].precision if byte is None else None
         return self._interned.setdefault((layout, fill, byte, indexed), term)
 
-    def _literal(self, literal: Immediate, value: int | float) -> Term:
+    def _literal(self, literal: FloatImmediate, value: int | float) -> TileTerm:
         whole = isinstance(value, int)
         truth = whole and not literal.scalar and value in (0, 1)
-        term = Term("literal", literal=literal, bound=abs(value) if whole else None, truth=truth)
+        term = TileTerm("literal", literal=literal, bound=abs(value) if whole else None, truth=truth)
         return self._interned.setdefault((literal, whole), term)
 
-    def _apply(self, op: str, args: tuple[Term, ...]) -> Term:
+    def _apply(self, op: str, args: tuple[TileTerm, ...]) -> TileTerm:
         variables = frozenset[int]().union(*(arg.variables for arg in args))
-        return self._interned.setdefault((op, args), Term(op, args, variables))
+        return self._interned.setdefault((op, args), TileTerm(op, args, variables))
 
-    def _expression(self, op: Operation, value: Expr, names: dict[str, Term]) -> Term:
+    def _expression(self, op: Operation, value: Expr, names: dict[str, TileTerm]) -> TileTerm:
         if isinstance(value, Const):
-            return self._literal(Immediate.of(value.value), value.value)
+            return self._literal(FloatImmediate.of(value.value), value.value)
         if isinstance(value, Var):
             return self._exact(op, names[value.name]) if value.name.startswith("#") else names[value.name]
         assert isinstance(value, Apply)
@@ -190,13 +191,13 @@ class Terms:
             term.bound = 1 if term.truth else _bound(value.op, [arg.bound or 0 for arg in args])
         return self._exact(op, term)
 
-    def _formula(self, formula: object, args: tuple[Term, ...]) -> Term:
+    def _formula(self, formula: object, args: tuple[TileTerm, ...]) -> TileTerm:
         if isinstance(formula, tuple):
             return self._apply(formula[0], tuple(self._formula(each, args) for each in formula[1:]))
         assert isinstance(formula, int | float)
-        return args[formula] if isinstance(formula, int) else self._literal(Immediate.of(formula), formula)
+        return args[formula] if isinstance(formula, int) else self._literal(FloatImmediate.of(formula), formula)
 
-    def _exact(self, op: Operation, term: Term) -> Term:
+    def _exact(self, op: Operation, term: TileTerm) -> TileTerm:
         if (term.bound or 0) > EXACT:
             raise refusal(op, f"keep an integer exact that may pass {EXACT:,}: it works in fp32", "Alu(int32)")
         return term
@@ -229,10 +230,10 @@ def _bound(op: str, bounds: list[float]) -> float:
     return max(bounds[op == "select" :])
 
 
-def _reached(roots: Iterable[Term], short_of: tuple[Term, ...] = ()) -> list[Term]:
-    found: dict[Term, None] = {}
+def _reached(roots: Iterable[TileTerm], short_of: tuple[TileTerm, ...] = ()) -> list[TileTerm]:
+    found: dict[TileTerm, None] = {}
 
-    def visit(term: Term) -> None:
+    def visit(term: TileTerm) -> None:
         if term not in found and term not in short_of:
             for arg in term.args:
                 visit(arg)

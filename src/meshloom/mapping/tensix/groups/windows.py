@@ -15,7 +15,7 @@ Frame = tuple[int | None, int | None]
 """The dimensions along a slot's rows and along its columns."""
 
 FLAT: Paging = ()
-MOST_PADDING = 4
+MAX_PADDING = 4
 """A tensor of small matrices, or one long and narrow, stays flat where tiles would make it so many times as large."""
 
 
@@ -27,7 +27,7 @@ class AlignedWindow(NamedTuple):
     indexed: Indexed | None = None
 
 
-class Route(NamedTuple):
+class TransferPlan(NamedTuple):
     """One way to move an access's blocks, with the tensor in `paging`. The `window` counts in the `grain`."""
 
     frame: Frame
@@ -48,7 +48,7 @@ def frames(access: AlignedWindow, lanes: list[int]) -> list[Frame]:
     return [(rows, columns), (columns, rows)]
 
 
-def tiled_route(access: AlignedWindow, lanes: list[int], tensor: Tensor, paging: Paging | None) -> Route | None:
+def tiled_route(access: AlignedWindow, lanes: list[int], tensor: Tensor, paging: Paging | None) -> TransferPlan | None:
     """With no `paging`, the tensor is paged to suit, in its own shape if that will do."""
     if access.indexed or access.window.borders or not tensor.precision.is_float or paging == FLAT:
         return None
@@ -56,15 +56,15 @@ def tiled_route(access: AlignedWindow, lanes: list[int], tensor: Tensor, paging:
         for each in [paging] if paging else _pagings(access.window, frame, tensor):
             # A block format's padding would set the exponents that it shares with real elements.
             spoiled = access.writes and tensor.precision.startswith("bfp") and each[1] % (TILE // 2)
-            padded = prod(map(tiles, each)) * TILE * TILE > MOST_PADDING * prod(each) and (
+            padded = prod(map(tiles, each)) * TILE * TILE > MAX_PADDING * prod(each) and (
                 prod(each) < tensor.size or each[0] > TILE * TILE
             )
             if not spoiled and (paging or not padded) and (window := _in_pages(access, frame, each)):
-                return Route(frame, "tiles", window, each)
+                return TransferPlan(frame, "tiles", window, each)
     return None
 
 
-def flat_route(access: AlignedWindow, lanes: list[int], tensor: Tensor | None, target: Tensix) -> Route:
+def flat_route(access: AlignedWindow, lanes: list[int], tensor: Tensor | None, target: Tensix) -> TransferPlan:
     frame, window = frames(access, lanes)[0], access.window
     if tensor and tensor.precision.is_float and tensor.precision.bits <= 16 and frame[1] is not None:
         *outer, run = window.axes[frame[1]]
@@ -73,8 +73,8 @@ def flat_route(access: AlignedWindow, lanes: list[int], tensor: Tensor | None, t
         steps += [window.offset, run.size if outer else 0, access.indexed.stride if access.indexed else 0]
         looks_up = access.indexed and any(digit.stride for digit in access.indexed.window.axes[frame[1]])
         if run.stride == 1 and run.border < 0 and not looks_up and not any(step % unit for step in steps):
-            return Route(frame, "runs", window, FLAT)
-    return Route(frame, "elements", window, FLAT)
+            return TransferPlan(frame, "runs", window, FLAT)
+    return TransferPlan(frame, "elements", window, FLAT)
 
 
 def _pagings(window: Layout, frame: Frame, tensor: Tensor) -> Iterator[Paging]:

@@ -257,7 +257,7 @@ def _steer(tables: Tables, registers: Registers, at: int, pc: int) -> tuple[int,
     elif goes:
         loops[loop + t.AT] = 0 if op == t.BEGIN else loops[loop + t.AT] + 1
         state[t.STEPS_LEFT] -= 1
-        if loops[loop + t.AT] >= state[t.MOST_TURNS] or state[t.STEPS_LEFT] < 0:
+        if loops[loop + t.AT] >= state[t.ITERATION_LIMIT] or state[t.STEPS_LEFT] < 0:
             return t.OUT_OF_STEPS if state[t.STEPS_LEFT] < 0 else t.NEVER_ENDS, pc
     if op == t.ENTER or op == t.NEXT:
         active = min(width, loops[loop + t.END] - loops[loop + t.AT]) if goes else 0

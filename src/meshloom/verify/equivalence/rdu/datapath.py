@@ -26,8 +26,8 @@ from meshloom.verify.equivalence.execution import constant
 from meshloom.verify.equivalence.rdu.reductions import Parts, as_partial
 from meshloom.verify.equivalence.rdu.wires import Runner, WireReader, reader
 from meshloom.verify.equivalence.summary import (
-    Block,
-    Counter,
+    BodySummary,
+    CounterSymbol,
     LoopSummary,
     Register,
     entering,
@@ -40,13 +40,13 @@ from meshloom.verify.findings import Refuted, Undecided, require
 
 
 @dataclass(eq=False)
-class Level:
+class CellLoop:
     """A loop of cells. `inside` has the symbols that may differ from one of its trips to another."""
 
     step: Count | Repeat
     entered: Term
-    counter: Counter | None
-    around: tuple["Level", ...]
+    counter: CounterSymbol | None
+    around: tuple["CellLoop", ...]
     inside: int = 0
 
     @property
@@ -70,7 +70,7 @@ class Touch:
     index: tuple[Term, ...]
     value: Term | None
     guard: Term
-    levels: tuple[Level, ...]
+    levels: tuple[CellLoop, ...]
     steps: list[Read | Write]
 
     @property
@@ -84,7 +84,7 @@ class Touch:
 
 
 @dataclass
-class Context:
+class PhaseContext:
     """What the stages of a phase share. `state` has the scalars that the host holds, and the arrays.
 
     Instances take their symbols from `symbols`, so that equal cells give equal terms. `split` is told of each loop
@@ -96,7 +96,7 @@ class Context:
     wires: WireReader
     state: dict[str, Term]
     parts: Parts
-    split: Callable[[Level, LoopSummary, dict[Term, list[str]], list[Touch]], None]
+    split: Callable[[CellLoop, LoopSummary, dict[Term, list[str]], list[Touch]], None]
     symbols: dict[tuple[object, ...], Term] = field(default_factory=dict)
     finals: dict[int, list[Term]] = field(default_factory=dict)
     last: dict[int, tuple[Runner, Term]] = field(default_factory=dict)
@@ -106,23 +106,23 @@ class Context:
 class DatapathReader:
     """`body` and `touches` are the stage's program, and `arrays` and `outputs` what it leaves."""
 
-    def __init__(self, context: Context, runner: Runner, instance: int) -> None:
+    def __init__(self, context: PhaseContext, runner: Runner, instance: int) -> None:
         self.context, self.runner, self.instance = context, runner, instance
         self.terms = context.terms
         self.shapes = {array.name: array.shape for array in context.function.arrays}
         self.arrays = {name: context.state[name] for name in self.shapes}
         self.touches: list[Touch] = []
-        self.levels: list[Level] = []
+        self.levels: list[CellLoop] = []
         self._values: dict[int, Term] = {}
-        self._around: tuple[Level, ...] = ()
+        self._around: tuple[CellLoop, ...] = ()
         self.body = self._block(runner.compute.body)
         self.outputs = {each.name: self._operand(each.value, each.unit) for each in runner.compute.outputs}
         for output in runner.compute.outputs:
             require(self.outputs[output.name].sort == output.kind, f"the output '{output.name}' is of another kind")
         context.last |= {number: (runner, term) for number, term in self._values.items()}
 
-    def _block(self, body: tuple[Step, ...]) -> Block:
-        block, parts = Block(), self.context.parts
+    def _block(self, body: tuple[Step, ...]) -> BodySummary:
+        block, parts = BodySummary(), self.context.parts
         before: Step | None = None
         for step in body:
             match step:
@@ -207,15 +207,15 @@ class DatapathReader:
             symbols[key] = make()
         return symbols[key]
 
-    def _entry(self, step: Count | Repeat, unit: int) -> Level:
+    def _entry(self, step: Count | Repeat, unit: int) -> CellLoop:
         if isinstance(step, Repeat):
-            return Level(step, self._condition(step.first, unit), None, self._around)
+            return CellLoop(step, self._condition(step.first, unit), None, self._around)
         require(step.step and step.lanes > 0, "a loop has no step or no lane")
         terms, start, stop = self.terms, self._linear(step.start, unit), self._linear(step.stop, unit)
         name = f"index {step.loop}"
         index = self._shared((name, start, stop, step.step), lambda: index_symbol(terms, name, start, stop, step.step))
         entered = entering(terms, self._condition(step.guard, unit), start, stop, step.step)
-        return Level(step, entered, Counter(index, start, stop, step.step), self._around)
+        return CellLoop(step, entered, CounterSymbol(index, start, stop, step.step), self._around)
 
     def _loop(self, step: Count | Repeat) -> LoopSummary:
         terms, context = self.terms, self.context

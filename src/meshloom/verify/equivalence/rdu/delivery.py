@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from meshloom.design.access import Affine
 from meshloom.design.cells import View
 from meshloom.design.design import Buffer
-from meshloom.verify.equivalence.rdu.datapath import DatapathReader, Level, Touch
-from meshloom.verify.equivalence.rdu.dependence import Order
+from meshloom.verify.equivalence.rdu.datapath import CellLoop, DatapathReader, Touch
+from meshloom.verify.equivalence.rdu.dependence import AccessOrder
 from meshloom.verify.equivalence.rdu.footprints import Reach, fills, footprint, precedes, weighted
-from meshloom.verify.equivalence.rdu.moves import Moves, Transfer
+from meshloom.verify.equivalence.rdu.moves import BufferTransfer, Moves
 from meshloom.verify.equivalence.rdu.tiles import Tiles, check_counters, iterations, rises, share_of
 from meshloom.verify.equivalence.rdu.wires import WireReader
 from meshloom.verify.findings import Refuted, Undecided, require
@@ -26,7 +26,7 @@ MAX_SLOTS = 64
 
 
 @dataclass
-class _Held:
+class _HeldView:
     """View number `number` of an instance, its buffer, and the places of the accesses that go through it."""
 
     instance: int
@@ -52,7 +52,7 @@ class Delivery:
     """
 
     def __init__(
-        self, wires: WireReader, moves: Moves, tiles: Tiles, orders: Sequence[Order], claimed: set[str]
+        self, wires: WireReader, moves: Moves, tiles: Tiles, orders: Sequence[AccessOrder], claimed: set[str]
     ) -> None:
         self.wires, self.moves, self.tiles, self.terms = wires, moves, tiles, tiles.terms
         first = tiles.paths[0]
@@ -60,7 +60,7 @@ class Delivery:
         self.written = {touch.array for touch in self.touches if touch.value}
         self.reaches = [footprint(self.terms, each, self.arrays[each.array].shape, tiles.cuts) for each in self.touches]
         self.lost: set[str] = set()
-        self._drained: dict[str, list[_Held]] = {array: [] for array in self.written}
+        self._drained: dict[str, list[_HeldView]] = {array: [] for array in self.written}
         for instance, path in enumerate(tiles.paths):
             for number, view in enumerate(path.runner.compute.views):
                 if view.buffer is not None:
@@ -71,7 +71,7 @@ class Delivery:
         for drained in filter(None, self._drained.values()):
             self._check_disjoint(drained)
 
-    def _held(self, instance: int, path: DatapathReader, number: int, view: View, name: str) -> _Held:
+    def _held(self, instance: int, path: DatapathReader, number: int, view: View, name: str) -> _HeldView:
         buffer, array = self.wires.slots.buffers.get(name), self.arrays.get(view.array)
         if buffer is None or array is None or not len(view.origin) == len(buffer.shape) == len(array.shape):
             raise Refuted(f"buffer '{name}' cannot hold a box of '{view.array}'")
@@ -79,9 +79,9 @@ class Delivery:
         require(1 <= view.slots <= min(buffer.depth, MAX_SLOTS), f"a view has more slots than buffer '{name}'")
         check_counters([*view.origin, view.slot], path.runner)
         places = [at for at, touch in enumerate(path.touches) if any(step.view == number for step in touch.steps)]
-        return _Held(instance, path, number, view, buffer, places)
+        return _HeldView(instance, path, number, view, buffer, places)
 
-    def _check_view(self, held: _Held) -> None:
+    def _check_view(self, held: _HeldView) -> None:
         view, name = held.view, held.buffer.name
         filling, draining = self.moves.fills.get(name, []), self.moves.drains.get(name, [])
         for transfer in (*filling, *draining):
@@ -99,7 +99,7 @@ class Delivery:
         for drain in draining:
             self._check_drained(held, drain, bool(filling))
 
-    def _words(self, held: _Held, domain: Domain) -> list[tuple[int, int]]:
+    def _words(self, held: _HeldView, domain: Domain) -> list[tuple[int, int]]:
         """The first and the last word that the accesses touch, on each axis of the view."""
         found, chunks = [], self.tiles.chunks[held.instance]
         for axis, (origin, size) in enumerate(zip(held.view.origin, held.buffer.shape, strict=True)):
@@ -117,7 +117,7 @@ class Delivery:
             if made and all(reach.first <= reach.last for reach in self.reaches[place]):
                 yield place
 
-    def _block(self, held: _Held, transfer: Transfer, writing: bool, ahead: int = 0) -> tuple[Affine, Affine]:
+    def _block(self, held: _HeldView, transfer: BufferTransfer, writing: bool, ahead: int = 0) -> tuple[Affine, Affine]:
         """The number of the block in the view's slot, to the cells and to a move, on a channel between them."""
         runner = held.path.runner
         slot = Affine(held.view.slot.const + ahead, held.view.slot.terms)
@@ -131,7 +131,7 @@ class Delivery:
             f"stage '{runner.name}' uses a slot of {held.name} for which it holds no {'credit' if writing else 'token'}"
         )
 
-    def _check_lifetime(self, held: _Held, filling: list[Transfer], draining: list[Transfer]) -> None:
+    def _check_lifetime(self, held: _HeldView, filling: list[BufferTransfer], draining: list[BufferTransfer]) -> None:
         view, domain = held.view, held.domain
         blocks = {self._block(held, each, False)[0] for each in filling}
         blocks |= {self._block(held, each, True)[0] for each in draining}
@@ -146,7 +146,7 @@ class Delivery:
         if not (filling or draining):
             self._check_reuse(held, block)
 
-    def _check_reuse(self, held: _Held, slot: Affine) -> None:
+    def _check_reuse(self, held: _HeldView, slot: Affine) -> None:
         """With no channel to guard it, a slot must not be written again while an earlier run still uses it."""
         (low, high), compute, depth = span(slot, held.domain), held.path.runner.compute, held.buffer.depth
         times = [step.time for at in held.places for step in held.path.touches[at].steps if step.view == held.number]
@@ -158,7 +158,7 @@ class Delivery:
         if high - low + 1 != runs(held.domain) or max(times) - min(times) >= apart:
             raise Undecided(f"a slot of {held.name} may be written while an earlier tile still uses it")
 
-    def _least_cycles(self, path: DatapathReader, level: Level) -> int:
+    def _least_cycles(self, path: DatapathReader, level: CellLoop) -> int:
         """How far a loop advances the clock, at least, in a run that is not its stage's last."""
         count = iterations(level.counter) if level.entered is self.terms.one else 0
         if count and (share := share_of(level)):
@@ -168,7 +168,7 @@ class Delivery:
         inner = sum(self._least_cycles(path, each) for each in path.levels if each.around[-1:] == (level,))
         return max(0, trips - 1) * level.step.ii + trips * inner
 
-    def _check_filled(self, held: _Held, filling: list[Transfer], whole: bool) -> None:
+    def _check_filled(self, held: _HeldView, filling: list[BufferTransfer], whole: bool) -> None:
         """Each block that the cells see was filled by one move, with the elements that the view says."""
         shape = self.arrays[held.view.array].shape
         if any(fill.window != tuple((0, size - 1) for size in shape) for fill in filling):
@@ -185,7 +185,7 @@ class Delivery:
                 if all(low <= high for low, high in wanted):
                     _check_source(held, blocks, origin, wanted, domain)
 
-    def _check_fresh(self, held: _Held) -> None:
+    def _check_fresh(self, held: _HeldView) -> None:
         """A buffer that is never filled holds only what was stored in it."""
         stores = [place for place in held.places if self.touches[place].value]
         shape = self.arrays[held.view.array].shape
@@ -195,7 +195,7 @@ class Delivery:
             ):
                 raise Undecided(f"{held.name} is never filled, and a load may come before the store of its element")
 
-    def _check_drained(self, held: _Held, drain: Transfer, is_filled: bool) -> None:
+    def _check_drained(self, held: _HeldView, drain: BufferTransfer, is_filled: bool) -> None:
         """Each block is written back once, whole, to where the view says. The window holds all that is stored, and
         unless the buffer was filled, no more."""
         array, domain = held.view.array, held.domain
@@ -214,7 +214,7 @@ class Delivery:
             raise Undecided(f"{held.name} may write back words that were neither filled nor stored")
         self._drained[array].append(held)
 
-    def _check_stores(self, path: DatapathReader, orders: Sequence[Order]) -> None:
+    def _check_stores(self, path: DatapathReader, orders: Sequence[AccessOrder]) -> None:
         for order in orders:
             store, load = path.touches[order.before], path.touches[order.after]
             if store.value and not load.value and not memories(path, load) <= memories(path, store):
@@ -226,7 +226,7 @@ class Delivery:
             if not (drains or all(direct)):
                 self.lost.add(array)
 
-    def _check_disjoint(self, drained: list[_Held]) -> None:
+    def _check_disjoint(self, drained: list[_HeldView]) -> None:
         """No two blocks are written back to one element: along some axis, each cut moves the box by its length."""
         first, cuts = drained[0], self.tiles.cuts
         array, shape = first.view.array, first.buffer.shape
@@ -243,7 +243,7 @@ class Delivery:
         if not (alike and cuts and len(apart) == len(cuts)):
             raise Undecided(f"two tiles may write back the same element of '{array}'")
 
-    def _follows(self, drained: list[_Held], axis: int, reach: Reach) -> bool:
+    def _follows(self, drained: list[_HeldView], axis: int, reach: Reach) -> bool:
         """Whether, on one axis, the box of every run and instance moves just as a store's indexes do."""
         offsets = {
             normal(reach.offset(held.view.origin[axis], self.tiles.chunks[held.instance]), held.domain)
@@ -272,8 +272,8 @@ def _first_apart(domain: Domain) -> list[Domain]:
 
 
 def _check_source(
-    held: _Held,
-    blocks: list[tuple[Transfer, Affine, Affine]],
+    held: _HeldView,
+    blocks: list[tuple[BufferTransfer, Affine, Affine]],
     origin: tuple[Affine, ...],
     wanted: list[tuple[int, int]],
     domain: Domain,
@@ -294,7 +294,9 @@ def _check_source(
     raise Refuted(f"{held.name} is not filled with the elements of '{held.view.array}' that its view names")
 
 
-def _moves_box(transfer: Transfer, theirs: Affine, own: Affine, origin: tuple[Affine, ...], domain: Domain) -> bool:
+def _moves_box(
+    transfer: BufferTransfer, theirs: Affine, own: Affine, origin: tuple[Affine, ...], domain: Domain
+) -> bool:
     """Whether a move handles each of the cells' blocks, and takes its first word for the element at `origin`."""
     solution = solve(normal(theirs, transfer.domain), transfer.domain, normal(own, domain), domain)
     if solution is None:

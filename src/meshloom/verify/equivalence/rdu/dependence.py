@@ -10,16 +10,16 @@ from math import gcd
 from typing import NamedTuple
 
 from meshloom.verify.equivalence.algebra import Terms
-from meshloom.verify.equivalence.rdu.datapath import Level, Touch
+from meshloom.verify.equivalence.rdu.datapath import CellLoop, Touch
 from meshloom.verify.equivalence.rdu.integer_sets import can_meet
-from meshloom.verify.equivalence.summary import Counter
+from meshloom.verify.equivalence.summary import CounterSymbol
 from meshloom.verify.equivalence.terms import Polynomial, combined
 from meshloom.verify.findings import Undecided
 
 MAX_ACCESSES = 500
 
 
-class _Gap(NamedTuple):
+class _IndexGap(NamedTuple):
     """The difference of two indexes is from `low` to `high`, and is `const` plus a multiple of `divisor`."""
 
     low: int
@@ -37,13 +37,13 @@ def parted(terms: Terms, polynomial: Polynomial, varying: int) -> tuple[Polynomi
     return stays, varies
 
 
-def _gap(terms: Terms, a: Polynomial, b: Polynomial, varying: int) -> _Gap:
+def _gap(terms: Terms, a: Polynomial, b: Polynomial, varying: int) -> _IndexGap:
     (stays_a, varies_a), (stays_b, varies_b) = parted(terms, a, varying), parted(terms, b, varying)
     stays = combined(stays_a, stays_b, -1)
     (low, high), (low_a, high_a), (low_b, high_b) = map(terms.bounds, (stays, varies_a, varies_b))
     const = stays.pop((), 0)
     divisor = gcd(*stays.values(), *varies_a.values(), *varies_b.values())
-    return _Gap(low + low_a - high_b, high + high_a - low_b, const, divisor)
+    return _IndexGap(low + low_a - high_b, high + high_a - low_b, const, divisor)
 
 
 def may_meet(terms: Terms, a: Touch, b: Touch, varying: int) -> bool:
@@ -61,7 +61,9 @@ def may_meet(terms: Terms, a: Touch, b: Touch, varying: int) -> bool:
     return True
 
 
-def may_cross(terms: Terms, a: Touch, b: Touch, at_a: Counter | None, at_b: Counter | None, varying: int) -> bool:
+def may_cross(
+    terms: Terms, a: Touch, b: Touch, at_a: CounterSymbol | None, at_b: CounterSymbol | None, varying: int
+) -> bool:
     """Whether the two may meet in different iterations of loops that have one start and one step."""
     if not may_meet(terms, a, b, varying):
         return False
@@ -91,7 +93,7 @@ def conflicts(touches: Sequence[Touch]) -> Iterator[tuple[int, int]]:
         yield from ((a, b) for a, b in combinations_with_replacement(own, 2) if touches[a].value or touches[b].value)
 
 
-def common_levels(a: Touch, b: Touch) -> list[Level]:
+def common_levels(a: Touch, b: Touch) -> list[CellLoop]:
     return [first for first, second in zip(a.levels, b.levels, strict=False) if first is second]
 
 
@@ -103,13 +105,13 @@ def meet_in_a_trip(terms: Terms, a: Touch, b: Touch) -> bool:
     return may_meet(terms, a, b, varying) and can_meet(terms, a, b, varying)
 
 
-def carried_by(terms: Terms, a: Touch, b: Touch, level: Level) -> bool:
+def carried_by(terms: Terms, a: Touch, b: Touch, level: CellLoop) -> bool:
     """Whether `b` may meet `a` in a later trip of one entry of a loop around both."""
     crosses = may_cross(terms, a, b, level.counter, level.counter, level.inside)
     return crosses and can_meet(terms, a, b, level.inside, level.counter)
 
 
-class Order(NamedTuple):
+class AccessOrder(NamedTuple):
     """Access number `after` may meet number `before` in the same trip; or in a later one of the loop at `depth`."""
 
     before: int
@@ -117,14 +119,14 @@ class Order(NamedTuple):
     depth: int | None
 
 
-def orders(terms: Terms, touches: Sequence[Touch]) -> list[Order]:
+def orders(terms: Terms, touches: Sequence[Touch]) -> list[AccessOrder]:
     found = []
     for first, second in conflicts(touches):
         a, b = touches[first], touches[second]
         if first != second and meet_in_a_trip(terms, a, b):
-            found.append(Order(first, second, None))
+            found.append(AccessOrder(first, second, None))
         for depth, level in enumerate(common_levels(a, b)):
             for before, after in {(first, second), (second, first)}:
                 if carried_by(terms, touches[before], touches[after], level):
-                    found.append(Order(before, after, depth))
+                    found.append(AccessOrder(before, after, depth))
     return found

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from meshloom.design.access import Affine
 from meshloom.verify.equivalence.algebra import Terms
-from meshloom.verify.equivalence.rdu.datapath import Level, Touch
+from meshloom.verify.equivalence.rdu.datapath import CellLoop, Touch
 from meshloom.verify.equivalence.rdu.dependence import common_levels, parted
 from meshloom.verify.equivalence.rdu.tiles import ChunkedLoop, iterations, share_of
 from meshloom.verify.equivalence.terms import Monomial, Polynomial, Term, combined
@@ -60,7 +60,7 @@ def _reach(terms: Terms, touch: Touch, index: Term, size: int, cuts: Sequence[Ch
 
 
 def _filled(
-    terms: Terms, store: Touch, levels: Sequence[Level], runs: Sequence[int]
+    terms: Terms, store: Touch, levels: Sequence[CellLoop], runs: Sequence[int]
 ) -> list[tuple[Polynomial, int, int]] | None:
     """A box that a store writes all of as `levels` turn: on each axis, a polynomial plus a range. None if unsure.
 
@@ -69,7 +69,7 @@ def _filled(
     counts = {level: iterations(level.counter) for level in levels}
     if store.guard is not terms.one or not all(level.entered is terms.one and counts[level] for level in levels):
         return None
-    free: dict[Monomial, Level] = {(level.counter.index.number,): level for level in levels if level.counter}
+    free: dict[Monomial, CellLoop] = {(level.counter.index.number,): level for level in levels if level.counter}
     varying = levels[0].inside if levels else 0
     box = []
     for index, run in zip(store.index, runs, strict=True):

@@ -7,11 +7,11 @@ from functools import lru_cache
 
 from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.rdu.datapath import Touch
-from meshloom.verify.equivalence.summary import Counter
+from meshloom.verify.equivalence.summary import CounterSymbol
 from meshloom.verify.equivalence.terms import Monomial, Term
 
 
-def can_meet(terms: Terms, a: Touch, b: Touch, varying: int, later: Counter | None = None) -> bool:
+def can_meet(terms: Terms, a: Touch, b: Touch, varying: int, later: CounterSymbol | None = None) -> bool:
     """The symbols in `varying` may differ between the two. With `later`, `b` is in a later iteration of that loop."""
     moving = any(index.symbols & varying for index in a.index)
     if a.index == b.index and not (later and moving):
@@ -44,7 +44,7 @@ class _Points:
             " + ".join(f"{factor}*{self._name(each, side)}" if each else str(factor) for each, factor in items) or "0"
         )
 
-    def count(self, counter: Counter, side: int) -> None:
+    def count(self, counter: CounterSymbol, side: int) -> None:
         index, step = self.text(counter.index, side), counter.step
         if self.terms.is_exact(counter.start):
             start = self.text(counter.start, side)

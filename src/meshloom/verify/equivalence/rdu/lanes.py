@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from meshloom.design.cells import Count
 from meshloom.verify.equivalence.algebra import Terms
-from meshloom.verify.equivalence.rdu.datapath import Level, Touch
+from meshloom.verify.equivalence.rdu.datapath import CellLoop, Touch
 from meshloom.verify.equivalence.rdu.dependence import carried_by, conflicts
 from meshloom.verify.equivalence.rdu.reductions import Split, keyed_groups
-from meshloom.verify.equivalence.summary import Block, LoopSummary, all_loops, is_scalar
+from meshloom.verify.equivalence.summary import BodySummary, LoopSummary, all_loops, is_scalar
 from meshloom.verify.equivalence.terms import Term, symbols_of
 from meshloom.verify.findings import Undecided, require
 
@@ -18,7 +18,7 @@ def steering(loop: LoopSummary) -> list[Term]:
     return [loop.entered, *bounds, *filter(None, [loop.again])]
 
 
-def observed(block: Block, touches: Sequence[Touch]) -> Iterator[Term]:
+def observed(block: BodySummary, touches: Sequence[Touch]) -> Iterator[Term]:
     """All that a body's accesses, checks and loops depend on."""
     yield from block.checks
     for touch in touches:
@@ -30,7 +30,7 @@ def observed(block: Block, touches: Sequence[Touch]) -> Iterator[Term]:
 
 def splits(
     terms: Terms,
-    level: Level,
+    level: CellLoop,
     loop: LoopSummary,
     partials: dict[Term, list[str]],
     touches: Sequence[Touch],
@@ -56,7 +56,7 @@ def splits(
     return found
 
 
-def check_lanes(terms: Terms, level: Level, loop: LoopSummary, touches: Sequence[Touch]) -> None:
+def check_lanes(terms: Terms, level: CellLoop, loop: LoopSummary, touches: Sequence[Touch]) -> None:
     """No lane's access meets another's, but for an earlier lane's in an earlier step of an innermost loop: all lanes
     take a step together. The loops inside turn alike on all lanes."""
     if loop.counter is None or level.lanes == 1:

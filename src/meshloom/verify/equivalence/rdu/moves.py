@@ -16,7 +16,7 @@ from meshloom.verify.iteration_domain import Domain, Leaf, normal
 from meshloom.verify.slots import Use
 
 
-class Transfer(NamedTuple):
+class BufferTransfer(NamedTuple):
     """`use` is the buffer's end of a move. Word p of the slot is element `origin` + p of `array`, and only elements in
     `window`, a first and a last index for each axis, really move."""
 
@@ -42,8 +42,8 @@ class Moves:
 
     def __init__(self, wires: WireReader, arrays: dict[str, ArrayVar]) -> None:
         self._wires, self._arrays = wires, arrays
-        self.fills: dict[str, list[Transfer]] = defaultdict(list)
-        self.drains: dict[str, list[Transfer]] = defaultdict(list)
+        self.fills: dict[str, list[BufferTransfer]] = defaultdict(list)
+        self.drains: dict[str, list[BufferTransfer]] = defaultdict(list)
         slots = wires.slots
         uses = (use for side in (slots.reads, slots.writes) for own in side.values() for use in own)
         self._uses = {(use.stage, use.leaf.order, id(use.access)): use for use in uses}
@@ -70,7 +70,7 @@ class Moves:
             near, far, table = (write, read, self.fills) if write.box.memory in buffers else (read, write, self.drains)
             table[near.box.memory].append(self._transfer(self._uses[stage, leaf.order, id(near)], far))
 
-    def _transfer(self, use: Use, far: Access) -> Transfer:
+    def _transfer(self, use: Use, far: Access) -> BufferTransfer:
         if any(normal(axis, use.domain).terms for axis in use.access.box.origin):
             raise Undecided(f"a box moves about in buffer '{use.access.box.memory}'")
         if len({normal(block, use.domain) for block in use.blocks.values()}) > 1:
@@ -78,7 +78,7 @@ class Moves:
         array, window = self._window(far.box.memory)
         sides = zip(far.box.origin, use.access.box.origin, window, strict=True)
         origin = (weighted([(outer, 1), (inner, -1), (Affine(first), 1)]) for outer, inner, (first, _) in sides)
-        return Transfer(use, array, tuple(normal(axis, use.domain) for axis in origin), window)
+        return BufferTransfer(use, array, tuple(normal(axis, use.domain) for axis in origin), window)
 
     def _window(self, memory: str) -> tuple[str, tuple[tuple[int, int], ...]]:
         """The array behind a memory's name, and the box of it that the name stands for."""

@@ -10,7 +10,7 @@ from meshloom.ir.precision import Precision
 from meshloom.target.rdu import Rdu
 from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.execution import constant
-from meshloom.verify.equivalence.rdu.datapath import Context, DatapathReader, Level, Touch
+from meshloom.verify.equivalence.rdu.datapath import CellLoop, DatapathReader, PhaseContext, Touch
 from meshloom.verify.equivalence.rdu.delivery import Delivery
 from meshloom.verify.equivalence.rdu.dependence import orders
 from meshloom.verify.equivalence.rdu.lanes import check_lanes, splits
@@ -18,9 +18,9 @@ from meshloom.verify.equivalence.rdu.moves import Moves
 from meshloom.verify.equivalence.rdu.reductions import Parts
 from meshloom.verify.equivalence.rdu.tiles import Tiles
 from meshloom.verify.equivalence.rdu.times import Times
-from meshloom.verify.equivalence.rdu.units import Units
+from meshloom.verify.equivalence.rdu.units import UnitRules
 from meshloom.verify.equivalence.rdu.wires import Runner, WireReader
-from meshloom.verify.equivalence.summary import Block, LoopSummary, Summary, all_loops, inputs_of, result_names
+from meshloom.verify.equivalence.summary import BodySummary, LoopSummary, Summary, all_loops, inputs_of, result_names
 from meshloom.verify.equivalence.terms import Term
 from meshloom.verify.equivalence.verdict import Claim
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
@@ -46,7 +46,7 @@ class Readback:
         self.terms = Terms(self._width(computes))
         inputs = inputs_of(self.terms, function, self._fixed(computes))
         self._check_tensors()
-        self.state, self.body = dict(inputs), Block()
+        self.state, self.body = dict(inputs), BodySummary()
         self.outputs: dict[str, Term] = {}
         for phase in design.phases:
             require(inputs.keys().isdisjoint(self.outputs), "an earlier phase's output has the name of a parameter")
@@ -104,12 +104,12 @@ class Readback:
             raise Undecided(f"phase '{phase.name}' has several nests of cells that share no loop")
         parts = Parts(self.terms)
 
-        def split(level: Level, loop: LoopSummary, partials: dict[Term, list[str]], touches: list[Touch]) -> None:
+        def split(level: CellLoop, loop: LoopSummary, partials: dict[Term, list[str]], touches: list[Touch]) -> None:
             check_lanes(self.terms, level, loop, touches)
             found = splits(self.terms, level, loop, partials, touches, len(instances))
             parts.splits |= {each.register.now: each for each in found}
 
-        context = Context(self.terms, self.function, wires, self.state, parts, split)
+        context = PhaseContext(self.terms, self.function, wires, self.state, parts, split)
         claimed: set[str] = set()
         groups = [self._group(context, moves, runners, claimed) for runners in (instances, others) if runners]
         if stray := moves.drains.keys() - claimed:
@@ -123,7 +123,9 @@ class Readback:
         self.outputs |= outputs
         self.state |= outputs
 
-    def _group(self, context: Context, moves: Moves, runners: list[Runner], claimed: set[str]) -> list[DatapathReader]:
+    def _group(
+        self, context: PhaseContext, moves: Moves, runners: list[Runner], claimed: set[str]
+    ) -> list[DatapathReader]:
         """Stages with the same cells, which between them run one scalar program."""
         paths = [DatapathReader(context, runner, instance) for instance, runner in enumerate(runners)]
         first = paths[0]
@@ -134,7 +136,7 @@ class Readback:
         needed = orders(self.terms, first.touches)
         delivery = Delivery(context.wires, moves, tiles, needed, claimed)
         for path in paths:
-            units = Units(context.wires, path.runner, self.tensors)
+            units = UnitRules(context.wires, path.runner, self.tensors)
             Times(units, path.touches, needed)
             self.findings.steps += len(units.steps) + len(needed)
         for array in delivery.written:

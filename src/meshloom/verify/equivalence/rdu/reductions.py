@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from meshloom.verify.equivalence.algebra import ORDERED, Terms, conjuncts, unwrapped
 from meshloom.verify.equivalence.cases import equal
-from meshloom.verify.equivalence.summary import Counter, Register
+from meshloom.verify.equivalence.summary import CounterSymbol, Register
 from meshloom.verify.equivalence.terms import Term
 
 _ASSOCIATIVE = {"int": ("add", "mul", "and", "or", "xor", "min", "max"), "float": ("fadd", "fmul", "fmin", "fmax")}
@@ -71,7 +71,7 @@ class Keyed:
     best: str = ""
 
 
-def keyed_groups(terms: Terms, registers: Sequence[Register], counter: Counter, carried: int) -> list[Keyed]:
+def keyed_groups(terms: Terms, registers: Sequence[Register], counter: CounterSymbol, carried: int) -> list[Keyed]:
     """`carried` has the symbols of all the loop's scalar registers."""
     updates = [(register, as_update(terms, register)) for register in registers]
     updates = [(register, update) for register, update in updates if not update.value.symbols & carried]
@@ -103,7 +103,7 @@ class Split:
     groups: list[Keyed] = field(default_factory=list)
 
 
-class Part(NamedTuple):
+class PartialResult(NamedTuple):
     """A split register over the iterations of some instances: a value for each lane, until it is `folded`."""
 
     split: Split
@@ -118,8 +118,8 @@ class Parts:
     def __init__(self, terms: Terms) -> None:
         self.terms = terms
         self.splits: dict[Term, Split] = {}
-        self._symbols: dict[Part, Term] = {}
-        self._parts: dict[Term, Part] = {}
+        self._symbols: dict[PartialResult, Term] = {}
+        self._parts: dict[Term, PartialResult] = {}
         self._folds: dict[tuple[object, ...], Term] = {}
 
     def final(self, register: Register, instance: int) -> Term:
@@ -156,7 +156,7 @@ class Parts:
         return result
 
     def _symbol(self, register: Register, instances: frozenset[int], folded: bool) -> Term:
-        part = Part(self.splits[register.now], instances, folded)
+        part = PartialResult(self.splits[register.now], instances, folded)
         if folded and len(instances) == part.split.instances:
             return part.split.register.after
         if part not in self._symbols:

@@ -6,15 +6,15 @@ from typing import NamedTuple
 from meshloom.design.access import Affine
 from meshloom.design.cells import Count, Share
 from meshloom.verify.equivalence.algebra import Terms
-from meshloom.verify.equivalence.rdu.datapath import DatapathReader, Level
+from meshloom.verify.equivalence.rdu.datapath import CellLoop, DatapathReader
 from meshloom.verify.equivalence.rdu.dependence import conflicts, may_cross
 from meshloom.verify.equivalence.rdu.lanes import observed, steering
 from meshloom.verify.equivalence.rdu.wires import Runner
-from meshloom.verify.equivalence.summary import Block, Counter, LoopSummary, is_scalar
+from meshloom.verify.equivalence.summary import BodySummary, CounterSymbol, LoopSummary, is_scalar
 from meshloom.verify.equivalence.terms import own_symbol, symbols_of
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.iteration_domain import Domain, normal, runs, span
-from meshloom.verify.tiling import Repeat, Tile, miscounted
+from meshloom.verify.tiling import Stride, Tile, miscounted
 
 
 class ChunkedLoop(NamedTuple):
@@ -26,18 +26,18 @@ class ChunkedLoop(NamedTuple):
     size: int
 
 
-def share_of(level: Level) -> Share | None:
+def share_of(level: CellLoop) -> Share | None:
     return level.step.share if isinstance(level.step, Count) else None
 
 
-def iterations(counter: Counter | None) -> int | None:
+def iterations(counter: CounterSymbol | None) -> int | None:
     """None unless the bounds are constants."""
     if counter is None or counter.start.op != "const" or counter.stop.op != "const":
         return None
     return max(0, -int((counter.start.data - counter.stop.data) // counter.step))
 
 
-def _chain(path: DatapathReader, top: Level) -> list[tuple[Level, Share]]:
+def _chain(path: DatapathReader, top: CellLoop) -> list[tuple[CellLoop, Share]]:
     """A top-level loop and the shared loops in it, each right inside the one before."""
     chain = [(level, share) for level in path.levels if (share := share_of(level)) and top in (level, *level.around)]
     if not chain or any(level.around != tuple(each for each, _ in chain[:at]) for at, (level, _) in enumerate(chain)):
@@ -139,14 +139,14 @@ class Tiles:
         if self.crossed and (len(self.paths) > 1 or len(tops) > 1 or deepest > 0):
             raise Undecided(f"two tiles may meet in '{min(self.crossed)}', and they do not keep the source's order")
 
-    def _check_alone(self, top: Level, loop: LoopSummary) -> None:
+    def _check_alone(self, top: CellLoop, loop: LoopSummary) -> None:
         """A loop's result is whole only after the last run, so nothing that each run does may depend on it."""
         first = self.paths[0]
         finals = sum(own_symbol(register.final) for register in loop.registers if is_scalar(register.final))
         if symbols_of(observed(first.body, [touch for touch in first.touches if touch.levels])) & finals:
             raise Undecided(f"the result of {top.name} is used before its last chunk has run")
 
-    def _passed_through(self, top: Level, outer: LoopSummary) -> LoopSummary:
+    def _passed_through(self, top: CellLoop, outer: LoopSummary) -> LoopSummary:
         """The one loop in `outer`. It is entered again for each of its chunks, so all that `outer` may do is to
         gather what it gathers."""
         if len(outer.body.loops) != 1 or outer.body.checks:
@@ -157,7 +157,7 @@ class Tiles:
         carried = symbols_of(each.now for each in scalars)
         passes = all((each.reduces, each.element) in gathered for each in outer.registers if is_scalar(each.now))
         touches = [touch for touch in self.paths[0].touches if touch.levels[:1] == (top,)]
-        used = [*observed(Block([], inner.body.checks), touches), *observed(inner.body, []), *steering(inner)]
+        used = [*observed(BodySummary([], inner.body.checks), touches), *observed(inner.body, []), *steering(inner)]
         used += [each.element or each.now for each in inner.registers if is_scalar(each.now)]
         if not passes or symbols_of(used) & carried:
             raise Undecided(f"{top.name} is cut at two depths, but carries more than a reduction")
@@ -186,13 +186,13 @@ def _taken(chunks: list[Affine], domain: Domain) -> Tile:
     repeats = []
     for axis in domain:
         moves = [
-            Repeat(step, at, axis.size)
+            Stride(step, at, axis.size)
             for at, each in enumerate(chunks)
             for name, step in each.terms
             if name == axis.counter
         ]
         if len(moves) > 1:
             raise Undecided("one counter moves the chunks of two loops")
-        repeats += moves or [Repeat(0, 0, axis.size)]
+        repeats += moves or [Stride(0, 0, axis.size)]
     corner = {axis.counter: axis.start for axis in domain}
     return Tile(tuple(chunk.at(corner) for chunk in chunks), (1,) * len(chunks), tuple(sorted(repeats)))

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from meshloom.design.cells import Carry, Count, Input, Local, Operand, Read, Repeat, Sequencer, Write
 from meshloom.verify.equivalence.rdu.datapath import Touch
-from meshloom.verify.equivalence.rdu.dependence import Order, common_levels
+from meshloom.verify.equivalence.rdu.dependence import AccessOrder, common_levels
 from meshloom.verify.equivalence.rdu.tiles import iterations, share_of
-from meshloom.verify.equivalence.rdu.units import Units, Work
+from meshloom.verify.equivalence.rdu.units import UnitRules, Work
 from meshloom.verify.equivalence.rdu.wires import NO_UNIT, Made, Scope, operands, placed, reader
 from meshloom.verify.equivalence.terms import Term
 from meshloom.verify.findings import Refuted, require
@@ -20,7 +20,7 @@ from meshloom.verify.iteration_domain import runs
 class Times:
     """Building it refutes a stage that reads anything too early."""
 
-    def __init__(self, units: Units, touches: Sequence[Touch], orders: Sequence[Order]) -> None:
+    def __init__(self, units: UnitRules, touches: Sequence[Touch], orders: Sequence[AccessOrder]) -> None:
         self.units, self.wires, self.compute, self.target = units, units.wires, units.compute, units.target
         self._finals: dict[int, int] = {}
         for step, scope in units.steps:

@@ -45,7 +45,7 @@ def laned(scope: Scope) -> Count | None:
     return next((loop for loop in scope if isinstance(loop, Count) and loop.lanes > 1), None)
 
 
-class Units:
+class UnitRules:
     """Building it refutes a stage that breaks a rule. `work` has the cells of each compute unit."""
 
     def __init__(self, wires: WireReader, runner: Runner, tensors: dict[str, Tensor]) -> None:

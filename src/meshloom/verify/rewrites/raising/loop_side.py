@@ -16,7 +16,7 @@ from meshloom.verify.rewrites.raising.array_terms import ArrayTerm, is_number, p
 from meshloom.verify.rewrites.raising.contents import Contents, collides
 
 
-class _Touch(NamedTuple):
+class _LoopAccess(NamedTuple):
     """An access inside `loops`. Its address is None where it comes from data. `total` numbers an accumulation."""
 
     array: str
@@ -34,7 +34,7 @@ class LoopSide:
         self.shapes = {array.name: array.shape for array in function.arrays}
         self.sizes: dict[Hashable, int] = {}
         self.loops: tuple[int, ...] = ()
-        self.touches: list[_Touch] = []
+        self.touches: list[_LoopAccess] = []
         self.held: dict[tuple[str, ArrayTerm], tuple[ArrayTerm, ArrayTerm]] | None = None
         """Inside a branch, each element that it has stored to: the new value, and the one before."""
 
@@ -45,7 +45,7 @@ class LoopSide:
             if a.array == b.array and (a.stores or b.stores) and self._meet(a, b):
                 raise Undecided(f"iterations of the nest on line {statement.span.line} may meet in '{a.array}'")
 
-    def _meet(self, a: _Touch, b: _Touch) -> bool:
+    def _meet(self, a: _LoopAccess, b: _LoopAccess) -> bool:
         """Whether they touch one element in different iterations of the loops round both."""
         if a.total is not None and a.total == b.total:
             return False
@@ -151,7 +151,7 @@ class LoopSide:
             return
         if any(part.op == "carried" for part in parts(value)):
             raise Undecided(f"'{array}' is given a value that the iteration before made")
-        store = _Touch(array, address, self.loops, True)
+        store = _LoopAccess(array, address, self.loops, True)
         if over := [loop for loop in self.loops if loop not in address.free and self.sizes[loop] > 1]:
             own = [at for at in range(first, len(self.touches)) if self.touches[at] == store._replace(stores=False)]
             update = self.terms.substituted(value, {total or old: self.terms.make("carried")})
@@ -181,7 +181,7 @@ class LoopSide:
                 address, borders, lookups = self._place(expression)
                 known = None if lookups or borders else address
                 self._alone(expression.array, known)
-                self.touches.append(_Touch(expression.array, known, self.loops, False))
+                self.touches.append(_LoopAccess(expression.array, known, self.loops, False))
                 if self.held and (expression.array, address) in self.held:
                     return self.held[expression.array, address][0]
                 return self.contents.element(expression.array, address, borders, lookups)

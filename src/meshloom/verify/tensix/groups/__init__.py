@@ -3,16 +3,16 @@
 from msgspec.structs import replace
 
 from meshloom.design.access import Affine
-from meshloom.design.engines import Text
+from meshloom.design.engines import EngineText
 from meshloom.design.program import leaves
 from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
     CACHE_TILES,
     STORED_EXACT,
     Contract,
+    FloatImmediate,
     Gather,
     GroupSchedule,
-    Immediate,
     Scatter,
     Sweep,
     cache_of,
@@ -22,25 +22,28 @@ from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import PASSES, TILE, full_fidelity
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.tensix.blocks import Flow, Nest, nest
+from meshloom.verify.tensix.blocks import BlockStream, Nest, nest
 from meshloom.verify.tensix.cores import Subject, blaming, opening
-from meshloom.verify.tensix.groups.blocks import Side, Space, TermBlock
+from meshloom.verify.tensix.groups.blocks import BlockSpace, Side, TermBlock
 from meshloom.verify.tensix.groups.execution import Engine, Traded
-from meshloom.verify.tensix.groups.source import Source
-from meshloom.verify.tensix.groups.symbols import Address, Symbols
+from meshloom.verify.tensix.groups.source import GroupSource
+from meshloom.verify.tensix.groups.symbols import FormTable, PointAddress
 from meshloom.verify.tensix.groups.transfers import address_of, flat_address
-from meshloom.verify.tiling import Repeat, Tile, miscounted
+from meshloom.verify.tiling import Stride, Tile, miscounted
 
 Moves = tuple[tuple[Gather | Scatter, Nest], ...]
 """A core's transfers, each with the loops around it."""
 
 
 def check_group(
-    subject: Subject, cores: dict[int, dict[str, Flow]], texts: dict[int, tuple[str, Text]], findings: Findings
+    subject: Subject,
+    cores: dict[int, dict[str, BlockStream]],
+    texts: dict[int, tuple[str, EngineText]],
+    findings: Findings,
 ) -> None:
     """By unit, `cores` has each buffer's flow, and `texts` the compute stage's name and text."""
-    group = _Group(subject)
-    proved: set[tuple[Text, Moves]] = set()
+    group = _GroupProof(subject)
+    proved: set[tuple[EngineText, Moves]] = set()
     written: dict[str, list[Tile]] = {name: [] for name in group.source.stored}
     for unit, flows in cores.items():
         name, text = texts[unit]
@@ -69,7 +72,7 @@ def check_group(
         findings.assume(f"no integer in a tensor is past {STORED_EXACT:,}, and no index is outside its table")
 
 
-def _moves(flows: dict[str, Flow], space: Space) -> tuple[Moves, dict[str, int]]:
+def _moves(flows: dict[str, BlockStream], space: BlockSpace) -> tuple[Moves, dict[str, int]]:
     """Also the arguments, each of which has one value for all the engines that feed a core or write for it."""
     moves, arguments = [], dict[str, int]()
     for buffer, (_, stream, stage) in sorted(flows.items()):
@@ -92,11 +95,11 @@ def _written(op: Scatter, trips: dict[str, int], arguments: dict[str, int]) -> T
     """A last axis of one place counts the iterations that go nowhere new."""
     start = tuple(each.at(arguments | dict.fromkeys(trips, 0)) for each in op.origin)
     axes = {name: axis for axis, each in enumerate(op.origin) for name, _ in each.terms}
-    repeats = tuple(Repeat(int(name in axes), axes.get(name, len(start)), times) for name, times in trips.items())
+    repeats = tuple(Stride(int(name in axes), axes.get(name, len(start)), times) for name, times in trips.items())
     return Tile((*start, 0), (1,) * (len(start) + 1), repeats)
 
 
-class _Group:
+class _GroupProof:
     def __init__(self, subject: Subject) -> None:
         design, schedule = subject.design, subject.phase.schedule
         graph = design.workload
@@ -104,7 +107,7 @@ class _Group:
             raise Refuted("the design is not that of a group")
         self.subject, self.tensors = subject, {tensor.name: tensor for tensor in design.tensors}
         self._check_tensors(graph)
-        self.source = Source(graph, schedule, Symbols())
+        self.source = GroupSource(graph, schedule, FormTable())
         buffers = {buffer.name: buffer for buffer in subject.phase.buffers}
         require(
             len(schedule.blocks) == len(self.source.sizes) and min(schedule.blocks, default=0) >= 0,
@@ -114,7 +117,7 @@ class _Group:
         require(
             not any(caches.intersection(each.buffers) for each in subject.phase.channels), "a cache is also a buffer"
         )
-        self.space = Space(self.source.symbols, self.source.sizes, schedule.blocks, buffers)
+        self.space = BlockSpace(self.source.symbols, self.source.sizes, schedule.blocks, buffers)
         self.coarsest = min([16, *(tensor.precision.bits for tensor in graph.tensors if tensor.precision.is_float)])
 
     def _check_tensors(self, graph: Graph) -> None:
@@ -131,7 +134,7 @@ class _Group:
     def traded(self, moves: Moves) -> tuple[dict[str, Traded], dict[str, Traded]]:
         """What the compute engine is fed, and what it owes."""
         symbols, sizes, fed, owed = self.space.symbols, self.space.sizes, {}, {}
-        reads: list[tuple[Address, object, Nest]] = []
+        reads: list[tuple[PointAddress, object, Nest]] = []
         writes = []
         for op, loops in moves:
             tensor = self.tensors[op.window.tensor] if op.window.tensor else None
@@ -144,7 +147,7 @@ class _Group:
                 continue
             indexed = op.indexed and (flat_address(op.indexed.window, sizes), op.indexed.stride, op.indexed.limit)
             require(not indexed or self.tensors[indexed[0].tensor].paging == (), "takes tiles for a table of indexes")
-            term = symbols.form("read", (address, op.fill if address.borders else Immediate(), op.byte, indexed))
+            term = symbols.form("read", (address, op.fill if address.borders else FloatImmediate(), op.byte, indexed))
             fed[op.buffer] = Traded(
                 self._block(op, term, address.moving | (indexed[0].moving if indexed else set())), loops
             )
@@ -182,7 +185,7 @@ class _Group:
         )
         return TermBlock(term, {each: op.origin[each] for each in moving}, frame, flat=op.grain == "runs")
 
-    def follow(self, text: Text, fed: dict[str, Traded], owed: dict[str, Traded]) -> int:
+    def follow(self, text: EngineText, fed: dict[str, Traded], owed: dict[str, Traded]) -> int:
         """The steps that the proof took."""
         math, target, asked = text.program[0], self.subject.target, self.subject.design.options.fidelity
         assert isinstance(math, Math)

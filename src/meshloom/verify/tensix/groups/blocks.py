@@ -12,7 +12,7 @@ from meshloom.design.tensix_groups import (
     VECTOR_OPS,
     Contract,
     Fill,
-    Immediate,
+    FloatImmediate,
     Mask,
     Reduce,
     Sweep,
@@ -24,7 +24,7 @@ from meshloom.ir.ops import IDENTITIES
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import TILE, tiles
 from meshloom.verify.findings import Refuted, require
-from meshloom.verify.tensix.groups.symbols import Symbols
+from meshloom.verify.tensix.groups.symbols import FormTable
 
 Side = int | Literal["all", "first"]
 """Along an axis of its tiles a block follows a dimension, is the same all the way, or means something only at first."""
@@ -37,14 +37,14 @@ class TermBlock(NamedTuple):
     term: int
     at: dict[int, Affine]
     frame: tuple[Side, Side] = ("all", "all")
-    padding: tuple[Immediate | None, Immediate | None] = (None, None)
+    padding: tuple[FloatImmediate | None, FloatImmediate | None] = (None, None)
     flat: bool = False
 
 
-class Space(NamedTuple):
+class BlockSpace(NamedTuple):
     """The `sizes` of the dimensions, and the tiles in a block of each, or 0."""
 
-    symbols: Symbols
+    symbols: FormTable
     sizes: list[int]
     blocks: tuple[int, ...]
     buffers: dict[str, Buffer]
@@ -80,7 +80,7 @@ def _placed(term: int, operands: tuple[TermBlock, ...], frame: tuple[Side, Side]
 class Dst:
     """The registers of one sweep. `front` gives the slot of a buffer that the engine has waited for."""
 
-    def __init__(self, space: Space, sweep: Sweep, limit: int, front: Callable[[str], TermBlock]) -> None:
+    def __init__(self, space: BlockSpace, sweep: Sweep, limit: int, front: Callable[[str], TermBlock]) -> None:
         self.space, self.symbols, self.limit, self.front = space, space.symbols, limit, front
         self.shape = space.shape(sweep.buffer)
         self.registers: dict[int, TermBlock | None] = defaultdict(lambda: TermBlock(self.symbols.zero, {}))
@@ -108,7 +108,7 @@ class Dst:
                 return self._unpack(step)
             case Vector(op, register, operands):
                 held = [each for each in operands if isinstance(each, int)]
-                given = [place for place, each in enumerate(operands) if isinstance(each, Immediate)]
+                given = [place for place, each in enumerate(operands) if isinstance(each, FloatImmediate)]
                 fits = len(operands) == VECTOR_OPS.get(op) and set(given) <= set(IMMEDIATES.get(op, ()))
                 require(fits and register in held, f"gives '{op}' operands that the vector unit does not take")
                 blocks = [
@@ -164,7 +164,7 @@ class Dst:
             raise Refuted("folds along an axis that holds no dimension")
         size = self.space.sizes[side]
         require(not tiles(size) % self.space.blocks[side], "folds tiles past the end of a dimension")
-        require(not size % TILE or block.padding[axis] == Immediate.of(identity), "lets padding into a fold")
+        require(not size % TILE or block.padding[axis] == FloatImmediate.of(identity), "lets padding into a fold")
         return side
 
     def _contract(self, own: TermBlock, a: str, b: str) -> TermBlock:

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from meshloom.design.engines import Text
+from meshloom.design.engines import EngineText
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
-from meshloom.design.tensix_groups import Immediate, Retile, Sweep
+from meshloom.design.tensix_groups import FloatImmediate, Retile, Sweep
 from meshloom.ir.precision import Precision
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.tensix.blocks import Nest
-from meshloom.verify.tensix.groups.blocks import Dst, Space, TermBlock, together
+from meshloom.verify.tensix.groups.blocks import BlockSpace, Dst, TermBlock, together
 from meshloom.verify.tensix.groups.induction import after
 
 MAX_STEPS = 100_000
@@ -27,7 +27,13 @@ class Engine:
     `waited` for may be read. `coarsest` is the narrowest format that the source has."""
 
     def __init__(
-        self, space: Space, text: Text, fed: dict[str, Traded], owed: dict[str, Traded], registers: int, coarsest: int
+        self,
+        space: BlockSpace,
+        text: EngineText,
+        fed: dict[str, Traded],
+        owed: dict[str, Traded],
+        registers: int,
+        coarsest: int,
     ) -> None:
         self.space, self.ports, self.fed, self.owed = space, text.ports, fed, owed
         self.registers, self.coarsest = registers, coarsest
@@ -177,6 +183,8 @@ class Engine:
         require(precision.bits >= self.coarsest, f"keeps a value in {precision}, which is coarser than any tensor")
         if precision.startswith("bfp"):
             whole = side == "all" or (isinstance(side, int) and not self.space.sizes[side] % 16)
-            require(whole or block.padding[1] == Immediate(), f"lets padding set the exponents of buffer '{buffer}'")
-        rounded = block.padding if set(block.padding) <= {None, Immediate()} else (None, None)
+            require(
+                whole or block.padding[1] == FloatImmediate(), f"lets padding set the exponents of buffer '{buffer}'"
+            )
+        rounded = block.padding if set(block.padding) <= {None, FloatImmediate()} else (None, None)
         self.reserved[buffer] = block._replace(padding=rounded)

@@ -12,16 +12,16 @@ from math import isfinite
 
 from meshloom.design.access import Affine
 from meshloom.design.program import Loop
-from meshloom.design.tensix_groups import Immediate
+from meshloom.design.tensix_groups import FloatImmediate
 from meshloom.ir.ops import IDENTITIES
 from meshloom.verify.findings import Refuted, require
-from meshloom.verify.tensix.groups.blocks import Space, TermBlock, together
+from meshloom.verify.tensix.groups.blocks import BlockSpace, TermBlock, together
 
 LOWEST = -3.39e38
 """No finite bf16 number is lower, so a maximum may start from here."""
 
 
-def after(loop: Loop, space: Space, states: list[tuple[int, TermBlock, TermBlock]]) -> list[TermBlock]:
+def after(loop: Loop, space: BlockSpace, states: list[tuple[int, TermBlock, TermBlock]]) -> list[TermBlock]:
     """Each state is a buffer's symbol, its block before the loop, and its block after an iteration."""
     symbols, found = space.symbols, dict[int, TermBlock]()
     own = frozenset(symbol for symbol, _, _ in states)
@@ -54,17 +54,17 @@ def after(loop: Loop, space: Space, states: list[tuple[int, TermBlock, TermBlock
     return [found[symbol] for symbol, _, _ in states]
 
 
-def _started(space: Space, op: str, start: int, total: int) -> int:
+def _started(space: BlockSpace, op: str, start: int, total: int) -> int:
     """A fold from `start`. Where the source does not guard a maximum, one from the lowest number stands for it: the two
     differ only if every term is minus infinity."""
     kind, first, _ = space.symbols.forms[start]
-    if kind == "literal" and first == Immediate.of(IDENTITIES[op]):
+    if kind == "literal" and first == FloatImmediate.of(IDENTITIES[op]):
         return total
     lowest = kind == "literal" and op == "fmax" and first.value <= LOWEST
     return total if lowest and not space.symbols.has(op, start, total) else space.symbols.apply(op, start, total)
 
 
-def _dimension(loop: Loop, space: Space, update: TermBlock) -> int:
+def _dimension(loop: Loop, space: BlockSpace, update: TermBlock) -> int:
     moved = [each for each, place in update.at.items() if loop.counter in dict(place.terms)]
     whole = len(moved) == 1 and (update.at[moved[0]], space.count(moved[0])) == (
         Affine(0, ((loop.counter, 1),)),
@@ -74,7 +74,7 @@ def _dimension(loop: Loop, space: Space, update: TermBlock) -> int:
     return moved[0]
 
 
-def _body(space: Space, op: str, dimension: int, step: int) -> int:
+def _body(space: BlockSpace, op: str, dimension: int, step: int) -> int:
     """What is folded. Along a tiled dimension, an iteration must already have folded its own block."""
     if not space.blocks[dimension]:
         return step
@@ -83,12 +83,12 @@ def _body(space: Space, op: str, dimension: int, step: int) -> int:
     return args[0]
 
 
-def _rescaled(space: Space, symbol: int, before: int, now: int) -> int:
+def _rescaled(space: BlockSpace, symbol: int, before: int, now: int) -> int:
     apply = space.symbols.apply
     return apply("fmul", symbol, apply("exp", apply("fsub", before, now)))
 
 
-def _at_last(space: Space, body: int, now: int, last: int) -> int:
+def _at_last(space: BlockSpace, body: int, now: int, last: int) -> int:
     """A term exp(x - now) * w, with the last maximum in place of the present one."""
     symbols = space.symbols
     op, _, args = symbols.forms[body]

@@ -2,13 +2,13 @@
 
 from math import inf, prod
 
-from meshloom.design.tensix_groups import EXACT, IN_FLOATS, STORED_EXACT, VECTOR_OPS, GroupSchedule, Immediate
+from meshloom.design.tensix_groups import EXACT, IN_FLOATS, STORED_EXACT, VECTOR_OPS, FloatImmediate, GroupSchedule
 from meshloom.ir.function import Apply, Const, Expr, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.ops import OPS
 from meshloom.verify.findings import Refuted, require
-from meshloom.verify.tensix.groups.symbols import Address, Symbols, walk_of
+from meshloom.verify.tensix.groups.symbols import FormTable, PointAddress, walk_of
 
 _COMBINERS = {
     "fadd": ("fadd", "add", "wadd"),
@@ -18,18 +18,18 @@ _COMBINERS = {
 }
 
 
-class Source:
+class GroupSource:
     """`stored` has the address and the value of each result, by tensor. `sizes` are the dimensions'."""
 
-    def __init__(self, graph: Graph, schedule: GroupSchedule, symbols: Symbols) -> None:
+    def __init__(self, graph: Graph, schedule: GroupSchedule, symbols: FormTable) -> None:
         self.graph, self.schedule, self.symbols = graph, schedule, symbols
         self.tensors = {tensor.name: tensor for tensor in graph.tensors}
         listed = sorted(variable for each in schedule.dimensions for variable in each)
         require(listed == list(range(len(schedule.variables))), "the dimensions do not hold each variable once")
         require(min(schedule.variables, default=2) > 1, "an index variable has fewer than two values")
         self.sizes = [prod(schedule.variables[variable] for variable in each) for each in schedule.dimensions]
-        self.stored: dict[str, tuple[Address, int]] = {}
-        self._made: dict[str, tuple[Address, int]] = {}
+        self.stored: dict[str, tuple[PointAddress, int]] = {}
+        self._made: dict[str, tuple[PointAddress, int]] = {}
         self._truths: set[int] = set()
         for op, spelling in zip(graph.nodes, schedule.iterators, strict=True):
             require(isinstance(op, Operation) and "scan" not in op.iterators, "a group holds a call or a scan")
@@ -44,7 +44,7 @@ class Source:
     def _operation(self, op: Operation) -> None:
         symbols, names = self.symbols, dict[str, int]()
         for scalar in self.graph.scalars:
-            names[scalar.name] = number = symbols.literal(Immediate(scalar=scalar.name))
+            names[scalar.name] = number = symbols.literal(FloatImmediate(scalar=scalar.name))
             symbols.bounds |= {number: abs(scalar.value)} if scalar.kind == "int" else {}
         for axis, size in enumerate(op.sizes):
             counting = tuple((Digit(each, int(n == axis)),) for n, each in enumerate(op.sizes))
@@ -78,7 +78,7 @@ class Source:
             self._truths |= {value} if op != "fadd" and body in self._truths else set()
         return value
 
-    def _address(self, layout: Layout, op: Operation) -> Address:
+    def _address(self, layout: Layout, op: Operation) -> PointAddress:
         require(layout.shape == op.sizes, f"a layout of '{layout.tensor}' does not follow its operation's iterators")
         digits = [(size, 0, -1, 0) for size in self.schedule.variables]
         for (digit,), variables in zip(layout.axes, self._spelling, strict=True):
@@ -91,7 +91,7 @@ class Source:
             inside = first >= 0 and first + sum(map(abs, reaches)) < self.tensors[layout.tensor].size
             require(inside, f"an operation runs outside '{layout.tensor}'")
         walks = tuple(walk_of(digits[variable] for variable in each) for each in self.schedule.dimensions)
-        return Address(layout.tensor, layout.offset, walks, layout.borders)
+        return PointAddress(layout.tensor, layout.offset, walks, layout.borders)
 
     def _read(self, read: TensorRead, op: Operation) -> int:
         address, tensor, indexed = self._address(read.layout, op), self.tensors[read.layout.tensor], None
@@ -107,14 +107,14 @@ class Source:
             indexed = self._address(index.layout, op), read.lookup.stride, read.lookup.limit
         fill = read.fill if address.borders else 0
         if tensor.precision.is_float:
-            return self.symbols.form("read", (address, Immediate.of(fill), None, indexed))
+            return self.symbols.form("read", (address, FloatImmediate.of(fill), None, indexed))
         return self._integer(address, min(2 ** (tensor.precision.bits - 1), STORED_EXACT), int(fill), indexed)
 
-    def _integer(self, address: Address, bound: int, fill: int, indexed: object) -> int:
+    def _integer(self, address: PointAddress, bound: int, fill: int, indexed: object) -> int:
         """An integer is the sum of the bytes of its magnitude, each with its sign."""
         parts = []
         for byte in range(3 if bound >= 2**16 else 2 if bound >= 2**8 else 1):
-            own = Immediate.of((abs(fill) >> 8 * byte) % 256 * 256**byte * (-1 if fill < 0 else 1))
+            own = FloatImmediate.of((abs(fill) >> 8 * byte) % 256 * 256**byte * (-1 if fill < 0 else 1))
             parts.append(self.symbols.form("read", (address, own, byte, indexed)))
             self.symbols.bounds[parts[-1]] = min(bound, 255 * 256**byte)
         self.symbols.bounds[number := self.symbols.apply("fadd", *parts)] = bound
@@ -126,7 +126,7 @@ class Source:
             number = names[value.name]  # an index may be past what fp32 counts to, if nothing computes with it
             return self._bound(number, symbols.bounds[number]) if value.name.startswith("#") else number
         if isinstance(value, Const):
-            number = symbols.literal(Immediate.of(value.value))
+            number = symbols.literal(FloatImmediate.of(value.value))
             if isinstance(value.value, int):
                 self._truths |= {number} if value.value in (0, 1) else set()
                 symbols.bounds[number] = abs(value.value)
@@ -161,7 +161,7 @@ class Source:
         if isinstance(formula, tuple):
             return self.symbols.apply(formula[0], *(self._formula(each, args) for each in formula[1:]))
         assert isinstance(formula, int | float)
-        return args[formula] if isinstance(formula, int) else self.symbols.literal(Immediate.of(formula))
+        return args[formula] if isinstance(formula, int) else self.symbols.literal(FloatImmediate.of(formula))
 
     def _bound(self, number: int, bound: float) -> int:
         require(bound <= EXACT, "an integer may be too large for fp32 to hold exactly")

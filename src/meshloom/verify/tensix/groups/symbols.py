@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from meshloom.design.tensix_groups import Immediate
+from meshloom.design.tensix_groups import FloatImmediate
 from meshloom.ir.layout import Border
 
 Walk = tuple[tuple[int, int, int, int], ...]
@@ -13,7 +13,7 @@ Walk = tuple[tuple[int, int, int, int], ...]
 _COMMUTING = ("fmul", "fmin", "fmax", "feq", "fne")
 
 
-class Address(NamedTuple):
+class PointAddress(NamedTuple):
     """Where each point of the dimensions lies in a tensor."""
 
     tensor: str
@@ -25,7 +25,7 @@ class Address(NamedTuple):
     def moving(self) -> set[int]:
         return {dimension for dimension, walk in enumerate(self.walks) if walk}
 
-    def is_apart(self, other: "Address") -> bool:
+    def is_apart(self, other: "PointAddress") -> bool:
         """Whether all of one lies before all of the other, or in another tensor."""
         spans = []
         for each in (self, other):
@@ -45,7 +45,7 @@ def walk_of(digits: Iterable[tuple[int, int, int, int]]) -> Walk:
     return tuple(found) if any(stride or step for _, stride, _, step in found) else ()
 
 
-class Symbols:
+class FormTable:
     """A form is an operation, what else it needs, and its operands' numbers. Sums are flat, in no order.
 
     A "fold" is over whole dimensions, and a "part" only over the present block of one. "carried" stands for what a
@@ -57,7 +57,7 @@ class Symbols:
         self.bounds: dict[int, float] = {}
         self.carried: list[frozenset[int]] = []
         self._numbers: dict[object, int] = {}
-        self.zero = self.literal(Immediate())
+        self.zero = self.literal(FloatImmediate())
 
     def form(self, op: str, detail: object = None, args: tuple[int, ...] = ()) -> int:
         if (number := self._numbers.setdefault((op, detail, args), len(self.forms))) == len(self.forms):
@@ -65,7 +65,7 @@ class Symbols:
             self.carried.append(frozenset([number] * (op == "carried")).union(*(self.carried[each] for each in args)))
         return number
 
-    def literal(self, value: Immediate) -> int:
+    def literal(self, value: FloatImmediate) -> int:
         return self.form("literal", value)
 
     def apply(self, op: str, *args: int) -> int:

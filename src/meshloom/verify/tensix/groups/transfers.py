@@ -7,22 +7,22 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 from meshloom.target.tensix import TILE, Tensix, tiles
 from meshloom.verify.findings import require
-from meshloom.verify.tensix.groups.symbols import Address, walk_of
+from meshloom.verify.tensix.groups.symbols import PointAddress, walk_of
 
 MAX_ELEMENTS = 2**31
 """An engine works out addresses in 32 bits."""
 
 
-def flat_address(window: Layout, sizes: list[int]) -> Address:
+def flat_address(window: Layout, sizes: list[int]) -> PointAddress:
     walks = tuple(walk_of((d.size, d.stride, d.border, d.step) for d in axis) for axis in window.axes)
     lengths = zip(window.shape, sizes, walks, strict=True)
     require(all(own == size for own, size, walk in lengths if walk), f"has a window of '{window.tensor}' cut short")
-    return Address(window.tensor, window.offset, walks, window.borders)
+    return PointAddress(window.tensor, window.offset, walks, window.borders)
 
 
 def address_of(
     op: Gather | Scatter, tensor: Tensor | None, buffer: Buffer, sizes: list[int], target: Tensix
-) -> Address:
+) -> PointAddress:
     """A gather from no `tensor` gives its own addresses."""
     reads, name = isinstance(op, Gather), op.window.tensor
     require(not tensor or tensor.size < MAX_ELEMENTS, f"addresses '{name}' past 32 bits")
@@ -57,7 +57,7 @@ def address_of(
     return flat_address(op.window, sizes)
 
 
-def _from_pages(op: Gather | Scatter, tensor: Tensor, sizes: list[int]) -> Address:
+def _from_pages(op: Gather | Scatter, tensor: Tensor, sizes: list[int]) -> PointAddress:
     """Follows each digit in matrices, rows and columns, none of which may carry into the next."""
     assert tensor.paging
     height, width = tensor.paging
@@ -91,4 +91,4 @@ def _from_pages(op: Gather | Scatter, tensor: Tensor, sizes: list[int]) -> Addre
     require(last[0] < height and last[1] < width, f"takes padding of '{tensor.name}' for elements")
     for start, length, edge in zip(first, lengths, tensor.paging, strict=True) if isinstance(op, Scatter) else ():
         require(not length % TILE or start + length == edge, f"writes its padding over elements of '{tensor.name}'")
-    return Address(tensor.name, offset, tuple(walks), ())
+    return PointAddress(tensor.name, offset, tuple(walks), ())
