@@ -29,7 +29,7 @@ UNWATCHED = [
     ".".join(path.relative_to(ROOT / "src").with_suffix("").parts).removesuffix(".__init__")
     for part in ("mapping", "pnr", "cost", "transform", "sim", "report", "emit")
     for path in (ROOT / "src/meshloom" / part).rglob("*.py")
-]
+] + ["meshloom.native"]
 with atheris.instrument_imports(include=["meshloom"], exclude=UNWATCHED):
     from support import array_programs, checkpoints, edits
 
