@@ -1,6 +1,6 @@
 """Each operand's way between its memory and the grid: how much moves, and how long that takes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import product
@@ -24,6 +24,11 @@ class Flow:
     dram_bytes: Many
 
     @cached_property
+    def demand(self) -> dict[str, Many]:
+        """The share of each tier's rate that its streams ask for."""
+        return {tier: cycles / self.own for tier, cycles in self.shared.items()}
+
+    @cached_property
     def saturates(self) -> bool:
         """Whether its streams alone can fill the DRAM, in every schedule."""
         return bool(np.all(largest(0, *self.shared.values()) >= self.own))
@@ -35,12 +40,20 @@ def largest(*values: Many) -> Many:
 
 def shared_cycles(*parts: tuple[Flow, Many]) -> list[Many]:
     """Each DRAM tier's cycles for so many passes of each flow."""
-    tiers = {tier for flow, _ in parts for tier in flow.shared}
-    return [sum(flow.shared[tier] * passes for flow, passes in parts if tier in flow.shared) for tier in tiers]
+    return _by_tier((flow.shared, passes) for flow, passes in parts)
+
+
+def _by_tier(parts: Iterable[tuple[Mapping[str, Many], Many]]) -> list[Many]:
+    sums: dict[str, Many] = {}
+    for shared, factor in parts:
+        for tier, cycles in shared.items():
+            sums[tier] = sums[tier] + cycles * factor if tier in sums else cycles * factor
+    return list(sums.values())
 
 
 def together(*parts: tuple[Flow, Many]) -> Many:
     """Cycles to move so many passes of each flow at the same time."""
+    parts = tuple(part for part in parts if not (isinstance(part[1], int) and part[1] == 0)) or parts
     cycles = largest(*shared_cycles(*parts), *(flow.alone * passes for flow, passes in parts))
     if len(parts) == 1 or all(flow.saturates for flow, _ in parts) or sum(bool(flow.shared) for flow, _ in parts) < 2:
         return cycles
@@ -48,7 +61,7 @@ def together(*parts: tuple[Flow, Many]) -> Many:
     needs = [flow.own * passes for flow, passes in parts]
     contended = start = 0
     for end in _ascending(needs):
-        asked = shared_cycles(*((flow, (need >= end) / flow.own) for (flow, _), need in zip(parts, needs, strict=True)))
+        asked = _by_tier((flow.demand, need >= end) for (flow, _), need in zip(parts, needs, strict=True))
         contended, start = contended + (end - start) * largest(1, *asked), end
     return np.maximum(cycles, contended)
 

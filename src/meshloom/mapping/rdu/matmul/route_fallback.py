@@ -1,12 +1,12 @@
 """From the best schedule to the best that routes, with effort in proportion to the cycles at stake."""
 
 from collections import Counter
+from math import inf
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from meshloom.design.design import Phase
-from meshloom.errors import Refused
 from meshloom.mapping.rdu.layout import lay_out
 from meshloom.mapping.rdu.matmul.build import GemmBuilder
 from meshloom.mapping.rdu.matmul.search import TIE, Ranked, Search
@@ -23,9 +23,6 @@ PATIENT_TRIES = 2
 
 WORTH_SHARE, WORTH_CYCLES = 0.012, 30
 """What a grid must gain, over one that has routed, to be worth that effort."""
-
-
-FAR_BEHIND = 1.3
 
 
 class Miss(NamedTuple):
@@ -59,7 +56,8 @@ def _first_to_route(task: MatmulTask) -> tuple[list[Miss], tuple[Ranked, Phase] 
     """A near miss rules out little but its own grid. Every third miss with the same streams narrows grids of all
     shapes, so that the search ends."""
     searches = [Search(problem) for problem in (task.problem.with_lines(), task.problem) if problem]
-    ranked = _best(searches)
+    if not (ranked := _best(searches)):
+        raise searches[-1].refusal
     misses: list[Miss] = []
     tries: Counter[tuple[int, ...]] = Counter()
     while isinstance(result := _laid_out(task, ranked, patient=False), Unroutable):
@@ -69,24 +67,18 @@ def _first_to_route(task: MatmulTask) -> tuple[list[Miss], tuple[Ranked, Phase] 
         steps, tired = min(3, result.overuse // WIDE), tries[streams] % 3 == 0
         for search in searches:
             search.rule_out(ranked.schedule, NARROWER ** max(steps, tired), any_shape=tired or steps == 3)
-        try:
-            ranked = _best(searches)
-        except Refused:
+        if not (ranked := _best(searches)):
             return misses, None
     return misses, (ranked, result)
 
 
-def _best(searches: list[Search]) -> Ranked:
-    """Of a convolution's schedules with line buffers and those without. One that is far behind is not asked again."""
-    found: dict[Search, Ranked] = {}
+def _best(searches: list[Search]) -> Ranked | None:
+    """Of a convolution's schedules with line buffers and those without."""
+    best = None
     for search in searches:
-        try:
-            found[search] = search.best()
-        except Refused:
-            if search is searches[-1] and not found:
-                raise
-    best = min(found.values(), key=lambda ranked: ranked.cost)
-    searches[:] = [search for search, ranked in found.items() if ranked.cost <= FAR_BEHIND * best.cost]
+        bar = best.cost if best else inf
+        if (ranked := search.best(bar)) and ranked.cost < bar:
+            best = ranked
     return best
 
 

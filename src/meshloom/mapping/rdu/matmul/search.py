@@ -36,6 +36,9 @@ many cycles for each unit of strain beyond easy."""
 FINALISTS = 700
 """Schedules of each dataflow that the whole model ranks."""
 
+HOPE, NEAR = 0.7, 1.02
+"""A schedule seldom costs under `HOPE` times its rough time, or promises over `NEAR` times its cost."""
+
 ADMITTED = 1.1
 """Grids are fitted a little ahead of need, so that few rounds of it are needed."""
 
@@ -60,10 +63,11 @@ class Search:
         self.problem = problem
         minimize = problem.options.minimize
         self._dram_weight = DRAM_WEIGHT if minimize == "time" else dram_weight(problem.target, minimize)
-        self._refusal = Refused(
+        self.refusal = Refused(
             f"no compute unit of {problem.target.name} can multiply with this tile, these lanes and this dataflow",
             ["PCU stages, registers and vector inputs"],
         )
+        """What to say if nothing fits."""
         self._grids: dict[Dataflow, CandidateTable] = {}
         self._waiting: dict[Dataflow, CandidateTable] = {}
         """Grids that are too slow to be worth fitting yet."""
@@ -101,29 +105,30 @@ class Search:
             self._admit(ADMITTED * GRIDS.limit(min(waiting) if best == np.inf else best))
         return {dataflow: self._grids[dataflow] for dataflow in self._waiting if self._grids.get(dataflow)}
 
-    def best(self) -> Ranked:
-        """The fastest schedule; among equals, the one with the fewest DRAM bytes, then units, then steps."""
-        problem = self.problem
-        if not (left := self._left()):
-            raise self._refusal
-        blocks = {}
-        for dataflow, grids in promising_grids(left).items():
-            if table := blockings.may_fit(problem, dataflow, blockings.with_blocks(problem, grids)):
+    def best(self, bar: float = np.inf) -> Ranked | None:
+        """The fastest schedule; among equals, the one with the fewest DRAM bytes, then units, then steps. Those that
+        clearly cost more than `bar` are not worked out. None if that leaves nothing, or if nothing fits."""
+        problem, blocks = self.problem, {}
+        for dataflow, grids in promising_grids(self._left()).items():
+            hopeful = HOPE * grids.rough.min() < bar
+            if hopeful and (table := blockings.may_fit(problem, dataflow, blockings.with_blocks(problem, grids))):
                 blocks[dataflow] = table
-        ranked = [
-            found for each, table in promising_blocks(problem, blocks).items() for found in self._rank(each, table)
-        ]
-        if not ranked:
+        ranked: list[Ranked] = []
+        for dataflow, table in sorted(promising_blocks(problem, blocks).items(), key=lambda each: each[1].rough.min()):
+            if HOPE * table.rough.min() < bar:
+                ranked += self._rank(dataflow, table, bar)
+                bar = min([bar, *(each.cost for each in ranked)])
+        if bar == np.inf and self._left():
             self._admit(np.inf)
             for dataflow, table in self._left().items():
-                ranked += self._rank(dataflow, blockings.with_blocks(problem, _smallest(table)))
+                ranked += self._rank(dataflow, blockings.with_blocks(problem, _smallest(table)), bar)
         if not ranked:
-            raise self._refusal
+            return None
         fastest = min(each.cost for each in ranked)
         equals = [each for each in ranked if each.cost <= fastest * (1 + TIE)]
         return min(equals, key=lambda each: (each.dram_bytes, each.units, each.steps, each.cost))
 
-    def _rank(self, dataflow: Dataflow, table: CandidateTable) -> list[Ranked]:
+    def _rank(self, dataflow: Dataflow, table: CandidateTable, bar: float) -> list[Ranked]:
         problem = self.problem
         if not (table := blockings.with_chunks(problem, dataflow, table)):
             return []
@@ -134,7 +139,7 @@ class Search:
         if problem.lines:
             if len(table) > 2 * FINALISTS:
                 hopes = blockings.with_depths(problem, dataflow, blockings.with_many_bands(problem, table))
-                table = table[self._promising(dataflow, hopes)]
+                table = table[self._promising(dataflow, hopes, np.inf)]
             table = blockings.with_bands(problem, dataflow, table)
         if problem.held:
             table = blockings.with_room(problem, dataflow, table)
@@ -142,8 +147,8 @@ class Search:
         if not (table := self._fitting(table, [*unit_needs(problem, s), *memory_needs(problem, s)])):
             return []
         table = blockings.with_depths(problem, dataflow, table)
-        if len(table) > FINALISTS:
-            table = table[self._promising(dataflow, table)]
+        if len(table) > FINALISTS and not (table := table[self._promising(dataflow, table, bar)]):
+            return []
         model = Model(problem, schedules(dataflow, table))
         units, tiling = model.units, model.tiling
         load = strain(table) / (problem.target.pcus * problem.target.links.vector**2)
@@ -159,11 +164,12 @@ class Search:
             for row in (cost.argmin(), frugal)
         ]
 
-    def _promising(self, dataflow: Dataflow, table: CandidateTable) -> Array:
-        """The numbers of the best rows, by the model's two plainest paths."""
+    def _promising(self, dataflow: Dataflow, table: CandidateTable, bar: float) -> Array:
+        """The numbers of the best rows by the model's two plainest paths, of those that could come near `bar`."""
         model = Model(self.problem, schedules(dataflow, table))
         promise = model.least_cycles + self._dram_weight * model.dram_cycles
-        return np.argsort(promise * (1 + TIE * model.units.pcus / self.problem.target.pcus), kind="stable")[:FINALISTS]
+        order = np.argsort(promise * (1 + TIE * model.units.pcus / self.problem.target.pcus), kind="stable")[:FINALISTS]
+        return np.compress(promise[order] < NEAR * bar, order)
 
     def _fitting(self, table: CandidateTable, needs: Iterable[Need]) -> CandidateTable:
         """The rows that have all they need. If none does, the nearest miss becomes the refusal."""
@@ -174,7 +180,7 @@ class Search:
             row = worst.argmin()
             resource, needed, available = needs[int(np.argmax([share[row] for share in shares]))]
             count = ceil(np.broadcast_to(needed, len(table))[row])
-            self._refusal = exhausted(f"{self.problem.gemm.name} with these options", resource, count, available)
+            self.refusal = exhausted(f"{self.problem.gemm.name} with these options", resource, count, available)
         return table[worst <= 1]
 
 

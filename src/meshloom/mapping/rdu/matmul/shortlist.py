@@ -63,7 +63,7 @@ def _best_lanes(table: CandidateTable, rough: Many) -> Many:
 def _best(
     tables: dict[Dataflow, CandidateTable], roughs: dict[Dataflow, Many], cut: Quota
 ) -> dict[Dataflow, CandidateTable]:
-    """Smaller grids stay in as long as they could be the fastest, since they win a tie."""
+    """Smaller grids stay in as long as they could be the fastest, since they win a tie. `rough` becomes a column."""
     limit, kept = cut.limit(min((rough.min() for rough in roughs.values()), default=0)), {}
     for dataflow, rough in roughs.items():
         close = np.flatnonzero(rough < limit)
@@ -72,7 +72,8 @@ def _best(
         order = np.argsort(size, kind="stable")
         rank = np.arange(order.size) - np.searchsorted(size[order], size[order])
         if close.size:
-            kept[dataflow] = tables[dataflow][close[np.sort(order[(rank < cut.of_each_size) | (order < cut.overall)])]]
+            rows = close[np.sort(order[(rank < cut.of_each_size) | (order < cut.overall)])]
+            kept[dataflow] = tables[dataflow][rows].having(rough=rough[rows])
     return kept
 
 

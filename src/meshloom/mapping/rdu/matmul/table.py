@@ -9,8 +9,10 @@ from meshloom.ir.formats import Array
 
 
 class CandidateTable:
-    def __init__(self, **columns: Many) -> None:
-        self.columns: dict[str, Array] = dict(zip(columns, np.broadcast_arrays(*columns.values()), strict=True))
+    """Its columns are arrays of one length."""
+
+    def __init__(self, **columns: Array) -> None:
+        self.columns = columns
 
     def __getattr__(self, name: str) -> Many:
         return self.columns[name]
@@ -20,7 +22,7 @@ class CandidateTable:
 
     def __getitem__(self, rows: Array) -> "CandidateTable":
         rows = np.flatnonzero(rows) if rows.dtype == bool else rows
-        return CandidateTable(**{name: column[rows] for name, column in self.columns.items()})
+        return CandidateTable(**{name: column.take(rows) for name, column in self.columns.items()})
 
     def joined(self, other: "CandidateTable") -> "CandidateTable":
         return CandidateTable(
@@ -28,13 +30,19 @@ class CandidateTable:
         )
 
     def having(self, **columns: Many) -> "CandidateTable":
-        return CandidateTable(**self.columns | columns)
+        """With these columns too. A number stands for a column of it."""
+        size = len(self)
+        full = {name: value if np.shape(value) == (size,) else np.full(size, value) for name, value in columns.items()}
+        return CandidateTable(**self.columns | full)
 
     def times(self, names: str, choices: Sequence[Sequence[Many]]) -> "CandidateTable":
         """Each row once for each choice of values for the new columns `names`. A row's equal choices count once."""
-        values = np.array([[np.broadcast_to(value, len(self)) for value in choice] for choice in choices], np.int64)
+        values = np.empty((len(choices), len(choices[0]), len(self)), np.int64)
+        for choice, columns in zip(choices, values, strict=True):
+            for value, column in zip(choice, columns, strict=True):
+                column[:] = value
         fresh = np.ones((len(choices), len(self)), bool)
         for later in range(1, len(choices)):
             fresh[later] = (values[:later] != values[later]).any(axis=1).all(axis=0)
-        choice, row = np.nonzero(fresh)
-        return self[row].having(**dict(zip(names.split(), values[choice, :, row].T, strict=True)))
+        chosen = {name: values[:, index][fresh] for index, name in enumerate(names.split())}
+        return self[np.nonzero(fresh)[1]].having(**chosen)
