@@ -1,6 +1,7 @@
 """Every error that a user can see."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, Self
 
 
@@ -71,6 +72,15 @@ class Refused(MeshloomError):
         return self
 
 
+@contextmanager
+def in_layer(name: str) -> Iterator[None]:
+    """Any error says which layer of a graph it is in."""
+    try:
+        yield
+    except MeshloomError as error:
+        raise error.within(name) from None
+
+
 def exhausted(what: str, resource: str, needed: int, available: int) -> Refused:
     """The refusal for `what`, which needs more of a resource than the target has."""
     shortage = f"{resource}: needs {needed}, has {available}"
@@ -99,6 +109,11 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     names = {option.lower(): option for option in valid}
     nearest = get_close_matches(name.lower(), names, n=1)
     return f"did you mean '{names[nearest[0]]}'?" if nearest else f"valid names: {', '.join(names.values()) or 'none'}"
+
+
+def abridged(names: Sequence[str], most: int) -> str:
+    """A list of the first few names, and how many more there are."""
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def printable(text: str) -> str:

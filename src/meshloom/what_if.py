@@ -51,5 +51,5 @@ def with_what_if(result: Compiled, target: AnyTarget, compile_on: Callable[[Mapp
 def _times(result: Compiled) -> tuple[list[str], list[float]]:
     """The rows' names; and the whole time, then each row's."""
     section = result.section
-    rows = [entry.row for entry in section.entries]
-    return [row.name for row in rows], [(section.total or rows[0]).time_us, *(row.time_us for row in rows)]
+    rows = section.rows
+    return [row.name for row in rows], [section.whole.time_us, *(row.time_us for row in rows)]

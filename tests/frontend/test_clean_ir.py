@@ -111,7 +111,7 @@ def test_observed_widths_and_trips():
     text = "def f(n):\n s = 0\n for i in range(n):\n  for j in range(i):\n   s += (j << 40) % 3\n return s"
     observed = evaluate(programs.python(text, n=4), {}, observe=True).observed
     assert (observed.bits, observed.widest.line) == (43, 5)
-    assert [trips.lengths for trips in observed.trips] == [[4], [0, 1, 2, 3]]
+    assert list(observed.trip_counts) == [[4], [0, 1, 2, 3]]
 
 
 def test_a_small_budget_runs_out_in_both_languages():

@@ -76,16 +76,16 @@ def test_bounds_give_the_counts_that_a_run_does(text):
     x = np.arange(37)
     function = python(text, x=x)
     counter, seen = TripCounter(function, {}), evaluate(function, {"x": x}, observe=True).observed
-    for number, loop in enumerate(seen.trips):
+    for number, lengths in enumerate(seen.trip_counts):
         counts = counter.of(number)
-        assert (counts.counted, counts.total(), counts.longest) == ("bounds", loop.total, max(loop.lengths))
+        assert (counts.counted, counts.total(), counts.longest) == ("bounds", sum(lengths), max(lengths))
 
 
 @pytest.mark.parametrize("target", ["plasticine", "cgra-4x4"])
 @pytest.mark.parametrize("text", [WEDGE, folded(0, "while s * s < x[i]: s += 1")])
 def test_a_guess_is_in_no_bound_and_no_headline_after_a_run(text, target, monkeypatch):
     monkeypatch.setattr(trip_counts, "COUNTING_STEPS", 10)
-    monkeypatch.setattr(trip_counts, "MOST_ENTRIES", 10)
+    monkeypatch.setattr(trip_counts, "MAX_ENTRIES", 10)
     run = simulated(text, target, x=np.arange(40, dtype=np.int32))
     assert run.row.details["trip_counts"] == "guessed"
     assert run.row.lower_bound_cycles <= run.cycles

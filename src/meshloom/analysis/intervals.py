@@ -4,6 +4,7 @@ from collections.abc import Callable
 from math import inf, isinf
 
 from meshloom.ir.affine import Affine, T
+from meshloom.ir.ops import COMPARISONS
 
 Interval = tuple[float, float]
 """Inclusive ends: integers, or infinite."""
@@ -11,8 +12,6 @@ Interval = tuple[float, float]
 ANY: Interval = (-inf, inf)
 HUGE = 2**256
 """A bound past this counts as none, which keeps every sum and product of bounds cheap and finite."""
-
-_COMPARISONS = {"eq", "ne", "lt", "le", "feq", "fne", "flt", "fle"}
 
 
 def hull(a: Interval, b: Interval) -> Interval:
@@ -48,7 +47,7 @@ def of_index(start: Interval, stop: Interval, step: int) -> Interval:
 
 def of_operation(op: str, args: list[Interval]) -> Interval:
     """The values of an operation of `ir.ops.OPS` that gives an integer."""
-    if op in _COMPARISONS:
+    if op in COMPARISONS:
         return 0, 1
     if op == "popcount":
         return 0, 64

@@ -34,7 +34,7 @@ def visible_shares(graph: Graph) -> dict[int, Fraction]:
             scores, share = mask[0], _share(mask[1], node.sizes)
             while len(readers[scores]) == 1 and scores not in kept and scores in writers:
                 maker = graph.nodes[writers[scores]]
-                if not isinstance(maker, Operation) or _results(maker) != prod(node.sizes):
+                if not isinstance(maker, Operation) or maker.result_size != prod(node.sizes):
                     break
                 if maker.is_contraction:
                     shares[writers[scores]] = share
@@ -96,10 +96,6 @@ def _share(constraints: Constraints, sizes: Sequence[int]) -> Fraction:
         else:
             high = np.minimum(high, rest // -step if step else np.where(rest < 0, -1, high))
     return Fraction(int(np.maximum(high - low + 1, 0).sum()), prod(extents.values()))
-
-
-def _results(operation: Operation) -> int:
-    return prod(size for size, kind in zip(operation.sizes, operation.iterators, strict=True) if kind != "reduce")
 
 
 def _weighted_sums(graph: Graph, mask: Operation, readers: Mapping[str, Sequence[int]]) -> list[int]:

@@ -128,7 +128,7 @@ class TripCounter:
         """None if an array is not given, or the run is too long."""
         from meshloom.interp.evaluate import evaluate
 
-        if all(array.name in self._args for array in self._function.arrays if array.role == "parameter"):
+        if all(array.name in self._args for array in self._function.parameter_arrays):
             with suppress(OutOfSteps), progress.step("counting the loops' iterations"):
                 return evaluate(self._function, self._args, steps=COUNTING_STEPS, observe=True).observed
         return None
@@ -136,7 +136,7 @@ class TripCounter:
     def _from_run(self, number: int, observed: Observed) -> TripCounts:
         """A loop under a condition cannot be traced to the outermost one."""
         around = [at for at in range(number + 1) if at + len(walk.loops([self._loops[at]])) > number]
-        nest = [np.array(observed.trips[at].lengths, np.int64) for at in around]
+        nest = [np.array(observed.trip_counts[at], np.int64) for at in around]
         if len(nest) == 1 or any(outer.sum() != inner.size for outer, inner in pairwise(nest)):
             return TripCounts(((nest[-1], 1),), "run")
         owners = np.arange(nest[1].size)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from meshloom.ir.function import Assign, Expr, For, Function, If, Load, Stmt, Store, Var, While
-from meshloom.ir.walk import loops, operands, parts, statements
+from meshloom.ir.walk import expressions, loops, operands, parts, statements
 
 
 def names(roots: Iterable[Expr]) -> set[str]:
@@ -19,7 +19,7 @@ def stored(body: Iterable[Stmt]) -> set[str]:
 
 
 def loaded(body: Iterable[Stmt]) -> set[str]:
-    return {part.array for each in statements(body) for part in parts(*operands(each)) if isinstance(part, Load)}
+    return {part.array for part in parts(*expressions(body)) if isinstance(part, Load)}
 
 
 def returned(function: Function) -> list[str]:

@@ -57,7 +57,7 @@ def lower_bound(graph: Graph, target: AnyTarget, on_chip: Collection[str] = ()) 
     formats, work = {tensor.name: tensor.precision for tensor in graph.tensors}, Counter[float]()
     for node, useful in zip(graph.nodes, _useful_by_node(graph), strict=True):
         if isinstance(node, Operation) and node.macs:
-            terms = prod(size for size, kind in zip(node.sizes, node.iterators, strict=True) if kind == "reduce")
+            terms = node.fold_size
             work[_best_rate(target, [formats[name] for name in node.sources], terms)] += useful
     drams = target.drams.values() if isinstance(target, Rdu) else [target.dram]
     moving = compulsory_bytes(graph, on_chip) * target.sustained_ghz / sum(dram.gbps for dram in drams)

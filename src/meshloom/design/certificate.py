@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 import msgspec
 
+from meshloom.errors import CheckFailed
+
 
 class Certificate(msgspec.Struct, frozen=True):
     """`proves` lists what was shown, in `steps` checks over `vars` symbolic values of `width` bits.
@@ -21,3 +23,14 @@ class Certificate(msgspec.Struct, frozen=True):
     assumes: tuple[str, ...]
     failures: tuple[str, ...] = ()
     counterexample: dict[str, Any] | None = None
+
+    @property
+    def claims(self) -> list[str]:
+        """The kinds of thing that it proves, each once."""
+        return list(dict.fromkeys(claim.partition(":")[0] for claim in self.proves))
+
+    def unless_refuted(self) -> "Certificate":
+        """Itself, for a design that may be reported. A refuted one is an error."""
+        if self.verdict == "refuted":
+            raise CheckFailed(f"the design is refuted: {'; '.join(self.failures)}", certificate=self)
+        return self

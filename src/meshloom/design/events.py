@@ -29,4 +29,4 @@ def operations(op: str, floats: str, integers: str) -> tuple[str, ...]:
     if op not in OPS:
         return ()
     table = OPS[op]
-    return (f"{table.alu or table.func or 'Select'} {floats if 'f' in table.takes + table.gives[0] else integers}",)
+    return (f"{table.unit or 'Select'} {floats if 'f' in table.takes + table.gives[0] else integers}",)

@@ -16,7 +16,7 @@ from meshloom.design.access import Affine
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import Node, Record
-from meshloom.target.tensix import Fidelity
+from meshloom.ir.workload import Fidelity
 
 Pair = tuple[int, int]
 Triple = tuple[int, int, int]

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from meshloom.design.tensix_groups import Contract, Reduce, TileStep, Unpack, Vector
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
-from meshloom.target.tensix import TILE, Fidelity, Tensix
+from meshloom.ir.workload import Fidelity
+from meshloom.target.tensix import TILE, Tensix
 
 _BITWISE_STEPS = 7
 """Two floats are made integers, and the result a float again."""

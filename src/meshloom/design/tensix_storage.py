@@ -46,7 +46,7 @@ def shard_bytes(tensor: Tensor) -> int:
 def offsets(graph: Graph, room: int = 2**62) -> dict[str, int]:
     """Where each tensor in L1 starts, in the part of a core's L1 that is set aside for them all. The largest goes
     first, each at the lowest place that is free all its life. One that would end past `room` is left out."""
-    lives, found, taken = lifetimes(graph), {}, [list[range]() for _ in graph.nodes]
+    lives, found, taken = graph.spans_of_use(), {}, [list[range]() for _ in graph.nodes]
     for tensor in sorted((each for each in graph.tensors if each.shard), key=shard_bytes, reverse=True):
         start, size = 0, shard_bytes(tensor)
         for other in sorted({each for at in lives[tensor.name] for each in taken[at]}, key=lambda each: each.start):
@@ -56,15 +56,6 @@ def offsets(graph: Graph, room: int = 2**62) -> dict[str, int]:
             for at in lives[tensor.name]:
                 taken[at].append(range(start, start + size))
     return found
-
-
-def lifetimes(graph: Graph) -> dict[str, range]:
-    """The nodes from each tensor's first use to its last."""
-    spans: dict[str, range] = {}
-    for number, node in enumerate(graph.nodes):
-        for name in (*node.sources, *node.destinations):
-            spans[name] = range(spans.get(name, range(number, 0)).start, number + 1)
-    return spans
 
 
 def zeroed(graph: Graph) -> set[str]:
@@ -106,4 +97,4 @@ def _operations(graph: Graph, names: dict[str, str]) -> Iterator[Operation]:
             reads = tuple(replace(read, layout=renamed(read.layout)) for read in node.reads)
             yield replace(node, reads=reads, result=renamed(node.result))
         elif isinstance(node.callee, Graph):
-            yield from _operations(node.callee, node.reads | node.writes)
+            yield from _operations(node.callee, node.bindings)

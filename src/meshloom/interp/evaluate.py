@@ -13,7 +13,7 @@ import numpy as np
 from meshloom.errors import BadInput, Span
 from meshloom.interp import watchdog
 from meshloom.interp.loop_probe import LoopProbe, work
-from meshloom.interp.outcome import Observed, Outcome, Trips
+from meshloom.interp.outcome import Observed, Outcome
 from meshloom.ir import limits, walk
 from meshloom.ir.arguments import bind
 from meshloom.ir.formats import Array, carrier
@@ -62,15 +62,9 @@ def evaluate(
     memory = _memory(function, bound)
     run = _Evaluation(function, steps, observe, sum(array.size for array in memory.values()) - spare, patient)
     variables = run.execute({scalar.name: bound[scalar.name] for scalar in function.scalars}, memory)
-    arrays = {array.name: memory[array.name] for array in function.arrays if array.writes_through}
-    scalars: dict[str, int | float] = {}
-    for result in function.results:
-        if result.name in memory:
-            arrays[result.name] = memory[result.name][: variables[result.length] if result.length else None]
-        else:
-            value = variables[result.name]
-            scalars[result.name] = int(value) if isinstance(value, bool) else value
-    return Outcome(scalars, arrays, steps - run.left, run.observed() if observe else None)
+    return Outcome.of(
+        function, memory.__getitem__, variables.__getitem__, steps - run.left, run.observed() if observe else None
+    )
 
 
 def _memory(function: Function, bound: Mapping[str, Any]) -> dict[str, Array]:
@@ -97,7 +91,7 @@ class _Evaluation:
         self.names: dict[str, str] = {}
         self.sites: list[Apply | Load | Stmt] = []
         self.lines: list[str] = []
-        self.trips: list[list[int]] = []
+        self.trip_counts: list[list[int]] = []
         self.depth = 0  # of the loop being printed
         self.bits = 1
         self.widest = Span()
@@ -121,11 +115,12 @@ class _Evaluation:
             self.left, values = self.scope["body"](self.steps, 0, *(given.get(name, 0) for name in self.names))
         except (ArithmeticError, ValueError) as error:
             raise self._fault(error, text.split("\n")) from None
-        return dict(zip(returned, values, strict=True))
+        return {
+            name: int(value) if isinstance(value, bool) else value for name, value in zip(returned, values, strict=True)
+        }
 
     def observed(self) -> Observed:
-        trips = (Trips(len(seen), sum(seen), seen) for seen in self.trips)
-        return Observed(self.bits, self.widest, tuple(trips))
+        return Observed(self.bits, self.widest, tuple(self.trip_counts))
 
     def _fault(self, error: Exception, lines: list[str]) -> BadInput:
         frame: TracebackType | None = error.__traceback__
@@ -184,7 +179,7 @@ class _Evaluation:
         )
 
     def count(self, loop: int, turns: int) -> None:
-        self.trips[loop].append(turns)
+        self.trip_counts[loop].append(turns)
 
     # Printing.
 
@@ -266,14 +261,14 @@ class _Evaluation:
 
     def _counted(self, loop: For, site: int, indent: str) -> None:
         """All its turns are charged on entry, so a loop that is too long is refused at once."""
-        self.trips.append([])
+        self.trip_counts.append([])
         start, stop = self._operand(loop.start, site), self._operand(loop.stop, site)
         step, counter = self._hold(loop.step), self._name(loop.var)
         lines = [
             f"start = {start}; stop{site} = {stop}; turns = -((start - stop{site}) // {step})",
             f"if turns > 0: left -= turns; work += turns * {work(loop)}",
             f"if left < 0: run.stop({site})",
-            *([f"run.count({len(self.trips) - 1}, max(turns, 0))"] if self.observe else []),
+            *([f"run.count({len(self.trip_counts) - 1}, max(turns, 0))"] if self.observe else []),
             f"for {counter} in range(start, stop{site}, {step}):",
         ]
         if walk.loops(loop.body):
@@ -282,8 +277,8 @@ class _Evaluation:
         self._loop(loop, lines, indent)
 
     def _open(self, loop: While, site: int, indent: str) -> None:
-        number = len(self.trips)
-        self.trips.append([])
+        number = len(self.trip_counts)
+        self.trip_counts.append([])
         before, inside = self._watching(loop, site, "")
         lines = [
             f"turns{number} = 0",

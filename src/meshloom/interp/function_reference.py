@@ -62,7 +62,7 @@ def stored_arguments(function: Function, args: Mapping[str, Any]) -> dict[str, A
 
 def _labels(function: Function) -> list[str]:
     """What a message calls each result."""
-    written = {array.name for array in function.arrays if array.writes_through}
+    written = {array.name for array in function.output_arrays}
     several = len(function.results) > 1
     return [
         result.name if result.name in written else f"result {at}" if several else "the result"
@@ -71,7 +71,7 @@ def _labels(function: Function) -> list[str]:
 
 
 def results_of(function: Function, outcome: Outcome) -> dict[str, Array]:
-    results = {array.name: outcome.arrays[array.name] for array in function.arrays if array.writes_through}
+    results = {array.name: outcome.arrays[array.name] for array in function.output_arrays}
     return results | dict(zip(_labels(function), map(np.asarray, outcome.returned(function)), strict=True))
 
 
@@ -81,7 +81,7 @@ class FunctionReference(Reference):
     def __init__(self, function: Function, args: Mapping[str, Any], expected: Outcome, arithmetic: Arithmetic) -> None:
         self.function, self.args, self.arithmetic = function, args, arithmetic
         self.expected, self.steps = results_of(function, expected), 4 * expected.steps + _SHORT_RUN
-        self.names = {array.name: array.name for array in function.arrays if array.writes_through}
+        self.names = {array.name: array.name for array in function.output_arrays}
         self.names |= dict(zip(_labels(function), (result.name for result in function.results), strict=True))
         formats = {array.name: array.precision for array in function.arrays if array.precision.is_float}
         self.formats = {label: formats.get(name, arithmetic.working) for label, name in self.names.items()}

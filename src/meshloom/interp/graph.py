@@ -57,7 +57,7 @@ class GraphRun:
         """A tensor is in memory only from its first use to its last."""
         tensors = {tensor.name: tensor for tensor in graph.tensors}
         scalars = {scalar.name: inputs.get(scalar.name, scalar.value) for scalar in graph.scalars}
-        results = [tensor for tensor in graph.tensors if tensor.role in ("output", "inout")]
+        results = [tensor for tensor in graph.tensors if tensor.goes_out]
         uses = Counter(name for node in graph.nodes for name in {*node.sources, *node.destinations})
         uses.update(tensor.name for tensor in results)
         memory: dict[str, Array] = {}

@@ -8,11 +8,10 @@ from meshloom.interp import termination
 from meshloom.interp.watchdog import gap
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Check, Const, Expr, For, If, Load, Store, Var, While
-from meshloom.ir.ops import OPS
+from meshloom.ir.ops import COMPARISONS, OPS
 
 Variables = Callable[[str], Any]
 
-_COMPARISONS = {"lt", "le", "eq", "ne", "flt", "fle", "feq", "fne"}
 _PLAIN_UNITS = {None, "FAdd", "FMul"}
 
 
@@ -62,9 +61,8 @@ class LoopProbe:
         """The gap of each comparison, and the state that decides whether the loop goes on, if scalars hold it all."""
         if isinstance(self.loop, For):
             return [], None
-        statements = walk.statements([self.loop])
-        parts = walk.parts(*(operand for statement in statements for operand in walk.operands(statement)))
-        tests = [part for part in parts if isinstance(part, Apply) and part.op in _COMPARISONS]
+        parts = walk.parts(*walk.expressions([self.loop]))
+        tests = [part for part in parts if isinstance(part, Apply) and part.op in COMPARISONS]
         gaps = [gap(*(_value(side, variables) for side in test.args)) for test in tests]
         changing = sorted(_deciders(self.loop) & self._written)
         return gaps, None if any(name in self.arrays for name in changing) else [*map(variables, changing)]

@@ -25,8 +25,8 @@ def plain_view(layout: Layout, flat: Array) -> Array:
     """A plain layout's logical array, sharing the tensor's memory."""
     if 0 in layout.shape:
         return flat[:0].reshape(layout.shape)
-    reach = [(axis[0].size - 1) * axis[0].stride for axis in layout.axes]
-    if layout.offset + sum(min(0, r) for r in reach) < 0 or layout.offset + sum(max(0, r) for r in reach) >= flat.size:
+    lowest, highest = layout.reach
+    if lowest < 0 or highest >= flat.size:
         raise IndexError(f"a window reaches outside {layout.tensor}")
     return as_strided(flat[layout.offset :], layout.shape, [axis[0].stride * flat.itemsize for axis in layout.axes])
 

@@ -43,7 +43,7 @@ def missing(function: str, name: str) -> BadInput:
 
 def bind(function: Function, args: Mapping[str, Any]) -> dict[str, Argument]:
     """A value for every parameter. A scalar that is left out keeps the value that the function was read with."""
-    arrays = [array for array in function.arrays if array.role == "parameter"]
+    arrays = function.parameter_arrays
     check_names(function.name, args, [scalar.name for scalar in function.scalars] + [array.name for array in arrays])
     bound: dict[str, Argument] = {}
     for scalar in function.scalars:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import Node
+from meshloom.ir.rounding import ceil_div
 
 
 class Collective(Node, frozen=True):
@@ -35,4 +36,4 @@ class Collective(Node, frozen=True):
     @property
     def block_size(self) -> int:
         """The most elements that cross a link as one block."""
-        return self.size if self.kind == "send" else -(-self.size // self.chips)
+        return self.size if self.kind == "send" else ceil_div(self.size, self.chips)

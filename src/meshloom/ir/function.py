@@ -167,5 +167,14 @@ class Function(Node, frozen=True):
     """It is a fused group, whose loops the compiler has put in order already."""
 
     @property
+    def parameter_arrays(self) -> list[ArrayVar]:
+        return [array for array in self.arrays if array.role == "parameter"]
+
+    @property
+    def output_arrays(self) -> list[ArrayVar]:
+        """The parameters whose writes the caller sees."""
+        return [array for array in self.arrays if array.writes_through]
+
+    @property
     def is_hinted(self) -> bool:
         return bool(self.hints) or any(array.place for array in self.arrays)

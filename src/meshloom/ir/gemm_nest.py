@@ -9,6 +9,7 @@ from meshloom.errors import Span
 from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.layout import Layout
+from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Options
 
 BLOCK_SIDE = 4
@@ -19,7 +20,7 @@ def block_of(gemm: Gemm, options: Options) -> tuple[int, int]:
     """The rows and columns of C that one run of the inner loop sums."""
     if options.tile:
         return min(options.tile[0], gemm.m), min(options.tile[-1], gemm.n)
-    rows, columns = (-(-size // -(-size // BLOCK_SIDE)) for size in (gemm.m, gemm.n))
+    rows, columns = (ceil_div(size, ceil_div(size, BLOCK_SIDE)) for size in (gemm.m, gemm.n))
     return rows, columns
 
 

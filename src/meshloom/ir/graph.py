@@ -65,6 +65,16 @@ class Operation(Node, frozen=True):
         return self.result.shape
 
     @property
+    def result_size(self) -> int:
+        """How many elements it writes."""
+        return prod(size for size, kind in zip(self.sizes, self.iterators, strict=True) if kind != "reduce")
+
+    @property
+    def fold_size(self) -> int:
+        """How many points it folds into each."""
+        return prod(size for size, kind in zip(self.sizes, self.iterators, strict=True) if kind == "reduce")
+
+    @property
     def sources(self) -> tuple[str, ...]:
         """The tensors that it reads."""
         return tuple(dict.fromkeys(read.layout.tensor for read in self.reads))
@@ -111,6 +121,11 @@ class Call(Node, frozen=True):
         return tuple(dict.fromkeys(self.writes.values()))
 
     @property
+    def bindings(self) -> dict[str, str]:
+        """The tensor behind each of the callee's names."""
+        return self.reads | self.writes
+
+    @property
     def sends(self) -> bool:
         """Whether it ends a stage of a pipeline over several chips."""
         return isinstance(self.callee, Collective) and self.callee.kind == "send"
@@ -135,6 +150,14 @@ class Graph(Node, frozen=True):
     @property
     def macs(self) -> int:
         return sum(node.macs for node in self.nodes)
+
+    def spans_of_use(self) -> dict[str, range]:
+        """The nodes from each tensor's first use to its last."""
+        spans: dict[str, range] = {}
+        for number, node in enumerate(self.nodes):
+            for name in (*node.sources, *node.destinations):
+                spans[name] = range(spans[name].start if name in spans else number, number + 1)
+        return spans
 
 
 def index(axis: int) -> Var:

@@ -33,6 +33,12 @@ class Layout(Record, frozen=True):
     def shape(self) -> tuple[int, ...]:
         return tuple(prod(digit.size for digit in axis) for axis in self.axes)
 
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The lowest address and the highest, padding included."""
+        steps = [(digit.size - 1) * digit.stride for axis in self.axes for digit in axis]
+        return self.offset + sum(min(0, each) for each in steps), self.offset + sum(max(0, each) for each in steps)
+
 
 def strided(tensor: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Layout:
     return Layout(tensor, tuple((Digit(size, stride),) for size, stride in zip(shape, strides, strict=True)))

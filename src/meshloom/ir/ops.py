@@ -28,6 +28,11 @@ class ScalarOp:
     commutes: bool = False
     associates: bool = False
 
+    @property
+    def unit(self) -> str | None:
+        """The hardware that it needs, of either kind."""
+        return self.alu or self.func
+
 
 def wrap64(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63
@@ -80,6 +85,8 @@ def _int(meaning: Callable[..., Any], alu: str, algebra: bool = False, takes: st
 def _unit(takes: str, gives: Kind, meaning: Callable[..., Any], func: str, algebra: bool = False) -> ScalarOp:
     return ScalarOp(takes, gives, meaning, func=func, commutes=algebra, associates=algebra)
 
+
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "feq", "fne", "flt", "fle"})
 
 IDENTITIES: dict[str, int | float] = {
     **dict.fromkeys(("add", "wadd", "or", "xor"), 0),

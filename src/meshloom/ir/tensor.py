@@ -28,3 +28,11 @@ class Tensor(Record, frozen=True):
     @property
     def size(self) -> int:
         return prod(self.shape)
+
+    @property
+    def comes_in(self) -> bool:
+        return self.role in ("input", "inout")
+
+    @property
+    def goes_out(self) -> bool:
+        return self.role in ("output", "inout")

@@ -40,6 +40,11 @@ def operands(statement: Stmt) -> tuple[Expr, ...]:
     return (statement.condition,)
 
 
+def expressions(body: Iterable[Stmt]) -> list[Expr]:
+    """The operands of every statement at any depth."""
+    return [operand for statement in statements(body) for operand in operands(statement)]
+
+
 def parts(*expressions: Expr) -> Iterator[Expr]:
     """The expressions and all their subexpressions."""
     pending = list(expressions)

@@ -15,6 +15,7 @@ from meshloom.ir.record import Record
 
 Workload = Gemm | Function | Graph | DataflowGraph | Collective
 Positive = Annotated[int, Meta(ge=1)]
+Fidelity = Literal["lofi", "hifi2", "hifi3", "hifi4"]
 
 
 class Dataflow(StrEnum):
@@ -39,7 +40,7 @@ class Options(Record, frozen=True):
     dataflow: Dataflow | None = None
     tier: dict[str, Literal["sram", "hbm", "ddr"]] = {}
     subblock: tuple[Positive, Positive] | None = None
-    fidelity: Literal["lofi", "hifi2", "hifi3", "hifi4"] | None = None
+    fidelity: Fidelity | None = None
     acc: Literal["native"] | None = None
     ordered_floats: bool = False
     no_fuse: bool = False

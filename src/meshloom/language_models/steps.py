@@ -138,8 +138,7 @@ class ModelDesigns:
             if id(part) not in self._proofs:
                 self._proofs[id(part)] = certify(part)
         certificate = certify(design, [self._proofs[id(part)] for part in design.parts])
-        if certificate.verdict == "refuted":
-            raise CheckFailed(f"the design is refuted: {'; '.join(certificate.failures)}", certificate=certificate)
+        certificate.unless_refuted()
         return MappedBlock(sealed(design), outputs, parts, families.estimate(design), certificate)
 
 

@@ -44,7 +44,7 @@ def network_code(network: Network, design: Design, args: Mapping[str, Any], seed
     if (size := sum(4 * each.size for each in design.tensors if each.weight)) > MAX_WEIGHT_BYTES:
         raise exhausted("weights.npz", "bytes of weights", size, MAX_WEIGHT_BYTES)
     given, interface = given_inputs(network, args), metalium.Interface({}, network.outputs, {}, {}, [])
-    for tensor in (each for each in design.tensors if each.role in ("input", "inout")):
+    for tensor in (each for each in design.tensors if each.comes_in):
         asked = _Asked(network, given, seed)
         values = np.asarray(network.prepared[tensor.name](asked))
         if tensor.weight or len(asked.names) != 1:

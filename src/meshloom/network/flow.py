@@ -6,9 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from meshloom import progress
-from meshloom.design.certificate import Certificate
 from meshloom.design.seal import sealed
-from meshloom.errors import BadInput, CheckFailed, suggest
+from meshloom.errors import BadInput, in_layer, suggest
 from meshloom.ir.network import Network
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
@@ -50,10 +49,8 @@ def compile_network(
         design = certificate = None
         if mapped.parts:
             design = sealed(mapped.design(network.graph, (), target, options))
-            certificate = certify(
-                design, [proof for each in design.parts if (proof := results[id(each)].row.certificate)]
-            )
-            _refuse_refuted(certificate)
+            proofs = [proof for each in design.parts if (proof := results[id(each)].row.certificate)]
+            certificate = certify(design, proofs).unless_refuted()
     firsts: dict[int, int] = {}
     layers = tuple(
         Layer(call, group, results[id(part.design)], firsts.setdefault(id(group.callee), number))
@@ -85,12 +82,7 @@ def _results(mapped: MappedGraph) -> dict[int, Result]:
     results = {}
     for key, certificate in pool.finishing(lambda key: (key, certify(parts[key][1].design)), list(parts)):
         name, (design, estimate) = parts[key]
-        _refuse_refuted(certificate, name)
+        with in_layer(name):
+            certificate.unless_refuted()
         results[key] = Result(design, describe(design, advised(design, estimate), certificate))
     return results
-
-
-def _refuse_refuted(certificate: Certificate, layer: str = "") -> None:
-    if certificate.verdict == "refuted":
-        error = CheckFailed(f"the design is refuted: {'; '.join(certificate.failures)}", certificate=certificate)
-        raise error.within(layer) if layer else error

@@ -128,7 +128,7 @@ def _weights(graph: Graph) -> Iterator[str]:
 
 
 def _call_in(call: Call, formats: dict[str, Precision]) -> Call:
-    bound = call.reads | call.writes
+    bound = call.bindings
     assert isinstance(call.callee, Function), "a reader calls only loops"
     arrays = (replace(a, precision=formats[bound[a.name]]) if a.name in bound else a for a in call.callee.arrays)
     return replace(call, callee=replace(call.callee, arrays=tuple(arrays)))

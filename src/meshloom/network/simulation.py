@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from meshloom import progress
-from meshloom.errors import BadInput, MeshloomError
+from meshloom.errors import BadInput, in_layer
 from meshloom.interp.comparison import Verdict
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
@@ -80,10 +80,9 @@ def _runnable(compiled: NetworkResult) -> list[tuple[Call, Result]]:
     """Refuses what cannot finish, before any of it runs."""
     network, steps = compiled.network, []
     for (call, *_), result in zip(compiled.layers, compiled.results, strict=True):
-        try:
+        with in_layer(call.name):
             check_size(result.design)
-        except MeshloomError as error:
-            raise error.within(call.name) from None
+
         steps.append((call, result))
     kept = sum(prod(each.shape) for each in network.inputs.values())
     kept += sum(prod(each.shape) for each in network.outputs.values())
@@ -98,7 +97,7 @@ def _run_list(compiled: NetworkResult, steps: list[tuple[Call, Result]], given: 
     runs, seeded = [], dict[int, Simulation]()
     for call, result in steps:
         args = {operand: given[tensor] for operand, tensor in call.reads.items() if tensor in given}
-        try:
+        with in_layer(call.name):
             if args or id(result.design) not in seeded:
                 if not isinstance(call.callee, Gemm):
                     args = _arguments(
@@ -107,8 +106,7 @@ def _run_list(compiled: NetworkResult, steps: list[tuple[Call, Result]], given: 
                 run = result.simulate(**args)
                 (stored,), (name,) = run.outputs.values(), call.destinations
                 run = replace_fields(run, outputs={"C": stored.reshape(tensors[name].shape)})
-        except MeshloomError as error:
-            raise error.within(call.name) from None
+
         runs.append(run if given.keys() & call.sources else seeded.setdefault(id(result.design), run))
     return runs
 
@@ -138,10 +136,9 @@ def _run_graph(
 
     runs = []
     for call, result in steps:
-        try:
+        with in_layer(call.name):
             runs.append(result.simulate(**_arguments(call, {tensor: take(tensor) for tensor in call.sources})))
-        except MeshloomError as error:
-            raise error.within(call.name) from None
+
         memory |= {tensor: runs[-1].outputs.pop(operand) for operand, tensor in call.writes.items()}
     return runs, {name: take(output.tensor).reshape(output.shape) for name, output in network.outputs.items()}
 
@@ -151,7 +148,7 @@ def _arguments(call: Call, tensors: Mapping[str, Array]) -> dict[str, Array]:
     workload = call.callee
     if isinstance(workload, Function):
         shapes = {array.name: array.shape for array in workload.arrays}
-        args = {a.name: np.zeros(a.shape, carrier(a.precision)) for a in workload.arrays if a.writes_through}
+        args = {a.name: np.zeros(a.shape, carrier(a.precision)) for a in workload.output_arrays}
     elif isinstance(workload, Graph):
         shapes, args = {tensor.name: tensor.shape for tensor in workload.tensors}, {}
     else:

@@ -10,7 +10,6 @@ from meshloom.cost.estimate import Estimate
 from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design
 from meshloom.design.seal import sealed
-from meshloom.errors import CheckFailed
 from meshloom.ir import walk
 from meshloom.ir.array_shapes import with_values
 from meshloom.ir.function import Function, While
@@ -53,10 +52,7 @@ def proved(design: Design, args: Mapping[str, Any]) -> Certificate:
     if args:
         inputs(design, args, seeded=False)
     with progress.step(f"checking {design.workload.name}"):
-        certificate = certify(design)
-    if certificate.verdict == "refuted":
-        raise CheckFailed(f"the design is refuted: {'; '.join(certificate.failures)}", certificate=certificate)
-    return certificate
+        return certify(design).unless_refuted()
 
 
 def reported(design: Design, certificate: Certificate, estimate: Estimate, args: Mapping[str, Any]) -> Result:

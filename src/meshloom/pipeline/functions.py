@@ -12,14 +12,7 @@ from meshloom.sim.run import Run
 
 def outcome(function: Function, run: Run) -> Outcome:
     """A run's results, in the shape of the reference's."""
-    arrays = {array.name: run.outputs[array.name] for array in function.arrays if array.writes_through}
-    scalars = {}
-    for result in function.results:
-        if result.name in run.outputs:
-            arrays[result.name] = run.outputs[result.name][: int(run.scalars[result.length]) if result.length else None]
-        else:
-            scalars[result.name] = run.scalars[result.name]
-    return Outcome(scalars, arrays)
+    return Outcome.of(function, run.outputs.__getitem__, run.scalars.__getitem__)
 
 
 def returned_scalars(function: Function, found: Outcome) -> Any:
@@ -30,7 +23,7 @@ def returned_scalars(function: Function, found: Outcome) -> Any:
 
 def named_outputs(function: Function, found: Outcome) -> dict[str, Array]:
     """Written parameters by their names, and returned arrays as result, or result0, result1 and so on."""
-    outputs = {array.name: found.arrays[array.name] for array in function.arrays if array.writes_through}
+    outputs = {array.name: found.arrays[array.name] for array in function.output_arrays}
     arrays = {at: value for at, value in enumerate(found.returned(function)) if isinstance(value, np.ndarray)}
     for at, array in arrays.items():
         name = "result" if len(arrays) == 1 else f"result{at}"

@@ -29,10 +29,9 @@ def seeded_operands(workload: Gemm | Graph, given: Mapping[str, Array], seed: in
     """Every input: the one that is given, or else a random one."""
     graph = product_graph(workload) if isinstance(workload, Gemm) else workload
     products = [node for node in graph.nodes if isinstance(node, Operation) and node.is_contraction]
-    depths = (prod(n for n, kind in zip(x.sizes, x.iterators, strict=True) if kind == "reduce") for x in products)
-    depth = max(depths, default=1)
-    bits = min((each.precision.bits for each in graph.tensors if each.role in ("output", "inout")), default=32)
-    missing = (each for each in graph.tensors if each.role in ("input", "inout") and each.name not in given)
+    depth = max((each.fold_size for each in products), default=1)
+    bits = min((each.precision.bits for each in graph.tensors if each.goes_out), default=32)
+    missing = (each for each in graph.tensors if each.comes_in and each.name not in given)
     return {**given, **{each.name: _seeded(each, depth, bits, seed) for each in missing}}
 
 

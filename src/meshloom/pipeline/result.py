@@ -163,7 +163,7 @@ def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapp
         given = given_operands(workload, args)
         return seeded_operands(workload, given, design.options.seed) if seeded else given
     tensors = workload.tensors if isinstance(workload, Graph) else ()
-    names = [tensor.name for tensor in tensors if tensor.role in ("input", "inout")]
+    names = [tensor.name for tensor in tensors if tensor.comes_in]
     check_names(workload.name, args, names)
     if seeded and isinstance(workload, Graph) and workload.macs and len(design.parts) < 2:
         return seeded_operands(workload, args, design.options.seed)

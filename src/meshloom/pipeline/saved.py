@@ -92,7 +92,7 @@ def _needs_data(design: Design, args: Mapping[str, Any]) -> bool:
     from meshloom.analysis.trip_counts import TripCounter
 
     function = design.workload
-    if not isinstance(function, Function) or all(a.name in args for a in function.arrays if a.role == "parameter"):
+    if not isinstance(function, Function) or all(a.name in args for a in function.parameter_arrays):
         return False
     counter = TripCounter(function, {})
     return any(counter.of(number).counted == "guess" for number in range(len(walk.loops(function.body))))
@@ -102,7 +102,7 @@ def _timed(estimate: Estimate, design: Design, args: Mapping[str, Any]) -> Estim
     """Scalars keep the values that the design was sized for, and arrays that are not given hold ones."""
     from meshloom.sim.run import run
 
-    inputs = [tensor for tensor in design.tensors if tensor.role in ("input", "inout")]
+    inputs = [tensor for tensor in design.tensors if tensor.comes_in]
     with progress.step(f"timing the stages of {design.workload.name}"):
         done = run(design, {each.name: args.get(each.name, np.broadcast_to(np.int8(1), each.shape)) for each in inputs})
     note = "its units' work is described from its schedule, which may be out of date"

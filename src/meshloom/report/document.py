@@ -33,6 +33,15 @@ class Section(NamedTuple):
     outputs: dict[str, Array] = {}
     design: Design | None = None
 
+    @property
+    def rows(self) -> list[WorkloadRow]:
+        return [entry.row for entry in self.entries]
+
+    @property
+    def whole(self) -> Any:
+        """A network's total, or else the one row. Both have a time, an energy, an area and a simulation."""
+        return self.total or self.entries[0].row
+
     def named(self, name: str) -> "Section":
         if self.total:
             return self._replace(name=name)

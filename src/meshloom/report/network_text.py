@@ -15,7 +15,7 @@ MAX_DECLINED, MAX_KINDS, MAX_NAME = 6, 6, 40
 
 
 def network(section: Section) -> Iterator[str]:
-    total, rows, whole = section.total, [entry.row for entry in section.entries], overview(section)
+    total, rows, whole = section.total, section.rows, overview(section)
     peak = "" if whole.pct_of_peak is None else f", {percent(whole.pct_of_peak)} of peak"
     yield f"{section.name} on {section.target}: {duration(total.time_us)}{peak} ({total.cycles:,} cycles, modelled)"
     yield from (f"  {label:12}{text}" for label, text in _facts(total, rows, whole.limited_by))

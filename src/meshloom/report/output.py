@@ -17,7 +17,7 @@ from typing import Literal
 import msgspec
 
 from meshloom import progress
-from meshloom.errors import BadInput, Span
+from meshloom.errors import BadInput, Span, abridged
 from meshloom.report.unlisted import unlisted_files
 
 MANIFEST = ".meshloom.json"
@@ -144,8 +144,7 @@ class Destination:
         reasons = {path: _INPUT if self._is_input(path) else fault for path, fault in faults.items()}
         if not self.force and (refused := [path for path, reason in reasons.items() if reason]):
             first, *others = refused
-            listed = ", ".join(map(str, others[:8])) + (f" and {len(others) - 8} more" if others[8:] else "")
-            also = f", and {listed}" if others else ""
+            also = f", and {abridged(list(map(str, others)), 8)}" if others else ""
             raise BadInput(f"{reasons[first]}, so nothing was written; {WAY_OUT} it{also}", Span(str(first)))
 
     def _is_input(self, path: Path) -> bool:

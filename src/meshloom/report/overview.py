@@ -43,7 +43,7 @@ def headline(row: WorkloadRow) -> Overview:
 
 
 def overview(section: Section) -> Overview:
-    rows, total = [entry.row for entry in section.entries], section.total
+    rows, total = section.rows, section.total
     if not total:
         return headline(rows[0])
     cycles, limit = max(total.cycles, 1), "Nothing: it has no layer."

@@ -48,7 +48,7 @@ def check_size(design: Design) -> None:
     """Refuses a design whose tensors are too large to simulate."""
     for part in design.parts:
         check_size(part)
-    held = [tensor for tensor in design.tensors if not design.parts or tensor.role in ("output", "inout")]
+    held = [tensor for tensor in design.tensors if not design.parts or tensor.goes_out]
     size = sum(tensor.size * carrier(tensor.precision).itemsize for tensor in held)
     if size > MAX_BYTES:
         raise exhausted("the simulation", "simulated memory in bytes", size, MAX_BYTES)
@@ -76,7 +76,7 @@ def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | fl
     call to its last."""
     tensors, calls = {tensor.name: tensor for tensor in design.tensors}, design.calls
     last = {name: number for number, (call, _) in enumerate(calls) for name in (*call.sources, *call.destinations)}
-    kept = [name for name, tensor in tensors.items() if tensor.role in ("output", "inout")]
+    kept = [name for name, tensor in tensors.items() if tensor.goes_out]
     chips = design.options.chips // design.options.pipeline
     memory: dict[str, list[Array]] = {}
 
@@ -135,7 +135,7 @@ def _run_phases(design: Design, arguments: Arguments, scalars: dict[str, int | f
         with np.errstate(all="ignore"):
             now = machine.run()
         stages += [process.times(number, phase.stages) for process in machine.processes]
-    written = [tensor for tensor in design.tensors if tensor.role in ("output", "inout")]
+    written = [tensor for tensor in design.tensors if tensor.goes_out]
     outputs = {tensor.name: state.tensors[tensor.name].reshape(tensor.shape) for tensor in written}
     return Run(ceil(now - 1e-6), outputs, state.scalars, state.dram_bytes, tuple(stages), state.notes)
 

@@ -52,14 +52,14 @@ def model_figures(job: ModelJob, target: AnyTarget, options: Mapping[str, Any]) 
 
     result = llm(job.workload, target, **job.formats, **options)
     row, blocks = result.llm, result.rows
-    step_us, each = 1e6 / row.tokens_per_s_per_user, target.sram_bytes // target.graph.count(target.memory_kind)
+    step_us = 1e6 / row.tokens_per_s_per_user
     return {
         "time_us": step_us,
         "modeled_cycles": round(step_us * 1e3 * target.sustained_ghz),
         "dram_bytes": row.dram_bytes_per_step,
         "pcu_used": row.chips * max(block.pcu_used or 0 for block in blocks),
         "pcu_total": row.chips * target.graph.count(target.compute_kind),
-        "sram_used_bytes": row.chips * each * max(block.pmu_used or 0 for block in blocks),
+        "sram_used_bytes": row.chips * target.memory_unit_bytes * max(block.pmu_used or 0 for block in blocks),
         "sram_total_bytes": row.chips * target.sram_bytes,
         "dram_gbps": row.chips * target.dram.gbps,
         "proved": all(block.certificate for block in blocks),

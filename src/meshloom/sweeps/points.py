@@ -37,10 +37,8 @@ def evaluate(plan: SweepPlan, index: int) -> Point:
 
 def _figures(section: Section, target: AnyTarget) -> dict[str, Any]:
     """A memory unit that holds any buffer counts whole. A CGRA's heap is its DRAM, so it uses no SRAM."""
-    whole, rows = overview(section), [entry.row for entry in section.entries]
-    priced = section.total or rows[0]
-    memories = target.graph.count(target.memory_kind)
-    each = target.sram_bytes // memories if memories else 0
+    whole, rows = overview(section), section.rows
+    priced = section.whole
     return {
         "time_us": whole.time_us,
         "modeled_cycles": whole.cycles,
@@ -50,8 +48,8 @@ def _figures(section: Section, target: AnyTarget) -> dict[str, Any]:
         "dram_bytes": whole.dram_bytes,
         "pcu_used": max((row.pcu_used or 0 for row in rows), default=0),
         "pcu_total": target.graph.count(target.compute_kind),
-        "sram_used_bytes": each * max((row.pmu_used or 0 for row in rows), default=0),
-        "sram_total_bytes": each * memories,
+        "sram_used_bytes": target.memory_unit_bytes * max((row.pmu_used or 0 for row in rows), default=0),
+        "sram_total_bytes": target.memory_unit_bytes * target.graph.count(target.memory_kind),
         "dram_gbps": target.dram.gbps,
         **{name: getattr(priced, name) for name in ("energy_uj", "power_w", "area_mm2")},
         **by_part(asdict(priced.energy) if priced.energy else None, "uj"),

@@ -17,6 +17,7 @@ MAX_MESH_SIDE = 128
 Count = Annotated[int, Meta(ge=1, le=4096)]
 Cycles = Annotated[int, Meta(ge=0, le=10**7)]
 Rate = Annotated[float, Meta(ge=1e-3, le=1e7)]
+Share = Annotated[float, Meta(ge=0.01, le=1)]
 Price = Annotated[float, Meta(ge=0, le=1e12)]
 Side = Annotated[int, Meta(ge=1, le=MAX_MESH_SIDE)]
 
@@ -127,6 +128,12 @@ class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     @property
     def sram_bytes(self) -> int:
         raise NotImplementedError
+
+    @property
+    def memory_unit_bytes(self) -> int:
+        """The SRAM of each site of `memory_kind`, or 0 if there is none."""
+        units = self.graph.count(self.memory_kind)
+        return self.sram_bytes // units if units else 0
 
     def peak_macs(self, precision: Precision) -> float:
         """Multiply-adds a cycle over the whole chip."""

@@ -72,7 +72,7 @@ class Formats:
 def unit_of(op: str) -> str | None:
     """What an element needs in order to run `op`; None where every element can."""
     if op in OPS:
-        return OPS[op].alu or OPS[op].func
+        return OPS[op].unit
     return {"load": MEMORY, "store": MEMORY, "lanesum": "Add"}.get(op)
 
 

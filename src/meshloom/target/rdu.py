@@ -8,10 +8,8 @@ from msgspec import Meta
 
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import Record
-from meshloom.target.base import Count, Cycles, Mesh, Rate, Target
+from meshloom.target.base import Count, Cycles, Mesh, Rate, Share, Target
 from meshloom.target.graph import ResourceGraph, Site
-
-Share = Annotated[float, Meta(ge=0.01, le=1)]
 
 
 class Ports(Record, frozen=True):

@@ -7,17 +7,17 @@ from msgspec import Meta
 
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import Record
-from meshloom.target.base import MAX_MESH_SIDE, Count, Mesh, Rate, Side, Target
+from meshloom.ir.rounding import ceil_div
+from meshloom.ir.workload import Fidelity as Fidelity
+from meshloom.target.base import MAX_MESH_SIDE, Count, Mesh, Rate, Share, Side, Target
 from meshloom.target.graph import ResourceGraph, Site
 
 TILE = 32
 L1_ALIGNMENT = 16
 NETWORKS = ("noc0", "noc1")
 
-Fidelity = Literal["lofi", "hifi2", "hifi3", "hifi4"]
 PASSES: dict[Fidelity, int] = {"lofi": 1, "hifi2": 2, "hifi3": 3, "hifi4": 4}
 
-Share = Annotated[float, Meta(ge=0.01, le=1)]
 Delay = Annotated[float, Meta(ge=0, le=1e7)]
 Place = Annotated[int, Meta(ge=0, lt=MAX_MESH_SIDE)]
 Places = Annotated[tuple[Place, ...], Meta(min_length=1)]
@@ -30,7 +30,7 @@ def tile_bytes(precision: Precision) -> int:
 
 
 def tiles(elements: int) -> int:
-    return -(-elements // TILE)
+    return ceil_div(elements, TILE)
 
 
 def full_fidelity(a: Precision, b: Precision) -> Fidelity:
@@ -43,7 +43,9 @@ def full_fidelity(a: Precision, b: Precision) -> Fidelity:
 
 
 class Core(Record, frozen=True):
-    """`dst_tiles` is the accumulator's size in 16-bit tiles. `hifi4_fp32_fault` marks a chip that gives rare wrong
+    """A Tensix core's memory and rates.
+
+    `dst_tiles` is the accumulator's size in 16-bit tiles. `hifi4_fp32_fault` marks a chip that gives rare wrong
     floats when HiFi4 meets a 32-bit accumulator, and `avoid_direct_unpack` one whose 32-bit path into the accumulator
     Tenstorrent's simulator cannot run.
 

@@ -32,6 +32,6 @@ def lowered(group: Graph, form: Form, ordered: bool = False) -> Call:
     """A call on the group's own tensors. What is no matrix product becomes loops."""
     if form == "matmul" and (product := to_matmul(group)):
         return product
-    reads = {each.name: each.name for each in group.tensors if each.role in ("input", "inout")}
-    writes = {each.name: each.name for each in group.tensors if each.role in ("output", "inout")}
+    reads = {each.name: each.name for each in group.tensors if each.comes_in}
+    writes = {each.name: each.name for each in group.tensors if each.goes_out}
     return Call(group.name, group if form == "group" else to_loops(group, ordered), reads, writes)

@@ -21,7 +21,7 @@ def stage(graph: Graph) -> Rewrite | None:
     for node in graph.nodes:
         if isinstance(node, Operation) and (reason := _obstacle(node, tensors[node.result.tensor])):
             name = f"{node.result.tensor} (staged {len(tensors)})"
-            tensors[name] = Tensor(name, tensors[node.result.tensor].precision, (_written(node),), "temporary")
+            tensors[name] = Tensor(name, tensors[node.result.tensor].precision, (node.result_size,), "temporary")
             nodes += _through(node, name)
             notes.append(f"'{node.name}' {reason}, so its result is copied into place")
         else:
@@ -34,19 +34,10 @@ def _obstacle(operation: Operation, tensor: Tensor) -> str:
     result = operation.result
     for read in operation.reads:
         if read.layout.tensor == result.tensor and (read.lookup or read.layout != result):
-            (low, high), (first, last) = _reach(read.layout), _reach(result)
+            (low, high), (first, last) = read.layout.reach, result.reach
             if read.lookup or (low <= last and first <= high):
                 return f"reads other elements of {tensor.name} than it writes"
-    return f"fills a part of {tensor.name}" if operation.is_contraction and _written(operation) < tensor.size else ""
-
-
-def _written(operation: Operation) -> int:
-    return prod(size for size, kind in zip(operation.sizes, operation.iterators, strict=True) if kind != "reduce")
-
-
-def _reach(layout: Layout) -> tuple[int, int]:
-    steps = [(digit.size - 1) * digit.stride for (digit,) in layout.axes]
-    return layout.offset + sum(min(0, each) for each in steps), layout.offset + sum(max(0, each) for each in steps)
+    return f"fills a part of {tensor.name}" if operation.is_contraction and operation.result_size < tensor.size else ""
 
 
 def _through(operation: Operation, name: str) -> Iterator[Operation]:

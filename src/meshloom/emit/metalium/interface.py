@@ -25,13 +25,11 @@ class Interface(NamedTuple):
 
 def own_interface(design: Design) -> Interface:
     """Each tensor under its own name. A function's returned arrays are "result", numbered if there are several."""
-    given = (each for each in design.tensors if each.role in ("input", "inout"))
+    given = (each for each in design.tensors if each.comes_in)
     inputs: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {
         each.name: (each.shape, (each.name,)) for each in given
     }
-    written = {
-        each.name: NetworkOutput(each.name, each.shape) for each in design.tensors if each.role in ("output", "inout")
-    }
+    written = {each.name: NetworkOutput(each.name, each.shape) for each in design.tensors if each.goes_out}
     if not isinstance(function := design.workload, Function):
         return Interface(inputs, written, {}, {}, [])
     arrays = {each.name: each for each in function.arrays}
@@ -74,7 +72,7 @@ def bindings(design: Design) -> list[tuple[dict[str, str], Design]]:
     """For each program that runs, the design's tensor behind each of its own, and its design."""
     if not design.parts:
         return [({each.name: each.name for each in design.tensors}, design)]
-    calls = ((call.reads | call.writes, part) for call, part in design.calls)
+    calls = ((call.bindings, part) for call, part in design.calls)
     return [
         ({own: outer[name] for own, name in bound.items()}, each)
         for outer, part in calls

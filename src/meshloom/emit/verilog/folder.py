@@ -61,7 +61,7 @@ def files(design: Design, args: Mapping[str, Any]) -> dict[str, str]:
         raise Refused("a dataflow graph has no values, so there is no configuration to run", ["values"])
     function = as_function(workload, design.options)
     _check_units(op, target)
-    shapes = {tensor.name: tensor.shape for tensor in design.tensors if tensor.role in ("input", "inout")}
+    shapes = {tensor.name: tensor.shape for tensor in design.tensors if tensor.comes_in}
     inputs = tuple(replace(array, shape=shapes[array.name]) for array in function.arrays if array.name in shapes)
     bound: dict[str, Any] = bind(replace(function, arrays=inputs), args)
     scalars = [0] * target.scalars
@@ -106,7 +106,7 @@ def _shown(function: Function, op: Modulo) -> list[_Shown]:
     for place, result in enumerate(function.results):
         label = "result" if len(function.results) == 1 else f"result[{place}]"
         shown.append(line(label, result.name, op.results.get(result.length or result.name)))
-    return shown + [line(array.name, array.name, None) for array in function.arrays if array.writes_through]
+    return shown + [line(array.name, array.name, None) for array in function.output_arrays]
 
 
 def _literal(text: str) -> str:

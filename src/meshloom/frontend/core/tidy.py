@@ -129,7 +129,7 @@ class Reading:
                 body = self._tidied(assumed)
         body, results = self._plain_results(spell_wraps(body))
         used = walk.writes(body) | {result.name for result in results}
-        used |= walk.reads(*(operand for statement in walk.statements(body) for operand in walk.operands(statement)))
+        used |= walk.reads(*walk.expressions(body))
         kept = [storage for storage in self.storages if storage.role == "parameter" or storage.name in used]
         arrays = tuple(_array(storage, storage.shape, storage.name in assumed) for storage in kept)
         sizes = tuple(name for name in self.code.scalars if name in assumed)
@@ -145,7 +145,7 @@ class Reading:
         """Counts the open loops, the indexes of unknown sign and those that are not linear in the loops' variables."""
         loops, indexes = walk.loops(body), induction_variables.indexes(body)
         plain = {*self.integers, *(loop.var for loop in loops if isinstance(loop, For))}
-        parts = walk.parts(*(operand for statement in walk.statements(body) for operand in walk.operands(statement)))
+        parts = walk.parts(*walk.expressions(body))
         wraps = sum(isinstance(part, Apply) and part.op == WRAP for part in parts)
         crooked = sum((form := linear(at)) is None or not plain.issuperset(form.unknowns) for at in indexes)
         return wraps + crooked + sum(isinstance(loop, While) for loop in loops)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.errors import BadInput, Span
+from meshloom.errors import BadInput, Span, abridged
 from meshloom.ir.dataflow_graph import DataflowGraph, Dependence
 
 MAX_ROUNDS = 64
@@ -117,4 +117,4 @@ def _postorder(successors: dict[int, list[int]], roots: Iterable[int], seen: set
 
 def _listed(names: Iterable[str]) -> str:
     found = list(names)
-    return ", ".join(found[:SHOWN]) + (f" and {len(found) - SHOWN} more" if found[SHOWN:] else "")
+    return abridged(found, SHOWN)

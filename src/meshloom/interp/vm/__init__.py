@@ -40,16 +40,7 @@ class VirtualMachine:
         sum_error = 2.0 ** (1 - FORMATS[chip.accumulator].bits) * sqrt(chip.roundings)
         errors = float(chip.function_error), 4.0 * chip.product_error, sum_error
         left = run_reference(state, Roundings(int(mode), seed, FORMATS[self.narrowest].bits, *errors), steps)
-        if left < 0:
-            return None
-        arrays = {array.name: self._array(array.name) for array in function.arrays if array.writes_through}
-        scalars = {}
-        for result in function.results:
-            if result.name in self.arrays:
-                arrays[result.name] = self._array(result.name)[: self._scalar(result.length) if result.length else None]
-            else:
-                scalars[result.name] = self._scalar(result.name)
-        return Outcome(scalars, arrays, steps - left)
+        return None if left < 0 else Outcome.of(function, self._array, self._scalar, steps - left)
 
     def written(self, name: str) -> Array:
         """Which of an array's elements the last run stored to."""

@@ -5,13 +5,12 @@ from math import isinf
 from typing import Any
 
 from meshloom.errors import Span
-from meshloom.ir.ops import OPS, Kind
+from meshloom.ir.ops import COMPARISONS, OPS, Kind
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import NestLoop, Value, depth
 
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "or": 0, "xor": 0, "and": -1, "shl": 0, "shr": 0, "div": 1, "floordiv": 1}
 """A second operand that leaves the first as it is."""
-_TRUTHS = frozenset({"eq", "ne", "lt", "le", "feq", "fne", "flt", "fle"})
 _LARGEST = 2**63
 """A constant from here up is left to a cell, which reports it with its line."""
 
@@ -73,7 +72,7 @@ class Values:
     def _chosen(self, condition: Value, chosen: Value, other: Value) -> Value | None:
         if condition.op == "const":
             return chosen if condition.detail else other
-        if condition.op in _TRUTHS and chosen.kind == "int" and (chosen.constant, other.constant) == (1, 0):
+        if condition.op in COMPARISONS and chosen.kind == "int" and (chosen.constant, other.constant) == (1, 0):
             return condition
         return chosen if chosen is other else None
 
@@ -91,7 +90,7 @@ class Values:
         first, number = args[0], args[1].detail
         if op == "sub" and abs(number) < _LARGEST:
             return self.apply("add", (first, self.const(-number)), span)
-        if _NEUTRAL.get(op) == number or (op == "ne" and number == 0 and first.op in _TRUTHS):
+        if _NEUTRAL.get(op) == number or (op == "ne" and number == 0 and first.op in COMPARISONS):
             return first
         nested = OPS[op].associates and first.op == op and first.args[1].op == "const"
         if nested and (both := self._folded(op, (first.args[1], args[1]))):

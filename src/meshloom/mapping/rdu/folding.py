@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from meshloom.ir.layout import Digit, Layout, dense
+from meshloom.ir.rounding import ceil_div
 
 
 class AxisPart(NamedTuple):
@@ -75,5 +76,5 @@ def _lowest(size: int, stride: int, iterator: int, digit: Digit) -> AxisPart | N
     weight, rest = divmod(stride, digit.stride)
     if rest or not 0 < weight < digit.size:
         return None
-    taken = min(size, -(-digit.size // weight))
+    taken = min(size, ceil_div(digit.size, weight))
     return None if size % taken else AxisPart(iterator, weight, taken)

@@ -79,7 +79,7 @@ class _GraphReader:
         frames, results = self._frames(row_order), {}
         for name in dict.fromkeys(each.result.tensor for each in operations):
             if self.tensors[name].role != "temporary":
-                sizes = {_results(each) for each in operations if each.result.tensor == name}
+                sizes = {each.result_size for each in operations if each.result.tensor == name}
                 if name not in frames or sizes != {prod(frames[name].shape)}:
                     raise _refusal("a result has not one element for each of the product's")
                 results[frames[name]] = self._value(frames[name], len(operations))
@@ -102,7 +102,7 @@ class _GraphReader:
         for each in self.operations[first + 1 :]:
             layouts = (read.layout for read in each.reads if read.layout.tensor in frames)
             for folding in filter(None, (folding_of(frames[layout.tensor], layout) for layout in layouts)):
-                if "reduce" not in each.iterators and prod(_sizes(folding)) == _results(each):
+                if "reduce" not in each.iterators and prod(_sizes(folding)) == each.result_size:
                     frames[each.result.tensor] = folded(each.result, folding)
                     break
         return frames
@@ -195,7 +195,3 @@ def _moves(layout: Layout, axis: Axis) -> bool:
 
 def _sizes(folding: Folding) -> list[int]:
     return [prod(part.size for part in axis) for axis in folding]
-
-
-def _results(operation: Operation) -> int:
-    return prod(size for size, kind in zip(operation.sizes, operation.iterators, strict=True) if kind != "reduce")

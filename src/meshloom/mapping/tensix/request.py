@@ -7,8 +7,8 @@ from meshloom.design.tensix import Pair
 from meshloom.errors import BadInput, Refused, exhausted, suggest
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
-from meshloom.ir.workload import Dataflow, Options
-from meshloom.target.tensix import TILE, Fidelity, Tensix, full_fidelity, tile_bytes, tiles
+from meshloom.ir.workload import Dataflow, Fidelity, Options
+from meshloom.target.tensix import TILE, Tensix, full_fidelity, tile_bytes, tiles
 
 MAX_INT8_DEPTH = (2**31 - 1) // 127**2
 """The longest sum of int8 products that cannot saturate the accumulator."""

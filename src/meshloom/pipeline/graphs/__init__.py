@@ -176,7 +176,7 @@ class _GraphMapper:
         return PartRequest(lowered(*variant, self.ordered), options)
 
     def _request(self, call: Call, tiers: Mapping[str, str], is_product: bool) -> PartRequest:
-        bound, options = call.reads | call.writes, self.for_products if is_product else self.for_others
+        bound, options = call.bindings, self.for_products if is_product else self.for_others
         tier = {own: tiers[name] for own, name in bound.items() if name in tiers}
         sites = {own: self.options.sites[name] for own, name in bound.items() if name in self.options.sites}
         return PartRequest(call, replace(options, tier=tier, sites=sites))

@@ -118,7 +118,7 @@ def _homes(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iterator[
     """One for each tensor that no call knows by two names."""
     users, twice = defaultdict[str, dict[int, str]](dict), set()
     for number, (call, _) in enumerate(plain):
-        for operand, name in (call.reads | call.writes).items():
+        for operand, name in call.bindings.items():
             if users[name].setdefault(number, operand) != operand:
                 twice.add(name)
     lives = lifetimes(graph)
@@ -137,7 +137,7 @@ def _promising(
 
     def cycles(number: int, also: Collection[str]) -> float:
         call, names = groups[number], {*on_chip[number], *also}
-        own = {operand for operand, name in (call.reads | call.writes).items() if name in names}
+        own = {operand for operand, name in call.bindings.items() if name in names}
         return roofline.cycles(own) if (roofline := rooflines[number]) else 0
 
     for home in sorted(candidates, key=lambda home: -len(home.operands) / len(home.span)):

@@ -17,19 +17,17 @@ def lifetimes(graph: Graph) -> dict[str, range]:
     """The calls during which each tensor takes up memory. An input is there from the start and a weight stays, an
     output stays to the end, and a temporary lasts from its first use to its last. In a pipeline over chips, the
     start and the end are those of the stages that use it."""
-    first, last = dict[str, int](), dict[str, int]()
+    lives = graph.spans_of_use()
     sends = [number for number, node in enumerate(graph.nodes) if isinstance(node, Call) and node.sends]
-    for number, node in enumerate(graph.nodes):
-        for name in (*node.sources, *node.destinations):
-            first.setdefault(name, number)
-            last[name] = number
     for tensor in graph.tensors:
-        if tensor.name in first and not graph.independent:
-            if tensor.role in ("input", "inout"):
-                first[tensor.name] = max((at + 1 for at in sends if at < first[tensor.name]), default=0)
-            if tensor.role in ("output", "inout") or tensor.weight:
-                last[tensor.name] = min((at for at in sends if at >= last[tensor.name]), default=len(graph.nodes) - 1)
-    return {name: range(start, last[name] + 1) for name, start in first.items()}
+        if tensor.name in lives and not graph.independent:
+            first, last = lives[tensor.name].start, lives[tensor.name][-1]
+            if tensor.comes_in:
+                first = max((at + 1 for at in sends if at < first), default=0)
+            if tensor.goes_out or tensor.weight:
+                last = min((at for at in sends if at >= last), default=len(graph.nodes) - 1)
+            lives[tensor.name] = range(first, last + 1)
+    return lives
 
 
 def dram_tiers(graph: Graph, target: AnyTarget, pinned: Mapping[str, str]) -> dict[str, str]:
@@ -68,7 +66,7 @@ def _uses(graph: Graph) -> Counter[str]:
     uses = Counter[str]()
     for call in graph.nodes:
         assert not isinstance(call, Operation)
-        shares = dict.fromkeys(call.reads | call.writes, 1.0)
+        shares = dict.fromkeys(call.bindings, 1.0)
         if isinstance(group := call.callee, Graph):
             sizes = {tensor.name: tensor.size for tensor in group.tensors}
             for read in (read for node in group.nodes if isinstance(node, Operation) for read in node.reads):

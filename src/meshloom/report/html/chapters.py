@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from meshloom.report.document import Entry, Report, Section
 from meshloom.report.html import ranking, serving, timeline
@@ -37,9 +36,9 @@ def chapters(report: Report) -> list[Chapter]:
 
 
 def _chapter(section: Section, room: int) -> Chapter:
-    rows, chip, remarks = [entry.row for entry in section.entries], chip_of(section), notes(section)
+    rows, chip, remarks = section.rows, chip_of(section), notes(section)
     roof = roofline(rows, chip, _bandwidth(section.entries, chip)) if chip else None
-    tried = (section.total or rows[0]).what_if
+    tried = section.whole.what_if
     figures, panels = list[Figure | None](), dict[int, Panel]()
     if section.total:
         panels, left_out = _panels(section.entries, room)
@@ -107,18 +106,18 @@ def _bandwidth(entries: Sequence[Entry], target: AnyTarget) -> float:
 
 
 def _facts(section: Section) -> Iterator[Fact]:
-    whole, rows = overview(section), [entry.row for entry in section.entries]
+    whole, rows = overview(section), section.rows
     yield Fact(f"Time, {whole.source}", duration(whole.time_us), counted(whole.cycles, "cycle"))
     if whole.pct_of_peak is not None:
         work = counted(whole.macs, "multiply-add") if whole.macs else "of float operations"
         yield Fact("Share of peak, modelled", percent(whole.pct_of_peak), work)
-    if run := (section.total or rows[0]).simulation:
+    if run := section.whole.simulation:
         verdict = agreement(run.matches_reference, run.max_error)
         yield Fact("Cycles, simulated", f"{run.cycles:,}", verdict, alarming=run.matches_reference is False)
     if whole.dram_bytes:
         rate = f"{whole.dram_bytes / (whole.time_us or 1) / 1e3:,.1f} GB/s on average"
         yield Fact("DRAM traffic, modelled", size(whole.dram_bytes), rate)
-    priced: Any = section.total or rows[0]
+    priced = section.whole
     if priced.energy:
         yield Fact(
             "Energy, modelled",

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from meshloom.errors import abridged
 from meshloom.report.document import Section
 from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Cell, Figure, PageTable, shortened
 from meshloom.report.overview import overview
@@ -59,7 +60,7 @@ def _side_by_side(groups: list[list[Section]]) -> Figure:
             winners.append(f"{group[0].name} is fastest on {first}, {worst / best:,.2f}x as fast as on {last}.")
         longest = worst if len(sections) > len(groups) else overview(slowest).time_us
         for section in group:
-            whole, energy = overview(section), (section.total or section.entries[0].row).energy_uj
+            whole, energy = overview(section), section.whole.energy_uj
             lines.append(
                 [
                     *(section.name, section.target, _precision(section), settings.get(section.target) or "none"),
@@ -77,7 +78,7 @@ def _side_by_side(groups: list[list[Section]]) -> Figure:
 
 def _layers(group: list[Section]) -> Figure:
     """One network's layers on each target, against the target that is fastest over all."""
-    layers = zip(*([entry.row for entry in section.entries] for section in group), strict=True)
+    layers = zip(*(section.rows for section in group), strict=True)
     lines: list[list[Cell]] = [
         [first.name, duration(first.time_us)]
         + [f"{duration(row.time_us)} ({_ratio(row.time_us, first.time_us)})" for row in others]
@@ -94,7 +95,7 @@ def _ratio(time: float, base: float) -> str:
 
 def _precision(section: Section) -> str:
     """Those of its products, or else of its other work, the one that takes longest first."""
-    rows, times = [entry.row for entry in section.entries], Counter[str]()
+    rows, times = section.rows, Counter[str]()
     for row in [row for row in rows if row.macs] or rows:
         times[row.precision or "-"] += row.modeled_cycles
     return ", ".join(precision for precision, _ in times.most_common()) or "-"
@@ -112,9 +113,7 @@ def _settings(chip: AnyTarget, chips: Sequence[AnyTarget]) -> str:
         if key not in ("name", "description", "provenance")
         and (f"{key}.".startswith(given) or any(other.get(key) != value for other in others))
     ]
-    return ", ".join(changed[:MAX_SETTINGS]) + f" and {len(changed) - MAX_SETTINGS} more" * (
-        len(changed) > MAX_SETTINGS
-    )
+    return abridged(changed, MAX_SETTINGS)
 
 
 def _fields(chip: AnyTarget) -> dict[str, Any]:

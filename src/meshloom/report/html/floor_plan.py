@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from math import ceil, floor, hypot
 
 from meshloom.design.design import Design
+from meshloom.errors import abridged
 from meshloom.report.html.parts import Drawing, Figure, Shape, box, line, number, shape, shortened
 from meshloom.report.html.usage import DrawnNet, Link, Usage, usage
 from meshloom.report.text import counted
@@ -66,13 +67,9 @@ def _busiest(used: Usage, graph: ResourceGraph) -> str:
     ((link, load),) = used.loads.most_common(1)
     start, end = (f"({x:g}, {y:g})" for x, y in (map(floor, graph.switches[switch]) for switch in link))
     nets = [wire.name for wire in used.wires if link in wire.links]
-    names = ", ".join(nets[:MAX_LISTED_NETS]) + f" and {len(nets) - MAX_LISTED_NETS} more" * (
-        len(nets) > MAX_LISTED_NETS
-    )
+    names = f": {abridged(nets, MAX_LISTED_NETS)}" if nets else ""
     ties = sum(each == load for each in used.loads.values()) - 1
-    text = f"The most loaded link, from {start} to {end}, carries {counted(load, used.noun)}" + f": {names}" * bool(
-        nets
-    )
+    text = f"The most loaded link, from {start} to {end}, carries {counted(load, used.noun)}{names}"
     return f"{text}." + f" {counted(ties, 'other')} {'carry' if ties > 1 else 'carries'} as many." * bool(ties)
 
 

@@ -44,7 +44,7 @@ def run_op(op: Modulo, machine: Machine, process: Process) -> Activity:
     for each in elements:
         each.count(machine.events)
     for tensor in machine.design.tensors:
-        if tensor.role in ("output", "inout"):
+        if tensor.goes_out:
             state.tensors[tensor.name][:] = heap.view(tensor.name)
     yield from process.work(sequencer.cycles)
 

@@ -89,7 +89,7 @@ class Callees:
             if tensor.name in roles:
                 roles[tensor.name] = "inout" if roles[tensor.name] == "input" else roles[tensor.name]
             elif tensor.name in stored:
-                filled = tensor.role in ("input", "inout") or self.first_writer[tensor.name] not in members
+                filled = tensor.comes_in or self.first_writer[tensor.name] not in members
                 roles[tensor.name] = "inout" if filled and rows_and_columns(operation)[0] < tensor.size else "output"
             else:
                 roles[tensor.name] = "temporary"

@@ -56,7 +56,7 @@ class Copier:
                     witness[f"{number + inner} {var}"] = (form.const, *(each for term in form.terms for each in term))
         whole = (*function.body[: span.start], *body, *function.body[span.stop :])
         used = walk.writes(whole) | {result.name for result in function.results}
-        used |= walk.reads(*(operand for each in walk.statements(whole) for operand in walk.operands(each)))
+        used |= walk.reads(*walk.expressions(whole))
         arrays = (each for each in (*function.arrays, *added) if each.name in used or each.role != "local")
         result = replace(function, arrays=tuple(arrays), body=whole, source=None, as_numpy=None)
         return Rewrite("reschedule", result, tuple(dict.fromkeys(notes)), witness)

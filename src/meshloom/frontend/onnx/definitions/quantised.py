@@ -7,6 +7,7 @@ from meshloom.frontend.onnx.call import Unsupported
 from meshloom.frontend.onnx.definitions.fused import WINDOW
 from meshloom.frontend.onnx.definitions.writer import Definition, FunctionWriter
 from meshloom.frontend.onnx.elements import INTEGERS
+from meshloom.ir.rounding import ceil_div
 
 
 def _float(f: FunctionWriter, x: str) -> str:
@@ -110,7 +111,7 @@ def _blocks(
     if zeros and f.element(zeros) != TensorProto.UINT8:
         raise Unsupported("a zero point that is a float")
     (rows, count), middle = shape, np.uint8(2 ** (bits - 1))
-    blocks = -(-count // block)
+    blocks = ceil_div(count, block)
     if zeros:
         zeros = _unpacked(f, zeros, bits, rows, blocks)
     else:

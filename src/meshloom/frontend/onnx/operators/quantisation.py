@@ -19,6 +19,7 @@ from meshloom.frontend.onnx.operators.movement import repeated, slice_of
 from meshloom.ir.function import Const, Expr
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import ceil_div
 
 SHIFTED: dict[int, Precision] = {TensorProto.UINT8: Precision.Int8, TensorProto.UINT4: Precision.Int4}
 DECODED = (
@@ -71,7 +72,7 @@ def _spread(builder: GraphBuilder, call: NodeCall, value: Value) -> Value:
     axis = call.axis(1)
     if not block:
         return shaped(builder, value, [size if each == axis else 1 for each, size in enumerate(shape)])
-    blocks = (*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :])
+    blocks = (*shape[:axis], ceil_div(shape[axis], block), *shape[axis + 1 :])
     if value.shape != blocks:
         raise BadInput(f"its scales and zero points must have the shape {list(blocks)}")
     view = repeated(builder.view(value), (*shape[:axis], blocks[axis] * block, *shape[axis + 1 :]), each=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.lowering.nest import Item, Put, Value, depth
 from meshloom.mapping.lowering.order import Relayed
 from meshloom.mapping.rdu.cells.partition import Partition
@@ -33,7 +34,7 @@ def relayed(cut: Partition, relays: Relays) -> Relayed:
         for first in range(0, len(values), most):
             name, group = f"{array}.{network}{first}", values[first : first + most]
             # A relay that has too few inputs takes the first values from others, each on one net.
-            feeders = -(-max(0, len(group) - pcu.vector_in) // max(1, pcu.vector_in - 1))
+            feeders = ceil_div(max(0, len(group) - pcu.vector_in), max(1, pcu.vector_in - 1))
             for place, value in enumerate(group):
                 feeder = place // pcu.vector_in
                 copies[value] = _copy(_copy(value, f"{name}.{feeder}") if feeder < feeders else value, name)

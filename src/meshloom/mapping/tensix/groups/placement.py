@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.design.tensix_storage import PAGE_ELEMENTS, lifetimes, offsets, pages, shard_bytes, zeroed
+from meshloom.design.tensix_storage import PAGE_ELEMENTS, offsets, pages, shard_bytes, zeroed
 from meshloom.errors import Refused
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call, Graph
@@ -53,7 +53,7 @@ def place(graph: Graph, target: Tensix, in_l1: bool, left_alone: Callable[[Call]
     known: dict[object, dict[str, Wish]] = {}
     for call in calls:
         if isinstance(group := call.callee, Graph) and not left_alone(call):
-            bound = call.reads | call.writes
+            bound = call.bindings
             key = id(group), *((tensors[name].shape, tensors[name].paging) for name in bound.values())
             if key not in known:
                 known[key] = _wishes_or_flat(_bound(group, bound, tensors, hinted=True), target)
@@ -71,7 +71,7 @@ def place(graph: Graph, target: Tensix, in_l1: bool, left_alone: Callable[[Call]
     callees: dict[object, Graph] = {}
     for number, call in enumerate(calls):
         if isinstance(group := call.callee, Graph):
-            placed = _bound(group, call.reads | call.writes, tensors, hinted=False)
+            placed = _bound(group, call.bindings, tensors, hinted=False)
             calls[number] = replace(call, callee=callees.setdefault((id(group), placed.tensors), placed))
     kept = sum(bool(each.shard) for each in tensors.values())
     notes = (f"{kept} tensors stay in L1 between their groups",) * bool(kept)
@@ -108,7 +108,7 @@ def _bound(group: Graph, bound: Mapping[str, str], tensors: Mapping[str, Tensor]
 
 def _resident(graph: Graph, rows: Mapping[str, int], target: Tensix) -> dict[str, Tensor]:
     """The temporaries that fit in L1. A group that has none there takes all of L1, so none may wait through it."""
-    cleared, lives, room = zeroed(graph), lifetimes(graph), activation_bytes(target)
+    cleared, lives, room = zeroed(graph), graph.spans_of_use(), activation_bytes(target)
     kept = {
         each.name: sharded
         for each in graph.tensors

@@ -16,13 +16,13 @@ from meshloom.design.tensix_groups import CACHE_TILES, Contract, Gather, Scatter
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
-from meshloom.ir.workload import Options
+from meshloom.ir.workload import Fidelity, Options
 from meshloom.mapping.tensix.groups.lowering import GroupLowering, divisible
 from meshloom.mapping.tensix.groups.registers import RegisterAllocator
 from meshloom.mapping.tensix.groups.sharing import Sharing, bank_shard, sharings
 from meshloom.mapping.tensix.groups.windows import TransferPlan
 from meshloom.mapping.tensix.request import in_tiles
-from meshloom.target.tensix import PASSES, Fidelity, full_fidelity, tile_bytes
+from meshloom.target.tensix import PASSES, full_fidelity, tile_bytes
 
 TRIED_SHARINGS, FINALISTS = 16, 3
 LIKELY_TILES = 8

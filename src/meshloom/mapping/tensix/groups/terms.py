@@ -11,6 +11,7 @@ from meshloom.ir.graph import Graph, Operation, TensorRead, index
 from meshloom.ir.layout import Layout, strided
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.tensix.groups.variables import unfusable, unified
 from meshloom.target.capability import for_operation
 from meshloom.target.tensix import Tensix
@@ -138,7 +139,7 @@ class TileTerms:
     def _integer(self, layout: Layout, bound: int, fill: int = 0, indexed: Indexed | None = None) -> TileTerm:
         """The sum of its bytes."""
         parts = []
-        for byte in range(max(1, -(-bound.bit_length() // 8))):
+        for byte in range(max(1, ceil_div(bound.bit_length(), 8))):
             part = (abs(fill) & 255 << 8 * byte) * (-1 if fill < 0 else 1)
             parts.append(self._leaf(layout, FloatImmediate.of(part), byte, indexed))
             parts[-1].bound = min(bound, 255 << 8 * byte)
@@ -204,13 +205,8 @@ class TileTerms:
 
 
 def _may_meet(read: Layout, written: Layout, indexed: bool) -> bool:
-    (low, high), (first, last) = map(_reach, (read, written))
+    (low, high), (first, last) = (each.reach for each in (read, written))
     return read.tensor == written.tensor and (indexed or (low <= last and first <= high))
-
-
-def _reach(layout: Layout) -> tuple[int, int]:
-    steps = [(digit.size - 1) * digit.stride for (digit,) in layout.axes]
-    return layout.offset + sum(min(0, each) for each in steps), layout.offset + sum(max(0, each) for each in steps)
 
 
 def _bound(op: str, bounds: list[float]) -> float:
