@@ -23,13 +23,12 @@ _PAIRS = (("mul", "add"), ("fmul", "fadd"))
 
 
 class _ContextCost(NamedTuple):
-    """One context. `stall` is the cycles that an iteration waits for the heap, and `size` the bytes that it moves."""
+    """One context. `stall` is the cycles that an iteration waits for the heap."""
 
     context: Context
     bounds: Bounds
     turns: LoopCounts
     issues: list[Issue]
-    size: int
     stall: int
 
     @property
@@ -66,7 +65,9 @@ def estimate(design: Design) -> Estimate:
     loops = [part for part in parts if part.repeats] or parts
     main = max(loops, key=lambda part: (part.turns.total > 0, part.cycles), default=None)
     compute = sum(part.cycles for part in parts) + sum(turns.reached + turns.total for turns in plan.outer)
-    stalled, size = (sum(getattr(part, field) * part.turns.total for part in parts) for field in ("stall", "size"))
+    stalled = sum(part.stall * part.turns.total for part in parts)
+    loaded, stored = _moved("load", plan.loaded, parts, op), _moved("store", plan.stored, parts, op)
+    size = sum(loaded.values()) + sum(stored.values())
     heap_cycles = target.access_cycles(size) if size else 0
     stages = tuple(_row(part, _interval(part, parts)) for part in parts)
     # Where loops differ in their pace, an iteration is the largest II of the longest loop, and the rest joins the fill.
@@ -105,7 +106,7 @@ def estimate(design: Design) -> Estimate:
         limited_by=limited_by,
         macs=macs,
         flops=flops,
-        operands=_operands(parts, op) or None,
+        operands=_operands(loaded, op) or None,
         gemm=_product(design, workload, main) if main and isinstance(workload, Gemm) else None,
         fabric=_links(parts),
         assumed=plan.assumed,
@@ -114,12 +115,12 @@ def estimate(design: Design) -> Estimate:
 
 
 def _part(context: Context, bounds: Bounds, turns: LoopCounts, op: Modulo, target: Cgra) -> _ContextCost:
-    """Every guarded access is taken to happen."""
+    """For the stalls, every guarded access is taken to happen."""
     issues, sizes = trace(context, target), Counter[int]()
     for issue in issues:
         sizes[issue.time % context.ii] += _bytes(issue, context, op)
     stall = sum(target.access_cycles(size) - 1 for size in sizes.values())
-    return _ContextCost(context, bounds, turns, issues, sizes.total(), stall)
+    return _ContextCost(context, bounds, turns, issues, stall)
 
 
 def _bytes(issue: Issue, context: Context, op: Modulo) -> int:
@@ -127,14 +128,19 @@ def _bytes(issue: Issue, context: Context, op: Modulo) -> int:
     return (context.lanes if issue.instruction.packed else 1) * array.precision.bits // 8 if array else 0
 
 
-def _operands(parts: list[_ContextCost], op: Modulo) -> tuple[OperandRow, ...]:
+def _moved(kind: str, counted: dict[str, int], parts: list[_ContextCost], op: Modulo) -> dict[str, int]:
+    """The bytes of each array that its loads move, or its stores."""
     moved: Counter[str] = Counter()
     for part in parts:
         for issue in part.issues:
-            if (cell := issue.instruction.cells[0]).op == "load":
+            if (cell := issue.instruction.cells[0]).op == kind and cell.array:
                 moved[cell.array] += _bytes(issue, part.context, op) * part.turns.total
+    return {**moved, **{name: counted[name] * op.heap[name].precision.bits // 8 for name in moved if name in counted}}
+
+
+def _operands(loaded: dict[str, int], op: Modulo) -> tuple[OperandRow, ...]:
     rows, why = [], "The array has no buffers, so each load goes to the heap."
-    for name, size in (+moved).items():
+    for name, size in (+Counter(loaded)).items():
         copies = max(1, round(size / max(1, op.heap[name].end - op.heap[name].base)))
         sharing: Literal["replicated", "partitioned"] = "replicated" if copies > 1 else "partitioned"
         rows.append(OperandRow(name, sharing, 1, size // copies, copies, size, 0, 0, why))

@@ -204,12 +204,15 @@ class LoopCounts(Record, frozen=True):
 
 class CgraSchedule(Node, frozen=True):
     """`bounds` and `turns` have an item for each context, and `outer` for each outer loop. `assumed` is what the
-    design and those counts take for granted."""
+    design and those counts take for granted. `loaded` and `stored` are the elements of each array that pass the ports;
+    of an array that they leave out, every access is taken to."""
 
     bounds: tuple[Bounds, ...]
     turns: tuple[LoopCounts, ...]
     outer: tuple[LoopCounts, ...] = ()
     assumed: tuple[str, ...] = ()
+    loaded: dict[str, int] = {}
+    stored: dict[str, int] = {}
 
 
 CgraOp = Modulo

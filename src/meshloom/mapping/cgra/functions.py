@@ -13,6 +13,7 @@ from meshloom.ir.arguments import argument
 from meshloom.ir.function import Function
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Options
+from meshloom.mapping.cgra.accesses import AccessCounter
 from meshloom.mapping.cgra.addresses import flatten
 from meshloom.mapping.cgra.contexts import Cutter
 from meshloom.mapping.cgra.dfg import Dfg
@@ -52,7 +53,9 @@ def map_function(
         raise Refused(f"--lanes cannot be obeyed: {function.name} has no loop that can be pipelined", ["--lanes"])
     placed = _lay_out_words(contexts, expected, target)
     op = Modulo(placed, cut.program, tuple(cut.scalars), cut.arguments, cut.results, heap)
-    return op, CgraSchedule(tuple(bounds), tuple(expected), tuple(turns[loop] for loop in cut.outer), tuple(assumed))
+    loaded, stored, notes = AccessCounter(function, nest, addresses, lowering.values.forms, turns, args).counted(placed)
+    outer = tuple(turns[loop] for loop in cut.outer)
+    return op, CgraSchedule(tuple(bounds), tuple(expected), outer, (*assumed, *notes), loaded, stored)
 
 
 def _schedule_all(
