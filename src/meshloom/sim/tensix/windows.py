@@ -79,6 +79,8 @@ class Windows:
         for number, (axis, size, origin) in enumerate(zip(window.axes, op.window.shape, op.origin, strict=True)):
             side = height if number == op.rows else width if number == op.columns else 1
             first = origin.at(self.process.counters) * side
+            if first >= size:
+                return np.zeros((0, 0), np.int64), np.zeros((0, 0), bool)
             index = np.arange(first, min(first + side, size)).reshape((-1, 1) if number == op.rows else (1, -1))
             addresses = addresses + 0 * index
             for digit in reversed(axis):
