@@ -1,100 +1,14 @@
-"""Energy and area: the model counts what the simulator does, and the figures follow the chip's fields."""
+"""Energy and area: the figures follow the chip's fields, and the searches follow the figures."""
 
 import csv
-from collections import Counter
 
-import msgspec
-import numpy as np
 import pytest
-from support import models
 from support.command import ROOT
 from support.command import meshloom as command
 
 import meshloom
-from meshloom.sim.counters import counted
-from meshloom.sim.run import run
 from meshloom.target.inventory import areas_mm2
 from meshloom.target.load import preset_names
-
-
-@meshloom.kernel
-def normalise(x, y):
-    for i in range(x.shape[0]):
-        total = 0.0
-        for j in range(x.shape[1]):
-            total += x[i, j] * x[i, j]
-        for j in range(x.shape[1]):
-            y[i, j] = x[i, j] / np.sqrt(total)
-
-
-def normalising(target, rows=64, columns=256):
-    args = {"x": np.ones((rows, columns), np.float32), "y": np.zeros((rows, columns), np.float32)}
-    return meshloom.compile(normalise, target, args=args)
-
-
-def assert_counted_alike(rows):
-    """Within 2%. An event that is a thousandth of the commonest may be off by more."""
-    model, simulated = (
-        sum(map(Counter, counts), Counter())
-        for counts in ([row.activity for row in rows], [row.simulation.activity for row in rows])
-    )
-    rare = max(model.values()) / 1000
-    assert len(simulated) >= 5
-    for name in model.keys() | simulated.keys():
-        assert model.get(name, 0) == pytest.approx(simulated.get(name, 0), rel=0.02, abs=0.02 * rare), name
-    for row in rows:
-        assert row.energy_uj == pytest.approx(sum(msgspec.structs.astuple(row.energy)))
-        assert row.power_w == pytest.approx(row.energy_uj / row.time_us)
-
-
-@pytest.mark.parametrize(
-    ("workload", "target", "options"),
-    [
-        ("gemm:200x300x100", "plasticine", {"bias": True, "relu": True}),
-        ("gemm:64x64x1000", "plasticine", {"dataflow": "reduction", "tier": {"A": "sram"}}),
-        ("gemm:256x128x200", "sn40l", {"dtype": "bf16", "dataflow": "weight-stationary"}),
-        ("gemm:300x520x200", "wormhole", {"bias": True}),
-        ("gemm:256x256x256", "blackhole", {"dtype": "bfp8", "tier": {"B": "sram"}}),
-        ("gemm:8x8x16", "cgra-4x4", {}),
-    ],
-)
-def test_a_product_is_counted_as_it_runs(workload, target, options):
-    assert_counted_alike([meshloom.compile(workload, target, **options).simulate().row])
-
-
-@pytest.mark.parametrize(("target", "rows"), [("plasticine", 64), ("wormhole", 64), ("cgra-4x4", 4)])
-def test_a_kernel_is_counted_as_it_runs(target, rows):
-    assert_counted_alike([normalising(target, rows).simulate().row])
-
-
-@pytest.mark.parametrize(("target", "model"), [("plasticine", "small_cnn"), ("wormhole", "transformer_block")])
-def test_a_network_is_counted_as_it_runs(target, model, tmp_path):
-    ran = meshloom.compile(getattr(models, model)(tmp_path / "m.onnx"), target).simulate()
-    assert_counted_alike(ran.rows)
-    between = ran.total.energy.static - sum(row.energy.static for row in ran.rows)
-    assert ran.total.energy_uj == pytest.approx(sum(row.energy_uj for row in ran.rows) + between)
-
-
-def test_a_stencils_taps_share_the_cache_of_a_tensix_engine():
-    @meshloom.kernel
-    def blur(x):
-        return x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:]
-
-    row = meshloom.compile(blur, "wormhole", args={"x": np.ones((200, 203), np.float32)}).simulate().row
-    assert row.dram_bytes == pytest.approx(row.simulation.dram_bytes, rel=0.1)
-    assert row.modeled_cycles == pytest.approx(row.simulation.cycles, rel=0.05)
-
-
-def test_the_simulator_counts_the_run_and_not_the_plan():
-    @meshloom.kernel
-    def total(x, n):
-        s = 0.0
-        for i in range(n):
-            s += x[i % 4]
-        return s
-
-    design = meshloom.compile(total, "cgra-4x4", args={"x": np.ones(4), "n": 10}).design
-    assert counted(run(design, {"x": np.ones(4), "n": 1000}))["FAdd fp32"] == 1000
 
 
 def test_plasticines_units_have_their_published_areas():

@@ -4,7 +4,17 @@ from math import ceil, prod
 
 from meshloom.cost.estimate import Estimate, Limit, stage_row
 from meshloom.cost.graph_bound import compulsory_bytes
-from meshloom.cost.tensix.groups import Feed, GroupCost, Pricing, Task, busiest_bank, group_cost, local_share, tasks
+from meshloom.cost.tensix.groups import (
+    CoreWork,
+    Feed,
+    GroupCost,
+    Pricing,
+    Task,
+    busiest_bank,
+    group_cost,
+    local_share,
+    tasks,
+)
 from meshloom.design.design import Design, Stage
 from meshloom.design.program import Loop, Op, leaves
 from meshloom.design.tensix import Math, Movement, Multicast
@@ -36,6 +46,8 @@ def estimate_group(design: Design) -> Estimate:
     blocks = max(move.times for move in work.moves if move.writes)
     computing = min(cycles, ceil(launch + costs.computes))
     moving = compulsory_bytes(graph) * target.sustained_ghz / target.dram.gbps
+    moved = _dram_bytes(design, found, work, feeds)
+    random = ("the indexes that it looks up are spread at random, which is a guess for its DRAM bytes",)
     limit, limited_by = _limit(costs, target, found, cores)
     return Estimate(
         precision=formats[products[0].a] if products else _integer_format(graph) or Precision.Bf16,
@@ -55,8 +67,8 @@ def estimate_group(design: Design) -> Estimate:
         fill_cycles=ceil(launch + costs.fill),
         compute_cycles=computing,
         operand_stall_cycles=cycles - computing,
-        dram_bytes=round(costs.dram_bytes),
-        dram_cycles=ceil(costs.dram_bytes / target.dram_bytes_per_cycle),
+        dram_bytes=round(moved),
+        dram_cycles=ceil(moved / target.dram_bytes_per_cycle),
         modeled_cycles=cycles,
         lower_bound_cycles=ceil(max(graph.macs / peak, moving)),
         bound="compute" if costs.computes >= max(costs.dram, *costs.engines) else "dram",
@@ -65,13 +77,30 @@ def estimate_group(design: Design) -> Estimate:
         macs=graph.macs,
         flops=2 * graph.macs,
         peak_macs=peak,
-        assumed=("the vector unit and the gathering engines run at assumed rates",),
+        assumed=(
+            "the vector unit and the gathering engines run at assumed rates",
+            *random * any(isinstance(op, Gather) and bool(op.indexed) and op.grain == "elements" for op, _ in found),
+        ),
         details={
             "multicast": ", ".join(name for name, feed in feeds.items() if feed.sharers > 1) or "none",
             "fidelity": math.fidelity,
             "l1_bytes": sum(each.depth * each.words // TILE**2 * tile_bytes(each.precision) for each in phase.buffers),
         },
     )
+
+
+def _dram_bytes(design: Design, found: list[Task], work: CoreWork, feeds: dict[str, Feed]) -> float:
+    """The search reckons a cache's lines from the shape of a block. Here their addresses are followed."""
+    cores = len(design.phases[0].units)
+    moved = [move.times * move.dram * cores / feeds[move.buffer].sharers for move in work.moves]
+    transfers = [op for op, _ in found if isinstance(op, Gather | Scatter)]
+    if not any(isinstance(op, Gather) and op.cached for op in transfers):
+        return sum(moved)
+    from meshloom.cost.tensix.cache import fetched_bytes
+
+    fetched = fetched_bytes(design)
+    replaced = (isinstance(op, Gather) and op.grain == "elements" and op.buffer in fetched for op in transfers)
+    return sum(fetched.values()) + sum(size for size, skip in zip(moved, replaced, strict=True) if not skip)
 
 
 def _counts(program: tuple[Op, ...]) -> dict[str, int]:

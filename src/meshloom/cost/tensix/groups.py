@@ -1,6 +1,8 @@
 """The cycles of a group's programs. The mapper ranks its candidates with the same function that the report reads."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Container, Iterable, Iterator, Mapping
+from functools import cache
 from math import prod
 from typing import NamedTuple
 
@@ -19,7 +21,7 @@ from meshloom.design.tensix_groups import (
 )
 from meshloom.design.tensix_rates import step_cycles
 from meshloom.design.tensix_storage import PAGE_ELEMENTS, element_bytes, pages
-from meshloom.ir.layout import Digit
+from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 from meshloom.target.tensix import TILE, Fidelity, Tensix, tile_bytes, tiles
@@ -113,7 +115,8 @@ class Pricing:
             times, shape = prod(map(counts.__getitem__, counters)), shapes[op.buffer]
             if isinstance(op, Gather | Scatter):
                 if (number, shape) not in self._moves:
-                    self._moves[number, shape] = self._move(op, shape, self._shifts[number])
+                    cycles, size = self._move(op, shape, self._shifts[number])
+                    self._moves[number, shape] = cycles, size * _overhang(op, shape, useful)
                 cycles, size = self._moves[number, shape]
                 size *= prod(share for axis, share in useful.items() if op.origin[axis].terms)
                 on_chip = op.window.tensor and self.tensors[op.window.tensor].tier == "sram"
@@ -171,7 +174,7 @@ class Pricing:
             )
             return max(
                 cycles + transfers * target.noc.issue_cycles, size / target.noc.bytes_per_cycle
-            ) + latency * reads, size * prod(filled)
+            ) + latency * reads, size * prod(filled) * _real_share(window)
         cycles += rows * columns * target.core.element_cycles
         if not reads:
             return cycles + (runs + size / LINE_BYTES) * target.noc.issue_cycles, size * prod(filled)
@@ -181,6 +184,27 @@ class Pricing:
         elif lines <= CACHE_LINES:
             lines *= min((_uncached([*across, *down], shift, width) for shift in shifts), default=1)
         return cycles + lines * target.miss_cycles(latency), lines * LINE_BYTES * filled[0]
+
+
+def _overhang(op: Gather | Scatter, shape: Pair, shared: Container[int]) -> float:
+    """How many times a block is larger than the whole of the `shared` dimensions that it overhangs."""
+    sides = zip((op.rows, op.columns), shape, strict=True)
+    lengths = op.window.shape if op.grain == "tiles" else tuple(map(tiles, op.window.shape))
+    return prod(max(1, side / lengths[axis]) for axis, side in sides if axis is not None and axis in shared)
+
+
+@cache
+def _real_share(window: Layout) -> float:
+    """That of a window's elements which lies inside its borders. The rest is filled in, and not fetched."""
+    share = 1.0
+    for number, border in enumerate(window.borders):
+        places = Counter([border.start])
+        for digit in (digit for axis in window.axes for digit in axis if digit.border == number):
+            before, places = places, Counter()
+            for shift in (digit.step * each for each in range(digit.size)):
+                places.update({place + shift: count for place, count in before.items()})
+        share *= sum(count for place, count in places.items() if 0 <= place < border.limit) / places.total()
+    return share
 
 
 def _shifts(found: list[Task]) -> Iterator[list[int]]:
