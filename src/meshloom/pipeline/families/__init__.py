@@ -46,6 +46,10 @@ class Family(ABC, Generic[Chip]):
     def emit(self, design: Design, args: Mapping[str, Any]) -> dict[str, str]:
         """The chip's code: each file's text, by its path."""
 
+    def unplaced_cycles(self, workload: Workload, options: Options) -> float | None:
+        """The cycles of the best schedule before it is placed, where those are far quicker to find than a design."""
+        return None
+
     def prepare(self, graph: Graph, options: Options) -> list[Rewrite]:
         """The transformations that a graph takes before it is fused."""
         return []

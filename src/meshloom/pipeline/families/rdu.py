@@ -38,6 +38,17 @@ class RduFamily(Family[Rdu]):
         assert isinstance(workload, Function)
         return map_function(workload, self.target, options, args)
 
+    def unplaced_cycles(self, workload: Workload, options: Options) -> float | None:
+        if isinstance(workload, Graph) and not self.joins(workload):
+            from meshloom.mapping.rdu import rowwise
+
+            return rowwise.unplaced_cycles(workload, self.target, options)
+        if isinstance(workload, Gemm | Graph):
+            from meshloom.mapping.rdu import matmul
+
+            return matmul.unplaced_cycles(workload, self.target, options)
+        return None
+
     def declines(self, group: Graph) -> str:
         from meshloom.mapping.rdu.matmul import declines
 

@@ -1,6 +1,7 @@
 """A graph on one target: fuse its operations, give each group a form, place the tensors, and map each distinct call."""
 
 from collections.abc import Mapping, Sequence
+from math import inf
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -27,6 +28,8 @@ GENERAL_OPTIONS = ("seed", "ordered_floats", "as_written", "reserved", "minimize
 """Those that are no part of a schedule."""
 NEAR_BOUND = 1.25
 """A variant within this factor of its lower bound is not compared with the others."""
+PLACED_SHARE = 0.8
+"""A design seldom takes under this share of the cycles that its schedule has before placement."""
 
 
 class MappedGraph(NamedTuple):
@@ -130,19 +133,24 @@ class _GraphMapper:
         return refusal.message if refusal else ""
 
     def _joins(self, together: Graph, apart: Sequence[Graph]) -> str:
-        """The groups are mapped apart only if a roofline does not show that they would be slower."""
+        """Rooflines, then schedules, and only where those leave a doubt, designs."""
         if reason := self.chip.joins(together):
             return reason
         if isinstance(self.target, Rdu) and not joining_may_pay(together, apart, self.target):
             return "their roofline is no better in one phase"
         first, *others = (self._alone(variants(group, self.target)[0]) for group in (together, *apart))
+        saved, slower = (len(apart) - 1) * self.target.reconfigure_cycles, "the model finds them faster apart"
+        least = sum(lower_bound(group, self.target) for group in apart) + saved
+        hoped = PLACED_SHARE * self.mapper.hoped_cycles(first)
+        if least < hoped < inf and hoped > sum(map(self.mapper.hoped_cycles, others)) + saved:
+            return slower
         if refusal := self.mapper.refusal(first):
             return refusal.message
-        cycles = self.mapper.cycles([first]) - (len(apart) - 1) * self.target.reconfigure_cycles
-        if cycles <= sum(lower_bound(group, self.target) for group in apart):
+        cycles = self.mapper.cycles([first])
+        if cycles <= least or cycles <= PLACED_SHARE * sum(map(self.mapper.hoped_cycles, others)) + saved < inf:
             return ""
         self.mapper.prepare(others)
-        return "" if cycles <= self.mapper.cycles(others) else "the model finds them faster apart"
+        return "" if cycles <= self.mapper.cycles(others) + saved else slower
 
     def _lowering(self, graph: Graph) -> list[Rewrite]:
         """The model chooses where a group has several variants, starting from the last. What the target declines as the

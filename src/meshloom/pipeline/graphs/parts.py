@@ -1,6 +1,7 @@
 """Maps callees onto one target, and equal requests once."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple
 
@@ -41,6 +42,7 @@ class PartMapper:
     def __init__(self, target: AnyTarget, args: Mapping[str, Any]) -> None:
         self.target, self.args = target, args
         self._done: dict[bytes, MappedPart | MeshloomError] = {}
+        self._unplaced: dict[bytes, float | None] = {}
 
     def prepare(self, requests: Iterable[PartRequest]) -> None:
         """Maps several at once, on all cores."""
@@ -54,6 +56,16 @@ class PartMapper:
     def cycles(self, requests: Iterable[PartRequest]) -> float:
         """Infinite if the target refuses one of them."""
         return sum(inf if self.refusal(each) else self.required(each).estimate.modeled_cycles for each in requests)
+
+    def hoped_cycles(self, request: PartRequest) -> float:
+        """Those of its design if it has one, and else of its best schedule, which routing may yet rule out."""
+        if (key := request.key) not in self._done and key not in self._unplaced:
+            self._unplaced[key] = None
+            if not isinstance(callee := request.call.callee, Collective) and request.options.minimize == "time":
+                with suppress(MeshloomError):
+                    work = checked(callee, self.target, request.options)
+                    self._unplaced[key] = families.family(self.target).unplaced_cycles(work, request.options)
+        return (key not in self._done and self._unplaced[key]) or self.cycles([request])
 
     def required(self, request: PartRequest) -> MappedPart:
         """An error that has no line names the call."""

@@ -90,8 +90,8 @@ def _paying(
     homes: list[Residence], plain: list[PartRequest], least: list[float], mapper: PartMapper
 ) -> list[PartRequest]:
     """The requests with those homes that make the whole no slower. `least` is a bound on each call's cycles with no
-    home. The call is mapped that way too only where the bound leaves a doubt."""
-    mapped: set[int] = set()
+    home. Where that leaves a doubt the call is scheduled with no home, and if the doubt stays, mapped."""
+    scheduled, mapped = set[int](), set[int]()
     for attempt in count():
         if not homes:
             break
@@ -103,10 +103,12 @@ def _paying(
             doubtful = {number for home in homes if home.tensor in losing for number in home.span} - mapped
             if inf in cycles or not doubtful:
                 break
-            mapper.prepare(plain[number] for number in doubtful)
-            for number in doubtful:
-                least[number] = mapper.cycles([plain[number]])
-            mapped |= doubtful
+            if not (fresh := doubtful - scheduled):
+                mapper.prepare(plain[number] for number in doubtful)
+                mapped |= doubtful
+            for number in fresh or doubtful:
+                least[number] = mapper.hoped_cycles(plain[number])
+            scheduled |= fresh
         if not losing:
             return tried
         worst = max(losing.values()) / 2 if attempt < CAREFUL_ROUNDS else 0

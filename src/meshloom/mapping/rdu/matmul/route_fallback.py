@@ -1,7 +1,6 @@
 """From the best schedule to the best that routes, with effort in proportion to the cycles at stake."""
 
 from collections import Counter
-from math import inf
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,7 +8,7 @@ from msgspec.structs import replace
 from meshloom.design.design import Phase
 from meshloom.mapping.rdu.layout import lay_out
 from meshloom.mapping.rdu.matmul.build import GemmBuilder
-from meshloom.mapping.rdu.matmul.search import TIE, Ranked, Search
+from meshloom.mapping.rdu.matmul.search import TIE, Ranked, Search, best_of, first_choice, searches_of
 from meshloom.mapping.rdu.matmul.task import MatmulTask
 from meshloom.pnr import Unroutable, grid_start
 
@@ -55,9 +54,8 @@ def best_routed(task: MatmulTask) -> Phase:
 def _first_to_route(task: MatmulTask) -> tuple[list[Miss], tuple[Ranked, Phase] | None]:
     """A near miss rules out little but its own grid. Every third miss with the same streams narrows grids of all
     shapes, so that the search ends."""
-    searches = [Search(problem) for problem in (task.problem.with_lines(), task.problem) if problem]
-    if not (ranked := _best(searches)):
-        raise searches[-1].refusal
+    searches: list[Search] = []
+    ranked = first_choice(task.problem)
     misses: list[Miss] = []
     tries: Counter[tuple[int, ...]] = Counter()
     while isinstance(result := _laid_out(task, ranked, patient=False), Unroutable):
@@ -65,21 +63,13 @@ def _first_to_route(task: MatmulTask) -> tuple[list[Miss], tuple[Ranked, Phase] 
         streams = tuple(sorted((ranked.schedule.a_streams, ranked.schedule.b_streams)))
         tries[streams] += 1
         steps, tired = min(3, result.overuse // WIDE), tries[streams] % 3 == 0
+        searches = searches or searches_of(task.problem)
         for search in searches:
             search.rule_out(ranked.schedule, NARROWER ** max(steps, tired), any_shape=tired or steps == 3)
-        if not (ranked := _best(searches)):
+        if not (narrower := best_of(searches)):
             return misses, None
+        ranked = narrower
     return misses, (ranked, result)
-
-
-def _best(searches: list[Search]) -> Ranked | None:
-    """Of a convolution's schedules with line buffers and those without."""
-    best = None
-    for search in searches:
-        bar = best.cost if best else inf
-        if (ranked := search.best(bar)) and ranked.cost < bar:
-            best = ranked
-    return best
 
 
 def _laid_out(task: MatmulTask, ranked: Ranked, patient: bool) -> Phase | Unroutable:

@@ -1,10 +1,14 @@
 """Ranks schedules with the model."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.msgpack import encode
+from msgspec.structs import replace
 
 from meshloom.cost.energy import dram_weight
 from meshloom.cost.matmul.flows import largest
@@ -53,6 +57,7 @@ class Ranked(NamedTuple):
     dram_bytes: float
     units: int
     steps: int
+    cycles: float
     schedule: GemmSchedule
 
 
@@ -159,8 +164,9 @@ class Search:
         keys = (cost, np.rint(model.dram_bytes), units.pcus + units.pmus + units.ags, tiling.tiles * tiling.chunks)
         near = np.flatnonzero(cost <= cost.min() * (1 + TIE))
         frugal = near[np.lexsort([np.broadcast_to(key, len(table))[near] for key in (keys[0], *keys[:0:-1])])[0]]
+        fields = [np.broadcast_to(each, len(table)) for each in (*keys, model.cycles)]
         return [
-            Ranked._make([*(np.broadcast_to(key, len(table))[row].item() for key in keys), _one(model.s, row)])
+            Ranked._make([*(each[row].item() for each in fields), _one(model.s, row)])
             for row in (cost.argmin(), frugal)
         ]
 
@@ -182,6 +188,45 @@ class Search:
             count = ceil(np.broadcast_to(needed, len(table))[row])
             self.refusal = exhausted(f"{self.problem.gemm.name} with these options", resource, count, available)
         return table[worst <= 1]
+
+
+@dataclass(frozen=True)
+class _Question:
+    """A problem, equal to any that differs only in its name and in which of the chip's like sites it names."""
+
+    problem: MatmulProblem = field(compare=False)
+    key: bytes
+
+
+def first_choice(problem: MatmulProblem) -> Ranked:
+    """The best schedule while no grid is ruled out. A network asks for many of them several times."""
+    options, graph = problem.options, problem.target.graph
+    counts = {name: len(sites) for name, sites in options.sites.items()}
+    kinds = sorted(graph.sites[site].kind for site in options.reserved)
+    work = problem.windows, problem.tensors, problem.accumulator, problem.epilogue, problem.target
+    return _answer(_Question(problem, encode((work, replace(options, sites={}, reserved=()), counts, kinds))))
+
+
+@lru_cache(maxsize=1024)
+def _answer(question: _Question) -> Ranked:
+    searches = searches_of(question.problem)
+    if not (ranked := best_of(searches)):
+        raise searches[-1].refusal
+    return ranked
+
+
+def searches_of(problem: MatmulProblem) -> list[Search]:
+    """For a convolution, one with line buffers and one without."""
+    return [Search(each) for each in (problem.with_lines(), problem) if each]
+
+
+def best_of(searches: list[Search]) -> Ranked | None:
+    best = None
+    for search in searches:
+        bar = best.cost if best else np.inf
+        if (ranked := search.best(bar)) and ranked.cost < bar:
+            best = ranked
+    return best
 
 
 def _without(grids: CandidateTable, failed: GemmSchedule, share: float, any_shape: bool) -> CandidateTable:

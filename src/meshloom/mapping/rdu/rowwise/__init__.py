@@ -9,6 +9,7 @@ from meshloom.design.design import FORMAT, Design, Phase
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.graph import Graph
 from meshloom.ir.layout import Digit, dense
+from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.group import group_of
 from meshloom.mapping.rdu.layout import lay_out
@@ -17,6 +18,7 @@ from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.plan import RowPlan
 from meshloom.mapping.rdu.rowwise.search import cost, ranked
 from meshloom.mapping.rdu.rowwise.steps import Steps
+from meshloom.mapping.rdu.rowwise.timing import rough_cycles
 from meshloom.pnr import Unroutable, grid_start
 from meshloom.target.rdu import Rdu
 
@@ -29,6 +31,17 @@ _PINS = ("tile", "tile_k", "par", "lanes", "dataflow", "ordered_floats")
 
 
 def map_rowwise(graph: Graph, target: Rdu, options: Options) -> Design:
+    tensors, variants = _variants(graph, target, options)
+    return Design(FORMAT, graph, target, options, tensors, (_routed(variants, target, options),))
+
+
+def unplaced_cycles(graph: Graph, target: Rdu, options: Options) -> float | None:
+    plan = _best_plan(_variants(graph, target, options)[1], *_free_units(target, options))
+    return rough_cycles(plan) if plan else None
+
+
+def _variants(graph: Graph, target: Rdu, options: Options) -> tuple[tuple[Tensor, ...], list[Steps]]:
+    """The tensors in their tiers, and the ways to cut the group into steps."""
     steps = steps_of(graph, target)
     if pinned := [name for name in _PINS if getattr(options, name)]:
         raise steps.refusal(f"--{pinned[0].replace('_', '-')} is for one product or one loop")
@@ -46,7 +59,7 @@ def map_rowwise(graph: Graph, target: Rdu, options: Options) -> Design:
         variants.append(Steps(group_of(graph, order), target))
     if any(link.maker and LONG_ROW * link.user.width > target.pmu.kib * 1024 for link in steps.links):
         variants += [Steps(each.group, target, narrow=True) for each in variants if each is not holding]
-    return Design(FORMAT, graph, target, options, tensors, (_routed(variants, target, options),))
+    return tensors, variants
 
 
 def steps_of(graph: Graph, target: Rdu) -> Steps:
@@ -67,17 +80,23 @@ def _rising_order(steps: Steps) -> tuple[Digit, ...]:
     return ()
 
 
+def _free_units(target: Rdu, options: Options) -> tuple[int, int]:
+    kinds = [target.graph.sites[site].kind for site in options.reserved]
+    return target.pcus - kinds.count("pcu"), target.pmus - kinds.count("pmu")
+
+
+def _best_plan(variants: list[Steps], pcus: int, pmus: int) -> RowPlan | None:
+    return min((plan for steps in variants for plan in ranked(steps, pcus, pmus)[:1]), key=cost, default=None)
+
+
 def _routed(variants: list[Steps], target: Rdu, options: Options) -> Phase:
     """After each miss, the next plan has fewer compute units."""
-    kinds = [target.graph.sites[site].kind for site in options.reserved]
-    pcus, pmus = target.pcus - kinds.count("pcu"), target.pmus - kinds.count("pmu")
+    pcus, pmus = _free_units(target, options)
     failure: Refused = variants[0].refusal("a block of them and the second factors do not fit the chip's units")
     narrowed = ""
     for _ in range(MAX_TRIES):
-        plans = [plan for steps in variants for plan in ranked(steps, pcus, pmus)[:1]]
-        if not plans:
+        if not (plan := _best_plan(variants, pcus, pmus)):
             break
-        plan = min(plans, key=cost)
         try:
             return replace(_laid_out(plan, target, options), narrowed=narrowed)
         except Unroutable as miss:
