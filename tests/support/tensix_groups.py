@@ -97,7 +97,8 @@ def convolution(b, side=9, channels=32, filters=48, stride=1):
 
 def depthwise(b, side=9, channels=48):
     terms = b.apply("fmul", b.windows(b.given(2, side, side, channels), 3, 1, 1), b.given(3, 3, channels))
-    return b.reduce("fadd", terms, [3, 4])
+    biased = b.apply("fadd", b.reduce("fadd", terms, [3, 4]), b.given(channels))
+    return b.apply("fmin", b.apply("fmax", biased, 0.0), 6.0)
 
 
 def max_pool(b, side=9, channels=5):

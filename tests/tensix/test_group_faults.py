@@ -13,7 +13,18 @@ import meshloom
 from meshloom.design.access import Affine
 from meshloom.design.program import Loop, Signal, Wait
 from meshloom.design.tensix import Barrier
-from meshloom.design.tensix_groups import FloatImmediate, Gather, Mask, Reduce, Retile, Scatter, Sweep, Unpack, Vector
+from meshloom.design.tensix_groups import (
+    ByRow,
+    FloatImmediate,
+    Gather,
+    Mask,
+    Reduce,
+    Retile,
+    Scatter,
+    Sweep,
+    Unpack,
+    Vector,
+)
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
 from meshloom.mapping.tensix.groups import map_group
@@ -52,6 +63,14 @@ def reversed_operands(step):
     return [replace(step, operands=step.operands[::-1]) if isinstance(step, Vector) else step]
 
 
+def exchanged_buffers(step):
+    return [replace(step, a=step.b, b=step.a) if isinstance(step, ByRow) else step]
+
+
+def ceiling(value):
+    return lambda op: [replace(op, ceiling=FloatImmediate.of(value)) if getattr(op, "ceiling", None) else op]
+
+
 def one_fewer(op):
     return [replace(op, count=op.count - 1) if isinstance(op, Loop) else op]
 
@@ -69,6 +88,10 @@ PLANTED = {
     "mask too short": ("linear", steps(each(Mask, length=149)), "other than the padding"),
     "mask in the wrong chunk": ("linear", steps(each(Mask, block=Affine())), "other than the padding"),
     "no broadcast": ("layer_norm", steps(each(Unpack, mode="copy")), "do not correspond|runs outside"),
+    "a sum for a product": ("depthwise", steps(each(ByRow, op="fadd")), "other values"),
+    "row and block exchanged": ("depthwise", steps(exchanged_buffers), "runs outside|repeats one row"),
+    "wrong ceiling": ("depthwise", ceiling(5.0), "other values"),
+    "ceiling past bf16": ("depthwise", ceiling(6.001), "ceiling"),
     "no transpose": ("transposed", steps(each(Unpack, mode="copy")), "do not correspond|runs outside"),
     "DST overrun": ("softmax", steps(each(Reduce, register=3)), "register 4 of DST"),
     "sums overwritten": ("linear", each(Sweep, accumulate=False), "no fold"),

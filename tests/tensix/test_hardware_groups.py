@@ -28,6 +28,7 @@ CASES = {kind: (kind, {}, {}) for kind in KINDS} | {
     "online": ("attention", {}, {"tile_k": 32}),
     "decode": ("attention", {"heads": 8, "queries": 1, "keys": 300, "depth": 64}, {"tile_k": 64}),
     "bfp8": ("convolution", {"precision": Precision.Bfp8}, {}),
+    "bfp8-depthwise": ("depthwise", {"precision": Precision.Bfp8, "channels": 64}, {}),
     "banks": ("linear", {"m": 20, "n": 1500, "k": 1024}, {}),
     "grid-linear": ("linear", {"m": 500, "n": 490, "k": 330}, {"par": 64}),
     "grid-softmax": ("softmax", {"m": 2030, "n": 100}, {}),
@@ -67,7 +68,7 @@ def test_each_kind_has_the_error_that_we_predict(chip, case, tmp_path):
     graph = graph_of(kind, **sizes)
     result, arrays = compile_workload(graph, load_target(chip), Options(**options)), seeded(graph.tensors)
     found, ours = outputs(result, arrays, tmp_path), result.simulate(**arrays).outputs
-    assert_predicted(error(graph, arrays, found), error(graph, arrays, ours), 2e-2 if case == "bfp8" else 3e-3)
+    assert_predicted(error(graph, arrays, found), error(graph, arrays, ours), 2e-2 if "bfp8" in case else 3e-3)
 
 
 @pytest.mark.parametrize("seed", range(30))

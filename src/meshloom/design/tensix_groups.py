@@ -110,12 +110,12 @@ class Retile(Node, frozen=True):
 
 
 class Unpack(Node, frozen=True):
-    """Brings a slot's tile into a register: as it is, from the mirrored place and transposed, or with its first row,
+    """Brings a slot's tile into a register: as it is, from the mirrored place and transposed, or with its first
     column or element repeated. With `add` the matrix unit adds it to the register, which it first cuts to TF32."""
 
     register: int
     buffer: str
-    mode: Literal["copy", "transpose", "row", "column", "element"] = "copy"
+    mode: Literal["copy", "transpose", "column", "element"] = "copy"
     add: bool = False
 
 
@@ -150,6 +150,16 @@ class Contract(Node, frozen=True):
     b: str
 
 
+class ByRow(Node, frozen=True):
+    """The matrix unit combines each row of the slot of `a` with the first row of that of `b`. Sums replace the
+    register, and products are added to it. An `a` of one tile serves for all: with zeros, that repeats b's row."""
+
+    op: Literal["fadd", "fmul"]
+    register: int
+    a: str
+    b: str
+
+
 class Reduce(Node, frozen=True):
     """Folds the rows (axis 0) or the columns of a slot into the first of a register, after the `mask` of that axis. It
     overwrites the next register."""
@@ -161,17 +171,19 @@ class Reduce(Node, frozen=True):
     mask: Mask | None = None
 
 
-TileStep = Unpack | Fill | Vector | Mask | Contract | Reduce
+TileStep = Unpack | Fill | Vector | Mask | Contract | ByRow | Reduce
 
 
 class Sweep(Node, frozen=True):
     """Makes the reserved slot of `buffer`, a subblock at a time: clears DST, runs `steps`, and packs register 0. A
-    register is one subblock of DST. The packer may clamp at zero, or add to what the slot holds."""
+    register is one subblock of DST. The packer may add to what the slot holds, or clamp at zero and then also at a
+    `ceiling`, which is a bf16 number."""
 
     buffer: str
     steps: tuple[TileStep, ...]
     accumulate: bool = False
     relu: bool = False
+    ceiling: FloatImmediate | None = None
 
 
 GroupOp = Gather | Scatter | Retile | Sweep
@@ -225,6 +237,12 @@ class GroupSchedule(Node, frozen=True):
     dimensions: tuple[tuple[int, ...], ...]
     blocks: tuple[int, ...]
     banked: dict[str, tuple[int, int]] = {}
+
+
+def factor_buffers(sweep: Sweep) -> list[tuple[str, str]]:
+    """The operands of each of its products on the matrix unit, first the one of which a pass takes more bits."""
+    products = [(step.a, step.b) for step in sweep.steps if isinstance(step, Contract)]
+    return products + [(step.b, step.a) for step in sweep.steps if isinstance(step, ByRow) and step.op == "fmul"]
 
 
 def subblock_area(sweep: Sweep, dst_tiles: int) -> int:

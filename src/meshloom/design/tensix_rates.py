@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from meshloom.design.tensix_groups import Contract, Reduce, TileStep, Unpack, Vector
+from meshloom.design.tensix_groups import ByRow, Contract, Reduce, TileStep, Unpack, Vector
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Fidelity
-from meshloom.target.tensix import TILE, Tensix
+from meshloom.target.tensix import PASSES, TILE, Tensix
 
 _BITWISE_STEPS = 7
 """Two floats are made integers, and the result a float again."""
@@ -25,8 +25,9 @@ def step_cycles(
     match step:
         case Contract(_, a, b):
             return setup + shapes[a][1] * target.step_cycles(subblock, fidelity, formats[a], formats[b])
-        case Unpack(_, buffer, "row"):
-            return 2 * setup + tiles * (target.load_cycles(formats[buffer]) + _vector("", 0, target))
+        case ByRow(op, _, a, b):
+            passes = target.core.pass_cycles * (PASSES[fidelity] if op == "fmul" else 1)
+            return setup + tiles * max(passes, target.load_cycles(formats[a]) + target.load_cycles(formats[b]))
         case Unpack(_, buffer):
             return setup + tiles * target.load_cycles(formats[buffer])
         case Reduce(op, _, buffer, axis):

@@ -12,6 +12,7 @@ from meshloom.design.program import Op
 from meshloom.design.tensix import Load, Math, Movement, Multicast, Multiply, Pack, Packer, Read, Write
 from meshloom.design.tensix_distances import Distances
 from meshloom.design.tensix_groups import (
+    ByRow,
     Contract,
     Gather,
     Reduce,
@@ -118,7 +119,11 @@ class _TensixEvents:
                 self._multiply(step.a, step.b, part, count * prod(shape) / prod(part) * self._slot(step.a)[1], opening)
             if isinstance(step, Unpack | Reduce):
                 self._unpack(step.buffer, count)
-            if isinstance(step, Vector | Reduce):
+            if isinstance(step, ByRow):
+                self.counts[events.SRAM_READ] += sum(
+                    self._bytes(each, count * prod(shape)) for each in (step.a, step.b)
+                )
+            if isinstance(step, Vector | Reduce | ByRow):
                 tiles = prod(self._slot(step.buffer) if isinstance(step, Reduce) else shape)
                 for name in events.operations(step.op, "fp32", "int32"):
                     self.counts[name] += count * tiles * TILE**2

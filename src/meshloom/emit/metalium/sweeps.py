@@ -7,6 +7,7 @@ from meshloom.design.engines import EngineText
 from meshloom.design.program import Op, leaves
 from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
+    ByRow,
     Contract,
     Fill,
     FloatImmediate,
@@ -103,7 +104,8 @@ class SweepPrinter(Printer):
         if op.accumulate:
             lines = ["pack_reconfig_l1_acc(1);", *lines, "pack_reconfig_l1_acc(0);"]
         if op.relu:
-            lines = ["pack_relu_config(ReluConfig::zero());", *lines, "pack_relu_config(ReluConfig::none());"]
+            clamp = f"max_threshold({op.ceiling.bits >> 16:#x} /* {op.ceiling.value:g} */)" if op.ceiling else "zero()"
+            lines = [f"pack_relu_config(ReluConfig::{clamp});", *lines, "pack_relu_config(ReluConfig::none());"]
         return [f"pack_reconfig_data_format({cb});", *lines]
 
     def _step(self, step: TileStep) -> list[str]:
@@ -125,6 +127,8 @@ class SweepPrinter(Printer):
                 return [vector.OWN_INIT, *self._each(self._mask(step, own, side, self._places()[step.axis]))]
             case Contract():
                 return self._contract(step)
+            case ByRow():
+                return self._by_row(step)
             case Reduce():
                 return self._reduce(step)
 
@@ -140,10 +144,6 @@ class SweepPrinter(Printer):
             ]
         if step.mode == "copy":
             return [*lines, f"copy_init({cb});", *self._each(f"copy_tile({cb}, {tile}, {own});")]
-        if step.mode == "row":
-            self._define(spread := f"spread_row({own});")
-            copying = self._each(f"copy_tile({cb}, {self._tile(0, 1)}, {own});")
-            return [*lines, f"copy_init({cb});", *copying, vector.OWN_INIT, *self._each(spread)]
         if step.mode == "transpose":
             self._include("transpose")
             return [
@@ -166,6 +166,13 @@ class SweepPrinter(Printer):
             f"matmul_block_init({a}, {b}, {sides});",
             *_loop("k", depth, [product]),
         ]
+
+    def _by_row(self, step: ByRow) -> list[str]:
+        self._include("bcast")
+        both, name = f"{self.cb(step.a)}, {self.cb(step.b)}", step.op[1:]
+        tile = "0" if self._shape(step.a) == (1, 1) else self._tile(self._swept[1], 1)
+        call = f"{name}_tiles_bcast_rows({both}, {tile}, {self._tile(0, 1)}, {self._dst(step.register)});"
+        return [f"reconfig_data_format({both});", f"{name}_bcast_rows_init({both});", *self._each(call)]
 
     def _reduce(self, step: Reduce) -> list[str]:
         """The tiles are folded into one, the last first since only it has padding, and then that tile's elements."""

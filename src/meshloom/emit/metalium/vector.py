@@ -45,27 +45,6 @@ OWN = {
         #endif
         }
     """,
-    "spread_row": """
-        // Copies the first row of a tile in DST to the others. Metalium's own broadcast of a row moves 16-bit
-        // elements, which an fp32 DST misreads. Transposing four copies of four rows gives the first four times.
-        inline void NAME([[maybe_unused]] uint32_t tile) {
-        #ifdef TRISC_MATH
-            const auto spread = [] {
-        #pragma GCC unroll 4
-                for (uint32_t part = 0; part < 4; ++part) {
-                    const uint32_t first = part / 2 * 8 + part % 2;
-                    sfpi::vFloat row = sfpi::dst_reg[first], second = row, third = row, fourth = row;
-                    sfpi::subvec_transp(row, second, third, fourth);
-        #pragma GCC unroll 8
-                    for (uint32_t rows = 0; rows < 8; ++rows) {
-                        sfpi::dst_reg[first + rows / 4 * 16 + rows % 4 * 2] = row;
-                    }
-                }
-            };
-            _llk_math_eltwise_unary_sfpu_params_(spread, tile, VectorMode::RC_custom);
-        #endif
-        }
-    """,
     "bitwise_tile": """
         // A bitwise operation on two tiles of whole floats in DST. Adding 1.5 * 2^23 to one leaves it in the low bits.
         template <char Op>

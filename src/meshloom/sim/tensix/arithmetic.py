@@ -39,6 +39,13 @@ def multiply(dst: Array, a: Array, b: Array, passes: int, accumulator: Precision
     _accumulate(dst, dst.view(np.uint32), a_parts, b_parts, scratch, _PASS_SCALES, rows, depth, columns, passes, narrow)
 
 
+def scaled(a: Array, b: Array, passes: int) -> Array:
+    """The products of two arrays' elements, from the same parts as those of matrices."""
+    a_high, b_high = truncated(a, 7), truncated(b, 5)
+    parts = [x * y for x in (a_high, a - a_high) for y in (b_high, b - b_high)]
+    return np.asarray(sum(parts[:passes]))
+
+
 def truncated(values: Array, bits: int) -> Array:
     """The leading `bits` significant bits of each float."""
     return _masked(values, 2**32 - 2 ** (24 - bits))

@@ -9,6 +9,7 @@ import numpy as np
 
 from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
+    ByRow,
     Contract,
     Fill,
     FloatImmediate,
@@ -28,7 +29,7 @@ from meshloom.ir.formats import Array
 from meshloom.ir.precision import Precision
 from meshloom.sim.engine import Process
 from meshloom.sim.formats import rounded
-from meshloom.sim.tensix.arithmetic import TF32_BITS, multiply, nearest, packed, truncated
+from meshloom.sim.tensix.arithmetic import TF32_BITS, multiply, nearest, packed, scaled, truncated
 from meshloom.sim.tensix.chip import Chip
 from meshloom.target.tensix import PASSES, TILE
 
@@ -92,7 +93,8 @@ def sweep(op: Sweep, chip: Chip, process: Process, settings: Math) -> tuple[int,
         if step.register + isinstance(step, Reduce) >= target.dst_tiles(settings.accumulator):
             raise CheckFailed(f"{process.stage.name} overruns DST with register {step.register}")
         dst.registers[step.register] = np.ascontiguousarray(dst.run(step), np.float32)
-    values = packed(np.maximum(dst.registers[0], 0) if op.relu else dst.registers[0], precision)
+    ceiling = np.float32(op.ceiling.value if op.ceiling else np.inf)
+    values = packed(np.clip(dst.registers[0], 0, ceiling) if op.relu else dst.registers[0], precision)
     slot[...] = rounded(slot + values, precision) if op.accumulate else values
 
     shapes = {name: (each.shape[0] // TILE, each.shape[1] // TILE) for name, each in buffers.items()}
@@ -114,6 +116,10 @@ def _count(op: Sweep, chip: Chip, shape: tuple[int, ...], part: tuple[int, int],
                 chip.multiplied(a, rows * columns * depth, PASSES[settings.fidelity])
                 chip.used(a, rows * depth * columns // (part[1] * TILE))
                 chip.used(b, depth * columns * rows // (part[0] * TILE))
+            case ByRow(name, _, a, b):
+                chip.used(a, rows * columns)
+                chip.used(b, rows * columns)
+                chip.events.worked(name, rows * columns)
             case Unpack(_, buffer):
                 chip.used(buffer, buffers[buffer].words)
             case Reduce(name, _, buffer):
@@ -137,7 +143,7 @@ class _DstRegisters:
             case Unpack(_, buffer, mode, add):
                 block = self._unpacked(buffer)
                 block = block.T if mode == "transpose" else block
-                block = block[:1] if mode in ("row", "element") else block
+                block = block[:1] if mode == "element" else block
                 block = self._filling(block[:, :1] if mode in ("column", "element") else block, buffer)
                 return truncated(own, TF32_BITS) + block if add else block
             case Fill(_, value):
@@ -153,6 +159,11 @@ class _DstRegisters:
                     raise CheckFailed(f"{self.process.stage.name} multiplies slots whose sizes do not match")
                 multiply(own, left, right, PASSES[self.settings.fidelity], self.settings.accumulator)
                 return own
+            case ByRow(op, _, a, b):
+                block, row = self._unpacked(a), self._filling(self._unpacked(b)[:1], b)
+                repeats = [side // TILE if block.shape == (TILE, TILE) else 1 for side in self.shape]
+                block = self._filling(np.tile(block, repeats), a)
+                return block + row if op == "fadd" else own + scaled(row, block, PASSES[self.settings.fidelity])
             case Reduce(op, register, buffer, axis, mask):
                 block = self._masked(self._unpacked(buffer), mask) if mask else self._unpacked(buffer)
                 own[...] = self.registers[register + 1][...] = np.nan

@@ -10,10 +10,13 @@ from functools import partial
 from math import inf
 from typing import Literal, NamedTuple, cast
 
+from msgspec.structs import replace
+
 from meshloom.design.access import Affine
 from meshloom.design.program import Loop, Op, Signal, Wait
 from meshloom.design.tensix_groups import (
     UNPACKED_EXACT,
+    ByRow,
     Contract,
     Fill,
     FloatImmediate,
@@ -34,7 +37,7 @@ from meshloom.mapping.tensix.groups.dimensions import Dimensions, routed
 from meshloom.mapping.tensix.groups.registers import OnlineSoftmax, RegisterAllocator, operands
 from meshloom.mapping.tensix.groups.terms import TileTerm, moving, refusal
 from meshloom.mapping.tensix.groups.windows import FLAT, Frame, TransferPlan
-from meshloom.target.tensix import TILE
+from meshloom.target.tensix import TILE, tile_bytes
 
 _ZERO = FloatImmediate()
 _LOWEST = FloatImmediate(0xFF7F_E000)
@@ -104,21 +107,34 @@ class GroupLowering:
     def _write(self, layout: Layout, value: TileTerm, loops: Open, scope: _LoopBody) -> None:
         route, tensor = self._route(layout, None), self.terms.tensors[layout.tensor]
         precision = tensor.precision if route.grain == "tiles" else _carrier(tensor.precision, _WIDE)
-        relu = value.op == "fmax" and not value.over and value not in self.registers.kept
-        if relu := relu and (args := operands(value)[0])[1].op == "literal" and args[1].literal == _ZERO:
-            value = args[0]
         if value.op == "fadd" and value.over and not self.registers.survives(value) and self._accumulates(value):
             out = self._accumulated(value, route.frame, loops, scope)
             scope.ops.append(Scatter(route.window, out, self._origin(moving(layout), loops), *route.frame, route.grain))
             return
+        value, relu, ceiling = self._clamped(value)
         steps = self._use(value, route.frame, 0, loops)
         out = self._slot("out", precision, route.frame, 1 + bool(scope.depth))
         if route.grain == "runs":
-            tiles = self._made(scope, precision, route.frame, steps, relu)
-            self._fill(scope, out, Retile(tiles, out, flatten=True))
+            tiles = self._slot("value", precision, route.frame, 1)
+            self._fill(scope, tiles, replace(_sweep(tiles, steps), relu=relu, ceiling=ceiling))
+            self._fill(scope, out, Retile(self._hold(scope, tiles), out, flatten=True))
         else:
-            self._fill(scope, out, _sweep(out, steps, relu=relu))
+            self._fill(scope, out, replace(_sweep(out, steps), relu=relu, ceiling=ceiling))
         scope.ops.append(Scatter(route.window, out, self._origin(moving(layout), loops), *route.frame, route.grain))
+
+    def _clamped(self, value: TileTerm) -> tuple[TileTerm, bool, FloatImmediate | None]:
+        """The value without what the packer can do to it: a ReLU, and after that a ceiling."""
+
+        def bounded(term: TileTerm, op: str) -> tuple[TileTerm, FloatImmediate | None]:
+            if term.op != op or term.over or term in self.registers.kept:
+                return term, None
+            inner, bound = operands(term)[0]
+            return (inner, bound.literal) if bound.op == "literal" else (term, None)
+
+        inner, ceiling = bounded(value, "fmin")
+        inner, floor = bounded(inner, "fmax")
+        exact = not ceiling or (0 < ceiling.value < inf and not ceiling.bits & 0xFFFF)
+        return (inner, True, ceiling) if floor == _ZERO and exact else (value, False, None)
 
     def _use(self, term: TileTerm, frame: Frame, register: int, loops: Open) -> list[TileStep]:
         """The steps that put a term's tile in a register, from L1 if it is there."""
@@ -128,8 +144,22 @@ class GroupLowering:
         if term.op == "read" and own == frame and self._natural(term, own) != own:
             return [Unpack(register, self._block(term, own[::-1], loops), "transpose")]
         if term.op == "read" or term in self.registers.kept or self._accumulates(term) or (term.over and own != frame):
-            return [Unpack(register, self._block(term, own, loops), _spreading(own, frame))]
+            return [self._spread(register, self._block(term, own, loops), own, frame)]
         return self._make(term, frame, register, loops)
+
+    def _spread(self, register: int, buffer: str, own: Frame, frame: Frame) -> TileStep:
+        """A row is added to zeros, since the unpacker repeats one only in a DST of 16 bits."""
+        rows, columns = own[0] != frame[0], own[1] != frame[1]
+        if columns or not rows:
+            return Unpack(register, buffer, "element" if rows else "column" if columns else "copy")
+        return ByRow("fadd", register, self._zeros(), buffer)
+
+    def _zeros(self) -> str:
+        """One tile, in the format that is unpacked fastest."""
+        if "zeros" not in self._root.blocks:
+            formats = (each for each in self.terms.target.precisions if each.is_float)
+            self._root.blocks["zeros"] = self._made(self._root, min(formats, key=tile_bytes), (None, None), [])
+        return self._root.blocks["zeros"]
 
     def _make(self, term: TileTerm, frame: Frame, register: int, loops: Open) -> list[TileStep]:
         if not term.args:
@@ -146,8 +176,14 @@ class GroupLowering:
 
     def _sum(self, terms: list[TileTerm], frame: Frame, register: int, loops: Open) -> list[TileStep]:
         """The matrix unit adds a second stored value faster than the vector unit does, and the first loses nothing."""
-        steps = self._use(terms[0], frame, register, loops)
-        for term in terms[1:]:
+        own = [self._within(term, frame) for term in terms[:2]]
+        stored = all(term.op == "read" and self._natural(term, at) == at for term, at in zip(terms, own, strict=False))
+        if paired := stored and frame[0] is not None and own == [(None, frame[1]), frame]:
+            row, block = (self._block(term, at, loops) for term, at in zip(terms, own, strict=False))
+        steps: list[TileStep] = (
+            [ByRow("fadd", register, block, row)] if paired else self._use(terms[0], frame, register, loops)
+        )
+        for term in terms[1 + paired :]:
             match steps, self._use(term, frame, register + 1, loops):
                 case [Unpack()], [Unpack(_, buffer, "copy")]:
                     steps.append(Unpack(register, buffer, add=True))
@@ -159,7 +195,7 @@ class GroupLowering:
         """A fold over the present block of its dimensions. A product is added to what `start` makes."""
         (body,), along = fold.args, self.dimensions.lanes(fold.over)
         if not along:
-            return self._use(body, frame, register, loops)
+            return self._scaled(fold, frame, register, loops) or self._use(body, frame, register, loops)
         if factors := self.dimensions.factors(fold):
             left = frame[0] in self.dimensions.lanes(factors[0].variables) or (
                 frame[1] in self.dimensions.lanes(factors[1].variables)
@@ -176,6 +212,21 @@ class GroupLowering:
         source = self._block(body, (frame[0], along[0]) if axis else (along[0], frame[1]), loops)
         mask = self._mask(register, axis, along[0], IDENTITIES[fold.op], loops)
         return [Reduce(cast(Literal["fadd"], fold.op), register, source, axis, mask)]
+
+    def _scaled(self, fold: TileTerm, frame: Frame, register: int, loops: Open) -> list[TileStep]:
+        """A sum's term on the matrix unit, if it is a stored block times a stored row, as a depthwise filter's is."""
+        (body,), wanted = fold.args, [frame, (None, frame[1])]
+        if (fold.op, body.op) != ("fadd", "fmul") or body.over or body in self.registers.kept or None in frame:
+            return []
+        pairs = list(zip(sorted(body.args, key=lambda arg: self._within(arg, frame) != frame), wanted, strict=True))
+        if not all(
+            arg.op == "read"
+            and arg.stored not in (None, _WIDE)
+            and self._within(arg, frame) == self._natural(arg, at) == at
+            for arg, at in pairs
+        ):
+            return []
+        return [Fill(register, _ZERO), ByRow("fmul", register, *(self._block(arg, at, loops) for arg, at in pairs))]
 
     def _factor(self, term: TileTerm, frame: Frame, axis: Literal[0, 1], loops: Open) -> str:
         """An operand of the matrix unit, in 16 bits or fewer, with zeros past the end of the summed dimension."""
@@ -287,7 +338,7 @@ class GroupLowering:
             body.ops.append(Signal(self._channel(before), "credit"))
             for each in softmax.sums:
                 name, at = totals[each], framed(each)
-                steps: list[TileStep] = [Unpack(0, name), Unpack(1, scale, _spreading(own, at))]
+                steps: list[TileStep] = [Unpack(0, name), self._spread(1, scale, own, at)]
                 steps.append(Vector("fmul", 0, (0, 1)))
                 if self.dimensions.factors(each):
                     steps = self._fold(each, at, 0, inner, steps)
@@ -349,11 +400,9 @@ class GroupLowering:
             self._routes[key] = routed(self.terms, self.dimensions, layout, term, paging)
         return self._routes[key]
 
-    def _made(
-        self, scope: _LoopBody, precision: Precision, frame: Frame, steps: list[TileStep], relu: bool = False
-    ) -> str:
+    def _made(self, scope: _LoopBody, precision: Precision, frame: Frame, steps: list[TileStep]) -> str:
         name = self._slot("value", precision, frame, 1)
-        self._fill(scope, name, _sweep(name, steps, relu=relu))
+        self._fill(scope, name, _sweep(name, steps))
         return self._hold(scope, name)
 
     def _fill(self, scope: _LoopBody, name: str, op: Op) -> None:
@@ -377,16 +426,11 @@ def _carrier(precision: Precision, of_integers: Precision) -> Precision:
     return of_integers if not precision.is_float else _WIDE if precision is _WIDE else Precision.Bf16
 
 
-def _spreading(own: Frame, frame: Frame) -> Literal["copy", "row", "column", "element"]:
-    rows, columns = own[0] != frame[0], own[1] != frame[1]
-    return "element" if rows and columns else "row" if rows else "column" if columns else "copy"
-
-
-def _sweep(buffer: str, steps: list[TileStep], accumulate: bool = False, relu: bool = False) -> Sweep:
+def _sweep(buffer: str, steps: list[TileStep], accumulate: bool = False) -> Sweep:
     """DST starts as zeros, so a register is cleared only if it has been used."""
     needed, used = [], -inf
     for step in steps:
         if step != Fill(step.register, _ZERO) or step.register <= used:
             needed.append(step)
         used = max(used, step.register + isinstance(step, Reduce))
-    return Sweep(buffer, tuple(needed), accumulate, relu)
+    return Sweep(buffer, tuple(needed), accumulate)

@@ -66,7 +66,7 @@ class RegisterAllocator:
         return (term.bound or 0) <= UNPACKED_EXACT or not term.args
 
     def summands(self, term: TileTerm) -> tuple[TileTerm, list[TileTerm]] | None:
-        """A product that can be added on top of a sum's other terms, and those."""
+        """A product, or a sum of whole blocks, that can be added on top of a sum's other terms, and those."""
         found, pending = [], [term]
         while pending:
             each = pending.pop()
@@ -77,7 +77,9 @@ class RegisterAllocator:
                 found.append(each)
         folds = [each for each in found if each.over and each not in self.kept and each is not term]
         others = [each for each in found if each not in folds]
-        if len(folds) != 1 or not self.dimensions.factors(folds[0]) or folds[0].variables != term.variables:
+        if len(folds) != 1 or (folds[0].op, folds[0].variables) != ("fadd", term.variables):
+            return None
+        if self.dimensions.lanes(folds[0].over) and not self.dimensions.factors(folds[0]):
             return None
         others.sort(key=lambda each: (-self.need(each), len(each.variables)))
         return (folds[0], others) if all(self.need(each) < self.limit for each in others[1:]) else None

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from meshloom.cost.tensix.groups import CoreWork, Feed, GroupCost, Pricing, busiest_bank, group_cost, local_share, tasks
 from meshloom.design.tensix import Pair
-from meshloom.design.tensix_groups import CACHE_TILES, Contract, Gather, Scatter, Sweep
+from meshloom.design.tensix_groups import CACHE_TILES, Gather, Scatter, Sweep, factor_buffers
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
@@ -156,8 +156,8 @@ class _GroupSpace:
     def _text(self, looped: frozenset[int]) -> PricedLowering:
         lowering = GroupLowering(self.registers, looped, self._routes)
         found, formats = list(tasks(lowering.program)), {name: slot.precision for name, slot in lowering.slots.items()}
-        products = [step for op, _ in found if isinstance(op, Sweep) for step in op.steps if isinstance(step, Contract)]
-        needed: list[Fidelity] = [full_fidelity(formats[step.a], formats[step.b]) for step in products]
+        products = [pair for op, _ in found if isinstance(op, Sweep) for pair in factor_buffers(op)]
+        needed: list[Fidelity] = [full_fidelity(formats[a], formats[b]) for a, b in products]
         fidelity: Fidelity = max(needed, key=PASSES.__getitem__) if needed else "hifi2"
         fidelity = "hifi3" if fidelity == "hifi4" and self.target.core.hifi4_fp32_fault else fidelity
         pricing = Pricing(found, formats, self.terms.tensors, self.target, self.options.fidelity or fidelity)

@@ -9,13 +9,13 @@ from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
     CACHE_TILES,
     STORED_EXACT,
-    Contract,
     FloatImmediate,
     Gather,
     GroupSchedule,
     Scatter,
     Sweep,
     cache_of,
+    factor_buffers,
 )
 from meshloom.design.tensix_storage import pages
 from meshloom.ir.graph import Graph
@@ -191,8 +191,8 @@ class _GroupProof:
         assert isinstance(math, Math)
         require(math.accumulator is Precision.Fp32, f"works in {math.accumulator}, and not in fp32")
         sweeps = [op for op in leaves(text.program) if isinstance(op, Sweep)]
-        for step in (step for sweep in sweeps for step in sweep.steps if isinstance(step, Contract)):
-            formats = [self.space.buffers[each].precision for each in (step.a, step.b)]
+        for pair in (pair for sweep in sweeps for pair in factor_buffers(sweep)):
+            formats = [self.space.buffers[each].precision for each in pair]
             require(max(each.bits for each in formats) <= 16, "multiplies fp32, which the matrix unit cuts short")
             most = 3 if target.core.hifi4_fp32_fault else 4
             enough = min(PASSES[full_fidelity(*formats)], most) <= PASSES[math.fidelity] <= most

@@ -10,6 +10,7 @@ from meshloom.design.tensix_groups import (
     IMMEDIATES,
     UNPACKED_EXACT,
     VECTOR_OPS,
+    ByRow,
     Contract,
     Fill,
     FloatImmediate,
@@ -119,6 +120,8 @@ class Dst:
                 return self._masked(self.register(step.register), step)
             case Contract(register, a, b):
                 return self._contract(self.register(register), a, b)
+            case ByRow():
+                return self._by_row(step)
             case Reduce(op, register, buffer, axis, mask):
                 block, shape = self._stored(buffer), self.space.shape(buffer)
                 require(mask is None or mask.axis == axis, "masks another axis than it folds")
@@ -132,7 +135,7 @@ class Dst:
         block, shape = self._stored(step.buffer), self.space.shape(step.buffer)
         if step.mode == "transpose":
             block, shape = TermBlock(block.term, block.at, block.frame[::-1]), shape[::-1]
-        spread = step.mode in ("row", "element"), step.mode in ("column", "element")
+        spread = step.mode == "element", step.mode in ("column", "element")
         for side, own, wanted, repeated in zip(block.frame, shape, self.shape, spread, strict=True):
             require(own == (1 if repeated else wanted), f"runs outside buffer '{step.buffer}'")
             require(not repeated or isinstance(side, str), f"repeats one row or column of '{step.buffer}' for all")
@@ -141,6 +144,20 @@ class Dst:
                 block.term, block.at, ("all" if spread[0] else block.frame[0], "all" if spread[1] else block.frame[1])
             )
         return block
+
+    def _by_row(self, step: ByRow) -> TermBlock:
+        block, row, shape = self._stored(step.a), self._stored(step.b), self.space.shape(step.a)
+        fits = shape == self.shape or (shape == (1, 1) and block.frame == ("all", "all"))
+        require(fits and self.space.shape(step.b) == (1, self.shape[1]), f"runs outside '{step.a}' or '{step.b}'")
+        require(isinstance(row.frame[0], str), f"repeats one row of '{step.b}' for all")
+        term = self.symbols.apply(step.op, block.term, row.term)
+        exact = block.term == self.symbols.zero or term not in self.symbols.bounds
+        require(exact, "combines integers on the matrix unit, which rounds")
+        found = together(term, block, TermBlock(row.term, row.at, ("all", row.frame[1])))
+        if step.op == "fadd":
+            return found
+        own = self.register(step.register)
+        return together(self.symbols.apply("fadd", own.term, term), own, found)
 
     def _stored(self, buffer: str) -> TermBlock:
         """A slot as the unpacker takes it, which keeps only so many bits of an integer."""

@@ -169,6 +169,10 @@ class Engine:
         self.steps += len(op.steps)
         if op.relu:
             block = together(symbols.apply("fmax", block.term, symbols.zero), block)
+        if op.ceiling:
+            held_exactly = 0 < op.ceiling.bits < 0x7F80_0000 and not op.ceiling.bits % 2**16 and not op.ceiling.scalar
+            require(op.relu and held_exactly, "gives the packer a ceiling that it does not take")
+            block = together(symbols.apply("fmin", block.term, symbols.literal(op.ceiling)), block)
         if op.accumulate:
             if (held := self.reserved.get(op.buffer)) is None or op.relu or held.flat:
                 raise Refuted(f"adds to a slot of buffer '{op.buffer}' that holds nothing to add to")
@@ -180,7 +184,8 @@ class Engine:
         require(buffer in self.reserved, f"packs into buffer '{buffer}' without reserving it")
         precision, side = self.space.buffers[buffer].precision, block.frame[1]
         require(precision.is_float and precision not in (Precision.Fp16, Precision.Fp8), f"packs {precision}")
-        require(precision.bits >= self.coarsest, f"keeps a value in {precision}, which is coarser than any tensor")
+        fine = precision.bits >= self.coarsest or block.term == self.space.symbols.zero
+        require(fine, f"keeps a value in {precision}, which is coarser than any tensor")
         if precision.startswith("bfp"):
             whole = side == "all" or (isinstance(side, int) and not self.space.sizes[side] % 16)
             require(
