@@ -77,17 +77,17 @@ def occurrences(body: tuple[Stmt, ...], first: int, constants: Mapping[str, Sum]
         known, index = {**constants, **indexes(outer.loops)}, f"i{len(outer.loops)}"
         for order, statement in enumerate(body):
             here = Occurrence(place, statement, outer.loops, outer.facts, (*outer.time, str(order)))
-            ends = [_integer(each, known) for each in walk.operands(statement)] if isinstance(statement, For) else []
+            ends = (
+                [integer_text(each, known) for each in walk.operands(statement)] if isinstance(statement, For) else []
+            )
             if isinstance(statement, For) and all(ends):
                 if statement.var in known:
                     raise Undecided(f"the loop at line {statement.span.line} takes the name of another variable")
-                step, (start, stop) = statement.step, ends
-                facts = [f"{start} <= {index} < {stop}" if step > 0 else f"{start} >= {index} > {stop}"]
-                facts += [f"({index} - {start}) mod {abs(step)} = 0"] * (abs(step) != 1)
-                time = (*here.time, index if step > 0 else f"-{index}")
+                facts = range_facts(index, ends[0], ends[1], statement.step)
+                time = (*here.time, index if statement.step > 0 else f"-{index}")
                 inner = Occurrence(place, statement, (*here.loops, statement.var), (*here.facts, *facts), time)
                 yield from block(statement.body, place + 1, inner)
-            elif isinstance(statement, If) and (holds := _condition(statement.condition, known)):
+            elif isinstance(statement, If) and (holds := condition_text(statement.condition, known)):
                 sides = (statement.then, 0, holds), (statement.otherwise, count(statement.then), f"not {holds}")
                 for side, skipped, fact in sides:
                     yield from block(
@@ -100,17 +100,27 @@ def occurrences(body: tuple[Stmt, ...], first: int, constants: Mapping[str, Sum]
     return block(body, first, Occurrence(first, body[0], (), (), ())) if body else iter(())
 
 
+def range_facts(index: str, start: str | None, stop: str | None, step: int) -> Iterator[str]:
+    """What holds of a loop's index, as far as its bounds are known."""
+    if start:
+        yield f"{start} {'<=' if step > 0 else '>='} {index}"
+    if stop:
+        yield f"{index} {'<' if step > 0 else '>'} {stop}"
+    if start and abs(step) != 1:
+        yield f"({index} - {start}) mod {abs(step)} = 0"
+
+
 def count(body: Iterable[Stmt]) -> int:
     return sum(1 for _ in walk.statements(body))
 
 
-def _integer(expression: Expr, known: Mapping[str, Sum]) -> str | None:
+def integer_text(expression: Expr, known: Mapping[str, Sum]) -> str | None:
     """Also with minima, maxima, and quotients and remainders by positive constants."""
     if (total := sum_of(expression, known)) is not None:
         return text(total)
     if not isinstance(expression, Apply) or len(expression.args) != 2:
         return None
-    op, (a, b) = expression.op, (_integer(arg, known) for arg in expression.args)
+    op, (a, b) = expression.op, (integer_text(arg, known) for arg in expression.args)
     numbers = [each.value if isinstance(each, Const) else None for each in expression.args]
     if a is None or b is None:
         return None
@@ -125,10 +135,10 @@ def _integer(expression: Expr, known: Mapping[str, Sum]) -> str | None:
     return None
 
 
-def _condition(expression: Expr, known: Mapping[str, Sum]) -> str | None:
+def condition_text(expression: Expr, known: Mapping[str, Sum]) -> str | None:
     if not isinstance(expression, Apply) or expression.op not in (*_RELATIONS, "and", "or"):
         return None
-    a, b = ((_integer if expression.op in _RELATIONS else _condition)(arg, known) for arg in expression.args)
+    a, b = ((integer_text if expression.op in _RELATIONS else condition_text)(arg, known) for arg in expression.args)
     return a and b and f"({a} {_RELATIONS.get(expression.op, expression.op)} {b})"
 
 

@@ -17,6 +17,7 @@ class NestAccess:
     item: Value | Put
     array: str
     index: tuple[Form, ...]
+    forms: Forms
 
     @property
     def writes(self) -> bool:
@@ -25,6 +26,11 @@ class NestAccess:
     @cached_property
     def reference(self) -> dependence.Subscripts[Value]:
         return dependence.Subscripts(self.index, tuple(loop.index for loop in around(self.item.scope)))
+
+    @cached_property
+    def pattern(self) -> str:
+        """All that a dependence test looks at."""
+        return " ".join([*map(self.forms.text, self.index), "in", *map(self.forms.name, self.reference.loops)])
 
 
 class Hindrance(NamedTuple):
@@ -40,9 +46,9 @@ class Hindrance(NamedTuple):
 def accesses(items: Iterable[Item], forms: Forms) -> Iterator[NestAccess]:
     for item in items:
         if isinstance(item, Put):
-            yield NestAccess(item, item.array, tuple(map(forms.of, item.index)))
+            yield NestAccess(item, item.array, tuple(map(forms.of, item.index)), forms)
         elif isinstance(item, Value) and item.op == "load":
-            yield NestAccess(item, item.detail, tuple(map(forms.of, item.args)))
+            yield NestAccess(item, item.detail, tuple(map(forms.of, item.args)), forms)
 
 
 def _conflict(a: NestAccess, b: NestAccess) -> bool:
@@ -51,13 +57,21 @@ def _conflict(a: NestAccess, b: NestAccess) -> bool:
 
 def may_alias(a: NestAccess, b: NestAccess, forms: Forms) -> bool:
     """Whether one of the two writes, and they may meet within one iteration of all the loops around both."""
+    if not _conflict(a, b):
+        return False
     shared = sum(first is second for first, second in zip(a.reference.loops, b.reference.loops, strict=False))
-    return _conflict(a, b) and dependence.meet(a.reference, b.reference, forms, shared)
+    if (key := (a.pattern, b.pattern, shared, False)) not in forms.answers:
+        forms.answers[key] = dependence.meet(a.reference, b.reference, forms, shared)
+    return bool(forms.answers[key])
 
 
 def distance(a: NestAccess, b: NestAccess, loop: NestLoop, forms: Forms) -> int | None:
     """The fewest iterations of `loop` after which `b` may meet `a`, if one of them writes; None if it never does."""
-    return dependence.distance(a.reference, b.reference, forms, depth(loop) - 1) if _conflict(a, b) else None
+    if not _conflict(a, b):
+        return None
+    if (key := (a.pattern, b.pattern, depth(loop) - 1, True)) not in forms.answers:
+        forms.answers[key] = dependence.distance(a.reference, b.reference, forms, depth(loop) - 1)
+    return forms.answers[key]
 
 
 def memory_hindrance(loop: NestLoop, forms: Forms, in_step: bool = False) -> Hindrance | None:

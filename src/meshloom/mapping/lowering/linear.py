@@ -25,6 +25,9 @@ class Forms(Symbols[Value]):
         super().__init__(self._defined)
         self._fixed = fixed
         self._forms: dict[Value, Form] = {}
+        self._names: dict[Value, str] = {}
+        self.answers: dict[tuple[str, str, int, bool], int | None] = {}
+        """What the dependence tests have said of two patterns of access."""
 
     def of(self, value: Value) -> Form:
         if value not in self._forms:
@@ -53,6 +56,17 @@ class Forms(Symbols[Value]):
         if term.op in PIECEWISE:
             return TermDefinition(depth(term.scope), term.op, tuple(map(self.of, term.args)))
         return TermDefinition(depth(term.scope))
+
+    def text(self, form: Form) -> str:
+        """The same for equal forms in equal loops, however often those are lowered."""
+        return "".join(f"{each}*{self.name(term)}+" for term, each in form.terms) + str(form.const)
+
+    def name(self, term: Value) -> str:
+        if term not in self._names:
+            known = self.definition(term)
+            what = f"{known.op}({','.join(map(self.text, known.args))};{known.step})" if known.op else term.serial
+            self._names[term] = f"{'' if term.op == 'iteration' else what}@{known.depth}"
+        return self._names[term]
 
     def values(self, loop: NestLoop) -> range | None:
         """What a loop's index runs over, if that is the same on every entry."""

@@ -1,16 +1,15 @@
-"""Unrolling: a loop gives way to its body, once for each value of its index, in order."""
+"""Unrolling: a loop gives way to its body, once for each of its iterations, in order."""
 
 from collections.abc import Iterator
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from meshloom.ir import walk
-from meshloom.ir.function import Apply, Assign, Const, Expr, For, Function, Stmt, Var
-from meshloom.ir.ops import OPS
+from meshloom.ir.function import Assign, Const, Expr, For, Function, Stmt, Var, While
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.scalars import Scalars
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
@@ -18,31 +17,28 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     if not isinstance(before, Function) or not isinstance(after, Function):
         raise Refuted("unrolling leads from a function to a function")
     require(replace(after, body=()) == replace(before, body=()), "unrolling changes more than the body")
-    written = iter(after.body)
-    for statement in _unrolled(before, step.witness["loops"]):
-        require(msgpack.encode(statement) == msgpack.encode(next(written, None)), "unrolling changes a statement")
-        findings.steps += 1
+    written, scalars = iter(after.body), Scalars.of(before)
+    for place, source in enumerate(before.body):
+        for statement in _iterations(source, scalars) if place in step.witness["loops"] else [source]:
+            require(msgpack.encode(statement) == msgpack.encode(next(written, None)), "unrolling changes a statement")
+            scalars.after(statement)
+            findings.steps += 1
     require(next(written, None) is None, "unrolling adds a statement")
 
 
-def _unrolled(function: Function, places: tuple[int | str, ...]) -> Iterator[Stmt]:
-    fixed = {*function.sizes} - walk.writes(function.body)
-    sizes = {scalar.name: scalar.value for scalar in function.scalars if scalar.name in fixed}
+def _iterations(loop: Stmt, scalars: Scalars) -> Iterator[Stmt]:
+    """The caller brings `scalars` up to date after each statement."""
 
-    def value(bound: Expr) -> int:
-        match bound:
+    def value(expression: Expr) -> int:
+        match scalars.reduced(expression):
             case Const(int(number)):
                 return number
-            case Var(name, "int") if name in sizes:
-                return int(sizes[name])
-            case Apply("add" | "sub" | "mul" as op, args):
-                return int(OPS[op].meaning(*map(value, args)))
         raise Refuted("a loop with no fixed trip count is unrolled")
 
-    for place, statement in enumerate(function.body):
-        if place in places and isinstance(statement, For):
-            for index in range(value(statement.start), value(statement.stop), statement.step):
-                yield Assign(Var(statement.var, "int"), Const(index), statement.span)
-                yield from statement.body
-        else:
-            yield statement
+    require(isinstance(loop, For | While) and loop.body, "what is unrolled is no loop")
+    if isinstance(loop, For):
+        for index in range(value(loop.start), value(loop.stop), loop.step):
+            yield Assign(Var(loop.var, "int"), Const(index), loop.span)
+            yield from loop.body
+    while isinstance(loop, While) and value(loop.condition):
+        yield from loop.body

@@ -10,7 +10,7 @@ from meshloom.errors import Refused
 from meshloom.ir.function import Function
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.cells.phases import cost, phases
+from meshloom.mapping.rdu.cells.phases import Phases, cost
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.search import PlanSearch
 from meshloom.target.rdu import Rdu
@@ -22,11 +22,12 @@ def map_function(function: Function, target: Rdu, options: Options, args: Mappin
     """`args` only count the trips of loops that depend on data; without them the model guesses."""
     problem = CellsProblem(function, target, options, args)
     problem.refuse_idle_options()
-    searches = phases(problem, 0, len(function.body))
+    phases = Phases(problem)
+    searches = phases.whole()
     is_pinned = options.as_written or problem.tile or options.par or options.lanes or function.is_hinted
     if is_pinned or function.is_fused or not function.arrays or not any(search.is_slow for search in searches):
         return _routed(function, (), searches)
-    return _optimised(problem, args, searches)
+    return _optimised(phases, args)
 
 
 def _routed(source: Function, steps: tuple[Rewrite, ...], searches: list[PlanSearch]) -> Design:
@@ -35,21 +36,21 @@ def _routed(source: Function, steps: tuple[Rewrite, ...], searches: list[PlanSea
     return Design(FORMAT, source, problem.target, problem.options, tuple(problem.tensors.values()), placed, steps)
 
 
-def _optimised(problem: CellsProblem, args: Mapping[str, Any], plain: list[PlanSearch]) -> Design:
+def _optimised(phases: Phases, args: Mapping[str, Any]) -> Design:
     """The fastest variant, or a slower one if that has to be narrowed before it routes."""
     from meshloom.mapping.rdu.cells.optimiser import Optimiser
 
-    found = Optimiser(problem, args, plain)
+    plain, found = phases.whole(), Optimiser(phases, args)
     designs: list[tuple[float, Design]] = []
     for steps in (*found.variants[::-1][:MAX_ROUTED], ()):
         program = steps[-1].result if steps else None
-        searches = phases(found.posed(program), 0, len(program.body)) if isinstance(program, Function) else plain
+        searches = found.phases(program).whole() if isinstance(program, Function) else plain
         if steps and cost(searches) >= cost(plain):
             continue
         if designs and cost(searches) >= min(cycles for cycles, _ in designs):
             break
         try:
-            design = _routed(found.source if steps else problem.function, steps, searches)
+            design = _routed(found.source if steps else phases.problem.function, steps, searches)
         except Refused:
             if steps or designs:
                 continue

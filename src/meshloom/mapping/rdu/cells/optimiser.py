@@ -16,12 +16,14 @@ from meshloom.ir import walk
 from meshloom.ir.function import Apply, ArrayVar, For, Function, Stmt, While
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
-from meshloom.mapping.rdu.cells.phases import cost, phases
+from meshloom.mapping.rdu.cells.phases import Phases, cost
 from meshloom.mapping.rdu.cells.problem import CellsProblem
-from meshloom.mapping.rdu.cells.search import ROOM, PlanSearch
+from meshloom.mapping.rdu.cells.search import ROOM
 from meshloom.transform.loops import blocks, unrolling
+from meshloom.transform.loops.propagation import propagated
 from meshloom.transform.loops.reschedule import reschedules
 from meshloom.transform.loops.schedules import Outline
+from meshloom.transform.unrolling import unroll
 
 LEAST_GAIN = 1.05
 _LEAST_SHARE = 0.02
@@ -31,6 +33,8 @@ _FACTORS = (3, 7, 11)
 _SHORT = 8
 """A loop of up to this many iterations is unrolled whole."""
 _MAX_SWEEPS = 16
+_MAX_LOOPS = 96
+"""In all the passes of a nest that are written out."""
 _MANY_BLOCKS = 64
 _MAX_NOTES = 3
 
@@ -49,7 +53,8 @@ class Optimiser:
     """`source` is the function with the arguments that steps build in among its sizes. Each of `variants` is a list of
     steps that the model finds faster than the one before. `declined` says which steps it does not."""
 
-    def __init__(self, problem: CellsProblem, args: Mapping[str, Any], searches: list[PlanSearch]) -> None:
+    def __init__(self, phases: Phases, args: Mapping[str, Any]) -> None:
+        problem, searches = phases.problem, phases.whole()
         self._problem, self._args, target = problem, args, problem.target
         self.source = replace(
             problem.function, sizes=tuple(dict.fromkeys([*problem.function.sizes, *problem.lowering.fixed]))
@@ -60,25 +65,29 @@ class Optimiser:
         rounded = frozenset(name for name, each in problem.arrays.items() if each.precision is not Precision.Fp32)
         self._chip = Outline(problem.lanes, latency, target.pcus // 8, Precision(f"int{problem.width}"), rounded)
         self._function, self._steps = self.source, tuple[Rewrite, ...]()
-        costs = {(each.part.start, each.part.stop): each.cost for each in searches}
+        self._phases = {id(self.source): phases}
         self._least = _LEAST_SHARE * cost(searches)
         for part in reversed([each.part for each in searches if each.is_slow and each.cost > self._least]):
             for place in reversed(range(part.start, part.stop)):
-                if isinstance(self._function.body[place], For):
-                    self._improve(place, costs.get((place, place + 1)))
+                if isinstance(self._function.body[place], For | While):
+                    self._improve(place)
         self._fuse()
 
-    def posed(self, function: Function) -> CellsProblem:
-        """A scan's sums wrap at 64 bits."""
+    def phases(self, function: Function) -> Phases:
+        if id(function) not in self._phases:
+            self._phases[id(function)] = Phases(self._posed(function))
+        return self._phases[id(function)]
+
+    def _posed(self, function: Function) -> CellsProblem:
+        """A scan's sums wrap at 64 bits. Fixed bounds may show that 32 are enough."""
         parts = walk.parts(*(operand for each in walk.statements(function.body) for operand in walk.operands(each)))
         wraps = any(isinstance(part, Apply) and part.op == "wadd" for part in parts)
-        return CellsProblem(
-            function, self._problem.target, self._problem.options, self._args, 0 if wraps else self._problem.width
-        )
+        width = 32 if self._problem.width == 32 and not wraps else 0
+        return CellsProblem(function, self._problem.target, self._problem.options, self._args, width)
 
     def _cost(self, function: Function, start: int, stop: int) -> float:
         with suppress(Refused, BadInput):
-            return cost(phases(self.posed(function), start, stop))
+            return cost(self.phases(function).of(start, stop))
         return inf
 
     def _after(self, before: Variant, *steps: Rewrite) -> Variant:
@@ -98,10 +107,17 @@ class Optimiser:
         if better:
             self._function, self._steps = better[-1].function, self.variants[-1]
 
-    def _improve(self, place: int, known: float | None) -> None:
+    def _improve(self, place: int) -> None:
         function = self._function
-        plain = Variant(function, (), place, place + 1, known or self._cost(function, place, place + 1))
+        plain = Variant(function, (), place, place + 1, self._cost(function, place, place + 1))
         if plain.cost < self._least:
+            return
+        if (affine := self._made_affine(plain)) and affine.cost * LEAST_GAIN < plain.cost:
+            self._keep(plain, [affine])
+            if len(affine.steps) > 1:
+                return
+            function, plain = affine.function, affine._replace(steps=())
+        if isinstance(function.body[place], While):
             return
         found = [plain, *(self._after(plain, step) for step in reschedules(function, place, place + 1, self._chip))]
         found += self._in_blocks(plain) if min(each.cost for each in found) > plain.cost / 4 else ()
@@ -109,6 +125,20 @@ class Optimiser:
         for base in found[:2]:
             found += self._unrolled(base) if base.cost < 4 * found[0].cost else ()
         self._keep(plain, [*found, *self._pipelined(plain)])
+
+    def _made_affine(self, plain: Variant) -> Variant | None:
+        """With fixed bounds for the loops that can have them. The passes of a nest that needs it are written out."""
+        function, place = plain.function, plain.start
+        alone = propagated(function, place, place + 1)
+        inner = [each for each in walk.loops([function.body[place]])[1:] if isinstance(each, For)]
+        moving = variables.assigned([function.body[place]]).keys()
+        is_steered = any(not moving.isdisjoint(walk.reads(each.start, each.stop)) for each in inner)
+        if is_steered and (first := unroll(function, [function.body[place]], _MAX_LOOPS)):
+            stop = place + 1 + len(_result(first).body) - len(function.body)
+            second = propagated(_result(first), place, stop)
+            if second and (not alone or len(second.notes) > len(alone.notes)):
+                return self._after(plain, first, second)
+        return self._after(plain, alone) if alone else None
 
     def _in_blocks(self, plain: Variant) -> Iterator[Variant]:
         """For a loop that sums into arrays, with and without interleaving; or one that keeps a running total."""

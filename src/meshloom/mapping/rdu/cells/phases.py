@@ -1,30 +1,50 @@
 """Cuts a function's top-level statements into phases."""
 
+from itertools import pairwise
+
 from meshloom.analysis import variables
 from meshloom.ir import walk
 from meshloom.ir.function import Stmt
+from meshloom.mapping.lowering.lower import Env
 from meshloom.mapping.rdu.cells.plan import Part
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.search import PlanSearch
 
 
-def phases(problem: CellsProblem, start: int, stop: int) -> list[PlanSearch]:
-    """For statements `start` to `stop`. Each piece joins the phase before it, unless a new configuration pays for
-    itself."""
-    lowering = problem.lowering
-    env = lowering.part(0, start, lowering.parameters, None)[1] if start else lowering.parameters
-    first, *stops = (start + cut for cut in cuts(problem.function.body[start:stop]))
-    searches = [PlanSearch(problem, Part(start, first, env))]
-    for end in stops:
-        last = searches[-1]
-        apart = PlanSearch(problem, Part(last.part.stop, end, last.after))
-        together = PlanSearch(problem, Part(last.part.start, end, last.part.env))
-        switch = 0 if last.empty or apart.empty else problem.target.timing.reconfigure_cycles
-        if together.candidates and together.cost <= last.cost + switch + apart.cost:
-            searches[-1] = together
-        else:
-            searches.append(apart)
-    return searches
+class Phases:
+    """The phases of one problem. No run of statements is searched twice."""
+
+    def __init__(self, problem: CellsProblem) -> None:
+        self.problem, self._kinds = problem, [*map(_kind, problem.function.body)]
+        self._searched: dict[object, PlanSearch] = {}
+
+    def of(self, start: int, stop: int) -> list[PlanSearch]:
+        """For statements `start` to `stop`, and those that stay beside them. Each piece joins the phase before it,
+        unless a new configuration pays for itself."""
+        lowering = self.problem.lowering
+        start = start if any(self._kinds[:start]) else 0
+        stop = next((place for place in range(stop, len(self._kinds)) if self._kinds[place]), len(self._kinds))
+        first, *stops = (start + cut for cut in _cuts(self._kinds[start:stop]))
+        env = lowering.part(0, start, lowering.parameters, None)[1] if start else lowering.parameters
+        searches = [self._search(start, first, env)]
+        for end in stops:
+            last = searches[-1]
+            apart = self._search(last.part.stop, end, last.after)
+            together = self._search(last.part.start, end, last.part.env)
+            switch = 0 if last.empty or apart.empty else self.problem.target.timing.reconfigure_cycles
+            if together.candidates and together.cost <= last.cost + switch + apart.cost:
+                searches[-1] = together
+            else:
+                searches.append(apart)
+        return searches
+
+    def whole(self) -> list[PlanSearch]:
+        return self.of(0, len(self.problem.function.body))
+
+    def _search(self, start: int, stop: int, env: Env) -> PlanSearch:
+        if (key := (start, stop, frozenset(env.items()))) not in self._searched:
+            self._searched[key] = PlanSearch(self.problem, Part(start, stop, env))
+        return self._searched[key]
 
 
 def cost(searches: list[PlanSearch]) -> float:
@@ -32,17 +52,14 @@ def cost(searches: list[PlanSearch]) -> float:
     return sum(each.cost for each in searches) + switches * searches[0].problem.target.timing.reconfigure_cycles
 
 
-def cuts(body: tuple[Stmt, ...]) -> list[int]:
+def _kind(statement: Stmt) -> str:
+    """Empty for one on scalars alone."""
+    if walk.loops([statement]):
+        return "loop"
+    return "memory" if variables.loaded([statement]) or variables.stored([statement]) else ""
+
+
+def _cuts(kinds: list[str]) -> list[int]:
     """Where a phase may end: round each loop, but for statements on scalars alone, which stay beside it."""
-    cuts, previous = [], None
-    for place, statement in enumerate(body):
-        if walk.loops([statement]):
-            kind = "loop"
-        elif variables.loaded([statement]) or variables.stored([statement]):
-            kind = "memory"
-        else:
-            continue
-        if previous and "loop" in (kind, previous):
-            cuts.append(place)
-        previous = kind
-    return [*cuts, len(body)]
+    working = [(place, kind) for place, kind in enumerate(kinds) if kind]
+    return [*(place for (_, previous), (place, kind) in pairwise(working) if "loop" in (previous, kind)), len(kinds)]

@@ -27,10 +27,18 @@ class Part:
     start: int
     stop: int
     env: Env
+    _nests: dict[object, Nest] = field(default_factory=dict, compare=False)
 
     def lowered(self, problem: CellsProblem, lanes: dict[int, int], instances: dict[int, int]) -> tuple[Nest, Env]:
         spread = Spread(problem.width, problem.options.ordered_floats, lanes, instances)
         return problem.lowering.part(self.start, self.stop, self.env, None if problem.options.as_written else spread)
+
+    def nest(self, problem: CellsProblem, lanes: dict[int, int], instances: dict[int, int]) -> Nest:
+        """With a cell for each carry. Plans that differ only in their storage share it."""
+        if (key := (tuple(lanes.items()), tuple(instances.items()))) not in self._nests:
+            self._nests[key] = self.lowered(problem, lanes, instances)[0]
+            give_carries_homes(self._nests[key].body)
+        return self._nests[key]
 
 
 @dataclass(frozen=True)
@@ -57,8 +65,7 @@ class Plan:
 
     def __init__(self, problem: CellsProblem, part: Part, choice: Choice) -> None:
         self.problem, self.part, self.choice = problem, part, choice
-        self.nest = part.lowered(problem, choice.lanes, dict.fromkeys(choice.tops, choice.par))[0]
-        give_carries_homes(self.nest.body)
+        self.nest = part.nest(problem, choice.lanes, dict.fromkeys(choice.tops, choice.par))
         self.outputs = {
             name: copied(value, None) if value.op in EVERYWHERE or value.op == "instance" else value
             for name, value in self.nest.outputs.items()
