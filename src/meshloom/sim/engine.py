@@ -42,21 +42,26 @@ class Bandwidth:
         self._clock, self._capacity = clock, capacity
         self._streams: list[_Streaming] = []
         self._settled = clock.now
-        self._epoch = 0
+        self._epoch, self._is_changing = 0, False
 
     def start(self, amount: float, limit: float, done: Callable[[], object]) -> None:
         """Calls `done` once `amount` has passed, at no more than `limit` a cycle."""
         self._advance()
-        insort(self._streams, _Streaming(amount, limit, done), key=attrgetter("limit"))
-        self._share()
+        insort(self._streams, _Streaming(amount, limit, done), key=_LIMIT)
 
     def _advance(self) -> None:
+        """Brings the streams up to now. The rate is shared out again once, after all that changes at this time."""
+        if self._is_changing:
+            return
         elapsed, self._settled = self._clock.now - self._settled, self._clock.now
         for stream in self._streams:
             stream.left -= stream.rate * elapsed
+        self._is_changing = True
+        self._epoch += 1
+        self._clock.at(self._clock.now, self._share)
 
     def _share(self) -> None:
-        self._epoch += 1
+        self._is_changing = False
         spare, sharing, epoch = self._capacity, len(self._streams), self._epoch
         first, soonest = None, inf
         for stream in self._streams:
@@ -75,9 +80,11 @@ class Bandwidth:
         first.left = 0.0
         finished = [stream for stream in self._streams if stream.left < 1e-6]
         self._streams = [stream for stream in self._streams if stream.left >= 1e-6]
-        self._share()
         for stream in finished:
             stream.done()
+
+
+_LIMIT = attrgetter("limit")
 
 
 class _Streaming:
@@ -168,15 +175,18 @@ class Tally:
         self._given = dict.fromkeys(givers, initial)
         self._taken = 0
         self._waiting: Process | None = None
+        self._behind: set[int] = set()
 
     def give(self, giver: int, amount: int) -> None:
         self._given[giver] += amount
-        if self._waiting and min(self._given.values()) >= self._taken:
+        if self._given[giver] >= self._taken:
+            self._behind.discard(giver)
+        if self._waiting and not self._behind:
             waiting, self._waiting = self._waiting, None
             waiting.wake()
 
     def take(self, process: Process, amount: int, what: str) -> Activity:
         self._taken += amount
-        if behind := tuple(giver for giver, given in self._given.items() if given < self._taken):
-            self._waiting = process
-            yield from process.sleep(what, behind)
+        if behind := [giver for giver, given in self._given.items() if given < self._taken]:
+            self._waiting, self._behind = process, set(behind)
+            yield from process.sleep(what, tuple(behind))
