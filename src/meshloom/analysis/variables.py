@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from meshloom.ir.function import Assign, Expr, For, Function, If, Load, Stmt, Store, Var, While
-from meshloom.ir.walk import expressions, loops, operands, parts, statements
+from meshloom.ir.walk import Effect, expressions, feeding, loops, operands, parts, statements
 
 
 def names(roots: Iterable[Expr]) -> set[str]:
@@ -25,8 +25,8 @@ def loaded(body: Iterable[Stmt]) -> set[str]:
 def returned(function: Function) -> list[str]:
     """The variables that the host reads at the end."""
     arrays = {array.name for array in function.arrays}
-    wanted = (name for result in function.results for name in (result.name, result.length))
-    return list(dict.fromkeys(name for name in wanted if name and name not in arrays))
+    wanted = (name for result in function.results for name in result.names)
+    return list(dict.fromkeys(name for name in wanted if name not in arrays))
 
 
 def live_before(body: Iterable[Stmt], after: set[str]) -> set[str]:
@@ -54,10 +54,8 @@ def steering(body: Iterable[Stmt]) -> set[str]:
 
 def _feeding(everything: list[Stmt], found: set[str]) -> set[str]:
     """`found`, and the variables that are assigned to those."""
-    feeding = [(each.target.name, names([each.value])) for each in everything if isinstance(each, Assign)]
-    while more := {name for target, read in feeding if target in found for name in read} - found:
-        found |= more
-    return found
+    assignments = (each for each in everything if isinstance(each, Assign))
+    return feeding(found, [Effect({each.target.name}, names([each.value])) for each in assignments])
 
 
 def sizing(function: Function) -> dict[str, int]:

@@ -80,24 +80,24 @@ class _Ranges:
                 env = _joined(self.block(statement.then, env), self.block(statement.otherwise, env))
             elif isinstance(statement, For):
                 values = hull(*read)
-                trips = (values[1] - values[0]) // abs(statement.step) + 1
-                env = self._loop(statement, env | {statement.var: values}, trips)
+                iterations = (values[1] - values[0]) // abs(statement.step) + 1
+                env = self._loop(statement, env | {statement.var: values}, iterations)
             elif isinstance(statement, While):
                 env = self._loop(statement, env, inf)
                 self.expression(statement.condition, env)
         return env
 
-    def _loop(self, loop: For | While, env: Env, trips: float) -> Env:
-        """Looks for ranges that one more trip keeps. A variable that is only ever added to needs none: it moves by
-        at most one trip's change, times the trips."""
-        sums = _sums(loop) if trips < inf else set()
+    def _loop(self, loop: For | While, env: Env, iterations: float) -> Env:
+        """Looks for ranges that one more iteration keeps. A variable that is only ever added to needs none: it moves by
+        at most one iteration's change, times their number."""
+        sums = _sums(loop) if iterations < inf else set()
         for _ in range(_TRIES):
             after = self.block(loop.body, env | dict.fromkeys(sums, (0, 0)))
             grown = _joined(env, after | {name: env.get(name, (0, 0)) for name in sums})
             if grown == env:
                 for name in sums:
                     (low, high), (down, up) = env.get(name, (0, 0)), hull(after[name], (0, 0))
-                    grown[name] = low + trips * down, high + trips * up
+                    grown[name] = low + iterations * down, high + iterations * up
                 self.block(loop.body, grown)
                 return grown
             env = grown

@@ -100,7 +100,7 @@ class _Writer:
         return matrix
 
     def apply(self, reads: dict[str, Layout], steps: list[_Step], result: Layout, combiner: str = "") -> None:
-        kind: Kind = "float" if self.tensors[result.tensor].precision.is_float else "int"
+        kind: Kind = self.tensors[result.tensor].precision.kind
         known = {name: Var(name, kind) for name in reads}
         body = []
         for name, op, args in steps:

@@ -102,7 +102,7 @@ class _Evaluation:
     def execute(self, scalars: Mapping[str, Any], memory: Mapping[str, Array]) -> dict[str, Any]:
         """The value of every variable at the end. One that is never assigned is 0."""
         given = {**scalars, **{name: array.reshape(-1).data for name, array in memory.items()}}
-        returned = [name for result in self.function.results for name in (result.name, result.length) if name]
+        returned = [name for result in self.function.results for name in result.names]
         try:
             self._block(self.function.body, "  ")
             self.lines.append(f"  return left, [{', '.join(map(self._name, returned))}]")
@@ -169,17 +169,17 @@ class _Evaluation:
         if (sure := probe.sure_steps(lambda name: variables[self.names[name]])) > variables["left"]:
             raise limits.out_of_steps(self.steps, span, sure)
 
-    def look(self, site: int, probe: LoopProbe, variables: Mapping[str, Any], turns_left: float = math.inf) -> int:
+    def look(self, site: int, probe: LoopProbe, variables: Mapping[str, Any], iterations_left: float = math.inf) -> int:
         began = variables[f"began{site}"]
         if site not in self.watches or self.watches[site].began != began:
             self.watches[site] = watchdog.Watch(self.sites[site].span, self.steps, began, self.elements, self.patient)
         gaps, state = probe.seen(lambda name: variables[self.names[name]])
         return self.watches[site].look(
-            variables["work"], variables["left"], [watchdog.gap(turns_left, 0), *gaps], state
+            variables["work"], variables["left"], [watchdog.gap(iterations_left, 0), *gaps], state
         )
 
-    def count(self, loop: int, turns: int) -> None:
-        self.trip_counts[loop].append(turns)
+    def count(self, loop: int, iterations: int) -> None:
+        self.trip_counts[loop].append(iterations)
 
     # Printing.
 
@@ -260,15 +260,15 @@ class _Evaluation:
                 self._open(node, site, indent)
 
     def _counted(self, loop: For, site: int, indent: str) -> None:
-        """All its turns are charged on entry, so a loop that is too long is refused at once."""
+        """All its iterations are charged on entry, so a loop that is too long is refused at once."""
         self.trip_counts.append([])
         start, stop = self._operand(loop.start, site), self._operand(loop.stop, site)
         step, counter = self._hold(loop.step), self._name(loop.var)
         lines = [
-            f"start = {start}; stop{site} = {stop}; turns = -((start - stop{site}) // {step})",
-            f"if turns > 0: left -= turns; work += turns * {work(loop)}",
+            f"start = {start}; stop{site} = {stop}; iterations = -((start - stop{site}) // {step})",
+            f"if iterations > 0: left -= iterations; work += iterations * {work(loop)}",
             f"if left < 0: run.stop({site})",
-            *([f"run.count({len(self.trip_counts) - 1}, max(turns, 0))"] if self.observe else []),
+            *([f"run.count({len(self.trip_counts) - 1}, max(iterations, 0))"] if self.observe else []),
             f"for {counter} in range(start, stop{site}, {step}):",
         ]
         if walk.loops(loop.body):
@@ -281,19 +281,19 @@ class _Evaluation:
         self.trip_counts.append([])
         before, inside = self._watching(loop, site, "")
         lines = [
-            f"turns{number} = 0",
+            f"iterations{number} = 0",
             *before,
             f"while {self._expression(loop.condition)}:",
-            f" turns{number} += 1; left -= 1; work += {work(loop)}",
+            f" iterations{number} += 1; left -= 1; work += {work(loop)}",
             f" if left < 0: run.stop({site})",
             inside,
         ]
         self._loop(loop, lines, indent)
         if self.observe:
-            self.lines.append(f"{indent}run.count({number}, turns{number})")
+            self.lines.append(f"{indent}run.count({number}, iterations{number})")
 
-    def _watching(self, loop: For | While, site: int, turns_left: str) -> tuple[list[str], str]:
-        """The lines before a loop and the line that starts its turn."""
+    def _watching(self, loop: For | While, site: int, iterations_left: str) -> tuple[list[str], str]:
+        """The lines before a loop and the line that starts its iteration."""
         probe = LoopProbe(loop, self.arrays.keys())
         seen = f"{site}, {self._hold(probe)}, locals()"
         before = [f"began{site} = work; look{site} = work + {watchdog.FIRST_LOOK}"]
@@ -301,7 +301,7 @@ class _Evaluation:
             return before, f" run.foresee({seen})"
         if isinstance(loop, For) and not self.depth:
             before.append(f"run.foresee({seen})")
-        return before, f" if work > look{site}: look{site} = run.look({seen}{turns_left})"
+        return before, f" if work > look{site}: look{site} = run.look({seen}{iterations_left})"
 
     def _loop(self, loop: For | While, header: list[str], indent: str) -> None:
         self.lines += [indent + line for line in header]

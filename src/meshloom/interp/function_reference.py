@@ -35,7 +35,7 @@ _DOING |= dict.fromkeys(("ftoi", "ffloor", "frint"), "rounding to a whole number
 _WAYS_OUT = {
     "overflows": "scale the values down, or work with their logarithms",
     "underflows": "scale the values up, or work with their logarithms",
-    "turns": "pass float32 arguments, or leave a margin round the boundary",
+    "flips": "pass float32 arguments, or leave a margin round the boundary",
     "loses them": "subtract a common offset from the arguments first, use integers, or rewrite it not to cancel",
 }
 
@@ -132,5 +132,5 @@ class FunctionReference(Reference):
             return ""
         node, what = blamed
         way = "use a wider --dtype" if self.is_narrow else _WAYS_OUT[what]
-        what = "comes out otherwise" if what == "turns" else what
+        what = "comes out otherwise" if what == "flips" else what
         return f"The {_DOING.get(node.op, node.op)} at {node.span} {what} in {self._machine.narrowest}; {way}"

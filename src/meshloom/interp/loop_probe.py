@@ -16,7 +16,7 @@ _PLAIN_UNITS = {None, "FAdd", "FMul"}
 
 
 def work(loop: For | While) -> int:
-    """The weight of one turn, for a `Watch`. An inner loop counts its own."""
+    """The weight of one iteration, for a `Watch`. An inner loop counts its own."""
     sixths, pending = 6, list(loop.body)
     operands = [loop.condition] if isinstance(loop, While) else []
     while pending:
@@ -37,7 +37,7 @@ class LoopProbe:
 
     @cached_property
     def _written(self) -> set[str]:
-        return walk.writes([self.loop]) | {inner.var for inner in walk.loops([self.loop]) if isinstance(inner, For)}
+        return walk.varying([self.loop])
 
     @cached_property
     def is_endless(self) -> bool:
@@ -47,15 +47,15 @@ class LoopProbe:
         return termination.is_endless(walk.reads(self.loop.condition), self._written, may_leave)
 
     def sure_steps(self, variables: Variables) -> int:
-        """The steps of those inner loops that always run, with bounds that no turn changes."""
+        """The steps of those inner loops that always run, with bounds that no iteration changes."""
         if isinstance(self.loop, While):
             return 0
-        return self._turns(self.loop).steps(variables) - _trips(self.loop, variables)
+        return self._iterations(self.loop).steps(variables) - _trip_count(self.loop, variables)
 
-    def _turns(self, loop: For) -> termination.SureIterations:
+    def _iterations(self, loop: For) -> termination.SureIterations:
         inner = (each for each in loop.body if isinstance(each, For))
         fixed = (each for each in inner if not walk.reads(each.start, each.stop) & self._written)
-        return termination.SureIterations(partial(_trips, loop), tuple(map(self._turns, fixed)))
+        return termination.SureIterations(partial(_trip_count, loop), tuple(map(self._iterations, fixed)))
 
     def seen(self, variables: Variables) -> tuple[list[float], object]:
         """The gap of each comparison, and the state that decides whether the loop goes on, if scalars hold it all."""
@@ -70,11 +70,11 @@ class LoopProbe:
 
 def _deciders(loop: While) -> set[str]:
     inner = walk.statements(loop.body)
-    effects = [termination.Effect(walk.writes([each]), walk.reads(*walk.operands(each))) for each in inner]
-    return termination.deciders(walk.reads(loop.condition), effects)
+    effects = [walk.Effect(walk.writes([each]), walk.reads(*walk.operands(each))) for each in inner]
+    return walk.feeding(walk.reads(loop.condition), effects)
 
 
-def _trips(loop: For, variables: Variables) -> int:
+def _trip_count(loop: For, variables: Variables) -> int:
     start, stop = _value(loop.start, variables), _value(loop.stop, variables)
     return 0 if start is None or stop is None else max(0, -int((start - stop) // loop.step))
 

@@ -15,7 +15,7 @@ FIRST_LOOK = 2**16
 IDLE_WORK = 10_000_000
 IDLE_WORK_PER_ELEMENT = 100
 
-_SLACK = 4  # later turns may be cheaper than those seen so far
+_SLACK = 4  # later iterations may be cheaper than those seen so far
 _QUICKER = 1.2
 
 

@@ -130,6 +130,11 @@ class Returned(Record, frozen=True):
     truth: bool = False
     infinity: int = 0
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """What must be kept to the end for it."""
+        return (self.name, self.length) if self.length else (self.name,)
+
 
 class Source(Record, frozen=True):
     """The text that a function was read from, which the reference runs."""

@@ -13,6 +13,10 @@ class Digit(Record, frozen=True):
     border: int = -1
     step: int = 0
 
+    def scaled(self, size: int, factor: int) -> "Digit":
+        """A digit of that size, whose unit is `factor` of this one's."""
+        return Digit(size, self.stride * factor, self.border, self.step * factor)
+
 
 class Border(Record, frozen=True):
     """Padding: an element is real where 0 <= start + its digits' steps < limit, and reads as zero elsewhere."""

@@ -1,4 +1,4 @@
-"""How much a reference run may do. A step is one turn of a loop, or one call."""
+"""How much a reference run may do. A step is one iteration of a loop, or one call."""
 
 from decimal import Decimal
 

@@ -8,11 +8,10 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from meshloom.ir.limits import MAX_INTEGER_BITS
-
-Kind = Literal["int", "float"]
+from meshloom.ir.precision import Kind as Kind
 
 
 @dataclass(frozen=True, slots=True)

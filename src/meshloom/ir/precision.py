@@ -2,6 +2,9 @@
 
 from enum import Enum, StrEnum
 from functools import total_ordering
+from typing import Literal
+
+Kind = Literal["int", "float"]
 
 
 class Precision(StrEnum):
@@ -20,6 +23,10 @@ class Precision(StrEnum):
     @property
     def is_float(self) -> bool:
         return not self.startswith("int")
+
+    @property
+    def kind(self) -> Kind:
+        return "float" if self.is_float else "int"
 
     @property
     def bits(self) -> int:

@@ -1,5 +1,6 @@
 """Counting whole parts. The simulator and the checker keep their own arithmetic."""
 
+from math import isqrt
 from typing import Any, overload
 
 
@@ -10,3 +11,9 @@ def ceil_div(a: Any, b: Any) -> Any: ...
 def ceil_div(a: Any, b: Any) -> Any:
     """Exact at any size, which `ceil(a / b)` is not; element by element on arrays."""
     return -(-a // b)
+
+
+def divisors(number: int) -> list[int]:
+    """In rising order."""
+    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})

@@ -32,14 +32,10 @@ def merged(digits: Iterable[Digit]) -> Axis:
     for digit in digits:
         if digit.size == 1:
             continue
-        if result and result[-1] == _scaled(digit, result[-1].size, digit.size):
+        if result and result[-1] == digit.scaled(result[-1].size, digit.size):
             digit = replace(digit, size=digit.size * result.pop().size)
         result.append(digit)
     return tuple(result)
-
-
-def _scaled(digit: Digit, size: int, factor: int) -> Digit:
-    return Digit(size, digit.stride * factor, digit.border, digit.step * factor)
 
 
 def with_axes(view: Layout, axes: Iterable[Iterable[Digit]]) -> Layout:
@@ -68,7 +64,7 @@ def split(digits: Axis, sizes: Sequence[int]) -> list[Axis] | None:
         while size > 1:
             digit = left.pop()
             if digit.size > size and digit.size % size == 0:
-                left.append(_scaled(digit, digit.size // size, size))
+                left.append(digit.scaled(digit.size // size, size))
                 digit = replace(digit, size=size)
             if size % digit.size:
                 return None
@@ -98,7 +94,7 @@ def sliced(view: Layout, axis: int, taken: range) -> Layout | None:
     unit = prod(digit.size for digit in rest)
     if taken.start % unit or len(taken) % unit or (rest and taken.step != 1):
         return None
-    digits = (_scaled(first, len(taken) // unit, taken.step), *rest)
+    digits = (first.scaled(len(taken) // unit, taken.step), *rest)
     return _with_axis(view, axis, digits, taken.start // unit * first.stride)
 
 
@@ -129,8 +125,8 @@ def windowed(view: Layout, windows: Sequence[Window]) -> Layout | None:
             unit = replace(unit, border=len(borders), step=1)
             borders.append(Border(-window.pad, limit))
         offset -= window.pad * unit.stride
-        places.append([_scaled(unit, window.places, window.stride)])
-        taps.append([_scaled(unit, window.size, window.dilation)])
+        places.append([unit.scaled(window.places, window.stride)])
+        taps.append([unit.scaled(window.size, window.dilation)])
     return with_axes(replace(view, offset=offset, borders=tuple(borders)), (*view.axes[:kept], *places, *taps))
 
 
@@ -164,9 +160,9 @@ def as_operand(view: Layout, name: str) -> Layout:
 
 def summed_in_order(a: Layout, b: Layout, *, follow_a: bool) -> tuple[Layout, Layout]:
     """A product's operands, with the sum over K in the order that one of them is stored in: the longest bursts."""
-    turn = 1 if follow_a else -1
-    ordered = in_storage_order(*(a.axes[2], b.axes[1])[::turn])
+    order = 1 if follow_a else -1
+    ordered = in_storage_order(*(a.axes[2], b.axes[1])[::order])
     if ordered is None:
         return a, b
-    across, down = ordered[::turn]
+    across, down = ordered[::order]
     return _with_axis(a, 2, across, 0), _with_axis(b, 1, down, 0)

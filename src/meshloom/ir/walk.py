@@ -1,8 +1,9 @@
 """Traversals of a function's statements and expressions."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import NamedTuple
 
-from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, If, Load, Stmt, Store, Var, While
+from meshloom.ir.function import Apply, Assign, Check, Expr, For, Function, If, Load, Stmt, Store, Var, While
 
 Body = tuple[Stmt, ...]
 
@@ -71,15 +72,35 @@ def writes(body: Iterable[Stmt]) -> set[str]:
     return assigned | {statement.array for statement in inner if isinstance(statement, Store)}
 
 
+def varying(body: Sequence[Stmt]) -> set[str]:
+    """All that a body writes, and the variables of its loops."""
+    return writes(body) | {loop.var for loop in loops(body) if isinstance(loop, For)}
+
+
+def names(function: Function) -> set[str]:
+    """Every name that a function uses."""
+    declared = {each.name for own in (function.scalars, function.arrays, function.results) for each in own}
+    return declared | varying(function.body) | reads(*expressions(function.body))
+
+
 def substitute(expression: Expr, values: Mapping[str, Expr]) -> Expr:
-    match expression:
-        case Const():
-            return expression
-        case Var():
-            return values.get(expression.name, expression)
-        case Load():
-            return Load(expression.array, tuple(substitute(at, values) for at in expression.index), expression.span)
-    return Apply(expression.op, tuple(substitute(arg, values) for arg in expression.args), expression.span)
+    if isinstance(expression, Var):
+        return values.get(expression.name, expression)
+    return with_children(expression, lambda child: substitute(child, values))
+
+
+def with_children(expression: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """The expression with `change` applied to each of its arguments or indexes."""
+    if isinstance(expression, Load):
+        return Load(expression.array, tuple(map(change, expression.index)), expression.span)
+    if isinstance(expression, Apply):
+        return Apply(expression.op, tuple(map(change, expression.args)), expression.span)
+    return expression
+
+
+def rewritten(body: Body, change: Callable[[Expr], Expr]) -> Body:
+    """The body with `change` applied to the operands of every statement at any depth."""
+    return tuple(with_blocks(with_operands(each, change), lambda block: rewritten(block, change)) for each in body)
 
 
 def with_operands(statement: Stmt, change: Callable[[Expr], Expr]) -> Stmt:
@@ -112,3 +133,18 @@ def with_blocks(statement: Stmt, change: Callable[[Body], Body]) -> Stmt:
         case While():
             return While(statement.condition, change(statement.body), span)
     return statement
+
+
+class Effect(NamedTuple):
+    """The names that a statement may change, itself or in its blocks, and those that it reads itself."""
+
+    written: Set[str]
+    read: Set[str]
+
+
+def feeding(wanted: Set[str], effects: Sequence[Effect]) -> set[str]:
+    """`wanted`, and the names whose values can reach those."""
+    found = set(wanted)
+    while more := {name for written, read in effects if written & found for name in read} - found:
+        found |= more
+    return found

@@ -11,7 +11,7 @@ from meshloom.frontend.llm.padding import evened
 from meshloom.ir.gemm import precision_named
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
-from meshloom.report.text import size
+from meshloom.report.words import size
 from meshloom.target.families import AnyTarget
 from meshloom.target.system import MAX_CHIPS
 

@@ -11,7 +11,7 @@ from meshloom.errors import printable
 from meshloom.ir.formats import Array
 from meshloom.language_models.steps import MappedBlock, ModelDesigns
 from meshloom.language_models.timing import ModelClock, PhaseTime
-from meshloom.pipeline.result import Reported
+from meshloom.pipeline.reported import Reported
 from meshloom.report.describe import describe
 from meshloom.report.document import Entry, Report, Section
 from meshloom.report.language_model import LanguageModelRow, language_model

@@ -21,7 +21,8 @@ from meshloom.ir.graph import Call, Operation
 from meshloom.ir.network import Network, Skipped
 from meshloom.ir.workload import Options
 from meshloom.network.chips import of_all_chips
-from meshloom.pipeline.result import Reported, Result
+from meshloom.pipeline.reported import Reported
+from meshloom.pipeline.result import Result
 from meshloom.report.describe import energy_fields
 from meshloom.report.document import Entry, Section
 from meshloom.report.row import WorkloadRow
@@ -171,13 +172,9 @@ class NetworkResult(Reported):
 
     def emit(self, folder: str | Path, force: bool = False) -> list[Path]:
         """Writes the whole network as one program for a Tenstorrent chip, and gives the files."""
-        from meshloom.design.storage import dumps
-        from meshloom.report.output import Destination
-
-        files, output = self.code(), Destination(Path(folder), self.sources, force)
+        files = self.code()
         assert self.design
-        output.write_folder("code", files.items(), dumps(self.design), beside=True)
-        return [Path(folder, name) for name in files]
+        return self._write_code(files, self.design, folder, force)
 
     def code(self) -> dict[str, str | bytes]:
         """The contents of each file that `emit` writes, by its path."""

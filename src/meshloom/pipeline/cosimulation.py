@@ -25,7 +25,7 @@ ANCHOR_STEPS = 200_000
 def anchored(row: WorkloadRow, design: Design, function: Function, args: Mapping[str, Any]) -> WorkloadRow:
     full = bind(function, args)
     if not (found := _short_run(function, full)):
-        note = f"There is no anchor: the run takes over {ANCHOR_STEPS:,} turns, and no argument shortens it."
+        note = f"There is no anchor: the run takes over {ANCHOR_STEPS:,} iterations, and no argument shortens it."
         return replace(row, assumed=(*row.assumed, note))
     short, expected = found
     cells = import_module("meshloom.sim.cgra" if design.target.family == "cgra" else "meshloom.sim.cells")

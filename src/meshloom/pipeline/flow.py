@@ -17,8 +17,9 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
 from meshloom.pipeline.advice import advised
 from meshloom.pipeline.objective import preferred
+from meshloom.pipeline.operands import inputs
 from meshloom.pipeline.request import checked
-from meshloom.pipeline.result import Result, inputs
+from meshloom.pipeline.result import Result
 from meshloom.pipeline.routes import designed
 from meshloom.report.describe import describe
 from meshloom.target.families import AnyTarget

@@ -1,4 +1,4 @@
-"""A product's operands: those that the user gives, checked, and seeded values for the others."""
+"""What a design is run on: the values that the user gives, checked, and seeded values for the others."""
 
 from collections.abc import Mapping
 from math import prod, sqrt
@@ -7,10 +7,13 @@ from zlib import crc32
 
 import numpy as np
 
+from meshloom.design.design import Design
 from meshloom.errors import BadInput
 from meshloom.interp.graph import product_graph
-from meshloom.ir.arguments import argument, check_names
+from meshloom.ir import array_shapes
+from meshloom.ir.arguments import argument, bind, check_names, within_fp32
 from meshloom.ir.formats import Array, carrier
+from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.precision import Precision
@@ -64,3 +67,22 @@ def _seeded(tensor: Tensor, depth: int, bits: int, seed: int) -> Array:
         return rounded(values, precision)
     largest = int(min(127, max(1, sqrt(2 ** (bits - 1) / 3 / sqrt(depth)))))
     return random.integers(-largest, largest, tensor.shape, carrier(precision), endpoint=True)
+
+
+def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapping[str, Any]:
+    """The arguments, checked. With `seeded`, a product's missing operands are made up, as are bare shapes."""
+    workload = design.workload
+    if isinstance(workload, Function):
+        return within_fp32(bind(workload, array_shapes.seeded(args, design.options.seed) if seeded else args))
+    if isinstance(workload, Gemm):
+        given = given_operands(workload, args)
+        return seeded_operands(workload, given, design.options.seed) if seeded else given
+    tensors = workload.tensors if isinstance(workload, Graph) else ()
+    names = [tensor.name for tensor in tensors if tensor.comes_in]
+    check_names(workload.name, args, names)
+    if seeded and isinstance(workload, Graph) and workload.macs and len(design.parts) < 2:
+        return seeded_operands(workload, args, design.options.seed)
+    if seeded and design.parts and (missing := [name for name in names if name not in args]):
+        advice = "a saved network holds no weights, so simulate the model's own file"
+        raise BadInput(f"the design needs the array {missing[0]}: {advice}", field=missing[0])
+    return args

@@ -1,88 +1,30 @@
 """A compiled workload, and what can be done with it."""
 
-import dataclasses
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from meshloom import progress
 from meshloom.design.design import Design
-from meshloom.errors import BadInput, Refused, out_of_memory
+from meshloom.errors import Refused, out_of_memory
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
-from meshloom.ir.gemm import Gemm
-from meshloom.ir.graph import Graph
 from meshloom.pipeline import families
-from meshloom.report.document import Entry, Report, Section
+from meshloom.pipeline.operands import inputs
+from meshloom.pipeline.reported import Reported
+from meshloom.report.document import Entry, Section
 from meshloom.report.row import SimulationRow, StageCycles, WorkloadRow
 from meshloom.sim.timeline import StageTime
 
 if TYPE_CHECKING:
     from meshloom.design.kernel import Kernel
-    from meshloom.report.forms import Form
     from meshloom.sim.run import Run
-
-
-@dataclass(frozen=True, repr=False)
-class Reported:
-    """Anything that makes a section of a report: it prints, saves, and shows in a notebook.
-
-    `sources` are the files that it was made from, which saving it must not replace.
-    """
-
-    sources: tuple[Path, ...] = field(default=(), kw_only=True, compare=False)
-
-    def made_from(self, sources: tuple[Path, ...]) -> Self:
-        return dataclasses.replace(self, sources=sources)
-
-    @property
-    def section(self) -> Section:
-        raise NotImplementedError
-
-    @property
-    def report(self) -> Report:
-        return Report([self.section])
-
-    def to_dataframe(self) -> Any:
-        """Its rows, as a pandas DataFrame."""
-        from meshloom.report.table import dataframe
-
-        return dataframe([entry.row for entry in self.report.entries])
-
-    def save(self, folder: str | Path, force: bool = False) -> None:
-        """Writes what `-o` writes."""
-        from meshloom.report.files import save
-        from meshloom.report.output import Destination
-
-        save(self.report, Destination(Path(folder), self.sources, force), beside=True)
-
-    def show(self, form: "Form") -> str:
-        """The "graph", the "loops" or the "design" as text, with the transformations applied and those declined."""
-        from meshloom.report.forms import shown
-
-        designs = (
-            [each.design] if each.design else [at.design for at in each.entries] for each in self.report.sections
-        )
-        return "\n\n".join(shown(design, form) for each in designs for design in each if design)
-
-    def __str__(self) -> str:
-        from meshloom.report.text import summary
-
-        return summary(self.report)
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__}: {str(self).splitlines()[0]}>"
-
-    def _repr_html_(self) -> str:
-        from meshloom.report.html import fragment
-
-        return fragment(self.report)
 
 
 @dataclass(frozen=True, repr=False)
@@ -135,12 +77,7 @@ class Result(Reported):
 
     def emit(self, folder: str | Path, force: bool = False) -> list[Path]:
         """Writes the chip's code, and gives the files."""
-        from meshloom.design.storage import dumps
-        from meshloom.report.output import Destination
-
-        files, output = self.code(), Destination(Path(folder), self.sources, force)
-        output.write_folder("code", files.items(), dumps(self.design), beside=True)
-        return [Path(folder, name) for name in files]
+        return self._write_code(self.code(), self.design, folder, force)
 
     def code(self) -> dict[str, str]:
         """The text of each file that `emit` writes, by its path."""
@@ -148,29 +85,6 @@ class Result(Reported):
             self.simulate()  # a testbench can only say that a value did not fit; this names the line
         seeded = self.design.target.family != "tensix"  # whose host program makes its own data
         return families.family(self.design.target).emit(self.design, inputs(self.design, self.args, seeded))
-
-
-def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapping[str, Any]:
-    """The arguments, checked. With `seeded`, a product's missing operands are made up, as are bare shapes."""
-    from meshloom.ir import array_shapes
-    from meshloom.ir.arguments import bind, check_names, within_fp32
-    from meshloom.pipeline.operands import given_operands, seeded_operands
-
-    workload = design.workload
-    if isinstance(workload, Function):
-        return within_fp32(bind(workload, array_shapes.seeded(args, design.options.seed) if seeded else args))
-    if isinstance(workload, Gemm):
-        given = given_operands(workload, args)
-        return seeded_operands(workload, given, design.options.seed) if seeded else given
-    tensors = workload.tensors if isinstance(workload, Graph) else ()
-    names = [tensor.name for tensor in tensors if tensor.comes_in]
-    check_names(workload.name, args, names)
-    if seeded and isinstance(workload, Graph) and workload.macs and len(design.parts) < 2:
-        return seeded_operands(workload, args, design.options.seed)
-    if seeded and design.parts and (missing := [name for name in names if name not in args]):
-        advice = "a saved network holds no weights, so simulate the model's own file"
-        raise BadInput(f"the design needs the array {missing[0]}: {advice}", field=missing[0])
-    return args
 
 
 def _in_a_safe_order(compiled: Result, args: Mapping[str, Any]) -> Simulation:

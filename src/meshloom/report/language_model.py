@@ -6,7 +6,8 @@ from typing import Literal
 import msgspec
 
 from meshloom.report.row import WorkloadRow
-from meshloom.report.text import counted, duration, size
+from meshloom.report.terminal import labelled
+from meshloom.report.words import counted, duration, size
 
 
 class LanguageModelRow(msgspec.Struct, frozen=True):
@@ -44,7 +45,7 @@ def language_model(name: str, target: str, row: LanguageModelRow, blocks: Sequen
     system = f"{row.chips} x {target}" if row.chips > 1 else target
     rate = f"{row.tokens_per_s_per_user:,.1f} tokens a second a user"
     yield f"{name} on {system}: {rate}, the first after {duration(row.ttft_ms * 1e3)} (modelled)"
-    yield from (f"  {label:12}{text}" for label, text in _facts(row, blocks))
+    yield from labelled(_facts(row, blocks))
 
 
 def _facts(row: LanguageModelRow, blocks: Sequence[WorkloadRow]) -> Iterator[tuple[str, str]]:

@@ -6,8 +6,8 @@ from typing import Any
 from meshloom.report.document import Section
 from meshloom.report.overview import limit_of, overview
 from meshloom.report.row import WorkloadRow
-from meshloom.report.text import agreement, counted, duration, energy_facts, percent, size, table
-from meshloom.report.what_if import listed
+from meshloom.report.terminal import energy_facts, labelled, leading_facts, table
+from meshloom.report.words import counted, duration, percent, size
 
 MAX_LINES = 20
 """Of layers. A network with more has its equal layers folded, and then its quickest left to the JSON."""
@@ -18,18 +18,13 @@ def network(section: Section) -> Iterator[str]:
     total, rows, whole = section.total, section.rows, overview(section)
     peak = "" if whole.pct_of_peak is None else f", {percent(whole.pct_of_peak)} of peak"
     yield f"{section.name} on {section.target}: {duration(total.time_us)}{peak} ({total.cycles:,} cycles, modelled)"
-    yield from (f"  {label:12}{text}" for label, text in _facts(total, rows, whole.limited_by))
+    yield from labelled(_facts(total, rows, whole.limited_by))
     yield ""
     yield from _layers(rows, total.cycles)
 
 
 def _facts(total: Any, rows: Sequence[WorkloadRow], limited_by: str) -> Iterator[tuple[str, str]]:
-    yield "limited by", limited_by
-    yield "what if", listed(total.what_if)
-    if run := total.simulation:
-        yield "simulated", f"{run.cycles:,} cycles; {agreement(run.matches_reference, run.max_error)}"
-        if run.reason and run.matches_reference:
-            yield "warning", run.reason
+    yield from leading_facts(total, limited_by)
     if least := total.lower_bound_cycles:
         yield "bound", f"no legal design beats {least:,} cycles; this one takes {total.cycles / least:.2f} times that"
     useful = f" ({total.useful_macs:,} useful)" * (total.useful_macs != total.macs)
@@ -40,10 +35,7 @@ def _facts(total: Any, rows: Sequence[WorkloadRow], limited_by: str) -> Iterator
         shares = [f"{kind} {percent(100 * cycles / total.cycles)}" for kind, cycles in kinds[:MAX_KINDS]]
         yield "by operator", ", ".join(shares + [f"{len(kinds) - MAX_KINDS} more"] * (len(kinds) > MAX_KINDS))
     if total.certificate:
-        yield (
-            "certificate",
-            f"proved: {', '.join(dict.fromkeys(each.partition(':')[0] for each in total.certificate.proves))}",
-        )
+        yield "certificate", f"proved: {', '.join(total.certificate.claims)}"
     yield from (("not fused", each) for each in total.declined[:MAX_DECLINED])
     if len(total.declined) > MAX_DECLINED:
         yield "not fused", f"{len(total.declined) - MAX_DECLINED} more kinds, which --json lists"

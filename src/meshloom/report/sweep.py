@@ -11,7 +11,8 @@ import msgspec
 
 from meshloom.errors import printable
 from meshloom.report.document import SCHEMA
-from meshloom.report.text import area, duration, joules, size, table
+from meshloom.report.terminal import labelled, table
+from meshloom.report.words import area, duration, joules, size
 
 SHOWN_REASONS = 5
 _PRICED = {"energy_uj": "energy", "area_mm2": "area"}
@@ -182,19 +183,21 @@ class Sweep:
 
         return fragment(self)
 
+    def _facts(self) -> Iterator[tuple[str, str]]:
+        for best in self.front[:1]:
+            yield "fastest", f"{duration(best.time_us or 0)} ({best.modeled_cycles:,} cycles, modelled) at {best.label}"
+            yield "limited by", str(best.limited_by)
+            if best.notes:
+                yield "note", best.notes
+        for reason, count in self.reasons[:SHOWN_REASONS]:
+            yield "no design", f"{count:,} x {reason}"
+        if others := sum(count for _, count in self.reasons[SHOWN_REASONS:]):
+            yield "no design", f"{others:,} more, each with its reason in its row"
+
     def _lines(self) -> Iterator[str]:
         resumed = f"; {self.resumed:,} from an earlier run" if self.resumed else ""
         yield f"{self.name}: {len(self.points):,} points ({self.tally}{resumed})"
-        for best in self.front[:1]:
-            time = f"{duration(best.time_us or 0)} ({best.modeled_cycles:,} cycles, modelled)"
-            yield f"  {'fastest':12}{time} at {best.label}"
-            yield f"  {'limited by':12}{best.limited_by}"
-            if best.notes:
-                yield f"  {'note':12}{best.notes}"
-        for reason, count in self.reasons[:SHOWN_REASONS]:
-            yield f"  {'no design':12}{count:,} x {reason}"
-        if others := sum(count for _, count in self.reasons[SHOWN_REASONS:]):
-            yield f"  {'no design':12}{others:,} more, each with its reason in its row"
+        yield from labelled(self._facts())
         if self.front:
             yield from ("", f"Pareto front of modelled time against {self.against}:")
             yield from table(*self.front_table(), left=len(self.keys))

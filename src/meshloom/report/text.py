@@ -1,21 +1,24 @@
 """The terminal's form of a report: time, share of peak and what limits it, then the detail."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from msgspec.structs import asdict
-
-from meshloom.cost.energy import EnergyParts
 from meshloom.design.certificate import Certificate
 from meshloom.errors import printable
-from meshloom.report.document import Report, Section
+from meshloom.report.document import Report
+from meshloom.report.network_text import network
 from meshloom.report.overview import headline
 from meshloom.report.row import WorkloadRow
-from meshloom.report.what_if import listed
+from meshloom.report.terminal import energy_facts, labelled, leading_facts, table
+from meshloom.report.words import (
+    duration,
+    percent,
+    size,
+)
 
 
 def summary(report: Report) -> str:
-    blocks = [_network(section) if section.total else _row(section.entries[0].row) for section in report.sections]
+    blocks = [network(section) if section.total else _row(section.entries[0].row) for section in report.sections]
     if len(blocks) > 1:
         plain = [section.entries[0].row for section in report.sections if not section.total]
         blocks = [
@@ -24,75 +27,6 @@ def summary(report: Report) -> str:
         if len(plain) > 1:
             blocks.append(_rows(plain))
     return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
-
-
-def duration(microseconds: float) -> str:
-    for unit, size in (("s", 1e6), ("ms", 1e3), ("us", 1.0)):
-        if microseconds >= size:
-            return f"{microseconds / size:,.{3 if microseconds < 10 * size else 1}f} {unit}"
-    return f"{microseconds * 1e3:.0f} ns"
-
-
-def size(count: float) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:,.1f} {unit}"
-    return f"{count:.0f} B"
-
-
-def joules(microjoules: float) -> str:
-    unit, scale = next((each for each in (("J", 1e6), ("mJ", 1e3), ("uJ", 1)) if microjoules >= each[1]), ("nJ", 1e-3))
-    return f"{_three_digits(microjoules / scale)} {unit}"
-
-
-def watts(power: float) -> str:
-    return f"{_three_digits(power)} W" if power >= 1 else f"{_three_digits(power * 1e3)} mW"
-
-
-def area(mm2: float) -> str:
-    return f"{_three_digits(mm2)} mm2"
-
-
-def _three_digits(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def shares(parts: Mapping[str, float]) -> str:
-    """The largest first."""
-    whole, names = sum(parts.values()), {"sram": "SRAM", "dram": "DRAM"}
-    ranked = sorted(parts.items(), key=lambda part: -part[1])
-    return ", ".join(f"{names.get(name, name)} {part / whole:.0%}" for name, part in ranked if part > whole / 200)
-
-
-def energy_shares(parts: EnergyParts) -> str:
-    return shares(asdict(parts))
-
-
-def energy_facts(priced: Any) -> Iterator[tuple[str, str]]:
-    """Of a row or a network's total."""
-    if priced.energy:
-        yield (
-            "energy",
-            f"{joules(priced.energy_uj)} at {watts(priced.power_w or 0)}, modelled: {energy_shares(priced.energy)}",
-        )
-    if priced.area:
-        yield "chip area", f"{area(priced.area_mm2)}, modelled: {shares(priced.area)}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
-
-
-def table(header: Sequence[str], lines: Sequence[Sequence[str]], left: int = 1) -> Iterator[str]:
-    """The first `left` columns are aligned left, and the others right."""
-    cells = [[printable(cell) for cell in line] for line in (header, *lines)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells:
-        padded = (
-            cell.ljust(width) if at < left else cell.rjust(width)
-            for at, (cell, width) in enumerate(zip(line, widths, strict=True))
-        )
-        yield "  ".join(padded).rstrip()
 
 
 def verdict(certificate: Certificate) -> str:
@@ -106,25 +40,15 @@ def verdict(certificate: Certificate) -> str:
     return "\n".join(map(printable, lines))
 
 
-def percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1f}%" if value >= 0.1 else "<0.1%"
-
-
 def _row(row: WorkloadRow) -> Iterator[str]:
     first = headline(row)
     peak = "" if first.pct_of_peak is None else f", {percent(first.pct_of_peak)} of the {row.precision} peak"
     yield f"{row.name} on {row.target}: {duration(first.time_us)}{peak} ({first.cycles:,} cycles, {first.source})"
-    yield from (f"  {label:12}{text}" for label, text in _facts(row))
+    yield from labelled(_facts(row))
 
 
 def _facts(row: WorkloadRow) -> Iterator[tuple[str, str]]:
-    yield "limited by", row.limited_by
-    yield "what if", listed(row.what_if)
-    if run := row.simulation:
-        result = "" if run.result is None else f"; result {run.result}"
-        yield "simulated", f"{run.cycles:,} cycles; {agreement(run.matches_reference, run.max_error)}{result}"
-        if run.reason and run.matches_reference:
-            yield "warning", run.reason
+    yield from leading_facts(row, row.limited_by)
     yield "bound", f"no legal design beats {row.lower_bound_cycles:,} cycles"
     if gemm := row.gemm:
         split = f", K split {gemm.kk} ways" * (gemm.kk > 1)
@@ -137,9 +61,8 @@ def _facts(row: WorkloadRow) -> Iterator[tuple[str, str]]:
     if config := row.details.get("ttnn_config"):
         yield "for ttnn", str(config)
     units = [f"{row.pcu_used}/{row.pcu_total} compute"]
-    units += [f"{row.pmu_used}/{row.pmu_total} memory"] * bool(row.pmu_total) + [
-        f"{row.ag_stages} address generators"
-    ] * bool(row.ag_stages)
+    units += [f"{row.pmu_used}/{row.pmu_total} memory"] * bool(row.pmu_total)
+    units += [f"{row.ag_stages} address generators"] * bool(row.ag_stages)
     yield "units", f"{', '.join(units)}; {row.total_hops:,} links routed ({row.router})"
     if row.dram_bytes:
         again = [
@@ -151,16 +74,8 @@ def _facts(row: WorkloadRow) -> Iterator[tuple[str, str]]:
         values = f"reference {anchor.vm}, cells {anchor.fabric}, pipelined {anchor.pipelined_at_ii}"
         yield "anchor", f"{values}; {anchor.hazards_at_ii} hazards" + (f" ({anchor.note})" if anchor.note else "")
     yield from (("assumed", each) for each in row.assumed)
-    claims = dict.fromkeys(claim.partition(":")[0] for claim in row.certificate.proves) if row.certificate else ()
-    yield "certificate", f"proved: {', '.join(claims)}" if row.certificate else f"none; {row.certificate_omitted}"
-
-
-def agreement(matches: bool | None, error: float | None) -> str:
-    if matches is None:
-        return "no values to compare"
-    return ("matches the reference" if matches else "DIFFERS from the reference") + (
-        f" (error {error:.1e})" if error else ""
-    )
+    proof = row.certificate
+    yield "certificate", f"proved: {', '.join(proof.claims)}" if proof else f"none; {row.certificate_omitted}"
 
 
 def _rows(rows: Sequence[WorkloadRow]) -> Iterator[str]:
@@ -178,9 +93,3 @@ def _rows(rows: Sequence[WorkloadRow]) -> Iterator[str]:
     if not any(row.simulation for row in rows):
         del columns["simulated"]
     return table(list(columns), [[cell(row) for cell in columns.values()] for row in rows], left=2)
-
-
-def _network(section: Section) -> Iterator[str]:
-    from meshloom.report.network_text import network
-
-    return network(section)

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from meshloom.ir import walk
 from meshloom.ir.function import Assign
 from meshloom.ir.graph import Operation, index
-from meshloom.ir.layout import Digit, Layout
+from meshloom.ir.layout import Layout
 from meshloom.transform.indexing import expression
 
 
@@ -29,7 +29,7 @@ def reindexed(operation: Operation, pieces: Sequence[IteratorPiece]) -> Operatio
     """The operation with an iterator for each piece."""
 
     def moved(layout: Layout) -> Layout:
-        return replace(layout, axes=tuple((_scaled(layout.axes[axis][0], *rest),) for axis, *rest in steps))
+        return replace(layout, axes=tuple((layout.axes[axis][0].scaled(*rest),) for axis, *rest in steps))
 
     if list(pieces) == [IteratorPiece(size, axis) for axis, size in enumerate(operation.sizes)]:
         return operation
@@ -73,13 +73,9 @@ def normalised(operation: Operation, ordered: bool) -> Operation:
     for axis in sorted((axis for axis, size in enumerate(operation.sizes) if size > 1), key=place):
         size = operation.sizes[axis]
         if pieces and (outer := pieces[-1].axis) not in counted and axis not in counted:
-            inner = (_scaled(each.axes[axis][0], operation.sizes[outer], size) for each in layouts)
+            inner = (each.axes[axis][0].scaled(operation.sizes[outer], size) for each in layouts)
             alike = operation.iterators[outer] == operation.iterators[axis]
             if alike and all(each.axes[outer][0] == digit for each, digit in zip(layouts, inner, strict=True)):
                 size *= pieces.pop().size
         pieces.append(IteratorPiece(size, axis))
     return reindexed(operation, pieces)
-
-
-def _scaled(digit: Digit, size: int, weight: int) -> Digit:
-    return Digit(size, digit.stride * weight, digit.border, digit.step * weight)

@@ -5,7 +5,7 @@ computes afresh the values of a point that it needs, so only partial results and
 """
 
 from collections.abc import Iterable, Sequence
-from math import isqrt, log, prod
+from math import log, prod
 
 from msgspec.structs import replace
 
@@ -13,6 +13,7 @@ from meshloom.ir.function import Assign, Var
 from meshloom.ir.graph import Graph, IteratorKind, Operation, TensorRead
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import divisors
 from meshloom.ir.tensor import Tensor
 from meshloom.transform.iterators import IteratorPiece, rank, reindexed
 
@@ -81,7 +82,7 @@ def _cut(layout: Layout, rows: int, chunk: int) -> tuple[list[IteratorPiece], li
     while len(summed) > 1 and prod(each.size for each in summed[1:]) >= terms:
         chunks.append(summed.pop(0))
     first, inner = summed[0], prod(each.size for each in summed[1:])
-    size = min(_divisors(first.size), key=lambda size: abs(log(size * inner / terms)))
+    size = min(divisors(first.size), key=lambda size: abs(log(size * inner / terms)))
     if size < first.size:
         chunks.append(IteratorPiece(first.size // size, first.axis, size))
         summed[0] = first._replace(size=size)
@@ -89,11 +90,6 @@ def _cut(layout: Layout, rows: int, chunk: int) -> tuple[list[IteratorPiece], li
         return None
     rest = (summed[0] if each == first else each for each in pieces if each not in chunks)
     return [*chunks, *(each for each in rest if each.size > 1)], [each for each in summed if each.size > 1]
-
-
-def _divisors(number: int) -> list[int]:
-    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
-    return [*small, *(number // each for each in small)]
 
 
 class _Splitter:

@@ -170,7 +170,7 @@ class _OperationNest:
                 if read.lookup:
                     found = self._assign(_counted_from_end(read, values), "int", body, operation.span)
                     element = walk.substitute(element, {"found": found})
-                known[key] = self._assign(element, _kind_of(self.tensors[tensor]), body, operation.span)
+                known[key] = self._assign(element, self.tensors[tensor].precision.kind, body, operation.span)
             values[read.name] = known[key]
         for step in operation.body:
             value = walk.substitute(step.value, values)
@@ -199,10 +199,6 @@ class _OperationNest:
         variable = Var(f"v.{next(self.variables)}", kind)
         body.append(Assign(variable, value, span))
         return variable
-
-
-def _kind_of(tensor: Tensor) -> Kind:
-    return "float" if tensor.precision.is_float else "int"
 
 
 def _name(depth: int) -> str:

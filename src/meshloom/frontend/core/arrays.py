@@ -91,13 +91,13 @@ class Arrays:
         return made
 
     def fill(self, view: ArrayView, item: Number, span: Span) -> None:
-        def turn(at: Number) -> None:
+        def iteration(at: Number) -> None:
             if len(view.shape) > 1:
                 self.fill(ArrayView(view.storage, (*view.prefix, at.expr)), item, span)
             else:
                 self.put(view, at.expr, item, span)
 
-        self.code.count("k", ZERO, self.length(view, span).expr, 1, turn, span)
+        self.code.count("k", ZERO, self.length(view, span).expr, 1, iteration, span)
 
     def listed(self, items: Sequence[Value], span: Span, element: Type = "int", rank: int = 1) -> ArrayView:
         """An array of the given numbers or rows. `element` and `rank` describe one that starts empty."""
@@ -129,11 +129,11 @@ class Arrays:
             return made
         made = self.listed([], span)
 
-        def turn(_: Number) -> None:
+        def iteration(_: Number) -> None:
             for item in items:
                 self.push(made, item, span)
 
-        self.code.count("k", ZERO, times.expr, 1, turn, span)
+        self.code.count("k", ZERO, times.expr, 1, iteration, span)
         return made
 
     def copy(self, source: ArrayView, span: Span, what: str = "copy") -> ArrayView:
@@ -166,10 +166,10 @@ class Arrays:
         self._copy(target, source, span)
 
     def _copy(self, target: ArrayView, source: ArrayView, span: Span) -> None:
-        def turn(at: Number) -> None:
+        def iteration(at: Number) -> None:
             self.put(target, at.expr, self.at(source, at.expr, span), span)
 
-        self.code.count("k", ZERO, self.length(source, span).expr, 1, turn, span)
+        self.code.count("k", ZERO, self.length(source, span).expr, 1, iteration, span)
 
     # Reading.
 

@@ -136,9 +136,8 @@ def _settle(
         try:
             results = builder.results(read(builder), span)
         except BadInput as error:
-            if lessons.news and not isinstance(
-                error, TooLarge
-            ):  # the fault may lie in what this reading did not know yet
+            # The fault may lie in what this reading did not know yet.
+            if lessons.news and not isinstance(error, TooLarge):
                 continue
             raise
         if not lessons.news:

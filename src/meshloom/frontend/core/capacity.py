@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 
 from meshloom.analysis.ranges import Facts
-from meshloom.frontend.core.terms import fold, trips
+from meshloom.frontend.core.terms import fold, trip_count
 from meshloom.ir import walk
 from meshloom.ir.function import Assign, For, If, Stmt, Var
 from meshloom.ir.walk import Body
@@ -61,16 +61,18 @@ def _inner_growth(statement: Stmt, facts: Facts, known: Mapping[str, float], sta
         one, other = (_growth(block, facts.branch(), known, starts) for block in walk.blocks(statement))
         facts.forget(written)
         return {name: max(one[name], other[name]) for name in known}
-    turns = math.inf
+    iterations = math.inf
     if isinstance(statement, For):
-        turns = facts.range(trips(statement.start, statement.stop, statement.step, statement.span))[1]
+        iterations = facts.range(trip_count(statement.start, statement.stop, statement.step, statement.span))[1]
         (a, b), (c, d) = facts.range(statement.start), facts.range(statement.stop)
         facts.ranges[statement.var] = (a, d - 1) if statement.step > 0 else (c + 1, b)
     facts.forget(written)
     (body,) = walk.blocks(statement)
     restarted = {inner.target.name for inner in body if isinstance(inner, Assign) and not _steps(inner)}
     growth = _growth(body, facts.branch(), known, starts)
-    return {name: more if name in restarted else more * turns for name, more in growth.items() if more and turns}
+    return {
+        name: more if name in restarted else more * iterations for name, more in growth.items() if more and iterations
+    }
 
 
 def with_peaks(body: Body, peaks: Mapping[str, str]) -> Body:

@@ -388,27 +388,27 @@ class Code:
         """A loop over range(start, stop, step)."""
         name = self.fresh(hint)
         self.counters[name] = start, stop, step
-        turn, way_out = self._turn(lambda: body(Number(Var(name, "int"), "int")), span)
-        self.emit(*way_out.close((For(name, start, stop, step, turn, span),), span, self.fresh))
+        iteration, way_out = self._iteration(lambda: body(Number(Var(name, "int"), "int")), span)
+        self.emit(*way_out.close((For(name, start, stop, step, iteration, span),), span, self.fresh))
 
     def repeat(self, condition: Callable[[], Number], body: Callable[[], None], span: Span) -> None:
-        """A loop that tests before each turn. What the test needs runs before the loop and after each turn."""
+        """A loop that tests before each iteration. What the test needs runs before the loop and after each one."""
         with self.writing([]) as testing, self._iterating():
             test = condition()
-        turn, way_out = self._turn(body, span)
+        iteration, way_out = self._iteration(body, span)
         going = test.expr
-        first = turn[0] if turn and not testing and going == ONE else None
+        first = iteration[0] if iteration and not testing and going == ONE else None
         if isinstance(first, If) and not first.otherwise and way_out.is_all_of(first.then):
-            going, turn = negated(first.condition, span), turn[1:]  # `while True`, then `if done: break`
-        self.emit(*way_out.close((*testing, While(going, (*turn, *testing), span)), span, self.fresh))
+            going, iteration = negated(first.condition, span), iteration[1:]  # `while True`, then `if done: break`
+        self.emit(*way_out.close((*testing, While(going, (*iteration, *testing), span)), span, self.fresh))
 
-    def _turn(self, body: Callable[[], None], span: Span) -> tuple[tuple[Stmt, ...], Exit]:
+    def _iteration(self, body: Callable[[], None], span: Span) -> tuple[tuple[Stmt, ...], Exit]:
         way_out, way_on = self.exit("stopped"), self.exit("skipped")
         self.loops.append((way_out, way_on))
-        with self.writing([]) as turn, self._iterating():
+        with self.writing([]) as iteration, self._iterating():
             body()
         self.loops.pop()
-        return way_on.close(tuple(turn), span, self.fresh), way_out
+        return way_on.close(tuple(iteration), span, self.fresh), way_out
 
     @contextmanager
     def _iterating(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from meshloom.ir.walk import Body
 
 @dataclass
 class Exit:
-    """A way out of the innermost turn, loop or call."""
+    """A way out of the innermost iteration, loop or call."""
 
     flag: Var
     used: bool = False

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from meshloom.errors import Span
-from meshloom.frontend.core.terms import ONE, ZERO, can_fail, fold, negated, trips
+from meshloom.frontend.core.terms import ONE, ZERO, can_fail, fold, negated, trip_count
 from meshloom.ir import walk
 from meshloom.ir.affine import linear, single, spelled
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, If, Load, Stmt, Store, Var, While
@@ -25,27 +25,21 @@ def _step(statement: Stmt, name: str) -> int | None:
 
 
 def _stride(body: Body, name: str) -> int | None:
-    """What a turn adds to a variable, if that is always the same."""
+    """What an iteration adds to a variable, if that is always the same."""
     steps = [_step(statement, name) for statement in body]
     if name in walk.writes(statement for statement, step in zip(body, steps, strict=True) if step is None):
         return None
     return sum(step for step in steps if step is not None)
 
 
-def _replaced(body: Body, name: str, value: Expr) -> Body:
-    change = partial(walk.substitute, values={name: value})
-    inner = partial(_replaced, name=name, value=value)
-    return tuple(walk.with_blocks(walk.with_operands(statement, change), inner) for statement in body)
-
-
 def _unstepped(body: Body, name: str, value: Expr) -> Body:
-    """The body without its steps of a variable whose value at the start of a turn is `value`."""
+    """The body without its steps of a variable whose value at the start of an iteration is `value`."""
     kept: list[Stmt] = []
     offset = 0
     for statement in body:
         now = fold("add", statement.span, value, Const(offset))
         if (step := _step(statement, name)) is None:
-            kept += _replaced((statement,), name, now)
+            kept += walk.rewritten((statement,), partial(walk.substitute, values={name: now}))
             continue
         if isinstance(statement, If):
             tested = walk.with_operands(statement, partial(walk.substitute, values={name: now}))
@@ -54,8 +48,8 @@ def _unstepped(body: Body, name: str, value: Expr) -> Body:
     return tuple(kept)
 
 
-def _advanced(counter: Var, stride: int, turns: Expr, span: Span) -> Assign:
-    return Assign(counter, fold("add", span, counter, fold("mul", span, turns, Const(stride))), span)
+def _advanced(counter: Var, stride: int, iterations: Expr, span: Span) -> Assign:
+    return Assign(counter, fold("add", span, counter, fold("mul", span, iterations, Const(stride))), span)
 
 
 def count_whiles(body: Body, fresh: Fresh) -> Body:
@@ -89,7 +83,7 @@ def _one_test(test: Expr, written: set[str]) -> Expr:
 
 
 def _by_gap(loop: While, test: Apply, written: set[str], fresh: Fresh) -> Body | None:
-    """A test whose sides draw together evenly, such as `i < j`, `2 * i < n` or `i != n`, runs over its turns."""
+    """A test whose sides draw together evenly, such as `i < j`, `2 * i < n` or `i != n`, runs over its iterations."""
     span, (left, right) = loop.span, map(linear, test.args)
     if left is None or right is None:
         return None
@@ -101,15 +95,15 @@ def _by_gap(loop: While, test: Apply, written: set[str], fresh: Fresh) -> Body |
     if None in strides.values() or closing <= 0 or (test.op == "ne" and closing != 1):
         return None
     distance = spelled(gap.shifted(int(test.op == "le")), span)
-    turn, turns = Var(fresh("turn"), "int"), Var(fresh("turns"), "int")
+    iteration, iterations = Var(fresh("iteration"), "int"), Var(fresh("iterations"), "int")
     body, after = loop.body, []
     for name, stride in strides.items():
         counter = Var(name, "int")
-        body = _unstepped(body, name, _advanced(counter, stride or 0, turn, span).value)
-        after.append(_advanced(counter, stride or 0, turns, span))
+        body = _unstepped(body, name, _advanced(counter, stride or 0, iteration, span).value)
+        after.append(_advanced(counter, stride or 0, iterations, span))
     checks = [Check(fold("le", span, ZERO, distance), WRONG_WAY, span)] if test.op == "ne" else []
-    counting = Assign(turns, trips(ZERO, distance, closing, span), span)
-    return (*checks, counting, For(turn.name, ZERO, turns, 1, body, span), *after)
+    counting = Assign(iterations, trip_count(ZERO, distance, closing, span), span)
+    return (*checks, counting, For(iteration.name, ZERO, iterations, 1, body, span), *after)
 
 
 def _by_counter(loop: While, test: Apply, written: set[str], fresh: Fresh) -> Body | None:
@@ -129,7 +123,7 @@ def _by_counter(loop: While, test: Apply, written: set[str], fresh: Fresh) -> Bo
         return (
             Assign(stop, limit, span),
             For(index.name, counter, stop, stride, _unstepped(loop.body, counter.name, index), span),
-            _advanced(counter, stride, trips(counter, stop, stride, span), span),
+            _advanced(counter, stride, trip_count(counter, stop, stride, span), span),
         )
     return None
 
@@ -155,9 +149,8 @@ def _isolated(side: Expr, bound: Expr, written: set[str], span: Span) -> tuple[E
 
 def indexes(body: Body) -> list[Expr]:
     """Every index of every load and store."""
-    statements = list(walk.statements(body))
-    parts = walk.parts(*(operand for statement in statements for operand in walk.operands(statement)))
-    return [at for access in (*statements, *parts) if isinstance(access, Load | Store) for at in access.index]
+    everything = (*walk.statements(body), *walk.parts(*walk.expressions(body)))
+    return [at for access in everything if isinstance(access, Load | Store) for at in access.index]
 
 
 def close_cursors(body: Body) -> Body:
@@ -181,9 +174,9 @@ def _closed(loop: For) -> Body:
             continue
         cursor = Var(name, "int")
         if stride % loop.step:
-            turn = fold("floordiv", span, moved, Const(loop.step))
-            body = _unstepped(body, name, _advanced(cursor, stride, turn, span).value)
+            iteration = fold("floordiv", span, moved, Const(loop.step))
+            body = _unstepped(body, name, _advanced(cursor, stride, iteration, span).value)
         else:
             body = _unstepped(body, name, _advanced(cursor, stride // loop.step, moved, span).value)
-        after.append(_advanced(cursor, stride, trips(loop.start, loop.stop, loop.step, span), span))
+        after.append(_advanced(cursor, stride, trip_count(loop.start, loop.stop, loop.step, span), span))
     return For(loop.var, loop.start, loop.stop, loop.step, body, span), *after

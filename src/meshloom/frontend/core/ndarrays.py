@@ -15,7 +15,7 @@ from meshloom.frontend.core.arrays import Arrays, element_type
 from meshloom.frontend.core.code import Code
 from meshloom.frontend.core.extents import Extents
 from meshloom.frontend.core.nests import nest, overlapping
-from meshloom.frontend.core.terms import ONE, ZERO, trips
+from meshloom.frontend.core.terms import ONE, ZERO, trip_count
 from meshloom.frontend.core.values import (
     ArrayView,
     Counted,
@@ -70,7 +70,7 @@ class WholeArrays:
             return NdArray(Formula(None, lambda _: number), (), dtype_of(number))
         if isinstance(value, Symbol) and isinstance(value.target, Counted) and value.name == "range":
             over = value.target
-            extent = self.extents.settled(trips(over.start, over.stop, over.step, self.span))
+            extent = self.extents.settled(trip_count(over.start, over.stop, over.step, self.span))
 
             def point(index: Index) -> Number:
                 found = over.at(Number(self.code.offset(over.start, index[0], over.step, self.span), "int"))
@@ -141,10 +141,13 @@ class WholeArrays:
 
     def view(self, array: NdArray, shape: Index, locate: Callable[[Index], Index]) -> NdArray:
         """`locate` gives the index in `array` of each element of the view."""
-        if len(shape) > MAX_AXES:
-            raise BadInput(f"an array has at most {MAX_AXES} axes, not {len(shape)}", self.span)
+        self._check_rank(shape)
         inner = array.locate
         return replace(array, shape=shape, locate=(lambda index: inner(locate(index))) if inner else locate)
+
+    def _check_rank(self, shape: Index) -> None:
+        if len(shape) > MAX_AXES:
+            raise BadInput(f"an array has at most {MAX_AXES} axes, not {len(shape)}", self.span)
 
     def common_shape(self, *shapes: Index) -> Index:
         """The shape that NumPy broadcasts them to."""
@@ -182,8 +185,7 @@ class WholeArrays:
 
     def allocate(self, shape: Index, dtype: str, grows: bool = False) -> NdArray:
         """An array whose elements the caller sets, with room for the most that each extent can be."""
-        if len(shape) > MAX_AXES:
-            raise BadInput(f"an array has at most {MAX_AXES} axes, not {len(shape)}", self.span)
+        self._check_rank(shape)
         room = tuple(max(self.extents.most(extent), int(not isinstance(extent, Const))) for extent in shape) or (1,)
         storage = self.arrays.allocate(room, element_type(np.dtype(dtype)), self.span, "array", dtype).storage
         if grows:

@@ -1,7 +1,6 @@
 """Perfect loop nests over a shape, and whether one may read what it has already overwritten."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from meshloom.errors import Span
 from meshloom.frontend.core.code import Code
@@ -35,7 +34,7 @@ def _loop(code: Code, counter: Var, extent: Expr, body: Body, span: Span) -> For
     """A counter that a reshape divides by a constant becomes two, which makes its indexes affine."""
     divisors = [
         int(part.args[1].value)
-        for part in walk.parts(*_operands(body))
+        for part in walk.parts(*walk.expressions(body))
         if isinstance(part, Apply) and part.op in ("floordiv", "mod")
         if part.args[0] == counter and isinstance(part.args[1], Const) and part.args[1].value > 1
     ]
@@ -48,29 +47,20 @@ def _loop(code: Code, counter: Var, extent: Expr, body: Body, span: Span) -> For
         match node:
             case Apply("floordiv" | "mod" as op, (dividend, Const(value))) if dividend == counter and value == size:
                 return high if op == "floordiv" else low
-            case Apply(op, args):
-                return Apply(op, tuple(map(split, args)), node.span)
-            case Load(array, index):
-                return Load(array, tuple(map(split, index)), node.span)
+            case Apply() | Load():
+                return walk.with_children(node, split)
         return fold("add", span, fold("mul", span, high, Const(size)), low) if node == counter else node
 
-    return _loop(code, high, rows, (For(low.name, ZERO, Const(size), 1, _rewritten(body, split), span),), span)
-
-
-def _operands(body: Sequence[Stmt]) -> list[Expr]:
-    return [operand for statement in walk.statements(body) for operand in walk.operands(statement)]
-
-
-def _rewritten(body: Body, change: Callable[[Expr], Expr]) -> Body:
-    inner = partial(_rewritten, change=change)
-    return tuple(walk.with_blocks(walk.with_operands(statement, change), inner) for statement in body)
+    return _loop(code, high, rows, (For(low.name, ZERO, Const(size), 1, walk.rewritten(body, split), span),), span)
 
 
 def overlapping(code: Code, index: Index, body: Sequence[Stmt], span: Span) -> list[Load]:
     """The loads of `body`, which ends with its one store, that may read at one `index` what it stores at another."""
     store = body[-1]
     assert isinstance(store, Store)
-    loads = [part for part in walk.parts(*_operands(body)) if isinstance(part, Load) and part.array == store.array]
+    loads = [
+        part for part in walk.parts(*walk.expressions(body)) if isinstance(part, Load) and part.array == store.array
+    ]
     if not loads:
         return []
     extents = Extents(code, span)

@@ -1,4 +1,4 @@
-"""Keeps in a variable what a loop would pass to its next turn through memory.
+"""Keeps in a variable what a loop would pass to its next iteration through memory.
 
 `y[i] += x[i, k]` in a loop over k becomes a sum, and `s[i] = s[i - 1] + x[i]` a running total; `x[best]` becomes a
 variable that is set with `best`. A variable goes round a datapath in a cycle or a few, where a store and a load
@@ -25,18 +25,12 @@ _Around = tuple[For, ...]
 
 
 def keep_in_registers(function: Function) -> Function:
-    everything = list(walk.statements(function.body))
-    taken = walk.writes(function.body) | walk.reads(
-        *(each for statement in everything for each in walk.operands(statement))
-    )
-    taken |= {each.name for each in function.scalars} | {each.name for each in function.arrays}
-    taken |= {loop.var for loop in everything if isinstance(loop, For)} | {result.name for result in function.results}
+    taken = walk.names(function)
 
     def register(array: ArrayVar) -> Var:
-        taken.add(
-            name := next(name for number in count() if (name := f"{array.name}_element{number or ''}") not in taken)
-        )
-        return Var(name, "float" if array.precision.is_float else "int")
+        name = next(name for number in count() if (name := f"{array.name}_element{number or ''}") not in taken)
+        taken.add(name)
+        return Var(name, array.precision.kind)
 
     def block(body: Body, around: _Around) -> Body:
         done: list[Stmt] = []
@@ -51,13 +45,13 @@ def keep_in_registers(function: Function) -> Function:
                     element = _element(load)
                     stays = element and element == _element(store)
                     exists = element and stays and _exists(element, array, _symbols((*around, statement)))
-                    turns = Const(1) if exists else _turns(statement)
-                    done.append(_started(statement, variable, load, turns))
-                    statement, last = _rewritten(statement, store, variable, load, turns)
+                    entered = Const(1) if exists else _is_entered(statement)
+                    done.append(_started(statement, variable, load, entered))
+                    statement, last = _rewritten(statement, store, variable, load, entered)
                     after += last
                 elif isinstance(statement, For) and (followed := _followed(statement, array.name)):
                     load, index, variable = *followed, register(array)
-                    done.append(_started(statement, variable, load, _turns(statement)))
+                    done.append(_started(statement, variable, load, _is_entered(statement)))
                     statement = _following(statement, variable, load, index)
             done += [statement, *after]
         return tuple(done)
@@ -71,13 +65,13 @@ def _element(access: Load | Store) -> _Element | None:
 
 
 def _before(element: _Element, loop: For) -> _Element:
-    """The element that the same index picked one turn earlier."""
+    """The element that the same index picked one iteration earlier."""
     return element[0], tuple(form.shifted(-form.coefficient(loop.var) * loop.step) for form in element[1])
 
 
 def _symbols(around: _Around) -> Symbols[str]:
     """What is known in the innermost loop. A bound that reads a variable which may have changed since is unknown."""
-    changing = _changing(around[0]) - {loop.var for loop in around}
+    changing = walk.varying(around[0].body) - {loop.var for loop in around}
 
     def define(name: str) -> TermDefinition:
         for depth, loop in enumerate(around, 1):
@@ -85,7 +79,7 @@ def _symbols(around: _Around) -> Symbols[str]:
                 ends = (None if walk.reads(end) & changing else linear(end) for end in (loop.start, loop.stop))
                 bounds = tuple(end or single(f"{name} {side}") for side, end in enumerate(ends))
                 return TermDefinition(depth, "index", bounds, loop.step)
-        return TermDefinition(len(around) - (name not in _changing(around[-1])))
+        return TermDefinition(len(around) - (name not in walk.varying(around[-1].body)))
 
     return Symbols(define)
 
@@ -97,15 +91,15 @@ def _exists(element: _Element, array: ArrayVar, symbols: Symbols[str]) -> bool:
 
 
 def _passed_on(loop: For, array: ArrayVar, around: _Around) -> tuple[Store, Load] | None:
-    """A store, and a load of what it stored the turn before. None unless a variable can do for both.
+    """A store, and a load of what it stored the iteration before. None unless a variable can do for both.
 
-    The variable is loaded before the loop, so that load must be on every turn, or of an element that exists.
+    The variable is loaded before the loop, so that load must be on every iteration, or of an element that exists.
     """
     accesses = [access for access in _accesses(loop.body) if access.array == array.name]
     stores = [access for access in accesses if isinstance(access, Store)]
-    if not stores or (stored := _element(stores[0])) is None or _turns(loop) == Const(0):
+    if not stores or (stored := _element(stores[0])) is None or _is_entered(loop) == Const(0):
         return None
-    changing, wanted = _changing(loop), _before(stored, loop)
+    changing, wanted = walk.varying(loop.body), _before(stored, loop)
     if wanted == stored:
         symbols = _symbols((*around, loop))
         others = (access for access in accesses if _element(access) != stored)
@@ -121,10 +115,6 @@ def _passed_on(loop: For, array: ArrayVar, around: _Around) -> tuple[Store, Load
     return None
 
 
-def _changing(loop: For) -> set[str]:
-    return walk.writes(loop.body) | {inner.var for inner in walk.loops(loop.body) if isinstance(inner, For)}
-
-
 def _misses(load: Load, element: _Element, around: _Around, symbols: Symbols[str]) -> bool:
     """Whether no iteration of the innermost loop loads an element that stays put in it."""
     loops = tuple(loop.var for loop in around)
@@ -134,9 +124,9 @@ def _misses(load: Load, element: _Element, around: _Around, symbols: Symbols[str
 
 
 def _followed(loop: For, array: str) -> tuple[Load, str] | None:
-    """A load that starts every turn, and the variable in its index, if that only moves to elements loaded beside it."""
-    changing = _changing(loop)
-    if array in changing or _turns(loop) == Const(0):
+    """A load that starts every iteration, and its index's variable, if that only moves to elements loaded beside it."""
+    changing = walk.varying(loop.body)
+    if array in changing or _is_entered(loop) == Const(0):
         return None
     loads = [load for load in _sure_loads_of(loop.body[:1]) if load.array == array]
     beside = [_element(load) for load in loads if not walk.reads(load) & changing]
@@ -171,10 +161,8 @@ def _reading(statement: Stmt, register: Var, load: Load) -> Stmt:
     """The statement with the register for each load of that element."""
 
     def expression(each: Expr) -> Expr:
-        if isinstance(each, Load):
-            same = _element(each) == _element(load)
-            return register if same else Load(each.array, tuple(map(expression, each.index)), each.span)
-        return Apply(each.op, tuple(map(expression, each.args)), each.span) if isinstance(each, Apply) else each
+        is_same = isinstance(each, Load) and _element(each) == _element(load)
+        return register if is_same else walk.with_children(each, expression)
 
     return walk.with_operands(statement, expression)
 
@@ -199,24 +187,24 @@ def _sure_loads(expression: Expr) -> Iterator[Load]:
             yield from _sure_loads(arg)
 
 
-def _turns(loop: For) -> Expr:
-    """Whether the loop turns at all."""
+def _is_entered(loop: For) -> Expr:
+    """Whether the loop has any iteration."""
     low, high = (loop.start, loop.stop) if loop.step > 0 else (loop.stop, loop.start)
     if isinstance(low, Const) and isinstance(high, Const):
         return Const(int(low.value < high.value))
     return Apply("lt", (low, high), loop.span)
 
 
-def _started(loop: For, register: Var, load: Load, turns: Expr) -> Assign:
-    """A loop that never turns must not touch an element that may not exist."""
+def _started(loop: For, register: Var, load: Load, entered: Expr) -> Assign:
+    """A loop with no iteration must not touch an element that may not exist."""
     first = walk.substitute(load, {loop.var: loop.start})
-    if not isinstance(turns, Const):
+    if not isinstance(entered, Const):
         op, nothing = ("fselect", 0.0) if register.kind == "float" else ("select", 0)
-        first = Apply(op, (turns, first, Const(nothing)), load.span)
+        first = Apply(op, (entered, first, Const(nothing)), load.span)
     return Assign(register, first, load.span)
 
 
-def _rewritten(loop: For, store: Store, register: Var, load: Load, turns: Expr) -> tuple[For, Body]:
+def _rewritten(loop: For, store: Store, register: Var, load: Load, entered: Expr) -> tuple[For, Body]:
     """The loop with the register for the element, and the store that must follow it if the element stays put."""
     element = _element(load)
 
@@ -229,9 +217,7 @@ def _rewritten(loop: For, store: Store, register: Var, load: Load, turns: Expr) 
 
     put = Store(store.array, store.index, register, store.span)
     if _element(store) == element:
-        last = put if isinstance(turns, Const) else If(turns, (put,), (), loop.span)
-        return For(loop.var, loop.start, loop.stop, loop.step, block(loop.body), loop.span), (last,)
+        last = put if isinstance(entered, Const) else If(entered, (put,), (), loop.span)
+        return replace(loop, body=block(loop.body)), (last,)
     end = loop.body.index(store) + 1
-    return For(
-        loop.var, loop.start, loop.stop, loop.step, (*block(loop.body[:end]), put, *loop.body[end:]), loop.span
-    ), ()
+    return replace(loop, body=(*block(loop.body[:end]), put, *loop.body[end:])), ()

@@ -106,7 +106,7 @@ class _Simplifier:
         low, high = (start, stop) if node.step > 0 else (stop, start)
         if facts.at_most(high, low) and not can_fail(start, stop):
             return (), facts
-        surely_turns = facts.at_most(low, high, 1)
+        is_entered = facts.at_most(low, high, 1)
         inside = facts.branch()
         inside.forget([node.var])
         inside.order(low, Var(node.var, "int"), int(node.step < 0))
@@ -116,7 +116,7 @@ class _Simplifier:
             if self._floors_hold(node, end):
                 break
         end.forget([node.var])
-        after = end if surely_turns else self._at_head(node, facts)
+        after = end if is_entered else self._at_head(node, facts)
         return (For(node.var, start, stop, node.step, body, node.span),), after
 
     def _open(self, node: While, facts: Facts) -> tuple[Body, Facts]:
@@ -134,7 +134,7 @@ class _Simplifier:
         return (While(condition, body, node.span),), head.given(condition, False)
 
     def _at_head(self, loop: For | While, entry: Facts) -> Facts:
-        """What holds on every turn, guessing that a variable which starts at 0 or more stays at or above that."""
+        """What holds on every iteration, guessing that a variable which starts at 0 or more stays at or above that."""
         head = entry.branch()
         written = walk.writes(loop.body)
         head.forget(written)
@@ -146,7 +146,7 @@ class _Simplifier:
         return head
 
     def _floors_hold(self, loop: For | While, end: Facts) -> bool:
-        """Checks the guess after a turn, and weakens it where it failed."""
+        """Checks the guess after an iteration, and weakens it where it failed."""
         hold = True
         for name in walk.writes(loop.body):
             low = end.ranges.get(name, ANY)[0]
@@ -158,17 +158,13 @@ class _Simplifier:
 
 def spell_wraps(body: Body) -> Body:
     """The indexes whose sign stayed unknown, as selects."""
-    return tuple(walk.with_blocks(walk.with_operands(statement, _unwrapped), spell_wraps) for statement in body)
+    return walk.rewritten(body, _unwrapped)
 
 
 def _unwrapped(node: Expr) -> Expr:
-    if isinstance(node, Load):
-        return Load(node.array, tuple(map(_unwrapped, node.index)), node.span)
-    if not isinstance(node, Apply):
+    node = walk.with_children(node, _unwrapped)
+    if not isinstance(node, Apply) or node.op != WRAP:
         return node
-    args, span = tuple(map(_unwrapped, node.args)), node.span
-    if node.op != WRAP:
-        return Apply(node.op, args, span)
-    index, length, first = args
+    (index, length, first), span = node.args, node.span
     from_start = fold("sub", span, index, first)
     return fold("select", span, fold("lt", span, index, ZERO), fold("add", span, index, length), from_start)

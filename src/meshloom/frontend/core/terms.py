@@ -59,7 +59,7 @@ def can_fail(*expressions: Expr) -> bool:
     return False
 
 
-def trips(start: Expr, stop: Expr, step: int, span: Span) -> Expr:
+def trip_count(start: Expr, stop: Expr, step: int, span: Span) -> Expr:
     """The length of range(start, stop, step)."""
     distance = fold("sub", span, stop, start) if step > 0 else fold("sub", span, start, stop)
     rounded_up = fold("add", span, distance, Const(abs(step) - 1))

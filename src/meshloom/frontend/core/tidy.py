@@ -1,7 +1,6 @@
 """From the code of a finished reading to the function that mappers get."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -68,7 +67,7 @@ class Reading:
         return body
 
     def _tidied(self, assumed: Collection[str]) -> Body:
-        wanted = [name for result in self.results for name in (result.name, result.length) if name]
+        wanted = [name for result in self.results for name in result.names]
         body = prune(self._counted(assumed), wanted)
         return prune(simplify(induction_variables.close_cursors(body), self._facts(assumed)), wanted)
 
@@ -171,19 +170,14 @@ class Reading:
 def _shaping(body: Body) -> set[str]:
     """The names that can reach an index, or that are the step of a While's counter. No other may become a size."""
     names = walk.reads(*induction_variables.indexes(body))
-    sources: dict[str, set[str]] = defaultdict(set)
+    effects = []
     for statement in walk.statements(body):
         if isinstance(statement, Assign | For):
             name = statement.var if isinstance(statement, For) else statement.target.name
-            sources[name] |= walk.reads(*walk.operands(statement))
+            effects.append(walk.Effect({name}, walk.reads(*walk.operands(statement))))
         elif isinstance(statement, While):
             names |= induction_variables.open_steps(statement)
-    pending = list(names)
-    while pending:
-        more = sources[pending.pop()] - names
-        names |= more
-        pending += more
-    return names
+    return walk.feeding(names, effects)
 
 
 def _unused(hint: str, taken: set[str]) -> str:

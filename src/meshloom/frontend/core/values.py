@@ -301,3 +301,9 @@ class Lessons:
         if key not in known:
             known.add(key)
             self.news = True
+
+
+def number(value: Value, span: Span) -> Number:
+    if isinstance(value, Number):
+        return value
+    raise BadInput(f"a number is needed here, not {describe(value)}", span)

@@ -35,7 +35,7 @@ class Host:
 
     @property
     def kind(self) -> Kind:
-        return "float" if self.precision.is_float else "int"
+        return self.precision.kind
 
     def value(self, inputs: Values) -> Array:
         if self._last is None or not (self.known or self._last[0] is inputs):

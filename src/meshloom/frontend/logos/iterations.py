@@ -58,20 +58,21 @@ def counted_loop(names: ExpressionCompiler, node: s.Count | s.Each, block: Block
     lookout = Lookout(meter, span, names.comparisons[first:] if may_leave else [])
 
     def flat_loop(frame: Frame) -> None:
-        values, turns = points(frame)
-        meter.spend(turns, work, span)
+        values, iterations = points(frame)
+        meter.spend(iterations, work, span)
         for frame[slot] in values:
             body(frame)
 
     def watched_loop(frame: Frame) -> Any:
         foresee(frame)
-        values, turns = points(frame)
+        values, iterations = points(frame)
         began, watch = meter.work, None
         look = began + FIRST_LOOK
-        for turn, frame[slot] in enumerate(values):
+        for iteration, frame[slot] in enumerate(values):
             meter.spend(1, work, span)
             if meter.work > look:
-                look = lookout.look(watch := watch or lookout.watch(frame, began), frame, min(turns - turn, 2**99))
+                watch = watch or lookout.watch(frame, began)
+                look = lookout.look(watch, frame, min(iterations - iteration, 2**99))
             if (leave := body(frame)) is not None:
                 return None if leave is BREAK else leave
         return None
@@ -80,7 +81,7 @@ def counted_loop(names: ExpressionCompiler, node: s.Count | s.Each, block: Block
 
 
 def _points(names: ExpressionCompiler, node: s.Count | s.Each) -> Callable[[Frame], tuple[Iterable[Any], int]]:
-    """What the loop's variable runs over, and how many turns that makes."""
+    """What the loop's variable runs over, and how many iterations that makes."""
     if isinstance(node, s.Each):
         among, snapshot = names.value(node.items), placed(lambda v: sequence(items(v), items(v).rank), node.span)
         return lambda frame: ((values := snapshot(among(frame))), len(values))
@@ -107,7 +108,7 @@ def _state(names: ExpressionCompiler, node: s.While) -> Closure:
 
 
 def _early_refusal(names: ExpressionCompiler, node: loops.Loop) -> Closure:
-    """Refuses a loop, about to turn, whose text shows that it will never end or will pass the limit of steps."""
+    """Before an iteration, refuses a loop whose text shows that it never ends or will pass the limit of steps."""
     if isinstance(node, s.While) and names.survey.is_endless(node):
         error = BadInput(WRONG_WAY, node.span) if names.survey.stride(node) else stuck(node.span)
 
@@ -115,9 +116,9 @@ def _early_refusal(names: ExpressionCompiler, node: loops.Loop) -> Closure:
             raise error
 
         return refuse
-    if (turns := names.survey.sure_turns(node, partial(_counting, names))) is None:
+    if (iterations := names.survey.sure_iterations(node, partial(_counting, names))) is None:
         return lambda _: None
-    return lambda frame: names.meter.foresee(turns.steps(frame) - 1, node.span)
+    return lambda frame: names.meter.foresee(iterations.steps(frame) - 1, node.span)
 
 
 def _counting(names: ExpressionCompiler, distance: s.Expr, stride: int) -> Closure:

@@ -6,11 +6,12 @@ from typing import Any
 from meshloom.errors import Span
 from meshloom.frontend.logos import syntax as s
 from meshloom.interp import termination
-from meshloom.interp.termination import Effect, SureIterations
+from meshloom.interp.termination import SureIterations
+from meshloom.ir.walk import Effect, feeding
 
 Loop = s.While | s.Count | s.Each
 Counting = Callable[[s.Expr, int], Callable[[Any], int]]
-"""Compiles a distance and a stride to a function that counts the turns."""
+"""Compiles a distance and a stride to a function that counts the iterations."""
 
 _SHOW_WORK = 150
 _DEEPEST_SIGHT = 4
@@ -56,7 +57,7 @@ class Survey:
         return self._contents(tree)[1]
 
     def stride(self, loop: s.While) -> int:
-        """How far each turn moves a counter towards a bound that the loop leaves alone; 0 if that is unknown."""
+        """How far each iteration moves a counter towards a bound that the loop leaves alone; 0 if that is unknown."""
         match loop.condition:
             case s.Operation("<" | "<=" | ">" | ">=" as test, (s.Name(name), bound)) if name not in s.names_in(bound):
                 steps = [_step(statement, name) * (1 if "<" in test else -1) for statement in loop.body]
@@ -69,13 +70,13 @@ class Survey:
         may_leave = self.has_calls(loop) or "" in written
         return termination.is_endless(s.names_in(loop.condition), written, may_leave, self.stride(loop) < 0)
 
-    def sure_turns(self, loop: Loop, counting: Counting) -> SureIterations | None:
-        """The turns that are certain, in terms of the variables as they are before a turn."""
+    def sure_iterations(self, loop: Loop, counting: Counting) -> SureIterations | None:
+        """The iterations that are certain, in terms of the variables as they are before an iteration."""
         if self.may_leave(loop) or self.has_calls(loop):
             return None
-        return self._turns(loop, None, self.affected(loop), 0, counting)
+        return self._iterations(loop, None, self.affected(loop), 0, counting)
 
-    def _turns(
+    def _iterations(
         self, loop: Loop, start: s.Expr | None, varying: set[str], depth: int, counting: Counting
     ) -> SureIterations | None:
         """`start` is what a While's counter was last given. An inner loop's count may not read a `varying` name."""
@@ -94,7 +95,7 @@ class Survey:
         inner, starts = [], dict[str, s.Expr]()
         for statement in loop.body if depth < _DEEPEST_SIGHT and self.holds_loops(loop) else ():
             if isinstance(statement, Loop):
-                inner.append(self._turns(statement, starts.get(_counter(statement)), varying, depth + 1, counting))
+                inner.append(self._iterations(statement, starts.get(_counter(statement)), varying, depth + 1, counting))
             for name in self.affected(statement):
                 starts.pop(name, None)
             match statement:
@@ -107,7 +108,7 @@ class Survey:
         if self.has_calls(loop):
             return None
         effects = [Effect(self.affected(node), _read(node)) for node in s.nodes(loop.body) if isinstance(node, s.Stmt)]
-        return termination.deciders(s.names_in(loop.condition) | {""}, effects) - {""}
+        return feeding(s.names_in(loop.condition) | {""}, effects) - {""}
 
 
 def work(tree: object) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.core.build import Builder, build
 from meshloom.frontend.core.names import Binding
-from meshloom.frontend.core.values import NOTHING, ArrayView, Number, Value, describe, literal
+from meshloom.frontend.core.values import NOTHING, ArrayView, Number, Value, describe, literal, number
 from meshloom.frontend.logos import syntax as s
 from meshloom.frontend.logos.entry import typed_arguments
 from meshloom.frontend.logos.numbers import LogosNumbers
@@ -33,12 +33,6 @@ def lower(program: s.Program, function: s.Definition, source: Source, args: Mapp
         function.span,
         lambda builder: _LogosLowering(program, builder).entry(function),
     )
-
-
-def _number(value: Value, span: Span) -> Number:
-    if not isinstance(value, Number):
-        raise BadInput(f"a number is needed here, not {describe(value)}", span)
-    return value
 
 
 def _integer(value: Value, span: Span) -> Number:
@@ -255,7 +249,7 @@ class _LogosLowering:
         if isinstance(value, ArrayView):
             value = self.arrays.length(value, node.span)
         return (
-            literal(False) if value == NOTHING else LogosNumbers(self.code, node.span).truth(_number(value, node.span))
+            literal(False) if value == NOTHING else LogosNumbers(self.code, node.span).truth(number(value, node.span))
         )
 
     def _value(self, node: s.Expr) -> Value:
@@ -272,11 +266,9 @@ class _LogosLowering:
             case s.Call():
                 return self._call(node, wanted=True)
             case s.Between((one, other), (low, middle, high)):
-                a, b = (_number(value, span) for value in self._values((low, middle), span))
-                b, at = _number(code.pinned(b, span), span), LogosNumbers(code, span)
-                return code.both(
-                    at.apply(one, a, b), lambda: at.apply(other, b, _number(self._value(high), span)), span
-                )
+                a, b = (number(value, span) for value in self._values((low, middle), span))
+                b, at = number(code.pinned(b, span), span), LogosNumbers(code, span)
+                return code.both(at.apply(one, a, b), lambda: at.apply(other, b, number(self._value(high), span)), span)
             case s.Operation("and" | "or" as op, (left, right)):
                 join = code.both if op == "and" else code.either
                 return join(self._condition(left), partial(self._condition, right), span)
@@ -306,10 +298,10 @@ class _LogosLowering:
             case "slice", [among, low, high]:
                 return self._slice(_sequence(among, span), _integer(low, span), _integer(high, span), span)
             case "contains", [among, sought]:
-                return self._contains(_sequence(among, span), _number(sought, span), span)
+                return self._contains(_sequence(among, span), number(sought, span), span)
         if any(isinstance(arg, ArrayView) for arg in args):
             raise BadInput(f"'{op}' on a Seq is out of reach in a design; write a loop over its items", span)
-        return LogosNumbers(self.code, span).apply(op, *(_number(arg, span) for arg in args))
+        return LogosNumbers(self.code, span).apply(op, *(number(arg, span) for arg in args))
 
     def _slice(self, among: ArrayView, low: Number, high: Number, span: Span) -> ArrayView:
         code, arrays = self.code, self.arrays
@@ -331,12 +323,12 @@ class _LogosLowering:
         code, at = self.code, LogosNumbers(self.code, span)
         sought, found = code.temporary(sought, span), self.names.binding("found", literal(False), span)
 
-        def turn(value: Value) -> None:
-            item = code.reusable(_number(value, span), span)
+        def iteration(value: Value) -> None:
+            item = code.reusable(number(value, span), span)
             same = at.apply("==", item, sought)
             if item.is_float and sought.is_float:
                 same = at.apply("|", same, at.apply("<", at.apply("abs", at.apply("-", item, sought)), literal(2**-52)))
-            self.names.assign("found", found, at.apply("|", _number(found.value, span), same), span)
+            self.names.assign("found", found, at.apply("|", number(found.value, span), same), span)
 
-        self.arrays.each(among, "k", turn, span)
+        self.arrays.each(among, "k", iteration, span)
         return found.value

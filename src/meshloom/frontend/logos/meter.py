@@ -66,13 +66,13 @@ class Lookout:
         held = frame if frame is self.meter.main else [*frame, *self.meter.main]
         return Watch(self.span, self.meter.steps, began, _elements(held), self.meter.patient)
 
-    def look(self, watch: Watch, frame: Frame, turns_left: float = math.inf) -> int:
-        gaps = [turns_left, *(_gap(frame, *sides) for sides in self.comparisons)]
+    def look(self, watch: Watch, frame: Frame, iterations_left: float = math.inf) -> int:
+        gaps = [iterations_left, *(_gap(frame, *sides) for sides in self.comparisons)]
         return watch.look(self.meter.work, self.meter.left, gaps, self.state(frame))
 
 
 def _gap(frame: Frame, *sides: Closure) -> float:
-    """Between two turns, a comparison may have no value."""
+    """Between two iterations, a comparison may have no value."""
     try:
         return gap(*(value.value if type(value := side(frame)) is WrappingWord else value for side in sides))
     except BadInput:

@@ -127,7 +127,7 @@ class _Parser(ExpressionParser):
         if isinstance(target, s.Call) or (isinstance(target, s.Operation) and target.op != "item"):
             return (s.Do(target, span),)
         if first.key == "continue":
-            raise BadInput("LOGOS has no Continue; put the rest of the turn under an If", span)
+            raise BadInput("LOGOS has no Continue; put the rest of the iteration under an If", span)
         if first.key in _FOREIGN.split():
             raise BadInput(f"the statement '{first.text}' is outside the numeric subset of LOGOS", span)
         hint = suggest(first.text, [word.title() for word in _STATEMENTS])

@@ -17,13 +17,14 @@ from meshloom.frontend.core.values import (
     Value,
     describe,
     literal,
+    number,
 )
 from meshloom.frontend.python import complex_numbers, dictionaries, operators
 from meshloom.frontend.python.complex_numbers import holds_complex, part_type
-from meshloom.frontend.python.library import LibraryCall, Turn, holds_only_numbers, method_name
+from meshloom.frontend.python.library import LibraryCall, LoopBody, holds_only_numbers, method_name
 from meshloom.frontend.python.modules import Helper
 from meshloom.frontend.python.numbers import SCALAR_FUNCTIONS
-from meshloom.frontend.python.numpy_calls.site import FUNCTIONS, MAX_ITEMS, dtype_named, number, text
+from meshloom.frontend.python.numpy_calls.site import FUNCTIONS, MAX_ITEMS, dtype_named, text
 from meshloom.frontend.python.numpy_source import composite
 
 if TYPE_CHECKING:
@@ -110,7 +111,7 @@ def _quantified(scope: "Expressions", items: ast.expr, is_any: bool, span: Span)
     """`any` and `all` evaluate no item after the one that settles them."""
     code, settled = scope.code, scope.names.binding("settled", literal(False), span)
 
-    def turn(item: Callable[[], Value]) -> None:
+    def iteration(item: Callable[[], Value]) -> None:
         def test() -> None:
             truth = code.truth(number(item(), span), span)
             scope.names.assign("settled", settled, truth if is_any else code.negation(truth, span), span)
@@ -118,9 +119,9 @@ def _quantified(scope: "Expressions", items: ast.expr, is_any: bool, span: Span)
         code.branch(number(settled.value, span), lambda: None, test, span)
 
     if isinstance(items, ast.GeneratorExp):
-        _clauses(scope, items.generators, lambda: turn(partial(scope.value, items.elt)))
+        _clauses(scope, items.generators, lambda: iteration(partial(scope.value, items.elt)))
     else:
-        LibraryCall(scope.builder, span).loop(scope.value(items), "k", lambda item: turn(lambda: item))
+        LibraryCall(scope.builder, span).loop(scope.value(items), "k", lambda item: iteration(lambda: item))
     return settled.value if is_any else code.negation(number(settled.value, span), span)
 
 
@@ -195,7 +196,7 @@ def _listed(scope: "Expressions", node: ast.ListComp) -> Value:
     return made[0]
 
 
-def _each(scope: "Expressions", node: Comprehension, take: Turn) -> None:
+def _each(scope: "Expressions", node: Comprehension, take: LoopBody) -> None:
     _clauses(scope, node.generators, lambda: take(scope.value(node.elt)))
 
 

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from meshloom.frontend.core.values import NOTHING, Complex, Number, Symbol, Value, is_ndarray, literal, typed
-from meshloom.frontend.python.numpy_calls.site import CallSite, number
+from meshloom.frontend.core.values import NOTHING, Complex, Number, Symbol, Value, is_ndarray, literal, number, typed
+from meshloom.frontend.python.numpy_calls.site import CallSite
 
 Operator = Callable[[ast.operator, Value, Value], Value]
 Apply = Callable[[str, list[Value], dict[str, Value]], Value]

@@ -123,12 +123,12 @@ class Control(Expressions):
         length = code.temporary(self.arrays.length(over, span), span) if isinstance(over, ArrayView) else None
 
         def remedy(error: BadInput) -> str | None:
-            trips = self._trip_count(counted, span) if is_straight else None
-            if isinstance(error, Shrinks) and (trips is None or trips > _SHORT):
+            trip_count = self._trip_count(counted, span) if is_straight else None
+            if isinstance(error, Shrinks) and (trip_count is None or trip_count > _SHORT):
                 return "shrinking"
-            if trips and isinstance(error, ChangesKind) and not self._remedy(node):
+            if trip_count and isinstance(error, ChangesKind) and not self._remedy(node):
                 return "peeled"
-            return "unrolled" if trips is not None and trips <= MAX_ITEMS else None
+            return "unrolled" if trip_count is not None and trip_count <= MAX_ITEMS else None
 
         def visit(item: Value) -> None:
             with self.names.scope():
@@ -187,14 +187,14 @@ class Control(Expressions):
             slices = any(isinstance(part, ast.Slice) for part in ast.walk(node))
             return not holds_only_numbers(over) or (len(over) <= MAX_ITEMS and (slices or bool(self.helper.call)))
         if self.helper.call and isinstance(over, Symbol) and isinstance(over.target, Counted):
-            trips = self._trip_count(over.target, self.span(node))
+            trip_count = self._trip_count(over.target, self.span(node))
             # Each copy of a store takes a port of its array's memory.
             stores = any(isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store) for part in ast.walk(node))
-            return trips is not None and trips <= (1 if stores else _ALWAYS_UNROLLED)
+            return trip_count is not None and trip_count <= (1 if stores else _ALWAYS_UNROLLED)
         return False
 
     def _trip_count(self, over: Counted, span: Span) -> int | None:
-        return self.code.known(Number(terms.trips(over.start, over.stop, over.step, span), "int"))
+        return self.code.known(Number(terms.trip_count(over.start, over.stop, over.step, span), "int"))
 
     def _iteration(self, node: ast.For, item: Value, copy: int) -> None:
         """One iteration, in line with the code around the loop."""
@@ -259,26 +259,28 @@ class Control(Expressions):
 
     def _count_swapping(self, node: ast.For, over: Counted, swap: tuple[list[str], int], hint: str) -> None:
         code, span, period = self.code, self.span(node), swap[1]
-        trips = None if leaves_early(node.body, ast.Break) else self._trip_count(over, span)
+        trip_count = None if leaves_early(node.body, ast.Break) else self._trip_count(over, span)
         whole = (
-            over.stop if trips is None else code.offset(over.start, Const(trips // period * period), over.step, span)
+            over.stop
+            if trip_count is None
+            else code.offset(over.start, Const(trip_count // period * period), over.step, span)
         )
 
         def item(first: Number, k: int) -> Value:
             point = Number(code.offset(first.expr, Const(k), over.step, span), "int")
-            if k and trips is None:
+            if k and trip_count is None:
                 self._stop_unless(
                     lambda: code.compare("<" if over.step > 0 else ">", point, Number(over.stop, "int"), span), span
                 )
             return over.at(point)
 
-        with self._swapping(node, swap, is_open=trips is None) as round_of:
+        with self._swapping(node, swap, is_open=trip_count is None) as round_of:
 
             def iterations(first: Number) -> None:
                 round_of(lambda k: self.unpack(node.target, item(first, k), self.set))
 
             code.count(hint, over.start, whole, over.step * period, iterations, span)
-        for k in range((trips or 0) % period):
+        for k in range((trip_count or 0) % period):
             self._iteration(node, item(Number(whole, "int"), k), period + k)
 
     @contextmanager

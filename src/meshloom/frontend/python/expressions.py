@@ -23,6 +23,7 @@ from meshloom.frontend.core.values import (
     describe,
     is_ndarray,
     literal,
+    number,
     pieces,
     rebuilt,
     storages,
@@ -33,7 +34,6 @@ from meshloom.frontend.python.library import LibraryCall
 from meshloom.frontend.python.modules import Constant, Data, Enclosed, Helper, Library, Meaning, not_run
 from meshloom.frontend.python.numbers import CONSTANTS
 from meshloom.frontend.python.numpy_calls import creation, indexing, shapes
-from meshloom.frontend.python.numpy_calls.site import number
 
 MAX_TABLE = 4096  # elements of an array that a live function closes over
 

@@ -23,17 +23,18 @@ from meshloom.frontend.core.values import (
     describe,
     is_ndarray,
     literal,
+    number,
     storages,
 )
 from meshloom.frontend.python import numpy_source, operators
 from meshloom.frontend.python.numbers import SCALAR_FUNCTIONS, Numbers, call_scalar
 from meshloom.frontend.python.numpy_calls import creation, reductions
-from meshloom.frontend.python.numpy_calls.site import DTYPES, FUNCTIONS, CallSite, number, signature
+from meshloom.frontend.python.numpy_calls.site import DTYPES, FUNCTIONS, CallSite, signature
 
 _MODULES = {"math": math, "numpy": np}
 _ZERO, _ONE = literal(0), literal(1)
 
-Turn = Callable[[Value], None]
+LoopBody = Callable[[Value], None]
 
 
 def holds_only_numbers(value: Value) -> bool:
@@ -115,23 +116,23 @@ class LibraryCall(CallSite):
         table = self.arrays.listed(items, self.span)
         return lambda k: self.arrays.at(table, k.expr, self.span)
 
-    def loop(self, value: Value, hint: str, turn: Turn) -> None:
+    def loop(self, value: Value, hint: str, iteration: LoopBody) -> None:
         if isinstance(value, Symbol) and value.name == "generator":
             assert callable(value.target)
-            value.target(turn)
+            value.target(iteration)
         elif isinstance(value, tuple) and not holds_only_numbers(value):
             for k, item in enumerate(value):
                 with self.code.instance(k):
-                    turn(item)
+                    iteration(item)
         else:
             over = self.counted(value)
-            self.code.count(hint, over.start, over.stop, over.step, lambda point: turn(over.at(point)), self.span)
+            self.code.count(hint, over.start, over.stop, over.step, lambda point: iteration(over.at(point)), self.span)
 
     def from_zero(self, value: Value) -> Counted:
         over, op = self.counted(value), self.numbers.op
         if over.start == terms.ZERO and over.step == 1:
             return over
-        start, stop = Number(over.start, "int"), terms.trips(over.start, over.stop, over.step, self.span)
+        start, stop = Number(over.start, "int"), terms.trip_count(over.start, over.stop, over.step, self.span)
         return replace(
             over, start=terms.ZERO, stop=stop, step=1, at=lambda k: over.at(op("add", start, op("mul", k, over.step)))
         )
@@ -210,17 +211,17 @@ class LibraryCall(CallSite):
 
     # Reductions.
 
-    def _reduced(self, op: str, walk: Callable[[Turn], None], start: Number) -> Number:
+    def _reduced(self, op: str, walk: Callable[[LoopBody], None], start: Number) -> Number:
         at, span = Numbers(self.code, self.span), self.span
         total = self.names.binding(op, start, span)
 
-        def turn(item: Value) -> None:
+        def iteration(item: Value) -> None:
             if is_ndarray(item) or isinstance(item, Complex):
                 raise NeedsConstant("Python's own reductions take few arrays; stack them and use NumPy's", span)
             both = number(total.value, span), number(item, span)
             self.names.assign(op, total, at.binary(ast.Add(), *both) if op == "add" else at.extreme(op, *both), span)
 
-        walk(turn)
+        walk(iteration)
         return number(total.value, span)
 
     def sum(self, iterable: Value, /, start: Value = _ZERO) -> Value:
@@ -246,13 +247,13 @@ class LibraryCall(CallSite):
             return self._reduced(op, walk, number(operators.item(self, items, _ZERO), span))
         best, found = names.binding(op, _ZERO, span), names.binding("found", literal(False), span)
 
-        def turn(value: Value) -> None:
+        def iteration(value: Value) -> None:
             item = code.reusable(number(value, span), span)
             better = Numbers(code, span).extreme(op, number(best.value, span), item)
             names.assign(op, best, code.select(number(found.value, span), better, item, span), span)
             names.assign("found", found, literal(True), span)
 
-        walk(turn)
+        walk(iteration)
         code.check(number(found.value, span).expr, f"{op} of nothing has no value", span)
         return number(best.value, span)
 

@@ -17,11 +17,12 @@ from meshloom.frontend.core.values import (
     describe,
     is_ndarray,
     literal,
+    number,
 )
 from meshloom.frontend.python import complex_numbers, dictionaries
 from meshloom.frontend.python.numbers import Numbers
 from meshloom.frontend.python.numpy_calls import indexing, products
-from meshloom.frontend.python.numpy_calls.site import MAX_ITEMS, CallSite, dtype_named, number
+from meshloom.frontend.python.numpy_calls.site import MAX_ITEMS, CallSite, dtype_named
 from meshloom.ir.function import Const
 
 SYMBOLS = {ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.GtE: ">="}

@@ -18,7 +18,7 @@ from meshloom.ir.limits import MAX_STEPS
 
 __all__ = ["Mode", "VirtualMachine"]
 
-_BLAMES = "loses them", "overflows", "underflows", "turns"
+_BLAMES = "loses them", "overflows", "underflows", "flips"
 
 
 class VirtualMachine:
@@ -52,7 +52,7 @@ class VirtualMachine:
         is_array = name in self.arrays
         is_float = self.arrays[name].precision.is_float if is_array else name in self.listing.float_variables
         entry = self._span(name).start + at if is_array else self.listing.variable(name)
-        found = int(is_float and self.state.culprits[entry]) or int(self.state.turned[0])
+        found = int(is_float and self.state.culprits[entry]) or int(self.state.flipped[0])
         return (self.listing.sites[found // 4 - WORDS], _BLAMES[found % 4]) if found else None
 
     def _span(self, name: str) -> slice:

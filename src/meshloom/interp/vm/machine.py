@@ -29,7 +29,7 @@ class Opcode(IntEnum):
 
 WORDS = 5
 """An instruction is its code, its result's register, and three operands. A jump's target stands as its result."""
-LOSES, OVERFLOWS, UNDERFLOWS, TURNS = range(4)
+LOSES, OVERFLOWS, UNDERFLOWS, FLIPS = range(4)
 """What an instruction is blamed for. A culprit is four times its place in the code, plus this."""
 _UNIT = 2.0**-24
 
@@ -44,7 +44,7 @@ class VmState(NamedTuple):
     shadows: NDArray[np.float64]
     culprits: NDArray[np.int32]
     written: NDArray[np.uint8]
-    turned: NDArray[np.int64]
+    flipped: NDArray[np.int64]
     scratch: NDArray[np.float64]
     bits: NDArray[np.int64]
 
@@ -103,7 +103,7 @@ def run_reference(state: VmState, how: Roundings, steps: int) -> int:
             if how.mode == Mode.DISTURBED and how.bits < 24:
                 whole = _whole(op, _dithered(state, how, reals[a], how.bits), _dithered(state, how, reals[b], how.bits))
             elif how.mode == Mode.TRACED and whole != _whole(op, shadows[a], shadows[b]):
-                state.turned[0] = state.turned[0] or state.culprits[a] or state.culprits[b] or 4 * pc + TURNS
+                state.flipped[0] = state.flipped[0] or state.culprits[a] or state.culprits[b] or 4 * pc + FLIPS
             ints[to] = whole
         elif op >= Opcode.ADD:
             whole, fits = _integer(op, ints[a], ints[b])
@@ -273,6 +273,6 @@ def _trace(state: VmState, op: int, to: int, a: int, b: int, here: int) -> None:
     agrees = value == double or abs(value - double) <= 0.01 * abs(double) or (value != value and double != double)
     if not agrees:
         what = OVERFLOWS if math.isinf(value) else UNDERFLOWS if 0 < abs(double) < 1e-38 else LOSES
-        what = TURNS if op == Opcode.FFLOOR or op == Opcode.FRINT else what
+        what = FLIPS if op == Opcode.FFLOOR or op == Opcode.FRINT else what
         culprit = (0 if op == Opcode.ITOF else state.culprits[a] or state.culprits[b]) or here + what
     reals[to], shadows[to], state.culprits[to] = value, double, culprit

@@ -107,7 +107,7 @@ class Cutter:
             block = self._block(run)
             innermost = item not in self._serial and not any(isinstance(each, NestLoop) for each in self._steps[item])
             for carry in item.carries:
-                if not innermost or not self._always_turns(item):
+                if not innermost or not self._is_always_entered(item):
                     self._homes[carry.value] = self._homes[carry.final] = self._scalar(carry.init.kind, carry.variable)
                     self._tap(block, carry.init, item.span).capture = self._homes[carry.value]
             program += self._issue(block, scope)
@@ -118,7 +118,7 @@ class Cutter:
         return (*program, *self._issue(block, scope))
 
     def _close(self, block: Dfg, scope: NestLoop | None) -> None:
-        """Passes a turn's values to the next turn, or the function's to the host."""
+        """Passes an iteration's values to the next, or the function's to the host."""
         if scope is None:
             for name, value in self._outputs.items():
                 if value.op == "const":
@@ -131,7 +131,7 @@ class Cutter:
         for carry in scope.carries:
             self._tap(block, carry.next, carry.value.span).capture = self._homes[carry.value]
 
-    def _always_turns(self, loop: NestLoop) -> bool:
+    def _is_always_entered(self, loop: NestLoop) -> bool:
         start, stop = [bound.constant for bound in loop.bounds] or (0, loop.step)
         return bool(loop.guard.constant) and start is not None and stop is not None and (stop - start) * loop.step > 0
 

@@ -12,7 +12,18 @@ from meshloom.report.html.roofline import roofline
 from meshloom.report.html.source import source
 from meshloom.report.language_model import SHOWN, LanguageModelRow
 from meshloom.report.overview import notes, overview
-from meshloom.report.text import agreement, area, counted, duration, energy_shares, joules, percent, shares, size, watts
+from meshloom.report.words import (
+    agreement,
+    area,
+    counted,
+    duration,
+    energy_shares,
+    joules,
+    percent,
+    shares,
+    size,
+    watts,
+)
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 

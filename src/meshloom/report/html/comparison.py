@@ -10,7 +10,7 @@ from meshloom.errors import abridged
 from meshloom.report.document import Section
 from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Cell, Figure, PageTable, shortened
 from meshloom.report.overview import overview
-from meshloom.report.text import duration, joules, percent, size
+from meshloom.report.words import duration, joules, percent, size
 from meshloom.target.families import AnyTarget
 from meshloom.target.load import SET_BY_USER, load_target, preset_names
 

@@ -8,7 +8,7 @@ from meshloom.design.design import Design
 from meshloom.errors import abridged
 from meshloom.report.html.parts import Drawing, Figure, Shape, box, line, number, shape, shortened
 from meshloom.report.html.usage import DrawnNet, Link, Usage, usage
-from meshloom.report.text import counted
+from meshloom.report.words import counted
 from meshloom.target.graph import ResourceGraph
 
 PITCH = 60

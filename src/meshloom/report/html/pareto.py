@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from meshloom.report.html.axes import brief, spanning, x_axis, y_axis
 from meshloom.report.html.parts import BOUNDS, MAX_LINES, Chapter, Drawing, Fact, Figure, PageTable, line, shape
 from meshloom.report.sweep import Point, Sweep
-from meshloom.report.text import area, counted, duration, joules, percent, size
+from meshloom.report.words import area, counted, duration, joules, percent, prefixed, size
 
 WIDTH, HEIGHT = 360, 270
 MAX_NAMED_AT_A_SPOT = 12
@@ -135,5 +135,5 @@ def _plot(
 
 
 def _round_time(microseconds: float) -> str:
-    unit, scale = next((each for each in (("s", 1e6), ("ms", 1e3), ("us", 1)) if microseconds >= each[1]), ("ns", 1e-3))
-    return f"{microseconds / scale:g} {unit}" if microseconds else "0"
+    value, prefix = prefixed(microseconds)
+    return f"{value:g} {prefix}s" if microseconds else "0"

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from meshloom.report.document import Section
 from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Cell, Figure, Opener, PageTable
 from meshloom.report.overview import limit_of
-from meshloom.report.text import counted, duration, percent, size
 from meshloom.report.what_if import WORTHWHILE, WhatIf, conclusion, doubled
+from meshloom.report.words import counted, duration, percent, size
 
 EXPLAINED_LAYERS = 3
 

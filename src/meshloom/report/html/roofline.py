@@ -9,7 +9,7 @@ from meshloom.report.html.axes import Scale, brief, x_axis, y_axis
 from meshloom.report.html.parts import BOUNDS, WIDTHS, Drawing, Figure, line, shape
 from meshloom.report.overview import limit_of
 from meshloom.report.row import WorkloadRow
-from meshloom.report.text import counted
+from meshloom.report.words import counted
 from meshloom.target.base import Target
 from meshloom.target.tensix import Tensix
 

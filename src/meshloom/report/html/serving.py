@@ -7,7 +7,7 @@ from meshloom.report.html.axes import Scale, x_axis, y_axis
 from meshloom.report.html.parts import BOUNDS, WIDTHS, Bar, Cell, Drawing, Fact, Figure, Opener, PageTable, line, shape
 from meshloom.report.language_model import LanguageModelRow
 from meshloom.report.overview import limit_of
-from meshloom.report.text import counted, duration, joules, size
+from meshloom.report.words import counted, duration, joules, size
 
 HEIGHT = 250
 BATCHES = tuple(2**power for power in range(11))

@@ -7,7 +7,7 @@ from meshloom.design.cgra import CgraSchedule, Modulo
 from meshloom.design.design import Design, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.report.describe import link_loads
-from meshloom.report.text import counted, size
+from meshloom.report.words import counted, size
 from meshloom.target.graph import ResourceGraph
 
 Link = tuple[int, int]

@@ -176,7 +176,7 @@ class _CellStage:
             arithmetic.NO_VALUE: f"'{about}' has no value for these operands",
             arithmetic.OUTSIDE_ARRAY: f"an index is out of range for {about}",
             t.REFUSED: about,
-            t.NEVER_ENDS: f"this loop has not ended after {MAX_OPEN_ITERATIONS:,} turns, the limit for one loop",
+            t.NEVER_ENDS: f"this loop has not ended after {MAX_OPEN_ITERATIONS:,} iterations, the limit for one loop",
             t.TOO_WIDE_TO_STORE: f"{self.tables.state[t.DETAIL]} does not fit an element of {about}",
         }
         return BadInput(messages[reason], span)

@@ -113,16 +113,16 @@ class Elements:
         for entry, fixed in self._fixed.items():
             words[entry] = read_fixed(fixed, scalars)
         start, self._stop, step = (0, 0, 0) if indexes is None else (indexes.start, indexes.stop, indexes.step)
-        trips = MAX_OPEN_ITERATIONS if indexes is None else -((start - self._stop) // step)
+        trip_count = MAX_OPEN_ITERATIONS if indexes is None else -((start - self._stop) // step)
         self._captured = {}
-        time, stalled, end = 0, 0, (trips - 1) * ii + context.length
+        time, stalled, end = 0, 0, (trip_count - 1) * ii + context.length
         while time < end:
-            turn, slot = divmod(time, ii)
+            period, slot = divmod(time, ii)
             actions, targets, sources = self._slots[slot]
             moved, last = heap.moved, None
             for stage, meaning, result, first, later in actions:
-                iteration = turn - stage
-                if 0 <= iteration < trips:
+                iteration = period - stage
+                if 0 <= iteration < trip_count:
                     words[_INDEX] = start + iteration * step
                     words[result] = meaning(*(later if iteration else first)(words))
                     if result == _STOP and words[_STOP]:
@@ -132,15 +132,17 @@ class Elements:
             if self._stalls:
                 stalled += self._target.access_cycles(heap.moved - moved) - 1
             if last is not None:
-                trips, end = last + 1, last * ii + context.length
+                trip_count, end = last + 1, last * ii + context.length
             time += 1
-        if indexes is None and trips == MAX_OPEN_ITERATIONS:
+        if indexes is None and trip_count == MAX_OPEN_ITERATIONS:
             spans = (word.instruction.cells[-1].span for word in context.words if word.instruction)
-            raise BadInput(f"this loop has not ended after {trips:,} turns, the limit for one loop", next(spans, None))
+            raise BadInput(
+                f"this loop has not ended after {trip_count:,} iterations, the limit for one loop", next(spans, None)
+            )
         for scalar, word in self._captured.items():
             scalars[scalar] = word
         self.busy, self.stalled = self.busy + time, self.stalled + stalled
-        self.iterations += trips
+        self.iterations += trip_count
         self._rounds = [rounds + (time - slot + ii - 1) // ii for slot, rounds in enumerate(self._rounds)]
         return time + stalled
 

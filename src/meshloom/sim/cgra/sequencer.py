@@ -24,7 +24,7 @@ Runner = Callable[[list[Any], range | None], int]
 
 
 def run_op(op: Modulo, machine: Machine, process: Process) -> Activity:
-    """The engine's handler. The expected turns serve only to refuse at once a run that would be too long."""
+    """The engine's handler. The expected iterations serve only to refuse at once a run that would be too long."""
     target, state, plan, workload = machine.target, machine.state, machine.phase.schedule, machine.design.workload
     assert isinstance(target, Cgra) and isinstance(plan, CgraSchedule)
     if isinstance(workload, DataflowGraph):
@@ -75,7 +75,7 @@ class CgraSequencer:
             if isinstance(step, OuterLoop):
                 self.cycles += 1
                 if enabled:
-                    self._turn(step)
+                    self._iterate(step)
                 continue
             context = self._op.contexts[step.context]
             self.cycles += context.start_cycles
@@ -89,12 +89,12 @@ class CgraSequencer:
         start, stop = (value_of(read_fixed(end, self._scalars)) for end in (counter.start, counter.stop))
         return range(start, stop, counter.step * lanes)
 
-    def _turn(self, loop: OuterLoop) -> None:
+    def _iterate(self, loop: OuterLoop) -> None:
         for index in self._range(loop.counter) if loop.counter else count():
             if loop.counter:
                 self._scalars[loop.scalar] = index
             elif index == MAX_OPEN_ITERATIONS:
-                raise BadInput(f"an outer loop has not ended after {index:,} turns, the limit for one loop")
+                raise BadInput(f"an outer loop has not ended after {index:,} iterations, the limit for one loop")
             self.run(loop.body)
             self.cycles += 1
             _check_length(self.cycles)

@@ -130,7 +130,7 @@ def privatised(function: Function, place: int, arrays: list[ArrayVar], is_interl
 
     def merge(array: ArrayVar) -> Stmt:
         index, keys = ([Var(names.fresh("index"), "int") for _ in each] for each in (array.shape, counts))
-        total = Var(names.fresh(array.name), "float" if array.precision.is_float else "int")
+        total = Var(names.fresh(array.name), array.precision.kind)
         add = Apply(
             "fadd" if array.precision.is_float else "add", (total, element(array.name, tuple(index), keys)), span
         )

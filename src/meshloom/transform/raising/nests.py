@@ -209,7 +209,7 @@ class NestReader:
 
     def _element(self, place: ElementPlace, *found: NestValue) -> NestValue:
         array = self.arrays[place.version[0]]
-        kind: Kind = "float" if array.precision.is_float else "int"
+        kind: Kind = array.precision.kind
         if array.role == "local" and not place.version[1] and not place.borders:
             return self.values.literal(0.0 if kind == "float" else 0)
         return self.values.make("element", kind, found, place)

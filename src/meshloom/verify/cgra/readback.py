@@ -79,8 +79,8 @@ class CgraReadback:
         """`control` is the index, or without a counter the value that the body leaves to say whether it goes on."""
         if counter is None:
             going = Var(f"$going{control.name}", "int")
-            turn = (*body, _assign(going, control))
-            return [_assign(going, self._integer(guard)), While(going, turn, _NOWHERE)]
+            iteration = (*body, _assign(going, control))
+            return [_assign(going, self._integer(guard)), While(going, iteration, _NOWHERE)]
         ends = self._integer(counter.start), self._integer(counter.stop)
         loop = For(control.name, *ends, counter.step, tuple(body), _NOWHERE)
         return [loop if guard == ONE else If(self._integer(guard), (loop,), (), _NOWHERE)]
@@ -97,7 +97,7 @@ class CgraReadback:
         return [*leave, *self._loop(loop.counter, loop.guard, control, body), *enter]
 
     def _check_counter(self, loop: OuterLoop, counter: LoopRange) -> None:
-        """The sequencer reads the index and the stop again after each turn, and a For does not."""
+        """The sequencer reads the index and the stop again after each iteration, and a For does not."""
         inner = list(controls(loop.body))
         contexts = [step.context for step in inner if not isinstance(step, OuterLoop)]
         written = {step.scalar for step in inner if isinstance(step, OuterLoop) and step.counter}
@@ -168,14 +168,16 @@ class CgraReadback:
             same = _original(nexts.setdefault(named, value), body) == _original(value, body)
             require(same, f"'{named.name}' is captured from another instruction than the one that carries it")
             kept = firsts.setdefault(named, scalar) == scalar
-            require(kept or self._always_turns(context, guard), f"'{named.name}' is lost if the loop has no iteration")
+            require(
+                kept or self._is_always_entered(context, guard), f"'{named.name}' is lost if the loop has no iteration"
+            )
             after.append(_assign(scalar, named))
         stop = next((results[at] for at, issue in enumerate(issues) if issue.instruction.stops), index)
         body += [_assign(named, value) for named, value in nexts.items()]
         before = [_assign(named, value) for named, value in firsts.items()]
         return [*before, *self._loop(context.counter, guard, stop, body), *after]
 
-    def _always_turns(self, context: Context, guard: Fixed) -> bool:
+    def _is_always_entered(self, context: Context, guard: Fixed) -> bool:
         if guard.kind != "const" or not guard.value or context.counter is None:
             return guard.kind == "const" and bool(guard.value)
         start, stop = context.counter.start, context.counter.stop

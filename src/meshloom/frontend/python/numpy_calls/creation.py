@@ -19,10 +19,11 @@ from meshloom.frontend.core.values import (
     Value,
     is_ndarray,
     literal,
+    number,
     typed,
 )
 from meshloom.frontend.python.numbers import Numbers
-from meshloom.frontend.python.numpy_calls.site import NO, YES, CallSite, dtype_named, function, number, text
+from meshloom.frontend.python.numpy_calls.site import NO, YES, CallSite, dtype_named, function, text
 from meshloom.ir.function import Const
 
 _ROW_MAJOR, _FIFTY = text("C"), literal(50)

@@ -10,9 +10,9 @@ from meshloom.frontend.core import dtypes
 from meshloom.frontend.core.arrays import element_type
 from meshloom.frontend.core.nests import nest
 from meshloom.frontend.core.terms import ZERO
-from meshloom.frontend.core.values import NOTHING, Index, NdArray, Number, Value, literal, typed
+from meshloom.frontend.core.values import NOTHING, Index, NdArray, Number, Value, literal, number, typed
 from meshloom.frontend.python.numpy_calls.shapes import permuted, reshape
-from meshloom.frontend.python.numpy_calls.site import FUNCTIONS, NO, CallSite, function, number
+from meshloom.frontend.python.numpy_calls.site import FUNCTIONS, NO, CallSite, function
 from meshloom.ir.function import Assign, Const, Var
 
 _FIRST = literal(0)

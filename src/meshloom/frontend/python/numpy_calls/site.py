@@ -27,6 +27,7 @@ from meshloom.frontend.core.values import (
     describe,
     is_ndarray,
     literal,
+    number,
     storages,
 )
 from meshloom.frontend.python.numbers import Numbers
@@ -58,12 +59,6 @@ def function(*names: str) -> Callable[[F], F]:
 
 
 signature = cache(inspect.signature)
-
-
-def number(value: Value, span: Span) -> Number:
-    if isinstance(value, Number):
-        return value
-    raise BadInput(f"a number is needed here, not {describe(value)}", span)
 
 
 def text(value: str) -> Symbol:

@@ -2,22 +2,16 @@
 
 from collections.abc import Iterator
 from itertools import product
-from math import isqrt
 
 import numpy as np
 
 from meshloom.cost.matmul.problem import Many, MatmulProblem
 from meshloom.design.gemm_schedule import GemmSchedule
-from meshloom.ir.rounding import ceil_div
+from meshloom.ir.rounding import ceil_div, divisors
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.matmul.table import CandidateTable
 
 _MULTIPLIER = "lanes_m lanes_n lanes_k a_streams b_streams chains"
-
-
-def _divisors(number: int) -> list[int]:
-    small = [d for d in range(1, isqrt(number) + 1) if number % d == 0]
-    return sorted({*small, *(number // d for d in small)})
 
 
 def _lane_shapes(problem: MatmulProblem, dataflow: Dataflow) -> list[tuple[int, int, int]]:
@@ -36,12 +30,10 @@ def _shapes(problem: MatmulProblem, dataflow: Dataflow, lanes: int) -> list[tupl
         return [(1, 1, lanes)]
     if dataflow is Dataflow.WeightStationary:
         return [(1, min(lanes, target.lanes(problem.accumulator)), min(lanes, target.pcu.stages))]
-    shapes = [
-        (m, n, lanes // m // n) for m in _divisors(lanes) for n in _divisors(lanes // m) if m * n > 1 or lanes == 1
-    ]
+    shapes = [(m, n, lanes // m // n) for m in divisors(lanes) for n in divisors(lanes // m) if m * n > 1 or lanes == 1]
     if target.pcu.systolic:
         for stages in sorted({target.pcu.stages, max(1, target.pcu.stages // 2)}):
-            shapes += [(m, lanes * stages // m, 1) for m in _divisors(lanes * stages) if stages <= m <= lanes]
+            shapes += [(m, lanes * stages // m, 1) for m in divisors(lanes * stages) if stages <= m <= lanes]
     return shapes
 
 
@@ -67,7 +59,7 @@ def _arrangements(problem: MatmulProblem, pcus: int) -> list[tuple[int, int, int
     """Rows, columns and groups along K."""
     gemm, options = problem.gemm, problem.options
     if par := options.par:
-        found = [(r, c, par // r // c) for r in _divisors(par) for c in _divisors(par // r)]
+        found = [(r, c, par // r // c) for r in divisors(par) for c in divisors(par // r)]
     else:
         sides = sorted({*range(1, 17), *(round(2 ** (step / 6)) for step in range(24, 80))})
         few_results = gemm.m * gemm.n < 4 * pcus * problem.lanes * problem.target.pcu.stages
