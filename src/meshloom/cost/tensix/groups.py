@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cache
-from math import prod
+from math import ceil, prod
 from typing import NamedTuple
 
 from meshloom.design.program import Loop, Op
@@ -317,16 +317,25 @@ def busiest_bank(tensor: Tensor, shard: Pair, target: Tensix) -> float:
 
 def local_share(op: Gather | Scatter, tensor: Tensor, parts: tuple[tuple[int, int, int], ...]) -> float:
     """How much of what the cores move is in their own shards. `parts` has each shared dimension, the number of its
-    parts and their length. Only parts of one dimension that the cores take in order can lie as the shards do."""
-    split = [(dimension, count, span) for dimension, count, span in parts if count > 1]
+    parts and their length. Only parts of one dimension that the cores take in order can lie as the shards do.
+
+    A window's taps shift a part, so that its halo is on the cores beside. The first, middle and last stand for all."""
+    split = [(dimension, span) for dimension, count, span in parts if count > 1]
     if len(split) != 1 or not op.window.axes[split[0][0]]:
         return 0.0
-    ((dimension, count, span),) = split
+    ((dimension, span),) = split
     axis, unit = op.window.axes[dimension], 1 if op.grain == "tiles" else PAGE_ELEMENTS
     if abs(axis[0].size * axis[0].stride / unit - pages(tensor)) > 1:
         return 0.0
-    length = span * (TILE if op.grain != "tiles" and dimension in (op.rows, op.columns) else 1)
-    length_pages = length / prod(digit.size for digit in axis) * pages(tensor)
-    drift = abs(length_pages - tensor.shard) / length_pages
-    inside = min(count, 1 / drift) if drift else count
-    return inside / count * (1 - drift * inside / 2)
+    busy = op.window.shape[dimension] / span / (TILE if unit > 1 and dimension in (op.rows, op.columns) else 1)
+    taps = (digit for n, each in enumerate(op.window.axes) for digit in each if n != dimension)
+    reach = sum((digit.size - 1) * digit.stride for digit in taps if digit.stride > axis[-1].stride / 2)
+    shifts = tuple((op.window.offset + reach * each) / unit for each in (0, 0.5, 1))
+    return _overlap(ceil(busy), pages(tensor) / busy, tensor.shard, shifts)
+
+
+@cache
+def _overlap(cores: int, part: float, shard: int, shifts: tuple[float, ...]) -> float:
+    """The mean share of a core's `part`, moved by each of the `shifts`, that lies in its `shard`."""
+    starts = [core * (part - shard) + shift for core in range(cores) for shift in shifts]
+    return sum(max(0.0, min(start + part, shard) - max(start, 0)) for start in starts) / len(starts) / part

@@ -1,6 +1,7 @@
 """Chooses how each tensor between groups is paged, and which stay in L1."""
 
 from collections.abc import Callable, Mapping
+from math import prod
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from meshloom.design.tensix_storage import PAGE_ELEMENTS, offsets, pages, shard_
 from meshloom.errors import Refused
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call, Graph
+from meshloom.ir.layout import Digit
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.tensor import Tensor
@@ -19,10 +21,12 @@ from meshloom.target.tensix import TILE, Tensix, tiles
 
 
 class Wish(NamedTuple):
-    """The `paging` that suits a group, and the length of the rows that it writes, if it does."""
+    """The `paging` that suits a group, and the length of the rows that it writes, if it does. If its windows go over
+    the tensor several times, `reader_rows` is how many rows they cut it into."""
 
     paging: Paging
     row: int = 0
+    reader_rows: int = 0
 
 
 def activation_bytes(target: Tensix) -> int:
@@ -40,9 +44,17 @@ def wishes(group: Graph, target: Tensix) -> dict[str, Wish]:
     for layout, term in (each for each in accesses(terms) if each[0].tensor):
         route = routed(terms, dimensions, layout, term, (known := found.get(layout.tensor)) and known.paging)
         row = 0 if term or route.frame[1] is None else dimensions.sizes[route.frame[1]]
-        found[layout.tensor] = Wish(route.paging, row)
+        size, rows = terms.tensors[layout.tensor].size, 0
+        if term and prod(dimensions.sizes[each] for each in dimensions.of(term.variables)) >= 2 * size:
+            outermost = (lane for lane in route.frame if lane is not None and _spans(route.window.axes[lane], size))
+            rows = next((dimensions.sizes[lane] for lane in outermost), 0)
+        found[layout.tensor] = Wish(route.paging, row, rows)
     found |= {term.indexed.window.tensor: Wish(FLAT) for term in terms.every if term.indexed}
     return {each.name: found.get(each.name, Wish(FLAT)) for each in group.tensors if each.role != "temporary"}
+
+
+def _spans(axis: tuple[Digit, ...], size: int) -> bool:
+    return axis[0].size * axis[0].stride == size
 
 
 def place(graph: Graph, target: Tensix, in_l1: bool, left_alone: Callable[[Call], bool]) -> Rewrite:
@@ -61,6 +73,8 @@ def place(graph: Graph, target: Tensix, in_l1: bool, left_alone: Callable[[Call]
                 name = bound[own]
                 tensors[name] = replace(tensors[name], paging=wish.paging, tier=target.dram.tier)
                 rows[name] = wish.row or rows.get(name, TILE)
+                if wish.reader_rows:
+                    rows[name] = ceil_div(tensors[name].size, wish.reader_rows)
         elif isinstance(call.callee, Collective):
             tensors |= _exchanged(call, tensors, target)
     for call in (call for call in (*calls[::-1], *calls) if isinstance(call.callee, Collective)):

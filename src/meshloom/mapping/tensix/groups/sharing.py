@@ -69,7 +69,8 @@ class Sharing(NamedTuple):
 
 
 def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores: int | None) -> Iterator[Sharing]:
-    """Of the arrangements that give a core the same share of the work, only the smallest. `cores` pins their number."""
+    """Of the arrangements that give a core the same share of the work, only the smallest, and the smallest whose
+    whole rows of cores take the parts in the order of a tensor's shards. `cores` pins their number."""
     mesh, extents = target.mesh, [dimensions.extent(each) for each in range(len(dimensions.sizes))]
     lanes = [each for each in divisible if each < dimensions.tiled]
     down, across = (*lanes, None, None)[:2]
@@ -87,7 +88,7 @@ def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores
             cut = list(splits)
             for lane, count in zip((down, across), split, strict=True):
                 cut[lane or 0 : (lane or 0) + (lane is not None)] = [count] * (lane is not None)
-            key = *map(ceil_div, extents, cut), split[0] > 1, split[1] > 1
+            key = *map(ceil_div, extents, cut), split[0] > 1, split[1] > 1, w == mesh.cols and prod(cut) == split[0]
             if prod(cut) == teams * h * w == (cores or prod(cut)) and key not in seen:
                 seen.add(key)
                 yield Sharing(TeamGrid((h, w), teams, split), tuple(cut), down, across)
