@@ -15,19 +15,16 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support.kernels import target_named, trial
-from support.programs import EXAMPLES, SEVEN_LOOPS, example, seven_loop
+from support.programs import EXAMPLES, PUBLISHED_CYCLES, example, seven_loop
 
 from meshloom.sim.run import run
 from meshloom.verify import certify
-
-PUBLISHED = dict(zip(SEVEN_LOOPS, (6999, 209, 139, 83, 1005, 6999, 895), strict=True))
-"""Modelled cycles in the LOGOS project's Plasticine report."""
 
 
 def seven_loops(target):
     print("| loop | published | simulated | modelled | instances x lanes | II |")
     gains = []
-    for name, published in PUBLISHED.items():
+    for name, published in PUBLISHED_CYCLES.items():
         found = trial(*seven_loop(name)[:2], target)
         gains.append(published / found.run.cycles)
         shape = f"{found.schedule.par} x {found.schedule.lanes} | {max(stage.ii for stage in found.model.stages)}"

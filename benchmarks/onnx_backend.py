@@ -16,15 +16,19 @@ import sys
 import time
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from support.graph_values import graph_values
+
 import meshloom
 from meshloom.errors import BadInput, MeshloomError, Refused
 from meshloom.frontend.onnx import read_onnx
-from meshloom.interp.graph import evaluate_graph
 
 CONSTANT_INPUTS = {"shape", "axes", "axis", "starts", "ends", "steps", "pads", "split", "repeats", "scales", "sizes"}
 CONSTANT_INPUTS |= {"roi", "K", "depth", "training_mode", "ratio", "size", "count", "start", "limit", "delta"}
@@ -82,18 +86,11 @@ def agrees(found, expected, case):
     return np.allclose(found, expected, max(case.rtol, rounding), slack, equal_nan=True)
 
 
-def graph_outputs(model, args):
-    network = read_onnx(model)
-    values = {name: make(args) for name, make in network.prepared.items()}
-    values |= evaluate_graph(network.graph, values)
-    return {name: values[output.tensor].reshape(output.shape) for name, output in network.outputs.items()}
-
-
 def outcome(case, by_name, options):
     model, args = prepared(case, by_name)
     try:
         if options.graph:
-            outputs, matches = graph_outputs(model, args), True
+            outputs, matches = graph_values(read_onnx(model), args), True
         else:
             run = meshloom.compile(model, options.target, args=args).simulate()
             outputs, matches = run.outputs, run.matches_reference

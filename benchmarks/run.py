@@ -13,21 +13,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 import peers
+from processes import Usage, meshloom, waited
 
 SIZES = (128, 512, 1024, 4096)
 REPEATS = 3
 THREADS = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-
-
-class Usage(NamedTuple):
-    seconds: float
-    megabytes: float
-
-    def __str__(self):
-        return f"{self.seconds:.2f} s, {self.megabytes:,.0f} MB"
 
 
 def measured(command, folder, **variables):
@@ -36,20 +28,15 @@ def measured(command, folder, **variables):
     log = folder / "log.txt"
     with log.open("w") as file:
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=file, stderr=file)
-        _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
+        usage = waited(process)
     if process.returncode:
         raise SystemExit(f"{' '.join(map(str, command))} failed:\n{log.read_text()[-2000:]}")
-    return Usage(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
+    return usage
 
 
 def median(command, folder):
     """Of a few runs, so that one which fills a cache does not count."""
     return sorted(measured(command, folder) for _ in range(REPEATS))[REPEATS // 2]
-
-
-def meshloom(*arguments):
-    return [sys.executable, "-m", "meshloom", *arguments]
 
 
 def cube(size):

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.command import ROOT
+from support.paths import EXAMPLES_DIR, ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -24,7 +24,7 @@ def anchors(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "(?:sh|python)")], ids=lambda page: page.name)
 def test_a_pages_commands_run(page, tmp_path):
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copytree(EXAMPLES_DIR, tmp_path / "examples")
     (tmp_path / "out").mkdir()
     (tmp_path / "page.py").write_text(blocks(page, "python"))
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

@@ -1,9 +1,8 @@
 """DOT files, and the scheduler on bare graphs."""
 
-from pathlib import Path
-
 import pytest
 from support.cgra import BOUNDS, GRAPHS, configuration, mapped, random_graph
+from support.paths import CASES
 
 from meshloom.cost.cgra import estimate
 from meshloom.errors import BadInput, Refused
@@ -26,7 +25,7 @@ def details(graph, changes=None):
 
 
 def case(name):
-    return read_dot(Path(__file__).parents[1] / "cases" / f"{name}.dot")
+    return read_dot(CASES / f"{name}.dot")
 
 
 def side(size):

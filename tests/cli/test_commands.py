@@ -7,7 +7,8 @@ import sys
 
 import numpy as np
 import pytest
-from support.command import ROOT, meshloom
+from support.command import meshloom
+from support.paths import EXAMPLES_DIR
 
 PUBLISHED_FIELDS = """name kind target provenance par par_capacity router routed_statically stages pipeline_ii
 critical_stage buffers channels control pcu_used pcu_total pcu_utilization_pct pmu_used pmu_total pmu_utilization_pct
@@ -53,7 +54,7 @@ verify loops.lg
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / "examples/loops.lg", tmp_path)
+    shutil.copy(EXAMPLES_DIR / "loops.lg", tmp_path)
     (tmp_path / "broken.lg").write_text("## To f -> Int:\n    Return 1 +.\n")
     (tmp_path / "forever.lg").write_text("## Main\nLet i be 0.\nWhile i is less than 1:\n    Set i to i * 2.\n")
     return tmp_path

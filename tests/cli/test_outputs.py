@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.command import ROOT, meshloom
+from support.command import meshloom
+from support.paths import EXAMPLES_DIR, ROOT
 
 import meshloom as api
 
 SIMULATE, MAP = "simulate gemm:4x4x4", "map gemm:4x4x8"
 EMIT, SWEEP = "emit gemm:32x32x32 -t wormhole", "sweep gemm:4x4x4 --vary par=1"
-SAXPY = f"simulate {ROOT}/examples/saxpy.py --arg a=2 --arg x=[1.0,2]"
+SAXPY = f"simulate {EXAMPLES_DIR}/saxpy.py --arg a=2 --arg x=[1.0,2]"
 SMT = f"verify {ROOT}/tests/stored/1/cgra-loop.json --smt"
 MAPPED = {".meshloom.json", "design.json", "report.json", "report.html"}
 

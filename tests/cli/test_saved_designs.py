@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support import edits
-from support.command import ROOT
+from support.paths import CASES
 
 import meshloom
 from meshloom.design import storage
@@ -75,7 +75,7 @@ def test_an_edited_cgra_design_claims_no_least_ii():
 
 
 def test_an_edited_graph_keeps_its_true_bounds():
-    result = meshloom.compile(ROOT / "tests/cases/no_phi.dot", "cgra-4x4")
+    result = meshloom.compile(CASES / "no_phi.dot", "cgra-4x4")
     document = json.loads(storage.dumps(result.design))
     document["phases"][0]["stages"][0]["program"][0]["contexts"][0]["length"] += 2
     for holder, name in places(document):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import array_programs, programs, scientific
 from support.like_numpy import assert_like_numpy
+from support.paths import CASES, EXAMPLES_DIR
 
 import meshloom
 from meshloom.errors import BadInput
@@ -260,7 +261,7 @@ def test_reading_does_not_grow_with_the_sizes():
 
 def test_product_loop():
     args = {"x": np.array([[1, 2, 3], [4, 5, 6]]), "y": np.zeros(2, int)}
-    case = programs.source_of(programs.EXAMPLES_DIR.parent / "tests/cases/product_loop.py")
+    case = programs.source_of(CASES / "product_loop.py")
     assert run_function(assert_like_numpy(case, "row_sums", args), args).arrays["y"].tolist() == [6, 15]
 
 
@@ -274,7 +275,7 @@ def test_random_programs(batch):
 @pytest.mark.parametrize("name", array_programs.SHAPES)
 def test_examples_are_proved_and_match_numpy(name):
     args = array_programs.seeded(array_programs.SHAPES[name])
-    result = meshloom.compile(programs.EXAMPLES_DIR / f"{name}.py", args=args)
+    result = meshloom.compile(EXAMPLES_DIR / f"{name}.py", args=args)
     assert meshloom.certify(result.design).verdict == "proved"
     (expected,), _ = programs.cpython(programs.example_source(name), name, args)
     np.testing.assert_allclose(result.simulate().outputs["result"], expected, rtol=1e-4, atol=1e-5)

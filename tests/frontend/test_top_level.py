@@ -1,16 +1,14 @@
 """A file's top level is never run, so whatever it could change is honoured or refused with its line."""
 
-from pathlib import Path
-
 import pytest
 from support import programs
+from support.paths import CASES
 
 from meshloom.errors import BadInput
 from meshloom.frontend.functions import read_function
 from meshloom.frontend.reference import run_function
 from meshloom.ir.function import Source
 
-CASES = Path(__file__).parents[1] / "cases"
 BEFORE = """\
 import math, sys, functools, numpy as np
 K = 1

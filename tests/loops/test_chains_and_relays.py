@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from support.kernels import assert_sound, floats, integers, kernel, target_named
+from support.kernels import assert_sound, computes, floats, integers, kernel, target_named
 
-from meshloom.design.cells import Compute, Read, Write, walk
-from meshloom.design.program import leaves
+from meshloom.design.cells import Read, Write, walk
 from meshloom.errors import CheckFailed
 from meshloom.sim.run import run
 from meshloom.verify import certify
@@ -20,7 +19,7 @@ CHASE = """def f(a, at):
 
 def cells(design):
     (phase,) = design.phases
-    return next(op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Compute))
+    return computes(phase)[0]
 
 
 def on_chip(design, array):

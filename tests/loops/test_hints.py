@@ -1,11 +1,10 @@
 """A hint in the source is obeyed on an RDU, or refused with what forbids it."""
 
 import pytest
-from support.kernels import floats, integers, target_named
+from support.kernels import computes, floats, integers, target_named
 from support.programs import python
 
-from meshloom.design.cells import Compute, Count, walk
-from meshloom.design.program import leaves
+from meshloom.design.cells import Count, walk
 from meshloom.errors import Refused
 from meshloom.ir.workload import Options
 from meshloom.pipeline.flow import compile_workload
@@ -19,10 +18,6 @@ def compiled(body):
     assert result.row.certificate
     assert result.simulate().matches_reference
     return result.design
-
-
-def computes(phase):
-    return [op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Compute)]
 
 
 def lanes(phase):

@@ -1,27 +1,24 @@
 import csv
 from math import prod
-from pathlib import Path
 from statistics import mean
 
 import numpy as np
 import pytest
-from support.kernels import assert_sound, floats, integers, kernel, target_named, trial
+from support.kernels import assert_sound, computes, floats, integers, kernel, target_named, trial
+from support.paths import MEASUREMENTS
 from support.programs import EXAMPLES, example, python, random_nest
 
-from meshloom.design.cells import Compute
-from meshloom.design.program import leaves
 from meshloom.errors import BadInput, Refused
 from meshloom.frontend.functions import read_function
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.cells import map_function
 from meshloom.sim.run import run
 
-TUNGSTEN = Path(__file__).parents[2] / "benchmarks/data/published/tungsten.csv"
+TUNGSTEN = MEASUREMENTS / "tungsten.csv"
 
 
 def views(design):
-    ops = [op for phase in design.phases for stage in phase.stages for op in leaves(stage.program)]
-    return [view for op in ops if isinstance(op, Compute) for view in op.views]
+    return [view for phase in design.phases for op in computes(phase) for view in op.views]
 
 
 @pytest.mark.parametrize("target", ["plasticine", "plasticine-sara"])

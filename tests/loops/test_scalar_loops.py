@@ -2,15 +2,13 @@ from statistics import geometric_mean
 
 import pytest
 from support.kernels import kernel, trial
-from support.programs import SEVEN_LOOPS, random_loop, seven_loop
+from support.programs import PUBLISHED_CYCLES, SEVEN_LOOPS, random_loop, seven_loop
 
 from meshloom.errors import BadInput, Refused
 from meshloom.frontend.functions import read_function
 from meshloom.sim.cells import anchor
 from meshloom.sim.run import run
 from meshloom.verify import certify
-
-PUBLISHED = dict(zip(SEVEN_LOOPS, (6999, 209, 139, 83, 1005, 6999, 895), strict=True))
 
 
 def loop(body, start="s = 1", returned="s", over="range(n)"):
@@ -32,7 +30,7 @@ def test_seven_loops_three_ways(name):
 
 
 def test_seven_loops_beat_the_published_cycles():
-    gains = [published / trial(*seven_loop(name)[:2]).run.cycles for name, published in PUBLISHED.items()]
+    gains = [published / trial(*seven_loop(name)[:2]).run.cycles for name, published in PUBLISHED_CYCLES.items()]
     assert geometric_mean(gains) >= 3
     assert min(gains) >= 1 / 1.1
 

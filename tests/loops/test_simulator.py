@@ -6,11 +6,10 @@ from itertools import product
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from support.kernels import kernel, trial
+from support.kernels import computes, kernel, trial
 from support.programs import example
 
-from meshloom.design.cells import Cell, Compute, walk
-from meshloom.design.program import leaves
+from meshloom.design.cells import Cell, walk
 from meshloom.errors import BadInput, CheckFailed, Span
 from meshloom.ir.function import Apply, Assign, Function, Returned, Scalar, Var
 from meshloom.ir.ops import OPS
@@ -118,7 +117,7 @@ def test_a_carry_that_is_read_early_is_a_trip_older():
 
 def test_every_cell_carries_its_line():
     phase = trial(*example("black_scholes")).design.phases[0]
-    ops = [op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Compute)]
+    ops = computes(phase)
     lines = {step.span.line for op in ops for step in walk(op.body) if isinstance(step, Cell)}
     assert len(lines) > 3
     assert 0 not in lines

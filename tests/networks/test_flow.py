@@ -9,6 +9,7 @@ from onnx import AttributeProto, TensorProto, helper
 from support import command, models
 from support.graphs import random_graph
 from support.models import Graph
+from support.paths import EXAMPLES_DIR
 
 import meshloom
 from meshloom.errors import BadInput, CheckFailed, Refused
@@ -319,7 +320,7 @@ def test_the_command_line_lists_what_it_left_out(tmp_path):
 
 
 def test_the_example_suite_has_a_row_for_each_pair():
-    report = command.meshloom(f"map {command.ROOT}/examples/suite.toml --json").json
+    report = command.meshloom(f"map {EXAMPLES_DIR}/suite.toml --json").json
     assert len(report["rows"]) == 2 * (1 + 1 + 6)
     slow, fast = report["totals"]
     assert (fast["target"], fast["macs"]) == ("twice the bandwidth", slow["macs"])

@@ -1,9 +1,9 @@
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support.models import listed_macs
+from support.paths import CASES, SHARED
 
 from meshloom.errors import BadInput
 from meshloom.frontend.layers import read_layers
@@ -11,8 +11,7 @@ from meshloom.interp.graph import evaluate_graph
 from meshloom.transform.fusion import fuse
 from meshloom.transform.to_matmul import to_matmul
 
-SHARED = Path(__file__).parents[3] / "shared" / "data" / "layers"
-CASES = Path(__file__).parents[1] / "cases"
+LAYER_LISTS = SHARED / "layers"
 CONV = "Layer name, IFMAP Height, IFMAP Width, Filter Height, Filter Width, Channels, Num Filter, Strides,"
 
 
@@ -192,9 +191,9 @@ def test_a_row_is_the_convolution_that_it_describes(read, name):
     assert np.allclose(evaluate_graph(graph, {"A1": a, "B1": b})["C1"].ravel(), expected.ravel())
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data is absent")
+@pytest.mark.skipif(not LAYER_LISTS.is_dir(), reason="the shared data is absent")
 def test_real_lists_have_the_multiply_adds_of_an_independent_count():
-    files = sorted(SHARED.glob("*.csv"))
+    files = sorted(LAYER_LISTS.glob("*.csv"))
     assert files
     for path in files:
         dims = {"B": 4, "H": 128, "D": 64} if "template" in path.name else {}

@@ -1,7 +1,6 @@
 """Models as users bring them, through `compile` and the simulator, beside onnxruntime."""
 
 import re
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -10,13 +9,12 @@ import pytest
 from onnx import TensorProto, numpy_helper
 from support.graph_values import assert_agrees, graph_values, uniform
 from support.models import Graph, runtime_outputs
+from support.paths import CASES
 
 import meshloom
 from meshloom.cost.graph_bound import useful_macs
 from meshloom.errors import BadInput
 from meshloom.frontend.onnx import read_onnx
-
-CASES = Path(__file__).parents[1] / "cases"
 
 
 def simulated(source, target=None, **args):

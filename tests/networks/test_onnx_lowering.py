@@ -1,6 +1,5 @@
 """The graph that a model becomes computes what onnxruntime does."""
 
-from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -10,11 +9,12 @@ from support import models
 from support.graph_values import assert_agrees, uniform
 from support.graphs import random_graph
 from support.models import Graph
+from support.paths import SHARED
 
 from meshloom.errors import MeshloomError
 from meshloom.frontend.onnx import read_onnx
 
-SHARED = Path(__file__).parents[3] / "shared" / "data" / "onnx"
+ONNX_FILES = SHARED / "onnx"
 IMAGE = (2, 4, 5, 6)
 
 
@@ -113,9 +113,9 @@ def test_published_architectures_have_their_multiply_adds(tmp_path):
     assert network.macs == 12 * (12 * tokens * width**2 + 2 * tokens**2 * width) + tokens * width * 50257
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="the shared data is absent")
+@pytest.mark.skipif(not ONNX_FILES.is_dir(), reason="the shared data is absent")
 def test_real_models_have_the_multiply_adds_of_an_independent_count():
-    files = sorted(SHARED.glob("*.onnx"))
+    files = sorted(ONNX_FILES.glob("*.onnx"))
     assert files
     for path in files:
         assert read_onnx(path).macs == models.counted_macs(path), path.name

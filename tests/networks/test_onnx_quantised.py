@@ -1,12 +1,11 @@
 """Quantised models run in their own formats, or say that they do not."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from support import models
 from support.graph_values import assert_agrees, uniform
 from support.models import Graph
+from support.paths import CASES
 
 import meshloom
 from meshloom.errors import BadInput, Refused
@@ -14,8 +13,6 @@ from meshloom.frontend.onnx import read_onnx
 from meshloom.interp.graph import evaluate_graph
 from meshloom.ir.precision import Precision
 from meshloom.network.quantising import SCALE, in_int8
-
-CASES = Path(__file__).parents[1] / "cases"
 
 
 def operand_formats(graph):

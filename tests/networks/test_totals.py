@@ -1,13 +1,12 @@
 """A network's total: its bounds, its memory tiers, and the summary of many layers."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 from msgspec.structs import replace
 from support import command, models
 from support.graphs import random_graph
 from support.models import Graph
+from support.paths import SHARED
 
 import meshloom
 from meshloom.cost.graph_bound import compulsory_bytes, useful_macs
@@ -15,7 +14,7 @@ from meshloom.errors import Refused
 from meshloom.frontend.onnx import read_onnx
 from meshloom.verify import certify
 
-MODELS = Path(__file__).parents[3] / "shared" / "data" / "models"
+MODELS = SHARED / "models"
 MIB = 2**-10
 
 

@@ -5,8 +5,8 @@ import re
 
 import numpy as np
 import pytest
-from support.command import ROOT
 from support.command import meshloom as command
+from support.paths import CASES, EXAMPLES_DIR
 
 import meshloom
 
@@ -24,7 +24,7 @@ def drawn(seed):
     if name != "wormhole" and rng.random() < 0.5:
         x = np.ones(rng.choice([64, 20_000]), np.float32)
         args = rng.choice([("saxpy", {"a": 2.0, "x": x, "y": x.copy()}), ("prefix_sum", {"x": x})])
-        return ROOT / "examples" / f"{args[0]}.py", target, {"args": args[1]}
+        return EXAMPLES_DIR / f"{args[0]}.py", target, {"args": args[1]}
     sides = [2, 4, 30] if name == "cgra-4x4" else [16, 64, 512, 2048]
     return "gemm:" + "x".join(str(rng.choice(sides)) for _ in range(3)), target, {}
 
@@ -58,12 +58,12 @@ def test_what_if_is_reproduced_by_set(seed):
 
 
 def test_where_nothing_helps_the_report_says_so():
-    ran = command(f"map {ROOT}/tests/cases/no_phi.dot -t cgra-4x4 --what-if")
+    ran = command(f"map {CASES}/no_phi.dot -t cgra-4x4 --what-if")
     assert "the recurrence of s1" in ran.out and "No single resource of the chip, doubled, gains 5%" in ran.out
 
 
 def test_elements_that_all_have_ports_are_not_ports():
-    row = meshloom.compile(ROOT / "tests/cases/six_ops.dot", "cgra-4x4", set={"mesh.rows": 2, "mesh.cols": 1}).row
+    row = meshloom.compile(CASES / "six_ops.dot", "cgra-4x4", set={"mesh.rows": 2, "mesh.cols": 1}).row
     assert row.limit == "compute" and row.limited_by.startswith("the 2 elements, at")
 
 

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
+from support.paths import SHARED
 
 from meshloom.emit.verilog import files
 from meshloom.frontend.functions import read_function
@@ -20,7 +21,7 @@ from meshloom.sim.run import run
 from meshloom.target.load import load_target
 from meshloom.verify import certify
 
-GRAPHS = Path(__file__).parents[3] / "shared" / "data" / "dfg"
+GRAPHS = SHARED / "dfg"
 BOUNDS = {
     f"{name}_u1": 4 for name in ("bicg", "conv", "fft", "fir", "gemm", "histogram", "latnrm", "mvt", "relu", "spmv")
 }

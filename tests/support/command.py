@@ -4,12 +4,11 @@ import contextlib
 import io
 import json
 import shlex
-from pathlib import Path
 from typing import NamedTuple
 
-from meshloom.cli import run
+from support.paths import ROOT as ROOT
 
-ROOT = Path(__file__).parents[2]
+from meshloom.cli import run
 
 
 class Ran(NamedTuple):

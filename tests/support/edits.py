@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from functools import cache
 
-from support.command import ROOT
+from support.paths import EXAMPLES_DIR
 
 import meshloom
 from meshloom.design.storage import dumps
@@ -23,7 +23,7 @@ SAVED = [
 
 
 def workload(name, **given):
-    return meshloom.load(name if name.startswith("gemm:") else ROOT / "examples" / name, **given)
+    return meshloom.load(name if name.startswith("gemm:") else EXAMPLES_DIR / name, **given)
 
 
 @cache

@@ -7,7 +7,9 @@ import numpy as np
 from support.programs import cpython
 
 from meshloom.cost.estimate import Estimate
+from meshloom.design.cells import Compute
 from meshloom.design.design import Design
+from meshloom.design.program import leaves
 from meshloom.frontend.functions import read_function
 from meshloom.frontend.reference import run_function
 from meshloom.ir.function import Source
@@ -65,6 +67,10 @@ def _same(ours, theirs, tolerance):
         return ours.tolist() == theirs.tolist()
     theirs = theirs.astype(float)
     return np.allclose(ours, theirs, rtol=0, atol=tolerance * max(1.0, np.abs(theirs).max(initial=0)))
+
+
+def computes(phase):
+    return [op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Compute)]
 
 
 def floats(*shape):

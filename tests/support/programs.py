@@ -2,16 +2,14 @@
 
 import copy
 import math
-from pathlib import Path
 
 import numpy as np
+from support.paths import EXAMPLES_DIR
 from support.random_programs import random_loop as random_loop
 from support.random_programs import random_nest as random_nest
 
 from meshloom.frontend.functions import read_function
 from meshloom.ir.function import Source
-
-EXAMPLES_DIR = Path(__file__).parents[2] / "examples"
 
 # name: (arguments, result)
 SEVEN_LOOPS = {
@@ -96,6 +94,10 @@ def example(name, size=256, seed=0):
     """The function and its arguments."""
     args = example_arguments(name, size, seed)
     return read_function(example_source(name), None, args), args
+
+
+PUBLISHED_CYCLES = dict(zip(SEVEN_LOOPS, (6999, 209, 139, 83, 1005, 6999, 895), strict=True))
+"""The seven loops' modelled cycles in the LOGOS project's Plasticine report."""
 
 
 def seven_loop(name):

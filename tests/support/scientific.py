@@ -1,11 +1,10 @@
 """Seeded arguments for the programs in cases/scientific."""
 
-from pathlib import Path
-
 import numpy as np
+from support.paths import CASES
 from support.programs import source_of
 
-FOLDER = Path(__file__).parents[1] / "cases" / "scientific"
+FOLDER = CASES / "scientific"
 
 
 def _arguments():

@@ -1,8 +1,10 @@
 """Small Tensix designs, their inputs, and their exact results."""
 
+import os
 import random
 
 import numpy as np
+import pytest
 from msgspec.structs import replace
 from support.faults import get, put, walk
 
@@ -14,6 +16,8 @@ from meshloom.sim.formats import rounded
 from meshloom.target.load import load_target
 
 CHIPS = ("wormhole", "blackhole")
+HOST = os.environ.get("MESHLOOM_TTNN_HOST")
+needs_host = pytest.mark.skipif(not HOST, reason="MESHLOOM_TTNN_HOST does not give a ttnn host")
 
 
 def mapped(shape, chip="wormhole", mesh=None, **settings):

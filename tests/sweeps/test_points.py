@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.programs import EXAMPLES_DIR
+from support.paths import EXAMPLES_DIR
 
 import meshloom
 from meshloom import jobs

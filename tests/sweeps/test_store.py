@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from support.programs import EXAMPLES_DIR
+from support.paths import EXAMPLES_DIR
 
 import meshloom
 from meshloom import BadInput, sweeps

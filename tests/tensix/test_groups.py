@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from support import models
 from support.array_programs import SHAPES, random_array_program
 from support.array_programs import seeded as seeded_arrays
 from support.operations import random_operations
+from support.paths import EXAMPLES_DIR
 from support.tensix_groups import KINDS, Arrays, error, graph_of, interleaved_norm, seeded
 
 import meshloom
@@ -25,8 +25,6 @@ from meshloom.pipeline.graphs import map_graph
 from meshloom.sim.run import run as run_design
 from meshloom.target.load import load_target
 from meshloom.verify import certify
-
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
 
 def compiled(graph, chip="wormhole", mesh=(2, 3), **options):
@@ -75,7 +73,7 @@ def test_random_numpy_kernels(seed, tmp_path):
 
 def test_attention_streams_its_keys_once_and_rescales(tmp_path):
     arrays = {name: np.zeros((8, 2048, 128), np.float32) for name in "qkv"}
-    result = kernel((EXAMPLES / "attention.py").read_text(), tmp_path, **arrays)
+    result = kernel((EXAMPLES_DIR / "attention.py").read_text(), tmp_path, **arrays)
     assert "online_softmax" in [step.kind for step in result.design.rewrites]
     assert result.row.dram_bytes <= 1.5 * 4 * 2 * arrays["q"].size
     (phase,) = result.design.running_phases
@@ -143,7 +141,7 @@ def test_a_network_is_one_host_with_its_weights(tmp_path):
 
 
 def test_a_saved_design_is_proved_again(tmp_path):
-    result = kernel((EXAMPLES / "swiglu.py").read_text(), tmp_path, **seeded_arrays(SHAPES["swiglu"]))
+    result = kernel((EXAMPLES_DIR / "swiglu.py").read_text(), tmp_path, **seeded_arrays(SHAPES["swiglu"]))
     (tmp_path / "design.json").write_bytes(storage.dumps(result.design))
     assert certify(storage.read_design(tmp_path / "design.json")).verdict == "proved"
     assert list(json.loads(result.code()["program.json"])["outputs"]) == ["result"]

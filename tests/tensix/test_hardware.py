@@ -4,21 +4,19 @@ MESHLOOM_TTNN_HOST is the command that runs a ttnn script, with {chip} standing 
 no {chip} has one chip: pick its cases with `-k wormhole` or `-k blackhole`. With `-s`, each case prints its errors.
 """
 
-import os
 import shlex
 import subprocess
 
 import numpy as np
 import pytest
-from support.tensix import CHIPS, error, inputs, mapped
+from support.tensix import CHIPS, HOST, error, inputs, mapped, needs_host
 
 from meshloom.emit.metalium import files
 from meshloom.sim.run import run
 from meshloom.sim.tensix import tolerance
 from meshloom.verify import certify
 
-HOST = os.environ.get("MESHLOOM_TTNN_HOST")
-pytestmark = pytest.mark.skipif(not HOST, reason="MESHLOOM_TTNN_HOST does not give a ttnn host")
+pytestmark = needs_host
 
 RAGGED = (120, 110, 150)
 ON_2X2 = {"mesh": (2, 2), "par": 4, "tile": (64,), "tile_k": 64, "subblock": (1, 2)}

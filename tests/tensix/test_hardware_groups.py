@@ -1,16 +1,15 @@
 """Emitted groups, kernels and networks through Tenstorrent's compiler. test_hardware.py says how to give it a host."""
 
-import os
 import shlex
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import pytest
 from support import models
 from support.array_programs import random_array_program
-from support.tensix import CHIPS
+from support.paths import SHARED
+from support.tensix import CHIPS, HOST, needs_host
 from support.tensix_groups import KINDS, error, graph_of, seeded
 
 import meshloom
@@ -20,9 +19,8 @@ from meshloom.pipeline import compile_workload
 from meshloom.sim.formats import rounded
 from meshloom.target.load import load_target
 
-HOST = os.environ.get("MESHLOOM_TTNN_HOST")
-MODELS = Path(__file__).resolve().parents[3] / "shared/data/models"
-pytestmark = pytest.mark.skipif(not HOST, reason="MESHLOOM_TTNN_HOST does not give a ttnn host")
+MODELS = SHARED / "models"
+pytestmark = needs_host
 
 CASES = {kind: (kind, {}, {}) for kind in KINDS} | {
     "online": ("attention", {}, {"tile_k": 32}),

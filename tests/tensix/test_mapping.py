@@ -1,10 +1,10 @@
 import csv
 from itertools import pairwise
-from pathlib import Path
 from statistics import mean
 
 import msgspec
 import pytest
+from support.paths import MEASUREMENTS
 from support.tensix import CHIPS, mapped
 
 from meshloom.cost.tensix import estimate
@@ -16,7 +16,7 @@ from meshloom.mapping.tensix import map_gemm
 from meshloom.target.load import load_target
 from meshloom.verify import certify
 
-PUBLISHED = Path(__file__).parents[2] / "benchmarks/data/published/tenstorrent_gemm.csv"
+PUBLISHED = MEASUREMENTS / "tenstorrent_gemm.csv"
 
 
 def cycles(*arguments, **settings):

@@ -3,16 +3,16 @@
 import numpy as np
 import onnx.parser
 import pytest
-from support.command import ROOT
 from support.command import meshloom as command
 from support.models import Graph
+from support.paths import CASES
 
 import meshloom
 
 
 @pytest.fixture(autouse=True)
 def _in_cases(monkeypatch):
-    monkeypatch.chdir(ROOT / "tests" / "cases")
+    monkeypatch.chdir(CASES)
 
 
 @pytest.mark.parametrize(

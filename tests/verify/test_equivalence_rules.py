@@ -2,12 +2,12 @@
 
 import pytest
 from msgspec.structs import replace
+from support.kernels import computes
 from support.proofs import shape, spoiled
 
 from meshloom.design.access import Affine
 from meshloom.design.cells import Carry, Cell, Compute, Count, Fold, Immediate, Input, Read, Repeat, Share, View, Write
 from meshloom.design.design import Phase
-from meshloom.design.program import leaves
 from meshloom.target.base import FuncUnit
 from meshloom.verify import certify
 
@@ -93,7 +93,7 @@ def test_the_budgets_are_the_targets(name, table, field, value, message):
 def test_operands_do_not_stream_on_the_scalar_network():
     design, _ = shape("histogram")
     (phase,) = design.phases
-    (compute,) = (op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Compute))
+    (compute,) = computes(phase)
     send = next(each for each in compute.sends if each.network == "vector" and phase.units[each.unit].kind == "pmu")
     net = next(
         net for net in phase.nets if (net.network, net.root.unit, net.root.port) == ("vector", send.unit, send.port)

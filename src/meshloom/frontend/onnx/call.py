@@ -112,7 +112,6 @@ class Unsupported(BadInput):
 
     def __init__(self, what: str) -> None:
         super().__init__(f"{what} is not supported")
-        self.what = what
 
 
 def checked_axis(axis: int, rank: int) -> int:
