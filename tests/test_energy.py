@@ -1,14 +1,24 @@
 """Energy and area: the figures follow the chip's fields, and the searches follow the figures."""
 
 import csv
+import json
 
+import numpy as np
 import pytest
 from support.command import ROOT
 from support.command import meshloom as command
+from support.programs import python
+from support.tensix_groups import graph_of
 
 import meshloom
+from meshloom.ir.precision import Precision
+from meshloom.ir.workload import Options
+from meshloom.pipeline.families import family
+from meshloom.pipeline.objective import Spending
+from meshloom.pipeline.request import checked
 from meshloom.target.inventory import areas_mm2
 from meshloom.target.load import preset_names
+from meshloom.verify import certify
 
 
 def test_plasticines_units_have_their_published_areas():
@@ -90,6 +100,48 @@ def test_minimising_is_never_worse_than_the_default(target):
         meshloom.compile("gemm:96x64x80", target, minimize=aim).row for aim in ("time", "energy", "edp")
     )
     assert frugal.energy_uj <= fast.energy_uj and both.energy_uj * both.time_us <= fast.energy_uj * fast.time_us
+
+
+TIGHT = {"energy.idle_w": 0, "energy.leakage_w_per_mm2": 0.001}
+"""A chip that hardly leaks, so that time buys little energy."""
+BLUR = "def f(x):\n    return x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:]"
+SEARCHES = {
+    "a CGRA's schedule": ("cgra-4x4", lambda: python(BLUR, x=np.ones((9, 9), np.float32))),
+    "a Tensix product": ("wormhole", lambda: meshloom.load("gemm:1100x2500x900").workload),
+    "a Tensix group": ("wormhole", lambda: graph_of("linear", m=32, n=2048, k=2048)),
+    "an RDU's joined groups": ("plasticine", lambda: graph_of("attention", Precision.Fp32)),
+}
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+def test_energy_steers_each_familys_own_search(search):
+    name, make = SEARCHES[search]
+    chip = family(target := meshloom.load_target(name, TIGHT))
+    workload = checked(make(), target, Options())
+    fast, frugal = (chip.map(workload, Options(minimize=aim), {}) for aim in ("time", "energy"))
+    assert Spending.of(frugal).energy < 0.98 * Spending.of(fast).energy and certify(frugal).verdict != "refuted"
+
+
+def test_a_cgra_takes_a_larger_block_of_a_product_for_less_energy():
+    fast, frugal = (meshloom.compile("gemm:12x12x8", "cgra-4x4", minimize=aim) for aim in ("time", "energy"))
+    assert frugal.row.dram_bytes < fast.row.dram_bytes and frugal.row.energy_uj < fast.row.energy_uj
+    assert frugal.simulate().matches_reference
+
+
+def test_energy_steers_a_language_model(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2, "vocab_size": 500}
+    (tmp_path / "m.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 1, **sizes}))
+    chip = meshloom.load_target("wormhole", {"energy.idle_w": 0})
+    fast, frugal = (
+        meshloom.llm(tmp_path / "m.json", chip, prompt=1, generate=1, minimize=aim).llm for aim in ("time", "energy")
+    )
+    assert frugal.joules_per_token < fast.joules_per_token
+
+
+def test_a_smaller_product_with_time_is_not_bought_with_more_energy():
+    usual = Spending(energy=10, time=10)
+    assert Spending(9, 11).improves(usual, "edp") and Spending(9, 20).improves(usual, "energy")
+    assert not Spending(11, 5).improves(usual, "edp") and not Spending(9, 12).improves(usual, "edp")
 
 
 def test_the_least_energy_may_take_longer(tmp_path):

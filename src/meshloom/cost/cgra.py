@@ -33,8 +33,7 @@ class _ContextCost(NamedTuple):
 
     @property
     def cycles(self) -> int:
-        context, (reached, entered, total) = self.context, (self.turns.reached, self.turns.entered, self.turns.total)
-        return reached * context.start_cycles + entered * (context.length - context.ii) + total * context.ii
+        return self.context.cycles(self.turns)
 
     @property
     def repeats(self) -> bool:

@@ -114,6 +114,10 @@ class Context(Record, frozen=True):
         """A cycle to start, after one for each word that must be fetched."""
         return 1 if self.resident else 1 + self.ii
 
+    def cycles(self, turns: "LoopCounts") -> int:
+        """Those of all its runs, with no stall."""
+        return turns.reached * self.start_cycles + turns.entered * (self.length - self.ii) + turns.total * self.ii
+
 
 class RunContext(Node, frozen=True):
     """Starts a context, which has no iteration where `guard` is 0."""

@@ -14,14 +14,25 @@ from meshloom.ir.workload import Options
 
 BLOCK_SIDE = 4
 """Sixteen sums share eight loads. It is the same on every target, so that a larger array runs the same loop."""
+LARGER_BLOCKS = ((6, 6), (4, 8), (8, 4))
 
 
 def block_of(gemm: Gemm, options: Options) -> tuple[int, int]:
     """The rows and columns of C that one run of the inner loop sums."""
     if options.tile:
         return min(options.tile[0], gemm.m), min(options.tile[-1], gemm.n)
-    rows, columns = (ceil_div(size, ceil_div(size, BLOCK_SIDE)) for size in (gemm.m, gemm.n))
-    return rows, columns
+    return _evened(gemm, BLOCK_SIDE, BLOCK_SIDE)
+
+
+def larger_blocks(gemm: Gemm) -> list[tuple[int, int]]:
+    """Those that load less for each multiply than the usual one."""
+    blocks = dict.fromkeys(_evened(gemm, *sides) for sides in LARGER_BLOCKS)
+    return [block for block in blocks if block != _evened(gemm, BLOCK_SIDE, BLOCK_SIDE)]
+
+
+def _evened(gemm: Gemm, rows: int, columns: int) -> tuple[int, int]:
+    """The least block that covers C in as many steps."""
+    return ceil_div(gemm.m, ceil_div(gemm.m, rows)), ceil_div(gemm.n, ceil_div(gemm.n, columns))
 
 
 def as_function(workload: Function | Gemm, options: Options) -> Function:

@@ -6,17 +6,21 @@ from operator import index
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from meshloom import progress
 from meshloom.errors import BadInput, Refused
 from meshloom.frontend.llm import read_architecture
 from meshloom.frontend.llm.architecture import Architecture
 from meshloom.ir.graph import Graph
+from meshloom.ir.workload import Options
 from meshloom.jobs import DEFAULT_TARGET, make_options
 from meshloom.language_models.request import ModelRequest, model_formats
 from meshloom.language_models.result import ModelResult
 from meshloom.language_models.steps import ModelDesigns
 from meshloom.pipeline.families import family
 from meshloom.pipeline.graphs.chips import check_chips
+from meshloom.pipeline.objective import Spending
 from meshloom.target.base import Target
 from meshloom.target.load import load_target
 
@@ -37,6 +41,7 @@ def llm(
     as_vendor: bool = False,
     simulate: bool = False,
     ids: Sequence[int] | None = None,
+    minimize: str | None = None,
     seed: int | None = None,
 ) -> ModelResult:
     """Maps, proves and times a language model, for `batch` users who each give `prompt` tokens and get `generate`.
@@ -51,7 +56,7 @@ def llm(
         raise Refused(
             f"{chip.name} has no [runtime] table, so its vendor's limits are unknown", ["Option(--as-vendor)"]
         )
-    options = make_options({"chips": chips, "pipeline": pipeline, "seed": seed})
+    options = make_options({"chips": chips, "pipeline": pipeline, "minimize": minimize, "seed": seed})
     check_chips(chip, options)
     tokens = _tokens(ids, shape, simulate, prompt, batch)
     lengths = (DEFAULT_LENGTH if each is None else each for each in (len(tokens) or prompt, generate))
@@ -60,7 +65,7 @@ def llm(
     request.check()
     checkpoint = _checkpoint(model, request) if simulate else None
     with progress.step(f"mapping {shape.name} onto {chip.name}"):
-        result = ModelResult(ModelDesigns(request, options), as_vendor)
+        result = _preferred(request, options, as_vendor)
     if checkpoint:
         from meshloom.language_models.generation import Generator
 
@@ -68,6 +73,16 @@ def llm(
         generated = generator.generate(tokens)
         result = replace(result, generated=generated, logits=generator.logits, simulated_cycles=generator.cycles)
     return result if isinstance(model, Architecture) else result.made_from((Path(model),))
+
+
+def _preferred(request: ModelRequest, options: Options, as_vendor: bool) -> ModelResult:
+    """Thriftier blocks are kept only if a token of decoding gains by them."""
+    found = ModelResult(ModelDesigns(request, options), as_vendor)
+    if options.minimize == "time":
+        return found
+    fastest = ModelResult(ModelDesigns(request, structs.replace(options, minimize="time")), as_vendor)
+    usual, spent = (Spending(each.llm.joules_per_token or 0, 1 / each.llm.tokens_per_s) for each in (fastest, found))
+    return found if spent.improves(usual, options.minimize) else fastest
 
 
 def _tokens(ids: Any, model: Architecture, simulate: bool, prompt: int | None, batch: int | None) -> list[int]:

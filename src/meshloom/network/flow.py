@@ -18,7 +18,7 @@ from meshloom.pipeline import Result, pool
 from meshloom.pipeline.advice import advised
 from meshloom.pipeline.graphs import MappedGraph, map_calls
 from meshloom.pipeline.graphs.parts import MappedPart
-from meshloom.pipeline.objective import price
+from meshloom.pipeline.objective import Spending
 from meshloom.report.describe import describe
 from meshloom.target.families import AnyTarget
 from meshloom.verify import certify
@@ -42,8 +42,8 @@ def compile_network(
         mapped = map_calls(network.graph, target, _by_tensor(network, options), {})
         if options.minimize != "time" and mapped.parts:  # thriftier parts may fuse or keep their tensors otherwise
             fastest = map_calls(network.graph, target, _by_tensor(network, replace(options, minimize="time")), {})
-            designs = [each.design(network.graph, (), target, options) for each in (mapped, fastest)]
-            mapped = mapped if price(designs[0], options.minimize) < price(designs[1], options.minimize) else fastest
+            spent, usual = (Spending.of(each.design(network.graph, (), target, options)) for each in (mapped, fastest))
+            mapped = mapped if spent.improves(usual, options.minimize) else fastest
     with progress.step(f"checking {network.name}"):
         results = _results(mapped)
         design = certificate = None

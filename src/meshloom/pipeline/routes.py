@@ -14,6 +14,7 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
+from meshloom.pipeline.objective import cost
 from meshloom.target.families import AnyTarget
 
 MAX_UNROLLED, MAX_UNROLLED_PRODUCTS = 8192, 256
@@ -38,7 +39,7 @@ def designed(workload: Workload, target: AnyTarget, options: Options, args: Mapp
 
         with suppress(Refused):
             rival = map_graph(workload, [step], target, options, args)
-            design = min(design, rival, key=lambda each: families.estimate(each).modeled_cycles)
+            design = min(design, rival, key=lambda each: cost(each, options))
     return design
 
 
@@ -81,7 +82,7 @@ def _as_operations(function: Function, target: AnyTarget, options: Options, args
 
 
 def _with_products(function: Function, target: AnyTarget, options: Options, args: Mapping[str, Any]) -> Design:
-    """The function's products on the chip's multipliers, unless its loops as they stand are faster."""
+    """The function's products on the chip's multipliers, unless its loops as they stand cost less."""
     from meshloom.transform.raising import raise_function
 
     chip, raised = families.family(target), raise_function(function, options.ordered_floats)
@@ -105,9 +106,10 @@ def _with_products(function: Function, target: AnyTarget, options: Options, args
         with suppress(Refused):
             found.append(chip.map(function, options, args))
     if len(found) > 1:
-        as_graph, as_loops = (families.estimate(design).modeled_cycles for design in found)
+        as_graph, as_loops = (round(cost(design, options)) for design in found)
         if as_loops < as_graph or _misses_a_pin(found[0]):
-            declined.append(f"raising {function.name}: {as_graph:,} cycles, against {as_loops:,} as loops")
+            unit = "cycles" if options.minimize == "time" else f"cycles' worth of {options.minimize}"
+            declined.append(f"raising {function.name}: {as_graph:,} {unit}, against {as_loops:,} as loops")
             del found[0]
     return replace(found[0], declined=(*declined, *found[0].declined))
 

@@ -10,7 +10,7 @@ from meshloom.report.sweep import by_part
 from meshloom.target.families import AnyTarget
 
 MODEL_OPTIONS = ("prompt", "generate", "as_vendor")
-_TAKEN = (*MODEL_OPTIONS, "batch", "dtype", "chips", "pipeline", "seed")
+_TAKEN = (*MODEL_OPTIONS, "batch", "dtype", "chips", "pipeline", "minimize", "seed")
 
 
 class ModelJob(NamedTuple):

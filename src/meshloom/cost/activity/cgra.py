@@ -3,28 +3,35 @@
 from collections import defaultdict
 
 from meshloom.design import events
-from meshloom.design.cgra import CgraSchedule, Modulo
+from meshloom.design.cgra import CgraSchedule, Context, LoopCounts, Modulo
 from meshloom.design.design import Design, Phase
 from meshloom.target.cgra import Cgra
 
 
 def phase_events(design: Design, phase: Phase) -> dict[str, float]:
-    """An instruction runs once for each iteration. A move has no stage, so it runs whenever its slot comes round."""
     target, op, plan = design.target, phase.stages[0].program[0], phase.schedule
     assert isinstance(target, Cgra) and isinstance(op, Modulo) and isinstance(plan, CgraSchedule)
-    counts, size = defaultdict[str, float](float), target.word_bits // 8
+    counts = defaultdict[str, float](float)
     for context, turns in zip(op.contexts, plan.turns, strict=True):
-        counts[events.CONFIGURED] += len(context.words) * (1 if context.resident else turns.reached)
-        for word in context.words:
-            rounds = turns.total + turns.entered * (len(range(word.slot, context.length, context.ii)) - 1)
-            for to, source in word.moves:
-                counts[events.HOPS if to.kind == "link" else events.SRAM_WRITE] += size * rounds
-                counts[events.SRAM_READ] += size * rounds * (source.kind == "register")
-            lanes = context.lanes if word.instruction and word.instruction.packed else 1
-            for cell in word.instruction.cells if word.instruction else ():
-                for name in events.operations(cell.op, "fp32", f"int{target.word_bits // lanes}"):
-                    counts[name] += lanes * turns.total
-                registers = sum(each.routed.kind == "register" for each in cell.operands if each.routed)
-                counts[events.SRAM_READ] += size * registers * turns.total
-                counts[events.dram_bytes("sram")] += bool(cell.array) * turns.total
+        for event, count in context_events(context, turns, target).items():
+            counts[event] += count
+    return counts
+
+
+def context_events(context: Context, turns: LoopCounts, target: Cgra) -> dict[str, float]:
+    """An instruction runs once for each iteration. A move has no stage, so it runs whenever its slot comes round."""
+    counts, size = defaultdict[str, float](float), target.word_bits // 8
+    counts[events.CONFIGURED] += len(context.words) * (1 if context.resident else turns.reached)
+    for word in context.words:
+        rounds = turns.total + turns.entered * (len(range(word.slot, context.length, context.ii)) - 1)
+        for to, source in word.moves:
+            counts[events.HOPS if to.kind == "link" else events.SRAM_WRITE] += size * rounds
+            counts[events.SRAM_READ] += size * rounds * (source.kind == "register")
+        lanes = context.lanes if word.instruction and word.instruction.packed else 1
+        for cell in word.instruction.cells if word.instruction else ():
+            for name in events.operations(cell.op, "fp32", f"int{target.word_bits // lanes}"):
+                counts[name] += lanes * turns.total
+            registers = sum(each.routed.kind == "register" for each in cell.operands if each.routed)
+            counts[events.SRAM_READ] += size * registers * turns.total
+            counts[events.dram_bytes("sram")] += bool(cell.array) * turns.total
     return counts

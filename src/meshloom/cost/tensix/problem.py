@@ -1,13 +1,14 @@
 """A product as a Tensix chip sees it: sizes in tiles, formats, and where each tensor lives."""
 
 from collections.abc import Mapping
+from math import prod
 from typing import NamedTuple
 
 from meshloom.design.tensix import Carry, TensixSchedule, Triple
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
-from meshloom.target.tensix import TILE, tiles
+from meshloom.target.tensix import TILE, tile_bytes, tiles
 
 
 class TensixProblem(NamedTuple):
@@ -65,6 +66,19 @@ class TensixProblem(NamedTuple):
     def loads_directly(self, accumulator: Precision) -> bool:
         """Whether C is so wide that it would show a value's being cut to TF32 on its way into DST."""
         return self.c is accumulator and accumulator.bits == 32
+
+    def copies(self, schedule: TensixSchedule) -> dict[str, int]:
+        """How many times the whole of each tensor is moved."""
+        rounds, down, across, _ = self.trips(schedule)
+        return {"A": across, "B": down, "C": 1, "bias": down * rounds * schedule.teams}
+
+    def dram_bytes(self, schedule: TensixSchedule) -> int:
+        copies = self.copies(schedule)
+        return sum(
+            prod(extent) * tile_bytes(self.precision(name)) * copies[name]
+            for name, extent in self.extents.items()
+            if name not in self.sharded
+        )
 
     def trips(self, schedule: TensixSchedule) -> tuple[int, int, int, int]:
         """The products of the batch, blocks down, blocks across and K chunks that each core runs."""

@@ -23,8 +23,7 @@ def estimate_product(design: Design) -> Estimate:
     iterations = prod(problem.trips(schedule))
     operands = _operands(problem, target, schedule)
     sizes = {name: prod(extent) * tile_bytes(problem.precision(name)) for name, extent in problem.extents.items()}
-    moved = {row.name: row.bytes_moved for row in operands} | {"C": sizes["C"]}
-    dram_bytes = sum(size for name, size in moved.items() if name not in problem.sharded)
+    dram_bytes = problem.dram_bytes(schedule)
     compulsory = sum(size for name, size in sizes.items() if name not in problem.sharded)
     assumed: tuple[str, ...] = ()
     cycles = ceil(costs.cycles)
@@ -76,18 +75,13 @@ def estimate_product(design: Design) -> Estimate:
 
 
 def _operands(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> tuple[OperandRow, ...]:
-    rounds, down, across, _ = problem.trips(schedule)
     rows, columns = schedule.split
-    sharing = {
-        "A": (columns, across, "row"),
-        "B": (rows, down, "column"),
-        "bias": (rows, down * rounds * schedule.teams, "column"),
-    }
+    sharing = {"A": (columns, "row"), "B": (rows, "column"), "bias": (rows, "column")}
     found = []
     for name, extent in problem.extents.items():
         if name == "C":
             continue
-        consumers, copies, line = sharing[name]
+        (consumers, line), copies = sharing[name], problem.copies(schedule)[name]
         size = prod(extent) * tile_bytes(problem.precision(name))
         saved = 0 if name in problem.sharded else size * copies * (consumers - 1) / target.dram_bytes_per_cycle
         senders = schedule.teams * rows * columns // consumers

@@ -44,7 +44,7 @@ def map_function(
     addresses = flatten(function, nest, lowering.values)
     packing = Packing(function, addresses, target, args, options.lanes)
     cut, contexts, bounds = _schedule_all(
-        function.name, lambda serial: Cutter(function, nest, addresses, target, packing, serial), target, options.seed
+        function.name, lambda serial: Cutter(function, nest, addresses, target, packing, serial), turns, target, options
     )
     expected = [_context_turns(draft, turns[scope]) for draft, scope in cut.drafts.items()]
     if any(context.lanes > 1 for context in contexts):
@@ -59,7 +59,11 @@ def map_function(
 
 
 def _schedule_all(
-    name: str, cutter: Callable[[Container[NestLoop]], Cutter], target: Cgra, seed: int
+    name: str,
+    cutter: Callable[[Container[NestLoop]], Cutter],
+    turns: Mapping[NestLoop | None, LoopCounts],
+    target: Cgra,
+    options: Options,
 ) -> tuple[Cutter, list[Context], list[Bounds]]:
     """A loop that cannot be pipelined is cut again as straight-line code, which has no recurrence to fit."""
     serial: dict[NestLoop, str] = {}
@@ -70,7 +74,9 @@ def _schedule_all(
         for draft, scope in cut.drafts.items():
             fuse(draft, target)
             try:
-                context, limits = configure(draft, draft.problem(target), target, seed)
+                context, limits = configure(
+                    draft, draft.problem(target), _context_turns(draft, turns[scope]), target, options
+                )
             except Refused as refusal:
                 if draft.loop is None or scope is None:
                     raise

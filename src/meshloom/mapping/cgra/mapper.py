@@ -56,6 +56,7 @@ def _check_options(workload: Gemm | Function | DataflowGraph, target: Cgra, opti
         "ordered_floats": (True,),
         "as_written": (True,),
         "seed": (options.seed,),
+        "minimize": (options.minimize,),
     }
     if isinstance(workload, Gemm) and (sums := prod(block_of(workload, options))) > target.scalars:
         raise exhausted(f"a tile of {sums} sums", "the sequencer's scalars", sums, target.scalars)
@@ -108,5 +109,5 @@ def _map_graph(graph: DataflowGraph, target: Cgra, options: Options) -> tuple[Mo
         )
         draft.nodes[edge.consumer].cells[0][1].append(wire)
     tasks = [Task(frozenset(units_of(operation))) for operation in graph.operations]
-    context, bounds = configure(draft, draft.problem(target, tasks), target, options.seed)
+    context, bounds = configure(draft, draft.problem(target, tasks), TOP, target, options)
     return Modulo((context,), (RunContext(0),)), CgraSchedule((bounds,), (TOP,), assumed=tuple(assumed))

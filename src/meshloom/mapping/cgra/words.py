@@ -1,19 +1,39 @@
 """Schedules a draft, and writes it as configuration words."""
 
 from collections import defaultdict
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from meshloom.design.cgra import Bounds, CgraOperand, Context, Fixed, Instruction, Place, Word
+from meshloom.cost.activity.cgra import context_events
+from meshloom.cost.objective import Objective
+from meshloom.design.cgra import Bounds, CgraOperand, Context, Fixed, Instruction, LoopCounts, Place, Word
+from meshloom.errors import Refused
+from meshloom.ir.workload import Options
 from meshloom.mapping.cgra.dfg import Dfg, Input
 from meshloom.mapping.cgra.problem import Mapping, ModuloProblem
 from meshloom.mapping.cgra.scheduler import schedule
 from meshloom.target.cgra import Cgra
 
+RESTARTS = 6
+
 Moves = dict[tuple[int, int], list[tuple[Place, Place]]]
 
 
-def configure(draft: Dfg, problem: ModuloProblem, target: Cgra, seed: int) -> tuple[Context, Bounds]:
+def configure(
+    draft: Dfg, problem: ModuloProblem, turns: LoopCounts, target: Cgra, options: Options
+) -> tuple[Context, Bounds]:
+    """Schedules of one II differ in their routes and their length. Where energy counts, several are priced."""
+    found, objective = [_scheduled(draft, problem, target, options.seed)], Objective(target, options.minimize)
+    if objective.is_time:
+        return found[0]
+    for restart in range(1, RESTARTS):
+        with suppress(Refused):
+            found.append(_scheduled(draft, problem, target, options.seed + restart))
+    return min(found, key=lambda each: objective.cost(each[0].cycles(turns), context_events(each[0], turns, target)))
+
+
+def _scheduled(draft: Dfg, problem: ModuloProblem, target: Cgra, seed: int) -> tuple[Context, Bounds]:
     mapping, bounds = schedule(problem, target, seed, f"the {draft.name}")
     cycle = {draft.nodes[task] for task in problem.recurrence[1]}
     causes = [wire.variable for node in draft.nodes if node in cycle for wire in node.wires if wire.node in cycle]

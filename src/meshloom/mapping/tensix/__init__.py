@@ -1,5 +1,6 @@
 """Maps a product onto a Tensix chip."""
 
+from meshloom.cost.objective import Objective
 from meshloom.design.design import FORMAT, Design
 from meshloom.errors import Refused
 from meshloom.ir.gemm import Gemm
@@ -17,7 +18,7 @@ def map_gemm(gemm: Gemm, target: Tensix, options: Options) -> Design:
     if gemm.operands:
         raise Refused("on Tensix a product with layouts of its own must be given as a graph", ["Operands"])
     request = read_request(gemm, target, options)
-    phase = assemble(gemm, request.problem, target, search(request, target))
+    phase = assemble(gemm, request.problem, target, search(request, target, Objective(target, options.minimize)))
     tensors = tuple(
         Tensor(
             name,

@@ -1,6 +1,6 @@
-"""Finds the schedule that the model finds fastest.
+"""Finds the schedule that the model finds best.
 
-Arrangements of cores, and then their blocks, are opened in the order of a bound on their cycles. Each block is tried
+Arrangements of cores, and then their blocks, are opened in the order of a bound on their cost. Each block is tried
 with one likely chunk and subblock, and the best few with all of them.
 """
 
@@ -12,14 +12,16 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from meshloom.cost.objective import Objective
 from meshloom.cost.tensix.model import cost
+from meshloom.design import events
 from meshloom.design.tensix import FP32_TERMS, Carry, Pair, TensixSchedule
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.tensix.fabric import TeamGrid
 from meshloom.mapping.tensix.request import Request
 from meshloom.mapping.tensix.storage import l1_bytes, rings, semaphores
-from meshloom.target.tensix import Tensix, tile_bytes
+from meshloom.target.tensix import PASSES, TILE, Tensix, tile_bytes
 
 TRIED_BLOCKS = 1200
 FINALISTS = 24
@@ -33,13 +35,13 @@ _NOCS: tuple[tuple[Literal[0, 1], Literal[0, 1]], ...] = ((1, 0), (1, 1), (0, 1)
 
 
 class Tried(NamedTuple):
-    cycles: float
+    cost: float
     cores: int
     schedule: TensixSchedule
 
 
-def search(request: Request, target: Tensix) -> TensixSchedule:
-    space = _Space(request, target)
+def search(request: Request, target: Tensix, objective: Objective) -> TensixSchedule:
+    space = _Space(request, target, objective)
     needs = {grid: semaphores(request.problem, grid.split) for grid in space.grids()}
     if not needs:
         raise Refused(
@@ -64,7 +66,7 @@ def search(request: Request, target: Tensix) -> TensixSchedule:
                 heappush(queue, (space.bound(grid, block), order, grid, block))
         elif found := space.first_try(grid, block):
             tried.append(found)
-            best = min(best, found.cycles)
+            best = min(best, found.cost)
     if not tried:
         raise space.refusal()
     finalists = sorted(tried, key=_rank)[:FINALISTS]
@@ -72,14 +74,15 @@ def search(request: Request, target: Tensix) -> TensixSchedule:
 
 
 def _rank(tried: Tried) -> tuple[int, int]:
-    return round(tried.cycles), tried.cores
+    return round(tried.cost), tried.cores
 
 
 class _Space:
     """The choices that a request leaves open. `least_l1` and `least_rings` are the least that any schedule seen has
     needed."""
 
-    def __init__(self, request: Request, target: Tensix) -> None:
+    def __init__(self, request: Request, target: Tensix, objective: Objective) -> None:
+        self.objective = objective
         self.request, self.target, self.problem = request, target, request.problem
         self.least_l1 = self.least_rings = 2**63
         self.avoids_direct = target.core.avoid_direct_unpack and self.problem.loads_directly(request.accumulator)
@@ -128,7 +131,7 @@ class _Space:
         yield from hopeful or [(heights[0], widths[0])]
 
     def bound(self, grid: TeamGrid, block: Pair | None) -> float:
-        """Cycles that no schedule with this block beats; with no block, that none on this grid does."""
+        """A cost that no schedule with this block beats; with no block, that none on this grid does."""
         problem, target, (rows, columns) = self.problem, self.target, grid.split
         m, n, rounds = ceil_div(problem.m, rows), ceil_div(problem.n, columns), ceil_div(problem.batch, grid.teams)
         height, width = block or (m, n)
@@ -153,7 +156,11 @@ class _Space:
             rates = target.dram.write_bytes_per_cycle
             writing = max(writing, written / (sum(rates) if min(grid.split) > 1 else max(rates)))
             dram += written / target.dram_bytes_per_cycle
-        return target.timing.launch_cycles + max(computing, feeding, dram, writing)
+        cycles = target.timing.launch_cycles + max(computing, feeding, dram, writing)
+        if self.objective.is_time:
+            return cycles
+        products = grid.cores * rounds * down * height * across * width * problem.k
+        return self._priced(cycles, dram * target.dram_bytes_per_cycle, products, grid.cores)
 
     def first_try(self, grid: TeamGrid, block: Pair) -> Tried | None:
         """The likely chunk, or the next shorter one that fits."""
@@ -189,7 +196,7 @@ class _Space:
 
     def _tries(self, grid: TeamGrid, block: Pair, chunk: int, subblock: Pair) -> Iterator[Tried]:
         """Each choice of NOCs, if the blocking fits."""
-        request, problem, target = self.request, self.problem, self.target
+        request, problem = self.request, self.problem
         carry: Carry = "packer" if request.accumulator.is_float else "reload"
         if chunk >= problem.k or (block == subblock and not problem.transpose_a):
             carry = "dst"
@@ -215,7 +222,30 @@ class _Space:
                 out_strips = 1
                 if not self._fits(schedule := replace(schedule, out_strips=out_strips)):
                     return
-            yield Tried(cost(problem, target, schedule).cycles * handicap, grid.cores, schedule)
+            yield Tried(self._cost(schedule, grid.cores) * handicap, grid.cores, schedule)
+
+    def _cost(self, schedule: TensixSchedule, cores: int) -> float:
+        """Every core multiplies its whole blocks, padding too. An operand's tile enters L1 once for a block and leaves
+        it for each subblock, and sums that leave DST go there and back for each chunk."""
+        problem, cycles = self.problem, cost(self.problem, self.target, schedule).cycles
+        if self.objective.is_time:
+            return cycles
+        *blocks, chunks = problem.trips(schedule)
+        results, a, b = cores * prod(blocks) * prod(schedule.block), tile_bytes(problem.a), tile_bytes(problem.b)
+        operands = problem.k * sum(a / width + b / height for height, width in (schedule.block, schedule.subblock))
+        sums = 2 * chunks * tile_bytes(schedule.accumulator) * (schedule.carry != "dst")
+        return self._priced(
+            cycles, problem.dram_bytes(schedule), results * problem.k, cores, results * (operands + sums)
+        )
+
+    def _priced(self, cycles: float, dram_bytes: float, tile_products: int, cores: int, l1_bytes: float = 0) -> float:
+        counts = {
+            events.SRAM_READ: l1_bytes,
+            events.dram_bytes(self.target.dram.tier): dram_bytes,
+            f"{events.PASS} {self.problem.a}": tile_products * TILE**3 * PASSES[self.request.fidelity],
+            events.CONFIGURED: cores,
+        }
+        return self.objective.cost(cycles, counts)
 
     def _fits(self, schedule: TensixSchedule) -> bool:
         core, buffers = self.target.core, rings(self.problem, schedule)

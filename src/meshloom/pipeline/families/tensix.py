@@ -47,7 +47,8 @@ class TensixFamily(Family[Tensix]):
         reads their padding to no effect only where a block format's faces are whole."""
         formats = {gemm.precision(name) for name in "ABC"}
         ragged = gemm.precision("C").startswith("bfp") and gemm.n % 16
-        if options != Options(seed=options.seed, fidelity=options.fidelity) or not formats <= _NARROW or ragged:
+        free = Options(seed=options.seed, fidelity=options.fidelity, minimize=options.minimize)
+        if options != free or not formats <= _NARROW or ragged:
             return None
         if gemm.batch > 1 or gemm.operands or not self._is_thin(gemm):
             return None

@@ -136,10 +136,12 @@ class _GraphMapper:
         """Rooflines, then schedules, and only where those leave a doubt, designs."""
         if reason := self.chip.joins(together):
             return reason
-        if isinstance(self.target, Rdu) and not joining_may_pay(together, apart, self.target):
+        for_time = self.options.minimize == "time"
+        if for_time and isinstance(self.target, Rdu) and not joining_may_pay(together, apart, self.target):
             return "their roofline is no better in one phase"
         first, *others = (self._alone(variants(group, self.target)[0]) for group in (together, *apart))
-        saved, slower = (len(apart) - 1) * self.target.reconfigure_cycles, "the model finds them faster apart"
+        saved = (len(apart) - 1) * self.target.reconfigure_cycles
+        slower = f"the model finds them {'faster' if for_time else 'thriftier'} apart"
         least = sum(lower_bound(group, self.target) for group in apart) + saved
         hoped = PLACED_SHARE * self.mapper.hoped_cycles(first)
         if least < hoped < inf and hoped > sum(map(self.mapper.hoped_cycles, others)) + saved:

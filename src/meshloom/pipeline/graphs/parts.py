@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from meshloom.cost.estimate import Estimate
+from meshloom.cost.objective import Objective
 from meshloom.design.design import Design
 from meshloom.design.seal import sealed
 from meshloom.errors import MeshloomError, Refused
@@ -43,6 +44,7 @@ class PartMapper:
         self.target, self.args = target, args
         self._done: dict[bytes, MappedPart | MeshloomError] = {}
         self._unplaced: dict[bytes, float | None] = {}
+        self._costs: dict[bytes, float] = {}
 
     def prepare(self, requests: Iterable[PartRequest]) -> None:
         """Maps several at once, on all cores."""
@@ -54,8 +56,13 @@ class PartMapper:
         return outcome if isinstance(outcome, Refused) else None
 
     def cycles(self, requests: Iterable[PartRequest]) -> float:
-        """Infinite if the target refuses one of them."""
-        return sum(inf if self.refusal(each) else self.required(each).estimate.modeled_cycles for each in requests)
+        """What their options minimise, in cycles. It is infinite if the target refuses one of them."""
+        return sum(inf if self.refusal(each) else self._cost(each) for each in requests)
+
+    def _cost(self, request: PartRequest) -> float:
+        if (key := request.key) not in self._costs:
+            self._costs[key] = Objective(self.target, request.options.minimize).of(*self.required(request))
+        return self._costs[key]
 
     def hoped_cycles(self, request: PartRequest) -> float:
         """Those of its design if it has one, and else of its best schedule, which routing may yet rule out."""

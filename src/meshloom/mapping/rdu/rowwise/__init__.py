@@ -5,6 +5,7 @@ A block of whole rows goes from region to region through on-chip buffers, so not
 
 from msgspec.structs import replace
 
+from meshloom.cost.objective import Objective
 from meshloom.design.design import FORMAT, Design, Phase
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.graph import Graph
@@ -36,7 +37,7 @@ def map_rowwise(graph: Graph, target: Rdu, options: Options) -> Design:
 
 
 def unplaced_cycles(graph: Graph, target: Rdu, options: Options) -> float | None:
-    plan = _best_plan(_variants(graph, target, options)[1], *_free_units(target, options))
+    plan = _best_plan(_variants(graph, target, options)[1], *_free_units(target, options), options)
     return rough_cycles(plan) if plan else None
 
 
@@ -85,8 +86,10 @@ def _free_units(target: Rdu, options: Options) -> tuple[int, int]:
     return target.pcus - kinds.count("pcu"), target.pmus - kinds.count("pmu")
 
 
-def _best_plan(variants: list[Steps], pcus: int, pmus: int) -> RowPlan | None:
-    return min((plan for steps in variants for plan in ranked(steps, pcus, pmus)[:1]), key=cost, default=None)
+def _best_plan(variants: list[Steps], pcus: int, pmus: int, options: Options) -> RowPlan | None:
+    objective = Objective(variants[0].target, options.minimize)
+    plans = (plan for steps in variants for plan in ranked(steps, pcus, pmus, objective)[:1])
+    return min(plans, key=lambda plan: cost(plan, objective), default=None)
 
 
 def _routed(variants: list[Steps], target: Rdu, options: Options) -> Phase:
@@ -95,7 +98,7 @@ def _routed(variants: list[Steps], target: Rdu, options: Options) -> Phase:
     failure: Refused = variants[0].refusal("a block of them and the second factors do not fit the chip's units")
     narrowed = ""
     for _ in range(MAX_TRIES):
-        if not (plan := _best_plan(variants, pcus, pmus)):
+        if not (plan := _best_plan(variants, pcus, pmus, options)):
             break
         try:
             return replace(_laid_out(plan, target, options), narrowed=narrowed)

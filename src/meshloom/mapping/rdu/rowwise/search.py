@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
+from meshloom.cost.objective import Objective
+from meshloom.design import events
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.plan import Multipliers, RowPlan
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, Steps
-from meshloom.mapping.rdu.rowwise.timing import rough_cycles
+from meshloom.mapping.rdu.rowwise.timing import HOPS, rough_bytes, rough_cycles
 
 HEIGHTS = (1, 2, 4, 8, 16, 32)
 COUNTS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 24)
@@ -20,22 +22,37 @@ UNIT_WEIGHT = 0.03
 """A plan's cost is its cycles, and this share more if it takes the whole chip: a small one routes sooner."""
 
 
-def ranked(steps: Steps, pcus: int, pmus: int) -> list[RowPlan]:
+def ranked(steps: Steps, pcus: int, pmus: int, objective: Objective) -> list[RowPlan]:
     """The plans that fit so many units, the best first."""
     mask, promising = MaskedAxis(steps), []
     for team in _teams(steps, mask):
         period = max(cycles[0] for cycles in team.tile_cycles.values())
         for plan in _copies(team, pcus, pmus):
             tiles = plan.batches * ceil_div(steps.rows, plan.height * plan.teams)
-            promising.append(((tiles + len(steps.steps)) * period * _weight(plan), plan))
+            promising.append((_cost(plan, (tiles + len(steps.steps)) * period, objective), plan))
     finalists = [plan for _, plan in sorted(promising, key=lambda each: each[0])[:FINALISTS]]
-    return sorted(
-        (replace(plan, cuts=cuts) for plan in finalists for cuts in (CUTS if mask.shortened else (1,))), key=cost
-    )
+    plans = (replace(plan, cuts=cuts) for plan in finalists for cuts in (CUTS if mask.shortened else (1,)))
+    return sorted(plans, key=lambda plan: cost(plan, objective))
 
 
-def cost(plan: RowPlan) -> float:
-    return rough_cycles(plan) * _weight(plan)
+def cost(plan: RowPlan, objective: Objective) -> float:
+    return _cost(plan, rough_cycles(plan), objective)
+
+
+def _cost(plan: RowPlan, cycles: float, objective: Objective) -> float:
+    """Plans do the same arithmetic, and differ in what they fetch and read again."""
+    if objective.is_time:
+        return cycles * _weight(plan)
+    steps, read = plan.steps, 0.0
+    for step, ((rows, columns, _), streams, pcus) in plan.multipliers.items():
+        words = steps.batch * steps.rows * step.width * step.depth * (1 / rows + 1 / (columns * streams * pcus))
+        read += words * plan.precision(step.b).bytes
+    moved = {
+        events.dram_bytes(steps.target.tiers[0]): rough_bytes(plan),
+        events.SRAM_READ: read,
+        events.HOPS: HOPS * read,
+    }
+    return objective.cost(cycles, moved) * _weight(plan)
 
 
 def _weight(plan: RowPlan) -> float:

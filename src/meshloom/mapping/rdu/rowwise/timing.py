@@ -28,6 +28,16 @@ def rough_cycles(plan: RowPlan) -> float:
     return makespan(_regions(plan, [_load(plan, key) for key in plan.loads]))
 
 
+def rough_bytes(plan: RowPlan) -> float:
+    """Those that pass the DRAM."""
+    loads = (_load(plan, key) for key in plan.loads)
+    return plan.steps.target.ag.bytes_per_cycle * sum(load.streams * load.total for load in loads) + _written(plan)
+
+
+def _written(plan: RowPlan) -> float:
+    return sum(prod(layout.shape) * plan.precision(layout).bytes for layout in plan.steps.group.results)
+
+
 def _load(plan: RowPlan, key: Link | RowProduct) -> _OperandLoad:
     loaders, (first, total) = plan.loaders[key], plan.loads[key]
     if isinstance(key, Link):
@@ -45,7 +55,7 @@ def _load(plan: RowPlan, key: Link | RowProduct) -> _OperandLoad:
 def _regions(plan: RowPlan, loads: list[_OperandLoad]) -> Iterator[RegionTime]:
     steps, target, times = plan.steps, plan.steps.target, plan.tile_cycles
     share = target.ag.bytes_per_cycle / target.bytes_per_cycle(target.tiers[0], write=False)
-    written = sum(prod(layout.shape) * plan.precision(layout).bytes for layout in steps.group.results)
+    written = _written(plan)
     dram = share * sum(x.streams * x.total for x in loads) + written / target.bytes_per_cycle(target.tiers[0], True)
     busiest = max(map(plan.total, times.values()))
     steady = [share * x.total for x in loads if not x.kept for _ in range(x.streams)]

@@ -1,4 +1,4 @@
-"""Finds the sharing and the blocks that the model finds fastest.
+"""Finds the sharing and the blocks that the model finds best.
 
 Each likely sharing is tried with one guess at its blocks. From the best few, the search changes one block at a time
 for as long as that gains.
@@ -10,9 +10,20 @@ from functools import cache
 from math import inf, prod
 from typing import NamedTuple
 
+from meshloom.cost.objective import Objective
 from meshloom.cost.tensix.groups import CoreWork, Feed, GroupCost, Pricing, busiest_bank, group_cost, local_share, tasks
+from meshloom.design import events
 from meshloom.design.tensix import Pair
-from meshloom.design.tensix_groups import CACHE_TILES, Gather, Scatter, Sweep, factor_buffers
+from meshloom.design.tensix_groups import (
+    CACHE_TILES,
+    Contract,
+    Gather,
+    Scatter,
+    Sweep,
+    factor_buffers,
+    subblock,
+    subblock_area,
+)
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
@@ -22,7 +33,7 @@ from meshloom.mapping.tensix.groups.registers import RegisterAllocator
 from meshloom.mapping.tensix.groups.sharing import Sharing, bank_shard, sharings
 from meshloom.mapping.tensix.groups.windows import TransferPlan
 from meshloom.mapping.tensix.request import in_tiles
-from meshloom.target.tensix import PASSES, full_fidelity, tile_bytes
+from meshloom.target.tensix import PASSES, TILE, full_fidelity, tile_bytes
 
 TRIED_SHARINGS, FINALISTS = 16, 3
 LIKELY_TILES = 8
@@ -93,7 +104,7 @@ class _GroupSpace:
         self.folded = self.dimensions.of(frozenset[int]().union(*(term.over for term in self.terms.every)))
         self._routes: dict[object, TransferPlan] = {}
         self.text, self.plan, self._swaps = cache(self._text), cache(self._plan), cache(self._swapped)
-        self.pinned = self._pinned()
+        self.pinned, self.objective = self._pinned(), Objective(self.target, options.minimize)
 
     def shares(self, sharing: Sharing) -> list[int]:
         return list(map(ceil_div, self.extents, sharing.splits))
@@ -205,15 +216,19 @@ class _GroupSpace:
             for noc in (0,) if banked or written is None else (0, 1):
                 chosen = plan._replace(feeds=fed, reader_noc=noc, banked=banked)
                 costs = group_cost(work, fed, noc, 0.0, cores := sharing.grid.cores, target)
-                yield chosen._replace(cycles=self._score(costs))
+                yield chosen._replace(cycles=self._score(plan, costs))
                 for swapped in (
                     self._swaps(sharing) if 2 * costs.dram > costs.cycles and not (noc or sharing.beside) else ()
                 ):
                     both = group_cost(work, fed, noc, len(swapped) / cores, cores, target)
-                    yield chosen._replace(cycles=self._score(both) * UNMEASURED_HANDICAP, swapped=swapped)
+                    yield chosen._replace(cycles=self._score(plan, both) * UNMEASURED_HANDICAP, swapped=swapped)
 
-    def _score(self, costs: GroupCost) -> float:
-        return costs.cycles + DRAM_WEIGHT * costs.dram_bytes / self.target.dram_bytes_per_cycle
+    def _score(self, plan: GroupPlan, costs: GroupCost) -> float:
+        if self.objective.is_time:
+            return costs.cycles + DRAM_WEIGHT * costs.dram_bytes / self.target.dram_bytes_per_cycle
+        own = _core_events(plan, self.target.dst_tiles(Precision.Fp32))
+        counts = {event: count * plan.sharing.grid.cores for event, count in own.items()}
+        return self.objective.cost(costs.cycles, counts | {events.dram_bytes(self.target.dram.tier): costs.dram_bytes})
 
     def _swapped(self, sharing: Sharing) -> set[frozenset[int]]:
         cores = sharing.cores(self.target)
@@ -232,6 +247,23 @@ class _GroupSpace:
                     option = f"--tile-k {options.tile_k}"
                     raise Refused(f"{option} does not divide a sum of {self.extents[lane]} tiles", [option])
         return pinned
+
+
+def _core_events(plan: GroupPlan, dst_tiles: int) -> dict[str, float]:
+    """The larger of one core's, with a block's padding. Each slot is written and read, and a product's operands again
+    for each subblock."""
+    pricing, loops, products, touched = plan.text.pricing, plan.text.lowering.loops, 0, 0.0
+    for op, counters in pricing.tasks:
+        made = prod(plan.shapes[op.buffer]) * prod(plan.counts[loops[each]] for each in counters)
+        touched += 2 * made * tile_bytes(pricing.formats[op.buffer])
+        for step in op.steps if isinstance(op, Sweep) else ():
+            if isinstance(op, Sweep) and isinstance(step, Contract):
+                height, width = subblock(*plan.shapes[op.buffer], subblock_area(op, dst_tiles))
+                a, b = (tile_bytes(pricing.formats[name]) for name in (step.a, step.b))
+                products += (count := made * plan.shapes[step.a][1])
+                touched += count * (a / width + b / height)
+    passes = products * TILE**3 * PASSES[pricing.fidelity]
+    return {f"{events.PASS} {Precision.Bf16}": passes, events.SRAM_READ: touched, events.CONFIGURED: 1}
 
 
 @cache
