@@ -45,7 +45,7 @@ def _argument(text: str) -> Any:
         pass
     if text.lstrip("+-").isdigit() and len(text) > sys.get_int_max_str_digits():
         raise ValueError(f"an integer has more than the limit of {sys.get_int_max_str_digits():,} digits")
-    for number in (lambda digits: int(digits, 0), float):
+    for number in (lambda digits: int(digits, 0), float, complex):
         try:
             return number(text)
         except ValueError:

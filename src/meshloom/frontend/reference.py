@@ -12,6 +12,7 @@ from meshloom.interp.evaluate import evaluate
 from meshloom.interp.function_reference import numpy_outcome
 from meshloom.interp.outcome import Outcome
 from meshloom.ir.array_shapes import seeded
+from meshloom.ir.complex_parts import joined
 from meshloom.ir.function import Function, Source
 from meshloom.ir.limits import MAX_STEPS, digits
 
@@ -57,11 +58,11 @@ def _run_python(function: Function, args: Mapping[str, Any], show: Callable[[str
     """A function that returns nothing shows the arrays that it wrote."""
     function = function.as_numpy or function
     outcome = evaluate(function, args, patient=patient)
-    texts = [_printed(value) for value in outcome.returned(function)]
+    texts = [_printed(value) for value in outcome.returned_whole(function)]
     if texts:
         show(texts[0] if len(texts) == 1 else f"({', '.join(texts)})")
     else:
-        for name, array in outcome.arrays.items():
+        for name, array in joined(outcome.arrays).items():
             show(f"{name} = {_printed(array)}")
 
 

@@ -81,6 +81,10 @@ class Reference(ABC):
     def cause(self, name: str, at: int) -> str:
         """The operation where a result's element lost its digits, and the way out; or nothing, if there is none."""
 
+    def other_part(self, name: str) -> Array | None:
+        """If a result is one part of a complex value, the answer for the other. Digits are those of the whole."""
+        return None
+
     def written(self, name: str) -> Array | bool:
         """Which elements of a result the program sets."""
         return True
@@ -127,9 +131,11 @@ class _Compared:
         self.slices = [slice(first, first + step) for first in range(0, found.size, step)]
         self.gaps = np.empty(found.size, np.float32)
         self.open, self.is_off = np.empty((2, found.size), bool)
-        worst = largest = 0.0
+        worst, largest, other = 0.0, 0.0, reference.other_part(name)
         for at in self.slices:
             errors, sizes, place = self._errors(at), _sizes(self.answer[at]), self._place(at)
+            if other is not None:
+                sizes = np.hypot(sizes, _sizes(other.reshape(-1)[at]))
             worst, largest = max(worst, errors.max()), max(largest, sizes.max())
             self.gaps[at] = gaps = errors - place
             self.open[at] = gaps > (2 * place if self.format is Precision.Fp32 else 0)

@@ -14,6 +14,7 @@ from meshloom.interp.graph_reference import FP32_GAIN, NARROW_GAIN
 from meshloom.interp.outcome import Outcome
 from meshloom.interp.rounding import nearest
 from meshloom.interp.vm import Mode, VirtualMachine
+from meshloom.ir.complex_parts import IMAGINARY, numbered, other_part
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
 from meshloom.ir.limits import OutOfSteps
@@ -63,10 +64,10 @@ def stored_arguments(function: Function, args: Mapping[str, Any]) -> dict[str, A
 def _labels(function: Function) -> list[str]:
     """What a message calls each result."""
     written = {array.name for array in function.output_arrays}
-    several = len(function.results) > 1
+    several = sum(result.part != IMAGINARY for result in function.results) > 1
     return [
-        result.name if result.name in written else f"result {at}" if several else "the result"
-        for at, result in enumerate(function.results)
+        result.name if result.name in written else f"result {at}" if several else f"the result{result.part}"
+        for at, result in zip(numbered(function), function.results, strict=True)
     ]
 
 
@@ -117,6 +118,9 @@ class FunctionReference(Reference):
             yield from self._runs(
                 VirtualMachine(self.function, Arithmetic(self.arithmetic.working)), Mode.DISTURBED, TRIALS
             )
+
+    def other_part(self, name: str) -> Array | None:
+        return self.answer.get(other_part(name) or "")
 
     def written(self, name: str) -> Array | bool:
         if self.answer[name].size > 1 and self._machine.run(self.args, Mode.EXACT, steps=self.steps):

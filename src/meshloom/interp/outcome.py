@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshloom.errors import Span
+from meshloom.ir.complex_parts import joined, numbered
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
 
@@ -62,6 +63,10 @@ class Outcome:
             else:
                 values.append(bool(self.scalars[result.name]) if result.truth else self.scalars[result.name])
         return tuple(values)
+
+    def returned_whole(self, function: Function) -> list[Any]:
+        """The same, with the two parts of a complex value as one."""
+        return list(joined(dict(zip(numbered(function), self.returned(function), strict=True))).values())
 
     def renamed(self, ours: Function, theirs: Function) -> "Outcome":
         """With the names that another reading of the same program gives its results."""

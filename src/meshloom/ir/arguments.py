@@ -8,6 +8,7 @@ import numpy as np
 
 from meshloom.errors import BadInput, suggest
 from meshloom.ir.array_shapes import distinct
+from meshloom.ir.complex_parts import REAL, parted
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import ArrayVar, Function, Scalar
 
@@ -22,6 +23,8 @@ def argument(name: str, value: Any) -> Argument:
         array = np.asarray(value)
     except ValueError:
         raise BadInput(f"the rows of argument '{name}' differ in length", field=name) from None
+    if array.dtype.kind == "c":
+        raise BadInput(f"argument '{name}' is complex, where a real one is needed", field=name)
     if array.dtype.kind not in "biuf" and "float" not in array.dtype.name:
         raise BadInput(f"argument '{name}' must be a number, or an array of floats or 64-bit integers", field=name)
     if array.dtype.kind not in "biu" and array.dtype not in (np.float16, np.float32, np.float64):
@@ -44,7 +47,8 @@ def missing(function: str, name: str) -> BadInput:
 def bind(function: Function, args: Mapping[str, Any]) -> dict[str, Argument]:
     """A value for every parameter. A scalar that is left out keeps the value that the function was read with."""
     arrays = function.parameter_arrays
-    check_names(function.name, args, [scalar.name for scalar in function.scalars] + [array.name for array in arrays])
+    args = parted(args, function.parameter_names)
+    check_names(function.name, args, function.parameter_names)
     bound: dict[str, Argument] = {}
     for scalar in function.scalars:
         bound[scalar.name] = _scalar(scalar, argument(scalar.name, args.get(scalar.name, scalar.value)))
@@ -53,7 +57,7 @@ def bind(function: Function, args: Mapping[str, Any]) -> dict[str, Argument]:
             raise BadInput(message, field=scalar.name)
     for array in arrays:
         if array.name not in args:
-            raise missing(function.name, array.name)
+            raise missing(function.name, array.name.removesuffix(REAL))
         bound[array.name] = _array(array, argument(array.name, args[array.name]))
     for written, other in itertools.permutations(arrays, 2):
         if written.writes_through and np.shares_memory(bound[written.name], bound[other.name]):

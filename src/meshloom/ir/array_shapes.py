@@ -16,7 +16,8 @@ from meshloom.ir.limits import MAX_MAPPED_ELEMENTS
 _FORM = re.compile(r"\s*(?:np\.|numpy\.)?(\w+)\s*\[([^\]]*)\]\s*")
 _TYPES = {f"{kind}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _TYPES |= {f"{name}{bits}": f"float{bits}" for name in ("float", "fp") for bits in (16, 32, 64)}
-_TYPES |= {"bool": "bool", "int": "int64", "float": "float64"}
+_TYPES |= {"bool": "bool", "int": "int64", "float": "float64", "complex": "complex128"}
+_TYPES |= {"complex64": "complex64", "complex128": "complex128"}
 _MAX_AXES, _LARGEST_INTEGER = 8, 100
 
 
@@ -65,6 +66,8 @@ def seeded(args: Mapping[str, Any], seed: int) -> dict[str, Any]:
 
     def values(name: str, array: ArrayShape) -> Array:
         rng = np.random.default_rng([seed % 2**64, crc32(name.encode())])
+        if "complex" in array.dtype:
+            return rng.uniform(-1, 1, (*array.shape, 2)).view(complex)[..., 0].astype(array.dtype)
         if "float" not in array.dtype:
             return rng.integers(0, 2 if array.dtype == "bool" else most, array.shape, np.dtype(array.dtype))
         floats = rng.random(array.shape, np.float32)

@@ -129,6 +129,8 @@ class Returned(Record, frozen=True):
     length: str | None = None
     truth: bool = False
     infinity: int = 0
+    part: str = ""
+    """Either ".real" or ".imag", of a complex value. The imaginary part follows the real one."""
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -174,6 +176,10 @@ class Function(Node, frozen=True):
     @property
     def parameter_arrays(self) -> list[ArrayVar]:
         return [array for array in self.arrays if array.role == "parameter"]
+
+    @property
+    def parameter_names(self) -> list[str]:
+        return [scalar.name for scalar in self.scalars] + [array.name for array in self.parameter_arrays]
 
     @property
     def output_arrays(self) -> list[ArrayVar]:

@@ -14,7 +14,7 @@ from meshloom.interp.outcome import Outcome
 from meshloom.ir.arguments import bind
 from meshloom.ir.function import Function
 from meshloom.ir.limits import OutOfSteps
-from meshloom.pipeline.functions import outcome, returned_scalars
+from meshloom.pipeline.functions import outcome, reported_scalars
 from meshloom.pipeline.verdict import judge_function
 from meshloom.report.row import AnchorRow, WorkloadRow
 
@@ -31,7 +31,7 @@ def anchored(row: WorkloadRow, design: Design, function: Function, args: Mapping
     cells = import_module("meshloom.sim.cgra" if design.target.family == "cgra" else "meshloom.sim.cells")
     runs = cells.anchor(design, short)
     outcomes = expected, outcome(function, runs.fabric), outcome(function, runs.pipelined_at_ii)
-    vm, fabric, pipelined = (returned_scalars(function, each) for each in outcomes)
+    vm, fabric, pipelined = (reported_scalars(function, each) for each in outcomes)
     verdicts = [judge_function(design, short, each, expected) for each in outcomes[1:]]
     if runs.hazards_at_ii or not all(verdict.matches for verdict in verdicts):
         values = f"reference {vm}, cells {fabric}, pipelined {pipelined}, {runs.hazards_at_ii} hazards"

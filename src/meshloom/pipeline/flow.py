@@ -11,13 +11,12 @@ from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design
 from meshloom.design.seal import sealed
 from meshloom.ir import walk
-from meshloom.ir.array_shapes import with_values
 from meshloom.ir.function import Function, While
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
 from meshloom.pipeline.advice import advised
 from meshloom.pipeline.objective import preferred
-from meshloom.pipeline.operands import inputs
+from meshloom.pipeline.operands import inputs, known_values
 from meshloom.pipeline.request import checked
 from meshloom.pipeline.result import Result
 from meshloom.pipeline.routes import designed
@@ -34,7 +33,7 @@ def compile_workload(
     if isinstance(workload, Function) and not workload.arrays:
         _check_end(workload, args)
     with progress.step(f"mapping {workload.name} onto {target.name}"):
-        design = sealed(preferred(partial(designed, workload, target, args=with_values(args)), options))
+        design = sealed(preferred(partial(designed, workload, target, args=known_values(workload, args)), options))
     return replace(
         reported(design, proved(design, args), advised(design, families.estimate(design)), args), searched=True
     )

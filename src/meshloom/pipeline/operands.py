@@ -12,12 +12,14 @@ from meshloom.errors import BadInput
 from meshloom.interp.graph import product_graph
 from meshloom.ir import array_shapes
 from meshloom.ir.arguments import argument, bind, check_names, within_fp32
+from meshloom.ir.complex_parts import parted
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
+from meshloom.ir.workload import Workload
 from meshloom.sim.formats import rounded
 
 
@@ -67,6 +69,11 @@ def _seeded(tensor: Tensor, depth: int, bits: int, seed: int) -> Array:
         return rounded(values, precision)
     largest = int(min(127, max(1, sqrt(2 ** (bits - 1) / 3 / sqrt(depth)))))
     return random.integers(-largest, largest, tensor.shape, carrier(precision), endpoint=True)
+
+
+def known_values(workload: Workload, args: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments that are more than a shape, by the names that a design gives them."""
+    return parted(array_shapes.with_values(args), workload.parameter_names if isinstance(workload, Function) else ())
 
 
 def inputs(design: Design, args: Mapping[str, Any], seeded: bool = True) -> Mapping[str, Any]:

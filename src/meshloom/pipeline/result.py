@@ -114,7 +114,7 @@ def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
     check_size(design)
     _reserve(design)
     values = inputs(design, args)
-    matches, error, reason, result = None, None, "", None
+    matches, error, reason, result, reported = None, None, "", None, None
     if isinstance(workload, Function):
         from meshloom.frontend.reference import run_function
         from meshloom.interp.function_reference import stored_arguments
@@ -125,13 +125,14 @@ def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
         found = functions.outcome(workload, done)
         matches, error, reason = verdict.judge_function(design, values, found, expected)
         outputs, result = functions.named_outputs(workload, found), functions.returned_scalars(workload, found)
+        reported = functions.reported_scalars(workload, found)
     else:
         done = run(design, values)
         outputs = done.outputs
         if outputs:
             matches, error, reason = verdict.judge_tensors(design, values, outputs)
     stages, events = _stage_cycles(compiled.row, done), counted(done)
-    simulated = SimulationRow(done.cycles, matches, error, result, stages, done.dram_bytes, reason or None, events)
+    simulated = SimulationRow(done.cycles, matches, error, reported, stages, done.dram_bytes, reason or None, events)
     row = replace(compiled.row, provenance="simulated", simulation=simulated)
     return Simulation(design, row, outputs, result, done.cycles, matches, error, done.stages)
 

@@ -18,12 +18,12 @@ from meshloom.design.design import UNDESIGNED, Design
 from meshloom.design.seal import is_intact, same_stages
 from meshloom.errors import MALFORMED, BadInput, CheckFailed, Refused
 from meshloom.ir import walk
-from meshloom.ir.array_shapes import with_values
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function
 from meshloom.pipeline import families
 from meshloom.pipeline.advice import advised
 from meshloom.pipeline.flow import compile_workload, proved, reported
+from meshloom.pipeline.operands import known_values
 from meshloom.pipeline.result import Result
 from meshloom.report.row import WorkloadRow
 
@@ -51,7 +51,8 @@ def _assess(design: Design, args: Mapping[str, Any]) -> Result:
     certificate = proved(design, args)
     if is_intact(design):
         return reported(design, certificate, advised(design, families.estimate(design)), args)
-    fresh, needs_data = None, _needs_data(design, with_values(args))
+    values = known_values(design.workload, args)
+    fresh, needs_data = None, _needs_data(design, values)
     with suppress(Refused):
         fresh = compile_workload(design.workload, design.target, design.options, args)
     if fresh and same_stages(design, fresh.design) and (design.seal or not needs_data):
@@ -69,7 +70,7 @@ def _assess(design: Design, args: Mapping[str, Any]) -> Result:
         return reported(design, certificate, replace(estimate, assumed=(*estimate.assumed, note)), args)
     if needs_data:
         raise BadInput(f"{_CHANGED}, and only a run can time it; give its arrays with --arg", field="args")
-    timed = _timed(estimate, design, with_values(args))
+    timed = _timed(estimate, design, values)
     result = reported(design, certificate, timed, args)
     provenance = "modeled" if timed.modeled_cycles == estimate.modeled_cycles else "simulated"
     return dataclasses.replace(result, row=replace(result.row, provenance=provenance))

@@ -30,6 +30,7 @@ from meshloom.frontend.core.values import (
 from meshloom.ir import walk
 from meshloom.ir.arguments import Argument, bind
 from meshloom.ir.array_shapes import distinct
+from meshloom.ir.complex_parts import IMAGINARY, REAL
 from meshloom.ir.function import Function, Returned, Scalar, Source, Var, While
 
 NOT_ONE_LOOP = "a loop with a hint must run all its iterations as one loop, and this one stops early or is unrolled"
@@ -72,13 +73,15 @@ class Builder:
         """A returned value, with each view or formula stored as an array of its own."""
         if isinstance(value, tuple | Dictionary):
             return tuple(self.in_memory(item, span) for item in pieces(value) or ())
+        if isinstance(value, Complex):
+            return Complex(self.in_memory(value.real, span), self.in_memory(value.imag, span))
         self.arrays.hint = "result"
         return WholeArrays(self.code, self.arrays, span).as_view(value) if isinstance(value, NdArray) else value
 
     def results(self, value: Value, span: Span) -> list[Returned]:
         if value == NOTHING:
             return []
-        return [self._result(item, at, span) for at, item in enumerate(_flattened(value))]
+        return [replace(self._result(item, at, span), part=part) for at, (item, part) in enumerate(_flattened(value))]
 
     def _result(self, value: Value, position: int, span: Span) -> Returned:
         if isinstance(value, Number):
@@ -88,8 +91,7 @@ class Builder:
                 variable.name, truth=value.type == "bool", infinity=self.code.infinity * (value.type == "unbounded")
             )
         if not isinstance(value, ArrayView):
-            advice = "; return its .real and .imag" if isinstance(value, Complex) else ""
-            raise BadInput(f"a function returns numbers and arrays, not {describe(value)}{advice}", span)
+            raise BadInput(f"a function returns numbers and arrays, not {describe(value)}", span)
         storage = value.storage
         if value.prefix or (storage.role == "parameter" and not (storage.writes_through and storage.written)):
             self.arrays.hint = "result"
@@ -97,8 +99,11 @@ class Builder:
         return Returned(storage.name, storage.length.name if storage.length else None, storage.element == "bool")
 
 
-def _flattened(value: Value) -> list[Value]:
-    return [leaf for item in value for leaf in _flattened(item)] if isinstance(value, tuple) else [value]
+def _flattened(value: Value) -> list[tuple[Value, str]]:
+    """Each with the part of a complex value that it is, if any."""
+    if isinstance(value, Complex):
+        return [(value.real, REAL), (value.imag, IMAGINARY)]
+    return [leaf for item in value for leaf in _flattened(item)] if isinstance(value, tuple) else [(value, "")]
 
 
 def _below(limit: int, value: Argument) -> bool:
@@ -160,7 +165,7 @@ def _settle(
 def _finished(reading: Reading) -> Function:
     function = reading.function()
     pairs = zip(function.results, reading.results, strict=True)
-    results = tuple(replace(result, infinity=read.infinity) for result, read in pairs)
+    results = tuple(replace(result, infinity=read.infinity, part=read.part) for result, read in pairs)
     for loop in walk.loops(function.body):
         if isinstance(loop, While) and loop.span in reading.code.hints:
             raise BadInput(NOT_ONE_LOOP, loop.span)

@@ -1,7 +1,7 @@
 """Lowers Python's branches and loops.
 
 A loop is unrolled only where it must be: over a tuple of arrays, where a shape depends on its counter, and far enough
-to undo a swap of arrays, so that a swap copies nothing.
+to undo a swap of arrays, so that a swap copies nothing. One iteration on slices is no loop: its views stay views.
 """
 
 import ast
@@ -183,14 +183,17 @@ class Control(Expressions):
     def _is_unrolled(self, node: ast.For, over: Value) -> bool:
         if self._remedy(node) == "unrolled":
             return True
+        slices = any(isinstance(part, ast.Slice) for part in ast.walk(node))
         if isinstance(over, tuple):
-            slices = any(isinstance(part, ast.Slice) for part in ast.walk(node))
             return not holds_only_numbers(over) or (len(over) <= MAX_ITEMS and (slices or bool(self.helper.call)))
         if self.helper.call and isinstance(over, Symbol) and isinstance(over.target, Counted):
             trip_count = self._trip_count(over.target, self.span(node))
             # Each copy of a store takes a port of its array's memory.
             stores = any(isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store) for part in ast.walk(node))
             return trip_count is not None and trip_count <= (1 if stores else _ALWAYS_UNROLLED)
+        if slices and isinstance(over, Symbol) and isinstance(counted := over.target, Counted):
+            count = terms.trip_count(counted.start, counted.stop, counted.step, self.span(node))
+            return self.code.constant(Number(count, "int")) == 1 and self.span(node) not in self.code.hints
         return False
 
     def _trip_count(self, over: Counted, span: Span) -> int | None:

@@ -18,6 +18,7 @@ from meshloom.frontend.python.liveness import Liveness, without_loop_else
 from meshloom.frontend.python.modules import Helper, Library
 from meshloom.frontend.python.statements import Statements
 from meshloom.ir.arguments import Argument, argument, as_float, check_names, missing
+from meshloom.ir.complex_parts import IMAGINARY, PARTS, REAL, is_complex, parted
 from meshloom.ir.function import Const, Function, Source
 
 # Decorators that leave a function's meaning alone.
@@ -44,6 +45,9 @@ def parameters(helper: Helper, is_kernel: bool = True) -> dict[str, ast.expr | N
 
 def lower(helper: Helper, source: Source, args: Mapping[str, Any]) -> Function:
     name, span = helper.node.name, helper.span(helper.node)
+    check_names(name, args, parameters(helper))
+    complex_names = [each for each, value in args.items() if is_complex(value)]
+    args = parted(args, [each + REAL for each in complex_names])
     arguments = _arguments(helper, source, args)
 
     def read(builder: Builder) -> Value:
@@ -53,8 +57,11 @@ def lower(helper: Helper, source: Source, args: Mapping[str, Any]) -> Function:
                 given[key] = typed(
                     value, args[key].dtype.name if value.is_float == (args[key].dtype.kind == "f") else None
                 )
+        values: dict[str, Value] = dict(given)
+        for each in complex_names:
+            values[each] = Complex(values.pop(each + REAL), values.pop(each + IMAGINARY))
         inliner = _Inliner(builder)
-        returned = inliner.inline(helper, [], dict(given), span, True)
+        returned = inliner.inline(helper, [], values, span, True)
         returned = builder.in_memory(returned, span)
         inliner.slots.finish(returned)
         return returned
@@ -65,12 +72,13 @@ def lower(helper: Helper, source: Source, args: Mapping[str, Any]) -> Function:
 def _arguments(helper: Helper, source: Source, args: Mapping[str, Any]) -> dict[str, Argument]:
     """The run-time inputs, in the order of the parameters. A default that is a number is one of them."""
     defaults = parameters(helper)
-    check_names(helper.node.name, args, defaults)
     annotations = {arg.arg: arg.annotation for arg in ast.walk(helper.node.args) if isinstance(arg, ast.arg)}
     arguments: dict[str, Argument] = {}
     for name, default in defaults.items():
         if name in args:
             arguments[name] = _annotated(name, argument(name, args[name]), annotations[name])
+        elif name + REAL in args:
+            arguments |= {name + part: argument(name, args[name + part]) for part in PARTS}
         elif default is None:
             raise missing(helper.node.name, name)
         else:
