@@ -9,7 +9,7 @@ from support.programs import example, python
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Const, For, Load, Store
 from meshloom.ir.workload import Options
-from meshloom.transform.loops import blocks
+from meshloom.transform.loops import blocks, scans
 from meshloom.verify.findings import Findings, Refuted
 from meshloom.verify.rewrites import privatise, scan
 
@@ -105,7 +105,7 @@ WRONG_SCANS = {
 @pytest.mark.parametrize("fault", WRONG_SCANS)
 def test_a_wrong_scan_is_refuted(fault):
     function = in_blocks(TOTALS, x=floats(64), y=floats(64))
-    step = blocks.scanned(function, 1, 1)
+    step = scans.scanned(function, 1, "s")
     scan.check(function, step, Options(), Findings())
     for wrong, options in ((edited(step, WRONG_SCANS[fault]), Options()), (step, Options(ordered_floats=True))):
         with pytest.raises(Refuted):
@@ -113,7 +113,9 @@ def test_a_wrong_scan_is_refuted(fault):
 
 
 def test_a_term_that_an_earlier_iteration_wrote_is_no_scan():
-    function = in_blocks(TOTALS.replace("* x[i]", "* y[0]"), x=floats(64), y=floats(64))
-    assert not list(blocks.running_totals(function.body[1].body[0].body, False))
+    source = TOTALS.replace("* x[i]", "* y[0]")
+    function = in_blocks(source, x=floats(64), y=floats(64))
+    assert not list(scans.recurrences(function.body[1].body[0].body, False))
+    step = scans.scanned(in_blocks(source.replace("y[0]", "x[0]"), x=floats(64), y=floats(64)), 1, "s")
     with pytest.raises(Refuted, match="earlier iteration"):
-        scan.check(function, blocks.scanned(function, 1, 1), Options(), Findings())
+        scan.check(function, step, Options(), Findings())

@@ -84,6 +84,10 @@ def of_operation(op: str, args: list[Interval]) -> Interval:
             return (0, min(bound - 1, b + d)) if min(a, c) >= 0 else (-bound, bound - 1)
         case "shr":
             return min(a, 0), max(b, 0)
+        case "shl" if 0 <= c == d <= 64:
+            return a * 2**c, b * 2**c
+        case "wadd" | "wsub" | "wmul" | "wshl" | "ushr":
+            return -(2**63), 2**63 - 1
         case "shl" | "pow" if a >= 0:
             return 0, inf
     return ANY

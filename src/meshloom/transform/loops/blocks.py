@@ -1,13 +1,11 @@
-"""Cuts a loop into blocks that instances can run apart, though it sums into an array or keeps a running total."""
+"""Cuts a loop into blocks that instances can run apart, and gives each its own copy of the arrays that it sums into."""
 
-from collections.abc import Iterator
 from functools import partial
 from math import prod
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.analysis import variables
 from meshloom.analysis.polyhedra import Polyhedra, size, users
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, linear, single
@@ -180,70 +178,3 @@ def _nested(indexes: list[Var], lengths: list[int], body: Body, like: For) -> Bo
     for var, length in reversed(list(zip(indexes, lengths, strict=True))):
         body = (For(var.name, Const(0), Const(length), 1, body, like.span),)
     return body
-
-
-def running_totals(body: Body, ordered_floats: bool) -> Iterator[int]:
-    """Where a loop body adds to a total that it also reads, a term that no earlier iteration has a hand in."""
-    written, everything = walk.writes(body), list(walk.statements(body))
-    for at, update in enumerate(body):
-        if not isinstance(update, Assign) or not isinstance(value := update.value, Apply):
-            continue
-        name, before = update.target.name, [each for each in body[:at] if isinstance(each, Assign)]
-        if value.op in ("add", *["fadd"] * (not ordered_floats)) and value.args[0] == update.target:
-            others = [each for each in everything if each is not update]
-            feeding = variables.live_before(before, variables.names(value.args[1:])) | variables.loaded(
-                [*before, update]
-            )
-            is_read = name in variables.names(operand for each in others for operand in walk.operands(each))
-            is_plain = (
-                not any(map(walk.blocks, body[:at]))
-                and sum(isinstance(each, Assign) and each.target.name == name for each in everything) == 1
-            )
-            is_apart = written.isdisjoint(feeding) and variables.live_before(body, set()).isdisjoint(
-                walk.writes(before)
-            )
-            if is_read and is_plain and is_apart:
-                yield at
-
-
-def scanned(function: Function, place: int, at: int) -> Rewrite:
-    """The nest of blocks at `place` in three passes: each block's sum, the total before each block, and then the
-    blocks from those. Integer sums wrap, since only the totals need fit."""
-    nest, names = function.body[place], FreshNames(function)
-    assert isinstance(nest, For)
-    (inner,) = nest.body
-    assert isinstance(inner, For)
-    update = inner.body[at]
-    assert isinstance(update, Assign)
-    assert isinstance(update.value, Apply)
-    total, span, block = update.target, update.span, (Var(nest.var, "int"),)
-    op, zero, precision = ("fadd", 0.0, Precision.Fp32) if total.kind == "float" else ("wadd", 0, Precision.Int64)
-    part, own = (Var(names.fresh(total.name), total.kind) for _ in range(2))
-    sums, starts = (
-        ArrayVar(names.fresh(total.name), precision, (len(values_of(function, nest)),), "local") for _ in range(2)
-    )
-    terms = (
-        *(each for each in inner.body[:at] if isinstance(each, Assign)),
-        Assign(part, Apply(op, (part, update.value.args[1]), span), span),
-    )
-    passes = (
-        (Assign(part, Const(zero), span), replace(inner, body=terms), Store(sums.name, block, part, span)),
-        (
-            Store(starts.name, block, total, span),
-            Assign(total, Apply(op, (total, Load(sums.name, block, span)), span), span),
-        ),
-        (Assign(own, Load(starts.name, block, span), span), replace(inner, body=_renamed(inner.body, total, own))),
-    )
-    body = (*function.body[:place], *(replace(nest, body=each) for each in passes), *function.body[place + 1 :])
-    note = f"the running total {total.name} at line {span.line} becomes a scan over blocks"
-    return Rewrite("scan", replace(function, arrays=(*function.arrays, sums, starts), body=body), (note,))
-
-
-def _renamed(body: Body, old: Var, new: Var) -> Body:
-    def renamed(statement: Stmt) -> Stmt:
-        statement = walk.with_operands(statement, partial(walk.substitute, values={old.name: new}))
-        if isinstance(statement, Assign) and statement.target == old:
-            return replace(statement, target=new)
-        return walk.with_blocks(statement, partial(_renamed, old=old, new=new))
-
-    return tuple(map(renamed, body))

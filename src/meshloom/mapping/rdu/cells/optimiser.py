@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import accumulate, pairwise
-from math import ceil, inf, prod
+from itertools import accumulate, islice, pairwise
+from math import ceil, inf, isqrt, prod
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -13,13 +13,13 @@ from meshloom.analysis.polyhedra import Polyhedra
 from meshloom.analysis.trip_counts import TripCounter
 from meshloom.errors import BadInput, Refused
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, ArrayVar, For, Function, Stmt, While
+from meshloom.ir.function import ArrayVar, For, Function, Stmt, While
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.mapping.rdu.cells.phases import Phases, cost
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.search import ROOM
-from meshloom.transform.loops import blocks, unrolling
+from meshloom.transform.loops import blocks, scans, unrolling
 from meshloom.transform.loops.propagation import propagated
 from meshloom.transform.loops.reschedule import reschedules
 from meshloom.transform.loops.schedules import Outline
@@ -36,6 +36,9 @@ _MAX_SWEEPS = 16
 _MAX_LOOPS = 96
 """In all the passes of a nest that are written out."""
 _MANY_BLOCKS = 64
+_MAX_CHAINS = 256
+"""The blocks of a recurrence that goes round its unit, which the lanes of each instance take side by side."""
+_MAX_SCANS = 2
 _MAX_NOTES = 3
 
 
@@ -79,10 +82,9 @@ class Optimiser:
         return self._phases[id(function)]
 
     def _posed(self, function: Function) -> CellsProblem:
-        """A scan's sums wrap at 64 bits. Fixed bounds may show that 32 are enough."""
-        parts = walk.parts(*(operand for each in walk.statements(function.body) for operand in walk.operands(each)))
-        wraps = any(isinstance(part, Apply) and part.op == "wadd" for part in parts)
-        width = 32 if self._problem.width == 32 and not wraps else 0
+        """A scan keeps its integers in 64 bits. Fixed bounds may show that 32 are enough."""
+        wide = any(each.precision is Precision.Int64 for each in function.arrays if each not in self.source.arrays)
+        width = 32 if self._problem.width == 32 and not wide else 0
         return CellsProblem(function, self._problem.target, self._problem.options, self._args, width)
 
     def _cost(self, function: Function, start: int, stop: int) -> float:
@@ -141,7 +143,7 @@ class Optimiser:
         return self._after(plain, alone) if alone else None
 
     def _in_blocks(self, plain: Variant) -> Iterator[Variant]:
-        """For a loop that sums into arrays, with and without interleaving; or one that keeps a running total."""
+        """For a loop that sums into arrays, with and without interleaving; or one with an affine recurrence."""
         function, place, problem = plain.function, plain.start, self._problem
         loop, ordered = function.body[place], problem.options.ordered_floats
         assert isinstance(loop, For)
@@ -157,10 +159,12 @@ class Optimiser:
                 apart = blocks.privatised(_result(cut), place, arrays, width > 1)
                 scratch = blocks.with_own_scratch(_result(apart), place, width > 1)
                 yield self._after(plain, cut, apart, *filter(None, [scratch]))
-        at = next(blocks.running_totals(loop.body, ordered), None)
         wide = Precision.Int64 in problem.target.precisions
-        if at is not None and wide and (cut := blocks.blocked(function, place, blocks.Blocking(most))):
-            yield self._after(plain, cut, blocks.scanned(_result(cut), place, at))
+        for recurrence in islice(scans.recurrences(loop.body, ordered), _MAX_SCANS) if wide else ():
+            chains = most if recurrence.is_sum else max(most, min(_MAX_CHAINS, isqrt(count)))
+            if cut := blocks.blocked(function, place, blocks.Blocking(chains)):
+                scan = scans.scanned(_result(cut), place, recurrence.scalar.name)
+                yield from [self._after(plain, cut, scan)] if scan else ()
 
     def _unrolled(self, base: Variant) -> Iterator[Variant]:
         """Ever further, while that pays."""
