@@ -120,7 +120,7 @@ def _nudged(value, others, rng):
     if isinstance(value, dict) and value:
         key = rng.choice(list(value))
         return value | {key: value[key] + rng.choice([-1, 1])}
-    if isinstance(value, tuple) and value and isinstance(value[0], int):
+    if isinstance(value, tuple) and value and all(isinstance(each, int) for each in value):
         at = rng.randrange(len(value))
         return (*value[:at], value[at] + rng.choice([-1, 1]), *value[at + 1 :])
     if isinstance(value, int) and max(others) > 1:

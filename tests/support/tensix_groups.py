@@ -10,7 +10,7 @@ from meshloom.frontend.graph_builder.builder import GraphBuilder
 from meshloom.frontend.graph_builder.host import Host
 from meshloom.interp.graph import evaluate_graph
 from meshloom.ir import views
-from meshloom.ir.function import Const
+from meshloom.ir.function import Const, Scalar, Var
 from meshloom.ir.layout import Border, Digit
 from meshloom.ir.precision import Precision
 from meshloom.sim.formats import rounded
@@ -120,6 +120,20 @@ def sliced(b, m=40, n=96):
 
 def causal_attention(b, **sizes):
     return attention(b, **{"queries": 100, "keys": 100} | sizes, causal=True)
+
+
+def windowed_chunk(b, queries=128, keys=320, window=100):
+    """The first query is at the row that the scalar "start" gives."""
+
+    def visible(score, query, row):
+        own = scalar("add", query, Var("start", "int"))
+        seen = scalar("and", scalar("le", row, own), scalar("lt", scalar("add", own, -window), row))
+        return scalar("fselect", seen, score, Const(-np.inf))
+
+    scores = b.product(b.given(1, queries, 32), views.transposed(b.given(1, keys, 32), [0, 2, 1]))
+    scores = b.map(visible, scores, *(b.positions(scores.shape, axis) for axis in (1, 2)))
+    mixed = b.product(b.softmax(scores), b.given(1, keys, 32))
+    return replace(b.graph(mixed), scalars=(Scalar("start", "int", keys - queries),))
 
 
 def group_norm(b, groups=3, channels=8, places=50):

@@ -12,11 +12,12 @@ from support.tensix_groups import Arrays, graph_of, seeded
 import meshloom
 from meshloom.design.access import Affine
 from meshloom.design.program import Loop, Signal, Wait
-from meshloom.design.tensix import Barrier
+from meshloom.design.tensix import Barrier, Math
 from meshloom.design.tensix_groups import (
     ByRow,
     FloatImmediate,
     Gather,
+    Hide,
     Mask,
     Reduce,
     Retile,
@@ -33,13 +34,14 @@ from meshloom.sim.run import run
 from meshloom.target.load import load_target
 from meshloom.verify import certify
 from meshloom.verify.findings import Findings, Refuted
-from meshloom.verify.rewrites import channels_last, masked_scans, online_softmax, partial_folds
+from meshloom.verify.rewrites import channels_last, masked_scans, online_softmax, partial_folds, split_softmax
 
 TARGET = load_target("wormhole", {"mesh.rows": 2, "mesh.cols": 2})
 
 
 def mapped(kind, **sizes):
-    return map_group(graph_of(kind, **sizes), TARGET, Options(tile_k=32))
+    tile = (32,) if kind == "causal_attention" else None
+    return map_group(graph_of(kind, **sizes), TARGET, Options(tile=tile, tile_k=32))
 
 
 def steps(change):
@@ -75,6 +77,12 @@ def one_fewer(op):
     return [replace(op, count=op.count - 1) if isinstance(op, Loop) else op]
 
 
+def lowered(field):
+    return lambda op: [
+        replace(op, **{field: tuple(each.shifted(-32) for each in getattr(op, field))}) if hasattr(op, field) else op
+    ]
+
+
 PLANTED = {
     "no read barrier": ("softmax", without(lambda op: op == Barrier("read")), "before the read barrier"),
     "no flush": ("softmax", without(lambda op: op == Barrier("flush")), "before the write is flushed"),
@@ -97,6 +105,10 @@ PLANTED = {
     "sums overwritten": ("linear", each(Sweep, accumulate=False), "no fold"),
     "a chunk left out": ("total", one_fewer, "each block of one dimension once"),
     "no rescaling": ("attention", swapped("fsub", "fadd"), "no fold|depend on the fold"),
+    "a visible block left out": ("causal_attention", lowered("guards"), "no mask hides"),
+    "another mask": ("causal_attention", steps(lowered("tests")), "hides other elements"),
+    "no mask": ("causal_attention", steps(without(lambda step: isinstance(step, Hide))), "other values"),
+    "another core's mask": ("causal_attention", each(Math, arguments=()), "another core's"),
     "wrong halo": ("max_pool", each(Gather, fill=FloatImmediate()), "other values"),
     "not tilized": ("convolution", each(Retile, flatten=True), "retiles"),
     "unaligned runs": ("max_pool", each(Gather, grain="runs"), "runs"),
@@ -114,7 +126,7 @@ def test_a_planted_fault_is_refuted(fault):
     assert found.verdict == "refuted" and any(part in "".join(found.failures) for part in message.split("|")), found
 
 
-@pytest.mark.parametrize("kind", ["attention", "layer_norm", "convolution", "embedding", "linear"])
+@pytest.mark.parametrize("kind", ["attention", "layer_norm", "convolution", "embedding", "linear", "causal_attention"])
 def test_every_random_fault_is_caught_or_harmless(kind):
     design = mapped(kind)
     arrays = seeded(design.tensors)
@@ -165,12 +177,14 @@ def transformed(kind, folder):
         return grouped_convolutions(folder).network.graph
     if kind == "online_softmax":
         return builder.graph(builder.product(builder.softmax(builder.given(2, 8, 12)), builder.given(2, 12, 4)))
+    if kind == "split_softmax":
+        return graph_of("attention", heads=1, queries=4, keys=2048, depth=32)
     if kind == "masked_scans":
         return builder.graph(builder.scan("fmax", builder.given(4, 6), 0))
     return builder.graph(builder.product(builder.given(1, 4, 8192), builder.given(1, 8192, 8)))
 
 
-@pytest.mark.parametrize("checker", [online_softmax, partial_folds, masked_scans, channels_last])
+@pytest.mark.parametrize("checker", [online_softmax, split_softmax, partial_folds, masked_scans, channels_last])
 def test_a_transformation_with_a_wrong_stride_or_step_is_refuted(checker, tmp_path):
     kind = checker.__name__.rpartition(".")[2]
     source = transformed(kind, tmp_path)

@@ -11,7 +11,7 @@ from support.array_programs import SHAPES, random_array_program
 from support.array_programs import seeded as seeded_arrays
 from support.operations import random_operations
 from support.paths import EXAMPLES_DIR
-from support.tensix_groups import KINDS, Arrays, error, graph_of, interleaved_norm, seeded
+from support.tensix_groups import KINDS, Arrays, error, graph_of, interleaved_norm, seeded, windowed_chunk
 
 import meshloom
 from meshloom.design import storage
@@ -88,6 +88,34 @@ def test_a_late_large_score_and_a_masked_first_chunk_do_no_harm():
     queries[...], keys[0, :64], keys[0, -1] = np.abs(queries), -1e30, 8
     run = compiled(graph, tile_k=32).simulate(**arrays)
     assert error(graph, arrays, run.outputs) < 3e-3
+
+
+def test_blocks_that_a_causal_mask_hides_are_left_out():
+    graph, whole = (graph_of(kind, heads=1, queries=750, keys=750) for kind in ("causal_attention", "attention"))
+    result, arrays = compiled(graph, tile=(32,), tile_k=64), seeded(graph.tensors)
+    run = result.simulate(**arrays)
+    assert result.row.certificate.verdict == "proved" and error(graph, arrays, run.outputs) < 3e-3
+    assert run.cycles < 0.8 * compiled(whole, tile=(32,), tile_k=64).row.modeled_cycles
+    assert result.row.modeled_cycles == pytest.approx(run.cycles, rel=0.15)
+
+
+def test_a_mask_follows_a_scalar_that_is_given_at_run_time():
+    graph = windowed_chunk(Arrays())
+    design, cycles = map_graph(graph, (), load_target("wormhole"), Options(tile_k=32), {}), []
+    assert certify(design).verdict == "proved"
+    for start in (0, 45, 192):
+        arrays = seeded(graph.tensors) | {"start": start}
+        run = run_design(design, arrays)
+        assert error(graph, arrays, run.outputs) < 8e-3
+        cycles.append(run.cycles)
+    assert cycles == sorted({*cycles})
+
+
+def test_the_keys_of_a_few_queries_are_split_among_cores():
+    graph = graph_of("attention", heads=1, queries=4, keys=2048, depth=32)
+    design, arrays = map_graph(graph, (), load_target("wormhole"), Options(), {}), seeded(graph.tensors)
+    assert "split_softmax" in [step.kind for step in design.rewrites] and certify(design).verdict == "proved"
+    assert error(graph, arrays, run_design(design, arrays).outputs) < 5e-3
 
 
 def test_a_running_total_and_a_long_sum(tmp_path):

@@ -24,6 +24,7 @@ pytestmark = needs_host
 
 CASES = {kind: (kind, {}, {}) for kind in KINDS} | {
     "online": ("attention", {}, {"tile_k": 32}),
+    "skipping": ("causal_attention", {"heads": 1, "queries": 400, "keys": 400}, {"tile": (32,), "tile_k": 32}),
     "decode": ("attention", {"heads": 8, "queries": 1, "keys": 300, "depth": 64}, {"tile_k": 64}),
     "bfp8": ("convolution", {"precision": Precision.Bfp8}, {}),
     "bfp8-depthwise": ("depthwise", {"precision": Precision.Bfp8, "channels": 64}, {}),

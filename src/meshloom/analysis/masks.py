@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from meshloom.ir.affine import Affine, combine, single
-from meshloom.ir.function import Apply, Assign, Const, Expr, Var
+from meshloom.ir.function import Apply, Assign, Const, Expr, Scalar, Var
 from meshloom.ir.graph import Graph, Operation, index
 
 HIDING = -1e30
@@ -30,7 +30,7 @@ def visible_shares(graph: Graph) -> dict[int, Fraction]:
     kept = {tensor.name for tensor in graph.tensors if tensor.role != "temporary"}
     shares = {}
     for node in graph.nodes:
-        if isinstance(node, Operation) and (mask := masked_read(node)):
+        if isinstance(node, Operation) and (mask := masked_read(node, graph.scalars)):
             scores, share = mask[0], _share(mask[1], node.sizes)
             while len(readers[scores]) == 1 and scores not in kept and scores in writers:
                 maker = graph.nodes[writers[scores]]
@@ -45,19 +45,20 @@ def visible_shares(graph: Graph) -> dict[int, Fraction]:
     return shares
 
 
-def masked_read(operation: Operation) -> tuple[str, Constraints] | None:
+def masked_read(operation: Operation, scalars: Sequence[Scalar]) -> tuple[str, Constraints] | None:
     """For an operation that passes a tensor on at some points, and hides it at the others: it, and those points."""
     match operation.body[-1].value:
         case Apply("fselect", (Var(test), Var(name), Const(fill))) if fill <= HIDING and not operation.combiner:
             source = next((read.layout.tensor for read in operation.reads if read.name == name), None)
-            visible = _constraints(operation).get(test)
+            visible = _constraints(operation, scalars).get(test)
             return (source, visible) if source and visible else None
     return None
 
 
-def _constraints(operation: Operation) -> dict[str, Constraints]:
+def _constraints(operation: Operation, scalars: Sequence[Scalar]) -> dict[str, Constraints]:
     """The variables that are conjunctions of affine comparisons of the iterators."""
     forms = {index(axis).name: single(index(axis).name) for axis in range(len(operation.iterators))}
+    forms |= {each.name: Affine(int(each.value)) for each in scalars if each.kind == "int"}
     tests: dict[str, Constraints] = {}
 
     def form(value: Expr) -> Affine[str] | None:

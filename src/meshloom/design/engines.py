@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from meshloom.design.design import Phase, Stage
 from meshloom.design.program import Loop, Op, Signal, Wait, When, leaves
-from meshloom.design.tensix import Movement
+from meshloom.design.tensix import Math, Movement
 
 
 class EnginePort(NamedTuple):
@@ -21,7 +21,7 @@ def renumbered(program: tuple[Op, ...], number: Callable[[int], int]) -> tuple[O
         if isinstance(op, Wait | Signal):
             op = type(op)(number(op.channel), op.side, op.count)
         elif isinstance(op, Loop):
-            op = Loop(op.counter, op.count, renumbered(op.body, number))
+            op = Loop(op.counter, op.count, renumbered(op.body, number), op.guards)
         elif isinstance(op, When):
             op = When(op.range, renumbered(op.body, number))
         ops.append(op)
@@ -29,8 +29,8 @@ def renumbered(program: tuple[Op, ...], number: Callable[[int], int]) -> tuple[O
 
 
 class EngineText(NamedTuple):
-    """A program whose channels index `ports`, without a movement engine's opening. Engines that do the same on
-    different cores have equal texts."""
+    """A program whose channels index `ports`, without a movement engine's opening or any arguments. Engines that
+    do the same on different cores have equal texts."""
 
     program: tuple[Op, ...]
     ports: tuple[EnginePort, ...]
@@ -53,4 +53,6 @@ def ports_of(stage: Stage, phase: Phase) -> dict[int, EnginePort]:
 def text_of(stage: Stage, phase: Phase) -> EngineText:
     ports = ports_of(stage, phase)
     body = stage.program[1:] if stage.program and isinstance(stage.program[0], Movement) else stage.program
+    if body and isinstance(math := body[0], Math) and math.arguments:
+        body = (Math(math.fidelity, math.accumulator), *body[1:])
     return EngineText(renumbered(body, list(ports).index), tuple(ports.values()))

@@ -105,10 +105,12 @@ class Barrier(Node, frozen=True):
 
 
 class Math(Node, frozen=True):
-    """Opens a compute engine's program. `accumulator` is the format of its DST registers."""
+    """Opens a compute engine's program. `accumulator` is the format of its DST registers. A mask by place may use the
+    run-time `arguments`."""
 
     fidelity: Fidelity
     accumulator: Precision
+    arguments: tuple[tuple[str, int], ...] = ()
 
 
 class Acquire(Node, frozen=True):

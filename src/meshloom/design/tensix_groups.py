@@ -111,12 +111,14 @@ class Retile(Node, frozen=True):
 
 class Unpack(Node, frozen=True):
     """Brings a slot's tile into a register: as it is, from the mirrored place and transposed, or with its first
-    column or element repeated. With `add` the matrix unit adds it to the register, which it first cuts to TF32."""
+    column or element repeated. With `add` the matrix unit adds it to the register, which it first cuts to TF32. With
+    `minus` it subtracts from each column of the tile the first column of that slot, which has the same format."""
 
     register: int
     buffer: str
     mode: Literal["copy", "transpose", "column", "element"] = "copy"
     add: bool = False
+    minus: str = ""
 
 
 class Fill(Node, frozen=True):
@@ -140,6 +142,30 @@ class Mask(Node, frozen=True):
     block: Affine
     length: int
     value: FloatImmediate
+
+
+class Hide(Node, frozen=True):
+    """Sets to `value` a register's elements at which any of the `tests` is negative, as a causal mask does.
+
+    A test is a form of the element's place along dimension n, named "#n", and of scalars, as a loop's guards are. Along
+    the `rows` and the `columns` its coefficient is -1, 0 or 1. `origin` is as a transfer's.
+    """
+
+    register: int
+    tests: tuple[Affine, ...]
+    origin: tuple[Affine, ...]
+    rows: int | None
+    columns: int | None
+    value: FloatImmediate
+
+    def planes(self, height: int, width: int) -> list[tuple[Affine, int, int]]:
+        """Each test at the first element of a slot with these sides, and its steps down and across."""
+        sides = {self.rows: height, self.columns: width}
+        firsts = {f"#{n}": origin.times(sides.get(n, 1)) for n, origin in enumerate(self.origin)}
+        return [
+            (test.substituted(firsts), test.coefficient(f"#{self.rows}"), test.coefficient(f"#{self.columns}"))
+            for test in self.tests
+        ]
 
 
 class Contract(Node, frozen=True):
@@ -171,7 +197,7 @@ class Reduce(Node, frozen=True):
     mask: Mask | None = None
 
 
-TileStep = Unpack | Fill | Vector | Mask | Contract | ByRow | Reduce
+TileStep = Unpack | Fill | Vector | Mask | Hide | Contract | ByRow | Reduce
 
 
 class Sweep(Node, frozen=True):

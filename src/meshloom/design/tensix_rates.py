@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from meshloom.design.tensix_groups import ByRow, Contract, Reduce, TileStep, Unpack, Vector
+from meshloom.design.tensix_groups import ByRow, Contract, Hide, Reduce, TileStep, Unpack, Vector
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Fidelity
@@ -29,7 +29,9 @@ def step_cycles(
             passes = target.core.pass_cycles * (PASSES[fidelity] if op == "fmul" else 1)
             return setup + tiles * max(passes, target.load_cycles(formats[a]) + target.load_cycles(formats[b]))
         case Unpack(_, buffer):
-            return setup + tiles * target.load_cycles(formats[buffer])
+            return setup + tiles * target.load_cycles(formats[buffer]) * (1 + bool(step.minus))
+        case Hide(_, tests):
+            return setup + tiles * len(tests) * _vector("", 0, target)
         case Reduce(op, _, buffer, axis):
             length = shapes[buffer][axis]
             folding = length * target.load_cycles(formats[buffer]) + (length - 1) * _vector(op, 2, target)

@@ -11,7 +11,7 @@ from meshloom.design import events
 from meshloom.design.access import Pin
 from meshloom.design.blocks import Move, Product, StreamCells
 from meshloom.design.design import Design, Phase
-from meshloom.design.program import Loop, Op, Signal, Wait, When
+from meshloom.design.program import Loop, Op, Signal, Wait, When, as_unknowns
 from meshloom.design.wiring import Driver, Wiring
 from meshloom.errors import CheckFailed, exhausted
 from meshloom.ir.formats import Array
@@ -107,7 +107,8 @@ class Machine:
     def _run(self, program: tuple[Op, ...], process: Process) -> Activity:
         for op in program:
             if isinstance(op, Loop):
-                for turn in range(op.count):
+                known = process.counters | as_unknowns(self.state.scalars) if op.guards else {}
+                for turn in op.iterations(known):
                     process.counters[op.counter] = turn
                     yield from self._run(op.body, process)
             elif isinstance(op, When):

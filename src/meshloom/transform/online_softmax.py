@@ -63,7 +63,7 @@ def _moved(
         return None
     for powers, scale in [(first, second), (second, first)][: 1 + (op == "fmul")]:
         last, made = makers[reads[powers].layout.tensor].body[-1].value, normalised(scaling, False).result
-        unscaled, factor = (_through(read.layout, made, reads[each]) for each in (powers, scale))
+        unscaled, factor = (through(read.layout, made, reads[each]) for each in (powers, scale))
         if not (isinstance(last, Apply) and last.op == "exp" and unscaled and factor):
             continue
         kept = [axis for axis, kind in enumerate(product.iterators) if kind == "parallel"]
@@ -88,7 +88,7 @@ def _moved(
     return None
 
 
-def _through(view: Layout, made: Layout, read: TensorRead) -> Layout | None:
+def through(view: Layout, made: Layout, read: TensorRead) -> Layout | None:
     """What an operation, whose result is `made`, read at each element of a view of that result."""
     digits = [(own, other) for (own,), (other,) in zip(made.axes, read.layout.axes, strict=True)]
     if view.borders or read.layout.borders or read.lookup or view.offset != made.offset:

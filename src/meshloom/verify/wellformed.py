@@ -12,6 +12,7 @@ from meshloom.design.blocks import Move, Product, RowFold, StreamCells
 from meshloom.design.cells import Index, Input, Local
 from meshloom.design.design import FORMAT, Design, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, When, leaves
+from meshloom.design.tensix_groups import GroupSchedule
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, For, Function, Load, Store, Var
 from meshloom.ir.gemm import Gemm
@@ -173,6 +174,7 @@ def _program(
             case Loop():
                 require(op.counter not in scope, f"has counter '{op.counter}' inside a loop of the same name")
                 require(0 <= op.count < MAX_COUNT, f"runs counter '{op.counter}' an impossible number of times")
+                require(not op.guards or isinstance(phase.schedule, GroupSchedule), "guards a loop outside a group")
                 _program(op.body, phase, stage, ranks, scope | {op.counter}, depth + 1)
             case When():
                 _condition(op.range, scope)

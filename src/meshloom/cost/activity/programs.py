@@ -16,7 +16,8 @@ def runs(program: tuple[Op, ...], counters: Counters) -> Iterator[tuple[Op, Coun
     """Each operation, with the values of the counters at which it runs."""
     for op in program:
         if isinstance(op, Loop):
-            yield from runs(op.body, {**counters, op.counter: range(op.count)})
+            for inner in op.ranges(counters):
+                yield from runs(op.body, inner)
         elif isinstance(op, When):
             yield from runs(op.body, within(counters, op.range))
         else:

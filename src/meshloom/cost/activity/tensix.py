@@ -8,7 +8,7 @@ from meshloom.cost.activity.programs import Counters, inside, runs, times
 from meshloom.design import events
 from meshloom.design.access import Affine
 from meshloom.design.design import Design, Phase
-from meshloom.design.program import Op
+from meshloom.design.program import Op, as_unknowns
 from meshloom.design.tensix import Load, Math, Movement, Multicast, Multiply, Pack, Packer, Read, Write
 from meshloom.design.tensix_distances import Distances
 from meshloom.design.tensix_groups import (
@@ -30,14 +30,15 @@ from meshloom.target.tensix import PASSES, TILE, Tensix, tile_bytes
 
 def phase_events(design: Design, phase: Phase) -> dict[str, float]:
     tally = _TensixEvents(design, phase)
+    scalars = as_unknowns({each.name: each.value for each in getattr(design.workload, "scalars", ())})
     for stage in phase.stages:
         opening = stage.program[0]
         if isinstance(opening, Movement):
-            fixed = {name: range(value, value + 1) for name, value in opening.arguments.items()}
+            fixed = {name: range(value, value + 1) for name, value in (scalars | opening.arguments).items()}
             for op, counters in runs(stage.program, fixed):
                 tally.movement(op, counters, stage.units[0], opening)
         elif isinstance(opening, Math):
-            for op, counters in runs(stage.program, {}):
+            for op, counters in runs(stage.program, {name: range(at, at + 1) for name, at in scalars.items()}):
                 tally.math(op, times(counters), opening)
     return {**tally.counts, events.CONFIGURED: len({stage.units[0] for stage in phase.stages})}
 
@@ -119,6 +120,8 @@ class _TensixEvents:
                 self._multiply(step.a, step.b, part, count * prod(shape) / prod(part) * self._slot(step.a)[1], opening)
             if isinstance(step, Unpack | Reduce):
                 self._unpack(step.buffer, count)
+            if isinstance(step, Unpack) and step.minus:
+                self._unpack(step.minus, count)
             if isinstance(step, ByRow):
                 self.counts[events.SRAM_READ] += sum(
                     self._bytes(each, count * prod(shape)) for each in (step.a, step.b)

@@ -3,7 +3,7 @@
 from math import ceil, prod
 
 from meshloom.cost.estimate import Estimate, Limit, stage_row
-from meshloom.cost.graph_bound import compulsory_bytes
+from meshloom.cost.graph_bound import compulsory_bytes, useful_macs
 from meshloom.cost.tensix.groups import (
     CoreWork,
     Feed,
@@ -15,6 +15,7 @@ from meshloom.cost.tensix.groups import (
     local_share,
     tasks,
 )
+from meshloom.cost.tensix.guards import mean_iterations
 from meshloom.design.design import Design, Stage
 from meshloom.design.program import Loop, Op, leaves
 from meshloom.design.tensix import Math, Movement, Multicast
@@ -30,20 +31,22 @@ def estimate_group(design: Design) -> Estimate:
     assert isinstance(graph, Graph) and isinstance(target, Tensix)
     stages = [stage for stage in phase.stages if stage.units == (0,)]
     found = [task for stage in stages for task in tasks(stage.program)]
-    counts = {name: count for stage in stages for name, count in _counts(stage.program).items()}
+    loops = [loop for stage in stages for loop in _loops(stage.program)]
+    counts = {loop.counter: loop.count for loop in loops}
+    means = {loop.counter: mean_iterations(loop, counts, graph) for loop in loops}
     (math,) = (op for stage in stages if isinstance(op := stage.program[0], Math))
     (reader_noc,) = (op.noc for stage in stages if isinstance(op := stage.program[0], Movement) and op.processor)
     formats = {buffer.name: buffer.precision for buffer in phase.buffers}
     shapes = {buffer.name: (buffer.shape[0] // TILE, buffer.shape[1] // TILE) for buffer in phase.buffers}
     parts, useful = _parts(design, found, counts)
     pricing = Pricing(found, formats, {each.name: each for each in design.tensors}, target, math.fidelity)
-    work, feeds, cores = pricing.work(counts, shapes, useful), _feeds(design, stages, parts), len(phase.units)
+    work, feeds, cores = pricing.work(means, shapes, useful), _feeds(design, stages, parts), len(phase.units)
     readers = [op for stage in phase.stages if isinstance(op := stage.program[0], Movement) and op.processor]
     costs = group_cost(work, feeds, reader_noc, sum(op.noc != reader_noc for op in readers) / cores, cores, target)
 
     products = [step for op, _ in found if isinstance(op, Sweep) for step in op.steps if isinstance(step, Contract)]
     cycles, launch, peak = ceil(costs.cycles), target.timing.launch_cycles, target.peak_at(math.fidelity)
-    blocks = max(move.times for move in work.moves if move.writes)
+    blocks = round(max(move.times for move in work.moves if move.writes))
     computing = min(cycles, ceil(launch + costs.computes))
     moving = compulsory_bytes(graph) * target.sustained_ghz / target.dram.gbps
     moved = _dram_bytes(design, found, work, feeds)
@@ -70,7 +73,7 @@ def estimate_group(design: Design) -> Estimate:
         dram_bytes=round(moved),
         dram_cycles=ceil(moved / target.dram_bytes_per_cycle),
         modeled_cycles=cycles,
-        lower_bound_cycles=ceil(max(graph.macs / peak, moving)),
+        lower_bound_cycles=ceil(max((graph.macs if means == counts else useful_macs(graph)) / peak, moving)),
         bound="compute" if costs.computes >= max(costs.dram, *costs.engines) else "dram",
         limit=limit,
         limited_by=limited_by,
@@ -103,9 +106,8 @@ def _dram_bytes(design: Design, found: list[Task], work: CoreWork, feeds: dict[s
     return sum(fetched.values()) + sum(size for size, skip in zip(moved, replaced, strict=True) if not skip)
 
 
-def _counts(program: tuple[Op, ...]) -> dict[str, int]:
-    loops = (op for op in program if isinstance(op, Loop))
-    return {name: count for op in loops for name, count in {op.counter: op.count, **_counts(op.body)}.items()}
+def _loops(program: tuple[Op, ...]) -> list[Loop]:
+    return [loop for op in program if isinstance(op, Loop) for loop in (op, *_loops(op.body))]
 
 
 def _parts(

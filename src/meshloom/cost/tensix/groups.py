@@ -48,7 +48,7 @@ class BlockTransfer(NamedTuple):
 
     buffer: str
     writes: bool
-    times: int
+    times: float
     cycles: float
     dram: float
     remote: float
@@ -108,7 +108,7 @@ class Pricing:
         ]
         self._shifts = list(_shifts(found))
 
-    def work(self, counts: Mapping[str, int], shapes: Mapping[str, Pair], useful: Mapping[int, float]) -> CoreWork:
+    def work(self, counts: Mapping[str, float], shapes: Mapping[str, Pair], useful: Mapping[int, float]) -> CoreWork:
         """`useful` is, for each dimension, the share of the cores' blocks that lies inside it."""
         moves, computes, one_round = [], 0.0, 0.0
         for number, (op, counters) in enumerate(self.tasks):
@@ -321,7 +321,7 @@ def local_share(op: Gather | Scatter, tensor: Tensor, parts: tuple[tuple[int, in
 
     A window's taps shift a part, so that its halo is on the cores beside. The first, middle and last stand for all."""
     split = [(dimension, span) for dimension, count, span in parts if count > 1]
-    if len(split) != 1 or not op.window.axes[split[0][0]]:
+    if len(split) != 1 or not op.window.axes[split[0][0]] or any(by > 1 for _, by in op.origin[split[0][0]].terms):
         return 0.0
     ((dimension, span),) = split
     axis, unit = op.window.axes[dimension], 1 if op.grain == "tiles" else PAGE_ELEMENTS

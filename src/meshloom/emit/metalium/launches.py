@@ -28,7 +28,7 @@ def kernels(design: Design, scalars: Mapping[str, float]) -> tuple[Kernel, ...]:
         groups[text_of(stage, phase), engine].append(stage)
     found: dict[str, Kernel] = {}
     for (text, moves), stages in groups.items():
-        kernel = _movement(text, stages, design) if moves else _compute(text, stages, design, scalars)
+        kernel = (_movement if moves else _compute)(text, stages, design, scalars)
         while kernel.name in found:
             kernel = replace(kernel, name=f"{kernel.name}_2")
         found[kernel.name] = kernel
@@ -58,16 +58,23 @@ def rectangles(cores: Iterable[Core]) -> tuple[tuple[Core, Core], ...]:
 
 def _compute(text: EngineText, stages: list[Stage], design: Design, scalars: Mapping[str, float]) -> Kernel:
     math, is_product = text.program[0], isinstance(design.workload, Gemm)
-    printer = ComputePrinter(text, design) if is_product else SweepPrinter(text, design, scalars)
     assert isinstance(math, Math)
+    given = {
+        core_of(each.units[0], design): dict(op.arguments) for each in stages if isinstance(op := each.program[0], Math)
+    }
+    names = tuple(next(iter(given.values())))
+    check_names(names, ())
+    printer = ComputePrinter(text, design) if is_product else SweepPrinter(text, design, scalars, names)
     role = KernelRole("compute", fidelity=math.fidelity, accumulator=math.accumulator)
-    launch = Launch(None, rectangles(core_of(stage.units[0], design) for stage in stages))
-    return Kernel("compute", role, printer.print(), (launch,), printer.constants)
+    values = tuple((core, tuple(own[name] for name in names)) for core, own in given.items() if names)
+    return Kernel(
+        "compute", role, printer.print(), (Launch(None, rectangles(given), values),), printer.constants, names
+    )
 
 
-def _movement(text: EngineText, stages: list[Stage], design: Design) -> Kernel:
+def _movement(text: EngineText, stages: list[Stage], design: Design, scalars: Mapping[str, float]) -> Kernel:
     """The source and every launch take their arguments from one table, so they cannot disagree on the order."""
-    printer = MovementPrinter(text, design)
+    printer = MovementPrinter(text, design, scalars)
     by_noc: dict[int, dict[Core, tuple[int | str, ...]]] = defaultdict(dict)
     for stage in stages:
         opening = stage.program[0]

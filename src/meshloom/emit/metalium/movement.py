@@ -1,5 +1,7 @@
 """Prints a movement engine's program."""
 
+from collections.abc import Mapping
+
 from meshloom.design.design import Design, Phase
 from meshloom.design.engines import EngineText
 from meshloom.design.program import Op, Signal, Wait, leaves
@@ -103,8 +105,8 @@ def semaphores(phase: Phase) -> list[str]:
 
 
 class MovementPrinter(Printer):
-    def __init__(self, text: EngineText, design: Design) -> None:
-        super().__init__(text, design)
+    def __init__(self, text: EngineText, design: Design, scalars: Mapping[str, float]) -> None:
+        super().__init__(text, design, scalars)
         self.includes["dataflow/dataflow_api.h"] = None
         ops = list(leaves(text.program))
         self._numbers = {name: number for number, name in enumerate(self.tensors)}
@@ -122,7 +124,7 @@ class MovementPrinter(Printer):
         self._semaphores = semaphores(design.phases[0])
 
     def print(self, arguments: tuple[str, ...], processor: int) -> str:
-        main = [f"const uint32_t {name} = get_arg_val<uint32_t>({n});" for n, name in enumerate(arguments)]
+        main = self.arguments(arguments)
         offset = "0"
         for tensor, name in self.accessors.items():
             main += [

@@ -1,13 +1,13 @@
 """What the printers of both kinds of kernel share: names, loops, conditions and circular buffers."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from textwrap import dedent
 
 from meshloom.design.access import Affine, Range
 from meshloom.design.design import Buffer, Design
 from meshloom.design.engines import EngineText
-from meshloom.design.program import Loop, Op, Signal, Wait, When
+from meshloom.design.program import Loop, Op, Signal, Wait, When, as_unknowns
 from meshloom.errors import Refused
 from meshloom.target.tensix import TILE
 
@@ -59,7 +59,8 @@ def indented(lines: Iterable[str]) -> list[str]:
 class Printer:
     """Prints one text. On the way it collects the compile-time `constants` and the `helpers` that the lines use."""
 
-    def __init__(self, text: EngineText, design: Design) -> None:
+    def __init__(self, text: EngineText, design: Design, scalars: Mapping[str, float] | None = None) -> None:
+        self.scalars = scalars or {}
         self.text, self.tensors = text, {tensor.name: tensor for tensor in design.tensors}
         self.buffers = {buffer.name: buffer for buffer in rings(design)}
         check_names(self.buffers, _BUFFERS)
@@ -87,6 +88,9 @@ class Printer:
             "\n".join(["void kernel_main() {", *indented(main), "}"]),
         ]
         return "\n\n".join(parts) + "\n"
+
+    def arguments(self, names: Iterable[str]) -> list[str]:
+        return [f"const uint32_t {name} = get_arg_val<uint32_t>({n});" for n, name in enumerate(names)]
 
     def constant(self, name: str, value: int) -> str:
         """The name, or the number where the name already stands for another."""
@@ -117,6 +121,13 @@ class Printer:
         ]
         return " + ".join([*terms, str(address.const)] if address.const or not terms else terms)
 
+    def signed(self, form: Affine) -> str:
+        """A guard's or a mask's form, with the scalars' values put in."""
+        form = form.substituted({name: Affine(value) for name, value in as_unknowns(self.scalars).items()})
+        check_names(form.unknowns, ())
+        terms = (f" {'-' if step < 0 else '+'} {abs(step)} * int32_t({name})" for name, step in form.terms)
+        return f"{form.const}{''.join(terms)}"
+
     def lines(self, program: tuple[Op, ...]) -> list[str]:
         lines: list[str] = []
         previous: Op | None = None
@@ -128,6 +139,7 @@ class Printer:
                 self._trips[op.counter] = op.count, count
                 lines += [
                     f"for (uint32_t {name} = 0; {name} < {count}; ++{name}) {{",
+                    *(f"    if ({self.signed(guard)} < 0) continue;" for guard in op.guards),
                     *indented(self.lines(op.body)),
                     "}",
                 ]

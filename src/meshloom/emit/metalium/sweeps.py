@@ -1,6 +1,6 @@
 """Prints the program of a group's compute engine: a function for each sweep."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from meshloom.design.design import Design
 from meshloom.design.engines import EngineText
@@ -11,6 +11,7 @@ from meshloom.design.tensix_groups import (
     Contract,
     Fill,
     FloatImmediate,
+    Hide,
     Mask,
     Reduce,
     Retile,
@@ -36,15 +37,18 @@ _REUSE = "<EltwiseBinaryReuseDestType::DEST_TO_SRCA>"
 class SweepPrinter(Printer):
     """In a sweep, tile t of a subblock is at (`row`, `col`) of the slot, and in register r it is tile r * area + t."""
 
-    def __init__(self, text: EngineText, design: Design, scalars: Mapping[str, float]) -> None:
-        super().__init__(text, design)
+    def __init__(
+        self, text: EngineText, design: Design, scalars: Mapping[str, float], arguments: tuple[str, ...]
+    ) -> None:
+        super().__init__(text, design, scalars)
         assert isinstance(design.target, Tensix) and isinstance(design.workload, Graph)
-        self._dst_tiles, self._scalars = design.target.dst_tiles(Precision.Fp32), scalars
+        self._dst_tiles, self._arguments = design.target.dst_tiles(Precision.Fp32), arguments
         self._include(*_HEADERS)
         self._swept = self._part = 1, 1
 
     def print(self) -> str:
-        return self.source("Makes each block in one sweep through DST.", self.lines(self.text.program))
+        main = [*self.arguments(self._arguments), *self.lines(self.text.program)]
+        return self.source("Makes each block in one sweep through DST.", main)
 
     def operation(self, op: Op) -> list[str]:
         if isinstance(op, Math):
@@ -54,7 +58,9 @@ class SweepPrinter(Printer):
         body = "\n".join(indented(self._sweep(op) if isinstance(op, Sweep) else self._retile(op)))
         steps = op.steps if isinstance(op, Sweep) else ()
         masks = [mask for step in steps if isinstance(mask := getattr(step, "mask", step), Mask)]
-        counters = list(dict.fromkeys(name for mask in masks for name, _ in mask.block.terms))
+        places = [mask.block for mask in masks]
+        places += [corner for step in steps if isinstance(step, Hide) for corner, *_ in step.planes(TILE, TILE)]
+        counters = list(dict.fromkeys(name for each in places for name in each.unknowns if not name.startswith("$")))
         parameters = ", ".join(f"uint32_t {name}" for name in counters)
         name = self.helper(f"make_{op.buffer}", f"inline void NAME({parameters}) {{\n{body}\n}}")
         return [f"{name}({', '.join(counters)});"]
@@ -125,6 +131,8 @@ class SweepPrinter(Printer):
             case Mask():
                 side = self._swept[step.axis]
                 return [vector.OWN_INIT, *self._each(self._mask(step, own, side, self._places()[step.axis]))]
+            case Hide():
+                return [vector.OWN_INIT, *(line for call in self._hide(step) for line in self._each(call))]
             case Contract():
                 return self._contract(step)
             case ByRow():
@@ -142,6 +150,11 @@ class SweepPrinter(Printer):
                 f"add_reuse_dest_init{_REUSE}({cb});",
                 *self._each(f"add_reuse_dest_tiles{_REUSE}({cb}, {tile}, {own});"),
             ]
+        if step.minus:
+            self._include("bcast")
+            both = f"{cb}, {self.cb(step.minus)}"
+            subtracting = self._each(f"sub_tiles_bcast_cols({both}, {tile}, {self._tile(1, 0)}, {own});")
+            return [f"reconfig_data_format({both});", f"sub_bcast_cols_init({both});", *subtracting]
         if step.mode == "copy":
             return [*lines, f"copy_init({cb});", *self._each(f"copy_tile({cb}, {tile}, {own});")]
         if step.mode == "transpose":
@@ -200,8 +213,18 @@ class SweepPrinter(Printer):
     def _mask(self, mask: Mask, register: str, side: int, tile: str) -> str:
         """`tile` is the place along the axis in a block of `side` tiles."""
         start = f"({self.address(mask.block)}) * {side} + {tile}" if mask.block.terms else tile
-        call = f"mask_tile<{mask.axis}>({register}, {mask.length} - 32 * int32_t({start}), {self._bits(mask.value)});"
-        self._define(call)
+        corner = f"{mask.length - 1} - 32 * int32_t({start})"
+        return self._masking(register, corner, mask.axis - 1, -mask.axis, mask.value)
+
+    def _hide(self, step: Hide) -> Iterator[str]:
+        for first, *steps in step.planes(*(side * TILE for side in self._swept)):
+            moved = (f" {'-+'[by > 0]} 32 * int32_t({at})" for by, at in zip(steps, self._places(), strict=True) if by)
+            yield self._masking(
+                self._dst(step.register), self.signed(first) + "".join(moved), steps[0], steps[1], step.value
+            )
+
+    def _masking(self, register: str, corner: str, down: int, across: int, value: FloatImmediate) -> str:
+        self._define(call := f"mask_tile<{down}, {across}>({register}, {corner}, {self._bits(value)});")
         return call
 
     def _define(self, call: str) -> None:
@@ -229,7 +252,7 @@ class SweepPrinter(Printer):
         return f"{register * self._part[0] * self._part[1]} + t" if register else "t"
 
     def _number(self, value: FloatImmediate) -> FloatImmediate:
-        return FloatImmediate.of(self._scalars[value.scalar]) if value.scalar else value
+        return FloatImmediate.of(self.scalars[value.scalar]) if value.scalar else value
 
     def _bits(self, value: FloatImmediate) -> str:
         return vector.bits(self._number(value))

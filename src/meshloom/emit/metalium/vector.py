@@ -22,24 +22,29 @@ OWN_INIT = "fill_tile_init();"
 
 OWN = {
     "mask_tile": """
-        // Sets all but the first `kept` rows (axis 0) or columns of a tile in DST. A vector of the vector unit is the
-        // even or the odd columns of four rows of a face, and vConstTileId is twice the number of its lane.
-        template <uint32_t Axis>
-        void NAME([[maybe_unused]] uint32_t tile, [[maybe_unused]] int32_t kept, [[maybe_unused]] uint32_t bits) {
+        // Sets the elements of a tile in DST at which corner + Down * row + Across * column is negative. A vector of
+        // the vector unit is the even or the odd columns of four rows of a face, and vConstTileId is twice the number
+        // of its lane.
+        template <int32_t Down, int32_t Across>
+        void NAME([[maybe_unused]] uint32_t tile, [[maybe_unused]] int32_t corner, [[maybe_unused]] uint32_t bits) {
         #ifdef TRISC_MATH
             int32_t face = 0;
             const auto mask_face = [&] {
                 const sfpi::vUInt lane = sfpi::as<sfpi::vUInt>(sfpi::vInt(sfpi::vConstTileId));
-                const sfpi::vInt place = sfpi::as<sfpi::vInt>(Axis ? lane & 15 : lane >> 4);
+                const sfpi::vInt row = sfpi::as<sfpi::vInt>(lane >> 4), column = sfpi::as<sfpi::vInt>(lane & 15);
+                sfpi::vInt fall = 0;
+                if constexpr (Down) fall = Down < 0 ? fall + row : fall - row;
+                if constexpr (Across) fall = Across < 0 ? fall + column : fall - column;
                 for (int32_t vector = 0; vector < 8; ++vector) {
-                    const int32_t first = Axis ? face % 2 * 16 + vector % 2 : face / 2 * 16 + vector / 2 * 4;
-                    v_if(place >= sfpi::vInt(kept - first)) { sfpi::dst_reg[0] = __builtin_bit_cast(float, bits); }
+                    const int32_t top = face / 2 * 16 + vector / 2 * 4, left = face % 2 * 16 + vector % 2;
+                    const int32_t first = corner + Down * top + Across * left;
+                    v_if(fall >= sfpi::vInt(first + 1)) { sfpi::dst_reg[0] = __builtin_bit_cast(float, bits); }
                     v_endif;
                     sfpi::dst_reg++;
                 }
                 ++face;
             };
-            if (kept < 32) {
+            if (corner < 31 * ((Down < 0) + (Across < 0))) {
                 _llk_math_eltwise_unary_sfpu_params_(mask_face, tile);
             }
         #endif

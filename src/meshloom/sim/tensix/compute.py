@@ -22,6 +22,7 @@ class ComputeEngine:
         self.unpacker, self.packer = Unpacker("multiply"), Packer("")
         self.dst: Array | None = None
         self.packed_at = [0.0, 0.0]
+        process.counters.update(math.arguments)
 
     def run(self, op: TensixOp | GroupOp) -> Activity:
         process = self.process

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from meshloom.design.program import as_unknowns
 from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
     ByRow,
     Contract,
     Fill,
     FloatImmediate,
+    Hide,
     Mask,
     Reduce,
     Retile,
@@ -121,7 +123,8 @@ def _count(op: Sweep, chip: Chip, shape: tuple[int, ...], part: tuple[int, int],
                 chip.used(b, rows * columns)
                 chip.events.worked(name, rows * columns)
             case Unpack(_, buffer):
-                chip.used(buffer, buffers[buffer].words)
+                for name in filter(None, (buffer, step.minus)):
+                    chip.used(name, buffers[name].words)
             case Reduce(name, _, buffer):
                 chip.used(buffer, buffers[buffer].words)
                 chip.events.worked(name, buffers[buffer].words)
@@ -145,6 +148,7 @@ class _DstRegisters:
                 block = block.T if mode == "transpose" else block
                 block = block[:1] if mode == "element" else block
                 block = self._filling(block[:, :1] if mode in ("column", "element") else block, buffer)
+                block = block - self._filling(self._unpacked(step.minus)[:, :1], step.minus) if step.minus else block
                 return truncated(own, TF32_BITS) + block if add else block
             case Fill(_, value):
                 return np.full(self.shape, self._number(value))
@@ -153,6 +157,12 @@ class _DstRegisters:
                 return np.asarray(_VECTOR[op](*values))
             case Mask():
                 return self._masked(own, step)
+            case Hide():
+                known = self.process.counters | as_unknowns(self.chip.machine.state.scalars)
+                row, column = np.indices(self.shape, sparse=True)
+                for corner, down, across in step.planes(*self.shape):
+                    own[corner.at(known) + down * row + across * column < 0] = self._number(step.value)
+                return own
             case Contract(_, a, b):
                 left, right = self._unpacked(a), self._unpacked(b)
                 if (left.shape[0], left.shape[1], right.shape[1]) != (self.shape[0], right.shape[0], self.shape[1]):

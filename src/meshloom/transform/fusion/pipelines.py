@@ -40,16 +40,18 @@ def pipelines(
 
 def _feeders(last: FusedGroup, earlier: Sequence[FusedGroup], callees: Callees) -> Iterator[int]:
     """The places, latest first, of groups whose results only `last` and the others found use, and which can wait
-    until `last` runs."""
+    until `last` runs. Beside those, one may have smaller results for later groups, as a split softmax has its peaks."""
     members, overwritten, count = set(last.members), set[str](), 1
+    before = {number for group in earlier[-MAX_DISTANCE:] for number in group.members}
     for place in reversed(range(max(0, len(earlier) - MAX_DISTANCE), len(earlier) if last.operations else 0)):
         group = earlier[place]
         inside = members | set(group.members)
-        private = all(
-            callees.tensors[name].role == "temporary"
-            and callees.users[name] <= inside
-            and callees.users[name] & members
-            for name in group.call.destinations
+        results = [callees.tensors[name] for name in group.call.destinations]
+        fed = [each for each in results if callees.users[each.name] <= inside and callees.users[each.name] & members]
+        private = fed and all(
+            each.role == "temporary"
+            and (each in fed or (each.size < fed[0].size and callees.users[each.name].isdisjoint(before - inside)))
+            for each in results
         )
         if group.operations and private and overwritten.isdisjoint(group.call.sources):
             yield place

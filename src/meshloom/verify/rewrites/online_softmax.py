@@ -76,16 +76,16 @@ def _check_moved(
         (scaling.result, theirs[powers].layout, theirs[scale].layout),
     )
     require([(each.tensor, each.offset) for each in seen] == [(each.tensor, each.offset) for each in made], what)
-    require(_among(_walks(whole.sizes, seen), _walks(scaling.sizes, made)), what)
+    require(among(walks(whole.sizes, seen), walks(scaling.sizes, made)), what)
 
 
-def _walks(sizes: tuple[int, ...], layouts: tuple[Layout, ...]) -> Walks:
+def walks(sizes: tuple[int, ...], layouts: tuple[Layout, ...]) -> Walks:
     """A layout with fewer axes stays still along the last."""
     strides = [[digit.stride for (digit,) in each.axes] + [0] * len(sizes) for each in layouts]
     return [(size, *(each[axis] for each in strides)) for axis, size in enumerate(sizes) if size > 1]
 
 
-def _among(seen: Walks, made: Walks) -> bool:
+def among(seen: Walks, made: Walks) -> bool:
     """Whether each point of one box has, in every layout at once, the addresses of a point of the other."""
     lines: list[tuple[int, ...]] = []
     for size, *strides in sorted(made, key=lambda walk: walk[1]):

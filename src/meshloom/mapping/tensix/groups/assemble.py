@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from meshloom.design.design import Buffer, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
 from meshloom.design.tensix import Barrier, Fanout, Math, Movement, Multicast
-from meshloom.design.tensix_groups import CACHE_TILES, Gather, GroupSchedule, Scatter, cache_of
+from meshloom.design.tensix_groups import CACHE_TILES, Gather, GroupSchedule, Hide, Scatter, Sweep, cache_of
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.fabric import CoreWiring
 from meshloom.mapping.tensix.groups.lowering import first_of
@@ -26,13 +26,17 @@ def assemble(plan: GroupPlan) -> Phase:
     _add_buffers(fabric, plan)
     fanouts, receivers = _add_multicasts(fabric, plan)
     channels = [*lowering.slots, *(f"{name}.multicast" for name in lowering.slots)]
-    opening = Math(plan.text.pricing.fidelity, Precision.Fp32)
-    compute = (opening, *_taken(plan, lowering.program, lambda op: [] if isinstance(op, Gather | Scatter) else [op]))
+    compute = _taken(plan, lowering.program, lambda op: [] if isinstance(op, Gather | Scatter) else [op])
+    steps = (step for op in leaves(lowering.program) if isinstance(op, Sweep) for step in op.steps)
+    placing = {name for step in steps if isinstance(step, Hide) for each in step.origin for name in each.unknowns}
     movement = cache(lambda processor, receives: _movement(plan, processor, receives))
     for unit, (core, engines) in enumerate(zip(fabric.cores, fabric.engines, strict=True)):
         parts = sharing.parts(core)
-        firsts = {first_of(each): parts[each] * plan.counts[each] for each in lowering.divisible}
-        fabric.program(unit, engines.compute, compute, channels)
+        firsts = {first_of(each): lowering.first(each, parts[each], plan.counts[each]) for each in lowering.divisible}
+        math = Math(
+            plan.text.pricing.fidelity, Precision.Fp32, tuple(each for each in firsts.items() if each[0] in placing)
+        )
+        fabric.program(unit, engines.compute, (math, *compute), channels)
         for processor, stage in zip(_PROCESSORS, (engines.writer, engines.reader), strict=True):
             noc = _noc(plan, unit, processor)
             text, used = movement(processor, (unit, processor) in receivers)
@@ -111,5 +115,6 @@ def _taken(plan: GroupPlan, program: Iterable[Op], own: Callable[[Op], list[Op]]
         if not isinstance(op, Loop):
             ops += own(op)
         elif body := _taken(plan, op.body, own):
-            ops.append(Loop(op.counter, plan.counts[plan.text.lowering.loops[op.counter]], tuple(body)))
+            count = plan.counts[plan.text.lowering.loops[op.counter]]
+            ops.append(Loop(op.counter, count, tuple(body), plan.guards.get(op.counter, ())))
     return ops

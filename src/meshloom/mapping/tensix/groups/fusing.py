@@ -24,6 +24,9 @@ def joins(group: Graph, target: Tensix) -> str:
     products are worth the model's time only with a softmax between them."""
     operations = [node for node in group.nodes if isinstance(node, Operation)]
     products = [each for each in operations if each.macs]
-    if len(products) > 1 and not any(each.combiner == "fmax" for each in operations):
+    chained = not {each.result.tensor for each in products}.isdisjoint(
+        name for each in products for name in each.sources
+    )
+    if chained or (len(products) > 1 and not any(each.combiner == "fmax" for each in operations)):
         return "a core would multiply the same blocks again"
     return declines(group, target)

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, cast
 
 from msgspec.structs import replace
 
+from meshloom.analysis.masks import HIDING
 from meshloom.design.access import Affine
 from meshloom.design.program import Loop, Op, Signal, Wait
 from meshloom.design.tensix_groups import (
@@ -21,6 +22,7 @@ from meshloom.design.tensix_groups import (
     Fill,
     FloatImmediate,
     Gather,
+    Hide,
     Mask,
     Reduce,
     Retile,
@@ -83,11 +85,18 @@ def divisible(registers: RegisterAllocator) -> list[int]:
 
 
 class GroupLowering:
-    """`looped` are the dimensions of which a core takes several blocks. `loops` has the dimension of each counter."""
+    """`looped` are the dimensions of which a core takes several blocks. `loops` has the dimension of each counter,
+    and `masks` the mask that may hide whole iterations of it. The blocks of a dimension that is `dealt` go to so many
+    cores in turn, and those of any other in runs."""
 
     def __init__(
-        self, registers: RegisterAllocator, looped: frozenset[int], routes: dict[object, TransferPlan]
+        self,
+        registers: RegisterAllocator,
+        looped: frozenset[int],
+        dealt: Mapping[int, int],
+        routes: dict[object, TransferPlan],
     ) -> None:
+        self.dealt, self.masks = dealt, dict[str, Hide]()
         self.registers, self.terms, self.looped, self._routes = registers, registers.terms, looped, routes
         self.dimensions: Dimensions = registers.dimensions
         self.divisible = divisible(registers)
@@ -99,8 +108,12 @@ class GroupLowering:
         self._nest(self.divisible, {}, self._root, self._outputs)
         self.program = self._closed(self._root)
 
+    def first(self, dimension: int, part: int, count: int) -> int:
+        """Where a part of `count` blocks starts."""
+        return part if dimension in self.dealt else part * count
+
     def _outputs(self, loops: Open, scope: _LoopBody) -> None:
-        for layout, value in self.terms.outputs:
+        for layout, value in sorted(self.terms.outputs, key=lambda output: -len(output[1].variables)):
             rest = sorted(self.dimensions.of(moving(layout)).difference(self.divisible), reverse=True)
             self._nest(rest, loops, scope, partial(self._write, layout, value))
 
@@ -143,6 +156,9 @@ class GroupLowering:
         own = self._within(term, frame)
         if term.op == "read" and own == frame and self._natural(term, own) != own:
             return [Unpack(register, self._block(term, own[::-1], loops), "transpose")]
+        made = self._scope(term, loops).blocks
+        if term.args and own == frame and None in own and (term, own) not in made and (term, own[::-1]) in made:
+            return [Unpack(register, made[term, own[::-1]], "transpose")]
         if term.op == "read" or term in self.registers.kept or self._accumulates(term) or (term.over and own != frame):
             return [self._spread(register, self._block(term, own, loops), own, frame)]
         return self._make(term, frame, register, loops)
@@ -168,11 +184,22 @@ class GroupLowering:
             return self._fold(term, frame, register, loops, [])
         if (found := self.registers.summands(term)) and self._within(term, frame) == frame:
             return self._fold(found[0], frame, register, loops, self._sum(found[1], frame, register, loops))
+        if term in self.registers.hidden:
+            return [*self._use(term.args[1], frame, register, loops), self._hide(term, frame, register, loops)]
         args, immediate = operands(term)
         places = sorted((n for n in range(len(args)) if n != immediate), key=lambda n: -self.registers.need(args[n]))
         steps = [step for n, place in enumerate(places) for step in self._use(args[place], frame, register + n, loops)]
+        match term.op, steps:
+            case "fsub", [Unpack(_, whole, "copy", False, ""), Unpack(_, taken, "column")] if places == [0, 1]:
+                alike = self.slots[whole].precision is self.slots[taken].precision
+                if alike and all(arg.bound is None for arg in args):
+                    return [Unpack(register, whole, minus=taken)]
         given = (args[n].literal if n == immediate else register + places.index(n) for n in range(len(args)))
         return [*steps, Vector(term.op, register, tuple(given))]
+
+    def _hide(self, term: TileTerm, frame: Frame, register: int, loops: Open) -> Hide:
+        origin = self._origin(term.args[0].variables, loops)
+        return Hide(register, self.registers.hidden[term], origin, *frame, term.args[2].literal)
 
     def _sum(self, terms: list[TileTerm], frame: Frame, register: int, loops: Open) -> list[TileStep]:
         """The matrix unit adds a second stored value faster than the vector unit does, and the first loses nothing."""
@@ -185,7 +212,7 @@ class GroupLowering:
         )
         for term in terms[1 + paired :]:
             match steps, self._use(term, frame, register + 1, loops):
-                case [Unpack()], [Unpack(_, buffer, "copy")]:
+                case [Unpack(minus="")], [Unpack(_, buffer, "copy", minus="")]:
                     steps.append(Unpack(register, buffer, add=True))
                 case _, more:
                     steps += [*more, Vector("fadd", register, (register, register + 1))]
@@ -209,7 +236,12 @@ class GroupLowering:
                 fold, TileTerm(fold.op, (body,), body.variables - over, over, bound=fold.bound)
             )
         axis: Literal[0, 1] = 0 if frame[1] is not None or len(along) == 2 else 1
-        source = self._block(body, (frame[0], along[0]) if axis else (along[0], frame[1]), loops)
+        wide, tall = (frame[0], along[0]), (along[0], frame[1])
+        if fold.op == "fadd" and body in self.registers.multiplied and body.args and body.bound is None:
+            # The matrix unit's operand is summed fastest by a product with ones.
+            terms, ones = self._factor(body, wide if axis else tall, axis, loops), self._ones(tall if axis else wide)
+            return [Fill(register, _ZERO), Contract(register, *((terms, ones) if axis else (ones, terms)))]
+        source = self._block(body, wide if axis else tall, loops)
         mask = self._mask(register, axis, along[0], IDENTITIES[fold.op], loops)
         return [Reduce(cast(Literal["fadd"], fold.op), register, source, axis, mask)]
 
@@ -227,6 +259,11 @@ class GroupLowering:
         ):
             return []
         return [Fill(register, _ZERO), ByRow("fmul", register, *(self._block(arg, at, loops) for arg, at in pairs))]
+
+    def _ones(self, frame: Frame) -> str:
+        if frame not in self._root.blocks:
+            self._root.blocks[frame] = self._made(self._root, Precision.Bf16, frame, [Fill(0, FloatImmediate.of(1.0))])
+        return self._root.blocks[frame]
 
     def _factor(self, term: TileTerm, frame: Frame, axis: Literal[0, 1], loops: Open) -> str:
         """An operand of the matrix unit, in 16 bits or fewer, with zeros past the end of the summed dimension."""
@@ -346,6 +383,9 @@ class GroupLowering:
                     steps += [*self._fold(each, at, 1, inner, []), Vector("fadd", 0, (0, 1))]
                 self._update(body, name, steps, True)
             del self._running[peak]
+            (scores,) = softmax.largest.args
+            if scores in self.registers.hidden and scores.args[2].literal.value <= HIDING:
+                self.masks[body.counter] = self._hide(scores, (row, along), 0, inner)
 
         self._nest([along], loops, scope, step)
         for each, name in totals.items():
@@ -380,8 +420,9 @@ class GroupLowering:
     def _origin(self, variables: frozenset[int], loops: Open) -> tuple[Affine, ...]:
         used, origin = self.dimensions.of(variables), []
         for each in range(len(self.dimensions.sizes)):
-            names = [first_of(each)] * (each in self.divisible) + ([loops[each].counter] if each in loops else [])
-            origin.append(Affine(0, tuple((name, 1) for name in names if each in used)))
+            terms = [(first_of(each), 1)] * (each in self.divisible)
+            terms += [(loops[each].counter, self.dealt.get(each, 1))] if each in loops else []
+            origin.append(Affine(0, tuple(terms) if each in used else ()))
         return tuple(origin)
 
     def _within(self, term: TileTerm, frame: Frame) -> Frame:

@@ -6,6 +6,7 @@ from math import log, prod
 
 from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.rewrites import Rewrite
+from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Options
 from meshloom.target.tensix import TILE, Tensix, tiles
 from meshloom.transform.channels_last import channels_last
@@ -13,10 +14,14 @@ from meshloom.transform.iterators import rank
 from meshloom.transform.masked_scans import masked_scans
 from meshloom.transform.online_softmax import online_softmax
 from meshloom.transform.partial_folds import inner_iterators, partial_folds
+from meshloom.transform.split_softmax import softmax_sums, split_softmax
 from meshloom.transform.to_matmul import factors
 
 LONG_TILES = 64
 """A sum that gives one core this many tiles for each of its results takes longer than a second program's launch."""
+PART_TILES, JOIN_TILES, RAGGED_KEYS = 4, 12, 1.5
+"""In the time of so many tiles of scores, a core starts and ends a part of a softmax, and a program joins the parts.
+Keys that are no whole tiles take so many times as long."""
 
 
 def prepared(graph: Graph, target: Tensix, options: Options) -> list[Rewrite]:
@@ -25,8 +30,7 @@ def prepared(graph: Graph, target: Tensix, options: Options) -> list[Rewrite]:
     if not options.ordered_floats:
         steps.append(online_softmax)
         if not (graph.independent or options.tile or options.tile_k or options.par or options.subblock or options.acc):
-            stored = {each.name for each in graph.tensors if each.role != "temporary"}
-            steps.append(partial(partial_folds, parts_of=partial(_parts, stored, target)))
+            steps += [partial(split_softmax, parts_of=partial(_key_parts, target)), partial(_partial_folds, target)]
     found: list[Rewrite] = []
     for step in steps:
         if rewrite := step(graph):
@@ -34,6 +38,28 @@ def prepared(graph: Graph, target: Tensix, options: Options) -> list[Rewrite]:
             found.append(rewrite)
             graph = rewrite.result
     return found
+
+
+def _key_parts(target: Tensix, product: Operation) -> int:
+    """The parts of attention's keys that leave the busiest core the fewest tiles of scores to make."""
+    batch, *sides = (prod(product.sizes[axis] for axis in each) for each in factors(product)[2])
+    busy, keys = batch * tiles(min(sides)), product.sizes[-1]
+
+    def cost(parts: int) -> float:
+        ragged = RAGGED_KEYS if keys // parts % TILE else 1
+        return ceil_div(busy * parts, target.cores) * (tiles(keys // parts) * ragged + PART_TILES) + JOIN_TILES * (
+            parts > 1
+        )
+
+    choices = (parts for parts in range(1, 4 * target.cores + 1) if not keys % parts and parts < keys)
+    return min(choices, key=cost, default=1) if busy < 2 * target.cores and min(sides) <= TILE else 1
+
+
+def _partial_folds(target: Tensix, graph: Graph) -> Rewrite | None:
+    """Attention's folds stay whole, to be fused."""
+    stored = {each.name for each in graph.tensors if each.role != "temporary"}
+    whole = {each.result.tensor for found in softmax_sums(graph) for each in (found.largest, *found.sums)}
+    return partial_folds(graph, lambda fold: 1 if fold.result.tensor in whole else _parts(stored, target, fold))
 
 
 def _parts(stored: set[str], target: Tensix, fold: Operation) -> int:

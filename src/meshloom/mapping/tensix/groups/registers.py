@@ -7,6 +7,7 @@ from typing import NamedTuple
 from meshloom.design.tensix_groups import IMMEDIATES, UNPACKED_EXACT
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.groups.dimensions import Dimensions
+from meshloom.mapping.tensix.groups.masks import hiding
 from meshloom.mapping.tensix.groups.terms import TileTerm, TileTerms, refusal
 
 MAX_REPEATED = 24
@@ -49,6 +50,7 @@ class RegisterAllocator:
         self.kept: set[TileTerm] = set()
         self._needs: dict[TileTerm, int] = {}
         steps: dict[TileTerm, int] = {}
+        self.hidden = {term: tests for term in terms.every if (tests := hiding(term, dimensions))}
         for term in terms.every:
             steps[term] = 1 if term.over else 1 + sum(1 if arg in self.kept else steps[arg] for arg in term.args)
             self._needs[term] = self._fit(term)
@@ -105,7 +107,9 @@ class RegisterAllocator:
             weighted = [user for user in self.users[power] if user and user.op == "fmul" and not user.over]
             sums = [user for each in (power, *weighted) for user in self.users[each] if user not in weighted]
             alone = (
-                self.users[peak] == [shifted] and self.users[shifted] == [power] and len({*weighted}) == len(weighted)
+                [*filter(None, self.users[peak])] == [shifted]
+                and self.users[shifted] == [power]
+                and len({*weighted}) == len(weighted)
             )
             plain = all(each and each.op == "fadd" and each.over == fold.over for each in sums)
             if alone and plain and len(self.dimensions.of(fold.over)) == len(self.dimensions.lanes(fold.over)) == 1:
@@ -116,6 +120,8 @@ class RegisterAllocator:
         """Keeps operands in L1 until the rest fit DST."""
         if term.over:
             return 1 if self.dimensions.factors(term) or not self.dimensions.lanes(term.over) else 2
+        if term in self.hidden:
+            return self.need(term.args[1])
         args, immediate = operands(term)
         loaded = [arg for place, arg in enumerate(args) if place != immediate]
         while True:

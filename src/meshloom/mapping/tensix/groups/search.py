@@ -12,7 +12,10 @@ from typing import NamedTuple
 
 from meshloom.cost.objective import Objective
 from meshloom.cost.tensix.groups import CoreWork, Feed, GroupCost, Pricing, busiest_bank, group_cost, local_share, tasks
+from meshloom.cost.tensix.guards import mean_iterations
 from meshloom.design import events
+from meshloom.design.access import Affine
+from meshloom.design.program import Loop
 from meshloom.design.tensix import Pair
 from meshloom.design.tensix_groups import (
     CACHE_TILES,
@@ -28,7 +31,8 @@ from meshloom.errors import Refused, exhausted
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Fidelity, Options
-from meshloom.mapping.tensix.groups.lowering import GroupLowering, divisible
+from meshloom.mapping.tensix.groups.lowering import GroupLowering, divisible, first_of
+from meshloom.mapping.tensix.groups.masks import guards
 from meshloom.mapping.tensix.groups.registers import RegisterAllocator
 from meshloom.mapping.tensix.groups.sharing import Sharing, bank_shard, sharings
 from meshloom.mapping.tensix.groups.windows import TransferPlan
@@ -58,7 +62,8 @@ class PricedLowering(NamedTuple):
 
 
 class GroupPlan(NamedTuple):
-    """`counts` are a core's blocks along each dimension. It is too large for the chip by `excess`, as a ratio."""
+    """`counts` are a core's blocks along each dimension. It is too large for the chip by `excess`, as a ratio.
+    `guards` are those of the loops, by counter."""
 
     excess: float
     cycles: float
@@ -71,6 +76,7 @@ class GroupPlan(NamedTuple):
     reader_noc: int = 0
     banked: dict[str, Pair] = {}
     swapped: frozenset[int] = frozenset()
+    guards: dict[str, tuple[Affine, ...]] = {}
 
 
 def _rank(plan: GroupPlan) -> tuple[float, int, int]:
@@ -164,8 +170,8 @@ class _GroupSpace:
     def _changed(self, plan: GroupPlan, dimension: int, side: int) -> GroupPlan:
         return self.plan(plan.sharing, (*plan.blocks[:dimension], side, *plan.blocks[dimension + 1 :]))
 
-    def _text(self, looped: frozenset[int]) -> PricedLowering:
-        lowering = GroupLowering(self.registers, looped, self._routes)
+    def _text(self, looped: frozenset[int], dealt: tuple[Pair, ...]) -> PricedLowering:
+        lowering = GroupLowering(self.registers, looped, dict(dealt), self._routes)
         found, formats = list(tasks(lowering.program)), {name: slot.precision for name, slot in lowering.slots.items()}
         products = [pair for op, _ in found if isinstance(op, Sweep) for pair in factor_buffers(op)]
         needed: list[Fidelity] = [full_fidelity(formats[a], formats[b]) for a, b in products]
@@ -176,7 +182,16 @@ class _GroupSpace:
 
     def _plan(self, sharing: Sharing, blocks: Blocks) -> GroupPlan:
         counts = tuple(map(ceil_div, self.shares(sharing), blocks))
-        text = self.text(frozenset(dimension for dimension, count in enumerate(counts) if count > 1))
+        text = self.text(looped := frozenset(dimension for dimension, count in enumerate(counts) if count > 1), ())
+        parts = {
+            each: sharing.grid.split[1] if each == sharing.across else sharing.splits[each]
+            for each in text.lowering.divisible
+        }
+        # Cores work in step, so they can leave out most where their blocks under a mask are neighbours.
+        masked = {name for mask in text.lowering.masks.values() for test in mask.tests for name in test.unknowns}
+        text = self.text(
+            looped, tuple((each, n) for each, n in parts.items() if n > 1 and each in looped and f"#{each}" in masked)
+        )
         shapes, size = {}, 0
         for name, (precision, (down, across), depth) in text.lowering.slots.items():
             shapes[name] = shape = 1 if down is None else blocks[down], 1 if across is None else blocks[across]
@@ -188,10 +203,18 @@ class _GroupSpace:
         if excess:
             return plan
         spans = {each: counts[each] * blocks[each] for each in text.lowering.divisible}
-        parts = {each: sharing.grid.split[1] if each == sharing.across else sharing.splits[each] for each in spans}
         useful = {each: self.extents[each] / (span * parts[each]) for each, span in spans.items()}
         loops = {counter: counts[dimension] for counter, dimension in text.lowering.loops.items()}
-        return min(self._fed(plan, text.pricing.work(loops, shapes, useful), spans), key=_rank)
+        last = {first_of(each): text.lowering.first(each, n - 1, counts[each]) for each, n in parts.items()}
+        found = {counter: guards(mask, blocks, loops, last) for counter, mask in text.lowering.masks.items()}
+        means = {
+            name: mean_iterations(Loop(name, loops[name], (), each), loops, self.terms.graph)
+            for name, each in found.items()
+        }
+        return min(
+            self._fed(plan._replace(guards=found), text.pricing.work({**loops, **means}, shapes, useful), spans),
+            key=_rank,
+        )
 
     def _fed(self, plan: GroupPlan, work: CoreWork, spans: dict[int, int]) -> Iterator[GroupPlan]:
         """Each choice of engines and NOCs. An engine multicasts to one rectangle, with two semaphores a buffer."""

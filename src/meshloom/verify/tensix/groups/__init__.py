@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from meshloom.design.access import Affine
 from meshloom.design.engines import EngineText
-from meshloom.design.program import leaves
+from meshloom.design.program import Loop, Op, When, leaves
 from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
     CACHE_TILES,
@@ -12,6 +12,7 @@ from meshloom.design.tensix_groups import (
     FloatImmediate,
     Gather,
     GroupSchedule,
+    Hide,
     Scatter,
     Sweep,
     cache_of,
@@ -22,6 +23,7 @@ from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import PASSES, TILE, full_fidelity
 from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.masks import ASSUMPTION
 from meshloom.verify.tensix.blocks import BlockStream, Nest, nest
 from meshloom.verify.tensix.cores import Subject, blaming, opening
 from meshloom.verify.tensix.groups.blocks import BlockSpace, Side, TermBlock
@@ -43,7 +45,9 @@ def check_group(
 ) -> None:
     """By unit, `cores` has each buffer's flow, and `texts` the compute stage's name and text."""
     group = _GroupProof(subject)
-    proved: set[tuple[EngineText, Moves]] = set()
+    _check_guards(subject)
+    proved: dict[tuple[EngineText, Moves], Engine] = {}
+    maths = {each.units[0]: op for each in subject.phase.stages if isinstance(op := each.program[0], Math)}
     written: dict[str, list[Tile]] = {name: [] for name in group.source.stored}
     for unit, flows in cores.items():
         name, text = texts[unit]
@@ -52,9 +56,11 @@ def check_group(
             if (text, moves) not in proved:
                 fed, owed = group.traded(moves)
         if (text, moves) not in proved:
-            proved.add((text, moves))
             with blaming(f"stage '{name}'"):
-                findings.steps += group.follow(text, fed, owed)
+                proved[text, moves] = group.follow(text, fed, owed)
+                findings.steps += proved[text, moves].steps
+        with blaming(f"stage '{name}'"):
+            _check_places(text, dict(maths[unit].arguments), arguments, proved[text, moves].margins)
         for op, loops in moves:
             if isinstance(op, Scatter):
                 written[op.window.tensor].append(_written(op, dict(loops), arguments))
@@ -68,8 +74,41 @@ def check_group(
     findings.assume(
         "float sums are reassociated, and rounded as the matrix unit, the unpacker and the formats round them"
     )
+    if any(each.margins for each in proved.values()):
+        findings.assume(ASSUMPTION)
     if any(not tensor.precision.is_float for tensor in subject.design.tensors):
         findings.assume(f"no integer in a tensor is past {STORED_EXACT:,}, and no index is outside its table")
+
+
+def _check_guards(subject: Subject) -> None:
+    """All engines leave out the same iterations. Each iteration takes its slots through all their steps, so those that
+    remain wait for nothing that they would not have waited for."""
+    known = {f"${each.name}" for each in getattr(subject.design.workload, "scalars", ()) if each.kind == "int"}
+    guards: dict[str, tuple[Affine, ...]] = {}
+
+    def walk(program: tuple[Op, ...], names: set[str]) -> None:
+        for op in program:
+            if isinstance(op, Loop):
+                require(guards.setdefault(op.counter, op.guards) == op.guards, "engines leave out different iterations")
+                inner = names | {op.counter}
+                require(all(inner.issuperset(each.unknowns) for each in op.guards), "a guard uses an unknown name")
+                walk(op.body, inner)
+            elif isinstance(op, When):
+                walk(op.body, names)
+
+    for stage in subject.phase.stages:
+        walk(stage.program, known)
+
+
+def _check_places(text: EngineText, own: dict[str, int], fed: dict[str, int], margins: list[list[Affine]]) -> None:
+    """A compute engine's `own` arguments say which blocks it is fed, and its guards leave out only hidden ones."""
+    steps = (step for op in leaves(text.program) if isinstance(op, Sweep) for step in op.steps)
+    used = {name for step in steps if isinstance(step, Hide) for each in step.origin for name in each.unknowns}
+    right = own.items() <= fed.items() and used & fed.keys() <= own.keys()
+    require(right, "masks its blocks as if they were another core's")
+    for each in margins:
+        safe = any(fed.keys() >= set(margin.unknowns) and margin.at(fed) >= 0 for margin in each)
+        require(safe, "leaves out a block that no mask hides")
 
 
 def _moves(flows: dict[str, BlockStream], space: BlockSpace) -> tuple[Moves, dict[str, int]]:
@@ -94,8 +133,8 @@ def _moves(flows: dict[str, BlockStream], space: BlockSpace) -> tuple[Moves, dic
 def _written(op: Scatter, trips: dict[str, int], arguments: dict[str, int]) -> Tile:
     """A last axis of one place counts the iterations that go nowhere new."""
     start = tuple(each.at(arguments | dict.fromkeys(trips, 0)) for each in op.origin)
-    axes = {name: axis for axis, each in enumerate(op.origin) for name, _ in each.terms}
-    repeats = tuple(Stride(int(name in axes), axes.get(name, len(start)), times) for name, times in trips.items())
+    moves = {name: (step, axis) for axis, each in enumerate(op.origin) for name, step in each.terms}
+    repeats = tuple(Stride(*moves.get(name, (0, len(start))), times) for name, times in trips.items())
     return Tile((*start, 0), (1,) * (len(start) + 1), repeats)
 
 
@@ -165,7 +204,7 @@ class _GroupProof:
 
     def _block(self, op: Gather | Scatter, term: int, moving: set[int]) -> TermBlock:
         blocks, used = self.space.blocks, [name for each in op.origin for name, _ in each.terms]
-        plain = all(each.const == 0 and all(step == 1 for _, step in each.terms) for each in op.origin)
+        plain = all(each.const == 0 and all(0 < step < 2**10 for _, step in each.terms) for each in op.origin)
         require(plain and len(set(used)) == len(used), f"moves buffer '{op.buffer}' from a place that is no block's")
         still = (each for n, each in enumerate(op.origin) if n not in moving)
         require(
@@ -185,8 +224,7 @@ class _GroupProof:
         )
         return TermBlock(term, {each: op.origin[each] for each in moving}, frame, flat=op.grain == "runs")
 
-    def follow(self, text: EngineText, fed: dict[str, Traded], owed: dict[str, Traded]) -> int:
-        """The steps that the proof took."""
+    def follow(self, text: EngineText, fed: dict[str, Traded], owed: dict[str, Traded]) -> Engine:
         math, target, asked = text.program[0], self.subject.target, self.subject.design.options.fidelity
         assert isinstance(math, Math)
         require(math.accumulator is Precision.Fp32, f"works in {math.accumulator}, and not in fp32")
@@ -197,4 +235,4 @@ class _GroupProof:
             most = 3 if target.core.hifi4_fp32_fault else 4
             enough = min(PASSES[full_fidelity(*formats)], most) <= PASSES[math.fidelity] <= most
             require(math.fidelity == asked if asked else enough, f"multiplies at {math.fidelity}, which does not suit")
-        return Engine(self.space, text, fed, owed, target.dst_tiles(math.accumulator), self.coarsest).steps
+        return Engine(self.space, text, fed, owed, target.dst_tiles(math.accumulator), self.coarsest)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 from meshloom.design.access import Affine
 from meshloom.design.design import Buffer
@@ -14,6 +14,7 @@ from meshloom.design.tensix_groups import (
     Contract,
     Fill,
     FloatImmediate,
+    Hide,
     Mask,
     Reduce,
     Sweep,
@@ -100,6 +101,12 @@ class Dst:
         match step:
             case Fill(_, value):
                 return TermBlock(symbols.literal(value), {})
+            case Unpack(register, buffer, mode, add, minus) if minus:
+                whole, taken = self._unpack(step), self._unpack(Unpack(register, minus, "column"))
+                alike = self.space.buffers[buffer].precision is self.space.buffers[minus].precision
+                floats = whole.term not in symbols.bounds and taken.term not in symbols.bounds
+                require(mode == "copy" and not add and alike and floats, "subtracts what the matrix unit cannot")
+                return together(symbols.apply("fsub", whole.term, taken.term), whole, taken)
             case Unpack(register, _, mode, True):
                 own, block = self.register(register), self._unpack(step)
                 require(mode == "copy" and symbols.bounds.get(own.term, 0) <= 256, "adds what the matrix unit cannot")
@@ -118,6 +125,8 @@ class Dst:
                 return together(symbols.apply(op, *(each.term for each in blocks)), *blocks)
             case Mask():
                 return self._masked(self.register(step.register), step)
+            case Hide():
+                return self._hidden(self.register(step.register), step)
             case Contract(register, a, b):
                 return self._contract(self.register(register), a, b)
             case ByRow():
@@ -174,6 +183,25 @@ class Dst:
         require(right, "masks something other than the padding")
         return block._replace(padding=(None, mask.value) if mask.axis else (mask.value, None))
 
+    def _hidden(self, block: TermBlock, step: Hide) -> TermBlock:
+        """It stands for the source's comparison that has the same tests."""
+        symbols, lanes = self.symbols, (step.rows, step.columns)
+        condition = next((number for number, tests in symbols.tests.items() if tests == frozenset(step.tests)), None)
+        if condition is None:
+            raise Refuted("hides other elements than any mask of the source")
+        steps = [(int(name[1:]), by) for test in step.tests for name, by in test.terms if name.startswith("#")]
+        for dimension, by in steps:
+            fits = (
+                abs(by) == 1 and self.space.blocks[dimension] == self.shape[lanes.index(dimension)]
+                if dimension in lanes
+                else not self.space.blocks[dimension]
+            )
+            require(fits, "hides elements by a place that its tiles do not follow")
+        at = {dimension: step.origin[dimension] for dimension, _ in steps}
+        down, across = (lane if lane is not None and lane in at else "all" for lane in lanes)
+        places = _placed(condition, (TermBlock(condition, at),), cast(tuple[Side, Side], (down, across)))
+        return together(symbols.apply("fselect", condition, block.term, symbols.literal(step.value)), block, places)
+
     def _along(self, block: TermBlock, axis: int, identity: float) -> int:
         """The dimension that a fold along an axis takes, if no padding can join it."""
         side = block.frame[axis]
@@ -190,11 +218,12 @@ class Dst:
             (depth, rows, self.space.shape(b)[1]) == (self.space.shape(b)[0], *self.shape),
             "multiplies slots that do not match",
         )
-        along = self._along(left, 1, 0.0)
-        require(along == self._along(right, 0, 0.0), "multiplies along two different dimensions")
-        terms = _placed(
-            self.symbols.apply("fmul", left.term, right.term), (left, right), (left.frame[0], right.frame[1])
-        )
+        ones = TermBlock(self.symbols.literal(FloatImmediate.of(1.0)), {})
+        factors = [(block, axis) for block, axis in ((left, 1), (right, 0)) if block != ones] or [(left, 1)]
+        along, *others = (self._along(block, axis, 0.0) for block, axis in factors)
+        require(others in ([], [along]), "multiplies along two different dimensions")
+        product = self.symbols.apply("fmul", left.term, right.term) if others else factors[0][0].term
+        terms = _placed(product, (left, right), (left.frame[0], right.frame[1]))
         require(terms.term not in self.symbols.bounds, "multiplies integers on the matrix unit, which rounds")
         total = self._folded("fadd", terms, along)
         return together(self.symbols.apply("fadd", own.term, total.term), own, total)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from meshloom.design.access import Affine
 from meshloom.design.engines import EngineText
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
 from meshloom.design.tensix_groups import FloatImmediate, Retile, Sweep
@@ -41,6 +42,7 @@ class Engine:
         self.pushed: dict[str, list[TermBlock]] = defaultdict(list)
         self.waited: set[str] = set()
         self.delivered: set[str] = set()
+        self.margins: list[list[Affine]] = []
         self.steps = 0
         self._run(text.program[1:], ())
         require(not self._occupied(), "ends with pushes and pops that do not balance")
@@ -80,6 +82,7 @@ class Engine:
     def _loop(self, loop: Loop, loops: Nest) -> None:
         """What a loop carries is followed twice: first to learn which way round it lies, and then as it does."""
         made = {op.buffer for op in leaves(loop.body) if isinstance(op, Sweep | Retile)}
+        require(not loop.guards or made.isdisjoint(self.owed), "may leave out a block of its results")
         before = self._occupied()
         carried = sorted(made.intersection(name for name, _ in before))
         starts = updates = [self._only(name) for name in carried]
@@ -105,7 +108,9 @@ class Engine:
             updates = [self._only(name) for name in carried]
         require(frames == [each.frame for each in updates], "carries a block whose axes change")
         for name, block in zip(
-            carried, after(loop, self.space, list(zip(symbols, starts, updates, strict=True))), strict=True
+            carried,
+            after(loop, self.space, list(zip(symbols, starts, updates, strict=True)), self.margins),
+            strict=True,
         ):
             self._replace(name, block)
 

@@ -2,6 +2,7 @@
 
 from math import inf, prod
 
+from meshloom.design.access import Affine
 from meshloom.design.tensix_groups import EXACT, IN_FLOATS, STORED_EXACT, VECTOR_OPS, FloatImmediate, GroupSchedule
 from meshloom.ir.function import Apply, Const, Expr, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead
@@ -31,6 +32,7 @@ class GroupSource:
         self.stored: dict[str, tuple[PointAddress, int]] = {}
         self._made: dict[str, tuple[PointAddress, int]] = {}
         self._truths: set[int] = set()
+        self._linear: dict[int, Affine] = {}
         for op, spelling in zip(graph.nodes, schedule.iterators, strict=True):
             require(isinstance(op, Operation) and "scan" not in op.iterators, "a group holds a call or a scan")
             assert isinstance(op, Operation)
@@ -46,9 +48,13 @@ class GroupSource:
         for scalar in self.graph.scalars:
             names[scalar.name] = number = symbols.literal(FloatImmediate(scalar=scalar.name))
             symbols.bounds |= {number: abs(scalar.value)} if scalar.kind == "int" else {}
+            self._linear |= {number: Affine(0, ((f"${scalar.name}", 1),))} if scalar.kind == "int" else {}
         for axis, size in enumerate(op.sizes):
             counting = tuple((Digit(each, int(n == axis)),) for n, each in enumerate(op.sizes))
-            names[f"#{axis}"] = self._integer(self._address(Layout("", counting), op), size - 1, 0, None)
+            place = self._address(Layout("", counting), op)
+            names[f"#{axis}"] = number = self._integer(place, size - 1, 0, None)
+            if all(len(walk) < 2 for walk in place.walks):
+                self._linear[number] = Affine(0, tuple((f"#{n}", place.walks[n][0][1]) for n in place.moving))
         for read in op.reads:
             names[read.name] = self._read(read, op)
         for statement in op.body:
@@ -130,6 +136,7 @@ class GroupSource:
             if isinstance(value.value, int):
                 self._truths |= {number} if value.value in (0, 1) else set()
                 symbols.bounds[number] = abs(value.value)
+                self._linear |= {number: Affine(value.value)} if abs(value.value) <= EXACT else {}
             return number
         if not isinstance(value, Apply) or (value.op not in IN_FLOATS and value.op not in VECTOR_OPS):
             raise Refuted("an operation's body has a step that the vector unit lacks")
@@ -137,6 +144,7 @@ class GroupSource:
         number = self._formula(IN_FLOATS.get(op, (op, *range(len(args)))), args)
         if OPS[op].gives == "float":
             return number
+        self._follow_places(op, args, number)
         truths, bitwise = [each in self._truths for each in args], op in ("and", "or", "xor")
         require(not bitwise or max(symbols.bounds[each] for each in args) <= STORED_EXACT, f"'{op}' may lose bits")
         closed = op in ("and", "or", "xor", "min", "max", "mul", "wmul", "select") and all(truths[op == "select" :])
@@ -144,6 +152,19 @@ class GroupSource:
             self._truths.add(number)
             return self._bound(number, 1)
         return self._bound(number, STORED_EXACT if op == "ftoi" else self._magnitude(op.removeprefix("w"), args))
+
+    def _follow_places(self, op: str, args: list[int], number: int) -> None:
+        tests = self.symbols.tests
+        if op == "and" and all(each in tests for each in args):
+            tests[number] = tests[args[0]] | tests[args[1]]
+        elif len(args) == 2 and all(each in self._linear for each in args):
+            a, b = (self._linear[each] for each in args)
+            if op in ("le", "lt"):
+                tests[number] = frozenset([b.plus(a, -1).shifted(-(op == "lt"))])
+            elif (op := op.removeprefix("w")) in ("add", "sub"):
+                self._linear[number] = a.plus(b, 1 if op == "add" else -1)
+            elif op == "mul" and not (a.terms and b.terms):
+                self._linear[number] = a.times(b.const) if a.terms else b.times(a.const)
 
     def _magnitude(self, op: str, args: list[int]) -> float:
         a, b, *rest = (self.symbols.bounds[each] for each in args)

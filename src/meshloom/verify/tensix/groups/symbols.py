@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from meshloom.design.access import Affine
 from meshloom.design.tensix_groups import FloatImmediate
 from meshloom.ir.layout import Border
 
@@ -49,12 +50,14 @@ class FormTable:
     """A form is an operation, what else it needs, and its operands' numbers. Sums are flat, in no order.
 
     A "fold" is over whole dimensions, and a "part" only over the present block of one. "carried" stands for what a
-    buffer holds when an iteration starts. `bounds` has the magnitudes of those that are integers.
+    buffer holds when an iteration starts. `bounds` has the magnitudes of those that are integers, and `tests` the
+    forms of places and scalars that a comparison of them needs to be no less than 0.
     """
 
     def __init__(self) -> None:
         self.forms: list[tuple[str, Any, tuple[int, ...]]] = []
         self.bounds: dict[int, float] = {}
+        self.tests: dict[int, frozenset[Affine]] = {}
         self.carried: list[frozenset[int]] = []
         self._numbers: dict[object, int] = {}
         self.zero = self.literal(FloatImmediate())

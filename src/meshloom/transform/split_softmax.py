@@ -1,0 +1,241 @@
+"""Split softmax, or flash decoding: attention over many keys for few queries is cut along the keys, for more cores.
+
+Each part has its own peak c, and its sums are of exp(s - c). With m the largest peak, the whole sums are those of the
+parts, each times exp(c - m).
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from meshloom.ir import walk
+from meshloom.ir.function import Apply, Assign, Const, Expr, Var
+from meshloom.ir.graph import Call, Graph, Operation, TensorRead
+from meshloom.ir.layout import Digit, Layout, dense
+from meshloom.ir.precision import Precision
+from meshloom.ir.rewrites import Rewrite
+from meshloom.ir.tensor import Tensor
+from meshloom.transform.iterators import IteratorPiece, normalised, rank, reindexed
+from meshloom.transform.online_softmax import through
+
+LOWEST = -(2.0**128 - 2.0**117)
+"""The peak of a part whose keys are all hidden."""
+
+
+class SoftmaxSums(NamedTuple):
+    """The operations that take the `largest` score, perhaps `raise` that to a floor, `shift` the scores by it and take
+    their `power`, which may be one; and the `sums` of those, of which the last is a product."""
+
+    largest: Operation
+    raising: Operation | None
+    shift: Operation
+    power: Operation
+    sums: tuple[Operation, ...]
+
+    @property
+    def peak(self) -> str:
+        return (self.raising or self.largest).result.tensor
+
+
+def softmax_sums(graph: Graph) -> Iterator[SoftmaxSums]:
+    """Each softmax whose powers are only summed, with one pass over the keys as `online_softmax` leaves it."""
+    readers, writers = defaultdict[str, list[Operation | Call]](list), defaultdict[str, list[Operation | Call]](list)
+    for node in graph.nodes:
+        for names, users in ((node.sources, readers), (node.destinations, writers)):
+            for name in names:
+                users[name].append(node)
+    sizes = {each.name: each.size for each in graph.tensors if each.role == "temporary"}
+
+    def maker(name: str) -> Operation | None:
+        match writers[name]:
+            case [Operation() as only] if only.result_size == sizes.get(name) and not only.result.offset:
+                return only
+        return None
+
+    for power in (each for name in sizes if (each := maker(name)) and not each.combiner):
+        shift, value = power, _value(power)
+        if (
+            _is("exp", value)
+            and len(power.reads) == 1
+            and power.reads[0].layout == replace(power.result, tensor=power.sources[0])
+        ):
+            shift = maker(power.sources[0]) or power
+            value = walk.substitute(value, {power.reads[0].name: _value(shift)})
+        match value:
+            case Apply("exp", (Apply("fsub", (Var(first), Var(second))),)) if not shift.combiner:
+                reads = {
+                    read.name: read.layout.tensor for read in shift.reads if not read.lookup and not read.layout.borders
+                }
+            case _:
+                continue
+        if reads.keys() != {first, second} or not (peak := maker(reads[second])) or not maker(reads[first]):
+            continue
+        raising = peak if _is("fmax", _value(peak)) and len(peak.reads) == 1 and not peak.combiner else None
+        largest = maker(peak.sources[0]) if raising else peak
+        sums = [
+            each
+            for each in readers[power.result.tensor]
+            if isinstance(each, Operation) and each.combiner == "fadd" and maker(each.result.tensor)
+        ]
+        sums.sort(key=lambda each: each.is_contraction)
+        plain = all(
+            isinstance(_value(each), Var) or (each.is_contraction and len({*each.sources}) == 2) for each in sums
+        )
+        private = shift is power or len(readers[shift.result.tensor]) == 1
+        if not (
+            largest
+            and largest.combiner == "fmax"
+            and [*largest.sources] == [reads[first]]
+            and isinstance(_value(largest), Var)
+        ):
+            continue
+        settled = all(
+            len(writers[name]) < 2 and (name in sizes or not writers[name]) for each in sums for name in each.sources
+        )
+        if (
+            plain
+            and private
+            and settled
+            and len(sums) == len(readers[power.result.tensor])
+            and sums
+            and sums[-1].is_contraction
+        ):
+            yield SoftmaxSums(largest, raising, shift, power, tuple(sums))
+
+
+def _value(operation: Operation) -> Expr:
+    values: dict[str, Expr] = {}
+    for step in operation.body:
+        values[step.target.name] = value = walk.substitute(step.value, values)
+    return value
+
+
+def _is(op: str, value: Expr) -> bool:
+    return isinstance(value, Apply) and value.op == op
+
+
+def split_softmax(graph: Graph, parts_of: Callable[[Operation], int]) -> Rewrite | None:
+    """`parts_of` says into how many parts a product's sum is cut, which it must divide. The witness has, for each
+    tensor of peaks, those of the parts' largest scores, the whole's, the shifted scores, the powers and the weights."""
+    tensors, nodes, witness, notes = {each.name: each for each in graph.tensors}, list(graph.nodes), {}, []
+    for found in softmax_sums(graph):
+        folds = [normalised(each, False) for each in (found.largest, *found.sums)]
+        if any(each.sizes[rank(each) :] != folds[0].sizes[-1:] for each in folds) or (parts := parts_of(folds[-1])) < 2:
+            continue
+        splitter = _SoftmaxSplitter(found, parts, tensors)
+        old = [each for each in (found.largest, found.raising, found.shift, found.power, *found.sums) if each]
+        places = [at for at, node in enumerate(nodes) if any(node is each for each in old)]
+        made = {each.result.tensor for each in old}
+        # What reads a sum before the last one is made, such as its reciprocal, waits until the parts are joined.
+        between, waiting = list[Operation | Call](), list[Operation | Call]()
+        for node in (nodes[at] for at in range(places[0], places[-1]) if at not in places):
+            waits = not made.isdisjoint(node.sources)
+            (waiting if waits else between).append(node)
+            made.update(node.destinations if waits else ())
+        movable = all(tensors[name].role == "temporary" for node in (*between, *waiting) for name in node.destinations)
+        if movable and (new := splitter.operations(folds)):
+            nodes[places[0] : places[-1] + 1] = [*between, *new, *waiting]
+            tensors |= splitter.added
+            names = (found.largest, found.shift, found.power)
+            witness[splitter.peaks] = (splitter.tops, *(each.result.tensor for each in names), splitter.weights)
+            notes.append(f"the keys of '{found.sums[-1].name}' are taken in {parts} parts")
+    result = replace(graph, tensors=tuple(tensors.values()), nodes=tuple(nodes))
+    return Rewrite("split_softmax", result, tuple(notes), dict(witness)) if notes else None
+
+
+class _SoftmaxSplitter:
+    """The peaks of a row's parts lie side by side, and so do their weights and plain sums."""
+
+    def __init__(self, found: SoftmaxSums, parts: int, tensors: dict[str, Tensor]) -> None:
+        self.found, self.parts, self.tensors, self.added = found, parts, tensors, dict[str, Tensor]()
+        self.tops, self.peaks, self.weights = (
+            self._tensor(kind, found.largest.result.tensor, Precision.Fp32) for kind in ("parts", "peaks", "weights")
+        )
+
+    def operations(self, folds: list[Operation]) -> list[Operation]:
+        """None unless each fold goes along the keys."""
+        found, parts, shift = self.found, self.parts, normalised(self.found.shift, False)
+        (peak,) = (read for read in shift.reads if read.layout.tensor == found.peak)
+        keys = [axis for axis, (digit,) in enumerate(peak.layout.axes) if not digit.stride]
+        rows, largest, sums = self.tensors[found.peak].size, folds[0], folds[1:]
+        if [shift.sizes[axis] for axis in keys] != [largest.sizes[-1]]:
+            return []
+        shift = self._cut(shift, keys[0])
+        reads = (
+            replace(each, layout=self._beside(each.layout, self.peaks)) if each.name == peak.name else each
+            for each in shift.reads
+        )
+        shift = replace(shift, reads=tuple(reads))
+        local, top = next(read for read in shift.reads if read.name == peak.name), self._partial(largest, self.tops)
+        scores = next(read.layout for read in shift.reads if read.name != peak.name)
+        if through(top.reads[0].layout, scores, local) != replace(top.result, tensor=self.peaks):
+            return []
+        span = largest.span
+        own, whole = dense(self.peaks, (rows, parts)), Layout(found.peak, ((Digit(rows, 1),), (Digit(parts, 0),)))
+        guard = self._elementwise(
+            self.peaks, Apply("fmax", (Var("a", "float"), Const(LOWEST)), span), replace(own, tensor=self.tops)
+        )
+        fall = Apply("exp", (Apply("fsub", (Var("a", "float"), Var("b", "float")), span),), span)
+        first = [top, guard, shift, *[found.power] * (found.power is not found.shift)]
+        last = [self._final(largest, replace(top.result, tensor=self.peaks)), *filter(None, [found.raising])]
+        last.append(self._elementwise(self.weights, fall, own, whole))
+        for each in sums:
+            name = each.result.tensor
+            precision = self.tensors[name].precision if each.is_contraction else Precision.Fp32
+            partial = self._partial(each, self._tensor("parts", name, precision))
+            view = next(read.layout for read in partial.reads if read.layout.tensor == found.power.result.tensor)
+            if not (weights := through(view, shift.result, local)) or weights.axes[-1][0].stride:
+                return []
+            first.append(partial)
+            last.append(self._final(each, partial.result, replace(weights, tensor=self.weights)))
+        return first + last
+
+    def _cut(self, operation: Operation, axis: int) -> Operation:
+        """The parts come first."""
+        length, pieces = (
+            operation.sizes[axis] // self.parts,
+            [IteratorPiece(size, at) for at, size in enumerate(operation.sizes)],
+        )
+        pieces[axis] = IteratorPiece(length, axis)
+        return reindexed(operation, [IteratorPiece(self.parts, axis, length), *pieces])
+
+    def _beside(self, layout: Layout, name: str) -> Layout:
+        rest = ((Digit(digit.size, digit.stride * self.parts),) for (digit,) in layout.axes[1:])
+        return Layout(name, ((Digit(self.parts, 1),), *rest))
+
+    def _partial(self, fold: Operation, name: str) -> Operation:
+        """A product's parts are whole copies of its result."""
+        cut, size = self._cut(fold, rank(fold)), self.tensors[fold.result.tensor].size
+        stacked = Layout(name, ((Digit(self.parts, size),), *cut.result.axes[1:]))
+        result = stacked if fold.is_contraction else self._beside(cut.result, name)
+        return replace(cut, iterators=("parallel", *cut.iterators[1:]), result=result)
+
+    def _final(self, fold: Operation, *layouts: Layout) -> Operation:
+        names = "ab"[: len(layouts)]
+        reads = (
+            TensorRead(name, replace(each, axes=(*each.axes[1:-1], each.axes[0])))
+            for name, each in zip(names, layouts, strict=True)
+        )
+        factors = tuple(Var(name, "float") for name in names)
+        value = Apply("fmul", factors, fold.span) if len(factors) > 1 else factors[0]
+        result = replace(fold.result, axes=(*fold.result.axes[:-1], (Digit(self.parts, 0),)))
+        return replace(fold, reads=tuple(reads), body=(Assign(Var("term", "float"), value, fold.span),), result=result)
+
+    def _elementwise(self, name: str, value: Expr, *layouts: Layout) -> Operation:
+        model, reads = self.found.largest, tuple(map(TensorRead, "ab", layouts))
+        body = (Assign(Var("term", "float"), value, model.span),)
+        return replace(
+            model,
+            iterators=("parallel",) * 2,
+            reads=reads,
+            body=body,
+            result=replace(layouts[0], tensor=name),
+            combiner="",
+        )
+
+    def _tensor(self, kind: str, whole: str, precision: Precision) -> str:
+        name = f"{kind} of {whole}"
+        self.added[name] = Tensor(name, precision, (self.parts * self.tensors[whole].size,), "temporary")
+        return name
