@@ -1,7 +1,7 @@
 """Number formats and the accumulator policy."""
 
 from enum import Enum, StrEnum
-from functools import total_ordering
+from functools import cached_property, total_ordering
 from typing import Literal
 
 Kind = Literal["int", "float"]
@@ -20,7 +20,7 @@ class Precision(StrEnum):
     Bfp8 = "bfp8"
     Bfp4 = "bfp4"
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return not self.startswith("int")
 
@@ -28,12 +28,12 @@ class Precision(StrEnum):
     def kind(self) -> Kind:
         return "float" if self.is_float else "int"
 
-    @property
+    @cached_property
     def bits(self) -> int:
         """Bits of one element, without a block format's shared exponent."""
         return int(self.lstrip("abcdefghijklmnopqrstuvwxyz"))
 
-    @property
+    @cached_property
     def bytes(self) -> float:
         """Storage for one element. Sixteen elements of a block format share one exponent byte."""
         return self.bits / 8 + (1 / 16 if self.startswith("bfp") else 0)
