@@ -131,11 +131,9 @@ def test_a_cgra_takes_a_larger_block_of_a_product_for_less_energy():
 def test_energy_steers_a_language_model(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 2, "vocab_size": 500}
     (tmp_path / "m.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 1, **sizes}))
-    chip = meshloom.load_target("wormhole", {"energy.idle_w": 0})
-    fast, frugal = (
-        meshloom.llm(tmp_path / "m.json", chip, prompt=1, generate=1, minimize=aim).llm for aim in ("time", "energy")
-    )
-    assert frugal.joules_per_token < fast.joules_per_token
+    ask = f"llm {tmp_path / 'm.json'} -t wormhole --prompt 1 --generate 1 --set energy.idle_w=0 --json --minimize"
+    fast, frugal = (command(f"{ask} {aim}").json["llm"]["joules_per_token"] for aim in ("time", "energy"))
+    assert frugal < fast
 
 
 def test_a_smaller_product_with_time_is_not_bought_with_more_energy():

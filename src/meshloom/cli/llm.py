@@ -18,6 +18,7 @@ from meshloom.cli import options
 @options.model_formats
 @click.option("--simulate", is_flag=True, help="Also decode greedily on the simulator, with the folder's weights.")
 @options.ids
+@options.minimize
 @click.option("--seed", type=int, metavar="N", help="Seeds placement (0).")
 @options.as_json
 @click.option(

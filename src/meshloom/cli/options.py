@@ -94,6 +94,8 @@ program = _all(
             help="An argument: a number, a JSON list, a .npy file, or a shape as in float32[64,32]."),
 )  # fmt: skip
 
+minimize = _option("--minimize", type=_choice("time", "energy", "edp"), help="What the search prefers (time).")
+
 several_chips = _all(
     _option("--chips", type=int, metavar="N", help="Chips of the target that share the work."),
     _option("--pipeline", type=int, metavar="S", help="Pipeline stages among those chips (1)."),
@@ -140,7 +142,7 @@ compiling = _all(
     _option("--as-written", is_flag=True, help="Never reorder or reassociate a loop."),
     _option("--no-fuse", is_flag=True, help="An operator at a time, with its element-wise epilogue, through DRAM."),
     several_chips,
-    _option("--minimize", type=_choice("time", "energy", "edp"), help="What the search prefers (time)."),
+    minimize,
     _option("--seed", type=int, metavar="N", help="Seeds placement and random operands (0)."),
     as_json,
 )  # fmt: skip
