@@ -191,5 +191,16 @@ def test_a_large_pinned_tile_still_gets_a_multiplier_for_each_tile():
 def test_a_long_k_spills_its_sums_and_fetches_its_operands_once():
     row = meshloom.compile(Gemm(96, 96, 200_000)).row
     assert row.certificate and row.modeled_cycles < 1.1 * row.lower_bound_cycles
-    row = meshloom.compile(Gemm(4096, 4096, 100_000)).row
+    row = meshloom.compile(Gemm(4096, 4096, 100_003)).row
     assert row.modeled_cycles < 3.7 * row.lower_bound_cycles
+
+
+def test_a_long_k_is_cut_into_parts_whose_panels_fit():
+    row = meshloom.compile(Gemm(100_000, 100_000, 100_000)).row
+    assert row.certificate.verdict == "proved" and row.modeled_cycles < 1.1 * row.lower_bound_cycles
+    gemm, small = Gemm(192, 192, 4096, bias=True, transpose_b=True), meshloom.load_target("plasticine", {"pmu.kib": 8})
+    cut, whole = (meshloom.compile(gemm, small, ordered_floats=ordered) for ordered in (False, True))
+    assert "partial_folds" in [step.kind for step in cut.design.rewrites] and not whole.design.rewrites
+    simulation = cut.simulate()
+    assert simulation.matches_reference and simulation.cycles < whole.row.modeled_cycles / 1.5
+    assert simulation.cycles == pytest.approx(cut.row.modeled_cycles, rel=0.1)

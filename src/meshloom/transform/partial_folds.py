@@ -14,11 +14,11 @@ from meshloom.ir.tensor import Tensor
 from meshloom.transform.iterators import IteratorPiece, normalised, rank, reindexed
 
 
-def partial_folds(graph: Graph, parts_of: Callable[[Operation], int]) -> Rewrite | None:
+def partial_folds(graph: Graph, parts_of: Callable[[Operation], int], in_runs: bool = True) -> Rewrite | None:
     """`parts_of` says into how many parts a reduction's outermost summed iterator is cut, which it must divide.
 
     Summed iterators that lie inside a kept one in memory, as a group's channels do, are left for the second step.
-    The first then reads whole runs."""
+    The first then reads whole runs. With `in_runs`, that alone is a reason for two steps."""
     tensors, notes = list(graph.tensors), []
     nodes: list[Operation | Call] = []
     for node in graph.nodes:
@@ -26,7 +26,7 @@ def partial_folds(graph: Graph, parts_of: Callable[[Operation], int]) -> Rewrite
             not isinstance(node, Operation)
             or "reduce" not in normalised(node, False).iterators
             or "scan" in node.iterators
-            or ((parts := parts_of(whole := normalised(node, False))) < 2 and not inner_iterators(whole))
+            or ((parts := parts_of(whole := normalised(node, False))) < 2 and not (in_runs and inner_iterators(whole)))
         ):
             nodes.append(node)
         else:

@@ -11,6 +11,7 @@ from meshloom.errors import Refused
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph, Operation
+from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import Family
 from meshloom.target.rdu import Rdu
@@ -48,6 +49,20 @@ class RduFamily(Family[Rdu]):
 
             return matmul.unplaced_cycles(workload, self.target, options)
         return None
+
+    def prepare(self, graph: Graph, options: Options) -> list[Rewrite]:
+        from meshloom.mapping.rdu.matmul.long_sums import in_parts
+
+        return list(filter(None, [in_parts(graph, self.target, options)]))
+
+    def expansion(self, gemm: Gemm, options: Options) -> Rewrite | None:
+        from meshloom.mapping.rdu.matmul.long_sums import parts_of
+
+        if gemm.operands or parts_of(gemm, self.target, options) == 1:
+            return None
+        from meshloom.transform.expansion import expanded
+
+        return expanded(gemm)
 
     def declines(self, group: Graph) -> str:
         from meshloom.mapping.rdu.matmul import declines
