@@ -73,7 +73,7 @@ def apply(
     given = (*args, *keywords.values())
     if holds_complex(given) or any(map(part_type, (callee, *given))):
         own = composite(f"numpy._complex_{name.removeprefix('numpy.').replace('.', '_')}", span)
-        if own:
+        if own and not (name == "numpy.power" and complex_numbers.factors(at, given[-1])):
             return _inlined(scope, own, args, keywords, span)
 
         def on_reals(name: str, args: list[Value], keywords: dict[str, Value]) -> Value:

@@ -12,7 +12,7 @@ from meshloom.frontend.python.numpy_calls.site import CallSite
 Operator = Callable[[ast.operator, Value, Value], Value]
 Apply = Callable[[str, list[Value], dict[str, Value]], Value]
 
-_ZERO = literal(0.0)
+_ZERO, _MAX_FACTORS = literal(0.0), 16
 _PARTS = {"complex": "float64", "complex128": "float64", "cdouble": "float64", "complex64": "float32"}
 _LINEAR = (
     "sum mean cumsum trace reshape ravel .flatten transpose swapaxes moveaxis expand_dims squeeze flip fliplr flipud "
@@ -65,6 +65,13 @@ def _is_zero(at: CallSite, value: Value) -> bool:
     return isinstance(value, Number) and at.code.constant(value) == 0
 
 
+def factors(at: CallSite, power: Value) -> int:
+    """The power, if it is a constant small enough to be multiplied out. Otherwise 0."""
+    real, imag = _parts(power)
+    count = at.code.constant(real) if isinstance(real, Number) and _is_zero(at, imag) else None
+    return int(count or 0) if count in range(1, _MAX_FACTORS + 1) else 0
+
+
 def product(at: CallSite, real: Operator, multiply: Callable[[Value, Value], Value], x: Value, y: Value) -> Complex:
     """`multiply` is linear in each side. Terms with a part that is the constant 0 are left out."""
     (a, b), (c, d) = _parts(x), _parts(y)
@@ -93,12 +100,12 @@ def binary(at: CallSite, real: Operator, op: ast.operator, x: Value, y: Value) -
         case ast.Div():
             above = product(at, real, times, x, Complex(c, times(d, literal(-1))))
             return binary(at, real, op, above, real(ast.Add(), times(c, c), times(d, d)))
-        case ast.Pow() if _is_zero(at, d) and isinstance(c, Number) and (power := at.code.constant(c)) in range(1, 17):
+        case ast.Pow() if power := factors(at, y):
             total = product(at, real, times, x, literal(1.0)) if power == 1 else x
-            for _ in range(int(power or 0) - 1):
+            for _ in range(power - 1):
                 total = product(at, real, times, total, x)
             return total
-    raise at.error("complex numbers take +, -, *, /, @ and the constant powers 1 to 16 in a kernel")
+    raise at.error("complex numbers take +, -, *, /, @ and ** in a kernel")
 
 
 def attribute(at: CallSite, value: Complex, name: str, of_real: Callable[[Value], Value]) -> Value:

@@ -309,6 +309,8 @@ class Expressions:
 
     def combined(self, left: Value, op: ast.operator, right: ast.expr, span: Span) -> Value:
         a, b = self.code.in_order((lambda: left, lambda: self.value(right)), span)
+        if isinstance(op, ast.Pow) and complex_numbers.holds_complex((a, b)):
+            return calls.apply(self, Symbol("numpy.power"), [a, b], {}, span)
         return operators.binary(LibraryCall(self.builder, span), op, a, b)
 
     def _either(self, test: Number, then: Callable[[], Value], otherwise: Callable[[], Value], span: Span) -> Value:

@@ -110,5 +110,13 @@ def _least_squares(a: Any, b: Any) -> Any:
     return linalg_solve_triangular(r, q.T @ b) if is_tall else q @ linalg_solve_triangular(r.T, b, lower=True)
 
 
+def linalg_lstsq(a: Array, b: Array, rcond: Any = None) -> Any:
+    """The singular values are out of reach, so None stands for them."""
+    assert rcond is None or rcond <= 1e-6, "lstsq cuts off no singular values in a kernel"
+    x = _least_squares(a, b)
+    residuals = np.sum(np.square(b - a @ x).reshape(len(b), -1), 0)
+    return x, residuals[: len(residuals) * (a.shape[0] > a.shape[1])], min(a.shape), None
+
+
 def linalg_pinv(a: Array) -> Any:
     return _least_squares(a, np.eye(len(a), dtype=_floats(a).dtype))

@@ -44,6 +44,54 @@ def _complex_sqrt(x: Any) -> Any:
     return np.sqrt(np.abs(x)) * np.exp(0.5j * np.angle(x))
 
 
+def _complex_power(x1: Any, x2: Any) -> Any:
+    size, angle = np.abs(x1), np.angle(x1)
+    logarithm = np.log(size + (size == 0))
+    return size ** np.real(x2) * np.exp(1j * angle * x2 + 1j * np.imag(x2) * logarithm)
+
+
+def _complex_sin(x: Any) -> Any:
+    return np.sin(x.real) * np.cosh(x.imag) + 1j * (np.cos(x.real) * np.sinh(x.imag))
+
+
+def _complex_cos(x: Any) -> Any:
+    return np.cos(x.real) * np.cosh(x.imag) - 1j * (np.sin(x.real) * np.sinh(x.imag))
+
+
+def _complex_sinh(x: Any) -> Any:
+    return -1j * np.sin(1j * x)
+
+
+def _complex_cosh(x: Any) -> Any:
+    return np.cos(1j * x)
+
+
+def _complex_tanh(x: Any) -> Any:
+    """By the sum formula, in which nothing overflows."""
+    real, imag = np.tanh(x.real), np.tan(x.imag)
+    return (real + 1j * imag) / (1 + 1j * (real * imag))
+
+
+def _complex_tan(x: Any) -> Any:
+    return -1j * np.tanh(1j * x)
+
+
+def _complex_var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    real = np.var(a.real, axis, dtype, ddof=ddof, keepdims=keepdims)
+    return real + np.var(a.imag, axis, dtype, ddof=ddof, keepdims=keepdims)
+
+
+def _complex_linalg_solve(a: Any, b: Any) -> Any:
+    """As a real system of twice the size."""
+    real, imag = np.real(a), np.imag(a)
+    x = np.linalg.solve(np.block([[real, -imag], [imag, real]]), np.concatenate((np.real(b), np.imag(b))))
+    return x[: len(a)] + 1j * x[len(a) :]
+
+
+def _complex_linalg_inv(a: Any) -> Any:
+    return np.linalg.solve(a, np.eye(len(a), dtype=a.real.dtype))
+
+
 def _complex_square(x: Any) -> Any:
     return x * x
 
