@@ -20,6 +20,8 @@ _ROWS_HELD = (8, 32)
 _THIN = 32
 """With fewer rows or columns, a product fetches its operands once however long K is."""
 _LEAST_GAIN = 1.15
+_MOST_GIB = 4096
+"""Partial results may take half of a DRAM. One of no stated size is taken to hold this."""
 
 
 def parts_of(gemm: Gemm, target: Rdu, options: Options) -> int:
@@ -58,7 +60,7 @@ def _cycles(gemm: Gemm, parts: int, target: Rdu) -> float:
     tier = target.tiers[0]
     partial = replace(gemm, k=gemm.k // parts, batch=gemm.batch * parts, out_dtype=Precision.Fp32)
     result_bytes = gemm.batch * gemm.m * gemm.n * Precision.Fp32.bytes
-    if parts > 1 and 2 * parts * result_bytes > (target.drams[tier].gib or inf) * 2**30:
+    if parts > 1 and 2 * parts * result_bytes > (target.drams[tier].gib or _MOST_GIB) * 2**30:
         return inf
     try:
         cycles = unplaced_cycles(partial if parts > 1 else gemm, target, Options())
