@@ -138,6 +138,13 @@ def test_the_lines_of_a_tensix_engines_cache_are_counted(expression, shape, foll
     assert result.row.modeled_cycles == pytest.approx(ran.cycles, rel=0.1)
 
 
+@pytest.mark.parametrize("width", [96, 40, 37])
+def test_rows_that_are_looked_up_move_the_bursts_that_their_alignment_needs(width, tmp_path):
+    (tmp_path / "f.py").write_text("def f(x, i):\n    return x[i] * 2\n")
+    args = {"x": np.ones((900, width), np.float32), "i": np.random.default_rng(0).integers(0, 900, 300, np.int32)}
+    assert_counted_alike([meshloom.compile(tmp_path / "f.py", args=args).simulate().row])
+
+
 @pytest.mark.parametrize("seed", [703, 706, 713])
 def test_a_random_array_program_is_counted_as_it_runs_on_tensix(seed, tmp_path):
     source, args = random_array_program(seed, sizes=(7, 33, 50, 90))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
-from math import ceil, inf, isinf, prod
+from math import ceil, gcd, inf, isinf, prod
 
 from meshloom.design.access import Affine, Pin
 from meshloom.design.cells import (
@@ -153,8 +153,11 @@ class NestModel:
         outer = [abs(strides[number]) for number in sorted(strides) if number < loop.loop]
         follows_on = outer[-1] * scope.entries == stride * scope.passes if outer else not stride
         ragged = isinstance(loop, Count) and any(not isinstance(operand, Index) for operand, _ in loop.start.terms)
-        starts = self.work.runs if follows_on or ragged else scope.entries
-        return scope.passes * stride + starts * (burst - stride)
+        if follows_on or ragged:
+            return scope.passes * stride + self.work.runs * (burst - stride)
+        contiguous = strides.get(loop.loop) == tensor.precision.bytes
+        aligned = _alignment(access, tensor, loop, burst) if contiguous else 0
+        return scope.passes * stride + scope.entries * (burst - max(stride, aligned))
 
     def _strides(self, access: Read | Write, tensor: Tensor) -> dict[int, float]:
         """Bytes from one iteration to the next, by loop. A carry is taken to move by one, and other data to jump."""
@@ -204,6 +207,20 @@ class NestModel:
                 moves, pace = operand.loop, abs(self._loops[operand.loop].step)
             paces += [pace] * (moves == loop.loop)
         return max(paces)
+
+
+def _alignment(access: Read | Write, tensor: Tensor, loop: Count | Repeat, burst: int) -> float:
+    """The bytes, up to a burst, of which both ends of the loop's run of addresses are always a multiple."""
+    if not isinstance(loop, Count) or loop.share or loop.step != 1 or loop.start.terms or loop.stop.terms:
+        return 0
+    elements = []
+    for axis, linear in enumerate(access.index):
+        steps = [linear.const]
+        for operand, coefficient in linear.terms:
+            ends = (loop.start.const, loop.stop.const) if operand == Index(loop.loop) else (1,)
+            steps += [coefficient * end for end in ends]
+        elements += [step * prod(tensor.shape[axis + 1 :]) for step in steps]
+    return gcd(int(burst / tensor.precision.bytes), *elements) * tensor.precision.bytes
 
 
 def _end_shares(chunks: list[tuple[int, int]]) -> tuple[float, float]:
