@@ -95,6 +95,10 @@ def convolution(b, side=9, channels=32, filters=48, stride=1):
     return b.product(patches, b.given(1, 9 * channels, filters))
 
 
+def strided(b, side=18, channels=32):
+    return convolution(b, side, channels, stride=2)
+
+
 def depthwise(b, side=9, channels=48):
     terms = b.apply("fmul", b.windows(b.given(2, side, side, channels), 3, 1, 1), b.given(3, 3, channels))
     biased = b.apply("fadd", b.reduce("fadd", terms, [3, 4]), b.given(channels))
@@ -191,6 +195,7 @@ KINDS = {
         *(elementwise, transposed, softmax, column_softmax, layer_norm, total, linear, attention),
         *(
             convolution,
+            strided,
             depthwise,
             max_pool,
             embedding,

@@ -34,7 +34,14 @@ from meshloom.sim.run import run
 from meshloom.target.load import load_target
 from meshloom.verify import certify
 from meshloom.verify.findings import Findings, Refuted
-from meshloom.verify.rewrites import channels_last, masked_scans, online_softmax, partial_folds, split_softmax
+from meshloom.verify.rewrites import (
+    channels_last,
+    masked_scans,
+    online_softmax,
+    partial_folds,
+    split_softmax,
+    unfolding,
+)
 
 TARGET = load_target("wormhole", {"mesh.rows": 2, "mesh.cols": 2})
 
@@ -111,6 +118,9 @@ PLANTED = {
     "another core's mask": ("causal_attention", each(Math, arguments=()), "another core's"),
     "wrong halo": ("max_pool", each(Gather, fill=FloatImmediate()), "other values"),
     "not tilized": ("convolution", each(Retile, flatten=True), "retiles"),
+    "gaps tilized": ("strided", each(Retile, plane=0), "retiles"),
+    "no gaps gathered": ("strided", each(Gather, plane=0), "not one block"),
+    "a plane of two runs": ("strided", each(Gather, plane=64), "planes"),
     "unaligned runs": ("max_pool", each(Gather, grain="runs"), "runs"),
     "wrong byte": ("integers", lambda op: [replace(op, byte=0) if getattr(op, "byte", 0) else op], "other values"),
     "one block for all": ("softmax", each(Scatter, origin=(Affine(), Affine())), "another block"),
@@ -175,6 +185,8 @@ def transformed(kind, folder):
     builder = Arrays()
     if kind == "channels_last":
         return grouped_convolutions(folder).network.graph
+    if kind == "unfolding":
+        return graph_of("convolution", side=16, channels=3)
     if kind == "online_softmax":
         return builder.graph(builder.product(builder.softmax(builder.given(2, 8, 12)), builder.given(2, 12, 4)))
     if kind == "split_softmax":
@@ -184,7 +196,9 @@ def transformed(kind, folder):
     return builder.graph(builder.product(builder.given(1, 4, 8192), builder.given(1, 8192, 8)))
 
 
-@pytest.mark.parametrize("checker", [online_softmax, split_softmax, partial_folds, masked_scans, channels_last])
+@pytest.mark.parametrize(
+    "checker", [online_softmax, split_softmax, partial_folds, masked_scans, channels_last, unfolding]
+)
 def test_a_transformation_with_a_wrong_stride_or_step_is_refuted(checker, tmp_path):
     kind = checker.__name__.rpartition(".")[2]
     source = transformed(kind, tmp_path)
@@ -198,6 +212,9 @@ def test_a_transformation_with_a_wrong_stride_or_step_is_refuted(checker, tmp_pa
         for place, read in enumerate(node.reads):
             for axis, (digit,) in enumerate(read.layout.axes):
                 wrong.append(put(step, (*at, "reads", place, "layout", "axes", axis, 0, "stride"), digit.stride + 1))
+            for border in range(len(read.layout.borders)):
+                where = (*at, "reads", place, "layout", "borders", border, "limit")
+                wrong.append(put(step, where, read.layout.borders[border].limit - 1))
         for faulty in wrong:
             with pytest.raises((Refuted, ValueError)):
                 checker.check(source, faulty, Options(), Findings())

@@ -1,6 +1,7 @@
 """Fused groups on Tensix: each kind is proved, gives the exact result to within bf16, and takes the modelled time."""
 
 import json
+import random
 import re
 
 import numpy as np
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from support import models
 from support.array_programs import SHAPES, random_array_program
 from support.array_programs import seeded as seeded_arrays
+from support.graphs import Graph as OnnxGraph
 from support.operations import random_operations
 from support.paths import EXAMPLES_DIR
 from support.tensix_groups import KINDS, Arrays, error, graph_of, interleaved_norm, seeded, windowed_chunk
@@ -54,6 +56,23 @@ def test_padding_sets_no_exponent_of_a_block_format(kind):
     graph = graph_of(kind, Precision.Bfp8)
     arrays = seeded(graph.tensors)
     assert error(graph, arrays, compiled(graph).simulate(**arrays).outputs) < 2e-2
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_convolution_along_the_rows_of_its_image_reads_an_unfolded_copy(seed, tmp_path):
+    rng, graph = random.Random(seed), OnnxGraph()
+    channels, taps = rng.choice([1, 3, 8, 32]), [rng.choice([3, 5]), rng.choice([3, 4])]
+    sides = [rng.choice([48, 53]) // (1 + channels // 8 % 3) for _ in taps]
+    if channels < 8 and rng.random() < 0.5:
+        image = graph.Transpose(graph.input("x", [2, *sides, channels]), perm=[0, 3, 1, 2])
+    else:
+        image = graph.input("x", [2, channels, *sides])
+    strides, dilations, pads = ([rng.choice(among) for _ in taps] for among in ((1, 2), (1, 1, 3), (0, 1, 2)))
+    weights = graph.weight(20, channels, *taps, terms=channels * taps[0] * taps[1])
+    convolved = graph.Conv(image, weights, strides=strides, dilations=dilations, pads=2 * pads)
+    result = meshloom.compile(graph.save(tmp_path / "m.onnx", convolved), load_target("wormhole", {"mesh.rows": 1}))
+    assert "unfolding" in [step.kind for step in result.design.rewrites]
+    assert certify(result.design).verdict == "proved" and result.simulate().matches_reference
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -2,6 +2,7 @@
 
 import shlex
 import subprocess
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -82,10 +83,11 @@ def test_random_numpy_kernels_on_wormhole(seed, tmp_path):
     assert_predicted(relative(found, exact), relative(ours, exact), 2e-2)
 
 
-@pytest.mark.parametrize("name", ["cnn", "tiny_bert", "tiny_llama"])
+@pytest.mark.parametrize("name", ["cnn", "resnet", "tiny_bert", "tiny_llama"])
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_whole_network_matches_onnxruntime(chip, name, tmp_path):
-    path = models.small_cnn(tmp_path / "m.onnx") if name == "cnn" else MODELS / f"{name}.onnx"
+    makers = {"cnn": models.small_cnn, "resnet": partial(models.resnet18, side=64, width=32)}
+    path = makers[name](tmp_path / "m.onnx") if name in makers else MODELS / f"{name}.onnx"
     if not path.exists():
         pytest.skip("../shared is absent")
     result, session = meshloom.compile(path, chip), onnxruntime.InferenceSession(path)

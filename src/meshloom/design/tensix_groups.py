@@ -14,6 +14,7 @@ from typing import Literal
 from meshloom.design.access import Affine
 from meshloom.ir.layout import Layout
 from meshloom.ir.record import Node, Record
+from meshloom.target.tensix import TILE
 
 Grain = Literal["tiles", "runs", "elements"]
 """What a transfer moves: whole tiles of a tiled tensor; aligned runs of a flat one, to or from a slot in row-major
@@ -21,6 +22,9 @@ order; or a flat tensor's elements, which the engine's processor copies one by o
 
 CACHE_LINES, LINE_BYTES, CACHE_TILES = 113, 256, 16
 """An engine reads single elements through a direct-mapped cache, which takes so many bf16 tiles of L1."""
+
+ZERO_BYTES = 512
+"""The firmware keeps so many zeros in L1, which a gather copies over a run outside its borders, if that is long."""
 
 
 def cache_of(processor: int) -> str:
@@ -54,7 +58,11 @@ class Indexed(Record, frozen=True):
 
 class _Transfer(Node, frozen=True):
     """Moves a block of `window`, short of its edges. That has an axis for each dimension, and counts in `grain`s'
-    pages or elements. `origin` counts blocks along the axes `rows` and `columns`, and indexes along the others."""
+    pages or elements. `origin` counts blocks along the axes `rows` and `columns`, and indexes along the others.
+
+    With a `plane`, the slot holds the block in planes of so many columns, one after another, whose rows lie as far
+    apart as they do in the tensor. So a stretch of rows needs one address and one transfer, gaps and all.
+    """
 
     window: Layout
     buffer: str
@@ -62,6 +70,7 @@ class _Transfer(Node, frozen=True):
     rows: int | None
     columns: int | None
     grain: Grain
+    plane: int = 0
 
     @property
     def run(self) -> int:
@@ -70,6 +79,18 @@ class _Transfer(Node, frozen=True):
             return 1
         last = self.window.axes[self.columns][-1]
         return last.size if last.stride == 1 and (last.border < 0 or last.step == 1) else 1
+
+    @property
+    def pitch(self) -> int:
+        """The step from one row of the window to the next, if a slot's rows could lie so far apart too; or else 0."""
+        if self.grain != "runs" or self.indexed or self.rows is None:
+            return 0
+        last = self.window.axes[self.rows][-1]
+        return last.stride if last.stride > 0 and not last.stride % TILE and last.step >= 0 else 0
+
+    def block(self, slot: tuple[int, int]) -> tuple[int, int]:
+        """The rows and columns that a slot of that many holds, in elements or in tiles."""
+        return (slot[0], slot[1] * self.plane // self.pitch) if self.plane else slot
 
     @property
     def indexed(self) -> Indexed | None:
@@ -102,11 +123,13 @@ class Scatter(_Transfer, frozen=True):
 
 
 class Retile(Node, frozen=True):
-    """Copies the slot of `source` to that of `buffer`, from row-major order into tiles, or with `flatten` back."""
+    """Copies the slot of `source` to that of `buffer`, from row-major order into tiles, or with `flatten` back. The
+    source may be in planes of `plane` columns."""
 
     source: str
     buffer: str
     flatten: bool = False
+    plane: int = 0
 
 
 class Unpack(Node, frozen=True):

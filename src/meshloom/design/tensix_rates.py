@@ -1,8 +1,9 @@
-"""The cycles that each step of a sweep takes. Like the target's other rates, the model and the simulator share them."""
+"""The cycles that the steps of a group take. Like the target's other rates, the model and the simulator share them."""
 
 from collections.abc import Mapping
+from math import ceil
 
-from meshloom.design.tensix_groups import ByRow, Contract, Hide, Reduce, TileStep, Unpack, Vector
+from meshloom.design.tensix_groups import ZERO_BYTES, ByRow, Contract, Gather, Hide, Reduce, TileStep, Unpack, Vector
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Fidelity
@@ -39,6 +40,13 @@ def step_cycles(
         case Vector(op, _, operands):
             return setup + tiles * _vector(op, sum(isinstance(each, int) for each in operands), target)
     return setup + tiles * _vector("", 0, target)
+
+
+def fill_cycles(op: Gather, size: float, target: Tensix) -> float:
+    """For a run of so many bytes outside the borders, which the engine stores a word at a time, or has copied."""
+    if op.fill.bits or size < ZERO_BYTES / 2:
+        return size / 4 * target.core.store_cycles
+    return ceil(size / ZERO_BYTES) * target.noc.issue_cycles
 
 
 def _vector(op: str, registers: int, target: Tensix) -> float:

@@ -73,10 +73,14 @@ class _TensixEvents:
             self._transfer(op.tensor, size, isinstance(op, Write), core, opening.noc)
         elif isinstance(op, Gather | Scatter) and op.window.tensor:
             unit = 1 if op.grain == "tiles" else TILE
-            sides = dict(zip((op.rows, op.columns), (unit * side for side in self._slot(op.buffer)), strict=True))
+            sides = dict(
+                zip((op.rows, op.columns), (unit * side for side in op.block(self._slot(op.buffer))), strict=True)
+            )
             extent = [sides.get(axis, 1) for axis in range(len(op.origin))]
             count = inside([*map(Affine.times, op.origin, extent)], extent, op.window.shape, counters)
             size = self._bytes(op.buffer, count) if unit == 1 else count * element_bytes(self.tensors[op.window.tensor])
+            if op.plane:
+                size *= op.pitch / min(op.plane, op.run)
             self._transfer(op.window.tensor, size, isinstance(op, Scatter), core, opening.noc)
         elif isinstance(op, Multicast) and opening.fanout:
             size = self._bytes(op.buffer, times(counters) * prod(self._slot(op.buffer)))
@@ -103,7 +107,7 @@ class _TensixEvents:
         elif isinstance(op, Pack):
             self._pack(op.buffer, count * prod(op.shape), self.accumulates)
         elif isinstance(op, Retile):
-            self._unpack(op.source, count)
+            self.counts[events.SRAM_READ] += self._bytes(op.source, count * prod(self._slot(op.buffer)))
             self._pack(op.buffer, count * prod(self._slot(op.buffer)), False)
         elif isinstance(op, Sweep):
             self._sweep(op, count, opening)

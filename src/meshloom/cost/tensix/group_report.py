@@ -40,7 +40,8 @@ def estimate_group(design: Design) -> Estimate:
     shapes = {buffer.name: (buffer.shape[0] // TILE, buffer.shape[1] // TILE) for buffer in phase.buffers}
     parts, useful = _parts(design, found, counts)
     pricing = Pricing(found, formats, {each.name: each for each in design.tensors}, target, math.fidelity)
-    work, feeds, cores = pricing.work(means, shapes, useful), _feeds(design, stages, parts), len(phase.units)
+    planes = {op.buffer: op.plane for op, _ in found if isinstance(op, Gather | Scatter)}
+    work, feeds, cores = pricing.work(means, shapes, useful, planes), _feeds(design, stages, parts), len(phase.units)
     readers = [op for stage in phase.stages if isinstance(op := stage.program[0], Movement) and op.processor]
     costs = group_cost(work, feeds, reader_noc, sum(op.noc != reader_noc for op in readers) / cores, cores, target)
 

@@ -6,6 +6,8 @@ from functools import cache
 from math import ceil, prod
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from meshloom.design.program import Loop, Op
 from meshloom.design.tensix_groups import (
     CACHE_LINES,
@@ -19,7 +21,7 @@ from meshloom.design.tensix_groups import (
     subblock,
     subblock_area,
 )
-from meshloom.design.tensix_rates import step_cycles
+from meshloom.design.tensix_rates import fill_cycles, step_cycles
 from meshloom.design.tensix_storage import PAGE_ELEMENTS, element_bytes, pages
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.precision import Precision
@@ -108,16 +110,24 @@ class Pricing:
         ]
         self._shifts = list(_shifts(found))
 
-    def work(self, counts: Mapping[str, float], shapes: Mapping[str, Pair], useful: Mapping[int, float]) -> CoreWork:
-        """`useful` is, for each dimension, the share of the cores' blocks that lies inside it."""
+    def work(
+        self,
+        counts: Mapping[str, float],
+        shapes: Mapping[str, Pair],
+        useful: Mapping[int, float],
+        planes: Mapping[str, int],
+    ) -> CoreWork:
+        """`useful` is, for each dimension, the share of the cores' blocks that lies inside it. `planes` are those of
+        the buffers that have any."""
         moves, computes, one_round = [], 0.0, 0.0
         for number, (op, counters) in enumerate(self.tasks):
             times, shape = prod(map(counts.__getitem__, counters)), shapes[op.buffer]
             if isinstance(op, Gather | Scatter):
-                if (number, shape) not in self._moves:
-                    cycles, size = self._move(op, shape, self._shifts[number])
-                    self._moves[number, shape] = cycles, size * _overhang(op, shape, useful)
-                cycles, size = self._moves[number, shape]
+                if (moved := (number, shape, plane := planes.get(op.buffer, 0))) not in self._moves:
+                    block = (laid := replace(op, plane=plane)).block(shape)
+                    cycles, size = self._move(laid, block, self._shifts[number])
+                    self._moves[moved] = cycles, size * _overhang(op, block, useful)
+                cycles, size = self._moves[moved]
                 size *= prod(share for axis, share in useful.items() if op.origin[axis].terms)
                 on_chip = op.window.tensor and self.tensors[op.window.tensor].tier == "sram"
                 slot = shape[0] * shape[1] * tile_bytes(self.formats[op.buffer])
@@ -167,14 +177,20 @@ class Pricing:
         if op.indexed:
             cycles += runs * target.core.address_cycles + latency * -(-rows * 4 // LINE_BYTES)
         if op.grain == "runs":
-            joined = _contiguous([*across, *down] if columns == shape[1] * TILE else across)
-            joined = run if op.indexed else joined
-            transfers = rows * columns / joined + rows * columns / PAGE_ELEMENTS * bool(
-                PAGE_ELEMENTS % joined or joined > PAGE_ELEMENTS
-            )
-            return max(
-                cycles + transfers * target.noc.issue_cycles, size / target.noc.bytes_per_cycle
-            ) + latency * reads, size * prod(filled) * _real_share(window)
+            joined = run if op.indexed else _contiguous(across)
+            if op.plane:
+                planes, stretches = (
+                    ceil(columns / op.plane),
+                    1 + (rows - 1) / down[0][0] * (len(down) > 1) if down else 1,
+                )
+                runs, size = planes * stretches, planes * rows * op.pitch * width
+                run = joined = size / width / runs
+                cycles = runs * (1 + bool(window.borders)) * target.core.address_cycles
+            real, split = _real_share(window), bool(PAGE_ELEMENTS % joined or joined > PAGE_ELEMENTS)
+            cycles += real * size / width * (1 / joined + split / PAGE_ELEMENTS) * target.noc.issue_cycles
+            if isinstance(op, Gather):
+                cycles += (1 - real) * runs * fill_cycles(op, run * width, target)
+            return max(cycles, real * size / target.noc.bytes_per_cycle) + latency * reads, size * prod(filled) * real
         cycles += rows * columns * target.core.element_cycles
         if not reads:
             return cycles + (runs + size / LINE_BYTES) * target.noc.issue_cycles, size * prod(filled)

@@ -32,6 +32,25 @@ _HEADERS = ("common", "compute_kernel_api", "compute_kernel_hw_startup", "tile_m
 _SPREADS = {"column": "COL", "element": "SCALAR"}
 _POOLS = {"fadd": "SUM", "fmax": "MAX", "fmin": "MIN"}
 _REUSE = "<EltwiseBinaryReuseDestType::DEST_TO_SRCA>"
+_TILIZE_NARROW = """
+    // As tilize_block, but only the first `Wanted` tiles of rows that are `pitch` tiles long.
+    template <uint32_t Wanted>
+    inline void NAME(uint32_t source, uint32_t pitch, uint32_t result, uint32_t first, uint32_t place) {
+        for (uint32_t t = 0; t < Wanted; ++t) {
+    #ifdef ARCH_BLACKHOLE
+            UNPACK((llk_unpack_tilize(source, first * 32 + t)));
+    #else
+            UNPACK((llk_unpack_tilize(source, first * 32 + t, pitch)));
+    #endif
+            tile_regs_acquire();
+            MATH((llk_math_eltwise_unary_datacopy<DataCopyType::A2D, DST_ACCUM_MODE>(0, source)));
+            tile_regs_commit();
+            tile_regs_wait();
+            PACK((llk_pack<DST_ACCUM_MODE, true, PackMode::Default>(0, result, place + t)));
+            tile_regs_release();
+        }
+    }
+"""
 
 
 class SweepPrinter(Printer):
@@ -77,11 +96,16 @@ class SweepPrinter(Printer):
         lines = [f"reconfig_data_format({source}, {source});", f"pack_reconfig_data_format({cb});"]
         if not op.flatten:
             self._include("tilize")
-            row = f"tilize_block({source}, {columns}, {cb}, row * {columns}, row * {columns});"
+            plane = op.plane // TILE or columns
+            pitch = self._shape(op.source)[1] * plane // columns
+            first, call = f"(col / {plane} * {rows} + row) * {pitch}", f"tilize_block({source}, {plane}, {cb}"
+            if pitch > plane:
+                call = f"{self.helper('tilize_narrow', _TILIZE_NARROW)}<{plane}>({source}, {pitch}, {cb}"
+            tilizing = _loop("col", columns, [f"{call}, {first}, row * {columns} + col);"], plane)
             return [
                 *lines,
-                f"tilize_init({source}, {columns}, {cb});",
-                *_loop("row", rows, [row]),
+                f"tilize_init({source}, {pitch}, {cb});",
+                *_loop("row", rows, tilizing),
                 f"tilize_uninit({source}, {cb});",
             ]
         self._include("pack_untilize")

@@ -44,7 +44,8 @@ class _WindowLoops:
 
     def __init__(self, op: Gather | Scatter, printer: Printer, numbers: dict[str, int]) -> None:
         self.op, self.printer, self.numbers, self.buffer = op, printer, numbers, printer.buffers[op.buffer]
-        self.height, self.width = (side // (TILE if op.grain == "tiles" else 1) for side in self.buffer.shape)
+        rows, columns = (side // (TILE if op.grain == "tiles" else 1) for side in self.buffer.shape)
+        self.height, self.width = op.block((rows, columns))
 
     def lines(self, moving: list[int]) -> list[str]:
         op, sizes, reads = self.op, self.op.window.shape, isinstance(self.op, Gather)
@@ -52,7 +53,9 @@ class _WindowLoops:
         lines.append(f"const uint32_t slot = get_{'write' if reads else 'read'}_ptr({self.printer.cb(op.buffer)});")
         if op.grain == "runs":
             lines.append(f"Runs<Tensor, /*Writes=*/{'false' if reads else 'true'}> runs{{tensor}};")
-        inner = [*self._cut(), *self._address(), *self._action()]
+        if op.plane:
+            return [*lines, *self._stretches(), "runs.send();"]
+        inner = [*self._cut(op.columns if op.run > 1 else None, "count"), *self._address(), *self._action()]
         if op.columns is None:
             inner = [f"constexpr uint32_t j = 0{', count = 1' * (op.grain != 'tiles')};", *inner]
         else:
@@ -76,6 +79,23 @@ class _WindowLoops:
             lines += [f"for (uint32_t {start}; {test}; ++i, ++row) {{", *indented(inner), "}"]
         return lines + ["runs.send();"] * (op.grain == "runs")
 
+    def _stretches(self) -> list[str]:
+        """Each plane's rows, of which `taken` move at a time."""
+        op, sizes = self.op, self.op.window.shape
+        assert op.rows is not None and op.columns is not None
+        stretch, length = op.window.axes[op.rows][-1].size, f"std::min<uint32_t>({op.plane}, {sizes[op.columns]} - col)"
+        inner = [
+            f"taken = std::min<uint32_t>({stretch} - row % {stretch}, {self.height} - i);",
+            *self._cut(op.rows, "taken"),
+            f"const uint32_t count = (taken - 1) * {op.pitch} + {length};",
+            *self._address(),
+            *self._action(),
+        ]
+        start, test = f"i = 0, row = at{op.rows} * {self.height}", f"i < {self.height} && row < {sizes[op.rows]}"
+        rows = [f"for (uint32_t {start}, taken; {test}; i += taken, row += taken) {{", *indented(inner), "}"]
+        start, test = f"j = 0, col = at{op.columns} * {self.width}", f"j < {self.width} && col < {sizes[op.columns]}"
+        return [f"for (uint32_t {start}; {test}; j += {op.plane}, col += {op.plane}) {{", *indented(rows), "}"]
+
     def _sum(self, window: Layout, border: int | None = None) -> str:
         """The address in a window, or the place along one of its borders. Both wrap as unsigned numbers do."""
         terms = [(window.offset if border is None else window.borders[border].start, "")]
@@ -92,15 +112,17 @@ class _WindowLoops:
         )
         return text.removeprefix(" + ") if text.startswith(" +") else f"0u{text}"
 
-    def _cut(self) -> list[str]:
-        """A run along a border ends where it crosses that."""
+    def _cut(self, axis: int | None, name: str) -> list[str]:
+        """Steps along a border, which `name` counts, end where they cross that."""
         op = self.op
-        if op.columns is None or op.run == 1 or (border := op.window.axes[op.columns][-1].border) < 0:
+        if axis is None or (border := op.window.axes[axis][-1].border) < 0 or not op.window.axes[axis][-1].step:
             return []
-        limit = op.window.borders[border].limit
+        limit, step = op.window.borders[border].limit, op.window.axes[axis][-1].step
+        steps = f"(ahead + {step - 1}) / {step}" if step > 1 else "ahead"
         return [
             f"const int32_t place = {self._sum(op.window, border)};",
-            f"count = place >= {limit} ? count : std::min<uint32_t>(count, place < 0 ? -place : {limit} - place);",
+            f"const uint32_t ahead = place < 0 ? -place : {limit} - place;",
+            f"{name} = place >= {limit} ? {name} : std::min<uint32_t>({name}, {steps});",
         ]
 
     def _address(self) -> list[str]:
@@ -120,6 +142,7 @@ class _WindowLoops:
             local = f"slot + (i * {self.width} + j) * {tile_bytes(self.buffer.precision)}"
             return [f"noc_async_{'read' if isinstance(op, Gather) else 'write'}_page(address, tensor, {local});"]
         word, local = "uint32_t" if wide else "uint16_t", f"slot + 2 * (i * {self.width} + j)"
+        local = f"slot + 2 * (j / {op.plane} * {self.height} + i) * {op.pitch}" if op.plane else local
         element, each = (
             f"*element_at<{word}>(slot, {self.width // TILE}, i, j + k)",
             "for (uint32_t k = 0; k < count; ++k)",

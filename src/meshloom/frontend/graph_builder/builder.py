@@ -157,7 +157,9 @@ class GraphBuilder:
         """[batch, M, K] times [batch, K, N], as a dense [batch, M, N]. Weights are stored in whatever order the other
         operand is best read."""
         a, b = views.summed_in_order(a, b, follow_a=not self.is_weight(a))
-        a, b = self.as_read(a), self.as_read(b)
+        depthwise = b.shape[2] == 1 and a.axes[0] and a.axes[0][-1].stride == 1
+        order = (2, 1, 0) if depthwise else (0, 1, 2)
+        a, b = self.as_read(a), views.transposed(self.as_read(views.transposed(b, order)), order)
         prefix = "f" if self.kind(a) == "float" else ""
         shape = (*a.shape[:2], b.shape[2], a.shape[2])
 

@@ -77,10 +77,13 @@ def as_rows(tiles: Array) -> Array:
 
 def retile(op: Retile, chip: Chip, process: Process) -> float:
     source, slot = chip.slot(process, op.source, writing=False), chip.slot(process, op.buffer, writing=True)
+    source = as_tiles(source) if op.flatten else as_rows(source)
+    if op.plane:
+        source = np.hstack(list(source.reshape(slot.shape[1] // op.plane, len(source), -1)[..., : op.plane]))
     if source.shape != slot.shape:
         raise CheckFailed(f"{process.stage.name} retiles {op.source} into a slot of another size")
     formats = [chip.machine.buffers[name].precision for name in (op.source, op.buffer)]
-    slot[...] = packed((as_tiles if op.flatten else as_rows)(source).copy(), formats[1])
+    slot[...] = packed(source.copy(), formats[1])
     chip.used(op.source, source.size)
     chip.used(op.buffer, slot.size, writes=True)
     return int(slot.size) // TILE**2 * chip.target.retile_cycles(*formats)

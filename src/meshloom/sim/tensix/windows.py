@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom.design.tensix_groups import CACHE_LINES, LINE_BYTES, STORED_EXACT, Gather, GroupSchedule, Scatter
+from meshloom.design.tensix_rates import fill_cycles
 from meshloom.design.tensix_storage import PAGE_ELEMENTS, element_bytes, pages
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array
@@ -38,7 +39,7 @@ class Windows:
     def start(self, op: Gather | Scatter) -> Started:
         slot = self.chip.slot(self.process, op.buffer, writing=isinstance(op, Gather))
         unit = TILE if op.grain == "tiles" else 1
-        addresses, real = self._addresses(op, op.window, slot.shape[0] // unit, slot.shape[1] // unit)
+        addresses, real = self._addresses(op, op.window, *op.block((slot.shape[0] // unit, slot.shape[1] // unit)))
         if not addresses.size:
             return Started(lambda: None, 0.0, 0.0)
         if not op.window.tensor:
@@ -55,7 +56,7 @@ class Windows:
             raise CheckFailed(f"{self.process.stage.name} takes {tensor.name} for paged otherwise than it is")
         if ((addresses[real] < 0) | (addresses[real] >= (pages(tensor) if tensor.paging else tensor.size))).any():
             raise CheckFailed(f"{self.process.stage.name} runs past the end of {tensor.name}")
-        self._count(op, tensor, addresses.size)
+        self._count(op, tensor, addresses.size * op.pitch // min(op.plane, op.run) if op.plane else addresses.size)
         more, done = self._timed(op, tensor, addresses, real)
         if tensor.paging:
             addresses, real = _elements(addresses, tensor)
@@ -126,19 +127,37 @@ class Windows:
             own = now + moved.size * target.transfer_cycles(precision)
             return 0.0, max(own, self._passed(tensor, moved, tile_bytes(precision), writes)) + latency
         runs, width = self._runs(op, addresses), element_bytes(tensor)
-        busy += runs * target.core.address_cycles
         if op.grain == "runs":
-            rows, columns = np.nonzero(real)
-            places = rows * self.chip.machine.buffers[op.buffer].shape[1] + columns
-            apart = (np.diff(moved) != 1) | (np.diff(places) != 1) | (moved[1:] % PAGE_ELEMENTS == 0)
-            busy += (1 + int(apart.sum())) * target.noc.issue_cycles
+            busy, moved = self._issued(op, addresses, real)
         else:
-            busy += addresses.size * target.core.element_cycles
+            busy += runs * target.core.address_cycles + addresses.size * target.core.element_cycles
             if not writes:
                 return busy + self._missed(tensor, moved), 0.0
             busy += (runs + moved.size * width // LINE_BYTES) * target.noc.issue_cycles
         own = now + max(busy, moved.size * width / target.noc.bytes_per_cycle)
         return busy, max(own, self._passed(tensor, moved // PAGE_ELEMENTS, width, writes)) + latency
+
+    def _issued(self, op: Gather | Scatter, addresses: Array, real: Array) -> tuple[float, Array]:
+        """The cycles that finding, filling and asking for a block's runs take, and the elements that move."""
+        target, (height, pitch) = self.target, self.chip.machine.buffers[op.buffer].shape
+        rows, columns = np.broadcast_arrays(*np.ix_(*map(np.arange, addresses.shape)))
+        starts = columns % op.run == 0
+        if op.plane:
+            assert op.rows is not None
+            firsts, inside, pitch = addresses[:, :: op.plane].T, real[:, :: op.plane].T, op.pitch
+            planes, rows, columns = np.broadcast_arrays(*np.ix_(*map(np.arange, (*firsts.shape, pitch))))
+            addresses, real = firsts[..., None] + columns, inside[planes, rows]
+            stretch = op.window.axes[op.rows][-1].size
+            fresh = (op.origin[op.rows].at(self.process.counters) * height + rows) % stretch == 0
+            starts = (columns == 0) & (fresh | (rows == 0) | (real != np.roll(real, 1, axis=1)))
+            rows = planes * height + rows
+        found, moved, places = np.flatnonzero(starts), addresses[real], (rows * pitch + columns)[real]
+        apart = (np.diff(moved) != 1) | (np.diff(places) != 1) | (moved[1:] % PAGE_ELEMENTS == 0)
+        busy = found.size * target.core.address_cycles + (bool(moved.size) + int(apart.sum())) * target.noc.issue_cycles
+        if isinstance(op, Gather):
+            lengths = np.diff(found, append=starts.size)[~real.ravel()[found]]
+            busy += sum(fill_cycles(op, 2 * length, target) for length in lengths.tolist())
+        return busy, moved
 
     def _passed(self, tensor: Tensor, touched: Array, size: int, writes: bool) -> float:
         """When `size` bytes of each of the `touched` pages will have crossed the chip."""
@@ -201,5 +220,9 @@ def _held(op: Gather) -> Array:
 def _fill(op: Gather, slot: Array, values: Array) -> None:
     """What the block does not reach holds anything."""
     block = np.full(slot.shape, np.nan, np.float32)
-    block[: values.shape[0], : values.shape[1]] = values
+    rows, columns = np.arange(values.shape[0])[:, None], np.arange(values.shape[1])
+    if op.plane:
+        block.reshape(-1, len(slot), op.pitch)[columns // op.plane, rows, columns % op.plane] = values
+    else:
+        block[: rows.size, : columns.size] = values
     slot[...] = as_tiles(block) if op.grain == "runs" else block

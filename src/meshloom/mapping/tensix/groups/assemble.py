@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from meshloom.design.design import Buffer, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
 from meshloom.design.tensix import Barrier, Fanout, Math, Movement, Multicast
-from meshloom.design.tensix_groups import CACHE_TILES, Gather, GroupSchedule, Hide, Scatter, Sweep, cache_of
+from meshloom.design.tensix_groups import CACHE_TILES, Gather, GroupSchedule, Hide, Retile, Scatter, Sweep, cache_of
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.fabric import CoreWiring
 from meshloom.mapping.tensix.groups.lowering import first_of
@@ -112,7 +112,9 @@ def _taken(plan: GroupPlan, program: Iterable[Op], own: Callable[[Op], list[Op]]
     """An engine's operations, in the loops that have any."""
     ops: list[Op] = []
     for op in program:
-        if not isinstance(op, Loop):
+        if isinstance(op, Gather | Scatter | Retile):
+            ops += own(replace(op, plane=plan.planes.get(op.source if isinstance(op, Retile) else op.buffer, 0)))
+        elif not isinstance(op, Loop):
             ops += own(op)
         elif body := _taken(plan, op.body, own):
             count = plan.counts[plan.text.lowering.loops[op.counter]]

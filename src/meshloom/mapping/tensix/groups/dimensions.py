@@ -111,8 +111,10 @@ def workable(terms: TileTerms) -> Iterator[tuple[Dimensions, float]]:
     folds = [term for term in terms.every if term.over]
     planes = {term.variables for term in terms.every if term.over or not term.args}
     planes |= {moving(layout) for layout, _ in terms.outputs}
+    layouts = (term.layout for term in terms.every if term.layout and term.layout.tensor)
+    in_runs = {n for layout in layouts for n, (digit,) in enumerate(layout.axes) if digit.stride == 1}
     for depth in range(5, 0, -1):
-        options = [list(_lanes(kind[-depth:])) for kind in kinds]
+        options = [list(_lanes(kind[-depth:], in_runs)) for kind in kinds]
         if prod(map(len, options)) <= MAX_CHOICES:
             break
     for choice in product(*options):
@@ -160,12 +162,14 @@ def _kinds(terms: TileTerms) -> list[list[int]]:
     return [kind for signature, kind in kinds.items() if any(signature)]
 
 
-def _lanes(kind: list[int]) -> Iterator[tuple[Lane, ...]]:
-    """The last few variables as one tiled dimension, perhaps with a run of the others as a second; or none."""
+def _lanes(kind: list[int], in_runs: set[int]) -> Iterator[tuple[Lane, ...]]:
+    """The last few variables as one tiled dimension, perhaps with a run of the others as a second; or only one that
+    some tensor is read `in_runs` of; or none."""
     for start in range(len(kind)):
         last = tuple(kind[start:])
         yield (last,)
         yield from ((tuple(kind[low:high]), last) for high in range(1, start + 1) for low in range(high))
+    yield from (((each,),) for each in kind[:-1] if each in in_runs)
     yield ()
 
 

@@ -31,7 +31,7 @@ class Wish(NamedTuple):
 
 def activation_bytes(target: Tensix) -> int:
     """The part of a core's L1 that is set aside for tensors, while any is there."""
-    return target.core.l1_bytes // 2 // 2048 * 2048
+    return target.core.l1_bytes * 5 // 8 // 2048 * 2048
 
 
 def wishes(group: Graph, target: Tensix) -> dict[str, Wish]:

@@ -8,7 +8,7 @@ from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Options
-from meshloom.target.tensix import TILE, Tensix, tiles
+from meshloom.target.tensix import L1_ALIGNMENT, TILE, Tensix, tiles
 from meshloom.transform.channels_last import channels_last
 from meshloom.transform.iterators import rank
 from meshloom.transform.masked_scans import masked_scans
@@ -16,6 +16,7 @@ from meshloom.transform.online_softmax import online_softmax
 from meshloom.transform.partial_folds import inner_iterators, partial_folds
 from meshloom.transform.split_softmax import softmax_sums, split_softmax
 from meshloom.transform.to_matmul import factors
+from meshloom.transform.unfolding import unfolding
 
 LONG_TILES = 64
 """A sum that gives one core this many tiles for each of its results takes longer than a second program's launch."""
@@ -27,6 +28,7 @@ Keys that are no whole tiles take so many times as long."""
 def prepared(graph: Graph, target: Tensix, options: Options) -> list[Rewrite]:
     """A schedule that the user gives is for the reductions as they are written, and so is a list's."""
     steps: list[Callable[[Graph], Rewrite | None]] = [masked_scans, channels_last]
+    steps += [partial(unfolding, aligned=L1_ALIGNMENT // 2, pitch=TILE)] * (not graph.independent)
     if not options.ordered_floats:
         steps.append(online_softmax)
         if not (graph.independent or options.tile or options.tile_k or options.par or options.subblock or options.acc):

@@ -35,7 +35,7 @@ from meshloom.mapping.tensix.groups.lowering import GroupLowering, divisible, fi
 from meshloom.mapping.tensix.groups.masks import guards
 from meshloom.mapping.tensix.groups.registers import RegisterAllocator
 from meshloom.mapping.tensix.groups.sharing import Sharing, bank_shard, sharings
-from meshloom.mapping.tensix.groups.windows import TransferPlan
+from meshloom.mapping.tensix.groups.windows import TransferPlan, plane_of
 from meshloom.mapping.tensix.request import in_tiles
 from meshloom.target.tensix import PASSES, TILE, full_fidelity, tile_bytes
 
@@ -63,7 +63,7 @@ class PricedLowering(NamedTuple):
 
 class GroupPlan(NamedTuple):
     """`counts` are a core's blocks along each dimension. It is too large for the chip by `excess`, as a ratio.
-    `guards` are those of the loops, by counter."""
+    `guards` are those of the loops, by counter, and `planes` those of the transfers, by buffer."""
 
     excess: float
     cycles: float
@@ -77,6 +77,7 @@ class GroupPlan(NamedTuple):
     banked: dict[str, Pair] = {}
     swapped: frozenset[int] = frozenset()
     guards: dict[str, tuple[Affine, ...]] = {}
+    planes: dict[str, int] = {}
 
 
 def _rank(plan: GroupPlan) -> tuple[float, int, int]:
@@ -192,14 +193,29 @@ class _GroupSpace:
         text = self.text(
             looped, tuple((each, n) for each, n in parts.items() if n > 1 and each in looped and f"#{each}" in masked)
         )
-        shapes, size = {}, 0
+        pitched = [op for op in text.transfers.values() if op.pitch]
+        layouts = (
+            tuple((op.buffer, plane_of(op, blocks[op.columns or 0] * TILE, gaps)) for op in pitched)
+            for gaps in (False, True)
+        )
+        plan = GroupPlan(0.0, 0.0, sharing, blocks, counts, text, {})
+        return min(
+            (self._priced(plan._replace(planes=dict(each)), parts) for each in dict.fromkeys(layouts)), key=_rank
+        )
+
+    def _priced(self, plan: GroupPlan, parts: dict[int, int]) -> GroupPlan:
+        """`parts` are those that each dimension is shared out in."""
+        blocks, counts, text, shapes, size = plan.blocks, plan.counts, plan.text, {}, 0
         for name, (precision, (down, across), depth) in text.lowering.slots.items():
-            shapes[name] = shape = 1 if down is None else blocks[down], 1 if across is None else blocks[across]
-            size += shape[0] * shape[1] * depth * tile_bytes(precision)
+            rows, columns = 1 if down is None else blocks[down], 1 if across is None else blocks[across]
+            if plane := plan.planes.get(name):
+                columns = columns * text.transfers[name].pitch // plane
+            shapes[name] = rows, columns
+            size += rows * columns * depth * tile_bytes(precision)
         if any(op.cached for op in text.transfers.values()):
             size += CACHES * CACHE_TILES * tile_bytes(Precision.Bf16)
         excess = max(size / self.l1_bytes, 1 + max(0, len(shapes) + CACHES - self.target.core.circular_buffers)) - 1
-        plan = GroupPlan(excess, 0.0, sharing, blocks, counts, text, shapes)
+        plan = plan._replace(excess=excess, shapes=shapes)
         if excess:
             return plan
         spans = {each: counts[each] * blocks[each] for each in text.lowering.divisible}
@@ -212,7 +228,9 @@ class _GroupSpace:
             for name, each in found.items()
         }
         return min(
-            self._fed(plan._replace(guards=found), text.pricing.work({**loops, **means}, shapes, useful), spans),
+            self._fed(
+                plan._replace(guards=found), text.pricing.work({**loops, **means}, shapes, useful, plan.planes), spans
+            ),
             key=_rank,
         )
 

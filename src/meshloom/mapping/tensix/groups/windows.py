@@ -1,10 +1,10 @@
 """How a block of a tensor can be moved: as whole tiles, as aligned runs, or element by element."""
 
 from collections.abc import Iterator
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
-from meshloom.design.tensix_groups import Grain, Indexed
+from meshloom.design.tensix_groups import Gather, Grain, Indexed, Scatter
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.views import merged
@@ -17,6 +17,8 @@ Frame = tuple[int | None, int | None]
 FLAT: Paging = ()
 MAX_PADDING = 4
 """A tensor of small matrices, or one long and narrow, stays flat where tiles would make it so many times as large."""
+MAX_GAP = 512
+"""So many elements take about as long to fetch as a transfer takes to start."""
 
 
 class AlignedWindow(NamedTuple):
@@ -77,11 +79,24 @@ def flat_route(access: AlignedWindow, lanes: list[int], tensor: Tensor | None, t
     return TransferPlan(frame, "elements", window, FLAT)
 
 
+def plane_of(op: Gather | Scatter, width: int, gaps: bool) -> int:
+    """The columns of the planes in which a block so wide can move by stretches of rows, or 0. With `gaps`, a gather may
+    also fetch whole tiles of elements that it does not need, as it must to stride over them."""
+    if not op.pitch or op.columns is None:
+        return 0
+    plane = width if len(op.window.axes[op.columns]) == 1 else gcd(width, op.run)
+    if isinstance(op, Scatter):
+        return plane * (op.pitch == width == op.run)
+    return plane * (not plane % TILE and plane <= op.pitch <= (min(plane + MAX_GAP, 4 * plane) if gaps else plane))
+
+
 def _pagings(window: Layout, frame: Frame, tensor: Tensor) -> Iterator[Paging]:
+    """A matrix's rows are not stood on end, since each would have to be transposed back."""
     rows, columns = (None if axis is None else window.axes[axis][-1] for axis in frame)
     width = rows.stride if rows else columns.size if columns else 1
     own = (1, 1, *tensor.shape)[-2:]
-    for height, length in (own, (tensor.size // max(width, 1), width), (rows.size if rows else 1, width)):
+    others = (tensor.size // max(width, 1), width), (rows.size if rows else 1, width)
+    for height, length in (own, *others) if columns or own[0] == 1 else (own,):
         if min(height, length) > 0 and not tensor.size % (height * length):
             yield (tensor.size // length, length) if not height % TILE else (height, length)
 

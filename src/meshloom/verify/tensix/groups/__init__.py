@@ -30,7 +30,7 @@ from meshloom.verify.tensix.groups.blocks import BlockSpace, Side, TermBlock
 from meshloom.verify.tensix.groups.execution import Engine, Traded
 from meshloom.verify.tensix.groups.source import GroupSource
 from meshloom.verify.tensix.groups.symbols import FormTable, PointAddress
-from meshloom.verify.tensix.groups.transfers import address_of, flat_address
+from meshloom.verify.tensix.groups.transfers import address_of, checked_pitch, flat_address
 from meshloom.verify.tiling import Stride, Tile, miscounted
 
 Moves = tuple[tuple[Gather | Scatter, Nest], ...]
@@ -217,12 +217,14 @@ class _GroupProof:
             f"has other dimensions in the tiles of '{op.buffer}' than are tiled",
         )
         shape = tuple(1 if each is None else blocks[each] for each in (op.rows, op.columns))
-        require(self.space.shape(op.buffer) == shape, f"has a slot of buffer '{op.buffer}' that is not one block")
+        plane, pitch = (op.plane, checked_pitch(op, shape[1] * TILE)) if op.plane else (shape[1] * TILE,) * 2
+        slot = shape[0], shape[1] * pitch // plane
+        require(self.space.shape(op.buffer) == slot, f"has a slot of buffer '{op.buffer}' that is not one block")
         frame: tuple[Side, Side] = (
             "first" if op.rows is None else op.rows,
             "first" if op.columns is None else op.columns,
         )
-        return TermBlock(term, {each: op.origin[each] for each in moving}, frame, flat=op.grain == "runs")
+        return TermBlock(term, {each: op.origin[each] for each in moving}, frame, flat=plane * (op.grain == "runs"))
 
     def follow(self, text: EngineText, fed: dict[str, Traded], owed: dict[str, Traded]) -> Engine:
         math, target, asked = text.program[0], self.subject.target, self.subject.design.options.fidelity

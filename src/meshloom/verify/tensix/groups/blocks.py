@@ -34,13 +34,13 @@ Side = int | Literal["all", "first"]
 
 class TermBlock(NamedTuple):
     """The values of the expression `term`, in the block number `at` of each dimension. `padding` is what lies past
-    the end along each axis, where that is known. One that is `flat` is in row-major order."""
+    the end along each axis, where that is known. One in row-major order has planes of `flat` columns."""
 
     term: int
     at: dict[int, Affine]
     frame: tuple[Side, Side] = ("all", "all")
     padding: tuple[FloatImmediate | None, FloatImmediate | None] = (None, None)
-    flat: bool = False
+    flat: int = 0
 
 
 class BlockSpace(NamedTuple):

@@ -8,6 +8,7 @@ from meshloom.design.engines import EngineText
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
 from meshloom.design.tensix_groups import FloatImmediate, Retile, Sweep
 from meshloom.ir.precision import Precision
+from meshloom.target.tensix import TILE
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.tensix.blocks import Nest
 from meshloom.verify.tensix.groups.blocks import BlockSpace, Dst, TermBlock, together
@@ -62,22 +63,23 @@ class Engine:
                     (self._take if isinstance(op, Wait) else self._give)(port.buffer, op.side, loops)
                 case Sweep():
                     self._sweep(op)
-                case Retile(source, buffer, flatten):
-                    block, formats = (
-                        self._front(source),
-                        [self.space.buffers[each].precision for each in (source, buffer)],
-                    )
-                    require(
-                        block.flat != flatten and self.space.shape(source) == self.space.shape(buffer),
-                        f"retiles '{source}' wrongly",
-                    )
-                    require(
-                        formats[0] is Precision.Bf16 and formats[1].bits in ((16,) if flatten else (8, 16)),
-                        "retiles a format that it cannot",
-                    )
-                    self._pack(buffer, TermBlock(block.term, block.at, block.frame, flat=flatten))
+                case Retile():
+                    self._retile(op)
                 case _:
                     raise Refuted(f"has a {type(op).__name__}, which a group's compute engine does not run")
+
+    def _retile(self, op: Retile) -> None:
+        block, source, (rows, columns) = self._front(op.source), *map(self.space.shape, (op.source, op.buffer))
+        if op.flatten:
+            fits = not block.flat and not op.plane and source == (rows, columns)
+        else:
+            sides = source[0], self.space.blocks[side] if isinstance(side := block.frame[1], int) else source[1]
+            fits = block.flat == (op.plane or source[1] * TILE) and sides == (rows, columns)
+        require(fits, f"retiles '{op.source}' wrongly")
+        formats = [self.space.buffers[each].precision for each in (op.source, op.buffer)]
+        known = formats[0] is Precision.Bf16 and formats[1].bits in ((16,) if op.flatten else (8, 16))
+        require(known, "retiles a format that it cannot")
+        self._pack(op.buffer, TermBlock(block.term, block.at, block.frame, flat=columns * TILE * op.flatten))
 
     def _loop(self, loop: Loop, loops: Nest) -> None:
         """What a loop carries is followed twice: first to learn which way round it lies, and then as it does."""

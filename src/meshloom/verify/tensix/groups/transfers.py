@@ -59,6 +59,21 @@ def address_of(
     return flat_address(op.window, sizes)
 
 
+def checked_pitch(op: Gather | Scatter, width: int) -> int:
+    """How far apart the rows of a plane lie, in a block so wide. Each plane must lie within one run, and a write must
+    own all that is between its rows."""
+    name = op.window.tensor
+    require(op.grain == "runs" and not op.indexed and op.rows is not None, f"has no rows of '{name}' to move at once")
+    assert op.rows is not None and op.columns is not None
+    (*outer, run), row = op.window.axes[op.columns], op.window.axes[op.rows][-1]
+    whole = op.plane > 0 and not (op.plane % TILE or row.stride % TILE or width % op.plane)
+    within = whole and op.plane <= row.stride and row.step >= 0 and not (outer and run.size % op.plane)
+    require(within, f"has planes that do not lie as '{name}' does")
+    owned = op.plane == row.stride == width and not run.size % width
+    require(isinstance(op, Gather) or owned, f"writes the gaps between its rows over '{name}'")
+    return row.stride
+
+
 def _from_pages(op: Gather | Scatter, tensor: Tensor, sizes: list[int]) -> PointAddress:
     """Follows each digit in matrices, rows and columns, none of which may carry into the next."""
     assert tensor.paging

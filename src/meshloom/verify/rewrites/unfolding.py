@@ -1,0 +1,93 @@
+"""Unfolding: a copy fills a new tensor of the same format, and the next operation finds there what it read before."""
+
+from msgspec import msgpack
+from msgspec.structs import replace
+
+from meshloom.ir.function import Assign, Var
+from meshloom.ir.graph import Operation
+from meshloom.ir.layout import Layout
+from meshloom.ir.rewrites import Rewrite
+from meshloom.ir.workload import Options, Workload
+from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.operations import check_form, graphs, tensors_of
+
+Form = tuple[int, ...]
+"""A constant, and then a factor for each iterator."""
+
+
+def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
+    source, result = graphs(before, step.result)
+    old, new = tensors_of(source), tensors_of(result)
+    require(result.scalars == source.scalars and old.items() <= new.items(), "a tensor or a scalar changes")
+    require(all(new[name].role == "temporary" for name in new.keys() - old.keys()), "unfolding adds an argument")
+    nodes = iter(result.nodes)
+    for node in source.nodes:
+        findings.steps += 1
+        if msgpack.encode(copy := next(nodes)) == msgpack.encode(node):
+            continue
+        user, what = next(nodes), f"unfolding changes what '{node.name}' reads"
+        if not (isinstance(node, Operation) and isinstance(copy, Operation) and isinstance(user, Operation)):
+            raise Refuted(what)
+        for each in (copy, user):
+            check_form(each, new)
+        made_anew = copy.result.tensor not in old
+        match copy.reads, copy.body:
+            case [only], [Assign(value=Var(name))] if name == only.name and not only.lookup and not only.fill:
+                require(set(copy.iterators) == {"parallel"} and not copy.combiner and made_anew, what)
+            case _:
+                raise Refuted(what)
+        image, made = only.layout, copy.result
+        require(new[made.tensor].precision == old[image.tensor].precision, what)
+        reads = list(user.reads)
+        for place, (ours, theirs) in enumerate(zip(user.reads, node.reads, strict=True)):
+            if ours.layout.tensor == made.tensor and not ours.lookup and not ours.fill:
+                hints = [int(each) for each in step.witness[made.tensor]]
+                require(_finds(theirs.layout, ours.layout, image, made, hints), what)
+                reads[place] = replace(ours, layout=theirs.layout)
+        require(msgpack.encode(replace(user, reads=tuple(reads))) == msgpack.encode(node), what)
+    require(next(nodes, None) is None, "unfolding adds an operation")
+
+
+def _finds(old: Layout, new: Layout, image: Layout, made: Layout, hints: list[int]) -> bool:
+    """Each point of the operation stands for a point of the copy. That must be inside the copy, have been written
+    where `new` reads, and have been read where `old` did, within the same borders."""
+    sizes, count = old.shape, len(made.axes)
+    starts, moved = hints[:count], hints[count:]
+    if (old.tensor, sizes, len(moved)) != (image.tensor, new.shape, len(sizes)):
+        return False
+    point = [
+        (start, *(digit.stride // unit.stride * (at == axis) for (digit,), at in zip(new.axes, moved, strict=True)))
+        for axis, (start, (unit,)) in enumerate(zip(starts, made.axes, strict=True))
+    ]
+    own = [(0, *(int(axis == n) for n in range(len(sizes)))) for axis in range(len(sizes))]
+    kept = _bounds(new, own, sizes)
+    inside = all(
+        _always(form, size, sizes) or (form, size) in kept for form, size in zip(point, made.shape, strict=True)
+    )
+    written = _address(made, point, sizes) == _address(new, own, sizes)
+    same = _address(image, point, sizes) == _address(old, own, sizes)
+    return inside and written and same and kept | _bounds(image, point, sizes) == _bounds(old, own, sizes)
+
+
+def _sum(constant: int, factors: list[int], point: list[Form], sizes: tuple[int, ...]) -> Form:
+    """An iterator with one value adds nothing."""
+    first, *rest = (sum(map(int.__mul__, factors, column)) for column in zip(*point, strict=True))
+    return constant + first, *(factor * (size > 1) for factor, size in zip(rest, sizes, strict=True))
+
+
+def _address(layout: Layout, point: list[Form], sizes: tuple[int, ...]) -> Form:
+    return _sum(layout.offset, [digit.stride for (digit,) in layout.axes], point, sizes)
+
+
+def _bounds(layout: Layout, point: list[Form], sizes: tuple[int, ...]) -> set[tuple[Form, int]]:
+    """Each place along a border, with its limit, unless it never leaves that."""
+    places = (
+        (_sum(border.start, [digit.step * (digit.border == n) for (digit,) in layout.axes], point, sizes), border.limit)
+        for n, border in enumerate(layout.borders)
+    )
+    return {(form, limit) for form, limit in places if not _always(form, limit, sizes)}
+
+
+def _always(form: Form, limit: int, sizes: tuple[int, ...]) -> bool:
+    steps = [factor * (size - 1) for factor, size in zip(form[1:], sizes, strict=True)]
+    return form[0] + sum(min(0, each) for each in steps) >= 0 and form[0] + sum(max(0, each) for each in steps) < limit
