@@ -95,7 +95,7 @@ def test_a_ragged_tile_leaves_the_rest_of_the_array_alone():
 
 def test_data_dependent_timing_says_what_it_assumed():
     (sentence,) = trial(*example("spmv", 500)).model.assumed
-    assert "line 9 turns 500 times" in sentence
+    assert "line 9 iterates 500 times" in sentence
 
 
 def test_an_early_exit_runs_serially():

@@ -1,4 +1,4 @@
-"""The model of a CGRA design: each context's II and length, times its expected turns."""
+"""The model of a CGRA design: each context's II and length, times its expected trips."""
 
 from collections import Counter
 from typing import Literal, NamedTuple
@@ -27,13 +27,13 @@ class _ContextCost(NamedTuple):
 
     context: Context
     bounds: Bounds
-    turns: LoopCounts
+    trips: LoopCounts
     issues: list[Issue]
     stall: int
 
     @property
     def cycles(self) -> int:
-        return self.context.cycles(self.turns)
+        return self.context.cycles(self.trips)
 
     @property
     def repeats(self) -> bool:
@@ -47,31 +47,31 @@ class _ContextCost(NamedTuple):
         return sum(pairs) + self.count({"mac": 1, "fmac": 1})
 
     def count(self, weights: dict[str, int]) -> int:
-        """Operations over all turns, each with its weight."""
+        """Operations over all trips, each with its weight."""
         each = (
             weights.get(cell.op, 0) * (self.context.lanes if issue.instruction.packed else 1)
             for issue in self.issues
             for cell in issue.instruction.cells
         )
-        return sum(each) * self.turns.total
+        return sum(each) * self.trips.total
 
 
 def estimate(design: Design) -> Estimate:
     target, (phase,), workload = design.target, design.phases, design.workload
     op, plan = phase.stages[0].program[0], phase.schedule
     assert isinstance(target, Cgra) and isinstance(op, Modulo) and isinstance(plan, CgraSchedule)
-    parts = [_part(*each, op, target) for each in zip(op.contexts, plan.bounds, plan.turns, strict=True)]
+    parts = [_part(*each, op, target) for each in zip(op.contexts, plan.bounds, plan.trips, strict=True)]
     loops = [part for part in parts if part.repeats] or parts
-    main = max(loops, key=lambda part: (part.turns.total > 0, part.cycles), default=None)
-    compute = sum(part.cycles for part in parts) + sum(turns.reached + turns.total for turns in plan.outer)
-    stalled = sum(part.stall * part.turns.total for part in parts)
+    main = max(loops, key=lambda part: (part.trips.total > 0, part.cycles), default=None)
+    compute = sum(part.cycles for part in parts) + sum(trips.reached + trips.total for trips in plan.outer)
+    stalled = sum(part.stall * part.trips.total for part in parts)
     loaded, stored = _moved("load", plan.loaded, parts, op), _moved("store", plan.stored, parts, op)
     size = sum(loaded.values()) + sum(stored.values())
     heap_cycles = target.access_cycles(size) if size else 0
     stages = tuple(_row(part, _interval(part, parts)) for part in parts)
     # Where loops differ in their pace, an iteration is the largest II of the longest loop, and the rest joins the fill.
     pace = max((stage.ii for stage in stages), default=1)
-    iterations = (main.turns.total - 1) * _interval(main, parts) // pace + 1 if main and main.turns.total else 0
+    iterations = (main.trips.total - 1) * _interval(main, parts) // pace + 1 if main and main.trips.total else 0
     ops = {cell.op for part in parts for issue in part.issues for cell in issue.instruction.cells}
     floats = any(OPS[name].gives == "float" for name in ops & OPS.keys())
     lanes = max((context.lanes for context in op.contexts), default=1)
@@ -82,7 +82,7 @@ def estimate(design: Design) -> Estimate:
         precision, macs = workload.precision("A"), workload.macs
     elif isinstance(workload, DataflowGraph):
         macs = flops = 0
-    guessed = {"trip_counts": "guessed"} if any(each.guessed for each in (*plan.turns, *plan.outer)) else {}
+    guessed = {"trip_counts": "guessed"} if any(each.guessed for each in (*plan.trips, *plan.outer)) else {}
     starved = bool(main and main.stall)
     limit, limited_by = _limit(main, target) if main else ("latency", "the function computes nothing")
     return Estimate(
@@ -113,13 +113,13 @@ def estimate(design: Design) -> Estimate:
     )
 
 
-def _part(context: Context, bounds: Bounds, turns: LoopCounts, op: Modulo, target: Cgra) -> _ContextCost:
+def _part(context: Context, bounds: Bounds, trips: LoopCounts, op: Modulo, target: Cgra) -> _ContextCost:
     """For the stalls, every guarded access is taken to happen."""
     issues, sizes = trace(context, target), Counter[int]()
     for issue in issues:
         sizes[issue.time % context.ii] += _bytes(issue, context, op)
     stall = sum(target.access_cycles(size) - 1 for size in sizes.values())
-    return _ContextCost(context, bounds, turns, issues, stall)
+    return _ContextCost(context, bounds, trips, issues, stall)
 
 
 def _bytes(issue: Issue, context: Context, op: Modulo) -> int:
@@ -133,7 +133,7 @@ def _moved(kind: str, counted: dict[str, int], parts: list[_ContextCost], op: Mo
     for part in parts:
         for issue in part.issues:
             if (cell := issue.instruction.cells[0]).op == kind and cell.array:
-                moved[cell.array] += _bytes(issue, part.context, op) * part.turns.total
+                moved[cell.array] += _bytes(issue, part.context, op) * part.trips.total
     return {**moved, **{name: counted[name] * op.heap[name].precision.bits // 8 for name in moved if name in counted}}
 
 
@@ -153,9 +153,9 @@ def _lower_bound(design: Design, target: Cgra, parts: list[_ContextCost], plan: 
         return design.workload.macs // max(1, target.multiplies(design.workload.precision("A")))
     if isinstance(design.workload, DataflowGraph):
         return max(parts[0].bounds.resource, parts[0].bounds.memory, parts[0].bounds.recurrence)
-    counted = [part for part in parts if part.context.loop is not None and not part.turns.guessed]
-    inner = sum(part.turns.total * part.context.lanes for part in counted)
-    return max([inner, *(turns.total for turns in plan.outer if not turns.guessed)]) // target.lanes
+    counted = [part for part in parts if part.context.loop is not None and not part.trips.guessed]
+    inner = sum(part.trips.total * part.context.lanes for part in counted)
+    return max([inner, *(trips.total for trips in plan.outer if not trips.guessed)]) // target.lanes
 
 
 def _product(design: Design, gemm: Gemm, main: _ContextCost) -> GemmRow:
@@ -218,9 +218,9 @@ def _limit(part: _ContextCost, target: Cgra) -> tuple[Limit, str]:
         return "dram", f"the heap's {target.dram.gbps:g} GB/s, which stalls each iteration{place}"
     if not part.repeats:
         return "latency", f"the {context.length} cycles of its longest chain of operations; there is no loop to overlap"
-    if part.turns.reached > 1 and part.cycles > 1.25 * part.turns.total * context.ii:
+    if part.trips.reached > 1 and part.cycles > 1.25 * part.trips.total * context.ii:
         idle = context.start_cycles + context.length - context.ii
-        overhead = f"{idle} cycles for each of {part.turns.reached:,} runs"
+        overhead = f"{idle} cycles for each of {part.trips.reached:,} runs"
         return "latency", f"starting and draining the {context.name}, {overhead} at II {context.ii}"
     if context.ii == 1:
         lanes = f"of {context.lanes} lanes " * (context.lanes > 1)

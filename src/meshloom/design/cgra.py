@@ -114,9 +114,9 @@ class Context(Record, frozen=True):
         """A cycle to start, after one for each word that must be fetched."""
         return 1 if self.resident else 1 + self.ii
 
-    def cycles(self, turns: "LoopCounts") -> int:
+    def cycles(self, trips: "LoopCounts") -> int:
         """Those of all its runs, with no stall."""
-        return turns.reached * self.start_cycles + turns.entered * (self.length - self.ii) + turns.total * self.ii
+        return trips.reached * self.start_cycles + trips.entered * (self.length - self.ii) + trips.total * self.ii
 
 
 class RunContext(Node, frozen=True):
@@ -127,10 +127,10 @@ class RunContext(Node, frozen=True):
 
 
 class OuterLoop(Node, frozen=True):
-    """A loop over other steps, skipped where `guard` is 0. It takes a cycle to enter, and a cycle after each turn.
+    """A loop over other steps, skipped where `guard` is 0. It takes a cycle to enter, and one after each iteration.
 
-    With a `counter` it counts in `scalar`; without one it turns until `scalar` is 0 after a turn. `carries` hints at
-    the scalars that pass from turn to turn.
+    With a `counter` it counts in `scalar`; without one it runs until an iteration leaves `scalar` at 0. `carries` hints
+    at the scalars that pass from one iteration to the next.
     """
 
     loop: int
@@ -207,12 +207,12 @@ class LoopCounts(Record, frozen=True):
 
 
 class CgraSchedule(Node, frozen=True):
-    """`bounds` and `turns` have an item for each context, and `outer` for each outer loop. `assumed` is what the
+    """`bounds` and `trips` have an item for each context, and `outer` for each outer loop. `assumed` is what the
     design and those counts take for granted. `loaded` and `stored` are the elements of each array that pass the ports;
     of an array that they leave out, every access is taken to."""
 
     bounds: tuple[Bounds, ...]
-    turns: tuple[LoopCounts, ...]
+    trips: tuple[LoopCounts, ...]
     outer: tuple[LoopCounts, ...] = ()
     assumed: tuple[str, ...] = ()
     loaded: dict[str, int] = {}

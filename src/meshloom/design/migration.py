@@ -23,6 +23,8 @@ Json = dict[str, Any]
 def from_format_1(design: Json) -> Json:
     """Changes the design in place, and gives it."""
     for phase in design["phases"]:
+        if "turns" in phase["schedule"]:
+            phase["schedule"]["trips"] = phase["schedule"].pop("turns")
         phase["regions"] = [{"schedule": phase.pop("schedule")}]
         ops = [op for stage in phase["stages"] for op in _leaves(stage["program"])]
         wide = any(op.get("accumulator") == "int64" for op in ops)

@@ -19,7 +19,7 @@ from meshloom.pipeline.verdict import judge_function
 from meshloom.report.row import AnchorRow, WorkloadRow
 
 ANCHOR_STEPS = 200_000
-"""The longest run to anchor on, in turns of a loop. The cells run it three times."""
+"""The longest run to anchor on, in iterations of a loop. The cells run it three times."""
 
 
 def anchored(row: WorkloadRow, design: Design, function: Function, args: Mapping[str, Any]) -> WorkloadRow:

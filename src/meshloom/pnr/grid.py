@@ -28,7 +28,7 @@ def grid_start(
     grid: Mapping[tuple[int, ...], int],
     reserved: Collection[int] = (),
 ) -> Start:
-    """The `start` for `grid`, which maps indices to unit numbers: of the ways to lay its axes on the chip, the one
+    """The `start` for `grid`, which maps indexes to unit numbers: of the ways to lay its axes on the chip, the one
     with the shortest nets after a brief anneal. Raises `Unroutable` if even those are far too long."""
     if len(grid) < SMALLEST:
         return {}
@@ -72,17 +72,17 @@ def _left_part(corner: Floats, size: Floats, part: float, aspect: float) -> tupl
     return corner + (size - small) * np.array([0, 0.5], np.float32), small
 
 
-def _flattenings(indices: Ints) -> Iterator[Ints]:
+def _flattenings(indexes: Ints) -> Iterator[Ints]:
     """Each way to share the axes out between x and y, as an (x, y) for each unit."""
-    extents = (indices.max(axis=0) + 1).tolist()
+    extents = (indexes.max(axis=0) + 1).tolist()
     axes = [axis for axis, extent in enumerate(extents) if extent > 1]
     cuts = range(1, len(axes)) if len(axes) > 1 else (0, 1)
     for order in permutations(axes):
         for cut in cuts:
-            flat = np.zeros((len(indices), 2), np.int32)
+            flat = np.zeros((len(indexes), 2), np.int32)
             for side, nested in enumerate((order[:cut], order[cut:])):
                 for level, axis in enumerate(nested):
-                    flat[:, side] += indices[:, axis] * prod(extents[inner] for inner in nested[level + 1 :])
+                    flat[:, side] += indexes[:, axis] * prod(extents[inner] for inner in nested[level + 1 :])
             yield flat
 
 

@@ -73,12 +73,12 @@ class Round(NamedTuple):
 
 @kernel
 def reroute(
-    wires: SwitchLinks, nets: Demands, market: Market, old: Trees, new: Trees, work: Scratch, turn: Round
+    wires: SwitchLinks, nets: Demands, market: Market, old: Trees, new: Trees, work: Scratch, current: Round
 ) -> int:
     """Write every net's tree to `new`. Returns DONE, OUT_OF_ROOM, or a net whose pins no path connects."""
     end = work.clock[1] = 0
     for index in range(nets.total):
-        net = turn.order[index]
+        net = current.order[index]
         new.entry[net], new.first[net] = old.entry[net], end
         for at in range(old.first[net], old.last[net]):
             new.links[end] = old.links[at]
@@ -86,13 +86,13 @@ def reroute(
         new.last[net] = end
         if new.entry[net] == UNROUTED or congested(wires, nets, market, new, net):
             charge(wires, nets, market, new, net, -1)
-            if not turn.mend:
+            if not current.mend:
                 new.entry[net] = UNROUTED
             if not grow(wires, nets, market, new, work, net, new.first[net], math.inf):
                 return int(net)
             charge(wires, nets, market, new, net, 1)
             end = new.last[net]
-        if end > turn.room:
+        if end > current.room:
             return OUT_OF_ROOM
     return DONE
 

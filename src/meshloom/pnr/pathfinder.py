@@ -58,10 +58,10 @@ def negotiate(
         if index % 4 == 0:
             random.shuffle(order)
         market = maze.Market(load, history, capacity, min(0.5 * 1.2**index, MAX_PRESSURE))
-        turn = maze.Round(np.array(order, np.int32), room, mend=index > 1 and index % ROUNDS_BETWEEN_FRESH_TREES > 0)
+        current = maze.Round(np.array(order, np.int32), room, mend=index > 1 and index % ROUNDS_BETWEEN_FRESH_TREES > 0)
         entry, first, last = np.empty((3, count), np.int32)
         old, trees = trees, maze.Trees(entry, first, last, np.empty(room + switches, np.int32))
-        status = maze.reroute(wires, nets, market, old, trees, work, turn)
+        status = maze.reroute(wires, nets, market, old, trees, work, current)
         if status >= 0:
             raise Disconnected(status)
         if status == maze.OUT_OF_ROOM:

@@ -108,8 +108,8 @@ class Machine:
         for op in program:
             if isinstance(op, Loop):
                 known = process.counters | as_unknowns(self.state.scalars) if op.guards else {}
-                for turn in op.iterations(known):
-                    process.counters[op.counter] = turn
+                for iteration in op.iterations(known):
+                    process.counters[op.counter] = iteration
                     yield from self._run(op.body, process)
             elif isinstance(op, When):
                 if op.range.holds(process.counters):
@@ -168,8 +168,8 @@ def _steps(program: tuple[Op, ...], counts: dict[str, int]) -> int:
         if isinstance(op, Loop):
             total += _steps(op.body, counts | {op.counter: op.count})
         elif isinstance(op, When):
-            turns = range(counts[op.range.counter])[max(0, op.range.start) : max(0, op.range.stop)]
-            total += _steps(op.body, counts | {op.range.counter: len(turns)})
+            iterations = range(counts[op.range.counter])[max(0, op.range.start) : max(0, op.range.stop)]
+            total += _steps(op.body, counts | {op.range.counter: len(iterations)})
         else:
             total += prod(counts.values()) * (len(op.reads) + len(op.writes) if isinstance(op, Move | Product) else 1)
     return total

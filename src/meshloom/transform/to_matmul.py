@@ -39,8 +39,8 @@ def to_matmul(group: Graph) -> Call | None:
         return None
     gemm = Gemm(m, n, k, count, formats["A"], formats["B"], formats["C"], bias=bool(bias), relu=relu)
     turned = replace(gemm, transpose_a=True, transpose_b=True)
-    turns = [_same_walk(turned, name, layouts[name]) and not _same_walk(gemm, name, layouts[name]) for name in "AB"]
-    gemm = replace(gemm, transpose_a=turns[0], transpose_b=turns[1])
+    swaps = [_same_walk(turned, name, layouts[name]) and not _same_walk(gemm, name, layouts[name]) for name in "AB"]
+    gemm = replace(gemm, transpose_a=swaps[0], transpose_b=swaps[1])
     operands = tuple(
         Operand(tensors[layout.tensor].shape, views.as_operand(layout, name))
         for name, layout in layouts.items()

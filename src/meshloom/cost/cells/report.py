@@ -179,7 +179,7 @@ def _assumed(model: PhaseModel) -> list[str]:
         if facts.counted != "bounds":
             source = "as it does with these arguments" if facts.counted == "run" else "which is a guess"
             sentences.append(
-                f"the loop on line {loop.span.line} turns {facts.iterations:,} times in all, {source}, and evenly"
+                f"the loop on line {loop.span.line} iterates {facts.iterations:,} times in all, {source}, and evenly"
             )
     if any(path.work.bytes for path in model.instances):
         sentences.append("every store to DRAM is enabled, and an address that comes from data costs a burst")

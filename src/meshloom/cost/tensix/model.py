@@ -57,9 +57,9 @@ def cost(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> Co
     a = _feed(problem, target, schedule, "A", rounds, down)
     b = _feed(problem, target, schedule, "B", rounds, across)
     dram = a.dram + b.dram
-    bias, turn = _bias_feed(problem, target, schedule), _turn(problem, target, schedule)
+    bias, transposing = _bias_feed(problem, target, schedule), _transposing(problem, target, schedule)
     chunk, last_chunk, finish = _compute(problem, target, schedule, chunks, last_steps)
-    chunk, last_chunk = turn + chunk, turn + last_chunk
+    chunk, last_chunk = transposing + chunk, transposing + last_chunk
 
     def queue(feed: ChunkFeed, dram: float) -> float:
         return max(0.0, feed.noc - feed.read, dram - feed.read)
@@ -81,7 +81,7 @@ def cost(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> Co
 
     write = _write(problem, target, schedule, blocks, down, across)
     first_a, first_b = (a.alone, b.alone) if chunks > 1 else (a.last, b.last)
-    first_b = bias + max(0.0, first_b - turn)
+    first_b = bias + max(0.0, first_b - transposing)
     fill = max(first_a + queue(a, dram), first_b + queue(b, dram - bias))
     overtaken = min(fill - max(first_a, first_b, dram), exposed(write.all) - exposed(write.alone))
     independent = schedule.teams * (max(schedule.split) if min(schedule.split) == 1 else 1)
@@ -173,7 +173,7 @@ def _compute(
     return chunk, _pipelined(count, fixed + last_steps * step, last_pack), finish
 
 
-def _turn(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> float:
+def _transposing(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> float:
     """Transposing a chunk of A, which need not wait for B."""
     if not problem.transpose_a:
         return 0.0

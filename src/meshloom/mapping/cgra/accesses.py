@@ -60,10 +60,10 @@ class AccessCounter:
         nest: Nest,
         addresses: Mapping[Access, Address],
         forms: Forms,
-        turns: Mapping[NestLoop | None, LoopCounts],
+        trips: Mapping[NestLoop | None, LoopCounts],
         args: Mapping[str, Argument],
     ) -> None:
-        self.function, self.addresses, self.forms, self.turns, self.args = function, addresses, forms, turns, args
+        self.function, self.addresses, self.forms, self.trips, self.args = function, addresses, forms, trips, args
         self.steps = Ordered(nest.body, nest.outputs.values(), None, False).steps
         self.arrays = {array.name: array for array in function.arrays}
         self.ahead: dict[Access, int] = {}
@@ -72,7 +72,7 @@ class AccessCounter:
     def counted(self, contexts: Sequence[Context]) -> HeapAccesses:
         self.ahead = dict(self._running_ahead(contexts))
         issued = {
-            access: self.turns[access.scope].total + self.turns[access.scope].entered * self.ahead.get(access, 0)
+            access: self.trips[access.scope].total + self.trips[access.scope].entered * self.ahead.get(access, 0)
             for access in self.addresses
         }
         speculated, shares = _speculated(self.function), dict[Access, float]()
@@ -142,7 +142,7 @@ class AccessCounter:
 
     def _length(self, items: set[Item], strides: Mapping[NestLoop, int]) -> float:
         return sum(
-            self.turns[scope].total / prod(strides.get(loop, 1) for loop in around(scope)) * work
+            self.trips[scope].total / prod(strides.get(loop, 1) for loop in around(scope)) * work
             for scope, steps in self.steps.items()
             if (work := sum(item in items for item in steps) + (scope in items))
         )
@@ -150,8 +150,8 @@ class AccessCounter:
     def _strides(self, items: set[Item]) -> tuple[dict[NestLoop, int], bool]:
         """One iteration does for a loop whose index decides nothing. While the count is too long, the longest loop is
         sampled, at a stride that shares no factor with its length or another's stride. Says whether any is."""
-        loops = [loop for loop in self.steps if loop and loop in items and self.turns[loop].entered]
-        lengths = {loop: self.turns[loop].total // self.turns[loop].entered for loop in loops}
+        loops = [loop for loop in self.steps if loop and loop in items and self.trips[loop].entered]
+        lengths = {loop: self.trips[loop].total // self.trips[loop].entered for loop in loops}
         strides = {loop: lengths[loop] for loop in loops if loop.index not in items and self.forms.values(loop)}
         thinned = False
         while self._length(items, strides) > SAMPLED_ABOVE:

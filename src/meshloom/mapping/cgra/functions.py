@@ -19,7 +19,7 @@ from meshloom.mapping.cgra.contexts import Cutter
 from meshloom.mapping.cgra.dfg import Dfg
 from meshloom.mapping.cgra.fusion import fuse
 from meshloom.mapping.cgra.packing import Packing
-from meshloom.mapping.cgra.trip_counts import count_turns
+from meshloom.mapping.cgra.trip_counts import count_trips
 from meshloom.mapping.cgra.words import configure
 from meshloom.mapping.lowering.lower import Lowering
 from meshloom.mapping.lowering.nest import Nest, NestLoop, loops, upstream
@@ -40,28 +40,28 @@ def map_function(
     nest = lowering.part(0, len(function.body), lowering.parameters, None)[0]
     if not options.as_written:
         _shorten_sums(function, nest, lowering.values, target)
-    turns, assumed = count_turns(function, nest, args)
+    trips, assumed = count_trips(function, nest, args)
     addresses = flatten(function, nest, lowering.values)
     packing = Packing(function, addresses, target, args, options.lanes)
     cut, contexts, bounds = _schedule_all(
-        function.name, lambda serial: Cutter(function, nest, addresses, target, packing, serial), turns, target, options
+        function.name, lambda serial: Cutter(function, nest, addresses, target, packing, serial), trips, target, options
     )
-    expected = [_context_turns(draft, turns[scope]) for draft, scope in cut.drafts.items()]
+    expected = [_context_trips(draft, trips[scope]) for draft, scope in cut.drafts.items()]
     if any(context.lanes > 1 for context in contexts):
         assumed.append(f"values stay in the ranges that these arguments give them, which fit {target.packed}'s lanes")
     elif (options.lanes or 1) > 1:
         raise Refused(f"--lanes cannot be obeyed: {function.name} has no loop that can be pipelined", ["--lanes"])
     placed = _lay_out_words(contexts, expected, target)
     op = Modulo(placed, cut.program, tuple(cut.scalars), cut.arguments, cut.results, heap)
-    loaded, stored, notes = AccessCounter(function, nest, addresses, lowering.values.forms, turns, args).counted(placed)
-    outer = tuple(turns[loop] for loop in cut.outer)
+    loaded, stored, notes = AccessCounter(function, nest, addresses, lowering.values.forms, trips, args).counted(placed)
+    outer = tuple(trips[loop] for loop in cut.outer)
     return op, CgraSchedule(tuple(bounds), tuple(expected), outer, (*assumed, *notes), loaded, stored)
 
 
 def _schedule_all(
     name: str,
     cutter: Callable[[Container[NestLoop]], Cutter],
-    turns: Mapping[NestLoop | None, LoopCounts],
+    trips: Mapping[NestLoop | None, LoopCounts],
     target: Cgra,
     options: Options,
 ) -> tuple[Cutter, list[Context], list[Bounds]]:
@@ -75,7 +75,7 @@ def _schedule_all(
             fuse(draft, target)
             try:
                 context, limits = configure(
-                    draft, draft.problem(target), _context_turns(draft, turns[scope]), target, options
+                    draft, draft.problem(target), _context_trips(draft, trips[scope]), target, options
                 )
             except Refused as refusal:
                 if draft.loop is None or scope is None:
@@ -106,8 +106,8 @@ def _shorten_sums(function: Function, nest: Nest, values: Values, target: Cgra) 
                     carry.next = values.apply(op, (carry.value, operand), carry.next.span)
 
 
-def _context_turns(draft: Dfg, scope: LoopCounts) -> LoopCounts:
-    """Straight-line code runs once for each turn of its scope. A packed loop's last iteration may be part full."""
+def _context_trips(draft: Dfg, scope: LoopCounts) -> LoopCounts:
+    """Straight-line code runs once for each trip of its scope. A packed loop's last trip may be part full."""
     if draft.loop is None:
         return LoopCounts(scope.total, scope.total, scope.total, scope.guessed)
     if draft.lanes == 1 or not scope.entered:
@@ -131,9 +131,9 @@ def _heap(function: Function, target: Cgra) -> dict[str, HeapArray]:
     return heap
 
 
-def _lay_out_words(contexts: list[Context], turns: list[LoopCounts], target: Cgra) -> tuple[Context, ...]:
+def _lay_out_words(contexts: list[Context], trips: list[LoopCounts], target: Cgra) -> tuple[Context, ...]:
     """The contexts that start most often stay resident. The others take turns in the words that are left."""
-    order = sorted(range(len(contexts)), key=lambda number: -turns[number].reached)
+    order = sorted(range(len(contexts)), key=lambda number: -trips[number].reached)
     bases, used = {}, 0
     for number in order:
         others = [contexts[other].ii for other in order if other != number and other not in bases]

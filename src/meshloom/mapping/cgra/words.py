@@ -21,7 +21,7 @@ Moves = dict[tuple[int, int], list[tuple[Place, Place]]]
 
 
 def configure(
-    draft: Dfg, problem: ModuloProblem, turns: LoopCounts, target: Cgra, options: Options
+    draft: Dfg, problem: ModuloProblem, trips: LoopCounts, target: Cgra, options: Options
 ) -> tuple[Context, Bounds]:
     """Schedules of one II differ in their routes and their length. Where energy counts, several are priced."""
     found, objective = [_scheduled(draft, problem, target, options.seed)], Objective(target, options.minimize)
@@ -30,7 +30,7 @@ def configure(
     for restart in range(1, RESTARTS):
         with suppress(Refused):
             found.append(_scheduled(draft, problem, target, options.seed + restart))
-    return min(found, key=lambda each: objective.cost(each[0].cycles(turns), context_events(each[0], turns, target)))
+    return min(found, key=lambda each: objective.cost(each[0].cycles(trips), context_events(each[0], trips, target)))
 
 
 def _scheduled(draft: Dfg, problem: ModuloProblem, target: Cgra, seed: int) -> tuple[Context, Bounds]:

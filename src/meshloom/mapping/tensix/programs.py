@@ -165,15 +165,15 @@ class Programs:
         return block
 
     def _chunks(self, body: list[Op]) -> list[Op]:
-        """The loop over K around `body`. The multiplier can transpose only B, so A takes a turn through DST first."""
+        """The loop over K around `body`. The multiplier can transpose only B, so A passes through DST first."""
         a = "a"
         before: list[Op] = []
         if self.problem.transpose_a:
             a, shape = "a_upright", (self.sub_height, 1)
             place = self._at(strip=self.sub_height), self._at(k=1)
-            turn = self._each("k", [Acquire(), Load("a", *place, shape), Pack(a, *place, shape)])
-            turn = _unpacking("transpose", "a", self._each("strip", turn))
-            before = [_wait("a"), _reserve(a), Packer(a), *turn, _push(a), _pop("a")]
+            transposing = self._each("k", [Acquire(), Load("a", *place, shape), Pack(a, *place, shape)])
+            transposing = _unpacking("transpose", "a", self._each("strip", transposing))
+            before = [_wait("a"), _reserve(a), Packer(a), *transposing, _push(a), _pop("a")]
         return self._each("chunk", [*before, _wait(a), _wait("b"), *body, _pop(a), _pop("b")])
 
     def _multiply(self) -> list[Op]:

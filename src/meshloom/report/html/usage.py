@@ -105,7 +105,7 @@ def _configuration(phase: Phase, schedule: CgraSchedule) -> Usage:
     assert isinstance(op, Modulo)
     if not op.contexts:
         return Usage({}, {}, Counter(), "word", 1, [], "")
-    context, _ = max(zip(op.contexts, schedule.turns, strict=True), key=lambda each: each[0].ii * each[1].total)
+    context, _ = max(zip(op.contexts, schedule.trips, strict=True), key=lambda each: each[0].ii * each[1].total)
     labels, loads, steps = defaultdict[int, list[str]](list), Counter[Link](), defaultdict[int, list[str]](list)
     for word in sorted(context.words, key=lambda word: word.slot):
         targets = [to.number for to, _ in word.moves if to.kind == "link"]

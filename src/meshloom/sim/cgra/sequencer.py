@@ -31,7 +31,7 @@ def run_op(op: Modulo, machine: Machine, process: Process) -> Activity:
         raise Refused("a dataflow graph has no values to simulate; `map` schedules it and checks it", ["values"])
     scalars = workload.scalars if isinstance(workload, Function) else ()
     if all(state.scalars[scalar.name] == scalar.value for scalar in scalars):
-        _check_length(sum(turns.total * context.ii for turns, context in zip(plan.turns, op.contexts, strict=False)))
+        _check_length(sum(trips.total * context.ii for trips, context in zip(plan.trips, op.contexts, strict=False)))
     heap = HeapMemory(op.heap, state.tensors, target.word_bits)
     elements = [Elements(context, target, heap) for context in op.contexts]
     sequencer = CgraSequencer(op, target, state.scalars, [each.run for each in elements])

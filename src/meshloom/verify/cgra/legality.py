@@ -42,7 +42,7 @@ def check(design: Design, op: Modulo, target: Cgra, findings: Findings) -> None:
     require(used == {unit.site for unit in phase.units}, "the design's units are not the elements that have words")
     require(sorted(phase.stages[0].units) == list(range(len(phase.units))), "the stage is not on all the units")
     plan = phase.schedule
-    listed = isinstance(plan, CgraSchedule) and len(plan.bounds) == len(plan.turns) == len(op.contexts)
+    listed = isinstance(plan, CgraSchedule) and len(plan.bounds) == len(plan.trips) == len(op.contexts)
     require(listed, "the schedule does not list the contexts")
     for number, context in enumerate(op.contexts):
         for other in op.contexts[:number]:

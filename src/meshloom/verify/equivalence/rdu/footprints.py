@@ -62,7 +62,7 @@ def _reach(terms: Terms, touch: Touch, index: Term, size: int, cuts: Sequence[Ch
 def _filled(
     terms: Terms, store: Touch, levels: Sequence[CellLoop], runs: Sequence[int]
 ) -> list[tuple[Polynomial, int, int]] | None:
-    """A box that a store writes all of as `levels` turn: on each axis, a polynomial plus a range. None if unsure.
+    """A box that a store writes all of as `levels` run: on each axis, a polynomial plus a range. None if unsure.
 
     Each time, it is the first corner of a block that is written, with `runs` elements along each axis.
     """
@@ -80,14 +80,14 @@ def _filled(
         for monomial, factor in varies.items():
             level = free.pop(monomial)
             assert level.counter
-            stride, turns = factor * level.counter.step, (counts[level] or 1) - 1
-            low += factor * level.counter.start.data + min(0, stride * turns)
-            digits += [(abs(stride), turns)] if turns else []
+            stride, steps = factor * level.counter.step, (counts[level] or 1) - 1
+            low += factor * level.counter.start.data + min(0, stride * steps)
+            digits += [(abs(stride), steps)] if steps else []
         size = run
-        for stride, turns in sorted(digits):
+        for stride, steps in sorted(digits):
             if stride > size:
                 return None
-            size += stride * turns
+            size += stride * steps
         box.append((stays, low, low + size - 1))
     return box
 

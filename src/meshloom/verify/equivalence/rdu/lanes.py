@@ -58,7 +58,7 @@ def splits(
 
 def check_lanes(terms: Terms, level: CellLoop, loop: LoopSummary, touches: Sequence[Touch]) -> None:
     """No lane's access meets another's, but for an earlier lane's in an earlier step of an innermost loop: all lanes
-    take a step together. The loops inside turn alike on all lanes."""
+    take a step together. The loops inside run alike on all lanes."""
     if loop.counter is None or level.lanes == 1:
         return
     nested = any(other.lanes > 1 for other in level.around)
@@ -75,4 +75,4 @@ def check_lanes(terms: Terms, level: CellLoop, loop: LoopSummary, touches: Seque
             if (register.init.symbols | register.next.symbols) & uneven:
                 uneven |= register.now.symbols
     if symbols_of(term for each in inner for term in steering(each)) & uneven:
-        raise Undecided(f"a loop inside {level.name} may turn differently on two lanes")
+        raise Undecided(f"a loop inside {level.name} may run differently on two lanes")
