@@ -94,7 +94,6 @@ def _operations(graph: Graph, names: dict[str, str]) -> Iterator[Operation]:
 
     for node in graph.nodes:
         if isinstance(node, Operation):
-            reads = tuple(replace(read, layout=renamed(read.layout)) for read in node.reads)
-            yield replace(node, reads=reads, result=renamed(node.result))
+            yield node.with_layouts(renamed)
         elif isinstance(node.callee, Graph):
             yield from _operations(node.callee, node.bindings)

@@ -4,8 +4,11 @@ Nodes run in order, over tensors that are flat runs of elements. A node reads al
 leaves alone the elements that it does not address. So several nodes may each fill a part of one tensor.
 """
 
+from collections.abc import Callable
 from math import prod
 from typing import Literal
+
+from msgspec.structs import replace
 
 from meshloom.errors import Span
 from meshloom.ir.collective import Collective
@@ -65,9 +68,14 @@ class Operation(Node, frozen=True):
         return self.result.shape
 
     @property
+    def written(self) -> Layout:
+        """The elements that it writes, each once: its `result` without the axes of reduce iterators."""
+        axes = zip(self.result.axes, self.iterators, strict=True)
+        return replace(self.result, axes=tuple(axis for axis, kind in axes if kind != "reduce"))
+
+    @property
     def result_size(self) -> int:
-        """How many elements it writes."""
-        return prod(size for size, kind in zip(self.sizes, self.iterators, strict=True) if kind != "reduce")
+        return prod(self.written.shape)
 
     @property
     def fold_size(self) -> int:
@@ -96,6 +104,11 @@ class Operation(Node, frozen=True):
     def macs(self) -> int:
         """Only a contraction's multiply-adds count."""
         return prod(self.sizes) if self.is_contraction else 0
+
+    def with_layouts(self, change: Callable[[Layout], Layout]) -> "Operation":
+        """With `change` applied to the layout of each read, and of the result."""
+        reads = tuple(replace(read, layout=change(read.layout)) for read in self.reads)
+        return replace(self, reads=reads, result=change(self.result))
 
 
 class Call(Node, frozen=True):
@@ -158,6 +171,11 @@ class Graph(Node, frozen=True):
             for name in (*node.sources, *node.destinations):
                 spans[name] = range(spans[name].start if name in spans else number, number + 1)
         return spans
+
+    def pruned(self) -> "Graph":
+        """Without the temporaries that no node uses."""
+        used = self.spans_of_use()
+        return replace(self, tensors=tuple(t for t in self.tensors if t.name in used or t.role != "temporary"))
 
 
 def index(axis: int) -> Var:

@@ -14,6 +14,7 @@ from meshloom.ir.graph import Call, Graph, Operation, TensorRead
 from meshloom.ir.layout import dense
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
+from meshloom.transform.iterators import finishing
 
 SCALE = 2.0**-4
 
@@ -64,11 +65,8 @@ def _integer_product(product: Operation, apart: set[str], tensors: dict[str, Ten
     tensors[sums] = Tensor(sums, Precision.Int32, tensors[product.result.tensor].shape, "temporary")
     body = (Assign(Var("v0", "int"), Apply("mul", tuple(Var(read.name, "int") for read in reads), Span()), Span()),)
     yield replace(product, reads=tuple(reads), body=body, result=replace(product.result, tensor=sums), combiner="add")
-    axes = tuple(axis for axis, kind in zip(product.result.axes, product.iterators, strict=True) if kind != "reduce")
-    result = replace(product.result, axes=axes)
-    scaled = tuple(_from_code(Var("x0", "int"), "v0", SCALE**2))
-    read = TensorRead("x0", replace(result, tensor=sums))
-    yield replace(product, iterators=("parallel",) * len(axes), reads=(read,), body=scaled, result=result, combiner="")
+    read = TensorRead("x0", replace(product.written, tensor=sums))
+    yield finishing(product, read, tuple(_from_code(Var("x0", "int"), "v0", SCALE**2)))
 
 
 def _converting(operation: Operation, codes: set[str]) -> Operation:

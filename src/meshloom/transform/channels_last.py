@@ -40,16 +40,7 @@ def channels_last(graph: Graph) -> Rewrite | None:
     def stored(layout: Layout) -> Layout:
         return (layout.tensor in turned and _turned(layout, turned[layout.tensor], sizes[layout.tensor])) or layout
 
-    nodes = (
-        replace(
-            node,
-            reads=tuple(replace(read, layout=stored(read.layout)) for read in node.reads),
-            result=stored(node.result),
-        )
-        if isinstance(node, Operation)
-        else node
-        for node in graph.nodes
-    )
+    nodes = (node.with_layouts(stored) if isinstance(node, Operation) else node for node in graph.nodes)
     notes, result = (f"{len(turned)} images are stored with their channels last",), replace(graph, nodes=tuple(nodes))
     return Rewrite("channels_last", result, notes, {name: (each,) for name, each in turned.items()}) if turned else None
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from meshloom.ir import walk
-from meshloom.ir.function import Assign
-from meshloom.ir.graph import Operation, index
-from meshloom.ir.layout import Layout
+from meshloom.ir.function import Assign, Var
+from meshloom.ir.graph import IteratorKind, Operation, TensorRead, index
+from meshloom.ir.layout import Layout, dense
 from meshloom.transform.indexing import expression
 
 
@@ -25,13 +25,18 @@ def rank(operation: Operation) -> int:
     return len(operation.iterators) - operation.iterators.count("reduce")
 
 
+def uncut(operation: Operation) -> list[IteratorPiece]:
+    """Its own iterators, each as one piece."""
+    return [IteratorPiece(size, axis) for axis, size in enumerate(operation.sizes)]
+
+
 def reindexed(operation: Operation, pieces: Sequence[IteratorPiece]) -> Operation:
     """The operation with an iterator for each piece."""
 
     def moved(layout: Layout) -> Layout:
         return replace(layout, axes=tuple((layout.axes[axis][0].scaled(*rest),) for axis, *rest in steps))
 
-    if list(pieces) == [IteratorPiece(size, axis) for axis, size in enumerate(operation.sizes)]:
+    if list(pieces) == uncut(operation):
         return operation
     steps, body = [(axis, size, weight) for size, axis, weight in pieces], operation.body
     if counted := counted_axes(operation):
@@ -42,13 +47,8 @@ def reindexed(operation: Operation, pieces: Sequence[IteratorPiece]) -> Operatio
             for old in counted
         }
         body = tuple(Assign(step.target, walk.substitute(step.value, values), step.span) for step in body)
-    return replace(
-        operation,
-        iterators=tuple(operation.iterators[piece.axis] for piece in pieces),
-        reads=tuple(replace(read, layout=moved(read.layout)) for read in operation.reads),
-        body=body,
-        result=moved(operation.result),
-    )
+    iterators = tuple(operation.iterators[piece.axis] for piece in pieces)
+    return replace(operation.with_layouts(moved), iterators=iterators, body=body)
 
 
 def counted_axes(operation: Operation) -> list[int]:
@@ -79,3 +79,37 @@ def normalised(operation: Operation, ordered: bool) -> Operation:
                 size *= pieces.pop().size
         pieces.append(IteratorPiece(size, axis))
     return reindexed(operation, pieces)
+
+
+def finishing(operation: Operation, read: TensorRead, body: Sequence[Assign]) -> Operation:
+    """An element-wise operation that writes the same elements, from a `read` with an axis for each of theirs."""
+    result = operation.written
+    return replace(
+        operation,
+        iterators=("parallel",) * len(result.axes),
+        reads=(read,),
+        body=tuple(body),
+        result=result,
+        combiner="",
+    )
+
+
+def in_two_steps(fold: Operation, order: Sequence[int], parts: str) -> tuple[Operation, Operation]:
+    """A reduction that keeps its first iterators in the dense tensor `parts`, and one that folds that tensor into its
+    result. `order` has each of those iterators once, as the second step runs over them."""
+    kept, kind = len(order), fold.body[-1].target.kind
+    stored = dense(parts, fold.sizes[:kept])
+    kinds: list[IteratorKind] = ["parallel"] * kept
+    partial = replace(
+        fold,
+        iterators=(*kinds, *fold.iterators[kept:]),
+        result=replace(stored, axes=stored.axes + fold.result.axes[kept:]),
+    )
+    final = replace(
+        fold,
+        iterators=fold.iterators[:kept],
+        reads=(TensorRead("part", stored),),
+        body=(Assign(Var("term", kind), Var("part", kind), fold.span),),
+        result=replace(fold.result, axes=fold.result.axes[:kept]),
+    )
+    return partial, reindexed(final, [uncut(final)[at] for at in order])

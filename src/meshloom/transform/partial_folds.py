@@ -5,13 +5,11 @@ from math import prod
 
 from msgspec.structs import replace
 
-from meshloom.ir.function import Assign, Var
-from meshloom.ir.graph import Call, Graph, IteratorKind, Operation, TensorRead
-from meshloom.ir.layout import Digit, Layout
+from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
-from meshloom.transform.iterators import IteratorPiece, normalised, rank, reindexed
+from meshloom.transform.iterators import IteratorPiece, in_two_steps, normalised, rank, reindexed, uncut
 
 
 def partial_folds(graph: Graph, parts_of: Callable[[Operation], int], in_runs: bool = True) -> Rewrite | None:
@@ -50,30 +48,13 @@ def inner_iterators(fold: Operation) -> list[int]:
     return inner if dense and strides[depth] >= strides[depth - 1] * fold.sizes[depth - 1] else []
 
 
-def _in_parts(whole: Operation, parts: int, name: str) -> list[Operation]:
-    depth, pieces = rank(whole), [IteratorPiece(size, axis) for axis, size in enumerate(whole.sizes)]
+def _in_parts(whole: Operation, parts: int, name: str) -> tuple[Operation, Operation]:
+    depth, pieces = rank(whole), uncut(whole)
     length, inner = whole.sizes[depth] // parts, inner_iterators(whole)
     kept = [*[IteratorPiece(parts, depth, length)] * (parts > 1), *pieces[:depth], *(pieces[axis] for axis in inner)]
     summed = [
         *[IteratorPiece(length, depth)] * (length > 1),
         *(each for each in pieces[depth + 1 :] if each not in kept),
     ]
-    cut, sizes = reindexed(whole, [*kept, *summed]), [each.size for each in kept]
-    digits = [(Digit(size, prod(sizes[axis + 1 :])),) for axis, size in enumerate(sizes)]
-    kinds: list[IteratorKind] = ["parallel"] * len(kept)
     order = sorted(range(len(kept)), key=lambda at: kept[at].axis)
-    kind = whole.body[-1].target.kind
-    return [
-        replace(
-            cut,
-            iterators=(*kinds, *cut.iterators[len(kept) :]),
-            result=Layout(name, (*digits, *cut.result.axes[len(kept) :])),
-        ),
-        replace(
-            whole,
-            iterators=tuple(cut.iterators[at] for at in order),
-            reads=(TensorRead("part", Layout(name, tuple(digits[at] for at in order))),),
-            body=(Assign(Var("term", kind), Var("part", kind), whole.span),),
-            result=replace(whole.result, axes=tuple(cut.result.axes[at] for at in order)),
-        ),
-    ]
+    return in_two_steps(reindexed(whole, [*kept, *summed]), order, name)

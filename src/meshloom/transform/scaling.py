@@ -88,12 +88,11 @@ def _through(layout: Layout, scale: Operation) -> Layout | None:
 
 
 def _scale(product: Operation, unscaled: str, model: Operation, factor: float) -> Operation:
-    kept = [axis for axis, kind in zip(product.result.axes, product.iterators, strict=True) if kind != "reduce"]
-    result = replace(product.result, axes=tuple(kept))
+    result = product.written
     value = Apply("fmul", (Var("sum", "float"), Const(float(factor))), model.span)
     return replace(
         model,
-        iterators=("parallel",) * len(kept),
+        iterators=("parallel",) * len(result.axes),
         reads=(TensorRead("sum", replace(result, tensor=unscaled)),),
         body=(Assign(Var("scaled", "float"), value, model.span),),
         result=result,

@@ -17,7 +17,7 @@ from meshloom.ir.layout import Digit, Layout, dense
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
-from meshloom.transform.iterators import IteratorPiece, normalised, rank, reindexed
+from meshloom.transform.iterators import IteratorPiece, normalised, rank, reindexed, uncut
 from meshloom.transform.online_softmax import through
 
 LOWEST = -(2.0**128 - 2.0**117)
@@ -194,10 +194,7 @@ class _SoftmaxSplitter:
 
     def _cut(self, operation: Operation, axis: int) -> Operation:
         """The parts come first."""
-        length, pieces = (
-            operation.sizes[axis] // self.parts,
-            [IteratorPiece(size, at) for at, size in enumerate(operation.sizes)],
-        )
+        length, pieces = operation.sizes[axis] // self.parts, uncut(operation)
         pieces[axis] = IteratorPiece(length, axis)
         return reindexed(operation, [IteratorPiece(self.parts, axis, length), *pieces])
 

@@ -9,13 +9,12 @@ from math import log, prod
 
 from msgspec.structs import replace
 
-from meshloom.ir.function import Assign, Var
-from meshloom.ir.graph import Graph, IteratorKind, Operation, TensorRead
-from meshloom.ir.layout import Digit, Layout
+from meshloom.ir.graph import Graph, Operation
+from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import divisors
 from meshloom.ir.tensor import Tensor
-from meshloom.transform.iterators import IteratorPiece, rank, reindexed
+from meshloom.transform.iterators import IteratorPiece, in_two_steps, rank, reindexed
 
 SHORT_RUN = 64
 """Rows that interleave in memory in runs shorter than this are reduced side by side."""
@@ -115,9 +114,7 @@ class _Splitter:
                 self.nodes += self._reduction(operation) if "reduce" in operation.iterators else [operation]
         stored = [name for name in self.points if self.tensors[name].role != "temporary"]
         self.nodes += [reindexed(each, self.pieces) for each in self._needed(stored)]
-        used = {name for node in self.nodes for name in (*node.sources, *node.destinations)}
-        tensors = (each for each in self.tensors.values() if each.name in used or each.role != "temporary")
-        return replace(self.group, tensors=tuple(tensors), nodes=tuple(self.nodes))
+        return replace(self.group, tensors=tuple(self.tensors.values()), nodes=tuple(self.nodes)).pruned()
 
     def _needed(self, wanted: Iterable[str]) -> list[Operation]:
         found = set(wanted)
@@ -132,25 +129,10 @@ class _Splitter:
         for old, new in names.items():
             self.tensors[new] = replace(self.tensors[old], name=new, role="temporary")
         *again, whole = (_renamed(reindexed(each, [*self.kept, *self.summed]), names) for each in (*needed, operation))
-        sizes, parts = [each.size for each in self.kept], f"parts of {name}"
-        self.tensors[parts] = _widened(Tensor(parts, self.tensors[name].precision, (prod(sizes),), "temporary"))
-        digits = [(Digit(size, prod(sizes[axis + 1 :])),) for axis, size in enumerate(sizes)]
-        kinds: list[IteratorKind] = ["parallel"] * len(sizes)
-        partial = replace(
-            whole,
-            iterators=(*kinds, *whole.iterators[len(sizes) :]),
-            result=Layout(parts, (*digits, *whole.result.axes[len(sizes) :])),
-        )
-        kind = operation.body[-1].target.kind
-        final = replace(
-            whole,
-            iterators=whole.iterators[: len(sizes)],
-            reads=(TensorRead("part", Layout(parts, tuple(digits))),),
-            body=(Assign(Var("term", kind), Var("part", kind), operation.span),),
-            result=replace(whole.result, axes=whole.result.axes[: len(sizes)]),
-        )
-        order = sorted(range(len(sizes)), key=lambda at: min(self.kept[at].axis, self.rows))
-        return [*again, partial, reindexed(final, [IteratorPiece(sizes[at], at) for at in order])]
+        size, parts = prod(each.size for each in self.kept), f"parts of {name}"
+        self.tensors[parts] = _widened(Tensor(parts, self.tensors[name].precision, (size,), "temporary"))
+        order = sorted(range(len(self.kept)), key=lambda at: min(self.kept[at].axis, self.rows))
+        return [*again, *in_two_steps(whole, order, parts)]
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -161,8 +143,4 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 def _renamed(operation: Operation, names: dict[str, str]) -> Operation:
-    def moved(layout: Layout) -> Layout:
-        return replace(layout, tensor=names.get(layout.tensor, layout.tensor))
-
-    reads = tuple(replace(read, layout=moved(read.layout)) for read in operation.reads)
-    return replace(operation, reads=reads, result=moved(operation.result))
+    return operation.with_layouts(lambda layout: replace(layout, tensor=names.get(layout.tensor, layout.tensor)))

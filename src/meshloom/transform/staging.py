@@ -10,6 +10,7 @@ from meshloom.ir.graph import Call, Graph, Operation, TensorRead
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
+from meshloom.transform.iterators import finishing
 
 
 def stage(graph: Graph) -> Rewrite | None:
@@ -47,13 +48,7 @@ def _through(operation: Operation, name: str) -> Iterator[Operation]:
         (Digit(size, prod(sizes[inner] for inner in kept if inner > axis) if axis in kept else 0),)
         for axis, size in enumerate(sizes)
     )
-    yield replace(operation, result=Layout(name, axes))
+    yield (staged := replace(operation, result=Layout(name, axes)))
     kind = operation.body[-1].target.kind
-    yield replace(
-        operation,
-        iterators=("parallel",) * len(kept),
-        reads=(TensorRead("a", Layout(name, tuple(axes[axis] for axis in kept))),),
-        body=(Assign(Var("v", kind), Var("a", kind), operation.span),),
-        result=replace(operation.result, axes=tuple(operation.result.axes[axis] for axis in kept)),
-        combiner="",
-    )
+    copy = Assign(Var("v", kind), Var("a", kind), operation.span)
+    yield finishing(operation, TensorRead("a", staged.written), [copy])

@@ -9,13 +9,14 @@ from meshloom.ir.graph import Call, Graph
 from meshloom.target.rdu import Rdu
 from meshloom.target.tensix import Tensix
 from meshloom.verify.findings import Findings, require
+from meshloom.verify.operations import uses_of
 
 
 def check(design: Design, findings: Findings) -> None:
     """Each part is proved to fit alone, which is all that independent calls need."""
     graph, target = design.workload, design.target
     assert isinstance(graph, Graph)
-    users = Counter(name for call in graph.nodes for name in {*call.sources, *call.destinations})
+    users = uses_of(graph)
     if graph.independent:
         require(max(users.values(), default=1) == 1, "calls that are said to be independent share a tensor")
     elif isinstance(target, Rdu | Tensix):

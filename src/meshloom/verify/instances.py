@@ -169,7 +169,7 @@ def changed(before: Function, after: Function) -> tuple[range, range, tuple[Stmt
     )
     require(same, "a transformation changes what the function takes or gives")
     olds, news = ({array.name: array for array in side.arrays} for side in (before, after))
-    taken = mentioned(before)
+    taken = walk.names(before)
     for name in olds.keys() | news.keys():
         array = olds.get(name) or news[name]
         is_scratch = array.role == "local" and not array.writes_through
@@ -178,10 +178,8 @@ def changed(before: Function, after: Function) -> tuple[range, range, tuple[Stmt
             name not in news and all(each.name != name for each in before.results),
         )
         require(olds.get(name) == news.get(name) or (is_scratch and (comes or goes)), f"the array '{name}' is changed")
-    pairs = zip(before.body, after.body, strict=False)
-    first = sum(1 for _ in takewhile(lambda pair: repr(pair[0]) == repr(pair[1]), pairs))
-    pairs = zip(before.body[first:][::-1], after.body[first:][::-1], strict=False)
-    last = sum(1 for _ in takewhile(lambda pair: repr(pair[0]) == repr(pair[1]), pairs))
+    first = _shared(before.body, after.body)
+    last = _shared(before.body[first:][::-1], after.body[first:][::-1])
     return (
         range(first, len(before.body) - last),
         range(first, len(after.body) - last),
@@ -189,23 +187,18 @@ def changed(before: Function, after: Function) -> tuple[range, range, tuple[Stmt
     )
 
 
+def _shared(one: tuple[Stmt, ...], other: tuple[Stmt, ...]) -> int:
+    """How many statements both start with."""
+    return sum(1 for _ in takewhile(lambda pair: repr(pair[0]) == repr(pair[1]), zip(one, other, strict=False)))
+
+
 def needed(function: Function, rest: tuple[Stmt, ...]) -> set[str]:
     """The scalars and arrays whose values the last statements, `rest`, or the caller may use."""
     exposed, assigned = scalar_uses(rest)
-    parts = walk.parts(*(operand for each in walk.statements(rest) for operand in walk.operands(each)))
+    parts = walk.parts(*walk.expressions(rest))
     returned = {name for result in function.results for name in (result.name, result.length) if name}
     given = {array.name for array in function.arrays if array.role == "parameter" or array.writes_through}
     return exposed | (returned - assigned) | given | {part.array for part in parts if isinstance(part, Load)}
-
-
-def mentioned(function: Function) -> set[str]:
-    """Every name that a function has."""
-    everything = list(walk.statements(function.body))
-    names = walk.writes(function.body) | walk.reads(
-        *(operand for each in everything for operand in walk.operands(each))
-    )
-    names |= {each.var for each in everything if isinstance(each, For)} | {each.name for each in function.arrays}
-    return names | {each.name for each in function.scalars} | {each.name for each in function.results}
 
 
 def shape_of(node: object, renamed: Mapping[str, str] | None = None) -> object:

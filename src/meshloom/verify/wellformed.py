@@ -20,6 +20,7 @@ from meshloom.ir.layout import Layout
 from meshloom.ir.ops import IDENTITIES, OPS
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.iteration_domain import accesses
+from meshloom.verify.operations import reach
 
 MAX_NESTING = 32
 MAX_RANK = 16
@@ -147,9 +148,7 @@ def _stays_inside(layout: Layout, size: int) -> bool:
     """A layout with borders reaches past its tensor by design, where it reads zeros."""
     if layout.borders or 0 in layout.shape:
         return True
-    reaches = [digit.stride * (digit.size - 1) for axis in layout.axes for digit in axis]
-    first = layout.offset + sum(reach for reach in reaches if reach < 0)
-    return first >= 0 and first + sum(map(abs, reaches)) < size
+    return reach(layout).start >= 0 and reach(layout).stop <= size
 
 
 def _channels(phase: Phase) -> None:

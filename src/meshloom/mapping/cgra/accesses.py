@@ -255,11 +255,9 @@ class _CountingFunction:
 
 def _speculated(function: Function) -> set[str]:
     """The arrays that the source reads under a condition."""
-    everything = list(walk.statements(function.body))
-    guarded = (inner for each in everything if isinstance(each, If) for inner in walk.statements([each]))
-    parts = walk.parts(*(operand for each in everything for operand in walk.operands(each)))
+    parts = walk.parts(*walk.expressions(function.body))
     roots = [part for part in parts if isinstance(part, Apply) and part.op.endswith("select")]
-    operands = (operand for each in guarded for operand in walk.operands(each))
+    operands = walk.expressions(each for each in walk.statements(function.body) if isinstance(each, If))
     return {part.array for part in walk.parts(*roots, *operands) if isinstance(part, Load)}
 
 

@@ -61,15 +61,7 @@ class Callees:
             replace(self.tensors[name], name=names[name], shape=(self.tensors[name].size,), role=role)
             for name, role in roles.items()
         )
-        nodes = tuple(
-            replace(
-                each,
-                name="",
-                reads=tuple(replace(read, layout=renamed(read.layout)) for read in each.reads),
-                result=renamed(each.result),
-            )
-            for each in operations
-        )
+        nodes = tuple(replace(each.with_layouts(renamed), name="") for each in operations)
         used = walk.reads(*(step.value for each in operations for step in each.body)) if self.graph.scalars else ()
         callee = Graph("kernel", tensors, nodes, tuple(each for each in self.graph.scalars if each.name in used))
         reads = {names[name]: name for name, role in roles.items() if role in ("input", "inout")}

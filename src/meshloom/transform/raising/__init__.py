@@ -173,9 +173,7 @@ def _graph(function: Function, pieces: Sequence[RegionWrite | _Kept], writer: Op
         writer.write(piece, tensors[name].precision)
         nodes += writer.operations
         writer.operations = []
-    touched = {name for node in nodes for name in (*node.sources, *node.destinations)}
-    kept = (tensor for name, tensor in tensors.items() if name in touched or tensor.role != "temporary")
-    return Graph(function.name, (*kept, *writer.temporaries), tuple(nodes), function.scalars)
+    return Graph(function.name, (*tensors.values(), *writer.temporaries), tuple(nodes), function.scalars).pruned()
 
 
 def _about_to_change(value: NestValue, version: Version) -> Iterator[NestValue]:

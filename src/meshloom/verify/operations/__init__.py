@@ -1,20 +1,23 @@
 """What the checkers of graph transformations share: the meaning of an operation, in forms that can be compared."""
 
+from collections import Counter
 from math import prod
 
 from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.layout import Layout
 from meshloom.ir.tensor import Tensor
-from meshloom.ir.workload import Workload
-from meshloom.verify.findings import Refuted, require
+from meshloom.verify.findings import require
 
 UNROUNDED = "a value that stays inside a fused group is not rounded to its tensor's format"
 
 
-def graphs(*programs: Workload) -> list[Graph]:
-    if found := [each for each in programs if not isinstance(each, Graph)]:
-        raise Refuted(f"the transformation applies to graphs, and {found[0].name} is none")
-    return [each for each in programs if isinstance(each, Graph)]
+def uses_of(graph: Graph) -> Counter[str]:
+    """How many nodes read or write each tensor."""
+    return Counter(name for node in graph.nodes for name in {*node.sources, *node.destinations})
+
+
+def writers(graph: Graph) -> Counter[str]:
+    return Counter(name for node in graph.nodes for name in node.destinations)
 
 
 def tensors_of(graph: Graph) -> dict[str, Tensor]:

@@ -8,12 +8,12 @@ from meshloom.ir.layout import Layout
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, require
-from meshloom.verify.operations import graphs, tensors_of
+from meshloom.verify.operations import tensors_of
+from meshloom.verify.steps import same_tensors
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
-    source, result = graphs(before, step.result)
-    require(replace(source, nodes=()) == replace(result, nodes=()), "a tensor or a scalar changes")
+    source, result = same_tensors(before, step)
     tensors, shapes = tensors_of(source), {}
     for name, (places,) in step.witness.items():
         whole = isinstance(places, int) and places > 0 and not tensors[name].size % places

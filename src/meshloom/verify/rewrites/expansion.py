@@ -4,7 +4,8 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import graphs, matmul
+from meshloom.verify.operations import matmul
+from meshloom.verify.steps import graphs
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:

@@ -10,8 +10,9 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import check_form, graphs, results, tensors_of
+from meshloom.verify.operations import check_form, results, tensors_of, uses_of
 from meshloom.verify.operations.canonical import canonical
+from meshloom.verify.steps import graphs
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
@@ -23,7 +24,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     order = [int(number) for number in step.witness["order"]]
     require(sorted(order) == list(range(len(source.nodes))), "fusion drops or repeats an operation")
     require(_versions(source, order) == _versions(source, sorted(order)), "fusion reorders a read and a write")
-    uses = Counter(name for node in source.nodes for name in {*node.sources, *node.destinations})
+    uses = uses_of(source)
     filled = {name for name, tensor in tensors.items() if tensor.role in ("input", "inout")}
     pending = [source.nodes[number] for number in reversed(order)]
     for call in fused.nodes:

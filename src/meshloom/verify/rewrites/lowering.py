@@ -1,7 +1,6 @@
 """Lowering: each call's product or loops compute what its group did, on the same tensors."""
 
 from msgspec import msgpack
-from msgspec.structs import replace
 
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
@@ -9,12 +8,12 @@ from meshloom.ir.graph import Call, Graph
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import graphs, loops, matmul
+from meshloom.verify.operations import loops, matmul
+from meshloom.verify.steps import same_tensors
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
-    fused, lowered = graphs(before, step.result)
-    require(replace(fused, nodes=()) == replace(lowered, nodes=()), "lowering changes a tensor or a scalar")
+    fused, lowered = same_tensors(before, step)
     require(len(fused.nodes) == len(lowered.nodes), "lowering drops or adds a call")
     done = set()
     for old, new in zip(fused.nodes, lowered.nodes, strict=True):

@@ -11,12 +11,11 @@ from meshloom.ir.ops import IDENTITIES
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import graphs
+from meshloom.verify.steps import same_tensors
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
-    source, result = graphs(before, step.result)
-    require(replace(source, nodes=()) == replace(result, nodes=()), "masking changes a tensor or a scalar")
+    source, result = same_tensors(before, step)
     for old, new in zip(source.nodes, result.nodes, strict=True):
         findings.steps += 1
         if msgpack.encode(old) != msgpack.encode(new):

@@ -1,7 +1,5 @@
 """Online softmax: a factor that is the same for all the terms of a contraction's sum is applied to the sum instead."""
 
-from collections import Counter
-
 from msgspec import msgpack
 from msgspec.structs import replace
 
@@ -11,7 +9,8 @@ from meshloom.ir.layout import Layout
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import check_form, graphs, tensors_of
+from meshloom.verify.operations import check_form, tensors_of, writers
+from meshloom.verify.steps import graphs
 
 Walks = list[tuple[int, ...]]
 """Each iterator's size, and then its stride in each of some layouts."""
@@ -25,7 +24,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     changed = {name for name in old.keys() | new.keys() if old.get(name) != new.get(name)}
     only = all((name in old) != (name in new) and (old | new)[name].role == "temporary" for name in changed)
     require(only, "online softmax changes a tensor")
-    writes = Counter(name for node in source.nodes for name in node.destinations)
+    writes = writers(source)
     nodes, scalings, written = iter(result.nodes), dict[str, Operation](), set[str]()
     for node in source.nodes:
         findings.steps += 1

@@ -7,7 +7,7 @@ from meshloom.ir.graph import Call, Graph
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, require
-from meshloom.verify.operations import graphs
+from meshloom.verify.steps import graphs
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:

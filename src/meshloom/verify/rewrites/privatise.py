@@ -8,25 +8,24 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
+from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Load, Stmt, Store, Var
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.instances import changed, mentioned, shape_of
+from meshloom.verify.instances import changed, shape_of
+from meshloom.verify.steps import functions
 
 _Keys = dict[str, int]
 """The variables of the enclosing loops that count from 0, and their lengths."""
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
-    after = step.result
-    if not isinstance(before, Function) or not isinstance(after, Function):
-        raise Refuted("only a function's sums can be privatised")
+    before, after = functions(before, step.result)
     require(not options.as_written, "a sum is privatised, against the options")
     old, new, _ = changed(before, after)
     require(len(old) == 1 and len(new) > 1, "privatising changes more than one nest")
-    arrays, taken = {array.name: array for array in after.arrays}, mentioned(before)
+    arrays, taken = {array.name: array for array in after.arrays}, walk.names(before)
     copies = dict(_merge(after.body[place], arrays, taken) for place in new[1:])
     distinct = len({each.name for each in copies.values()}) == len(copies) == len(new) - 1
     require(distinct, "the copies of an array are added up twice")

@@ -10,25 +10,24 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, Const, Expr, For, Function, If, Load, Stmt, Var, While
+from meshloom.ir.function import Apply, Const, Expr, For, If, Load, Stmt, Var, While
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.walk import Body
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify import instances
-from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.findings import Findings, require
 from meshloom.verify.instances import shape_of
 from meshloom.verify.scalars import Scalars
+from meshloom.verify.steps import functions
 
 Shifts = Mapping[str, Expr]
 """The old indexes that are gone, in terms of the new."""
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
-    after = step.result
-    if not isinstance(before, Function) or not isinstance(after, Function):
-        raise Refuted("propagation leads from a function to a function")
+    before, after = functions(before, step.result)
     require(replace(after, body=()) == replace(before, body=()), "propagation changes more than the body")
-    _Sides(instances.mentioned(before)).block(before.body, after.body, Scalars.of(before), {})
+    _Sides(walk.names(before)).block(before.body, after.body, Scalars.of(before), {})
     findings.steps += instances.count(before.body)
 
 

@@ -22,6 +22,7 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.verify import instances
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
 from meshloom.verify.instances import Occurrence, Sum, count, indexes, scalar_uses, scaled, sum_of, text
+from meshloom.verify.steps import functions
 
 Place = Var | Load
 MAX_COPIES = 4
@@ -36,9 +37,7 @@ class _Pair(NamedTuple):
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
-    after = step.result
-    if not isinstance(before, Function) or not isinstance(after, Function):
-        raise Refuted("only a function's loops can be rescheduled")
+    before, after = functions(before, step.result)
     require(not options.as_written, "a loop is rescheduled, against the options")
     old, new, rest = instances.changed(before, after)
     try:

@@ -1,7 +1,5 @@
 """Scaling: a contraction reads what its scaled operands were made from, and its result is scaled instead."""
 
-from collections import Counter
-
 from msgspec import msgpack
 from msgspec.structs import replace
 
@@ -12,7 +10,8 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import check_form, graphs, tensors_of
+from meshloom.verify.operations import check_form, tensors_of, writers
+from meshloom.verify.steps import graphs
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
@@ -23,7 +22,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     for name, tensor in (old | new).items():
         alone = (name not in old or name not in new) and tensor.role == "temporary"
         require(alone or old.get(name) == new.get(name), f"scaling changes the tensor '{name}'")
-    writes = Counter(name for node in source.nodes for name in node.destinations)
+    writes = writers(source)
     waiting: dict[str, Operation] = {}
     nodes = iter(result.nodes)
     for node in source.nodes:

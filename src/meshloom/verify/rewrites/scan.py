@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
+from meshloom.ir.function import Apply, Assign, Const, Expr, For, Load, Stmt, Store, Var
 from meshloom.ir.ops import wrap64
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
@@ -19,15 +19,14 @@ from meshloom.ir.walk import Body
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify import linear_maps
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.instances import changed, mentioned, scalar_uses, shape_of
+from meshloom.verify.instances import changed, scalar_uses, shape_of
+from meshloom.verify.steps import functions
 
 _FAULT = "the passes of a scan are not those of the source's recurrence"
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
-    after = step.result
-    if not isinstance(before, Function) or not isinstance(after, Function):
-        raise Refuted("only a function's recurrence can become a scan")
+    before, after = functions(before, step.result)
     require(not options.as_written, "a recurrence is reassociated, against the options")
     old, new, _ = changed(before, after)
     match [before.body[place] for place in old], [after.body[place] for place in new]:
@@ -52,7 +51,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
         if not modulus:
             require(_reads(inner.body, scalar) > _reads(kept, scalar), "nothing would show that a scan's sum overflows")
             kept, update = _unwrapped(kept), _unwrapped(update)
-    require(len(set(added)) == len(added) and mentioned(before).isdisjoint(added), _FAULT)
+    require(len(set(added)) == len(added) and walk.names(before).isdisjoint(added), _FAULT)
     held = {each.name: (each.precision, each.shape) for each in after.arrays if each.name in sizes}
     precision = Precision.Fp32 if is_float else Precision.Int64
     require(held == {name: (precision, (size,)) for name, size in sizes.items()}, _FAULT)
@@ -98,7 +97,7 @@ def _assigning(body: Body, names: set[str]) -> Iterator[Stmt]:
 
 
 def _parts(body: Body) -> Iterator[Expr]:
-    return walk.parts(*(operand for each in walk.statements(body) for operand in walk.operands(each)))
+    return walk.parts(*walk.expressions(body))
 
 
 def _reads(body: Body, scalar: Var) -> int:

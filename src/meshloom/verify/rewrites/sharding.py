@@ -18,7 +18,8 @@ from meshloom.ir.layout import Layout
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import check_form, graphs, results, tensors_of
+from meshloom.verify.operations import check_form, results, tensors_of
+from meshloom.verify.steps import graphs
 
 
 class _Holding(NamedTuple):

@@ -13,10 +13,11 @@ from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import check_form, graphs, tensors_of
+from meshloom.verify.operations import check_form, tensors_of, writers
 from meshloom.verify.operations.canonical import canonical
 from meshloom.verify.rewrites.online_softmax import among, walks
 from meshloom.verify.rewrites.splitting import as_one, holds
+from meshloom.verify.steps import graphs
 
 LOW = -3.39e38
 """A floor under a part's peak changes nothing unless all of a row's scores are lower."""
@@ -44,7 +45,7 @@ class _SplitProof:
         self.old, self.new = self._makers(source), self._makers(result)
 
     def _makers(self, graph: Graph) -> dict[str, Operation]:
-        writes = Counter(name for node in graph.nodes for name in node.destinations)
+        writes = writers(graph)
         return {
             tensor.name: node
             for node in graph.nodes
@@ -147,7 +148,7 @@ class _SplitProof:
 
     def rest(self) -> None:
         """All else is the source's, and in its order but for operations on values that are written once."""
-        writes = Counter(name for node in self.result.nodes for name in node.destinations)
+        writes = writers(self.result)
         others = []
         for graph in (self.source, self.result):
             made, once, ordered = set[str](), Counter[bytes](), []

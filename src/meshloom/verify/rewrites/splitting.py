@@ -14,13 +14,13 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import check_form, graphs, is_cast, tensors_of
+from meshloom.verify.operations import check_form, is_cast, tensors_of
 from meshloom.verify.operations.canonical import canonical
+from meshloom.verify.steps import graphs, same_tensors
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
-    source, result = graphs(before, step.result)
-    require(replace(source, nodes=()) == replace(result, nodes=()), "splitting changes a tensor or a scalar")
+    source, result = same_tensors(before, step)
     done = set()
     for old, new in zip(source.nodes, result.nodes, strict=True):
         if not isinstance(old, Call) or not isinstance(new, Call) or replace(new, callee=old.callee) != old:

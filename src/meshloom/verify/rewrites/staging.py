@@ -4,33 +4,20 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir.function import Assign, Var
-from meshloom.ir.graph import Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import check_form, graphs, tensors_of
+from meshloom.verify.operations import tensors_of
+from meshloom.verify.steps import doubled, graphs
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
-    source, staged = graphs(before, step.result)
-    old, new = tensors_of(source), tensors_of(staged)
-    require(staged.scalars == source.scalars and old.items() <= new.items(), "staging changes a tensor or a scalar")
-    require(all(new[name].role == "temporary" for name in new.keys() - old.keys()), "staging adds an argument")
-    nodes = iter(staged.nodes)
-    for node in source.nodes:
-        findings.steps += 1
-        if msgpack.encode(first := next(nodes)) == msgpack.encode(node):
-            continue
-        copy = next(nodes)
-        if not (isinstance(node, Operation) and isinstance(first, Operation) and isinstance(copy, Operation)):
-            raise Refuted(f"staging changes the call '{node.name}'")
+    tensors = tensors_of(*graphs(step.result))
+    for node, first, copy in doubled(before, step, findings):
         between, what = first.result, f"staging changes what '{node.name}' does"
-        check_form(first, new)
-        require(between.tensor not in old and new[between.tensor].precision == old[node.result.tensor].precision, what)
-        require(
-            between.shape == node.sizes and msgpack.encode(replace(first, result=node.result)) == msgpack.encode(node),
-            what,
-        )
+        require(tensors[between.tensor].precision == tensors[node.result.tensor].precision, what)
+        same = msgpack.encode(replace(first, result=node.result)) == msgpack.encode(node)
+        require(between.shape == node.sizes and same, what)
         kept = [axis for axis, kind in enumerate(node.iterators) if kind != "reduce"]
         read, written = (replace(each, axes=tuple(each.axes[axis] for axis in kept)) for each in (between, node.result))
         match copy.reads, copy.body:
@@ -38,4 +25,3 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
                 require((only.layout, copy.result, copy.iterators) == (read, written, ("parallel",) * len(kept)), what)
             case _:
                 raise Refuted(what)
-    require(next(nodes, None) is None, "staging adds an operation")

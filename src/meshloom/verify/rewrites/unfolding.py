@@ -9,7 +9,8 @@ from meshloom.ir.layout import Layout
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import check_form, graphs, tensors_of
+from meshloom.verify.operations import check_form, tensors_of
+from meshloom.verify.steps import graphs
 
 Form = tuple[int, ...]
 """A constant, and then a factor for each iterator."""

@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from meshloom.ir.function import Assign, Const, Expr, For, Function, Stmt, Var, While
+from meshloom.ir.function import Assign, Const, Expr, For, Stmt, Var, While
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.scalars import Scalars
+from meshloom.verify.steps import functions
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
-    after = step.result
-    if not isinstance(before, Function) or not isinstance(after, Function):
-        raise Refuted("unrolling leads from a function to a function")
+    before, after = functions(before, step.result)
     require(replace(after, body=()) == replace(before, body=()), "unrolling changes more than the body")
     written, scalars = iter(after.body), Scalars.of(before)
     for place, source in enumerate(before.body):

@@ -1,13 +1,12 @@
 """A Tensix design's parts agree on how each tensor is stored, and leave alone those that wait in L1."""
 
-from collections import Counter
-
 from meshloom.design.design import Design
 from meshloom.design.tensix_storage import offsets, shard_bytes, zeroed
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Graph
 from meshloom.target.tensix import TILE, Tensix, tile_bytes
 from meshloom.verify.findings import require
+from meshloom.verify.operations import uses_of
 
 
 def check_pages(design: Design, target: Tensix) -> None:
@@ -17,7 +16,7 @@ def check_pages(design: Design, target: Tensix) -> None:
     tensors, starts = {each.name: each for each in graph.tensors}, offsets(graph)
     places = {name: range(start, start + shard_bytes(tensors[name])) for name, start in starts.items()}
     arena = -(-max((each.stop for each in places.values()), default=0) // 2048) * 2048
-    waiting = Counter(name for call in graph.nodes for name in {*call.sources, *call.destinations})
+    waiting = uses_of(graph)
     users, live = waiting.copy(), set[str]()
     unset = zeroed(graph)
     require(
