@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from meshloom.native import Floats, Ints, kernel
 from meshloom.pnr.arithmetic import RANDOM_RANGE, advance, below, larger, smaller
 from meshloom.pnr.fabric import Lists, Sites
@@ -15,14 +17,15 @@ LATENCY_WEIGHT = 0.25
 
 class Bundles(NamedTuple):
     """A bundle stands for all the nets over one list of `units`, root first. `weight` is what a link of it costs.
-    `cost` is its estimate in the current layout, and `trial` in the move being tried."""
+    `cost` is its estimate in the current layout. `reach` has eight numbers for each: how far its units go to the
+    right, bottom, left and top, each with the runner-up, so that a move is costed without a look at the other units."""
 
     total: int
     units: Lists
     of_unit: Lists
     weight: Floats
     cost: Floats
-    trial: Floats
+    reach: Floats
 
 
 class Occupancy(NamedTuple):
@@ -111,7 +114,7 @@ def _among_neighbours(sites: Sites, bundles: Bundles, layout: Occupancy, unit: i
 def anneal(sites: Sites, bundles: Bundles, layout: Occupancy, movable: Ints, count: int, plan: Schedule) -> int:
     """Move and swap the `count` units of `movable`."""
     for bundle in range(bundles.total):
-        bundles.cost[bundle] = bundle_cost(sites, bundles, layout, bundle)
+        _measure(sites, bundles, layout, bundle)
     random = plan.seed
     for step in range(plan.steps + 1):
         heat = plan.hot * (plan.cold / plan.hot) ** (step / plan.steps) if step < plan.steps else 0.0
@@ -124,10 +127,10 @@ def anneal(sites: Sites, bundles: Bundles, layout: Occupancy, movable: Ints, cou
             if not may_move(layout, unit, there):
                 continue
             swap(layout, here, there)
-            change = cost_change(sites, bundles, layout, unit, other)
+            change = cost_change(sites, bundles, layout, here, there)
             random = advance(random)
             if change <= 0 or (change < 12 * heat and random < RANDOM_RANGE * math.exp(-change / heat)):
-                keep_costs(bundles, unit, other)
+                keep_costs(sites, bundles, layout, unit, other)
             else:
                 swap(layout, here, there)
     return 0
@@ -167,9 +170,10 @@ def swap(layout: Occupancy, here: int, there: int) -> None:
         layout.site[second] = here
 
 
-def cost_change(sites: Sites, bundles: Bundles, layout: Occupancy, unit: int, other: int) -> float:
-    """What a swap added to the cost. Both lists of bundles are sorted, so a merge counts a shared one once."""
-    of_unit = bundles.of_unit
+def cost_change(sites: Sites, bundles: Bundles, layout: Occupancy, here: int, there: int) -> float:
+    """What it added to the cost that a unit went from `here` to `there`, in exchange for any that was there. Both
+    lists of bundles are sorted, so a merge counts a shared one once."""
+    of_unit, unit, other = bundles.of_unit, layout.holder[there], layout.holder[here]
     mine, my_end = of_unit.start[unit], of_unit.start[unit + 1]
     theirs, their_end = (of_unit.start[other], of_unit.start[other + 1]) if other >= 0 else (my_end, my_end)
     change = 0.0
@@ -179,36 +183,62 @@ def cost_change(sites: Sites, bundles: Bundles, layout: Occupancy, unit: int, ot
         bundle = min(my_bundle, their_bundle)
         mine += my_bundle == bundle
         theirs += their_bundle == bundle
-        bundles.trial[bundle] = bundle_cost(sites, bundles, layout, bundle)
-        change += bundles.trial[bundle] - bundles.cost[bundle]
+        left = here if my_bundle == bundle else there
+        reached = there if their_bundle != bundle else here
+        change += _cost(sites, bundles, layout, bundle, left, reached) - bundles.cost[bundle]
     return change
 
 
-def keep_costs(bundles: Bundles, unit: int, other: int) -> None:
+def keep_costs(sites: Sites, bundles: Bundles, layout: Occupancy, unit: int, other: int) -> None:
     for moved in (unit, other):
         if moved >= 0:
             for at in range(bundles.of_unit.start[moved], bundles.of_unit.start[moved + 1]):
-                bundles.cost[bundles.of_unit.items[at]] = bundles.trial[bundles.of_unit.items[at]]
+                _measure(sites, bundles, layout, bundles.of_unit.items[at])
 
 
-def bundle_cost(sites: Sites, bundles: Bundles, layout: Occupancy, bundle: int) -> float:
-    """The links of a Steiner tree, estimated from the box that it must span, and the hops to its far corner.
+def _measure(sites: Sites, bundles: Bundles, layout: Occupancy, bundle: int) -> None:
+    first, last = bundles.units.start[bundle], bundles.units.start[bundle + 1]
+    east = south = west = north = (-math.inf, -math.inf)
+    for pin in range(first, last):
+        site = layout.site[bundles.units.items[pin]]
+        east, south = _top_two(east, _far(sites, site, 0)), _top_two(south, _far(sites, site, 1))
+        west, north = _top_two(west, _far(sites, site, 2)), _top_two(north, _far(sites, site, 3))
+    at, reach = 8 * bundle, bundles.reach
+    (reach[at], reach[at + 1]), (reach[at + 2], reach[at + 3]) = east, south
+    (reach[at + 4], reach[at + 5]), (reach[at + 6], reach[at + 7]) = west, north
+    root = layout.site[bundles.units.items[first]]
+    bundles.cost[bundle] = _cost(sites, bundles, layout, bundle, root, root)
+
+
+def _top_two(two: tuple[float, float], far: float) -> tuple[float, float]:
+    return larger(two[0], far), larger(two[1], smaller(two[0], far))
+
+
+def _far(sites: Sites, site: int, side: int) -> float:
+    """How far a tree must go to the right, bottom, left or top, to meet one of the site's switches."""
+    return float(sites.box[4 * site + side] if side < 2 else -sites.box[4 * site + side])
+
+
+def _reach(sites: Sites, bundles: Bundles, bundle: int, side: int, left: int, reached: int) -> float:
+    best, second = bundles.reach[8 * bundle + 2 * side], bundles.reach[8 * bundle + 2 * side + 1]
+    return larger(second if _far(sites, left, side) == best else best, _far(sites, reached, side))
+
+
+def _cost(sites: Sites, bundles: Bundles, layout: Occupancy, bundle: int, left: int, reached: int) -> float:
+    """Once one of its units has `left` a site and `reached` another: the links of a Steiner tree, estimated from the
+    box that it must span, and the hops to its far corner.
 
     Half the perimeter is exact up to three pins. Further pins add the root of pins times area, which is nothing for
     pins in a line: that is what keeps the rows and columns of a grid straight.
     """
     first, last = bundles.units.start[bundle], bundles.units.start[bundle + 1]
-    box = sites.box
-    root = 4 * layout.site[bundles.units.items[first]]
-    right, bottom, left, top = box[root], box[root + 1], box[root + 2], box[root + 3]
-    for pin in range(first + 1, last):
-        at = 4 * layout.site[bundles.units.items[pin]]
-        right, bottom = larger(right, box[at]), larger(bottom, box[at + 1])
-        left, top = smaller(left, box[at + 2]), smaller(top, box[at + 3])
-    width, height = larger(right - left, 0.0), larger(bottom - top, 0.0)
+    east, south = _reach(sites, bundles, bundle, 0, left, reached), _reach(sites, bundles, bundle, 1, left, reached)
+    west, north = _reach(sites, bundles, bundle, 2, left, reached), _reach(sites, bundles, bundle, 3, left, reached)
+    width, height = larger(east + west, 0.0), larger(south + north, 0.0)
     links = width + height
     if last - first > 3:
         links += 0.35 * math.sqrt((last - first - 3) * width * height)
-    across = larger(larger(right - box[root + 2], box[root] - left), 0.0)
-    down = larger(larger(bottom - box[root + 3], box[root + 1] - top), 0.0)
-    return float(bundles.weight[bundle] * (links + LATENCY_WEIGHT * (across + down)))
+    box, root = sites.box, 4 * layout.site[bundles.units.items[first]]
+    across = larger(larger(east - box[root + 2], box[root] + west), 0.0)
+    down = larger(larger(south - box[root + 3], box[root + 1] + north), 0.0)
+    return float(np.float32(bundles.weight[bundle] * (links + LATENCY_WEIGHT * (across + down))))

@@ -67,11 +67,11 @@ def relieve(
             continue
         other = layout.holder[there]
         swap(layout, here, there)
-        if cost_change(place.sites, place.bundles, layout, unit, other) < SLACK:
+        if cost_change(place.sites, place.bundles, layout, here, there) < SLACK:
             random = advance(random)
             count = _touch(nets, trees, place.nets_of, moves, unit, other)
             if _route_again(wires, nets, market, trees, work, moves, count, HEAT * random / RANDOM_RANGE, end):
-                keep_costs(place.bundles, unit, other)
+                keep_costs(place.sites, place.bundles, layout, unit, other)
                 end = trees.last[moves.touched[count - 1]]
                 continue
         swap(layout, here, there)

@@ -14,7 +14,7 @@ from meshloom.pnr.annealing import Bundles, Occupancy
 from meshloom.pnr.bounds import Unroutable, check_links, check_ports, check_sites
 from meshloom.pnr.fabric import Fabric, fabric_of
 from meshloom.pnr.pathfinder import NEARLY, Disconnected, negotiate
-from meshloom.pnr.placer import Start, bundle, first_layout, refine, terminals
+from meshloom.pnr.placer import Settler, Start, bundle, refine, terminals
 from meshloom.pnr.routing import Demand, Tree, overuse, to_route
 from meshloom.target.graph import ResourceGraph
 
@@ -53,10 +53,11 @@ def place_and_route(
     random = Random(seed)
     networks = sorted({net.network for net in nets}, key=lambda name: (graph.capacity[name], name))
     bundles = bundle(len(units), nets, graph.capacity)
+    settler = Settler(units, bundles, fabric, list(start or ()), reserved)
     failures: list[Unroutable] = []
     with progress.step(f"placing and routing {len(units)} units"):
         for hot, moves in ATTEMPTS_FROM_A_START if start else ATTEMPTS_FROM_NOTHING:
-            layout = first_layout(units, bundles, fabric, start or {}, reserved)
+            layout = settler.layout(list((start or {}).values()))
             refine(layout, bundles, fabric, hot, moves, random.getrandbits(32))
             try:
                 return _route(units, nets, fabric, layout, bundles, networks, random, patient)

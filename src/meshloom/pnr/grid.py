@@ -10,7 +10,7 @@ from meshloom.design.netlist import Net, Unit
 from meshloom.native import Floats, Ints
 from meshloom.pnr.bounds import Unroutable, check_sites
 from meshloom.pnr.fabric import Fabric, fabric_of
-from meshloom.pnr.placer import Start, bundle, first_layout, refine
+from meshloom.pnr.placer import Settler, Start, bundle, refine
 from meshloom.target.graph import ResourceGraph
 
 SMALLEST = 12  # Fewer units than this need no start.
@@ -19,6 +19,7 @@ MANY_UNITS, HOPELESS = 500, 0.65
 """So large a design is not worth routing if its nets would take that share of all the links."""
 TRIAL_HEAT = 0.5
 TRIAL_MOVES = 40
+WORTH_A_TRIAL = 1.25  # A way whose nets start so much longer than another's does not catch up.
 
 
 def grid_start(
@@ -35,25 +36,29 @@ def grid_start(
     check_sites(units, graph, reserved)
     fabric = fabric_of(graph)
     bundles = bundle(len(units), nets, graph.capacity)
-    best: Start = {}
-    least = np.inf
+    settler = Settler(units, bundles, fabric, list(grid.values()), reserved)
+    best, least = np.empty((0, 2)), np.inf
     kind = units[next(iter(grid.values()))].kind
     chip, share = _chip(fabric, kind), sum(unit.kind == kind for unit in units) / graph.count(kind)
     links = len(graph.links) * min(graph.capacity.values())
+    flats = list(_flattenings(np.array(list(grid), np.int32)))
     for part in [1.0, *(room * share for room in (1.1, 2.2) if room * share < 0.75)]:
-        for flat in _flattenings(np.array(list(grid), np.int32)):
+        trials = []
+        for flat in flats:
             columns, rows = (flat.max(axis=0) + 1).tolist()
             corner, size = _left_part(*chip, part, columns / rows)
             positions = corner + size * _folded(flat, size)
-            start = dict(zip(grid.values(), map(tuple, positions.tolist()), strict=True))
-            refine(first_layout(units, bundles, fabric, start, reserved), bundles, fabric, TRIAL_HEAT, TRIAL_MOVES, 0)
-            cost = bundles.cost.sum()
+            layout = settler.layout(positions)
+            trials.append((refine(layout, bundles, fabric, TRIAL_HEAT, 0, 0), positions, layout))
+        worth = WORTH_A_TRIAL * min(unrefined for unrefined, _, _ in trials)
+        for unrefined, positions, layout in trials:
+            cost = refine(layout, bundles, fabric, TRIAL_HEAT, TRIAL_MOVES, 0) if unrefined <= worth else np.inf
             if cost < least and (part == 1 or cost < DENSEST * part * links):
-                best, least = start, cost
+                best, least = positions, cost
     if len(units) >= MANY_UNITS and least > HOPELESS * links:
         network = min(graph.capacity, key=graph.capacity.__getitem__)
         raise Unroutable("links", round(least), round(HOPELESS * links), network, round(least - links / 2))
-    return best
+    return {unit: (x, y) for unit, (x, y) in zip(grid.values(), best.tolist(), strict=True)}
 
 
 def _chip(fabric: Fabric, kind: str) -> tuple[Floats, Floats]:

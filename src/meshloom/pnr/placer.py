@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from meshloom.design.netlist import Net, Unit
 from meshloom.native import Ints
@@ -29,33 +30,39 @@ def bundle(units: int, nets: Sequence[Net], capacity: Mapping[str, int]) -> Bund
         loads.setdefault(terminals(net), Counter())[net.network] += 1
     weights = [max(count * narrowest / capacity[name] for name, count in load.items()) for load in loads.values()]
     members = lists(list(loads))
-    cost, trial = np.zeros((2, len(loads)), np.float32)
-    return Bundles(len(loads), members, transposed(members, units), np.array(weights, np.float32), cost, trial)
+    cost, reach = np.zeros(len(loads), np.float32), np.zeros(8 * len(loads), np.float32)
+    return Bundles(len(loads), members, transposed(members, units), np.array(weights, np.float32), cost, reach)
 
 
-def first_layout(
-    units: Sequence[Unit], bundles: Bundles, fabric: Fabric, start: Start, reserved: Collection[int]
-) -> Occupancy:
-    """Pinned units, then those of `start`, then each other one beside the units that it talks to."""
-    kind = np.array([fabric.kinds[unit.kind] for unit in units], np.int32)
-    site = np.array([unit.site for unit in units], np.int32)
-    pinned = np.flatnonzero(site >= 0)
-    holder = np.full(len(fabric.graph.sites), FREE, np.int32)
-    holder[list(reserved)] = RESERVED
-    holder[site[pinned]] = pinned
-    layout = Occupancy(kind, site, holder, (site >= 0).astype(np.int32))
+class Settler:
+    """Makes first layouts: pinned units, then the `wished` ones, then each other one beside the units it talks to."""
 
-    wish = np.zeros((len(units), 2), np.float32)
-    if start:
-        wish[list(start)] = (np.array(list(start.values())) - fabric.corner) / fabric.hop
-    if not np.isfinite(wish).all():
-        raise ValueError("a start position is not finite")
-    wish[:] = wish.clip(0, (fabric.sites.width, fabric.sites.height))
-    scarcest_first = np.argsort(np.diff(fabric.sites.of_kind.start)[kind], kind="stable").tolist()
-    order = np.array(_outwards([*pinned.tolist(), *start], scarcest_first, bundles), np.int32)
-    order = order[site[order] < 0]
-    settle(fabric.sites, bundles, layout, order, len(order), sum(units[unit].site < 0 for unit in start), wish.ravel())
-    return layout
+    def __init__(
+        self, units: Sequence[Unit], bundles: Bundles, fabric: Fabric, wished: list[int], reserved: Collection[int]
+    ) -> None:
+        self._bundles, self._fabric, self._wished = bundles, fabric, np.array(wished, np.int32)
+        kind = np.array([fabric.kinds[unit.kind] for unit in units], np.int32)
+        site = np.array([unit.site for unit in units], np.int32)
+        pinned = np.flatnonzero(site >= 0)
+        holder = np.full(len(fabric.graph.sites), FREE, np.int32)
+        holder[list(reserved)] = RESERVED
+        holder[site[pinned]] = pinned
+        self._empty = Occupancy(kind, site, holder, (site >= 0).astype(np.int32))
+        scarcest_first = np.argsort(np.diff(fabric.sites.of_kind.start)[kind], kind="stable").tolist()
+        order = np.array(_outwards([*pinned.tolist(), *wished], scarcest_first, bundles), np.int32)
+        self._order = order[site[order] < 0]
+
+    def layout(self, positions: ArrayLike) -> Occupancy:
+        """`positions` has an (x, y) for each of the wished units."""
+        fabric, layout = self._fabric, Occupancy._make(each.copy() for each in self._empty)
+        wish = np.zeros((len(layout.site), 2), np.float32)
+        wish[self._wished] = (np.array(positions, float).reshape(-1, 2) - fabric.corner) / fabric.hop
+        if not np.isfinite(wish).all():
+            raise ValueError("a start position is not finite")
+        wish[:] = wish.clip(0, (fabric.sites.width, fabric.sites.height))
+        free = int(np.count_nonzero(layout.site[self._wished] < 0))
+        settle(fabric.sites, self._bundles, layout, self._order, len(self._order), free, wish.ravel())
+        return layout
 
 
 def _outwards(first: list[int], others: list[int], bundles: Bundles) -> list[int]:
@@ -78,8 +85,9 @@ def _outwards(first: list[int], others: list[int], bundles: Bundles) -> list[int
     return list(order)
 
 
-def refine(layout: Occupancy, bundles: Bundles, fabric: Fabric, hot: float, moves_a_unit: int, seed: int) -> None:
-    """Anneal `layout` in place from the temperature `hot`."""
+def refine(layout: Occupancy, bundles: Bundles, fabric: Fabric, hot: float, moves_a_unit: int, seed: int) -> float:
+    """Anneal `layout` in place from the temperature `hot`, and give its cost in links."""
     movable: Ints = np.flatnonzero(layout.pinned == 0).astype(np.int32)
     plan = Schedule(hot, COLD, STEPS, len(movable) * moves_a_unit // STEPS, seed)
     anneal(fabric.sites, bundles, layout, movable, len(movable), plan)
+    return float(bundles.cost.sum())
