@@ -103,7 +103,8 @@ def merged(pieces: list[Patch]) -> list[Patch]:
 def _continues(first: Patch, second: Patch, axis: int, other: int) -> bool:
     return (
         first.high[axis] == second.low[axis]
-        and all(first.low[at] == second.low[at] and first.high[at] == second.high[at] for at in (0, other))
+        and (first.low[0], first.high[0]) == (second.low[0], second.high[0])
+        and (first.low[other], first.high[other]) == (second.low[other], second.high[other])
         and minus(first.at, first.low) == minus(second.at, second.low)
         and first[3:] == second[3:]
     )

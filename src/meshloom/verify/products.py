@@ -1,9 +1,10 @@
 """What each multiplier of a block product drains, as sums over ranges of k."""
 
 from collections.abc import Callable, Iterator
+from functools import cache
 
 from meshloom.design.access import Access, Affine, Pin
-from meshloom.design.blocks import Multiplier, Product
+from meshloom.design.blocks import Product
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.iteration_domain import Domain, narrowed
 from meshloom.verify.matrices import Matrices
@@ -20,7 +21,7 @@ class Grid:
 
     def __init__(self, product: Product, domain: Domain, spills: list[tuple[Use, Use]], matrices: Matrices) -> None:
         self.product, self.domain, self._contractions = product, domain, matrices.contractions
-        self._reads = matrices.reads
+        self._reads, self._sums = matrices.reads, cache(self._sum)
         drained = narrowed(domain, product.drain)
         if drained is None:
             raise Refuted("never drains its sums")
@@ -55,18 +56,23 @@ class Grid:
         raise Undecided(f"reads '{name}' back in other than all but the first iteration of its innermost loop")
 
     def outputs(
-        self, operand: Callable[[Pin], Block], addend: Callable[[Pin], Block | None]
+        self, source: Callable[[Pin], Pin], stream: Callable[[Pin], Block], addend: Callable[[Pin], Block | None]
     ) -> Iterator[tuple[Pin, Block]]:
-        """Each multiplier's output and its block, in order. The callbacks give the block that reaches an input."""
+        """Each multiplier's output and its block, in order. `source` gives the read that feeds an operand's input,
+        `stream` the block that a read sends, and `addend` the block that reaches an addend's input."""
+
+        @cache
+        def operand(reads: tuple[Pin, ...], axis: int) -> Block:
+            return _joined([*map(stream, reads)], axis)
+
         for unit in self.product.multipliers:
-            block = self._multiply(unit, operand)
+            a, b = (tuple(source(Pin(unit.unit, port)) for port in ports) for ports in (unit.a, unit.b))
+            block = self._multiply(operand(a, 1), operand(b, 2))
             if unit.addend is not None and (other := addend(Pin(unit.unit, unit.addend))):
                 block = _added(block, other)
             yield Pin(unit.unit, 0), block
 
-    def _multiply(self, unit: Multiplier, operand: Callable[[Pin], Block]) -> Block:
-        a = _joined([operand(Pin(unit.unit, port)) for port in unit.a], 1)
-        b = _joined([operand(Pin(unit.unit, port)) for port in unit.b], 2)
+    def _multiply(self, a: Block, b: Block) -> Block:
         steps = a.extent[2]
         require(steps == b.extent[1] > self.product.skip, "multiplies streams of different lengths")
         pieces = []
@@ -81,7 +87,7 @@ class Grid:
                 mixes = any(counter in self.summed for axis in terms for counter, _ in axis)
                 require(not mixes, "adds up products that belong to different elements of C")
                 low, high = (0, left.low[1], right.low[2]), (1, left.high[1], right.high[2])
-                value = self._sum(left.at[2], left.terms[2], steps, factors)
+                value = self._sums(left.at[2], left.terms[2], steps, factors)
                 pieces.append(Patch(low, high, (left.at[0], left.at[1], right.at[2]), terms, value))
         return Block((1, a.extent[1], b.extent[2]), pieces)
 

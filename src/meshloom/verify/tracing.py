@@ -188,7 +188,7 @@ class Tracer:
                 raise Undecided("adds sums from another stage in only some iterations")
             return self._read(stage, leaf, read, grid.drained)
 
-        for pin, block in grid.outputs(lambda pin: stream(self._source(pin, reads).pin), addend):
+        for pin, block in grid.outputs(lambda pin: self._source(pin, reads).pin, stream, addend):
             drained[pin] = block
         read_back = {read.box.memory for read in product.reads} & self.slots.buffers.keys()
         for write in product.writes:
