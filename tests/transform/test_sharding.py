@@ -27,16 +27,18 @@ from meshloom.verify import certify
 PLASTICINE = meshloom.load_target("plasticine")
 
 
-def collective(kind, chips, ring_chips=3):
+def collective(kind, chips, ring_chips=3, size=600):
     target = meshloom.load_target("plasticine", {"interconnect.ring_chips": ring_chips})
-    work = Collective(kind, chips, 600 * chips, Precision.Int32, Precision.Int32, "add" * (kind == "all-reduce"), 3)
+    work = Collective(kind, chips, size * chips, Precision.Int32, Precision.Int32, "add" * (kind == "all-reduce"), 3)
     return map_collective(work, target, Options())
 
 
 @pytest.mark.parametrize("kind", ["all-reduce", "all-gather", "send"])
 @pytest.mark.parametrize(("chips", "ring_chips"), [(2, 3), (3, 3), (4, 8), (8, 8)])
-def test_a_collective_moves_its_values_in_the_modelled_time(kind, chips, ring_chips):
-    design = collective(kind, chips, ring_chips)
+@pytest.mark.parametrize("size", [6, 60_000])
+def test_a_collective_moves_its_values_in_the_modelled_time(kind, chips, ring_chips, size):
+    design = collective(kind, chips, ring_chips, size)
+    assert design.transfers[0].whole == (kind == "all-reduce" and (size == 6 or chips == 2))
     held = list(np.random.default_rng(0).integers(99, size=(chips, design.tensors[0].size), dtype=np.int32))
     gathered = np.concatenate([each.reshape(-1, 3) for each in held], 1).ravel()
     results, cycles, _ = run_collective(design, held)
@@ -45,11 +47,13 @@ def test_a_collective_moves_its_values_in_the_modelled_time(kind, chips, ring_ch
     assert certify(design).rechecked and cycles == pytest.approx(estimate(design).modeled_cycles, rel=0.02)
 
 
-def test_a_sum_that_is_lost_doubled_or_sent_over_no_link_is_refuted():
-    design = collective("all-reduce", 4, ring_chips=8)
+@pytest.mark.parametrize("size", [6, 60_000])
+def test_a_sum_that_is_lost_doubled_or_sent_over_no_link_is_refuted(size):
+    design = collective("all-reduce", 4, ring_chips=8, size=size)
     steps = design.transfers
     for at, step in enumerate(steps):
         changes = [(), (replace(step, adds=not step.adds),), (replace(step, source=(step.source + 2) % 4),)]
+        changes.append((replace(step, whole=not step.whole),))
         for change in changes + [(step, step)] * step.adds:
             assert certify(replace(design, transfers=(*steps[:at], *change, *steps[at + 1 :]))).verdict == "refuted"
     assert "no link" in certify(replace(collective("all-reduce", 4), target=design.target)).failures[0]

@@ -1,10 +1,12 @@
 """The time of a collective: a block's longest way over the links, between a read and a write of memory."""
 
+from collections.abc import Sequence
 from math import ceil
 from typing import NamedTuple
 
 from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
+from meshloom.design.transfer import LinkTransfer
 from meshloom.ir.collective import Collective
 
 
@@ -15,20 +17,19 @@ class LinkLoad(NamedTuple):
     block_bytes: int
 
 
-def link_load(design: Design) -> LinkLoad:
-    collective = design.workload
-    assert isinstance(collective, Collective)
+def link_load(collective: Collective, transfers: Sequence[LinkTransfer]) -> LinkLoad:
     hops: dict[tuple[int, int], int] = {}
-    for each in design.transfers:
+    for each in transfers:
         arrival = hops.get((each.source, each.block), 0) + 1
         hops[each.destination, each.block] = max(arrival, hops.get((each.destination, each.block), 0))
-    return LinkLoad(max(hops.values(), default=0), ceil(collective.block_size * collective.carried.bytes))
+    size = collective.size if any(each.whole for each in transfers) else collective.block_size
+    return LinkLoad(max(hops.values(), default=0), ceil(size * collective.carried.bytes))
 
 
 def estimate(design: Design) -> Estimate:
     collective, target = design.workload, design.target
     assert isinstance(collective, Collective) and target.interconnect
-    (hops, block_bytes), links, ghz = link_load(design), target.interconnect, target.sustained_ghz
+    (hops, block_bytes), links, ghz = link_load(collective, design.transfers), target.interconnect, target.sustained_ghz
     dram_bytes = ceil(sum(tensor.size * tensor.precision.bytes for tensor in design.tensors))
     waiting, sending = hops * links.latency_ns * ghz, hops * block_bytes / links.bytes_per_ns * ghz
     moving = dram_bytes / target.dram.gbps * ghz

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from meshloom.cost.estimate import Estimate, Limit
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.design.design import Design
+from meshloom.design.overlap import elapsed
 from meshloom.interp.graph import product_graph
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
@@ -22,7 +23,7 @@ def in_sequence(design: Design, parts: Sequence[Estimate]) -> Estimate:
     source = next(program for program in programs if isinstance(program, Graph))
     on_chip = [tensor.name for tensor in design.tensors if tensor.tier == "sram"]
     added = ("fill_cycles", "compute_cycles", "operand_stall_cycles", "dram_bytes", "dram_cycles", "macs", "flops")
-    cycles = sum(estimate.modeled_cycles for estimate in each) + sum(design.reconfigurations)
+    cycles = elapsed(design, [estimate.modeled_cycles for estimate in each])
     limits = Counter[Limit]({"reconfigure": sum(design.reconfigurations)})
     for estimate in each:
         limits[estimate.limit or estimate.bound] += estimate.modeled_cycles

@@ -39,14 +39,16 @@ class Generator:
         return found
 
     def _pick(self, x: Array) -> int:
-        logits = self._run(self.designs.first_head, {"x": x})["logits"].reshape(-1)[: self.request.model.vocabulary]
+        logits = self._run(self.designs.first_head, {"normed": x})["logits"].reshape(-1)[
+            : self.request.model.vocabulary
+        ]
         if not np.isfinite(logits).all():
             raise CheckFailed("a logit is not finite: the model overflows these formats; try a wider --dtype")
         self.logits.append(logits)
         return int(logits.argmax())
 
     def _forward(self, steps: Sequence[ModelStep], ids: Sequence[int], start: int) -> Array:
-        """The last token's hidden state. A short chunk is filled up with tokens that nothing sees."""
+        """The last token's normalised hidden state. A short chunk is filled up with tokens that nothing sees."""
         model = self.request.model
         step = next(each for each in steps if start + each.tokens <= each.bound)
         stop, padded = start + step.tokens, np.resize(np.asarray(ids, np.int32), step.tokens)
@@ -61,8 +63,9 @@ class Generator:
         stages = np.array_split(range(model.layers), self.request.pipeline)
         for layer, window in enumerate(model.windows):
             if step.send and layer in (stage[0] for stage in stages[1:]):
-                arrived, cycles, _ = run_collective(step.send.design, [known["x"]] * self.request.stage_chips)
-                known["x"], self.cycles = arrived[0], self.cycles + cycles
+                sent = np.concatenate([known["x"], known["normed"]], axis=None)
+                arrived, cycles, _ = run_collective(step.send.design, [sent] * self.request.stage_chips)
+                (known["x"], known["normed"]), self.cycles = np.split(arrived[0], 2), self.cycles + cycles
             known |= self._run(step.projection, known, layer)
             capacity = _tensor_shape(step.attention[window], "keys")[1]
             first = max(0, stop - capacity)
@@ -73,7 +76,7 @@ class Generator:
             known |= self._run(step.attention[window], known, layer)
             if step.experts:
                 known |= self._experts(step, known, layer)
-        last: Array = known["x"].reshape(step.tokens, -1)[len(ids) - 1]
+        last: Array = known["normed"].reshape(step.tokens, -1)[len(ids) - 1]
         return last
 
     def _experts(self, step: ModelStep, known: Mapping[str, Any], layer: int) -> dict[str, Array]:
@@ -90,7 +93,7 @@ class Generator:
                 )
                 slots[routed, number], used = used + np.arange(len(routed)), used + load.share
         return self._run(
-            mixture, {**known, "answers": answers, "slots": slots[chosen], "picks": np.flatnonzero(chosen)}
+            mixture, {**known, "answers": answers, "slots": slots[chosen], "picks": np.flatnonzero(chosen)}, layer
         )
 
     def _run(self, block: MappedBlock, known: Mapping[str, Any], *place: int) -> dict[str, Array]:

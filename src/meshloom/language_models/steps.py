@@ -77,25 +77,25 @@ class ModelDesigns:
         self.sequences = ceil_div(request.batch, min(request.batch, request.pipeline))
         self.microbatches = ceil_div(request.batch, self.sequences)
         chunk, chunks = request.chunk, ceil_div(request.prompt, request.chunk)
-        self.prefill = [
-            self._step(1, chunk, last * chunk, count, chunks > 1) for last, count in _runs(chunks, MAX_BOUNDS)
-        ]
+        self.prefill = [self._step(1, chunk, last * chunk, count) for last, count in _runs(chunks, MAX_BOUNDS)]
         reads = request.kv_bytes() - request.kv_bytes(context=request.prompt)
         bounds = min(MAX_BOUNDS, 1 + int(reads / (2 * WASTE * (request.weight_bytes() + request.kv_bytes()))))
         self.decode = [
-            self._step(self.sequences, 1, _rounded_up(request.prompt + last), count, True)
+            self._step(self.sequences, 1, _rounded_up(request.prompt + last), count)
             for last, count in _runs(request.generate, bounds)
         ]
         self.first_head, self.head = (self._block(BlockBuilder.head, each, 1) for each in (1, self.sequences))
 
-    def _step(self, sequences: int, tokens: int, bound: int, repeats: int, moves: bool) -> ModelStep:
-        """If it `moves`, its tokens may be at any place in the context."""
+    def _step(self, sequences: int, tokens: int, bound: int, repeats: int) -> ModelStep:
+        """A prompt's chunks are timed at the mean of their places."""
         model, rows, shape = self.request.model, sequences * tokens, (sequences, tokens)
         attention = {}
         for window in dict.fromkeys(model.windows):
             capacity = min(bound, window + tokens - 1) if window else bound
             acting = window * (0 < window < capacity)
-            attention[window] = self._block(BlockBuilder.attention, *shape, capacity, acting, None if moves else 0)
+            starts = (min(bound - tokens * back, capacity - tokens) for back in range(1, repeats + 1))
+            start = sum(starts) // repeats if 1 < tokens < bound else None
+            attention[window] = self._block(BlockBuilder.attention, *shape, capacity, acting, start)
         experts = None
         if model.experts:
             working = min(model.experts, rows * model.chosen)
@@ -129,7 +129,7 @@ class ModelDesigns:
         request, precision = self.request, self.request.formats.activations
         if request.pipeline == 1:
             return None
-        send = Collective("send", request.stage_chips, rows * request.model.hidden, precision, precision)
+        send = Collective("send", request.stage_chips, 2 * rows * request.model.hidden, precision, precision)
         design = map_collective(send, request.target, self.options)
         return self._proved(design, {}, [("send", MappedPart(design, families.estimate(design)))])
 
@@ -163,5 +163,5 @@ def _check_shards(blocks: list[MappedBlock]) -> None:
             if tensor.role == "input" and left.get(str(name), 0) not in (0, run):
                 raise CheckFailed(f"{block.design.workload.name} wants '{name}' in other shards than it is left in")
         left |= {result: shards.get(tensor, ("", 0))[1] for result, tensor in block.outputs.items()}
-    if left["x"]:
+    if left["x"] or left["normed"]:
         raise CheckFailed("a layer leaves its result in shards")

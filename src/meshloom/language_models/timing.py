@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from meshloom.cost.collectives import link_load
 from meshloom.ir.collective import Collective
 from meshloom.language_models.steps import MappedBlock, ModelDesigns, ModelStep
+from meshloom.mapping.collectives import by_blocks
 from meshloom.pipeline.graphs.parts import MappedPart
 from meshloom.target.system import VendorRuntime
 
 _BOUNDS = {"dram": "memory", "compute": "compute"}
+_LINKS = "links between chips"
 
 
 Runs = list[tuple[MappedBlock, float]]
@@ -80,15 +82,21 @@ class ModelClock:
             yield step.send, self.request.pipeline - 1
 
     def _added(self, runs: Runs) -> PhaseTime:
+        """Only our own designs work on during a collective."""
         phase, target = PhaseTime(), self.request.target
         for block, count in runs:
             for name, part in block.parts:
-                limit = "links between chips" if part.design.transfers else _BOUNDS[part.estimate.bound]
+                limit = _LINKS if part.design.transfers else _BOUNDS[part.estimate.bound]
                 phase.add(count * self._call_us(part), limit, name)
                 phase.dram_bytes += count * part.estimate.dram_bytes * self.request.stage_chips
             if block.design.parts and not (self.runtime and self.runtime.fuses == "layer"):
                 cycles = target.reconfigure_cycles + sum(block.design.reconfigurations)
                 phase.add(count * cycles / target.sustained_ghz / 1e3, "reconfiguring")
+            if block.design.parts and not self.runtime:
+                apart = sum(part.estimate.modeled_cycles for _, part in block.parts) + sum(
+                    block.design.reconfigurations
+                )
+                phase.limits[_LINKS] -= count * (apart - block.estimate.modeled_cycles) / target.sustained_ghz / 1e3
         return phase
 
     def _call_us(self, part: MappedPart) -> float:
@@ -107,12 +115,9 @@ class ModelClock:
 
 def collective_us(part: MappedPart, runtime: VendorRuntime) -> float:
     """A vendor's all-reduce is two operations: one that sums, and one that gathers."""
-    links, collective, (hops, block_bytes) = (
-        part.design.target.interconnect,
-        part.design.workload,
-        link_load(part.design),
-    )
+    links, collective = part.design.target.interconnect, part.design.workload
     assert links and isinstance(collective, Collective)
+    hops, block_bytes = link_load(collective, by_blocks(collective, links))
     own = runtime.collective_us + (collective.chips - 1) * runtime.step_us + block_bytes * runtime.copy_ns / 1e3
     sending = hops * (links.latency_ns + block_bytes / (links.bytes_per_ns * runtime.link_share)) / 1e3
     return own * (2 if collective.kind == "all-reduce" else 1) + sending

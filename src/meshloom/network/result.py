@@ -14,6 +14,7 @@ from meshloom.cost.energy import EnergyParts, energy
 from meshloom.cost.graph_bound import compulsory_bytes, lower_bound, useful_macs
 from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design
+from meshloom.design.overlap import elapsed
 from meshloom.errors import Refused
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
@@ -125,16 +126,22 @@ class NetworkResult(Reported):
             return [of_all_chips(row, layer.call, self.design) for row, layer in zip(rows, self.layers, strict=True)]
         return rows
 
+    def elapsed(self, cycles: Sequence[int]) -> int:
+        """Of the whole network, if its layers take so many `cycles`."""
+        return elapsed(self.design, cycles) if self.design else sum(cycles)
+
     @cached_property
     def total(self) -> Total:
         """On Tensix a layer's own cycles hold its launch."""
         reconfiguring = sum(self.design.reconfigurations) if self.design else 0
-        cycles = reconfiguring + sum(row.modeled_cycles for row in self.rows)
+        cycles = self.elapsed([row.modeled_cycles for row in self.rows])
         notes, chips = self.network.notes, self.design.options.chips if self.design else 1
         if chips > 1:
             notes += (
                 f"Multiply-adds and traffic are those of all {chips} chips; a layer's units and energy are one's.",
             )
+        if hidden := reconfiguring + sum(row.modeled_cycles for row in self.rows) - cycles:
+            notes += (f"The chips work on during {hidden:,} cycles of the collectives, which the total counts once.",)
         assumed = Counter(each for row in self.rows for each in row.assumed)
         notes += tuple(f"Assumed in {count} of the layers: {each}." for each, count in assumed.items())
         graph, by_operator = self.network.graph, Counter[str]()

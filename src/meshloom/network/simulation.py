@@ -53,7 +53,7 @@ def simulate(compiled: NetworkResult, given: Mapping[str, Any]) -> NetworkSimula
         replace(row, provenance="simulated", simulation=run.row.simulation)
         for row, run in zip(compiled.rows, runs, strict=True)
     ]
-    cycles = compiled.total.reconfigure_cycles + sum(run.cycles for run in runs)
+    cycles = compiled.elapsed([run.cycles for run in runs])
     matches = whole.matches and all(run.matches_reference is not False for run in runs)
     dram_bytes = sum(row.simulation.dram_bytes for row in rows if row.simulation)
     failures = (

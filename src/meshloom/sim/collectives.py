@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import reduce
 from math import ceil
 
 import numpy as np
@@ -32,7 +33,13 @@ def run_collective(design: Design, held: Sequence[Array]) -> tuple[list[Array], 
     assert isinstance(collective, Collective) and target.interconnect
     links, chips, step = target.interconnect, range(collective.chips), collective.block_size
     read, written = (tensor.size * tensor.precision.bytes for tensor in design.tensors)
-    if collective.kind == "all-reduce":
+    gathers = any(each.whole for each in design.transfers)
+
+    def combined(first: Array, second: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return rounded(_COMBINERS[collective.combiner](first, second), collective.carried)
+
+    if collective.kind == "all-reduce" and not gathers:
         blocks = {(chip, at): held[chip].reshape(-1)[at * step :][:step] for chip in chips for at in chips}
     else:
         blocks = {(chip, chip): held[chip].reshape(-1) for chip in chips}
@@ -46,14 +53,13 @@ def run_collective(design: Design, held: Sequence[Array]) -> tuple[list[Array], 
         sent += (size := values.size * collective.carried.bytes)
         free[link] = max(free[link], ready[start]) + size / links.bytes_per_ns
         ready[end] = max(ready.get(end, 0), free[link] + links.latency_ns)
-        if each.adds:
-            with np.errstate(all="ignore"):
-                values = rounded(_COMBINERS[collective.combiner](blocks[end], values), collective.carried)
-        blocks[end] = values
+        blocks[end] = combined(blocks[end], values) if each.adds else values
     if collective.kind == "send":
         wholes = [blocks[chip + len(chips), chip] for chip in chips]
     elif collective.kind == "all-gather":
         wholes = [joined([blocks[chip, at] for at in chips], collective.run) for chip in chips]
+    elif gathers:
+        wholes = [reduce(combined, (blocks[chip, at] for at in chips)) for chip in chips]
     else:
         wholes = [np.concatenate([blocks[chip, at] for at in chips]) for chip in chips]
     nanoseconds = max(ready.values()) + written / target.dram.gbps

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import ceil, prod
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from meshloom.design import events
 from meshloom.design.design import Design
+from meshloom.design.overlap import call_starts, elapsed
 from meshloom.errors import BadInput, MeshloomError, exhausted
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
@@ -87,8 +89,7 @@ def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | fl
         dealt = np.reshape(arguments[str(source)], (-1, chips, int(length)))
         return [_initial(tensors[name], {name: dealt[:, chip]}) for chip in range(chips)]
 
-    now, phases, returned = 0, 0, dict(scalars)
-    runs, stages, waits = list[Run](), list[StageTime](), design.reconfigurations
+    runs, returned = list[Run](), dict(scalars)
     for number, (call, part) in enumerate(calls):
         operands = {name: held(tensor) for name, tensor in (call.writes | call.reads).items()}
         try:
@@ -100,16 +101,21 @@ def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | fl
         done = max(each, key=lambda done: done.cycles)
         if isinstance(call.callee, Function):
             returned |= {at.name: done.scalars[at.name] for at in call.callee.results if at.name in done.scalars}
-        now += waits[number]
-        stages += [stage.later(now, phases) for stage in done.stages]
-        now, phases = now + done.cycles, phases + len(part.running_phases)
         notes = done.notes | {EVENTS: sum((Counter(one.notes.get(EVENTS, {})) for one in each), Counter[str]())}
         runs.append(replace(done, outputs={}, dram_bytes=sum(one.dram_bytes for one in each), notes=notes))
     outputs = {
         name: joined(held(name), int(shards[name][1])) if name in shards else held(name)[0].reshape(tensors[name].shape)
         for name in kept
     }
-    return Run(now, outputs, returned, sum(done.dram_bytes for done in runs), tuple(stages), {}, tuple(runs))
+    cycles, phases = (
+        [done.cycles for done in runs],
+        accumulate((len(part.running_phases) for _, part in calls), initial=0),
+    )
+    timed = zip(runs, call_starts(design, cycles), phases, strict=False)
+    stages = tuple(stage.later(start, before) for done, start, before in timed for stage in done.stages)
+    return Run(
+        elapsed(design, cycles), outputs, returned, sum(done.dram_bytes for done in runs), stages, {}, tuple(runs)
+    )
 
 
 def _run_on_chips(part: Design, operands: dict[str, list[Array]], scalars: Arguments, chips: int) -> list[Run]:

@@ -17,8 +17,10 @@ def check(design: Design, findings: Findings) -> None:
     kind, count = collective.kind, collective.chips
     require(0 < count <= MAX_CHIPS, "a collective has an impossible number of chips")
     _check_tensors(design, collective)
-    chips = range(count)
-    held = {(chip, block): Counter([chip]) for chip in chips for block in (chips if kind == "all-reduce" else [chip])}
+    chips, whole = range(count), {each.whole for each in design.transfers}
+    require(True not in whole or (kind == "all-reduce" and len(whole) == 1), "its transfers are of different blocks")
+    sums = kind == "all-reduce" and True not in whole
+    held = {(chip, block): Counter([chip]) for chip in chips for block in (chips if sums else [chip])}
     for each in design.transfers:
         way, span = f"a transfer from chip {each.source} to chip {each.destination}", count * (1 + (kind == "send"))
         closes = kind != "send" and count >= links.ring_chips and {each.source, each.destination} == {0, count - 1}
@@ -26,11 +28,11 @@ def check(design: Design, findings: Findings) -> None:
             0 <= each.destination < span and (abs(each.source - each.destination) == 1 or closes), f"{way} has no link"
         )
         require((each.source, each.block) in held, f"{way} sends a block that is not there")
-        require(kind == "all-reduce" or not each.adds, f"{way} adds to a block")
+        require(sums or not each.adds, f"{way} adds to a block")
         kept = held[each.destination, each.block] if each.adds else Counter()
         held[each.destination, each.block] = kept + held[each.source, each.block]
     for block in chips:
-        wanted = Counter(chips if kind == "all-reduce" else [block])
+        wanted = Counter(chips if sums else [block])
         for chip in [block + count] if kind == "send" else chips:
             found = held.get((chip, block), Counter())
             wrong = (found - wanted) + (wanted - found)

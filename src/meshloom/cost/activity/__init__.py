@@ -32,7 +32,8 @@ def _events(design: Design) -> Events:
         total[events.dram_bytes(design.target.tiers[0])] += round(
             sum(t.size * t.precision.bytes for t in design.tensors)
         )
-        mean_block = collective.size * collective.carried.bytes / (1 if collective.kind == "send" else collective.chips)
+        whole = collective.kind == "send" or any(each.whole for each in design.transfers)
+        mean_block = collective.size * collective.carried.bytes / (1 if whole else collective.chips)
         total[events.CHIP_LINKS] += round(len(design.transfers) * mean_block / collective.chips)
     chips = design.options.chips // design.options.pipeline if design.parts else 1
     return Counter({name: count * chips for name, count in total.items()})

@@ -2,6 +2,8 @@
 
 A step works on `tokens` new tokens of each of `sequences` sequences. The host chooses only addresses: which layer's
 weights a block reads, and which rows of the cache and of the tables of angles. So the cache is never copied.
+
+A block that makes the hidden state "x" also normalises it for the next layer, or for the head, since the two then fuse.
 """
 
 import math
@@ -80,12 +82,12 @@ class BlockBuilder:
         x = builder.gather(self._weight("table", self.sizes.vocabulary, model.hidden), ids, 0)
         if not model.rotary:
             x = builder.apply("fadd", x, self._input("places", (self.tokens, model.hidden)))
-        return self._finish("embedding", x=self._on_every_chip(x, "x"))
+        return self._hand_on("embedding", self._on_every_chip(x, "x"))
 
     def projection(self) -> ModelBlock:
         """Queries, and the cache's new rows."""
         model, sizes, builder = self.model, self.sizes, self.builder
-        x = self._norm(self._input("x", (self.rows, model.hidden)), "norm")
+        x = self._input("normed", (self.rows, model.hidden))
         box = self.sequences, self.tokens, sizes.kv_heads, sizes.group + 2, model.head_width
         heads = builder.reshape(self._linear(x, "qkv", math.prod(box[2:]), model.qkv_bias), box)
         cuts = range(sizes.group), range(sizes.group, sizes.group + 1), range(sizes.group + 1, sizes.group + 2)
@@ -98,7 +100,7 @@ class BlockBuilder:
 
     def attention(self, capacity: int, window: int, start: int | None) -> ModelBlock:
         """The rest of a layer, over `capacity` rows of the cache. One token sees what the input "mask" lets it. Of
-        several, the first is at row `start`, or else where the scalar "start" says."""
+        several, the first is at row 0, or else where the scalar "start" says, which is timed at `start`."""
         model, sizes, builder = self.model, self.sizes, self._operator("attention", "Attention")
         sequences, tokens, width = self.sequences, self.tokens, model.head_width
         q = self._input("queries", (sequences, tokens, sizes.kv_heads, sizes.group, width))
@@ -120,7 +122,7 @@ class BlockBuilder:
             return self._finish(
                 "attention", x=x, normed=normed, gates=self._on_every_chip(self._gates(normed), "gates")
             )
-        return self._finish("layer", x=builder.apply("fadd", self._feed_forward(normed), x))
+        return self._hand_on("layer", builder.apply("fadd", self._feed_forward(normed), x))
 
     def expert(self, share: int) -> ModelBlock:
         """One expert, on the `share` tokens that the input "routed" lists."""
@@ -138,22 +140,26 @@ class BlockBuilder:
         answers = builder.gather(self._input("answers", (slots, model.hidden)), next(places), 0)
         gates = builder.gather(self._input("gates", (self.rows * model.experts, 1)), next(places), 0)
         mixed = views.grouped(builder.reduce("fadd", builder.apply("fmul", answers, gates), [1]), [0], [2])
-        return self._finish("mixture", x=builder.apply("fadd", mixed, self._input("x", (self.rows, model.hidden))))
+        return self._hand_on("mixture", builder.apply("fadd", mixed, self._input("x", (self.rows, model.hidden))))
 
     def head(self) -> ModelBlock:
         """The logits of each sequence's last token."""
-        x = self._norm(self._input("x", (self.sequences, self.model.hidden)), "final_norm")
+        x = self._input("normed", (self.sequences, self.model.hidden))
         table = views.transposed(self._weight("head", self.sizes.vocabulary, self.model.hidden), (1, 0))
         return self._finish("head", logits=self._operator("head", "MatMul").product(_stacked(x), _stacked(table)))
+
+    def _hand_on(self, name: str, x: Layout) -> ModelBlock:
+        x = self.builder.dense(x)
+        return self._finish(name, x=x, normed=self._norm(x, "next_norm"))
 
     def _masked(self, scores: Layout, window: int, start: int | None) -> Layout:
         if self.tokens == 1:
             return self.builder.apply("fadd", scores, self._input("mask", scores.shape[3:]))
-        if start is None:
-            self.scalars.append(Scalar("start", "int", scores.shape[3] - self.tokens))
+        if start is not None:
+            self.scalars.append(Scalar("start", "int", start))
 
         def visible(score: Expr, token: Expr, row: Expr) -> Expr:
-            own = token if start == 0 else scalar("add", token, Var("start", "int") if start is None else start)
+            own = token if start is None else scalar("add", token, Var("start", "int"))
             seen = scalar("le", row, own)
             seen = scalar("and", seen, scalar("le", scalar("add", own, 1 - window), row)) if window else seen
             return scalar("fselect", seen, score, -math.inf)

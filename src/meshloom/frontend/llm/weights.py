@@ -70,6 +70,9 @@ class Checkpoint:
             return _padded(table, 0, sizes.vocabulary)
         if role == "places":
             return self._read(role, kind, (), (model.positions, model.hidden))
+        if role == "next_norm":
+            layer = place[0] + 1 if place else 0
+            role, place = "norm" if layer < model.layers else "final_norm", (layer,)
         if role.endswith("norm"):
             is_head = role in ("q_norm", "k_norm")
             gains = self._read(role, kind, place, (model.head_width if is_head else model.hidden,))

@@ -98,7 +98,7 @@ class _GraphMapper:
 
     def mapped(self) -> MappedGraph:
         """A group that its mapper refuses is cut back until it fits, which changes what can stay on chip."""
-        fused = fuse(self.graph, self._declines, self._joins, self.ordered, self.options.no_fuse)
+        fused = fuse(self.graph, self._declines, self._joins, self.ordered, self.options.no_fuse, self._is_short)
         rewrites = [fused.rewrite]
         if placed := self.chip.place(_result(rewrites), self.options):
             rewrites.append(placed)
@@ -131,6 +131,10 @@ class _GraphMapper:
             return reason
         refusal = self.mapper.refusal(self._alone(GroupForm(group, self.chip.forms(group)[0])))
         return refusal.message if refusal else ""
+
+    def _is_short(self, group: Graph) -> bool:
+        """Whether its traffic takes less time than another configuration would."""
+        return lower_bound(group, self.target) < self.target.reconfigure_cycles and not self._declines(group)
 
     def _joins(self, together: Graph, apart: Sequence[Graph]) -> str:
         """Rooflines, then schedules, and only where those leave a doubt, designs."""

@@ -14,7 +14,7 @@ from meshloom.ir.graph import Graph
 from meshloom.ir.rewrites import Rewrite
 from meshloom.transform.fusion.calls import Callees, FusedGroup
 from meshloom.transform.fusion.grouping import Grouping
-from meshloom.transform.fusion.pipelines import pipelines
+from meshloom.transform.fusion.pipelines import pipelines, siblings
 
 
 class Fused(NamedTuple):
@@ -30,14 +30,16 @@ def fuse(
     joins: Callable[[Graph, Sequence[Graph]], str] | None = None,
     ordered: bool = False,
     by_operator: bool = False,
+    is_short: Callable[[Graph], bool] = lambda _: False,
 ) -> Fused:
     """`declines` gives the reason why the target cannot take a group of several operations, and `joins` why it does
     not take several groups as one; each gives nothing if it does. With `ordered`, no sum is reordered. With
-    `by_operator`, a group is one operator and its element-wise epilogue."""
+    `by_operator`, a group is one operator and its element-wise epilogue. Independent groups share a call if
+    that `is_short`."""
     callees = Callees(graph)
     groups = Grouping(graph, callees, declines, ordered, by_operator).groups()
     if joins and not by_operator and not graph.independent:
-        groups = pipelines(groups, callees, joins)
+        groups = siblings(pipelines(groups, callees, joins), callees, is_short)
     calls = tuple(group.call for group in groups)
     used = {name for call in calls for name in (*call.sources, *call.destinations)}
     tensors = tuple(each for each in graph.tensors if each.name in used or each.role != "temporary")

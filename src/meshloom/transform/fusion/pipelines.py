@@ -1,4 +1,4 @@
-"""Groups that stream into one another, as the two products and the softmax of attention do."""
+"""Groups that stream into one another, as the two products and the softmax of attention do, or that run side by side."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -36,6 +36,29 @@ def pipelines(
                 last = last._replace(apart=declined(last.operations[0], chain[0].operations[0], reason))
         done.append(last)
     return done[::-1]
+
+
+def siblings(groups: Sequence[FusedGroup], callees: Callees, fits: Callable[[Graph], bool]) -> list[FusedGroup]:
+    """Joins neighbouring element-wise groups that need nothing of one another, for as long as the whole `fits`."""
+    done: list[FusedGroup] = []
+    for group in groups:
+        pair = [*done[-1:], group]
+        plain = all(each.operations and not any(op.combiner for op in each.operations) for each in pair)
+        apart = (
+            all({*a.call.destinations}.isdisjoint(b.call.bindings.values()) for a, b in (pair, pair[::-1]))
+            if done
+            else False
+        )
+        if (
+            plain
+            and apart
+            and isinstance(callee := (whole := _joined(pair, callees)).call.callee, Graph)
+            and fits(callee)
+        ):
+            done[-1] = whole
+        else:
+            done.append(group)
+    return done
 
 
 def _feeders(last: FusedGroup, earlier: Sequence[FusedGroup], callees: Callees) -> Iterator[int]:

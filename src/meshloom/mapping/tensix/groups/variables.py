@@ -105,8 +105,10 @@ def _wishes(
                 for edge in (columns, rows * columns) if digit.stride > 0 else ():
                     if not edge % digit.stride and edge and not digit.size % (edge // digit.stride):
                         yield (number, axis), edge // digit.stride
-    if all(len(op.sizes) < 2 for op in operations) and all(len(each) < 3 for each in cuts.values()):
-        yield from [(place, _row_length(max(each))) for place, each in cuts.items()]
+    if all(len(op.sizes) < 2 for op in operations):
+        rows_of = {max(each): sorted(each)[1] for each in cuts.values() if len(each) > 2}
+        uncut = [(place, max(each)) for place, each in cuts.items() if len(each) < 3]
+        yield from ((place, rows_of.get(size) or _row_length(size)) for place, size in uncut)
 
 
 def _pieces(cuts: set[int]) -> list[tuple[int, int]]:
