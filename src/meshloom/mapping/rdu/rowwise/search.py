@@ -17,7 +17,7 @@ HEIGHTS = (1, 2, 4, 8, 16, 32)
 COUNTS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 24)
 MAX_STREAMS = 3
 CUTS = (1, 3, 5, 8)
-FINALISTS = 40
+FINALISTS, EVENED = 40, 3
 UNIT_WEIGHT = 0.03
 """A plan's cost is its cycles, and this share more if it takes the whole chip: a small one routes sooner."""
 
@@ -31,8 +31,25 @@ def ranked(steps: Steps, pcus: int, pmus: int, objective: Objective) -> list[Row
             tiles = plan.batches * ceil_div(steps.rows, plan.height * plan.teams)
             promising.append((_cost(plan, (tiles + len(steps.steps)) * period, objective), plan))
     finalists = [plan for _, plan in sorted(promising, key=lambda each: each[0])[:FINALISTS]]
+    finalists += [even for plan in finalists[:EVENED] if (even := _evened(plan)) != plan and _fits(even, pmus)]
     plans = (replace(plan, cuts=cuts) for plan in finalists for cuts in (CUTS if mask.shortened else (1,)))
     return sorted(plans, key=lambda plan: cost(plan, objective))
+
+
+def _evened(plan: RowPlan) -> RowPlan:
+    """With streams that divide the columns of a second factor that is slow to load, so that no loaders share a burst."""
+    multipliers, lanes = dict(plan.multipliers), plan.steps.target.lanes
+    for step, own in plan.multipliers.items():
+        if plan.loads[step][1] > plan.loaders[step] * plan.total(plan.tile_cycles[step]):
+            options = (Multipliers(*kind, count) for kind in _kinds(plan.steps, step, plan.height) for count in COUNTS)
+            even = (each for each in options if each.pcus <= own.pcus and not step.width % (each.pcus * each.streams))
+            sizes = plan.height, step.width, step.depth, lanes(step.accumulator)
+            multipliers[step] = min((each.cycles(*sizes), each.pcus * each.streams, each) for each in even)[-1]
+    return replace(plan, multipliers=multipliers)
+
+
+def _fits(plan: RowPlan, pmus: int) -> bool:
+    return plan.has_ports and plan.squads * (plan.squad_pmus + plan.teams * plan.team_pmus) <= pmus
 
 
 def cost(plan: RowPlan, objective: Objective) -> float:
