@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from math import prod
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from meshloom.analysis.masks import visible_shares
 from meshloom.design.cells import Argument, Immediate
 from meshloom.errors import Refused
@@ -89,7 +91,8 @@ class _GraphReader:
             raise _refusal(f"a side of its matrix is over {MAX_DIMENSION:,}")
         stored = tuple(tensor for tensor in graph.tensors if tensor.role != "temporary")
         wide = any(tensor.precision.bits == 64 for tensor in graph.tensors)
-        return Group(graph.name, stored, results, wide, len(visible_shares(graph)), self._formats)
+        fixed_masks = visible_shares(replace(graph, scalars=()))
+        return Group(graph.name, stored, results, wide, len(fixed_masks), self._formats)
 
     def _frames(self, row_order: tuple[Digit, ...]) -> dict[str, Layout]:
         """Each tensor that follows from the last contraction, as a matrix like that contraction's result."""
