@@ -59,6 +59,10 @@ class Access(Record, frozen=True):
 
     The pin is on the unit that reaches the memory: an address generator for DRAM, or one that holds the buffer. A
     write keeps the share of the arriving block that starts at `offset`. Outside `when`, nothing is written or read.
+
+    Where several streams share a tensor's home, each lists the `units` of it that it reaches, with its pin on the last.
+    A write's net goes to them all. For a read, each has a net to a later one. Streams that meet in a unit take turns
+    at its banks and its output.
     """
 
     box: Box
@@ -66,3 +70,4 @@ class Access(Record, frozen=True):
     offset: tuple[int, ...] = ()
     when: Range | None = None
     gather: LineGather | None = None
+    units: tuple[int, ...] = ()

@@ -23,7 +23,8 @@ FORMAT = 2
 
 
 class Buffer(Record, frozen=True):
-    """On-chip memory: `depth` slots of `shape`, in `units`. One named after a tensor is that tensor's home.
+    """On-chip memory: `depth` slots of `shape`, in `units`. One named after a tensor is that tensor's home, and
+    its units hold equal stretches of the tensor's addresses, in order.
 
     Several units form a chain: a write reaches all of them and each keeps its share; a read leaves from the last,
     and a vector net runs from each to the next. Words are skewed over the banks so that a run along either of the

@@ -21,9 +21,9 @@ class GemmSchedule(Node, frozen=True):
     to the stores. An address generator fills `a_share` of the A streams, or `b_share` of the B streams, and
     `move_lanes` is the most elements that one moves in a cycle.
 
-    With `band_rows`, A is a convolution's image, and is loaded from line buffers. So many rows of the grid make a band,
-    which has an address generator and walks its own stretch of A's rows. With `holds`, each store has its own copy of
-    the epilogue's small operands.
+    Each `band_rows` rows of the grid, or with 0 all of them, make a band, which walks its own stretch of A's rows. So
+    its streams keep to their own units of a home. With `lines`, A is a convolution's image, and each band loads it
+    from line buffers. With `holds`, each store has its own copy of the epilogue's small operands.
 
     The search puts an array in each numeric field, to describe many schedules at once.
     """
@@ -56,3 +56,4 @@ class GemmSchedule(Node, frozen=True):
     move_lanes: int
     band_rows: int = 0
     holds: bool = False
+    lines: bool = False

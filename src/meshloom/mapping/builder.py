@@ -49,6 +49,14 @@ class PhaseBuilder:
             self.net(f"{buffer.name}.chain{link}", unit, [following])
         return buffer
 
+    def branch(self, name: str, root: int, leaf: int) -> None:
+        """Adds a leaf to the vector net that leaves a unit, or makes that net."""
+        for number, net in enumerate(self.nets):
+            if (net.root.unit, net.network) == (root, "vector"):
+                self.nets[number] = replace(net, leaves=(*net.leaves, self.pin(leaf, "vector", False)))
+                return
+        self.net(name, root, [leaf])
+
     def stage(self, name: str, host: str, level: int, units: Iterable[int] = ()) -> int:
         """A stage that `program` completes, once the channels that it waits on have numbers."""
         self.stages.append(Stage(name, host, level, tuple(units), (), self.region))

@@ -71,7 +71,7 @@ def run_move(op: Move, machine: Machine, process: Process) -> Activity:
 
 
 def _cost(ports: Opened, machine: Machine, target: Rdu) -> tuple[int, int, list[tuple[Bandwidth, float]]]:
-    """The elements that stream, the cycles of the slowest memory port, and the DRAM transfers.
+    """The elements that stream, the cycles of the slowest memory port, and the transfers that share a bandwidth.
 
     What overhangs a tensor is not streamed.
     """
@@ -88,4 +88,5 @@ def _cost(ports: Opened, machine: Machine, target: Rdu) -> tuple[int, int, list[
             transfers.append(machine.dram(port.dram.tier, size, port.writing))
         else:
             cycles = max(cycles, bursts)
+            transfers += port.home.transfers(port.memory, inside, bursts) if port.home else []
     return words, cycles, transfers

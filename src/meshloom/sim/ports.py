@@ -16,6 +16,7 @@ from meshloom.ir.addresses import addresses
 from meshloom.ir.formats import Array
 from meshloom.sim.engine import Process
 from meshloom.sim.formats import rounded
+from meshloom.sim.homes import SharedHome
 from meshloom.sim.machine import Machine
 from meshloom.sim.memory import BufferState, Overlap, TensorWindow
 from meshloom.target.rdu import Rdu
@@ -95,13 +96,16 @@ class BufferPort(Port[Held]):
 class WindowPort(Port[Overlap]):
     """`dram` is None for a tensor on the chip. A burst there is what the banks serve in a cycle."""
 
+    home: SharedHome | None = None
+
     def __init__(self, access: Access, machine: Machine, writing: bool, memory: TensorWindow) -> None:
         super().__init__(access, writing)
         target, unit = machine.target, machine.phase.units[access.pin.unit]
         assert isinstance(target, Rdu)
         self.memory, self.dram = memory, None
         if buffer := machine.buffers.get(memory.tensor.name):
-            self.latency = _buffer_latency(access, machine, writing, buffer)
+            self.home = SharedHome(access, machine, writing, buffer) if access.units else None
+            self.latency = self.home.latency if self.home else _buffer_latency(access, machine, writing, buffer)
             self._burst_words = target.bank_words(memory.precision)
         elif unit.kind == "ag":
             self.dram = dram = target.drams[memory.tensor.tier]

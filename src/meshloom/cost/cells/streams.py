@@ -116,7 +116,7 @@ class Setting:
 
         blocks = prod(counts.values())
         source = move.reads[0].box.memory if writes else tensor.name
-        chain = next((len(each.units) for each in self.phase.buffers if each.name == source), 1)
+        chain = len(move.reads[0].units) or next((len(x.units) for x in self.phase.buffers if x.name == source), 1)
         leaving = target.pmu.stages * chain + chain - 1
         reading, writing = (dram.read_latency, dram.write_latency) if dram else (leaving, 1)
         access = leaving + writing if writes else reading + 1 + self.handover(stage)

@@ -81,7 +81,7 @@ def _problem(design: Design, phase: Phase, target: Rdu) -> MatmulProblem:
     problem = MatmulProblem(
         design.workload.name, windows, design.tensors, product.accumulator, epilogue, target, design.options
     )
-    lined = any(name.startswith("A lines") for name in phase.windows)
+    lined = isinstance(phase.schedule, GemmSchedule) and phase.schedule.lines
     return (problem.with_lines() if lined else None) or problem
 
 

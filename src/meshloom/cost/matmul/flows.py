@@ -7,6 +7,7 @@ from itertools import product
 
 import numpy as np
 
+from meshloom.cost.matmul.homes import abreast, contention, most_streams
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.cost.matmul.runs import Runs
 from meshloom.design.gemm_schedule import GemmSchedule
@@ -136,12 +137,15 @@ def flows(
     a_axes = along_k, _parts(gemm.m, tiling.tile_m, s.a_share * s.block_m)
     b_axes = along_k, _parts(gemm.n, tiling.tile_n, s.b_share * s.block_n)
     c_axes = _parts(gemm.m, tiling.tile_m, rows), _parts(gemm.n, tiling.tile_n, columns)
+    stored = {name: bursts[name] for name in ("C", *problem.extras)}
+    for name in stored:
+        if most_streams(problem, name) > 1:  # stores that write the same rows take turns
+            stored[name] = stored[name] * abreast(s, units)
+    loaded = bursts["A"] if problem.lines else bursts["A"] * contention(problem, s, tiling, units)
     return {
-        "A": _flow(problem, s, {"A": bursts["A"]}, a_axes, 1, units.loaders["A"]),
+        "A": _flow(problem, s, {"A": loaded}, a_axes, 1, units.loaders["A"]),
         "B": _flow(problem, s, {"B": bursts["B"]}, b_axes, 1, units.loaders["B"]),
-        "C": _flow(
-            problem, s, {name: bursts[name] for name in ("C", *problem.extras)}, c_axes, units.pieces, units.stores
-        ),
+        "C": _flow(problem, s, stored, c_axes, units.pieces, units.stores),
     }
 
 

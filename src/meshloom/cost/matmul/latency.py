@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from meshloom.cost.links import move_latency, net_latency
+from meshloom.cost.matmul.homes import chain
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.cost.traffic import window_bursts
 from meshloom.design.access import Pin
@@ -27,7 +28,7 @@ class Latencies:
     store: Many
     credit: Many
     spill: Many
-    leads: Mapping[str, int]
+    leads: Mapping[str, Many]
     """How much shorter than `load` A's and B's own latencies are, where they come from different tiers."""
     lines: Many = 0
     """From the end of a fill to the end of a load that reads what it brought, less the time that both stream."""
@@ -37,21 +38,23 @@ class Latencies:
     bursts: dict[str, Many] = field(default_factory=dict)
 
 
-def _access(problem: MatmulProblem, name: str) -> int:
+def _access(problem: MatmulProblem, units: Units, name: str) -> Many:
     """The latency of writing a result, or of reading another operand, where it lives."""
     target = problem.target
     if dram := target.drams.get(problem.tiers[name]):
         return dram.write_latency if name in problem.results else dram.read_latency
-    return (
-        1 if name in problem.results else (target.pmu.stages + 2) * problem.home_pmus(problem.windows[name].tensor) - 2
-    )
+    return 1 if name in problem.results else (target.pmu.stages + 2) * chain(problem, units, name) - 2
 
 
-def _leads(problem: MatmulProblem) -> dict[str, int]:
-    reads = {name: _access(problem, name) for name in "AB"} | (
+def _read(problem: MatmulProblem, units: Units) -> Many:
+    return np.maximum(_access(problem, units, "A"), _access(problem, units, "B"))
+
+
+def _leads(problem: MatmulProblem, units: Units) -> dict[str, Many]:
+    reads = {name: _access(problem, units, name) for name in "AB"} | (
         {"A": problem.target.pmu.stages} if problem.lines else {}
     )
-    return {name: max(reads.values()) - read for name, read in reads.items()}
+    return {name: np.maximum(*reads.values()) - read for name, read in reads.items()}
 
 
 def unplaced(problem: MatmulProblem, s: GemmSchedule) -> Latencies:
@@ -62,7 +65,7 @@ def unplaced(problem: MatmulProblem, s: GemmSchedule) -> Latencies:
     across = target.mesh.cols * (2 * units.ags > target.ag.count)
     hops = np.maximum(1 + np.sqrt(2 * units.multipliers), 0.6 * across)
     token = hops + target.timing.handover_cycles
-    read, write = max(_access(problem, "A"), _access(problem, "B")), _access(problem, "C")
+    read, write = _read(problem, units), _access(problem, units, "C")
     product = target.pmu.stages + hops + 0.3 * across + s.groups * (target.pcu.stages + 2) + 1
     funnel = s.funnels * (target.pmu.stages + 7 + target.timing.handover_cycles)
     fetches = 1 - s.holds * (problem.held.keys() == set(problem.extras))
@@ -70,13 +73,13 @@ def unplaced(problem: MatmulProblem, s: GemmSchedule) -> Latencies:
     store = target.pmu.stages + hops / 2 + write + cells
     load = read + hops + 1 + token
     lines = load + target.pmu.stages + hops
-    return Latencies(load, product + token / 2, funnel, store, hops, product + 1, _leads(problem), lines, doubt=0.15)
+    return Latencies(load, product + token / 2, funnel, store, hops, product + 1, _leads(problem, units), lines, doubt=0.15)
 
 
 def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring) -> Latencies:
     """The latencies of the design's own routes, and the bursts of its own addresses."""
     target, drivers = problem.target, wiring.drivers["vector"]
-    handover = target.timing.handover_cycles
+    handover, units = target.timing.handover_cycles, Units(problem, s)
 
     def hops(pins: Iterable[Pin]) -> int:
         return max((drivers[pin].hops for pin in pins if pin in drivers), default=0)
@@ -98,7 +101,7 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
 
     stores = (leaves(stage.program) for stage in phase.stages if stage.level == 2 + s.funnels)
     moves = (next(op for op in ops if isinstance(op, Move)) for ops in stores)
-    access = {name: _access(problem, name) for name in problem.windows}
+    access = {name: _access(problem, units, name) for name in problem.windows}
     store = max(move_latency(move, wiring, target, access) for move in moves)
     funnel = sum(
         target.pmu.stages
@@ -114,14 +117,14 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
         for level in range(2, 2 + s.funnels)
     )
     return Latencies(
-        load=max(_access(problem, "A"), _access(problem, "B")) + 2 * longest([0]) + 1 + handover,
+        load=_read(problem, units) + 2 * longest([0]) + 1 + handover,
         product=product + longest([1]) + handover,
         funnel=funnel,
         store=store,
         credit=longest([0]),
         spill=product + 1,
-        leads=_leads(problem),
-        lines=_through_lines(problem, phase, wiring),
+        leads=_leads(problem, units),
+        lines=_access(problem, units, "A") + _through_lines(problem, phase, wiring),
         bursts=_bursts(problem, phase, s),
     )
 
@@ -136,7 +139,7 @@ def _through_lines(problem: MatmulProblem, phase: Phase, wiring: Wiring) -> int:
         if each.buffers[0].endswith(" lines")
         for reader in each.readers
     )
-    return _access(problem, "A") + 2 * target.timing.handover_cycles + max(ways, default=0)
+    return 2 * target.timing.handover_cycles + max(ways, default=0)
 
 
 def _bursts(problem: MatmulProblem, phase: Phase, s: GemmSchedule) -> dict[str, float]:

@@ -19,6 +19,7 @@ from meshloom.cost.matmul.flows import (
     shared_cycles,
     together,
 )
+from meshloom.cost.matmul.homes import contention
 from meshloom.cost.matmul.latency import Latencies, unplaced
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.cost.matmul.runs import Runs
@@ -102,6 +103,7 @@ class ProductPlan:
         problem, tiling, bands = self.problem, self.tiling, self.units.streams["A"]
         assert problem.lines
         bursts = self.latency.bursts.get("lines") or fill_bursts(problem, bands, tiling.tiles_m)
+        bursts = bursts * contention(problem, self.s, tiling, self.units)
         self._loaders, self._fill = self.flows["A"], fill_flow(problem, bands, bursts)
         self._fills = np.where(self.s.outer_b, 1, 1 / tiling.copies["A"])
         self.flows["A"] = behind(self._loaders, self._fill, self._fills)

@@ -9,6 +9,7 @@ from meshloom.design.design import Buffer
 from meshloom.design.program import Op, Signal, Wait
 from meshloom.ir.layout import Digit, Layout
 from meshloom.mapping.builder import PhaseBuilder
+from meshloom.mapping.rdu.homes import MemoryEnd
 
 
 class Reader(NamedTuple):
@@ -24,15 +25,15 @@ def whole_slot(buffer: Buffer, slot: Affine) -> Box:
 
 def fill(
     phase: PhaseBuilder,
-    source: Sequence[int],
+    end: MemoryEnd,
     readers: Sequence[Reader],
     box: Box,
     slot: Affine,
     lanes: int,
     level: int,
 ) -> tuple[int, int, list[Op]]:
-    """A stage that multicasts `box` from the units `source` to every copy. Gives it, their channel, and its body."""
-    name, buffers = f"fill {box.memory}", [reader.buffer for reader in readers]
+    """A stage that multicasts `box` from `end` to every copy. Gives it, their channel, and its body."""
+    name, buffers, source = f"fill {box.memory}", [reader.buffer for reader in readers], end.units
     pmus = [unit for buffer in buffers for unit in buffer.units]
     net = phase.net(name, source[-1], pmus)
     pins = {pin.unit: pin for pin in net.leaves}
@@ -40,7 +41,7 @@ def fill(
     stage = phase.stage(name, phase.units[source[-1]].kind, level, [*source, *pmus])
     stages, names = [reader.stage for reader in readers], [buffer.name for buffer in buffers]
     channel = phase.channel(name, stage, stages, names, source[-1], [buffer.units[-1] for buffer in buffers])
-    move = Move((Access(box, net.root),), writes, lanes)
+    move = Move((end.access(box, net.root),), writes, lanes)
     return stage, channel, [Wait(channel, "credit"), move, Signal(channel, "token")]
 
 
@@ -54,7 +55,7 @@ class HeldOperand:
     def read(self, copy: Buffer, box: Box, pin: Pin) -> Access:
         return Access(whole_slot(copy, Affine()), pin, gather=LineGather(box, Affine(self.layout.offset)))
 
-    def finish(self, source: Sequence[int], lanes: int, level: int) -> int:
+    def finish(self, source: MemoryEnd, lanes: int, level: int) -> int:
         """Gives the channel whose one token the readers wait for."""
         name, axes = f"{self.window} lines", tuple((Digit(size, 1),) for size in self.shape)
         self.phase.windows[name] = Layout(self.layout.tensor, axes, self.layout.offset)

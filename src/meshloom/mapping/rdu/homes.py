@@ -1,20 +1,108 @@
 """Where a stream meets a tensor: at an address generator, or at the memory units that are its home."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from meshloom.design.access import Access, Box, Pin
 from meshloom.design.design import Buffer
 from meshloom.errors import exhausted
+from meshloom.ir.addresses import addresses
+from meshloom.ir.layout import Layout
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.target.rdu import Rdu
 
 
-def memory_end(phase: PhaseBuilder, tensor: Tensor, name: str, target: Rdu, options: Options) -> tuple[int, ...]:
-    """A new address generator called `name`, or the tensor's home."""
-    return home(phase, tensor, target, options).units if tensor.tier == "sram" else (phase.unit(name, "ag"),)
+class MemoryEnd(NamedTuple):
+    """The units through which a stream reaches a tensor. It is `shared` if other streams reach the same home."""
+
+    units: tuple[int, ...]
+    shared: bool = False
+
+    def access(self, box: Box, pin: Pin) -> Access:
+        return Access(box, pin, units=self.units if self.shared else ())
+
+
+class Homes:
+    """Hands out the memory ends of one phase. A home has one stream each way, unless it has been `spread`."""
+
+    def __init__(self, phase: PhaseBuilder, target: Rdu, options: Options) -> None:
+        self.phase, self.target, self.options = phase, target, options
+        self._waiting: dict[tuple[str, bool], list[tuple[list[int], list[int], list[int]]]] = {}
+        """For each stream that is yet to come, the units before its own, its own, and those after them."""
+        self._links: dict[tuple[int, int], str] = {}
+
+    def buffer(self, tensor: Tensor) -> Buffer:
+        """That of a tensor whose tier is sram, on the sites that the options give it."""
+        phase, name = self.phase, tensor.name
+        if name not in phase.buffers:
+            sites = self.options.sites.get(name) or (-1,) * self.target.pmus_for(tensor.size * tensor.precision.bytes)
+            units = tuple(phase.unit(f"{name}.home{index}", "pmu", site) for index, site in enumerate(sites))
+            phase.buffers[name] = Buffer(name, tensor.precision, tensor.shape, 1, units)
+        return phase.buffers[name]
+
+    def spread(self, tensor: Tensor, writing: bool, stretches: Sequence[range]) -> None:
+        """Shares a home among the streams that come next, which touch these rising stretches of its addresses.
+
+        A unit on the seam of two belongs to the later, which has left it by the time that the earlier gets there.
+        """
+        units, count = list(self.buffer(tensor).units), len(stretches)
+        if count > len(units) or (tensor.name, writing) in self._waiting:
+            raise self._exhausted(tensor, writing, max(count, 2))
+        touched = [
+            (each.start * len(units) // tensor.size, each[-1] * len(units) // tensor.size + 1)
+            if each
+            else (len(units), 0)
+            for each in stretches
+        ]
+        firsts: list[int] = []
+        for number, (low, _) in enumerate(touched):
+            firsts.append(min(max(low, firsts[-1] + 1 if firsts else 0), len(units) - count + number))
+        self._waiting[tensor.name, writing] = [
+            (units[low : min(first, high)], units[first : max(first + 1, min(following, high))], units[following:high])
+            for (low, high), (first, following) in zip(touched, pairwise([*firsts, len(units)]), strict=True)
+        ]
+
+    def end(self, tensor: Tensor, name: str, writing: bool) -> MemoryEnd:
+        """A new address generator called `name`, or the next stream's part of the tensor's home."""
+        if tensor.tier != "sram":
+            return MemoryEnd((self.phase.unit(name, "ag"),))
+        home = self.buffer(tensor).units
+        if not (waiting := self._waiting.setdefault((tensor.name, writing), [([], list(home), [])])):
+            raise self._exhausted(tensor, writing, 2)
+        before, own, after = waiting.pop(0)
+        if not writing:
+            links = [*pairwise([*before, *own]), *pairwise([*reversed(after), own[-1]])]
+            self._links |= dict.fromkeys(links, tensor.name)
+        return MemoryEnd((*before, *reversed(after), *own), tuple(own) != home)
+
+    def link(self) -> None:
+        """Adds the nets from unit to unit, once every stream has its own."""
+        for number, ((unit, following), name) in enumerate(self._links.items()):
+            self.phase.branch(f"{name}.chain{number}", unit, following)
+
+    def _exhausted(self, tensor: Tensor, writing: bool, streams: int) -> Exception:
+        what = f"streams that {'store' if writing else 'load'} {tensor.name} in SRAM"
+        return exhausted(self.phase.name, what, streams, min(streams - 1, len(self.buffer(tensor).units)))
+
+
+def stretch_of(layout: Layout, size: int, indexes: Sequence[range]) -> range:
+    """The addresses from the least to the greatest that these indexes give, in a tensor of `size` elements."""
+    low = high = layout.offset
+    for axis, length, own in zip(layout.axes, layout.shape, indexes, strict=True):
+        if not (inside := range(max(own.start, 0), min(own.stop, length))):
+            return range(0)
+        if len(axis) == 1:
+            steps = [inside[0] * axis[0].stride, inside[-1] * axis[0].stride]
+        else:
+            table = addresses(Layout("", (tuple(replace(digit, border=-1) for digit in axis),)), [inside])[0]
+            steps = [int(table.min()), int(table.max())]
+        low, high = low + min(steps), high + max(steps)
+    return range(max(low, 0), min(high + 1, size))
 
 
 def with_sites(options: Options, tensors: Iterable[Tensor], target: Rdu) -> Options:
@@ -36,12 +124,3 @@ def central_memories(target: Rdu) -> list[int]:
     sites, (x, y) = target.graph.sites, (target.mesh.cols / 2, target.mesh.rows / 2)
     memories = [number for number, site in enumerate(sites) if site.kind == target.memory_kind]
     return sorted(memories, key=lambda number: abs(sites[number].x - x) + abs(sites[number].y - y))
-
-
-def home(phase: PhaseBuilder, tensor: Tensor, target: Rdu, options: Options) -> Buffer:
-    """The buffer of a tensor whose tier is sram, on the sites that the options give it."""
-    if tensor.name not in phase.buffers:
-        sites = options.sites.get(tensor.name) or (-1,) * target.pmus_for(tensor.size * tensor.precision.bytes)
-        units = tuple(phase.unit(f"{tensor.name}.home{index}", "pmu", site) for index, site in enumerate(sites))
-        phase.buffer(Buffer(tensor.name, tensor.precision, tensor.shape, 1, units))
-    return phase.buffers[tensor.name]

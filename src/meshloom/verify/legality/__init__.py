@@ -19,8 +19,8 @@ def check(design: Design, findings: Findings) -> None:
     for phase in design.phases:
         programs = [flatten(stage.program) for stage in phase.stages]
         memories = memory.homes(design, phase)
-        memory.check_buffers(phase, target, findings)
-        memory.check_accesses(phase, programs, memories, target, findings)
+        memory.check_buffers(design, phase, target, findings)
+        memory.check_accesses(design, phase, programs, memories, target, findings)
         compute.check(phase, programs, memories, target, findings)
         control.check(phase, programs, findings)
         options.check(design, phase, programs, target, findings)

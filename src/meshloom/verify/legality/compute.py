@@ -15,13 +15,13 @@ from meshloom.target.rdu import Rdu
 from meshloom.verify.findings import Findings
 from meshloom.verify.iteration_domain import Leaf, accesses
 from meshloom.verify.legality import stream_cells
-from meshloom.verify.legality.memory import Homes, stream_shapes
+from meshloom.verify.legality.memory import Memories, stream_shapes
 from meshloom.verify.legality.stream_cells import Demand
 
 Extent = tuple[int, ...]
 
 
-def check(phase: Phase, programs: list[list[Leaf]], memories: Homes, target: Rdu, findings: Findings) -> None:
+def check(phase: Phase, programs: list[list[Leaf]], memories: Memories, target: Rdu, findings: Findings) -> None:
     jobs: list[int] = []
     for stage, program in zip(phase.stages, programs, strict=True):
         name = f"stage '{stage.name}'"
@@ -55,7 +55,7 @@ def check(phase: Phase, programs: list[list[Leaf]], memories: Homes, target: Rdu
         findings.check(uses == 1, f"unit '{unit.name}' is configured for {uses} jobs")
 
 
-def _move(move: Move, memories: Homes, target: Rdu) -> Iterator[Demand]:
+def _move(move: Move, memories: Memories, target: Rdu) -> Iterator[Demand]:
     widest = max((memories[access.box.memory].precision for access, _ in accesses(move)), key=lambda each: each.bits)
     yield "lanes for a move", move.lanes, target.lanes(widest)
     if through := move.through:
@@ -64,7 +64,7 @@ def _move(move: Move, memories: Homes, target: Rdu) -> Iterator[Demand]:
         yield from stream_cells.demands(through, target)
 
 
-def _operand_formats(product: Product, phase: Phase, memories: Homes) -> list[Precision]:
+def _operand_formats(product: Product, phase: Phase, memories: Memories) -> list[Precision]:
     """The widest format that reaches an A port, and a B port."""
     found = list(stream_boxes(product, phase))
     sides = ({memories[box.memory].precision for each in found for box in each[side]} for side in (0, 1))

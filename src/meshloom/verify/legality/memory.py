@@ -13,13 +13,14 @@ from meshloom.ir.workload import Dataflow
 from meshloom.target.rdu import Rdu
 from meshloom.verify.findings import Findings
 from meshloom.verify.iteration_domain import Leaf, accesses
+from meshloom.verify.legality import shared_homes
 
-Homes = dict[str, Buffer | Tensor]
+Memories = dict[str, Buffer | Tensor]
 """Where the words of each memory are: in a buffer, or in a tensor in DRAM."""
 
 
-def homes(design: Design, phase: Phase) -> Homes:
-    found: Homes = {tensor.name: tensor for tensor in design.tensors}
+def homes(design: Design, phase: Phase) -> Memories:
+    found: Memories = {tensor.name: tensor for tensor in design.tensors}
     found |= {buffer.name: buffer for buffer in phase.buffers}
     return found | {name: found[layout.tensor] for name, layout in phase.windows.items()}
 
@@ -59,15 +60,19 @@ def _check_home(design: Design, tensor: Tensor, findings: Findings) -> None:
         findings.check(places == {asked}, f"{name} is not on the sites that the options ask for")
 
 
-def check_buffers(phase: Phase, target: Rdu, findings: Findings) -> None:
-    links = {(net.root.unit, leaf.unit) for net in phase.nets if net.network == "vector" for leaf in net.leaves}
+def _links(phase: Phase) -> set[tuple[int, int]]:
+    return {(net.root.unit, leaf.unit) for net in phase.nets if net.network == "vector" for leaf in net.leaves}
+
+
+def check_buffers(design: Design, phase: Phase, target: Rdu, findings: Findings) -> None:
+    """A home needs only the nets that its reads take, which are checked with those."""
+    links, tensors = _links(phase), {tensor.name for tensor in design.tensors}
     held: dict[int, float] = defaultdict(float)
     for buffer in phase.buffers:
         name = f"buffer '{buffer.name}'"
         findings.check(all(phase.units[unit].kind == "pmu" for unit in buffer.units), f"{name} is not in memory units")
-        findings.check(
-            links.issuperset(pairwise(buffer.units)), f"{name} has no net from each of its units to the next"
-        )
+        chained = buffer.name in tensors or links.issuperset(pairwise(buffer.units))
+        findings.check(chained, f"{name} has no net from each of its units to the next")
         for unit in buffer.units:
             held[unit] += buffer.words * buffer.depth * buffer.precision.bytes / len(buffer.units)
     for unit, size in held.items():
@@ -77,8 +82,10 @@ def check_buffers(phase: Phase, target: Rdu, findings: Findings) -> None:
         )
 
 
-def check_accesses(phase: Phase, programs: list[list[Leaf]], memories: Homes, target: Rdu, findings: Findings) -> None:
-    """Stages run at once, so their demands on a unit's banks add up. One stage's operations take turns."""
+def check_accesses(design: Design, phase: Phase, programs: list[list[Leaf]], memories: Memories, target: Rdu, findings: Findings) -> None:
+    """Stages run at once, so their demands on a unit's banks add up. One stage's operations take turns, and so do
+    the streams that share a home."""
+    links, tensors = _links(phase), {tensor.name: tensor for tensor in design.tensors}
     reached = {
         leaf: units
         for net in phase.nets
@@ -88,12 +95,16 @@ def check_accesses(phase: Phase, programs: list[list[Leaf]], memories: Homes, ta
     }
     users: dict[tuple[Pin, bool], int] = {}
     banks: Counter[tuple[int, bool]] = Counter()
+    shared: Counter[tuple[int, bool]] = Counter()
     for stage, program in enumerate(programs):
         busiest: Counter[tuple[int, bool]] = Counter()
-        for op, _, _ in program:
+        for op, _, domain in program:
             for access, writing in accesses(op):
                 findings.steps += 1
-                fault = _access_fault(access, writing, phase, memories, reached)
+                fault = _access_fault(access, writing, phase, memories, reached, links)
+                if access.units and not fault:
+                    fault = shared_homes.fault(access, op, domain, phase, tensors)
+                    shared |= Counter({(unit, writing): target.pmu.banks * 32 for unit in access.units})
                 if prod(access.box.extent) > target.sram_bytes + prod(memories[access.box.memory].shape):
                     fault = "with a box larger than its tensor and the whole chip"
                 if users.setdefault((access.pin, writing), stage) != stage:
@@ -108,7 +119,7 @@ def check_accesses(phase: Phase, programs: list[list[Leaf]], memories: Homes, ta
                 findings.check(once, f"stage '{phase.stages[stage].name}' drives one output with two reads")
                 busiest |= _bank_demand(op, phase, memories, target, findings)
         banks += busiest
-    for (unit, writing), demand in banks.items():
+    for (unit, writing), demand in (banks + shared).items():
         findings.check(
             demand <= target.pmu.banks * 32,
             f"unit '{phase.units[unit].name}' is {'written' if writing else 'read'} {ceil(demand / 32)} words a cycle, "
@@ -116,21 +127,26 @@ def check_accesses(phase: Phase, programs: list[list[Leaf]], memories: Homes, ta
         )
 
 
-def _access_fault(access: Access, writing: bool, phase: Phase, memories: Homes, reached: dict[Pin, set[int]]) -> str:
+def _access_fault(access: Access, writing: bool, phase: Phase, memories: Memories, reached: dict[Pin, set[int]], links: set[tuple[int, int]]) -> str:
     home, pin = memories[access.box.memory], access.pin
     if isinstance(home, Tensor):
         if home.tier == "sram":
             return "in a phase in which it has no home"
         return "" if phase.units[pin.unit].kind == "ag" and pin.port == 0 else "without an address generator"
+    units = access.units or home.units
     if not writing:
-        return "" if pin.unit == home.units[-1] else "from other than the last of its units"
-    if pin.unit not in home.units or not reached.get(pin, set()).issuperset(home.units):
+        if pin.unit != units[-1]:
+            return "from other than the last of its units"
+        later = (units[at + 1 :] if access.units else units[at + 1 : at + 2] for at in range(len(units) - 1))
+        joined = all(any((unit, other) in links for other in own) for unit, own in zip(units, later, strict=False))
+        return "" if joined else "with no net from each of its units to the next"
+    if pin.unit not in units or not reached.get(pin, set()).issuperset(units):
         return "by a net that does not reach all of its units"
     return ""
 
 
 def _bank_demand(
-    op: Move | Product, phase: Phase, memories: Homes, target: Rdu, findings: Findings
+    op: Move | Product, phase: Phase, memories: Memories, target: Rdu, findings: Findings
 ) -> Counter[tuple[int, bool]]:
     """The bits a cycle that one operation reads from, and writes to, each memory unit.
 
@@ -140,7 +156,7 @@ def _bank_demand(
     streams = dict(_operand_streams(op, phase)) if isinstance(op, Product) else {}
     for access, writing in accesses(op):
         home = memories[access.box.memory]
-        if not isinstance(home, Buffer):
+        if not isinstance(home, Buffer) or access.units:
             continue
         if isinstance(op, Move):
             words = min(op.lanes, prod(access.box.extent))

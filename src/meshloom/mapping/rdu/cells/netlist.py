@@ -22,9 +22,9 @@ from meshloom.mapping.rdu.cells.datapath import Datapath, walk_steps
 from meshloom.mapping.rdu.cells.modulo_schedule import HopCounts, Timetable
 from meshloom.mapping.rdu.cells.plan import Plan
 from meshloom.mapping.rdu.cells.storage import ArrayStorage
-from meshloom.mapping.rdu.cells.streams import COMPUTE, STORE, Instance, Stream, attach_direct
+from meshloom.mapping.rdu.cells.streams import COMPUTE, STORE, Instance, Stream, attach_direct, share_home
 from meshloom.mapping.rdu.cells.wires import Wires
-from meshloom.mapping.rdu.homes import home
+from meshloom.mapping.rdu.homes import Homes
 from meshloom.mapping.rdu.layout import deepen, lay_out
 
 PLACEMENTS, FEW_UNITS = 16, 16
@@ -38,11 +38,10 @@ class Netlist:
         name, body = self.problem.function.name, self.problem.function.body
         line = body[plan.part.start].span.line if body else 0
         self.builder = PhaseBuilder(f"{name}:{line}" if line else name)
-        for tensor in self.problem.tensors.values():
-            if tensor.tier == "sram":
-                home(self.builder, tensor, self.problem.target, self.problem.homes)
+        self.homes = Homes(self.builder, self.problem.target, self.problem.homes)
+        on_chip = {each.name: self.homes.buffer(each) for each in self.problem.tensors.values() if each.tier == "sram"}
         self.wires, ids = Wires(), count()
-        contiguous = any(storage.halo for storage in plan.storages)
+        contiguous = any(each.halo or (each.per_tile and each.array.name in on_chip) for each in plan.storages)
         self.instances: list[Instance] = []
         for number in range(choice.par):
             name = f"compute{number}" if choice.par > 1 else "compute"
@@ -61,6 +60,7 @@ class Netlist:
         self.stages = [*self.instances, *filter(None, [self.join])]
         for stage in self.stages:
             stage.path.connect(self.wires)
+        self.homes.link()
         self.wires.connect(self.builder, self.problem.target)
 
     def array_on(self, unit: str) -> str | None:
@@ -82,10 +82,14 @@ class Netlist:
             for instance in self.instances:
                 attach_direct(storage, instance.path, self.builder)
         elif storage.per_tile and len(self.instances) > 1:
-            for place, instance in enumerate(self.instances):
-                Stream(self.plan, self.builder, storage, f"{name}[{place}]", [instance]).build()
+            places = enumerate(self.instances)
+            streams = [Stream(self.plan, self.homes, storage, f"{name}[{at}]", [instance]) for at, instance in places]
+            if self.problem.tensors[storage.array.name].tier == "sram":
+                share_home(streams)
+            for stream in streams:
+                stream.build()
         else:
-            Stream(self.plan, self.builder, storage, name, self.instances).build()
+            Stream(self.plan, self.homes, storage, name, self.instances).build()
 
     def _await_results(self, join: Instance) -> None:
         """Each instance's token runs beside the first result that the join takes from it."""

@@ -8,7 +8,7 @@ from meshloom.design.blocks import Move
 from meshloom.design.cells import View
 from meshloom.design.design import Buffer
 from meshloom.design.program import Loop, Op, Signal, Wait
-from meshloom.errors import Refused, exhausted
+from meshloom.errors import Refused
 from meshloom.ir.layout import Layout, dense, strided
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.lowering import dependence
@@ -17,10 +17,12 @@ from meshloom.mapping.rdu.cells.banks import best_skew
 from meshloom.mapping.rdu.cells.datapath import Datapath
 from meshloom.mapping.rdu.cells.plan import Plan, own_accesses
 from meshloom.mapping.rdu.cells.storage import ArrayStorage
-from meshloom.mapping.rdu.homes import memory_end
+from meshloom.mapping.rdu.homes import Homes, MemoryEnd, stretch_of
 
 LOAD, COMPUTE, STORE = range(3)
 """The levels of the metapipeline."""
+OVERLAP = 1.6
+"""The most times over that instances' stretches may cover a home. More, and they would wait for each other's units."""
 
 
 @dataclass
@@ -64,14 +66,25 @@ def attach_direct(storage: ArrayStorage, path: Datapath, builder: PhaseBuilder) 
         path.attach([access], View(storage.array.name), (path.unit(f"{storage.array.name}.ag{len(path.units)}", "ag"),))
 
 
+def share_home(streams: list["Stream"]) -> None:
+    """Gives each instance's stream its own units of an array's home."""
+    first, stretches = streams[0], [stream.stretch for stream in streams]
+    tensor = first.plan.problem.tensors[first.array.name]
+    if sum(map(len, stretches)) > OVERLAP * len(range(stretches[0].start, stretches[-1].stop)):
+        raise Refused(f"{len(streams)} instances would each need most of {tensor.name}'s memory units")
+    if (first.storage.fills_copies and first.storage.copies) or first.storage.fills_drain:
+        first.homes.spread(tensor, False, stretches)
+    if first.storage.drains:
+        first.homes.spread(tensor, True, stretches)
+
+
 class Stream:
     """One storage for some instances. Several share a stream only where they read the same words once."""
 
-    def __init__(
-        self, plan: Plan, builder: PhaseBuilder, storage: ArrayStorage, name: str, instances: list[Instance]
-    ) -> None:
+    def __init__(self, plan: Plan, homes: Homes, storage: ArrayStorage, name: str, instances: list[Instance]) -> None:
         assert storage.box is not None
-        self.plan, self.builder, self.storage, self.name, self.instances = plan, builder, storage, name, instances
+        self.plan, self.builder, self.storage, self.name, self.instances = plan, homes.phase, storage, name, instances
+        self.homes = homes
         self.array, self.box, self.turn = storage.array, storage.box, instances[0].turn
         self.counts = self.turn.counts if storage.per_tile else []
         self.slot = self.turn.slot if storage.per_tile else Affine()
@@ -82,6 +95,17 @@ class Stream:
             target.lanes(self.array.precision),
             target.bank_words(self.array.precision),
         )
+
+    @property
+    def stretch(self) -> range:
+        """The addresses of the array that its tiles lie in."""
+        lasts = {tiling.counter(level): count - 1 for level, count in enumerate(self.turn.counts)}
+        indexes = []
+        for origin, axis in zip(self._origin(), self.box, strict=True):
+            moves = [step * lasts[counter] for counter, step in origin.terms]
+            low, high = (origin.const + sum(side(0, each) for each in moves) for side in (min, max))
+            indexes.append(range(low, high + axis.size))
+        return stretch_of(dense(self.array.name, self.array.shape), prod(self.array.shape), indexes)
 
     def build(self) -> None:
         storage, filled, drained = self.storage, [], []
@@ -96,23 +120,21 @@ class Stream:
                 filled += [(instance, drained[0])] * storage.fills_drain
         for instance, buffer in filled if storage.per_tile else ():
             instance.path.refilled.add(buffer.units[0])
-        storer, end = self._stage("store", STORE) if drained else (None, (-1,))
+        storer, end = self._stage("store", STORE) if drained else (None, MemoryEnd((-1,)))
         storing = Handshakes()
         if filled:
-            also = {storer: end[-1]} if storer is not None and storage.fills_drain else {}
+            also = {storer: end.units[-1]} if storer is not None and storage.fills_drain else {}
             channel = self._load(filled, also)
             if also:
                 storing.add(channel, True, storage.per_tile)
         if storer is not None:
             self._store(drained[0], storer, end, storing)
 
-    def _stage(self, verb: str, level: int) -> tuple[int, tuple[int, ...]]:
+    def _stage(self, verb: str, level: int) -> tuple[int, MemoryEnd]:
         """A stage that loads or stores, and the units through which it reaches the array."""
-        builder, problem, name = self.builder, self.plan.problem, self.array.name
-        end = memory_end(builder, problem.tensors[name], f"{self.name}.{verb}", problem.target, problem.homes)
-        if any(stage.level == level and end[-1] in stage.units for stage in builder.stages):
-            raise exhausted(problem.function.name, f"streams that {verb} {name} in SRAM", 2, 1)
-        return builder.stage(f"{verb} {self.name}", builder.units[end[-1]].kind, level, end), end
+        builder = self.builder
+        end = self.homes.end(self.plan.problem.tensors[self.array.name], f"{self.name}.{verb}", level == STORE)
+        return builder.stage(f"{verb} {self.name}", builder.units[end.units[-1]].kind, level, end.units), end
 
     def _buffer(self, instance: Instance, role: str) -> Buffer:
         """Deep enough that the loads in flight cover the way from DRAM, through the cells and back, and with a slot for
@@ -147,7 +169,8 @@ class Stream:
 
     def _load(self, filled: list[tuple[Instance, Buffer]], also: dict[int, int]) -> int:
         builder, halo, per_tile = self.builder, self.storage.halo, self.storage.per_tile
-        stage, (*_, source) = self._stage("load", LOAD)
+        stage, end = self._stage("load", LOAD)
+        source = end.units[-1]
         sinks = {instance.stage: buffer.units[0] for instance, buffer in reversed(filled)} | also
         names = [buffer.name for _, buffer in filled]
         channel = builder.channel(f"{self.name}.loaded", stage, list(sinks), names, source, list(sinks.values()))
@@ -158,7 +181,7 @@ class Stream:
         def move(origin: tuple[Affine, ...], extent: tuple[int, ...], slot: Affine) -> Move:
             corner = tuple(Affine(whole - part) for whole, part in zip(self.shape, extent, strict=True))
             writes = (Access(Box(name, corner, extent, slot), pin) for name, pin in zip(names, pins, strict=True))
-            return Move((Access(Box(window, origin, extent), net.root),), tuple(writes), self.lanes)
+            return Move((end.access(Box(window, origin, extent), net.root),), tuple(writes), self.lanes)
 
         loading = Handshakes()
         loading.add(channel, False, per_tile)
@@ -176,11 +199,11 @@ class Stream:
         builder.program(stage, loading.program(move(self._origin(halo), self.shape, slot), self.counts))
         return channel
 
-    def _store(self, buffer: Buffer, stage: int, end: tuple[int, ...], storing: Handshakes) -> None:
+    def _store(self, buffer: Buffer, stage: int, end: MemoryEnd, storing: Handshakes) -> None:
         """The window ends where the stores do, so a ragged tile leaves the rest of the array alone."""
         builder, (instance,), written = self.builder, self.instances, self.storage.window
         channel = builder.channel(
-            f"{self.name}.computed", instance.stage, [stage], [buffer.name], buffer.units[0], end[-1:]
+            f"{self.name}.computed", instance.stage, [stage], [buffer.name], buffer.units[0], end.units[-1:]
         )
         instance.handshakes.add(channel, False, self.storage.per_tile)
         storing.add(channel, True, self.storage.per_tile)
@@ -189,7 +212,7 @@ class Stream:
         offset = sum(axis.low * stride for axis, stride in zip(written, strides, strict=True))
         window = self._window("out", Layout(layout.tensor, layout.axes, offset))
         origin = tuple(axis.origin(self.turn.chunks, -edge.low) for axis, edge in zip(self.box, written, strict=True))
-        net = builder.net(f"{self.name}.drain", buffer.units[-1], end)
+        net = builder.net(f"{self.name}.drain", buffer.units[-1], end.units)
         read = Access(Box(buffer.name, (Affine(),) * len(origin), self.shape, self.slot), net.root)
-        move = Move((read,), (Access(Box(window, origin, self.shape), net.leaves[-1]),), self.lanes)
+        move = Move((read,), (end.access(Box(window, origin, self.shape), net.leaves[-1]),), self.lanes)
         builder.program(stage, storing.program(move, self.counts))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom.cost.matmul.flows import largest
+from meshloom.cost.matmul.homes import crowded, most_streams
 from meshloom.cost.matmul.latency import unplaced
 from meshloom.cost.matmul.plan import step_cycles
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
@@ -33,7 +34,7 @@ class Need(NamedTuple):
 
 def schedules(dataflow: Dataflow, table: CandidateTable) -> GemmSchedule:
     """A table as one schedule of arrays. Columns that are not chosen yet read as 1."""
-    flags = ("spills", "outer_b", "keeps", "holds")
+    flags = ("spills", "outer_b", "keeps", "holds", "lines")
     names = GemmSchedule.__struct_fields__[1:]
     columns: dict[str, Many] = {name: table.columns.get(name, np.int64(1)) for name in names}
     return GemmSchedule(dataflow, **{name: value > 0 if name in flags else value for name, value in columns.items()})
@@ -62,6 +63,7 @@ def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTabl
         spills=0,
         band_rows=grids.rows * bool(problem.lines),
         holds=0,
+        lines=bool(problem.lines),
     )
     fetching = _funnelled(problem, dataflow, grids)
     if not problem.held:
@@ -79,14 +81,18 @@ def _free(problem: MatmulProblem, kind: str) -> int:
 def _funnelled(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTable) -> CandidateTable:
     target, grids = problem.target, grids.having(funnels=0)
     for _ in range(MAX_FUNNELS):
-        units = Units(problem, schedules(dataflow, grids))
-        on_chip = largest(0, *(units.streams[x] for x in ("C", *problem.extras) if problem.tiers[x] == "sram")) > 1
-        crowded = (units.ags > target.ag.count) | (units.pcus > target.pcus) | on_chip
-        deeper = crowded & (units.stores > 1)
+        units = Units(problem, s := schedules(dataflow, grids))
+        on_chip = largest(False, *(crowded(problem, s, units, name) for name in _stored_on_chip(problem)))
+        deeper = ((units.ags > target.ag.count) | (units.pcus > target.pcus) | on_chip) & (units.stores > 1)
         if not deeper.any():
             break
         grids = grids.having(funnels=grids.funnels + deeper)
     return grids
+
+
+def _stored_on_chip(problem: MatmulProblem) -> list[str]:
+    """The operands whose homes the stores reach."""
+    return [name for name in ("C", *problem.extras) if problem.tiers[name] == "sram"]
 
 
 def unit_needs(problem: MatmulProblem, s: GemmSchedule) -> Iterator[Need]:
@@ -96,7 +102,8 @@ def unit_needs(problem: MatmulProblem, s: GemmSchedule) -> Iterator[Need]:
     yield Need("AGs", units.ags, _free(problem, "ag"))
     for name, streams in units.streams.items():
         if problem.tiers[name] == "sram":
-            yield Need(f"streams of {problem.windows[name].tensor} in SRAM", streams, 1)
+            needed = np.where(crowded(problem, s, units, name), streams, 1)
+            yield Need(f"streams of {problem.windows[name].tensor} in SRAM", needed, 1)
 
 
 def memory_needs(problem: MatmulProblem, s: GemmSchedule) -> Iterator[Need]:
@@ -216,7 +223,7 @@ def with_panels(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTabl
 def with_funnels(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """An epilogue takes compute units for each store, so a full chip has to funnel to few stores. Those also crowd
     the loads out less, so a chip with room gets the choice of a single store too."""
-    if not problem.epilogue.cells:
+    if not problem.epilogue.cells and not _stored_on_chip(problem):
         return table
     collectors = Units(problem, schedules(dataflow, table)).collectors
     levels = sum(collectors > problem.fan_in**level for level in range(MAX_FUNNELS))
@@ -224,6 +231,18 @@ def with_funnels(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTab
 
 
 def with_streams(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
+    """Adds choices of how many streams reach each operand, but for those of line buffers."""
+    table = _with_dram_streams(problem, dataflow, table)
+    if problem.lines or all(most_streams(problem, name) == 1 for name in problem.windows):
+        return table
+    table = table.times("band_rows", [[rows] for rows in _band_rows(problem, table)])
+    streams = table.band_rows * table.a_streams
+    share = ceil_div(streams, ceil_div(streams, table.a_share))
+    share = np.where(table.band_rows == table.rows, table.a_share, np.where(streams % share, streams, share))
+    return table.having(a_share=share)
+
+
+def _with_dram_streams(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """Where one stream cannot fill the DRAM, adds choices with more loaders and more stores."""
     target, gemm = problem.target, problem.gemm
     rate = min(target.ag.bytes_per_cycle, (problem.options.lanes or problem.lanes) * problem.widest.bytes)
@@ -244,6 +263,7 @@ def with_streams(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTab
     units, copies = Units(problem, s), Tiling(gemm, s).copies
     spare = np.maximum(0, target.ag.count - units.ags) // table.groups + 2
     a_part = gemm.m * copies["A"] / (1.0 * gemm.m * copies["A"] + gemm.n * copies["B"])
+    a_part = a_part * (problem.tiers["A"] != "sram")
     choices = [[table.a_share, table.b_share]]
     for wanted, part in ((ceil(filling / 2), a_part), (filling + 2, a_part), (2 * filling, 0.5)):
         total = np.clip(ceil_div(wanted, table.groups), 2, spare)
@@ -273,11 +293,18 @@ def with_many_bands(problem: MatmulProblem, table: CandidateTable) -> CandidateT
 
 
 def _band_rows(problem: MatmulProblem, table: CandidateTable) -> list[Many]:
-    """From one band to as many as fill the DRAM."""
+    """From one band to as many as fill the DRAM, or as A's home serves. Stores that share a home need a band each."""
     target = problem.target
     filling = ceil(target.bytes_per_cycle(target.tiers[0], write=False) / target.ag.bytes_per_cycle)
-    counts = sorted({1} if problem.tiers["A"] == "sram" else {1, ceil(filling / 3), filling})
-    return [np.minimum(table.rows, ceil_div(table.rows, n * table.gather_rows) * table.gather_rows) for n in counts]
+    counts, most = {1, ceil(filling / 3), filling} if problem.lines else {1}, table.rows
+    if problem.tiers["A"] == "sram":
+        counts = {ceil_div(most_streams(problem, "A"), part) for part in (1, 2, 4, 8)} | {1}
+    if stored := _stored_on_chip(problem):
+        units = Units(problem, s := schedules(Dataflow.Reduction, table))
+        shares = (largest(*(units.streams[name] for name in stored)) > 1) & (Tiling(problem.gemm, s).tiles_m > 1)
+        own = table.gather_rows * np.maximum(1, units.pieces // ceil_div(table.cols, table.gather_cols))
+        most = np.where(shares, np.minimum(own, most), most)
+    return [np.minimum(most, ceil_div(table.rows, n * table.gather_rows) * table.gather_rows) for n in sorted(counts)]
 
 
 def with_room(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:

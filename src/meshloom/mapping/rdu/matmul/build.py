@@ -12,7 +12,7 @@ from meshloom.design.region import StreamSchedule
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.builder import PhaseBuilder
-from meshloom.mapping.rdu.homes import memory_end
+from meshloom.mapping.rdu.homes import Homes, MemoryEnd, stretch_of
 from meshloom.mapping.rdu.matmul.line_buffers import LineBand
 from meshloom.mapping.rdu.matmul.loops import TileLoops, only
 from meshloom.mapping.rdu.matmul.stores import ResultPiece, Stores, StoreSource
@@ -21,11 +21,12 @@ from meshloom.mapping.rdu.matmul.task import MatmulTask
 
 class GemmBuilder:
     def __init__(self, task: MatmulTask, schedule: GemmSchedule) -> None:
-        problem = (task.problem.with_lines() if schedule.band_rows else None) or task.problem
+        problem = (task.problem.with_lines() if schedule.lines else None) or task.problem
         self.task, self.problem, self.s = task, problem, schedule
         self.nest = TileLoops(problem.gemm, schedule)
         self.phase = PhaseBuilder(problem.gemm.name)
         self.phase.windows = dict(problem.windows)
+        self.homes = Homes(self.phase, problem.target, problem.options)
         places = product(range(schedule.rows), range(schedule.cols), range(schedule.groups))
         self.grid: dict[tuple[int, ...], int] = {
             (r, c, g): self.phase.unit(f"mul{r}.{c}.{g}", "pcu") for r, c, g in places
@@ -47,7 +48,8 @@ class GemmBuilder:
             for row in range(0, s.rows, s.gather_rows)
             for col in range(0, s.cols, s.gather_cols)
         ]
-        channels = Stores(self.task, s, nest, self.phase).drain(self.compute, sources)
+        channels = Stores(self.task, s, nest, self.homes).drain(self.compute, sources)
+        self.homes.link()
         self._waits += only(nest.last("q"), [Wait(channel, "credit") for channel in channels])
         self._signals += only(nest.last("q"), [Signal(channel, "token") for channel in channels])
         multipliers = tuple(
@@ -96,6 +98,11 @@ class GemmBuilder:
         if s.dataflow is Dataflow.WeightStationary:
             banking = (1, banking[1])
         channels: list[int] = []
+        layout = self.problem.windows[operand]
+        tensor = self.problem.tensors[layout.tensor]
+        if tensor.tier == "sram" and is_a and not self.problem.lines and share < streams:
+            boxes = (nest.covered("A", first * s.block_m, share * s.block_m) for first in range(0, streams, share))
+            self.homes.spread(tensor, False, [stretch_of(layout, tensor.size, box) for box in boxes])
         for group, first in product(range(s.groups), range(0, streams, share)):
             buffers = []
             for stream in range(first, min(first + share, streams)):
@@ -109,8 +116,11 @@ class GemmBuilder:
                 pin = self._stream(name, unit, operand, [self.grid[place] for place in places])
                 self._reads.append(Access(nest.in_buffer(name, operand, extent), pin))
             channels.append(self._load(operand, buffers, first, group))
-        while self._bands:
-            self._bands.popitem()[1].finish()
+        if tensor.tier == "sram" and len(self._bands) > 1:
+            self.homes.spread(tensor, False, [band.stretch for band in self._bands.values()])
+        for band in self._bands.values():
+            band.finish(self.homes.end(tensor, f"fill {band.name}", False))
+        self._bands.clear()
         reuse = nest.reused_over(operand)
         self._waits += only(nest.first(reuse), [Wait(channel, "token") for channel in channels])
         self._signals += only(nest.last(reuse), [Signal(channel, "credit") for channel in channels])
@@ -126,10 +136,10 @@ class GemmBuilder:
         problem, pmus = self.problem, [buffer.units[0] for buffer in buffers]
         if band := self._band(first * rows) if operand == "A" and problem.lines else None:
             lines = band.copy(buffers[0].name)
-            holders = lines.units
+            end = MemoryEnd(lines.units)
         else:
-            tensor = problem.tensors[problem.windows[operand].tensor]
-            holders = memory_end(phase, tensor, name, problem.target, problem.options)
+            end = self.homes.end(problem.tensors[problem.windows[operand].tensor], name, False)
+        holders = end.units
         net = phase.net(name, holders[-1], pmus)
         writes = tuple(
             Access(nest.in_buffer(buffer.name, operand, (rows, columns)), pin, (0, index * down, index * across))
@@ -137,7 +147,7 @@ class GemmBuilder:
         )
         lanes = int(self.problem.move_lanes(buffers[0].precision, self.s))
         box = nest.in_window(operand, extent, origin)
-        move = Move((band.read(lines, box, net.root) if band else Access(box, net.root),), writes, lanes)
+        move = Move((band.read(lines, box, net.root) if band else end.access(box, net.root),), writes, lanes)
         stage = phase.stage(name, phase.units[holders[-1]].kind, 0, [*holders, *pmus])
         channel = phase.channel(name, stage, [self.compute], [buffer.name for buffer in buffers], holders[-1], pmus)
         body: list[Op] = [Wait(channel, "credit"), move, Signal(channel, "token")]

@@ -12,7 +12,7 @@ from meshloom.design.program import Loop, Op, Signal, Wait
 from meshloom.ir.layout import Digit, Layout
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.held import Reader, fill, whole_slot
-from meshloom.mapping.rdu.homes import memory_end
+from meshloom.mapping.rdu.homes import MemoryEnd
 from meshloom.mapping.rdu.matmul.loops import TileLoops
 
 FILL = -1
@@ -71,13 +71,17 @@ class LineBand:
         self._readers.append(Reader(stage, copy))
         self._bodies.append(body)
 
-    def finish(self) -> None:
+    @property
+    def stretch(self) -> range:
+        """The addresses of the image that it fetches."""
+        window = self.phase.windows[self.name]
+        return range(window.offset, window.offset + reach([digit for (digit,) in window.axes]) + 1)
+
+    def finish(self, source: MemoryEnd) -> None:
         nest, phase, lead = self.nest, self.phase, self.slots - 1
         along = affine(self._first - phase.windows[self.name].offset, **self._batch(), r=self._step)
         box = Box(self.name, (Affine(), Affine(), along), self._readers[0].buffer.shape)
-        problem, slot = self.problem, affine(0, **self._pass_slots(), r=1)
-        tensor = problem.tensors[problem.windows["A"].tensor]
-        source = memory_end(phase, tensor, f"fill {self.name}", problem.target, problem.options)
+        slot = affine(0, **self._pass_slots(), r=1)
         filler, channel, body = fill(phase, source, self._readers, box, slot, self._lanes, FILL)
         phase.program(filler, nest.around(self._passes, [Loop("r", self._count + lead, tuple(body))]))
         for (stage, _), own in zip(self._readers, self._bodies, strict=True):

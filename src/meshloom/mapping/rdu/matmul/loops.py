@@ -15,7 +15,7 @@ class TileLoops:
     One that counts to 1 is left out, unless spilled sums depend on it."""
 
     def __init__(self, gemm: Gemm, s: GemmSchedule) -> None:
-        self._s, self._tiling = s, Tiling(gemm, s)
+        self._gemm, self._s, self._tiling = gemm, s, Tiling(gemm, s)
         tiling = self._tiling
         counts = {"b": gemm.batch, "p": tiling.panels, "t": tiling.streamed, "s": s.panel, "q": tiling.chunks}
         self.counts = {
@@ -74,6 +74,13 @@ class TileLoops:
         axes = {"A": "mk", "B": "kn"}.get(name, "mn")
         starts = (self._start(axis, offset) for axis, offset in zip(axes, origin, strict=True))
         return Box(name, (self._affine(0, b=1), *starts), (1, *extent))
+
+    def covered(self, name: str, row: int, height: int) -> list[range]:
+        """The indexes of A, or of an operand like C, in all the boxes that have these rows of a tile."""
+        first = self._start("m", row)
+        last = first.at({counter: count - 1 for counter, count in self.counts.items()})
+        gemm = self._gemm
+        return [range(gemm.batch), range(first.const, last + height), range(gemm.k if name == "A" else gemm.n)]
 
     def _start(self, axis: str, offset: int) -> Affine:
         s = self._s

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom.cost.matmul.flows import fill_bursts, largest, piece
+from meshloom.cost.matmul.homes import most_streams
 from meshloom.cost.matmul.plan import step_cycles
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Units
 from meshloom.cost.matmul.runs import Runs
@@ -99,7 +100,9 @@ def grid_cycles(problem: MatmulProblem, grid: CandidateTable) -> Many:
     a_room, b_room = _rooms(problem, depth, block_m, block_n)
     a_pass = _pass_cycles(problem, "A", a_streams * block_m * np.where(a_room >= 8, 4, 1), depth)
     b_pass = _pass_cycles(problem, "B", depth, b_streams * block_n * np.where(b_room >= 8, 4, 1))
-    moving = _loading(problem, (a_pass, b_pass), tiles, (a_room, b_room)) + _pass_cycles(problem, "C", gemm.m, gemm.n)
+    a_pass = _spread(problem, "A", a_pass, np.where(grid.groups == 1, grid.rows, 1))
+    stores = _spread(problem, "C", _pass_cycles(problem, "C", gemm.m, gemm.n), grid.rows)
+    moving = _loading(problem, (a_pass, b_pass), tiles, (a_room, b_room)) + stores
     feeding = gemm.batch * depth / (options.lanes or problem.lanes) * np.maximum(gemm.m / a_streams, gemm.n / b_streams)
     return largest(computing, moving, feeding) + 0.02 * computing + 0.1 * moving + 10 * grid.groups
 
@@ -113,8 +116,11 @@ def _block_cycles(problem: MatmulProblem, s: GemmSchedule) -> Many:
     computing = gemm.batch * 1.0 * tiles[0] * tiles[1] * tile
 
     a_pass, b_pass = _pass_cycles(problem, "A", tile_m, depth), _pass_cycles(problem, "B", depth, tile_n)
+    a_pass = _spread(problem, "A", a_pass, np.where(s.groups == 1, ceil_div(s.rows, s.gather_rows), 1))
     loads = _loading(problem, (a_pass, b_pass), tiles, _rooms(problem, depth, s.block_m, s.block_n))
-    stores = _pass_cycles(problem, "C", *piece(s))
+    stores = _spread(problem, "C", _pass_cycles(problem, "C", *piece(s)), Units(problem, s).stores)
+    for name in problem.held if most_streams(problem, "C") > 1 else ():  # with no copy, each store fetches its own
+        stores = np.maximum(stores, np.where(s.holds, 0, _pass_cycles(problem, name, *piece(s))))
     a_feed, b_feed = depth * s.block_m / lanes, depth * s.block_n / lanes
     loading = largest(loads, gemm.batch * tiles[0] * a_feed, gemm.batch * tiles[1] * b_feed)
     loading, storing = _on_streams(problem, s, loads, loading, stores)
@@ -159,6 +165,11 @@ def _pass_cycles(problem: MatmulProblem, name: str, rows: Many, columns: Many) -
     if name == "A" and problem.lines:
         return burst * fill_bursts(problem, np.ones_like(rows), 0)
     return burst * Runs(problem, name, rows, columns).bursts
+
+
+def _spread(problem: MatmulProblem, name: str, cycles: Many, streams: Many) -> Many:
+    """The cycles of an operand's pass, if its home serves up to so many streams at once."""
+    return cycles if (most := most_streams(problem, name)) == 1 else cycles / np.minimum(most, streams)
 
 
 def _rooms(problem: MatmulProblem, depth: Many, block_m: Many, block_n: Many) -> tuple[Many, Many]:

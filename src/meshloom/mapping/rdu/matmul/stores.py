@@ -11,9 +11,9 @@ from meshloom.design.blocks import Move
 from meshloom.design.design import Buffer
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Op, Signal, Wait
-from meshloom.mapping.builder import PhaseBuilder
+from meshloom.ir.tensor import Tensor
 from meshloom.mapping.rdu.held import HeldOperand, Reader
-from meshloom.mapping.rdu.homes import memory_end
+from meshloom.mapping.rdu.homes import Homes, MemoryEnd, stretch_of
 from meshloom.mapping.rdu.matmul.line_buffers import FILL
 from meshloom.mapping.rdu.matmul.loops import TileLoops
 from meshloom.mapping.rdu.matmul.task import MatmulTask
@@ -46,8 +46,9 @@ class _Filled(NamedTuple):
 
 
 class Stores:
-    def __init__(self, task: MatmulTask, schedule: GemmSchedule, nest: TileLoops, phase: PhaseBuilder) -> None:
-        self.task, self.problem, self.s, self.nest, self.phase = task, task.problem, schedule, nest, phase
+    def __init__(self, task: MatmulTask, schedule: GemmSchedule, nest: TileLoops, homes: Homes) -> None:
+        self.task, self.problem, self.s, self.nest, self.homes = task, task.problem, schedule, nest, homes
+        self.phase = phase = homes.phase
         self._held = {
             name: HeldOperand(phase, name, task.problem.windows[name], words)
             for name, words in task.problem.held.items()
@@ -63,6 +64,10 @@ class Stores:
         for level in range(2, 2 + self.s.funnels):
             memories = [self._funnel(memories[first : first + fan], level) for first in range(0, len(memories), fan)]
         self.phase.region += bool(self.problem.epilogue.cells)
+        for name in ("C", *self.problem.extras) if len(memories) > 1 else ():
+            if self.problem.tiers[name] == "sram" and name not in self._held:
+                stretches = [self._stretch(name, _pieces(memory)) for memory in memories]
+                self.homes.spread(self._tensor(name), name in self.problem.results, stretches)
         for memory in memories:
             self._store(memory, 2 + self.s.funnels)
         filled = [
@@ -125,31 +130,39 @@ class Stores:
             )
             for each, held in self._held.items()
         }
-        ends = {term: copies[x].units if x in copies else self._end(x, name) for term, x in task.extras.items()}
-        sources = {task.product: unit} | {term: units[-1] for term, units in ends.items()}
-        wired = task.epilogue.wire(phase, name, pcus, sources, sinks)
+        ends = {x: MemoryEnd(copies[x].units) if x in copies else self._end(x, name) for x in task.extras.values()}
+        sources = {task.product: unit} | {term: ends[each].units[-1] for term, each in task.extras.items()}
+        wired = task.epilogue.wire(phase, name, pcus, sources, [sink.units for sink in sinks])
 
-        def read(operand: str, box: Box, pin: Pin) -> Access:
-            return self._held[operand].read(copies[operand], box, pin) if operand in copies else Access(box, pin)
+        def read(x: str, box: Box, pin: Pin) -> Access:
+            return self._held[x].read(copies[x], box, pin) if x in copies else ends[x].access(box, pin)
 
         lanes, moves = int(problem.move_lanes(problem.stored, self.s)), []
         for piece in pieces:
             box = partial(self.nest.in_window, extent=piece.extent, origin=piece.origin)
             reads = [read(each, box(each), wired.reads[term]) for term, each in task.extras.items()]
-            writes = tuple(Access(box(each), pin) for each, pin in zip(problem.results, wired.writes, strict=True))
+            results = zip(problem.results, sinks, wired.writes, strict=True)
+            writes = tuple(sink.access(box(each), pin) for each, sink, pin in results)
             sums = self._access(piece, wired.reads[task.product])
             moves.append(Move((sums, *reads), writes, lanes, wired.at(box("C").origin)))
         last = wired.writes[0].unit
-        units = [unit, *chain(*sinks), *pcus, *chain(*ends.values())]
+        units = [unit, *chain(*(x.units for x in sinks)), *pcus, *chain(*(x.units for x in ends.values()))]
         stage = phase.stage(name, phase.units[last].kind, level, dict.fromkeys(units))
         self._take(stage, last if len(memory) == 1 else unit, memory, moves)
         for each, copy in copies.items():
             self._held[each].readers.append(Reader(stage, copy))
 
-    def _end(self, operand: str, name: str) -> tuple[int, ...]:
-        problem = self.problem
-        tensor = problem.tensors[problem.windows[operand].tensor]
-        return memory_end(self.phase, tensor, f"{name} {operand}", problem.target, problem.options)
+    def _tensor(self, operand: str) -> Tensor:
+        return self.problem.tensors[self.problem.windows[operand].tensor]
+
+    def _end(self, operand: str, name: str) -> MemoryEnd:
+        return self.homes.end(self._tensor(operand), f"{name} {operand}", operand in self.problem.results)
+
+    def _stretch(self, operand: str, pieces: list[ResultPiece]) -> range:
+        """The addresses that a store touches."""
+        boxes = [self.nest.covered(operand, piece.origin[0], piece.extent[0]) for piece in pieces]
+        rows = range(min(box[1].start for box in boxes), max(box[1].stop for box in boxes))
+        return stretch_of(self.problem.windows[operand], self._tensor(operand).size, [boxes[0][0], rows, boxes[0][2]])
 
     def _access(self, piece: ResultPiece, pin: Pin) -> Access:
         return Access(self.nest.in_buffer(piece.buffer.name, "C", piece.extent), pin)

@@ -17,6 +17,7 @@ from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.held import HeldOperand, Reader
+from meshloom.mapping.rdu.homes import MemoryEnd
 from meshloom.mapping.rdu.rowwise.plan import RowPlan, Segment
 from meshloom.mapping.rdu.rowwise.steps import Link, RowProduct, RowSweep
 
@@ -309,7 +310,7 @@ class RowBuilder:
             phase.region = self.steps.steps.index(link.user)
             self._window(self._names[link], held.layout)
             ag = phase.unit(f"fill {self._names[link]}", "ag")
-            channel = held.finish((ag,), self.plan.lanes(link.precision), 0)
+            channel = held.finish(MemoryEnd((ag,)), self.plan.lanes(link.precision), 0)
             for stage, _ in held.readers:
                 first[stage].append(Wait(channel, "token"))
         for writer, source, buffers in self._handovers:
