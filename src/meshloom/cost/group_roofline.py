@@ -1,15 +1,18 @@
 """A rough time for a fused group on an RDU, before it has a design: what decides which designs are worth making."""
 
-from collections.abc import Collection
-from math import prod
+from collections.abc import Collection, Mapping
+from math import ceil, prod
 
 from meshloom.cost.graph_bound import distinct_elements, lower_bound
 from meshloom.ir.graph import Graph, Operation
 from meshloom.target.rdu import Rdu
 
+BRIEF = 4
+"""A stream that takes under so many DRAM latencies gains little from being cut up."""
+
 
 class GroupRoofline:
-    """The group streams each element once: from DRAM, or through the one port of its home in memory units. No design
+    """The group streams each element once: from DRAM, or through the ports of its home in memory units. No design
     with everything in DRAM takes fewer cycles than `least`."""
 
     def __init__(self, group: Graph, target: Rdu) -> None:
@@ -26,7 +29,14 @@ class GroupRoofline:
         self._compute, self.least = lower_bound(group, target, on_chip=tensors), lower_bound(group, target)
         self._latency = target.dram.read_latency
 
-    def cycles(self, on_chip: Collection[str] = ()) -> float:
-        """Each stream from or to DRAM may have to be waited for."""
+    def streams(self, activations: Collection[str]) -> int:
+        """How many streams these tensors would need in their homes, for none of them to hold the group up."""
+        others = sum(cycles for name, cycles in self._drams.items() if name not in activations)
+        busiest = max(map(self._ports.__getitem__, activations), default=0)
+        return ceil(busiest / max(self._compute, others, BRIEF * self._latency))
+
+    def cycles(self, on_chip: Mapping[str, int] = {}) -> float:
+        """`on_chip` has the streams of each home. Each stream from or to DRAM may have to be waited for."""
         dram = [cycles for name, cycles in self._drams.items() if name not in on_chip]
-        return max([self._compute, sum(dram), *map(self._ports.__getitem__, on_chip)]) + self._latency * len(dram) / 2
+        ports = (self._ports[name] / streams for name, streams in on_chip.items())
+        return max([self._compute, sum(dram), *ports]) + self._latency * len(dram) / 2

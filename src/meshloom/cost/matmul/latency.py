@@ -101,7 +101,7 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
 
     stores = (leaves(stage.program) for stage in phase.stages if stage.level == 2 + s.funnels)
     moves = (next(op for op in ops if isinstance(op, Move)) for ops in stores)
-    access = {name: _access(problem, units, name) for name in problem.windows}
+    access = {name: int(_access(problem, units, name)) for name in problem.windows}
     store = max(move_latency(move, wiring, target, access) for move in moves)
     funnel = sum(
         target.pmu.stages
@@ -117,7 +117,7 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
         for level in range(2, 2 + s.funnels)
     )
     return Latencies(
-        load=_read(problem, units) + 2 * longest([0]) + 1 + handover,
+        load=int(_read(problem, units)) + 2 * longest([0]) + 1 + handover,
         product=product + longest([1]) + handover,
         funnel=funnel,
         store=store,

@@ -22,8 +22,8 @@ class Runs:
         self._shape, self._inner = layout.shape, inner_axis(layout, (1, *layout.shape[1:]))
         strides, steady = zip(*map(stretch, layout.axes), strict=True)
         size, stride, across = self._shape[self._inner], strides[self._inner], strides[3 - self._inner]
-        lines = self._shape[3 - self._inner] if across else 1
         self._run, height = (rows, columns) if self._inner == 1 else (columns, rows)
+        lines = self._shape[3 - self._inner] if across else ceil_div(self._shape[3 - self._inner], height)
         padded = (digit.stride for axis in layout.axes for digit in axis if digit.border >= 0)
         grain = gcd(words, layout.offset, strides[0], *padded)
         runs: Many = lines * ceil_div(size, self._run)

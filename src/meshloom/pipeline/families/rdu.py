@@ -63,6 +63,9 @@ class RduFamily(Family[Rdu]):
         from meshloom.transform.expansion import expanded
 
         return expanded(gemm)
+        from meshloom.transform.channels_last import channels_last
+
+        return [step] if (step := channels_last(graph)) else []
 
     def declines(self, group: Graph) -> str:
         from meshloom.mapping.rdu.matmul import declines

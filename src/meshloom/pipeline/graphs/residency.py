@@ -5,7 +5,7 @@ and the calls in between are kept off them. A roofline chooses what to try, and 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from math import ceil, inf
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from meshloom.cost.group_roofline import GroupRoofline
+from meshloom.cost.matmul.homes import share_evenly
 from meshloom.errors import exhausted
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call, Graph, Operation
@@ -23,6 +24,8 @@ from meshloom.target.rdu import Rdu
 
 SRAM_SHARE = 0.5
 """The most of the chip's memory units that hold activations at one time."""
+STREAM_SHARE = 1 / 16
+"""The most of them that a tensor takes just to have more streams."""
 CAREFUL_ROUNDS = 3
 """In so many rounds only the homes that lose most are given up, since the others may gain without them."""
 JOIN_GAIN = 1.03
@@ -61,7 +64,7 @@ def resident(
     callees = {id(call.callee): call.callee for call in groups if isinstance(call.callee, Graph)}
     known = {key: GroupRoofline(group, target) for key, group in callees.items()} if candidates else {}
     rooflines = [known.get(id(call.callee)) for call in groups]
-    homes = list(_sited(_promising(candidates, groups, rooflines, len(free)), free))
+    homes = list(_sited(_promising(candidates, groups, rooflines, len(free), target), free))
     return _paying(homes, plain, [each.least if each else 0 for each in rooflines], mapper)
 
 
@@ -73,14 +76,14 @@ def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> boo
         for tensor in sorted(group.tensors, key=lambda each: each.size):
             if tensor.role != "temporary" and not tensor.weight and tensor.size * tensor.precision.bytes <= room:
                 room, kept = room - tensor.size * tensor.precision.bytes, [*kept, tensor.name]
-        return min(map(GroupRoofline(group, target).cycles, ((), kept)))
+        return min(map(GroupRoofline(group, target).cycles, ({}, dict.fromkeys(kept, 1))))
 
     alone = sum(map(best, apart)) + (len(apart) - 1) * target.reconfigure_cycles
     return JOIN_GAIN * GroupRoofline(together, target).cycles() <= alone
 
 
 def _takes_homes(call: Call) -> bool:
-    """Groups that were joined have many streams for each tensor, and a home has one port."""
+    """Groups that were joined deal their rows out in rotation, so each of their streams would need the whole home."""
     if isinstance(call.callee, Graph):
         return sum(isinstance(node, Operation) and bool(node.combiner) for node in call.callee.nodes) < 2
     return not isinstance(call.callee, Collective)
@@ -131,25 +134,33 @@ def _homes(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iterator[
 
 
 def _promising(
-    candidates: Sequence[Residence], groups: Sequence[Call], rooflines: Sequence[GroupRoofline | None], room: int
+    candidates: Sequence[Residence], groups: Sequence[Call], rooflines: Sequence[GroupRoofline | None], room: int, target: Rdu
 ) -> list[Residence]:
-    """Those that fit, first those that are used most often for the time that they stay. One is passed over if the
-    roofline says that its one port would make its calls slower."""
-    taken, on_chip, found = [0] * len(groups), defaultdict[int, set[str]](set), []
+    """Those that fit, first those that are used most often for the time that they stay. Each gets the units for the
+    streams that its calls want, if there is room. One is passed over if the roofline finds its calls slower."""
+    taken, on_chip, found = [0] * len(groups), defaultdict[int, dict[str, int]](dict), []
+    most, activations = max(1, int(STREAM_SHARE * target.pmus)), {home.tensor for home in candidates}
 
-    def cycles(number: int, also: Collection[str]) -> float:
-        call, names = groups[number], {*on_chip[number], *also}
-        own = {operand for operand, name in call.bindings.items() if name in names}
+    def cycles(number: int, also: Mapping[str, int]) -> float:
+        units = {**on_chip[number], **also}
+        own = {operand: units[name] for operand, name in groups[number].bindings.items() if name in units}
         return roofline.cycles(own) if (roofline := rooflines[number]) else 0
 
+    def streams(number: int) -> int:
+        own = [operand for operand, name in groups[number].bindings.items() if name in activations]
+        return roofline.streams(own) if (roofline := rooflines[number]) else 1
+
     for home in sorted(candidates, key=lambda home: -len(home.operands) / len(home.span)):
-        if max(taken[home.span.start : home.span.stop]) + home.units > room:
+        wanted = 2 ** min((max(1, *map(streams, home.operands)) - 1).bit_length(), most.bit_length() - 1)
+        units = next(units for units in count(home.units) if share_evenly(wanted, units))
+        spare = room - max(taken[home.span.start : home.span.stop])
+        if (units := units if units <= spare else home.units) > spare:
             continue
-        if sum(cycles(at, [home.tensor]) - cycles(at, ()) for at in home.operands) <= 0:
-            found.append(home)
+        if sum(cycles(at, {home.tensor: min(units, wanted)}) - cycles(at, {}) for at in home.operands) <= 0:
+            found.append(home._replace(units=units))
             for number in home.span:
-                taken[number] += home.units
-                on_chip[number].add(home.tensor)
+                taken[number] += units
+                on_chip[number][home.tensor] = min(units, wanted)
     return found
 
 

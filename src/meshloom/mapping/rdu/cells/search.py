@@ -164,11 +164,15 @@ class PlanSearch:
         return roomy and self.sizes.fits(finest, []) and all(each.box for each in plan.storages)
 
     def _room(self, single: Candidate) -> int:
-        """How many such instances the chip is likely to route. They share the loads that do not move."""
+        """How many such instances the chip is likely to route. They share the homes, and the loads that do not move."""
         used = Counter(unit.kind for unit in single.model.phase.units)
         shared = Counter(ag=sum(not each.per_tile and each.box is not None for each in single.draft.plan.storages))
-        graph = self.problem.target.graph
-        return min(int((graph.count(kind) * ROOM - shared[kind]) / count) for kind, count in (used - shared).items())
+        graph, homes = self.problem.target.graph, self.problem.homes.sites
+        shared["pmu"] = sum(len(homes.get(name, ())) for name in self.problem.tensors)
+        taken = shared + Counter(graph.sites[site].kind for site in self.problem.options.reserved)
+        room = min(int((graph.count(kind) - taken[kind]) * ROOM / count) for kind, count in (used - shared).items())
+        tiled = [len(homes[x.array.name]) for x in single.draft.plan.storages if x.per_tile and x.array.name in homes]
+        return min([room, *tiled])
 
     def _try(self, choice: Choice) -> Candidate | None:
         """Adds the choice, and its variants that keep more on the chip. Gives the best."""
