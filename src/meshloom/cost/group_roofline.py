@@ -1,7 +1,7 @@
 """A rough time for a fused group on an RDU, before it has a design: what decides which designs are worth making."""
 
 from collections.abc import Collection, Mapping
-from math import ceil, prod
+from math import ceil, log2, prod
 
 from meshloom.cost.graph_bound import distinct_elements, lower_bound
 from meshloom.ir.graph import Graph, Operation
@@ -9,6 +9,8 @@ from meshloom.target.rdu import Rdu
 
 BRIEF = 4
 """A stream that takes under so many DRAM latencies gains little from being cut up."""
+SLACK = 4
+"""Streams idle while a design fills and drains, so they should be so many times faster than the rest of it."""
 
 
 class GroupRoofline:
@@ -33,10 +35,12 @@ class GroupRoofline:
         """How many streams these tensors would need in their homes, for none of them to hold the group up."""
         others = sum(cycles for name, cycles in self._drams.items() if name not in activations)
         busiest = max(map(self._ports.__getitem__, activations), default=0)
-        return ceil(busiest / max(self._compute, others, BRIEF * self._latency))
+        return ceil(busiest / max(self._compute / SLACK, others / SLACK, BRIEF * self._latency))
 
     def cycles(self, on_chip: Mapping[str, int] = {}) -> float:
-        """`on_chip` has the streams of each home. Each stream from or to DRAM may have to be waited for."""
+        """`on_chip` has the streams of each home. Each stream from or to DRAM may have to be waited for, and a
+        schedule loses freedom each time that the streams of a home double."""
         dram = [cycles for name, cycles in self._drams.items() if name not in on_chip]
         ports = (self._ports[name] / streams for name, streams in on_chip.items())
-        return max([self._compute, sum(dram), *ports]) + self._latency * len(dram) / 2
+        sharing = sum(log2(streams) for streams in on_chip.values())
+        return max([self._compute, sum(dram), *ports]) + self._latency * (len(dram) / 2 + sharing)

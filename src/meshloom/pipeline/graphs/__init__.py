@@ -147,7 +147,7 @@ class _GraphMapper:
         saved = (len(apart) - 1) * self.target.reconfigure_cycles
         slower = f"the model finds them {'faster' if for_time else 'thriftier'} apart"
         least = sum(lower_bound(group, self.target) for group in apart) + saved
-        hoped = PLACED_SHARE * self.mapper.hoped_cycles(first)
+        hoped = self.mapper.hoped_cycles(first)
         if least < hoped < inf and hoped > sum(map(self.mapper.hoped_cycles, others)) + saved:
             return slower
         if refusal := self.mapper.refusal(first):
@@ -171,9 +171,9 @@ class _GraphMapper:
             if self.mapper.cycles(requests[-1:]) <= NEAR_BOUND * lower_bound(groups[key], self.target):
                 chosen[key] = offered[key][-1]
                 del rivals[key]
-        self.mapper.prepare(request for each in rivals.values() for request in each)
         for key, requests in rivals.items():
-            cycles = [self.mapper.cycles([each]) for each in requests]
+            bar = self.mapper.cycles(requests[-1:]) / PLACED_SHARE
+            cycles = [self.mapper.cycles([each]) if self.mapper.hoped_cycles(each) <= bar else inf for each in requests]
             chosen[key] = offered[key][cycles.index(min(cycles))]
         steps, forms = [], {id(each.group): each.form for each in chosen.values()}
         if split := {key: each.group for key, each in chosen.items() if each.group is not groups[key]}:

@@ -64,7 +64,7 @@ def resident(
     callees = {id(call.callee): call.callee for call in groups if isinstance(call.callee, Graph)}
     known = {key: GroupRoofline(group, target) for key, group in callees.items()} if candidates else {}
     rooflines = [known.get(id(call.callee)) for call in groups]
-    homes = list(_sited(_promising(candidates, groups, rooflines, len(free), target), free))
+    homes = list(_sited(_promising(candidates, groups, rooflines, len(free), target), groups, free))
     return _paying(homes, plain, [each.least if each else 0 for each in rooflines], mapper)
 
 
@@ -76,10 +76,14 @@ def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> boo
         for tensor in sorted(group.tensors, key=lambda each: each.size):
             if tensor.role != "temporary" and not tensor.weight and tensor.size * tensor.precision.bytes <= room:
                 room, kept = room - tensor.size * tensor.precision.bytes, [*kept, tensor.name]
-        return min(map(GroupRoofline(group, target).cycles, ({}, dict.fromkeys(kept, 1))))
+        return min(map(GroupRoofline(group, target).cycles, ({}, dict.fromkeys(kept, _most_streams(target)))))
 
     alone = sum(map(best, apart)) + (len(apart) - 1) * target.reconfigure_cycles
     return JOIN_GAIN * GroupRoofline(together, target).cycles() <= alone
+
+
+def _most_streams(target: Rdu) -> int:
+    return 1 << max(0, int(STREAM_SHARE * target.pmus).bit_length() - 1)
 
 
 def _takes_homes(call: Call) -> bool:
@@ -92,29 +96,29 @@ def _takes_homes(call: Call) -> bool:
 def _paying(
     homes: list[Residence], plain: list[PartRequest], least: list[float], mapper: PartMapper
 ) -> list[PartRequest]:
-    """The requests with those homes that make the whole no slower. `least` is a bound on each call's cycles with no
-    home. Where that leaves a doubt the call is scheduled with no home, and if the doubt stays, mapped."""
-    scheduled, mapped = set[int](), set[int]()
+    """The requests with those homes that make the whole no slower. Schedules weed the homes out, so that few designs
+    are made in vain. `least` is a bound on each call's cycles with no home; where that leaves a doubt, the call is
+    scheduled with none."""
+    scheduled, placed = set[int](), False
     for attempt in count():
         if not homes:
             break
-        mapper.prepare(tried := _keeping(plain, homes))
-        cycles = [mapper.cycles([each]) for each in tried]
-        while losing := _losing(
-            homes, [inf if now == inf else now - was for now, was in zip(cycles, least, strict=True)]
-        ):
-            doubtful = {number for home in homes if home.tensor in losing for number in home.span} - mapped
+        tried = _keeping(plain, homes)
+        if placed:
+            mapper.prepare(tried)
+        cycles = list(map(mapper.hoped_cycles, tried))
+        while losing := _losing(homes, [now if now == inf else now - was for now, was in zip(cycles, least, strict=True)]):
+            doubtful = {number for home in homes if home.tensor in losing for number in home.span} - scheduled
             if inf in cycles or not doubtful:
                 break
-            if not (fresh := doubtful - scheduled):
-                mapper.prepare(plain[number] for number in doubtful)
-                mapped |= doubtful
-            for number in fresh or doubtful:
+            for number in doubtful:
                 least[number] = mapper.hoped_cycles(plain[number])
-            scheduled |= fresh
-        if not losing:
+            scheduled |= doubtful
+        spanned = {number for home in homes for number in home.span}
+        if placed and sum(cycles[number] - least[number] for number in spanned) <= 0 and inf not in cycles:
             return tried
-        worst = max(losing.values()) / 2 if attempt < CAREFUL_ROUNDS else 0
+        placed = placed or not losing
+        worst = max(losing.values(), default=0) / 2 if attempt < CAREFUL_ROUNDS else 0
         homes = [home for home in homes if home.tensor not in losing or losing[home.tensor] < worst]
     return plain
 
@@ -139,7 +143,7 @@ def _promising(
     """Those that fit, first those that are used most often for the time that they stay. Each gets the units for the
     streams that its calls want, if there is room. One is passed over if the roofline finds its calls slower."""
     taken, on_chip, found = [0] * len(groups), defaultdict[int, dict[str, int]](dict), []
-    most, activations = max(1, int(STREAM_SHARE * target.pmus)), {home.tensor for home in candidates}
+    most, activations = _most_streams(target), {home.tensor for home in candidates}
 
     def cycles(number: int, also: Mapping[str, int]) -> float:
         units = {**on_chip[number], **also}
@@ -151,7 +155,7 @@ def _promising(
         return roofline.streams(own) if (roofline := rooflines[number]) else 1
 
     for home in sorted(candidates, key=lambda home: -len(home.operands) / len(home.span)):
-        wanted = 2 ** min((max(1, *map(streams, home.operands)) - 1).bit_length(), most.bit_length() - 1)
+        wanted = min(2 ** (max(1, *map(streams, home.operands)) - 1).bit_length(), most)
         units = next(units for units in count(home.units) if share_evenly(wanted, units))
         spare = room - max(taken[home.span.start : home.span.stop])
         if (units := units if units <= spare else home.units) > spare:
@@ -164,11 +168,15 @@ def _promising(
     return found
 
 
-def _sited(homes: Sequence[Residence], free: Sequence[int]) -> Iterator[Residence]:
-    """In the order that they start, each takes the first free sites, so equal layers tend to get equal ones."""
-    busy_until = dict.fromkeys(free, -1)
+def _sited(homes: Sequence[Residence], groups: Sequence[Call], free: Sequence[int]) -> Iterator[Residence]:
+    """In the order that they start, each takes the sites that an equal call's result had, so that equal layers share
+    a design; or else the first that are free."""
+    busy_until, earlier = dict.fromkeys(free, -1), defaultdict[object, list[tuple[int, ...]]](list)
     for home in sorted(homes, key=lambda home: home.span.start):
-        sites = tuple(site for site, last in busy_until.items() if last < home.span.start)[: home.units]
+        start = home.span.start
+        choices = earlier[id(groups[start].callee), home.operands[start], home.units]
+        choices.append(tuple(site for site, last in busy_until.items() if last < start)[: home.units])
+        sites = next(each for each in choices if all(busy_until[site] < start for site in each))
         busy_until |= dict.fromkeys(sites, home.span[-1])
         yield home._replace(sites=sites)
 

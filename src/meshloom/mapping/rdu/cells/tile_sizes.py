@@ -1,5 +1,6 @@
 """Chooses the sizes of a phase's tiles, for a number of instances."""
 
+from collections import defaultdict
 from dataclasses import replace
 from math import ceil, lcm, prod
 
@@ -69,7 +70,25 @@ class TileSizes:
         size = grain * ceil(len(last.values) / (chunks * grain))
         while size > grain and not self._shares_out([*levels[:-1], last._replace(size=size)], levels, par):
             size = grain * min(size // grain - 1, ceil(size / grain * 0.8))
+        if len(levels) == 1 and size < (lined := grain * ceil(self._line_size(last) / grain)) <= len(last.values) / par:
+            size = lined
         return (*(level.size for level in levels[:-1]), size)
+
+    def _line_size(self, level: tiling.Level) -> int:
+        """The least chunk that is as long as its halo, so that line buffers load each row once; 1 if none fits."""
+        boxes, sizes = defaultdict[str, list[tiling.Footprint]](list), [1]
+        for access in self.found:
+            shape = self.problem.arrays[access.array].shape
+            boxes[access.array].append(tiling.footprint(access, shape, [level._replace(size=1)], self.forms))
+        for name, own in boxes.items():
+            if len(set(map(tiling.motions, own))) == 1 and len(box := tiling.hull(own)) > 1 and box[0].motion[0] > 0:
+                rows = box[0].motion[0]
+                size = ceil(box[0].size / rows) - 1
+                words = 3 * size * rows * tiling.words(box[1:])
+                if self.problem.target.pmus_for(words * self.problem.arrays[name].precision.bytes) > 1:
+                    return 1
+                sizes.append(size)
+        return max(sizes)
 
     def _shares_out(self, levels: list[tiling.Level], finest: list[tiling.Level], par: int) -> bool:
         return bool(tiling.pinned_splits(levels, par, self.pins.ways)) and self.fits(levels, finest)

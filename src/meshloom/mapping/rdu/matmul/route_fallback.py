@@ -20,8 +20,8 @@ HOPEFUL = 80
 PATIENT_TRIES = 2
 """So many grids that missed by no more than `HOPEFUL` links get the routers' full effort."""
 
-WORTH_SHARE, WORTH_CYCLES = 0.012, 30
-"""What a grid must gain, over one that has routed, to be worth that effort."""
+WORTH_SHARE, WORTH_CYCLES, WORTH_UNIT_CYCLES = 0.012, 30, 0.2
+"""What a grid must gain, over one that has routed, to be worth that effort: a share, in all, and for each unit."""
 
 
 class Miss(NamedTuple):
@@ -33,7 +33,7 @@ def best_routed(task: MatmulTask) -> Phase:
     """Tries grids briefly, best first, until one routes. Then goes back to those that were clearly better."""
     misses, found = _first_to_route(task)
     if found:
-        enough = found[0].cost - max(WORTH_CYCLES, WORTH_SHARE * found[0].cost)
+        enough = found[0].cost - max(WORTH_CYCLES, WORTH_SHARE * found[0].cost, WORTH_UNIT_CYCLES * found[0].units)
         hopeful = [miss for miss in misses if miss.ranked.cost < enough and miss.failure.overuse <= HOPEFUL]
     else:
         hopeful = sorted(misses, key=lambda miss: miss.failure.overuse)

@@ -1,6 +1,7 @@
 """Ranks schedules with the model."""
 
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass, field
 from functools import lru_cache
 from math import ceil
@@ -33,9 +34,12 @@ DRAM_WEIGHT = 0.1
 EASY_STRAIN, DETOUR_CYCLES = 1.5, 12
 """A grid whose strain, for the chip's PCUs and links, is beyond easy has longer routes and is slow to route."""
 
-LARGE_MESH, EASY_SPLIT_STRAIN, SPLIT_CYCLES = 512, 0.5, 125
-"""Among so many PCUs, a crowded grid that also splits K seldom routes, and each try takes a second. It must promise so
-many cycles for each unit of strain beyond easy."""
+LARGE_MESH, EASY_SPLIT_STRAIN, RISK_CYCLES = 512, 0.5, 600
+"""Among so many PCUs a crowded grid seldom routes, least of all if it splits K, and each try takes a second. It must
+promise so many cycles for each unit of strain beyond easy."""
+
+UNIT_CYCLES = 0.1
+"""There, each unit must also gain so many cycles, since placing and proving take time in proportion to the units."""
 
 FINALISTS = 700
 """Schedules of each dataflow that the whole model ranks."""
@@ -159,7 +163,8 @@ class Search:
         load = strain(table) / (problem.target.pcus * problem.target.links.vector**2)
         detours = DETOUR_CYCLES * np.clip(load - EASY_STRAIN, 0, 2)
         if problem.target.pcus > LARGE_MESH:
-            detours = detours + (table.groups > 1) * SPLIT_CYCLES * np.clip(load - EASY_SPLIT_STRAIN, 0, 2)
+            easy = np.where(table.groups > 1, EASY_SPLIT_STRAIN, EASY_STRAIN)
+            detours = detours + RISK_CYCLES * np.clip(load - easy, 0, 0.5) + UNIT_CYCLES * (units.pcus + units.pmus)
         cost = model.cycles + self._dram_weight * model.dram_cycles + detours
         keys = (cost, np.rint(model.dram_bytes), units.pcus + units.pmus + units.ags, tiling.tiles * tiling.chunks)
         near = np.flatnonzero(cost <= cost.min() * (1 + TIE))
@@ -201,6 +206,12 @@ class _Question:
 def first_choice(problem: MatmulProblem) -> Ranked:
     """The best schedule while no grid is ruled out. A network asks for many of them several times."""
     options, graph = problem.options, problem.target.graph
+    if options.reserved and problem.target.pcus > LARGE_MESH:  # the reserved units are seldom missed
+        unhindered = copy(problem)
+        unhindered.options = replace(options, reserved=())
+        s = (ranked := first_choice(unhindered)).schedule
+        if all(need.needed <= need.available for need in unit_needs((s.lines and problem.with_lines()) or problem, s)):
+            return ranked
     counts = {name: len(sites) for name, sites in options.sites.items()}
     kinds = sorted(graph.sites[site].kind for site in options.reserved)
     work = problem.windows, problem.tensors, problem.accumulator, problem.epilogue, problem.target
