@@ -73,7 +73,9 @@ def unplaced(problem: MatmulProblem, s: GemmSchedule) -> Latencies:
     store = target.pmu.stages + hops / 2 + write + cells
     load = read + hops + 1 + token
     lines = load + target.pmu.stages + hops
-    return Latencies(load, product + token / 2, funnel, store, hops, product + 1, _leads(problem, units), lines, doubt=0.15)
+    return Latencies(
+        load, product + token / 2, funnel, store, hops, product + 1, _leads(problem, units), lines, doubt=0.15
+    )
 
 
 def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring) -> Latencies:

@@ -52,8 +52,12 @@ class RduFamily(Family[Rdu]):
 
     def prepare(self, graph: Graph, options: Options) -> list[Rewrite]:
         from meshloom.mapping.rdu.matmul.long_sums import in_parts
+        from meshloom.transform.channels_last import channels_last
 
-        return list(filter(None, [in_parts(graph, self.target, options)]))
+        if turned := channels_last(graph):
+            assert isinstance(turned.result, Graph)
+            graph = turned.result
+        return list(filter(None, [turned, in_parts(graph, self.target, options)]))
 
     def expansion(self, gemm: Gemm, options: Options) -> Rewrite | None:
         from meshloom.mapping.rdu.matmul.long_sums import parts_of
@@ -63,9 +67,6 @@ class RduFamily(Family[Rdu]):
         from meshloom.transform.expansion import expanded
 
         return expanded(gemm)
-        from meshloom.transform.channels_last import channels_last
-
-        return [step] if (step := channels_last(graph)) else []
 
     def declines(self, group: Graph) -> str:
         from meshloom.mapping.rdu.matmul import declines

@@ -107,7 +107,9 @@ def _paying(
         if placed:
             mapper.prepare(tried)
         cycles = list(map(mapper.hoped_cycles, tried))
-        while losing := _losing(homes, [now if now == inf else now - was for now, was in zip(cycles, least, strict=True)]):
+        while losing := _losing(
+            homes, [now if now == inf else now - was for now, was in zip(cycles, least, strict=True)]
+        ):
             doubtful = {number for home in homes if home.tensor in losing for number in home.span} - scheduled
             if inf in cycles or not doubtful:
                 break
@@ -138,7 +140,11 @@ def _homes(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iterator[
 
 
 def _promising(
-    candidates: Sequence[Residence], groups: Sequence[Call], rooflines: Sequence[GroupRoofline | None], room: int, target: Rdu
+    candidates: Sequence[Residence],
+    groups: Sequence[Call],
+    rooflines: Sequence[GroupRoofline | None],
+    room: int,
+    target: Rdu,
 ) -> list[Residence]:
     """Those that fit, first those that are used most often for the time that they stay. Each gets the units for the
     streams that its calls want, if there is room. One is passed over if the roofline finds its calls slower."""

@@ -82,7 +82,9 @@ def check_buffers(design: Design, phase: Phase, target: Rdu, findings: Findings)
         )
 
 
-def check_accesses(design: Design, phase: Phase, programs: list[list[Leaf]], memories: Memories, target: Rdu, findings: Findings) -> None:
+def check_accesses(
+    design: Design, phase: Phase, programs: list[list[Leaf]], memories: Memories, target: Rdu, findings: Findings
+) -> None:
     """Stages run at once, so their demands on a unit's banks add up. One stage's operations take turns, and so do
     the streams that share a home."""
     links, tensors = _links(phase), {tensor.name: tensor for tensor in design.tensors}
@@ -127,7 +129,14 @@ def check_accesses(design: Design, phase: Phase, programs: list[list[Leaf]], mem
         )
 
 
-def _access_fault(access: Access, writing: bool, phase: Phase, memories: Memories, reached: dict[Pin, set[int]], links: set[tuple[int, int]]) -> str:
+def _access_fault(
+    access: Access,
+    writing: bool,
+    phase: Phase,
+    memories: Memories,
+    reached: dict[Pin, set[int]],
+    links: set[tuple[int, int]],
+) -> str:
     home, pin = memories[access.box.memory], access.pin
     if isinstance(home, Tensor):
         if home.tier == "sram":

@@ -19,7 +19,7 @@ from meshloom.mapping.lowering.order import Ordered
 from meshloom.mapping.rdu.cells import lower_bounds, relays, tiling
 from meshloom.mapping.rdu.cells.netlist import Netlist
 from meshloom.mapping.rdu.cells.pins import Pins, lane_obstacle
-from meshloom.mapping.rdu.cells.plan import Choice, Part, Plan
+from meshloom.mapping.rdu.cells.plan import MAX_COPIES, Choice, Part, Plan
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.tile_sizes import TILES_EACH, TileSizes
 from meshloom.pnr import Unroutable
@@ -152,7 +152,11 @@ class PlanSearch:
         plan, model = single.draft.plan, single.model
         if plan.hindrance:
             return any(map(carry_hindrance, self.tops))
-        wanted = min(self._room(single), ceil(model.busiest / max(model.dram_cycles, LEAST_BUSY) - 0.02))
+        useful = ceil(model.busiest / max(model.dram_cycles, LEAST_BUSY) - 0.02)
+        wanted, copies = min(self._room(single), useful), max((len(each.copies) for each in plan.storages), default=1)
+        fewer = ceil(copies / max(1, round(model.busiest / model.slowest.work.busy)))
+        if wanted < useful and fewer < copies <= choice.copies == MAX_COPIES and not pinned:
+            self._spread(replace(choice, copies=fewer))  # cells that wait for their streams may as well share banks
         hopeless = max(model.busiest / max(wanted, 1), model.dram_cycles) * GOOD_ENOUGH > self.cost
         par = 1 if pinned or hopeless else wanted
         while par > 1 and self._try(wider := self.sizes.widened(choice, par)) is None:
