@@ -143,7 +143,7 @@ def test_map_itself_checks_the_handovers(chain, monkeypatch):
     monkeypatch.setattr(
         residency, "_keeping", lambda plain, homes: keeping(plain, [h._replace(span=range(1)) for h in homes])
     )
-    monkeypatch.setattr(residency, "_losing", lambda *_: set())
+    monkeypatch.setattr(residency, "_losing", lambda *_: {})
     with pytest.raises(CheckFailed, match="looks for"):
         meshloom.compile(chain[0])
 

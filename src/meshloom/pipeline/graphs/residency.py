@@ -117,7 +117,7 @@ def _paying(
                 least[number] = mapper.hoped_cycles(plain[number])
             scheduled |= doubtful
         spanned = {number for home in homes for number in home.span}
-        if placed and sum(cycles[number] - least[number] for number in spanned) <= 0 and inf not in cycles:
+        if placed and (not losing or sum(cycles[number] - least[number] for number in spanned) <= 0):
             return tried
         placed = placed or not losing
         worst = max(losing.values(), default=0) / 2 if attempt < CAREFUL_ROUNDS else 0

@@ -1,0 +1,58 @@
+"""Several streams of a product share the home of an operand that is on the chip."""
+
+import random
+
+import pytest
+from support.faults import put, walk
+from support.groups import convolution, simulated
+
+from meshloom.cost.matmul.estimate import estimate
+from meshloom.design.access import Access
+from meshloom.errors import CheckFailed
+from meshloom.ir.gemm import Gemm
+from meshloom.ir.workload import Options
+from meshloom.mapping.rdu.homes import central_memories
+from meshloom.mapping.rdu.matmul import map_gemm
+from meshloom.pipeline.flow import compile_workload
+from meshloom.target.load import load_target
+from meshloom.verify import certify
+
+
+def homes(target, **units):
+    free = iter(central_memories(target))
+    sites = {name: tuple(next(free) for _ in range(count)) for name, count in units.items()}
+    return Options(tier=dict.fromkeys(units, "sram"), sites=sites)
+
+
+def shared_accesses(design):
+    return [(path, each) for path, each in walk(design.phases, ("phases",)) if isinstance(each, Access) and each.units]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_more_units_give_a_thin_product_more_streams(seed):
+    rng, target = random.Random(seed), load_target("plasticine" if seed % 2 else "plasticine-sara")
+    gemm = Gemm(rng.randint(900, 2000), rng.choice((16, 24, 48)), rng.choice((8, 16, 20)), relu=seed % 3 == 0)
+    one, many = (compile_workload(gemm, target, homes(target, A=n, C=n), {}) for n in (1, rng.choice((4, 6, 8))))
+    run = many.simulate()
+    assert many.row.certificate and run.matches_reference and shared_accesses(many.design)
+    assert run.cycles == pytest.approx(many.row.modeled_cycles, rel=0.1)
+    assert run.cycles < 0.7 * one.row.modeled_cycles
+
+
+@pytest.fixture(scope="module")
+def banded():
+    target = load_target("plasticine")
+    return map_gemm(convolution(40, 16, 2, stride=2), target, homes(target, image=8))
+
+
+def test_bands_of_a_convolution_share_its_image(banded):
+    assert certify(banded).rechecked and len(shared_accesses(banded)) > 1
+    assert simulated(banded).cycles == pytest.approx(estimate(banded).modeled_cycles, rel=0.1)
+
+
+def test_a_stream_that_misses_a_unit_is_refuted_and_does_not_run(banded):
+    path, access = next(found for found in shared_accesses(banded)[::-1] if len(found[1].units) > 1)
+    faulty = put(banded, (*path, "units"), access.units[1:])
+    assert "which holds some of its words" in certify(faulty).failures[0]
+    with pytest.raises(CheckFailed, match="has no way to part"):
+        simulated(faulty)
