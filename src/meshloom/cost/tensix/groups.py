@@ -333,18 +333,25 @@ def busiest_bank(tensor: Tensor, shard: Pair, target: Tensix) -> float:
 
 def local_share(op: Gather | Scatter, tensor: Tensor, parts: tuple[tuple[int, int, int], ...]) -> float:
     """How much of what the cores move is in their own shards. `parts` has each shared dimension, the number of its
-    parts and their length. Only parts of one dimension that the cores take in order can lie as the shards do.
+    parts and their length. Only parts that the cores take in order can lie as the shards do: those of one dimension,
+    or of one within each index of others.
 
     A window's taps shift a part, so that its halo is on the cores beside. The first, middle and last stand for all."""
-    split = [(dimension, span) for dimension, count, span in parts if count > 1]
-    if len(split) != 1 or not op.window.axes[split[0][0]] or any(by > 1 for _, by in op.origin[split[0][0]].terms):
+    split = {dimension: (count, span) for dimension, count, span in sorted(parts) if count > 1}
+    unit = 1 if op.grain == "tiles" else PAGE_ELEMENTS
+    busy, extent, axis = 1.0, float(pages(tensor)), tuple[Digit, ...]()
+    for dimension, (count, span) in split.items():
+        axis, tiled = op.window.axes[dimension], dimension in (op.rows, op.columns)
+        share = op.window.shape[dimension] / span / (TILE if unit > 1 and tiled else 1)
+        nested = len(split) == 1 or (not tiled and share == count and (span == 1 or dimension == max(split)))
+        if not (axis and nested) or any(by > 1 for _, by in op.origin[dimension].terms):
+            return 0.0
+        if abs(axis[0].size * axis[0].stride / unit - extent) > 1:
+            return 0.0
+        busy, extent = busy * share, axis[-1].stride / unit
+    if not axis:
         return 0.0
-    ((dimension, span),) = split
-    axis, unit = op.window.axes[dimension], 1 if op.grain == "tiles" else PAGE_ELEMENTS
-    if abs(axis[0].size * axis[0].stride / unit - pages(tensor)) > 1:
-        return 0.0
-    busy = op.window.shape[dimension] / span / (TILE if unit > 1 and dimension in (op.rows, op.columns) else 1)
-    taps = (digit for n, each in enumerate(op.window.axes) for digit in each if n != dimension)
+    taps = (digit for n, each in enumerate(op.window.axes) for digit in each if n not in split)
     reach = sum((digit.size - 1) * digit.stride for digit in taps if digit.stride > axis[-1].stride / 2)
     shifts = tuple((op.window.offset + reach * each) / unit for each in (0, 0.5, 1))
     return _overlap(ceil(busy), pages(tensor) / busy, tensor.shard, shifts)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from meshloom.cost.tensix.groups import leading, lines_of
-from meshloom.design.tensix_groups import UNPACKED_EXACT
+from meshloom.design.tensix_groups import UNPACKED_EXACT, Gather
 from meshloom.ir.layout import Layout
 from meshloom.mapping.tensix.groups.terms import TileTerm, TileTerms, moving
 from meshloom.mapping.tensix.groups.windows import (
@@ -19,6 +19,7 @@ from meshloom.mapping.tensix.groups.windows import (
     TransferPlan,
     by_dimension,
     flat_route,
+    plane_of,
     tiled_route,
 )
 from meshloom.target.tensix import TILE, tiles
@@ -181,6 +182,9 @@ def _route_cost(route: TransferPlan, dimensions: Dimensions, variables: frozense
     last = route.window.axes[route.frame[1]][-1] if route.frame[1] is not None else None
     runs = elements / (last.size if last and last.stride == 1 else 1)
     if route.grain == "runs":
+        moved = Gather(route.window, "", (), *route.frame, route.grain)
+        if moved.rows is not None and plane_of(moved, tiles(moved.run) * TILE, gaps=True):
+            runs = min(runs, runs / route.window.axes[moved.rows][-1].size + count * (moved.pitch > moved.run))
         return _TRANSFER * (2 * count + runs)
     tile = [digit for axis in route.frame if axis is not None for digit in leading(route.window.axes[axis], TILE)]
     return (_TRANSFER + _MISS * lines_of(tile, 2) * bool(route.window.tensor)) * count + _ELEMENT * (

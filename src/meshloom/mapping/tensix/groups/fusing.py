@@ -5,7 +5,7 @@ from meshloom.errors import Refused
 from meshloom.ir.graph import Graph, Operation
 from meshloom.mapping.tensix.groups.dimensions import workable
 from meshloom.mapping.tensix.groups.terms import TileTerms
-from meshloom.target.tensix import Tensix
+from meshloom.target.tensix import TILE, Tensix
 
 
 def declines(group: Graph, target: Tensix) -> str:
@@ -29,4 +29,14 @@ def joins(group: Graph, target: Tensix) -> str:
     )
     if chained or (len(products) > 1 and not any(each.combiner == "fmax" for each in operations)):
         return "a core would multiply the same blocks again"
+    if len(products) == 1 and any(map(_cuts_rows, operations[operations.index(products[0]) + 1 :])):
+        return "a fold over a few of a product's rows would take its operands out of their tiles"
     return declines(group, target)
+
+
+def _cuts_rows(fold: Operation) -> bool:
+    """Whether it folds each of several runs of a matrix's rows, and those do not end where tiles do."""
+    if fold.iterators.count("reduce") != 1 or not fold.reads:
+        return False
+    strides, rows = [digit.stride for (digit,) in fold.reads[0].layout.axes], fold.iterators.index("reduce")
+    return min(strides) < strides[rows] < max(strides) and bool(fold.sizes[rows] % TILE)

@@ -47,7 +47,7 @@ def wishes(group: Graph, target: Tensix) -> dict[str, Wish]:
         size, rows = terms.tensors[layout.tensor].size, 0
         if term and prod(dimensions.sizes[each] for each in dimensions.of(term.variables)) >= 2 * size:
             outermost = (lane for lane in route.frame if lane is not None and _spans(route.window.axes[lane], size))
-            rows = next((dimensions.sizes[lane] for lane in outermost), 0)
+            rows = next((dimensions.sizes[lane] for lane in outermost), size)
         found[layout.tensor] = Wish(route.paging, row, rows)
     found |= {term.indexed.window.tensor: Wish(FLAT) for term in terms.every if term.indexed}
     return {each.name: found.get(each.name, Wish(FLAT)) for each in group.tensors if each.role != "temporary"}

@@ -92,7 +92,7 @@ def search(registers: RegisterAllocator, options: Options, l1_bytes: int) -> Gro
         raise Refused(f"no arrangement of {options.par} cores suits this work", [f"--par {options.par}"])
     every.sort(key=lambda sharing: (prod(space.shares(sharing)), sharing.grid.cores))
     likely = [each for each in every if not each.beside][:TRIED_SHARINGS] + list(filter(space.is_thin, every))
-    guesses = sorted((space.fitted(space.plan(each, space.guess(each))) for each in likely), key=_rank)
+    guesses = sorted((space.guessed(each) for each in likely), key=_rank)
     finalists = [each for each in guesses if not each.sharing.beside][:FINALISTS]
     best = min(map(space.improved, [*finalists, *(each for each in guesses if each.banked)]), key=_rank)
     if best.excess:
@@ -127,6 +127,14 @@ class _GroupSpace:
         if dimension >= self.dimensions.tiled or dimension in self.pinned:
             return [self.pinned.get(dimension, 1)]
         return _sides(ceil_div(self.extents[dimension], sharing.splits[dimension]), dimension in self.folded)
+
+    def guessed(self, sharing: Sharing) -> GroupPlan:
+        """A product may also keep all of one operand, and stream the rows of the other past it."""
+        plans = [self.fitted(self.plan(sharing, self.guess(sharing)))]
+        if self.registers.multiplied and sharing.down is not None:
+            ends = (self.sides(sharing, each)[-(each != sharing.down)] for each in range(len(self.extents)))
+            plans.append(self.plan(sharing, tuple(ends)))
+        return min(plans, key=_rank)
 
     def guess(self, sharing: Sharing) -> Blocks:
         """A dimension that several folds or results go along is best held whole."""
@@ -164,7 +172,9 @@ class _GroupSpace:
         for dimension, block in enumerate(plan.blocks):
             sides = self.sides(plan.sharing, dimension)
             at = sides.index(block)
-            for side in {*sides[max(0, at - 2) : at + 3], sides[-1]} - {block}:
+            even = [side for side in sides if not self.shares(plan.sharing)[dimension] % side]
+            nearest = [side for side in even if side < block][-1:] + [side for side in even if side > block][:1]
+            for side in {*sides[max(0, at - 1) : at + 2], *nearest, sides[0], sides[-1]} - {block}:
                 changed = self._changed(plan, dimension, side)
                 yield self.fitted(changed) if side == sides[-1] else changed
 

@@ -1,6 +1,7 @@
 """Ways to share a group's work among cores, and what each engine then moves."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from math import prod
 from typing import NamedTuple
 
@@ -74,9 +75,11 @@ def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores
     mesh, extents = target.mesh, [dimensions.extent(each) for each in range(len(dimensions.sizes))]
     lanes = [each for each in divisible if each < dimensions.tiled]
     down, across = (*lanes, None, None)[:2]
-    indexed = sorted(set(divisible) - set(lanes), key=lambda each: -extents[each])
+    in_order = tuple(each for each in divisible if each not in lanes)
+    longest_first = tuple(sorted(in_order, key=lambda each: -extents[each]))
     seen = set()
-    for h, w in sorted(((h, w) for h in range(1, mesh.rows + 1) for w in range(1, mesh.cols + 1)), key=prod):
+    teams_of = sorted(product(range(1, mesh.rows + 1), range(1, mesh.cols + 1)), key=prod)
+    for (h, w), indexed in product(teams_of, dict.fromkeys([longest_first, in_order])):
         splits, room = [1] * len(extents), (mesh.rows // h) * (mesh.cols // w)
         room = min(room, cores // (h * w)) if cores else room
         for each in indexed if room else ():
