@@ -17,7 +17,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.cells import search
 from meshloom.transform.loops import schedules, storage, unrolling
-from meshloom.transform.loops.reschedule import reschedules
+from meshloom.transform.loops.reschedule import reschedules, streamed_once
 from meshloom.verify import certify
 from meshloom.verify.findings import Findings, Refuted, Undecided
 from meshloom.verify.rewrites import reschedule
@@ -61,7 +61,15 @@ STENCIL = """def f(a, b):
             b[i] = 0.5 * (a[i - 1] + a[i + 1])
         for i in range(1, len(a) - 1):
             a[i] = 0.5 * (b[i - 1] + b[i + 1])"""
+RANK_ONE = """import numpy as np
+def f(a):
+    for k in range(len(a)):
+        a[k + 1 :, k + 1 :] -= 0.01 * np.outer(a[k + 1 :, k], a[k, k + 1 :])"""
+BOTH_WAYS = """def f(a, x, y):
+    y[:] = a.T @ (a @ x)"""
 KERNELS = {
+    "is split at the diagonal": (RANK_ONE, {"a": floats(128, 128)}),
+    "moves out to depth 1": (BOTH_WAYS, {"a": floats(300, 400), "x": floats(400), "y": floats(400)}),
     "is unrolled": (ELIMINATION, {"a": floats(80, 80)}),
     "each with its own a and b": (STENCIL, {"a": floats(4000), "b": floats(4000)}),
     "run as a wavefront": (WAVEFRONT, {"a": floats(48, 48)}),
@@ -93,6 +101,7 @@ def is_proved(function, step):
 
 def steps_for(function):
     yield from reschedules(function, 0, len(function.body), CHIP)
+    yield from filter(None, [streamed_once(function, 0, len(function.body), CHIP, "a")])
     whole, last = (Polyhedra(function, start, len(function.body)) for start in (0, len(function.body) - 1))
     if loops := unrolling.gathering_loops(whole):
         yield unrolling.unrolled(whole, dict.fromkeys(loops, 4))
@@ -120,8 +129,10 @@ IN_PLACE = """def f(a):
     for step in range(6):
         for i in range(2, len(a)):
             a[i] = 0.5 * (a[i - 2] + a[i])"""
+SQUARE = {"a": floats(9, 9), "x": floats(9), "y": floats(9)}
 FAULTS = {
     "a dependence is missed": (schedules, "dependences", None, STENCIL, {"a": floats(9), "b": floats(9)}),
+    "one pass is too few": (schedules, "dependences", None, BOTH_WAYS.replace("a.T", "a"), SQUARE),
     "copies share a cell": (storage, "_clash", False, SWEEPS, {"a": floats(9, 9), "steps": 3}),
     "a sweep reads old values": (unrolling, "flows_within", False, IN_PLACE, {"a": floats(9)}),
 }

@@ -7,13 +7,15 @@ from functools import reduce
 import islpy as isl
 from msgspec.structs import replace
 
+from meshloom.analysis import intervals
 from meshloom.analysis.polyhedra import Piece, Variable
 from meshloom.errors import Span
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, linear
-from meshloom.ir.function import Apply, Assign, Const, Expr, For, If, Load, Store, Var
+from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, If, Load, Store, Var
 from meshloom.ir.walk import Body
 from meshloom.transform.loops.names import FreshNames
+from meshloom.transform.loops.propagation import Known
 from meshloom.transform.loops.schedules import Band
 from meshloom.transform.loops.statements import Copier, Home, plain
 from meshloom.transform.loops.storage import Times
@@ -64,14 +66,21 @@ class LoopGenerator:
     """`body` is the new loops, which `copier` has filled. `spans` are those of the function's statements."""
 
     def __init__(
-        self, nodes: Sequence[Band | Piece], homes: Mapping[Variable, Home], names: FreshNames, spans: Sequence[Span]
+        self,
+        nodes: Sequence[Band | Piece],
+        homes: Mapping[Variable, Home],
+        names: FreshNames,
+        spans: Sequence[Span],
+        arrays: Sequence[ArrayVar],
     ) -> None:
         self._times = times = times_of(nodes)
         self._pieces = {f"S{number}": piece for number, piece in enumerate(times)}
         self._homes, self._names, self._spans = homes, names, spans
         self._gathering = set(_gathering(nodes))
         self._indexes: dict[str, Var] = {}
-        self.copier = Copier()
+        holders = (*arrays, *(home.holder for home in homes.values()))
+        self._shapes = {each.name: each.shape for each in holders if isinstance(each, ArrayVar)}
+        self._known, self.copier = Known({}, {}), Copier()
         maps = (
             f"{name}[{', '.join(piece.names('a'))}] -> [{', '.join(piece.text(form, 'a') for form in times[piece])}]"
             f" : {' and '.join(piece.facts('a')) or 'true'}"
@@ -101,15 +110,19 @@ class LoopGenerator:
         step = node.for_get_inc().get_val().to_python()
         if step > 1 and linear(start) is None:
             raise Unwritable  # the checker could not follow strides that nest
-        inner = node.for_get_body()
-        loop = For(index.name, start, plain(stop, span), step, self._node(inner), span)
+        inner, stop = node.for_get_body(), plain(stop, span)
+        self._known.ranges[index.name] = intervals.of_index(*map(self._known.interval, (start, stop)), step)
+        loop = For(index.name, start, stop, step, self._node(inner), span)
         is_alone = inner.get_type() == isl.ast_node_type.user and self._piece(inner) in self._gathering
         return self._in_a_scalar(loop) if is_alone else (loop,)
 
     def _in_a_scalar(self, loop: For) -> Body:
-        """A loop that gathers into one element does so in a scalar."""
+        """A loop that gathers into one element does so in a scalar, unless it may be empty with no such element."""
         (store,) = loop.body
         if not isinstance(store, Store) or loop.var in walk.reads(*store.index):
+            return (loop,)
+        axes = zip(map(self._known.interval, store.index), self._shapes[store.array], strict=True)
+        if walk.reads(loop.start, loop.stop) and not all(low >= 0 and high < size for (low, high), size in axes):
             return (loop,)
         total, span = Var(self._names.fresh(store.array), "float"), store.span
 

@@ -1,7 +1,8 @@
 """Puts constants and loop indexes in place of the scalars that hold them, so that bounds and indexes become affine.
 
 A loop over a window that moves, such as range(low, low + 64), then counts from 0. So it runs alike on every lane, and
-its stores lie in a box that moves with the loop outside.
+its stores lie in a box that moves with the loop outside. A loop over a slice that shrinks, such as a[k + 1 :], may
+instead count the elements that it stores, which lets it change places with the loop outside.
 """
 
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ from meshloom.analysis.intervals import ANY, Interval
 from meshloom.errors import Span
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, linear, single, spelled
-from meshloom.ir.function import Apply, Assign, Const, Expr, For, Function, If, Load, Stmt, Var, While
+from meshloom.ir.function import Apply, Assign, Const, Expr, For, Function, If, Load, Stmt, Store, Var, While
 from meshloom.ir.ops import OPS
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.walk import Body
@@ -100,22 +101,27 @@ class Known:
         return None
 
 
-def propagated(function: Function, start: int, stop: int) -> Rewrite | None:
-    """For the top-level statements `start` to `stop`. None unless a loop there gets fixed bounds by it."""
-    known, writer = Known.on_entry(function), _Writer(function)
+def propagated(function: Function, start: int, stop: int, by_element: bool = False) -> Rewrite | None:
+    """For the top-level statements `start` to `stop`. None unless a loop there gets fixed bounds by it, or with
+    `by_element` comes to count the elements that it stores."""
+    known, writer = Known.on_entry(function), _Writer(function, by_element)
     for statement in function.body[:start]:
         known.run(statement)
     body = (*function.body[:start], *writer.block(function.body[start:stop], known), *function.body[stop:])
-    notes = tuple(f"the loop at line {span.line} gets fixed bounds" for span in dict.fromkeys(writer.fixed))
+    what, spans = (
+        ("counts the elements that it stores", writer.moved) if by_element else ("gets fixed bounds", writer.fixed)
+    )
+    notes = tuple(dict.fromkeys(f"the loop at line {span.line} {what}" for span in spans))
     return Rewrite("propagation", replace(function, body=body), notes) if notes else None
 
 
 class _Writer:
-    """`fixed` are the places of the loops whose bounds have become constants."""
+    """`fixed` are the places of the loops whose bounds have become constants, and `moved` of those that have come to
+    count elements."""
 
-    def __init__(self, function: Function) -> None:
-        self._names, self._sizes = FreshNames(function), Known.on_entry(function)
-        self.fixed: list[Span] = []
+    def __init__(self, function: Function, by_element: bool) -> None:
+        self._names, self._sizes, self._by_element = FreshNames(function), Known.on_entry(function), by_element
+        self.fixed, self.moved = list[Span](), list[Span]()
 
     def block(self, body: Body, known: Known) -> Body:
         return tuple(self._statement(statement, known) for statement in body)
@@ -140,11 +146,16 @@ class _Writer:
             start, length, limits = window
             loop = replace(loop, var=self._names.fresh(old), start=Const(0), stop=Const(length))
             known.values[old] = spelled(start.plus(single(loop.var)), loop.span)
+        elif self._by_element and (offset := _offset(loop, known)):
+            ends = (known.simplified(Apply("add", (end, offset), loop.span)) for end in (loop.start, loop.stop))
+            loop = replace(loop, var=self._names.fresh(old), start=next(ends), stop=next(ends))
+            known.values[old] = Apply("sub", (Var(loop.var, "int"), offset), loop.span)
+            self.moved.append(loop.span)
         else:
             known.values.pop(old, None)
         known.ranges[loop.var] = intervals.of_index(known.interval(loop.start), known.interval(loop.stop), loop.step)
         first, last = known.constant(loop.start), known.constant(loop.stop)
-        if not window and first is not None and last is not None and len(range(first, last, loop.step)[:2]) == 1:
+        if loop.var == old and first is not None and last is not None and len(range(first, last, loop.step)[:2]) == 1:
             known.values[old] = Const(first)
         guards = [Apply("lt", (known.values[old], limit), loop.span) for limit in limits]
         body = self.block(loop.body, known)
@@ -153,6 +164,17 @@ class _Writer:
 
 def _has_fixed_bounds(loop: For, sizes: Known) -> bool:
     return None not in (sizes.constant(loop.start), sizes.constant(loop.stop))
+
+
+def _offset(loop: For, known: Known) -> Expr | None:
+    """What a store adds to a loop's index, where the sum stops at the same element whatever the loops outside are."""
+    stop = known.form(loop.stop)
+    for store in walk.statements(loop.body) if stop and stop.terms and known.form(loop.start) else ():
+        for form in filter(None, map(linear, store.index if isinstance(store, Store) else ())):
+            offset = form.without([loop.var])
+            if stop and form.coefficient(loop.var) == 1 and not stop.plus(offset).terms:
+                return spelled(offset, loop.span)
+    return None
 
 
 def _window(loop: For, known: Known) -> tuple[Affine, int, list[Expr]] | None:

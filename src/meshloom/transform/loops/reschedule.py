@@ -7,12 +7,12 @@ from math import inf
 
 from meshloom.analysis.polyhedra import Piece, Polyhedra, dependences, pairs
 from meshloom.ir import walk
-from meshloom.ir.affine import Affine
+from meshloom.ir.affine import Affine, single
 from meshloom.ir.function import ArrayVar, Function
 from meshloom.ir.rewrites import Rewrite
 from meshloom.transform.loops.generation import LoopGenerator, Unwritable, times_of
 from meshloom.transform.loops.names import FreshNames
-from meshloom.transform.loops.schedules import Band, Outline, best_schedule, ties
+from meshloom.transform.loops.schedules import Band, Outline, best_schedule, in_one_pass, ties
 from meshloom.transform.loops.storage import homes
 
 MAX_PIECES = 24
@@ -23,7 +23,8 @@ def reschedules(
     function: Function, start: int, stop: int, chip: Outline, fusing: bool = False, kept: Container[str] = ()
 ) -> Iterator[Rewrite]:
     """Other forms of the top-level statements `start` to `stop`: first with every scalar still a scalar, then with
-    copies where those promise more, then split round a pivot. With `fusing`, only one that is a single nest.
+    copies where those promise more, then split round a pivot or at a diagonal. With `fusing`, only one that is a
+    single nest.
 
     Only `function.sizes` are taken as constants. The arrays that are `kept` get no copies.
     """
@@ -37,6 +38,27 @@ def reschedules(
             least = cycles / _PROMISE
             notes = [f"line {part.body[0].span.line} is split round a pivot" for part in each if part not in pieces]
             yield from filter(None, [_rewrite(nest, each, nodes, chip, notes)])
+    halves = {} if fusing else {piece: found for piece in pieces if (found := _halves(piece))}
+    parts = [part for piece in pieces for part in halves.get(piece, [piece])]
+    if halves and len(parts) <= MAX_PIECES:
+        nodes, cycles = best_schedule(
+            parts, chip, True, dict(item for each in halves.values() for item in each.items())
+        )
+        notes = [f"line {piece.body[0].span.line} is split at the diagonal" for piece in halves]
+        yield from filter(None, [_rewrite(nest, parts, nodes, chip, notes)]) if cycles < least else ()
+
+
+def streamed_once(function: Function, start: int, stop: int, chip: Outline, array: str) -> Rewrite | None:
+    """The top-level statements `start` to `stop`, with one pass down the rows of an array for all that use it."""
+    nest = Polyhedra(function, start, stop)
+    pieces = [piece for piece in nest.pieces if not piece.points().is_empty()]
+    leading: dict[Piece, str] = {}
+    for piece in pieces:
+        for row in (touch.axes[0] for touch in piece.touches if touch.variable.name == array):
+            if not row or len(row.terms) != 1 or leading.setdefault(piece, row.unknowns[0]) != row.unknowns[0]:
+                return None
+    nodes = in_one_pass(pieces, chip, leading) if leading and len(pieces) <= MAX_PIECES else ()
+    return _rewrite(nest, pieces, nodes, chip, []) if nodes else None
 
 
 def _split(piece: Piece) -> list[Piece]:
@@ -56,6 +78,22 @@ def _split(piece: Piece) -> list[Piece]:
         sides = (gap.times(-1).shifted(-1),), (gap, gap.times(-1)), (gap.shifted(-1),)
         parts = [replace(part, guards=(*part.guards, *side)) for part in parts for side in sides]
     return [part for part in parts if not part.points().is_empty()]
+
+
+def _halves(piece: Piece) -> dict[Piece, str]:
+    """Where each pass of an outer loop updates a corner of a matrix from its other elements: the part below the
+    diagonal, which can be finished a column at a time, and the rest, a row at a time. Each has that loop's variable."""
+    inner = {single(loop.var): loop.var for loop in piece.loops[1:]}
+    if len(inner) != 2 or not any(loop.start.terms for loop in piece.loops):
+        return {}
+    for store, load in product(piece.touches, repeat=2):
+        if store.writes and store.variable == load.variable and store.axes != load.axes and len(store.axes) == 2:
+            row, column = store.axes
+            if row and column and {row, column} == inner.keys():
+                sides = (row.plus(column, -1).shifted(-1), inner[column]), (column.plus(row, -1), inner[row])
+                parts = {replace(piece, guards=(*piece.guards, guard)): var for guard, var in sides}
+                return {part: var for part, var in parts.items() if not part.points().is_empty()}
+    return {}
 
 
 def _is_carried(piece: Piece, level: int) -> bool:
@@ -83,7 +121,7 @@ def _rewrite(
     if not notes:
         return None
     try:
-        loops = LoopGenerator(nodes, moved, names, spans)
+        loops = LoopGenerator(nodes, moved, names, spans, function.arrays)
     except Unwritable:
         return None
     added = [new.holder for new in moved.values() if isinstance(new.holder, ArrayVar)]

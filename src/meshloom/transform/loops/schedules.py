@@ -7,6 +7,7 @@ where that pays. A rough count of cycles ranks the orders; the mapper's model ha
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import islice, product
 from math import ceil, inf
@@ -91,17 +92,40 @@ class _BudgetSpent(Exception):
     pass
 
 
-def best_schedule(pieces: Sequence[Piece], chip: Outline, tied: bool) -> tuple[tuple[Band | Piece, ...], float]:
+def best_schedule(
+    pieces: Sequence[Piece], chip: Outline, tied: bool, leading: Mapping[Piece, str] = {}
+) -> tuple[tuple[Band | Piece, ...], float]:
     """The loops and their rough cycles; none, if the search runs out of steps. If `tied`, the pieces that use a
-    private scalar stay together in the loops that it is private to, so it needs no copies."""
-    free = tuple(tuple(loop.var for loop in piece.loops) for piece in pieces)
+    private scalar stay together in the loops that it is private to, so it needs no copies. A piece's
+    `leading` variable, if it has one, is that of its outermost loop."""
     try:
-        found = _Scheduler(pieces, chip, ties(pieces) if tied else {}).sequence(
-            _OuterRows(tuple(pieces), ((),) * len(pieces), free, ())
-        )
+        found = _Scheduler(pieces, chip, ties(pieces) if tied else {}, leading).sequence(_outermost(pieces))
     except _BudgetSpent:
         found = _IMPOSSIBLE
     return found.nodes, found.cycles
+
+
+def in_one_pass(pieces: Sequence[Piece], chip: Outline, leading: Mapping[Piece, str]) -> tuple[Band | Piece, ...]:
+    """An order in which some pieces share an outer loop: for each, that over its `leading` variable. So do those that
+    were in such a loop or must run between two of these. The rest go before and after. Empty if there is none."""
+    scheduler, at = _Scheduler(pieces, chip, {}, leading), _outermost(pieces)
+    outer = {loop for piece, var in leading.items() for loop in piece.loops if loop.var == var}
+    places = range(len(pieces))
+    core = {place for place in places if pieces[place] in leading or outer.intersection(pieces[place].loops[:1])}
+    with suppress(_BudgetSpent):
+        reach = scheduler.reach(at)
+        earlier = {place for place in places if reach[place] & core}
+        core = earlier & set().union(*(reach[place] for place in core))
+        before, inside, after = (at.only(sorted(each)) for each in (earlier - core, core, set(places) - earlier))
+        orders = scheduler.sequence(before), scheduler.band(inside), scheduler.sequence(after)
+        if all(each.cycles < inf for each in orders):
+            return tuple(node for each in orders for node in each.nodes)
+    return ()
+
+
+def _outermost(pieces: Sequence[Piece]) -> _OuterRows:
+    free = tuple(tuple(loop.var for loop in piece.loops) for piece in pieces)
+    return _OuterRows(tuple(pieces), ((),) * len(pieces), free, ())
 
 
 Ties = Mapping[tuple[Piece, Piece], set[str]]
@@ -118,8 +142,8 @@ def ties(pieces: Sequence[Piece]) -> Ties:
 
 
 class _Scheduler:
-    def __init__(self, pieces: Sequence[Piece], chip: Outline, tied: Ties) -> None:
-        self._ties = tied
+    def __init__(self, pieces: Sequence[Piece], chip: Outline, tied: Ties, leading: Mapping[Piece, str]) -> None:
+        self._ties, self._leading = tied, leading
         self.chip, self.steps, self._users = chip, 0, users(pieces)
         self._all = {(a, b): dependences(a, b) for a, b in product(pieces, repeat=2)}
         self.left, self.some, self.extent = cache(self._left), cache(self._some), cache(self._extent)
@@ -163,13 +187,18 @@ class _Scheduler:
     def _tied(self, at: _OuterRows, a: int, b: int) -> set[str]:
         return self._ties.get((at.pieces[a], at.pieces[b]), set()).intersection(at.free[a])
 
-    def _components(self, at: _OuterRows) -> list[list[int]]:
-        """The pieces that lie on a cycle together, in an order that keeps the dependences. Shallow ones go first, so
-        that they do not stand between nests that could be fused."""
+    def reach(self, at: _OuterRows) -> list[set[int]]:
+        """For each piece, itself and those that must follow it."""
         places = range(len(at.pieces))
         reach = [{b for b in places if a == b or self._depends(at, a, b)} for a in places]
         for via, a in product(places, repeat=2):
             reach[a] |= reach[via] if via in reach[a] else set()
+        return reach
+
+    def _components(self, at: _OuterRows) -> list[list[int]]:
+        """The pieces that lie on a cycle together, in an order that keeps the dependences. Shallow ones go first, so
+        that they do not stand between nests that could be fused."""
+        places, reach = range(len(at.pieces)), self.reach(at)
         pending = list(dict.fromkeys(tuple(b for b in places if b in reach[a] and a in reach[b]) for a in places))
         found = []
         while pending:
@@ -195,22 +224,24 @@ class _Scheduler:
             groups.append((component, own))
         if len(groups) > 1 and all(common_loops(at.pieces[0], piece) > len(at.sample) for piece in at.pieces):
             whole = self.band(at)
-            if whole.cycles <= _KEEP_TOGETHER * sum(ranked.cycles for _, ranked in groups):
+            is_near = whole.cycles <= _KEEP_TOGETHER * sum(ranked.cycles for _, ranked in groups)
+            if is_near and (not _has_a_sum(whole) or self._is_even(at, whole)):
                 return whole
         nodes = tuple(node for _, ranked in groups for node in ranked.nodes)
         return _RankedOrder(nodes, *(max(1, sum(ranked[field] for _, ranked in groups)) for field in (1, 2)))  # type: ignore[misc]
 
     def _is_even(self, at: _OuterRows, fused: _RankedOrder) -> bool:
         """Whether a loop has about the same range for all its pieces, so that its guards seldom fail. A guard
-        round a loop would cost the lanes outside it, so pieces of different depths must have the very same."""
+        round a loop would cost the lanes outside it, so sums and pieces of different depths must have the very same."""
         (band,) = fused.nodes
         assert isinstance(band, Band)
         ranges = {
             self.extent(piece, (*rows, band.rows[piece]), at.sample)
             for piece, rows in zip(at.pieces, at.rows, strict=True)
         }
+        may_differ = len(set(map(len, at.free))) == 1 and not _has_a_sum(fused)
         return all(ranges) and all(
-            max(ends) - min(ends) <= _MAX_SHIFT * len(ranges) * (len(set(map(len, at.free))) == 1)
+            max(ends) - min(ends) <= _MAX_SHIFT * len(ranges) * may_differ
             for ends in ([each.start for each in ranges], [each.stop for each in ranges])
         )
 
@@ -232,7 +263,9 @@ class _Scheduler:
         if new == len(at.pieces):
             yield chosen
             return
-        for loop in (loop for loop in at.pieces[new].loops if loop.var in at.free[new]):
+        piece = at.pieces[new]
+        offered = [self._leading[piece]] if piece in self._leading and not at.sample else at.free[new]
+        for loop in (loop for loop in piece.loops if loop.var in offered):
             row = single(loop.var).times(1 if loop.step > 0 else -1)
             tied = ((self._tied(at, old, new), used) for old, used in enumerate(chosen.used))
             if any(names and (used != loop.var or used not in names) for names, used in tied):
@@ -317,12 +350,16 @@ class _Scheduler:
         return _RankedOrder((band,), narrow, cycles)
 
     def _gathers_in_an_element(self, at: _OuterRows, var: str) -> bool:
-        """Whether a piece adds to one fp32 element in a loop of fixed length, and touches it in no other way."""
+        """Whether a piece adds to one fp32 element in a loop, and touches it in no other way. A loop that may be empty
+        must have an element of its own each time."""
         piece, (store, *rest) = at.pieces[0], at.pieces[0].body
         loop = next(loop for loop in piece.loops if loop.var == var)
-        if rest or not isinstance(store, Store) or loop.start.terms or loop.stop.terms or piece.guards:
+        if rest or not isinstance(store, Store):
             return False
         stored = next(touch for touch in piece.touches if touch.writes)
+        is_own = all(single(each.var) in stored.axes for each in piece.loops if each is not loop)
+        if (loop.start.terms or loop.stop.terms or piece.guards) and not is_own:
+            return False
         others = [each for each in piece.touches if each.variable == stored.variable and each.axes != stored.axes]
         same = [f"{piece.text(row, 'a')} = {piece.text(row, 'b')}" for row in at.rows[0]]
         is_still = stored.certain and not any(axis and axis.coefficient(var) for axis in stored.axes)
@@ -338,6 +375,12 @@ class _Scheduler:
         private = (touch.variable for touch in at.pieces[0].touches if touch.writes and touch.variable.private)
         others = {piece for variable in private for piece, _ in self._users[variable]}
         return _is_reduction(at.pieces[0]) and others.issubset(at.company)
+
+
+def _has_a_sum(order: _RankedOrder) -> bool:
+    """Whether a loop that gathers into an element lies just inside the outer ones."""
+    inner = (child for node in order.nodes if isinstance(node, Band) for child in node.children)
+    return any(isinstance(child, Band) and child.gathers for child in inner)
 
 
 def _leaves(nodes: Sequence[Band | Piece]) -> Iterator[Piece]:

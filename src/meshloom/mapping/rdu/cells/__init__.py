@@ -10,7 +10,7 @@ from meshloom.errors import Refused
 from meshloom.ir.function import Function
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.cells.phases import Phases, cost
+from meshloom.mapping.rdu.cells.phases import Phases, cost, streamed_again
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.search import PlanSearch
 from meshloom.target.rdu import Rdu
@@ -25,7 +25,8 @@ def map_function(function: Function, target: Rdu, options: Options, args: Mappin
     phases = Phases(problem)
     searches = phases.whole()
     is_pinned = options.as_written or problem.tile or options.par or options.lanes or function.is_hinted
-    if is_pinned or function.is_fused or not function.arrays or not any(search.is_slow for search in searches):
+    may_gain = any(search.is_slow for search in searches) or (len(searches) > 1 and streamed_again(searches))
+    if is_pinned or function.is_fused or not function.arrays or not may_gain:
         return _routed(function, (), searches)
     return _optimised(phases, args)
 

@@ -16,12 +16,12 @@ from meshloom.ir import walk
 from meshloom.ir.function import ArrayVar, For, Function, Stmt, While
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
-from meshloom.mapping.rdu.cells.phases import Phases, cost
+from meshloom.mapping.rdu.cells.phases import Phases, cost, streamed_again
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.search import ROOM
 from meshloom.transform.loops import blocks, scans, unrolling
 from meshloom.transform.loops.propagation import propagated
-from meshloom.transform.loops.reschedule import reschedules
+from meshloom.transform.loops.reschedule import reschedules, streamed_once
 from meshloom.transform.loops.schedules import Outline
 from meshloom.transform.unrolling import unroll
 
@@ -70,6 +70,9 @@ class Optimiser:
         self._function, self._steps = self.source, tuple[Rewrite, ...]()
         self._phases = {id(self.source): phases}
         self._least = _LEAST_SHARE * cost(searches)
+        for array in streamed_again(searches):
+            self._stream_once(array)
+        searches = self.phases(self._function).whole()
         for part in reversed([each.part for each in searches if each.is_slow and each.cost > self._least]):
             for place in reversed(range(part.start, part.stop)):
                 if isinstance(self._function.body[place], For | While):
@@ -109,6 +112,16 @@ class Optimiser:
         if better:
             self._function, self._steps = better[-1].function, self.variants[-1]
 
+    def _stream_once(self, array: str) -> None:
+        """Tries each nest that loads an array with the next one that does, from the last."""
+        places = [place for place, each in enumerate(self._function.body) if array in variables.loaded([each])]
+        for first in reversed(places[:-1]):
+            function = self._function
+            second = next(at for at, each in enumerate(function.body) if at > first and array in _arrays(each))
+            if step := streamed_once(function, first, second + 1, self._chip, array):
+                plain = Variant(function, (), first, second + 1, self._cost(function, first, second + 1))
+                self._keep(plain, [self._after(plain, step)])
+
     def _improve(self, place: int) -> None:
         function = self._function
         plain = Variant(function, (), place, place + 1, self._cost(function, place, place + 1))
@@ -121,11 +134,15 @@ class Optimiser:
             function, plain = affine.function, affine._replace(steps=())
         if isinstance(function.body[place], While):
             return
-        found = [plain, *(self._after(plain, step) for step in reschedules(function, place, place + 1, self._chip))]
+        base = plain
+        if moved := propagated(function, place, place + 1, by_element=True):
+            base = plain._replace(function=_result(moved), steps=(moved,))
+        found = [plain, *(self._after(base, step) for step in reschedules(base.function, place, place + 1, self._chip))]
         found += self._in_blocks(plain) if min(each.cost for each in found) > plain.cost / 4 else ()
         found.sort(key=lambda each: each.cost)
-        for base in found[:2]:
-            found += self._unrolled(base) if base.cost < 4 * found[0].cost else ()
+        near = [each for each in found if each.cost < 4 * found[0].cost]
+        for base in [*near[:2], *(each for each in near[2:] if _gathers(each) and not any(map(_gathers, near[:2])))]:
+            found += self._unrolled(base)
         self._keep(plain, [*found, *self._pipelined(plain)])
 
     def _made_affine(self, plain: Variant) -> Variant | None:
@@ -223,6 +240,10 @@ class Optimiser:
 def _result(step: Rewrite) -> Function:
     assert isinstance(step.result, Function)
     return step.result
+
+
+def _gathers(variant: Variant) -> bool:
+    return bool(unrolling.gathering_loops(Polyhedra(variant.function, variant.start, variant.stop)))
 
 
 def _factor(length: int | None, most: int) -> int:

@@ -1,14 +1,18 @@
 """Cuts a function's top-level statements into phases."""
 
+from collections import Counter
 from itertools import pairwise
 
 from meshloom.analysis import variables
 from meshloom.ir import walk
 from meshloom.ir.function import Stmt
 from meshloom.mapping.lowering.lower import Env
+from meshloom.mapping.rdu.cells import search
 from meshloom.mapping.rdu.cells.plan import Part
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.search import PlanSearch
+
+_STREAM_SHARE = 0.15
 
 
 class Phases:
@@ -50,6 +54,18 @@ class Phases:
 def cost(searches: list[PlanSearch]) -> float:
     switches = max(0, sum(not each.empty for each in searches) - 1)
     return sum(each.cost for each in searches) + switches * searches[0].problem.target.timing.reconfigure_cycles
+
+
+def streamed_again(searches: list[PlanSearch]) -> list[str]:
+    """The matrices that several nests load, where moving one of those copies takes a good share of all the time."""
+    problem, least = searches[0].problem, max(search.SHORT_PHASE, _STREAM_SHARE * cost(searches))
+    loads = Counter(name for each in problem.function.body for name in variables.loaded([each]))
+    return [
+        name
+        for name, tensor in problem.tensors.items()
+        if loads[name] > 1 and len(tensor.shape) > 1 and tensor.tier != "sram"
+        if tensor.size * tensor.precision.bytes / problem.target.bytes_per_cycle(tensor.tier, write=False) > least
+    ]
 
 
 def _kind(statement: Stmt) -> str:
