@@ -10,9 +10,12 @@ from support.array_programs import random_array_program
 from support.random_programs import random_nest
 
 import meshloom
+from meshloom.cost.activity.tensix_distances import Distances
 from meshloom.cost.tensix import cache
 from meshloom.sim.counters import counted
 from meshloom.sim.run import run
+from meshloom.sim.tensix.noc import Nocs
+from meshloom.target.load import load_target
 
 
 @meshloom.kernel
@@ -69,6 +72,28 @@ def test_a_network_is_counted_as_it_runs(target, model, tmp_path):
     assert_counted_alike(ran.rows)
     between = ran.total.energy.static - sum(row.energy.static for row in ran.rows)
     assert ran.total.energy_uj == pytest.approx(sum(row.energy_uj for row in ran.rows) + between)
+
+
+@pytest.mark.parametrize("target", ["sn40l", "wormhole"])
+def test_a_network_on_two_chips_is_counted_as_it_runs(target, tmp_path):
+    assert_counted_alike(
+        meshloom.compile(models.transformer_block(tmp_path / "m.onnx"), target, chips=2).simulate().rows
+    )
+
+
+def test_packets_go_the_way_of_their_noc():
+    """Wormhole's torus is 10 by 12, and its first three cores are neighbours in a row."""
+    nocs = Nocs(load_target("wormhole"))
+    assert [nocs.switches(0, [1], 0), nocs.switches(0, [1], 1), nocs.switches(0, [1, 2], 0)] == [2, 10, 3]
+    assert [nocs.mean(0, (1, 2), 0, writes) for writes in (True, False)] == [2.5, 9.5]
+
+
+def test_bytes_from_tensixs_dram_pass_switches_and_a_wrong_distance_shows(monkeypatch):
+    row = normalising("wormhole").row
+    assert row.activity["hop_bytes"] > 5 * row.activity["ddr_bytes"]
+    monkeypatch.setattr(Distances, "mean", lambda *_: 1.0)
+    with pytest.raises(AssertionError, match="hop_bytes"):
+        assert_counted_alike([normalising("wormhole").simulate().row])
 
 
 @pytest.mark.parametrize("seed", range(506, 520))

@@ -27,12 +27,14 @@ def run_on_chips(
     network: Network, design: Design, rows: Sequence[WorkloadRow], inputs: Mapping[str, Array]
 ) -> tuple[list[Simulation], dict[str, Array]]:
     """A layer's shards have no reference of their own, so only the network's outputs are judged."""
+    from meshloom.sim.counters import counted
     from meshloom.sim.run import run
 
     given = {name: prepare(inputs) for name, prepare in network.prepared.items()}
-    done, runs = run(design, given), []
+    done, runs, chips = run(design, given), [], design.options.chips // design.options.pipeline
     for row, (_, part), each in zip(rows, design.calls, done.calls, strict=True):
-        row = replace(row, simulation=SimulationRow(each.cycles, None, None, None, (), each.dram_bytes))
+        activity = {name: round(count / chips) for name, count in counted(each).items()}
+        row = replace(row, simulation=SimulationRow(each.cycles, None, None, None, (), each.dram_bytes, None, activity))
         runs.append(Simulation(part, row, {}, None, each.cycles, None, None, each.stages))
     values = given | done.outputs
     return runs, {name: values[output.tensor].reshape(output.shape) for name, output in network.outputs.items()}

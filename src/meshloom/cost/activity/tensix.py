@@ -5,12 +5,12 @@ from math import prod
 
 from meshloom.cost.activity import DRAM_HOPS
 from meshloom.cost.activity.programs import Counters, inside, runs, times
+from meshloom.cost.activity.tensix_distances import Distances
 from meshloom.design import events
 from meshloom.design.access import Affine
 from meshloom.design.design import Design, Phase
 from meshloom.design.program import Op, as_unknowns
 from meshloom.design.tensix import Load, Math, Movement, Multicast, Multiply, Pack, Packer, Read, Write
-from meshloom.design.tensix_distances import Distances
 from meshloom.design.tensix_groups import (
     ByRow,
     Contract,

@@ -9,13 +9,13 @@ from meshloom.design import events
 from meshloom.design.design import Buffer
 from meshloom.design.engines import ports_of
 from meshloom.design.tensix import Triple
-from meshloom.design.tensix_distances import Distances
 from meshloom.design.wiring import leaf_hops
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.gemm import Gemm
 from meshloom.sim.engine import Process
 from meshloom.sim.machine import Machine
+from meshloom.sim.tensix.noc import Nocs
 from meshloom.target.tensix import NETWORKS, TILE, Tensix, tile_bytes, tiles
 
 
@@ -63,7 +63,7 @@ class Chip:
             {port.buffer: channel for channel, port in ports_of(stage, phase).items() if not port.remote}
             for stage in phase.stages
         ]
-        self.events, self.distances = machine.events, Distances(phase, target)
+        self.events, self.nocs, self.sites = machine.events, Nocs(target), [unit.site for unit in phase.units]
         self.events.counts[events.CONFIGURED] += len({process.stage.units[0] for process in machine.processes})
         self._rings: dict[tuple[int, str], Array] = {}
         self._free_at: dict[object, float] = defaultdict(float)
@@ -116,11 +116,12 @@ class Chip:
 
     def crossed(self, process: Process, noc: int, tensor: str, size: float, writes: bool) -> None:
         """Counts bytes between an engine and a tensor's home."""
-        spread = bool(self.declared[tensor].shard)
-        self.events.counts[events.HOPS] += size * self.distances.mean(
-            process.stage.units[0], tensor, noc, writes, spread
-        )
-        if spread or tensor in self.machine.buffers:
+        spread, buffer = self.declared[tensor].shard, self.machine.buffers.get(tensor)
+        site, shards = self.sites[process.stage.units[0]], [self.sites[unit] for unit in buffer.units] if buffer else []
+        if site not in shards:
+            homes = self.nocs.cores if spread else tuple(shards) or self.nocs.banks
+            self.events.counts[events.HOPS] += size * self.nocs.mean(site, homes, noc, writes)
+        if spread or buffer:
             self.events.touched(size, writes)
         else:
             self.events.counts[events.dram_bytes(self.target.dram.tier)] += size

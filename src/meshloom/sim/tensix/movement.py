@@ -115,7 +115,8 @@ class MovementEngine:
         done = process.clock.now + noc.multicast_cycles + size / noc.bytes_per_cycle
         chip.used(op.buffer, source.size)
         chip.used(op.buffer, source.size * len(receivers), writes=True)
-        chip.events.counts[HOPS] += size * chip.distances.multicast(process.stage.units[0], self.opening.noc)
+        sender, *sites = (chip.sites[unit] for unit in (process.stage.units[0], *receivers))
+        chip.events.counts[HOPS] += size * chip.nocs.switches(sender, sites, self.opening.noc)
         for unit in receivers:
             self.writes.add(partial(np.copyto, chip.ring(unit, buffer)[top : top + len(source)], source), done)
 

@@ -9,8 +9,9 @@ class Distances:
         self._width, self._height = target.noc.width, target.noc.height
         sites = target.graph.sites
         self._places = [divmod(sites[unit.site].switches[0], self._width) for unit in phase.units]
-        self._banks = [number for number, unit in enumerate(phase.units) if unit.kind == "bank"]
-        self._cores = [divmod(site.switches[0], self._width) for site in sites if site.kind == "core"]
+        self._banks, self._cores = (
+            [divmod(site.switches[0], self._width) for site in sites if site.kind == kind] for kind in ("bank", "core")
+        )
         self._homes = {buffer.name: buffer.units for buffer in phase.buffers}
         self._means: dict[object, float] = {}
         self._trees: dict[tuple[int, str], int] = {}
@@ -22,13 +23,13 @@ class Distances:
     def mean(self, core: int, tensor: str, noc: int, writes: bool, spread: bool = False) -> float:
         """To or from a tensor's homes: all the banks, all the cores if it is `spread` over them, or those of its
         buffer. One of those reads its own shard."""
-        homes = self._homes.get(tensor, self._banks)
+        homes = self._homes.get(tensor, ())
         key = core, tensor in self._homes and tensor, noc, writes, spread
         if key not in self._means:
             (y, x), way = self._places[core], 1 if writes != bool(noc) else -1
-            others = self._cores if spread else [self._places[home] for home in homes]
+            others = self._cores if spread else [self._places[home] for home in homes] or self._banks
             hops = [1 + way * (row - y) % self._height + way * (column - x) % self._width for row, column in others]
-            self._means[key] = 0 if core in homes else sum(hops) / max(1, len(hops))
+            self._means[key] = 0 if core in homes else sum(hops) / len(hops)
         return self._means[key]
 
     def multicast(self, core: int, noc: int) -> int:
