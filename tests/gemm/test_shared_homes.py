@@ -32,7 +32,8 @@ def shared_accesses(design):
 def test_more_units_give_a_thin_product_more_streams(seed):
     rng, target = random.Random(seed), load_target("plasticine" if seed % 2 else "plasticine-sara")
     gemm = Gemm(rng.randint(900, 2000), rng.choice((16, 24, 48)), rng.choice((8, 16, 20)), relu=seed % 3 == 0)
-    one, many = (compile_workload(gemm, target, homes(target, A=n, C=n), {}) for n in (1, rng.choice((4, 6, 8))))
+    counts = (target.pmus_for(4 * gemm.m * max(gemm.n, gemm.k)), rng.choice((4, 6, 8)))
+    one, many = (compile_workload(gemm, target, homes(target, A=n, C=n), {}) for n in counts)
     run = many.simulate()
     assert many.row.certificate and run.matches_reference and shared_accesses(many.design)
     assert run.cycles == pytest.approx(many.row.modeled_cycles, rel=0.1)

@@ -41,4 +41,5 @@ def test_scaled_scores_are_one_layer(tmp_path):
 
 def test_a_scale_that_keeps_the_sum_in_range_stays(tmp_path):
     result = meshloom.compile(scores(tmp_path / "m.onnx", 1e-20))
-    assert len(result.rows) == 3 and result.simulate(x=np.full((6, 16), 1e30)).matches_reference
+    assert [bool(row.macs) for row in result.rows] == [False, True]
+    assert result.simulate(x=np.full((6, 16), 1e30)).matches_reference

@@ -54,7 +54,7 @@ def _leads(problem: MatmulProblem, units: Units) -> dict[str, Many]:
     reads = {name: _access(problem, units, name) for name in "AB"} | (
         {"A": problem.target.pmu.stages} if problem.lines else {}
     )
-    return {name: np.maximum(*reads.values()) - read for name, read in reads.items()}
+    return {name: np.maximum(reads["A"], reads["B"]) - read for name, read in reads.items()}
 
 
 def unplaced(problem: MatmulProblem, s: GemmSchedule) -> Latencies:

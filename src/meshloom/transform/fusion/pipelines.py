@@ -1,4 +1,4 @@
-"""Groups that stream into one another, as the two products and the softmax of attention do, or that run side by side."""
+"""Groups that stream into one another, as the two products and the softmax of attention do, or run side by side."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -42,23 +42,21 @@ def siblings(groups: Sequence[FusedGroup], callees: Callees, fits: Callable[[Gra
     """Joins neighbouring element-wise groups that need nothing of one another, for as long as the whole `fits`."""
     done: list[FusedGroup] = []
     for group in groups:
-        pair = [*done[-1:], group]
-        plain = all(each.operations and not any(op.combiner for op in each.operations) for each in pair)
-        apart = (
-            all({*a.call.destinations}.isdisjoint(b.call.bindings.values()) for a, b in (pair, pair[::-1]))
-            if done
-            else False
-        )
-        if (
-            plain
-            and apart
-            and isinstance(callee := (whole := _joined(pair, callees)).call.callee, Graph)
-            and fits(callee)
-        ):
+        whole = _joined([done[-1], group], callees) if done and _are_siblings(done[-1], group) else None
+        if whole and isinstance(whole.call.callee, Graph) and fits(whole.call.callee):
             done[-1] = whole
         else:
             done.append(group)
     return done
+
+
+def _are_siblings(one: FusedGroup, other: FusedGroup) -> bool:
+    return all(
+        a.operations
+        and not any(op.combiner for op in a.operations)
+        and set(a.call.destinations).isdisjoint(b.call.bindings.values())
+        for a, b in ((one, other), (other, one))
+    )
 
 
 def _feeders(last: FusedGroup, earlier: Sequence[FusedGroup], callees: Callees) -> Iterator[int]:

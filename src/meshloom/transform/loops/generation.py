@@ -105,13 +105,15 @@ class LoopGenerator:
         test, start = node.for_get_cond(), self._value(node.for_get_init(), span)
         if test.get_op_type() not in (_OP.le, _OP.lt) or test.get_op_arg(0).get_type() != isl.ast_expr_type.id:
             raise Unwritable
-        stop = Apply("add", (self._value(test.get_op_arg(1), span), Const(int(test.get_op_type() == _OP.le))), span)
+        end = Apply("add", (self._value(test.get_op_arg(1), span), Const(int(test.get_op_type() == _OP.le))), span)
         index = self._indexes[node.for_get_iterator().get_id().get_name()] = Var(self._names.fresh(hint), "int")
         step = node.for_get_inc().get_val().to_python()
         if step > 1 and linear(start) is None:
             raise Unwritable  # the checker could not follow strides that nest
-        inner, stop = node.for_get_body(), plain(stop, span)
-        self._known.ranges[index.name] = intervals.of_index(*map(self._known.interval, (start, stop)), step)
+        inner, stop = node.for_get_body(), plain(end, span)
+        self._known.ranges[index.name] = intervals.of_index(
+            self._known.interval(start), self._known.interval(stop), step
+        )
         loop = For(index.name, start, stop, step, self._node(inner), span)
         is_alone = inner.get_type() == isl.ast_node_type.user and self._piece(inner) in self._gathering
         return self._in_a_scalar(loop) if is_alone else (loop,)

@@ -37,7 +37,7 @@ def ranked(steps: Steps, pcus: int, pmus: int, objective: Objective) -> list[Row
 
 
 def _evened(plan: RowPlan) -> RowPlan:
-    """With streams that divide the columns of a second factor that is slow to load, so that no loaders share a burst."""
+    """With streams that divide the columns of a second factor that is slow to load, so no loaders share a burst."""
     multipliers, lanes = dict(plan.multipliers), plan.steps.target.lanes
     for step, own in plan.multipliers.items():
         if plan.loads[step][1] > plan.loaders[step] * plan.total(plan.tile_cycles[step]):
