@@ -202,7 +202,9 @@ def integer_products(g):
     types[1] = np.int8 if types[0] is np.int8 else types[1]
 
     def codes(side, *shape):
-        return g.random.integers(0, 256, shape).astype(types[side])
+        """Without VNNI, onnxruntime saturates pairs of uint8 x int8 products at 16 bits, so those weights have 7."""
+        limits = (-64, 64) if side and types == [np.uint8, np.int8] else (0, 256)
+        return g.random.integers(*limits, shape).astype(types[side])
 
     groups, image = g.pick.randint(1, 2), g.given(codes(0, 2, 4, 5, 5))
     window = {"group": groups, "pads": g.sizes(4, 0, 1), "strides": g.sizes(2, 1, 2)}

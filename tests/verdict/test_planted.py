@@ -14,8 +14,9 @@ NARROW = {"precisions": ["fp32", "fp16", "fp8"]}
 
 
 def ordinary(values):
-    """The index of an element that is larger than two thirds of the others."""
-    return np.argsort(np.abs(values), axis=None)[values.size * 2 // 3]
+    """The index of the first of the least elements that are larger than two thirds of the others."""
+    sizes = np.abs(values.ravel().astype(float))
+    return np.where(sizes > np.sort(sizes)[sizes.size * 2 // 3 - 1], sizes, np.inf).argmin()
 
 
 def fails_when_spoilt(result, monkeypatch, where=ordinary, factor=0, **args):
