@@ -16,23 +16,35 @@ MAX_DISTANCE = 32
 def pipelines(
     groups: Sequence[FusedGroup], callees: Callees, joins: Callable[[Graph, Sequence[Graph]], str]
 ) -> list[FusedGroup]:
-    """From the last group back, each takes in as many of the groups that feed only it as the target will have."""
-    waiting, done, reasons = list(groups), [], dict[int, str]()
+    """From the last group back, each takes in as many of the groups that feed only it as the target will have.
+
+    Feeders with two products that stream by themselves are taken whole, and only if that beats leaving them together.
+    """
+    waiting, done, reasons = list(groups), [], dict[tuple[int, int], str]()
+
+    def why_not(chain: Sequence[FusedGroup]) -> str:
+        together, *apart = (
+            callee for each in (_joined(chain, callees), *chain) if isinstance(callee := each.call.callee, Graph)
+        )
+        if (key := (id(together), len(apart))) not in reasons:
+            reasons[key] = joins(together, apart)
+        return reasons[key]
+
     while waiting:
         last = waiting.pop()
-        feeders = list(_feeders(last, waiting, callees))
-        for count in range(len(feeders), 0, -1):
-            chain = [*(waiting[place] for place in feeders[:count][::-1]), last]
-            whole = _joined(chain, callees)
-            together, *apart = (callee for each in (whole, *chain) if isinstance(callee := each.call.callee, Graph))
-            if id(together) not in reasons:
-                reasons[id(together)] = joins(together, apart)
-            if not (reason := reasons[id(together)]):
-                last = whole
-                for place in feeders[:count]:
+        places = list(_feeders(last, waiting, callees))
+        feeders = [waiting[place] for place in reversed(places)]
+        chains = (feeders[first:] for first in range(len(feeders)) if last.call.macs)
+        own = next((each for each in chains if sum(bool(at.call.macs) for at in each) > 1 and not why_not(each)), [])
+        if own:
+            feeders[-len(own) :] = [_joined(own, callees)]
+        for first in range(len(feeders)):
+            if not (reason := why_not(chain := [*feeders[first:], last])):
+                last = _joined(chain, callees)
+                for place in places[: len(places) - first]:
                     del waiting[place]
                 break
-            if count == 1:
+            if len(chain) == 2:
                 last = last._replace(apart=declined(last.operations[0], chain[0].operations[0], reason))
         done.append(last)
     return done[::-1]
