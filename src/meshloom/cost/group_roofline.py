@@ -19,7 +19,7 @@ class GroupRoofline:
 
     def __init__(self, group: Graph, target: Rdu) -> None:
         tensors = {tensor.name: tensor for tensor in group.tensors if tensor.role != "temporary"}
-        self._ports, self._drams = dict.fromkeys(tensors, 0.0), dict.fromkeys(tensors, 0.0)
+        self._ports, self.dram_cycles = dict.fromkeys(tensors, 0.0), dict.fromkeys(tensors, 0.0)
         operations = [node for node in group.nodes if isinstance(node, Operation)]
         streams = {(read.layout, False) for each in operations for read in each.reads}
         for layout, write in streams | {(each.result, True) for each in operations}:
@@ -27,20 +27,20 @@ class GroupRoofline:
                 words = min(prod(layout.shape), tensor.size) if layout.borders else distinct_elements(layout)
                 rate = target.bytes_per_cycle(target.dram.tier, write)
                 self._ports[tensor.name] += words / target.bank_words(tensor.precision)
-                self._drams[tensor.name] += words * tensor.precision.bytes / rate
+                self.dram_cycles[tensor.name] += words * tensor.precision.bytes / rate
         self._compute, self.least = lower_bound(group, target, on_chip=tensors), lower_bound(group, target)
         self._latency = target.dram.read_latency
 
     def streams(self, activations: Collection[str]) -> int:
         """How many streams these tensors would need in their homes, for none of them to hold the group up."""
-        others = sum(cycles for name, cycles in self._drams.items() if name not in activations)
+        others = sum(cycles for name, cycles in self.dram_cycles.items() if name not in activations)
         busiest = max(map(self._ports.__getitem__, activations), default=0)
         return ceil(busiest / max(self._compute / SLACK, others / SLACK, BRIEF * self._latency))
 
     def cycles(self, on_chip: Mapping[str, int] = {}) -> float:
         """`on_chip` has the streams of each home. Each stream from or to DRAM may have to be waited for, and a
         schedule loses freedom each time that the streams of a home double."""
-        dram = [cycles for name, cycles in self._drams.items() if name not in on_chip]
+        dram = [cycles for name, cycles in self.dram_cycles.items() if name not in on_chip]
         ports = (self._ports[name] / streams for name, streams in on_chip.items())
         sharing = sum(log2(streams) for streams in on_chip.values())
         return max([self._compute, sum(dram), *ports]) + self._latency * (len(dram) / 2 + sharing)

@@ -80,7 +80,7 @@ def bursts(layout: Layout, origins: Sequence[Array], extent: Sequence[int], word
     another in memory make one run, and an axis that only repeats its elements is fetched once.
     """
     segments = [
-        (np.clip(origin, 0, size), np.clip(origin + length, 0, size))
+        (np.minimum(np.maximum(origin, 0), size), np.minimum(np.maximum(origin + length, 0), size))
         for origin, length, size in zip(origins, extent, layout.shape, strict=True)
     ]
     outer = list(zip(layout.axes, segments, strict=True))

@@ -30,7 +30,7 @@ class Options(Record, frozen=True):
     `tile` has one number or two. `sites` pins the memory units of an operand whose tier is sram, and `reserved`
     are sites that hold other data, which the design leaves alone. `as_written` forbids reordering or reassociating any
     loop, and so includes `ordered_floats`. There are `chips` chips in all, in `pipeline` stages. "edp" is the
-    product of energy and time.
+    product of energy and time. `tentative` sites are the compiler's own idea, and are refused unless they route soon.
     """
 
     tile: tuple[Positive, ...] | None = None
@@ -51,6 +51,7 @@ class Options(Record, frozen=True):
     chips: Positive = 1
     pipeline: Positive = 1
     minimize: Literal["time", "energy", "edp"] = "time"
+    tentative: bool = False
 
     def __post_init__(self) -> None:
         if self.as_written:

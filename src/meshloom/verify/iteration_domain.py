@@ -102,9 +102,11 @@ def normal(address: Affine, domain: Domain) -> Affine:
 def span(address: Affine, domain: Domain) -> tuple[int, int]:
     """The least and the greatest value of an address."""
     low = high = address.const
-    if address.terms:
-        for _, counter, start, stop in domain:
-            coefficient = sum(weight for name, weight in address.terms if name == counter)
-            low += min(coefficient * start, coefficient * (stop - 1))
-            high += max(coefficient * start, coefficient * (stop - 1))
+    for _, counter, start, stop in domain if address.terms else ():
+        coefficient = 0
+        for name, weight in address.terms:
+            coefficient += weight * (name == counter)
+        if coefficient:
+            first, last = coefficient * start, coefficient * (stop - 1)
+            low, high = (low + first, high + last) if first < last else (low + last, high + first)
     return low, high

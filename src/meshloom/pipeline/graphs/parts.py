@@ -65,14 +65,15 @@ class PartMapper:
         return self._costs[key]
 
     def hoped_cycles(self, request: PartRequest) -> float:
-        """Those of its design if it has one, and else of its best schedule, which routing may yet rule out."""
+        """Those of its best schedule, which routing may yet rule out; or of its design, if that came first. Asking
+        again gives the same answer, so graphs with equal calls make equal choices."""
         if (key := request.key) not in self._done and key not in self._unplaced:
             self._unplaced[key] = None
             if not isinstance(callee := request.call.callee, Collective) and request.options.minimize == "time":
                 with suppress(MeshloomError):
                     work = checked(callee, self.target, request.options)
                     self._unplaced[key] = families.family(self.target).unplaced_cycles(work, request.options)
-        return (key not in self._done and self._unplaced[key]) or self.cycles([request])
+        return self._unplaced.get(key) or self.cycles([request])
 
     def required(self, request: PartRequest) -> MappedPart:
         """An error that has no line names the call."""

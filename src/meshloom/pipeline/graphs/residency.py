@@ -18,6 +18,7 @@ from meshloom.errors import exhausted
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.mapping.rdu.homes import central_memories
+from meshloom.mapping.rdu.matmul.search import DRAM_WEIGHT
 from meshloom.pipeline.graphs.parts import PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
 from meshloom.target.rdu import Rdu
@@ -28,6 +29,8 @@ STREAM_SHARE = 1 / 16
 """The most of them that a tensor takes just to have more streams."""
 CAREFUL_ROUNDS = 3
 """In so many rounds only the homes that lose most are given up, since the others may gain without them."""
+HOME_GAIN = 0.002
+"""The share of its calls' cost that a home must promise to save, to be worth their schedules."""
 JOIN_GAIN = 1.03
 """What joining groups must promise, over keeping their tensors in homes, to be worth a design."""
 
@@ -103,10 +106,10 @@ def _paying(
     for attempt in count():
         if not homes:
             break
-        tried = _keeping(plain, homes)
+        tried = _keeping(plain, homes, tentative=True)
         if placed:
             mapper.prepare(tried)
-        cycles = list(map(mapper.hoped_cycles, tried))
+        cycles = [mapper.cycles([each]) if placed else mapper.hoped_cycles(each) for each in tried]
         while losing := _losing(
             homes, [now if now == inf else now - was for now, was in zip(cycles, least, strict=True)]
         ):
@@ -147,7 +150,8 @@ def _promising(
     target: Rdu,
 ) -> list[Residence]:
     """Those that fit, first those that are used most often for the time that they stay. Each gets the units for the
-    streams that its calls want, if there is room. One is passed over if the roofline finds its calls slower."""
+    streams that its calls want, if there is room. One is passed over if the roofline finds its calls slower, or
+    hardly better in time and traffic."""
     taken, on_chip, found = [0] * len(groups), defaultdict[int, dict[str, int]](dict), []
     most, activations = _most_streams(target), {home.tensor for home in candidates}
 
@@ -155,6 +159,10 @@ def _promising(
         units = {**on_chip[number], **also}
         own = {operand: units[name] for operand, name in groups[number].bindings.items() if name in units}
         return roofline.cycles(own) if (roofline := rooflines[number]) else 0
+
+    def traffic(number: int, tensor: str) -> float:
+        own = (operand for operand, name in groups[number].bindings.items() if name == tensor)
+        return sum(roofline.dram_cycles[operand] for operand in own) if (roofline := rooflines[number]) else 0
 
     def streams(number: int) -> int:
         own = [operand for operand, name in groups[number].bindings.items() if name in activations]
@@ -166,7 +174,11 @@ def _promising(
         spare = room - max(taken[home.span.start : home.span.stop])
         if (units := units if units <= spare else home.units) > spare:
             continue
-        if sum(cycles(at, {home.tensor: min(units, wanted)}) - cycles(at, {}) for at in home.operands) <= 0:
+        before, after = (
+            sum(cycles(at, also) for at in home.operands) for also in ({}, {home.tensor: min(units, wanted)})
+        )
+        spared = sum(traffic(at, home.tensor) for at in home.operands)
+        if after <= before and before - after + DRAM_WEIGHT * spared >= HOME_GAIN * before:
             found.append(home._replace(units=units))
             for number in home.span:
                 taken[number] += units
@@ -207,13 +219,14 @@ def _losing(homes: Sequence[Residence], changes: Sequence[float]) -> dict[str, f
     return refused or {name: cycles for name, cycles in balance.items() if cycles > 0}
 
 
-def _keeping(requests: Sequence[PartRequest], homes: Sequence[Residence]) -> list[PartRequest]:
+def _keeping(requests: Sequence[PartRequest], homes: Sequence[Residence], tentative: bool = False) -> list[PartRequest]:
     changed = list(requests)
     for home in homes:
         for number in home.span:
             call, options = changed[number]
             if name := home.operands.get(number):
-                options = replace(options, tier=options.tier | {name: "sram"}, sites=options.sites | {name: home.sites})
+                tier, sites = options.tier | {name: "sram"}, options.sites | {name: home.sites}
+                options = replace(options, tier=tier, sites=sites, tentative=tentative)
             else:
                 options = replace(options, reserved=tuple(sorted({*options.reserved, *home.sites})))
             changed[number] = PartRequest(call, options)

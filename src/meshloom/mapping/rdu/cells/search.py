@@ -64,11 +64,12 @@ class PlanSearch:
         self.pins = Pins(problem, self.nest)
         self.sizes = TileSizes(problem, self.pins, self.found, self.chain)
         self.candidates: list[Candidate] = []
+        self._tried: dict[str, Candidate | None] = {}
         self.refusal: Refused | None = None
         try:
             self.pins.check()
             self._search()
-            self._stream_results()
+            self._stream_ends()
         except Refused as refusal:
             self.refusal = refusal
 
@@ -118,22 +119,35 @@ class PlanSearch:
         for lanes in self._lane_choices():
             for levels in self._level_choices(pinned):
                 settled = self._spread(replace(base, lanes=lanes, tops=tops, tile=(1,) * levels, ways=ways))
-                if any(each.model.cycles < GOOD_ENOUGH * each.model.compulsory_cycles for each in self.candidates):
+                if any(model.cycles < self._good_enough(model.compulsory_cycles) for _, model in self.candidates):
                     return
                 if settled:
                     break
             if not pinned:
                 self._try(replace(base, lanes=lanes))
 
-    def _stream_results(self) -> None:
-        """A buffer drains only once its tile is whole. Where the last one's wait shows, results may go straight out."""
-        if not self.candidates:
-            return
-        draft, model = min(self.candidates, key=lambda candidate: candidate.cost)
-        results = {each.array.name for each in draft.plan.storages if not each.copies and not each.fills_drain}
-        tails = {each.array for each in model.streams if each.cycles / each.blocks > DIRECT_STORE_COST * model.cycles}
-        if results & tails:
-            self._try(replace(draft.plan.choice, direct=draft.plan.choice.direct | results & tails))
+    def _good_enough(self, least: float) -> float:
+        """The cycles within which nothing much is left to gain, where the work takes `least`. A fused group's time
+        also has a configuration and the DRAM's latency in it, which no schedule saves."""
+        target = self.problem.target
+        if not self.problem.function.is_fused:
+            return GOOD_ENOUGH * least
+        fixed = target.reconfigure_cycles + target.dram.read_latency + target.dram.write_latency
+        return GOOD_ENOUGH * (least + fixed) - target.reconfigure_cycles
+
+    def _stream_ends(self) -> None:
+        """A buffer is used, or drained, only once its tile is whole. Where the wait for the last or the first one
+        shows, results may go straight out, and operands come straight in."""
+        for loading, risk in ((False, DIRECT_STORE_COST), (True, DIRECT_LOAD_COST)) if self.candidates else ():
+            draft, model = min(self.candidates, key=lambda candidate: candidate.cost)
+            one_way = {
+                each.array.name
+                for each in draft.plan.storages
+                if (not each.stores if loading else not each.copies and not each.fills_drain)
+            }
+            slow = {each.array for each in model.streams if each.cycles / each.blocks > risk * model.cycles}
+            if one_way & slow:
+                self._try(replace(draft.plan.choice, direct=draft.plan.choice.direct | one_way & slow))
 
     def _level_choices(self, pinned: bool) -> range:
         if self.problem.tile and self.tops:
@@ -157,7 +171,7 @@ class PlanSearch:
         fewer = ceil(copies / max(1, round(model.busiest / model.slowest.work.busy)))
         if wanted < useful and fewer < copies <= choice.copies == MAX_COPIES and not pinned:
             self._spread(replace(choice, copies=fewer))  # cells that wait for their streams may as well share banks
-        hopeless = max(model.busiest / max(wanted, 1), model.dram_cycles) * GOOD_ENOUGH > self.cost
+        hopeless = self._good_enough(max(model.busiest / max(wanted, 1), model.dram_cycles)) > self.cost
         par = 1 if pinned or hopeless else wanted
         while par > 1 and self._try(wider := self.sizes.widened(choice, par)) is None:
             par = wider.par * 3 // 4
@@ -194,6 +208,11 @@ class PlanSearch:
         return min(found, key=lambda candidate: candidate.cost)
 
     def _fitted(self, choice: Choice) -> Candidate | None:
+        if (key := repr(choice)) not in self._tried:
+            self._tried[key] = self._fit(choice)
+        return self._tried[key]
+
+    def _fit(self, choice: Choice) -> Candidate | None:
         """Adds the choice, with relays, fewer copies or arrays left in DRAM if the memory units call for that."""
         while True:
             try:

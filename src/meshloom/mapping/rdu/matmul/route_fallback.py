@@ -20,6 +20,10 @@ HOPEFUL = 80
 PATIENT_TRIES = 2
 """So many grids that missed by no more than `HOPEFUL` links get the routers' full effort."""
 
+TENTATIVE_UNITS, PATIENT_EFFORT = 1500, 8
+"""With tentative sites, no more is tried once the grids that missed after the first have so many units in all. A
+unit counts several times under the routers' full effort."""
+
 WORTH_SHARE, WORTH_CYCLES, WORTH_UNIT_CYCLES = 0.012, 30, 0.2
 """What a grid must gain, over one that has routed, to be worth that effort: a share, in all, and for each unit."""
 
@@ -38,6 +42,8 @@ def best_routed(task: MatmulTask) -> Phase:
     else:
         hopeful = sorted(misses, key=lambda miss: miss.failure.overuse)
     for miss in hopeful[:PATIENT_TRIES]:
+        if task.problem.options.tentative and PATIENT_EFFORT * miss.ranked.units > TENTATIVE_UNITS:
+            continue
         if isinstance(phase := _laid_out(task, miss.ranked, patient=True), Phase):
             found = miss.ranked, phase
             break
@@ -60,6 +66,8 @@ def _first_to_route(task: MatmulTask) -> tuple[list[Miss], tuple[Ranked, Phase] 
     tries: Counter[tuple[int, ...]] = Counter()
     while isinstance(result := _laid_out(task, ranked, patient=False), Unroutable):
         misses.append(Miss(ranked, result))
+        if task.problem.options.tentative and sum(miss.ranked.units for miss in misses[1:]) > TENTATIVE_UNITS:
+            return misses, None
         streams = tuple(sorted((ranked.schedule.a_streams, ranked.schedule.b_streams)))
         tries[streams] += 1
         steps, tired = min(3, result.overuse // WIDE), tries[streams] % 3 == 0
