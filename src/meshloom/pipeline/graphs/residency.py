@@ -31,6 +31,8 @@ CAREFUL_ROUNDS = 3
 """In so many rounds only the homes that lose most are given up, since the others may gain without them."""
 HOME_GAIN = 0.002
 """The share of its calls' cost that a home must promise to save, to be worth their schedules."""
+NARROWED = 1.02
+"""A design that is so much slower than its schedule did not route at first, and may not without its homes either."""
 JOIN_GAIN = 1.03
 """What joining groups must promise, over keeping their tensors in homes, to be worth a design."""
 
@@ -101,8 +103,8 @@ def _paying(
 ) -> list[PartRequest]:
     """The requests with those homes that make the whole no slower. Schedules weed the homes out, so that few designs
     are made in vain. `least` is a bound on each call's cycles with no home; where that leaves a doubt, the call is
-    scheduled with none."""
-    scheduled, placed = set[int](), False
+    scheduled with none, and mapped too if routing has cost it time."""
+    scheduled, mapped, placed = set[int](), set[int](), False
     for attempt in count():
         if not homes:
             break
@@ -114,10 +116,16 @@ def _paying(
             homes, [now if now == inf else now - was for now, was in zip(cycles, least, strict=True)]
         ):
             doubtful = {number for home in homes if home.tensor in losing for number in home.span} - scheduled
-            if inf in cycles or not doubtful:
+            narrowed = {
+                at for at in scheduled if cycles[at] > NARROWED * max(least[at], mapper.hoped_cycles(tried[at]))
+            }
+            if inf in cycles or not (doubtful or narrowed - mapped):
                 break
             for number in doubtful:
                 least[number] = mapper.hoped_cycles(plain[number])
+            for number in narrowed - mapped:
+                least[number] = mapper.cycles([plain[number]])
+            mapped |= narrowed
             scheduled |= doubtful
         spanned = {number for home in homes for number in home.span}
         if placed and (not losing or sum(cycles[number] - least[number] for number in spanned) <= 0):
