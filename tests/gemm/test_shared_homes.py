@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 from support.faults import put, walk
 from support.groups import convolution, simulated
 
@@ -12,8 +13,9 @@ from meshloom.errors import CheckFailed
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.homes import central_memories
-from meshloom.mapping.rdu.matmul import map_gemm
+from meshloom.mapping.rdu.matmul import map_gemm, route_fallback
 from meshloom.pipeline.flow import compile_workload
+from meshloom.pnr import Unroutable
 from meshloom.target.load import load_target
 from meshloom.verify import certify
 
@@ -38,6 +40,19 @@ def test_more_units_give_a_thin_product_more_streams(seed):
     assert many.row.certificate and run.matches_reference and shared_accesses(many.design)
     assert run.cycles == pytest.approx(many.row.modeled_cycles, rel=0.1)
     assert run.cycles < 0.7 * one.row.modeled_cycles
+
+
+def test_tentative_sites_are_given_up_after_a_few_brief_tries(monkeypatch):
+    target, tries = load_target("plasticine-sara"), []
+
+    def miss(_, ranked, patient):
+        tries.append(patient)
+        return Unroutable("links", 3, 2, "vector", 1)
+
+    monkeypatch.setattr(route_fallback, "_laid_out", miss)
+    with pytest.raises(Unroutable):
+        map_gemm(Gemm(512, 2048, 512), target, replace(homes(target, A=4), tentative=True))
+    assert 2 < len(tries) < 10 and not any(tries)
 
 
 @pytest.fixture(scope="module")

@@ -63,6 +63,22 @@ def test_a_model_simulates_to_onnxruntimes_output(build, tmp_path):
     assert run.cycles == pytest.approx(result.total.cycles, rel=0.05)
 
 
+@pytest.mark.parametrize("pays", [False, True])
+def test_a_product_takes_in_a_pipeline_only_if_that_beats_the_pipeline_alone(pays, tmp_path):
+    """Here any joining beats groups that run one at a time."""
+    graph = Graph()
+    q, k, v = (graph.input(name, [16, 16]) for name in "qkv")
+    mixed = graph.MatMul(graph.Softmax(graph.MatMul(q, k)), v)
+    source = read_onnx(graph.save(tmp_path / "m.onnx", graph.MatMul(mixed, graph.weight(16, 16)))).graph
+
+    def joins(_, apart):
+        return "" if pays or all(group.macs <= 16**3 for group in apart) else "slower"
+
+    fused = fuse(source, joins=joins)
+    assert [call.macs // 16**3 for call in fused.rewrite.result.nodes] == ([3] if pays else [2, 1])
+    assert pays or "slower" in fused.declined[0]
+
+
 def test_a_language_model_takes_its_tokens(tmp_path):
     path = models.gpt2(tmp_path / "m.onnx", layers=2, width=16, heads=2, words=50, context=8)
     result = meshloom.compile(meshloom.load(path, dims={"batch": 1, "tokens": 8}))
@@ -141,7 +157,7 @@ def _others(design, sites):
 def test_map_itself_checks_the_handovers(chain, monkeypatch):
     keeping = residency._keeping
     monkeypatch.setattr(
-        residency, "_keeping", lambda plain, homes: keeping(plain, [h._replace(span=range(1)) for h in homes])
+        residency, "_keeping", lambda plain, homes, **_: keeping(plain, [h._replace(span=range(1)) for h in homes])
     )
     monkeypatch.setattr(residency, "_losing", lambda *_: {})
     with pytest.raises(CheckFailed, match="looks for"):
