@@ -48,6 +48,11 @@ def test_a_product(target, options, monkeypatch):
     assert "differs by more than rounding: element [" in run.row.simulation.reason
 
 
+@pytest.mark.parametrize(("target", "chips"), [("wormhole", 2), ("blackhole", 4), ("sn40l", 8)])
+def test_a_product_whose_sum_chips_share(target, chips, monkeypatch):
+    fails_when_spoilt(meshloom.compile("gemm:33x35x2048", target, chips=chips, dtype="bf16"), monkeypatch)
+
+
 @pytest.mark.parametrize("target", ["plasticine", "wormhole"])
 def test_a_product_whose_other_rows_are_far_larger(target, monkeypatch):
     a = np.random.default_rng(0).normal(size=(32, 64)).astype(np.float32)

@@ -13,6 +13,7 @@ class Arithmetic:
     share `function_error`, and each term of a sum of products by `product_error`. Such a sum is rounded to
     `accumulator`, `roundings` times for each term. Where the user chose these, `advice` names the finer choice.
     Each step of a running product may be off by `running_error`. `ordering` is the way out where a sum's order matters.
+    Where chips share a sum, rounding its parts for their links may move it by `shared_error` of its terms' norm.
     """
 
     working: Precision = Precision.Fp32
@@ -23,3 +24,4 @@ class Arithmetic:
     advice: str = ""
     running_error: float = 0.0
     ordering: str = "give --ordered-floats"
+    shared_error: float = 0.0

@@ -244,6 +244,8 @@ class _Disturbed(_Doubles):
             self._narrow_sums[at.result.tensor] = narrow
             norm = np.sqrt(_summed([np.square(each) for each in terms], axes, at))
             reach = reach + (0.7 * chip.product_error + narrow) * (norm + 0.7 * sizes)
+        if chip.shared_error and at.combiner == "fadd":
+            reach = reach + chip.shared_error * np.sqrt(_summed([np.square(each) for each in terms], axes, at))
         # Equal totals may have the same terms, and so the same error, or not. Pairs of trials take turns at each.
         if (self.seed - 1) & 2:
             signs = self._noise(totals)

@@ -42,9 +42,8 @@ def simulate(compiled: NetworkResult, given: Mapping[str, Any]) -> NetworkSimula
         else:
             runs, outputs = _run_graph(network, steps, inputs)
         with progress.step(f"running the reference of {network.name}"):
-            whole = judge_network(
-                network, compiled.target, steps[0][1].design.options if steps else Options(), inputs, outputs
-            )
+            options = steps[0][1].design.options if steps else Options()
+            whole = judge_network(network, compiled.target, options, inputs, outputs, compiled.design)
     else:
         runs = _run_list(compiled, steps, inputs)
         outputs = {name: run.outputs["C"] for name, run in zip(network.outputs, runs, strict=True)}

@@ -1,7 +1,9 @@
 """A design's simulated results beside its source's. `interp.comparison` has the rule."""
 
+import dataclasses
 from collections.abc import Mapping
 from functools import partial
+from math import sqrt
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,8 @@ from meshloom.interp.function_reference import FunctionReference, results_of
 from meshloom.interp.graph import product_graph
 from meshloom.interp.graph_reference import GraphReference, NetworkReference
 from meshloom.interp.outcome import Outcome
+from meshloom.interp.rounding import FORMATS
+from meshloom.ir.collective import Collective
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
@@ -26,7 +30,17 @@ from meshloom.target.families import AnyTarget
 
 
 def arithmetic_of(design: Design) -> Arithmetic:
-    return family(design.target).arithmetic(design.workload, design.options)
+    return _on_all_chips(family(design.target).arithmetic(design.workload, design.options), design)
+
+
+def _on_all_chips(one_chip: Arithmetic, design: Design | None) -> Arithmetic:
+    """An all-reduce rounds each chip's part, and each sum on its way, to the format that the links carry."""
+    errors = [
+        2.0 ** -FORMATS[work.carried].bits * sqrt(work.chips)
+        for part in (design.parts if design else ())
+        if isinstance(work := part.workload, Collective) and work.combiner == "fadd"
+    ]
+    return dataclasses.replace(one_chip, shared_error=max(errors, default=0.0))
 
 
 def judge_function(design: Design, args: Mapping[str, Any], found: Outcome, expected: Outcome) -> Verdict:
@@ -65,12 +79,15 @@ def _judge_graph(graph: Graph, arithmetic: Arithmetic, inputs: Mapping[str, Any]
     )
 
 
-def judge_network(network: Network, target: AnyTarget, options: Options, inputs: Results, found: Results) -> Verdict:
+def judge_network(
+    network: Network, target: AnyTarget, options: Options, inputs: Results, found: Results, design: Design | None
+) -> Verdict:
     """The answer comes straight from the user's file, so this also checks how that was read, fused and wired."""
     assert network.reference
     answers, graph = network.reference(inputs), network.graph
     given = {each.name: network.prepared[each.name](inputs) for each in graph.tensors if each.name in network.prepared}
-    reference = partial(NetworkReference, graph, given, family(target).arithmetic(graph, options), network.outputs)
+    arithmetic = _on_all_chips(family(target).arithmetic(graph, options), design)
+    reference = partial(NetworkReference, graph, given, arithmetic, network.outputs)
     verdict = compare(found, reference(answers))
     doubles = [name for name, values in inputs.items() if values.dtype == np.float64]
     if doubles and not verdict.matches and LOST_DIGITS not in verdict.reason:
