@@ -37,22 +37,21 @@ class Leaf(NamedTuple):
 
 def flatten(program: tuple[Op, ...]) -> list[Leaf]:
     """The operations of a well-formed program that run at least once."""
-    loops = count()
     found: list[Leaf] = []
-
-    def walk(body: tuple[Op, ...], domain: Domain) -> None:
-        for op in body:
-            if isinstance(op, Loop):
-                if op.count:
-                    walk(op.body, (*domain, Axis(next(loops), op.counter, 0, op.count)))
-            elif isinstance(op, When):
-                if (inner := narrowed(domain, op.range)) is not None:
-                    walk(op.body, inner)
-            else:
-                found.append(Leaf(op, len(found), domain))
-
-    walk(program, ())
+    _gather(program, (), count(), found)
     return found
+
+
+def _gather(body: tuple[Op, ...], domain: Domain, loops: Iterator[int], found: list[Leaf]) -> None:
+    for op in body:
+        if isinstance(op, Loop):
+            if op.count:
+                _gather(op.body, (*domain, Axis(next(loops), op.counter, 0, op.count)), loops, found)
+        elif isinstance(op, When):
+            if (inner := narrowed(domain, op.range)) is not None:
+                _gather(op.body, inner, loops, found)
+        else:
+            found.append(Leaf(op, len(found), domain))
 
 
 def narrowed(domain: Domain, condition: Range | None) -> Domain | None:

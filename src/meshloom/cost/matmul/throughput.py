@@ -19,16 +19,17 @@ class CreditLoop(NamedTuple):
 
 
 class Pace:
-    """A buffer of depth d passes d blocks in a credit's round trip."""
+    """A buffer of depth d passes d blocks in a credit's round trip.
+
+    It does not keep the plan, which keeps it: in a cycle, the arrays of both would wait for the garbage collector."""
 
     def __init__(self, plan: ProductPlan) -> None:
-        self._plan = plan
+        self._tile, self._results, self._funnel = plan.tile, plan.s.c_depth, plan.slowest_funnel
         self._loops = [loop for loop in _credit_loops(plan) if np.any(loop.trip > loop.depth * loop.step)]
 
     def cycles(self, tiles: Many, started: bool = False) -> Many:
         """For so many tiles, from the end of the tile before, or if `started` from the arrival of the first block."""
-        plan = self._plan
-        paces = [tiles * plan.tile, (tiles - plan.s.c_depth) * plan.slowest_funnel]
+        paces = [tiles * self._tile, (tiles - self._results) * self._funnel]
         for blocks, depth, trip, step in self._loops:
             rounds = np.floor(np.maximum(0, tiles * blocks - started) / depth + 1e-9)
             paces.append(paces[0] + rounds * (trip - depth * step))
