@@ -66,6 +66,14 @@ def test_every_narrow_float_rounds_as_ml_dtypes_does(dtype, tmp_path):
     np.testing.assert_array_equal(found, x.astype(dtype).astype(np.float32))
 
 
+@pytest.mark.parametrize(("to", "expected"), [("INT4", [7, -8, 0, 7, -8, -1]), ("UINT4", [7, 8, 0, 7, 8, 15])])
+def test_a_float_outside_a_small_integer_wraps(to, expected, tmp_path):
+    graph = Graph(21)
+    y = graph.Cast(graph.Cast(graph.input("x", [6]), to=getattr(TensorProto, to)), to=TensorProto.FLOAT)
+    run = simulated(graph.save(tmp_path / "m.onnx", y), x=np.float32([-9, -8, 0.5, 7.5, 8, 15]))
+    assert run.matches_reference and [each.tolist() for each in run.outputs.values()] == [expected]
+
+
 def test_unsigned_bytes_wrap_and_must_fit(tmp_path):
     graph = Graph()
     path = graph.save(tmp_path / "m.onnx", graph.Add(*(graph.input(name, [2], TensorProto.UINT8) for name in "ab")))

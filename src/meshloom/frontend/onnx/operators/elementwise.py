@@ -169,15 +169,6 @@ def _is_infinite(builder: GraphBuilder, call: NodeCall) -> Value:
     )
 
 
-def _truncated(to: int, value: Expr) -> Expr:
-    """The standard leaves a float outside the type open. Under a byte it is 0, as in ONNX's evaluator."""
-    if INTEGERS[to].bits < 8:
-        low, high = INTEGERS[to].limits
-        inside = scalar("and", scalar("fle", float(low), value), scalar("fle", value, float(high)))
-        value = scalar("fselect", inside, value, 0.0)
-    return scalar("ftoi", value)
-
-
 def _cast(builder: GraphBuilder, call: NodeCall) -> Value:
     (x, source, _), to = call.required(0), call.element
     if to == source:
@@ -190,7 +181,7 @@ def _cast(builder: GraphBuilder, call: NodeCall) -> Value:
         saturate = bool(call.attributes.get("saturate", 1))
         return builder.map(lambda each: narrowed(to, scalar("itof", each) if source in INTEGERS else each, saturate), x)
     if source not in INTEGERS:
-        return _map(builder, call, partial(_truncated, to), x)
+        return _map(builder, call, partial(scalar, "ftoi"), x)
     (low, high), (least, most) = INTEGERS[source].limits, INTEGERS[to].limits
     if low < 0 and to == TensorProto.UINT64:
         raise Unsupported(f"a cast from {name_of(source)} to uint64")
