@@ -137,7 +137,9 @@ def _compile(function: Callable[..., int], layout: Any, machine: Any) -> bytes:
     for value in (*module.functions, *module.global_variables):
         if not value.is_declaration and value.name != _SYMBOL:
             value.linkage = "internal"
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.slp_vectorization = True
+    passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(module, passes)
     if any(value.name.startswith(("numba_", "NRT_", "Py")) for value in module.functions):
         raise TypeError(f"the kernel {function.__name__} may raise or allocate")

@@ -1,7 +1,7 @@
 """The placer's kernels: a greedy first placement, and simulated annealing."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,14 +11,18 @@ from meshloom.pnr.fabric import Lists, Sites
 
 FREE = -1
 RESERVED = -2
+NEARBY = 3
 SHARING_PASSES = 20
 LATENCY_WEIGHT = 0.25
+
+Sides = tuple[Any, Any, Any, Any]
+"""Right, bottom, left and top, in single precision, so that one vector instruction takes all four."""
 
 
 class Bundles(NamedTuple):
     """A bundle stands for all the nets over one list of `units`, root first. `weight` is what a link of it costs.
     `cost` is its estimate in the current layout. `reach` has eight numbers for each: how far its units go to the
-    right, bottom, left and top, each with the runner-up, so that a move is costed without a look at the other units."""
+    right, bottom, left and top, then the runners-up, so that a move is costed without a look at the other units."""
 
     total: int
     units: Lists
@@ -56,16 +60,30 @@ def settle(
         unit = order[index]
         if index >= wished:
             wish[2 * unit], wish[2 * unit + 1] = _among_neighbours(sites, bundles, layout, unit)
-        best, least = -1, math.inf
-        for at in range(sites.of_kind.start[layout.kind[unit]], sites.of_kind.start[layout.kind[unit] + 1]):
-            site = sites.of_kind.items[at]
-            if layout.holder[site] == FREE and _regret(sites, wish, unit, site) < least:
-                best, least = site, _regret(sites, wish, unit, site)
-        layout.site[unit] = best
+        best = layout.site[unit] = _nearest_free(sites, layout, wish, unit)
         layout.holder[best] = unit
         if index == wished - 1:
             _share_out(sites, layout, order, wished, wish)
     return 0
+
+
+def _nearest_free(sites: Sites, layout: Occupancy, wish: Floats, unit: int) -> int:
+    """All the sites are looked at only if none within `NEARBY` hops is free."""
+    kind, x, y = layout.kind[unit], int(wish[2 * unit] + 0.5), int(wish[2 * unit + 1] + 0.5)
+    best, least = -1, float(NEARBY**2)
+    for row in range(max(y - NEARBY, 0), min(y + NEARBY + 1, sites.height)):
+        for column in range(max(x - NEARBY, 0), min(x + NEARBY + 1, sites.width)):
+            site = _near(sites, kind, column, row)
+            regret = _regret(sites, wish, unit, site)
+            if layout.holder[site] == FREE and (regret < least or (regret == least and site < best)):
+                best, least = site, regret
+    if best < 0:
+        least = math.inf
+        for at in range(sites.of_kind.start[kind], sites.of_kind.start[kind + 1]):
+            site = sites.of_kind.items[at]
+            if layout.holder[site] == FREE and _regret(sites, wish, unit, site) < least:
+                best, least = site, _regret(sites, wish, unit, site)
+    return best
 
 
 def _regret(sites: Sites, wish: Floats, unit: int, site: int) -> float:
@@ -198,30 +216,37 @@ def keep_costs(sites: Sites, bundles: Bundles, layout: Occupancy, unit: int, oth
 
 def _measure(sites: Sites, bundles: Bundles, layout: Occupancy, bundle: int) -> None:
     first, last = bundles.units.start[bundle], bundles.units.start[bundle + 1]
-    east = south = west = north = (-math.inf, -math.inf)
-    for pin in range(first, last):
-        site = layout.site[bundles.units.items[pin]]
-        east, south = _top_two(east, _far(sites, site, 0)), _top_two(south, _far(sites, site, 1))
-        west, north = _top_two(west, _far(sites, site, 2)), _top_two(north, _far(sites, site, 3))
+    root, lowest = layout.site[bundles.units.items[first]], np.float32(-math.inf)
+    best, second = _four(sites.far, root), (lowest, lowest, lowest, lowest)
+    for pin in range(first + 1, last):
+        far = _four(sites.far, layout.site[bundles.units.items[pin]])
+        best, second = _larger(best, far), _larger(second, _smaller(best, far))
     at, reach = 8 * bundle, bundles.reach
-    (reach[at], reach[at + 1]), (reach[at + 2], reach[at + 3]) = east, south
-    (reach[at + 4], reach[at + 5]), (reach[at + 6], reach[at + 7]) = west, north
-    root = layout.site[bundles.units.items[first]]
+    reach[at], reach[at + 1], reach[at + 2], reach[at + 3] = best
+    reach[at + 4], reach[at + 5], reach[at + 6], reach[at + 7] = second
     bundles.cost[bundle] = _cost(sites, bundles, layout, bundle, root, root)
 
 
-def _top_two(two: tuple[float, float], far: float) -> tuple[float, float]:
-    return larger(two[0], far), larger(two[1], smaller(two[0], far))
+def _four(numbers: Floats, row: int) -> Sides:
+    return numbers[4 * row], numbers[4 * row + 1], numbers[4 * row + 2], numbers[4 * row + 3]
 
 
-def _far(sites: Sites, site: int, side: int) -> float:
-    """How far a tree must go to the right, bottom, left or top, to meet one of the site's switches."""
-    return float(sites.box[4 * site + side] if side < 2 else -sites.box[4 * site + side])
+def _larger(a: Sides, b: Sides) -> Sides:
+    return larger(a[0], b[0]), larger(a[1], b[1]), larger(a[2], b[2]), larger(a[3], b[3])
 
 
-def _reach(sites: Sites, bundles: Bundles, bundle: int, side: int, left: int, reached: int) -> float:
-    best, second = bundles.reach[8 * bundle + 2 * side], bundles.reach[8 * bundle + 2 * side + 1]
-    return larger(second if _far(sites, left, side) == best else best, _far(sites, reached, side))
+def _smaller(a: Sides, b: Sides) -> Sides:
+    return smaller(a[0], b[0]), smaller(a[1], b[1]), smaller(a[2], b[2]), smaller(a[3], b[3])
+
+
+def _without(best: Sides, second: Sides, left: Sides) -> Sides:
+    """The runner-up counts on each side where the unit that `left` was the farthest."""
+    return (
+        second[0] if left[0] == best[0] else best[0],
+        second[1] if left[1] == best[1] else best[1],
+        second[2] if left[2] == best[2] else best[2],
+        second[3] if left[3] == best[3] else best[3],
+    )
 
 
 def _cost(sites: Sites, bundles: Bundles, layout: Occupancy, bundle: int, left: int, reached: int) -> float:
@@ -232,13 +257,12 @@ def _cost(sites: Sites, bundles: Bundles, layout: Occupancy, bundle: int, left: 
     pins in a line: that is what keeps the rows and columns of a grid straight.
     """
     first, last = bundles.units.start[bundle], bundles.units.start[bundle + 1]
-    east, south = _reach(sites, bundles, bundle, 0, left, reached), _reach(sites, bundles, bundle, 1, left, reached)
-    west, north = _reach(sites, bundles, bundle, 2, left, reached), _reach(sites, bundles, bundle, 3, left, reached)
-    width, height = larger(east + west, 0.0), larger(south + north, 0.0)
-    links = width + height
-    if last - first > 3:
-        links += 0.35 * math.sqrt((last - first - 3) * width * height)
-    box, root = sites.box, 4 * layout.site[bundles.units.items[first]]
-    across = larger(larger(east - box[root + 2], box[root] + west), 0.0)
-    down = larger(larger(south - box[root + 3], box[root + 1] + north), 0.0)
-    return float(np.float32(bundles.weight[bundle] * (links + LATENCY_WEIGHT * (across + down))))
+    others = _without(_four(bundles.reach, 2 * bundle), _four(bundles.reach, 2 * bundle + 1), _four(sites.far, left))
+    east, south, west, north = _larger(others, _four(sites.far, reached))
+    zero = np.float32(0)
+    width, height = larger(east + west, zero), larger(south + north, zero)
+    links = width + height + np.float32(0.35) * math.sqrt(np.float32(max(last - first - 3, 0)) * width * height)
+    root = _four(sites.far, layout.site[bundles.units.items[first]])
+    across = larger(larger(east + root[2], root[0] + west), zero)
+    down = larger(larger(south + root[3], root[1] + north), zero)
+    return float(bundles.weight[bundle] * (links + np.float32(LATENCY_WEIGHT) * (across + down)))

@@ -33,22 +33,20 @@ def check_sites(units: Sequence[Unit], graph: ResourceGraph, reserved: Collectio
             raise Unroutable(f"{unit.kind} at site {unit.site}, for {unit.name}", 1, 0)
         if pinned[unit.site] > 1:
             raise Unroutable(f"{unit.kind} at site {unit.site}, for {unit.name}", pinned[unit.site], 1)
-    available = Counter(site.kind for site in graph.sites)
-    available.subtract(graph.sites[site].kind for site in set(reserved) - set(pinned))
+    closed = Counter(graph.sites[site].kind for site in set(reserved) - set(pinned))
     for kind, needed in Counter(unit.kind for unit in units).items():
-        if needed > available[kind]:
-            raise Unroutable(f"{kind} sites", needed, available[kind])
+        if needed > (available := graph.count(kind) - closed[kind]):
+            raise Unroutable(f"{kind} sites", needed, available)
 
 
 def check_ports(units: Sequence[Unit], nets: Sequence[Net], graph: ResourceGraph) -> None:
     pins = {(net.root, net.network, not net.join) for net in nets}
     pins |= {(leaf, net.network, net.join) for net in nets for leaf in net.leaves}
-    used = Counter((pin.unit, network, output) for pin, network, output in pins)
-    for (index, network, output), needed in sorted(used.items()):
-        unit = units[index]
-        available = graph.ports[unit.kind][network][output]
-        if needed > available:
-            raise Unroutable(f"{'outputs' if output else 'inputs'} of {unit.name}", needed, available, network)
+    used = Counter([(pin.unit, network, output) for pin, network, output in pins])
+    if over := [key for key, needed in used.items() if needed > graph.ports[units[key[0]].kind][key[1]][key[2]]]:
+        index, network, output = key = min(over)
+        available = graph.ports[units[index].kind][network][output]
+        raise Unroutable(f"{'outputs' if output else 'inputs'} of {units[index].name}", used[key], available, network)
 
 
 def check_links(nets: Sequence[Net], graph: ResourceGraph, crowd: int) -> None:

@@ -20,12 +20,13 @@ class Lists(NamedTuple):
 
 
 class Sites(NamedTuple):
-    """Positions are in hops from the graph's corner. `box` holds left, top, right and bottom of a site's switches,
-    and `near[(kind * height + y) * width + x]` is a site of that kind close to (x, y)."""
+    """Positions are in hops from the graph's corner. `far` has four numbers for each site: how far a tree must go
+    to the right, bottom, left and top, to meet one of its switches. `near[(kind * height + y) * width + x]` is a site
+    of that kind close to (x, y)."""
 
     x: Floats
     y: Floats
-    box: Floats
+    far: Floats
     of_kind: Lists
     near: Ints
     width: int
@@ -33,7 +34,8 @@ class Sites(NamedTuple):
 
 
 class SwitchLinks(NamedTuple):
-    """`into` lists the links that end at each switch, and `reverse` is a link's opposite, or -1."""
+    """`into` lists the links that end at each switch, and `reverse` is a link's opposite, or -1. `box` holds
+    left, top, right and bottom of each site's switches."""
 
     x: Floats
     y: Floats
@@ -42,6 +44,7 @@ class SwitchLinks(NamedTuple):
     reverse: Ints
     into: Lists
     of_site: Lists
+    box: Floats
 
 
 @dataclass(frozen=True)
@@ -96,14 +99,15 @@ def _flatten(graph: ResourceGraph) -> tuple[dict[str, int], Floats, float, Sites
     number = {link: index for index, link in enumerate(graph.links)}
     reverse = np.array([number.get((end, start), -1) for start, end in graph.links], np.int32)
     of_site = lists([site.switches for site in graph.sites])
-    x, y = switches.T.copy()
-    wires = SwitchLinks(x, y, source, sink, reverse, _grouped(sink, len(switches)), of_site)
-
     box = np.hstack([edge.reduceat(switches[of_site.items], of_site.start[:-1]) for edge in (np.minimum, np.maximum)])
+    x, y = switches.T.copy()
+    wires = SwitchLinks(x, y, source, sink, reverse, _grouped(sink, len(switches)), of_site, box.ravel())
+
     kind = np.array([kinds[site.kind] for site in graph.sites], np.int32)
     near = _near(centres, kind, len(kinds))
     x, y = centres.T.copy()
-    sites = Sites(x, y, box.ravel(), _grouped(kind, len(kinds)), near.ravel(), near.shape[2], near.shape[1])
+    far = box * np.array([1, 1, -1, -1], np.float32)
+    sites = Sites(x, y, far.ravel(), _grouped(kind, len(kinds)), near.ravel(), near.shape[2], near.shape[1])
     return kinds, corner, hop, sites, wires
 
 

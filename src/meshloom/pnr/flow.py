@@ -14,13 +14,17 @@ from meshloom.pnr.annealing import Bundles, Occupancy
 from meshloom.pnr.bounds import Unroutable, check_links, check_ports, check_sites
 from meshloom.pnr.fabric import Fabric, fabric_of
 from meshloom.pnr.pathfinder import NEARLY, Disconnected, negotiate
-from meshloom.pnr.placer import Settler, Start, bundle, refine, terminals
+from meshloom.pnr.placer import MANY_UNITS, Settler, Start, bundle, refine, terminals
 from meshloom.pnr.routing import Demand, Tree, overuse, to_route
 from meshloom.target.graph import ResourceGraph
 
 # The starting temperature, in links, and the moves a unit of each attempt.
 ATTEMPTS_FROM_A_START = ((0.8, 600), (3.0, 2000))
 ATTEMPTS_FROM_NOTHING = ((5.0, 1000), (5.0, 3000))
+
+CROWDED, GLANCE = 0.42, 0.3
+"""Of a first attempt's moves, a design of many units gets only the share `GLANCE`, unless its nets would then take the share
+`CROWDED` of the links. The rest would shorten its paths by about a hundredth."""
 
 BRIEF_STEPS = 1_200_000  # The steps of search that a brief attempt may spend on moving units.
 
@@ -54,11 +58,14 @@ def place_and_route(
     networks = sorted({net.network for net in nets}, key=lambda name: (graph.capacity[name], name))
     bundles = bundle(len(units), nets, graph.capacity)
     settler = Settler(units, bundles, fabric, list(start or ()), reserved)
+    links = len(graph.links) * min(graph.capacity.values())
     failures: list[Unroutable] = []
     with progress.step(f"placing and routing {len(units)} units"):
         for hot, moves in ATTEMPTS_FROM_A_START if start else ATTEMPTS_FROM_NOTHING:
             layout = settler.layout(list((start or {}).values()))
-            refine(layout, bundles, fabric, hot, moves, random.getrandbits(32))
+            glance = 0 if failures or len(units) < MANY_UNITS else int(GLANCE * moves)
+            if not glance or refine(layout, bundles, fabric, hot, glance, random.getrandbits(32)) > CROWDED * links:
+                refine(layout, bundles, fabric, hot, moves - glance, random.getrandbits(32))
             try:
                 return _route(units, nets, fabric, layout, bundles, networks, random, patient)
             except Unroutable as failure:

@@ -10,15 +10,15 @@ from meshloom.design.netlist import Net, Unit
 from meshloom.native import Floats, Ints
 from meshloom.pnr.bounds import Unroutable, check_sites
 from meshloom.pnr.fabric import Fabric, fabric_of
-from meshloom.pnr.placer import Settler, Start, bundle, refine
+from meshloom.pnr.placer import MANY_UNITS, Settler, Start, bundle, refine
 from meshloom.target.graph import ResourceGraph
 
 SMALLEST = 12  # Fewer units than this need no start.
 DENSEST = 0.5  # A part of the chip is too small if the nets would take more of its links than this.
-MANY_UNITS, HOPELESS = 500, 0.65
-"""So large a design is not worth routing if its nets would take that share of all the links."""
+HOPELESS = 0.65
+"""A design of many units is not worth routing if its nets would take this share of all the links."""
 TRIAL_HEAT = 0.5
-TRIAL_MOVES = 40
+TRIAL_MOVES, LARGE_TRIAL_MOVES = 40, 25
 WORTH_A_TRIAL = 1.25  # A way whose nets start so much longer than another's does not catch up.
 
 
@@ -42,6 +42,7 @@ def grid_start(
     chip, share = _chip(fabric, kind), sum(unit.kind == kind for unit in units) / graph.count(kind)
     links = len(graph.links) * min(graph.capacity.values())
     flats = list(_flattenings(np.array(list(grid), np.int32)))
+    moves = TRIAL_MOVES if len(units) < MANY_UNITS else LARGE_TRIAL_MOVES
     for part in [1.0, *(room * share for room in (1.1, 2.2) if room * share < 0.75)]:
         trials = []
         for flat in flats:
@@ -52,7 +53,7 @@ def grid_start(
             trials.append((refine(layout, bundles, fabric, TRIAL_HEAT, 0, 0), positions, layout))
         worth = WORTH_A_TRIAL * min(unrefined for unrefined, _, _ in trials)
         for unrefined, positions, layout in trials:
-            cost = refine(layout, bundles, fabric, TRIAL_HEAT, TRIAL_MOVES, 0) if unrefined <= worth else np.inf
+            cost = refine(layout, bundles, fabric, TRIAL_HEAT, moves, 0) if unrefined <= worth else np.inf
             if cost < least and (part == 1 or cost < DENSEST * part * links):
                 best, least = positions, cost
     if len(units) >= MANY_UNITS and least > HOPELESS * links:

@@ -47,15 +47,16 @@ class Market(NamedTuple):
 
 class Scratch(NamedTuple):
     """By switch: `depth` in the growing tree (-1 outside it), how many waiting leaves it is `wanted` by (0 between
-    nets), the `search` that last reached it, at what `cost` and `via` which link. `gap` is by leaf: how far it is
-    from the tree, or -1 once joined. `keys` and `heap` are a priority queue. `clock` counts the searches, and the
-    steps of those in one kernel call."""
+    nets), the `search` that last reached it, at what `cost` and `via` which link. `waiting` has the sites of the
+    leaves that are still to join, and `gap` how far each is from the tree. `keys` and `heap` are a priority queue.
+    `clock` counts the searches, and the steps of those in one kernel call."""
 
     depth: Ints
     wanted: Ints
     search: Ints
     cost: Floats
     via: Ints
+    waiting: Ints
     gap: Floats
     keys: Floats
     heap: Ints
@@ -135,44 +136,49 @@ def grow(
     """
     first, last = nets.units.start[net], nets.units.start[net + 1]
     root = _site(nets, first)
-    for pin in range(first + 1, last):
-        work.gap[pin] = math.inf
-        _want(wires, work, _site(nets, pin), 1)
     _salvage(wires, nets, market, trees, work, net, end)
-
-    box, connected = NOWHERE, True
     entered = trees.last[net] > trees.first[net]
     if entered:
-        box = _reach(wires, nets, work, net, box, trees.entry[net], 0, 0.0)
+        work.depth[trees.entry[net]] = 0
         for at in range(trees.first[net], trees.last[net]):
-            link = trees.links[at]
-            box = _reach(wires, nets, work, net, box, wires.sink[link], work.depth[wires.source[link]] + 1, 0.0)
+            work.depth[wires.sink[trees.links[at]]] = work.depth[wires.source[trees.links[at]]] + 1
+    for pin in range(first + 1, last):
+        work.waiting[pin - first - 1], work.gap[pin - first - 1] = _site(nets, pin), math.inf
+        _want(wires, work, _site(nets, pin), 1)
+    count, box, connected = _join(wires, work, last - first - 1), NOWHERE, True
+    if entered:
+        box = _reach(wires, work, count, box, trees.entry[net], 0.0)
+        for at in range(trees.first[net], trees.last[net]):
+            box = _reach(wires, work, count, box, wires.sink[trees.links[at]], 0.0)
     else:  # Until the first path fixes the entry, every switch of the root stands in for the tree.
         for at in range(wires.of_site.start[root], wires.of_site.start[root + 1]):
             trees.entry[net] = wires.of_site.items[at]
-            box = _reach(wires, nets, work, net, box, trees.entry[net], 0, 0.5)
+            work.depth[trees.entry[net]] = 0
+            box = _reach(wires, work, count, box, trees.entry[net], 0.5)
 
-    while True:
-        leaf = _farthest(work, first + 1, last)
-        if leaf < 0:
-            break
-        switch = _search(wires, market, work, _site(nets, leaf), nets.join[net], box, last - first > 2, limit)
+    while count:
+        switch = _search(wires, market, work, _farthest(work, count), nets.join[net], box, last - first > 2, limit)
         if switch < 0:
-            connected, limit = False, -1.0
-            work.gap[leaf] = -1.0
-            _want(wires, work, _site(nets, leaf), -1)
-            continue
-        if not entered:
-            entered = True
-            trees.entry[net] = switch
+            connected = False
+            break
+        grown, fresh = trees.last[net], not entered
+        if fresh:
+            entered, box, trees.entry[net] = True, NOWHERE, switch
             _forget_site(wires, work, root)
-            box = _reach(wires, nets, work, net, NOWHERE, switch, 0, 0.0)
+            work.depth[switch] = 0
         while work.via[switch] >= 0:
             link = work.via[switch]
             trees.links[trees.last[net]] = link
             trees.last[net] += 1
-            box = _reach(wires, nets, work, net, box, wires.sink[link], work.depth[switch] + 1, 0.0)
+            work.depth[wires.sink[link]] = work.depth[switch] + 1
             switch = wires.sink[link]
+        count = _join(wires, work, count)
+        if fresh:
+            box = _reach(wires, work, count, box, trees.entry[net], 0.0)
+        for at in range(grown, trees.last[net]):
+            box = _reach(wires, work, count, box, wires.sink[trees.links[at]], 0.0)
+    for leaf in range(count):
+        _want(wires, work, work.waiting[leaf], -1)
     _trim(wires, nets, trees, work, net)
     _forget_site(wires, work, root)
     return connected
@@ -237,33 +243,38 @@ def _want(wires: SwitchLinks, work: Scratch, site: int, change: int) -> None:
         work.wanted[wires.of_site.items[at]] += change
 
 
-def _reach(
-    wires: SwitchLinks, nets: Demands, work: Scratch, net: int, box: Box, switch: int, depth: int, extra: float
-) -> Box:
-    """Add `switch` to the tree and its `box`: shorten the gaps and, if `extra` is 0, join the leaves that touch it."""
-    work.depth[switch] = depth
-    for pin in range(nets.units.start[net] + 1, nets.units.start[net + 1]):
-        if work.gap[pin] < 0:
-            continue
-        site = _site(nets, pin)
+def _join(wires: SwitchLinks, work: Scratch, count: int) -> int:
+    """Of the `count` waiting leaves, drop those that touch the tree, and count the others."""
+    left = 0
+    for leaf in range(count):
+        site, touches = work.waiting[leaf], False
         for at in range(wires.of_site.start[site], wires.of_site.start[site + 1]):
-            own = wires.of_site.items[at]
-            gap = abs(wires.x[own] - wires.x[switch]) + abs(wires.y[own] - wires.y[switch]) + extra
-            if own == switch and extra == 0:
-                gap = -1.0
-                _want(wires, work, site, -1)
-            if gap < work.gap[pin]:
-                work.gap[pin] = gap
+            touches |= work.depth[wires.of_site.items[at]] >= 0
+        if touches:
+            _want(wires, work, site, -1)
+        else:
+            work.waiting[left], work.gap[left] = site, work.gap[leaf]
+            left += 1
+    return left
+
+
+def _reach(wires: SwitchLinks, work: Scratch, count: int, box: Box, switch: int, extra: float) -> Box:
+    """Shorten the waiting leaves' gaps for a new `switch` of the tree, and widen its `box`."""
     x, y = float(wires.x[switch]), float(wires.y[switch])
+    for leaf in range(count):
+        at = 4 * work.waiting[leaf]
+        own = wires.box[at], wires.box[at + 1], wires.box[at + 2], wires.box[at + 3]
+        work.gap[leaf] = smaller(work.gap[leaf], _distance(wires, own, switch) + extra)
     return smaller(box[0], x), smaller(box[1], y), larger(box[2], x), larger(box[3], y)
 
 
-def _farthest(work: Scratch, first: int, last: int) -> int:
-    best = -1
-    for pin in range(first, last):
-        if work.gap[pin] >= 0 and (best < 0 or work.gap[pin] > work.gap[best]):
-            best = pin
-    return best
+def _farthest(work: Scratch, count: int) -> int:
+    """The site of the waiting leaf with the widest gap."""
+    best = 0
+    for leaf in range(count):
+        if work.gap[leaf] > work.gap[best]:
+            best = leaf
+    return int(work.waiting[best])
 
 
 def _distance(wires: SwitchLinks, box: Box, switch: int) -> float:

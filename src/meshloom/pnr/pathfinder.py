@@ -119,6 +119,7 @@ def _scratch(switches: int, links: int, pins: int) -> maze.Scratch:
         search=np.zeros(switches, np.int32),
         cost=np.empty(switches, np.float32),
         via=np.empty(switches, np.int32),
+        waiting=np.empty(pins, np.int32),
         gap=np.empty(pins, np.float32),
         keys=np.empty(links + switches, np.float32),
         heap=np.empty(links + switches, np.int32),

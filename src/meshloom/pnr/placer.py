@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Collection, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,23 +16,26 @@ Start = Mapping[int, tuple[float, float]]
 
 COLD = 0.1
 STEPS = 20
+MANY_UNITS = 500
 
 
 def terminals(net: Net) -> tuple[int, ...]:
     """The root's unit, then the other units in order. Nets with equal terminals can share one tree."""
-    return net.root.unit, *sorted({leaf.unit for leaf in net.leaves} - {net.root.unit})
+    root = net.root.unit
+    if len(net.leaves) == 1 and (only := net.leaves[0].unit) != root:
+        return root, only
+    return root, *sorted({leaf.unit for leaf in net.leaves} - {root})
 
 
 def bundle(units: int, nets: Sequence[Net], capacity: Mapping[str, int]) -> Bundles:
     """A net weighs the share of a link that it takes, and one of the narrowest network weighs 1."""
     narrowest = min((capacity[net.network] for net in nets), default=1)
-    loads: dict[tuple[int, ...], Counter[str]] = {}
-    for net in nets:
-        loads.setdefault(terminals(net), Counter())[net.network] += 1
-    weights = [max(count * narrowest / capacity[name] for name, count in load.items()) for load in loads.values()]
-    members = lists(list(loads))
-    cost, reach = np.zeros(len(loads), np.float32), np.zeros(8 * len(loads), np.float32)
-    return Bundles(len(loads), members, transposed(members, units), np.array(weights, np.float32), cost, reach)
+    weights: dict[tuple[int, ...], float] = {}
+    for (own, network), count in Counter([(terminals(net), net.network) for net in nets]).items():
+        weights[own] = max(weights.get(own, 0), count * narrowest / capacity[network])
+    members, weight = lists(list(weights)), np.fromiter(weights.values(), np.float32)
+    cost, reach = np.zeros(len(weights), np.float32), np.zeros(8 * len(weights), np.float32)
+    return Bundles(len(weights), members, transposed(members, units), weight, cost, reach)
 
 
 class Settler:
@@ -71,7 +75,7 @@ def _outwards(first: list[int], others: list[int], bundles: Bundles) -> list[int
     bundle_start, bundle_units = (array.tolist() for array in bundles.units)
     order: dict[int, None] = {}
     followed: set[int] = set()
-    for origins in (first, *([unit] for unit in others)):
+    for origins in chain([first], ([unit] for unit in others if unit not in order)):
         queue = deque(origins)
         while queue:
             unit = queue.popleft()

@@ -45,6 +45,8 @@ def occupied(wires: SwitchLinks, demand: Demand, links: list[int]) -> list[int]:
 
 def to_route(graph: ResourceGraph, tree: Tree, leaf_sites: list[int]) -> Route:
     """Each leaf leaves the tree at its earliest switch, and links that then lead to no leaf are dropped."""
+    if not tree.links:
+        return Route(tree.entry, (), (tree.entry,) * len(leaf_sites))
     links = [graph.links[link] for link in tree.links]
     depth = {tree.entry: 0}
     for start, end in links:
@@ -54,4 +56,4 @@ def to_route(graph: ResourceGraph, tree: Tree, leaf_sites: list[int]) -> Route:
     for start, end in reversed(links):
         if end in needed:
             needed.add(start)
-    return Route(tree.entry, tuple(link for link in links if link[1] in needed), tuple(exits))
+    return Route(tree.entry, tuple([link for link in links if link[1] in needed]), tuple(exits))

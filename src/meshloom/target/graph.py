@@ -1,6 +1,8 @@
 """The resource graph: sites, switches and links as integers with capacities."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,4 +30,8 @@ class ResourceGraph:
     ports: dict[str, dict[str, tuple[int, int]]]
 
     def count(self, kind: str) -> int:
-        return sum(site.kind == kind for site in self.sites)
+        return self._counts[kind]
+
+    @cached_property
+    def _counts(self) -> Counter[str]:
+        return Counter(site.kind for site in self.sites)
