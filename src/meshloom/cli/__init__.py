@@ -22,6 +22,7 @@ def main() -> None:
     gc.set_threshold(100_000)  # a run makes many small objects and few cycles, so most collections find nothing
     signal.signal(signal.SIGINT, _interrupt)
     try:
+        _keep_freed_memory()
         code = run(sys.argv[1:])
     except KeyboardInterrupt:
         code = INTERRUPTED
@@ -30,6 +31,16 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.freeze()  # which spares the interpreter a last walk over every object
     sys.exit(code)
+
+
+def _keep_freed_memory() -> None:
+    """A search makes and frees arrays of megabytes all the time, and glibc would have the kernel map each afresh."""
+    import ctypes
+
+    trim_threshold, mmap_threshold = -1, -3
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(trim_threshold, 64 << 20)
+        mallopt(mmap_threshold, 16 << 20)
 
 
 def _interrupt(*_: object) -> None:

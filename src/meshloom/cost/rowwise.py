@@ -15,7 +15,7 @@ from meshloom.design.access import Pin
 from meshloom.design.blocks import Move, Product, RowFold
 from meshloom.design.design import Design, Stage
 from meshloom.design.program import Loop, Op
-from meshloom.design.wiring import Wiring
+from meshloom.design.wiring import wiring_of
 from meshloom.ir.graph import Graph
 from meshloom.ir.ops import OPS
 from meshloom.ir.rounding import ceil_div
@@ -41,7 +41,7 @@ class _StageWork(NamedTuple):
 class _RowwiseModel:
     def __init__(self, design: Design, target: Rdu) -> None:
         (self.phase,), self.target = design.phases, target
-        self.wiring = Wiring(self.phase, target.graph)
+        self.wiring = wiring_of(self.phase, target.graph)
         self.tensors = {tensor.name: tensor for tensor in design.tensors}
         self.buffers = {buffer.name: buffer for buffer in self.phase.buffers}
         drams = {name: target.drams[self.tensors[each.tensor].tier] for name, each in self.phase.windows.items()}

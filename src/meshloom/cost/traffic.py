@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from itertools import product
 from math import prod
 
@@ -13,7 +14,9 @@ from meshloom.design.design import Phase
 from meshloom.design.program import Loop, Op
 from meshloom.ir.addresses import bursts
 from meshloom.ir.formats import Array
-from meshloom.ir.layout import Layout
+from meshloom.ir.layout import Digit, Layout
+
+Counts = tuple[tuple[str, int], ...]
 
 LONG_WALK = 1000
 """Fewer origins than this are quicker to count one by one."""
@@ -33,10 +36,34 @@ def window_bursts(phase: Phase, words: Mapping[str, int]) -> Counter[str]:
 
 def box_bursts(layout: Layout, box: Box, counts: Mapping[str, int], words: int) -> int:
     """Of a box at every origin that it takes."""
+    return _counted(layout, *first_alike(layout, box, counts, words), words)
+
+
+def first_alike(layout: Layout, box: Box, counts: Mapping[str, int], words: int) -> tuple[Box, Counts]:
+    """A key that is equal for most streams of an operand, because they differ only by whole bursts."""
+    starts = tuple(
+        _moved_back(origin, counts, digits[0].size - length, words) if _is_even(digits) else origin
+        for origin, length, digits in zip(box.origin, box.extent, layout.axes, strict=True)
+    )
+    return Box("", starts, box.extent), tuple(counts.items())
+
+
+def _is_even(digits: tuple[Digit, ...]) -> bool:
+    return len(digits) == 1 and digits[0].border < 0
+
+
+def _moved_back(origin: Affine, counts: Mapping[str, int], last_whole: int, words: int) -> Affine:
+    """The origin moved back by whole bursts, if its boxes never overhang."""
+    rises = origin.const >= 0 and all(step >= 0 for _, step in origin.terms)
+    last = origin.const + sum(step * (counts[counter] - 1) for counter, step in origin.terms)
+    return Affine(origin.const % words, origin.terms) if rises and last <= last_whole else origin
+
+
+@lru_cache(maxsize=1 << 14)
+def _counted(layout: Layout, box: Box, counters: Counts, words: int) -> int:
+    counts = dict(counters)
     axes = [
-        _folded(origin, counts, digits[0].size - length, words)
-        if len(digits) == 1 and digits[0].border < 0
-        else [(_values(origin, counts), 1)]
+        _folded(origin, counts, digits[0].size - length, words) if _is_even(digits) else [(_values(origin, counts), 1)]
         for origin, length, digits in zip(box.origin, box.extent, layout.axes, strict=True)
     ]
     return sum(

@@ -2,15 +2,15 @@
 
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
 
 from meshloom.design.access import Pin
 from meshloom.design.design import Phase
 from meshloom.design.netlist import Net, Unit
+from meshloom.ir.record import Record, by_identity
 from meshloom.target.graph import ResourceGraph
 
 
-class Driver(NamedTuple):
+class Driver(Record, frozen=True):
     pin: Pin
     hops: int
 
@@ -22,8 +22,11 @@ def leaf_hops(net: Net, units: tuple[Unit, ...], graph: ResourceGraph) -> list[i
         return [None] * len(net.leaves)
     depth = {route.entry: 1}
     for start, end in route.links:
-        if start in depth:
-            depth.setdefault(end, depth[start] + 1)
+        if start in depth and end not in depth:
+            depth[end] = depth[start] + 1
+    if len(net.leaves) == len(route.exits) == 1:
+        (leaf,), (switch,) = net.leaves, route.exits
+        return [depth.get(switch) if switch in graph.sites[units[leaf.unit].site].switches else None]
     exits = dict(zip(net.leaves, route.exits, strict=False))
     return [
         depth.get(exits[leaf]) if exits.get(leaf) in graph.sites[units[leaf.unit].site].switches else None
@@ -41,8 +44,8 @@ class Wiring:
         for net in phase.nets:
             reached = leaf_hops(net, phase.units, graph)
             self.hops.append(None if None in reached else max(filter(None, reached), default=0))
-            for leaf, hops in zip(net.leaves, reached, strict=True):
-                if hops and not net.join:
+            for leaf, hops in () if net.join else zip(net.leaves, reached, strict=True):
+                if hops:
                     self.drivers[net.network][leaf] = Driver(net.root, hops)
 
     @cached_property
@@ -63,3 +66,9 @@ class Wiring:
         """Hops from the first unit of a buffer through each to the last, or None if a link is missing."""
         hops = [self._between.get(("vector", Pin(unit, 0), following)) for unit, following in pairwise(chain)]
         return None if None in hops else sum(filter(None, hops))
+
+
+@by_identity(64)
+def wiring_of(phase: Phase, graph: ResourceGraph) -> Wiring:
+    """The model, its advice and the report all ask for a part's."""
+    return Wiring(phase, graph)

@@ -1,5 +1,6 @@
 """A logical array laid over a flat tensor: a transpose, a broadcast, or a convolution's expanded input."""
 
+from functools import cached_property
 from math import prod
 
 from meshloom.ir.record import Record
@@ -25,7 +26,7 @@ class Border(Record, frozen=True):
     limit: int
 
 
-class Layout(Record, frozen=True):
+class Layout(Record, frozen=True, dict=True):
     """Each axis is a tuple of digits, most significant first. An address is `offset` plus all the digits' strides."""
 
     tensor: str
@@ -33,7 +34,7 @@ class Layout(Record, frozen=True):
     offset: int = 0
     borders: tuple[Border, ...] = ()
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(prod(digit.size for digit in axis) for axis in self.axes)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from meshloom.cost.estimate import Estimate
+from meshloom.cost.parts import in_sequence
 from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design
 from meshloom.design.seal import sealed
@@ -139,7 +140,10 @@ class ModelDesigns:
                 self._proofs[id(part)] = certify(part)
         certificate = certify(design, [self._proofs[id(part)] for part in design.parts])
         certificate.unless_refuted()
-        return MappedBlock(sealed(design), outputs, parts, families.estimate(design), certificate)
+        known = {id(part.design): part.estimate for _, part in parts}
+        each = [known[id(part)] for part in design.parts]
+        estimate = in_sequence(design, each) if each else known[id(design)]
+        return MappedBlock(sealed(design), outputs, parts, estimate, certificate)
 
 
 def _rounded_up(bound: int) -> int:

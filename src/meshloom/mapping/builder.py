@@ -1,6 +1,5 @@
 """Assembles a phase: hands out unit, port, net, stage and channel numbers."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 
@@ -25,7 +24,7 @@ class PhaseBuilder:
         self.windows: dict[str, Layout] = {}
         self.region = 0
         """The region that new stages join."""
-        self._ports: Counter[tuple[int, str, bool]] = Counter()
+        self._ports: dict[tuple[int, str, bool], int] = {}
 
     def unit(self, name: str, kind: str, site: int = -1) -> int:
         self.units.append(Unit(name, kind, site))
@@ -33,12 +32,13 @@ class PhaseBuilder:
 
     def pin(self, unit: int, network: str, output: bool) -> Pin:
         """The unit's next free port."""
-        self._ports[unit, network, output] += 1
-        return Pin(unit, self._ports[unit, network, output] - 1)
+        port = self._ports.get(key := (unit, network, output), 0)
+        self._ports[key] = port + 1
+        return Pin(unit, port)
 
     def net(self, name: str, root: int, leaves: Iterable[int], network: str = "vector", join: bool = False) -> Net:
         """A net between fresh ports of the given units."""
-        ends = tuple(self.pin(leaf, network, join) for leaf in leaves)
+        ends = tuple([self.pin(leaf, network, join) for leaf in leaves])
         self.nets.append(Net(name, network, self.pin(root, network, not join), ends, join))
         return self.nets[-1]
 
@@ -52,7 +52,7 @@ class PhaseBuilder:
     def branch(self, name: str, root: int, leaf: int) -> None:
         """Adds a leaf to the vector net that leaves a unit, or makes that net."""
         for number, net in enumerate(self.nets):
-            if (net.root.unit, net.network) == (root, "vector"):
+            if net.root.unit == root and net.network == "vector":
                 self.nets[number] = replace(net, leaves=(*net.leaves, self.pin(leaf, "vector", False)))
                 return
         self.net(name, root, [leaf])

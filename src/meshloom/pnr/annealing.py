@@ -259,7 +259,7 @@ def _cost(sites: Sites, bundles: Bundles, layout: Occupancy, bundle: int, left: 
     first, last = bundles.units.start[bundle], bundles.units.start[bundle + 1]
     others = _without(_four(bundles.reach, 2 * bundle), _four(bundles.reach, 2 * bundle + 1), _four(sites.far, left))
     east, south, west, north = _larger(others, _four(sites.far, reached))
-    zero = np.float32(0)
+    zero: Any = np.float32(0)
     width, height = larger(east + west, zero), larger(south + north, zero)
     links = width + height + np.float32(0.35) * math.sqrt(np.float32(max(last - first - 3, 0)) * width * height)
     root = _four(sites.far, layout.site[bundles.units.items[first]])

@@ -13,7 +13,7 @@ from meshloom.cost.estimate import Estimate
 from meshloom.cost.links import credit_depth, net_latency
 from meshloom.design.certificate import Certificate
 from meshloom.design.design import Design, Phase
-from meshloom.design.wiring import Wiring
+from meshloom.design.wiring import Wiring, wiring_of
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
@@ -123,7 +123,7 @@ def _units(design: Design) -> dict[str, Any]:
 
 def _fabric(design: Design, estimate: Estimate) -> dict[str, Any]:
     graph, phases = design.target.graph, design.running_phases
-    wirings = [Wiring(phase, graph) for phase in phases]
+    wirings = [wiring_of(phase, graph) for phase in phases]
     loads = [item for phase in phases for item in link_loads(phase).items()]
     data = [count for (network, *_), count in loads if network != "scalar"]
     scalar = [count for (network, *_), count in loads if network == "scalar"]

@@ -1,7 +1,7 @@
 """A stage's program as a list of operations, each with the box of counter values at which it runs."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count, repeat
 from math import prod
 from typing import NamedTuple
 
@@ -74,8 +74,8 @@ def runs(domain: Domain) -> int:
 def accesses(op: Op) -> Iterator[tuple[Access, bool]]:
     """Each access of a block operation, and whether it is a write."""
     if isinstance(op, Move | Product):
-        yield from ((access, False) for access in op.reads)
-        yield from ((access, True) for access in op.writes)
+        return chain(zip(op.reads, repeat(False)), zip(op.writes, repeat(True)))
+    return iter(())
 
 
 def active(leaf: Leaf, access: Access, writing: bool) -> Domain | None:

@@ -9,12 +9,12 @@ from meshloom.design.design import Channel, Design
 from meshloom.verify import deadlock
 from meshloom.verify.findings import Findings
 from meshloom.verify.slot_ownership import gives_only_what_it_holds, total
-from meshloom.verify.slots import Slots
+from meshloom.verify.slots import Slots, slots_of
 
 
 def check(design: Design, findings: Findings) -> None:
     for phase in design.phases:
-        slots = Slots(design, phase)
+        slots = slots_of(design, phase)
         for number, channel in enumerate(phase.channels):
             _balance(slots, number, channel, findings)
             if channel.buffers:

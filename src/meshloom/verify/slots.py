@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from meshloom.design.access import Access, Affine
 from meshloom.design.design import Design, Phase
+from meshloom.ir.record import by_identity
 from meshloom.verify.findings import Refuted
 from meshloom.verify.iteration_domain import Domain, Leaf, accesses, active, flatten, span
 from meshloom.verify.slot_ownership import block_number, ends
@@ -72,3 +73,9 @@ class Slots:
                     if found != Affine(block.const + further, block.terms):
                         raise fault("in more slots than it holds tokens for")
         return blocks
+
+
+@by_identity(4)
+def slots_of(design: Design, phase: Phase) -> Slots:
+    """Liveness, and then the proof of the values, read the same."""
+    return Slots(design, phase)

@@ -32,7 +32,7 @@ from meshloom.verify.pieces import (
     within,
 )
 from meshloom.verify.products import Grid, carry
-from meshloom.verify.slots import Slots, Use
+from meshloom.verify.slots import Use, slots_of
 from meshloom.verify.stream_cells import is_idle, sent_blocks
 from meshloom.verify.tiling import Tile, miscounted
 
@@ -54,7 +54,7 @@ class Tracer:
     """Works out what every write of a phase writes. An operation is traced after those that fill its buffers."""
 
     def __init__(self, design: Design, matrices: Matrices, phase: Phase) -> None:
-        self.matrices, self.phase, self.slots = matrices, phase, Slots(design, phase)
+        self.matrices, self.phase, self.slots = matrices, phase, slots_of(design, phase)
         self.steps = 0
         self._ordered = design.options.ordered_floats
         self._drivers = {leaf: net.root for net in phase.nets if net.network == "vector" for leaf in net.leaves}

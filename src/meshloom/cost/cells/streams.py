@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise, product
 from math import ceil, prod
 
 import numpy as np
 
 from meshloom.cost.links import net_latency
-from meshloom.cost.traffic import origins
+from meshloom.cost.traffic import Counts, first_alike, origins
 from meshloom.design.access import Box
 from meshloom.design.blocks import Move
 from meshloom.design.design import Phase
@@ -73,7 +74,7 @@ def beside(
         steps = pairwise([0.0, *(min(size, each) for each in sizes), size])
         return sum((high - low) * max(len(sizes) - ended, pace) for ended, (low, high) in enumerate(steps))
 
-    return max(map(time, own), default=0.0)
+    return max(map(time, {(each.dram, each.cycles, needed(each)): each for each in own}.values()), default=0.0)
 
 
 @dataclass(frozen=True)
@@ -104,15 +105,9 @@ class Setting:
         tensor = self.tensors[layout.tensor]
         dram = target.drams.get(tensor.tier)
 
-        count, words, firsts, last = 0, 0, [], 0
         burst_words = int(dram.burst_bytes / tensor.precision.bytes) if dram else target.bank_words(tensor.precision)
-        for box, own in boxes:
-            for starts, repeats in _placements(box, own):
-                inside = _inside(layout, starts, box)
-                count += repeats * bursts(layout, starts, box.extent, burst_words)
-                words += repeats * prod(int(lengths.sum()) for lengths in inside)
-                firsts.append(prod(int(lengths[0]) for lengths in inside))
-                last = prod(int(lengths[-1]) for lengths in inside)
+        alike = tuple(first_alike(layout, box, own, burst_words) for box, own in boxes)
+        count, words, first, last = _moved(layout, alike, burst_words)
 
         blocks = prod(counts.values())
         source = move.reads[0].box.memory if writes else tensor.name
@@ -134,7 +129,7 @@ class Setting:
             ),
             dram=self.dram_cycles(tensor.name, size, writes),
             latency=access + self._hops(move),
-            first_words=sum(firsts[: len(moves)]),
+            first_words=first,
             last_words=last,
         )
 
@@ -142,6 +137,20 @@ class Setting:
         if self.wiring is None:
             return GUESSED_HOPS
         return max(self.wiring.drivers["vector"][write.pin].hops for write in move.writes)
+
+
+@lru_cache(maxsize=1 << 12)
+def _moved(layout: Layout, boxes: tuple[tuple[Box, Counts], ...], burst_words: int) -> tuple[int, int, int, int]:
+    """The bursts and the words of all the boxes, then the words of the first blocks and of the last."""
+    count, words, firsts, last = 0, 0, [], 0
+    for box, own in boxes:
+        for starts, repeats in _placements(box, dict(own)):
+            inside = _inside(layout, starts, box)
+            count += repeats * bursts(layout, starts, box.extent, burst_words)
+            words += repeats * prod(int(lengths.sum()) for lengths in inside)
+            firsts.append(prod(int(lengths[0]) for lengths in inside))
+            last = prod(int(lengths[-1]) for lengths in inside)
+    return count, words, sum(firsts[: len(boxes)]), last
 
 
 def _inside(layout: Layout, starts: list[Array], box: Box) -> list[Array]:

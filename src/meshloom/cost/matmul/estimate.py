@@ -16,7 +16,7 @@ from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Design, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import leaves
-from meshloom.design.wiring import Wiring
+from meshloom.design.wiring import Wiring, wiring_of
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import AccPolicy
 from meshloom.ir.workload import Dataflow
@@ -27,7 +27,7 @@ def estimate(design: Design) -> Estimate:
     (phase,), target = design.phases, design.target
     s = phase.schedule
     assert isinstance(target, Rdu) and isinstance(s, GemmSchedule)
-    problem, wiring = _problem(design, phase, target), Wiring(phase, target.graph)
+    problem, wiring = _problem(design, phase, target), wiring_of(phase, target.graph)
     gemm = problem.gemm
     model = Model(problem, s, routed(problem, phase, s, wiring))
     cycles, iterations, fill = ceil(model.cycles), int(model.computing), int(model.latency.spill)

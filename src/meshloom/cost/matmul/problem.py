@@ -160,7 +160,8 @@ class Units:
         self._problem, self._s = problem, s
         self.multipliers = s.rows * s.cols * s.groups
         self.collectors = ceil_div(s.rows, s.gather_rows) * ceil_div(s.cols, s.gather_cols)
-        self.pieces = np.minimum(self.collectors, problem.fan_in**s.funnels)
+        fans = problem.fan_in ** np.arange(1 + np.max(s.funnels, initial=0))
+        self.pieces = np.minimum(self.collectors, fans[s.funnels])
         """The collectors whose results pass through the busiest store."""
         self.stores = ceil_div(self.collectors, self.pieces)
         self.pcus = self.multipliers + self.stores * problem.epilogue.pcus

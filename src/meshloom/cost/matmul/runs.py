@@ -9,6 +9,12 @@ from meshloom.ir.addresses import inner_axis, is_plain, stretch
 from meshloom.ir.rounding import ceil_div
 
 
+def _lowest_bit(a: Many, b: Many) -> Many:
+    """Far quicker than the greatest common divisor, and equal to it where either is a power of two."""
+    either = a | b
+    return either & -either
+
+
 class Runs:
     """An operand in boxes of `rows` x `columns`. `bursts` is for one pass over it.
 
@@ -26,19 +32,20 @@ class Runs:
         lines = self._shape[3 - self._inner] if across else ceil_div(self._shape[3 - self._inner], height)
         padded = (digit.stride for axis in layout.axes for digit in axis if digit.border >= 0)
         grain = gcd(words, layout.offset, strides[0], *padded)
+        common: Many = np.gcd if words & (words - 1) else _lowest_bit
         runs: Many = lines * ceil_div(size, self._run)
-        step = np.gcd(np.where(self._run < size, self._run * stride, words), gcd(grain, across))
+        step = common(np.where(self._run < size, self._run * stride, words), gcd(grain, across))
         if tile:
             span = tile[self._inner - 1]
             runs = lines * (size // span * ceil_div(span, self._run) + ceil_div(size % span, self._run))
-            step = np.gcd(step, span * stride * (span < size))
+            step = common(step, span * stride * (span < size))
         if (length := steady[self._inner]) < size:
             runs = runs + lines * (size / length - ceil_div(size, np.lcm(self._run, length)))
-            step = np.gcd(step, gcd(length * stride, *(digit.stride for digit in layout.axes[self._inner][:-1])))
+            step = common(step, gcd(length * stride, *(digit.stride for digit in layout.axes[self._inner][:-1])))
         elif across == size * stride and is_plain(layout):
             whole = self._run >= size
             runs = np.where(whole, ceil_div(lines, height), runs)
-            step = np.where(whole, np.gcd(np.where(height < lines, height * across, words), grain), step)
+            step = np.where(whole, common(np.where(height < lines, height * across, words), grain), step)
         self._waste = (words - step) / max(stride, 1) * (stride < words)
         self.bursts = self._shape[0] * np.minimum(
             lines * size, (lines * size * max(stride, 1) + runs * (words - step)) / words

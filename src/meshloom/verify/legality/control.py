@@ -19,11 +19,12 @@ def check(phase: Phase, programs: list[list[Leaf]], findings: Findings) -> None:
     carried = Counter(net for channel in phase.channels for net in (channel.token, channel.credit) if net is not None)
     for number, channels in carried.items():
         findings.check(channels == 1, f"net '{phase.nets[number].name}' carries {channels} kinds of signal")
+    fetching = [any(phase.units[unit].kind == "ag" for unit in own) for own in units]
     signalled = {(op.channel, op.side) for program in programs for op, _, _ in program if isinstance(op, Signal)}
     for number, channel in enumerate(phase.channels):
         for side in ("token", "credit"):
             if (number, side) in signalled:
-                fault = _net_fault(phase, channel, side, units)
+                fault = _net_fault(phase, channel, side, units, fetching[channel.writer])
                 findings.check(not fault, f"the {side}s of channel '{channel.name}' {fault}")
 
 
@@ -39,12 +40,11 @@ def units_of(stage: Stage, program: list[Leaf]) -> set[int]:
     return units
 
 
-def _net_fault(phase: Phase, channel: Channel, side: str, units: list[set[int]]) -> str:
+def _net_fault(phase: Phase, channel: Channel, side: str, units: list[set[int]], fetches: bool) -> str:
     """A memory unit that both ends use needs no net, unless an address generator has to hear of it."""
     number = channel.token if side == "token" else channel.credit
     writer, readers = units[channel.writer], [units[reader] for reader in channel.readers]
     if number is None:
-        fetches = any(phase.units[unit].kind == "ag" for unit in writer)
         return "" if all(writer & reader for reader in readers) and not fetches else "have no net"
     net = phase.nets[number]
     if net.network != "scalar":
@@ -56,4 +56,5 @@ def _net_fault(phase: Phase, channel: Channel, side: str, units: list[set[int]])
         return "are on a net that does not reach the writer"
     if not all(near in reader or far & reader for reader in readers):
         return "are on a net that does not reach every reader"
-    return "" if far <= set().union(*readers) else "are on a net that reaches a unit of no reader"
+    strays = far.difference(*(far & reader for reader in readers))
+    return "are on a net that reaches a unit of no reader" if strays else ""

@@ -1,5 +1,6 @@
 """How a buffer's words are dealt to the banks, and how long one vector of lanes keeps them busy."""
 
+from functools import lru_cache
 from itertools import product
 from math import ceil, gcd
 
@@ -10,6 +11,9 @@ from meshloom.mapping.rdu.cells.partition import Partition
 
 _SKEWS = (1, 0, 2, 3)
 _SKEWED_AXES = 3
+
+_Walk = tuple[tuple[int | None, ...], int, int]
+"""An access's lane strides, its lanes, and the banks."""
 
 
 def lane_strides(access: NestAccess, cut: Partition) -> list[int | None]:
@@ -28,10 +32,18 @@ def lane_strides(access: NestAccess, cut: Partition) -> list[int | None]:
 
 def bank_cycles(access: NestAccess, cut: Partition, skew: tuple[int, ...], precision: Precision) -> int:
     """`skew` is that of `design.cells.View`. Lanes whose banks come from data may all want the same one."""
-    loop, strides = cut.laned(access.item.scope), lane_strides(access, cut)
-    if loop is None or set(strides) <= {0}:
+    return _cycles(_walk(access, cut, precision), skew)
+
+
+def _walk(access: NestAccess, cut: Partition, precision: Precision) -> _Walk:
+    loop, banks = cut.laned(access.item.scope), min(cut.target.bank_words(precision), cut.target.pmu.banks)
+    return tuple(lane_strides(access, cut)), 1 if loop is None else cut.lanes[loop.number], banks
+
+
+def _cycles(walk: _Walk, skew: tuple[int, ...]) -> int:
+    strides, lanes, banks = walk
+    if set(strides) <= {0}:
         return 1
-    lanes, banks = cut.lanes[loop.number], min(cut.target.bank_words(precision), cut.target.pmu.banks)
     counted = [
         (stride, each) for stride, each in zip(reversed(strides), reversed(skew or (1, 1)), strict=False) if each
     ]
@@ -42,11 +54,16 @@ def bank_cycles(access: NestAccess, cut: Partition, skew: tuple[int, ...], preci
 
 def best_skew(accesses: list[NestAccess], cut: Partition, precision: Precision) -> tuple[int, ...]:
     """The last axis always counts once, as moves run along it."""
-    rank = min(len(accesses[0].index), _SKEWED_AXES + 1) if accesses else 0
+    return _best_skew(tuple(_walk(access, cut, precision) for access in accesses))
+
+
+@lru_cache(maxsize=1024)
+def _best_skew(walks: tuple[_Walk, ...]) -> tuple[int, ...]:
+    rank = min(len(walks[0][0]), _SKEWED_AXES + 1) if walks else 0
 
     def cycles(skew: tuple[int, ...]) -> int:
-        return sum(bank_cycles(access, cut, skew, precision) for access in accesses)
+        return sum(_cycles(walk, skew) for walk in walks)
 
-    if rank < 2 or cycles(()) == len(accesses):
+    if rank < 2 or cycles(()) == len(walks):
         return ()
     return min([(), *((*outer, 1) for outer in product(_SKEWS, repeat=rank - 1))], key=cycles)

@@ -1,12 +1,14 @@
 """The first half of the search: every grid of multipliers."""
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import product
 
 import numpy as np
 
 from meshloom.cost.matmul.problem import Many, MatmulProblem
 from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.formats import Array
 from meshloom.ir.rounding import ceil_div, divisors
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.matmul.table import CandidateTable
@@ -55,39 +57,45 @@ def multipliers(problem: MatmulProblem, dataflow: Dataflow) -> Iterator[tuple[in
         yield m, n, k, a, b, stages < pcu.stages and a + b < ports
 
 
-def _arrangements(problem: MatmulProblem, pcus: int) -> list[tuple[int, int, int]]:
-    """Rows, columns and groups along K."""
+def _arrangements(problem: MatmulProblem, pcus: int) -> Array:
+    """Rows, columns and groups along K, as three rows."""
     gemm, options = problem.gemm, problem.options
     if par := options.par:
-        found = [(r, c, par // r // c) for r in divisors(par) for c in divisors(par // r)]
+        found = np.array([(r, c, par // r // c) for r in divisors(par) for c in divisors(par // r)]).T
     else:
-        sides = sorted({*range(1, 17), *(round(2 ** (step / 6)) for step in range(24, 80))})
         few_results = gemm.m * gemm.n < 4 * pcus * problem.lanes * problem.target.pcu.stages
-        found = []
-        for groups in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if few_results else (1,):
-            room = pcus // groups
-            fitting = [side for side in sides if side <= room]
-            pairs = {(r, c) for r in fitting for c in fitting if r * c <= room}
-            pairs |= {pair for side in fitting for pair in ((side, room // side), (room // side, side))}
-            found += [(r, c, groups) for r, c in sorted(pairs) if r <= gemm.m and c <= gemm.n and groups <= gemm.k]
-    return [each for each in found if each[2] == 1 or not options.ordered_floats]
+        rows, cols, groups = found = _all_arrangements(pcus, few_results)
+        found = found[:, (rows <= gemm.m) & (cols <= gemm.n) & (groups <= gemm.k)]
+    return np.ascontiguousarray(found[:, found[2] == 1] if options.ordered_floats else found)
+
+
+@cache
+def _all_arrangements(pcus: int, splits_k: bool) -> Array:
+    sides, found = sorted({*range(1, 17), *(round(2 ** (step / 6)) for step in range(24, 80))}), []
+    for groups in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if splits_k else (1,):
+        room = pcus // groups
+        fitting = [side for side in sides if side <= room]
+        pairs = {(r, c) for r in fitting for c in fitting if r * c <= room}
+        pairs |= {pair for side in fitting for pair in ((side, room // side), (room // side, side))}
+        found += [(r, c, groups) for r, c in sorted(pairs)]
+    return np.array(found).T
 
 
 def all_grids(problem: MatmulProblem, dataflow: Dataflow) -> CandidateTable | None:
     """Every multiplier in every arrangement, without rows, columns or groups that would have nothing to do."""
     gemm, options = problem.gemm, problem.options
     kinds, arrangements = list(multipliers(problem, dataflow)), _arrangements(problem, problem.target.pcus)
-    if not kinds or not arrangements:
+    if not kinds or not arrangements.size:
         return None
     m, n, _, a, b, chains = np.array(kinds).T[:, :, None]
-    rows, cols, groups = np.array(arrangements).T[:, None, :]
+    rows, cols, groups = arrangements[:, None, :]
     useful = (groups == 1) | ((chains > 0) & (dataflow is not Dataflow.WeightStationary))
     if not options.par:
         tile_m, tile_n = (options.tile[0], options.tile[-1]) if options.tile else (a * m, b * n)
         useful &= ((rows - 1) * tile_m < gemm.m) & ((cols - 1) * tile_n < gemm.n)
         useful &= (groups - 1) * (options.tile_k or 4 * problem.lanes) < gemm.k
     kind, arrangement = np.nonzero(useful)
-    columns = [*np.array(kinds)[kind].T, *np.array(arrangements)[arrangement].T]
+    columns = [*np.array(kinds).T.take(kind, axis=1), *arrangements.take(arrangement, axis=1)]
     return (
         CandidateTable(**dict(zip([*_MULTIPLIER.split(), "rows", "cols", "groups"], columns, strict=True)))
         if kind.size

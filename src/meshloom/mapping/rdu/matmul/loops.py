@@ -1,6 +1,7 @@
 """The loop nest that all of a product's stages follow, and the addresses that depend on it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from math import prod
 
 from meshloom.cost.matmul.problem import Tiling
@@ -21,6 +22,7 @@ class TileLoops:
         self.counts = {
             counter: int(count) for counter, count in counts.items() if count > 1 or (counter == "q" and s.spills)
         }
+        self._slots = {operand: affine(0, **self.number(self.counters(operand))) for operand in "ABC"}
 
     def is_outer(self, operand: str) -> bool:
         return (operand == "B") == self._s.outer_b
@@ -46,8 +48,7 @@ class TileLoops:
 
     def in_buffer(self, name: str, operand: str, extent: tuple[int, int], origin: tuple[int, int] = (0, 0)) -> Box:
         """A box in the slot that holds the operand's present block."""
-        terms = self.number(self.counters(operand))
-        return Box(name, (Affine(), Affine(origin[0]), Affine(origin[1])), (1, *extent), affine(0, **terms))
+        return Box(name, (Affine(), Affine(origin[0]), Affine(origin[1])), (1, *extent), self._slots[operand])
 
     def count(self, counters: Sequence[str]) -> int:
         return prod(self.counts[counter] for counter in counters)
@@ -55,6 +56,10 @@ class TileLoops:
     def number(self, counters: Sequence[str]) -> dict[str, int]:
         """The weight of each counter in a count of their iterations."""
         return {counter: self.count(counters[at + 1 :]) for at, counter in enumerate(counters)}
+
+    @cached_property
+    def _row_tiles(self) -> int:
+        return self.count(self.row_counters()[1])
 
     def row_counters(self) -> tuple[list[str], list[str], list[str]]:
         """A's counters: those that start on its rows afresh, those that move down them, and those that stay."""
@@ -67,7 +72,7 @@ class TileLoops:
         s, tile = self._s, int(self._tiling.tile_m)
         height = (s.band_rows or s.rows) * s.a_streams * s.block_m
         top = row // height * height
-        return top * self.count(self.row_counters()[1]), min(height, tile - top)
+        return top * self._row_tiles, min(height, tile - top)
 
     def in_window(self, name: str, extent: tuple[int, int], origin: tuple[int, int]) -> Box:
         """A box of an operand, at `origin` within the present tile and chunk."""
@@ -89,7 +94,7 @@ class TileLoops:
         tile = self._tiling.tile_n
         if axis == "m":
             start, tile = self.band(offset)
-            offset += start - start // self.count(self.row_counters()[1])
+            offset += start - start // self._row_tiles
         if self.is_outer("A" if axis == "m" else "B"):
             return self._affine(offset, p=s.panel * tile, s=tile)
         return self._affine(offset, t=tile)

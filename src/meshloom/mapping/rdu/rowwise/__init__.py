@@ -3,6 +3,8 @@
 A block of whole rows goes from region to region through on-chip buffers, so nothing between them reaches DRAM.
 """
 
+from functools import lru_cache
+
 from msgspec.structs import replace
 
 from meshloom.cost.objective import Objective
@@ -10,6 +12,7 @@ from meshloom.design.design import FORMAT, Design, Phase
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.graph import Graph
 from meshloom.ir.layout import Digit, dense
+from meshloom.ir.record import by_identity
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.group import group_of
@@ -41,6 +44,7 @@ def unplaced_cycles(graph: Graph, target: Rdu, options: Options) -> float | None
     return rough_cycles(plan) if plan else None
 
 
+@by_identity(8)
 def _variants(graph: Graph, target: Rdu, options: Options) -> tuple[tuple[Tensor, ...], list[Steps]]:
     """The tensors in their tiers, and the ways to cut the group into steps."""
     steps = steps_of(graph, target)
@@ -88,8 +92,14 @@ def _free_units(target: Rdu, options: Options) -> tuple[int, int]:
 
 def _best_plan(variants: list[Steps], pcus: int, pmus: int, options: Options) -> RowPlan | None:
     objective = Objective(variants[0].target, options.minimize)
-    plans = (plan for steps in variants for plan in ranked(steps, pcus, pmus, objective)[:1])
+    plans = (plan for steps in variants for plan in _first_choice(steps, pcus, pmus, options.minimize))
     return min(plans, key=lambda plan: cost(plan, objective), default=None)
+
+
+@lru_cache(maxsize=64)
+def _first_choice(steps: Steps, pcus: int, pmus: int, minimize: str) -> list[RowPlan]:
+    """A group is asked for its cycles before it is asked for its design."""
+    return ranked(steps, pcus, pmus, Objective(steps.target, minimize))[:1]
 
 
 def _routed(variants: list[Steps], target: Rdu, options: Options) -> Phase:

@@ -3,15 +3,24 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
+from typing import Any
+
+import numpy as np
 
 from meshloom.cost.objective import Objective
 from meshloom.design import events
+from meshloom.ir.precision import Precision
+from meshloom.ir.record import by_identity
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.plan import Multipliers, RowPlan
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, Steps
 from meshloom.mapping.rdu.rowwise.timing import HOPS, rough_bytes, rough_cycles
+from meshloom.target.rdu import Rdu
+
+_Kind = tuple[tuple[int, int, int], int]
+"""A multiplier's lanes and streams."""
 
 HEIGHTS = (1, 2, 4, 8, 16, 32)
 COUNTS = (1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 24)
@@ -24,15 +33,15 @@ UNIT_WEIGHT = 0.03
 
 def ranked(steps: Steps, pcus: int, pmus: int, objective: Objective) -> list[RowPlan]:
     """The plans that fit so many units, the best first."""
-    mask, promising = MaskedAxis(steps), []
-    for team in _teams(steps, mask):
+    promising = []
+    for team in _teams(steps):
         period = max(cycles[0] for cycles in team.tile_cycles.values())
         for plan in _copies(team, pcus, pmus):
             tiles = plan.batches * ceil_div(steps.rows, plan.height * plan.teams)
             promising.append((_cost(plan, (tiles + len(steps.steps)) * period, objective), plan))
     finalists = [plan for _, plan in sorted(promising, key=lambda each: each[0])[:FINALISTS]]
     finalists += [even for plan in finalists[:EVENED] if (even := _evened(plan)) != plan and _fits(even, pmus)]
-    plans = (replace(plan, cuts=cuts) for plan in finalists for cuts in (CUTS if mask.shortened else (1,)))
+    plans = (replace(plan, cuts=cuts) for plan in finalists for cuts in (CUTS if plan.mask.shortened else (1,)))
     return sorted(plans, key=lambda plan: cost(plan, objective))
 
 
@@ -77,8 +86,10 @@ def _weight(plan: RowPlan) -> float:
     return 1 + UNIT_WEIGHT * (plan.team_pcus + streams) * plan.teams * plan.squads / (2 * plan.steps.target.pcus)
 
 
-def _teams(steps: Steps, mask: MaskedAxis) -> Iterator[RowPlan]:
+@by_identity(16)
+def _teams(steps: Steps) -> list[RowPlan]:
     """For each height, and each time that a product could take for it, the fewest multipliers that keep up."""
+    mask, teams = MaskedAxis(steps), []
     for height in (each for each in HEIGHTS if each < 2 * steps.rows):
         choices = {step: _choices(steps, step, height) for step in steps.multiplies}
         seen = set()
@@ -87,28 +98,34 @@ def _teams(steps: Steps, mask: MaskedAxis) -> Iterator[RowPlan]:
             if all(chosen.values()) and (key := tuple(own[0] for own in chosen.values())) not in seen:
                 seen.add(key)
                 team = RowPlan(steps, mask, height, steps.rows, 1, dict(zip(chosen, key, strict=True)))
-                if team.has_ports:
-                    yield team
+                teams += [team] * team.has_ports
+    return teams
 
 
 def _choices(steps: Steps, step: RowProduct, height: int) -> dict[int, Multipliers]:
     """By their cycles for a tile, each faster and larger than the one before."""
     target, found = steps.target, dict[int, Multipliers]()
-    vector, kinds = target.lanes(step.accumulator), list(_kinds(steps, step, height))
+    if not (kinds := _kinds(steps, step, height)):
+        return found
+    m, n, k, streams = np.array([(*lanes, streams) for lanes, streams in kinds], float).T
+    many: Any = (m, n, k), streams, np.array(COUNTS)[:, None]
     floor = ceil_div(height * step.width, target.bank_words(step.accumulator))
-    for count in COUNTS:
-        options = [Multipliers(lanes, streams, count) for lanes, streams in kinds]
-        times = {each: max(floor, each.cycles(height, step.width, step.depth, vector)) for each in options}
-        best = min(times, key=lambda each: times[each] * (1 + UNIT_WEIGHT * each.streams), default=None)
-        if best and times[best] < min(found, default=times[best] + 1):
-            found[times[best]] = best
+    times = np.maximum(floor, Multipliers(*many).cycles(height, step.width, step.depth, target.lanes(step.accumulator)))
+    for count, own, best in zip(COUNTS, times, (times * (1 + UNIT_WEIGHT * streams)).argmin(axis=1), strict=True):
+        if (cycles := int(own[best])) < min(found, default=cycles + 1):
+            found[cycles] = Multipliers(kinds[best][0], kinds[best][1], count)
     return found
 
 
-def _kinds(steps: Steps, step: RowProduct, height: int) -> Iterator[tuple[tuple[int, int, int], int]]:
+def _kinds(steps: Steps, step: RowProduct, height: int) -> list[_Kind]:
     """Each way to use one compute unit with one stream of rows."""
-    target, pcu = steps.target, steps.target.pcu
     formats = steps.inputs(step)[0].precision, steps.tensors[step.b.tensor].precision
+    return [kind for kind in _all_kinds(steps.target, *formats) if kind[0][0] <= height]
+
+
+@by_identity(16)
+def _all_kinds(target: Rdu, *formats: Precision) -> list[_Kind]:
+    pcu, kinds = target.pcu, []
     vector, (a_words, b_words) = (
         min(map(target.lanes, formats)),
         (min(target.bank_words(x), target.lanes(x)) for x in formats),
@@ -120,8 +137,9 @@ def _kinds(steps: Steps, step: RowProduct, height: int) -> Iterator[tuple[tuple[
         stages = streams * ceil_div(m * n * k, vector) + (k - 1).bit_length()
         fits = m * n * k <= vector or (pcu.systolic and k == 1)
         ports = streams + 1 <= min(pcu.vector_in, pcu.registers - 1)
-        if fits and ports and stages <= pcu.stages and m <= height and m * k <= a_words and n * k <= b_words:
-            yield (m, n, k), streams
+        if fits and ports and stages <= pcu.stages and m * k <= a_words and n * k <= b_words:
+            kinds.append(((m, n, k), streams))
+    return kinds
 
 
 def _copies(team: RowPlan, pcus: int, pmus: int) -> Iterator[RowPlan]:

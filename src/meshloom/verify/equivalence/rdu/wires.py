@@ -166,7 +166,7 @@ class WireReader:
 
     def _routed(self, operand: Input, unit: int) -> Arrival:
         driver = self.wiring.drivers.get(operand.network, {}).get(Pin(unit, operand.port))
-        send = driver and self.sends.get((operand.network, driver.pin))
+        send = self.sends.get((operand.network, driver.pin)) if driver else None
         if driver is None or send is None or not 0 <= operand.word < len(send.values):
             raise Refuted(
                 f"no value reaches word {operand.word} of {operand.network} input {operand.port} of {self.name(unit)}"
