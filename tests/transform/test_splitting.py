@@ -10,6 +10,8 @@ from support.operations import A, B, call, layout, operation
 from support.rewrites import agree, check, refuted_faults
 
 import meshloom
+from meshloom.analysis import variables
+from meshloom.ir.function import Const
 from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
@@ -58,6 +60,48 @@ def test_a_split_keeps_the_values_and_no_planted_fault_is_proved(shape):
         check(fused, step, ordered=True)
 
 
+def standardising(sizes, strides, squares_apart):
+    """Each row of `x`, doubled if the rows are long, less its mean, over the sum of those differences' squares."""
+    x, twice, centred, square, y = (layout(name, sizes, strides) for name in ("x", "twice", "centred", "square", "y"))
+    total, mean, spread = (layout(name, sizes, (1, 0, 0)) for name in ("total", "mean", "spread"))
+    kinds, rows = ["parallel", "reduce", "reduce"], [layout(name, sizes[:1], (1,)) for name in ("total", "mean")]
+    squaring = [operation(call("fmul", A, A), [centred], spread, kinds, "fadd")]
+    if squares_apart:
+        squaring = [operation(call("fmul", A, A), [centred], square), operation(A, [square], spread, kinds, "fadd")]
+    doubling = [operation(call("fadd", A, A), [x], twice)] * (strides[0] == max(strides))
+    twice = twice if doubling else x
+    nodes = (
+        *doubling,
+        operation(A, [twice], total, kinds, "fadd"),
+        operation(call("fmul", A, Const(sizes[0] / 960)), rows[:1], rows[1]),
+        operation(call("fsub", A, B), [twice, mean], centred),
+        *squaring,
+        operation(call("fdiv", A, B), [centred, spread], y),
+    )
+    counts = dict.fromkeys(["x", "twice", "centred", "square", "y"], 960) | dict.fromkeys(
+        ["total", "mean", "spread"], sizes[0]
+    )
+    roles = {"x": "input", "y": "output"}
+    tensors = (Tensor(name, Precision.Fp32, (size,), roles.get(name, "temporary")) for name, size in counts.items())
+    fused = fuse(Graph("norm", tuple(tensors), nodes)).rewrite.result
+    (node,) = fused.nodes
+    return fused, Rewrite("splitting", replace(fused, nodes=(replace(node, callee=split(node.callee, 100)),)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "squares_apart"),
+    [("long rows", True), ("one row", False), ("channels last", False), ("groups of channels", True)],
+)
+def test_a_variance_shares_the_pass_of_its_mean_and_no_planted_fault_is_proved(shape, squares_apart):
+    fused, step = standardising(*SHAPES[shape], squares_apart)
+    inputs = {"x": np.random.default_rng(0).normal(3, size=960).astype(np.float32)}
+    check(fused, step)
+    check(step.result, loops := lower(step.result, lambda _: "loops"))
+    assert agree(fused, loops.result, inputs)
+    assert ["x0" in variables.loaded([nest]) for nest in loops.result.nodes[0].callee.body].count(True) == 2
+    assert refuted_faults(fused, inputs, fused, step, random.Random(0), 200) > 130
+
+
 def test_partial_results_keep_their_digits_in_a_narrow_format():
     fused, step = normalising(*SHAPES["long rows"], Precision.Bf16)
     check(fused, step)
@@ -77,6 +121,9 @@ def test_a_norm_with_few_rows_spreads_over_the_mesh(tmp_path):
     assert spread.total.cycles < meshloom.compile(path, "plasticine-sara", set=chip, par=2).total.cycles / 1.5
     run = spread.simulate()
     assert run.matches_reference and run.cycles == pytest.approx(spread.total.cycles, rel=0.05)
+    image = np.random.default_rng(0).normal(100, size=(1, 2, 256, 128)).astype(np.float32)
+    image[..., 0, 0] = 1000
+    assert spread.simulate(x=image).matches_reference
 
 
 def test_a_window_over_an_image_with_its_channels_last_runs_by_lines():

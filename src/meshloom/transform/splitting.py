@@ -9,15 +9,16 @@ from math import log, prod
 
 from msgspec.structs import replace
 
-from meshloom.ir.graph import Graph, Operation
+from meshloom.ir.graph import Graph, Operation, TensorRead
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import divisors
 from meshloom.ir.tensor import Tensor
+from meshloom.transform import variance
 from meshloom.transform.iterators import IteratorPiece, in_two_steps, rank, reindexed
 
-SHORT_RUN = 64
-"""Rows that interleave in memory in runs shorter than this are reduced side by side."""
+SHORT_RUN = 16
+"""Iterators of fewer points go outside the others of a partial sum, which leaves the lanes a long one."""
 LEAST_TERMS, MANY_LINES = 8, 32
 
 
@@ -74,8 +75,6 @@ def _cut(layout: Layout, rows: int, chunk: int) -> tuple[list[IteratorPiece], li
     first_column = min(place for place, each in enumerate(pieces) if each.axis >= rows)
     summed = [each for each in pieces if each.axis >= rows]
     if first_column < last_row:
-        if prod(each.size for each in pieces[last_row + 1 :]) < SHORT_RUN:
-            summed = [each for each in pieces[:last_row] if each.axis >= rows]
         beside = prod(each.size for each in pieces[first_column:] if each not in summed)
     terms, chunks = max(LEAST_TERMS, chunk // beside), []
     while len(summed) > 1 and prod(each.size for each in summed[1:]) >= terms:
@@ -87,8 +86,9 @@ def _cut(layout: Layout, rows: int, chunk: int) -> tuple[list[IteratorPiece], li
         summed[0] = first._replace(size=size)
     if not chunks or size * inner < LEAST_TERMS:
         return None
-    rest = (summed[0] if each == first else each for each in pieces if each not in chunks)
-    return [*chunks, *(each for each in rest if each.size > 1)], [each for each in summed if each.size > 1]
+    rest = [summed[0] if each == first else each for each in pieces if each not in chunks]
+    summed = sorted((each for each in summed if each.size > 1), key=lambda each: each.size >= SHORT_RUN)
+    return [*chunks, *(each for each in rest if each.size > 1)], summed
 
 
 class _Splitter:
@@ -105,13 +105,20 @@ class _Splitter:
         self.tensors = {tensor.name: tensor for tensor in group.tensors}
         self.points = {each.result.tensor: each for each in operations if rank(each) > rows}
         self.nodes: list[Operation] = []
+        self.order = sorted(range(len(self.kept)), key=lambda at: min(self.kept[at].axis, rows))
+        """The kept iterators as a final reduction runs over them."""
+        self.sums: dict[TensorRead, Operation] = {}
+        """The partial reductions that only add a value up."""
 
     def graph(self) -> Graph:
         for operation in self.operations:
             name = operation.result.tensor
             if name not in self.points:
                 self.tensors[name] = _widened(self.tensors[name])
-                self.nodes += self._reduction(operation) if "reduce" in operation.iterators else [operation]
+                if "reduce" not in operation.iterators:
+                    self.nodes.append(operation)
+                elif not self._add_variance(operation):
+                    self._add_reduction(operation)
         stored = [name for name in self.points if self.tensors[name].role != "temporary"]
         self.nodes += [reindexed(each, self.pieces) for each in self._needed(stored)]
         return replace(self.group, tensors=tuple(self.tensors.values()), nodes=tuple(self.nodes)).pruned()
@@ -123,16 +130,35 @@ class _Splitter:
                 found.update(operation.sources)
         return [operation for name, operation in self.points.items() if name in found]
 
-    def _reduction(self, operation: Operation) -> list[Operation]:
-        name, needed = operation.result.tensor, self._needed(operation.sources)
+    def _add_reduction(self, operation: Operation) -> None:
+        self.nodes += self._steps(operation, self._needed(operation.sources))
+        if term := variance.summed(operation):
+            self.sums[replace(term, name="")] = self.nodes[-2]
+
+    def _add_variance(self, operation: Operation) -> bool:
+        """Adds it to the pass that sums the same values, if it is one and there is such a pass."""
+        found = variance.deviations(operation, self.points)
+        if not found or not (sums := self.sums.get(replace(found.value, name=""))):
+            return False
+        subtraction, *rest, final = self._steps(operation, [found.subtraction, *found.squaring])
+        value, centre = subtraction.reads
+        subtraction = replace(subtraction, reads=(replace(value, layout=sums.reads[0].layout), centre))
+        after = self.nodes.index(sums) + 1
+        self.nodes[after:after] = [variance.about_own_mean(subtraction, sums), *rest]
+        centres = replace(centre.layout, axes=tuple(centre.layout.axes[at] for at in self.order))
+        self.nodes.append(variance.about_centre(final, sums, centres))
+        return True
+
+    def _steps(self, operation: Operation, needed: Sequence[Operation]) -> list[Operation]:
+        """Copies of the `needed` operations, the partial reduction and the final one."""
+        name = operation.result.tensor
         names = {each.result.tensor: f"{each.result.tensor} for {name}" for each in needed}
         for old, new in names.items():
             self.tensors[new] = replace(self.tensors[old], name=new, role="temporary")
         *again, whole = (_renamed(reindexed(each, [*self.kept, *self.summed]), names) for each in (*needed, operation))
         size, parts = prod(each.size for each in self.kept), f"parts of {name}"
         self.tensors[parts] = _widened(Tensor(parts, self.tensors[name].precision, (size,), "temporary"))
-        order = sorted(range(len(self.kept)), key=lambda at: min(self.kept[at].axis, self.rows))
-        return [*again, *in_two_steps(whole, order, parts)]
+        return [*again, *in_two_steps(whole, self.order, parts)]
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.operations import check_form, is_cast, tensors_of
 from meshloom.verify.operations.canonical import canonical
 from meshloom.verify.steps import graphs, same_tensors
+from meshloom.verify.variance import with_one_centre
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
@@ -48,7 +49,7 @@ def _check_group(old: Graph, new: Graph, ordered: bool, findings: Findings) -> N
         numbers[name] = numbers[next(alike, name)]
         made.append((operation, form))
     names = {name: name for name, each in theirs.items() if each.role == "input"}
-    for operation in _joined(_assigned_once(new), ours, ordered, findings):
+    for operation in _joined(with_one_centre(_assigned_once(new), ours), ours, ordered, findings):
         name, tensor = operation.result.tensor, ours[operation.result.tensor]
         require(names.keys() >= set(operation.sources), f"{name} is made from a tensor that has no value")
         form = canonical(operation, names | {name: ""}, ordered)
