@@ -114,7 +114,7 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
             Pin(stage.units[1], port)
             for stage in phase.stages
             if stage.level == level
-            for port in range(problem.fan_in)
+            for port in range(problem.widest_funnel)
         )
         for level in range(2, 2 + s.funnels)
     )

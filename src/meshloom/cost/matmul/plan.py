@@ -124,7 +124,7 @@ class ProductPlan:
         rows, columns = piece(s)
         self.funnel, self.slowest_funnel = self.latency.funnel, 0
         for level in range(int(np.max(s.funnels, initial=0))):
-            pieces = np.minimum(self.units.collectors, problem.fan_in**level) * (level < s.funnels)
+            pieces = np.minimum(self.units.collectors, problem.fan_in(s) ** level) * (level < s.funnels)
             cycles = pieces * ceil_div(rows * columns, problem.funnel_lanes(s))
             self.funnel, self.slowest_funnel = self.funnel + cycles, np.maximum(self.slowest_funnel, cycles)
 

@@ -65,7 +65,7 @@ class MatmulProblem:
         self.widest = accumulator if accumulator.bits == 64 else _widest(self.precision("A"), self.precision("B"))
         self.lanes = target.lanes(self.widest)
         self.pmu_bytes = target.pmu.kib * 1024
-        self.fan_in = max(1, min(target.pmu.vector_in, target.pmu.scalar_in - 1, target.pmu.scalar_out - 1))
+        self.widest_funnel = max(1, min(target.pmu.vector_in, target.pmu.scalar_in - 1, target.pmu.scalar_out - 1))
 
         self.is_long = FEW_ROWS * k * self.widest.bytes > self.pmu_bytes and not options.ordered_floats
         """Whether panels of a whole K are too thin to reuse the operands much, so that sums had better spill."""
@@ -112,11 +112,13 @@ class MatmulProblem:
         """The results that one store takes in a cycle."""
         return self.move_lanes(self.stored, schedule) / self.epilogue.interval
 
+    def fan_in(self, schedule: GemmSchedule) -> Many:
+        return np.where(schedule.fan_in, schedule.fan_in, self.widest_funnel)
+
     def funnel_lanes(self, schedule: GemmSchedule) -> Many:
         """Funnels into one memory unit divide its banks between them."""
-        return np.minimum(
-            self.move_lanes(self.drained, schedule), max(1, self.target.bank_words(self.drained) // self.fan_in)
-        )
+        share = np.maximum(1, self.target.bank_words(self.drained) // self.fan_in(schedule))
+        return np.minimum(self.move_lanes(self.drained, schedule), share)
 
 
 def _widest(*precisions: Precision) -> Precision:
@@ -160,8 +162,8 @@ class Units:
         self._problem, self._s = problem, s
         self.multipliers = s.rows * s.cols * s.groups
         self.collectors = ceil_div(s.rows, s.gather_rows) * ceil_div(s.cols, s.gather_cols)
-        fans = problem.fan_in ** np.arange(1 + np.max(s.funnels, initial=0))
-        self.pieces = np.minimum(self.collectors, fans[s.funnels])
+        fans = np.arange(1 + problem.widest_funnel)[:, None] ** np.arange(1 + np.max(s.funnels, initial=0))
+        self.pieces = np.minimum(self.collectors, fans[problem.fan_in(s), s.funnels])
         """The collectors whose results pass through the busiest store."""
         self.stores = ceil_div(self.collectors, self.pieces)
         self.pcus = self.multipliers + self.stores * problem.epilogue.pcus
@@ -178,7 +180,7 @@ class Units:
     def pmus(self) -> Many:
         problem, s = self._problem, self._s
         levels = range(1, 1 + int(np.max(s.funnels, initial=0)))
-        funnels = sum(ceil_div(self.collectors, problem.fan_in**level) * (level <= s.funnels) for level in levels)
+        funnels = sum(ceil_div(self.collectors, problem.fan_in(s) ** level) * (level <= s.funnels) for level in levels)
         feeds = s.groups * (s.rows * s.a_streams + s.cols * s.b_streams)
         homes = sum(map(problem.home_pmus, problem.tensors))
         copies = s.holds * self.stores * len(problem.held)

@@ -1,6 +1,6 @@
 """The second half of the search: for each grid, its blocks, chunks, panels, buffers and streams."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from math import ceil
 from typing import NamedTuple
 
@@ -61,16 +61,27 @@ def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTabl
         a_share=grids.rows * grids.a_streams,
         b_share=grids.cols * grids.b_streams,
         spills=0,
+        fan_in=problem.widest_funnel,
         band_rows=grids.rows * bool(problem.lines),
         holds=0,
         lines=bool(problem.lines),
     )
     fetching = _funnelled(problem, dataflow, grids)
-    if not problem.held:
-        return fetching
-    holding = _funnelled(problem, dataflow, grids.having(holds=1))
-    holds = Units(problem, schedules(dataflow, holding)).pmus <= _free(problem, "pmu")
-    return grids.having(holds=holds, funnels=np.where(holds, holding.funnels, fetching.funnels))
+    if problem.held:
+        holding = _funnelled(problem, dataflow, grids.having(holds=1))
+        holds = Units(problem, schedules(dataflow, holding)).pmus <= _free(problem, "pmu")
+        fetching = grids.having(holds=holds, funnels=np.where(holds, holding.funnels, fetching.funnels))
+    return _with_most_stores(problem, dataflow, fetching) if _stored_on_chip(problem) else fetching
+
+
+def _with_most_stores(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
+    """With the narrowest funnels that have the units."""
+    best = table.fan_in
+    for fan_in in reversed(range(2, problem.widest_funnel)):
+        s = schedules(dataflow, table.having(fan_in=fan_in))
+        needs = unit_needs(problem, s, _stored_on_chip(problem))
+        best = np.where(np.logical_and.reduce([need.needed <= need.available for need in needs]), fan_in, best)
+    return table.having(fan_in=np.where(table.funnels, best, table.fan_in))
 
 
 def _free(problem: MatmulProblem, kind: str) -> int:
@@ -95,13 +106,14 @@ def _stored_on_chip(problem: MatmulProblem) -> list[str]:
     return [name for name in ("C", *problem.extras) if problem.tiers[name] == "sram"]
 
 
-def unit_needs(problem: MatmulProblem, s: GemmSchedule) -> Iterator[Need]:
+def unit_needs(problem: MatmulProblem, s: GemmSchedule, homes: Collection[str] | None = None) -> Iterator[Need]:
+    """Of the operands on the chip, only `homes` count if they are given."""
     units = Units(problem, s)
     yield Need("PCUs", units.pcus, _free(problem, "pcu"))
     yield Need("PMUs", units.pmus, _free(problem, "pmu"))
     yield Need("AGs", units.ags, _free(problem, "ag"))
     for name, streams in units.streams.items():
-        if problem.tiers[name] == "sram":
+        if problem.tiers[name] == "sram" and (homes is None or name in homes):
             needed = np.where(crowded(problem, s, units, name), streams, 1)
             yield Need(f"streams of {problem.windows[name].tensor} in SRAM", needed, 1)
 
@@ -226,8 +238,10 @@ def with_funnels(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTab
     if not problem.epilogue.cells and not _stored_on_chip(problem):
         return table
     collectors = Units(problem, schedules(dataflow, table)).collectors
-    levels = sum(collectors > problem.fan_in**level for level in range(MAX_FUNNELS))
-    return table.times("funnels", [[table.funnels], [np.maximum(table.funnels, levels)]])
+    widest = problem.widest_funnel
+    levels = sum(collectors > problem.widest_funnel**level for level in range(MAX_FUNNELS))
+    choices = [[table.funnels, table.fan_in], [table.funnels, widest], [np.maximum(table.funnels, levels), widest]]
+    return table.times("funnels fan_in", choices)
 
 
 def with_streams(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:

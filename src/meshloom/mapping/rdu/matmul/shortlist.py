@@ -153,7 +153,7 @@ def _on_streams(problem: MatmulProblem, s: GemmSchedule, loads: Many, loading: M
         return np.array([np.maximum(loading, in_dram * one_loader / loaders), np.maximum(stores, one_store / count)])
 
     count = Units(problem, s).stores
-    direct, funnelled = times(count), times(ceil_div(count, problem.fan_in))
+    direct, funnelled = times(count), times(ceil_div(count, problem.widest_funnel))
     quicker = np.where(funnelled.max(axis=0) < direct.max(axis=0), funnelled, direct)
     return quicker[0], quicker[1]
 

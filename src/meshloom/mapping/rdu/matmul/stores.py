@@ -60,7 +60,7 @@ class Stores:
     def drain(self, compute: int, collectors: list[StoreSource]) -> list[int]:
         """Builds every stage after the multipliers, and gives the channels that those write to."""
         memories = [[_Filled(source, compute, source.unit)] for source in collectors]
-        fan = self.problem.fan_in
+        fan = int(self.problem.fan_in(self.s))
         for level in range(2, 2 + self.s.funnels):
             memories = [self._funnel(memories[first : first + fan], level) for first in range(0, len(memories), fan)]
         self.phase.region += bool(self.problem.epilogue.cells)
