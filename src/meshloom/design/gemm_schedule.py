@@ -18,8 +18,9 @@ class GemmSchedule(Node, frozen=True):
     and with `keeps` the panel stays on the chip while the inner operand streams by; without, it is fetched again.
     Sums stay in the accumulators from chunk to chunk, unless the design `spills` them to memory. Results drain to a
     collector for every `gather_rows` x `gather_cols` multipliers, then through `funnels` levels of fewer memory units
-    to the stores; each of those takes `fan_in` of the level before, or with 0 as many as it has ports for. An address generator fills `a_share` of the A streams, or `b_share` of the B streams, and
-    `move_lanes` is the most elements that one moves in a cycle.
+    to the stores; each of those takes `fan_in` of the level before, or with 0 as many as it has ports for. An
+    address generator fills `a_share` of the A streams, or `b_share` of the B streams, and `move_lanes` is the most
+    elements that one moves in a cycle.
 
     Each `band_rows` rows of the grid, or with 0 all of them, make a band, which walks its own stretch of A's rows. So
     its streams keep to their own units of a home. With `lines`, A is a convolution's image, and each band loads it

@@ -6,7 +6,7 @@ and the calls in between are kept off them. A roofline chooses what to try, and 
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from itertools import chain, count
 from math import ceil, inf
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from meshloom.cost.matmul.homes import share_evenly
 from meshloom.errors import exhausted
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call, Graph, Operation
-from meshloom.mapping.rdu.homes import central_memories
+from meshloom.mapping.rdu.homes import Strips, memory_strips, strip_sites
 from meshloom.mapping.rdu.matmul.search import DRAM_WEIGHT
 from meshloom.pipeline.graphs.parts import PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
@@ -53,7 +53,8 @@ def resident(
     """The requests with sites for each tensor that they want on chip and, with `choose`, for each other that pays.
     `graph` has their calls, and `groups` the fused groups that those run."""
     reserved = {site for each in plain for site in each.options.reserved}
-    free, asked, candidates = [site for site in central_memories(target) if site not in reserved], list[Residence](), []
+    strips = memory_strips(target, _most_streams(target))
+    free, asked, candidates = [site for site in chain(*strips) if site not in reserved], list[Residence](), []
     roles = {tensor.name: tensor.role for tensor in graph.tensors}
     for home in _homes(graph, plain, target):
         number, operand = next(iter(home.operands.items()))
@@ -61,7 +62,7 @@ def resident(
         if tier == "sram" and len(plain) > 1:
             if not sites and home.units > len(free):
                 raise exhausted(f"{home.tensor} in SRAM", "PMUs", home.units, len(free))
-            asked.append(home._replace(sites=sites or tuple(free[: home.units])))
+            asked.append(home._replace(sites=sites or strip_sites(strips, set(free), home.units)))
             free = [site for site in free if site not in asked[-1].sites]
         elif choose and not tier and roles[home.tensor] == "temporary" and len(home.operands) > 1:
             candidates += [home] * all(_takes_homes(plain[at].call) for at in home.operands)
@@ -69,7 +70,7 @@ def resident(
     callees = {id(call.callee): call.callee for call in groups if isinstance(call.callee, Graph)}
     known = {key: GroupRoofline(group, target) for key, group in callees.items()} if candidates else {}
     rooflines = [known.get(id(call.callee)) for call in groups]
-    homes = list(_sited(_promising(candidates, groups, rooflines, len(free), target), groups, free))
+    homes = list(_sited(_promising(candidates, groups, rooflines, len(free), target), groups, free, strips))
     return _paying(homes, plain, [each.least if each else 0 for each in rooflines], mapper)
 
 
@@ -194,14 +195,16 @@ def _promising(
     return found
 
 
-def _sited(homes: Sequence[Residence], groups: Sequence[Call], free: Sequence[int]) -> Iterator[Residence]:
+def _sited(
+    homes: Sequence[Residence], groups: Sequence[Call], free: Sequence[int], strips: Strips
+) -> Iterator[Residence]:
     """In the order that they start, each takes the sites that an equal call's result had, so that equal layers share
     a design; or else the first that are free."""
     busy_until, earlier = dict.fromkeys(free, -1), defaultdict[object, list[tuple[int, ...]]](list)
     for home in sorted(homes, key=lambda home: home.span.start):
         start = home.span.start
         choices = earlier[id(groups[start].callee), home.operands[start], home.units]
-        choices.append(tuple(site for site, last in busy_until.items() if last < start)[: home.units])
+        choices.append(strip_sites(strips, {site for site, last in busy_until.items() if last < start}, home.units))
         sites = next(each for each in choices if all(busy_until[site] < start for site in each))
         busy_until |= dict.fromkeys(sites, home.span[-1])
         yield home._replace(sites=sites)

@@ -36,7 +36,7 @@ EASY_STRAIN, DETOUR_CYCLES = 1.5, 12
 
 LARGE_MESH, EASY_SPLIT_STRAIN, RISK_CYCLES = 512, 0.5, 600
 """Among so many PCUs a crowded grid seldom routes, least of all if it splits K, and each try takes a second. It must
-promise so many cycles for each unit of strain beyond easy."""
+promise so many cycles for each unit of strain beyond easy. Beside tentative homes it is not tried."""
 
 UNIT_CYCLES = 0.1
 """There, each unit must also gain so many cycles, since placing and proving take time in proportion to the units."""
@@ -83,6 +83,8 @@ class Search:
         chosen = problem.options.dataflow
         for dataflow in [chosen] if chosen else dict.fromkeys([Dataflow.Reduction, *problem.target.dataflows]):
             if grids := all_grids(problem, dataflow):
+                if problem.options.tentative and problem.target.pcus > LARGE_MESH:
+                    grids = grids[_load(problem, grids) <= EASY_STRAIN]
                 self._waiting[dataflow] = grids.having(rough=grid_cycles(problem, grids), number=np.arange(len(grids)))
         self._misses: list[tuple[GemmSchedule, float, bool]] = []
 
@@ -160,7 +162,7 @@ class Search:
             return []
         model = Model(problem, schedules(dataflow, table))
         units, tiling = model.units, model.tiling
-        load = strain(table) / (problem.target.pcus * problem.target.links.vector**2)
+        load = _load(problem, table)
         detours = DETOUR_CYCLES * np.clip(load - EASY_STRAIN, 0, 2)
         if problem.target.pcus > LARGE_MESH:
             easy = np.where(table.groups > 1, EASY_SPLIT_STRAIN, EASY_STRAIN)
@@ -238,6 +240,12 @@ def best_of(searches: list[Search]) -> Ranked | None:
         if (ranked := search.best(bar)) and ranked.cost < bar:
             best = ranked
     return best
+
+
+def _load(problem: MatmulProblem, grids: CandidateTable) -> Array:
+    """Their strain, for the chip's PCUs and links."""
+    load: Array = strain(grids) / (problem.target.pcus * problem.target.links.vector**2)
+    return load
 
 
 def _without(grids: CandidateTable, failed: GemmSchedule, share: float, any_shape: bool) -> CandidateTable:
