@@ -34,7 +34,10 @@ class Affine(Record, Generic[T], frozen=True, eq=False):
         return not self == other
 
     def __hash__(self) -> int:
-        return self.const + sum(hash(term) * coefficient for term, coefficient in self.terms)
+        total = self.const
+        for term, coefficient in self.terms:
+            total += hash(term) * coefficient
+        return total
 
     def at(self, values: Mapping[T, int]) -> int:
         value = self.const

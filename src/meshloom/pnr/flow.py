@@ -22,9 +22,9 @@ from meshloom.target.graph import ResourceGraph
 ATTEMPTS_FROM_A_START = ((0.8, 600), (3.0, 2000))
 ATTEMPTS_FROM_NOTHING = ((5.0, 1000), (5.0, 3000))
 
-CROWDED, GLANCE = 0.42, 0.3
+CROWDED, GLANCE = 0.48, 0.25
 """Of a first attempt's moves, a design of many units gets only the share `GLANCE`, unless its nets would then take
-the share `CROWDED` of the links. The rest would shorten its paths by about a hundredth."""
+the share `CROWDED` of the links. The rest would shorten its paths by about 2%."""
 
 BRIEF_STEPS = 1_200_000  # The steps of search that a brief attempt may spend on moving units.
 

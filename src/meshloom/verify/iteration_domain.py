@@ -1,13 +1,19 @@
 """A stage's program as a list of operations, each with the box of counter values at which it runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import chain, count, repeat
 from math import prod
 from typing import NamedTuple
 
 from meshloom.design.access import Access, Affine, Range
 from meshloom.design.blocks import Move, Product
+from meshloom.design.design import Phase
 from meshloom.design.program import Loop, Op, When
+from meshloom.ir.record import by_identity
+from meshloom.verify.pieces import Terms
+
+_BLOCK_OPERATIONS = Move, Product
 
 
 class Axis(NamedTuple):
@@ -42,6 +48,12 @@ def flatten(program: tuple[Op, ...]) -> list[Leaf]:
     return found
 
 
+@by_identity(4)
+def programs_of(phase: Phase) -> list[list[Leaf]]:
+    """Each stage's operations. Most checkers go through them."""
+    return [flatten(stage.program) for stage in phase.stages]
+
+
 def _gather(body: tuple[Op, ...], domain: Domain, loops: Iterator[int], found: list[Leaf]) -> None:
     for op in body:
         if isinstance(op, Loop):
@@ -56,8 +68,11 @@ def _gather(body: tuple[Op, ...], domain: Domain, loops: Iterator[int], found: l
 
 def narrowed(domain: Domain, condition: Range | None) -> Domain | None:
     """The part of a domain where a condition holds, or None if there is none."""
-    if condition is None:
-        return domain
+    return domain if condition is None else _narrowed(domain, condition)
+
+
+@lru_cache(maxsize=1024)
+def _narrowed(domain: Domain, condition: Range) -> Domain | None:
     axes = tuple(
         Axis(axis.loop, axis.counter, max(axis.start, condition.start), min(axis.stop, condition.stop))
         if axis.counter == condition.counter
@@ -71,11 +86,11 @@ def runs(domain: Domain) -> int:
     return prod(axis.stop - axis.start for axis in domain)
 
 
-def accesses(op: Op) -> Iterator[tuple[Access, bool]]:
+def accesses(op: Op) -> Iterable[tuple[Access, bool]]:
     """Each access of a block operation, and whether it is a write."""
-    if isinstance(op, Move | Product):
+    if isinstance(op, _BLOCK_OPERATIONS):
         return chain(zip(op.reads, repeat(False)), zip(op.writes, repeat(True)))
-    return iter(())
+    return ()
 
 
 def active(leaf: Leaf, access: Access, writing: bool) -> Domain | None:
@@ -88,14 +103,20 @@ def normal(address: Affine, domain: Domain) -> Affine:
     """The one way to write an address on a domain: a term for each counter that moves it, outermost first."""
     if not address.terms:
         return address
-    const, terms = address.const, []
+    shift, terms = _normal(address.terms, domain)
+    return Affine(address.const + shift, terms)
+
+
+@lru_cache(maxsize=1024)
+def _normal(written: Terms, domain: Domain) -> tuple[int, Terms]:
+    const, terms = 0, []
     for _, counter, start, stop in domain:
-        if coefficient := sum(weight for name, weight in address.terms if name == counter):
+        if coefficient := sum(weight for name, weight in written if name == counter):
             if stop - start > 1:
                 terms.append((counter, coefficient))
             else:
                 const += coefficient * start
-    return Affine(const, tuple(terms))
+    return const, tuple(terms)
 
 
 def span(address: Affine, domain: Domain) -> tuple[int, int]:

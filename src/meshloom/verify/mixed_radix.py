@@ -10,7 +10,6 @@ Solution = tuple[tuple[str, Affine], ...]
 """Counters of the writer, in terms of the reader's."""
 
 
-@lru_cache(maxsize=1024)
 def solve(written: Affine, writer: Domain, read: Affine, reader: Domain) -> Solution | None:
     """The only values of the counters in `written` at which it equals `read`, or None if that cannot be shown.
 

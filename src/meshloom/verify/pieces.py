@@ -68,10 +68,12 @@ def moved(pieces: Iterable[Patch], by: Triple) -> list[Patch]:
 def within(pieces: Iterable[Patch], low: Triple, high: Triple) -> Iterator[Patch]:
     """The parts of the pieces that lie in a box."""
     for piece in pieces:
-        start, stop = triple(map(max, piece.low, low)), triple(map(min, piece.high, high))
-        if start == piece.low and stop == piece.high:
+        (a, b, c), (x, y, z) = piece.low, piece.high
+        if a >= low[0] and b >= low[1] and c >= low[2] and x <= high[0] and y <= high[1] and z <= high[2]:
             yield piece
-        elif start[0] < stop[0] and start[1] < stop[1] and start[2] < stop[2]:
+            continue
+        start, stop = triple(map(max, piece.low, low)), triple(map(min, piece.high, high))
+        if start[0] < stop[0] and start[1] < stop[1] and start[2] < stop[2]:
             yield Patch(start, stop, plus(piece.at, minus(start, piece.low)), piece.terms, piece.value)
 
 

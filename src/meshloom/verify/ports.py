@@ -6,7 +6,7 @@ from meshloom.design.design import Buffer, Design, Phase
 from meshloom.design.program import Signal, Wait
 from meshloom.design.region import TilePort
 from meshloom.verify.findings import Findings, require
-from meshloom.verify.iteration_domain import Domain, Leaf, flatten
+from meshloom.verify.iteration_domain import Domain, Leaf, programs_of
 from meshloom.verify.legality.control import units_of
 
 
@@ -15,7 +15,7 @@ def check(design: Design, findings: Findings) -> None:
         used = {stage.region for stage in phase.stages}
         require(used == set(range(len(phase.regions))), "a stage is in no region, or a region has no stage")
         is_shared = len(used) > 1 or any(region.budget for region in phase.regions)
-        programs = [flatten(stage.program) for stage in phase.stages] if is_shared else []
+        programs = programs_of(phase) if is_shared else []
         _budgets(phase, programs, findings)
         buffers, tokens = {buffer.name: buffer for buffer in phase.buffers}, list(map(_token_passes, programs))
         inputs = {(at, port.channel): port for at, region in enumerate(phase.regions) for port in region.inputs}

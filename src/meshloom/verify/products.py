@@ -22,6 +22,7 @@ class Grid:
     def __init__(self, product: Product, domain: Domain, spills: list[tuple[Use, Use]], matrices: Matrices) -> None:
         self.product, self.domain, self._contractions = product, domain, matrices.contractions
         self._reads, self._sums = matrices.reads, cache(self._sum)
+        self._mixes = cache(lambda terms: any(counter in self.summed for axis in terms for counter, _ in axis))
         drained = narrowed(domain, product.drain)
         if drained is None:
             raise Refuted("never drains its sums")
@@ -66,7 +67,8 @@ class Grid:
             return _joined([*map(stream, reads)], axis)
 
         for unit in self.product.multipliers:
-            a, b = (tuple(source(Pin(unit.unit, port)) for port in ports) for ports in (unit.a, unit.b))
+            a = tuple([source(Pin(unit.unit, port)) for port in unit.a])
+            b = tuple([source(Pin(unit.unit, port)) for port in unit.b])
             block = self._multiply(operand(a, 1), operand(b, 2))
             if unit.addend is not None and (other := addend(Pin(unit.unit, unit.addend))):
                 block = _added(block, other)
@@ -84,8 +86,7 @@ class Grid:
                 require((left.at[0], left.terms[0]) == (right.at[0], right.terms[0]), "multiplies different batches")
                 require((left.at[2], left.terms[2]) == (right.at[1], right.terms[1]), "pairs A and B at different k")
                 terms = (left.terms[0], left.terms[1], right.terms[2])
-                mixes = any(counter in self.summed for axis in terms for counter, _ in axis)
-                require(not mixes, "adds up products that belong to different elements of C")
+                require(not self._mixes(terms), "adds up products that belong to different elements of C")
                 low, high = (0, left.low[1], right.low[2]), (1, left.high[1], right.high[2])
                 value = self._sums(left.at[2], left.terms[2], steps, factors)
                 pieces.append(Patch(low, high, (left.at[0], left.at[1], right.at[2]), terms, value))

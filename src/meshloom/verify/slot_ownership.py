@@ -65,8 +65,8 @@ def block_number(end: End, order: int, domain: Domain, slot: Affine, depth: int)
 
 def _seen(end: End, order: int) -> tuple[Seen, Seen]:
     return (
-        tuple((event.domain, event.order < order, event.amount) for event in end.waits),
-        tuple((event.domain, event.order < order, event.amount) for event in end.signals),
+        tuple([(domain, place < order, amount) for domain, place, amount in end.waits]),
+        tuple([(domain, place < order, amount) for domain, place, amount in end.signals]),
     )
 
 

@@ -7,7 +7,7 @@ from meshloom.design.access import Access, Affine
 from meshloom.design.design import Design, Phase
 from meshloom.ir.record import by_identity
 from meshloom.verify.findings import Refuted
-from meshloom.verify.iteration_domain import Domain, Leaf, accesses, active, flatten, span
+from meshloom.verify.iteration_domain import Domain, Leaf, accesses, active, programs_of, span
 from meshloom.verify.slot_ownership import block_number, ends
 
 
@@ -31,7 +31,7 @@ class Slots:
         tensors = {tensor.name for tensor in design.tensors}
         self.phase = phase
         self.buffers = {buffer.name: buffer for buffer in phase.buffers if buffer.name not in tensors}
-        self.programs = [flatten(stage.program) for stage in phase.stages]
+        self.programs = programs_of(phase)
         self.ends = [ends(program) for program in self.programs]
         self.reads: dict[str, list[Use]] = defaultdict(list)
         self.writes: dict[str, list[Use]] = defaultdict(list)

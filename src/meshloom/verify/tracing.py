@@ -15,7 +15,7 @@ from meshloom.verify import gathers
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.iteration_domain import Domain, Leaf, accesses, active, narrowed, normal, span
 from meshloom.verify.matrices import Matrices, simplest
-from meshloom.verify.mixed_radix import solve, substituted
+from meshloom.verify.mixed_radix import Solution, solve, substituted
 from meshloom.verify.pieces import (
     Block,
     Patch,
@@ -117,7 +117,7 @@ class Tracer:
             block = _share(write, block)
             self.steps += len(block.pieces)
             if buffer := self.slots.buffers.get(write.box.memory):
-                kept = [piece._replace(value=self._held(piece.value, buffer)) for piece in block.pieces]
+                kept = [Patch(*piece[:4], self._held(piece.value, buffer)) for piece in block.pieces]
                 self._written[stage, leaf.order, id(write)] = Block(block.extent, kept)
             else:
                 matrix, wanted = self._matrices[write.box.memory], self._wanted[write.box.memory]
@@ -147,21 +147,21 @@ class Tracer:
         return sent[driver]
 
     def _move(self, stage: int, leaf: Leaf, move: Move) -> Iterator[tuple[Access, Domain, Block]]:
-        @cache
-        def sent(domain: Domain) -> dict[Pin, Block]:
-            reads = [read for read in move.reads if narrowed(domain, read.when) == domain]
-            blocks = {read.pin: self._read(stage, leaf, read, domain) for read in reads}
-            if move.through:
-                sums = any(isinstance(cell, RowFold) and cell.op in ("fadd", "fmul") for cell in move.through.cells)
-                require(not (sums and self._ordered), "adds along a row in another order than the options ask for")
-                blocks |= sent_blocks(move.through, blocks, domain, self.matrices, self._source)
-            return blocks
-
-        if move.through:
-            sent(leaf.domain)
+        sent = {leaf.domain: self._sent(stage, leaf, move, leaf.domain)} if move.through else {}
         for write in move.writes:
             if (domain := active(leaf, write, True)) is not None:
-                yield write, domain, self._source(write.pin, sent(domain))
+                if domain not in sent:
+                    sent[domain] = self._sent(stage, leaf, move, domain)
+                yield write, domain, self._source(write.pin, sent[domain])
+
+    def _sent(self, stage: int, leaf: Leaf, move: Move, domain: Domain) -> dict[Pin, Block]:
+        reads = [read for read in move.reads if narrowed(domain, read.when) == domain]
+        blocks = {read.pin: self._read(stage, leaf, read, domain) for read in reads}
+        if move.through:
+            sums = any(isinstance(cell, RowFold) and cell.op in ("fadd", "fmul") for cell in move.through.cells)
+            require(not (sums and self._ordered), "adds along a row in another order than the options ask for")
+            blocks |= sent_blocks(move.through, blocks, domain, self.matrices, self._source)
+        return blocks
 
     def _product(self, stage: int, leaf: Leaf, product: Product) -> Iterator[tuple[Access, Domain, Block]]:
         grid = Grid(product, leaf.domain, self._spills(stage, leaf, product), self.matrices)
@@ -231,26 +231,30 @@ class Tracer:
             rises = all(repeat.stride > 0 for tile in piece.value.tiles for repeat in tile.repeats)
             require(rises, "adds along k in another order than the options ask for")
         shift, terms = _on(piece.terms, domain)
-        total = piece.value._replace(carried=())
-        piece = piece._replace(at=plus(piece.at, shift), terms=terms)
+        total = Sum(piece.value.tiles, (), piece.value.factors)
+        piece = Patch(piece.low, piece.high, plus(piece.at, shift), terms, piece.value)
         if gap := self.gap(total):
             (first,), count = gap
             alone = count == 0 and total.tiles == (Tile((0,), (first,), ()),)
             if not (alone and is_idle(self.matrices, total.factors[0], piece, domain, first, 0.0)):
-                return piece._replace(value=total)
-        return piece._replace(value=contraction.value)
+                return Patch(*piece[:4], total)
+        return Patch(*piece[:4], contraction.value)
 
     def _read(self, stage: int, leaf: Leaf, read: Access, domain: Domain) -> Block:
         if read.gather:
             return self._gathered(stage, leaf, read, domain)
         box = read.box
         require(len(box.extent) == 3, f"reads a box of '{box.memory}' that has not three axes")
-        origin = [normal(axis, domain) for axis in box.origin]
-        extent, start, terms = triple(box.extent), triple(o.const for o in origin), tuple(o.terms for o in origin)
+        origin = batch, row, column = [normal(axis, domain) for axis in box.origin]
+        extent, start = triple(box.extent), (batch.const, row.const, column.const)
+        terms = batch.terms, row.terms, column.terms
         if box.memory not in self.slots.buffers:
             return Block(extent, [Patch((0, 0, 0), extent, start, terms, self._operand(leaf, read))])
-        low, high = (triple(ends) for ends in zip(*(span(axis, domain) for axis in origin), strict=True))
         use = self._uses[stage, leaf.order, id(read)]
+        if not any(terms):
+            held = self._contents(use, domain, terms, start, plus(start, extent))
+            return Block(extent, moved(held, minus((0, 0, 0), start)))
+        low, high = (triple(ends) for ends in zip(*(span(axis, domain) for axis in origin), strict=True))
         pieces = []
         for piece in self._contents(use, domain, terms, low, plus(high, extent)):
             # Where the box moves, one piece must lie under all of its path, and moves with it.
@@ -298,20 +302,19 @@ class Tracer:
         """What part of the slot holds when it is read, in the reader's counters."""
         name = read.access.box.memory
         writes = self.slots.writes[name]
-        one_writer = len({write.stage for write in writes}) == 1
+        one_writer = len(writes) == 1 or len({write.stage for write in writes}) == 1
         pieces = []
         for write in writes:
             channel = min(read.blocks.keys() & write.blocks.keys())
-            written, wanted = write.blocks[channel], normal(read.blocks[channel], domain)
-            (first, last), (least, most) = span(written, write.domain), span(wanted, domain)
-            if one_writer and (last < least or most < first):
+            written, wanted = write.blocks[channel], read.blocks[channel]
+            meet, solution = _meeting(written.const, written.terms, write.domain, wanted.const, wanted.terms, domain)
+            if one_writer and not meet:
                 continue
-            origin = [normal(axis, write.domain) for axis in write.access.box.origin]
-            if any(axis.terms for axis in origin):
+            batch, row, column = [normal(axis, write.domain) for axis in write.access.box.origin]
+            if batch.terms or row.terms or column.terms:
                 raise Undecided(f"reads buffer '{name}', which is filled through a box that moves")
             block = self._written[write.stage, write.leaf.order, id(write.access)]
-            for piece in within(moved(block.pieces, triple(axis.const for axis in origin)), low, high):
-                solution = solve(written, write.domain, wanted, domain)
+            for piece in within(moved(block.pieces, (batch.const, row.const, column.const)), low, high):
                 found = None if solution is None else substituted(piece.terms, solution, added, domain)
                 if found is None:
                     raise Undecided(f"reads blocks of '{name}' that cannot be matched with the writes")
@@ -334,6 +337,16 @@ def _share(write: Access, block: Block) -> Block:
     high = plus(low, triple(extent))
     require(min(minus(block.extent, high)) >= 0, f"keeps a share in '{name}' that overhangs the arriving block")
     return Block(triple(extent), moved(within(block.pieces, low, high), minus((0, 0, 0), low)))
+
+
+@lru_cache(maxsize=1024)
+def _meeting(
+    first: int, steps: Terms, writer: Domain, start: int, strides: Terms, reader: Domain
+) -> tuple[bool, Solution | None]:
+    """Whether the numbers of the blocks written and of those read overlap, and which write each read sees."""
+    written, wanted = Affine(first, steps), normal(Affine(start, strides), reader)
+    (low, high), (least, most) = span(written, writer), span(wanted, reader)
+    return least <= high and low <= most, solve(written, writer, wanted, reader)
 
 
 @lru_cache(maxsize=1024)

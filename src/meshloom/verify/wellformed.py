@@ -92,7 +92,7 @@ def _indexes(numbers: Iterable[int], table: Sized) -> bool:
 
 
 def _is_shape(shape: tuple[int, ...], least: int = 1) -> bool:
-    return len(shape) <= MAX_RANK and all(least <= size < MAX_COUNT for size in shape)
+    return not shape or (len(shape) <= MAX_RANK and least <= min(shape) and max(shape) < MAX_COUNT)
 
 
 def _distinct(what: str, names: Iterable[str]) -> None:
@@ -111,8 +111,9 @@ def _netlist(design: Design, phase: Phase) -> None:
     for net in phase.nets:
         require(net.network in graph.capacity, f"net '{net.name}' is on a network that the target lacks")
         require(net.leaves, f"net '{net.name}' has no leaf")
-        pins = (net.root, *net.leaves)
-        require(all(_is_pin(pin, phase) for pin in pins), f"net '{net.name}' has a pin that does not exist")
+        for pin in (net.root, *net.leaves):
+            if not _is_pin(pin, phase):
+                raise Refuted(f"net '{net.name}' has a pin that does not exist")
 
 
 def _memories(design: Design, phase: Phase) -> dict[str, int]:

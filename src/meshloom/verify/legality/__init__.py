@@ -4,7 +4,7 @@ from meshloom.design.design import Design
 from meshloom.target.capability import lacking
 from meshloom.target.rdu import Rdu
 from meshloom.verify.findings import Findings
-from meshloom.verify.iteration_domain import flatten
+from meshloom.verify.iteration_domain import programs_of
 from meshloom.verify.legality import compute, control, memory, options
 
 
@@ -17,7 +17,7 @@ def check(design: Design, findings: Findings) -> None:
     if findings.failed:
         return
     for phase in design.phases:
-        programs = [flatten(stage.program) for stage in phase.stages]
+        programs = programs_of(phase)
         memories = memory.homes(design, phase)
         memory.check_buffers(design, phase, target, findings)
         memory.check_accesses(design, phase, programs, memories, target, findings)

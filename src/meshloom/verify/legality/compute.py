@@ -1,7 +1,8 @@
 """What moves and block products ask of compute units: lanes, stages, registers, counters and capabilities."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from math import prod
 
 from meshloom.design.access import Box
@@ -13,7 +14,7 @@ from meshloom.ir.workload import Dataflow
 from meshloom.target.capability import Capability, for_operation
 from meshloom.target.rdu import Rdu
 from meshloom.verify.findings import Findings
-from meshloom.verify.iteration_domain import Leaf, accesses
+from meshloom.verify.iteration_domain import Domain, Leaf, accesses
 from meshloom.verify.legality import stream_cells
 from meshloom.verify.legality.memory import Memories, stream_shapes
 from meshloom.verify.legality.stream_cells import Demand
@@ -26,17 +27,17 @@ def check(phase: Phase, programs: list[list[Leaf]], memories: Memories, target: 
     for stage, program in zip(phase.stages, programs, strict=True):
         name = f"stage '{stage.name}'"
         paths = [op.through for op, _, _ in program if isinstance(op, Move) and op.through]
-        settings = {(each.cells, each.sends, each.width): each.units for each in paths}
-        jobs += (unit for units in settings.values() for unit in units)
+        for path in {(each.cells, each.sends, each.width): each for each in paths}.values():
+            jobs += path.units
+            operations = [for_operation(cell.op) for cell in path.cells if cell.op in OPS]
+            _check_needs(name, stream_cells.demands(path, target), operations, target, findings)
         grids = {(op.multipliers, op.lanes, op.dataflow) for op, _, _ in program if isinstance(op, Product)}
         jobs += (unit.unit for multipliers, _, _ in grids for unit in multipliers)
         for op, _, domain in program:
-            demands: list[Demand] = [("counters", sum(axis.size > 1 for axis in domain), target.pcu.counters)]
+            demands: list[Demand] = [("counters", _counters(domain), target.pcu.counters)]
             needs: list[Capability] = []
             if isinstance(op, Move):
                 demands += _move(op, memories, target)
-                cells = op.through.cells if op.through else ()
-                needs += [for_operation(cell.op) for cell in cells if cell.op in OPS]
             elif isinstance(op, Product):
                 operands = _operand_formats(op, phase, memories)
                 demands += _product(op, operands, phase, target)
@@ -45,14 +46,25 @@ def check(phase: Phase, programs: list[list[Leaf]], memories: Memories, target: 
                 needs.append(Capability("Dataflow", op.dataflow.name))
                 if op.dataflow is Dataflow.WeightStationary:
                     findings.check(_spills(op), f"{name} keeps its weights still, and has no way round for its sums")
-            for resource, needed, available in demands:
-                findings.check(needed <= available, f"{name} needs {needed} {resource}, and has {available}")
-            for capability in needs:
-                findings.check(capability.held_by(target), f"{name} needs {capability}, which the target lacks")
+            _check_needs(name, demands, needs, target, findings)
     for number, uses in Counter(jobs).items():
         unit = phase.units[number]
         findings.check(unit.kind == "pcu", f"unit '{unit.name}' is a {unit.kind}, which cannot compute or accumulate")
         findings.check(uses == 1, f"unit '{unit.name}' is configured for {uses} jobs")
+
+
+@lru_cache(maxsize=1024)
+def _counters(domain: Domain) -> int:
+    return sum(axis.size > 1 for axis in domain)
+
+
+def _check_needs(
+    name: str, demands: Iterable[Demand], needs: list[Capability], target: Rdu, findings: Findings
+) -> None:
+    for resource, needed, available in demands:
+        findings.check(needed <= available, f"{name} needs {needed} {resource}, and has {available}")
+    for capability in needs:
+        findings.check(capability.held_by(target), f"{name} needs {capability}, which the target lacks")
 
 
 def _move(move: Move, memories: Memories, target: Rdu) -> Iterator[Demand]:
@@ -61,7 +73,6 @@ def _move(move: Move, memories: Memories, target: Rdu) -> Iterator[Demand]:
     if through := move.through:
         yield "lanes for its cells", move.lanes, target.lanes(Precision(f"int{through.width}"))
         yield "bits for an integer", widest.bits, through.width
-        yield from stream_cells.demands(through, target)
 
 
 def _operand_formats(product: Product, phase: Phase, memories: Memories) -> list[Precision]:

@@ -97,16 +97,16 @@ def check_accesses(
     }
     users: dict[tuple[Pin, bool], int] = {}
     banks: Counter[tuple[int, bool]] = Counter()
-    shared: Counter[tuple[int, bool]] = Counter()
+    shared: dict[tuple[int, bool], int] = {}
     for stage, program in enumerate(programs):
-        busiest: Counter[tuple[int, bool]] = Counter()
+        busiest: dict[tuple[int, bool], int] = {}
         for op, _, domain in program:
             for access, writing in accesses(op):
                 findings.steps += 1
                 fault = _access_fault(access, writing, phase, memories, reached, links)
                 if access.units and not fault:
                     fault = shared_homes.fault(access, op, domain, phase, tensors)
-                    shared |= Counter({(unit, writing): target.pmu.banks * 32 for unit in access.units})
+                    shared |= {(unit, writing): target.pmu.banks * 32 for unit in access.units}
                 if prod(access.box.extent) > target.sram_bytes + prod(memories[access.box.memory].shape):
                     fault = "with a box larger than its tensor and the whole chip"
                 if users.setdefault((access.pin, writing), stage) != stage:
@@ -119,9 +119,10 @@ def check_accesses(
             if isinstance(op, Move | Product):
                 once = len({read.pin for read in op.reads}) == len(op.reads)
                 findings.check(once, f"stage '{phase.stages[stage].name}' drives one output with two reads")
-                busiest |= _bank_demand(op, phase, memories, target, findings)
-        banks += busiest
-    for (unit, writing), demand in (banks + shared).items():
+                for key, bits in _bank_demand(op, phase, memories, target, findings).items():
+                    busiest[key] = max(busiest.get(key, 0), bits)
+        banks.update(busiest)
+    for (unit, writing), demand in (banks + Counter(shared)).items():
         findings.check(
             demand <= target.pmu.banks * 32,
             f"unit '{phase.units[unit].name}' is {'written' if writing else 'read'} {ceil(demand / 32)} words a cycle, "
@@ -156,12 +157,12 @@ def _access_fault(
 
 def _bank_demand(
     op: Move | Product, phase: Phase, memories: Memories, target: Rdu, findings: Findings
-) -> Counter[tuple[int, bool]]:
+) -> dict[tuple[int, bool], int]:
     """The bits a cycle that one operation reads from, and writes to, each memory unit.
 
     Writes wait their turn for the banks, and so do reads that are not a multiplier's operands.
     """
-    demand: Counter[tuple[int, bool]] = Counter()
+    demand = defaultdict[tuple[int, bool], int](int)
     streams = dict(_operand_streams(op, phase)) if isinstance(op, Product) else {}
     for access, writing in accesses(op):
         home = memories[access.box.memory]
