@@ -22,7 +22,7 @@ from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function, Source
 from meshloom.ir.gemm import Gemm, precision_named
 from meshloom.ir.network import Network
-from meshloom.ir.reading import convert, read_text
+from meshloom.ir.reading import convert, read_text, unreadable
 from meshloom.ir.workload import Options
 from meshloom.pipeline import Result, assess, compile_workload
 from meshloom.target.base import Target
@@ -121,7 +121,7 @@ def _read_array(path: Path) -> Any:
     try:
         return np.asarray(np.lib.format.open_memmap(path, mode="r"))
     except OSError as error:
-        raise BadInput(f"cannot read it: {error.strerror}", Span(str(path))) from None
+        raise unreadable(path, error) from None
     except (ValueError, SyntaxError, TokenError) as error:
         raise BadInput(f"not a .npy file of numbers: {error}", Span(str(path))) from None
 

@@ -10,7 +10,7 @@ from meshloom import progress
 from meshloom.errors import BadInput, Refused
 from meshloom.network import NetworkResult
 from meshloom.pipeline import Result, pool
-from meshloom.report.what_if import WhatIf, conclusion
+from meshloom.report.what_if import WhatIf, concluding_sentence
 from meshloom.target.families import AnyTarget
 from meshloom.target.resources import resources
 
@@ -38,8 +38,7 @@ def with_what_if(result: Compiled, target: AnyTarget, compile_on: Callable[[Mapp
         ranked.append(tuple(sorted(tried, key=lambda each: -each.speedup)))
     whole, *of_rows = ranked
     if isinstance(result, Result):
-        found_best = conclusion(whole)
-        limited_by = f"{result.row.limited_by.removesuffix('.')}. {found_best[0].upper()}{found_best[1:]}"
+        limited_by = f"{result.row.limited_by.removesuffix('.')}. {concluding_sentence(whole)}"
         return dataclasses.replace(result, row=replace(result.row, what_if=whole, limited_by=limited_by))
     layers = [
         layer._replace(result=layer.result and Result(layer.result.design, replace(layer.result.row, what_if=own)))

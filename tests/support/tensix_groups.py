@@ -5,11 +5,11 @@ from functools import partial, reduce
 import numpy as np
 from msgspec.structs import replace
 
-from meshloom.frontend.graph_builder.bodies import scalar
 from meshloom.frontend.graph_builder.builder import GraphBuilder
 from meshloom.frontend.graph_builder.host import Host
 from meshloom.interp.graph import evaluate_graph
 from meshloom.ir import views
+from meshloom.ir.expressions import scalar
 from meshloom.ir.function import Const, Scalar, Var
 from meshloom.ir.layout import Border, Digit
 from meshloom.ir.precision import Precision

@@ -9,15 +9,14 @@ from meshloom.cli import options
 from meshloom.cli.llm import llm
 from meshloom.cli.sweep import sweep
 
-_FOLDER = click.Path(file_okay=False, path_type=Path)
 _what_if = click.option("--what-if", is_flag=True, help="Map again with each of the chip's resources doubled.")
 _show = click.option(
     "--show",
-    type=click.Choice(["graph", "loops", "design"], case_sensitive=False),
+    type=options.choice("graph", "loops", "design"),
     help="Also print that form of the program, and the transformations applied and declined.",
 )
 _output = click.option(
-    "-o", "--output", type=_FOLDER, metavar="DIR", help="Write design.json, report.json and report.html here."
+    "-o", "--output", type=options.FOLDER, metavar="DIR", help="Write design.json, report.json and report.html here."
 )
 
 
@@ -53,7 +52,7 @@ def simulate(**given: Any) -> None:
 
 @click.command()
 @options.compiling
-@click.option("-o", "--output", type=_FOLDER, metavar="DIR", required=True, help="The folder for the code.")
+@click.option("-o", "--output", type=options.FOLDER, metavar="DIR", required=True, help="The folder for the code.")
 @options.force
 def emit(**given: Any) -> None:
     """Write the chip's code: TT-Metalium, or Verilog for a CGRA."""

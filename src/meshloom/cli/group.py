@@ -22,6 +22,7 @@ def cli() -> None:
 
 
 def run_command(arguments: list[str]) -> int:
+    as_json = "--json" in arguments  # the error may come before the options are parsed
     try:
         return cli.main(arguments, "meshloom", standalone_mode=False) or 0
     except click.exceptions.NoArgsIsHelpError as usage:
@@ -29,14 +30,14 @@ def run_command(arguments: list[str]) -> int:
         return usage.exit_code
     except click.UsageError as usage:
         field = getattr(getattr(usage, "param", None), "name", None)
-        return _report(BadInput(usage.format_message(), field=field), "--json" in arguments)
+        return _report(BadInput(usage.format_message(), field=field), as_json)
     except MeshloomError as error:
-        return _report(error, "--json" in arguments)
+        return _report(error, as_json)
     except MemoryError:
-        return _report(out_of_memory("this"), "--json" in arguments)
+        return _report(out_of_memory("this"), as_json)
     except OSError as error:
         place = Span(str(error.filename or "standard output"))
-        return _report(BadInput(error.strerror or str(error), place), "--json" in arguments and bool(error.filename))
+        return _report(BadInput(error.strerror or str(error), place), as_json and bool(error.filename))
     except click.Abort:
         return INTERRUPTED
     except SystemExit:  # click's answer to a closed pipe

@@ -21,9 +21,7 @@ from meshloom.cli import options
 @options.minimize
 @click.option("--seed", type=int, metavar="N", help="Seeds placement (0).")
 @options.as_json
-@click.option(
-    "-o", "--output", type=click.Path(file_okay=False, path_type=Path), metavar="DIR", help="Write the report."
-)
+@click.option("-o", "--output", type=options.FOLDER, metavar="DIR", help="Write the report.")
 @options.force
 def llm(changes: dict[str, str], output: Path | None, force: bool, as_json: bool, **given: Any) -> None:
     """Time a language model: its first token, and its tokens a second.

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import click
@@ -67,7 +68,7 @@ def _option(*names: str, read: Callable[[Any], Any] | None = None, **settings: A
     return click.option(*names, callback=callback, **settings)
 
 
-def _choice(*names: str) -> click.Choice[str]:
+def choice(*names: str) -> click.Choice[str]:
     return click.Choice(names, case_sensitive=False)
 
 
@@ -80,6 +81,7 @@ def _all(*decorators: Decorator) -> Decorator:
     return apply
 
 
+FOLDER = click.Path(file_okay=False, path_type=Path)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 force = click.option(
     "--force", is_flag=True, help="Let an output replace an input, an edited file, or one that meshloom did not write."
@@ -94,7 +96,7 @@ program = _all(
             help="An argument: a number, a JSON list, a .npy file, or a shape as in float32[64,32]."),
 )  # fmt: skip
 
-minimize = _option("--minimize", type=_choice("time", "energy", "edp"), help="What the search prefers (time).")
+minimize = _option("--minimize", type=choice("time", "energy", "edp"), help="What the search prefers (time).")
 
 several_chips = _all(
     _option("--chips", type=int, metavar="N", help="Chips of the target that share the work."),
@@ -131,13 +133,13 @@ compiling = _all(
     _option("--tile-k", type=int, metavar="K", help="The reduction chunk of one instance."),
     _option("--par", type=int, metavar="P", help="Instances side by side."),
     _option("--lanes", type=int, metavar="L", help="Lanes of each load, datapath and store."),
-    _option("--dataflow", type=_choice("reduction", "output-stationary", "weight-stationary"),
+    _option("--dataflow", type=choice("reduction", "output-stationary", "weight-stationary"),
             help="How a compute unit multiplies."),
     _option("--tier", multiple=True, read=lambda items: pairs(_listed(items), str.lower), metavar="NAME=sram|hbm|ddr",
             help="Where an operand starts, or the result ends."),
     _option("--subblock", read=sizes, metavar="HxW", help="Tensix: tiles in the accumulator."),
-    _option("--fidelity", type=_choice("lofi", "hifi2", "hifi3", "hifi4"), help="Tensix: passes of a multiply."),
-    _option("--acc", type=_choice("native"), help="Tensix: a 16-bit accumulator."),
+    _option("--fidelity", type=choice("lofi", "hifi2", "hifi3", "hifi4"), help="Tensix: passes of a multiply."),
+    _option("--acc", type=choice("native"), help="Tensix: a 16-bit accumulator."),
     _option("--ordered-floats", is_flag=True, help="Never reassociate a float sum."),
     _option("--as-written", is_flag=True, help="Never reorder or reassociate a loop."),
     _option("--no-fuse", is_flag=True, help="An operator at a time, with its element-wise epilogue, through DRAM."),

@@ -57,11 +57,15 @@ def emit(output: Path, force: bool, as_json: bool, **given: Any) -> None:
     files = [*code.items(), design_file("design.json", result.design, folder), ("report.json", document.to_json())]
     folder.write_folder("code", files, dumps(result.design))
     _print(document, as_json)
-    kernels = [name for name in code if name.startswith("kernels/")]
-    names = (
-        list(code) if len(kernels) < 8 else [f"{len(kernels)} kernels", *(each for each in code if each not in kernels)]
-    )
-    click.echo(f"wrote {', '.join(names)} in {output}", err=True)
+    click.echo(f"wrote {_listed(list(code))} in {output}", err=True)
+
+
+def _listed(files: list[str]) -> str:
+    """Many kernels are counted, and not named."""
+    kernels = [name for name in files if name.startswith("kernels/")]
+    if len(kernels) < 8:
+        return ", ".join(files)
+    return ", ".join([f"{len(kernels)} kernels", *(name for name in files if name not in kernels)])
 
 
 def verify(design: Path, smt: Path | None, force: bool, as_json: bool) -> None:

@@ -124,8 +124,8 @@ def _window(row: Row, side: str, sizes: Mapping[str, int], dims: Mapping[str, in
     reach = dilation * (taps - 1) + 1
     padding = _sliding(row, "padding", side, "0")
     if padding.lower() == "same":
-        places = ceil_div(length, stride)
-        return views.Window(taps, stride, dilation, max(0, (places - 1) * stride + reach - length) // 2, places)
+        window = views.Window(taps, stride, dilation, 0, ceil_div(length, stride))
+        return window._replace(pad=max(0, window.extent - length) // 2)
     pad = 0 if padding.lower() == "valid" else _size("padding", padding, dims)
     slack = length + 2 * pad - reach
     if slack < 0:

@@ -7,7 +7,7 @@ import msgspec
 
 from meshloom.errors import BadInput, Span
 from meshloom.ir.array_shapes import is_shape
-from meshloom.ir.reading import convert, read_toml
+from meshloom.ir.reading import convert, dotted, read_toml
 from meshloom.ir.record import Record
 from meshloom.ir.workload import Options, Positive
 from meshloom.target.families import AnyTarget
@@ -92,7 +92,7 @@ def _located(workload: SuiteWorkload, folder: Path) -> SuiteWorkload:
 def _target(entry: _TargetEntry, index: int, suite: Path) -> AnyTarget:
     """A changed target's name says what changed, unless the entry names it, so that its rows can be told apart."""
     source = suite.parent / entry.source if entry.source.lower().endswith(".toml") else entry.source
-    changes = _dotted(entry.set)
+    changes = dotted(entry.set)
     try:
         target = load_target(source, changes)
     except BadInput as error:
@@ -100,15 +100,3 @@ def _target(entry: _TargetEntry, index: int, suite: Path) -> AnyTarget:
         raise BadInput(f"{field}: {error.message}", Span(str(suite)), field=field) from None
     name = entry.name or " ".join([target.name, *(f"{key}={value}" for key, value in changes.items() if key != "name")])
     return msgspec.structs.replace(target, name=name)
-
-
-def _dotted(table: dict[str, Any]) -> dict[str, Any]:
-    """TOML reads mesh.rows = 8 as a table inside a table."""
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        flat |= (
-            {f"{key}.{inner}": item for inner, item in _dotted(value).items()}
-            if isinstance(value, dict)
-            else {key: value}
-        )
-    return flat

@@ -84,7 +84,7 @@ class _Evaluation:
     def __init__(self, function: Function, steps: int, observe: bool, elements: int, patient: bool) -> None:
         self.function = function
         self.elements, self.patient = elements, patient
-        self.watches: dict[int, watchdog.Watch] = {}
+        self.watches: dict[int, watchdog.Watchdog] = {}
         self.steps = self.left = steps
         self.observe = observe
         self.arrays = {array.name: array for array in function.arrays}
@@ -152,7 +152,7 @@ class _Evaluation:
         if isinstance(statement, Check):
             raise BadInput(statement.message, statement.span)
         if isinstance(statement, Assign):
-            raise limits.too_large(statement.span)
+            raise BadInput(limits.TOO_LARGE, statement.span)
         raise limits.out_of_steps(self.steps, statement.span)
 
     def widen(self, site: int, value: int) -> int:
@@ -172,7 +172,9 @@ class _Evaluation:
     def look(self, site: int, probe: LoopProbe, variables: Mapping[str, Any], iterations_left: float = math.inf) -> int:
         began = variables[f"began{site}"]
         if site not in self.watches or self.watches[site].began != began:
-            self.watches[site] = watchdog.Watch(self.sites[site].span, self.steps, began, self.elements, self.patient)
+            self.watches[site] = watchdog.Watchdog(
+                self.sites[site].span, self.steps, began, self.elements, self.patient
+            )
         gaps, state = probe.seen(lambda name: variables[self.names[name]])
         return self.watches[site].look(
             variables["work"], variables["left"], [watchdog.gap(iterations_left, 0), *gaps], state

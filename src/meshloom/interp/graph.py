@@ -31,7 +31,8 @@ def evaluate_graph(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
 
 
 class GraphRun:
-    """One run. A subclass may round, through the first four methods. `depth` counts the graphs in progress."""
+    """One run. A subclass rounds by overriding `worked`, `folded`, `stored` and `function`, and can watch
+    each result in `finished`. `depth` counts the graphs in progress."""
 
     depth = 0
 

@@ -16,7 +16,7 @@ _PLAIN_UNITS = {None, "FAdd", "FMul"}
 
 
 def work(loop: For | While) -> int:
-    """The weight of one iteration, for a `Watch`. An inner loop counts its own."""
+    """The weight of one iteration, for a `Watchdog`. An inner loop counts its own."""
     sixths, pending = 6, list(loop.body)
     operands = [loop.condition] if isinstance(loop, While) else []
     while pending:

@@ -41,10 +41,10 @@ class _Gauge:
         return self.is_closing and (is_quicker or gap <= pace * left * _SLACK)
 
 
-class Watch:
+class Watchdog:
     """Looks at one run of one loop, less and less often.
 
-    The loop may do only so much work that shows no progress, unless the watch is `patient`.
+    The loop may do only so much work that shows no progress, unless the watchdog is `patient`.
     """
 
     def __init__(self, span: Span, budget: int, began: int, elements: int, patient: bool) -> None:

@@ -62,7 +62,7 @@ def seeded(args: Mapping[str, Any], seed: int) -> dict[str, Any]:
     """Floats lie between -1 and 1. Integers start at 0 and stay below 100 and below the length of every argument's
     axes, so that they can be indexes."""
     lengths = (size for value in args.values() for size in getattr(value, "shape", ()) if size > 1)
-    most = min(_LARGEST_INTEGER, *lengths, _LARGEST_INTEGER)
+    most = min([_LARGEST_INTEGER, *lengths])
 
     def values(name: str, array: ArrayShape) -> Array:
         rng = np.random.default_rng([seed % 2**64, crc32(name.encode())])

@@ -187,5 +187,10 @@ class Function(Node, frozen=True):
         return [array for array in self.arrays if array.writes_through]
 
     @property
+    def size_values(self) -> dict[str, int]:
+        """The value of each parameter in `sizes`."""
+        return {scalar.name: int(scalar.value) for scalar in self.scalars if scalar.name in self.sizes}
+
+    @property
     def is_hinted(self) -> bool:
         return bool(self.hints) or any(array.place for array in self.arrays)

@@ -6,7 +6,8 @@ from itertools import product
 from math import prod
 
 from meshloom.errors import Span
-from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
+from meshloom.ir.expressions import scalar
+from meshloom.ir.function import ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.layout import Layout
 from meshloom.ir.rounding import ceil_div
@@ -70,7 +71,7 @@ class _ProductNest:
         return self.loop("b", gemm.batch, 1, self.loop("i", gemm.m, rows, self.loop("j", gemm.n, columns, block)))
 
     def apply(self, op: str, *args: Expr | int | float) -> Expr:
-        return Apply(op, tuple(Const(arg) if isinstance(arg, int | float) else arg for arg in args), self.span)
+        return scalar(op, *args, span=self.span)
 
     def corner(self, axis: str, size: int, step: int) -> Expr:
         return self.apply("min", Var(axis, "int"), size - step) if size % step else Var(axis, "int")

@@ -10,6 +10,7 @@ MAX_INTEGER_BITS = 2**18
 MAX_ELEMENTS = 2**26  # of the arrays that a function makes in a run
 MAX_MAPPED_ELEMENTS = 2**36  # of one array in a design
 
+TOO_LARGE = f"an integer here grows past the limit of {MAX_INTEGER_BITS:,} bits"
 WRONG_WAY = "this loop never ends: its counter moves away from its bound"
 
 
@@ -23,10 +24,6 @@ def out_of_steps(budget: int, span: Span, at_least: int = 0) -> OutOfSteps:
     error = OutOfSteps(f"this loop takes the run past the limit of {budget:,} steps", span)
     error.at_least = at_least
     return error
-
-
-def too_large(span: Span) -> BadInput:
-    return BadInput(f"an integer here grows past the limit of {MAX_INTEGER_BITS:,} bits", span)
 
 
 def digits(value: int) -> str:

@@ -20,12 +20,16 @@ MAX_KEY_PARTS = 32
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_KEY_PARTS}}}""")
 
 
+def unreadable(path: Path, error: OSError) -> BadInput:
+    return BadInput(f"cannot read it: {error.strerror}", Span(str(path)))
+
+
 def read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
-        raise BadInput(f"cannot read it: {error.strerror}", Span(str(path))) from None
+        raise unreadable(path, error) from None
     if len(data) > limit:
         raise BadInput(f"the file is over the limit of {limit / 2**20:g} MiB", Span(str(path)))
     return data
@@ -57,6 +61,17 @@ def parse_toml(text: str, file: str = "") -> dict[str, Any]:
         place = re.search(r" \(at line (\d+), column (\d+)\)", str(error))
         span = Span(file, *map(int, place.groups() if place else ()))
         raise BadInput(f"not valid TOML: {str(error).split(' (at line')[0]}", span) from None
+
+
+def dotted(table: dict[str, Any]) -> dict[str, Any]:
+    """Tables inside a table, flattened to keys such as mesh.rows."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, dict):
+            flat |= {f"{key}.{inner}": item for inner, item in dotted(value).items()}
+        else:
+            flat[key] = value
+    return flat
 
 
 def convert(data: Any, record: type[T], span: Span | None = None) -> T:

@@ -25,6 +25,11 @@ class Window(NamedTuple):
     pad: int
     places: int
 
+    @property
+    def extent(self) -> int:
+        """From the first tap of the first place to the last tap of the last, padding included."""
+        return (self.places - 1) * self.stride + (self.size - 1) * self.dilation + 1
+
 
 def merged(digits: Iterable[Digit]) -> Axis:
     """The same walk in the fewest digits. An axis of one element has none."""
@@ -120,8 +125,7 @@ def windowed(view: Layout, windows: Sequence[Window]) -> Layout | None:
         if len(axis) > 1:
             return None
         unit = Digit(1, axis[0].stride if axis else 0)
-        last = (window.places - 1) * window.stride + (window.size - 1) * window.dilation - window.pad
-        if window.pad > 0 or last >= limit:
+        if window.pad > 0 or window.extent - window.pad > limit:
             unit = replace(unit, border=len(borders), step=1)
             borders.append(Border(-window.pad, limit))
         offset -= window.pad * unit.stride

@@ -1,4 +1,5 @@
-"""A scalar loop's result three ways: the reference, its cells an iteration at a time, and its cells as pipelined."""
+"""A scalar loop's anchor: its result from the reference, from its cells an iteration at a time, and from its cells as
+pipelined. The three must agree, and the row reports them as `vm_anchor`."""
 
 from collections.abc import Mapping
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Many independent jobs on all cores, where that pays."""
+"""Many independent tasks on all cores, where that pays."""
 
 import multiprocessing
 import os
@@ -13,29 +13,29 @@ from typing import Any, TypeVar
 
 from meshloom.errors import CheckFailed
 
-Job = TypeVar("Job")
+Task = TypeVar("Task")
 Done = TypeVar("Done")
 
 WORTH_SECONDS = 1.0
 
 _work: Callable[[Any], Any]
-"""In a worker, what it does with each job. It is inherited, so it is never pickled."""
+"""In a worker, what it does with each task. It is inherited, so it is never pickled."""
 
 
-def finishing(work: Callable[[Job], Done], jobs: Sequence[Job]) -> Iterator[Done]:
-    """The results as they finish. The first jobs run here, which shows what the rest would take and warms what
+def finishing(work: Callable[[Task], Done], tasks: Sequence[Task]) -> Iterator[Done]:
+    """The results as they finish. The first tasks run here, which shows what the rest would take and warms what
     workers inherit. Workers are forked, so they import nothing again and a user's script needs no main guard."""
     may_fork = sys.platform == "linux" and multiprocessing.parent_process() is None
     cores = len(os.sched_getaffinity(0)) if may_fork else 1
-    for index, job in enumerate(jobs):
+    for index, task in enumerate(tasks):
         start = time.process_time()
-        done = work(job)
-        took, left = time.process_time() - start, len(jobs) - index - 1
+        done = work(task)
+        took, left = time.process_time() - start, len(tasks) - index - 1
         yield done
         if index and min(cores, left) > 1 and took * left > WORTH_SECONDS:
             pool = ProcessPoolExecutor(min(cores, left), multiprocessing.get_context("fork"), _serve, (work,))
             try:
-                for future in as_completed([pool.submit(_do, job) for job in jobs[index + 1 :]]):
+                for future in as_completed([pool.submit(_do, task) for task in tasks[index + 1 :]]):
                     yield future.result()
             except BrokenProcessPool:
                 raise CheckFailed("a worker was killed, perhaps for want of memory") from None
@@ -52,8 +52,8 @@ def _serve(work: Callable[[Any], Any]) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
-def _do(job: Any) -> Any:
-    return _work(job)
+def _do(task: Any) -> Any:
+    return _work(task)
 
 
 def _end_with_parent() -> None:

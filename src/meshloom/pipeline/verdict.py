@@ -29,7 +29,7 @@ from meshloom.pipeline.families import family
 from meshloom.target.families import AnyTarget
 
 
-def arithmetic_of(design: Design) -> Arithmetic:
+def _arithmetic(design: Design) -> Arithmetic:
     return _on_all_chips(family(design.target).arithmetic(design.workload, design.options), design)
 
 
@@ -47,19 +47,17 @@ def judge_function(design: Design, args: Mapping[str, Any], found: Outcome, expe
     """`expected` is the source's outcome on `args`, which are `stored_arguments`."""
     function = design.workload
     assert isinstance(function, Function)
-    return compare(results_of(function, found), FunctionReference(function, args, expected, arithmetic_of(design)))
+    return compare(results_of(function, found), FunctionReference(function, args, expected, _arithmetic(design)))
 
 
 def judge_tensors(design: Design, inputs: Mapping[str, Any], found: Results) -> Verdict:
     """Of a product or a graph."""
     workload = design.workload
     if isinstance(workload, Graph):
-        return _judge_graph(
-            workload if design.parts else _in_one_program(workload), arithmetic_of(design), inputs, found
-        )
+        return _judge_graph(workload if design.parts else _in_one_program(workload), _arithmetic(design), inputs, found)
     assert isinstance(workload, Gemm)
     try:
-        return _judge_graph(product_graph(workload), arithmetic_of(design), inputs, found)
+        return _judge_graph(product_graph(workload), _arithmetic(design), inputs, found)
     except BadInput as error:
         raise BadInput(f"{error.message}; give a wider --out-dtype", field="out_dtype") from None
 

@@ -10,7 +10,8 @@ from meshloom.ir.graph import Call, Graph, Operation, TensorRead, index
 from meshloom.ir.layout import Layout
 from meshloom.ir.workload import Workload
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+_INFIX |= {f"f{op}": sign for op, sign in _INFIX.items()} | {"fdiv": "/"}
 
 
 def listing(program: Workload) -> Iterator[str]:
@@ -77,7 +78,7 @@ def _expression(expression: Expr, names: Mapping[str, str] = {}, inner: bool = F
             return names.get(expression.name, expression.name)
         case Load():
             return _element(expression, names)
-        case Apply(op, args) if op != "div" and (sign := _INFIX.get(op.removeprefix("f"))):
+        case Apply(op, args) if sign := _INFIX.get(op):
             text = f" {sign} ".join(_expression(arg, names, inner=True) for arg in args)
             return f"({text})" if inner else text
     return f"{expression.op}({', '.join(_expression(arg, names) for arg in expression.args)})"

@@ -9,7 +9,7 @@ from meshloom.report.row import WorkloadRow
 from meshloom.report.terminal import energy_facts, labelled, leading_facts, table
 from meshloom.report.words import counted, duration, percent, size
 
-MAX_LINES = 20
+MAX_LAYER_LINES = 20
 """Of layers. A network with more has its equal layers folded, and then its quickest left to the JSON."""
 MAX_DECLINED, MAX_KINDS, MAX_NAME = 6, 6, 40
 
@@ -47,12 +47,12 @@ def _layers(rows: Sequence[WorkloadRow], cycles: int) -> Iterator[str]:
     """A line's figures are those of all its layers together."""
     folded: dict[object, list[WorkloadRow]] = {}
     for number, row in enumerate(rows):
-        folded.setdefault(row.details["equal_to"] if len(rows) > MAX_LINES else number, []).append(row)
+        folded.setdefault(row.details["equal_to"] if len(rows) > MAX_LAYER_LINES else number, []).append(row)
     lines = list(folded.values())
-    slowest = set(map(id, sorted(lines, key=_cycles, reverse=True)[:MAX_LINES]))
+    slowest = set(map(id, sorted(lines, key=_cycles, reverse=True)[:MAX_LAYER_LINES]))
     rest = [row for line in lines if id(line) not in slowest for row in line]
     columns: dict[str, Any] = {
-        "name": lambda line: _short(line[0].name) if len(rows) > MAX_LINES else line[0].name,
+        "name": lambda line: _short(line[0].name) if len(rows) > MAX_LAYER_LINES else line[0].name,
         "count": lambda line: f"{len(line):,}",
         "time": lambda line: duration(sum(row.time_us for row in line)),
         "share": lambda line: percent(100 * _cycles(line) / cycles),

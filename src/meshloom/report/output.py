@@ -1,4 +1,4 @@
-"""Writing a run's files, all or none, without losing a file of the user's.
+"""Decides which files a run may replace, so that none of the user's is lost. `transaction` then writes them.
 
 A folder's manifest has the checksum of each file that meshloom wrote there, and a lone file ends with its own.
 """
@@ -6,10 +6,8 @@ A folder's manifest has the checksum of each file that meshloom wrote there, and
 import hashlib
 import os
 import re
-import shutil
-import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -18,10 +16,10 @@ import msgspec
 
 from meshloom import progress
 from meshloom.errors import BadInput, Span, abridged
+from meshloom.report.transaction import checksum, commit, stage, staging_area
 from meshloom.report.unlisted import unlisted_files
 
 MANIFEST = ".meshloom.json"
-STAGING = ".meshloom-partial"
 SWEEP_RESULTS = "results.csv"
 WAY_OUT = "name another output, or give --force to replace"
 
@@ -62,13 +60,13 @@ class Destination:
         """Replaces the run that the folder holds. With `beside`, files of another kind stay if they are of the same
         `design`, so that a design's report and its code can share a folder."""
         folder, subject = self.path, checksum(design) if design else ""
-        with writing(folder), _staging(folder) as staged:
+        with writing(folder), staging_area(folder) as staged:
             made, kept = {}, set()
             for name, content in files:
                 if content is None:
                     kept.add(name)
                 else:
-                    made[name] = Listed(kind, (_stage(staged, name, content),))
+                    made[name] = Listed(kind, (stage(staged, name, content),))
             old = self._manifest(made)
             removed = self._in_the_way(kind, made, old)
             if beside and subject and old.design == subject:
@@ -86,10 +84,10 @@ class Destination:
             either = old.files | {
                 name: Listed(kind, (*file.sha256, *old.files.get(name, file).sha256)) for name, file in made.items()
             }
-            _stage(staged, f"{MANIFEST}.either", msgspec.json.encode(Manifest(1, either)))
-            _stage(staged, MANIFEST, msgspec.json.encode(Manifest(1, listed, subject)) + b"\n")
+            stage(staged, f"{MANIFEST}.either", msgspec.json.encode(Manifest(1, either)))
+            stage(staged, MANIFEST, msgspec.json.encode(Manifest(1, listed, subject)) + b"\n")
             moves = [(f"{MANIFEST}.either", MANIFEST), *((None, name) for name in removed)]
-            _commit(folder, staged, [*moves, *((name, name) for name in (*made, MANIFEST))])
+            commit(folder, staged, [*moves, *((name, name) for name in (*made, MANIFEST))])
 
     def write_file(self, text: str, comment: str) -> None:
         """A lone file, whose last line is a `comment` with the checksum of the rest. An empty file is nobody's."""
@@ -106,9 +104,9 @@ class Destination:
         path = self.path
         with writing(path):
             self._refuse({path: fault})
-            with _staging(path.parent) as staged:
-                _stage(staged, path.name, content)
-                _commit(path.parent, staged, [(path.name, path.name)])
+            with staging_area(path.parent) as staged:
+                stage(staged, path.name, content)
+                commit(path.parent, staged, [(path.name, path.name)])
 
     def _manifest(self, names: Collection[str]) -> Manifest:
         path = self.path / MANIFEST
@@ -169,10 +167,6 @@ def is_same_file(first: Path, second: Path) -> bool:
     return first.exists() and second.exists() and first.samefile(second)
 
 
-def checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
 def _file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -201,59 +195,3 @@ def _first_line(path: Path) -> bytes:
         return b""
     with path.open("rb") as file:
         return file.readline(2**16)
-
-
-@contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
-    """A place in the folder for the new files and those that they displace. Runs into one folder take turns, so one
-    that is already there was left by a kill. Folders that are made for a run that fails are removed."""
-    staged = folder / STAGING
-    with ExitStack() as stack:
-        stack.callback(_remove_empty, [each for each in (folder, *folder.parents) if not each.exists()])
-        folder.mkdir(parents=True, exist_ok=True)
-        if sys.platform != "win32":
-            import fcntl
-
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            with suppress(OSError):  # some network file systems cannot lock a folder
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        shutil.rmtree(staged, ignore_errors=True)
-        staged.mkdir()
-        stack.callback(shutil.rmtree, staged, ignore_errors=True)
-        yield staged
-
-
-def _stage(staged: Path, name: str, content: bytes | str) -> str:
-    path, data = staged / "new" / name, content.encode() if isinstance(content, str) else content
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
-    return checksum(data)
-
-
-def _commit(folder: Path, staged: Path, moves: list[tuple[str | None, str]]) -> None:
-    """Puts each staged file, or nothing, at a name in the folder, and undoes it all on any failure. It only renames,
-    so nothing is written through a link."""
-    with ExitStack() as undo:
-        for number, (source, name) in enumerate(moves):
-            path = folder / name
-            if os.path.lexists(path):
-                undo.callback(_move_if_there, staged / str(number), path)
-                path.replace(staged / str(number))
-            if source:
-                undo.callback(_remove_empty, [each for each in path.parents if not each.exists()])
-                path.parent.mkdir(parents=True, exist_ok=True)
-                undo.callback(path.unlink, missing_ok=True)
-                (staged / "new" / source).replace(path)
-        undo.pop_all()
-    _remove_empty(folder / parent for source, name in moves if not source for parent in Path(name).parents[:-1])
-
-
-def _move_if_there(source: Path, path: Path) -> None:
-    if os.path.lexists(source):
-        source.replace(path)
-
-
-def _remove_empty(folders: Iterable[Path]) -> None:
-    for folder in folders:
-        with suppress(OSError):
-            folder.rmdir()

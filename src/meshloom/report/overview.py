@@ -1,6 +1,7 @@
 """The headline figures of a section, whether it is one design or a network."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from meshloom.report.document import Section
@@ -30,6 +31,13 @@ def limit_of(row: WorkloadRow) -> str:
     return LIMITS.get(limit, limit)
 
 
+def cycles_by_limit(rows: Iterable[WorkloadRow]) -> Counter[str]:
+    cycles = Counter[str]()
+    for row in rows:
+        cycles[limit_of(row)] += row.modeled_cycles
+    return cycles
+
+
 def headline(row: WorkloadRow) -> Overview:
     """The model's figures, unless it had to guess a trip count and a simulation has shown the real one."""
     figures = Overview(
@@ -49,9 +57,7 @@ def overview(section: Section) -> Overview:
     cycles, limit = max(total.cycles, 1), "Nothing: it has no layer."
     starved, busy = (sum(row.modeled_cycles for row in rows if row.bound == bound) for bound in ("dram", "compute"))
     if slowest := max(rows, key=lambda row: row.modeled_cycles, default=None):
-        causes = Counter({LIMITS["reconfigure"]: total.reconfigure_cycles})
-        for row in rows:
-            causes[limit_of(row)] += row.modeled_cycles
+        causes = Counter({LIMITS["reconfigure"]: total.reconfigure_cycles}) + cycles_by_limit(rows)
         split = ", ".join(f"{cause} {part / cycles:.0%}" for cause, part in causes.most_common() if part > cycles / 200)
         limit = f"Of the time: {split}. The slowest layer, {slowest.name}, takes {slowest.modeled_cycles / cycles:.0%}."
         limit += f" {slowest.limited_by}"

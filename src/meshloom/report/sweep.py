@@ -1,11 +1,11 @@
 """A sweep's rows, their Pareto front, and their forms in a terminal and in JSON."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from operator import le
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -15,7 +15,18 @@ from meshloom.report.terminal import labelled, table
 from meshloom.report.words import area, duration, joules, size
 
 SHOWN_REASONS = 5
-_PRICED = {"energy_uj": "energy", "area_mm2": "area"}
+
+
+class Price(NamedTuple):
+    """A cost that only some targets give: the field of a point that holds it, its name, and how it is printed."""
+
+    field: str
+    name: str
+    text: Callable[[float], str]
+
+
+_PRICES = (Price("energy_uj", "energy", joules), Price("area_mm2", "area", area))
+
 
 Setting = bool | int | float | str
 Costs = tuple[float, ...]
@@ -97,30 +108,31 @@ class Sweep:
         return sorted((point for point in self.points if point.status == "ok"), key=lambda point: point.time_us or 0)
 
     @cached_property
-    def of_chip(self) -> tuple[bool, bool]:
+    def chips_differ(self) -> tuple[bool, bool]:
         """Whether the chips differ in their units, and in their SRAM."""
         units, sram = ({getattr(p, field) for p in self.mapped} for field in ("pcu_total", "sram_total_bytes"))
         return len(units) > 1, len(sram) > 1
 
     @cached_property
-    def priced(self) -> list[str]:
-        return [name for name in _PRICED if self.mapped and all(getattr(point, name) for point in self.mapped)]
+    def prices(self) -> list[Price]:
+        """Those that every mapped point has."""
+        return [each for each in _PRICES if self.mapped and all(getattr(point, each.field) for point in self.mapped)]
 
     @property
     def against(self) -> str:
-        *names, last = "units", "SRAM", "bandwidth", *(_PRICED[name] for name in self.priced)
+        *names, last = "units", "SRAM", "bandwidth", *(price.name for price in self.prices)
         return f"{', '.join(names)} and {last}"
 
     @property
     def cost_names(self) -> tuple[str, ...]:
-        units, sram = ("on the chip" if each else "in use" for each in self.of_chip)
-        return f"units {units}", f"SRAM {sram}", "DRAM GB/s", *(_PRICED[name] for name in self.priced)
+        units, sram = ("on the chip" if each else "in use" for each in self.chips_differ)
+        return f"units {units}", f"SRAM {sram}", "DRAM GB/s", *(price.name for price in self.prices)
 
     def costs(self, point: Point) -> Costs:
         """Where the chips differ in a resource, a point costs what its chip has. Otherwise it costs what it uses."""
-        units = point.pcu_total if self.of_chip[0] else point.pcu_used
-        sram = point.sram_total_bytes if self.of_chip[1] else point.sram_used_bytes
-        return units or 0, sram or 0, point.dram_gbps or 0, *(getattr(point, name) for name in self.priced)
+        units = point.pcu_total if self.chips_differ[0] else point.pcu_used
+        sram = point.sram_total_bytes if self.chips_differ[1] else point.sram_used_bytes
+        return units or 0, sram or 0, point.dram_gbps or 0, *(getattr(point, price.field) for price in self.prices)
 
     @cached_property
     def front(self) -> list[Point]:
@@ -132,6 +144,10 @@ class Sweep:
             if costs not in kept and not any(all(map(le, other, costs)) for other in kept):
                 kept[costs] = point
         return list(kept.values())
+
+    @cached_property
+    def front_numbers(self) -> list[int]:
+        return [point.point for point in self.front]
 
     @property
     def tally(self) -> str:
@@ -148,7 +164,7 @@ class Sweep:
         def line(point: Point) -> list[str]:
             units, sram, gbps, *_ = self.costs(point)
             figures = [duration(point.time_us or 0), f"{units:,}", size(sram), f"{gbps:,g}"]
-            figures += [(joules if name == "energy_uj" else area)(getattr(point, name)) for name in self.priced]
+            figures += [price.text(getattr(point, price.field)) for price in self.prices]
             figures += (
                 [duration(1e3 * (point.ttft_ms or 0)), f"{point.tokens_per_s:,.0f}"] if tokens else [point.bound or ""]
             )
@@ -165,11 +181,11 @@ class Sweep:
         frame = dataframe(self.points)
         frame = frame.drop(columns=[key for key in self.keys if key in frame.columns])
         frame = frame.rename(columns={f"settings.{key}": key for key in self.keys})
-        return frame.assign(on_front=frame["point"].isin([point.point for point in self.front]))
+        return frame.assign(on_front=frame["point"].isin(self.front_numbers))
 
     def to_json(self) -> bytes:
         document: dict[str, Any] = {"schema": SCHEMA, "sweep": self.id, "rows": self.points, "total": None}
-        document |= {"pareto": [point.point for point in self.front], "resumed": self.resumed}
+        document |= {"pareto": self.front_numbers, "resumed": self.resumed}
         return msgspec.json.encode(document) + b"\n"
 
     def __str__(self) -> str:

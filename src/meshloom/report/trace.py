@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from meshloom.errors import printable
-from meshloom.report.activity import recorded
+from meshloom.report.busy_intervals import recorded
 from meshloom.report.document import Report, Section
 
 MAX_SLICES = 200_000

@@ -33,6 +33,11 @@ def conclusion(ranked: Sequence[WhatIf]) -> str:
     return f"no single resource of the chip, doubled, gains {WORTHWHILE - 1:.0%}."
 
 
+def concluding_sentence(ranked: Sequence[WhatIf]) -> str:
+    text = conclusion(ranked)
+    return text[0].upper() + text[1:]
+
+
 def listed(ranked: Sequence[WhatIf] | None) -> str:
     if ranked is None:
         return "--what-if finds which of the chip's resources would make it faster"

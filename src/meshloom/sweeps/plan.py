@@ -16,10 +16,9 @@ from meshloom import jobs, progress
 from meshloom.design.design import Design
 from meshloom.errors import BadInput, suggest
 from meshloom.ir.network import Network
-from meshloom.ir.workload import Options
 from meshloom.jobs import LOADING
 from meshloom.report.sweep import Setting
-from meshloom.sweeps.axes import SweepAxis, axis, listed
+from meshloom.sweeps.axes import KEYWORDS, SweepAxis, axis, listed
 from meshloom.sweeps.models import MODEL_OPTIONS, ModelJob, check_keywords, is_model, read_model
 from meshloom.target.base import Target
 from meshloom.target.families import AnyTarget
@@ -56,12 +55,16 @@ class SweepPlan:
     loaded: dict[Choice, SweptJob | BadInput]
 
     @property
+    def valid_jobs(self) -> list[SweptJob]:
+        return [job for job in self.loaded.values() if not isinstance(job, BadInput)]
+
+    @property
     def name(self) -> str:
-        return next(_name(job) for job in self.loaded.values() if not isinstance(job, BadInput))
+        return _name(self.valid_jobs[0])
 
     @property
     def sources(self) -> set[Path]:
-        return {path for job in self.loaded.values() if not isinstance(job, BadInput) for path in job.sources}
+        return {path for job in self.valid_jobs for path in job.sources}
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -156,9 +159,8 @@ def _keywords(fixed: Mapping[str, Any], picks: Iterable[tuple[SweepAxis, int]]) 
 
 def _check_keys(axes: Sequence[SweepAxis], changes: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
     """No value may hide another."""
-    valid = (*Options.__struct_fields__, *LOADING, *MODEL_OPTIONS)
-    for name in fixed.keys() - valid:
-        raise BadInput(f"unknown option '{name}'; {suggest(name, valid)}", field=name)
+    for name in fixed.keys() - KEYWORDS:
+        raise BadInput(f"unknown option '{name}'; {suggest(name, KEYWORDS)}", field=name)
     for number, each in enumerate(axes):
         given = fixed.get(each.keyword)
         clash = isinstance(given, Mapping) and each.entry in given if each.entry else each.keyword in fixed
@@ -208,14 +210,13 @@ def _check_values(plan: SweepPlan) -> None:
 
 def _fingerprint(workload: Any, plan: SweepPlan) -> str:
     """Files count by what they hold, so a sweep resumes from another folder, and not after an edit."""
-    jobs_read = [job for job in plan.loaded.values() if not isinstance(job, BadInput)]
-    source: Any = [(_described(job.workload), job.formats) for job in jobs_read]
+    source: Any = [(_described(job.workload), job.formats) for job in plan.valid_jobs]
     if isinstance(workload, str | Path) and Path(workload).is_file():
         with Path(workload).open("rb") as file:
             source = plan.name, hashlib.file_digest(file, "sha256").digest()
     keywords = {name: value for name, value in plan.keywords.items() if name != "args"}
     axes = [(each.key, each.values) for each in plan.axes]
-    parts = source, [job.args for job in jobs_read], axes, [*map(_identity, plan.targets)], plan.changes, keywords
+    parts = source, [job.args for job in plan.valid_jobs], axes, [*map(_identity, plan.targets)], plan.changes, keywords
     # The letter keeps a spreadsheet from reading it as a number.
     return "s" + hashlib.sha256(msgspec.json.encode(parts, enc_hook=_plain, order="sorted")).hexdigest()[:16]
 

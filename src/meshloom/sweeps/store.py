@@ -27,7 +27,7 @@ _FORMS = (".csv", ".jsonl")
 _OTHER_FORMS = (".json", ".tsv", ".txt", ".html", ".xlsx", ".parquet")
 _LATER_COLUMNS = Point.__struct_fields__[Point.__struct_fields__.index("energy_uj") :]
 """Release 0.1.0 had none of these. A file gains them with its next row."""
-_ELSEWHERE = f"{WAY_OUT} it"
+_WAY_OUT = f"{WAY_OUT} it"
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def opened(output: Path, plan: SweepPlan, force: bool = False) -> Iterator["Resu
         if reports:
             reports.check("sweep", REPORTS)
             if not force and swept_by(reports.path) not in (None, plan.id):
-                raise BadInput(f"this is not the report of this sweep; {_ELSEWHERE}", Span(str(output / REPORTS[0])))
+                raise BadInput(f"this is not the report of this sweep; {_WAY_OUT}", Span(str(output / REPORTS[0])))
         path.parent.mkdir(parents=True, exist_ok=True)
     with writing(path):
         store = ResultsFile(path, reports, plan)
@@ -142,12 +142,12 @@ class ResultsFile:
                     raise ValueError("it has other columns")
             except (ValueError, msgspec.MsgspecError, RecursionError):
                 what = "this line is not a row of this sweep" if self.points else "this is not a sweep's results file"
-                raise BadInput(f"{what}; {_ELSEWHERE}", span) from None
+                raise BadInput(f"{what}; {_WAY_OUT}", span) from None
             length += len(line)
         if header == [name for name in self._columns if name not in _LATER_COLUMNS]:
             self._is_outdated = True
         elif header and header != self._columns:
-            raise BadInput(f"it has the columns of a different sweep; {_ELSEWHERE}", Span(str(self._path), 1))
+            raise BadInput(f"it has the columns of a different sweep; {_WAY_OUT}", Span(str(self._path), 1))
         return length
 
     def _is_torn(self, line: bytes, number: int) -> bool:
@@ -167,7 +167,7 @@ class ResultsFile:
             raise BadInput(f"these results have format {row['format']}, and this release reads format {FORMAT}", span)
         if row["sweep"] != self._plan.id:
             what = "its workload, targets, options, values or release of meshloom differ"
-            raise BadInput(f"these are the results of a different sweep: {what}; {_ELSEWHERE}", span)
+            raise BadInput(f"these are the results of a different sweep: {what}; {_WAY_OUT}", span)
         point = msgspec.convert(row | {"settings": {}}, Point, strict=False)
         if not 0 <= point.point < self._plan.size or point.point in self.points:
             raise ValueError("the sweep has no such point, or has it already")

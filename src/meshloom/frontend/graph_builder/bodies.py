@@ -2,19 +2,12 @@
 
 from collections.abc import Callable
 
-from meshloom.errors import Span
+from meshloom.ir.expressions import NOWHERE
 from meshloom.ir.function import Apply, Assign, Const, Expr, Var
 from meshloom.ir.ops import OPS
 
 Formula = Callable[..., Expr]
 """Gives an element of the result from one element of each operand."""
-
-NOWHERE = Span()
-
-
-def scalar(op: str, *args: Expr | int | float) -> Expr:
-    """An operation of `ir.ops.OPS`, for use in a formula."""
-    return Apply(op, tuple(Const(arg) if isinstance(arg, int | float) else arg for arg in args), NOWHERE)
 
 
 def three_address(value: Expr) -> tuple[Assign, ...]:

@@ -13,9 +13,10 @@ from msgspec.structs import replace
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import iterators as splitting
 from meshloom.frontend.graph_builder import placement
-from meshloom.frontend.graph_builder.bodies import Formula, scalar, three_address
+from meshloom.frontend.graph_builder.bodies import Formula, three_address
 from meshloom.frontend.graph_builder.host import Host, packed, stored
 from meshloom.ir import views
+from meshloom.ir.expressions import scalar
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Const, Expr, Function, Var
 from meshloom.ir.graph import Call, Graph, IteratorKind, Lookup, Operation, TensorRead, index

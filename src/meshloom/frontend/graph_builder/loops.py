@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from math import inf, prod
 
-from meshloom.frontend.graph_builder.bodies import NOWHERE, scalar
 from meshloom.frontend.graph_builder.builder import GraphBuilder, Value
+from meshloom.ir.expressions import NOWHERE, scalar
 from meshloom.ir.function import ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision

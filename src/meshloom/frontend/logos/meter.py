@@ -1,4 +1,4 @@
-"""Counts a LOGOS run's steps and work, and lets a `Watch` look at a loop that goes on for long."""
+"""Counts a LOGOS run's steps and work, and lets a `Watchdog` look at a loop that goes on for long."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -7,7 +7,7 @@ from typing import Any
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.logos.values import Seq, WrappingWord
-from meshloom.interp.watchdog import Watch, gap
+from meshloom.interp.watchdog import Watchdog, gap
 from meshloom.ir.limits import MAX_ELEMENTS, out_of_steps
 
 Frame = list[Any]
@@ -62,11 +62,11 @@ class Lookout:
     comparisons: list[tuple[Closure, Closure]]
     state: Closure = lambda _: None
 
-    def watch(self, frame: Frame, began: int) -> Watch:
+    def watch(self, frame: Frame, began: int) -> Watchdog:
         held = frame if frame is self.meter.main else [*frame, *self.meter.main]
-        return Watch(self.span, self.meter.steps, began, _elements(held), self.meter.patient)
+        return Watchdog(self.span, self.meter.steps, began, _elements(held), self.meter.patient)
 
-    def look(self, watch: Watch, frame: Frame, iterations_left: float = math.inf) -> int:
+    def look(self, watch: Watchdog, frame: Frame, iterations_left: float = math.inf) -> int:
         gaps = [iterations_left, *(_gap(frame, *sides) for sides in self.comparisons)]
         return watch.look(self.meter.work, self.meter.left, gaps, self.state(frame))
 

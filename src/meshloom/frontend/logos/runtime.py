@@ -17,7 +17,7 @@ from meshloom.frontend.logos.values import (
     type_name,
     word,
 )
-from meshloom.ir.limits import MAX_INTEGER_BITS
+from meshloom.ir.limits import MAX_INTEGER_BITS, TOO_LARGE
 from meshloom.ir.ops import OPS, wrap64
 
 _NUMBERS = (int, float)
@@ -32,7 +32,7 @@ def _unfit(name: str, *values: Any) -> UnplacedError:
 
 def bounded(value: int) -> int:
     if value.bit_length() > MAX_INTEGER_BITS:
-        raise UnplacedError(f"an integer here grows past the limit of {MAX_INTEGER_BITS:,} bits")
+        raise UnplacedError(TOO_LARGE)
     return value
 
 
@@ -118,7 +118,7 @@ def _power(a: Any, b: Any) -> Any:
         except ValueError:
             raise UnplacedError("an Int to a negative power is not an Int; make one side a Float") from None
         except OverflowError:
-            raise UnplacedError(f"an integer here grows past the limit of {MAX_INTEGER_BITS:,} bits") from None
+            raise UnplacedError(TOO_LARGE) from None
     base, exponent = real(a), real(b)
     try:
         return math.pow(base, exponent)

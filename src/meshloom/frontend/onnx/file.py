@@ -20,6 +20,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto,
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.onnx.elements import bits_of
 from meshloom.ir.formats import Array
+from meshloom.ir.reading import unreadable
 from meshloom.ir.rounding import ceil_div
 
 MAX_GRAPH_BYTES = 2**30
@@ -96,7 +97,7 @@ def read_model(path: Path) -> tuple[ModelProto, list[Weight]]:
         with path.open("rb") as file:
             model, tensors = _Skimmer(file, span).model()
     except OSError as error:
-        raise BadInput(f"cannot read it: {error.strerror}", span) from None
+        raise unreadable(path, error) from None
     except DecodeError:
         raise BadInput("this is not an ONNX model, or it is cut short", span) from None
     if not model.graph.output:
@@ -215,5 +216,5 @@ def _from_disk(tensor: TensorProto, file: Path, offset: int) -> Array:
             stream.seek(offset)
             data = stream.read(size)
     except OSError as error:
-        raise BadInput(f"cannot read it: {error.strerror}", Span(str(file))) from None
+        raise unreadable(file, error) from None
     return array_of(onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data))

@@ -10,15 +10,13 @@ from meshloom.interp.arithmetic import Arithmetic
 from meshloom.interp.outcome import Outcome
 from meshloom.interp.rounding import FORMATS
 from meshloom.interp.vm.assembler import Listing
-from meshloom.interp.vm.machine import WORDS, Mode, Roundings, VmState, run_reference
+from meshloom.interp.vm.machine import BLAMES, WORDS, Mode, Roundings, VmState, run_reference
 from meshloom.ir.arguments import bind
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Apply, Function
 from meshloom.ir.limits import MAX_STEPS
 
 __all__ = ["Mode", "VirtualMachine"]
-
-_BLAMES = "loses them", "overflows", "underflows", "flips"
 
 
 class VirtualMachine:
@@ -53,7 +51,7 @@ class VirtualMachine:
         is_float = self.arrays[name].precision.is_float if is_array else name in self.listing.float_variables
         entry = self._span(name).start + at if is_array else self.listing.variable(name)
         found = int(is_float and self.state.culprits[entry]) or int(self.state.flipped[0])
-        return (self.listing.sites[found // 4 - WORDS], _BLAMES[found % 4]) if found else None
+        return (self.listing.sites[found // 4 - WORDS], BLAMES[found % 4]) if found else None
 
     def _span(self, name: str) -> slice:
         start = self.listing.bases[name]

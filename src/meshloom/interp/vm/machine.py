@@ -29,7 +29,8 @@ class Opcode(IntEnum):
 
 WORDS = 5
 """An instruction is its code, its result's register, and three operands. A jump's target stands as its result."""
-LOSES, OVERFLOWS, UNDERFLOWS, FLIPS = range(4)
+BLAMES = "loses them", "overflows", "underflows", "flips"
+LOSES, OVERFLOWS, UNDERFLOWS, FLIPS = range(len(BLAMES))
 """What an instruction is blamed for. A culprit is four times its place in the code, plus this."""
 _UNIT = 2.0**-24
 

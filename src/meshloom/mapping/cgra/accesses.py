@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from meshloom.design.cgra import Context, LoopCounts
-from meshloom.errors import Span
 from meshloom.ir import walk
 from meshloom.ir.arguments import Argument
+from meshloom.ir.expressions import NOWHERE, scalar
 from meshloom.ir.function import (
     Apply,
     ArrayVar,
@@ -42,7 +42,6 @@ SAMPLED_ABOVE, LONGEST_RUN = 2_000_000, 10_000_000
 _FAULT = Const(-(2**32))
 """Stands for a fault, since no address that is made from it is inside an array."""
 _DIVISIONS = ("div", "rem", "floordiv", "mod")
-_HERE = Span()
 
 
 class HeapAccesses(NamedTuple):
@@ -201,23 +200,23 @@ class _CountingFunction:
         for item in self.nest.steps[scope]:
             if isinstance(item, Value | Put) and item in self.counts:
                 issued, arrived = self.counts[item]
-                happens = _apply("ne", self._of(item.guard), 0) if isinstance(item, Put) else self._inside(item)
-                both = _set(issued, _apply("add", issued, 1)), _set(arrived, _apply("add", arrived, happens))
-                body.append(_when(_apply("le", past, self.nest.ahead.get(item, 0)), *both))
+                happens = scalar("ne", self._of(item.guard), 0) if isinstance(item, Put) else self._inside(item)
+                both = _set(issued, scalar("add", issued, 1)), _set(arrived, scalar("add", arrived, happens))
+                body.append(_when(scalar("le", past, self.nest.ahead.get(item, 0)), *both))
             if item not in self.items:
                 continue
             if isinstance(item, NestLoop):
                 body += self._loop(item)
             elif isinstance(item, Put):
-                store = Store(item.array, (self._address(item),), self._of(item.value), _HERE)
-                body.append(_when(_apply("select", past, 0, self._of(item.guard)), store))
+                store = Store(item.array, (self._address(item),), self._of(item.value), NOWHERE)
+                body.append(_when(scalar("select", past, 0, self._of(item.guard)), store))
             elif isinstance(item, Value):
                 body.append(_set(_variable(item), self._computed(item)))
         return tuple(body)
 
     def _address(self, access: Access) -> Expr:
         base, index = map(self._of, access.index if isinstance(access, Put) else access.args)
-        return _apply("add", _apply("add", base, index), self.nest.addresses[access].offset)
+        return scalar("add", scalar("add", base, index), self.nest.addresses[access].offset)
 
     def _inside(self, load: Value) -> Expr:
         return _below(self._address(load), Const(prod(self.nest.arrays[load.detail].shape)))
@@ -226,30 +225,30 @@ class _CountingFunction:
         args = [self._of(each) for each in value.args]
         if value.op == "load":
             op, fault = ("fselect", Const(inf)) if value.kind == "float" else ("select", _FAULT)
-            return _apply(op, self._inside(value), Load(value.detail, (self._address(value),), _HERE), fault)
+            return scalar(op, self._inside(value), Load(value.detail, (self._address(value),), NOWHERE), fault)
         if value.op == "bound":
-            return _apply("select", _below(*args), args[0], _FAULT)
-        result = _apply(value.op, *args)
-        return _apply("select", args[1], result, _FAULT) if value.op in _DIVISIONS else result
+            return scalar("select", _below(*args), args[0], _FAULT)
+        result = scalar(value.op, *args)
+        return scalar("select", args[1], result, _FAULT) if value.op in _DIVISIONS else result
 
     def _loop(self, loop: NestLoop) -> list[Stmt]:
         carries = [carry for carry in loop.carries if carry.value in self.items]
         past, nexts = Var(f"past{loop.number}", "int"), [_variable(carry.value, "next") for carry in carries]
         first = [_set(_variable(end), self._of(carry.init)) for carry in carries for end in (carry.value, carry.final)]
         body = [*self._block(loop, past), *map(_set, nexts, (self._of(carry.next) for carry in carries))]
-        body.append(_when(_apply("eq", past, 0), *map(_set, (_variable(carry.final) for carry in carries), nexts)))
+        body.append(_when(scalar("eq", past, 0), *map(_set, (_variable(carry.final) for carry in carries), nexts)))
         if loop.again:
             body.append(
-                _set(past, _apply("select", past, _apply("add", past, 1), _apply("eq", self._of(loop.again), 0)))
+                _set(past, scalar("select", past, scalar("add", past, 1), scalar("eq", self._of(loop.again), 0)))
             )
         body += map(_set, (_variable(carry.value) for carry in carries), nexts)
         if loop.again:
             most = max((ahead for load, ahead in self.nest.ahead.items() if load.scope is loop), default=0)
-            repeated: Stmt = While(_apply("le", past, most), tuple(body), _HERE)
+            repeated: Stmt = While(scalar("le", past, most), tuple(body), NOWHERE)
         else:
             (start, stop), stride = map(self._of, loop.bounds), self.strides.get(loop, 1)
-            middle = _apply("add", start, stride // 2 * loop.step)
-            repeated = For(_variable(loop.index).name, middle, stop, stride * loop.step, tuple(body), _HERE)
+            middle = scalar("add", start, stride // 2 * loop.step)
+            repeated = For(_variable(loop.index).name, middle, stop, stride * loop.step, tuple(body), NOWHERE)
         return [*first, _set(past, Const(0)), _when(self._of(loop.guard), repeated)]
 
 
@@ -277,17 +276,13 @@ def _variable(value: Value, prefix: str = "value") -> Var:
     return Var(f"{prefix}{value.serial}", value.kind)
 
 
-def _apply(op: str, *args: Expr | int) -> Expr:
-    return Apply(op, tuple(Const(arg) if isinstance(arg, int) else arg for arg in args), _HERE)
-
-
 def _below(index: Expr, size: Expr) -> Expr:
-    return _apply("and", _apply("le", 0, index), _apply("lt", index, size))
+    return scalar("and", scalar("le", 0, index), scalar("lt", index, size))
 
 
 def _set(target: Var, value: Expr) -> Stmt:
-    return Assign(target, value, _HERE)
+    return Assign(target, value, NOWHERE)
 
 
 def _when(condition: Expr, *body: Stmt) -> Stmt:
-    return If(condition, body, (), _HERE)
+    return If(condition, body, (), NOWHERE)

@@ -34,9 +34,7 @@ def map_function(
 ) -> tuple[Modulo, CgraSchedule]:
     args = {name: argument(name, value) for name, value in given.items()}
     heap = _heap(function, target)
-    lowering = Lowering(
-        function, {each.name: int(each.value) for each in function.scalars if each.name in function.sizes}
-    )
+    lowering = Lowering(function, function.size_values)
     nest = lowering.part(0, len(function.body), lowering.parameters, None)[0]
     if not options.as_written:
         _shorten_sums(function, nest, lowering.values, target)

@@ -29,7 +29,7 @@ from meshloom.target.rdu import Rdu
 
 MAX_CHAPTERS = 12
 MAX_DRAWN_UNITS, LEAST_UNITS = 24_000, 100
-"""Over all the floor plans of a page, each of which counts for at least the second."""
+"""A page's floor plans may draw so many units together, and each plan counts for at least `LEAST_UNITS`."""
 
 
 def chapters(report: Report) -> list[Chapter]:
@@ -100,13 +100,13 @@ def _own_figures(entry: Entry) -> list[Figure]:
 def _stages(entry: Entry) -> Iterator[Figure]:
     row, run = entry.row, entry.row.simulation
     if run and run.stages and entry.design and entry.design.target.family == "cgra":
-        yield timeline.shares(run)
+        yield timeline.busy_and_stalled(run)
     elif run and entry.timeline:
         yield timeline.timeline(entry.timeline, run.cycles)
     else:
-        yield timeline.budget(row)
+        yield timeline.modelled_cycles(row)
     if not row.gemm and (row.pipeline_ii or 1) > 1:
-        yield timeline.intervals(row)
+        yield timeline.initiation_intervals(row)
 
 
 def _bandwidth(entries: Sequence[Entry], target: AnyTarget) -> float:

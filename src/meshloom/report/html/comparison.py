@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from meshloom.errors import abridged
+from meshloom.ir.reading import dotted
 from meshloom.report.document import Section
 from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Cell, Figure, PageTable, shortened
 from meshloom.report.overview import overview
@@ -117,11 +118,5 @@ def _settings(chip: AnyTarget, chips: Sequence[AnyTarget]) -> str:
 
 
 def _fields(chip: AnyTarget) -> dict[str, Any]:
-    """By dotted key."""
-    found, pending = {}, list(msgspec.to_builtins(chip).items())
-    for key, value in pending:
-        if isinstance(value, dict):
-            pending += [(f"{key}.{inner}", item) for inner, item in value.items()]
-        else:
-            found[key] = value
-    return found
+    """By dotted key, the outermost first."""
+    return dict(sorted(dotted(msgspec.to_builtins(chip)).items(), key=lambda field: field[0].count(".")))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from meshloom.report.html.axes import brief, spanning, x_axis, y_axis
 from meshloom.report.html.parts import BOUNDS, MAX_LINES, Chapter, Drawing, Fact, Figure, PageTable, line, shape
 from meshloom.report.sweep import Point, Sweep
-from meshloom.report.words import area, counted, duration, joules, percent, prefixed, size
+from meshloom.report.words import counted, duration, percent, prefixed, size
 
 WIDTH, HEIGHT = 360, 270
 MAX_NAMED_AT_A_SPOT = 12
@@ -37,12 +37,7 @@ def _time(point: Point) -> float:
 
 
 def _front(sweep: Sweep) -> Figure:
-    labels = (
-        brief,
-        lambda count: f"{brief(count)}B",
-        brief,
-        *(joules if name == "energy_uj" else area for name in sweep.priced),
-    )
+    labels = (brief, lambda count: f"{brief(count)}B", brief, *(price.text for price in sweep.prices))
     costs = zip(*map(sweep.costs, sweep.mapped), strict=True)
     plots = [_plot(sweep, *each) for each in zip(costs, sweep.cost_names, labels, strict=True)]
     header, lines = sweep.front_table()
@@ -59,10 +54,8 @@ def _front(sweep: Sweep) -> Figure:
 
 def _throughput(sweep: Sweep) -> Figure:
     """Of a language model, whose time is that between a user's tokens."""
-    rates, most = (
-        [point.tokens_per_s or 0 for point in sweep.mapped],
-        max(sweep.mapped, key=lambda p: p.tokens_per_s or 0),
-    )
+    rates = [point.tokens_per_s or 0 for point in sweep.mapped]
+    most = sweep.mapped[rates.index(max(rates))]
     plot = _plot(sweep, rates, "tokens a second", brief, is_cost=False)
     sentence = (
         f"The most tokens a second, {max(rates):,.0f}, come at {most.label}, {duration(_time(most))} apart for a user."
@@ -72,7 +65,7 @@ def _throughput(sweep: Sweep) -> Figure:
 
 
 def _all_points(sweep: Sweep) -> Figure:
-    front = {point.point for point in sweep.front}
+    front = set(sweep.front_numbers)
     lines = [
         [
             *map(str, point.settings.values()),
@@ -106,7 +99,7 @@ def _plot(
     """Time against a value of each mapped point: a cost, or else something to have more of."""
     x = spanning(values, 52, WIDTH - 14)
     y = spanning(map(_time, sweep.mapped), HEIGHT - 38, 24)
-    front = {point.point for point in sweep.front}
+    front = set(sweep.front_numbers)
     # Points that fall on one spot share a mark, which names them all. The front's are drawn last, and so on top.
     spots: dict[tuple[int, int], list[Point]] = {}
     placed = zip(sweep.mapped, values, strict=True)

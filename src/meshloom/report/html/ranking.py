@@ -1,25 +1,29 @@
 """Bars of time: a network's layers, and what would make a design faster."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from meshloom.design.design import Design
 from meshloom.report.document import Section
 from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Cell, Figure, Opener, PageTable
-from meshloom.report.overview import limit_of
-from meshloom.report.what_if import WORTHWHILE, WhatIf, conclusion, doubled
+from meshloom.report.overview import cycles_by_limit, limit_of
+from meshloom.report.what_if import WORTHWHILE, WhatIf, concluding_sentence, doubled
 from meshloom.report.words import counted, duration, percent, size
 
 EXPLAINED_LAYERS = 3
 
 
+def opener(name: str, design: Design | None, panels: Mapping[int, int]) -> Cell:
+    """A layer's name, which opens its design's panel if it has one. `panels` numbers them by the design's identity."""
+    return Opener(name, panels[id(design)]) if id(design) in panels else name
+
+
 def layers(section: Section, panels: Mapping[int, int]) -> Figure:
-    """`panels` has the number of the panel that shows a design, by the design's identity."""
     entries = sorted(section.entries, key=lambda entry: -entry.row.modeled_cycles)
     rows = [entry.row for entry in entries]
     cycles, longest = max(section.total.cycles, 1), max(rows[0].modeled_cycles, 1)
     lines: list[list[Cell]] = [
         [
-            Opener(row.name, panels[id(design)]) if id(design) in panels else row.name,
+            opener(row.name, design, panels),
             Bar(row.modeled_cycles / longest, row.bound),
             duration(row.time_us),
             percent(100 * row.modeled_cycles / cycles),
@@ -29,10 +33,7 @@ def layers(section: Section, panels: Mapping[int, int]) -> Figure:
         ]
         for row, design, *_ in entries[:MAX_LINES]
     ]
-    limits = Counter[str]()
-    for row in rows:
-        limits[limit_of(row)] += row.modeled_cycles
-    ((limit, spent),) = limits.most_common(1)
+    ((limit, spent),) = cycles_by_limit(rows).most_common(1)
     bound = sum(limit_of(row) == limit for row in rows)
     sentence = (
         f"The limit of {bound:,} of {counted(len(rows), 'layer')}, with {spent / cycles:.0%} of the time, is {limit}."
@@ -47,7 +48,7 @@ def layers(section: Section, panels: Mapping[int, int]) -> Figure:
 
 
 def what_if(ranked: Sequence[WhatIf]) -> Figure:
-    best, found = max((each.speedup for each in ranked), default=1), conclusion(ranked)
+    best = max((each.speedup for each in ranked), default=1)
     lines: list[list[Cell]] = [
         [
             doubled(each),
@@ -57,4 +58,4 @@ def what_if(ranked: Sequence[WhatIf]) -> Figure:
         for each in ranked
     ]
     table = PageTable(["doubled", "", "as fast"], lines)
-    return Figure("wide what-if", "What if", "modelled", found[0].upper() + found[1:], table=table)
+    return Figure("wide what-if", "What if", "modelled", concluding_sentence(ranked), table=table)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from meshloom.report.document import Entry
 from meshloom.report.html.axes import Scale, x_axis, y_axis
-from meshloom.report.html.parts import BOUNDS, WIDTHS, Bar, Cell, Drawing, Fact, Figure, Opener, PageTable, line, shape
+from meshloom.report.html.parts import BOUNDS, WIDTHS, Bar, Cell, Drawing, Fact, Figure, PageTable, line, shape
+from meshloom.report.html.ranking import opener
 from meshloom.report.language_model import LanguageModelRow
 from meshloom.report.overview import limit_of
 from meshloom.report.words import counted, duration, joules, size
@@ -65,7 +66,7 @@ def blocks(entries: Sequence[Entry], panels: dict[int, int]) -> Figure:
     longest = max(entry.row.time_us for entry in entries) or 1
     lines: list[list[Cell]] = [
         [
-            Opener(row.name, panels[id(design)]) if id(design) in panels else row.name,
+            opener(row.name, design, panels),
             Bar(row.time_us / longest, row.bound),
             *(duration(row.time_us), f"{row.details['runs']:,.4g}", size(row.dram_bytes), limit_of(row)),
         ]

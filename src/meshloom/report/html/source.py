@@ -8,7 +8,7 @@ from meshloom.ir.function import Function
 from meshloom.report.html.parts import Figure, Line, shortened
 from meshloom.report.row import WorkloadRow
 
-MAX_LINES, MAX_LENGTH = 40, 400
+MAX_SOURCE_LINES, MAX_LENGTH = 40, 400
 
 
 def source(design: Design, row: WorkloadRow) -> Figure | None:
@@ -19,12 +19,12 @@ def source(design: Design, row: WorkloadRow) -> Figure | None:
     lines = function.source.text.rstrip().expandtabs(4).split("\n")
     marked = list(dict.fromkeys(map(int, re.findall(r"\bline (\d{1,9})\b", row.limited_by))))
     centre = next(iter([*marked, *(loop.span.line for loop in walk.loops(function.body))]), 1)
-    first = max(0, min(centre - MAX_LINES // 2, len(lines) - MAX_LINES))
+    first = max(0, min(centre - MAX_SOURCE_LINES // 2, len(lines) - MAX_SOURCE_LINES))
     listing = [
         Line(number, shortened(text, MAX_LENGTH), number in marked)
-        for number, text in enumerate(lines[first : first + MAX_LINES], first + 1)
+        for number, text in enumerate(lines[first : first + MAX_SOURCE_LINES], first + 1)
     ]
     places = " and ".join(f"line {number}" for number in marked)
     sentence = f"What limits it is marked: {places}." if marked else "No single line limits it."
-    note = f"Lines {first + 1:,} to {listing[-1].number:,} of {len(lines):,}." * (len(lines) > MAX_LINES)
+    note = f"Lines {first + 1:,} to {listing[-1].number:,} of {len(lines):,}." * (len(lines) > MAX_SOURCE_LINES)
     return Figure("wide source", "Source", "modelled", sentence, listing=listing, note=note)

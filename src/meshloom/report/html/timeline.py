@@ -6,7 +6,7 @@ from itertools import groupby
 
 import numpy as np
 
-from meshloom.report.activity import recorded
+from meshloom.report.busy_intervals import recorded
 from meshloom.report.html.axes import Scale, x_axis
 from meshloom.report.html.parts import WIDTHS, Bar, Drawing, Figure, PageTable, Shape, box, shape, shortened
 from meshloom.report.row import SimulationRow, WorkloadRow
@@ -60,8 +60,8 @@ def _chosen(stages: Sequence[StageTime], worst: StageTime) -> list[StageTime]:
     levels = defaultdict[tuple[int, int], list[int]](list)
     for index in sorted(range(len(stages)), key=lambda index: -stages[index].busy):
         levels[stages[index].phase, stages[index].level].append(index)
-    turns = sorted((turn, order, at) for order, level in enumerate(levels.values()) for turn, at in enumerate(level))
-    kept = sorted(index for turn, _, index in turns[:MAX_LANES] if turn < MAX_OF_A_LEVEL or len(stages) <= MAX_LANES)
+    ranked = sorted((rank, order, at) for order, level in enumerate(levels.values()) for rank, at in enumerate(level))
+    kept = sorted(index for rank, _, index in ranked[:MAX_LANES] if rank < MAX_OF_A_LEVEL or len(stages) <= MAX_LANES)
     kept += [stages.index(worst)] * (stages.index(worst) not in kept)
     return sorted((stages[index] for index in kept), key=lambda stage: (stage.phase, stage.level))
 
@@ -100,7 +100,7 @@ def _shades(spans: Sequence[tuple[float, float]], cycles: float, columns: int) -
     return list(map(int, np.where(shares > 1e-6, np.maximum(1, np.rint(SHADES * shares)), 0)))
 
 
-def shares(run: SimulationRow) -> Figure:
+def busy_and_stalled(run: SimulationRow) -> Figure:
     """For a chip that runs in lockstep, whose stages have totals and no intervals."""
     stages, cycles = sorted(run.stages, key=lambda stage: -stage.busy - stage.stalled), max(run.cycles, 1)
     lines: list[list[str | Bar]] = [
@@ -113,7 +113,7 @@ def shares(run: SimulationRow) -> Figure:
     return Figure("timeline", "Busy and stalled", "simulated", sentence, table=table)
 
 
-def intervals(row: WorkloadRow) -> Figure:
+def initiation_intervals(row: WorkloadRow) -> Figure:
     critical = max(row.stages, key=lambda stage: stage.ii)
     causes = {"its units": critical.resource_ii, "a recurrence": critical.recurrence_ii, "memory": critical.memory_ii}
     cause = max(causes, key=causes.__getitem__)
@@ -130,7 +130,7 @@ def intervals(row: WorkloadRow) -> Figure:
     return Figure("stages", "Initiation intervals", "modelled", sentence, table=table)
 
 
-def budget(row: WorkloadRow) -> Figure:
+def modelled_cycles(row: WorkloadRow) -> Figure:
     """For a design that was not simulated. Compute and DRAM overlap, so the bars do not add up."""
     parts = [
         ("the whole run", row.modeled_cycles, "other"),

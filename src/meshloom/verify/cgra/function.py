@@ -39,8 +39,7 @@ def check_function(
 
 def claim(function: Function, op: Modulo, traces: list[list[Issue]], width: int) -> Claim:
     readback = CgraReadback(function, op, traces)
-    fixed = {scalar.name: int(scalar.value) for scalar in function.scalars if scalar.name in function.sizes}
-    return claim_of(function, readback.function, width, fixed=fixed, numbers=readback.numbers, flat=True)
+    return claim_of(function, readback.function, width, fixed=function.size_values, numbers=readback.numbers, flat=True)
 
 
 def _check_heap(design: Design, function: Function, op: Modulo) -> None:

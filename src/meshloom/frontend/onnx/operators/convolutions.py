@@ -28,9 +28,10 @@ def sliding(call: NodeCall, taps: Sequence[int]) -> list[Window]:
     pads, mode = attributes.get("pads") or [0] * rank, attributes.get("auto_pad", b"NOTSET")
     windows = []
     for axis, (side, count) in enumerate(zip(call.inputs[0].shape[2:], call.shape[2:], strict=True)):
-        overhang = max(0, (count - 1) * strides[axis] + (taps[axis] - 1) * dilations[axis] + 1 - side)
+        window = Window(taps[axis], strides[axis], dilations[axis], 0, count)
+        overhang = max(0, window.extent - side)
         pad = {b"SAME_UPPER": overhang // 2, b"SAME_LOWER": (overhang + 1) // 2}.get(mode, pads[axis])
-        windows.append(Window(taps[axis], strides[axis], dilations[axis], pad, count))
+        windows.append(window._replace(pad=pad))
     return windows
 
 
@@ -93,7 +94,7 @@ def _integer_conv(
     windows, weights, (count, depth, *taps) = _windows(call), _as_weight(builder, filters), filters.shape
     rank, groups, channel = len(windows), call.attributes.get("group", 1), (count, *[1] * len(windows))
     if known_number(zero) != 0 and windows_of(builder, image, windows).borders:
-        sides = [(each.places - 1) * each.stride + (each.size - 1) * each.dilation + 1 for each in windows]
+        sides = [window.extent for window in windows]
         before = {2 + axis: window.pad for axis, window in enumerate(windows)}
         image = padded(builder, image, before, (*image.shape[:2], *sides), zero)
         windows = [window._replace(pad=0) for window in windows]
@@ -146,25 +147,24 @@ def _phases(window: Window) -> list[_Phases]:
     return runs
 
 
-def _painting(call: NodeCall) -> list[Window]:
+def _transposed_windows(call: NodeCall) -> list[Window]:
     """The windows of the convolution that a ConvTranspose is the transpose of, with the result's sides as places."""
     attributes, (_, _, *sides), (_, _, *taps) = call.attributes, call.inputs[0].shape, call.inputs[1].shape
     strides, dilations = (attributes.get(name) or [1] * len(taps) for name in ("strides", "dilations"))
     extra, pads = (attributes.get(name) or [0] * len(taps) for name in ("output_padding", "pads"))
     mode, windows = attributes.get("auto_pad", b"NOTSET"), []
     for axis, places in enumerate(call.shape[2:]):
-        spare = max(
-            0, (sides[axis] - 1) * strides[axis] + extra[axis] + (taps[axis] - 1) * dilations[axis] + 1 - places
-        )
+        window = Window(taps[axis], strides[axis], dilations[axis], 0, sides[axis])
+        spare = max(0, window.extent + extra[axis] - places)
         derived = "output_shape" in attributes or mode in (b"SAME_UPPER", b"SAME_LOWER")
         pad = (spare + (mode != b"SAME_UPPER")) // 2 if derived else pads[axis]
-        windows.append(Window(taps[axis], strides[axis], dilations[axis], pad, places))
+        windows.append(window._replace(pad=pad, places=places))
     return windows
 
 
 def _conv_transpose(builder: GraphBuilder, call: NodeCall) -> Value:
     """A convolution for each block of phases that share a window, so no zero is inserted and multiplied."""
-    (image, given), groups, windows = call.inputs[:2], call.attributes.get("group", 1), _painting(call)
+    (image, given), groups, windows = call.inputs[:2], call.attributes.get("group", 1), _transposed_windows(call)
     count, rank = call.shape[1], len(windows)
     if groups < 1 or given.shape[0] != image.shape[1] or given.shape[0] % groups:
         raise BadInput(f"filters for {given.shape[0]} channels in {groups} groups do not fit {image.shape[1]} channels")
