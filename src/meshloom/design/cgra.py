@@ -70,6 +70,11 @@ class Instruction(Record, frozen=True):
     packed: bool = False
     node: int | None = None
 
+    @property
+    def operands(self) -> list[CgraOperand]:
+        """Of all its cells."""
+        return [operand for cell in self.cells for operand in cell.operands]
+
 
 class Word(Record, frozen=True):
     """What one element does in one slot. Each move is (to, from): a link or register that shows, from the next cycle

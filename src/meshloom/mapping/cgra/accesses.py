@@ -33,12 +33,13 @@ from meshloom.ir.function import (
     While,
 )
 from meshloom.mapping.cgra.addresses import Access, Address
+from meshloom.mapping.cgra.dfg import in_order
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Item, Nest, NestLoop, Put, Value, around, inputs
-from meshloom.mapping.lowering.order import Ordered
 
 SAMPLED_ABOVE, LONGEST_RUN = 2_000_000, 10_000_000
-"""The operations of a count past which it is sampled; and, if its iterations depend on each other, not made."""
+"""In operations. A count that takes more than the first is sampled. One whose iterations depend on each other cannot
+be, and is not made if it takes more than the second."""
 _FAULT = Const(-(2**32))
 """Stands for a fault, since no address that is made from it is inside an array."""
 _DIVISIONS = ("div", "rem", "floordiv", "mod")
@@ -53,17 +54,25 @@ class HeapAccesses(NamedTuple):
 
 
 class AccessCounter:
+    """Counts the heap accesses of one nest, whose loops run as often as `trip_counts` say."""
+
     def __init__(
         self,
         function: Function,
         nest: Nest,
         addresses: Mapping[Access, Address],
         forms: Forms,
-        trips: Mapping[NestLoop | None, LoopCounts],
+        trip_counts: Mapping[NestLoop | None, LoopCounts],
         args: Mapping[str, Argument],
     ) -> None:
-        self.function, self.addresses, self.forms, self.trips, self.args = function, addresses, forms, trips, args
-        self.steps = Ordered(nest.body, nest.outputs.values(), None, False).steps
+        self.function, self.addresses, self.forms, self.trip_counts, self.args = (
+            function,
+            addresses,
+            forms,
+            trip_counts,
+            args,
+        )
+        self.steps = in_order(nest).steps
         self.arrays = {array.name: array for array in function.arrays}
         self.ahead: dict[Access, int] = {}
         """For a load in an open loop, the iterations past the last in which it is issued before they are cancelled."""
@@ -71,7 +80,8 @@ class AccessCounter:
     def counted(self, contexts: Sequence[Context]) -> HeapAccesses:
         self.ahead = dict(self._running_ahead(contexts))
         issued = {
-            access: self.trips[access.scope].total + self.trips[access.scope].entered * self.ahead.get(access, 0)
+            access: self.trip_counts[access.scope].total
+            + self.trip_counts[access.scope].entered * self.ahead.get(access, 0)
             for access in self.addresses
         }
         speculated, shares = _speculated(self.function), dict[Access, float]()
@@ -79,10 +89,10 @@ class AccessCounter:
         cuts = {access: self._deciding(access) for access in doubtful}
         given = [access for access in doubtful if self._is_given(cuts[access])]
         sampled = []
-        for in_order in (False, True):
-            accesses = [access for access in given if _is_in_order(cuts[access]) == in_order]
+        for serial in (False, True):
+            accesses = [access for access in given if _is_serial(cuts[access]) == serial]
             items = set[Item]().union(*map(cuts.__getitem__, accesses))
-            strides, thinned = ({}, False) if in_order else self._strides(items)
+            strides, thinned = ({}, False) if serial else self._strides(items)
             if accesses and self._length(items, strides) <= LONGEST_RUN:
                 shares |= _CountingFunction(self, accesses, items, strides).shares()
                 sampled += accesses * thinned
@@ -141,7 +151,7 @@ class AccessCounter:
 
     def _length(self, items: set[Item], strides: Mapping[NestLoop, int]) -> float:
         return sum(
-            self.trips[scope].total / prod(strides.get(loop, 1) for loop in around(scope)) * work
+            self.trip_counts[scope].total / prod(strides.get(loop, 1) for loop in around(scope)) * work
             for scope, steps in self.steps.items()
             if (work := sum(item in items for item in steps) + (scope in items))
         )
@@ -149,8 +159,8 @@ class AccessCounter:
     def _strides(self, items: set[Item]) -> tuple[dict[NestLoop, int], bool]:
         """One iteration does for a loop whose index decides nothing. While the count is too long, the longest loop is
         sampled, at a stride that shares no factor with its length or another's stride. Says whether any is."""
-        loops = [loop for loop in self.steps if loop and loop in items and self.trips[loop].entered]
-        lengths = {loop: self.trips[loop].total // self.trips[loop].entered for loop in loops}
+        loops = [loop for loop in self.steps if loop and loop in items and self.trip_counts[loop].entered]
+        lengths = {loop: self.trip_counts[loop].total // self.trip_counts[loop].entered for loop in loops}
         strides = {loop: lengths[loop] for loop in loops if loop.index not in items and self.forms.values(loop)}
         thinned = False
         while self._length(items, strides) > SAMPLED_ABOVE:
@@ -264,7 +274,7 @@ def _read(items: set[Item]) -> set[str]:
     return {item.detail for item in items if isinstance(item, Value) and item.op == "load"}
 
 
-def _is_in_order(items: set[Item]) -> bool:
+def _is_serial(items: set[Item]) -> bool:
     """Whether an iteration may depend on those before it."""
     return any(
         isinstance(item, Put) or (item.again if isinstance(item, NestLoop) else getattr(item, "op", "") == "carry")

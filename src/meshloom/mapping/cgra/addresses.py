@@ -10,9 +10,9 @@ from meshloom.analysis.symbols import Symbols, TermDefinition
 from meshloom.errors import Span
 from meshloom.ir.affine import Affine, single
 from meshloom.ir.function import Function
+from meshloom.mapping.cgra.dfg import in_order
 from meshloom.mapping.lowering.linear import Form
 from meshloom.mapping.lowering.nest import Item, Nest, NestLoop, Put, Value, depth
-from meshloom.mapping.lowering.order import Ordered
 from meshloom.mapping.lowering.values import Values
 
 Access = Value | Put
@@ -35,7 +35,7 @@ def flatten(function: Function, nest: Nest, values: Values) -> dict[Access, Addr
     and only where the loops' ranges do not settle it.
     """
     shapes = {array.name: array.shape for array in function.arrays}
-    steps = Ordered(nest.body, nest.outputs.values(), None, False).steps
+    steps = in_order(nest).steps
     operands: dict[Access, tuple[Value, ...]] = {}
     addresses: dict[Access, Address] = {}
     for access in (item for items in steps.values() for item in items if is_access(item)):

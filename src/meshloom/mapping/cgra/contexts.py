@@ -18,20 +18,21 @@ from meshloom.errors import BadInput, Span
 from meshloom.ir.function import Function
 from meshloom.ir.ops import Kind
 from meshloom.mapping.cgra.addresses import Access, Address, conflicts, is_access
-from meshloom.mapping.cgra.dfg import Dfg, DfgNode, Input, Order, Wire
+from meshloom.mapping.cgra.dfg import Dfg, DfgNode, Input, Order, Wire, in_order
 from meshloom.mapping.cgra.scheduler import MAX_TASKS
 from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestCarry, NestLoop, Put, Value
-from meshloom.mapping.lowering.order import Ordered
 from meshloom.target.cgra import Cgra
 
 Packer = Callable[[NestLoop, list[Item]], set[Item]]
 """Chooses the items of an innermost loop that work on packed lanes."""
 
 
-class Cutter:
-    """After construction: `drafts` with the loop that each runs in, the `program` over them, its
-    `outer` loops with the scalar that each counts in or tests, and all the scalars. An innermost loop in `serial`
-    is run as an outer loop, one iteration at a time."""
+class ContextCutter:
+    """Cuts the nest as it is constructed. An innermost loop in `serial` is run as an outer loop, an iteration at a time.
+
+    `dfgs` then has each context, with the loop that it runs in. `program` is the sequencer's, and `outer` has each of
+    its loops, with the one of `scalars` that the loop counts in or tests.
+    """
 
     def __init__(
         self,
@@ -42,14 +43,14 @@ class Cutter:
         packer: Packer,
         serial: Container[NestLoop],
     ) -> None:
-        self.drafts: dict[Dfg, NestLoop | None] = {}
+        self.dfgs: dict[Dfg, NestLoop | None] = {}
         self.outer: dict[NestLoop, int] = {}
         self.scalars = [ScalarWord(scalar.kind, scalar.name) for scalar in function.scalars]
         self.arguments = {scalar.name: number for number, scalar in enumerate(function.scalars)}
         self.results: dict[str, int] = {}
         self._target, self._addresses, self._packer = target, addresses, packer
         self._outputs, self._serial = nest.outputs, serial
-        ordered = Ordered(nest.body, nest.outputs.values(), None, False)
+        ordered = in_order(nest)
         self._steps, self._read = ordered.steps, ordered.uses
         self._made: dict[Item, tuple[Dfg, DfgNode]] = {}
         self._homes: dict[Value, int] = {}
@@ -76,21 +77,21 @@ class Cutter:
             self._tap(self._made[value][0], value, value.span).capture = self._homes[value]
         return Fixed("scalar", self._homes[value])
 
-    def _input(self, draft: Dfg, value: Value, span: Span) -> Input:
-        if value in self._made and self._made[value][0] is draft:
+    def _input(self, dfg: Dfg, value: Value, span: Span) -> Input:
+        if value in self._made and self._made[value][0] is dfg:
             return Wire(self._made[value][1])
-        if value.op == "index" and value.detail.number == draft.loop:
+        if value.op == "index" and value.detail.number == dfg.loop:
             return Fixed("index")
         return self._carried.get(value) or self._fixed(value, span)
 
-    def _tap(self, draft: Dfg, value: Value, span: Span, fresh: bool = False) -> DfgNode:
+    def _tap(self, dfg: Dfg, value: Value, span: Span, fresh: bool = False) -> DfgNode:
         """An instruction of one cycle that gives `value` and captures nothing yet."""
-        source = self._input(draft, value, span)
+        source = self._input(dfg, value, span)
         if isinstance(source, Wire) and not (fresh or source.distance):
             node = source.node
             if node.capture is None and timing_of(node.op, self._target)[0] == 1:
                 return node
-        return draft.add(CgraCell("copy", (), span), [source])
+        return dfg.add(CgraCell("copy", (), span), [source])
 
     def _scope(self, scope: NestLoop | None) -> tuple[Control, ...]:
         """A long straight run is cut where it would fill half of the array's words."""
@@ -135,11 +136,11 @@ class Cutter:
         start, stop = [bound.constant for bound in loop.bounds] or (0, loop.step)
         return bool(loop.guard.constant) and start is not None and stop is not None and (stop - start) * loop.step > 0
 
-    def _issue(self, draft: Dfg, scope: NestLoop | None, guard: Fixed = ONE) -> list[Control]:
-        if not draft.nodes:
+    def _issue(self, dfg: Dfg, scope: NestLoop | None, guard: Fixed = ONE) -> list[Control]:
+        if not dfg.nodes:
             return []
-        self.drafts[draft] = scope
-        return [RunContext(len(self.drafts) - 1, guard)]
+        self.dfgs[dfg] = scope
+        return [RunContext(len(self.dfgs) - 1, guard)]
 
     def _counter(self, loop: NestLoop) -> LoopRange | None:
         if not loop.bounds:
@@ -156,54 +157,54 @@ class Cutter:
 
     def _block(self, items: list[Item]) -> Dfg:
         line = next((item.span.line for item in items if item.span.line), 0)
-        draft = Dfg(f"code at line {line}" if line else "code", ONCE)
-        self._fill(draft, items, None, set())
-        return draft
+        dfg = Dfg(f"code at line {line}" if line else "code", ONCE)
+        self._fill(dfg, items, None, set())
+        return dfg
 
     def _pipeline(self, loop: NestLoop) -> list[Control]:
         """A carry is read from a stand-in, until the instruction that gives its next value is known."""
         items, name = self._steps[loop], f"loop at line {loop.span.line}" if loop.span.line else "loop"
         packed = self._packer(loop, items)
-        draft = Dfg(name, self._counter(loop), loop.number, self._target.lanes if packed else 1)
+        dfg = Dfg(name, self._counter(loop), loop.number, self._target.lanes if packed else 1)
         for carry in loop.carries:
             first = self._fixed(carry.value if carry.value in self._homes else carry.init, loop.span)
             self._carried[carry.value] = Wire(DfgNode([]), 1, first, carry.variable)
-        self._fill(draft, items, loop, packed)
-        stop = self._tap(draft, loop.again, loop.span) if loop.again else None
-        givers = {self._carried[each.value].node: self._giver(draft, each) for each in loop.carries}
-        for _, inputs in (cell for node in draft.nodes for cell in node.cells):
+        self._fill(dfg, items, loop, packed)
+        stop = self._tap(dfg, loop.again, loop.span) if loop.again else None
+        givers = {self._carried[each.value].node: self._giver(dfg, each) for each in loop.carries}
+        for _, inputs in (cell for node in dfg.nodes for cell in node.cells):
             inputs[:] = [e._replace(node=givers.get(e.node, e.node)) if isinstance(e, Wire) else e for e in inputs]
         if stop:
             stop.stops = True
-            effects = [node for node in draft.nodes if node.capture is not None or node.op in ("store", "check")]
-            draft.orders += [Order(stop, node, 1, 1, "the loop's condition") for node in effects]
-        return self._issue(draft, loop, self._fixed(loop.guard, loop.span))
+            effects = [node for node in dfg.nodes if node.capture is not None or node.op in ("store", "check")]
+            dfg.orders += [Order(stop, node, 1, 1, "the loop's condition") for node in effects]
+        return self._issue(dfg, loop, self._fixed(loop.guard, loop.span))
 
-    def _giver(self, draft: Dfg, carry: NestCarry) -> DfgNode:
+    def _giver(self, dfg: Dfg, carry: NestCarry) -> DfgNode:
         """The instruction behind a carry's next value, which is captured too if anything later reads it. A capture
         waits for an open loop's condition, so there a copy does the waiting and the recurrence runs ahead."""
-        source, span = self._input(draft, carry.next, carry.value.span), carry.value.span
+        source, span = self._input(dfg, carry.next, carry.value.span), carry.value.span
         direct = isinstance(source, Wire) and not source.distance
-        giver = source.node if direct and isinstance(source, Wire) else self._tap(draft, carry.next, span)
+        giver = source.node if direct and isinstance(source, Wire) else self._tap(dfg, carry.next, span)
         if carry.final in self._read:
             if carry.final not in self._homes:
                 self._homes[carry.final] = self._scalar(carry.final.kind, carry.variable)
-            tap = self._tap(draft, carry.next, span, fresh=draft.counter is None) if direct else giver
+            tap = self._tap(dfg, carry.next, span, fresh=dfg.counter is None) if direct else giver
             tap.capture = self._homes[carry.final]
         return giver
 
-    def _fill(self, draft: Dfg, items: list[Item], loop: NestLoop | None, packed: set[Item]) -> None:
+    def _fill(self, dfg: Dfg, items: list[Item], loop: NestLoop | None, packed: set[Item]) -> None:
         for item in items:
             cell, reads = self._cell(item)
-            inputs = [self._input(draft, value, item.span) for value in reads]
+            inputs = [self._input(dfg, value, item.span) for value in reads]
             for place, value in enumerate(reads):
                 if value in packed and item not in packed:
-                    inputs[place] = Wire(draft.add(CgraCell("lanesum", (), item.span), [inputs[place]], packed=True))
-            self._made[item] = draft, draft.add(cell, inputs, item in packed)
+                    inputs[place] = Wire(dfg.add(CgraCell("lanesum", (), item.span), [inputs[place]], packed=True))
+            self._made[item] = dfg, dfg.add(cell, inputs, item in packed)
         accesses = list(filter(is_access, items))
         for earlier, later, distance in conflicts(accesses, self._addresses, loop):
             nodes, why = (self._made[earlier][1], self._made[later][1]), f"the array {self._addresses[later].array}"
-            draft.orders.append(Order(*nodes, distance // draft.lanes, int(isinstance(earlier, Put)), why))
+            dfg.orders.append(Order(*nodes, distance // dfg.lanes, int(isinstance(earlier, Put)), why))
 
     def _cell(self, item: Item) -> tuple[CgraCell, tuple[Value, ...]]:
         assert not isinstance(item, NestLoop)

@@ -6,8 +6,15 @@ from typing import NamedTuple
 
 from meshloom.design.cgra import CgraCell, Fixed, LoopRange, timing_of
 from meshloom.mapping.cgra.problem import Edge, ModuloProblem, Task
+from meshloom.mapping.lowering.nest import Nest
+from meshloom.mapping.lowering.order import Ordered
 from meshloom.target.cgra import Cgra
 from meshloom.target.cgra_encoding import unit_of
+
+
+def in_order(nest: Nest) -> Ordered:
+    """Each scope's items, every value before its first use. Indexes are cells like any other, and nothing is fused."""
+    return Ordered(nest.body, nest.outputs.values(), forms=None, fuse=False)
 
 
 class Wire(NamedTuple):
@@ -57,6 +64,8 @@ class Order(NamedTuple):
 
 @dataclass(eq=False)
 class Dfg:
+    """The dataflow graph (DFG) of one context. `loop` is its loop's number, or None for straight-line code."""
+
     name: str
     counter: LoopRange | None
     loop: int | None = None

@@ -1,4 +1,4 @@
-"""The exact rung: placement and routing at one II as SAT, under a budget of conflicts."""
+"""The exact search: placement and routing at one II as SAT, under a budget of conflicts."""
 
 from collections import defaultdict
 from itertools import combinations, count
@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from meshloom.mapping.cgra.problem import NO_PATH, Corner, Hop, Mapping, ModuloProblem
+from meshloom.mapping.cgra.problem import NO_PATH, Corner, Hop, ModuloMapping, ModuloProblem
 from meshloom.pnr.sat import interruptible
 
 MAX_STATES = 20_000
@@ -22,13 +22,13 @@ CONFLICT_STEPS, STATE_STEPS = 30_000, 20_000
 REACH = 2
 """Cycles that a task may move from the heuristic's time."""
 
-Verdict = Mapping | Literal["impossible", "unknown"]
+SatAnswer = ModuloMapping | Literal["impossible", "unknown"]
 
 
-def close_gap(problem: ModuloProblem, corner: Corner, ii: int, near: list[int]) -> tuple[Mapping | None, int]:
+def close_gap(problem: ModuloProblem, corner: Corner, ii: int, near: list[int]) -> tuple[ModuloMapping | None, int]:
     """Any mapping whose times are about `near`, and the steps spent."""
-    verdict, steps = solve(problem, corner, ii, [range(time, time + 2 * REACH + 1) for time in near])
-    return verdict if isinstance(verdict, Mapping) else None, steps
+    answer, steps = solve(problem, corner, ii, [range(time, time + 2 * REACH + 1) for time in near])
+    return answer if isinstance(answer, ModuloMapping) else None, steps
 
 
 def refutes(problem: ModuloProblem, corner: Corner, ii: int, budget: int) -> bool:
@@ -40,15 +40,15 @@ def refutes(problem: ModuloProblem, corner: Corner, ii: int, budget: int) -> boo
         members = np.flatnonzero(together[anchor]).tolist()
         windows = [range(paths[anchor, task], 1 - paths[task, anchor]) for task in members]
         if len(members) > 1 and budget > 0:
-            verdict, steps = solve(problem.within(members), corner, ii, windows)
-            if verdict == "impossible":
+            answer, steps = solve(problem.within(members), corner, ii, windows)
+            if answer == "impossible":
                 return True
             budget -= steps
     return False
 
 
 @interruptible
-def solve(problem: ModuloProblem, corner: Corner, ii: int, windows: list[range]) -> tuple[Verdict, int]:
+def solve(problem: ModuloProblem, corner: Corner, ii: int, windows: list[range]) -> tuple[SatAnswer, int]:
     """Searches every mapping that starts each task within its window, and counts the steps."""
     lives = [range(0)] * len(problem.tasks)
     for producer, consumer, distance, delay, routed in problem.edges:
@@ -146,7 +146,7 @@ class _ModuloFormula:
             for (site, time), start in self.starts[consumer].items() if routed else ():
                 self.clauses.append([-start, *filter(None, [self.holds.get((producer, site, time + lag))])])
 
-    def mapping(self, true: set[int]) -> Mapping:
+    def mapping(self, true: set[int]) -> ModuloMapping:
         """Walks back from each consumer, so that only the hops in use are kept."""
         places = [next(place for place, start in starts.items() if start in true) for starts in self.starts]
         trees: list[set[Hop]] = [set() for _ in places]
@@ -156,4 +156,4 @@ class _ModuloFormula:
                 origin = next(origin for way, origin in self.ways[producer, site, time] if way in true)
                 trees[producer].add(Hop(time - 1, origin, site))
                 site = origin
-        return Mapping(self.ii, [site for site, _ in places], [time for _, time in places], [*map(sorted, trees)])
+        return ModuloMapping(self.ii, [site for site, _ in places], [time for _, time in places], [*map(sorted, trees)])

@@ -15,11 +15,11 @@ from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Options
 from meshloom.mapping.cgra.accesses import AccessCounter
 from meshloom.mapping.cgra.addresses import flatten
-from meshloom.mapping.cgra.contexts import Cutter
+from meshloom.mapping.cgra.contexts import ContextCutter
 from meshloom.mapping.cgra.dfg import Dfg
 from meshloom.mapping.cgra.fusion import fuse
 from meshloom.mapping.cgra.packing import Packing
-from meshloom.mapping.cgra.trip_counts import count_trips
+from meshloom.mapping.cgra.trip_counts import trip_counts_of
 from meshloom.mapping.cgra.words import configure
 from meshloom.mapping.lowering.lower import Lowering
 from meshloom.mapping.lowering.nest import Nest, NestLoop, loops, upstream
@@ -38,50 +38,56 @@ def map_function(
     nest = lowering.part(0, len(function.body), lowering.parameters, None)[0]
     if not options.as_written:
         _shorten_sums(function, nest, lowering.values, target)
-    trips, assumed = count_trips(function, nest, args)
+    trip_counts, assumed = trip_counts_of(function, nest, args)
     addresses = flatten(function, nest, lowering.values)
     packing = Packing(function, addresses, target, args, options.lanes)
     cut, contexts, bounds = _schedule_all(
-        function.name, lambda serial: Cutter(function, nest, addresses, target, packing, serial), trips, target, options
+        function.name,
+        lambda serial: ContextCutter(function, nest, addresses, target, packing, serial),
+        trip_counts,
+        target,
+        options,
     )
-    expected = [_context_trips(draft, trips[scope]) for draft, scope in cut.drafts.items()]
+    expected = [_context_counts(dfg, trip_counts[scope]) for dfg, scope in cut.dfgs.items()]
     if any(context.lanes > 1 for context in contexts):
         assumed.append(f"values stay in the ranges that these arguments give them, which fit {target.packed}'s lanes")
     elif (options.lanes or 1) > 1:
         raise Refused(f"--lanes cannot be obeyed: {function.name} has no loop that can be pipelined", ["--lanes"])
     placed = _lay_out_words(contexts, expected, target)
     op = Modulo(placed, cut.program, tuple(cut.scalars), cut.arguments, cut.results, heap)
-    loaded, stored, notes = AccessCounter(function, nest, addresses, lowering.values.forms, trips, args).counted(placed)
-    outer = tuple(trips[loop] for loop in cut.outer)
+    loaded, stored, notes = AccessCounter(function, nest, addresses, lowering.values.forms, trip_counts, args).counted(
+        placed
+    )
+    outer = tuple(trip_counts[loop] for loop in cut.outer)
     return op, CgraSchedule(tuple(bounds), tuple(expected), outer, (*assumed, *notes), loaded, stored)
 
 
 def _schedule_all(
     name: str,
-    cutter: Callable[[Container[NestLoop]], Cutter],
-    trips: Mapping[NestLoop | None, LoopCounts],
+    cutter: Callable[[Container[NestLoop]], ContextCutter],
+    trip_counts: Mapping[NestLoop | None, LoopCounts],
     target: Cgra,
     options: Options,
-) -> tuple[Cutter, list[Context], list[Bounds]]:
+) -> tuple[ContextCutter, list[Context], list[Bounds]]:
     """A loop that cannot be pipelined is cut again as straight-line code, which has no recurrence to fit."""
     serial: dict[NestLoop, str] = {}
     while True:
         cut, contexts, bounds = cutter(serial), [], []
         if len(cut.scalars) > target.scalars:
             raise exhausted(name, "the sequencer's scalars", len(cut.scalars), target.scalars)
-        for draft, scope in cut.drafts.items():
-            fuse(draft, target)
+        for dfg, scope in cut.dfgs.items():
+            fuse(dfg, target)
             try:
-                context, limits = configure(
-                    draft, draft.problem(target), _context_trips(draft, trips[scope]), target, options
+                context, own_bounds = configure(
+                    dfg, dfg.problem(target), _context_counts(dfg, trip_counts[scope]), target, options
                 )
             except Refused as refusal:
-                if draft.loop is None or scope is None:
+                if dfg.loop is None or scope is None:
                     raise
                 serial[scope] = refusal.message
                 break
             contexts.append(context)
-            bounds.append(replace(limits, serial=serial.get(scope, "") if scope else ""))
+            bounds.append(replace(own_bounds, serial=serial.get(scope, "") if scope else ""))
         else:
             return cut, contexts, bounds
 
@@ -104,13 +110,13 @@ def _shorten_sums(function: Function, nest: Nest, values: Values, target: Cgra) 
                     carry.next = values.apply(op, (carry.value, operand), carry.next.span)
 
 
-def _context_trips(draft: Dfg, scope: LoopCounts) -> LoopCounts:
-    """Straight-line code runs once for each trip of its scope. A packed loop's last trip may be part full."""
-    if draft.loop is None:
+def _context_counts(dfg: Dfg, scope: LoopCounts) -> LoopCounts:
+    """Straight-line code runs once for each iteration of its scope. A packed loop's last vector may be part full."""
+    if dfg.loop is None:
         return LoopCounts(scope.total, scope.total, scope.total, scope.guessed)
-    if draft.lanes == 1 or not scope.entered:
+    if dfg.lanes == 1 or not scope.entered:
         return scope
-    return replace(scope, total=scope.entered * ceil_div(scope.total, scope.entered * draft.lanes))
+    return replace(scope, total=scope.entered * ceil_div(scope.total, scope.entered * dfg.lanes))
 
 
 def _heap(function: Function, target: Cgra) -> dict[str, HeapArray]:
@@ -129,9 +135,9 @@ def _heap(function: Function, target: Cgra) -> dict[str, HeapArray]:
     return heap
 
 
-def _lay_out_words(contexts: list[Context], trips: list[LoopCounts], target: Cgra) -> tuple[Context, ...]:
+def _lay_out_words(contexts: list[Context], trip_counts: list[LoopCounts], target: Cgra) -> tuple[Context, ...]:
     """The contexts that start most often stay resident. The others take turns in the words that are left."""
-    order = sorted(range(len(contexts)), key=lambda number: -trips[number].reached)
+    order = sorted(range(len(contexts)), key=lambda number: -trip_counts[number].reached)
     bases, used = {}, 0
     for number in order:
         others = [contexts[other].ii for other in order if other != number and other not in bases]

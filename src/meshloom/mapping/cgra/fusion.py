@@ -8,15 +8,15 @@ from meshloom.target.cgra import Cgra
 from meshloom.target.cgra_encoding import fuses
 
 
-def fuse(draft: Dfg, target: Cgra) -> None:
+def fuse(dfg: Dfg, target: Cgra) -> None:
     """An instruction swallows a producer that nothing else reads. It prefers one that a carried value reaches, since
     that shortens a recurrence."""
     readers: dict[DfgNode, set[tuple[DfgNode, int]]] = defaultdict(set)
-    for node in draft.nodes:
+    for node in dfg.nodes:
         for wire in node.wires:
             readers[wire.node].add((node, wire.distance))
     carried: set[DfgNode] = set()
-    for node in list(draft.nodes):
+    for node in list(dfg.nodes):
         if any(wire.distance or wire.node in carried for wire in node.wires):
             carried.add(node)
         producers = [wire.node for wire in node.wires if readers[wire.node] == {(node, 0)}]
@@ -25,7 +25,7 @@ def fuse(draft: Dfg, target: Cgra) -> None:
             cell, inputs = node.cells[0]
             chained = [Fixed("chain") if isinstance(each, Wire) and each.node is producer else each for each in inputs]
             node.cells = [*producer.cells, (cell, chained)]
-            draft.nodes.remove(producer)
+            dfg.nodes.remove(producer)
 
 
 def _joins(producer: DfgNode, node: DfgNode, target: Cgra) -> bool:

@@ -1,4 +1,4 @@
-"""The fast rung: annealing and negotiated routing at one II, on one corner of the array."""
+"""The fast search: annealing and negotiated routing at one II, on one corner of the array."""
 
 from collections.abc import Iterable
 from itertools import accumulate
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom.mapping.cgra import anneal_route
-from meshloom.mapping.cgra.problem import NO_PATH, Corner, Hop, Mapping, ModuloProblem
+from meshloom.mapping.cgra.problem import NO_PATH, Corner, Hop, ModuloMapping, ModuloProblem
 from meshloom.native import Ints
 
 EFFORTS = ((2500, 30), (2500, 60), (6000, 150), (6000, 150), (12000, 300), (12000, 300))
@@ -24,9 +24,9 @@ MOVE_STEPS = 60
 
 
 class Attempt(NamedTuple):
-    """Any mapping, and the start times of the try that came nearest, for the exact rung to search around."""
+    """Any mapping, and the start times of the try that came nearest, for the exact search to search around."""
 
-    mapping: Mapping | None
+    mapping: ModuloMapping | None
     times: list[int]
     steps: int
 
@@ -153,11 +153,11 @@ def _empty_routes(graph: anneal_route.TaskGraph, fabric: anneal_route.LinkTable)
 
 def _mapping(
     fabric: anneal_route.LinkTable, placed: anneal_route.TaskPlacement, routes: anneal_route.Routes
-) -> Mapping:
+) -> ModuloMapping:
     def hop(at: int) -> Hop:
         link, end = int(routes.resource[at]) // fabric.ii, int(routes.reached[at])
         return Hop(int(routes.cycle[at]), int(fabric.origin[link]) if link < fabric.links else end, end)
 
     starts = range(0, len(placed.site) * routes.room, routes.room)
     trees = [[hop(start + at) for at in range(length)] for start, length in zip(starts, routes.length, strict=False)]
-    return Mapping(fabric.ii, placed.site.tolist(), placed.time.tolist(), trees)
+    return ModuloMapping(fabric.ii, placed.site.tolist(), placed.time.tolist(), trees)

@@ -21,7 +21,7 @@ from meshloom.ir.workload import Dataflow, Options
 from meshloom.mapping.cgra.dfg import Dfg, Wire
 from meshloom.mapping.cgra.functions import map_function
 from meshloom.mapping.cgra.problem import Task
-from meshloom.mapping.cgra.trip_counts import TOP
+from meshloom.mapping.cgra.trip_counts import RUN_ONCE
 from meshloom.mapping.cgra.words import configure
 from meshloom.target.cgra import Cgra
 
@@ -33,15 +33,15 @@ def map_loop(
     _check_options(workload, target, options)
     with progress.step(f"scheduling {workload.name} on {target.name}"):
         if isinstance(workload, DataflowGraph):
-            op, plan = _map_graph(workload, target, options)
+            op, schedule = _map_graph(workload, target, options)
         else:
             function = as_function(workload, options)
-            op, plan = map_function(function, target, options, args)
+            op, schedule = map_function(function, target, options, args)
     sites = sorted({word.site for context in op.contexts for word in context.words})
     units = tuple(Unit("element {},{}".format(*divmod(site, target.mesh.cols)), "element", site) for site in sites)
     stage = Stage(workload.name, "element", 0, tuple(range(len(units))), (op,))
-    router = "pnr-exact" if any(bounds.method == "sat" for bounds in plan.bounds) else "pnr-negotiated"
-    phase = Phase(workload.name, units, (), (), (), (stage,), (Region(plan),), router=router)
+    router = "pnr-exact" if any(bounds.method == "sat" for bounds in schedule.bounds) else "pnr-negotiated"
+    phase = Phase(workload.name, units, (), (), (), (stage,), (Region(schedule),), router=router)
     return Design(FORMAT, workload, target, options, _tensors(workload), (phase,))
 
 
@@ -100,14 +100,14 @@ def _unknown_operations(graph: DataflowGraph, target: Cgra) -> list[str]:
 def _map_graph(graph: DataflowGraph, target: Cgra, options: Options) -> tuple[Modulo, CgraSchedule]:
     assumed = ["a graph has no values: it is mapped and checked for legality, and timed for one iteration"]
     assumed += [*_unknown_operations(graph, target), *graph.notes]
-    draft = Dfg(graph.name, ONCE)
+    dfg = Dfg(graph.name, ONCE)
     for number, operation in enumerate(graph.operations):
-        draft.add(CgraCell(operation, ()), []).number = number
+        dfg.add(CgraCell(operation, ()), []).number = number
     for edge in graph.edges:
         wire = Wire(
-            draft.nodes[edge.producer], edge.distance, variable=graph.label(edge.consumer) if edge.distance else ""
+            dfg.nodes[edge.producer], edge.distance, variable=graph.label(edge.consumer) if edge.distance else ""
         )
-        draft.nodes[edge.consumer].cells[0][1].append(wire)
+        dfg.nodes[edge.consumer].cells[0][1].append(wire)
     tasks = [Task(frozenset(units_of(operation))) for operation in graph.operations]
-    context, bounds = configure(draft, draft.problem(target, tasks), TOP, target, options)
-    return Modulo((context,), (RunContext(0),)), CgraSchedule((bounds,), (TOP,), assumed=tuple(assumed))
+    context, bounds = configure(dfg, dfg.problem(target, tasks), RUN_ONCE, target, options)
+    return Modulo((context,), (RunContext(0),)), CgraSchedule((bounds,), (RUN_ONCE,), assumed=tuple(assumed))

@@ -141,7 +141,7 @@ class Corner:
         }
 
 
-class Counts(NamedTuple):
+class CountingBounds(NamedTuple):
     """The least II that the elements and the memory ports allow. `scarce` is the unit that sets `resource`."""
 
     resource: int
@@ -149,7 +149,7 @@ class Counts(NamedTuple):
     scarce: str
 
 
-def count(problem: ModuloProblem, corner: Corner) -> Counts | None:
+def counting_bounds(problem: ModuloProblem, corner: Corner) -> CountingBounds | None:
     """Each set of elements must find slots for the tasks that can run nowhere else. None if a task has no element."""
     homes = corner.homes(problem)
     if not all(homes.values()):
@@ -168,7 +168,7 @@ def count(problem: ModuloProblem, corner: Corner) -> Counts | None:
             memory = max(memory, bound)
         elif bound > resource:
             resource, scarce = bound, "+".join(sorted(units))
-    return Counts(resource, memory, scarce)
+    return CountingBounds(resource, memory, scarce)
 
 
 class Hop(NamedTuple):
@@ -179,7 +179,7 @@ class Hop(NamedTuple):
     end: int
 
 
-class Mapping(NamedTuple):
+class ModuloMapping(NamedTuple):
     """Each task's element and first cycle, and the tree of hops that takes its result to its consumers."""
 
     ii: int

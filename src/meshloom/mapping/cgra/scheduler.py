@@ -1,7 +1,7 @@
-"""Modulo scheduling with placement and routing: the least II that any rung maps on any corner of the array.
+"""Modulo scheduling with placement and routing: the least II that either search maps on any corner of the array.
 
-What is tried on a corner depends on nothing outside that corner. So an array tries all that a smaller one in its
-corner would, and never ends with a worse II.
+A corner is the first so many rows and columns. What is tried on it depends on nothing outside it. So an array
+tries all that a smaller one would, and never ends with a worse II.
 """
 
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from meshloom.design.cgra import Bounds
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.ops import OPS
 from meshloom.mapping.cgra import exact, heuristic
-from meshloom.mapping.cgra.problem import Corner, Hop, Mapping, ModuloProblem, count
+from meshloom.mapping.cgra.problem import Corner, Hop, ModuloMapping, ModuloProblem, counting_bounds
 from meshloom.target.cgra import MEMORY, Cgra
 
 MAX_TASKS = 1024
@@ -27,7 +27,7 @@ each a quarter as many, and no SAT."""
 class Scheduled(NamedTuple):
     """`mapping` is in the target's own site numbers, and starts in cycle 0."""
 
-    mapping: Mapping
+    mapping: ModuloMapping
     bounds: Bounds
 
 
@@ -51,7 +51,7 @@ def schedule(problem: ModuloProblem, target: Cgra, seed: int, what: str) -> Sche
     if len(problem.tasks) > MAX_TASKS:
         raise exhausted(what, "operations in one loop", len(problem.tasks), MAX_TASKS)
     whole = Corner(target, target.mesh.rows, target.mesh.cols)
-    counts = count(problem, whole)
+    counts = counting_bounds(problem, whole)
     if counts is None:
         raise _lacking(problem, whole, what, f"no element of {target.name} has")
     recurrence, in_flight = problem.recurrence[0], _in_flight(problem, target)
@@ -100,7 +100,7 @@ def _corners(problem: ModuloProblem, target: Cgra) -> list[tuple[Corner, int]]:
     found = []
     for side in range(1, min(max(rows, cols), MAX_SIDE) + 1):
         corner = Corner(target, min(side, rows), min(side, cols))
-        if counts := count(problem, corner):
+        if counts := counting_bounds(problem, corner):
             found.append((corner, max(counts.resource, counts.memory)))
             if len(corner.sites) >= roomy**2 and found[-1][1] <= least and target.topology == "mesh":
                 break
@@ -109,8 +109,8 @@ def _corners(problem: ModuloProblem, target: Cgra) -> list[tuple[Corner, int]]:
 
 def _attempt(
     problem: ModuloProblem, due: list[_CornerSearch], seed: int
-) -> tuple[Mapping, Literal["annealing", "sat"]] | None:
-    """Tries each corner at its II with the fast rung, and then with the exact one."""
+) -> tuple[ModuloMapping, Literal["annealing", "sat"]] | None:
+    """Tries each corner at its II with the fast search, and then with the exact one."""
     near: list[list[int]] = []
     for search in due:
         budget = BUDGET if search.spent < BUDGET else BUDGET // 4
@@ -129,7 +129,7 @@ def _attempt(
     return None
 
 
-def _finished(mapping: Mapping, problem: ModuloProblem, corner: Corner) -> Mapping | None:
+def _finished(mapping: ModuloMapping, problem: ModuloProblem, corner: Corner) -> ModuloMapping | None:
     """The mapping in the target's terms; None if it has more stages than the sequencer."""
     first, sites = min(mapping.times, default=0), corner.sites
     times = [time - first for time in mapping.times]
@@ -139,4 +139,4 @@ def _finished(mapping: Mapping, problem: ModuloProblem, corner: Corner) -> Mappi
     ):
         return None
     routes = [[Hop(time - first, sites[start], sites[end]) for time, start, end in tree] for tree in mapping.routes]
-    return Mapping(mapping.ii, [sites[element] for element in mapping.sites], times, routes)
+    return ModuloMapping(mapping.ii, [sites[element] for element in mapping.sites], times, routes)

@@ -8,20 +8,25 @@ from meshloom.ir.arguments import Argument
 from meshloom.ir.function import Function
 from meshloom.mapping.lowering.nest import Nest, NestLoop, loops
 
-TOP = LoopCounts(1, 1, 1)
+RUN_ONCE = LoopCounts(1, 1, 1)
+"""Of the code outside every loop."""
 
 _HOW = {"run": "as often as with these arguments", "guess": "a guessed number of times: no run counted them"}
 
 
-def count_trips(
+def trip_counts_of(
     function: Function, nest: Nest, args: Mapping[str, Argument]
 ) -> tuple[dict[NestLoop | None, LoopCounts], list[str]]:
     """The counts of each loop, and what they assume."""
     counter = TripCounter(function, args)
-    trips: dict[NestLoop | None, LoopCounts] = {None: TOP}
+    trip_counts: dict[NestLoop | None, LoopCounts] = {None: RUN_ONCE}
     lines: dict[str, dict[str, None]] = {}
     for loop in loops(nest.body):
         counts = counter.of(loop.number)
-        trips[loop] = LoopCounts(trips[loop.scope].total, counts.entries, counts.total(), counts.counted == "guess")
+        trip_counts[loop] = LoopCounts(
+            trip_counts[loop.scope].total, counts.entries, counts.total(), counts.counted == "guess"
+        )
         lines.setdefault(counts.counted, {})[str(loop.span.line)] = None
-    return trips, [f"the loops at line {', '.join(lines[how])} iterate {_HOW[how]}" for how in _HOW if how in lines]
+    return trip_counts, [
+        f"the loops at line {', '.join(lines[how])} iterate {_HOW[how]}" for how in _HOW if how in lines
+    ]

@@ -1,4 +1,4 @@
-"""Schedules a draft, and writes it as configuration words."""
+"""Schedules the dataflow graph of one context, and writes it as configuration words."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -11,7 +11,7 @@ from meshloom.design.cgra import Bounds, CgraOperand, Context, Fixed, Instructio
 from meshloom.errors import Refused
 from meshloom.ir.workload import Options
 from meshloom.mapping.cgra.dfg import Dfg, Input
-from meshloom.mapping.cgra.problem import Mapping, ModuloProblem
+from meshloom.mapping.cgra.problem import ModuloMapping, ModuloProblem
 from meshloom.mapping.cgra.scheduler import schedule
 from meshloom.target.cgra import Cgra
 
@@ -21,30 +21,33 @@ Moves = dict[tuple[int, int], list[tuple[Place, Place]]]
 
 
 def configure(
-    draft: Dfg, problem: ModuloProblem, trips: LoopCounts, target: Cgra, options: Options
+    dfg: Dfg, problem: ModuloProblem, trip_counts: LoopCounts, target: Cgra, options: Options
 ) -> tuple[Context, Bounds]:
     """Schedules of one II differ in their routes and their length. Where energy counts, several are priced."""
-    found, objective = [_scheduled(draft, problem, target, options.seed)], Objective(target, options.minimize)
+    found, objective = [_scheduled(dfg, problem, target, options.seed)], Objective(target, options.minimize)
     if objective.is_time:
         return found[0]
     for restart in range(1, RESTARTS):
         with suppress(Refused):
-            found.append(_scheduled(draft, problem, target, options.seed + restart))
-    return min(found, key=lambda each: objective.cost(each[0].cycles(trips), context_events(each[0], trips, target)))
+            found.append(_scheduled(dfg, problem, target, options.seed + restart))
+    return min(
+        found,
+        key=lambda each: objective.cost(each[0].cycles(trip_counts), context_events(each[0], trip_counts, target)),
+    )
 
 
-def _scheduled(draft: Dfg, problem: ModuloProblem, target: Cgra, seed: int) -> tuple[Context, Bounds]:
-    mapping, bounds = schedule(problem, target, seed, f"the {draft.name}")
-    cycle = {draft.nodes[task] for task in problem.recurrence[1]}
-    causes = [wire.variable for node in draft.nodes if node in cycle for wire in node.wires if wire.node in cycle]
-    causes += [order.why for order in draft.orders if order.distance and {order.earlier, order.later} <= cycle]
+def _scheduled(dfg: Dfg, problem: ModuloProblem, target: Cgra, seed: int) -> tuple[Context, Bounds]:
+    mapping, bounds = schedule(problem, target, seed, f"the {dfg.name}")
+    cycle = {dfg.nodes[task] for task in problem.recurrence[1]}
+    causes = [wire.variable for node in dfg.nodes if node in cycle for wire in node.wires if wire.node in cycle]
+    causes += [order.why for order in dfg.orders if order.distance and {order.earlier, order.later} <= cycle]
     line = max((cell.span.line for node in cycle for cell, _ in node.cells), default=0)
     carried = " and ".join(dict.fromkeys(filter(None, causes))) + (f" on line {line}" if line else "")
-    return _context(draft, problem, mapping), replace(bounds, carried=carried)
+    return _context(dfg, problem, mapping), replace(bounds, carried=carried)
 
 
-def _context(draft: Dfg, problem: ModuloProblem, mapping: Mapping) -> Context:
-    ii, number = mapping.ii, {node: task for task, node in enumerate(draft.nodes)}
+def _context(dfg: Dfg, problem: ModuloProblem, mapping: ModuloMapping) -> Context:
+    ii, number = mapping.ii, {node: task for task, node in enumerate(dfg.nodes)}
     places, moves = _route(problem, mapping)
 
     def operand(source: Input, site: int, time: int) -> CgraOperand:
@@ -55,7 +58,7 @@ def _context(draft: Dfg, problem: ModuloProblem, mapping: Mapping) -> Context:
         )
 
     instructions = {}
-    for node, site, time in zip(draft.nodes, mapping.sites, mapping.times, strict=True):
+    for node, site, time in zip(dfg.nodes, mapping.sites, mapping.times, strict=True):
         cells = tuple(
             replace(cell, operands=tuple(operand(each, site, time) for each in inputs)) for cell, inputs in node.cells
         )
@@ -64,10 +67,10 @@ def _context(draft: Dfg, problem: ModuloProblem, mapping: Mapping) -> Context:
         )
     words = tuple(Word(*at, instructions.get(at), tuple(moves.get(at, ()))) for at in sorted({*instructions, *moves}))
     length = max(time + task.latency for time, task in zip(mapping.times, problem.tasks, strict=True))
-    return Context(draft.name, ii, length, draft.counter, words, draft.loop, draft.lanes)
+    return Context(dfg.name, ii, length, dfg.counter, words, dfg.loop, dfg.lanes)
 
 
-def _route(problem: ModuloProblem, mapping: Mapping) -> tuple[dict[tuple[int, int, int], Place], Moves]:
+def _route(problem: ModuloProblem, mapping: ModuloMapping) -> tuple[dict[tuple[int, int, int], Place], Moves]:
     """Where each task's result is, by element and cycle, and the moves that take it there. A waiting value stays in
     its register for as long as no other has that register in the slot."""
     places: dict[tuple[int, int, int], Place] = {}

@@ -66,7 +66,7 @@ class Assembler:
         self.presets: dict[int, cells.Immediate | cells.Argument] = {}
         self.imports: dict[int, int] = {}
         self.registers, self.latency = 1, 1
-        self._own = {send.values[word] for send in op.sends for word in range(len(send.values))}
+        self._own = {value for send in op.sends for value in send.values}
         self._chains = {buffer.units[-1]: buffer.units for buffer in machine.phase.buffers}
         self._indexes: dict[int, RegisterValue] = {}
         self._lanes, self._loop = 1, -1

@@ -15,8 +15,9 @@ from meshloom.sim.machine import Machine
 from meshloom.sim.memory import BufferState
 from meshloom.target.rdu import Rdu
 
-_ANCHOR = np.zeros(1, np.int64)
-MEMORY = t.Memory(*(_ANCHOR.view(kind) for kind in (np.int8, np.int16, np.int32, np.int64, np.float32)))
+_ORIGIN = np.zeros(1, np.int64)
+"""The compiled loop reaches every array by its distance from this one, which `MEMORY` views as each type."""
+MEMORY = t.Memory(*(_ORIGIN.view(kind) for kind in (np.int8, np.int16, np.int32, np.int64, np.float32)))
 
 
 class Views:
@@ -55,7 +56,7 @@ class Views:
             extents = tuple(size * (view.slots if axis == 0 else 1) for axis, size in enumerate(shape))
         self._data.append(data)
         bits = 0 if data.dtype.kind == "f" else 8 * data.itemsize
-        base = (data.ctypes.data - _ANCHOR.ctypes.data) // data.itemsize
+        base = (data.ctypes.data - _ORIGIN.ctypes.data) // data.itemsize
         stamps = self.stamped if number in self.read & self.written else -1
         self.stamped += data.size * (stamps >= 0)
         self._rows += [bits, base, data.size, 0, len(self._axes) // t.AXIS, len(shape), stamps, burst]

@@ -46,7 +46,7 @@ class _Serial:
         """The reads so far that would be stale at this II."""
         stale = 0
         for issue in self._issues:
-            for operand in (each for cell in issue.instruction.cells for each in cell.operands):
+            for operand in issue.instruction.operands:
                 if operand.routed:
                     origin, carried = issue.origins[operand.routed], int(operand.fixed is not None)
                     producer = self._issues[origin.producer]

@@ -11,7 +11,7 @@ from meshloom.design.cgra import CgraCell, CgraOperand, Context, Fixed, Instruct
 from meshloom.design.cgra_wiring import latency_of
 from meshloom.errors import BadInput
 from meshloom.ir.limits import MAX_OPEN_ITERATIONS
-from meshloom.sim.cgra.element import Meaning, packed_meaning, scalar_meaning, single, value_of
+from meshloom.sim.cgra.element import Meaning, as_fp32, packed_meaning, scalar_meaning, value_of
 from meshloom.sim.cgra.heap import HeapMemory
 from meshloom.sim.counters import EventCounters
 from meshloom.target.cgra import Cgra
@@ -164,7 +164,7 @@ class Elements:
 def read_fixed(fixed: Fixed, scalars: list[Any]) -> Any:
     if fixed.kind == "scalar":
         return scalars[int(fixed.value)]
-    return single(fixed.value) if isinstance(fixed.value, float) else fixed.value
+    return as_fp32(fixed.value) if isinstance(fixed.value, float) else fixed.value
 
 
 def _reader(entries: list[int]) -> _Reader:

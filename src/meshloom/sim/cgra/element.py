@@ -28,7 +28,7 @@ def value_of(word: Any) -> Any:
     return word
 
 
-def single(number: float) -> float:
+def as_fp32(number: float) -> float:
     return c_float(number).value
 
 
@@ -59,9 +59,9 @@ def scalar_meaning(cell: CgraCell, bits: int, lane: bool = False) -> Meaning:
             return Fault("division by zero", cell.span)
         except IndexError:
             return Fault(f"index {words[0]} is out of range for an axis of {words[1]}", cell.span)
-        except (ArithmeticError, ValueError) as error:
-            if isinstance(error, OverflowError):
-                return overflow
+        except OverflowError:
+            return overflow
+        except (ArithmeticError, ValueError):
             return Fault(f"{cell.op} has no value for {' and '.join(map(str, words))}", cell.span)
         if floating:
             return c_float(result).value

@@ -11,7 +11,7 @@ from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function
 from meshloom.ir.limits import MAX_OPEN_ITERATIONS
 from meshloom.sim.cgra.array import Elements, read_fixed
-from meshloom.sim.cgra.element import single, value_of
+from meshloom.sim.cgra.element import as_fp32, value_of
 from meshloom.sim.cgra.heap import HeapMemory
 from meshloom.sim.engine import Activity, Process
 from meshloom.sim.machine import Machine
@@ -25,13 +25,15 @@ Runner = Callable[[list[Any], range | None], int]
 
 def run_op(op: Modulo, machine: Machine, process: Process) -> Activity:
     """The engine's handler. The expected iterations serve only to refuse at once a run that would be too long."""
-    target, state, plan, workload = machine.target, machine.state, machine.phase.schedule, machine.design.workload
-    assert isinstance(target, Cgra) and isinstance(plan, CgraSchedule)
+    target, state, schedule, workload = machine.target, machine.state, machine.phase.schedule, machine.design.workload
+    assert isinstance(target, Cgra) and isinstance(schedule, CgraSchedule)
     if isinstance(workload, DataflowGraph):
         raise Refused("a dataflow graph has no values to simulate; `map` schedules it and checks it", ["values"])
     scalars = workload.scalars if isinstance(workload, Function) else ()
     if all(state.scalars[scalar.name] == scalar.value for scalar in scalars):
-        _check_length(sum(trips.total * context.ii for trips, context in zip(plan.trips, op.contexts, strict=False)))
+        _check_length(
+            sum(trips.total * context.ii for trips, context in zip(schedule.trips, op.contexts, strict=False))
+        )
     heap = HeapMemory(op.heap, state.tensors, target.word_bits)
     elements = [Elements(context, target, heap) for context in op.contexts]
     sequencer = CgraSequencer(op, target, state.scalars, [each.run for each in elements])
@@ -64,7 +66,7 @@ class CgraSequencer:
             value = arguments[name]
             if op.scalars[scalar].kind == "int":
                 target.check_argument(name, int(value))
-            self._scalars[scalar] = single(value) if op.scalars[scalar].kind == "float" else int(value)
+            self._scalars[scalar] = as_fp32(value) if op.scalars[scalar].kind == "float" else int(value)
 
     def results(self) -> dict[str, int | float]:
         return {name: value_of(self._scalars[scalar]) for name, scalar in self._op.results.items()}

@@ -1,4 +1,4 @@
-"""A configuration computes its function: overlapped iterations act as if in turn, and in turn they are the source."""
+"""A configuration computes its function: overlapped iterations act as serial ones, and those are the source."""
 
 from itertools import pairwise
 from math import prod
@@ -10,10 +10,11 @@ from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_nest import as_function, block_of
 from meshloom.target.cgra import Cgra
+from meshloom.verify.cgra.legality import located
 from meshloom.verify.cgra.overlap import check_overlap
 from meshloom.verify.cgra.readback import CgraReadback
 from meshloom.verify.equivalence.verdict import Claim, claim_of, decide
-from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.findings import Findings, require
 
 
 def check_function(
@@ -26,10 +27,8 @@ def check_function(
     function = as_function(workload, design.options)
     _check_heap(design, function, op)
     for context, issues in zip(op.contexts, traces, strict=True):
-        try:
+        with located(f"in the {context.name},"):
             findings.steps += check_overlap(context, issues, op)
-        except Refuted as fault:
-            raise Refuted(f"in the {context.name}, {fault}") from None
     findings.prove("order: overlapped iterations and lanes reach memory and scalars as they would one at a time")
     findings.prove("liveness: the schedule is static, so nothing waits and no buffer can overrun")
     decide(claim(function, op, traces, findings.width), findings)

@@ -1,6 +1,8 @@
 """The target's rules, word by word."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from meshloom.design.cgra import (
     CgraCell,
@@ -25,6 +27,15 @@ from meshloom.target.cgra_encoding import ARITY, PACKED_OPS, fuses, unit_of
 from meshloom.verify.findings import Findings, Refuted, require
 
 
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """A refutation from inside starts with `where`."""
+    try:
+        yield
+    except Refuted as fault:
+        raise Refuted(f"{where} {fault}") from None
+
+
 def check(design: Design, op: Modulo, target: Cgra, findings: Findings) -> None:
     phase = design.phases[0]
     rules = _CgraRules(op, target, isinstance(design.workload, DataflowGraph))
@@ -33,16 +44,14 @@ def check(design: Design, op: Modulo, target: Cgra, findings: Findings) -> None:
         rules.scalar(scalar)
     rules.program()
     for context in op.contexts:
-        try:
+        with located(f"in the {context.name},"):
             rules.context(context)
-        except Refuted as fault:
-            raise Refuted(f"in the {context.name}, {fault}") from None
         findings.steps += sum(1 + len(word.moves) for word in context.words)
     used = {word.site for context in op.contexts for word in context.words}
     require(used == {unit.site for unit in phase.units}, "the design's units are not the elements that have words")
     require(sorted(phase.stages[0].units) == list(range(len(phase.units))), "the stage is not on all the units")
-    plan = phase.schedule
-    listed = isinstance(plan, CgraSchedule) and len(plan.bounds) == len(plan.trips) == len(op.contexts)
+    schedule = phase.schedule
+    listed = isinstance(schedule, CgraSchedule) and len(schedule.bounds) == len(schedule.trips) == len(op.contexts)
     require(listed, "the schedule does not list the contexts")
     for number, context in enumerate(op.contexts):
         for other in op.contexts[:number]:
@@ -95,10 +104,8 @@ class _CgraRules:
         busy: Counter[tuple[int, int]] = Counter()
         for word in context.words:
             require(0 <= word.site < target.elements and 0 <= word.slot < ii, "a word is in no element or slot")
-            try:
+            with located(f"element {word.site} in slot {word.slot}:"):
                 self.word(word, context)
-            except Refuted as fault:
-                raise Refuted(f"element {word.site} in slot {word.slot}: {fault}") from None
             if word.instruction:
                 held = 1 if self.graph else timing_of(word.instruction.cells[-1].op, target)[1]
                 busy.update((word.site, (word.slot + cycle) % ii) for cycle in range(held))

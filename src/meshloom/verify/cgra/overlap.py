@@ -19,7 +19,7 @@ def check_overlap(context: Context, issues: list[Issue], op: Modulo) -> int:
     """Gives the number of steps taken."""
     require(context.loop is not None or context.counter == ONCE, "straight-line code does not run exactly once")
     for issue in issues:
-        for operand in (each for cell in issue.instruction.cells for each in cell.operands):
+        for operand in issue.instruction.operands:
             require(context.counter or operand.fixed != _INDEX, "a loop with no counter reads its index")
             if operand.routed:
                 distance, wanted = issue.origins[operand.routed].distance, int(operand.fixed is not None)
@@ -109,9 +109,9 @@ def _check_lanes(context: Context, issues: list[Issue], op: Modulo) -> None:
     require(context.counter and context.counter.step == 1, "a packed loop does not count up by one")
     readers = defaultdict(list)
     for number, issue in enumerate(issues):
-        for operand in (each for cell in issue.instruction.cells for each in cell.operands if each.routed):
-            assert operand.routed
-            readers[issue.origins[operand.routed].producer].append((number, operand.fixed is not None))
+        for operand in issue.instruction.operands:
+            if operand.routed:
+                readers[issue.origins[operand.routed].producer].append((number, operand.fixed is not None))
     for number, issue in enumerate(issues):
         instruction, cell = issue.instruction, issue.instruction.cells[0]
         sources = [issues[origin.producer].instruction.cells[0].op for origin in issue.origins.values()]
@@ -122,7 +122,7 @@ def _check_lanes(context: Context, issues: list[Issue], op: Modulo) -> None:
                 sum(each.fixed is not None for each in cell.operands) == 1, "a sum takes lanes of another iteration"
             )
             continue
-        data = [operand for each in instruction.cells for operand in each.operands]
+        data = instruction.operands
         if cell.array:
             (outer, inner), data = data[:2], data[2:]
             walks = not outer.routed and outer.fixed != _INDEX and not inner.routed and inner.fixed == _INDEX

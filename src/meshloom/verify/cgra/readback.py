@@ -45,7 +45,7 @@ class CgraReadback:
         require(op.arguments.keys() == self._kinds.keys(), "the configuration does not take the source's parameters")
         body: list[Stmt] = [_assign(self._scalar(k), Var(name, self._kinds[name])) for name, k in op.arguments.items()]
         body += self._program(op.program)
-        returned = {name for result in source.results for name in (result.name, result.length) if name}
+        returned = {name for result in source.results for name in result.names}
         require(op.results.keys() == returned - self._arrays.keys(), "the configuration does not give the results")
         body += [_assign(self._named(name, op.scalars[k].kind), self._scalar(k)) for name, k in op.results.items()]
         require(len(set(self.numbers)) == len(self.numbers), "two loops claim one number")
@@ -125,7 +125,7 @@ class CgraReadback:
                 counter = self._op.contexts[step.context].counter
                 for instruction in (issue.instruction for issue in self._traces[step.context]):
                     named.add(instruction.capture)
-                    fixed += [operand.fixed for cell in instruction.cells for operand in cell.operands]
+                    fixed += [operand.fixed for operand in instruction.operands]
             fixed += [counter.start, counter.stop] if counter else []
             named |= {each.value for each in fixed if each and each.kind == "scalar"}
         return named

@@ -9,7 +9,7 @@ from meshloom.sim.cells.datapath.tables import Memory, Registers, Tables
 
 
 @native.kernel
-def run_cells(tables: Tables, registers: Registers, memory: Memory) -> int:
+def run_datapath(tables: Tables, registers: Registers, memory: Memory) -> int:
     """0, or the fault that stopped the run."""
     code, state = tables.code, tables.state
     pc, fault = 0, 0
