@@ -8,6 +8,7 @@ from meshloom.ir.function import Function, Source
 
 if TYPE_CHECKING:
     from meshloom.frontend.logos.syntax import Definition, Program
+    from meshloom.frontend.python.modules import Helper
 
 MAX_SOURCE_CHARACTERS = 2**18
 
@@ -16,10 +17,9 @@ def read_function(source: Source, fn: str | None, args: Mapping[str, Any]) -> Fu
     """The function `fn`, typed and sized by `args`. With no `fn`, the one that no other function calls."""
     check_size(source)
     if source.language == "python":
-        from meshloom.frontend.python import lower, modules
+        from meshloom.frontend.python import lower
 
-        file = modules.File(source)
-        return lower.lower(file.kernel(choose(fn, file.calls(fn), source)), source, args)
+        return lower.lower(_python_kernel(fn, source), source, args)
     from meshloom.frontend.logos import lower as logos_lower
     from meshloom.frontend.logos.parser import parse
 
@@ -29,30 +29,36 @@ def read_function(source: Source, fn: str | None, args: Mapping[str, Any]) -> Fu
 
 def read_callable(function: Callable[..., Any], args: Mapping[str, Any]) -> Function:
     """A live Python function, read from its source and never called."""
-    from meshloom.frontend.python import lower, modules
+    from meshloom.frontend.python import live, lower
 
-    helper = modules.live(function)
-    return lower.lower(helper, modules.live_source(helper), args)
+    helper = live.helper_for(function)
+    return lower.lower(helper, live.source_of(helper), args)
 
 
 def parameter_names(source: Source, fn: str | None) -> list[str]:
     """In order, so that arguments can be given by position."""
     check_size(source)
     if source.language == "python":
-        from meshloom.frontend.python import lower, modules
+        from meshloom.frontend.python import lower
 
-        file = modules.File(source)
-        return list(lower.parameters(file.kernel(choose(fn, file.calls(fn), source))))
+        return list(lower.parameters(_python_kernel(fn, source)))
     from meshloom.frontend.logos.parser import parse
 
     program = parse(source)
     return [parameter.name for parameter in _logos_kernel(program, fn, source).parameters]
 
 
+def _python_kernel(fn: str | None, source: Source) -> "Helper":
+    from meshloom.frontend.python.modules import File
+
+    file = File(source)
+    return file.kernel(chosen_function(fn, file.calls(fn), source))
+
+
 def _logos_kernel(program: "Program", fn: str | None, source: Source) -> "Definition":
     """A file with no function stands for its Main."""
     named = program.kernel(fn or "Main") if fn or not program.functions else None
-    return named or program.functions[choose(fn, program.calls(), source)]
+    return named or program.functions[chosen_function(fn, program.calls(), source)]
 
 
 def check_size(source: Source) -> None:
@@ -60,8 +66,8 @@ def check_size(source: Source) -> None:
         raise BadInput(f"the program is over the limit of {MAX_SOURCE_CHARACTERS:,} characters", Span(source.file))
 
 
-def choose(fn: str | None, calls: Mapping[str, set[str]], source: Source) -> str:
-    """`calls` has the names that each function of the file mentions."""
+def chosen_function(fn: str | None, calls: Mapping[str, set[str]], source: Source) -> str:
+    """`fn`, or else the one function that no other calls. `calls` has the names that each function mentions."""
     span = Span(source.file)
     if not calls:
         example = "def f(x):" if source.language == "python" else "## To f (n: Int) -> Int:"

@@ -7,7 +7,7 @@ import numpy as np
 
 from meshloom import progress
 from meshloom.errors import BadInput, Span
-from meshloom.frontend.functions import check_size, choose, read_function
+from meshloom.frontend.functions import check_size, chosen_function, read_function
 from meshloom.interp.evaluate import evaluate
 from meshloom.interp.function_reference import numpy_outcome
 from meshloom.interp.outcome import Outcome
@@ -51,7 +51,9 @@ def run_source(
         elif args and program.main is not None and not program.functions:
             raise BadInput("Main takes no --arg unless it calls args()", Span(source.file), field=next(iter(args)))
         else:
-            entry.run_named(program, program.functions[choose(fn, program.calls(), source)], args, show, patient)
+            entry.run_named(
+                program, program.functions[chosen_function(fn, program.calls(), source)], args, show, patient
+            )
 
 
 def _run_python(function: Function, args: Mapping[str, Any], show: Callable[[str], None], patient: bool) -> None:

@@ -8,16 +8,16 @@ from msgspec.structs import replace
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.arrays import Arrays, element_type, precision_for
-from meshloom.frontend.core.code import Code, TooLarge
+from meshloom.frontend.core.code import Code
+from meshloom.frontend.core.lessons import Lessons
 from meshloom.frontend.core.names import Names
 from meshloom.frontend.core.ndarrays import WholeArrays
-from meshloom.frontend.core.tidy import Reading
+from meshloom.frontend.core.tidy import SettledReading
 from meshloom.frontend.core.values import (
     NOTHING,
     ArrayView,
     Complex,
     Dictionary,
-    Lessons,
     NdArray,
     Number,
     Storage,
@@ -27,6 +27,7 @@ from meshloom.frontend.core.values import (
     literal,
     pieces,
 )
+from meshloom.frontend.core.writer import TooLarge
 from meshloom.ir import walk
 from meshloom.ir.arguments import Argument, bind
 from meshloom.ir.array_shapes import distinct
@@ -146,27 +147,25 @@ def _settle(
                 continue
             raise
         if not lessons.news:
-            draft = Reading(name, source, builder.code, builder.arrays.all, results, args)
-            draft.learn_capacities()
+            settled = SettledReading(name, source, builder.code, builder.arrays.all, results, args)
+            settled.learn_capacities()
             if not lessons.news:
-                function = _finished(draft)
+                function = _finished(settled)
                 if not builder.code.differs_from_numpy:
                     return function
+                # One more reading spells out NumPy's roundings and errors, for the reference.
                 builder = Builder(source, lessons, args)
                 builder.code.as_numpy = True
                 results = builder.results(read(builder), span)
                 assert not lessons.news
-                unread = replace(source, text="")
-                twin = Reading(name, unread, builder.code, builder.arrays.all, results, args)
+                twin = SettledReading(name, replace(source, text=""), builder.code, builder.arrays.all, results, args)
                 return replace(function, as_numpy=_finished(twin))
     raise BadInput(f"the types and sizes in '{name}' do not settle; start each float variable as a float", span)
 
 
-def _finished(reading: Reading) -> Function:
+def _finished(reading: SettledReading) -> Function:
     function = reading.function()
-    pairs = zip(function.results, reading.results, strict=True)
-    results = tuple(replace(result, infinity=read.infinity, part=read.part) for result, read in pairs)
     for loop in walk.loops(function.body):
         if isinstance(loop, While) and loop.span in reading.code.hints:
             raise BadInput(NOT_ONE_LOOP, loop.span)
-    return replace(function, results=results, hints=tuple(reading.code.hints.values()))
+    return replace(function, hints=tuple(reading.code.hints.values()))

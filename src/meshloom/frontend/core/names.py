@@ -1,8 +1,10 @@
 """Scopes, variables and inlined calls."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import TypeVar
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.arrays import Arrays
@@ -32,6 +34,7 @@ from meshloom.frontend.core.values import (
 from meshloom.ir.function import Assign, Const, Stmt, Var
 
 MAX_CALL_DEPTH = 32
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -81,7 +84,7 @@ class Names:
         self.arrays = arrays
         self.by_value = by_value
         self.frames: list[Frame] = []
-        self.pinned: frozenset[Storage] = frozenset()  # the arrays that the loops around are running over
+        self.walked: frozenset[Storage] = frozenset()  # the arrays that the loops around are running over
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -162,14 +165,11 @@ class Names:
             self.will_write(binding, resizes=value.grows or old.shape != value.shape)
             self.arrays.overwrite(old, value, span)
         elif old != value or isinstance(value, Number):
-            advice = (
-                "start it as an array of that shape" if isinstance(value, ArrayView | NdArray) else "use another name"
-            )
-            advice = (
-                "start it as a number, such as math.inf, and not as None"
-                if old == NOTHING and isinstance(value, Number)
-                else advice
-            )
+            advice = "use another name"
+            if isinstance(value, ArrayView | NdArray):
+                advice = "start it as an array of that shape"
+            elif old == NOTHING and isinstance(value, Number):
+                advice = "start it as a number, such as math.inf, and not as None"
             raise ChangesKind(f"'{name}' cannot become {describe(value)} inside a branch or a loop; {advice}", span)
 
     def will_write(self, writer: Binding, resizes: bool = False) -> None:
@@ -237,6 +237,10 @@ class Names:
             yield
         code.prologue += block
         self.frames, code.loops, code.path, code.iteration, code.copy = outer
+
+    def until_return(self, statements: Iterable[T]) -> Iterator[T]:
+        """The statements of a block, up to one that is sure to end the call."""
+        return takewhile(lambda _: not self.frames[-1].ended, statements)
 
     def _handed_over(self, value: Value) -> Value:
         """A returned array that no remaining name holds is the caller's own."""

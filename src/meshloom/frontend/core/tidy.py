@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from meshloom.analysis import ranges
 from meshloom.errors import BadInput
@@ -29,7 +30,7 @@ MAX_BLOCK_DEPTH = 80
 _MAX_TRIALS = 8
 
 
-class Reading:
+class SettledReading:
     """A reading that taught nothing new."""
 
     def __init__(
@@ -158,11 +159,11 @@ class Reading:
             if not isinstance(last, Assign) or last.target.name != (result.length or result.name):
                 break
             if result.length and last.value == Const(shapes[result.name][0]):
-                results[at] = Returned(result.name, truth=result.truth)
+                results[at] = replace(result, length=None)
             elif result.length or not isinstance(last.value, Var) or last.value.name in self.code.scalars:
                 break
             else:
-                results[at] = Returned(last.value.name, truth=result.truth)
+                results[at] = replace(result, name=last.value.name)
             body = body[:-1]
         return body, tuple(results)
 

@@ -269,40 +269,6 @@ def common_type(types: Collection[Type], span: Span, truths_are_numbers: bool) -
     return "zeroed" if set(types) <= {"zero", "zeroed", "float", "infinite"} else "mixed"
 
 
-@dataclass
-class Lessons:
-    """What later lines teach about earlier ones. A program is read again until a reading teaches nothing new."""
-
-    types: dict[Key, dict[Hashable, Type]] = field(default_factory=dict)  # what each place gives a variable or array
-    dtypes: dict[Key, dict[Hashable, Dtypes]] = field(default_factory=dict)
-    varying: set[Key] = field(default_factory=set)  # variables assigned inside a branch or a loop
-    hoisted: dict[Key, set[Key]] = field(default_factory=dict)  # by call: names read outside the block that set them
-    copied: set[Key] = field(default_factory=set)  # names that cannot share an array with another
-    valued: set[Key] = field(default_factory=set)  # calls that return a value after a return without one
-    growing: set[Key] = field(default_factory=set)
-    rows: dict[Key, tuple[int, ...]] = field(default_factory=dict)
-    capacities: dict[Key, int] = field(default_factory=dict)
-    sizes: set[str] = field(default_factory=set)  # the parameters that those capacities rest on
-    stored: set[Key] = field(default_factory=set)  # formulas that have to be stored, and assignments that overlap
-    slots: dict[Key, tuple[tuple[int, ...], str]] = field(default_factory=dict)  # the shape and the dtype of each
-    shrinking: set[Key] = field(default_factory=set)  # the axes of slots whose extents are variables
-    complex: set[Key] = field(default_factory=set)  # real names that a loop or a branch makes complex
-    decided: set[Key] = field(default_factory=set)  # open loops whose first test follows from the arguments
-    borrowing: set[Key] = field(default_factory=set)  # slots that are written while they stand for a parameter
-    unrolled: dict[Key, str] = field(default_factory=dict)  # how each loop or branch is taken apart
-    news: bool = False
-
-    def start_again(self, statement: Key, remedy: str) -> None:
-        """Taking a statement apart voids what was learned about the names in it."""
-        if self.unrolled.get(statement) != remedy:
-            vars(self).update(vars(Lessons(unrolled=self.unrolled | {statement: remedy}, news=True)))
-
-    def note(self, known: set[Key], key: Key) -> None:
-        if key not in known:
-            known.add(key)
-            self.news = True
-
-
 def number(value: Value, span: Span) -> Number:
     if isinstance(value, Number):
         return value

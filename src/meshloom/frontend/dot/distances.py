@@ -116,5 +116,4 @@ def _postorder(successors: dict[int, list[int]], roots: Iterable[int], seen: set
 
 
 def _listed(names: Iterable[str]) -> str:
-    found = list(names)
-    return abridged(found, SHOWN)
+    return abridged(list(names), SHOWN)

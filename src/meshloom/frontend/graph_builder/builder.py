@@ -11,10 +11,9 @@ from math import prod
 from msgspec.structs import replace
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import iterators as splitting
-from meshloom.frontend.graph_builder import placement
+from meshloom.frontend.graph_builder import pruning, splitting
 from meshloom.frontend.graph_builder.bodies import Formula, three_address
-from meshloom.frontend.graph_builder.host import Host, packed, stored
+from meshloom.frontend.graph_builder.host import USUAL, Host, packed, stored
 from meshloom.ir import views
 from meshloom.ir.expressions import scalar
 from meshloom.ir.formats import Array
@@ -27,7 +26,6 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 
 MAX_OPERATIONS = 200_000
-USUAL: dict[Kind, Precision] = {"float": Precision.Fp32, "int": Precision.Int32}
 POSITIONS = "#"
 """The tensor that holds its own addresses. It is never stored: a body works them out from its iterators."""
 
@@ -47,8 +45,8 @@ class GraphBuilder:
 
     def finish(self, name: str, outputs: Collection[str]) -> tuple[Graph, dict[str, Callable[[Values], Array]]]:
         """The graph that makes the tensors `outputs`, and what makes each tensor that is in memory before it runs."""
-        nodes, results = placement.live(self.nodes, outputs)
-        nodes = placement.in_place(nodes, results, self.tensors, self.hosts)
+        nodes, results = pruning.live(self.nodes, outputs)
+        nodes = pruning.in_place(nodes, results, self.tensors, self.hosts)
         used = results.union(*(node.sources + node.destinations for node in nodes))
         tensors = tuple(
             replace(tensor, role="output") if tensor.name in results and tensor.role == "temporary" else tensor
@@ -64,7 +62,7 @@ class GraphBuilder:
         return Precision.Int32 if value.tensor == POSITIONS else self.tensors[value.tensor].precision
 
     def kind(self, value: Value) -> Kind:
-        return "float" if self.precision(value).is_float else "int"
+        return self.precision(value).kind
 
     def is_weight(self, view: Layout) -> bool:
         return self.tensors[view.tensor].weight and not view.borders
@@ -199,9 +197,7 @@ class GraphBuilder:
             raise BadInput(f"the shapes {' and '.join(str(list(part.shape)) for part in parts)} cannot be joined")
         shape[axis] = sum(part.shape[axis] for part in parts)
         walks = max(parts, key=lambda part: part.shape[axis]).axes
-        pace = {each: abs(walk[-1].stride) for each, walk in enumerate(walks) if walk and walk[-1].stride}
-        moving = iter(sorted(pace, key=lambda each: -pace[each]))
-        order = [next(moving) if each in pace else each for each in range(len(shape))]
+        order = splitting.outermost_first({each: walk[-1].stride if walk else 0 for each, walk in enumerate(walks)})
         result = self.empty(shape, max(map(self.precision, parts), key=lambda each: each.bits), order)
         start = 0
         for part in parts:

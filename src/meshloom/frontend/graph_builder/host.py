@@ -15,6 +15,7 @@ from meshloom.ir.ops import Kind
 from meshloom.ir.precision import Precision
 
 MAX_FOLDED_ELEMENTS = 2**27
+USUAL: dict[Kind, Precision] = {"float": Precision.Fp32, "int": Precision.Int32}
 
 
 @dataclass(eq=False)
@@ -47,7 +48,7 @@ class Host:
 
 
 def constant(values: Array, precision: Precision | None = None) -> Host:
-    usual = Precision.Fp32 if values.dtype.kind == "f" else Precision.Int32
+    usual = USUAL["float" if values.dtype.kind == "f" else "int"]
     return Host(values.shape, precision or usual, lambda _: values, known=True)
 
 

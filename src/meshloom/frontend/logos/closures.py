@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.logos import syntax as s
-from meshloom.frontend.logos.loops import Survey
 from meshloom.frontend.logos.meter import Closure, Frame, Meter
 from meshloom.frontend.logos.runtime import OPERATIONS, ORDERINGS
+from meshloom.frontend.logos.survey import Survey
 from meshloom.frontend.logos.values import Seq, UnplacedError
 
 UNSET = object()

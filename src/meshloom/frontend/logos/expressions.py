@@ -4,7 +4,7 @@ import re
 
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.logos.cursor import CONSTANTS, RESERVED, Cursor
-from meshloom.frontend.logos.lexer import Token, line_tokens
+from meshloom.frontend.logos.lexer import TOO_WIDE, Token, line_tokens
 from meshloom.frontend.logos.runtime import BUILTINS
 from meshloom.frontend.logos.syntax import Between, Call, Empty, Expr, Literal, Name, Operation, Type
 
@@ -219,7 +219,7 @@ class ExpressionParser(Cursor):
         span = token.span
         if token.kind == "number":
             if token.value == 2**63 and isinstance(token.value, int):
-                raise BadInput("this number does not fit 64 bits; build a larger one by arithmetic", span)
+                raise BadInput(TOO_WIDE, span)
             return Literal(self.take().value, span)
         if token.kind == "text":
             return self._text(self.take())

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from meshloom.errors import BadInput, Span, suggest
-from meshloom.frontend.logos import loops
+from meshloom.frontend.logos import survey
 from meshloom.frontend.logos import syntax as s
 from meshloom.frontend.logos.closures import UNSET, ExpressionCompiler, failing, placed
-from meshloom.frontend.logos.iterations import BREAK, counted_loop, while_loop
+from meshloom.frontend.logos.loops import BREAK, counted_loop, while_loop
 from meshloom.frontend.logos.meter import Closure, Frame, Lookout, Meter
 from meshloom.frontend.logos.runtime import BUILTINS, converted, items, position
 from meshloom.frontend.logos.values import Seq, UnplacedError, check_length, sequence, shown
@@ -119,7 +119,7 @@ class _StatementCompiler(ExpressionCompiler):
         ensure = self.sequence(function.ensures)
         spare: Frame = [None] * (self.slots - len(function.parameters) + 1)
         lookout = Lookout(self.run, function.span, self.comparisons)
-        return _Compiled(body, ensure, spare, _CALL_WORK + loops.work(function.body), lookout)
+        return _Compiled(body, ensure, spare, _CALL_WORK + survey.work(function.body), lookout)
 
     def sequence(self, body: Iterable[s.Stmt]) -> Closure:
         steps = [self._statement(statement) for statement in body]

@@ -27,6 +27,7 @@ _TOKEN = re.compile(
 )
 _PLAIN_NUMBER = re.compile(r"[0-9][0-9_]*")
 _FOREIGN = {"<<": "shifted left by", ">>": "shifted right by", "&&": "and", "||": "or", "!": "not"}
+TOO_WIDE = "this number does not fit 64 bits; build a larger one by arithmetic"
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r"}
 
 
@@ -177,5 +178,5 @@ def _number(kind: str, text: str, span: Span) -> int | float:
     except ValueError:
         raise BadInput(f"'{text[:30]}' is not a number that fits 64 bits", span) from None
     if value > (2**64 - 1 if kind == "radix" else 2**63):
-        raise BadInput("this number does not fit 64 bits; build a larger one by arithmetic", span)
+        raise BadInput(TOO_WIDE, span)
     return wrap64(value) if kind == "radix" else value

@@ -1,152 +1,133 @@
-"""Reads a LOGOS loop's text, for the interpreter and for the rules of termination."""
+"""Compiles LOGOS loops to closures. A body's closure gives None to go on, `BREAK`, or what leaves the function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
-from meshloom.errors import Span
+from meshloom.errors import BadInput
+from meshloom.frontend.logos import survey
 from meshloom.frontend.logos import syntax as s
-from meshloom.interp import termination
-from meshloom.interp.termination import SureIterations
-from meshloom.ir.walk import Effect, feeding
+from meshloom.frontend.logos.closures import ExpressionCompiler, placed
+from meshloom.frontend.logos.meter import Closure, Frame, Lookout
+from meshloom.frontend.logos.runtime import integer, items
+from meshloom.frontend.logos.values import Seq, sequence
+from meshloom.interp.watchdog import FIRST_LOOK, stuck
+from meshloom.ir.limits import WRONG_WAY
 
-Loop = s.While | s.Count | s.Each
-Counting = Callable[[s.Expr, int], Callable[[Any], int]]
-"""Compiles a distance and a stride to a function that counts the iterations."""
+BREAK = object()
 
-_SHOW_WORK = 150
-_DEEPEST_SIGHT = 4
+Block = Callable[[s.Block], Closure]
 
 
-class Survey:
-    """Answers questions about one function's text. Each block is walked once, however deep it lies."""
+def while_loop(compiler: ExpressionCompiler, node: s.While, block: Block) -> Closure:
+    first = len(compiler.comparisons)
+    test, body, meter, span = compiler.value(node.condition), block(node.body), compiler.meter, node.span
+    lookout = Lookout(meter, span, compiler.comparisons[first:], _state(compiler, node))
+    work, foresee = survey.work((node.condition, node.body)), _early_refusal(compiler, node)
+    looks_ahead = compiler.survey.holds_loops(node) and not compiler.survey.has_calls(node.condition)
 
-    def __init__(self) -> None:
-        self._seen: dict[int, tuple[object, set[type], set[str]]] = {}
+    def loop(frame: Frame) -> Any:
+        if looks_ahead and test(frame):
+            foresee(frame)
+        began, watch, leave = meter.work, None, None
+        look = began + FIRST_LOOK
+        while test(frame):
+            meter.work += work
+            meter.left -= 1
+            if meter.left < 0:
+                meter.spend(0, 0, span)
+            if meter.work > look:
+                foresee(frame)
+                look = lookout.look(watch := watch or lookout.watch(frame, began), frame)
+            if (leave := body(frame)) is not None:
+                break
+        return None if leave is BREAK else leave
 
-    def _contents(self, tree: object) -> tuple[set[type], set[str]]:
-        """The kinds of node in a tree, and the variables that it may bind or change."""
-        if id(tree) not in self._seen:
-            kinds, names, pending = set[type](), set[str](), [tree]
-            while pending:
-                node = pending.pop()
-                if node is not tree and isinstance(node, Loop | s.If):
-                    inner = self._contents(node)
-                    kinds |= inner[0]
-                    names |= inner[1]
-                elif isinstance(node, tuple) and not isinstance(node, Span):
-                    kinds.add(type(node))
-                    names.update(_given(node))
-                    pending += node
-            self._seen[id(tree)] = tree, kinds, names
-        return self._seen[id(tree)][1:]
+    return loop
 
-    def holds(self, tree: object, *kinds: type) -> bool:
-        return not self._contents(tree)[0].isdisjoint(kinds)
 
-    def has_calls(self, tree: object) -> bool:
-        return self.holds(tree, s.Call)
+def counted_loop(compiler: ExpressionCompiler, node: s.Count | s.Each, block: Block) -> Closure:
+    """One that cannot be left early is charged on entry, so a loop that is too long is refused at once."""
+    meter, span, points, work = compiler.meter, node.span, _points(compiler, node), survey.work(node.body)
+    may_leave = compiler.survey.may_leave(node)
+    is_flat = not may_leave and not compiler.survey.holds_loops(node) and not compiler.survey.has_calls(node.body)
+    foresee, first = _early_refusal(compiler, node), len(compiler.comparisons)
+    compiler.scopes.append({})
+    slot, body = compiler.declare(node.name), block(node.body)
+    compiler.scopes.pop()
+    lookout = Lookout(meter, span, compiler.comparisons[first:] if may_leave else [])
 
-    def may_leave(self, loop: Loop) -> bool:
-        return self.holds(loop, s.Break, s.Return)
+    def flat_loop(frame: Frame) -> None:
+        values, iterations = points(frame)
+        meter.spend(iterations, work, span)
+        for frame[slot] in values:
+            body(frame)
 
-    def holds_loops(self, loop: Loop) -> bool:
-        return self.holds(loop.body, s.While, s.Count, s.Each)
+    def watched_loop(frame: Frame) -> Any:
+        foresee(frame)
+        values, iterations = points(frame)
+        began, watch = meter.work, None
+        look = began + FIRST_LOOK
+        for iteration, frame[slot] in enumerate(values):
+            meter.spend(1, work, span)
+            if meter.work > look:
+                watch = watch or lookout.watch(frame, began)
+                look = lookout.look(watch, frame, min(iterations - iteration, 2**99))
+            if (leave := body(frame)) is not None:
+                return None if leave is BREAK else leave
+        return None
 
-    def affected(self, tree: object) -> set[str]:
-        """The variables that statements may bind or change, and "" if they may end the loop around them."""
-        return self._contents(tree)[1]
+    return flat_loop if is_flat else watched_loop
 
-    def stride(self, loop: s.While) -> int:
-        """How far each iteration moves a counter towards a bound that the loop leaves alone; 0 if that is unknown."""
-        match loop.condition:
-            case s.Operation("<" | "<=" | ">" | ">=" as test, (s.Name(name), bound)) if name not in s.names_in(bound):
-                steps = [_step(statement, name) * (1 if "<" in test else -1) for statement in loop.body]
-                others = tuple(statement for statement, step in zip(loop.body, steps, strict=True) if not step)
-                return 0 if self.affected(others) & s.names_in(loop.condition) else sum(steps)
-        return 0
 
-    def is_endless(self, loop: s.While) -> bool:
-        written = self.affected(loop)
-        may_leave = self.has_calls(loop) or "" in written
-        return termination.is_endless(s.names_in(loop.condition), written, may_leave, self.stride(loop) < 0)
+def _points(compiler: ExpressionCompiler, node: s.Count | s.Each) -> Callable[[Frame], tuple[Iterable[Any], int]]:
+    """What the loop's variable runs over, and how many iterations that makes."""
+    if isinstance(node, s.Each):
+        among, snapshot = compiler.value(node.items), placed(lambda v: sequence(items(v), items(v).rank), node.span)
+        return lambda frame: ((values := snapshot(among(frame))), len(values))
+    low, high, whole = compiler.value(node.low), compiler.value(node.high), placed(integer, node.span)
 
-    def sure_iterations(self, loop: Loop, counting: Counting) -> SureIterations | None:
-        """The iterations that are certain, in terms of the variables as they are before an iteration."""
-        if self.may_leave(loop) or self.has_calls(loop):
+    def points(frame: Frame) -> tuple[Iterable[Any], int]:
+        first, last = whole(low(frame)), whole(high(frame))
+        return range(first, last + 1), max(last + 1 - first, 0)
+
+    return points
+
+
+def _state(compiler: ExpressionCompiler, node: s.While) -> Closure:
+    visible = [dict(scope) for scope in compiler.scopes]
+
+    def state(frame: Frame) -> object:
+        if (deciders := compiler.survey.deciders(node)) is None:
             return None
-        return self._iterations(loop, None, self.affected(loop), 0, counting)
+        values = [frame[scope[name]] for scope in visible for name in sorted(deciders & scope.keys())]
+        values += [compiler.meter.main[compiler.shared[name]] for name in sorted(deciders & compiler.shared.keys())]
+        return [(type(v), sequence(v, v.rank) if type(v) is Seq else v) for v in values]
 
-    def _iterations(
-        self, loop: Loop, start: s.Expr | None, varying: set[str], depth: int, counting: Counting
-    ) -> SureIterations | None:
-        """`start` is what a While's counter was last given. An inner loop's count may not read a `varying` name."""
-        step, span = 1, loop.span
-        if isinstance(loop, s.Count):
-            distance = s.Operation("-", (s.Operation("+", (loop.high, s.Literal(1, span)), span), loop.low), span)
-        elif isinstance(loop, s.Each):
-            distance = s.Operation("length", (loop.items,), span)
-        elif (step := self.stride(loop)) > 0 and isinstance(test := loop.condition, s.Operation):
-            sides = start or test.args[0], test.args[1]
-            distance = s.Operation("-", sides[::-1] if "<" in test.op else sides, span)
-        else:
-            return None
-        if depth and s.names_in(distance) & varying:
-            return None
-        inner, starts = [], dict[str, s.Expr]()
-        for statement in loop.body if depth < _DEEPEST_SIGHT and self.holds_loops(loop) else ():
-            if isinstance(statement, Loop):
-                inner.append(self._iterations(statement, starts.get(_counter(statement)), varying, depth + 1, counting))
-            for name in self.affected(statement):
-                starts.pop(name, None)
-            match statement:
-                case s.Let(name, value) | s.Set(s.Name(name), value):
-                    starts[name] = value
-        return SureIterations(counting(distance, step), tuple(filter(None, inner)))
-
-    def deciders(self, loop: s.While) -> set[str] | None:
-        """The variables whose values decide whether the loop goes on. None if a call could, too."""
-        if self.has_calls(loop):
-            return None
-        effects = [Effect(self.affected(node), _read(node)) for node in s.nodes(loop.body) if isinstance(node, s.Stmt)]
-        return feeding(s.names_in(loop.condition) | {""}, effects) - {""}
+    return state
 
 
-def work(tree: object) -> int:
-    """The operations of one pass over some statements. A loop among them counts its own."""
-    if isinstance(tree, Loop | Span) or not isinstance(tree, tuple):
-        return 0
-    own = _SHOW_WORK if isinstance(tree, s.Show) else 3 * isinstance(tree, s.Stmt) + isinstance(tree, s.Expr)
-    return own + sum(map(work, tree))
+def _early_refusal(compiler: ExpressionCompiler, node: survey.Loop) -> Closure:
+    """Before an iteration, refuses a loop whose text shows that it never ends or will pass the limit of steps."""
+    if isinstance(node, s.While) and compiler.survey.is_endless(node):
+        error = BadInput(WRONG_WAY, node.span) if compiler.survey.stride(node) else stuck(node.span)
+
+        def refuse(_: Frame) -> None:
+            raise error
+
+        return refuse
+    if (iterations := compiler.survey.sure_iterations(node, partial(_counting, compiler))) is None:
+        return lambda _: None
+    return lambda frame: compiler.meter.foresee(iterations.steps(frame) - 1, node.span)
 
 
-def _given(node: object) -> list[str]:
-    """The variables that one node binds or changes itself, and "" if it may end a loop."""
-    match node:
-        case s.Set() | s.Push() | s.Swap() | s.Pop():
-            targets = (node.one, node.other) if isinstance(node, s.Swap) else (node.target,)
-            changed = [found[0].name for found in map(s.place, targets) if found]
-            return [*changed, "", node.into or ""] if isinstance(node, s.Pop) else changed
-        case s.Let() | s.Count() | s.Each():
-            return [node.name]
-        case s.Break() | s.Return() | s.Assert():
-            return [""]
-    return []
+def _counting(compiler: ExpressionCompiler, distance: s.Expr, stride: int) -> Closure:
+    measure = compiler.value(distance)
 
+    def count(frame: Frame) -> int:
+        try:
+            return gap // stride if type(gap := measure(frame)) is int else 0
+        except BadInput:
+            return 0
 
-def _step(statement: s.Stmt, name: str) -> int:
-    match statement:
-        case s.Set(s.Name(target), s.Operation("+" | "-" as op, (s.Name(source), s.Literal(int(step))))):
-            return (step if op == "+" else -step) if target == source == name else 0
-    return 0
-
-
-def _counter(loop: Loop) -> str:
-    match loop:
-        case s.While(s.Operation(_, (s.Name(name), _))):
-            return name
-    return ""
-
-
-def _read(statement: s.Stmt) -> set[str]:
-    """What a statement reads, not counting the blocks that it holds."""
-    return s.names_in(tuple(part for part in statement if type(part) is not tuple))
+    return count

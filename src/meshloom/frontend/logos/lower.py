@@ -136,9 +136,7 @@ class _LogosLowering:
     # Statements.
 
     def _run(self, body: s.Block) -> None:
-        for statement in body:
-            if self.names.frames[-1].ended:
-                break
+        for statement in self.names.until_return(body):
             self._statement(statement)
 
     def _block(self, body: s.Block, name: str = "", span: Span | None = None, value: Value = NOTHING) -> None:

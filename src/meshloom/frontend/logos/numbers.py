@@ -30,8 +30,7 @@ class LogosNumbers:
         self.span = span
 
     def _op(self, name: str, *args: Number | float, type: str | None = None) -> Number:
-        numbers = (arg if isinstance(arg, Number) else literal(arg) for arg in args)
-        return self.code.apply(name, self.span, *numbers, type=type)
+        return self.code.apply(name, self.span, *args, type=type)
 
     def _unfit(self, op: str, *args: Number) -> BadInput:
         return BadInput(f"'{op}' does not work on {' and '.join(map(describe, args))}", self.span)

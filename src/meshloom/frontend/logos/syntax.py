@@ -209,12 +209,12 @@ def place(target: Expr) -> tuple[Name, tuple[Expr, ...]] | None:
     return (target, indexes) if isinstance(target, Name) else None
 
 
+def changed_by(statement: Set | Push | Pop | Swap) -> list[str]:
+    """The variables that it changes, or an item of which it changes."""
+    targets = (statement.one, statement.other) if isinstance(statement, Swap) else (statement.target,)
+    return [found[0].name for found in map(place, targets) if found]
+
+
 def changed_names(tree: object) -> set[str]:
     """The variables that statements may change, short of calling a function."""
-    targets: list[Expr] = []
-    for node in nodes(tree):
-        if isinstance(node, Set | Push | Pop):
-            targets.append(node.target)
-        elif isinstance(node, Swap):
-            targets += node.one, node.other
-    return {found[0].name for found in map(place, targets) if found}
+    return {name for node in nodes(tree) if isinstance(node, Set | Push | Pop | Swap) for name in changed_by(node)}

@@ -4,18 +4,16 @@ Parsing a model whole takes twice its size in memory, and mapping reads no weigh
 the level of protobuf fields, and the bytes of each large initializer are passed over.
 """
 
-import copy
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError, Message  # type: ignore[import-untyped]
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.onnx.elements import bits_of
@@ -26,7 +24,6 @@ from meshloom.ir.rounding import ceil_div
 MAX_GRAPH_BYTES = 2**30
 MAX_FIELDS = 500_000
 SMALL_BYTES = 4096
-TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype", "precision", "stash_type", "softmax_precision")
 
 # Field numbers in onnx.proto, and protobuf's wire types.
 MODEL_GRAPH, GRAPH_INITIALIZER, TENSOR_RAW_DATA = 7, 5, 9
@@ -41,37 +38,6 @@ class Weight:
 
     tensor: TensorProto
     load: Loader | None
-
-
-class Widening(NamedTuple):
-    """The float types that are read as float32: double, and the format that the model runs in."""
-
-    elements: Collection[int]
-
-    def element(self, element: int) -> int:
-        return TensorProto.FLOAT if element in self.elements else element
-
-    def array(self, values: Array) -> Array:
-        with np.errstate(over="ignore"):
-            return (
-                values.astype(np.float32) if helper.np_dtype_to_tensor_dtype(values.dtype) in self.elements else values
-            )
-
-    def array_of(self, tensor: TensorProto) -> Array:
-        return self.array(array_of(tensor))
-
-    def node(self, node: NodeProto) -> NodeProto:
-        """With its own constants and the types that it names widened. A copy, if it has any."""
-        if not any(each.type == AttributeProto.TENSOR or each.name in TYPE_ATTRIBUTES for each in node.attribute):
-            return node
-        node = copy.deepcopy(node)
-        for attribute in node.attribute:
-            if attribute.type == AttributeProto.TENSOR:
-                if attribute.t.data_type in self.elements or attribute.t.data_location == TensorProto.EXTERNAL:
-                    attribute.t.CopyFrom(numpy_helper.from_array(self.array_of(attribute.t)))
-            elif attribute.name in TYPE_ATTRIBUTES and attribute.i in self.elements:
-                attribute.i = TensorProto.FLOAT
-        return node
 
 
 def split_model(model: ModelProto) -> tuple[ModelProto, list[Weight]]:

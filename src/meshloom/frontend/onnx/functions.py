@@ -1,12 +1,13 @@
 """ONNX functions: the model's own, and those by which the standard defines its operators."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto
 
-from meshloom.frontend.onnx.shapes import TensorType
+from meshloom.frontend.onnx.shapes import STANDARD_DOMAINS, TensorType
 
 
 def has_function(schema: Any) -> bool:
@@ -54,7 +55,7 @@ def instance(function: FunctionProto, caller: NodeProto) -> list[NodeProto]:
 
 
 def standard_opset(imports: Iterable[onnx.OperatorSetIdProto], default: int = 0) -> int:
-    return next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), default)
+    return next((entry.version for entry in imports if entry.domain in STANDARD_DOMAINS), default)
 
 
 def subgraphs(node: NodeProto) -> list[onnx.GraphProto]:
@@ -67,3 +68,8 @@ def names_read(node: NodeProto) -> Iterator[str]:
     for graph in subgraphs(node):
         yield from (name for inner in graph.node for name in names_read(inner))
         yield from (output.name for output in graph.output)
+
+
+def readers(nodes: Iterable[NodeProto], results: Iterable[str]) -> Counter[str]:
+    """How often each name is read, by a node or as one of the `results`."""
+    return Counter([*(name for node in nodes for name in names_read(node)), *results])

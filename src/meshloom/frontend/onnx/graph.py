@@ -16,12 +16,13 @@ from meshloom.frontend.dims import check_dims
 from meshloom.frontend.graph_builder import Host
 from meshloom.frontend.onnx.call import Typed
 from meshloom.frontend.onnx.elements import FORMATS, INTEGERS, dtype_of, precision_of
-from meshloom.frontend.onnx.file import Weight, Widening, read_model, split_model
+from meshloom.frontend.onnx.file import Weight, read_model, split_model
 from meshloom.frontend.onnx.functions import standard_opset
 from meshloom.frontend.onnx.gaps import ModelUnsupported
 from meshloom.frontend.onnx.nodes import NodeWalk, Skip
 from meshloom.frontend.onnx.reference import evaluate
 from meshloom.frontend.onnx.shapes import TensorType, tensor_type
+from meshloom.frontend.onnx.widening import Widening
 from meshloom.ir.formats import Array
 from meshloom.ir.network import Network, NetworkOutput, Reference, Skipped, Values
 

@@ -1,7 +1,7 @@
 """A walk over the nodes: each is folded, lowered, expanded into its definition, or skipped."""
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -15,7 +15,6 @@ from meshloom.frontend.onnx import functions, operators
 from meshloom.frontend.onnx.call import ModelState, NodeCall, Typed, Unsupported
 from meshloom.frontend.onnx.definitions import defined, definition_of
 from meshloom.frontend.onnx.elements import INTEGERS, SMALL_FLOATS, dtype_of, name_of, precision_of
-from meshloom.frontend.onnx.file import Widening
 from meshloom.frontend.onnx.gaps import Gap
 from meshloom.frontend.onnx.operators import norms
 from meshloom.frontend.onnx.reference import evaluate_node
@@ -29,6 +28,7 @@ from meshloom.frontend.onnx.shapes import (
     type_of,
     typed_constant,
 )
+from meshloom.frontend.onnx.widening import Widening
 from meshloom.ir.formats import Array
 from meshloom.ir.network import NetworkInput, Values
 
@@ -99,7 +99,7 @@ class NodeWalk:
         self, nodes: Sequence[NodeProto], scope: Scope, results: Sequence[str], prefix: str = "", depth: int = 0
     ) -> list[Typed]:
         """Reads the user's own nodes, which name the layers and the errors, and gives the values named `results`."""
-        readers = _readers(nodes, results)
+        readers = functions.readers(nodes, results)
         batch_norms = {node.input[0]: node for node in nodes if node.op_type == "BatchNormalization" and node.input}
         for number, node in enumerate(nodes):
             name = prefix + (node.name or f"{node.op_type}_{number}")
@@ -245,7 +245,7 @@ class NodeWalk:
 
     def _note_widened(self, op: str, given: list[Typed], folded: list[Typed]) -> None:
         for codes in given[:1]:
-            widens = _is_narrow(codes.element) and not _is_narrow(folded[0].element)
+            widens = _holds_codes(codes.element) and not _holds_codes(folded[0].element)
             if widens and codes.element != TensorProto.BOOL and prod(codes.value.shape) >= MANY_CODES:
                 note = f"A {op} widens {name_of(codes.element)} weights ahead of the run, so they are costed as wide"
                 self.state.notes[f"{note} values. A DequantizeLinear of a matrix keeps them as codes."] = None
@@ -255,7 +255,9 @@ class NodeWalk:
     ) -> list[Typed | None]:
         """An operator that is defined by others. Its parts keep its name, and have their own operator set."""
         body, inner = functions.instance(function, node), _bound(function, inputs)
-        readers = _readers(body, [name for name, needed in zip(function.output, wanted, strict=False) if needed])
+        readers = functions.readers(
+            body, [name for name, needed in zip(function.output, wanted, strict=False) if needed]
+        )
         outer, self.opset = self.opset, functions.standard_opset(function.opset_import, self.opset)
         try:
             for part in body:
@@ -330,7 +332,8 @@ class NodeWalk:
         self.skips.append(Skip(node, passes))
 
 
-def _is_narrow(element: int) -> bool:
+def _holds_codes(element: int) -> bool:
+    """Whether it is a type of 8 bits or fewer, as quantised weights have."""
     return element in SMALL_FLOATS or (element in INTEGERS and INTEGERS[element].bits <= 8)
 
 
@@ -349,10 +352,6 @@ def _constant_key(node: NodeProto, inputs: Sequence[Typed | None], opset: int) -
             return None
         operands.append(typed and (type_of(typed), typed.value.value({}).tobytes()))  # type: ignore[union-attr]
     return opset, *settings_of(node), *operands
-
-
-def _readers(nodes: Iterable[NodeProto], results: Iterable[str]) -> Counter[str]:
-    return Counter([*(name for node in nodes for name in functions.names_read(node)), *results])
 
 
 def _bound(function: FunctionProto, inputs: Sequence[Typed | None]) -> Scope:

@@ -1,6 +1,5 @@
 """ONNX's own reference evaluator, which folds constants and gives the outputs that a simulation must match."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,8 +9,8 @@ from meshloom.errors import BadInput
 from meshloom.frontend.onnx import functions
 from meshloom.frontend.onnx.definitions import defined, definition_of
 from meshloom.frontend.onnx.definitions.writer import Definition
-from meshloom.frontend.onnx.file import Widening
 from meshloom.frontend.onnx.shapes import TensorType, attributes_of
+from meshloom.frontend.onnx.widening import Widening
 from meshloom.ir.formats import Array
 
 
@@ -39,7 +38,7 @@ def evaluate(
     nodes: Sequence[NodeProto], scope: dict[str, Array], results: Sequence[str], opset: int, widening: Widening
 ) -> list[Array]:
     """A node at a time, dropping each value after its last reader."""
-    readers = Counter([*results, *(name for node in nodes for name in functions.names_read(node))])
+    readers = functions.readers(nodes, results)
     for node in nodes:
         feeds = {name: scope[name] for name in functions.names_read(node) if name in scope}
         if definition := definition_of(node, opset):

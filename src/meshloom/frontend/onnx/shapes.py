@@ -15,6 +15,7 @@ from meshloom.ir.formats import Array
 
 MAX_ELEMENTS = 2**40
 MAX_RANK = 16
+STANDARD_DOMAINS = ("", "ai.onnx")
 SHAPE_ELEMENTS = 256
 """A constant up to this size may decide a shape."""
 SIZED_BY_FLOATS = ("Resize", "Upsample", "Range", "OneHot")
@@ -56,7 +57,7 @@ def fold_now(output: TensorType | None) -> bool:
 def schema_of(node: NodeProto, opset: int) -> onnx.defs.OpSchema | None:
     """Two comparisons have no inference before operator set 16."""
     opset = 16 if node.op_type in ("GreaterOrEqual", "LessOrEqual") and 12 <= opset < 16 else opset
-    standard = node.domain in ("", "ai.onnx") and onnx.defs.has(node.op_type, opset)
+    standard = node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op_type, opset)
     return onnx.defs.get_schema(node.op_type, opset) if standard else None
 
 

@@ -152,13 +152,9 @@ class CarriedSlots:
         value = None if not old else old.value if old.is_set else self.names.read(name, old, at.span)
         if value is not None and is_ndarray(value):
             first = at.of(value)
-            shape, dtype = lessons.slots.setdefault(key, (at.extents.constants(first.shape), first.dtype))
-            lessons.slots[key] = shape, dtype = (
-                at.extents.constants(first.shape),
-                np.result_type(dtype, first.dtype).name,
-            )
-        else:
-            shape, dtype = lessons.slots[key]
+            learned = lessons.slots[key][1] if key in lessons.slots else first.dtype
+            lessons.slots[key] = at.extents.constants(first.shape), np.result_type(learned, first.dtype).name
+        shape, dtype = lessons.slots[key]
         binding = Binding(value or (), key, code.block, is_set=old.is_set if old else None, is_slot=True)
         if not self._is_only_name(old, dtype):
             at.arrays.hint = name.removesuffix(".")
@@ -184,7 +180,7 @@ class CarriedSlots:
         """Whether the array can itself be the slot."""
         if not binding or not isinstance(view := binding.value, ArrayView) or view.prefix or binding.extents:
             return False
-        if view.storage.role != "local" or view.storage.dtype != dtype or view.storage in self.names.pinned:
+        if view.storage.role != "local" or view.storage.dtype != dtype or view.storage in self.names.walked:
             return False
         return all(
             view.storage not in storages(other.value) for other in self.names.everything() if other is not binding

@@ -10,7 +10,7 @@ from meshloom.frontend.core.values import NOTHING, Complex, Number, Symbol, Valu
 from meshloom.frontend.python.numpy_calls.site import CallSite
 
 Operator = Callable[[ast.operator, Value, Value], Value]
-Apply = Callable[[str, list[Value], dict[str, Value]], Value]
+RealCall = Callable[[str, list[Value], dict[str, Value]], Value]
 
 _ZERO, _MAX_FACTORS = literal(0.0), 16
 _PARTS = {"complex": "float64", "complex128": "float64", "cdouble": "float64", "complex64": "float32"}
@@ -137,7 +137,9 @@ def _side(at: CallSite, value: Value, which: int) -> Value:
     return pair.imag if which else pair.real
 
 
-def call(at: CallSite, real: Operator, apply: Apply, name: str, args: list[Value], keywords: dict[str, Value]) -> Value:
+def call(
+    at: CallSite, real: Operator, apply: RealCall, name: str, args: list[Value], keywords: dict[str, Value]
+) -> Value:
     """A library function that is given a complex value or type. `apply` calls one on real values."""
     last, given = name.removeprefix("numpy."), [*args, *keywords.values()]
     wanted = next(filter(None, map(part_type, given)), None)

@@ -12,7 +12,6 @@ from functools import partial
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core import terms
 from meshloom.frontend.core.build import NOT_ONE_LOOP
-from meshloom.frontend.core.code import TooLarge
 from meshloom.frontend.core.values import (
     ArrayView,
     ChangesKind,
@@ -27,6 +26,7 @@ from meshloom.frontend.core.values import (
     literal,
     storages,
 )
+from meshloom.frontend.core.writer import TooLarge
 from meshloom.frontend.python import hinting
 from meshloom.frontend.python.carried import CarriedSlots
 from meshloom.frontend.python.expressions import Expressions
@@ -45,6 +45,8 @@ def _shrinking(error: BadInput) -> str | None:
 
 
 class Control(Expressions):
+    """Branches and loops, on top of a function's expressions. `Statements` adds the other statements, and `run`."""
+
     liveness: Liveness
     slots: CarriedSlots
 
@@ -74,6 +76,8 @@ class Control(Expressions):
             yield
 
     def _remedy(self, node: Loop | ast.If) -> str | None:
+        """What an earlier reading chose for the statement: a branch is "decided" by the arguments, a loop is
+        "unrolled" or has its first iteration "peeled", or either has arrays that are "shrinking"."""
         return self.code.lessons.unrolled.get((self.code.path, node))
 
     @contextmanager
@@ -212,9 +216,9 @@ class Control(Expressions):
         walked = over.target.walked if isinstance(over, Symbol) and isinstance(over.target, Counted) else storages(over)
         if any(self.slots.overwritten_by(name) & walked for name in rebound([node])):
             raise BadInput("this loop assigns the name of the array that it runs over; use another", self.span(node))
-        before, self.names.pinned = self.names.pinned, self.names.pinned | walked
+        before, self.names.walked = self.names.walked, self.names.walked | walked
         yield
-        self.names.pinned = before
+        self.names.walked = before
 
     # Open loops.
 

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import cast
 
-import numpy as np
-
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.core.build import Builder
 from meshloom.frontend.core.values import (
@@ -24,18 +22,12 @@ from meshloom.frontend.core.values import (
     is_ndarray,
     literal,
     number,
-    pieces,
-    rebuilt,
     storages,
-    typed,
 )
-from meshloom.frontend.python import calls, complex_numbers, dictionaries, operators
+from meshloom.frontend.python import calls, complex_numbers, constants, dictionaries, operators
 from meshloom.frontend.python.library import LibraryCall
 from meshloom.frontend.python.modules import Constant, Data, Enclosed, Helper, Library, Meaning, not_run
-from meshloom.frontend.python.numbers import CONSTANTS
-from meshloom.frontend.python.numpy_calls import creation, indexing, shapes
-
-MAX_TABLE = 4096  # elements of an array that a live function closes over
+from meshloom.frontend.python.numpy_calls import creation, shapes
 
 _ADVICE = {
     ast.NamedExpr: "':=' is out of reach; assign on a line of its own",
@@ -132,7 +124,7 @@ class Expressions:
         span = self.span(node)
         match node:
             case ast.Constant(value):
-                return self._data(value, span)
+                return constants.of_data(LibraryCall(self.builder, span), value)
             case ast.Name(name):
                 return self._name(name, span)
             case ast.BinOp():
@@ -193,7 +185,7 @@ class Expressions:
         if isinstance(meaning, Enclosed):
             return meaning.value
         if isinstance(meaning, Library):
-            return library(meaning.name)
+            return constants.of_library(meaning.name)
         if isinstance(meaning, Helper):
             return Symbol(name, meaning)
         if id(meaning) not in self.outer:
@@ -203,7 +195,7 @@ class Expressions:
         if (value := self.outer[id(meaning)]) is None:
             raise BadInput(f"'{name}' is defined in terms of itself", span)
         for part, line in meaning.writes.items() if isinstance(meaning, Constant) else ():
-            if _can_change(value, part.depth, part.needs_list):
+            if constants.can_change(value, part.depth, part.needs_list):
                 raise not_run(name, line, span)
         return value
 
@@ -224,47 +216,13 @@ class Expressions:
     def constant(self, meaning: Data | ast.expr, name: str, span: Span) -> Value:
         """A value from outside any call. It is worked out once, before the kernel starts, and is read-only."""
         outside = Expressions(self.builder, self.helper, set(), self.outer, self.inline)
+        at = LibraryCall(self.builder, span)
         hint, self.arrays.hint = self.arrays.hint, name
         with self.names.outside_calls(span):
-            value = outside._data(meaning.value, span) if isinstance(meaning, Data) else outside.value(meaning)
-            value = self._frozen(self.code.pinned(value, span), span)
+            value = constants.of_data(at, meaning.value) if isinstance(meaning, Data) else outside.value(meaning)
+            value = constants.read_only(at, self.code.pinned(value, span))
         self.arrays.hint = hint
         return value
-
-    def _frozen(self, value: Value, span: Span) -> Value:
-        if (parts := pieces(value)) is not None:
-            return rebuilt(value, [self._frozen(part, span) for part in parts])
-        if isinstance(value, NdArray):
-            value = LibraryCall(self.builder, span).as_view(value)
-        if isinstance(value, ArrayView):
-            value.storage.role = "constant"
-        return value
-
-    def _data(self, value: object, span: Span) -> Value:
-        if isinstance(value, np.integer | np.floating | np.bool_):
-            return typed(literal(value.item()), value.dtype.name)
-        if isinstance(value, int | float):
-            return literal(value)
-        if value is None or isinstance(value, str):
-            return NOTHING if value is None else Symbol("str", value)
-        if value is Ellipsis:
-            return indexing.ELLIPSIS
-        if isinstance(value, complex):
-            return Complex(literal(value.real), literal(value.imag))
-        if isinstance(value, tuple):
-            return tuple(self._data(item, span) for item in value)
-        if isinstance(value, list | np.ndarray):
-            return self._table(value, span)
-        raise BadInput(f"a {type(value).__name__} is out of reach; use numbers and arrays", span)
-
-    def _table(self, value: object, span: Span) -> Value:
-        try:
-            table = np.asarray(value)
-        except ValueError:
-            raise BadInput("the rows of this array differ in length", span) from None
-        if table.dtype.kind not in "biuf" or table.size > MAX_TABLE:
-            raise BadInput(f"an array from outside holds up to {MAX_TABLE} numbers; pass this one as an argument", span)
-        return self.arrays.table(table, span) if table.ndim else literal(table.item())
 
     def attribute(self, owner: Value, name: str, span: Span) -> Value:
         if isinstance(owner, ArrayView | NdArray | Number):
@@ -280,7 +238,7 @@ class Expressions:
             case Symbol("dtype", str()) if name == "type":
                 return owner
             case Symbol(module, None) if owner != NOTHING:
-                return library(f"{module}.{name}")
+                return constants.of_library(f"{module}.{name}")
         raise BadInput(f"{describe(owner)} has no .{name} in a kernel", span)
 
     # Operators.
@@ -422,21 +380,3 @@ class Expressions:
         if not is_sequence or len(items) != len(targets):
             raise BadInput(f"{describe(value)} does not unpack into {len(targets)} names here", at.span)
         return items
-
-
-def _can_change(value: Value, depth: int, needs_list: bool) -> bool:
-    """Whether a list or an array lies `depth` indexes into the value, or further."""
-    if isinstance(value, Complex):
-        return _can_change(value.real, depth, needs_list)
-    if isinstance(value, Dictionary) and not depth:
-        return True
-    if (parts := pieces(value)) is not None:
-        return any(_can_change(part, max(depth - 1, 0), needs_list and depth > 1) for part in parts)
-    return isinstance(value, ArrayView) and depth < len(value.shape) and not (needs_list and value.storage.dtype)
-
-
-def library(name: str) -> Value:
-    module, _, last = name.partition(".")
-    if name in ("sys.maxsize", "numpy.newaxis"):
-        return literal(2**63 - 1) if module == "sys" else NOTHING
-    return literal(CONSTANTS[last]) if module in ("math", "numpy") and last in CONSTANTS else Symbol(name)

@@ -4,7 +4,7 @@ import ast
 import copy
 from collections.abc import Collection, Iterable, Sequence
 
-from meshloom.frontend.python.effects import own_nodes
+from meshloom.frontend.python.scopes import own_nodes
 
 Names = frozenset[str]
 MAX_PERIOD = 6

@@ -9,13 +9,14 @@ import numpy as np
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.build import Builder, build
-from meshloom.frontend.core.values import ArrayView, Complex, Lessons, Number, Value, is_ndarray, typed
+from meshloom.frontend.core.lessons import Lessons
+from meshloom.frontend.core.values import ArrayView, Complex, Number, Value, is_ndarray, typed
 from meshloom.frontend.python.carried import CarriedSlots
-from meshloom.frontend.python.effects import bound_names
 from meshloom.frontend.python.expressions import Expressions
 from meshloom.frontend.python.library import LibraryCall
 from meshloom.frontend.python.liveness import Liveness, without_loop_else
 from meshloom.frontend.python.modules import Helper, Library
+from meshloom.frontend.python.scopes import bound_names
 from meshloom.frontend.python.statements import Statements
 from meshloom.ir.arguments import Argument, argument, as_float, check_names, missing
 from meshloom.ir.complex_parts import IMAGINARY, PARTS, REAL, is_complex, parted

@@ -1,24 +1,22 @@
-"""What the names outside a function mean: in a parsed file, or around a live function."""
+"""What the names outside a function mean, and how the top level of a parsed file gives them their meanings."""
 
 import ast
 import builtins
-import inspect
 import itertools
 import math
-import textwrap
 import typing
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.core.values import Value
-from meshloom.frontend.python.effects import Alias, Effects, bound_names, own_nodes
+from meshloom.frontend.python.effects import Alias, Effects
+from meshloom.frontend.python.scopes import bound_names, own_nodes
 from meshloom.ir.function import Source
 
 
@@ -238,68 +236,3 @@ def _exported(module: ModuleType) -> Collection[str]:
 def not_run(name: str, line: int, span: Span) -> BadInput:
     reason = f"line {line} can change '{name}', and the file is never executed"
     return BadInput(f"{reason}; build the value in one statement, or pass it as an argument", span)
-
-
-def live(function: Callable[..., Any], span: Span | None = None) -> Helper:
-    """A function that Python has already defined, with the constants and helpers that it closes over."""
-    function = inspect.unwrap(function)
-    name = getattr(function, "__name__", "this")
-    try:
-        lines, first_line = inspect.getsourcelines(function)
-    except (OSError, TypeError):
-        raise BadInput(f"the source of '{name}' is not available; define it in a file or a notebook", span) from None
-    if not isinstance(function, FunctionType) or name == "<lambda>":
-        raise BadInput(f"'{name}' is not a plain function; write it with def", span)
-    file, indented = function.__code__.co_filename, lines[0][:1].isspace()
-    # An indented definition parses under an `if`, which keeps its columns and its strings as they are.
-    opening = "\n" * (first_line - 2) + "if 1:\n" if indented else "\n" * (first_line - 1)
-    tree = parse(opening + "".join(lines), file)
-    node = next((node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), None)
-    if node is None:
-        raise BadInput(f"'{name}' is not a plain function; write it with def", span)
-    node.decorator_list = []
-    names = _surroundings(function, node)
-    helpers: dict[str, Meaning] = {}
-
-    def outside(name: str, span: Span) -> Meaning | None:
-        if name in names and name not in helpers:
-            helpers[name] = _live_meaning(names[name], span)
-        return helpers.get(name)
-
-    return Helper(node, file, outside)
-
-
-def live_source(helper: Helper) -> Source:
-    return Source("python", helper.file, textwrap.dedent(ast.unparse(helper.node)))
-
-
-def _surroundings(function: FunctionType, node: ast.FunctionDef) -> dict[str, object]:
-    """Every name that the function can see. Its defaults, already evaluated, go under names of their own."""
-    names = {**vars(builtins), **function.__globals__}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            names[name] = cell.cell_contents
-        except ValueError:
-            names.pop(name, None)
-
-    def held(default: ast.expr, value: object) -> ast.expr:
-        name = f"default_{default.lineno}_{default.col_offset}"
-        names[name] = value
-        return ast.copy_location(ast.Name(name, ast.Load()), default)
-
-    args, by_keyword = node.args, function.__kwdefaults__ or {}
-    args.defaults = [held(*pair) for pair in zip(args.defaults, function.__defaults__ or (), strict=False)]
-    keywords = zip(args.kwonlyargs, args.kw_defaults, strict=True)
-    args.kw_defaults = [default and held(default, by_keyword[arg.arg]) for arg, default in keywords]
-    return names
-
-
-def _live_meaning(value: object, span: Span) -> Meaning:
-    if isinstance(value, ModuleType):
-        return Library(value.__name__)
-    name = getattr(value, "__name__", None)
-    if isinstance(name, str):
-        for module in (builtins, math, np):
-            if vars(module).get(name) is value:
-                return Library(name if module is builtins else f"{module.__name__}.{name}")
-    return live(value, span) if callable(value) else Data(value)

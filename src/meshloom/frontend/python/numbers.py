@@ -27,8 +27,7 @@ class Numbers:
         self.span = span
 
     def op(self, name: str, *args: Number | float, type: str | None = None) -> Number:
-        numbers = (arg if isinstance(arg, Number) else literal(arg) for arg in args)
-        return self.code.apply(name, self.span, *numbers, type=type)
+        return self.code.apply(name, self.span, *args, type=type)
 
     def promoting(
         self, work: Callable[..., Number], *numbers: Number, rule: Rule = "same", grows: bool = False
@@ -214,10 +213,10 @@ class Numbers:
         return self.op(name, *(self.code.truth(number, self.span) for number in numbers), type="bool")
 
 
-Scalar = Callable[..., Number]
+ScalarFunction = Callable[..., Number]
 
 # In both `math` and NumPy: they take floats.
-_SHARED: dict[str, Scalar] = {
+_SHARED: dict[str, ScalarFunction] = {
     "sqrt": lambda at, x: at.op("sqrt", x),
     "exp": lambda at, x: at.op("exp", x),
     "exp2": lambda at, x: at.op("fpow", 2.0, x),
@@ -242,7 +241,7 @@ _SHARED: dict[str, Scalar] = {
     "hypot": lambda at, x, y: at.hypot(x, y),
 }
 # These follow their operands' types by themselves.
-_TYPED: dict[str, Scalar] = {
+_TYPED: dict[str, ScalarFunction] = {
     "abs": lambda at, x: at.absolute(x),
     "pow": lambda at, x, y: at.binary(ast.Pow(), x, y),
     "numpy.abs": lambda at, x: at.absolute(x),
@@ -265,7 +264,7 @@ _TYPED: dict[str, Scalar] = {
     "numpy.mod": lambda at, x, y: at.binary(ast.Mod(), x, y),
     "numpy.where": lambda at, test, x, y: at.where(test, x, y),
 }
-_PLAIN: dict[str, Scalar] = {
+_PLAIN: dict[str, ScalarFunction] = {
     "int": lambda at, x: at.whole(x),
     "float": lambda at, x: replace(at.code.as_float(x, at.span), type="float"),
     "bool": lambda at, x: at.code.truth(x, at.span),
@@ -305,14 +304,23 @@ _PARTIAL = {
 }
 
 
+def arity(function: ScalarFunction) -> int:
+    """How many numbers it takes, after its `Numbers`."""
+    return function.__code__.co_argcount - 1
+
+
+def check_arity(name: str, wanted: int, given: int, span: Span) -> None:
+    if given != wanted:
+        raise BadInput(f"{name} takes {wanted} argument{'s' * (wanted > 1)} here, not {given}", span)
+
+
 def call_scalar(code: Code, name: str, args: list[Number], span: Span) -> Number:
     module, _, last = name.rpartition(".")
     at = Numbers(code, span, by_numpy=module == "numpy")
     if name == "math.log" and len(args) == 2:
         return at.binary(ast.Div(), *(call_scalar(code, name, [arg], span) for arg in args))
     function = SCALAR_FUNCTIONS[name]
-    if len(args) != (count := function.__code__.co_argcount - 1):
-        raise BadInput(f"{name} takes {count} argument{'s' * (count > 1)} here, not {len(args)}", span)
+    check_arity(name, arity(function), len(args), span)
     if last in _EAGER:
         args = [code.reusable(arg, span) for arg in args]
     work = partial(function, at)

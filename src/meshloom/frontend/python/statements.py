@@ -16,8 +16,8 @@ from meshloom.frontend.core.values import (
     literal,
 )
 from meshloom.frontend.python import calls, complex_numbers, dictionaries, operators
+from meshloom.frontend.python.constants import of_library
 from meshloom.frontend.python.control import Control
-from meshloom.frontend.python.expressions import library
 from meshloom.frontend.python.library import LibraryCall
 from meshloom.frontend.python.modules import imported
 from meshloom.frontend.python.numpy_calls import indexing, ufuncs
@@ -33,9 +33,7 @@ _ADVICE = {
 
 class Statements(Control):
     def run(self, body: Sequence[ast.stmt]) -> None:
-        for statement in body:
-            if self.names.frames[-1].ended:
-                break
+        for statement in self.names.until_return(body):
             self._statement(statement)
 
     def _statement(self, node: ast.stmt) -> None:
@@ -45,7 +43,7 @@ class Statements(Control):
                 pass
             case ast.Import() | ast.ImportFrom():
                 for name, meaning in imported(node).items():
-                    self.names.declare(name, library(meaning.name), span)
+                    self.names.declare(name, of_library(meaning.name), span)
             case ast.FunctionDef(name):
                 self.slots.assign(name, self.closure(node), span)
             case ast.Expr(ast.Call() as call):

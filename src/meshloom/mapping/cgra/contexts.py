@@ -28,7 +28,7 @@ Packer = Callable[[NestLoop, list[Item]], set[Item]]
 
 
 class ContextCutter:
-    """Cuts the nest as it is constructed. An innermost loop in `serial` is run as an outer loop, an iteration at a time.
+    """Cuts the nest as it is constructed. An innermost loop in `serial` runs as an outer loop, an iteration at a time.
 
     `dfgs` then has each context, with the loop that it runs in. `program` is the sequencer's, and `outer` has each of
     its loops, with the one of `scalars` that the loop counts in or tests.

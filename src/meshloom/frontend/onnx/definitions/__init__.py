@@ -6,7 +6,7 @@ from onnx import FunctionProto, NodeProto
 
 from meshloom.frontend.onnx.definitions import fused, quantised, recurrent, transformers
 from meshloom.frontend.onnx.definitions.writer import Definition, FunctionWriter
-from meshloom.frontend.onnx.shapes import TensorType
+from meshloom.frontend.onnx.shapes import STANDARD_DOMAINS, TensorType
 
 RUNTIME = "com.microsoft"
 _STANDARD = recurrent.DEFINITIONS | quantised.STANDARD | fused.IN_STANDARD_DOMAIN
@@ -15,7 +15,7 @@ _OF_RUNTIME = fused.DEFINITIONS | quantised.DEFINITIONS | transformers.DEFINITIO
 
 def definition_of(node: NodeProto, opset: int) -> Definition | None:
     """onnxruntime's optimiser writes LayerNormalization in operator sets that lack it."""
-    if node.domain in ("", "ai.onnx"):
+    if node.domain in STANDARD_DOMAINS:
         return None if node.op_type == "LayerNormalization" and opset >= 17 else _STANDARD.get(node.op_type)
     return _OF_RUNTIME.get(node.op_type) if node.domain == RUNTIME else None
 

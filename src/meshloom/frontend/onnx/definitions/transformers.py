@@ -121,8 +121,8 @@ def _rotated(f: FunctionWriter, x: str, cosines: str, sines: str, positions: str
     if not cosines or not sines:
         raise BadInput("it needs its tables of cosines and sines")
     positions = f.Expand(positions, f.Concat(f.Shape(x, end=1), [1], axis=0))
-    turned = 2 * f.shape(cosines, 2)[1]
-    return f.RotaryEmbedding(x, cosines, sines, positions, interleaved=interleaved, rotary_embedding_dim=turned)
+    rotated = 2 * f.shape(cosines, 2)[1]
+    return f.RotaryEmbedding(x, cosines, sines, positions, interleaved=interleaved, rotary_embedding_dim=rotated)
 
 
 def _rotary(f: FunctionWriter) -> str:

@@ -8,7 +8,7 @@ from onnx import FunctionProto, NodeProto, defs, helper, numpy_helper
 
 from meshloom.errors import BadInput
 from meshloom.frontend.onnx.call import Unsupported
-from meshloom.frontend.onnx.shapes import TensorType
+from meshloom.frontend.onnx.shapes import TensorType, attributes_of
 
 OPSET = min(25, defs.onnx_opset_version())
 
@@ -21,7 +21,7 @@ class FunctionWriter:
         self.op = node.op_type
         self._types = {f"input{index}": each for index, each in enumerate(types) if each}
         self._names = [f"input{index}" for index in range(len(types))]
-        self._attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+        self._attributes = attributes_of(node)
         self._nodes: list[NodeProto] = []
 
     def inputs(self, required: int, most: int | None = None) -> list[str]:

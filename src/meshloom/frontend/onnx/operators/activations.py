@@ -51,8 +51,8 @@ def _hard_sigmoid(attributes: Attributes, x: Expr) -> Expr:
     return clamped(scalar("fmac", x, attributes.get("alpha", 0.2), attributes.get("beta", 0.5)), 0, 1)
 
 
-def _leaky_relu(attributes: Attributes, x: Expr) -> Expr:
-    return scalar("fmac", scalar("fmin", x, 0.0), attributes.get("alpha", 0.01), scalar("fmax", x, 0.0))
+def leaky_relu(x: Expr, slope: Expr | float) -> Expr:
+    return scalar("fmac", scalar("fmin", x, 0.0), slope, scalar("fmax", x, 0.0))
 
 
 def _cosh(_: Attributes, x: Expr) -> Expr:
@@ -108,7 +108,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "Floor": _of_table("ffloor"),
     "Gelu": _gelu,
     "HardSigmoid": _hard_sigmoid,
-    "LeakyRelu": _leaky_relu,
+    "LeakyRelu": lambda given, x: leaky_relu(x, given.get("alpha", 0.01)),
     "Reciprocal": lambda _, x: scalar("fdiv", 1.0, x),
     "Round": _of_table("frint"),
     "Selu": _selu,

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from meshloom.frontend.graph_builder import Formula, GraphBuilder, Value, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator, Typed, Unsupported, known_number
 from meshloom.frontend.onnx.elements import INTEGERS, decoded, is_narrow, name_of, narrowed, precision_of
-from meshloom.frontend.onnx.operators.activations import ACTIVATIONS
+from meshloom.frontend.onnx.operators.activations import ACTIVATIONS, leaky_relu
 from meshloom.ir.function import Expr
 
 ARITHMETIC = {"Add": "add", "Sum": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Min": "min", "Max": "max"}
@@ -212,7 +212,7 @@ OPERATORS: dict[str, Operator] = {
     "Not": lambda builder, call: builder.apply("eq", call.inputs[0], 0),
     "Pow": _power,
     "PRelu": _either(
-        lambda x, slope: scalar("fmac", scalar("fmin", x, 0.0), slope, scalar("fmax", x, 0.0)),
+        leaky_relu,
         lambda x, slope: scalar("mac", scalar("min", x, 0), slope, scalar("max", x, 0)),
     ),
     "Relu": _either(lambda x: scalar("fmax", x, 0.0), lambda x: scalar("max", x, 0)),

@@ -23,10 +23,17 @@ from meshloom.frontend.core.values import (
     typed,
 )
 from meshloom.frontend.python.numbers import Numbers
-from meshloom.frontend.python.numpy_calls.site import NO, YES, CallSite, dtype_named, function, text
+from meshloom.frontend.python.numpy_calls.site import (
+    NO,
+    ROW_MAJOR,
+    YES,
+    CallSite,
+    dtype_named,
+    function,
+)
 from meshloom.ir.function import Const
 
-_ROW_MAJOR, _FIFTY = text("C"), literal(50)
+_FIFTY = literal(50)
 
 
 def _filled(at: CallSite, shape: Index, value: Value, dtype: str) -> Value:
@@ -38,17 +45,17 @@ def _filled(at: CallSite, shape: Index, value: Value, dtype: str) -> Value:
 
 
 @function()
-def full(at: CallSite, shape: Value, fill_value: Value, dtype: Value = NOTHING, order: Value = _ROW_MAJOR) -> Value:
+def full(at: CallSite, shape: Value, fill_value: Value, dtype: Value = NOTHING, order: Value = ROW_MAJOR) -> Value:
     return _filled(at, at.shape(shape), fill_value, at.dtype(dtype, at.of(fill_value).dtype))
 
 
 @function("zeros", "empty", "ndarray")
-def zeros(at: CallSite, shape: Value, dtype: Value = NOTHING, order: Value = _ROW_MAJOR) -> Value:
+def zeros(at: CallSite, shape: Value, dtype: Value = NOTHING, order: Value = ROW_MAJOR) -> Value:
     return full(at, shape, literal(0.0), dtype)
 
 
 @function()
-def ones(at: CallSite, shape: Value, dtype: Value = NOTHING, order: Value = _ROW_MAJOR) -> Value:
+def ones(at: CallSite, shape: Value, dtype: Value = NOTHING, order: Value = ROW_MAJOR) -> Value:
     return full(at, shape, literal(1.0), dtype)
 
 
@@ -69,9 +76,7 @@ def ones_like(at: CallSite, a: Value, dtype: Value = NOTHING, *, shape: Value = 
 
 
 @function("array", ".astype")
-def array(
-    at: CallSite, object: Value, dtype: Value = NOTHING, *, copy: Value = YES, order: Value = _ROW_MAJOR
-) -> Value:
+def array(at: CallSite, object: Value, dtype: Value = NOTHING, *, copy: Value = YES, order: Value = ROW_MAJOR) -> Value:
     source = at.of(object)
     wanted = at.dtype(dtype, source.dtype)
     if wanted == source.dtype and (isinstance(object, tuple) or (is_ndarray(object) and not at.flag(copy))):
@@ -80,7 +85,7 @@ def array(
 
 
 @function("asarray", "asanyarray")
-def asarray(at: CallSite, a: Value, dtype: Value = NOTHING, order: Value = _ROW_MAJOR) -> Value:
+def asarray(at: CallSite, a: Value, dtype: Value = NOTHING, order: Value = ROW_MAJOR) -> Value:
     return array(at, a, dtype, copy=NO)
 
 
@@ -90,12 +95,12 @@ def ascontiguousarray(at: CallSite, a: Value, dtype: Value = NOTHING) -> Value:
 
 
 @function()
-def copy(at: CallSite, a: Value, order: Value = _ROW_MAJOR) -> Value:
+def copy(at: CallSite, a: Value, order: Value = ROW_MAJOR) -> Value:
     return at.copy(at.of(a))
 
 
 @function(".copy")
-def copied(at: CallSite, a: Value, order: Value = _ROW_MAJOR) -> Value:
+def copied(at: CallSite, a: Value, order: Value = ROW_MAJOR) -> Value:
     return at.arrays.copy(a, at.span) if isinstance(a, ArrayView) and not is_ndarray(a) else copy(at, a)
 
 

@@ -14,11 +14,11 @@ from meshloom.ir.function import Expr
 
 Labels = Sequence[Hashable]
 """A name for each axis. Axes of one name move together, and those named by a number may broadcast."""
-Operand = tuple[NdArray, Labels]
+LabelledArray = tuple[NdArray, Labels]
 _TWO = literal(2)
 
 
-def contraction(at: CallSite, operands: Sequence[Operand], result: Labels, broadcasts: bool = False) -> NdArray:
+def contraction(at: CallSite, operands: Sequence[LabelledArray], result: Labels, broadcasts: bool = False) -> NdArray:
     """One or two operands, summed over the labels that are not in `result`."""
     message = f"these shapes do not fit this product: {' and '.join(shown(array.shape) for array, _ in operands)}"
     seen: dict[Hashable, list[Expr]] = {}
@@ -117,7 +117,9 @@ def einsum(at: CallSite, subscripts: Value, first: Value, *others: Value, optimi
     arrays = [at.of(operand) for operand in (first, *others)]
     if len(parts := given.split(",")) != len(arrays):
         raise at.error(f"einsum has {len(parts)} subscripts for {len(arrays)} arrays")
-    operands: list[Operand] = [(a, _labels(at, part, len(a.shape))) for a, part in zip(arrays, parts, strict=True)]
+    operands: list[LabelledArray] = [
+        (a, _labels(at, part, len(a.shape))) for a, part in zip(arrays, parts, strict=True)
+    ]
     used = [label for _, labels in operands for label in labels]
     spare = len({label for label in used if isinstance(label, int)})
     if not arrow:

@@ -12,10 +12,9 @@ from meshloom.frontend.core.nests import nest
 from meshloom.frontend.core.terms import ZERO
 from meshloom.frontend.core.values import NOTHING, Index, NdArray, Number, Value, literal, number, typed
 from meshloom.frontend.python.numpy_calls.shapes import permuted, reshape
-from meshloom.frontend.python.numpy_calls.site import FUNCTIONS, NO, CallSite, function
+from meshloom.frontend.python.numpy_calls.site import FIRST_AXIS, FUNCTIONS, NO, CallSite, function
 from meshloom.ir.function import Assign, Const, Var
 
-_FIRST = literal(0)
 COMBINERS = {
     "add": "add",
     "multiply": "mul",
@@ -117,7 +116,10 @@ def reduce(
 
 def scan(op: str, at: CallSite, a: Value, axis: Value = NOTHING, dtype: Value = NOTHING) -> Value:
     array = at.of(reshape(at, a, literal(-1)) if axis == NOTHING else a)
-    along, wanted = at.axis(_FIRST if axis == NOTHING else axis, len(array.shape)), _result_type(at, op, array, dtype)
+    along, wanted = (
+        at.axis(FIRST_AXIS if axis == NOTHING else axis, len(array.shape)),
+        _result_type(at, op, array, dtype),
+    )
     starts_with_first = op in ("max", "min") and "float" not in wanted
     array = at.in_memory(array) if starts_with_first else array
     made = at.allocate(array.shape, wanted)

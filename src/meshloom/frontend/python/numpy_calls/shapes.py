@@ -8,10 +8,10 @@ import numpy as np
 from meshloom.frontend.core.ndarrays import shown
 from meshloom.frontend.core.terms import ONE, ZERO, fold
 from meshloom.frontend.core.values import NOTHING, Index, NdArray, Number, Storage, Symbol, Value, literal, typed
-from meshloom.frontend.python.numpy_calls.site import NO, CallSite, function, text
+from meshloom.frontend.python.numpy_calls.site import FIRST_AXIS, NO, ROW_MAJOR, CallSite, function
 from meshloom.ir.function import Const, Expr
 
-_FIRST, _SECOND, _LAST, _ROW_MAJOR = literal(0), literal(1), literal(-1), text("C")
+_MAIN_DIAGONAL, _SECOND, _LAST = literal(0), literal(1), literal(-1)
 
 
 @function()
@@ -117,7 +117,9 @@ def broadcast_to(at: CallSite, array: Value, shape: Value) -> Value:
 
 
 @function()
-def diagonal(at: CallSite, a: Value, offset: Value = _FIRST, axis1: Value = _FIRST, axis2: Value = _SECOND) -> Value:
+def diagonal(
+    at: CallSite, a: Value, offset: Value = _MAIN_DIAGONAL, axis1: Value = FIRST_AXIS, axis2: Value = _SECOND
+) -> Value:
     array, extents = at.of(moveaxis(at, a, (axis1, axis2), (literal(-2), _LAST))), at.extents
     row, column = (extents.apply("max", extents.apply("mul", at.extent(offset), sign), 0) for sign in (-1, 1))
     length = extents.apply(
@@ -179,7 +181,7 @@ def as_strided(at: CallSite, x: Value, shape: Value, strides: Value, *, writeabl
 
 
 @function()
-def reshape(at: CallSite, a: Value, *sizes: Value, shape: Value = (), order: Value = _ROW_MAJOR) -> Value:
+def reshape(at: CallSite, a: Value, *sizes: Value, shape: Value = (), order: Value = ROW_MAJOR) -> Value:
     array = at.of(a)
     wanted = [*map(at.extent, at.items(shape if not sizes else sizes[0] if len(sizes) == 1 else sizes))]
     wanted = [Const(-1) if isinstance(extent, Const) and extent.value < 0 else extent for extent in wanted]
@@ -193,13 +195,13 @@ def reshape(at: CallSite, a: Value, *sizes: Value, shape: Value = (), order: Val
 
 
 @function()
-def ravel(at: CallSite, a: Value, order: Value = _ROW_MAJOR) -> Value:
+def ravel(at: CallSite, a: Value, order: Value = ROW_MAJOR) -> Value:
     flat = at.of(reshape(at, a, _LAST, order=order))
     return flat if _strides(at, flat) in (None, [1]) else at.copy(flat)
 
 
 @function(".flatten")
-def flatten(at: CallSite, a: Value, order: Value = _ROW_MAJOR) -> Value:
+def flatten(at: CallSite, a: Value, order: Value = ROW_MAJOR) -> Value:
     return at.copy(at.of(reshape(at, a, _LAST, order=order)))
 
 
@@ -276,7 +278,7 @@ def _parts(at: CallSite, arrays: Value) -> list[NdArray]:
 
 
 @function("concatenate", "concat")
-def concatenate(at: CallSite, arrays: Value, axis: Value = _FIRST) -> Value:
+def concatenate(at: CallSite, arrays: Value, axis: Value = FIRST_AXIS) -> Value:
     parts = _parts(at, arrays)
     if axis == NOTHING:
         return at.concatenated([at.of(reshape(at, part, _LAST)) for part in parts], 0)
@@ -284,13 +286,13 @@ def concatenate(at: CallSite, arrays: Value, axis: Value = _FIRST) -> Value:
 
 
 @function()
-def stack(at: CallSite, arrays: Value, axis: Value = _FIRST) -> Value:
+def stack(at: CallSite, arrays: Value, axis: Value = FIRST_AXIS) -> Value:
     if not isinstance(arrays, tuple):
-        return at.copy(at.of(moveaxis(at, arrays, _FIRST, axis)))
+        return at.copy(at.of(moveaxis(at, arrays, FIRST_AXIS, axis)))
     parts = _parts(at, arrays)
     return at.stacked(parts, at.axis(axis, len(parts[0].shape) + 1))
 
 
 @function()
 def isscalar(at: CallSite, element: Value) -> Value:
-    return literal(True) if isinstance(element, Number) else NO
+    return literal(isinstance(element, Number))

@@ -65,6 +65,10 @@ def text(value: str) -> Symbol:
     return Symbol("str", value)
 
 
+FIRST_AXIS, ROW_MAJOR = literal(0), text("C")
+"""The usual defaults of `axis` and `order`."""
+
+
 def dtype_named(value: Value) -> str | None:
     if not isinstance(value, Symbol):
         return None

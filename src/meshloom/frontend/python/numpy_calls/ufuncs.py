@@ -6,11 +6,10 @@ from functools import partial
 
 from meshloom.frontend.core.nests import nest
 from meshloom.frontend.core.values import NOTHING, Index, Number, Value, literal, typed
-from meshloom.frontend.python.numbers import SCALAR_FUNCTIONS, Numbers, call_scalar
+from meshloom.frontend.python.numbers import SCALAR_FUNCTIONS, Numbers, arity, call_scalar, check_arity
 from meshloom.frontend.python.numpy_calls import indexing, reductions
-from meshloom.frontend.python.numpy_calls.site import FUNCTIONS, NO, CallSite, function
+from meshloom.frontend.python.numpy_calls.site import FIRST_AXIS, FUNCTIONS, NO, CallSite, function
 
-_FIRST = literal(0)
 _SYNONYMS = {"true_divide": "divide", "remainder": "mod", "pow": "power", "deg2rad": "radians", "rad2deg": "degrees"}
 _COMPARISONS = {
     "equal": "==",
@@ -64,18 +63,14 @@ def _element_function(at: CallSite, name: str) -> tuple[Callable[..., Number], i
         return lambda a, b: typed(at.code.compare(_COMPARISONS[last], a, b, at.span), "bool"), 2
     if (work := _FLOATS.get(last) or _FLOATS.get(f"arc{last[1:]}")) is None:
         name = f"numpy.{_SYNONYMS[last]}" if module == "numpy" and last in _SYNONYMS else name
-        return lambda *numbers: call_scalar(at.code, name, [*numbers], at.span), _arity(SCALAR_FUNCTIONS[name])
+        return lambda *numbers: call_scalar(at.code, name, [*numbers], at.span), arity(SCALAR_FUNCTIONS[name])
 
     def of_floats(*numbers: Number) -> Number:
         operands = (at.code.reusable(each, at.span) for each in numbers)
         result = at.numbers.promoting(partial(work, at.numbers), *operands, rule="float")
         return result if module == "numpy" else typed(result, None)
 
-    return of_floats, _arity(work)
-
-
-def _arity(work: Callable[..., Number]) -> int:
-    return work.__code__.co_argcount - 1
+    return of_floats, arity(work)
 
 
 def apply(
@@ -84,8 +79,7 @@ def apply(
     work, count = _element_function(at, name)
     if len(args) == count + 1 and name.startswith("numpy."):
         args, out = args[:-1], args[-1]
-    if len(args) != count:
-        raise at.error(f"{name} takes {count} argument{'s' * (count > 1)} here, not {len(args)}")
+    check_arity(name, count, len(args), at.span)
     if dtype != NOTHING:
         args = tuple(at.copy(at.of(arg), at.dtype(dtype, "")) for arg in args)
     result = at.map(work, *args)
@@ -117,11 +111,11 @@ def _at(name: str, at: CallSite, a: Value, indices: Value, b: Value) -> Value:
     return NOTHING
 
 
-def _reduce(op: str, at: CallSite, array: Value, axis: Value = _FIRST, *, keepdims: Value = NO) -> Value:
+def _reduce(op: str, at: CallSite, array: Value, axis: Value = FIRST_AXIS, *, keepdims: Value = NO) -> Value:
     return reductions.reduce(op, at, array, axis, keepdims=keepdims)
 
 
-def _accumulate(op: str, at: CallSite, array: Value, axis: Value = _FIRST) -> Value:
+def _accumulate(op: str, at: CallSite, array: Value, axis: Value = FIRST_AXIS) -> Value:
     return reductions.scan(op, at, array, axis)
 
 

@@ -120,15 +120,15 @@ def broadcast_arrays(*args: Any) -> Any:
 
 
 def unravel_index(indices: Any, shape: Any) -> Any:
-    assert np.all((indices >= 0) & (indices < _size(shape))), "this index is out of range"
-    return tuple(indices // _size(shape[k + 1 :]) % shape[k] for k in range(len(shape)))
+    assert np.all((indices >= 0) & (indices < _math_prod(shape))), "this index is out of range"
+    return tuple(indices // _math_prod(shape[k + 1 :]) % shape[k] for k in range(len(shape)))
 
 
-def _size(shape: Any) -> Any:
-    size = 1
-    for extent in shape:
-        size = size * extent
-    return size
+def _math_prod(iterable: Any) -> Any:
+    product = 1
+    for item in iterable:
+        product = product * item
+    return product
 
 
 def apply_along_axis(func1d: Any, axis: int, arr: Array, *args: Any) -> Any:
@@ -340,3 +340,7 @@ def diagflat(v: Array, k: int = 0) -> Any:
 def fill_diagonal(a: Array, val: Array) -> None:
     assert a.ndim == 2, "fill_diagonal takes a matrix in a kernel"
     np.diagonal(a)[:] = val
+
+
+def _floats(a: Any) -> Any:
+    return np.asarray(a, np.result_type(np.asarray(a), 1.0))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.frontend.python.numpy_source.arranging import Array, _axis
+from meshloom.frontend.python.numpy_source.arranging import Array, _axis, _floats
 
 
 def clip(a: Array, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
@@ -181,7 +181,7 @@ def nanmin(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 
 def linalg_norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    a = np.asarray(x, np.result_type(np.asarray(x), 1.0))
+    a = _floats(x)
     is_vector = a.ndim == 1 or np.isscalar(axis)
     if ord is None or ord == "fro" or (is_vector and ord == 2):
         return np.sqrt(np.sum(a * a, axis, keepdims=keepdims))

@@ -1,14 +1,10 @@
-"""Small algorithms: products, differences, filters, sorting, counting and dense solvers."""
+"""Small algorithms: products, differences, filters, sorting and counting."""
 
 from typing import Any
 
 import numpy as np
 
-from meshloom.frontend.python.numpy_source.arranging import Array, _axis, _each, _is_one, _part
-
-
-def _floats(a: Any) -> Any:
-    return np.asarray(a, np.result_type(np.asarray(a), 1.0))
+from meshloom.frontend.python.numpy_source.arranging import Array, _axis, _each, _floats, _is_one, _math_prod, _part
 
 
 def outer(a: Array, b: Array) -> Any:
@@ -239,13 +235,6 @@ def isin(element: Array, test_elements: Any) -> Any:
 def vander(x: Array, N: Any = None, increasing: bool = False) -> Any:
     powers = np.arange(len(x) if N is None else N)
     return np.asarray(x)[:, None] ** (powers if increasing else powers[::-1])
-
-
-def _math_prod(iterable: Any) -> Any:
-    product = 1
-    for item in iterable:
-        product = product * item
-    return product
 
 
 def _math_factorial(n: int) -> Any:

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.frontend.python.numpy_source.arranging import Array
-from meshloom.frontend.python.numpy_source.numerics import _floats
+from meshloom.frontend.python.numpy_source.arranging import Array, _floats
 
 
 def _eliminate(m: Any) -> Any:

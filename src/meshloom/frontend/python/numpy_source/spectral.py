@@ -104,8 +104,8 @@ def _complex_linalg_norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bo
     return np.linalg.norm(np.abs(x), ord, axis, keepdims)
 
 
-def _turns(rows: int, columns: int, n: int, like: Any) -> Any:
-    """The angle of each element of the matrix, within one turn."""
+def _angles(rows: int, columns: int, n: int, like: Any) -> Any:
+    """The angle of each element of the matrix, below 2 pi."""
     return (np.outer(np.arange(rows), np.arange(columns)) % n * (2 * np.pi / n)).astype(
         np.result_type(np.real(like), 1.0)
     )
@@ -114,8 +114,8 @@ def _turns(rows: int, columns: int, n: int, like: Any) -> Any:
 def _transform(a: Any, n: Any, axis: int, sign: int, is_half: bool) -> Any:
     size = a.shape[axis] if n is None else n
     rows = np.moveaxis(a, axis, -1)[..., :size]
-    turns = _turns(rows.shape[-1], size // 2 + 1 if is_half else size, size, a)
-    return np.moveaxis(rows @ (np.cos(turns) + sign * 1j * np.sin(turns)), -1, axis)
+    angles = _angles(rows.shape[-1], size // 2 + 1 if is_half else size, size, a)
+    return np.moveaxis(rows @ (np.cos(angles) + sign * 1j * np.sin(angles)), -1, axis)
 
 
 def fft_fft(a: Array, n: Any = None, axis: int = -1) -> Any:
@@ -133,9 +133,9 @@ def fft_rfft(a: Array, n: Any = None, axis: int = -1) -> Any:
 def fft_irfft(a: Array, n: Any = None, axis: int = -1) -> Any:
     size = 2 * (a.shape[axis] - 1) if n is None else n
     rows = np.moveaxis(a, axis, -1)[..., : size // 2 + 1]
-    k, turns = np.arange(rows.shape[-1])[:, None], _turns(rows.shape[-1], size, size, a)
-    weight = np.where((k == 0) | (2 * k == size), 1 / size, 2 / size).astype(turns.dtype)
-    signal = np.real(rows) @ (weight * np.cos(turns)) - np.imag(rows) @ (weight * np.sin(turns))
+    k, angles = np.arange(rows.shape[-1])[:, None], _angles(rows.shape[-1], size, size, a)
+    weight = np.where((k == 0) | (2 * k == size), 1 / size, 2 / size).astype(angles.dtype)
+    signal = np.real(rows) @ (weight * np.cos(angles)) - np.imag(rows) @ (weight * np.sin(angles))
     return np.moveaxis(signal, -1, axis)
 
 

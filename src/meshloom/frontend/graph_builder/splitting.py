@@ -1,6 +1,6 @@
 """From views of one logical shape to an operation's iterators, along each of which every view has one stride."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from meshloom.ir import views
@@ -30,11 +30,14 @@ def split_axes(operands: Sequence[Layout]) -> list[SplitAxis] | None:
 
 
 def storage_order(iterators: Sequence[SplitAxis], model: int, among: Sequence[int]) -> list[int]:
-    """The iterators numbered `among`, outermost first as view number `model` stores them. Those along which it does
-    not move keep their places."""
-    strides = {number: abs(iterators[number].digits[model].stride) for number in among}
-    moving = iter(sorted((number for number in among if strides[number]), key=lambda number: -strides[number]))
-    return [next(moving) if strides[number] else number for number in among]
+    """The iterators numbered `among`, outermost first as view number `model` stores them."""
+    return outermost_first({number: iterators[number].digits[model].stride for number in among})
+
+
+def outermost_first(strides: Mapping[int, int]) -> list[int]:
+    """The keys, by the falling size of their strides. Those with a stride of 0 keep their places."""
+    moving = iter(sorted((key for key in strides if strides[key]), key=lambda key: -abs(strides[key])))
+    return [next(moving) if strides[key] else key for key in strides]
 
 
 def packed_digits(iterators: Sequence[SplitAxis], order: Sequence[int]) -> list[Digit]:
