@@ -172,6 +172,15 @@ def test_where_chips_differ_a_point_costs_its_chip():
     ]
 
 
+def test_several_chips_cost_all_their_units_and_bandwidth():
+    """Two chips are faster, and must not push one chip off the front as if they cost the same."""
+    sweep = meshloom.sweep("gemm:1024x1024x1024", {"chips": [1, 2]}, "wormhole")
+    one, two = sweep.points
+    for field in ("pcu_total", "sram_total_bytes", "dram_gbps"):
+        assert getattr(two, field) == 2 * getattr(one, field)
+    assert one in sweep.front
+
+
 def test_what_a_network_leaves_out_is_said_in_its_rows(tmp_path):
     (tmp_path / "net.csv").write_text("a,8,8,8,2:4\n")
     found = meshloom.sweep(tmp_path / "net.csv", {"par": [1]})

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from meshloom.errors import BadInput
 from meshloom.frontend.llm.architecture import Architecture
 from meshloom.report.sweep import by_part
+from meshloom.sweeps.resources import resources
 from meshloom.target.families import AnyTarget
 
 MODEL_OPTIONS = ("prompt", "generate", "as_vendor")
@@ -47,7 +48,7 @@ def check_keywords(names: Mapping[str, Any], of_model: bool) -> None:
 
 
 def model_figures(job: ModelJob, target: AnyTarget, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Time, traffic and energy are those of a step of decoding, and the chips' resources are added up."""
+    """Time, traffic and energy are those of a step of decoding."""
     from meshloom.language_models import llm
 
     result = llm(job.workload, target, **job.formats, **options)
@@ -57,11 +58,7 @@ def model_figures(job: ModelJob, target: AnyTarget, options: Mapping[str, Any]) 
         "time_us": step_us,
         "modeled_cycles": round(step_us * 1e3 * target.sustained_ghz),
         "dram_bytes": row.dram_bytes_per_step,
-        "pcu_used": row.chips * max(block.pcu_used or 0 for block in blocks),
-        "pcu_total": row.chips * target.graph.count(target.compute_kind),
-        "sram_used_bytes": row.chips * target.memory_unit_bytes * max(block.pmu_used or 0 for block in blocks),
-        "sram_total_bytes": row.chips * target.sram_bytes,
-        "dram_gbps": row.chips * target.dram.gbps,
+        **resources(blocks, target, row.chips),
         "proved": all(block.certificate for block in blocks),
         "limited_by": row.decode_limited_by,
         "notes": " ".join(row.notes) or None,

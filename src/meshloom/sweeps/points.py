@@ -12,6 +12,7 @@ from meshloom.report.row import WorkloadRow
 from meshloom.report.sweep import Point, by_part
 from meshloom.sweeps.models import ModelJob, model_figures
 from meshloom.sweeps.plan import SweepPlan
+from meshloom.sweeps.resources import resources
 from meshloom.target.families import AnyTarget
 
 
@@ -25,7 +26,8 @@ def evaluate(plan: SweepPlan, index: int) -> Point:
         if isinstance(job, ModelJob):
             fields = {"status": "ok"} | model_figures(job, target, options)
         else:
-            fields = {"status": "ok"} | _figures(jobs.compile(job, target, **options).section, target)
+            section = jobs.compile(job, target, **options).section
+            fields = {"status": "ok"} | _figures(section, target, options.get("chips", 1))
     except MeshloomError as error:
         fields = {"status": error.kind, "reason": error.message}
     except Exception as error:
@@ -35,8 +37,7 @@ def evaluate(plan: SweepPlan, index: int) -> Point:
     return Point(point=index, settings=plan.settings(choice), workload=workload, target=name, **fields)
 
 
-def _figures(section: Section, target: AnyTarget) -> dict[str, Any]:
-    """A memory unit that holds any buffer counts whole. A CGRA's heap is its DRAM, so it uses no SRAM."""
+def _figures(section: Section, target: AnyTarget, chips: int) -> dict[str, Any]:
     whole, rows = overview(section), section.rows
     priced = section.whole
     return {
@@ -46,11 +47,7 @@ def _figures(section: Section, target: AnyTarget) -> dict[str, Any]:
         "bound": whole.bound,
         "macs": whole.macs,
         "dram_bytes": whole.dram_bytes,
-        "pcu_used": max((row.pcu_used or 0 for row in rows), default=0),
-        "pcu_total": target.graph.count(target.compute_kind),
-        "sram_used_bytes": target.memory_unit_bytes * max((row.pmu_used or 0 for row in rows), default=0),
-        "sram_total_bytes": target.memory_unit_bytes * target.graph.count(target.memory_kind),
-        "dram_gbps": target.dram.gbps,
+        **resources(rows, target, chips),
         **{name: getattr(priced, name) for name in ("energy_uj", "power_w", "area_mm2")},
         **by_part(asdict(priced.energy) if priced.energy else None, "uj"),
         **by_part(priced.area, "mm2"),
