@@ -9,7 +9,7 @@ from math import gcd
 from typing import Generic, NamedTuple
 
 from meshloom.analysis.intervals import is_finite
-from meshloom.analysis.symbols import Constraints, Symbols
+from meshloom.analysis.symbols import Constraints, Symbols, integer_set
 from meshloom.ir.affine import Affine, T
 from meshloom.ir.rounding import ceil_div
 
@@ -88,14 +88,11 @@ def _system(
 
 
 def _least(system: Constraints[T], value: str) -> int | None:
-    facts = " and ".join([f"d = {value}", *system.facts])
-    return _solved(f"{{ [{', '.join(['d', *system.names.values()])}] : {facts} }}")
+    return _solved(("d", *system.names.values()), (*system.facts, f"d = {value}"))
 
 
 @lru_cache(maxsize=2**14)
-def _solved(text: str) -> int | None:
+def _solved(names: tuple[str, ...], facts: tuple[str, ...]) -> int | None:
     """The least first coordinate of a set of integer points, or None if it is empty."""
-    import islpy
-
-    points = islpy.Set(text)
+    points = integer_set(names, facts)
     return None if points.is_empty() else int(points.dim_min_val(0).to_python())

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import islpy as isl
 
 from meshloom.analysis import variables
+from meshloom.analysis.symbols import integer_set
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, linear, single
 from meshloom.ir.function import Apply, Assign, Expr, For, Function, If, Load, Stmt, Store, Var
@@ -78,10 +79,6 @@ class Piece:
 
     def points(self, *facts: str) -> isl.Set:
         return integer_set(self.names("a"), [*self.facts("a"), *facts])
-
-
-def integer_set(names: Sequence[str], facts: Sequence[str]) -> isl.Set:
-    return isl.Set(f"{{ [{', '.join(names)}] : {' and '.join(facts) or 'true'} }}")
 
 
 def pairs(a: Piece, b: Piece, *facts: str) -> isl.Set:

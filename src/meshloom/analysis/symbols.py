@@ -1,11 +1,15 @@
 """The terms of affine forms inside a loop nest: their ranges, and their constraints in isl's notation."""
 
-from collections.abc import Callable
-from typing import Any, Generic, NamedTuple
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 from meshloom.analysis import intervals
 from meshloom.analysis.intervals import ANY, Interval
 from meshloom.ir.affine import Affine, T
+
+if TYPE_CHECKING:
+    import islpy
 
 PIECEWISE = frozenset({"min", "max", "floordiv", "mod"})
 """The operations that isl can express, the last two with a positive constant for their divisor."""
@@ -86,3 +90,19 @@ class Constraints(Generic[T]):
                 self.facts.append(f"{name} {sign} {self.text(bound, side)}")
                 if place == 0 and abs(loop.step) > 1:
                     self.facts.append(f"({name} - ({self.text(bound, side)})) mod {abs(loop.step)} = 0")
+
+
+def integer_set(names: Iterable[str], facts: Iterable[str]) -> "islpy.Set":
+    """The points of which all the facts hold."""
+    return _points(", ".join(names), tuple(facts))
+
+
+@lru_cache(maxsize=2**13)
+def _points(names: str, facts: tuple[str, ...]) -> "islpy.Set":
+    """isl takes longer to read a fact than to use it, and most questions start with the same bounds. So each fact is
+    read once, and each run of first facts is put together once."""
+    import islpy
+
+    if len(facts) > 1:
+        return _points(names, facts[:-1]).intersect(_points(names, facts[-1:]))
+    return islpy.Set(f"{{ [{names}] : {facts[0] if facts else 'true'} }}")

@@ -148,7 +148,7 @@ class _Flows:
         """Notes an access on both sides, with a further variable for each axis that data decide."""
         is_first = (old.place, number, writes) not in self._tags
         tag = self._tags.setdefault((old.place, number, writes), f"A{len(self._tags)}")
-        copy = f"{tag}_{new.place}"
+        copy = f"{tag}_at{new.place}"
         for side, (own, place, name) in enumerate(zip((old, new), pair.places, (tag, copy), strict=True)):
             known, axes, free = {**self.constants, **indexes(own.loops)}, [], dict[str, int]()
             shape = self.arrays[side][place.array].shape if isinstance(place, Load) else ()
@@ -185,12 +185,11 @@ class _Flows:
         pairing, found = _union(self.pairing), []
         for side in (0, 1):
             reads = _union(self.reads[side])
-            sources = _last_stores(reads, _union(self.writes[side]), _union(self.times[side])).reverse()
-            untouched = reads.subtract_domain(sources.range())
-            if side:
-                sources, untouched = sources.apply_domain(pairing).apply_range(pairing), untouched.apply_domain(pairing)
-            found.append(sources.reverse().union(untouched))
-        found[1] = self._through_copies(found[1]) if self._copies else found[1]
+            sources = _last_stores(reads, _union(self.writes[side]), _union(self.times[side]))
+            untouched = reads.subtract_domain(sources.domain())
+            found.append((sources.apply_range(pairing) if side else sources).union(untouched))
+        # Both go from the new loads to the old stores. That needs no inverse of the pairing, whose strides slow isl.
+        found = [pairing.apply_range(found[0]), self._through_copies(found[1]) if self._copies else found[1]]
         used = self._used(found[0].union(found[1]))
         for one, other in (found, found[::-1]):
             if wrong := sorted(load for load, _ in _ends(one.subtract(other)) if load in used):
@@ -354,8 +353,9 @@ def _union(parts: list[str]) -> isl.UnionMap:
 
 
 def _ends(relation: isl.UnionMap) -> Iterator[tuple[str, str]]:
-    """The names on the two sides of each part that is not empty."""
+    """The names on the two sides of each part that is not empty. A new access goes by its partner's."""
     parts = relation.get_map_list()
     for part in (parts.get_at(at) for at in range(parts.n_map())):
         if not part.is_empty():
-            yield str(part.get_tuple_name(isl.dim_type.in_)), str(part.get_tuple_name(isl.dim_type.out))
+            load, store = (str(part.get_tuple_name(end)) for end in (isl.dim_type.in_, isl.dim_type.out))
+            yield load.partition("_at")[0], store

@@ -4,11 +4,15 @@ Each product of atoms is a variable, bound by what its term is known to be. Leav
 """
 
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from meshloom.verify.equivalence.algebra import Terms
 from meshloom.verify.equivalence.rdu.datapath import Touch
 from meshloom.verify.equivalence.summary import CounterSymbol
 from meshloom.verify.equivalence.terms import Monomial, Term
+
+if TYPE_CHECKING:
+    import islpy
 
 
 def can_meet(terms: Terms, a: Touch, b: Touch, varying: int, later: CounterSymbol | None = None) -> bool:
@@ -28,7 +32,7 @@ def can_meet(terms: Terms, a: Touch, b: Touch, varying: int, later: CounterSymbo
         points.facts.append(
             f"{points.text(later.index, 0)} {'<' if later.step > 0 else '>'} {points.text(later.index, 1)}"
         )
-    return _has_point(f"{{ [{', '.join(points.names.values())}] : {' and '.join(points.facts)} }}")
+    return not _where(", ".join(points.names.values()), *points.facts).is_empty()
 
 
 class _Points:
@@ -80,8 +84,11 @@ class _Points:
         return f"floor(({text})/{size})" if atom.op == "floordiv" else f"({text}) mod {size}"
 
 
-@lru_cache(maxsize=2**14)
-def _has_point(text: str) -> bool:
+@lru_cache(maxsize=2**13)
+def _where(names: str, *facts: str) -> "islpy.Set":
+    """Reading a fact is most of isl's work, so questions share what they have in common."""
     import islpy
 
-    return not islpy.Set(text).is_empty()
+    if len(facts) > 1:
+        return _where(names, *facts[:-1]).intersect(_where(names, facts[-1]))
+    return islpy.Set(f"{{ [{names}] : {''.join(facts)} }}")
