@@ -22,7 +22,7 @@ def map_function(function: Function, target: Rdu, options: Options, args: Mappin
     """`args` only count the trips of loops that depend on data; without them the model guesses."""
     problem = CellsProblem(function, target, options, args)
     problem.refuse_idle_options()
-    phases = Phases(problem)
+    phases = Phases(problem, {})
     searches = phases.whole()
     is_pinned = options.as_written or problem.tile or options.par or options.lanes or function.is_hinted
     may_gain = any(search.is_slow for search in searches) or (len(searches) > 1 and streamed_again(searches))

@@ -68,7 +68,7 @@ class Optimiser:
         rounded = frozenset(name for name, each in problem.arrays.items() if each.precision is not Precision.Fp32)
         self._chip = Outline(problem.lanes, latency, target.pcus // 8, Precision(f"int{problem.width}"), rounded)
         self._function, self._steps = self.source, tuple[Rewrite, ...]()
-        self._phases = {id(self.source): phases}
+        self._phases, self._known = {id(self.source): phases}, phases.known
         self._least = _LEAST_SHARE * cost(searches)
         for array in streamed_again(searches):
             self._stream_once(array)
@@ -81,7 +81,7 @@ class Optimiser:
 
     def phases(self, function: Function) -> Phases:
         if id(function) not in self._phases:
-            self._phases[id(function)] = Phases(self._posed(function))
+            self._phases[id(function)] = Phases(self._posed(function), self._known)
         return self._phases[id(function)]
 
     def _posed(self, function: Function) -> CellsProblem:

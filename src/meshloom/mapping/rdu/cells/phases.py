@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import pairwise
+from math import inf
 
 from meshloom.analysis import variables
 from meshloom.ir import walk
@@ -10,7 +11,7 @@ from meshloom.mapping.lowering.lower import Env
 from meshloom.mapping.rdu.cells import search
 from meshloom.mapping.rdu.cells.plan import Part
 from meshloom.mapping.rdu.cells.problem import CellsProblem
-from meshloom.mapping.rdu.cells.search import PlanSearch
+from meshloom.mapping.rdu.cells.search import PlanSearch, Rankings
 
 _STREAM_SHARE = 0.15
 
@@ -18,8 +19,8 @@ _STREAM_SHARE = 0.15
 class Phases:
     """The phases of one problem. No run of statements is searched twice."""
 
-    def __init__(self, problem: CellsProblem) -> None:
-        self.problem, self._kinds = problem, [*map(_kind, problem.function.body)]
+    def __init__(self, problem: CellsProblem, known: Rankings) -> None:
+        self.problem, self.known, self._kinds = problem, known, [*map(_kind, problem.function.body)]
         self._searched: dict[object, PlanSearch] = {}
 
     def of(self, start: int, stop: int) -> list[PlanSearch]:
@@ -36,7 +37,7 @@ class Phases:
             apart = self._search(last.part.stop, end, last.after)
             together = self._search(last.part.start, end, last.part.env)
             switch = 0 if last.empty or apart.empty else self.problem.target.timing.reconfigure_cycles
-            if together.candidates and together.cost <= last.cost + switch + apart.cost:
+            if inf > together.cost <= last.cost + switch + apart.cost:
                 searches[-1] = together
             else:
                 searches.append(apart)
@@ -47,7 +48,7 @@ class Phases:
 
     def _search(self, start: int, stop: int, env: Env) -> PlanSearch:
         if (key := (start, stop, frozenset(env.items()))) not in self._searched:
-            self._searched[key] = PlanSearch(self.problem, Part(start, stop, env))
+            self._searched[key] = PlanSearch(self.problem, Part(start, stop, env), self.known)
         return self._searched[key]
 
 

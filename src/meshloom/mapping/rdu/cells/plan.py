@@ -1,5 +1,6 @@
 """One schedule for a run of statements, before it has units: its nest, tiles, storage and cuts."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from math import prod
 
@@ -39,6 +40,16 @@ class Part:
             self._nests[key] = self.lowered(problem, lanes, instances)[0]
             give_carries_homes(self._nests[key].body)
         return self._nests[key]
+
+    def signature(self, problem: CellsProblem, nest: Nest) -> Hashable:
+        """What its best schedule depends on, among the forms of one function."""
+        body = problem.function.body
+        own = body[self.start : self.stop]
+        stored = variables.stored(own)
+        arrays = frozenset(problem.arrays[name] for name in stored | variables.loaded(own))
+        kept = frozenset(stored & variables.loaded(body[self.stop :]))
+        constants = frozenset((name, value.constant) for name, value in self.env.items() if value.op == "const")
+        return own, arrays, kept, constants, len(nest.outputs), problem.width
 
 
 @dataclass(frozen=True)
@@ -95,6 +106,10 @@ class Plan:
         self._check_order(hindrance)
         self._check_places()
         self.ways = self._ways()
+
+    @property
+    def is_buffered(self) -> bool:
+        return all(each.box for each in self.storages)
 
     def _cut(self, body: list[Item], outputs: list[Value]) -> Partition:
         problem = self.problem

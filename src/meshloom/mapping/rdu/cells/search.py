@@ -1,10 +1,10 @@
 """Ranks the schedules of one run of statements with the model."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import accumulate
-from math import ceil, prod
+from math import ceil, inf, prod
 from typing import NamedTuple
 
 from msgspec import structs
@@ -48,11 +48,23 @@ class Candidate(NamedTuple):
         return self.model.cycles * (1 + UNIT_COST * len(self.model.phase.units) + risk)
 
 
-class PlanSearch:
-    """`candidates` are those that fit the chip. If there are none, `refusal` says why."""
+class Ranking(NamedTuple):
+    """Of a search's best candidate."""
 
-    def __init__(self, problem: CellsProblem, part: Part) -> None:
-        self.problem, self.part, self.forms = problem, part, problem.forms
+    cost: float
+    is_slow: bool
+
+
+Rankings = dict[Hashable, Ranking]
+"""By what a search depends on. The forms of one function share them, since a step leaves most statements alone."""
+
+
+class PlanSearch:
+    """`candidates` are those that fit the chip. If there are none, `refusal` says why. The search is put off for as
+    long as `known` answers for it."""
+
+    def __init__(self, problem: CellsProblem, part: Part, known: Rankings) -> None:
+        self.problem, self.part, self.forms, self._known = problem, part, problem.forms, known
         self.nest, self.after = part.lowered(problem, {}, {})
         for loop in loops(self.nest.body):
             if (values := self.forms.values(loop)) and abs(values.stop - values.start) >= 2**63:
@@ -66,12 +78,7 @@ class PlanSearch:
         self.candidates: list[Candidate] = []
         self._tried: dict[str, Candidate | None] = {}
         self.refusal: Refused | None = None
-        try:
-            self.pins.check()
-            self._search()
-            self._stream_ends()
-        except Refused as refusal:
-            self.refusal = refusal
+        self._is_searched = False
 
     @property
     def empty(self) -> bool:
@@ -79,16 +86,36 @@ class PlanSearch:
 
     @property
     def cost(self) -> float:
-        return min((candidate.cost for candidate in self.candidates), default=float("inf"))
+        return self._ranking().cost
 
     @property
     def is_slow(self) -> bool:
-        best = min(self.candidates, key=lambda candidate: candidate.cost, default=None)
-        return best is not None and best.model.cycles > max(SHORT_PHASE, NEAR_ENOUGH * best.model.compulsory_cycles)
+        return self._ranking().is_slow
+
+    def _ranking(self) -> Ranking:
+        if not self._is_searched:
+            if (key := self.part.signature(self.problem, self.nest)) not in self._known:
+                self._run()
+                self._known[key] = self._ranking()
+            return self._known[key]
+        if (best := min(self.candidates, key=lambda candidate: candidate.cost, default=None)) is None:
+            return Ranking(inf, False)
+        return Ranking(best.cost, best.model.cycles > max(SHORT_PHASE, NEAR_ENOUGH * best.model.compulsory_cycles))
+
+    def _run(self) -> None:
+        self._is_searched = True
+        try:
+            self.pins.check()
+            self._search()
+            self._stream_ends()
+        except Refused as refusal:
+            self.refusal = refusal
 
     def routed(self) -> Phase:
         """The best candidate that routes. One that does not gives way to a narrower one. It alone is then left."""
         narrowed = ""
+        if not self._is_searched:
+            self._run()
         while self.candidates:
             best = min(self.candidates, key=lambda candidate: candidate.cost)
             self.candidates.remove(best)
@@ -123,8 +150,20 @@ class PlanSearch:
                     return
                 if settled:
                     break
-            if not pinned:
+            if not pinned and self._least_alone(lanes) < self.cost:
                 self._try(replace(base, lanes=lanes))
+
+    def _least_alone(self, lanes: dict[int, int]) -> float:
+        """The cycles of one instance with these lanes, however it is tiled: a cycle for each vector of iterations, and
+        no fewer than a plan's that had buffers for all."""
+        counts = ((self.problem.trips.of(loop.number), lanes.get(loop.number, 1)) for loop in loops(self.nest.body))
+        vectors = max((each.total(width) // max(lanes.values(), default=1) for each, width in counts), default=0)
+        buffered = (
+            model.slowest.work.busy
+            for draft, model in self.candidates
+            if draft.plan.choice.lanes == lanes and draft.plan.choice.par == 1 and draft.plan.is_buffered
+        )
+        return max(vectors, min(buffered, default=0) / GOOD_ENOUGH)
 
     def _good_enough(self, least: float) -> float:
         """The cycles within which nothing much is left to gain, where the work takes `least`. A fused group's time
@@ -179,7 +218,7 @@ class PlanSearch:
             self._try(self.sizes.widened(choice, par // 2))
         finest = self.sizes.finest(choice)
         roomy = prod(level.chunks for level in finest) >= TILES_EACH * max(wanted, 2)
-        return roomy and self.sizes.fits(finest, []) and all(each.box for each in plan.storages)
+        return (roomy or hopeless) and self.sizes.fits(finest, []) and plan.is_buffered
 
     def _room(self, single: Candidate) -> int:
         """How many such instances the chip is likely to route. They share the homes, and the loads that do not move."""
