@@ -100,10 +100,11 @@ class _Entries(NamedTuple):
 
 
 class TripCounter:
-    """Loops are numbered from 0 in the order of the text."""
+    """Loops are numbered from 0 in the order of the text. A function that was transformed from another may be given
+    that `source`'s counter, whose run then also serves the statements that the two share."""
 
-    def __init__(self, function: Function, args: Mapping[str, Any]) -> None:
-        self._function, self._args = function, args
+    def __init__(self, function: Function, args: Mapping[str, Any], source: "TripCounter | None" = None) -> None:
+        self._function, self._args, self._source = function, args, source
         self._loops = walk.loops(function.body)
         self._listed: list[list[TripCounts]] = [[] for _ in self._loops]
         self._open: set[int] = set()
@@ -114,7 +115,9 @@ class TripCounter:
     def of(self, number: int) -> TripCounts:
         if number not in self._known:
             found = self._listed[number]
-            if number in self._open and self.observed:
+            if number in self._open and self._source and (same := self._in_source(number)) is not None:
+                self._known[number] = self._source.of(same)
+            elif number in self._open and self.observed:
                 self._known[number] = self._from_run(number, self.observed)
             elif len(found) == 1:
                 self._known[number] = found[0]
@@ -122,6 +125,18 @@ class TripCounter:
                 counted: Counted = "guess" if any(each.counted == "guess" for each in found) else "bounds"
                 self._known[number] = TripCounts(tuple(group for each in found for group in each.groups), counted)
         return self._known[number]
+
+    def _in_source(self, number: int) -> int | None:
+        """The source's number for a loop whose top-level statement stands once in both."""
+        assert self._source
+        own, others, first = self._function.body, self._source._function.body, 0
+        for statement in own:
+            if number < first + (inside := len(walk.loops([statement]))):
+                if own.count(statement) == others.count(statement) == 1:
+                    return len(walk.loops(others[: others.index(statement)])) + number - first
+                break
+            first += inside
+        return None
 
     @cached_property
     def observed(self) -> Observed | None:

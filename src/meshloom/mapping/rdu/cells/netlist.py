@@ -51,8 +51,8 @@ class Netlist:
         for number, storage in enumerate(plan.storages):
             self._store(storage, number)
         self.join = None
-        if plan.join:
-            path = Datapath("join", plan.join, self.builder, ids, [instance.path for instance in self.instances])
+        if plan.cells.join:
+            path = Datapath("join", plan.cells.join, self.builder, ids, [instance.path for instance in self.instances])
             self.join = Instance(self.builder.stage("join", "pcu", STORE + 1), path, tiling.Turn([], []))
             for access in plan.joined:
                 attach_direct(ArrayStorage(self.problem.arrays[access.array], None, [[access]]), path, self.builder)
@@ -147,9 +147,9 @@ class Netlist:
                 if own
                 else tables[0]
             )
-            outputs = plan.outputs if stage is self.join or not plan.tops else {}
+            outputs = plan.cells.outputs if stage is self.join or not plan.tops else {}
             shares = self._shares(stage, number)
-            compute = records.compute(tables[-1], self.wires, shares, outputs, problem.width, plan.nest.fixed)
+            compute = records.compute(tables[-1], self.wires, shares, outputs, problem.width, plan.cells.nest.fixed)
             self.builder.program(stage.stage, stage.handshakes.program(compute, stage.turn.counts), stage.path.units)
         return self.builder.finish(self._schedule(tables[: len(self.instances)]))
 

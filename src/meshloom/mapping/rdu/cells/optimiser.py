@@ -81,19 +81,20 @@ class Optimiser:
 
     def phases(self, function: Function) -> Phases:
         if id(function) not in self._phases:
-            self._phases[id(function)] = Phases(self._posed(function), self._known)
+            source = self._problem
+            problem = CellsProblem(function, source.target, source.options, self._args, source)
+            self._phases[id(function)] = Phases(problem, self._known)
         return self._phases[id(function)]
-
-    def _posed(self, function: Function) -> CellsProblem:
-        """A scan keeps its integers in 64 bits. Fixed bounds may show that 32 are enough."""
-        wide = any(each.precision is Precision.Int64 for each in function.arrays if each not in self.source.arrays)
-        width = 32 if self._problem.width == 32 and not wide else 0
-        return CellsProblem(function, self._problem.target, self._problem.options, self._args, width)
 
     def _cost(self, function: Function, start: int, stop: int) -> float:
         with suppress(Refused, BadInput):
             return cost(self.phases(function).of(start, stop))
         return inf
+
+    def _is_slow(self, variant: Variant) -> bool:
+        if variant.cost == inf:
+            return True
+        return any(each.is_slow for each in self.phases(variant.function).of(variant.start, variant.stop))
 
     def _after(self, before: Variant, *steps: Rewrite) -> Variant:
         function = _result(steps[-1])
@@ -138,6 +139,9 @@ class Optimiser:
         if moved := propagated(function, place, place + 1, by_element=True):
             base = plain._replace(function=_result(moved), steps=(moved,))
         found = [plain, *(self._after(base, step) for step in reschedules(base.function, place, place + 1, self._chip))]
+        if not self._is_slow(min(found, key=lambda each: each.cost)):
+            self._keep(plain, found)
+            return
         found += self._in_blocks(plain) if min(each.cost for each in found) > plain.cost / 4 else ()
         found.sort(key=lambda each: each.cost)
         near = [each for each in found if each.cost < 4 * found[0].cost]

@@ -9,7 +9,7 @@ from meshloom.ir import walk
 from meshloom.ir.function import Stmt
 from meshloom.mapping.lowering.lower import Env
 from meshloom.mapping.rdu.cells import search
-from meshloom.mapping.rdu.cells.plan import Part
+from meshloom.mapping.rdu.cells.parts import Part
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.search import PlanSearch, Rankings
 

@@ -20,9 +20,14 @@ from meshloom.target.rdu import Rdu
 
 class CellsProblem:
     def __init__(
-        self, function: Function, target: Rdu, options: Options, args: Mapping[str, Any], width: int = 0
+        self,
+        function: Function,
+        target: Rdu,
+        options: Options,
+        args: Mapping[str, Any],
+        source: "CellsProblem | None" = None,
     ) -> None:
-        """A transformed function is given its source's `width`."""
+        """A transformed function is given the problem of its `source`."""
         self.function, self.target, self.options = function, target, options
         self.arrays = {array.name: array for array in function.arrays}
         self.lowering = Lowering(function, variables.sizing(function))
@@ -30,13 +35,18 @@ class CellsProblem:
         self.tile = options.tile or ((options.tile_k,) if options.tile_k else None)
         self.accumulates = bool(function.arrays) or not options.as_written
         """Otherwise every carry goes round its unit."""
-        self.trips = TripCounter(function, args)
-        self.width = width or self._width()
+        self.trips: TripCounter = TripCounter(function, args, source.trips if source else None)
+        self.width = 32 if source and self._keeps_32_bits(source) else self._width()
         self.lanes = target.lanes(Precision(f"int{self.width}"))
         self.tensors = {array.name: self._tensor(array) for array in function.arrays}
         self._check()
         self.homes = with_sites(options, self.tensors.values(), target)
         """The options, with sites for each array in SRAM."""
+
+    def _keeps_32_bits(self, source: "CellsProblem") -> bool:
+        """A scan keeps its integers in 64 bits. No other step needs more than the source did."""
+        added = (each for each in self.function.arrays if each not in source.function.arrays)
+        return source.width == 32 and not any(each.precision is Precision.Int64 for each in added)
 
     def _width(self) -> int:
         """32 bits that cannot be shown to do are still taken where the target, or --lanes, leaves no room for 64."""

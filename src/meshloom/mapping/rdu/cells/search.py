@@ -18,8 +18,9 @@ from meshloom.mapping.lowering.nest import NestLoop, around, depth, loops
 from meshloom.mapping.lowering.order import Ordered
 from meshloom.mapping.rdu.cells import lower_bounds, relays, tiling
 from meshloom.mapping.rdu.cells.netlist import Netlist
+from meshloom.mapping.rdu.cells.parts import Part
 from meshloom.mapping.rdu.cells.pins import Pins, lane_obstacle
-from meshloom.mapping.rdu.cells.plan import MAX_COPIES, Choice, Part, Plan
+from meshloom.mapping.rdu.cells.plan import MAX_COPIES, Choice, Plan
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.tile_sizes import TILES_EACH, TileSizes
 from meshloom.pnr import Unroutable

@@ -1,0 +1,111 @@
+"""A run of top-level statements, and its cells for some lanes and instances, cut over compute units."""
+
+from collections.abc import Container, Hashable
+from dataclasses import dataclass, field
+
+from meshloom.analysis import variables
+from meshloom.errors import BadInput, Refused
+from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, accesses, carry_hindrance
+from meshloom.mapping.lowering.linear import on_indexes
+from meshloom.mapping.lowering.lower import Env
+from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestLoop, Value
+from meshloom.mapping.lowering.reductions import Spread
+from meshloom.mapping.rdu.cells import lower_bounds, relays
+from meshloom.mapping.rdu.cells.datapath import walk_steps
+from meshloom.mapping.rdu.cells.partition import EVERYWHERE, Partition, copied, give_carries_homes
+from meshloom.mapping.rdu.cells.problem import CellsProblem
+
+
+@dataclass(frozen=True)
+class Part:
+    """Top-level statements `start` to `stop`, and the variables as they find them."""
+
+    start: int
+    stop: int
+    env: Env
+    _nests: dict[object, Nest] = field(default_factory=dict, compare=False)
+    _cells: dict[object, "PartCells"] = field(default_factory=dict, compare=False)
+
+    def lowered(self, problem: CellsProblem, lanes: dict[int, int], instances: dict[int, int]) -> tuple[Nest, Env]:
+        spread = Spread(problem.width, problem.options.ordered_floats, lanes, instances)
+        return problem.lowering.part(self.start, self.stop, self.env, None if problem.options.as_written else spread)
+
+    def cells(
+        self, problem: CellsProblem, lanes: dict[int, int], instances: dict[int, int], relayed: relays.Relays
+    ) -> "PartCells":
+        """Plans that differ only in their tiles or their storage share these."""
+        if (spread := (tuple(lanes.items()), tuple(instances.items()))) not in self._nests:
+            self._nests[spread] = self.lowered(problem, lanes, instances)[0]
+            give_carries_homes(self._nests[spread].body)
+        if (key := (spread, tuple(relayed.items()))) not in self._cells:
+            self._cells[key] = PartCells(problem, self._nests[spread], lanes, instances, relayed)
+        return self._cells[key]
+
+    def signature(self, problem: CellsProblem, nest: Nest) -> Hashable:
+        """What its best schedule depends on, among the forms of one function."""
+        body = problem.function.body
+        own = body[self.start : self.stop]
+        stored = variables.stored(own)
+        arrays = frozenset(problem.arrays[name] for name in stored | variables.loaded(own))
+        kept = frozenset(stored & variables.loaded(body[self.stop :]))
+        constants = frozenset((name, value.constant) for name, value in self.env.items() if value.op == "const")
+        return own, arrays, kept, constants, len(nest.outputs), problem.width
+
+
+class PartCells:
+    """`cut` is an instance's cells, and `join` those that merge the instances' results, if there are any. Their
+    accesses are `found` and `joined`. The loops `tops` are those that instances share."""
+
+    def __init__(
+        self, problem: CellsProblem, nest: Nest, lanes: dict[int, int], tops: Container[int], relayed: relays.Relays
+    ) -> None:
+        self._problem, self.nest, self._lanes, self._relayed = problem, nest, lanes, relayed
+        self.outputs = {
+            name: copied(value, None) if value.op in EVERYWHERE or value.op == "instance" else value
+            for name, value in self.nest.outputs.items()
+        }
+        self.tops = [item for item in self.nest.body if isinstance(item, NestLoop) and item.number in tops]
+        self.join: Partition | None = None
+        self.cut = self._spread() if self.tops else self._cut(self.nest.body, list(self.outputs.values()))
+        self.found = list(accesses(walk_steps(self.cut), problem.forms))
+        self.joined: list[NestAccess] = list(accesses(walk_steps(self.join), problem.forms)) if self.join else []
+        self.needed = lower_bounds.needed_items(problem, self.nest)
+        self._check_indexes()
+
+    def _cut(self, body: list[Item], outputs: list[Value]) -> Partition:
+        problem = self._problem
+        given = body, outputs, problem.forms, self._lanes, problem.target, problem.accumulates
+        plain = Partition(*given)
+        return (Partition(*given, relays.relayed(plain, self._relayed)) if self._relayed else plain).cut()
+
+    def _spread(self) -> Partition:
+        """What follows the last loop goes to the join, with the outputs."""
+        if endless := [loop for loop in self.tops if not loop.bounds]:
+            raise kept_in_order(Hindrance("the condition of the loop", endless[0].span))
+        if self._problem.options.as_written and (carried := next(filter(None, map(carry_hindrance, self.tops)), None)):
+            raise kept_in_order(carried)
+        end = self.nest.body.index(self.tops[-1]) + 1
+        body, rest = self.nest.body[:end], self.nest.body[end:]
+        if stray := [item for item in body if not isinstance(item, Assertion) and item not in self.tops]:
+            raise kept_in_order(Hindrance("the order of the statement", stray[0].span))
+        results = []
+        if rest or self.outputs:
+            self.join = self._cut(rest, list(self.outputs.values()))
+            results = [value.args[0] for value in self.join.order.uses if value.op == "instance"]
+        cut = self._cut(body, results)
+        if early := [value for value in cut.order.uses if value.op == "instance"]:
+            raise kept_in_order(Hindrance("the use of a whole loop's result", early[0].span))
+        return cut
+
+    def _check_indexes(self) -> None:
+        """An access that is sure to happen, and sure to leave its array, need not wait for a run to say so."""
+        forms = self._problem.forms
+        for access in self.found + self.joined:
+            for form, size in zip(access.index, self._problem.arrays[access.array].shape, strict=True):
+                low, high = forms.interval(form)
+                if access.item in self.needed and on_indexes(form) and (low < 0 or high >= size):
+                    raise BadInput(f"an index is out of range for {access.array}", access.item.span)
+
+
+def kept_in_order(hindrance: Hindrance) -> Refused:
+    return Refused(f"{hindrance} keeps the iterations in order, so the loop cannot be cut that way")
