@@ -33,6 +33,7 @@ _FACTORS = (3, 7, 11)
 _SHORT = 8
 """A loop of up to this many iterations is unrolled whole."""
 _MAX_SWEEPS = 16
+_MAX_DEPTHS = 2
 _MAX_LOOPS = 96
 """In all the passes of a nest that are written out."""
 _MANY_BLOCKS = 64
@@ -206,7 +207,7 @@ class Optimiser:
             best = found.cost
 
     def _pipelined(self, plain: Variant) -> Iterator[Variant]:
-        """As many iterations of a loop round sweeps as the memory units allow, with few left over; and about half."""
+        """As many iterations of a loop round sweeps as the memory units allow, with few left over; then fewer."""
         nest = Polyhedra(plain.function, plain.start, plain.stop)
         loop = plain.function.body[plain.start]
         assert isinstance(loop, For)
@@ -218,13 +219,18 @@ class Optimiser:
         loaded = (arrays.get(each.variable.name) for piece in nest.pieces for each in piece.touches if not each.writes)
         units = sum(-(-_bytes(array) // memory) for array in loaded if array and array.name not in nest.temporaries)
         most = min(count, _MAX_SWEEPS // sweeps, int((self._problem.target.pmus * ROOM - 2) / max(units, 1)))
-        limits = (limit for limit in (most, most * 2 // 3) if limit > 1)
-        for factor in {min(range(2, limit + 1), key=lambda each: sum(divmod(count, each))) for limit in limits}:
+        tried = set[int]()
+        while most > 1 and len(tried) < _MAX_DEPTHS:
+            factor = min(range(2, most + 1), key=lambda each: sum(divmod(count, each)))
+            most = most * 2 // 3
+            if factor in tried:
+                continue
             if (first := unrolling.pipelined(nest, factor)) is None:
                 return
             place = plain.start + len(_result(first).body) - len(plain.function.body) - bool(count % factor)
             versions = variables.stored(_result(first).body[plain.start : place])
             if second := next(reschedules(_result(first), place, place + 1, self._chip, kept=versions), None):
+                tried.add(factor)
                 yield self._after(plain, first, second)
 
     def _fuse(self) -> None:
