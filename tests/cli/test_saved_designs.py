@@ -4,7 +4,8 @@ import json
 
 import pytest
 from support import edits
-from support.paths import CASES
+from support.array_programs import seeded
+from support.paths import CASES, EXAMPLES_DIR
 
 import meshloom
 from meshloom.design import storage
@@ -104,3 +105,39 @@ def test_a_design_whose_data_decide_its_time():
         reopened(document)
     timed = reopened(document, x=[900, 70, 5000])
     assert timed.row.modeled_cycles == timed.simulate().cycles
+
+
+def first(holder, key):
+    """The first object at any depth that has a value under `key`."""
+    if isinstance(holder, dict) and holder.get(key):
+        return holder
+    inner = holder.values() if isinstance(holder, dict) else holder if isinstance(holder, list) else ()
+    return next(filter(None, (first(each, key) for each in inner)), None)
+
+
+@pytest.fixture(scope="module")
+def attention():
+    args = seeded({"q": (8, 16), "k": (12, 16), "v": (12, 16)})
+    return storage.dumps(meshloom.compile(EXAMPLES_DIR / "attention.py", args=args).design), args
+
+
+HALF = {"node": "const", "value": 0.5}
+
+
+@pytest.mark.parametrize("in_twin", [False, True])
+@pytest.mark.parametrize(
+    ("key", "edit", "message"),
+    [
+        ("step", lambda step: 0, "a loop of the function has a step of 0"),
+        ("stop", lambda stop: HALF, "a float for a loop's bound"),
+        ("index", lambda index: [HALF, *index[1:]], "a float for an index of"),
+        ("results", lambda results: results * 2, "results are not the function's"),
+    ],
+)
+def test_a_source_function_that_cannot_run_is_refuted(attention, in_twin, key, edit, message):
+    text, args = attention
+    document = json.loads(text)
+    holder = first(document["workload"]["as_numpy"] if in_twin else document["workload"], key)
+    holder[key] = edit(holder[key])
+    with pytest.raises(meshloom.CheckFailed, match=message):
+        reopened(document, **args).simulate()

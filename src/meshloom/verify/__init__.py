@@ -46,6 +46,8 @@ def _checkers(design: Design, with_parts: bool = True) -> Iterator[tuple[str, De
     """Each checker's module, and the design that it checks. They are imported late, so that one family never loads
     another."""
     family = design.target.family
+    if isinstance(design.workload, Function) and design.workload.source:
+        yield "source", design
     if design.rewrites:
         yield "rewrites", design
         design = design.rewritten

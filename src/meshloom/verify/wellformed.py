@@ -33,7 +33,7 @@ def check(design: Design, findings: Findings) -> None:
     if isinstance(design.workload, Gemm):
         _product(design, design.workload)
     elif isinstance(design.workload, Function):
-        _function(design.workload)
+        check_function(design.workload)
     _distinct("tensors", (tensor.name for tensor in design.tensors))
     for tensor in design.tensors:
         require(_is_shape(tensor.shape, least=0), f"tensor '{tensor.name}' has an impossible shape")
@@ -63,7 +63,7 @@ def _product(design: Design, gemm: Gemm) -> None:
         _layout(operand.layout)
 
 
-def _function(function: Function) -> None:
+def check_function(function: Function) -> None:
     ranks = {array.name: len(array.shape) for array in function.arrays}
     _distinct(
         "parameters or arrays", [each.name for each in function.scalars] + [each.name for each in function.arrays]
