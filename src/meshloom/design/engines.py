@@ -6,6 +6,8 @@ from typing import NamedTuple
 from meshloom.design.design import Phase, Stage
 from meshloom.design.program import Loop, Op, Signal, Wait, When, leaves
 from meshloom.design.tensix import Math, Movement
+from meshloom.design.tensix_groups import Gather, Scatter
+from meshloom.target.tensix import TILE, tile_bytes
 
 
 class EnginePort(NamedTuple):
@@ -48,6 +50,19 @@ def ports_of(stage: Stage, phase: Phase) -> dict[int, EnginePort]:
             if op.channel not in ports:
                 ports[op.channel] = EnginePort(buffers[0], False) if buffers else EnginePort(reserved, True)
     return ports
+
+
+def laid_over_shards(phase: Phase) -> dict[str, Gather | Scatter]:
+    """The transfers that move nothing, by buffer, as the first core has them."""
+    ops = (op for stage in phase.stages if stage.units == phase.stages[0].units for op in leaves(stage.program))
+    return {op.buffer: op for op in ops if isinstance(op, Gather | Scatter) and op.in_place}
+
+
+def buffer_bytes(phase: Phase) -> int:
+    """What its buffers take of a core's L1. One that is laid over a shard takes nothing more."""
+    laid = laid_over_shards(phase)
+    own = (each for each in phase.buffers if each.name not in laid)
+    return sum(each.depth * each.words // TILE**2 * tile_bytes(each.precision) for each in own)
 
 
 def text_of(stage: Stage, phase: Phase) -> EngineText:

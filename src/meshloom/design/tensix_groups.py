@@ -62,6 +62,9 @@ class _Transfer(Node, frozen=True):
 
     With a `plane`, the slot holds the block in planes of so many columns, one after another, whose rows lie as far
     apart as they do in the tensor. So a stretch of rows needs one address and one transfer, gaps and all.
+
+    One that is `in_place` moves nothing. Its circular buffer is laid over the start of each core's shard of the tensor,
+    where the blocks already lie in the order that they are taken.
     """
 
     window: Layout
@@ -71,6 +74,7 @@ class _Transfer(Node, frozen=True):
     columns: int | None
     grain: Grain
     plane: int = 0
+    in_place: bool = False
 
     @property
     def run(self) -> int:
@@ -91,6 +95,14 @@ class _Transfer(Node, frozen=True):
     def block(self, slot: tuple[int, int]) -> tuple[int, int]:
         """The rows and columns that a slot of that many holds, in elements or in tiles."""
         return (slot[0], slot[1] * self.plane // self.pitch) if self.plane else slot
+
+    def spacing(self, slot: tuple[int, int]) -> tuple[int, int]:
+        """In place, the tiles from one row of a slot to the next, and from one slot to the next. Blocks that are
+        narrower than the tensor lie side by side."""
+        rows, columns = slot
+        tall = self.grain == "tiles" and self.rows is not None and rows > 1
+        pitch = self.window.axes[self.rows or 0][-1].stride if tall else columns
+        return pitch, rows * columns if pitch == columns else columns
 
     @property
     def indexed(self) -> Indexed | None:

@@ -71,7 +71,7 @@ class _TensixEvents:
         if isinstance(op, Read | Write):
             size = self._bytes(op.buffer, inside(op.origin, (1, *self._slot(op.buffer)), op.limit, counters))
             self._transfer(op.tensor, size, isinstance(op, Write), core, opening.noc)
-        elif isinstance(op, Gather | Scatter) and op.window.tensor:
+        elif isinstance(op, Gather | Scatter) and op.window.tensor and not op.in_place:
             unit = 1 if op.grain == "tiles" else TILE
             sides = dict(
                 zip((op.rows, op.columns), (unit * side for side in op.block(self._slot(op.buffer))), strict=True)

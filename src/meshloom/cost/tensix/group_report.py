@@ -16,13 +16,14 @@ from meshloom.cost.tensix.groups import (
     tasks,
 )
 from meshloom.cost.tensix.guards import mean_iterations
-from meshloom.design.design import Design, Stage
-from meshloom.design.program import Loop, Op, leaves
+from meshloom.design.design import Design, Phase, Stage
+from meshloom.design.engines import buffer_bytes, laid_over_shards
+from meshloom.design.program import Loop, Op, Signal, Wait, leaves
 from meshloom.design.tensix import Math, Movement, Multicast
-from meshloom.design.tensix_groups import Contract, Gather, GroupSchedule, Scatter, Sweep
+from meshloom.design.tensix_groups import Contract, Gather, GroupSchedule, Retile, Scatter, Sweep
 from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
-from meshloom.target.tensix import TILE, Tensix, tile_bytes, tiles
+from meshloom.target.tensix import TILE, Tensix, tiles
 
 
 def estimate_group(design: Design) -> Estimate:
@@ -30,7 +31,7 @@ def estimate_group(design: Design) -> Estimate:
     graph, target, (phase,) = design.workload, design.target, design.phases
     assert isinstance(graph, Graph) and isinstance(target, Tensix)
     stages = [stage for stage in phase.stages if stage.units == (0,)]
-    found = [task for stage in stages for task in tasks(stage.program)]
+    found = _in_order(stages, phase)
     loops = [loop for stage in stages for loop in _loops(stage.program)]
     counts = {loop.counter: loop.count for loop in loops}
     means = {loop.counter: mean_iterations(loop, counts, graph) for loop in loops}
@@ -41,7 +42,8 @@ def estimate_group(design: Design) -> Estimate:
     parts, useful = _parts(design, found, counts)
     pricing = Pricing(found, formats, {each.name: each for each in design.tensors}, target, math.fidelity)
     planes = {op.buffer: op.plane for op, _ in found if isinstance(op, Gather | Scatter)}
-    work, feeds, cores = pricing.work(means, shapes, useful, planes), _feeds(design, stages, parts), len(phase.units)
+    work = pricing.work(means, shapes, useful, planes, laid_over_shards(phase))
+    feeds, cores = _feeds(design, stages, parts), len(phase.units)
     readers = [op for stage in phase.stages if isinstance(op := stage.program[0], Movement) and op.processor]
     costs = group_cost(work, feeds, reader_noc, sum(op.noc != reader_noc for op in readers) / cores, cores, target)
 
@@ -88,9 +90,22 @@ def estimate_group(design: Design) -> Estimate:
         details={
             "multicast": ", ".join(name for name, feed in feeds.items() if feed.sharers > 1) or "none",
             "fidelity": math.fidelity,
-            "l1_bytes": sum(each.depth * each.words // TILE**2 * tile_bytes(each.precision) for each in phase.buffers),
+            "l1_bytes": buffer_bytes(phase),
         },
     )
+
+
+def _in_order(stages: list[Stage], phase: Phase) -> list[Task]:
+    """A core's tasks as its compute engine meets them: a transfer where it waits for the slot, or pushes it."""
+    (compute,) = (stage for stage in stages if isinstance(stage.program[0], Math))
+    moved = {task[0].buffer: task for stage in stages if stage is not compute for task in tasks(stage.program)}
+    made, found = tasks(compute.program), []
+    for op in leaves(compute.program):
+        if isinstance(op, Sweep | Retile):
+            found.append(next(made))
+        elif isinstance(op, Wait | Signal) and op.side == "token":
+            found += [moved.pop(name) for name in phase.channels[op.channel].buffers if name in moved]
+    return [*found, *moved.values()]
 
 
 def _dram_bytes(design: Design, found: list[Task], work: CoreWork, feeds: dict[str, Feed]) -> float:

@@ -46,7 +46,7 @@ class Feed(NamedTuple):
 
 class BlockTransfer(NamedTuple):
     """One block's transfer: how often a core makes it, its cycles alone, and its bytes in DRAM, in other cores' L1 and
-    in its slot."""
+    in its slot. The compute engine has `lead` cycles of work before it first needs the block."""
 
     buffer: str
     writes: bool
@@ -55,6 +55,7 @@ class BlockTransfer(NamedTuple):
     dram: float
     remote: float
     size: int
+    lead: float
 
 
 class CoreWork(NamedTuple):
@@ -109,6 +110,7 @@ class Pricing:
             for op, _ in found
         ]
         self._shifts = list(_shifts(found))
+        self._written = {op.buffer for op, _ in found if isinstance(op, Scatter)}
 
     def work(
         self,
@@ -116,12 +118,16 @@ class Pricing:
         shapes: Mapping[str, Pair],
         useful: Mapping[int, float],
         planes: Mapping[str, int],
+        in_place: Container[str],
     ) -> CoreWork:
         """`useful` is, for each dimension, the share of the cores' blocks that lies inside it. `planes` are those of
-        the buffers that have any."""
+        the buffers that have any, and `in_place` the buffers that are laid over shards."""
         moves, computes, one_round = [], 0.0, 0.0
         for number, (op, counters) in enumerate(self.tasks):
             times, shape = prod(map(counts.__getitem__, counters)), shapes[op.buffer]
+            if isinstance(op, Gather | Scatter) and op.buffer in in_place:
+                moves.append(BlockTransfer(op.buffer, isinstance(op, Scatter), times, 0.0, 0.0, 0.0, 0, one_round))
+                continue
             if isinstance(op, Gather | Scatter):
                 if (moved := (number, shape, plane := planes.get(op.buffer, 0))) not in self._moves:
                     block = (laid := replace(op, plane=plane)).block(shape)
@@ -132,7 +138,7 @@ class Pricing:
                 on_chip = op.window.tensor and self.tensors[op.window.tensor].tier == "sram"
                 slot = shape[0] * shape[1] * tile_bytes(self.formats[op.buffer])
                 ends = (0.0, size) if on_chip else (size, 0.0)
-                moves.append(BlockTransfer(op.buffer, isinstance(op, Scatter), times, cycles, *ends, slot))
+                moves.append(BlockTransfer(op.buffer, isinstance(op, Scatter), times, cycles, *ends, slot, one_round))
                 continue
             key = number, shape, *(shapes[name][axis] for name, axis in self._lengths[number])
             if key not in self._sweeps:
@@ -142,14 +148,16 @@ class Pricing:
         return CoreWork(moves, computes, one_round)
 
     def _sweep(self, op: Retile | Sweep, shapes: Mapping[str, Pair]) -> float:
-        """DST has two halves, so a subblock takes the longer of its own steps and the packing of the one before."""
+        """DST has two halves, so a subblock takes the longer of its own steps and the packing of the one before.
+        The engine waits for the last one's packing only if it reads the slot itself."""
         target, (rows, columns), precision = self.target, shapes[op.buffer], self.formats[op.buffer]
         if isinstance(op, Retile):
             return rows * columns * target.retile_cycles(self.formats[op.source], precision)
         part = subblock(rows, columns, subblock_area(op, target.dst_tiles(Precision.Fp32)))
         steps = sum(step_cycles(step, part, shapes, self.formats, target, self.fidelity) for step in op.steps)
         making, packing = target.core.subblock_cycles + steps, prod(part) * target.pack_cycles(precision, op.accumulate)
-        return rows * columns // prod(part) * max(making, packing) + min(making, packing)
+        awaited = not op.accumulate and op.buffer not in self._written
+        return rows * columns // prod(part) * max(making, packing) + min(making, packing) * awaited
 
     def _move(self, op: Gather | Scatter, shape: Pair, shifts: list[int]) -> tuple[float, float]:
         """A whole block's cycles, and the bytes of a mean one: the last along an axis may not fill its tiles."""
@@ -283,7 +291,9 @@ def group_cost(
     their engines on the other NOCs."""
     noc, dram = target.noc, target.dram
     busy, first, remote, links = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0], [0.0] * 4
-    last = moved = beside = blocks = queued = 0.0
+    last = moved = beside = fill = 0.0
+    queued, blocks = [0.0, 0.0], max(move.times for move in work.moves if move.writes)
+    latest, stalls, restarts = [(0.0, 0.0), (0.0, 0.0)], 0.0, 0.0
     for move in work.moves:
         engine, sharers, banked, local = feeds[move.buffer]
         cycles, movers, which = move.cycles, cores / sharers, reader_noc ^ (not engine)
@@ -307,19 +317,25 @@ def group_cost(
             held = max(loads)
         held = max(held, crossing)
         if move.writes:
-            last, blocks = last + max(cycles, held), max(blocks, move.times)
-        else:
-            first[engine] += cycles
-            queued += held
+            last += max(cycles, held)
+        elif cycles:
+            queued[which] += held
+            first[engine] = max(first[engine] + cycles, queued[which] + cycles - move.cycles)
+            fill = max(fill, first[engine] - move.lead)
+            latest[engine] = max(latest[engine], (move.times, move.lead))
+            if not engine:
+                stalls += (min(move.times, blocks) - 1) * cycles
+                restarts = max(restarts, min(move.times, blocks) - 1)
     memory = max(moved / target.dram_bytes_per_cycle, beside, *links)
-    fill = max(*first, queued)
-    stalls = (blocks - 1) * (last + first[0]) if first[0] else 0.0
+    tails = [work.one_round - lead for _, lead in latest]
+    tail = work.one_round - max(latest)[1]
     total = max(
-        fill + work.computes + stalls + last,
-        max(busy[1], *links[:2], beside) + work.one_round + last,
-        busy[0] + work.one_round * (blocks if first[0] else 1) + fill * (not first[0]),
+        fill + work.computes + stalls + (restarts + 1) * last,
+        busy[1] + tails[1] + last,
+        max(*links[:2], beside) + tail + last,
+        busy[0] + tails[0] * (restarts + 1) + fill * (not first[0]),
         max(links[2:]) + fill + work.one_round,
-        max(memory, *remote) + work.one_round,
+        max(memory, *remote) + tail,
     )
     cycles = target.timing.launch_cycles + total + dram.latency * any(move.writes and move.dram for move in work.moves)
     return GroupCost(cycles, work.computes, (busy[0], busy[1]), memory, moved, fill)

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from meshloom.design.design import Design
+from meshloom.design.engines import laid_over_shards
 from meshloom.design.kernel import Kernel
 from meshloom.design.program import leaves
 from meshloom.design.tensix import Load, is_transposed
@@ -21,7 +22,7 @@ from meshloom.emit.metalium import launches
 from meshloom.emit.metalium.interface import Interface, bindings, described, own_interface
 from meshloom.emit.metalium.launches import core_of, rectangles
 from meshloom.emit.metalium.movement import semaphores
-from meshloom.emit.metalium.printer import rings
+from meshloom.emit.metalium.printer import rings, spacings
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
@@ -112,16 +113,17 @@ def _sequence(design: Design, programs: list[tuple[Design, tuple[Kernel, ...]]])
 def _program(design: Design, found: tuple[Kernel, ...]) -> dict[str, Any]:
     phase = design.phases[0]
     loads = [op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Load)]
-    direct = {load.buffer for load in loads if load.direct}
+    direct, laid, steps = {load.buffer for load in loads if load.direct}, laid_over_shards(phase), spacings(design)
     buffers = [
         {
             "name": buffer.name,
             "index": index,
             "format": buffer.precision,
             "tile_bytes": tile_bytes(buffer.precision),
-            "tiles": buffer.depth * buffer.words // TILE**2,
+            "tiles": buffer.depth * steps[buffer.name][1],
             "unpack_to_dst": buffer.name in direct,
         }
+        | ({"over": laid[buffer.name].window.tensor} if buffer.name in laid else {})
         for index, buffer in enumerate(rings(design))
     ]
     return {

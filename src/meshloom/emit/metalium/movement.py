@@ -110,7 +110,7 @@ class MovementPrinter(Printer):
         self.includes["dataflow/dataflow_api.h"] = None
         ops = list(leaves(text.program))
         self._numbers = {name: number for number, name in enumerate(self.tensors)}
-        self._windowed = [op for op in ops if isinstance(op, Gather | Scatter)]
+        self._windowed = [op for op in ops if isinstance(op, Gather | Scatter) and not op.in_place]
         self._page_bytes = {op.tensor: self._bytes(op.buffer) for op in ops if isinstance(op, Read | Write)}
         self.accessors = {tensor: tensor.lower() for tensor in self._page_bytes}
         """The name in C++ of each tensor that it moves."""
@@ -148,6 +148,8 @@ class MovementPrinter(Printer):
         match op:
             case Read() | Write():
                 return [self._transfer(op)]
+            case Gather(in_place=True) | Scatter(in_place=True):
+                return [f"// The slot of {op.buffer} is the block itself, in this core's shard."]
             case Gather() | Scatter():
                 return [transfer(op, self, self.accessors, self._numbers)]
             case ZeroPadding():
@@ -268,6 +270,8 @@ class MovementPrinter(Printer):
                 duties.append(f"reads {op.tensor.lower()}{' and multicasts it' * (op.buffer in self.sent)}")
             elif isinstance(op, Write):
                 duties.append(f"writes {op.tensor.lower()}")
+            elif isinstance(op, Gather | Scatter) and op.in_place:
+                duties.append(f"steps through {op.buffer} in place")
             elif isinstance(op, Gather | Scatter):
                 verb = (
                     "scatters"

@@ -6,7 +6,7 @@ from textwrap import dedent
 
 from meshloom.design.access import Affine, Range
 from meshloom.design.design import Buffer, Design
-from meshloom.design.engines import EngineText
+from meshloom.design.engines import EngineText, laid_over_shards
 from meshloom.design.program import Loop, Op, Signal, Wait, When, as_unknowns
 from meshloom.errors import Refused
 from meshloom.target.tensix import TILE
@@ -52,6 +52,16 @@ def rings(design: Design) -> list[Buffer]:
     return [buffer for buffer in design.phases[0].buffers if len(buffer.shape) == 2]
 
 
+def spacings(design: Design) -> dict[str, tuple[int, int]]:
+    """For each circular buffer, the tiles from one row of a slot to the next, and from one slot to the next."""
+    laid, found = laid_over_shards(design.phases[0]), {}
+    for buffer in rings(design):
+        rows, columns = (side // TILE for side in buffer.shape)
+        op = laid.get(buffer.name)
+        found[buffer.name] = op.spacing((rows, columns)) if op else (columns, rows * columns)
+    return found
+
+
 def indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" if line else line for line in lines]
 
@@ -63,6 +73,7 @@ class Printer:
         self.scalars = scalars or {}
         self.text, self.tensors = text, {tensor.name: tensor for tensor in design.tensors}
         self.buffers = {buffer.name: buffer for buffer in rings(design)}
+        self.spacings = spacings(design)
         check_names(self.buffers, _BUFFERS)
         self.constants: dict[str, int] = {}
         self.helpers: dict[str, str] = {}
@@ -112,7 +123,7 @@ class Printer:
         return self.constant(f"{buffer}_cols", self.buffers[buffer].shape[1] // TILE)
 
     def tiles(self, buffer: str) -> str:
-        return self.constant(f"{buffer}_tiles", self.buffers[buffer].words // TILE**2)
+        return self.constant(f"{buffer}_tiles", self.spacings[buffer][1])
 
     def address(self, address: Affine) -> str:
         terms = [

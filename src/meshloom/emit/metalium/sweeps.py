@@ -88,6 +88,9 @@ class SweepPrinter(Printer):
         rows, columns = self.buffers[buffer].shape
         return rows // TILE, columns // TILE
 
+    def _pitch(self, buffer: str) -> int:
+        return self.spacings[buffer][0]
+
     def _include(self, *headers: str) -> None:
         self.includes.update(dict.fromkeys(f"compute/{header}.h" for header in headers))
 
@@ -127,7 +130,7 @@ class SweepPrinter(Printer):
         (rows, columns), cb = self._shape(op.buffer), self.cb(op.buffer)
         self._swept = rows, columns
         self._part = height, width = subblock(rows, columns, subblock_area(op, self._dst_tiles))
-        packing = self._each(f"pack_tile</*out_of_order_output=*/true>(t, {cb}, {self._tile(columns, 1)});")
+        packing = self._each(f"pack_tile</*out_of_order_output=*/true>(t, {cb}, {self._tile(self._pitch(op.buffer), 1)});")
         block = ["tile_regs_acquire();", *(line for step in op.steps for line in self._step(step))]
         block += ["tile_regs_commit();", "tile_regs_wait();", *packing, "tile_regs_release();"]
         lines = _loop("row", rows, _loop("col", columns, block, width), height)
@@ -165,7 +168,7 @@ class SweepPrinter(Printer):
                 return self._reduce(step)
 
     def _unpack(self, step: Unpack) -> list[str]:
-        cb, own, columns = self.cb(step.buffer), self._dst(step.register), self._shape(step.buffer)[1]
+        cb, own, columns = self.cb(step.buffer), self._dst(step.register), self._pitch(step.buffer)
         lines, tile = [f"reconfig_data_format({cb}, {cb});"], self._tile(columns, 1)
         if step.add:
             self._include("eltwise_binary")
@@ -177,7 +180,7 @@ class SweepPrinter(Printer):
         if step.minus:
             self._include("bcast")
             both = f"{cb}, {self.cb(step.minus)}"
-            subtracting = self._each(f"sub_tiles_bcast_cols({both}, {tile}, {self._tile(1, 0)}, {own});")
+            subtracting = self._each(f"sub_tiles_bcast_cols({both}, {tile}, {self._tile(self._pitch(step.minus), 0)}, {own});")
             return [f"reconfig_data_format({both});", f"sub_bcast_cols_init({both});", *subtracting]
         if step.mode == "copy":
             return [*lines, f"copy_init({cb});", *self._each(f"copy_tile({cb}, {tile}, {own});")]
@@ -189,15 +192,16 @@ class SweepPrinter(Printer):
                 *self._each(f"transpose_tile({cb}, {self._tile(1, columns)}, {own});"),
             ]
         self._include("bcast")
-        kind, tile = f"<BroadcastType::{_SPREADS[step.mode]}>", self._tile(step.mode == "column", 0)
+        kind, tile = f"<BroadcastType::{_SPREADS[step.mode]}>", self._tile(columns * (step.mode == "column"), 0)
         spreading = self._each(f"unary_bcast{kind}({cb}, {tile}, {own});")
         return [*lines, f"unary_bcast_init{kind}({cb});", *spreading, f"unary_bcast_uninit{kind}({cb});"]
 
     def _contract(self, step: Contract) -> list[str]:
         self._include("matmul")
-        (height, width), (depth, columns), a, b = self._part, self._shape(step.b), self.cb(step.a), self.cb(step.b)
-        sides, first = f"/*transpose=*/0, {width}, {height}, {depth}", step.register * height * width
-        product = f"matmul_block({a}, {b}, row * {depth} + k, k * {columns} + col, {first}, {sides});"
+        (height, width), (depth, _), a, b = self._part, self._shape(step.b), self.cb(step.a), self.cb(step.b)
+        sides, first = f"/*transpose=*/0, {width}, {height}, {self._pitch(step.a)}", step.register * height * width
+        places = f"row * {self._pitch(step.a)} + k, k * {self._pitch(step.b)} + col"
+        product = f"matmul_block({a}, {b}, {places}, {first}, {sides});"
         return [
             f"reconfig_data_format({b}, {a});",
             f"matmul_block_init({a}, {b}, {sides});",
@@ -207,7 +211,7 @@ class SweepPrinter(Printer):
     def _by_row(self, step: ByRow) -> list[str]:
         self._include("bcast")
         both, name = f"{self.cb(step.a)}, {self.cb(step.b)}", step.op[1:]
-        tile = "0" if self._shape(step.a) == (1, 1) else self._tile(self._swept[1], 1)
+        tile = "0" if self._shape(step.a) == (1, 1) else self._tile(self._pitch(step.a), 1)
         call = f"{name}_tiles_bcast_rows({both}, {tile}, {self._tile(0, 1)}, {self._dst(step.register)});"
         return [f"reconfig_data_format({both});", f"{name}_bcast_rows_init({both});", *self._each(call)]
 
@@ -215,7 +219,7 @@ class SweepPrinter(Printer):
         """The tiles are folded into one, the last first since only it has padding, and then that tile's elements."""
         cb, shape, own = self.cb(step.buffer), self._shape(step.buffer), str(step.register)
         length, spare = shape[step.axis], str(step.register + 1)
-        tile = f"row * {shape[1]} + K" if step.axis else f"K * {shape[1]} + col"
+        tile = f"row * {self._pitch(step.buffer)} + K" if step.axis else f"K * {self._pitch(step.buffer)} + col"
         lines = [
             f"reconfig_data_format({cb}, {cb});",
             f"copy_init({cb});",

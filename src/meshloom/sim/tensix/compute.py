@@ -46,7 +46,9 @@ class ComputeEngine:
                 process.land(done - process.clock.now)
             case Sweep():
                 subblocks, making, packing = sweep(op, self.chip, process, self.math)
-                yield from process.work(making + (subblocks - 1) * max(making, packing))
+                first = max(making, self.packed_at[1] - process.clock.now)
+                yield from process.work(first + (subblocks - 1) * max(making, packing))
+                self.packed_at[1] = process.clock.now + packing
                 process.land(packing)
             case Retile():
                 yield from process.work(retile(op, self.chip, process))

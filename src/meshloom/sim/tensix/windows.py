@@ -38,6 +38,8 @@ class Windows:
 
     def start(self, op: Gather | Scatter) -> Started:
         slot = self.chip.slot(self.process, op.buffer, writing=isinstance(op, Gather))
+        if op.in_place:
+            return self._in_place(op, slot)
         unit = TILE if op.grain == "tiles" else 1
         addresses, real = self._addresses(op, op.window, *op.block((slot.shape[0] // unit, slot.shape[1] // unit)))
         if not addresses.size:
@@ -63,6 +65,25 @@ class Windows:
         memory = self.chip.machine.state.tensors[tensor.name]
         move = partial(self._gather, op) if isinstance(op, Gather) else partial(self._scatter, op)
         return Started(partial(move, slot, memory, addresses, real), busy + more, busy + done)
+
+    def _in_place(self, op: Gather | Scatter, slot: Array) -> Started:
+        """The slot is the part of this core's shard that the buffer's pointer has reached, whatever the window says."""
+        tensor, buffer = self.chip.declared[op.window.tensor], self.chip.machine.buffers[op.buffer]
+        rows, columns = len(slot) // TILE, slot.shape[1] // TILE
+        pitch, step = op.spacing((rows, columns))
+        first = self.chip.pointer(self.process, buffer, isinstance(op, Gather)) // len(slot) * step
+        own = first + np.add.outer(np.arange(rows) * pitch, np.arange(columns))
+        if own.max() >= tensor.shard or (op.grain == "tiles") != bool(tensor.paging):
+            raise CheckFailed(f"{self.process.stage.name} lays {op.buffer} over what is no shard of {tensor.name}")
+        if tensor.paging:
+            addresses, real = _elements(self.site * tensor.shard + own, tensor)
+        else:
+            addresses = (self.site * tensor.shard + first) * PAGE_ELEMENTS + np.arange(slot.size).reshape(slot.shape)
+            real = np.ones(slot.shape, bool)
+        memory, real = self.chip.machine.state.tensors[tensor.name], real & (addresses < tensor.size)
+        if isinstance(op, Scatter):
+            return Started(partial(self._scatter, op, slot, memory, addresses, real), 0.0, 0.0)
+        return Started(lambda: _fill(op, slot, np.where(real, memory[addresses * real], np.nan)), 0.0, 0.0)
 
     def _count(self, op: Gather | Scatter, tensor: Tensor, count: int) -> None:
         """What comes from DRAM is counted as it passes, since a cache fetches whole lines."""

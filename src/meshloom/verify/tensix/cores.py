@@ -7,6 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from meshloom.design.design import Design, Phase, Stage
+from meshloom.design.engines import buffer_bytes
 from meshloom.design.program import leaves
 from meshloom.design.tensix import Math, Movement, Triple, is_transposed
 from meshloom.design.tensix_storage import shard_bytes, stored_bytes
@@ -92,12 +93,11 @@ def check_engines(subject: Subject) -> dict[int, list[int]]:
 def check_memory(subject: Subject, cores: dict[int, list[int]]) -> None:
     """Circular buffers and shards are laid out alike on all cores, so each costs its bytes on every one."""
     phase, target = subject.phase, subject.target
-    needed, rings = sum(map(shard_bytes, subject.design.tensors)), 0
+    needed, rings = sum(map(shard_bytes, subject.design.tensors)) + buffer_bytes(phase), 0
     for buffer in phase.buffers:
         name, extent = f"buffer '{buffer.name}'", subject.extents.get(buffer.name)
         whole = len(buffer.shape) == (3 if extent else 2) and not any(size % TILE for size in buffer.shape[-2:])
         require(whole, f"{name} is not a block of whole tiles")
-        needed += buffer.depth * buffer.words // TILE**2 * tile_bytes(buffer.precision)
         if extent is None:
             rings += 1
             require(set(buffer.units) == set(cores), f"{name} is not on every core, so a multicast may miss it")

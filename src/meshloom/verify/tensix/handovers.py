@@ -1,10 +1,11 @@
 """A Tensix design's parts agree on how each tensor is stored, and leave alone those that wait in L1."""
 
 from meshloom.design.design import Design
+from meshloom.design.engines import buffer_bytes
 from meshloom.design.tensix_storage import offsets, shard_bytes, zeroed
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Graph
-from meshloom.target.tensix import TILE, Tensix, tile_bytes
+from meshloom.target.tensix import Tensix
 from meshloom.verify.findings import require
 from meshloom.verify.operations import uses_of
 
@@ -44,8 +45,7 @@ def check_pages(design: Design, target: Tensix) -> None:
             )
             require(all(apart), f"'{name}' overwrites another tensor in L1")
             live.add(name)
-        buffers = (each for phase in part.running_phases for each in phase.buffers)
-        needed = sum(each.depth * each.words // TILE**2 * tile_bytes(each.precision) for each in buffers)
+        needed = sum(map(buffer_bytes, part.running_phases))
         require(
             not touched or needed + arena <= target.core.l1_bytes,
             f"the buffers of '{call.name}' reach the tensors in L1",

@@ -56,16 +56,14 @@ def _noc(plan: GroupPlan, unit: int, processor: int) -> Literal[0, 1]:
 def _add_buffers(fabric: CoreWiring, plan: GroupPlan) -> None:
     everywhere, transfers = tuple(range(len(fabric.cores))), plan.text.transfers
     for name, slot in plan.text.lowering.slots.items():
-        rows, columns = plan.shapes[name]
-        fabric.builder.buffers[name] = Buffer(
-            name, slot.precision, (rows * TILE, columns * TILE), slot.depth, everywhere
-        )
+        (rows, columns), depth = plan.shapes[name], plan.in_place.get(name, slot.depth)
+        fabric.builder.buffers[name] = Buffer(name, slot.precision, (rows * TILE, columns * TILE), depth, everywhere)
         for unit, (reader, compute, writer) in enumerate(fabric.engines):
             ends = compute, compute
             if name in transfers:
                 mover = reader if plan.feeds[name].engine else writer
                 ends = (mover, compute) if isinstance(transfers[name], Gather) else (compute, mover)
-            fabric.ring(unit, name, *ends, slot.depth)
+            fabric.ring(unit, name, *ends, depth)
     for name in sorted({cache_of(plan.feeds[name].engine) for name, op in transfers.items() if op.cached}):
         fabric.builder.buffers[name] = Buffer(name, Precision.Bf16, (TILE, CACHE_TILES * TILE), 1, everywhere)
 
@@ -112,8 +110,10 @@ def _taken(plan: GroupPlan, program: Iterable[Op], own: Callable[[Op], list[Op]]
     """An engine's operations, in the loops that have any."""
     ops: list[Op] = []
     for op in program:
-        if isinstance(op, Gather | Scatter | Retile):
-            ops += own(replace(op, plane=plan.planes.get(op.source if isinstance(op, Retile) else op.buffer, 0)))
+        if isinstance(op, Gather | Scatter):
+            ops += own(replace(op, plane=plan.planes.get(op.buffer, 0), in_place=op.buffer in plan.in_place))
+        elif isinstance(op, Retile):
+            ops += own(replace(op, plane=plan.planes.get(op.source, 0)))
         elif not isinstance(op, Loop):
             ops += own(op)
         elif body := _taken(plan, op.body, own):

@@ -24,14 +24,27 @@ def joins(group: Graph, target: Tensix) -> str:
     products are worth the model's time only with a softmax between them."""
     operations = [node for node in group.nodes if isinstance(node, Operation)]
     products = [each for each in operations if each.macs]
-    chained = not {each.result.tensor for each in products}.isdisjoint(
-        name for each in products for name in each.sources
-    )
-    if chained or (len(products) > 1 and not any(each.combiner == "fmax" for each in operations)):
+    if _is_chained(operations) or (len(products) > 1 and not any(each.combiner == "fmax" for each in operations)):
         return "a core would multiply the same blocks again"
     if len(products) == 1 and any(map(_cuts_rows, operations[operations.index(products[0]) + 1 :])):
         return "a fold over a few of a product's rows would take its operands out of their tiles"
     return declines(group, target)
+
+
+def _is_chained(operations: list[Operation]) -> bool:
+    """Whether a product's result reaches another's operand with no softmax on the way."""
+    multiplied, peaks = set[str](), set[str]()
+    for op in operations:
+        fed = not multiplied.isdisjoint(op.sources)
+        if op.macs and fed:
+            return True
+        if op.macs:
+            multiplied.add(op.result.tensor)
+        elif op.combiner == "fmax" or not peaks.isdisjoint(op.sources):
+            peaks.add(op.result.tensor)
+        elif fed:
+            multiplied.add(op.result.tensor)
+    return False
 
 
 def _cuts_rows(fold: Operation) -> bool:

@@ -307,7 +307,9 @@ class GroupLowering:
         precision = stored if route.grain == "tiles" else _carrier(stored, Precision.Bf16)
         name, origin = self._slot("in", precision, frame, 1 + bool(scope.depth)), self._origin(term.variables, loops)
         indexed = self.dimensions.access(term.layout, term).indexed
-        scope.ops.append(Gather(route.window, name, origin, *frame, route.grain, 0, term.literal, term.byte, indexed))
+        scope.ops.append(
+            Gather(route.window, name, origin, *frame, route.grain, fill=term.literal, byte=term.byte, lookup=indexed)
+        )
         if route.grain != "runs":
             return self._hold(scope, name)
         whole_faces = frame[1] is not None and not self.dimensions.sizes[frame[1]] % (TILE // 2)

@@ -31,6 +31,7 @@ from meshloom.errors import Refused, exhausted
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Fidelity, Options
+from meshloom.mapping.tensix.groups.in_place import slots_in_shard
 from meshloom.mapping.tensix.groups.lowering import GroupLowering, divisible, first_of
 from meshloom.mapping.tensix.groups.masks import guards
 from meshloom.mapping.tensix.groups.registers import RegisterAllocator
@@ -63,7 +64,8 @@ class PricedLowering(NamedTuple):
 
 class GroupPlan(NamedTuple):
     """`counts` are a core's blocks along each dimension. It is too large for the chip by `excess`, as a ratio.
-    `guards` are those of the loops, by counter, and `planes` those of the transfers, by buffer."""
+    `guards` are those of the loops, by counter, and `planes` those of the transfers, by buffer. `in_place` has the
+    slots of each buffer that is laid over a shard."""
 
     excess: float
     cycles: float
@@ -78,6 +80,7 @@ class GroupPlan(NamedTuple):
     swapped: frozenset[int] = frozenset()
     guards: dict[str, tuple[Affine, ...]] = {}
     planes: dict[str, int] = {}
+    in_place: dict[str, int] = {}
 
 
 def _rank(plan: GroupPlan) -> tuple[float, int, int]:
@@ -111,6 +114,7 @@ class _GroupSpace:
         self.folded = self.dimensions.of(frozenset[int]().union(*(term.over for term in self.terms.every)))
         self._routes: dict[object, TransferPlan] = {}
         self.text, self.plan, self._swaps = cache(self._text), cache(self._plan), cache(self._swapped)
+        self._site_steps = cache(lambda sharing: None if sharing.beside else sharing.site_steps(self.target))
         self.pinned, self.objective = self._pinned(), Objective(self.target, options.minimize)
 
     def shares(self, sharing: Sharing) -> list[int]:
@@ -215,34 +219,48 @@ class _GroupSpace:
 
     def _priced(self, plan: GroupPlan, parts: dict[int, int]) -> GroupPlan:
         """`parts` are those that each dimension is shared out in."""
-        blocks, counts, text, shapes, size = plan.blocks, plan.counts, plan.text, {}, 0
-        for name, (precision, (down, across), depth) in text.lowering.slots.items():
+        blocks, counts, text, shapes = plan.blocks, plan.counts, plan.text, {}
+        for name, (_, (down, across), _) in text.lowering.slots.items():
             rows, columns = 1 if down is None else blocks[down], 1 if across is None else blocks[across]
             if plane := plan.planes.get(name):
                 columns = columns * text.transfers[name].pitch // plane
             shapes[name] = rows, columns
-            size += rows * columns * depth * tile_bytes(precision)
+        loops = {counter: counts[dimension] for counter, dimension in text.lowering.loops.items()}
+        in_place = self._in_place(plan, shapes, loops)
+        own = ((name, slot) for name, slot in text.lowering.slots.items() if name not in in_place)
+        size = sum(prod(shapes[name]) * slot.depth * tile_bytes(slot.precision) for name, slot in own)
         if any(op.cached for op in text.transfers.values()):
             size += CACHES * CACHE_TILES * tile_bytes(Precision.Bf16)
         excess = max(size / self.l1_bytes, 1 + max(0, len(shapes) + CACHES - self.target.core.circular_buffers)) - 1
-        plan = plan._replace(excess=excess, shapes=shapes)
+        plan = plan._replace(excess=excess, shapes=shapes, in_place=in_place)
         if excess:
             return plan
         spans = {each: counts[each] * blocks[each] for each in text.lowering.divisible}
         useful = {each: self.extents[each] / (span * parts[each]) for each, span in spans.items()}
-        loops = {counter: counts[dimension] for counter, dimension in text.lowering.loops.items()}
         last = {first_of(each): text.lowering.first(each, n - 1, counts[each]) for each, n in parts.items()}
         found = {counter: guards(mask, blocks, loops, last) for counter, mask in text.lowering.masks.items()}
         means = {
             name: mean_iterations(Loop(name, loops[name], (), each), loops, self.terms.graph)
             for name, each in found.items()
         }
-        return min(
-            self._fed(
-                plan._replace(guards=found), text.pricing.work({**loops, **means}, shapes, useful, plan.planes), spans
-            ),
-            key=_rank,
-        )
+        work = text.pricing.work({**loops, **means}, shapes, useful, plan.planes, in_place)
+        return min(self._fed(plan._replace(guards=found), work, spans), key=_rank)
+
+    def _in_place(self, plan: GroupPlan, shapes: dict[str, Pair], loops: dict[str, int]) -> dict[str, int]:
+        """A loop that may leave out iterations would lose its place in the shard."""
+        lowering, found = plan.text.lowering, dict[str, int]()
+        for op, counters in plan.text.pricing.tasks:
+            if not isinstance(op, Gather | Scatter) or not lowering.masks.keys().isdisjoint(counters):
+                continue
+            tensor = self.terms.tensors.get(op.window.tensor)
+            if not tensor or not tensor.shard or tensor.role == "inout":
+                continue
+            if (steps := self._site_steps(plan.sharing)) is None:
+                break
+            shares = {first_of(n): (lowering.first(n, 1, plan.counts[n]), step) for n, step in steps.items()}
+            if depth := slots_in_shard(op, tensor, shapes[op.buffer], [(n, loops[n]) for n in counters], shares):
+                found[op.buffer] = depth
+        return found
 
     def _fed(self, plan: GroupPlan, work: CoreWork, spans: dict[int, int]) -> Iterator[GroupPlan]:
         """Each choice of engines and NOCs. An engine multicasts to one rectangle, with two semaphores a buffer."""

@@ -51,6 +51,14 @@ class Sharing(NamedTuple):
                 team, found[dimension] = divmod(team, self.splits[dimension])
         return found
 
+    def site_steps(self, target: Tensix) -> dict[int, int] | None:
+        """How many sites apart the parts of each dimension that is split lie, if that alone gives each core's site."""
+        cores = {tuple(self.parts(core)): core.y * target.mesh.cols + core.x for core in self.cores(target)}
+        every = range(len(self.splits))
+        steps = {n: cores[tuple(int(each == n) for each in every)] for n in every if self.splits[n] > 1}
+        even = all(site == sum(parts[n] * step for n, step in steps.items()) for parts, site in cores.items())
+        return steps if even else None
+
     def swapped(self, cores: list[TeamCore], period: int) -> set[int]:
         """Every so many cores exchange their NOCs, so that both carry reads. None of them is first in a line."""
         free = [

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from meshloom.design.access import Affine
-from meshloom.design.engines import EngineText
+from meshloom.design.engines import EngineText, laid_over_shards
 from meshloom.design.program import Loop, Op, When, leaves
 from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
@@ -28,6 +28,7 @@ from meshloom.verify.tensix.blocks import BlockStream, Nest, nest
 from meshloom.verify.tensix.cores import Subject, blaming, opening
 from meshloom.verify.tensix.groups.blocks import BlockSpace, Side, TermBlock
 from meshloom.verify.tensix.groups.execution import Engine, Traded
+from meshloom.verify.tensix.groups.in_place import check_ring, check_start
 from meshloom.verify.tensix.groups.source import GroupSource
 from meshloom.verify.tensix.groups.symbols import FormTable, PointAddress
 from meshloom.verify.tensix.groups.transfers import address_of, checked_pitch, flat_address
@@ -45,7 +46,7 @@ def check_group(
 ) -> None:
     """By unit, `cores` has each buffer's flow, and `texts` the compute stage's name and text."""
     group = _GroupProof(subject)
-    _check_guards(subject)
+    guarded, laid = _check_guards(subject), laid_over_shards(subject.phase)
     proved: dict[tuple[EngineText, Moves], Engine] = {}
     maths = {each.units[0]: op for each in subject.phase.stages if isinstance(op := each.program[0], Math)}
     written: dict[str, list[Tile]] = {name: [] for name in group.source.stored}
@@ -55,6 +56,11 @@ def check_group(
             moves, arguments = _moves(flows, group.space)
             if (text, moves) not in proved:
                 fed, owed = group.traded(moves)
+                group.check_rings(moves, laid, guarded)
+            for op in laid.values():
+                site = subject.phase.units[unit].site
+                require(flows[op.buffer].stage.units == (unit,), f"is sent blocks over its shard in '{op.buffer}'")
+                check_start(op, group.tensors[op.window.tensor], group.space.buffers[op.buffer], site, arguments)
         if (text, moves) not in proved:
             with blaming(f"stage '{name}'"):
                 proved[text, moves] = group.follow(text, fed, owed)
@@ -80,9 +86,9 @@ def check_group(
         findings.assume(f"no integer in a tensor is past {STORED_EXACT:,}, and no index is outside its table")
 
 
-def _check_guards(subject: Subject) -> None:
+def _check_guards(subject: Subject) -> set[str]:
     """All engines leave out the same iterations. Each iteration takes its slots through all their steps, so those that
-    remain wait for nothing that they would not have waited for."""
+    remain wait for nothing that they would not have waited for. Gives the counters of the loops that leave out any."""
     known = {f"${each.name}" for each in getattr(subject.design.workload, "scalars", ()) if each.kind == "int"}
     guards: dict[str, tuple[Affine, ...]] = {}
 
@@ -98,6 +104,7 @@ def _check_guards(subject: Subject) -> None:
 
     for stage in subject.phase.stages:
         walk(stage.program, known)
+    return {counter for counter, each in guards.items() if each}
 
 
 def _check_places(text: EngineText, own: dict[str, int], fed: dict[str, int], margins: list[list[Affine]]) -> None:
@@ -201,6 +208,17 @@ class _GroupProof:
             )
             require(not changed or writes == [read], f"races with the writes to '{read[0].tensor}' as it reads it")
         return fed, owed
+
+    def check_rings(self, moves: Moves, laid: dict[str, Gather | Scatter], guarded: set[str]) -> None:
+        """The host lays a buffer over a shard on all cores or on none. Nothing orders the compute engine's own reads
+        and writes of a shard, so the tensor must not be both read and written."""
+        alike = laid == {op.buffer: op for op, _ in moves if op.in_place}
+        require(alike, "does not lay the same buffers over its shards as the first core does")
+        for op, loops in (move for move in moves if move[0].in_place):
+            check_ring(op, loops, self.tensors.get(name := op.window.tensor), self.space.buffers[op.buffer])
+            require(guarded.isdisjoint(dict(loops)), f"leaves out blocks of '{name}', and so loses its place")
+            ways = {type(other) for other, _ in moves if other.window.tensor == name}
+            require(len(ways) == 1, f"reads and writes its shard of '{name}' in place")
 
     def _block(self, op: Gather | Scatter, term: int, moving: set[int]) -> TermBlock:
         blocks, used = self.space.blocks, [name for each in op.origin for name, _ in each.terms]
