@@ -161,6 +161,14 @@ def gated(b, m=70, n=100, k=64):
     return b.apply("fmul", b.apply("fdiv", gate, b.apply("fadd", b.apply("exp", b.apply("fneg", gate)), 1.0)), up)
 
 
+def layers(b, m=1010, n=128):
+    """Three programs, between which each core can keep its own rows."""
+    x = b.given(1, m, n)
+    hidden = b.apply("fmax", b.product(x, b.given(1, n, n)), 0.0)
+    scores = b.apply("fadd", b.product(hidden, b.given(1, n, n)), hidden)
+    return b.product(b.apply("tanh", b.apply("fmul", scores, 0.01)), b.given(1, n, 32))
+
+
 def functions(b, m=33, n=35):
     """Every operation of the vector unit that no other kind has, each a term of one sum."""
     x, y, bits = b.given(m, n), b.given(m, n), b.given(m, n, precision=Precision.Int32)

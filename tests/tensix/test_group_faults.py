@@ -7,7 +7,7 @@ from support import models
 from support.faults import faults, put
 from support.graphs import Graph
 from support.tensix import program_faults, rewritten
-from support.tensix_groups import Arrays, graph_of, seeded
+from support.tensix_groups import Arrays, graph_of, layers, seeded
 
 import meshloom
 from meshloom.design.access import Affine
@@ -30,6 +30,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
 from meshloom.mapping.tensix.groups import map_group
 from meshloom.mapping.tensix.groups.preparing import prepared
+from meshloom.pipeline.graphs import map_graph
 from meshloom.sim.run import run
 from meshloom.target.load import load_target
 from meshloom.verify import certify
@@ -136,9 +137,11 @@ def test_a_planted_fault_is_refuted(fault):
     assert found.verdict == "refuted" and any(part in "".join(found.failures) for part in message.split("|")), found
 
 
-@pytest.mark.parametrize("kind", ["attention", "layer_norm", "convolution", "embedding", "linear", "causal_attention"])
+@pytest.mark.parametrize(
+    "kind", ["attention", "layer_norm", "convolution", "embedding", "linear", "causal_attention", "in shards"]
+)
 def test_every_random_fault_is_caught_or_harmless(kind):
-    design = mapped(kind)
+    design = in_shards() if kind == "in shards" else mapped(kind)
     arrays = seeded(design.tensors)
     right = run(design, arrays).outputs
     planted = [*program_faults(design, 50, 1), *((each.design, each.description) for each in faults(design, 15, 1))]
@@ -172,6 +175,49 @@ def test_handovers_in_l1_are_checked(tmp_path):
     for field, value in (("paging", (1, 1)), ("shard", 700)):
         found = certify(put(design, ("workload", "tensors", number, field), value))
         assert "stored otherwise" in found.failures[0]
+
+
+def in_shards():
+    """A program whose blocks lie side by side in its cores' shards, and that copies its weights."""
+    builder, target = Arrays(), load_target("wormhole", {"mesh.rows": 1, "mesh.cols": 4})
+    return map_graph(builder.graph(layers(builder)), (), target, Options(tile=(256, 64), tile_k=64), {}).parts[1]
+
+
+def other_shards(design):
+    tensors = tuple(replace(each, shard=each.shard and each.shard + 4) for each in design.tensors)
+    changed = {each.name: each for each in tensors}
+    declared = tuple(changed.get(each.name, each) for each in design.workload.tensors)
+    return put(put(design, ("tensors",), tensors), ("workload", "tensors"), declared)
+
+
+def short_rings(design):
+    phase = design.phases[0]
+    buffers = tuple(replace(each, depth=1) for each in phase.buffers)
+    channels = tuple(replace(each, credits=min(each.credits, 1)) for each in phase.channels)
+    return put(design, ("phases", 0), replace(phase, buffers=buffers, channels=channels))
+
+
+def one_core_copies(design):
+    stages = rewritten(design, each(Scatter, in_place=False)).phases[0].stages
+    return put(design, ("phases", 0, "stages"), (*design.phases[0].stages[:-1], stages[-1]))
+
+
+@pytest.mark.parametrize(
+    ("plant", "message", "shows"),
+    [
+        (other_shards, "its own shard", True),
+        (short_rings, "another order", True),
+        (one_core_copies, "the same buffers", False),
+        (lambda design: rewritten(design, each(Gather, in_place=True)), "no shards", False),
+    ],
+)
+def test_a_buffer_laid_wrongly_over_a_shard_is_refuted(plant, message, shows):
+    design = in_shards()
+    assert certify(design).verdict == "proved" and message in "".join(certify(plant(design)).failures)
+    if shows:
+        arrays = seeded(design.tensors)
+        (right,), (wrong,) = (run(each, arrays).outputs.values() for each in (design, plant(design)))
+        assert not np.allclose(right, wrong, 0.1, 0.1)
 
 
 def grouped_convolutions(folder):

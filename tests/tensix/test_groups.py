@@ -13,10 +13,11 @@ from support.array_programs import seeded as seeded_arrays
 from support.graphs import Graph as OnnxGraph
 from support.operations import random_operations
 from support.paths import EXAMPLES_DIR
-from support.tensix_groups import KINDS, Arrays, error, graph_of, interleaved_norm, seeded, windowed_chunk
+from support.tensix_groups import KINDS, Arrays, error, graph_of, interleaved_norm, layers, seeded, windowed_chunk
 
 import meshloom
 from meshloom.design import storage
+from meshloom.design.engines import laid_over_shards
 from meshloom.design.program import leaves
 from meshloom.design.tensix_groups import Sweep, Vector
 from meshloom.errors import BadInput, Refused
@@ -175,6 +176,36 @@ def test_a_depthwise_layer_moves_little_more_than_its_image(tmp_path):
     assert total.dram_bytes <= 2 * total.compulsory_bytes
 
 
+@pytest.mark.parametrize("tile", [(64, 128), (256, 64)])
+def test_blocks_in_a_cores_own_shard_are_not_copied(tile):
+    builder = Arrays()
+    graph = builder.graph(layers(builder))
+    result, arrays = compiled(graph, mesh=(1, 4), tile=tile), seeded(graph.tensors)
+    for part in result.design.parts:
+        in_place = {op.window.tensor for op in laid_over_shards(part.phases[0]).values()}
+        assert in_place == {tensor.name for tensor in part.tensors if tensor.shard} != set()
+    run = result.simulate(**arrays)
+    assert result.row.certificate.verdict == "proved" and error(graph, arrays, run.outputs) < 4e-3
+    assert result.row.modeled_cycles == pytest.approx(run.cycles, rel=0.1)
+
+
+def test_teams_split_a_product_that_no_one_grid_suits():
+    graph = graph_of("convolution", side=12, channels=64, filters=128)
+    result, arrays = compiled(graph, mesh=(4, 4)), seeded(graph.tensors)
+    fanouts = {getattr(stage.program[0], "fanout", None) for stage in result.design.running_phases[0].stages}
+    assert [each.num_dests for each in fanouts if each] == [7, 7]
+    assert result.row.certificate.verdict == "proved" and error(graph, arrays, result.simulate(**arrays).outputs) < 3e-3
+
+
+def test_a_group_with_many_flat_results_keeps_within_the_circular_buffers():
+    builder = Arrays()
+    hidden = builder.apply("tanh", builder.given(5, 48))
+    graph = builder.graph(*(builder.apply("fmul", hidden, float(scale)) for scale in range(2, 30)))
+    flat = (replace(each, paging=()) if each.role != "temporary" else each for each in graph.tensors)
+    result, arrays = compiled(replace(graph, tensors=tuple(flat))), seeded(graph.tensors)
+    assert len(result.design.parts) > 1 and error(graph, arrays, result.simulate(**arrays).outputs) < 5e-3
+
+
 def test_a_network_is_one_host_with_its_weights(tmp_path):
     result = meshloom.compile(models.small_cnn(tmp_path / "m.onnx"), "wormhole")
     assert result.simulate().matches_reference
@@ -184,7 +215,7 @@ def test_a_network_is_one_host_with_its_weights(tmp_path):
     assert len(np.load(tmp_path / "out/weights.npz")) == len(program["weights"])
     assert any(tensor["memory"] == "l1" for tensor in program["tensors"].values())
     called = set(re.findall(r"ttnn\.([a-z_]+)\(", (tmp_path / "out/host.py").read_text()))
-    assert {name for name in called if "device" not in name} == {"generic_op", "to_dtype"}
+    assert {name for name in called if "device" not in name and "descriptor" not in name} == {"generic_op", "to_dtype"}
 
 
 def test_a_saved_design_is_proved_again(tmp_path):

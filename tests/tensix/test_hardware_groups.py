@@ -11,7 +11,7 @@ from support import models
 from support.array_programs import random_array_program
 from support.paths import SHARED
 from support.tensix import CHIPS, HOST, needs_host
-from support.tensix_groups import KINDS, error, graph_of, seeded
+from support.tensix_groups import KINDS, Arrays, error, graph_of, layers, seeded
 
 import meshloom
 from meshloom.ir.precision import Precision
@@ -69,6 +69,17 @@ def test_each_kind_has_the_error_that_we_predict(chip, case, tmp_path):
     result, arrays = compile_workload(graph, load_target(chip), Options(**options)), seeded(graph.tensors)
     found, ours = outputs(result, arrays, tmp_path), result.simulate(**arrays).outputs
     assert_predicted(error(graph, arrays, found), error(graph, arrays, ours), 2e-2 if "bfp8" in case else 3e-3)
+
+
+@pytest.mark.parametrize("tile", [(64, 128), (256, 64)])
+@pytest.mark.parametrize("chip", CHIPS)
+def test_buffers_laid_over_shards(chip, tile, tmp_path):
+    builder, target = Arrays(), load_target(chip, {"mesh.rows": 1, "mesh.cols": 4})
+    graph = builder.graph(layers(builder))
+    result, arrays = compile_workload(graph, target, Options(tile=tile, tile_k=tile[1])), seeded(graph.tensors)
+    assert '"over"' in result.code()["program.json"]
+    found, ours = outputs(result, arrays, tmp_path), result.simulate(**arrays).outputs
+    assert_predicted(error(graph, arrays, found), error(graph, arrays, ours), 4e-3)
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -13,7 +13,8 @@ class Tensor(Record, frozen=True):
     `tier` is where it lives: sram, hbm or ddr. A `weight` is an input that stays the same from run to run.
 
     On a chip that stores tensors in pages, `paging` is the rows and columns of the matrices that are cut into tiles, or
-    empty for a flat tensor, and None until that is chosen. One in sram has a `shard` of so many pages on each core.
+    empty for a flat tensor, and None until that is chosen. One in sram has a `shard` of so many pages on each core,
+    within an `arena` of so many bytes that all such tensors take turns in.
     """
 
     name: str
@@ -24,6 +25,7 @@ class Tensor(Record, frozen=True):
     weight: bool = False
     paging: tuple[int, ...] | None = None
     shard: int = 0
+    arena: int = 0
 
     @property
     def size(self) -> int:

@@ -130,7 +130,8 @@ class SweepPrinter(Printer):
         (rows, columns), cb = self._shape(op.buffer), self.cb(op.buffer)
         self._swept = rows, columns
         self._part = height, width = subblock(rows, columns, subblock_area(op, self._dst_tiles))
-        packing = self._each(f"pack_tile</*out_of_order_output=*/true>(t, {cb}, {self._tile(self._pitch(op.buffer), 1)});")
+        tile = self._tile(self._pitch(op.buffer), 1)
+        packing = self._each(f"pack_tile</*out_of_order_output=*/true>(t, {cb}, {tile});")
         block = ["tile_regs_acquire();", *(line for step in op.steps for line in self._step(step))]
         block += ["tile_regs_commit();", "tile_regs_wait();", *packing, "tile_regs_release();"]
         lines = _loop("row", rows, _loop("col", columns, block, width), height)
@@ -179,8 +180,8 @@ class SweepPrinter(Printer):
             ]
         if step.minus:
             self._include("bcast")
-            both = f"{cb}, {self.cb(step.minus)}"
-            subtracting = self._each(f"sub_tiles_bcast_cols({both}, {tile}, {self._tile(self._pitch(step.minus), 0)}, {own});")
+            both, first = f"{cb}, {self.cb(step.minus)}", self._tile(self._pitch(step.minus), 0)
+            subtracting = self._each(f"sub_tiles_bcast_cols({both}, {tile}, {first}, {own});")
             return [f"reconfig_data_format({both});", f"sub_bcast_cols_init({both});", *subtracting]
         if step.mode == "copy":
             return [*lines, f"copy_init({cb});", *self._each(f"copy_tile({cb}, {tile}, {own});")]

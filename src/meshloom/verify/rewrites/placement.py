@@ -17,7 +17,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
 
 
 def _unplaced(graph: Graph) -> Graph:
-    tensors = tuple(replace(each, tier="", paging=None, shard=0) for each in graph.tensors)
+    tensors = tuple(replace(each, tier="", paging=None, shard=0, arena=0) for each in graph.tensors)
     nodes = (
         replace(node, callee=_unplaced(node.callee))
         if isinstance(node, Call) and isinstance(node.callee, Graph)

@@ -32,8 +32,8 @@ def map_group(graph: Graph, target: Tensix, options: Options) -> Design:
     if dimensions is None:
         raise refusal(terms.operations[-1], "cut this work into tiles", "Tiling")
     stored = tuple(tensor for tensor in terms.tensors.values() if tensor.role != "temporary")
-    room = target.core.l1_bytes - activation_bytes(target) * any(tensor.shard for tensor in stored)
-    phase = assemble(search(RegisterAllocator(terms, dimensions), options, room))
+    arena = max((each.arena or activation_bytes(target) for each in stored if each.shard), default=0)
+    phase = assemble(search(RegisterAllocator(terms, dimensions), options, target.core.l1_bytes - arena))
     return Design(FORMAT, graph, target, options, stored, (phase,))
 
 

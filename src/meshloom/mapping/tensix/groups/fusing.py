@@ -4,8 +4,12 @@ from meshloom.design.tensix_groups import UNPACKED_EXACT
 from meshloom.errors import Refused
 from meshloom.ir.graph import Graph, Operation
 from meshloom.mapping.tensix.groups.dimensions import workable
+from meshloom.mapping.tensix.groups.search import CACHES
 from meshloom.mapping.tensix.groups.terms import TileTerms
 from meshloom.target.tensix import TILE, Tensix
+
+SPARE_BUFFERS = 4
+"""A group with many results leaves so many circular buffers for its own values, however its tensors are then paged."""
 
 
 def declines(group: Graph, target: Tensix) -> str:
@@ -16,6 +20,9 @@ def declines(group: Graph, target: Tensix) -> str:
         return refusal.message
     if any((arg.bound or 0) > UNPACKED_EXACT for term in terms.every for arg in term.args if arg.over):
         return "a large integer comes back into DST exactly only from a tensor"
+    moved = len(terms.outputs) + sum(1 + bool(term.stored) for term in terms.every if term.op == "read")
+    if len(terms.outputs) > 1 and moved + CACHES + SPARE_BUFFERS > target.core.circular_buffers:
+        return "its tensors could take more circular buffers than a core has"
     return "" if next(workable(terms), None) else "its values have no common tiles"
 
 

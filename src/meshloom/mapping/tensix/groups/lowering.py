@@ -128,9 +128,11 @@ class GroupLowering:
         steps = self._use(value, route.frame, 0, loops)
         out = self._slot("out", precision, route.frame, 1 + bool(scope.depth))
         if route.grain == "runs":
-            tiles = self._slot("value", precision, route.frame, 1)
+            if (key := ("result", route.frame)) not in scope.blocks:
+                scope.blocks[key] = self._slot("value", precision, route.frame, 1)
+            tiles = scope.blocks[key]
             self._fill(scope, tiles, replace(_sweep(tiles, steps), relu=relu, ceiling=ceiling))
-            self._fill(scope, out, Retile(self._hold(scope, tiles), out, flatten=True))
+            self._retile(scope, Retile(tiles, out, flatten=True))
         else:
             self._fill(scope, out, replace(_sweep(out, steps), relu=relu, ceiling=ceiling))
         scope.ops.append(Scatter(route.window, out, self._origin(moving(layout), loops), *route.frame, route.grain))
@@ -315,10 +317,13 @@ class GroupLowering:
         whole_faces = frame[1] is not None and not self.dimensions.sizes[frame[1]] % (TILE // 2)
         blocked = stored.startswith("bfp") and whole_faces and term in self.registers.multiplied
         tiles = self._slot("value", Precision.Bfp8 if blocked else precision, frame, 1)
-        scope.ops.append(Wait(self._channel(name), "token"))
-        self._fill(scope, tiles, Retile(name, tiles))
-        scope.ops.append(Signal(self._channel(name), "credit"))
+        self._retile(scope, Retile(name, tiles))
         return self._hold(scope, tiles)
+
+    def _retile(self, scope: _LoopBody, op: Retile) -> None:
+        scope.ops.append(Wait(self._channel(op.source), "token"))
+        self._fill(scope, op.buffer, op)
+        scope.ops.append(Signal(self._channel(op.source), "credit"))
 
     def _accumulates(self, term: TileTerm) -> bool:
         """Whether it is a fold that takes a loop, or a sum that one is added to."""

@@ -19,6 +19,8 @@ from meshloom.mapping.tensix.groups.terms import TileTerms, refusal
 from meshloom.mapping.tensix.groups.windows import FLAT, Paging
 from meshloom.target.tensix import TILE, Tensix, tiles
 
+ARENA_STEPS = 5
+
 
 class Wish(NamedTuple):
     """The `paging` that suits a group, and the length of the rows that it writes, if it does. If its windows go over
@@ -30,7 +32,7 @@ class Wish(NamedTuple):
 
 
 def activation_bytes(target: Tensix) -> int:
-    """The part of a core's L1 that is set aside for tensors, while any is there."""
+    """The most of a core's L1 that is set aside for tensors, while any is there."""
     return target.core.l1_bytes * 5 // 8 // 2048 * 2048
 
 
@@ -115,7 +117,7 @@ def _bound(group: Graph, bound: Mapping[str, str], tensors: Mapping[str, Tensor]
         if (outer := tensors.get(bound.get(own.name, ""))) is None:
             return own
         shape = outer.shape if hinted else own.shape
-        return replace(own, shape=shape, tier=outer.tier, paging=outer.paging, shard=outer.shard)
+        return replace(own, shape=shape, tier=outer.tier, paging=outer.paging, shard=outer.shard, arena=outer.arena)
 
     return replace(group, tensors=tuple(map(stored, group.tensors)))
 
@@ -134,8 +136,13 @@ def _resident(graph: Graph, rows: Mapping[str, int], target: Tensix) -> dict[str
         sharing = [not starts.keys().isdisjoint((*node.sources, *node.destinations)) for node in graph.nodes]
         staying = {name: kept[name] for name in kept if name in starts and all(sharing[at] for at in lives[name])}
         if len(staying) == len(kept):
-            return kept
+            break
         kept = staying
+    # The arena grows in steps, so that graphs which differ a little still have equal groups.
+    end = max((starts[name] + shard_bytes(each) for name, each in kept.items()), default=0)
+    step = ceil_div(room, ARENA_STEPS * 2048) * 2048
+    arena = min(room, ceil_div(end, step) * step)
+    return {name: replace(each, arena=arena) for name, each in kept.items()}
 
 
 def _shard(tensor: Tensor, row: int, target: Tensix) -> int:

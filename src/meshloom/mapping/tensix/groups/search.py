@@ -40,7 +40,7 @@ from meshloom.mapping.tensix.groups.windows import TransferPlan, plane_of
 from meshloom.mapping.tensix.request import in_tiles
 from meshloom.target.tensix import PASSES, TILE, full_fidelity, tile_bytes
 
-TRIED_SHARINGS, FINALISTS = 16, 3
+TRIED_SHARINGS, TRIED_STREAMS, FINALISTS = 16, 8, 5
 LIKELY_TILES = 8
 """A block about so many tiles long hides its latencies, and does not delay the start by much."""
 SWAP_PERIODS = (8, 6, 4)
@@ -94,7 +94,10 @@ def search(registers: RegisterAllocator, options: Options, l1_bytes: int) -> Gro
     if not every:
         raise Refused(f"no arrangement of {options.par} cores suits this work", [f"--par {options.par}"])
     every.sort(key=lambda sharing: (prod(space.shares(sharing)), sharing.grid.cores))
-    likely = [each for each in every if not each.beside][:TRIED_SHARINGS] + list(filter(space.is_thin, every))
+    plain = [each for each in every if not each.beside]
+    likely = [each for each in plain if not each.cuts_lanes][:TRIED_SHARINGS]
+    likely += sorted(plain, key=space.streaming)[:TRIED_STREAMS] if registers.multiplied else []
+    likely = [*dict.fromkeys(likely), *filter(space.is_thin, every)]
     guesses = sorted((space.guessed(each) for each in likely), key=_rank)
     finalists = [each for each in guesses if not each.sharing.beside][:FINALISTS]
     best = min(map(space.improved, [*finalists, *(each for each in guesses if each.banked)]), key=_rank)
@@ -119,6 +122,18 @@ class _GroupSpace:
 
     def shares(self, sharing: Sharing) -> list[int]:
         return list(map(ceil_div, self.extents, sharing.splits))
+
+    def streaming(self, sharing: Sharing) -> float:
+        """A guess at a product's time, in tile products: a core's own, the busiest sender's, or the NOC's. Reading a
+        tile and multicasting it takes about two."""
+        shares, noc, sent, crossing = self.shares(sharing), self.target.noc, 0, 0.0
+        lines = dict(zip((sharing.down, sharing.across), sharing.grid.split, strict=True))
+        for own in (self.dimensions.of(each.variables) for each in self.registers.multiplied):
+            tiles = prod(shares[each] for each in own)
+            senders = sharing.grid.cores / prod(cores for lane, cores in lines.items() if lane not in own)
+            sent, crossing = max(sent, 2 * tiles), crossing + tiles * senders * noc.bytes_per_cycle / noc.all_to_all
+        times = prod(shares), sent, crossing
+        return max(times) + sum(times) / 4
 
     def is_thin(self, sharing: Sharing) -> bool:
         """Whether it has cores beside the banks, and a product's operand that only one of them needs each part of."""
@@ -178,7 +193,8 @@ class _GroupSpace:
             at = sides.index(block)
             even = [side for side in sides if not self.shares(plan.sharing)[dimension] % side]
             nearest = [side for side in even if side < block][-1:] + [side for side in even if side > block][:1]
-            for side in {*sides[max(0, at - 1) : at + 2], *nearest, sides[0], sides[-1]} - {block}:
+            nearest += [side for side in sides if side in (2 * block, block / 2)]
+            for side in sorted({*sides[max(0, at - 1) : at + 2], *nearest, sides[0], sides[-1]} - {block}):
                 changed = self._changed(plan, dimension, side)
                 yield self.fitted(changed) if side == sides[-1] else changed
 
@@ -199,7 +215,7 @@ class _GroupSpace:
         counts = tuple(map(ceil_div, self.shares(sharing), blocks))
         text = self.text(looped := frozenset(dimension for dimension, count in enumerate(counts) if count > 1), ())
         parts = {
-            each: sharing.grid.split[1] if each == sharing.across else sharing.splits[each]
+            each: max(sharing.splits[each], sharing.grid.split[1] * (each == sharing.across))
             for each in text.lowering.divisible
         }
         # Cores work in step, so they can leave out most where their blocks under a mask are neighbours.
@@ -279,10 +295,9 @@ class _GroupSpace:
             elif tensor and uses[tensor.name] == 1 and (shard := bank_shard(op, tensor, sharing, spans)):
                 banked[tensor.name], feed = shard, Feed(1, 1, busiest_bank(tensor, shard, target))
             feeds[move.buffer] = feed
-        kinds = set(lines.values())
-        for written in kinds if len(kinds) == 2 else (None, *kinds):
-            fed = feeds | {name: feeds[name]._replace(engine=0) for name, row in lines.items() if row is written}
-            for noc in (0,) if banked or written is None else (0, 1):
+        for written in _writers_shares(lines):
+            fed = feeds | {name: feeds[name]._replace(engine=0) for name in written}
+            for noc in (0,) if banked or not written else (0, 1):
                 chosen = plan._replace(feeds=fed, reader_noc=noc, banked=banked)
                 costs = group_cost(work, fed, noc, 0.0, cores := sharing.grid.cores, target)
                 yield chosen._replace(cycles=self._score(plan, costs))
@@ -316,6 +331,14 @@ class _GroupSpace:
                     option = f"--tile-k {options.tile_k}"
                     raise Refused(f"{option} does not divide a sum of {self.extents[lane]} tiles", [option])
         return pinned
+
+
+def _writers_shares(lines: dict[str, bool]) -> list[tuple[str, ...]]:
+    """The multicasts that the writer may take from the reader. `lines` says which go along rows, the largest first."""
+    rows, columns = (tuple(name for name, own in lines.items() if own is row) for row in (True, False))
+    if rows and columns:
+        return [columns, rows]
+    return list(dict.fromkeys([(), (*lines,), (*lines,)[:1], (*lines,)[1:]]))
 
 
 def _core_events(plan: GroupPlan, dst_tiles: int) -> dict[str, float]:

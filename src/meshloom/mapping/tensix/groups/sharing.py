@@ -14,10 +14,14 @@ from meshloom.mapping.tensix.fabric import TeamCore, TeamGrid, placed
 from meshloom.mapping.tensix.groups.dimensions import Dimensions
 from meshloom.target.tensix import Tensix, tiles
 
+LEAST_TEAM = 8
+"""Teams that split a tiled dimension each read all of the operand that lacks it, so they must be few."""
+
 
 class Sharing(NamedTuple):
     """The `splits` of each dimension. A team's rows and columns of parts are along the dimensions `down` and `across`,
-    and the others are split among the teams. With `beside`, the parts are dealt out to the cores beside the banks."""
+    and the teams split the others, or one of those two further. With `beside`, the parts are dealt out to the cores
+    beside the banks."""
 
     grid: TeamGrid
     splits: tuple[int, ...]
@@ -39,16 +43,23 @@ class Sharing(NamedTuple):
     def is_in_order(self, target: Tensix) -> bool:
         """Whether its cores are the first of the mesh, row by row, as the shards of a tensor in L1 are."""
         (height, width), columns = self.grid.team, target.mesh.cols
-        return not self.beside and (width == columns or (height == 1 and (self.grid.teams == 1 or not columns % width)))
+        if self.beside or self.cuts_lanes:
+            return False
+        return width == columns or (height == 1 and (self.grid.teams == 1 or not columns % width))
+
+    @property
+    def cuts_lanes(self) -> bool:
+        """Whether the teams split a tiled dimension."""
+        return any(n is not None and self.splits[n] > own for n, own in zip(self[2:4], self.grid.split, strict=True))
 
     def parts(self, core: TeamCore) -> list[int]:
         """Which part of each dimension a core has."""
         found, team = [0] * len(self.splits), core.team
+        within = {self.down: (self.grid.split[0], core.row), self.across: (self.grid.split[1], core.column)}
         for dimension in reversed(range(len(found))):
-            if dimension in (self.down, self.across):
-                found[dimension] = core.row if dimension == self.down else core.column
-            else:
-                team, found[dimension] = divmod(team, self.splits[dimension])
+            own, place = within.get(dimension, (1, 0))
+            team, outer = divmod(team, ceil_div(self.splits[dimension], own))
+            found[dimension] = outer * own + place
         return found
 
     def site_steps(self, target: Tensix) -> dict[int, int] | None:
@@ -85,7 +96,7 @@ def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores
     down, across = (*lanes, None, None)[:2]
     in_order = tuple(each for each in divisible if each not in lanes)
     longest_first = tuple(sorted(in_order, key=lambda each: -extents[each]))
-    seen = set()
+    seen = set[object]()
     teams_of = sorted(product(range(1, mesh.rows + 1), range(1, mesh.cols + 1)), key=prod)
     for (h, w), indexed in product(teams_of, dict.fromkeys([longest_first, in_order])):
         splits, room = [1] * len(extents), (mesh.rows // h) * (mesh.cols // w)
@@ -103,6 +114,12 @@ def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores
             if prod(cut) == teams * h * w == (cores or prod(cut)) and key not in seen:
                 seen.add(key)
                 yield Sharing(TeamGrid((h, w), teams, split), tuple(cut), down, across)
+            for lane, other in ((down, split[1]), (across, split[0])) if room > 1 and h * w >= LEAST_TEAM else ():
+                if lane is not None and across is not None and other > 1 and not cores:
+                    finer = tuple(count * room if each == lane else count for each, count in enumerate(cut))
+                    if (shares := (split, *map(ceil_div, extents, finer))) not in seen:
+                        seen.add(shares)
+                        yield Sharing(TeamGrid((h, w), teams * room, split), finer, down, across)
     for each in divisible if target.dram.beside_gbps and not cores else ():
         for per_bank in range(1, min(map(len, target.beside_banks)) + 1):
             parts = ceil_div(extents[each], ceil_div(extents[each], per_bank * len(target.beside_banks)))
