@@ -20,8 +20,9 @@ from meshloom.errors import BadInput, Span
 from meshloom.ir.array_shapes import array_shape, is_shape, with_values
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function, Source
-from meshloom.ir.gemm import Gemm, precision_named
+from meshloom.ir.gemm import Gemm
 from meshloom.ir.network import Network
+from meshloom.ir.precision import precision_named
 from meshloom.ir.reading import convert, read_text, unreadable
 from meshloom.ir.workload import Options
 from meshloom.pipeline import Result, assess, compile_workload

@@ -5,9 +5,10 @@ import pytest
 
 from meshloom.errors import BadInput, Span
 from meshloom.interp import graph as evaluator
-from meshloom.interp.graph import evaluate_graph, product_graph
+from meshloom.interp.graph import evaluate_graph
 from meshloom.ir.function import Assign, Var
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.gemm_graph import product_graph
 from meshloom.ir.graph import Graph, Lookup, Operation, TensorRead
 from meshloom.ir.layout import Border, Digit, Layout, dense, strided
 from meshloom.ir.precision import Precision

@@ -9,8 +9,8 @@ from meshloom.cost.estimate import Estimate, Limit
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.design.design import Design
 from meshloom.design.overlap import elapsed
-from meshloom.interp.graph import product_graph
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.gemm_graph import product_graph
 from meshloom.ir.graph import Graph
 
 

@@ -6,8 +6,7 @@ from msgspec.structs import replace
 
 from meshloom.errors import BadInput, suggest
 from meshloom.ir.function import Function
-from meshloom.ir.gemm import precision_named
-from meshloom.ir.precision import Precision
+from meshloom.ir.precision import Precision, precision_named
 
 
 def with_dtypes(function: Function, dtype: str | Mapping[str, str] | None, out_dtype: str | None) -> Function:

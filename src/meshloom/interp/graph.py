@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.errors import BadInput, Span
+from meshloom.errors import BadInput
 from meshloom.interp.elementwise import ARRAY_MEANINGS
 from meshloom.interp.evaluate import evaluate
 from meshloom.ir.addresses import is_plain, plain_view
 from meshloom.ir.formats import Array, carrier
-from meshloom.ir.function import Apply, Assign, Const, Expr, Function, Var
+from meshloom.ir.function import Apply, Const, Expr, Function, Var
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.gemm_graph import product_graph
 from meshloom.ir.graph import Call, Graph, Operation, TensorRead, index
-from meshloom.ir.layout import Digit, Layout, dense
+from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.ops import IDENTITIES
 from meshloom.ir.tensor import Tensor
 
@@ -139,40 +140,6 @@ class GraphRun:
         assert isinstance(node, Apply)
         result = np.asarray(ARRAY_MEANINGS[node.op](*(self._expression(arg, values, at) for arg in node.args)))
         return self.worked(node.op, result, at) if result.dtype.kind == "f" else result
-
-
-def product_graph(gemm: Gemm) -> Graph:
-    """A product as a contraction, and then its epilogue. The tensors have the operands' names."""
-    storage, box, floats = gemm.storage, (gemm.batch, gemm.m, gemm.n), gemm.precision("C").is_float
-    kind: Any = "float" if floats else "int"
-    prefix = "f" * floats
-    tensors = [
-        Tensor(name, gemm.precision(name), operand.shape, "output" if name == "C" else "input")
-        for name, operand in storage.items()
-    ]
-
-    def over(layout: Layout, order: Sequence[int | None]) -> Layout:
-        axes = [(Digit(n, 0),) if at is None else layout.axes[at] for at, n in zip(order, (*box, gemm.k), strict=True)]
-        return Layout(layout.tensor, tuple(axes), layout.offset, layout.borders)
-
-    def operand(arg: str | float) -> Expr:
-        return Var(arg, kind) if isinstance(arg, str) else Const(arg)
-
-    def assign(name: str, op: str, args: Sequence[str | float]) -> Assign:
-        return Assign(Var(name, kind), Apply(op, tuple(map(operand, args)), Span()), Span())
-
-    sums = dense("product", box) if gemm.epilogue else storage["C"].layout
-    a, b = over(storage["A"].layout, (0, 1, None, 2)), over(storage["B"].layout, (0, None, 2, 1))
-    reads, body = (TensorRead("A", a), TensorRead("B", b)), (assign("product", prefix + "mul", "AB"),)
-    parallel: Any = ("parallel",) * 3
-    nodes = [Operation(gemm.name, (*parallel, "reduce"), reads, body, over(sums, (0, 1, 2, None)), prefix + "add")]
-    if gemm.epilogue:
-        tensors.append(Tensor("product", gemm.accumulator.value, box, "temporary"))
-        extras = [TensorRead(name, each.layout) for name, each in storage.items() if name not in ("A", "B", "C")]
-        names = ["product", *(op for op, _ in gemm.epilogue)]
-        steps = tuple(assign(op, op, (last, other)) for last, (op, other) in zip(names, gemm.epilogue, strict=False))
-        nodes.append(Operation(gemm.name, parallel, (TensorRead("product", sums), *extras), steps, storage["C"].layout))
-    return Graph(gemm.name, tuple(tensors), tuple(nodes))
 
 
 def product(a: Array, b: Array, axes: tuple[int, ...]) -> Array:

@@ -2,9 +2,9 @@
 
 from msgspec.structs import force_setattr
 
-from meshloom.errors import BadInput, suggest
+from meshloom.errors import BadInput
 from meshloom.ir.layout import Layout, strided
-from meshloom.ir.precision import AccPolicy, Precision
+from meshloom.ir.precision import AccPolicy, Precision, precision_named
 from meshloom.ir.record import Node, Record
 
 MAX_DIMENSION = 2**26
@@ -92,10 +92,3 @@ class Gemm(Node, frozen=True):
         shape, strides = ((columns, rows), (1, rows)) if transposed else ((rows, columns), (columns, 1))
         layout = strided(name, (self.batch, rows, columns), (rows * columns, *strides))
         return Operand((self.batch, *shape) if self.batch > 1 else shape, layout)
-
-
-def precision_named(name: str, field: str) -> Precision:
-    try:
-        return Precision(str(name).lower())
-    except ValueError:
-        raise BadInput(f"unknown format '{name}' for {field}; {suggest(str(name), Precision)}", field=field) from None

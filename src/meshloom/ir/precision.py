@@ -4,6 +4,8 @@ from enum import Enum, StrEnum
 from functools import cached_property, total_ordering
 from typing import Literal
 
+from meshloom.errors import BadInput, suggest
+
 Kind = Literal["int", "float"]
 
 
@@ -66,3 +68,10 @@ class AccPolicy(Enum):
     def interm_precision(self) -> Precision:
         """The format that carries a spilled partial sum without loss."""
         return self.value
+
+
+def precision_named(name: str, field: str) -> Precision:
+    try:
+        return Precision(str(name).lower())
+    except ValueError:
+        raise BadInput(f"unknown format '{name}' for {field}; {suggest(str(name), Precision)}", field=field) from None

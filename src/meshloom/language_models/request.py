@@ -8,8 +8,7 @@ from meshloom.errors import BadInput, Refused, suggest
 from meshloom.frontend.llm.architecture import Architecture
 from meshloom.frontend.llm.blocks import ModelFormats
 from meshloom.frontend.llm.padding import evened
-from meshloom.ir.gemm import precision_named
-from meshloom.ir.precision import Precision
+from meshloom.ir.precision import Precision, precision_named
 from meshloom.ir.rounding import ceil_div
 from meshloom.report.words import size
 from meshloom.target.families import AnyTarget

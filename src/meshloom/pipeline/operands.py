@@ -9,13 +9,13 @@ import numpy as np
 
 from meshloom.design.design import Design
 from meshloom.errors import BadInput
-from meshloom.interp.graph import product_graph
 from meshloom.ir import array_shapes
 from meshloom.ir.arguments import argument, bind, check_names, within_fp32
 from meshloom.ir.complex_parts import parted
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.gemm_graph import product_graph
 from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor

@@ -14,13 +14,13 @@ from meshloom.errors import BadInput
 from meshloom.interp.arithmetic import Arithmetic
 from meshloom.interp.comparison import BEYOND_ROUNDING, LOST_DIGITS, Results, Verdict, compare
 from meshloom.interp.function_reference import FunctionReference, results_of
-from meshloom.interp.graph import product_graph
 from meshloom.interp.graph_reference import GraphReference, NetworkReference
 from meshloom.interp.outcome import Outcome
 from meshloom.interp.rounding import FORMATS
 from meshloom.ir.collective import Collective
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.gemm_graph import product_graph
 from meshloom.ir.graph import Graph
 from meshloom.ir.network import Network
 from meshloom.ir.precision import Precision

@@ -53,7 +53,7 @@ def map_graph(
     """One design for the graph that `rewrites` made of the source."""
     graph = rewrites[-1].result if rewrites else source
     if isinstance(graph, Gemm):
-        from meshloom.interp.graph import product_graph
+        from meshloom.ir.gemm_graph import product_graph
 
         graph = product_graph(graph)
     assert isinstance(graph, Graph)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from meshloom.interp.graph import product_graph
 from meshloom.ir import walk
 from meshloom.ir.collective import Collective
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.gemm_graph import product_graph
 from meshloom.ir.graph import Call, Graph, Operation, index
 from meshloom.ir.layout import Layout
 from meshloom.ir.rewrites import Rewrite
