@@ -38,7 +38,7 @@ with atheris.instrument_imports(include=["meshloom"], exclude=UNWATCHED):
     from meshloom.frontend import functions
     from meshloom.frontend.dot import read_dot
     from meshloom.frontend.layers import read_layers
-    from meshloom.frontend.llm import config, gguf, read_architecture  # noqa: F401
+    from meshloom.frontend.llm import config, gguf, read_architecture, rotary  # noqa: F401
     from meshloom.frontend.logos import lower, parser
     from meshloom.frontend.logos.interpreter import Interpreter
     from meshloom.frontend.logos.stack import deep_stack
@@ -129,11 +129,14 @@ def read_graph(data):
 
 
 def read_language_model(suffix, content):
-    """Also sizes its weights and its cache, which is the first thing that `llm` does with it."""
+    """Also sizes its weights and its cache, which is the first thing that `llm` does with it, and works out the
+    angles that a simulation needs."""
     with scratch(suffix, content) as path:
         model, target = read_architecture(path), meshloom.load_target("plasticine")
     request = ModelRequest(model, target, model_formats(None, target), 1, 1, 1, 4, 4)
     assert request.weight_bytes() > 0 and request.kv_bytes() > 0
+    if model.rotary:
+        rotary.tables(model, np.arange(2), request.context)
 
 
 def read_config(data):

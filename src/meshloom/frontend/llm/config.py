@@ -37,6 +37,8 @@ _SPELLINGS = {
 }
 _ACTIVATIONS: dict[str, Activation] = {"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
+_LOGARITHM_BASES = {"yarn": "rope_theta", "longrope": "original_max_position_embeddings"}
+"""For a way to scale the angles, the parameter by whose logarithm it divides."""
 _HARMLESS = re.compile(
     r"_.*|.*(_id|_ids|_version|dropout|pdrop|_penalty|_tokens)|(summary|output|return|unsloth|transformers)[_.].*"
     r"|architectures|auto_map|torch_dtype|dtype|use_cache|initializer_range|pretraining_tp|n_ctx|n_special|id2label"
@@ -159,7 +161,20 @@ def _rotary(config: _Config, head_width: int) -> Rotary:
     needed, optional = PARAMETERS[method]
     for key in (*(needed - values.keys()), *(values.keys() - {*shared, *needed, *optional})):
         raise BadInput(f"rope_scaling's '{key}' is {'missing' if key in needed else 'not read'}", field="rope_scaling")
-    numbers = {key: float(value) if isinstance(value, bool) else value for key, value in values.items()}
-    scaling = convert(numbers, dict[str, Annotated[float, Meta(ge=0)] | tuple[Real, ...]])
-    theta, share = (convert(scaling.pop(name), Real) for name in shared[:2])
+    scaling = {key: _rope_parameter(key, value) for key, value in values.items()}
+    if (key := _LOGARITHM_BASES.get(method, "")) and scaling[key] <= 1:
+        raise BadInput(f"the rope_type '{method}' needs a '{key}' above 1", field="rope_scaling")
+    theta, share = (scaling.pop(name) for name in shared[:2])
     return Rotary(int(head_width * share), theta, method, scaling)
+
+
+def _rope_parameter(key: str, value: Any) -> Any:
+    kind: Any = Annotated[float, Meta(ge=1e-30, le=1e30)]
+    if key in ("short_factor", "long_factor"):
+        kind = tuple[kind, ...]
+    elif key in ("truncate", "finetuned"):
+        kind, value = float, float(value) if isinstance(value, bool) else value
+    try:
+        return convert(value, kind)
+    except BadInput as error:
+        raise BadInput(f"rope_scaling's '{key}': {error.message}", field="rope_scaling") from None
