@@ -57,7 +57,8 @@ def test_a_model_simulates_to_onnxruntimes_output(build, tmp_path):
     run = assert_matches_onnxruntime(result, path)
     assert all((row.pct_of_peak is None) == (row.macs == 0) for row in run.rows)
     assert all(row.certificate and row.provenance == "simulated" for row in run.rows)
-    between = result.target.timing.reconfigure_cycles * (len(run.rows) - 1)
+    between = result.total.reconfigure_cycles
+    assert 0 < between < result.target.timing.reconfigure_cycles * (len(run.rows) - 1) and result.design.shared
     assert result.total.cycles == sum(row.modeled_cycles for row in run.rows) + between
     assert run.cycles == sum(row.simulation.cycles for row in run.rows) + between
     assert run.cycles == pytest.approx(result.total.cycles, rel=0.05)

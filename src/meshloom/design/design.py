@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from meshloom.design.netlist import Net, Unit
 from meshloom.design.program import Op
 from meshloom.design.region import Region, Schedule
+from meshloom.design.shared_phase import SharedPhase
 from meshloom.design.transfer import LinkTransfer
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.layout import Layout
@@ -18,6 +19,7 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options, Workload
 from meshloom.target.families import AnyTarget
+from meshloom.target.rdu import Rdu
 
 FORMAT = 2
 
@@ -109,7 +111,8 @@ class Design(Record, frozen=True):
 
     `rewrites` lead from the `workload` to the `program`. Either `phases` run that, one after another, passing data
     through `tensors`; or it is a graph of calls, and call number i is the design `parts[order[i]]`, so that equal
-    calls share one; or it is a collective, which `transfers` carry out.
+    calls share one; or it is a collective, which `transfers` carry out. Each call has phases of its own, unless it is
+    in one that is `shared`.
 
     `declined` says which transformations were not applied, and why. `seal` is the checksum of all the rest, as the
     mapper made it. `undesigned` keeps, as JSON, the layouts and steps that release 0.1.0 stored beside a Tensix product
@@ -129,6 +132,7 @@ class Design(Record, frozen=True):
     transfers: tuple[LinkTransfer, ...] = ()
     seal: str = ""
     undesigned: str = ""
+    shared: tuple[SharedPhase, ...] = ()
 
     @property
     def program(self) -> Workload:
@@ -149,10 +153,17 @@ class Design(Record, frozen=True):
     @property
     def reconfigurations(self) -> list[int]:
         """The cycles before each call. A part of one phase that runs again at once keeps its configuration: a counter
-        steps the addresses of its tensors. A collective has no configuration."""
+        steps the addresses of its tensors. A collective has no configuration. Within a shared phase, a call waits for
+        its barrier."""
         phases = [len(part.running_phases) for part in self.parts]
         kept = (not phases[then] or (first == then and phases[then] == 1) for first, then in pairwise(self.order))
-        return [0, *(0 if each else self.target.reconfigure_cycles for each in kept)][: len(self.order)]
+        cycles = [0, *(0 if each else self.target.reconfigure_cycles for each in kept)][: len(self.order)]
+        for shared in self.shared:
+            assert isinstance(self.target, Rdu)
+            cycles[shared.first] = self.target.reconfigure_cycles if shared.first else 0
+            for at, barrier in shared.turns(self.order).items():
+                cycles[at] = barrier.hops + self.target.timing.handover_cycles
+        return cycles
 
     @property
     def running_phases(self) -> list[Phase]:

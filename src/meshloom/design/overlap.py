@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from meshloom.design.design import Design
 
 
-def call_starts(design: Design, cycles: Sequence[int]) -> list[int]:
-    """For calls that take so many `cycles`. Collectives keep their order, and so do the other calls. Each waits for
-    the earlier calls that write what it uses, or use what it writes.
+def call_starts(design: Design, cycles: Sequence[int], pauses: Sequence[int] = ()) -> list[int]:
+    """For calls that take so many `cycles`, after the design's reconfigurations or the `pauses` of a run. Collectives
+    keep their order, and so do the other calls. Each waits for the earlier calls that write what it uses, or use what
+    it writes.
 
     So during a collective the chip loads its next configuration, and runs the calls that do not need the result. Those
     lose the time that the collective takes of the DRAM.
     """
     written, used, starts = defaultdict[str, int](int), defaultdict[str, int](int), []
     units = links = 0
-    for (call, part), wait, taken in zip(design.calls, design.reconfigurations, cycles, strict=True):
+    for (call, part), wait, taken in zip(design.calls, pauses or design.reconfigurations, cycles, strict=True):
         ready = max([0, *(written[name] for name in call.sources), *(used[name] for name in call.destinations)])
         start = max(ready, links if part.transfers else units + wait)
         if part.transfers:
@@ -28,9 +29,9 @@ def call_starts(design: Design, cycles: Sequence[int]) -> list[int]:
     return starts
 
 
-def elapsed(design: Design, cycles: Sequence[int]) -> int:
+def elapsed(design: Design, cycles: Sequence[int], pauses: Sequence[int] = ()) -> int:
     """From the first call's start until all have ended."""
-    return max(map(sum, zip(call_starts(design, cycles), cycles, strict=True)), default=0)
+    return max(map(sum, zip(call_starts(design, cycles, pauses), cycles, strict=True)), default=0)
 
 
 def memory_cycles(collective: Design) -> int:

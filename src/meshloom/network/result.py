@@ -126,9 +126,9 @@ class NetworkResult(Reported):
             return [of_all_chips(row, layer.call, self.design) for row, layer in zip(rows, self.layers, strict=True)]
         return rows
 
-    def elapsed(self, cycles: Sequence[int]) -> int:
+    def elapsed(self, cycles: Sequence[int], pauses: Sequence[int] = ()) -> int:
         """Of the whole network, if its layers take so many `cycles`."""
-        return elapsed(self.design, cycles) if self.design else sum(cycles)
+        return elapsed(self.design, cycles, pauses) if self.design else sum(cycles)
 
     @cached_property
     def total(self) -> Total:

@@ -25,6 +25,7 @@ from meshloom.network.result import NetworkResult, NetworkSimulation, SimulatedT
 from meshloom.pipeline import Result, Simulation
 from meshloom.pipeline.verdict import judge_network
 from meshloom.report.document import Entry
+from meshloom.sim.barriers import pauses
 from meshloom.sim.run import check_size
 
 MAX_KEPT_ELEMENTS = 2**29
@@ -52,7 +53,7 @@ def simulate(compiled: NetworkResult, given: Mapping[str, Any]) -> NetworkSimula
         replace(row, provenance="simulated", simulation=run.row.simulation)
         for row, run in zip(compiled.rows, runs, strict=True)
     ]
-    cycles = compiled.elapsed([run.cycles for run in runs])
+    cycles = compiled.elapsed([run.cycles for run in runs], pauses(compiled.design) if compiled.design else ())
     matches = whole.matches and all(run.matches_reference is not False for run in runs)
     dram_bytes = sum(row.simulation.dram_bytes for row in rows if row.simulation)
     failures = (

@@ -17,6 +17,7 @@ from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.ir.tensor import Tensor
+from meshloom.sim.barriers import pauses
 from meshloom.sim.collectives import joined, run_collective
 from meshloom.sim.counters import EVENTS
 from meshloom.sim.engine import Clock
@@ -89,6 +90,7 @@ def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | fl
         dealt = np.reshape(arguments[str(source)], (-1, chips, int(length)))
         return [_initial(tensors[name], {name: dealt[:, chip]}) for chip in range(chips)]
 
+    waits = pauses(design)
     runs, returned = list[Run](), dict(scalars)
     for number, (call, part) in enumerate(calls):
         operands = {name: held(tensor) for name, tensor in (call.writes | call.reads).items()}
@@ -111,10 +113,16 @@ def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | fl
         [done.cycles for done in runs],
         accumulate((len(part.running_phases) for _, part in calls), initial=0),
     )
-    timed = zip(runs, call_starts(design, cycles), phases, strict=False)
+    timed = zip(runs, call_starts(design, cycles, waits), phases, strict=False)
     stages = tuple(stage.later(start, before) for done, start, before in timed for stage in done.stages)
     return Run(
-        elapsed(design, cycles), outputs, returned, sum(done.dram_bytes for done in runs), stages, {}, tuple(runs)
+        elapsed(design, cycles, waits),
+        outputs,
+        returned,
+        sum(done.dram_bytes for done in runs),
+        stages,
+        {},
+        tuple(runs),
     )
 
 

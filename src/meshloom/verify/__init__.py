@@ -56,6 +56,9 @@ def _checkers(design: Design, with_parts: bool = True) -> Iterator[tuple[str, De
         yield "handovers", design
         for part in design.parts if with_parts else ():
             yield from _checkers(part)
+    if design.shared:
+        yield "shared_phases", design
+    if design.parts:
         return
     if design.transfers or isinstance(design.workload, Collective):
         yield "collectives", design

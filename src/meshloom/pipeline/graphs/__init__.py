@@ -1,6 +1,7 @@
 """A graph on one target: fuse its operations, give each group a form, place the tensors, and map each distinct call."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from math import inf
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.design.design import Design, composed
+from meshloom.design.shared_phase import SharedPhase
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
@@ -16,6 +18,7 @@ from meshloom.pipeline.families import family
 from meshloom.pipeline.graphs.forms import GroupForm, variants
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.residency import joining_may_pay, resident
+from meshloom.pipeline.graphs.sharing import Sharing
 from meshloom.pipeline.graphs.tiers import dram_tiers
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
@@ -41,10 +44,12 @@ class MappedGraph(NamedTuple):
     calls: list[Call]
     groups: list[Call]
     parts: list[MappedPart]
+    shared: tuple[SharedPhase, ...] = ()
 
     def design(self, source: Workload, earlier: Sequence[Rewrite], target: AnyTarget, options: Options) -> Design:
         designs = [part.design for part in self.parts]
-        return replace(composed(source, target, options, [*earlier, *self.rewrites], designs), declined=self.declined)
+        whole = composed(source, target, options, [*earlier, *self.rewrites], designs)
+        return replace(whole, declined=self.declined, shared=self.shared)
 
 
 def map_graph(
@@ -66,14 +71,16 @@ def map_calls(
     options: Options,
     args: Mapping[str, Any],
     mapper: PartMapper | None = None,
+    share: bool = False,
 ) -> MappedGraph:
     """The schedule that `options` give is that of every product, or in a graph with none, of every call. Their tiers
-    and sites go by the graph's tensors. Graphs that share a `mapper` map their equal calls once."""
-    return _GraphMapper(graph, target, options, mapper or PartMapper(target, args)).mapped()
+    and sites go by the graph's tensors. Graphs that share a `mapper` map their equal calls once. With `share`,
+    short calls may share a phase."""
+    return _GraphMapper(graph, target, options, mapper or PartMapper(target, args), share).mapped()
 
 
 class _GraphMapper:
-    def __init__(self, graph: Graph, target: AnyTarget, options: Options, mapper: PartMapper) -> None:
+    def __init__(self, graph: Graph, target: AnyTarget, options: Options, mapper: PartMapper, share: bool) -> None:
         self.target, self.options = target, options
         self.chip, self.mapper, self.ordered = family(target), mapper, options.ordered_floats
         self.prepared, self.unsharded = list[Rewrite](), tuple[str, ...]()
@@ -93,6 +100,10 @@ class _GraphMapper:
         general = Options(**{name: getattr(options, name) for name in GENERAL_OPTIONS})
         self.for_others = general if graph.macs else self.for_products
         self.is_free = self.for_products == general
+        self.sharing: Sharing | None = None
+        alone = options.chips > 1 or options.no_fuse or options.minimize != "time" or graph.independent
+        if share and isinstance(target, Rdu) and self.is_free and not alone and not options.reserved:
+            self.sharing = sharing if (sharing := Sharing(target, mapper, mapper.args)).mappers else None
         self.suspects: set[tuple[int, ...]] = set()
         """The sizes of the first operations of groups that the mapper has refused."""
 
@@ -112,19 +123,23 @@ class _GraphMapper:
             for call, group in zip(_calls(graph), groups.nodes, strict=True)
         ]
         requests = self._resident(graph, _calls(groups), plain)
-        self.mapper.prepare(requests)
+        banded, shared = self.sharing.shared(requests, _calls(groups)) if self.sharing else ({}, ())
+        self.mapper.prepare(request for at, request in enumerate(requests) if at not in banded)
         refused = {
             _signature(call.callee)
-            for call, request in zip(_calls(groups), requests, strict=True)
+            for at, (call, request) in enumerate(zip(_calls(groups), requests, strict=True))
+            if at not in banded
             if isinstance(call.callee, Graph) and len(call.callee.nodes) > 1 and self.mapper.refusal(request)
         }
         if refused - self.suspects:
             self.suspects |= refused
             return self.mapped()
-        parts = list(map(self.mapper.required, requests))
-        return MappedGraph(
-            (*self.prepared, *rewrites), (*self.unsharded, *fused.declined), _calls(graph), _calls(groups), parts
-        )
+        parts = [banded.get(at) or self.mapper.required(request) for at, request in enumerate(requests)]
+        declined = (*self.unsharded, *fused.declined)
+        return MappedGraph((*self.prepared, *rewrites), declined, _calls(graph), _calls(groups), parts, shared)
+
+    def _judge(self, group: Graph) -> tuple[PartMapper, float]:
+        return self.sharing.judge(group) if self.sharing else (self.mapper, self.target.reconfigure_cycles)
 
     def _declines(self, group: Graph) -> str:
         if (reason := self.chip.declines(group)) or _signature(group) not in self.suspects:
@@ -144,19 +159,20 @@ class _GraphMapper:
         if for_time and isinstance(self.target, Rdu) and not joining_may_pay(together, apart, self.target):
             return "their roofline is no better in one phase"
         first, *others = (self._alone(variants(group, self.target)[0]) for group in (together, *apart))
-        saved = (len(apart) - 1) * self.target.reconfigure_cycles
+        mapper, each_call = self._judge(together)
+        saved = (len(apart) - 1) * each_call
         slower = f"the model finds them {'faster' if for_time else 'thriftier'} apart"
-        least = sum(lower_bound(group, self.target) for group in apart) + saved
-        hoped = self.mapper.hoped_cycles(first)
-        if least < hoped < inf and hoped > sum(map(self.mapper.hoped_cycles, others)) + saved:
+        least = sum(lower_bound(group, mapper.target) for group in apart) + saved
+        hoped = mapper.hoped_cycles(first)
+        if least < hoped < inf and hoped > sum(map(mapper.hoped_cycles, others)) + saved:
             return slower
-        if refusal := self.mapper.refusal(first):
+        if refusal := mapper.refusal(first):
             return refusal.message
-        cycles = self.mapper.cycles([first])
-        if cycles <= least or cycles <= PLACED_SHARE * sum(map(self.mapper.hoped_cycles, others)) + saved < inf:
+        cycles = mapper.cycles([first])
+        if cycles <= least or cycles <= PLACED_SHARE * sum(map(mapper.hoped_cycles, others)) + saved < inf:
             return ""
-        self.mapper.prepare(others)
-        return "" if cycles <= self.mapper.cycles(others) + saved else slower
+        mapper.prepare(others)
+        return "" if cycles <= mapper.cycles(others) + saved else slower
 
     def _lowering(self, graph: Graph) -> list[Rewrite]:
         """The model chooses where a group has several variants, starting from the last. What the target declines as the
@@ -166,15 +182,15 @@ class _GraphMapper:
         chosen, free = {key: each[0] for key, each in offered.items()}, self.is_free and not self.ordered
         contested = (key for key, each in offered.items() if len(each) > 1 and free)
         rivals = {key: list(map(self._alone, offered[key])) for key in contested if not self.chip.declines(groups[key])}
-        self.mapper.prepare(requests[-1] for requests in rivals.values())
-        for key, requests in list(rivals.items()):
-            if self.mapper.cycles(requests[-1:]) <= NEAR_BOUND * lower_bound(groups[key], self.target):
-                chosen[key] = offered[key][-1]
-                del rivals[key]
+        judges = {key: self._judge(groups[key])[0] for key in rivals}
+        for mapper in dict.fromkeys(judges.values()):
+            mapper.prepare(requests[-1] for key, requests in rivals.items() if judges[key] is mapper)
         for key, requests in rivals.items():
-            bar = self.mapper.cycles(requests[-1:]) / PLACED_SHARE
-            cycles = [self.mapper.cycles([each]) if self.mapper.hoped_cycles(each) <= bar else inf for each in requests]
-            chosen[key] = offered[key][cycles.index(min(cycles))]
+            mapper, chosen[key] = judges[key], offered[key][-1]
+            if (last := mapper.cycles(requests[-1:])) > NEAR_BOUND * lower_bound(groups[key], mapper.target):
+                bar = last / PLACED_SHARE
+                cycles = [mapper.cycles([each]) if mapper.hoped_cycles(each) <= bar else inf for each in requests]
+                chosen[key] = offered[key][cycles.index(min(cycles))]
         steps, forms = [], {id(each.group): each.form for each in chosen.values()}
         if split := {key: each.group for key, each in chosen.items() if each.group is not groups[key]}:
             nodes = (replace(call, callee=split.get(id(call.callee), call.callee)) for call in _calls(graph))
@@ -198,7 +214,10 @@ class _GraphMapper:
     def _resident(self, graph: Graph, groups: list[Call], plain: list[PartRequest]) -> list[PartRequest]:
         if not isinstance(self.target, Rdu) or graph.independent:
             return plain
-        return resident(graph, groups, plain, self.target, self.mapper, choose=not self.options.no_fuse)
+        short = [bool(self.sharing and self.sharing.is_short(group.callee)) for group in groups]
+        paired = {at + each for at, pair in enumerate(pairwise(short)) if all(pair) for each in (0, 1)}
+        homeless = range(len(plain)) if self.options.no_fuse else paired
+        return resident(graph, groups, plain, self.target, self.mapper, homeless)
 
 
 def _result(rewrites: Sequence[Rewrite]) -> Graph:

@@ -5,7 +5,7 @@ and the calls in between are kept off them. A roofline chooses what to try, and 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import chain, count
 from math import ceil, inf
 from typing import NamedTuple
@@ -48,10 +48,15 @@ class Residence(NamedTuple):
 
 
 def resident(
-    graph: Graph, groups: Sequence[Call], plain: Sequence[PartRequest], target: Rdu, mapper: PartMapper, choose: bool
+    graph: Graph,
+    groups: Sequence[Call],
+    plain: Sequence[PartRequest],
+    target: Rdu,
+    mapper: PartMapper,
+    homeless: Container[int],
 ) -> list[PartRequest]:
-    """The requests with sites for each tensor that they want on chip and, with `choose`, for each other that pays.
-    `graph` has their calls, and `groups` the fused groups that those run."""
+    """The requests with sites for each tensor that they want on chip, and for each other that pays and that no call
+    of `homeless` uses. `graph` has their calls, and `groups` the fused groups that those run."""
     reserved = {site for each in plain for site in each.options.reserved}
     strips = memory_strips(target, _most_streams(target))
     free, asked, candidates = [site for site in chain(*strips) if site not in reserved], list[Residence](), []
@@ -64,8 +69,8 @@ def resident(
                 raise exhausted(f"{home.tensor} in SRAM", "PMUs", home.units, len(free))
             asked.append(home._replace(sites=sites or strip_sites(strips, set(free), home.units)))
             free = [site for site in free if site not in asked[-1].sites]
-        elif choose and not tier and roles[home.tensor] == "temporary" and len(home.operands) > 1:
-            candidates += [home] * all(_takes_homes(plain[at].call) for at in home.operands)
+        elif not tier and roles[home.tensor] == "temporary" and len(home.operands) > 1:
+            candidates += [home] * all(at not in homeless and _takes_homes(plain[at].call) for at in home.operands)
     plain, free = _keeping(plain, asked), free[: max(0, len(free) - int((1 - SRAM_SHARE) * target.pmus))]
     callees = {id(call.callee): call.callee for call in groups if isinstance(call.callee, Graph)}
     known = {key: GroupRoofline(group, target) for key, group in callees.items()} if candidates else {}
@@ -110,15 +115,19 @@ def _paying(
         if not homes:
             break
         tried = _keeping(plain, homes, tentative=True)
+        spanned, cycles = sorted({number for home in homes for number in home.span}), list(least)
         if placed:
-            mapper.prepare(tried)
-        cycles = [mapper.cycles([each]) if placed else mapper.hoped_cycles(each) for each in tried]
+            mapper.prepare(tried[number] for number in spanned)
+        for number in spanned:
+            cycles[number] = mapper.cycles([tried[number]]) if placed else mapper.hoped_cycles(tried[number])
         while losing := _losing(
             homes, [now if now == inf else now - was for now, was in zip(cycles, least, strict=True)]
         ):
             doubtful = {number for home in homes if home.tensor in losing for number in home.span} - scheduled
             narrowed = {
-                at for at in scheduled if cycles[at] > NARROWED * max(least[at], mapper.hoped_cycles(tried[at]))
+                at
+                for at in scheduled.intersection(spanned)
+                if cycles[at] > NARROWED * max(least[at], mapper.hoped_cycles(tried[at]))
             }
             if inf in cycles or not (doubtful or narrowed - mapped):
                 break
@@ -128,7 +137,6 @@ def _paying(
                 least[number] = mapper.cycles([plain[number]])
             mapped |= narrowed
             scheduled |= doubtful
-        spanned = {number for home in homes for number in home.span}
         if placed and (not losing or sum(cycles[number] - least[number] for number in spanned) <= 0):
             return tried
         placed = placed or not losing
