@@ -18,7 +18,7 @@ from meshloom.pnr.placer import MANY_UNITS, Settler, Start, bundle, refine, term
 from meshloom.pnr.routing import Demand, Tree, overuse, to_route
 from meshloom.target.graph import ResourceGraph
 
-# The starting temperature, in links, and the moves a unit of each attempt.
+# The starting temperature, in links, and the moves a unit of each attempt. Many units get the first one twice.
 ATTEMPTS_FROM_A_START = ((0.8, 600), (3.0, 2000))
 ATTEMPTS_FROM_NOTHING = ((5.0, 1000), (5.0, 3000))
 
@@ -59,9 +59,10 @@ def place_and_route(
     bundles = bundle(len(units), nets, graph.capacity)
     settler = Settler(units, bundles, fabric, list(start or ()), reserved)
     links = len(graph.links) * min(graph.capacity.values())
+    attempts = ATTEMPTS_FROM_A_START if start else ATTEMPTS_FROM_NOTHING
     failures: list[Unroutable] = []
     with progress.step(f"placing and routing {len(units)} units"):
-        for hot, moves in ATTEMPTS_FROM_A_START if start else ATTEMPTS_FROM_NOTHING:
+        for hot, moves in attempts[:1] * 2 if len(units) >= MANY_UNITS else attempts:
             layout = settler.layout(list((start or {}).values()))
             glance = 0 if failures or len(units) < MANY_UNITS else int(GLANCE * moves)
             if not glance or refine(layout, bundles, fabric, hot, glance, random.getrandbits(32)) > CROWDED * links:

@@ -15,7 +15,7 @@ from meshloom.target.graph import ResourceGraph
 
 SMALLEST = 12  # Fewer units than this need no start.
 DENSEST = 0.5  # A part of the chip is too small if the nets would take more of its links than this.
-HOPELESS = 0.65
+HOPELESS = 0.66
 """A design of many units is not worth routing if its nets would take this share of all the links."""
 TRIAL_HEAT = 0.5
 TRIAL_MOVES, LARGE_TRIAL_MOVES = 40, 25

@@ -14,10 +14,11 @@ from meshloom.pnr.fabric import Fabric, SwitchLinks, lists, transposed
 from meshloom.pnr.routing import Demand, Routing, Tree, occupied, overuse
 
 ROUNDS = 200
-ROUNDS_BEFORE_MOVES = 3
+STALL = 3, 0.85
+"""Units are moved only once so many rounds have failed to bring the overuse under this share: new routes cost less."""
 ROUNDS_BETWEEN_FRESH_TREES = 16
 HISTORY_STEP = 0.6
-MAX_PRESSURE = 4.0
+MAX_PRESSURE = 12.0
 NEARLY = 10  # An overuse this small is worth more patience, the exact router and another placement.
 PATIENCE = ((NEARLY, 40, 1.0), (150, 20, 0.9), (inf, 7, 0.8))
 """An overuse up to the first number has the second, in rounds, to fall below the third, as a share of itself."""
@@ -52,7 +53,7 @@ def negotiate(
     room = 8 * min(count, capacity) * links
     place = Placement(fabric.sites, bundles, layout, transposed(members, len(layout.site))) if bundles else None
     order = list(range(count))
-    least: list[int] = []
+    least, stalled = list[int](), False
     while steps > 0 and not _finished(least):
         index = len(least)
         if index % 4 == 0:
@@ -66,7 +67,8 @@ def negotiate(
             raise Disconnected(status)
         if status == maze.OUT_OF_ROOM:
             return Routing(layout.site.tolist(), [], load)
-        if place and index >= ROUNDS_BEFORE_MOVES and overuse(load, capacity):
+        stalled |= index > STALL[0] and least[-1] >= STALL[1] * least[-1 - STALL[0]]
+        if place and stalled and overuse(load, capacity):
             crowded, touched, entry, first, last = np.empty((5, count + 1), np.int32)
             moves = MoveScratch(
                 crowded, touched, entry, first, last, int(trees.last.max()), room, random.getrandbits(32)
