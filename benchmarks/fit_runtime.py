@@ -2,16 +2,19 @@
 
     python benchmarks/fit_runtime.py wormhole|sn40l
 
-A time is linear in the constants, or in their inverses where they are shares. The fit lowers the mean relative error,
-by reweighted least squares. Each model is also left out in turn, and predicted from the others.
+Each model is also left out in turn, and predicted by a fit to the others from the same first guesses.
 """
 
 import csv
 import sys
+from collections.abc import Callable
+from functools import partial
+from math import log, sqrt
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 import meshloom
 from meshloom.cost.collectives import estimate
@@ -25,33 +28,66 @@ from meshloom.target.system import VendorRuntime
 
 DATA = Path(__file__).parent / "data"
 SHARES = ("streaming", "multiplying", "link_share")
-OF_LINKS = ("collective_us", "step_us", "copy_ns", "link_share")
-OF_MODELS = ("streaming", "multiplying", "dispatch_us", "host_us", "logit_ns", "first_token_us")
+
+# The constants that are fitted, each with its first guess. The others stay as the preset has them.
+OF_LINKS = {"collective_us": 3, "step_us": 1, "copy_ns": 0.1, "link_share": 0.9}
+OF_MODELS = {
+    "wormhole": {
+        "dispatch_us": 10,
+        "product_tmacs": 10,
+        "attending": 1,
+        "position_ns": 10,
+        "readback_ns": 1,
+        "logit_ns": 1,
+        "first_token_us": 10_000,
+    },
+    "sn40l": {"streaming": 0.9},  # One model on one system cannot tell more than one constant apart.
+}
+
+DISPATCH_US, DISPATCH_PULL = sqrt(3 * 23), 0.01
+"""Tenstorrent measured 3 to 23 us between launches. Runs of one model cannot tell that from the host's time, so the fit
+is drawn to the middle of the range: missing it by a factor of e costs as much as this mean error."""
+FIRST_TOKEN_WEIGHT = 0.5
+"""The first token's aim is twice as wide, and its measurements repeat only to 10 or 20%."""
+SMOOTH = 0.02
+"""Errors under this count by their squares."""
 
 
-def runtime(base, names, values):
-    own = {name: 1 / value if name in SHARES else value for name, value in zip(names, values, strict=True)}
-    return VendorRuntime(**asdict(base) | own)
+class Run(NamedTuple):
+    """`time` is a function of the runtime."""
+
+    time: Callable[[VendorRuntime], float]
+    measured: float
+    weight: float = 1
 
 
-def fitted(base, names, runs):
-    """`runs` pairs a function from a runtime to a time with the measured time. No kernel is faster than ours."""
-    least = np.array([float(name in SHARES) for name in names])
-    start = np.array([time(runtime(base, names, least)) / measured for time, measured in runs])
-    steps = [runtime(base, names, least + step) for step in np.eye(len(names))]
-    slopes = np.array([[time(step) / measured for step in steps] for time, measured in runs]) - start[:, None]
-    extra = np.zeros(len(names))
-    for _ in range(10_000):
-        weights = 1 / np.maximum(np.abs(1 - start - slopes @ extra), 0.02)
-        for at, column in enumerate(slopes.T):
-            if column.any():
-                step = (weights * column) @ (1 - start - slopes @ extra) / ((weights * column) @ column)
-                extra[at] = max(0, extra[at] + step)
-    return runtime(base, names, [float(f"{each:.3g}") for each in least + extra])
+def fitted(base, guesses, runs):
+    """Lowers the mean relative error, by damped and reweighted Gauss-Newton steps on the constants' logarithms."""
+    names, weights = list(guesses), np.array([run.weight for run in runs]) / len(runs)
+    highest = np.array([0 if name in SHARES else np.inf for name in names])
+    pull = DISPATCH_PULL * np.array([name == "dispatch_us" for name in names])
+
+    def runtime(logs, digits=17):
+        return replace(base, **{name: float(f"{x:.{digits}g}") for name, x in zip(names, np.exp(logs), strict=True)})
+
+    def loss(logs):
+        return weights @ np.hypot(errors(runtime(logs), runs), SMOOTH) + pull @ (logs - log(DISPATCH_US)) ** 2
+
+    logs, damping = np.log(list(guesses.values())), 1e-2
+    while damping < 1e3:
+        misses = errors(runtime(logs), runs)
+        slopes = np.array([misses - errors(runtime(logs - step), runs) for step in 1e-3 * np.eye(len(names))]) / 1e-3
+        weighted = slopes * weights / np.hypot(misses, SMOOTH)
+        gradient = weighted @ misses + 2 * pull * (logs - log(DISPATCH_US))
+        free = (logs < highest) | (gradient > 0)
+        curvature = (weighted @ slopes.T + np.diag(2 * pull)) * np.outer(free, free) + damping * np.eye(len(names))
+        tried = np.minimum(logs - np.linalg.solve(curvature, gradient * free).clip(-0.5, 0.5), highest)
+        logs, damping = (tried, damping / 2) if loss(tried) < loss(logs) - 1e-7 else (logs, damping * 5)
+    return runtime(logs, 3)
 
 
 def errors(constants, runs):
-    return np.array([time(constants) / measured - 1 for time, measured in runs])
+    return np.array([time(constants) / measured - 1 for time, measured, _ in runs])
 
 
 def summary(label, found):
@@ -68,7 +104,7 @@ def collectives(rows, chip):
             work = Collective(kind, chips, int(row["tensor_bytes"]) // 2, Precision.Bf16, Precision.Bf16, "fadd", 1)
             design = map_collective(work, target, Options())
             part = MappedPart(design, estimate(design))
-            yield lambda constants, part=part: collective_us(part, constants), float(row["time_us"])
+            yield Run(lambda constants, part=part: collective_us(part, constants), float(row["time_us"]))
 
 
 def models(rows, chip):
@@ -89,15 +125,14 @@ def models(rows, chip):
                 as_vendor=True,
                 **{name: int(each) for name, each in sizes.items()},
             ).designs
-            token_us = 1e6 / float(row["tok_s_user"])
-            yield row, "token", (lambda each, designs=designs: ModelClock(designs, each).decode().time_us, token_us)
+            yield row, "token", Run(partial(time_us, ModelClock.decode, designs), 1e6 / float(row["tok_s_user"]))
             if row["ttft_ms"]:
-                first_us = 1e3 * float(row["ttft_ms"])
-                yield (
-                    row,
-                    "first",
-                    (lambda each, designs=designs: ModelClock(designs, each).prefill().time_us, first_us),
-                )
+                first = partial(time_us, ModelClock.prefill, designs)
+                yield row, "first", Run(first, 1e3 * float(row["ttft_ms"]), FIRST_TOKEN_WEIGHT)
+
+
+def time_us(phase, designs, runtime):
+    return phase(ModelClock(designs, runtime)).time_us
 
 
 def main(chip):
@@ -109,26 +144,27 @@ def main(chip):
         constants = fitted(constants, OF_LINKS, exchanges)
         summary("collectives", errors(constants, exchanges))
     measured = list(models(table("llm.csv"), chip))
-    # One model on one system cannot tell more than one constant apart.
-    names = OF_MODELS if len({row["model"] for row, *_ in measured}) > 1 else OF_MODELS[:1]
-    constants = fitted(constants, names, [run for *_, run in measured]) if measured else constants
+    constants = fitted(constants, OF_MODELS[chip], [run for *_, run in measured])
     for row, kind, run in measured:
         print(*list(row.values())[:8], kind, f"{errors(constants, [run])[0]:+.0%}")
     for left_out in [None, *dict.fromkeys(row["model"] for row, *_ in measured)]:
         if others := [run for row, _, run in measured if row["model"] != left_out]:
+            refitted = fitted(constants, OF_MODELS[chip], others)
             for kind in dict.fromkeys(kind for _, kind, _ in measured):
                 runs = [run for row, each, run in measured if each == kind and left_out in (None, row["model"])]
-                found = errors(fitted(constants, names, others), runs)
+                found = errors(refitted, runs)
                 label = "tokens a second" if kind == "token" else "first token"
                 summary(
                     label + f", {left_out} left out" * bool(left_out), 1 / (1 + found) - 1 if kind == "token" else found
                 )
     print(
         "\n[runtime]",
-        *(f"{name} = {value:.3g}" for name, value in asdict(constants).items() if name != "fuses"),
+        *(f"{name} = {value}" for name, value in asdict(constants).items() if name != "fuses"),
         sep="\n",
     )
 
 
 if __name__ == "__main__":
+    if len(sys.argv) != 2 or sys.argv[1] not in OF_MODELS:
+        raise SystemExit(__doc__)
     main(sys.argv[1])

@@ -31,13 +31,14 @@ WASTE = 0.03
 
 
 class MappedBlock(NamedTuple):
-    """`parts` has the name and the mapped part of each call, in order."""
+    """`parts` has the name and the mapped part of each call, in order. Its weights multiply so many `rows`."""
 
     design: Design
     outputs: dict[str, str]
     parts: list[tuple[str, MappedPart]]
     estimate: Estimate
     certificate: Certificate
+    rows: int
 
 
 class ExpertLoad(NamedTuple):
@@ -123,7 +124,9 @@ class ModelDesigns:
             options = self.options if any(each.weight for each in graph.tensors) else replace(self.options, chips=1)
             mapped = map_calls(graph, request.target, options, {}, mapper=self._mapper)
             parts = [(call.name, part) for call, part in zip(mapped.calls, mapped.parts, strict=True)]
-            self._blocks[key] = self._proved(mapped.design(graph, (), request.target, options), outputs, parts)
+            rows = sizes[0] if build is BlockBuilder.expert else None
+            design = mapped.design(graph, (), request.target, options)
+            self._blocks[key] = self._proved(design, outputs, parts, rows or sequences * tokens)
         return self._blocks[key]
 
     def _send(self, rows: int) -> MappedBlock | None:
@@ -132,9 +135,11 @@ class ModelDesigns:
             return None
         send = Collective("send", request.stage_chips, 2 * rows * request.model.hidden, precision, precision)
         design = map_collective(send, request.target, self.options)
-        return self._proved(design, {}, [("send", MappedPart(design, families.estimate(design)))])
+        return self._proved(design, {}, [("send", MappedPart(design, families.estimate(design)))], rows)
 
-    def _proved(self, design: Design, outputs: dict[str, str], parts: list[tuple[str, MappedPart]]) -> MappedBlock:
+    def _proved(
+        self, design: Design, outputs: dict[str, str], parts: list[tuple[str, MappedPart]], rows: int
+    ) -> MappedBlock:
         for part in design.parts:
             if id(part) not in self._proofs:
                 self._proofs[id(part)] = certify(part)
@@ -143,7 +148,7 @@ class ModelDesigns:
         known = {id(part.design): part.estimate for _, part in parts}
         each = [known[id(part)] for part in design.parts]
         estimate = in_sequence(design, each) if each else known[id(design)]
-        return MappedBlock(sealed(design), outputs, parts, estimate, certificate)
+        return MappedBlock(sealed(design), outputs, parts, estimate, certificate, rows)
 
 
 def _rounded_up(bound: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from meshloom.cost.collectives import link_load
 from meshloom.ir.collective import Collective
+from meshloom.ir.rounding import ceil_div
 from meshloom.language_models.steps import MappedBlock, ModelDesigns, ModelStep
 from meshloom.mapping.collectives import by_blocks
 from meshloom.pipeline.graphs.parts import MappedPart
@@ -12,6 +13,7 @@ from meshloom.target.system import VendorRuntime
 
 _BOUNDS = {"dram": "memory", "compute": "compute"}
 _LINKS = "links between chips"
+_ATTENTION = "attention"
 
 
 Runs = list[tuple[MappedBlock, float]]
@@ -56,7 +58,7 @@ class ModelClock:
 
     def prefill(self) -> PhaseTime:
         """One user's prompt, a chunk after another, up to the first token."""
-        phase = self._added(self.prefill_runs())
+        phase = self._added(self.prefill_runs(), self.runtime.attending if self.runtime else 1)
         if self.runtime:
             phase.add(self.runtime.first_token_us + self._sampling(1), "the host")
         return phase
@@ -64,6 +66,7 @@ class ModelClock:
     def decode(self) -> PhaseTime:
         """A pipeline's microbatches wait for its slowest stage."""
         designs, request, phase = self.designs, self.request, self._added(self.decode_runs())
+        phase.add(self._waiting_for_heads(), "the cores of one head", _ATTENTION)
         head = self._added([(designs.head, 1)]).time_us
         layer = (phase.time_us - head) / request.model.layers
         fewest, longer = divmod(request.model.layers, request.pipeline)
@@ -81,13 +84,13 @@ class ModelClock:
         if step.send:
             yield step.send, self.request.pipeline - 1
 
-    def _added(self, runs: Runs) -> PhaseTime:
+    def _added(self, runs: Runs, attending: float = 1) -> PhaseTime:
         """Only our own designs work on during a collective."""
         phase, target = PhaseTime(), self.request.target
         for block, count in runs:
             for name, part in block.parts:
                 limit = _LINKS if part.design.transfers else _BOUNDS[part.estimate.bound]
-                phase.add(count * self._call_us(part), limit, name)
+                phase.add(count * self._call_us(name, part, block.rows, attending), limit, name)
                 phase.dram_bytes += count * part.estimate.dram_bytes * self.request.stage_chips
             if block.design.parts and not (self.runtime and self.runtime.fuses == "layer"):
                 cycles = target.reconfigure_cycles + sum(block.design.reconfigurations)
@@ -99,18 +102,41 @@ class ModelClock:
                 phase.limits[_LINKS] -= count * (apart - block.estimate.modeled_cycles) / target.sustained_ghz / 1e3
         return phase
 
-    def _call_us(self, part: MappedPart) -> float:
+    def _call_us(self, name: str, part: MappedPart, rows: int, attending: float = 1) -> float:
         runtime, (design, estimate) = self.runtime, part
         own = estimate.modeled_cycles / design.target.sustained_ghz / 1e3
         if not runtime:
             return own
         if isinstance(design.workload, Collective):
             return collective_us(part, runtime)
-        return runtime.dispatch_us + own / (runtime.multiplying if estimate.bound == "compute" else runtime.streaming)
+        kernel = own / (runtime.multiplying if estimate.bound == "compute" else runtime.streaming)
+        if name == _ATTENTION:
+            kernel /= attending
+        elif estimate.macs:
+            macs = estimate.macs * self._padded(rows) / rows
+            limits = (estimate.dram_bytes / 1e3, runtime.product_gbps), (macs / 1e6, runtime.product_tmacs)
+            kernel = max([kernel, *(work / rate for work, rate in limits if rate)])
+        return runtime.dispatch_us + kernel
+
+    def _waiting_for_heads(self) -> float:
+        """What a token loses where the vendor's attention cannot spread a long context over all the cores."""
+        lost, request, position_us = 0.0, self.request, self.runtime.position_ns / 1e3 if self.runtime else 0
+        for step in self.designs.decode:
+            for window, layers in Counter(request.model.windows).items():
+                block = step.attention[window]
+                taken = sum(self._call_us(name, part, block.rows) for name, part in block.parts if name == _ATTENTION)
+                least = min(step.bound, window or step.bound) * position_us
+                lost += max(0, least - taken) * layers * step.repeats / request.generate
+        return lost
+
+    def _padded(self, rows: int) -> int:
+        assert self.runtime
+        return ceil_div(rows, self.runtime.tile_rows) * self.runtime.tile_rows
 
     def _sampling(self, users: int) -> float:
         assert self.runtime
-        return users * self.request.model.vocabulary * self.runtime.logit_ns / 1e3
+        each_ns = users * self.runtime.logit_ns + self._padded(users) * self.runtime.readback_ns
+        return self.request.model.vocabulary * each_ns / 1e3
 
 
 def collective_us(part: MappedPart, runtime: VendorRuntime) -> float:
