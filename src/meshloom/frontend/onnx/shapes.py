@@ -33,7 +33,8 @@ class TensorType(NamedTuple):
 
 
 def tensor_type(element: int, shape: Sequence[int]) -> TensorType:
-    if len(shape) > MAX_RANK or min(shape, default=0) < 0 or prod(shape) > MAX_ELEMENTS:
+    """The limit holds for an empty tensor's other axes too, since NumPy refuses those that it could not address."""
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0 or prod(filter(None, shape)) > MAX_ELEMENTS:
         raise BadInput(
             f"the shape {list(shape[:MAX_RANK])} is negative, or over the limit of {MAX_RANK} axes or 2^40 elements"
         )
