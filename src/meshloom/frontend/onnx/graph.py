@@ -64,7 +64,8 @@ def _network(
     symbols = dict.fromkeys(term for info in inputs for size in _sizes(info) for term in size if isinstance(term, str))
     check_dims(dims, symbols, Span())
     _check_model(model, skip)
-    given = {weight.tensor.name: tensor_type(weight.tensor.data_type, weight.tensor.dims) for weight in weights}
+    tensors = (weight.tensor for weight in weights)
+    given = {tensor.name: tensor_type(tensor.data_type, tensor.dims, tensor.name) for tensor in tensors}
     for info in inputs:
         if not (stated := _stated(info, dims)):
             raise BadInput(f"the input '{info.name}' is not a tensor with a shape")
@@ -162,9 +163,8 @@ def _stated(info: ValueInfoProto, dims: Mapping[str, int]) -> TensorType | None:
         isinstance(term, str) and term not in dims for size in sizes for term in size
     ):
         return None
-    return tensor_type(
-        tensor.elem_type, [sum(dims[term] if isinstance(term, str) else term for term in size) for size in sizes]
-    )
+    shape = [sum(dims[term] if isinstance(term, str) else term for term in size) for size in sizes]
+    return tensor_type(tensor.elem_type, shape, info.name)
 
 
 def _weight(walk: NodeWalk, weight: Weight, stated: TensorType) -> Typed:

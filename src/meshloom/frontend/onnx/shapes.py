@@ -32,12 +32,11 @@ class TensorType(NamedTuple):
         return helper.make_tensor_type_proto(self.element, self.shape)
 
 
-def tensor_type(element: int, shape: Sequence[int]) -> TensorType:
+def tensor_type(element: int, shape: Sequence[int], name: str = "") -> TensorType:
     """The limit holds for an empty tensor's other axes too, since NumPy refuses those that it could not address."""
     if len(shape) > MAX_RANK or min(shape, default=0) < 0 or prod(filter(None, shape)) > MAX_ELEMENTS:
-        raise BadInput(
-            f"the shape {list(shape[:MAX_RANK])} is negative, or over the limit of {MAX_RANK} axes or 2^40 elements"
-        )
+        what = f"the shape {list(shape[:MAX_RANK])}" + (f" of '{name}'" if name else "")
+        raise BadInput(f"{what} is negative, or over the limit of {MAX_RANK} axes or 2^40 elements")
     return TensorType(element, tuple(shape))
 
 
