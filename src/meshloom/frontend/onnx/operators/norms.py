@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import GraphBuilder, Host, Value, derived, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported
 from meshloom.frontend.onnx.operators.convolutions import per_channel
@@ -97,7 +98,9 @@ def _local_response_norm(builder: GraphBuilder, call: NodeCall) -> Value:
 
 def _unit_length(builder: GraphBuilder, call: NodeCall) -> Value:
     """LpNormalization, which leaves a vector of zeros as it is."""
-    x, squared = call.inputs[0], call.attributes.get("p", 2) == 2
+    if (power := call.attributes.get("p", 2)) not in (1, 2):
+        raise BadInput(f"its p is {power}, and must be 1 or 2")
+    x, squared = call.inputs[0], power == 2
     total = builder.reduce(
         "fadd", builder.apply("fmul", x, x) if squared else builder.apply("fabs", x), [call.axis(-1)]
     )

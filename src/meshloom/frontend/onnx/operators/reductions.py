@@ -80,6 +80,8 @@ def _max_pool(builder: GraphBuilder, call: NodeCall) -> Value:
 def _power_pool(builder: GraphBuilder, call: NodeCall) -> Value:
     """LpPool and GlobalLpPool."""
     x, power = call.inputs[0], float(call.attributes.get("p", 2))
+    if not power:
+        raise BadInput("its p is 0, and a sum has no 0th root")
     powers = builder.map(lambda each: scalar("fpow", scalar("fabs", each), power), x)
     total = _pooled(builder, powers, "fadd", sliding(call, call.attributes.get("kernel_shape", x.shape[2:])))
     return builder.apply("fpow", total, 1 / power)
