@@ -110,6 +110,7 @@ def test_a_skipped_operator_of_another_shape_becomes_an_input_and_its_producer_s
         (lambda g, x: g.Add(x, g.input("s", [0, 2**62, 1, 1])), "1, 1] of 's' is negative, or over the limit"),
         (lambda g, x: g.GlobalLpPool(g.input("s", [1, 2, 4]), p=0), "(GlobalLpPool): its p is 0"),
         (lambda g, x: g.LpNormalization(x, p=3), "(LpNormalization): its p is 3, and must be 1 or 2"),
+        (lambda g, x: g.ScatterND(x, g.input("s", [], TensorProto.INT64), x), "indexes of shape [] do not fit"),
         (lambda g, x: g.Add(x, g.ReduceSum(g.ConstantOfShape([2**18, 2**18]))), "too large to fold"),
     ],
 )

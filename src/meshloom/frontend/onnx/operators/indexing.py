@@ -66,9 +66,9 @@ def _row_numbers(builder: GraphBuilder, coordinates: Sequence[Value], sizes: Seq
 def _point_rows(builder: GraphBuilder, call: NodeCall, batch: int) -> tuple[Value, int]:
     """For GatherND and ScatterND: each point's row in the data, and how many leading axes number the rows."""
     data, points = call.inputs[:2]
-    *outer, depth = points.shape
+    *outer, depth = points.shape or (0,)
     leading = data.shape[: batch + depth]
-    if len(leading) < batch + depth or tuple(outer[:batch]) != leading[:batch]:
+    if not depth or len(leading) < batch + depth or tuple(outer[:batch]) != leading[:batch]:
         raise BadInput(f"indexes of shape {list(points.shape)} do not fit data of shape {list(data.shape)}")
     if isinstance(points, Host) and points.known:
         places = (*np.indices(outer)[:batch], *np.moveaxis(points.value({}), -1, 0))
