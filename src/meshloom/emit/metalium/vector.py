@@ -5,7 +5,6 @@ from meshloom.design.tensix_groups import FloatImmediate
 _UNARY = {
     "fneg": ("eltwise_unary/negative", "negative"),
     "fabs": ("compute_kernel_api", "abs"),
-    "sqrt": ("eltwise_unary/sqrt", "sqrt"),
     "exp": ("eltwise_unary/exp", "exp"),
     "log1p": ("eltwise_unary/log1p", "log1p"),
     "erfc": ("eltwise_unary/erf_erfc", "erfc"),
@@ -71,6 +70,27 @@ OWN = {
         #endif
         }
     """,
+    "root_tile": """
+        // As sqrt_tile, but it tests the sign bit for a negative number. Tenstorrent's simulator for Blackhole lacks the
+        // instruction that a comparison of floats with zero becomes.
+        inline void NAME([[maybe_unused]] uint32_t tile) {
+        #ifdef TRISC_MATH
+            const auto on_face = [] {
+                for (uint32_t vector = 0; vector < 8; ++vector) {
+                    const sfpi::vFloat x = sfpi::dst_reg[0];
+                    sfpi::vFloat root = ckernel::sfpu::_calculate_sqrt_body_<false, false, /*FAST_APPROX=*/true>(x);
+                    const sfpi::vUInt bits = sfpi::as<sfpi::vUInt>(x);
+                    v_if(bits << 1 == 0) { root = x; }
+                    v_elseif(bits >> 31 != 0) { root = __builtin_nanf(""); }
+                    v_endif;
+                    sfpi::dst_reg[0] = root;
+                    sfpi::dst_reg++;
+                }
+            };
+            _llk_math_eltwise_unary_sfpu_params_(on_face, tile);
+        #endif
+        }
+    """,
     "keep_bits": """
         // Rounds each element of a tile in DST to so many significant bits, and a tie to the even one.
         template <uint32_t Bits>
@@ -102,6 +122,8 @@ def calls(op: str, operands: list[str | FloatImmediate], result: str) -> tuple[s
     if op in _UNARY:
         header, name = _UNARY[op]
         return header, f"{name}_tile_init();", f"{name}_tile({result});"
+    if op == "sqrt":
+        return "eltwise_unary/sqrt", "sqrt_tile_init();", f"root_tile({result});"
     if op == "erf":
         return "eltwise_unary/erf_erfc", "erf_tile_init<false>();", f"erf_tile<false>({result});"
     if op in _ROUNDINGS:

@@ -1,5 +1,6 @@
 """Chooses how each tensor between groups is paged, and which stay in L1."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from math import prod
 from typing import NamedTuple
@@ -43,11 +44,13 @@ def wishes(group: Graph, target: Tensix) -> dict[str, Wish]:
     dimensions = chosen(terms, {name: each.paging for name, each in found.items()}, fixed=False)
     if dimensions is None:
         raise refusal(terms.operations[-1], "cut this work into tiles", "Tiling")
+    fetched = Counter[str]()
     for layout, term in (each for each in accesses(terms) if each[0].tensor):
         route = routed(terms, dimensions, layout, term, (known := found.get(layout.tensor)) and known.paging)
         row = 0 if term or route.frame[1] is None else dimensions.sizes[route.frame[1]]
         size, rows = terms.tensors[layout.tensor].size, 0
-        if term and prod(dimensions.sizes[each] for each in dimensions.of(term.variables)) >= 2 * size:
+        fetched[layout.tensor] += prod(dimensions.sizes[each] for each in dimensions.of(term.variables)) if term else 0
+        if term and fetched[layout.tensor] >= 2 * size:
             outermost = (lane for lane in route.frame if lane is not None and _spans(route.window.axes[lane], size))
             rows = next((dimensions.sizes[lane] for lane in outermost), size)
         found[layout.tensor] = Wish(route.paging, row, rows)

@@ -17,6 +17,7 @@ from meshloom.transform.partial_folds import inner_iterators, partial_folds
 from meshloom.transform.split_softmax import softmax_sums, split_softmax
 from meshloom.transform.to_matmul import factors
 from meshloom.transform.unfolding import unfolding
+from meshloom.transform.unrolled_windows import unrolled_windows
 
 LONG_TILES = 64
 """A sum that gives one core this many tiles for each of its results takes longer than a second program's launch."""
@@ -29,6 +30,7 @@ def prepared(graph: Graph, target: Tensix, options: Options) -> list[Rewrite]:
     """A schedule that the user gives is for the reductions as they are written, and so is a list's."""
     steps: list[Callable[[Graph], Rewrite | None]] = [masked_scans, channels_last]
     steps += [partial(unfolding, aligned=L1_ALIGNMENT // 2, pitch=TILE)] * (not graph.independent)
+    steps.append(partial(unrolled_windows, aligned=L1_ALIGNMENT // 2))
     if not options.ordered_floats:
         steps.append(online_softmax)
         if not (graph.independent or options.tile or options.tile_k or options.par or options.subblock or options.acc):
