@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 from support import models
-from support.faults import faults, put
+from support.faults import faults, get, put
 from support.graphs import Graph
 from support.tensix import program_faults, rewritten
 from support.tensix_groups import Arrays, graph_of, layers, seeded
@@ -42,6 +42,7 @@ from meshloom.verify.rewrites import (
     partial_folds,
     split_softmax,
     unfolding,
+    unrolled_windows,
 )
 
 TARGET = load_target("wormhole", {"mesh.rows": 2, "mesh.cols": 2})
@@ -233,6 +234,8 @@ def transformed(kind, folder):
         return grouped_convolutions(folder).network.graph
     if kind == "unfolding":
         return graph_of("convolution", side=16, channels=3)
+    if kind == "unrolled_windows":
+        return graph_of("max_pool", channels=16)
     if kind == "online_softmax":
         return builder.graph(builder.product(builder.softmax(builder.given(2, 8, 12)), builder.given(2, 12, 4)))
     if kind == "split_softmax":
@@ -243,7 +246,7 @@ def transformed(kind, folder):
 
 
 @pytest.mark.parametrize(
-    "checker", [online_softmax, split_softmax, partial_folds, masked_scans, channels_last, unfolding]
+    "checker", [online_softmax, split_softmax, partial_folds, masked_scans, channels_last, unfolding, unrolled_windows]
 )
 def test_a_transformation_with_a_wrong_stride_or_step_is_refuted(checker, tmp_path):
     kind = checker.__name__.rpartition(".")[2]
@@ -256,6 +259,7 @@ def test_a_transformation_with_a_wrong_stride_or_step_is_refuted(checker, tmp_pa
         node, at = step.result.nodes[number], ("result", "nodes", number)
         wrong = [put(step, (*at, "combiner"), "fmin"), put(step, (*at, "result", "offset"), node.result.offset + 1)]
         for place, read in enumerate(node.reads):
+            wrong.append(put(step, (*at, "reads", place, "layout", "offset"), read.layout.offset + 1))
             for axis, (digit,) in enumerate(read.layout.axes):
                 wrong.append(put(step, (*at, "reads", place, "layout", "axes", axis, 0, "stride"), digit.stride + 1))
             for border in range(len(read.layout.borders)):
@@ -264,6 +268,29 @@ def test_a_transformation_with_a_wrong_stride_or_step_is_refuted(checker, tmp_pa
         for faulty in wrong:
             with pytest.raises((Refuted, ValueError)):
                 checker.check(source, faulty, Options(), Findings())
+
+
+def test_filters_whose_padding_is_not_zero_are_refuted():
+    source = graph_of("convolution", side=16, channels=3)
+    (step,) = prepared(source, TARGET, Options())
+    filters = ("result", "nodes", 1, "reads", 0, "layout", "borders")
+    borders = get(step, filters)
+    assert len(borders) == 2
+    for number, border in enumerate(borders):
+        with pytest.raises(Refuted):
+            unfolding.check(source, put(step, (*filters, number, "limit"), border.limit + 1), Options(), Findings())
+
+
+def test_a_reciprocal_for_a_division_that_must_be_exact_is_refuted():
+    builder = Arrays()
+    graph = builder.graph(builder.apply("ffloor", builder.apply("fdiv", builder.given(4, 40), 41.0)))
+    design, divisor = map_group(graph, TARGET, Options()), FloatImmediate.of(41.0)
+    faulty = rewritten(
+        design, steps(lambda s: [replace(s, operands=(0, divisor)) if getattr(s, "op", "") == "fdiv" else s])
+    )
+    assert certify(design).verdict == "proved" and "must be exact" in certify(faulty).failures[0]
+    arrays = {name: np.full((4, 40), 41.0) for name in seeded(graph.tensors)}
+    assert [[each.max() for each in run(one, arrays).outputs.values()] for one in (design, faulty)] == [[1], [0]]
 
 
 def test_grouped_convolutions_store_their_channels_last_and_stay_right(tmp_path):

@@ -189,6 +189,13 @@ def test_blocks_in_a_cores_own_shard_are_not_copied(tile):
     assert result.row.modeled_cycles == pytest.approx(run.cycles, rel=0.1)
 
 
+def test_a_small_maximum_reads_its_taps_at_once_and_is_exact():
+    graph = graph_of("max_pool", side=21, channels=32)
+    design, arrays = map_graph(graph, (), load_target("wormhole"), Options(), {}), seeded(graph.tensors)
+    assert "unrolled_windows" in [step.kind for step in design.rewrites] and certify(design).verdict == "proved"
+    assert error(graph, arrays, run_design(design, arrays).outputs) == 0
+
+
 def test_teams_split_a_product_that_no_one_grid_suits():
     graph = graph_of("convolution", side=12, channels=64, filters=128)
     result, arrays = compiled(graph, mesh=(4, 4)), seeded(graph.tensors)

@@ -1,5 +1,6 @@
 """Emitted groups, kernels and networks through Tenstorrent's compiler. test_hardware.py says how to give it a host."""
 
+import re
 import shlex
 import subprocess
 from functools import partial
@@ -29,6 +30,7 @@ CASES = {kind: (kind, {}, {}) for kind in KINDS} | {
     "decode": ("attention", {"heads": 8, "queries": 1, "keys": 300, "depth": 64}, {"tile_k": 64}),
     "bfp8": ("convolution", {"precision": Precision.Bfp8}, {}),
     "bfp8-depthwise": ("depthwise", {"precision": Precision.Bfp8, "channels": 64}, {}),
+    "teams": ("convolution", {"side": 14, "channels": 128, "filters": 256}, {}),
     "banks": ("linear", {"m": 20, "n": 1500, "k": 1024}, {}),
     "grid-linear": ("linear", {"m": 500, "n": 490, "k": 330}, {"par": 64}),
     "grid-softmax": ("softmax", {"m": 2030, "n": 100}, {}),
@@ -39,7 +41,7 @@ CASES = {kind: (kind, {}, {}) for kind in KINDS} | {
 def on_host(chip, script, *arguments):
     command = [*shlex.split(HOST.replace("{chip}", chip)), *map(str, (script, *arguments))]
     ran = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
-    if "UnimplementedFunctionality" in ran.stdout:
+    if re.search("UnimplementedFunctionality|UnsupportedFunctionality: tensix_sfp(gt|le)", ran.stdout):
         pytest.skip(f"it compiles, and ttsim stops: {ran.stdout.splitlines()[-1]}")
     assert ran.returncode == 0, ran.stdout[-3000:]
 

@@ -47,6 +47,11 @@ class FloatImmediate(Record, frozen=True):
     def value(self) -> float:
         return float(struct.unpack(">f", self.bits.to_bytes(4))[0])
 
+    @property
+    def has_reciprocal(self) -> bool:
+        """Whether it is a constant, and one over it is a normal number."""
+        return not self.scalar and 2.0**-126 <= abs(self.value) <= 2.0**126
+
 
 class Indexed(Record, frozen=True):
     """Moves an address by `stride` for each unit of the integer that `window` addresses, as a graph's `Lookup` does."""
@@ -259,9 +264,9 @@ VECTOR_OPS = {
 """What the vector unit does, and to how many operands. All but "round_tf32" are those of `ir.ops.OPS`. The
 bitwise ones take integers up to `STORED_EXACT`."""
 
-IMMEDIATES: dict[str, tuple[int, ...]] = dict.fromkeys(("fadd", "fmul", "fmin", "fmax", "feq", "fne"), (1,))
+IMMEDIATES: dict[str, tuple[int, ...]] = dict.fromkeys(("fadd", "fmul", "fdiv", "fmin", "fmax", "feq", "fne"), (1,))
 IMMEDIATES |= dict.fromkeys(("fsub", "flt", "fle"), (0, 1))
-"""The operands that may be an immediate."""
+"""The operands that may be an immediate. A division by one is a product with its reciprocal."""
 
 Formula = int | float | tuple[object, ...]
 _QUOTIENT = ("ffloor", ("fdiv", ("fadd", 0, 0.5), 1))

@@ -38,7 +38,8 @@ def step_cycles(
             folding = length * target.load_cycles(formats[buffer]) + (length - 1) * _vector(op, 2, target)
             return 3 * setup + folding + target.vector.reduce_cycles
         case Vector(op, _, operands):
-            return setup + tiles * _vector(op, sum(isinstance(each, int) for each in operands), target)
+            registers = sum(isinstance(each, int) for each in operands)
+            return setup + tiles * _vector("fmul" if (op, registers) == ("fdiv", 1) else op, registers, target)
     return setup + tiles * _vector("", 0, target)
 
 

@@ -1,7 +1,8 @@
 """A convolution whose windows slide along the rows of its image reads a copy, in which they move whole runs.
 
 With enough channels, the copy has those last. Otherwise it is half an im2col: the taps that go down the image are
-written out, and each column of the image is laid along a row.
+written out beside the channels, and both are padded, so that each place has a whole run. The filters then get a copy
+too, with zeros for the padding.
 """
 
 from math import gcd, prod
@@ -34,26 +35,35 @@ def unfolding(graph: Graph, aligned: int, pitch: int) -> Rewrite | None:
     copy, the witness has the starts of its iterators, and then the one that each of the convolution's moves."""
     tensors, notes, witness = {each.name: each for each in graph.tensors}, [], dict[str, tuple[int | str, ...]]()
     nodes: list[Operation | Call] = []
+
+    def copied(product: Operation, place: int, axes: list[CopyAxis]) -> Operation:
+        source, shape = tensors[product.reads[place].layout.tensor], tuple(each.digit.size for each in axes)
+        name = f"{source.name} (unfolded {len(tensors)})"
+        tensors[name] = Tensor(name, source.precision, (prod(shape),), "temporary")
+        copy, product = _through(product, place, axes, dense(name, shape))
+        moved = {axis: n for n, each in enumerate(axes) for axis in each.weights}
+        witness[name] = (*(each.start for each in axes), *(moved.get(n, -1) for n in range(len(product.sizes))))
+        notes.append(f"'{product.name}' reads an unfolded copy of {source.name}")
+        nodes.append(copy)
+        return product
+
     for node in graph.nodes:
         for place, read in enumerate(node.reads) if isinstance(node, Operation) and node.is_contraction else ():
             assert isinstance(node, Operation)
-            source = tensors[read.layout.tensor]
-            if source.precision.is_float and (axes := _copy_axes(node, place, aligned, pitch)):
-                name, shape = f"{source.name} (unfolded {len(tensors)})", tuple(each.digit.size for each in axes)
-                tensors[name] = Tensor(name, source.precision, (prod(shape),), "temporary")
-                copy, node = _through(node, place, axes, dense(name, shape))
-                moved = {axis: n for n, each in enumerate(axes) for axis in each.weights}
-                witness[name] = (*(each.start for each in axes), *(moved.get(n, -1) for n in range(len(node.sizes))))
-                notes.append(f"'{node.name}' reads an unfolded copy of {source.name}")
-                nodes.append(copy)
+            if tensors[read.layout.tensor].precision.is_float and (found := _plan(node, place, aligned, pitch)):
+                padded, axes = found
+                is_padded, node = padded is not node, copied(padded, place, axes)
+                if is_padded:
+                    node = copied(node, 1 - place, _filter_axes(node, place))
                 break
         nodes.append(node)
     result = replace(graph, tensors=tuple(tensors.values()), nodes=tuple(nodes))
     return Rewrite("unfolding", result, tuple(notes), witness) if notes else None
 
 
-def _copy_axes(product: Operation, place: int, aligned: int, pitch: int) -> list[CopyAxis]:
-    """In the order that they are stored. There are none unless the read is an image that needs a copy."""
+def _plan(product: Operation, place: int, aligned: int, pitch: int) -> tuple[Operation, list[CopyAxis]] | None:
+    """If the read is an image that needs a copy: the product, padded where it must be, and the copy's axes in the order
+    that they are stored."""
     image, filters = product.reads[place].layout, product.reads[1 - place].layout
     digits = {axis: digit for axis, (digit,) in enumerate(image.axes) if digit.size > 1 and digit.stride}
     order = sorted(digits, key=lambda axis: -digits[axis].stride)
@@ -62,12 +72,12 @@ def _copy_axes(product: Operation, place: int, aligned: int, pitch: int) -> list
     bordered = {axis for axis, (digit,) in enumerate(image.axes) if digit.border >= 0 and digit.size > 1}
     plain = bordered <= digits.keys() and len({digits[axis].border for axis in bordered}) == len(image.borders)
     if not (plain and places and MIN_GATHERED <= prod(digit.size for digit in digits.values()) < prod(product.sizes)):
-        return []
+        return None
     if digits[order[-1]].stride < 0 or any(filters.axes[axis][0].stride for axis in places):
-        return []
+        return None
     across = next(filter(None, (_side(image, places[-1], tap) for tap in taps)), None)
     if not across or not across.digit.stride % aligned:
-        return []
+        return None
     rest = {axis: CopyAxis(digits[axis], {axis: 1}) for axis in order if axis not in across.weights}
     if channels := [axis for axis in rest if axis in taps and axis not in bordered and not digits[axis].size % aligned]:
         inner = rest.pop(channels[0])
@@ -75,13 +85,49 @@ def _copy_axes(product: Operation, place: int, aligned: int, pitch: int) -> list
             if rest.keys() >= {row, tap} and len(rest[row].weights) == 1 and (down := _side(image, row, tap)):
                 rest[row] = down
                 del rest[tap]
-        return [*rest.values(), across, inner]
-    longest = max(places[-2::-1], key=lambda axis: digits[axis].size, default=None)
-    if longest is None or digits[longest].size < aligned:
-        return []
-    last = replace(rest.pop(longest).digit, size=ceil_div(digits[longest].size, pitch) * pitch)
-    outer, within = ([rest[axis] for axis in each if axis in rest] for each in (places, taps))
-    return [*outer, across, *within, CopyAxis(last, {longest: 1})]
+        return product, [*rest.values(), across, inner]
+    outer, within = ([axis for axis in each if axis in rest] for each in (places, taps[::-1]))
+    if not outer or filters.borders or not 0 < len(within) <= 2:
+        return None
+    padded = _padded(product, within, pitch)
+    within += range(len(product.sizes), len(padded.sizes))
+    own = {axis: CopyAxis(digit, {axis: 1}) for axis, (digit,) in enumerate(padded.reads[place].layout.axes)}
+    return padded, [*(own[axis] for axis in outer), across, *(own[axis] for axis in within)]
+
+
+def _padded(product: Operation, within: list[int], pitch: int) -> Operation:
+    """The sums along the iterators `within` get a multiple of `pitch` terms in all, of which the new ones are zeros.
+    Where one iterator alone would then go far down the image, a new one stands for channels that it lacks."""
+    sizes, inner = dict(enumerate(product.sizes)), within[-1]
+    outer = within[0] if len(within) == 2 else len(sizes)
+    lengths = range(sizes[inner], 2 * sizes[inner])
+    counts = {each: ceil_div(sizes.get(outer, 1), unit := pitch // gcd(pitch, each)) * unit for each in lengths}
+    length = min(lengths, key=lambda each: each * counts[each])
+    grown = {axis: size for axis, size in ((outer, counts[length]), (inner, length)) if size > sizes.get(axis, 1)}
+
+    def longer(layout: Layout, cut: bool) -> Layout:
+        axes, borders = dict(enumerate(layout.axes)), list(layout.borders)
+        for axis, size in grown.items():
+            (digit,) = axes.get(axis, (Digit(1, 0),))
+            if cut and digit.border < 0:
+                borders.append(Border(0, digit.size))
+                digit = replace(digit, border=len(borders) - 1, step=1)
+            axes[axis] = (replace(digit, size=size),)
+        return replace(layout, axes=tuple(axes.values()), borders=tuple(borders))
+
+    if not grown:
+        return product
+    reads = tuple(replace(read, layout=longer(read.layout, True)) for read in product.reads)
+    iterators = (*product.iterators, *("reduce",) * (len(sizes) in grown))
+    return replace(product, iterators=iterators, reads=reads, result=longer(product.result, False))
+
+
+def _filter_axes(product: Operation, place: int) -> list[CopyAxis]:
+    """Those of a copy of the filters, whose rows are in the order of the image's copy."""
+    image, filters = (product.reads[each].layout.axes for each in (place, 1 - place))
+    moving = [axis for axis, (digit,) in enumerate(filters) if digit.size > 1 and (digit.stride or digit.step)]
+    moving.sort(key=lambda axis: (-image[axis][0].stride, -filters[axis][0].stride))
+    return [CopyAxis(filters[axis][0], {axis: 1}) for axis in moving]
 
 
 def _side(image: Layout, place: int, tap: int) -> CopyAxis | None:
@@ -116,9 +162,6 @@ def _through(product: Operation, place: int, axes: list[CopyAxis], stored: Layou
         if digit.border >= 0:
             digit = replace(digit, border=moved.setdefault(digit.border, len(filled)))
             filled += [image.borders[own.border]] * (digit.border == len(filled))
-        elif len(weights) == 1 and digit.size > own.size:
-            digit = replace(digit, border=len(filled), step=1)
-            filled.append(Border(0, own.size))
         sources.append((digit,))
     copy = replace(
         product,

@@ -1,8 +1,9 @@
 """The cycles of a group's programs. The mapper ranks its candidates with the same function that the report reads."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cache
+from itertools import pairwise
 from math import ceil, prod
 from typing import NamedTuple
 
@@ -110,7 +111,8 @@ class Pricing:
             for op, _ in found
         ]
         self._shifts = list(_shifts(found))
-        self._written = {op.buffer for op, _ in found if isinstance(op, Scatter)}
+        self._overlapped = _overlapped(found)
+        self.batched = _batched(found)
 
     def work(
         self,
@@ -149,14 +151,14 @@ class Pricing:
 
     def _sweep(self, op: Retile | Sweep, shapes: Mapping[str, Pair]) -> float:
         """DST has two halves, so a subblock takes the longer of its own steps and the packing of the one before.
-        The engine waits for the last one's packing only if it reads the slot itself."""
+        The last one's packing may overlap the next sweep too."""
         target, (rows, columns), precision = self.target, shapes[op.buffer], self.formats[op.buffer]
         if isinstance(op, Retile):
             return rows * columns * target.retile_cycles(self.formats[op.source], precision)
         part = subblock(rows, columns, subblock_area(op, target.dst_tiles(Precision.Fp32)))
         steps = sum(step_cycles(step, part, shapes, self.formats, target, self.fidelity) for step in op.steps)
         making, packing = target.core.subblock_cycles + steps, prod(part) * target.pack_cycles(precision, op.accumulate)
-        awaited = not op.accumulate and op.buffer not in self._written
+        awaited = op not in self._overlapped
         return rows * columns // prod(part) * max(making, packing) + min(making, packing) * awaited
 
     def _move(self, op: Gather | Scatter, shape: Pair, shifts: list[int]) -> tuple[float, float]:
@@ -164,6 +166,7 @@ class Pricing:
         target, window, tensor = self.target, op.window, self.tensors.get(op.window.tensor)
         reads = isinstance(op, Gather)
         latency = target.noc.l1_latency if tensor and tensor.tier == "sram" else target.dram.latency
+        latency *= op.buffer not in self.batched
         unit = 1 if op.grain == "tiles" else TILE
         down, across = (
             leading(() if axis is None else window.axes[axis], side * unit)
@@ -208,6 +211,26 @@ class Pricing:
         elif lines <= CACHE_LINES:
             lines *= min((_uncached([*across, *down], shift, width) for shift in shifts), default=1)
         return cycles + lines * target.miss_cycles(latency), lines * LINE_BYTES * filled[0]
+
+
+def _overlapped(found: list[Task]) -> set[Sweep]:
+    """The sweeps whose packing the engine does not wait for: it does not read their slots straight away, and makes
+    nothing else in their loop."""
+    written = {op.buffer for op, _ in found if isinstance(op, Scatter)}
+    made = Counter(counters for op, counters in found if isinstance(op, Sweep | Retile))
+    sweeps = ((op, counters) for op, counters in found if isinstance(op, Sweep))
+    return {op for op, counters in sweeps if (op.accumulate or op.buffer in written) and made[counters] == 1}
+
+
+def _batched(found: list[Task]) -> set[str]:
+    """The buffers whose gathers share the barrier of a later one, as do the taps of a window that is written out."""
+    taps = defaultdict[object, list[str]](list)
+    for op, counters in found:
+        if isinstance(op, Gather) and op.grain == "runs" and not op.indexed:
+            taps[op.window.tensor, op.window.axes, op.origin, counters].append(op.buffer)
+    order = [op.buffer for op, _ in found if isinstance(op, Gather | Scatter)]
+    following = dict(pairwise(order))
+    return {first for each in taps.values() for first, second in pairwise(each) if following[first] == second}
 
 
 def _overhang(op: Gather | Scatter, shape: Pair, shared: Container[int]) -> float:
@@ -319,7 +342,8 @@ def group_cost(
         if move.writes:
             last += max(cycles, held)
         elif cycles:
-            queued[which] += held
+            # What a core lacks of its rows is a halo, and all cores want the upper half of theirs first.
+            queued[which] += held * (blocks / 2 if local > 0.5 and move.times == blocks > 2 else 1)
             first[engine] = max(first[engine] + cycles, queued[which] + cycles - move.cycles)
             fill = max(fill, first[engine] - move.lead)
             latest[engine] = max(latest[engine], (move.times, move.lead))
@@ -329,11 +353,16 @@ def group_cost(
     memory = max(moved / target.dram_bytes_per_cycle, beside, *links)
     tails = [work.one_round - lead for _, lead in latest]
     tail = work.one_round - max(latest)[1]
+    # An engine fills two slots, and then waits for the compute engine, which may still lack another's first block.
+    idle = [
+        max(0.0, fill + work.one_round - own - busy[engine] / times) if times > 2 else 0.0
+        for engine, (own, (times, _)) in enumerate(zip(first, latest, strict=True))
+    ]
     total = max(
         fill + work.computes + stalls + (restarts + 1) * last,
-        busy[1] + tails[1] + last,
+        busy[1] + idle[1] + tails[1] + last,
         max(*links[:2], beside) + tail + last,
-        busy[0] + tails[0] * (restarts + 1) + fill * (not first[0]),
+        busy[0] + (idle[0] + tails[0] * (restarts + 1) if latest[0][0] > 1 else fill - first[0] + work.one_round),
         max(links[2:]) + fill + work.one_round,
         max(memory, *remote) + tail,
     )

@@ -258,7 +258,7 @@ class SweepPrinter(Printer):
 
     def _define(self, call: str) -> None:
         for name, code in vector.OWN.items():
-            if call.startswith(name):
+            if call.startswith(name) or f" {name}(" in call:
                 self._include("eltwise_unary/fill")
                 self.helper(name, code)
 

@@ -71,8 +71,8 @@ OWN = {
         }
     """,
     "root_tile": """
-        // As sqrt_tile, but it tests the sign bit for a negative number. Tenstorrent's simulator for Blackhole lacks the
-        // instruction that a comparison of floats with zero becomes.
+        // As sqrt_tile, but it tests the sign bit for a negative number. Tenstorrent's simulator for Blackhole lacks
+        // the instruction that a comparison of floats with zero becomes.
         inline void NAME([[maybe_unused]] uint32_t tile) {
         #ifdef TRISC_MATH
             const auto on_face = [] {
@@ -89,6 +89,14 @@ OWN = {
             };
             _llk_math_eltwise_unary_sfpu_params_(on_face, tile);
         #endif
+        }
+    """,
+    "unknown": """
+        // Hides a constant from the compiler, which would compare with one of the vector unit's constant registers in a
+        // way that Tenstorrent's simulator for Blackhole lacks.
+        inline uint32_t NAME(uint32_t bits) {
+            asm("" : "+r"(bits));
+            return bits;
         }
     """,
     "keep_bits": """
@@ -144,8 +152,11 @@ def calls(op: str, operands: list[str | FloatImmediate], result: str) -> tuple[s
 
 
 def _with_immediate(op: str, value: FloatImmediate, first: bool, result: str) -> tuple[str, str, str]:
+    if op == "fdiv":
+        op, value = "fmul", FloatImmediate.of(1 / value.value)
     header, prepare = "eltwise_unary/binop_with_scalar", "binop_with_scalar_tile_init();"
     name = _MIRRORED[op] if first else f"{op[1:]}_unary" if op in ("fadd", "fsub", "fmul") else f"unary_{op[1:]}"
     if name.startswith("unary"):
         header, prepare = "eltwise_unary/comp", f"{name}_tile_init();"
-    return header, prepare, f"{name}_tile({result}, {bits(value)});"
+    compared = op in ("flt", "fle") and value.value in (-1, 0, 1)
+    return header, prepare, f"{name}_tile({result}, {f'unknown({bits(value)})' if compared else bits(value)});"

@@ -155,6 +155,8 @@ class _DstRegisters:
                 return truncated(own, TF32_BITS) + block if add else block
             case Fill(_, value):
                 return np.full(self.shape, self._number(value))
+            case Vector("fdiv", _, (int(dividend), FloatImmediate() as divisor)):
+                return self.registers[dividend] * (np.float32(1) / self._number(divisor))
             case Vector(op, _, operands):
                 values = (self.registers[each] if isinstance(each, int) else self._number(each) for each in operands)
                 return np.asarray(_VECTOR[op](*values))

@@ -29,12 +29,13 @@ class Started(NamedTuple):
 
 
 class Windows:
-    """One engine's. `_tags` says which line each place of its cache holds."""
+    """One engine's. `_tags` says which line each place of its cache holds, and `_free_at` when its runs will have
+    passed its link."""
 
     def __init__(self, chip: Chip, process: Process, noc: int) -> None:
         self.chip, self.process, self.noc, self.target = chip, process, noc, chip.target
         self.site = chip.machine.phase.units[process.stage.units[0]].site
-        self._tags = np.full(CACHE_LINES, -1)
+        self._tags, self._free_at = np.full(CACHE_LINES, -1), 0.0
 
     def start(self, op: Gather | Scatter) -> Started:
         slot = self.chip.slot(self.process, op.buffer, writing=isinstance(op, Gather))
@@ -155,7 +156,7 @@ class Windows:
             if not writes:
                 return busy + self._missed(tensor, moved), 0.0
             busy += (runs + moved.size * width // LINE_BYTES) * target.noc.issue_cycles
-        own = now + max(busy, moved.size * width / target.noc.bytes_per_cycle)
+        own = self._free_at = max(now + busy, max(now, self._free_at) + moved.size * width / target.noc.bytes_per_cycle)
         return busy, max(own, self._passed(tensor, moved // PAGE_ELEMENTS, width, writes)) + latency
 
     def _issued(self, op: Gather | Scatter, addresses: Array, real: Array) -> tuple[float, Array]:

@@ -1,11 +1,14 @@
-"""Unfolding: a copy fills a new tensor of the same format, and the next operation finds there what it read before."""
+"""Unfolding: copies fill new tensors of the same format, and the next operation finds there what it read before.
+
+A product's sums may first get more terms, in each of which one factor is outside a border, and so is zero.
+"""
 
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir.function import Assign, Var
 from meshloom.ir.graph import Operation
-from meshloom.ir.layout import Layout
+from meshloom.ir.layout import Border, Digit, Layout
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
@@ -21,32 +24,64 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     old, new = tensors_of(source), tensors_of(result)
     require(result.scalars == source.scalars and old.items() <= new.items(), "a tensor or a scalar changes")
     require(all(new[name].role == "temporary" for name in new.keys() - old.keys()), "unfolding adds an argument")
-    nodes = iter(result.nodes)
+    nodes, made = iter(result.nodes), set[str]()
     for node in source.nodes:
         findings.steps += 1
-        if msgpack.encode(copy := next(nodes)) == msgpack.encode(node):
+        copies: dict[str, Operation] = {}
+        while isinstance(user := next(nodes), Operation) and user.result.tensor not in old:
+            require(user.result.tensor not in made, f"unfolding writes '{user.result.tensor}' twice")
+            copies[user.result.tensor] = user
+            made.add(user.result.tensor)
+        if not copies and msgpack.encode(user) == msgpack.encode(node):
             continue
-        user, what = next(nodes), f"unfolding changes what '{node.name}' reads"
-        if not (isinstance(node, Operation) and isinstance(copy, Operation) and isinstance(user, Operation)):
+        what = f"unfolding changes what '{node.name}' reads"
+        if not (isinstance(node, Operation) and isinstance(user, Operation)):
             raise Refuted(what)
-        for each in (copy, user):
+        for each in (*copies.values(), user):
             check_form(each, new)
-        made_anew = copy.result.tensor not in old
-        match copy.reads, copy.body:
-            case [only], [Assign(value=Var(name))] if name == only.name and not only.lookup and not only.fill:
-                require(set(copy.iterators) == {"parallel"} and not copy.combiner and made_anew, what)
-            case _:
-                raise Refuted(what)
-        image, made = only.layout, copy.result
-        require(new[made.tensor].precision == old[image.tensor].precision, what)
+        if user.sizes != node.sizes:
+            node = _with_zeros(node, user.sizes, what)
+            findings.assume("an image is finite, so that its product with a filter's padding is zero")
         reads = list(user.reads)
         for place, (ours, theirs) in enumerate(zip(user.reads, node.reads, strict=True)):
-            if ours.layout.tensor == made.tensor and not ours.lookup and not ours.fill:
-                hints = [int(each) for each in step.witness[made.tensor]]
-                require(_finds(theirs.layout, ours.layout, image, made, hints), what)
+            if (copy := copies.get(ours.layout.tensor)) and not ours.lookup and not ours.fill:
+                image, hints = _copied(copy, what), [int(each) for each in step.witness[ours.layout.tensor]]
+                require(new[copy.result.tensor].precision == old[image.tensor].precision, what)
+                require(_finds(theirs.layout, ours.layout, image, copy.result, hints), what)
                 reads[place] = replace(ours, layout=theirs.layout)
         require(msgpack.encode(replace(user, reads=tuple(reads))) == msgpack.encode(node), what)
     require(next(nodes, None) is None, "unfolding adds an operation")
+
+
+def _copied(copy: Operation, what: str) -> Layout:
+    match copy.reads, copy.body:
+        case [only], [Assign(value=Var(name))] if name == only.name and not only.lookup and not only.fill:
+            require(set(copy.iterators) == {"parallel"} and not copy.combiner, what)
+            return only.layout
+    raise Refuted(what)
+
+
+def _with_zeros(product: Operation, sizes: tuple[int, ...], what: str) -> Operation:
+    """The same sums over iterators of these sizes. A read with no border along one that grows gets one at its end."""
+    added = len(sizes) - len(product.sizes)
+    require(product.is_contraction and added >= 0, what)
+    product = product.with_layouts(lambda each: replace(each, axes=(*each.axes, *[(Digit(1, 0),)] * added)))
+    product = replace(product, iterators=(*product.iterators, *("reduce",) * added))
+    for axis, (size, before) in enumerate(zip(sizes, product.sizes, strict=True)):
+        if size != before:
+            free = any(read.layout.axes[axis][0].border < 0 for read in product.reads)
+            require(size > before and product.iterators[axis] == "reduce" and free, what)
+            reads = tuple(replace(read, layout=_longer(read.layout, axis, size, True)) for read in product.reads)
+            product = replace(product, reads=reads, result=_longer(product.result, axis, size, False))
+    return product
+
+
+def _longer(layout: Layout, axis: int, size: int, ends: bool) -> Layout:
+    (digit,), borders = layout.axes[axis], layout.borders
+    if ends and digit.border < 0:
+        digit, borders = Digit(size, digit.stride, len(borders), 1), (*borders, Border(0, digit.size))
+    axes = (*layout.axes[:axis], (replace(digit, size=size),), *layout.axes[axis + 1 :])
+    return replace(layout, axes=axes, borders=borders)
 
 
 def _finds(old: Layout, new: Layout, image: Layout, made: Layout, hints: list[int]) -> bool:

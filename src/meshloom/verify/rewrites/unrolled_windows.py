@@ -1,4 +1,4 @@
-"""Unrolled windows: a maximum or a minimum becomes a tree of that operation, with a leaf for each point that it folds."""
+"""Unrolled windows: a maximum or a minimum becomes a tree of that operation, with a leaf for each of its taps."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -86,7 +86,7 @@ def _add_multicasts(fabric: CoreWiring, plan: GroupPlan) -> tuple[dict[tuple[int
 
 def _movement(plan: GroupPlan, processor: int, receives: bool) -> tuple[tuple[Op, ...], set[str]]:
     """A movement engine's text, and the names that its addresses use."""
-    slots = list(plan.text.lowering.slots)
+    slots, unlanded = list(plan.text.lowering.slots), list[Op]()
 
     def moved(op: Op) -> list[Op]:
         if not isinstance(op, Gather | Scatter) or plan.feeds[op.buffer].engine != processor:
@@ -94,11 +94,15 @@ def _movement(plan: GroupPlan, processor: int, receives: bool) -> tuple[tuple[Op
         own, handshake = slots.index(op.buffer), slots.index(op.buffer) + len(slots)
         if isinstance(op, Scatter):
             return [Wait(own, "token"), op, Barrier("flush"), Signal(own, "credit")]
+        if op.buffer in plan.text.pricing.batched and plan.feeds[op.buffer].sharers == 1:
+            unlanded.append(Signal(own, "token"))
+            return [Wait(own, "credit"), op]
         filling: list[Op] = [op, Barrier("read")]
         if plan.feeds[op.buffer].sharers > 1:
             filling += [Wait(handshake, "credit"), Multicast(op.buffer), Barrier("flush"), Signal(handshake, "token")]
             filling = [Signal(handshake, "credit"), Wait(handshake, "token")] if receives else filling
-        return [Wait(own, "credit"), *filling, Signal(own, "token")]
+        landed, unlanded[:] = [*unlanded], []
+        return [Wait(own, "credit"), *filling, *landed, Signal(own, "token")]
 
     sends = not processor or any(feed.engine and feed.sharers > 1 for feed in plan.feeds.values())
     text = (*_taken(plan, plan.text.lowering.program, moved), *[Barrier("all")] * sends)

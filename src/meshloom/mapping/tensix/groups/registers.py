@@ -26,8 +26,12 @@ class OnlineSoftmax(NamedTuple):
 
 
 def operands(term: TileTerm) -> tuple[tuple[TileTerm, ...], int | None]:
-    """Its operands in the order that the vector unit takes them, and the place of the one that is an immediate."""
+    """Its operands in the order that the vector unit takes them, and the place of the one that is an immediate.
+    A reciprocal is inexact, so it stands for a division only of a product's sum, which is rounded more coarsely."""
     args = term.args
+    if term.op == "fdiv":
+        summed = args[0].over and args[0].args[0].op == "fmul" and args[0].bound is None
+        return args, 1 if summed and args[1].op == "literal" and args[1].literal.has_reciprocal else None
     if term.op in _COMMUTING and args[0].op == "literal":
         args = args[::-1]
     return args, next((n for n in IMMEDIATES.get(term.op, ())[::-1] if args[n].op == "literal"), None)

@@ -122,6 +122,9 @@ class Dst:
                 blocks = [
                     self.register(n) if isinstance(n, int) else TermBlock(symbols.literal(n), {}) for n in operands
                 ]
+                if op == "fdiv" and isinstance(divisor := operands[1], FloatImmediate):
+                    inexact = blocks[0].term not in symbols.bounds and symbols.forms[blocks[0].term][0] == "fold"
+                    require(inexact and divisor.has_reciprocal, "takes a reciprocal for a division that must be exact")
                 return together(symbols.apply(op, *(each.term for each in blocks)), *blocks)
             case Mask():
                 return self._masked(self.register(step.register), step)
