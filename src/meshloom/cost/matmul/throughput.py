@@ -66,9 +66,11 @@ def panel_stall(plan: ProductPlan) -> Many:
     sweep_inner, sweep_result = plan.one / tiling.streamed, panel / tiling.streamed
     sweep = s.panel * plan.tile
     # With one set of slots, the next panel comes in as the last sweep frees them and the first one needs them.
+    # Further slots take a part of it early, and leave only the rest to come `late`.
     sweeps = 2 * (1 - 1 / slots)
-    refill = plan.move(panel, sweep_inner * sweeps, sweep_result * sweeps) + back - sweeps * sweep
-    refill = np.maximum(refill, outer.block_cycles + back - (slots - 1) * plan.step)
+    late = np.clip(2 - outer.depth / slots, 0, 1)
+    refill = plan.move(panel * late, sweep_inner * sweeps, sweep_result * sweeps) + back - sweeps * sweep
+    refill = np.maximum(refill, outer.block_cycles + back - (outer.depth - 1) * plan.step)
     # With two sets it comes in early, and takes its share of the bandwidth from the sweeps meanwhile.
     beside = np.minimum(panel, sweep_inner * inner.flow.own / outer.flow.own)
     crowded = plan.move(beside, sweep_inner, sweep_result) - sweep
@@ -76,6 +78,7 @@ def panel_stall(plan: ProductPlan) -> Many:
     # But a set is refilled only once it is free, so two panels take at least the round trip of one.
     own, whole = panel * outer.flow.own, tiling.streamed * sweep
     loading = plan.move(panel, np.minimum(plan.one, own / inner.flow.own), np.minimum(panel, own / plan.result.own))
+    refill = np.maximum(0, refill) + (1 - late) * np.maximum(0, prefetch)
     round_trip = whole + loading + back - sweeps * sweep
     prefetch = np.maximum(prefetch, round_trip / np.maximum(1, outer.depth // slots) - whole)
     return s.keeps * np.maximum(0, np.where(outer.depth < 2 * slots, refill, prefetch))

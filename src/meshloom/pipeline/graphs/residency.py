@@ -35,6 +35,8 @@ NARROWED = 1.02
 """A design that is so much slower than its schedule did not route at first, and may not without its homes either."""
 JOIN_GAIN = 1.03
 """What joining groups must promise, over keeping their tensors in homes, to be worth a design."""
+SURE_STREAMS = 4
+"""Those homes are taken to have so many streams, since more may not route."""
 
 
 class Residence(NamedTuple):
@@ -87,7 +89,7 @@ def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> boo
         for tensor in sorted(group.tensors, key=lambda each: each.size):
             if tensor.role != "temporary" and not tensor.weight and tensor.size * tensor.precision.bytes <= room:
                 room, kept = room - tensor.size * tensor.precision.bytes, [*kept, tensor.name]
-        return min(map(GroupRoofline(group, target).cycles, ({}, dict.fromkeys(kept, 1))))
+        return min(map(GroupRoofline(group, target).cycles, ({}, dict.fromkeys(kept, min(SURE_STREAMS, _most_streams(target))))))
 
     alone = sum(map(best, apart)) + (len(apart) - 1) * target.reconfigure_cycles
     return JOIN_GAIN * GroupRoofline(together, target).cycles() <= alone

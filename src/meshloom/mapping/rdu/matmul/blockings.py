@@ -342,9 +342,10 @@ def with_depths(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTabl
     ).astype(np.int64)
     c_bytes = next(need.needed for need in memory_needs(problem, s) if need.resource.endswith("C")) / s.c_depth
 
-    # A panel that is used up sooner than its successor can arrive needs a third set of slots.
+    # A panel that is used up sooner than its successor can arrive needs a third set of slots. Any other takes as much
+    # of a second set as fits.
     brief = (tiling.streamed * s.panel * chunks * step < 4 * trip) & (problem.gemm.batch * tiling.panels > 2)
-    kept = 3 * s.panel * chunks * brief
+    kept = np.where(brief, 3, 2 * (problem.gemm.batch * tiling.panels > 1)) * s.panel * chunks
 
     sweeps = np.minimum(np.minimum(MAX_DEPTH, tiling.tiles // s.panel), 3 + 2 * trip // (s.panel * chunks * step))
     inner = np.where(s.panel == 1, streaming, sweeps.astype(np.int64) * chunks)
