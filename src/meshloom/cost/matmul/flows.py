@@ -30,6 +30,11 @@ class Flow:
         return {tier: cycles / self.own for tier, cycles in self.shared.items()}
 
     @cached_property
+    def own_on_dram(self) -> Many:
+        """`own`, and 0 in a schedule where it does not touch the DRAM."""
+        return self.own * (largest(0, *self.shared.values()) > 0)
+
+    @cached_property
     def saturates(self) -> bool:
         """Whether its streams alone can fill the DRAM, in every schedule."""
         return bool(np.all(largest(0, *self.shared.values()) >= self.own))
@@ -58,8 +63,10 @@ def together(*parts: tuple[Flow, Many]) -> Many:
     cycles = largest(*shared_cycles(*parts), *(flow.alone * passes for flow, passes in parts))
     if len(parts) == 1 or all(flow.saturates for flow, _ in parts) or sum(bool(flow.shared) for flow, _ in parts) < 2:
         return cycles
-    # Streams that together ask for more than the DRAM has are all slowed, and cannot catch up later.
-    needs = [flow.own * passes for flow, passes in parts]
+    # Streams that together ask for more than the DRAM has are all slowed, and cannot catch up later. Those
+    # that stay on the chip go on at their own pace.
+    parts = tuple(part for part in parts if part[0].shared)
+    needs = [flow.own_on_dram * passes for flow, passes in parts]
     contended = start = 0
     for end in _ascending(needs):
         asked = _by_tier((flow.demand, need >= end) for (flow, _), need in zip(parts, needs, strict=True))

@@ -86,10 +86,10 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
     def hops(pins: Iterable[Pin]) -> int:
         return max((drivers[pin].hops for pin in pins if pin in drivers), default=0)
 
-    def longest(levels: Iterable[int]) -> int:
-        """Of the tokens that stages of these levels send."""
-        chosen = set(levels)
-        tokens = (each.token for each in phase.channels if phase.stages[each.writer].level in chosen)
+    def longest(levels: Iterable[int], operand: str = "") -> int:
+        """Of the tokens that stages of these levels send, for any buffers or for an `operand`'s."""
+        chosen, channels = set(levels), (each for each in phase.channels if each.buffers[0].startswith(operand))
+        tokens = (each.token for each in channels if phase.stages[each.writer].level in chosen)
         return max((net_latency(wiring, token) for token in tokens), default=0)
 
     multiply = next(op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Product))
@@ -118,14 +118,19 @@ def routed(problem: MatmulProblem, phase: Phase, s: GemmSchedule, wiring: Wiring
         )
         for level in range(2, 2 + s.funnels)
     )
+    load, leads = int(_read(problem, units)) + 2 * longest([0]), _leads(problem, units)
+    if problem.tiers["A"] != problem.tiers["B"] and not problem.lines:
+        ways = {name: access[name] + 2 * longest([0], name) for name in "AB"}
+        load = max(ways.values())
+        leads = {name: load - way for name, way in ways.items()}
     return Latencies(
-        load=int(_read(problem, units)) + 2 * longest([0]) + 1 + handover,
+        load=load + 1 + handover,
         product=product + longest([1]) + handover,
         funnel=funnel,
         store=store,
         credit=longest([0]),
         spill=product + 1,
-        leads=_leads(problem, units),
+        leads=leads,
         lines=_access(problem, units, "A") + _through_lines(problem, phase, wiring),
         bursts=_bursts(problem, phase, s),
     )
