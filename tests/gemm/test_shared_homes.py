@@ -42,6 +42,20 @@ def test_more_units_give_a_thin_product_more_streams(seed):
     assert run.cycles < 0.7 * one.row.modeled_cycles
 
 
+@pytest.mark.parametrize(
+    ("chip", "gemm", "units"),
+    [
+        ("plasticine", Gemm(2048, 96, 8), {"C": 4}),
+        ("plasticine", Gemm(1024, 2, 16), {"A": 4}),
+        ("plasticine-sara", Gemm(1024, 24, 8), {"A": 8}),
+    ],
+)
+def test_the_model_does_not_slow_streams_on_the_chip_by_those_in_dram(chip, gemm, units):
+    target = load_target(chip)
+    result = compile_workload(gemm, target, homes(target, **units), {})
+    assert result.simulate().cycles == pytest.approx(result.row.modeled_cycles, rel=0.05)
+
+
 def test_tentative_sites_are_given_up_after_a_few_brief_tries(monkeypatch):
     target, tries = load_target("plasticine-sara"), []
 

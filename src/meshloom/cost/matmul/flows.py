@@ -156,15 +156,15 @@ def flows(
     }
 
 
-def fill_flow(problem: MatmulProblem, bands: Many, bursts: Many) -> Flow:
-    """The way from A's tier into its line buffers."""
+def fill_flow(problem: MatmulProblem, bands: Many, share: Many, bursts: Many) -> Flow:
+    """The way from A's tier into its line buffers. That `share` of the bursts leaves the busiest unit."""
     target, tier, words = problem.target, problem.tiers["A"], problem.source_words("A")
     lanes = min(problem.options.lanes or words, target.lanes(problem.precision("A")))
-    own = bursts / bands * max(1, words / lanes)
+    own = bursts * share * max(1, words / lanes)
     if tier == "sram":
         return Flow({}, own, own, bands, 0)
     size = bursts * float(target.drams[tier].burst_bytes)
-    own, shared = np.maximum(own, size / bands / target.ag.bytes_per_cycle), size / target.bytes_per_cycle(tier, False)
+    own, shared = np.maximum(own, size * share / target.ag.bytes_per_cycle), size / target.bytes_per_cycle(tier, False)
     return Flow({tier: shared}, own, np.maximum(own, shared), bands, size)
 
 

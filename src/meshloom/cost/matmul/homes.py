@@ -4,11 +4,16 @@ A home's units hold stretches of its addresses. So streams keep out of each othe
 the operand's rows.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from meshloom.cost.matmul.lines import reach
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
+from meshloom.design.blocks import Move
+from meshloom.design.design import Phase
 from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.design.program import leaves
 from meshloom.ir.rounding import ceil_div
 
 STORES_ABREAST = 2
@@ -55,13 +60,32 @@ def chain(problem: MatmulProblem, units: Units, name: str) -> Many:
     return ceil_div(problem.home_pmus(problem.windows[name].tensor), streams) + (streams > 1)
 
 
+def band_share(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling) -> Many:
+    """That of A's rows which a whole band walks."""
+    return np.minimum(1, s.band_rows * s.a_streams * s.block_m * tiling.tiles_m / problem.gemm.m)
+
+
 def contention(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling, units: Units) -> Many:
     """How much longer A's busiest stream takes where its last unit also serves its neighbours. They need it for their
     halos, and since whole tiles make each stretch longer than its share."""
     if most_streams(problem, "A") == 1:
         return 1
     (_, rows, columns), streams = problem.windows["A"].axes, units.streams["A"]
-    stretch = np.minimum(1, s.band_rows * s.a_streams * s.block_m * tiling.tiles_m / problem.gemm.m)
+    stretch = band_share(problem, s, tiling)
     foreign = np.maximum(0, streams - 2) * np.maximum(0, stretch - 1 / streams)
     foreign = foreign + reach(columns) / (1 + reach(rows)) * (streams > 1)
     return 1 + np.minimum(1, foreign / stretch) * (2 * streams > problem.home_pmus(problem.windows["A"].tensor))
+
+
+def busiest_unit(problem: MatmulProblem, phase: Phase, bursts: Mapping[str, float]) -> float:
+    """The most that one unit sends, of the `bursts` that are read through each of these windows of A's tensor. In a
+    home, a word passes every unit from its own to the last of its stream."""
+    tensor = problem.tensors[problem.windows["A"].tensor]
+    home = next((buffer.units for buffer in phase.buffers if buffer.name == tensor.name), ())
+    edges, sent = np.linspace(0, tensor.size, len(home) + 1), np.zeros(len(home))
+    moves = (op for stage in phase.stages for op in leaves(stage.program) if isinstance(op, Move))
+    for read in (move.reads[0] for move in moves if move.reads[0].units and move.reads[0].box.memory in bursts):
+        (low, high), last = phase.windows[read.box.memory].reach, home.index(read.pin.unit)
+        held = np.diff(np.clip(edges, low, high + 1)) * bursts[read.box.memory] / (high + 1 - low)
+        sent += np.concatenate([held[:last].cumsum(), [held.sum()], held[:last:-1].cumsum()[::-1]])
+    return max(*bursts.values(), float(sent.max(initial=0)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from meshloom.cost.links import move_latency, net_latency
-from meshloom.cost.matmul.homes import chain
+from meshloom.cost.matmul.homes import busiest_unit, chain
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.cost.traffic import window_bursts
 from meshloom.design.access import Pin
@@ -150,13 +150,15 @@ def _through_lines(problem: MatmulProblem, phase: Phase, wiring: Wiring) -> int:
 
 
 def _bursts(problem: MatmulProblem, phase: Phase, s: GemmSchedule) -> dict[str, float]:
-    """Of one pass over each operand that is read from its tier, and as "lines" of one pass to fill A's line buffers."""
+    """Of one pass over each operand that is read from its tier, and as "lines" of one pass to fill A's line buffers.
+    So many of those as "busiest" leave one unit."""
     operands = {name: name.partition(" lines")[0] for name in phase.windows}
     issued = window_bursts(phase, {name: problem.source_words(operands[name]) for name in phase.windows})
     copies = Tiling(problem.gemm, s).copies
     bursts = {operands[name]: count / int(copies.get(name, 1)) for name, count in issued.items()}
     if problem.lines:
-        filled = sum(count for name, count in issued.items() if operands[name] == "A")
-        bursts["lines"] = filled / (int(copies["A"]) if s.outer_b else 1)
+        passes = int(copies["A"]) if s.outer_b else 1
+        bands = {name: count / passes for name, count in issued.items() if operands[name] == "A"}
+        bursts |= {"lines": sum(bands.values()), "busiest": busiest_unit(problem, phase, bands)}
         del bursts["A"]
     return bursts

@@ -19,7 +19,7 @@ from meshloom.cost.matmul.flows import (
     shared_cycles,
     together,
 )
-from meshloom.cost.matmul.homes import contention
+from meshloom.cost.matmul.homes import band_share, contention
 from meshloom.cost.matmul.latency import Latencies, unplaced
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.cost.matmul.runs import Runs
@@ -103,8 +103,9 @@ class ProductPlan:
         problem, tiling, bands = self.problem, self.tiling, self.units.streams["A"]
         assert problem.lines
         bursts = self.latency.bursts.get("lines") or fill_bursts(problem, bands, tiling.tiles_m)
-        bursts = bursts * contention(problem, self.s, tiling, self.units)
-        self._loaders, self._fill = self.flows["A"], fill_flow(problem, bands, bursts)
+        share = band_share(problem, self.s, tiling) * contention(problem, self.s, tiling, self.units)
+        share = counted / bursts if (counted := self.latency.bursts.get("busiest")) else share
+        self._loaders, self._fill = self.flows["A"], fill_flow(problem, bands, share, bursts)
         self._fills = np.where(self.s.outer_b, 1, 1 / tiling.copies["A"])
         self.flows["A"] = behind(self._loaders, self._fill, self._fills)
         step = problem.lines.slope * self.s.band_rows * self.s.a_streams * self.s.block_m

@@ -89,7 +89,11 @@ def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> boo
         for tensor in sorted(group.tensors, key=lambda each: each.size):
             if tensor.role != "temporary" and not tensor.weight and tensor.size * tensor.precision.bytes <= room:
                 room, kept = room - tensor.size * tensor.precision.bytes, [*kept, tensor.name]
-        return min(map(GroupRoofline(group, target).cycles, ({}, dict.fromkeys(kept, min(SURE_STREAMS, _most_streams(target))))))
+        return min(
+            map(
+                GroupRoofline(group, target).cycles, ({}, dict.fromkeys(kept, min(SURE_STREAMS, _most_streams(target))))
+            )
+        )
 
     alone = sum(map(best, apart)) + (len(apart) - 1) * target.reconfigure_cycles
     return JOIN_GAIN * GroupRoofline(together, target).cycles() <= alone
