@@ -74,7 +74,7 @@ def map_swiglu(folder):
         print("swiglu: skipped, because Stream needs Python 3.12. Put python3.12 on PATH, or set STREAM_PYTHON to one")
         return
     theirs = median(peers.stream_swiglu(), folder)
-    for target in ("plasticine", "wormhole"):
+    for target in ("plasticine", "wormhole", "sn40l"):
         ours = median(meshloom("map", peers.SWIGLU, "-t", target), folder)
         yield beside(f"`map` SwiGLU on `{target}`", ours, "Stream", theirs, 2)
 
