@@ -19,7 +19,7 @@ def run(arguments: list[str]) -> int:
 def main() -> None:
     # A design's blocks are small, so more BLAS threads would only spin; networks and sweeps use processes.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(100_000)  # a run makes many small objects and few cycles, so most collections find nothing
+    gc.set_threshold(400_000, 100)  # a run makes many small objects and few cycles, so most collections find nothing
     signal.signal(signal.SIGINT, _interrupt)
     try:
         _keep_freed_memory()

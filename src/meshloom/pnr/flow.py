@@ -18,13 +18,12 @@ from meshloom.pnr.placer import MANY_UNITS, Settler, Start, bundle, refine, term
 from meshloom.pnr.routing import Demand, Tree, overuse, to_route
 from meshloom.target.graph import ResourceGraph
 
-# The starting temperature, in links, and the moves a unit of each attempt. Many units get the first one twice.
+# The starting temperature, in links, and the moves a unit of each attempt.
 ATTEMPTS_FROM_A_START = ((0.8, 600), (3.0, 2000))
 ATTEMPTS_FROM_NOTHING = ((5.0, 1000), (5.0, 3000))
 
-CROWDED, GLANCE = 0.48, 0.25
-"""Of a first attempt's moves, a design of many units gets only the share `GLANCE`, unless its nets would then take
-the share `CROWDED` of the links. The rest would shorten its paths by about 2%."""
+GLANCE = 0.25
+"""Many units get this share of the first attempt's moves, and then all of them, which shorten paths by about 2%."""
 
 BRIEF_STEPS = 1_200_000  # The steps of search that a brief attempt may spend on moving units.
 
@@ -58,15 +57,14 @@ def place_and_route(
     networks = sorted({net.network for net in nets}, key=lambda name: (graph.capacity[name], name))
     bundles = bundle(len(units), nets, graph.capacity)
     settler = Settler(units, bundles, fabric, list(start or ()), reserved)
-    links = len(graph.links) * min(graph.capacity.values())
-    attempts = ATTEMPTS_FROM_A_START if start else ATTEMPTS_FROM_NOTHING
+    attempts: tuple[tuple[float, int], ...] = ATTEMPTS_FROM_A_START if start else ATTEMPTS_FROM_NOTHING
+    if len(units) >= MANY_UNITS:
+        attempts = (attempts[0][0], int(GLANCE * attempts[0][1])), attempts[0]
     failures: list[Unroutable] = []
     with progress.step(f"placing and routing {len(units)} units"):
-        for hot, moves in attempts[:1] * 2 if len(units) >= MANY_UNITS else attempts:
+        for hot, moves in attempts:
             layout = settler.layout(list((start or {}).values()))
-            glance = 0 if failures or len(units) < MANY_UNITS else int(GLANCE * moves)
-            if not glance or refine(layout, bundles, fabric, hot, glance, random.getrandbits(32)) > CROWDED * links:
-                refine(layout, bundles, fabric, hot, moves - glance, random.getrandbits(32))
+            refine(layout, bundles, fabric, hot, moves, random.getrandbits(32))
             try:
                 return _route(units, nets, fabric, layout, bundles, networks, random, patient)
             except Unroutable as failure:

@@ -1,5 +1,6 @@
 """The model's account of a placed product."""
 
+from functools import cache
 from math import ceil
 
 import numpy as np
@@ -17,6 +18,7 @@ from meshloom.design.design import Design, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import leaves
 from meshloom.design.wiring import Wiring, wiring_of
+from meshloom.ir.formats import Array
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import AccPolicy
 from meshloom.ir.workload import Dataflow
@@ -88,10 +90,15 @@ def _problem(design: Design, phase: Phase, target: Rdu) -> MatmulProblem:
 def _capacity(problem: MatmulProblem, s: GemmSchedule) -> int:
     """The multipliers of the largest grid like this one for which the mesh has the compute and memory units."""
     target, most = problem.target, problem.target.pcus // s.groups
-    rows, cols = np.array([(rows, cols) for rows in range(1, most + 1) for cols in range(1, most // rows + 1)]).T
+    rows, cols = _rectangles(most)
     units = Units(problem, replace(s, rows=rows, cols=cols))
     fits = (units.pcus <= target.pcus) & (units.pmus <= target.pmus)
     return int(np.max(units.multipliers, where=fits, initial=s.rows * s.cols * s.groups))
+
+
+@cache
+def _rectangles(most: int) -> Array:
+    return np.array([(rows, cols) for rows in range(1, most + 1) for cols in range(1, most // rows + 1)]).T.copy()
 
 
 def _tokens(model: Model, buffer: str) -> int:

@@ -5,6 +5,7 @@ from itertools import product
 from math import ceil, gcd
 
 from meshloom.ir.precision import Precision
+from meshloom.ir.record import by_identity
 from meshloom.mapping.lowering.dependence import NestAccess
 from meshloom.mapping.lowering.nest import around
 from meshloom.mapping.rdu.cells.partition import Partition
@@ -52,6 +53,7 @@ def _cycles(walk: _Walk, skew: tuple[int, ...]) -> int:
     return ceil(lanes * gcd(sum((stride or 0) * each for stride, each in counted), banks) / banks)
 
 
+@by_identity(16)
 def best_skew(accesses: list[NestAccess], cut: Partition, precision: Precision) -> tuple[int, ...]:
     """The last axis always counts once, as moves run along it."""
     return _best_skew(tuple(_walk(access, cut, precision) for access in accesses))
