@@ -22,7 +22,7 @@ from meshloom.verify import certify
 from meshloom.verify.findings import Findings, Refuted, Undecided
 from meshloom.verify.rewrites import reschedule
 
-CHIP = schedules.Outline(4, 30, 4, Precision.Int32)
+CHIP = schedules.Outline(4, 30, 4, Precision.Int32, 2**18)
 WAVEFRONT = """def f(a):
     for i in range(1, len(a)):
         for j in range(1, len(a)):

@@ -107,12 +107,14 @@ def _rewrite(
 ) -> Rewrite | None:
     """None if it would change nothing, or cannot be written."""
     function, names = nest.function, FreshNames(nest.function)
-    if (moved := homes(nest, pieces, nodes, times_of(nodes), names, chip.integers)) is None:
+    if (moved := homes(nest, pieces, nodes, times_of(nodes), names, chip)) is None:
         return None
     spans = [statement.span for statement in walk.statements(function.body)]
     notes = [*notes, *_changes(nodes, 0, [span.line for span in spans])]
     for variable, new in moved.items():
-        if isinstance(new.holder, ArrayVar):
+        if isinstance(new.holder, ArrayVar) and new.ring:
+            notes.append(f"{variable.name} becomes a line buffer of {new.holder.shape[0]} rows")
+        elif isinstance(new.holder, ArrayVar):
             notes.append(
                 f"{variable.name} gets a copy for each {' and '.join(each.unknowns[0] for each in new.prefix)}"
             )

@@ -37,13 +37,14 @@ _KEEP_TOGETHER = 1.15
 
 class Outline(NamedTuple):
     """What the search knows of the chip: its `lanes`, the `latency` from a store to a load that waits for it, and how
-    many `instances` a parallel outer loop is likely to get. Its `integers` are of the design's width, and
-    the `rounded` arrays keep less than a scalar."""
+    many `instances` a parallel outer loop is likely to get. Its `integers` are of the design's width, a memory unit
+    has `memory` bytes, and the `rounded` arrays keep less than a scalar."""
 
     lanes: int
     latency: int
     instances: int
     integers: Precision
+    memory: int
     rounded: frozenset[str] = frozenset()
 
 
@@ -196,14 +197,15 @@ class _Scheduler:
         return reach
 
     def _components(self, at: _OuterRows) -> list[list[int]]:
-        """The pieces that lie on a cycle together, in an order that keeps the dependences. Shallow ones go first, so
-        that they do not stand between nests that could be fused."""
+        """The pieces that lie on a cycle together, in an order that keeps the dependences. One as deep as the last
+        comes next, or else the shallowest, so that nothing stands between nests that could be fused."""
         places, reach = range(len(at.pieces)), self.reach(at)
         pending = list(dict.fromkeys(tuple(b for b in places if b in reach[a] and a in reach[b]) for a in places))
-        found = []
+        found, depths, last = [], {one: max(len(at.free[place]) for place in one) for one in pending}, 0
         while pending:
             free = (one for one in pending if not any(one[0] in reach[other[0]] for other in pending if other != one))
-            ready = min(free, key=lambda one: max(len(at.free[place]) for place in one))
+            ready = min(free, key=lambda one: (depths[one] != last, depths[one]))
+            last = depths[ready]
             pending.remove(ready)
             found.append(list(ready))
         return found
@@ -333,11 +335,13 @@ class _Scheduler:
         carried = [(a, b) for a, b in product(range(len(rows)), repeat=2) if self._ordered(at, option.rows, a, b, "<")]
         order = {piece: place for place, piece in enumerate(_leaves(inner.nodes))}
         recurs = any(order[at.pieces[a]] >= order[at.pieces[b]] for a, b in carried)
-        in_scalars = recurs and len(rows) == 1 and self._gathers_in_scalars(at)
+        sums = {a for a, b in carried if a == b and self._gathers_in_scalars(at.pieces[a], at.company)}
+        in_scalars = recurs and all(a == b and a in sums for a, b in carried)
         gathers = recurs and len(rows) == 1 and not free[0] and self._gathers_in_an_element(at, option.used[0])
         narrow, cycles = count * inner.narrow, count * inner.cycles
         if in_scalars or gathers:
-            narrow, cycles = narrow / _UNROLLED, ceil(count / self.chip.lanes) * inner.narrow / _UNROLLED
+            gain = _UNROLLED if gathers or len(sums) == len(rows) else 1
+            narrow, cycles = narrow / gain, ceil(count / self.chip.lanes) * inner.narrow / gain
         elif recurs:
             wait = self.chip.latency * max(1, sum(isinstance(node, Band) for node in inner.nodes))
             narrow, cycles = narrow + count * wait, cycles + count * wait
@@ -370,11 +374,11 @@ class _Scheduler:
         )
         return is_still and is_float and not any(may_meet(piece, stored, each, *same) for each in others)
 
-    def _gathers_in_scalars(self, at: _OuterRows) -> bool:
+    def _gathers_in_scalars(self, own: Piece, company: Sequence[Piece]) -> bool:
         """A sum stays in a scalar only while what starts it and what uses it are in the loop just outside."""
-        private = (touch.variable for touch in at.pieces[0].touches if touch.writes and touch.variable.private)
+        private = (touch.variable for touch in own.touches if touch.writes and touch.variable.private)
         others = {piece for variable in private for piece, _ in self._users[variable]}
-        return _is_reduction(at.pieces[0]) and others.issubset(at.company)
+        return _is_reduction(own) and others.issubset(company)
 
 
 def _has_a_sum(order: _RankedOrder) -> bool:

@@ -15,10 +15,12 @@ from meshloom.ir.walk import Body
 
 
 class Home(NamedTuple):
-    """A scalar in place of a variable; or an array whose index is `prefix`, then the variable's own."""
+    """A scalar in place of a variable; or an array whose index is `prefix`, then the variable's own. In a
+    `ring`, the first of those is taken modulo its axis."""
 
     holder: Var | ArrayVar
     prefix: tuple[Affine, ...] = ()
+    ring: bool = False
 
 
 Homes = Callable[[str, bool], Home | None]
@@ -94,6 +96,8 @@ class _Renaming:
             return old if isinstance(old, Var) else Load(name, index, old.span)
         if isinstance(home.holder, Var):
             return home.holder
+        if home.ring:
+            index = (Apply("mod", (index[0], Const(home.holder.shape[len(home.prefix)])), span), *index[1:])
         prefix = (spelled(form.substituted(self._values), span) for form in home.prefix)
         return Load(home.holder.name, (*prefix, *index), span)
 

@@ -11,11 +11,12 @@ from meshloom.ir.affine import Affine, single
 from meshloom.ir.function import ArrayVar, Var
 from meshloom.ir.precision import Precision
 from meshloom.transform.loops.names import FreshNames
-from meshloom.transform.loops.schedules import Band
+from meshloom.transform.loops.schedules import Band, Outline
 from meshloom.transform.loops.statements import Home
 
 MAX_ELEMENTS = 2**24
 
+Uses = list[tuple[Piece, Footprint]]
 Times = Mapping[Piece, Sequence[Affine]]
 """When each instance runs: a vector, of the same length for every piece, that is compared from the left."""
 
@@ -26,7 +27,7 @@ def homes(
     nodes: Sequence[Band | Piece],
     times: Times,
     names: FreshNames,
-    integers: Precision,
+    chip: Outline,
 ) -> dict[Variable, Home] | None:
     """The variables that move. None if one would need too many copies."""
     function, found = nest.function, {}
@@ -38,7 +39,7 @@ def homes(
         if not array and len({piece.place for piece, _ in uses}) == 1 and depth == len(uses[0][0].loops):
             continue
         exact = all(touch.certain for _, touch in uses)
-        if array and exact and array.precision is Precision.Fp32 and not _clash(uses, times, [], whole=True):
+        if array and exact and array.precision is Precision.Fp32 and not _clash(uses, times, [], len(array.shape)):
             found[variable] = Home(Var(names.fresh(variable.name), "float"))
             continue
         kept = list(range(depth))
@@ -51,12 +52,15 @@ def homes(
             if level not in shared and not _clash(uses, times, fewer := [each for each in kept if each != level]):
                 kept = fewer
         if array and not kept:
+            if (rows := _ring(array, uses, nodes, times, chip.memory)) < array.shape[0]:
+                ring = ArrayVar(names.fresh(variable.name), array.precision, (rows, *array.shape[1:]), "local")
+                found[variable] = Home(ring, ring=True)
             continue
         ranges = [_values(uses, variable.private[level].var) for level in kept]
         shape = (*map(len, ranges), *(array.shape if array else ()))
         if prod(shape) > MAX_ELEMENTS:
             return None
-        usual = Precision.Fp32 if array or scalars[variable.name].kind == "float" else integers
+        usual = Precision.Fp32 if array or scalars[variable.name].kind == "float" else chip.integers
         copies = ArrayVar(names.fresh(variable.name), array.precision if array else usual, shape, "local")
         prefix = (
             single(variable.private[level].var).shifted(-each.start) for level, each in zip(kept, ranges, strict=True)
@@ -73,7 +77,7 @@ def _dealt(piece: Piece, nodes: Sequence[Band | Piece]) -> Iterator[str]:
             yield from _dealt(piece, node.children) if len(node.children) == 1 else ()
 
 
-def _values(uses: list[tuple[Piece, Footprint]], var: str) -> range:
+def _values(uses: Uses, var: str) -> range:
     ends = []
     for piece in dict.fromkeys(piece for piece, _ in uses):
         level, points = [loop.var for loop in piece.loops].index(var), piece.points()
@@ -81,12 +85,30 @@ def _values(uses: list[tuple[Piece, Footprint]], var: str) -> range:
     return range(min(ends), max(ends) + 1)
 
 
-def _clash(uses: list[tuple[Piece, Footprint]], times: Times, kept: list[int], whole: bool = False) -> bool:
-    """Whether two copies that agree on the loops `kept` are ever in use at once. With `whole`, each element of an
-    array counts as a copy."""
+def _ring(array: ArrayVar, uses: Uses, nodes: Sequence[Band | Piece], times: Times, memory: int) -> int:
+    """How many rows a line buffer for an array needs: a power of two, above those that are in use at once. An array
+    keeps all its rows if it fits a memory unit, or if instances may each take some."""
+    is_small = prod(array.shape) * array.precision.bytes <= memory
+    if is_small or any(_dealt(uses[0][0], nodes)) or not all(touch.axes[0] for _, touch in uses):
+        return array.shape[0]
+    depth = len(uses[0][1].variable.private)
+    apart: int = _in_use_together(uses, times, 1).deltas().dim_max_val(depth).to_python()
+    return 1 << apart.bit_length()
+
+
+def _clash(uses: Uses, times: Times, kept: list[int], axes: int = 0) -> bool:
+    """Whether two copies that agree on the loops `kept` are ever in use at once."""
+    both = _in_use_together(uses, times, axes)
+    for level in kept:
+        both = both.equate(isl.dim_type.in_, level, isl.dim_type.out, level)
+    return not both.is_subset(isl.Map.identity(both.get_space()))
+
+
+def _in_use_together(uses: Uses, times: Times, axes: int) -> isl.Map:
+    """The pairs of copies whose times of use overlap. An index on the array's first `axes` also makes a copy."""
     copy_at = None
     for piece, touch in uses:
-        copy = touch.cell if whole else touch.cell[: len(touch.variable.private)]
+        copy = touch.cell[: len(touch.variable.private) + axes]
         time, cell = (", ".join(piece.text(form, "a") for form in forms if form) for forms in (times[piece], copy))
         names, facts = ", ".join(piece.names("a")), " and ".join(piece.facts("a")) or "true"
         when, which = (isl.Map(f"{{ [{names}] -> [{text}] : {facts} }}") for text in (time, cell))
@@ -95,7 +117,4 @@ def _clash(uses: list[tuple[Piece, Footprint]], times: Times, kept: list[int], w
     assert copy_at is not None
     used_at = copy_at.coalesce().reverse()
     before = used_at.lex_le_map(used_at)
-    both = before.intersect(before.reverse())
-    for level in kept:
-        both = both.equate(isl.dim_type.in_, level, isl.dim_type.out, level)
-    return not both.is_subset(isl.Map.identity(both.get_space()))
+    return before.intersect(before.reverse())

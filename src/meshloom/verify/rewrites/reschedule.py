@@ -21,7 +21,7 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify import instances
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
-from meshloom.verify.instances import Occurrence, Sum, count, indexes, scalar_uses, scaled, sum_of, text
+from meshloom.verify.instances import Occurrence, Sum, count, indexes, integer_text, scalar_uses, scaled, sum_of, text
 from meshloom.verify.steps import functions
 
 Place = Var | Load
@@ -137,7 +137,7 @@ class _Flows:
             is_scalar, is_sure = isinstance(place, Var), _name(place) in assigned
             if pair.writes:
                 tag = self._access(old, new, values, pair, number, True)
-                if not (is_sure or (old.simple and None not in (sum_of(each, known[0]) for each in _index(place)))):
+                if not (is_sure or (old.simple and all(_axis(each, known[0]) for each in _index(place)))):
                     self.kept[tag] = self._access(old, new, values, pair, number, False)
             elif not is_scalar or _name(place) in exposed:
                 self._access(old, new, values, pair, number, False)
@@ -153,9 +153,9 @@ class _Flows:
             known, axes, free = {**self.constants, **indexes(own.loops)}, [], dict[str, int]()
             shape = self.arrays[side][place.array].shape if isinstance(place, Load) else ()
             for each, length in zip(_index(place), shape, strict=True):
-                if (total := sum_of(each, known)) is None:
+                if (axis := _axis(each, known)) is None:
                     free[f"x{len(free)}"] = length
-                axes.append(f"x{len(free) - 1}" if total is None else text(total))
+                axes.append(axis or f"x{len(free) - 1}")
             point = f"{name}[{', '.join(filter(None, [_vector(own), *free]))}]"
             facts = " and ".join([_facts(own), *(f"0 <= {each} < {length}" for each, length in free.items())])
             if side or is_first:
@@ -268,7 +268,7 @@ class _Comparison:
                 decided.append([])
             else:
                 axes = zip(place.index, arrays[place.array].shape, strict=True)
-                decided.append([(each, length) for each, length in axes if sum_of(each, known) is None])
+                decided.append([(each, length) for each, length in axes if not _axis(each, known)])
         # A store that does not fit its array stops the run, as an integer that does not fit the design does.
         narrows = isinstance(old, Var) and formats == [Precision.Int64, Precision.Int32]
         require(formats[0] is formats[1] or narrows, f"{self.fault}: it keeps a value in another format")
@@ -309,6 +309,12 @@ def _check_renaming(pairs: list[_Pair], known: tuple[Mapping[str, Sum], ...], ow
         one_to_one and all(alike for *_, alike in moves),
         f"the accesses in line {own.statement.span.line} meet in other ways",
     )
+
+
+def _axis(index: Expr, known: Mapping[str, Sum]) -> str | None:
+    """An index that is affine, or the remainder of such by a constant, as a line buffer's is."""
+    is_ring = isinstance(index, Apply) and index.op == "mod" and sum_of(index.args[0], known) is not None
+    return integer_text(index, known) if is_ring or sum_of(index, known) is not None else None
 
 
 def _value(hint: tuple[int | str, ...], own: Occurrence) -> Sum:

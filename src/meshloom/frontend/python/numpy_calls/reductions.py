@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from functools import reduce as fold
 
 import numpy as np
 
@@ -140,7 +141,7 @@ def scan(op: str, at: CallSite, a: Value, axis: Value = NOTHING, dtype: Value = 
 
 
 def position_of(symbol: str, at: CallSite, a: Value, axis: Value = NOTHING, *, keepdims: Value = NO) -> Value:
-    """The first extreme, or the first NaN."""
+    """The first extreme, or the first NaN. The two are found apart, since lanes can share either search alone."""
     array, code, span, op = at.of(a), at.code, at.span, at.numbers.op
     axes = at.axes(NOTHING, len(array.shape)) if axis == NOTHING else [at.axis(axis, len(array.shape))]
     _require_some(at, array, axes, "the position of the extreme")
@@ -152,15 +153,16 @@ def position_of(symbol: str, at: CallSite, a: Value, axis: Value = NOTHING, *, k
         start = worst if is_float else at.element(part, (ZERO,) * len(axes))
         best = Number(code.variable(start, span, "best"), start.type)
         found = Number(code.variable(literal(0), span, "found"), "int")
+        count = fold(partial(op, "mul"), (Number(extent, "int") for extent in part.shape), literal(1))
+        first_nan = Running(at, "min", "int64", count) if is_float else None
 
         def visit(index: Index) -> None:
             item, flat = typed(code.reusable(at.element(part, index), span), None), literal(0)
             for position, extent in zip(index, part.shape, strict=True):
                 flat = op("add", op("mul", flat, Number(extent, "int")), Number(position, "int"))
-            wins = code.compare(symbol, item, best, span)
-            if is_float:
-                wins = op("or", wins, op("and", op("fne", item, item), op("feq", best, best)))
-            wins = code.temporary(wins, span)
+            if first_nan:
+                first_nan.take(op("select", op("fne", item, item), flat, count))
+            wins = code.temporary(code.compare(symbol, item, best, span), span)
             for variable, new in ((found, flat), (best, item)):
                 assert isinstance(variable.expr, Var)
                 code.emit(
@@ -168,6 +170,8 @@ def position_of(symbol: str, at: CallSite, a: Value, axis: Value = NOTHING, *, k
                 )
 
         nest(code, part.shape, visit, span)
+        if first_nan:
+            return typed(op("select", op("lt", first_nan.number, count), first_nan.number, found), "int64")
         return typed(found, "int64")
 
     return _along(at, array, axes, keepdims, "int64", work)

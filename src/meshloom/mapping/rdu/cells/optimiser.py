@@ -67,11 +67,14 @@ class Optimiser:
         self.declined: list[str] = []
         latency = 2 * (target.pmu.stages + target.pcu.stages + 5)
         rounded = frozenset(name for name, each in problem.arrays.items() if each.precision is not Precision.Fp32)
-        self._chip = Outline(problem.lanes, latency, target.pcus // 8, Precision(f"int{problem.width}"), rounded)
+        integers, memory = Precision(f"int{problem.width}"), target.pmu.kib * 1024
+        self._chip = Outline(problem.lanes, latency, target.pcus // 8, integers, memory, rounded)
         self._function, self._steps = self.source, tuple[Rewrite, ...]()
         self._phases, self._known = {id(self.source): phases}, phases.known
         self._least = _LEAST_SHARE * cost(searches)
-        for array in streamed_again(searches):
+        for run in reversed(_linked_runs(self.source, memory, range(len(self.source.body)))):
+            self._fuse_run(run)
+        for array in streamed_again(self.phases(self._function).whole()):
             self._stream_once(array)
         searches = self.phases(self._function).whole()
         for part in reversed([each.part for each in searches if each.is_slow and each.cost > self._least]):
@@ -113,6 +116,18 @@ class Optimiser:
         self.variants += [(*self._steps, *each.steps) for each in better]
         if better:
             self._function, self._steps = better[-1].function, self.variants[-1]
+
+    def _fuse_run(self, run: range) -> None:
+        """All at once, since a temporary array leaves DRAM only when every nest that uses it has joined. Where one
+        stays, the run is also tried on one instance, whose nests can pass rows on through line buffers."""
+        function = self._function
+        found = [Variant(function, (), run.start, run.stop, self._cost(function, run.start, run.stop))]
+        for chip in (self._chip, self._chip._replace(instances=1)):
+            best = min(found, key=lambda each: each.cost)
+            if best.cost > self._least and _linked_runs(best.function, chip.memory, range(best.start, best.stop)):
+                steps = islice(reschedules(function, run.start, run.stop, chip), 1)
+                found += [self._after(found[0], step) for step in steps]
+        self._keep(found[0], found)
 
     def _stream_once(self, array: str) -> None:
         """Tries each nest that loads an array with the next one that does, from the last."""
@@ -170,7 +185,7 @@ class Optimiser:
         loop, ordered = function.body[place], problem.options.ordered_floats
         assert isinstance(loop, For)
         arrays, count = blocks.summed_arrays(function, loop, ordered), len(blocks.values_of(function, loop))
-        memory = problem.target.pmu.kib * 1024
+        memory = self._chip.memory
         streamed = max((_bytes(each) for each in function.arrays if each.name in _arrays(loop)), default=0)
         most = max(_MANY_BLOCKS, 4 * streamed // memory)
         for width in (1, problem.lanes * (1 if walk.loops(loop.body) else 2)) if arrays else ():
@@ -215,7 +230,7 @@ class Optimiser:
         count = unrolling.length(nest.pieces[0].loops[0]) if sweeps and nest.pieces and nest.pieces[0].loops else None
         if not count or not nest.carries(0):
             return
-        arrays, memory = {array.name: array for array in plain.function.arrays}, self._problem.target.pmu.kib * 1024
+        arrays, memory = {array.name: array for array in plain.function.arrays}, self._chip.memory
         loaded = (arrays.get(each.variable.name) for piece in nest.pieces for each in piece.touches if not each.writes)
         units = sum(-(-_bytes(array) // memory) for array in loaded if array and array.name not in nest.temporaries)
         most = min(count, _MAX_SWEEPS // sweeps, int((self._problem.target.pmus * ROOM - 2) / max(units, 1)))
@@ -250,6 +265,22 @@ class Optimiser:
 def _result(step: Rewrite) -> Function:
     assert isinstance(step.result, Function)
     return step.result
+
+
+def _linked_runs(function: Function, memory: int, among: range) -> list[range]:
+    """The runs of statements that local arrays link, as in a chain of whole-array work, where one of those arrays
+    has over `memory` bytes."""
+    used = {place: _arrays(function.body[place]) for place in among}
+    local = (array for array in function.arrays if array.role == "local")
+    lives = {array: [place for place in among if array.name in used[place]] for array in local}
+    runs: list[range] = []
+    for first, last in sorted((places[0], places[-1]) for places in lives.values() if len(places) > 1):
+        if runs and first < runs[-1].stop:
+            runs[-1] = range(runs[-1].start, max(runs[-1].stop, last + 1))
+        else:
+            runs.append(range(first, last + 1))
+    large = [places[0] for array, places in lives.items() if len(places) > 1 and _bytes(array) > memory]
+    return [run for run in runs if any(place in run for place in large)]
 
 
 def _gathers(variant: Variant) -> bool:

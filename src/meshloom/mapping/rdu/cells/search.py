@@ -177,7 +177,12 @@ class PlanSearch:
 
     def _stream_ends(self) -> None:
         """A buffer is used, or drained, only once its tile is whole. Where the wait for the last or the first one
-        shows, results may go straight out, and operands come straight in."""
+        shows, results may go straight out, and operands come straight in. So may results whose tile would be loaded
+        first, only because guards leave holes in it."""
+        if self.candidates:
+            plan = min(self.candidates, key=lambda candidate: candidate.cost).draft.plan
+            if holed := {each.array.name for each in plan.storages if each.fills_drain and not each.copies}:
+                self._try(replace(plan.choice, direct=plan.choice.direct | holed))
         for loading, risk in ((False, DIRECT_STORE_COST), (True, DIRECT_LOAD_COST)) if self.candidates else ():
             draft, model = min(self.candidates, key=lambda candidate: candidate.cost)
             one_way = {
