@@ -250,7 +250,7 @@ class _Scheduler:
     def _band(self, at: _OuterRows) -> _RankedOrder:
         """The best loop that all of a group can share."""
         best = _IMPOSSIBLE
-        for option in islice(self._options(at, _Option((), ())), _MAX_OPTIONS) if all(at.free) else ():
+        for option in self._first_options(at) if all(at.free) else ():
             if (ranked := self._ranked(at, option)).cycles * _KEEP_ORDER < best.cycles:
                 best = ranked
         first = best.nodes[0] if best.nodes else None
@@ -258,6 +258,14 @@ class _Scheduler:
             if (ranked := self._ranked(at, option)).cycles * _KEEP_ORDER < best.cycles:
                 best = ranked
         return best
+
+    def _first_options(self, at: _OuterRows) -> Iterator[_Option]:
+        """A few; and if there are more, also those in which all the pieces take their second loop, or their third."""
+        found = list(islice(self._options(at, _Option((), ())), _MAX_OPTIONS))
+        yield from found
+        for level in range(1, min(map(len, at.free))) if len(found) == _MAX_OPTIONS else ():
+            alike = at._replace(free=tuple(free[level : level + 1] for free in at.free))
+            yield from (option for option in self._options(alike, _Option((), ())) if option not in found)
 
     def _options(self, at: _OuterRows, chosen: _Option) -> Iterator[_Option]:
         """A loop of each piece, such that no dependence runs backwards."""
