@@ -77,12 +77,17 @@ def distance(a: NestAccess, b: NestAccess, loop: NestLoop, forms: Forms) -> int 
 def memory_hindrance(loop: NestLoop, forms: Forms, in_step: bool = False) -> Hindrance | None:
     """A store that another iteration may see or overwrite. Iterations that run `in_step`, as lanes do, keep a
     dependence from one statement of an innermost loop to a later one."""
-    inside = list(accesses(walk(loop.body), forms))
     in_step = in_step and not any(isinstance(item, NestLoop) for item in loop.body)
-    for a, b in combinations_with_replacement(inside, 2):
-        if distance(b, a, loop, forms) or (not in_step and distance(a, b, loop, forms)):
-            return Hindrance(f"the store to {a.array}", (a if a.writes else b).item.span)
-    return None
+    if (loop, in_step) not in forms.hindered:
+        pairs = combinations_with_replacement(accesses(walk(loop.body), forms), 2)
+        meeting = (
+            (a if a.writes else b).item
+            for a, b in pairs
+            if a.array == b.array and (distance(b, a, loop, forms) or (not in_step and distance(a, b, loop, forms)))
+        )
+        forms.hindered[loop, in_step] = next(meeting, None)
+    store = forms.hindered[loop, in_step]
+    return Hindrance(f"the store to {store.array}", store.span) if isinstance(store, Put) else None
 
 
 def carry_hindrance(loop: NestLoop) -> Hindrance | None:

@@ -65,9 +65,11 @@ class Ordered:
         self._forms, self._relayed = forms, relayed or {}
         self._fused: dict[Value, tuple[str, tuple[Value, ...]]] = {}
         self._effects = set(walk(body))
+        self._reads: dict[Item, list[Value]] = {}
         self._order(body, roots := list(outputs))
         if fuse:
             self._fuse()
+            self._reads = {item: read for item, read in self._reads.items() if item not in self._fused}
             self._order(body, roots)
 
     def is_effect(self, item: Item) -> bool:
@@ -82,8 +84,9 @@ class Ordered:
 
     def reads(self, item: Item) -> list[Value]:
         """The values that an item takes as operands."""
-        operands = self._operands(item)
-        return [self.delivered(item, value) for value in operands] if self._relayed else operands
+        if item not in self._reads:
+            self._reads[item] = [self.delivered(item, value) for value in self._operands(item)]
+        return self._reads[item]
 
     def _operands(self, item: Item) -> list[Value]:
         match item:

@@ -12,23 +12,21 @@ from meshloom.ir.function import ArrayVar, Function
 from meshloom.ir.rewrites import Rewrite
 from meshloom.transform.loops.generation import LoopGenerator, Unwritable, times_of
 from meshloom.transform.loops.names import FreshNames
-from meshloom.transform.loops.schedules import Band, Outline, best_schedule, in_one_pass, ties
+from meshloom.transform.loops.schedules import Band, Freedom, Outline, best_schedule, in_one_pass, ties
 from meshloom.transform.loops.storage import homes
 
 MAX_PIECES = 24
 _PROMISE = 1.1
 
 
-def reschedules(
-    function: Function, start: int, stop: int, chip: Outline, fusing: bool = False, kept: Container[str] = ()
-) -> Iterator[Rewrite]:
+def reschedules(function: Function, start: int, stop: int, chip: Outline, fusing: bool = False) -> Iterator[Rewrite]:
     """Other forms of the top-level statements `start` to `stop`: first with every scalar still a scalar, then with
     copies where those promise more, then split round a pivot or at a diagonal. With `fusing`, only one that is a
     single nest.
 
-    Only `function.sizes` are taken as constants. The arrays that are `kept` get no copies.
+    Only `function.sizes` are taken as constants.
     """
-    nest, least = Polyhedra(function, start, stop, kept), inf
+    nest, least = Polyhedra(function, start, stop), inf
     pieces = [piece for piece in nest.pieces if not piece.points().is_empty()]
     split = [] if fusing else [part for piece in pieces for part in _split(piece)]
     searches = [(pieces, True), *[(pieces, False)] * bool(ties(pieces) and not fusing)]
@@ -46,6 +44,16 @@ def reschedules(
         )
         notes = [f"line {piece.body[0].span.line} is split at the diagonal" for piece in halves]
         yield from filter(None, [_rewrite(nest, parts, nodes, chip, notes)]) if cycles < least else ()
+
+
+def fused_sweeps(
+    function: Function, place: int, chip: Outline, kept: Container[str], freedom: Freedom
+) -> Rewrite | None:
+    """The loop at `place` with the nests inside it fused. The `kept` arrays get no copies."""
+    nest = Polyhedra(function, place, place + 1, kept)
+    pieces = [piece for piece in nest.pieces if not piece.points().is_empty()]
+    nodes = best_schedule(pieces, chip, True, freedom=freedom)[0] if 0 < len(pieces) <= MAX_PIECES else ()
+    return _rewrite(nest, pieces, nodes, chip, []) if nodes else None
 
 
 def streamed_once(function: Function, start: int, stop: int, chip: Outline, array: str) -> Rewrite | None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache
 from itertools import islice, product
 from math import ceil, inf
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import islpy as isl
 
@@ -33,6 +33,9 @@ _KEEP_ORDER = 1.02
 """A loop other than the source's must gain this much."""
 _KEEP_TOGETHER = 1.15
 """So must distributing one of the source's loops, since what passes between the parts then needs more storage."""
+
+Freedom = Literal["any", "in order", "one nest"]
+"""Any order; or loops are only fused and distributed; or they are fused wherever that is legal."""
 
 
 class Outline(NamedTuple):
@@ -94,13 +97,13 @@ class _BudgetSpent(Exception):
 
 
 def best_schedule(
-    pieces: Sequence[Piece], chip: Outline, tied: bool, leading: Mapping[Piece, str] = {}
+    pieces: Sequence[Piece], chip: Outline, tied: bool, leading: Mapping[Piece, str] = {}, freedom: Freedom = "any"
 ) -> tuple[tuple[Band | Piece, ...], float]:
     """The loops and their rough cycles; none, if the search runs out of steps. If `tied`, the pieces that use a
     private scalar stay together in the loops that it is private to, so it needs no copies. A piece's
     `leading` variable, if it has one, is that of its outermost loop."""
     try:
-        found = _Scheduler(pieces, chip, ties(pieces) if tied else {}, leading).sequence(_outermost(pieces))
+        found = _Scheduler(pieces, chip, ties(pieces) if tied else {}, leading, freedom).sequence(_outermost(pieces))
     except _BudgetSpent:
         found = _IMPOSSIBLE
     return found.nodes, found.cycles
@@ -143,8 +146,10 @@ def ties(pieces: Sequence[Piece]) -> Ties:
 
 
 class _Scheduler:
-    def __init__(self, pieces: Sequence[Piece], chip: Outline, tied: Ties, leading: Mapping[Piece, str]) -> None:
-        self._ties, self._leading = tied, leading
+    def __init__(
+        self, pieces: Sequence[Piece], chip: Outline, tied: Ties, leading: Mapping[Piece, str], freedom: Freedom = "any"
+    ) -> None:
+        self._ties, self._leading, self._freedom = tied, leading, freedom
         self.chip, self.steps, self._users = chip, 0, users(pieces)
         self._all = {(a, b): dependences(a, b) for a, b in product(pieces, repeat=2)}
         self.left, self.some, self.extent = cache(self._left), cache(self._some), cache(self._extent)
@@ -220,7 +225,10 @@ class _Scheduler:
             if groups:
                 before, apart = groups[-1]
                 fused = self.band(at.only(both := sorted(before + component)))
-                if fused.cycles <= apart.cycles + own.cycles and self._is_even(at.only(both), fused):
+                pays = fused.cycles <= apart.cycles + own.cycles
+                if (self._freedom == "one nest" and fused.cycles < inf) or (
+                    pays and self._is_even(at.only(both), fused)
+                ):
                     groups[-1] = both, fused
                     continue
             groups.append((component, own))
@@ -253,7 +261,7 @@ class _Scheduler:
         for option in self._first_options(at) if all(at.free) else ():
             if (ranked := self._ranked(at, option)).cycles * _KEEP_ORDER < best.cycles:
                 best = ranked
-        first = best.nodes[0] if best.nodes else None
+        first = best.nodes[0] if best.nodes and self._freedom == "any" else None
         for option in self._wavefronts(at) if isinstance(first, Band) and not first.parallel else ():
             if (ranked := self._ranked(at, option)).cycles * _KEEP_ORDER < best.cycles:
                 best = ranked
@@ -275,6 +283,7 @@ class _Scheduler:
             return
         piece = at.pieces[new]
         offered = [self._leading[piece]] if piece in self._leading and not at.sample else at.free[new]
+        offered = offered if self._freedom == "any" else offered[:1]
         for loop in (loop for loop in piece.loops if loop.var in offered):
             row = single(loop.var).times(1 if loop.step > 0 else -1)
             tied = ((self._tied(at, old, new), used) for old, used in enumerate(chosen.used))

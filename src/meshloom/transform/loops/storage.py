@@ -39,7 +39,9 @@ def homes(
         if not array and len({piece.place for piece, _ in uses}) == 1 and depth == len(uses[0][0].loops):
             continue
         exact = all(touch.certain for _, touch in uses)
-        if array and exact and array.precision is Precision.Fp32 and not _clash(uses, times, [], len(array.shape)):
+        rows = _ring(array, uses, nodes, times, chip.memory) if array else None
+        is_float = array and exact and array.precision is Precision.Fp32
+        if array and is_float and (rows or 1) == 1 and not _clash(uses, times, [], len(array.shape)):
             found[variable] = Home(Var(names.fresh(variable.name), "float"))
             continue
         kept = list(range(depth))
@@ -52,7 +54,7 @@ def homes(
             if level not in shared and not _clash(uses, times, fewer := [each for each in kept if each != level]):
                 kept = fewer
         if array and not kept:
-            if (rows := _ring(array, uses, nodes, times, chip.memory)) < array.shape[0]:
+            if rows and rows < array.shape[0]:
                 ring = ArrayVar(names.fresh(variable.name), array.precision, (rows, *array.shape[1:]), "local")
                 found[variable] = Home(ring, ring=True)
             continue
@@ -85,12 +87,12 @@ def _values(uses: Uses, var: str) -> range:
     return range(min(ends), max(ends) + 1)
 
 
-def _ring(array: ArrayVar, uses: Uses, nodes: Sequence[Band | Piece], times: Times, memory: int) -> int:
-    """How many rows a line buffer for an array needs: a power of two, above those that are in use at once. An array
-    keeps all its rows if it fits a memory unit, or if instances may each take some."""
+def _ring(array: ArrayVar, uses: Uses, nodes: Sequence[Band | Piece], times: Times, memory: int) -> int | None:
+    """How many rows a line buffer for an array needs: a power of two, above those that are in use at once. None if the
+    array fits a memory unit as it is, or if instances may each take some of its rows."""
     is_small = prod(array.shape) * array.precision.bytes <= memory
     if is_small or any(_dealt(uses[0][0], nodes)) or not all(touch.axes[0] for _, touch in uses):
-        return array.shape[0]
+        return None
     depth = len(uses[0][1].variable.private)
     apart: int = _in_use_together(uses, times, 1).deltas().dim_max_val(depth).to_python()
     return 1 << apart.bit_length()

@@ -25,7 +25,7 @@ from meshloom.verify.instances import Occurrence, Sum, count, indexes, integer_t
 from meshloom.verify.steps import functions
 
 Place = Var | Load
-MAX_COPIES = 4
+MAX_COPIES = 16
 """How many copies in a row a value is followed through."""
 
 
@@ -123,8 +123,10 @@ class _Flows:
         copies = _union(self._copies)
         onward, sources = copies.apply_range(sources), sources.subtract_domain(copies.range())
         for _ in range(MAX_COPIES):
-            sources = sources.subtract_range(copies.domain()).union(sources.apply_range(onward))
-        return sources
+            if (further := sources.apply_range(onward)).is_empty():
+                return sources
+            sources = sources.subtract_range(copies.domain()).union(further)
+        raise Undecided(f"a value goes through more than {MAX_COPIES} copies")
 
     def _match(self, old: Occurrence, new: Occurrence, values: dict[str, Sum]) -> None:
         known = {**self.constants, **values}, {**self.constants, **indexes(new.loops)}

@@ -21,8 +21,8 @@ from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.search import ROOM
 from meshloom.transform.loops import blocks, scans, unrolling
 from meshloom.transform.loops.propagation import propagated
-from meshloom.transform.loops.reschedule import reschedules, streamed_once
-from meshloom.transform.loops.schedules import Outline
+from meshloom.transform.loops.reschedule import MAX_PIECES, fused_sweeps, reschedules, streamed_once
+from meshloom.transform.loops.schedules import Freedom, Outline
 from meshloom.transform.unrolling import unroll
 
 LEAST_GAIN = 1.05
@@ -34,6 +34,10 @@ _SHORT = 8
 """A loop of up to this many iterations is unrolled whole."""
 _MAX_SWEEPS = 16
 _MAX_DEPTHS = 2
+_GUARDED_UNITS = 4.5
+"""About the compute units of a fused sweep or copy, with its guards."""
+_LINE_ROWS = 8
+"""About what a line buffer between two time steps holds."""
 _MAX_LOOPS = 96
 """In all the passes of a nest that are written out."""
 _MANY_BLOCKS = 64
@@ -230,22 +234,34 @@ class Optimiser:
         count = unrolling.length(nest.pieces[0].loops[0]) if sweeps and nest.pieces and nest.pieces[0].loops else None
         if not count or not nest.carries(0):
             return
-        arrays, memory = {array.name: array for array in plain.function.arrays}, self._chip.memory
+        arrays, room = {array.name: array for array in plain.function.arrays}, self._problem.target.pmus * ROOM - 2
         loaded = (arrays.get(each.variable.name) for piece in nest.pieces for each in piece.touches if not each.writes)
-        units = sum(-(-_bytes(array) // memory) for array in loaded if array and array.name not in nest.temporaries)
-        most = min(count, _MAX_SWEEPS // sweeps, int((self._problem.target.pmus * ROOM - 2) / max(units, 1)))
-        tried = set[int]()
-        while most > 1 and len(tried) < _MAX_DEPTHS:
+        units = [-(-_bytes(each) // self._chip.memory) for each in loaded if each and each.name not in nest.temporaries]
+        most = min(count, _MAX_SWEEPS // sweeps, int(room / max(sum(units), 1)))
+        yield from islice(self._time_unrolled(plain, nest, most, False), _MAX_DEPTHS)
+        stored = [arrays[name] for name in variables.stored(loop.body) - nest.temporaries]
+        written = len(stored)
+        pieces = min(MAX_PIECES - written - len(nest.pieces), int(self._problem.target.pcus / _GUARDED_UNITS))
+        lines = min(count, pieces // (len(nest.pieces) + written), int((room - written) / max(len(units) + written, 1)))
+        row = max((_bytes(each) // each.shape[0] for each in stored if len(each.shape) > 1), default=inf)
+        if lines > 2 * most and row * _LINE_ROWS <= self._chip.memory:
+            yield from islice((each for each in self._time_unrolled(plain, nest, lines, True) if each.cost < inf), 1)
+
+    def _time_unrolled(self, plain: Variant, nest: Polyhedra, most: int, streamed: bool) -> Iterator[Variant]:
+        """By factors of up to `most`, ever smaller, with the sweeps fused."""
+        count, tried = unrolling.length(nest.pieces[0].loops[0]) or 0, set[int]()
+        while most > 1:
             factor = min(range(2, most + 1), key=lambda each: sum(divmod(count, each)))
             most = most * 2 // 3
             if factor in tried:
                 continue
-            if (first := unrolling.pipelined(nest, factor)) is None:
+            tried.add(factor)
+            if (first := unrolling.pipelined(nest, factor, streamed)) is None:
                 return
             place = plain.start + len(_result(first).body) - len(plain.function.body) - bool(count % factor)
             versions = variables.stored(_result(first).body[plain.start : place])
-            if second := next(reschedules(_result(first), place, place + 1, self._chip, kept=versions), None):
-                tried.add(factor)
+            freedom: Freedom = "one nest" if streamed else "in order"
+            if second := fused_sweeps(_result(first), place, self._chip, versions, freedom):
                 yield self._after(plain, first, second)
 
     def _fuse(self) -> None:
