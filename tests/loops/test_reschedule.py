@@ -1,28 +1,23 @@
 """Loops are interchanged, fused, split and skewed where that is faster, and no illegal step is proved."""
 
-import numpy as np
 import pytest
 from msgspec.structs import replace
 from support.affine_nests import affine_nest
 from support.kernels import assert_sound, floats, integers, kernel
 from support.programs import python
+from support.steps import CHIP, is_proved, verdicts
 
 from meshloom.analysis.polyhedra import Polyhedra
 from meshloom.design.storage import dumps, loads
 from meshloom.frontend.functions import read_function
-from meshloom.interp.evaluate import evaluate
 from meshloom.ir import walk
 from meshloom.ir.function import Const, For, Store
-from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.cells import search
-from meshloom.transform.loops import schedules, storage, unrolling
+from meshloom.transform.loops import schedules, storage, time_steps, unrolling
 from meshloom.transform.loops.reschedule import reschedules, streamed_once
 from meshloom.verify import certify
-from meshloom.verify.findings import Findings, Refuted, Undecided
-from meshloom.verify.rewrites import reschedule
 
-CHIP = schedules.Outline(4, 30, 4, Precision.Int32, 2**18)
 WAVEFRONT = """def f(a):
     for i in range(1, len(a)):
         for j in range(1, len(a)):
@@ -91,14 +86,6 @@ def test_a_step_is_logged_proved_and_faster(note, monkeypatch):
     assert certify(replace(found.design, options=Options(as_written=True))).verdict == "refuted"
 
 
-def is_proved(function, step):
-    try:
-        reschedule.check(function, step, Options(), Findings())
-    except (Refuted, Undecided):
-        return False
-    return True
-
-
 def steps_for(function):
     yield from reschedules(function, 0, len(function.body), CHIP)
     yield from filter(None, [streamed_once(function, 0, len(function.body), CHIP, "a")])
@@ -106,16 +93,13 @@ def steps_for(function):
     if loops := unrolling.gathering_loops(whole):
         yield unrolling.unrolled(whole, dict.fromkeys(loops, 4))
     if last.pieces and last.pieces[0].loops and (unrolling.length(last.pieces[0].loops[0]) or 0) > 1:
-        yield from filter(None, [unrolling.pipelined(last, 2)])
+        yield from filter(None, [time_steps.pipelined(last, 2)])
 
 
 def outcomes(function, args):
     """For each step: whether it gives the same bits, and whether it is proved."""
     function = replace(function, as_numpy=None, sizes=tuple(each.name for each in function.scalars))
-    for step in steps_for(function):
-        ours, theirs = (evaluate(each, args) for each in (step.result, function))
-        same = all(np.array_equal(ours.arrays[name], array) for name, array in theirs.arrays.items())
-        yield same and ours.scalars == theirs.scalars, is_proved(function, step)
+    return (verdicts(function, step, args) for step in steps_for(function))
 
 
 def test_random_nests_keep_every_bit_and_are_proved():
@@ -134,7 +118,7 @@ FAULTS = {
     "a dependence is missed": (schedules, "dependences", None, STENCIL, {"a": floats(9), "b": floats(9)}),
     "one pass is too few": (schedules, "dependences", None, BOTH_WAYS.replace("a.T", "a"), SQUARE),
     "copies share a cell": (storage, "_clash", False, SWEEPS, {"a": floats(9, 9), "steps": 3}),
-    "a sweep reads old values": (unrolling, "flows_within", False, IN_PLACE, {"a": floats(9)}),
+    "a sweep reads old values": (time_steps, "flows_within", False, IN_PLACE, {"a": floats(9)}),
 }
 
 

@@ -32,7 +32,7 @@ GUESSED_ITERATIONS = 100
 
 Counted = Literal["bounds", "run", "guess"]
 
-_ON_ARRAYS: dict[str, Any] = {
+ON_ARRAYS: dict[str, Any] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -41,6 +41,7 @@ _ON_ARRAYS: dict[str, Any] = {
     "floordiv": np.floor_divide,
     "mod": np.mod,
     "and": np.bitwise_and,
+    "or": np.bitwise_or,
     "shr": np.right_shift,
     "select": np.where,
     "eq": np.equal,
@@ -252,6 +253,6 @@ def _value(expression: Expr, values: Mapping[str, Any]) -> Any:
     with suppress(ArithmeticError, ValueError), np.errstate(divide="raise"):
         if all(isinstance(arg, int) for arg in args):
             return OPS[expression.op].meaning(*args)
-        if expression.op in _ON_ARRAYS and all(np.max(abs(arg), initial=0) < _LARGEST_LISTED for arg in args):
-            return _ON_ARRAYS[expression.op](*args).astype(np.int64)
+        if expression.op in ON_ARRAYS and all(np.max(abs(arg), initial=0) < _LARGEST_LISTED for arg in args):
+            return ON_ARRAYS[expression.op](*args).astype(np.int64)
     return None

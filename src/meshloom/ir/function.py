@@ -5,6 +5,7 @@ for each axis, and one outside the array is an error: a front end spells out cou
 `select` and `fselect` evaluate only the operand that they choose.
 """
 
+from math import ceil, prod
 from typing import Literal
 
 from meshloom.errors import Span
@@ -117,6 +118,10 @@ class ArrayVar(Record, frozen=True):
     nonnegative: bool = False
     is_pinned: bool = False
     place: Place = ""
+
+    @property
+    def bytes(self) -> int:
+        return ceil(prod(self.shape) * self.precision.bytes)
 
 
 class Returned(Record, frozen=True):

@@ -16,6 +16,7 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
 from meshloom.pipeline.objective import cost
 from meshloom.target.families import AnyTarget
+from meshloom.target.rdu import Rdu
 
 MAX_UNROLLED, MAX_UNROLLED_PRODUCTS = 8192, 256
 """The most loops that unrolling may make: on a chip that runs no loops, and where it only lays products bare."""
@@ -102,7 +103,7 @@ def _with_products(function: Function, target: AnyTarget, options: Options, args
             declined.append(f"raising {function.name}: {refusal.message}")
     if not found:
         found.append(chip.map(function, options, args))
-    elif len(found[0].order) > 1 and not options.dataflow:
+    elif len(found[0].order) > 1 and not options.dataflow and _loops_may_win(found[0], raised.graph):
         with suppress(Refused):
             found.append(chip.map(function, options, args))
     if len(found) > 1:
@@ -112,6 +113,14 @@ def _with_products(function: Function, target: AnyTarget, options: Options, args
             declined.append(f"raising {function.name}: {as_graph:,} {unit}, against {as_loops:,} as loops")
             del found[0]
     return replace(found[0], declined=(*declined, *found[0].declined))
+
+
+def _loops_may_win(design: Design, graph: Graph) -> bool:
+    """In a loop, a multiply-add takes its operands from two memory units, each a vector a cycle."""
+    target, options = design.target, design.options
+    if not isinstance(target, Rdu) or options.minimize != "time" or _misses_a_pin(design):
+        return True
+    return cost(design, options) > 2 * graph.macs / (target.pmus * target.pcu.lanes)
 
 
 def _misses_a_pin(design: Design) -> bool:

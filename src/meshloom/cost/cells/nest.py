@@ -7,6 +7,7 @@ from fractions import Fraction
 from functools import cached_property
 from math import ceil, gcd, inf, isinf, prod
 
+from meshloom.cost.cells.guards import enabled_share
 from meshloom.design.access import Affine, Pin
 from meshloom.design.cells import (
     Cell,
@@ -62,6 +63,7 @@ class _Scope:
     passes: float
     laned: Count | None = None
     load: float = 1.0
+    around: tuple[Count | Repeat, ...] = ()
 
 
 class NestModel:
@@ -105,7 +107,8 @@ class NestModel:
                 work.flops += scope.passes * is_arithmetic * (1 + (step.op == "fmac"))
             elif isinstance(step, Read | Write) and self._op.views[step.view].buffer is None:
                 key = self._op.views[step.view].array, isinstance(step, Write)
-                work.bytes[key] = work.bytes.get(key, 0.0) + self._burst_bytes(step, scope)
+                share = enabled_share(step, scope.around, self._maker) if isinstance(step, Write) else 1.0
+                work.bytes[key] = work.bytes.get(key, 0.0) + share * self._burst_bytes(step, scope)
 
     def _scope(self, loop: Count | Repeat, facts: LoopFacts, outer: _Scope, entered: float) -> _Scope:
         """`entered` is the share of the outer loop's iterations that reach this one."""
@@ -124,7 +127,8 @@ class NestModel:
         load = facts.loads[int(self._place * len(facts.loads))] if facts.loads else outer.load
         more = load / outer.load if outer.load else 0.0
         passes = outer.passes * entered * iterations * more
-        return _Scope(loop, min(entries, entries * trips * more), entries * trips * more, passes, laned, load)
+        trips *= entries * more
+        return _Scope(loop, min(entries, trips), trips, passes, laned, load, (*outer.around, loop))
 
     def _chunks(self, loop: Count, length: int) -> Iterator[tuple[int, int]]:
         """The sizes of the chunks that the stage takes, and how many there are of each."""
@@ -184,6 +188,13 @@ class NestModel:
             )
             return next((send.values[operand.word] for send in sends), -1)
         return operand.id if isinstance(operand, Local) else -1
+
+    def _maker(self, operand: Operand, unit: int) -> Cell | None:
+        return self._cells.get(self._made(operand, unit))
+
+    @cached_property
+    def _cells(self) -> dict[int, Cell]:
+        return {step.id: step for step in walk(self._op.body) if isinstance(step, Cell)}
 
     @cached_property
     def _movers(self) -> dict[int, tuple[int, float]]:

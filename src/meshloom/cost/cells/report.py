@@ -182,7 +182,7 @@ def _assumed(model: PhaseModel) -> list[str]:
                 f"the loop on line {loop.span.line} iterates {facts.iterations:,} times in all, {source}, and evenly"
             )
     if any(path.work.bytes for path in model.instances):
-        sentences.append("every store to DRAM is enabled, and an address that comes from data costs a burst")
+        sentences.append("a store to DRAM that data guard is enabled, and an address from data costs a burst")
     return sentences
 
 

@@ -90,7 +90,7 @@ def _values(uses: Uses, var: str) -> range:
 def _ring(array: ArrayVar, uses: Uses, nodes: Sequence[Band | Piece], times: Times, memory: int) -> int | None:
     """How many rows a line buffer for an array needs: a power of two, above those that are in use at once. None if the
     array fits a memory unit as it is, or if instances may each take some of its rows."""
-    is_small = prod(array.shape) * array.precision.bytes <= memory
+    is_small = array.bytes <= memory
     if is_small or any(_dealt(uses[0][0], nodes)) or not all(touch.axes[0] for _, touch in uses):
         return None
     depth = len(uses[0][1].variable.private)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import accumulate, islice, pairwise
-from math import ceil, inf, isqrt, prod
+from math import inf, isqrt
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -13,15 +13,15 @@ from meshloom.analysis.polyhedra import Polyhedra
 from meshloom.analysis.trip_counts import TripCounter
 from meshloom.errors import BadInput, Refused
 from meshloom.ir import walk
-from meshloom.ir.function import ArrayVar, For, Function, Stmt, While
+from meshloom.ir.function import For, Function, Stmt, While
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
+from meshloom.mapping.rdu.cells import time_depths
 from meshloom.mapping.rdu.cells.phases import Phases, cost, streamed_again
 from meshloom.mapping.rdu.cells.problem import CellsProblem
-from meshloom.mapping.rdu.cells.search import ROOM
-from meshloom.transform.loops import blocks, scans, unrolling
+from meshloom.transform.loops import blocks, scans, time_steps, unrolling
 from meshloom.transform.loops.propagation import propagated
-from meshloom.transform.loops.reschedule import MAX_PIECES, fused_sweeps, reschedules, streamed_once
+from meshloom.transform.loops.reschedule import fused_sweeps, reschedules, streamed_once
 from meshloom.transform.loops.schedules import Freedom, Outline
 from meshloom.transform.unrolling import unroll
 
@@ -32,12 +32,6 @@ _FACTORS = (3, 7, 11)
 """Odd, so that the lanes of an unrolled loop still fall in different banks."""
 _SHORT = 8
 """A loop of up to this many iterations is unrolled whole."""
-_MAX_SWEEPS = 16
-_MAX_DEPTHS = 2
-_GUARDED_UNITS = 4.5
-"""About the compute units of a fused sweep or copy, with its guards."""
-_LINE_ROWS = 8
-"""About what a line buffer between two time steps holds."""
 _MAX_LOOPS = 96
 """In all the passes of a nest that are written out."""
 _MANY_BLOCKS = 64
@@ -190,10 +184,10 @@ class Optimiser:
         assert isinstance(loop, For)
         arrays, count = blocks.summed_arrays(function, loop, ordered), len(blocks.values_of(function, loop))
         memory = self._chip.memory
-        streamed = max((_bytes(each) for each in function.arrays if each.name in _arrays(loop)), default=0)
+        streamed = max((each.bytes for each in function.arrays if each.name in _arrays(loop)), default=0)
         most = max(_MANY_BLOCKS, 4 * streamed // memory)
         for width in (1, problem.lanes * (1 if walk.loops(loop.body) else 2)) if arrays else ():
-            largest = max(map(_bytes, arrays)) * width
+            largest = max(each.bytes for each in arrays) * width
             many = largest * most < count * 8
             cut = blocks.blocked(function, place, blocks.Blocking(most if many else self._chip.instances, width))
             if cut and largest * 2 <= memory:
@@ -226,40 +220,21 @@ class Optimiser:
             best = found.cost
 
     def _pipelined(self, plain: Variant) -> Iterator[Variant]:
-        """As many iterations of a loop round sweeps as the memory units allow, with few left over; then fewer."""
+        """A time loop on arrays that stay on the chip, to two depths; and one that streams them, if it goes far
+        deeper."""
         nest = Polyhedra(plain.function, plain.start, plain.stop)
-        loop = plain.function.body[plain.start]
-        assert isinstance(loop, For)
-        sweeps = sum(isinstance(each, For) for each in loop.body)
-        count = unrolling.length(nest.pieces[0].loops[0]) if sweeps and nest.pieces and nest.pieces[0].loops else None
-        if not count or not nest.carries(0):
-            return
-        arrays, room = {array.name: array for array in plain.function.arrays}, self._problem.target.pmus * ROOM - 2
-        loaded = (arrays.get(each.variable.name) for piece in nest.pieces for each in piece.touches if not each.writes)
-        units = [-(-_bytes(each) // self._chip.memory) for each in loaded if each and each.name not in nest.temporaries]
-        most = min(count, _MAX_SWEEPS // sweeps, int(room / max(sum(units), 1)))
-        yield from islice(self._time_unrolled(plain, nest, most, False), _MAX_DEPTHS)
-        stored = [arrays[name] for name in variables.stored(loop.body) - nest.temporaries]
-        written = len(stored)
-        pieces = min(MAX_PIECES - written - len(nest.pieces), int(self._problem.target.pcus / _GUARDED_UNITS))
-        lines = min(count, pieces // (len(nest.pieces) + written), int((room - written) / max(len(units) + written, 1)))
-        row = max((_bytes(each) // each.shape[0] for each in stored if len(each.shape) > 1), default=inf)
-        if lines > 2 * most and row * _LINE_ROWS <= self._chip.memory:
-            yield from islice((each for each in self._time_unrolled(plain, nest, lines, True) if each.cost < inf), 1)
+        resident, streamed = time_depths.deepest(nest, self._problem.target)
+        yield from islice(self._time_unrolled(plain, nest, resident, False), 2)
+        if streamed > 2 * resident:
+            yield from islice((each for each in self._time_unrolled(plain, nest, streamed, True) if each.cost < inf), 1)
 
     def _time_unrolled(self, plain: Variant, nest: Polyhedra, most: int, streamed: bool) -> Iterator[Variant]:
-        """By factors of up to `most`, ever smaller, with the sweeps fused."""
-        count, tried = unrolling.length(nest.pieces[0].loops[0]) or 0, set[int]()
-        while most > 1:
-            factor = min(range(2, most + 1), key=lambda each: sum(divmod(count, each)))
-            most = most * 2 // 3
-            if factor in tried:
-                continue
-            tried.add(factor)
-            if (first := unrolling.pipelined(nest, factor, streamed)) is None:
+        for factor in time_depths.factors(nest, most):
+            if (first := time_steps.pipelined(nest, factor, streamed)) is None:
                 return
-            place = plain.start + len(_result(first).body) - len(plain.function.body) - bool(count % factor)
-            versions = variables.stored(_result(first).body[plain.start : place])
+            body = _result(first).body
+            place = plain.start + len(body) - len(plain.function.body) - bool(time_depths.steps(nest) % factor)
+            versions = variables.stored(body[plain.start : place])
             freedom: Freedom = "one nest" if streamed else "in order"
             if second := fused_sweeps(_result(first), place, self._chip, versions, freedom):
                 yield self._after(plain, first, second)
@@ -295,7 +270,7 @@ def _linked_runs(function: Function, memory: int, among: range) -> list[range]:
             runs[-1] = range(runs[-1].start, max(runs[-1].stop, last + 1))
         else:
             runs.append(range(first, last + 1))
-    large = [places[0] for array, places in lives.items() if len(places) > 1 and _bytes(array) > memory]
+    large = [places[0] for array, places in lives.items() if len(places) > 1 and array.bytes > memory]
     return [run for run in runs if any(place in run for place in large)]
 
 
@@ -308,10 +283,6 @@ def _factor(length: int | None, most: int) -> int:
     if length is not None and length <= _SHORT:
         return length
     return next((each for each in (most, most - 2, most + 2) if length and each > 1 and length % each == 0), most)
-
-
-def _bytes(array: ArrayVar) -> int:
-    return ceil(prod(array.shape) * array.precision.bytes)
 
 
 def _arrays(statement: Stmt) -> set[str]:

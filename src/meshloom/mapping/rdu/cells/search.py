@@ -321,7 +321,7 @@ def _reused(candidate: Candidate) -> list[str]:
         moved.update({key: round(size) for key, size in path.work.bytes.items()})
     sizes = {}
     for storage in plan.storages:
-        name, size = storage.array.name, prod(storage.array.shape) * storage.array.precision.bytes
+        name, size = storage.array.name, storage.array.bytes
         is_reused = moved[name, False] + moved[name, True] > 2.5 * size or (storage.stores and any(storage.copies))
         if storage.box is None and name not in plan.choice.direct and is_reused:
             sizes[name] = size
