@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from functools import cache
 from itertools import pairwise
-from math import ceil, prod
+from math import ceil, gcd, prod
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -188,7 +188,7 @@ class Pricing:
         if op.indexed:
             cycles += runs * target.core.address_cycles + latency * -(-rows * 4 // LINE_BYTES)
         if op.grain == "runs":
-            joined = run if op.indexed else _contiguous(across)
+            joined = run if op.indexed else _mean_transfer(window.axes[op.columns or 0], round(columns))
             if op.plane:
                 planes, stretches = (
                     ceil(columns / op.plane),
@@ -286,13 +286,14 @@ def leading(axis: tuple[Digit, ...], count: float) -> list[tuple[float, int]]:
     return digits
 
 
-def _contiguous(digits: list[tuple[float, int]]) -> float:
-    length = 1.0
-    for size, stride in digits:
-        if stride != length:
+def _mean_transfer(axis: tuple[Digit, ...], width: int) -> float:
+    """The mean length of the pieces of a block's row that lie side by side. The block's edges cut some short."""
+    length = 1
+    for digit in reversed(axis):
+        if abs(digit.stride) != length:
             break
-        length *= size
-    return length
+        length *= digit.size
+    return min(length, width) if len(axis) == 1 else width * length / (width + length - gcd(width, length))
 
 
 def lines_of(digits: list[tuple[float, int]], width: int) -> float:
