@@ -4,6 +4,7 @@ from functools import partial, reduce
 
 import numpy as np
 from msgspec.structs import replace
+from support.graphs import Graph as OnnxGraph
 
 from meshloom.frontend.graph_builder.builder import GraphBuilder
 from meshloom.frontend.graph_builder.host import Host
@@ -217,6 +218,14 @@ KINDS = {
         ),
     )
 }
+
+
+def first_layer(path, channels=3, taps=7, stride=2):
+    """A model whose image is large enough for a padded copy, with a pool after its convolution."""
+    graph, side = OnnxGraph(), 64 * stride
+    image, filters = graph.input("x", [1, channels, side, side]), graph.weight(32, channels, taps, taps, terms=taps**2)
+    convolved = graph.Conv(image, filters, strides=[stride] * 2, pads=[taps // 2] * 4)
+    return graph.save(path, graph.MaxPool(convolved, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4))
 
 
 def graph_of(kind, precision=Precision.Bf16, **sizes):

@@ -7,7 +7,7 @@ from support import models
 from support.faults import faults, get, put
 from support.graphs import Graph
 from support.tensix import program_faults, rewritten
-from support.tensix_groups import Arrays, graph_of, layers, seeded
+from support.tensix_groups import Arrays, first_layer, graph_of, layers, seeded
 
 import meshloom
 from meshloom.design.access import Affine
@@ -234,6 +234,8 @@ def transformed(kind, folder):
         return grouped_convolutions(folder).network.graph
     if kind == "unfolding":
         return graph_of("convolution", side=16, channels=3)
+    if kind == "padded unfolding":
+        return meshloom.load(first_layer(folder / "m.onnx")).workload.graph
     if kind == "unrolled_windows":
         return graph_of("max_pool", channels=16)
     if kind == "online_softmax":
@@ -245,12 +247,15 @@ def transformed(kind, folder):
     return builder.graph(builder.product(builder.given(1, 4, 8192), builder.given(1, 8192, 8)))
 
 
-@pytest.mark.parametrize(
-    "checker", [online_softmax, split_softmax, partial_folds, masked_scans, channels_last, unfolding, unrolled_windows]
-)
-def test_a_transformation_with_a_wrong_stride_or_step_is_refuted(checker, tmp_path):
-    kind = checker.__name__.rpartition(".")[2]
-    source = transformed(kind, tmp_path)
+CHECKERS = {
+    each.__name__.rpartition(".")[2]: each
+    for each in (online_softmax, split_softmax, partial_folds, masked_scans, channels_last, unfolding, unrolled_windows)
+}
+
+
+@pytest.mark.parametrize("case", [*CHECKERS, "padded unfolding"])
+def test_a_transformation_with_a_wrong_stride_or_step_is_refuted(case, tmp_path):
+    source, checker = transformed(case, tmp_path), CHECKERS[kind := case.split()[-1]]
     (step,) = (each for each in prepared(source, TARGET, Options()) if each.kind == kind)
     checker.check(source, step, Options(), Findings())
     changed = [number for number, node in enumerate(step.result.nodes) if node not in source.nodes]
@@ -270,9 +275,9 @@ def test_a_transformation_with_a_wrong_stride_or_step_is_refuted(checker, tmp_pa
                 checker.check(source, faulty, Options(), Findings())
 
 
-def test_filters_whose_padding_is_not_zero_are_refuted():
-    source = graph_of("convolution", side=16, channels=3)
-    (step,) = prepared(source, TARGET, Options())
+def test_filters_whose_padding_is_not_zero_are_refuted(tmp_path):
+    source = transformed("padded unfolding", tmp_path)
+    step, _ = prepared(source, TARGET, Options())
     filters = ("result", "nodes", 1, "reads", 0, "layout", "borders")
     borders = get(step, filters)
     assert len(borders) == 2

@@ -13,7 +13,17 @@ from support.array_programs import seeded as seeded_arrays
 from support.graphs import Graph as OnnxGraph
 from support.operations import random_operations
 from support.paths import EXAMPLES_DIR
-from support.tensix_groups import KINDS, Arrays, error, graph_of, interleaved_norm, layers, seeded, windowed_chunk
+from support.tensix_groups import (
+    KINDS,
+    Arrays,
+    error,
+    first_layer,
+    graph_of,
+    interleaved_norm,
+    layers,
+    seeded,
+    windowed_chunk,
+)
 
 import meshloom
 from meshloom.design import storage
@@ -73,6 +83,13 @@ def test_a_convolution_along_the_rows_of_its_image_reads_an_unfolded_copy(seed, 
     convolved = graph.Conv(image, weights, strides=strides, dilations=dilations, pads=2 * pads)
     result = meshloom.compile(graph.save(tmp_path / "m.onnx", convolved), load_target("wormhole", {"mesh.rows": 1}))
     assert "unfolding" in [step.kind for step in result.design.rewrites]
+    assert certify(result.design).verdict == "proved" and result.simulate().matches_reference
+
+
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(3, 7, 2), (1, 3, 1), (5, 3, 2)])
+def test_a_large_first_layer_pads_its_taps_to_whole_runs(channels, taps, stride, tmp_path):
+    result = meshloom.compile(first_layer(tmp_path / "m.onnx", channels, taps, stride), "wormhole")
+    assert len(result.design.rewrites[0].witness) == 2 and "elements" not in repr(result.design.parts)
     assert certify(result.design).verdict == "proved" and result.simulate().matches_reference
 
 

@@ -12,7 +12,7 @@ from support import models
 from support.array_programs import random_array_program
 from support.paths import SHARED
 from support.tensix import CHIPS, HOST, needs_host
-from support.tensix_groups import KINDS, Arrays, error, graph_of, layers, seeded
+from support.tensix_groups import KINDS, Arrays, error, first_layer, graph_of, layers, seeded
 
 import meshloom
 from meshloom.ir.precision import Precision
@@ -96,10 +96,11 @@ def test_random_numpy_kernels_on_wormhole(seed, tmp_path):
     assert_predicted(relative(found, exact), relative(ours, exact), 2e-2)
 
 
-@pytest.mark.parametrize("name", ["cnn", "resnet", "tiny_bert", "tiny_llama"])
+@pytest.mark.parametrize("name", ["cnn", "first_layer", "resnet", "tiny_bert", "tiny_llama"])
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_whole_network_matches_onnxruntime(chip, name, tmp_path):
-    makers = {"cnn": models.small_cnn, "resnet": partial(models.resnet18, side=64, width=32)}
+    resnet = partial(models.resnet18, side=64, width=32)
+    makers = {"cnn": models.small_cnn, "first_layer": first_layer, "resnet": resnet}
     path = makers[name](tmp_path / "m.onnx") if name in makers else MODELS / f"{name}.onnx"
     if not path.exists():
         pytest.skip("../shared is absent")

@@ -1,8 +1,8 @@
 """A convolution whose windows slide along the rows of its image reads a copy, in which they move whole runs.
 
 With enough channels, the copy has those last. Otherwise it is half an im2col: the taps that go down the image are
-written out beside the channels, and both are padded, so that each place has a whole run. The filters then get a copy
-too, with zeros for the padding.
+written out. In a large image with contiguous rows they go beside the channels, padded so that each place has a whole
+run, and the filters get a copy with zeros to match. In any other, each column of the image is laid along a row.
 """
 
 from math import gcd, prod
@@ -19,6 +19,8 @@ from meshloom.ir.tensor import Tensor
 
 MIN_GATHERED = 2**13
 """Fewer elements than this are gathered one by one in about the time that a copy takes to start."""
+MIN_PLACES = 2**12
+"""So many results, each written in a transfer of its own, take longer than a copy of the filters."""
 
 
 class CopyAxis(NamedTuple):
@@ -87,21 +89,34 @@ def _plan(product: Operation, place: int, aligned: int, pitch: int) -> tuple[Ope
                 del rest[tap]
         return product, [*rest.values(), across, inner]
     outer, within = ([axis for axis in each if axis in rest] for each in (places, taps[::-1]))
-    if not outer or filters.borders or not 0 < len(within) <= 2:
+    in_runs = across.digit.stride == 1 and not any(digits[axis].stride % (2 * aligned) for axis in rest)
+    if in_runs and outer and within and not filters.borders and prod(digits[n].size for n in places) >= MIN_PLACES:
+        return _beside_channels(product, place, outer, across, within, pitch)
+    longest = max(places[-2::-1], key=lambda axis: digits[axis].size, default=None)
+    if longest is None or digits[longest].size < aligned:
         return None
+    last = replace(rest.pop(longest).digit, size=ceil_div(digits[longest].size, pitch) * pitch)
+    before, after = ([rest[axis] for axis in each if axis in rest] for each in (places, taps))
+    return product, [*before, across, *after, CopyAxis(last, {longest: 1})]
+
+
+def _beside_channels(
+    product: Operation, place: int, outer: list[int], across: CopyAxis, within: list[int], pitch: int
+) -> tuple[Operation, list[CopyAxis]]:
     padded = _padded(product, within, pitch)
-    within += range(len(product.sizes), len(padded.sizes))
+    inner = *within, *range(len(product.sizes), len(padded.sizes))
     own = {axis: CopyAxis(digit, {axis: 1}) for axis, (digit,) in enumerate(padded.reads[place].layout.axes)}
-    return padded, [*(own[axis] for axis in outer), across, *(own[axis] for axis in within)]
+    return padded, [*(own[axis] for axis in outer), across, *(own[axis] for axis in inner)]
 
 
 def _padded(product: Operation, within: list[int], pitch: int) -> Operation:
     """The sums along the iterators `within` get a multiple of `pitch` terms in all, of which the new ones are zeros.
     Where one iterator alone would then go far down the image, a new one stands for channels that it lacks."""
     sizes, inner = dict(enumerate(product.sizes)), within[-1]
-    outer = within[0] if len(within) == 2 else len(sizes)
-    lengths = range(sizes[inner], 2 * sizes[inner])
-    counts = {each: ceil_div(sizes.get(outer, 1), unit := pitch // gcd(pitch, each)) * unit for each in lengths}
+    outer = within[0] if len(within) > 1 else len(sizes)
+    lengths, between = range(sizes[inner], 2 * sizes[inner]), prod(sizes[axis] for axis in within[1:-1])
+    units = {each: pitch // gcd(pitch, each * between) for each in lengths}
+    counts = {each: ceil_div(sizes.get(outer, 1), unit) * unit for each, unit in units.items()}
     length = min(lengths, key=lambda each: each * counts[each])
     grown = {axis: size for axis, size in ((outer, counts[length]), (inner, length)) if size > sizes.get(axis, 1)}
 
@@ -162,6 +177,9 @@ def _through(product: Operation, place: int, axes: list[CopyAxis], stored: Layou
         if digit.border >= 0:
             digit = replace(digit, border=moved.setdefault(digit.border, len(filled)))
             filled += [image.borders[own.border]] * (digit.border == len(filled))
+        elif len(weights) == 1 and digit.size > own.size:
+            digit = replace(digit, border=len(filled), step=1)
+            filled.append(Border(0, own.size))
         sources.append((digit,))
     copy = replace(
         product,
