@@ -1,5 +1,6 @@
 """A rough time for a fused group on an RDU, before it has a design: what decides which designs are worth making."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from math import ceil, log2, prod
 
@@ -9,7 +10,7 @@ from meshloom.target.rdu import Rdu
 
 BRIEF = 4
 """A stream that takes under so many DRAM latencies gains little from being cut up."""
-SLACK = 4
+SLACK = 2
 """Streams idle while a design fills and drains, so they should be so many times faster than the rest of it."""
 
 
@@ -19,15 +20,16 @@ class GroupRoofline:
 
     def __init__(self, group: Graph, target: Rdu) -> None:
         tensors = {tensor.name: tensor for tensor in group.tensors if tensor.role != "temporary"}
-        self._ports, self.dram_cycles = dict.fromkeys(tensors, 0.0), dict.fromkeys(tensors, 0.0)
+        ways, self.dram_cycles = defaultdict[tuple[str, bool], float](float), dict.fromkeys(tensors, 0.0)
         operations = [node for node in group.nodes if isinstance(node, Operation)]
         streams = {(read.layout, False) for each in operations for read in each.reads}
         for layout, write in streams | {(each.result, True) for each in operations}:
             if (tensor := tensors.get(layout.tensor)) and (write or tensor.role != "output"):
                 words = min(prod(layout.shape), tensor.size) if layout.borders else distinct_elements(layout)
                 rate = target.bytes_per_cycle(target.dram.tier, write)
-                self._ports[tensor.name] += words / target.bank_words(tensor.precision)
+                ways[tensor.name, write] += words / target.bank_words(tensor.precision)
                 self.dram_cycles[tensor.name] += words * tensor.precision.bytes / rate
+        self._ports = {name: max(ways[name, False], ways[name, True]) for name in tensors}
         self._compute, self.least = lower_bound(group, target, on_chip=tensors), lower_bound(group, target)
         self._latency = target.dram.read_latency
 

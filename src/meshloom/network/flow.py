@@ -39,10 +39,10 @@ def compile_network(
     network = in_formats(network, target, dtype, dtype_b, out_dtype)
     given_inputs(network, args)
     with progress.step(f"mapping {network.name} onto {target.name}"):
-        mapped = map_calls(network.graph, target, _by_tensor(network, options), {}, share=True)
+        mapped = map_calls(network.graph, target, _by_tensor(network, options), {}, is_model=True)
         if options.minimize != "time" and mapped.parts:  # thriftier parts may fuse or keep their tensors otherwise
             fastest = map_calls(
-                network.graph, target, _by_tensor(network, replace(options, minimize="time")), {}, share=True
+                network.graph, target, _by_tensor(network, replace(options, minimize="time")), {}, is_model=True
             )
             spent, usual = (Spending.of(each.design(network.graph, (), target, options)) for each in (mapped, fastest))
             mapped = mapped if spent.improves(usual, options.minimize) else fastest

@@ -17,12 +17,13 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import family
 from meshloom.pipeline.graphs.forms import GroupForm, variants
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
-from meshloom.pipeline.graphs.residency import joining_may_pay, resident
+from meshloom.pipeline.graphs.residency import joining_may_pay, resident, takes_homes
 from meshloom.pipeline.graphs.sharing import Sharing
 from meshloom.pipeline.graphs.tiers import dram_tiers
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 from meshloom.transform.fusion import fuse
+from meshloom.transform.in_place import in_place
 from meshloom.transform.lowering import lower, lowered
 from meshloom.transform.scaling import move_scales
 from meshloom.transform.staging import stage
@@ -71,16 +72,16 @@ def map_calls(
     options: Options,
     args: Mapping[str, Any],
     mapper: PartMapper | None = None,
-    share: bool = False,
+    is_model: bool = False,
 ) -> MappedGraph:
     """The schedule that `options` give is that of every product, or in a graph with none, of every call. Their tiers
-    and sites go by the graph's tensors. Graphs that share a `mapper` map their equal calls once. With `share`,
-    short calls may share a phase."""
-    return _GraphMapper(graph, target, options, mapper or PartMapper(target, args), share).mapped()
+    and sites go by the graph's tensors. Graphs that share a `mapper` map their equal calls once. Only in a
+    graph that `is_model` do short calls share phases, and results replace operands."""
+    return _GraphMapper(graph, target, options, mapper or PartMapper(target, args), is_model).mapped()
 
 
 class _GraphMapper:
-    def __init__(self, graph: Graph, target: AnyTarget, options: Options, mapper: PartMapper, share: bool) -> None:
+    def __init__(self, graph: Graph, target: AnyTarget, options: Options, mapper: PartMapper, is_model: bool) -> None:
         self.target, self.options = target, options
         self.chip, self.mapper, self.ordered = family(target), mapper, options.ordered_floats
         self.prepared, self.unsharded = list[Rewrite](), tuple[str, ...]()
@@ -102,7 +103,8 @@ class _GraphMapper:
         self.is_free = self.for_products == general
         self.sharing: Sharing | None = None
         alone = options.chips > 1 or options.no_fuse or options.minimize != "time" or graph.independent
-        if share and isinstance(target, Rdu) and self.is_free and not alone and not options.reserved:
+        self.is_model = is_model and isinstance(target, Rdu) and self.is_free and not alone and not options.reserved
+        if self.is_model and isinstance(target, Rdu):
             self.sharing = sharing if (sharing := Sharing(target, mapper, mapper.args)).mappers else None
         self.suspects: set[tuple[int, ...]] = set()
         """The sizes of the first operations of groups that the mapper has refused."""
@@ -113,6 +115,8 @@ class _GraphMapper:
         rewrites = [fused.rewrite]
         if placed := self.chip.place(_result(rewrites), self.options):
             rewrites.append(placed)
+        if self.is_model and (overwriting := self._in_place(_result(rewrites))):
+            rewrites.append(overwriting)
         groups = _result(rewrites)
         pinned = {tensor.name: tensor.tier for tensor in groups.tensors if tensor.tier} | self.options.tier
         tiers = dram_tiers(groups, self.target, pinned)
@@ -137,6 +141,18 @@ class _GraphMapper:
         parts = [banded.get(at) or self.mapper.required(request) for at, request in enumerate(requests)]
         declined = (*self.unsharded, *fused.declined)
         return MappedGraph((*self.prepared, *rewrites), declined, _calls(graph), _calls(groups), parts, shared)
+
+    def _in_place(self, groups: Graph) -> Rewrite | None:
+        """A home is given up as a whole, so tensors share one only where no call is likely to object."""
+        calls = _calls(groups)
+        short = self._short_calls(calls)
+        willing = [takes_homes(call) and at not in short for at, call in enumerate(calls)]
+        return in_place(groups, lambda span: all(willing[span.start : span.stop]))
+
+    def _short_calls(self, groups: Sequence[Call]) -> set[int]:
+        """Those that would rather share a phase with a neighbour than use a home."""
+        short = [bool(self.sharing and self.sharing.is_short(group.callee)) for group in groups]
+        return {at + each for at, pair in enumerate(pairwise(short)) if all(pair) for each in (0, 1)}
 
     def _judge(self, group: Graph) -> tuple[PartMapper, float]:
         return self.sharing.judge(group) if self.sharing else (self.mapper, self.target.reconfigure_cycles)
@@ -214,9 +230,7 @@ class _GraphMapper:
     def _resident(self, graph: Graph, groups: list[Call], plain: list[PartRequest]) -> list[PartRequest]:
         if not isinstance(self.target, Rdu) or graph.independent:
             return plain
-        short = [bool(self.sharing and self.sharing.is_short(group.callee)) for group in groups]
-        paired = {at + each for at, pair in enumerate(pairwise(short)) if all(pair) for each in (0, 1)}
-        homeless = range(len(plain)) if self.options.no_fuse else paired
+        homeless = range(len(plain)) if self.options.no_fuse else self._short_calls(groups)
         return resident(graph, groups, plain, self.target, self.mapper, homeless)
 
 

@@ -72,7 +72,7 @@ def resident(
             asked.append(home._replace(sites=sites or strip_sites(strips, set(free), home.units)))
             free = [site for site in free if site not in asked[-1].sites]
         elif not tier and roles[home.tensor] == "temporary" and len(home.operands) > 1:
-            candidates += [home] * all(at not in homeless and _takes_homes(plain[at].call) for at in home.operands)
+            candidates += [home] * all(at not in homeless and takes_homes(plain[at].call) for at in home.operands)
     plain, free = _keeping(plain, asked), free[: max(0, len(free) - int((1 - SRAM_SHARE) * target.pmus))]
     callees = {id(call.callee): call.callee for call in groups if isinstance(call.callee, Graph)}
     known = {key: GroupRoofline(group, target) for key, group in callees.items()} if candidates else {}
@@ -103,7 +103,7 @@ def _most_streams(target: Rdu) -> int:
     return 1 << max(0, int(STREAM_SHARE * target.pmus).bit_length() - 1)
 
 
-def _takes_homes(call: Call) -> bool:
+def takes_homes(call: Call) -> bool:
     """Groups that were joined deal their rows out in rotation, so each of their streams would need the whole home."""
     if isinstance(call.callee, Graph):
         return sum(isinstance(node, Operation) and bool(node.combiner) for node in call.callee.nodes) < 2

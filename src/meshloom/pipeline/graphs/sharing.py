@@ -17,6 +17,7 @@ from meshloom.design.shared_phase import SharedPhase
 from meshloom.errors import Refused
 from meshloom.ir.function import Function
 from meshloom.ir.graph import Call, Graph
+from meshloom.ir.record import by_identity
 from meshloom.mapping.rdu import bands
 from meshloom.pipeline import families
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
@@ -31,8 +32,12 @@ whose bound is over the second hardly gains."""
 SLOWER = 0.4
 """On half as many rows a short call takes about so much longer, beyond its latency."""
 ROOMY = 2 / 3
+"""A design that takes under this share of each kind of unit would be no faster with more."""
 LIKE_THE_CHIP = 256
 """A band with so many compute units ranks a short call's variants as the whole chip would, in half the time."""
+
+
+_least_cycles = by_identity(256)(lower_bound)
 
 
 class Seat(NamedTuple):
@@ -61,7 +66,7 @@ class Sharing:
 
     def is_short(self, group: object) -> bool:
         half = next(iter(self.mappers.values())).target
-        return isinstance(group, Graph) and lower_bound(group, half) < SHORT * self.target.reconfigure_cycles
+        return isinstance(group, Graph) and _least_cycles(group, half) < SHORT * self.target.reconfigure_cycles
 
     def judge(self, group: Graph) -> tuple[PartMapper, float]:
         """Where to compare ways of running a group, and the cycles that each further call costs there."""
@@ -170,7 +175,6 @@ class Sharing:
 
 
 def _has_room(design: Design) -> bool:
-    """Whether it leaves so many of each kind of unit idle that more would not help."""
     used = (Counter(unit.kind for unit in phase.units) for phase in design.phases)
     return all(count < ROOMY * design.target.graph.count(kind) for each in used for kind, count in each.items())
 
