@@ -16,6 +16,7 @@ from meshloom.design.access import Affine
 from meshloom.design.program import Signal, Wait
 from meshloom.verify.findings import Undecided
 from meshloom.verify.iteration_domain import Domain, Leaf, runs
+from meshloom.verify.pieces import Terms
 
 MAX_REGIONS = 4096
 
@@ -60,7 +61,7 @@ def gives_only_what_it_holds(end: End) -> bool:
 
 def block_number(end: End, order: int, domain: Domain, slot: Affine, depth: int) -> Affine | None:
     """The number of the held block that is in `slot`, for the operation at `order`. None if at times there is none."""
-    return _block_number(domain, *_seen(end, order), slot, depth)
+    return _block_number(domain, *_seen(end, order), slot.const, slot.terms, depth)
 
 
 def _seen(end: End, order: int) -> tuple[Seen, Seen]:
@@ -79,9 +80,9 @@ def _fewest_held(domain: Domain, waits: Seen, signals: Seen) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _block_number(domain: Domain, waits: Seen, signals: Seen, slot: Affine, depth: int) -> Affine | None:
+def _block_number(domain: Domain, waits: Seen, signals: Seen, start: int, steps: Terms, depth: int) -> Affine | None:
     """Guesses the number from the first point and its neighbours, then checks the guess everywhere."""
-    names = [axis.counter for axis in domain]
+    names, slot = [axis.counter for axis in domain], Affine(start, steps)
 
     def at(address: Affine, point: Point) -> int:
         return address.at(dict(zip(names, point, strict=True)))

@@ -32,7 +32,8 @@ def units_of(stage: Stage, program: list[Leaf]) -> set[int]:
     """The units that a stage lists, and those that its operations use."""
     units = set(stage.units)
     for op, _, _ in program:
-        units.update(access.pin.unit for access, _ in accesses(op))
+        for access, _ in accesses(op):
+            units.add(access.pin.unit)
         if isinstance(op, Move) and op.through:
             units.update(op.through.units)
         elif isinstance(op, Product):

@@ -95,6 +95,7 @@ def check_accesses(
         for units in [{leaf.unit for leaf in net.leaves}]
         for leaf in net.leaves
     }
+    room = target.sram_bytes
     users: dict[tuple[Pin, bool], int] = {}
     banks: Counter[tuple[int, bool]] = Counter()
     shared: dict[tuple[int, bool], int] = {}
@@ -107,7 +108,7 @@ def check_accesses(
                 if access.units and not fault:
                     fault = shared_homes.fault(access, op, domain, phase, tensors)
                     shared |= {(unit, writing): target.pmu.banks * 32 for unit in access.units}
-                if prod(access.box.extent) > target.sram_bytes + prod(memories[access.box.memory].shape):
+                if (words := prod(access.box.extent)) > room and words > room + prod(memories[access.box.memory].shape):
                     fault = "with a box larger than its tensor and the whole chip"
                 if users.setdefault((access.pin, writing), stage) != stage:
                     fault = "through a port that another stage uses"

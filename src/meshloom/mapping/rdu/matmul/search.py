@@ -22,7 +22,13 @@ from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.matmul import blockings
 from meshloom.mapping.rdu.matmul.blockings import Need, memory_needs, schedules, unit_needs
 from meshloom.mapping.rdu.matmul.grids import all_grids, strain, streams_in
-from meshloom.mapping.rdu.matmul.shortlist import GRIDS, grid_cycles, promising_blocks, promising_grids
+from meshloom.mapping.rdu.matmul.shortlist import (
+    GRIDS,
+    grid_cycles,
+    least_grid_cycles,
+    promising_blocks,
+    promising_grids,
+)
 from meshloom.mapping.rdu.matmul.table import CandidateTable
 
 TIE = 0.005
@@ -79,13 +85,14 @@ class Search:
         """What to say if nothing fits."""
         self._grids: dict[Dataflow, CandidateTable] = {}
         self._waiting: dict[Dataflow, CandidateTable] = {}
-        """Grids that are too slow to be worth fitting yet."""
+        """Grids that are too slow to be worth fitting yet. Until one is `rated`, its rough time is only a bound."""
         chosen = problem.options.dataflow
         for dataflow in [chosen] if chosen else dict.fromkeys([Dataflow.Reduction, *problem.target.dataflows]):
             if grids := all_grids(problem, dataflow):
                 if problem.options.tentative and problem.target.pcus > LARGE_MESH:
                     grids = grids[_load(problem, grids) <= EASY_STRAIN]
-                self._waiting[dataflow] = grids.having(rough=grid_cycles(problem, grids), number=np.arange(len(grids)))
+                least = least_grid_cycles(problem, grids)
+                self._waiting[dataflow] = grids.having(rough=least, rated=0, number=np.arange(len(grids)))
         self._misses: list[tuple[GemmSchedule, float, bool]] = []
 
     def rule_out(self, failed: GemmSchedule, share: float, any_shape: bool) -> None:
@@ -98,6 +105,8 @@ class Search:
         """Fits the waiting grids whose rough time is under `limit`."""
         problem = self.problem
         for dataflow, waiting in list(self._waiting.items()):
+            if len(rows := np.flatnonzero((waiting.rated == 0) & (waiting.rough < 2 * limit))):
+                waiting.rough[rows], waiting.rated[rows] = grid_cycles(problem, waiting[rows]), 1
             if grids := waiting[near := waiting.rough < limit]:
                 self._waiting[dataflow] = waiting[~near]
                 grids = blockings.with_drains(problem, dataflow, grids)

@@ -78,6 +78,12 @@ def _best(
     return kept
 
 
+def least_grid_cycles(problem: MatmulProblem, grid: CandidateTable) -> Many:
+    """With every lane always busy. It is never over `grid_cycles`."""
+    lanes = grid.lanes_m * grid.lanes_n * grid.lanes_k * grid.a_streams * grid.b_streams
+    return float(problem.gemm.macs) / (lanes * grid.rows * grid.cols * grid.groups)
+
+
 def grid_cycles(problem: MatmulProblem, grid: CandidateTable) -> Many:
     """Computing or moving, whichever is longer, and a little of the other. Blocks are taken to waste few bursts."""
     gemm, options = problem.gemm, problem.options
