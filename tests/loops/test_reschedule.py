@@ -150,3 +150,14 @@ def test_an_edited_step_is_not_proved(edit):
     wrong = replace(step.result, body=edited(step.result.body, EDITS[edit]))
     assert is_proved(function, step)
     assert not is_proved(function, replace(step, result=wrong))
+
+
+def test_the_model_knows_which_instance_has_the_long_rows_of_a_triangle_under_a_serial_loop():
+    text = """def f(a, x):
+    for i in range(len(a)):
+        for j in range(len(a)):
+            for k in range(j, len(a)):
+                x[j] = 0.5 * x[j] + a[i, k]"""
+    found = kernel(text, {"a": floats(32, 32), "x": floats(32)}, tile=(32, 16), par=2)
+    assert found.is_right()
+    assert found.model_is_within(0.02)

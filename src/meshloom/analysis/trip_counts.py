@@ -4,10 +4,10 @@ The statements that steer the loops are worked out for all entries at once, as a
 with the given arguments counts the iterations; and where that cannot be had either, they are guessed.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -31,6 +31,8 @@ MAX_OPEN_ITERATIONS = 64
 GUESSED_ITERATIONS = 100
 
 Counted = Literal["bounds", "run", "guess"]
+Owners = tuple[Array | None, ...]
+"""None for a loop whose iterations are all alike."""
 
 ON_ARRAYS: dict[str, Any] = {
     "add": np.add,
@@ -55,11 +57,11 @@ _LARGEST_LISTED = 2**31
 
 class TripCounts(NamedTuple):
     """Each of `groups` has the lengths of some entries of a loop, and how often each is repeated. Where lengths
-    differ, `owners` may say in which iteration of the outermost loop each entry is."""
+    differ, `owners` may say in which iteration of each loop around it, outermost first, each entry is."""
 
     groups: tuple[tuple[Array, int], ...]
     counted: Counted
-    owners: Array | None = None
+    owners: Owners = ()
 
     @property
     def entries(self) -> int:
@@ -74,13 +76,19 @@ class TripCounts(NamedTuple):
         """The iterations of all entries, taken `lanes` at a time."""
         return sum(int(ceil_div(lengths, lanes).sum()) * repeats for lengths, repeats in self.groups)
 
-    def loads(self, lanes: int, instances: Array) -> tuple[float, ...]:
-        """Each instance's work for one outermost iteration, over the mean. `instances` says which one takes each."""
-        if self.owners is None or not self.entries:
+    def loads(self, lanes: int, dealt: Sequence[Array]) -> tuple[float, ...]:
+        """Each instance's work for one of its iterations, over the mean. The instances form a grid with an axis for
+        each outer loop, and `dealt` gives each iteration's place along its axis. Empty if the work is even."""
+        takers, taken = np.zeros(len(self.groups[0][0]) if self.groups else 0, np.int64), np.ones(())
+        for places, owners in zip_longest(dealt, self.owners[: len(dealt)]):
+            counts = np.ones(1) if owners is None else np.bincount(places)
+            takers = takers * counts.size + (0 if owners is None else places[owners])
+            taken = np.multiply.outer(taken, counts)
+        if taken.size == 1 or not self.entries:
             return ()
-        taken = np.bincount(instances)
-        work = np.bincount(instances[self.owners], ceil_div(self.groups[0][0], lanes), taken.size)
-        return tuple((work / taken * instances.size / work.sum()).round(4).tolist())
+        work = np.bincount(takers, ceil_div(self.groups[0][0], lanes), taken.size).reshape(taken.shape)
+        loads = np.broadcast_to(work / taken * taken.sum() / work.sum(), [int(each.max()) + 1 for each in dealt])
+        return tuple(loads.ravel().round(4).tolist())
 
 
 class _Entries(NamedTuple):
@@ -91,13 +99,17 @@ class _Entries(NamedTuple):
     size: int = 1
     repeats: int = 1
     counted: Counted = "bounds"
-    owners: Array | None = None
+    owners: Owners = ()
+
+    @property
+    def alike(self) -> Owners:
+        """For the block inside a further loop, where no iteration is told from another."""
+        return (None,) * (len(self.owners) + 1)
 
     def taken(self, places: Array) -> "_Entries":
         values = {name: each[places] if isinstance(each, np.ndarray) else each for name, each in self.values.items()}
-        return self._replace(
-            values=values, size=places.size, owners=None if self.owners is None else self.owners[places]
-        )
+        owners = tuple(None if each is None else each[places] for each in self.owners)
+        return self._replace(values=values, size=places.size, owners=owners)
 
 
 class TripCounter:
@@ -111,7 +123,7 @@ class TripCounter:
         self._open: set[int] = set()
         self._known: dict[int, TripCounts] = {}
         values = {each.name: int(each.value) for each in function.scalars if each.kind == "int"}
-        self._block(function.body, _Entries(values), 0, True)
+        self._block(function.body, _Entries(values), 0)
 
     def of(self, number: int) -> TripCounts:
         if number not in self._known:
@@ -158,28 +170,28 @@ class TripCounter:
         owners = np.arange(nest[1].size)
         for lengths in nest[1:-1]:
             owners = np.repeat(owners, lengths)
-        return TripCounts(((nest[-1], 1),), "run", owners)
+        return TripCounts(((nest[-1], 1),), "run", (owners,))
 
-    def _block(self, body: tuple[Stmt, ...], at: _Entries, number: int, outermost: bool = False) -> None:
+    def _block(self, body: tuple[Stmt, ...], at: _Entries, number: int) -> None:
         """`number` is that of the block's first loop."""
         for statement in body:
             inside = len(walk.loops([statement]))
             if isinstance(statement, Assign):
                 at.values[statement.target.name] = _value(statement.value, at.values)
             elif isinstance(statement, If):
-                self._branch(statement, at, number, outermost)
+                self._branch(statement, at, number)
             elif isinstance(statement, For):
-                self._counted(statement, at, number, outermost)
+                self._counted(statement, at, number)
             elif isinstance(statement, While):
                 self._uncounted(statement, at, number)
             number += inside
 
-    def _branch(self, branch: If, at: _Entries, number: int, outermost: bool) -> None:
+    def _branch(self, branch: If, at: _Entries, number: int) -> None:
         condition = _value(branch.condition, at.values)
         sides = (branch.then, number, True), (branch.otherwise, number + len(walk.loops(branch.then)), False)
         for body, first, holds in sides:
             if isinstance(condition, int):
-                self._block(body if bool(condition) == holds else (), at, first, outermost)
+                self._block(body if bool(condition) == holds else (), at, first)
             elif condition is None:
                 self._open.update(range(first, first + len(walk.loops(body))))
                 self._block(body, at._replace(values=dict(at.values), counted="guess"), first)
@@ -188,7 +200,7 @@ class TripCounter:
         if not isinstance(condition, int):
             at.values.update(dict.fromkeys(walk.writes([branch])))
 
-    def _counted(self, loop: For, at: _Entries, number: int, outermost: bool) -> None:
+    def _counted(self, loop: For, at: _Entries, number: int) -> None:
         start, stop = _value(loop.start, at.values), _value(loop.stop, at.values)
         at.values.update(dict.fromkeys(walk.writes(loop.body)))
         if start is None or stop is None:
@@ -198,21 +210,22 @@ class TripCounter:
         even = isinstance(counts, int)
         lengths = np.array([max(0, counts)], object) if even else np.maximum(0, counts)
         group = lengths, at.repeats * (at.size if even else 1)
-        self._listed[number].append(TripCounts((group,), at.counted, None if even else at.owners))
+        self._listed[number].append(TripCounts((group,), at.counted, () if even else at.owners))
         if not walk.loops(loop.body):
             return
         inner, total = at._replace(values=at.values | {loop.var: None}), int(lengths.sum()) * (at.size if even else 1)
         if even and loop.var not in variables.steering(loop.body):
-            inner = inner._replace(repeats=at.repeats * lengths[0])
+            inner = inner._replace(repeats=at.repeats * lengths[0], owners=(*at.owners, None))
         elif total > MAX_ENTRIES or np.max(abs(start) + abs(stop), initial=0) >= _LARGEST_LISTED:
             middle = {name: int(np.median(each)) for name, each in inner.values.items() if isinstance(each, np.ndarray)}
             middle[loop.var] = (start + stop) // 2 if even else int(np.median(start + stop)) // 2
-            inner = _Entries(inner.values | middle, 1, at.repeats * total, "guess")
+            inner = _Entries(inner.values | middle, 1, at.repeats * total, "guess", at.alike)
         else:
             lengths = np.broadcast_to(lengths.astype(np.int64), at.size)
             places = np.repeat(np.arange(at.size), lengths)
             ahead = np.arange(total) - (lengths.cumsum() - lengths)[places]
-            inner = inner.taken(places)._replace(owners=ahead) if outermost else inner.taken(places)
+            inner = inner.taken(places)
+            inner = inner._replace(owners=(*inner.owners, ahead))
             inner.values[loop.var] = np.broadcast_to(start, at.size)[places] + ahead * loop.step
         self._block(loop.body, inner, number + 1)
 
@@ -237,7 +250,8 @@ class TripCounter:
         self._open.update(range(number, number + len(walk.loops([loop]))))
         self._listed[number].append(TripCounts(((np.array([GUESSED_ITERATIONS]), at.size * at.repeats),), "guess"))
         values = at.values | ({loop.var: None} if isinstance(loop, For) else {})
-        self._block(loop.body, _Entries(values, at.size, at.repeats * GUESSED_ITERATIONS, "guess"), number + 1)
+        inner = _Entries(values, at.size, at.repeats * GUESSED_ITERATIONS, "guess", at.alike)
+        self._block(loop.body, inner, number + 1)
 
 
 def _value(expression: Expr, values: Mapping[str, Any]) -> Any:

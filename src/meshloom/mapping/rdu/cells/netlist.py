@@ -162,13 +162,13 @@ class Netlist:
         chunks = zip(plan.levels, instance.turn.chunks, strict=True)
         return {loop: Share(level.size, chunk) for level, chunk in chunks for loop in level.loops}
 
-    def _dealt(self) -> Array:
-        """For each iteration of the outermost loop, the place along that loop of the instances that take it."""
-        level, ways = self.plan.levels[0], self.plan.ways
+    def _dealt(self, at: int) -> Array:
+        """For each iteration of a level's loop, the place along that level of the instances that take it."""
+        level, ways = self.plan.levels[at], self.plan.ways
         places = np.zeros(level.chunks, np.int64)
-        for place, instance in enumerate(self.instances[:: prod(ways[1:])]):
-            chunk, turns = instance.turn.chunks[0], np.arange(instance.turn.counts[0])
-            places[chunk.const + chunk.terms[0][1] * turns] = place
+        for place, instance in enumerate(self.instances[:: prod(ways[at + 1 :])][: ways[at]]):
+            chunk, tiles = instance.turn.chunks[at], np.arange(instance.turn.counts[at])
+            places[chunk.const + chunk.terms[0][1] * tiles] = place
         return np.repeat(places, level.size)[: len(level.values)]
 
     def _schedule(self, tables: list[Timetable]) -> LoopSchedule:
@@ -180,8 +180,8 @@ class Netlist:
                 str(hindrance(loop, self.problem.forms) or "") if self.problem.accumulates else ""
             )
             counts = turns.entries, turns.total(), turns.total(lanes)
-            uneven = turns.owners is not None and plan.levels and plan.ways[0] > 1
-            loads = turns.loads(lanes, self._dealt()) if uneven else ()
+            may_differ = plan.choice.par > 1 and any(each is not None for each in turns.owners)
+            loads = turns.loads(lanes, [*map(self._dealt, range(len(plan.levels)))]) if may_differ else ()
             facts.append(LoopFacts(loop.number, *counts, turns.counted, *bounds[:3], carried, loads))
         tile = tuple(level.size for level in plan.levels) or plan.choice.tile
         lanes = max(plan.choice.lanes.values(), default=1)
