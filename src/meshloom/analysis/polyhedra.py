@@ -153,8 +153,7 @@ class Polyhedra:
 
     def __post_init__(self) -> None:
         function, written = self.function, walk.writes(self.function.body)
-        sizes = (each for each in function.scalars if each.name in function.sizes and each.name not in written)
-        self._sizes: dict[str, Affine] = {each.name: Affine(int(each.value)) for each in sizes if each.kind == "int"}
+        self._sizes = {name: Affine[str](value) for name, value in function.size_values.items() if name not in written}
         live = variables.live_before(function.body[self.stop :], set(variables.returned(function)))
         self._block(function.body[self.start : self.stop], size(function.body[: self.start]), (), live, {})
         later = variables.loaded(function.body[self.stop :]) | {result.name for result in function.results}

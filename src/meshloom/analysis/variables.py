@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from meshloom.ir.function import Assign, Expr, For, Function, If, Load, Stmt, Store, Var, While
+from meshloom.ir.function import ArrayVar, Assign, Expr, For, Function, If, Load, Stmt, Store, Var, While
+from meshloom.ir.tensor import Tensor
 from meshloom.ir.walk import Effect, expressions, feeding, loops, operands, parts, statements
 
 
@@ -69,3 +70,16 @@ def sizing(function: Function) -> dict[str, int]:
         found |= names(index for each in accesses if isinstance(each, Load | Store) for index in each.index)
     found = _feeding(everything, found)
     return {each.name: int(each.value) for each in function.scalars if each.kind == "int" and each.name in found}
+
+
+def is_seen(function: Function, array: ArrayVar) -> bool:
+    """Whether the caller gets what the function leaves in an array."""
+    return array.writes_through or any(result.name == array.name for result in function.results)
+
+
+def as_tensor(function: Function, array: ArrayVar) -> Tensor:
+    seen = is_seen(function, array)
+    if array.role != "parameter":
+        return Tensor(array.name, array.precision, array.shape, "output" if seen else "temporary")
+    is_written = seen or array.name in stored(function.body)
+    return Tensor(array.name, array.precision, array.shape, "inout" if is_written else "input")

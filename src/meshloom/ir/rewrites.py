@@ -1,5 +1,7 @@
 """The log of transformations that a design carries."""
 
+from meshloom.ir.function import Function
+from meshloom.ir.graph import Graph
 from meshloom.ir.record import Record
 from meshloom.ir.workload import Workload
 
@@ -14,3 +16,13 @@ class Rewrite(Record, frozen=True):
     result: Workload
     notes: tuple[str, ...] = ()
     witness: dict[str, tuple[int | str, ...]] = {}
+
+    @property
+    def function(self) -> Function:
+        assert isinstance(self.result, Function)
+        return self.result
+
+    @property
+    def graph(self) -> Graph:
+        assert isinstance(self.result, Graph)
+        return self.result

@@ -1,6 +1,6 @@
 """An array in one of the chip's memory tiers."""
 
-from math import prod
+from math import ceil, prod
 from typing import Literal
 
 from meshloom.ir.precision import Precision
@@ -30,6 +30,10 @@ class Tensor(Record, frozen=True):
     @property
     def size(self) -> int:
         return prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return ceil(self.size * self.precision.bytes)
 
     @property
     def comes_in(self) -> bool:

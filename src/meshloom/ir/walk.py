@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from meshloom.ir.function import Apply, Assign, Check, Expr, For, Function, If, Load, Stmt, Store, Var, While
+from meshloom.errors import Span
+from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var, While
 
 Body = tuple[Stmt, ...]
 
@@ -101,6 +102,13 @@ def with_children(expression: Expr, change: Callable[[Expr], Expr]) -> Expr:
 def rewritten(body: Body, change: Callable[[Expr], Expr]) -> Body:
     """The body with `change` applied to the operands of every statement at any depth."""
     return tuple(with_blocks(with_operands(each, change), lambda block: rewritten(block, change)) for each in body)
+
+
+def in_loops(names: Sequence[str], lengths: Sequence[int], body: Body, span: Span) -> Body:
+    """The body inside loops that count from 0, the first of them outermost."""
+    for name, length in reversed(list(zip(names, lengths, strict=True))):
+        body = (For(name, Const(0), Const(length), 1, body, span),)
+    return body
 
 
 def with_operands(statement: Stmt, change: Callable[[Expr], Expr]) -> Stmt:

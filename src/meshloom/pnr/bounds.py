@@ -10,7 +10,9 @@ from meshloom.target.graph import ResourceGraph
 
 class Unroutable(Refused):
     """`resource`, of `network` if it has one, ran out. `overuse` says how far off the design is: the sites or ports
-    that it lacks, or the nets over capacity, summed over all links."""
+    that it lacks, or the nets over capacity, summed over all links. `unit` numbers one that lacks ports."""
+
+    unit: int | None = None
 
     def __init__(self, resource: str, needed: int, available: int, network: str = "", overuse: int = 0) -> None:
         self.resource, self.needed, self.available, self.network = resource, needed, available, network
@@ -46,7 +48,10 @@ def check_ports(units: Sequence[Unit], nets: Sequence[Net], graph: ResourceGraph
     if over := [key for key, needed in used.items() if needed > graph.ports[units[key[0]].kind][key[1]][key[2]]]:
         index, network, output = key = min(over)
         available = graph.ports[units[index].kind][network][output]
-        raise Unroutable(f"{'outputs' if output else 'inputs'} of {units[index].name}", used[key], available, network)
+        ports = f"{'outputs' if output else 'inputs'} of {units[index].name}"
+        shortage = Unroutable(ports, used[key], available, network)
+        shortage.unit = index
+        raise shortage
 
 
 def check_links(nets: Sequence[Net], graph: ResourceGraph, crowd: int) -> None:

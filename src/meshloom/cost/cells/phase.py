@@ -140,11 +140,11 @@ class PhaseModel:
         longest = 0.0
         for stream in tiled:
             lines = max((view.slots for view in self.paths[0].op.views if view.array == stream.array), default=1)
-            turn = (
+            round_trip = (
                 stream.cycles / stream.blocks + stream.latency + tile + through + self._setting.handover(stream.stage)
             )
             rounds = (stream.blocks - 1) // max(1, stream.credits - lines + 1)
-            longest = max(longest, ends + rounds * turn + tile + through)
+            longest = max(longest, ends + rounds * round_trip + tile + through)
         return longest
 
 

@@ -165,7 +165,7 @@ def _placements(box: Box, counts: dict[str, int]) -> Iterator[tuple[list[Array],
     tied = [counter for counter, axes in uses.items() if axes > 1]
     repeats = prod(count for counter, count in counts.items() if counter not in uses)
     starts = origins(box, counts | dict.fromkeys(tied, 1))
-    for turns in product(*(range(counts[counter]) for counter in tied)):
-        at = dict.fromkeys(counts, 0) | dict(zip(tied, turns, strict=True))
+    for values in product(*(range(counts[counter]) for counter in tied)):
+        at = dict.fromkeys(counts, 0) | dict(zip(tied, values, strict=True))
         shifts = (origin.at(at) - origin.const for origin in box.origin)
         yield [values + shift for values, shift in zip(starts, shifts, strict=True)], repeats

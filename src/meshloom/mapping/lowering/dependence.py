@@ -9,7 +9,7 @@ from typing import NamedTuple
 from meshloom.analysis import dependence
 from meshloom.errors import Span
 from meshloom.mapping.lowering.linear import Form, Forms
-from meshloom.mapping.lowering.nest import Item, NestLoop, Put, Value, around, depth, walk
+from meshloom.mapping.lowering.nest import Item, NestCarry, NestLoop, Put, Value, around, depth, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +38,18 @@ class Hindrance(NamedTuple):
 
     what: str
     span: Span
+
+    @classmethod
+    def of_store(cls, store: NestAccess) -> "Hindrance":
+        return cls(f"the store to {store.array}", store.item.span)
+
+    @classmethod
+    def of_carry(cls, carry: NestCarry) -> "Hindrance":
+        return cls(f"the recurrence of {carry.variable}", carry.value.span)
+
+    @classmethod
+    def of_condition(cls, loop: NestLoop) -> "Hindrance":
+        return cls("the condition of the loop", loop.span)
 
     def __str__(self) -> str:
         return f"{self.what} on line {self.span.line}" if self.span.line else self.what
@@ -81,21 +93,21 @@ def memory_hindrance(loop: NestLoop, forms: Forms, in_step: bool = False) -> Hin
     if (loop, in_step) not in forms.hindered:
         pairs = combinations_with_replacement(accesses(walk(loop.body), forms), 2)
         meeting = (
-            (a if a.writes else b).item
+            Hindrance.of_store(a if a.writes else b)
             for a, b in pairs
             if a.array == b.array and (distance(b, a, loop, forms) or (not in_step and distance(a, b, loop, forms)))
         )
         forms.hindered[loop, in_step] = next(meeting, None)
-    store = forms.hindered[loop, in_step]
-    return Hindrance(f"the store to {store.array}", store.span) if isinstance(store, Put) else None
+    found: Hindrance | None = forms.hindered[loop, in_step]
+    return found
 
 
 def carry_hindrance(loop: NestLoop) -> Hindrance | None:
     if not loop.bounds:
-        return Hindrance("the condition of the loop", loop.span)
+        return Hindrance.of_condition(loop)
     serial = [carry for carry in loop.carries if not carry.spreads]
     serial.sort(key=lambda carry: carry not in carry.next.carries)
-    return Hindrance(f"the recurrence of {serial[0].variable}", serial[0].value.span) if serial else None
+    return Hindrance.of_carry(serial[0]) if serial else None
 
 
 def hindrance(loop: NestLoop, forms: Forms, in_step: bool = True) -> Hindrance | None:

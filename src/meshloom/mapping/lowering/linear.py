@@ -1,10 +1,11 @@
 """Integer values as affine forms, and the ranges that loops give them."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from meshloom.analysis.symbols import PIECEWISE, Symbols, TermDefinition
 from meshloom.ir.affine import Affine, combine, single
-from meshloom.mapping.lowering.nest import Item, NestLoop, Value, depth, upstream
+from meshloom.mapping.lowering.nest import NestLoop, Value, depth, upstream
 
 Form = Affine[Value]
 """A term is a loop's index, or any value that is not affine."""
@@ -28,8 +29,8 @@ class Forms(Symbols[Value]):
         self._names: dict[Value, str] = {}
         self.answers: dict[tuple[str, str, int, bool], int | None] = {}
         """What the dependence tests have said of two patterns of access."""
-        self.hindered: dict[tuple[NestLoop, bool], Item | None] = {}
-        """The store that they have found to keep a loop in order."""
+        self.hindered: dict[tuple[NestLoop, bool], Any] = {}
+        """What they have found to keep a loop in order."""
 
     def of(self, value: Value) -> Form:
         if value not in self._forms:

@@ -2,14 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from math import inf
 
 from meshloom.errors import Span
+from meshloom.ir.ops import IDENTITIES
 from meshloom.mapping.lowering.nest import NestCarry, NestLoop, Value, inputs, upstream, walk
 from meshloom.mapping.lowering.values import Values
 
-_IDENTITY = {"add": 0, "wadd": 0, "mul": 1, "wmul": 1, "and": -1, "or": 0, "xor": 0}
-_FLOAT_IDENTITY = {"fadd": 0.0, "fmul": 1.0, "fmin": inf, "fmax": -inf, "pymin": inf, "pymax": -inf}
 _INVERSE = {"sub": "add", "wsub": "wadd", "fsub": "fadd"}
 _ORDERS = {"lt": "", "le": "", "flt": "py", "fle": "py"}
 _KEEPS_FIRST = ("pymin", "pymax")
@@ -249,7 +247,7 @@ def _step(
         chosen, other = (known[arg][1] or _identity(op, values, width) for arg in dependent)
         return op, values.select(args[0], chosen, other, value.span)
     reducing = _INVERSE.get(op, op)
-    listed = reducing in (*_IDENTITY, *_FLOAT_IDENTITY, "min", "max")
+    listed = reducing in IDENTITIES
     comes_late = op in (*_INVERSE, *_KEEPS_FIRST) and args[0] not in dependent
     if not listed or len(dependent) > 1 or so_far - {reducing} or comes_late:
         return None
@@ -265,7 +263,7 @@ def _step(
 
 def _identity(op: str, values: Values, width: int) -> Value:
     limit = 2 ** (width - 1)
-    return values.const({**_IDENTITY, **_FLOAT_IDENTITY, "min": limit - 1, "max": -limit}[op])
+    return values.const({**IDENTITIES, "min": limit - 1, "max": -limit}[op])
 
 
 def _as_extreme(value: Value) -> tuple[str, tuple[Value, ...]] | None:

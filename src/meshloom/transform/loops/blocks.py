@@ -27,7 +27,7 @@ class Blocking(NamedTuple):
 
 def values_of(function: Function, loop: For) -> range:
     """Empty unless constants and sizes give the bounds."""
-    sizes = {each.name: Affine[str](int(each.value)) for each in function.scalars if each.name in function.sizes}
+    sizes = {name: Affine[str](value) for name, value in function.size_values.items()}
     ends = [form and form.substituted(sizes).constant for form in map(linear, (loop.start, loop.stop))]
     fixed = (
         isinstance(ends[0], int) and isinstance(ends[1], int) and sizes.keys().isdisjoint(walk.writes(function.body))
@@ -48,9 +48,7 @@ def blocked(function: Function, place: int, blocking: Blocking) -> Rewrite | Non
     lengths = [blocks, len(values) // (blocks * width), *[width] * (width > 1)]
     indexes = [names.fresh(hint) for hint in ("block", loop.var, "lane")[: len(lengths)]]
     index = Affine(values.start, tuple((var, prod(lengths[at + 1 :]) * loop.step) for at, var in enumerate(indexes)))
-    body = copier.copy(loop.body, first, {loop.var: index})
-    for var, length in reversed(list(zip(indexes, lengths, strict=True))):
-        body = (For(var, Const(0), Const(length), 1, body, loop.span),)
+    body = walk.in_loops(indexes, lengths, copier.copy(loop.body, first, {loop.var: index}), loop.span)
     if rest := values[prod(lengths) :]:
         body += (replace(loop, start=Const(rest.start), body=copier.copy(loop.body, first, {})),)
     note = f"the loop at line {loop.span.line} is cut into {blocks} blocks"
@@ -175,6 +173,4 @@ def with_own_scratch(function: Function, place: int, is_interleaved: bool) -> Re
 
 
 def _nested(indexes: list[Var], lengths: list[int], body: Body, like: For) -> Body:
-    for var, length in reversed(list(zip(indexes, lengths, strict=True))):
-        body = (For(var.name, Const(0), Const(length), 1, body, like.span),)
-    return body
+    return walk.in_loops([each.name for each in indexes], lengths, body, like.span)

@@ -33,8 +33,7 @@ class Known:
 
     @classmethod
     def on_entry(cls, function: Function) -> "Known":
-        sizes = (each for each in function.scalars if each.kind == "int" and each.name in function.sizes)
-        return cls({each.name: Const(int(each.value)) for each in sizes}, {})
+        return cls({name: Const(value) for name, value in function.size_values.items()}, {})
 
     def copy(self) -> "Known":
         return Known(self.values, self.ranges)
@@ -104,7 +103,7 @@ class Known:
 def propagated(function: Function, start: int, stop: int, by_element: bool = False) -> Rewrite | None:
     """For the top-level statements `start` to `stop`. None unless a loop there gets fixed bounds by it, or with
     `by_element` comes to count the elements that it stores."""
-    known, writer = Known.on_entry(function), _Writer(function, by_element)
+    known, writer = Known.on_entry(function), _Propagator(function, by_element)
     for statement in function.body[:start]:
         known.run(statement)
     body = (*function.body[:start], *writer.block(function.body[start:stop], known), *function.body[stop:])
@@ -115,7 +114,7 @@ def propagated(function: Function, start: int, stop: int, by_element: bool = Fal
     return Rewrite("propagation", replace(function, body=body), notes) if notes else None
 
 
-class _Writer:
+class _Propagator:
     """`fixed` are the places of the loops whose bounds have become constants, and `moved` of those that have come to
     count elements."""
 

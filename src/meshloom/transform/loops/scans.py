@@ -10,7 +10,7 @@ from meshloom.analysis import variables
 from meshloom.analysis.recurrences import WORD, Columns, Multiple, linear_part, repeated
 from meshloom.analysis.width import integers_fit
 from meshloom.errors import Span
-from meshloom.ir import walk
+from meshloom.ir import expressions, walk
 from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.ops import wrap64
 from meshloom.ir.precision import Precision
@@ -53,16 +53,12 @@ def _slice(body: Body, names: set[str]) -> Body:
     return tuple(walk.with_blocks(each, partial(_slice, names=names)) for each in wanted)
 
 
-def _operands(body: Body) -> Iterator[Expr]:
-    return (operand for each in walk.statements(body) for operand in walk.operands(each))
-
-
 def _read(body: Body) -> set[str]:
-    return variables.names(_operands(body))
+    return variables.names(walk.expressions(body))
 
 
 def _times_read(body: Body, name: str) -> int:
-    return sum(isinstance(part, Var) and part.name == name for part in walk.parts(*_operands(body)))
+    return sum(isinstance(part, Var) and part.name == name for part in walk.parts(*walk.expressions(body)))
 
 
 def scanned(function: Function, place: int, name: str) -> Rewrite | None:
@@ -106,10 +102,7 @@ def scanned(function: Function, place: int, name: str) -> Rewrite | None:
 
 def _multiplied(scalar: Var, linear: Multiple, length: int, term: Expr, span: Span) -> Expr | None:
     """The scalar after a block of that length. None if the product might not fit."""
-
-    def apply(op: str, first: Expr, second: Expr | int) -> Expr:
-        return Apply(op, (first, Const(second) if isinstance(second, int) else second), span)
-
+    apply = partial(expressions.scalar, span=span)
     if scalar.kind == "float":
         return apply("fadd", scalar, term)
     modulus = linear.modulus or 2**WORD
@@ -145,10 +138,7 @@ def _wrapping(body: Body, name: str) -> Body:
         op = f"w{part.op}" if part.op in ("add", "sub", "mul") else part.op
         return Apply(op, tuple(map(wrapped, part.args)), part.span)
 
-    def block(body: Body) -> Body:
-        return tuple(walk.with_blocks(walk.with_operands(each, wrapped), block) for each in body)
-
-    return block(body)
+    return walk.rewritten(body, wrapped)
 
 
 def _renamed(body: Body, names: Mapping[str, Var]) -> Body:

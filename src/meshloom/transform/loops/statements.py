@@ -23,7 +23,7 @@ class Home(NamedTuple):
     ring: bool = False
 
 
-Homes = Callable[[str, bool], Home | None]
+HomeFinder = Callable[[str, bool], Home | None]
 """Where a name now lives, for a load or for a store; None if it stays."""
 
 
@@ -31,7 +31,7 @@ class Copier:
     def __init__(self) -> None:
         self._origins: dict[int, tuple[Stmt, int, Mapping[str, Affine]]] = {}
 
-    def copy(self, body: Body, place: int, values: Mapping[str, Affine], homes: Homes = lambda *_: None) -> Body:
+    def copy(self, body: Body, place: int, values: Mapping[str, Affine], homes: HomeFinder = lambda *_: None) -> Body:
         """The statements from number `place` on, with `values` for some of their loops' variables."""
         copied = _Renaming(values, homes).block(body)
         for at, statement in enumerate(copied):
@@ -65,7 +65,7 @@ class Copier:
 
 
 class _Renaming:
-    def __init__(self, values: Mapping[str, Affine], homes: Homes) -> None:
+    def __init__(self, values: Mapping[str, Affine], homes: HomeFinder) -> None:
         self._values, self._homes = values, homes
 
     def block(self, body: Body) -> Body:
@@ -83,11 +83,8 @@ class _Renaming:
     def _expression(self, old: Expr, span: Span) -> Expr:
         if isinstance(old, Var) and old.name in self._values:
             return spelled(self._values[old.name], span)
-        if isinstance(old, Apply):
-            return Apply(old.op, tuple(self._expression(arg, span) for arg in old.args), old.span)
-        if isinstance(old, Load):
-            old = Load(old.array, tuple(self._expression(each, span) for each in old.index), old.span)
-        return old if isinstance(old, Const) else self._moved(old, span, False)
+        new = walk.with_children(old, lambda each: self._expression(each, span))
+        return self._moved(new, span, False) if isinstance(new, Var | Load) else new
 
     def _moved(self, old: Var | Load, span: Span, writes: bool) -> Var | Load:
         name = old.name if isinstance(old, Var) else old.array

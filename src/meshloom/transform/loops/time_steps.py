@@ -105,9 +105,7 @@ class _TimeSteps:
     def _copied(self, array: ArrayVar, copies: list[ArrayVar]) -> Stmt:
         index, span = tuple(Var(self._names.fresh("index"), "int") for _ in array.shape), self._source.span
         body: Body = tuple(Store(each.name, index, Load(array.name, index, span), span) for each in copies)
-        for var, stop in reversed(list(zip(index, array.shape, strict=True))):
-            body = (For(var.name, Const(0), Const(stop), 1, body, span),)
-        return body[0]
+        return walk.in_loops([each.name for each in index], array.shape, body, span)[0]
 
     def _by_rows(self, statement: Stmt) -> Stmt:
         """Work on one row, such as a boundary's, gets a loop over just that row, so that it can join the sweeps'."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from meshloom.analysis import variables
 from meshloom.errors import Span
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, single
-from meshloom.ir.function import ArrayVar, Function, Returned
+from meshloom.ir.function import Function, Returned
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
@@ -34,8 +34,7 @@ class Raised(NamedTuple):
 
     @property
     def graph(self) -> Graph:
-        assert isinstance(self.steps[-1].result, Graph)
-        return self.steps[-1].result
+        return self.steps[-1].graph
 
 
 class _Kept(NamedTuple):
@@ -59,9 +58,8 @@ def raise_function(function: Function, ordered: bool, floats: Precision = Precis
         kept = [statement for callee in calls if isinstance(callee, Function) for statement in callee.body]
         if not (step := unroll(raised.source, kept, loops)):
             return first
-        assert isinstance(step.result, Function)
         steps.append(step)
-        raised = _raise(step.result, fixed, ordered, floats)
+        raised = _raise(step.function, fixed, ordered, floats)
     return Raised(source, [*steps, *raised.steps], [])
 
 
@@ -155,7 +153,7 @@ def _combined(first: RegionWrite, then: RegionWrite, values: NestValues, reader:
 
 def _graph(function: Function, pieces: Sequence[RegionWrite | _Kept], writer: OperationWriter) -> Graph:
     nodes = list[Operation | Call]()
-    tensors = {array.name: _tensor(function, array) for array in function.arrays}
+    tensors = {array.name: variables.as_tensor(function, array) for array in function.arrays}
     users = Counter(name for piece in pieces for name in _arrays(piece))
     private = {name for name, tensor in tensors.items() if tensor.role == "temporary" and users[name] == 1}
     for number, piece in enumerate(pieces):
@@ -193,14 +191,6 @@ def _arrays(piece: RegionWrite | _Kept) -> set[str]:
     if isinstance(piece, _Kept):
         return variables.loaded(piece.body) | variables.stored(piece.body)
     return {name for name, _ in (piece.version, *piece.value.versions)}
-
-
-def _tensor(function: Function, array: ArrayVar) -> Tensor:
-    seen = array.writes_through or any(result.name == array.name for result in function.results)
-    role: Literal["input", "output", "inout", "temporary"] = "output" if seen else "temporary"
-    if array.role == "parameter":
-        role = "inout" if seen or array.name in variables.stored(function.body) else "input"
-    return Tensor(array.name, array.precision, array.shape, role)
 
 
 def _call(function: Function, body: Body, private: set[str], last: bool) -> Call:

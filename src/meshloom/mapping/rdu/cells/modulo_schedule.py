@@ -136,7 +136,7 @@ class Timetable:
                 if value in wired and (arrival := self._arrival(value, loop, sequencer.unit)):
                     self._edges.append(_Precedence(arrival[0], loop, arrival[1] + control))
             if loop.again in wired and (arrival := self._arrival(loop.again, loop, sequencer.unit)):
-                why = Hindrance("the condition of the loop", loop.span)
+                why = Hindrance.of_condition(loop)
                 self._edges.append(_Precedence(arrival[0], loop, arrival[1] + control + 1, loop, why))
         for carry in loop.carries:
             unit = self.path.pcu[carry.next]
@@ -145,7 +145,7 @@ class Timetable:
                 self._edges += [_Precedence(arrival[0], end, arrival[1]) for end in (carry.value, carry.final)]
             self._ends[carry.final] = 0
             if carry not in self.cut.accumulators:
-                why = Hindrance(f"the recurrence of {carry.variable}", carry.value.span)
+                why = Hindrance.of_carry(carry)
                 self._edges.append(_Precedence(unit, carry.value, stages + 1, loop, why))
 
     def _order_memory(self) -> None:
@@ -157,8 +157,7 @@ class Timetable:
             a, b = ((place.access.item, place.unit) for place in (first, second))
             if may_alias(first.access, second.access, forms):
                 self._edges.append(_Precedence(a, b, self._gap(first, second)))
-            store = (first if first.access.writes else second).access
-            why = Hindrance(f"the store to {store.array}", store.item.span)
+            why = Hindrance.of_store((first if first.access.writes else second).access)
             for loop in around(first.access.item.scope):
                 if loop not in around(second.access.item.scope):
                     break

@@ -19,10 +19,11 @@ from meshloom.mapping.lowering.dependence import hindrance
 from meshloom.mapping.lowering.nest import NestLoop, loops
 from meshloom.mapping.rdu.cells import records, tiling
 from meshloom.mapping.rdu.cells.datapath import Datapath, walk_steps
+from meshloom.mapping.rdu.cells.instances import Instance
 from meshloom.mapping.rdu.cells.modulo_schedule import HopCounts, Timetable
 from meshloom.mapping.rdu.cells.plan import Plan
 from meshloom.mapping.rdu.cells.storage import ArrayStorage
-from meshloom.mapping.rdu.cells.streams import COMPUTE, STORE, Instance, Stream, attach_direct, share_home
+from meshloom.mapping.rdu.cells.streams import COMPUTE, STORE, Stream, attach_direct, share_home
 from meshloom.mapping.rdu.cells.wires import Wires
 from meshloom.mapping.rdu.homes import Homes
 from meshloom.mapping.rdu.layout import deepen, lay_out
@@ -46,14 +47,14 @@ class Netlist:
         for number in range(choice.par):
             name = f"compute{number}" if choice.par > 1 else "compute"
             path = Datapath(name, plan.cut, self.builder, ids, [])
-            turn = tiling.turn(plan.levels, plan.ways, number, contiguous)
-            self.instances.append(Instance(self.builder.stage(name, "pcu", COMPUTE), path, turn))
+            tiles = tiling.tiles_of(plan.levels, plan.ways, number, contiguous)
+            self.instances.append(Instance(self.builder.stage(name, "pcu", COMPUTE), path, tiles))
         for number, storage in enumerate(plan.storages):
             self._store(storage, number)
         self.join = None
         if plan.cells.join:
             path = Datapath("join", plan.cells.join, self.builder, ids, [instance.path for instance in self.instances])
-            self.join = Instance(self.builder.stage("join", "pcu", STORE + 1), path, tiling.Turn([], []))
+            self.join = Instance(self.builder.stage("join", "pcu", STORE + 1), path, tiling.InstanceTiles([], []))
             for access in plan.joined:
                 attach_direct(ArrayStorage(self.problem.arrays[access.array], None, [[access]]), path, self.builder)
             self._await_results(self.join)
@@ -63,17 +64,10 @@ class Netlist:
         self.homes.link()
         self.wires.connect(self.builder, self.problem.target)
 
-    def array_on(self, unit: str) -> str | None:
-        """The array that the unit of that name loads or stores, if any."""
+    def array_on(self, unit: int | None) -> str | None:
+        """The array that a unit loads or stores, if any."""
         places = (place for each in self.instances for own in each.path.places.values() for place in own)
-        return next(
-            (
-                place.access.array
-                for place in places
-                if any(self.builder.units[each].name == unit for each in place.chain)
-            ),
-            None,
-        )
+        return next((place.access.array for place in places if unit in place.chain), None)
 
     def _store(self, storage: ArrayStorage, number: int) -> None:
         name = storage.array.name
@@ -150,7 +144,7 @@ class Netlist:
             outputs = plan.cells.outputs if stage is self.join or not plan.tops else {}
             shares = self._shares(stage, number)
             compute = records.compute(tables[-1], self.wires, shares, outputs, problem.width, plan.cells.nest.fixed)
-            self.builder.program(stage.stage, stage.handshakes.program(compute, stage.turn.counts), stage.path.units)
+            self.builder.program(stage.stage, stage.handshakes.program(compute, stage.tiles.counts), stage.path.units)
         return self.builder.finish(self._schedule(tables[: len(self.instances)]))
 
     def _shares(self, instance: Instance, number: int) -> dict[NestLoop, Share]:
@@ -159,7 +153,7 @@ class Netlist:
             return {}
         if plan.tops and not plan.levels:
             return {plan.tops[0]: Share(plan.choice.tile[0], Affine(number), plan.choice.par)}
-        chunks = zip(plan.levels, instance.turn.chunks, strict=True)
+        chunks = zip(plan.levels, instance.tiles.chunks, strict=True)
         return {loop: Share(level.size, chunk) for level, chunk in chunks for loop in level.loops}
 
     def _dealt(self, at: int) -> Array:
@@ -167,22 +161,22 @@ class Netlist:
         level, ways = self.plan.levels[at], self.plan.ways
         places = np.zeros(level.chunks, np.int64)
         for place, instance in enumerate(self.instances[:: prod(ways[at + 1 :])][: ways[at]]):
-            chunk, tiles = instance.turn.chunks[at], np.arange(instance.turn.counts[at])
-            places[chunk.const + chunk.terms[0][1] * tiles] = place
+            chunk, numbers = instance.tiles.chunks[at], np.arange(instance.tiles.counts[at])
+            places[chunk.const + chunk.terms[0][1] * numbers] = place
         return np.repeat(places, level.size)[: len(level.values)]
 
     def _schedule(self, tables: list[Timetable]) -> LoopSchedule:
         plan, facts = self.plan, []
         for loop in loops(plan.cut.body):
-            turns, lanes = self.problem.trips.of(loop.number), plan.choice.lanes.get(loop.number, 1)
+            counts, lanes = self.problem.trips.of(loop.number), plan.choice.lanes.get(loop.number, 1)
             bounds = max((table.bounds[loop] for table in tables), key=lambda each: each.ii)
             carried = bounds.carried or (
                 str(hindrance(loop, self.problem.forms) or "") if self.problem.accumulates else ""
             )
-            counts = turns.entries, turns.total(), turns.total(lanes)
-            may_differ = plan.choice.par > 1 and any(each is not None for each in turns.owners)
-            loads = turns.loads(lanes, [*map(self._dealt, range(len(plan.levels)))]) if may_differ else ()
-            facts.append(LoopFacts(loop.number, *counts, turns.counted, *bounds[:3], carried, loads))
+            totals = counts.entries, counts.total(), counts.total(lanes)
+            may_differ = plan.choice.par > 1 and any(each is not None for each in counts.owners)
+            loads = counts.loads(lanes, [*map(self._dealt, range(len(plan.levels)))]) if may_differ else ()
+            facts.append(LoopFacts(loop.number, *totals, counts.counted, *bounds[:3], carried, loads))
         tile = tuple(level.size for level in plan.levels) or plan.choice.tile
         lanes = max(plan.choice.lanes.values(), default=1)
         ordered = (hindrance(loop, self.problem.forms) for loop in plan.cut.body if isinstance(loop, NestLoop))

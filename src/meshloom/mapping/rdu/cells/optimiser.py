@@ -99,7 +99,7 @@ class Optimiser:
         return any(each.is_slow for each in self.phases(variant.function).of(variant.start, variant.stop))
 
     def _after(self, before: Variant, *steps: Rewrite) -> Variant:
-        function = _result(steps[-1])
+        function = steps[-1].function
         stop = before.stop + len(function.body) - len(before.function.body)
         found = Variant(function, (*before.steps, *steps), before.start, stop, self._cost(function, before.start, stop))
         if found.cost * LEAST_GAIN >= before.cost:
@@ -151,7 +151,7 @@ class Optimiser:
             return
         base = plain
         if moved := propagated(function, place, place + 1, by_element=True):
-            base = plain._replace(function=_result(moved), steps=(moved,))
+            base = plain._replace(function=moved.function, steps=(moved,))
         found = [plain, *(self._after(base, step) for step in reschedules(base.function, place, place + 1, self._chip))]
         if not self._is_slow(min(found, key=lambda each: each.cost)):
             self._keep(plain, found)
@@ -171,8 +171,8 @@ class Optimiser:
         moving = variables.assigned([function.body[place]]).keys()
         is_steered = any(not moving.isdisjoint(walk.reads(each.start, each.stop)) for each in inner)
         if is_steered and (first := unroll(function, [function.body[place]], _MAX_LOOPS)):
-            stop = place + 1 + len(_result(first).body) - len(function.body)
-            second = propagated(_result(first), place, stop)
+            stop = place + 1 + len(first.function.body) - len(function.body)
+            second = propagated(first.function, place, stop)
             if second and (not alone or len(second.notes) > len(alone.notes)):
                 return self._after(plain, first, second)
         return self._after(plain, alone) if alone else None
@@ -191,14 +191,14 @@ class Optimiser:
             many = largest * most < count * 8
             cut = blocks.blocked(function, place, blocks.Blocking(most if many else self._chip.instances, width))
             if cut and largest * 2 <= memory:
-                apart = blocks.privatised(_result(cut), place, arrays, width > 1)
-                scratch = blocks.with_own_scratch(_result(apart), place, width > 1)
+                apart = blocks.privatised(cut.function, place, arrays, width > 1)
+                scratch = blocks.with_own_scratch(apart.function, place, width > 1)
                 yield self._after(plain, cut, apart, *filter(None, [scratch]))
         wide = Precision.Int64 in problem.target.precisions
         for recurrence in islice(scans.recurrences(loop.body, ordered), _MAX_SCANS) if wide else ():
             chains = most if recurrence.is_sum else max(most, min(_MAX_CHAINS, isqrt(count)))
             if cut := blocks.blocked(function, place, blocks.Blocking(chains)):
-                scan = scans.scanned(_result(cut), place, recurrence.scalar.name)
+                scan = scans.scanned(cut.function, place, recurrence.scalar.name)
                 yield from [self._after(plain, cut, scan)] if scan else ()
 
     def _unrolled(self, base: Variant) -> Iterator[Variant]:
@@ -232,11 +232,11 @@ class Optimiser:
         for factor in time_depths.factors(nest, most):
             if (first := time_steps.pipelined(nest, factor, streamed)) is None:
                 return
-            body = _result(first).body
+            body = first.function.body
             place = plain.start + len(body) - len(plain.function.body) - bool(time_depths.steps(nest) % factor)
             versions = variables.stored(body[plain.start : place])
             freedom: Freedom = "one nest" if streamed else "in order"
-            if second := fused_sweeps(_result(first), place, self._chip, versions, freedom):
+            if second := fused_sweeps(first.function, place, self._chip, versions, freedom):
                 yield self._after(plain, first, second)
 
     def _fuse(self) -> None:
@@ -251,11 +251,6 @@ class Optimiser:
                 reschedules(function, first, second + 1, self._chip, fusing=True) if plain.cost > self._least else ()
             ):
                 self._keep(plain, [self._after(plain, step)])
-
-
-def _result(step: Rewrite) -> Function:
-    assert isinstance(step.result, Function)
-    return step.result
 
 
 def _linked_runs(function: Function, memory: int, among: range) -> list[range]:

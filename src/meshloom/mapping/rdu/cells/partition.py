@@ -61,7 +61,7 @@ class Partition:
         relayed: Relayed | None = None,
     ) -> None:
         self.body, self.forms, self.lanes, self.target = body, forms, lanes, target
-        self.order = Ordered(body, outputs, forms, True, relayed)
+        self.order = Ordered(body, outputs, forms, fuse=True, relayed=relayed)
         self.steps = self.order.steps
         self.carries = {carry.next: carry for loop in loops(body) for carry in loop.carries}
         self.accumulators = {carry for carry in self.carries.values() if accumulate and self._accumulates(carry)}

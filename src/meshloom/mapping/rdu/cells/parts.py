@@ -81,7 +81,7 @@ class PartCells:
     def _spread(self) -> Partition:
         """What follows the last loop goes to the join, with the outputs."""
         if endless := [loop for loop in self.tops if not loop.bounds]:
-            raise kept_in_order(Hindrance("the condition of the loop", endless[0].span))
+            raise kept_in_order(Hindrance.of_condition(endless[0]))
         if self._problem.options.as_written and (carried := next(filter(None, map(carry_hindrance, self.tops)), None)):
             raise kept_in_order(carried)
         end = self.nest.body.index(self.tops[-1]) + 1

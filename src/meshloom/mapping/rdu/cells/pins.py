@@ -18,9 +18,8 @@ class Pins:
         self._hints = {loop: by_span[loop.span] for loop in loops(nest.body) if loop.span in by_span}
         self._problem, self._tops = problem, [item for item in nest.body if isinstance(item, NestLoop)]
         self.lanes = {loop: hint.lanes for loop, hint in self._hints.items() if hint.lanes}
-        shared = [loop for loop, hint in self._hints.items() if hint.instances]
-        self._shared = shared
-        counts = {depth(loop): self._hints[loop].instances for loop in shared}
+        self._shared = [loop for loop, hint in self._hints.items() if hint.instances]
+        counts = {depth(loop): self._hints[loop].instances for loop in self._shared}
         self.ways = tuple(counts.get(level, 1) for level in range(1, max(counts, default=0) + 1))
         self.par = prod(self.ways) if self.ways else problem.options.par
 

@@ -1,19 +1,21 @@
 """What stays the same while a function's schedule is searched."""
 
 from collections.abc import Mapping
-from math import ceil, prod
-from typing import Any, Literal
+from typing import Any
+
+from msgspec.structs import replace
 
 from meshloom.analysis import variables
 from meshloom.analysis.trip_counts import TripCounter
 from meshloom.analysis.width import integer_width
-from meshloom.errors import BadInput, Refused, exhausted, suggest
+from meshloom.errors import BadInput, Refused, suggest
 from meshloom.ir import walk
 from meshloom.ir.function import ArrayVar, Function
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.lowering.lower import Lowering
+from meshloom.mapping.rdu.capacity import check_dram, check_spread
 from meshloom.mapping.rdu.homes import with_sites
 from meshloom.target.rdu import Rdu
 
@@ -58,16 +60,11 @@ class CellsProblem:
         return 64 if wide or (self.trips.observed and self.trips.observed.bits > 32) else 32
 
     def seen(self, array: str) -> bool:
-        """Whether the caller gets what the function leaves in an array."""
-        return self.arrays[array].writes_through or any(result.name == array for result in self.function.results)
+        return variables.is_seen(self.function, self.arrays[array])
 
     def _tensor(self, array: ArrayVar) -> Tensor:
-        role: Literal["input", "output", "inout", "temporary"] = "output" if self.seen(array.name) else "temporary"
-        if array.role == "parameter":
-            role = "inout" if role == "output" or array.name in variables.stored(self.function.body) else "input"
-        return Tensor(
-            array.name, array.precision, array.shape, role, self.options.tier.get(array.name, self.target.tiers[0])
-        )
+        tier = self.options.tier.get(array.name, self.target.tiers[0])
+        return replace(variables.as_tensor(self.function, array), tier=tier)
 
     def _check(self) -> None:
         """Refuses what no schedule could mend."""
@@ -75,23 +72,14 @@ class CellsProblem:
         for array in options.tier:
             if array not in self.arrays:
                 raise BadInput(f"{name} has no array '{array}'; {suggest(array, self.arrays)}", field="tier")
-        if options.lanes and options.lanes > self.lanes:
-            raise exhausted(f"--lanes {options.lanes}", f"{self.width}-bit lanes", options.lanes, self.lanes)
-        if options.par and options.par > target.pcus:
-            raise exhausted(f"--par {options.par}", "PCUs", options.par, target.pcus)
-        for tier, dram in target.drams.items():
-            size = sum(
-                ceil(prod(each.shape) * each.precision.bytes) for each in self.tensors.values() if each.tier == tier
-            )
-            if dram.gib and size > dram.gib * 2**30:
-                raise exhausted(name, f"{tier.upper()} bytes", size, int(dram.gib * 2**30))
+        check_spread(options, target, f"{self.width}-bit", self.lanes)
+        check_dram(name, self.tensors.values(), target)
 
     def refuse_idle_options(self) -> None:
         """Refuses the options that mean nothing for a function that is not a matrix product."""
         options, name = self.options, self.function.name
-        for option in ("dataflow", "subblock", "fidelity", "acc"):
-            if getattr(options, option):
-                raise Refused(f"--{option} is for a matrix product, and {name} is not one")
+        if options.dataflow:
+            raise Refused(f"--dataflow is for a matrix product, and {name} is not one")
         if not walk.loops(self.function.body) and (self.tile or max(options.par or 1, options.lanes or 1) > 1):
             raise Refused(f"--tile, --par and --lanes are for a loop, and {name} has none")
         if options.tile and options.tile_k:

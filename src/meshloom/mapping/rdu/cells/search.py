@@ -39,12 +39,12 @@ SHORT_PHASE, NEAR_ENOUGH = 10_000, 1.25
 
 
 class Candidate(NamedTuple):
-    draft: Netlist
+    netlist: Netlist
     model: PhaseModel
 
     @property
     def cost(self) -> float:
-        unbuffered = (each for each in self.draft.plan.storages if each.box is None)
+        unbuffered = (each for each in self.netlist.plan.storages if each.box is None)
         risk = max((DIRECT_LOAD_COST if any(each.copies) else DIRECT_STORE_COST for each in unbuffered), default=0)
         return self.model.cycles * (1 + UNIT_COST * len(self.model.phase.units) + risk)
 
@@ -120,15 +120,15 @@ class PlanSearch:
         while self.candidates:
             best = min(self.candidates, key=lambda candidate: candidate.cost)
             self.candidates.remove(best)
-            choice = best.draft.plan.choice
+            choice = best.netlist.plan.choice
             try:
-                phase = best.draft.routed(best.model)
+                phase = best.netlist.routed(best.model)
             except Refused as failure:
                 self.refusal = failure
                 narrowed = f"{len(best.model.phase.units)} units did not route ({'; '.join(failure.missing)})"
                 if choice.par > 1 and not self.pins.par:
                     self._try(self.sizes.widened(choice, choice.par * 3 // 4))
-                elif (copies := max((len(each.copies) for each in best.draft.plan.storages), default=1)) > 1:
+                elif (copies := max((len(each.copies) for each in best.netlist.plan.storages), default=1)) > 1:
                     self._try(replace(choice, copies=copies // 2))
                 continue
             self.candidates = [best]
@@ -161,8 +161,8 @@ class PlanSearch:
         vectors = max((each.total(width) // max(lanes.values(), default=1) for each, width in counts), default=0)
         buffered = (
             model.slowest.work.busy
-            for draft, model in self.candidates
-            if draft.plan.choice.lanes == lanes and draft.plan.choice.par == 1 and draft.plan.is_buffered
+            for netlist, model in self.candidates
+            if netlist.plan.choice.lanes == lanes and netlist.plan.choice.par == 1 and netlist.plan.is_buffered
         )
         return max(vectors, min(buffered, default=0) / GOOD_ENOUGH)
 
@@ -180,19 +180,19 @@ class PlanSearch:
         shows, results may go straight out, and operands come straight in. So may results whose tile would be loaded
         first, only because guards leave holes in it."""
         if self.candidates:
-            plan = min(self.candidates, key=lambda candidate: candidate.cost).draft.plan
+            plan = min(self.candidates, key=lambda candidate: candidate.cost).netlist.plan
             if holed := {each.array.name for each in plan.storages if each.fills_drain and not each.copies}:
                 self._try(replace(plan.choice, direct=plan.choice.direct | holed))
         for loading, risk in ((False, DIRECT_STORE_COST), (True, DIRECT_LOAD_COST)) if self.candidates else ():
-            draft, model = min(self.candidates, key=lambda candidate: candidate.cost)
+            netlist, model = min(self.candidates, key=lambda candidate: candidate.cost)
             one_way = {
                 each.array.name
-                for each in draft.plan.storages
+                for each in netlist.plan.storages
                 if (not each.stores if loading else not each.copies and not each.fills_drain)
             }
             slow = {each.array for each in model.streams if each.cycles / each.blocks > risk * model.cycles}
             if one_way & slow:
-                self._try(replace(draft.plan.choice, direct=draft.plan.choice.direct | one_way & slow))
+                self._try(replace(netlist.plan.choice, direct=netlist.plan.choice.direct | one_way & slow))
 
     def _level_choices(self, pinned: bool) -> range:
         if self.problem.tile and self.tops:
@@ -208,7 +208,7 @@ class PlanSearch:
         single = self._try(self.sizes.widened(choice, pinned or 1))
         if single is None:
             return False
-        plan, model = single.draft.plan, single.model
+        plan, model = single.netlist.plan, single.model
         if plan.hindrance:
             return any(map(carry_hindrance, self.tops))
         useful = ceil(model.busiest / max(model.dram_cycles, LEAST_BUSY) - 0.02)
@@ -229,12 +229,12 @@ class PlanSearch:
     def _room(self, single: Candidate) -> int:
         """How many such instances the chip is likely to route. They share the homes, and the loads that do not move."""
         used = Counter(unit.kind for unit in single.model.phase.units)
-        shared = Counter(ag=sum(not each.per_tile and each.box is not None for each in single.draft.plan.storages))
+        shared = Counter(ag=sum(not each.per_tile and each.box is not None for each in single.netlist.plan.storages))
         graph, homes = self.problem.target.graph, self.problem.homes.sites
         shared["pmu"] = sum(len(homes.get(name, ())) for name in self.problem.tensors)
         taken = shared + Counter(graph.sites[site].kind for site in self.problem.options.reserved)
         room = min(int((graph.count(kind) - taken[kind]) * ROOM / count) for kind, count in (used - shared).items())
-        tiled = [len(homes[x.array.name]) for x in single.draft.plan.storages if x.per_tile and x.array.name in homes]
+        tiled = [len(homes[x.array.name]) for x in single.netlist.plan.storages if x.per_tile and x.array.name in homes]
         return min([room, *tiled])
 
     def _try(self, choice: Choice) -> Candidate | None:
@@ -246,9 +246,9 @@ class PlanSearch:
             if chained := self._fitted(replace(choice, chained=choice.chained.union(large[:count]))):
                 found.append(chained)
         best = min(found, key=lambda candidate: candidate.cost)
-        shared = (loads for each in best.draft.plan.storages if each.coherent for loads in each.copies)
+        shared = (loads for each in best.netlist.plan.storages if each.coherent for loads in each.copies)
         if any(len({load.item.scope for load in loads}) < len(loads) for loads in shared):
-            copied = replace(choice, chained=best.draft.plan.choice.chained, copied_in_recurrences=True)
+            copied = replace(choice, chained=best.netlist.plan.choice.chained, copied_in_recurrences=True)
             found += filter(None, [self._fitted(copied)])
         return min(found, key=lambda candidate: candidate.cost)
 
@@ -261,21 +261,21 @@ class PlanSearch:
         """Adds the choice, with relays, fewer copies or arrays left in DRAM if the memory units call for that."""
         while True:
             try:
-                draft = Netlist(Plan(self.problem, self.part, choice))
+                netlist = Netlist(Plan(self.problem, self.part, choice))
             except Refused as refusal:
                 self.refusal = self.refusal or refusal
                 return None
             try:
-                builder, graph = draft.builder, self.problem.target.graph
+                builder, graph = netlist.builder, self.problem.target.graph
                 check_sites(builder.units, graph, self.problem.options.reserved)
                 check_ports(builder.units, builder.nets, graph)
             except Unroutable as shortage:
                 self.refusal = shortage
-                if (eased := _eased(draft, shortage)) is None:
+                if (eased := _eased(netlist, shortage)) is None:
                     return None
                 choice = eased
                 continue
-            self.candidates.append(Candidate(draft, draft.guessed()))
+            self.candidates.append(Candidate(netlist, netlist.guessed()))
             return self.candidates[-1]
 
     def _lane_choices(self) -> Iterator[dict[int, int]]:
@@ -303,8 +303,12 @@ class PlanSearch:
                 yield lanes
         # Lanes can lose where they gather, idle on short rows, or cost more to fold than they save.
         regular = all(on_indexes(form) for access in self.found for form in access.index)
-        turns = [self.problem.trips.of(loop.number) for loop in able]
-        sure = regular and all(each.counted == "bounds" for each in turns) and any(each.total() > 200 for each in turns)
+        trip_counts = [self.problem.trips.of(loop.number) for loop in able]
+        sure = (
+            regular
+            and all(each.counted == "bounds" for each in trip_counts)
+            and any(each.total() > 200 for each in trip_counts)
+        )
         if not seen or not (asked or (sure and self.candidates)):
             yield given
 
@@ -316,7 +320,7 @@ class PlanSearch:
 def _reused(candidate: Candidate) -> list[str]:
     """The arrays that are left in DRAM and moved several times over, or written and read back. The smallest come
     first, as far as the chip holds them."""
-    plan, moved = candidate.draft.plan, Counter[tuple[str, bool]]()
+    plan, moved = candidate.netlist.plan, Counter[tuple[str, bool]]()
     for path in candidate.model.paths:
         moved.update({key: round(size) for key, size in path.work.bytes.items()})
     sizes = {}
@@ -330,13 +334,13 @@ def _reused(candidate: Candidate) -> list[str]:
     return [name for name, total in zip(names, accumulate(sizes[name] for name in names), strict=True) if total <= room]
 
 
-def _eased(draft: Netlist, shortage: Unroutable) -> Choice | None:
+def _eased(netlist: Netlist, shortage: Unroutable) -> Choice | None:
     """The next choice to try when memory units, or the ports of one, run out."""
-    choice, storages = draft.plan.choice, [each for each in draft.plan.storages if each.box is not None]
-    crowded = draft.array_on(shortage.resource.partition(" of ")[2])
+    choice, storages = netlist.plan.choice, [each for each in netlist.plan.storages if each.box is not None]
+    crowded = netlist.array_on(shortage.unit)
     if crowded and crowded not in choice.direct:
         key = crowded, shortage.network
-        count, most = choice.relayed.get(key, 1), len(relays.operands(draft.plan.cut, *key))
+        count, most = choice.relayed.get(key, 1), len(relays.operands(netlist.plan.cut, *key))
         if count < most:
             return replace(choice, relayed={**choice.relayed, key: min(most, count + shortage.overuse)})
         others = {other: count for other, count in choice.relayed.items() if other[0] != crowded}

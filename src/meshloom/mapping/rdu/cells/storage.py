@@ -79,7 +79,7 @@ def arrange(
         if stores := [access for access in own if access.writes]:
             box = _private_box(own, arrays[name], rules)
             if box is None and any(level.chunks > 1 for level in rules.levels):
-                hindrance = Hindrance(f"the store to {name}", stores[0].item.span)
+                hindrance = Hindrance.of_store(stores[0])
             storages.append(_written(own, arrays[name], box, rules))
         else:
             storages += _read_only(own, arrays[name], rules)

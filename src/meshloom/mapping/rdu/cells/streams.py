@@ -1,13 +1,12 @@
 """Gives a storage its buffers, and the stages and channels that fill and drain them."""
 
-from dataclasses import dataclass, field
 from math import ceil, prod
 
 from meshloom.design.access import Access, Affine, Box
 from meshloom.design.blocks import Move
 from meshloom.design.cells import View
 from meshloom.design.design import Buffer
-from meshloom.design.program import Loop, Op, Signal, Wait
+from meshloom.design.program import Signal, Wait
 from meshloom.errors import Refused
 from meshloom.ir.layout import Layout, dense, strided
 from meshloom.mapping.builder import PhaseBuilder
@@ -15,6 +14,7 @@ from meshloom.mapping.lowering import dependence
 from meshloom.mapping.rdu.cells import tiling
 from meshloom.mapping.rdu.cells.banks import best_skew
 from meshloom.mapping.rdu.cells.datapath import Datapath
+from meshloom.mapping.rdu.cells.instances import Handshakes, Instance
 from meshloom.mapping.rdu.cells.plan import Plan, own_accesses
 from meshloom.mapping.rdu.cells.storage import ArrayStorage
 from meshloom.mapping.rdu.homes import Homes, MemoryEnd, stretch_of
@@ -23,39 +23,6 @@ LOAD, COMPUTE, STORE = range(3)
 """The levels of the metapipeline."""
 OVERLAP = 1.6
 """The most times over that instances' stretches may cover a home. More, and they would wait for each other's units."""
-
-
-@dataclass
-class Handshakes:
-    """What a stage does before and after all its tiles, and round each of them."""
-
-    first: list[Op] = field(default_factory=list)
-    before: list[Op] = field(default_factory=list)
-    after: list[Op] = field(default_factory=list)
-    last: list[Op] = field(default_factory=list)
-
-    def add(self, channel: int, reads: bool, per_tile: bool) -> None:
-        wait, signal = (
-            (Wait(channel, "token"), Signal(channel, "credit"))
-            if reads
-            else (Wait(channel, "credit"), Signal(channel, "token"))
-        )
-        (self.before if per_tile else self.first).append(wait)
-        (self.after if per_tile else self.last).append(signal)
-
-    def program(self, work: Op, counts: list[int]) -> list[Op]:
-        body = [*self.before, work, *self.after]
-        for level in reversed(range(len(counts))):
-            body = [Loop(tiling.counter(level), counts[level], tuple(body))]
-        return [*self.first, *body, *self.last]
-
-
-@dataclass
-class Instance:
-    stage: int
-    path: Datapath
-    turn: tiling.Turn
-    handshakes: Handshakes = field(default_factory=Handshakes)
 
 
 def attach_direct(storage: ArrayStorage, path: Datapath, builder: PhaseBuilder) -> None:
@@ -85,9 +52,9 @@ class Stream:
         assert storage.box is not None
         self.plan, self.builder, self.storage, self.name, self.instances = plan, homes.phase, storage, name, instances
         self.homes = homes
-        self.array, self.box, self.turn = storage.array, storage.box, instances[0].turn
-        self.counts = self.turn.counts if storage.per_tile else []
-        self.slot = self.turn.slot if storage.per_tile else Affine()
+        self.array, self.box, self.tiles = storage.array, storage.box, instances[0].tiles
+        self.counts = self.tiles.counts if storage.per_tile else []
+        self.slot = self.tiles.slot if storage.per_tile else Affine()
         self.shape = tuple(axis.size - storage.halo * (at == 0) for at, axis in enumerate(self.box))
         target = plan.problem.target
         self.lanes = min(
@@ -99,7 +66,7 @@ class Stream:
     @property
     def stretch(self) -> range:
         """The addresses of the array that its tiles lie in."""
-        lasts = {tiling.counter(level): count - 1 for level, count in enumerate(self.turn.counts)}
+        lasts = {tiling.counter(level): count - 1 for level, count in enumerate(self.tiles.counts)}
         indexes = []
         for origin, axis in zip(self._origin(), self.box, strict=True):
             moves = [step * lasts[counter] for counter, step in origin.terms]
@@ -161,7 +128,7 @@ class Stream:
         instance.path.attach(accesses, view, buffer.units)
 
     def _origin(self, rows: int = 0) -> tuple[Affine, ...]:
-        return tuple(axis.origin(self.turn.chunks, rows * (at == 0)) for at, axis in enumerate(self.box))
+        return tuple(axis.origin(self.tiles.chunks, rows * (at == 0)) for at, axis in enumerate(self.box))
 
     def _window(self, suffix: str, layout: Layout) -> str:
         self.builder.windows[f"{self.array.name}.{suffix}"] = layout
@@ -211,7 +178,7 @@ class Stream:
         layout = strided(self.array.name, tuple(axis.size for axis in written), strides)
         offset = sum(axis.low * stride for axis, stride in zip(written, strides, strict=True))
         window = self._window("out", Layout(layout.tensor, layout.axes, offset))
-        origin = tuple(axis.origin(self.turn.chunks, -edge.low) for axis, edge in zip(self.box, written, strict=True))
+        origin = tuple(axis.origin(self.tiles.chunks, -edge.low) for axis, edge in zip(self.box, written, strict=True))
         net = builder.net(f"{self.name}.drain", buffer.units[-1], end.units)
         read = Access(Box(buffer.name, (Affine(),) * len(origin), self.shape, self.slot), net.root)
         move = Move((read,), (end.access(Box(window, origin, self.shape), net.leaves[-1]),), self.lanes)

@@ -46,7 +46,7 @@ Footprint = tuple[Extent, ...]
 
 
 @dataclass(frozen=True)
-class Turn:
+class InstanceTiles:
     """One instance's tiles: for each level, how many, and the chunk number in terms of that level's counter."""
 
     counts: list[int]
@@ -114,7 +114,7 @@ def is_dense(form: Form, forms: Forms, sizes: dict[Value, int], run: int = 1) ->
 
 
 def is_reached(scope: NestLoop | None, forms: Forms) -> bool:
-    """Whether a loop, and each one outside it, turns over a fixed range whatever the data."""
+    """Whether a loop, and each one outside it, runs over a fixed range whatever the data."""
     return all(loop.guard.constant and forms.values(loop) for loop in around(scope))
 
 
@@ -185,7 +185,7 @@ def rounds(levels: list[Level], ways: list[int]) -> int:
     return prod(ceil_div(level.chunks, count) for level, count in zip(levels, ways, strict=True))
 
 
-def turn(levels: list[Level], ways: list[int], instance: int, contiguous: bool) -> Turn:
+def tiles_of(levels: list[Level], ways: list[int], instance: int, contiguous: bool) -> InstanceTiles:
     """Instances take chunks in rotation, which evens out uneven work, unless they must be `contiguous`."""
     counts, chunks = [], []
     for at, level in enumerate(levels):
@@ -194,4 +194,4 @@ def turn(levels: list[Level], ways: list[int], instance: int, contiguous: bool) 
         counts.append(each + (place < extra))
         first, stride = (place * each + min(place, extra), 1) if contiguous else (place, ways[at])
         chunks.append(Affine(first, ((counter(at), stride),)))
-    return Turn(counts, chunks)
+    return InstanceTiles(counts, chunks)

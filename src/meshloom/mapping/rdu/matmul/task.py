@@ -9,6 +9,7 @@ from meshloom.errors import Refused, exhausted
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import AccPolicy
 from meshloom.ir.workload import Options
+from meshloom.mapping.rdu.capacity import check_dram, check_spread
 from meshloom.mapping.rdu.group import Group
 from meshloom.mapping.rdu.stream_cells import CellChain
 from meshloom.mapping.rdu.terms import MatrixTerm, upstream
@@ -80,10 +81,7 @@ def _window(windows: dict[str, Layout], wish: str, layout: Layout) -> str:
 
 def _check(problem: MatmulProblem) -> None:
     name, target, options = problem.gemm.name, problem.target, problem.options
-    if options.lanes and options.lanes > problem.lanes:
-        raise exhausted(f"--lanes {options.lanes}", f"{problem.widest} lanes", options.lanes, problem.lanes)
-    if options.par and options.par > target.pcus:
-        raise exhausted(f"--par {options.par}", "PCUs", options.par, target.pcus)
+    check_spread(options, target, problem.widest, problem.lanes)
     if len({problem.precision(each).is_float for each in "AB"} | {problem.accumulator.is_float}) > 1:
         raise Refused(f"{name} multiplies integers into floats, or floats into integers", ["Fusion(product)"])
     for resource, needed, available in (
@@ -101,7 +99,4 @@ def _check(problem: MatmulProblem) -> None:
     for tensor in problem.tensors.values():
         if tensor.tier == "sram" and read.count(tensor.name) > 1:
             raise exhausted(name, f"streams of {tensor.name} in SRAM", read.count(tensor.name), 1)
-    for tier, dram in target.drams.items():
-        size = sum(problem.stored_bytes(each) for each in problem.tensors.values() if each.tier == tier)
-        if dram.gib and size > dram.gib * 2**30:
-            raise exhausted(name, f"{tier.upper()} bytes", size, int(dram.gib * 2**30))
+    check_dram(name, problem.tensors.values(), target)

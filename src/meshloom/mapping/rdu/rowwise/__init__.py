@@ -9,12 +9,13 @@ from msgspec.structs import replace
 
 from meshloom.cost.objective import Objective
 from meshloom.design.design import FORMAT, Design, Phase
-from meshloom.errors import Refused, exhausted
+from meshloom.errors import Refused
 from meshloom.ir.graph import Graph
 from meshloom.ir.layout import Digit, dense
 from meshloom.ir.record import by_identity
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
+from meshloom.mapping.rdu.capacity import check_dram
 from meshloom.mapping.rdu.group import group_of
 from meshloom.mapping.rdu.layout import lay_out
 from meshloom.mapping.rdu.rowwise.build import RowBuilder
@@ -53,10 +54,7 @@ def _variants(graph: Graph, target: Rdu, options: Options) -> tuple[tuple[Tensor
     tensors = tuple(replace(each, tier=options.tier.get(each.name, target.tiers[0])) for each in steps.group.tensors)
     if on_chip := [tensor.name for tensor in tensors if tensor.tier == "sram"]:
         raise steps.refusal(f"{on_chip[0]} is in SRAM, and each team has its own streams")
-    for tier, dram in target.drams.items():
-        size = round(sum(each.size * each.precision.bytes for each in tensors if each.tier == tier))
-        if dram.gib and size > dram.gib * 2**30:
-            raise exhausted(graph.name, f"{tier.upper()} bytes", size, int(dram.gib * 2**30))
+    check_dram(graph.name, tensors, target)
     variants = [steps]
     if len((holding := Steps(steps.group, target, target.sram_bytes)).held) > len(steps.held):
         variants.append(holding)
