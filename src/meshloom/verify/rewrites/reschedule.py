@@ -21,10 +21,12 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify import instances
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
+from meshloom.verify.flow import Access, flow, union
 from meshloom.verify.instances import Occurrence, Sum, count, indexes, integer_text, scalar_uses, scaled, sum_of, text
 from meshloom.verify.steps import functions
 
 Place = Var | Load
+_END = 2**31
 MAX_COPIES = 16
 """How many copies in a row a value is followed through."""
 
@@ -63,9 +65,8 @@ class _Flows:
         )
         state = scalar_uses(sides[0].body)[0] | walk.writes(sides[0].body + sides[1].body)
         require(all(state.isdisjoint(each.loops) for each in news), "a new loop takes the name of a variable")
-        self.length = 2 + max((len(each.time) for each in olds + news), default=0)
         self.names: dict[str, str] = {}
-        self.reads, self.writes, self.times = ([[], []] for _ in range(3))  # type: ignore[var-annotated]
+        self.accesses: tuple[list[Access], list[Access]] = [], []
         self.pairing: list[str] = []
         self.kept: dict[str, str] = {}
         """For a store that may not happen, the load of what it then keeps."""
@@ -109,18 +110,14 @@ class _Flows:
                 own._replace(facts=tuple(f"0 <= {axis} < {length}" for axis, length in zip(axes, shape, strict=True)))
             )
             require(_points(own).is_subset(inside), f"a copy at line {copy.span.line} leaves its array")
-            cell = f"{self._memory(_name(place))}[{', '.join(axes)}]"
-            (self.writes if writes else self.reads)[1].append(f"{point} -> {cell} : {_facts(own)}")
-            self.times[1].append(f"{point} -> [{self._time(own, writes)}]")
+            memory = self._memory(_name(place))
+            self.accesses[1].append(Access(point, memory, ", ".join(axes), _facts(own), own.place, own.time, writes))
             self.pairing.append(f"{point} -> {point}")
         self._copies.append(f"{store} -> {load}")
 
-    def _time(self, own: Occurrence, last: int) -> str:
-        return ", ".join([*own.time, *"0" * (self.length - 1 - len(own.time)), str(last)])
-
     def _through_copies(self, sources: isl.UnionMap) -> isl.UnionMap:
         """Gives a load of what a copy stored the source of the copy's own load."""
-        copies = _union(self._copies)
+        copies = union(self._copies)
         onward, sources = copies.apply_range(sources), sources.subtract_domain(copies.range())
         for _ in range(MAX_COPIES):
             if (further := sources.apply_range(onward)).is_empty():
@@ -161,10 +158,8 @@ class _Flows:
             point = f"{name}[{', '.join(filter(None, [_vector(own), *free]))}]"
             facts = " and ".join([_facts(own), *(f"0 <= {each} < {length}" for each, length in free.items())])
             if side or is_first:
-                (self.writes if writes else self.reads)[side].append(
-                    f"{point} -> {self._memory(_name(place))}[{', '.join(axes)}] : {facts}"
-                )
-                self.times[side].append(f"{point} -> [{self._time(own, number + 1 if writes else 0)}]")
+                cell, order = (self._memory(_name(place)), ", ".join(axes)), (number + 1) * writes
+                self.accesses[side].append(Access(point, *cell, facts, own.place, own.time, order))
         self.pairing.append(f"{point} -> {tag}[{', '.join([*map(text, values.values()), *free])}] : {facts}")
         return tag
 
@@ -181,14 +176,11 @@ class _Flows:
                 [f"0 <= x{axis} < {each}" for axis, each in enumerate(shape)],
             )
             self.pairing.append(f"{point} -> {point}")
-            for side in (0, 1):
-                self.reads[side].append(f"{point} -> {self.names[name]}[{axes}] : {' and '.join(facts) or 'true'}")
-                self.times[side].append(f"{point} -> [{', '.join([str(2**31)] * self.length)}]")
-        pairing, found = _union(self.pairing), []
-        for side in (0, 1):
-            reads = _union(self.reads[side])
-            sources = _last_stores(reads, _union(self.writes[side]), _union(self.times[side]))
-            untouched = reads.subtract_domain(sources.domain())
+            for own in self.accesses:
+                own.append(Access(point, self.names[name], axes, " and ".join(facts) or "true", _END, (str(_END),), 0))
+        pairing, found = union(self.pairing), []
+        for side, own in enumerate(self.accesses):
+            sources, untouched = flow(own)
             found.append((sources.apply_range(pairing) if side else sources).union(untouched))
         # Both go from the new loads to the old stores. That needs no inverse of the pairing, whose strides slow isl.
         found = [pairing.apply_range(found[0]), self._through_copies(found[1]) if self._copies else found[1]]
@@ -280,21 +272,6 @@ class _Comparison:
         yield _Pair((old, new), writes)
 
 
-def _last_stores(reads: isl.UnionMap, writes: isl.UnionMap, times: isl.UnionMap) -> isl.UnionMap:
-    """From each load to the last store of its element before it, if there is one.
-
-    isl's search for those can lose stores where strides nest, so plain operations on sets check what it finds.
-    """
-    accesses = isl.UnionAccessInfo.from_sink(reads).set_must_source(writes).set_schedule_map(times)
-    last, clock = accesses.compute_flow().get_must_dependence().reverse(), isl.MultiUnionPwAff.from_union_map(times)
-    earlier = reads.apply_range(writes.reverse()).lex_gt_at_multi_union_pw_aff(clock)
-    rivals = last.range_product(earlier).range().unwrap()
-    is_exact = last.is_subset(earlier) and earlier.domain().is_subset(last.domain())
-    if not is_exact or not rivals.lex_lt_at_multi_union_pw_aff(clock).is_empty():
-        raise Undecided("isl does not find the last store before each load of the rescheduled loops")
-    return last
-
-
 def _check_renaming(pairs: list[_Pair], known: tuple[Mapping[str, Sum], ...], own: Occurrence) -> None:
     """Inside a statement that data steer, the same accesses must meet as before: what it writes may only take another
     name, and further indexes in front that are the same throughout."""
@@ -354,10 +331,6 @@ def _facts(own: Occurrence) -> str:
 
 def _points(own: Occurrence) -> isl.Set:
     return isl.Set(f"{{ [{_vector(own)}] : {_facts(own)} }}")
-
-
-def _union(parts: list[str]) -> isl.UnionMap:
-    return isl.UnionMap(f"{{ {'; '.join(parts)} }}")
 
 
 def _ends(relation: isl.UnionMap) -> Iterator[tuple[str, str]]:
