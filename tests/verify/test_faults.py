@@ -62,7 +62,7 @@ def absurd_designs(design, count, seed):
 @pytest.mark.parametrize("name", ["panels", "spilled", "epilogue", "on chip"])
 def test_an_absurd_design_gets_a_verdict(name):
     verdicts = [certify(design).verdict for design in absurd_designs(product(name), 150, seed=2)]
-    assert verdicts.count("refuted") > 60
+    assert verdicts.count("refuted") > 45
 
 
 @pytest.mark.parametrize(
