@@ -1,9 +1,13 @@
 """What the checkers have found so far."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from meshloom.design.certificate import Certificate
+
+T = TypeVar("T")
 
 MAX_FAILURES = 20
 
@@ -19,6 +23,22 @@ class Undecided(Exception):
 def require(condition: object, fault: str) -> None:
     if not condition:
         raise Refuted(fault)
+
+
+def expect(value: object, kind: type[T], fault: str) -> T:
+    """The value, which is refuted unless it is a `kind`."""
+    if not isinstance(value, kind):
+        raise Refuted(fault)
+    return value
+
+
+@contextmanager
+def blaming(who: str) -> Iterator[None]:
+    """A refutation from inside starts with `who`."""
+    try:
+        yield
+    except Refuted as fault:
+        raise Refuted(f"{who} {fault}") from None
 
 
 @dataclass

@@ -11,6 +11,7 @@ from meshloom.ir.layout import Digit, Layout
 from meshloom.verify.findings import Undecided, require
 from meshloom.verify.iteration_domain import Domain, normal
 from meshloom.verify.pieces import Patch, triple
+from meshloom.verify.strides import extremes, offsets
 
 MAX_POINTS = 2**24
 
@@ -55,16 +56,13 @@ def _within_a_plane(layout: Layout, source: Layout, planes: int) -> Layout:
 
 
 def _range(digits: Sequence[Digit]) -> tuple[int, int]:
-    reaches = [digit.stride * (digit.size - 1) for digit in digits]
-    return sum(min(0, each) for each in reaches), sum(max(0, each) for each in reaches)
+    return extremes(0, ((digit.size, digit.stride) for digit in digits))
 
 
 def _ranges(digits: Sequence[Digit], starts: Array, length: int) -> tuple[Array, Array]:
     """The least and the most that an axis adds to an address, over `length` indexes from each start. Where none of
     them exists, the least is far above the most."""
-    table = np.zeros(1, np.int64)
-    for digit in digits:
-        table = np.add.outer(table, digit.stride * np.arange(digit.size)).ravel()
+    table = offsets(digits)
     distinct, back = np.unique(starts, return_inverse=True)
     ends = np.stack([distinct, distinct + length], axis=1).clip(0, table.size)
     padded, real = np.append(table, 0), ends[:, 0] < ends[:, 1]

@@ -9,7 +9,7 @@ from meshloom.ir.function import Apply, Assign, Const, Expr, For, Function, If, 
 from meshloom.ir.record import Record
 from meshloom.verify.findings import Undecided, require
 
-Sum = dict[str, int]
+Coefficients = dict[str, int]
 """Coefficients by name, none of them 0. The constant's name is empty."""
 
 _RELATIONS = {"lt": "<", "le": "<=", "eq": "=", "ne": "!="}
@@ -30,7 +30,7 @@ class Occurrence(NamedTuple):
         return not walk.blocks(self.statement)
 
 
-def sum_of(expression: Expr, known: Mapping[str, Sum]) -> Sum | None:
+def sum_of(expression: Expr, known: Mapping[str, Coefficients]) -> Coefficients | None:
     """An expression that is affine in the `known` variables."""
     if isinstance(expression, Const):
         return scaled([({"": 1}, expression.value)]) if isinstance(expression.value, int) else None
@@ -46,31 +46,31 @@ def sum_of(expression: Expr, known: Mapping[str, Sum]) -> Sum | None:
     return next((scaled([(one, other.get("", 0))]) for one, other in ((a, b), (b, a)) if other.keys() <= {""}), None)
 
 
-def scaled(parts: Iterable[tuple[Sum, int]]) -> Sum:
-    total: Sum = {}
+def scaled(parts: Iterable[tuple[Coefficients, int]]) -> Coefficients:
+    total: Coefficients = {}
     for part, factor in parts:
         for name, coefficient in part.items():
             total[name] = total.get(name, 0) + factor * coefficient
     return {name: coefficient for name, coefficient in total.items() if coefficient}
 
 
-def text(total: Sum) -> str:
+def text(total: Coefficients) -> str:
     return "(" + (" + ".join(f"{each}*{name}" if name else str(each) for name, each in total.items()) or "0") + ")"
 
 
-def sizes(function: Function) -> dict[str, Sum]:
+def sizes(function: Function) -> dict[str, Coefficients]:
     """The arguments that can have no other value."""
     fixed = set(function.sizes) - walk.writes(function.body)
     integers = (each for each in function.scalars if each.kind == "int" and each.name in fixed)
     return {each.name: scaled([({"": 1}, int(each.value))]) for each in integers}
 
 
-def indexes(loops: Iterable[str]) -> dict[str, Sum]:
+def indexes(loops: Iterable[str]) -> dict[str, Coefficients]:
     """isl knows the variables of the loops as i0, i1 and so on."""
     return {var: {f"i{level}": 1} for level, var in enumerate(loops)}
 
 
-def occurrences(body: tuple[Stmt, ...], first: int, constants: Mapping[str, Sum]) -> Iterator[Occurrence]:
+def occurrences(body: tuple[Stmt, ...], first: int, constants: Mapping[str, Coefficients]) -> Iterator[Occurrence]:
     """Looks inside each loop and branch that indexes and constants alone steer. The block starts at number `first`."""
 
     def block(body: tuple[Stmt, ...], place: int, outer: Occurrence) -> Iterator[Occurrence]:
@@ -114,7 +114,7 @@ def count(body: Iterable[Stmt]) -> int:
     return sum(1 for _ in walk.statements(body))
 
 
-def integer_text(expression: Expr, known: Mapping[str, Sum]) -> str | None:
+def integer_text(expression: Expr, known: Mapping[str, Coefficients]) -> str | None:
     """Also with minima, maxima, and quotients and remainders by positive constants."""
     if (total := sum_of(expression, known)) is not None:
         return text(total)
@@ -135,7 +135,7 @@ def integer_text(expression: Expr, known: Mapping[str, Sum]) -> str | None:
     return None
 
 
-def condition_text(expression: Expr, known: Mapping[str, Sum]) -> str | None:
+def condition_text(expression: Expr, known: Mapping[str, Coefficients]) -> str | None:
     if not isinstance(expression, Apply) or expression.op not in (*_RELATIONS, "and", "or"):
         return None
     a, b = ((integer_text if expression.op in _RELATIONS else condition_text)(arg, known) for arg in expression.args)

@@ -11,7 +11,7 @@ from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Phase
 from meshloom.design.program import Loop, Op, When
 from meshloom.ir.record import by_identity
-from meshloom.verify.pieces import Terms
+from meshloom.verify.pieces import CounterTerms
 
 _BLOCK_OPERATIONS = Move, Product
 
@@ -108,7 +108,7 @@ def normal(address: Affine, domain: Domain) -> Affine:
 
 
 @lru_cache(maxsize=1024)
-def _normal(written: Terms, domain: Domain) -> tuple[int, Terms]:
+def _normal(written: CounterTerms, domain: Domain) -> tuple[int, CounterTerms]:
     const, terms = 0, []
     for _, counter, start, stop in domain:
         if coefficient := sum(weight for name, weight in written if name == counter):

@@ -9,6 +9,7 @@ from meshloom.ir.formats import Array
 from meshloom.ir.layout import Digit, Layout
 from meshloom.verify.findings import Undecided
 from meshloom.verify.matrices import Matrices
+from meshloom.verify.strides import offsets
 
 ASSUMPTION = "no row is all masked and no value that a mask meets is over 1e20 in size, so masked columns add nothing"
 MAX_SIDE = 2**24
@@ -86,7 +87,4 @@ def _applied(op: str, args: list[Known]) -> Known:
 def _table(digits: tuple[Digit, ...]) -> Array:
     if math.prod(digit.size for digit in digits) > MAX_SIDE:
         raise Undecided("skips columns of a matrix that is too large to follow")
-    table = np.zeros(1, np.int64)
-    for digit in digits:
-        table = np.add.outer(table, digit.stride * np.arange(digit.size)).ravel()
-    return table
+    return offsets(digits)

@@ -17,6 +17,7 @@ from meshloom.ir.ops import OPS
 from meshloom.ir.precision import AccPolicy, Precision
 from meshloom.ir.tensor import Tensor
 from meshloom.verify.findings import Refuted, Undecided, require
+from meshloom.verify.strides import is_one_to_one, merged_digits
 
 MAX_OPERATIONS = 128
 
@@ -196,18 +197,12 @@ class Matrices:
 
 def simplest(layout: Layout) -> Layout:
     """The one way to write a layout: no digit has one value, and none carries on where the next leaves off."""
-    axes = []
-    for axis in layout.axes:
-        kept: list[Digit] = []
-        for digit in reversed([each for each in axis if each.size != 1]):
-            border, step = (digit.border, digit.step) if digit.border >= 0 and digit.step else (-1, 0)
-            low = kept[-1] if kept else None
-            if low and (digit.stride, border, step) == (low.stride * low.size, low.border, low.step * low.size):
-                kept[-1] = Digit(low.size * digit.size, low.stride, low.border, low.step)
-            else:
-                kept.append(Digit(digit.size, digit.stride, border, step))
-        axes.append(tuple(reversed(kept)))
-    return Layout(layout.tensor, tuple(axes), layout.offset, layout.borders)
+
+    def plain(digit: Digit) -> Digit:
+        return digit if digit.border >= 0 and digit.step else Digit(digit.size, digit.stride)
+
+    axes = tuple(merged_digits(map(plain, axis)) for axis in layout.axes)
+    return Layout(layout.tensor, axes, layout.offset, layout.borders)
 
 
 def _iterators(operation: Operation) -> list[tuple[int, str]]:
@@ -215,12 +210,8 @@ def _iterators(operation: Operation) -> list[tuple[int, str]]:
 
 
 def _is_one_to_one(layout: Layout) -> bool:
-    reach = 0
-    for stride, size in sorted((abs(digit.stride), digit.size) for axis in simplest(layout).axes for digit in axis):
-        if stride <= reach:
-            return False
-        reach += stride * (size - 1)
-    return not layout.borders
+    digits = ((digit.size, digit.stride) for axis in simplest(layout).axes for digit in axis)
+    return is_one_to_one(digits) and not layout.borders
 
 
 def _along(layout: Layout, walk: Walk) -> Layout:

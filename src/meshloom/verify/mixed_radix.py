@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from meshloom.design.access import Affine
 from meshloom.verify.iteration_domain import Domain, normal
-from meshloom.verify.pieces import Terms, Triple, triple
+from meshloom.verify.pieces import CounterTerms, Triple, triple
 
 Solution = tuple[tuple[str, Affine], ...]
 """Counters of the writer, in terms of the reader's."""
@@ -41,8 +41,8 @@ def solve(written: Affine, writer: Domain, read: Affine, reader: Domain) -> Solu
 
 @lru_cache(maxsize=1024)
 def substituted(
-    terms: tuple[Terms, ...], solution: Solution, added: tuple[Terms, ...], reader: Domain
-) -> tuple[Triple, tuple[Terms, ...]] | None:
+    terms: tuple[CounterTerms, ...], solution: Solution, added: tuple[CounterTerms, ...], reader: Domain
+) -> tuple[Triple, tuple[CounterTerms, ...]] | None:
     """The constants and terms of three coordinates in the reader's counters, with `added` on top. None if they use a
     counter that the solution leaves open."""
     known = dict(solution)

@@ -4,7 +4,7 @@ from meshloom.design.design import FORMAT, Design
 from meshloom.ir.function import Function
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.tensor import Tensor
-from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.findings import Findings, Refuted, blaming, expect, require
 
 
 def check(design: Design, findings: Findings) -> None:
@@ -22,14 +22,11 @@ def check(design: Design, findings: Findings) -> None:
         require(part.target == design.target, f"the part for {part.workload.name} is for another chip")
         require(part.options.ordered_floats >= design.options.ordered_floats, "a part ignores --ordered-floats")
     for node, number in zip(graph.nodes, design.order, strict=True):
-        try:
-            require(isinstance(node, Call), "is an operation that no part runs")
-            assert isinstance(node, Call)
-            _bindings(node, design.parts[number], tensors)
-            _scalars(node, graph)
-        except Refuted as fault:
-            raise Refuted(f"'{node.name}' {fault}") from None
-        findings.steps += 1 + len(node.reads) + len(node.writes)
+        with blaming(f"'{node.name}'"):
+            call = expect(node, Call, "is an operation that no part runs")
+            _bindings(call, design.parts[number], tensors)
+            _scalars(call, graph)
+        findings.steps += 1 + len(call.reads) + len(call.writes)
 
 
 def _bindings(call: Call, part: Design, tensors: dict[str, Tensor]) -> None:

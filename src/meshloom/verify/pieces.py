@@ -7,7 +7,7 @@ from typing import NamedTuple
 from meshloom.verify.tiling import Tile
 
 Triple = tuple[int, int, int]
-Terms = tuple[tuple[str, int], ...]
+CounterTerms = tuple[tuple[str, int], ...]
 
 
 class Sum(NamedTuple):
@@ -31,7 +31,7 @@ class Patch(NamedTuple):
     low: Triple
     high: Triple
     at: Triple
-    terms: tuple[Terms, ...]
+    terms: tuple[CounterTerms, ...]
     value: Value
 
 

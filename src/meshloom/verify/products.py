@@ -8,7 +8,7 @@ from meshloom.design.blocks import Product
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.iteration_domain import Domain, narrowed
 from meshloom.verify.matrices import Matrices
-from meshloom.verify.pieces import Block, Patch, Sum, Terms, Value, merged, moved, overlaid, triple
+from meshloom.verify.pieces import Block, CounterTerms, Patch, Sum, Value, merged, moved, overlaid, triple
 from meshloom.verify.slots import Use
 from meshloom.verify.tiling import Stride, Tile, miscounted
 
@@ -99,7 +99,7 @@ class Grid:
         require(own is policy, f"accumulates in {own}, and not in {policy}")
         return a, b
 
-    def _sum(self, first: int, terms: Terms, steps: int, factors: tuple[int, int]) -> Sum:
+    def _sum(self, first: int, terms: CounterTerms, steps: int, factors: tuple[int, int]) -> Sum:
         depth = self._contractions[factors].depth
         if not self.summed.issuperset(counter for counter, _ in terms):
             raise Undecided("drains sums whose part of K changes from one drain to the next")
@@ -115,7 +115,7 @@ class Grid:
                 raise Undecided("skips part of K for some elements of C only")
         return Sum(tuple(tiles), (), factors)
 
-    def _over(self, domain: Domain, first: int, terms: Terms, steps: int, weight: int) -> Tile:
+    def _over(self, domain: Domain, first: int, terms: CounterTerms, steps: int, weight: int) -> Tile:
         start = Affine(first, terms).at({axis.counter: axis.start for axis in domain})
         strides = dict(terms)
         summed = [axis for axis in domain if axis.counter in self.summed and axis.size > 1]

@@ -11,7 +11,7 @@ from meshloom.design.netlist import Net, Unit
 from meshloom.design.shared_phase import Barrier, SharedPhase
 from meshloom.target.rdu import Rdu
 from meshloom.verify import netlist
-from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.findings import Findings, blaming, require
 
 
 def check(design: Design, findings: Findings) -> None:
@@ -20,10 +20,8 @@ def check(design: Design, findings: Findings) -> None:
     ends = [0, *(end for each in design.shared for end in (each.first, each.first + each.calls)), len(design.order)]
     require(all(a <= b for a, b in pairwise(ends)), "a call is in two shared phases, or is not one of the design's")
     for shared in design.shared:
-        try:
+        with blaming(f"in the phase that call {shared.first} starts,"):
             _check_phase(design, shared, findings)
-        except Refuted as fault:
-            raise Refuted(f"in the phase that call {shared.first} starts, {fault}") from None
     findings.prove("shared phases: their parts fit the chip together, and a barrier holds each back until its turn")
 
 

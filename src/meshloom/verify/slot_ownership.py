@@ -16,7 +16,7 @@ from meshloom.design.access import Affine
 from meshloom.design.program import Signal, Wait
 from meshloom.verify.findings import Undecided
 from meshloom.verify.iteration_domain import Domain, Leaf, runs
-from meshloom.verify.pieces import Terms
+from meshloom.verify.pieces import CounterTerms
 
 MAX_REGIONS = 4096
 
@@ -80,7 +80,9 @@ def _fewest_held(domain: Domain, waits: Seen, signals: Seen) -> int:
 
 
 @lru_cache(maxsize=1024)
-def _block_number(domain: Domain, waits: Seen, signals: Seen, start: int, steps: Terms, depth: int) -> Affine | None:
+def _block_number(
+    domain: Domain, waits: Seen, signals: Seen, start: int, steps: CounterTerms, depth: int
+) -> Affine | None:
     """Guesses the number from the first point and its neighbours, then checks the guess everywhere."""
     names, slot = [axis.counter for axis in domain], Affine(start, steps)
 

@@ -9,7 +9,7 @@ from meshloom.design.design import Design
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Const, Expr, For, Function, Load, Store, Var
 from meshloom.ir.ops import OPS
-from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.findings import Findings, blaming, require
 from meshloom.verify.wellformed import check_function
 
 
@@ -18,11 +18,9 @@ def check(design: Design, findings: Findings) -> None:
     assert isinstance(function, Function)
     _runnable(function)
     if twin := function.as_numpy:
-        try:
+        with blaming("in 'as_numpy',"):
             _runnable(twin)
             require(_interface(twin) == _interface(function), "the parameters or results are not the function's")
-        except Refuted as fault:
-            raise Refuted(f"in 'as_numpy', {fault}") from None
 
 
 def _runnable(function: Function) -> None:

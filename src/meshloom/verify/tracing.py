@@ -18,9 +18,9 @@ from meshloom.verify.matrices import Matrices, simplest
 from meshloom.verify.mixed_radix import Solution, solve, substituted
 from meshloom.verify.pieces import (
     Block,
+    CounterTerms,
     Patch,
     Sum,
-    Terms,
     Triple,
     Value,
     merged,
@@ -298,7 +298,9 @@ class Tracer:
                 raise Refuted(f"reads elements of '{matrix.tensor}' that may have been overwritten")
         return self.matrices.read(matrix)
 
-    def _contents(self, read: Use, domain: Domain, added: tuple[Terms, ...], low: Triple, high: Triple) -> list[Patch]:
+    def _contents(
+        self, read: Use, domain: Domain, added: tuple[CounterTerms, ...], low: Triple, high: Triple
+    ) -> list[Patch]:
         """What part of the slot holds when it is read, in the reader's counters."""
         name = read.access.box.memory
         writes = self.slots.writes[name]
@@ -341,7 +343,7 @@ def _share(write: Access, block: Block) -> Block:
 
 @lru_cache(maxsize=1024)
 def _meeting(
-    first: int, steps: Terms, writer: Domain, start: int, strides: Terms, reader: Domain
+    first: int, steps: CounterTerms, writer: Domain, start: int, strides: CounterTerms, reader: Domain
 ) -> tuple[bool, Solution | None]:
     """Whether the numbers of the blocks written and of those read overlap, and which write each read sees."""
     written, wanted = Affine(first, steps), normal(Affine(start, strides), reader)
@@ -350,7 +352,7 @@ def _meeting(
 
 
 @lru_cache(maxsize=1024)
-def _on(terms: tuple[Terms, ...], domain: Domain) -> tuple[Triple, tuple[Terms, ...]]:
+def _on(terms: tuple[CounterTerms, ...], domain: Domain) -> tuple[Triple, tuple[CounterTerms, ...]]:
     """Coordinates on a smaller domain, where some counters have become constants."""
     coordinates = [normal(Affine(0, own), domain) for own in terms]
     return triple(each.const for each in coordinates), tuple(each.terms for each in coordinates)

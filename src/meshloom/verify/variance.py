@@ -10,6 +10,7 @@ from meshloom.ir.graph import Operation, TensorRead
 from meshloom.ir.layout import Digit
 from meshloom.ir.tensor import Tensor
 from meshloom.verify.findings import Refuted, require
+from meshloom.verify.operations import copied
 
 
 def with_one_centre(operations: Sequence[Operation], tensors: dict[str, Tensor]) -> list[Operation]:
@@ -47,7 +48,7 @@ def _undone(
         raise fault
     squares, sums = makers[part.layout.tensor], makers[total.layout.tensor]
     chain = [squares]
-    for _ in range(1 + _copies(squares)):
+    for _ in range(2 if copied(squares) else 1):
         if len(chain[0].reads) != 1 or (maker := makers.get(chain[0].sources[0])) is None:
             raise fault
         require(_is_result(chain[0].reads[0], maker) and not maker.combiner, f"{maker.result.tensor} is misread")
@@ -66,7 +67,7 @@ def _undone(
             pass
         case _:
             raise fault
-    means = _copies(sums) and replace(sums.reads[0], name=value.name) == value and _is_result(own, sums)
+    means = copied(sums) and replace(sums.reads[0], name=value.name) == value and _is_result(own, sums)
     chunks = (sums.combiner, sums.iterators, sums.fold_size) == ("fadd", squares.iterators, terms)
     beside = replace(sums.result, tensor=part.layout.tensor) == squares.result and squares.combiner == "fadd"
     together = replace(total.layout, tensor=part.layout.tensor) == part.layout and not total.lookup
@@ -83,13 +84,6 @@ def _undone(
     )
     copy = replace(final.body[-1], value=Var("part", "float"))
     return [plain, *chain[1:], replace(final, reads=(part,), body=(copy,))]
-
-
-def _copies(operation: Operation) -> bool:
-    match operation.reads, operation.body:
-        case [read], [Assign(value=Var(name))]:
-            return name == read.name and not read.lookup
-    return False
 
 
 def _is_result(read: TensorRead, maker: Operation) -> bool:

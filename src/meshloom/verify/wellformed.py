@@ -18,7 +18,7 @@ from meshloom.ir.function import Apply, Assign, For, Function, Load, Store, Var
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.layout import Layout
 from meshloom.ir.ops import IDENTITIES, OPS
-from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.findings import Findings, Refuted, blaming, require
 from meshloom.verify.iteration_domain import accesses
 from meshloom.verify.operations import reach
 
@@ -47,10 +47,8 @@ def check(design: Design, findings: Findings) -> None:
         _channels(phase)
         for number, stage in enumerate(phase.stages):
             require(_indexes(stage.units, phase.units), f"stage '{stage.name}' is on a unit that does not exist")
-            try:
+            with blaming(f"stage '{stage.name}'"):
                 _program(stage.program, phase, number, ranks, frozenset(), 0)
-            except Refuted as fault:
-                raise Refuted(f"stage '{stage.name}' {fault}") from None
         findings.steps += len(phase.units) + len(phase.nets) + len(phase.buffers) + len(phase.stages)
 
 

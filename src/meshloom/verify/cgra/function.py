@@ -10,11 +10,10 @@ from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_nest import as_function, block_of
 from meshloom.target.cgra import Cgra
-from meshloom.verify.cgra.legality import located
 from meshloom.verify.cgra.overlap import check_overlap
 from meshloom.verify.cgra.readback import CgraReadback
 from meshloom.verify.equivalence.verdict import Claim, claim_of, decide
-from meshloom.verify.findings import Findings, require
+from meshloom.verify.findings import Findings, blaming, require
 
 
 def check_function(
@@ -27,7 +26,7 @@ def check_function(
     function = as_function(workload, design.options)
     _check_heap(design, function, op)
     for context, issues in zip(op.contexts, traces, strict=True):
-        with located(f"in the {context.name},"):
+        with blaming(f"in the {context.name},"):
             findings.steps += check_overlap(context, issues, op)
     findings.prove("order: overlapped iterations and lanes reach memory and scalars as they would one at a time")
     findings.prove("liveness: the schedule is static, so nothing waits and no buffer can overrun")

@@ -1,8 +1,6 @@
 """The target's rules, word by word."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from meshloom.design.cgra import (
     CgraCell,
@@ -24,16 +22,7 @@ from meshloom.ir.dataflow_graph import DataflowGraph, units_of
 from meshloom.ir.ops import OPS
 from meshloom.target.cgra import Cgra
 from meshloom.target.cgra_encoding import ARITY, PACKED_OPS, fuses, unit_of
-from meshloom.verify.findings import Findings, Refuted, require
-
-
-@contextmanager
-def located(where: str) -> Iterator[None]:
-    """A refutation from inside starts with `where`."""
-    try:
-        yield
-    except Refuted as fault:
-        raise Refuted(f"{where} {fault}") from None
+from meshloom.verify.findings import Findings, blaming, require
 
 
 def check(design: Design, op: Modulo, target: Cgra, findings: Findings) -> None:
@@ -44,7 +33,7 @@ def check(design: Design, op: Modulo, target: Cgra, findings: Findings) -> None:
         rules.scalar(scalar)
     rules.program()
     for context in op.contexts:
-        with located(f"in the {context.name},"):
+        with blaming(f"in the {context.name},"):
             rules.context(context)
         findings.steps += sum(1 + len(word.moves) for word in context.words)
     used = {word.site for context in op.contexts for word in context.words}
@@ -104,7 +93,7 @@ class _CgraRules:
         busy: Counter[tuple[int, int]] = Counter()
         for word in context.words:
             require(0 <= word.site < target.elements and 0 <= word.slot < ii, "a word is in no element or slot")
-            with located(f"element {word.site} in slot {word.slot}:"):
+            with blaming(f"element {word.site} in slot {word.slot}:"):
                 self.word(word, context)
             if word.instruction:
                 held = 1 if self.graph else timing_of(word.instruction.cells[-1].op, target)[1]

@@ -88,14 +88,14 @@ class Execution:
         return [address]
 
     def entry(self, node: For | While, values: Values, guard: Term) -> tuple[Term, CounterSymbol | None]:
-        """Whether a loop has a first trip, and its counter."""
+        """Whether a loop has a first iteration, and its counter."""
         if isinstance(node, While):
             return self.terms.all([guard, self.value(node.condition, values)]), None
         start, stop = self.value(node.start, values), self.value(node.stop, values)
         index = index_symbol(self.terms, node.var, start, stop, node.step)
         return entering(self.terms, guard, start, stop, node.step), CounterSymbol(index, start, stop, node.step)
 
-    def trip(self, node: For | While, values: Values) -> tuple[list[Term], Term | None]:
+    def iteration(self, node: For | While, values: Values) -> tuple[list[Term], Term | None]:
         """Runs a loop's body once. Gives its checks, and whether a While goes on."""
         outer, self.checks = self.checks, []
         self.run(node.body, values, self.terms.one)
@@ -138,7 +138,7 @@ class _Summarising(Execution):
         now = {name: terms.symbol(name, values[name].sort) for name in sorted(walk.writes(node.body))}
         inner = values | now | ({node.var: counter.seen(terms)} if counter and isinstance(node, For) else {})
         outer, self.loops = self.loops, []
-        checks, again = self.trip(node, inner)
+        checks, again = self.iteration(node, inner)
         body, self.loops = BodySummary(self.loops, checks), outer
         control = [entered, *([counter.start, counter.stop] if counter else []), *([again] if again else [])]
         finals = final_symbols(terms, control, [(now[name], values[name], inner[name]) for name in now])

@@ -139,7 +139,7 @@ class _Matching(Execution):
         while True:
             following = values | now | ({node.var: index} if index and isinstance(node, For) else {})
             self.unmatched = list(twin.body.loops) if twin else []
-            checks, again = self.trip(node, following)
+            checks, again = self.iteration(node, following)
             steady = [name for name in unclaimed if name in now and following[name] in (now[name], values[name])]
             if not steady:
                 break

@@ -3,12 +3,15 @@
 from collections import Counter
 from math import prod
 
-from meshloom.ir.graph import Graph, Operation
+from meshloom.ir.function import Assign, Var
+from meshloom.ir.graph import Graph, Operation, TensorRead
 from meshloom.ir.layout import Layout
 from meshloom.ir.tensor import Tensor
 from meshloom.verify.findings import require
+from meshloom.verify.strides import extremes, is_one_to_one
 
 UNROUNDED = "a value that stays inside a fused group is not rounded to its tensor's format"
+REASSOCIATED = "float sums and products may be reassociated"
 
 
 def uses_of(graph: Graph) -> Counter[str]:
@@ -33,11 +36,16 @@ def results(operation: Operation) -> int:
 
 def reach(layout: Layout) -> range:
     """The addresses from its lowest to its highest, whatever its borders."""
-    steps = [(digit.size - 1) * digit.stride for axis in layout.axes for digit in axis]
-    return range(
-        layout.offset + sum(each for each in steps if each < 0),
-        layout.offset + 1 + sum(each for each in steps if each > 0),
-    )
+    least, most = extremes(layout.offset, ((digit.size, digit.stride) for axis in layout.axes for digit in axis))
+    return range(least, most + 1)
+
+
+def copied(operation: Operation) -> TensorRead | None:
+    """Its one read, if that has no lookup and is the value of each point."""
+    match operation.reads, operation.body:
+        case [read], [Assign(value=Var(name))] if name == read.name and not read.lookup:
+            return read
+    return None
 
 
 def check_form(operation: Operation, tensors: dict[str, Tensor]) -> None:
@@ -50,10 +58,8 @@ def check_form(operation: Operation, tensors: dict[str, Tensor]) -> None:
     require(min(result.shape, default=1) > 0, f"{what} has no points")
     walks = list(zip(operation.iterators, (digit for (digit,) in result.axes), strict=True))
     require(not any(d.stride for kind, d in walks if kind == "reduce" and d.size > 1), f"{what} moves as it reduces")
-    span = 0
-    for stride, size in sorted((abs(d.stride), d.size) for kind, d in walks if kind != "reduce" and d.size > 1):
-        require(stride > span, f"{what} may write an element twice")
-        span += stride * (size - 1)
+    moving = ((d.size, d.stride) for kind, d in walks if kind != "reduce" and d.size > 1)
+    require(is_one_to_one(moving), f"{what} may write an element twice")
     inside = reach(result).start >= 0 and reach(result).stop <= tensors[result.tensor].size
     require(inside and not result.borders, f"{what} writes outside it")
 

@@ -15,8 +15,8 @@ from meshloom.ir.graph import Graph, Operation, TensorRead
 from meshloom.ir.layout import Layout
 from meshloom.ir.ops import IDENTITIES
 from meshloom.ir.tensor import Tensor
-from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import UNROUNDED, check_form, is_cast, reach, tensors_of
+from meshloom.verify.findings import Findings, Refuted, expect, require
+from meshloom.verify.operations import REASSOCIATED, UNROUNDED, check_form, is_cast, reach, tensors_of
 from meshloom.verify.operations.values import ONE, LinearValues
 
 MAX_WRITTEN_OUT = 4096
@@ -98,7 +98,7 @@ def _compare(
     if source.forwards_narrow:
         findings.assume(UNROUNDED)
     if not ordered and any(each.combiner in ("fadd", "fmul") for each in run):
-        findings.assume("float sums and products may be reassociated")
+        findings.assume(REASSOCIATED)
     findings.steps += sum(len(each.reads) + len(each.body) for each in run)
     return used
 
@@ -191,9 +191,8 @@ class _Operations:
             return self.values.apply(value.op, [self._expression(arg, known) for arg in value.args])
         if isinstance(value, Var):
             return known[value.name] if value.name in known else self.values.make("scalar", value.name)
-        require(isinstance(value, Const), "an operation's body loads from an array")
-        assert isinstance(value, Const)
-        return self.values.constant(value.value)
+        constant = expect(value, Const, "an operation's body loads from an array")
+        return self.values.constant(constant.value)
 
     def _address(self, layout: Layout, point: Sizes) -> int:
         return self.values.weighted(zip(point, (digit.stride for (digit,) in layout.axes), strict=False), layout.offset)

@@ -1,6 +1,6 @@
 """A matrix product computes what a contraction and its epilogue do."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 
 from meshloom.ir.function import Apply, Const, Expr, Var
@@ -10,6 +10,7 @@ from meshloom.ir.layout import Digit, Layout
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.operations import UNROUNDED, check_form, is_cast, results, tensors_of
 from meshloom.verify.operations.values import LinearValues
+from meshloom.verify.strides import merged_digits
 
 Roles = Sequence[Sequence[int]]
 """For each axis of a product's operand, the iterators that are its digits."""
@@ -100,15 +101,9 @@ def _walks(layout: Layout, roles: Roles | None = None) -> object:
     return layout.offset, layout.borders, tuple(map(_walk, axes))
 
 
-def _walk(digits: Iterable[Digit]) -> tuple[tuple[int, ...], ...]:
-    walk: list[tuple[int, ...]] = []
-    for digit in digits:
-        require(digit.size > 0, "an operand's layout is empty")
-        size, border = digit.size, digit.border if digit.step else -1
-        if walk and walk[-1][1:] == (digit.stride * size, border, digit.step * size):
-            size *= walk.pop()[0]
-        walk += [(size, digit.stride, border, digit.step)] * (size != 1)
-    return tuple(walk)
+def _walk(digits: Sequence[Digit]) -> tuple[Digit, ...]:
+    require(all(digit.size > 0 for digit in digits), "an operand's layout is empty")
+    return merged_digits(digit if digit.step else Digit(digit.size, digit.stride) for digit in digits)
 
 
 def _apply(values: LinearValues, op: str, args: Sequence[int]) -> int:
@@ -120,6 +115,6 @@ def _expression(value: Expr, known: Mapping[str, int], values: LinearValues) -> 
         return _apply(values, value.op, [_expression(arg, known, values) for arg in value.args])
     if isinstance(value, Const):
         return values.constant(value.value)
-    require(isinstance(value, Var) and value.name in known, "the epilogue uses a value that a product does not have")
-    assert isinstance(value, Var)
+    if not isinstance(value, Var) or value.name not in known:
+        raise Refuted("the epilogue uses a value that a product does not have")
     return known[value.name]

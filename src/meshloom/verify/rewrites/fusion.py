@@ -9,7 +9,7 @@ from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options, Workload
-from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.findings import Findings, blaming, expect, require
 from meshloom.verify.operations import check_form, results, tensors_of, uses_of
 from meshloom.verify.operations.canonical import canonical
 from meshloom.verify.steps import graphs
@@ -27,20 +27,17 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     uses = uses_of(source)
     filled = {name for name, tensor in tensors.items() if tensor.role in ("input", "inout")}
     pending = [source.nodes[number] for number in reversed(order)]
-    for call in fused.nodes:
-        require(isinstance(call, Call), f"'{call.name}' is in no group")
-        assert isinstance(call, Call)
+    for each in fused.nodes:
+        call = expect(each, Call, f"'{each.name}' is in no group")
         if isinstance(pending[-1], Call):
             require(msgpack.encode(call) == msgpack.encode(pending.pop()), f"fusion changes the call '{call.name}'")
         else:
             (group,) = graphs(call.callee)
             members = [node for _ in group.nodes if isinstance(node := pending.pop(), Operation)]
-            try:
+            with blaming(f"the group '{call.name}'"):
                 require(set(group.scalars) <= set(source.scalars), "has a scalar that the graph has not")
                 names = _check_operations(call, group, members, options.ordered_floats)
                 _check_tensors(call, group, members, names, tensors, uses, filled)
-            except Refuted as fault:
-                raise Refuted(f"the group '{call.name}' {fault}") from None
             findings.steps += len(members) + len(group.tensors)
         require(kept.keys() >= {*call.sources, *call.destinations}, f"'{call.name}' names no tensor")
         filled.update(call.destinations)
@@ -67,9 +64,8 @@ def _check_operations(call: Call, group: Graph, members: Sequence[Operation], or
     )
     names, own = call.reads | call.writes, tensors_of(group)
     require(len(members) == len(group.nodes), "holds a call")
-    for ours, theirs in zip(group.nodes, members, strict=True):
-        require(isinstance(ours, Operation), "holds a call")
-        assert isinstance(ours, Operation)
+    for node, theirs in zip(group.nodes, members, strict=True):
+        ours = expect(node, Operation, "holds a call")
         names.setdefault(ours.result.tensor, theirs.result.tensor)
         check_form(ours, own)
         same = {name: name for name in (*theirs.sources, *theirs.destinations)}

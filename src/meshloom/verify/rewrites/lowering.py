@@ -7,7 +7,7 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
-from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.findings import Findings, Refuted, blaming, require
 from meshloom.verify.operations import loops, matmul
 from meshloom.verify.steps import same_tensors
 
@@ -19,13 +19,11 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     for old, new in zip(fused.nodes, lowered.nodes, strict=True):
         if not isinstance(old, Call) or not isinstance(new, Call):
             raise Refuted("only a graph of calls is lowered")
-        try:
+        with blaming(f"in the lowering of '{old.name}',"):
             bound = _bound(old, new)
             if (key := msgpack.encode((old.callee, new.callee, bound))) not in done:
                 _check_call(old, new, bound, options.ordered_floats, findings)
                 done.add(key)
-        except Refuted as fault:
-            raise Refuted(f"in the lowering of '{old.name}', {fault}") from None
         findings.steps += 1
 
 

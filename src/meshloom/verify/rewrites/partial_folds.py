@@ -3,7 +3,7 @@
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, require
-from meshloom.verify.operations import tensors_of
+from meshloom.verify.operations import REASSOCIATED, tensors_of
 from meshloom.verify.operations.canonical import canonical
 from meshloom.verify.rewrites.splitting import as_one, holds
 from meshloom.verify.steps import doubled, graphs
@@ -18,4 +18,4 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
         require(whole and canonical(whole, same, ordered) == canonical(node, same, ordered), what)
         if node.combiner in ("fadd", "fmul"):
             require(not ordered, "a float sum is reordered, against the options")
-            findings.assume("float sums and products may be reassociated")
+            findings.assume(REASSOCIATED)

@@ -22,7 +22,17 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.verify import instances
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
 from meshloom.verify.flow import Access, flow, union
-from meshloom.verify.instances import Occurrence, Sum, count, indexes, integer_text, scalar_uses, scaled, sum_of, text
+from meshloom.verify.instances import (
+    Coefficients,
+    Occurrence,
+    count,
+    indexes,
+    integer_text,
+    scalar_uses,
+    scaled,
+    sum_of,
+    text,
+)
 from meshloom.verify.steps import functions
 
 Place = Var | Load
@@ -125,7 +135,7 @@ class _Flows:
             sources = sources.subtract_range(copies.domain()).union(further)
         raise Undecided(f"a value goes through more than {MAX_COPIES} copies")
 
-    def _match(self, old: Occurrence, new: Occurrence, values: dict[str, Sum]) -> None:
+    def _match(self, old: Occurrence, new: Occurrence, values: dict[str, Coefficients]) -> None:
         known = {**self.constants, **values}, {**self.constants, **indexes(new.loops)}
         pairs = list(_Comparison(known, self.arrays).statements(old.statement, new.statement))
         if not old.simple:
@@ -142,7 +152,7 @@ class _Flows:
                 self._access(old, new, values, pair, number, False)
 
     def _access(
-        self, old: Occurrence, new: Occurrence, values: dict[str, Sum], pair: _Pair, number: int, writes: bool
+        self, old: Occurrence, new: Occurrence, values: dict[str, Coefficients], pair: _Pair, number: int, writes: bool
     ) -> str:
         """Notes an access on both sides, with a further variable for each axis that data decide."""
         is_first = (old.place, number, writes) not in self._tags
@@ -209,7 +219,9 @@ class _Flows:
 class _Comparison:
     """Walks two statements side by side, and gives their accesses. `known` has the affine variables of each."""
 
-    def __init__(self, known: tuple[Mapping[str, Sum], Mapping[str, Sum]], arrays: list[dict[str, ArrayVar]]) -> None:
+    def __init__(
+        self, known: tuple[Mapping[str, Coefficients], Mapping[str, Coefficients]], arrays: list[dict[str, ArrayVar]]
+    ) -> None:
         self.known, self.arrays = known, arrays
         self.inner: set[str] = set()
 
@@ -272,7 +284,7 @@ class _Comparison:
         yield _Pair((old, new), writes)
 
 
-def _check_renaming(pairs: list[_Pair], known: tuple[Mapping[str, Sum], ...], own: Occurrence) -> None:
+def _check_renaming(pairs: list[_Pair], known: tuple[Mapping[str, Coefficients], ...], own: Occurrence) -> None:
     """Inside a statement that data steer, the same accesses must meet as before: what it writes may only take another
     name, and further indexes in front that are the same throughout."""
     written = [{_name(pair.places[side]) for pair in pairs if pair.writes} for side in (0, 1)]
@@ -290,13 +302,13 @@ def _check_renaming(pairs: list[_Pair], known: tuple[Mapping[str, Sum], ...], ow
     )
 
 
-def _axis(index: Expr, known: Mapping[str, Sum]) -> str | None:
+def _axis(index: Expr, known: Mapping[str, Coefficients]) -> str | None:
     """An index that is affine, or the remainder of such by a constant, as a line buffer's is."""
     is_ring = isinstance(index, Apply) and index.op == "mod" and sum_of(index.args[0], known) is not None
     return integer_text(index, known) if is_ring or sum_of(index, known) is not None else None
 
 
-def _value(hint: tuple[int | str, ...], own: Occurrence) -> Sum:
+def _value(hint: tuple[int | str, ...], own: Occurrence) -> Coefficients:
     known = indexes(own.loops)
     return scaled(
         [

@@ -17,7 +17,7 @@ from meshloom.ir.graph import Call, Graph, Operation, index
 from meshloom.ir.layout import Layout
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
-from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.findings import Findings, Refuted, blaming, require
 from meshloom.verify.operations import check_form, results, tensors_of
 from meshloom.verify.steps import graphs
 
@@ -39,13 +39,11 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     system = _System(source, local, step, options.chips // options.pipeline)
     pending = list(source.nodes[::-1])
     for node in local.nodes:
-        try:
+        with blaming(f"after sharding, '{node.name}'"):
             if isinstance(node, Call) and isinstance(node.callee, Collective):
                 system.exchange(node, node.callee)
             else:
                 system.run(pending.pop(), node)
-        except Refuted as fault:
-            raise Refuted(f"after sharding, '{node.name}' {fault}") from None
     require(not pending, "sharding drops an operation")
     require(system.stage < options.pipeline, "the pipeline has more stages than were asked for")
     for name, tensor in system.wholes.items():

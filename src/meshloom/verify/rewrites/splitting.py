@@ -6,15 +6,14 @@ from collections.abc import Iterator, Sequence
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from meshloom.ir.function import Assign, Var
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.layout import Digit
 from meshloom.ir.ops import OPS
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options, Workload
-from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import check_form, is_cast, tensors_of
+from meshloom.verify.findings import Findings, Refuted, blaming, require
+from meshloom.verify.operations import REASSOCIATED, check_form, copied, is_cast, tensors_of
 from meshloom.verify.operations.canonical import canonical
 from meshloom.verify.steps import graphs, same_tensors
 from meshloom.verify.variance import with_one_centre
@@ -29,11 +28,9 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
         key = msgpack.encode(old.callee), msgpack.encode(new.callee)
         if key[0] != key[1] and key not in done:
             done.add(key)
-            try:
+            with blaming(f"in the splitting of '{old.name}',"):
                 whole, split = graphs(old.callee, new.callee)
                 _check_group(whole, split, options.ordered_floats, findings)
-            except Refuted as fault:
-                raise Refuted(f"in the splitting of '{old.name}', {fault}") from None
 
 
 def _check_group(old: Graph, new: Graph, ordered: bool, findings: Findings) -> None:
@@ -98,7 +95,7 @@ def _joined(
             require(holds(parts, tensors[whole.result.tensor]), f"{parts.name} loses digits")
             if first.combiner in ("fadd", "fmul"):
                 require(not ordered, "a float sum is reordered, against the options")
-                findings.assume("float sums and products may be reassociated")
+                findings.assume(REASSOCIATED)
             first = whole
             pending.pop(0)
         yield first
@@ -106,20 +103,19 @@ def _joined(
 
 def as_one(partial: Operation, final: Operation) -> Operation | None:
     """The one reduction that they make, if the second combines exactly what the first writes."""
-    match final.reads, final.body:
-        case [read], [Assign(value=Var(name))] if name == read.name and not (read.lookup or read.layout.borders):
-            written = [
-                axis for axis, kind in zip(partial.result.axes, partial.iterators, strict=True) if kind != "reduce"
-            ]
-            exact = replace(read.layout, axes=()) == replace(partial.result, axes=())
-            exact = exact and len(written) == len(read.layout.axes) and set(written) == set(read.layout.axes)
-            alike = final.combiner == partial.combiner and OPS[final.combiner].commutes
-            if exact and alike and "scan" not in (*partial.iterators, *final.iterators):
-                theirs = dict(zip(read.layout.axes, zip(final.iterators, final.result.axes, strict=True), strict=True))
-                steps = [
-                    ("reduce", (Digit(axis[0].size, 0),)) if kind == "reduce" else theirs[axis]
-                    for axis, kind in zip(partial.result.axes, partial.iterators, strict=True)
-                ]
-                kinds, axes = zip(*steps, strict=True)
-                return replace(partial, iterators=kinds, result=replace(final.result, axes=axes))
-    return None
+    read = copied(final)
+    if not read or read.layout.borders:
+        return None
+    written = [axis for axis, kind in zip(partial.result.axes, partial.iterators, strict=True) if kind != "reduce"]
+    exact = replace(read.layout, axes=()) == replace(partial.result, axes=())
+    exact = exact and len(written) == len(read.layout.axes) and set(written) == set(read.layout.axes)
+    alike = final.combiner == partial.combiner and OPS[final.combiner].commutes
+    if not (exact and alike) or "scan" in (*partial.iterators, *final.iterators):
+        return None
+    theirs = dict(zip(read.layout.axes, zip(final.iterators, final.result.axes, strict=True), strict=True))
+    steps = [
+        ("reduce", (Digit(axis[0].size, 0),)) if kind == "reduce" else theirs[axis]
+        for axis, kind in zip(partial.result.axes, partial.iterators, strict=True)
+    ]
+    kinds, axes = zip(*steps, strict=True)
+    return replace(partial, iterators=kinds, result=replace(final.result, axes=axes))

@@ -3,11 +3,10 @@
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from meshloom.ir.function import Assign, Var
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
-from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import tensors_of
+from meshloom.verify.findings import Findings, require
+from meshloom.verify.operations import copied, tensors_of
 from meshloom.verify.steps import doubled, graphs
 
 
@@ -20,8 +19,5 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
         require(between.shape == node.sizes and same, what)
         kept = [axis for axis, kind in enumerate(node.iterators) if kind != "reduce"]
         read, written = (replace(each, axes=tuple(each.axes[axis] for axis in kept)) for each in (between, node.result))
-        match copy.reads, copy.body:
-            case [only], [Assign(value=Var(name))] if name == only.name and not only.lookup:
-                require((only.layout, copy.result, copy.iterators) == (read, written, ("parallel",) * len(kept)), what)
-            case _:
-                raise Refuted(what)
+        only = copied(copy)
+        require(only and (only.layout, copy.result, copy.iterators) == (read, written, ("parallel",) * len(kept)), what)

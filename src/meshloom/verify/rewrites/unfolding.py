@@ -6,14 +6,14 @@ A product's sums may first get more terms, in each of which one factor is outsid
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from meshloom.ir.function import Assign, Var
 from meshloom.ir.graph import Operation
 from meshloom.ir.layout import Border, Digit, Layout
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
-from meshloom.verify.operations import check_form, tensors_of
+from meshloom.verify.operations import check_form, copied, tensors_of
 from meshloom.verify.steps import graphs
+from meshloom.verify.strides import extremes
 
 Form = tuple[int, ...]
 """A constant, and then a factor for each iterator."""
@@ -54,11 +54,10 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
 
 
 def _copied(copy: Operation, what: str) -> Layout:
-    match copy.reads, copy.body:
-        case [only], [Assign(value=Var(name))] if name == only.name and not only.lookup and not only.fill:
-            require(set(copy.iterators) == {"parallel"} and not copy.combiner, what)
-            return only.layout
-    raise Refuted(what)
+    read = copied(copy)
+    if not read or read.fill or set(copy.iterators) != {"parallel"} or copy.combiner:
+        raise Refuted(what)
+    return read.layout
 
 
 def _with_zeros(product: Operation, sizes: tuple[int, ...], what: str) -> Operation:
@@ -125,5 +124,5 @@ def _bounds(layout: Layout, point: list[Form], sizes: tuple[int, ...]) -> set[tu
 
 
 def _always(form: Form, limit: int, sizes: tuple[int, ...]) -> bool:
-    steps = [factor * (size - 1) for factor, size in zip(form[1:], sizes, strict=True)]
-    return form[0] + sum(min(0, each) for each in steps) >= 0 and form[0] + sum(max(0, each) for each in steps) < limit
+    least, most = extremes(form[0], zip(sizes, form[1:], strict=True))
+    return least >= 0 and most < limit

@@ -11,7 +11,7 @@ from meshloom.verify.equivalence.rdu.datapath import Touch
 from meshloom.verify.equivalence.rdu.dependence import AccessOrder, common_levels
 from meshloom.verify.equivalence.rdu.tiles import iterations, share_of
 from meshloom.verify.equivalence.rdu.units import UnitRules, Work
-from meshloom.verify.equivalence.rdu.wires import NO_UNIT, Made, Scope, operands, placed, reader
+from meshloom.verify.equivalence.rdu.wires import NO_UNIT, Made, Scope, operands, reader, scoped_steps
 from meshloom.verify.equivalence.terms import Term
 from meshloom.verify.findings import Refuted, require
 from meshloom.verify.iteration_domain import runs
@@ -114,7 +114,7 @@ class Times:
         """A loop whose trips depend on data needs its sequencer's net to every unit that works in it."""
         if loop.sequencer is None:
             return
-        unit, inside = loop.sequencer.unit, [step for step, _ in placed(loop.body)]
+        unit, inside = loop.sequencer.unit, [step for step, _ in scoped_steps(loop.body)]
         carries = [carry for each in (loop, *inside) if isinstance(each, Count | Repeat) for carry in each.carries]
         followers = {*map(reader, inside), *(carry.unit for carry in carries)} - {unit, NO_UNIT}
         followers |= {other for each in followers for other in self.wires.chains.get(each, ())}

@@ -30,9 +30,9 @@ from meshloom.verify.equivalence.rdu.wires import (
     Scope,
     WireReader,
     operands,
-    placed,
     reader,
     same_scope,
+    scoped_steps,
 )
 from meshloom.verify.findings import Undecided, require
 from meshloom.verify.iteration_domain import runs
@@ -51,7 +51,7 @@ class UnitRules:
     def __init__(self, wires: WireReader, runner: Runner, tensors: dict[str, Tensor]) -> None:
         self.wires, self.runner, self.tensors, self.target = wires, runner, tensors, wires.target
         self.compute = runner.compute
-        self.steps = list(placed(self.compute.body))
+        self.steps = list(scoped_steps(self.compute.body))
         self.loops = [(step, scope) for step, scope in self.steps if isinstance(step, Count | Repeat)]
         self.work: dict[int, list[Work]] = defaultdict(list)
         self._own = set(wires.phase.stages[runner.stage].units)

@@ -67,13 +67,13 @@ class Runner(NamedTuple):
     compute: Compute
 
 
-def placed(body: tuple[Step, ...], scope: Scope = ()) -> Iterator[tuple[Step, Scope]]:
+def scoped_steps(body: tuple[Step, ...], scope: Scope = ()) -> Iterator[tuple[Step, Scope]]:
     """Every step in the order of the text, with the loops around it."""
     require(len(scope) <= MAX_DEPTH, f"cells nest more than {MAX_DEPTH} loops deep")
     for step in body:
         yield step, scope
         if isinstance(step, Count | Repeat):
-            yield from placed(step.body, (*scope, step))
+            yield from scoped_steps(step.body, (*scope, step))
 
 
 def operands(step: Step) -> list[Operand]:
@@ -179,7 +179,7 @@ class WireReader:
         return Arrival(value, operand.network, hops + queued)
 
     def _note_values(self, runner: Runner) -> None:
-        for step, scope in placed(runner.compute.body):
+        for step, scope in scoped_steps(runner.compute.body):
             if isinstance(step, Cell | Fold | Read):
                 self._note(Made(step.id, runner.stage, step, scope))
             elif isinstance(step, Count | Repeat):

@@ -5,12 +5,13 @@ not raised are a call, whose body must be those very statements.
 """
 
 from meshloom.ir import walk
-from meshloom.ir.function import Assign, For, Function, If, Stmt
+from meshloom.ir.function import Function
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
+from meshloom.verify.instances import scalar_uses
 from meshloom.verify.operations import check_form, tensors_of
 from meshloom.verify.rewrites.raising.array_terms import ArrayTerm, ArrayTerms
 from meshloom.verify.rewrites.raising.contents import Contents
@@ -101,7 +102,7 @@ def _run_source(function: Function, calls: list[Call], loops: LoopSide, given: d
             at += 1
             continue
         call, at = calls.pop(0), at + len(callee.body)
-        for name in _read_first(callee.body, set()) - arrays.keys():
+        for name in scalar_uses(callee.body)[0] - arrays.keys():
             fresh = name in given and loops.variables.get(name) is given[name]
             require(fresh and name in (each.name for each in callee.scalars), f"'{call.name}' is not given '{name}'")
         require(set(callee.scalars) <= set(function.scalars), f"'{call.name}' has a scalar that the function lacks")
@@ -133,18 +134,3 @@ def _run_call(call: Call, contents: Contents, graph_side: bool) -> None:
     for name in walk.writes(callee.body) & shared:
         left = terms.make("call", data=(id(call), name, first))
         contents.states[name] = left if not graph_side or name in kept else terms.make("lost")
-
-
-def _read_first(body: tuple[Stmt, ...], assigned: set[str]) -> set[str]:
-    """The names that may be read before they are assigned. `assigned` gains those that surely are."""
-    found = set[str]()
-    for statement in body:
-        found |= walk.reads(*walk.operands(statement)) - assigned
-        inner = [assigned | ({statement.var} if isinstance(statement, For) else set()) for _ in walk.blocks(statement)]
-        for block, known in zip(walk.blocks(statement), inner, strict=True):
-            found |= _read_first(block, known)
-        if isinstance(statement, Assign):
-            assigned.add(statement.target.name)
-        elif isinstance(statement, If):
-            assigned |= inner[0] & inner[1]
-    return found

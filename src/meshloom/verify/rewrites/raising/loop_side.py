@@ -14,6 +14,7 @@ from meshloom.ir.ops import IDENTITIES
 from meshloom.verify.findings import Undecided
 from meshloom.verify.rewrites.raising.array_terms import ArrayTerm, is_number, parts
 from meshloom.verify.rewrites.raising.contents import Contents, collides
+from meshloom.verify.strides import extremes
 
 
 class _LoopAccess(NamedTuple):
@@ -196,9 +197,8 @@ class LoopSide:
                 lookups.append(self.terms.make("lookup", [self._unwrapped(index, size)], (stride, size)))
                 continue
             steps.append((index, stride))
-            reaches = [step * (self.sizes[loop] - 1) for loop, step in index.data[1]]
-            least = index.data[0] + sum(reach for reach in reaches if reach < 0)
-            if least < 0 or least + sum(map(abs, reaches)) >= size:
+            least, most = extremes(index.data[0], ((self.sizes[loop], step) for loop, step in index.data[1]))
+            if least < 0 or most >= size:
                 borders.append(self.terms.make("border", [index], (len(borders), size)))
         return self.terms.weighted(*steps), borders, lookups
 
