@@ -224,9 +224,6 @@ class CgraSchedule(Node, frozen=True):
     stored: dict[str, int] = {}
 
 
-CgraOp = Modulo
-
-
 def timing_of(op: str, target: Cgra) -> tuple[int, int]:
     """Cycles until the result, and cycles for which the operation holds its element."""
     return (target.latency(op), target.interval(op)) if op in OPS else (1, 1)

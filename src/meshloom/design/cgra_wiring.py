@@ -66,7 +66,7 @@ def trace(context: Context, target: Cgra) -> list[Issue]:
         return Origin(producer, (issues[producer].time + place.number - 1 - time) // ii, hops)
 
     for issue in issues:
-        for place in (each.routed for cell in issue.instruction.cells for each in cell.operands if each.routed):
+        for place in (each.routed for each in issue.instruction.operands if each.routed):
             if (origin := follow(issue.site, issue.time, place)) is None:
                 where = f"element {issue.site} reads {place.kind} {place.number} in cycle {issue.time}"
                 raise CheckFailed(f"in the {context.name}, {where}, and no route brings a value there")

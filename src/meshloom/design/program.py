@@ -11,7 +11,7 @@ from typing import Literal
 from meshloom.design.access import Affine, Range
 from meshloom.design.blocks import Move, Product
 from meshloom.design.cells import Compute
-from meshloom.design.cgra import CgraOp
+from meshloom.design.cgra import Modulo
 from meshloom.design.tensix import TensixOp
 from meshloom.design.tensix_groups import GroupOp
 from meshloom.ir.record import Node
@@ -80,7 +80,7 @@ class When(Node, frozen=True):
     body: tuple["Op", ...]
 
 
-Op = Loop | When | Wait | Signal | Move | Product | Compute | TensixOp | GroupOp | CgraOp
+Op = Loop | When | Wait | Signal | Move | Product | Compute | TensixOp | GroupOp | Modulo
 
 
 def leaves(program: tuple[Op, ...]) -> Iterator[Op]:

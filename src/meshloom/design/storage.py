@@ -9,7 +9,7 @@ import msgspec
 
 from meshloom.design.design import FORMAT, Design
 from meshloom.errors import MALFORMED, BadInput, Span
-from meshloom.ir.reading import convert, read_text
+from meshloom.ir.reading import convert, not_json, read_text
 
 MAX_DESIGN_BYTES = 64 * 2**20
 
@@ -30,7 +30,7 @@ def loads(text: str | bytes, name: str = "") -> Design:
             raise BadInput(message, Span(name), field="format")
         return convert(data, Design, Span(name))
     except json.JSONDecodeError as error:
-        raise BadInput(f"not valid JSON: {error.msg}", Span(name, error.lineno, error.colno)) from None
+        raise not_json(name, error) from None
     except (RecursionError, ValueError):
         raise BadInput(
             "the design is nested too deeply, or holds text or a number that cannot be read", Span(name)

@@ -68,6 +68,11 @@ class Operation(Node, frozen=True):
         return self.result.shape
 
     @property
+    def layouts(self) -> list[Layout]:
+        """Its result's, and then each read's."""
+        return [self.result, *(read.layout for read in self.reads)]
+
+    @property
     def written(self) -> Layout:
         """The elements that it writes, each once: its `result` without the axes of reduce iterators."""
         axes = zip(self.result.axes, self.iterators, strict=True)

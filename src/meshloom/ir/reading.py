@@ -1,5 +1,6 @@
 """Reading users' files into records, with errors that name the place or the field."""
 
+import json
 import re
 import tomllib
 from collections.abc import Iterator
@@ -22,6 +23,10 @@ _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*
 
 def unreadable(path: Path, error: OSError) -> BadInput:
     return BadInput(f"cannot read it: {error.strerror}", Span(str(path)))
+
+
+def not_json(file: str, error: json.JSONDecodeError) -> BadInput:
+    return BadInput(f"not valid JSON: {error.msg}", Span(file, error.lineno, error.colno))
 
 
 def read_bytes(path: Path, limit: int) -> bytes:

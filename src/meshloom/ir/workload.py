@@ -56,3 +56,8 @@ class Options(Record, frozen=True):
     def __post_init__(self) -> None:
         if self.as_written:
             force_setattr(self, "ordered_floats", True)
+
+    @property
+    def stage_chips(self) -> int:
+        """The chips of each stage of the pipeline."""
+        return self.chips // self.pipeline

@@ -15,7 +15,7 @@ from meshloom.report.row import SimulationRow, WorkloadRow
 def of_all_chips(row: WorkloadRow, call: Call, design: Design) -> WorkloadRow:
     """Work and traffic become the system's. The rest stays one chip's."""
     options, shards = design.options, design.rewrites[0].witness
-    chips = options.chips // options.pipeline
+    chips = options.stage_chips
     is_split = any(name in shards for name in (*call.sources, *call.destinations))
     share = row.pct_of_peak and row.pct_of_peak / (options.pipeline if is_split else options.chips)
     return replace(
@@ -31,7 +31,7 @@ def run_on_chips(
     from meshloom.sim.run import run
 
     given = {name: prepare(inputs) for name, prepare in network.prepared.items()}
-    done, runs, chips = run(design, given), [], design.options.chips // design.options.pipeline
+    done, runs, chips = run(design, given), [], design.options.stage_chips
     for row, (_, part), each in zip(rows, design.calls, done.calls, strict=True):
         activity = {name: round(count / chips) for name, count in counted(each).items()}
         row = replace(row, simulation=SimulationRow(each.cycles, None, None, None, (), each.dram_bytes, None, activity))

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from meshloom.errors import BadInput, Refused
 from meshloom.ir.formats import Array
-from meshloom.ir.function import Apply, Assign, Function, Var
+from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.network import Network, Values
 from meshloom.ir.precision import Precision
-from meshloom.network.quantising import in_int8
+from meshloom.network.quantising import in_int8, in_integers, multiplies_floats
 from meshloom.pipeline.request import with_formats
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
@@ -121,7 +121,7 @@ def _weights(graph: Graph) -> Iterator[str]:
     """A product's second operand counts if the model takes it as an input, as one exported without weights does."""
     tensors = {tensor.name: tensor for tensor in graph.tensors}
     for node in graph.nodes:
-        if isinstance(node, Operation) and node.is_contraction and node.combiner == "fadd":
+        if isinstance(node, Operation) and multiplies_floats(node):
             a, b = (tensors[read.layout.tensor] for read in node.reads)
             if (chosen := a if a.weight and not b.weight else b).role == "input":
                 yield chosen.name
@@ -136,5 +136,4 @@ def _call_in(call: Call, formats: dict[str, Precision]) -> Call:
 
 def _in_integers(product: Operation | Call) -> Operation:
     assert isinstance(product, Operation)
-    term = Apply("mul", tuple(Var(read.name, "int") for read in product.reads), product.span)
-    return replace(product, body=(Assign(Var("v0", "int"), term, product.span),), combiner="add")
+    return in_integers(product, product.span)

@@ -22,7 +22,7 @@ SCALE = 2.0**-4
 def in_int8(graph: Graph) -> Graph:
     """A tensor that a product reads is stored in int8, for all its readers. Other floats stay as they are."""
     tensors = {tensor.name: tensor for tensor in graph.tensors}
-    operands = {name for node in graph.nodes if _multiplies_floats(node) for name in node.sources}
+    operands = {name for node in graph.nodes if multiplies_floats(node) for name in node.sources}
     # An output, and what a reduction or a loop makes, must also exist as floats.
     apart = {name for name in operands if tensors[name].role == "output"}
     for node in graph.nodes:
@@ -36,7 +36,7 @@ def in_int8(graph: Graph) -> Graph:
     for node in graph.nodes:
         if isinstance(node, Call):
             nodes.append(node)
-        elif _multiplies_floats(node):
+        elif multiplies_floats(node):
             *product, scaling = _integer_product(node, apart, tensors)
             nodes += [*product, _converting(scaling, direct)]
         else:
@@ -44,8 +44,14 @@ def in_int8(graph: Graph) -> Graph:
     return replace(graph, tensors=tuple(tensors.values()), nodes=tuple(nodes))
 
 
-def _multiplies_floats(node: Operation | Call) -> bool:
+def multiplies_floats(node: Operation | Call) -> bool:
     return isinstance(node, Operation) and node.is_contraction and node.combiner == "fadd"
+
+
+def in_integers(product: Operation, span: Span) -> Operation:
+    """The same contraction, of integers."""
+    term = Apply("mul", tuple(Var(read.name, "int") for read in product.reads), span)
+    return replace(product, body=(Assign(Var("v0", "int"), term, span),), combiner="add")
 
 
 def _integer_product(product: Operation, apart: set[str], tensors: dict[str, Tensor]) -> Iterator[Operation]:
@@ -63,10 +69,9 @@ def _integer_product(product: Operation, apart: set[str], tensors: dict[str, Ten
         reads.append(replace(read, layout=replace(read.layout, tensor=codes)))
     sums = f"{product.result.tensor} in int32"
     tensors[sums] = Tensor(sums, Precision.Int32, tensors[product.result.tensor].shape, "temporary")
-    body = (Assign(Var("v0", "int"), Apply("mul", tuple(Var(read.name, "int") for read in reads), Span()), Span()),)
-    yield replace(product, reads=tuple(reads), body=body, result=replace(product.result, tensor=sums), combiner="add")
+    yield in_integers(replace(product, reads=tuple(reads), result=replace(product.result, tensor=sums)), Span())
     read = TensorRead("x0", replace(product.written, tensor=sums))
-    yield finishing(product, read, tuple(_from_code(Var("x0", "int"), "v0", SCALE**2)))
+    yield finishing(product, [read], tuple(_from_code(Var("x0", "int"), "v0", SCALE**2)))
 
 
 def _converting(operation: Operation, codes: set[str]) -> Operation:

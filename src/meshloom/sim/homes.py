@@ -28,7 +28,7 @@ class SharedHome:
             source = machine.driver(access.pin).pin
             self._ways |= {pin.unit: [pin.unit] for pin, driver in drivers.items() if driver.pin == source}
         else:
-            hops = {(driver.pin.unit, pin.unit): driver.hops for pin, driver in drivers.items()}
+            hops = machine.hops()
             for unit in access.units[-2::-1]:
                 if (following := next((each for each in self._ways if (unit, each) in hops), None)) is not None:
                     self._ways[unit] = [unit, *self._ways[following]]

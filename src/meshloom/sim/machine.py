@@ -87,6 +87,17 @@ class Machine:
             return driver
         raise self.starved(pin, "no route reaches it")
 
+    def arrival(self, pin: Pin, leaves_at: Mapping[Pin, int], what: str) -> int:
+        """When a vector reaches an input, given when each output of this move or product sends it."""
+        driver = self.driver(pin)
+        if driver.pin not in leaves_at:
+            raise self.starved(pin, f"its route brings nothing from this {what}")
+        return leaves_at[driver.pin] + driver.hops
+
+    def hops(self) -> dict[tuple[int, int], int]:
+        """From each unit to each that it sends vectors to."""
+        return {(driver.pin.unit, pin.unit): driver.hops for pin, driver in self.wiring.drivers["vector"].items()}
+
     def starved(self, pin: Pin, why: str) -> CheckFailed:
         return CheckFailed(f"deadlock: {self.phase.units[pin.unit].name} waits on input {pin.port}, but {why}")
 

@@ -24,11 +24,8 @@ class _Path:
         leaves_at = {port.access.pin: port.latency for port in self.reads}
 
         def arrival(pin: Pin) -> int:
-            driver = machine.driver(pin)
-            if driver.pin not in leaves_at:
-                raise machine.starved(pin, "its route brings nothing from this move")
-            self.source[pin] = driver.pin
-            return leaves_at[driver.pin] + driver.hops
+            self.source[pin] = machine.driver(pin).pin
+            return machine.arrival(pin, leaves_at, "move")
 
         cells, sends = (op.through.cells, op.through.sends) if op.through else ((), ())
         for unit, own in groupby(cells, key=lambda cell: cell.unit):

@@ -220,7 +220,7 @@ def _buffer_latency(access: Access, machine: Machine, writing: bool, buffer: Buf
 def _chain_hops(machine: Machine, units: tuple[int, ...]) -> int:
     if len(units) == 1:
         return 0
-    links = {(driver.pin.unit, pin.unit): driver.hops for pin, driver in machine.wiring.drivers["vector"].items()}
+    links = machine.hops()
     for link in pairwise(units):
         if link not in links:
             raise CheckFailed(

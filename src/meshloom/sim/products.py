@@ -131,10 +131,7 @@ class _MultiplierGrid:
             written.repeats = rounds
 
     def _arrival(self, pin: Pin) -> int:
-        driver = self._machine.driver(pin)
-        if driver.pin not in self._leaves_at:
-            raise self._machine.starved(pin, "its route brings nothing from this product")
-        return self._leaves_at[driver.pin] + driver.hops
+        return self._machine.arrival(pin, self._leaves_at, "product")
 
     def _streams(self, multiplier: Multiplier, ports: tuple[int, ...]) -> list[BufferPort]:
         found = []

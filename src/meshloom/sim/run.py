@@ -80,7 +80,7 @@ def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | fl
     tensors, calls = {tensor.name: tensor for tensor in design.tensors}, design.calls
     last = {name: number for number, (call, _) in enumerate(calls) for name in (*call.sources, *call.destinations)}
     kept = [name for name, tensor in tensors.items() if tensor.goes_out]
-    chips = design.options.chips // design.options.pipeline
+    chips = design.options.stage_chips
     memory: dict[str, list[Array]] = {}
 
     def held(name: str) -> list[Array]:

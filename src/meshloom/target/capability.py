@@ -15,11 +15,11 @@ from meshloom.ir.workload import Dataflow, Options, Workload
 from meshloom.target.base import Target
 from meshloom.target.cgra import Cgra
 
-Kind = Literal[
+CapabilityKind = Literal[
     "Alu", "Func", "Select", "Memory", "Simd", "Dataflow", "Precision", "MemTier",
     "Fusion", "Metapipeline", "Banks", "CounterNest",
 ]  # fmt: skip
-_ENUMS: dict[Kind, Iterable[Enum]] = {"Precision": Precision, "Dataflow": Dataflow}
+_ENUMS: dict[CapabilityKind, Iterable[Enum]] = {"Precision": Precision, "Dataflow": Dataflow}
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ class Capability:
     A `Precision`, an `AccPolicy` or a `Dataflow` as the detail, or its value such as "bf16", stands for its name.
     """
 
-    kind: Kind
+    kind: CapabilityKind
     detail: str | int | Enum | None = None
 
     def __post_init__(self) -> None:
-        if self.kind not in get_args(Kind):
-            raise BadInput(f"there is no capability '{self.kind}'; {suggest(str(self.kind), get_args(Kind))}")
+        if self.kind not in get_args(CapabilityKind):
+            raise BadInput(f"there is no capability '{self.kind}'; {suggest(str(self.kind), get_args(CapabilityKind))}")
         detail = self.detail.interm_precision if isinstance(self.detail, AccPolicy) else self.detail
         names: dict[object, str] = {each.value: each.name for each in _ENUMS.get(self.kind, ())}
         if self.kind == "MemTier" and isinstance(detail, str):
@@ -47,7 +47,7 @@ class Capability:
     def held_by(self, target: Target) -> bool:
         if isinstance(self.detail, int):
             return self.detail <= target.limits[self.kind]
-        listed: dict[Kind, Collection[object]] = {
+        listed: dict[CapabilityKind, Collection[object]] = {
             "Alu": target.alu,
             "Func": target.funcs,
             "Select": [None],

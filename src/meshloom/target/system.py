@@ -9,7 +9,7 @@ from meshloom.ir.record import Record
 MAX_CHIPS = 256
 
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
-Share = Annotated[float, Meta(ge=0.001, le=1)]
+Efficiency = Annotated[float, Meta(ge=0.001, le=1)]
 
 
 class Interconnect(Record, frozen=True):
@@ -21,7 +21,7 @@ class Interconnect(Record, frozen=True):
     gbps: Annotated[float, Meta(ge=0.001, le=1e9)]
     latency_ns: Amount
     links: Annotated[int, Meta(ge=1, le=1024)] = 1
-    efficiency: Share = 1.0
+    efficiency: Efficiency = 1.0
     ring_chips: Annotated[int, Meta(ge=3)] = 3
 
     @property
@@ -45,8 +45,8 @@ class VendorRuntime(Record, frozen=True):
     """
 
     fuses: Literal["operator", "layer"]
-    streaming: Share
-    multiplying: Share
+    streaming: Efficiency
+    multiplying: Efficiency
     dispatch_us: Amount
     host_us: Amount
     logit_ns: Amount
@@ -54,7 +54,7 @@ class VendorRuntime(Record, frozen=True):
     collective_us: Amount
     step_us: Amount
     copy_ns: Amount
-    link_share: Share
+    link_share: Efficiency
     tile_rows: Annotated[int, Meta(ge=1, le=1024)] = 1
     product_gbps: Amount = 0.0
     product_tmacs: Amount = 0.0

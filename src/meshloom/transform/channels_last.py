@@ -28,9 +28,9 @@ def channels_last(graph: Graph) -> Rewrite | None:
     turned: dict[str, int] = {}
     while pending:
         operation, axes = pending.pop()
-        for layout in _layouts(operation):
+        for layout in operation.layouts:
             if (name := layout.tensor) in sizes and name not in turned and (places := _places(layout, axes)):
-                own = [(user, each) for user in users[name] for each in _layouts(user) if each.tensor == name]
+                own = [(user, each) for user in users[name] for each in user.layouts if each.tensor == name]
                 if not sizes[name] % places and all(_turned(each, places, sizes[name]) for _, each in own):
                     turned[name] = places
                     pending += [
@@ -43,10 +43,6 @@ def channels_last(graph: Graph) -> Rewrite | None:
     nodes = (node.with_layouts(stored) if isinstance(node, Operation) else node for node in graph.nodes)
     notes, result = (f"{len(turned)} images are stored with their channels last",), replace(graph, nodes=tuple(nodes))
     return Rewrite("channels_last", result, notes, {name: (each,) for name, each in turned.items()}) if turned else None
-
-
-def _layouts(operation: Operation) -> list[Layout]:
-    return [operation.result, *(read.layout for read in operation.reads)]
 
 
 def _places_of_grouped(operation: Operation) -> set[int]:

@@ -60,8 +60,7 @@ def counted_axes(operation: Operation) -> list[int]:
 def normalised(operation: Operation, ordered: bool) -> Operation:
     """The fewest iterators, in the order that gives the longest bursts: the parallel ones as the result is stored, and
     then the others as the first operand is. A contraction's terms, and any with `ordered`, keep their order."""
-    layouts = [operation.result, *(read.layout for read in operation.reads)]
-    fixed, counted = ordered or operation.is_contraction, counted_axes(operation)
+    layouts, fixed, counted = operation.layouts, ordered or operation.is_contraction, counted_axes(operation)
 
     def place(axis: int) -> tuple[int, int]:
         kind = operation.iterators[axis]
@@ -81,13 +80,13 @@ def normalised(operation: Operation, ordered: bool) -> Operation:
     return reindexed(operation, pieces)
 
 
-def finishing(operation: Operation, read: TensorRead, body: Sequence[Assign]) -> Operation:
-    """An element-wise operation that writes the same elements, from a `read` with an axis for each of theirs."""
+def finishing(operation: Operation, reads: Sequence[TensorRead], body: Sequence[Assign]) -> Operation:
+    """An element-wise operation that writes the same elements, from `reads` with an axis for each of theirs."""
     result = operation.written
     return replace(
         operation,
         iterators=("parallel",) * len(result.axes),
-        reads=(read,),
+        reads=tuple(reads),
         body=tuple(body),
         result=result,
         combiner="",

@@ -14,7 +14,7 @@ from meshloom.ir.graph import Call, Graph, Operation, TensorRead
 from meshloom.ir.layout import Digit, Layout, dense
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
-from meshloom.transform.iterators import normalised
+from meshloom.transform.iterators import finishing, normalised
 
 
 def online_softmax(graph: Graph) -> Rewrite | None:
@@ -56,13 +56,15 @@ def _moved(
     """The product of the unscaled powers, which writes the tensor `name`, and then the scaling."""
     match scaling.body:
         case [Assign(value=Apply("fdiv" | "fmul" as op, (Var(first), Var(second))))] if not scaling.combiner:
-            reads = {each.name: each for each in normalised(scaling, False).reads if each.layout.tensor in makers}
+            reads = {
+                each.name: each for each in normalised(scaling, ordered=False).reads if each.layout.tensor in makers
+            }
         case _:
             return None
     if reads.keys() != {first, second} or first == second or len(set(product.sources)) < 2:
         return None
     for powers, scale in [(first, second), (second, first)][: 1 + (op == "fmul")]:
-        last, made = makers[reads[powers].layout.tensor].body[-1].value, normalised(scaling, False).result
+        last, made = makers[reads[powers].layout.tensor].body[-1].value, normalised(scaling, ordered=False).result
         unscaled, factor = (through(read.layout, made, reads[each]) for each in (powers, scale))
         if not (isinstance(last, Apply) and last.op == "exp" and unscaled and factor):
             continue
@@ -73,17 +75,9 @@ def _moved(
         summed = tuple((Digit(size, 0),) for size in product.sizes[len(kept) :])
         operands = tuple(replace(each, layout=unscaled) if each is read else each for each in product.reads)
         parts = TensorRead(powers, sums), TensorRead(scale, replace(factor, axes=factor.axes[: len(kept)]))
-        result = replace(product.result, axes=product.result.axes[: len(kept)])
         return [
             replace(product, reads=operands, result=replace(sums, axes=sums.axes + summed)),
-            replace(
-                product,
-                iterators=product.iterators[: len(kept)],
-                reads=parts,
-                body=scaling.body,
-                result=result,
-                combiner="",
-            ),
+            finishing(product, parts, scaling.body),
         ]
     return None
 

@@ -22,9 +22,12 @@ def partial_folds(graph: Graph, parts_of: Callable[[Operation], int], in_runs: b
     for node in graph.nodes:
         if (
             not isinstance(node, Operation)
-            or "reduce" not in normalised(node, False).iterators
+            or "reduce" not in normalised(node, ordered=False).iterators
             or "scan" in node.iterators
-            or ((parts := parts_of(whole := normalised(node, False))) < 2 and not (in_runs and inner_iterators(whole)))
+            or (
+                (parts := parts_of(whole := normalised(node, ordered=False))) < 2
+                and not (in_runs and inner_iterators(whole))
+            )
         ):
             nodes.append(node)
         else:

@@ -11,7 +11,7 @@ from meshloom.ir.function import Apply, Assign, Const, Var
 from meshloom.ir.graph import Call, Graph, Operation, TensorRead
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.rewrites import Rewrite
-from meshloom.transform.iterators import normalised
+from meshloom.transform.iterators import finishing, normalised
 
 MILD = 32
 """A sum is never left more than this many times larger or smaller than the source's, which could leave its range."""
@@ -88,12 +88,10 @@ def _through(layout: Layout, scale: Operation) -> Layout | None:
 
 
 def _scale(product: Operation, unscaled: str, model: Operation, factor: float) -> Operation:
-    result = product.written
+    """It has the name and the span of `model`."""
     value = Apply("fmul", (Var("sum", "float"), Const(float(factor))), model.span)
-    return replace(
-        model,
-        iterators=("parallel",) * len(result.axes),
-        reads=(TensorRead("sum", replace(result, tensor=unscaled)),),
-        body=(Assign(Var("scaled", "float"), value, model.span),),
-        result=result,
+    read, body = (
+        TensorRead("sum", replace(product.written, tensor=unscaled)),
+        [Assign(Var("scaled", "float"), value, model.span)],
     )
+    return finishing(replace(model, iterators=product.iterators, result=product.result), [read], body)

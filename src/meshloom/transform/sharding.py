@@ -9,17 +9,16 @@ and needs to know nothing of one.
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
-from math import prod
 
 from msgspec.structs import replace
 
 from meshloom.errors import Refused
-from meshloom.ir import walk
 from meshloom.ir.collective import Collective
-from meshloom.ir.graph import Call, Graph, Operation, index
+from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
+from meshloom.transform.iterators import counted_axes
 
 
 def shard(graph: Graph, chips: int, stages: int, partial: Precision, ordered: bool) -> tuple[Rewrite, tuple[str, ...]]:
@@ -120,8 +119,7 @@ class _Sharder:
     def _split(self, operation: Operation, axis: int) -> bool:
         """Adds the operation with one iterator split over the chips, if every operand allows that."""
         kind, result = operation.iterators[axis], self.source[operation.result.tensor]
-        counts = index(axis).name in walk.reads(*(assign.value for assign in operation.body))
-        filled = prod(size for size, each in zip(operation.sizes, operation.iterators, strict=True) if each != "reduce")
+        counts, filled = axis in counted_axes(operation), operation.result_size
         if kind == "scan" or counts or result.name in self.mutable or filled != result.size:
             return False
         if kind == "reduce" and self.ordered and operation.combiner in ("fadd", "fmul"):

@@ -41,68 +41,72 @@ class SoftmaxSums(NamedTuple):
 
 def softmax_sums(graph: Graph) -> Iterator[SoftmaxSums]:
     """Each softmax whose powers are only summed, with one pass over the keys as `online_softmax` leaves it."""
-    readers, writers = defaultdict[str, list[Operation | Call]](list), defaultdict[str, list[Operation | Call]](list)
-    for node in graph.nodes:
-        for names, users in ((node.sources, readers), (node.destinations, writers)):
-            for name in names:
-                users[name].append(node)
-    sizes = {each.name: each.size for each in graph.tensors if each.role == "temporary"}
+    finder = _SoftmaxFinder(graph)
+    for name in finder.sizes:
+        if not (power := finder.maker(name)) or not (shifted := finder.shift(power)):
+            continue
+        shift, scores, peak = shifted
+        if (peaks := finder.peak(peak, scores)) and (sums := finder.sums(power)):
+            yield SoftmaxSums(*peaks, shift, power, sums)
 
-    def maker(name: str) -> Operation | None:
-        match writers[name]:
-            case [Operation() as only] if only.result_size == sizes.get(name) and not only.result.offset:
+
+class _SoftmaxFinder:
+    """Finds the operations of a softmax, starting from the one that takes its powers."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.readers = defaultdict[str, list[Operation | Call]](list)
+        self.writers = defaultdict[str, list[Operation | Call]](list)
+        for node in graph.nodes:
+            for names, users in ((node.sources, self.readers), (node.destinations, self.writers)):
+                for name in names:
+                    users[name].append(node)
+        self.sizes = {each.name: each.size for each in graph.tensors if each.role == "temporary"}
+
+    def maker(self, name: str) -> Operation | None:
+        """The one operation that writes a temporary, if it fills it."""
+        match self.writers[name]:
+            case [Operation() as only] if only.result_size == self.sizes.get(name) and not only.result.offset:
                 return only
         return None
 
-    for power in (each for name in sizes if (each := maker(name)) and not each.combiner):
+    def shift(self, power: Operation) -> tuple[Operation, str, str] | None:
+        """If `power` is exp(s - m): the operation that subtracts for it alone, and the tensors of s and of m."""
+        if power.combiner:
+            return None
         shift, value = power, _value(power)
-        if (
-            _is("exp", value)
-            and len(power.reads) == 1
-            and power.reads[0].layout == replace(power.result, tensor=power.sources[0])
-        ):
-            shift = maker(power.sources[0]) or power
+        in_step = len(power.reads) == 1 and power.reads[0].layout == replace(power.result, tensor=power.sources[0])
+        if _is("exp", value) and in_step:
+            shift = self.maker(power.sources[0]) or power
             value = walk.substitute(value, {power.reads[0].name: _value(shift)})
+        private = shift is power or len(self.readers[shift.result.tensor]) == 1
+        reads = {read.name: read.layout.tensor for read in shift.reads if not read.lookup and not read.layout.borders}
         match value:
-            case Apply("exp", (Apply("fsub", (Var(first), Var(second))),)) if not shift.combiner:
-                reads = {
-                    read.name: read.layout.tensor for read in shift.reads if not read.lookup and not read.layout.borders
-                }
-            case _:
-                continue
-        if reads.keys() != {first, second} or not (peak := maker(reads[second])) or not maker(reads[first]):
-            continue
+            case Apply("exp", (Apply("fsub", (Var(first), Var(second))),)) if reads.keys() == {first, second}:
+                return (shift, reads[first], reads[second]) if private and not shift.combiner else None
+        return None
+
+    def peak(self, name: str, scores: str) -> tuple[Operation, Operation | None] | None:
+        """If `name` holds the peaks of `scores`: the operation that takes the largest, and any that raises that."""
+        if not (peak := self.maker(name)) or not self.maker(scores):
+            return None
         raising = peak if _is("fmax", _value(peak)) and len(peak.reads) == 1 and not peak.combiner else None
-        largest = maker(peak.sources[0]) if raising else peak
+        largest = self.maker(peak.sources[0]) if raising else peak
+        if largest and largest.combiner == "fmax" and largest.sources == (scores,) and isinstance(_value(largest), Var):
+            return largest, raising
+        return None
+
+    def sums(self, power: Operation) -> tuple[Operation, ...]:
+        """The readers of the powers, with the products last. Empty unless all are plain sums and one is a product."""
+        readers = self.readers[power.result.tensor]
         sums = [
             each
-            for each in readers[power.result.tensor]
-            if isinstance(each, Operation) and each.combiner == "fadd" and maker(each.result.tensor)
+            for each in readers
+            if isinstance(each, Operation) and each.combiner == "fadd" and self.maker(each.result.tensor)
         ]
         sums.sort(key=lambda each: each.is_contraction)
-        plain = all(
-            isinstance(_value(each), Var) or (each.is_contraction and len({*each.sources}) == 2) for each in sums
-        )
-        private = shift is power or len(readers[shift.result.tensor]) == 1
-        if not (
-            largest
-            and largest.combiner == "fmax"
-            and [*largest.sources] == [reads[first]]
-            and isinstance(_value(largest), Var)
-        ):
-            continue
-        settled = all(
-            len(writers[name]) < 2 and (name in sizes or not writers[name]) for each in sums for name in each.sources
-        )
-        if (
-            plain
-            and private
-            and settled
-            and len(sums) == len(readers[power.result.tensor])
-            and sums
-            and sums[-1].is_contraction
-        ):
-            yield SoftmaxSums(largest, raising, shift, power, tuple(sums))
+        plain = all(isinstance(_value(each), Var) or (each.is_contraction and len(each.sources) == 2) for each in sums)
+        settled = all(len(self.writers[name]) <= (name in self.sizes) for each in sums for name in each.sources)
+        return tuple(sums) if plain and settled and 0 < len(sums) == len(readers) and sums[-1].is_contraction else ()
 
 
 def _value(operation: Operation) -> Expr:
@@ -121,7 +125,7 @@ def split_softmax(graph: Graph, parts_of: Callable[[Operation], int]) -> Rewrite
     tensor of peaks, those of the parts' largest scores, the whole's, the shifted scores, the powers and the weights."""
     tensors, nodes, witness, notes = {each.name: each for each in graph.tensors}, list(graph.nodes), {}, []
     for found in softmax_sums(graph):
-        folds = [normalised(each, False) for each in (found.largest, *found.sums)]
+        folds = [normalised(each, ordered=False) for each in (found.largest, *found.sums)]
         if any(each.sizes[rank(each) :] != folds[0].sizes[-1:] for each in folds) or (parts := parts_of(folds[-1])) < 2:
             continue
         splitter = _SoftmaxSplitter(found, parts, tensors)
@@ -155,8 +159,8 @@ class _SoftmaxSplitter:
         )
 
     def operations(self, folds: list[Operation]) -> list[Operation]:
-        """None unless each fold goes along the keys."""
-        found, parts, shift = self.found, self.parts, normalised(self.found.shift, False)
+        """Empty unless each fold goes along the keys."""
+        found, parts, shift = self.found, self.parts, normalised(self.found.shift, ordered=False)
         (peak,) = (read for read in shift.reads if read.layout.tensor == found.peak)
         keys = [axis for axis, (digit,) in enumerate(peak.layout.axes) if not digit.stride]
         rows, largest, sums = self.tensors[found.peak].size, folds[0], folds[1:]

@@ -51,4 +51,4 @@ def _through(operation: Operation, name: str) -> Iterator[Operation]:
     yield (staged := replace(operation, result=Layout(name, axes)))
     kind = operation.body[-1].target.kind
     copy = Assign(Var("v", kind), Var("a", kind), operation.span)
-    yield finishing(operation, TensorRead("a", staged.written), [copy])
+    yield finishing(operation, [TensorRead("a", staged.written)], [copy])

@@ -23,7 +23,7 @@ from meshloom.transform.nests import shares_nest
 MAX_UNROLLED = 9
 """A reduction as short as a 3x3 window is written out, which leaves the lanes to the loop around it."""
 
-Known = dict[object, Expr]
+HeldValues = dict[object, Expr]
 """What is already in a variable: an operation's value by its number, and an element by its access."""
 
 
@@ -97,7 +97,7 @@ class _OperationNest:
                 found.update(self.makers[number].values())
         return sorted(found)
 
-    def _stores(self, depth: int, known: Known) -> list[Stmt]:
+    def _stores(self, depth: int, known: HeldValues) -> list[Stmt]:
         """The body of the loop at `depth`. Stores come last, after every load of the elements that they replace."""
         body: list[Stmt] = []
         inside = [number for number in self.stored if rank(self.operations[number]) >= depth]
@@ -111,13 +111,13 @@ class _OperationNest:
         here = (number for number in inside if rank(self.operations[number]) == depth)
         return [*body, *(self._store(self.operations[number], known[number]) for number in here)]
 
-    def _value(self, number: int, known: Known, body: list[Stmt], bound: dict[str, int]) -> Expr:
+    def _value(self, number: int, known: HeldValues, body: list[Stmt], bound: dict[str, int]) -> Expr:
         if number not in known:
             folds = "reduce" in self.operations[number].iterators
             known[number] = (self._reduction if folds else self._point)(number, known, body, bound)
         return known[number]
 
-    def _reduction(self, number: int, known: Known, body: list[Stmt], bound: dict[str, int]) -> Expr:
+    def _reduction(self, number: int, known: HeldValues, body: list[Stmt], bound: dict[str, int]) -> Expr:
         operation = self.operations[number]
         depth, sizes = rank(operation), operation.sizes
         if prod(sizes[depth:]) <= MAX_UNROLLED and not self.ordered:
@@ -146,12 +146,12 @@ class _OperationNest:
         ends = {"min": 2 ** (bits - 1) - 1, "max": -(2 ** (bits - 1))}
         return self._assign(Const((IDENTITIES | ends)[operation.combiner]), self._kind(operation), body, operation.span)
 
-    def _step(self, number: int, total: Var, known: Known, bound: dict[str, int]) -> list[Stmt]:
+    def _step(self, number: int, total: Var, known: HeldValues, bound: dict[str, int]) -> list[Stmt]:
         operation, body = self.operations[number], list[Stmt]()
         term = self._point(number, known, body, bound)
         return [*body, Assign(total, Apply(operation.combiner, (total, term), operation.span), operation.span)]
 
-    def _point(self, number: int, known: Known, body: list[Stmt], bound: dict[str, int]) -> Expr:
+    def _point(self, number: int, known: HeldValues, body: list[Stmt], bound: dict[str, int]) -> Expr:
         """The value of the operation's body."""
         operation, makers = self.operations[number], self.makers[number]
         extents = {_name(axis): size for axis, size in enumerate(operation.sizes)}

@@ -38,8 +38,8 @@ def to_matmul(group: Graph) -> Call | None:
     if in_place or mixed or max(count, m, n, k) > MAX_DIMENSION:
         return None
     gemm = Gemm(m, n, k, count, formats["A"], formats["B"], formats["C"], bias=bool(bias), relu=relu)
-    turned = replace(gemm, transpose_a=True, transpose_b=True)
-    swaps = [_same_walk(turned, name, layouts[name]) and not _same_walk(gemm, name, layouts[name]) for name in "AB"]
+    transposed = replace(gemm, transpose_a=True, transpose_b=True)
+    swaps = [_same_walk(transposed, name, layouts[name]) and not _same_walk(gemm, name, layouts[name]) for name in "AB"]
     gemm = replace(gemm, transpose_a=swaps[0], transpose_b=swaps[1])
     operands = tuple(
         Operand(tensors[layout.tensor].shape, views.as_operand(layout, name))

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from meshloom.analysis.masks import HIDING
 from meshloom.frontend.graph_builder import GraphBuilder, scalar
 from meshloom.frontend.llm.architecture import Activation, Architecture
 from meshloom.frontend.llm.padding import evened
@@ -22,7 +23,7 @@ from meshloom.ir.layout import Layout, dense
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 
-HIDDEN = -1e30
+HIDDEN = HIDING
 """What a mask adds to a score that a token may not see."""
 
 
@@ -173,11 +174,11 @@ class BlockBuilder:
         halves = builder.reshape(heads, (*heads.shape[:4], 2, half))
         tables = (self._input(name, (self.tokens, 1, 1, 2, half)) for name in ("cosine", "sine"))
 
-        def turned(own: Expr, other: Expr, cosine: Expr, sine: Expr) -> Expr:
+        def rotated(own: Expr, other: Expr, cosine: Expr, sine: Expr) -> Expr:
             value = scalar("fadd", scalar("fmul", own, cosine), scalar("fmul", other, sine))
             return value if scale == 1 else scalar("fmul", value, scale)
 
-        return builder.map(turned, halves, _sliced(halves, 4, range(1, -1, -1)), *tables)
+        return builder.map(rotated, halves, _sliced(halves, 4, range(1, -1, -1)), *tables)
 
     def _feed_forward(self, x: Layout) -> Layout:
         model, wide = self.model, self.sizes.intermediate

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from meshloom.errors import BadInput, Span, suggest
+from meshloom.errors import BadInput, suggest
 from meshloom.frontend.llm.architecture import MAX_LAYERS, Activation, Architecture, Rotary, Size
 from meshloom.frontend.llm.rotary import PARAMETERS
-from meshloom.ir.reading import convert, read_text
+from meshloom.ir.reading import convert, not_json, read_text
 
 Real = Annotated[float, Meta(gt=0, le=1e30)]
 
@@ -81,7 +81,7 @@ def read_config(path: Path, name: str) -> Architecture:
     try:
         fields = json.loads(read_text(path))
     except json.JSONDecodeError as error:
-        raise BadInput(f"not valid JSON: {error.msg}", Span(str(path), error.lineno, error.colno)) from None
+        raise not_json(str(path), error) from None
     except (RecursionError, ValueError):
         raise BadInput("it is nested too deeply, or holds a number that cannot be read") from None
     if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):

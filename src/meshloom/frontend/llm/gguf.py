@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from meshloom.errors import BadInput
 from meshloom.frontend.llm.architecture import Architecture
 from meshloom.frontend.llm.config import architecture
+from meshloom.ir.reading import unreadable
 
 MAX_ENTRIES = 2**21
 MAX_TEXT_BYTES = 2**26
@@ -40,7 +41,7 @@ def read_gguf(path: Path, name: str) -> Architecture:
         with path.open("rb") as file:
             metadata, tensors = _header(file)
     except OSError as error:
-        raise BadInput(f"cannot read it: {error.strerror}") from None
+        raise unreadable(path, error) from None
     except (struct.error, KeyError):
         raise BadInput("the GGUF header is damaged or cut short") from None
     family = str(metadata.get("general.architecture"))
