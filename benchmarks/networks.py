@@ -1,9 +1,9 @@
 """Whole networks: the time and memory of `map`, simulations beside onnxruntime, and real files.
 
-    python benchmarks/networks.py [map] [limits] [simulate] [files]
+    python benchmarks/networks.py [map] [limits] [sram] [simulate] [files]
 
-Times are CPU seconds of the whole process and its workers. `limits` and `files` need ../shared/data beside the
-repository.
+Times are CPU seconds of the whole process and its workers. `limits`, `sram` and `files` need ../shared/data
+beside the repository.
 """
 
 import csv
@@ -57,18 +57,33 @@ def map_files(folder):
             raise SystemExit(f"{path.name}: an independent count gives {counted:,} multiply-adds")
 
 
+def baseline(target):
+    with (DATA / "models" / "baseline.csv").open() as file:
+        return [row for row in csv.DictReader(file) if row["target"] == target]
+
+
+def mapped(row, *options):
+    """The total of one of the baseline's networks at batch 1, and the seconds that it took."""
+    dims = ["--dim=batch=1"] * (row["name"] in ("resnet50", "mobilenetv2"))
+    path = DATA / "models" / f"{row['name']}.onnx"
+    report, seconds, _ = reported("map", path, f"--target={row['target']}", *dims, *options)
+    return report["total"], seconds
+
+
+def sram(folder):
+    """Their traffic over the compulsory on `plasticine`, with 64 times its SRAM."""
+    for row in baseline("plasticine"):
+        total, _ = mapped(row, "--dtype=fp32", "--set=pmu.kib=16384")
+        print(f"{row['name']:12} {total['dram_bytes'] / int(row['compulsory_bytes']):5.2f}x", flush=True)
+
+
 def limits(folder):
     """Five networks at batch 1 beside their limits: the longer of their multiply-adds at the best legal rate, and of
     moving their weights, inputs and outputs once. baseline.csv has those, and the times of release 0.1.0."""
-    with (DATA / "models" / "baseline.csv").open() as file:
-        baseline = list(csv.DictReader(file))
     for target, dtype in (("plasticine", "fp32"), ("sn40l", "bf16")):
         ratios = []
-        for row in (row for row in baseline if row["target"] == target):
-            dims = ["--dim=batch=1"] * (row["name"] in ("resnet50", "mobilenetv2"))
-            path = DATA / "models" / f"{row['name']}.onnx"
-            report, seconds, _ = reported("map", path, f"--target={target}", f"--dtype={dtype}", *dims)
-            total = report["total"]
+        for row in baseline(target):
+            total, seconds = mapped(row, f"--dtype={dtype}")
             ratios.append(total["time_us"] / float(row["limit_us"]))
             print(
                 f"{row['name']:12} {target:11} {total['time_us']:>9,.1f} us {ratios[-1]:6.2f}x its limit "
@@ -104,7 +119,7 @@ def simulate(folder):
 
 
 if __name__ == "__main__":
-    parts = {"map": time_maps, "limits": limits, "files": map_files, "simulate": simulate}
+    parts = {"map": time_maps, "limits": limits, "sram": sram, "files": map_files, "simulate": simulate}
     with tempfile.TemporaryDirectory() as scratch:
         for part in sys.argv[1:] or parts:
             parts[part](Path(scratch))
