@@ -171,3 +171,15 @@ def test_pinned_schedules_come_close_to_tungsten():
             errors.append(abs(cycles / int(row["cycles"]) - 1))
     assert mean(errors) < 0.02
     assert max(errors) < 0.07
+
+
+def test_rows_that_are_read_from_dram_in_reverse_each_start_a_burst():
+    text = """import meshloom
+def f(a, b):
+    meshloom.place(a, "dram")
+    for i in range(len(a)):
+        for j in range(20):
+            b[i, j] = a[len(a) - 1 - i, j]"""
+    found = kernel(text, {"a": floats(400, 20), "b": floats(400, 20)})
+    assert found.is_right()
+    assert found.model_is_within(0.1)

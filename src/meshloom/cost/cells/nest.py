@@ -154,8 +154,8 @@ class NestModel:
         if loop is not scope.loop:
             # Lanes of an outer loop: each trip of this one starts afresh.
             return scope.trips * (burst - stride) + scope.passes * stride
-        outer = [abs(strides[number]) for number in sorted(strides) if number < loop.loop]
-        follows_on = outer[-1] * scope.entries == stride * scope.passes if outer else not stride
+        outer = [strides[number] for number in sorted(strides) if number < loop.loop]
+        follows_on = outer[-1] * scope.entries == strides.get(loop.loop, 0) * scope.passes if outer else not stride
         ragged = isinstance(loop, Count) and any(not isinstance(operand, Index) for operand, _ in loop.start.terms)
         if follows_on or ragged:
             return scope.passes * stride + self.work.runs * (burst - stride)
