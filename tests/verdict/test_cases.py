@@ -122,6 +122,24 @@ def total(x):
     return sum(x)
 
 
+def test_a_tail_that_is_only_noise_in_numpy_too_is_no_mismatch():
+    @meshloom.kernel
+    def durbin(r, y):
+        y[0] = alpha = -r[0]
+        beta = 1.0
+        for k in range(1, len(r)):
+            beta *= 1.0 - alpha * alpha
+            alpha = -(r[k] + r[:k][::-1] @ y[:k]) / beta
+            y[:k] += alpha * y[:k][::-1]
+            y[k] = alpha
+
+    lag = np.arange(1, 1501)
+    r = (0.3 * 0.99**lag + 0.3 * 0.98**lag * np.cos(lag)).astype(np.float32)
+    found = meshloom.compile(durbin, args={"r": r, "y": np.zeros_like(r)}).simulate().row.simulation
+    assert found.matches_reference
+    assert "over 1% off" in found.reason
+
+
 def test_digits_that_only_the_compilers_order_loses_are_kept():
     x = (1e5 + np.random.default_rng(0).random(20000)) * (-1) ** np.arange(20000)
     ran = run(total, x=x.astype(np.float32))

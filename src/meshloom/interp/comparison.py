@@ -234,7 +234,10 @@ class _Compared:
         stored = (
             nearest(own, self.format) if own.dtype.kind == "f" else own for own in owns if own.shape == self.shape
         )
-        return any(ours <= _AS_FAR * theirs and theirs > least for theirs in map(median_error, stored))
+        errors = map(median_error, stored)
+        if not least:
+            ours = min(ours, _AS_FAR * _NO_DIGITS)  # of two results with no digits, neither is the worse
+        return any(ours <= _AS_FAR * theirs and theirs > least for theirs in errors)
 
     def _element(self, at: int) -> str:
         index = ", ".join(map(str, np.unravel_index(at, self.shape))) if self.shape else ""
