@@ -23,11 +23,11 @@ from meshloom.design.tensix import (
     Write,
     ZeroPadding,
 )
+from meshloom.design.tensix_error import tolerance
 from meshloom.emit.metalium import kernels
 from meshloom.errors import CheckFailed, Refused
 from meshloom.ir.precision import Precision
 from meshloom.sim.run import run
-from meshloom.sim.tensix import tolerance
 from meshloom.verify import certify
 
 

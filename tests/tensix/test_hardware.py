@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from support.tensix import CHIPS, HOST, error, inputs, mapped, needs_host
 
+from meshloom.design.tensix_error import tolerance
 from meshloom.emit.metalium import files
 from meshloom.sim.run import run
-from meshloom.sim.tensix import tolerance
 from meshloom.verify import certify
 
 pytestmark = needs_host

@@ -9,11 +9,11 @@ from support.tensix import CHIPS, error, inputs, mapped, random_case
 import meshloom
 from meshloom.cost.tensix import estimate
 from meshloom.design.design import Design
+from meshloom.design.tensix_error import tolerance
 from meshloom.emit.metalium import files
 from meshloom.errors import BadInput
 from meshloom.mapping.tensix import map_gemm
 from meshloom.sim.run import run
-from meshloom.sim.tensix import tolerance
 from meshloom.verify import certify
 
 

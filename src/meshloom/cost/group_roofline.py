@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from math import ceil, log2, prod
 
 from meshloom.cost.graph_bound import distinct_elements, lower_bound
-from meshloom.ir.graph import Graph, Operation
+from meshloom.ir.graph import Graph
 from meshloom.target.rdu import Rdu
 
 BRIEF = 4
@@ -21,7 +21,7 @@ class GroupRoofline:
     def __init__(self, group: Graph, target: Rdu) -> None:
         tensors = {tensor.name: tensor for tensor in group.tensors if tensor.role != "temporary"}
         ways, self.dram_cycles = defaultdict[tuple[str, bool], float](float), dict.fromkeys(tensors, 0.0)
-        operations = [node for node in group.nodes if isinstance(node, Operation)]
+        operations = group.operations
         streams = {(read.layout, False) for each in operations for read in each.reads}
         for layout, write in streams | {(each.result, True) for each in operations}:
             if (tensor := tensors.get(layout.tensor)) and (write or tensor.role != "output"):

@@ -8,8 +8,10 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import PASSES, tiles
 
-_MULTIPLIER = 2.0**-9
+MULTIPLIER_ERROR = 2.0**-9
 """Products are rounded to the largest of eight."""
+B_CUT_ERROR, A_CUT_ERROR = 2.0**-4, 2.0**-7
+"""The first pass takes 5 bits of B, and the first two take 7 of A."""
 
 _STORED = {Precision.Fp32: 0.0, Precision.Bf16: 2.0**-8, Precision.Bfp8: 2.0**-5, Precision.Bfp4: 2.0**-1}
 
@@ -22,11 +24,11 @@ def tolerance(design: Design) -> float:
     if not math.accumulator.is_float:
         return 0.0
     passes = PASSES[math.fidelity]
-    error = _MULTIPLIER + _STORED[gemm.precision("C")]
+    error = MULTIPLIER_ERROR + _STORED[gemm.precision("C")]
     if passes < 2 and gemm.precision("B") is not Precision.Bfp4:
-        error += 2.0**-4
+        error += B_CUT_ERROR
     if passes < 3 and gemm.precision("A") is Precision.Bf16:
-        error += 2.0**-7
+        error += A_CUT_ERROR
     if math.accumulator is Precision.Bf16 and isinstance(schedule := phase.schedule, TensixSchedule):
         depth = tiles(gemm.k)
         held = depth if schedule.carry == "dst" else schedule.chunk

@@ -169,6 +169,14 @@ class Graph(Node, frozen=True):
     def macs(self) -> int:
         return sum(node.macs for node in self.nodes)
 
+    @property
+    def operations(self) -> list[Operation]:
+        return [node for node in self.nodes if isinstance(node, Operation)]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [node for node in self.nodes if isinstance(node, Call)]
+
     def spans_of_use(self) -> dict[str, range]:
         """The nodes from each tensor's first use to its last."""
         spans: dict[str, range] = {}

@@ -69,7 +69,7 @@ def in_formats(
 
 
 def _operands(graph: Graph, combiner: str) -> set[str]:
-    products = (node for node in graph.nodes if isinstance(node, Operation) and node.combiner == combiner)
+    products = (node for node in graph.operations if node.combiner == combiner)
     return {name for node in products if node.is_contraction for name in node.sources}
 
 

@@ -16,7 +16,7 @@ from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_graph import product_graph
-from meshloom.ir.graph import Graph, Operation
+from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Workload
@@ -33,7 +33,7 @@ def given_operands(gemm: Gemm, given: Mapping[str, Any]) -> dict[str, Array]:
 def seeded_operands(workload: Gemm | Graph, given: Mapping[str, Array], seed: int) -> dict[str, Array]:
     """Every input: the one that is given, or else a random one."""
     graph = product_graph(workload) if isinstance(workload, Gemm) else workload
-    products = [node for node in graph.nodes if isinstance(node, Operation) and node.is_contraction]
+    products = [node for node in graph.operations if node.is_contraction]
     depth = max((each.fold_size for each in products), default=1)
     bits = min((each.precision.bits for each in graph.tensors if each.goes_out), default=32)
     missing = (each for each in graph.tensors if each.comes_in and each.name not in given)

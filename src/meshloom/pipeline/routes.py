@@ -11,7 +11,7 @@ from meshloom.errors import Refused
 from meshloom.ir import walk
 from meshloom.ir.function import For, Function
 from meshloom.ir.gemm import Gemm
-from meshloom.ir.graph import Call, Graph, Operation
+from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
 from meshloom.pipeline.objective import cost
@@ -87,12 +87,12 @@ def _with_products(function: Function, target: AnyTarget, options: Options, args
     from meshloom.transform.raising import raise_function
 
     chip, raised = families.family(target), raise_function(function, options.ordered_floats)
-    kept = (node.callee for node in raised.graph.nodes if isinstance(node, Call))
+    kept = (node.callee for node in raised.graph.calls)
     if any(_depth(callee.body) > 3 for callee in kept if isinstance(callee, Function)):
         raised = raise_function(function, options.ordered_floats, loops=MAX_UNROLLED_PRODUCTS)
     declined = [f"raising line {span.line}: {reason}" for span, reason in raised.declined]
     found = []
-    if any(isinstance(node, Operation) and node.macs and len(node.iterators) > 2 for node in raised.graph.nodes):
+    if any(node.macs and len(node.iterators) > 2 for node in raised.graph.operations):
         from meshloom.pipeline.graphs import map_graph
 
         try:
@@ -128,4 +128,4 @@ def _misses_a_pin(design: Design) -> bool:
     options, graph = design.options, design.program
     assert isinstance(graph, Graph)
     pinned = options.tile or options.tile_k or options.par or options.lanes
-    return bool(pinned) and any(isinstance(node, Call) and not node.macs for node in graph.nodes)
+    return bool(pinned) and any(not node.macs for node in graph.calls)

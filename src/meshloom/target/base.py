@@ -26,6 +26,10 @@ class Mesh(Record, frozen=True):
     rows: Side
     cols: Side
 
+    @property
+    def size(self) -> int:
+        return self.rows * self.cols
+
 
 class FuncUnit(Record, frozen=True):
     """A multi-cycle unit: cycles until its result, and between two operations."""

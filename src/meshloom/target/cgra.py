@@ -86,7 +86,7 @@ class Cgra(Target, tag="cgra", frozen=True, kw_only=True):
 
     @property
     def elements(self) -> int:
-        return self.mesh.rows * self.mesh.cols
+        return self.mesh.size
 
     @property
     def tiers(self) -> tuple[str, ...]:
@@ -169,7 +169,7 @@ def _neighbours(mesh: Mesh, torus: bool, site: int) -> list[int | None]:
 @lru_cache(maxsize=16)
 def _array(mesh: Mesh, torus: bool) -> ResourceGraph:
     """Element row * cols + col has the switch of the same number, its crossbar. A link takes one word in each slot."""
-    places = [(site % mesh.cols + 0.5, site // mesh.cols + 0.5) for site in range(mesh.rows * mesh.cols)]
+    places = [(site % mesh.cols + 0.5, site // mesh.cols + 0.5) for site in range(mesh.size)]
     sites = tuple(Site("element", x, y, (site,)) for site, (x, y) in enumerate(places))
     links = [(site, to) for site in range(len(sites)) for to in _neighbours(mesh, torus, site) if to is not None]
     return ResourceGraph(sites, tuple(places), tuple(links), {"word": 1}, {"element": {"word": (4, 4)}})

@@ -40,6 +40,10 @@ class Pmu(Ports, frozen=True):
     banks: Count
     stages: Count
 
+    @property
+    def bytes(self) -> int:
+        return self.kib * 1024
+
 
 class Ag(Record, frozen=True):
     """Each address generator is one stream, in or out. `count` is at most two a switch row, unless they share."""
@@ -66,6 +70,11 @@ class Dram(Record, frozen=True):
     write_efficiency: Share = 1.0
     burst_bytes: Literal[16, 32, 64, 128, 256] = 64
     gib: Rate | None = None
+
+    @property
+    def bytes(self) -> int | None:
+        """Its capacity, if the target gives one."""
+        return None if self.gib is None else int(self.gib * 2**30)
 
 
 class Timing(Record, frozen=True):
@@ -97,11 +106,11 @@ class Rdu(Target, tag="rdu", frozen=True, kw_only=True):
 
     @property
     def pcus(self) -> int:
-        return (self.mesh.rows * self.mesh.cols + 1) // 2
+        return (self.mesh.size + 1) // 2
 
     @property
     def pmus(self) -> int:
-        return self.mesh.rows * self.mesh.cols // 2
+        return self.mesh.size // 2
 
     @property
     def drams(self) -> dict[str, Dram]:
@@ -121,11 +130,11 @@ class Rdu(Target, tag="rdu", frozen=True, kw_only=True):
 
     @property
     def sram_bytes(self) -> int:
-        return self.pmus * self.pmu.kib * 1024
+        return self.pmus * self.pmu.bytes
 
     def pmus_for(self, size: float) -> int:
         """The memory units that hold so many bytes."""
-        return max(1, ceil(size / (self.pmu.kib * 1024)))
+        return max(1, ceil(size / self.pmu.bytes))
 
     def lanes(self, precision: Precision) -> int:
         """Elements in a vector: 64-bit ones pair lanes, and narrow ones pack."""
@@ -134,6 +143,10 @@ class Rdu(Target, tag="rdu", frozen=True, kw_only=True):
     def bank_words(self, precision: Precision) -> int:
         """Elements that a PMU's banks serve in a cycle."""
         return max(1, self.pmu.banks * 32 // precision.bits)
+
+    def move_lanes(self, precision: Precision) -> int:
+        """Elements that move between a PMU and a vector link in a cycle."""
+        return min(self.lanes(precision), self.bank_words(precision))
 
     def peak_macs(self, precision: Precision) -> float:
         return self.pcus * self.pcu.stages * self.lanes(precision)

@@ -117,6 +117,10 @@ class BankedDram(Record, frozen=True):
     beside_gbps: Rate | None = None
     read_alignment: Literal[16, 32, 64] = 64
 
+    @property
+    def bytes(self) -> int:
+        return int(self.gib * 2**30)
+
 
 class TensixTiming(Record, frozen=True):
     """The share of the nominal clock that a loaded card keeps, and the cycles that a program takes to start and end."""
@@ -156,7 +160,7 @@ class Tensix(Target, tag="tensix", frozen=True, kw_only=True):
 
     @property
     def cores(self) -> int:
-        return self.mesh.rows * self.mesh.cols
+        return self.mesh.size
 
     @property
     def tiers(self) -> tuple[str, ...]:

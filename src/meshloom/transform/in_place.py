@@ -59,7 +59,7 @@ def _read_in_step(group: Graph) -> list[str]:
 def _over(group: Graph, operand: str, result: str) -> Graph:
     tensors = (replace(each, role="inout") if each.name == result else each for each in group.tensors)
     renamed = partial(_renamed, operand, result)
-    nodes = (node.with_layouts(renamed) for node in group.nodes if isinstance(node, Operation))
+    nodes = (node.with_layouts(renamed) for node in group.operations)
     return replace(group, tensors=tuple(each for each in tensors if each.name != operand), nodes=tuple(nodes))
 
 

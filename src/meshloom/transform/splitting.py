@@ -24,7 +24,7 @@ LEAST_TERMS, MANY_LINES = 8, 32
 
 def split(group: Graph, chunk: int) -> Graph | None:
     """A fused group of rows and columns, in chunks of about `chunk` points. None if it has no such cut."""
-    operations = [node for node in group.nodes if isinstance(node, Operation)]
+    operations = group.operations
     reductions = [each for each in operations if "reduce" in each.iterators]
     written = [each.result.tensor for each in operations]
     once = len(set(written)) == len(written) and not any(
@@ -47,7 +47,7 @@ def split(group: Graph, chunk: int) -> Graph | None:
 def by_lines(group: Graph) -> Graph | None:
     """A group of windows, with the lines of its image outermost, so that a tile of its loops is whole bursts of the
     image. None if they are outermost already, or too few to share out."""
-    operations = [node for node in group.nodes if isinstance(node, Operation)]
+    operations = group.operations
     depth, written = rank(operations[0]), [each.result.tensor for each in operations]
     image = max((read.layout for read in operations[0].reads), key=_moving)
     lines = max(range(depth), key=lambda axis: abs(image.axes[axis][0].stride), default=0)

@@ -20,7 +20,7 @@ def to_matmul(group: Graph) -> Call | None:
     """The call of a Gemm on the group's tensors. None unless the group is a contraction, and then at most copies, a
     bias and a ReLU, whose last value is its only output."""
     tensors = {tensor.name: tensor for tensor in group.tensors}
-    operations = [node for node in group.nodes if isinstance(node, Operation)]
+    operations = group.operations
     if len(operations) < len(group.nodes) or not _is_product(operations, tensors):
         return None
     a, b, (batch, rows, columns) = factors(operations[0])
@@ -61,6 +61,12 @@ def factors(contraction: Operation) -> tuple[Layout, Layout, tuple[list[int], li
     if in_b - in_a and max(in_a - in_b, default=-1) > max(in_b - in_a):
         a, b, in_a, in_b = b, a, in_b, in_a
     return a, b, (sorted(in_a & in_b), sorted(set(parallel) - in_b), sorted(in_b - in_a))
+
+
+def product_sizes(contraction: Operation) -> tuple[int, int, int]:
+    """Its batch, rows and columns."""
+    batch, rows, columns = (prod(contraction.sizes[axis] for axis in each) for each in factors(contraction)[2])
+    return batch, rows, columns
 
 
 def _is_product(operations: Sequence[Operation], tensors: Mapping[str, Tensor]) -> bool:

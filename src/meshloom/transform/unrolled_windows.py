@@ -15,7 +15,7 @@ MAX_TAPS = 9
 
 def unrolled_windows(graph: Graph, aligned: int) -> Rewrite | None:
     """Only where each tap is a whole run of a multiple of `aligned` channels."""
-    pools = [node for node in graph.nodes if isinstance(node, Operation) and _is_pool(node, aligned)]
+    pools = [node for node in graph.operations if _is_pool(node, aligned)]
     nodes = tuple(_unrolled(node) if isinstance(node, Operation) and node in pools else node for node in graph.nodes)
     notes = tuple(f"'{each.name}' reads its {each.fold_size} taps at once" for each in pools)
     return Rewrite("unrolled_windows", replace(graph, nodes=nodes), notes) if pools else None

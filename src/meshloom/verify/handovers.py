@@ -2,7 +2,6 @@
 
 from collections import Counter
 from itertools import groupby
-from math import ceil
 
 from meshloom.design.design import Design
 from meshloom.ir.graph import Call, Graph
@@ -52,7 +51,7 @@ def _check_capacity(design: Design, target: Rdu | Tensix, calls: list[Call]) -> 
     arriving = {name for call, _ in design.calls if call.sends for name in call.destinations}
     leaving = {name for call, _ in design.calls if call.sends for name in call.sources}
     tensors, waiting, held = {tensor.name: tensor for tensor in design.tensors}, users.copy(), Counter[str]()
-    sizes = {name: ceil(tensor.size * tensor.precision.bytes) for name, tensor in tensors.items()}
+    sizes = {name: tensor.bytes for name, tensor in tensors.items()}
     live = {name for name in users if tensors[name].role in ("input", "inout") or name in arriving}
     for name in live:
         held[tensors[name].tier] += sizes[name]
@@ -62,7 +61,7 @@ def _check_capacity(design: Design, target: Rdu | Tensix, calls: list[Call]) -> 
             held[tensors[name].tier] += sizes[name]
         live |= touched
         for dram in target.drams.values() if isinstance(target, Rdu) else [target.dram]:
-            fits = dram.gib is None or held[dram.tier] <= dram.gib * 2**30
+            fits = dram.bytes is None or held[dram.tier] <= dram.bytes
             require(fits, f"during '{call.name}', {dram.tier} holds {held[dram.tier]} bytes, over its {dram.gib} GiB")
         for name in touched:
             waiting[name] -= name not in leaving

@@ -59,7 +59,7 @@ class Matrices:
             }
             self.written = {"C"}
         else:
-            self._operations = [node for node in workload.nodes if isinstance(node, Operation)]
+            self._operations = workload.operations
             if len(workload.nodes) > min(len(self._operations), MAX_OPERATIONS):
                 raise Undecided(f"the graph has calls, or over {MAX_OPERATIONS} operations")
             self._all = {tensor.name: tensor for tensor in workload.tensors}

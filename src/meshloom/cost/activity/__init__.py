@@ -35,5 +35,5 @@ def _events(design: Design) -> Events:
         whole = collective.kind == "send" or any(each.whole for each in design.transfers)
         mean_block = collective.size * collective.carried.bytes / (1 if whole else collective.chips)
         total[events.CHIP_LINKS] += round(len(design.transfers) * mean_block / collective.chips)
-    chips = design.options.chips // design.options.pipeline if design.parts else 1
+    chips = design.options.stage_chips if design.parts else 1
     return Counter({name: count * chips for name, count in total.items()})

@@ -169,14 +169,14 @@ class ProductPlan:
     def arrival(self, outer: Many, inner: Many, result: Many) -> Many:
         """Cycles until so much of the operands can be used, while so much of the result is stored."""
         if self.problem.lines:
-            return np.maximum(self.move(outer, inner, result) + self.latency.load, self._lined(outer, inner, result))
+            return np.maximum(self.move(outer, inner, result) + self.latency.load, self._lined(outer, inner))
         if self.problem.tiers["A"] == self.problem.tiers["B"]:
             return self.move(outer, inner, result) + self.latency.load
         return np.maximum(
             self.move(outer, 0, result) + self.outer.latency, self.move(0, inner, result) + self.inner.latency
         )
 
-    def _lined(self, outer: Many, inner: Many, result: Many) -> Many:
+    def _lined(self, outer: Many, inner: Many) -> Many:
         """When so much of A is loaded, if its loaders wait for the line buffers' first blocks, or for their last."""
         s, other, tile = self.s, self.flows["B"], self.one / self.tiling.tiles_m
         a, b = np.where(s.outer_b, inner, outer), np.where(s.outer_b, outer, inner)

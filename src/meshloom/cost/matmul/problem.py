@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from copy import copy
 from functools import cached_property
-from math import ceil
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,7 +63,7 @@ class MatmulProblem:
             self.stored = Precision.Int64
         self.widest = accumulator if accumulator.bits == 64 else _widest(self.precision("A"), self.precision("B"))
         self.lanes = target.lanes(self.widest)
-        self.pmu_bytes = target.pmu.kib * 1024
+        self.pmu_bytes = target.pmu.bytes
         self.widest_funnel = max(1, min(target.pmu.vector_in, target.pmu.scalar_in - 1, target.pmu.scalar_out - 1))
 
         self.is_long = FEW_ROWS * k * self.widest.bytes > self.pmu_bytes and not options.ordered_floats
@@ -85,14 +84,11 @@ class MatmulProblem:
     def precision(self, name: str) -> Precision:
         return self.tensors[self.windows[name].tensor].precision
 
-    def stored_bytes(self, tensor: Tensor) -> int:
-        return ceil(tensor.size * tensor.precision.bytes)
-
     def home_pmus(self, tensor: str) -> int:
         """The memory units that hold a tensor whose tier is sram."""
         if self.tensors[tensor].tier != "sram":
             return 0
-        return len(self.options.sites.get(tensor, ())) or self.target.pmus_for(self.stored_bytes(self.tensors[tensor]))
+        return len(self.options.sites.get(tensor, ())) or self.target.pmus_for(self.tensors[tensor].bytes)
 
     def burst_words(self, name: str) -> int:
         """What a loader or a store moves at once."""
@@ -106,7 +102,7 @@ class MatmulProblem:
         return int(self.target.drams[tier].burst_bytes / precision.bytes)
 
     def move_lanes(self, precision: Precision, schedule: GemmSchedule) -> Many:
-        return np.minimum(schedule.move_lanes, min(self.target.lanes(precision), self.target.bank_words(precision)))
+        return np.minimum(schedule.move_lanes, self.target.move_lanes(precision))
 
     def store_lanes(self, schedule: GemmSchedule) -> Many:
         """The results that one store takes in a cycle."""

@@ -26,6 +26,7 @@ from meshloom.design.tensix_rates import fill_cycles, step_cycles
 from meshloom.design.tensix_storage import PAGE_ELEMENTS, element_bytes, pages
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import ceil_div
 from meshloom.ir.tensor import Tensor
 from meshloom.target.tensix import TILE, Fidelity, Tensix, tile_bytes, tiles
 
@@ -98,7 +99,7 @@ class Pricing:
         fidelity: Fidelity,
     ) -> None:
         self.tasks, self.formats, self.tensors, self.target, self.fidelity = found, formats, tensors, target, fidelity
-        self._sweeps: dict[object, tuple[float, ...]] = {}
+        self._sweeps: dict[object, float] = {}
         self._moves: dict[object, tuple[float, float]] = {}
         self._lengths = [
             [
@@ -144,9 +145,9 @@ class Pricing:
                 continue
             key = number, shape, *(shapes[name][axis] for name, axis in self._lengths[number])
             if key not in self._sweeps:
-                self._sweeps[key] = (self._sweep(op, shapes),)
-            computes += times * self._sweeps[key][0]
-            one_round += self._sweeps[key][0]
+                self._sweeps[key] = self._sweep(op, shapes)
+            computes += times * self._sweeps[key]
+            one_round += self._sweeps[key]
         return CoreWork(moves, computes, one_round)
 
     def _sweep(self, op: Retile | Sweep, shapes: Mapping[str, Pair]) -> float:
@@ -186,7 +187,7 @@ class Pricing:
         ]
         cycles, size = runs * target.core.address_cycles, rows * columns * width
         if op.indexed:
-            cycles += runs * target.core.address_cycles + latency * -(-rows * 4 // LINE_BYTES)
+            cycles += runs * target.core.address_cycles + latency * ceil_div(rows * 4, LINE_BYTES)
         if op.grain == "runs":
             joined = run if op.indexed else _mean_transfer(window.axes[op.columns or 0], round(columns))
             if op.plane:

@@ -1,10 +1,11 @@
-"""What no design for an RDU can get round: more instances, lanes or bytes than the chip has."""
+"""What no design for an RDU can get round: a capability that the chip lacks, or more units, lanes or bytes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from meshloom.errors import exhausted
+from meshloom.errors import Refused, exhausted
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
+from meshloom.target.capability import Capability
 from meshloom.target.rdu import Rdu
 
 
@@ -19,5 +20,16 @@ def check_spread(options: Options, target: Rdu, kind: object, lanes: int) -> Non
 def check_dram(name: str, tensors: Collection[Tensor], target: Rdu) -> None:
     for tier, dram in target.drams.items():
         size = sum(each.bytes for each in tensors if each.tier == tier)
-        if dram.gib and size > dram.gib * 2**30:
-            raise exhausted(name, f"{tier.upper()} bytes", size, int(dram.gib * 2**30))
+        if dram.bytes is not None and size > dram.bytes:
+            raise exhausted(name, f"{tier.upper()} bytes", size, dram.bytes)
+
+
+def check_capabilities(name: str, needs: Iterable[Capability], target: Rdu) -> None:
+    if missing := list(dict.fromkeys(str(need) for need in needs if not need.held_by(target))):
+        raise Refused(f"{target.name} cannot run {name}: it lacks {', '.join(missing)}", missing)
+
+
+def free_sites(target: Rdu, options: Options, kind: str) -> int:
+    """The units of that kind that are not reserved."""
+    graph = target.graph
+    return graph.count(kind) - sum(graph.sites[site].kind == kind for site in options.reserved)

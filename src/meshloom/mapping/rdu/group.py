@@ -63,7 +63,7 @@ class _GraphReader:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.terms = graph, MatrixTerms()
         self.tensors = {tensor.name: tensor for tensor in graph.tensors}
-        self.operations = [node for node in graph.nodes if isinstance(node, Operation)]
+        self.operations = graph.operations
         self._formats: dict[MatrixTerm, set[Precision]] = {}
         self._values: dict[tuple[Layout, int], MatrixTerm] = {}
 

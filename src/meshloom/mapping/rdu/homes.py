@@ -42,7 +42,7 @@ class Homes:
         """That of a tensor whose tier is sram, on the sites that the options give it."""
         phase, name = self.phase, tensor.name
         if name not in phase.buffers:
-            sites = self.options.sites.get(name) or (-1,) * self.target.pmus_for(tensor.size * tensor.precision.bytes)
+            sites = self.options.sites.get(name) or (-1,) * self.target.pmus_for(tensor.bytes)
             units = tuple(phase.unit(f"{name}.home{index}", "pmu", site) for index, site in enumerate(sites))
             phase.buffers[name] = Buffer(name, tensor.precision, tensor.shape, 1, units)
         return phase.buffers[name]
@@ -114,7 +114,7 @@ def with_sites(options: Options, tensors: Iterable[Tensor], target: Rdu) -> Opti
         if tensor.tier == "sram" and tensor.name not in sites:
             taken = {*options.reserved, *(site for own in sites.values() for site in own)}
             free = [site for site in central_memories(target) if site not in taken]
-            needed = target.pmus_for(tensor.size * tensor.precision.bytes)
+            needed = target.pmus_for(tensor.bytes)
             if needed > len(free):
                 raise exhausted(f"{tensor.name} in SRAM", "PMUs", needed, len(free))
             sites[tensor.name] = tuple(free[:needed])

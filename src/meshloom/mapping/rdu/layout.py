@@ -54,7 +54,7 @@ def deepen(phase: Phase, target: Rdu, token_cycles: Sequence[float]) -> Phase:
 
 def _fitted(buffer: Buffer, target: Rdu) -> Buffer:
     needed = ceil(buffer.words * buffer.depth * buffer.precision.bytes)
-    available = len(buffer.units) * target.pmu.kib * 1024
+    available = len(buffer.units) * target.pmu.bytes
     if needed > available:
         raise exhausted(f"buffer {buffer.name} at depth {buffer.depth}", "PMU bytes", needed, available)
     return buffer

@@ -14,7 +14,7 @@ from meshloom.mapping.rdu.terms import MatrixTerm, upstream
 from meshloom.target.rdu import Rdu
 
 _EVERYWHERE = ("scalar", "position")
-"""MatrixTerms that every unit has without a net."""
+"""Terms that every unit has without a net."""
 
 
 class Wired(NamedTuple):

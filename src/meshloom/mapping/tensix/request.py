@@ -99,7 +99,7 @@ def _check_memory(problem: TensixProblem, target: Tensix, options: Options) -> N
     in_l1 = sum(sizes[name] for name in problem.sharded)
     for resource, needed, available in (
         ("L1 bytes", in_l1, target.sram_bytes),
-        ("DRAM bytes", sum(sizes.values()) - in_l1, int(target.dram.gib * 2**30)),
+        ("DRAM bytes", sum(sizes.values()) - in_l1, target.dram.bytes),
     ):
         if needed > available:
             raise exhausted("the product's storage", resource, needed, available)

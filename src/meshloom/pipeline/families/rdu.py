@@ -1,7 +1,6 @@
 """Plasticine and SambaNova meshes."""
 
 from collections.abc import Mapping
-from math import prod
 from typing import TYPE_CHECKING, Any
 
 from meshloom.cost.estimate import Estimate
@@ -55,8 +54,7 @@ class RduFamily(Family[Rdu]):
         from meshloom.transform.channels_last import channels_last
 
         if turned := channels_last(graph):
-            assert isinstance(turned.result, Graph)
-            graph = turned.result
+            graph = turned.graph
         return list(filter(None, [turned, in_parts(graph, self.target, options)]))
 
     def expansion(self, gemm: Gemm, options: Options) -> Rewrite | None:
@@ -74,7 +72,7 @@ class RduFamily(Family[Rdu]):
         return declines(group, self.target) if group.nodes[0].macs else ""
 
     def joins(self, group: Graph) -> str:
-        if not group.macs or sum(isinstance(node, Operation) and bool(node.combiner) for node in group.nodes) < 2:
+        if not group.macs or sum(bool(node.combiner) for node in group.operations) < 2:
             return "only a product with other products or reductions along its rows is streamed"
         from meshloom.mapping.rdu.rowwise import steps_of
 
@@ -127,12 +125,12 @@ class RduFamily(Family[Rdu]):
 
 
 def _is_thin(group: Graph) -> bool:
-    from meshloom.transform.to_matmul import factors
+    from meshloom.transform.to_matmul import factors, product_sizes
 
     contraction, sizes = group.nodes[0], {tensor.name: tensor.size for tensor in group.tensors}
     assert isinstance(contraction, Operation)
-    a, b, roles = factors(contraction)
-    batch, m, n = (prod(contraction.sizes[axis] for axis in each) for each in roles)
+    a, b, _ = factors(contraction)
+    batch, m, n = product_sizes(contraction)
     k = contraction.macs // (batch * m * n)
     repeats = batch * m * k > sizes[a.tensor] or batch * k * n > sizes[b.tensor]
     return repeats and min(m, n) <= THIN_FILTERS and 1 < k <= THIN_TAPS

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
+from meshloom.design.tensix_error import A_CUT_ERROR, B_CUT_ERROR, MULTIPLIER_ERROR
 from meshloom.interp.arithmetic import Arithmetic
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph
@@ -95,15 +96,14 @@ class TensixFamily(Family[Tensix]):
         return tensix.estimate(design)
 
     def arithmetic(self, workload: Workload, options: Options) -> Arithmetic:
-        """The multiplier rounds each term to the largest of eight. Its first pass takes 5 bits of B, and its first two
-        7 of A. A plain product's sums go straight to the packer; other work passes through bf16 tiles."""
+        """A plain product's sums go straight to the packer; other work passes through bf16 tiles."""
         passes, is_native = PASSES[options.fidelity or "hifi4"], options.acc == "native"
         coarse = {"--acc native": is_native, f"--fidelity {options.fidelity}": passes < 3}
         chosen = " and ".join(option for option, is_chosen in coarse.items() if is_chosen)
         return Arithmetic(
             working=Precision.Fp32 if isinstance(workload, Gemm) and not is_native else Precision.Bf16,
             function_error=2.0**-19,
-            product_error=2.0**-9 + {1: 2.0**-4, 2: 2.0**-7}.get(passes, 0),
+            product_error=MULTIPLIER_ERROR + {1: B_CUT_ERROR, 2: A_CUT_ERROR}.get(passes, 0),
             accumulator=Precision.Bf16 if is_native else Precision.Fp32,
             roundings=(passes + 1) / 16 * is_native,
             advice=chosen and f"leave out {chosen}",

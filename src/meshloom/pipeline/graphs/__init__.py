@@ -89,13 +89,13 @@ class _GraphMapper:
             from meshloom.pipeline.graphs.chips import sharded
 
             self.prepared, self.unsharded = sharded(graph, target, options)
-            graph = _result(self.prepared)
+            graph = self.prepared[-1].graph
         self.prepared += self.chip.prepare(graph, options)
-        graph = _result(self.prepared) if self.prepared else graph
+        graph = self.prepared[-1].graph if self.prepared else graph
         for transformation in (stage,) if self.ordered or options.no_fuse else (move_scales, stage):
             if step := transformation(graph):
                 self.prepared.append(step)
-                graph = _result(self.prepared)
+                graph = self.prepared[-1].graph
         self.graph = graph
         self.for_products = replace(options, tier={}, sites={}, no_fuse=False, chips=1, pipeline=1)
         general = Options(**{name: getattr(options, name) for name in GENERAL_OPTIONS})
@@ -113,25 +113,24 @@ class _GraphMapper:
         """A group that its mapper refuses is cut back until it fits, which changes what can stay on chip."""
         fused = fuse(self.graph, self._declines, self._joins, self.ordered, self.options.no_fuse, self._is_short)
         rewrites = [fused.rewrite]
-        if placed := self.chip.place(_result(rewrites), self.options):
+        if placed := self.chip.place(rewrites[-1].graph, self.options):
             rewrites.append(placed)
-        if self.is_model and (overwriting := self._in_place(_result(rewrites))):
+        if self.is_model and (overwriting := self._in_place(rewrites[-1].graph)):
             rewrites.append(overwriting)
-        groups = _result(rewrites)
+        groups = rewrites[-1].graph
         pinned = {tensor.name: tensor.tier for tensor in groups.tensors if tensor.tier} | self.options.tier
         tiers = dram_tiers(groups, self.target, pinned)
         rewrites += self._lowering(groups)
-        graph = _result(rewrites)
+        graph = rewrites[-1].graph
         plain = [
-            self._request(call, tiers, bool(group.macs))
-            for call, group in zip(_calls(graph), groups.nodes, strict=True)
+            self._request(call, tiers, bool(group.macs)) for call, group in zip(graph.calls, groups.nodes, strict=True)
         ]
-        requests = self._resident(graph, _calls(groups), plain)
-        banded, shared = self.sharing.shared(requests, _calls(groups)) if self.sharing else ({}, ())
+        requests = self._resident(graph, groups.calls, plain)
+        banded, shared = self.sharing.shared(requests, groups.calls) if self.sharing else ({}, ())
         self.mapper.prepare(request for at, request in enumerate(requests) if at not in banded)
         refused = {
             _signature(call.callee)
-            for at, (call, request) in enumerate(zip(_calls(groups), requests, strict=True))
+            for at, (call, request) in enumerate(zip(groups.calls, requests, strict=True))
             if at not in banded
             if isinstance(call.callee, Graph) and len(call.callee.nodes) > 1 and self.mapper.refusal(request)
         }
@@ -140,11 +139,11 @@ class _GraphMapper:
             return self.mapped()
         parts = [banded.get(at) or self.mapper.required(request) for at, request in enumerate(requests)]
         declined = (*self.unsharded, *fused.declined)
-        return MappedGraph((*self.prepared, *rewrites), declined, _calls(graph), _calls(groups), parts, shared)
+        return MappedGraph((*self.prepared, *rewrites), declined, graph.calls, groups.calls, parts, shared)
 
     def _in_place(self, groups: Graph) -> Rewrite | None:
         """A home is given up as a whole, so tensors share one only where no call is likely to object."""
-        calls = _calls(groups)
+        calls = groups.calls
         short = self._short_calls(calls)
         willing = [takes_homes(call) and at not in short for at, call in enumerate(calls)]
         return in_place(groups, lambda span: all(willing[span.start : span.stop]))
@@ -193,7 +192,7 @@ class _GraphMapper:
     def _lowering(self, graph: Graph) -> list[Rewrite]:
         """The model chooses where a group has several variants, starting from the last. What the target declines as the
         first, such as a format that it does not multiply, stays refused. A schedule that the user gives is for that."""
-        groups = {id(call.callee): call.callee for call in _calls(graph) if isinstance(call.callee, Graph)}
+        groups = {id(call.callee): call.callee for call in graph.calls if isinstance(call.callee, Graph)}
         offered = {key: variants(group, self.target) for key, group in groups.items()}
         chosen, free = {key: each[0] for key, each in offered.items()}, self.is_free and not self.ordered
         contested = (key for key, each in offered.items() if len(each) > 1 and free)
@@ -209,8 +208,8 @@ class _GraphMapper:
                 chosen[key] = offered[key][cycles.index(min(cycles))]
         steps, forms = [], {id(each.group): each.form for each in chosen.values()}
         if split := {key: each.group for key, each in chosen.items() if each.group is not groups[key]}:
-            nodes = (replace(call, callee=split.get(id(call.callee), call.callee)) for call in _calls(graph))
-            names = ", ".join(call.name for call in _calls(graph) if id(call.callee) in split)
+            nodes = (replace(call, callee=split.get(id(call.callee), call.callee)) for call in graph.calls)
+            names = ", ".join(call.name for call in graph.calls if id(call.callee) in split)
             graph = replace(graph, nodes=tuple(nodes))
             steps.append(
                 Rewrite("splitting", graph, (f"the work of {names} is cut another way, for more units to share",))
@@ -232,15 +231,6 @@ class _GraphMapper:
             return plain
         homeless = range(len(plain)) if self.options.no_fuse else self._short_calls(groups)
         return resident(graph, groups, plain, self.target, self.mapper, homeless)
-
-
-def _result(rewrites: Sequence[Rewrite]) -> Graph:
-    assert isinstance(rewrites[-1].result, Graph)
-    return rewrites[-1].result
-
-
-def _calls(graph: Graph) -> list[Call]:
-    return [node for node in graph.nodes if isinstance(node, Call)]
 
 
 def _signature(group: Graph) -> tuple[int, ...]:

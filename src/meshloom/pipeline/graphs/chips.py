@@ -25,7 +25,7 @@ def sharded(graph: Graph, target: AnyTarget, options: Options) -> tuple[list[Rew
         raise Refused("a list's layers are independent; give one as gemm:MxNxK to split it", ["Option(--chips)"])
     if options.tier or options.sites:
         raise BadInput("--tier does not apply to several chips: the compiler places the shards", field="tier")
-    chips = options.chips // options.pipeline
+    chips = options.stage_chips
     step, declined = shard(graph, chips, options.pipeline, target.usual_precision, options.ordered_floats)
     if declined and len(declined) == sum(bool(node.macs) for node in graph.nodes) and not step.witness:
         raise Refused(f"no size of {graph.name} divides by {chips}, so it cannot be split evenly", ["Option(--chips)"])

@@ -3,7 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
-from meshloom.ir.graph import Graph, Operation
+from meshloom.ir.graph import Graph
 from meshloom.pipeline.families import family
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
@@ -37,7 +37,7 @@ def variants(group: Graph, target: AnyTarget) -> list[GroupForm]:
 def _chunk(group: Graph, target: Rdu) -> int:
     """0 unless the group's rows are too few for the mesh or too long for a tile, and long enough that further
     configurations could pay."""
-    reductions = [node for node in group.nodes if isinstance(node, Operation) and "reduce" in node.iterators]
+    reductions = [node for node in group.operations if "reduce" in node.iterators]
     if not reductions:
         return 0
     rows, columns = rows_and_columns(reductions[0])

@@ -16,7 +16,7 @@ from meshloom.cost.group_roofline import GroupRoofline
 from meshloom.cost.matmul.homes import share_evenly
 from meshloom.errors import exhausted
 from meshloom.ir.collective import Collective
-from meshloom.ir.graph import Call, Graph, Operation
+from meshloom.ir.graph import Call, Graph
 from meshloom.mapping.rdu.homes import Strips, memory_strips, strip_sites
 from meshloom.mapping.rdu.matmul.search import DRAM_WEIGHT
 from meshloom.pipeline.graphs.parts import PartMapper, PartRequest
@@ -106,7 +106,7 @@ def _most_streams(target: Rdu) -> int:
 def takes_homes(call: Call) -> bool:
     """Groups that were joined deal their rows out in rotation, so each of their streams would need the whole home."""
     if isinstance(call.callee, Graph):
-        return sum(isinstance(node, Operation) and bool(node.combiner) for node in call.callee.nodes) < 2
+        return sum(bool(node.combiner) for node in call.callee.operations) < 2
     return not isinstance(call.callee, Collective)
 
 
@@ -161,7 +161,7 @@ def _homes(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iterator[
     lives = lifetimes(graph)
     for tensor in graph.tensors:
         if tensor.name in users and tensor.name not in twice:
-            units = ceil(tensor.size * tensor.precision.bytes / (target.pmu.kib * 1024))
+            units = ceil(tensor.bytes / target.pmu.bytes)
             yield Residence(tensor.name, users[tensor.name], lives[tensor.name], units)
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
-from math import ceil, prod
+from math import prod
 from typing import Any
 
 from meshloom.errors import exhausted
@@ -39,10 +39,10 @@ def dram_tiers(graph: Graph, target: AnyTarget, pinned: Mapping[str, str]) -> di
         return dict(pinned)
     drams: Sequence[Any] = list(target.drams.values()) if isinstance(target, Rdu) else [target.dram]
     lives, tiers = lifetimes(graph), dict(pinned)
-    sizes = {each.name: ceil(each.size * each.precision.bytes) for each in graph.tensors if each.name in lives}
+    sizes = {each.name: each.bytes for each in graph.tensors if each.name in lives}
     for dram, spare in zip(drams, [*drams[1:], None], strict=False):
         held = [name for name in sizes if tiers.get(name, drams[0].tier) == dram.tier]
-        room = int(dram.gib * 2**30) if dram.gib else sum(sizes.values())
+        room = sum(sizes.values()) if dram.bytes is None else dram.bytes
         changes = [0] * (len(graph.nodes) + 1)
         for name in held:
             changes[lives[name].start] += sizes[name]

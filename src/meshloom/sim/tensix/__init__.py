@@ -1,7 +1,6 @@
 """Runs the operations of a Tensix core's engines."""
 
 from meshloom.design.tensix import Math, Movement, TensixOp
-from meshloom.design.tensix_error import tolerance
 from meshloom.design.tensix_groups import GroupOp
 from meshloom.errors import CheckFailed
 from meshloom.sim.engine import Activity, Process
@@ -9,8 +8,6 @@ from meshloom.sim.machine import Machine
 from meshloom.sim.tensix.chip import Chip
 from meshloom.sim.tensix.compute import ComputeEngine
 from meshloom.sim.tensix.movement import MovementEngine
-
-__all__ = ["run_op", "tolerance"]
 
 
 def run_op(op: TensixOp | GroupOp, machine: Machine, process: Process) -> Activity:

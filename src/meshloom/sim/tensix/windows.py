@@ -143,7 +143,7 @@ class Windows:
     def _timed(self, op: Gather | Scatter, tensor: Tensor, addresses: Array, real: Array) -> tuple[float, float]:
         target, now, writes = self.target, self.process.clock.now, isinstance(op, Scatter)
         latency = 0.0 if writes else target.noc.l1_latency if tensor.shard else target.dram.latency
-        moved, busy = addresses[real], 0.0
+        moved = addresses[real]
         if op.grain == "tiles":
             precision = self.chip.machine.buffers[op.buffer].precision
             own = now + moved.size * target.transfer_cycles(precision)
@@ -152,7 +152,7 @@ class Windows:
         if op.grain == "runs":
             busy, moved = self._issued(op, addresses, real)
         else:
-            busy += runs * target.core.address_cycles + addresses.size * target.core.element_cycles
+            busy = runs * target.core.address_cycles + addresses.size * target.core.element_cycles
             if not writes:
                 return busy + self._missed(tensor, moved), 0.0
             busy += (runs + moved.size * width // LINE_BYTES) * target.noc.issue_cycles

@@ -54,7 +54,7 @@ def raise_function(function: Function, ordered: bool, floats: Precision = Precis
     first = raised = _raise(source, fixed, ordered, floats)
     steps: list[Rewrite] = []
     while raised.declined:
-        calls = (node.callee for node in raised.graph.nodes if isinstance(node, Call))
+        calls = (node.callee for node in raised.graph.calls)
         kept = [statement for callee in calls if isinstance(callee, Function) for statement in callee.body]
         if not (step := unroll(raised.source, kept, loops)):
             return first
@@ -72,7 +72,7 @@ def _raise(function: Function, fixed: dict[str, int], ordered: bool, floats: Pre
         graph = _graph(function, _forwarded(pieces, values, reader), writer())
     except NotRegular as reason:
         graph, declined = _graph(function, [_Kept(function.body, frozenset())], writer()), [(reason.span, str(reason))]
-    counts = Counter("contraction" if node.macs else "operation" for node in graph.nodes if isinstance(node, Operation))
+    counts = Counter("contraction" if node.macs else "operation" for node in graph.operations)
     notes = tuple(f"{count} {noun}{'s' * (count > 1)} from {function.name}" for noun, count in counts.items())
     return Raised(function, [Rewrite("raising", graph, notes)], declined)
 

@@ -32,10 +32,10 @@ def check_tensors(design: Design, target: Rdu, findings: Findings) -> None:
         findings.check(tensor.tier in target.tiers, f"{name} is in '{tensor.tier}', which the target lacks")
         asked = design.options.tier.get(tensor.name, tensor.tier)
         findings.check(tensor.tier == asked, f"{name} is in {tensor.tier}, and the options ask for {asked}")
-        held[tensor.tier] += ceil(prod(tensor.shape) * tensor.precision.bytes)
+        held[tensor.tier] += tensor.bytes
         _check_home(design, tensor, findings)
     for tier, dram in target.drams.items():
-        fits = dram.gib is None or held[tier] <= dram.gib * 2**30
+        fits = dram.bytes is None or held[tier] <= dram.bytes
         findings.check(fits, f"the tensors in {tier} take {held[tier]} bytes, over its {dram.gib} GiB")
 
 
@@ -77,7 +77,7 @@ def check_buffers(design: Design, phase: Phase, target: Rdu, findings: Findings)
             held[unit] += buffer.words * buffer.depth * buffer.precision.bytes / len(buffer.units)
     for unit, size in held.items():
         findings.check(
-            size <= target.pmu.kib * 1024,
+            size <= target.pmu.bytes,
             f"unit '{phase.units[unit].name}' holds {ceil(size)} bytes, over its {target.pmu.kib} KiB",
         )
 

@@ -21,7 +21,7 @@ def canonical(operation: Operation, names: Mapping[str, str], ordered: bool) -> 
     """`names` renames its tensors. With `ordered`, the order of its reduction's terms is part of the form."""
     counts: list[dict[int, int]] = []
     body = [(step.target, _shape(step.value, counts)) for step in operation.body]
-    layouts = [operation.result, *(read.layout for read in operation.reads)]
+    layouts = operation.layouts
     iterators = []
     for axis, (kind, size) in enumerate(zip(operation.iterators, operation.sizes, strict=True)):
         moves = [count.get(axis, 0) for count in counts]

@@ -45,7 +45,7 @@ def check(graph: Graph, function: Function, ordered: bool, findings: Findings) -
             stated == (tensor.precision, tensor.size, role, tensor.role in ("output", "inout")),
             f"{name} is declared wrongly",
         )
-    operations = [node for node in graph.nodes if isinstance(node, Operation)]
+    operations = graph.operations
     require(len(operations) == len(graph.nodes), "a call cannot become loops")
     for operation in operations:
         check_form(operation, tensors)

@@ -19,7 +19,7 @@ Roles = Sequence[Sequence[int]]
 def check(graph: Graph, gemm: Gemm, bound: Mapping[str, str], findings: Findings) -> None:
     """`bound` gives the graph's tensor for each of the product's operands."""
     tensors, storage = tensors_of(graph), gemm.storage
-    first, *rest = operations = [node for node in graph.nodes if isinstance(node, Operation)]
+    first, *rest = operations = graph.operations
     require(len(operations) == len(graph.nodes) and first.is_contraction, "the group is no contraction")
     require(bound.keys() == storage.keys(), "an operand of the product has no tensor")
     for name, operand in storage.items():

@@ -3,7 +3,7 @@
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from meshloom.ir.graph import Call, Graph, Operation
+from meshloom.ir.graph import Call, Graph
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
@@ -51,7 +51,7 @@ def _sources(old: Call, new: Call) -> dict[str, str]:
 def _check_merged(group: Graph, merged: Graph, operand: str, result: str, call: str) -> None:
     """An operation reads before it writes, so an input may be the result if only the last operation touches that."""
     tensors, fault = tensors_of(group), f"'{call}' is not its group with {result} in the place of {operand}"
-    *earlier, last = operations = [node for node in group.nodes if isinstance(node, Operation)]
+    *earlier, last = operations = group.operations
     was, now = tensors[operand], tensors[result]
     check_form(last, tensors)
     whole = (last.result.tensor, results(last), now.role) == (result, now.size, "output")

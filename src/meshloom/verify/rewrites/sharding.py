@@ -36,7 +36,7 @@ class _Holding(NamedTuple):
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
     source, local = graphs(product_graph(before) if isinstance(before, Gemm) else before, step.result)
     require(source.scalars == local.scalars and not options.chips % options.pipeline, "sharding changes the scalars")
-    system = _System(source, local, step, options.chips // options.pipeline)
+    system = _System(source, local, step, options.stage_chips)
     pending = list(source.nodes[::-1])
     for node in local.nodes:
         with blaming(f"after sharding, '{node.name}'"):
@@ -52,7 +52,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
             complete = (found.tensor, found.run) == dealt and found.writes == system.writes[name] and not found.combiner
             require(complete and system.own[name].role == tensor.role, f"the chips do not give back '{name}'")
     findings.steps += len(local.nodes)
-    if any(isinstance(node, Call) and getattr(node.callee, "combiner", "") in ("fadd", "fmul") for node in local.nodes):
+    if any(getattr(node.callee, "combiner", "") in ("fadd", "fmul") for node in local.calls):
         require(not options.ordered_floats, "a float sum is split over chips, against --ordered-floats")
         findings.assume("a float sum that is split over chips is reordered")
 

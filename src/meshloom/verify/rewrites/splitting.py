@@ -72,7 +72,7 @@ def holds(ours: Tensor, theirs: Tensor) -> bool:
 
 def _assigned_once(group: Graph) -> list[Operation]:
     """Its operations, if each tensor has one value, so that it does not matter when or how often that is computed."""
-    operations = [node for node in group.nodes if isinstance(node, Operation)]
+    operations = group.operations
     require(len(operations) == len(group.nodes), "the group holds a call")
     seen: set[str] = set()
     for operation in operations:

@@ -6,7 +6,7 @@ Engines that differ only in their channels and run-time arguments are checked on
 from meshloom.design.design import Design
 from meshloom.design.engines import EnginePort, EngineText, ports_of, text_of
 from meshloom.design.tensix import Movement
-from meshloom.verify.findings import Findings, require
+from meshloom.verify.findings import Findings, blaming, require
 from meshloom.verify.tensix.blocks import BlockStream, nest
 from meshloom.verify.tensix.cores import (
     Subject,

@@ -1,8 +1,6 @@
 """A Tensix design's engines, buffers and tensors are ones that the chip can hold."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import prod
 from typing import NamedTuple
 
@@ -14,7 +12,7 @@ from meshloom.design.tensix_storage import shard_bytes, stored_bytes
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.target.tensix import TILE, Tensix, tile_bytes, tiles
-from meshloom.verify.findings import Refuted, require
+from meshloom.verify.findings import require
 from meshloom.verify.iteration_domain import flatten
 
 
@@ -117,7 +115,7 @@ def check_memory(subject: Subject, cores: dict[int, list[int]]) -> None:
     for what, count, available in (
         ("bytes of L1 on a core", needed, target.core.l1_bytes),
         ("circular buffers", rings, target.core.circular_buffers),
-        ("bytes of DRAM", in_dram, int(target.dram.gib * 2**30)),
+        ("bytes of DRAM", in_dram, target.dram.bytes),
     ):
         require(count <= available, f"the design needs {count:,} {what}, and the target has {available:,}")
 
@@ -137,14 +135,6 @@ def check_circular_buffers(subject: Subject) -> None:
         require(channel.credits == depths[channel.buffers[0]], f"{name} has not a credit for each slot")
         uses[writer.units[0], channel.buffers[0]] += 1
         require(uses[writer.units[0], channel.buffers[0]] == 1, f"{name} shares its buffer with another channel")
-
-
-@contextmanager
-def blaming(who: str) -> Iterator[None]:
-    try:
-        yield
-    except Refuted as fault:
-        raise Refuted(f"{who} {fault}") from None
 
 
 def opening(stage: Stage) -> Movement:

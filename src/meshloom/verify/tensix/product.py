@@ -7,7 +7,7 @@ from meshloom.design.program import leaves
 from meshloom.design.tensix import Load, Math, Multiply, Packer, Read, TensixSchedule, Write
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import PASSES, full_fidelity
-from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.findings import Findings, Refuted, blaming, require
 from meshloom.verify.tensix.blocks import BlockStream, Duty, check_block
 from meshloom.verify.tensix.compute import check_compute
 from meshloom.verify.tensix.cores import (

@@ -65,7 +65,7 @@ class Optimiser:
         self.declined: list[str] = []
         latency = 2 * (target.pmu.stages + target.pcu.stages + 5)
         rounded = frozenset(name for name, each in problem.arrays.items() if each.precision is not Precision.Fp32)
-        integers, memory = Precision(f"int{problem.width}"), target.pmu.kib * 1024
+        integers, memory = Precision(f"int{problem.width}"), target.pmu.bytes
         self._chip = Outline(problem.lanes, latency, target.pcus // 8, integers, memory, rounded)
         self._function, self._steps = self.source, tuple[Rewrite, ...]()
         self._phases, self._known = {id(self.source): phases}, phases.known

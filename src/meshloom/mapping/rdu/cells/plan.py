@@ -99,7 +99,7 @@ class Plan:
             )
             if self.rules.holds(array, smallest) and not self.rules.holds(array, box):
                 size = int(tiling.words(box) * array.precision.bytes) * (1 + any(map(any, tiling.motions(box))))
-                raise exhausted(f"the tile of {array.name}", "PMU bytes", size, self.problem.target.pmu.kib * 1024)
+                raise exhausted(f"the tile of {array.name}", "PMU bytes", size, self.problem.target.pmu.bytes)
 
     def _ways(self) -> list[int]:
         """Instances that were asked for go to the outer loop, and others wherever they share the tiles most evenly."""

@@ -54,7 +54,7 @@ class Rules:
 
     def slots(self, array: ArrayVar, size: int) -> int:
         """How many blocks of `size` elements a memory unit holds."""
-        return self.target.pmu.kib * 1024 // ceil(size * array.precision.bytes)
+        return self.target.pmu.bytes // ceil(size * array.precision.bytes)
 
     def holds(self, array: ArrayVar, box: Footprint) -> bool:
         moves = any(any(extent.motion) for extent in box)
@@ -64,7 +64,7 @@ class Rules:
 
     def units(self, array: ArrayVar, size: int) -> int:
         """The length of the chain of memory units for one block of `size` elements."""
-        return ceil(size * array.precision.bytes / (self.target.pmu.kib * 1024))
+        return ceil(size * array.precision.bytes / self.target.pmu.bytes)
 
 
 def arrange(

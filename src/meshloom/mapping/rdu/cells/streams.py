@@ -57,11 +57,7 @@ class Stream:
         self.slot = self.tiles.slot if storage.per_tile else Affine()
         self.shape = tuple(axis.size - storage.halo * (at == 0) for at, axis in enumerate(self.box))
         target = plan.problem.target
-        self.lanes = min(
-            plan.problem.options.lanes or target.pcu.lanes * 32,
-            target.lanes(self.array.precision),
-            target.bank_words(self.array.precision),
-        )
+        self.lanes = min(plan.problem.options.lanes or target.pcu.lanes * 32, target.move_lanes(self.array.precision))
 
     @property
     def stretch(self) -> range:

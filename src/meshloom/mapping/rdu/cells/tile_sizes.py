@@ -114,9 +114,7 @@ class TileSizes:
         """Whether a memory unit holds three tiles of every array, as far as the `finest` tiles would help."""
         for access in self.found:
             size = self._words(access, levels)
-            too_large = (
-                3 * size * self.problem.arrays[access.array].precision.bytes > self.problem.target.pmu.kib * 1024
-            )
+            too_large = 3 * size * self.problem.arrays[access.array].precision.bytes > self.problem.target.pmu.bytes
             if too_large and (not finest or size > self._words(access, finest)):
                 return False
         return True

@@ -40,7 +40,7 @@ def deepest(nest: Polyhedra, target: Rdu) -> tuple[int, int]:
         (room - len(stored)) / max(len(chains) + len(stored), 1),
     )
     row = max((ceil(each.bytes / each.shape[0]) for each in stored if len(each.shape) > 1), default=inf)
-    fits = row * _LINE_ROWS <= target.pmu.kib * 1024
+    fits = row * _LINE_ROWS <= target.pmu.bytes
     return min(steps(nest), int(resident)), min(steps(nest), int(streamed)) * fits
 
 

@@ -14,6 +14,7 @@ from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
+from meshloom.mapping.rdu.capacity import free_sites
 from meshloom.mapping.rdu.matmul.table import CandidateTable
 
 MAX_FUNNELS = 4
@@ -69,7 +70,7 @@ def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTabl
     fetching = _funnelled(problem, dataflow, grids)
     if problem.held:
         holding = _funnelled(problem, dataflow, grids.having(holds=1))
-        holds = Units(problem, schedules(dataflow, holding)).pmus <= _free(problem, "pmu")
+        holds = Units(problem, schedules(dataflow, holding)).pmus <= free_sites(problem.target, problem.options, "pmu")
         fetching = grids.having(holds=holds, funnels=np.where(holds, holding.funnels, fetching.funnels))
     return _with_most_stores(problem, dataflow, fetching) if _stored_on_chip(problem) else fetching
 
@@ -82,11 +83,6 @@ def _with_most_stores(problem: MatmulProblem, dataflow: Dataflow, table: Candida
         needs = unit_needs(problem, s, _stored_on_chip(problem))
         best = np.where(np.logical_and.reduce([need.needed <= need.available for need in needs]), fan_in, best)
     return table.having(fan_in=np.where(table.funnels, best, table.fan_in))
-
-
-def _free(problem: MatmulProblem, kind: str) -> int:
-    graph = problem.target.graph
-    return graph.count(kind) - sum(graph.sites[site].kind == kind for site in problem.options.reserved)
 
 
 def _funnelled(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTable) -> CandidateTable:
@@ -109,9 +105,9 @@ def _stored_on_chip(problem: MatmulProblem) -> list[str]:
 def unit_needs(problem: MatmulProblem, s: GemmSchedule, homes: Collection[str] | None = None) -> Iterator[Need]:
     """Of the operands on the chip, only `homes` count if they are given."""
     units = Units(problem, s)
-    yield Need("PCUs", units.pcus, _free(problem, "pcu"))
-    yield Need("PMUs", units.pmus, _free(problem, "pmu"))
-    yield Need("AGs", units.ags, _free(problem, "ag"))
+    yield Need("PCUs", units.pcus, free_sites(problem.target, problem.options, "pcu"))
+    yield Need("PMUs", units.pmus, free_sites(problem.target, problem.options, "pmu"))
+    yield Need("AGs", units.ags, free_sites(problem.target, problem.options, "ag"))
     for name, streams in units.streams.items():
         if problem.tiers[name] == "sram" and (homes is None or name in homes):
             needed = np.where(crowded(problem, s, units, name), streams, 1)
@@ -165,10 +161,10 @@ def with_chunks(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTabl
     """Adds the chunk, and whether sums spill between chunks."""
     gemm, options = problem.gemm, problem.options
     weights = dataflow is Dataflow.WeightStationary
-    align = np.lcm(table.lanes_k, problem.burst_words("A"))
     if options.tile_k:
         table = table.having(chunk=min(options.tile_k, gemm.k))
     else:
+        align = np.lcm(table.lanes_k, problem.burst_words("A"))
         depth = ceil_div(gemm.k, table.groups)
         widest = np.maximum(table.block_m * gemm.precision("A").bytes, table.block_n * gemm.precision("B").bytes)
         fitting = np.maximum(1, (problem.pmu_bytes / 2 // widest).astype(np.int64))
@@ -239,7 +235,7 @@ def with_funnels(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTab
         return table
     collectors = Units(problem, schedules(dataflow, table)).collectors
     widest = problem.widest_funnel
-    levels = sum(collectors > problem.widest_funnel**level for level in range(MAX_FUNNELS))
+    levels = sum(collectors > widest**level for level in range(MAX_FUNNELS))
     choices = [[table.funnels, table.fan_in], [table.funnels, widest], [np.maximum(table.funnels, levels), widest]]
     return table.times("funnels fan_in", choices)
 
@@ -289,7 +285,7 @@ def _with_dram_streams(problem: MatmulProblem, dataflow: Dataflow, table: Candid
     return table.times("a_share b_share", choices)
 
 
-def with_bands(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
+def with_bands(problem: MatmulProblem, table: CandidateTable) -> CandidateTable:
     """Adds choices of how many bands fetch a convolution's image, and of how many line buffers each has. A band is
     whole collectors and whole loaders."""
     table = table.times("band_rows", [[rows] for rows in _band_rows(problem, table)])
@@ -323,7 +319,8 @@ def _band_rows(problem: MatmulProblem, table: CandidateTable) -> list[Many]:
 
 def with_room(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """Gives up the copies of the epilogue's operands where the memory units have run out."""
-    return table.having(holds=table.holds * (Units(problem, schedules(dataflow, table)).pmus <= _free(problem, "pmu")))
+    fits = Units(problem, schedules(dataflow, table)).pmus <= free_sites(problem.target, problem.options, "pmu")
+    return table.having(holds=table.holds * fits)
 
 
 def with_depths(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:

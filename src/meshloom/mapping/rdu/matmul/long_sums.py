@@ -1,7 +1,7 @@
 """Cuts a K whose panels do not fit the chip into parts whose panels do. The parts are a batch of products, and a second
 phase adds their results up."""
 
-from math import inf, prod
+from math import inf
 
 from msgspec.structs import replace
 
@@ -26,7 +26,7 @@ _MOST_GIB = 4096
 
 def parts_of(gemm: Gemm, target: Rdu, options: Options) -> int:
     """As many as the model finds fastest. A schedule that the user gives is for the whole product."""
-    rows = target.pmu.kib * 1024 / gemm.k / max(gemm.precision(name).bytes for name in "AB")
+    rows = target.pmu.bytes / gemm.k / max(gemm.precision(name).bytes for name in "AB")
     is_free = options == Options(seed=options.seed, minimize=options.minimize)
     if not is_free or rows >= _ROWS_HELD[0] or min(gemm.m, gemm.n) < _THIN or not gemm.precision("A").is_float:
         return 1
@@ -40,15 +40,15 @@ def in_parts(graph: Graph, target: Rdu, options: Options) -> Rewrite | None:
     """A product of a temporary may be attention's, which is better left whole to be fused."""
     from meshloom.transform.iterators import rank
     from meshloom.transform.partial_folds import partial_folds
-    from meshloom.transform.to_matmul import factors
+    from meshloom.transform.to_matmul import factors, product_sizes
 
     stored = {each.name: each.precision for each in graph.tensors if each.role != "temporary"}
 
     def parts(fold: Operation) -> int:
         if not fold.is_contraction or len(fold.sizes) != rank(fold) + 1 or set(fold.sources) - stored.keys():
             return 1
-        a, b, roles = factors(fold)
-        batch, m, n = (prod(fold.sizes[axis] for axis in each) for each in roles)
+        a, b, _ = factors(fold)
+        batch, m, n = product_sizes(fold)
         if max(batch, m, n, fold.sizes[-1]) > MAX_DIMENSION:
             return 1
         return parts_of(Gemm(m, n, fold.sizes[-1], batch, stored[a.tensor], stored[b.tensor]), target, options)

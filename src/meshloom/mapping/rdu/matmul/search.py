@@ -160,7 +160,7 @@ class Search:
             if len(table) > 2 * FINALISTS:
                 hopes = blockings.with_depths(problem, dataflow, blockings.with_many_bands(problem, table))
                 table = table[self._promising(dataflow, hopes, np.inf)]
-            table = blockings.with_bands(problem, dataflow, table)
+            table = blockings.with_bands(problem, table)
         if problem.held:
             table = blockings.with_room(problem, dataflow, table)
         s = schedules(dataflow, table)

@@ -9,7 +9,7 @@ from meshloom.errors import Refused, exhausted
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import AccPolicy
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.capacity import check_dram, check_spread
+from meshloom.mapping.rdu.capacity import check_capabilities, check_dram, check_spread
 from meshloom.mapping.rdu.group import Group
 from meshloom.mapping.rdu.stream_cells import CellChain
 from meshloom.mapping.rdu.terms import MatrixTerm, upstream
@@ -43,8 +43,7 @@ def task_of(group: Group, target: Rdu, options: Options) -> MatmulTask:
     needs = [Capability("Precision", each) for each in (tensors[a.tensor].precision, tensors[b.tensor].precision)]
     needs += [Capability("Precision", accumulator)] * (accumulator.bits == 64)
     needs += [for_operation(term.op) for term in terms if term.is_cell]
-    if missing := list(dict.fromkeys(str(need) for need in needs if not need.held_by(target))):
-        raise Refused(f"{target.name} cannot run {group.name}: it lacks {', '.join(missing)}", missing)
+    check_capabilities(group.name, needs, target)
     chain = CellChain(group.name, list(group.results.values()), target, group.wide or accumulator.bits == 64)
     reads = [term for term in chain.sources if term is not product]
     windows = {"A": a, "B": b}

@@ -15,7 +15,7 @@ from meshloom.ir.layout import Digit, dense
 from meshloom.ir.record import by_identity
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.capacity import check_dram
+from meshloom.mapping.rdu.capacity import check_dram, free_sites
 from meshloom.mapping.rdu.group import group_of
 from meshloom.mapping.rdu.layout import lay_out
 from meshloom.mapping.rdu.rowwise.build import RowBuilder
@@ -60,7 +60,7 @@ def _variants(graph: Graph, target: Rdu, options: Options) -> tuple[tuple[Tensor
         variants.append(holding)
     if MaskedAxis(steps).shortened and (order := _rising_order(steps)):
         variants.append(Steps(group_of(graph, order), target))
-    if any(link.maker and LONG_ROW * link.user.width > target.pmu.kib * 1024 for link in steps.links):
+    if any(link.maker and LONG_ROW * link.user.width > target.pmu.bytes for link in steps.links):
         variants += [Steps(each.group, target, narrow=True) for each in variants if each is not holding]
     return tensors, variants
 
@@ -84,8 +84,7 @@ def _rising_order(steps: Steps) -> tuple[Digit, ...]:
 
 
 def _free_units(target: Rdu, options: Options) -> tuple[int, int]:
-    kinds = [target.graph.sites[site].kind for site in options.reserved]
-    return target.pcus - kinds.count("pcu"), target.pmus - kinds.count("pmu")
+    return free_sites(target, options, "pcu"), free_sites(target, options, "pmu")
 
 
 def _best_plan(variants: list[Steps], pcus: int, pmus: int, options: Options) -> RowPlan | None:

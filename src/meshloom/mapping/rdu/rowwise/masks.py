@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from functools import cache
 
+from meshloom.analysis.masks import HIDING
 from meshloom.design.cells import Immediate
 from meshloom.ir.addresses import addresses
 from meshloom.ir.formats import Array
@@ -13,8 +14,6 @@ from meshloom.mapping.rdu.rowwise.steps import RowProduct, RowStep, RowSweep, St
 from meshloom.mapping.rdu.terms import MatrixTerm, upstream
 
 MAX_SIDE = 2**22
-LOWEST = -1e30
-"""Exporters write so low a number for minus infinity."""
 
 Bounds = tuple[float, float]
 _ANY: Bounds = (-math.inf, math.inf)
@@ -72,7 +71,7 @@ class MaskedAxis:
                 ]
                 known[term] = sum(int(each.min()) for each in parts), sum(int(each.max()) for each in parts)
             elif isinstance(term.scalar, Immediate):
-                value = -math.inf if term.scalar.value <= LOWEST else term.scalar.value
+                value = -math.inf if term.scalar.value <= HIDING else term.scalar.value
                 known[term] = _ANY if abs(value) != math.inf and abs(value) > 1e20 else (value, value)
             else:
                 known[term] = _bounds(term.op, [known[arg] for arg in term.args]) if term.op in OPS else _ANY

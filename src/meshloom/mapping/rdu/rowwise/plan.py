@@ -123,14 +123,14 @@ class RowPlan:
     def _fitted(self, size: float, least: int, most: int) -> tuple[int, int]:
         target = self.steps.target
         units = target.pmus_for(least * size)
-        return min(most, int(units * target.pmu.kib * 1024 // size)), units
+        return min(most, int(units * target.pmu.bytes // size)), units
 
     def precision(self, layout: Layout) -> Precision:
         return self.steps.tensors[layout.tensor].precision
 
     def lanes(self, *formats: Precision) -> int:
         target = self.steps.target
-        return min(min(target.lanes(each), target.bank_words(each)) for each in formats)
+        return min(target.move_lanes(each) for each in formats)
 
     def sweep_lanes(self, sweep: RowSweep) -> int:
         chain, links = self.steps.chains[sweep], (*self.steps.inputs(sweep), *self.steps.outputs(sweep))

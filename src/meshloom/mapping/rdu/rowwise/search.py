@@ -128,7 +128,7 @@ def _all_kinds(target: Rdu, *formats: Precision) -> list[_Kind]:
     pcu, kinds = target.pcu, []
     vector, (a_words, b_words) = (
         min(map(target.lanes, formats)),
-        (min(target.bank_words(x), target.lanes(x)) for x in formats),
+        (target.move_lanes(x) for x in formats),
     )
     general = Dataflow.OutputStationary in target.dataflows
     sides = [side for side in HEIGHTS if general or side == 1]

@@ -9,6 +9,7 @@ from meshloom.errors import Refused
 from meshloom.ir.layout import Layout
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import AccPolicy, Precision
+from meshloom.mapping.rdu.capacity import check_capabilities
 from meshloom.mapping.rdu.group import Group
 from meshloom.mapping.rdu.stream_cells import CellChain
 from meshloom.mapping.rdu.terms import MatrixTerm, upstream
@@ -77,9 +78,7 @@ class Steps:
         self.chains = {sweep: self._chain(sweep) for sweep in sweeps}
         small = {link: held_words(link.term.layout) for link in self.links if link.term.layout and link.user in sweeps}
         self.held = {
-            link: n
-            for link, n in small.items()
-            if 0 < n * link.precision.bytes <= min(most_held, target.pmu.kib * 1024)
+            link: n for link, n in small.items() if 0 < n * link.precision.bytes <= min(most_held, target.pmu.bytes)
         }
         self._check()
 
@@ -180,5 +179,4 @@ class Steps:
             if {each.is_float for each in formats} != {step.accumulator.is_float} or step.accumulator.bits > 32:
                 raise self.refusal("a product mixes integers and floats, or needs 64 bits")
             needs += [Capability("Precision", each) for each in formats]
-        if missing := list(dict.fromkeys(str(need) for need in needs if not need.held_by(self.target))):
-            raise Refused(f"{self.target.name} cannot run {self.group.name}: it lacks {', '.join(missing)}", missing)
+        check_capabilities(self.group.name, needs, self.target)

@@ -29,7 +29,7 @@ def declines(group: Graph, target: Tensix) -> str:
 def joins(group: Graph, target: Tensix) -> str:
     """Why several fused groups cannot be one. A product's operand is made again by each core that needs it, so two
     products are worth the model's time only with a softmax between them."""
-    operations = [node for node in group.nodes if isinstance(node, Operation)]
+    operations = group.operations
     products = [each for each in operations if each.macs]
     if _is_chained(operations) or (len(products) > 1 and not any(each.combiner == "fmax" for each in operations)):
         return "a core would multiply the same blocks again"

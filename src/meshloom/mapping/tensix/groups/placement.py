@@ -66,7 +66,7 @@ def place(graph: Graph, target: Tensix, in_l1: bool, left_alone: Callable[[Call]
     """`graph` is a graph of groups, whose first to touch a tensor chooses its paging. The tensors of a call that is
     `left_alone` get none."""
     tensors, rows = {each.name: each for each in graph.tensors}, dict[str, int]()
-    calls = [node for node in graph.nodes if isinstance(node, Call)]
+    calls = graph.calls
     known: dict[object, dict[str, Wish]] = {}
     for call in calls:
         if isinstance(group := call.callee, Graph) and not left_alone(call):

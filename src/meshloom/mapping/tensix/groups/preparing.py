@@ -15,7 +15,7 @@ from meshloom.transform.masked_scans import masked_scans
 from meshloom.transform.online_softmax import online_softmax
 from meshloom.transform.partial_folds import inner_iterators, partial_folds
 from meshloom.transform.split_softmax import softmax_sums, split_softmax
-from meshloom.transform.to_matmul import factors
+from meshloom.transform.to_matmul import product_sizes
 from meshloom.transform.unfolding import unfolding
 from meshloom.transform.unrolled_windows import unrolled_windows
 
@@ -38,15 +38,14 @@ def prepared(graph: Graph, target: Tensix, options: Options) -> list[Rewrite]:
     found: list[Rewrite] = []
     for step in steps:
         if rewrite := step(graph):
-            assert isinstance(rewrite.result, Graph)
             found.append(rewrite)
-            graph = rewrite.result
+            graph = rewrite.graph
     return found
 
 
 def _key_parts(target: Tensix, product: Operation) -> int:
     """The parts of attention's keys that leave the busiest core the fewest tiles of scores to make."""
-    batch, *sides = (prod(product.sizes[axis] for axis in each) for each in factors(product)[2])
+    batch, *sides = product_sizes(product)
     busy, keys = batch * tiles(min(sides)), product.sizes[-1]
 
     def cost(parts: int) -> float:
@@ -72,7 +71,7 @@ def _parts(stored: set[str], target: Tensix, fold: Operation) -> int:
     depth = rank(fold)
     outer, inner = fold.sizes[depth], prod(fold.sizes[depth + 1 :])
     if fold.is_contraction and depth:
-        batch, rows, columns = (prod(fold.sizes[axis] for axis in each) for each in factors(fold)[2])
+        batch, rows, columns = product_sizes(fold)
         busy, thin = batch * tiles(rows) * tiles(columns), min(rows, columns) <= TILE
         if batch > 1 or stored.isdisjoint(fold.sources) or fold.combiner != "fadd":
             return 1

@@ -109,7 +109,8 @@ def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores
         for split in dict.fromkeys([(h * w, 1), (h, w), (1, h * w)]):
             cut = list(splits)
             for lane, count in zip((down, across), split, strict=True):
-                cut[lane or 0 : (lane or 0) + (lane is not None)] = [count] * (lane is not None)
+                if lane is not None:
+                    cut[lane] = count
             key = *map(ceil_div, extents, cut), split[0] > 1, split[1] > 1, w == mesh.cols and prod(cut) == split[0]
             if prod(cut) == teams * h * w == (cores or prod(cut)) and key not in seen:
                 seen.add(key)

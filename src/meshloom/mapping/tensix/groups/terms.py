@@ -57,7 +57,7 @@ class TileTerms:
 
     def __init__(self, graph: Graph, target: Tensix) -> None:
         self.graph, self.target = graph, target
-        self.operations = [node for node in graph.nodes if isinstance(node, Operation)]
+        self.operations = graph.operations
         self.tensors = {tensor.name: tensor for tensor in graph.tensors}
         if len(self.operations) < len(graph.nodes):
             raise unfusable("it holds a call")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from meshloom.errors import Refused
 from meshloom.ir.graph import Operation
 from meshloom.ir.layout import Digit, Layout
-from meshloom.target.tensix import TILE
+from meshloom.target.tensix import TILE, tiles
 
 Place = tuple[int, int]
 """An operation's number, and one of its iterators'."""
@@ -117,7 +117,7 @@ def _pieces(cuts: set[int]) -> list[tuple[int, int]]:
 
 def _row_length(size: int) -> int:
     fitting = [length for length in range(TILE // 2, TILE * TILE + 1) if not size % length and size >= 4 * length]
-    return min(fitting, key=lambda n: (-(-n // TILE) * -(-size // n // TILE), n % TILE, n), default=1)
+    return min(fitting, key=lambda n: (tiles(n) * tiles(size // n), n % TILE, n), default=1)
 
 
 def _edges(operations: list[Operation]) -> Iterator[Edge]:

@@ -6,7 +6,7 @@ not raised are a call, whose body must be those very statements.
 
 from meshloom.ir import walk
 from meshloom.ir.function import Function
-from meshloom.ir.graph import Call, Graph, Operation
+from meshloom.ir.graph import Call, Graph
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
@@ -31,7 +31,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     findings.steps += len(terms)
     findings.assume("the front end read the source rightly")
     findings.assume("the source ends without an error")
-    sums = {node.combiner for node in graph.nodes if isinstance(node, Operation)}
+    sums = {node.combiner for node in graph.operations}
     if sums & {"fadd", "fmul"} and not options.ordered_floats:
         findings.assume("float sums and products may be reordered, and a common factor taken out of a sum")
     for scalar in before.scalars:
@@ -47,7 +47,7 @@ def _compare(function: Function, graph: Graph, terms: ArrayTerms) -> None:
     }
     source, raised = _first_contents(function, graph, terms)
     loops = LoopSide(function, source, dict(scalars))
-    returned = _run_source(function, [node for node in graph.nodes if isinstance(node, Call)], loops, scalars)
+    returned = _run_source(function, graph.calls, loops, scalars)
     operations = GraphSide(raised, {each.name: scalars[each.name] for each in graph.scalars}, {*source.states})
     for node in graph.nodes:
         if isinstance(node, Call):

@@ -22,10 +22,10 @@ from meshloom.design.tensix_storage import pages
 from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import PASSES, TILE, full_fidelity
-from meshloom.verify.findings import Findings, Refuted, require
+from meshloom.verify.findings import Findings, Refuted, blaming, require
 from meshloom.verify.masks import ASSUMPTION
 from meshloom.verify.tensix.blocks import BlockStream, Nest, nest
-from meshloom.verify.tensix.cores import Subject, blaming, opening
+from meshloom.verify.tensix.cores import Subject, opening
 from meshloom.verify.tensix.groups.blocks import BlockSpace, Side, TermBlock
 from meshloom.verify.tensix.groups.execution import Engine, Traded
 from meshloom.verify.tensix.groups.in_place import check_ring, check_start
