@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from math import ceil
 from typing import NamedTuple
 
+from meshloom.ir.rounding import ceil_div
+
 
 class RegionTime(NamedTuple):
     """The cycles that a region at `level` of the pipeline takes for its `first` tile, for its `last` and for all.
@@ -44,6 +46,12 @@ def through_buffer(
     A slot is held from the start of its write to the end of its read, and `trip` cycles more."""
     rounds = sum(count * (a + b + trip) for a, b, count in zip(writer, reader, tiles, strict=True))
     return rounds / depth * max(0, 1 - depth / sum(tiles))
+
+
+def block_cycles(block: tuple[int, int, int], lanes: tuple[int, int, int], streams: int, vector: int) -> int:
+    """A multiplier's cycles for an m x n x k block of each of its `streams`. Sums drain a `vector` a cycle."""
+    row_passes, column_passes, steps = map(ceil_div, block, lanes)
+    return row_passes * column_passes * (steps + streams * ceil_div(lanes[0] * lanes[1], vector) - 1)
 
 
 def sweep_cycles(rows: int, columns: int, lanes: int, interval: int, fold: int) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from meshloom.cost.estimate import Estimate, Limit, StageRow, stage_row
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.cost.links import move_latency, net_latency
-from meshloom.cost.regions import RegionTime, crowding, makespan, sweep_cycles, through_buffer
+from meshloom.cost.regions import RegionTime, block_cycles, crowding, makespan, sweep_cycles, through_buffer
 from meshloom.cost.traffic import box_bursts
 from meshloom.design.access import Pin
 from meshloom.design.blocks import Move, Product, RowFold
@@ -89,18 +89,14 @@ class _RowwiseModel:
         return ceil_div(rows * columns, move.lanes) * interval
 
     def _product(self, product: Product) -> float:
-        (m, n, k), (_, height, _), (_, depth, block) = (
-            product.lanes,
-            product.reads[0].box.extent,
-            product.reads[-1].box.extent,
-        )
-        vectors = len(product.multipliers[0].b) * ceil_div(m * n, self.target.lanes(product.accumulator))
+        (_, height, _), (_, depth, block) = product.reads[0].box.extent, product.reads[-1].box.extent
+        streams, vector = len(product.multipliers[0].b), self.target.lanes(product.accumulator)
         banks: Counter[int] = Counter()
         for write in product.writes:
             banks[write.pin.unit] += ceil_div(
                 prod(write.box.extent), self.target.bank_words(self.buffers[write.box.memory].precision)
             )
-        return max(ceil_div(height, m) * ceil_div(block, n) * (ceil_div(depth, k) + vectors - 1), *banks.values())
+        return max(block_cycles((height, block, depth), product.lanes, streams, vector), *banks.values())
 
     def _latency(self, op: Move | Product) -> int:
         if isinstance(op, Move):

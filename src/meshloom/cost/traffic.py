@@ -11,7 +11,7 @@ import numpy as np
 from meshloom.design.access import Affine, Box
 from meshloom.design.blocks import Move
 from meshloom.design.design import Phase
-from meshloom.design.program import Loop, Op
+from meshloom.design.program import Op, counted
 from meshloom.ir.addresses import bursts
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import Digit, Layout
@@ -89,11 +89,9 @@ def _folded(origin: Affine, counts: Mapping[str, int], last_whole: int, words: i
 
 
 def _boxes(program: tuple[Op, ...], counts: dict[str, int]) -> Iterator[tuple[Box, dict[str, int]]]:
-    for op in program:
-        if isinstance(op, Loop):
-            yield from _boxes(op.body, counts | {op.counter: op.count})
-        elif isinstance(op, Move):
-            yield from ((access.box, counts) for access in (*op.reads, *op.writes))
+    for op, around in counted(program, counts):
+        if isinstance(op, Move):
+            yield from ((access.box, around) for access in (*op.reads, *op.writes))
 
 
 def origins(box: Box, counts: Mapping[str, int]) -> list[Array]:

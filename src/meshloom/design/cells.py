@@ -324,3 +324,8 @@ def walk(body: tuple[Step, ...]) -> Iterator[Step]:
         yield step
         if isinstance(step, Count | Repeat):
             yield from walk(step.body)
+
+
+def loops_in(body: tuple[Step, ...]) -> list[Count | Repeat]:
+    """At any depth, each before those inside it."""
+    return [step for step in walk(body) if isinstance(step, Count | Repeat)]

@@ -180,7 +180,7 @@ def composed(
     parts, tiers = {id(design): design for design in designs}, dict[str, str]()
     for call, design in zip(graph.nodes, designs, strict=True):
         assert isinstance(call, Call)
-        bound = call.reads | call.writes
+        bound = call.bindings
         tiers |= {bound[tensor.name]: tensor.tier for tensor in design.tensors if tensor.name in bound}
     tensors = tuple(replace(tensor, tier=tiers.get(tensor.name, target.tiers[0])) for tensor in graph.tensors)
     numbers = {key: number for number, key in enumerate(parts)}

@@ -59,3 +59,13 @@ class GemmSchedule(Node, frozen=True):
     holds: bool = False
     lines: bool = False
     fan_in: int = 0
+
+    @property
+    def height(self) -> int:
+        """A tile's rows."""
+        return self.rows * self.a_streams * self.block_m
+
+    @property
+    def width(self) -> int:
+        """A tile's columns."""
+        return self.cols * self.b_streams * self.block_n

@@ -83,6 +83,15 @@ class When(Node, frozen=True):
 Op = Loop | When | Wait | Signal | Move | Product | Compute | TensixOp | GroupOp | Modulo
 
 
+def counted(program: tuple[Op, ...], counts: dict[str, int]) -> Iterator[tuple[Op, dict[str, int]]]:
+    """Each operation, with the counts of the loops around it, outermost first. A `When` is given whole."""
+    for op in program:
+        if isinstance(op, Loop):
+            yield from counted(op.body, counts | {op.counter: op.count})
+        else:
+            yield op, counts
+
+
 def leaves(program: tuple[Op, ...]) -> Iterator[Op]:
     """Every operation in a program's text, without the loops and conditions around it."""
     for op in program:

@@ -97,3 +97,9 @@ def _operations(graph: Graph, names: dict[str, str]) -> Iterator[Operation]:
             yield node.with_layouts(renamed)
         elif isinstance(node.callee, Graph):
             yield from _operations(node.callee, node.bindings)
+
+
+def slot_tiles(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The rows and columns of tiles in a slot of a circular buffer that has this shape in elements."""
+    rows, columns = shape
+    return rows // TILE, columns // TILE

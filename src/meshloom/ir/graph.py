@@ -14,7 +14,7 @@ from meshloom.errors import Span
 from meshloom.ir.collective import Collective
 from meshloom.ir.function import Apply, Assign, Function, Scalar, Var
 from meshloom.ir.gemm import Gemm
-from meshloom.ir.layout import Layout
+from meshloom.ir.layout import Layout, strided
 from meshloom.ir.record import Node, Record
 from meshloom.ir.tensor import Tensor
 
@@ -71,6 +71,10 @@ class Operation(Node, frozen=True):
     def layouts(self) -> list[Layout]:
         """Its result's, and then each read's."""
         return [self.result, *(read.layout for read in self.reads)]
+
+    def counting(self, axis: int) -> Layout:
+        """The layout whose address is the value of that iterator."""
+        return strided("", self.sizes, tuple(int(each == axis) for each in range(len(self.sizes))))
 
     @property
     def written(self) -> Layout:

@@ -158,6 +158,11 @@ class Tensix(Target, tag="tensix", frozen=True, kw_only=True):
     def graph(self) -> ResourceGraph:
         return _torus(self.mesh, self.noc, self.dram.banks)
 
+    def safe_fidelity(self, wanted: Fidelity, accumulator: Precision) -> Fidelity:
+        """hifi3 stands in for hifi4 where that gives wrong floats."""
+        faulty = self.core.hifi4_fp32_fault and accumulator is Precision.Fp32
+        return "hifi3" if wanted == "hifi4" and faulty else wanted
+
     @property
     def cores(self) -> int:
         return self.mesh.size

@@ -24,7 +24,7 @@ from meshloom.design.tensix_groups import (
     subblock,
     subblock_area,
 )
-from meshloom.design.tensix_storage import element_bytes
+from meshloom.design.tensix_storage import element_bytes, slot_tiles
 from meshloom.target.tensix import PASSES, TILE, Tensix, tile_bytes
 
 
@@ -55,9 +55,8 @@ class _TensixEvents:
     def _bytes(self, buffer: str, tiles: float) -> float:
         return tiles * tile_bytes(self.buffers[buffer].precision)
 
-    def _slot(self, buffer: str) -> tuple[int, int]:
-        rows, columns = self.buffers[buffer].shape
-        return rows // TILE, columns // TILE
+    def _shape(self, buffer: str) -> tuple[int, int]:
+        return slot_tiles(self.buffers[buffer].shape)
 
     def _transfer(self, tensor: str, size: float, writes: bool, core: int, noc: int) -> None:
         near, far = (events.SRAM_READ, events.SRAM_WRITE) if writes else (events.SRAM_WRITE, events.SRAM_READ)
@@ -69,12 +68,12 @@ class _TensixEvents:
 
     def movement(self, op: Op, counters: Counters, core: int, opening: Movement) -> None:
         if isinstance(op, Read | Write):
-            size = self._bytes(op.buffer, inside(op.origin, (1, *self._slot(op.buffer)), op.limit, counters))
+            size = self._bytes(op.buffer, inside(op.origin, (1, *self._shape(op.buffer)), op.limit, counters))
             self._transfer(op.tensor, size, isinstance(op, Write), core, opening.noc)
         elif isinstance(op, Gather | Scatter) and op.window.tensor and not op.in_place:
             unit = 1 if op.grain == "tiles" else TILE
             sides = dict(
-                zip((op.rows, op.columns), (unit * side for side in op.block(self._slot(op.buffer))), strict=True)
+                zip((op.rows, op.columns), (unit * side for side in op.block(self._shape(op.buffer))), strict=True)
             )
             extent = [sides.get(axis, 1) for axis in range(len(op.origin))]
             count = inside([*map(Affine.times, op.origin, extent)], extent, op.window.shape, counters)
@@ -83,7 +82,7 @@ class _TensixEvents:
                 size *= op.pitch / min(op.plane, op.run)
             self._transfer(op.window.tensor, size, isinstance(op, Scatter), core, opening.noc)
         elif isinstance(op, Multicast) and opening.fanout:
-            size = self._bytes(op.buffer, times(counters) * prod(self._slot(op.buffer)))
+            size = self._bytes(op.buffer, times(counters) * prod(self._shape(op.buffer)))
             self.counts[events.SRAM_READ] += size
             self.counts[events.SRAM_WRITE] += size * opening.fanout.num_dests
             self.counts[events.HOPS] += size * self.distances.multicast(core, opening.noc)
@@ -107,21 +106,21 @@ class _TensixEvents:
         elif isinstance(op, Pack):
             self._pack(op.buffer, count * prod(op.shape), self.accumulates)
         elif isinstance(op, Retile):
-            self.counts[events.SRAM_READ] += self._bytes(op.source, count * prod(self._slot(op.buffer)))
-            self._pack(op.buffer, count * prod(self._slot(op.buffer)), False)
+            self.counts[events.SRAM_READ] += self._bytes(op.source, count * prod(self._shape(op.buffer)))
+            self._pack(op.buffer, count * prod(self._shape(op.buffer)), False)
         elif isinstance(op, Sweep):
             self._sweep(op, count, opening)
 
     def _unpack(self, buffer: str, count: int) -> None:
-        self.counts[events.SRAM_READ] += self._bytes(buffer, count * prod(self._slot(buffer)))
+        self.counts[events.SRAM_READ] += self._bytes(buffer, count * prod(self._shape(buffer)))
 
     def _sweep(self, op: Sweep, count: int, opening: Math) -> None:
         """A product reads its operands again for each subblock."""
-        shape = self._slot(op.buffer)
+        shape = self._shape(op.buffer)
         for step in op.steps:
             if isinstance(step, Contract):
                 part = subblock(*shape, subblock_area(op, self.target.dst_tiles(opening.accumulator)))
-                self._multiply(step.a, step.b, part, count * prod(shape) / prod(part) * self._slot(step.a)[1], opening)
+                self._multiply(step.a, step.b, part, count * prod(shape) / prod(part) * self._shape(step.a)[1], opening)
             if isinstance(step, Unpack | Reduce):
                 self._unpack(step.buffer, count)
             if isinstance(step, Unpack) and step.minus:
@@ -131,7 +130,7 @@ class _TensixEvents:
                     self._bytes(each, count * prod(shape)) for each in (step.a, step.b)
                 )
             if isinstance(step, Vector | Reduce | ByRow):
-                tiles = prod(self._slot(step.buffer) if isinstance(step, Reduce) else shape)
+                tiles = prod(self._shape(step.buffer) if isinstance(step, Reduce) else shape)
                 for name in events.operations(step.op, "fp32", "int32"):
                     self.counts[name] += count * tiles * TILE**2
         self._pack(op.buffer, count * prod(shape), op.accumulate)

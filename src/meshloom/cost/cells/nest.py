@@ -24,6 +24,7 @@ from meshloom.design.cells import (
     Repeat,
     Step,
     Write,
+    loops_in,
     walk,
 )
 from meshloom.design.design import Phase
@@ -200,7 +201,7 @@ class NestModel:
     def _movers(self) -> dict[int, tuple[int, float]]:
         """For each value, the loop in which it changes and by how much."""
         found: dict[int, tuple[int, float]] = {}
-        for loop in (step for step in walk(self._op.body) if isinstance(step, Count | Repeat)):
+        for loop in loops_in(self._op.body):
             for carry in loop.carries:
                 found[carry.id] = loop.loop, 1.0
             for step in (step for step in loop.body if isinstance(step, Cell | Fold | Read)):

@@ -10,7 +10,7 @@ from meshloom.cost.cells.streams import Setting, StreamCost, beside
 from meshloom.design.blocks import Move
 from meshloom.design.cells import Compute, LoopSchedule
 from meshloom.design.design import Phase
-from meshloom.design.program import Loop, Op
+from meshloom.design.program import Op, counted
 from meshloom.design.wiring import Wiring
 from meshloom.ir.tensor import Tensor
 from meshloom.target.rdu import Rdu
@@ -149,8 +149,4 @@ class PhaseModel:
 
 
 def _ops(program: tuple[Op, ...], counts: dict[str, int]) -> Iterator[tuple[Move | Compute, dict[str, int]]]:
-    for op in program:
-        if isinstance(op, Loop):
-            yield from _ops(op.body, counts | {op.counter: op.count})
-        elif isinstance(op, Move | Compute):
-            yield op, counts
+    return ((op, around) for op, around in counted(program, counts) if isinstance(op, Move | Compute))

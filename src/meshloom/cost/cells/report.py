@@ -5,7 +5,7 @@ from math import ceil, prod
 
 from meshloom.cost.cells.phase import DatapathCost, PhaseModel
 from meshloom.cost.estimate import Estimate, Limit, OperandRow, StageRow, stage_row
-from meshloom.design.cells import Cell, Count, Fold, LoopFacts, Repeat, Require, walk
+from meshloom.design.cells import Cell, Count, Fold, LoopFacts, Repeat, Require, loops_in, walk
 from meshloom.design.design import Design
 from meshloom.design.wiring import Wiring
 from meshloom.ir.ops import OPS
@@ -68,20 +68,18 @@ def estimate(design: Design) -> Estimate:
     )
 
 
-def _loops(path: DatapathCost) -> list[Count | Repeat]:
-    return [step for step in walk(path.op.body) if isinstance(step, Count | Repeat)]
-
-
 def _trips(path: DatapathCost) -> int:
     """The trips of the innermost loops."""
-    innermost = [loop for loop in _loops(path) if not any(isinstance(step, Count | Repeat) for step in loop.body)]
+    innermost = [
+        loop for loop in loops_in(path.op.body) if not any(isinstance(step, Count | Repeat) for step in loop.body)
+    ]
     return sum(path.work.trips[loop.loop] for loop in innermost)
 
 
 def _heaviest(model: PhaseModel) -> tuple[Count | Repeat, LoopFacts] | None:
     """The loop whose II costs the most cycles."""
     path = model.slowest
-    pairs = zip(_loops(path), model.schedule.loops, strict=True)
+    pairs = zip(loops_in(path.op.body), model.schedule.loops, strict=True)
     return max(pairs, key=lambda pair: (path.work.cycles[pair[0].loop], pair[0].loop), default=None)
 
 
@@ -175,7 +173,7 @@ def _operand(models: list[PhaseModel], name: str, elements: int) -> OperandRow:
 
 def _assumed(model: PhaseModel) -> list[str]:
     sentences = []
-    for loop, facts in zip(_loops(model.slowest), model.schedule.loops, strict=True):
+    for loop, facts in zip(loops_in(model.slowest.op.body), model.schedule.loops, strict=True):
         if facts.counted != "bounds":
             source = "as it does with these arguments" if facts.counted == "run" else "which is a guess"
             sentences.append(

@@ -2,18 +2,14 @@
 
 from math import ceil
 
+from meshloom.cost.graph_bound import multiplying_stages
 from meshloom.cost.matmul.problem import MatmulProblem
 from meshloom.ir.layout import Layout
-from meshloom.ir.workload import Dataflow
 
 
 def best_macs(problem: MatmulProblem) -> int:
     """The most multiply-adds a cycle that a compute unit's stages and ports allow."""
-    pcu, dataflows = problem.target.pcu, problem.target.dataflows
-    stages = 1
-    if Dataflow.OutputStationary in dataflows:
-        stages = pcu.stages if pcu.systolic else min(pcu.stages, max(1, pcu.vector_in**2 // 4))
-    return problem.lanes * (pcu.stages if Dataflow.WeightStationary in dataflows else stages)
+    return problem.lanes * multiplying_stages(problem.target)
 
 
 def lower_bound(problem: MatmulProblem) -> int:

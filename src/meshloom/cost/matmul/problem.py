@@ -126,7 +126,7 @@ def line_pmus(problem: MatmulProblem, s: GemmSchedule) -> Many:
     because a tile need not start where a block does."""
     assert problem.lines
     lines, height = problem.lines, s.band_rows * s.a_streams * s.block_m
-    whole = (problem.gemm.m <= s.rows * s.a_streams * s.block_m) & (problem.gemm.batch == 1)
+    whole = (problem.gemm.m <= s.height) & (problem.gemm.batch == 1)
     block = lines.slope * height + problem.source_words("A")
     words = np.where(whole, np.minimum(block + lines.halo, lines.high - lines.low), 3 * block + lines.halo)
     return np.ceil(words * lines.planes.size * problem.precision("A").bytes / problem.pmu_bytes).astype(np.int64)
@@ -137,7 +137,7 @@ class Tiling:
     counts the whole run's as a float, because their cycles may be too many for 64 bits."""
 
     def __init__(self, gemm: Gemm, s: GemmSchedule) -> None:
-        self.tile_m, self.tile_n = s.rows * s.a_streams * s.block_m, s.cols * s.b_streams * s.block_n
+        self.tile_m, self.tile_n = s.height, s.width
         self.tiles_m, self.tiles_n = ceil_div(gemm.m, self.tile_m), ceil_div(gemm.n, self.tile_n)
         self.chunks: Many = ceil_div(gemm.k + s.skip, s.groups * s.chunk)
         self.outer_tiles: Many = np.where(s.outer_b, self.tiles_n, self.tiles_m)

@@ -22,7 +22,7 @@ _LOADS = {
 class ComputePrinter(Printer):
     def __init__(self, text: EngineText, design: Design) -> None:
         super().__init__(text, design)
-        self.includes.update(dict.fromkeys(f"compute/{header}.h" for header in _HEADERS))
+        self.include_compute(*_HEADERS)
         ops = list(leaves(text.program))
         self._product = next(op for op in ops if isinstance(op, Multiply))
         self._packers = [op for op in ops if isinstance(op, Packer)]

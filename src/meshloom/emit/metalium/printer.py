@@ -8,6 +8,7 @@ from meshloom.design.access import Affine, Range
 from meshloom.design.design import Buffer, Design
 from meshloom.design.engines import EngineText, laid_over_shards
 from meshloom.design.program import Loop, Op, Signal, Wait, When, as_unknowns
+from meshloom.design.tensix_storage import slot_tiles
 from meshloom.errors import Refused
 from meshloom.target.tensix import TILE
 
@@ -56,7 +57,7 @@ def spacings(design: Design) -> dict[str, tuple[int, int]]:
     """For each circular buffer, the tiles from one row of a slot to the next, and from one slot to the next."""
     laid, found = laid_over_shards(design.phases[0]), {}
     for buffer in rings(design):
-        rows, columns = (side // TILE for side in buffer.shape)
+        rows, columns = slot_tiles(buffer.shape)
         op = laid.get(buffer.name)
         found[buffer.name] = op.spacing((rows, columns)) if op else (columns, rows * columns)
     return found
@@ -64,6 +65,11 @@ def spacings(design: Design) -> dict[str, tuple[int, int]]:
 
 def indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" if line else line for line in lines]
+
+
+def for_loop(counter: str, stop: int | str, body: list[str], step: int = 1) -> list[str]:
+    advance = f"++{counter}" if step == 1 else f"{counter} += {step}"
+    return [f"for (uint32_t {counter} = 0; {counter} < {stop}; {advance}) {{", *indented(body), "}"]
 
 
 class Printer:
@@ -99,6 +105,9 @@ class Printer:
             "\n".join(["void kernel_main() {", *indented(main), "}"]),
         ]
         return "\n\n".join(parts) + "\n"
+
+    def include_compute(self, *headers: str) -> None:
+        self.includes.update(dict.fromkeys(f"compute/{header}.h" for header in headers))
 
     def arguments(self, names: Iterable[str]) -> list[str]:
         return [f"const uint32_t {name} = get_arg_val<uint32_t>({n});" for n, name in enumerate(names)]
@@ -148,12 +157,8 @@ class Printer:
                 check_names([name], _TRIPS)
                 count = self.constant(_TRIPS.get(name, f"{name}_count"), op.count)
                 self._trips[op.counter] = op.count, count
-                lines += [
-                    f"for (uint32_t {name} = 0; {name} < {count}; ++{name}) {{",
-                    *(f"    if ({self.signed(guard)} < 0) continue;" for guard in op.guards),
-                    *indented(self.lines(op.body)),
-                    "}",
-                ]
+                skips = [f"if ({self.signed(guard)} < 0) continue;" for guard in op.guards]
+                lines += for_loop(name, count, [*skips, *self.lines(op.body)])
             elif isinstance(op, When):
                 if not (body := indented(self.lines(op.body))):
                     continue

@@ -22,8 +22,9 @@ from meshloom.design.tensix_groups import (
     subblock,
     subblock_area,
 )
+from meshloom.design.tensix_storage import slot_tiles
 from meshloom.emit.metalium import vector
-from meshloom.emit.metalium.printer import Printer, indented
+from meshloom.emit.metalium.printer import Printer, for_loop, indented
 from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import TILE, Tensix
@@ -62,7 +63,7 @@ class SweepPrinter(Printer):
         super().__init__(text, design, scalars)
         assert isinstance(design.target, Tensix) and isinstance(design.workload, Graph)
         self._dst_tiles, self._arguments = design.target.dst_tiles(Precision.Fp32), arguments
-        self._include(*_HEADERS)
+        self.include_compute(*_HEADERS)
         self._swept = self._part = 1, 1
 
     def print(self) -> str:
@@ -85,35 +86,31 @@ class SweepPrinter(Printer):
         return [f"{name}({', '.join(counters)});"]
 
     def _shape(self, buffer: str) -> tuple[int, int]:
-        rows, columns = self.buffers[buffer].shape
-        return rows // TILE, columns // TILE
+        return slot_tiles(self.buffers[buffer].shape)
 
     def _pitch(self, buffer: str) -> int:
         return self.spacings[buffer][0]
-
-    def _include(self, *headers: str) -> None:
-        self.includes.update(dict.fromkeys(f"compute/{header}.h" for header in headers))
 
     def _retile(self, op: Retile) -> list[str]:
         (rows, columns), source, cb = self._shape(op.buffer), self.cb(op.source), self.cb(op.buffer)
         lines = [f"reconfig_data_format({source}, {source});", f"pack_reconfig_data_format({cb});"]
         if not op.flatten:
-            self._include("tilize")
+            self.include_compute("tilize")
             plane = op.plane // TILE or columns
             pitch = self._shape(op.source)[1] * plane // columns
             first, call = f"(col / {plane} * {rows} + row) * {pitch}", f"tilize_block({source}, {plane}, {cb}"
             if pitch > plane:
                 call = f"{self.helper('tilize_narrow', _TILIZE_NARROW)}<{plane}>({source}, {pitch}, {cb}"
-            tilizing = _loop("col", columns, [f"{call}, {first}, row * {columns} + col);"], plane)
+            tilizing = for_loop("col", columns, [f"{call}, {first}, row * {columns} + col);"], plane)
             return [
                 *lines,
                 f"tilize_init({source}, {pitch}, {cb});",
-                *_loop("row", rows, tilizing),
+                *for_loop("row", rows, tilizing),
                 f"tilize_uninit({source}, {cb});",
             ]
-        self._include("pack_untilize")
+        self.include_compute("pack_untilize")
         _, width = subblock(1, columns, self._dst_tiles)
-        loading = _loop("t", width, [f"copy_tile({source}, row * {columns} + col + t, t);"])
+        loading = for_loop("t", width, [f"copy_tile({source}, row * {columns} + col + t, t);"])
         packing = f"pack_untilize_dest<{width}, {columns}>({cb}, 1, (row * 32 * {columns} + col) / {width});"
         block = [
             "tile_regs_acquire();",
@@ -124,7 +121,7 @@ class SweepPrinter(Printer):
             "tile_regs_release();",
         ]
         lines += [f"copy_init({source});", f"pack_untilize_dest_init<{width}, {columns}>({cb});"]
-        return [*lines, *_loop("row", rows, _loop("col", columns, block, width)), f"pack_untilize_uninit({cb});"]
+        return [*lines, *for_loop("row", rows, for_loop("col", columns, block, width)), f"pack_untilize_uninit({cb});"]
 
     def _sweep(self, op: Sweep) -> list[str]:
         (rows, columns), cb = self._shape(op.buffer), self.cb(op.buffer)
@@ -134,7 +131,7 @@ class SweepPrinter(Printer):
         packing = self._each(f"pack_tile</*out_of_order_output=*/true>(t, {cb}, {tile});")
         block = ["tile_regs_acquire();", *(line for step in op.steps for line in self._step(step))]
         block += ["tile_regs_commit();", "tile_regs_wait();", *packing, "tile_regs_release();"]
-        lines = _loop("row", rows, _loop("col", columns, block, width), height)
+        lines = for_loop("row", rows, for_loop("col", columns, block, width), height)
         if op.accumulate:
             lines = ["pack_reconfig_l1_acc(1);", *lines, "pack_reconfig_l1_acc(0);"]
         if op.relu:
@@ -146,14 +143,14 @@ class SweepPrinter(Printer):
         own = self._dst(step.register)
         match step:
             case Fill(_, value):
-                self._include("eltwise_unary/fill")
+                self.include_compute("eltwise_unary/fill")
                 return ["fill_tile_init();", *self._each(f"fill_tile_bitcast({own}, {self._bits(value)});")]
             case Unpack():
                 return self._unpack(step)
             case Vector(op, _, operands):
                 given = [self._dst(each) if isinstance(each, int) else self._number(each) for each in operands]
                 header, prepare, call = vector.calls(op, given, own)
-                self._include(header)
+                self.include_compute(header)
                 self._define(call)
                 return [prepare, *self._each(call)]
             case Mask():
@@ -172,33 +169,33 @@ class SweepPrinter(Printer):
         cb, own, columns = self.cb(step.buffer), self._dst(step.register), self._pitch(step.buffer)
         lines, tile = [f"reconfig_data_format({cb}, {cb});"], self._tile(columns, 1)
         if step.add:
-            self._include("eltwise_binary")
+            self.include_compute("eltwise_binary")
             return [
                 *lines,
                 f"add_reuse_dest_init{_REUSE}({cb});",
                 *self._each(f"add_reuse_dest_tiles{_REUSE}({cb}, {tile}, {own});"),
             ]
         if step.minus:
-            self._include("bcast")
+            self.include_compute("bcast")
             both, first = f"{cb}, {self.cb(step.minus)}", self._tile(self._pitch(step.minus), 0)
             subtracting = self._each(f"sub_tiles_bcast_cols({both}, {tile}, {first}, {own});")
             return [f"reconfig_data_format({both});", f"sub_bcast_cols_init({both});", *subtracting]
         if step.mode == "copy":
             return [*lines, f"copy_init({cb});", *self._each(f"copy_tile({cb}, {tile}, {own});")]
         if step.mode == "transpose":
-            self._include("transpose")
+            self.include_compute("transpose")
             return [
                 *lines,
                 f"transpose_init({cb});",
                 *self._each(f"transpose_tile({cb}, {self._tile(1, columns)}, {own});"),
             ]
-        self._include("bcast")
+        self.include_compute("bcast")
         kind, tile = f"<BroadcastType::{_SPREADS[step.mode]}>", self._tile(columns * (step.mode == "column"), 0)
         spreading = self._each(f"unary_bcast{kind}({cb}, {tile}, {own});")
         return [*lines, f"unary_bcast_init{kind}({cb});", *spreading, f"unary_bcast_uninit{kind}({cb});"]
 
     def _contract(self, step: Contract) -> list[str]:
-        self._include("matmul")
+        self.include_compute("matmul")
         (height, width), (depth, _), a, b = self._part, self._shape(step.b), self.cb(step.a), self.cb(step.b)
         sides, first = f"/*transpose=*/0, {width}, {height}, {self._pitch(step.a)}", step.register * height * width
         places = f"row * {self._pitch(step.a)} + k, k * {self._pitch(step.b)} + col"
@@ -206,11 +203,11 @@ class SweepPrinter(Printer):
         return [
             f"reconfig_data_format({b}, {a});",
             f"matmul_block_init({a}, {b}, {sides});",
-            *_loop("k", depth, [product]),
+            *for_loop("k", depth, [product]),
         ]
 
     def _by_row(self, step: ByRow) -> list[str]:
-        self._include("bcast")
+        self.include_compute("bcast")
         both, name = f"{self.cb(step.a)}, {self.cb(step.b)}", step.op[1:]
         tile = "0" if self._shape(step.a) == (1, 1) else self._tile(self._pitch(step.a), 1)
         call = f"{name}_tiles_bcast_rows({both}, {tile}, {self._tile(0, 1)}, {self._dst(step.register)});"
@@ -230,8 +227,11 @@ class SweepPrinter(Printer):
             lines += [vector.OWN_INIT, self._mask(step.mask, own, length, str(length - 1))]
         if length > 1:
             header, prepare, call = vector.calls(step.op, [own, spare], own)
-            self._include(header)
-            lines += [prepare, *_loop("k", length - 1, [f"copy_tile({cb}, {tile.replace('K', 'k')}, {spare});", call])]
+            self.include_compute(header)
+            lines += [
+                prepare,
+                *for_loop("k", length - 1, [f"copy_tile({cb}, {tile.replace('K', 'k')}, {spare});", call]),
+            ]
         kind = f"PoolType::{_POOLS[step.op]}, DataFormat::Float32"
         return [
             *lines,
@@ -259,11 +259,11 @@ class SweepPrinter(Printer):
     def _define(self, call: str) -> None:
         for name, code in vector.OWN.items():
             if call.startswith(name) or f" {name}(" in call:
-                self._include("eltwise_unary/fill")
+                self.include_compute("eltwise_unary/fill")
                 self.helper(name, code)
 
     def _each(self, call: str) -> list[str]:
-        return _loop("t", self._part[0] * self._part[1], [call])
+        return for_loop("t", self._part[0] * self._part[1], [call])
 
     def _places(self) -> tuple[str, str]:
         height, width = self._part
@@ -285,8 +285,3 @@ class SweepPrinter(Printer):
 
     def _bits(self, value: FloatImmediate) -> str:
         return vector.bits(self._number(value))
-
-
-def _loop(counter: str, stop: int, body: list[str], step: int = 1) -> list[str]:
-    advance = f"++{counter}" if step == 1 else f"{counter} += {step}"
-    return [f"for (uint32_t {counter} = 0; {counter} < {stop}; {advance}) {{", *indented(body), "}"]

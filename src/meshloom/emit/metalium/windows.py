@@ -59,10 +59,7 @@ class _WindowLoops:
         if op.columns is None:
             inner = [f"constexpr uint32_t j = 0{', count = 1' * (op.grain != 'tiles')};", *inner]
         else:
-            start, test = (
-                f"j = 0, col = at{op.columns} * {self.width}",
-                f"j < {self.width} && col < {sizes[op.columns]}",
-            )
+            start, test = self._across(op.columns)
             if op.grain == "tiles":
                 inner = [f"for (uint32_t {start}; {test}; ++j, ++col) {{", *indented(inner), "}"]
             else:
@@ -75,9 +72,17 @@ class _WindowLoops:
         if op.rows is None:
             lines += ["constexpr uint32_t i = 0;", *inner]
         else:
-            start, test = f"i = 0, row = at{op.rows} * {self.height}", f"i < {self.height} && row < {sizes[op.rows]}"
+            start, test = self._down(op.rows)
             lines += [f"for (uint32_t {start}; {test}; ++i, ++row) {{", *indented(inner), "}"]
         return lines + ["runs.send();"] * (op.grain == "runs")
+
+    def _down(self, axis: int) -> tuple[str, str]:
+        """The start and the test of the loop over rows."""
+        return f"i = 0, row = at{axis} * {self.height}", f"i < {self.height} && row < {self.op.window.shape[axis]}"
+
+    def _across(self, axis: int) -> tuple[str, str]:
+        """The start and the test of the loop over columns."""
+        return f"j = 0, col = at{axis} * {self.width}", f"j < {self.width} && col < {self.op.window.shape[axis]}"
 
     def _stretches(self) -> list[str]:
         """Each plane's rows, of which `taken` move at a time."""
@@ -91,9 +96,9 @@ class _WindowLoops:
             *self._address(),
             *self._action(),
         ]
-        start, test = f"i = 0, row = at{op.rows} * {self.height}", f"i < {self.height} && row < {sizes[op.rows]}"
+        start, test = self._down(op.rows)
         rows = [f"for (uint32_t {start}, taken; {test}; i += taken, row += taken) {{", *indented(inner), "}"]
-        start, test = f"j = 0, col = at{op.columns} * {self.width}", f"j < {self.width} && col < {sizes[op.columns]}"
+        start, test = self._across(op.columns)
         return [f"for (uint32_t {start}; {test}; j += {op.plane}, col += {op.plane}) {{", *indented(rows), "}"]
 
     def _sum(self, window: Layout, border: int | None = None) -> str:

@@ -12,7 +12,7 @@ from meshloom.errors import Refused
 from meshloom.ir.function import Apply, Const, Expr, Var
 from meshloom.ir.gemm import MAX_DIMENSION, Gemm
 from meshloom.ir.graph import Graph, Operation, index
-from meshloom.ir.layout import Digit, Layout, strided
+from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
@@ -153,8 +153,7 @@ class _GraphReader:
         operation, sizes = self.operations[at], self.operations[at].sizes
         values = {each.name: MatrixTerm("scalar", scalar=Argument(each.name, each.kind)) for each in self.graph.scalars}
         for axis in range(len(sizes)):
-            counting = strided("", sizes, tuple(int(other == axis) for other in range(len(sizes))))
-            values[index(axis).name] = MatrixTerm("position", layout=folded(counting, folding))
+            values[index(axis).name] = MatrixTerm("position", layout=folded(operation.counting(axis), folding))
         for read in operation.reads:
             values[read.name] = self._value(folded(read.layout, folding), at)
         for step in operation.body:

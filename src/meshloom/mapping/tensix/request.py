@@ -49,14 +49,8 @@ def read_request(gemm: Gemm, target: Tensix, options: Options) -> Request:
         raise exhausted(f"--par {options.par}", "cores", options.par, target.cores)
     if target.core.runtime_args < MAX_RUNTIME_ARGS:
         raise exhausted("a movement kernel", "run-time arguments", MAX_RUNTIME_ARGS, target.core.runtime_args)
-    fidelity = options.fidelity or _default_fidelity(problem, target, accumulator)
+    fidelity = options.fidelity or target.safe_fidelity(full_fidelity(problem.a, problem.b), accumulator)
     return Request(problem, fidelity, accumulator, block, chunk, options.subblock, options.par)
-
-
-def _default_fidelity(problem: TensixProblem, target: Tensix, accumulator: Precision) -> Fidelity:
-    fidelity = full_fidelity(problem.a, problem.b)
-    faulty = target.core.hifi4_fp32_fault and accumulator is Precision.Fp32
-    return "hifi3" if fidelity == "hifi4" and faulty else fidelity
 
 
 def _check_formats(gemm: Gemm, problem: TensixProblem, options: Options) -> None:

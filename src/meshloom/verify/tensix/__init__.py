@@ -10,7 +10,6 @@ from meshloom.verify.findings import Findings, blaming, require
 from meshloom.verify.tensix.blocks import BlockStream, nest
 from meshloom.verify.tensix.cores import (
     Subject,
-    blaming,
     check_circular_buffers,
     check_engines,
     check_memory,

@@ -13,7 +13,7 @@ from meshloom.design.engines import EngineText
 from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.design.tensix import Acquire, Load, Math, Multiply, Pack, Packer, Unpacker
 from meshloom.ir.precision import Precision
-from meshloom.verify.findings import Refuted, Undecided, require
+from meshloom.verify.findings import Refuted, Undecided, expect, require
 from meshloom.verify.iteration_domain import flatten
 from meshloom.verify.tensix.blocks import Duty, nest
 from meshloom.verify.tensix.cores import Subject
@@ -233,8 +233,7 @@ class _ComputeEngine:
             if halves:
                 value = _added(dst[row, column], value) if (row, column) in dst else value
             elif self.unpacker.mode == "transpose":
-                require(isinstance(value, OperandTile), "transposes a sum")
-                assert isinstance(value, OperandTile)
+                value = expect(value, OperandTile, "transposes a sum")
                 value = value._replace(upright=not value.upright)
             elif precision is Precision.Fp32 and not op.direct and isinstance(value, TileSum):
                 self._cut_to_tf32(value)

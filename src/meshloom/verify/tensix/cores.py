@@ -12,7 +12,7 @@ from meshloom.design.tensix_storage import shard_bytes, stored_bytes
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.target.tensix import TILE, Tensix, tile_bytes, tiles
-from meshloom.verify.findings import require
+from meshloom.verify.findings import expect, require
 from meshloom.verify.iteration_domain import flatten
 
 
@@ -138,7 +138,4 @@ def check_circular_buffers(subject: Subject) -> None:
 
 
 def opening(stage: Stage) -> Movement:
-    op = stage.program[0]
-    require(isinstance(op, Movement), f"stage '{stage.name}' uses the NOC, but is not a movement engine")
-    assert isinstance(op, Movement)
-    return op
+    return expect(stage.program[0], Movement, f"stage '{stage.name}' uses the NOC, but is not a movement engine")

@@ -12,7 +12,6 @@ from meshloom.verify.tensix.blocks import BlockStream, Duty, check_block
 from meshloom.verify.tensix.compute import check_compute
 from meshloom.verify.tensix.cores import (
     Subject,
-    blaming,
     opening,
 )
 from meshloom.verify.tensix.noc import Joined

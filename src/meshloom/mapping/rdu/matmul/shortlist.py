@@ -116,7 +116,7 @@ def grid_cycles(problem: MatmulProblem, grid: CandidateTable) -> Many:
 def _block_cycles(problem: MatmulProblem, s: GemmSchedule) -> Many:
     """As for a grid, with the bursts that the blocks waste, the first tile's loads and the last one's work."""
     gemm, lanes = problem.gemm, problem.options.lanes or problem.lanes
-    tile_m, tile_n = s.rows * s.a_streams * s.block_m, s.cols * s.b_streams * s.block_n
+    tile_m, tile_n = s.height, s.width
     tiles, depth = (ceil_div(gemm.m, tile_m), ceil_div(gemm.n, tile_n)), ceil_div(gemm.k, s.groups)
     tile = largest(*step_cycles(problem, s, depth, np.True_, 0))
     computing = gemm.batch * 1.0 * tiles[0] * tiles[1] * tile

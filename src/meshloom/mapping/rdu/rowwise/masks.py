@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from functools import cache
 
+from meshloom.analysis.intervals import ANY, Interval, of_operation
 from meshloom.analysis.masks import HIDING
 from meshloom.design.cells import Immediate
 from meshloom.ir.addresses import addresses
@@ -14,9 +15,6 @@ from meshloom.mapping.rdu.rowwise.steps import RowProduct, RowStep, RowSweep, St
 from meshloom.mapping.rdu.terms import MatrixTerm, upstream
 
 MAX_SIDE = 2**22
-
-Bounds = tuple[float, float]
-_ANY: Bounds = (-math.inf, math.inf)
 
 
 class MaskedAxis:
@@ -62,7 +60,7 @@ class MaskedAxis:
         return bisect_left(range(self.length), True, 1, key=lambda column: self._is_idle(slice(first, stop), column))
 
     def _is_idle(self, rows: slice, column: int) -> bool:
-        known: dict[MatrixTerm, Bounds] = {}
+        known: dict[MatrixTerm, Interval] = {}
         for term in self._terms:
             if term.op == "position" and term.layout:
                 parts = [
@@ -72,9 +70,9 @@ class MaskedAxis:
                 known[term] = sum(int(each.min()) for each in parts), sum(int(each.max()) for each in parts)
             elif isinstance(term.scalar, Immediate):
                 value = -math.inf if term.scalar.value <= HIDING else term.scalar.value
-                known[term] = _ANY if abs(value) != math.inf and abs(value) > 1e20 else (value, value)
+                known[term] = ANY if abs(value) != math.inf and abs(value) > 1e20 else (value, value)
             else:
-                known[term] = _bounds(term.op, [known[arg] for arg in term.args]) if term.op in OPS else _ANY
+                known[term] = _bounds(term.op, [known[arg] for arg in term.args]) if term.op in OPS else ANY
         return all(known[term] == (value, value) for term, value in self._idle.items())
 
 
@@ -90,16 +88,14 @@ def _tables(layout: Layout) -> list[Array]:
     ]
 
 
-def _bounds(op: str, args: list[Bounds]) -> Bounds:
+def _bounds(op: str, args: list[Interval]) -> Interval:
     """A float that is not known is taken to be finite."""
     never, zero = (-math.inf, -math.inf), (0, 0)
     match op, args:
         case "select" | "fselect", [test, chosen, other]:
-            return other if test == zero else chosen if test[0] > 0 else _ANY
-        case "add", [a, b]:
-            return a[0] + b[0], a[1] + b[1]
-        case "sub", [a, b]:
-            return a[0] - b[1], a[1] - b[0]
+            return other if test == zero else chosen if test[0] > 0 else ANY
+        case "add" | "sub", _:
+            return of_operation(op, args)
         case "le" | "lt", [a, b]:
             strict = op == "lt"
             return int(a[1] + strict <= b[0]), int(a[0] + strict <= b[1])
@@ -115,4 +111,4 @@ def _bounds(op: str, args: list[Bounds]) -> Bounds:
             return zero
         case "fne", [a, b] if a == b == zero:
             return zero
-    return _ANY
+    return ANY

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from meshloom.cost.regions import sweep_cycles
+from meshloom.cost.regions import block_cycles, sweep_cycles
 from meshloom.ir.addresses import inner_axis
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
@@ -25,9 +25,7 @@ class Multipliers(NamedTuple):
         return ceil_div(width, self.pcus * self.streams)
 
     def cycles(self, height: int, width: int, depth: int, vector: int) -> int:
-        m, n, k = self.lanes
-        draining = self.streams * ceil_div(m * n, vector) - 1
-        return ceil_div(height, m) * ceil_div(self.block(width), n) * (ceil_div(depth, k) + draining)
+        return block_cycles((height, self.block(width), depth), self.lanes, self.streams, vector)
 
 
 class Segment(NamedTuple):

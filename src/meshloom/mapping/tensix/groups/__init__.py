@@ -11,7 +11,7 @@ from meshloom.mapping.tensix.groups.dimensions import chosen
 from meshloom.mapping.tensix.groups.placement import activation_bytes, wishes
 from meshloom.mapping.tensix.groups.registers import RegisterAllocator
 from meshloom.mapping.tensix.groups.search import search
-from meshloom.mapping.tensix.groups.terms import TileTerms, refusal
+from meshloom.mapping.tensix.groups.terms import TileTerms
 from meshloom.mapping.tensix.request import check_unused
 from meshloom.target.tensix import Tensix
 
@@ -29,8 +29,6 @@ def map_group(graph: Graph, target: Tensix, options: Options) -> Design:
         placed = replace(graph, tensors=tuple(tensors))
     terms = TileTerms(placed, target)
     dimensions = chosen(terms, {name: tensor.paging for name, tensor in terms.tensors.items()}, fixed=True)
-    if dimensions is None:
-        raise refusal(terms.operations[-1], "cut this work into tiles", "Tiling")
     stored = tuple(tensor for tensor in terms.tensors.values() if tensor.role != "temporary")
     arena = max((each.arena or activation_bytes(target) for each in stored if each.shard), default=0)
     phase = assemble(search(RegisterAllocator(terms, dimensions), options, target.core.l1_bytes - arena))

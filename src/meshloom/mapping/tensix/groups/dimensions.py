@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from meshloom.cost.tensix.groups import leading, lines_of
 from meshloom.design.tensix_groups import UNPACKED_EXACT, Gather
 from meshloom.ir.layout import Layout
-from meshloom.mapping.tensix.groups.terms import TileTerm, TileTerms, moving
+from meshloom.mapping.tensix.groups.terms import TileTerm, TileTerms, moving, refusal
 from meshloom.mapping.tensix.groups.windows import (
     FLAT,
     AlignedWindow,
@@ -84,7 +84,7 @@ def accesses(terms: TileTerms) -> list[tuple[Layout, TileTerm | None]]:
     return [*reads, *((layout, None) for layout, _ in terms.outputs)]
 
 
-def chosen(terms: TileTerms, pagings: Mapping[str, Paging | None], fixed: bool) -> Dimensions | None:
+def chosen(terms: TileTerms, pagings: Mapping[str, Paging | None], fixed: bool) -> Dimensions:
     """The choice that looks cheapest. Unless the `pagings` are `fixed`, a tensor can be made flat to suit it."""
     moves, costs = accesses(terms), dict[object, float]()
 
@@ -103,6 +103,8 @@ def chosen(terms: TileTerms, pagings: Mapping[str, Paging | None], fixed: bool) 
     for dimensions, cycles in sorted(workable(terms), key=lambda choice: choice[1]):
         if cycles < least and (total := cycles + sum(moving_cost(dimensions, *each) for each in moves)) < least:
             best, least = dimensions, total
+    if best is None:
+        raise refusal(terms.operations[-1], "cut this work into tiles", "Tiling")
     return best
 
 

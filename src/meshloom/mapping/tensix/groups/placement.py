@@ -16,7 +16,7 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.tensor import Tensor
 from meshloom.mapping.tensix.groups.dimensions import accesses, chosen, routed
-from meshloom.mapping.tensix.groups.terms import TileTerms, refusal
+from meshloom.mapping.tensix.groups.terms import TileTerms
 from meshloom.mapping.tensix.groups.windows import FLAT, Paging
 from meshloom.target.tensix import TILE, Tensix, tiles
 
@@ -42,8 +42,6 @@ def wishes(group: Graph, target: Tensix) -> dict[str, Wish]:
     terms = TileTerms(group, target)
     found = {each.name: Wish(each.paging) for each in group.tensors if each.paging is not None}
     dimensions = chosen(terms, {name: each.paging for name, each in found.items()}, fixed=False)
-    if dimensions is None:
-        raise refusal(terms.operations[-1], "cut this work into tiles", "Tiling")
     fetched = Counter[str]()
     for layout, term in (each for each in accesses(terms) if each[0].tensor):
         route = routed(terms, dimensions, layout, term, (known := found.get(layout.tensor)) and known.paging)

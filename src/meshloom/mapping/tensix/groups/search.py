@@ -207,7 +207,7 @@ class _GroupSpace:
         products = [pair for op, _ in found if isinstance(op, Sweep) for pair in factor_buffers(op)]
         needed: list[Fidelity] = [full_fidelity(formats[a], formats[b]) for a, b in products]
         fidelity: Fidelity = max(needed, key=PASSES.__getitem__) if needed else "hifi2"
-        fidelity = "hifi3" if fidelity == "hifi4" and self.target.core.hifi4_fp32_fault else fidelity
+        fidelity = self.target.safe_fidelity(fidelity, Precision.Fp32)
         pricing = Pricing(found, formats, self.terms.tensors, self.target, self.options.fidelity or fidelity)
         return PricedLowering(lowering, pricing, {op.buffer: op for op, _ in found if isinstance(op, Gather | Scatter)})
 

@@ -8,7 +8,7 @@ from meshloom.design.tensix_groups import EXACT, IN_FLOATS, STORED_EXACT, VECTOR
 from meshloom.errors import Refused
 from meshloom.ir.function import Apply, Const, Expr, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead, index
-from meshloom.ir.layout import Layout, strided
+from meshloom.ir.layout import Layout
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
@@ -97,8 +97,7 @@ class TileTerms:
             for scalar in self.graph.scalars
         }
         for axis, size in enumerate(op.sizes):
-            counting = strided("", op.sizes, tuple(int(each == axis) for each in range(len(op.sizes))))
-            names[index(axis).name] = self._integer(self.variables.spelled(number, counting), size - 1)
+            names[index(axis).name] = self._integer(self.variables.spelled(number, op.counting(axis)), size - 1)
         for read in op.reads:
             names[read.name] = self._made.get(read.layout.tensor) or self._read(number, op, read)
         for statement in op.body:

@@ -9,6 +9,7 @@ from meshloom.ir.graph import Graph, Operation, TensorRead
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.ops import OPS
 from meshloom.verify.findings import Refuted, require
+from meshloom.verify.strides import extremes, is_one_to_one
 from meshloom.verify.tensix.groups.symbols import FormTable, PointAddress, walk_of
 
 _COMBINERS = {
@@ -66,12 +67,14 @@ class GroupSource:
             value = self._fold(op.combiner, over, value)
         name, result = op.result.tensor, self._address(op.result, op)
         kept = [digit for (digit,), kind in zip(op.result.axes, op.iterators, strict=True) if kind != "reduce"]
-        require(_one_to_one([(each.size, each.stride) for each in kept]), f"'{name}' is not written once at each point")
+        require(
+            is_one_to_one([(each.size, each.stride) for each in kept]), f"'{name}' is not written once at each point"
+        )
         require(name not in self._made and not result.borders, f"'{name}' is written twice, or past its borders")
         self._made[name] = result, value
         if self.tensors[name].role != "temporary":
             digits = [(size, stride) for walk in result.walks for size, stride, _, _ in walk]
-            require(_one_to_one(digits) and over.isdisjoint(result.moving), f"'{name}' has part of a dimension")
+            require(is_one_to_one(digits) and over.isdisjoint(result.moving), f"'{name}' has part of a dimension")
             self.stored[name] = result, value
 
     def _fold(self, combiner: str, over: frozenset[int], body: int) -> int:
@@ -92,9 +95,8 @@ class GroupSource:
                 weight = prod(self.schedule.variables[each] for each in variables[place + 1 :])
                 digits[variable] = digits[variable][0], digit.stride * weight, digit.border, digit.step * weight
         if layout.tensor and not layout.borders:
-            reaches = [(size - 1) * stride for size, stride, _, _ in digits]
-            first = layout.offset + sum(min(0, each) for each in reaches)
-            inside = first >= 0 and first + sum(map(abs, reaches)) < self.tensors[layout.tensor].size
+            first, last = extremes(layout.offset, (digit[:2] for digit in digits))
+            inside = first >= 0 and last < self.tensors[layout.tensor].size
             require(inside, f"an operation runs outside '{layout.tensor}'")
         walks = tuple(walk_of(digits[variable] for variable in each) for each in self.schedule.dimensions)
         return PointAddress(layout.tensor, layout.offset, walks, layout.borders)
@@ -188,12 +190,3 @@ class GroupSource:
         require(bound <= EXACT, "an integer may be too large for fp32 to hold exactly")
         self.symbols.bounds[number] = bound
         return number
-
-
-def _one_to_one(digits: list[tuple[int, int]]) -> bool:
-    reach = 0
-    for size, stride in sorted(digits, key=lambda digit: abs(digit[1])):
-        if size > 1 and abs(stride) <= reach:
-            return False
-        reach += (size - 1) * abs(stride)
-    return True

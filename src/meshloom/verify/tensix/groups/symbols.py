@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from meshloom.design.access import Affine
 from meshloom.design.tensix_groups import FloatImmediate
 from meshloom.ir.layout import Border
+from meshloom.verify.strides import extremes
 
 Walk = tuple[tuple[int, int, int, int], ...]
 """The digits along a dimension, as few as can be: each one's size, stride, border and step. None if nothing moves."""
@@ -28,10 +29,7 @@ class PointAddress(NamedTuple):
 
     def is_apart(self, other: "PointAddress") -> bool:
         """Whether all of one lies before all of the other, or in another tensor."""
-        spans = []
-        for each in (self, other):
-            steps = [(size - 1) * stride for walk in each.walks for size, stride, _, _ in walk]
-            spans.append([each.offset + sum(pick(0, step) for step in steps) for pick in (min, max)])
+        spans = [extremes(each.offset, (digit[:2] for walk in each.walks for digit in walk)) for each in (self, other)]
         return self.tensor != other.tensor or min(spans)[1] < max(spans)[0]
 
 
