@@ -19,7 +19,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from meshloom.cost.tensix import estimate
-from meshloom.cost.tensix.model import cost
+from meshloom.cost.tensix.model import product_cost
 from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.tensix import TensixSchedule
 from meshloom.ir.gemm import Gemm
@@ -128,7 +128,7 @@ def with_constants(target, constants):
 
 
 def modelled(run, target):
-    return cost(TensixProblem.of(run.gemm, run.options.tier), target, run.schedule)
+    return product_cost(TensixProblem.of(run.gemm, run.options.tier), target, run.schedule)
 
 
 def time_error(run, target):

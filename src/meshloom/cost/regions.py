@@ -40,11 +40,11 @@ def makespan(regions: Iterable[RegionTime]) -> float:
 
 
 def through_buffer(
-    writer: Sequence[float], reader: Sequence[float], tiles: Sequence[int], trip: float, depth: int
+    writer: Sequence[float], reader: Sequence[float], tiles: Sequence[int], round_trip: float, depth: int
 ) -> float:
     """The least time for runs of so many `tiles` to pass a buffer, given each end's cycles for one tile of each run.
-    A slot is held from the start of its write to the end of its read, and `trip` cycles more."""
-    rounds = sum(count * (a + b + trip) for a, b, count in zip(writer, reader, tiles, strict=True))
+    A slot is held from the start of its write to the end of its read, and `round_trip` cycles more."""
+    rounds = sum(count * (a + b + round_trip) for a, b, count in zip(writer, reader, tiles, strict=True))
     return rounds / depth * max(0, 1 - depth / sum(tiles))
 
 

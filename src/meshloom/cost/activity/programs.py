@@ -9,10 +9,10 @@ import numpy as np
 from meshloom.design.access import Affine, Range
 from meshloom.design.program import Loop, Op, When
 
-Counters = Mapping[str, range]
+CounterRanges = Mapping[str, range]
 
 
-def runs(program: tuple[Op, ...], counters: Counters) -> Iterator[tuple[Op, Counters]]:
+def runs(program: tuple[Op, ...], counters: CounterRanges) -> Iterator[tuple[Op, CounterRanges]]:
     """Each operation, with the values of the counters at which it runs."""
     for op in program:
         if isinstance(op, Loop):
@@ -24,18 +24,18 @@ def runs(program: tuple[Op, ...], counters: Counters) -> Iterator[tuple[Op, Coun
             yield op, counters
 
 
-def within(counters: Counters, when: Range | None) -> Counters:
+def within(counters: CounterRanges, when: Range | None) -> CounterRanges:
     if when is None:
         return counters
     held = counters[when.counter]
     return {**counters, when.counter: range(max(held.start, when.start), min(held.stop, when.stop))}
 
 
-def times(counters: Counters) -> int:
+def times(counters: CounterRanges) -> int:
     return prod(map(len, counters.values()))
 
 
-def inside(origin: Sequence[Affine], extent: Sequence[int], sizes: Sequence[int], counters: Counters) -> float:
+def inside(origin: Sequence[Affine], extent: Sequence[int], sizes: Sequence[int], counters: CounterRanges) -> float:
     """A box's elements within `sizes`, over all its runs. Its axes are taken to follow different counters."""
     total = float(times(counters))
     for start, length, size in zip(origin, extent, sizes, strict=True) if total else ():

@@ -5,7 +5,7 @@ from fractions import Fraction
 from math import prod
 from typing import Any
 
-from meshloom.cost.activity.programs import Counters, inside, runs, times, within
+from meshloom.cost.activity.programs import CounterRanges, inside, runs, times, within
 from meshloom.design import events
 from meshloom.design.access import Access, Pin
 from meshloom.design.blocks import Move, Product
@@ -52,7 +52,7 @@ class _RduEvents:
         on_chip = events.SRAM_WRITE if writes else events.SRAM_READ
         self.counts[on_chip if memory in self.buffers else events.dram_bytes(self.tensors[memory].tier)] += size
 
-    def _stream(self, access: Access, counters: Counters, writes: bool, repeats: float = 1) -> Precision:
+    def _stream(self, access: Access, counters: CounterRanges, writes: bool, repeats: float = 1) -> Precision:
         box, counters = access.gather.box if access.gather else access.box, within(counters, access.when)
         window = self.phase.windows.get(box.memory)
         if tensor := self.tensors.get(window.tensor if window else box.memory):
@@ -67,7 +67,7 @@ class _RduEvents:
         precision: Precision = home.precision
         return precision
 
-    def move(self, op: Move, counters: Counters) -> None:
+    def move(self, op: Move, counters: CounterRanges) -> None:
         for accesses, writes in ((op.reads, False), (op.writes, True)):
             for access in accesses:
                 self._stream(access, counters, writes)
@@ -79,7 +79,7 @@ class _RduEvents:
             for send in cells.sends:
                 self._sent(Pin(send.unit, send.port), 4 * elements)
 
-    def product(self, op: Product, counters: Counters) -> None:
+    def product(self, op: Product, counters: CounterRanges) -> None:
         """A block is streamed again for each pass over the other operand's, but for weights that stay in place. Their
         partial sums go round instead, once for each step."""
         reads = {access.pin: access for access in op.reads}
@@ -107,7 +107,7 @@ class _RduEvents:
         self.counts[f"{'FMul' if widest.is_float else 'Mul'} {widest}"] += multiplies
         self.counts[adder] += multiplies
 
-    def compute(self, op: Compute, counters: Counters) -> None:
+    def compute(self, op: Compute, counters: CounterRanges) -> None:
         from meshloom.cost.cells.nest import NestModel
 
         schedule = self.phase.schedule

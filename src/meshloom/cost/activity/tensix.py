@@ -4,7 +4,7 @@ from collections import defaultdict
 from math import prod
 
 from meshloom.cost.activity import DRAM_HOPS
-from meshloom.cost.activity.programs import Counters, inside, runs, times
+from meshloom.cost.activity.programs import CounterRanges, inside, runs, times
 from meshloom.cost.activity.tensix_distances import Distances
 from meshloom.design import events
 from meshloom.design.access import Affine
@@ -66,7 +66,7 @@ class _TensixEvents:
         self.counts[far if on_chip else self.dram] += size
         self.counts[events.HOPS if on_chip else DRAM_HOPS] += hops
 
-    def movement(self, op: Op, counters: Counters, core: int, opening: Movement) -> None:
+    def movement(self, op: Op, counters: CounterRanges, core: int, opening: Movement) -> None:
         if isinstance(op, Read | Write):
             size = self._bytes(op.buffer, inside(op.origin, (1, *self._shape(op.buffer)), op.limit, counters))
             self._transfer(op.tensor, size, isinstance(op, Write), core, opening.noc)

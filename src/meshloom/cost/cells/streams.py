@@ -57,11 +57,14 @@ class StreamCost:
         return min(1.0, max(self.first_share(), self.credits / self.blocks))
 
 
-Share = Callable[[StreamCost], float]
+StreamPart = Callable[[StreamCost], float]
 
 
 def beside(
-    own: list[StreamCost], streams: list[StreamCost], needed: Share = StreamCost.whole, ready: Share = StreamCost.whole
+    own: list[StreamCost],
+    streams: list[StreamCost],
+    needed: StreamPart = StreamCost.whole,
+    ready: StreamPart = StreamCost.whole,
 ) -> float:
     """The time for `own` streams to move what is `needed`, while all `streams` move what is `ready` at equal rates."""
     sizes = sorted(stream.dram * ready(stream) for stream in streams)

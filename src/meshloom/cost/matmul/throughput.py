@@ -14,7 +14,7 @@ class CreditLoop(NamedTuple):
 
     blocks: Many
     depth: Many
-    trip: Many
+    round_trip: Many
     step: Many
 
 
@@ -25,14 +25,14 @@ class Pace:
 
     def __init__(self, plan: ProductPlan) -> None:
         self._tile, self._results, self._funnel = plan.tile, plan.s.c_depth, plan.slowest_funnel
-        self._loops = [loop for loop in _credit_loops(plan) if np.any(loop.trip > loop.depth * loop.step)]
+        self._loops = [loop for loop in _credit_loops(plan) if np.any(loop.round_trip > loop.depth * loop.step)]
 
     def cycles(self, tiles: Many, started: bool = False) -> Many:
         """For so many tiles, from the end of the tile before, or if `started` from the arrival of the first block."""
         paces = [tiles * self._tile, (tiles - self._results) * self._funnel]
-        for blocks, depth, trip, step in self._loops:
+        for blocks, depth, round_trip, step in self._loops:
             rounds = np.floor(np.maximum(0, tiles * blocks - started) / depth + 1e-9)
-            paces.append(paces[0] + rounds * (trip - depth * step))
+            paces.append(paces[0] + rounds * (round_trip - depth * step))
         return largest(*paces)
 
 
@@ -46,16 +46,16 @@ def _credit_loops(plan: ProductPlan) -> list[CreditLoop]:
         # Once a tile, a store's many streams crowd a load out.
         crowded = together((feed.flow, feed.total / feed.blocks), (plan.result, 1 / tiling.tiles)) + rest
         usual = np.maximum(feed.block_cycles + rest, feed.depth * plan.tile / blocks)
-        trip = usual + np.maximum(0, crowded - usual) * np.minimum(1, feed.depth / blocks)
+        round_trip = usual + np.maximum(0, crowded - usual) * np.minimum(1, feed.depth / blocks)
         unhindered = (s.keeps & (feed is plan.outer)) | (feed.blocks <= feed.depth)
-        loops.append(CreditLoop(blocks, feed.depth, np.where(unhindered, 0, trip), plan.tile / blocks))
-    trip = (
+        loops.append(CreditLoop(blocks, feed.depth, np.where(unhindered, 0, round_trip), plan.tile / blocks))
+    round_trip = (
         plan.last_step
         + latency.product
         + latency.credit
         + np.where(s.funnels, plan.slowest_funnel, storing + latency.store)
     )
-    return [*loops, CreditLoop(1, s.c_depth, trip, plan.tile)]
+    return [*loops, CreditLoop(1, s.c_depth, round_trip, plan.tile)]
 
 
 def panel_stall(plan: ProductPlan) -> Many:

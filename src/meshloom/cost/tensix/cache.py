@@ -225,3 +225,24 @@ def _misses(tags: Array, places: Array, length: int, size: int) -> Array:
     tags, places = tags[order], places[order]
     missed = (np.diff(tags, prepend=-1) != 0) | (np.diff(places // length, prepend=-1) != 0)
     return np.bincount(places[missed], minlength=size)
+
+
+def lines_touched(digits: list[tuple[float, int]], width: int) -> float:
+    """The cache lines that a walk touches."""
+    span, pieces = float(width), 1.0
+    for size, stride in sorted(digits, key=lambda digit: digit[1]):
+        if stride * width <= span + LINE_BYTES:
+            span += (size - 1) * stride * width
+        else:
+            pieces *= size
+    return pieces * ((span - width) / LINE_BYTES + 1 if span % LINE_BYTES else span / LINE_BYTES)
+
+
+def uncached_share(digits: list[tuple[float, int]], shift: int, width: int) -> float:
+    """The share of a walk's cache lines that the same walk, `shift` elements away, has not fetched."""
+    shared, line = 1.0, LINE_BYTES // width
+    for size, stride in sorted((digit for digit in digits if digit[1]), key=lambda digit: -digit[1]):
+        steps = round(shift / stride)
+        shift -= steps * stride
+        shared *= max(0.0, 1 - abs(steps) / (size + line // stride))
+    return 1 - shared * max(0.0, 1 - abs(shift) / line)

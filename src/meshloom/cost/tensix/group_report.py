@@ -4,18 +4,9 @@ from math import ceil, prod
 
 from meshloom.cost.estimate import Estimate, Limit, stage_row
 from meshloom.cost.graph_bound import compulsory_bytes, useful_macs
-from meshloom.cost.tensix.groups import (
-    CoreWork,
-    Feed,
-    GroupCost,
-    Pricing,
-    Task,
-    busiest_bank,
-    group_cost,
-    local_share,
-    tasks,
-)
+from meshloom.cost.tensix.groups import CoreWork, Feed, GroupCost, NestedOp, Pricing, group_cost, tasks
 from meshloom.cost.tensix.guards import mean_iterations
+from meshloom.cost.tensix.shards import busiest_bank, local_share
 from meshloom.design.design import Design, Phase, Stage
 from meshloom.design.engines import buffer_bytes, laid_over_shards
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
@@ -95,7 +86,7 @@ def estimate_group(design: Design) -> Estimate:
     )
 
 
-def _in_order(stages: list[Stage], phase: Phase) -> list[Task]:
+def _in_order(stages: list[Stage], phase: Phase) -> list[NestedOp]:
     """A core's tasks as its compute engine meets them: a transfer where it waits for the slot, or pushes it."""
     (compute,) = (stage for stage in stages if isinstance(stage.program[0], Math))
     moved = {task[0].buffer: task for stage in stages if stage is not compute for task in tasks(stage.program)}
@@ -108,7 +99,7 @@ def _in_order(stages: list[Stage], phase: Phase) -> list[Task]:
     return [*found, *moved.values()]
 
 
-def _dram_bytes(design: Design, found: list[Task], work: CoreWork, feeds: dict[str, Feed]) -> float:
+def _dram_bytes(design: Design, found: list[NestedOp], work: CoreWork, feeds: dict[str, Feed]) -> float:
     """The search reckons a cache's lines from the shape of a block. Here their addresses are followed."""
     cores = len(design.phases[0].units)
     moved = [move.times * move.dram * cores / feeds[move.buffer].sharers for move in work.moves]
@@ -127,7 +118,7 @@ def _loops(program: tuple[Op, ...]) -> list[Loop]:
 
 
 def _parts(
-    design: Design, found: list[Task], counts: dict[str, int]
+    design: Design, found: list[NestedOp], counts: dict[str, int]
 ) -> tuple[tuple[tuple[int, int, int], ...], dict[int, float]]:
     """Each dimension that cores share out, with the number of its parts and their length; and the share of those that
     lies inside it."""
@@ -163,7 +154,7 @@ def _feeds(design: Design, stages: list[Stage], parts: tuple[tuple[int, int, int
     return feeds
 
 
-def _limit(costs: GroupCost, target: Tensix, found: list[Task], cores: int) -> tuple[Limit, str]:
+def _limit(costs: GroupCost, target: Tensix, found: list[NestedOp], cores: int) -> tuple[Limit, str]:
     """Names the largest share of the time."""
     starting, moving = target.timing.launch_cycles + costs.fill, max(costs.engines)
     grains = {op.grain for op, _ in found if isinstance(op, Gather | Scatter)}

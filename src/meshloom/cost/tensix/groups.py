@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from meshloom.cost.tensix.cache import lines_touched, uncached_share
 from meshloom.design.program import Loop, Op
 from meshloom.design.tensix_groups import (
     CACHE_LINES,
@@ -23,7 +24,7 @@ from meshloom.design.tensix_groups import (
     subblock_area,
 )
 from meshloom.design.tensix_rates import fill_cycles, step_cycles
-from meshloom.design.tensix_storage import PAGE_ELEMENTS, element_bytes, pages
+from meshloom.design.tensix_storage import PAGE_ELEMENTS, element_bytes
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
@@ -31,7 +32,7 @@ from meshloom.ir.tensor import Tensor
 from meshloom.target.tensix import TILE, Fidelity, Tensix, tile_bytes, tiles
 
 Pair = tuple[int, int]
-Task = tuple[Gather | Scatter | Retile | Sweep, tuple[str, ...]]
+NestedOp = tuple[Gather | Scatter | Retile | Sweep, tuple[str, ...]]
 """An operation, and the counters around it."""
 
 
@@ -79,7 +80,7 @@ class GroupCost(NamedTuple):
     fill: float
 
 
-def tasks(program: Iterable[Op], counters: tuple[str, ...] = ()) -> Iterator[Task]:
+def tasks(program: Iterable[Op], counters: tuple[str, ...] = ()) -> Iterator[NestedOp]:
     for op in program:
         if isinstance(op, Loop):
             yield from tasks(op.body, (*counters, op.counter))
@@ -92,7 +93,7 @@ class Pricing:
 
     def __init__(
         self,
-        found: list[Task],
+        found: list[NestedOp],
         formats: Mapping[str, Precision],
         tensors: Mapping[str, Tensor],
         target: Tensix,
@@ -206,15 +207,15 @@ class Pricing:
         cycles += rows * columns * target.core.element_cycles
         if not reads:
             return cycles + (runs + size / LINE_BYTES) * target.noc.issue_cycles, size * prod(filled)
-        lines = lines_of([*across, *down], width) if tensor else 0
-        if (lines > CACHE_LINES and lines_of(across, width) > CACHE_LINES / 2) or (op.indexed):
-            lines = rows * lines_of(across, width)
+        lines = lines_touched([*across, *down], width) if tensor else 0
+        if (lines > CACHE_LINES and lines_touched(across, width) > CACHE_LINES / 2) or (op.indexed):
+            lines = rows * lines_touched(across, width)
         elif lines <= CACHE_LINES:
-            lines *= min((_uncached([*across, *down], shift, width) for shift in shifts), default=1)
+            lines *= min((uncached_share([*across, *down], shift, width) for shift in shifts), default=1)
         return cycles + lines * target.miss_cycles(latency), lines * LINE_BYTES * filled[0]
 
 
-def _overlapped(found: list[Task]) -> set[Sweep]:
+def _overlapped(found: list[NestedOp]) -> set[Sweep]:
     """The sweeps whose packing the engine does not wait for: it does not read their slots straight away, and makes
     nothing else in their loop."""
     written = {op.buffer for op, _ in found if isinstance(op, Scatter)}
@@ -223,7 +224,7 @@ def _overlapped(found: list[Task]) -> set[Sweep]:
     return {op for op, counters in sweeps if (op.accumulate or op.buffer in written) and made[counters] == 1}
 
 
-def _batched(found: list[Task]) -> set[str]:
+def _batched(found: list[NestedOp]) -> set[str]:
     """The buffers whose gathers share the barrier of a later one, as do the taps of a window that is written out."""
     taps = defaultdict[object, list[str]](list)
     for op, counters in found:
@@ -255,7 +256,7 @@ def _real_share(window: Layout) -> float:
     return share
 
 
-def _shifts(found: list[Task]) -> Iterator[list[int]]:
+def _shifts(found: list[NestedOp]) -> Iterator[list[int]]:
     """How far each gather lies from those before it that walk the same tensor alike, as a stencil's taps do."""
     offsets: dict[object, list[int]] = {}
     for op, counters in found:
@@ -265,16 +266,6 @@ def _shifts(found: list[Task]) -> Iterator[list[int]]:
             earlier.append(op.window.offset)
         else:
             yield []
-
-
-def _uncached(digits: list[tuple[float, int]], shift: int, width: int) -> float:
-    """The share of a walk's cache lines that the same walk, `shift` elements away, has not fetched."""
-    shared, line = 1.0, LINE_BYTES // width
-    for size, stride in sorted((digit for digit in digits if digit[1]), key=lambda digit: -digit[1]):
-        steps = round(shift / stride)
-        shift -= steps * stride
-        shared *= max(0.0, 1 - abs(steps) / (size + line // stride))
-    return 1 - shared * max(0.0, 1 - abs(shift) / line)
 
 
 def leading(axis: tuple[Digit, ...], count: float) -> list[tuple[float, int]]:
@@ -295,17 +286,6 @@ def _mean_transfer(axis: tuple[Digit, ...], width: int) -> float:
             break
         length *= digit.size
     return min(length, width) if len(axis) == 1 else width * length / (width + length - gcd(width, length))
-
-
-def lines_of(digits: list[tuple[float, int]], width: int) -> float:
-    """The cache lines that a walk touches."""
-    span, pieces = float(width), 1.0
-    for size, stride in sorted(digits, key=lambda digit: digit[1]):
-        if stride * width <= span + LINE_BYTES:
-            span += (size - 1) * stride * width
-        else:
-            pieces *= size
-    return pieces * ((span - width) / LINE_BYTES + 1 if span % LINE_BYTES else span / LINE_BYTES)
 
 
 def group_cost(
@@ -370,42 +350,3 @@ def group_cost(
     )
     cycles = target.timing.launch_cycles + total + dram.latency * any(move.writes and move.dram for move in work.moves)
     return GroupCost(cycles, work.computes, (busy[0], busy[1]), memory, moved, fill)
-
-
-def busiest_bank(tensor: Tensor, shard: Pair, target: Tensix) -> float:
-    """The share of a tensor that the first bank holds, when its shards are dealt out to the banks in turn."""
-    size, total = shard[0] * shard[1], pages(tensor)
-    return sum(min(size, total - start) for start in range(0, total, size * len(target.dram.banks))) / total
-
-
-def local_share(op: Gather | Scatter, tensor: Tensor, parts: tuple[tuple[int, int, int], ...]) -> float:
-    """How much of what the cores move is in their own shards. `parts` has each shared dimension, the number of its
-    parts and their length. Only parts that the cores take in order can lie as the shards do: those of one dimension,
-    or of one within each index of others.
-
-    A window's taps shift a part, so that its halo is on the cores beside. The first, middle and last stand for all."""
-    split = {dimension: (count, span) for dimension, count, span in sorted(parts) if count > 1}
-    unit = 1 if op.grain == "tiles" else PAGE_ELEMENTS
-    busy, extent, axis = 1.0, float(pages(tensor)), tuple[Digit, ...]()
-    for dimension, (count, span) in split.items():
-        axis, tiled = op.window.axes[dimension], dimension in (op.rows, op.columns)
-        share = op.window.shape[dimension] / span / (TILE if unit > 1 and tiled else 1)
-        nested = len(split) == 1 or (not tiled and share == count and (span == 1 or dimension == max(split)))
-        if not (axis and nested) or any(by > 1 for _, by in op.origin[dimension].terms):
-            return 0.0
-        if abs(axis[0].size * axis[0].stride / unit - extent) > 1:
-            return 0.0
-        busy, extent = busy * share, axis[-1].stride / unit
-    if not axis:
-        return 0.0
-    taps = (digit for n, each in enumerate(op.window.axes) for digit in each if n not in split)
-    reach = sum((digit.size - 1) * digit.stride for digit in taps if digit.stride > axis[-1].stride / 2)
-    shifts = tuple((op.window.offset + reach * each) / unit for each in (0, 0.5, 1))
-    return _overlap(ceil(busy), pages(tensor) / busy, tensor.shard, shifts)
-
-
-@cache
-def _overlap(cores: int, part: float, shard: int, shifts: tuple[float, ...]) -> float:
-    """The mean share of a core's `part`, moved by each of the `shifts`, that lies in its `shard`."""
-    starts = [core * (part - shard) + shift for core in range(cores) for shift in shifts]
-    return sum(max(0.0, min(start + part, shard) - max(start, 0)) for start in starts) / len(starts) / part

@@ -42,7 +42,7 @@ class Cost(NamedTuple):
     draining: float
 
 
-def cost(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> Cost:
+def product_cost(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> Cost:
     """A core runs its blocks in turn, and a block's chunks through double buffers.
 
     The engine that writes a block feeds nothing meanwhile, so its operand starts each block late. The other operand
@@ -50,7 +50,7 @@ def cost(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) -> Co
     the block only the total traffic counts. Teams, and the cores of a line, also end out of step, so one's writes pass
     while another's reads still queue for a NOC. They do not pass reads that queue for DRAM.
     """
-    rounds, down, across, chunks = problem.trips(schedule)
+    rounds, down, across, chunks = problem.trip_counts(schedule)
     blocks = rounds * down * across
     last_steps = problem.k - (chunks - 1) * schedule.chunk
     share = last_steps / schedule.chunk

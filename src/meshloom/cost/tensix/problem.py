@@ -69,7 +69,7 @@ class TensixProblem(NamedTuple):
 
     def copies(self, schedule: TensixSchedule) -> dict[str, int]:
         """How many times the whole of each tensor is moved."""
-        rounds, down, across, _ = self.trips(schedule)
+        rounds, down, across, _ = self.trip_counts(schedule)
         return {"A": across, "B": down, "C": 1, "bias": down * rounds * schedule.teams}
 
     def dram_bytes(self, schedule: TensixSchedule) -> int:
@@ -80,7 +80,7 @@ class TensixProblem(NamedTuple):
             if name not in self.sharded
         )
 
-    def trips(self, schedule: TensixSchedule) -> tuple[int, int, int, int]:
+    def trip_counts(self, schedule: TensixSchedule) -> tuple[int, int, int, int]:
         """The products of the batch, blocks down, blocks across and K chunks that each core runs."""
         (rows, columns), (height, width) = schedule.split, schedule.block
         return (

@@ -3,7 +3,7 @@
 from math import ceil, prod
 
 from meshloom.cost.estimate import Estimate, GemmRow, Limit, OperandRow, StageRow, stage_row
-from meshloom.cost.tensix.model import Cost, cost
+from meshloom.cost.tensix.model import Cost, product_cost
 from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.design import Design
 from meshloom.design.tensix import TensixSchedule
@@ -19,8 +19,8 @@ def estimate_product(design: Design) -> Estimate:
     schedule = phase.schedule
     assert isinstance(gemm, Gemm) and isinstance(target, Tensix) and isinstance(schedule, TensixSchedule)
     problem = TensixProblem.of(gemm, design.options.tier)
-    costs = cost(problem, target, schedule)
-    iterations = prod(problem.trips(schedule))
+    costs = product_cost(problem, target, schedule)
+    iterations = prod(problem.trip_counts(schedule))
     operands = _operands(problem, target, schedule)
     sizes = {name: prod(extent) * tile_bytes(problem.precision(name)) for name, extent in problem.extents.items()}
     dram_bytes = problem.dram_bytes(schedule)
@@ -104,7 +104,7 @@ def _operands(problem: TensixProblem, target: Tensix, schedule: TensixSchedule) 
 
 def _stages(problem: TensixProblem, schedule: TensixSchedule, costs: Cost) -> tuple[StageRow, ...]:
     writer, reader = (costs.a, costs.b) if schedule.a_noc == schedule.c_noc else (costs.b, costs.a)
-    writer += costs.write / problem.trips(schedule)[3]
+    writer += costs.write / problem.trip_counts(schedule)[3]
     return (
         stage_row("reader", "movement", resource=ceil(reader), latency=ceil(reader)),
         stage_row("compute", "compute", resource=ceil(costs.compute), latency=ceil(costs.compute), pcus=1),
@@ -113,7 +113,7 @@ def _stages(problem: TensixProblem, schedule: TensixSchedule, costs: Cost) -> tu
 
 
 def _gemm_row(gemm: Gemm, problem: TensixProblem, schedule: TensixSchedule, costs: Cost) -> GemmRow:
-    (height, width), chunks = schedule.block, problem.trips(schedule)[3]
+    (height, width), chunks = schedule.block, problem.trip_counts(schedule)[3]
     return GemmRow(
         m=gemm.m,
         n=gemm.n,

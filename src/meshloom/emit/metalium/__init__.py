@@ -22,7 +22,7 @@ from meshloom.emit.metalium import launches
 from meshloom.emit.metalium.interface import Interface, bindings, described, own_interface
 from meshloom.emit.metalium.launches import core_of, rectangles
 from meshloom.emit.metalium.movement import semaphores
-from meshloom.emit.metalium.printer import rings, spacings
+from meshloom.emit.metalium.printer import circular_buffers, spacings
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
@@ -124,7 +124,7 @@ def _program(design: Design, found: tuple[Kernel, ...]) -> dict[str, Any]:
             "unpack_to_dst": buffer.name in direct,
         }
         | ({"over": laid[buffer.name].window.tensor} if buffer.name in laid else {})
-        for index, buffer in enumerate(rings(design))
+        for index, buffer in enumerate(circular_buffers(design))
     ]
     return {
         "cores": rectangles(core_of(stage.units[0], design) for stage in phase.stages),

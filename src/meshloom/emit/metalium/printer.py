@@ -48,7 +48,7 @@ def check_names(names: Iterable[str], known: Collection[str]) -> None:
         raise Refused(f"the name {unknown[0]!r} cannot be written in C++: use one of {', '.join(known)}", ["Emit"])
 
 
-def rings(design: Design) -> list[Buffer]:
+def circular_buffers(design: Design) -> list[Buffer]:
     """The circular buffers, each at its index. A product's other buffers are the homes of its tensors."""
     return [buffer for buffer in design.phases[0].buffers if len(buffer.shape) == 2]
 
@@ -56,7 +56,7 @@ def rings(design: Design) -> list[Buffer]:
 def spacings(design: Design) -> dict[str, tuple[int, int]]:
     """For each circular buffer, the tiles from one row of a slot to the next, and from one slot to the next."""
     laid, found = laid_over_shards(design.phases[0]), {}
-    for buffer in rings(design):
+    for buffer in circular_buffers(design):
         rows, columns = slot_tiles(buffer.shape)
         op = laid.get(buffer.name)
         found[buffer.name] = op.spacing((rows, columns)) if op else (columns, rows * columns)
@@ -78,7 +78,7 @@ class Printer:
     def __init__(self, text: EngineText, design: Design, scalars: Mapping[str, float] | None = None) -> None:
         self.scalars = scalars or {}
         self.text, self.tensors = text, {tensor.name: tensor for tensor in design.tensors}
-        self.buffers = {buffer.name: buffer for buffer in rings(design)}
+        self.buffers = {buffer.name: buffer for buffer in circular_buffers(design)}
         self.spacings = spacings(design)
         check_names(self.buffers, _BUFFERS)
         self.constants: dict[str, int] = {}

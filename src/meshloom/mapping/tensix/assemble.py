@@ -13,9 +13,9 @@ from meshloom.design.design import Buffer, Phase
 from meshloom.design.tensix import Fanout, Movement, TensixSchedule
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.rounding import ceil_div
-from meshloom.mapping.tensix.fabric import CoreWiring, TeamCore, TeamGrid, placed
 from meshloom.mapping.tensix.programs import CHANNELS, FED, Programs, Role
-from meshloom.mapping.tensix.storage import rings, shards
+from meshloom.mapping.tensix.storage import circular_buffers, shards
+from meshloom.mapping.tensix.wiring import CoreWiring, TeamCore, TeamGrid, placed
 from meshloom.target.tensix import TILE, Tensix
 
 
@@ -30,35 +30,35 @@ class _Assembly:
         self.problem, self.target, self.schedule = problem, target, schedule
         self.programs = Programs(gemm, problem, schedule)
         self.cores = placed(TeamGrid(schedule.team, schedule.teams, schedule.split), target)
-        self.rings = rings(problem, schedule)
+        self.circular_buffers = circular_buffers(problem, schedule)
         self.writing = "A" if schedule.a_noc == schedule.c_noc else "B"
-        self.fabric = CoreWiring(gemm.name, target, self.cores)
-        self.builder = self.fabric.builder
+        self.wiring = CoreWiring(gemm.name, target, self.cores)
+        self.builder = self.wiring.builder
         self.stages: list[dict[str, int]] = []
         self.fanouts: dict[tuple[int, str], Fanout] = {}
 
     def phase(self) -> Phase:
         builder, everywhere = self.builder, tuple(range(len(self.cores)))
-        for name, (precision, (rows, columns), depth) in self.rings.items():
+        for name, (precision, (rows, columns), depth) in self.circular_buffers.items():
             builder.buffers[name] = Buffer(name, precision, (rows * TILE, columns * TILE), depth, everywhere)
         for unit in everywhere:
             self._add_core(unit)
         for operand in "AB":
             fed = [FED[operand], *[FED["bias"]] * (operand == "B" and self.problem.bias)]
-            for group in self.fabric.lines(along_row=operand == "A"):
+            for group in self.wiring.lines(along_row=operand == "A"):
                 ends = {unit: (self.stages[unit][operand], self._noc(unit, operand)) for unit in group}
-                self.fanouts[group[0], operand] = self.fabric.multicast(operand, ends, fed)
+                self.fanouts[group[0], operand] = self.wiring.multicast(operand, ends, fed)
         self._add_storage()
         self._add_programs()
         return replace(builder.finish(self.schedule), router="noc-fixed")
 
     def _add_core(self, unit: int) -> None:
-        reader, compute, writer = self.fabric.engines[unit]
+        reader, compute, writer = self.wiring.engines[unit]
         a, b = (writer, reader) if self.writing == "A" else (reader, writer)
         self.stages.append({"A": a, "B": b, "compute": compute})
-        for name, ring in self.rings.items():
+        for name, buffer in self.circular_buffers.items():
             source, sink = {"a": a, "b": b, "bias_row": b}.get(name, compute), writer if name == "out" else compute
-            self.fabric.ring(unit, name, source, sink, ring.depth)
+            self.wiring.circular_buffer(unit, name, source, sink, buffer.depth)
 
     def _role(self, core: TeamCore, operand: str) -> Role:
         position, size = (core.column, self.schedule.split[1]) if operand == "A" else (core.row, self.schedule.split[0])
@@ -92,16 +92,16 @@ class _Assembly:
                         if home != unit:
                             served[home, self._noc(unit, operand), name == "C"][unit] = None
         for (home, noc, writes), units in served.items():
-            self.fabric.net(
+            self.wiring.net(
                 f"{builder.units[home].name}.{'write' if writes else 'read'}{noc}", home, units, noc, writes
             )
 
     def _add_programs(self) -> None:
-        rounds, down, across, _ = self.problem.trips(self.schedule)
+        rounds, down, across, _ = self.problem.trip_counts(self.schedule)
         height, width = self.schedule.block
         compute, movement = self.programs.compute(), cache(self.programs.movement)
         for unit, core in enumerate(self.cores):
-            self.fabric.program(unit, self.stages[unit]["compute"], compute, CHANNELS)
+            self.wiring.program(unit, self.stages[unit]["compute"], compute, CHANNELS)
             for operand in "AB":
                 role, writes = self._role(core, operand), operand == self.writing
                 loads = role != "receiver"
@@ -114,7 +114,7 @@ class _Assembly:
                     arguments["first_col"] = core.column * across * width
                 fanout = self.fanouts.get((unit, operand))
                 opening = Movement(0 if writes else 1, self._noc(unit, operand), arguments, fanout)
-                self.fabric.program(
+                self.wiring.program(
                     unit, self.stages[unit][operand], (opening, *movement(operand, role, writes)), CHANNELS
                 )
 

@@ -15,7 +15,6 @@ from meshloom.design.tensix import (
     Barrier,
     Load,
     Math,
-    Multicast,
     Multiply,
     Pack,
     Packer,
@@ -28,6 +27,7 @@ from meshloom.design.tensix import (
     is_transposed,
 )
 from meshloom.ir.gemm import Gemm
+from meshloom.mapping.tensix.wiring import receiving, sending
 from meshloom.target.tensix import TILE
 
 Role = Literal["alone", "sender", "receiver"]
@@ -69,10 +69,10 @@ class Programs:
     def __init__(self, gemm: Gemm, problem: TensixProblem, schedule: TensixSchedule) -> None:
         self.gemm, self.problem, self.schedule = gemm, problem, schedule
         self._direct = problem.loads_directly(schedule.accumulator)
-        rounds, down, across, self.chunks = problem.trips(schedule)
+        rounds, down, across, self.chunks = problem.trip_counts(schedule)
         (self.height, self.width), (self.sub_height, self.sub_width) = schedule.block, schedule.subblock
         self.strips = self.height // self.sub_height
-        self.trips = {
+        self.trip_counts = {
             "batch": rounds,
             "block_row": down,
             "block_col": across,
@@ -109,9 +109,9 @@ class Programs:
 
     def _feed(self, tensor: str, role: Role) -> list[Op]:
         buffer = FED[tensor]
-        handshake = f"{buffer}.multicast"
+        handshake = CHANNELS.index(f"{buffer}.multicast")
         if role == "receiver":
-            return [_reserve(buffer), _pop(handshake), _wait(handshake), _push(buffer)]
+            return [_reserve(buffer), *receiving(handshake), _push(buffer)]
         axes = {"A": ("batch", "row", "k"), "B": ("batch", "k", "col"), "bias": ("", "", "col")}[tensor]
         transposed = is_transposed(self.gemm, tensor)
         read = Read(tensor, buffer, self._origin(*axes), self.problem.extents[tensor], transposed)
@@ -122,7 +122,7 @@ class Programs:
             length = self.gemm.k - (self.chunks - 1) * self.schedule.chunk * TILE
             ops += self._in_chunks(-1, None, [ZeroPadding(buffer, 1 if tensor == "A" else 0, length, transposed)])
         if role == "sender":
-            ops += [_reserve(handshake), Multicast(buffer), Barrier("flush"), _push(handshake)]
+            ops += sending(buffer, handshake)
         return [*ops, _push(buffer)]
 
     def _held_block(self) -> list[Op]:
@@ -224,10 +224,10 @@ class Programs:
         return along[batch], along[row], along[column]
 
     def _at(self, **terms: int) -> Affine:
-        return affine(0, **{name: step for name, step in terms.items() if self.trips.get(name) != 1})
+        return affine(0, **{name: step for name, step in terms.items() if self.trip_counts.get(name) != 1})
 
     def _each(self, counter: str, body: Iterable[Op]) -> list[Op]:
-        return _loop(counter, self.trips[counter], body)
+        return _loop(counter, self.trip_counts[counter], body)
 
     def _blocks(self, body: list[Op]) -> list[Op]:
         return self._each("batch", self._each("block_row", self._each("block_col", body)))

@@ -13,14 +13,14 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from meshloom.cost.objective import Objective
-from meshloom.cost.tensix.model import cost
+from meshloom.cost.tensix.model import product_cost
 from meshloom.design import events
 from meshloom.design.tensix import FP32_TERMS, Carry, Pair, TensixSchedule
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.rounding import ceil_div
-from meshloom.mapping.tensix.fabric import TeamGrid
 from meshloom.mapping.tensix.request import Request
-from meshloom.mapping.tensix.storage import l1_bytes, rings, semaphores
+from meshloom.mapping.tensix.storage import circular_buffers, l1_bytes, semaphores
+from meshloom.mapping.tensix.wiring import TeamGrid
 from meshloom.target.tensix import PASSES, TILE, Tensix, tile_bytes
 
 TRIED_BLOCKS = 1200
@@ -227,10 +227,10 @@ class _Space:
     def _cost(self, schedule: TensixSchedule, cores: int) -> float:
         """Every core multiplies its whole blocks, padding too. An operand's tile enters L1 once for a block and leaves
         it for each subblock, and sums that leave DST go there and back for each chunk."""
-        problem, cycles = self.problem, cost(self.problem, self.target, schedule).cycles
+        problem, cycles = self.problem, product_cost(self.problem, self.target, schedule).cycles
         if self.objective.is_time:
             return cycles
-        *blocks, chunks = problem.trips(schedule)
+        *blocks, chunks = problem.trip_counts(schedule)
         results, a, b = cores * prod(blocks) * prod(schedule.block), tile_bytes(problem.a), tile_bytes(problem.b)
         operands = problem.k * sum(a / width + b / height for height, width in (schedule.block, schedule.subblock))
         sums = 2 * chunks * tile_bytes(schedule.accumulator) * (schedule.carry != "dst")
@@ -248,7 +248,7 @@ class _Space:
         return self.objective.cost(cycles, counts)
 
     def _fits(self, schedule: TensixSchedule) -> bool:
-        core, buffers = self.target.core, rings(self.problem, schedule)
+        core, buffers = self.target.core, circular_buffers(self.problem, schedule)
         self.least_rings = min(self.least_rings, len(buffers))
         if len(buffers) > core.circular_buffers:
             return False

@@ -18,11 +18,11 @@ class CircularBuffer(NamedTuple):
     depth: int
 
 
-def rings(problem: TensixProblem, schedule: TensixSchedule) -> dict[str, CircularBuffer]:
+def circular_buffers(problem: TensixProblem, schedule: TensixSchedule) -> dict[str, CircularBuffer]:
     """Results leave in strips one subblock high. Where the packer can add in C's own format, "out" holds the whole
     block and there is no second buffer for the sums."""
     (height, width), chunk = schedule.block, schedule.chunk
-    rounds, down, across, chunks = problem.trips(schedule)
+    rounds, down, across, chunks = problem.trip_counts(schedule)
     blocks = rounds * down * across
     copies = min(2, blocks * chunks)
     strip, strips = (schedule.subblock[0], width), height // schedule.subblock[0]
@@ -45,7 +45,7 @@ def rings(problem: TensixProblem, schedule: TensixSchedule) -> dict[str, Circula
 
 def shards(problem: TensixProblem, schedule: TensixSchedule) -> dict[str, Triple]:
     """The logical shard of each tensor in L1. Tensors are cut as the work is, and along K by the team's other side."""
-    rounds, down, across, _ = problem.trips(schedule)
+    rounds, down, across, _ = problem.trip_counts(schedule)
     (rows, columns), (height, width) = schedule.split, schedule.block
     m, n = min(problem.m, down * height), min(problem.n, across * width)
     every = {

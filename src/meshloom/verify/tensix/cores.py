@@ -91,13 +91,13 @@ def check_engines(subject: Subject) -> dict[int, list[int]]:
 def check_memory(subject: Subject, cores: dict[int, list[int]]) -> None:
     """Circular buffers and shards are laid out alike on all cores, so each costs its bytes on every one."""
     phase, target = subject.phase, subject.target
-    needed, rings = sum(map(shard_bytes, subject.design.tensors)) + buffer_bytes(phase), 0
+    needed, circular = sum(map(shard_bytes, subject.design.tensors)) + buffer_bytes(phase), 0
     for buffer in phase.buffers:
         name, extent = f"buffer '{buffer.name}'", subject.extents.get(buffer.name)
         whole = len(buffer.shape) == (3 if extent else 2) and not any(size % TILE for size in buffer.shape[-2:])
         require(whole, f"{name} is not a block of whole tiles")
         if extent is None:
-            rings += 1
+            circular += 1
             require(set(buffer.units) == set(cores), f"{name} is not on every core, so a multicast may miss it")
             continue
         shard = buffer.shape[0], buffer.shape[1] // TILE, buffer.shape[2] // TILE
@@ -114,7 +114,7 @@ def check_memory(subject: Subject, cores: dict[int, list[int]]) -> None:
     )
     for what, count, available in (
         ("bytes of L1 on a core", needed, target.core.l1_bytes),
-        ("circular buffers", rings, target.core.circular_buffers),
+        ("circular buffers", circular, target.core.circular_buffers),
         ("bytes of DRAM", in_dram, target.dram.bytes),
     ):
         require(count <= available, f"the design needs {count:,} {what}, and the target has {available:,}")

@@ -330,9 +330,9 @@ def with_depths(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTabl
     chunks = tiling.chunks
     step = largest(*step_cycles(problem, s, s.chunk, chunks == 1, latency.spill))
     loading = s.chunk * np.maximum(s.a_share * s.block_m, s.b_share * s.block_n) / problem.move_lanes(problem.widest, s)
-    trip = latency.load + latency.spill + latency.credit
+    round_trip = latency.load + latency.spill + latency.credit
     streaming = np.minimum(
-        np.minimum(MAX_DEPTH, tiling.tiles * chunks), 3 + trip // np.maximum(step, loading * ~s.keeps)
+        np.minimum(MAX_DEPTH, tiling.tiles * chunks), 3 + round_trip // np.maximum(step, loading * ~s.keeps)
     ).astype(np.int64)
     result = np.minimum(
         np.minimum(MAX_DEPTH, tiling.tiles), 3 + (latency.product + latency.store + latency.credit) // (step * chunks)
@@ -341,10 +341,10 @@ def with_depths(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTabl
 
     # A panel that is used up sooner than its successor can arrive needs a third set of slots. Any other takes as much
     # of a second set as fits.
-    brief = (tiling.streamed * s.panel * chunks * step < 4 * trip) & (problem.gemm.batch * tiling.panels > 2)
+    brief = (tiling.streamed * s.panel * chunks * step < 4 * round_trip) & (problem.gemm.batch * tiling.panels > 2)
     kept = np.where(brief, 3, 2 * (problem.gemm.batch * tiling.panels > 1)) * s.panel * chunks
 
-    sweeps = np.minimum(np.minimum(MAX_DEPTH, tiling.tiles // s.panel), 3 + 2 * trip // (s.panel * chunks * step))
+    sweeps = np.minimum(np.minimum(MAX_DEPTH, tiling.tiles // s.panel), 3 + 2 * round_trip // (s.panel * chunks * step))
     inner = np.where(s.panel == 1, streaming, sweeps.astype(np.int64) * chunks)
 
     def deeper(depth: Many, room: Many, outer: Many) -> Many:

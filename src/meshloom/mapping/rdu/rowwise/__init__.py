@@ -21,7 +21,7 @@ from meshloom.mapping.rdu.layout import lay_out
 from meshloom.mapping.rdu.rowwise.build import RowBuilder
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.plan import RowPlan
-from meshloom.mapping.rdu.rowwise.search import cost, ranked
+from meshloom.mapping.rdu.rowwise.search import plan_cost, ranked
 from meshloom.mapping.rdu.rowwise.steps import Steps
 from meshloom.mapping.rdu.rowwise.timing import rough_cycles
 from meshloom.pnr import Unroutable, grid_start
@@ -90,7 +90,7 @@ def _free_units(target: Rdu, options: Options) -> tuple[int, int]:
 def _best_plan(variants: list[Steps], pcus: int, pmus: int, options: Options) -> RowPlan | None:
     objective = Objective(variants[0].target, options.minimize)
     plans = (plan for steps in variants for plan in _first_choice(steps, pcus, pmus, options.minimize))
-    return min(plans, key=lambda plan: cost(plan, objective), default=None)
+    return min(plans, key=lambda plan: plan_cost(plan, objective), default=None)
 
 
 @lru_cache(maxsize=64)

@@ -42,7 +42,7 @@ def ranked(steps: Steps, pcus: int, pmus: int, objective: Objective) -> list[Row
     finalists = [plan for _, plan in sorted(promising, key=lambda each: each[0])[:FINALISTS]]
     finalists += [even for plan in finalists[:EVENED] if (even := _evened(plan)) != plan and _fits(even, pmus)]
     plans = (replace(plan, cuts=cuts) for plan in finalists for cuts in (CUTS if plan.mask.shortened else (1,)))
-    return sorted(plans, key=lambda plan: cost(plan, objective))
+    return sorted(plans, key=lambda plan: plan_cost(plan, objective))
 
 
 def _evened(plan: RowPlan) -> RowPlan:
@@ -61,7 +61,7 @@ def _fits(plan: RowPlan, pmus: int) -> bool:
     return plan.has_ports and plan.squads * (plan.squad_pmus + plan.teams * plan.team_pmus) <= pmus
 
 
-def cost(plan: RowPlan, objective: Objective) -> float:
+def plan_cost(plan: RowPlan, objective: Objective) -> float:
     return _cost(plan, rough_cycles(plan), objective)
 
 

@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from meshloom.design.design import Buffer, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
-from meshloom.design.tensix import Barrier, Fanout, Math, Movement, Multicast
+from meshloom.design.tensix import Barrier, Fanout, Math, Movement
 from meshloom.design.tensix_groups import CACHE_TILES, Gather, GroupSchedule, Hide, Retile, Scatter, Sweep, cache_of
 from meshloom.ir.precision import Precision
-from meshloom.mapping.tensix.fabric import CoreWiring
 from meshloom.mapping.tensix.groups.lowering import first_of
 from meshloom.mapping.tensix.groups.search import GroupPlan
+from meshloom.mapping.tensix.wiring import CoreWiring, receiving, sending
 from meshloom.target.tensix import TILE
 
 _PROCESSORS: tuple[Literal[0, 1], ...] = (0, 1)
@@ -22,53 +22,53 @@ _PROCESSORS: tuple[Literal[0, 1], ...] = (0, 1)
 def assemble(plan: GroupPlan) -> Phase:
     lowering, sharing = plan.text.lowering, plan.sharing
     terms, dimensions = lowering.terms, lowering.dimensions
-    fabric = CoreWiring(terms.graph.name, terms.target, sharing.cores(terms.target))
-    _add_buffers(fabric, plan)
-    fanouts, receivers = _add_multicasts(fabric, plan)
+    wiring = CoreWiring(terms.graph.name, terms.target, sharing.cores(terms.target))
+    _add_buffers(wiring, plan)
+    fanouts, receivers = _add_multicasts(wiring, plan)
     channels = [*lowering.slots, *(f"{name}.multicast" for name in lowering.slots)]
     compute = _taken(plan, lowering.program, lambda op: [] if isinstance(op, Gather | Scatter) else [op])
     steps = (step for op in leaves(lowering.program) if isinstance(op, Sweep) for step in op.steps)
     placing = {name for step in steps if isinstance(step, Hide) for each in step.origin for name in each.unknowns}
     movement = cache(lambda processor, receives: _movement(plan, processor, receives))
-    for unit, (core, engines) in enumerate(zip(fabric.cores, fabric.engines, strict=True)):
+    for unit, (core, engines) in enumerate(zip(wiring.cores, wiring.engines, strict=True)):
         parts = sharing.parts(core)
         firsts = {first_of(each): lowering.first(each, parts[each], plan.counts[each]) for each in lowering.divisible}
         math = Math(
             plan.text.pricing.fidelity, Precision.Fp32, tuple(each for each in firsts.items() if each[0] in placing)
         )
-        fabric.program(unit, engines.compute, (math, *compute), channels)
+        wiring.program(unit, engines.compute, (math, *compute), channels)
         for processor, stage in zip(_PROCESSORS, (engines.writer, engines.reader), strict=True):
             noc = _noc(plan, unit, processor)
             text, used = movement(processor, (unit, processor) in receivers)
             arguments = {name: first for name, first in firsts.items() if name in used}
-            fabric.program(
+            wiring.program(
                 unit, stage, (Movement(processor, noc, arguments, fanouts.get((unit, processor))), *text), channels
             )
     blocks = tuple(block * (each < dimensions.tiled) for each, block in enumerate(plan.blocks))
     schedule = GroupSchedule(*terms.variables, dimensions.variables, blocks, plan.banked)
-    return replace(fabric.builder.finish(schedule), router="noc-fixed")
+    return replace(wiring.builder.finish(schedule), router="noc-fixed")
 
 
 def _noc(plan: GroupPlan, unit: int, processor: int) -> Literal[0, 1]:
     return _PROCESSORS[plan.reader_noc ^ (not processor) ^ (unit in plan.swapped)]
 
 
-def _add_buffers(fabric: CoreWiring, plan: GroupPlan) -> None:
-    everywhere, transfers = tuple(range(len(fabric.cores))), plan.text.transfers
+def _add_buffers(wiring: CoreWiring, plan: GroupPlan) -> None:
+    everywhere, transfers = tuple(range(len(wiring.cores))), plan.text.transfers
     for name, slot in plan.text.lowering.slots.items():
         (rows, columns), depth = plan.shapes[name], plan.in_place.get(name, slot.depth)
-        fabric.builder.buffers[name] = Buffer(name, slot.precision, (rows * TILE, columns * TILE), depth, everywhere)
-        for unit, (reader, compute, writer) in enumerate(fabric.engines):
+        wiring.builder.buffers[name] = Buffer(name, slot.precision, (rows * TILE, columns * TILE), depth, everywhere)
+        for unit, (reader, compute, writer) in enumerate(wiring.engines):
             ends = compute, compute
             if name in transfers:
                 mover = reader if plan.feeds[name].engine else writer
                 ends = (mover, compute) if isinstance(transfers[name], Gather) else (compute, mover)
-            fabric.ring(unit, name, *ends, depth)
+            wiring.circular_buffer(unit, name, *ends, depth)
     for name in sorted({cache_of(plan.feeds[name].engine) for name, op in transfers.items() if op.cached}):
-        fabric.builder.buffers[name] = Buffer(name, Precision.Bf16, (TILE, CACHE_TILES * TILE), 1, everywhere)
+        wiring.builder.buffers[name] = Buffer(name, Precision.Bf16, (TILE, CACHE_TILES * TILE), 1, everywhere)
 
 
-def _add_multicasts(fabric: CoreWiring, plan: GroupPlan) -> tuple[dict[tuple[int, int], Fanout], set[tuple[int, int]]]:
+def _add_multicasts(wiring: CoreWiring, plan: GroupPlan) -> tuple[dict[tuple[int, int], Fanout], set[tuple[int, int]]]:
     """The senders' fanouts and the receivers, by unit and processor."""
     fanouts, receivers = dict[tuple[int, int], Fanout](), set[tuple[int, int]]()
     for processor in _PROCESSORS:
@@ -77,9 +77,9 @@ def _add_multicasts(fabric: CoreWiring, plan: GroupPlan) -> tuple[dict[tuple[int
             continue
         gather = plan.text.transfers[shared[0]]
         assert isinstance(gather, Gather)
-        for line in fabric.lines(bool(plan.sharing.along_row(gather))):
-            ends = {unit: (fabric.engines[unit][0 if processor else 2], _noc(plan, unit, processor)) for unit in line}
-            fanouts[line[0], processor] = fabric.multicast(shared[0], ends, shared)
+        for line in wiring.lines(bool(plan.sharing.along_row(gather))):
+            ends = {unit: (wiring.engines[unit][0 if processor else 2], _noc(plan, unit, processor)) for unit in line}
+            fanouts[line[0], processor] = wiring.multicast(shared[0], ends, shared)
             receivers.update((unit, processor) for unit in line[1:])
     return fanouts, receivers
 
@@ -99,8 +99,7 @@ def _movement(plan: GroupPlan, processor: int, receives: bool) -> tuple[tuple[Op
             return [Wait(own, "credit"), op]
         filling: list[Op] = [op, Barrier("read")]
         if plan.feeds[op.buffer].sharers > 1:
-            filling += [Wait(handshake, "credit"), Multicast(op.buffer), Barrier("flush"), Signal(handshake, "token")]
-            filling = [Signal(handshake, "credit"), Wait(handshake, "token")] if receives else filling
+            filling = receiving(handshake) if receives else [*filling, *sending(op.buffer, handshake)]
         landed, unlanded[:] = [*unlanded], []
         return [Wait(own, "credit"), *filling, *landed, Signal(own, "token")]
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.cost.tensix.groups import leading, lines_of
+from meshloom.cost.tensix.cache import lines_touched
+from meshloom.cost.tensix.groups import leading
 from meshloom.design.tensix_groups import UNPACKED_EXACT, Gather
 from meshloom.ir.layout import Layout
 from meshloom.mapping.tensix.groups.terms import TileTerm, TileTerms, moving, refusal
@@ -189,6 +190,6 @@ def _route_cost(route: TransferPlan, dimensions: Dimensions, variables: frozense
             runs = min(runs, runs / route.window.axes[moved.rows][-1].size + count * (moved.pitch > moved.run))
         return _TRANSFER * (2 * count + runs)
     tile = [digit for axis in route.frame if axis is not None for digit in leading(route.window.axes[axis], TILE)]
-    return (_TRANSFER + _MISS * lines_of(tile, 2) * bool(route.window.tensor)) * count + _ELEMENT * (
+    return (_TRANSFER + _MISS * lines_touched(tile, 2) * bool(route.window.tensor)) * count + _ELEMENT * (
         elements + 2 * runs
     )

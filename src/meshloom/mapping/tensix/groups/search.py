@@ -11,8 +11,9 @@ from math import inf, prod
 from typing import NamedTuple
 
 from meshloom.cost.objective import Objective
-from meshloom.cost.tensix.groups import CoreWork, Feed, GroupCost, Pricing, busiest_bank, group_cost, local_share, tasks
+from meshloom.cost.tensix.groups import CoreWork, Feed, GroupCost, Pricing, group_cost, tasks
 from meshloom.cost.tensix.guards import mean_iterations
+from meshloom.cost.tensix.shards import busiest_bank, local_share
 from meshloom.design import events
 from meshloom.design.access import Affine
 from meshloom.design.program import Loop

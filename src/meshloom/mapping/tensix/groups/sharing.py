@@ -10,8 +10,8 @@ from meshloom.design.tensix_groups import Gather, Scatter
 from meshloom.design.tensix_storage import pages
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.tensor import Tensor
-from meshloom.mapping.tensix.fabric import TeamCore, TeamGrid, placed
 from meshloom.mapping.tensix.groups.dimensions import Dimensions
+from meshloom.mapping.tensix.wiring import TeamCore, TeamGrid, placed
 from meshloom.target.tensix import Tensix, tiles
 
 LEAST_TEAM = 8

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from meshloom.design.design import Channel
 from meshloom.design.engines import renumbered
 from meshloom.design.netlist import Route
-from meshloom.design.program import Op
-from meshloom.design.tensix import Fanout, Pair
+from meshloom.design.program import Op, Signal, Wait
+from meshloom.design.tensix import Barrier, Fanout, Multicast, Pair
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.target.tensix import NETWORKS, Tensix
 
@@ -68,7 +68,7 @@ class CoreWiring:
             stages = (self.builder.stage(f"{use}{_place(core)}", on, n, [unit]) for n, (use, on) in enumerate(hosts))
             self.engines.append(Engines(*stages))
 
-    def ring(self, unit: int, name: str, source: int, sink: int, depth: int) -> None:
+    def circular_buffer(self, unit: int, name: str, source: int, sink: int, depth: int) -> None:
         self._channels[unit][name] = len(self.builder.channels)
         self.builder.channels.append(Channel(name + _place(self.cores[unit]), source, (sink,), (name,), depth))
 
@@ -114,3 +114,13 @@ class CoreWiring:
 
 def _place(core: TeamCore) -> str:
     return f"({core.x},{core.y})"
+
+
+def sending(buffer: str, handshake: int) -> list[Op]:
+    """Multicasts a filled slot once every receiver has room. `handshake` is the channel that they share."""
+    return [Wait(handshake, "credit"), Multicast(buffer), Barrier("flush"), Signal(handshake, "token")]
+
+
+def receiving(handshake: int) -> list[Op]:
+    """Tells the sender that a slot is free, and waits until it is filled."""
+    return [Signal(handshake, "credit"), Wait(handshake, "token")]

@@ -1,0 +1,50 @@
+"""Where a sharded tensor lies, against the banks and the cores that move it."""
+
+from functools import cache
+from math import ceil
+
+from meshloom.design.tensix import Pair
+from meshloom.design.tensix_groups import Gather, Scatter
+from meshloom.design.tensix_storage import PAGE_ELEMENTS, pages
+from meshloom.ir.layout import Digit
+from meshloom.ir.tensor import Tensor
+from meshloom.target.tensix import TILE, Tensix
+
+
+def busiest_bank(tensor: Tensor, shard: Pair, target: Tensix) -> float:
+    """The share of a tensor that the first bank holds, when its shards are dealt out to the banks in turn."""
+    size, total = shard[0] * shard[1], pages(tensor)
+    return sum(min(size, total - start) for start in range(0, total, size * len(target.dram.banks))) / total
+
+
+def local_share(op: Gather | Scatter, tensor: Tensor, parts: tuple[tuple[int, int, int], ...]) -> float:
+    """How much of what the cores move is in their own shards. `parts` has each shared dimension, the number of its
+    parts and their length. Only parts that the cores take in order can lie as the shards do: those of one dimension,
+    or of one within each index of others.
+
+    A window's taps shift a part, so that its halo is on the cores beside. The first, middle and last stand for all."""
+    split = {dimension: (count, span) for dimension, count, span in sorted(parts) if count > 1}
+    unit = 1 if op.grain == "tiles" else PAGE_ELEMENTS
+    busy, extent, axis = 1.0, float(pages(tensor)), tuple[Digit, ...]()
+    for dimension, (count, span) in split.items():
+        axis, tiled = op.window.axes[dimension], dimension in (op.rows, op.columns)
+        share = op.window.shape[dimension] / span / (TILE if unit > 1 and tiled else 1)
+        nested = len(split) == 1 or (not tiled and share == count and (span == 1 or dimension == max(split)))
+        if not (axis and nested) or any(by > 1 for _, by in op.origin[dimension].terms):
+            return 0.0
+        if abs(axis[0].size * axis[0].stride / unit - extent) > 1:
+            return 0.0
+        busy, extent = busy * share, axis[-1].stride / unit
+    if not axis:
+        return 0.0
+    taps = (digit for n, each in enumerate(op.window.axes) for digit in each if n not in split)
+    reach = sum((digit.size - 1) * digit.stride for digit in taps if digit.stride > axis[-1].stride / 2)
+    shifts = tuple((op.window.offset + reach * each) / unit for each in (0, 0.5, 1))
+    return _overlap(ceil(busy), pages(tensor) / busy, tensor.shard, shifts)
+
+
+@cache
+def _overlap(cores: int, part: float, shard: int, shifts: tuple[float, ...]) -> float:
+    """The mean share of a core's `part`, moved by each of the `shifts`, that lies in its `shard`."""
+    starts = [core * (part - shard) + shift for core in range(cores) for shift in shifts]
+    return sum(max(0.0, min(start + part, shard) - max(start, 0)) for start in starts) / len(starts) / part
