@@ -42,7 +42,7 @@ class _RowwiseModel:
     def __init__(self, design: Design, target: Rdu) -> None:
         (self.phase,), self.target = design.phases, target
         self.wiring = wiring_of(self.phase, target.graph)
-        self.tensors = {tensor.name: tensor for tensor in design.tensors}
+        self.tensors = design.tensors_by_name
         self.buffers = {buffer.name: buffer for buffer in self.phase.buffers}
         drams = {name: target.drams[self.tensors[each.tensor].tier] for name, each in self.phase.windows.items()}
         self._reach = {name: x.write_latency if name.startswith("out") else x.read_latency for name, x in drams.items()}

@@ -166,6 +166,11 @@ class Design(Record, frozen=True):
         return cycles
 
     @property
+    def tensors_by_name(self) -> dict[str, Tensor]:
+        """A new dictionary each time."""
+        return {tensor.name: tensor for tensor in self.tensors}
+
+    @property
     def running_phases(self) -> list[Phase]:
         """Its own phases, or those of its parts as they run."""
         return [*self.phases, *(phase for _, part in self.calls for phase in part.running_phases)]

@@ -174,6 +174,11 @@ class Graph(Node, frozen=True):
         return sum(node.macs for node in self.nodes)
 
     @property
+    def tensors_by_name(self) -> dict[str, Tensor]:
+        """A new dictionary each time."""
+        return {tensor.name: tensor for tensor in self.tensors}
+
+    @property
     def operations(self) -> list[Operation]:
         return [node for node in self.nodes if isinstance(node, Operation)]
 

@@ -36,6 +36,12 @@ class PhaseBuilder:
         self._ports[key] = port + 1
         return Pin(unit, port)
 
+    def fill(self, name: str, source: int, buffers: Sequence[Buffer]) -> tuple[Pin, list[Pin]]:
+        """A net to every unit of the buffers: its root, and the input that writes each."""
+        net = self.net(name, source, [unit for buffer in buffers for unit in buffer.units])
+        pins = {pin.unit: pin for pin in net.leaves}
+        return net.root, [pins[buffer.units[-1]] for buffer in buffers]
+
     def net(self, name: str, root: int, leaves: Iterable[int], network: str = "vector", join: bool = False) -> Net:
         """A net between fresh ports of the given units."""
         ends = tuple([self.pin(leaf, network, join) for leaf in leaves])

@@ -119,7 +119,7 @@ def _in_integer_formats(network: Network, target: AnyTarget) -> Network:
 
 def _weights(graph: Graph) -> Iterator[str]:
     """A product's second operand counts if the model takes it as an input, as one exported without weights does."""
-    tensors = {tensor.name: tensor for tensor in graph.tensors}
+    tensors = graph.tensors_by_name
     for node in graph.nodes:
         if isinstance(node, Operation) and multiplies_floats(node):
             a, b = (tensors[read.layout.tensor] for read in node.reads)

@@ -21,7 +21,7 @@ SCALE = 2.0**-4
 
 def in_int8(graph: Graph) -> Graph:
     """A tensor that a product reads is stored in int8, for all its readers. Other floats stay as they are."""
-    tensors = {tensor.name: tensor for tensor in graph.tensors}
+    tensors = graph.tensors_by_name
     operands = {name for node in graph.nodes if multiplies_floats(node) for name in node.sources}
     # An output, and what a reduction or a loop makes, must also exist as floats.
     apart = {name for name in operands if tensors[name].role == "output"}

@@ -93,7 +93,7 @@ def _runnable(compiled: NetworkResult) -> list[tuple[Call, Result]]:
 
 def _run_list(compiled: NetworkResult, steps: list[tuple[Call, Result]], given: Mapping[str, Any]) -> list[Simulation]:
     """Equal layers on seeded operands are the same run."""
-    tensors = {tensor.name: tensor for tensor in compiled.network.graph.tensors}
+    tensors = compiled.network.graph.tensors_by_name
     runs, seeded = [], dict[int, Simulation]()
     for call, result in steps:
         args = {operand: given[tensor] for operand, tensor in call.reads.items() if tensor in given}

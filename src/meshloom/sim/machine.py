@@ -54,7 +54,7 @@ class Machine:
         self.wiring = Wiring(phase, design.target.graph)
         self.buffers = {buffer.name: buffer for buffer in phase.buffers}
         self.processes = [Process(clock, index, stage) for index, stage in enumerate(phase.stages)]
-        tensors = {tensor.name: tensor for tensor in design.tensors}
+        tensors = design.tensors_by_name
         layouts = {name: dense(name, tensor.shape) for name, tensor in tensors.items()} | phase.windows
         self.memories: dict[str, BufferState | TensorWindow] = {
             **{name: BufferState(buffer) for name, buffer in self.buffers.items() if name not in tensors},

@@ -69,7 +69,7 @@ def run(design: Design, arguments: Arguments) -> Run:
         for name in done.outputs.keys() - {array.name for array in source.arrays}:
             done.scalars[name] = done.outputs.pop(name).item()
     for name in done.outputs.keys() & shards:
-        whole = source.storage if isinstance(source, Gemm) else {each.name: each for each in source.tensors}  # type: ignore[union-attr]
+        whole = source.storage if isinstance(source, Gemm) else {t.name: t for t in source.tensors}  # type: ignore[union-attr]
         done.outputs[name] = done.outputs[name].reshape(whole[name].shape)
     return done
 
@@ -77,7 +77,7 @@ def run(design: Design, arguments: Arguments) -> Run:
 def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | float], shards: Shards) -> Run:
     """Each part runs on what the earlier ones made, on every chip of a stage. A tensor is held only from its first
     call to its last."""
-    tensors, calls = {tensor.name: tensor for tensor in design.tensors}, design.calls
+    tensors, calls = design.tensors_by_name, design.calls
     last = {name: number for number, (call, _) in enumerate(calls) for name in (*call.sources, *call.destinations)}
     kept = [name for name, tensor in tensors.items() if tensor.goes_out]
     chips = design.options.stage_chips

@@ -16,7 +16,7 @@ from meshloom.ir.rewrites import Rewrite
 
 def in_place(graph: Graph, may_stay: Callable[[range], bool]) -> Rewrite | None:
     """For a graph of fused groups. `may_stay` says whether a tensor could keep a home during those calls."""
-    tensors, spans = {tensor.name: tensor for tensor in graph.tensors}, graph.spans_of_use()
+    tensors, spans = graph.tensors_by_name, graph.spans_of_use()
     names, callees, calls = dict[str, str](), dict[tuple[int, str], Graph](), []
     for number, call in enumerate(graph.nodes):
         assert isinstance(call, Call)

@@ -19,7 +19,7 @@ from meshloom.transform.iterators import finishing, normalised
 
 def online_softmax(graph: Graph) -> Rewrite | None:
     """None if no product reads a softmax."""
-    tensors = {tensor.name: tensor for tensor in graph.tensors}
+    tensors = graph.tensors_by_name
     uses = Counter(name for node in graph.nodes for name in node.sources)
     writes = Counter(name for node in graph.nodes for name in node.destinations)
     makers = {

@@ -19,7 +19,7 @@ MILD = 32
 
 def move_scales(graph: Graph) -> Rewrite | None:
     """None if no scale moves. One that is all that reads a value made just before stays: fusion will hide it."""
-    tensors = {tensor.name: tensor for tensor in graph.tensors}
+    tensors = graph.tensors_by_name
     uses = Counter(name for node in graph.nodes for name in (*node.sources, *node.destinations))
     last_write = {name: number for number, node in enumerate(graph.nodes) for name in node.destinations}
     scales: dict[str, tuple[int, Operation, float]] = {}

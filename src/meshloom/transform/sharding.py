@@ -58,7 +58,7 @@ class _Sharder:
 
     def __init__(self, graph: Graph, chips: int, partial: Precision, ordered: bool) -> None:
         self.chips, self.partial, self.ordered = chips, partial, ordered
-        self.source = {tensor.name: tensor for tensor in graph.tensors}
+        self.source = graph.tensors_by_name
         self.tensors, self.nodes, self.declined = dict(self.source), list[Operation | Call](), list[str]()
         self.current = {name: name for name in self.source}
         self.shards: dict[str, tuple[str, int]] = {}

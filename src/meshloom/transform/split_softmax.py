@@ -123,7 +123,7 @@ def _is(op: str, value: Expr) -> bool:
 def split_softmax(graph: Graph, parts_of: Callable[[Operation], int]) -> Rewrite | None:
     """`parts_of` says into how many parts a product's sum is cut, which it must divide. The witness has, for each
     tensor of peaks, those of the parts' largest scores, the whole's, the shifted scores, the powers and the weights."""
-    tensors, nodes, witness, notes = {each.name: each for each in graph.tensors}, list(graph.nodes), {}, []
+    tensors, nodes, witness, notes = graph.tensors_by_name, list(graph.nodes), {}, []
     for found in softmax_sums(graph):
         folds = [normalised(each, ordered=False) for each in (found.largest, *found.sums)]
         if any(each.sizes[rank(each) :] != folds[0].sizes[-1:] for each in folds) or (parts := parts_of(folds[-1])) < 2:

@@ -102,7 +102,7 @@ class _Splitter:
     ) -> None:
         self.group, self.operations, self.rows = group, operations, rows
         self.pieces, self.kept, self.summed = pieces, [each for each in pieces if each not in summed], summed
-        self.tensors = {tensor.name: tensor for tensor in group.tensors}
+        self.tensors = group.tensors_by_name
         self.points = {each.result.tensor: each for each in operations if rank(each) > rows}
         self.nodes: list[Operation] = []
         self.order = sorted(range(len(self.kept)), key=lambda at: min(self.kept[at].axis, rows))

@@ -16,7 +16,7 @@ from meshloom.transform.iterators import finishing
 def stage(graph: Graph) -> Rewrite | None:
     """None if no operation needs it. One does if it reads elements of its result's tensor that it may write at other
     points, since loops would then read new values; or if it is a contraction that fills only a part of its tensor."""
-    tensors = {tensor.name: tensor for tensor in graph.tensors}
+    tensors = graph.tensors_by_name
     nodes: list[Operation | Call] = []
     notes = []
     for node in graph.nodes:

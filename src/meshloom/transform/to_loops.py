@@ -30,7 +30,7 @@ HeldValues = dict[object, Expr]
 def to_loops(graph: Graph, ordered: bool = False) -> Function:
     """An array for each tensor that is loaded or stored, under the tensor's name. The operations have their parallel
     iterators first, and none overlaps its own result (see `staging`). With `ordered`, every sum keeps its order."""
-    tensors = {tensor.name: tensor for tensor in graph.tensors}
+    tensors = graph.tensors_by_name
     runs: list[list[Operation]] = []
     for operation in graph.nodes:
         assert isinstance(operation, Operation)

@@ -19,7 +19,7 @@ from meshloom.transform.nests import shares_nest
 def to_matmul(group: Graph) -> Call | None:
     """The call of a Gemm on the group's tensors. None unless the group is a contraction, and then at most copies, a
     bias and a ReLU, whose last value is its only output."""
-    tensors = {tensor.name: tensor for tensor in group.tensors}
+    tensors = group.tensors_by_name
     operations = group.operations
     if len(operations) < len(group.nodes) or not _is_product(operations, tensors):
         return None

@@ -35,7 +35,7 @@ class CopyAxis(NamedTuple):
 def unfolding(graph: Graph, aligned: int, pitch: int) -> Rewrite | None:
     """Runs must be multiples of `aligned` elements, and move fastest in rows that are multiples of `pitch`. For each
     copy, the witness has the starts of its iterators, and then the one that each of the convolution's moves."""
-    tensors, notes, witness = {each.name: each for each in graph.tensors}, [], dict[str, tuple[int | str, ...]]()
+    tensors, notes, witness = graph.tensors_by_name, [], dict[str, tuple[int | str, ...]]()
     nodes: list[Operation | Call] = []
 
     def copied(product: Operation, place: int, axes: list[CopyAxis]) -> Operation:

@@ -65,7 +65,7 @@ def _conclude(design: Design, matrices: Matrices, findings: Findings) -> None:
 
 def check_tensors(design: Design, workload: Gemm | Graph) -> None:
     """The design's tensors are those that the workload takes and gives."""
-    tensors = {tensor.name: tensor for tensor in design.tensors}
+    tensors = design.tensors_by_name
     for name, wanted in Matrices(workload).tensors.items():
         tensor = tensors.pop(name, None)
         require(

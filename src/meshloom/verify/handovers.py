@@ -50,7 +50,7 @@ def _check_capacity(design: Design, target: Rdu | Tensix, calls: list[Call]) -> 
     users = Counter(name for call in calls for name in {*call.sources, *call.destinations})
     arriving = {name for call, _ in design.calls if call.sends for name in call.destinations}
     leaving = {name for call, _ in design.calls if call.sends for name in call.sources}
-    tensors, waiting, held = {tensor.name: tensor for tensor in design.tensors}, users.copy(), Counter[str]()
+    tensors, waiting, held = design.tensors_by_name, users.copy(), Counter[str]()
     sizes = {name: tensor.bytes for name, tensor in tensors.items()}
     live = {name for name in users if tensors[name].role in ("input", "inout") or name in arriving}
     for name in live:
@@ -71,7 +71,7 @@ def _check_capacity(design: Design, target: Rdu | Tensix, calls: list[Call]) -> 
 
 def _check_sites(design: Design) -> None:
     """Follows which share of which tensor each site holds. A site that no part has used holds whatever was loaded."""
-    tensors = {tensor.name: tensor for tensor in design.tensors}
+    tensors = design.tensors_by_name
     holders: dict[int, tuple[str, int] | None] = {}
     homes: dict[str, tuple[int, ...]] = {}
     for call, part in design.calls:

@@ -62,7 +62,7 @@ class Matrices:
             self._operations = workload.operations
             if len(workload.nodes) > min(len(self._operations), MAX_OPERATIONS):
                 raise Undecided(f"the graph has calls, or over {MAX_OPERATIONS} operations")
-            self._all = {tensor.name: tensor for tensor in workload.tensors}
+            self._all = workload.tensors_by_name
             changed = {operation.result.tensor for operation in self._operations}
             self.written = {name for name in changed if self._all[name].role != "temporary"}
         self.tensors = {name: tensor for name, tensor in self._all.items() if tensor.role != "temporary"}

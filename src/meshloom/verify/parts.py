@@ -14,7 +14,7 @@ def check(design: Design, findings: Findings) -> None:
         raise Refuted("only a graph of calls has parts, and then no phases of its own")
     require(len(design.order) == len(graph.nodes), "the design has not one part for each call")
     require(set(design.order) == set(range(len(design.parts))), "a call has no part, or a part no call")
-    tensors = {tensor.name: tensor for tensor in design.tensors}
+    tensors = design.tensors_by_name
     declared = [(each.name, each.precision, each.shape, each.role) for each in graph.tensors]
     placed = [(each.name, each.precision, each.shape, each.role) for each in tensors.values()]
     require(declared == placed, "the design's tensors are not the graph's")
@@ -31,7 +31,7 @@ def check(design: Design, findings: Findings) -> None:
 
 def _bindings(call: Call, part: Design, tensors: dict[str, Tensor]) -> None:
     require(part.workload == call.callee, "has the design of other work")
-    own = {tensor.name: tensor for tensor in part.tensors}
+    own = part.tensors_by_name
     for bound, role in ((call.reads, "input"), (call.writes, "output")):
         crossing = {name for name, tensor in own.items() if tensor.role in (role, "inout")}
         # A function's parameter comes in even where every element of it is overwritten.

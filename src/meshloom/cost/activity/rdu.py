@@ -35,7 +35,7 @@ class _RduEvents:
         assert isinstance(design.target, Rdu)
         self.target, self.phase, self.instances = design.target, phase, 0
         self.counts: dict[str, float] = defaultdict(float)
-        self.tensors = {tensor.name: tensor for tensor in design.tensors}
+        self.tensors = design.tensors_by_name
         self.buffers = {buffer.name: buffer for buffer in phase.buffers}
         nets = [net for net in phase.nets if not net.join]
         self.switches = {(net.network, net.root): 1 + len(net.route.links) for net in nets if net.route}

@@ -49,7 +49,7 @@ class _TensixEvents:
         self.counts: dict[str, float] = defaultdict(float)
         self.buffers = {buffer.name: buffer for buffer in phase.buffers}
         self.dram, self.distances = events.dram_bytes(design.target.dram.tier), Distances(phase, design.target)
-        self.target, self.tensors = design.target, {tensor.name: tensor for tensor in design.tensors}
+        self.target, self.tensors = design.target, design.tensors_by_name
         self.accumulates = False
 
     def _bytes(self, buffer: str, tiles: float) -> float:

@@ -15,7 +15,7 @@ from meshloom.target.rdu import Rdu
 
 def estimate(design: Design) -> Estimate:
     """The phase that takes longest gives `par` and `limited_by`."""
-    target, tensors = design.target, {tensor.name: tensor for tensor in design.tensors}
+    target, tensors = design.target, design.tensors_by_name
     assert isinstance(target, Rdu)
     models = [PhaseModel(phase, target, tensors, Wiring(phase, target.graph)) for phase in design.phases]
     main = max(models, key=lambda model: model.cycles)

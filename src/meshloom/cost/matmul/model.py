@@ -14,7 +14,7 @@ import numpy as np
 from meshloom.cost.matmul.flows import largest, together
 from meshloom.cost.matmul.plan import ProductPlan
 from meshloom.cost.matmul.problem import Many
-from meshloom.cost.matmul.sample_tiles import SampleTile, cuts, results_before
+from meshloom.cost.matmul.sample_tiles import SampleTile, results_before, sample_tiles
 from meshloom.cost.matmul.throughput import Pace, panel_stall
 
 
@@ -53,7 +53,7 @@ class Model(ProductPlan):
     def _paths(self) -> Iterator[Many]:
         latency, stall = self.latency, panel_stall(self)
         past: list[Passed] = []
-        for cut in cuts(self):
+        for cut in sample_tiles(self):
             previous = past[-1].done + self._pace(np.maximum(0, cut.tile - past[-1].cut.tile - 1)) if past else 0
             first_chunk, _ = self._ready(cut, 1 - self.first_chunk, previous, past)
             last_chunk, rooms = self._ready(cut, 0, previous, past)

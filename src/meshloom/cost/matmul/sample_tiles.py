@@ -24,7 +24,7 @@ class SampleTile(NamedTuple):
     stored_earlier: Many
 
 
-def cuts(plan: ProductPlan) -> Iterator[SampleTile]:
+def sample_tiles(plan: ProductPlan) -> Iterator[SampleTile]:
     """The tiles at which what limits the run may change, in order."""
     panel, last = plan.s.panel, plan.tiling.tiles - 1
     last_panel = last + 1 - panel * plan.tiling.streamed

@@ -85,7 +85,7 @@ class _Engines:
     def __init__(self, design: Design, readers: list[_Reader], arguments: Mapping[str, Array], cores: int) -> None:
         self.readers, self.arguments, self.cores = readers, arguments, cores
         self.shapes = {buffer.name: buffer.shape for buffer in design.phases[0].buffers}
-        self.tensors = {tensor.name: tensor for tensor in design.tensors}
+        self.tensors = design.tensors_by_name
 
     def fetched(self, budget: float) -> dict[str, float]:
         """About `budget` addresses are followed. The first half of a stretch only fills the cache."""

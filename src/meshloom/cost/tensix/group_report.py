@@ -31,7 +31,7 @@ def estimate_group(design: Design) -> Estimate:
     formats = {buffer.name: buffer.precision for buffer in phase.buffers}
     shapes = {buffer.name: (buffer.shape[0] // TILE, buffer.shape[1] // TILE) for buffer in phase.buffers}
     parts, useful = _parts(design, found, counts)
-    pricing = Pricing(found, formats, {each.name: each for each in design.tensors}, target, math.fidelity)
+    pricing = Pricing(found, formats, design.tensors_by_name, target, math.fidelity)
     planes = {op.buffer: op.plane for op, _ in found if isinstance(op, Gather | Scatter)}
     work = pricing.work(means, shapes, useful, planes, laid_over_shards(phase))
     feeds, cores = _feeds(design, stages, parts), len(phase.units)
@@ -136,7 +136,7 @@ def _parts(
 
 
 def _feeds(design: Design, stages: list[Stage], parts: tuple[tuple[int, int, int], ...]) -> dict[str, Feed]:
-    phase, target, tensors = design.phases[0], design.target, {each.name: each for each in design.tensors}
+    phase, target, tensors = design.phases[0], design.target, design.tensors_by_name
     assert isinstance(phase.schedule, GroupSchedule) and isinstance(target, Tensix)
     in_order, feeds = all(unit.site == number for number, unit in enumerate(phase.units)), {}
     for stage in stages:

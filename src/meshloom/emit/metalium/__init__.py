@@ -136,7 +136,7 @@ def _program(design: Design, found: tuple[Kernel, ...]) -> dict[str, Any]:
 
 def _tensors(design: Design) -> dict[str, dict[str, Any]]:
     """Each tensor as the first program that touches it stores it. The others agree."""
-    target, tensors, found = design.target, {each.name: each for each in design.tensors}, dict[str, dict[str, Any]]()
+    target, tensors, found = design.target, design.tensors_by_name, dict[str, dict[str, Any]]()
     assert isinstance(target, Tensix)
     for bound, part in bindings(design):
         schedule = part.phases[0].schedule

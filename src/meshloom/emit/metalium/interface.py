@@ -41,7 +41,7 @@ def own_interface(design: Design) -> Interface:
 
 
 def described(interface: Interface, design: Design) -> dict[str, Any]:
-    tensors, limits, inputs = {each.name: each for each in design.tensors}, dict[str, int](), {}
+    tensors, limits, inputs = design.tensors_by_name, dict[str, int](), {}
     for name, limit in _tables(design):
         limits[name] = min(limit, limits.get(name, limit))
     for name, (shape, filled) in interface.inputs.items():

@@ -77,7 +77,7 @@ class Printer:
 
     def __init__(self, text: EngineText, design: Design, scalars: Mapping[str, float] | None = None) -> None:
         self.scalars = scalars or {}
-        self.text, self.tensors = text, {tensor.name: tensor for tensor in design.tensors}
+        self.text, self.tensors = text, design.tensors_by_name
         self.buffers = {buffer.name: buffer for buffer in circular_buffers(design)}
         self.spacings = spacings(design)
         check_names(self.buffers, _BUFFERS)

@@ -62,7 +62,7 @@ def _refusal(why: str) -> Refused:
 class _GraphReader:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.terms = graph, MatrixTerms()
-        self.tensors = {tensor.name: tensor for tensor in graph.tensors}
+        self.tensors = graph.tensors_by_name
         self.operations = graph.operations
         self._formats: dict[MatrixTerm, set[Precision]] = {}
         self._values: dict[tuple[Layout, int], MatrixTerm] = {}

@@ -35,13 +35,12 @@ def fill(
     """A stage that multicasts `box` from `end` to every copy. Gives it, their channel, and its body."""
     name, buffers, source = f"fill {box.memory}", [reader.buffer for reader in readers], end.units
     pmus = [unit for buffer in buffers for unit in buffer.units]
-    net = phase.net(name, source[-1], pmus)
-    pins = {pin.unit: pin for pin in net.leaves}
-    writes = tuple(Access(whole_slot(buffer, slot), pins[buffer.units[-1]]) for buffer in buffers)
+    root, pins = phase.fill(name, source[-1], buffers)
+    writes = tuple(Access(whole_slot(buffer, slot), pin) for buffer, pin in zip(buffers, pins, strict=True))
     stage = phase.stage(name, phase.units[source[-1]].kind, level, [*source, *pmus])
     stages, names = [reader.stage for reader in readers], [buffer.name for buffer in buffers]
     channel = phase.channel(name, stage, stages, names, source[-1], [buffer.units[-1] for buffer in buffers])
-    move = Move((end.access(box, net.root),), writes, lanes)
+    move = Move((end.access(box, root),), writes, lanes)
     return stage, channel, [Wait(channel, "credit"), move, Signal(channel, "token")]
 
 

@@ -63,7 +63,7 @@ def resident(
     strips = memory_strips(target, _most_streams(target))
     free, asked, candidates = [site for site in chain(*strips) if site not in reserved], list[Residence](), []
     roles = {tensor.name: tensor.role for tensor in graph.tensors}
-    for home in _homes(graph, plain, target):
+    for home in _residences(graph, plain, target):
         number, operand = next(iter(home.operands.items()))
         tier, sites = plain[number].options.tier.get(operand), plain[number].options.sites.get(operand)
         if tier == "sram" and len(plain) > 1:
@@ -151,7 +151,7 @@ def _paying(
     return plain
 
 
-def _homes(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iterator[Residence]:
+def _residences(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iterator[Residence]:
     """One for each tensor that no call knows by two names."""
     users, twice = defaultdict[str, dict[int, str]](dict), set()
     for number, (call, _) in enumerate(plain):

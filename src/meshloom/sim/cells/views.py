@@ -26,7 +26,7 @@ class Views:
     def __init__(self, op: Compute, machine: Machine) -> None:
         assert isinstance(machine.target, Rdu)
         self.views, self.machine, self.target = op.views, machine, machine.target
-        self.tensors = {tensor.name: tensor for tensor in machine.design.tensors}
+        self.tensors = machine.design.tensors_by_name
         steps = list(walk(op.body))
         self.read, self.written = ({step.view for step in steps if isinstance(step, kind)} for kind in (Read, Write))
         self.buffers: dict[int, BufferState] = {}

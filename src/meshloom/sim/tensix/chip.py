@@ -50,7 +50,7 @@ class Chip:
         target = design.target
         assert isinstance(target, Tensix)
         self.machine, self.target = machine, target
-        self.declared = {tensor.name: tensor for tensor in design.tensors}
+        self.declared = design.tensors_by_name
         self.tensors = _operands(machine) if isinstance(design.workload, Gemm) else {}
         self.banks = [number for number, unit in enumerate(phase.units) if unit.kind == "bank"]
         self.routed = {

@@ -32,7 +32,7 @@ class Callees:
     """Makes calls, with one object for each distinct callee."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph, self.tensors = graph, {tensor.name: tensor for tensor in graph.tensors}
+        self.graph, self.tensors = graph, graph.tensors_by_name
         self.users, self.first_writer = defaultdict[str, set[int]](set), dict[str, int]()
         for number, node in enumerate(graph.nodes):
             for name in (*node.sources, *node.destinations):

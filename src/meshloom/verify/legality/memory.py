@@ -20,7 +20,7 @@ Memories = dict[str, Buffer | Tensor]
 
 
 def homes(design: Design, phase: Phase) -> Memories:
-    found: Memories = {tensor.name: tensor for tensor in design.tensors}
+    found: Memories = {**design.tensors_by_name}
     found |= {buffer.name: buffer for buffer in phase.buffers}
     return found | {name: found[layout.tensor] for name, layout in phase.windows.items()}
 
@@ -87,7 +87,7 @@ def check_accesses(
 ) -> None:
     """Stages run at once, so their demands on a unit's banks add up. One stage's operations take turns, and so do
     the streams that share a home."""
-    links, tensors = _links(phase), {tensor.name: tensor for tensor in design.tensors}
+    links, tensors = _links(phase), design.tensors_by_name
     reached = {
         leaf: units
         for net in phase.nets

@@ -24,7 +24,7 @@ def writers(graph: Graph) -> Counter[str]:
 
 
 def tensors_of(graph: Graph) -> dict[str, Tensor]:
-    tensors = {tensor.name: tensor for tensor in graph.tensors}
+    tensors = graph.tensors_by_name
     require(len(tensors) == len(graph.tensors), f"two tensors of {graph.name} have one name")
     return tensors
 

@@ -14,7 +14,7 @@ def check_pages(design: Design, target: Tensix) -> None:
     """The host keeps one arena for all tensors in L1 while calls use any, and frees it for a call that uses none."""
     graph = design.workload
     assert isinstance(graph, Graph)
-    tensors, starts = {each.name: each for each in graph.tensors}, offsets(graph)
+    tensors, starts = graph.tensors_by_name, offsets(graph)
     places = {name: range(start, start + shard_bytes(tensors[name])) for name, start in starts.items()}
     arena = -(-max((each.stop for each in places.values()), default=0) // 2048) * 2048
     waiting = uses_of(graph)

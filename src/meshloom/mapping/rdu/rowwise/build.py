@@ -1,7 +1,7 @@
 """Builds the phase that a plan describes. Each step is a region, and each team has its own buffers between them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import chain, product
 from typing import NamedTuple
 
@@ -122,12 +122,6 @@ class RowBuilder:
     def _rows(self, buffer: Buffer, now: Counters, columns: int, start: int = 0) -> Box:
         return Box(buffer.name, (Affine(), Affine(), Affine(start)), (1, self.plan.height, columns), now.tile)
 
-    def _fill(self, name: str, source: int, buffers: Sequence[Buffer]) -> tuple[Pin, list[Pin]]:
-        """A net to every unit of the buffers: its root, and the input that writes each."""
-        net = self.phase.net(name, source, [unit for buffer in buffers for unit in buffer.units])
-        pins = {pin.unit: pin for pin in net.leaves}
-        return net.root, [pins[buffer.units[-1]] for buffer in buffers]
-
     def _pcu(self, name: str, team: Team) -> int:
         unit = self.grid[team[0] * self.plan.teams + team[1], self._places[team]] = self.phase.unit(name, "pcu")
         self._places[team] += 1
@@ -138,7 +132,7 @@ class RowBuilder:
         last share starts again."""
         name = f"load {buffers[0].name}"
         ag = self.phase.unit(name, "ag")
-        root, pins = self._fill(name, ag, buffers)
+        root, pins = self.phase.fill(name, ag, buffers)
         stage = self.phase.stage(name, "ag", 0, [ag, *(unit for buffer in buffers for unit in buffer.units)])
 
         def work(now: Counters) -> list[Op]:
@@ -238,7 +232,7 @@ class RowBuilder:
         self._handovers += [_Handover(stage, buffer.units[-1], [buffer]) for buffer in chain(*groups)]
         for at, unit in enumerate(pcus):
             buffers = groups[at // gather]
-            pins = self._fill(self.phase.units[unit].name, unit, buffers)[1]
+            pins = self.phase.fill(self.phase.units[unit].name, unit, buffers)[1]
             yield from ((buffer, at % gather, pin) for buffer, pin in zip(buffers, pins, strict=True))
 
     def _funnel(self, step: RowProduct, collectors: list[Buffer], gather: int, outputs: list[Buffer]) -> None:
@@ -246,7 +240,7 @@ class RowBuilder:
         plan, own = self.plan, self.plan.multipliers[step]
         units = [unit for buffer in (*collectors, *outputs) for unit in buffer.units]
         stage = self.phase.stage(f"funnel {collectors[0].name}", "pmu", 2 * step.level + 1, units)
-        nets = [self._fill(f"funnel {each.name}", each.units[-1], outputs) for each in collectors]
+        nets = [self.phase.fill(f"funnel {each.name}", each.units[-1], outputs) for each in collectors]
 
         def work(now: Counters) -> list[Op]:
             block, moves = own.streams * own.block(plan.width(step, now.segment)), list[Op]()

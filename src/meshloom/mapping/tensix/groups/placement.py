@@ -63,7 +63,7 @@ def _spans(axis: tuple[Digit, ...], size: int) -> bool:
 def place(graph: Graph, target: Tensix, in_l1: bool, left_alone: Callable[[Call], bool]) -> Rewrite:
     """`graph` is a graph of groups, whose first to touch a tensor chooses its paging. The tensors of a call that is
     `left_alone` get none."""
-    tensors, rows = {each.name: each for each in graph.tensors}, dict[str, int]()
+    tensors, rows = graph.tensors_by_name, dict[str, int]()
     calls = graph.calls
     known: dict[object, dict[str, Wish]] = {}
     for call in calls:

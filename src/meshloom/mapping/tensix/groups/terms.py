@@ -58,7 +58,7 @@ class TileTerms:
     def __init__(self, graph: Graph, target: Tensix) -> None:
         self.graph, self.target = graph, target
         self.operations = graph.operations
-        self.tensors = {tensor.name: tensor for tensor in graph.tensors}
+        self.tensors = graph.tensors_by_name
         if len(self.operations) < len(graph.nodes):
             raise unfusable("it holds a call")
         matrices = {each.name: each.shape if each.paging is None else each.paging for each in graph.tensors}

@@ -35,7 +35,7 @@ class Readback:
     def __init__(self, design: Design, function: Function, target: Rdu, findings: Findings) -> None:
         self.design, self.function, self.target, self.findings = design, function, target, findings
         self.arrays = {array.name: array for array in function.arrays}
-        self.tensors = {tensor.name: tensor for tensor in design.tensors}
+        self.tensors = design.tensors_by_name
         computes = [
             op
             for phase in design.phases

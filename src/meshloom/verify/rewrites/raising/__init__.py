@@ -70,7 +70,7 @@ def _compare(function: Function, graph: Graph, terms: ArrayTerms) -> None:
 
 
 def _first_contents(function: Function, graph: Graph, terms: ArrayTerms) -> tuple[Contents, Contents]:
-    arrays, tensors = {array.name: array for array in function.arrays}, {each.name: each for each in graph.tensors}
+    arrays, tensors = {array.name: array for array in function.arrays}, graph.tensors_by_name
     require(len(tensors) == len(graph.tensors), "two tensors have one name")
     for name, tensor in tensors.items():
         given = name in arrays and arrays[name].role == "parameter"

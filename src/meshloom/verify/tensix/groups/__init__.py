@@ -151,7 +151,7 @@ class _GroupProof:
         graph = design.workload
         if not isinstance(graph, Graph) or not isinstance(schedule, GroupSchedule):
             raise Refuted("the design is not that of a group")
-        self.subject, self.tensors = subject, {tensor.name: tensor for tensor in design.tensors}
+        self.subject, self.tensors = subject, design.tensors_by_name
         self._check_tensors(graph)
         self.source = GroupSource(graph, schedule, FormTable())
         buffers = {buffer.name: buffer for buffer in subject.phase.buffers}

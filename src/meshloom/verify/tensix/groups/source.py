@@ -25,7 +25,7 @@ class GroupSource:
 
     def __init__(self, graph: Graph, schedule: GroupSchedule, symbols: FormTable) -> None:
         self.graph, self.schedule, self.symbols = graph, schedule, symbols
-        self.tensors = {tensor.name: tensor for tensor in graph.tensors}
+        self.tensors = graph.tensors_by_name
         listed = sorted(variable for each in schedule.dimensions for variable in each)
         require(listed == list(range(len(schedule.variables))), "the dimensions do not hold each variable once")
         require(min(schedule.variables, default=2) > 1, "an index variable has fewer than two values")
