@@ -118,6 +118,11 @@ class ModelRequest:
         counts = range(self.chips + self.pipeline, MAX_CHIPS + 1, self.pipeline) if self.target.interconnect else ()
         if fewest := next((chips for chips in counts if replace(self, chips=chips).fits()), None):
             yield f"--chips {fewest}"
+        elif self.target.interconnect:
+            stages = range(self.pipeline + 1, min(self.model.layers, MAX_CHIPS // self.stage_chips) + 1)
+            deeper = (replace(self, chips=each * self.stage_chips, pipeline=each) for each in stages)
+            if fitting := next(filter(ModelRequest.fits, deeper), None):
+                yield f"--chips {fitting.chips} --pipeline {fitting.pipeline}"
         floats = sorted((each for each in self.target.precisions if each.is_float), key=lambda each: -each.bytes)
         for each in floats:
             if replace(self, formats=model_formats(each, self.target)).fits():

@@ -87,9 +87,9 @@ def _parts(stored: set[str], target: Tensix, fold: Operation) -> int:
         busy = tiles(results := prod(fold.sizes[:depth]))
         wanted = min(target.cores * TILE / results, outer * inner / (2 * TILE))
         choices = [parts for parts in range(1, min(outer, 4 * target.cores * TILE) + 1) if not outer % parts]
-    if 4 * busy > target.cores or outer * inner < LONG_TILES * TILE * (
-        1 if fold.macs else max(1, TILE // prod(fold.sizes[:depth]))
-    ):
+    # A lone row is folded into whole tiles. Two rows or more each take one row of a tile, and leave the rest empty.
+    is_packed = not fold.macs and prod(fold.sizes[:depth]) == 1
+    if 4 * busy > target.cores or outer * inner < LONG_TILES * TILE * (TILE if is_packed else 1):
         return 1
     return min(
         (parts for parts in choices if outer // parts * inner > 1),
