@@ -74,6 +74,17 @@ def test_a_model_that_does_not_fit_is_refused_with_what_would(tmp_path):
         meshloom.llm(config(tmp_path, LLAMA_8B), "wormhole", set={"interconnect": {"gbps": 1, "latency_ns": 1}})
 
 
+def test_a_cache_that_no_count_of_chips_can_share_is_cured_by_a_pipeline(tmp_path):
+    with pytest.raises(Refused, match=r"--chips 16 --pipeline 2"):
+        meshloom.llm(config(tmp_path, LLAMA_8B), "sn40l", chips=8, batch=32, prompt=131071, generate=1)
+
+
+def test_a_few_users_cost_a_step_little_more_than_one(tmp_path):
+    model = config(tmp_path, LLAMA_8B | {"hidden_size": 1024, "intermediate_size": 2048, "vocab_size": 1024})
+    one, four = (meshloom.llm(model, "wormhole", chips=2, batch=each, prompt=8, generate=1) for each in (1, 4))
+    assert four.tokens_per_s_per_user > 0.75 * one.tokens_per_s_per_user
+
+
 def test_decoding_streams_each_weight_once(tmp_path):
     result = meshloom.llm(config(tmp_path, LLAMA_8B), "wormhole", dtype="bfp8", prompt=32, generate=32)
     assert result.dram_bytes_per_step < result.weight_bytes < 8.6e9 and 60 < result.pct_of_roofline < 100

@@ -21,6 +21,8 @@ from meshloom.transform.unrolled_windows import unrolled_windows
 
 LONG_TILES = 64
 """A sum that gives one core this many tiles for each of its results takes longer than a second program's launch."""
+LONG_VECTOR_TILES = 16
+"""The same for whole tiles on the vector unit, which also does the element-wise work round the sum."""
 PART_TILES, JOIN_TILES, RAGGED_KEYS = 4, 12, 1.5
 """In the time of so many tiles of scores, a core starts and ends a part of a softmax, and a program joins the parts.
 Keys that are no whole tiles take so many times as long."""
@@ -87,12 +89,18 @@ def _parts(stored: set[str], target: Tensix, fold: Operation) -> int:
         busy = tiles(results := prod(fold.sizes[:depth]))
         wanted = min(target.cores * TILE / results, outer * inner / (2 * TILE))
         choices = [parts for parts in range(1, min(outer, 4 * target.cores * TILE) + 1) if not outer % parts]
-    # A lone row is folded into whole tiles. Two rows or more each take one row of a tile, and leave the rest empty.
-    is_packed = not fold.macs and prod(fold.sizes[:depth]) == 1
-    if 4 * busy > target.cores or outer * inner < LONG_TILES * TILE * (TILE if is_packed else 1):
+    if 4 * busy > target.cores or outer * inner < _long(fold, prod(fold.sizes[:depth]), outer * inner):
         return 1
     return min(
         (parts for parts in choices if outer // parts * inner > 1),
         key=lambda parts: abs(log(parts / wanted)),
         default=1,
     )
+
+
+def _long(fold: Operation, results: int, terms: int) -> int:
+    """The terms for each result from which a fold is worth cutting. A lone row fills whole tiles, where each of
+    several rows takes one row of a tile."""
+    if not fold.macs and results == 1:
+        return LONG_TILES * TILE * TILE
+    return (LONG_TILES if fold.macs or terms % TILE else LONG_VECTOR_TILES) * TILE
