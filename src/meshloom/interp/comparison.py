@@ -235,8 +235,8 @@ class _Compared:
             nearest(own, self.format) if own.dtype.kind == "f" else own for own in owns if own.shape == self.shape
         )
         errors = map(median_error, stored)
-        if not least:
-            ours = min(ours, _AS_FAR * _NO_DIGITS)  # of two results with no digits, neither is the worse
+        if not least and self.reference.exact_integers and np.isfinite(self.found[at]).all():
+            ours = min(ours, _AS_FAR * _NO_DIGITS)  # of two fp32 results with no digits, neither is the worse
         return any(ours <= _AS_FAR * theirs and theirs > least for theirs in errors)
 
     def _element(self, at: int) -> str:
