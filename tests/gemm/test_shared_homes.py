@@ -12,7 +12,7 @@ from meshloom.design.access import Access
 from meshloom.errors import CheckFailed
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.homes import central_memories
+from meshloom.mapping.rdu.home_sites import central_memories
 from meshloom.mapping.rdu.matmul import map_gemm, route_fallback
 from meshloom.pipeline.flow import compile_workload
 from meshloom.pnr import Unroutable

@@ -7,7 +7,7 @@ from support.faults import put
 
 import meshloom
 from meshloom.ir.workload import Options
-from meshloom.mapping.rdu.homes import central_memories
+from meshloom.mapping.rdu.home_sites import central_memories
 from meshloom.pipeline.flow import compile_workload
 from meshloom.target.load import load_target
 from meshloom.verify import certify

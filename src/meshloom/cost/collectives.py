@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from meshloom.cost.estimate import Estimate
 from meshloom.design.design import Design
+from meshloom.design.overlap import memory_bytes, memory_cycles
 from meshloom.design.transfer import LinkTransfer
 from meshloom.ir.collective import Collective
 
@@ -30,9 +31,9 @@ def estimate(design: Design) -> Estimate:
     collective, target = design.workload, design.target
     assert isinstance(collective, Collective) and target.interconnect
     (hops, block_bytes), links, ghz = link_load(collective, design.transfers), target.interconnect, target.sustained_ghz
-    dram_bytes = ceil(sum(tensor.size * tensor.precision.bytes for tensor in design.tensors))
+    dram_bytes = memory_bytes(design)
     waiting, sending = hops * links.latency_ns * ghz, hops * block_bytes / links.bytes_per_ns * ghz
-    moving = dram_bytes / target.dram.gbps * ghz
+    moving = memory_cycles(design)
     cycles = ceil(waiting + sending + moving)
     causes = {
         f"Latency: {hops} hops between chips, of {links.latency_ns:g} ns each.": waiting,

@@ -60,7 +60,7 @@ def _of_all_chips(one: Estimate, design: Design) -> Estimate:
         macs=source.macs,
         flops=2 * source.macs if one.flops else 0,
         peak_macs=peak,
-        dram_bytes=one.dram_bytes * chips // design.options.pipeline,
+        dram_bytes=one.dram_bytes * design.options.stage_chips,
         lower_bound_cycles=bound,
         details=one.details | {"chips": chips},
     )

@@ -1,7 +1,7 @@
 """The time of regions that hand tiles on to one another."""
 
 from collections.abc import Iterable, Sequence
-from math import ceil
+from math import ceil, prod
 from typing import NamedTuple
 
 from meshloom.ir.rounding import ceil_div
@@ -52,6 +52,11 @@ def block_cycles(block: tuple[int, int, int], lanes: tuple[int, int, int], strea
     """A multiplier's cycles for an m x n x k block of each of its `streams`. Sums drain a `vector` a cycle."""
     row_passes, column_passes, steps = map(ceil_div, block, lanes)
     return row_passes * column_passes * (steps + streams * ceil_div(lanes[0] * lanes[1], vector) - 1)
+
+
+def multiplier_stages(lanes: tuple[int, int, int], streams: int, vector: int) -> int:
+    """The stages of a compute unit that m x n x k `lanes` take for their `streams`, with the tree that adds along k."""
+    return streams * ceil_div(prod(lanes), vector) + (lanes[2] - 1).bit_length()
 
 
 def sweep_cycles(rows: int, columns: int, lanes: int, interval: int, fold: int) -> int:

@@ -9,7 +9,15 @@ from typing import NamedTuple
 from meshloom.cost.estimate import Estimate, Limit, StageRow, stage_row
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.cost.links import move_latency, net_latency
-from meshloom.cost.regions import RegionTime, block_cycles, crowding, makespan, sweep_cycles, through_buffer
+from meshloom.cost.regions import (
+    RegionTime,
+    block_cycles,
+    crowding,
+    makespan,
+    multiplier_stages,
+    sweep_cycles,
+    through_buffer,
+)
 from meshloom.cost.traffic import box_bursts
 from meshloom.design.access import Pin
 from meshloom.design.blocks import Move, Product, RowFold
@@ -130,13 +138,13 @@ class _RowwiseModel:
                     ready[number] = max(ready[number], first + writer.latency + token)
                     fed[number] = max(fed[number], last + writer.latency + token + reader.cycles[-1])
                 if len(writer.counts) == len(reader.counts) and sum(writer.counts) > channel.credits:
-                    trip = writer.latency + 2 * token + reader.latency
+                    round_trip = writer.latency + 2 * token + reader.latency
                     held = [t * n / own for t, n, own in zip(reader.cycles, reader.counts, writer.counts, strict=True)]
                     if channel.credits == 1:
                         loading = max(writer.total, sum(x.dram[1] for x in self._loads if x.counts == writer.counts))
-                        stalls[number] = max(stalls[number], loading - first + (sum(writer.counts) - 1) * trip)
+                        stalls[number] = max(stalls[number], loading - first + (sum(writer.counts) - 1) * round_trip)
                     else:
-                        rounds = through_buffer(writer.cycles, held, writer.counts, trip, channel.credits)
+                        rounds = through_buffer(writer.cycles, held, writer.counts, round_trip, channel.credits)
                         paces[number].append(rounds + channel.credits * held[-1])
         top = min(phase.stages[number].level for number in paces)
         slowed = self._slowed(max(map(max, paces.values())))
@@ -252,7 +260,7 @@ def _instances(op: Move | Product) -> int:
 def _cells(op: Move | Product, vector: int) -> int:
     if isinstance(op, Move):
         return len(op.through.cells) if op.through else 0
-    return len(op.multipliers[0].b) * ceil_div(prod(op.lanes), vector) + (op.lanes[2] - 1).bit_length()
+    return multiplier_stages(op.lanes, len(op.multipliers[0].b), vector)
 
 
 def _stage_rows(model: _RowwiseModel, firsts: list[Move | Product], vector: int) -> Iterator[StageRow]:

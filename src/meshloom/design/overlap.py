@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from math import ceil
 
 from meshloom.design.design import Design
 
@@ -20,7 +21,7 @@ def call_starts(design: Design, cycles: Sequence[int], pauses: Sequence[int] = (
         ready = max([0, *(written[name] for name in call.sources), *(used[name] for name in call.destinations)])
         start = max(ready, links if part.transfers else units + wait)
         if part.transfers:
-            links, units = start + taken, max(units, start) + min(taken, memory_cycles(part))
+            links, units = start + taken, max(units, start) + min(taken, round(memory_cycles(part)))
         else:
             units = start + taken
         starts.append(start)
@@ -34,7 +35,10 @@ def elapsed(design: Design, cycles: Sequence[int], pauses: Sequence[int] = ()) -
     return max(map(sum, zip(call_starts(design, cycles, pauses), cycles, strict=True)), default=0)
 
 
-def memory_cycles(collective: Design) -> int:
-    """Those in which it reads a chip's share and writes the whole."""
-    size = sum(tensor.size * tensor.precision.bytes for tensor in collective.tensors)
-    return round(size / collective.target.dram.gbps * collective.target.sustained_ghz)
+def memory_bytes(collective: Design) -> int:
+    """It reads a chip's share, and writes the whole."""
+    return ceil(sum(tensor.size * tensor.precision.bytes for tensor in collective.tensors))
+
+
+def memory_cycles(collective: Design) -> float:
+    return memory_bytes(collective) / collective.target.dram.gbps * collective.target.sustained_ghz

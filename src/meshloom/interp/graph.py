@@ -57,7 +57,7 @@ class GraphRun:
 
     def graph(self, graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """A tensor is in memory only from its first use to its last."""
-        tensors = {tensor.name: tensor for tensor in graph.tensors}
+        tensors = graph.tensors_by_name
         scalars = {scalar.name: inputs.get(scalar.name, scalar.value) for scalar in graph.scalars}
         results = [tensor for tensor in graph.tensors if tensor.goes_out]
         uses = Counter(name for node in graph.nodes for name in {*node.sources, *node.destinations})

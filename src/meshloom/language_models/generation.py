@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from meshloom import progress
+from meshloom.analysis.masks import HIDING
 from meshloom.errors import CheckFailed
 from meshloom.frontend.llm import rotary
-from meshloom.frontend.llm.blocks import HIDDEN
 from meshloom.frontend.llm.weights import Checkpoint
 from meshloom.ir.formats import Array
 from meshloom.ir.graph import Graph
@@ -72,7 +72,7 @@ class Generator:
             for name, rows in self.cache.items():
                 rows[layer, start:stop] = known[name].reshape(step.tokens, -1)
                 known[name] = rows[layer, first : first + capacity]
-            known |= {"start": start - first, "mask": np.where(np.arange(first, first + capacity) < stop, 0, HIDDEN)}
+            known |= {"start": start - first, "mask": np.where(np.arange(first, first + capacity) < stop, 0, HIDING)}
             known |= self._run(step.attention[window], known, layer)
             if step.experts:
                 known |= self._experts(step, known, layer)

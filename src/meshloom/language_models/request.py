@@ -13,6 +13,7 @@ from meshloom.ir.rounding import ceil_div
 from meshloom.report.words import size
 from meshloom.target.families import AnyTarget
 from meshloom.target.system import MAX_CHIPS
+from meshloom.target.tensix import TILE
 
 MAX_CONTEXT = 2**22
 MAX_BATCH = 2**14
@@ -45,7 +46,7 @@ class ModelRequest:
     def chunk(self) -> int:
         """A long prompt is cut into equal chunks of whole tiles."""
         chunks = ceil_div(self.prompt, MAX_CHUNK)
-        return self.prompt if chunks == 1 else ceil_div(self.prompt, 32 * chunks) * 32
+        return self.prompt if chunks == 1 else ceil_div(self.prompt, TILE * chunks) * TILE
 
     def weight_bytes(self, chips: int = 1, pipeline: int = 1, experts: int | None = None) -> int:
         """On the fullest of `chips` x `pipeline` chips. With `experts`, only what a step reads, if so many work."""
@@ -60,9 +61,8 @@ class ModelRequest:
             "router": (hidden, model.experts),
             "bias": (model.qkv_bias * heads * (sizes.group + 2) + model.mlp_bias * (1 + model.gated) * wide,),
         }
-        vectors = (
-            2 + 2 * model.layer_norm + model.out_bias + model.mlp_bias
-        ) * hidden + 2 * model.head_norm * model.head_width
+        norms = 2 * (1 + model.layer_norm) * hidden + 2 * model.head_norm * model.head_width
+        vectors = norms + (model.out_bias + model.mlp_bias) * hidden
         layer = sum(prod(shape) * formats.of(name).bytes for name, shape in shared.items()) / chips
         layer += vectors * formats.activations.bytes
         head, table = (sizes.vocabulary * hidden * formats.of(name).bytes / chips for name in ("head", "table"))
@@ -79,8 +79,12 @@ class ModelRequest:
         return ceil(self.batch * row * rows * ceil_div(self.model.layers, pipeline) / self.model.layers)
 
     def fits(self) -> bool:
-        gib = getattr(self.target.dram, "gib", None)
-        return not gib or self._chip_bytes() <= gib * 2**30
+        return not self._room or self._chip_bytes() <= self._room
+
+    @property
+    def _room(self) -> int | None:
+        """The bytes of a chip's DRAM, where the target gives them."""
+        return getattr(self.target.dram, "bytes", None)
 
     def _chip_bytes(self) -> int:
         """With a chunk's activations, of which the widest are alive three at a time."""
@@ -102,7 +106,7 @@ class ModelRequest:
                 f"{model.name} has {model.layers} layers, too few for {self.pipeline} stages", field="pipeline"
             )
         if not self.fits():
-            tier, room = target.dram.tier.upper(), int(target.dram.gib * 2**30)  # type: ignore[union-attr, operator]
+            tier, room = target.dram.tier.upper(), self._room  # type: ignore[union-attr]
             raise Refused(
                 f"{model.name} has {size(self.weight_bytes())} of weights and {size(self.kv_bytes())} of cache. A chip "
                 f"would hold {self._chip_bytes():,} bytes, and {target.name} has {room:,} in its {tier}. "

@@ -21,9 +21,9 @@ from meshloom.mapping.collectives import map_collective
 from meshloom.pipeline import families
 from meshloom.pipeline.graphs import map_calls
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper
+from meshloom.target.tensix import TILE
 from meshloom.verify import certify
 
-TILE = 32
 MAX_BOUNDS = 4
 """A design serves every context up to its bound, and reads that much of the cache. So a long run has several."""
 WASTE = 0.03

@@ -16,7 +16,7 @@ _LINKS = "links between chips"
 _ATTENTION = "attention"
 
 
-Runs = list[tuple[MappedBlock, float]]
+BlockRuns = list[tuple[MappedBlock, float]]
 """Blocks, and how often each runs."""
 
 
@@ -44,11 +44,11 @@ class ModelClock:
     def __init__(self, designs: ModelDesigns, runtime: VendorRuntime | None) -> None:
         self.designs, self.request, self.runtime = designs, designs.request, runtime
 
-    def prefill_runs(self) -> Runs:
+    def prefill_runs(self) -> BlockRuns:
         runs = [(block, count * step.repeats) for step in self.designs.prefill for block, count in self._runs(step)]
         return [*runs, (self.designs.first_head, 1)]
 
-    def decode_runs(self) -> Runs:
+    def decode_runs(self) -> BlockRuns:
         """For a token, in the mean."""
         steps = ((step, step.repeats / self.request.generate) for step in self.designs.decode)
         return [
@@ -84,7 +84,7 @@ class ModelClock:
         if step.send:
             yield step.send, self.request.pipeline - 1
 
-    def _added(self, runs: Runs, attending: float = 1) -> PhaseTime:
+    def _added(self, runs: BlockRuns, attending: float = 1) -> PhaseTime:
         """Only our own designs work on during a collective."""
         phase, target = PhaseTime(), self.request.target
         for block, count in runs:

@@ -195,9 +195,7 @@ class NetworkResult(Reported):
         """A row is one chip's, and every chip of a stage does as much. All leak for the whole time."""
         options, activity = self.design.options if self.design else Options(), Counter[str]()
         for row in self.rows:
-            activity.update(
-                {name: count * options.chips // options.pipeline for name, count in (row.activity or {}).items()}
-            )
+            activity.update({name: count * options.stage_chips for name, count in (row.activity or {}).items()})
         return energy(self.target, activity, cycles, options.chips)
 
 

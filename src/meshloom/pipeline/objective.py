@@ -30,7 +30,7 @@ class Spending(NamedTuple):
         return self.energy < other.energy and (minimize != "edp" or self.energy * self.time < other.energy * other.time)
 
 
-def cost(design: Design, options: Options) -> float:
+def objective_cost(design: Design, options: Options) -> float:
     """What the `options` minimise."""
     return Objective(design.target, options.minimize).of(design, estimate(design))
 

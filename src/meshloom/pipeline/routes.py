@@ -14,7 +14,7 @@ from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline import families
-from meshloom.pipeline.objective import cost
+from meshloom.pipeline.objective import objective_cost
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 
@@ -40,7 +40,7 @@ def designed(workload: Workload, target: AnyTarget, options: Options, args: Mapp
 
         with suppress(Refused):
             rival = map_graph(workload, [step], target, options, args)
-            design = min(design, rival, key=lambda each: cost(each, options))
+            design = min(design, rival, key=lambda each: objective_cost(each, options))
     return design
 
 
@@ -107,7 +107,7 @@ def _with_products(function: Function, target: AnyTarget, options: Options, args
         with suppress(Refused):
             found.append(chip.map(function, options, args))
     if len(found) > 1:
-        as_graph, as_loops = (round(cost(design, options)) for design in found)
+        as_graph, as_loops = (round(objective_cost(design, options)) for design in found)
         if as_loops < as_graph or _misses_a_pin(found[0]):
             unit = "cycles" if options.minimize == "time" else f"cycles' worth of {options.minimize}"
             declined.append(f"raising {function.name}: {as_graph:,} {unit}, against {as_loops:,} as loops")
@@ -120,7 +120,7 @@ def _loops_may_win(design: Design, graph: Graph) -> bool:
     target, options = design.target, design.options
     if not isinstance(target, Rdu) or options.minimize != "time" or _misses_a_pin(design):
         return True
-    return cost(design, options) > 2 * graph.macs / (target.pmus * target.pcu.lanes)
+    return objective_cost(design, options) > 2 * graph.macs / (target.pmus * target.pcu.lanes)
 
 
 def _misses_a_pin(design: Design) -> bool:

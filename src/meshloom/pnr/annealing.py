@@ -15,7 +15,7 @@ NEARBY = 3
 SHARING_PASSES = 20
 LATENCY_WEIGHT = 0.25
 
-Sides = tuple[Any, Any, Any, Any]
+Directions = tuple[Any, Any, Any, Any]
 """Right, bottom, left and top, in single precision, so that one vector instruction takes all four."""
 
 
@@ -41,7 +41,7 @@ class Occupancy(NamedTuple):
     pinned: Ints
 
 
-class Schedule(NamedTuple):
+class Cooling(NamedTuple):
     """`steps` temperatures from `hot` to `cold`, in links, with `moves` tries at each."""
 
     hot: float
@@ -53,35 +53,35 @@ class Schedule(NamedTuple):
 
 @kernel
 def settle(
-    sites: Sites, bundles: Bundles, layout: Occupancy, order: Ints, count: int, wished: int, wish: Floats
+    sites: Sites, bundles: Bundles, occupancy: Occupancy, order: Ints, count: int, wished: int, wish: Floats
 ) -> int:
     """Give each unit of `order` a free site: the first `wished` near their `wish`, the rest near their neighbours."""
     for index in range(count):
         unit = order[index]
         if index >= wished:
-            wish[2 * unit], wish[2 * unit + 1] = _among_neighbours(sites, bundles, layout, unit)
-        best = layout.site[unit] = _nearest_free(sites, layout, wish, unit)
-        layout.holder[best] = unit
+            wish[2 * unit], wish[2 * unit + 1] = _among_neighbours(sites, bundles, occupancy, unit)
+        best = occupancy.site[unit] = _nearest_free(sites, occupancy, wish, unit)
+        occupancy.holder[best] = unit
         if index == wished - 1:
-            _share_out(sites, layout, order, wished, wish)
+            _share_out(sites, occupancy, order, wished, wish)
     return 0
 
 
-def _nearest_free(sites: Sites, layout: Occupancy, wish: Floats, unit: int) -> int:
+def _nearest_free(sites: Sites, occupancy: Occupancy, wish: Floats, unit: int) -> int:
     """All the sites are looked at only if none within `NEARBY` hops is free."""
-    kind, x, y = layout.kind[unit], int(wish[2 * unit] + 0.5), int(wish[2 * unit + 1] + 0.5)
+    kind, x, y = occupancy.kind[unit], int(wish[2 * unit] + 0.5), int(wish[2 * unit + 1] + 0.5)
     best, least = -1, float(NEARBY**2)
     for row in range(max(y - NEARBY, 0), min(y + NEARBY + 1, sites.height)):
         for column in range(max(x - NEARBY, 0), min(x + NEARBY + 1, sites.width)):
             site = _near(sites, kind, column, row)
             regret = _regret(sites, wish, unit, site)
-            if layout.holder[site] == FREE and (regret < least or (regret == least and site < best)):
+            if occupancy.holder[site] == FREE and (regret < least or (regret == least and site < best)):
                 best, least = site, regret
     if best < 0:
         least = math.inf
         for at in range(sites.of_kind.start[kind], sites.of_kind.start[kind + 1]):
             site = sites.of_kind.items[at]
-            if layout.holder[site] == FREE and _regret(sites, wish, unit, site) < least:
+            if occupancy.holder[site] == FREE and _regret(sites, wish, unit, site) < least:
                 best, least = site, _regret(sites, wish, unit, site)
     return best
 
@@ -90,23 +90,23 @@ def _regret(sites: Sites, wish: Floats, unit: int, site: int) -> float:
     return float(sites.x[site] - wish[2 * unit]) ** 2 + float(sites.y[site] - wish[2 * unit + 1]) ** 2
 
 
-def _share_out(sites: Sites, layout: Occupancy, order: Ints, count: int, wish: Floats) -> None:
+def _share_out(sites: Sites, occupancy: Occupancy, order: Ints, count: int, wish: Floats) -> None:
     """Late units got what was left, however far. Swaps that lower the squared distances spread that over all."""
     for _ in range(SHARING_PASSES):
         swaps = 0
         for index in range(count):
             unit = order[index]
             x, y = wish[2 * unit], wish[2 * unit + 1]
-            reach = math.sqrt(_regret(sites, wish, unit, layout.site[unit])) + 1
+            reach = math.sqrt(_regret(sites, wish, unit, occupancy.site[unit])) + 1
             for row in range(max(int(y - reach), 0), min(int(y + reach) + 1, sites.height)):
                 for column in range(max(int(x - reach), 0), min(int(x + reach) + 1, sites.width)):
-                    here, there = layout.site[unit], _near(sites, layout.kind[unit], column, row)
-                    other = layout.holder[there]
+                    here, there = occupancy.site[unit], _near(sites, occupancy.kind[unit], column, row)
+                    other = occupancy.holder[there]
                     gain = _regret(sites, wish, unit, here) - _regret(sites, wish, unit, there)
                     if other >= 0:
                         gain += _regret(sites, wish, other, there) - _regret(sites, wish, other, here)
-                    if gain > 1e-3 and may_move(layout, unit, there):
-                        swap(layout, here, there)
+                    if gain > 1e-3 and may_move(occupancy, unit, there):
+                        swap(occupancy, here, there)
                         swaps += 1
         if swaps == 0:
             break
@@ -116,23 +116,23 @@ def _near(sites: Sites, kind: int, x: int, y: int) -> int:
     return int(sites.near[(kind * sites.height + y) * sites.width + x])
 
 
-def _among_neighbours(sites: Sites, bundles: Bundles, layout: Occupancy, unit: int) -> tuple[float, float]:
+def _among_neighbours(sites: Sites, bundles: Bundles, occupancy: Occupancy, unit: int) -> tuple[float, float]:
     """The mean position of the placed units that share a net with `unit`; the middle of the left edge if none."""
     x, y, total = 0.0, 0.0, 0.0
     for at in range(bundles.of_unit.start[unit], bundles.of_unit.start[unit + 1]):
         bundle = bundles.of_unit.items[at]
         for pin in range(bundles.units.start[bundle], bundles.units.start[bundle + 1]):
-            site = layout.site[bundles.units.items[pin]]
+            site = occupancy.site[bundles.units.items[pin]]
             if site >= 0:
                 x, y, total = x + sites.x[site], y + sites.y[site], total + 1
     return (x / total, y / total) if total else (0.0, sites.height / 2)
 
 
 @kernel
-def anneal(sites: Sites, bundles: Bundles, layout: Occupancy, movable: Ints, count: int, plan: Schedule) -> int:
+def anneal(sites: Sites, bundles: Bundles, occupancy: Occupancy, movable: Ints, count: int, plan: Cooling) -> int:
     """Move and swap the `count` units of `movable`."""
     for bundle in range(bundles.total):
-        _measure(sites, bundles, layout, bundle)
+        _measure(sites, bundles, occupancy, bundle)
     random = plan.seed
     for step in range(plan.steps + 1):
         heat = plan.hot * (plan.cold / plan.hot) ** (step / plan.steps) if step < plan.steps else 0.0
@@ -140,23 +140,23 @@ def anneal(sites: Sites, bundles: Bundles, layout: Occupancy, movable: Ints, cou
             random = advance(random)
             unit = movable[below(random, count)]
             random = advance(random)
-            here, there = layout.site[unit], propose(sites, bundles, layout, unit, random)
-            other = layout.holder[there]
-            if not may_move(layout, unit, there):
+            here, there = occupancy.site[unit], propose(sites, bundles, occupancy, unit, random)
+            other = occupancy.holder[there]
+            if not may_move(occupancy, unit, there):
                 continue
-            swap(layout, here, there)
-            change = cost_change(sites, bundles, layout, here, there)
+            swap(occupancy, here, there)
+            change = cost_change(sites, bundles, occupancy, here, there)
             random = advance(random)
             if change <= 0 or (change < 12 * heat and random < RANDOM_RANGE * math.exp(-change / heat)):
-                keep_costs(sites, bundles, layout, unit, other)
+                keep_costs(sites, bundles, occupancy, unit, other)
             else:
-                swap(layout, here, there)
+                swap(occupancy, here, there)
     return 0
 
 
-def propose(sites: Sites, bundles: Bundles, layout: Occupancy, unit: int, random: int) -> int:
+def propose(sites: Sites, bundles: Bundles, occupancy: Occupancy, unit: int, random: int) -> int:
     """A site near the unit's own, near a unit that it talks to, or, seldom, anywhere."""
-    kind, centre = layout.kind[unit], layout.site[unit]
+    kind, centre = occupancy.kind[unit], occupancy.site[unit]
     choice = below(random, 16)
     random = advance(random ^ (random >> 15))
     if choice == 0:
@@ -167,31 +167,33 @@ def propose(sites: Sites, bundles: Bundles, layout: Occupancy, unit: int, random
         bundle = bundles.of_unit.items[first + below(random, last - first)]
         random = advance(random)
         first, last = bundles.units.start[bundle], bundles.units.start[bundle + 1]
-        centre = layout.site[bundles.units.items[first + below(random, last - first)]]
+        centre = occupancy.site[bundles.units.items[first + below(random, last - first)]]
     random = advance(random)
     x = min(max(int(sites.x[centre] + 0.5) + below(random, 5) - 2, 0), sites.width - 1)
     y = min(max(int(sites.y[centre] + 0.5) + below(advance(random), 5) - 2, 0), sites.height - 1)
     return _near(sites, kind, x, y)
 
 
-def may_move(layout: Occupancy, unit: int, site: int) -> bool:
-    other = layout.holder[site]
-    return not layout.pinned[unit] and (other == FREE or (other >= 0 and other != unit and not layout.pinned[other]))
+def may_move(occupancy: Occupancy, unit: int, site: int) -> bool:
+    other = occupancy.holder[site]
+    return not occupancy.pinned[unit] and (
+        other == FREE or (other >= 0 and other != unit and not occupancy.pinned[other])
+    )
 
 
-def swap(layout: Occupancy, here: int, there: int) -> None:
-    first, second = layout.holder[here], layout.holder[there]
-    layout.holder[here], layout.holder[there] = second, first
+def swap(occupancy: Occupancy, here: int, there: int) -> None:
+    first, second = occupancy.holder[here], occupancy.holder[there]
+    occupancy.holder[here], occupancy.holder[there] = second, first
     if first >= 0:
-        layout.site[first] = there
+        occupancy.site[first] = there
     if second >= 0:
-        layout.site[second] = here
+        occupancy.site[second] = here
 
 
-def cost_change(sites: Sites, bundles: Bundles, layout: Occupancy, here: int, there: int) -> float:
+def cost_change(sites: Sites, bundles: Bundles, occupancy: Occupancy, here: int, there: int) -> float:
     """What it added to the cost that a unit went from `here` to `there`, in exchange for any that was there. Both
     lists of bundles are sorted, so a merge counts a shared one once."""
-    of_unit, unit, other = bundles.of_unit, layout.holder[there], layout.holder[here]
+    of_unit, unit, other = bundles.of_unit, occupancy.holder[there], occupancy.holder[here]
     mine, my_end = of_unit.start[unit], of_unit.start[unit + 1]
     theirs, their_end = (of_unit.start[other], of_unit.start[other + 1]) if other >= 0 else (my_end, my_end)
     change = 0.0
@@ -203,43 +205,43 @@ def cost_change(sites: Sites, bundles: Bundles, layout: Occupancy, here: int, th
         theirs += their_bundle == bundle
         left = here if my_bundle == bundle else there
         reached = there if their_bundle != bundle else here
-        change += _cost(sites, bundles, layout, bundle, left, reached) - bundles.cost[bundle]
+        change += _cost(sites, bundles, occupancy, bundle, left, reached) - bundles.cost[bundle]
     return change
 
 
-def keep_costs(sites: Sites, bundles: Bundles, layout: Occupancy, unit: int, other: int) -> None:
+def keep_costs(sites: Sites, bundles: Bundles, occupancy: Occupancy, unit: int, other: int) -> None:
     for moved in (unit, other):
         if moved >= 0:
             for at in range(bundles.of_unit.start[moved], bundles.of_unit.start[moved + 1]):
-                _measure(sites, bundles, layout, bundles.of_unit.items[at])
+                _measure(sites, bundles, occupancy, bundles.of_unit.items[at])
 
 
-def _measure(sites: Sites, bundles: Bundles, layout: Occupancy, bundle: int) -> None:
+def _measure(sites: Sites, bundles: Bundles, occupancy: Occupancy, bundle: int) -> None:
     first, last = bundles.units.start[bundle], bundles.units.start[bundle + 1]
-    root, lowest = layout.site[bundles.units.items[first]], np.float32(-math.inf)
+    root, lowest = occupancy.site[bundles.units.items[first]], np.float32(-math.inf)
     best, second = _four(sites.far, root), (lowest, lowest, lowest, lowest)
     for pin in range(first + 1, last):
-        far = _four(sites.far, layout.site[bundles.units.items[pin]])
+        far = _four(sites.far, occupancy.site[bundles.units.items[pin]])
         best, second = _larger(best, far), _larger(second, _smaller(best, far))
     at, reach = 8 * bundle, bundles.reach
     reach[at], reach[at + 1], reach[at + 2], reach[at + 3] = best
     reach[at + 4], reach[at + 5], reach[at + 6], reach[at + 7] = second
-    bundles.cost[bundle] = _cost(sites, bundles, layout, bundle, root, root)
+    bundles.cost[bundle] = _cost(sites, bundles, occupancy, bundle, root, root)
 
 
-def _four(numbers: Floats, row: int) -> Sides:
+def _four(numbers: Floats, row: int) -> Directions:
     return numbers[4 * row], numbers[4 * row + 1], numbers[4 * row + 2], numbers[4 * row + 3]
 
 
-def _larger(a: Sides, b: Sides) -> Sides:
+def _larger(a: Directions, b: Directions) -> Directions:
     return larger(a[0], b[0]), larger(a[1], b[1]), larger(a[2], b[2]), larger(a[3], b[3])
 
 
-def _smaller(a: Sides, b: Sides) -> Sides:
+def _smaller(a: Directions, b: Directions) -> Directions:
     return smaller(a[0], b[0]), smaller(a[1], b[1]), smaller(a[2], b[2]), smaller(a[3], b[3])
 
 
-def _without(best: Sides, second: Sides, left: Sides) -> Sides:
+def _without(best: Directions, second: Directions, left: Directions) -> Directions:
     """The runner-up counts on each side where the unit that `left` was the farthest."""
     return (
         second[0] if left[0] == best[0] else best[0],
@@ -249,7 +251,7 @@ def _without(best: Sides, second: Sides, left: Sides) -> Sides:
     )
 
 
-def _cost(sites: Sites, bundles: Bundles, layout: Occupancy, bundle: int, left: int, reached: int) -> float:
+def _cost(sites: Sites, bundles: Bundles, occupancy: Occupancy, bundle: int, left: int, reached: int) -> float:
     """Once one of its units has `left` a site and `reached` another: the links of a Steiner tree, estimated from the
     box that it must span, and the hops to its far corner.
 
@@ -262,7 +264,7 @@ def _cost(sites: Sites, bundles: Bundles, layout: Occupancy, bundle: int, left: 
     zero: Any = np.float32(0)
     width, height = larger(east + west, zero), larger(south + north, zero)
     links = width + height + np.float32(0.35) * math.sqrt(np.float32(max(last - first - 3, 0)) * width * height)
-    root = _four(sites.far, layout.site[bundles.units.items[first]])
+    root = _four(sites.far, occupancy.site[bundles.units.items[first]])
     across = larger(larger(east + root[2], root[0] + west), zero)
     down = larger(larger(south + root[3], root[1] + north), zero)
     return float(bundles.weight[bundle] * (links + np.float32(LATENCY_WEIGHT) * (across + down)))

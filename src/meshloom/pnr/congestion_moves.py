@@ -23,7 +23,7 @@ class Placement(NamedTuple):
 
     sites: Sites
     bundles: Bundles
-    layout: Occupancy
+    occupancy: Occupancy
     nets_of: Lists
 
 
@@ -46,7 +46,7 @@ def relieve(
     wires: SwitchLinks, nets: Demands, market: Market, trees: Trees, work: Scratch, place: Placement, moves: MoveScratch
 ) -> int:
     """Half of the moves are of a net's root. One in four is of any net, since one with room may be in the way."""
-    layout, random, end = place.layout, moves.seed, moves.end
+    occupancy, random, end = place.occupancy, moves.seed, moves.end
     crowded = work.clock[1] = 0
     for net in range(nets.total):
         moves.crowded[crowded] = net
@@ -62,19 +62,19 @@ def relieve(
         first, pins = nets.units.start[net], nets.units.start[net + 1] - nets.units.start[net]
         unit = nets.units.items[first + max(below(random, 2 * pins - 2) - pins + 2, 0) % pins]
         random = advance(random)
-        here, there = layout.site[unit], propose(place.sites, place.bundles, layout, unit, random)
-        if not may_move(layout, unit, there):
+        here, there = occupancy.site[unit], propose(place.sites, place.bundles, occupancy, unit, random)
+        if not may_move(occupancy, unit, there):
             continue
-        other = layout.holder[there]
-        swap(layout, here, there)
-        if cost_change(place.sites, place.bundles, layout, here, there) < SLACK:
+        other = occupancy.holder[there]
+        swap(occupancy, here, there)
+        if cost_change(place.sites, place.bundles, occupancy, here, there) < SLACK:
             random = advance(random)
             count = _touch(nets, trees, place.nets_of, moves, unit, other)
             if _route_again(wires, nets, market, trees, work, moves, count, HEAT * random / RANDOM_RANGE, end):
-                keep_costs(place.sites, place.bundles, layout, unit, other)
+                keep_costs(place.sites, place.bundles, occupancy, unit, other)
                 end = trees.last[moves.touched[count - 1]]
                 continue
-        swap(layout, here, there)
+        swap(occupancy, here, there)
     return 0
 
 

@@ -63,10 +63,10 @@ def place_and_route(
     failures: list[Unroutable] = []
     with progress.step(f"placing and routing {len(units)} units"):
         for hot, moves in attempts:
-            layout = settler.layout(list((start or {}).values()))
-            refine(layout, bundles, fabric, hot, moves, random.getrandbits(32))
+            occupancy = settler.occupancy(list((start or {}).values()))
+            refine(occupancy, bundles, fabric, hot, moves, random.getrandbits(32))
             try:
-                return _route(units, nets, fabric, layout, bundles, networks, random, patient)
+                return _route(units, nets, fabric, occupancy, bundles, networks, random, patient)
             except Unroutable as failure:
                 failures.append(failure)
             stuck = failures[-1].network
@@ -80,7 +80,7 @@ def _route(
     units: Sequence[Unit],
     nets: Sequence[Net],
     fabric: Fabric,
-    layout: Occupancy,
+    occupancy: Occupancy,
     bundles: Bundles,
     networks: list[str],
     random: Random,
@@ -93,14 +93,14 @@ def _route(
         members = [index for index, net in enumerate(nets) if net.network == network]
         demands = [Demand(terminals(nets[index]), nets[index].join) for index in members]
         capacity = fabric.graph.capacity[network]
-        movable = bundles if network == networks[0] and not layout.pinned.all() else None
+        movable = bundles if network == networks[0] and not occupancy.pinned.all() else None
         try:
             routing = negotiate(
-                fabric, demands, capacity, layout, movable, known, random, inf if patient else BRIEF_STEPS
+                fabric, demands, capacity, occupancy, movable, known, random, inf if patient else BRIEF_STEPS
             )
         except Disconnected as error:
             raise Unroutable(f"paths for {nets[members[error.args[0]]].name}", 1, 0, network) from None
-        layout.site[:] = routing.sites
+        occupancy.site[:] = routing.sites
         excess = overuse(routing.load, capacity)
         trees = None if excess else routing.trees
         if patient and 0 < excess <= NEARLY and routing.trees:
@@ -113,5 +113,5 @@ def _route(
             known[demand.units] = tree
             leaf_sites = [routing.sites[leaf.unit] for leaf in nets[index].leaves]
             routed[index] = replace(nets[index], route=to_route(fabric.graph, tree, leaf_sites))
-    placed = [replace(unit, site=site) for unit, site in zip(units, layout.site.tolist(), strict=True)]
+    placed = [replace(unit, site=site) for unit, site in zip(units, occupancy.site.tolist(), strict=True)]
     return Placed(tuple(placed), tuple(routed), router)

@@ -49,11 +49,11 @@ def grid_start(
             columns, rows = (flat.max(axis=0) + 1).tolist()
             corner, size = _left_part(*chip, part, columns / rows)
             positions = corner + size * _folded(flat, size)
-            layout = settler.layout(positions)
-            trials.append((refine(layout, bundles, fabric, TRIAL_HEAT, 0, 0), positions, layout))
+            occupancy = settler.occupancy(positions)
+            trials.append((refine(occupancy, bundles, fabric, TRIAL_HEAT, 0, 0), positions, occupancy))
         worth = WORTH_A_TRIAL * min(unrefined for unrefined, _, _ in trials)
-        for unrefined, positions, layout in trials:
-            cost = refine(layout, bundles, fabric, TRIAL_HEAT, moves, 0) if unrefined <= worth else np.inf
+        for unrefined, positions, occupancy in trials:
+            cost = refine(occupancy, bundles, fabric, TRIAL_HEAT, moves, 0) if unrefined <= worth else np.inf
             if cost < least and (part == 1 or cost < DENSEST * part * links):
                 best, least = positions, cost
     if len(units) >= MANY_UNITS and least > HOPELESS * links:

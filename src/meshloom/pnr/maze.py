@@ -14,7 +14,7 @@ GREED = 1.15
 DEPTH_WEIGHT = 0.15
 EMPTY_SWITCH_COST = 0.25
 
-Box = tuple[float, float, float, float]
+BoundingBox = tuple[float, float, float, float]
 NOWHERE = (math.inf, math.inf, -math.inf, -math.inf)
 
 
@@ -258,7 +258,7 @@ def _join(wires: SwitchLinks, work: Scratch, count: int) -> int:
     return left
 
 
-def _reach(wires: SwitchLinks, work: Scratch, count: int, box: Box, switch: int, extra: float) -> Box:
+def _reach(wires: SwitchLinks, work: Scratch, count: int, box: BoundingBox, switch: int, extra: float) -> BoundingBox:
     """Shorten the waiting leaves' gaps for a new `switch` of the tree, and widen its `box`."""
     x, y = float(wires.x[switch]), float(wires.y[switch])
     for leaf in range(count):
@@ -277,13 +277,20 @@ def _farthest(work: Scratch, count: int) -> int:
     return int(work.waiting[best])
 
 
-def _distance(wires: SwitchLinks, box: Box, switch: int) -> float:
+def _distance(wires: SwitchLinks, box: BoundingBox, switch: int) -> float:
     x, y = float(wires.x[switch]), float(wires.y[switch])
     return larger(larger(box[0] - x, x - box[2]), 0.0) + larger(larger(box[1] - y, y - box[3]), 0.0)
 
 
 def _search(
-    wires: SwitchLinks, market: Market, work: Scratch, site: int, join: int, box: Box, multicast: bool, limit: float
+    wires: SwitchLinks,
+    market: Market,
+    work: Scratch,
+    site: int,
+    join: int,
+    box: BoundingBox,
+    multicast: bool,
+    limit: float,
 ) -> int:
     """The switch of the tree, which lies in `box`, from which `work.via` leads most cheaply to `site`; or -1.
 
@@ -318,7 +325,7 @@ def _search(
     return -1
 
 
-def _push(wires: SwitchLinks, work: Scratch, size: int, switch: int, box: Box) -> int:
+def _push(wires: SwitchLinks, work: Scratch, size: int, switch: int, box: BoundingBox) -> int:
     """The estimate is a little too high, so that of many equal paths the search follows one to its end."""
     key = work.cost[switch] + GREED * _distance(wires, box, switch) + DEPTH_WEIGHT * max(work.depth[switch], 0)
     at = size

@@ -32,7 +32,7 @@ def negotiate(
     fabric: Fabric,
     demands: Sequence[Demand],
     capacity: int,
-    layout: Occupancy,
+    occupancy: Occupancy,
     bundles: Bundles | None,
     known: Mapping[tuple[int, ...], Tree],
     random: Random,
@@ -40,18 +40,18 @@ def negotiate(
 ) -> Routing:
     """The least congested round on one network. A demand starts on the tree that is `known` for its units.
 
-    Given `bundles`, it also moves the units of `layout` out of congestion, and ends once that has taken `steps`. Those
-    of a routing that is nearly there count for a quarter.
+    Given `bundles`, it also moves the units of `occupancy` out of congestion, and ends once that has taken `steps`.
+    Those of a routing that is nearly there count for a quarter.
     """
     wires, count = fabric.wires, len(demands)
     switches, links = len(wires.x), len(wires.source)
     members = lists([demand.units for demand in demands])
-    nets = maze.Demands(count, members, np.array([demand.join for demand in demands], np.int32), layout.site)
+    nets = maze.Demands(count, members, np.array([demand.join for demand in demands], np.int32), occupancy.site)
     trees, load = _starting_trees(wires, demands, known)
     history = np.zeros(links, np.float32)
     work = _scratch(switches, links, len(members.items))
     room = 8 * min(count, capacity) * links
-    place = Placement(fabric.sites, bundles, layout, transposed(members, len(layout.site))) if bundles else None
+    place = Placement(fabric.sites, bundles, occupancy, transposed(members, len(occupancy.site))) if bundles else None
     order = list(range(count))
     least, stalled = list[int](), False
     while steps > 0 and not _finished(least):
@@ -66,7 +66,7 @@ def negotiate(
         if status >= 0:
             raise Disconnected(status)
         if status == maze.OUT_OF_ROOM:
-            return Routing(layout.site.tolist(), [], load)
+            return Routing(occupancy.site.tolist(), [], load)
         stalled |= index > STALL[0] and least[-1] >= STALL[1] * least[-1 - STALL[0]]
         if place and stalled and overuse(load, capacity):
             crowded, touched, entry, first, last = np.empty((5, count + 1), np.int32)
@@ -77,7 +77,7 @@ def negotiate(
             steps -= int(work.clock[1]) * (0.25 if overuse(load, capacity) <= NEARLY else 1)
         excess = overuse(load, capacity)
         if not least or excess < least[-1]:
-            best_trees, best_sites, best_load = trees, layout.site.tolist(), load.copy()
+            best_trees, best_sites, best_load = trees, occupancy.site.tolist(), load.copy()
         least.append(min([excess, *least[-1:]]))
         history += HISTORY_STEP * np.maximum(load - capacity, 0)
     entries, firsts, lasts = (column.tolist() for column in best_trees[:3])

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from meshloom.design.netlist import Net, Unit
 from meshloom.native import Ints
-from meshloom.pnr.annealing import FREE, RESERVED, Bundles, Occupancy, Schedule, anneal, settle
+from meshloom.pnr.annealing import FREE, RESERVED, Bundles, Cooling, Occupancy, anneal, settle
 from meshloom.pnr.fabric import Fabric, lists, transposed
 
 Start = Mapping[int, tuple[float, float]]
@@ -56,17 +56,17 @@ class Settler:
         order = np.array(_outwards([*pinned.tolist(), *wished], scarcest_first, bundles), np.int32)
         self._order = order[site[order] < 0]
 
-    def layout(self, positions: ArrayLike) -> Occupancy:
+    def occupancy(self, positions: ArrayLike) -> Occupancy:
         """`positions` has an (x, y) for each of the wished units."""
-        fabric, layout = self._fabric, Occupancy._make(each.copy() for each in self._empty)
-        wish = np.zeros((len(layout.site), 2), np.float32)
+        fabric, occupancy = self._fabric, Occupancy._make(each.copy() for each in self._empty)
+        wish = np.zeros((len(occupancy.site), 2), np.float32)
         wish[self._wished] = (np.array(positions, float).reshape(-1, 2) - fabric.corner) / fabric.hop
         if not np.isfinite(wish).all():
             raise ValueError("a start position is not finite")
         wish[:] = wish.clip(0, (fabric.sites.width, fabric.sites.height))
-        free = int(np.count_nonzero(layout.site[self._wished] < 0))
-        settle(fabric.sites, self._bundles, layout, self._order, len(self._order), free, wish.ravel())
-        return layout
+        free = int(np.count_nonzero(occupancy.site[self._wished] < 0))
+        settle(fabric.sites, self._bundles, occupancy, self._order, len(self._order), free, wish.ravel())
+        return occupancy
 
 
 def _outwards(first: list[int], others: list[int], bundles: Bundles) -> list[int]:
@@ -89,9 +89,9 @@ def _outwards(first: list[int], others: list[int], bundles: Bundles) -> list[int
     return list(order)
 
 
-def refine(layout: Occupancy, bundles: Bundles, fabric: Fabric, hot: float, moves_a_unit: int, seed: int) -> float:
-    """Anneal `layout` in place from the temperature `hot`, and give its cost in links."""
-    movable: Ints = np.flatnonzero(layout.pinned == 0).astype(np.int32)
-    plan = Schedule(hot, COLD, STEPS, len(movable) * moves_a_unit // STEPS, seed)
-    anneal(fabric.sites, bundles, layout, movable, len(movable), plan)
+def refine(occupancy: Occupancy, bundles: Bundles, fabric: Fabric, hot: float, moves_a_unit: int, seed: int) -> float:
+    """Anneal `occupancy` in place from the temperature `hot`, and give its cost in links."""
+    movable: Ints = np.flatnonzero(occupancy.pinned == 0).astype(np.int32)
+    plan = Cooling(hot, COLD, STEPS, len(movable) * moves_a_unit // STEPS, seed)
+    anneal(fabric.sites, bundles, occupancy, movable, len(movable), plan)
     return float(bundles.cost.sum())

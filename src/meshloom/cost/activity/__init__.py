@@ -6,6 +6,7 @@ from importlib import import_module
 from meshloom.design import events
 from meshloom.design.design import Design
 from meshloom.design.events import Events
+from meshloom.design.overlap import memory_bytes
 from meshloom.ir.collective import Collective
 
 DRAM_HOPS = "dram_hops"
@@ -29,9 +30,7 @@ def _events(design: Design) -> Events:
     for phase in design.phases:
         total.update(import_module(f"{__name__}.{design.target.family}").phase_events(design, phase))
     if isinstance(collective := design.workload, Collective):  # one chip's share
-        total[events.dram_bytes(design.target.tiers[0])] += round(
-            sum(t.size * t.precision.bytes for t in design.tensors)
-        )
+        total[events.dram_bytes(design.target.tiers[0])] += memory_bytes(design)
         whole = collective.kind == "send" or any(each.whole for each in design.transfers)
         mean_block = collective.size * collective.carried.bytes / (1 if whole else collective.chips)
         total[events.CHIP_LINKS] += round(len(design.transfers) * mean_block / collective.chips)

@@ -13,6 +13,7 @@ from meshloom.cost.matmul.latency import routed
 from meshloom.cost.matmul.lines import lines_of
 from meshloom.cost.matmul.model import Model
 from meshloom.cost.matmul.problem import Epilogue, MatmulProblem, Units
+from meshloom.cost.regions import multiplier_stages
 from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Design, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
@@ -114,8 +115,8 @@ def _tokens(model: Model, buffer: str) -> int:
 def _stages(model: Model, phase: Phase) -> tuple[StageRow, ...]:
     """An iteration is one vector through a stage. The buffers are banked so that none of them conflicts."""
     s, problem, latency = model.s, model.problem, model.latency
-    cells = s.a_streams * s.b_streams * ceil(s.lanes_m * s.lanes_n * s.lanes_k / problem.lanes)
-    cells += (s.lanes_k - 1).bit_length() + (s.groups > 1 or s.spills)
+    cells = multiplier_stages((s.lanes_m, s.lanes_n, s.lanes_k), s.a_streams * s.b_streams, problem.lanes)
+    cells += s.groups > 1 or s.spills
     if s.dataflow is Dataflow.WeightStationary:
         cells = s.lanes_k
     hosts = {stage.level: stage.host for stage in phase.stages}

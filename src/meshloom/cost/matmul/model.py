@@ -1,8 +1,8 @@
 """The cycles of a product, in closed form, for one schedule or for many at once.
 
-The run is cut at eight tiles, whatever its length. Each is done at the latest of: the cut before it plus the compute
-between them, and the arrival of its own operands plus its compute. The run ends when the stores that follow a cut
-have drained.
+The run is sampled at eight tiles, whatever its length. Each is done at the latest of: the sample before it plus the
+compute between them, and the arrival of its own operands plus its compute. The run ends when the stores that follow a
+sample have drained.
 """
 
 from collections.abc import Callable, Iterator
@@ -19,10 +19,10 @@ from meshloom.cost.matmul.throughput import Pace, panel_stall
 
 
 class Passed(NamedTuple):
-    """A cut, when its tile is done, and the cycles that memory has stood `idle` by the time it has brought so much of
-    the `outer` and the `inner` operand."""
+    """A sample, when its tile is done, and the cycles that memory has stood `idle` by the time it has brought so much
+    of the `outer` and the `inner` operand."""
 
-    cut: SampleTile
+    sample: SampleTile
     done: Many
     idle: Many
     outer: Many
@@ -53,41 +53,41 @@ class Model(ProductPlan):
     def _paths(self) -> Iterator[Many]:
         latency, stall = self.latency, panel_stall(self)
         past: list[Passed] = []
-        for cut in sample_tiles(self):
-            previous = past[-1].done + self._pace(np.maximum(0, cut.tile - past[-1].cut.tile - 1)) if past else 0
-            first_chunk, _ = self._ready(cut, 1 - self.first_chunk, previous, past)
-            last_chunk, rooms = self._ready(cut, 0, previous, past)
+        for sample in sample_tiles(self):
+            previous = past[-1].done + self._pace(np.maximum(0, sample.tile - past[-1].sample.tile - 1)) if past else 0
+            first_chunk, _ = self._ready(sample, 1 - self.first_chunk, previous, past)
+            last_chunk, rooms = self._ready(sample, 0, previous, past)
             if not past:
                 head = first_chunk
             done = largest(
-                head + self._pace(cut.tile + 1, started=True),
+                head + self._pace(sample.tile + 1, started=True),
                 first_chunk + self._pace(1, started=True),
                 last_chunk + self.last_step,
-                self._slot_freed(cut, past) + self.last_step,
+                self._slot_freed(sample, past) + self.last_step,
                 *(
-                    each.done + self._pace(cut.tile - each.cut.tile) + (cut.panel - each.cut.panel) * stall
+                    each.done + self._pace(sample.tile - each.sample.tile) + (sample.panel - each.sample.panel) * stall
                     for each in past
                 ),
             )
             if past:
-                done = np.where(cut.tile > past[-1].cut.tile, done, past[-1].done)
+                done = np.where(sample.tile > past[-1].sample.tile, done, past[-1].done)
             # Until this tile is done, memory can only fill the empty slots and store the earlier results.
-            idle = np.maximum(past[-1].idle if past else 0, done + latency.spill - self.move(*rooms, cut.stored))
-            past.append(Passed(cut, done, idle, *rooms))
-            funnelling = (self.tiling.tiles - 1 - cut.tile) * self.slowest_funnel + self.tail
-            storing = latency.product + self.funnel + together((self.result, 1 - cut.stored)) + latency.store
+            idle = np.maximum(past[-1].idle if past else 0, done + latency.spill - self.move(*rooms, sample.stored))
+            past.append(Passed(sample, done, idle, *rooms))
+            funnelling = (self.tiling.tiles - 1 - sample.tile) * self.slowest_funnel + self.tail
+            storing = latency.product + self.funnel + together((self.result, 1 - sample.stored)) + latency.store
             yield done + np.maximum(storing, funnelling)
         yield idle + self.moving + latency.store
 
     def _ready(
-        self, cut: SampleTile, to_come: Many, previous: Many, past: list[Passed]
+        self, sample: SampleTile, to_come: Many, previous: Many, past: list[Passed]
     ) -> tuple[Many, tuple[Many, Many]]:
         """When all but the share `to_come` of a tile's new operands are in their buffers, and how much of each operand
         there is room for by then. `previous` is the earliest that the tile before is done."""
         s, latency, outer, inner = self.s, self.latency, self.outer, self.inner
-        outer_now, inner_now = cut.outer - to_come * cut.new_outer, cut.inner - to_come * cut.new_inner
-        outer_room = outer.room(np.where(s.keeps, cut.panel_start, outer_now - outer.block))
-        inner_room = inner.room(np.where(s.panel > 1, cut.inner - inner.first_tile, inner_now - inner.block))
+        outer_now, inner_now = sample.outer - to_come * sample.new_outer, sample.inner - to_come * sample.new_inner
+        outer_room = outer.room(np.where(s.keeps, sample.panel_start, outer_now - outer.block))
+        inner_room = inner.room(np.where(s.panel > 1, sample.inner - inner.first_tile, inner_now - inner.block))
         waited = largest(
             0, *(each.idle * ((outer_now > each.outer + 1e-9) | (inner_now > each.inner + 1e-9)) for each in past)
         )
@@ -99,26 +99,31 @@ class Model(ProductPlan):
         )
         if not past:
             return self.arrival(*loads, 0), (outer_room, inner_room)
-        loaders = np.maximum(1, outer.flow.streams * (cut.new_outer > 0) + inner.flow.streams * (cut.new_inner > 0))
+        loaders = np.maximum(
+            1, outer.flow.streams * (sample.new_outer > 0) + inner.flow.streams * (sample.new_inner > 0)
+        )
 
         def stored_beside(loaded: Many, done: Many) -> Many:
             """Results that are stored while loads go on until `loaded`, from a tile that is `done`."""
-            overlap = loaded + latency.doubt * (loaded - waited) / (cut.tile + 1) - done - latency.product - self.funnel
+            overlap = (
+                loaded + latency.doubt * (loaded - waited) / (sample.tile + 1) - done - latency.product - self.funnel
+            )
             return np.maximum(0, overlap) * self._store_rate / loaders
 
-        earlier = np.minimum(cut.stored_earlier, stored_beside(waited + self.move(*loads, 0), past[0].done))
+        earlier = np.minimum(sample.stored_earlier, stored_beside(waited + self.move(*loads, 0), past[0].done))
         loaded = waited + self.move(*loads, earlier)
         a_tile_ago = loaded + latency.load + self.last_step - self.moving / self.tiling.tiles * (1 - to_come)
-        previous = np.maximum(previous, a_tile_ago * (cut.tile - past[-1].cut.tile > 1))
-        stored = earlier + np.minimum(cut.stored - cut.stored_earlier, stored_beside(loaded, previous))
+        previous = np.maximum(previous, a_tile_ago * (sample.tile - past[-1].sample.tile > 1))
+        stored = earlier + np.minimum(sample.stored - sample.stored_earlier, stored_beside(loaded, previous))
         return waited + self.arrival(*loads, stored), (outer_room, inner_room)
 
-    def _slot_freed(self, cut: SampleTile, past: list[Passed]) -> Many:
+    def _slot_freed(self, sample: SampleTile, past: list[Passed]) -> Many:
         """When the results that a tile's own will replace in the collectors have been stored."""
-        latency, replaced = self.latency, cut.tile - self.s.c_depth * (1 + self.s.funnels)
+        latency, replaced = self.latency, sample.tile - self.s.c_depth * (1 + self.s.funnels)
         stored = results_before(self, np.maximum(0, replaced + 1))
         ends = (
-            (each.done + together((self.result, np.maximum(0, stored - each.cut.stored)))) * (replaced >= each.cut.tile)
+            (each.done + together((self.result, np.maximum(0, stored - each.sample.stored))))
+            * (replaced >= each.sample.tile)
             for each in past[:3]
         )
         return (largest(0, *ends) + latency.product + self.funnel + latency.store + latency.credit) * (replaced >= 0)

@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.analysis.masks import HIDING
 from meshloom.frontend.graph_builder import GraphBuilder, scalar
 from meshloom.frontend.llm.architecture import Activation, Architecture
 from meshloom.frontend.llm.padding import evened
@@ -22,9 +21,6 @@ from meshloom.ir.graph import Graph
 from meshloom.ir.layout import Layout, dense
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
-
-HIDDEN = HIDING
-"""What a mask adds to a score that a token may not see."""
 
 
 class ModelFormats(NamedTuple):

@@ -17,8 +17,8 @@ from meshloom.cost.matmul.homes import share_evenly
 from meshloom.errors import exhausted
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call, Graph
-from meshloom.mapping.rdu.homes import Strips, memory_strips, strip_sites
-from meshloom.mapping.rdu.matmul.search import DRAM_WEIGHT
+from meshloom.mapping.rdu.home_sites import Strips, memory_strips, strip_sites
+from meshloom.mapping.rdu.matmul.search import TRAFFIC_WEIGHT
 from meshloom.pipeline.graphs.parts import PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
 from meshloom.target.rdu import Rdu
@@ -39,7 +39,7 @@ SURE_STREAMS = 4
 """Those homes are taken to have so many streams, since more may not route."""
 
 
-class Residence(NamedTuple):
+class Home(NamedTuple):
     """A tensor in so many memory `units` during the calls of `span`. `operands` has its name in each that uses it."""
 
     tensor: str
@@ -61,9 +61,9 @@ def resident(
     of `homeless` uses. `graph` has their calls, and `groups` the fused groups that those run."""
     reserved = {site for each in plain for site in each.options.reserved}
     strips = memory_strips(target, _most_streams(target))
-    free, asked, candidates = [site for site in chain(*strips) if site not in reserved], list[Residence](), []
+    free, asked, candidates = [site for site in chain(*strips) if site not in reserved], list[Home](), []
     roles = {tensor.name: tensor.role for tensor in graph.tensors}
-    for home in _residences(graph, plain, target):
+    for home in _possible_homes(graph, plain, target):
         number, operand = next(iter(home.operands.items()))
         tier, sites = plain[number].options.tier.get(operand), plain[number].options.sites.get(operand)
         if tier == "sram" and len(plain) > 1:
@@ -110,9 +110,7 @@ def takes_homes(call: Call) -> bool:
     return not isinstance(call.callee, Collective)
 
 
-def _paying(
-    homes: list[Residence], plain: list[PartRequest], least: list[float], mapper: PartMapper
-) -> list[PartRequest]:
+def _paying(homes: list[Home], plain: list[PartRequest], least: list[float], mapper: PartMapper) -> list[PartRequest]:
     """The requests with those homes that make the whole no slower. Schedules weed the homes out, so that few designs
     are made in vain. `least` is a bound on each call's cycles with no home; where that leaves a doubt, the call is
     scheduled with none, and mapped too if routing has cost it time."""
@@ -151,7 +149,7 @@ def _paying(
     return plain
 
 
-def _residences(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iterator[Residence]:
+def _possible_homes(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iterator[Home]:
     """One for each tensor that no call knows by two names."""
     users, twice = defaultdict[str, dict[int, str]](dict), set()
     for number, (call, _) in enumerate(plain):
@@ -162,16 +160,16 @@ def _residences(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> Iter
     for tensor in graph.tensors:
         if tensor.name in users and tensor.name not in twice:
             units = ceil(tensor.bytes / target.pmu.bytes)
-            yield Residence(tensor.name, users[tensor.name], lives[tensor.name], units)
+            yield Home(tensor.name, users[tensor.name], lives[tensor.name], units)
 
 
 def _promising(
-    candidates: Sequence[Residence],
+    candidates: Sequence[Home],
     groups: Sequence[Call],
     rooflines: Sequence[GroupRoofline | None],
     room: int,
     target: Rdu,
-) -> list[Residence]:
+) -> list[Home]:
     """Those that fit, first those that are used most often for the time that they stay. Each gets the units for the
     streams that its calls want, if there is room. One is passed over if the roofline finds its calls slower, or
     hardly better in time and traffic."""
@@ -201,7 +199,7 @@ def _promising(
             sum(cycles(at, also) for at in home.operands) for also in ({}, {home.tensor: min(units, wanted)})
         )
         spared = sum(traffic(at, home.tensor) for at in home.operands)
-        if after <= before and before - after + DRAM_WEIGHT * spared >= HOME_GAIN * before:
+        if after <= before and before - after + TRAFFIC_WEIGHT * spared >= HOME_GAIN * before:
             found.append(home._replace(units=units))
             for number in home.span:
                 taken[number] += units
@@ -209,9 +207,7 @@ def _promising(
     return found
 
 
-def _sited(
-    homes: Sequence[Residence], groups: Sequence[Call], free: Sequence[int], strips: Strips
-) -> Iterator[Residence]:
+def _sited(homes: Sequence[Home], groups: Sequence[Call], free: Sequence[int], strips: Strips) -> Iterator[Home]:
     """In the order that they start, each takes the sites that an equal call's result had, so that equal layers share
     a design; or else the first that are free."""
     busy_until, earlier = dict.fromkeys(free, -1), defaultdict[object, list[tuple[int, ...]]](list)
@@ -224,11 +220,11 @@ def _sited(
         yield home._replace(sites=sites)
 
 
-def _losing(homes: Sequence[Residence], changes: Sequence[float]) -> dict[str, float]:
+def _losing(homes: Sequence[Home], changes: Sequence[float]) -> dict[str, float]:
     """The tensors that cost more than they save, with the difference. `changes` are each call's cycles with all the
     homes, less those with none. A saving is shared among the call's operands and a loss among all that it must leave
     room for, each by its units. Of the homes under which a call is refused, the largest of its operands goes first."""
-    balance, present = dict.fromkeys((home.tensor for home in homes), 0.0), defaultdict[int, list[Residence]](list)
+    balance, present = dict.fromkeys((home.tensor for home in homes), 0.0), defaultdict[int, list[Home]](list)
     for home in homes:
         for number in home.span:
             present[number].append(home)
@@ -244,7 +240,7 @@ def _losing(homes: Sequence[Residence], changes: Sequence[float]) -> dict[str, f
     return refused or {name: cycles for name, cycles in balance.items() if cycles > 0}
 
 
-def _keeping(requests: Sequence[PartRequest], homes: Sequence[Residence], tentative: bool = False) -> list[PartRequest]:
+def _keeping(requests: Sequence[PartRequest], homes: Sequence[Home], tentative: bool = False) -> list[PartRequest]:
     changed = list(requests)
     for home in homes:
         for number in home.span:

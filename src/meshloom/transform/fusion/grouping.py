@@ -19,7 +19,7 @@ from meshloom.transform.nests import aligned, narrows, rows_and_columns, shares_
 MAX_FUSED = 64
 """Operations in one group."""
 
-Nest = list[Operation] | str
+NestOrReason = list[Operation] | str
 """A group's operations on their common iterators, or why the last cannot join the others."""
 
 
@@ -33,7 +33,7 @@ class Grouping:
         """For a group's first node and a node that may not join it, the reason."""
         self._apart: dict[int, str] = {}
         self._names: dict[int, str] = {}
-        self._nests: dict[Members, Nest] = {}
+        self._nests: dict[Members, NestOrReason] = {}
         self._calls: dict[Members, Call] = {}
         self._reasons: dict[int, str] = {}
 
@@ -124,7 +124,7 @@ class Grouping:
             self._calls[group] = self.callees.call(group, nest)
         return self._calls[group]
 
-    def _nest(self, group: Members) -> Nest:
+    def _nest(self, group: Members) -> NestOrReason:
         if group not in self._nests:
             last, nest = self.nodes[group[-1]], self._nest(group[:-1]) if len(group) > 1 else []
             if isinstance(last, Call) or isinstance(nest, str):
@@ -133,7 +133,7 @@ class Grouping:
                 self._nests[group] = self._joined(nest, last) if nest else [last]
         return self._nests[group]
 
-    def _joined(self, nest: list[Operation], operation: Operation) -> Nest:
+    def _joined(self, nest: list[Operation], operation: Operation) -> NestOrReason:
         first, tensors = nest[0], self.callees.tensors
         if operation.is_contraction and not _decodes(nest, operation, tensors):
             return "a product reads stored operands"

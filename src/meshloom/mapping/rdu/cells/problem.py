@@ -16,7 +16,7 @@ from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.lowering.lower import Lowering
 from meshloom.mapping.rdu.capacity import check_dram, check_spread
-from meshloom.mapping.rdu.homes import with_sites
+from meshloom.mapping.rdu.home_sites import with_sites
 from meshloom.target.rdu import Rdu
 
 

@@ -12,6 +12,7 @@ from meshloom.cost.matmul.latency import unplaced
 from meshloom.cost.matmul.plan import step_cycles
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.formats import Array
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.capacity import free_sites
@@ -157,6 +158,11 @@ def _may_cut(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) 
     return ~_several_passes(table) | spills
 
 
+def _chunk_step(problem: MatmulProblem, table: CandidateTable) -> Array:
+    """A chunk is whole vectors and whole bursts."""
+    return np.asarray(np.lcm(table.lanes_k, problem.burst_words("A")))
+
+
 def with_chunks(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """Adds the chunk, and whether sums spill between chunks."""
     gemm, options = problem.gemm, problem.options
@@ -164,7 +170,7 @@ def with_chunks(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTabl
     if options.tile_k:
         table = table.having(chunk=min(options.tile_k, gemm.k))
     else:
-        align = np.lcm(table.lanes_k, problem.burst_words("A"))
+        align = _chunk_step(problem, table)
         depth = ceil_div(gemm.k, table.groups)
         widest = np.maximum(table.block_m * gemm.precision("A").bytes, table.block_n * gemm.precision("B").bytes)
         fitting = np.maximum(1, (problem.pmu_bytes / 2 // widest).astype(np.int64))
@@ -175,7 +181,7 @@ def with_chunks(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTabl
         ]
         lengths += [np.minimum(depth, np.maximum(align, fitting // 8 // align * align))]
         table = table.times("chunk", [[np.where(may_cut, np.minimum(each, fitting), depth)] for each in lengths])
-    align = np.lcm(table.lanes_k, problem.burst_words("A"))
+    align = _chunk_step(problem, table)
     chunks = ceil_div(gemm.k, table.groups * table.chunk)
     skip = np.where((table.groups == 1) & (chunks > 1), (chunks * table.chunk - gemm.k) // align * align, 0)
     table = table.having(skip=skip, spills=weights | (_several_passes(table) & (chunks > 1)))

@@ -23,7 +23,7 @@ class GemmBuilder:
     def __init__(self, task: MatmulTask, schedule: GemmSchedule) -> None:
         problem = (task.problem.with_lines() if schedule.lines else None) or task.problem
         self.task, self.problem, self.s = task, problem, schedule
-        self.nest = TileLoops(problem.gemm, schedule)
+        self.loops = TileLoops(problem.gemm, schedule)
         self.phase = PhaseBuilder(problem.gemm.name)
         self.phase.windows = dict(problem.windows)
         self.homes = Homes(self.phase, problem.target, problem.options)
@@ -40,7 +40,7 @@ class GemmBuilder:
         self._signals: list[Op] = []
 
     def build(self) -> Phase:
-        s, nest = self.s, self.nest
+        s, loops = self.s, self.loops
         for operand in "AB":
             self._feed(operand)
         sources = [
@@ -48,10 +48,10 @@ class GemmBuilder:
             for row in range(0, s.rows, s.gather_rows)
             for col in range(0, s.cols, s.gather_cols)
         ]
-        channels = Stores(self.task, s, nest, self.homes).drain(self.compute, sources)
+        channels = Stores(self.task, s, loops, self.homes).drain(self.compute, sources)
         self.homes.link()
-        self._waits += only(nest.last("q"), [Wait(channel, "credit") for channel in channels])
-        self._signals += only(nest.last("q"), [Signal(channel, "token") for channel in channels])
+        self._waits += only(loops.last("q"), [Wait(channel, "credit") for channel in channels])
+        self._signals += only(loops.last("q"), [Signal(channel, "token") for channel in channels])
         multipliers = tuple(
             Multiplier(
                 unit,
@@ -68,13 +68,13 @@ class GemmBuilder:
             s.dataflow,
             (s.lanes_m, s.lanes_n, s.lanes_k),
             self.problem.accumulator,
-            drain=None if s.spills else nest.last("q"),
-            short=nest.first("q") if s.skip else None,
+            drain=None if s.spills else loops.last("q"),
+            short=loops.first("q") if s.skip else None,
             skip=s.skip,
         )
         body = [*self._waits, multiply, *self._signals]
         memories = [access.pin.unit for access in (*self._reads, *self._writes)]
-        self.phase.program(self.compute, nest.around(list(nest.counts), body), memories)
+        self.phase.program(self.compute, loops.around(list(loops.counts), body), memories)
         if not (pcus := self.problem.epilogue.pcus):
             return self.phase.finish(s)
         stores = int(Units(self.problem, s).stores)
@@ -90,7 +90,7 @@ class GemmBuilder:
 
     def _feed(self, operand: str) -> None:
         """A buffer for each stream of A (along a row of the grid) or of B (along a column), and their loaders."""
-        s, nest, is_a = self.s, self.nest, operand == "A"
+        s, loops, is_a = self.s, self.loops, operand == "A"
         each, share, depth = (s.a_streams, s.a_share, s.a_depth) if is_a else (s.b_streams, s.b_share, s.b_depth)
         streams = each * (s.rows if is_a else s.cols)
         extent = (s.block_m, s.chunk) if is_a else (s.chunk, s.block_n)
@@ -101,7 +101,7 @@ class GemmBuilder:
         layout = self.problem.windows[operand]
         tensor = self.problem.tensors[layout.tensor]
         if tensor.tier == "sram" and is_a and not self.problem.lines and share < streams:
-            boxes = (nest.covered("A", first * s.block_m, share * s.block_m) for first in range(0, streams, share))
+            boxes = (loops.covered("A", first * s.block_m, share * s.block_m) for first in range(0, streams, share))
             self.homes.spread(tensor, False, [stretch_of(layout, tensor.size, box) for box in boxes])
         for group, first in product(range(s.groups), range(0, streams, share)):
             buffers = []
@@ -114,20 +114,20 @@ class GemmBuilder:
                     [(line, c, group) for c in range(s.cols)] if is_a else [(r, line, group) for r in range(s.rows)]
                 )
                 pin = self._stream(name, unit, operand, [self.grid[place] for place in places])
-                self._reads.append(Access(nest.in_buffer(name, operand, extent), pin))
+                self._reads.append(Access(loops.in_buffer(name, operand, extent), pin))
             channels.append(self._load(operand, buffers, first, group))
         if tensor.tier == "sram" and len(self._bands) > 1:
             self.homes.spread(tensor, False, [band.stretch for band in self._bands.values()])
         for band in self._bands.values():
             band.finish(self.homes.end(tensor, f"fill {band.name}", False))
         self._bands.clear()
-        reuse = nest.reused_over(operand)
-        self._waits += only(nest.first(reuse), [Wait(channel, "token") for channel in channels])
-        self._signals += only(nest.last(reuse), [Signal(channel, "credit") for channel in channels])
+        reuse = loops.reused_over(operand)
+        self._waits += only(loops.first(reuse), [Wait(channel, "token") for channel in channels])
+        self._signals += only(loops.last(reuse), [Signal(channel, "credit") for channel in channels])
 
     def _load(self, operand: str, buffers: list[Buffer], first: int, group: int) -> int:
         """A stage that fetches one box and multicasts it; each buffer keeps its share. Gives their channel."""
-        phase, nest, name = self.phase, self.nest, f"load {buffers[0].name}"
+        phase, loops, name = self.phase, self.loops, f"load {buffers[0].name}"
         _, rows, columns = buffers[0].shape
         down, across = (rows, 0) if operand == "A" else (0, columns)
         extent = (rows + down * (len(buffers) - 1), columns + across * (len(buffers) - 1))
@@ -142,11 +142,11 @@ class GemmBuilder:
         holders = end.units
         net = phase.net(name, holders[-1], pmus)
         writes = tuple(
-            Access(nest.in_buffer(buffer.name, operand, (rows, columns)), pin, (0, index * down, index * across))
+            Access(loops.in_buffer(buffer.name, operand, (rows, columns)), pin, (0, index * down, index * across))
             for index, (buffer, pin) in enumerate(zip(buffers, net.leaves, strict=True))
         )
         lanes = int(self.problem.move_lanes(buffers[0].precision, self.s))
-        box = nest.in_window(operand, extent, origin)
+        box = loops.in_window(operand, extent, origin)
         move = Move((band.read(lines, box, net.root) if band else end.access(box, net.root),), writes, lanes)
         stage = phase.stage(name, phase.units[holders[-1]].kind, 0, [*holders, *pmus])
         channel = phase.channel(name, stage, [self.compute], [buffer.name for buffer in buffers], holders[-1], pmus)
@@ -154,13 +154,13 @@ class GemmBuilder:
         if band:
             band.serve(stage, lines, body)
         else:
-            phase.program(stage, nest.around(nest.counters(operand), body))
+            phase.program(stage, loops.around(loops.counters(operand), body))
         return channel
 
     def _band(self, row: int) -> LineBand:
         top = row - row % (self.s.band_rows * self.s.a_streams * self.s.block_m)
         if top not in self._bands:
-            self._bands[top] = LineBand(self.problem, self.s, self.nest, self.phase, top)
+            self._bands[top] = LineBand(self.problem, self.s, self.loops, self.phase, top)
         return self._bands[top]
 
     def _collect(self, row: int, col: int) -> StoreSource:
@@ -172,9 +172,9 @@ class GemmBuilder:
         shape, banking = (1, rows * height, cols * width), self._banking(self.problem.drained)
         buffer = phase.buffer(Buffer(name, self.problem.drained, shape, s.c_depth, (unit,), banking))
         for r, c in product(range(rows), range(cols)):
-            box = self.nest.in_buffer(name, "C", (height, width), (r * height, c * width))
+            box = self.loops.in_buffer(name, "C", (height, width), (r * height, c * width))
             self._writes.append(
-                Access(box, self._sum(row + r, col + c, unit), when=self.nest.last("q") if s.spills else None)
+                Access(box, self._sum(row + r, col + c, unit), when=self.loops.last("q") if s.spills else None)
             )
         return StoreSource(unit, [ResultPiece(buffer, (row * height, col * width))])
 
@@ -195,7 +195,7 @@ class GemmBuilder:
         unit, shape = phase.unit(name, "pmu"), (1, s.a_streams * s.block_m, s.b_streams * s.block_n)
         phase.buffer(Buffer(name, self.problem.accumulator, shape, 1, (unit,), self._banking(self.problem.accumulator)))
         to_collector, to_partial = phase.net(name, chain[-1], [collector, unit]).leaves
-        box, chunks = Box(name, (Affine(),) * 3, shape), self.nest.counts["q"]
+        box, chunks = Box(name, (Affine(),) * 3, shape), self.loops.counts["q"]
         self._reads.append(
             Access(box, self._stream(f"{name}.back", unit, "addend", chain[:1]), when=Range("q", 1, chunks))
         )

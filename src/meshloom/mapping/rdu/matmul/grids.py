@@ -7,9 +7,10 @@ from itertools import product
 import numpy as np
 
 from meshloom.cost.matmul.problem import Many, MatmulProblem
+from meshloom.cost.regions import multiplier_stages
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.formats import Array
-from meshloom.ir.rounding import ceil_div, divisors
+from meshloom.ir.rounding import divisors
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.matmul.table import CandidateTable
 
@@ -46,7 +47,7 @@ def multipliers(problem: MatmulProblem, dataflow: Dataflow) -> Iterator[tuple[in
     most = min(ports - 1, pcu.stages) if dataflow is Dataflow.OutputStationary else 1
     streams = [(a, b) for a in range(1, most + 1) for b in range(1, min(most, pcu.stages // a) + 1)]
     for (m, n, k), (a, b) in product(_lane_shapes(problem, dataflow), streams):
-        stages = a * b * ceil_div(m * n * k, problem.lanes) + (k - 1).bit_length()
+        stages = multiplier_stages((m, n, k), a * b, problem.lanes)
         if dataflow is Dataflow.WeightStationary:
             stages = pcu.stages - 1  # the addend enters with the first multiply-add
         idle = (a > 1 and (a - 1) * m >= gemm.m) or (b > 1 and (b - 1) * n >= gemm.n)

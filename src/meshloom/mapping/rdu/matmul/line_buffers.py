@@ -22,14 +22,16 @@ FILL = -1
 class LineBand:
     """The line buffers for one band of A's rows. Each tile moves them on by one block, and needs `slots` blocks."""
 
-    def __init__(self, problem: MatmulProblem, s: GemmSchedule, nest: TileLoops, phase: PhaseBuilder, top: int) -> None:
+    def __init__(
+        self, problem: MatmulProblem, s: GemmSchedule, loops: TileLoops, phase: PhaseBuilder, top: int
+    ) -> None:
         """The band starts at row `top` of a tile."""
         lines, layout = problem.lines, problem.windows["A"]
         assert lines
-        self.problem, self.nest, self.phase, self.lines = problem, nest, phase, lines
-        self.name, (start, height) = f"A lines{top}", nest.band(top)
-        self._passes, self._tiles, self._within = nest.row_counters()
-        self._count = nest.count(self._tiles)
+        self.problem, self.loops, self.phase, self.lines = problem, loops, phase, lines
+        self.name, (start, height) = f"A lines{top}", loops.band(top)
+        self._passes, self._tiles, self._within = loops.row_counters()
+        self._count = loops.count(self._tiles)
         words, exact = problem.source_words("A"), lines.slope * height
         grain = words if self._count * words <= exact else 1
         needed = exact - lines.slope + lines.halo
@@ -46,7 +48,7 @@ class LineBand:
         phase.windows[self.name] = Layout(layout.tensor, ((Digit(1, 0),), (lines.planes,), (stretch,)), low)
         slot_bytes = lines.planes.size * self._step * problem.precision("A").bytes
         self._pmus = max(int(line_pmus(problem, s)), ceil(self.slots * slot_bytes / problem.pmu_bytes))
-        blocks = nest.count(self._passes) * (self._count + self.slots - 1)
+        blocks = loops.count(self._passes) * (self._count + self.slots - 1)
         in_flight = ceil(2 * problem.target.dram.read_latency * problem.target.ag.bytes_per_cycle / slot_bytes)
         wanted = self.slots + 2 + max(self.slots, in_flight)
         self._depth = min(int(self._pmus * problem.pmu_bytes // slot_bytes), wanted, blocks)
@@ -60,7 +62,7 @@ class LineBand:
         return self.phase.buffer(Buffer(f"{name} lines", self.problem.precision("A"), shape, self._depth, units))
 
     def read(self, copy: Buffer, box: Box, pin: Pin) -> Access:
-        tile = self.nest.number(self._tiles)
+        tile = self.loops.number(self._tiles)
         first = affine(self._first, **self._batch(), **{counter: self._step * by for counter, by in tile.items()})
         return Access(
             whole_slot(copy, affine(0, **self._pass_slots(), **tile)), pin, gather=LineGather(box, first, self.slots)
@@ -78,20 +80,20 @@ class LineBand:
         return range(window.offset, window.offset + reach([digit for (digit,) in window.axes]) + 1)
 
     def finish(self, source: MemoryEnd) -> None:
-        nest, phase, lead = self.nest, self.phase, self.slots - 1
+        loops, phase, lead = self.loops, self.phase, self.slots - 1
         along = affine(self._first - phase.windows[self.name].offset, **self._batch(), r=self._step)
         box = Box(self.name, (Affine(), Affine(), along), self._readers[0].buffer.shape)
         slot = affine(0, **self._pass_slots(), r=1)
         filler, channel, body = fill(phase, source, self._readers, box, slot, self._lanes, FILL)
-        phase.program(filler, nest.around(self._passes, [Loop("r", self._count + lead, tuple(body))]))
+        phase.program(filler, loops.around(self._passes, [Loop("r", self._count + lead, tuple(body))]))
         for (stage, _), own in zip(self._readers, self._bodies, strict=True):
-            tile = [Wait(channel, "token"), *nest.around(self._within, own), Signal(channel, "credit")]
+            tile = [Wait(channel, "token"), *loops.around(self._within, own), Signal(channel, "credit")]
             ahead, behind = ([Wait(channel, "token", lead)], [Signal(channel, "credit", lead)]) if lead else ([], [])
-            phase.program(stage, nest.around(self._passes, [*ahead, *nest.around(self._tiles, tile), *behind]))
+            phase.program(stage, loops.around(self._passes, [*ahead, *loops.around(self._tiles, tile), *behind]))
 
     def _batch(self) -> dict[str, int]:
-        return {"b": self.problem.windows["A"].axes[0][0].stride} if "b" in self.nest.counts else {}
+        return {"b": self.problem.windows["A"].axes[0][0].stride} if "b" in self.loops.counts else {}
 
     def _pass_slots(self) -> dict[str, int]:
         blocks = self._count + self.slots - 1
-        return {counter: by * blocks for counter, by in self.nest.number(self._passes).items()}
+        return {counter: by * blocks for counter, by in self.loops.number(self._passes).items()}

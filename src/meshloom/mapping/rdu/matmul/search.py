@@ -34,7 +34,7 @@ from meshloom.mapping.rdu.matmul.table import CandidateTable
 TIE = 0.005
 """Schedules within this share of the fastest count as equally fast."""
 
-DRAM_WEIGHT = 0.1
+TRAFFIC_WEIGHT = 0.1
 """A schedule's cost is its cycles plus this share of its DRAM cycles: halving the traffic is worth a few percent."""
 
 EASY_STRAIN, DETOUR_CYCLES = 1.5, 12
@@ -77,7 +77,7 @@ class Search:
     def __init__(self, problem: MatmulProblem) -> None:
         self.problem = problem
         minimize = problem.options.minimize
-        self._dram_weight = DRAM_WEIGHT if minimize == "time" else dram_weight(problem.target, minimize)
+        self._dram_weight = TRAFFIC_WEIGHT if minimize == "time" else dram_weight(problem.target, minimize)
         self.refusal = Refused(
             f"no compute unit of {problem.target.name} can multiply with this tile, these lanes and this dataflow",
             ["PCU stages, registers and vector inputs"],

@@ -46,8 +46,8 @@ class _Filled(NamedTuple):
 
 
 class Stores:
-    def __init__(self, task: MatmulTask, schedule: GemmSchedule, nest: TileLoops, homes: Homes) -> None:
-        self.task, self.problem, self.s, self.nest, self.homes = task, task.problem, schedule, nest, homes
+    def __init__(self, task: MatmulTask, schedule: GemmSchedule, loops: TileLoops, homes: Homes) -> None:
+        self.task, self.problem, self.s, self.loops, self.homes = task, task.problem, schedule, loops, homes
         self.phase = phase = homes.phase
         self._held = {
             name: HeldOperand(phase, name, task.problem.windows[name], words)
@@ -80,7 +80,7 @@ class Stores:
             credits = [Wait(channel, "credit") for channel in self._outgoing.get(stage, ())]
             tokens = [Signal(channel, "token") for channel in self._outgoing.get(stage, ())]
             first = [Wait(channel, "token") for channel in filled if stage in self.phase.channels[channel].readers]
-            tiles = self.nest.around(self.nest.counters("C"), [*credits, *body, *tokens])
+            tiles = self.loops.around(self.loops.counters("C"), [*credits, *body, *tokens])
             self.phase.program(stage, [*first, *tiles])
         return self._outgoing[compute]
 
@@ -139,7 +139,7 @@ class Stores:
 
         lanes, moves = int(problem.move_lanes(problem.stored, self.s)), []
         for piece in pieces:
-            box = partial(self.nest.in_window, extent=piece.extent, origin=piece.origin)
+            box = partial(self.loops.in_window, extent=piece.extent, origin=piece.origin)
             reads = [read(each, box(each), wired.reads[term]) for term, each in task.extras.items()]
             results = zip(problem.results, sinks, wired.writes, strict=True)
             writes = tuple(sink.access(box(each), pin) for each, sink, pin in results)
@@ -160,12 +160,12 @@ class Stores:
 
     def _stretch(self, operand: str, pieces: list[ResultPiece]) -> range:
         """The addresses that a store touches."""
-        boxes = [self.nest.covered(operand, piece.origin[0], piece.extent[0]) for piece in pieces]
+        boxes = [self.loops.covered(operand, piece.origin[0], piece.extent[0]) for piece in pieces]
         rows = range(min(box[1].start for box in boxes), max(box[1].stop for box in boxes))
         return stretch_of(self.problem.windows[operand], self._tensor(operand).size, [boxes[0][0], rows, boxes[0][2]])
 
     def _access(self, piece: ResultPiece, pin: Pin) -> Access:
-        return Access(self.nest.in_buffer(piece.buffer.name, "C", piece.extent), pin)
+        return Access(self.loops.in_buffer(piece.buffer.name, "C", piece.extent), pin)
 
 
 def _pieces(memory: list[_Filled]) -> list[ResultPiece]:

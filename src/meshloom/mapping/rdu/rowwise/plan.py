@@ -94,9 +94,11 @@ class RowPlan:
             return 1, 1
         least = link.user.level - link.maker.level + 1 if link.maker else 2
         target, period = self.steps.target, max(cycles[0] for cycles in self.tile_cycles.values())
-        trip = 3 * (target.pmu.stages + target.pcu.stages) * least + 2 * target.dram.read_latency * (not link.maker)
+        round_trip = 3 * (target.pmu.stages + target.pcu.stages) * least + 2 * target.dram.read_latency * (
+            not link.maker
+        )
         size = self.height * self.stored_columns(link) * link.precision.bytes
-        return self._fitted(size, least, least + 2 + trip // period)
+        return self._fitted(size, least, least + 2 + round_trip // period)
 
     def feed_slots(self, step: RowProduct) -> tuple[int, int]:
         """The same for one stream of a second factor."""

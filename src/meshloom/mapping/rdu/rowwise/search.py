@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from meshloom.cost.objective import Objective
+from meshloom.cost.regions import multiplier_stages
 from meshloom.design import events
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import by_identity
@@ -19,7 +20,7 @@ from meshloom.mapping.rdu.rowwise.steps import RowProduct, Steps
 from meshloom.mapping.rdu.rowwise.timing import HOPS, rough_bytes, rough_cycles
 from meshloom.target.rdu import Rdu
 
-_Kind = tuple[tuple[int, int, int], int]
+_MultiplierShape = tuple[tuple[int, int, int], int]
 """A multiplier's lanes and streams."""
 
 HEIGHTS = (1, 2, 4, 8, 16, 32)
@@ -117,14 +118,14 @@ def _choices(steps: Steps, step: RowProduct, height: int) -> dict[int, Multiplie
     return found
 
 
-def _kinds(steps: Steps, step: RowProduct, height: int) -> list[_Kind]:
+def _kinds(steps: Steps, step: RowProduct, height: int) -> list[_MultiplierShape]:
     """Each way to use one compute unit with one stream of rows."""
     formats = steps.inputs(step)[0].precision, steps.tensors[step.b.tensor].precision
-    return [kind for kind in _all_kinds(steps.target, *formats) if kind[0][0] <= height]
+    return [kind for kind in _all_shapes(steps.target, *formats) if kind[0][0] <= height]
 
 
 @by_identity(16)
-def _all_kinds(target: Rdu, *formats: Precision) -> list[_Kind]:
+def _all_shapes(target: Rdu, *formats: Precision) -> list[_MultiplierShape]:
     pcu, kinds = target.pcu, []
     vector, (a_words, b_words) = (
         min(map(target.lanes, formats)),
@@ -134,7 +135,7 @@ def _all_kinds(target: Rdu, *formats: Precision) -> list[_Kind]:
     sides = [side for side in HEIGHTS if general or side == 1]
     depths = [2**power for power in range(vector.bit_length())]
     for m, n, k, streams in product(sides, sides, depths, range(1, 1 + (MAX_STREAMS if general else 1))):
-        stages = streams * ceil_div(m * n * k, vector) + (k - 1).bit_length()
+        stages = multiplier_stages((m, n, k), streams, vector)
         fits = m * n * k <= vector or (pcu.systolic and k == 1)
         ports = streams + 1 <= min(pcu.vector_in, pcu.registers - 1)
         if fits and ports and stages <= pcu.stages and m * k <= a_words and n * k <= b_words:
