@@ -11,16 +11,16 @@ from support.tensix import CHIPS, error, inputs, mapped, program_faults, random_
 from meshloom.design.access import Affine
 from meshloom.design.program import Loop, Signal, Wait
 from meshloom.design.tensix import (
-    Barrier,
-    Load,
     Math,
     Movement,
     Multiply,
+    NocBarrier,
     Pack,
     Packer,
     SpreadRow,
+    TileLoad,
+    TileWrite,
     Unpacker,
-    Write,
     ZeroPadding,
 )
 from meshloom.design.tensix_error import tolerance
@@ -69,7 +69,7 @@ def goes_wrong(design):
 
 
 def test_no_read_barrier(design):
-    faulty = without(design, lambda op: op == Barrier("read"))
+    faulty = without(design, lambda op: op == NocBarrier("read"))
     refuted(faulty, "before the read barrier")
     assert goes_wrong(faulty)
 
@@ -145,7 +145,7 @@ def test_buffers_that_outgrow_l1(design):
 
 def test_edge_blocks_that_write_past_the_output(design):
     """tt-metal 51550."""
-    faulty = changed(design, Write, limit=(1, 6, 9))
+    faulty = changed(design, TileWrite, limit=(1, 6, 9))
     refuted(faulty, "clips C at")
     assert goes_wrong(faulty)
 
@@ -159,7 +159,7 @@ def test_padding_that_is_not_zeroed(design):
 
 def test_a_multicast_that_is_not_flushed(design):
     """tt-metal 27979 and 20192."""
-    faulty = without(design, lambda op: op == Barrier("flush"))
+    faulty = without(design, lambda op: op == NocBarrier("flush"))
     refuted(faulty, "before the multicast is flushed")
     assert goes_wrong(faulty)
 
@@ -175,19 +175,19 @@ def test_partial_sums_reloaded_as_tf32():
     exact = replace(floats, phases=(replace(phase.rescheduled(schedule), buffers=buffers),))
     exact = changed(exact, Math, accumulator=Precision.Fp32)
     assert certify(exact).rechecked
-    refuted(changed(exact, Load, direct=False), "reloads an fp32 partial sum as TF32")
+    refuted(changed(exact, TileLoad, direct=False), "reloads an fp32 partial sum as TF32")
 
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_finished_fp32_sum_cut_to_tf32(chip):
     design = mapped((64, 64, 128), chip, (1, 1), tile=(64,), tile_k=64, subblock=(1, 2), out_dtype="fp32", relu=True)
-    refuted(changed(design, Load, direct=False), "cuts an fp32 result")
+    refuted(changed(design, TileLoad, direct=False), "cuts an fp32 result")
 
 
 def test_a_split_bias_that_is_not_added_whole():
     design = mapped((64, 64, 64), mesh=(1, 1), out_dtype="fp32", bias=True)
     refuted(changed(design, SpreadRow, split=False), "not fed the bias")
-    refuted(changed(design, Load, row=Affine()), "not its result")
+    refuted(changed(design, TileLoad, row=Affine()), "not its result")
     copying = Unpacker("copy", "bias_row")
     refuted(rewritten(design, lambda op: [copying if op == Unpacker("add", "bias_row") else op]), "must add the halves")
 
@@ -234,7 +234,7 @@ def test_hifi4_with_an_fp32_accumulator_on_wormhole(design):
 @pytest.mark.parametrize(
     ("unwanted", "reason"),
     [
-        (lambda op: op == Barrier("all"), "ends without the barrier"),
+        (lambda op: op == NocBarrier("all"), "ends without the barrier"),
         (lambda op: op == Unpacker("multiply"), "unpacker set to load"),
         (lambda op: isinstance(op, Packer) and op.accumulate, "not its result|TF32"),
         (lambda op: isinstance(op, SpreadRow), "spread the bias"),
@@ -252,7 +252,7 @@ def test_a_route_that_is_not_the_fixed_one(design):
     refuted(put(design, ("phases", 0, "nets", number), moved), "leaves the fixed route")
 
 
-def test_the_proof_does_not_grow_with_the_trips():
+def test_the_proof_does_not_grow_with_the_trip_counts():
     settings = {"tile": (128,), "tile_k": 64, "subblock": (2, 2), "par": 64}
     small, large = (certify(mapped((side, side, side), **settings)) for side in (4096, 32768))
     assert small.rechecked and large.rechecked

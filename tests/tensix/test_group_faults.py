@@ -12,9 +12,10 @@ from support.tensix_groups import Arrays, first_layer, graph_of, layers, seeded
 import meshloom
 from meshloom.design.access import Affine
 from meshloom.design.program import Loop, Signal, Wait
-from meshloom.design.tensix import Barrier, Math
+from meshloom.design.tensix import Math, NocBarrier
 from meshloom.design.tensix_groups import (
     ByRow,
+    DstSweep,
     FloatImmediate,
     Gather,
     Hide,
@@ -22,7 +23,6 @@ from meshloom.design.tensix_groups import (
     Reduce,
     Retile,
     Scatter,
-    Sweep,
     Unpack,
     Vector,
 )
@@ -55,7 +55,9 @@ def mapped(kind, **sizes):
 
 def steps(change):
     """A change of each step of each sweep, as a change of operations."""
-    return lambda op: [replace(op, steps=tuple(n for s in op.steps for n in change(s)))] if type(op) is Sweep else [op]
+    return lambda op: (
+        [replace(op, steps=tuple(n for s in op.steps for n in change(s)))] if type(op) is DstSweep else [op]
+    )
 
 
 def each(kind, **fields):
@@ -93,8 +95,8 @@ def lowered(field):
 
 
 PLANTED = {
-    "no read barrier": ("softmax", without(lambda op: op == Barrier("read")), "before the read barrier"),
-    "no flush": ("softmax", without(lambda op: op == Barrier("flush")), "before the write is flushed"),
+    "no read barrier": ("softmax", without(lambda op: op == NocBarrier("read")), "before the read barrier"),
+    "no flush": ("softmax", without(lambda op: op == NocBarrier("flush")), "before the write is flushed"),
     "no pop": ("softmax", without(lambda op: isinstance(op, Signal) and op.side == "credit"), "deadlock|credit"),
     "no wait": ("linear", without(lambda op: isinstance(op, Wait) and op.side == "token"), "takes 0"),
     "wrong function": ("softmax", swapped("exp", "tanh"), "other values"),
@@ -111,7 +113,7 @@ PLANTED = {
     "ceiling past bf16": ("depthwise", ceiling(6.001), "ceiling"),
     "no transpose": ("transposed", steps(each(Unpack, mode="copy")), "do not correspond|runs outside"),
     "DST overrun": ("softmax", steps(each(Reduce, register=3)), "register 4 of DST"),
-    "sums overwritten": ("linear", each(Sweep, accumulate=False), "no fold"),
+    "sums overwritten": ("linear", each(DstSweep, accumulate=False), "no fold"),
     "a chunk left out": ("total", one_fewer, "each block of one dimension once"),
     "no rescaling": ("attention", swapped("fsub", "fadd"), "no fold|depend on the fold"),
     "a visible block left out": ("causal_attention", lowered("guards"), "no mask hides"),
@@ -191,7 +193,7 @@ def other_shards(design):
     return put(put(design, ("tensors",), tensors), ("workload", "tensors"), declared)
 
 
-def short_rings(design):
+def short_buffers(design):
     phase = design.phases[0]
     buffers = tuple(replace(each, depth=1) for each in phase.buffers)
     channels = tuple(replace(each, credits=min(each.credits, 1)) for each in phase.channels)
@@ -207,7 +209,7 @@ def one_core_copies(design):
     ("plant", "message", "shows"),
     [
         (other_shards, "its own shard", True),
-        (short_rings, "another order", True),
+        (short_buffers, "another order", True),
         (one_core_copies, "the same buffers", False),
         (lambda design: rewritten(design, each(Gather, in_place=True)), "no shards", False),
     ],

@@ -29,7 +29,7 @@ import meshloom
 from meshloom.design import storage
 from meshloom.design.engines import laid_over_shards
 from meshloom.design.program import leaves
-from meshloom.design.tensix_groups import Sweep, Vector
+from meshloom.design.tensix_groups import DstSweep, Vector
 from meshloom.errors import BadInput, Refused
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
@@ -114,7 +114,7 @@ def test_attention_streams_its_keys_once_and_rescales(tmp_path):
     assert "online_softmax" in [step.kind for step in result.design.rewrites]
     assert result.row.dram_bytes <= 1.5 * 4 * 2 * arrays["q"].size
     (phase,) = result.design.running_phases
-    sweeps = [op for op in leaves(phase.stages[1].program) if isinstance(op, Sweep)]
+    sweeps = [op for op in leaves(phase.stages[1].program) if isinstance(op, DstSweep)]
     assert any(Vector("round_tf32", 0, (0,)) in sweep.steps for sweep in sweeps)
 
 

@@ -30,11 +30,11 @@ def renumbered(program: tuple[Op, ...], number: Callable[[int], int]) -> tuple[O
     return tuple(ops)
 
 
-class EngineText(NamedTuple):
+class EngineProgram(NamedTuple):
     """A program whose channels index `ports`, without a movement engine's opening or any arguments. Engines that
-    do the same on different cores have equal texts."""
+    do the same on different cores have equal programs."""
 
-    program: tuple[Op, ...]
+    ops: tuple[Op, ...]
     ports: tuple[EnginePort, ...]
 
 
@@ -65,9 +65,9 @@ def buffer_bytes(phase: Phase) -> int:
     return sum(each.depth * each.words // TILE**2 * tile_bytes(each.precision) for each in own)
 
 
-def text_of(stage: Stage, phase: Phase) -> EngineText:
+def program_of(stage: Stage, phase: Phase) -> EngineProgram:
     ports = ports_of(stage, phase)
     body = stage.program[1:] if stage.program and isinstance(stage.program[0], Movement) else stage.program
     if body and isinstance(math := body[0], Math) and math.arguments:
         body = (Math(math.fidelity, math.accumulator), *body[1:])
-    return EngineText(renumbered(body, list(ports).index), tuple(ports.values()))
+    return EngineProgram(renumbered(body, list(ports).index), tuple(ports.values()))

@@ -27,6 +27,23 @@ FP32_TERMS = 3
 """TF32 has 11 significant bits, so this many of them add up to any fp32 number."""
 
 
+PRODUCT_BUFFERS = ("a", "b", "bias_row", "a_upright", "sums", "out")
+"""A product's circular buffers. A, B and the bias are read into the first three."""
+PRODUCT_COUNTERS = {
+    "batch": ("batches", ""),
+    "block_row": ("block_rows", "block_height"),
+    "block_col": ("block_cols", "block_width"),
+    "chunk": ("chunks", "chunk_depth"),
+    "strip": ("strips", "subblock_height"),
+    "subblock": ("subblocks", "subblock_width"),
+    "k": ("chunk_depth", ""),
+    "term": ("bias_terms", ""),
+}
+"""A product's counters, with what a kernel calls the trip count of each, and its step where that is not 1."""
+PRODUCT_ARGUMENTS = ("first_batch", "first_row", "first_col")
+"""Where a core's part of a product starts."""
+
+
 def is_transposed(gemm: Gemm, tensor: str) -> bool:
     return {"A": gemm.transpose_a, "B": gemm.transpose_b}.get(tensor, False)
 
@@ -50,7 +67,7 @@ class Movement(Node, frozen=True):
     fanout: Fanout | None = None
 
 
-class Read(Node, frozen=True):
+class TileRead(Node, tag="read", frozen=True):
     """Starts to fill a slot from the block of a tensor at `origin` (batch, row, column), short of `limit`.
 
     Of a `transposed` tensor, each tile lands in its logical place, but keeps its rows and columns exchanged.
@@ -63,7 +80,7 @@ class Read(Node, frozen=True):
     transposed: bool = False
 
 
-class Write(Node, frozen=True):
+class TileWrite(Node, tag="write", frozen=True):
     """Starts to copy a slot to the block of a tensor at `origin`, short of `limit`."""
 
     tensor: str
@@ -98,7 +115,7 @@ class Multicast(Node, frozen=True):
     buffer: str
 
 
-class Barrier(Node, frozen=True):
+class NocBarrier(Node, tag="barrier", frozen=True):
     """Waits until reads have landed, until writes have left L1 (a flush), or until everything sent has arrived."""
 
     kind: Literal["read", "flush", "all"]
@@ -125,7 +142,7 @@ class Unpacker(Node, frozen=True):
     buffer: str = ""
 
 
-class Load(Node, frozen=True):
+class TileLoad(Node, tag="load", frozen=True):
     """Brings `shape` tiles into DST, in the way that the unpacker is set to. With `repeat`, every row of them comes
     from the buffer's one row.
 
@@ -169,8 +186,8 @@ class Pack(Node, frozen=True):
     shape: Pair
 
 
-MovementOp = Movement | Read | Write | ZeroPadding | SpreadRow | Multicast | Barrier
-ComputeOp = Math | Acquire | Unpacker | Load | Multiply | Packer | Pack
+MovementOp = Movement | TileRead | TileWrite | ZeroPadding | SpreadRow | Multicast | NocBarrier
+ComputeOp = Math | Acquire | Unpacker | TileLoad | Multiply | Packer | Pack
 TensixOp = MovementOp | ComputeOp
 
 Carry = Literal["dst", "packer", "reload"]

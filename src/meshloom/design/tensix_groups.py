@@ -240,7 +240,7 @@ class Reduce(Node, frozen=True):
 TileStep = Unpack | Fill | Vector | Mask | Hide | Contract | ByRow | Reduce
 
 
-class Sweep(Node, frozen=True):
+class DstSweep(Node, tag="sweep", frozen=True):
     """Makes the reserved slot of `buffer`, a subblock at a time: clears DST, runs `steps`, and packs register 0. A
     register is one subblock of DST. The packer may add to what the slot holds, or clamp at zero and then also at a
     `ceiling`, which is a bf16 number."""
@@ -252,7 +252,7 @@ class Sweep(Node, frozen=True):
     ceiling: FloatImmediate | None = None
 
 
-GroupOp = Gather | Scatter | Retile | Sweep
+GroupOp = Gather | Scatter | Retile | DstSweep
 
 VECTOR_OPS = {
     **dict.fromkeys(("fadd", "fsub", "fmul", "fdiv", "fmin", "fmax", "feq", "fne", "flt", "fle", "fpow"), 2),
@@ -305,13 +305,13 @@ class GroupSchedule(Node, frozen=True):
     banked: dict[str, tuple[int, int]] = {}
 
 
-def factor_buffers(sweep: Sweep) -> list[tuple[str, str]]:
+def factor_buffers(sweep: DstSweep) -> list[tuple[str, str]]:
     """The operands of each of its products on the matrix unit, first the one of which a pass takes more bits."""
     products = [(step.a, step.b) for step in sweep.steps if isinstance(step, Contract)]
     return products + [(step.b, step.a) for step in sweep.steps if isinstance(step, ByRow) and step.op == "fmul"]
 
 
-def subblock_area(sweep: Sweep, dst_tiles: int) -> int:
+def subblock_area(sweep: DstSweep, dst_tiles: int) -> int:
     """The most tiles that a register of a sweep can have."""
     if any(isinstance(step, Reduce) for step in sweep.steps):
         return 1

@@ -10,15 +10,15 @@ from meshloom.design import events
 from meshloom.design.access import Affine
 from meshloom.design.design import Design, Phase
 from meshloom.design.program import Op, as_unknowns
-from meshloom.design.tensix import Load, Math, Movement, Multicast, Multiply, Pack, Packer, Read, Write
+from meshloom.design.tensix import Math, Movement, Multicast, Multiply, Pack, Packer, TileLoad, TileRead, TileWrite
 from meshloom.design.tensix_groups import (
     ByRow,
     Contract,
+    DstSweep,
     Gather,
     Reduce,
     Retile,
     Scatter,
-    Sweep,
     Unpack,
     Vector,
     subblock,
@@ -67,9 +67,9 @@ class _TensixEvents:
         self.counts[events.HOPS if on_chip else DRAM_HOPS] += hops
 
     def movement(self, op: Op, counters: CounterRanges, core: int, opening: Movement) -> None:
-        if isinstance(op, Read | Write):
+        if isinstance(op, TileRead | TileWrite):
             size = self._bytes(op.buffer, inside(op.origin, (1, *self._shape(op.buffer)), op.limit, counters))
-            self._transfer(op.tensor, size, isinstance(op, Write), core, opening.noc)
+            self._transfer(op.tensor, size, isinstance(op, TileWrite), core, opening.noc)
         elif isinstance(op, Gather | Scatter) and op.window.tensor and not op.in_place:
             unit = 1 if op.grain == "tiles" else TILE
             sides = dict(
@@ -99,7 +99,7 @@ class _TensixEvents:
     def math(self, op: Op, count: int, opening: Math) -> None:
         if isinstance(op, Multiply):
             self._multiply(op.a, op.b, op.shape, count * op.steps, opening)
-        elif isinstance(op, Load):
+        elif isinstance(op, TileLoad):
             self.counts[events.SRAM_READ] += self._bytes(op.buffer, count * prod(op.shape))
         elif isinstance(op, Packer):
             self.accumulates = op.accumulate
@@ -108,13 +108,13 @@ class _TensixEvents:
         elif isinstance(op, Retile):
             self.counts[events.SRAM_READ] += self._bytes(op.source, count * prod(self._shape(op.buffer)))
             self._pack(op.buffer, count * prod(self._shape(op.buffer)), False)
-        elif isinstance(op, Sweep):
+        elif isinstance(op, DstSweep):
             self._sweep(op, count, opening)
 
     def _unpack(self, buffer: str, count: int) -> None:
         self.counts[events.SRAM_READ] += self._bytes(buffer, count * prod(self._shape(buffer)))
 
-    def _sweep(self, op: Sweep, count: int, opening: Math) -> None:
+    def _sweep(self, op: DstSweep, count: int, opening: Math) -> None:
         """A product reads its operands again for each subblock."""
         shape = self._shape(op.buffer)
         for step in op.steps:

@@ -40,13 +40,13 @@ class _Reader(NamedTuple):
 
 def fetched_bytes(design: Design) -> dict[str, float]:
     """For each buffer that is gathered through a cache. One that the sample does not meet is left out."""
-    texts: dict[tuple[int, ...], list[_Reader]] = {}
+    programs: dict[tuple[int, ...], list[_Reader]] = {}
     alike: dict[object, tuple[list[_Reader], list[dict[str, int]]]] = {}
-    for opening, *text in (stage.program for stage in design.phases[0].stages):
+    for opening, *ops in (stage.program for stage in design.phases[0].stages):
         if isinstance(opening, Movement):
-            if (key := tuple(map(id, text))) not in texts:
-                texts[key] = list(_readers(text, (), 0))
-            if readers := texts[key]:
+            if (key := tuple(map(id, ops))) not in programs:
+                programs[key] = list(_readers(ops, (), 0))
+            if readers := programs[key]:
                 kind = *(reader.op.buffer for reader in readers), *opening.arguments
                 alike.setdefault(kind, (readers, []))[1].append(opening.arguments)
     total = defaultdict[str, float](float)
@@ -80,7 +80,7 @@ def _passes(program: Sequence[Op]) -> int:
 
 
 class _Engines:
-    """Those of so many `cores` that run one text, each with its own `arguments`."""
+    """Those of so many `cores` that run one program, each with its own `arguments`."""
 
     def __init__(self, design: Design, readers: list[_Reader], arguments: Mapping[str, Array], cores: int) -> None:
         self.readers, self.arguments, self.cores = readers, arguments, cores

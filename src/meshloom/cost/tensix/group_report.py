@@ -11,7 +11,7 @@ from meshloom.design.design import Design, Phase, Stage
 from meshloom.design.engines import buffer_bytes, laid_over_shards
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
 from meshloom.design.tensix import Math, Movement, Multicast
-from meshloom.design.tensix_groups import Contract, Gather, GroupSchedule, Retile, Scatter, Sweep
+from meshloom.design.tensix_groups import Contract, DstSweep, Gather, GroupSchedule, Retile, Scatter
 from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import TILE, Tensix, tiles
@@ -38,7 +38,7 @@ def estimate_group(design: Design) -> Estimate:
     readers = [op for stage in phase.stages if isinstance(op := stage.program[0], Movement) and op.processor]
     costs = group_cost(work, feeds, reader_noc, sum(op.noc != reader_noc for op in readers) / cores, cores, target)
 
-    products = [step for op, _ in found if isinstance(op, Sweep) for step in op.steps if isinstance(step, Contract)]
+    products = [step for op, _ in found if isinstance(op, DstSweep) for step in op.steps if isinstance(step, Contract)]
     cycles, launch, peak = ceil(costs.cycles), target.timing.launch_cycles, target.peak_at(math.fidelity)
     blocks = round(max(move.times for move in work.moves if move.writes))
     computing = min(cycles, ceil(launch + costs.computes))
@@ -92,7 +92,7 @@ def _in_order(stages: list[Stage], phase: Phase) -> list[NestedOp]:
     moved = {task[0].buffer: task for stage in stages if stage is not compute for task in tasks(stage.program)}
     made, found = tasks(compute.program), []
     for op in leaves(compute.program):
-        if isinstance(op, Sweep | Retile):
+        if isinstance(op, DstSweep | Retile):
             found.append(next(made))
         elif isinstance(op, Wait | Signal) and op.side == "token":
             found += [moved.pop(name) for name in phase.channels[op.channel].buffers if name in moved]

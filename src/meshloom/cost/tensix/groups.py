@@ -1,7 +1,7 @@
 """The cycles of a group's programs. The mapper ranks its candidates with the same function that the report reads."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from functools import cache
 from itertools import pairwise
 from math import ceil, gcd, prod
@@ -10,16 +10,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from meshloom.cost.tensix.cache import lines_touched, uncached_share
-from meshloom.design.program import Loop, Op
+from meshloom.design.program import Op, counted
 from meshloom.design.tensix_groups import (
     CACHE_LINES,
     LINE_BYTES,
     Contract,
+    DstSweep,
     Gather,
+    GroupOp,
     Reduce,
     Retile,
     Scatter,
-    Sweep,
     subblock,
     subblock_area,
 )
@@ -32,7 +33,7 @@ from meshloom.ir.tensor import Tensor
 from meshloom.target.tensix import TILE, Fidelity, Tensix, tile_bytes, tiles
 
 Pair = tuple[int, int]
-NestedOp = tuple[Gather | Scatter | Retile | Sweep, tuple[str, ...]]
+NestedOp = tuple[Gather | Scatter | Retile | DstSweep, tuple[str, ...]]
 """An operation, and the counters around it."""
 
 
@@ -80,12 +81,8 @@ class GroupCost(NamedTuple):
     fill: float
 
 
-def tasks(program: Iterable[Op], counters: tuple[str, ...] = ()) -> Iterator[NestedOp]:
-    for op in program:
-        if isinstance(op, Loop):
-            yield from tasks(op.body, (*counters, op.counter))
-        elif isinstance(op, Gather | Scatter | Retile | Sweep):
-            yield op, counters
+def tasks(program: tuple[Op, ...]) -> Iterator[NestedOp]:
+    return ((op, tuple(counts)) for op, counts in counted(program, {}) if isinstance(op, GroupOp))
 
 
 class Pricing:
@@ -108,7 +105,7 @@ class Pricing:
                 for step in op.steps
                 if isinstance(step, Contract | Reduce)
             ]
-            if isinstance(op, Sweep)
+            if isinstance(op, DstSweep)
             else []
             for op, _ in found
         ]
@@ -151,7 +148,7 @@ class Pricing:
             one_round += self._sweeps[key]
         return CoreWork(moves, computes, one_round)
 
-    def _sweep(self, op: Retile | Sweep, shapes: Mapping[str, Pair]) -> float:
+    def _sweep(self, op: Retile | DstSweep, shapes: Mapping[str, Pair]) -> float:
         """DST has two halves, so a subblock takes the longer of its own steps and the packing of the one before.
         The last one's packing may overlap the next sweep too."""
         target, (rows, columns), precision = self.target, shapes[op.buffer], self.formats[op.buffer]
@@ -215,12 +212,12 @@ class Pricing:
         return cycles + lines * target.miss_cycles(latency), lines * LINE_BYTES * filled[0]
 
 
-def _overlapped(found: list[NestedOp]) -> set[Sweep]:
+def _overlapped(found: list[NestedOp]) -> set[DstSweep]:
     """The sweeps whose packing the engine does not wait for: it does not read their slots straight away, and makes
     nothing else in their loop."""
     written = {op.buffer for op, _ in found if isinstance(op, Scatter)}
-    made = Counter(counters for op, counters in found if isinstance(op, Sweep | Retile))
-    sweeps = ((op, counters) for op, counters in found if isinstance(op, Sweep))
+    made = Counter(counters for op, counters in found if isinstance(op, DstSweep | Retile))
+    sweeps = ((op, counters) for op, counters in found if isinstance(op, DstSweep))
     return {op for op, counters in sweeps if (op.accumulate or op.buffer in written) and made[counters] == 1}
 
 

@@ -1,9 +1,9 @@
 """Prints a compute engine's program."""
 
 from meshloom.design.design import Design
-from meshloom.design.engines import EngineText
+from meshloom.design.engines import EngineProgram
 from meshloom.design.program import Op, leaves
-from meshloom.design.tensix import Acquire, Load, Math, Multiply, Pack, Packer, Unpacker
+from meshloom.design.tensix import Acquire, Math, Multiply, Pack, Packer, TileLoad, Unpacker
 from meshloom.emit.metalium.printer import Printer
 
 _HEADERS = ("compute_kernel_hw_startup", "matmul", "pack", "reconfig_data_format")
@@ -20,17 +20,17 @@ _LOADS = {
 
 
 class ComputePrinter(Printer):
-    def __init__(self, text: EngineText, design: Design) -> None:
-        super().__init__(text, design)
+    def __init__(self, program: EngineProgram, design: Design) -> None:
+        super().__init__(program, design)
         self.include_compute(*_HEADERS)
-        ops = list(leaves(text.program))
+        ops = list(leaves(program.ops))
         self._product = next(op for op in ops if isinstance(op, Multiply))
         self._packers = [op for op in ops if isinstance(op, Packer)]
         self._modes = {op.buffer: op.mode for op in ops if isinstance(op, Unpacker)}
 
     def print(self) -> str:
         summary = "Multiplies a block a K chunk at a time, and each chunk a subblock at a time."
-        return self.source(summary, self.lines(self.text.program))
+        return self.source(summary, self.lines(self.program.ops))
 
     def operation(self, op: Op) -> list[str]:
         match op:
@@ -41,7 +41,7 @@ class ComputePrinter(Printer):
                 return ["tile_regs_acquire();"]
             case Unpacker():
                 return self._unpacker(op)
-            case Load():
+            case TileLoad():
                 return [f"{self._load(op)}({self.address(op.row)}, {self.address(op.column)});"]
             case Multiply():
                 depth = self.constant("chunk_depth" if op.steps == self._product.steps else "last_depth", op.steps)
@@ -107,7 +107,7 @@ class ComputePrinter(Printer):
             """,
         )
 
-    def _load(self, op: Load) -> str:
+    def _load(self, op: TileLoad) -> str:
         mode, (height, width) = self._modes[op.buffer], self._shape(op.shape)
         row = "row" if op.repeat else "(row + r)"
         tile = f"{row} * {self.cols(op.buffer)} + col + c"

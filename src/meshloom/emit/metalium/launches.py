@@ -1,4 +1,4 @@
-"""Gathers the engines that run one text into a kernel, with a launch for each NOC."""
+"""Gathers the engines that run one program into a kernel, with a launch for each NOC."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -7,13 +7,13 @@ from itertools import product
 from msgspec.structs import replace
 
 from meshloom.design.design import Design, Phase, Stage
-from meshloom.design.engines import EngineText, text_of
+from meshloom.design.engines import EngineProgram, program_of
 from meshloom.design.kernel import Core, Kernel, KernelRole, Launch
 from meshloom.design.program import Signal, leaves
-from meshloom.design.tensix import Math, Movement
+from meshloom.design.tensix import PRODUCT_ARGUMENTS, Math, Movement
 from meshloom.emit.metalium.compute import ComputePrinter
 from meshloom.emit.metalium.movement import MovementPrinter
-from meshloom.emit.metalium.printer import ORIGINS, check_names
+from meshloom.emit.metalium.printer import check_names
 from meshloom.emit.metalium.sweeps import SweepPrinter
 from meshloom.ir.gemm import Gemm
 
@@ -21,14 +21,14 @@ from meshloom.ir.gemm import Gemm
 def kernels(design: Design, scalars: Mapping[str, float]) -> tuple[Kernel, ...]:
     """Of a design with one phase. `scalars` are the values of its graph's, which become constants."""
     (phase,) = design.phases
-    groups: dict[tuple[EngineText, tuple[object, ...]], list[Stage]] = defaultdict(list)
+    groups: dict[tuple[EngineProgram, tuple[object, ...]], list[Stage]] = defaultdict(list)
     for stage in phase.stages:
         opening = stage.program[0]
         engine = (opening.processor, *opening.arguments) if isinstance(opening, Movement) else ()
-        groups[text_of(stage, phase), engine].append(stage)
+        groups[program_of(stage, phase), engine].append(stage)
     found: dict[str, Kernel] = {}
-    for (text, moves), stages in groups.items():
-        kernel = (_movement if moves else _compute)(text, stages, design, scalars)
+    for (program, moves), stages in groups.items():
+        kernel = (_movement if moves else _compute)(program, stages, design, scalars)
         while kernel.name in found:
             kernel = replace(kernel, name=f"{kernel.name}_2")
         found[kernel.name] = kernel
@@ -56,15 +56,15 @@ def rectangles(cores: Iterable[Core]) -> tuple[tuple[Core, Core], ...]:
     return tuple(found)
 
 
-def _compute(text: EngineText, stages: list[Stage], design: Design, scalars: Mapping[str, float]) -> Kernel:
-    math, is_product = text.program[0], isinstance(design.workload, Gemm)
+def _compute(program: EngineProgram, stages: list[Stage], design: Design, scalars: Mapping[str, float]) -> Kernel:
+    math, is_product = program.ops[0], isinstance(design.workload, Gemm)
     assert isinstance(math, Math)
     given = {
         core_of(each.units[0], design): dict(op.arguments) for each in stages if isinstance(op := each.program[0], Math)
     }
     names = tuple(next(iter(given.values())))
     check_names(names, ())
-    printer = ComputePrinter(text, design) if is_product else SweepPrinter(text, design, scalars, names)
+    printer = ComputePrinter(program, design) if is_product else SweepPrinter(program, design, scalars, names)
     role = KernelRole("compute", fidelity=math.fidelity, accumulator=math.accumulator)
     values = tuple((core, tuple(own[name] for name in names)) for core, own in given.items() if names)
     return Kernel(
@@ -72,9 +72,9 @@ def _compute(text: EngineText, stages: list[Stage], design: Design, scalars: Map
     )
 
 
-def _movement(text: EngineText, stages: list[Stage], design: Design, scalars: Mapping[str, float]) -> Kernel:
+def _movement(program: EngineProgram, stages: list[Stage], design: Design, scalars: Mapping[str, float]) -> Kernel:
     """The source and every launch take their arguments from one table, so they cannot disagree on the order."""
-    printer = MovementPrinter(text, design, scalars)
+    printer = MovementPrinter(program, design, scalars)
     by_noc: dict[int, dict[Core, tuple[int | str, ...]]] = defaultdict(dict)
     for stage in stages:
         opening = stage.program[0]
@@ -91,7 +91,7 @@ def _movement(text: EngineText, stages: list[Stage], design: Design, scalars: Ma
 
 def _arguments(stage: Stage, opening: Movement, accessors: dict[str, str], design: Design) -> dict[str, int | str]:
     table: dict[str, int | str] = {f"{name}_address": f"address:{tensor}" for tensor, name in accessors.items()}
-    check_names(opening.arguments, ORIGINS)
+    check_names(opening.arguments, PRODUCT_ARGUMENTS)
     table |= opening.arguments
     places = {"start": opening.fanout.start, "end": opening.fanout.end} if opening.fanout else {}
     if (sender := _sender(stage, design.phases[0])) is not None:

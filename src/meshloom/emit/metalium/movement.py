@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from meshloom.design.design import Design, Phase
-from meshloom.design.engines import EngineText
+from meshloom.design.engines import EngineProgram
 from meshloom.design.program import Op, Signal, Wait, leaves
-from meshloom.design.tensix import Barrier, Multicast, Read, SpreadRow, Write, ZeroPadding
+from meshloom.design.tensix import Multicast, NocBarrier, SpreadRow, TileRead, TileWrite, ZeroPadding
 from meshloom.design.tensix_groups import Gather, Scatter, cache_of
 from meshloom.design.tensix_storage import held_as
 from meshloom.emit.metalium.printer import Printer
@@ -105,13 +105,13 @@ def semaphores(phase: Phase) -> list[str]:
 
 
 class MovementPrinter(Printer):
-    def __init__(self, text: EngineText, design: Design, scalars: Mapping[str, float]) -> None:
-        super().__init__(text, design, scalars)
+    def __init__(self, program: EngineProgram, design: Design, scalars: Mapping[str, float]) -> None:
+        super().__init__(program, design, scalars)
         self.includes["dataflow/dataflow_api.h"] = None
-        ops = list(leaves(text.program))
+        ops = list(leaves(program.ops))
         self._numbers = {name: number for number, name in enumerate(self.tensors)}
         self._windowed = [op for op in ops if isinstance(op, Gather | Scatter) and not op.in_place]
-        self._page_bytes = {op.tensor: self._bytes(op.buffer) for op in ops if isinstance(op, Read | Write)}
+        self._page_bytes = {op.tensor: self._bytes(op.buffer) for op in ops if isinstance(op, TileRead | TileWrite)}
         self.accessors = {tensor: tensor.lower() for tensor in self._page_bytes}
         """The name in C++ of each tensor that it moves."""
         for op in self._windowed:
@@ -119,8 +119,8 @@ class MovementPrinter(Printer):
                 self.accessors[tensor] = f"tensor{self._numbers[tensor]}"
                 self._page_bytes[tensor] = str(tile_bytes(held_as(self.tensors[tensor])))
         self.sent = list(dict.fromkeys(op.buffer for op in ops if isinstance(op, Multicast)))
-        self.received = [port.buffer for port in text.ports if port.remote and port.buffer not in self.sent]
-        self.writes = any(isinstance(op, Write | Scatter) for op in ops)
+        self.received = [port.buffer for port in program.ports if port.remote and port.buffer not in self.sent]
+        self.writes = any(isinstance(op, TileWrite | Scatter) for op in ops)
         self._semaphores = semaphores(design.phases[0])
 
     def print(self, arguments: tuple[str, ...], processor: int) -> str:
@@ -142,11 +142,11 @@ class MovementPrinter(Printer):
                 "};",
                 *(f"noc_semaphore_set({self._pointer(buffer, 'valid')}, 1);" for buffer in self.sent),
             ]
-        return self.source(self._summary(), [*main, "", *self.lines(self.text.program)])
+        return self.source(self._summary(), [*main, "", *self.lines(self.program.ops)])
 
     def operation(self, op: Op) -> list[str]:
         match op:
-            case Read() | Write():
+            case TileRead() | TileWrite():
                 return [self._transfer(op)]
             case Gather(in_place=True) | Scatter(in_place=True):
                 return [f"// The slot of {op.buffer} is the block itself, in this core's shard."]
@@ -163,13 +163,13 @@ class MovementPrinter(Printer):
                     f"const uint32_t {slot} = get_write_ptr({self.cb(op.buffer)});",
                     f"noc_async_write_multicast({slot}, receivers({slot}), {size}, num_dests, /*linked=*/true);",
                 ]
-            case Barrier():
+            case NocBarrier():
                 return _BARRIERS[op.kind]
         assert isinstance(op, Wait | Signal)
         return self._handshake(op)
 
     def _handshake(self, op: Wait | Signal) -> list[str]:
-        buffer = self.text.ports[op.channel].buffer
+        buffer = self.program.ports[op.channel].buffer
         ready, valid = self._pointer(buffer, "ready"), self._pointer(buffer, "valid")
         if isinstance(op, Wait) and op.side == "token":
             return [f"noc_semaphore_wait({valid}, 1);"]
@@ -181,11 +181,11 @@ class MovementPrinter(Printer):
         counter = f"get_noc_addr(sender_x, sender_y, get_semaphore({self._semaphore(buffer, 'ready')}))"
         return [f"noc_semaphore_set({valid}, 0);", f"noc_semaphore_inc({counter}, 1);"]
 
-    def _transfer(self, op: Read | Write) -> str:
-        name, buffer, reading = op.tensor.lower(), op.buffer, isinstance(op, Read)
+    def _transfer(self, op: TileRead | TileWrite) -> str:
+        name, buffer, reading = op.tensor.lower(), op.buffer, isinstance(op, TileRead)
         height = self.constant(f"{name}_height", op.limit[1])
         width = self.constant(f"{name}_width", op.limit[2])
-        transposed = isinstance(op, Read) and op.transposed
+        transposed = isinstance(op, TileRead) and op.transposed
         page = f"(col + j) * {height} + row + i" if transposed else f"(row + i) * {width} + col + j"
         origin = [self.address(address) for address in op.origin]
         parameters, guard = "uint32_t row, uint32_t col", ""
@@ -265,10 +265,10 @@ class MovementPrinter(Printer):
 
     def _summary(self) -> str:
         duties = [f"receives {buffer}" for buffer in self.received]
-        for op in leaves(self.text.program):
-            if isinstance(op, Read):
+        for op in leaves(self.program.ops):
+            if isinstance(op, TileRead):
                 duties.append(f"reads {op.tensor.lower()}{' and multicasts it' * (op.buffer in self.sent)}")
-            elif isinstance(op, Write):
+            elif isinstance(op, TileWrite):
                 duties.append(f"writes {op.tensor.lower()}")
             elif isinstance(op, Gather | Scatter) and op.in_place:
                 duties.append(f"steps through {op.buffer} in place")

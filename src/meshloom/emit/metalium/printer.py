@@ -6,34 +6,15 @@ from textwrap import dedent
 
 from meshloom.design.access import Affine, Range
 from meshloom.design.design import Buffer, Design
-from meshloom.design.engines import EngineText, laid_over_shards
+from meshloom.design.engines import EngineProgram, laid_over_shards
 from meshloom.design.program import Loop, Op, Signal, Wait, When, as_unknowns
+from meshloom.design.tensix import PRODUCT_BUFFERS, PRODUCT_COUNTERS
 from meshloom.design.tensix_storage import slot_tiles
 from meshloom.errors import Refused
 from meshloom.target.tensix import TILE
 
-_TRIPS = {
-    "batch": "batches",
-    "block_row": "block_rows",
-    "block_col": "block_cols",
-    "chunk": "chunks",
-    "strip": "strips",
-    "subblock": "subblocks",
-    "k": "chunk_depth",
-    "term": "bias_terms",
-}
-"""The counters that a kernel may have, and the constants that count their trips."""
-ORIGINS = ("first_batch", "first_row", "first_col")
-_BUFFERS = ("a", "b", "bias_row", "a_upright", "sums", "out")
 _NUMBERED = re.compile("(i|first|in|out|value|total|cache)[0-9]{1,4}")
 """The names of a group's counters, arguments and buffers."""
-_STEPS = {
-    "block_row": "block_height",
-    "block_col": "block_width",
-    "chunk": "chunk_depth",
-    "strip": "subblock_height",
-    "subblock": "subblock_width",
-}
 _CALLS = {
     (Wait, "credit"): "cb_reserve_back",
     (Signal, "token"): "cb_push_back",
@@ -46,6 +27,11 @@ def check_names(names: Iterable[str], known: Collection[str]) -> None:
     """A design may have been edited. A name of its own could be code, or could hide a constant of the kernel."""
     if unknown := sorted(name for name in set(names).difference(known) if not _NUMBERED.fullmatch(name)):
         raise Refused(f"the name {unknown[0]!r} cannot be written in C++: use one of {', '.join(known)}", ["Emit"])
+
+
+def _names(counter: str) -> tuple[str, str]:
+    """Of its trip count and its step."""
+    return PRODUCT_COUNTERS.get(counter, (f"{counter}_count", ""))
 
 
 def circular_buffers(design: Design) -> list[Buffer]:
@@ -73,18 +59,18 @@ def for_loop(counter: str, stop: int | str, body: list[str], step: int = 1) -> l
 
 
 class Printer:
-    """Prints one text. On the way it collects the compile-time `constants` and the `helpers` that the lines use."""
+    """Prints one program. On the way it collects the compile-time `constants` and the `helpers` that the lines use."""
 
-    def __init__(self, text: EngineText, design: Design, scalars: Mapping[str, float] | None = None) -> None:
+    def __init__(self, program: EngineProgram, design: Design, scalars: Mapping[str, float] | None = None) -> None:
         self.scalars = scalars or {}
-        self.text, self.tensors = text, design.tensors_by_name
+        self.program, self.tensors = program, design.tensors_by_name
         self.buffers = {buffer.name: buffer for buffer in circular_buffers(design)}
         self.spacings = spacings(design)
-        check_names(self.buffers, _BUFFERS)
+        check_names(self.buffers, PRODUCT_BUFFERS)
         self.constants: dict[str, int] = {}
         self.helpers: dict[str, str] = {}
         self.includes: dict[str, None] = {}
-        self._trips: dict[str, tuple[int, str]] = {}
+        self._counts: dict[str, tuple[int, str]] = {}
 
     def operation(self, op: Op) -> list[str]:
         raise NotImplementedError
@@ -136,7 +122,7 @@ class Printer:
 
     def address(self, address: Affine) -> str:
         terms = [
-            name if step == 1 else f"{name} * {self.constant(_STEPS.get(name, 'step'), step)}"
+            name if step == 1 else f"{name} * {self.constant(_names(name)[1] or 'step', step)}"
             for name, step in address.terms
         ]
         return " + ".join([*terms, str(address.const)] if address.const or not terms else terms)
@@ -154,9 +140,9 @@ class Printer:
         for op in program:
             if isinstance(op, Loop):
                 name = op.counter
-                check_names([name], _TRIPS)
-                count = self.constant(_TRIPS.get(name, f"{name}_count"), op.count)
-                self._trips[op.counter] = op.count, count
+                check_names([name], PRODUCT_COUNTERS)
+                count = self.constant(_names(name)[0], op.count)
+                self._counts[op.counter] = op.count, count
                 skips = [f"if ({self.signed(guard)} < 0) continue;" for guard in op.guards]
                 lines += for_loop(name, count, [*skips, *self.lines(op.body)])
             elif isinstance(op, When):
@@ -167,8 +153,8 @@ class Printer:
                     previous = None
                     continue
                 lines += [f"if ({self._condition(op.range)}) {{", *body, "}"]
-            elif isinstance(op, Wait | Signal) and not self.text.ports[op.channel].remote:
-                buffer = self.text.ports[op.channel].buffer
+            elif isinstance(op, Wait | Signal) and not self.program.ports[op.channel].remote:
+                buffer = self.program.ports[op.channel].buffer
                 count = (
                     self.tiles(buffer)
                     if op.count == 1
@@ -181,17 +167,17 @@ class Printer:
         return lines
 
     def _opposite(self, first: Range, second: Range) -> bool:
-        count, _ = self._trips[first.counter]
+        count, _ = self._counts[first.counter]
         return first.counter == second.counter and (first.start, first.stop, second.stop) == (0, second.start, count)
 
     def _condition(self, condition: Range) -> str:
         name, start, stop = condition.counter, condition.start, condition.stop
-        count, trips = self._trips[condition.counter]
+        count, named = self._counts[condition.counter]
         if (start, stop) == (0, 1):
             return f"{name} == 0"
         if (start, stop) == (count - 1, count):
-            return f"{name} == {trips} - 1"
+            return f"{name} == {named} - 1"
         tests = [f"{name} > {start - 1}"] if start > 0 else []
         if stop < count:
-            tests.append(f"{name} < {trips} - 1" if stop == count - 1 else f"{name} < {max(stop, 0)}")
+            tests.append(f"{name} < {named} - 1" if stop == count - 1 else f"{name} < {max(stop, 0)}")
         return " && ".join(tests) or "true"

@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping
 
 from meshloom.design.design import Design
-from meshloom.design.engines import EngineText
+from meshloom.design.engines import EngineProgram
 from meshloom.design.program import Op, leaves
 from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
     ByRow,
     Contract,
+    DstSweep,
     Fill,
     FloatImmediate,
     Hide,
     Mask,
     Reduce,
     Retile,
-    Sweep,
     TileStep,
     Unpack,
     Vector,
@@ -58,25 +58,27 @@ class SweepPrinter(Printer):
     """In a sweep, tile t of a subblock is at (`row`, `col`) of the slot, and in register r it is tile r * area + t."""
 
     def __init__(
-        self, text: EngineText, design: Design, scalars: Mapping[str, float], arguments: tuple[str, ...]
+        self, program: EngineProgram, design: Design, scalars: Mapping[str, float], arguments: tuple[str, ...]
     ) -> None:
-        super().__init__(text, design, scalars)
+        super().__init__(program, design, scalars)
         assert isinstance(design.target, Tensix) and isinstance(design.workload, Graph)
         self._dst_tiles, self._arguments = design.target.dst_tiles(Precision.Fp32), arguments
         self.include_compute(*_HEADERS)
         self._swept = self._part = 1, 1
 
     def print(self) -> str:
-        main = [*self.arguments(self._arguments), *self.lines(self.text.program)]
+        main = [*self.arguments(self._arguments), *self.lines(self.program.ops)]
         return self.source("Makes each block in one sweep through DST.", main)
 
     def operation(self, op: Op) -> list[str]:
         if isinstance(op, Math):
-            first = self.cb(next(each.buffer for each in leaves(self.text.program) if isinstance(each, Sweep | Retile)))
+            first = self.cb(
+                next(each.buffer for each in leaves(self.program.ops) if isinstance(each, DstSweep | Retile))
+            )
             return [f"compute_kernel_hw_startup({first}, {first}, {first});", f"copy_init({first});", ""]
-        assert isinstance(op, Sweep | Retile)
-        body = "\n".join(indented(self._sweep(op) if isinstance(op, Sweep) else self._retile(op)))
-        steps = op.steps if isinstance(op, Sweep) else ()
+        assert isinstance(op, DstSweep | Retile)
+        body = "\n".join(indented(self._sweep(op) if isinstance(op, DstSweep) else self._retile(op)))
+        steps = op.steps if isinstance(op, DstSweep) else ()
         masks = [mask for step in steps if isinstance(mask := getattr(step, "mask", step), Mask)]
         places = [mask.block for mask in masks]
         places += [corner for step in steps if isinstance(step, Hide) for corner, *_ in step.planes(TILE, TILE)]
@@ -123,7 +125,7 @@ class SweepPrinter(Printer):
         lines += [f"copy_init({source});", f"pack_untilize_dest_init<{width}, {columns}>({cb});"]
         return [*lines, *for_loop("row", rows, for_loop("col", columns, block, width)), f"pack_untilize_uninit({cb});"]
 
-    def _sweep(self, op: Sweep) -> list[str]:
+    def _sweep(self, op: DstSweep) -> list[str]:
         (rows, columns), cb = self._shape(op.buffer), self.cb(op.buffer)
         self._swept = rows, columns
         self._part = height, width = subblock(rows, columns, subblock_area(op, self._dst_tiles))

@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
-from itertools import product
+from itertools import compress, product
 from typing import Literal
 
 from msgspec.structs import replace
 
 from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.design import Buffer, Phase
-from meshloom.design.tensix import Fanout, Movement, TensixSchedule
+from meshloom.design.tensix import PRODUCT_ARGUMENTS, Fanout, Movement, TensixSchedule
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.tensix.programs import CHANNELS, FED, Programs, Role
@@ -105,13 +105,9 @@ class _Assembly:
             for operand in "AB":
                 role, writes = self._role(core, operand), operand == self.writing
                 loads = role != "receiver"
-                arguments = {}
-                if self.problem.batch > 1 and (loads or writes):
-                    arguments["first_batch"] = core.team * rounds
-                if writes or (loads and operand == "A"):
-                    arguments["first_row"] = core.row * down * height
-                if writes or (loads and operand == "B"):
-                    arguments["first_col"] = core.column * across * width
+                firsts = core.team * rounds, core.row * down * height, core.column * across * width
+                used = self.problem.batch > 1 and (loads or writes), *(writes or (loads and operand == n) for n in "AB")
+                arguments = dict(compress(zip(PRODUCT_ARGUMENTS, firsts, strict=True), used))
                 fanout = self.fanouts.get((unit, operand))
                 opening = Movement(0 if writes else 1, self._noc(unit, operand), arguments, fanout)
                 self.wiring.program(

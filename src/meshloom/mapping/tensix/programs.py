@@ -11,18 +11,21 @@ from meshloom.cost.tensix.problem import TensixProblem
 from meshloom.design.access import Affine, Range, affine
 from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.design.tensix import (
+    PRODUCT_ARGUMENTS,
+    PRODUCT_BUFFERS,
+    PRODUCT_COUNTERS,
     Acquire,
-    Barrier,
-    Load,
     Math,
     Multiply,
+    NocBarrier,
     Pack,
     Packer,
-    Read,
     SpreadRow,
     TensixSchedule,
+    TileLoad,
+    TileRead,
+    TileWrite,
     Unpacker,
-    Write,
     ZeroPadding,
     is_transposed,
 )
@@ -33,10 +36,10 @@ from meshloom.target.tensix import TILE
 Role = Literal["alone", "sender", "receiver"]
 """How an engine gets an operand: it reads it for itself, reads and multicasts it, or is sent it."""
 
-FED = {"A": "a", "B": "b", "bias": "bias_row"}
+FED = dict(zip(("A", "B", "bias"), PRODUCT_BUFFERS, strict=False))
 """The buffer that each tensor is read into."""
 
-CHANNELS = (*FED.values(), "a_upright", "sums", "out", *(f"{buffer}.multicast" for buffer in FED.values()))
+CHANNELS = (*PRODUCT_BUFFERS, *(f"{buffer}.multicast" for buffer in FED.values()))
 _ZERO = Affine()
 
 
@@ -57,7 +60,7 @@ def _pop(channel: str) -> Op:
 
 
 def _loop(counter: str, count: int, body: Iterable[Op]) -> list[Op]:
-    """A loop of one trip is left out, and `Programs._at` drops its counter from addresses."""
+    """A loop of one iteration is left out, and `Programs._at` drops its counter from addresses."""
     return [Loop(counter, count, tuple(body))] if count > 1 else list(body)
 
 
@@ -72,16 +75,8 @@ class Programs:
         rounds, down, across, self.chunks = problem.trip_counts(schedule)
         (self.height, self.width), (self.sub_height, self.sub_width) = schedule.block, schedule.subblock
         self.strips = self.height // self.sub_height
-        self.trip_counts = {
-            "batch": rounds,
-            "block_row": down,
-            "block_col": across,
-            "chunk": self.chunks,
-            "strip": self.strips,
-            "subblock": self.width // self.sub_width,
-            "k": schedule.chunk,
-            "term": schedule.bias_terms,
-        }
+        within = self.strips, self.width // self.sub_width, schedule.chunk, schedule.bias_terms
+        self.trip_counts = dict(zip(PRODUCT_COUNTERS, (rounds, down, across, self.chunks, *within), strict=True))
 
     def movement(self, operand: str, role: Role, writes: bool) -> tuple[Op, ...]:
         """Feeds "A", or "B" and the bias, and perhaps writes C."""
@@ -89,9 +84,9 @@ class Programs:
         block += self._each("chunk", self._feed(operand, role))
         if writes:
             origin = self._origin("batch", "row", "col", strip=self.sub_height)
-            write = Write("C", "out", origin, self.problem.extents["C"])
-            block += self._each("strip", [_wait("out"), write, Barrier("flush"), _pop("out")])
-        ending = [Barrier("all")] if writes or role != "alone" else []
+            write = TileWrite("C", "out", origin, self.problem.extents["C"])
+            block += self._each("strip", [_wait("out"), write, NocBarrier("flush"), _pop("out")])
+        ending = [NocBarrier("all")] if writes or role != "alone" else []
         return (*self._blocks(block), *ending)
 
     def compute(self) -> tuple[Op, ...]:
@@ -114,8 +109,8 @@ class Programs:
             return [_reserve(buffer), *receiving(handshake), _push(buffer)]
         axes = {"A": ("batch", "row", "k"), "B": ("batch", "k", "col"), "bias": ("", "", "col")}[tensor]
         transposed = is_transposed(self.gemm, tensor)
-        read = Read(tensor, buffer, self._origin(*axes), self.problem.extents[tensor], transposed)
-        ops = [_reserve(buffer), read, Barrier("read")]
+        read = TileRead(tensor, buffer, self._origin(*axes), self.problem.extents[tensor], transposed)
+        ops = [_reserve(buffer), read, NocBarrier("read")]
         if tensor == "bias":
             ops.append(SpreadRow(buffer, split=self.schedule.bias_terms > 1))
         elif self.problem.padded_k:
@@ -133,7 +128,7 @@ class Programs:
     def _reloading_block(self) -> list[Op]:
         """Each chunk but the last spills its subblocks, and the next takes them up again."""
         schedule = self.schedule
-        load = Load("sums", _ZERO, _ZERO, schedule.subblock, direct=True)
+        load = TileLoad("sums", _ZERO, _ZERO, schedule.subblock, direct=True)
         reload = _unpacking("copy", "sums", [_wait("sums"), load, _pop("sums")])
         spill = [_reserve("sums"), Pack("sums", _ZERO, _ZERO, schedule.subblock), _push("sums")]
         subblock = [Acquire(), *self._in_chunks(0, 1, self._bias()), *self._in_chunks(1, None, reload)]
@@ -158,7 +153,7 @@ class Programs:
         packer = [*self._in_chunks(0, 1, [Packer(sums)]), *self._in_chunks(1, None, [Packer(sums, accumulate=True)])]
         block = [_reserve(sums, self.strips), *self._chunks([*packer, *self._each("strip", strip)]), *ending]
         if self._finishes:
-            load = Load(sums, _ZERO, self._column, self.schedule.subblock, self._direct)
+            load = TileLoad(sums, _ZERO, self._column, self.schedule.subblock, self._direct)
             copy = self._each("subblock", [Acquire(), load, self._pack("out")])
             strip = [_wait(sums), _reserve("out"), *copy, _push("out"), _pop(sums)]
             block += [self._out_packer, *_unpacking("copy", sums, self._each("strip", strip))]
@@ -171,7 +166,7 @@ class Programs:
         if self.problem.transpose_a:
             a, shape = "a_upright", (self.sub_height, 1)
             place = self._at(strip=self.sub_height), self._at(k=1)
-            transposing = self._each("k", [Acquire(), Load("a", *place, shape), Pack(a, *place, shape)])
+            transposing = self._each("k", [Acquire(), TileLoad("a", *place, shape), Pack(a, *place, shape)])
             transposing = _unpacking("transpose", "a", self._each("strip", transposing))
             before = [_wait("a"), _reserve(a), Packer(a), *transposing, _push(a), _pop("a")]
         return self._each("chunk", [*before, _wait(a), _wait("b"), *body, _pop(a), _pop("b")])
@@ -192,9 +187,9 @@ class Programs:
         if not self.problem.bias:
             return []
         if self.schedule.bias_terms > 1:
-            load = Load("bias_row", self._at(term=1), self._column, self.schedule.subblock, repeat=True)
+            load = TileLoad("bias_row", self._at(term=1), self._column, self.schedule.subblock, repeat=True)
             return _unpacking("add", "bias_row", self._each("term", [load]))
-        load = Load("bias_row", _ZERO, self._column, self.schedule.subblock, self._direct, repeat=True)
+        load = TileLoad("bias_row", _ZERO, self._column, self.schedule.subblock, self._direct, repeat=True)
         return _unpacking("copy", "bias_row", [load])
 
     def _pack(self, buffer: str, row: Affine = _ZERO) -> Op:
@@ -214,10 +209,11 @@ class Programs:
 
     def _origin(self, batch: str, row: str, column: str, **inner: int) -> tuple[Affine, Affine, Affine]:
         """Where the present block starts along three of the product's axes. `inner` adds to its row."""
+        first_batch, first_row, first_col = ({name: 1} for name in PRODUCT_ARGUMENTS)
         along = {
-            "batch": self._at(first_batch=1, batch=1) if self.problem.batch > 1 else _ZERO,
-            "row": self._at(first_row=1, block_row=self.height, **inner),
-            "col": self._at(first_col=1, block_col=self.width),
+            "batch": self._at(**first_batch, batch=1) if self.problem.batch > 1 else _ZERO,
+            "row": self._at(**first_row, block_row=self.height, **inner),
+            "col": self._at(**first_col, block_col=self.width),
             "k": self._at(chunk=self.schedule.chunk),
             "": _ZERO,
         }

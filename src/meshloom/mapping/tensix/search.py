@@ -78,13 +78,13 @@ def _rank(tried: Tried) -> tuple[int, int]:
 
 
 class _Space:
-    """The choices that a request leaves open. `least_l1` and `least_rings` are the least that any schedule seen has
+    """The choices that a request leaves open. `least_l1` and `least_buffers` are the least that any schedule seen has
     needed."""
 
     def __init__(self, request: Request, target: Tensix, objective: Objective) -> None:
         self.objective = objective
         self.request, self.target, self.problem = request, target, request.problem
-        self.least_l1 = self.least_rings = 2**63
+        self.least_l1 = self.least_buffers = 2**63
         self.avoids_direct = target.core.avoid_direct_unpack and self.problem.loads_directly(request.accumulator)
         self.bias_terms = FP32_TERMS if self.avoids_direct and self.problem.bias and self.problem.c.is_float else 1
         capacity = target.dst_tiles(request.accumulator)
@@ -180,8 +180,8 @@ class _Space:
 
     def refusal(self) -> Refused:
         core = self.target.core
-        if self.least_rings > core.circular_buffers:
-            return exhausted("the simplest blocking", "circular buffers", self.least_rings, core.circular_buffers)
+        if self.least_buffers > core.circular_buffers:
+            return exhausted("the simplest blocking", "circular buffers", self.least_buffers, core.circular_buffers)
         return exhausted("the smallest blocking", "L1 bytes on a core", self.least_l1, core.l1_bytes)
 
     def _subblocks(self, block: Pair) -> list[Pair]:
@@ -249,7 +249,7 @@ class _Space:
 
     def _fits(self, schedule: TensixSchedule) -> bool:
         core, buffers = self.target.core, circular_buffers(self.problem, schedule)
-        self.least_rings = min(self.least_rings, len(buffers))
+        self.least_buffers = min(self.least_buffers, len(buffers))
         if len(buffers) > core.circular_buffers:
             return False
         needed = l1_bytes(self.problem, schedule, buffers)

@@ -11,7 +11,7 @@ from meshloom.design.design import Channel
 from meshloom.design.engines import renumbered
 from meshloom.design.netlist import Route
 from meshloom.design.program import Op, Signal, Wait
-from meshloom.design.tensix import Barrier, Fanout, Multicast, Pair
+from meshloom.design.tensix import Fanout, Multicast, NocBarrier, Pair
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.target.tensix import NETWORKS, Tensix
 
@@ -106,10 +106,10 @@ class CoreWiring:
         builder.nets[-1] = replace(net, route=Route(entry, tuple(links), tuple(exits)))
         return len(builder.nets) - 1
 
-    def program(self, unit: int, stage: int, text: tuple[Op, ...], channels: Sequence[str]) -> None:
-        """Gives a stage a text that numbers its channels by their place in `channels`."""
+    def program(self, unit: int, stage: int, ops: tuple[Op, ...], channels: Sequence[str]) -> None:
+        """Gives a stage a program that numbers its channels by their place in `channels`."""
         numbers = [self._channels[unit].get(name, -1) for name in channels]
-        self.builder.program(stage, renumbered(text, numbers.__getitem__))
+        self.builder.program(stage, renumbered(ops, numbers.__getitem__))
 
 
 def _place(core: TeamCore) -> str:
@@ -118,7 +118,7 @@ def _place(core: TeamCore) -> str:
 
 def sending(buffer: str, handshake: int) -> list[Op]:
     """Multicasts a filled slot once every receiver has room. `handshake` is the channel that they share."""
-    return [Wait(handshake, "credit"), Multicast(buffer), Barrier("flush"), Signal(handshake, "token")]
+    return [Wait(handshake, "credit"), Multicast(buffer), NocBarrier("flush"), Signal(handshake, "token")]
 
 
 def receiving(handshake: int) -> list[Op]:

@@ -13,6 +13,7 @@ from meshloom.design.wiring import leaf_hops
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.rounding import ceil_div
 from meshloom.sim.engine import Process
 from meshloom.sim.machine import Machine
 from meshloom.sim.tensix.noc import Nocs
@@ -24,7 +25,7 @@ def rubbish(values: Array) -> float | int:
     return np.nan if values.dtype.kind == "f" else 0x5B
 
 
-def turned(block: Array) -> Array:
+def tiles_transposed(block: Array) -> Array:
     """Each tile transposed in its place."""
     rows, columns = block.shape
     return block.reshape(rows // TILE, TILE, columns // TILE, TILE).transpose(0, 3, 2, 1).reshape(rows, columns)
@@ -65,17 +66,17 @@ class Chip:
         ]
         self.events, self.nocs, self.sites = machine.events, Nocs(target), [unit.site for unit in phase.units]
         self.events.counts[events.CONFIGURED] += len({process.stage.units[0] for process in machine.processes})
-        self._rings: dict[tuple[int, str], Array] = {}
+        self._circular: dict[tuple[int, str], Array] = {}
         self._free_at: dict[object, float] = defaultdict(float)
 
-    def ring(self, unit: int, buffer: Buffer) -> Array:
+    def circular_buffer(self, unit: int, buffer: Buffer) -> Array:
         """One core's copy of a circular buffer, with its slots one below the other."""
-        if (unit, buffer.name) not in self._rings:
-            data = self._rings[unit, buffer.name] = np.empty(
+        if (unit, buffer.name) not in self._circular:
+            data = self._circular[unit, buffer.name] = np.empty(
                 (buffer.depth * buffer.shape[0], buffer.shape[1]), carrier(buffer.precision)
             )
             data[...] = rubbish(data)
-        return self._rings[unit, buffer.name]
+        return self._circular[unit, buffer.name]
 
     def pointer(self, process: Process, buffer: Buffer, writing: bool) -> int:
         """The row that an engine's pushes, or its pops, have brought it to."""
@@ -86,7 +87,9 @@ class Chip:
         """A view of `shape` tiles, `at` tiles past the engine's pointer."""
         buffer = self.machine.buffers[name]
         top, left = self.pointer(process, buffer, writing) + at[0] * TILE, at[1] * TILE
-        view = self.ring(process.stage.units[0], buffer)[top : top + shape[0] * TILE, left : left + shape[1] * TILE]
+        view = self.circular_buffer(process.stage.units[0], buffer)[
+            top : top + shape[0] * TILE, left : left + shape[1] * TILE
+        ]
         if min(at) < 0 or view.shape != (shape[0] * TILE, shape[1] * TILE):
             raise CheckFailed(f"{process.stage.name} runs outside buffer {name}")
         return view
@@ -100,7 +103,7 @@ class Chip:
         unit, homes = process.stage.units[0], self.banks or [-1]
         if home := self.machine.buffers.get(tensor):
             shard = home.shape[0], tiles(home.shape[1]), tiles(home.shape[2])
-            down, across = -(-limit[1] // shard[1]), -(-limit[2] // shard[2])
+            down, across = ceil_div(limit[1], shard[1]), ceil_div(limit[2], shard[2])
             touched = [range(span[0] // size, span[-1] // size + 1) for span, size in zip(spans, shard, strict=True)]
             places = [(batch * down + row) * across + column for batch, row, column in product(*touched)]
             homes = [home.units[place] if place < len(home.units) else -1 for place in places]

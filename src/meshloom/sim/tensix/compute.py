@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from meshloom.design.tensix import Acquire, Load, Math, Multiply, Pack, Packer, TensixOp, Unpacker
-from meshloom.design.tensix_groups import GroupOp, Retile, Sweep
+from meshloom.design.tensix import Acquire, Math, Multiply, Pack, Packer, TensixOp, TileLoad, Unpacker
+from meshloom.design.tensix_groups import DstSweep, GroupOp, Retile
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array
 from meshloom.ir.precision import Precision
 from meshloom.sim.engine import Activity, Process
 from meshloom.sim.formats import rounded
 from meshloom.sim.tensix.arithmetic import TF32_BITS, multiply, packed, truncated
-from meshloom.sim.tensix.chip import Chip, rubbish, turned
+from meshloom.sim.tensix.chip import Chip, rubbish, tiles_transposed
 from meshloom.sim.tensix.sweeps import retile, sweep
 from meshloom.target.tensix import PASSES, TILE
 
@@ -36,7 +36,7 @@ class ComputeEngine:
                 self.unpacker = op
             case Packer():
                 self.packer = op
-            case Load():
+            case TileLoad():
                 yield from process.work(self._load(op))
             case Multiply():
                 yield from process.work(self._multiply(op))
@@ -44,7 +44,7 @@ class ComputeEngine:
                 done = max(process.clock.now, self.packed_at[1]) + self._pack(op)
                 self.packed_at = [self.packed_at[1], done]
                 process.land(done - process.clock.now)
-            case Sweep():
+            case DstSweep():
                 subblocks, making, packing = sweep(op, self.chip, process, self.math)
                 first = max(making, self.packed_at[1] - process.clock.now)
                 yield from process.work(first + (subblocks - 1) * max(making, packing))
@@ -65,17 +65,17 @@ class ComputeEngine:
             raise CheckFailed(f"{self.process.stage.name} uses DST in two shapes at once")
         return self.dst
 
-    def _place(self, op: Load | Multiply | Pack) -> tuple[int, int]:
+    def _place(self, op: TileLoad | Multiply | Pack) -> tuple[int, int]:
         return op.row.at(self.process.counters), op.column.at(self.process.counters)
 
-    def _load(self, op: Load) -> float:
+    def _load(self, op: TileLoad) -> float:
         height, width = op.shape
         block = self.chip.block(self.process, op.buffer, False, self._place(op), (1 if op.repeat else height, width))
         precision, dst = self.buffers[op.buffer].precision, self._accumulator(op.shape)
         if precision is Precision.Fp32 and not op.direct:
             block = truncated(block, TF32_BITS)
         mode = self.unpacker.mode
-        block = np.tile(turned(block) if mode == "transpose" else block, (height if op.repeat else 1, 1))
+        block = np.tile(tiles_transposed(block) if mode == "transpose" else block, (height if op.repeat else 1, 1))
         dst[...] = dst + 2 * block if mode == "add" else block
         if self.unpacker.buffer != op.buffer or (precision is Precision.Int32 and not op.direct):
             dst[...] = rubbish(dst)
@@ -88,7 +88,7 @@ class ComputeEngine:
         b = self.chip.block(self.process, op.b, False, (0, column), (op.steps, width))
         dst = self._accumulator(op.shape)
         if self.unpacker.mode == "multiply" and a.dtype.kind == b.dtype.kind == dst.dtype.kind:
-            multiply(dst, a, turned(b) if op.transpose_b else b, PASSES[math.fidelity], math.accumulator)
+            multiply(dst, a, tiles_transposed(b) if op.transpose_b else b, PASSES[math.fidelity], math.accumulator)
         else:
             dst[...] = rubbish(dst)
         self.chip.used(op.a, a.size)

@@ -7,13 +7,22 @@ from math import prod
 import numpy as np
 
 from meshloom.design.events import HOPS
-from meshloom.design.tensix import Barrier, Movement, Multicast, Read, SpreadRow, TensixOp, Write, ZeroPadding
+from meshloom.design.tensix import (
+    Movement,
+    Multicast,
+    NocBarrier,
+    SpreadRow,
+    TensixOp,
+    TileRead,
+    TileWrite,
+    ZeroPadding,
+)
 from meshloom.design.tensix_groups import Gather, GroupOp, Scatter
 from meshloom.errors import CheckFailed
 from meshloom.ir.formats import Array
 from meshloom.sim.engine import Activity, Process
 from meshloom.sim.tensix.arithmetic import TF32_BITS, truncated
-from meshloom.sim.tensix.chip import Chip, rubbish, turned
+from meshloom.sim.tensix.chip import Chip, rubbish, tiles_transposed
 from meshloom.sim.tensix.windows import Windows
 from meshloom.target.tensix import NETWORKS, TILE, tile_bytes, tiles
 
@@ -49,7 +58,7 @@ class MovementEngine:
     def run(self, op: TensixOp | GroupOp) -> Activity:
         process = self.process
         match op:
-            case Read() | Write():
+            case TileRead() | TileWrite():
                 self._transfer(op)
             case Gather() | Scatter():
                 effect, busy, done = self.windows.start(op)
@@ -67,15 +76,15 @@ class MovementEngine:
                 yield from process.work(
                     edited * self.target.edit_cycles(self.chip.machine.buffers[op.buffer].precision)
                 )
-            case Barrier(kind):
+            case NocBarrier(kind):
                 yield from (self.reads if kind == "read" else self.writes).finish(process)
                 if kind == "all":
                     yield max(0.0, self.acknowledged - process.clock.now)
             case _:
                 raise CheckFailed(f"{process.stage.name} has a {type(op).__name__}, which only a compute engine runs")
 
-    def _transfer(self, op: Read | Write) -> None:
-        chip, process, writing = self.chip, self.process, isinstance(op, Write)
+    def _transfer(self, op: TileRead | TileWrite) -> None:
+        chip, process, writing = self.chip, self.process, isinstance(op, TileWrite)
         slot = chip.slot(process, op.buffer, writing=not writing)
         extent = 1, slot.shape[0] // TILE, slot.shape[1] // TILE
         origin = [address.at(process.counters) for address in op.origin]
@@ -83,7 +92,7 @@ class MovementEngine:
         if not all(spans):
             return
         tensor = chip.tensors[op.tensor]
-        if isinstance(op, Read) and op.transposed:
+        if isinstance(op, TileRead) and op.transposed:
             tensor = tensor.swapaxes(1, 2)
         sizes = tensor.shape[0], tiles(tensor.shape[1]), tiles(tensor.shape[2])
         if any(span.start < 0 or span.stop > size for span, size in zip(spans, sizes, strict=True)):
@@ -99,7 +108,7 @@ class MovementEngine:
             done = max(done, chip.through_dram(count * tile_bytes(precision), self.opening.noc, writing))
         rows, columns = (slice(span.start * TILE, span.stop * TILE) for span in spans[1:])
         part, slot = tensor[origin[0], rows, columns], slot[: len(spans[1]) * TILE, : len(spans[2]) * TILE]
-        if isinstance(op, Read):
+        if isinstance(op, TileRead):
             latency = self.target.dram.latency if in_dram else self.target.noc.l1_latency
             self.reads.add(partial(_fill, op, slot, part), done + latency)
         else:
@@ -118,7 +127,9 @@ class MovementEngine:
         sender, *sites = (chip.sites[unit] for unit in (process.stage.units[0], *receivers))
         chip.events.counts[HOPS] += size * chip.nocs.switches(sender, sites, self.opening.noc)
         for unit in receivers:
-            self.writes.add(partial(np.copyto, chip.ring(unit, buffer)[top : top + len(source)], source), done)
+            self.writes.add(
+                partial(np.copyto, chip.circular_buffer(unit, buffer)[top : top + len(source)], source), done
+            )
 
     def _receivers(self) -> list[int]:
         """The cores in the fanout's rectangle, which runs the way of the NOC and wraps round the chip."""
@@ -141,22 +152,22 @@ class MovementEngine:
         return reached
 
 
-def _fill(op: Read, slot: Array, part: Array) -> None:
+def _fill(op: TileRead, slot: Array, part: Array) -> None:
     """A tensor may hold anything in the padding of its last tiles along K."""
     slot[...] = 0
     slot[: part.shape[0], : part.shape[1]] = part
     if (axis := _K_AXIS.get(op.tensor)) is not None:
         slot.swapaxes(0, axis)[part.shape[axis] :] = rubbish(slot)
     if op.transposed:
-        slot[...] = turned(slot)
+        slot[...] = tiles_transposed(slot)
 
 
 def _zero(op: ZeroPadding, slot: Array) -> int:
     """Gives the number of tiles that it touched."""
-    upright = turned(slot) if op.transposed else slot
+    upright = tiles_transposed(slot) if op.transposed else slot
     upright.swapaxes(0, op.axis)[op.length : (op.length // TILE + 1) * TILE] = 0
     if op.transposed:
-        slot[...] = turned(upright)
+        slot[...] = tiles_transposed(upright)
     return int(slot.shape[1 - op.axis]) // TILE
 
 

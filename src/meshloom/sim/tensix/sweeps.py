@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,13 @@ from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
     ByRow,
     Contract,
+    DstSweep,
     Fill,
     FloatImmediate,
     Hide,
     Mask,
     Reduce,
     Retile,
-    Sweep,
     TileStep,
     Unpack,
     Vector,
@@ -28,40 +29,25 @@ from meshloom.design.tensix_groups import (
 from meshloom.design.tensix_rates import step_cycles
 from meshloom.errors import CheckFailed
 from meshloom.ir.formats import Array
-from meshloom.ir.precision import Precision
+from meshloom.sim.elementwise import MEANINGS
 from meshloom.sim.engine import Process
 from meshloom.sim.formats import rounded
 from meshloom.sim.tensix.arithmetic import TF32_BITS, multiply, nearest, packed, scaled, truncated
 from meshloom.sim.tensix.chip import Chip
 from meshloom.target.tensix import PASSES, TILE
 
+
+def _on_integers(op: str, a: Array, b: Array) -> Any:
+    return MEANINGS[op](a.astype(np.int32), b.astype(np.int32))
+
+
 _VECTOR: dict[str, Callable[..., Any]] = {
-    "fadd": np.add,
-    "fsub": np.subtract,
-    "fmul": np.multiply,
-    "fdiv": np.divide,
-    "fmin": np.minimum,
-    "fmax": np.maximum,
-    "feq": np.equal,
-    "fne": np.not_equal,
-    "flt": np.less,
-    "fle": np.less_equal,
-    "fpow": np.power,
-    "fneg": np.negative,
-    "fabs": np.abs,
-    **{name: getattr(np, name) for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")},
-    "erf": np.vectorize(math.erf),
-    "erfc": np.vectorize(math.erfc),
-    "and": lambda a, b: a.astype(np.int32) & b.astype(np.int32),
-    "or": lambda a, b: a.astype(np.int32) | b.astype(np.int32),
-    "xor": lambda a, b: a.astype(np.int32) ^ b.astype(np.int32),
-    "ffloor": np.floor,
-    "frint": np.rint,
+    **MEANINGS,
+    **{op: partial(_on_integers, op) for op in ("and", "or", "xor")},
     "ftoi": np.trunc,
-    "round_bf16": lambda values: rounded(values, Precision.Bf16),
     "round_tf32": lambda values: nearest(values, TF32_BITS),
-    "fselect": lambda condition, then, otherwise: np.where(condition != 0, then, otherwise),
 }
+"""Integers stay floats in DST."""
 
 
 def as_tiles(rows: Array) -> Array:
@@ -89,7 +75,7 @@ def retile(op: Retile, chip: Chip, process: Process) -> float:
     return int(slot.size) // TILE**2 * chip.target.retile_cycles(*formats)
 
 
-def sweep(op: Sweep, chip: Chip, process: Process, settings: Math) -> tuple[int, float, float]:
+def sweep(op: DstSweep, chip: Chip, process: Process, settings: Math) -> tuple[int, float, float]:
     """Gives the number of subblocks, and the cycles to make one and to pack it."""
     target, buffers = chip.target, chip.machine.buffers
     slot, precision = chip.slot(process, op.buffer, writing=True), buffers[op.buffer].precision
@@ -111,7 +97,7 @@ def sweep(op: Sweep, chip: Chip, process: Process, settings: Math) -> tuple[int,
     return slot.size // TILE**2 // math.prod(part), target.core.subblock_cycles + making, packing
 
 
-def _count(op: Sweep, chip: Chip, shape: tuple[int, ...], part: tuple[int, int], settings: Math) -> None:
+def _count(op: DstSweep, chip: Chip, shape: tuple[int, ...], part: tuple[int, int], settings: Math) -> None:
     """Each subblock of `part` tiles unpacks its own rows of one factor, and columns of the other."""
     (rows, columns), buffers = shape, chip.machine.buffers
     for step in op.steps:

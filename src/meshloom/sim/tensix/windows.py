@@ -12,6 +12,7 @@ from meshloom.design.tensix_storage import PAGE_ELEMENTS, element_bytes, pages
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import Layout
+from meshloom.ir.rounding import ceil_div
 from meshloom.ir.tensor import Tensor
 from meshloom.sim.engine import Process
 from meshloom.sim.tensix.arithmetic import truncated
@@ -189,7 +190,7 @@ class Windows:
         if isinstance(schedule, GroupSchedule) and (shard := schedule.banked.get(tensor.name)) and tensor.paging:
             rows, columns = np.divmod(touched, width := tiles(tensor.paging[1]))
             near = self.target.beside_banks
-            first, *others = np.unique((rows // shard[0] * -(-width // shard[1]) + columns // shard[1]) % len(near))
+            first, *others = np.unique((rows // shard[0] * ceil_div(width, shard[1]) + columns // shard[1]) % len(near))
             bank = int(first) if not others and not self.noc and self.site in near[first] else None
         self.chip.crossed(self.process, self.noc, tensor.name, touched.size * size, writes)
         return self.chip.through_dram(touched.size * size, self.noc, writes, bank)
@@ -212,7 +213,7 @@ class Windows:
     def _runs(self, op: Gather | Scatter, addresses: Array) -> int:
         """The runs that a block's rows fall into: each goes along the innermost digit of the columns."""
         rows, columns = addresses.shape
-        return int(rows * -(-columns // op.run))
+        return int(rows * ceil_div(columns, op.run))
 
 
 def _elements(touched: Array, tensor: Tensor) -> tuple[Array, Array]:

@@ -4,7 +4,7 @@ Engines that differ only in their channels and run-time arguments are checked on
 """
 
 from meshloom.design.design import Design
-from meshloom.design.engines import EnginePort, EngineText, ports_of, text_of
+from meshloom.design.engines import EnginePort, EngineProgram, ports_of, program_of
 from meshloom.design.tensix import Movement
 from meshloom.verify.findings import Findings, blaming, require
 from meshloom.verify.tensix.blocks import BlockStream, nest
@@ -29,8 +29,8 @@ def check(design: Design, findings: Findings) -> None:
     check_memory(subject, cores)
     check_circular_buffers(subject)
     ports = [ports_of(stage, phase) for stage in phase.stages]
-    texts = [text_of(stage, phase) for stage in phase.stages]
-    streams = _check_movements(subject, texts)
+    programs = [program_of(stage, phase) for stage in phase.stages]
+    streams = _check_movements(subject, programs)
     joined = check_routes(subject)
     check_multicasts(subject, ports, joined)
     flows, computing = {}, {}
@@ -38,7 +38,7 @@ def check(design: Design, findings: Findings) -> None:
         with blaming(f"core '{phase.units[unit].name}'"):
             flows[unit] = _flows(subject, stages, streams, ports)
         (compute,) = (stage for stage in stages if stage not in streams)
-        computing[unit] = phase.stages[compute].name, texts[compute]
+        computing[unit] = phase.stages[compute].name, programs[compute]
     findings.steps += len(phase.stages) + len(phase.channels)
     found = Findings()
     if subject.extents:
@@ -58,15 +58,15 @@ def check(design: Design, findings: Findings) -> None:
     findings.steps += found.steps
 
 
-def _check_movements(subject: Subject, texts: list[EngineText]) -> Streams:
-    by_text: dict[EngineText, dict[str, SlotStream]] = {}
+def _check_movements(subject: Subject, programs: list[EngineProgram]) -> Streams:
+    by_program: dict[EngineProgram, dict[str, SlotStream]] = {}
     streams = {}
-    for number, (stage, text) in enumerate(zip(subject.phase.stages, texts, strict=True)):
+    for number, (stage, program) in enumerate(zip(subject.phase.stages, programs, strict=True)):
         if isinstance(stage.program[0], Movement):
-            if text not in by_text:
+            if program not in by_program:
                 with blaming(f"stage '{stage.name}'"):
-                    by_text[text] = check_movement(text)
-            streams[number] = by_text[text]
+                    by_program[program] = check_movement(program)
+            streams[number] = by_program[program]
     return streams
 
 

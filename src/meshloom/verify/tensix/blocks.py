@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from meshloom.design.access import Affine
 from meshloom.design.design import Stage
-from meshloom.design.tensix import FP32_TERMS, Read, Write, is_transposed
+from meshloom.design.tensix import FP32_TERMS, TileRead, TileWrite, is_transposed
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import NETWORKS, TILE
 from meshloom.verify.findings import Refuted, require
@@ -16,7 +16,7 @@ from meshloom.verify.tensix.noc import Joined
 from meshloom.verify.tiling import Stride, Tile
 
 Nest = tuple[tuple[str, int], ...]
-"""The counter and the trips of each loop, outermost first."""
+"""The counter and the trip count of each loop, outermost first."""
 
 
 class BlockStream(NamedTuple):
@@ -28,8 +28,8 @@ class BlockStream(NamedTuple):
 
 
 class Duty(NamedTuple):
-    """What a core's compute engine must do: in each trip of `blocks`, take a slot of `bias`, take a slot of `a` and of
-    `b` in each trip of `chunks`, and give `strips` slots of `out`."""
+    """What a core's compute engine must do: in each iteration of `blocks`, take a slot of `bias`, take a slot of `a`
+    and of `b` in each iteration of `chunks`, and give `strips` slots of `out`."""
 
     blocks: Nest
     chunks: Nest
@@ -41,7 +41,7 @@ class Duty(NamedTuple):
 
 
 def nest(domain: Domain) -> Nest:
-    require(not any(axis.start for axis in domain), "skips the first trips of a loop that moves data")
+    require(not any(axis.start for axis in domain), "skips the first iterations of a loop that moves data")
     return tuple((axis.counter, axis.stop) for axis in domain)
 
 
@@ -54,8 +54,8 @@ def check_block(subject: Subject, flows: dict[str, BlockStream], joined: Joined)
     loops, k = nest(a.stream.loops), subject.extents["A"][2]
     require(nest(b.stream.loops) == loops and subject.tiles(b.buffer)[0] == depth, "gets A and B in different chunks")
     blocks, chunks = (loops[:-1], loops[-1:]) if depth < k else (loops, ())
-    trips = chunks[0][1] if chunks else 1
-    require(trips == -(-k // depth), f"takes {trips} chunks of {depth} tiles, and K has {k}")
+    chunk_count = chunks[0][1] if chunks else 1
+    require(chunk_count == -(-k // depth), f"takes {chunk_count} chunks of {depth} tiles, and K has {k}")
 
     written = nest(c.stream.loops)
     strips, (strip_height, strip_width) = written[len(blocks) :], subject.tiles(c.buffer)
@@ -72,7 +72,7 @@ def check_block(subject: Subject, flows: dict[str, BlockStream], joined: Joined)
     strip_row = Affine(row.const, tuple(sorted((*row.terms, *((counter, strip_height) for counter, _ in strips)))))
     require(b_batch == batch and _origin(c) == [batch, strip_row, column], "writes another block of C than it is fed")
     for tensor, axis in (("A", 1), ("B", 0)):
-        _padding(subject, flows[tensor], axis, trips, depth)
+        _padding(subject, flows[tensor], axis, chunk_count, depth)
     if bias := flows.get("bias"):
         terms = FP32_TERMS if bias.stream.spread and bias.stream.spread.split else 1
         require(terms == 1 or subject.gemm.precision("C") is Precision.Fp32, "splits a bias that is not fp32")
@@ -80,7 +80,7 @@ def check_block(subject: Subject, flows: dict[str, BlockStream], joined: Joined)
         require(fits and _origin(bias) == [Affine(), Affine(), column], "is not fed the bias of its block's columns")
 
     used = sorted(counter for address in (batch, row, column) for counter, _ in address.terms)
-    require(used == sorted(counter for counter, _ in blocks), "does not move to a new block of C in each trip")
+    require(used == sorted(counter for counter, _ in blocks), "does not move to a new block of C in each iteration")
     repeats = tuple(
         Stride(stride, axis, dict(blocks)[counter])
         for axis, address in enumerate((batch, row, column))
@@ -94,14 +94,16 @@ def check_block(subject: Subject, flows: dict[str, BlockStream], joined: Joined)
 
 def _transfer(subject: Subject, tensor: str, flow: BlockStream) -> None:
     op, gemm = flow.stream.transfer, subject.gemm
-    require(isinstance(op, Write if tensor == "C" else Read), f"moves {tensor} the wrong way")
-    assert isinstance(op, Read | Write)
+    require(isinstance(op, TileWrite if tensor == "C" else TileRead), f"moves {tensor} the wrong way")
+    assert isinstance(op, TileRead | TileWrite)
     extent = subject.extents[tensor]
     require(op.limit == extent, f"clips {tensor} at {op.limit} tiles, and its edges are at {extent}")
     precision = next(buffer.precision for buffer in subject.phase.buffers if buffer.name == flow.buffer)
     require(precision is gemm.precision(tensor), f"keeps {tensor} in a buffer of another format")
     transposed = is_transposed(gemm, tensor)
-    require(isinstance(op, Write) or op.transposed == transposed, f"reads {tensor} in another order than it is stored")
+    require(
+        isinstance(op, TileWrite) or op.transposed == transposed, f"reads {tensor} in another order than it is stored"
+    )
     require(bool(flow.stream.spread) == (tensor == "bias"), "must spread the bias, and nothing else, over its rows")
     require(flow.stream.zeroed is None or tensor in ("A", "B"), f"clears part of {tensor}")
 
@@ -109,28 +111,32 @@ def _transfer(subject: Subject, tensor: str, flow: BlockStream) -> None:
 def _origin(flow: BlockStream) -> list[Affine]:
     """With the run-time arguments put in, and in one form. No address wraps in the engine's 32 bits."""
     assert flow.stream.transfer is not None
-    arguments, trips = opening(flow.stage).arguments, dict(nest(flow.stream.loops))
-    require(not arguments.keys() & trips.keys(), "has a counter and an argument of one name")
+    arguments, trip_counts = opening(flow.stage).arguments, dict(nest(flow.stream.loops))
+    require(not arguments.keys() & trip_counts.keys(), "has a counter and an argument of one name")
     origin = []
     for address in flow.stream.transfer.origin:
-        require(all(name in arguments or name in trips for name, _ in address.terms), "addresses by an unknown name")
+        require(
+            all(name in arguments or name in trip_counts for name, _ in address.terms), "addresses by an unknown name"
+        )
         const = address.const + sum(arguments[name] * step for name, step in address.terms if name in arguments)
-        terms = tuple(sorted(term for term in address.terms if term[0] in trips))
-        last = const + sum(step * trips[name] for name, step in terms)
+        terms = tuple(sorted(term for term in address.terms if term[0] in trip_counts))
+        last = const + sum(step * trip_counts[name] for name, step in terms)
         require(const >= 0 and all(step > 0 for _, step in terms) and last < 2**31, "has an address that wraps")
         origin.append(Affine(const, terms))
     return origin
 
 
-def _padding(subject: Subject, flow: BlockStream, axis: int, trips: int, depth: int) -> None:
+def _padding(subject: Subject, flow: BlockStream, axis: int, chunk_count: int, depth: int) -> None:
     stream, k = flow.stream, subject.gemm.k
     if stream.zeroed is None:
         require(k % TILE == 0, f"does not zero the K padding of buffer '{flow.buffer}'")
         return
     op, domain = stream.zeroed
-    last_chunk = (*stream.loops[:-1], stream.loops[-1]._replace(start=trips - 1)) if trips > 1 else stream.loops
-    assert isinstance(stream.transfer, Read)
-    wanted = last_chunk, axis, k - (trips - 1) * depth * TILE, stream.transfer.transposed
+    last_chunk = (
+        (*stream.loops[:-1], stream.loops[-1]._replace(start=chunk_count - 1)) if chunk_count > 1 else stream.loops
+    )
+    assert isinstance(stream.transfer, TileRead)
+    wanted = last_chunk, axis, k - (chunk_count - 1) * depth * TILE, stream.transfer.transposed
     exact = k % TILE and (domain, op.axis, op.length, op.transposed) == wanted
     require(exact, f"zeroes something other than the K padding of buffer '{flow.buffer}'")
 
@@ -142,11 +148,14 @@ def _reachable(subject: Subject, tensor: str, flow: BlockStream, joined: Joined)
         homes = [number for number, each in enumerate(phase.units) if each.kind == "bank"]
         require(len(homes) == len(subject.target.dram.banks), f"reaches {tensor} in only some of the DRAM banks")
     else:
-        shard, trips = (home.shape[0], home.shape[1] // TILE, home.shape[2] // TILE), dict(nest(flow.stream.loops))
+        shard, trip_counts = (
+            (home.shape[0], home.shape[1] // TILE, home.shape[2] // TILE),
+            dict(nest(flow.stream.loops)),
+        )
         counts, touched = [], []
         sides = (1, *subject.tiles(flow.buffer))
         for address, side, size, part in zip(_origin(flow), sides, subject.extents[tensor], shard, strict=True):
-            stop = min(size, address.const + sum(step * (trips[name] - 1) for name, step in address.terms) + side)
+            stop = min(size, address.const + sum(step * (trip_counts[name] - 1) for name, step in address.terms) + side)
             counts.append(-(-size // part))
             touched.append(range(address.const // part, -(-stop // part)) if address.const < stop else range(0))
         homes = [home.units[(batch * counts[1] + row) * counts[2] + column] for batch, row, column in product(*touched)]

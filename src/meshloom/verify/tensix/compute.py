@@ -1,17 +1,17 @@
 """A compute engine hands on every tile of its block as the whole sum over K, in the accumulator's precision.
 
 The program runs on symbols that say what a tile holds. Loops within a chunk run in full. A sum's chunks are counted
-back from the present one, so the loops over chunks and blocks soon reach a state that a trip leaves as it is, and
-that state then holds for the rest of their trips.
+back from the present one, so the loops over chunks and blocks soon reach a state that an iteration leaves as it is, and
+that state then holds for the rest of their iterations.
 """
 
 from collections import Counter
 from itertools import pairwise, product
 from typing import Literal, NamedTuple
 
-from meshloom.design.engines import EngineText
+from meshloom.design.engines import EngineProgram
 from meshloom.design.program import Loop, Op, Signal, Wait, When
-from meshloom.design.tensix import Acquire, Load, Math, Multiply, Pack, Packer, Unpacker
+from meshloom.design.tensix import Acquire, Math, Multiply, Pack, Packer, TileLoad, Unpacker
 from meshloom.ir.precision import Precision
 from meshloom.verify.findings import Refuted, Undecided, expect, require
 from meshloom.verify.iteration_domain import flatten
@@ -19,7 +19,7 @@ from meshloom.verify.tensix.blocks import Duty, nest
 from meshloom.verify.tensix.cores import Subject
 
 MAX_STEPS = 1_000_000
-MAX_TRIPS_TO_SETTLE = 4
+MAX_ITERATIONS_TO_SETTLE = 4
 
 Place = tuple[int, int]
 
@@ -47,26 +47,26 @@ Value = TileSum | OperandTile
 Slot = dict[Place, Value]
 
 
-def check_compute(subject: Subject, text: EngineText, duty: Duty) -> int:
+def check_compute(subject: Subject, program: EngineProgram, duty: Duty) -> int:
     """The steps that the proof took."""
-    _check_pace(text, duty)
-    engine = _ComputeEngine(subject, text, duty)
-    engine.run(text.program[1:])
+    _check_pace(program, duty)
+    engine = _ComputeEngine(subject, program, duty)
+    engine.run(program.ops[1:])
     if not duty.blocks:
         engine.end_block()
     require(not engine.packer.accumulate and not engine.packer.relu, "ends with the packer's accumulation or ReLU on")
     return engine.steps
 
 
-def _check_pace(text: EngineText, duty: Duty) -> None:
-    """The engine takes its inputs in the loops that they are fed in, so a trip's slots are those fed in that trip."""
+def _check_pace(program: EngineProgram, duty: Duty) -> None:
+    """The engine takes its inputs in the loops that they are fed in, so an iteration's slots are those fed in it."""
     paces = {duty.a: duty.blocks + duty.chunks, duty.b: duty.blocks + duty.chunks, duty.bias: duty.blocks}
     uses: Counter[str] = Counter()
     loops: dict[str, set[int]] = {counter: set() for counter, _ in duty.blocks + duty.chunks}
-    for op, _, domain in flatten(text.program):
+    for op, _, domain in flatten(program.ops):
         for axis in domain:
             loops.get(axis.counter, set()).add(axis.loop)
-        if isinstance(op, Wait | Signal) and (buffer := text.ports[op.channel].buffer) in paces:
+        if isinstance(op, Wait | Signal) and (buffer := program.ports[op.channel].buffer) in paces:
             uses[buffer] += 1
             require(nest(domain) == paces[buffer], f"does not take buffer '{buffer}' at the pace that it is filled")
     require(all(uses[buffer] == 2 for buffer in paces if buffer), "does not wait for and pop each input once")
@@ -74,13 +74,13 @@ def _check_pace(text: EngineText, duty: Duty) -> None:
 
 
 class _ComputeEngine:
-    def __init__(self, subject: Subject, text: EngineText, duty: Duty) -> None:
-        self.subject, self.ports, self.duty = subject, text.ports, duty
-        math = text.program[0]
+    def __init__(self, subject: Subject, program: EngineProgram, duty: Duty) -> None:
+        self.subject, self.ports, self.duty = subject, program.ports, duty
+        math = program.ops[0]
         assert isinstance(math, Math)
         self.accumulator = math.accumulator
         self.buffers = {buffer.name: buffer for buffer in subject.phase.buffers}
-        self.shapes = {port.buffer: subject.tiles(port.buffer) for port in text.ports}
+        self.shapes = {port.buffer: subject.tiles(port.buffer) for port in program.ports}
         self.bias_terms = self.shapes[duty.bias][0] if duty.bias else 0
         self.paced = dict(duty.blocks + duty.chunks)
         self.last_chunk = duty.chunks[0][1] - 1 if duty.chunks else 0
@@ -94,9 +94,9 @@ class _ComputeEngine:
         self.held: dict[str, Slot] = {}
         self.positions: dict[str, int] = {}
         self.settings: dict[object, object] = {}
-        for op, _, _ in flatten(text.program):
+        for op, _, _ in flatten(program.ops):
             if isinstance(op, Wait) and op.count > 1:
-                self.positions[text.ports[op.channel].buffer] = 0
+                self.positions[program.ports[op.channel].buffer] = 0
 
     def run(self, program: tuple[Op, ...]) -> None:
         for op in program:
@@ -121,7 +121,7 @@ class _ComputeEngine:
                 case Packer():
                     require(op.buffer in self.shapes, "packs to a buffer that it lacks")
                     self.packer = op
-                case Load():
+                case TileLoad():
                     self._load(op)
                 case Multiply():
                     self._multiply(op)
@@ -138,8 +138,8 @@ class _ComputeEngine:
 
     def _loop(self, loop: Loop) -> None:
         if loop.counter not in self.paced:
-            for trip in range(loop.count):
-                self.counters[loop.counter] = trip
+            for iteration in range(loop.count):
+                self.counters[loop.counter] = iteration
                 self._count(1)
                 self.run(loop.body)
             self.counters.pop(loop.counter, None)
@@ -148,12 +148,12 @@ class _ComputeEngine:
         over_k = (loop.counter, loop.count) in self.duty.chunks
         edges = {0, loop.count, *_edges(loop.body, loop.counter), *((1, loop.count - 1) if over_k else ())}
         for start, stop in pairwise(sorted(edge for edge in edges if 0 <= edge <= loop.count)):
-            for trip in range(start, stop):
-                if trip - start == MAX_TRIPS_TO_SETTLE:
+            for iteration in range(start, stop):
+                if iteration - start == MAX_ITERATIONS_TO_SETTLE:
                     raise Undecided(f"the loop over '{loop.counter}' does not settle into a pattern")
-                before, self.counters[loop.counter] = self._state(), trip
+                before, self.counters[loop.counter] = self._state(), iteration
                 if over_k:
-                    self._start_chunk(trip)
+                    self._start_chunk(iteration)
                 self.run(loop.body)
                 if self.duty.blocks[-1:] == ((loop.counter, loop.count),):
                     self.end_block()
@@ -218,7 +218,7 @@ class _ComputeEngine:
                 )
         self.strips_out += 1
 
-    def _load(self, op: Load) -> None:
+    def _load(self, op: TileLoad) -> None:
         dst, top, left = self._use(op)
         require(self.unpacker.buffer == op.buffer and self.unpacker.mode != "multiply", "loads with the unpacker unset")
         precision = self.buffers[op.buffer].precision
@@ -292,7 +292,7 @@ class _ComputeEngine:
             slot[place] = value
         self.dst = None
 
-    def _use(self, op: Load | Multiply | Pack) -> tuple[Slot, int, int]:
+    def _use(self, op: TileLoad | Multiply | Pack) -> tuple[Slot, int, int]:
         """DST, and the place that an operation names."""
         height, width = op.shape
         capacity = self.subject.target.dst_tiles(self.accumulator)

@@ -1,14 +1,14 @@
 """A movement engine uses no data before its barrier or semaphore, and overwrites none that is in flight.
 
-All that an engine does to one buffer must stand in one loop body, under no condition. Each trip of that loop then
-takes one slot through the same steps, so following the text once covers every trip.
+All that an engine does to one buffer must stand in one loop body, under no condition. Each iteration of that loop then
+takes one slot through the same steps, so following the program once covers every iteration.
 """
 
 from dataclasses import dataclass
 
-from meshloom.design.engines import EngineText
+from meshloom.design.engines import EngineProgram
 from meshloom.design.program import Op, Signal, Wait
-from meshloom.design.tensix import Barrier, Multicast, Read, SpreadRow, Write, ZeroPadding
+from meshloom.design.tensix import Multicast, NocBarrier, SpreadRow, TileRead, TileWrite, ZeroPadding
 from meshloom.design.tensix_groups import Gather, Scatter
 from meshloom.verify.findings import Refuted, require
 from meshloom.verify.iteration_domain import Domain, flatten
@@ -49,27 +49,27 @@ _REMOTE = {"reserve": "await receivers", "push": "flag", "wait": "await flag", "
 
 @dataclass
 class SlotStream:
-    """The slots of one buffer, one for each trip of `loops`. One with no `transfer` is received."""
+    """The slots of one buffer, one for each iteration of `loops`. One with no `transfer` is received."""
 
     loops: Domain
     state: str = "new"
-    transfer: Read | Write | Gather | Scatter | None = None
+    transfer: TileRead | TileWrite | Gather | Scatter | None = None
     zeroed: tuple[ZeroPadding, Domain] | None = None
     spread: SpreadRow | None = None
 
 
-def check_movement(text: EngineText) -> dict[str, SlotStream]:
+def check_movement(program: EngineProgram) -> dict[str, SlotStream]:
     """The engine's streams, by buffer."""
     streams: dict[str, SlotStream] = {}
     unsettled = False
-    for op, _, domain in flatten(text.program):
-        if isinstance(op, Barrier):
+    for op, _, domain in flatten(program.ops):
+        if isinstance(op, NocBarrier):
             unsettled &= op.kind != "all" or bool(domain)
             for stream in streams.values():
                 if stream.loops == domain:
                     stream.state = _AFTER_BARRIER[op.kind].get(stream.state, stream.state)
             continue
-        buffer, action = _action(op, text)
+        buffer, action = _action(op, program)
         stream = streams.setdefault(buffer, SlotStream(domain))
         if (stream.state, action) not in _STEPS:
             lacking = _LACKING.get(stream.state, f"while its slot is {stream.state}")
@@ -84,7 +84,7 @@ def check_movement(text: EngineText) -> dict[str, SlotStream]:
         if isinstance(op, SpreadRow):
             require(stream.spread is None, f"spreads buffer '{buffer}' twice")
             stream.spread = op
-        if isinstance(op, Read | Write | Gather | Scatter):
+        if isinstance(op, TileRead | TileWrite | Gather | Scatter):
             stream.transfer = op
     for buffer, stream in streams.items():
         require(stream.state == "done", f"leaves a slot of buffer '{buffer}' {stream.state}")
@@ -92,14 +92,14 @@ def check_movement(text: EngineText) -> dict[str, SlotStream]:
     return streams
 
 
-def _action(op: Op, text: EngineText) -> tuple[str, str]:
+def _action(op: Op, program: EngineProgram) -> tuple[str, str]:
     match op:
         case Wait() | Signal():
-            port, action = text.ports[op.channel], _LOCAL[type(op), op.side]
+            port, action = program.ports[op.channel], _LOCAL[type(op), op.side]
             require(op.count == 1, f"passes {op.count} slots of buffer '{port.buffer}' at once")
             return port.buffer, _REMOTE[action] if port.remote else action
-        case Read() | Write() | Multicast():
-            return op.buffer, type(op).__name__.lower()
+        case TileRead() | TileWrite() | Multicast():
+            return op.buffer, type(op).__name__.lower().removeprefix("tile")
         case Gather() | Scatter():
             return op.buffer, "read" if isinstance(op, Gather) else "write"
         case ZeroPadding() | SpreadRow():

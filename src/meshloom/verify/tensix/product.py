@@ -2,9 +2,9 @@
 
 from math import prod
 
-from meshloom.design.engines import EngineText
+from meshloom.design.engines import EngineProgram
 from meshloom.design.program import leaves
-from meshloom.design.tensix import Load, Math, Multiply, Packer, Read, TensixSchedule, Write
+from meshloom.design.tensix import Math, Multiply, Packer, TensixSchedule, TileLoad, TileRead, TileWrite
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import PASSES, full_fidelity
 from meshloom.verify.findings import Findings, Refuted, blaming, require
@@ -21,30 +21,30 @@ from meshloom.verify.tiling import miscounted
 def check_product(
     subject: Subject,
     cores: dict[int, dict[str, BlockStream]],
-    texts: dict[int, tuple[str, EngineText]],
+    programs: dict[int, tuple[str, EngineProgram]],
     joined: Joined,
     findings: Findings,
 ) -> None:
-    """By unit, `cores` has each buffer's flow, and `texts` the compute stage's name and text."""
+    """By unit, `cores` has each buffer's flow, and `programs` the compute stage's name and program."""
     phase, gemm = subject.phase, subject.gemm
     require(not gemm.operands, "the product has layouts of its own, which only a graph's design follows")
     parts = []
-    proved: set[tuple[EngineText, Duty]] = set()
+    proved: set[tuple[EngineProgram, Duty]] = set()
     for unit, own in cores.items():
         with blaming(f"core '{phase.units[unit].name}'"):
             moves = [each.stream.transfer for each in own.values()]
-            flows = {op.tensor: own[op.buffer] for op in moves if isinstance(op, Read | Write)}
+            flows = {op.tensor: own[op.buffer] for op in moves if isinstance(op, TileRead | TileWrite)}
             whole = len(flows) == len(own) and flows.keys() == subject.extents.keys()
             require(whole, "does not move every tensor of the product once, and no other")
             duty, part = check_block(subject, flows, joined)
         parts.append(part)
-        name, text = texts[unit]
-        if (text, duty) not in proved:
-            proved.add((text, duty))
+        name, program = programs[unit]
+        if (program, duty) not in proved:
+            proved.add((program, duty))
             with blaming(f"stage '{name}'"):
-                _check_math(subject, text, findings)
-                findings.steps += check_compute(subject, text, duty)
-                _check_schedule(subject, text, duty, len(cores))
+                _check_math(subject, program, findings)
+                findings.steps += check_compute(subject, program, duty)
+                _check_schedule(subject, program, duty, len(cores))
         with blaming(f"core '{phase.units[unit].name}'"):
             _check_sharing(subject, flows, unit)
     if wrong := miscounted(parts, subject.extents["C"]):
@@ -58,14 +58,14 @@ def check_product(
         findings.assume("no int8 operand is -128, and no sum overflows int32: the simulator and host.py check both")
 
 
-def _check_schedule(subject: Subject, text: EngineText, duty: Duty, cores: int) -> None:
+def _check_schedule(subject: Subject, program: EngineProgram, duty: Duty, cores: int) -> None:
     """The model and the stated error read the schedule, so it must describe these programs."""
-    schedule, math = subject.phase.schedule, text.program[0]
+    schedule, math = subject.phase.schedule, program.ops[0]
     assert isinstance(math, Math)
     (height, depth), width = subject.tiles(duty.a), subject.tiles(duty.b)[1]
-    ops = list(leaves(text.program))
+    ops = list(leaves(program.ops))
     subblock = next(op.shape for op in ops if isinstance(op, Multiply))
-    reloads = any(isinstance(op, Load) and op.buffer not in (duty.a, duty.bias) for op in ops)
+    reloads = any(isinstance(op, TileLoad) and op.buffer not in (duty.a, duty.bias) for op in ops)
     carry = "packer" if any(isinstance(op, Packer) and op.accumulate for op in ops) else "reload" if reloads else "dst"
     out = next(buffer for buffer in subject.phase.buffers if buffer.name == duty.out)
     in_place = Packer(duty.out, accumulate=True) in ops
@@ -95,8 +95,8 @@ def _check_sharing(subject: Subject, flows: dict[str, BlockStream], unit: int) -
     )
 
 
-def _check_math(subject: Subject, text: EngineText, findings: Findings) -> None:
-    math, gemm, options = text.program[0], subject.gemm, subject.design.options
+def _check_math(subject: Subject, program: EngineProgram, findings: Findings) -> None:
+    math, gemm, options = program.ops[0], subject.gemm, subject.design.options
     assert isinstance(math, Math)
     floats = gemm.precision("A").is_float
     same_kind = all(gemm.precision(name).is_float == floats for name in "BC")

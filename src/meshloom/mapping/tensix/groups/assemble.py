@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from meshloom.design.design import Buffer, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
-from meshloom.design.tensix import Barrier, Fanout, Math, Movement
-from meshloom.design.tensix_groups import CACHE_TILES, Gather, GroupSchedule, Hide, Retile, Scatter, Sweep, cache_of
+from meshloom.design.tensix import Fanout, Math, Movement, NocBarrier
+from meshloom.design.tensix_groups import CACHE_TILES, DstSweep, Gather, GroupSchedule, Hide, Retile, Scatter, cache_of
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.groups.lowering import first_of
 from meshloom.mapping.tensix.groups.search import GroupPlan
@@ -20,29 +20,29 @@ _PROCESSORS: tuple[Literal[0, 1], ...] = (0, 1)
 
 
 def assemble(plan: GroupPlan) -> Phase:
-    lowering, sharing = plan.text.lowering, plan.sharing
+    lowering, sharing = plan.priced.lowering, plan.sharing
     terms, dimensions = lowering.terms, lowering.dimensions
     wiring = CoreWiring(terms.graph.name, terms.target, sharing.cores(terms.target))
     _add_buffers(wiring, plan)
     fanouts, receivers = _add_multicasts(wiring, plan)
-    channels = [*lowering.slots, *(f"{name}.multicast" for name in lowering.slots)]
+    channels = [*lowering.writer.buffers, *(f"{name}.multicast" for name in lowering.writer.buffers)]
     compute = _taken(plan, lowering.program, lambda op: [] if isinstance(op, Gather | Scatter) else [op])
-    steps = (step for op in leaves(lowering.program) if isinstance(op, Sweep) for step in op.steps)
+    steps = (step for op in leaves(lowering.program) if isinstance(op, DstSweep) for step in op.steps)
     placing = {name for step in steps if isinstance(step, Hide) for each in step.origin for name in each.unknowns}
     movement = cache(lambda processor, receives: _movement(plan, processor, receives))
     for unit, (core, engines) in enumerate(zip(wiring.cores, wiring.engines, strict=True)):
         parts = sharing.parts(core)
         firsts = {first_of(each): lowering.first(each, parts[each], plan.counts[each]) for each in lowering.divisible}
         math = Math(
-            plan.text.pricing.fidelity, Precision.Fp32, tuple(each for each in firsts.items() if each[0] in placing)
+            plan.priced.pricing.fidelity, Precision.Fp32, tuple(each for each in firsts.items() if each[0] in placing)
         )
         wiring.program(unit, engines.compute, (math, *compute), channels)
         for processor, stage in zip(_PROCESSORS, (engines.writer, engines.reader), strict=True):
             noc = _noc(plan, unit, processor)
-            text, used = movement(processor, (unit, processor) in receivers)
+            program, used = movement(processor, (unit, processor) in receivers)
             arguments = {name: first for name, first in firsts.items() if name in used}
             wiring.program(
-                unit, stage, (Movement(processor, noc, arguments, fanouts.get((unit, processor))), *text), channels
+                unit, stage, (Movement(processor, noc, arguments, fanouts.get((unit, processor))), *program), channels
             )
     blocks = tuple(block * (each < dimensions.tiled) for each, block in enumerate(plan.blocks))
     schedule = GroupSchedule(*terms.variables, dimensions.variables, blocks, plan.banked)
@@ -54,10 +54,10 @@ def _noc(plan: GroupPlan, unit: int, processor: int) -> Literal[0, 1]:
 
 
 def _add_buffers(wiring: CoreWiring, plan: GroupPlan) -> None:
-    everywhere, transfers = tuple(range(len(wiring.cores))), plan.text.transfers
-    for name, slot in plan.text.lowering.slots.items():
-        (rows, columns), depth = plan.shapes[name], plan.in_place.get(name, slot.depth)
-        wiring.builder.buffers[name] = Buffer(name, slot.precision, (rows * TILE, columns * TILE), depth, everywhere)
+    everywhere, transfers = tuple(range(len(wiring.cores))), plan.priced.transfers
+    for name, buffer in plan.priced.lowering.writer.buffers.items():
+        (rows, columns), depth = plan.shapes[name], plan.in_place.get(name, buffer.depth)
+        wiring.builder.buffers[name] = Buffer(name, buffer.precision, (rows * TILE, columns * TILE), depth, everywhere)
         for unit, (reader, compute, writer) in enumerate(wiring.engines):
             ends = compute, compute
             if name in transfers:
@@ -75,7 +75,7 @@ def _add_multicasts(wiring: CoreWiring, plan: GroupPlan) -> tuple[dict[tuple[int
         shared = [name for name, feed in plan.feeds.items() if feed.engine == processor and feed.sharers > 1]
         if not shared:
             continue
-        gather = plan.text.transfers[shared[0]]
+        gather = plan.priced.transfers[shared[0]]
         assert isinstance(gather, Gather)
         for line in wiring.lines(bool(plan.sharing.along_row(gather))):
             ends = {unit: (wiring.engines[unit][0 if processor else 2], _noc(plan, unit, processor)) for unit in line}
@@ -85,28 +85,28 @@ def _add_multicasts(wiring: CoreWiring, plan: GroupPlan) -> tuple[dict[tuple[int
 
 
 def _movement(plan: GroupPlan, processor: int, receives: bool) -> tuple[tuple[Op, ...], set[str]]:
-    """A movement engine's text, and the names that its addresses use."""
-    slots, unlanded = list(plan.text.lowering.slots), list[Op]()
+    """A movement engine's program, and the names that its addresses use."""
+    buffers, unlanded = list(plan.priced.lowering.writer.buffers), list[Op]()
 
     def moved(op: Op) -> list[Op]:
         if not isinstance(op, Gather | Scatter) or plan.feeds[op.buffer].engine != processor:
             return []
-        own, handshake = slots.index(op.buffer), slots.index(op.buffer) + len(slots)
+        own, handshake = buffers.index(op.buffer), buffers.index(op.buffer) + len(buffers)
         if isinstance(op, Scatter):
-            return [Wait(own, "token"), op, Barrier("flush"), Signal(own, "credit")]
-        if op.buffer in plan.text.pricing.batched and plan.feeds[op.buffer].sharers == 1:
+            return [Wait(own, "token"), op, NocBarrier("flush"), Signal(own, "credit")]
+        if op.buffer in plan.priced.pricing.batched and plan.feeds[op.buffer].sharers == 1:
             unlanded.append(Signal(own, "token"))
             return [Wait(own, "credit"), op]
-        filling: list[Op] = [op, Barrier("read")]
+        filling: list[Op] = [op, NocBarrier("read")]
         if plan.feeds[op.buffer].sharers > 1:
             filling = receiving(handshake) if receives else [*filling, *sending(op.buffer, handshake)]
         landed, unlanded[:] = [*unlanded], []
         return [Wait(own, "credit"), *filling, *landed, Signal(own, "token")]
 
     sends = not processor or any(feed.engine and feed.sharers > 1 for feed in plan.feeds.values())
-    text = (*_taken(plan, plan.text.lowering.program, moved), *[Barrier("all")] * sends)
-    origins = (each for op in leaves(text) if isinstance(op, Gather | Scatter) for each in op.origin)
-    return text, {name for origin in origins for name, _ in origin.terms}
+    program = (*_taken(plan, plan.priced.lowering.program, moved), *[NocBarrier("all")] * sends)
+    origins = (each for op in leaves(program) if isinstance(op, Gather | Scatter) for each in op.origin)
+    return program, {name for origin in origins for name, _ in origin.terms}
 
 
 def _taken(plan: GroupPlan, program: Iterable[Op], own: Callable[[Op], list[Op]]) -> list[Op]:
@@ -120,6 +120,6 @@ def _taken(plan: GroupPlan, program: Iterable[Op], own: Callable[[Op], list[Op]]
         elif not isinstance(op, Loop):
             ops += own(op)
         elif body := _taken(plan, op.body, own):
-            count = plan.counts[plan.text.lowering.loops[op.counter]]
+            count = plan.counts[plan.priced.lowering.writer.loops[op.counter]]
             ops.append(Loop(op.counter, count, tuple(body), plan.guards.get(op.counter, ())))
     return ops

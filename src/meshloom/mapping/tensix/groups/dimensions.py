@@ -19,13 +19,13 @@ from meshloom.mapping.tensix.groups.windows import (
     Paging,
     TransferPlan,
     by_dimension,
-    flat_route,
+    flat_transfer,
     plane_of,
-    tiled_route,
+    tiled_transfer,
 )
 from meshloom.target.tensix import TILE, tiles
 
-Lane = tuple[int, ...]
+Dimension = tuple[int, ...]
 MAX_CHOICES = 3000
 """Of ways to tile a group. Past it, only the innermost variables of each kind are tried."""
 
@@ -36,14 +36,14 @@ _TILE, _PRODUCT, _TRANSFER, _ELEMENT, _MISS = 130, 40, 60, 6, 300
 class Dimensions(NamedTuple):
     """The `variables` of each. The first `tiled` of them are tiled, and the others are one variable each."""
 
-    variables: tuple[Lane, ...]
+    variables: tuple[Dimension, ...]
     tiled: int
     sizes: tuple[int, ...]
 
     def of(self, variables: frozenset[int]) -> frozenset[int]:
         return frozenset(n for n, each in enumerate(self.variables) if not variables.isdisjoint(each))
 
-    def lanes(self, variables: frozenset[int]) -> list[int]:
+    def tiled_of(self, variables: frozenset[int]) -> list[int]:
         """The tiled dimensions that hold any of the variables."""
         return [n for n in range(self.tiled) if not variables.isdisjoint(self.variables[n])]
 
@@ -56,10 +56,10 @@ class Dimensions(NamedTuple):
 
     def factors(self, fold: TileTerm) -> tuple[TileTerm, ...]:
         """The operands of a sum that the matrix unit can make, or none."""
-        (body,), along = fold.args, self.lanes(fold.over)
+        (body,), along = fold.args, self.tiled_of(fold.over)
         if (fold.op, body.op, len(along)) != ("fadd", "fmul", 1) or body.over or fold.bound is not None:
             return ()
-        a, b = (set(self.lanes(arg.variables)) for arg in body.args)
+        a, b = (set(self.tiled_of(arg.variables)) for arg in body.args)
         exact = all((arg.bound or 0) <= 256 for arg in body.args)
         return body.args if exact and a & b == set(along) and a != b and max(len(a), len(b)) <= 2 else ()
 
@@ -70,14 +70,14 @@ class Dimensions(NamedTuple):
         return AlignedWindow(by_dimension(layout, self.variables), term is None, indexed)
 
 
-def routed(
+def planned_transfer(
     terms: TileTerms, dimensions: Dimensions, layout: Layout, term: TileTerm | None, paging: Paging | None
 ) -> TransferPlan:
     """The best way to move an access. It is a flat one if the tensor's `paging` does not suit it."""
     access, tensor = dimensions.access(layout, term), terms.tensors.get(layout.tensor)
-    lanes = dimensions.lanes(term.variables if term else moving(layout))
-    found = tensor and tiled_route(access, lanes, tensor, paging)
-    return found or flat_route(access, lanes, tensor, terms.target)
+    tiled = dimensions.tiled_of(term.variables if term else moving(layout))
+    found = tensor and tiled_transfer(access, tiled, tensor, paging)
+    return found or flat_transfer(access, tiled, tensor, terms.target)
 
 
 def accesses(terms: TileTerms) -> list[tuple[Layout, TileTerm | None]]:
@@ -91,12 +91,12 @@ def chosen(terms: TileTerms, pagings: Mapping[str, Paging | None], fixed: bool) 
 
     def moving_cost(dimensions: Dimensions, layout: Layout, term: TileTerm | None) -> float:
         variables = term.variables if term else moving(layout)
-        key = id(layout), *(dimensions.variables[lane] for lane in dimensions.lanes(variables))
+        key = id(layout), *(dimensions.variables[dimension] for dimension in dimensions.tiled_of(variables))
         if key not in costs:
             paging = pagings.get(layout.tensor)
-            route = routed(terms, dimensions, layout, term, paging)
-            costs[key] = _route_cost(route, dimensions, variables)
-            if paging and route.paging == FLAT:
+            transfer = planned_transfer(terms, dimensions, layout, term, paging)
+            costs[key] = _transfer_cost(transfer, dimensions, variables)
+            if paging and transfer.paging == FLAT:
                 costs[key] *= float("inf") if fixed else 2
         return costs[key]
 
@@ -118,33 +118,33 @@ def workable(terms: TileTerms) -> Iterator[tuple[Dimensions, float]]:
     layouts = (term.layout for term in terms.every if term.layout and term.layout.tensor)
     in_runs = {n for layout in layouts for n, (digit,) in enumerate(layout.axes) if digit.stride == 1}
     for depth in range(5, 0, -1):
-        options = [list(_lanes(kind[-depth:], in_runs)) for kind in kinds]
+        options = [list(_tilings(kind[-depth:], in_runs)) for kind in kinds]
         if prod(map(len, options)) <= MAX_CHOICES:
             break
     for choice in product(*options):
-        lanes = tuple(lane for each in choice for lane in each)
-        if any(sum(not plane.isdisjoint(lane) for lane in lanes) > 2 for plane in planes):
+        tiled = tuple(dimension for each in choice for dimension in each)
+        if any(sum(not plane.isdisjoint(dimension) for dimension in tiled) > 2 for plane in planes):
             continue
-        every = (*lanes, *((n,) for n in range(len(sizes)) if all(n not in lane for lane in lanes)))
-        dimensions = Dimensions(every, len(lanes), tuple(prod(sizes[n] for n in each) for each in every))
+        every = (*tiled, *((n,) for n in range(len(sizes)) if all(n not in dimension for dimension in tiled)))
+        dimensions = Dimensions(every, len(tiled), tuple(prod(sizes[n] for n in each) for each in every))
         products = {fold.args[0] for fold in folds if dimensions.factors(fold)}
         unmatched = [fold.args[0] for fold in folds if not dimensions.factors(fold)]
         plain = [term for term in terms.every if term.args and (term not in products or term in unmatched)]
         plain += [term for term in products if any(term in user.args for user in plain if not user.over)]
-        if any(len(dimensions.lanes(term.variables)) > 2 for term in plain) or not all(
+        if any(len(dimensions.tiled_of(term.variables)) > 2 for term in plain) or not all(
             _foldable(fold, dimensions) for fold in folds
         ):
             continue
         cycles = _PRODUCT * sum(dimensions.count(term.variables) for term in products)
         cycles += _TILE * sum(dimensions.count(term.variables) for term in plain)
         for fold in folds:
-            steps = frozenset(each for each in fold.over if all(each not in lane for lane in lanes))
+            steps = frozenset(each for each in fold.over if all(each not in dimension for dimension in tiled))
             cycles += _TILE * dimensions.count(fold.variables | steps) * (1 if fold.args[0] in products else 3)
-        yield dimensions, cycles + _TRANSFER * prod(dimensions.sizes[len(lanes) :])
+        yield dimensions, cycles + _TRANSFER * prod(dimensions.sizes[len(tiled) :])
 
 
 def _foldable(fold: TileTerm, dimensions: Dimensions) -> bool:
-    along = dimensions.lanes(fold.over)
+    along = dimensions.tiled_of(fold.over)
     in_tiles = fold.op != "fmul" and (fold.args[0].bound or 0) <= UNPACKED_EXACT
     return (not along or in_tiles) and dimensions.of(fold.over) <= dimensions.of(fold.args[0].variables)
 
@@ -166,7 +166,7 @@ def _kinds(terms: TileTerms) -> list[list[int]]:
     return [kind for signature, kind in kinds.items() if any(signature)]
 
 
-def _lanes(kind: list[int], in_runs: set[int]) -> Iterator[tuple[Lane, ...]]:
+def _tilings(kind: list[int], in_runs: set[int]) -> Iterator[tuple[Dimension, ...]]:
     """The last few variables as one tiled dimension, perhaps with a run of the others as a second; or only one that
     some tensor is read `in_runs` of; or none."""
     for start in range(len(kind)):
@@ -177,19 +177,19 @@ def _lanes(kind: list[int], in_runs: set[int]) -> Iterator[tuple[Lane, ...]]:
     yield ()
 
 
-def _route_cost(route: TransferPlan, dimensions: Dimensions, variables: frozenset[int]) -> float:
+def _transfer_cost(transfer: TransferPlan, dimensions: Dimensions, variables: frozenset[int]) -> float:
     count = dimensions.count(variables)
-    if route.grain == "tiles":
+    if transfer.grain == "tiles":
         return _TRANSFER * count
     elements = prod(dimensions.sizes[each] for each in dimensions.of(variables))
-    last = route.window.axes[route.frame[1]][-1] if route.frame[1] is not None else None
+    last = transfer.window.axes[transfer.frame[1]][-1] if transfer.frame[1] is not None else None
     runs = elements / (last.size if last and last.stride == 1 else 1)
-    if route.grain == "runs":
-        moved = Gather(route.window, "", (), *route.frame, route.grain)
+    if transfer.grain == "runs":
+        moved = Gather(transfer.window, "", (), *transfer.frame, transfer.grain)
         if moved.rows is not None and plane_of(moved, tiles(moved.run) * TILE, gaps=True):
-            runs = min(runs, runs / route.window.axes[moved.rows][-1].size + count * (moved.pitch > moved.run))
+            runs = min(runs, runs / transfer.window.axes[moved.rows][-1].size + count * (moved.pitch > moved.run))
         return _TRANSFER * (2 * count + runs)
-    tile = [digit for axis in route.frame if axis is not None for digit in leading(route.window.axes[axis], TILE)]
-    return (_TRANSFER + _MISS * lines_touched(tile, 2) * bool(route.window.tensor)) * count + _ELEMENT * (
+    tile = [digit for axis in transfer.frame if axis is not None for digit in leading(transfer.window.axes[axis], TILE)]
+    return (_TRANSFER + _MISS * lines_touched(tile, 2) * bool(transfer.window.tensor)) * count + _ELEMENT * (
         elements + 2 * runs
     )

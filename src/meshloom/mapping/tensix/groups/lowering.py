@@ -1,20 +1,18 @@
-"""Writes a group as one sequential program, of which each engine then takes its own operations.
+"""Lowers a group to one sequential program, of which each engine then takes its own operations.
 
 A block is made when it is first needed, in the outermost loop that it varies with, and stays in L1 until that loop's
-iteration ends. The program leaves sizes open: each loop says which dimension it is over, and each slot which it holds.
+iteration ends.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from functools import partial
 from math import inf
-from typing import Literal, NamedTuple, cast
+from typing import Literal, cast
 
 from msgspec.structs import replace
 
 from meshloom.analysis.masks import HIDING
 from meshloom.design.access import Affine
-from meshloom.design.program import Loop, Op, Signal, Wait
 from meshloom.design.tensix_groups import (
     UNPACKED_EXACT,
     ByRow,
@@ -27,7 +25,6 @@ from meshloom.design.tensix_groups import (
     Reduce,
     Retile,
     Scatter,
-    Sweep,
     TileStep,
     Unpack,
     Vector,
@@ -35,39 +32,17 @@ from meshloom.design.tensix_groups import (
 from meshloom.ir.layout import Layout
 from meshloom.ir.ops import IDENTITIES
 from meshloom.ir.precision import Precision
-from meshloom.mapping.tensix.groups.dimensions import Dimensions, routed
+from meshloom.mapping.tensix.groups.dimensions import Dimensions, planned_transfer
 from meshloom.mapping.tensix.groups.registers import OnlineSoftmax, RegisterAllocator, operands
 from meshloom.mapping.tensix.groups.terms import TileTerm, moving, refusal
 from meshloom.mapping.tensix.groups.windows import FLAT, Frame, TransferPlan
+from meshloom.mapping.tensix.groups.writer import LoopBody, Open, ProgramWriter, sweep_of
 from meshloom.target.tensix import TILE, tile_bytes
 
 _ZERO = FloatImmediate()
-_LOWEST = FloatImmediate(0xFF7F_E000)
+_LEAST_UNPACKED = FloatImmediate(0xFF7F_E000)
 """The least finite number that the unpacker keeps. A running maximum that started lower would rescale by a NaN."""
 _WIDE = Precision.Fp32
-
-
-class Slot(NamedTuple):
-    """A circular buffer, whose channel has its place among the program's slots for a number."""
-
-    precision: Precision
-    frame: Frame
-    depth: int
-
-
-@dataclass
-class _LoopBody:
-    """The body of a loop. `blocks` names the buffer of each block that it holds."""
-
-    counter: str = ""
-    depth: int = 0
-    ops: list[Op] = field(default_factory=list)
-    blocks: dict[object, str] = field(default_factory=dict)
-    held: list[str] = field(default_factory=list)
-
-
-Open = Mapping[int, _LoopBody]
-"""The innermost open loop over each dimension."""
 
 
 def first_of(dimension: int) -> str:
@@ -85,8 +60,8 @@ def divisible(registers: RegisterAllocator) -> list[int]:
 
 
 class GroupLowering:
-    """`looped` are the dimensions of which a core takes several blocks. `loops` has the dimension of each counter,
-    and `masks` the mask that may hide whole iterations of it. The blocks of a dimension that is `dealt` go to so many
+    """`looped` are the dimensions of which a core takes several blocks. `masks` has, for a counter, the mask
+    that may hide whole iterations of it. The blocks of a dimension that is `dealt` go to so many
     cores in turn, and those of any other in runs."""
 
     def __init__(
@@ -94,48 +69,50 @@ class GroupLowering:
         registers: RegisterAllocator,
         looped: frozenset[int],
         dealt: Mapping[int, int],
-        routes: dict[object, TransferPlan],
+        transfers: dict[object, TransferPlan],
     ) -> None:
         self.dealt, self.masks = dealt, dict[str, Hide]()
-        self.registers, self.terms, self.looped, self._routes = registers, registers.terms, looped, routes
+        self.registers, self.terms, self.looped, self._transfers = registers, registers.terms, looped, transfers
         self.dimensions: Dimensions = registers.dimensions
         self.divisible = divisible(registers)
-        self.slots: dict[str, Slot] = {}
-        self.loops: dict[str, int] = {}
-        self._root = _LoopBody()
+        self.writer = ProgramWriter(looped)
         self._running: dict[TileTerm, str] = {}
         self._inner: dict[TileTerm, TileTerm] = {}
-        self._nest(self.divisible, {}, self._root, self._outputs)
-        self.program = self._closed(self._root)
+        self.writer.nest(self.divisible, {}, self.writer.root, self._outputs)
+        self.program = self.writer.closed(self.writer.root)
 
     def first(self, dimension: int, part: int, count: int) -> int:
         """Where a part of `count` blocks starts."""
         return part if dimension in self.dealt else part * count
 
-    def _outputs(self, loops: Open, scope: _LoopBody) -> None:
+    def _outputs(self, loops: Open, scope: LoopBody) -> None:
         for layout, value in sorted(self.terms.outputs, key=lambda output: -len(output[1].variables)):
             rest = sorted(self.dimensions.of(moving(layout)).difference(self.divisible), reverse=True)
-            self._nest(rest, loops, scope, partial(self._write, layout, value))
+            self.writer.nest(rest, loops, scope, partial(self._write, layout, value))
 
-    def _write(self, layout: Layout, value: TileTerm, loops: Open, scope: _LoopBody) -> None:
-        route, tensor = self._route(layout, None), self.terms.tensors[layout.tensor]
-        precision = tensor.precision if route.grain == "tiles" else _carrier(tensor.precision, _WIDE)
+    def _write(self, layout: Layout, value: TileTerm, loops: Open, scope: LoopBody) -> None:
+        transfer, tensor = self._transfer(layout, None), self.terms.tensors[layout.tensor]
+        precision = tensor.precision if transfer.grain == "tiles" else _carrier(tensor.precision, _WIDE)
         if value.op == "fadd" and value.over and not self.registers.survives(value) and self._accumulates(value):
-            out = self._accumulated(value, route.frame, loops, scope)
-            scope.ops.append(Scatter(route.window, out, self._origin(moving(layout), loops), *route.frame, route.grain))
+            out = self._accumulated(value, transfer.frame, loops, scope)
+            scope.ops.append(
+                Scatter(transfer.window, out, self._origin(moving(layout), loops), *transfer.frame, transfer.grain)
+            )
             return
         value, relu, ceiling = self._clamped(value)
-        steps = self._use(value, route.frame, 0, loops)
-        out = self._slot("out", precision, route.frame, 1 + bool(scope.depth))
-        if route.grain == "runs":
-            if (key := ("result", route.frame)) not in scope.blocks:
-                scope.blocks[key] = self._slot("value", precision, route.frame, 1)
+        steps = self._use(value, transfer.frame, 0, loops)
+        out = self.writer.buffer("out", precision, transfer.frame, 1 + bool(scope.depth))
+        if transfer.grain == "runs":
+            if (key := ("result", transfer.frame)) not in scope.blocks:
+                scope.blocks[key] = self.writer.buffer("value", precision, transfer.frame, 1)
             tiles = scope.blocks[key]
-            self._fill(scope, tiles, replace(_sweep(tiles, steps), relu=relu, ceiling=ceiling))
-            self._retile(scope, Retile(tiles, out, flatten=True))
+            self.writer.fill(scope, replace(sweep_of(tiles, steps), relu=relu, ceiling=ceiling))
+            self.writer.fill_from(scope, tiles, Retile(tiles, out, flatten=True))
         else:
-            self._fill(scope, out, replace(_sweep(out, steps), relu=relu, ceiling=ceiling))
-        scope.ops.append(Scatter(route.window, out, self._origin(moving(layout), loops), *route.frame, route.grain))
+            self.writer.fill(scope, replace(sweep_of(out, steps), relu=relu, ceiling=ceiling))
+        scope.ops.append(
+            Scatter(transfer.window, out, self._origin(moving(layout), loops), *transfer.frame, transfer.grain)
+        )
 
     def _clamped(self, value: TileTerm) -> tuple[TileTerm, bool, FloatImmediate | None]:
         """The value without what the packer can do to it: a ReLU, and after that a ceiling."""
@@ -174,10 +151,12 @@ class GroupLowering:
 
     def _zeros(self) -> str:
         """One tile, in the format that is unpacked fastest."""
-        if "zeros" not in self._root.blocks:
+        if "zeros" not in self.writer.root.blocks:
             formats = (each for each in self.terms.target.precisions if each.is_float)
-            self._root.blocks["zeros"] = self._made(self._root, min(formats, key=tile_bytes), (None, None), [])
-        return self._root.blocks["zeros"]
+            self.writer.root.blocks["zeros"] = self.writer.made(
+                self.writer.root, min(formats, key=tile_bytes), (None, None), []
+            )
+        return self.writer.root.blocks["zeros"]
 
     def _make(self, term: TileTerm, frame: Frame, register: int, loops: Open) -> list[TileStep]:
         if not term.args:
@@ -193,7 +172,7 @@ class GroupLowering:
         steps = [step for n, place in enumerate(places) for step in self._use(args[place], frame, register + n, loops)]
         match term.op, steps:
             case "fsub", [Unpack(_, whole, "copy", False, ""), Unpack(_, taken, "column")] if places == [0, 1]:
-                alike = self.slots[whole].precision is self.slots[taken].precision
+                alike = self.writer.buffers[whole].precision is self.writer.buffers[taken].precision
                 if alike and all(arg.bound is None for arg in args):
                     return [Unpack(register, whole, minus=taken)]
         given = (args[n].literal if n == immediate else register + places.index(n) for n in range(len(args)))
@@ -222,12 +201,12 @@ class GroupLowering:
 
     def _fold(self, fold: TileTerm, frame: Frame, register: int, loops: Open, start: list[TileStep]) -> list[TileStep]:
         """A fold over the present block of its dimensions. A product is added to what `start` makes."""
-        (body,), along = fold.args, self.dimensions.lanes(fold.over)
+        (body,), along = fold.args, self.dimensions.tiled_of(fold.over)
         if not along:
             return self._scaled(fold, frame, register, loops) or self._use(body, frame, register, loops)
         if factors := self.dimensions.factors(fold):
-            left = frame[0] in self.dimensions.lanes(factors[0].variables) or (
-                frame[1] in self.dimensions.lanes(factors[1].variables)
+            left = frame[0] in self.dimensions.tiled_of(factors[0].variables) or (
+                frame[1] in self.dimensions.tiled_of(factors[1].variables)
             )
             a = self._factor(factors[not left], (frame[0], along[0]), 1, loops)
             b = self._factor(factors[left], (along[0], frame[1]), 0, loops)
@@ -263,20 +242,22 @@ class GroupLowering:
         return [Fill(register, _ZERO), ByRow("fmul", register, *(self._block(arg, at, loops) for arg, at in pairs))]
 
     def _ones(self, frame: Frame) -> str:
-        if frame not in self._root.blocks:
-            self._root.blocks[frame] = self._made(self._root, Precision.Bf16, frame, [Fill(0, FloatImmediate.of(1.0))])
-        return self._root.blocks[frame]
+        if frame not in self.writer.root.blocks:
+            self.writer.root.blocks[frame] = self.writer.made(
+                self.writer.root, Precision.Bf16, frame, [Fill(0, FloatImmediate.of(1.0))]
+            )
+        return self.writer.root.blocks[frame]
 
     def _factor(self, term: TileTerm, frame: Frame, axis: Literal[0, 1], loops: Open) -> str:
         """An operand of the matrix unit, in 16 bits or fewer, with zeros past the end of the summed dimension."""
         mask, scope = self._mask(0, axis, frame[axis] or 0, 0.0, loops), self._scope(term, loops)
         direct = term in self.registers.kept or (term.op == "read" and self._natural(term, frame) == frame)
-        if direct and not mask and self.slots[name := self._block(term, frame, loops)].precision is not _WIDE:
+        if direct and not mask and self.writer.buffers[name := self._block(term, frame, loops)].precision is not _WIDE:
             return name
         if (key := (term, frame, axis)) not in scope.blocks:
             blocked = axis and term.stored in (Precision.Bfp8, Precision.Bfp4)
             steps = [*self._use(term, frame, 0, loops), *([mask] if mask else [])]
-            scope.blocks[key] = self._made(scope, Precision.Bfp8 if blocked else Precision.Bf16, frame, steps)
+            scope.blocks[key] = self.writer.made(scope, Precision.Bfp8 if blocked else Precision.Bf16, frame, steps)
         return scope.blocks[key]
 
     def _mask(self, register: int, axis: Literal[0, 1], dimension: int, value: float, loops: Open) -> Mask | None:
@@ -299,38 +280,40 @@ class GroupLowering:
                 name = self._accumulated(term, frame, loops, scope)
             else:
                 narrow = term in self.registers.multiplied or (term.op == "read" and term.stored is not _WIDE)
-                name = self._made(scope, Precision.Bf16 if narrow else _WIDE, frame, self._make(term, frame, 0, loops))
+                name = self.writer.made(
+                    scope, Precision.Bf16 if narrow else _WIDE, frame, self._make(term, frame, 0, loops)
+                )
             scope.blocks[term, frame] = name
         return scope.blocks[term, frame]
 
-    def _read(self, term: TileTerm, frame: Frame, loops: Open, scope: _LoopBody) -> str:
+    def _read(self, term: TileTerm, frame: Frame, loops: Open, scope: LoopBody) -> str:
         assert term.layout
-        route, stored = self._route(term.layout, term), term.stored or Precision.Bf16
-        precision = stored if route.grain == "tiles" else _carrier(stored, Precision.Bf16)
-        name, origin = self._slot("in", precision, frame, 1 + bool(scope.depth)), self._origin(term.variables, loops)
+        transfer, stored = self._transfer(term.layout, term), term.stored or Precision.Bf16
+        precision = stored if transfer.grain == "tiles" else _carrier(stored, Precision.Bf16)
+        name, origin = (
+            self.writer.buffer("in", precision, frame, 1 + bool(scope.depth)),
+            self._origin(term.variables, loops),
+        )
         indexed = self.dimensions.access(term.layout, term).indexed
         scope.ops.append(
-            Gather(route.window, name, origin, *frame, route.grain, fill=term.literal, byte=term.byte, lookup=indexed)
+            Gather(
+                transfer.window, name, origin, *frame, transfer.grain, fill=term.literal, byte=term.byte, lookup=indexed
+            )
         )
-        if route.grain != "runs":
-            return self._hold(scope, name)
+        if transfer.grain != "runs":
+            return self.writer.hold(scope, name)
         whole_faces = frame[1] is not None and not self.dimensions.sizes[frame[1]] % (TILE // 2)
         blocked = stored.startswith("bfp") and whole_faces and term in self.registers.multiplied
-        tiles = self._slot("value", Precision.Bfp8 if blocked else precision, frame, 1)
-        self._retile(scope, Retile(name, tiles))
-        return self._hold(scope, tiles)
-
-    def _retile(self, scope: _LoopBody, op: Retile) -> None:
-        scope.ops.append(Wait(self._channel(op.source), "token"))
-        self._fill(scope, op.buffer, op)
-        scope.ops.append(Signal(self._channel(op.source), "credit"))
+        tiles = self.writer.buffer("value", Precision.Bfp8 if blocked else precision, frame, 1)
+        self.writer.fill_from(scope, name, Retile(name, tiles))
+        return self.writer.hold(scope, tiles)
 
     def _accumulates(self, term: TileTerm) -> bool:
         """Whether it is a fold that takes a loop, or a sum that one is added to."""
         found = None if term.over or term.op != "fadd" else self.registers.summands(term)
         return not self.looped.isdisjoint(self.dimensions.of((found[0] if found else term).over))
 
-    def _accumulated(self, term: TileTerm, frame: Frame, loops: Open, scope: _LoopBody) -> str:
+    def _accumulated(self, term: TileTerm, frame: Frame, loops: Open, scope: LoopBody) -> str:
         """The packer adds up a sum in L1, where it keeps all of fp32. Any other fold goes round through DST. A
         sum of integers that the unpacker would round is left for a movement engine to take."""
         fold, others = (None if term.over else self.registers.summands(term)) or (term, [])
@@ -338,48 +321,50 @@ class GroupLowering:
             needed = self.dimensions.of(frozenset[int]().union(*(each.variables for each in softmax.sums)))
             if needed & self.looped <= loops.keys():
                 return self._online(softmax, term, frame, loops)
-        over = self.dimensions.of(fold.over).difference(self.dimensions.lanes(fold.over)[1:])
+        over = self.dimensions.of(fold.over).difference(self.dimensions.tiled_of(fold.over)[1:])
         adds, first = fold.op == "fadd", FloatImmediate.of(IDENTITIES[fold.op])
         start: list[TileStep] = self._sum(others, frame, 0, loops) if others else [Fill(0, first)]
-        name = self._slot("total", _WIDE, frame, 1 if adds else 2)
+        name = self.writer.buffer("total", _WIDE, frame, 1 if adds else 2)
 
-        def step(inner: Open, body: _LoopBody) -> None:
+        def step(inner: Open, body: LoopBody) -> None:
             steps = self._fold(fold, frame, 0, inner, [])
             if adds:
-                body.ops.append(_sweep(name, steps, accumulate=True))
+                body.ops.append(sweep_of(name, steps, accumulate=True))
             else:
                 self._update(body, name, [*steps, Unpack(1, name), Vector(fold.op, 0, (0, 1))], fold.op == "fmul")
 
-        reserve, push = Wait(self._channel(name), "credit"), Signal(self._channel(name), "token")
-        scope.ops += [reserve, _sweep(name, start), *[push] * (not adds)]
-        self._nest(sorted(over, reverse=True), loops, scope, step)
+        reserve, push = self.writer.reserve(name), self.writer.push(name)
+        scope.ops += [reserve, sweep_of(name, start), *[push] * (not adds)]
+        self.writer.nest(sorted(over, reverse=True), loops, scope, step)
         scope.ops += [push] * adds
-        return self._hold(scope, name) if self.registers.survives(term) else name
+        return self.writer.hold(scope, name) if self.registers.survives(term) else name
 
     def _online(self, softmax: OnlineSoftmax, wanted: TileTerm, frame: Frame, loops: Open) -> str:
         """Online softmax: each chunk raises the running maximum, and scales the sums so far to match."""
-        peak, (along,) = softmax.peak, self.dimensions.lanes(wanted.over)
-        row = next(iter(self.dimensions.lanes(peak.variables)), None)
-        side, least = frame.index(row), _LOWEST if peak is softmax.largest else operands(peak)[0][1].literal
+        peak, (along,) = softmax.peak, self.dimensions.tiled_of(wanted.over)
+        row = next(iter(self.dimensions.tiled_of(peak.variables)), None)
+        side, least = frame.index(row), _LEAST_UNPACKED if peak is softmax.largest else operands(peak)[0][1].literal
 
         def framed(term: TileTerm) -> Frame:
-            other = next((lane for lane in self.dimensions.lanes(term.variables) if lane != row), None)
+            other = next(
+                (dimension for dimension in self.dimensions.tiled_of(term.variables) if dimension != row), None
+            )
             return (other, row) if side else (row, other)
 
         scope = max((self._scope(each, loops) for each in softmax.sums), key=lambda each: each.depth)
-        totals = {each: self._slot("total", _WIDE, framed(each), 2) for each in (peak, *softmax.sums)}
+        totals = {each: self.writer.buffer("total", _WIDE, framed(each), 2) for each in (peak, *softmax.sums)}
         for each, name in totals.items():
-            self._fill(scope, name, _sweep(name, [Fill(0, least if each is peak else _ZERO)]))
+            self.writer.fill(scope, sweep_of(name, [Fill(0, least if each is peak else _ZERO)]))
 
-        def step(inner: Open, body: _LoopBody) -> None:
+        def step(inner: Open, body: LoopBody) -> None:
             before, own = totals[peak], framed(peak)
-            body.ops.append(Wait(self._channel(before), "token"))
+            body.ops.append(self.writer.wait(before))
             raised = [*self._fold(softmax.largest, own, 0, inner, []), Unpack(1, before), Vector("fmax", 0, (0, 1))]
-            now = self._running[peak] = self._made(body, _WIDE, own, raised)
+            now = self._running[peak] = self.writer.made(body, _WIDE, own, raised)
             fall: list[TileStep] = [Unpack(0, before), Unpack(1, now), Vector("fsub", 0, (0, 1))]
-            scale = self._made(body, _WIDE, own, [*fall, Vector("exp", 0, (0,))])
-            self._fill(body, before, _sweep(before, [Unpack(0, now)]))
-            body.ops.append(Signal(self._channel(before), "credit"))
+            scale = self.writer.made(body, _WIDE, own, [*fall, Vector("exp", 0, (0,))])
+            self.writer.fill(body, sweep_of(before, [Unpack(0, now)]))
+            body.ops.append(self.writer.pop(before))
             for each in softmax.sums:
                 name, at = totals[each], framed(each)
                 steps: list[TileStep] = [Unpack(0, name), self._spread(1, scale, own, at)]
@@ -394,35 +379,18 @@ class GroupLowering:
             if scores in self.registers.hidden and scores.args[2].literal.value <= HIDING:
                 self.masks[body.counter] = self._hide(scores, (row, along), 0, inner)
 
-        self._nest([along], loops, scope, step)
+        self.writer.nest([along], loops, scope, step)
         for each, name in totals.items():
-            self._hold(scope, name)
+            self.writer.hold(scope, name)
             self._scope(each, loops).blocks |= {(each, framed(each)): name} if self._scope(each, loops) is scope else {}
         return totals[wanted]
 
-    def _update(self, scope: _LoopBody, name: str, steps: list[TileStep], rounds: bool) -> None:
+    def _update(self, scope: LoopBody, name: str, steps: list[TileStep], rounds: bool) -> None:
         """Replaces a running value. The unpacker will cut it short, which without rounding would add up to a bias."""
-        scope.ops.append(Wait(self._channel(name), "token"))
-        self._fill(scope, name, _sweep(name, [*steps, *[Vector("round_tf32", 0, (0,))] * rounds]))
-        scope.ops.append(Signal(self._channel(name), "credit"))
+        self.writer.fill_from(scope, name, sweep_of(name, [*steps, *[Vector("round_tf32", 0, (0,))] * rounds]))
 
-    def _nest(
-        self, over: Iterable[int], loops: Open, scope: _LoopBody, body: Callable[[Open, _LoopBody], None]
-    ) -> None:
-        dimension, *rest = [each for each in over if each in self.looped] or [-1]
-        if dimension < 0:
-            return body(loops, scope)
-        inner = _LoopBody(f"i{len(self.loops)}", scope.depth + 1)
-        self.loops[inner.counter] = dimension
-        self._nest(rest, {**loops, dimension: inner}, inner, body)
-        return scope.ops.append(Loop(inner.counter, 0, self._closed(inner)))
-
-    def _closed(self, scope: _LoopBody) -> tuple[Op, ...]:
-        return (*scope.ops, *(Signal(self._channel(name), "credit") for name in scope.held))
-
-    def _scope(self, term: TileTerm, loops: Open) -> _LoopBody:
-        around = (loops[each] for each in self.dimensions.of(term.variables) if each in loops)
-        return max(around, key=lambda scope: scope.depth, default=self._root)
+    def _scope(self, term: TileTerm, loops: Open) -> LoopBody:
+        return self.writer.innermost(self.dimensions.of(term.variables), loops)
 
     def _origin(self, variables: frozenset[int], loops: Open) -> tuple[Affine, ...]:
         used, origin = self.dimensions.of(variables), []
@@ -433,52 +401,22 @@ class GroupLowering:
         return tuple(origin)
 
     def _within(self, term: TileTerm, frame: Frame) -> Frame:
-        lanes = self.dimensions.lanes(term.variables)
-        return frame[0] if frame[0] in lanes else None, frame[1] if frame[1] in lanes else None
+        tiled = self.dimensions.tiled_of(term.variables)
+        return frame[0] if frame[0] in tiled else None, frame[1] if frame[1] in tiled else None
 
     def _natural(self, read: TileTerm, wanted: Frame) -> Frame:
         """The frame that a read arrives in. Single elements of a vector can be put either way round."""
         assert read.layout
-        route = self._route(read.layout, read)
-        return wanted if route.grain == "elements" and None in wanted else route.frame
+        transfer = self._transfer(read.layout, read)
+        return wanted if transfer.grain == "elements" and None in wanted else transfer.frame
 
-    def _route(self, layout: Layout, term: TileTerm | None) -> TransferPlan:
-        if (key := term or layout) not in self._routes:
+    def _transfer(self, layout: Layout, term: TileTerm | None) -> TransferPlan:
+        if (key := term or layout) not in self._transfers:
             paging = self.terms.tensors[layout.tensor].paging if layout.tensor else FLAT
-            self._routes[key] = routed(self.terms, self.dimensions, layout, term, paging)
-        return self._routes[key]
-
-    def _made(self, scope: _LoopBody, precision: Precision, frame: Frame, steps: list[TileStep]) -> str:
-        name = self._slot("value", precision, frame, 1)
-        self._fill(scope, name, _sweep(name, steps))
-        return self._hold(scope, name)
-
-    def _fill(self, scope: _LoopBody, name: str, op: Op) -> None:
-        scope.ops += [Wait(self._channel(name), "credit"), op, Signal(self._channel(name), "token")]
-
-    def _hold(self, scope: _LoopBody, name: str) -> str:
-        scope.ops.append(Wait(self._channel(name), "token"))
-        scope.held.append(name)
-        return name
-
-    def _slot(self, kind: str, precision: Precision, frame: Frame, depth: int) -> str:
-        self.slots[name := f"{kind}{len(self.slots)}"] = Slot(precision, frame, depth)
-        return name
-
-    def _channel(self, name: str) -> int:
-        return list(self.slots).index(name)
+            self._transfers[key] = planned_transfer(self.terms, self.dimensions, layout, term, paging)
+        return self._transfers[key]
 
 
 def _carrier(precision: Precision, of_integers: Precision) -> Precision:
     """The format in which a flat tensor's elements reach a slot, or leave one."""
     return of_integers if not precision.is_float else _WIDE if precision is _WIDE else Precision.Bf16
-
-
-def _sweep(buffer: str, steps: list[TileStep], accumulate: bool = False) -> Sweep:
-    """DST starts as zeros, so a register is cleared only if it has been used."""
-    needed, used = [], -inf
-    for step in steps:
-        if step != Fill(step.register, _ZERO) or step.register <= used:
-            needed.append(step)
-        used = max(used, step.register + isinstance(step, Reduce))
-    return Sweep(buffer, tuple(needed), accumulate)

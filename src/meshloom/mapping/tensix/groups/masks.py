@@ -14,7 +14,7 @@ def hiding(term: TileTerm, dimensions: Dimensions) -> tuple[Affine, ...]:
     if term.op != "fselect" or term.args[2].op != "literal":
         return ()
     tests = _tests(term.args[0], dimensions)
-    steps = (test.coefficient(f"#{lane}") for test in tests for lane in range(dimensions.tiled))
+    steps = (test.coefficient(f"#{dimension}") for test in tests for dimension in range(dimensions.tiled))
     return tests if all(abs(step) < 2 for step in steps) else ()
 
 
@@ -49,7 +49,7 @@ def _form(term: TileTerm, dimensions: Dimensions) -> Affine | None:
 def guards(mask: Hide, blocks: Sequence[int], counts: Mapping[str, int], last: Mapping[str, int]) -> tuple[Affine, ...]:
     """Each test where it is largest in a block, on any core, but for those that always hold. `counts` are the
     counters', and the arguments run from 0 to their `last`."""
-    height, width = (1 if lane is None else blocks[lane] * TILE for lane in (mask.rows, mask.columns))
+    height, width = (1 if dimension is None else blocks[dimension] * TILE for dimension in (mask.rows, mask.columns))
     found = []
     for corner, down, across in mask.planes(height, width):
         most = max(0, down * (height - 1)) + max(0, across * (width - 1))

@@ -15,7 +15,7 @@ from meshloom.ir.layout import Digit
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.tensor import Tensor
-from meshloom.mapping.tensix.groups.dimensions import accesses, chosen, routed
+from meshloom.mapping.tensix.groups.dimensions import accesses, chosen, planned_transfer
 from meshloom.mapping.tensix.groups.terms import TileTerms
 from meshloom.mapping.tensix.groups.windows import FLAT, Paging
 from meshloom.target.tensix import TILE, Tensix, tiles
@@ -44,14 +44,20 @@ def wishes(group: Graph, target: Tensix) -> dict[str, Wish]:
     dimensions = chosen(terms, {name: each.paging for name, each in found.items()}, fixed=False)
     fetched = Counter[str]()
     for layout, term in (each for each in accesses(terms) if each[0].tensor):
-        route = routed(terms, dimensions, layout, term, (known := found.get(layout.tensor)) and known.paging)
-        row = 0 if term or route.frame[1] is None else dimensions.sizes[route.frame[1]]
+        transfer = planned_transfer(
+            terms, dimensions, layout, term, (known := found.get(layout.tensor)) and known.paging
+        )
+        row = 0 if term or transfer.frame[1] is None else dimensions.sizes[transfer.frame[1]]
         size, rows = terms.tensors[layout.tensor].size, 0
         fetched[layout.tensor] += prod(dimensions.sizes[each] for each in dimensions.of(term.variables)) if term else 0
         if term and fetched[layout.tensor] >= 2 * size:
-            outermost = (lane for lane in route.frame if lane is not None and _spans(route.window.axes[lane], size))
-            rows = next((dimensions.sizes[lane] for lane in outermost), size)
-        found[layout.tensor] = Wish(route.paging, row, rows)
+            outermost = (
+                dimension
+                for dimension in transfer.frame
+                if dimension is not None and _spans(transfer.window.axes[dimension], size)
+            )
+            rows = next((dimensions.sizes[dimension] for dimension in outermost), size)
+        found[layout.tensor] = Wish(transfer.paging, row, rows)
     found |= {term.indexed.window.tensor: Wish(FLAT) for term in terms.every if term.indexed}
     return {each.name: found.get(each.name, Wish(FLAT)) for each in group.tensors if each.role != "temporary"}
 

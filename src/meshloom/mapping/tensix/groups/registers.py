@@ -58,8 +58,8 @@ class RegisterAllocator:
         for term in terms.every:
             steps[term] = 1 if term.over else 1 + sum(1 if arg in self.kept else steps[arg] for arg in term.args)
             self._needs[term] = self._fit(term)
-            users, lanes = self.users[term], len(dimensions.lanes(term.variables))
-            spread = any(user and len(dimensions.lanes(user.variables | user.over)) > lanes for user in users)
+            users, tiled = self.users[term], len(dimensions.tiled_of(term.variables))
+            spread = any(user and len(dimensions.tiled_of(user.variables | user.over)) > tiled for user in users)
             large = term.stored or term.over or steps[term] > MAX_REPEATED
             if term.args and large and (spread or len(users) > 1) and (term.over or self.survives(term)):
                 self.kept.add(term)
@@ -85,7 +85,7 @@ class RegisterAllocator:
         others = [each for each in found if each not in folds]
         if len(folds) != 1 or (folds[0].op, folds[0].variables) != ("fadd", term.variables):
             return None
-        if self.dimensions.lanes(folds[0].over) and not self.dimensions.factors(folds[0]):
+        if self.dimensions.tiled_of(folds[0].over) and not self.dimensions.factors(folds[0]):
             return None
         others.sort(key=lambda each: (-self.need(each), len(each.variables)))
         return (folds[0], others) if all(self.need(each) < self.limit for each in others[1:]) else None
@@ -116,14 +116,14 @@ class RegisterAllocator:
                 and len({*weighted}) == len(weighted)
             )
             plain = all(each and each.op == "fadd" and each.over == fold.over for each in sums)
-            if alone and plain and len(self.dimensions.of(fold.over)) == len(self.dimensions.lanes(fold.over)) == 1:
+            if alone and plain and len(self.dimensions.of(fold.over)) == len(self.dimensions.tiled_of(fold.over)) == 1:
                 return OnlineSoftmax(peak, largest, tuple(each for each in sums if each))
         return None
 
     def _fit(self, term: TileTerm) -> int:
         """Keeps operands in L1 until the rest fit DST."""
         if term.over:
-            return 1 if self.dimensions.factors(term) or not self.dimensions.lanes(term.over) else 2
+            return 1 if self.dimensions.factors(term) or not self.dimensions.tiled_of(term.over) else 2
         if term in self.hidden:
             return self.need(term.args[1])
         args, immediate = operands(term)

@@ -21,9 +21,9 @@ from meshloom.design.tensix import Pair
 from meshloom.design.tensix_groups import (
     CACHE_TILES,
     Contract,
+    DstSweep,
     Gather,
     Scatter,
-    Sweep,
     factor_buffers,
     subblock,
     subblock_area,
@@ -36,7 +36,7 @@ from meshloom.mapping.tensix.groups.in_place import slots_in_shard
 from meshloom.mapping.tensix.groups.lowering import GroupLowering, divisible, first_of
 from meshloom.mapping.tensix.groups.masks import guards
 from meshloom.mapping.tensix.groups.registers import RegisterAllocator
-from meshloom.mapping.tensix.groups.sharing import Sharing, bank_shard, sharings
+from meshloom.mapping.tensix.groups.sharing import CoreSharing, bank_shard, sharings
 from meshloom.mapping.tensix.groups.windows import TransferPlan, plane_of
 from meshloom.mapping.tensix.request import in_tiles
 from meshloom.target.tensix import PASSES, TILE, full_fidelity, tile_bytes
@@ -47,7 +47,7 @@ LIKELY_TILES = 8
 SWAP_PERIODS = (8, 6, 4)
 UNMEASURED_HANDICAP = 1.05
 """No published run has scattered readers on both NOCs at once, so readers beside the banks go first where they tie."""
-DRAM_WEIGHT = 0.5
+HIDDEN_DRAM_WEIGHT = 0.5
 """Time that DRAM is busy counts this much even where it is hidden, since those bytes take most of the energy."""
 CACHES = 2
 """Circular buffers that are left for the engines' caches."""
@@ -70,10 +70,10 @@ class GroupPlan(NamedTuple):
 
     excess: float
     cycles: float
-    sharing: Sharing
+    sharing: CoreSharing
     blocks: Blocks
     counts: Blocks
-    text: PricedLowering
+    priced: PricedLowering
     shapes: dict[str, Pair]
     feeds: dict[str, Feed] = {}
     reader_noc: int = 0
@@ -96,7 +96,7 @@ def search(registers: RegisterAllocator, options: Options, l1_bytes: int) -> Gro
         raise Refused(f"no arrangement of {options.par} cores suits this work", [f"--par {options.par}"])
     every.sort(key=lambda sharing: (prod(space.shares(sharing)), sharing.grid.cores))
     plain = [each for each in every if not each.beside]
-    likely = [each for each in plain if not each.cuts_lanes][:TRIED_SHARINGS]
+    likely = [each for each in plain if not each.cuts_tiled][:TRIED_SHARINGS]
     likely += sorted(plain, key=space.streaming)[:TRIED_STREAMS] if registers.multiplied else []
     likely = [*dict.fromkeys(likely), *filter(space.is_thin, every)]
     guesses = sorted((space.guessed(each) for each in likely), key=_rank)
@@ -116,39 +116,39 @@ class _GroupSpace:
         self.terms, self.dimensions, self.target = registers.terms, registers.dimensions, registers.terms.target
         self.extents = [self.dimensions.extent(each) for each in range(len(self.dimensions.sizes))]
         self.folded = self.dimensions.of(frozenset[int]().union(*(term.over for term in self.terms.every)))
-        self._routes: dict[object, TransferPlan] = {}
-        self.text, self.plan, self._swaps = cache(self._text), cache(self._plan), cache(self._swapped)
+        self._transfers: dict[object, TransferPlan] = {}
+        self.priced, self.plan, self._swaps = cache(self._priced), cache(self._plan), cache(self._swapped)
         self._site_steps = cache(lambda sharing: None if sharing.beside else sharing.site_steps(self.target))
         self.pinned, self.objective = self._pinned(), Objective(self.target, options.minimize)
 
-    def shares(self, sharing: Sharing) -> list[int]:
+    def shares(self, sharing: CoreSharing) -> list[int]:
         return list(map(ceil_div, self.extents, sharing.splits))
 
-    def streaming(self, sharing: Sharing) -> float:
+    def streaming(self, sharing: CoreSharing) -> float:
         """A guess at a product's time, in tile products: a core's own, the busiest sender's, or the NOC's. Reading a
         tile and multicasting it takes about two."""
         shares, noc, sent, crossing = self.shares(sharing), self.target.noc, 0, 0.0
         lines = dict(zip((sharing.down, sharing.across), sharing.grid.split, strict=True))
         for own in (self.dimensions.of(each.variables) for each in self.registers.multiplied):
             tiles = prod(shares[each] for each in own)
-            senders = sharing.grid.cores / prod(cores for lane, cores in lines.items() if lane not in own)
+            senders = sharing.grid.cores / prod(cores for dimension, cores in lines.items() if dimension not in own)
             sent, crossing = max(sent, 2 * tiles), crossing + tiles * senders * noc.bytes_per_cycle / noc.all_to_all
         times = prod(shares), sent, crossing
         return max(times) + sum(times) / 4
 
-    def is_thin(self, sharing: Sharing) -> bool:
+    def is_thin(self, sharing: CoreSharing) -> bool:
         """Whether it has cores beside the banks, and a product's operand that only one of them needs each part of."""
         tiled = [self.dimensions.count(factor.variables) for factor in self.registers.multiplied]
         made = max((self.dimensions.count(term.variables) for term in self.terms.every), default=0)
         return sharing.beside and max(tiled, default=0) >= max(made / LIKELY_TILES, self.target.cores)
 
-    def sides(self, sharing: Sharing, dimension: int) -> list[int]:
+    def sides(self, sharing: CoreSharing, dimension: int) -> list[int]:
         """A folded dimension's block divides it, so that only its last tile has padding."""
         if dimension >= self.dimensions.tiled or dimension in self.pinned:
             return [self.pinned.get(dimension, 1)]
         return _sides(ceil_div(self.extents[dimension], sharing.splits[dimension]), dimension in self.folded)
 
-    def guessed(self, sharing: Sharing) -> GroupPlan:
+    def guessed(self, sharing: CoreSharing) -> GroupPlan:
         """A product may also keep all of one operand, and stream the rows of the other past it."""
         plans = [self.fitted(self.plan(sharing, self.guess(sharing)))]
         if self.registers.multiplied and sharing.down is not None:
@@ -156,10 +156,10 @@ class _GroupSpace:
             plans.append(self.plan(sharing, tuple(ends)))
         return min(plans, key=_rank)
 
-    def guess(self, sharing: Sharing) -> Blocks:
+    def guess(self, sharing: CoreSharing) -> Blocks:
         """A dimension that several folds or results go along is best held whole."""
         folds = [term for term in self.terms.every if term.over and not self.dimensions.factors(term)]
-        whole = {lane for fold in folds for lane in self.dimensions.lanes(fold.over)}
+        whole = {dimension for fold in folds for dimension in self.dimensions.tiled_of(fold.over)}
         if any(self.registers.softmax(fold) for fold in folds):
             whole = set()
         blocks = []
@@ -202,71 +202,74 @@ class _GroupSpace:
     def _changed(self, plan: GroupPlan, dimension: int, side: int) -> GroupPlan:
         return self.plan(plan.sharing, (*plan.blocks[:dimension], side, *plan.blocks[dimension + 1 :]))
 
-    def _text(self, looped: frozenset[int], dealt: tuple[Pair, ...]) -> PricedLowering:
-        lowering = GroupLowering(self.registers, looped, dict(dealt), self._routes)
-        found, formats = list(tasks(lowering.program)), {name: slot.precision for name, slot in lowering.slots.items()}
-        products = [pair for op, _ in found if isinstance(op, Sweep) for pair in factor_buffers(op)]
+    def _priced(self, looped: frozenset[int], dealt: tuple[Pair, ...]) -> PricedLowering:
+        lowering = GroupLowering(self.registers, looped, dict(dealt), self._transfers)
+        found, formats = (
+            list(tasks(lowering.program)),
+            {name: buffer.precision for name, buffer in lowering.writer.buffers.items()},
+        )
+        products = [pair for op, _ in found if isinstance(op, DstSweep) for pair in factor_buffers(op)]
         needed: list[Fidelity] = [full_fidelity(formats[a], formats[b]) for a, b in products]
         fidelity: Fidelity = max(needed, key=PASSES.__getitem__) if needed else "hifi2"
         fidelity = self.target.safe_fidelity(fidelity, Precision.Fp32)
         pricing = Pricing(found, formats, self.terms.tensors, self.target, self.options.fidelity or fidelity)
         return PricedLowering(lowering, pricing, {op.buffer: op for op, _ in found if isinstance(op, Gather | Scatter)})
 
-    def _plan(self, sharing: Sharing, blocks: Blocks) -> GroupPlan:
+    def _plan(self, sharing: CoreSharing, blocks: Blocks) -> GroupPlan:
         counts = tuple(map(ceil_div, self.shares(sharing), blocks))
-        text = self.text(looped := frozenset(dimension for dimension, count in enumerate(counts) if count > 1), ())
+        priced = self.priced(looped := frozenset(dimension for dimension, count in enumerate(counts) if count > 1), ())
         parts = {
             each: max(sharing.splits[each], sharing.grid.split[1] * (each == sharing.across))
-            for each in text.lowering.divisible
+            for each in priced.lowering.divisible
         }
         # Cores work in step, so they can leave out most where their blocks under a mask are neighbours.
-        masked = {name for mask in text.lowering.masks.values() for test in mask.tests for name in test.unknowns}
-        text = self.text(
+        masked = {name for mask in priced.lowering.masks.values() for test in mask.tests for name in test.unknowns}
+        priced = self.priced(
             looped, tuple((each, n) for each, n in parts.items() if n > 1 and each in looped and f"#{each}" in masked)
         )
-        pitched = [op for op in text.transfers.values() if op.pitch]
+        pitched = [op for op in priced.transfers.values() if op.pitch]
         layouts = (
             tuple((op.buffer, plane_of(op, blocks[op.columns or 0] * TILE, gaps)) for op in pitched)
             for gaps in (False, True)
         )
-        plan = GroupPlan(0.0, 0.0, sharing, blocks, counts, text, {})
+        plan = GroupPlan(0.0, 0.0, sharing, blocks, counts, priced, {})
         return min(
-            (self._priced(plan._replace(planes=dict(each)), parts) for each in dict.fromkeys(layouts)), key=_rank
+            (self._costed(plan._replace(planes=dict(each)), parts) for each in dict.fromkeys(layouts)), key=_rank
         )
 
-    def _priced(self, plan: GroupPlan, parts: dict[int, int]) -> GroupPlan:
+    def _costed(self, plan: GroupPlan, parts: dict[int, int]) -> GroupPlan:
         """`parts` are those that each dimension is shared out in."""
-        blocks, counts, text, shapes = plan.blocks, plan.counts, plan.text, {}
-        for name, (_, (down, across), _) in text.lowering.slots.items():
+        blocks, counts, priced, shapes = plan.blocks, plan.counts, plan.priced, {}
+        for name, (_, (down, across), _) in priced.lowering.writer.buffers.items():
             rows, columns = 1 if down is None else blocks[down], 1 if across is None else blocks[across]
             if plane := plan.planes.get(name):
-                columns = columns * text.transfers[name].pitch // plane
+                columns = columns * priced.transfers[name].pitch // plane
             shapes[name] = rows, columns
-        loops = {counter: counts[dimension] for counter, dimension in text.lowering.loops.items()}
+        loops = {counter: counts[dimension] for counter, dimension in priced.lowering.writer.loops.items()}
         in_place = self._in_place(plan, shapes, loops)
-        own = ((name, slot) for name, slot in text.lowering.slots.items() if name not in in_place)
-        size = sum(prod(shapes[name]) * slot.depth * tile_bytes(slot.precision) for name, slot in own)
-        if any(op.cached for op in text.transfers.values()):
+        own = ((name, buffer) for name, buffer in priced.lowering.writer.buffers.items() if name not in in_place)
+        size = sum(prod(shapes[name]) * buffer.depth * tile_bytes(buffer.precision) for name, buffer in own)
+        if any(op.cached for op in priced.transfers.values()):
             size += CACHES * CACHE_TILES * tile_bytes(Precision.Bf16)
         excess = max(size / self.l1_bytes, 1 + max(0, len(shapes) + CACHES - self.target.core.circular_buffers)) - 1
         plan = plan._replace(excess=excess, shapes=shapes, in_place=in_place)
         if excess:
             return plan
-        spans = {each: counts[each] * blocks[each] for each in text.lowering.divisible}
+        spans = {each: counts[each] * blocks[each] for each in priced.lowering.divisible}
         useful = {each: self.extents[each] / (span * parts[each]) for each, span in spans.items()}
-        last = {first_of(each): text.lowering.first(each, n - 1, counts[each]) for each, n in parts.items()}
-        found = {counter: guards(mask, blocks, loops, last) for counter, mask in text.lowering.masks.items()}
+        last = {first_of(each): priced.lowering.first(each, n - 1, counts[each]) for each, n in parts.items()}
+        found = {counter: guards(mask, blocks, loops, last) for counter, mask in priced.lowering.masks.items()}
         means = {
             name: mean_iterations(Loop(name, loops[name], (), each), loops, self.terms.graph)
             for name, each in found.items()
         }
-        work = text.pricing.work({**loops, **means}, shapes, useful, plan.planes, in_place)
+        work = priced.pricing.work({**loops, **means}, shapes, useful, plan.planes, in_place)
         return min(self._fed(plan._replace(guards=found), work, spans), key=_rank)
 
     def _in_place(self, plan: GroupPlan, shapes: dict[str, Pair], loops: dict[str, int]) -> dict[str, int]:
         """A loop that may leave out iterations would lose its place in the shard."""
-        lowering, found = plan.text.lowering, dict[str, int]()
-        for op, counters in plan.text.pricing.tasks:
+        lowering, found = plan.priced.lowering, dict[str, int]()
+        for op, counters in plan.priced.pricing.tasks:
             if not isinstance(op, Gather | Scatter) or not lowering.masks.keys().isdisjoint(counters):
                 continue
             tensor = self.terms.tensors.get(op.window.tensor)
@@ -281,7 +284,7 @@ class _GroupSpace:
 
     def _fed(self, plan: GroupPlan, work: CoreWork, spans: dict[int, int]) -> Iterator[GroupPlan]:
         """Each choice of engines and NOCs. An engine multicasts to one rectangle, with two semaphores a buffer."""
-        sharing, target, transfers = plan.sharing, self.target, plan.text.transfers
+        sharing, target, transfers = plan.sharing, self.target, plan.priced.transfers
         uses = Counter(op.window.tensor for op in transfers.values())
         feeds, lines, banked = {}, dict[str, bool](), dict[str, Pair]()
         for move in sorted(work.moves, key=lambda move: -move.times * move.size):
@@ -310,27 +313,27 @@ class _GroupSpace:
 
     def _score(self, plan: GroupPlan, costs: GroupCost) -> float:
         if self.objective.is_time:
-            return costs.cycles + DRAM_WEIGHT * costs.dram_bytes / self.target.dram_bytes_per_cycle
+            return costs.cycles + HIDDEN_DRAM_WEIGHT * costs.dram_bytes / self.target.dram_bytes_per_cycle
         own = _core_events(plan, self.target.dst_tiles(Precision.Fp32))
         counts = {event: count * plan.sharing.grid.cores for event, count in own.items()}
         return self.objective.cost(costs.cycles, counts | {events.dram_bytes(self.target.dram.tier): costs.dram_bytes})
 
-    def _swapped(self, sharing: Sharing) -> set[frozenset[int]]:
+    def _swapped(self, sharing: CoreSharing) -> set[frozenset[int]]:
         cores = sharing.cores(self.target)
         return {frozenset(units) for period in SWAP_PERIODS if (units := sharing.swapped(cores, period))}
 
     def _pinned(self) -> dict[int, int]:
         """`--tile` is the block of the results, and `--tile-k` that of the products' sums."""
         options, sizes, pinned = self.options, self.dimensions.sizes, {}
-        lanes = [each for each in divisible(self.registers) if each < self.dimensions.tiled]
-        for lane, side in zip(lanes, (options.tile[0], options.tile[-1]) if options.tile else (), strict=False):
-            pinned[lane] = in_tiles(side, sizes[lane], "tile")
+        tiled = [each for each in divisible(self.registers) if each < self.dimensions.tiled]
+        for dimension, side in zip(tiled, (options.tile[0], options.tile[-1]) if options.tile else (), strict=False):
+            pinned[dimension] = in_tiles(side, sizes[dimension], "tile")
         for term in self.terms.every if options.tile_k else ():
-            for lane in self.dimensions.lanes(term.over)[:1]:
-                pinned[lane] = in_tiles(options.tile_k or 0, sizes[lane], "tile-k")
-                if self.extents[lane] % pinned[lane]:
+            for dimension in self.dimensions.tiled_of(term.over)[:1]:
+                pinned[dimension] = in_tiles(options.tile_k or 0, sizes[dimension], "tile-k")
+                if self.extents[dimension] % pinned[dimension]:
                     option = f"--tile-k {options.tile_k}"
-                    raise Refused(f"{option} does not divide a sum of {self.extents[lane]} tiles", [option])
+                    raise Refused(f"{option} does not divide a sum of {self.extents[dimension]} tiles", [option])
         return pinned
 
 
@@ -345,12 +348,12 @@ def _writers_shares(lines: dict[str, bool]) -> list[tuple[str, ...]]:
 def _core_events(plan: GroupPlan, dst_tiles: int) -> dict[str, float]:
     """The larger of one core's, with a block's padding. Each slot is written and read, and a product's operands again
     for each subblock."""
-    pricing, loops, products, touched = plan.text.pricing, plan.text.lowering.loops, 0, 0.0
+    pricing, loops, products, touched = plan.priced.pricing, plan.priced.lowering.writer.loops, 0, 0.0
     for op, counters in pricing.tasks:
         made = prod(plan.shapes[op.buffer]) * prod(plan.counts[loops[each]] for each in counters)
         touched += 2 * made * tile_bytes(pricing.formats[op.buffer])
-        for step in op.steps if isinstance(op, Sweep) else ():
-            if isinstance(op, Sweep) and isinstance(step, Contract):
+        for step in op.steps if isinstance(op, DstSweep) else ():
+            if isinstance(op, DstSweep) and isinstance(step, Contract):
                 height, width = subblock(*plan.shapes[op.buffer], subblock_area(op, dst_tiles))
                 a, b = (tile_bytes(pricing.formats[name]) for name in (step.a, step.b))
                 products += (count := made * plan.shapes[step.a][1])

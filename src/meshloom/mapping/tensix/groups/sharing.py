@@ -18,7 +18,7 @@ LEAST_TEAM = 8
 """Teams that split a tiled dimension each read all of the operand that lacks it, so they must be few."""
 
 
-class Sharing(NamedTuple):
+class CoreSharing(NamedTuple):
     """The `splits` of each dimension. A team's rows and columns of parts are along the dimensions `down` and `across`,
     and the teams split the others, or one of those two further. With `beside`, the parts are dealt out to the cores
     beside the banks."""
@@ -43,12 +43,12 @@ class Sharing(NamedTuple):
     def is_in_order(self, target: Tensix) -> bool:
         """Whether its cores are the first of the mesh, row by row, as the shards of a tensor in L1 are."""
         (height, width), columns = self.grid.team, target.mesh.cols
-        if self.beside or self.cuts_lanes:
+        if self.beside or self.cuts_tiled:
             return False
         return width == columns or (height == 1 and (self.grid.teams == 1 or not columns % width))
 
     @property
-    def cuts_lanes(self) -> bool:
+    def cuts_tiled(self) -> bool:
         """Whether the teams split a tiled dimension."""
         return any(n is not None and self.splits[n] > own for n, own in zip(self[2:4], self.grid.split, strict=True))
 
@@ -88,13 +88,13 @@ class Sharing(NamedTuple):
         return None
 
 
-def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores: int | None) -> Iterator[Sharing]:
+def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores: int | None) -> Iterator[CoreSharing]:
     """Of the arrangements that give a core the same share of the work, only the smallest, and the smallest whose
     whole rows of cores take the parts in the order of a tensor's shards. `cores` pins their number."""
     mesh, extents = target.mesh, [dimensions.extent(each) for each in range(len(dimensions.sizes))]
-    lanes = [each for each in divisible if each < dimensions.tiled]
-    down, across = (*lanes, None, None)[:2]
-    in_order = tuple(each for each in divisible if each not in lanes)
+    tiled = [each for each in divisible if each < dimensions.tiled]
+    down, across = (*tiled, None, None)[:2]
+    in_order = tuple(each for each in divisible if each not in tiled)
     longest_first = tuple(sorted(in_order, key=lambda each: -extents[each]))
     seen = set[object]()
     teams_of = sorted(product(range(1, mesh.rows + 1), range(1, mesh.cols + 1)), key=prod)
@@ -108,30 +108,30 @@ def sharings(dimensions: Dimensions, divisible: list[int], target: Tensix, cores
         teams = prod(splits)
         for split in dict.fromkeys([(h * w, 1), (h, w), (1, h * w)]):
             cut = list(splits)
-            for lane, count in zip((down, across), split, strict=True):
-                if lane is not None:
-                    cut[lane] = count
+            for dimension, count in zip((down, across), split, strict=True):
+                if dimension is not None:
+                    cut[dimension] = count
             key = *map(ceil_div, extents, cut), split[0] > 1, split[1] > 1, w == mesh.cols and prod(cut) == split[0]
             if prod(cut) == teams * h * w == (cores or prod(cut)) and key not in seen:
                 seen.add(key)
-                yield Sharing(TeamGrid((h, w), teams, split), tuple(cut), down, across)
-            for lane, other in ((down, split[1]), (across, split[0])) if room > 1 and h * w >= LEAST_TEAM else ():
-                if lane is not None and across is not None and other > 1 and not cores:
-                    finer = tuple(count * room if each == lane else count for each, count in enumerate(cut))
+                yield CoreSharing(TeamGrid((h, w), teams, split), tuple(cut), down, across)
+            for dimension, other in ((down, split[1]), (across, split[0])) if room > 1 and h * w >= LEAST_TEAM else ():
+                if dimension is not None and across is not None and other > 1 and not cores:
+                    finer = tuple(count * room if each == dimension else count for each, count in enumerate(cut))
                     if (shares := (split, *map(ceil_div, extents, finer))) not in seen:
                         seen.add(shares)
-                        yield Sharing(TeamGrid((h, w), teams * room, split), finer, down, across)
+                        yield CoreSharing(TeamGrid((h, w), teams * room, split), finer, down, across)
     for each in divisible if target.dram.beside_gbps and not cores else ():
         for per_bank in range(1, min(map(len, target.beside_banks)) + 1):
             parts = ceil_div(extents[each], ceil_div(extents[each], per_bank * len(target.beside_banks)))
             cut = [parts if other == each else 1 for other in range(len(extents))]
-            if each in lanes:
-                yield Sharing(TeamGrid((mesh.rows, mesh.cols), 1, (1, target.cores)), tuple(cut), None, each, True)
+            if each in tiled:
+                yield CoreSharing(TeamGrid((mesh.rows, mesh.cols), 1, (1, target.cores)), tuple(cut), None, each, True)
             else:
-                yield Sharing(TeamGrid((1, 1), parts, (1, 1)), tuple(cut), None, None, True)
+                yield CoreSharing(TeamGrid((1, 1), parts, (1, 1)), tuple(cut), None, None, True)
 
 
-def bank_shard(gather: Gather | Scatter, tensor: Tensor, sharing: Sharing, spans: Mapping[int, int]) -> Pair | None:
+def bank_shard(gather: Gather | Scatter, tensor: Tensor, sharing: CoreSharing, spans: Mapping[int, int]) -> Pair | None:
     """The rows and columns of tiles that are one core's, if the tensor can be sharded over the banks by them. `spans`
     are the lengths of a core's parts."""
     if not (

@@ -43,18 +43,20 @@ def by_dimension(layout: Layout, dimensions: tuple[tuple[int, ...], ...]) -> Lay
     return Layout(layout.tensor, axes, layout.offset, layout.borders)
 
 
-def frames(access: AlignedWindow, lanes: list[int]) -> list[Frame]:
+def frames(access: AlignedWindow, tiled: list[int]) -> list[Frame]:
     """Both orientations of a block of these dimensions, first the one with the shorter steps along its rows."""
-    steps = {lane: abs(access.window.axes[lane][-1].stride) or 2**62 for lane in lanes}
-    rows, columns = (None, None, *sorted(lanes, key=lambda lane: -steps[lane]))[-2:]
+    steps = {dimension: abs(access.window.axes[dimension][-1].stride) or 2**62 for dimension in tiled}
+    rows, columns = (None, None, *sorted(tiled, key=lambda dimension: -steps[dimension]))[-2:]
     return [(rows, columns), (columns, rows)]
 
 
-def tiled_route(access: AlignedWindow, lanes: list[int], tensor: Tensor, paging: Paging | None) -> TransferPlan | None:
+def tiled_transfer(
+    access: AlignedWindow, tiled: list[int], tensor: Tensor, paging: Paging | None
+) -> TransferPlan | None:
     """With no `paging`, the tensor is paged to suit, in its own shape if that will do."""
     if access.indexed or access.window.borders or not tensor.precision.is_float or paging == FLAT:
         return None
-    for frame in frames(access, lanes):
+    for frame in frames(access, tiled):
         for each in [paging] if paging else _pagings(access.window, frame, tensor):
             # A block format's padding would set the exponents that it shares with real elements.
             spoiled = access.writes and tensor.precision.startswith("bfp") and each[1] % (TILE // 2)
@@ -66,8 +68,8 @@ def tiled_route(access: AlignedWindow, lanes: list[int], tensor: Tensor, paging:
     return None
 
 
-def flat_route(access: AlignedWindow, lanes: list[int], tensor: Tensor | None, target: Tensix) -> TransferPlan:
-    frame, window = frames(access, lanes)[0], access.window
+def flat_transfer(access: AlignedWindow, tiled: list[int], tensor: Tensor | None, target: Tensix) -> TransferPlan:
+    frame, window = frames(access, tiled)[0], access.window
     if tensor and tensor.precision.is_float and tensor.precision.bits <= 16 and frame[1] is not None:
         *outer, run = window.axes[frame[1]]
         unit = target.alignment(tensor.tier, access.writes) // 2
@@ -132,7 +134,7 @@ def _in_pages(access: AlignedWindow, frame: Frame, paging: Paging) -> Layout | N
     if not aligned or last[0] >= height or last[1] >= width:
         return None
     for side in ragged if access.writes else ():
-        length = 1 if (lane := frame[side]) is None else window.shape[lane]
+        length = 1 if (dimension := frame[side]) is None else window.shape[dimension]
         if page(window.offset)[1 + side] + length != sides[side]:
             return None
     return Layout(window.tensor, tuple(axes), offset)

@@ -3,18 +3,18 @@
 from msgspec.structs import replace
 
 from meshloom.design.access import Affine
-from meshloom.design.engines import EngineText, laid_over_shards
+from meshloom.design.engines import EngineProgram, laid_over_shards
 from meshloom.design.program import Loop, Op, When, leaves
 from meshloom.design.tensix import Math
 from meshloom.design.tensix_groups import (
     CACHE_TILES,
     STORED_EXACT,
+    DstSweep,
     FloatImmediate,
     Gather,
     GroupSchedule,
     Hide,
     Scatter,
-    Sweep,
     cache_of,
     factor_buffers,
 )
@@ -28,7 +28,7 @@ from meshloom.verify.tensix.blocks import BlockStream, Nest, nest
 from meshloom.verify.tensix.cores import Subject, opening
 from meshloom.verify.tensix.groups.blocks import BlockSpace, Side, TermBlock
 from meshloom.verify.tensix.groups.execution import Engine, Traded
-from meshloom.verify.tensix.groups.in_place import check_ring, check_start
+from meshloom.verify.tensix.groups.in_place import check_slots, check_start
 from meshloom.verify.tensix.groups.source import GroupSource
 from meshloom.verify.tensix.groups.symbols import FormTable, PointAddress
 from meshloom.verify.tensix.groups.transfers import address_of, checked_pitch, flat_address
@@ -41,32 +41,32 @@ Moves = tuple[tuple[Gather | Scatter, Nest], ...]
 def check_group(
     subject: Subject,
     cores: dict[int, dict[str, BlockStream]],
-    texts: dict[int, tuple[str, EngineText]],
+    programs: dict[int, tuple[str, EngineProgram]],
     findings: Findings,
 ) -> None:
-    """By unit, `cores` has each buffer's flow, and `texts` the compute stage's name and text."""
+    """By unit, `cores` has each buffer's flow, and `programs` the compute stage's name and program."""
     group = _GroupProof(subject)
     guarded, laid = _check_guards(subject), laid_over_shards(subject.phase)
-    proved: dict[tuple[EngineText, Moves], Engine] = {}
+    proved: dict[tuple[EngineProgram, Moves], Engine] = {}
     maths = {each.units[0]: op for each in subject.phase.stages if isinstance(op := each.program[0], Math)}
     written: dict[str, list[Tile]] = {name: [] for name in group.source.stored}
     for unit, flows in cores.items():
-        name, text = texts[unit]
+        name, program = programs[unit]
         with blaming(f"core '{subject.phase.units[unit].name}'"):
             moves, arguments = _moves(flows, group.space)
-            if (text, moves) not in proved:
+            if (program, moves) not in proved:
                 fed, owed = group.traded(moves)
-                group.check_rings(moves, laid, guarded)
+                group.check_in_place(moves, laid, guarded)
             for op in laid.values():
                 site = subject.phase.units[unit].site
                 require(flows[op.buffer].stage.units == (unit,), f"is sent blocks over its shard in '{op.buffer}'")
                 check_start(op, group.tensors[op.window.tensor], group.space.buffers[op.buffer], site, arguments)
-        if (text, moves) not in proved:
+        if (program, moves) not in proved:
             with blaming(f"stage '{name}'"):
-                proved[text, moves] = group.follow(text, fed, owed)
-                findings.steps += proved[text, moves].steps
+                proved[program, moves] = group.follow(program, fed, owed)
+                findings.steps += proved[program, moves].steps
         with blaming(f"stage '{name}'"):
-            _check_places(text, dict(maths[unit].arguments), arguments, proved[text, moves].margins)
+            _check_places(program, dict(maths[unit].arguments), arguments, proved[program, moves].margins)
         for op, loops in moves:
             if isinstance(op, Scatter):
                 written[op.window.tensor].append(_written(op, dict(loops), arguments))
@@ -107,9 +107,11 @@ def _check_guards(subject: Subject) -> set[str]:
     return {counter for counter, each in guards.items() if each}
 
 
-def _check_places(text: EngineText, own: dict[str, int], fed: dict[str, int], margins: list[list[Affine]]) -> None:
+def _check_places(
+    program: EngineProgram, own: dict[str, int], fed: dict[str, int], margins: list[list[Affine]]
+) -> None:
     """A compute engine's `own` arguments say which blocks it is fed, and its guards leave out only hidden ones."""
-    steps = (step for op in leaves(text.program) if isinstance(op, Sweep) for step in op.steps)
+    steps = (step for op in leaves(program.ops) if isinstance(op, DstSweep) for step in op.steps)
     used = {name for step in steps if isinstance(step, Hide) for each in step.origin for name in each.unknowns}
     right = own.items() <= fed.items() and used & fed.keys() <= own.keys()
     require(right, "masks its blocks as if they were another core's")
@@ -137,11 +139,11 @@ def _moves(flows: dict[str, BlockStream], space: BlockSpace) -> tuple[Moves, dic
     return tuple(moves), arguments
 
 
-def _written(op: Scatter, trips: dict[str, int], arguments: dict[str, int]) -> Tile:
+def _written(op: Scatter, trip_counts: dict[str, int], arguments: dict[str, int]) -> Tile:
     """A last axis of one place counts the iterations that go nowhere new."""
-    start = tuple(each.at(arguments | dict.fromkeys(trips, 0)) for each in op.origin)
+    start = tuple(each.at(arguments | dict.fromkeys(trip_counts, 0)) for each in op.origin)
     moves = {name: (step, axis) for axis, each in enumerate(op.origin) for name, step in each.terms}
-    repeats = tuple(Stride(*moves.get(name, (0, len(start))), times) for name, times in trips.items())
+    repeats = tuple(Stride(*moves.get(name, (0, len(start))), times) for name, times in trip_counts.items())
     return Tile((*start, 0), (1,) * (len(start) + 1), repeats)
 
 
@@ -209,13 +211,13 @@ class _GroupProof:
             require(not changed or writes == [read], f"races with the writes to '{read[0].tensor}' as it reads it")
         return fed, owed
 
-    def check_rings(self, moves: Moves, laid: dict[str, Gather | Scatter], guarded: set[str]) -> None:
+    def check_in_place(self, moves: Moves, laid: dict[str, Gather | Scatter], guarded: set[str]) -> None:
         """The host lays a buffer over a shard on all cores or on none. Nothing orders the compute engine's own reads
         and writes of a shard, so the tensor must not be both read and written."""
         alike = laid == {op.buffer: op for op, _ in moves if op.in_place}
         require(alike, "does not lay the same buffers over its shards as the first core does")
         for op, loops in (move for move in moves if move[0].in_place):
-            check_ring(op, loops, self.tensors.get(name := op.window.tensor), self.space.buffers[op.buffer])
+            check_slots(op, loops, self.tensors.get(name := op.window.tensor), self.space.buffers[op.buffer])
             require(guarded.isdisjoint(dict(loops)), f"leaves out blocks of '{name}', and so loses its place")
             ways = {type(other) for other, _ in moves if other.window.tensor == name}
             require(len(ways) == 1, f"reads and writes its shard of '{name}' in place")
@@ -229,9 +231,9 @@ class _GroupProof:
             len(op.origin) == len(blocks) and all(each == Affine() for each in still),
             "moves along a dimension that it lacks",
         )
-        lanes = sorted(each for each in (op.rows, op.columns) if each is not None)
+        tiled = sorted(each for each in (op.rows, op.columns) if each is not None)
         require(
-            lanes == sorted(each for each in moving if blocks[each]),
+            tiled == sorted(each for each in moving if blocks[each]),
             f"has other dimensions in the tiles of '{op.buffer}' than are tiled",
         )
         shape = tuple(1 if each is None else blocks[each] for each in (op.rows, op.columns))
@@ -244,15 +246,15 @@ class _GroupProof:
         )
         return TermBlock(term, {each: op.origin[each] for each in moving}, frame, flat=plane * (op.grain == "runs"))
 
-    def follow(self, text: EngineText, fed: dict[str, Traded], owed: dict[str, Traded]) -> Engine:
-        math, target, asked = text.program[0], self.subject.target, self.subject.design.options.fidelity
+    def follow(self, program: EngineProgram, fed: dict[str, Traded], owed: dict[str, Traded]) -> Engine:
+        math, target, asked = program.ops[0], self.subject.target, self.subject.design.options.fidelity
         assert isinstance(math, Math)
         require(math.accumulator is Precision.Fp32, f"works in {math.accumulator}, and not in fp32")
-        sweeps = [op for op in leaves(text.program) if isinstance(op, Sweep)]
+        sweeps = [op for op in leaves(program.ops) if isinstance(op, DstSweep)]
         for pair in (pair for sweep in sweeps for pair in factor_buffers(sweep)):
             formats = [self.space.buffers[each].precision for each in pair]
             require(max(each.bits for each in formats) <= 16, "multiplies fp32, which the matrix unit cuts short")
             most = 3 if target.core.hifi4_fp32_fault else 4
             enough = min(PASSES[full_fidelity(*formats)], most) <= PASSES[math.fidelity] <= most
             require(math.fidelity == asked if asked else enough, f"multiplies at {math.fidelity}, which does not suit")
-        return Engine(self.space, text, fed, owed, target.dst_tiles(math.accumulator), self.coarsest)
+        return Engine(self.space, program, fed, owed, target.dst_tiles(math.accumulator), self.coarsest)

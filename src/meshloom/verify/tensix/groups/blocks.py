@@ -12,12 +12,12 @@ from meshloom.design.tensix_groups import (
     VECTOR_OPS,
     ByRow,
     Contract,
+    DstSweep,
     Fill,
     FloatImmediate,
     Hide,
     Mask,
     Reduce,
-    Sweep,
     TileStep,
     Unpack,
     Vector,
@@ -82,7 +82,7 @@ def _placed(term: int, operands: tuple[TermBlock, ...], frame: tuple[Side, Side]
 class Dst:
     """The registers of one sweep. `front` gives the slot of a buffer that the engine has waited for."""
 
-    def __init__(self, space: BlockSpace, sweep: Sweep, limit: int, front: Callable[[str], TermBlock]) -> None:
+    def __init__(self, space: BlockSpace, sweep: DstSweep, limit: int, front: Callable[[str], TermBlock]) -> None:
         self.space, self.symbols, self.limit, self.front = space, space.symbols, limit, front
         self.shape = space.shape(sweep.buffer)
         self.registers: dict[int, TermBlock | None] = defaultdict(lambda: TermBlock(self.symbols.zero, {}))
@@ -188,20 +188,20 @@ class Dst:
 
     def _hidden(self, block: TermBlock, step: Hide) -> TermBlock:
         """It stands for the source's comparison that has the same tests."""
-        symbols, lanes = self.symbols, (step.rows, step.columns)
+        symbols, tiled = self.symbols, (step.rows, step.columns)
         condition = next((number for number, tests in symbols.tests.items() if tests == frozenset(step.tests)), None)
         if condition is None:
             raise Refuted("hides other elements than any mask of the source")
         steps = [(int(name[1:]), by) for test in step.tests for name, by in test.terms if name.startswith("#")]
         for dimension, by in steps:
             fits = (
-                abs(by) == 1 and self.space.blocks[dimension] == self.shape[lanes.index(dimension)]
-                if dimension in lanes
+                abs(by) == 1 and self.space.blocks[dimension] == self.shape[tiled.index(dimension)]
+                if dimension in tiled
                 else not self.space.blocks[dimension]
             )
             require(fits, "hides elements by a place that its tiles do not follow")
         at = {dimension: step.origin[dimension] for dimension, _ in steps}
-        down, across = (lane if lane is not None and lane in at else "all" for lane in lanes)
+        down, across = (side if side is not None and side in at else "all" for side in tiled)
         places = _placed(condition, (TermBlock(condition, at),), cast(tuple[Side, Side], (down, across)))
         return together(symbols.apply("fselect", condition, block.term, symbols.literal(step.value)), block, places)
 

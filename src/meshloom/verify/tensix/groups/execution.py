@@ -4,9 +4,9 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from meshloom.design.access import Affine
-from meshloom.design.engines import EngineText
+from meshloom.design.engines import EngineProgram
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
-from meshloom.design.tensix_groups import FloatImmediate, Retile, Sweep
+from meshloom.design.tensix_groups import DstSweep, FloatImmediate, Retile
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import TILE
 from meshloom.verify.findings import Refuted, Undecided, require
@@ -31,13 +31,13 @@ class Engine:
     def __init__(
         self,
         space: BlockSpace,
-        text: EngineText,
+        program: EngineProgram,
         fed: dict[str, Traded],
         owed: dict[str, Traded],
         registers: int,
         coarsest: int,
     ) -> None:
-        self.space, self.ports, self.fed, self.owed = space, text.ports, fed, owed
+        self.space, self.ports, self.fed, self.owed = space, program.ports, fed, owed
         self.registers, self.coarsest = registers, coarsest
         self.reserved: dict[str, TermBlock | None] = {}
         self.pushed: dict[str, list[TermBlock]] = defaultdict(list)
@@ -45,7 +45,7 @@ class Engine:
         self.delivered: set[str] = set()
         self.margins: list[list[Affine]] = []
         self.steps = 0
-        self._run(text.program[1:], ())
+        self._run(program.ops[1:], ())
         require(not self._occupied(), "ends with pushes and pops that do not balance")
         require(self.delivered == owed.keys(), "does not make every result")
 
@@ -61,7 +61,7 @@ class Engine:
                     port = self.ports[op.channel]
                     require(op.count == 1 and not port.remote, f"passes more than one slot of buffer '{port.buffer}'")
                     (self._take if isinstance(op, Wait) else self._give)(port.buffer, op.side, loops)
-                case Sweep():
+                case DstSweep():
                     self._sweep(op)
                 case Retile():
                     self._retile(op)
@@ -83,7 +83,7 @@ class Engine:
 
     def _loop(self, loop: Loop, loops: Nest) -> None:
         """What a loop carries is followed twice: first to learn which way round it lies, and then as it does."""
-        made = {op.buffer for op in leaves(loop.body) if isinstance(op, Sweep | Retile)}
+        made = {op.buffer for op in leaves(loop.body) if isinstance(op, DstSweep | Retile)}
         require(not loop.guards or made.isdisjoint(self.owed), "may leave out a block of its results")
         before = self._occupied()
         carried = sorted(made.intersection(name for name, _ in before))
@@ -170,7 +170,7 @@ class Engine:
         require(buffer in self.waited, f"reads buffer '{buffer}' without waiting for it")
         return self.pushed[buffer][0]
 
-    def _sweep(self, op: Sweep) -> None:
+    def _sweep(self, op: DstSweep) -> None:
         symbols = self.space.symbols
         block = Dst(self.space, op, self.registers, self._front).register(0)
         self.steps += len(op.steps)

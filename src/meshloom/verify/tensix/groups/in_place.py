@@ -11,7 +11,7 @@ from meshloom.verify.findings import require
 from meshloom.verify.tensix.blocks import Nest
 
 
-def check_ring(op: Gather | Scatter, loops: Nest, tensor: Tensor | None, buffer: Buffer) -> None:
+def check_slots(op: Gather | Scatter, loops: Nest, tensor: Tensor | None, buffer: Buffer) -> None:
     """The slots are apart and within the shard, and each iteration's block lies as far in as its slot does."""
     name, window, (rows, columns) = op.window.tensor, op.window, (side // TILE for side in buffer.shape)
     require(tensor and tensor.shard, f"lays buffer '{op.buffer}' over '{name}', which has no shards")

@@ -1,0 +1,113 @@
+"""Writes a group's sequential program: its loops, its circular buffers, and the waits and signals round their slots.
+
+The program leaves sizes open: each loop says which dimension it is over, and each circular buffer which it holds.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
+
+from meshloom.design.program import Loop, Op, Signal, Wait
+from meshloom.design.tensix_groups import DstSweep, Fill, FloatImmediate, Reduce, Retile, TileStep
+from meshloom.ir.precision import Precision
+from meshloom.mapping.tensix.groups.windows import Frame
+
+
+class FramedBuffer(NamedTuple):
+    """A circular buffer, whose channel has its place among the program's buffers for a number."""
+
+    precision: Precision
+    frame: Frame
+    depth: int
+
+
+@dataclass
+class LoopBody:
+    """The body of a loop. `blocks` names the buffer of each block that it holds."""
+
+    counter: str = ""
+    depth: int = 0
+    ops: list[Op] = field(default_factory=list)
+    blocks: dict[object, str] = field(default_factory=dict)
+    held: list[str] = field(default_factory=list)
+
+
+Open = Mapping[int, LoopBody]
+"""The innermost open loop over each dimension."""
+
+
+class ProgramWriter:
+    """Only the `looped` dimensions get loops. `loops` has the dimension of each counter."""
+
+    def __init__(self, looped: frozenset[int]) -> None:
+        self.looped, self.root = looped, LoopBody()
+        self.buffers: dict[str, FramedBuffer] = {}
+        self.loops: dict[str, int] = {}
+
+    def buffer(self, kind: str, precision: Precision, frame: Frame, depth: int) -> str:
+        self.buffers[name := f"{kind}{len(self.buffers)}"] = FramedBuffer(precision, frame, depth)
+        return name
+
+    def reserve(self, name: str) -> Op:
+        return Wait(self._channel(name), "credit")
+
+    def push(self, name: str) -> Op:
+        return Signal(self._channel(name), "token")
+
+    def wait(self, name: str) -> Op:
+        return Wait(self._channel(name), "token")
+
+    def pop(self, name: str) -> Op:
+        return Signal(self._channel(name), "credit")
+
+    def fill(self, scope: LoopBody, op: DstSweep | Retile) -> None:
+        scope.ops += [self.reserve(op.buffer), op, self.push(op.buffer)]
+
+    def fill_from(self, scope: LoopBody, source: str, op: DstSweep | Retile) -> None:
+        """The operation uses up a slot of `source`."""
+        scope.ops.append(self.wait(source))
+        self.fill(scope, op)
+        scope.ops.append(self.pop(source))
+
+    def hold(self, scope: LoopBody, name: str) -> str:
+        """Keeps a slot until the iteration ends."""
+        scope.ops.append(self.wait(name))
+        scope.held.append(name)
+        return name
+
+    def made(self, scope: LoopBody, precision: Precision, frame: Frame, steps: list[TileStep]) -> str:
+        """A new buffer, which holds what the steps make."""
+        name = self.buffer("value", precision, frame, 1)
+        self.fill(scope, sweep_of(name, steps))
+        return self.hold(scope, name)
+
+    def nest(self, over: Iterable[int], loops: Open, scope: LoopBody, body: Callable[[Open, LoopBody], None]) -> None:
+        dimension, *rest = [each for each in over if each in self.looped] or [-1]
+        if dimension < 0:
+            return body(loops, scope)
+        inner = LoopBody(f"i{len(self.loops)}", scope.depth + 1)
+        self.loops[inner.counter] = dimension
+        self.nest(rest, {**loops, dimension: inner}, inner, body)
+        return scope.ops.append(Loop(inner.counter, 0, self.closed(inner)))
+
+    def closed(self, scope: LoopBody) -> tuple[Op, ...]:
+        return (*scope.ops, *map(self.pop, scope.held))
+
+    def innermost(self, dimensions: Iterable[int], loops: Open) -> LoopBody:
+        """Of the open loops over these dimensions."""
+        around = (loops[each] for each in dimensions if each in loops)
+        return max(around, key=lambda scope: scope.depth, default=self.root)
+
+    def _channel(self, name: str) -> int:
+        return list(self.buffers).index(name)
+
+
+def sweep_of(buffer: str, steps: list[TileStep], accumulate: bool = False) -> DstSweep:
+    """DST starts as zeros, so a register is cleared only if it has been used."""
+    needed, used = [], -inf
+    for step in steps:
+        if step != Fill(step.register, FloatImmediate()) or step.register <= used:
+            needed.append(step)
+        used = max(used, step.register + isinstance(step, Reduce))
+    return DstSweep(buffer, tuple(needed), accumulate)
