@@ -14,7 +14,7 @@ from meshloom.verify.findings import Refuted, Undecided
 from meshloom.verify.iteration_domain import Axis, flatten, normal
 from meshloom.verify.mixed_radix import solve
 from meshloom.verify.slot_ownership import block_number, ends, gives_only_what_it_holds
-from meshloom.verify.tiling import Stride, Tile, miscounted
+from meshloom.verify.tiling import RepeatedBox, Stride, miscounted
 
 
 def unrolled(program, counters=None):
@@ -213,7 +213,7 @@ def test_a_miscounted_element_is_the_first_that_counting_out_finds():
         rng = random.Random(seed)
         rows, columns, wrong = rng.randint(1, 3), rng.randint(1, 3), lambda rng=rng: rng.choice([0] * 20 + [-1, 1])
         repeats = (Stride(rows + wrong(), 0, 3 + wrong()), Stride(-2 * columns + wrong(), 1, 2 + wrong()))
-        tiles = [Tile((wrong(), (2 + half) * columns - 1), (rows, columns), repeats) for half in range(2)]
+        tiles = [RepeatedBox((wrong(), (2 + half) * columns - 1), (rows, columns), repeats) for half in range(2)]
         shape = (3 * rows - rng.randint(0, 1), 4 * columns - 1)
         counts = Counter(
             (tile.start[0] + i * repeats[0].stride + r, tile.start[1] + j * repeats[1].stride + c)

@@ -16,14 +16,7 @@ def product_graph(gemm: Gemm) -> Graph:
     storage, box, floats = gemm.storage, (gemm.batch, gemm.m, gemm.n), gemm.precision("C").is_float
     kind: Any = "float" if floats else "int"
     prefix = "f" * floats
-    tensors = [
-        Tensor(name, gemm.precision(name), operand.shape, "output" if name == "C" else "input")
-        for name, operand in storage.items()
-    ]
-
-    def over(layout: Layout, order: Sequence[int | None]) -> Layout:
-        axes = [(Digit(n, 0),) if at is None else layout.axes[at] for at, n in zip(order, (*box, gemm.k), strict=True)]
-        return Layout(layout.tensor, tuple(axes), layout.offset, layout.borders)
+    tensors = operand_tensors(gemm)
 
     def operand(arg: str | float) -> Expr:
         return Var(arg, kind) if isinstance(arg, str) else Const(arg)
@@ -32,10 +25,10 @@ def product_graph(gemm: Gemm) -> Graph:
         return Assign(Var(name, kind), Apply(op, tuple(map(operand, args)), Span()), Span())
 
     sums = dense("product", box) if gemm.epilogue else storage["C"].layout
-    a, b = over(storage["A"].layout, (0, 1, None, 2)), over(storage["B"].layout, (0, None, 2, 1))
+    a, b, result = contraction_layouts(gemm, sums)
     reads, body = (TensorRead("A", a), TensorRead("B", b)), (assign("product", prefix + "mul", "AB"),)
     parallel: Any = ("parallel",) * 3
-    nodes = [Operation(gemm.name, (*parallel, "reduce"), reads, body, over(sums, (0, 1, 2, None)), prefix + "add")]
+    nodes = [Operation(gemm.name, (*parallel, "reduce"), reads, body, result, prefix + "add")]
     if gemm.epilogue:
         tensors.append(Tensor("product", gemm.accumulator.value, box, "temporary"))
         extras = [TensorRead(name, each.layout) for name, each in storage.items() if name not in ("A", "B", "C")]
@@ -43,3 +36,22 @@ def product_graph(gemm: Gemm) -> Graph:
         steps = tuple(assign(op, op, (last, other)) for last, (op, other) in zip(names, gemm.epilogue, strict=False))
         nodes.append(Operation(gemm.name, parallel, (TensorRead("product", sums), *extras), steps, storage["C"].layout))
     return Graph(gemm.name, tuple(tensors), tuple(nodes))
+
+
+def operand_tensors(gemm: Gemm) -> list[Tensor]:
+    return [
+        Tensor(name, gemm.precision(name), operand.shape, "output" if name == "C" else "input")
+        for name, operand in gemm.storage.items()
+    ]
+
+
+def contraction_layouts(gemm: Gemm, sums: Layout) -> tuple[Layout, Layout, Layout]:
+    """Those of A, B and the `sums`, over the four iterators: the batch, m, n and k."""
+    sizes, storage = (gemm.batch, gemm.m, gemm.n, gemm.k), gemm.storage
+
+    def over(layout: Layout, order: Sequence[int | None]) -> Layout:
+        axes = [(Digit(size, 0),) if at is None else layout.axes[at] for at, size in zip(order, sizes, strict=True)]
+        return Layout(layout.tensor, tuple(axes), layout.offset, layout.borders)
+
+    a, b = over(storage["A"].layout, (0, 1, None, 2)), over(storage["B"].layout, (0, None, 2, 1))
+    return a, b, over(sums, (0, 1, 2, None))

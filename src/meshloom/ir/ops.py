@@ -33,6 +33,11 @@ class ScalarOp:
         return self.alu or self.func
 
 
+def signed_range(bits: int) -> tuple[int, int]:
+    """The least integer of that width, and the greatest."""
+    return -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+
+
 def wrap64(value: int) -> int:
     return (value + 2**63) % 2**64 - 2**63
 
@@ -171,3 +176,9 @@ OPS: dict[str, ScalarOp] = {
     "itof": _unit("i", "float", float, "Convert"),
     "ftoi": _unit("f", "int", math.trunc, "Convert"),
 }
+
+
+def identity(op: str, bits: int) -> int | float:
+    """As `IDENTITIES` has it, but among the integers of so many bits."""
+    least, most = signed_range(bits)
+    return {"min": most, "max": least}.get(op, IDENTITIES[op])

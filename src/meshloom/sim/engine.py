@@ -14,7 +14,7 @@ from meshloom.sim.timeline import StageTime, Stall
 MAX_SPANS = 2000
 """Busy intervals that are kept for each stage's timeline."""
 
-Activity = Generator[float | None, None, None]
+Coroutine = Generator[float | None, None, None]
 """What a process does. It yields cycles to pass, or None to sleep until it is woken."""
 
 
@@ -108,22 +108,22 @@ class Process:
         self.spans: list[tuple[float, float]] = []
         self.waits_for: tuple[str, tuple[int, ...]] = ("", ())
         self._stalls: dict[tuple[str, int | None], list[float]] = {}
-        self._activity: Activity
+        self._coroutine: Coroutine
 
-    def start(self, activity: Activity) -> None:
-        self._activity = activity
+    def start(self, coroutine: Coroutine) -> None:
+        self._coroutine = coroutine
         self.clock.at(self.clock.now, self.wake)
 
     def wake(self) -> None:
         try:
-            delay = next(self._activity)
+            delay = next(self._coroutine)
         except StopIteration:
             self.finished = self.clock.now
             return
         if delay is not None:
             self.clock.at(self.clock.now + delay, self.wake)
 
-    def sleep(self, what: str, stages: tuple[int, ...] = ()) -> Activity:
+    def sleep(self, what: str, stages: tuple[int, ...] = ()) -> Coroutine:
         """Stalls until `wake`. A deadlock's report says `what` it waited for, and which `stages` could give it."""
         self.waits_for, since = (what, stages), self.clock.now
         yield None
@@ -146,7 +146,7 @@ class Process:
             self.stage.name, phase, self.stage.level, self.started, end, self.busy, tuple(self.spans), stall
         )
 
-    def work(self, cycles: float, transfers: Iterable[tuple[Bandwidth, float]] = ()) -> Activity:
+    def work(self, cycles: float, transfers: Iterable[tuple[Bandwidth, float]] = ()) -> Coroutine:
         """Is busy for `cycles`, or until each amount has passed its shared bandwidth, if that takes longer."""
         begin = self.clock.now
         pending = [(bandwidth, amount) for bandwidth, amount in transfers if amount > 0]
@@ -185,7 +185,7 @@ class Tally:
             waiting, self._waiting = self._waiting, None
             waiting.wake()
 
-    def take(self, process: Process, amount: int, what: str) -> Activity:
+    def take(self, process: Process, amount: int, what: str) -> Coroutine:
         self._taken += amount
         if behind := [giver for giver, given in self._given.items() if given < self._taken]:
             self._waiting, self._behind = process, set(behind)

@@ -17,7 +17,7 @@ from meshloom.errors import CheckFailed, exhausted
 from meshloom.ir.formats import Array
 from meshloom.ir.layout import dense
 from meshloom.sim.counters import EventCounters
-from meshloom.sim.engine import Activity, Bandwidth, Clock, Process, Tally
+from meshloom.sim.engine import Bandwidth, Clock, Coroutine, Process, Tally
 from meshloom.sim.memory import BufferState, TensorWindow
 from meshloom.target.rdu import Rdu
 
@@ -45,7 +45,7 @@ class State:
 
 
 class Machine:
-    """An operation is run by `handler(op, machine, process) -> Activity`: those of `_HANDLERS` by name, and a
+    """An operation is run by `handler(op, machine, process) -> Coroutine`: those of `_HANDLERS` by name, and a
     family's own by `sim.<family>.run_op`."""
 
     def __init__(self, design: Design, phase: Phase, state: State, clock: Clock) -> None:
@@ -115,7 +115,7 @@ class Machine:
             self.events.counts[events.CONFIGURED] += len(self.phase.units)
         return max((max(process.finished or 0, process.settled) for process in self.processes), default=self.clock.now)
 
-    def _run(self, program: tuple[Op, ...], process: Process) -> Activity:
+    def _run(self, program: tuple[Op, ...], process: Process) -> Coroutine:
         for op in program:
             if isinstance(op, Loop):
                 known = process.counters | as_unknowns(self.state.scalars) if op.guards else {}
@@ -141,7 +141,7 @@ class Machine:
         for send in cells.sends:
             self.events.sent["vector", Pin(send.unit, send.port)] += 4 * elements
 
-    def wait(self, op: Wait, process: Process) -> Activity:
+    def wait(self, op: Wait, process: Process) -> Coroutine:
         tally = self._tokens[op.channel][process.index] if op.side == "token" else self._credits[op.channel]
         return tally.take(process, op.count, f"a {op.side} of {self.phase.channels[op.channel].name}")
 
@@ -186,7 +186,7 @@ def _steps(program: tuple[Op, ...], counts: dict[str, int]) -> int:
     return total
 
 
-Handler = Callable[[Any, Machine, Process], Activity]
+Handler = Callable[[Any, Machine, Process], Coroutine]
 Arguments = Mapping[str, Array | int | float]
 
 

@@ -7,7 +7,7 @@ from meshloom.design.access import Pin
 from meshloom.design.blocks import Move, RowFold
 from meshloom.design.cells import Input
 from meshloom.ir.signatures import SIGNATURES
-from meshloom.sim.engine import Activity, Bandwidth, Process
+from meshloom.sim.engine import Bandwidth, Coroutine, Process
 from meshloom.sim.machine import Machine
 from meshloom.sim.ports import Opened, WindowPort, opened, port_of
 from meshloom.sim.stream_cells import run_cells
@@ -42,7 +42,7 @@ class _Path:
             self.row_cycles = prod(outer) * row
 
 
-def run_move(op: Move, machine: Machine, process: Process) -> Activity:
+def run_move(op: Move, machine: Machine, process: Process) -> Coroutine:
     target = machine.target
     assert isinstance(target, Rdu)
     path = machine.shared(id(op), lambda: _Path(op, machine, target))

@@ -13,7 +13,7 @@ from meshloom.design.blocks import Multiplier, Product
 from meshloom.errors import CheckFailed
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.workload import Dataflow
-from meshloom.sim.engine import Activity, Process
+from meshloom.sim.engine import Coroutine, Process
 from meshloom.sim.integer_product import exact_product
 from meshloom.sim.machine import Machine
 from meshloom.sim.ports import AnyPort, BufferPort, Opened, opened, port_of
@@ -155,7 +155,7 @@ def _groups(streams: list[tuple[list[BufferPort], list[BufferPort]]]) -> list[_S
     return [groups[tuple(columns[tuple(a)])] for a, _ in streams]
 
 
-def run_product(op: Product, machine: Machine, process: Process) -> Activity:
+def run_product(op: Product, machine: Machine, process: Process) -> Coroutine:
     target = machine.target
     assert isinstance(target, Rdu)
     grid = machine.shared(id(op), lambda: _MultiplierGrid(op, machine, target))

@@ -9,12 +9,12 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from meshloom.ir.graph import Graph, Operation
-from meshloom.ir.layout import Layout
+from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.rewrites import Rewrite
 
 
 def channels_last(graph: Graph) -> Rewrite | None:
-    """The witness has the `places` of each tensor that is turned."""
+    """The witness has the `places` of each tensor that is transposed."""
     sizes = {each.name: each.size for each in graph.tensors if each.role == "temporary"}
     users, pending = defaultdict[str, list[Operation]](list), list[tuple[Operation, set[int]]]()
     for node in graph.nodes:
@@ -25,24 +25,33 @@ def channels_last(graph: Graph) -> Rewrite | None:
                 users[name].append(node)
         if isinstance(node, Operation) and (axes := _places_of_grouped(node)):
             pending.append((node, axes))
-    turned: dict[str, int] = {}
+    transposed: dict[str, int] = {}
     while pending:
         operation, axes = pending.pop()
         for layout in operation.layouts:
-            if (name := layout.tensor) in sizes and name not in turned and (places := _places(layout, axes)):
+            if (name := layout.tensor) in sizes and name not in transposed and (places := _places(layout, axes)):
                 own = [(user, each) for user in users[name] for each in user.layouts if each.tensor == name]
-                if not sizes[name] % places and all(_turned(each, places, sizes[name]) for _, each in own):
-                    turned[name] = places
+                if not sizes[name] % places and all(_transposed(each, places, sizes[name]) for _, each in own):
+                    transposed[name] = places
                     pending += [
                         (user, {n for n, (d,) in enumerate(each.axes) if d.stride % places}) for user, each in own
                     ]
 
     def stored(layout: Layout) -> Layout:
-        return (layout.tensor in turned and _turned(layout, turned[layout.tensor], sizes[layout.tensor])) or layout
+        return (
+            layout.tensor in transposed and _transposed(layout, transposed[layout.tensor], sizes[layout.tensor])
+        ) or layout
 
     nodes = (node.with_layouts(stored) if isinstance(node, Operation) else node for node in graph.nodes)
-    notes, result = (f"{len(turned)} images are stored with their channels last",), replace(graph, nodes=tuple(nodes))
-    return Rewrite("channels_last", result, notes, {name: (each,) for name, each in turned.items()}) if turned else None
+    notes, result = (
+        (f"{len(transposed)} images are stored with their channels last",),
+        replace(graph, nodes=tuple(nodes)),
+    )
+    return (
+        Rewrite("channels_last", result, notes, {name: (each,) for name, each in transposed.items()})
+        if transposed
+        else None
+    )
 
 
 def _places_of_grouped(operation: Operation) -> set[int]:
@@ -67,7 +76,7 @@ def _places(layout: Layout, axes: set[int]) -> int:
     return min((each for each in strides if each > within > 0), default=0)
 
 
-def _turned(layout: Layout, places: int, size: int) -> Layout | None:
+def _transposed(layout: Layout, places: int, size: int) -> Layout | None:
     """None unless each iterator moves either from channel to channel, or within one."""
     channels, first, reach = size // places, layout.offset, 0
     for number, border in enumerate(layout.borders):
@@ -81,15 +90,10 @@ def _turned(layout: Layout, places: int, size: int) -> Layout | None:
     channel, start = divmod(first, places)
     if start + reach + sum(digit.stride * (digit.size - 1) for digit in inner) >= places:
         return None
-    axes = tuple(
-        (
-            replace(
-                digit,
-                stride=digit.stride * channels
-                if digit.stride % places or digit.border >= 0
-                else digit.stride // places,
-            ),
-        )
-        for (digit,) in layout.axes
-    )
+
+    def moved(digit: Digit) -> Digit:
+        is_within_channel = digit.stride % places or digit.border >= 0
+        return replace(digit, stride=digit.stride * channels if is_within_channel else digit.stride // places)
+
+    axes = tuple((moved(digit),) for (digit,) in layout.axes)
     return replace(layout, axes=axes, offset=channel + (layout.offset - channel * places) * channels)

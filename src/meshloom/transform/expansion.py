@@ -1,12 +1,11 @@
 """A plain product as a graph: a contraction, and then an operation each for its bias and its ReLU."""
 
-from msgspec.structs import replace
-
 from meshloom.errors import Span
 from meshloom.ir.function import Apply, Assign, Const, Expr, Var
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.gemm_graph import contraction_layouts, operand_tensors
 from meshloom.ir.graph import Graph, IteratorKind, Operation, TensorRead
-from meshloom.ir.layout import Digit, Layout, dense
+from meshloom.ir.layout import Layout, dense
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
 
@@ -14,17 +13,10 @@ from meshloom.ir.tensor import Tensor
 def expanded(gemm: Gemm) -> Rewrite:
     """Of floats. The tensors have the operands' names."""
     storage, box = gemm.storage, (gemm.batch, gemm.m, gemm.n)
-    tensors = [
-        Tensor(name, gemm.precision(name), each.shape, "output" if name == "C" else "input")
-        for name, each in storage.items()
-    ]
+    tensors = operand_tensors(gemm)
     steps = ["product", *["biased"] * gemm.bias, *["clamped"] * gemm.relu]
     tensors += [Tensor(name, gemm.precision("C"), box, "temporary") for name in steps[:-1]]
     results = [dense(name, box) for name in (*steps[:-1], "C")]
-
-    def summed(layout: Layout, axes: tuple[int | None, ...]) -> Layout:
-        walks = zip(axes, (*box, gemm.k), strict=True)
-        return replace(layout, axes=tuple((Digit(size, 0),) if at is None else layout.axes[at] for at, size in walks))
 
     def operation(op: str, first: Layout, second: Layout | None, result: Layout) -> Operation:
         reads = (TensorRead("a", first), *([TensorRead("b", second)] if second else []))
@@ -33,8 +25,7 @@ def expanded(gemm: Gemm) -> Rewrite:
         kinds: tuple[IteratorKind, ...] = ("parallel", "parallel", "parallel", "reduce")
         return Operation(gemm.name, kinds[: len(result.axes)], reads, body, result, "fadd" * (op == "fmul"))
 
-    a, b = summed(storage["A"].layout, (0, 1, None, 2)), summed(storage["B"].layout, (0, None, 2, 1))
-    nodes = [operation("fmul", a, b, summed(results[0], (0, 1, 2, None)))]
+    nodes = [operation("fmul", *contraction_layouts(gemm, results[0]))]
     nodes += [operation("fadd", results[0], storage["bias"].layout, results[1])] if gemm.bias else []
     nodes += [operation("fmax", results[-2], None, results[-1])] if gemm.relu else []
     return Rewrite("expansion", Graph(gemm.name, tuple(tensors), tuple(nodes)))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from meshloom.ir import walk
 from meshloom.ir.function import Assign, Var
 from meshloom.ir.graph import IteratorKind, Operation, TensorRead, index
-from meshloom.ir.layout import Layout, dense
+from meshloom.ir.layout import Digit, Layout, dense
 from meshloom.transform.indexing import expression
 
 
@@ -112,3 +112,22 @@ def in_two_steps(fold: Operation, order: Sequence[int], parts: str) -> tuple[Ope
         result=replace(fold.result, axes=fold.result.axes[:kept]),
     )
     return partial, reindexed(final, [uncut(final)[at] for at in order])
+
+
+def through(view: Layout, made: Layout, read: TensorRead) -> Layout | None:
+    """What an operation, whose result is `made`, read at each element of a view of that result."""
+    digits = [(own, other) for (own,), (other,) in zip(made.axes, read.layout.axes, strict=True)]
+    if view.borders or read.layout.borders or read.lookup or view.offset != made.offset:
+        return None
+    axes, reached = [], [0] * len(digits)
+    for (digit,) in view.axes:
+        inside = (n for n, (own, _) in enumerate(digits) if 0 < own.stride <= digit.stride < own.stride * own.size)
+        if (number := next(inside, None)) is None and digit.stride and digit.size > 1:
+            return None
+        steps, rest = (0, 0) if number is None else divmod(digit.stride, digits[number][0].stride)
+        if number is not None:
+            reached[number] += steps * (digit.size - 1)
+            if rest or reached[number] >= digits[number][0].size:
+                return None
+        axes.append((Digit(digit.size, 0 if number is None else steps * digits[number][1].stride),))
+    return replace(read.layout, axes=tuple(axes))

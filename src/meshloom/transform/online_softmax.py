@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from meshloom.ir.function import Apply, Assign, Var
 from meshloom.ir.graph import Call, Graph, Operation, TensorRead
-from meshloom.ir.layout import Digit, Layout, dense
+from meshloom.ir.layout import Digit, dense
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
-from meshloom.transform.iterators import finishing, normalised
+from meshloom.transform.iterators import finishing, normalised, through
 
 
 def online_softmax(graph: Graph) -> Rewrite | None:
@@ -32,11 +32,10 @@ def online_softmax(graph: Graph) -> Rewrite | None:
     gone, notes = set[str](), []
     for node in graph.nodes:
         nodes.append(node)
-        for read in (
-            node.reads if isinstance(node, Operation) and node.is_contraction and "reduce" in node.iterators else ()
-        ):
+        if not (isinstance(node, Operation) and node.is_contraction and "reduce" in node.iterators):
+            continue
+        for read in node.reads:
             scaling, name = makers.get(read.layout.tensor), f"{read.layout.tensor} (unscaled)"
-            assert isinstance(node, Operation)
             if scaling and uses[read.layout.tensor] == 1 and (moved := _moved(scaling, node, read, makers, name)):
                 nodes[-1:] = moved
                 tensors[name] = Tensor(
@@ -80,22 +79,3 @@ def _moved(
             finishing(product, parts, scaling.body),
         ]
     return None
-
-
-def through(view: Layout, made: Layout, read: TensorRead) -> Layout | None:
-    """What an operation, whose result is `made`, read at each element of a view of that result."""
-    digits = [(own, other) for (own,), (other,) in zip(made.axes, read.layout.axes, strict=True)]
-    if view.borders or read.layout.borders or read.lookup or view.offset != made.offset:
-        return None
-    axes, reached = [], [0] * len(digits)
-    for (digit,) in view.axes:
-        inside = (n for n, (own, _) in enumerate(digits) if 0 < own.stride <= digit.stride < own.stride * own.size)
-        if (number := next(inside, None)) is None and digit.stride and digit.size > 1:
-            return None
-        steps, rest = (0, 0) if number is None else divmod(digit.stride, digits[number][0].stride)
-        if number is not None:
-            reached[number] += steps * (digit.size - 1)
-            if rest or reached[number] >= digits[number][0].size:
-                return None
-        axes.append((Digit(digit.size, 0 if number is None else steps * digits[number][1].stride),))
-    return replace(read.layout, axes=tuple(axes))

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 
 from meshloom.ir.function import Apply, Assign, Const, Var
 from meshloom.ir.graph import Call, Graph, Operation, TensorRead
-from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.rewrites import Rewrite
-from meshloom.transform.iterators import finishing, normalised
+from meshloom.transform.iterators import finishing, normalised, through
 
 MILD = 32
 """A sum is never left more than this many times larger or smaller than the source's, which could leave its range."""
@@ -39,7 +38,9 @@ def move_scales(graph: Graph) -> Rewrite | None:
             for place, read in enumerate(reads):
                 if read.layout.tensor in scales:
                     at, scale, factor = scales[read.layout.tensor]
-                    if 1 / MILD <= abs(total * factor) <= MILD and (layout := _through(read.layout, scale)):
+                    plain = normalised(scale, ordered=False)
+                    layout = through(read.layout, plain.result, plain.reads[0])
+                    if layout and 1 / MILD <= abs(total * factor) <= MILD:
                         reads[place], total, nodes[at] = replace(read, layout=layout), total * factor, []
                         moved.append(scale)
                         del tensors[read.layout.tensor]
@@ -64,34 +65,9 @@ def _factor(operation: Operation) -> float:
     return 0
 
 
-def _through(layout: Layout, scale: Operation) -> Layout | None:
-    """The elements of the scale's operand that `layout` would read scaled. None unless each of its digits stays within
-    one of the scale's iterators."""
-    scale = normalised(scale, ordered=False)
-    written, source = scale.result, scale.reads[0].layout
-    if layout.borders or layout.offset != written.offset:
-        return None
-    room, axes = [size - 1 for size in scale.sizes], []
-    for (digit,) in layout.axes:
-        axis = next((axis for axis, (own,) in enumerate(written.axes) if 0 < own.stride <= digit.stride), None)
-        if axis is None:
-            if digit.stride:
-                return None
-            axes.append((digit,))
-            continue
-        weight, rest = divmod(digit.stride, written.axes[axis][0].stride)
-        room[axis] -= weight * (digit.size - 1)
-        if rest or room[axis] < 0:
-            return None
-        axes.append((Digit(digit.size, weight * source.axes[axis][0].stride),))
-    return replace(source, axes=tuple(axes))
-
-
 def _scale(product: Operation, unscaled: str, model: Operation, factor: float) -> Operation:
     """It has the name and the span of `model`."""
     value = Apply("fmul", (Var("sum", "float"), Const(float(factor))), model.span)
-    read, body = (
-        TensorRead("sum", replace(product.written, tensor=unscaled)),
-        [Assign(Var("scaled", "float"), value, model.span)],
-    )
+    read = TensorRead("sum", replace(product.written, tensor=unscaled))
+    body = [Assign(Var("scaled", "float"), value, model.span)]
     return finishing(replace(model, iterators=product.iterators, result=product.result), [read], body)

@@ -17,8 +17,7 @@ from meshloom.ir.layout import Digit, Layout, dense
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
-from meshloom.transform.iterators import IteratorPiece, normalised, rank, reindexed, uncut
-from meshloom.transform.online_softmax import through
+from meshloom.transform.iterators import IteratorPiece, normalised, rank, reindexed, through, uncut
 
 LOWEST = -(2.0**128 - 2.0**117)
 """The peak of a part whose keys are all hidden."""

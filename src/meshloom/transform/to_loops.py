@@ -11,10 +11,10 @@ from math import prod
 
 from meshloom.errors import Span
 from meshloom.ir import walk
-from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
+from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, Function, Load, Stmt, Store, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead, index
 from meshloom.ir.layout import Layout
-from meshloom.ir.ops import IDENTITIES, Kind
+from meshloom.ir.ops import Kind, identity
 from meshloom.ir.tensor import Tensor
 from meshloom.transform.indexing import Coordinate, TensorAccess, access, apply, array_strides
 from meshloom.transform.iterators import rank
@@ -143,8 +143,7 @@ class _OperationNest:
     def _start(self, operation: Operation, body: list[Stmt]) -> Var:
         """The least or greatest integer is that of the result's format, which keeps the lanes narrow."""
         bits = max(32, self.tensors[operation.result.tensor].precision.bits)
-        ends = {"min": 2 ** (bits - 1) - 1, "max": -(2 ** (bits - 1))}
-        return self._assign(Const((IDENTITIES | ends)[operation.combiner]), self._kind(operation), body, operation.span)
+        return self._assign(Const(identity(operation.combiner, bits)), self._kind(operation), body, operation.span)
 
     def _step(self, number: int, total: Var, known: HeldValues, bound: dict[str, int]) -> list[Stmt]:
         operation, body = self.operations[number], list[Stmt]()
@@ -207,9 +206,7 @@ def _name(depth: int) -> str:
 
 
 def _loops(sizes: Sequence[int], start: int, stop: int, body: list[Stmt]) -> list[Stmt]:
-    for depth in reversed(range(start, stop)):
-        body = [For(_name(depth), Const(0), Const(sizes[depth]), 1, tuple(body), Span())]
-    return body
+    return list(walk.in_loops([_name(depth) for depth in range(start, stop)], sizes[start:stop], tuple(body), Span()))
 
 
 def _counted_from_end(read: TensorRead, values: Mapping[str, Expr]) -> Expr:

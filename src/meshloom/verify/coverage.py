@@ -13,8 +13,8 @@ from meshloom.verify import masks
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
 from meshloom.verify.iteration_domain import normal
 from meshloom.verify.matrices import Matrices
-from meshloom.verify.pieces import Sum, plus, triple
-from meshloom.verify.tiling import Stride, Tile, miscounted
+from meshloom.verify.pieces import Sum, constants_and_terms, plus
+from meshloom.verify.tiling import RepeatedBox, Stride, miscounted
 from meshloom.verify.tracing import TracedStore, Tracer
 
 
@@ -23,7 +23,7 @@ def check(design: Design, findings: Findings) -> None:
     assert isinstance(workload, Gemm | Graph)
     matrices = Matrices(workload)
     check_tensors(design, workload)
-    tiles: dict[Layout, list[Tile]] = defaultdict(list)
+    tiles: dict[Layout, list[RepeatedBox]] = defaultdict(list)
     for phase in design.phases:
         tracer = Tracer(design, matrices, phase)
         for store in tracer.stores:
@@ -76,11 +76,11 @@ def check_tensors(design: Design, workload: Gemm | Graph) -> None:
         require(tensor.role == "temporary", f"tensor '{name}' is no operand of the product")
 
 
-def _tiles(store: TracedStore, tracer: Tracer) -> Iterator[Tile]:
+def _tiles(store: TracedStore, tracer: Tracer) -> Iterator[RepeatedBox]:
     """Where a store writes, once it is shown to write the right values there."""
     stage, name = f"stage '{store.stage}'", store.matrix.tensor
     origin = [normal(axis, store.domain) for axis in store.access.box.origin]
-    start, terms = triple(axis.const for axis in origin), tuple(axis.terms for axis in origin)
+    start, terms = constants_and_terms(origin)
     rounded = tracer.matrices.number("rounded", store.wanted, tracer.matrices.tensors[name].precision)
     for piece in store.block.pieces:
         if isinstance(piece.value, Sum) and (gap := tracer.gap(piece.value)):
@@ -96,4 +96,4 @@ def _tiles(store: TracedStore, tracer: Tracer) -> Iterator[Tile]:
         if axis.size > 1:
             repeats.append(moves[0] if moves else Stride(0, 0, axis.size))
     first = {axis.counter: axis.start for axis in store.domain}
-    yield Tile(tuple(axis.at(first) for axis in origin), store.block.extent, tuple(sorted(repeats)))
+    yield RepeatedBox(tuple(axis.at(first) for axis in origin), store.block.extent, tuple(sorted(repeats)))

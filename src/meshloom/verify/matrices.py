@@ -177,8 +177,7 @@ class Matrices:
         assert isinstance(graph, Graph)
         values = {scalar.name: self.number("scalar", scalar.name) for scalar in graph.scalars}
         for axis in range(len(operation.iterators)):
-            digits = tuple((Digit(size, int(other == axis)),) for other, size in enumerate(operation.sizes))
-            values[index(axis).name] = self.position(_along(Layout("", digits), walk))
+            values[index(axis).name] = self.position(_along(operation.counting(axis), walk))
         values |= {read.name: self._value(_along(read.layout, walk), at) for read in operation.reads}
         for step in operation.body:
             values[step.target.name] = self._expression(step.value, values)

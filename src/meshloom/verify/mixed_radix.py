@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from meshloom.design.access import Affine
 from meshloom.verify.iteration_domain import Domain, normal
-from meshloom.verify.pieces import CounterTerms, Triple, triple
+from meshloom.verify.pieces import CounterTerms, Triple, constants_and_terms
 
 Solution = tuple[tuple[str, Affine], ...]
 """Counters of the writer, in terms of the reader's."""
@@ -53,4 +53,4 @@ def substituted(
         const = sum(known[counter].const * weight for counter, weight in own)
         spread = [(name, step * weight) for counter, weight in own for name, step in known[counter].terms]
         coordinates.append(normal(Affine(const, (*spread, *extra)), reader))
-    return triple(each.const for each in coordinates), tuple(each.terms for each in coordinates)
+    return constants_and_terms(coordinates)

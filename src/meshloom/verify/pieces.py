@@ -1,10 +1,11 @@
 """A block of data, described by which elements of which value it holds."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-from meshloom.verify.tiling import Tile
+from meshloom.ir.affine import Affine
+from meshloom.verify.tiling import RepeatedBox
 
 Triple = tuple[int, int, int]
 CounterTerms = tuple[tuple[str, int], ...]
@@ -16,7 +17,7 @@ class Sum(NamedTuple):
     While a sum is spilled, `carried` names the buffers whose words stand for its earlier iterations.
     """
 
-    tiles: tuple[Tile, ...]
+    tiles: tuple[RepeatedBox, ...]
     carried: tuple[str, ...] = ()
     factors: tuple[int, int] = (-1, -1)
 
@@ -45,6 +46,10 @@ class Block(NamedTuple):
 def triple(values: Iterable[int]) -> Triple:
     batch, row, column = values
     return batch, row, column
+
+
+def constants_and_terms(coordinates: Sequence[Affine]) -> tuple[Triple, tuple[CounterTerms, ...]]:
+    return triple(each.const for each in coordinates), tuple(each.terms for each in coordinates)
 
 
 def plus(a: Triple, b: Triple) -> Triple:

@@ -10,7 +10,7 @@ from meshloom.verify.iteration_domain import Domain, narrowed
 from meshloom.verify.matrices import Matrices
 from meshloom.verify.pieces import Block, CounterTerms, Patch, Sum, Value, merged, moved, overlaid, triple
 from meshloom.verify.slots import Use
-from meshloom.verify.tiling import Stride, Tile, miscounted
+from meshloom.verify.tiling import RepeatedBox, Stride, miscounted
 
 
 class Grid:
@@ -111,15 +111,17 @@ class Grid:
             skipped = self._over(short, first, terms, self.product.skip, -1)
             if all(own == axis or axis.counter in self.summed for own, axis in zip(short, self.domain, strict=True)):
                 tiles.append(skipped)
-            elif miscounted([skipped, Tile((0,), (depth,), ())], (depth,)):
+            elif miscounted([skipped, RepeatedBox((0,), (depth,), ())], (depth,)):
                 raise Undecided("skips part of K for some elements of C only")
         return Sum(tuple(tiles), (), factors)
 
-    def _over(self, domain: Domain, first: int, terms: CounterTerms, steps: int, weight: int) -> Tile:
+    def _over(self, domain: Domain, first: int, terms: CounterTerms, steps: int, weight: int) -> RepeatedBox:
         start = Affine(first, terms).at({axis.counter: axis.start for axis in domain})
         strides = dict(terms)
         summed = [axis for axis in domain if axis.counter in self.summed and axis.size > 1]
-        return Tile((start,), (steps,), tuple(Stride(strides.get(a.counter, 0), 0, a.size) for a in summed), weight)
+        return RepeatedBox(
+            (start,), (steps,), tuple(Stride(strides.get(a.counter, 0), 0, a.size) for a in summed), weight
+        )
 
 
 def carry(access: Access) -> Block:

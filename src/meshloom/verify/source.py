@@ -13,7 +13,7 @@ from meshloom.verify.findings import Findings, blaming, require
 from meshloom.verify.wellformed import check_function
 
 
-def check(design: Design, findings: Findings) -> None:
+def check(design: Design, _: Findings) -> None:
     function = design.workload
     assert isinstance(function, Function)
     _runnable(function)

@@ -33,13 +33,20 @@ def same_tensors(before: Workload, step: Rewrite) -> tuple[Graph, Graph]:
     return source, result
 
 
-def doubled(before: Workload, step: Rewrite, findings: Findings) -> list[tuple[Operation, Operation, Operation]]:
-    """Each operation that a step makes into two in a row, with those two. The first writes a new temporary, and the
-    step changes nothing else."""
+def with_temporaries(before: Workload, step: Rewrite) -> tuple[Graph, Graph]:
+    """The graphs on the two sides of a step that may also add temporaries."""
     (source, result), what = graphs(before, step.result), step.kind.replace("_", " ")
     old, new = tensors_of(source), tensors_of(result)
     require(result.scalars == source.scalars and old.items() <= new.items(), f"{what} changes a tensor or a scalar")
     require(all(new[name].role == "temporary" for name in new.keys() - old.keys()), f"{what} adds an argument")
+    return source, result
+
+
+def doubled(before: Workload, step: Rewrite, findings: Findings) -> list[tuple[Operation, Operation, Operation]]:
+    """Each operation that a step makes into two in a row, with those two. The first writes a new temporary, and the
+    step changes nothing else."""
+    (source, result), what = with_temporaries(before, step), step.kind.replace("_", " ")
+    old, new = tensors_of(source), tensors_of(result)
     nodes, found = iter(result.nodes), []
     for node in source.nodes:
         findings.steps += 1

@@ -10,7 +10,7 @@ from meshloom.verify.findings import Refuted, require
 from meshloom.verify.iteration_domain import Domain, normal, span
 from meshloom.verify.masks import settled
 from meshloom.verify.matrices import Matrices
-from meshloom.verify.pieces import Block, Patch, Sum, Triple, Value, merged, overlaid, triple
+from meshloom.verify.pieces import Block, Patch, Sum, Triple, Value, constants_and_terms, merged, overlaid
 
 Source = Callable[[Pin, Mapping[Pin, Value]], Value]
 """Gives what reaches an input, from what each output has sent."""
@@ -29,7 +29,7 @@ def sent_blocks(
             pins.append(pin)
     for position in through.positions:
         origin = [normal(axis, domain) for axis in position.origin]
-        start, terms = triple(axis.const for axis in origin), tuple(axis.terms for axis in origin)
+        start, terms = constants_and_terms(origin)
         blocks.append(Block(extent, [Patch((0, 0, 0), extent, start, terms, matrices.position(position.layout))]))
     folds = {cell.id: cell.op for cell in through.cells if isinstance(cell, RowFold)}
     sent: dict[Pin, Block] = {Pin(send.unit, send.port): Block(extent, []) for send in through.sends}

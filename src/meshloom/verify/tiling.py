@@ -26,7 +26,7 @@ class Stride(NamedTuple):
     times: int
 
 
-class Tile(NamedTuple):
+class RepeatedBox(NamedTuple):
     """A box that is counted `weight` times, at each step of its repeats."""
 
     start: Point
@@ -35,14 +35,14 @@ class Tile(NamedTuple):
     weight: int = 1
 
 
-def miscounted(tiles: Iterable[Tile], shape: Point) -> tuple[Point, int] | None:
+def miscounted(boxes: Iterable[RepeatedBox], shape: Point) -> tuple[Point, int] | None:
     """The first element of `shape` that is not covered exactly once, and how often it is. Overhang does not count."""
     groups: dict[tuple[Stride, ...], Corners] = defaultdict(lambda: defaultdict(int))
-    for tile in (*tiles, Tile((0,) * len(shape), shape, (), -1)):
-        corners = groups[tile.repeats]
-        sides = [(start, start + extent) for start, extent in zip(tile.start, tile.extent, strict=True)]
+    for box in (*boxes, RepeatedBox((0,) * len(shape), shape, (), -1)):
+        corners = groups[box.repeats]
+        sides = [(start, start + extent) for start, extent in zip(box.start, box.extent, strict=True)]
         for corner, sign in zip(product(*sides), _signs(len(shape)), strict=True):
-            corners[corner] += sign * tile.weight
+            corners[corner] += sign * box.weight
     excess: Corners = defaultdict(int)
     for repeats, corners in groups.items():
         for repeat in sorted(repeats, key=lambda repeat: abs(repeat.stride)):

@@ -23,6 +23,7 @@ from meshloom.verify.pieces import (
     Sum,
     Triple,
     Value,
+    constants_and_terms,
     merged,
     minus,
     moved,
@@ -34,7 +35,7 @@ from meshloom.verify.pieces import (
 from meshloom.verify.products import Grid, carry
 from meshloom.verify.slots import Use, slots_of
 from meshloom.verify.stream_cells import is_idle, sent_blocks
-from meshloom.verify.tiling import Tile, miscounted
+from meshloom.verify.tiling import RepeatedBox, miscounted
 
 T = TypeVar("T")
 
@@ -235,7 +236,7 @@ class Tracer:
         piece = Patch(piece.low, piece.high, plus(piece.at, shift), terms, piece.value)
         if gap := self.gap(total):
             (first,), count = gap
-            alone = count == 0 and total.tiles == (Tile((0,), (first,), ()),)
+            alone = count == 0 and total.tiles == (RepeatedBox((0,), (first,), ()),)
             if not (alone and is_idle(self.matrices, total.factors[0], piece, domain, first, 0.0)):
                 return Patch(*piece[:4], total)
         return Patch(*piece[:4], contraction.value)
@@ -323,7 +324,7 @@ class Tracer:
                 pieces.append(Patch(piece.low, piece.high, plus(piece.at, found[0]), found[1], piece.value))
         pieces = merged(pieces)
         if len(pieces) != 1 or volume(pieces[0]) != prod(minus(high, low)):
-            tiles = [Tile(minus(piece.low, low), minus(piece.high, piece.low), ()) for piece in pieces]
+            tiles = [RepeatedBox(minus(piece.low, low), minus(piece.high, piece.low), ()) for piece in pieces]
             if wrong := miscounted(tiles, minus(high, low)):
                 raise Refuted(f"reads words of '{name}' that are written {wrong[1]} times for one block")
         return pieces
@@ -355,4 +356,4 @@ def _meeting(
 def _on(terms: tuple[CounterTerms, ...], domain: Domain) -> tuple[Triple, tuple[CounterTerms, ...]]:
     """Coordinates on a smaller domain, where some counters have become constants."""
     coordinates = [normal(Affine(0, own), domain) for own in terms]
-    return triple(each.const for each in coordinates), tuple(each.terms for each in coordinates)
+    return constants_and_terms(coordinates)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from meshloom.errors import Span
-from meshloom.ir.ops import IDENTITIES
+from meshloom.ir.ops import IDENTITIES, identity
 from meshloom.mapping.lowering.nest import NestCarry, NestLoop, Value, inputs, upstream, walk
 from meshloom.mapping.lowering.values import Values
 
@@ -88,7 +88,7 @@ class _Rewriter:
         return self.observed.union(*others).isdisjoint(carries)
 
     def _identity(self, op: str) -> Value:
-        return _identity(op, self.values, self.spread.width)
+        return self.values.const(identity(op, self.spread.width))
 
     def partials(self) -> list[tuple[NestCarry, str, Value]]:
         """Restarts each plain reduction from its identity. Gives its operation and its former start.
@@ -244,7 +244,7 @@ def _step(
         if dependent != list(args[1:]) or len(so_far) != 1:
             return None
         (op,) = so_far
-        chosen, other = (known[arg][1] or _identity(op, values, width) for arg in dependent)
+        chosen, other = (known[arg][1] or values.const(identity(op, width)) for arg in dependent)
         return op, values.select(args[0], chosen, other, value.span)
     reducing = _INVERSE.get(op, op)
     listed = reducing in IDENTITIES
@@ -253,17 +253,12 @@ def _step(
         return None
     before, operand = known[dependent[0]][1], args[args[0] is dependent[0]]
     if before and op in _KEEPS_FIRST:
-        before = values.apply(op, (_identity(op, values, width), before), value.span)
+        before = values.apply(op, (values.const(identity(op, width)), before), value.span)
     if before is None and op == "fsub":
         return reducing, values.apply("fneg", (operand,), value.span)
     if before is None and op not in _INVERSE:
         return op, operand
-    return reducing, values.apply(op, (before or _identity(reducing, values, width), operand), value.span)
-
-
-def _identity(op: str, values: Values, width: int) -> Value:
-    limit = 2 ** (width - 1)
-    return values.const({**IDENTITIES, "min": limit - 1, "max": -limit}[op])
+    return reducing, values.apply(op, (before or values.const(identity(reducing, width)), operand), value.span)
 
 
 def _as_extreme(value: Value) -> tuple[str, tuple[Value, ...]] | None:

@@ -16,14 +16,14 @@ from meshloom.sim.cells.datapath import arithmetic
 from meshloom.sim.cells.datapath import tables as t
 from meshloom.sim.cells.datapath.machine import run_datapath
 from meshloom.sim.cells.views import MEMORY, Views
-from meshloom.sim.engine import Activity, Bandwidth, Process
+from meshloom.sim.engine import Bandwidth, Coroutine, Process
 from meshloom.sim.machine import Machine
 
 HAZARDS = "hazards"
 """The key, in a run's notes, of the count of stale reads."""
 
 
-def run_compute(op: Compute, machine: Machine, process: Process) -> Activity:
+def run_compute(op: Compute, machine: Machine, process: Process) -> Coroutine:
     stage = _stage(op, machine)
     if (rest := stage.free - machine.clock.now) > 0:
         yield from process.work(rest)

@@ -13,7 +13,7 @@ from meshloom.ir.limits import MAX_OPEN_ITERATIONS
 from meshloom.sim.cgra.array import Elements, read_fixed
 from meshloom.sim.cgra.element import as_fp32, value_of
 from meshloom.sim.cgra.heap import HeapMemory
-from meshloom.sim.engine import Activity, Process
+from meshloom.sim.engine import Coroutine, Process
 from meshloom.sim.machine import Machine
 from meshloom.target.cgra import Cgra
 
@@ -23,7 +23,7 @@ Runner = Callable[[list[Any], range | None], int]
 """Runs one context on the scalars, over its indexes or until it stops, and gives its cycles."""
 
 
-def run_op(op: Modulo, machine: Machine, process: Process) -> Activity:
+def run_op(op: Modulo, machine: Machine, process: Process) -> Coroutine:
     """The engine's handler. The expected iterations serve only to refuse at once a run that would be too long."""
     target, state, schedule, workload = machine.target, machine.state, machine.phase.schedule, machine.design.workload
     assert isinstance(target, Cgra) and isinstance(schedule, CgraSchedule)

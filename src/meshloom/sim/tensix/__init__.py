@@ -3,14 +3,14 @@
 from meshloom.design.tensix import Math, Movement, TensixOp
 from meshloom.design.tensix_groups import GroupOp
 from meshloom.errors import CheckFailed
-from meshloom.sim.engine import Activity, Process
+from meshloom.sim.engine import Coroutine, Process
 from meshloom.sim.machine import Machine
 from meshloom.sim.tensix.chip import Chip
 from meshloom.sim.tensix.compute import ComputeEngine
 from meshloom.sim.tensix.movement import MovementEngine
 
 
-def run_op(op: TensixOp | GroupOp, machine: Machine, process: Process) -> Activity:
+def run_op(op: TensixOp | GroupOp, machine: Machine, process: Process) -> Coroutine:
     engine = machine.shared(process, lambda: _engine(machine, process))
     if isinstance(op, Movement | Math):
         yield engine.target.timing.launch_cycles

@@ -7,7 +7,7 @@ from meshloom.design.tensix_groups import DstSweep, GroupOp, Retile
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array
 from meshloom.ir.precision import Precision
-from meshloom.sim.engine import Activity, Process
+from meshloom.sim.engine import Coroutine, Process
 from meshloom.sim.formats import rounded
 from meshloom.sim.tensix.arithmetic import TF32_BITS, multiply, packed, truncated
 from meshloom.sim.tensix.chip import Chip, rubbish, tiles_transposed
@@ -24,7 +24,7 @@ class ComputeEngine:
         self.packed_at = [0.0, 0.0]
         process.counters.update(math.arguments)
 
-    def run(self, op: TensixOp | GroupOp) -> Activity:
+    def run(self, op: TensixOp | GroupOp) -> Coroutine:
         process = self.process
         match op:
             case Acquire():

@@ -20,7 +20,7 @@ from meshloom.design.tensix import (
 from meshloom.design.tensix_groups import Gather, GroupOp, Scatter
 from meshloom.errors import CheckFailed
 from meshloom.ir.formats import Array
-from meshloom.sim.engine import Activity, Process
+from meshloom.sim.engine import Coroutine, Process
 from meshloom.sim.tensix.arithmetic import TF32_BITS, truncated
 from meshloom.sim.tensix.chip import Chip, rubbish, tiles_transposed
 from meshloom.sim.tensix.windows import Windows
@@ -40,7 +40,7 @@ class Transfers:
         self.effects.append(effect)
         self.done = max(self.done, done)
 
-    def finish(self, process: Process) -> Activity:
+    def finish(self, process: Process) -> Coroutine:
         yield from process.work(max(0.0, self.done - process.clock.now))
         for effect in self.effects:
             effect()
@@ -55,7 +55,7 @@ class MovementEngine:
         self.windows = Windows(chip, process, opening.noc)
         process.counters.update(opening.arguments)
 
-    def run(self, op: TensixOp | GroupOp) -> Activity:
+    def run(self, op: TensixOp | GroupOp) -> Coroutine:
         process = self.process
         match op:
             case TileRead() | TileWrite():

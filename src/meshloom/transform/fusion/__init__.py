@@ -41,13 +41,9 @@ def fuse(
     if joins and not by_operator and not graph.independent:
         groups = siblings(pipelines(groups, callees, joins), callees, is_short)
     calls = tuple(group.call for group in groups)
-    used = {name for call in calls for name in (*call.sources, *call.destinations)}
-    tensors = tuple(each for each in graph.tensors if each.name in used or each.role != "temporary")
     witness: dict[str, tuple[int | str, ...]] = {"order": tuple(number for each in groups for number in each.members)}
     notes = (f"the operations went from {len(graph.nodes)} to {len(calls)}",)
-    return Fused(
-        Rewrite("fusion", replace(graph, tensors=tensors, nodes=calls), notes, witness), _folded(groups, callees)
-    )
+    return Fused(Rewrite("fusion", replace(graph, nodes=calls).pruned(), notes, witness), _folded(groups, callees))
 
 
 def _folded(groups: Sequence[FusedGroup], callees: Callees) -> tuple[str, ...]:

@@ -19,7 +19,7 @@ MAX_PIECES = 24
 _PROMISE = 1.1
 
 
-def reschedules(function: Function, start: int, stop: int, chip: Outline, fusing: bool = False) -> Iterator[Rewrite]:
+def reschedules(function: Function, start: int, stop: int, outline: Outline, fusing: bool = False) -> Iterator[Rewrite]:
     """Other forms of the top-level statements `start` to `stop`: first with every scalar still a scalar, then with
     copies where those promise more, then split round a pivot or at a diagonal. With `fusing`, only one that is a
     single nest.
@@ -31,32 +31,32 @@ def reschedules(function: Function, start: int, stop: int, chip: Outline, fusing
     split = [] if fusing else [part for piece in pieces for part in _split(piece)]
     searches = [(pieces, True), *[(pieces, False)] * bool(ties(pieces) and not fusing)]
     for each, tied in searches + [(split, False)] * (len(split) > len(pieces)):
-        nodes, cycles = best_schedule(each, chip, tied) if 0 < len(each) <= MAX_PIECES else ((), inf)
+        nodes, cycles = best_schedule(each, outline, tied) if 0 < len(each) <= MAX_PIECES else ((), inf)
         if cycles < least and (len(nodes) == 1 or not fusing):
             least = cycles / _PROMISE
             notes = [f"line {part.body[0].span.line} is split round a pivot" for part in each if part not in pieces]
-            yield from filter(None, [_rewrite(nest, each, nodes, chip, notes)])
+            yield from filter(None, [_rewrite(nest, each, nodes, outline, notes)])
     halves = {} if fusing else {piece: found for piece in pieces if (found := _halves(piece))}
     parts = [part for piece in pieces for part in halves.get(piece, [piece])]
     if halves and len(parts) <= MAX_PIECES:
         nodes, cycles = best_schedule(
-            parts, chip, True, dict(item for each in halves.values() for item in each.items())
+            parts, outline, True, dict(item for each in halves.values() for item in each.items())
         )
         notes = [f"line {piece.body[0].span.line} is split at the diagonal" for piece in halves]
-        yield from filter(None, [_rewrite(nest, parts, nodes, chip, notes)]) if cycles < least else ()
+        yield from filter(None, [_rewrite(nest, parts, nodes, outline, notes)]) if cycles < least else ()
 
 
 def fused_sweeps(
-    function: Function, place: int, chip: Outline, kept: Container[str], freedom: Freedom
+    function: Function, place: int, outline: Outline, kept: Container[str], freedom: Freedom
 ) -> Rewrite | None:
     """The loop at `place` with the nests inside it fused. The `kept` arrays get no copies."""
     nest = Polyhedra(function, place, place + 1, kept)
     pieces = [piece for piece in nest.pieces if not piece.points().is_empty()]
-    nodes = best_schedule(pieces, chip, True, freedom=freedom)[0] if 0 < len(pieces) <= MAX_PIECES else ()
-    return _rewrite(nest, pieces, nodes, chip, []) if nodes else None
+    nodes = best_schedule(pieces, outline, True, freedom=freedom)[0] if 0 < len(pieces) <= MAX_PIECES else ()
+    return _rewrite(nest, pieces, nodes, outline, []) if nodes else None
 
 
-def streamed_once(function: Function, start: int, stop: int, chip: Outline, array: str) -> Rewrite | None:
+def streamed_once(function: Function, start: int, stop: int, outline: Outline, array: str) -> Rewrite | None:
     """The top-level statements `start` to `stop`, with one pass down the rows of an array for all that use it."""
     nest = Polyhedra(function, start, stop)
     pieces = [piece for piece in nest.pieces if not piece.points().is_empty()]
@@ -65,8 +65,8 @@ def streamed_once(function: Function, start: int, stop: int, chip: Outline, arra
         for row in (touch.axes[0] for touch in piece.touches if touch.variable.name == array):
             if not row or len(row.terms) != 1 or leading.setdefault(piece, row.unknowns[0]) != row.unknowns[0]:
                 return None
-    nodes = in_one_pass(pieces, chip, leading) if leading and len(pieces) <= MAX_PIECES else ()
-    return _rewrite(nest, pieces, nodes, chip, []) if nodes else None
+    nodes = in_one_pass(pieces, outline, leading) if leading and len(pieces) <= MAX_PIECES else ()
+    return _rewrite(nest, pieces, nodes, outline, []) if nodes else None
 
 
 def _split(piece: Piece) -> list[Piece]:
@@ -111,11 +111,11 @@ def _is_carried(piece: Piece, level: int) -> bool:
 
 
 def _rewrite(
-    nest: Polyhedra, pieces: Sequence[Piece], nodes: Sequence[Band | Piece], chip: Outline, notes: list[str]
+    nest: Polyhedra, pieces: Sequence[Piece], nodes: Sequence[Band | Piece], outline: Outline, notes: list[str]
 ) -> Rewrite | None:
     """None if it would change nothing, or cannot be written."""
     function, names = nest.function, FreshNames(nest.function)
-    if (moved := homes(nest, pieces, nodes, times_of(nodes), names, chip)) is None:
+    if (moved := homes(nest, pieces, nodes, times_of(nodes), names, outline)) is None:
         return None
     spans = [statement.span for statement in walk.statements(function.body)]
     notes = [*notes, *_changes(nodes, 0, [span.line for span in spans])]

@@ -97,22 +97,22 @@ class _BudgetSpent(Exception):
 
 
 def best_schedule(
-    pieces: Sequence[Piece], chip: Outline, tied: bool, leading: Mapping[Piece, str] = {}, freedom: Freedom = "any"
+    pieces: Sequence[Piece], outline: Outline, tied: bool, leading: Mapping[Piece, str] = {}, freedom: Freedom = "any"
 ) -> tuple[tuple[Band | Piece, ...], float]:
     """The loops and their rough cycles; none, if the search runs out of steps. If `tied`, the pieces that use a
     private scalar stay together in the loops that it is private to, so it needs no copies. A piece's
     `leading` variable, if it has one, is that of its outermost loop."""
     try:
-        found = _Scheduler(pieces, chip, ties(pieces) if tied else {}, leading, freedom).sequence(_outermost(pieces))
+        found = _Scheduler(pieces, outline, ties(pieces) if tied else {}, leading, freedom).sequence(_outermost(pieces))
     except _BudgetSpent:
         found = _IMPOSSIBLE
     return found.nodes, found.cycles
 
 
-def in_one_pass(pieces: Sequence[Piece], chip: Outline, leading: Mapping[Piece, str]) -> tuple[Band | Piece, ...]:
+def in_one_pass(pieces: Sequence[Piece], outline: Outline, leading: Mapping[Piece, str]) -> tuple[Band | Piece, ...]:
     """An order in which some pieces share an outer loop: for each, that over its `leading` variable. So do those that
     were in such a loop or must run between two of these. The rest go before and after. Empty if there is none."""
-    scheduler, at = _Scheduler(pieces, chip, {}, leading), _outermost(pieces)
+    scheduler, at = _Scheduler(pieces, outline, {}, leading), _outermost(pieces)
     outer = {loop for piece, var in leading.items() for loop in piece.loops if loop.var == var}
     places = range(len(pieces))
     core = {place for place in places if pieces[place] in leading or outer.intersection(pieces[place].loops[:1])}
@@ -147,10 +147,15 @@ def ties(pieces: Sequence[Piece]) -> Ties:
 
 class _Scheduler:
     def __init__(
-        self, pieces: Sequence[Piece], chip: Outline, tied: Ties, leading: Mapping[Piece, str], freedom: Freedom = "any"
+        self,
+        pieces: Sequence[Piece],
+        outline: Outline,
+        tied: Ties,
+        leading: Mapping[Piece, str],
+        freedom: Freedom = "any",
     ) -> None:
         self._ties, self._leading, self._freedom = tied, leading, freedom
-        self.chip, self.steps, self._users = chip, 0, users(pieces)
+        self.outline, self.steps, self._users = outline, 0, users(pieces)
         self._all = {(a, b): dependences(a, b) for a, b in product(pieces, repeat=2)}
         self.left, self.some, self.extent = cache(self._left), cache(self._some), cache(self._extent)
         self.sequence, self.band = cache(self._sequence), cache(self._band)
@@ -358,15 +363,15 @@ class _Scheduler:
         narrow, cycles = count * inner.narrow, count * inner.cycles
         if in_scalars or gathers:
             gain = _UNROLLED if gathers or len(sums) == len(rows) else 1
-            narrow, cycles = narrow / gain, ceil(count / self.chip.lanes) * inner.narrow / gain
+            narrow, cycles = narrow / gain, ceil(count / self.outline.lanes) * inner.narrow / gain
         elif recurs:
-            wait = self.chip.latency * max(1, sum(isinstance(node, Band) for node in inner.nodes))
+            wait = self.outline.latency * max(1, sum(isinstance(node, Band) for node in inner.nodes))
             narrow, cycles = narrow + count * wait, cycles + count * wait
         elif not (carried and any(free)):
             # Lanes are worth a little more on an inner loop, where they are sure to be allowed.
-            cycles = min(cycles, ceil(count / self.chip.lanes) * inner.narrow * (1.2 if any(free) else 1))
+            cycles = min(cycles, ceil(count / self.outline.lanes) * inner.narrow * (1.2 if any(free) else 1))
         if not at.sample and (in_scalars or not carried) and _has_tiles(at.pieces, option.rows):
-            cycles /= min(self.chip.instances, count)
+            cycles /= min(self.outline.instances, count)
         band = Band(dict(zip(at.pieces, option.rows, strict=True)), inner.nodes, not carried, gathers)
         return _RankedOrder((band,), narrow, cycles)
 
@@ -387,7 +392,7 @@ class _Scheduler:
         is_float = (
             isinstance(store.value, Apply)
             and store.value.op in ("fadd", "fsub")
-            and store.array not in self.chip.rounded
+            and store.array not in self.outline.rounded
         )
         return is_still and is_float and not any(may_meet(piece, stored, each, *same) for each in others)
 

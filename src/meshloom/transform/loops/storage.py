@@ -27,7 +27,7 @@ def homes(
     nodes: Sequence[Band | Piece],
     times: Times,
     names: FreshNames,
-    chip: Outline,
+    outline: Outline,
 ) -> dict[Variable, Home] | None:
     """The variables that move. None if one would need too many copies."""
     function, found = nest.function, {}
@@ -39,7 +39,7 @@ def homes(
         if not array and len({piece.place for piece, _ in uses}) == 1 and depth == len(uses[0][0].loops):
             continue
         exact = all(touch.certain for _, touch in uses)
-        rows = _ring(array, uses, nodes, times, chip.memory) if array else None
+        rows = _ring(array, uses, nodes, times, outline.memory) if array else None
         is_float = array and exact and array.precision is Precision.Fp32
         if array and is_float and (rows or 1) == 1 and not _clash(uses, times, [], len(array.shape)):
             found[variable] = Home(Var(names.fresh(variable.name), "float"))
@@ -62,7 +62,7 @@ def homes(
         shape = (*map(len, ranges), *(array.shape if array else ()))
         if prod(shape) > MAX_ELEMENTS:
             return None
-        usual = Precision.Fp32 if array or scalars[variable.name].kind == "float" else chip.integers
+        usual = Precision.Fp32 if array or scalars[variable.name].kind == "float" else outline.integers
         copies = ArrayVar(names.fresh(variable.name), array.precision if array else usual, shape, "local")
         prefix = (
             single(variable.private[level].var).shifted(-each.start) for level, each in zip(kept, ranges, strict=True)

@@ -1,7 +1,7 @@
 """What must hold for a summary to equal a function, by induction over each loop.
 
 The source is run on the summary's own symbols. Where a register claims to be a variable, the variable takes its
-symbol for one trip, and two obligations follow: the two start equal, and they are equal again after the trip.
+symbol for one iteration, and two obligations follow: the two start equal, and they are equal again after the iteration.
 """
 
 from dataclasses import dataclass
@@ -102,7 +102,7 @@ class _Matching(Execution):
         index = self._index(counter, twin, where)
         written = sorted(walk.writes(node.body))
         registers = {each.variable: each for each in twin.registers if each.variable in written} if twin else {}
-        now, following = self._trip(node, values, twin, index, [name for name in written if name not in registers])
+        now, following = self._iteration(node, values, twin, index, [name for name in written if name not in registers])
         after = {
             name: self._carry(each, values[name], now[name], following[name], entered, outer, where)
             for name, each in registers.items()
@@ -123,10 +123,10 @@ class _Matching(Execution):
         self.claim(f"the end of {where}", counter.stop, twin.counter.stop)
         return twin.counter.seen(self.terms)
 
-    def _trip(
+    def _iteration(
         self, node: For | While, values: Values, twin: LoopSummary | None, index: Term | None, unclaimed: list[str]
     ) -> tuple[Values, Values]:
-        """The changing variables before one trip, and all of them after it."""
+        """The changing variables before one iteration, and all of them after it."""
         terms, where = self.terms, f"the loop at line {node.span.line}"
         now = {name: terms.symbol(name, values[name].sort) for name in unclaimed}
         written = walk.writes(node.body)
@@ -143,7 +143,7 @@ class _Matching(Execution):
             steady = [name for name in unclaimed if name in now and following[name] in (now[name], values[name])]
             if not steady:
                 break
-            # A variable that the trip leaves as it was, or resets to its first value, is no unknown: go again.
+            # A variable that the iteration leaves as it was, or resets to its first value, is no unknown: go again.
             now = {name: symbol for name, symbol in now.items() if name not in steady}
             self.found[mark:], self.loops_seen = [], seen
         for name in (name for name in unclaimed if name not in now):
@@ -160,7 +160,7 @@ class _Matching(Execution):
         """States a register's obligations, and gives the variable's value after the loop."""
         terms, name, op = self.terms, register.variable, register.reduces
         supports = own_symbol(register.now) | own_symbol(register.final)
-        step = f"'{name}' after a trip of {where}"
+        step = f"'{name}' after an iteration of {where}"
         if register.element:
             # Always needed: op(init, after) may simplify to a term that mentions no symbol of the register.
             reorder = op if now.sort == "float" else None

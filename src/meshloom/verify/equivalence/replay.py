@@ -24,7 +24,7 @@ MAX_SOURCE_STEPS = 20_000
 MAX_ELEMENTS = 20_000
 TRIALS = 24
 EDGES = {0: 1, 2: 0}
-"""The trials in which every scalar that may vary has one value, for loops of one trip or none."""
+"""The trials in which every scalar that may vary has one value, for loops of one iteration or none."""
 TOLERANCE = 1e-4
 
 
@@ -103,7 +103,7 @@ class TermEvaluator:
     def _loop(self, loop: LoopSummary, known: dict[Term, Any]) -> None:
         carried = [self.value(register.init, known) for register in loop.registers]
         if self.value(loop.entered, known):
-            for bound in self._trips(loop, known):
+            for bound in self._iterations(loop, known):
                 self._spend(1 + len(known) // 16)
                 inner = known | bound | {each.now: value for each, value in zip(loop.registers, carried, strict=True)}
                 self.run(loop.body, inner)
@@ -112,7 +112,7 @@ class TermEvaluator:
                     break
         known |= {register.final: value for register, value in zip(loop.registers, carried, strict=True)}
 
-    def _trips(self, loop: LoopSummary, known: dict[Term, Any]) -> Iterator[dict[Term, Any]]:
+    def _iterations(self, loop: LoopSummary, known: dict[Term, Any]) -> Iterator[dict[Term, Any]]:
         if counter := loop.counter:
             for index in range(self.value(counter.start, known), self.value(counter.stop, known), counter.step):
                 yield {counter.index: index}

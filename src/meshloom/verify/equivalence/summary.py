@@ -1,4 +1,4 @@
-"""A program as terms: each loop is one symbolic trip. Every family reads its designs back into this form."""
+"""A program as terms: each loop is one symbolic iteration. Every family reads its designs back into this form."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,10 +10,10 @@ from meshloom.verify.equivalence.terms import Term, symbols_of
 
 @dataclass
 class Register:
-    """A scalar or an array that a loop carries. The symbol `now` is its value in a trip: first `init`, and then what
-    `next` was. The symbol `final` is `next` of the last trip, and `after` the value once the loop is over.
+    """A scalar or an array that a loop carries. The symbol `now` is its value in an iteration: first `init`, and then
+    what `next` was. The symbol `final` is `next` of the last iteration, and `after` the value once the loop is over.
 
-    It claims to be the source's `variable`; or, with `reduces`, to gather `element` of every trip for it.
+    It claims to be the source's `variable`; or, with `reduces`, to gather `element` of every iteration for it.
     """
 
     variable: str
@@ -50,7 +50,8 @@ class BodySummary:
 
 @dataclass
 class LoopSummary:
-    """Claims to be the source's loop `number`. It has a first trip if `entered`, and more by its counter or `again`."""
+    """Claims to be the source's loop `number`. It has a first iteration if `entered`, and more by its counter or
+    `again`."""
 
     number: int
     entered: Term
@@ -120,7 +121,7 @@ def final_symbols(terms: Terms, control: list[Term], carried: list[tuple[Term, T
 
 
 def value_after(terms: Terms, entered: Term, final: Term, init: Term) -> Term:
-    """An array's `final` stands for a loop of no trips too."""
+    """An array's `final` stands for a loop of no iterations too."""
     return terms.choose(entered, final, init) if is_scalar(final) else final
 
 

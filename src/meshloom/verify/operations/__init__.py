@@ -7,7 +7,7 @@ from meshloom.ir.function import Assign, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead
 from meshloom.ir.layout import Layout
 from meshloom.ir.tensor import Tensor
-from meshloom.verify.findings import require
+from meshloom.verify.findings import Findings, require
 from meshloom.verify.strides import extremes, is_one_to_one
 
 UNROUNDED = "a value that stays inside a fused group is not rounded to its tensor's format"
@@ -32,6 +32,13 @@ def tensors_of(graph: Graph) -> dict[str, Tensor]:
 def results(operation: Operation) -> int:
     """The number of elements that it writes."""
     return prod(size for size, kind in zip(operation.sizes, operation.iterators, strict=True) if kind != "reduce")
+
+
+def may_reassociate(combiner: str, ordered: bool, findings: Findings) -> None:
+    """A fold's terms are taken in another order."""
+    if combiner in ("fadd", "fmul"):
+        require(not ordered, "a float sum is reordered, against the options")
+        findings.assume(REASSOCIATED)
 
 
 def reach(layout: Layout) -> range:

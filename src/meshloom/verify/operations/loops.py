@@ -10,6 +10,7 @@ from itertools import product
 from math import inf, prod
 from typing import NamedTuple
 
+from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead
 from meshloom.ir.layout import Layout
@@ -281,7 +282,7 @@ class _Loops:
             total = self._fold(last, sizes, step, start, rows, seen)
         else:
             for statement in others:
-                require(not any(isinstance(each, Store) for each in _inside(statement)), "a reduction stores")
+                require(not any(isinstance(each, Store) for each in walk.statements([statement])), "a reduction stores")
                 self.run(statement, sizes)
             match last:
                 case Assign(value=Apply(op, (Var(first), term))) if last is step and first == name:
@@ -344,12 +345,5 @@ class _Loops:
         return False
 
 
-def _inside(statement: Stmt) -> Iterator[Stmt]:
-    yield statement
-    if isinstance(statement, For):
-        for inner in statement.body:
-            yield from _inside(inner)
-
-
 def _assignments(loop: For) -> Iterator[Assign]:
-    return (each for each in _inside(loop) if isinstance(each, Assign))
+    return (each for each in walk.statements([loop]) if isinstance(each, Assign))

@@ -3,7 +3,7 @@
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, require
-from meshloom.verify.operations import REASSOCIATED, tensors_of
+from meshloom.verify.operations import may_reassociate, tensors_of
 from meshloom.verify.operations.canonical import canonical
 from meshloom.verify.rewrites.splitting import as_one, holds
 from meshloom.verify.steps import doubled, graphs
@@ -16,6 +16,4 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
         whole, what = as_one(partial, final), f"the parts of '{node.name}' do not add up to it"
         require(holds(tensors[partial.result.tensor], tensors[node.result.tensor]), what)
         require(whole and canonical(whole, same, ordered) == canonical(node, same, ordered), what)
-        if node.combiner in ("fadd", "fmul"):
-            require(not ordered, "a float sum is reordered, against the options")
-            findings.assume(REASSOCIATED)
+        may_reassociate(node.combiner, ordered, findings)

@@ -103,6 +103,8 @@ def _composes(outer: Layout, scale: Operation, found: Layout) -> bool:
         return False
     highest = [0] * len(digits)
     for (step,), (ours,) in zip(outer.axes, found.axes, strict=True):
+        if step.size == 1 and ours == replace(step, stride=ours.stride):  # it takes no step
+            continue
         rest, moved = step.stride, 0
         for place, (written, read, _) in reversed(list(enumerate(digits))):
             units, rest = divmod(rest, written)

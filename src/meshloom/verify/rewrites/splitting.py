@@ -13,7 +13,7 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, blaming, require
-from meshloom.verify.operations import REASSOCIATED, check_form, copied, is_cast, tensors_of
+from meshloom.verify.operations import check_form, copied, is_cast, may_reassociate, tensors_of
 from meshloom.verify.operations.canonical import canonical
 from meshloom.verify.steps import graphs, same_tensors
 from meshloom.verify.variance import with_one_centre
@@ -93,9 +93,7 @@ def _joined(
         parts = tensors[first.result.tensor]
         if pending and first.combiner and (whole := as_one(first, pending[0])) and parts.role == "temporary":
             require(holds(parts, tensors[whole.result.tensor]), f"{parts.name} loses digits")
-            if first.combiner in ("fadd", "fmul"):
-                require(not ordered, "a float sum is reordered, against the options")
-                findings.assume(REASSOCIATED)
+            may_reassociate(first.combiner, ordered, findings)
             first = whole
             pending.pop(0)
         yield first

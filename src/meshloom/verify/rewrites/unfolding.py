@@ -12,18 +12,16 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.operations import check_form, copied, tensors_of
-from meshloom.verify.steps import graphs
+from meshloom.verify.steps import with_temporaries
 from meshloom.verify.strides import extremes
 
-Form = tuple[int, ...]
+IteratorForm = tuple[int, ...]
 """A constant, and then a factor for each iterator."""
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
-    source, result = graphs(before, step.result)
+    source, result = with_temporaries(before, step)
     old, new = tensors_of(source), tensors_of(result)
-    require(result.scalars == source.scalars and old.items() <= new.items(), "a tensor or a scalar changes")
-    require(all(new[name].role == "temporary" for name in new.keys() - old.keys()), "unfolding adds an argument")
     nodes, made = iter(result.nodes), set[str]()
     for node in source.nodes:
         findings.steps += 1
@@ -104,17 +102,17 @@ def _finds(old: Layout, new: Layout, image: Layout, made: Layout, hints: list[in
     return inside and written and same and kept | _bounds(image, point, sizes) == _bounds(old, own, sizes)
 
 
-def _sum(constant: int, factors: list[int], point: list[Form], sizes: tuple[int, ...]) -> Form:
+def _sum(constant: int, factors: list[int], point: list[IteratorForm], sizes: tuple[int, ...]) -> IteratorForm:
     """An iterator with one value adds nothing."""
     first, *rest = (sum(map(int.__mul__, factors, column)) for column in zip(*point, strict=True))
     return constant + first, *(factor * (size > 1) for factor, size in zip(rest, sizes, strict=True))
 
 
-def _address(layout: Layout, point: list[Form], sizes: tuple[int, ...]) -> Form:
+def _address(layout: Layout, point: list[IteratorForm], sizes: tuple[int, ...]) -> IteratorForm:
     return _sum(layout.offset, [digit.stride for (digit,) in layout.axes], point, sizes)
 
 
-def _bounds(layout: Layout, point: list[Form], sizes: tuple[int, ...]) -> set[tuple[Form, int]]:
+def _bounds(layout: Layout, point: list[IteratorForm], sizes: tuple[int, ...]) -> set[tuple[IteratorForm, int]]:
     """Each place along a border, with its limit, unless it never leaves that."""
     places = (
         (_sum(border.start, [digit.step * (digit.border == n) for (digit,) in layout.axes], point, sizes), border.limit)
@@ -123,6 +121,6 @@ def _bounds(layout: Layout, point: list[Form], sizes: tuple[int, ...]) -> set[tu
     return {(form, limit) for form, limit in places if not _always(form, limit, sizes)}
 
 
-def _always(form: Form, limit: int, sizes: tuple[int, ...]) -> bool:
+def _always(form: IteratorForm, limit: int, sizes: tuple[int, ...]) -> bool:
     least, most = extremes(form[0], zip(sizes, form[1:], strict=True))
     return least >= 0 and most < limit

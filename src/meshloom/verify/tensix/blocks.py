@@ -13,7 +13,7 @@ from meshloom.verify.iteration_domain import Domain
 from meshloom.verify.tensix.cores import Subject, opening
 from meshloom.verify.tensix.movement import SlotStream
 from meshloom.verify.tensix.noc import Joined
-from meshloom.verify.tiling import Stride, Tile
+from meshloom.verify.tiling import RepeatedBox, Stride
 
 Nest = tuple[tuple[str, int], ...]
 """The counter and the trip count of each loop, outermost first."""
@@ -45,7 +45,7 @@ def nest(domain: Domain) -> Nest:
     return tuple((axis.counter, axis.stop) for axis in domain)
 
 
-def check_block(subject: Subject, flows: dict[str, BlockStream], joined: Joined) -> tuple[Duty, Tile]:
+def check_block(subject: Subject, flows: dict[str, BlockStream], joined: Joined) -> tuple[Duty, RepeatedBox]:
     """`flows` are one core's, by tensor. Gives its duty, and the part of C that it writes."""
     for tensor, flow in flows.items():
         _transfer(subject, tensor, flow)
@@ -89,7 +89,7 @@ def check_block(subject: Subject, flows: dict[str, BlockStream], joined: Joined)
     for tensor, flow in flows.items():
         _reachable(subject, tensor, flow, joined)
     duty = Duty(blocks, chunks, count, a.buffer, b.buffer, bias.buffer if bias else None, c.buffer)
-    return duty, Tile((batch.const, row.const, column.const), (1, height, width), repeats)
+    return duty, RepeatedBox((batch.const, row.const, column.const), (1, height, width), repeats)
 
 
 def _transfer(subject: Subject, tensor: str, flow: BlockStream) -> None:

@@ -17,9 +17,9 @@ _Walk = tuple[tuple[int | None, ...], int, int]
 """An access's lane strides, its lanes, and the banks."""
 
 
-def lane_strides(access: NestAccess, cut: Partition) -> list[int | None]:
+def lane_strides(access: NestAccess, partition: Partition) -> list[int | None]:
     """How far each index moves from one lane to the next; None where data decide."""
-    loop = cut.laned(access.item.scope)
+    loop = partition.laned(access.item.scope)
     if loop is None:
         return [0] * len(access.index)
     gathers = (
@@ -31,14 +31,17 @@ def lane_strides(access: NestAccess, cut: Partition) -> list[int | None]:
     ]
 
 
-def bank_cycles(access: NestAccess, cut: Partition, skew: tuple[int, ...], precision: Precision) -> int:
+def bank_cycles(access: NestAccess, partition: Partition, skew: tuple[int, ...], precision: Precision) -> int:
     """`skew` is that of `design.cells.View`. Lanes whose banks come from data may all want the same one."""
-    return _cycles(_walk(access, cut, precision), skew)
+    return _cycles(_walk(access, partition, precision), skew)
 
 
-def _walk(access: NestAccess, cut: Partition, precision: Precision) -> _Walk:
-    loop, banks = cut.laned(access.item.scope), min(cut.target.bank_words(precision), cut.target.pmu.banks)
-    return tuple(lane_strides(access, cut)), 1 if loop is None else cut.lanes[loop.number], banks
+def _walk(access: NestAccess, partition: Partition, precision: Precision) -> _Walk:
+    loop, banks = (
+        partition.laned(access.item.scope),
+        min(partition.target.bank_words(precision), partition.target.pmu.banks),
+    )
+    return tuple(lane_strides(access, partition)), 1 if loop is None else partition.lanes[loop.number], banks
 
 
 def _cycles(walk: _Walk, skew: tuple[int, ...]) -> int:
@@ -54,9 +57,9 @@ def _cycles(walk: _Walk, skew: tuple[int, ...]) -> int:
 
 
 @by_identity(16)
-def best_skew(accesses: list[NestAccess], cut: Partition, precision: Precision) -> tuple[int, ...]:
+def best_skew(accesses: list[NestAccess], partition: Partition, precision: Precision) -> tuple[int, ...]:
     """The last axis always counts once, as moves run along it."""
-    return _best_skew(tuple(_walk(access, cut, precision) for access in accesses))
+    return _best_skew(tuple(_walk(access, partition, precision) for access in accesses))
 
 
 @lru_cache(maxsize=1024)

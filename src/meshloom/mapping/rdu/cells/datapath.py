@@ -28,9 +28,9 @@ class Datapath:
     """`instances` are the stages whose results this one merges."""
 
     def __init__(
-        self, name: str, cut: Partition, builder: PhaseBuilder, ids: Iterator[int], instances: list["Datapath"]
+        self, name: str, partition: Partition, builder: PhaseBuilder, ids: Iterator[int], instances: list["Datapath"]
     ) -> None:
-        self.name, self.cut, self.instances, self._builder = name, cut, instances, builder
+        self.name, self.partition, self.instances, self._builder = name, partition, instances, builder
         self.units: list[int] = []
         self.views: list[View] = []
         self.places: dict[Item, list[PlacedAccess]] = {}
@@ -38,10 +38,10 @@ class Datapath:
         """Memory units whose write port the cells share with a move."""
         self.sequencers: dict[NestLoop, Sequencer] = {}
         self.pcu: dict[Item, int] = {}
-        for number, group in enumerate(cut.groups):
+        for number, group in enumerate(partition.groups):
             self.pcu |= dict.fromkeys(group, self.unit(f"pcu{number}", "pcu"))
-        made = [item for item in walk_steps(cut) if isinstance(item, Value)]
-        held = [value for carry in cut.carries.values() for value in (carry.value, carry.final)]
+        made = [item for item in walk_steps(partition) if isinstance(item, Value)]
+        held = [value for carry in partition.carries.values() for value in (carry.value, carry.final)]
         self.ids = {value: next(ids) for value in (*made, *held)}
 
     def unit(self, name: str, kind: str) -> int:
@@ -75,22 +75,22 @@ class Datapath:
 
     def connect(self, wires: Wires) -> None:
         """Adds the sequencers, inner ones first, and asks for every value that crosses units."""
-        for number, group in reversed(list(enumerate(self.cut.steered))):
-            inside = (item for loop in group for item in walk_steps(self.cut, loop))
+        for number, group in reversed(list(enumerate(self.partition.steered))):
+            inside = (item for loop in group for item in walk_steps(self.partition, loop))
             followers = dict.fromkeys(unit for item in inside for unit in self.listeners(item))
             unit, net = self.unit(f"sequencer{number}", "pcu"), len(self._builder.nets) if followers else None
             if followers:
                 self._builder.net(f"{self.name}.control{number}", unit, followers, "scalar")
             self.sequencers |= dict.fromkeys(group, Sequencer(unit, net))
-        for item in walk_steps(self.cut):
-            for value in self.cut.reads(item):
+        for item in walk_steps(self.partition):
+            for value in self.partition.reads(item):
                 for reader in self.listeners(item):
-                    wires.want(self.source(value), self.cut.network(value, item), reader)
+                    wires.want(self.source(value), self.partition.network(value, item), reader)
 
 
-def walk_steps(cut: Partition, scope: NestLoop | None = None) -> Iterator[Item]:
+def walk_steps(partition: Partition, scope: NestLoop | None = None) -> Iterator[Item]:
     """The cells and effects inside `scope`, in the order of the text."""
-    for item in cut.steps[scope]:
+    for item in partition.steps[scope]:
         yield item
         if isinstance(item, NestLoop):
-            yield from walk_steps(cut, item)
+            yield from walk_steps(partition, item)

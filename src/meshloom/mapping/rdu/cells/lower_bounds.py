@@ -44,7 +44,7 @@ def least_cycles(problem: CellsProblem, nest: Nest) -> int:
     for the arithmetic of the one before, a cycle of its own."""
     cycles = [0]
     for loop in loops(nest.body):
-        if (counts := problem.trips.of(loop.number)).counted != "guess":
+        if (counts := problem.trip_counts.of(loop.number)).counted != "guess":
             cycles.append(ceil(counts.total() / (problem.target.pcus * problem.target.pcu.lanes)))
             cycles.append(counts.longest if _is_chain(problem, loop) else 0)
     return max(cycles)

@@ -61,11 +61,11 @@ class Timetable:
         chunked: Container[NestLoop],
     ) -> None:
         self._chunked = chunked
-        self.path, self.cut, self.target = path, path.cut, path.cut.target
+        self.path, self.partition, self.target = path, path.partition, path.partition.target
         self._wires, self._distances, self._tensors = wires, distances, tensors
         self._edges: list[_Precedence] = []
         self._ends: dict[Hashable, int] = {}
-        steps = list(walk_steps(self.cut))
+        steps = list(walk_steps(self.partition))
         self._places = [place for item in steps for place in path.places.get(item, ())]
         for item in steps:
             self._constrain(item)
@@ -73,7 +73,7 @@ class Timetable:
         self._sort_edges()
         self._loads = self._count_loads()
         self.bounds: dict[NestLoop | None, IiBounds] = {}
-        for loop in reversed(loops(self.cut.body)):
+        for loop in reversed(loops(self.partition.body)):
             self.bounds[loop] = self._least(loop)
         self.time = self._solve(self._edges, {loop: each.ii for loop, each in self.bounds.items()}) or {}
         self.latency = max((self.time[event] + cycles for event, cycles in self._ends.items()), default=1)
@@ -100,7 +100,7 @@ class Timetable:
         source = self.path.source(value)
         cycles = 0
         if source.unit != reader:
-            network = self.cut.network(value, item)
+            network = self.partition.network(value, item)
             chain = next((place.chain for place in self.path.places.get(item, ()) if place.unit == reader), (reader,))
             arrivals = (self._wires.arrivals[source.id, network, unit] for unit in chain)
             cycles = max(self._distances.to_pin(network, arrival.pin) + arrival.delay for arrival in arrivals)
@@ -113,7 +113,7 @@ class Timetable:
         return self.events(value)[0], cycles + self.target.pcu.stages
 
     def _constrain(self, item: Item) -> None:
-        scope, stages = self.cut.scopes[item], self.target.pcu.stages
+        scope, stages = self.partition.scopes[item], self.target.pcu.stages
         self._edges += [_Precedence(scope, event, 0) for event in self.events(item)]
         if isinstance(item, NestLoop):
             self._constrain_loop(item)
@@ -122,17 +122,17 @@ class Timetable:
             self._ends[item, place.unit] = self._memory_latency(place)
         if item in self.path.pcu:
             self._ends[self.events(item)[0]] = stages
-        wired = self.cut.reads(item)
+        wired = self.partition.reads(item)
         for event, reader in zip(self.events(item), self.path.readers(item), strict=True):
-            for value in self.cut.order.reads(item):
+            for value in self.partition.order.reads(item):
                 if value in wired and (arrival := self._arrival(value, item, reader)):
                     self._edges.append(_Precedence(arrival[0], event, arrival[1]))
 
     def _constrain_loop(self, loop: NestLoop) -> None:
         stages, sequencer = self.target.pcu.stages, self.path.sequencers.get(loop)
-        if sequencer and (wired := self.cut.reads(loop)):
+        if sequencer and (wired := self.partition.reads(loop)):
             control = 0 if sequencer.net is None else self._distances.of_net(sequencer.net)
-            for value in self.cut.order.reads(loop):
+            for value in self.partition.order.reads(loop):
                 if value in wired and (arrival := self._arrival(value, loop, sequencer.unit)):
                     self._edges.append(_Precedence(arrival[0], loop, arrival[1] + control))
             if loop.again in wired and (arrival := self._arrival(loop.again, loop, sequencer.unit)):
@@ -141,16 +141,18 @@ class Timetable:
         for carry in loop.carries:
             unit = self.path.pcu[carry.next]
             self._edges += [_Precedence(loop, carry.value, 0), _Precedence(unit, carry.final, stages)]
-            if carry.init in self.cut.reads(carry.next) and (arrival := self._arrival(carry.init, carry.next, unit)):
+            if carry.init in self.partition.reads(carry.next) and (
+                arrival := self._arrival(carry.init, carry.next, unit)
+            ):
                 self._edges += [_Precedence(arrival[0], end, arrival[1]) for end in (carry.value, carry.final)]
             self._ends[carry.final] = 0
-            if carry not in self.cut.accumulators:
+            if carry not in self.partition.accumulators:
                 why = Hindrance.of_carry(carry)
                 self._edges.append(_Precedence(unit, carry.value, stages + 1, loop, why))
 
     def _order_memory(self) -> None:
         """Accesses that may meet keep the order of the text, within a trip and from one trip to the next."""
-        forms = self.cut.forms
+        forms = self.partition.forms
         for first, second in combinations(self._places, 2):
             if first.view != second.view:
                 continue
@@ -173,7 +175,7 @@ class Timetable:
         for inner, other in zip(around(a.item.scope), around(b.item.scope), strict=False):
             if depth(inner) > depth(loop):
                 pinned = any(x == y and x.unknowns == [inner.index] for x, y in zip(a.index, b.index, strict=True))
-                fixed = inner.guard.constant and self.cut.forms.values(inner) and inner not in self._chunked
+                fixed = inner.guard.constant and self.partition.forms.values(inner) and inner not in self._chunked
                 if inner is not other or not (pinned and fixed):
                     break
                 found.append(inner)
@@ -183,7 +185,7 @@ class Timetable:
         """How far one run of some loops, each inside the one before, advances the clock."""
         if not nest:
             return 0
-        count = ceil(len(self.cut.forms.values(nest[0]) or ()) / self.cut.lanes.get(nest[0].number, 1))
+        count = ceil(len(self.partition.forms.values(nest[0]) or ()) / self.partition.lanes.get(nest[0].number, 1))
         return (count - 1) * iis[nest[0]] + count * self._duration(nest[1:], iis)
 
     def _gap(self, first: PlacedAccess, second: PlacedAccess) -> int:
@@ -237,7 +239,7 @@ class Timetable:
 
     def _least(self, loop: NestLoop) -> IiBounds:
         inner = {each: bounds.ii for each, bounds in self.bounds.items() if loop in around(each)}
-        held = [self.cut.stages(carry.next) for carry in loop.carries if carry in self.cut.accumulators]
+        held = [self.partition.stages(carry.next) for carry in loop.carries if carry in self.partition.accumulators]
         reasons = list(dict.fromkeys(edge.why for edge in self._edges if edge.loop is loop))
         edges = self._recurrences(loop) if reasons else []
         low = high = 1
@@ -270,7 +272,7 @@ class Timetable:
                 add("memory" if source.unit in memories else "resource", source.scope, number, 1)
         for work in self.path.pcu:
             if isinstance(work, Value) and work.op != "copy":
-                op = work.detail[0] if work.op == "fold" else self.cut.order.operation(work)[0]
+                op = work.detail[0] if work.op == "fold" else self.partition.order.operation(work)[0]
                 add("resource", work.scope, work, 1 if op == "pick" else self.target.interval(op))
         for place in self._places:
             shared = place.access.writes and place.unit in self.path.refilled
@@ -280,10 +282,10 @@ class Timetable:
     def _cycles(self, place: PlacedAccess) -> int:
         """How long one trip's lanes keep the banks, or the address generator. Unknown addresses may all collide."""
         access, tensor, view = place.access, self._tensors[place.access.array], self.path.views[place.view]
-        loop, strides = self.cut.laned(access.item.scope), lane_strides(access, self.cut)
+        loop, strides = self.partition.laned(access.item.scope), lane_strides(access, self.partition)
         if view.buffer or loop is None:
-            return bank_cycles(access, self.cut, view.skew, tensor.precision)
-        lanes, burst = self.cut.lanes[loop.number], self.target.drams[tensor.tier].burst_bytes
+            return bank_cycles(access, self.partition, view.skew, tensor.precision)
+        lanes, burst = self.partition.lanes[loop.number], self.target.drams[tensor.tier].burst_bytes
         if None in strides:
             return lanes
         step = abs(sum((stride or 0) * prod(tensor.shape[axis + 1 :]) for axis, stride in enumerate(strides)))

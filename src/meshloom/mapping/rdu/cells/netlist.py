@@ -46,7 +46,7 @@ class Netlist:
         self.instances: list[Instance] = []
         for number in range(choice.par):
             name = f"compute{number}" if choice.par > 1 else "compute"
-            path = Datapath(name, plan.cut, self.builder, ids, [])
+            path = Datapath(name, plan.partition, self.builder, ids, [])
             tiles = tiling.tiles_of(plan.levels, plan.ways, number, contiguous)
             self.instances.append(Instance(self.builder.stage(name, "pcu", COMPUTE), path, tiles))
         for number, storage in enumerate(plan.storages):
@@ -88,8 +88,8 @@ class Netlist:
     def _await_results(self, join: Instance) -> None:
         """Each instance's token runs beside the first result that the join takes from it."""
         ends: dict[int, tuple[int, int]] = {}
-        for item in walk_steps(join.path.cut):
-            for value in join.path.cut.reads(item):
+        for item in walk_steps(join.path.partition):
+            for value in join.path.partition.reads(item):
                 if value.op == "instance":
                     ends.setdefault(value.detail, (join.path.source(value).unit, join.path.readers(item)[0]))
         spanned = len({stage.level for stage in self.builder.stages if stage.level >= COMPUTE})
@@ -167,8 +167,8 @@ class Netlist:
 
     def _schedule(self, tables: list[Timetable]) -> LoopSchedule:
         plan, facts = self.plan, []
-        for loop in loops(plan.cut.body):
-            counts, lanes = self.problem.trips.of(loop.number), plan.choice.lanes.get(loop.number, 1)
+        for loop in loops(plan.partition.body):
+            counts, lanes = self.problem.trip_counts.of(loop.number), plan.choice.lanes.get(loop.number, 1)
             bounds = max((table.bounds[loop] for table in tables), key=lambda each: each.ii)
             carried = bounds.carried or (
                 str(hindrance(loop, self.problem.forms) or "") if self.problem.accumulates else ""
@@ -179,7 +179,7 @@ class Netlist:
             facts.append(LoopFacts(loop.number, *totals, counts.counted, *bounds[:3], carried, loads))
         tile = tuple(level.size for level in plan.levels) or plan.choice.tile
         lanes = max(plan.choice.lanes.values(), default=1)
-        ordered = (hindrance(loop, self.problem.forms) for loop in plan.cut.body if isinstance(loop, NestLoop))
+        ordered = (hindrance(loop, self.problem.forms) for loop in plan.partition.body if isinstance(loop, NestLoop))
         serial = str(plan.hindrance or next(filter(None, ordered), "")) if plan.choice.par == 1 else ""
         return LoopSchedule(
             plan.choice.par, lanes, tile, tuple(facts), serial, plan.compulsory(False), plan.compulsory(True)

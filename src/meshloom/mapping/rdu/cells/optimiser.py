@@ -66,7 +66,7 @@ class Optimiser:
         latency = 2 * (target.pmu.stages + target.pcu.stages + 5)
         rounded = frozenset(name for name, each in problem.arrays.items() if each.precision is not Precision.Fp32)
         integers, memory = Precision(f"int{problem.width}"), target.pmu.bytes
-        self._chip = Outline(problem.lanes, latency, target.pcus // 8, integers, memory, rounded)
+        self._outline = Outline(problem.lanes, latency, target.pcus // 8, integers, memory, rounded)
         self._function, self._steps = self.source, tuple[Rewrite, ...]()
         self._phases, self._known = {id(self.source): phases}, phases.known
         self._least = _LEAST_SHARE * cost(searches)
@@ -120,10 +120,10 @@ class Optimiser:
         stays, the run is also tried on one instance, whose nests can pass rows on through line buffers."""
         function = self._function
         found = [Variant(function, (), run.start, run.stop, self._cost(function, run.start, run.stop))]
-        for chip in (self._chip, self._chip._replace(instances=1)):
+        for outline in (self._outline, self._outline._replace(instances=1)):
             best = min(found, key=lambda each: each.cost)
-            if best.cost > self._least and _linked_runs(best.function, chip.memory, range(best.start, best.stop)):
-                steps = islice(reschedules(function, run.start, run.stop, chip), 1)
+            if best.cost > self._least and _linked_runs(best.function, outline.memory, range(best.start, best.stop)):
+                steps = islice(reschedules(function, run.start, run.stop, outline), 1)
                 found += [self._after(found[0], step) for step in steps]
         self._keep(found[0], found)
 
@@ -133,7 +133,7 @@ class Optimiser:
         for first in reversed(places[:-1]):
             function = self._function
             second = next(at for at, each in enumerate(function.body) if at > first and array in _arrays(each))
-            if step := streamed_once(function, first, second + 1, self._chip, array):
+            if step := streamed_once(function, first, second + 1, self._outline, array):
                 plain = Variant(function, (), first, second + 1, self._cost(function, first, second + 1))
                 self._keep(plain, [self._after(plain, step)])
 
@@ -152,7 +152,10 @@ class Optimiser:
         base = plain
         if moved := propagated(function, place, place + 1, by_element=True):
             base = plain._replace(function=moved.function, steps=(moved,))
-        found = [plain, *(self._after(base, step) for step in reschedules(base.function, place, place + 1, self._chip))]
+        found = [
+            plain,
+            *(self._after(base, step) for step in reschedules(base.function, place, place + 1, self._outline)),
+        ]
         if not self._is_slow(min(found, key=lambda each: each.cost)):
             self._keep(plain, found)
             return
@@ -183,23 +186,23 @@ class Optimiser:
         loop, ordered = function.body[place], problem.options.ordered_floats
         assert isinstance(loop, For)
         arrays, count = blocks.summed_arrays(function, loop, ordered), len(blocks.values_of(function, loop))
-        memory = self._chip.memory
+        memory = self._outline.memory
         streamed = max((each.bytes for each in function.arrays if each.name in _arrays(loop)), default=0)
         most = max(_MANY_BLOCKS, 4 * streamed // memory)
         for width in (1, problem.lanes * (1 if walk.loops(loop.body) else 2)) if arrays else ():
             largest = max(each.bytes for each in arrays) * width
             many = largest * most < count * 8
-            cut = blocks.blocked(function, place, blocks.Blocking(most if many else self._chip.instances, width))
-            if cut and largest * 2 <= memory:
-                apart = blocks.privatised(cut.function, place, arrays, width > 1)
+            blocked = blocks.blocked(function, place, blocks.Blocking(most if many else self._outline.instances, width))
+            if blocked and largest * 2 <= memory:
+                apart = blocks.privatised(blocked.function, place, arrays, width > 1)
                 scratch = blocks.with_own_scratch(apart.function, place, width > 1)
-                yield self._after(plain, cut, apart, *filter(None, [scratch]))
+                yield self._after(plain, blocked, apart, *filter(None, [scratch]))
         wide = Precision.Int64 in problem.target.precisions
         for recurrence in islice(scans.recurrences(loop.body, ordered), _MAX_SCANS) if wide else ():
             chains = most if recurrence.is_sum else max(most, min(_MAX_CHAINS, isqrt(count)))
-            if cut := blocks.blocked(function, place, blocks.Blocking(chains)):
-                scan = scans.scanned(cut.function, place, recurrence.scalar.name)
-                yield from [self._after(plain, cut, scan)] if scan else ()
+            if blocked := blocks.blocked(function, place, blocks.Blocking(chains)):
+                scan = scans.scanned(blocked.function, place, recurrence.scalar.name)
+                yield from [self._after(plain, blocked, scan)] if scan else ()
 
     def _unrolled(self, base: Variant) -> Iterator[Variant]:
         """Ever further, while that pays."""
@@ -236,7 +239,7 @@ class Optimiser:
             place = plain.start + len(body) - len(plain.function.body) - bool(time_depths.steps(nest) % factor)
             versions = variables.stored(body[plain.start : place])
             freedom: Freedom = "one nest" if streamed else "in order"
-            if second := fused_sweeps(first.function, place, self._chip, versions, freedom):
+            if second := fused_sweeps(first.function, place, self._outline, versions, freedom):
                 yield self._after(plain, first, second)
 
     def _fuse(self) -> None:
@@ -248,7 +251,7 @@ class Optimiser:
                 continue
             plain = Variant(function, (), first, second + 1, self._cost(function, first, second + 1))
             for step in (
-                reschedules(function, first, second + 1, self._chip, fusing=True) if plain.cost > self._least else ()
+                reschedules(function, first, second + 1, self._outline, fusing=True) if plain.cost > self._least else ()
             ):
                 self._keep(plain, [self._after(plain, step)])
 

@@ -53,7 +53,7 @@ class Part:
 
 
 class PartCells:
-    """`cut` is an instance's cells, and `join` those that merge the instances' results, if there are any. Their
+    """`partition` is an instance's cells, and `join` those that merge the instances' results, if there are any. Their
     accesses are `found` and `joined`. The loops `tops` are those that instances share."""
 
     def __init__(
@@ -66,13 +66,13 @@ class PartCells:
         }
         self.tops = [item for item in self.nest.body if isinstance(item, NestLoop) and item.number in tops]
         self.join: Partition | None = None
-        self.cut = self._spread() if self.tops else self._cut(self.nest.body, list(self.outputs.values()))
-        self.found = list(accesses(walk_steps(self.cut), problem.forms))
+        self.partition = self._spread() if self.tops else self._partitioned(self.nest.body, list(self.outputs.values()))
+        self.found = list(accesses(walk_steps(self.partition), problem.forms))
         self.joined: list[NestAccess] = list(accesses(walk_steps(self.join), problem.forms)) if self.join else []
         self.needed = lower_bounds.needed_items(problem, self.nest)
         self._check_indexes()
 
-    def _cut(self, body: list[Item], outputs: list[Value]) -> Partition:
+    def _partitioned(self, body: list[Item], outputs: list[Value]) -> Partition:
         problem = self._problem
         given = body, outputs, problem.forms, self._lanes, problem.target, problem.accumulates
         plain = Partition(*given)
@@ -90,12 +90,12 @@ class PartCells:
             raise kept_in_order(Hindrance("the order of the statement", stray[0].span))
         results = []
         if rest or self.outputs:
-            self.join = self._cut(rest, list(self.outputs.values()))
+            self.join = self._partitioned(rest, list(self.outputs.values()))
             results = [value.args[0] for value in self.join.order.uses if value.op == "instance"]
-        cut = self._cut(body, results)
-        if early := [value for value in cut.order.uses if value.op == "instance"]:
+        partition = self._partitioned(body, results)
+        if early := [value for value in partition.order.uses if value.op == "instance"]:
             raise kept_in_order(Hindrance("the use of a whole loop's result", early[0].span))
-        return cut
+        return partition
 
     def _check_indexes(self) -> None:
         """An access that is sure to happen, and sure to leave its array, need not wait for a run to say so."""

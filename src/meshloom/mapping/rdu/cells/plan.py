@@ -38,7 +38,7 @@ class Plan:
     def __init__(self, problem: CellsProblem, part: Part, choice: Choice) -> None:
         self.problem, self.part, self.choice = problem, part, choice
         self.cells = cells = part.cells(problem, choice.lanes, dict.fromkeys(choice.tops, choice.par), choice.relayed)
-        self.tops, self.cut, self.found, self.joined = cells.tops, cells.cut, cells.found, cells.joined
+        self.tops, self.partition, self.found, self.joined = cells.tops, cells.partition, cells.found, cells.joined
         self.levels = self._levels()
         later = variables.loaded(problem.function.body[part.stop :])
         dead = [name for name in problem.arrays if name not in later and not problem.seen(name)]

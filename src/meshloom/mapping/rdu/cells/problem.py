@@ -37,7 +37,7 @@ class CellsProblem:
         self.tile = options.tile or ((options.tile_k,) if options.tile_k else None)
         self.accumulates = bool(function.arrays) or not options.as_written
         """Otherwise every carry goes round its unit."""
-        self.trips: TripCounter = TripCounter(function, args, source.trips if source else None)
+        self.trip_counts: TripCounter = TripCounter(function, args, source.trip_counts if source else None)
         self.width = 32 if source and self._keeps_32_bits(source) else self._width()
         self.lanes = target.lanes(Precision(f"int{self.width}"))
         self.tensors = {array.name: self._tensor(array) for array in function.arrays}
@@ -57,7 +57,7 @@ class CellsProblem:
         if (self.options.lanes or 1) <= self.target.lanes(Precision.Int64):
             return 64
         wide = any(array.precision is Precision.Int64 for array in self.function.arrays)
-        return 64 if wide or (self.trips.observed and self.trips.observed.bits > 32) else 32
+        return 64 if wide or (self.trip_counts.observed and self.trip_counts.observed.bits > 32) else 32
 
     def seen(self, array: str) -> bool:
         return variables.is_seen(self.function, self.arrays[array])

@@ -34,7 +34,13 @@ def compute(
 
 class _StepWriter:
     def __init__(self, table: Timetable, wires: Wires, shares: Mapping[NestLoop, Share]) -> None:
-        self.table, self.path, self.cut, self.wires, self.shares = table, table.path, table.cut, wires, shares
+        self.table, self.path, self.partition, self.wires, self.shares = (
+            table,
+            table.path,
+            table.partition,
+            wires,
+            shares,
+        )
 
     def operand(self, value: Value, item: Item, unit: int) -> Operand:
         if value.op == "const":
@@ -43,19 +49,19 @@ class _StepWriter:
             return cells.Argument(value.detail, value.kind)
         if value.op == "index":
             return cells.Index(value.detail.number)
-        value = self.cut.order.delivered(item, value)
+        value = self.partition.order.delivered(item, value)
         source = self.path.source(value)
         if source.unit == unit:
             return cells.Local(source.id)
-        return self.wires.arrivals[source.id, self.cut.network(value, item), unit].input
+        return self.wires.arrivals[source.id, self.partition.network(value, item), unit].input
 
     def linear(self, value: Value, item: Item, unit: int) -> Position:
-        form = self.cut.forms.of(value)
+        form = self.partition.forms.of(value)
         return Affine(form.const, tuple((self.operand(term, item, unit), each) for term, each in form.terms))
 
     def block(self, scope: NestLoop | None) -> tuple[Step, ...]:
         steps: list[Step] = []
-        for item in self.cut.steps[scope]:
+        for item in self.partition.steps[scope]:
             if isinstance(item, NestLoop):
                 steps.append(self.loop(item))
             elif isinstance(item, Put) or (isinstance(item, Value) and item.op == "load"):
@@ -73,14 +79,14 @@ class _StepWriter:
         return cells.Write(view, index, value, guard, unit, time, item.span)
 
     def work(self, item: Value | Assertion) -> Step:
-        unit, stage = self.path.pcu[item], self.cut.stage[item]
+        unit, stage = self.path.pcu[item], self.partition.stage[item]
         place = unit, stage, self.table.time[self.table.events(item)[0]] + stage, item.span
-        args = tuple(self.operand(value, item, unit) for value in self.cut.order.reads(item))
+        args = tuple(self.operand(value, item, unit) for value in self.partition.order.reads(item))
         if isinstance(item, Assertion):
             return cells.Require(args[0], item.message, *place)
         if item.op == "fold":
             return cells.Fold(self.path.ids[item], item.detail[0], args, item.detail[1], *place)
-        return cells.Cell(self.path.ids[item], self.cut.order.operation(item)[0], args, *place)
+        return cells.Cell(self.path.ids[item], self.partition.order.operation(item)[0], args, *place)
 
     def carry(self, carry: NestCarry) -> cells.Carry:
         ids, unit = self.path.ids, self.path.pcu[carry.next]
@@ -93,7 +99,7 @@ class _StepWriter:
             unit,
             self.table.time[carry.value],
             carry.value.span,
-            carry in self.cut.accumulators,
+            carry in self.partition.accumulators,
             carry.variable,
             carry.role,
         )
@@ -106,5 +112,5 @@ class _StepWriter:
         if loop.again:
             return cells.Repeat(loop.number, guard, self.operand(loop.again, loop, unit), *rest, sequencer)
         start, stop = (self.linear(bound, loop, unit) for bound in loop.bounds)
-        lanes = self.cut.lanes.get(loop.number, 1)
+        lanes = self.partition.lanes.get(loop.number, 1)
         return cells.Count(loop.number, start, stop, loop.step, guard, *rest, lanes, self.shares.get(loop), sequencer)

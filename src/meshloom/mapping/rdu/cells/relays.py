@@ -11,26 +11,26 @@ Relays = Mapping[tuple[str, str], int]
 """For an array and a network, how many of the values that its loads and stores take go through relays."""
 
 
-def operands(cut: Partition, array: str, network: str) -> list[Value]:
+def operands(partition: Partition, array: str, network: str) -> list[Value]:
     """What the array's accesses take on a network: the stores' first, which every copy gets, and the least frequent
     of those first, since a relay lengthens the way round a recurrence."""
     wanted = [
         (isinstance(item, Value), depth(value.scope), value)
-        for item in cut.scopes
+        for item in partition.scopes
         if _array_of(item) == array
-        for value in cut.reads(item)
-        if cut.network(value, item) == network
+        for value in partition.reads(item)
+        if partition.network(value, item) == network
     ]
     return list(dict.fromkeys(value for *_, value in sorted(wanted, key=lambda each: each[:2])))
 
 
-def relayed(cut: Partition, relays: Relays) -> Relayed:
+def relayed(partition: Partition, relays: Relays) -> Relayed:
     """The copies that stand in for the operands of accesses. A copy's `detail` names its relay."""
     found: dict[tuple[Item, Value], Value] = {}
-    pcu = cut.target.pcu
+    pcu = partition.target.pcu
     most = min(pcu.stages, pcu.registers, pcu.vector_in**2)
     for (array, network), count in relays.items():
-        values, copies = operands(cut, array, network)[:count], {}
+        values, copies = operands(partition, array, network)[:count], {}
         for first in range(0, len(values), most):
             name, group = f"{array}.{network}{first}", values[first : first + most]
             # A relay that has too few inputs takes the first values from others, each on one net.
@@ -38,8 +38,12 @@ def relayed(cut: Partition, relays: Relays) -> Relayed:
             for place, value in enumerate(group):
                 feeder = place // pcu.vector_in
                 copies[value] = _copy(_copy(value, f"{name}.{feeder}") if feeder < feeders else value, name)
-        for item in (item for item in cut.scopes if _array_of(item) == array):
-            taken = (value for value in cut.reads(item) if value in copies and cut.network(value, item) == network)
+        for item in (item for item in partition.scopes if _array_of(item) == array):
+            taken = (
+                value
+                for value in partition.reads(item)
+                if value in copies and partition.network(value, item) == network
+            )
             found |= {(item, value): copies[value] for value in taken}
     return found
 

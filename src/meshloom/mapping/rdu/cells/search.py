@@ -157,7 +157,9 @@ class PlanSearch:
     def _least_alone(self, lanes: dict[int, int]) -> float:
         """The cycles of one instance with these lanes, however it is tiled: a cycle for each vector of iterations, and
         no fewer than a plan's that had buffers for all."""
-        counts = ((self.problem.trips.of(loop.number), lanes.get(loop.number, 1)) for loop in loops(self.nest.body))
+        counts = (
+            (self.problem.trip_counts.of(loop.number), lanes.get(loop.number, 1)) for loop in loops(self.nest.body)
+        )
         vectors = max((each.total(width) // max(lanes.values(), default=1) for each, width in counts), default=0)
         buffered = (
             model.slowest.work.busy
@@ -303,7 +305,7 @@ class PlanSearch:
                 yield lanes
         # Lanes can lose where they gather, idle on short rows, or cost more to fold than they save.
         regular = all(on_indexes(form) for access in self.found for form in access.index)
-        trip_counts = [self.problem.trips.of(loop.number) for loop in able]
+        trip_counts = [self.problem.trip_counts.of(loop.number) for loop in able]
         sure = (
             regular
             and all(each.counted == "bounds" for each in trip_counts)
@@ -313,7 +315,7 @@ class PlanSearch:
             yield given
 
     def _most_lanes(self, loop: NestLoop) -> int:
-        lanes = min(self.problem.lanes, max(1, self.problem.trips.of(loop.number).longest))
+        lanes = min(self.problem.lanes, max(1, self.problem.trip_counts.of(loop.number).longest))
         return min(lanes, 2**self.problem.target.pcu.stages) if loop.carries else lanes
 
 
@@ -340,7 +342,7 @@ def _eased(netlist: Netlist, shortage: Unroutable) -> Choice | None:
     crowded = netlist.array_on(shortage.unit)
     if crowded and crowded not in choice.direct:
         key = crowded, shortage.network
-        count, most = choice.relayed.get(key, 1), len(relays.operands(netlist.plan.cut, *key))
+        count, most = choice.relayed.get(key, 1), len(relays.operands(netlist.plan.partition, *key))
         if count < most:
             return replace(choice, relayed={**choice.relayed, key: min(most, count + shortage.overuse)})
         others = {other: count for other, count in choice.relayed.items() if other[0] != crowded}

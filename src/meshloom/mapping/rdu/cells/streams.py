@@ -105,7 +105,9 @@ class Stream:
         plan, size = self.plan, prod(self.shape)
         dram = plan.problem.target.drams.get(plan.problem.tensors[self.array.name].tier, plan.problem.target.dram)
         journey = (
-            dram.read_latency + dram.write_latency + 2 * plan.problem.target.pcu.stages * (len(plan.cut.groups) + 4)
+            dram.read_latency
+            + dram.write_latency
+            + 2 * plan.problem.target.pcu.stages * (len(plan.partition.groups) + 4)
         )
         depth = min(2 + ceil(journey * self.lanes / size), prod(self.counts)) + bool(self.storage.halo)
         depth = max(depth, (STORE if self.storage.fills_drain else COMPUTE) - LOAD + 1)
@@ -119,7 +121,7 @@ class Stream:
     def _attach(self, instance: Instance, accesses: list[dependence.NestAccess], buffer: Buffer) -> None:
         """A line buffer's first slot holds just the halo, at its end."""
         lead = self.shape[0] - self.storage.halo if self.storage.halo else 0
-        skew = best_skew(accesses, self.plan.cut, self.array.precision)
+        skew = best_skew(accesses, self.plan.partition, self.array.precision)
         view = View(self.array.name, buffer.name, self._origin(-lead), self.slot, 1 + bool(self.storage.halo), skew)
         instance.path.attach(accesses, view, buffer.units)
 

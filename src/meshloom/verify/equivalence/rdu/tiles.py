@@ -14,7 +14,7 @@ from meshloom.verify.equivalence.summary import BodySummary, CounterSymbol, Loop
 from meshloom.verify.equivalence.terms import own_symbol, symbols_of
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.iteration_domain import Domain, normal, runs, span
-from meshloom.verify.tiling import Stride, Tile, miscounted
+from meshloom.verify.tiling import RepeatedBox, Stride, miscounted
 
 
 class ChunkedLoop(NamedTuple):
@@ -182,7 +182,7 @@ def rises(number: Affine, domain: Domain) -> bool:
     return True
 
 
-def _taken(chunks: list[Affine], domain: Domain) -> Tile:
+def _taken(chunks: list[Affine], domain: Domain) -> RepeatedBox:
     repeats = []
     for axis in domain:
         moves = [
@@ -195,4 +195,4 @@ def _taken(chunks: list[Affine], domain: Domain) -> Tile:
             raise Undecided("one counter moves the chunks of two loops")
         repeats += moves or [Stride(0, 0, axis.size)]
     corner = {axis.counter: axis.start for axis in domain}
-    return Tile(tuple(chunk.at(corner) for chunk in chunks), (1,) * len(chunks), tuple(sorted(repeats)))
+    return RepeatedBox(tuple(chunk.at(corner) for chunk in chunks), (1,) * len(chunks), tuple(sorted(repeats)))

@@ -32,7 +32,7 @@ from meshloom.verify.tensix.groups.in_place import check_slots, check_start
 from meshloom.verify.tensix.groups.source import GroupSource
 from meshloom.verify.tensix.groups.symbols import FormTable, PointAddress
 from meshloom.verify.tensix.groups.transfers import address_of, checked_pitch, flat_address
-from meshloom.verify.tiling import Stride, Tile, miscounted
+from meshloom.verify.tiling import RepeatedBox, Stride, miscounted
 
 Moves = tuple[tuple[Gather | Scatter, Nest], ...]
 """A core's transfers, each with the loops around it."""
@@ -49,7 +49,7 @@ def check_group(
     guarded, laid = _check_guards(subject), laid_over_shards(subject.phase)
     proved: dict[tuple[EngineProgram, Moves], Engine] = {}
     maths = {each.units[0]: op for each in subject.phase.stages if isinstance(op := each.program[0], Math)}
-    written: dict[str, list[Tile]] = {name: [] for name in group.source.stored}
+    written: dict[str, list[RepeatedBox]] = {name: [] for name in group.source.stored}
     for unit, flows in cores.items():
         name, program = programs[unit]
         with blaming(f"core '{subject.phase.units[unit].name}'"):
@@ -139,12 +139,12 @@ def _moves(flows: dict[str, BlockStream], space: BlockSpace) -> tuple[Moves, dic
     return tuple(moves), arguments
 
 
-def _written(op: Scatter, trip_counts: dict[str, int], arguments: dict[str, int]) -> Tile:
+def _written(op: Scatter, trip_counts: dict[str, int], arguments: dict[str, int]) -> RepeatedBox:
     """A last axis of one place counts the iterations that go nowhere new."""
     start = tuple(each.at(arguments | dict.fromkeys(trip_counts, 0)) for each in op.origin)
     moves = {name: (step, axis) for axis, each in enumerate(op.origin) for name, step in each.terms}
     repeats = tuple(Stride(*moves.get(name, (0, len(start))), times) for name, times in trip_counts.items())
-    return Tile((*start, 0), (1,) * (len(start) + 1), repeats)
+    return RepeatedBox((*start, 0), (1,) * (len(start) + 1), repeats)
 
 
 class _GroupProof:
