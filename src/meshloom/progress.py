@@ -1,11 +1,15 @@
-"""Progress lines for slow steps, sent to the `meshloom` logger."""
+"""Slow steps: each sends a progress line to the `meshloom` logger, and is seldom stopped to collect garbage."""
 
+import gc
 import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger("meshloom")
+
+YOUNG_OBJECTS = 400_000
+"""Between two collections. A run makes many small objects and few cycles, so most collections would find nothing."""
 
 
 @contextmanager
@@ -15,9 +19,24 @@ def step(doing: str, after_seconds: float = 1.0) -> Iterator[None]:
     timer.daemon = True
     timer.start()
     try:
-        yield
+        with seldom_collecting():
+            yield
     finally:
         timer.cancel()
+
+
+@contextmanager
+def seldom_collecting() -> Iterator[None]:
+    """The caller's own thresholds hold again afterwards."""
+    thresholds = gc.get_threshold()
+    if not 0 < thresholds[0] < YOUNG_OBJECTS:
+        yield
+        return
+    gc.set_threshold(YOUNG_OBJECTS, 100)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def show() -> None:

@@ -1,9 +1,12 @@
 """The Python API's names, and the forms that its arguments may take."""
 
+import gc
+
 import numpy as np
 import pytest
 
 import meshloom
+from meshloom import progress
 
 
 @meshloom.kernel
@@ -76,3 +79,15 @@ def test_par_capacity_counts_memory_units():
     kinds = [unit.kind for unit in result.design.phases[0].units]
     assert kinds.count("pcu") < kinds.count("pmu")
     assert 1 < result.row.par_capacity < result.design.target.pcus
+
+
+def test_compiling_leaves_the_garbage_collector_as_the_caller_set_it():
+    before = gc.get_threshold()
+    gc.set_threshold(900, 11, 12)
+    try:
+        with progress.step("waiting"):
+            assert gc.get_threshold()[0] == progress.YOUNG_OBJECTS
+        meshloom.compile("gemm:32x32x32")
+        assert gc.get_threshold() == (900, 11, 12)
+    finally:
+        gc.set_threshold(*before)

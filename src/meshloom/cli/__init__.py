@@ -11,15 +11,17 @@ PIPE_CLOSED = 141
 
 def run(arguments: list[str]) -> int:
     """Runs a command, reports its error if it has one, and gives the exit code."""
-    from meshloom.cli.group import run_command
+    from meshloom.progress import seldom_collecting
 
-    return run_command(arguments)
+    with seldom_collecting():
+        from meshloom.cli.group import run_command
+
+        return run_command(arguments)
 
 
 def main() -> None:
     # A design's blocks are small, so more BLAS threads would only spin; networks and sweeps use processes.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    gc.set_threshold(400_000, 100)  # a run makes many small objects and few cycles, so most collections find nothing
     signal.signal(signal.SIGINT, _interrupt)
     try:
         _keep_freed_memory()

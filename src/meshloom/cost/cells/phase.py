@@ -77,31 +77,42 @@ class PhaseModel:
 
     def consumers(self, load: StreamCost) -> int:
         """The instances whose buffers a load fills."""
-        channel = next(each for each in self.phase.channels if each.writer == load.stage)
+        channel = next(each for each in self._setting.channels[load.stage] if each.writer == load.stage)
         return sum(path.stage in channel.readers for path in self.instances)
 
     def _cycles(self) -> float:
         """The run ends with the instance that ends last. A join that waits for none runs beside them."""
         merge = max((path.cycles + path.op.latency - 1 for path in self.joins), default=0)
-        awaited = any(path.stage in channel.readers for path in self.joins for channel in self.phase.channels)
+        awaited = any(path.stage in each.readers for path in self.joins for each in self._setting.channels[path.stage])
         shared = self._shared_cycles()
-        cycles, self.stalled = max(self._finish(path, shared, merge * awaited) for path in self.instances)
+        by_stage = {stream.stage: stream for stream in self.streams}
+        distinct = {}
+        for path in self.instances:
+            own = tuple(by_stage[stage] for stage in self._neighbours(path.stage) if stage in by_stage)
+            work, through = path.work, path.op.latency - 1 + self._setting.handover(path.stage)
+            key = own, through, path.dram, work.busy, work.first_share, work.last_share, work.runs
+            distinct[key] = path, own, through
+        cycles, self.stalled = max(self._finish(*each, shared, merge * awaited) for each in distinct.values())
         return max(cycles, merge)
 
-    def _finish(self, path: DatapathCost, shared: float, merge: float) -> tuple[float, float]:
-        """When an instance's last result lands, and how long it has waited for operands by then."""
-        channels = self.phase.channels
-        near = {each.writer for each in channels if path.stage in each.readers}
-        near |= {reader for each in channels if each.writer == path.stage for reader in each.readers}
+    def _neighbours(self, stage: int) -> list[int]:
+        """The stages that hand it blocks, or take its own."""
+        ends = (each.readers if each.writer == stage else (each.writer,) for each in self._setting.channels[stage])
+        return sorted({other for stages in ends for other in stages})
+
+    def _finish(
+        self, path: DatapathCost, own: tuple[StreamCost, ...], through: int, shared: float, merge: float
+    ) -> tuple[float, float]:
+        """When an instance's last result lands, and how long it has waited for operands by then. It has its `own`
+        streams, and a value takes `through` cycles to pass it."""
         loads, stores = ([each for each in self.streams if each.writes == side] for side in (False, True))
-        own_loads, own_stores = ([each for each in side if each.stage in near] for side in (loads, stores))
+        own_loads, own_stores = ([each for each in own if each.writes == side] for side in (False, True))
         direct = sum(each.dram for each in self.instances)
         computing = max(path.cycles, direct * path.work.busy / self.slowest.work.busy)
         tile, final = computing * path.work.first_share, computing * path.work.last_share
 
         first = beside(own_loads, loads, StreamCost.first_share, StreamCost.credited_share)
         arrive = max((stream.latency for stream in own_loads), default=0)
-        through = path.op.latency - 1 + self._setting.handover(path.stage)
         leave = max((stream.latency for stream in own_stores), default=0)
         tail = max(beside(own_stores, stores, StreamCost.last_share, StreamCost.last_share) + leave, merge)
 

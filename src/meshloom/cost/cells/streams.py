@@ -1,10 +1,10 @@
 """The stages that move blocks between arrays and buffers: their bursts, their pace and their latency."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import pairwise, product
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import product
 from math import ceil, prod
 
 import numpy as np
@@ -13,7 +13,7 @@ from meshloom.cost.links import net_latency
 from meshloom.cost.traffic import Counts, first_alike, origins
 from meshloom.design.access import Box
 from meshloom.design.blocks import Move
-from meshloom.design.design import Phase
+from meshloom.design.design import Channel, Phase
 from meshloom.design.wiring import Wiring
 from meshloom.ir.addresses import bursts
 from meshloom.ir.formats import Array
@@ -28,9 +28,10 @@ GUESSED_HOPS = 3
 @dataclass(frozen=True)
 class StreamCost:
     """A stage that moves `blocks` of one array. `cycles` is its time if it had the DRAM to itself, `dram` the time
-    that it takes from all, and `latency` runs from the end of a block to its arrival."""
+    that it takes from all, and `latency` runs from the end of a block to its arrival. Streams that differ only in
+    their `stage` are equal."""
 
-    stage: int
+    stage: int = field(compare=False)
     array: str
     writes: bool
     blocks: int
@@ -67,15 +68,18 @@ def beside(
     ready: StreamPart = StreamCost.whole,
 ) -> float:
     """The time for `own` streams to move what is `needed`, while all `streams` move what is `ready` at equal rates."""
-    sizes = sorted(stream.dram * ready(stream) for stream in streams)
+    sizes = sorted(Counter([stream.dram * ready(stream) for stream in streams]).items())
 
     def time(stream: StreamCost) -> float:
         """It goes at its own pace once the others that are left cannot fill the DRAM."""
         if not stream.dram:
             return stream.cycles * needed(stream)
         size, pace = stream.dram * needed(stream), stream.cycles / stream.dram
-        steps = pairwise([0.0, *(min(size, each) for each in sizes), size])
-        return sum((high - low) * max(len(sizes) - ended, pace) for ended, (low, high) in enumerate(steps))
+        cycles, moved, left = 0.0, 0.0, len(streams)
+        for each, count in sizes:
+            cycles += (min(size, each) - moved) * max(left, pace)
+            moved, left = min(size, each), left - count
+        return cycles + (size - moved) * pace
 
     return max(map(time, {(each.dram, each.cycles, needed(each)): each for each in own}.values()), default=0.0)
 
@@ -89,13 +93,26 @@ class Setting:
     tensors: Mapping[str, Tensor]
     wiring: Wiring | None
 
+    @cached_property
+    def channels(self) -> Mapping[int, list[Channel]]:
+        """Those that each stage writes or reads."""
+        found = defaultdict[int, list[Channel]](list)
+        for channel in self.phase.channels:
+            for stage in {channel.writer, *channel.readers}:
+                found[stage].append(channel)
+        return found
+
+    @cached_property
+    def _chains(self) -> dict[str, int]:
+        return {buffer.name: len(buffer.units) for buffer in self.phase.buffers}
+
     def dram_cycles(self, array: str, size: float, writes: bool) -> float:
         tier = self.tensors[array].tier
         return 0 if tier == "sram" else size / self.target.bytes_per_cycle(tier, writes)
 
     def handover(self, stage: int) -> int:
         """The longest that a token of the stage takes to reach its reader."""
-        nets = [channel.token for channel in self.phase.channels if channel.writer == stage]
+        nets = [channel.token for channel in self.channels[stage] if channel.writer == stage]
         hops = [net_latency(self.wiring, net) if self.wiring else GUESSED_HOPS for net in nets]
         return max(hops) + self.target.timing.handover_cycles if hops else 0
 
@@ -114,7 +131,7 @@ class Setting:
 
         blocks = prod(counts.values())
         source = move.reads[0].box.memory if writes else tensor.name
-        chain = len(move.reads[0].units) or next((len(x.units) for x in self.phase.buffers if x.name == source), 1)
+        chain = len(move.reads[0].units) or self._chains.get(source, 1)
         leaving = target.pmu.stages * chain + chain - 1
         reading, writing = (dram.read_latency, dram.write_latency) if dram else (leaving, 1)
         access = leaving + writing if writes else reading + 1 + self.handover(stage)
@@ -124,7 +141,7 @@ class Setting:
             array=tensor.name,
             writes=writes,
             blocks=blocks,
-            credits=min(each.credits for each in self.phase.channels if stage in (each.writer, *each.readers)),
+            credits=min(each.credits for each in self.channels[stage]),
             words=words,
             bytes=size,
             cycles=max(
@@ -159,7 +176,7 @@ def _moved(layout: Layout, boxes: tuple[tuple[Box, Counts], ...], burst_words: i
 def _inside(layout: Layout, starts: list[Array], box: Box) -> list[Array]:
     """On each axis, how much of the box lies inside the window at each of its origins."""
     axes = zip(starts, box.extent, layout.shape, strict=True)
-    return [np.clip(start + length, 0, end) - np.clip(start, 0, end) for start, length, end in axes]
+    return [np.maximum(0, np.minimum(start + length, end) - np.maximum(start, 0)) for start, length, end in axes]
 
 
 def _placements(box: Box, counts: dict[str, int]) -> Iterator[tuple[list[Array], int]]:

@@ -142,7 +142,7 @@ class RowBuilder:
                 for at, box in enumerate(shares)
             )
             writes = tuple(map(Access, shares, pins, offsets))
-            return [Move((Access(source, root),), writes, self.plan.lanes(buffers[0].precision))]
+            return [Move((Access(source, root),), writes, self.steps.target.move_lanes(buffers[0].precision))]
 
         self._work[stage] = work
         self._handovers.append(_Handover(stage, ag, buffers))
@@ -241,6 +241,7 @@ class RowBuilder:
         units = [unit for buffer in (*collectors, *outputs) for unit in buffer.units]
         stage = self.phase.stage(f"funnel {collectors[0].name}", "pmu", 2 * step.level + 1, units)
         nets = [self.phase.fill(f"funnel {each.name}", each.units[-1], outputs) for each in collectors]
+        lanes = self.steps.target.move_lanes(plan.sums(step))
 
         def work(now: Counters) -> list[Op]:
             block, moves = own.streams * own.block(plan.width(step, now.segment)), list[Op]()
@@ -249,9 +250,7 @@ class RowBuilder:
                 writes = tuple(
                     map(Access, (self._rows(each, now, columns, at * gather * block) for each in outputs), pins)
                 )
-                moves.append(
-                    Move((Access(self._rows(collector, now, columns), root),), writes, plan.lanes(plan.sums(step)))
-                )
+                moves.append(Move((Access(self._rows(collector, now, columns), root),), writes, lanes))
             return moves
 
         self._work[stage] = work
@@ -283,7 +282,7 @@ class RowBuilder:
             boxes = [self._rows(buffer, now, plan.columns(link, now.segment)) for link, buffer in outputs.items()]
             boxes += [Box(window, origin, extent) for window in windows]
             writes = tuple(map(Access, boxes, wired.writes))
-            return [Move(tuple(reads), writes, plan.sweep_lanes(sweep), wired.at(origin))]
+            return [Move(tuple(reads), writes, self.steps.sweep_lanes[sweep], wired.at(origin))]
 
         self._work[stage] = work
         for link, buffer in inputs.items():
@@ -304,7 +303,7 @@ class RowBuilder:
             phase.region = self.steps.steps.index(link.user)
             self._window(self._names[link], held.layout)
             ag = phase.unit(f"fill {self._names[link]}", "ag")
-            channel = held.finish(MemoryEnd((ag,)), self.plan.lanes(link.precision), 0)
+            channel = held.finish(MemoryEnd((ag,)), self.steps.target.move_lanes(link.precision), 0)
             for stage, _ in held.readers:
                 first[stage].append(Wait(channel, "token"))
         for writer, source, buffers in self._handovers:
@@ -354,5 +353,5 @@ class RowBuilder:
             gather_rows=1,
             gather_cols=ceil_div(own.pcus, plan.collectors(step) or 1),
             funnels=int(plan.collectors(step) > 0),
-            move_lanes=plan.lanes(plan.sums(step)),
+            move_lanes=self.steps.target.move_lanes(plan.sums(step)),
         )

@@ -93,7 +93,7 @@ class RowPlan:
         if link in self.steps.held:
             return 1, 1
         least = link.user.level - link.maker.level + 1 if link.maker else 2
-        target, period = self.steps.target, max(cycles[0] for cycles in self.tile_cycles.values())
+        target, period = self.steps.target, self.period
         round_trip = 3 * (target.pmu.stages + target.pcu.stages) * least + 2 * target.dram.read_latency * (
             not link.maker
         )
@@ -128,16 +128,7 @@ class RowPlan:
     def precision(self, layout: Layout) -> Precision:
         return self.steps.tensors[layout.tensor].precision
 
-    def lanes(self, *formats: Precision) -> int:
-        target = self.steps.target
-        return min(target.move_lanes(each) for each in formats)
-
-    def sweep_lanes(self, sweep: RowSweep) -> int:
-        chain, links = self.steps.chains[sweep], (*self.steps.inputs(sweep), *self.steps.outputs(sweep))
-        cells = [Precision(f"int{chain.width}")] * bool(chain.cells)
-        return self.lanes(*(link.precision for link in links), *map(self.precision, sweep.stores), *cells)
-
-    @property
+    @cached_property
     def team_pcus(self) -> int:
         return sum(each.pcus for each in self.multipliers.values()) + sum(
             len(c.runs) for c in self.steps.chains.values()
@@ -169,14 +160,19 @@ class RowPlan:
         """Each step's time for one tile of each segment."""
         return {step: [self._cycles(step, segment) for segment in self.segments] for step in self.steps.steps}
 
+    @cached_property
+    def period(self) -> int:
+        """The slowest step's time for the first tile."""
+        return max(cycles[0] for cycles in self.tile_cycles.values())
+
     def _cycles(self, step: RowStep, segment: Segment) -> int:
         target, width = self.steps.target, self.width(step, segment)
         if isinstance(step, RowSweep):
             chain = self.steps.chains[step]
-            return sweep_cycles(self.height, width, self.sweep_lanes(step), chain.interval, chain.fold_latency)
+            return sweep_cycles(self.height, width, self.steps.sweep_lanes[step], chain.interval, chain.fold_latency)
         own = self.multipliers[step]
         busy = own.cycles(self.height, width, self.depth(step, segment), target.lanes(step.accumulator))
-        return max(busy, ceil_div(self.height * width, self.lanes(self.sums(step))))
+        return max(busy, ceil_div(self.height * width, target.move_lanes(self.sums(step))))
 
     def total(self, cycles: list[int]) -> int:
         return self.batches * sum(each * segment.tiles for each, segment in zip(cycles, self.segments, strict=True))
@@ -185,13 +181,14 @@ class RowPlan:
     def loads(self) -> dict[Link | RowProduct, tuple[float, float]]:
         """For each loaded operand, one stream's cycles for what a squad needs first, and for all that it needs."""
         found: dict[Link | RowProduct, tuple[float, float]] = {}
+        rows = min(self.steps.rows, self.height * self.teams)
         for link in self.steps.links:
             if not link.maker and link not in self.steps.held:
-                lanes, rows = self.lanes(link.precision), min(self.steps.rows, self.height * self.teams)
+                lanes = self.steps.target.move_lanes(link.precision)
                 each = [rows * ceil_div(self.columns(link, segment), lanes) for segment in self.segments]
                 found[link] = each[0], self.total(each)
         for step in self.multipliers:
-            lanes = self.lanes(self.precision(step.b))
+            lanes = self.steps.target.move_lanes(self.precision(step.b))
             each = [ceil_div(self.width(step, x) * self.depth(step, x), lanes) for x in self.segments]
             found[step] = each[0], self.batches * sum(each)
         return found

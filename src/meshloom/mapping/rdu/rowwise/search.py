@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from heapq import nsmallest
 from itertools import product
 from typing import Any
 
@@ -34,16 +35,22 @@ UNIT_WEIGHT = 0.03
 
 def ranked(steps: Steps, pcus: int, pmus: int, objective: Objective) -> list[RowPlan]:
     """The plans that fit so many units, the best first."""
-    promising = []
-    for team in _teams(steps):
-        period = max(cycles[0] for cycles in team.tile_cycles.values())
-        for plan in _copies(team, pcus, pmus):
-            tiles = plan.batches * ceil_div(steps.rows, plan.height * plan.teams)
-            promising.append((_cost(plan, (tiles + len(steps.steps)) * period, objective), plan))
-    finalists = [plan for _, plan in sorted(promising, key=lambda each: each[0])[:FINALISTS]]
+    copies = ((team, teams, squads) for team in _teams(steps) for teams, squads in _copies(team, pcus, pmus))
+    promising = nsmallest(FINALISTS, copies, key=lambda each: _promise(objective, *each))
+    finalists = [replace(team, teams=teams, squads=squads) for team, teams, squads in promising]
     finalists += [even for plan in finalists[:EVENED] if (even := _evened(plan)) != plan and _fits(even, pmus)]
     plans = (replace(plan, cuts=cuts) for plan in finalists for cuts in (CUTS if plan.mask.shortened else (1,)))
     return sorted(plans, key=lambda plan: plan_cost(plan, objective))
+
+
+def _promise(objective: Objective, team: RowPlan, teams: int, squads: int) -> float:
+    """The cost of so many copies of a team, if its slowest step alone set the pace."""
+    steps = team.steps
+    tiles = ceil_div(steps.batch, squads) * ceil_div(steps.rows, team.height * teams)
+    cycles = (tiles + len(steps.steps)) * team.period
+    if objective.is_time:
+        return cycles * _weight(team, teams * squads)
+    return _cost(replace(team, teams=teams, squads=squads), cycles, objective)
 
 
 def _evened(plan: RowPlan) -> RowPlan:
@@ -69,7 +76,7 @@ def plan_cost(plan: RowPlan, objective: Objective) -> float:
 def _cost(plan: RowPlan, cycles: float, objective: Objective) -> float:
     """Plans do the same arithmetic, and differ in what they fetch and read again."""
     if objective.is_time:
-        return cycles * _weight(plan)
+        return cycles * _weight(plan, plan.teams * plan.squads)
     steps, read = plan.steps, 0.0
     for step, ((rows, columns, _), streams, pcus) in plan.multipliers.items():
         words = steps.batch * steps.rows * step.width * step.depth * (1 / rows + 1 / (columns * streams * pcus))
@@ -79,12 +86,12 @@ def _cost(plan: RowPlan, cycles: float, objective: Objective) -> float:
         events.SRAM_READ: read,
         events.HOPS: HOPS * read,
     }
-    return objective.cost(cycles, moved) * _weight(plan)
+    return objective.cost(cycles, moved) * _weight(plan, plan.teams * plan.squads)
 
 
-def _weight(plan: RowPlan) -> float:
+def _weight(plan: RowPlan, teams: int) -> float:
     streams = sum(each.pcus * each.streams for each in plan.multipliers.values())
-    return 1 + UNIT_WEIGHT * (plan.team_pcus + streams) * plan.teams * plan.squads / (2 * plan.steps.target.pcus)
+    return 1 + UNIT_WEIGHT * (plan.team_pcus + streams) * teams / (2 * plan.steps.target.pcus)
 
 
 @by_identity(16)
@@ -143,8 +150,8 @@ def _all_shapes(target: Rdu, *formats: Precision) -> list[_MultiplierShape]:
     return kinds
 
 
-def _copies(team: RowPlan, pcus: int, pmus: int) -> Iterator[RowPlan]:
-    """For each number of squads, the fewest teams that take as few tiles as the most that fit."""
+def _copies(team: RowPlan, pcus: int, pmus: int) -> Iterator[tuple[int, int]]:
+    """Teams and squads: for each number of squads, the fewest teams that take as few tiles as the most that fit."""
     steps, ags = team.steps, team.steps.target.ag.count - len(team.steps.held)
     blocks = ceil_div(steps.rows, team.height)
     for squads in sorted(
@@ -156,4 +163,4 @@ def _copies(team: RowPlan, pcus: int, pmus: int) -> Iterator[RowPlan]:
             (ags // squads - len(team.loads)) // len(steps.group.results),
         )
         for teams in {min(blocks, each) for each in (most, most * 7 // 8, most // 2) if each > 0}:
-            yield replace(team, teams=ceil_div(blocks, ceil_div(blocks, teams)), squads=squads)
+            yield ceil_div(blocks, ceil_div(blocks, teams)), squads

@@ -76,6 +76,7 @@ class Steps:
             [*(each for each in self._makers.values() if isinstance(each, RowProduct)), *sweeps]
         )
         self.chains = {sweep: self._chain(sweep) for sweep in sweeps}
+        self.sweep_lanes = {sweep: self._lanes(sweep) for sweep in sweeps}
         small = {link: held_words(link.term.layout) for link in self.links if link.term.layout and link.user in sweeps}
         self.held = {
             link: n for link, n in small.items() if 0 < n * link.precision.bytes <= min(most_held, target.pmu.bytes)
@@ -164,6 +165,12 @@ class Steps:
         results = [*(folds.get(term, term) for term in outputs), *sweep.stores.values()]
         stops = [link.term for link in self.inputs(sweep)]
         return CellChain(self.group.name, results, self.target, self.group.wide, stops)
+
+    def _lanes(self, sweep: RowSweep) -> int:
+        formats = [link.precision for link in (*self.inputs(sweep), *self.outputs(sweep))]
+        formats += [self.tensors[layout.tensor].precision for layout in sweep.stores]
+        formats += [Precision(f"int{self.chains[sweep].width}")] * bool(self.chains[sweep].cells)
+        return min(map(self.target.move_lanes, formats))
 
     def _check(self) -> None:
         written = {layout.tensor for layout in self.group.results}

@@ -76,7 +76,7 @@ def _regions(plan: RowPlan, loads: list[_OperandLoad]) -> Iterator[RegionTime]:
                 paces.append(through_buffer(times[link.maker], times[step], tiles, latency, plan.slots(link)[0]))
         delay = latency
         if isinstance(step, RowProduct) and plan.collectors(step):
-            delay += latency + ceil(plan.height * step.width / plan.lanes(plan.sums(step)))
-        fills = [words / plan.lanes(link.precision) for link, words in steps.held.items() if link.user is step]
+            delay += latency + ceil(plan.height * step.width / target.move_lanes(plan.sums(step)))
+        fills = [words / target.move_lanes(link.precision) for link, words in steps.held.items() if link.user is step]
         ready = max([first, *fills]) + target.dram.read_latency
         yield RegionTime(step.level, times[step][0], max(paces), times[step][-1], delay, ready)
