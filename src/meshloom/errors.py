@@ -119,3 +119,8 @@ def abridged(names: Sequence[str], most: int) -> str:
 def printable(text: str) -> str:
     """A user's text with its control characters spelled out, so that it cannot drive the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def flag_of(name: str) -> str:
+    """An option as the command line spells it."""
+    return f"--{name.replace('_', '-')}"

@@ -16,7 +16,7 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from meshloom.design.design import Design
-from meshloom.errors import BadInput, Span
+from meshloom.errors import BadInput, Span, flag_of
 from meshloom.ir.array_shapes import array_shape, is_shape, with_values
 from meshloom.ir.dataflow_graph import DataflowGraph
 from meshloom.ir.function import Function, Source
@@ -154,7 +154,7 @@ def load(
     def takes(*names: str) -> None:
         for name in given:
             if given[name] and name not in names:
-                raise BadInput(f"--{name.replace('_', '-')} does not apply to {source}", field=name)
+                raise BadInput(f"{flag_of(name)} does not apply to {source}", field=name)
 
     job = partial(Job, args=args, sources=sources)
     if kind == "gemm":

@@ -146,7 +146,9 @@ def test_a_mapper_that_ignores_memory_order_is_caught(monkeypatch):
 
 def test_a_mapper_that_speculates_a_store_is_caught(monkeypatch):
     right = outcome(design_of("open"))
-    monkeypatch.setattr(contexts, "Order", lambda early, late, distance, *rest: dfg.Order(early, late, 9, *rest))
+    monkeypatch.setattr(
+        contexts, "Precedence", lambda early, late, distance, *rest: dfg.Precedence(early, late, 9, *rest)
+    )
     design = mapped(OPEN, ARGS)
     assert "before the iteration ahead of it has decided" in failures(design)
     assert outcome(design) != right

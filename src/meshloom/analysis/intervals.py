@@ -1,6 +1,6 @@
 """Interval arithmetic on exact integers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from math import inf, isinf
 
 from meshloom.ir.affine import Affine, T
@@ -20,6 +20,11 @@ def hull(a: Interval, b: Interval) -> Interval:
 
 def is_finite(interval: Interval) -> bool:
     return interval[0] > -inf and interval[1] < inf
+
+
+def is_inside(index: Iterable[Interval], shape: Sequence[int]) -> bool:
+    """Whether an element is sure to be inside an array of that shape."""
+    return all(low >= 0 and high < size for (low, high), size in zip(index, shape, strict=True))
 
 
 def clamped(low: float, high: float) -> Interval:

@@ -7,7 +7,7 @@ from meshloom.analysis import variables
 from meshloom.analysis.intervals import Interval, hull, of_operation
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Var, While
-from meshloom.ir.ops import OPS
+from meshloom.ir.ops import OPS, signed_range
 
 _TRIES = 3
 _MAX_STEPS = 20_000
@@ -53,7 +53,7 @@ class _Ranges:
                 for index in expression.index:
                     self.expression(index, env)
                 precision = self.precisions[expression.array]
-                found = found if precision.is_float else (-(2 ** (precision.bits - 1)), 2 ** (precision.bits - 1) - 1)
+                found = found if precision.is_float else signed_range(precision.bits)
         self.steps += 1
         if found[0] < -self.limit or found[1] >= self.limit or self.steps > _MAX_STEPS:
             self.fits, found = False, (-self.limit, self.limit - 1)

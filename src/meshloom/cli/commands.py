@@ -87,12 +87,13 @@ def run_(file: str, fn: str | None, args: dict[str, Any], patient: bool, as_json
     from meshloom import progress
     from meshloom.frontend.reference import run_source
     from meshloom.jobs import read_arguments, read_source
+    from meshloom.report import SCHEMA
 
     progress.show()
     lines: list[str] = []
     run_source(read_source(file), fn, read_arguments(args), lines.append if as_json else click.echo, patient)
     if as_json:
-        click.echo(json.dumps({"schema": 1, "output": lines}))
+        click.echo(json.dumps({"schema": SCHEMA, "output": lines}))
 
 
 @click.command()
@@ -103,11 +104,12 @@ def targets(name: str | None, changes: dict[str, str], as_json: bool) -> None:
     """List the targets, or print one as TOML that -t reads back."""
     import msgspec
 
+    from meshloom.report import SCHEMA
     from meshloom.target.load import load_target, preset_names, to_toml
 
     found = [load_target(each, changes) for each in ([name] if name else preset_names())]
     if as_json:
-        click.echo(msgspec.json.encode({"schema": 1, "targets": found}))
+        click.echo(msgspec.json.encode({"schema": SCHEMA, "targets": found}))
     elif name:
         click.echo(to_toml(found[0]), nl=False)
     else:

@@ -11,14 +11,17 @@ import msgspec
 from meshloom import jobs, progress
 from meshloom.errors import BadInput, CheckFailed, MeshloomError
 from meshloom.ir.workload import Options
-from meshloom.report.document import SCHEMA, Report
+from meshloom.report import SCHEMA
+from meshloom.report.document import Report
 from meshloom.report.text import summary, verdict
 
 if TYPE_CHECKING:
-    from meshloom.report.forms import Form
+    from meshloom.report.forms import ShownForm
 
 
-def report(simulate: bool, show: "Form | None", output: Path | None, force: bool, as_json: bool, **given: Any) -> None:
+def report(
+    simulate: bool, show: "ShownForm | None", output: Path | None, force: bool, as_json: bool, **given: Any
+) -> None:
     progress.show()
     if output:
         from meshloom.report.files import REPORTS, save
@@ -83,9 +86,7 @@ def verify(design: Path, smt: Path | None, force: bool, as_json: bool) -> None:
 
         Destination(smt, [source], force).write_file(family(saved.target).obligation(saved), comment=";")
     if not certificate.rechecked:
-        raise CheckFailed(
-            f"{design}: {certificate.verdict}: {'; '.join(certificate.failures)}", certificate=certificate
-        )
+        raise CheckFailed(f"{design}: {certificate.complaint}", certificate=certificate)
     row = {
         "name": saved.workload.name,
         "target": saved.target.name,

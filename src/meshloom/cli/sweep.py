@@ -9,7 +9,7 @@ import click
 
 from meshloom import progress
 from meshloom.cli import options
-from meshloom.errors import BadInput, CheckFailed
+from meshloom.errors import BadInput, CheckFailed, flag_of
 
 
 @click.command()
@@ -72,7 +72,7 @@ def _value(key: str, text: str) -> Any:
     """An option reads its own text. A target's field gets a number where the text is one, as `--set` would read it."""
     context = click.get_current_context()
     head, _, entry = key.partition(".")
-    option = next((each for each in context.command.params if f"--{head.replace('_', '-')}" in each.opts), None)
+    option = next((each for each in context.command.params if flag_of(head) in each.opts), None)
     if not text or (option and "=" in text):
         advice = f"; to vary one entry, write {head}.NAME=V1,V2" if text else ""
         raise BadInput(f"--vary {key}: '{text}' is not a value{advice}", field=key)

@@ -29,8 +29,13 @@ class Certificate(msgspec.Struct, frozen=True):
         """The kinds of thing that it proves, each once."""
         return list(dict.fromkeys(claim.partition(":")[0] for claim in self.proves))
 
+    @property
+    def complaint(self) -> str:
+        """The verdict with its failures, for one that is not proved."""
+        return f"{self.verdict}: {'; '.join(self.failures)}"
+
     def unless_refuted(self) -> "Certificate":
         """Itself, for a design that may be reported. A refuted one is an error."""
         if self.verdict == "refuted":
-            raise CheckFailed(f"the design is refuted: {'; '.join(self.failures)}", certificate=self)
+            raise CheckFailed(f"the design is {self.complaint}", certificate=self)
         return self

@@ -34,3 +34,9 @@ class Net(Record, frozen=True):
     leaves: tuple[Pin, ...]
     join: bool = False
     route: Route | None = None
+
+    @property
+    def directed_links(self) -> tuple[tuple[int, int], ...]:
+        """The links of its route, each the way that its words go: towards the root, in a join."""
+        links = self.route.links if self.route else ()
+        return tuple((end, start) for start, end in links) if self.join else links

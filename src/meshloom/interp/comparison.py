@@ -123,11 +123,8 @@ class _Compared:
         self.found, self.answer = found.reshape(-1), answer.reshape(-1)
         self.slack = reference.slack and found.size and reference.slack * float(np.median(_sizes(self.answer)))
         # A block format's runs lie along the last axis, so a slice is made of whole rows.
-        step = (
-            _SLICE - _SLICE % found.shape[-1] or found.shape[-1]
-            if is_block(self.format) and found.ndim and found.size
-            else _SLICE
-        )
+        row = found.shape[-1] if is_block(self.format) and found.ndim and found.size else 1
+        step = max(1, _SLICE // row) * row
         self.slices = [slice(first, first + step) for first in range(0, found.size, step)]
         self.gaps = np.empty(found.size, np.float32)
         self.open, self.is_off = np.empty((2, found.size), bool)

@@ -18,7 +18,7 @@ from meshloom.ir import limits, walk
 from meshloom.ir.arguments import bind
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var, While
-from meshloom.ir.ops import OPS
+from meshloom.ir.ops import OPS, signed_range
 
 __all__ = ["Outcome", "evaluate"]
 
@@ -159,7 +159,7 @@ class _Evaluation:
         bits = (value if value >= 0 else ~value).bit_length() + 1
         if bits > self.bits:
             self.bits, self.widest = bits, self.sites[site].span
-            self.scope |= {"low": -(2 ** (bits - 1)), "high": 2 ** (bits - 1) - 1}
+            self.scope["low"], self.scope["high"] = signed_range(bits)
         return value
 
     def foresee(self, site: int, probe: LoopProbe, variables: Mapping[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """The meaning of a graph, on whole NumPy arrays: 64-bit integers and double floats."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Any
@@ -23,7 +22,8 @@ from meshloom.ir.tensor import Tensor
 _BLOCK_POINTS = 2**22
 """An operation is worked out in blocks of about this size, to keep its memory small."""
 
-Box = Sequence[range]
+Points = Sequence[range]
+"""A box of an operation's points: a range of each iterator."""
 
 
 def evaluate_graph(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
@@ -60,7 +60,7 @@ class GraphRun:
         tensors = graph.tensors_by_name
         scalars = {scalar.name: inputs.get(scalar.name, scalar.value) for scalar in graph.scalars}
         results = [tensor for tensor in graph.tensors if tensor.goes_out]
-        uses = Counter(name for node in graph.nodes for name in {*node.sources, *node.destinations})
+        uses = graph.user_counts()
         uses.update(tensor.name for tensor in results)
         memory: dict[str, Array] = {}
 
@@ -185,7 +185,7 @@ def _combined(at: Operation, terms: Array, axes: tuple[int, ...]) -> Array:
 
 def _initial(tensor: Tensor, inputs: Mapping[str, Any]) -> Array:
     dtype = np.float64 if tensor.precision.is_float else np.int64
-    if tensor.role in ("output", "temporary"):
+    if not tensor.comes_in:
         return np.zeros(tensor.size, dtype)
     if tensor.name not in inputs or np.size(inputs[tensor.name]) != tensor.size:
         raise BadInput(f"the graph needs an array {tensor.name} of shape {tensor.shape}", field=tensor.name)
@@ -199,7 +199,7 @@ def _check_fit(values: Array, tensor: Tensor, at: Operation) -> None:
             raise BadInput(f"a result of {at.name} does not fit {tensor.precision}", at.span)
 
 
-def _blocks(at: Operation) -> Iterator[Box]:
+def _blocks(at: Operation) -> Iterator[Points]:
     """Boxes that cover the operation, cut across its longest parallel iterator."""
     box = [range(size) for size in at.sizes]
     parallel = [axis for axis, kind in enumerate(at.iterators) if kind == "parallel"]
@@ -211,8 +211,7 @@ def _blocks(at: Operation) -> Iterator[Box]:
     cut = max(parallel, key=at.sizes.__getitem__)
     points = prod(at.sizes)
     if at.is_contraction:
-        layouts = [at.result, *(read.layout for read in at.reads)]
-        moving = [[axis for axis in each.axes if _moves(axis)] for each in layouts if _moves(each.axes[cut])]
+        moving = [[axis for axis in each.axes if _moves(axis)] for each in at.layouts if _moves(each.axes[cut])]
         points = max((prod(digit.size for axis in axes for digit in axis) for axes in moving), default=1)
     step = max(1, at.sizes[cut] * _BLOCK_POINTS // max(points, 1))
     for first in range(0, at.sizes[cut], step):
@@ -223,17 +222,17 @@ def _moves(axis: tuple[Digit, ...]) -> bool:
     return any(digit.stride or digit.border >= 0 for digit in axis)
 
 
-def _along(box: Box, axis: int) -> Array:
+def _along(box: Points, axis: int) -> Array:
     return np.arange(box[axis].start, box[axis].stop).reshape([-1 if at == axis else 1 for at in range(len(box))])
 
 
-def _spread(values: Array, box: Box, axes: tuple[int, ...]) -> Array:
+def _spread(values: Array, box: Points, axes: tuple[int, ...]) -> Array:
     """With the box's rank, and its full length along `axes`."""
     shape = values.shape or (1,) * len(box)
     return np.broadcast_to(values, [len(box[axis]) if axis in axes else size for axis, size in enumerate(shape)])
 
 
-def _addresses(layout: Layout, box: Box) -> tuple[Array, Any]:
+def _addresses(layout: Layout, box: Points) -> tuple[Array, Any]:
     """Each point's address, and whether it is inside the borders. An axis that moves neither has length 1."""
     address = np.full([1] * len(box), layout.offset)
     places: list[Any] = [border.start for border in layout.borders]
@@ -252,7 +251,7 @@ def _addresses(layout: Layout, box: Box) -> tuple[Array, Any]:
     return address, real
 
 
-def _window(layout: Layout, flat: Array, box: Box) -> Array:
+def _window(layout: Layout, flat: Array, box: Points) -> Array:
     """A plain layout's part in the box, sharing memory. An axis that does not move has length 1."""
     cuts = (
         slice(span.start, span.stop) if _moves(axis) else slice(1) for span, axis in zip(box, layout.axes, strict=True)
@@ -260,7 +259,7 @@ def _window(layout: Layout, flat: Array, box: Box) -> Array:
     return plain_view(layout, flat)[(*cuts, ...)]
 
 
-def _gathered(read: TensorRead, flat: Array, box: Box, values: Mapping[str, Array], at: Operation) -> Array:
+def _gathered(read: TensorRead, flat: Array, box: Points, values: Mapping[str, Array], at: Operation) -> Array:
     if is_plain(read.layout) and not read.lookup:
         return _window(read.layout, flat, box)
     address, real = _addresses(read.layout, box)

@@ -17,7 +17,7 @@ from meshloom.interp.vm import Mode, VirtualMachine
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
 from meshloom.ir.graph import Graph, Operation
-from meshloom.ir.network import NetworkOutput
+from meshloom.ir.network import NetworkOutput, output_values
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
@@ -133,8 +133,7 @@ class NetworkReference(GraphReference):
         return self.given
 
     def results(self, run: GraphRun, inputs: Mapping[str, Any]) -> Results:
-        tensors = super().results(run, inputs)
-        return {name: tensors[output.tensor].reshape(output.shape) for name, output in self.outputs.items()}
+        return output_values(self.outputs, super().results(run, inputs))
 
     @property
     def answer(self) -> Results:
@@ -242,10 +241,10 @@ class _Disturbed(_Doubles):
         if len(terms) == 2 and (chip.product_error or chip.roundings):
             narrow = 2.0 ** -FORMATS[chip.accumulator].bits * sqrt(chip.roundings * (length + 32))
             self._narrow_sums[at.result.tensor] = narrow
-            norm = np.sqrt(_summed([np.square(each) for each in terms], axes, at))
+            norm = _norm(terms, axes, at)
             reach = reach + (0.7 * chip.product_error + narrow) * (norm + 0.7 * sizes)
         if chip.shared_error and at.combiner == "fadd":
-            reach = reach + chip.shared_error * np.sqrt(_summed([np.square(each) for each in terms], axes, at))
+            reach = reach + chip.shared_error * _norm(terms, axes, at)
         # Equal totals may have the same terms, and so the same error, or not. Pairs of trials take turns at each.
         if (self.seed - 1) & 2:
             signs = self._noise(totals)
@@ -262,3 +261,8 @@ def _summed(terms: Sequence[Array], axes: tuple[int, ...], at: Operation) -> Arr
     for axis in axes:
         total = total.cumsum(axis) if at.iterators[axis] == "scan" else total.sum(axis, keepdims=True)
     return total
+
+
+def _norm(terms: Sequence[Array], axes: tuple[int, ...], at: Operation) -> Array:
+    norm: Array = np.sqrt(_summed([np.square(each) for each in terms], axes, at))
+    return norm

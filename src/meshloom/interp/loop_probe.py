@@ -10,7 +10,7 @@ from meshloom.ir import walk
 from meshloom.ir.function import Apply, Check, Const, Expr, For, If, Load, Store, Var, While
 from meshloom.ir.ops import COMPARISONS, OPS
 
-Variables = Callable[[str], Any]
+ValueOf = Callable[[str], Any]
 
 _PLAIN_UNITS = {None, "FAdd", "FMul"}
 
@@ -46,7 +46,7 @@ class LoopProbe:
         may_leave = any(isinstance(statement, Check) for statement in walk.statements(self.loop.body))
         return termination.is_endless(walk.reads(self.loop.condition), self._written, may_leave)
 
-    def sure_steps(self, variables: Variables) -> int:
+    def sure_steps(self, variables: ValueOf) -> int:
         """The steps of those inner loops that always run, with bounds that no iteration changes."""
         if isinstance(self.loop, While):
             return 0
@@ -57,7 +57,7 @@ class LoopProbe:
         fixed = (each for each in inner if not walk.reads(each.start, each.stop) & self._written)
         return termination.SureIterations(partial(_trip_count, loop), tuple(map(self._iterations, fixed)))
 
-    def seen(self, variables: Variables) -> tuple[list[float], object]:
+    def seen(self, variables: ValueOf) -> tuple[list[float], object]:
         """The gap of each comparison, and the state that decides whether the loop goes on, if scalars hold it all."""
         if isinstance(self.loop, For):
             return [], None
@@ -74,12 +74,12 @@ def _deciders(loop: While) -> set[str]:
     return walk.feeding(walk.reads(loop.condition), effects)
 
 
-def _trip_count(loop: For, variables: Variables) -> int:
+def _trip_count(loop: For, variables: ValueOf) -> int:
     start, stop = _value(loop.start, variables), _value(loop.stop, variables)
     return 0 if start is None or stop is None else max(0, -int((start - stop) // loop.step))
 
 
-def _value(node: Expr, variables: Variables) -> Any:
+def _value(node: Expr, variables: ValueOf) -> Any:
     """An expression of scalars, or None if it reads an array or has no value."""
     if isinstance(node, Const | Var):
         return node.value if isinstance(node, Const) else variables(node.name)

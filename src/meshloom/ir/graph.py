@@ -4,6 +4,7 @@ Nodes run in order, over tensors that are flat runs of elements. A node reads al
 leaves alone the elements that it does not address. So several nodes may each fill a part of one tensor.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from math import prod
 from typing import Literal
@@ -185,6 +186,13 @@ class Graph(Node, frozen=True):
     @property
     def calls(self) -> list[Call]:
         return [node for node in self.nodes if isinstance(node, Call)]
+
+    def user_counts(self) -> Counter[str]:
+        """How many nodes read or write each tensor."""
+        return Counter(name for node in self.nodes for name in {*node.sources, *node.destinations})
+
+    def writer_counts(self) -> Counter[str]:
+        return Counter(name for node in self.nodes for name in node.destinations)
 
     def spans_of_use(self) -> dict[str, range]:
         """The nodes from each tensor's first use to its last."""

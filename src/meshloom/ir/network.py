@@ -10,7 +10,7 @@ from meshloom.ir.precision import Precision
 MAX_LAYERS = 20_000
 
 Values = Mapping[str, Array]
-Reference = Callable[[Values], dict[str, Array]]
+FileEvaluator = Callable[[Values], dict[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Network:
     outputs: dict[str, NetworkOutput]
     inputs: dict[str, NetworkInput] = field(default_factory=dict)
     prepared: dict[str, Callable[[Values], Array]] = field(default_factory=dict)
-    reference: Reference | None = None
+    reference: FileEvaluator | None = None
     precision: Precision | None = None
     skipped: tuple[Skipped, ...] = ()
     notes: tuple[str, ...] = ()
@@ -64,3 +64,8 @@ class Network:
     @property
     def macs(self) -> int:
         return self.graph.macs
+
+
+def output_values(outputs: Mapping[str, NetworkOutput], tensors: Values) -> dict[str, Array]:
+    """Each output by the user's name and in the user's shape, from the values of the graph's tensors."""
+    return {name: tensors[output.tensor].reshape(output.shape) for name, output in outputs.items()}

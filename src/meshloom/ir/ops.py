@@ -33,6 +33,11 @@ class ScalarOp:
         return self.alu or self.func
 
 
+def select_of(kind: Kind) -> str:
+    """The operation that chooses between two values of that kind."""
+    return "fselect" if kind == "float" else "select"
+
+
 def signed_range(bits: int) -> tuple[int, int]:
     """The least integer of that width, and the greatest."""
     return -(2 ** (bits - 1)), 2 ** (bits - 1) - 1

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from meshloom.design.design import Design
 from meshloom.ir.formats import Array
 from meshloom.ir.graph import Call
-from meshloom.ir.network import Network
+from meshloom.ir.network import Network, output_values
 from meshloom.pipeline import Simulation
 from meshloom.report.row import SimulationRow, WorkloadRow
 
@@ -36,5 +36,4 @@ def run_on_chips(
         activity = {name: round(count / chips) for name, count in counted(each).items()}
         row = replace(row, simulation=SimulationRow(each.cycles, None, None, None, (), each.dram_bytes, None, activity))
         runs.append(Simulation(part, row, {}, None, each.cycles, None, None, each.stages))
-    values = given | done.outputs
-    return runs, {name: values[output.tensor].reshape(output.shape) for name, output in network.outputs.items()}
+    return runs, output_values(network.outputs, given | done.outputs)

@@ -10,7 +10,7 @@ from meshloom.design.design import Design
 from meshloom.report.document import Report, Section
 
 if TYPE_CHECKING:
-    from meshloom.report.forms import Form
+    from meshloom.report.forms import ShownForm
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,7 +55,7 @@ class Reported:
         Destination(Path(folder), self.sources, force).write_folder("code", files.items(), dumps(design), beside=True)
         return [Path(folder, name) for name in files]
 
-    def show(self, form: "Form") -> str:
+    def show(self, form: "ShownForm") -> str:
         """The "graph", the "loops" or the "design" as text, with the transformations applied and those declined."""
         from meshloom.report.forms import shown
 

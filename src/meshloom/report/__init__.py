@@ -1,1 +1,4 @@
 """The report row and its forms."""
+
+SCHEMA = 1
+"""The version of every JSON object that a command prints."""

@@ -62,9 +62,7 @@ def describe(design: Design, estimate: Estimate, certificate: Certificate) -> Wo
         pct_of_peak_fp32=_percent(estimate.flops / 2 / cycles, target.peak_macs(Precision.Fp32)) if has_fp32 else None,
         operands=estimate.operands,
         certificate=certificate if certificate.rechecked else None,
-        certificate_omitted=None
-        if certificate.rechecked
-        else f"{certificate.verdict}: {'; '.join(certificate.failures)}",
+        certificate_omitted=None if certificate.rechecked else certificate.complaint,
         gemm=estimate.gemm,
         macs=estimate.macs,
         time_us=estimate.modeled_cycles / target.sustained_ghz / 1e3,
@@ -95,12 +93,7 @@ def energy_fields(target: AnyTarget, parts: EnergyParts | None, cycles: float) -
 
 def link_loads(phase: Phase) -> Counter[tuple[str, int, int]]:
     """The nets on each network's directed links."""
-    return Counter(
-        (net.network, *(link[::-1] if net.join else link))
-        for net in phase.nets
-        if net.route
-        for link in net.route.links
-    )
+    return Counter((net.network, *link) for net in phase.nets for link in net.directed_links)
 
 
 def _percent(part: float | None, whole: float) -> float | None:

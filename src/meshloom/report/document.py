@@ -8,10 +8,9 @@ import msgspec
 
 from meshloom.design.design import Design
 from meshloom.ir.formats import Array
+from meshloom.report import SCHEMA
 from meshloom.report.row import WorkloadRow
 from meshloom.sim.timeline import StageTime
-
-SCHEMA = 1
 
 
 class Entry(NamedTuple):

@@ -23,7 +23,9 @@ def save(report: Report, output: Destination, beside: bool = False) -> None:
 
 def _only_design(report: Report) -> Design | None:
     """The design of a report of one row. A network of one layer is saved whole, with its names and its chips."""
-    return report.sections[0].design or report.entries[0].design if len(report.entries) == 1 else None
+    if len(report.entries) != 1:
+        return None
+    return report.sections[0].design or report.entries[0].design
 
 
 def design_file(name: str, design: Design, output: Destination) -> tuple[str, bytes | None]:

@@ -9,10 +9,10 @@ from meshloom.errors import BadInput, printable, suggest
 from meshloom.ir.graph import Graph
 from meshloom.report.listing import indented, listing
 
-Form = Literal["graph", "loops", "design"]
+ShownForm = Literal["graph", "loops", "design"]
 
 
-def shown(design: Design, form: Form) -> str:
+def shown(design: Design, form: ShownForm) -> str:
     forms = {"graph": _graph, "loops": _loops, "design": _design}
     if form not in forms:
         raise BadInput(f"unknown form '{form}'; {suggest(form, forms)}", field="show")
@@ -46,7 +46,7 @@ def _design(design: Design) -> Iterator[str]:
         yield from indented(_phase(phase))
 
 
-def _each_part(design: Design, form: Form) -> Iterator[str]:
+def _each_part(design: Design, form: ShownForm) -> Iterator[str]:
     calls = design.calls
     for part in design.parts:
         yield f"part for {', '.join(call.name for call, each in calls if each is part)}"

@@ -23,7 +23,7 @@ MANIFEST = ".meshloom.json"
 SWEEP_RESULTS = "results.csv"
 WAY_OUT = "name another output, or give --force to replace"
 
-Kind = Literal["report", "code", "sweep"]
+OutputKind = Literal["report", "code", "sweep"]
 Files = Iterable[tuple[str, bytes | str | None]]
 """Paths inside a folder, with what each holds. None keeps the file that is there as part of the run."""
 
@@ -31,7 +31,7 @@ Files = Iterable[tuple[str, bytes | str | None]]
 class Listed(msgspec.Struct, frozen=True):
     """A file in the manifest. While it is being replaced it has two checksums, in case the process is killed."""
 
-    kind: Kind
+    kind: OutputKind
     sha256: tuple[str, ...]
 
 
@@ -51,12 +51,12 @@ class Destination:
     inputs: Collection[Path] = ()
     force: bool = False
 
-    def check(self, kind: Kind, names: Collection[str]) -> None:
+    def check(self, kind: OutputKind, names: Collection[str]) -> None:
         """Refuses a folder now, before a long run, if it would refuse these files at the end."""
         with writing(self.path):
             self._in_the_way(kind, names, self._manifest(names))
 
-    def write_folder(self, kind: Kind, files: Files, design: bytes = b"", beside: bool = False) -> None:
+    def write_folder(self, kind: OutputKind, files: Files, design: bytes = b"", beside: bool = False) -> None:
         """Replaces the run that the folder holds. With `beside`, files of another kind stay if they are of the same
         `design`, so that a design's report and its code can share a folder."""
         folder, subject = self.path, checksum(design) if design else ""
@@ -96,7 +96,7 @@ class Destination:
             fault = _FOREIGN if self.path.is_symlink() else None
             if not fault and self.path.is_file() and (old := self.path.read_bytes()):
                 before, found, last = old.rpartition(seal)
-                fault = _FOREIGN if not found else None if last == f"{checksum(before)}\n".encode() else _EDITED
+                fault = _fault(bool(found), last == f"{checksum(before)}\n".encode())
         self.replace_file(body + seal + f"{checksum(body)}\n".encode(), fault)
 
     def replace_file(self, content: bytes, fault: str | None = None) -> None:
@@ -119,7 +119,7 @@ class Destination:
         self._refuse({path: "this release cannot read it as the list of what meshloom wrote here"})
         return Manifest(1, {})
 
-    def _in_the_way(self, kind: Kind, names: Collection[str], old: Manifest) -> list[str]:
+    def _in_the_way(self, kind: OutputKind, names: Collection[str], old: Manifest) -> list[str]:
         """Refuses what may not be replaced, and gives the files and links that stand where folders must."""
         folder = self.path
         if kind != "sweep" and not self.force and _holds_sweep(folder):
@@ -130,7 +130,7 @@ class Destination:
         for name in names:
             if os.path.lexists(folder / name):
                 file = old.files.get(name)
-                faults[folder / name] = _FOREIGN if not file else None if _is_unchanged(folder, name, file) else _EDITED
+                faults[folder / name] = _fault(bool(file), bool(file and _is_unchanged(folder, name, file)))
         self._refuse(faults)
         return [each.as_posix() for each in blocking]
 
@@ -152,6 +152,13 @@ class Destination:
 _INPUT = "this is an input of the run"
 _FOREIGN = "meshloom has no record of writing this file"
 _EDITED = "this file has been edited since meshloom wrote it"
+
+
+def _fault(is_ours: bool, is_unchanged: bool) -> str | None:
+    """Why a file that is there may not be replaced, if it may not."""
+    if not is_ours:
+        return _FOREIGN
+    return None if is_unchanged else _EDITED
 
 
 @contextmanager

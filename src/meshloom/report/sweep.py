@@ -10,14 +10,14 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from meshloom.errors import printable
-from meshloom.report.document import SCHEMA
+from meshloom.report import SCHEMA
 from meshloom.report.terminal import labelled, table
 from meshloom.report.words import area, duration, joules, size
 
 SHOWN_REASONS = 5
 
 
-class Price(NamedTuple):
+class OptionalCost(NamedTuple):
     """A cost that only some targets give: the field of a point that holds it, its name, and how it is printed."""
 
     field: str
@@ -25,7 +25,7 @@ class Price(NamedTuple):
     text: Callable[[float], str]
 
 
-_PRICES = (Price("energy_uj", "energy", joules), Price("area_mm2", "area", area))
+_PRICES = (OptionalCost("energy_uj", "energy", joules), OptionalCost("area_mm2", "area", area))
 
 
 Setting = bool | int | float | str
@@ -114,7 +114,7 @@ class Sweep:
         return len(units) > 1, len(sram) > 1
 
     @cached_property
-    def prices(self) -> list[Price]:
+    def prices(self) -> list[OptionalCost]:
         """Those that every mapped point has."""
         return [each for each in _PRICES if self.mapped and all(getattr(point, each.field) for point in self.mapped)]
 

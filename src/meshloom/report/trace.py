@@ -12,7 +12,7 @@ from meshloom.report.document import Report, Section
 MAX_SLICES = 200_000
 """Busy intervals in one trace. The stages that have the most give up their later ones."""
 
-Event = dict[str, Any]
+TraceEvent = dict[str, Any]
 
 
 def trace(report: Report) -> bytes:
@@ -31,7 +31,7 @@ def _fair_share(counts: list[int]) -> int | None:
     return None
 
 
-def _process(pid: int, section: Section, limit: int | None) -> Iterator[Event]:
+def _process(pid: int, section: Section, limit: int | None) -> Iterator[TraceEvent]:
     name = printable(f"{section.name} on {section.target} (simulated)")
     yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}}
     tracks: dict[tuple[str, int], int] = {}
@@ -43,7 +43,7 @@ def _process(pid: int, section: Section, limit: int | None) -> Iterator[Event]:
         yield event | {"pid": pid, "tid": tracks[track]}
 
 
-def _slices(section: Section, limit: int | None) -> Iterator[tuple[tuple[str, int], Event]]:
+def _slices(section: Section, limit: int | None) -> Iterator[tuple[tuple[str, int], TraceEvent]]:
     """A track is a name, and a number that tells apart the stages of one phase that share the name."""
     waits = iter(section.design.reconfigurations[1:] if section.design else ())
     origin = 0.0
@@ -64,7 +64,7 @@ def _slices(section: Section, limit: int | None) -> Iterator[tuple[tuple[str, in
         origin += row.simulation.cycles + next(waits, 0)
 
 
-def _slice(name: str, start: float, end: float, origin: float, ghz: float) -> Event:
+def _slice(name: str, start: float, end: float, origin: float, ghz: float) -> TraceEvent:
     """Times are in microseconds. Both ends are rounded to a viewer's nanosecond, so neighbours never overlap."""
     first, last = round((origin + start) / ghz), round((origin + end) / ghz)
     return {"ph": "X", "name": name, "ts": first / 1e3, "dur": (last - first) / 1e3}

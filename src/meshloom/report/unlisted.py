@@ -47,9 +47,13 @@ def unlisted_files(folder: Path, wanted: Collection[str]) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in found if path.is_file() and path.stat().st_mtime <= last]
 
 
+def _content(path: Path) -> bytes:
+    return path.read_bytes() if path.is_file() else b""
+
+
 def _compact_json(path: Path, opening: bytes) -> dict[str, Any]:
     """What the file holds, if meshloom would write just these bytes for it. Few edits leave that so."""
-    data = path.read_bytes() if path.is_file() else b""
+    data = _content(path)
     try:
         document = msgspec.json.decode(data, type=dict) if data.startswith(opening) else {}
     except (msgspec.MsgspecError, UnicodeError, RecursionError):
@@ -58,7 +62,7 @@ def _compact_json(path: Path, opening: bytes) -> dict[str, Any]:
 
 
 def _is_page(path: Path) -> bool:
-    data = path.read_bytes() if path.is_file() else b""
+    data = _content(path)
     return b"content=\"default-src 'none';" in data[:300] and data.rstrip().endswith(b"</body>\n</html>")
 
 

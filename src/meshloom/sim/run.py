@@ -155,7 +155,7 @@ def _run_phases(design: Design, arguments: Arguments, scalars: dict[str, int | f
 
 
 def _initial(tensor: Tensor, arguments: Arguments) -> Array:
-    if tensor.role in ("output", "temporary"):
+    if not tensor.comes_in:
         return np.zeros(prod(tensor.shape), carrier(tensor.precision))
     if tensor.name not in arguments or np.size(arguments[tensor.name]) != prod(tensor.shape):
         raise BadInput(f"the design needs an array {tensor.name} of shape {tensor.shape}", field=tensor.name)

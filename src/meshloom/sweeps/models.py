@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from meshloom.errors import BadInput
+from meshloom.errors import BadInput, flag_of
 from meshloom.frontend.llm.architecture import Architecture
 from meshloom.report.sweep import by_part
 from meshloom.sweeps.resources import resources
@@ -42,9 +42,10 @@ def read_model(path: Path, keywords: Mapping[str, Any]) -> ModelJob:
 
 def check_keywords(names: Mapping[str, Any], of_model: bool) -> None:
     for name in names:
-        if name not in _TAKEN if of_model else name in MODEL_OPTIONS:
+        applies = name in _TAKEN if of_model else name not in MODEL_OPTIONS
+        if not applies:
             kind = "a language model" if of_model else "anything but a language model"
-            raise BadInput(f"--{name.replace('_', '-')} does not apply to {kind}", field=name)
+            raise BadInput(f"{flag_of(name)} does not apply to {kind}", field=name)
 
 
 def model_figures(job: ModelJob, target: AnyTarget, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ MAX_TRIES = 64
 
 TargetName = str | Path | Target
 SweptJob = jobs.Job | ModelJob
-Choice = tuple[int, ...]
+Combination = tuple[int, ...]
 """The number of a value on each axis."""
 
 
@@ -44,7 +44,7 @@ class PointRequest(NamedTuple):
 class SweepPlan:
     """It needs no file, so it can be sent to another machine.
 
-    `loaded` has the workload, or what is wrong with it, for each choice on the axes that change it.
+    `loaded` has the workload, or what is wrong with it, for each combination on the axes that change it.
     """
 
     id: str
@@ -52,7 +52,7 @@ class SweepPlan:
     targets: tuple[AnyTarget, ...]
     changes: dict[str, Any]
     keywords: dict[str, Any]
-    loaded: dict[Choice, SweptJob | BadInput]
+    loaded: dict[Combination, SweptJob | BadInput]
 
     @property
     def valid_jobs(self) -> list[SweptJob]:
@@ -74,7 +74,7 @@ class SweepPlan:
     def size(self) -> int:
         return prod(len(each.values) for each in self.axes)
 
-    def choice(self, index: int) -> Choice:
+    def combination(self, index: int) -> Combination:
         """The last axis changes fastest."""
         found: list[int] = []
         for each in reversed(self.axes):
@@ -82,18 +82,18 @@ class SweepPlan:
             found.insert(0, at)
         return tuple(found)
 
-    def settings(self, choice: Choice) -> dict[str, Setting]:
-        return {each.key: each.label(at) for each, at in zip(self.axes, choice, strict=True)}
+    def settings(self, combination: Combination) -> dict[str, Setting]:
+        return {each.key: each.label(at) for each, at in zip(self.axes, combination, strict=True)}
 
-    def names(self, choice: Choice) -> tuple[str, str]:
+    def names(self, combination: Combination) -> tuple[str, str]:
         """The workload's and the target's."""
-        job = self._job(choice)
-        target = self.settings(choice).get("target", self.targets[0].name)
+        job = self._job(combination)
+        target = self.settings(combination).get("target", self.targets[0].name)
         return _name(job) if not isinstance(job, BadInput) else self.name, str(target)
 
-    def request(self, choice: Choice) -> PointRequest:
+    def request(self, combination: Combination) -> PointRequest:
         """Raises BadInput where the values do not go together."""
-        picks, job = list(zip(self.axes, choice, strict=True)), self._job(choice)
+        picks, job = list(zip(self.axes, combination, strict=True)), self._job(combination)
         if isinstance(job, BadInput):
             raise job.with_traceback(None)
         base = next((self.targets[at] for each, at in picks if each.kind == "target"), self.targets[0])
@@ -102,8 +102,10 @@ class SweepPlan:
         jobs.make_options({name: value for name, value in options.items() if name not in MODEL_OPTIONS})
         return PointRequest(job, load_target(base, changes) if changes else base, options)
 
-    def _job(self, choice: Choice) -> SweptJob | BadInput:
-        return self.loaded[tuple(at for each, at in zip(self.axes, choice, strict=True) if each.keyword in LOADING)]
+    def _job(self, combination: Combination) -> SweptJob | BadInput:
+        return self.loaded[
+            tuple(at for each, at in zip(self.axes, combination, strict=True) if each.keyword in LOADING)
+        ]
 
 
 def make_plan(
@@ -162,25 +164,29 @@ def _check_keys(axes: Sequence[SweepAxis], changes: Mapping[str, Any], fixed: Ma
     for name in fixed.keys() - KEYWORDS:
         raise BadInput(f"unknown option '{name}'; {suggest(name, KEYWORDS)}", field=name)
     for number, each in enumerate(axes):
-        given = fixed.get(each.keyword)
-        clash = isinstance(given, Mapping) and each.entry in given if each.entry else each.keyword in fixed
-        if each.key in changes if each.kind == "field" else clash:
+        if each.kind == "field":
+            is_given = each.key in changes
+        elif each.entry:
+            is_given = isinstance(entries := fixed.get(each.keyword), Mapping) and each.entry in entries
+        else:
+            is_given = each.keyword in fixed
+        if is_given:
             raise BadInput(f"{each.key} is both given and varied", field=each.key)
         for other in axes[:number]:
             if other.keyword == each.keyword and not (each.entry and other.entry and each.entry != other.entry):
                 raise BadInput(f"{other.key} and {each.key} vary the same thing", field=each.key)
 
 
-def _load(workload: Any, axes: Sequence[SweepAxis], fixed: Mapping[str, Any]) -> dict[Choice, SweptJob | BadInput]:
+def _load(workload: Any, axes: Sequence[SweepAxis], fixed: Mapping[str, Any]) -> dict[Combination, SweptJob | BadInput]:
     loading = [each for each in axes if each.keyword in LOADING]
-    loaded: dict[Choice, SweptJob | BadInput] = {}
+    loaded: dict[Combination, SweptJob | BadInput] = {}
     with progress.step("reading the workload"):
-        for choice in product(*(range(len(each.values)) for each in loading)):
-            keywords = _keywords(fixed, zip(loading, choice, strict=True))
+        for combination in product(*(range(len(each.values)) for each in loading)):
+            keywords = _keywords(fixed, zip(loading, combination, strict=True))
             try:
-                loaded[choice] = _read(workload, {name: keywords[name] for name in LOADING if name in keywords})
+                loaded[combination] = _read(workload, {name: keywords[name] for name in LOADING if name in keywords})
             except BadInput as error:
-                loaded[choice] = error
+                loaded[combination] = error
     return loaded
 
 
@@ -216,12 +222,19 @@ def _fingerprint(workload: Any, plan: SweepPlan) -> str:
             source = plan.name, hashlib.file_digest(file, "sha256").digest()
     keywords = {name: value for name, value in plan.keywords.items() if name != "args"}
     axes = [(each.key, each.values) for each in plan.axes]
-    parts = source, [job.args for job in plan.valid_jobs], axes, [*map(_identity, plan.targets)], plan.changes, keywords
+    parts = (
+        source,
+        [job.args for job in plan.valid_jobs],
+        axes,
+        [*map(_deciding_fields, plan.targets)],
+        plan.changes,
+        keywords,
+    )
     # The letter keeps a spreadsheet from reading it as a number.
     return "s" + hashlib.sha256(msgspec.json.encode(parts, enc_hook=_plain, order="sorted")).hexdigest()[:16]
 
 
-def _identity(target: AnyTarget) -> dict[str, Any]:
+def _deciding_fields(target: AnyTarget) -> dict[str, Any]:
     """A preset's own optional tables do not count, so that a sweep which was begun without them resumes."""
     fields: dict[str, Any] = msgspec.to_builtins(target)
     preset = load_target(target.name) if target.name in preset_names() else None

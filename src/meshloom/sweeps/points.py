@@ -18,11 +18,11 @@ from meshloom.target.families import AnyTarget
 
 def evaluate(plan: SweepPlan, index: int) -> Point:
     """An error is a row, so that one point never costs the others."""
-    choice = plan.choice(index)
-    workload, name = plan.names(choice)
+    combination = plan.combination(index)
+    workload, name = plan.names(combination)
     fields: dict[str, Any]
     try:
-        job, target, options = plan.request(choice)
+        job, target, options = plan.request(combination)
         if isinstance(job, ModelJob):
             fields = {"status": "ok"} | model_figures(job, target, options)
         else:
@@ -34,7 +34,7 @@ def evaluate(plan: SweepPlan, index: int) -> Point:
         if follows_interrupt(error):
             raise KeyboardInterrupt from None
         fields = {"status": "check_failed", "reason": f"a fault in meshloom, which `map` will trace: {error!r}"}
-    return Point(point=index, settings=plan.settings(choice), workload=workload, target=name, **fields)
+    return Point(point=index, settings=plan.settings(combination), workload=workload, target=name, **fields)
 
 
 def _figures(section: Section, target: AnyTarget, chips: int) -> dict[str, Any]:

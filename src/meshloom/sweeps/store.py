@@ -68,6 +68,7 @@ class ResultsFile:
         self._columns = list(dict.fromkeys(["point", *plan.keys, *figures, "format", "sweep"]))
         self._is_csv = path.suffix.lower() == ".csv"
         self._header = csv_line(self._columns).encode() if self._is_csv else b""
+        self._stamp = {"format": FORMAT, "sweep": plan.id}
         self._is_outdated = False
         self.points: dict[int, Point] = {}
 
@@ -105,7 +106,7 @@ class ResultsFile:
         self._file.close()
 
     def _line(self, point: Point) -> bytes:
-        row = {"format": FORMAT, "sweep": self._plan.id} | asdict(point)
+        row = self._stamp | asdict(point)
         flat = row | point.settings
         return csv_line(flat[name] for name in self._columns).encode() if self._is_csv else _json_line(row)
 
@@ -154,8 +155,7 @@ class ResultsFile:
         """Whether a line could be the start of one that this sweep writes. After a power cut it may end in zeros."""
         if self._is_csv and number > 1:
             return line[:1] in b"\x000123456789"
-        own = {"format": FORMAT, "sweep": self._plan.id}
-        opening = self._header or _json_line(own).removesuffix(b"}\n")
+        opening = self._header or _json_line(self._stamp).removesuffix(b"}\n")
         text = line.rstrip(b"\0") if number > 1 else line
         return opening.startswith(text[: len(opening)])
 
@@ -174,7 +174,7 @@ class ResultsFile:
         if "Caught keyboard interrupt" in (point.reason or ""):  # release 0.1.0 stored this as a failure
             self._is_outdated = True
             return
-        settings = self._plan.settings(self._plan.choice(point.point))
+        settings = self._plan.settings(self._plan.combination(point.point))
         self.points[point.point] = msgspec.structs.replace(point, settings=settings)
 
 

@@ -21,7 +21,7 @@ def online_softmax(graph: Graph) -> Rewrite | None:
     """None if no product reads a softmax."""
     tensors = graph.tensors_by_name
     uses = Counter(name for node in graph.nodes for name in node.sources)
-    writes = Counter(name for node in graph.nodes for name in node.destinations)
+    writes = graph.writer_counts()
     makers = {
         node.result.tensor: node
         for node in graph.nodes

@@ -62,7 +62,7 @@ class _Sharder:
         self.tensors, self.nodes, self.declined = dict(self.source), list[Operation | Call](), list[str]()
         self.current = {name: name for name in self.source}
         self.shards: dict[str, tuple[str, int]] = {}
-        writers = Counter(name for node in graph.nodes for name in node.destinations)
+        writers = graph.writer_counts()
         self.mutable = {name for name, count in writers.items() if count > 1 or self.source[name].role == "inout"}
         self.made: set[str] = set()
         self.gathered: dict[str, str] = {}

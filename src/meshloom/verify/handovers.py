@@ -52,7 +52,7 @@ def _check_capacity(design: Design, target: Rdu | Tensix, calls: list[Call]) -> 
     leaving = {name for call, _ in design.calls if call.sends for name in call.sources}
     tensors, waiting, held = design.tensors_by_name, users.copy(), Counter[str]()
     sizes = {name: tensor.bytes for name, tensor in tensors.items()}
-    live = {name for name in users if tensors[name].role in ("input", "inout") or name in arriving}
+    live = {name for name in users if tensors[name].comes_in or name in arriving}
     for name in live:
         held[tensors[name].tier] += sizes[name]
     for call in calls:
@@ -79,7 +79,7 @@ def _check_sites(design: Design) -> None:
         for operand, name in (call.writes | call.reads).items():
             sites, tensor = home(part, operand), tensors[name]
             require(bool(sites) == (tensor.tier == "sram"), f"'{call.name}' has no home for '{name}'")
-            loaded = tensor.role in ("input", "inout") and homes.setdefault(name, sites) == sites
+            loaded = tensor.comes_in and homes.setdefault(name, sites) == sites
             for share, site in enumerate(sites if operand in call.reads else ()):
                 held = holders.setdefault(site, (name, share) if loaded else None)
                 require(held == (name, share), f"'{call.name}' reads '{name}' from site {site}, which does not hold it")
@@ -90,6 +90,6 @@ def _check_sites(design: Design) -> None:
             homes[name] = home(part, operand)
             holders |= {site: (name, share) for share, site in enumerate(homes[name])}
     for name, sites in homes.items():
-        if tensors[name].role in ("output", "inout") or tensors[name].weight:
+        if tensors[name].goes_out or tensors[name].weight:
             kept = all(holders.get(site) == (name, share) for share, site in enumerate(sites))
             require(kept, f"'{name}' is overwritten on the chip before the end")

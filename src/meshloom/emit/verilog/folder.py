@@ -84,8 +84,13 @@ def files(design: Design, args: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+def _built(target: Cgra) -> list[set[str]]:
+    """The opcodes that each element has hardware for."""
+    return [set(built_opcodes(target, site)) for site in range(target.elements)]
+
+
 def _check_units(op: Modulo, target: Cgra) -> None:
-    built = [set(built_opcodes(target, site)) for site in range(target.elements)]
+    built = _built(target)
     for word in (word for context in op.contexts for word in context.words):
         for cell in word.instruction.cells if word.instruction else ():
             if opcode_of(cell.op) not in built[word.site]:
@@ -122,7 +127,7 @@ def _mask(bits: Iterable[bool]) -> int:
 
 
 def _render(template: str, target: Cgra, **values: Any) -> str:
-    built = [built_opcodes(target, site) for site in range(target.elements)]
+    built = _built(target)
     abilities = [_mask(op in each for op in OPCODES) for each in built]
     masks = {
         "ON_ALU": _mask(op in INTEGER_OPCODES and op in OPS for op in OPCODES),

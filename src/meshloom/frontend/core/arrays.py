@@ -176,7 +176,7 @@ class Arrays:
     def length(self, view: ArrayView, span: Span) -> Number:
         if view.prefix:
             self.check_prefix(view, span)
-        return Number(view.storage.length, "int") if view.storage.length and view.grows else literal(view.shape[0])
+        return Number(view.length, "int")
 
     def check_prefix(self, view: ArrayView, span: Span) -> None:
         """A row that is out of range is an error even if none of its elements is touched."""
@@ -191,10 +191,11 @@ class Arrays:
             raise BadInput(f"an index must be an integer, but this one can be {describe(index)}", span)
         if sum(isinstance(part, Load) for part in walk.parts(index.expr)) > 1:
             index = self.code.temporary(index, span)  # spelling out a wrap repeats its index
-        length = view.storage.length if view.storage.length and view.grows else Const(view.shape[0])
-        at = Apply(WRAP, (index.expr, length, Const(self.first)), span)
+        at = Apply(WRAP, (index.expr, view.length, Const(self.first)), span)
         if view.grows:
-            self.code.check(fold("lt", span, at, length), f"an index is past the end of '{view.storage.name}'", span)
+            self.code.check(
+                fold("lt", span, at, view.length), f"an index is past the end of '{view.storage.name}'", span
+            )
         return at
 
     def at(self, view: ArrayView, at: Expr, span: Span) -> Number | ArrayView:

@@ -17,6 +17,7 @@ from meshloom.frontend.core.values import (
     Type,
     Value,
     common_type,
+    is_unbounded,
     kind_of,
     literal,
     pieces,
@@ -25,7 +26,7 @@ from meshloom.frontend.core.values import (
 from meshloom.frontend.core.writer import StatementWriter
 from meshloom.ir import walk
 from meshloom.ir.function import Assign, Const, Expr, If, Var
-from meshloom.ir.ops import OPS
+from meshloom.ir.ops import OPS, select_of
 
 _DEEPEST_EXPRESSION = 16
 
@@ -84,11 +85,7 @@ class Code(StatementWriter):
     def _as_unbounded(self, left: Number, right: Number, span: Span) -> list[Number]:
         """Both as integers, if they are integers and infinities, with at least one that may be either."""
         types = {self.given_type(left), self.given_type(right)}
-        if (
-            types <= {"infinite", "unbounded", "int", "zero"}
-            and types & {"infinite", "unbounded"}
-            and types != {"infinite"}
-        ):
+        if is_unbounded(types) and types != {"infinite"}:
             return [self.held_as("unbounded", each, span) for each in (left, right)]
         return []
 
@@ -146,7 +143,7 @@ class Code(StatementWriter):
         if op in ("min", "max") and (integers := self._as_unbounded(left, right, span)):
             return self.apply(op, span, *integers, type="unbounded")
         op = f"py{op}" if op in ("min", "max") and not keeps_nans else f"f{op}"
-        return self.apply(op, span, left, right, type="float" if "float" in (left.type, right.type) else "mixed")
+        return self.apply(op, span, left, right, type=_float_type(left, right))
 
     def compare(self, symbol: str, left: Number, right: Number, span: Span) -> Number:
         common = dtypes.promoted((left, right))
@@ -177,9 +174,7 @@ class Code(StatementWriter):
             return replace(product, type="float") if exponent.type == "float" else product
         if not base.is_float and not exponent.is_float:
             return self.apply("pow", span, base, exponent)
-        return self.apply(
-            "fpow", span, base, exponent, type="float" if "float" in (base.type, exponent.type) else "mixed"
-        )
+        return self.apply("fpow", span, base, exponent, type=_float_type(base, exponent))
 
     def temporary(self, number: Number, span: Span, hint: str = "t") -> Number:
         """The value as it is now, in a variable that nothing else assigns."""
@@ -251,8 +246,7 @@ class Code(StatementWriter):
         with self.writing(second):
             other = self.held_as(type, other, span)
         if not first and not second:
-            op = "fselect" if kind_of(type) == "float" else "select"
-            return replace(self.apply(op, span, test, one, other, type=type), dtypes=either)
+            return replace(self.apply(select_of(kind_of(type)), span, test, one, other, type=type), dtypes=either)
         chosen = Var(self.fresh("t"), kind_of(type))
         for side, number in ((first, one), (second, other)):
             with self.writing(side):
@@ -284,3 +278,8 @@ class Code(StatementWriter):
         """Its value, if constants alone fix it."""
         found = self.fixed.of(number.expr)
         return found.value if found and not found.arguments else None
+
+
+def _float_type(left: Number, right: Number) -> Type:
+    """That of a result which runs as a float. It is sure to be one in the source too only if an operand is."""
+    return "float" if "float" in (left.type, right.type) else "mixed"

@@ -31,6 +31,7 @@ from meshloom.frontend.core.values import (
     rebuilt,
     storages,
 )
+from meshloom.ir.expressions import zero_of
 from meshloom.ir.function import Assign, Const, Stmt, Var
 
 MAX_CALL_DEPTH = 32
@@ -322,4 +323,4 @@ class Names:
 
 
 def _cleared(variable: Var, span: Span) -> Assign:
-    return Assign(variable, Const(0.0 if variable.kind == "float" else 0), span)
+    return Assign(variable, zero_of(variable.kind), span)

@@ -39,7 +39,7 @@ from meshloom.frontend.core.values import (
 from meshloom.ir.function import Const, Expr, Var
 
 MAX_AXES = 8
-Compute = Callable[[Index], Number]
+ElementMaker = Callable[[Index], Number]
 
 
 def dtype_of(number: Number) -> str:
@@ -194,7 +194,7 @@ class WholeArrays:
             return NdArray(storage, (), dtype, lambda _: (ZERO,))
         return NdArray(storage, shape, dtype, None if tuple(map(Const, room)) == shape else lambda index: index)
 
-    def computed(self, shape: Index, dtype: str, compute: Compute) -> NdArray:
+    def computed(self, shape: Index, dtype: str, compute: ElementMaker) -> NdArray:
         """A new array, stored now."""
         if not shape:
             return self.of(self.converted(compute(()), dtype))
@@ -202,11 +202,14 @@ class WholeArrays:
         self._fill(made, compute)
         return made
 
+    def _stored_copy(self, array: NdArray) -> NdArray:
+        return self.computed(array.shape, array.dtype, lambda index: self.element(array, index))
+
     def formula(
         self,
         shape: Index,
         dtype: str,
-        compute: Compute,
+        compute: ElementMaker,
         operands: Sequence[NdArray] = (),
         is_cheap: bool = False,
         key: Key | None = None,
@@ -230,7 +233,7 @@ class WholeArrays:
             self.code.lessons.note(self.code.lessons.stored, array.source.key)
             return self.allocate(array.shape, array.dtype)
         if isinstance(array.source, Formula) and array.shape:
-            return self.computed(array.shape, array.dtype, lambda index: self.element(array, index))
+            return self._stored_copy(array)
         return array
 
     def converted(self, number: Number, dtype: str) -> Number:
@@ -325,7 +328,7 @@ class WholeArrays:
         assert isinstance(storage, Storage)
         self.arrays.put(ArrayView(storage, at[:-1]), at[-1], number, self.span)
 
-    def _fill(self, target: NdArray, compute: Compute) -> None:
+    def _fill(self, target: NdArray, compute: ElementMaker) -> None:
         nest(self.code, target.shape, lambda index: self.store(target, index, compute(index)), self.span)
 
     def assign(self, target: NdArray, value: NdArray) -> None:
@@ -335,8 +338,7 @@ class WholeArrays:
             raise BadInput("a number cannot be written into; assign to its name", self.span)
         key = code.numbered_key(self.span, "overlap")
         if key in code.lessons.stored:
-            given = value
-            value = self.computed(given.shape, given.dtype, lambda index: self.element(given, index))
+            value = self._stored_copy(value)
         value = self.broadcast(value, target.shape)
 
         def body(index: Index) -> None:
@@ -354,7 +356,7 @@ class WholeArrays:
     def apart(self, array: NdArray, target: NdArray) -> NdArray:
         """The array, in a form that writes to `target` leave alone."""
         if array.source is target.source:
-            return self.computed(array.shape, array.dtype, lambda index: self.element(array, index))
+            return self._stored_copy(array)
         return self.in_memory(array) if isinstance(array.source, Formula) and not array.source.is_cheap else array
 
     def element_at(self, array: NdArray, index: Index) -> NdArray:

@@ -12,10 +12,13 @@ from itertools import count
 from msgspec.structs import replace
 
 from meshloom.analysis import dependence
+from meshloom.analysis.intervals import is_inside
 from meshloom.analysis.symbols import Symbols, TermDefinition
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, linear, single
+from meshloom.ir.expressions import zero_of
 from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Function, If, Load, Stmt, Store, Var
+from meshloom.ir.ops import select_of
 from meshloom.ir.walk import Body
 
 _Element = tuple[str, tuple[Affine, ...]]
@@ -85,9 +88,7 @@ def _symbols(around: _Around) -> Symbols[str]:
 
 
 def _exists(element: _Element, array: ArrayVar, symbols: Symbols[str]) -> bool:
-    """Whether an element is sure to be inside its array."""
-    ends = zip(map(symbols.interval, element[1]), array.shape, strict=True)
-    return all(low >= 0 and high < size for (low, high), size in ends)
+    return is_inside(map(symbols.interval, element[1]), array.shape)
 
 
 def _passed_on(loop: For, array: ArrayVar, around: _Around) -> tuple[Store, Load] | None:
@@ -199,8 +200,7 @@ def _started(loop: For, register: Var, load: Load, entered: Expr) -> Assign:
     """A loop with no iteration must not touch an element that may not exist."""
     first = walk.substitute(load, {loop.var: loop.start})
     if not isinstance(entered, Const):
-        op, nothing = ("fselect", 0.0) if register.kind == "float" else ("select", 0)
-        first = Apply(op, (entered, first, Const(nothing)), load.span)
+        first = Apply(select_of(register.kind), (entered, first, zero_of(register.kind)), load.span)
     return Assign(register, first, load.span)
 
 

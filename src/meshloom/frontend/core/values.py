@@ -1,6 +1,6 @@
 """What a program's names and expressions stand for while it is being read."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Set
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -106,6 +106,11 @@ class ArrayView:
     @property
     def grows(self) -> bool:
         return self.storage.length is not None and not self.prefix
+
+    @property
+    def length(self) -> Expr:
+        """That of its first axis, as it is now."""
+        return self.storage.length if self.storage.length and self.grows else Const(self.shape[0])
 
 
 Index = tuple[Expr, ...]
@@ -238,11 +243,8 @@ class Shrinks(ChangesKind):
 def describe(value: Value) -> str:
     match value:
         case Number():
-            return (
-                "a float"
-                if value.is_float
-                else {"int": "an integer", "bool": "a truth value"}.get(value.type, "a word")
-            )
+            nouns = {"int": "an integer", "bool": "a truth value"}
+            return "a float" if value.is_float else nouns.get(value.type, "a word")
         case ArrayView() | NdArray():
             return "an array"
         case Complex():
@@ -254,9 +256,14 @@ def describe(value: Value) -> str:
     return "a tuple"
 
 
+def is_unbounded(types: Set[Type]) -> bool:
+    """Whether they are all integers and infinities, and at least one may be an infinity."""
+    return bool(types & {"infinite", "unbounded"}) and types <= {"infinite", "unbounded", "int", "zero"}
+
+
 def common_type(types: Collection[Type], span: Span, truths_are_numbers: bool) -> Type:
     """The type of a place that is given all of `types`, in which "zero" is the literal 0 and "infinite" an infinity."""
-    if {"infinite", "unbounded"} & set(types) and set(types) <= {"infinite", "unbounded", "int", "zero"}:
+    if is_unbounded(set(types)):
         return "unbounded"
     distinct = {{"zero": "int", "infinite": "float", "unbounded": "mixed"}.get(type, type) for type in types}
     if len(distinct) == 1:

@@ -6,7 +6,7 @@ from meshloom.ir.expressions import NOWHERE
 from meshloom.ir.function import Apply, Assign, Const, Expr, Var
 from meshloom.ir.ops import OPS
 
-Formula = Callable[..., Expr]
+ElementFormula = Callable[..., Expr]
 """Gives an element of the result from one element of each operand."""
 
 

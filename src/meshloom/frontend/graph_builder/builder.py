@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import pruning, splitting
-from meshloom.frontend.graph_builder.bodies import Formula, three_address
+from meshloom.frontend.graph_builder.bodies import ElementFormula, three_address
 from meshloom.frontend.graph_builder.host import USUAL, Host, packed, stored
 from meshloom.ir import views
 from meshloom.ir.expressions import scalar
@@ -112,7 +112,9 @@ class GraphBuilder:
         """An operation of `ir.ops.OPS` on each element."""
         return self.map(partial(scalar, op), *operands)
 
-    def map(self, formula: Formula, *operands: Value | int | float, precision: Precision | None = None) -> Layout:
+    def map(
+        self, formula: ElementFormula, *operands: Value | int | float, precision: Precision | None = None
+    ) -> Layout:
         """A formula on each element, with NumPy's broadcasting. Only its result is rounded to a tensor's format.
         What all the operands repeat, such as a head that several queries share, is worked out and stored once."""
         shape = _broadcast_shape([operand.shape for operand in operands if isinstance(operand, Value)])
@@ -236,7 +238,7 @@ class GraphBuilder:
 
     def _operation(
         self,
-        formula: Formula,
+        formula: ElementFormula,
         reads: Sequence[TensorRead],
         *,
         model: int | None = None,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from math import inf, prod
 
 from meshloom.frontend.graph_builder.builder import GraphBuilder, Value
-from meshloom.ir.expressions import NOWHERE, scalar
-from meshloom.ir.function import ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
+from meshloom.ir.expressions import NOWHERE, assignment, scalar
+from meshloom.ir.function import ArrayVar, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 
@@ -23,7 +23,9 @@ def scatter(builder: GraphBuilder, result: Layout, rows: Value, updates: Value, 
     i, j, row = (Var(name, "int") for name in ("i", "j", "row"))
     value = _load("updates", i, j)
     value = scalar(combiner, _load("result", row, j), value) if combiner else value
-    body = _loop(i, count, [_set(row, _load("rows", i)), _loop(j, width, [Store("result", (row, j), value, NOWHERE)])])
+    body = _loop(
+        i, count, [assignment(row, _load("rows", i)), _loop(j, width, [Store("result", (row, j), value, NOWHERE)])]
+    )
     reads = {"rows": builder.dense(rows), "updates": builder.dense(updates), "result": result}
     builder.call(Function("scatter", (), arrays, (body,), ()), reads, {"result": result})
 
@@ -41,17 +43,19 @@ def largest(builder: GraphBuilder, keys: Value, count: int) -> Layout:
     tied = scalar("and", scalar(prefix + "eq", key, last), scalar("lt", last_at, j))
     later = scalar("or", scalar(prefix + "lt", key, last), tied)
     found = scalar("and", later, scalar(prefix + "eq", key, best))
-    read = _set(key, _load("keys", r, j))
+    read = assignment(key, _load("keys", r, j))
     find = [
-        _set(best, Const(low)),
-        _loop(j, width, [read, _set(best, scalar(prefix + "max", best, scalar(prefix + "select", later, key, low)))]),
-        _set(best_at, Const(width)),
-        _loop(j, width, [read, _set(best_at, scalar("min", best_at, scalar("select", found, j, width)))]),
+        assignment(best, Const(low)),
+        _loop(
+            j, width, [read, assignment(best, scalar(prefix + "max", best, scalar(prefix + "select", later, key, low)))]
+        ),
+        assignment(best_at, Const(width)),
+        _loop(j, width, [read, assignment(best_at, scalar("min", best_at, scalar("select", found, j, width)))]),
         Store("places", (r, t), best_at, NOWHERE),
-        _set(last, best),
-        _set(last_at, best_at),
+        assignment(last, best),
+        assignment(last_at, best_at),
     ]
-    body = _loop(r, rows, [_set(last, Const(high)), _set(last_at, Const(-1)), _loop(t, count, find)])
+    body = _loop(r, rows, [assignment(last, Const(high)), assignment(last_at, Const(-1)), _loop(t, count, find)])
     arrays = (
         ArrayVar("keys", builder.precision(keys), (rows, width), "parameter"),
         ArrayVar("places", Precision.Int32, (rows, count), "parameter", writes_through=True),
@@ -63,10 +67,6 @@ def largest(builder: GraphBuilder, keys: Value, count: int) -> Layout:
 
 def _load(array: str, *indexes: Expr) -> Expr:
     return Load(array, indexes, NOWHERE)
-
-
-def _set(variable: Var, value: Expr) -> Stmt:
-    return Assign(variable, value, NOWHERE)
 
 
 def _loop(counter: Var, count: int, body: Sequence[Stmt]) -> Stmt:

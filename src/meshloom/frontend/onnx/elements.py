@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import scalar
 from meshloom.ir.function import Const, Expr
-from meshloom.ir.ops import Kind
+from meshloom.ir.ops import Kind, signed_range
 from meshloom.ir.precision import Precision
 
 
@@ -24,7 +24,7 @@ class IntegerType(NamedTuple):
 
     @property
     def limits(self) -> tuple[int, int]:
-        return (-(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1) if self.signed else (0, 2**self.bits - 1)
+        return signed_range(self.bits) if self.signed else (0, 2**self.bits - 1)
 
 
 _INTEGERS = {

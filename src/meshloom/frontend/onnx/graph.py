@@ -24,7 +24,7 @@ from meshloom.frontend.onnx.reference import evaluate
 from meshloom.frontend.onnx.shapes import TensorType, tensor_type
 from meshloom.frontend.onnx.widening import Widening
 from meshloom.ir.formats import Array
-from meshloom.ir.network import Network, NetworkOutput, Reference, Skipped, Values
+from meshloom.ir.network import FileEvaluator, Network, NetworkOutput, Skipped, Values
 
 OPSETS = range(7, min(29, defs.onnx_opset_version()) + 1)
 """A later operator set may change what an operator means."""
@@ -175,7 +175,9 @@ def _weight(walk: NodeWalk, weight: Weight, stated: TensorType) -> Typed:
     return Typed(host, stated.element)
 
 
-def _reference(model: ModelProto, weights: list[Weight], given: Mapping[str, TensorType], walk: NodeWalk) -> Reference:
+def _reference(
+    model: ModelProto, weights: list[Weight], given: Mapping[str, TensorType], walk: NodeWalk
+) -> FileEvaluator:
     """The user's own graph, changed only where a node was skipped. It shares nothing with the operations. Doubles
     stay doubles, so that it shows what fp32 loses."""
     inside = [Skip(node, True) for function in model.functions for node in function.node if node.op_type in walk.skip]

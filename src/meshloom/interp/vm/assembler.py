@@ -6,7 +6,7 @@ from math import prod
 from meshloom.interp.rounding import FORMATS
 from meshloom.interp.vm.machine import Opcode
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var, While
-from meshloom.ir.ops import OPS
+from meshloom.ir.ops import OPS, signed_range
 
 
 class Listing:
@@ -56,7 +56,7 @@ class Listing:
             case Store(name, index, value):
                 precision = self.arrays[name].precision
                 stored = self._value(value, None, Load(name, index, node.span), precision.is_float)
-                limit = FORMATS[precision].bits if precision.is_float else 2 ** (precision.bits - 1) - 1
+                limit = FORMATS[precision].bits if precision.is_float else signed_range(precision.bits)[1]
                 code = Opcode.FSTORE if precision.is_float else Opcode.STORE
                 self._emit(code, self._address(node), stored, self.bases[name], limit)
             case Check(condition):

@@ -151,10 +151,10 @@ def _integer(op: int, a: int, b: int) -> tuple[int, bool]:
         return a & b if op == Opcode.AND else a | b if op == Opcode.OR else a ^ b, True
     if op <= Opcode.MAX:
         return min(a, b) if op == Opcode.MIN else max(a, b), True
+    if op <= Opcode.NE:
+        return int((a == b) == (op == Opcode.EQ)), True
     if op <= Opcode.LE:
-        return int(
-            a == b if op == Opcode.EQ else a != b if op == Opcode.NE else a < b if op == Opcode.LT else a <= b
-        ), True
+        return int(a < b if op == Opcode.LT else a <= b), True
     if op == Opcode.SHL:
         return _product(a, 1 << b) if 0 <= b < 63 else (0, False)
     if op == Opcode.SHR:
@@ -193,16 +193,10 @@ def _real(state: VmState, op: int, x: float, y: float) -> float:
     if op <= Opcode.PYMAX:
         beats = y < x if op == Opcode.FMIN or op == Opcode.PYMIN else y > x
         return y if beats or (op <= Opcode.FMAX and math.isnan(y)) else x
+    if op == Opcode.FREM:
+        return float(np.fmod(x, y))
     if op <= Opcode.ITOF:
-        return (
-            np.fmod(x, y)
-            if op == Opcode.FREM
-            else np.floor(x)
-            if op == Opcode.FFLOOR
-            else np.rint(x)
-            if op == Opcode.FRINT
-            else x
-        )
+        return np.floor(x) if op == Opcode.FFLOOR else np.rint(x) if op == Opcode.FRINT else x
     if op <= Opcode.ROUND_BF16:
         return _narrowed(state, x, 11 if op == Opcode.ROUND_FP16 else 8, 0.0)
     return _function(op, x, y)

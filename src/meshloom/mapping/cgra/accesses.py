@@ -15,11 +15,10 @@ import numpy as np
 from meshloom.design.cgra import Context, LoopCounts
 from meshloom.ir import walk
 from meshloom.ir.arguments import Argument
-from meshloom.ir.expressions import NOWHERE, scalar
+from meshloom.ir.expressions import NOWHERE, assignment, scalar
 from meshloom.ir.function import (
     Apply,
     ArrayVar,
-    Assign,
     Const,
     Expr,
     For,
@@ -32,7 +31,8 @@ from meshloom.ir.function import (
     Var,
     While,
 )
-from meshloom.mapping.cgra.addresses import Access, Address
+from meshloom.ir.ops import select_of
+from meshloom.mapping.cgra.addresses import Address, HeapAccess
 from meshloom.mapping.cgra.dfg import in_order
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Item, Nest, NestLoop, Put, Value, around, inputs
@@ -60,21 +60,16 @@ class AccessCounter:
         self,
         function: Function,
         nest: Nest,
-        addresses: Mapping[Access, Address],
+        addresses: Mapping[HeapAccess, Address],
         forms: Forms,
         trip_counts: Mapping[NestLoop | None, LoopCounts],
         args: Mapping[str, Argument],
     ) -> None:
-        self.function, self.addresses, self.forms, self.trip_counts, self.args = (
-            function,
-            addresses,
-            forms,
-            trip_counts,
-            args,
-        )
+        self.function, self.addresses, self.forms = function, addresses, forms
+        self.trip_counts, self.args = trip_counts, args
         self.steps = in_order(nest).steps
         self.arrays = {array.name: array for array in function.arrays}
-        self.ahead: dict[Access, int] = {}
+        self.ahead: dict[HeapAccess, int] = {}
         """For a load in an open loop, the iterations past the last in which it is issued before they are cancelled."""
 
     def counted(self, contexts: Sequence[Context]) -> HeapAccesses:
@@ -84,14 +79,14 @@ class AccessCounter:
             + self.trip_counts[access.scope].entered * self.ahead.get(access, 0)
             for access in self.addresses
         }
-        speculated, shares = _speculated(self.function), dict[Access, float]()
+        speculated, shares = _speculated(self.function), dict[HeapAccess, float]()
         doubtful = [each for each in self.addresses if issued[each] and self._may_miss(each, speculated)]
-        cuts = {access: self._deciding(access) for access in doubtful}
-        given = [access for access in doubtful if self._is_given(cuts[access])]
+        deciding = {access: self._deciding(access) for access in doubtful}
+        given = [access for access in doubtful if self._is_given(deciding[access])]
         sampled = []
         for serial in (False, True):
-            accesses = [access for access in given if _is_serial(cuts[access]) == serial]
-            items = set[Item]().union(*map(cuts.__getitem__, accesses))
+            accesses = [access for access in given if _is_serial(deciding[access]) == serial]
+            items = set[Item]().union(*map(deciding.__getitem__, accesses))
             strides, thinned = ({}, False) if serial else self._strides(items)
             if accesses and self._length(items, strides) <= LONGEST_RUN:
                 shares |= _CountingFunction(self, accesses, items, strides).shares()
@@ -107,10 +102,10 @@ class AccessCounter:
         assumed = [f"the guarded accesses to {self._names(each)} {how}" for how, each in notes.items() if each]
         return HeapAccesses(dict(totals[0]), dict(totals[1]), assumed)
 
-    def _names(self, accesses: Iterable[Access]) -> str:
+    def _names(self, accesses: Iterable[HeapAccess]) -> str:
         return ", ".join(dict.fromkeys(self.addresses[access].array for access in accesses))
 
-    def _running_ahead(self, contexts: Sequence[Context]) -> Iterator[tuple[Access, int]]:
+    def _running_ahead(self, contexts: Sequence[Context]) -> Iterator[tuple[HeapAccess, int]]:
         for context in (context for context in contexts if context.counter is None):
             issues = [(each, each.stage * context.ii + w.slot) for w in context.words if (each := w.instruction)]
             stop = max(time for instruction, time in issues if instruction.stops)
@@ -119,7 +114,7 @@ class AccessCounter:
                 if isinstance(access, Value) and access.scope and access.scope.number == context.loop:
                     yield access, max(0, stop - times[address.array, address.offset, access.span]) // context.ii
 
-    def _may_miss(self, access: Access, speculated: set[str]) -> bool:
+    def _may_miss(self, access: HeapAccess, speculated: set[str]) -> bool:
         if isinstance(access, Put):
             return not access.guard.constant
         address = self.addresses[access]
@@ -128,7 +123,7 @@ class AccessCounter:
         low, high = self.forms.interval(address.form)
         return bool(address.checked) or not 0 <= low <= high < prod(self.arrays[address.array].shape)
 
-    def _deciding(self, access: Access) -> set[Item]:
+    def _deciding(self, access: HeapAccess) -> set[Item]:
         """All that decides whether an access is issued and reaches the heap."""
         found: set[Item] = set()
         pending: list[Item] = [*around(access.scope), *([access.guard] if isinstance(access, Put) else access.args)]
@@ -177,22 +172,22 @@ class _CountingFunction:
     """The `items` of a nest as a function, which returns how often each access is issued and how often it arrives."""
 
     def __init__(
-        self, nest: AccessCounter, accesses: list[Access], items: set[Item], strides: Mapping[NestLoop, int]
+        self, counter: AccessCounter, accesses: list[HeapAccess], items: set[Item], strides: Mapping[NestLoop, int]
     ) -> None:
-        self.nest, self.items, self.strides = nest, items, strides
+        self.counter, self.items, self.strides = counter, items, strides
         self.counts = {each: (Var(f"issued{n}", "int"), Var(f"arrived{n}", "int")) for n, each in enumerate(accesses)}
-        self.scalars: dict[str, Any] = {each.name: each.value for each in nest.function.scalars} | dict(nest.args)
+        self.scalars: dict[str, Any] = {each.name: each.value for each in counter.function.scalars} | dict(counter.args)
 
-    def shares(self) -> dict[Access, float]:
-        """None of them, if the run faults or is too long."""
+    def shares(self) -> dict[HeapAccess, float]:
+        """The share of each access's issues that reach the heap. Empty if the run faults or is too long."""
         from meshloom.interp.arithmetic import Arithmetic
         from meshloom.interp.vm import Mode, VirtualMachine
 
-        read = [self.nest.arrays[name] for name in sorted(_read(self.items))]
+        read = [self.counter.arrays[name] for name in sorted(_read(self.items))]
         arrays = tuple(ArrayVar(each.name, each.precision, (prod(each.shape),), each.role) for each in read)
         results = tuple(Returned(each.name) for pair in self.counts.values() for each in pair)
         function = Function("accesses", (), arrays, self._block(None, Const(0)), results)
-        args = {each.name: np.ravel(self.nest.args[each.name]) for each in arrays if each.role == "parameter"}
+        args = {each.name: np.ravel(self.counter.args[each.name]) for each in arrays if each.role == "parameter"}
         if not (ran := VirtualMachine(function, Arithmetic()).run(args, Mode.NEAREST, steps=LONGEST_RUN)):
             return {}
         found = {access: [ran.scalars[each.name] for each in pair] for access, pair in self.counts.items()}
@@ -207,12 +202,15 @@ class _CountingFunction:
     def _block(self, scope: NestLoop | None, past: Expr) -> tuple[Stmt, ...]:
         """`past` is how many iterations this one is past its loop's last."""
         body: list[Stmt] = []
-        for item in self.nest.steps[scope]:
+        for item in self.counter.steps[scope]:
             if isinstance(item, Value | Put) and item in self.counts:
                 issued, arrived = self.counts[item]
                 happens = scalar("ne", self._of(item.guard), 0) if isinstance(item, Put) else self._inside(item)
-                both = _set(issued, scalar("add", issued, 1)), _set(arrived, scalar("add", arrived, happens))
-                body.append(_when(scalar("le", past, self.nest.ahead.get(item, 0)), *both))
+                both = (
+                    assignment(issued, scalar("add", issued, 1)),
+                    assignment(arrived, scalar("add", arrived, happens)),
+                )
+                body.append(_when(scalar("le", past, self.counter.ahead.get(item, 0)), *both))
             if item not in self.items:
                 continue
             if isinstance(item, NestLoop):
@@ -221,21 +219,22 @@ class _CountingFunction:
                 store = Store(item.array, (self._address(item),), self._of(item.value), NOWHERE)
                 body.append(_when(scalar("select", past, 0, self._of(item.guard)), store))
             elif isinstance(item, Value):
-                body.append(_set(_variable(item), self._computed(item)))
+                body.append(assignment(_variable(item), self._computed(item)))
         return tuple(body)
 
-    def _address(self, access: Access) -> Expr:
+    def _address(self, access: HeapAccess) -> Expr:
         base, index = map(self._of, access.index if isinstance(access, Put) else access.args)
-        return scalar("add", scalar("add", base, index), self.nest.addresses[access].offset)
+        return scalar("add", scalar("add", base, index), self.counter.addresses[access].offset)
 
     def _inside(self, load: Value) -> Expr:
-        return _below(self._address(load), Const(prod(self.nest.arrays[load.detail].shape)))
+        return _below(self._address(load), Const(prod(self.counter.arrays[load.detail].shape)))
 
     def _computed(self, value: Value) -> Expr:
         args = [self._of(each) for each in value.args]
         if value.op == "load":
-            op, fault = ("fselect", Const(inf)) if value.kind == "float" else ("select", _FAULT)
-            return scalar(op, self._inside(value), Load(value.detail, (self._address(value),), NOWHERE), fault)
+            loaded = Load(value.detail, (self._address(value),), NOWHERE)
+            fault = Const(inf) if value.kind == "float" else _FAULT
+            return scalar(select_of(value.kind), self._inside(value), loaded, fault)
         if value.op == "bound":
             return scalar("select", _below(*args), args[0], _FAULT)
         result = scalar(value.op, *args)
@@ -244,22 +243,26 @@ class _CountingFunction:
     def _loop(self, loop: NestLoop) -> list[Stmt]:
         carries = [carry for carry in loop.carries if carry.value in self.items]
         past, nexts = Var(f"past{loop.number}", "int"), [_variable(carry.value, "next") for carry in carries]
-        first = [_set(_variable(end), self._of(carry.init)) for carry in carries for end in (carry.value, carry.final)]
-        body = [*self._block(loop, past), *map(_set, nexts, (self._of(carry.next) for carry in carries))]
-        body.append(_when(scalar("eq", past, 0), *map(_set, (_variable(carry.final) for carry in carries), nexts)))
+        first = [
+            assignment(_variable(end), self._of(carry.init)) for carry in carries for end in (carry.value, carry.final)
+        ]
+        body = [*self._block(loop, past), *map(assignment, nexts, (self._of(carry.next) for carry in carries))]
+        body.append(
+            _when(scalar("eq", past, 0), *map(assignment, (_variable(carry.final) for carry in carries), nexts))
+        )
         if loop.again:
             body.append(
-                _set(past, scalar("select", past, scalar("add", past, 1), scalar("eq", self._of(loop.again), 0)))
+                assignment(past, scalar("select", past, scalar("add", past, 1), scalar("eq", self._of(loop.again), 0)))
             )
-        body += map(_set, (_variable(carry.value) for carry in carries), nexts)
+        body += map(assignment, (_variable(carry.value) for carry in carries), nexts)
         if loop.again:
-            most = max((ahead for load, ahead in self.nest.ahead.items() if load.scope is loop), default=0)
+            most = max((ahead for load, ahead in self.counter.ahead.items() if load.scope is loop), default=0)
             repeated: Stmt = While(scalar("le", past, most), tuple(body), NOWHERE)
         else:
             (start, stop), stride = map(self._of, loop.bounds), self.strides.get(loop, 1)
             middle = scalar("add", start, stride // 2 * loop.step)
             repeated = For(_variable(loop.index).name, middle, stop, stride * loop.step, tuple(body), NOWHERE)
-        return [*first, _set(past, Const(0)), _when(self._of(loop.guard), repeated)]
+        return [*first, assignment(past, Const(0)), _when(self._of(loop.guard), repeated)]
 
 
 def _speculated(function: Function) -> set[str]:
@@ -288,10 +291,6 @@ def _variable(value: Value, prefix: str = "value") -> Var:
 
 def _below(index: Expr, size: Expr) -> Expr:
     return scalar("and", scalar("le", 0, index), scalar("lt", index, size))
-
-
-def _set(target: Var, value: Expr) -> Stmt:
-    return Assign(target, value, NOWHERE)
 
 
 def _when(condition: Expr, *body: Stmt) -> Stmt:

@@ -15,7 +15,7 @@ from meshloom.mapping.lowering.linear import Form
 from meshloom.mapping.lowering.nest import Item, Nest, NestLoop, Put, Value, depth
 from meshloom.mapping.lowering.values import Values
 
-Access = Value | Put
+HeapAccess = Value | Put
 
 
 class Address(NamedTuple):
@@ -28,7 +28,7 @@ class Address(NamedTuple):
     checked: tuple[int, ...]
 
 
-def flatten(function: Function, nest: Nest, values: Values) -> dict[Access, Address]:
+def flatten(function: Function, nest: Nest, values: Values) -> dict[HeapAccess, Address]:
     """Rewrites the index of every access in place, as the part that outer loops decide and the rest.
 
     The port checks the address against the whole array. So only an axis after the first needs a check of its own,
@@ -36,8 +36,8 @@ def flatten(function: Function, nest: Nest, values: Values) -> dict[Access, Addr
     """
     shapes = {array.name: array.shape for array in function.arrays}
     steps = in_order(nest).steps
-    operands: dict[Access, tuple[Value, ...]] = {}
-    addresses: dict[Access, Address] = {}
+    operands: dict[HeapAccess, tuple[Value, ...]] = {}
+    addresses: dict[HeapAccess, Address] = {}
     for access in (item for items in steps.values() for item in items if is_access(item)):
         array, index = (access.array, access.index) if isinstance(access, Put) else (access.detail, access.args)
         shape, axes = shapes[array], []
@@ -52,7 +52,7 @@ def flatten(function: Function, nest: Nest, values: Values) -> dict[Access, Addr
                 axes.append(axis)
                 seen = seen if checked.scope is access.scope else form
             built, meant = built.plus(form, prod(shape[axis + 1 :])), meant.plus(seen, prod(shape[axis + 1 :]))
-        inner = sorted(built.unknowns, key=lambda term: (depth(term.scope), term.serial))[-1:]
+        inner = _outermost_first(built)[-1:]
         parts = built.without(inner), built.plus(built.without(inner), -1)
         operands[access] = tuple(_sum(part, values, access.span) for part in parts)
         addresses[access] = Address(array, built.const, meant, tuple(axes))
@@ -65,22 +65,26 @@ def flatten(function: Function, nest: Nest, values: Values) -> dict[Access, Addr
     return addresses
 
 
-def is_access(item: Item) -> TypeGuard[Access]:
+def is_access(item: Item) -> TypeGuard[HeapAccess]:
     return isinstance(item, Put) or (isinstance(item, Value) and item.op == "load")
+
+
+def _outermost_first(form: Form) -> list[Value]:
+    return sorted(form.unknowns, key=lambda term: (depth(term.scope), term.serial))
 
 
 def _sum(form: Form, values: Values, span: Span) -> Value:
     """The form without its constant, outer terms first so that their sum leaves the inner loops."""
     total = None
-    for term in sorted(form.unknowns, key=lambda term: (depth(term.scope), term.serial)):
+    for term in _outermost_first(form):
         scaled = values.apply("mul", (term, values.const(form.coefficient(term))), span)
         total = values.apply("add", (total, scaled), span) if total else scaled
     return total or values.const(0)
 
 
 def conflicts(
-    accesses: list[Access], addresses: dict[Access, Address], loop: NestLoop | None
-) -> Iterator[tuple[Access, Access, int]]:
+    accesses: list[HeapAccess], addresses: dict[HeapAccess, Address], loop: NestLoop | None
+) -> Iterator[tuple[HeapAccess, HeapAccess, int]]:
     """(earlier, later, iterations between) for the accesses of one body that may reach the same element."""
     symbols = Symbols[Value](lambda term: _definition(term, loop))
     loops = (loop.index,) if loop else ()

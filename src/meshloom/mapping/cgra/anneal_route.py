@@ -154,10 +154,15 @@ def _propose(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement, task: i
     return bool(graph.allowed[other * fabric.elements + move[4]])
 
 
+def _move_length(move: Ints) -> int:
+    """It has three numbers for one task, or for each of two."""
+    return 3 if move[3] < 0 else 6
+
+
 def _exchange(placed: TaskPlacement) -> None:
     """Makes the proposed move, and turns the proposal into its undoing."""
     move = placed.move
-    for at in range(0, 3 if move[3] < 0 else 6, 3):
+    for at in range(0, _move_length(move), 3):
         task = move[at]
         placed.site[task], move[at + 1] = move[at + 1], placed.site[task]
         placed.time[task], move[at + 2] = move[at + 2], placed.time[task]
@@ -180,7 +185,7 @@ def _slots_free(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement) -> b
 def _commit(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement) -> None:
     move = placed.move
     for claiming in range(2):
-        for at in range(0, 3 if move[3] < 0 else 6, 3):
+        for at in range(0, _move_length(move), 3):
             task = move[at]
             site, time = (placed.site[task], placed.time[task]) if claiming else (move[at + 1], move[at + 2])
             for cycle in range(graph.interval[task]):
@@ -190,7 +195,7 @@ def _commit(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement) -> None:
 def _estimate(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement, urgency: float) -> float:
     """The moved tasks' share of the cost: hops, waits, and cycles that their edges are short of."""
     total = 0.0
-    for at in range(0, 3 if placed.move[3] < 0 else 6, 3):
+    for at in range(0, _move_length(placed.move), 3):
         task = placed.move[at]
         total += graph.gravity[task] * placed.time[task]
         for edge_number in range(graph.first[task], graph.first[task + 1]):
@@ -334,7 +339,7 @@ def _copy_tree(routes: Routes, source: int, copy: int, usage: int) -> None:
 def _list_touched(graph: TaskGraph, fabric: LinkTable, placed: TaskPlacement, routes: Routes) -> int:
     """Lists the trees that a move changes, and counts them; 0 if the move breaks a dependence."""
     count = 0
-    for at in range(0, 3 if placed.move[3] < 0 else 6, 3):
+    for at in range(0, _move_length(placed.move), 3):
         task = placed.move[at]
         for edge_number in range(graph.first[task], graph.first[task + 1]):
             edge = graph.incident[edge_number]

@@ -17,13 +17,13 @@ from meshloom.design.cgra import (
 from meshloom.errors import BadInput, Span
 from meshloom.ir.function import Function
 from meshloom.ir.ops import Kind
-from meshloom.mapping.cgra.addresses import Access, Address, conflicts, is_access
-from meshloom.mapping.cgra.dfg import Dfg, DfgNode, Input, Order, Wire, in_order
+from meshloom.mapping.cgra.addresses import Address, HeapAccess, conflicts, is_access
+from meshloom.mapping.cgra.dfg import CellInput, Dfg, DfgNode, Precedence, Wire, in_order
 from meshloom.mapping.cgra.scheduler import MAX_TASKS
 from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestCarry, NestLoop, Put, Value
 from meshloom.target.cgra import Cgra
 
-Packer = Callable[[NestLoop, list[Item]], set[Item]]
+LaneChooser = Callable[[NestLoop, list[Item]], set[Item]]
 """Chooses the items of an innermost loop that work on packed lanes."""
 
 
@@ -38,9 +38,9 @@ class ContextCutter:
         self,
         function: Function,
         nest: Nest,
-        addresses: dict[Access, Address],
+        addresses: dict[HeapAccess, Address],
         target: Cgra,
-        packer: Packer,
+        choose_packed: LaneChooser,
         serial: Container[NestLoop],
     ) -> None:
         self.dfgs: dict[Dfg, NestLoop | None] = {}
@@ -48,12 +48,12 @@ class ContextCutter:
         self.scalars = [ScalarWord(scalar.kind, scalar.name) for scalar in function.scalars]
         self.arguments = {scalar.name: number for number, scalar in enumerate(function.scalars)}
         self.results: dict[str, int] = {}
-        self._target, self._addresses, self._packer = target, addresses, packer
+        self._target, self._addresses, self._choose_packed = target, addresses, choose_packed
         self._outputs, self._serial = nest.outputs, serial
         ordered = in_order(nest)
         self._steps, self._read = ordered.steps, ordered.uses
         self._made: dict[Item, tuple[Dfg, DfgNode]] = {}
-        self._homes: dict[Value, int] = {}
+        self._scalar_of: dict[Value, int] = {}
         self._carried: dict[Value, Wire] = {}
         self.program = self._scope(None)
 
@@ -72,12 +72,12 @@ class ContextCutter:
             return Fixed("const", value.detail if value.kind == "float" else self._fitting(value.detail, span))
         if value.op == "argument":
             return Fixed("scalar", self.arguments[value.detail])
-        if value not in self._homes:
-            self._homes[value] = self._scalar(value.kind)
-            self._tap(self._made[value][0], value, value.span).capture = self._homes[value]
-        return Fixed("scalar", self._homes[value])
+        if value not in self._scalar_of:
+            self._scalar_of[value] = self._scalar(value.kind)
+            self._tap(self._made[value][0], value, value.span).capture = self._scalar_of[value]
+        return Fixed("scalar", self._scalar_of[value])
 
-    def _input(self, dfg: Dfg, value: Value, span: Span) -> Input:
+    def _input(self, dfg: Dfg, value: Value, span: Span) -> CellInput:
         if value in self._made and self._made[value][0] is dfg:
             return Wire(self._made[value][1])
         if value.op == "index" and value.detail.number == dfg.loop:
@@ -109,8 +109,10 @@ class ContextCutter:
             innermost = item not in self._serial and not any(isinstance(each, NestLoop) for each in self._steps[item])
             for carry in item.carries:
                 if not innermost or not self._is_always_entered(item):
-                    self._homes[carry.value] = self._homes[carry.final] = self._scalar(carry.init.kind, carry.variable)
-                    self._tap(block, carry.init, item.span).capture = self._homes[carry.value]
+                    self._scalar_of[carry.value] = self._scalar_of[carry.final] = self._scalar(
+                        carry.init.kind, carry.variable
+                    )
+                    self._tap(block, carry.init, item.span).capture = self._scalar_of[carry.value]
             program += self._issue(block, scope)
             program += self._pipeline(item) if innermost else [self._outer(item)]
             run = []
@@ -130,7 +132,7 @@ class ContextCutter:
         if scope.again:
             self._tap(block, scope.again, scope.span).capture = self.outer[scope]
         for carry in scope.carries:
-            self._tap(block, carry.next, carry.value.span).capture = self._homes[carry.value]
+            self._tap(block, carry.next, carry.value.span).capture = self._scalar_of[carry.value]
 
     def _is_always_entered(self, loop: NestLoop) -> bool:
         start, stop = [bound.constant for bound in loop.bounds] or (0, loop.step)
@@ -151,8 +153,8 @@ class ContextCutter:
     def _outer(self, loop: NestLoop) -> OuterLoop:
         scalar = self.outer[loop] = self._scalar("int")
         if loop.bounds:
-            self._homes[loop.index] = scalar
-        guard, carries = self._fixed(loop.guard, loop.span), tuple(self._homes[each.value] for each in loop.carries)
+            self._scalar_of[loop.index] = scalar
+        guard, carries = self._fixed(loop.guard, loop.span), tuple(self._scalar_of[each.value] for each in loop.carries)
         return OuterLoop(loop.number, guard, self._counter(loop), scalar, self._scope(loop), carries)
 
     def _block(self, items: list[Item]) -> Dfg:
@@ -164,10 +166,10 @@ class ContextCutter:
     def _pipeline(self, loop: NestLoop) -> list[Control]:
         """A carry is read from a stand-in, until the instruction that gives its next value is known."""
         items, name = self._steps[loop], f"loop at line {loop.span.line}" if loop.span.line else "loop"
-        packed = self._packer(loop, items)
+        packed = self._choose_packed(loop, items)
         dfg = Dfg(name, self._counter(loop), loop.number, self._target.lanes if packed else 1)
         for carry in loop.carries:
-            first = self._fixed(carry.value if carry.value in self._homes else carry.init, loop.span)
+            first = self._fixed(carry.value if carry.value in self._scalar_of else carry.init, loop.span)
             self._carried[carry.value] = Wire(DfgNode([]), 1, first, carry.variable)
         self._fill(dfg, items, loop, packed)
         stop = self._tap(dfg, loop.again, loop.span) if loop.again else None
@@ -177,7 +179,7 @@ class ContextCutter:
         if stop:
             stop.stops = True
             effects = [node for node in dfg.nodes if node.capture is not None or node.op in ("store", "check")]
-            dfg.orders += [Order(stop, node, 1, 1, "the loop's condition") for node in effects]
+            dfg.orders += [Precedence(stop, node, 1, 1, "the loop's condition") for node in effects]
         return self._issue(dfg, loop, self._fixed(loop.guard, loop.span))
 
     def _giver(self, dfg: Dfg, carry: NestCarry) -> DfgNode:
@@ -187,10 +189,10 @@ class ContextCutter:
         direct = isinstance(source, Wire) and not source.distance
         giver = source.node if direct and isinstance(source, Wire) else self._tap(dfg, carry.next, span)
         if carry.final in self._read:
-            if carry.final not in self._homes:
-                self._homes[carry.final] = self._scalar(carry.final.kind, carry.variable)
+            if carry.final not in self._scalar_of:
+                self._scalar_of[carry.final] = self._scalar(carry.final.kind, carry.variable)
             tap = self._tap(dfg, carry.next, span, fresh=dfg.counter is None) if direct else giver
-            tap.capture = self._homes[carry.final]
+            tap.capture = self._scalar_of[carry.final]
         return giver
 
     def _fill(self, dfg: Dfg, items: list[Item], loop: NestLoop | None, packed: set[Item]) -> None:
@@ -204,7 +206,7 @@ class ContextCutter:
         accesses = list(filter(is_access, items))
         for earlier, later, distance in conflicts(accesses, self._addresses, loop):
             nodes, why = (self._made[earlier][1], self._made[later][1]), f"the array {self._addresses[later].array}"
-            dfg.orders.append(Order(*nodes, distance // dfg.lanes, int(isinstance(earlier, Put)), why))
+            dfg.orders.append(Precedence(*nodes, distance // dfg.lanes, int(isinstance(earlier, Put)), why))
 
     def _cell(self, item: Item) -> tuple[CgraCell, tuple[Value, ...]]:
         assert not isinstance(item, NestLoop)

@@ -26,14 +26,14 @@ class Wire(NamedTuple):
     variable: str = ""
 
 
-Input = Fixed | Wire
+CellInput = Fixed | Wire
 
 
 @dataclass(eq=False)
 class DfgNode:
     """An instruction to be. Each cell's operands are still the `inputs` beside it."""
 
-    cells: list[tuple[CgraCell, list[Input]]]
+    cells: list[tuple[CgraCell, list[CellInput]]]
     capture: int | None = None
     stops: bool = False
     packed: bool = False
@@ -52,7 +52,7 @@ class DfgNode:
         return (each for _, inputs in self.cells for each in inputs if isinstance(each, Wire))
 
 
-class Order(NamedTuple):
+class Precedence(NamedTuple):
     """`later`, `distance` iterations on, starts at least `delay` cycles after `earlier`, because of `why`."""
 
     earlier: DfgNode
@@ -71,9 +71,9 @@ class Dfg:
     loop: int | None = None
     lanes: int = 1
     nodes: list[DfgNode] = field(default_factory=list)
-    orders: list[Order] = field(default_factory=list)
+    orders: list[Precedence] = field(default_factory=list)
 
-    def add(self, cell: CgraCell, inputs: list[Input], packed: bool = False) -> DfgNode:
+    def add(self, cell: CgraCell, inputs: list[CellInput], packed: bool = False) -> DfgNode:
         self.nodes.append(DfgNode([(cell, inputs)], packed=packed))
         return self.nodes[-1]
 

@@ -80,9 +80,9 @@ class _ModuloFormula:
         self.problem, self.corner, self.ii = problem, corner, ii
         self.clauses: list[list[int]] = []
         self.fresh = count(1)
-        homes = corner.homes(problem)
+        able_elements = corner.able_elements(problem)
         self.starts = [
-            {(site, time): next(self.fresh) for site in sorted(homes[task.units]) for time in window}
+            {(site, time): next(self.fresh) for site in sorted(able_elements[task.units]) for time in window}
             for task, window in zip(problem.tasks, windows, strict=True)
         ]
         sites = range(len(corner.sites))

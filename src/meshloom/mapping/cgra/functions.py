@@ -11,6 +11,7 @@ from meshloom.design.cgra import Bounds, CgraSchedule, Context, HeapArray, LoopC
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.arguments import argument
 from meshloom.ir.function import Function
+from meshloom.ir.ops import signed_range
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Options
 from meshloom.mapping.cgra.accesses import AccessCounter
@@ -41,30 +42,29 @@ def map_function(
     trip_counts, assumed = trip_counts_of(function, nest, args)
     addresses = flatten(function, nest, lowering.values)
     packing = Packing(function, addresses, target, args, options.lanes)
-    cut, contexts, bounds = _schedule_all(
+    cutter, contexts, bounds = _schedule_all(
         function.name,
         lambda serial: ContextCutter(function, nest, addresses, target, packing, serial),
         trip_counts,
         target,
         options,
     )
-    expected = [_context_counts(dfg, trip_counts[scope]) for dfg, scope in cut.dfgs.items()]
+    expected = [_context_counts(dfg, trip_counts[scope]) for dfg, scope in cutter.dfgs.items()]
     if any(context.lanes > 1 for context in contexts):
         assumed.append(f"values stay in the ranges that these arguments give them, which fit {target.packed}'s lanes")
     elif (options.lanes or 1) > 1:
         raise Refused(f"--lanes cannot be obeyed: {function.name} has no loop that can be pipelined", ["--lanes"])
     placed = _lay_out_words(contexts, expected, target)
-    op = Modulo(placed, cut.program, tuple(cut.scalars), cut.arguments, cut.results, heap)
-    loaded, stored, notes = AccessCounter(function, nest, addresses, lowering.values.forms, trip_counts, args).counted(
-        placed
-    )
-    outer = tuple(trip_counts[loop] for loop in cut.outer)
+    op = Modulo(placed, cutter.program, tuple(cutter.scalars), cutter.arguments, cutter.results, heap)
+    accesses = AccessCounter(function, nest, addresses, lowering.values.forms, trip_counts, args)
+    loaded, stored, notes = accesses.counted(placed)
+    outer = tuple(trip_counts[loop] for loop in cutter.outer)
     return op, CgraSchedule(tuple(bounds), tuple(expected), outer, (*assumed, *notes), loaded, stored)
 
 
 def _schedule_all(
     name: str,
-    cutter: Callable[[Container[NestLoop]], ContextCutter],
+    cut_with: Callable[[Container[NestLoop]], ContextCutter],
     trip_counts: Mapping[NestLoop | None, LoopCounts],
     target: Cgra,
     options: Options,
@@ -72,10 +72,10 @@ def _schedule_all(
     """A loop that cannot be pipelined is cut again as straight-line code, which has no recurrence to fit."""
     serial: dict[NestLoop, str] = {}
     while True:
-        cut, contexts, bounds = cutter(serial), [], []
-        if len(cut.scalars) > target.scalars:
-            raise exhausted(name, "the sequencer's scalars", len(cut.scalars), target.scalars)
-        for dfg, scope in cut.dfgs.items():
+        cutter, contexts, bounds = cut_with(serial), [], []
+        if len(cutter.scalars) > target.scalars:
+            raise exhausted(name, "the sequencer's scalars", len(cutter.scalars), target.scalars)
+        for dfg, scope in cutter.dfgs.items():
             fuse(dfg, target)
             try:
                 context, own_bounds = configure(
@@ -89,7 +89,7 @@ def _schedule_all(
             contexts.append(context)
             bounds.append(replace(own_bounds, serial=serial.get(scope, "") if scope else ""))
         else:
-            return cut, contexts, bounds
+            return cutter, contexts, bounds
 
 
 def _shorten_sums(function: Function, nest: Nest, values: Values, target: Cgra) -> None:
@@ -102,9 +102,8 @@ def _shorten_sums(function: Function, nest: Nest, values: Values, target: Cgra) 
             if carry.next.op == "select" or carry.value not in carry.next.args:
                 op, operand = update_of(carry, values, target.word_bits) or ("", carry.value)
                 regrouped = set(upstream([operand])).difference(upstream([carry.next]))
-                if any(each.op in ("add", "sub") for each in regrouped) and not integers_fit(
-                    function, target.word_bits - 1
-                ):
+                adds_terms = any(each.op in ("add", "sub") for each in regrouped)
+                if adds_terms and not integers_fit(function, target.word_bits - 1):
                     continue
                 if op in ("add", "min", "max", "and", "or", "xor") and target.sites_with(unit_of(op)):
                     carry.next = values.apply(op, (carry.value, operand), carry.next.span)
@@ -127,7 +126,9 @@ def _heap(function: Function, target: Cgra) -> dict[str, HeapArray]:
             missing = f"Precision({array.precision.name})"
             raise Refused(f"{target.name} lacks {missing}, the format of {array.name}", [missing])
         if not target.holds(prod(array.shape)):
-            raise exhausted(f"the array {array.name}", "addresses", prod(array.shape), 2 ** (target.word_bits - 1) - 1)
+            raise exhausted(
+                f"the array {array.name}", "addresses", prod(array.shape), signed_range(target.word_bits)[1]
+            )
         heap[array.name] = HeapArray(array.precision, base, prod(array.shape))
         base = ceil_div(heap[array.name].end, 8) * 8
     if base > target.sram_bytes:

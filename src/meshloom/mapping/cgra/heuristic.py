@@ -33,7 +33,7 @@ class Attempt(NamedTuple):
 
 def search(problem: ModuloProblem, corner: Corner, ii: int, seed: int, budget: int) -> Attempt:
     """No try starts once `budget` steps are spent, and none routes for more than half of them."""
-    homes = corner.homes(problem)
+    able_elements = corner.able_elements(problem)
     graph, fabric = _graph(problem, corner, ii), _fabric(corner, ii)
     nearest, least_overuse, steps = problem.earliest(ii)[0], np.inf, 0
     tries = len(EFFORTS) - sum(graph.tasks * ii > size for size in SIZES)
@@ -41,7 +41,7 @@ def search(problem: ModuloProblem, corner: Corner, ii: int, seed: int, budget: i
         if steps >= budget:
             break
         steps += MOVE_STEPS * moves * graph.tasks
-        placed = _first_fit(problem, [homes[task.units] for task in problem.tasks], fabric, seed * 64 + attempt)
+        placed = _first_fit(problem, [able_elements[task.units] for task in problem.tasks], fabric, seed * 64 + attempt)
         if placed is None:
             break
         if not _place(graph, fabric, placed, moves * graph.tasks):
@@ -76,7 +76,7 @@ def _ints(values: Iterable[int]) -> Ints:
 
 def _graph(problem: ModuloProblem, corner: Corner, ii: int) -> anneal_route.TaskGraph:
     """An edge weighs more the less slack its tightest recurrence has, since no later stage can make up for it."""
-    tasks, edges, homes = problem.tasks, problem.edges, corner.homes(problem)
+    tasks, edges, able_elements = problem.tasks, problem.edges, corner.able_elements(problem)
     incident: list[list[int]] = [[] for _ in tasks]
     for number, edge in enumerate(edges):
         for end in {edge.producer, edge.consumer}:
@@ -93,7 +93,7 @@ def _graph(problem: ModuloProblem, corner: Corner, ii: int) -> anneal_route.Task
         edges=len(edges),
         latency=_ints(task.latency for task in tasks),
         interval=_ints(task.interval for task in tasks),
-        allowed=_ints(element in homes[task.units] for task in tasks for element in range(len(corner.sites))),
+        allowed=_ints(element in able_elements[task.units] for task in tasks for element in range(len(corner.sites))),
         first=_ints(accumulate(map(len, incident), initial=0)),
         incident=_ints(number for numbers in incident for number in numbers),
         producer=_ints(edge.producer for edge in edges),
@@ -116,18 +116,18 @@ def _fabric(corner: Corner, ii: int) -> anneal_route.LinkTable:
 
 
 def _first_fit(
-    problem: ModuloProblem, homes: list[frozenset[int]], fabric: anneal_route.LinkTable, seed: int
+    problem: ModuloProblem, able_elements: list[frozenset[int]], fabric: anneal_route.LinkTable, seed: int
 ) -> anneal_route.TaskPlacement | None:
     """Gives each task free slots, the most confined first. Dependences are left to the annealer."""
     ii, tasks, times = fabric.ii, problem.tasks, problem.earliest(fabric.ii)[0]
     sites, owner = [0] * len(tasks), [-1] * (fabric.elements * ii)
-    wanted = [sum(1 / len(home) for home in homes if element in home) for element in range(fabric.elements)]
-    for task in sorted(range(len(tasks)), key=lambda task: (len(homes[task]), -tasks[task].interval)):
+    wanted = [sum(1 / len(able) for able in able_elements if element in able) for element in range(fabric.elements)]
+    for task in sorted(range(len(tasks)), key=lambda task: (len(able_elements[task]), -tasks[task].interval)):
         held = range(tasks[task].interval)
         starts = range(times[task], times[task] + ii)
         free = (
             (site, time)
-            for site in sorted(homes[task], key=lambda site: (wanted[site], site))
+            for site in sorted(able_elements[task], key=lambda site: (wanted[site], site))
             for time in starts
             if time % ii % len(held) == 0 and all(owner[site * ii + (time + cycle) % ii] < 0 for cycle in held)
         )

@@ -4,17 +4,19 @@ from collections.abc import Mapping
 from math import prod
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from meshloom import progress
+from meshloom.analysis.variables import is_seen
 from meshloom.design.cgra import ONCE, CgraCell, CgraSchedule, Modulo, RunContext
 from meshloom.design.design import FORMAT, Design, Phase, Stage
 from meshloom.design.netlist import Unit
 from meshloom.design.region import Region
-from meshloom.errors import BadInput, Refused, exhausted
+from meshloom.errors import BadInput, Refused, exhausted, flag_of
 from meshloom.ir.dataflow_graph import UNITS, DataflowGraph, units_of
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
+from meshloom.ir.gemm_graph import operand_tensors
 from meshloom.ir.gemm_nest import as_function, block_of
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Dataflow, Options
@@ -63,7 +65,7 @@ def _check_options(workload: Gemm | Function | DataflowGraph, target: Cgra, opti
     for name, given in asdict(options).items():
         whole = name == "tile_k" and isinstance(workload, Gemm) and (given or 0) >= workload.k
         if given != getattr(Options(), name) and not whole and given not in obeyed.get(name, ()):
-            flag, lanes = f"--{name.replace('_', '-')}", f"has {target.lanes} to a word and " * (name == "lanes")
+            flag, lanes = flag_of(name), f"has {target.lanes} to a word and " * (name == "lanes")
             why = f"{target.name} {lanes}runs one copy of each loop from its heap, an iteration at a time"
             raise Refused(f"{flag} cannot be obeyed: {why}", [flag])
 
@@ -72,14 +74,10 @@ def _tensors(workload: Gemm | Function | DataflowGraph) -> tuple[Tensor, ...]:
     if isinstance(workload, DataflowGraph):
         return ()
     if isinstance(workload, Gemm):
-        return tuple(
-            Tensor(name, workload.precision(name), operand.shape, "output" if name == "C" else "input", "sram")
-            for name, operand in workload.storage.items()
-        )
-    returned = {result.name for result in workload.results}
+        return tuple(replace(tensor, tier="sram") for tensor in operand_tensors(workload))
     tensors = []
     for array in workload.arrays:
-        shown = array.writes_through or array.name in returned
+        shown = is_seen(workload, array)
         if array.role == "parameter":
             tensors.append(Tensor(array.name, array.precision, array.shape, "inout" if shown else "input", "sram"))
         else:

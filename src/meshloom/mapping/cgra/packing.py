@@ -2,16 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from math import inf
 
 import numpy as np
 
-from meshloom.analysis.intervals import Interval, of_operation
+from meshloom.analysis.intervals import ANY, Interval, of_operation
 from meshloom.analysis.variables import stored
 from meshloom.errors import Refused
 from meshloom.ir.arguments import Argument
 from meshloom.ir.function import Function
-from meshloom.mapping.cgra.addresses import Access, Address, conflicts, is_access
+from meshloom.ir.ops import signed_range
+from meshloom.mapping.cgra.addresses import Address, HeapAccess, conflicts, is_access
 from meshloom.mapping.lowering.nest import Item, NestLoop, Put, Value, inputs, upstream
 from meshloom.target.cgra import Cgra
 from meshloom.target.cgra_encoding import PACKED_OPS
@@ -28,7 +28,7 @@ class Packing:
     def __init__(
         self,
         function: Function,
-        addresses: dict[Access, Address],
+        addresses: dict[HeapAccess, Address],
         target: Cgra,
         args: Mapping[str, Argument],
         lanes: int | None,
@@ -91,19 +91,18 @@ class Packing:
     def _fits(self, root: Value) -> bool:
         ranges: dict[Value, Interval] = {}
         for value in upstream([root]):
-            ranges[value] = self._range(value, [ranges.get(arg, (-inf, inf)) for arg in value.args])
-        half = 1 << self._bits - 1
-        return -half <= ranges[root][0] and ranges[root][1] < half
+            ranges[value] = self._range(value, [ranges.get(arg, ANY) for arg in value.args])
+        least, most = signed_range(self._bits)
+        return least <= ranges[root][0] and ranges[root][1] <= most
 
     def _range(self, value: Value, args: list[Interval]) -> Interval:
         if value.kind != "int":
-            return -inf, inf
+            return ANY
         if value.op == "const":
             return value.detail, value.detail
         if value.op in ("argument", "load") and np.size(self._known.get(value.detail, ())):
             return int(np.min(self._known[value.detail])), int(np.max(self._known[value.detail]))
         if value.op == "load":
-            half = 2 ** (self._precisions[value.detail].bits - 1)
-            return -half, half - 1
+            return signed_range(self._precisions[value.detail].bits)
         narrow = all(low >= -(2**31) and high < 2**31 for low, high in args)
-        return of_operation(value.op, args) if value.op in PACKED_OPS and narrow else (-inf, inf)
+        return of_operation(value.op, args) if value.op in PACKED_OPS and narrow else ANY

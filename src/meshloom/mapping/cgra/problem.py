@@ -94,6 +94,10 @@ class ModuloProblem:
         rank = {task: place for place, task in enumerate(order.static_order())}
         return sorted(self.edges, key=lambda edge: rank[edge.producer])
 
+    def length(self, times: list[int]) -> int:
+        """The cycles of one iteration whose tasks start at those times."""
+        return max((time + task.latency for time, task in zip(times, self.tasks, strict=True)), default=0)
+
     def within(self, tasks: list[int]) -> "ModuloProblem":
         """The relaxation that keeps only `tasks`."""
         number = {task: place for place, task in enumerate(tasks)}
@@ -133,7 +137,7 @@ class Corner:
             np.minimum(hops, hops[:, via, None] + hops[via], out=hops)
         return hops
 
-    def homes(self, problem: ModuloProblem) -> dict[frozenset[str], frozenset[int]]:
+    def able_elements(self, problem: ModuloProblem) -> dict[frozenset[str], frozenset[int]]:
         """The elements that can run each kind of task."""
         return {
             units: frozenset(at for at, site in enumerate(self.sites) if all(self.target.has(site, u) for u in units))
@@ -151,18 +155,18 @@ class CountingBounds(NamedTuple):
 
 def counting_bounds(problem: ModuloProblem, corner: Corner) -> CountingBounds | None:
     """Each set of elements must find slots for the tasks that can run nowhere else. None if a task has no element."""
-    homes = corner.homes(problem)
-    if not all(homes.values()):
+    able_elements = corner.able_elements(problem)
+    if not all(able_elements.values()):
         return None
     slots: Counter[frozenset[str]] = Counter()
     for task in problem.tasks:
         slots[task.units] += task.interval
     resource, memory, scarce = ceil_div(slots.total(), len(corner.sites)), 0, ""
-    for units, home in homes.items():
-        rivals = [other for other in homes if homes[other] <= home]
-        if MEMORY in units and len(home) == len(corner.sites):  # then it is the elements that the others take
+    for units, able in able_elements.items():
+        rivals = [other for other in able_elements if able_elements[other] <= able]
+        if MEMORY in units and len(able) == len(corner.sites):  # then it is the elements that the others take
             rivals = [other for other in rivals if MEMORY in other]
-        bound = ceil_div(sum(slots[other] for other in rivals), len(home))
+        bound = ceil_div(sum(slots[other] for other in rivals), len(able))
         bound = max([bound, *(task.interval for task in problem.tasks if task.units == units)])
         if MEMORY in units:
             memory = max(memory, bound)

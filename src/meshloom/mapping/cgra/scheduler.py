@@ -76,18 +76,15 @@ def schedule(problem: ModuloProblem, target: Cgra, seed: int, what: str) -> Sche
 def _in_flight(problem: ModuloProblem, target: Cgra) -> int:
     """The least II that the recurrences allow, and at which the longest chain fits the sequencer's stages."""
 
-    def length(ii: int) -> int:
-        return max(time + task.latency for time, task in zip(problem.earliest(ii)[0], problem.tasks, strict=True))
-
     ii = max(1, problem.recurrence[0])
-    while length(ii) > target.stages * ii:
+    while problem.length(problem.earliest(ii)[0]) > target.stages * ii:
         ii += 1
     return ii
 
 
 def _lacking(problem: ModuloProblem, corner: Corner, what: str, where: str) -> Refused:
     alu = {operation.alu for operation in OPS.values()}
-    absent = [unit for units, home in corner.homes(problem).items() if not home for unit in sorted(units)]
+    absent = [unit for units, able in corner.able_elements(problem).items() if not able for unit in sorted(units)]
     missing = [unit if unit == MEMORY else f"Alu({unit})" if unit in alu else f"Func({unit})" for unit in absent]
     return Refused(f"{what} needs {', '.join(missing)}, which {where}", missing)
 
@@ -133,10 +130,7 @@ def _finished(mapping: ModuloMapping, problem: ModuloProblem, corner: Corner) ->
     """The mapping in the target's terms; None if it has more stages than the sequencer."""
     first, sites = min(mapping.times, default=0), corner.sites
     times = [time - first for time in mapping.times]
-    if any(
-        (time + task.latency - 1) // mapping.ii >= corner.target.stages
-        for time, task in zip(times, problem.tasks, strict=True)
-    ):
+    if problem.length(times) > corner.target.stages * mapping.ii:
         return None
     routes = [[Hop(time - first, sites[start], sites[end]) for time, start, end in tree] for tree in mapping.routes]
     return ModuloMapping(mapping.ii, [sites[element] for element in mapping.sites], times, routes)

@@ -10,14 +10,14 @@ from meshloom.cost.objective import Objective
 from meshloom.design.cgra import Bounds, CgraOperand, Context, Fixed, Instruction, LoopCounts, Place, Word
 from meshloom.errors import Refused
 from meshloom.ir.workload import Options
-from meshloom.mapping.cgra.dfg import Dfg, Input
+from meshloom.mapping.cgra.dfg import CellInput, Dfg
 from meshloom.mapping.cgra.problem import ModuloMapping, ModuloProblem
 from meshloom.mapping.cgra.scheduler import schedule
 from meshloom.target.cgra import Cgra
 
 RESTARTS = 6
 
-Moves = dict[tuple[int, int], list[tuple[Place, Place]]]
+MovesByWord = dict[tuple[int, int], list[tuple[Place, Place]]]
 
 
 def configure(
@@ -50,7 +50,7 @@ def _context(dfg: Dfg, problem: ModuloProblem, mapping: ModuloMapping) -> Contex
     ii, number = mapping.ii, {node: task for task, node in enumerate(dfg.nodes)}
     places, moves = _route(problem, mapping)
 
-    def operand(source: Input, site: int, time: int) -> CgraOperand:
+    def operand(source: CellInput, site: int, time: int) -> CgraOperand:
         if isinstance(source, Fixed):
             return CgraOperand(fixed=source)
         return CgraOperand(
@@ -66,15 +66,14 @@ def _context(dfg: Dfg, problem: ModuloProblem, mapping: ModuloMapping) -> Contex
             time // ii, cells, node.capture, node.stops, node.packed, node.number
         )
     words = tuple(Word(*at, instructions.get(at), tuple(moves.get(at, ()))) for at in sorted({*instructions, *moves}))
-    length = max(time + task.latency for time, task in zip(mapping.times, problem.tasks, strict=True))
-    return Context(dfg.name, ii, length, dfg.counter, words, dfg.loop, dfg.lanes)
+    return Context(dfg.name, ii, problem.length(mapping.times), dfg.counter, words, dfg.loop, dfg.lanes)
 
 
-def _route(problem: ModuloProblem, mapping: ModuloMapping) -> tuple[dict[tuple[int, int, int], Place], Moves]:
+def _route(problem: ModuloProblem, mapping: ModuloMapping) -> tuple[dict[tuple[int, int, int], Place], MovesByWord]:
     """Where each task's result is, by element and cycle, and the moves that take it there. A waiting value stays in
     its register for as long as no other has that register in the slot."""
     places: dict[tuple[int, int, int], Place] = {}
-    moves: Moves = defaultdict(list)
+    moves: MovesByWord = defaultdict(list)
     taken: dict[tuple[int, int], set[int]] = defaultdict(set)
     for task, (site, start, tree) in enumerate(zip(mapping.sites, mapping.times, mapping.routes, strict=True)):
         latency = problem.tasks[task].latency

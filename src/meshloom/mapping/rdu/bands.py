@@ -112,7 +112,7 @@ class _ControlNets:
 
     def _occupy(self, net: Net) -> None:
         assert net.route
-        self._load.update([(end, start) for start, end in net.route.links] if net.join else net.route.links)
+        self._load.update(net.directed_links)
 
     def _route(self, name: str, entry: int, exits: Sequence[int], join: bool) -> Route:
         """Shortest paths, by a breadth-first search of the links that have room."""

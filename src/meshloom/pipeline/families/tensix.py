@@ -1,6 +1,5 @@
 """Tenstorrent's chips."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -82,7 +81,7 @@ class TensixFamily(Family[Tensix]):
         """A plain product that shares no tensor with another call has a mapper of its own."""
         from meshloom.mapping.tensix.groups.placement import place
 
-        users = Counter(name for node in graph.nodes for name in {*node.sources, *node.destinations})
+        users = graph.user_counts()
 
         def stands_alone(call: Call) -> bool:
             alone = all(users[name] == 1 for name in (*call.sources, *call.destinations))

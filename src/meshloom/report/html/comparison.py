@@ -9,7 +9,7 @@ import msgspec
 from meshloom.errors import abridged
 from meshloom.ir.reading import dotted
 from meshloom.report.document import Section
-from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Cell, Figure, PageTable, shortened
+from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Figure, PageTable, TableCell, shortened
 from meshloom.report.overview import overview
 from meshloom.report.words import duration, joules, percent, size
 from meshloom.target.families import AnyTarget
@@ -52,7 +52,7 @@ def _side_by_side(groups: list[list[Section]]) -> Figure:
     slowest = max(sections, key=lambda section: overview(section).time_us)
     chips = {section.target: chip_of(section) for section in sections}
     settings = {name: _settings(chip, list(filter(None, chips.values()))) for name, chip in chips.items() if chip}
-    lines: list[list[Cell]] = []
+    lines: list[list[TableCell]] = []
     limits, winners = [], []
     for group in groups:
         best, worst = overview(group[0]).time_us, overview(group[-1]).time_us
@@ -80,7 +80,7 @@ def _side_by_side(groups: list[list[Section]]) -> Figure:
 def _layers(group: list[Section]) -> Figure:
     """One network's layers on each target, against the target that is fastest over all."""
     layers = zip(*(section.rows for section in group), strict=True)
-    lines: list[list[Cell]] = [
+    lines: list[list[TableCell]] = [
         [first.name, duration(first.time_us)]
         + [f"{duration(row.time_us)} ({_ratio(row.time_us, first.time_us)})" for row in others]
         for first, *others in sorted(layers, key=lambda rows: -max(row.time_us for row in rows))[:MAX_LINES]

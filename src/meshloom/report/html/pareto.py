@@ -119,9 +119,8 @@ def _plot(
     for (across, down), (point, *others) in spots.items():
         tip = "; ".join(f"{each.label}: {duration(_time(each))}" for each in (point, *others)[:MAX_NAMED_AT_A_SPOT])
         if others:
-            tip = f"{len(others) + 1:,} points. {tip}" + "; All points lists the rest" * (
-                len(others) >= MAX_NAMED_AT_A_SPOT
-            )
+            rest = "; All points lists the rest" if len(others) >= MAX_NAMED_AT_A_SPOT else ""
+            tip = f"{len(others) + 1:,} points. {tip}{rest}"
         style, radius = (f"mark {point.bound or 'compute'}", 4.5) if point.point in front else ("other", 3)
         shapes.append(shape("circle", style + " several" * bool(others), tip=tip, cx=across, cy=down, r=radius))
     return Drawing(WIDTH, HEIGHT, shapes)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-Provenance = Literal["modelled", "simulated", "placed and routed"]
+Origin = Literal["modelled", "simulated", "placed and routed"]
 
 BOUNDS = (("compute", "mostly computing"), ("dram", "mostly moving data"))
 WIDTHS = {"roomy": 560, "narrow": 340}
@@ -45,10 +45,10 @@ class Opener(NamedTuple):
     panel: int
 
 
-Cell = str | Bar | Opener
+TableCell = str | Bar | Opener
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     """A line of a user's program."""
 
     number: int
@@ -61,7 +61,7 @@ class PageTable(NamedTuple):
     folds the later lines of a long table away."""
 
     header: Sequence[str]
-    lines: Sequence[Sequence[Cell]]
+    lines: Sequence[Sequence[TableCell]]
     names: int = 1
     sentences: Sequence[str] = ()
 
@@ -71,13 +71,13 @@ class Figure(NamedTuple):
 
     kind: str
     title: str
-    provenance: Provenance
+    provenance: Origin
     sentence: str
     drawings: Sequence[Drawing] = ()
     table: PageTable | None = None
     legend: Sequence[tuple[str, str]] = ()
     note: str = ""
-    listing: Sequence[Line] = ()
+    listing: Sequence[SourceLine] = ()
 
 
 class Fact(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from meshloom.design.design import Design
 from meshloom.report.document import Section
-from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Cell, Figure, Opener, PageTable
+from meshloom.report.html.parts import BOUNDS, MAX_LINES, Bar, Figure, Opener, PageTable, TableCell
 from meshloom.report.overview import cycles_by_limit, limit_of
 from meshloom.report.what_if import WORTHWHILE, WhatIf, concluding_sentence, doubled
 from meshloom.report.words import counted, duration, percent, size
@@ -12,7 +12,7 @@ from meshloom.report.words import counted, duration, percent, size
 EXPLAINED_LAYERS = 3
 
 
-def opener(name: str, design: Design | None, panels: Mapping[int, int]) -> Cell:
+def opener(name: str, design: Design | None, panels: Mapping[int, int]) -> TableCell:
     """A layer's name, which opens its design's panel if it has one. `panels` numbers them by the design's identity."""
     return Opener(name, panels[id(design)]) if id(design) in panels else name
 
@@ -21,7 +21,7 @@ def layers(section: Section, panels: Mapping[int, int]) -> Figure:
     entries = sorted(section.entries, key=lambda entry: -entry.row.modeled_cycles)
     rows = [entry.row for entry in entries]
     cycles, longest = max(section.total.cycles, 1), max(rows[0].modeled_cycles, 1)
-    lines: list[list[Cell]] = [
+    lines: list[list[TableCell]] = [
         [
             opener(row.name, design, panels),
             Bar(row.modeled_cycles / longest, row.bound),
@@ -49,7 +49,7 @@ def layers(section: Section, panels: Mapping[int, int]) -> Figure:
 
 def what_if(ranked: Sequence[WhatIf]) -> Figure:
     best = max((each.speedup for each in ranked), default=1)
-    lines: list[list[Cell]] = [
+    lines: list[list[TableCell]] = [
         [
             doubled(each),
             Bar(each.speedup / best, "compute" if each.speedup >= WORTHWHILE else "other"),

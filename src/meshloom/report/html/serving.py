@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from meshloom.report.document import Entry
 from meshloom.report.html.axes import Scale, x_axis, y_axis
-from meshloom.report.html.parts import BOUNDS, WIDTHS, Bar, Cell, Drawing, Fact, Figure, PageTable, line, shape
+from meshloom.report.html.parts import BOUNDS, WIDTHS, Bar, Drawing, Fact, Figure, PageTable, TableCell, line, shape
 from meshloom.report.html.ranking import opener
 from meshloom.report.language_model import LanguageModelRow
 from meshloom.report.overview import limit_of
@@ -36,9 +36,13 @@ def throughput(row: LanguageModelRow, gbps: float) -> Figure:
     limits = {users: least + cache * (users / row.batch - 1) for users in sorted({*BATCHES, row.batch})}
     rates, drawings = {users: users * 1e3 / time for users, time in limits.items()}, []
     for screens, width in WIDTHS.items():
-        x = Scale(min(latency, limits[1]) / 1.5, 1.5 * max(latency, *limits.values()), 46, width - 10, True)
+        x = Scale(min(latency, limits[1]) / 1.5, 1.5 * max(latency, *limits.values()), 46, width - 10, logarithmic=True)
         y = Scale(
-            min(row.tokens_per_s, rates[1]) / 2, 2 * max(row.tokens_per_s, *rates.values()), HEIGHT - 38, 24, True
+            min(row.tokens_per_s, rates[1]) / 2,
+            2 * max(row.tokens_per_s, *rates.values()),
+            HEIGHT - 38,
+            24,
+            logarithmic=True,
         )
         shapes = [
             *x_axis(x, y.end, y.start, "milliseconds between a user's tokens"),
@@ -64,7 +68,7 @@ def throughput(row: LanguageModelRow, gbps: float) -> Figure:
 
 def blocks(entries: Sequence[Entry], panels: dict[int, int]) -> Figure:
     longest = max(entry.row.time_us for entry in entries) or 1
-    lines: list[list[Cell]] = [
+    lines: list[list[TableCell]] = [
         [
             opener(row.name, design, panels),
             Bar(row.time_us / longest, row.bound),

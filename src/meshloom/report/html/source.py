@@ -5,7 +5,7 @@ import re
 from meshloom.design.design import Design
 from meshloom.ir import walk
 from meshloom.ir.function import Function
-from meshloom.report.html.parts import Figure, Line, shortened
+from meshloom.report.html.parts import Figure, SourceLine, shortened
 from meshloom.report.row import WorkloadRow
 
 MAX_SOURCE_LINES, MAX_LENGTH = 40, 400
@@ -21,7 +21,7 @@ def source(design: Design, row: WorkloadRow) -> Figure | None:
     centre = next(iter([*marked, *(loop.span.line for loop in walk.loops(function.body))]), 1)
     first = max(0, min(centre - MAX_SOURCE_LINES // 2, len(lines) - MAX_SOURCE_LINES))
     listing = [
-        Line(number, shortened(text, MAX_LENGTH), number in marked)
+        SourceLine(number, shortened(text, MAX_LENGTH), number in marked)
         for number, text in enumerate(lines[first : first + MAX_SOURCE_LINES], first + 1)
     ]
     places = " and ".join(f"line {number}" for number in marked)

@@ -8,7 +8,7 @@ import numpy as np
 
 from meshloom.report.busy_intervals import recorded
 from meshloom.report.html.axes import Scale, x_axis
-from meshloom.report.html.parts import WIDTHS, Bar, Drawing, Figure, PageTable, Shape, box, shape, shortened
+from meshloom.report.html.parts import WIDTHS, Bar, Drawing, Figure, PageTable, Shape, TableCell, box, shape, shortened
 from meshloom.report.row import SimulationRow, WorkloadRow
 from meshloom.sim.timeline import StageTime
 
@@ -103,7 +103,7 @@ def _shades(spans: Sequence[tuple[float, float]], cycles: float, columns: int) -
 def busy_and_stalled(run: SimulationRow) -> Figure:
     """For a chip that runs in lockstep, whose stages have totals and no intervals."""
     stages, cycles = sorted(run.stages, key=lambda stage: -stage.busy - stage.stalled), max(run.cycles, 1)
-    lines: list[list[str | Bar]] = [
+    lines: list[list[TableCell]] = [
         [each.name, Bar((each.busy + each.stalled) / cycles, "compute"), f"{each.busy:,}", f"{each.stalled:,}"]
         for each in stages
     ]
@@ -118,7 +118,7 @@ def initiation_intervals(row: WorkloadRow) -> Figure:
     causes = {"its units": critical.resource_ii, "a recurrence": critical.recurrence_ii, "memory": critical.memory_ii}
     cause = max(causes, key=causes.__getitem__)
     sentence = f"The slowest stage, {critical.name}, starts an iteration every {critical.ii:,} cycles, held by {cause}."
-    lines: list[list[str | Bar]] = [
+    lines: list[list[TableCell]] = [
         [
             stage.name,
             Bar(stage.ii / critical.ii, "compute" if stage is critical else "other"),
@@ -140,7 +140,7 @@ def modelled_cycles(row: WorkloadRow) -> Figure:
         ("lower bound", row.lower_bound_cycles, "other"),
     ]
     longest, whole = max(1, *(cycles or 0 for _, cycles, _ in parts)), max(1, row.modeled_cycles)
-    lines: list[list[str | Bar]] = [
+    lines: list[list[TableCell]] = [
         [name, Bar(cycles / longest, style), f"{cycles:,}"] for name, cycles, style in parts if cycles
     ]
     sentence = f"It computes for {(row.compute_cycles or 0) / whole:.0%} of the run"

@@ -64,7 +64,7 @@ def _netlist(phase: Phase, graph: ResourceGraph, note: str) -> Usage:
     wires = [
         DrawnNet(
             net.name,
-            tuple((end, start) if net.join else (start, end) for start, end in net.route.links),
+            net.directed_links,
             tuple(
                 (phase.units[pin.unit].site, switch)
                 for pin, switch in zip((net.root, *net.leaves), (net.route.entry, *net.route.exits), strict=True)

@@ -8,6 +8,7 @@ import islpy as isl
 from msgspec.structs import replace
 
 from meshloom.analysis import intervals
+from meshloom.analysis.intervals import is_inside
 from meshloom.analysis.polyhedra import Piece, Variable
 from meshloom.errors import Span
 from meshloom.ir import walk
@@ -123,8 +124,8 @@ class LoopGenerator:
         (store,) = loop.body
         if not isinstance(store, Store) or loop.var in walk.reads(*store.index):
             return (loop,)
-        axes = zip(map(self._known.interval, store.index), self._shapes[store.array], strict=True)
-        if walk.reads(loop.start, loop.stop) and not all(low >= 0 and high < size for (low, high), size in axes):
+        exists = is_inside(map(self._known.interval, store.index), self._shapes[store.array])
+        if walk.reads(loop.start, loop.stop) and not exists:
             return (loop,)
         total, span = Var(self._names.fresh(store.array), "float"), store.span
 

@@ -47,8 +47,8 @@ def _check_home(design: Design, tensor: Tensor, findings: Findings) -> None:
     if tensor.tier != "sram" or not kept:
         findings.check(tensor.tier != "sram" and not kept, f"{name} is in {tensor.tier}, which its buffers contradict")
         return
-    first = 0 if tensor.role in ("input", "inout") else kept[0]
-    last = len(buffers) - 1 if tensor.role in ("output", "inout") else kept[-1]
+    first = 0 if tensor.comes_in else kept[0]
+    last = len(buffers) - 1 if tensor.goes_out else kept[-1]
     places = set()
     for phase, buffer in zip(design.phases[first : last + 1], buffers[first : last + 1], strict=True):
         places.add(buffer and tuple(phase.units[unit].site for unit in buffer.units))

@@ -43,7 +43,7 @@ def check(graph: Graph, function: Function, ordered: bool, findings: Findings) -
         tensor, role = tensors[name], "local" if tensors[name].role == "temporary" else "parameter"
         stated = array.precision, prod(array.shape), array.role, array.writes_through
         require(
-            stated == (tensor.precision, tensor.size, role, tensor.role in ("output", "inout")),
+            stated == (tensor.precision, tensor.size, role, tensor.goes_out),
             f"{name} is declared wrongly",
         )
     operations = graph.operations

@@ -25,7 +25,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     require(sorted(order) == list(range(len(source.nodes))), "fusion drops or repeats an operation")
     require(_versions(source, order) == _versions(source, sorted(order)), "fusion reorders a read and a write")
     uses = uses_of(source)
-    filled = {name for name, tensor in tensors.items() if tensor.role in ("input", "inout")}
+    filled = {name for name, tensor in tensors.items() if tensor.comes_in}
     pending = [source.nodes[number] for number in reversed(order)]
     for each in fused.nodes:
         call = expect(each, Call, f"'{each.name}' is in no group")
@@ -89,7 +89,7 @@ def _check_tensors(
         theirs, users = tensors[name], [each for each in members if name in (*each.sources, *each.destinations)]
         require((ours.size, ours.precision) == (theirs.size, theirs.precision), f"misreads the tensor '{name}'")
         crossing = ours.name in call.reads, ours.name in call.writes
-        require(crossing == (ours.role in ("input", "inout"), ours.role in ("output", "inout")), f"misbinds '{name}'")
+        require(crossing == (ours.comes_in, ours.goes_out), f"misbinds '{name}'")
         if ours.name not in call.reads and name in filled:
             replaced = users and name not in users[0].sources and results(users[0]) == theirs.size
             require(replaced, f"loses what '{name}' held")

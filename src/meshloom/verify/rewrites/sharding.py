@@ -47,7 +47,7 @@ def check(before: Workload, step: Rewrite, options: Options, findings: Findings)
     require(not pending, "sharding drops an operation")
     require(system.stage < options.pipeline, "the pipeline has more stages than were asked for")
     for name, tensor in system.wholes.items():
-        if tensor.role in ("output", "inout"):
+        if tensor.goes_out:
             found, dealt = system.holding(name), step.witness.get(name, (name, 0))
             complete = (found.tensor, found.run) == dealt and found.writes == system.writes[name] and not found.combiner
             require(complete and system.own[name].role == tensor.role, f"the chips do not give back '{name}'")

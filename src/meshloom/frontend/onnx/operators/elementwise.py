@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 from onnx import TensorProto
 
-from meshloom.frontend.graph_builder import Formula, GraphBuilder, Value, scalar
+from meshloom.frontend.graph_builder import ElementFormula, GraphBuilder, Value, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator, Typed, Unsupported, known_number
 from meshloom.frontend.onnx.elements import INTEGERS, decoded, is_narrow, name_of, narrowed, precision_of
 from meshloom.frontend.onnx.operators.activations import ACTIVATIONS, leaky_relu
@@ -27,7 +27,7 @@ def number(builder: GraphBuilder, literal: float, like: Value) -> int | float:
     return float(literal) if builder.kind(like) == "float" else int(literal)
 
 
-def _map(builder: GraphBuilder, call: NodeCall, formula: Formula, *operands: Value | int | float) -> Value:
+def _map(builder: GraphBuilder, call: NodeCall, formula: ElementFormula, *operands: Value | int | float) -> Value:
     """An integer is wrapped in the same body, since what it is wrapped from may fit no tensor."""
     if call.element in INTEGERS and is_narrow(call.element) and call.op not in SELECTING:
         return builder.map(
@@ -78,7 +78,7 @@ def _activation(builder: GraphBuilder, call: NodeCall) -> Value:
     return builder.map(partial(ACTIVATIONS[call.op], call.attributes), call.inputs[0])
 
 
-def _either(on_floats: Formula, on_integers: Formula) -> Callable[[GraphBuilder, NodeCall], Value]:
+def _either(on_floats: ElementFormula, on_integers: ElementFormula) -> Callable[[GraphBuilder, NodeCall], Value]:
     def operator(builder: GraphBuilder, call: NodeCall) -> Value:
         return _map(builder, call, on_floats if builder.kind(call.inputs[0]) == "float" else on_integers, *call.inputs)
 

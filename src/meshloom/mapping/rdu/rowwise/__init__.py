@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from meshloom.cost.objective import Objective
 from meshloom.design.design import FORMAT, Design, Phase
-from meshloom.errors import Refused
+from meshloom.errors import Refused, flag_of
 from meshloom.ir.graph import Graph
 from meshloom.ir.layout import Digit, dense
 from meshloom.ir.record import by_identity
@@ -50,7 +50,7 @@ def _variants(graph: Graph, target: Rdu, options: Options) -> tuple[tuple[Tensor
     """The tensors in their tiers, and the ways to cut the group into steps."""
     steps = steps_of(graph, target)
     if pinned := [name for name in _PINS if getattr(options, name)]:
-        raise steps.refusal(f"--{pinned[0].replace('_', '-')} is for one product or one loop")
+        raise steps.refusal(f"{flag_of(pinned[0])} is for one product or one loop")
     tensors = tuple(replace(each, tier=options.tier.get(each.name, target.tiers[0])) for each in steps.group.tensors)
     if on_chip := [tensor.name for tensor in tensors if tensor.tier == "sram"]:
         raise steps.refusal(f"{on_chip[0]} is in SRAM, and each team has its own streams")

@@ -91,7 +91,7 @@ class Readback:
             tensor = self.tensors.get(name)
             if tensor is None or (tensor.precision, tensor.shape) != (array.precision, array.shape):
                 raise Refuted(f"the design has no tensor '{name}' of {array.precision} and shape {array.shape}")
-            given, returned = tensor.role in ("input", "inout"), tensor.role in ("output", "inout")
+            given, returned = tensor.comes_in, tensor.goes_out
             right = given == (array.role == "parameter") and (returned or name not in results)
             require(right, f"tensor '{name}' cannot have the role {tensor.role}")
 

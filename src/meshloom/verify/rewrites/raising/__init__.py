@@ -57,7 +57,7 @@ def _compare(function: Function, graph: Graph, terms: ArrayTerms) -> None:
             operations.run(node)
     seen = [array.name for array in function.arrays if array.writes_through]
     seen += [name for result in function.results for name in (result.name, result.length) if name]
-    outputs = {tensor.name for tensor in graph.tensors if tensor.role in ("output", "inout")}
+    outputs = {tensor.name for tensor in graph.tensors if tensor.goes_out}
     for name in seen:
         if name in source.states:
             require(name in outputs, f"the graph does not give back '{name}'")
@@ -74,7 +74,7 @@ def _first_contents(function: Function, graph: Graph, terms: ArrayTerms) -> tupl
     require(len(tensors) == len(graph.tensors), "two tensors have one name")
     for name, tensor in tensors.items():
         given = name in arrays and arrays[name].role == "parameter"
-        require(given == (tensor.role in ("input", "inout")), f"tensor '{name}' has the wrong role")
+        require(given == tensor.comes_in, f"tensor '{name}' has the wrong role")
         if array := arrays.get(name):
             require((array.precision, array.shape) == (tensor.precision, tensor.shape), f"'{name}' is not the array")
     least = min((array.precision.bits for array in arrays.values() if array.precision.is_float), default=32)
