@@ -261,9 +261,7 @@ def with_streams(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTab
 def _with_dram_streams(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTable) -> CandidateTable:
     """Where one stream cannot fill the DRAM, adds choices with more loaders and more stores."""
     target, gemm = problem.target, problem.gemm
-    rate = min(target.ag.bytes_per_cycle, (problem.options.lanes or problem.lanes) * problem.widest.bytes)
-    filling = ceil(target.bytes_per_cycle(target.tiers[0], write=False) / rate)
-    if filling == 1:
+    if (filling := _filling_streams(problem)) == 1:
         return table
     alone = (table.rows * table.cols <= 2 * filling) & (table.funnels == 0)
     gathers = [
@@ -285,10 +283,36 @@ def _with_dram_streams(problem: MatmulProblem, dataflow: Dataflow, table: Candid
         total = np.clip(ceil_div(wanted, table.groups), 2, spare)
         a_count = np.clip(np.rint(total * part).astype(np.int64), np.maximum(1, total - table.b_share), total - 1)
         a_count = np.minimum(a_count, table.a_share)
-        counts = {"A": a_count, "B": total - a_count}
-        counts |= {name: 1 for name in counts if problem.tiers[name] == "sram" or (name == "A" and problem.lines)}
-        choices.append([ceil_div(table.a_share, counts["A"]), ceil_div(table.b_share, counts["B"])])
+        choices.append(_shares(problem, table, a_count, total - a_count))
     return table.times("a_share b_share", choices)
+
+
+def with_many_streams(problem: MatmulProblem, table: CandidateTable) -> CandidateTable:
+    """One generous choice of what `with_streams` adds."""
+    if (filling := _filling_streams(problem)) > 1:
+        count = ceil_div(filling + 2, table.groups)
+        a_share, b_share = _shares(problem, table, count, count)
+        table = table.having(a_share=a_share, b_share=b_share)
+    if problem.lines:
+        return with_many_bands(problem, table)
+    if all(most_streams(problem, name) == 1 for name in problem.windows):
+        return table
+    rows = _band_rows(problem, table)[-1]
+    return table.having(band_rows=rows, a_share=np.minimum(table.a_share, rows * table.a_streams))
+
+
+def _filling_streams(problem: MatmulProblem) -> int:
+    """So many loaders keep the DRAM busy."""
+    target = problem.target
+    rate = min(target.ag.bytes_per_cycle, (problem.options.lanes or problem.lanes) * problem.widest.bytes)
+    return ceil(target.bytes_per_cycle(target.tiers[0], write=False) / rate)
+
+
+def _shares(problem: MatmulProblem, table: CandidateTable, a_loaders: Many, b_loaders: Many) -> list[Many]:
+    """The streams of each loader of A and of B, where a group has so many loaders for an operand in DRAM."""
+    counts = {"A": a_loaders, "B": b_loaders}
+    counts |= {name: 1 for name in counts if problem.tiers[name] == "sram" or (name == "A" and problem.lines)}
+    return [ceil_div(table.a_share, counts["A"]), ceil_div(table.b_share, counts["B"])]
 
 
 def with_bands(problem: MatmulProblem, table: CandidateTable) -> CandidateTable:
@@ -303,7 +327,7 @@ def with_bands(problem: MatmulProblem, table: CandidateTable) -> CandidateTable:
 
 
 def with_many_bands(problem: MatmulProblem, table: CandidateTable) -> CandidateTable:
-    """One generous choice of those, by which a long table is first cut down."""
+    """One generous choice of those."""
     rows = _band_rows(problem, table)[-1]
     return table.having(band_rows=rows, a_share=ceil_div(rows * table.a_streams, _LINE_COPIES[-1]))
 

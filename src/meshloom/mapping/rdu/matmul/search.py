@@ -1,6 +1,6 @@
 """Ranks schedules with the model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -60,6 +60,7 @@ ALIKE = 3
 """Grids whose aspects are within this factor tend to route alike."""
 
 _WIRING = ("rows", "cols", "groups", "a_streams", "b_streams")
+_Choice = Callable[[MatmulProblem, CandidateTable], CandidateTable]
 
 
 class Ranked(NamedTuple):
@@ -155,19 +156,17 @@ class Search:
         table = blockings.with_panels(problem, dataflow, table)
         if not (table := self._fitting(table, memory_needs(problem, schedules(dataflow, table)))):
             return []
+        table = self._cut_down(dataflow, table, blockings.with_many_streams, 2 * FINALISTS)
         table = blockings.with_streams(problem, dataflow, blockings.with_funnels(problem, dataflow, table))
         if problem.lines:
-            if len(table) > 2 * FINALISTS:
-                hopes = blockings.with_depths(problem, dataflow, blockings.with_many_bands(problem, table))
-                table = table[self._promising(dataflow, hopes, np.inf)]
-            table = blockings.with_bands(problem, table)
+            table = blockings.with_bands(problem, self._cut_down(dataflow, table, blockings.with_many_bands, FINALISTS))
         if problem.held:
             table = blockings.with_room(problem, dataflow, table)
         s = schedules(dataflow, table)
         if not (table := self._fitting(table, [*unit_needs(problem, s), *memory_needs(problem, s)])):
             return []
         table = blockings.with_depths(problem, dataflow, table)
-        if len(table) > FINALISTS and not (table := table[self._promising(dataflow, table, bar)]):
+        if len(table) > FINALISTS and not (table := table[self._promising(dataflow, table, bar, FINALISTS)]):
             return []
         model = Model(problem, schedules(dataflow, table))
         units, tiling = model.units, model.tiling
@@ -186,11 +185,18 @@ class Search:
             for row in (cost.argmin(), frugal)
         ]
 
-    def _promising(self, dataflow: Dataflow, table: CandidateTable, bar: float) -> Array:
-        """The numbers of the best rows by the model's two plainest paths, of those that could come near `bar`."""
+    def _cut_down(self, dataflow: Dataflow, table: CandidateTable, generous: _Choice, count: int) -> CandidateTable:
+        """Before a choice multiplies a long table, the rows that are best with one `generous` value for it."""
+        if len(table) <= 2 * count:
+            return table
+        hopes = blockings.with_depths(self.problem, dataflow, generous(self.problem, table))
+        return table[self._promising(dataflow, hopes, np.inf, count)]
+
+    def _promising(self, dataflow: Dataflow, table: CandidateTable, bar: float, count: int) -> Array:
+        """The `count` best rows by the model's two plainest paths, of those that could come near `bar`."""
         model = Model(self.problem, schedules(dataflow, table))
         promise = model.least_cycles + self._dram_weight * model.dram_cycles
-        order = np.argsort(promise * (1 + TIE * model.units.pcus / self.problem.target.pcus), kind="stable")[:FINALISTS]
+        order = np.argsort(promise * (1 + TIE * model.units.pcus / self.problem.target.pcus), kind="stable")[:count]
         return np.compress(promise[order] < NEAR * bar, order)
 
     def _fitting(self, table: CandidateTable, needs: Iterable[Need]) -> CandidateTable:
