@@ -135,7 +135,7 @@ def _settle(
 ) -> Function:
     lessons = Lessons()
     for reading in itertools.count():
-        if reading >= _MAX_READINGS * (1 + len(lessons.unrolled)):
+        if reading >= _MAX_READINGS * (1 + len(lessons.remedies)):
             break
         lessons.news = False
         builder = Builder(source, lessons, args)

@@ -31,13 +31,13 @@ class Lessons:
     complex: set[Key] = field(default_factory=set)  # real names that a loop or a branch makes complex
     decided: set[Key] = field(default_factory=set)  # open loops whose first test follows from the arguments
     borrowing: set[Key] = field(default_factory=set)  # slots that are written while they stand for a parameter
-    unrolled: dict[Key, str] = field(default_factory=dict)  # how each loop or branch is taken apart
+    remedies: dict[Key, str] = field(default_factory=dict)  # how each loop or branch is taken apart
     news: bool = False
 
     def start_again(self, statement: Key, remedy: str) -> None:
         """Taking a statement apart voids what was learned about the names in it."""
-        if self.unrolled.get(statement) != remedy:
-            vars(self).update(vars(Lessons(unrolled=self.unrolled | {statement: remedy}, news=True)))
+        if self.remedies.get(statement) != remedy:
+            vars(self).update(vars(Lessons(remedies=self.remedies | {statement: remedy}, news=True)))
 
     def note(self, known: set[Key], key: Key) -> None:
         if key not in known:

@@ -30,6 +30,7 @@ from meshloom.frontend.core.values import (
     kind_of,
     rebuilt,
     storages,
+    unset,
 )
 from meshloom.ir.expressions import zero_of
 from meshloom.ir.function import Assign, Const, Stmt, Var
@@ -104,7 +105,7 @@ class Names:
 
     def read(self, name: str, binding: Binding, span: Span) -> Value:
         if binding.is_set:
-            self.code.check(binding.is_set, f"'{name}' is read before it has a value", span)
+            self.code.check(binding.is_set, unset(name), span)
         if any(storage.generation != generation for storage, generation in binding.generations.items()):
             self.code.lessons.note(self.code.lessons.copied, binding.key)
         if binding.parts:

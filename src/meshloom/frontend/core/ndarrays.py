@@ -28,9 +28,9 @@ from meshloom.frontend.core.values import (
     Storage,
     Symbol,
     Value,
-    describe,
     is_ndarray,
     kind_of,
+    not_an_array,
     pieces,
     rebuilt,
     storages,
@@ -81,7 +81,7 @@ class WholeArrays:
         if isinstance(value, tuple):
             return self._table(value) or self.stacked([self.of(item) for item in value], 0)
         if not isinstance(value, ArrayView):
-            raise BadInput(f"an array is needed here, not {describe(value)}", self.span)
+            raise not_an_array(value, self.span)
         storage = value.storage
         prefix = tuple(self.code.settled(Number(at, "int"), self.span).expr for at in value.prefix)
         rows = self.code.settled(self.arrays.length(value, self.span), self.span).expr

@@ -182,6 +182,15 @@ class Counted:
     factors: tuple[Value, ...] = ()
 
 
+def counted_in(value: Value) -> Counted | None:
+    """What a range, or the result of `zip` or the like, loops over."""
+    return value.target if isinstance(value, Symbol) and isinstance(value.target, Counted) else None
+
+
+def string_in(value: Value) -> str | None:
+    return str(value.target) if isinstance(value, Symbol) and value.name == "str" else None
+
+
 def is_ndarray(value: Value) -> bool:
     """Whether it is NumPy's array, and not a list."""
     if isinstance(value, ArrayView):
@@ -280,3 +289,11 @@ def number(value: Value, span: Span) -> Number:
     if isinstance(value, Number):
         return value
     raise BadInput(f"a number is needed here, not {describe(value)}", span)
+
+
+def not_an_array(value: Value, span: Span) -> BadInput:
+    return BadInput(f"an array is needed here, not {describe(value)}", span)
+
+
+def unset(name: str) -> str:
+    return f"'{name}' is read before it has a value"

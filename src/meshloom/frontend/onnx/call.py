@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import GraphBuilder, Host, Value
@@ -78,7 +78,7 @@ class NodeCall:
         value = self.optional(index)
         if value is None:
             return None
-        if not isinstance(value, Host) or not value.known:
+        if not is_known(value):
             raise BadInput(f"its {name} must be a constant, with its values in the file")
         return value.value({})
 
@@ -120,9 +120,14 @@ def checked_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
+def is_known(value: Value) -> TypeGuard[Host]:
+    """Whether it is a constant whose values are in the file."""
+    return isinstance(value, Host) and value.known
+
+
 def known_number(value: Value) -> float | None:
     """The one value that all of a small constant's elements have."""
-    if not isinstance(value, Host) or not value.known or len(value.shape) > 4 or max(value.shape, default=1) > 2**18:
+    if not is_known(value) or len(value.shape) > 4 or max(value.shape, default=1) > 2**18:
         return None
     if sum(size > 1 for size in value.shape) > 1:
         return None

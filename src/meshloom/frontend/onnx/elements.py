@@ -72,11 +72,9 @@ def bits_of(element: int) -> int:
     """In a file, where types under a byte are packed."""
     if element == TensorProto.FLOAT4E2M1:
         return 4
-    return (
-        INTEGERS[element].bits
-        if element in INTEGERS and element != TensorProto.BOOL
-        else 8 * dtype_of(element).itemsize
-    )
+    if element in INTEGERS and element != TensorProto.BOOL:
+        return INTEGERS[element].bits
+    return 8 * dtype_of(element).itemsize
 
 
 def precision_of(element: int) -> Precision:

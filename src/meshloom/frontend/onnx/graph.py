@@ -38,7 +38,7 @@ def read_onnx(
     """`dims` gives the symbolic sizes of the model's inputs, and `skip` the operators to leave out. A model that is
     given in memory is left unchanged."""
     path = None if isinstance(source, ModelProto) else Path(source)
-    name = source.graph.name or "model" if isinstance(source, ModelProto) else Path(source).stem
+    name = (source.graph.name or "model") if isinstance(source, ModelProto) else Path(source).stem
     with progress.step(f"reading {path.name if path else name}"):
         model, weights = split_model(source) if isinstance(source, ModelProto) else read_model(Path(source))
         try:
@@ -180,7 +180,9 @@ def _reference(
 ) -> FileEvaluator:
     """The user's own graph, changed only where a node was skipped. It shares nothing with the operations. Doubles
     stay doubles, so that it shows what fp32 loses."""
-    inside = [Skip(node, True) for function in model.functions for node in function.node if node.op_type in walk.skip]
+    inside = [
+        Skip(node, passes=True) for function in model.functions for node in function.node if node.op_type in walk.skip
+    ]
     skips, widening = [*walk.skips, *inside], Widening(set(walk.widening.elements) - {TensorProto.DOUBLE})
     elements = {
         name: widening.element(given[name].element) if name in given else each for name, each in walk.elements.items()

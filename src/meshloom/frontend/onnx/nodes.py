@@ -12,7 +12,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, helper
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import GraphBuilder, Host, derived
 from meshloom.frontend.onnx import functions, operators
-from meshloom.frontend.onnx.call import ModelState, NodeCall, Typed, Unsupported
+from meshloom.frontend.onnx.call import ModelState, NodeCall, Typed, Unsupported, is_known
 from meshloom.frontend.onnx.definitions import defined, definition_of
 from meshloom.frontend.onnx.elements import INTEGERS, SMALL_FLOATS, dtype_of, name_of, precision_of
 from meshloom.frontend.onnx.gaps import Gap
@@ -44,7 +44,7 @@ MANY_CODES = 256
 UNREAD = typed_constant(np.zeros((), np.float32))
 """Stands for what follows from a node that could not be read."""
 
-Scope = MutableMapping[str, Typed]
+TypedByName = MutableMapping[str, Typed]
 
 
 class Skip(NamedTuple):
@@ -96,7 +96,7 @@ class NodeWalk:
         return Typed(Host(shape, precision, given, streamed=streamed, origin=name), element)
 
     def run(
-        self, nodes: Sequence[NodeProto], scope: Scope, results: Sequence[str], prefix: str = "", depth: int = 0
+        self, nodes: Sequence[NodeProto], scope: TypedByName, results: Sequence[str], prefix: str = "", depth: int = 0
     ) -> list[Typed]:
         """Reads the user's own nodes, which name the layers and the errors, and gives the values named `results`."""
         readers = functions.readers(nodes, results)
@@ -127,11 +127,11 @@ class NodeWalk:
                 raise error from None
         return [_lookup(scope, name) for name in results]
 
-    def _read(self, node: NodeProto, scope: Scope, readers: Counter[str], depth: int) -> None:
+    def _read(self, node: NodeProto, scope: TypedByName, readers: Counter[str], depth: int) -> None:
         self._nodes += 1
         if self._nodes > MAX_NODES or depth > MAX_NESTING:
             raise BadInput(f"the model is over the limit of {MAX_NODES:,} nodes, or functions {MAX_NESTING} deep")
-        inputs = [_lookup(scope, name) if name else None for name in node.input]
+        inputs = _inputs(node, scope)
         wanted = [bool(name and readers[name]) for name in node.output]
         outputs: Sequence[Typed | None]
         if function := self.functions.get((node.domain, node.op_type)):
@@ -146,7 +146,7 @@ class NodeWalk:
                 raise Unsupported(f"its output {index + 1}")
 
     def _operator(
-        self, node: NodeProto, inputs: list[Typed | None], wanted: list[bool], scope: Scope, depth: int
+        self, node: NodeProto, inputs: list[Typed | None], wanted: list[bool], scope: TypedByName, depth: int
     ) -> Sequence[Typed | None]:
         op, given = node.op_type, [typed for typed in inputs if typed]
         schema, definition = schema_of(node, self.opset), definition_of(node, self.opset)
@@ -163,7 +163,7 @@ class NodeWalk:
         if blocked:
             return [UNREAD] * len(node.output)
         if definition:
-            function, unread = defined(definition, node, [typed and type_of(typed) for typed in inputs])
+            function, unread = defined(definition, node, _types(inputs))
             self.unread |= dict.fromkeys(f"{name} of {op}" for name in unread)
             return self._expand(function, node, inputs, wanted, depth)
         assert schema
@@ -187,9 +187,7 @@ class NodeWalk:
         if all(each and not prod(each.shape) for each in types):
             return [typed_constant(np.zeros(each.shape, dtype_of(each.element))) for each in types if each]
         if op not in operators.OPERATORS:
-            function_proto = functions.standard_function(
-                schema, node, [typed and type_of(typed) for typed in inputs], self.opset
-            )
+            function_proto = functions.standard_function(schema, node, _types(inputs), self.opset)
             if not function_proto:
                 raise Unsupported(f"the operator {op}, on these inputs,")
             return self._expand(function_proto, node, inputs, wanted, depth)
@@ -215,7 +213,7 @@ class NodeWalk:
             node.attribute.remove(attribute)
 
     def _on_types(
-        self, node: NodeProto, given: list[Typed], wanted: list[bool], scope: Scope, depth: int
+        self, node: NodeProto, given: list[Typed], wanted: list[bool], scope: TypedByName, depth: int
     ) -> Sequence[Typed | None]:
         attributes, (element, shape) = attributes_of(node), type_of(given[0])
         if node.op_type == "CastLike":
@@ -266,9 +264,9 @@ class NodeWalk:
             self.opset = outer
         return [inner.get(name) for name in function.output]
 
-    def _branch(self, node: NodeProto, scope: Scope, depth: int) -> list[Typed]:
+    def _branch(self, node: NodeProto, scope: TypedByName, depth: int) -> list[Typed]:
         condition = _lookup(scope, node.input[0] if node.input else "").value
-        if not isinstance(condition, Host) or not condition.known:
+        if not is_known(condition):
             raise Unsupported("a branch on a value that is not a constant")
         side = "then_branch" if condition.value({}).all() else "else_branch"
         graph = next((attribute.g for attribute in node.attribute if attribute.name == side), None)
@@ -280,7 +278,7 @@ class NodeWalk:
         self.builder.origin = origin
         return outputs
 
-    def _with_norm(self, conv: NodeProto, norm: NodeProto, scope: Scope) -> NodeProto | None:
+    def _with_norm(self, conv: NodeProto, norm: NodeProto, scope: TypedByName) -> NodeProto | None:
         """A convolution whose filters and bias do the work of the BatchNormalization that alone reads it."""
         names = [*norm.input[1:], *filter(None, conv.input[1:])]
         weights = [scope[name] for name in names if name in scope and scope[name].element == TensorProto.FLOAT]
@@ -297,16 +295,16 @@ class NodeWalk:
         self.builder.origin = (self.builder.origin[0], "Conv+BatchNormalization")
         return NodeProto(op_type="Conv", input=[conv.input[0], *folded], output=norm.output, attribute=conv.attribute)
 
-    def _go_on(self, node: NodeProto, scope: Scope, depth: int) -> None:
+    def _go_on(self, node: NodeProto, scope: TypedByName, depth: int) -> None:
         """After a gap, with the node's outputs as inputs if their shapes can be told."""
         try:
             self._leave_out(node, scope, depth)
         except BadInput:
             scope.update(dict.fromkeys(node.output, UNREAD))
 
-    def _leave_out(self, node: NodeProto, scope: Scope, depth: int) -> None:
+    def _leave_out(self, node: NodeProto, scope: TypedByName, depth: int) -> None:
         """Where neither the standard nor the file gives an output's shape, it is taken to be the first input's."""
-        inputs = [_lookup(scope, name) if name else None for name in node.input]
+        inputs = _inputs(node, scope)
         if any(typed is UNREAD for typed in inputs):
             raise BadInput("it reads what could not be read")
         first = next((type_of(typed) for typed in inputs[:1] if typed), None)
@@ -337,7 +335,7 @@ def _holds_codes(element: int) -> bool:
     return element in SMALL_FLOATS or (element in INTEGERS and INTEGERS[element].bits <= 8)
 
 
-def _is_light(node: NodeProto, scope: Scope) -> bool:
+def _is_light(node: NodeProto, scope: TypedByName) -> bool:
     """An operator that takes two matrices, or holds a graph, may well multiply."""
     given = [scope[name] for name in node.input if name in scope]
     matrices = sum(len(typed.value.shape) > 1 and typed.element != TensorProto.INT64 for typed in given)
@@ -348,20 +346,28 @@ def _constant_key(node: NodeProto, inputs: Sequence[Typed | None], opset: int) -
     """Equal for nodes that do the same to equal small constants, as each layer's arithmetic on shapes does."""
     operands: list[Any] = []
     for typed in inputs:
-        if typed and not (isinstance(typed.value, Host) and typed.value.known and fold_now(type_of(typed))):
+        if typed and not (is_known(typed.value) and fold_now(type_of(typed))):
             return None
         operands.append(typed and (type_of(typed), typed.value.value({}).tobytes()))  # type: ignore[union-attr]
     return opset, *settings_of(node), *operands
 
 
-def _bound(function: FunctionProto, inputs: Sequence[Typed | None]) -> Scope:
+def _bound(function: FunctionProto, inputs: Sequence[Typed | None]) -> TypedByName:
     return {name: typed for name, typed in zip(function.input, inputs, strict=False) if typed}
 
 
-def _lookup(scope: Scope, name: str) -> Typed:
+def _lookup(scope: TypedByName, name: str) -> Typed:
     if name not in scope:
         raise BadInput(f"'{name}' is not made by an earlier node")
     return scope[name]
+
+
+def _inputs(node: NodeProto, scope: TypedByName) -> list[Typed | None]:
+    return [_lookup(scope, name) if name else None for name in node.input]
+
+
+def _types(inputs: Sequence[Typed | None]) -> list[TensorType | None]:
+    return [typed and type_of(typed) for typed in inputs]
 
 
 def _static(types: Sequence[TensorType | None]) -> list[TensorType]:

@@ -8,8 +8,8 @@ import onnx
 from onnx import NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import Host, constant
-from meshloom.frontend.onnx.call import Typed
+from meshloom.frontend.graph_builder import constant
+from meshloom.frontend.onnx.call import Typed, is_known
 from meshloom.frontend.onnx.elements import INTEGERS, precision_of
 from meshloom.ir.formats import Array
 
@@ -97,7 +97,7 @@ def _sizing_values(node: NodeProto, typed: Typed) -> Array | None:
         typed.value,
         typed.element in (TensorProto.INT32, TensorProto.INT64) or node.op_type in SIZED_BY_FLOATS,
     )
-    if not (sizes and isinstance(value, Host) and value.known and prod(value.shape) <= SHAPE_ELEMENTS):
+    if not (sizes and is_known(value) and prod(value.shape) <= SHAPE_ELEMENTS):
         return None
     return value.value({}).reshape(() if node.op_type == "Range" and prod(value.shape) == 1 else value.shape)
 

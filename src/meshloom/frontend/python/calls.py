@@ -21,7 +21,7 @@ from meshloom.frontend.core.values import (
 )
 from meshloom.frontend.python import complex_numbers, dictionaries, operators
 from meshloom.frontend.python.complex_numbers import holds_complex, part_type
-from meshloom.frontend.python.library import LibraryCall, LoopBody, holds_only_numbers, method_name
+from meshloom.frontend.python.library import ItemVisitor, holds_only_numbers, method_name
 from meshloom.frontend.python.modules import Helper
 from meshloom.frontend.python.numbers import SCALAR_FUNCTIONS
 from meshloom.frontend.python.numpy_calls.site import FUNCTIONS, MAX_ITEMS, dtype_named, text
@@ -54,7 +54,7 @@ def call(scope: "Expressions", node: ast.Call, wanted: bool) -> Value:
     if isinstance(lazy, ast.GeneratorExp) and callee.name in ("sum", "min", "max") and not _is_unrolled(scope, lazy):
         walk = Symbol("generator", partial(_each, scope, lazy))
         keywords = {str(keyword.arg): scope.value(keyword.value) for keyword in node.keywords}
-        return _or_unrolled(scope, lazy, lambda: LibraryCall(scope.builder, span)(callee.name, [walk], keywords))
+        return _or_unrolled(scope, lazy, lambda: scope.site(span)(callee.name, [walk], keywords))
     takes_lists = not isinstance(callee.target, Helper) and callee.name not in (".append", "len")
     given = scope.values([*node.args, *(keyword.value for keyword in node.keywords)], span, as_tuples=takes_lists)
     count = len(given) - len(node.keywords)
@@ -67,7 +67,7 @@ def apply(
 ) -> Value:
     if isinstance(callee.target, Helper):
         return scope.inline(callee.target, args, keywords, span, wanted)
-    at = LibraryCall(scope.builder, span)
+    at = scope.site(span)
     name = f"numpy.{dtype_named(callee)}" if callee.name == "dtype" else callee.name
     name = {"numpy.conjugate": "numpy.conj", "numpy.absolute": "numpy.abs"}.get(name, name)
     given = (*args, *keywords.values())
@@ -79,9 +79,8 @@ def apply(
         def on_reals(name: str, args: list[Value], keywords: dict[str, Value]) -> Value:
             return apply(scope, Symbol(name), args, keywords, span)
 
-        if (
-            result := complex_numbers.call(at, partial(operators.binary, at), on_reals, name, args, keywords)
-        ) != NOTHING:
+        result = complex_numbers.call(at, partial(operators.binary, at), on_reals, name, args, keywords)
+        if result != NOTHING:
             return result
     if name == "dict" and not args:
         return dictionaries.made(at, ((text(key), value) for key, value in keywords.items()))
@@ -121,12 +120,12 @@ def _quantified(scope: "Expressions", items: ast.expr, is_any: bool, span: Span)
     if isinstance(items, ast.GeneratorExp):
         _clauses(scope, items.generators, lambda: iteration(partial(scope.value, items.elt)))
     else:
-        LibraryCall(scope.builder, span).loop(scope.value(items), "k", lambda item: iteration(lambda: item))
+        scope.site(span).loop(scope.value(items), "k", lambda item: iteration(lambda: item))
     return settled.value if is_any else code.negation(number(settled.value, span), span)
 
 
 def _is_unrolled(scope: "Expressions", node: Comprehension) -> bool:
-    return (scope.code.path, node) in scope.code.lessons.unrolled
+    return (scope.code.path, node) in scope.code.lessons.remedies
 
 
 def _or_unrolled(scope: "Expressions", node: Comprehension, attempt: Callable[[], Value]) -> Value:
@@ -149,14 +148,14 @@ def comprehension(scope: "Expressions", node: Comprehension) -> Value:
 def dict_comprehension(scope: "Expressions", node: ast.DictComp) -> Value:
     pair = ast.copy_location(ast.Tuple([node.key, node.value], ast.Load()), node)
     pairs = [each for each in _unrolled(scope, pair, node.generators) if isinstance(each, tuple)]
-    return dictionaries.made(LibraryCall(scope.builder, scope.span(node)), ((key, value) for key, value in pairs))
+    return dictionaries.made(scope.site(scope.span(node)), ((key, value) for key, value in pairs))
 
 
 def _unrolled(scope: "Expressions", item: ast.expr, clauses: list[ast.comprehension]) -> list[Value]:
     span = scope.span(item)
     if not clauses:
         return [scope.code.pinned(scope.value(item), span)]
-    at, items = LibraryCall(scope.builder, span), []
+    at, items = scope.site(span), []
     for k, value in enumerate(at.items(scope.iterable(clauses[0].iter))):
         with scope.names.scope(), scope.code.instance(k):
             _bind(scope, clauses[0].target, value)
@@ -168,7 +167,7 @@ def _unrolled(scope: "Expressions", item: ast.expr, clauses: list[ast.comprehens
 
 def _listed(scope: "Expressions", node: ast.ListComp) -> Value:
     span, code, first = scope.span(node), scope.code, node.generators[0]
-    at, over = LibraryCall(scope.builder, span), scope.iterable(first.iter)
+    at, over = scope.site(span), scope.iterable(first.iter)
     if isinstance(over, tuple) and not holds_only_numbers(over):
         raise NeedsConstant(f"a comprehension over arrays takes at most {MAX_ITEMS}", span)
     made: list[ArrayView] = []
@@ -196,7 +195,7 @@ def _listed(scope: "Expressions", node: ast.ListComp) -> Value:
     return made[0]
 
 
-def _each(scope: "Expressions", node: Comprehension, take: LoopBody) -> None:
+def _each(scope: "Expressions", node: Comprehension, take: ItemVisitor) -> None:
     _clauses(scope, node.generators, lambda: take(scope.value(node.elt)))
 
 
@@ -206,7 +205,7 @@ def _bind(scope: "Expressions", target: ast.expr, value: Value) -> None:
 
 def _clauses(scope: "Expressions", clauses: list[ast.comprehension], innermost: Callable[[], None]) -> None:
     if clauses:
-        at, over = LibraryCall(scope.builder, scope.span(clauses[0].iter)), scope.iterable(clauses[0].iter)
+        at, over = scope.site(scope.span(clauses[0].iter)), scope.iterable(clauses[0].iter)
         at.loop(over, "k", lambda value: _clause(scope, clauses, value, innermost))
     else:
         innermost()

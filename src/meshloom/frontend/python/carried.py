@@ -75,11 +75,12 @@ class CarriedSlots:
     ) -> Iterator[None]:
         """Around a loop or a branch that assigns the names `rebound`, and uses `+=` or the like on `updated`."""
         at, made = CallSite(self.builder, span), []
-        opened = [name for name in sorted({*rebound, *updated}.intersection(live)) if self._split(at, name, rebound)]
-        parts = {part for name in {*rebound, *updated}.intersection(live) for part in self._part_names(name)}
+        carried = {*rebound, *updated}.intersection(live)
+        opened = [name for name in sorted(carried) if self._split(at, name, rebound)]
+        parts = {part for name in carried for part in self._part_names(name)}
         rebound, live = {*rebound, *parts}, {*live, *parts}
         join = _Join(live, {}, self.names.frames[-1].scopes[-1])
-        for name in sorted({*rebound, *updated}.intersection(live)):
+        for name in sorted(carried | parts):
             binding, key = self.names.find(name), self.code.key(span, ("slot", name))
             if binding and binding.is_slot:
                 _storage(binding).generation += name in rebound

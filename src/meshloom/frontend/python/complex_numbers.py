@@ -9,7 +9,7 @@ import numpy as np
 from meshloom.frontend.core.values import NOTHING, Complex, Number, Symbol, Value, is_ndarray, literal, number, typed
 from meshloom.frontend.python.numpy_calls.site import CallSite
 
-Operator = Callable[[ast.operator, Value, Value], Value]
+RealOperator = Callable[[ast.operator, Value, Value], Value]
 RealCall = Callable[[str, list[Value], dict[str, Value]], Value]
 
 _ZERO, _MAX_FACTORS = literal(0.0), 16
@@ -72,7 +72,7 @@ def factors(at: CallSite, power: Value) -> int:
     return int(count or 0) if count in range(1, _MAX_FACTORS + 1) else 0
 
 
-def product(at: CallSite, real: Operator, multiply: Callable[[Value, Value], Value], x: Value, y: Value) -> Complex:
+def product(at: CallSite, real: RealOperator, multiply: Callable[[Value, Value], Value], x: Value, y: Value) -> Complex:
     """`multiply` is linear in each side. Terms with a part that is the constant 0 are left out."""
     (a, b), (c, d) = _parts(x), _parts(y)
 
@@ -86,7 +86,7 @@ def product(at: CallSite, real: Operator, multiply: Callable[[Value, Value], Val
     return joined(at, first, combined(ast.Add(), (a, d), (b, c)))
 
 
-def binary(at: CallSite, real: Operator, op: ast.operator, x: Value, y: Value) -> Value:
+def binary(at: CallSite, real: RealOperator, op: ast.operator, x: Value, y: Value) -> Value:
     """`real` is the same operator on real values."""
     (a, b), (c, d) = (tuple(at.code.pinned(part, at.span) for part in _parts(side)) for side in (x, y))
     x, y, times = Complex(a, b), Complex(c, d), partial(real, ast.Mult())
@@ -138,7 +138,7 @@ def _side(at: CallSite, value: Value, which: int) -> Value:
 
 
 def call(
-    at: CallSite, real: Operator, apply: RealCall, name: str, args: list[Value], keywords: dict[str, Value]
+    at: CallSite, real: RealOperator, apply: RealCall, name: str, args: list[Value], keywords: dict[str, Value]
 ) -> Value:
     """A library function that is given a complex value or type. `apply` calls one on real values."""
     last, given = name.removeprefix("numpy."), [*args, *keywords.values()]

@@ -22,6 +22,7 @@ from meshloom.frontend.core.values import (
     Storage,
     Symbol,
     Value,
+    counted_in,
     is_ndarray,
     literal,
     storages,
@@ -30,12 +31,12 @@ from meshloom.frontend.core.writer import TooLarge
 from meshloom.frontend.python import hinting
 from meshloom.frontend.python.carried import CarriedSlots
 from meshloom.frontend.python.expressions import Expressions
-from meshloom.frontend.python.library import LibraryCall, holds_only_numbers
+from meshloom.frontend.python.library import holds_only_numbers
 from meshloom.frontend.python.liveness import Liveness, leaves_early, rebound, rotation, updated
 from meshloom.frontend.python.numpy_calls.site import MAX_ITEMS
 from meshloom.ir.function import Assign, Const, Var
 
-Loop = ast.For | ast.While
+LoopNode = ast.For | ast.While
 _ALWAYS_UNROLLED = 4  # iterations of a loop in one of NumPy's functions
 _SHORT = 12  # iterations of a loop that is better unrolled than given arrays of varying size
 
@@ -44,7 +45,7 @@ def _shrinking(error: BadInput) -> str | None:
     return "shrinking" if isinstance(error, Shrinks) else None
 
 
-class Control(Expressions):
+class ControlFlow(Expressions):
     """Branches and loops, on top of a function's expressions. `Statements` adds the other statements, and `run`."""
 
     liveness: Liveness
@@ -64,24 +65,19 @@ class Control(Expressions):
             self.run(body)
 
     @contextmanager
-    def _joining(self, node: Loop | ast.If, but: Sequence[str] = ()) -> Iterator[None]:
+    def _joining(self, node: LoopNode | ast.If, but: Sequence[str] = ()) -> Iterator[None]:
         live = self.liveness.joined[node].difference(but)
-        with self.slots.joining(
-            rebound([node]),
-            updated([node]),
-            live,
-            self._remedy(node) == "shrinking",
-            self.span(node),
-        ):
+        may_shrink = self._remedy(node) == "shrinking"
+        with self.slots.joining(rebound([node]), updated([node]), live, may_shrink, self.span(node)):
             yield
 
-    def _remedy(self, node: Loop | ast.If) -> str | None:
+    def _remedy(self, node: LoopNode | ast.If) -> str | None:
         """What an earlier reading chose for the statement: a branch is "decided" by the arguments, a loop is
         "unrolled" or has its first iteration "peeled", or either has arrays that are "shrinking"."""
-        return self.code.lessons.unrolled.get((self.code.path, node))
+        return self.code.lessons.remedies.get((self.code.path, node))
 
     @contextmanager
-    def _trying(self, node: Loop | ast.If, remedy: Callable[[BadInput], str | None]) -> Iterator[None]:
+    def _trying(self, node: LoopNode | ast.If, remedy: Callable[[BadInput], str | None]) -> Iterator[None]:
         """If something inside has to be known and is not, the next reading takes the statement apart. So too
         for any error in a branch that the arguments decide, such as a `print` under `if verbose`."""
         path = self.code.path
@@ -115,7 +111,7 @@ class Control(Expressions):
     # Counted loops.
 
     def count(self, node: ast.For, span: Span) -> None:
-        at, code, over = LibraryCall(self.builder, span), self.code, self._iterable(node, span)
+        at, code, over = self.site(span), self.code, self._iterable(node, span)
         is_straight = not leaves_early(node.body, ast.Break, ast.Continue)
         if span in code.hints and not self._is_one_loop(node, over):
             raise BadInput(NOT_ONE_LOOP, span)
@@ -170,8 +166,8 @@ class Control(Expressions):
         match node.iter:
             case ast.Call(ast.Name() | ast.Attribute(ast.Name()) as func, args, named) if self._is_hint(func):
                 keywords = {str(keyword.arg): self.value(keyword.value) for keyword in named}
-                return LibraryCall(self.builder, span).bound(
-                    "par", hinting.hinted_loop, self.values(args, span, True), keywords
+                return self.site(span).bound(
+                    "par", hinting.hinted_loop, self.values(args, span, as_tuples=True), keywords
                 )
         return self.iterable(node.iter)
 
@@ -190,12 +186,12 @@ class Control(Expressions):
         slices = any(isinstance(part, ast.Slice) for part in ast.walk(node))
         if isinstance(over, tuple):
             return not holds_only_numbers(over) or (len(over) <= MAX_ITEMS and (slices or bool(self.helper.call)))
-        if self.helper.call and isinstance(over, Symbol) and isinstance(over.target, Counted):
-            trip_count = self._trip_count(over.target, self.span(node))
+        if self.helper.call and (counted := counted_in(over)):
+            trip_count = self._trip_count(counted, self.span(node))
             # Each copy of a store takes a port of its array's memory.
             stores = any(isinstance(part, ast.Subscript) and isinstance(part.ctx, ast.Store) for part in ast.walk(node))
             return trip_count is not None and trip_count <= (1 if stores else _ALWAYS_UNROLLED)
-        if slices and isinstance(over, Symbol) and isinstance(counted := over.target, Counted):
+        if slices and (counted := counted_in(over)):
             count = terms.trip_count(counted.start, counted.stop, counted.step, self.span(node))
             return self.code.constant(Number(count, "int")) == 1 and self.span(node) not in self.code.hints
         return False
@@ -213,7 +209,7 @@ class Control(Expressions):
     @contextmanager
     def _iterating(self, node: ast.For, over: Value) -> Iterator[None]:
         """The loop goes on over the same arrays, whatever their names come to stand for."""
-        walked = over.target.walked if isinstance(over, Symbol) and isinstance(over.target, Counted) else storages(over)
+        walked = counted.walked if (counted := counted_in(over)) else storages(over)
         if any(self.slots.overwritten_by(name) & walked for name in rebound([node])):
             raise BadInput("this loop assigns the name of the array that it runs over; use another", self.span(node))
         before, self.names.walked = self.names.walked, self.names.walked | walked
@@ -257,7 +253,7 @@ class Control(Expressions):
 
     # Loops that swap arrays.
 
-    def _swap(self, node: Loop) -> tuple[list[str], int] | None:
+    def _swap(self, node: LoopNode) -> tuple[list[str], int] | None:
         """The names of the arrays that the loop passes round, and the number of iterations in one round."""
         live = self.liveness.joined[node]
         arrays = {name for name in live if (binding := self.names.find(name)) and is_ndarray(binding.value)}
@@ -267,11 +263,9 @@ class Control(Expressions):
     def _count_swapping(self, node: ast.For, over: Counted, swap: tuple[list[str], int], hint: str) -> None:
         code, span, period = self.code, self.span(node), swap[1]
         trip_count = None if leaves_early(node.body, ast.Break) else self._trip_count(over, span)
-        whole = (
-            over.stop
-            if trip_count is None
-            else code.offset(over.start, Const(trip_count // period * period), over.step, span)
-        )
+        whole = over.stop
+        if trip_count is not None:
+            whole = code.offset(over.start, Const(trip_count // period * period), over.step, span)
 
         def item(first: Number, k: int) -> Value:
             point = Number(code.offset(first.expr, Const(k), over.step, span), "int")
@@ -292,7 +286,7 @@ class Control(Expressions):
 
     @contextmanager
     def _swapping(
-        self, node: Loop, swap: tuple[list[str], int], is_open: bool
+        self, node: LoopNode, swap: tuple[list[str], int], is_open: bool
     ) -> Iterator[Callable[[Callable[[int], None]], None]]:
         """Gives a function that lowers one round, calling its argument before each iteration. A loop that `is_open`
         may end within a round, so a variable tracks which name has which array."""
@@ -323,11 +317,11 @@ class Control(Expressions):
         if state:
             self._settle(node, live, states, state)
 
-    def _settle(self, node: Loop, names: list[str], states: list[tuple[Value, ...]], state: Var) -> None:
+    def _settle(self, node: LoopNode, names: list[str], states: list[tuple[Value, ...]], state: Var) -> None:
         """Gives each name that is still needed a copy of the array that it ended with."""
         span = self.span(node)
         at, needed = (
-            LibraryCall(self.builder, span),
+            self.site(span),
             [k for k, name in enumerate(names) if name in self.liveness.after[node]],
         )
         tests = [self.code.compare("==", Number(state, "int"), literal(k), span) for k in range(len(states))]

@@ -2,13 +2,22 @@
 
 from collections.abc import Hashable, Iterable
 
-from meshloom.frontend.core.values import NOTHING, Dictionary, Number, Symbol, Value, describe, literal, members
+from meshloom.frontend.core.values import (
+    NOTHING,
+    Dictionary,
+    Number,
+    Value,
+    describe,
+    literal,
+    members,
+    string_in,
+)
 from meshloom.frontend.python.numpy_calls.site import CallSite, function, text
 
 
 def key_of(at: CallSite, value: Value) -> Hashable:
-    if isinstance(value, Symbol) and value.name == "str":
-        return str(value.target)
+    if (string := string_in(value)) is not None:
+        return string
     if not isinstance(value, Number):
         raise at.error(f"a dict's key is a string or an integer in a kernel, not {describe(value)}")
     return at.constant(value, "a dict's key")

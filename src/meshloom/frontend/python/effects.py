@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshloom.frontend.python.scopes import Definition, bound_names, own_nodes
+from meshloom.frontend.python.scopes import ScopeNode, bound_names, own_nodes
 
 _DEEPEST = 9  # more axes than an array may have
 
@@ -73,16 +73,16 @@ class Effects:
         self.patched: dict[tuple[str, str], int] = {}
         self.reflection: int | None = None
         self._library = library
-        self._defined: dict[str, list[Definition]] = defaultdict(list)
+        self._defined: dict[str, list[ScopeNode]] = defaultdict(list)
         for node in own_nodes(module.body):
-            if isinstance(node, Definition):
+            if isinstance(node, ScopeNode):
                 self._defined[node.name].append(node)
         self._indexes_may_slice = any(
             getattr(node, "id", getattr(node, "attr", "")) in ("slice", "s_", "index_exp") for node in ast.walk(module)
         )
-        self._held: dict[tuple[Definition | None, str], Aliases] = defaultdict(frozenset)
-        self._running: dict[Definition, set[str]] = {}  # with its local names
-        self._scope: Definition | None = None
+        self._held: dict[tuple[ScopeNode | None, str], Aliases] = defaultdict(frozenset)
+        self._running: dict[ScopeNode, set[str]] = {}  # with its local names
+        self._scope: ScopeNode | None = None
         self._line, self._news = 0, True
         while self._news:
             self._news, self._scope = False, None
@@ -93,15 +93,15 @@ class Effects:
 
     # Names.
 
-    def _key(self, name: str) -> tuple[Definition | None, str]:
+    def _key(self, name: str) -> tuple[ScopeNode | None, str]:
         return self._scope if self._scope and name in self._running[self._scope] else None, name
 
-    def _hold(self, key: tuple[Definition | None, str], value: Aliases) -> None:
+    def _hold(self, key: tuple[ScopeNode | None, str], value: Aliases) -> None:
         if not value <= self._held[key]:
             self._held[key] |= value
             self._news = True
 
-    def _run(self, definition: Definition) -> None:
+    def _run(self, definition: ScopeNode) -> None:
         if definition not in self._running:
             inside = list(own_nodes(definition.body))
             names = {name for name, _ in bound_names(definition.body)}
@@ -206,7 +206,7 @@ class Effects:
                 case _:
                     self._visit(ast.iter_child_nodes(node), nested)
 
-    def _definition(self, node: Definition) -> None:
+    def _definition(self, node: ScopeNode) -> None:
         if self._scope:
             self._visit(ast.iter_child_nodes(node), nested=True)
             self._write(self._defaults(node), through_containers=True)
@@ -221,7 +221,7 @@ class Effects:
         if isinstance(node, ast.ClassDef):
             self._visit([*node.bases, *node.keywords])
             for statement in node.body:
-                if not isinstance(statement, Definition):
+                if not isinstance(statement, ScopeNode):
                     self._visit([statement])
                     self._write(self._value(getattr(statement, "value", None)), through_containers=True)
             return
@@ -231,7 +231,7 @@ class Effects:
         for arg, default in [*pairs, *zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)]:
             self._hold((node, arg.arg), self._value(default))
 
-    def _defaults(self, node: Definition | ast.Lambda) -> Aliases:
+    def _defaults(self, node: ScopeNode | ast.Lambda) -> Aliases:
         given = [] if isinstance(node, ast.ClassDef) else [*node.args.defaults, *node.args.kw_defaults]
         return self._union(given)
 
@@ -340,7 +340,7 @@ class Effects:
         return self._item(args[0]) if is_method else _NONE
 
 
-def _defines(definition: Definition, method: str) -> bool:
+def _defines(definition: ScopeNode, method: str) -> bool:
     return isinstance(definition, ast.ClassDef) and any(name == method for name, _ in bound_names(definition.body))
 
 

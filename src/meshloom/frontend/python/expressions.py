@@ -23,12 +23,14 @@ from meshloom.frontend.core.values import (
     literal,
     number,
     storages,
+    unset,
 )
 from meshloom.frontend.python import calls, complex_numbers, constants, dictionaries, operators
 from meshloom.frontend.python.library import LibraryCall
 from meshloom.frontend.python.modules import Constant, Data, Enclosed, Helper, Library, Meaning, not_run
 from meshloom.frontend.python.numpy_calls import creation, shapes
 
+NOT_ASSIGNABLE = "only a name or a part of an array can be assigned"
 _ADVICE = {
     ast.NamedExpr: "':=' is out of reach; assign on a line of its own",
     ast.Set: "a set is out of reach; use an array",
@@ -48,6 +50,10 @@ class Expressions:
         self.span = helper.span
         self.unpicked: set[ast.Subscript] = set()  # masked operands that stand for their whole arrays
 
+    def site(self, span: Span) -> LibraryCall:
+        """What works on values at that place."""
+        return LibraryCall(self.builder, span)
+
     def number(self, node: ast.expr) -> Number:
         return number(self.value(node), self.span(node))
 
@@ -59,11 +65,7 @@ class Expressions:
 
         def items(node: ast.expr) -> Value:
             self.arrays.hint = hints[nodes.index(node)] if hints else self.arrays.hint
-            return (
-                LibraryCall(self.builder, span).items(self.sequence(node.value))
-                if isinstance(node, ast.Starred)
-                else (read(node),)
-            )
+            return self.site(span).items(self.sequence(node.value)) if isinstance(node, ast.Starred) else (read(node),)
 
         groups = self.code.in_order((partial(items, node) for node in nodes), span)
         return [item for group in groups if isinstance(group, tuple) for item in group]
@@ -76,11 +78,7 @@ class Expressions:
 
     def iterable(self, node: ast.expr) -> Value:
         value = self.sequence(node)
-        return (
-            dictionaries.keys(LibraryCall(self.builder, self.span(node)), value)
-            if isinstance(value, Dictionary)
-            else value
-        )
+        return dictionaries.keys(self.site(self.span(node)), value) if isinstance(value, Dictionary) else value
 
     def listed(self, node: ast.List, may_be_tuple: bool = False) -> Value:
         """A list of arrays or of tuples that never grows is kept as a tuple, which shares its items."""
@@ -89,7 +87,7 @@ class Expressions:
             isinstance(item, tuple | Symbol | Complex | Dictionary) or is_ndarray(item) for item in items
         ):
             return tuple(items)
-        at = LibraryCall(self.builder, span)
+        at = self.site(span)
         made = self.arrays.listed([at.as_view(item) if isinstance(item, NdArray) else item for item in items], span)
         if arrays := tuple(item for item in items if is_ndarray(item)):
             at.note_kept(made, arrays)
@@ -109,7 +107,7 @@ class Expressions:
         return self._truth(self.value(node), span)
 
     def _truth(self, value: Value, span: Span) -> Number:
-        at = LibraryCall(self.builder, span)
+        at = self.site(span)
         if is_ndarray(value):
             if at.extents.product(at.shape_of(value)) != literal(1).expr:
                 raise BadInput("an array has no one truth value; write .any() or .all()", span)
@@ -124,7 +122,7 @@ class Expressions:
         span = self.span(node)
         match node:
             case ast.Constant(value):
-                return constants.of_data(LibraryCall(self.builder, span), value)
+                return constants.of_data(self.site(span), value)
             case ast.Name(name):
                 return self._name(name, span)
             case ast.BinOp():
@@ -132,7 +130,7 @@ class Expressions:
             case ast.UnaryOp(ast.Not()):
                 return self.condition(node)
             case ast.UnaryOp(op, operand):
-                return operators.unary(LibraryCall(self.builder, span), op, self.value(operand))
+                return operators.unary(self.site(span), op, self.value(operand))
             case ast.BoolOp(op, operands):
                 return self._operand(isinstance(op, ast.And), operands, span)
             case ast.Compare(left, ops, rights):
@@ -144,7 +142,7 @@ class Expressions:
             case ast.Slice(lower, upper, step):
                 nothing = ast.copy_location(ast.Constant(None), node)
                 ends = self.values([lower or nothing, upper or nothing, step or nothing], span)
-                return LibraryCall(self.builder, span).slice(*ends)
+                return self.site(span).slice(*ends)
             case ast.Subscript(owner) if node in self.unpicked:
                 return self.value(owner)
             case ast.Subscript(owner, index):
@@ -162,7 +160,7 @@ class Expressions:
                 return calls.comprehension(self, node)
             case ast.Dict(keys, items) if None not in keys:
                 given = self.values([node for pair in zip(keys, items, strict=True) for node in pair if node], span)
-                return dictionaries.made(LibraryCall(self.builder, span), zip(given[::2], given[1::2], strict=True))
+                return dictionaries.made(self.site(span), zip(given[::2], given[1::2], strict=True))
             case ast.DictComp():
                 return calls.dict_comprehension(self, node)
             case ast.Lambda(args, body):
@@ -177,7 +175,7 @@ class Expressions:
             return self.names.read(name, binding, span)
         if name in self.locals:
             self.names.hoist(name)
-            raise BadInput(f"'{name}' is read before it has a value", span)
+            raise BadInput(unset(name), span)
         meaning = self.helper.outside(name, span)
         if meaning is None:
             known = {name for scope in self.names.frames[-1].scopes for name in scope}
@@ -208,7 +206,7 @@ class Expressions:
             if binding := self.names.find(name, frame):
                 return Enclosed(self.names.read(name, binding, span))
             if name in self.locals:
-                raise BadInput(f"'{name}' is read before it has a value", span)
+                raise BadInput(unset(name), span)
             return self.helper.outside(name, span)
 
         return Symbol(node.name, Helper(node, self.helper.file, outside, self.helper.call, given))
@@ -216,7 +214,7 @@ class Expressions:
     def constant(self, meaning: Data | ast.expr, name: str, span: Span) -> Value:
         """A value from outside any call. It is worked out once, before the kernel starts, and is read-only."""
         outside = Expressions(self.builder, self.helper, set(), self.outer, self.inline)
-        at = LibraryCall(self.builder, span)
+        at = self.site(span)
         hint, self.arrays.hint = self.arrays.hint, name
         with self.names.outside_calls(span):
             value = constants.of_data(at, meaning.value) if isinstance(meaning, Data) else outside.value(meaning)
@@ -226,11 +224,11 @@ class Expressions:
 
     def attribute(self, owner: Value, name: str, span: Span) -> Value:
         if isinstance(owner, ArrayView | NdArray | Number):
-            return shapes.attribute(LibraryCall(self.builder, span), owner, name)
+            return shapes.attribute(self.site(span), owner, name)
         match owner:
             case Complex():
                 of_real = partial(self.attribute, name=name, span=span)
-                return complex_numbers.attribute(LibraryCall(self.builder, span), owner, name, of_real)
+                return complex_numbers.attribute(self.site(span), owner, name, of_real)
             case Symbol("limits", dict(limits)) if name in limits:
                 return literal(limits[name])
             case Symbol("slice", tuple(ends)) if name in ("start", "stop", "step"):
@@ -258,7 +256,7 @@ class Expressions:
         return total
 
     def _repeated(self, items: list[Value], times: Value, span: Span) -> Value:
-        at = LibraryCall(self.builder, span)
+        at = self.site(span)
         if is_ndarray(times):
             return operators.binary(at, ast.Mult(), tuple(items), times)
         if not all(isinstance(item, Number) for item in items):
@@ -269,7 +267,7 @@ class Expressions:
         a, b = self.code.in_order((lambda: left, lambda: self.value(right)), span)
         if isinstance(op, ast.Pow) and complex_numbers.holds_complex((a, b)):
             return calls.apply(self, Symbol("numpy.power"), [a, b], {}, span)
-        return operators.binary(LibraryCall(self.builder, span), op, a, b)
+        return operators.binary(self.site(span), op, a, b)
 
     def _either(self, test: Number, then: Callable[[], Value], otherwise: Callable[[], Value], span: Span) -> Value:
         """Evaluates only the side that `test` picks."""
@@ -289,7 +287,7 @@ class Expressions:
             return code.choose(test, lambda: number(side(0), span), lambda: number(side(1), span), span)
         if (taken := code.known(test)) is not None:
             return side(1 - taken)
-        at = LibraryCall(self.builder, span)
+        at = self.site(span)
         kinds = [(each.shape, each.dtype) for value in (one, other) if is_ndarray(value) for each in [at.of(value)]]
         if len(kinds) < 2 or kinds[0] != kinds[1]:
             raise NeedsConstant("the two sides must be numbers, or arrays of one shape and type", span)
@@ -311,7 +309,7 @@ class Expressions:
         return self._either(self._truth(first, span), then, otherwise, span)
 
     def _comparison(self, first: Value, ops: list[ast.cmpop], rights: list[ast.expr], span: Span) -> Value:
-        code, at, op = self.code, LibraryCall(self.builder, span), ops[0]
+        code, at, op = self.code, self.site(span), ops[0]
         read = self.iterable if isinstance(op, ast.In | ast.NotIn) else self.value
         left, right = code.in_order((lambda: first, lambda: read(rights[0])), span)
         if len(ops) > 1:
@@ -341,7 +339,7 @@ class Expressions:
             case Symbol("numpy.r_" | "numpy.c_" as name):
                 joining = Symbol("numpy._joined" if name == "numpy.r_" else "numpy.column_stack")
                 return calls.apply(self, joining, [index if isinstance(index, tuple) else (index,)], {}, span)
-        return operators.item(LibraryCall(self.builder, span), base, index)
+        return operators.item(self.site(span), base, index)
 
     def overwritten_by(self, target: ast.expr) -> frozenset[Storage]:
         """The arrays that assigning to `target` would make stand for others."""
@@ -350,7 +348,7 @@ class Expressions:
     def unpack(self, target: ast.expr, value: Value, assign: Callable[[ast.Name, Value], None]) -> None:
         """Gives `value` to a name, a part of an array or a tuple of them."""
         span = self.span(target)
-        at = LibraryCall(self.builder, span)
+        at = self.site(span)
         if isinstance(target, ast.Name):
             assign(target, value)
         elif isinstance(target, ast.Subscript):
@@ -368,7 +366,7 @@ class Expressions:
             for part, item in zip(target.elts, items, strict=True):
                 self.unpack(part.value if isinstance(part, ast.Starred) else part, item, assign)
         else:
-            raise BadInput("only a name or a part of an array can be assigned", span)
+            raise BadInput(NOT_ASSIGNABLE, span)
 
     def _spread(self, at: LibraryCall, targets: list[ast.expr], value: Value) -> list[Value]:
         """One value for each target, where a starred one takes the rest."""

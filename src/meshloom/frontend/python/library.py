@@ -20,11 +20,14 @@ from meshloom.frontend.core.values import (
     Number,
     Symbol,
     Value,
+    counted_in,
     describe,
     is_ndarray,
     literal,
+    not_an_array,
     number,
     storages,
+    string_in,
 )
 from meshloom.frontend.python import numpy_source, operators
 from meshloom.frontend.python.numbers import SCALAR_FUNCTIONS, Numbers, call_scalar
@@ -34,7 +37,7 @@ from meshloom.frontend.python.numpy_calls.site import DTYPES, FUNCTIONS, CallSit
 _MODULES = {"math": math, "numpy": np}
 _ZERO, _ONE = literal(0), literal(1)
 
-LoopBody = Callable[[Value], None]
+ItemVisitor = Callable[[Value], None]
 
 
 def holds_only_numbers(value: Value) -> bool:
@@ -51,8 +54,8 @@ class LibraryCall(CallSite):
     """One call of a library function. A method that `_BUILT_IN` lists is the function of that name."""
 
     def __call__(self, name: str, args: list[Value], keywords: dict[str, Value]) -> Value:
-        if name == "float" and len(args) == 1 and isinstance(args[0], Symbol) and args[0].name == "str":
-            return self._spelled_float(str(args[0].target))
+        if name == "float" and len(args) == 1 and (text := string_in(args[0])) is not None:
+            return self._spelled_float(text)
         if name in SCALAR_FUNCTIONS and not keywords and name not in FUNCTIONS:
             return call_scalar(self.code, name, [self._one_number(arg) for arg in args], self.span)
         if name in DTYPES and len(args) == 1 and not keywords:
@@ -87,8 +90,8 @@ class LibraryCall(CallSite):
     # Things to loop over.
 
     def counted(self, value: Value) -> Counted:
-        if isinstance(value, Symbol) and isinstance(value.target, Counted):
-            return value.target
+        if counted := counted_in(value):
+            return counted
         if isinstance(value, Complex):
             real, imag = self.counted(value.real), self.counted(value.imag)
             return replace(real, at=lambda k: Complex(real.at(k), imag.at(k)), walked=storages(value))
@@ -116,7 +119,7 @@ class LibraryCall(CallSite):
         table = self.arrays.listed(items, self.span)
         return lambda k: self.arrays.at(table, k.expr, self.span)
 
-    def loop(self, value: Value, hint: str, iteration: LoopBody) -> None:
+    def loop(self, value: Value, hint: str, iteration: ItemVisitor) -> None:
         if isinstance(value, Symbol) and value.name == "generator":
             assert callable(value.target)
             value.target(iteration)
@@ -211,7 +214,7 @@ class LibraryCall(CallSite):
 
     # Reductions.
 
-    def _reduced(self, op: str, walk: Callable[[LoopBody], None], start: Number) -> Number:
+    def _reduced(self, op: str, walk: Callable[[ItemVisitor], None], start: Number) -> Number:
         at, span = Numbers(self.code, self.span), self.span
         total = self.names.binding(op, start, span)
 
@@ -286,7 +289,7 @@ class LibraryCall(CallSite):
         if isinstance(value, ArrayView):
             return self.arrays.length(value, self.span)
         if not isinstance(value, NdArray) and not (isinstance(value, Symbol) and value.name == "range"):
-            raise self.error(f"an array is needed here, not {describe(value)}")
+            raise not_an_array(value, self.span)
         return Number(terms.fold("max", self.span, self.from_zero(value).stop, terms.ZERO), "int")
 
     def as_tuple(self, value: Value = (), /) -> Value:

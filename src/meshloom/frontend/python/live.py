@@ -24,15 +24,16 @@ def helper_for(function: Callable[..., Any], span: Span | None = None) -> Helper
         lines, first_line = inspect.getsourcelines(function)
     except (OSError, TypeError):
         raise BadInput(f"the source of '{name}' is not available; define it in a file or a notebook", span) from None
+    not_plain = BadInput(f"'{name}' is not a plain function; write it with def", span)
     if not isinstance(function, FunctionType) or name == "<lambda>":
-        raise BadInput(f"'{name}' is not a plain function; write it with def", span)
+        raise not_plain
     file, indented = function.__code__.co_filename, lines[0][:1].isspace()
     # An indented definition parses under an `if`, which keeps its columns and its strings as they are.
     opening = "\n" * (first_line - 2) + "if 1:\n" if indented else "\n" * (first_line - 1)
     tree = parse(opening + "".join(lines), file)
     node = next((node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), None)
     if node is None:
-        raise BadInput(f"'{name}' is not a plain function; write it with def", span)
+        raise not_plain
     node.decorator_list = []
     names = _surroundings(function, node)
     helpers: dict[str, Meaning] = {}

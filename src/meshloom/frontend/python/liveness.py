@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterable, Sequence
 
 from meshloom.frontend.python.scopes import own_nodes
 
-Names = frozenset[str]
+NameSet = frozenset[str]
 MAX_PERIOD = 6
 
 
-def loaded(*nodes: ast.AST | None) -> Names:
+def loaded(*nodes: ast.AST | None) -> NameSet:
     parts = (part for node in nodes if node for part in ast.walk(node))
     return frozenset(part.id for part in parts if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load))
 
@@ -69,8 +69,8 @@ class Liveness:
     `grown` has those of the lists that the function adds to."""
 
     def __init__(self, body: Sequence[ast.stmt]) -> None:
-        self.joined: dict[ast.stmt, Names] = {}
-        self.after: dict[ast.stmt, Names] = {}
+        self.joined: dict[ast.stmt, NameSet] = {}
+        self.after: dict[ast.stmt, NameSet] = {}
         self._captured = loaded(*(n for n in own_nodes(body) if isinstance(n, ast.FunctionDef | ast.Lambda)))
         nodes = own_nodes(body)
         self.grown = loaded(
@@ -78,7 +78,7 @@ class Liveness:
         )
         self._block(body, self._captured, frozenset(), frozenset())
 
-    def _block(self, body: Sequence[ast.stmt], live: Names, at_break: Names, at_continue: Names) -> Names:
+    def _block(self, body: Sequence[ast.stmt], live: NameSet, at_break: NameSet, at_continue: NameSet) -> NameSet:
         for node in reversed(body):
             self.after[node] = live
             match node:
@@ -101,7 +101,7 @@ class Liveness:
             live |= self._captured
         return live
 
-    def _loop(self, node: ast.For | ast.While, after: Names) -> Names:
+    def _loop(self, node: ast.For | ast.While, after: NameSet) -> NameSet:
         own = rebound([node.target]) if isinstance(node, ast.For) else []
         head = self.joined.get(node, after) | after | loaded(getattr(node, "test", None))
         while not (inside := self._block(node.body, head, after, head).difference(own)) <= head:
@@ -125,7 +125,7 @@ def _moves(statement: ast.stmt) -> dict[str, str]:
     return {}
 
 
-def rotation(loop: ast.For | ast.While, live: Names, arrays: Collection[str]) -> tuple[list[str], int]:
+def rotation(loop: ast.For | ast.While, live: NameSet, arrays: Collection[str]) -> tuple[list[str], int]:
     """The names that the loop only swaps, as in `old, new = new, old`, and after how many iterations they are back."""
     moves = [_moves(statement) for statement in loop.body]
     everywhere, moved = rebound([loop]), [name for move in moves for name in move]

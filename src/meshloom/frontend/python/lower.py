@@ -55,14 +55,13 @@ def lower(helper: Helper, source: Source, args: Mapping[str, Any]) -> Function:
         given = {name: builder.parameter(name, span, writes_through=True, converts=True) for name in arguments}
         for key, value in given.items():
             if isinstance(value, Number) and isinstance(args.get(key), np.generic | np.ndarray):
-                given[key] = typed(
-                    value, args[key].dtype.name if value.is_float == (args[key].dtype.kind == "f") else None
-                )
+                dtype = args[key].dtype
+                given[key] = typed(value, dtype.name if value.is_float == (dtype.kind == "f") else None)
         values: dict[str, Value] = dict(given)
         for each in complex_names:
             values[each] = Complex(values.pop(each + REAL), values.pop(each + IMAGINARY))
         inliner = _Inliner(builder)
-        returned = inliner.inline(helper, [], values, span, True)
+        returned = inliner.inline(helper, [], values, span, wanted=True)
         returned = builder.in_memory(returned, span)
         inliner.slots.finish(returned)
         return returned
@@ -133,9 +132,9 @@ class _Inliner:
                 raise BadInput(f"'{node.name}' does not take '{name}' here", span)
         given |= keywords
         for name, default in defaults.items():
-            if name not in given and default is None:
-                raise BadInput(f"'{node.name}' needs the argument '{name}'", span)
-            if name not in given and default is not None:
+            if name not in given:
+                if default is None:
+                    raise BadInput(f"'{node.name}' needs the argument '{name}'", span)
                 given[name] = self.default(helper, name, default)
         for arg in node.args.args if helper.call else ():
             if getattr(arg.annotation, "id", "") == "Array" and isinstance(given[arg.arg], tuple | ArrayView):

@@ -66,6 +66,7 @@ class Enclosed:
 
 
 Meaning = Helper | Library | Data | Constant | Enclosed
+_TOO_DEEP = "the program is nested too deeply"
 _STARRED = {"math": math, "numpy": np, "typing": typing, "itertools": itertools}
 
 
@@ -78,7 +79,7 @@ def parse(text: str, file: str) -> ast.Module:
     except ValueError as error:
         raise BadInput(str(error), Span(file)) from None
     except (RecursionError, MemoryError):
-        raise BadInput("the program is nested too deeply", Span(file)) from None
+        raise BadInput(_TOO_DEEP, Span(file)) from None
 
 
 class File:
@@ -105,7 +106,7 @@ class File:
         try:
             self.effects = Effects(module, self._library)
         except RecursionError:
-            raise BadInput("the program is nested too deeply", Span(source.file)) from None
+            raise BadInput(_TOO_DEEP, Span(source.file)) from None
         self.changed = self.effects.assigned | self.changed
         self._constants: dict[str, Constant] = {}
 

@@ -286,22 +286,9 @@ SCALAR_FUNCTIONS |= {f"{module}.{name}": f for name, f in _SHARED.items() for mo
 
 # These repeat an operand, or must evaluate one that they may not use.
 _EAGER = {"isnan", "tan", "sinh", "sign", "where", "log2", "log10"}
-_PARTIAL = {
-    "sqrt",
-    "exp",
-    "exp2",
-    "expm1",
-    "log",
-    "log2",
-    "log10",
-    "log1p",
-    "sin",
-    "cos",
-    "tan",
-    "sinh",
-    "cosh",
-    "fmod",
-}
+# Those of `math` that raise an error for some operands.
+_PARTIAL = {"sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "fmod"}
+_PARTIAL |= {"sin", "cos", "tan", "sinh", "cosh"}
 
 
 def arity(function: ScalarFunction) -> int:

@@ -1,6 +1,7 @@
 """Python's operators and subscripts on any value: numbers, arrays, lists and tuples."""
 
 import ast
+from collections.abc import Callable
 from functools import partial
 
 from meshloom.frontend.core.terms import ZERO
@@ -14,9 +15,9 @@ from meshloom.frontend.core.values import (
     Number,
     Symbol,
     Value,
-    describe,
     is_ndarray,
     literal,
+    not_an_array,
     number,
 )
 from meshloom.frontend.python import complex_numbers, dictionaries
@@ -51,7 +52,11 @@ def binary(at: CallSite, op: ast.operator, left: Value, right: Value) -> Value:
     for items, times in ((left, right), (right, left)):
         if isinstance(op, ast.Mult) and isinstance(items, tuple) and isinstance(times, Number):
             return items * len(at.few(range(at.constant(times, "a count of repeats"))))
-    work = partial(Numbers(at.code, at.span).binary, op)
+    return _applied(at, partial(Numbers(at.code, at.span).binary, op), left, right)
+
+
+def _applied(at: CallSite, work: Callable[[Number, Number], Number], left: Value, right: Value) -> Value:
+    """To two numbers, or element by element."""
     return at.map(work, left, right) if _is_elementwise(left, right) else work(*_numbers(at, left, right))
 
 
@@ -90,8 +95,7 @@ def compare(at: CallSite, symbol: str, left: Value, right: Value) -> Value:
     if symbol in ("==", "!=") and not (are_numbers or is_ndarray(left) or is_ndarray(right)):
         test = equal(at, left, right)
         return test if symbol == "==" else at.code.negation(test, at.span)
-    work = partial(at.code.compare, symbol, span=at.span)
-    return at.map(work, left, right) if _is_elementwise(left, right) else work(*_numbers(at, left, right))
+    return _applied(at, partial(at.code.compare, symbol, span=at.span), left, right)
 
 
 def equal(at: CallSite, left: Value, right: Value) -> Number:
@@ -121,7 +125,7 @@ def is_element(base: ArrayView, index: Value) -> bool:
 def _innermost(at: CallSite, base: Value, indexes: list[Number]) -> ArrayView:
     assert isinstance(base, ArrayView)
     if len(indexes) > len(base.shape):
-        raise at.error(f"{len(indexes)} indexes are given for an array of {len(base.shape)} axes")
+        raise at.too_many_indexes(len(indexes), len(base.shape))
     for index in indexes[:-1]:
         base = at.arrays.item(base, index, at.span)
         assert isinstance(base, ArrayView)
@@ -132,7 +136,7 @@ def _indexed(at: CallSite, base: Value) -> NdArray:
     if isinstance(base, ArrayView) and not is_ndarray(base):
         raise at.error("this subscript of a list is out of reach in a kernel; make it an array with np.array")
     if not is_ndarray(base) and not (isinstance(base, Number) and base.dtype):
-        raise at.error(f"an array is needed here, not {describe(base)}")
+        raise not_an_array(base, at.span)
     return at.of(base)
 
 

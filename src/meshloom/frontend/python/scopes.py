@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterable, Iterator
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+ScopeNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 def own_nodes(body: Iterable[ast.AST], nested: bool = False) -> Iterator[ast.AST]:
@@ -13,7 +13,7 @@ def own_nodes(body: Iterable[ast.AST], nested: bool = False) -> Iterator[ast.AST
         yield (node := pending.pop())
         if isinstance(node, ast.comprehension):
             pending += [node.iter, *node.ifs]
-        elif nested or not isinstance(node, Definition | ast.Lambda):
+        elif nested or not isinstance(node, ScopeNode | ast.Lambda):
             pending += list(ast.iter_child_nodes(node))[::-1]
 
 

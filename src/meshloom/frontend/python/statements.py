@@ -17,7 +17,8 @@ from meshloom.frontend.core.values import (
 )
 from meshloom.frontend.python import calls, complex_numbers, dictionaries, operators
 from meshloom.frontend.python.constants import of_library
-from meshloom.frontend.python.control import Control
+from meshloom.frontend.python.control import ControlFlow
+from meshloom.frontend.python.expressions import NOT_ASSIGNABLE
 from meshloom.frontend.python.library import LibraryCall
 from meshloom.frontend.python.modules import imported
 from meshloom.frontend.python.numpy_calls import indexing, ufuncs
@@ -31,7 +32,7 @@ _ADVICE = {
 }
 
 
-class Statements(Control):
+class Statements(ControlFlow):
     def run(self, body: Sequence[ast.stmt]) -> None:
         for statement in self.names.until_return(body):
             self._statement(statement)
@@ -105,7 +106,7 @@ class Statements(Control):
             self.unpack(target, value, self.set)
 
     def _update(self, node: ast.AugAssign, span: Span) -> None:
-        target, at = node.target, LibraryCall(self.builder, span)
+        target, at = node.target, self.site(span)
         if isinstance(target, ast.Name):
             old = self.value(target)
             if isinstance(old, ArrayView) and not is_ndarray(old) and isinstance(node.op, ast.Add):
@@ -118,7 +119,7 @@ class Statements(Control):
             else:
                 self.set(target, self.combined(old, node.op, node.value, span))
         elif not isinstance(target, ast.Subscript):
-            raise BadInput("only a name or a part of an array can be assigned", span)
+            raise BadInput(NOT_ASSIGNABLE, span)
         elif self._is_masked(target, whole := ast.copy_location(ast.BinOp(target, node.op, node.value), node)):
             self._masked(target, whole, span, is_update=True)
         else:
@@ -169,7 +170,7 @@ class Statements(Control):
         base = self._local(target.value)
         if base is None or not is_ndarray(base):
             return False
-        at = LibraryCall(self.builder, self.span(target))
+        at = self.site(self.span(target))
 
         def is_alike(node: ast.expr) -> bool:
             return (
@@ -194,7 +195,7 @@ class Statements(Control):
         return is_mask and all(is_picked(leaf) or is_number(leaf) for leaf in leaves)
 
     def _masked(self, target: ast.Subscript, value: ast.expr, span: Span, is_update: bool = False) -> None:
-        at = LibraryCall(self.builder, span)
+        at = self.site(span)
         base, mask = self.values([target.value, target.slice], span)
         self.unpicked = {leaf for leaf in self._operands(value) if isinstance(leaf, ast.Subscript)}
         result, self.unpicked = at.of(self.value(value)), set()

@@ -18,7 +18,7 @@ def _activated(f: FunctionWriter, x: str, name: bytes, parameters: dict[str, Any
         return f.Clip(x, *parameters.values())
     if op and op not in ACTIVATIONS:
         raise Unsupported(f"the activation '{op}'")
-    return f.several(op, 1, x, **parameters)[0] if op else x
+    return f.node(op, x, **parameters) if op else x
 
 
 def _conv(f: FunctionWriter) -> str:
@@ -68,7 +68,7 @@ def _root_mean_square(f: FunctionWriter, x: str, scale: str, axes: range, epsilo
 
 def _simplified_norm(f: FunctionWriter) -> list[str]:
     (x, scale), axis = f.inputs(2, 2), f.attribute("axis", -1)
-    f.attributes("stash_type")
+    f.ignore("stash_type")
     axes = range(axis, 0 if axis < 0 else len(f.shape(x)))
     return list(_root_mean_square(f, x, scale, axes, f.attribute("epsilon", 1e-5)))
 
@@ -88,7 +88,7 @@ def _skip_simplified_norm(f: FunctionWriter) -> list[str]:
 
 def _embed_norm(f: FunctionWriter) -> list[str]:
     ids, segments, words, places, kinds, scale, shift, mask, positions = f.inputs(1, 9)
-    f.attributes("mask_index_type")
+    f.ignore("mask_index_type")
     batch, tokens = f.shape(ids, 2)
     positions = positions or f.Range(0, tokens, 1)
     total = f.plus(f.Gather(words, ids), f.Gather(places, positions), segments and f.Gather(kinds, segments))

@@ -75,7 +75,7 @@ def _matmul_to_float(f: FunctionWriter) -> str:
 def _binary(f: FunctionWriter) -> str:
     *operands, scale, zero = f.inputs(2, 8)
     a, b = (f.DequantizeLinear(*each) for each in (operands[:3], operands[3:]))
-    return _codes(f, f.several(f.op.removeprefix("QLinear"), 1, a, b)[0], scale, zero, operands[0])
+    return _codes(f, f.node(f.op.removeprefix("QLinear"), a, b), scale, zero, operands[0])
 
 
 def _unary(f: FunctionWriter) -> str:
@@ -84,7 +84,7 @@ def _unary(f: FunctionWriter) -> str:
     attributes = f.attributes("alpha", "axis", "ceil_mode", "count_include_pad", *WINDOW)
     if f.attribute("opset", 13) < 13 and attributes.get("axis", -1) not in (-1, len(f.shape(x)) - 1):
         raise Unsupported("a softmax over several axes")
-    result = _codes(f, f.several(op, 1, f.DequantizeLinear(image, x_scale, x_zero), **attributes)[0], scale, zero, x)
+    result = _codes(f, f.node(op, f.DequantizeLinear(image, x_scale, x_zero), **attributes), scale, zero, x)
     return f.Transpose(result, perm=back) if back else result
 
 
@@ -123,7 +123,7 @@ def _matmul_in_blocks(f: FunctionWriter) -> str:
     a, packed, scales, zeros, groups, bias = f.inputs(3, 6)
     f.refuse_inputs(g_idx=groups)
     f.refuse(weight_prepacked=0)
-    f.attributes("accuracy_level")
+    f.ignore("accuracy_level")
     block = f.count("block_size")
     parts = _blocks(f, packed, scales, zeros, (f.count("N"), f.count("K")), f.attribute("bits", 4), block)
     weights = f.DequantizeLinear(*map(f.Transpose, parts), axis=0, block_size=block)
@@ -143,7 +143,7 @@ def _gather_in_blocks(f: FunctionWriter) -> str:
 
 
 def _as_standard(f: FunctionWriter) -> str:
-    return f.several(f.op, 1, *f.inputs(2, 3), **f.attributes("axis"))[0]
+    return f.node(f.op, *f.inputs(2, 3), **f.attributes("axis"))
 
 
 STANDARD: dict[str, Definition] = {"QLinearConv": _conv, "QLinearMatMul": _matmul}

@@ -32,16 +32,13 @@ def _layer(f: FunctionWriter) -> list[str]:
     batch_first, way = f.attribute("layout", 0), f.attribute("direction", b"forward")
     steps, batch = f.shape(x, 3)[1::-1] if batch_first else f.shape(x, 3)[:2]
     directions, width, hidden = f.shape(recurrences, 3)
-    if (width, f.attribute("hidden_size", hidden), directions) != (
-        GATES[f.op] * hidden,
-        hidden,
-        1 + (way == b"bidirectional"),
-    ):
+    expected = GATES[f.op] * hidden, hidden, 1 + (way == b"bidirectional")
+    if (width, f.attribute("hidden_size", hidden), directions) != expected:
         raise BadInput(f"its recurrent weights of shape {list(f.shape(recurrences))} do not fit its attributes")
     if not 0 < steps <= MAX_STEPS:
         raise BadInput(f"it has {steps:,} steps; from 1 to {MAX_STEPS:,} are read")
     f.refuse(input_forget=0)
-    f.attributes("activation_alpha", "activation_beta")
+    f.ignore("activation_alpha", "activation_beta")
     activations, limit = _activations(f, directions), f.attribute("clip", 0.0)
     late = f.op == "GRU" and f.attribute("linear_before_reset", 0)
     cell = _gru_linear_first if late else _CELLS[f.op]
@@ -92,7 +89,7 @@ def _stacked(f: FunctionWriter, parts: Sequence[str], axis: int) -> str:
 
 
 def _gate(f: FunctionWriter, direction: _Direction, activation: int, x: str) -> str:
-    return f.several(direction.activations[activation], 1, direction.clipped(x))[0]
+    return f.node(direction.activations[activation], direction.clipped(x))
 
 
 def _rnn(f: FunctionWriter, direction: _Direction, x: str, h: str) -> list[str]:
@@ -129,7 +126,7 @@ def _lstm(f: FunctionWriter, direction: _Direction, x: str, h: str, c: str) -> l
         return _gate(f, direction, 0, f.plus(gates[number], peephole and f.Mul(peephole, cell)))
 
     c = f.Add(f.Mul(gate(2, c), c), f.Mul(gate(0, c), _gate(f, direction, 1, gates[3])))
-    return [f.Mul(gate(1, c), f.several(direction.activations[2], 1, c)[0]), c]
+    return [f.Mul(gate(1, c), f.node(direction.activations[2], c)), c]
 
 
 _CELLS: dict[str, Callable[..., list[str]]] = {"RNN": _rnn, "GRU": _gru, "LSTM": _lstm}

@@ -80,7 +80,7 @@ def _group_query(f: FunctionWriter) -> list[str]:
     shorter. `last` is each sequence's last position, which in a prompt may be followed by padding."""
     q, k, v, past_keys, past_values, last, total, cosines, sines, positions, bias = f.inputs(1, 11)
     f.refuse(causal=1, sliding_window_cache=0, k_quant_type=b"NONE", v_quant_type=b"NONE", qk_output=0)
-    f.attributes("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
+    f.ignore("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon")
     if f.attribute("smooth_softmax", 0) > 0:
         raise Unsupported("the attribute smooth_softmax")
     if not last or not total:
@@ -128,7 +128,7 @@ def _rotated(f: FunctionWriter, x: str, cosines: str, sines: str, positions: str
 def _rotary(f: FunctionWriter) -> str:
     x, positions, cosines, sines = f.inputs(4, 4)
     f.refuse(is_packed_batching=0, scale=1.0)
-    f.attributes("rotary_embedding_dim")
+    f.ignore("rotary_embedding_dim")
     shape = f.shape(x, 3, 4)
     heads = f.attribute("num_heads", 0) or shape[-1] // max(1, 2 * f.shape(cosines, 2)[1])
     x = _by_head(f, x, heads) if len(shape) == 3 else x

@@ -1,6 +1,7 @@
 """Writes an operator's definition as an ONNX function."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,10 @@ class FunctionWriter:
         """Those that are given, to pass on to another operator."""
         return {name: self._attributes.pop(name) for name in names if name in self._attributes}
 
+    def ignore(self, *names: str) -> None:
+        """Attributes that change nothing here, and so need no note that they were not read."""
+        self.attributes(*names)
+
     def refuse(self, **usual: Any) -> None:
         """Attributes that are read only with their usual values."""
         for name, value in usual.items():
@@ -90,8 +95,12 @@ class FunctionWriter:
         self._nodes.append(helper.make_node(op, names, results, **attributes))
         return results
 
+    def node(self, op: str, *inputs: Any, **attributes: Any) -> str:
+        """A node with one output."""
+        return self.node(op, *inputs, **attributes)
+
     def __getattr__(self, op: str) -> Callable[..., str]:
-        return lambda *inputs, **attributes: self.several(op, 1, *inputs, **attributes)[0]
+        return partial(self.node, op)
 
     def plus(self, x: str, *optional: str) -> str:
         for addend in filter(None, optional):

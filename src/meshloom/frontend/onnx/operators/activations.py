@@ -9,10 +9,10 @@ from meshloom.frontend.onnx.elements import clamped
 from meshloom.ir.function import Const, Expr
 
 Attributes = Mapping[str, Any]
-Activation = Callable[[Attributes, Expr], Expr]
+ActivationFormula = Callable[[Attributes, Expr], Expr]
 
 
-def _of_table(op: str) -> Activation:
+def _of_table(op: str) -> ActivationFormula:
     return lambda _, x: scalar(op, x)
 
 
@@ -93,7 +93,7 @@ def _odd_part(op: str, x: Expr) -> Expr:
     return scalar("fmul", scalar("fsub", scalar(op, x), scalar(op, scalar("fneg", x))), 0.5)
 
 
-ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, ActivationFormula] = {
     **{name: _of_table(name.lower()) for name in ("Sqrt", "Exp", "Expm1", "Log", "Log1p", "Tanh", "Erf", "Sin", "Cos")},
     "Acos": lambda _, x: scalar("fmul", _angle(*_roots(x)), 2.0),
     "Acosh": _acosh,

@@ -16,7 +16,7 @@ from meshloom.ir import views
 from meshloom.ir.function import Expr
 from meshloom.ir.layout import Layout
 
-LOWEST = -3.4028234663852886e38
+LOWEST_FP32 = -3.4028234663852886e38
 """The lowest finite number in fp32."""
 
 
@@ -89,7 +89,7 @@ def _masked(builder: GraphBuilder, call: NodeCall, scores: Layout, past: int) ->
 
 def _softmax_or_zeros(builder: GraphBuilder, scores: Layout) -> Layout:
     """A row that is all masked sums to 0, and any other to 1 or more."""
-    most = builder.apply("fmax", builder.reduce("fmax", scores, [3]), LOWEST)
+    most = builder.apply("fmax", builder.reduce("fmax", scores, [3]), LOWEST_FP32)
     powers = builder.apply("exp", builder.apply("fsub", scores, most))
     total = builder.reduce("fadd", powers, [3])
     return builder.apply(

@@ -24,7 +24,7 @@ from meshloom.ir.views import Window
 def sliding(call: NodeCall, taps: Sequence[int]) -> list[Window]:
     """The windows of a convolution or a pool."""
     rank, attributes = len(taps), call.attributes
-    strides, dilations = (attributes.get(name) or [1] * rank for name in ("strides", "dilations"))
+    strides, dilations = _strides_and_dilations(call, rank)
     pads, mode = attributes.get("pads") or [0] * rank, attributes.get("auto_pad", b"NOTSET")
     windows = []
     for axis, (side, count) in enumerate(zip(call.inputs[0].shape[2:], call.shape[2:], strict=True)):
@@ -33,6 +33,15 @@ def sliding(call: NodeCall, taps: Sequence[int]) -> list[Window]:
         pad = {b"SAME_UPPER": overhang // 2, b"SAME_LOWER": (overhang + 1) // 2}.get(mode, pads[axis])
         windows.append(window._replace(pad=pad))
     return windows
+
+
+def _strides_and_dilations(call: NodeCall, rank: int) -> tuple[list[int], list[int]]:
+    return call.attributes.get("strides") or [1] * rank, call.attributes.get("dilations") or [1] * rank
+
+
+def _strides_of(axes: Sequence[views.Axis]) -> list[int]:
+    """Of axes that are one digit, or none."""
+    return [axis[0].stride if axis else 0 for axis in axes]
 
 
 def per_channel(builder: GraphBuilder, value: Value, rank: int) -> Layout:
@@ -119,7 +128,7 @@ def _integer_conv(
     return quantisation.centred(builder, sums, depth * prod(taps), both, (of_image, of_filters))
 
 
-class _Phases(NamedTuple):
+class _PhaseRun(NamedTuple):
     """Along one axis of a transposed convolution, the results `first`, `first` + stride, ... are an ordinary
     convolution with `window`, whose taps are every `step`th of the filter's, down from `tap`. So are `length` such
     neighbouring phases, each with the next taps."""
@@ -131,10 +140,10 @@ class _Phases(NamedTuple):
     window: Window
 
 
-def _phases(window: Window) -> list[_Phases]:
+def _phases(window: Window) -> list[_PhaseRun]:
     """The result o takes the input i through the tap t where o = i * stride + t * dilation - pad."""
     size, stride, dilation, pad, places = window
-    shared, runs = gcd(stride, dilation), list[_Phases]()
+    shared, runs = gcd(stride, dilation), list[_PhaseRun]()
     for first in range(min(stride, places)):
         taps = [tap for tap in range(size) if (first + pad - tap * dilation) % stride == 0]
         last = max(taps, default=0)
@@ -143,14 +152,14 @@ def _phases(window: Window) -> list[_Phases]:
         if runs and runs[-1].window == seen and (not taps or runs[-1].tap + runs[-1].length == last):
             runs[-1] = runs[-1]._replace(length=runs[-1].length + 1)
         else:
-            runs.append(_Phases(first, 1, last, stride // shared, seen))
+            runs.append(_PhaseRun(first, 1, last, stride // shared, seen))
     return runs
 
 
 def _transposed_windows(call: NodeCall) -> list[Window]:
     """The windows of the convolution that a ConvTranspose is the transpose of, with the result's sides as places."""
     attributes, (_, _, *sides), (_, _, *taps) = call.attributes, call.inputs[0].shape, call.inputs[1].shape
-    strides, dilations = (attributes.get(name) or [1] * len(taps) for name in ("strides", "dilations"))
+    strides, dilations = _strides_and_dilations(call, len(taps))
     extra, pads = (attributes.get(name) or [0] * len(taps) for name in ("output_padding", "pads"))
     mode, windows = attributes.get("auto_pad", b"NOTSET"), []
     for axis, places in enumerate(call.shape[2:]):
@@ -177,7 +186,7 @@ def _conv_transpose(builder: GraphBuilder, call: NodeCall) -> Value:
         piece = _phase_block(builder, call, filters, blocks[0])
         return views.grouped(piece, [0], [1], *([2 + axis, 2 + rank + axis] for axis in range(rank)))
     result = builder.empty(call.shape, Precision.Fp32, [0, *range(2, 2 + rank), 1])
-    units = [axis[0].stride if axis else 0 for axis in result.axes[2:]]
+    units = _strides_of(result.axes[2:])
     for block in blocks:
         along = list(zip(block, windows, units, strict=True))
         places = [[Digit(phases.window.places, window.stride * unit)] for phases, window, unit in along]
@@ -189,7 +198,7 @@ def _conv_transpose(builder: GraphBuilder, call: NodeCall) -> Value:
     return result
 
 
-def _phase_block(builder: GraphBuilder, call: NodeCall, filters: Layout, block: Sequence[_Phases]) -> Layout:
+def _phase_block(builder: GraphBuilder, call: NodeCall, filters: Layout, block: Sequence[_PhaseRun]) -> Layout:
     """[images, channels, places..., phases...], from filters [groups, channels in, channels out, taps...]."""
     (images, count, *_), rank = call.shape, len(block)
     places, phases = [each.window.places for each in block], [each.length for each in block]
@@ -199,7 +208,7 @@ def _phase_block(builder: GraphBuilder, call: NodeCall, filters: Layout, block: 
         return views.broadcast(
             spread or builder.view(constant(np.zeros((), np.float32))), (images, count, *places, *phases)
         )
-    units = [axis[0].stride if axis else 0 for axis in filters.axes[3:]]
+    units = _strides_of(filters.axes[3:])
     along = list(zip(block, units, strict=True))
     made = (*filters.axes[0], *(Digit(each.length, unit) for each, unit in along), *filters.axes[2])
     taps = ([Digit(each.window.size, -each.step * unit)] for each, unit in along)

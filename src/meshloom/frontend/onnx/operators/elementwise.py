@@ -18,12 +18,12 @@ COMPARISONS = {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "lt"
 MAX_MULTIPLIED_POWER = 4
 
 
-def typed(builder: GraphBuilder, op: str, value: Value) -> str:
+def op_for(builder: GraphBuilder, op: str, value: Value) -> str:
     """The table's name for an operation on values like this one."""
     return f"f{op}" if builder.kind(value) == "float" else op
 
 
-def number(builder: GraphBuilder, literal: float, like: Value) -> int | float:
+def number_like(builder: GraphBuilder, literal: float, like: Value) -> int | float:
     return float(literal) if builder.kind(like) == "float" else int(literal)
 
 
@@ -42,7 +42,7 @@ def _refuse_below_zero(call: NodeCall) -> None:
 
 
 def _arithmetic(builder: GraphBuilder, call: NodeCall) -> Value:
-    op = typed(builder, ARITHMETIC[call.op], call.inputs[0])
+    op = op_for(builder, ARITHMETIC[call.op], call.inputs[0])
     if op == "sub":
         _refuse_below_zero(call)
     if op == "mul" and call.element == TensorProto.UINT32:
@@ -69,7 +69,7 @@ def _on_codes(builder: GraphBuilder, op: str, *operands: Typed) -> Value:
 
 def _comparison(builder: GraphBuilder, call: NodeCall) -> Value:
     operands = call.inputs[:: -1 if call.op.startswith("Greater") else 1]
-    return builder.apply(typed(builder, COMPARISONS[call.op], operands[0]), *operands)
+    return builder.apply(op_for(builder, COMPARISONS[call.op], operands[0]), *operands)
 
 
 def _activation(builder: GraphBuilder, call: NodeCall) -> Value:
@@ -128,7 +128,7 @@ def _triangle(builder: GraphBuilder, call: NodeCall) -> Value:
 
     def kept(element: Expr, row: Expr, column: Expr, diagonal: Expr) -> Expr:
         sides = (scalar("add", row, diagonal), column)[:: 1 if call.attributes.get("upper", 1) else -1]
-        return scalar(typed(builder, "select", x), scalar("le", *sides), element, number(builder, 0, x))
+        return scalar(op_for(builder, "select", x), scalar("le", *sides), element, number_like(builder, 0, x))
 
     rows, columns = (builder.positions(x.shape, axis) for axis in (-2, -1))
     return _map(builder, call, kept, x, rows, columns, call.optional(1) or 0)
@@ -139,7 +139,7 @@ def _power(builder: GraphBuilder, call: NodeCall) -> Value:
     base, exponent = call.inputs
     power, kinds = known_number(exponent), (builder.kind(base), builder.kind(exponent))
     if power in range(1, MAX_MULTIPLIED_POWER + 1) and base.shape == call.shape:
-        times = partial(scalar, typed(builder, "mul", base))
+        times = partial(scalar, op_for(builder, "mul", base))
         return base if power == 1 else _map(builder, call, lambda x: reduce(times, [x] * int(power or 0)), base)
     if kinds == ("int", "int"):
         return _map(builder, call, partial(scalar, "pow"), base, exponent)
@@ -157,7 +157,7 @@ def _clip(builder: GraphBuilder, call: NodeCall) -> Value:
     for index, name, op in ((1, "min", "max"), (2, "max", "min")):
         limit = call.optional(index) or call.attributes.get(name)
         if limit is not None and limit not in (math.inf, -math.inf):
-            x = _map(builder, call, partial(scalar, typed(builder, op, x)), x, limit)
+            x = _map(builder, call, partial(scalar, op_for(builder, op, x)), x, limit)
     return x
 
 
@@ -174,7 +174,7 @@ def _cast(builder: GraphBuilder, call: NodeCall) -> Value:
     if to == source:
         return x
     if to == TensorProto.BOOL:
-        return builder.apply(typed(builder, "ne", x), x, number(builder, 0, x))
+        return builder.apply(op_for(builder, "ne", x), x, number_like(builder, 0, x))
     if to not in INTEGERS:
         if to == TensorProto.FLOAT and source not in INTEGERS:
             return x
@@ -192,7 +192,7 @@ def _cast(builder: GraphBuilder, call: NodeCall) -> Value:
 
 
 def _where(builder: GraphBuilder, call: NodeCall) -> Value:
-    return _map(builder, call, partial(scalar, typed(builder, "select", call.inputs[1])), *call.inputs)
+    return _map(builder, call, partial(scalar, op_for(builder, "select", call.inputs[1])), *call.inputs)
 
 
 OPERATORS: dict[str, Operator] = {

@@ -7,9 +7,9 @@ from math import prod
 import numpy as np
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import GraphBuilder, Host, Value, constant, loops, scalar
-from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported
-from meshloom.frontend.onnx.operators.elementwise import typed
+from meshloom.frontend.graph_builder import GraphBuilder, Value, constant, loops, scalar
+from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported, is_known
+from meshloom.frontend.onnx.operators.elementwise import op_for
 from meshloom.frontend.onnx.operators.movement import slice_of
 from meshloom.ir import views
 from meshloom.ir.function import Const, Expr
@@ -19,7 +19,7 @@ from meshloom.ir.layout import Layout
 def _gather(builder: GraphBuilder, call: NodeCall, table: Value, indexes: Value, axis: int) -> Value:
     """Known indexes that are evenly spaced are a slice."""
     limit = table.shape[axis]
-    if isinstance(indexes, Host) and indexes.known:
+    if is_known(indexes):
         chosen = indexes.value({}).reshape(-1).astype(np.int64)
         if chosen.min() < -limit or chosen.max() >= limit:
             raise BadInput(f"an index is outside the {limit} elements of axis {axis}")
@@ -70,7 +70,7 @@ def _point_rows(builder: GraphBuilder, call: NodeCall, batch: int) -> tuple[Valu
     leading = data.shape[: batch + depth]
     if not depth or len(leading) < batch + depth or tuple(outer[:batch]) != leading[:batch]:
         raise BadInput(f"indexes of shape {list(points.shape)} do not fit data of shape {list(data.shape)}")
-    if isinstance(points, Host) and points.known:
+    if is_known(points):
         places = (*np.indices(outer)[:batch], *np.moveaxis(points.value({}), -1, 0))
         if any(np.any((place < -size) | (place >= size)) for place, size in zip(places, leading, strict=True)):
             raise BadInput(f"an index is outside the shape {list(leading)}")
@@ -94,7 +94,7 @@ def _scattered(builder: GraphBuilder, call: NodeCall, rows: Value, updates: Valu
     if reduction not in ("none", "add", "mul", "max", "min"):
         raise Unsupported(f"the reduction '{reduction}'")
     result = builder.copy(builder.view(data), row_major=True)
-    loops.scatter(builder, result, rows, updates, "" if reduction == "none" else typed(builder, reduction, data))
+    loops.scatter(builder, result, rows, updates, "" if reduction == "none" else op_for(builder, reduction, data))
     return result
 
 
@@ -145,7 +145,7 @@ def _one_hot(builder: GraphBuilder, call: NodeCall) -> Value:
     def chosen(index: Expr, place: Expr, off: Expr, on: Expr) -> Expr:
         index = index if whole else scalar("ftoi", index)
         hit = scalar("or", scalar("eq", index, place), scalar("eq", index, scalar("sub", place, depth)))
-        return scalar(typed(builder, "select", values), hit, on, off)
+        return scalar(op_for(builder, "select", values), hit, on, off)
 
     off, on = (slice_of(builder, values, 0, range(each, each + 1)) for each in range(2))
     places = builder.positions(call.shape, axis)
@@ -156,11 +156,11 @@ def _place_of_extreme(builder: GraphBuilder, x: Value, axis: int, extreme: str, 
     """A NaN is both the largest and the smallest, as in NumPy."""
 
     def place(element: Expr, best: Expr, here: Expr) -> Expr:
-        found = scalar(typed(builder, "eq", x), element, best)
+        found = scalar(op_for(builder, "eq", x), element, best)
         found = scalar("or", found, scalar("fne", element, element)) if builder.kind(x) == "float" else found
         return scalar("select", found, here, 0 if last else x.shape[axis] - 1)
 
-    best = builder.reduce(typed(builder, extreme, x), x, [axis])
+    best = builder.reduce(op_for(builder, extreme, x), x, [axis])
     places = builder.map(place, x, best, builder.positions(x.shape, axis))
     return builder.reduce("max" if last else "min", places, [axis])
 

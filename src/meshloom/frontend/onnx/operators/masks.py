@@ -8,7 +8,7 @@ import numpy as np
 
 from meshloom.analysis.masks import HIDING
 from meshloom.frontend.graph_builder import GraphBuilder, Host, Value, scalar
-from meshloom.frontend.onnx.call import NodeCall, known_number
+from meshloom.frontend.onnx.call import NodeCall, is_known, known_number
 from meshloom.ir.function import Expr
 from meshloom.ir.layout import Layout
 
@@ -47,14 +47,14 @@ def by_indexes(builder: GraphBuilder, call: NodeCall) -> Layout | None:
         found = fill is not None and fill <= HIDING and _band_of(call, scores, mask, hides)
         return outside_band(builder, scores, found[0], fill or 0.0) if found else None
     scores, mask = sorted(call.inputs, key=lambda value: isinstance(value, Host))
-    added = builder.kind(scores) == "float" and _band_of(call, scores, mask, True)
+    added = builder.kind(scores) == "float" and _band_of(call, scores, mask, hides=True)
     return outside_band(builder, scores, *added) if added and added[1] <= HIDING else None
 
 
 def _band_of(call: NodeCall, scores: Value, mask: Value, hides: bool) -> tuple[Diagonals, float] | None:
     """Every layer of a model may read the same mask, so each is examined once."""
     shape, examined = call.shape, call.model.masks
-    if not isinstance(scores, Layout) or scores.shape != shape or not isinstance(mask, Host) or not mask.known:
+    if not isinstance(scores, Layout) or scores.shape != shape or not is_known(mask):
         return None
     if len(shape) < 2 or mask.shape[-2:] != shape[-2:] or not prod(shape[-2:]) == prod(mask.shape) <= MAX_ELEMENTS:
         return None

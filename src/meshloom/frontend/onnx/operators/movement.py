@@ -11,7 +11,7 @@ import numpy as np
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import GraphBuilder, Value, constant, derived, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported, known_number
-from meshloom.frontend.onnx.operators.elementwise import number, typed
+from meshloom.frontend.onnx.operators.elementwise import number_like, op_for
 from meshloom.ir import views
 from meshloom.ir.formats import Array
 from meshloom.ir.function import Expr
@@ -102,13 +102,13 @@ def padded(
     if not isinstance(fill, Value):
         return builder.copy(view, fill)
     if (known := known_number(fill)) is not None:
-        return builder.copy(view, number(builder, known, x))
+        return builder.copy(view, number_like(builder, known, x))
 
     def element(inner: Expr, outer: Expr, *places: Expr) -> Expr:
         for place, window, side in zip(places, windows, x.shape, strict=True):
             if window.pad > 0 or window.places > window.pad + side:
                 inside = scalar("and", scalar("le", window.pad, place), scalar("lt", place, window.pad + side))
-                inner = scalar(typed(builder, "select", x), inside, inner, outer)
+                inner = scalar(op_for(builder, "select", x), inside, inner, outer)
         return inner
 
     places = (builder.positions(shape, axis) for axis in range(len(shape)))
@@ -123,7 +123,7 @@ def _pad(builder: GraphBuilder, call: NodeCall) -> Value:
         return x
     if mode == b"constant":
         return padded(
-            builder, x, before, call.shape, call.optional(2) or number(builder, call.attributes.get("value", 0), x)
+            builder, x, before, call.shape, call.optional(2) or number_like(builder, call.attributes.get("value", 0), x)
         )
     if mode not in (b"edge", b"reflect", b"wrap"):
         raise Unsupported("a mode other than constant, edge, reflect or wrap")

@@ -12,7 +12,7 @@ from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import GraphBuilder, Value
 from meshloom.frontend.onnx.call import NodeCall, Operator, Quantised, Unsupported
 from meshloom.frontend.onnx.operators import quantisation
-from meshloom.frontend.onnx.operators.elementwise import number, typed
+from meshloom.frontend.onnx.operators.elementwise import number_like, op_for
 from meshloom.ir import views
 from meshloom.ir.layout import Digit, Layout
 
@@ -91,12 +91,12 @@ def _gemm(builder: GraphBuilder, call: NodeCall) -> Value:
     if builder.kind(result) == "int" and (alpha % 1 or beta % 1):
         raise Unsupported("a product of integers scaled by a fraction")
     if alpha != 1:
-        result = builder.apply(typed(builder, "mul", result), result, number(builder, alpha, result))
+        result = builder.apply(op_for(builder, "mul", result), result, number_like(builder, alpha, result))
     if addend is None or beta == 0:
         return result
     if beta == 1:
-        return builder.apply(typed(builder, "add", result), result, addend)
-    return builder.apply(typed(builder, "mac", result), addend, number(builder, beta, result), result)
+        return builder.apply(op_for(builder, "add", result), result, addend)
+    return builder.apply(op_for(builder, "mac", result), addend, number_like(builder, beta, result), result)
 
 
 class _EinsumOperand(NamedTuple):
@@ -159,7 +159,7 @@ def _term(builder: GraphBuilder, letters: str, x: Value) -> _EinsumOperand:
 def _summed(builder: GraphBuilder, term: _EinsumOperand, needed: str) -> _EinsumOperand:
     axes = [axis for axis, letter in enumerate(term.letters) if letter not in needed]
     kept = "".join(letter for letter in term.letters if letter in needed)
-    total = builder.reduce(typed(builder, "add", term.view), term.view, axes)
+    total = builder.reduce(op_for(builder, "add", term.view), term.view, axes)
     return _EinsumOperand(kept, _EinsumOperand(term.letters, total).arranged(*kept))
 
 
@@ -173,7 +173,7 @@ def _contracted(
     letters = "".join(batch + rows + columns)
     if not summed and not (rows and columns):
         return _EinsumOperand(
-            letters, builder.apply(typed(builder, "mul", a.view), a.arranged(*letters), b.arranged(*letters))
+            letters, builder.apply(op_for(builder, "mul", a.view), a.arranged(*letters), b.arranged(*letters))
         )
     result = builder.product(a.arranged(batch, rows, summed), b.arranged(batch, summed, columns))
     return _EinsumOperand(letters, builder.reshape(result, [sizes[letter] for letter in letters]))

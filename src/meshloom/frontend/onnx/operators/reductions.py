@@ -13,7 +13,7 @@ from meshloom.frontend.graph_builder import GraphBuilder, Value, constant, scala
 from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported, checked_axis
 from meshloom.frontend.onnx.elements import clamped, precision_of
 from meshloom.frontend.onnx.operators.convolutions import sliding
-from meshloom.frontend.onnx.operators.elementwise import number, typed
+from meshloom.frontend.onnx.operators.elementwise import number_like, op_for
 from meshloom.frontend.onnx.operators.movement import padded, slice_of, windows_of
 from meshloom.frontend.onnx.operators.quantisation import signed
 from meshloom.ir import views
@@ -25,7 +25,7 @@ MAX_TAPS = 2**25
 
 
 def mean(builder: GraphBuilder, x: Value, axes: Sequence[int]) -> Layout:
-    total, count = builder.reduce(typed(builder, "add", x), x, axes), prod(x.shape[axis] for axis in axes)
+    total, count = builder.reduce(op_for(builder, "add", x), x, axes), prod(x.shape[axis] for axis in axes)
     return builder.apply("fmul", total, 1 / count) if builder.kind(x) == "float" else builder.apply("div", total, count)
 
 
@@ -46,7 +46,7 @@ def _reduction(builder: GraphBuilder, call: NodeCall) -> Value:
         return x
     axes = sorted({axis % rank for axis in chosen or range(rank)})
     if call.op in COMBINED:
-        result = builder.reduce(typed(builder, COMBINED[call.op], x), x, axes)
+        result = builder.reduce(op_for(builder, COMBINED[call.op], x), x, axes)
     else:
         result = (_log_sum_exp if call.op == "ReduceLogSumExp" else mean)(builder, x, axes)
     return builder.reshape(result, call.shape)
@@ -59,8 +59,8 @@ def _running(builder: GraphBuilder, call: NodeCall) -> Value:
     along = range(x.shape[axis])[:: -1 if call.attributes.get("reverse") else 1]
     x = slice_of(builder, x, axis, along)
     if call.attributes.get("exclusive"):
-        x = padded(builder, x, {axis: 1}, x.shape, number(builder, 0 if summing else 1, x))
-    return slice_of(builder, builder.scan(typed(builder, "add" if summing else "mul", x), x, axis), axis, along)
+        x = padded(builder, x, {axis: 1}, x.shape, number_like(builder, 0 if summing else 1, x))
+    return slice_of(builder, builder.scan(op_for(builder, "add" if summing else "mul", x), x, axis), axis, along)
 
 
 def _pooled(builder: GraphBuilder, x: Value, op: str, windows: Sequence[Window], fill: float = 0.0) -> Layout:

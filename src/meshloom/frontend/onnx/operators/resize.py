@@ -8,7 +8,7 @@ import numpy as np
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import GraphBuilder, Value, constant
 from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported
-from meshloom.frontend.onnx.operators.elementwise import number, typed
+from meshloom.frontend.onnx.operators.elementwise import number_like, op_for
 from meshloom.frontend.onnx.operators.movement import repeated
 from meshloom.ir import views
 from meshloom.ir.formats import Array
@@ -46,7 +46,7 @@ def _resize(builder: GraphBuilder, call: NodeCall) -> Value:
             outside.append(constant(beyond.reshape(-1, *[1] * (rank - 1 - axis))))
     for mask in outside:
         x = builder.apply(
-            typed(builder, "select", x), mask, number(builder, attributes.get("extrapolation_value", 0), x), x
+            op_for(builder, "select", x), mask, number_like(builder, attributes.get("extrapolation_value", 0), x), x
         )
     return x
 

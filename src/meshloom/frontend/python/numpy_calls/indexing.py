@@ -149,7 +149,7 @@ def _spelled_out(at: CallSite, array: NdArray, index: Value) -> list[Value]:
         parts.append(part)
     given = [part for part in parts if part not in (NOTHING, ELLIPSIS)]
     if len(given) > len(array.shape) or parts.count(ELLIPSIS) > 1:
-        raise at.error(f"{len(given)} indexes are given for an array of {len(array.shape)} axes")
+        raise at.too_many_indexes(len(given), len(array.shape))
     gap = parts.index(ELLIPSIS) if ELLIPSIS in parts else len(parts)
     parts[gap:gap] = [EVERYTHING] * (len(array.shape) - len(given))
     for part, size in zip((part for part in parts if part not in (NOTHING, ELLIPSIS)), array.shape, strict=True):

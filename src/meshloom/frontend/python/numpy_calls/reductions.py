@@ -1,9 +1,9 @@
 """Reductions and scans along axes. Each is one nest with a variable for the running value."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from functools import reduce as fold
 
 import numpy as np
 
@@ -153,7 +153,7 @@ def position_of(symbol: str, at: CallSite, a: Value, axis: Value = NOTHING, *, k
         start = worst if is_float else at.element(part, (ZERO,) * len(axes))
         best = Number(code.variable(start, span, "best"), start.type)
         found = Number(code.variable(literal(0), span, "found"), "int")
-        count = fold(partial(op, "mul"), (Number(extent, "int") for extent in part.shape), literal(1))
+        count = functools.reduce(partial(op, "mul"), (Number(extent, "int") for extent in part.shape), literal(1))
         first_nan = Running(at, "min", "int64", count) if is_float else None
 
         def visit(index: Index) -> None:

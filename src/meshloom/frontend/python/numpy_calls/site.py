@@ -15,7 +15,6 @@ from meshloom.frontend.core.values import (
     NOTHING,
     ArrayView,
     Complex,
-    Counted,
     Index,
     NdArray,
     NeedsConstant,
@@ -24,11 +23,13 @@ from meshloom.frontend.core.values import (
     Symbol,
     Type,
     Value,
+    counted_in,
     describe,
     is_ndarray,
     literal,
     number,
     storages,
+    string_in,
 )
 from meshloom.frontend.python.numbers import Numbers
 from meshloom.ir.function import Const, Expr
@@ -88,6 +89,9 @@ class CallSite(WholeArrays):
     def error(self, message: str) -> BadInput:
         return BadInput(message, self.span)
 
+    def too_many_indexes(self, count: int, rank: int) -> BadInput:
+        return self.error(f"{count} indexes are given for an array of {rank} axes")
+
     def plain(self, value: Value) -> Value:
         if isinstance(value, tuple):
             return tuple(map(self.plain, value))
@@ -112,14 +116,14 @@ class CallSite(WholeArrays):
         return value != NOTHING and bool(self.constant(value))
 
     def word(self, value: Value, *choices: str) -> str:
-        if not isinstance(value, Symbol) or value.name != "str" or (choices and value.target not in choices):
+        if (word := string_in(value)) is None or (choices and word not in choices):
             raise self.error(f"this argument must be {' or '.join(map(repr, choices)) or 'a string'} in a kernel")
-        return str(value.target)
+        return word
 
     def items(self, value: Value) -> tuple[Value, ...]:
         """The items of a tuple, a range, or an array of few rows. Anything else is one item."""
-        if isinstance(value, Symbol) and isinstance(value.target, Counted):
-            if (over := value.target).items is not None:
+        if over := counted_in(value):
+            if over.items is not None:
                 return over.items
             start, stop = (self.constant(Number(end, "int"), "this range") for end in (over.start, over.stop))
             return tuple(over.at(literal(at)) for at in self.few(range(start, stop, over.step)))
