@@ -97,7 +97,7 @@ class FunctionWriter:
 
     def node(self, op: str, *inputs: Any, **attributes: Any) -> str:
         """A node with one output."""
-        return self.node(op, *inputs, **attributes)
+        return self.several(op, 1, *inputs, **attributes)[0]
 
     def __getattr__(self, op: str) -> Callable[..., str]:
         return partial(self.node, op)
