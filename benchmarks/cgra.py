@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+from inputs import KERNELS
 from loop_kernels.cases import CASES
 from processes import reported
 from support import programs
@@ -100,7 +101,7 @@ def polybench():
     for name, (file, arguments, _) in CASES.items():
         if file.startswith("polybench"):
             args = arguments("small")
-            result = meshloom.compile(Path(__file__).parent / "loop_kernels" / file, "cgra-4x4", args=args)
+            result = meshloom.compile(KERNELS / file, "cgra-4x4", args=args)
             try:
                 assert prints_the_simulators_bits(result.design, args), name
                 print(f"{name}: the same bits and cycles, about {result.row.modeled_cycles:,}", flush=True)

@@ -14,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 import peers
+from inputs import SHARED
 
 import meshloom
 from meshloom.cost.energy import Prices
@@ -55,9 +56,9 @@ def machine(target):
     """64 x 32 multipliers, which is what the chip's vector inputs can feed, round one SRAM."""
     price = lambda event: Prices(target).of(event)[1]  # noqa: E731
     memories = {
-        "accumulator": memory(8, 0, ["O"], False),
-        "sram": memory(target.sram_bytes, price("sram_read_bytes"), list(PORTS), True),
-        "dram": memory(2**34, price("ddr_bytes"), list(PORTS), True),
+        "accumulator": memory(8, 0, ["O"], shared=False),
+        "sram": memory(target.sram_bytes, price("sram_read_bytes"), list(PORTS), shared=True),
+        "dram": memory(2**34, price("ddr_bytes"), list(PORTS), shared=True),
     }
     array = {"unit_energy": price("FMul fp32") + price("FAdd fp32"), "unit_area": 1}
     return {
@@ -102,10 +103,8 @@ def zigzag(path, target):
 
 
 def main():
-    path, target = (
-        Path(sys.argv[1] if sys.argv[1:] else peers.DATA / "layers/Resnet18.csv"),
-        meshloom.load_target("plasticine"),
-    )
+    path = Path(sys.argv[1] if sys.argv[1:] else SHARED / "layers/Resnet18.csv")
+    target = meshloom.load_target("plasticine")
     ours, theirs = meshloom.compile(path, target, minimize="energy").total, zigzag(path, target)
     print(f"multiply-adds: meshloom {ours.macs:,}, ZigZag {theirs['macs']:,}")
     print("| part | meshloom, mJ | ZigZag, mJ | ratio |\n| --- | --- | --- | --- |")

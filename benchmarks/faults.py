@@ -15,6 +15,7 @@ from support.faults import faults
 from support.trials import LOOPS, PRODUCTS, broken_rules, loop, outcome, product, small_integers
 
 from meshloom.design.storage import dumps, loads
+from meshloom.errors import MALFORMED
 from meshloom.verify import certify
 
 COLUMNS = ("planted", "changed the run", "refuted", "unknown", "accepted", "escaped")
@@ -31,7 +32,7 @@ def changes_the_run(design, arguments, expected):
     """The simulator is only ever given designs that name what exists, so it may fail in any way on others."""
     try:
         return outcome(design, arguments) != expected
-    except (LookupError, ValueError, TypeError, ArithmeticError, AssertionError, AttributeError, MemoryError):
+    except (*MALFORMED, MemoryError):
         return True
 
 

@@ -9,21 +9,18 @@ model again.
 """
 
 import argparse
-import csv
 from functools import cache
 from operator import attrgetter
-from pathlib import Path
 from statistics import mean
 from typing import NamedTuple
 
 import numpy as np
+from inputs import ROOT, published_rows
 from msgspec.structs import replace
 
 import meshloom
 from meshloom.pipeline.families import estimate
 
-ROOT = Path(__file__).parents[1]
-RUNS = ROOT / "benchmarks/data/published/tungsten.csv"
 TARGET = "plasticine-ddr4"
 GROUPS = {"dot, GEMM and loops": ("dot", "gemm", "loop"), "outer product and Q6": ("outer", "tpchq6")}
 STEPS = {
@@ -52,7 +49,7 @@ class Configuration(NamedTuple):
 
 def published_runs():
     """Each run's configuration and cycles."""
-    for row in csv.DictReader(RUNS.read_text().splitlines()):
+    for row in published_rows("tungsten.csv"):
         size, tile = (tuple(int(side) for side in row[column].split("x") if side) for column in ("size", "tile"))
         yield Configuration(row["kernel"], size, tile, int(row["lanes"]), int(row["par"])), int(row["cycles"])
 

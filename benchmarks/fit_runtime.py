@@ -5,15 +5,14 @@
 Each model is also left out in turn, and predicted by a fit to the others from the same first guesses.
 """
 
-import csv
 import sys
 from collections.abc import Callable
 from functools import partial
 from math import log, sqrt
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from inputs import DATA, published_rows
 from msgspec.structs import asdict, replace
 
 import meshloom
@@ -26,7 +25,6 @@ from meshloom.mapping.collectives import map_collective
 from meshloom.pipeline.graphs.parts import MappedPart
 from meshloom.target.system import VendorRuntime
 
-DATA = Path(__file__).parent / "data"
 SHARES = ("streaming", "multiplying", "link_share")
 
 # The constants that are fitted, each with its first guess. The others stay as the preset has them.
@@ -136,14 +134,12 @@ def time_us(phase, designs, runtime):
 
 
 def main(chip):
-    def table(name):
-        return list(csv.DictReader((DATA / "published" / name).read_text().splitlines()))
 
     constants = meshloom.load_target(chip).runtime
-    if exchanges := list(collectives(table("tenstorrent_collectives.csv"), chip)):
+    if exchanges := list(collectives(published_rows("tenstorrent_collectives.csv"), chip)):
         constants = fitted(constants, OF_LINKS, exchanges)
         summary("collectives", errors(constants, exchanges))
-    measured = list(models(table("llm.csv"), chip))
+    measured = list(models(published_rows("llm.csv"), chip))
     constants = fitted(constants, OF_MODELS[chip], [run for *_, run in measured])
     for row, kind, run in measured:
         print(*list(row.values())[:8], kind, f"{errors(constants, [run])[0]:+.0%}")

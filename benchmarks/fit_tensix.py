@@ -9,13 +9,12 @@ mean error of the model on the schedule that each run used.
 """
 
 import argparse
-import csv
 import re
 from math import log
-from pathlib import Path
 from statistics import geometric_mean, mean, median
 from typing import NamedTuple
 
+from inputs import published_rows
 from msgspec.structs import replace
 
 from meshloom.cost.tensix import estimate
@@ -29,7 +28,6 @@ from meshloom.mapping.tensix import map_gemm
 from meshloom.target.load import PRESETS, load_target
 from meshloom.target.tensix import TILE
 
-DATA = Path(__file__).parent / "data" / "published"
 CARDS = {"wormhole": "n150", "blackhole": "p150"}
 LONG_US = 50
 
@@ -58,13 +56,8 @@ class Run(NamedTuple):
         return {"mesh.rows": self.schedule.team[0], "mesh.cols": self.schedule.team[1]}
 
 
-def table(name):
-    with (DATA / name).open(newline="") as file:
-        return list(csv.DictReader(file))
-
-
 def published_runs(chip):
-    return [_run(row) for row in table("tenstorrent_gemm.csv") if row["card"] == CARDS[chip]]
+    return [_run(row) for row in published_rows("tenstorrent_gemm.csv") if row["card"] == CARDS[chip]]
 
 
 def _run(row):
@@ -93,7 +86,7 @@ def _run(row):
 
 def fit_noc(chip):
     """Rates from long trains of tile-sized transfers, and latencies from single ones."""
-    rows = [row for row in table("tenstorrent_noc.csv") if row["arch"] == chip]
+    rows = [row for row in published_rows("tenstorrent_noc.csv") if row["arch"] == chip]
     cores = load_target(chip).cores
 
     def cycles(pattern, memory, transactions, size, noc=None):

@@ -13,16 +13,13 @@ import signal
 import sys
 import traceback
 from functools import cache
-from pathlib import Path
 
 import atheris
 import msgspec
 import numpy as np
 from google.protobuf import json_format
+from inputs import ROOT
 from onnx import ModelProto
-
-ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT / "tests"))
 
 # Only readers and checkers guide the search. Instrumenting the rest takes long, and numba cannot compile the result.
 UNWATCHED = [

@@ -7,17 +7,14 @@ The roofline is max(operations / 2,048, compulsory bytes / 51.2) cycles, which i
 """
 
 import argparse
-import csv
 import sys
 import time
-from pathlib import Path
 from statistics import geometric_mean, median
 
+from inputs import KERNELS, rows_of
 from loop_kernels.cases import CASES
 
 import meshloom
-
-KERNELS = Path(__file__).parent / "loop_kernels"
 
 
 def measure(name, size, target, simulate):
@@ -34,15 +31,18 @@ def measure(name, size, target, simulate):
     return cycles, seconds, ", ".join(remarks + [step.kind for step in result.design.rewrites])
 
 
-def main():
+def command_line():
     parser = argparse.ArgumentParser()
     parser.add_argument("names", nargs="*")
     parser.add_argument("--simulate", action="store_true")
     parser.add_argument("--size", default="medium")
     parser.add_argument("--target", default="plasticine")
-    asked = parser.parse_args()
-    with open(KERNELS / "baseline.csv", encoding="utf-8") as file:
-        rows = [row for row in csv.DictReader(file) if row["name"] in (asked.names or CASES)]
+    return parser.parse_args()
+
+
+def main():
+    asked = command_line()
+    rows = [row for row in rows_of(KERNELS / "baseline.csv") if row["name"] in (asked.names or CASES)]
     print("| kernel | cycles | over the roofline | fewer than 0.1.0 | CPU seconds to map | |")
     suites, times = {}, []
     for row in rows:

@@ -6,18 +6,17 @@ Times are CPU seconds of the whole process and its workers. `limits`, `sram` and
 beside the repository.
 """
 
-import csv
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
+from inputs import ROOT, SHARED, rows_of
 from processes import reported
 
-ROOT = Path(__file__).parents[1]
-DATA = ROOT.parent / "shared" / "data"
 TEMPLATE_SIZES = {"B": 4, "H": 128, "D": 64}
 sys.path.insert(0, str(ROOT / "tests"))
 
@@ -34,23 +33,26 @@ def show(path, dims):
     return total["macs"]
 
 
-def built(name, folder):
+@contextmanager
+def built(name):
     """A model is built in another process, so that this one stays small: a child starts with its parent's peak."""
-    path = folder / f"{name}.onnx"
     script = f"import sys; from support import models; models.{name}(sys.argv[1])"
-    subprocess.run([sys.executable, "-c", script, path], cwd=ROOT / "tests", check=True)
-    return path
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"{name}.onnx")
+        subprocess.run([sys.executable, "-c", script, path], cwd=ROOT / "tests", check=True)
+        yield path
 
 
-def time_maps(folder):
-    show(built("resnet18", folder), {})
-    show(built("gpt2", folder), {"batch": 1, "tokens": 1024})
+def time_maps():
+    for name, dims in (("resnet18", {}), ("gpt2", {"batch": 1, "tokens": 1024})):
+        with built(name) as path:
+            show(path, dims)
 
 
-def map_files(folder):
+def map_files():
     from support import models
 
-    for path in sorted([*DATA.glob("layers/*.csv"), *DATA.glob("onnx/*.onnx")]):
+    for path in sorted([*SHARED.glob("layers/*.csv"), *SHARED.glob("onnx/*.onnx")]):
         dims = TEMPLATE_SIZES if "template" in path.name else {}
         counted = models.listed_macs(path, dims) if path.suffix == ".csv" else models.counted_macs(path)
         if show(path, dims) != counted:
@@ -58,26 +60,25 @@ def map_files(folder):
 
 
 def baseline(target):
-    with (DATA / "models" / "baseline.csv").open() as file:
-        return [row for row in csv.DictReader(file) if row["target"] == target]
+    return [row for row in rows_of(SHARED / "models" / "baseline.csv") if row["target"] == target]
 
 
 def mapped(row, *options):
     """The total of one of the baseline's networks at batch 1, and the seconds that it took."""
     dims = ["--dim=batch=1"] * (row["name"] in ("resnet50", "mobilenetv2"))
-    path = DATA / "models" / f"{row['name']}.onnx"
+    path = SHARED / "models" / f"{row['name']}.onnx"
     report, seconds, _ = reported("map", path, f"--target={row['target']}", *dims, *options)
     return report["total"], seconds
 
 
-def sram(folder):
+def sram():
     """Their traffic over the compulsory on `plasticine`, with 64 times its SRAM."""
     for row in baseline("plasticine"):
         total, _ = mapped(row, "--dtype=fp32", "--set=pmu.kib=16384")
         print(f"{row['name']:12} {total['dram_bytes'] / int(row['compulsory_bytes']):5.2f}x", flush=True)
 
 
-def limits(folder):
+def limits():
     """Five networks at batch 1 beside their limits: the longer of their multiply-adds at the best legal rate, and of
     moving their weights, inputs and outputs once. baseline.csv has those, and the times of release 0.1.0."""
     for target, dtype in (("plasticine", "fp32"), ("sn40l", "bf16")):
@@ -95,19 +96,19 @@ def limits(folder):
         print(f"geometric mean on {target}: {statistics.geometric_mean(ratios):.2f}x")
 
 
-def simulate(folder):
+def simulate():
     import numpy as np
     from support import models
 
     import meshloom
 
     for name in ("small_cnn", "transformer_block", "resnet18"):
-        path = built(name, folder)
-        result = meshloom.compile(path, "plasticine-sara")
-        start = time.process_time()
-        run = result.simulate()
-        seconds = time.process_time() - start
-        ((output, expected),) = models.runtime_outputs(path, run.inputs).items()
+        with built(name) as path:
+            result = meshloom.compile(path, "plasticine-sara")
+            start = time.process_time()
+            run = result.simulate()
+            seconds = time.process_time() - start
+            ((output, expected),) = models.runtime_outputs(path, run.inputs).items()
         error = np.abs(run.outputs[output] - expected).max() / np.abs(expected).max()
         print(
             f"{name:18} {result.total.cycles:>9,} cycles modelled {run.cycles:>9,} simulated "
@@ -120,6 +121,5 @@ def simulate(folder):
 
 if __name__ == "__main__":
     parts = {"map": time_maps, "limits": limits, "sram": sram, "files": map_files, "simulate": simulate}
-    with tempfile.TemporaryDirectory() as scratch:
-        for part in sys.argv[1:] or parts:
-            parts[part](Path(scratch))
+    for part in sys.argv[1:] or parts:
+        parts[part]()

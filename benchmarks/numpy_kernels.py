@@ -5,18 +5,17 @@
 Cycles are modelled, unless --simulate, which also checks that the two forms leave the same arrays.
 """
 
-import argparse
 import time
-from pathlib import Path
 from statistics import geometric_mean
 
 import numpy as np
+from inputs import KERNELS
 from loop_kernels import polybench_numpy
 from loop_kernels.cases import CASES
+from loop_nests import command_line
 
 import meshloom
 
-KERNELS = Path(__file__).parent / "loop_kernels"
 FUNCTIONS = {name: fn for name in CASES if hasattr(polybench_numpy, fn := name.replace("2mm", "two_mm"))}
 
 
@@ -40,12 +39,7 @@ def compare(name, size, target, simulate):
 
 
 def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("names", nargs="*")
-    parser.add_argument("--simulate", action="store_true")
-    parser.add_argument("--size", default="medium")
-    parser.add_argument("--target", default="plasticine")
-    asked, ratios = parser.parse_args(), []
+    asked, ratios = command_line(), []
     print("| kernel | cycles as loops | as NumPy | ratio | CPU seconds to map | |")
     for name in asked.names or FUNCTIONS:
         loops, slices, seconds, remark = compare(name, asked.size, asked.target, asked.simulate)

@@ -6,13 +6,12 @@ import shutil
 import subprocess
 import sys
 from functools import cache
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-DATA = ROOT.parent / "shared" / "data"
-CONFIGURATIONS = DATA / "peers"
-RESNET = DATA / "onnx" / "resnet18.onnx"
-SWIGLU = DATA / "onnx" / "swiglu_512_4096_14336.onnx"
+from inputs import ROOT, SHARED
+
+CONFIGURATIONS = SHARED / "peers"
+RESNET = SHARED / "onnx" / "resnet18.onnx"
+SWIGLU = SHARED / "onnx" / "swiglu_512_4096_14336.onnx"
 REQUIREMENTS = {
     "zigzag": ["zigzag-dse==3.10.*"],
     "scalesim": ["scalesim==3.0.*", "numpy<2"],

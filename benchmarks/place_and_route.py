@@ -18,20 +18,26 @@ GRIDS = {
     "sn40l": [(26, 40, 1, 1)],
 }
 
-for name, shapes in GRIDS.items():
-    target = load_target(name)
-    graph = target.graph
-    for rows, cols, a_streams, b_streams in shapes:
-        design, grid = gemm_grid(target, rows, cols, a_streams, b_streams)
-        seconds, routed = [], 0
-        for seed in range(SEEDS):
-            began = process_time()
-            try:
-                start = grid_start(design.units, design.nets, graph, grid)
-                placed = place_and_route(design.units, design.nets, graph, seed=seed, start=start)
-            except Unroutable:
-                placed = None
-            seconds.append(process_time() - began)
-            routed += placed is not None and not faults(placed, graph)
-        shape = f"{rows}x{cols}, {a_streams}+{b_streams} streams, {len(design.units)} units"
-        print(f"{name:16} {shape:34} routed {routed}/{SEEDS}  median {1000 * median(seconds):6.0f} ms")
+
+def main():
+    for name, shapes in GRIDS.items():
+        target = load_target(name)
+        graph = target.graph
+        for rows, cols, a_streams, b_streams in shapes:
+            design, grid = gemm_grid(target, rows, cols, a_streams, b_streams)
+            seconds, routed = [], 0
+            for seed in range(SEEDS):
+                began = process_time()
+                try:
+                    start = grid_start(design.units, design.nets, graph, grid)
+                    placed = place_and_route(design.units, design.nets, graph, seed=seed, start=start)
+                except Unroutable:
+                    placed = None
+                seconds.append(process_time() - began)
+                routed += placed is not None and not faults(placed, graph)
+            shape = f"{rows}x{cols}, {a_streams}+{b_streams} streams, {len(design.units)} units"
+            print(f"{name:16} {shape:34} routed {routed}/{SEEDS}  median {1000 * median(seconds):6.0f} ms")
+
+
+if __name__ == "__main__":
+    main()

@@ -6,32 +6,26 @@ The DeepBench figures need that list at ../shared/data/layers. `--count` is of r
 """
 
 import argparse
-import csv
+import sys
 import time
 from collections import defaultdict
 from itertools import pairwise
-from pathlib import Path
 from random import Random
 from statistics import geometric_mean, mean
 
 import rdu_designs_cases as cases
+from inputs import ROOT, SHARED, rows_of
 
 import meshloom
 
-ROOT = Path(__file__).parents[1]
-DEEPBENCH = ROOT.parent / "shared/data/layers/deepbench_gemm.csv"
+sys.path.insert(0, str(ROOT / "tests"))
+
+from support.programs import PUBLISHED_CYCLES, SEVEN_LOOPS
+
+DEEPBENCH = SHARED / "layers/deepbench_gemm.csv"
 
 # The LOGOS project's Plasticine report: modelled by its authors, and the same on both meshes.
 PUBLISHED_GEMMS = {"gemm:640x640x640": 623_051, "gemm:2048x1024x512": 2_098_187}
-PUBLISHED_LOOPS = {
-    "sum": ({"n": 1000}, 6999),
-    "affine": ({"n": 30}, 209),
-    "affine_deep": ({"n": 20}, 139),
-    "mul_chain": ({"n": 12}, 83),
-    "no_carry": ({"n": 1000}, 1005),
-    "select": ({"n": 1000}, 6999),
-    "argmax": ({"x": 3}, 895),
-}
 TARGETS = ("plasticine", "plasticine-sara")
 
 
@@ -48,7 +42,8 @@ def published():
                 ours = simulated(shape, target, dataflow=dataflow)
                 print(f"{shape} {target} {dataflow or 'free'}: {ours:,} simulated cycles, {cycles / ours:.1f}x fewer")
     ratios = []
-    for name, (args, cycles) in PUBLISHED_LOOPS.items():
+    for name, cycles in PUBLISHED_CYCLES.items():
+        args, _ = SEVEN_LOOPS[name]
         ours = simulated(meshloom.load(ROOT / "examples/loops.lg", fn=name, args=args), "plasticine")
         ratios.append(cycles / ours)
         print(f"{name}: {ours:,} simulated cycles, {ratios[-1]:.2f}x fewer")
@@ -64,11 +59,10 @@ def roofline():
     if not DEEPBENCH.exists():
         print("DeepBench: skipped, its list is absent")
         return
-    with DEEPBENCH.open() as file:
-        shapes = {
-            (*(int(each[key]) for key in "mnk"), each["a_t"] == "true", each["b_t"] == "true")
-            for each in csv.DictReader(file)
-        }
+    shapes = {
+        (*(int(each[key]) for key in "mnk"), each["a_t"] == "true", each["b_t"] == "true")
+        for each in rows_of(DEEPBENCH)
+    }
     ratios = {}
     for m, n, k, a_t, b_t in sorted(shapes):
         bound = max(m * n * k / 2048, 4 * (m * k + k * n + m * n) / 51.2)

@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import peers
+from inputs import ROOT
 from processes import Usage, meshloom, waited
 
 SIZES = (128, 512, 1024, 4096)
@@ -96,7 +97,7 @@ def limits(folder):
 def first_run(folder):
     """From a read-only copy of the package that has no bytecode, with an empty cache."""
     install, cache = folder / "install", folder / "cache"
-    shutil.copytree(peers.ROOT / "src", install, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "src", install, ignore=shutil.ignore_patterns("__pycache__"))
     files = sorted(install.rglob("*"))
     for path in (install, *files):
         path.chmod(0o555)

@@ -1,12 +1,13 @@
 """A 200-point sweep of a GEMM as a whole command: straight through, then killed half way and resumed."""
 
-import csv
 import resource
 import subprocess
 import sys
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+from inputs import rows_of
 
 POINTS = 200
 COMMAND = [
@@ -23,7 +24,7 @@ def start(path: Path) -> subprocess.Popen[bytes]:
 
 
 def rows(path: Path) -> list[dict[str, str]]:
-    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines())) if path.exists() else []
+    return rows_of(path) if path.exists() else []
 
 
 with TemporaryDirectory() as folder:
