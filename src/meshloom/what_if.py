@@ -14,10 +14,12 @@ from meshloom.report.what_if import WhatIf, concluding_sentence
 from meshloom.target.families import AnyTarget
 from meshloom.target.resources import resources
 
-Compiled = Result | NetworkResult
+AnyResult = Result | NetworkResult
 
 
-def with_what_if(result: Compiled, target: AnyTarget, compile_on: Callable[[Mapping[str, Any]], Compiled]) -> Compiled:
+def with_what_if(
+    result: AnyResult, target: AnyTarget, compile_on: Callable[[Mapping[str, Any]], AnyResult]
+) -> AnyResult:
     """A change that the target does not allow, or with which it refuses the workload, is left out. A network's layers
     are compared only where it has the same ones."""
     changes, (names, times) = resources(target), _times(result)
@@ -47,7 +49,7 @@ def with_what_if(result: Compiled, target: AnyTarget, compile_on: Callable[[Mapp
     return dataclasses.replace(result, layers=layers, what_if=whole)
 
 
-def _times(result: Compiled) -> tuple[list[str], list[float]]:
+def _times(result: AnyResult) -> tuple[list[str], list[float]]:
     """The rows' names; and the whole time, then each row's."""
     section = result.section
     rows = section.rows

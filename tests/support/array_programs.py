@@ -111,7 +111,7 @@ class _Writer:
         elif kind == "loop" and may_nest:
             self.lines.append(f"for _ in range({rng.randrange(4)}):")
             for _ in range(rng.randint(1, 3)):
-                self.statement("    ", False)
+                self.statement("    ", may_nest=False)
         else:
             whole, subscript = self.slices(shape)
             operator = rng.choice(["=", "=", "+=", "-="])
@@ -126,7 +126,7 @@ def random_array_program(seed, sizes=(1, 2, 3, 5), views=True, dtype=np.float32)
     """
     writer = _Writer(seed, sizes, views)
     for _ in range(writer.rng.randint(0, 5 if views else 2)):
-        writer.statement("", True)
+        writer.statement("", may_nest=True)
     result = writer.expression(writer.rng.choice([writer.shape(), *writer.named.values()]), 3)
     body = "".join(f"    {line}\n" for line in [*writer.lines, f"return {result}"])
     text = f"import numpy as np\ndef f({', '.join(writer.parameters)}):\n{body}"

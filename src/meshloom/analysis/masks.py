@@ -15,7 +15,7 @@ HIDING = -1e30
 """A score this low has no weight in a softmax."""
 MAX_LISTED = 2**24
 
-Constraints = tuple[Affine[str], ...]
+PointSet = tuple[Affine[str], ...]
 """A set of points: those at which no form is negative."""
 
 
@@ -45,7 +45,7 @@ def visible_shares(graph: Graph) -> dict[int, Fraction]:
     return shares
 
 
-def masked_read(operation: Operation, scalars: Sequence[Scalar]) -> tuple[str, Constraints] | None:
+def masked_read(operation: Operation, scalars: Sequence[Scalar]) -> tuple[str, PointSet] | None:
     """For an operation that passes a tensor on at some points, and hides it at the others: it, and those points."""
     match operation.body[-1].value:
         case Apply("fselect", (Var(test), Var(name), Const(fill))) if fill <= HIDING and not operation.combiner:
@@ -55,11 +55,11 @@ def masked_read(operation: Operation, scalars: Sequence[Scalar]) -> tuple[str, C
     return None
 
 
-def _constraints(operation: Operation, scalars: Sequence[Scalar]) -> dict[str, Constraints]:
+def _constraints(operation: Operation, scalars: Sequence[Scalar]) -> dict[str, PointSet]:
     """The variables that are conjunctions of affine comparisons of the iterators."""
     forms = {index(axis).name: single(index(axis).name) for axis in range(len(operation.iterators))}
     forms |= {each.name: Affine(int(each.value)) for each in scalars if each.kind == "int"}
-    tests: dict[str, Constraints] = {}
+    tests: dict[str, PointSet] = {}
 
     def form(value: Expr) -> Affine[str] | None:
         if isinstance(value, Const) and isinstance(value.value, int):
@@ -78,7 +78,7 @@ def _constraints(operation: Operation, scalars: Sequence[Scalar]) -> dict[str, C
     return tests
 
 
-def _share(constraints: Constraints, sizes: Sequence[int]) -> Fraction:
+def _share(constraints: PointSet, sizes: Sequence[int]) -> Fraction:
     """The longest iterator is solved for, at each value of the others. If those are too many, it is 0."""
     extents = {name: sizes[int(name[1:])] for form in constraints for name in form.unknowns}
     *others, longest = sorted(extents, key=extents.__getitem__) or [""]
@@ -88,10 +88,8 @@ def _share(constraints: Constraints, sizes: Sequence[int]) -> Fraction:
     places = dict(zip(others, np.indices(shape, sparse=True), strict=True))
     low, high = np.zeros(shape, int), np.full(shape, extents.get(longest, 1) - 1)
     for form in constraints:
-        rest, step = (
-            form.const + sum(form.coefficient(name) * places[name] for name in others),
-            form.coefficient(longest),
-        )
+        rest = form.const + sum(form.coefficient(name) * places[name] for name in others)
+        step = form.coefficient(longest)
         if step > 0:
             low = np.maximum(low, -(rest // step))
         else:

@@ -105,10 +105,8 @@ def dependences(a: Piece, b: Piece) -> isl.Set | None:
 
 def _stores_before(writer: Piece, store: Footprint, reader: Piece, load: Footprint, shared: int) -> isl.Set:
     """Pairs of a store and a later load of its element, in one iteration of the outermost `shared` loops."""
-    order, cell = (
-        _earlier(writer, reader, shared, writer.place < reader.place),
-        _same_cell(writer, store.axes, reader, load.axes),
-    )
+    order = _earlier(writer, reader, shared, writer.place < reader.place)
+    cell = _same_cell(writer, store.axes, reader, load.axes)
     return pairs(writer, reader, *writer.facts("a"), *reader.facts("b"), cell, order)
 
 
@@ -241,9 +239,9 @@ class Polyhedra:
                     certain = None not in index and any(statement is each for each in body)
                     yield Footprint(Variable(part.array), index, isinstance(part, Store), certain)
                 elif isinstance(part, Assign):
-                    yield Footprint(private.get(part.target.name, Variable(part.target.name)), (), True)
+                    yield Footprint(private.get(part.target.name, Variable(part.target.name)), (), writes=True)
                 elif isinstance(part, Var) and part.name in assigned:
-                    yield Footprint(private.get(part.name, Variable(part.name)), (), False)
+                    yield Footprint(private.get(part.name, Variable(part.name)), (), writes=False)
 
     def _privatise(self, name: str) -> None:
         """Finds the deepest loop in each iteration of which every load of an array follows a store of its element."""

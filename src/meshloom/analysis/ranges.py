@@ -152,11 +152,11 @@ class Facts:
                 elif self.at_most(right, left):
                     self.order(right, left, 1)
             case Apply("select", (first, second, other)) if holds and other == Const(0):
-                self._assume(first, True)
-                self._assume(second, True)
+                self._assume(first, holds=True)
+                self._assume(second, holds=True)
             case Apply("select", (first, other, second)) if not holds and other == Const(1):
-                self._assume(first, False)
-                self._assume(second, False)
+                self._assume(first, holds=False)
+                self._assume(second, holds=False)
 
 
 def fixed(values: Mapping[str, int], nonnegative: Iterable[str] = ()) -> Facts:

@@ -157,7 +157,7 @@ class _Sums(_Run[_Sum]):
 def _reduced(whole: Multiple, modulus: int) -> Multiple:
     if whole.modulus % modulus:
         raise _NotAffine
-    return Multiple(whole.factor % modulus, modulus, True)
+    return Multiple(whole.factor % modulus, modulus, is_reduced=True)
 
 
 class _Xors(NamedTuple):

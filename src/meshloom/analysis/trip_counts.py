@@ -30,7 +30,7 @@ MAX_OPEN_ITERATIONS = 64
 """How far a While is followed without a run."""
 GUESSED_ITERATIONS = 100
 
-Counted = Literal["bounds", "run", "guess"]
+HowCounted = Literal["bounds", "run", "guess"]
 Owners = tuple[Array | None, ...]
 """None for a loop whose iterations are all alike."""
 
@@ -60,7 +60,7 @@ class TripCounts(NamedTuple):
     differ, `owners` may say in which iteration of each loop around it, outermost first, each entry is."""
 
     groups: tuple[tuple[Array, int], ...]
-    counted: Counted
+    counted: HowCounted
     owners: Owners = ()
 
     @property
@@ -98,7 +98,7 @@ class _Entries(NamedTuple):
     values: dict[str, Any]
     size: int = 1
     repeats: int = 1
-    counted: Counted = "bounds"
+    counted: HowCounted = "bounds"
     owners: Owners = ()
 
     @property
@@ -135,7 +135,7 @@ class TripCounter:
             elif len(found) == 1:
                 self._known[number] = found[0]
             else:
-                counted: Counted = "guess" if any(each.counted == "guess" for each in found) else "bounds"
+                counted: HowCounted = "guess" if any(each.counted == "guess" for each in found) else "bounds"
                 self._known[number] = TripCounts(tuple(group for each in found for group in each.groups), counted)
         return self._known[number]
 

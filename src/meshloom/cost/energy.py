@@ -56,11 +56,9 @@ class Prices:
         if isinstance(target, Rdu):
             self.kib, self.links, self.registers = float(target.pmu.kib), target.links.vector, target.pcu.registers
         elif isinstance(target, Cgra):
-            self.kib, self.links, self.registers = (
-                target.registers * target.word_bits / 2**13,
-                1,
-                target.word_bits // 16,
-            )
+            self.kib = target.registers * target.word_bits / 2**13
+            self.links = 1
+            self.registers = target.word_bits // 16
         else:
             self.kib, self.links, self.registers = target.core.l1_bytes / 1024, 1, 1
 

@@ -35,7 +35,16 @@ def stage_row(
 ) -> StageRow:
     """A stage whose II is the largest of its three bounds. The report marks the critical one."""
     return StageRow(
-        name, host, resource, recurrence, memory, max(1, resource, recurrence, memory), latency, cells, pcus, False
+        name,
+        host,
+        resource,
+        recurrence,
+        memory,
+        max(1, resource, recurrence, memory),
+        latency,
+        cells,
+        pcus,
+        critical=False,
     )
 
 

@@ -48,7 +48,9 @@ def ports_of(stage: Stage, phase: Phase) -> dict[int, EnginePort]:
             if buffers and isinstance(op, Wait) and op.side == "credit":
                 reserved = buffers[0]
             if op.channel not in ports:
-                ports[op.channel] = EnginePort(buffers[0], False) if buffers else EnginePort(reserved, True)
+                ports[op.channel] = (
+                    EnginePort(buffers[0], remote=False) if buffers else EnginePort(reserved, remote=True)
+                )
     return ports
 
 

@@ -76,7 +76,7 @@ class Gemm(Node, frozen=True):
         stored = {
             "A": self._matrix("A", self.m, self.k, self.transpose_a),
             "B": self._matrix("B", self.k, self.n, self.transpose_b),
-            "C": self._matrix("C", self.m, self.n, False),
+            "C": self._matrix("C", self.m, self.n, transposed=False),
         }
         if self.bias:
             stored["bias"] = Operand((self.n,), strided("bias", (self.batch, self.m, self.n), (0, 0, 1)))

@@ -111,22 +111,22 @@ IDENTITIES: dict[str, int | float] = {
 """For each operation that associates, the value that leaves any other unchanged."""
 
 OPS: dict[str, ScalarOp] = {
-    "add": _int(operator.add, "Add", True),
+    "add": _int(operator.add, "Add", algebra=True),
     "sub": _int(operator.sub, "Sub"),
-    "mul": _int(operator.mul, "Mul", True),
+    "mul": _int(operator.mul, "Mul", algebra=True),
     "mac": _int(lambda a, b, c: a * b + c, "Mul", takes="iii"),
-    "and": _int(operator.and_, "And", True),
-    "or": _int(operator.or_, "Or", True),
-    "xor": _int(operator.xor, "Xor", True),
-    "min": _int(min, "Min", True),
-    "max": _int(max, "Max", True),
+    "and": _int(operator.and_, "And", algebra=True),
+    "or": _int(operator.or_, "Or", algebra=True),
+    "xor": _int(operator.xor, "Xor", algebra=True),
+    "min": _int(min, "Min", algebra=True),
+    "max": _int(max, "Max", algebra=True),
     # Exact shifts; a negative count has no value.
     "shl": _int(lambda a, n: a * _power(2, n), "Shl"),
     "shr": _int(operator.rshift, "Shr"),
     # On 64-bit patterns, read as signed. A shift count is taken modulo 64.
-    "wadd": _int(lambda a, b: wrap64(a + b), "Add", True),
+    "wadd": _int(lambda a, b: wrap64(a + b), "Add", algebra=True),
     "wsub": _int(lambda a, b: wrap64(a - b), "Sub"),
-    "wmul": _int(lambda a, b: wrap64(a * b), "Mul", True),
+    "wmul": _int(lambda a, b: wrap64(a * b), "Mul", algebra=True),
     "wshl": _int(lambda a, n: wrap64(a << n % 64), "Shl"),
     "ushr": _int(lambda a, n: wrap64(a % 2**64 >> n % 64), "UShr"),
     "eq": ScalarOp("ii", "int", lambda a, b: int(a == b), alu="Cmp", commutes=True),
@@ -143,9 +143,9 @@ OPS: dict[str, ScalarOp] = {
     "pow": _unit("ii", "int", _power, "Pow"),
     "popcount": _unit("i", "int", lambda a: (a % 2**64).bit_count(), "Popcount"),
     # Float sums and products associate only up to rounding: a certificate lists each reordering.
-    "fadd": _unit("ff", "float", operator.add, "FAdd", True),
+    "fadd": _unit("ff", "float", operator.add, "FAdd", algebra=True),
     "fsub": _unit("ff", "float", operator.sub, "FAdd"),
-    "fmul": _unit("ff", "float", operator.mul, "FMul", True),
+    "fmul": _unit("ff", "float", operator.mul, "FMul", algebra=True),
     "fmac": _unit("fff", "float", lambda a, b, c: a * b + c, "FMul"),
     "fdiv": _unit("ff", "float", _total(operator.truediv, "divide"), "FDiv"),
     # Exact, with the sign of the dividend.
@@ -154,10 +154,10 @@ OPS: dict[str, ScalarOp] = {
     "fabs": _unit("f", "float", abs, "FAdd"),
     # Where either operand is a NaN, fmin and fmax give one, as NumPy does. pymin and pymax give the first operand, as
     # Python does, so they commute and associate only on other values.
-    "fmin": _unit("ff", "float", lambda a, b: b if b < a or b != b else a, "FCmp", True),
-    "fmax": _unit("ff", "float", lambda a, b: b if b > a or b != b else a, "FCmp", True),
-    "pymin": _unit("ff", "float", min, "FCmp", True),
-    "pymax": _unit("ff", "float", max, "FCmp", True),
+    "fmin": _unit("ff", "float", lambda a, b: b if b < a or b != b else a, "FCmp", algebra=True),
+    "fmax": _unit("ff", "float", lambda a, b: b if b > a or b != b else a, "FCmp", algebra=True),
+    "pymin": _unit("ff", "float", min, "FCmp", algebra=True),
+    "pymax": _unit("ff", "float", max, "FCmp", algebra=True),
     "feq": ScalarOp("ff", "int", lambda a, b: int(a == b), func="FCmp", commutes=True),
     "fne": ScalarOp("ff", "int", lambda a, b: int(a != b), func="FCmp", commutes=True),
     "flt": _unit("ff", "int", lambda a, b: int(a < b), "FCmp"),

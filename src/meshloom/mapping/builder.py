@@ -59,7 +59,7 @@ class PhaseBuilder:
         """Adds a leaf to the vector net that leaves a unit, or makes that net."""
         for number, net in enumerate(self.nets):
             if net.root.unit == root and net.network == "vector":
-                self.nets[number] = replace(net, leaves=(*net.leaves, self.pin(leaf, "vector", False)))
+                self.nets[number] = replace(net, leaves=(*net.leaves, self.pin(leaf, "vector", output=False)))
                 return
         self.net(name, root, [leaf])
 
@@ -92,7 +92,9 @@ class PhaseBuilder:
     def finish(self, *schedules: Schedule, budgets: Sequence[dict[str, int]] = ()) -> Phase:
         """The phase, with a region for each schedule."""
         regions = tuple(
-            Region(schedule, budget or {}, self._tile_ports(number, False), self._tile_ports(number, True))
+            Region(
+                schedule, budget or {}, self._tile_ports(number, outputs=False), self._tile_ports(number, outputs=True)
+            )
             for number, (schedule, budget) in enumerate(zip_longest(schedules, budgets))
         )
         parts = tuple(self.units), tuple(self.nets), tuple(self.buffers.values()), tuple(self.channels)

@@ -42,7 +42,7 @@ def by_blocks(collective: Collective, links: Interconnect) -> tuple[LinkTransfer
     if collective.kind == "send":
         return tuple(LinkTransfer(block + hop, block + hop + 1, block) for hop in chips for block in chips)
     outward = tuple(_outward(collective.chips, collective.chips >= links.ring_chips))
-    inward = (LinkTransfer(each.destination, each.source, each.block, True) for each in outward[::-1])
+    inward = (LinkTransfer(each.destination, each.source, each.block, adds=True) for each in outward[::-1])
     return (*inward, *outward) if collective.kind == "all-reduce" else outward
 
 

@@ -127,10 +127,8 @@ class Process:
         """Stalls until `wake`. A deadlock's report says `what` it waited for, and which `stages` could give it."""
         self.waits_for, since = (what, stages), self.clock.now
         yield None
-        now, stall = (
-            self.clock.now,
-            self._stalls.setdefault((what, stages[0] if len(stages) == 1 else None), [0.0, 0.0, 0.0]),
-        )
+        now = self.clock.now
+        stall = self._stalls.setdefault((what, stages[0] if len(stages) == 1 else None), [0.0, 0.0, 0.0])
         stall[0] += now - since
         if now - since > stall[2] - stall[1]:
             stall[1:] = since, now

@@ -18,8 +18,8 @@ class _Path:
     """A move's ports, the output that drives each input on the way, and the longest time from a read to a write."""
 
     def __init__(self, op: Move, machine: Machine, target: Rdu) -> None:
-        self.reads = [port_of(access, machine, False) for access in op.reads]
-        self.writes = [port_of(access, machine, True) for access in op.writes]
+        self.reads = [port_of(access, machine, writing=False) for access in op.reads]
+        self.writes = [port_of(access, machine, writing=True) for access in op.writes]
         self.source: dict[Pin, Pin] = {}
         leaves_at = {port.access.pin: port.latency for port in self.reads}
 

@@ -150,18 +150,16 @@ class GatherPort(WindowPort):
 
     def open(self, process: Process) -> Overlap:
         lines, slot = self._lines, self._first.slot.at(process.counters)
-        self._stage, self._held = (
-            process.stage.name,
-            [(slot + n) % lines.buffer.depth for n in range(self._gather.slots)],
-        )
+        self._stage = process.stage.name
+        self._held = [(slot + n) % lines.buffer.depth for n in range(self._gather.slots)]
         for each in self._held:
-            lines.enter(each, self._stage, False)
+            lines.enter(each, self._stage, writing=False)
         self._start = self._gather.first.at(process.counters)
         return super().open(process)
 
     def close(self, place: Overlap) -> None:
         for each in self._held:
-            self._lines.leave(each, self._stage, False)
+            self._lines.leave(each, self._stage, writing=False)
 
     def read(self, place: Overlap) -> Array:
         data = self._lines.data

@@ -78,8 +78,8 @@ class _MultiplierGrid:
     """A product's multipliers as the routes connect them."""
 
     def __init__(self, op: Product, machine: Machine, target: Rdu) -> None:
-        self.reads = {access.pin: port_of(access, machine, False) for access in op.reads}
-        self.writes = [port_of(access, machine, True) for access in op.writes]
+        self.reads = {access.pin: port_of(access, machine, writing=False) for access in op.reads}
+        self.writes = [port_of(access, machine, writing=True) for access in op.writes]
         self._machine = machine
         self._leaves_at = {pin: port.latency for pin, port in self.reads.items()}
         streams = [(self._streams(each, each.a), self._streams(each, each.b)) for each in op.multipliers]

@@ -109,10 +109,8 @@ def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | fl
         name: joined(held(name), int(shards[name][1])) if name in shards else held(name)[0].reshape(tensors[name].shape)
         for name in kept
     }
-    cycles, phases = (
-        [done.cycles for done in runs],
-        accumulate((len(part.running_phases) for _, part in calls), initial=0),
-    )
+    cycles = [done.cycles for done in runs]
+    phases = accumulate((len(part.running_phases) for _, part in calls), initial=0)
     timed = zip(runs, call_starts(design, cycles, waits), phases, strict=False)
     stages = tuple(stage.later(start, before) for done, start, before in timed for stage in done.stages)
     return Run(

@@ -18,15 +18,15 @@ MEMORY = "Memory"
 DIRECTIONS = ((-1, 0), (0, 1), (1, 0), (0, -1))
 """North, east, south and west, as steps in row and column."""
 
-Coordinate = Annotated[int, Meta(ge=0)]
+RowOrColumn = Annotated[int, Meta(ge=0)]
 
 
 class ElementSet(Record, frozen=True):
     """The elements in any of `rows`, in any of `cols`, or `at` a (row, column)."""
 
-    rows: tuple[Coordinate, ...] = ()
-    cols: tuple[Coordinate, ...] = ()
-    at: tuple[tuple[Coordinate, Coordinate], ...] = ()
+    rows: tuple[RowOrColumn, ...] = ()
+    cols: tuple[RowOrColumn, ...] = ()
+    at: tuple[tuple[RowOrColumn, RowOrColumn], ...] = ()
 
     def holds(self, row: int, col: int) -> bool:
         return row in self.rows or col in self.cols or (row, col) in self.at

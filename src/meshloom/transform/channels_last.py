@@ -43,10 +43,8 @@ def channels_last(graph: Graph) -> Rewrite | None:
         ) or layout
 
     nodes = (node.with_layouts(stored) if isinstance(node, Operation) else node for node in graph.nodes)
-    notes, result = (
-        (f"{len(transposed)} images are stored with their channels last",),
-        replace(graph, nodes=tuple(nodes)),
-    )
+    notes = (f"{len(transposed)} images are stored with their channels last",)
+    result = replace(graph, nodes=tuple(nodes))
     return (
         Rewrite("channels_last", result, notes, {name: (each,) for name, each in transposed.items()})
         if transposed

@@ -10,10 +10,10 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.transform.to_loops import to_loops
 from meshloom.transform.to_matmul import to_matmul
 
-Form = Literal["matmul", "loops", "group"]
+CalleeForm = Literal["matmul", "loops", "group"]
 
 
-def lower(graph: Graph, form: Callable[[Graph], Form], ordered: bool = False) -> Rewrite:
+def lower(graph: Graph, form: Callable[[Graph], CalleeForm], ordered: bool = False) -> Rewrite:
     """`graph` is the result of fusion, in which equal groups are one object, and `form` is asked once for each."""
     done: dict[int, Call] = {}
     nodes = []
@@ -28,7 +28,7 @@ def lower(graph: Graph, form: Callable[[Graph], Form], ordered: bool = False) ->
     return Rewrite("lowering", replace(graph, nodes=tuple(nodes)))
 
 
-def lowered(group: Graph, form: Form, ordered: bool = False) -> Call:
+def lowered(group: Graph, form: CalleeForm, ordered: bool = False) -> Call:
     """A call on the group's own tensors. What is no matrix product becomes loops."""
     if form == "matmul" and (product := to_matmul(group)):
         return product

@@ -132,9 +132,9 @@ def _padded(product: Operation, within: list[int], pitch: int) -> Operation:
 
     if not grown:
         return product
-    reads = tuple(replace(read, layout=longer(read.layout, True)) for read in product.reads)
+    reads = tuple(replace(read, layout=longer(read.layout, cut=True)) for read in product.reads)
     iterators = (*product.iterators, *("reduce",) * (len(sizes) in grown))
-    return replace(product, iterators=iterators, reads=reads, result=longer(product.result, False))
+    return replace(product, iterators=iterators, reads=reads, result=longer(product.result, cut=False))
 
 
 def _filter_axes(product: Operation, place: int) -> list[CopyAxis]:

@@ -22,9 +22,9 @@ MAX_STEPS = 400_000
 REMEMBERED = 6
 """A stretch may span this many iterations of the loop that finds it."""
 
-Bounds = tuple[tuple[int, int, int], ...]
+LoopBounds = tuple[tuple[int, int, int], ...]
 """The number, start and stop of each loop around a handshake."""
-Uses = tuple[tuple[int, Bounds, bool, int], ...]
+Uses = tuple[tuple[int, LoopBounds, bool, int], ...]
 """Where a stage adds to one count: the run of handshakes, its bounds, whether it waits, and the amount."""
 End = tuple[int, str, bool]
 """A channel, a side, and whether the end waits."""
@@ -130,7 +130,7 @@ def _finish(processes: list[_CountingProcess]) -> int:
 
 def _ends(program: list[Leaf]) -> dict[End, Uses]:
     """The order within a run of waits, or of signals, cannot matter, so it is forgotten."""
-    uses: dict[End, list[tuple[int, Bounds, bool, int]]] = defaultdict(list)
+    uses: dict[End, list[tuple[int, LoopBounds, bool, int]]] = defaultdict(list)
     run, previous = 0, None
     for op, _, domain in program:
         if isinstance(op, Wait | Signal):
@@ -188,7 +188,7 @@ def _compile(skeleton: tuple[Uses, ...], needs: set[_Guard]) -> _CountingProcess
         process.needs[need.own].append(need)
     process.counters = [0] * max((len(use[1]) for use in uses), default=0)
 
-    def emit(body: list[tuple[int, Bounds, bool, int, int]], edges: tuple[list[int], ...]) -> None:
+    def emit(body: list[tuple[int, LoopBounds, bool, int, int]], edges: tuple[list[int], ...]) -> None:
         depth = len(edges)
         for loop, group in groupby(body, lambda use: use[1][depth][0] if len(use[1]) > depth else None):
             inner = list(group)

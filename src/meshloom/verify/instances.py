@@ -173,10 +173,8 @@ def changed(before: Function, after: Function) -> tuple[range, range, tuple[Stmt
     for name in olds.keys() | news.keys():
         array = olds.get(name) or news[name]
         is_scratch = array.role == "local" and not array.writes_through
-        comes, goes = (
-            name not in olds and name not in taken,
-            name not in news and all(each.name != name for each in before.results),
-        )
+        comes = name not in olds and name not in taken
+        goes = name not in news and all(each.name != name for each in before.results)
         require(olds.get(name) == news.get(name) or (is_scratch and (comes or goes)), f"the array '{name}' is changed")
     first = _shared(before.body, after.body)
     last = _shared(before.body[first:][::-1], after.body[first:][::-1])

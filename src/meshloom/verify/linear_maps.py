@@ -90,12 +90,12 @@ def _on_lines(op: str, args: list[Any]) -> _Line | int | None:
     elif number is not None and number > 0 and args[0] is line and op in ("mod", "and"):
         modulus = number + (op == "and")
         require(period % modulus == 0 and (op == "mod" or modulus.bit_count() == 1), _FAULT)
-        return _Line(line.slope % modulus, modulus, True)
+        return _Line(line.slope % modulus, modulus, is_least=True)
     else:
         raise Refuted(_FAULT)
     if op[0] == "w":
         require(period % 2**64 == 0, _FAULT)
-        return _Line(slope % 2**64, 2**64, True)
+        return _Line(slope % 2**64, 2**64, is_least=True)
     return _Line(slope, period)
 
 

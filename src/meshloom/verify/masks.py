@@ -14,7 +14,7 @@ from meshloom.verify.strides import offsets
 ASSUMPTION = "no row is all masked and no value that a mask meets is over 1e20 in size, so masked columns add nothing"
 MAX_SIDE = 2**24
 
-Known = range | float | None
+Possible = range | float | None
 """An integer's possible values, a float's one value, or None if nothing is known."""
 
 
@@ -22,7 +22,7 @@ def settled(matrices: Matrices, value: int, rows: range, first_column: int) -> f
     """The value in every batch, in those rows, from that column to the last."""
 
     @cache
-    def known(number: int) -> Known:
+    def known(number: int) -> Possible:
         match matrices.keys[number]:
             case "literal", str(text):
                 return range(int(text), int(text) + 1) if text.lstrip("-").isdigit() else _literal(float(text))
@@ -54,7 +54,7 @@ def _literal(value: float) -> float | None:
     return -math.inf if value <= -1e30 else value if abs(value) <= 1e20 else math.nan
 
 
-def _applied(op: str, args: list[Known]) -> Known:
+def _applied(op: str, args: list[Possible]) -> Possible:
     a, b, false = args[0], args[-1], range(1)
     if op.endswith("select"):
         return b if a == false else args[1] if isinstance(a, range) and 0 not in a else None

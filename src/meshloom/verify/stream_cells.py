@@ -12,12 +12,12 @@ from meshloom.verify.masks import settled
 from meshloom.verify.matrices import Matrices
 from meshloom.verify.pieces import Block, Patch, Sum, Triple, Value, constants_and_terms, merged, overlaid
 
-Source = Callable[[Pin, Mapping[Pin, Value]], Value]
+ArrivalOf = Callable[[Pin, Mapping[Pin, Value]], Value]
 """Gives what reaches an input, from what each output has sent."""
 
 
 def sent_blocks(
-    through: StreamCells, reads: Mapping[Pin, Block], domain: Domain, matrices: Matrices, source: Source
+    through: StreamCells, reads: Mapping[Pin, Block], domain: Domain, matrices: Matrices, source: ArrivalOf
 ) -> dict[Pin, Block]:
     extent = max(block.extent for block in reads.values())
     blocks = [block for block in reads.values() if block.extent == extent]
@@ -89,7 +89,7 @@ def _folded(op: str, piece: Patch, extent: Triple, domain: Domain, matrices: Mat
 
 
 def _work(
-    through: StreamCells, outputs: dict[Pin, Value], positions: list[Value], matrices: Matrices, source: Source
+    through: StreamCells, outputs: dict[Pin, Value], positions: list[Value], matrices: Matrices, source: ArrivalOf
 ) -> None:
     """Adds what the cells send to `outputs`, for one element."""
     values: dict[int, int] = {}

@@ -143,7 +143,7 @@ class Code(StatementWriter):
         if op in ("min", "max") and (integers := self._as_unbounded(left, right, span)):
             return self.apply(op, span, *integers, type="unbounded")
         op = f"py{op}" if op in ("min", "max") and not keeps_nans else f"f{op}"
-        return self.apply(op, span, left, right, type=_float_type(left, right))
+        return self.apply(op, span, left, right, type=float_type(left, right))
 
     def compare(self, symbol: str, left: Number, right: Number, span: Span) -> Number:
         common = dtypes.promoted((left, right))
@@ -174,7 +174,7 @@ class Code(StatementWriter):
             return replace(product, type="float") if exponent.type == "float" else product
         if not base.is_float and not exponent.is_float:
             return self.apply("pow", span, base, exponent)
-        return self.apply("fpow", span, base, exponent, type=_float_type(base, exponent))
+        return self.apply("fpow", span, base, exponent, type=float_type(base, exponent))
 
     def temporary(self, number: Number, span: Span, hint: str = "t") -> Number:
         """The value as it is now, in a variable that nothing else assigns."""
@@ -280,6 +280,6 @@ class Code(StatementWriter):
         return found.value if found and not found.arguments else None
 
 
-def _float_type(left: Number, right: Number) -> Type:
+def float_type(left: Number, right: Number) -> Type:
     """That of a result which runs as a float. It is sure to be one in the source too only if an operand is."""
     return "float" if "float" in (left.type, right.type) else "mixed"

@@ -234,7 +234,7 @@ class Names:
         code = self.code
         outer = self.frames, code.loops, code.path, code.iteration, code.copy
         with code.writing([]) as block:
-            self.frames = [Frame(None, span, block, code.exit("returned"), 0, "", False)]
+            self.frames = [Frame(None, span, block, code.exit("returned"), 0, "", wanted=False)]
             code.loops, code.path, code.iteration, code.copy = [], (span,), None, ()
             yield
         code.prologue += block

@@ -186,7 +186,7 @@ class BlockBuilder:
 
     def _gates(self, x: Layout) -> Layout:
         """Each token's softmax over the experts that score highest, and -1 for the others."""
-        scores, builder = self._linear(x, "router", self.model.experts, False), self._operator("router", "TopK")
+        scores, builder = self._linear(x, "router", self.model.experts, biased=False), self._operator("router", "TopK")
         own, other = views.grouped(scores, [0], [1], []), views.grouped(scores, [0], [], [1])
 
         def beaten(own: Expr, other: Expr, first: Expr, second: Expr) -> Expr:

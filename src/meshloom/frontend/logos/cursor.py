@@ -56,8 +56,7 @@ class Cursor:
         layout = {"indent": "a deeper indentation", "dedent": "the end of the block", "end": "the end of the section"}
         found, span = layout.get(token.kind, f"'{token.text[:40]}'"), token.span
         if token.kind in ("indent", "dedent") and self.at and wanted != "a statement":
-            last = self.tokens[self.at - 1]
-            found, span = "the end of the line", last.span._replace(column=last.span.column + len(last.text))
+            found, span = "the end of the line", self.tokens[self.at - 1].end
         return BadInput(f"expected {wanted}, found {found}", span)
 
     def name(self) -> str:

@@ -167,11 +167,9 @@ class ExpressionParser(Cursor):
             is_minus = self.peek(-1).key == "-"
             with self.nested():
                 operand = self._unary()
-            return (
-                Operation("-", (Literal(0, span), operand), span)
-                if is_minus
-                else Operation("^", (operand, Literal(-1, span)), span)
-            )
+            if is_minus:
+                return Operation("-", (Literal(0, span), operand), span)
+            return Operation("^", (operand, Literal(-1, span)), span)
         return self.primary()
 
     # Operands.
@@ -264,12 +262,9 @@ class ExpressionParser(Cursor):
             left = self.arithmetic()
             self.expect("and")
             return Operation(op, (left, self._unary()), span)
-        if (
-            self.peek(1).kind == "word"
-            and self.peek(1).text[0].isupper()
-            and not self.peek(1).starts_line
-            and self.accept("new")
-        ) or (self.peek(2).kind == "word" and self.accept("a new")):
+        following = self.peek(1)
+        names_a_type = following.kind == "word" and following.text[0].isupper() and not following.starts_line
+        if (names_a_type and self.accept("new")) or (self.peek(2).kind == "word" and self.accept("a new")):
             type = self.type()
             if not type.rank:
                 raise BadInput("only a Seq can be made with 'new' in the numeric subset of LOGOS", span)

@@ -6,13 +6,13 @@ A statement's closure gives None to go on, `BREAK`, a `_TailCall`, or a tuple th
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from meshloom.errors import BadInput, Span, suggest
+from meshloom.errors import BadInput, Span
 from meshloom.frontend.logos import survey
 from meshloom.frontend.logos import syntax as s
 from meshloom.frontend.logos.closures import UNSET, ExpressionCompiler, failing, placed
 from meshloom.frontend.logos.loops import BREAK, counted_loop, while_loop
 from meshloom.frontend.logos.meter import Closure, Frame, Lookout, Meter
-from meshloom.frontend.logos.runtime import BUILTINS, converted, items, position
+from meshloom.frontend.logos.runtime import converted, items, position
 from meshloom.frontend.logos.values import Seq, UnplacedError, check_length, sequence, shown
 from meshloom.interp.watchdog import FIRST_LOOK
 
@@ -259,19 +259,19 @@ class _StatementCompiler(ExpressionCompiler):
         own, value = self.definition, node.value
         if value is None:
             return lambda _: (None,)
-        is_self_call = (
-            own and isinstance(value, s.Call) and value.name == own.name and len(value.args) == len(own.parameters)
-        )
-        if own and isinstance(value, s.Call) and is_self_call and not self.repeats and not own.ensures:
-            passed = [arg.name if isinstance(arg, s.Name) else None for arg in value.args]
-            if all(
-                passed[at] == p.name and self.slot(p.name) == at for at, p in enumerate(own.parameters) if p.mutable
-            ):
-                args = self._arguments(own, value)
-                return lambda frame: _TailCall([arg(frame) for arg in args])
+        if own and isinstance(value, s.Call) and self._starts_again(own, value):
+            args = self._arguments(own, value)
+            return lambda frame: _TailCall([arg(frame) for arg in args])
         is_local = isinstance(value, s.Name) and own and (self.slot(value.name) or 0) >= max(len(own.parameters), 1)
         result = self.value(value) if is_local else self.kept(value)
         return lambda frame: (result(frame),)
+
+    def _starts_again(self, own: s.Definition, call: s.Call) -> bool:
+        """Whether a returned call of the function itself needs no frame: it passes each mutable parameter on."""
+        if call.name != own.name or len(call.args) != len(own.parameters) or self.repeats or own.ensures:
+            return False
+        passed = [arg.name if isinstance(arg, s.Name) else None for arg in call.args]
+        return all(passed[at] == p.name and self.slot(p.name) == at for at, p in enumerate(own.parameters) if p.mutable)
 
     def _arguments(self, function: s.Definition, node: s.Call) -> list[Closure]:
         pairs = zip(function.parameters, node.args, strict=True)
@@ -284,12 +284,9 @@ class _StatementCompiler(ExpressionCompiler):
                 return lambda _: Seq(self.run.command_line)
             if node.name in program.natives:
                 return failing(f"'{node.name}' is native code, which meshloom cannot run", span)
-            return failing(
-                f"unknown function '{node.name}'; {suggest(node.name, [*program.functions, *BUILTINS])}", span
-            )
+        if fault := program.miscalled(node):
+            return failing(fault, span)
         function = program.functions[node.name]
-        if len(node.args) != len(function.parameters):
-            return failing(f"'{node.name}' takes {len(function.parameters)} arguments, not {len(node.args)}", span)
         args = self._arguments(function, node)
         lent = [at for at, p in enumerate(function.parameters) if p.mutable and s.place(node.args[at])]
         returns = [(at, self._setter(node.args[at])) for at in lent]

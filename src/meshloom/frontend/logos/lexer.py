@@ -42,6 +42,11 @@ class Token(NamedTuple):
     starts_line: bool = False
     glued: bool = False  # to the token before it
 
+    @property
+    def end(self) -> Span:
+        """The place just after it."""
+        return self.span._replace(column=self.span.column + len(self.text))
+
 
 class SourceSection(NamedTuple):
     """The lines of a function, its heading included, or of Main."""
@@ -114,8 +119,7 @@ def tokens(section: SourceSection) -> list[Token]:
         made += found
     if brackets:
         raise BadInput(f"this '{brackets[-1].text}' is never closed", brackets[-1].span)
-    last = made[-1] if made else Token("end", "", "", section.span)
-    end = last.span._replace(column=last.span.column + len(last.text))
+    end = made[-1].end if made else section.span
     return [*made, *(Token("dedent", "", "", end) for _ in widths[1:]), Token("end", "", "", end)]
 
 

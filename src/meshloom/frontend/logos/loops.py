@@ -16,10 +16,10 @@ from meshloom.ir.limits import WRONG_WAY
 
 BREAK = object()
 
-Block = Callable[[s.Block], Closure]
+BlockCompiler = Callable[[s.Block], Closure]
 
 
-def while_loop(compiler: ExpressionCompiler, node: s.While, block: Block) -> Closure:
+def while_loop(compiler: ExpressionCompiler, node: s.While, block: BlockCompiler) -> Closure:
     first = len(compiler.comparisons)
     test, body, meter, span = compiler.value(node.condition), block(node.body), compiler.meter, node.span
     lookout = Lookout(meter, span, compiler.comparisons[first:], _state(compiler, node))
@@ -46,7 +46,7 @@ def while_loop(compiler: ExpressionCompiler, node: s.While, block: Block) -> Clo
     return loop
 
 
-def counted_loop(compiler: ExpressionCompiler, node: s.Count | s.Each, block: Block) -> Closure:
+def counted_loop(compiler: ExpressionCompiler, node: s.Count | s.Each, block: BlockCompiler) -> Closure:
     """One that cannot be left early is charged on entry, so a loop that is too long is refused at once."""
     meter, span, points, work = compiler.meter, node.span, _points(compiler, node), survey.work(node.body)
     may_leave = compiler.survey.may_leave(node)

@@ -15,7 +15,6 @@ from meshloom.frontend.core.values import NOTHING, ArrayView, Number, Value, des
 from meshloom.frontend.logos import syntax as s
 from meshloom.frontend.logos.entry import typed_arguments
 from meshloom.frontend.logos.numbers import LogosNumbers
-from meshloom.frontend.logos.runtime import BUILTINS
 from meshloom.ir.function import Function, Source
 
 
@@ -58,8 +57,7 @@ class _LogosLowering:
         for p in function.parameters:
             if p.type.rank and p.type.element.startswith("word"):
                 raise BadInput("a Seq of Words cannot be an argument; pass Ints, and convert each", p.span)
-            value = self.builder.parameter(p.name, p.span, writes_through=p.mutable, converts=False)
-            args.append(value)
+            args.append(self.builder.parameter(p.name, p.span, writes_through=p.mutable, converts=False))
         result = self._inline(function, args, function.span, wanted=True, left={})
         if isinstance(result, ArrayView) and result.storage.element == "word64":
             raise BadInput("a Seq of Word64 cannot be a result; convert each with intOfWord64", function.span)
@@ -68,15 +66,12 @@ class _LogosLowering:
     # Calls.
 
     def _call(self, node: s.Call, wanted: bool) -> Value:
-        span, function = node.span, self.program.functions.get(node.name)
-        if node.name == "args" or (function is None and node.name in self.program.natives):
+        span, program = node.span, self.program
+        if node.name == "args" or (node.name not in program.functions and node.name in program.natives):
             raise BadInput(f"'{node.name}' is native code, which a design cannot call; pass its value in", span)
-        if function is None:
-            raise BadInput(
-                f"unknown function '{node.name}'; {suggest(node.name, [*self.program.functions, *BUILTINS])}", span
-            )
-        if len(node.args) != len(function.parameters):
-            raise BadInput(f"'{node.name}' takes {len(function.parameters)} arguments, not {len(node.args)}", span)
+        if fault := program.miscalled(node):
+            raise BadInput(fault, span)
+        function = program.functions[node.name]
         lent = [at for at, parameter in enumerate(function.parameters) if parameter.mutable]
         args: list[Value | Binding] = [*self._values(node.args, span, lent)]
         for at, (parameter, arg) in enumerate(zip(function.parameters, node.args, strict=True)):
@@ -163,10 +158,12 @@ class _LogosLowering:
                 self._set(one, second, one.span)
                 self._set(other, first, other.span)
             case s.Push(value, target):
-                item, view = code.in_order((partial(self._value, value), partial(self._written, target, True)), span)
+                item, view = code.in_order(
+                    (partial(self._value, value), partial(self._written, target, resizes=True)), span
+                )
                 self.arrays.push(_sequence(view, span), item, span)
             case s.Pop(target, into):
-                names.declare(into or "popped item", self.arrays.pop(self._written(target, True), span), span)
+                names.declare(into or "popped item", self.arrays.pop(self._written(target, resizes=True), span), span)
             case s.If(condition, then, otherwise):
                 code.branch(
                     self._condition(condition), partial(self._block, then), partial(self._block, otherwise), span

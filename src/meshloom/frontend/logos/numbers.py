@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from meshloom.errors import BadInput, Span
-from meshloom.frontend.core.code import Code
+from meshloom.frontend.core.code import Code, float_type
 from meshloom.frontend.core.values import Number, describe, literal
 
 _ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "min": "min", "max": "max"}
@@ -92,9 +92,7 @@ class LogosNumbers:
                     )
                 return self._op("fdiv", a, b, type="float" if "float" in (a.type, b.type) else "zeroed")
             case "//" if floats:
-                return self._op(
-                    "ffloor", self._op("fdiv", a, b), type="float" if "float" in (a.type, b.type) else "mixed"
-                )
+                return self._op("ffloor", self._op("fdiv", a, b), type=float_type(a, b))
             case "pow" if (b.constant or 0) < 0:
                 return self._op("fpow", a, b)
             case "**" | "pow":

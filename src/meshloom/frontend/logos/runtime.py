@@ -18,10 +18,10 @@ from meshloom.frontend.logos.values import (
     word,
 )
 from meshloom.ir.limits import MAX_INTEGER_BITS, TOO_LARGE
-from meshloom.ir.ops import OPS, wrap64
+from meshloom.ir.ops import OPS, signed_range, wrap64
 
 _NUMBERS = (int, float)
-_LEAST, _MOST = -(2**63), 2**63 - 1
+_LEAST, _MOST = signed_range(64)
 
 Binary = Callable[[Any, Any], Any]
 
@@ -210,8 +210,7 @@ def position(among: Any, index: Any) -> int:
 
 
 def _item(among: Any, index: Any) -> Any:
-    at = position(among, index)
-    return among[at]
+    return among[position(among, index)]
 
 
 def _slice(among: Any, low: Any, high: Any) -> Seq:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from meshloom.errors import Span
+from meshloom.errors import Span, suggest
+from meshloom.frontend.logos.runtime import BUILTINS
 
 MAIN = "Main"
 
@@ -178,6 +179,13 @@ class Program:
         *body, last = self.main
         ending = Return(last.value, last.span) if isinstance(last, Show) else last
         return Definition(MAIN, (), None, (*body, ending), (), self.main[0].span)
+
+    def miscalled(self, call: Call) -> str:
+        """What is wrong with a call that is not of native code, if anything."""
+        if not (function := self.functions.get(call.name)):
+            return f"unknown function '{call.name}'; {suggest(call.name, [*self.functions, *BUILTINS])}"
+        count = len(function.parameters)
+        return "" if len(call.args) == count else f"'{call.name}' takes {count} arguments, not {len(call.args)}"
 
     def calls(self) -> dict[str, set[str]]:
         return {

@@ -93,10 +93,8 @@ def settings_of(node: NodeProto) -> tuple[Any, ...]:
 
 def _sizing_values(node: NodeProto, typed: Typed) -> Array | None:
     """An input's values, if they may decide a shape. Runtimes take Range's limits as vectors of one element too."""
-    value, sizes = (
-        typed.value,
-        typed.element in (TensorProto.INT32, TensorProto.INT64) or node.op_type in SIZED_BY_FLOATS,
-    )
+    value = typed.value
+    sizes = typed.element in (TensorProto.INT32, TensorProto.INT64) or node.op_type in SIZED_BY_FLOATS
     if not (sizes and is_known(value) and prod(value.shape) <= SHAPE_ELEMENTS):
         return None
     return value.value({}).reshape(() if node.op_type == "Range" and prod(value.shape) == 1 else value.shape)

@@ -320,10 +320,8 @@ class ControlFlow(Expressions):
     def _settle(self, node: LoopNode, names: list[str], states: list[tuple[Value, ...]], state: Var) -> None:
         """Gives each name that is still needed a copy of the array that it ended with."""
         span = self.span(node)
-        at, needed = (
-            self.site(span),
-            [k for k, name in enumerate(names) if name in self.liveness.after[node]],
-        )
+        at = self.site(span)
+        needed = [k for k, name in enumerate(names) if name in self.liveness.after[node]]
         tests = [self.code.compare("==", Number(state, "int"), literal(k), span) for k in range(len(states))]
         chosen = [at.chosen(tests, [each[k] for each in states], names[k]) for k in needed]
         for k, value in zip(needed, chosen, strict=True):

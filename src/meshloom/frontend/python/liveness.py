@@ -52,7 +52,9 @@ def without_loop_else(body: Sequence[ast.stmt], flag: str = "") -> list[ast.stmt
             loop.body, loop.orelse = without_loop_else(node.body, own), []
             after = ast.If(ast.Name(own, ast.Load()), without_loop_else(node.orelse, flag), [])
             made += (
-                [setting(own, True), loop, ast.fix_missing_locations(ast.copy_location(after, node))] if own else [loop]
+                [setting(own, value=True), loop, ast.fix_missing_locations(ast.copy_location(after, node))]
+                if own
+                else [loop]
             )
         elif isinstance(node, ast.If):
             sides = (without_loop_else(side, flag) for side in (node.body, node.orelse))
@@ -60,7 +62,7 @@ def without_loop_else(body: Sequence[ast.stmt], flag: str = "") -> list[ast.stmt
         elif isinstance(node, ast.With):  # only np.errstate is read, and it changes no value
             made += [ast.copy_location(ast.With(node.items, [], None), node), *without_loop_else(node.body, flag)]
         else:
-            made += [setting(flag, False), node] if flag and isinstance(node, ast.Break) else [node]
+            made += [setting(flag, value=False), node] if flag and isinstance(node, ast.Break) else [node]
     return made
 
 

@@ -18,7 +18,7 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.target.families import AnyTarget
 
 if TYPE_CHECKING:
-    from meshloom.transform.lowering import Form
+    from meshloom.transform.lowering import CalleeForm
 
 Chip = TypeVar("Chip", bound=AnyTarget)
 
@@ -66,7 +66,7 @@ class Family(ABC, Generic[Chip]):
         """Why the chip cannot stream between the fused groups that these operations are, or nothing if it may."""
         return f"{self.target.name} runs them one after the other"
 
-    def forms(self, group: Graph) -> "tuple[Form, ...]":
+    def forms(self, group: Graph) -> "tuple[CalleeForm, ...]":
         """The forms in which `map` takes a fused group. The model chooses among them."""
         return ("matmul",)
 

@@ -16,7 +16,7 @@ from meshloom.pipeline.families import Family
 from meshloom.target.rdu import Rdu
 
 if TYPE_CHECKING:
-    from meshloom.transform.lowering import Form
+    from meshloom.transform.lowering import CalleeForm
 
 THIN_FILTERS, THIN_TAPS = 4, 49
 
@@ -82,7 +82,7 @@ class RduFamily(Family[Rdu]):
             return refusal.message
         return ""
 
-    def forms(self, group: Graph) -> "tuple[Form, ...]":
+    def forms(self, group: Graph) -> "tuple[CalleeForm, ...]":
         """A product fetches its image once for each tap. With few filters to share those fetches, as in a depthwise
         layer, loops that keep the last rows of the image on chip move several times less."""
         from meshloom.mapping.rdu.matmul import declines

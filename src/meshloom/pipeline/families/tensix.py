@@ -16,7 +16,7 @@ from meshloom.pipeline.families import Family
 from meshloom.target.tensix import PASSES, Tensix, tiles
 
 if TYPE_CHECKING:
-    from meshloom.transform.lowering import Form
+    from meshloom.transform.lowering import CalleeForm
 
 _NARROW = {Precision.Bf16, Precision.Bfp8, Precision.Bfp4}
 _LARGE_TILES = 512
@@ -71,7 +71,7 @@ class TensixFamily(Family[Tensix]):
 
         return joins(group, self.target)
 
-    def forms(self, group: Graph) -> "tuple[Form, ...]":
+    def forms(self, group: Graph) -> "tuple[CalleeForm, ...]":
         if any(each.paging is not None for each in group.tensors) or not (gemm := _plain_product(group)):
             return ("group",)
         narrow = {each.precision for each in group.tensors if each.role != "temporary"} <= _NARROW

@@ -7,7 +7,7 @@ from meshloom.ir.graph import Graph
 from meshloom.pipeline.families import family
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
-from meshloom.transform.lowering import Form
+from meshloom.transform.lowering import CalleeForm
 from meshloom.transform.nests import rows_and_columns
 from meshloom.transform.splitting import by_lines, split
 
@@ -21,7 +21,7 @@ class GroupForm(NamedTuple):
     """A group, as it was fused or on other iterators, and the form to lower it to."""
 
     group: Graph
-    form: Form
+    form: CalleeForm
 
 
 def variants(group: Graph, target: AnyTarget) -> list[GroupForm]:

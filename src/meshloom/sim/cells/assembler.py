@@ -260,11 +260,9 @@ class Assembler:
         return chain
 
     def _commit(self, carry: Carry, chain: list[int], outer: int) -> RegisterValue:
-        update, active, place = (
-            self._operand(carry.next, carry.unit, None),
-            int(self._lanes == 1),
-            FaultPlace(carry.span, ""),
-        )
+        update = self._operand(carry.next, carry.unit, None)
+        active = int(self._lanes == 1)
+        place = FaultPlace(carry.span, "")
         for older, newer in zip(chain[:0:-1], chain[-2::-1], strict=False):
             self._emit(t.COPY, place, active, older, 2 * newer + (not active))
         may_mend = carry.role == "partial" and carry.kind == "int"

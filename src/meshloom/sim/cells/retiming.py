@@ -13,7 +13,7 @@ from meshloom.sim.cells.stage import HAZARDS
 from meshloom.sim.machine import Arguments
 from meshloom.sim.run import Run, run
 
-Interval = Callable[[Compute, Count | Repeat], int]
+IntervalOf = Callable[[Compute, Count | Repeat], int]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def anchor(design: Design, arguments: Arguments) -> Anchor:
     return Anchor(fabric, pipelined, pipelined.notes.get(HAZARDS, 0), below)
 
 
-def retimed(design: Design, interval: Interval) -> Design:
+def retimed(design: Design, interval: IntervalOf) -> Design:
     """The design with another II for each loop."""
 
     def steps(op: Compute, body: tuple[Step, ...]) -> tuple[Step, ...]:

@@ -71,7 +71,9 @@ class Elements:
 
     def _decode(self, word: Word) -> None:
         site, ii = word.site, self._context.ii
-        self._moves[word.slot] += [(self._place(site, to, True), self._place(site, at)) for to, at in word.moves]
+        self._moves[word.slot] += [
+            (self._place(site, to, written=True), self._place(site, at)) for to, at in word.moves
+        ]
         if not (instruction := word.instruction):
             return
         latency = latency_of(instruction, self._target)
@@ -152,13 +154,13 @@ class Elements:
             for to, source in word.moves:
                 moved = bits // 8 * self._rounds[word.slot]
                 counters.counts[events.HOPS if to.kind == "link" else events.SRAM_WRITE] += moved
-                counters.touched(moved * (source.kind == "register"), False)
+                counters.touched(moved * (source.kind == "register"), writes=False)
             for cell in word.instruction.cells if word.instruction else ():
                 lanes = self._context.lanes if word.instruction and word.instruction.packed else 1
                 counters.worked(cell.op, lanes * self.iterations, bits // lanes)
                 for operand in cell.operands:
                     if operand.routed and operand.routed.kind == "register":
-                        counters.touched(bits // 8 * self.iterations, False)
+                        counters.touched(bits // 8 * self.iterations, writes=False)
 
 
 def read_fixed(fixed: Fixed, scalars: list[Any]) -> Any:

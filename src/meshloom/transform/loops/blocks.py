@@ -139,10 +139,8 @@ def privatised(function: Function, place: int, arrays: list[ArrayVar], is_interl
         return _nested(index, list(array.shape), body, nest)[0]
 
     def clear(array: ArrayVar) -> Stmt:
-        index, zero = (
-            [Var(names.fresh("index"), "int") for _ in array.shape[1:]],
-            Const(0.0 if array.precision.is_float else 0),
-        )
+        index = [Var(names.fresh("index"), "int") for _ in array.shape[1:]]
+        zero = Const(0.0 if array.precision.is_float else 0)
         return _nested(
             index, list(array.shape[1:]), (Store(array.name, (Var(nest.var, "int"), *index), zero, span),), nest
         )[0]

@@ -19,7 +19,7 @@ from meshloom.transform.loops.names import FreshNames
 from meshloom.transform.loops.propagation import Known
 from meshloom.transform.loops.schedules import Band
 from meshloom.transform.loops.statements import Copier, Home, plain
-from meshloom.transform.loops.storage import Times
+from meshloom.transform.loops.storage import PieceTimes
 
 _OP = isl.ast_expr_op_type
 _ARITHMETIC = {
@@ -48,7 +48,7 @@ class Unwritable(Exception):
     """The schedule needs something that a function cannot say plainly."""
 
 
-def times_of(nodes: Sequence[Band | Piece]) -> Times:
+def times_of(nodes: Sequence[Band | Piece]) -> PieceTimes:
     """For each piece: its place among its siblings, then its loop's row, and so on inwards."""
 
     def walked(siblings: Sequence[Band | Piece]) -> Iterator[tuple[Piece, list[Affine]]]:

@@ -52,7 +52,7 @@ def fused_sweeps(
     """The loop at `place` with the nests inside it fused. The `kept` arrays get no copies."""
     nest = Polyhedra(function, place, place + 1, kept)
     pieces = [piece for piece in nest.pieces if not piece.points().is_empty()]
-    nodes = best_schedule(pieces, outline, True, freedom=freedom)[0] if 0 < len(pieces) <= MAX_PIECES else ()
+    nodes = best_schedule(pieces, outline, tied=True, freedom=freedom)[0] if 0 < len(pieces) <= MAX_PIECES else ()
     return _rewrite(nest, pieces, nodes, outline, []) if nodes else None
 
 

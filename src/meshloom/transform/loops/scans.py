@@ -68,7 +68,7 @@ def scanned(function: Function, place: int, name: str) -> Rewrite | None:
     assert isinstance(nest, For)
     (inner,) = nest.body
     assert isinstance(inner, For)
-    recurrence = next(each for each in recurrences(inner.body, False) if each.scalar.name == name)
+    recurrence = next(each for each in recurrences(inner.body, ordered_floats=False) if each.scalar.name == name)
     scalar, span, block = recurrence.scalar, recurrence.update[-1].span, (Var(nest.var, "int"),)
     zero, precision = (0.0, Precision.Fp32) if scalar.kind == "float" else (0, Precision.Int64)
     apart = {old: Var(names.fresh(old), each.kind) for old, each in variables.assigned(recurrence.update).items()}

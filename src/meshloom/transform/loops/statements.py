@@ -76,7 +76,7 @@ class _Renaming:
         if not isinstance(new, Assign | Store):
             return new
         place = new.target if isinstance(new, Assign) else Load(new.array, new.index, new.span)
-        if isinstance(target := self._moved(place, new.span, True), Var):
+        if isinstance(target := self._moved(place, new.span, writes=True), Var):
             return Assign(target, new.value, new.span)
         return Store(target.array, target.index, new.value, new.span)
 
@@ -84,7 +84,7 @@ class _Renaming:
         if isinstance(old, Var) and old.name in self._values:
             return spelled(self._values[old.name], span)
         new = walk.with_children(old, lambda each: self._expression(each, span))
-        return self._moved(new, span, False) if isinstance(new, Var | Load) else new
+        return self._moved(new, span, writes=False) if isinstance(new, Var | Load) else new
 
     def _moved(self, old: Var | Load, span: Span, writes: bool) -> Var | Load:
         name = old.name if isinstance(old, Var) else old.array

@@ -17,7 +17,7 @@ from meshloom.transform.loops.statements import Home
 MAX_ELEMENTS = 2**24
 
 Uses = list[tuple[Piece, Footprint]]
-Times = Mapping[Piece, Sequence[Affine]]
+PieceTimes = Mapping[Piece, Sequence[Affine]]
 """When each instance runs: a vector, of the same length for every piece, that is compared from the left."""
 
 
@@ -25,7 +25,7 @@ def homes(
     nest: Polyhedra,
     pieces: Sequence[Piece],
     nodes: Sequence[Band | Piece],
-    times: Times,
+    times: PieceTimes,
     names: FreshNames,
     outline: Outline,
 ) -> dict[Variable, Home] | None:
@@ -87,7 +87,7 @@ def _values(uses: Uses, var: str) -> range:
     return range(min(ends), max(ends) + 1)
 
 
-def _ring(array: ArrayVar, uses: Uses, nodes: Sequence[Band | Piece], times: Times, memory: int) -> int | None:
+def _ring(array: ArrayVar, uses: Uses, nodes: Sequence[Band | Piece], times: PieceTimes, memory: int) -> int | None:
     """How many rows a line buffer for an array needs: a power of two, above those that are in use at once. None if the
     array fits a memory unit as it is, or if instances may each take some of its rows."""
     is_small = array.bytes <= memory
@@ -98,7 +98,7 @@ def _ring(array: ArrayVar, uses: Uses, nodes: Sequence[Band | Piece], times: Tim
     return 1 << apart.bit_length()
 
 
-def _clash(uses: Uses, times: Times, kept: list[int], axes: int = 0) -> bool:
+def _clash(uses: Uses, times: PieceTimes, kept: list[int], axes: int = 0) -> bool:
     """Whether two copies that agree on the loops `kept` are ever in use at once."""
     both = _in_use_together(uses, times, axes)
     for level in kept:
@@ -106,7 +106,7 @@ def _clash(uses: Uses, times: Times, kept: list[int], axes: int = 0) -> bool:
     return not both.is_subset(isl.Map.identity(both.get_space()))
 
 
-def _in_use_together(uses: Uses, times: Times, axes: int) -> isl.Map:
+def _in_use_together(uses: Uses, times: PieceTimes, axes: int) -> isl.Map:
     """The pairs of copies whose times of use overlap. An index on the array's first `axes` also makes a copy."""
     copy_at = None
     for piece, touch in uses:

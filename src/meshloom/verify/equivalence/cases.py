@@ -8,7 +8,7 @@ from meshloom.verify.equivalence.terms import Term, reachable
 
 MAX_VISITS = 60_000
 
-Facts = dict[Term, Term]
+Equalities = dict[Term, Term]
 """What some terms equal in the case at hand: 0 or 1 for a condition, and the other side for one of an equation."""
 
 _EXTREMES = {"min": "lt", "max": "lt", "fmin": "flt", "fmax": "flt"}
@@ -21,7 +21,7 @@ def equal(terms: Terms, a: Term, b: Term, given: Term | None = None, reorder: st
     """
     if a.sort != b.sort:
         return False
-    cases: list[tuple[Term, Term, Term, Facts]] = [(a, b, given or terms.one, {})]
+    cases: list[tuple[Term, Term, Term, Equalities]] = [(a, b, given or terms.one, {})]
     visits = 0
     while cases:
         a, b, given, facts = cases.pop()
@@ -52,7 +52,7 @@ def _chain(term: Term, op: str) -> Counter[Term]:
     return counts
 
 
-def _extended(terms: Terms, facts: Facts, condition: Term, holds: bool) -> Facts:
+def _extended(terms: Terms, facts: Equalities, condition: Term, holds: bool) -> Equalities:
     """An equation rewrites the terms, so the conditions that are already decided are rewritten with them."""
     implied = _implied(terms, condition, holds)
     if not holds or condition.op != "eq":
@@ -63,7 +63,7 @@ def _extended(terms: Terms, facts: Facts, condition: Term, holds: bool) -> Facts
     return restated | facts | implied
 
 
-def _implied(terms: Terms, condition: Term, holds: bool) -> Facts:
+def _implied(terms: Terms, condition: Term, holds: bool) -> Equalities:
     """A condition's value, with what follows from it at once."""
     facts = {condition: terms.const(int(holds))}
     if holds and condition.op == "eq":
@@ -82,7 +82,7 @@ def _implied(terms: Terms, condition: Term, holds: bool) -> Facts:
     return facts
 
 
-def _under(terms: Terms, nodes: list[Term], facts: Facts) -> dict[Term, Term]:
+def _under(terms: Terms, nodes: list[Term], facts: Equalities) -> dict[Term, Term]:
     values: dict[Term, Term] = {}
     for node in nodes:
         value = facts.get(node) or terms.rebuilt(node, tuple(values[arg] for arg in node.args))
@@ -92,13 +92,13 @@ def _under(terms: Terms, nodes: list[Term], facts: Facts) -> dict[Term, Term]:
     return values
 
 
-def _known(terms: Terms, term: Term, facts: Facts) -> Term:
+def _known(terms: Terms, term: Term, facts: Equalities) -> Term:
     if term.op == "poly" and term.is_truth and (opposite := facts.get(terms.negation(term))):
         return terms.negation(opposite)
     return facts.get(term, term)
 
 
-def _extreme(terms: Terms, term: Term, facts: Facts) -> Term:
+def _extreme(terms: Terms, term: Term, facts: Equalities) -> Term:
     """A min or a max, without the operands that the facts rule out."""
     kept = list(term.args)
     for a, b in _pairs(term):
@@ -112,7 +112,7 @@ def _pairs(term: Term) -> Iterator[tuple[Term, Term]]:
     return ((a, b) for a in term.args for b in term.args if a is not b)
 
 
-def _condition(terms: Terms, a: Term, b: Term, given: Term, facts: Facts) -> Term | None:
+def _condition(terms: Terms, a: Term, b: Term, given: Term, facts: Equalities) -> Term | None:
     """What to split on: what is given, or else a condition of the first term that only one side has."""
     for part in conjuncts(given):
         if (literal := terms.negation(part) if part.op == "poly" else part).op not in ("poly", "const", "all"):
@@ -130,7 +130,7 @@ def _condition(terms: Terms, a: Term, b: Term, given: Term, facts: Facts) -> Ter
     return next(filter(None, (_innermost(term, facts) for term in (given, a, b) if term.is_truth)), None)
 
 
-def _innermost(condition: Term, facts: Facts) -> Term | None:
+def _innermost(condition: Term, facts: Equalities) -> Term | None:
     """An undecided comparison, or other atom, that a condition is made of."""
     stack, seen = [condition], {condition}
     while stack:

@@ -22,7 +22,7 @@ from meshloom.verify.equivalence.summary import (
 from meshloom.verify.equivalence.terms import Term
 from meshloom.verify.findings import Undecided, require
 
-Values = dict[str, Term]
+TermsByName = dict[str, Term]
 """Variables and arrays by name."""
 
 
@@ -37,7 +37,7 @@ class Execution:
         self.checks: list[Term] = []
         self.loops_seen = 0
 
-    def start(self, inputs: Mapping[str, Term]) -> Values:
+    def start(self, inputs: Mapping[str, Term]) -> TermsByName:
         """The inputs, and 0 for each other variable."""
         values = {}
         for statement in walk.statements(self.function.body):
@@ -45,7 +45,7 @@ class Execution:
                 values[statement.target.name] = self._zero(statement.target)
         return values | dict(inputs)
 
-    def run(self, body: Iterable[Stmt], values: Values, guard: Term) -> None:
+    def run(self, body: Iterable[Stmt], values: TermsByName, guard: Term) -> None:
         """Updates `values`. A scalar's term is right where `guard` holds, and an array's everywhere."""
         terms = self.terms
         for statement in body:
@@ -63,7 +63,7 @@ class Execution:
                     self.loops_seen += 1
                     self.loop(statement, self.loops_seen - 1, values, guard)
 
-    def value(self, expression: Expr, values: Values) -> Term:
+    def value(self, expression: Expr, values: TermsByName) -> Term:
         match expression:
             case Const():
                 return constant(self.terms, expression.value)
@@ -74,7 +74,7 @@ class Execution:
                 return self.terms.read(values[expression.array], index)
         return self.terms.apply(expression.op, *(self.value(arg, values) for arg in expression.args))
 
-    def index(self, access: Load | Store, values: Values) -> list[Term]:
+    def index(self, access: Load | Store, values: TermsByName) -> list[Term]:
         require(access.array in self.shapes, f"there is no array '{access.array}'")
         index, shape = [self.value(part, values) for part in access.index], self.shapes[access.array]
         if self.flat and len(index) == 1:
@@ -87,7 +87,7 @@ class Execution:
             address = self.terms.apply("mac", part, self.terms.const(prod(shape[axis + 1 :])), address)
         return [address]
 
-    def entry(self, node: For | While, values: Values, guard: Term) -> tuple[Term, CounterSymbol | None]:
+    def entry(self, node: For | While, values: TermsByName, guard: Term) -> tuple[Term, CounterSymbol | None]:
         """Whether a loop has a first iteration, and its counter."""
         if isinstance(node, While):
             return self.terms.all([guard, self.value(node.condition, values)]), None
@@ -95,17 +95,17 @@ class Execution:
         index = index_symbol(self.terms, node.var, start, stop, node.step)
         return entering(self.terms, guard, start, stop, node.step), CounterSymbol(index, start, stop, node.step)
 
-    def iteration(self, node: For | While, values: Values) -> tuple[list[Term], Term | None]:
+    def iteration(self, node: For | While, values: TermsByName) -> tuple[list[Term], Term | None]:
         """Runs a loop's body once. Gives its checks, and whether a While goes on."""
         outer, self.checks = self.checks, []
         self.run(node.body, values, self.terms.one)
         checks, self.checks = self.checks, outer
         return checks, self.terms.truth(self.value(node.condition, values)) if isinstance(node, While) else None
 
-    def loop(self, node: For | While, number: int, values: Values, guard: Term) -> None:
+    def loop(self, node: For | While, number: int, values: TermsByName, guard: Term) -> None:
         raise NotImplementedError
 
-    def _branch(self, node: If, values: Values, guard: Term) -> None:
+    def _branch(self, node: If, values: TermsByName, guard: Term) -> None:
         terms = self.terms
         condition = terms.truth(self.value(node.condition, values))
         taken = dict(values)
@@ -132,7 +132,7 @@ class _Summarising(Execution):
         super().__init__(terms, function, flat)
         self.loops: list[LoopSummary] = []
 
-    def loop(self, node: For | While, number: int, values: Values, guard: Term) -> None:
+    def loop(self, node: For | While, number: int, values: TermsByName, guard: Term) -> None:
         terms = self.terms
         entered, counter = self.entry(node, values, guard)
         now = {name: terms.symbol(name, values[name].sort) for name in sorted(walk.writes(node.body))}

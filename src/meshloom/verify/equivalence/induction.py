@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from meshloom.ir import walk
 from meshloom.ir.function import For, Function, While
 from meshloom.verify.equivalence.algebra import Terms
-from meshloom.verify.equivalence.execution import Execution, Values
+from meshloom.verify.equivalence.execution import Execution, TermsByName
 from meshloom.verify.equivalence.gathering import element_of
 from meshloom.verify.equivalence.summary import (
     BodySummary,
@@ -90,7 +90,7 @@ class _Matching(Execution):
                 Obligation(f"the checks of {where}", self.terms.one, self.terms.all(block.checks), passed)
             )
 
-    def loop(self, node: For | While, number: int, values: Values, guard: Term) -> None:
+    def loop(self, node: For | While, number: int, values: TermsByName, guard: Term) -> None:
         terms, where = self.terms, f"the loop at line {node.span.line}"
         entered, counter = self.entry(node, values, guard)
         twin = next((loop for loop in self.unmatched if loop.number == number), None)
@@ -124,8 +124,8 @@ class _Matching(Execution):
         return twin.counter.seen(self.terms)
 
     def _iteration(
-        self, node: For | While, values: Values, twin: LoopSummary | None, index: Term | None, unclaimed: list[str]
-    ) -> tuple[Values, Values]:
+        self, node: For | While, values: TermsByName, twin: LoopSummary | None, index: Term | None, unclaimed: list[str]
+    ) -> tuple[TermsByName, TermsByName]:
         """The changing variables before one iteration, and all of them after it."""
         terms, where = self.terms, f"the loop at line {node.span.line}"
         now = {name: terms.symbol(name, values[name].sort) for name in unclaimed}

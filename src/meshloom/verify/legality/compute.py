@@ -17,9 +17,9 @@ from meshloom.verify.findings import Findings
 from meshloom.verify.iteration_domain import Domain, Leaf, accesses
 from meshloom.verify.legality import stream_cells
 from meshloom.verify.legality.memory import Memories, stream_shapes
-from meshloom.verify.legality.stream_cells import Demand
+from meshloom.verify.legality.stream_cells import Need
 
-Extent = tuple[int, ...]
+BlockShape = tuple[int, ...]
 
 
 def check(phase: Phase, programs: list[list[Leaf]], memories: Memories, target: Rdu, findings: Findings) -> None:
@@ -34,7 +34,7 @@ def check(phase: Phase, programs: list[list[Leaf]], memories: Memories, target: 
         grids = {(op.multipliers, op.lanes, op.dataflow) for op, _, _ in program if isinstance(op, Product)}
         jobs += (unit.unit for multipliers, _, _ in grids for unit in multipliers)
         for op, _, domain in program:
-            demands: list[Demand] = [("counters", _counters(domain), target.pcu.counters)]
+            demands: list[Need] = [("counters", _counters(domain), target.pcu.counters)]
             needs: list[Capability] = []
             if isinstance(op, Move):
                 demands += _move(op, memories, target)
@@ -58,16 +58,14 @@ def _counters(domain: Domain) -> int:
     return sum(axis.size > 1 for axis in domain)
 
 
-def _check_needs(
-    name: str, demands: Iterable[Demand], needs: list[Capability], target: Rdu, findings: Findings
-) -> None:
+def _check_needs(name: str, demands: Iterable[Need], needs: list[Capability], target: Rdu, findings: Findings) -> None:
     for resource, needed, available in demands:
         findings.check(needed <= available, f"{name} needs {needed} {resource}, and has {available}")
     for capability in needs:
         findings.check(capability.held_by(target), f"{name} needs {capability}, which the target lacks")
 
 
-def _move(move: Move, memories: Memories, target: Rdu) -> Iterator[Demand]:
+def _move(move: Move, memories: Memories, target: Rdu) -> Iterator[Need]:
     widest = max((memories[access.box.memory].precision for access, _ in accesses(move)), key=lambda each: each.bits)
     yield "lanes for a move", move.lanes, target.lanes(widest)
     if through := move.through:
@@ -82,7 +80,7 @@ def _operand_formats(product: Product, phase: Phase, memories: Memories) -> list
     return [max(side, key=lambda each: (each.bits, each), default=product.accumulator) for side in sides]
 
 
-def _product(product: Product, operands: list[Precision], phase: Phase, target: Rdu) -> Iterator[Demand]:
+def _product(product: Product, operands: list[Precision], phase: Phase, target: Rdu) -> Iterator[Need]:
     m, n, k = product.lanes
     vector = min(map(target.lanes, operands))
     for name, shape, precision in zip("AB", stream_shapes(product), operands, strict=True):
@@ -122,7 +120,7 @@ def _stages(product: Product, unit: Multiplier, vector: int) -> int:
     return multiplying + (product.lanes[2] - 1).bit_length() + (unit.addend is not None)
 
 
-def _held_sums(product: Product, phase: Phase) -> Iterator[Demand]:
+def _held_sums(product: Product, phase: Phase) -> Iterator[Need]:
     """Sums that stay in the accumulators are those of one pass."""
     blocks = list(stream_extents(product, phase))
     yield "rows of sums in an accumulator", max((a[1] for each, _ in blocks for a in each), default=0), product.lanes[0]
@@ -133,7 +131,7 @@ def _held_sums(product: Product, phase: Phase) -> Iterator[Demand]:
     )
 
 
-def stream_extents(product: Product, phase: Phase) -> Iterator[tuple[list[Extent], list[Extent]]]:
+def stream_extents(product: Product, phase: Phase) -> Iterator[tuple[list[BlockShape], list[BlockShape]]]:
     return (([box.extent for box in a], [box.extent for box in b]) for a, b in stream_boxes(product, phase))
 
 

@@ -70,10 +70,8 @@ def _check_moved(
     plain = not any(read.lookup or read.layout.borders for read in (*scaling.reads, *after.reads, scaled, unscaled))
     require(plain and ours[powers].layout == replace(sums, axes=sums.axes[:depth]), what)
     require(ours[scale].layout.shape == whole.sizes[:depth] and unscaled.layout.shape == whole.sizes, what)
-    seen, made = (
-        (scaled.layout, unscaled.layout, ours[scale].layout),
-        (scaling.result, theirs[powers].layout, theirs[scale].layout),
-    )
+    seen = (scaled.layout, unscaled.layout, ours[scale].layout)
+    made = (scaling.result, theirs[powers].layout, theirs[scale].layout)
     require([(each.tensor, each.offset) for each in seen] == [(each.tensor, each.offset) for each in made], what)
     require(among(walks(whole.sizes, seen), walks(scaling.sizes, made)), what)
 

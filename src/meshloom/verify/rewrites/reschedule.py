@@ -35,7 +35,7 @@ from meshloom.verify.instances import (
 )
 from meshloom.verify.steps import functions
 
-Place = Var | Load
+Location = Var | Load
 _END = 2**31
 MAX_COPIES = 16
 """How many copies in a row a value is followed through."""
@@ -44,7 +44,7 @@ MAX_COPIES = 16
 class _Pair(NamedTuple):
     """An access on the old side and on the new."""
 
-    places: tuple[Place, Place]
+    places: tuple[Location, Location]
     writes: bool
 
 
@@ -104,7 +104,7 @@ class _Flows:
         """A statement that stands for none of the source's may only move a value, whole, within its arrays."""
         copy, known = own.statement, {**self.constants, **indexes(own.loops)}
         fault = f"the statement at line {copy.span.line} stands for none of the source's"
-        if not isinstance(copy, Assign | Store) or not isinstance(copy.value, Place):
+        if not isinstance(copy, Assign | Store) or not isinstance(copy.value, Location):
             raise Refuted(fault)
         places = copy.value, copy.target if isinstance(copy, Assign) else Load(copy.array, copy.index, copy.span)
         require(len({_format(place, self.arrays[1]) for place in places}) == 1, fault)
@@ -112,10 +112,8 @@ class _Flows:
         for writes, (place, point) in enumerate(zip(places, (load, store), strict=True)):
             sums = [sum_of(each, known) for each in _index(place)]
             require(None not in sums and _name(place) not in known, fault)
-            axes, shape = (
-                [text(each or {}) for each in sums],
-                self.arrays[1][place.array].shape if isinstance(place, Load) else (),
-            )
+            axes = [text(each or {}) for each in sums]
+            shape = self.arrays[1][place.array].shape if isinstance(place, Load) else ()
             inside = _points(
                 own._replace(facts=tuple(f"0 <= {axis} < {length}" for axis, length in zip(axes, shape, strict=True)))
             )
@@ -145,11 +143,11 @@ class _Flows:
             place = pair.places[0]
             is_scalar, is_sure = isinstance(place, Var), _name(place) in assigned
             if pair.writes:
-                tag = self._access(old, new, values, pair, number, True)
+                tag = self._access(old, new, values, pair, number, writes=True)
                 if not (is_sure or (old.simple and all(_axis(each, known[0]) for each in _index(place)))):
-                    self.kept[tag] = self._access(old, new, values, pair, number, False)
+                    self.kept[tag] = self._access(old, new, values, pair, number, writes=False)
             elif not is_scalar or _name(place) in exposed:
-                self._access(old, new, values, pair, number, False)
+                self._access(old, new, values, pair, number, writes=False)
 
     def _access(
         self, old: Occurrence, new: Occurrence, values: dict[str, Coefficients], pair: _Pair, number: int, writes: bool
@@ -181,10 +179,8 @@ class _Flows:
         for name in sorted(needed & self.names.keys()):
             shape = self.arrays[0][name].shape if name in self.arrays[0] else ()
             axes = ", ".join(f"x{axis}" for axis in range(len(shape)))
-            point, facts = (
-                f"End{self.names[name]}[{axes}]",
-                [f"0 <= x{axis} < {each}" for axis, each in enumerate(shape)],
-            )
+            point = f"End{self.names[name]}[{axes}]"
+            facts = [f"0 <= x{axis} < {each}" for axis, each in enumerate(shape)]
             self.pairing.append(f"{point} -> {point}")
             for own in self.accesses:
                 own.append(Access(point, self.names[name], axes, " and ".join(facts) or "true", _END, (str(_END),), 0))
@@ -233,7 +229,7 @@ class _Comparison:
                 each.target if isinstance(each, Assign) else Load(each.array, each.index, each.span)
                 for each in (old, new)
             )
-            yield from self._places(next(targets), next(targets), True)
+            yield from self._places(next(targets), next(targets), writes=True)
             return
         require(type(old) is type(new), self.fault)
         for pair in zip(walk.operands(old), walk.operands(new), strict=True):
@@ -260,12 +256,12 @@ class _Comparison:
             require((old.op, len(old.args)) == (new.op, len(new.args)), self.fault)
             for pair in zip(old.args, new.args, strict=True):
                 yield from self._expressions(*pair)
-        elif isinstance(old, Place) and isinstance(new, Place) and self.inner.isdisjoint(map(_name, (old, new))):
-            yield from self._places(old, new, False)
+        elif isinstance(old, Location) and isinstance(new, Location) and self.inner.isdisjoint(map(_name, (old, new))):
+            yield from self._places(old, new, writes=False)
         else:
             require(isinstance(old, Const | Var) and repr(old) == repr(new), self.fault)
 
-    def _places(self, old: Place, new: Place, writes: bool) -> Iterator[_Pair]:
+    def _places(self, old: Location, new: Location, writes: bool) -> Iterator[_Pair]:
         """Affine indexes may differ, as the flow of values settles those. The others must be the same."""
         formats, decided = [_format(old, self.arrays[0]), _format(new, self.arrays[1])], list[list[tuple[Expr, int]]]()
         for place, known, arrays in zip((old, new), self.known, self.arrays, strict=True):
@@ -318,18 +314,18 @@ def _value(hint: tuple[int | str, ...], own: Occurrence) -> Coefficients:
     )
 
 
-def _format(place: Place, arrays: Mapping[str, ArrayVar]) -> Precision:
+def _format(place: Location, arrays: Mapping[str, ArrayVar]) -> Precision:
     if isinstance(place, Load):
         return arrays[place.array].precision
     require(place.name not in arrays, f"'{place.name}' is an array and a scalar")
     return Precision.Fp32 if place.kind == "float" else Precision.Int64
 
 
-def _name(place: Place) -> str:
+def _name(place: Location) -> str:
     return place.name if isinstance(place, Var) else place.array
 
 
-def _index(place: Place) -> tuple[Expr, ...]:
+def _index(place: Location) -> tuple[Expr, ...]:
     return () if isinstance(place, Var) else place.index
 
 

@@ -61,10 +61,12 @@ class _SplitProof:
 
     def _is_source(self, operation: Operation | None, name: str) -> bool:
         same = {each: each for each in self.tensors}
-        return operation is not None and canonical(operation, same, False) == canonical(self.old[name], same, False)
+        return operation is not None and canonical(operation, same, ordered=False) == canonical(
+            self.old[name], same, ordered=False
+        )
 
     def softmax(self, peaks: str, tops: str, largest: str, shifted: str, powers: str, weights: str) -> None:
-        top, guard, weigh = (self._made(name, True) for name in (tops, peaks, weights))
+        top, guard, weigh = (self._made(name, fresh=True) for name in (tops, peaks, weights))
         require(all(holds(self.tensors[name], self.known[largest]) for name in (tops, peaks, weights)), _WRONG)
         match _value(guard), guard.reads:
             case Apply("fmax", (Var(name), Const(floor))), [read] if read == TensorRead(
@@ -73,7 +75,7 @@ class _SplitProof:
                 require(-(2.0**128) < floor <= LOW and not guard.combiner, _WRONG)
             case _:
                 raise Refuted(_WRONG)
-        final = self._made(largest, False)
+        final = self._made(largest, fresh=False)
         reads = tuple(replace(each, layout=replace(each.layout, tensor=tops)) for each in final.reads)
         require([*final.sources] == [peaks] and final.combiner == "fmax" and isinstance(_value(top), Var), _WRONG)
         require(self._is_source(as_one(top, replace(final, reads=reads)), largest), _WRONG)
@@ -87,9 +89,9 @@ class _SplitProof:
             _WRONG,
         )
 
-        shift, value = self._made(shifted, False), _value(self.new[shifted])
+        shift, value = self._made(shifted, fresh=False), _value(self.new[shifted])
         if powers != shifted:
-            power = self._made(powers, False)
+            power = self._made(powers, fresh=False)
             (read,) = power.reads
             require(
                 self._is_source(power, powers) and read == TensorRead(read.name, replace(power.result, tensor=shifted)),
@@ -123,8 +125,8 @@ class _SplitProof:
             linear and partial.combiner == "fadd" and view == TensorRead(view.name, replace(view.layout, borders=())),
             _WRONG,
         )
-        (final,) = self._readers(self._made(partial.result.tensor, True).result.tensor)
-        name, (part, weight) = self._made(final.result.tensor, False).result.tensor, final.reads
+        (final,) = self._readers(self._made(partial.result.tensor, fresh=True).result.tensor)
+        name, (part, weight) = self._made(final.result.tensor, fresh=False).result.tensor, final.reads
         require(final.is_contraction and weight.layout == Layout(weights, weight.layout.axes), _WRONG)
         plain = replace(final, reads=(part,), body=(Assign(final.body[0].target, Var(part.name, "float"), final.span),))
         require(self._is_source(as_one(partial, plain), name), _WRONG)

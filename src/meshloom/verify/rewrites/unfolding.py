@@ -68,8 +68,8 @@ def _with_zeros(product: Operation, sizes: tuple[int, ...], what: str) -> Operat
         if size != before:
             free = any(read.layout.axes[axis][0].border < 0 for read in product.reads)
             require(size > before and product.iterators[axis] == "reduce" and free, what)
-            reads = tuple(replace(read, layout=_longer(read.layout, axis, size, True)) for read in product.reads)
-            product = replace(product, reads=reads, result=_longer(product.result, axis, size, False))
+            reads = tuple(replace(read, layout=_longer(read.layout, axis, size, ends=True)) for read in product.reads)
+            product = replace(product, reads=reads, result=_longer(product.result, axis, size, ends=False))
     return product
 
 

@@ -121,10 +121,8 @@ def _integer_conv(
     def of_filters() -> Value:
         return quantisation.shaped(builder, quantisation.total(builder, weights, range(1, 2 + rank)), channel)
 
-    sums, both = (
-        _convolved(builder, call, image, weights, windows),
-        (zero, quantisation.shaped(builder, zeros, channel)),
-    )
+    sums = _convolved(builder, call, image, weights, windows)
+    both = (zero, quantisation.shaped(builder, zeros, channel))
     return quantisation.centred(builder, sums, depth * prod(taps), both, (of_image, of_filters))
 
 

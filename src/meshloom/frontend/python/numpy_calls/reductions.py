@@ -117,10 +117,8 @@ def reduce(
 
 def scan(op: str, at: CallSite, a: Value, axis: Value = NOTHING, dtype: Value = NOTHING) -> Value:
     array = at.of(reshape(at, a, literal(-1)) if axis == NOTHING else a)
-    along, wanted = (
-        at.axis(FIRST_AXIS if axis == NOTHING else axis, len(array.shape)),
-        _result_type(at, op, array, dtype),
-    )
+    along = at.axis(FIRST_AXIS if axis == NOTHING else axis, len(array.shape))
+    wanted = _result_type(at, op, array, dtype)
     starts_with_first = op in ("max", "min") and "float" not in wanted
     array = at.in_memory(array) if starts_with_first else array
     made = at.allocate(array.shape, wanted)

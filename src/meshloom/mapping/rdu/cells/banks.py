@@ -37,10 +37,8 @@ def bank_cycles(access: NestAccess, partition: Partition, skew: tuple[int, ...],
 
 
 def _walk(access: NestAccess, partition: Partition, precision: Precision) -> _Walk:
-    loop, banks = (
-        partition.laned(access.item.scope),
-        min(partition.target.bank_words(precision), partition.target.pmu.banks),
-    )
+    loop = partition.laned(access.item.scope)
+    banks = min(partition.target.bank_words(precision), partition.target.pmu.banks)
     return tuple(lane_strides(access, partition)), 1 if loop is None else partition.lanes[loop.number], banks
 
 

@@ -182,5 +182,11 @@ class Netlist:
         ordered = (hindrance(loop, self.problem.forms) for loop in plan.partition.body if isinstance(loop, NestLoop))
         serial = str(plan.hindrance or next(filter(None, ordered), "")) if plan.choice.par == 1 else ""
         return LoopSchedule(
-            plan.choice.par, lanes, tile, tuple(facts), serial, plan.compulsory(False), plan.compulsory(True)
+            plan.choice.par,
+            lanes,
+            tile,
+            tuple(facts),
+            serial,
+            plan.compulsory(writes=False),
+            plan.compulsory(writes=True),
         )

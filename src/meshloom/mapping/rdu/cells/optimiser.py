@@ -227,9 +227,11 @@ class Optimiser:
         deeper."""
         nest = Polyhedra(plain.function, plain.start, plain.stop)
         resident, streamed = time_depths.deepest(nest, self._problem.target)
-        yield from islice(self._time_unrolled(plain, nest, resident, False), 2)
+        yield from islice(self._time_unrolled(plain, nest, resident, streamed=False), 2)
         if streamed > 2 * resident:
-            yield from islice((each for each in self._time_unrolled(plain, nest, streamed, True) if each.cost < inf), 1)
+            yield from islice(
+                (each for each in self._time_unrolled(plain, nest, streamed, streamed=True) if each.cost < inf), 1
+            )
 
     def _time_unrolled(self, plain: Variant, nest: Polyhedra, most: int, streamed: bool) -> Iterator[Variant]:
         for factor in time_depths.factors(nest, most):

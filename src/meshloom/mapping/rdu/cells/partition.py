@@ -16,7 +16,7 @@ from meshloom.target.rdu import Rdu
 EVERYWHERE = frozenset({"const", "argument", "index"})
 """Values that every unit has without a net."""
 
-Work = Value | Assertion
+StagedItem = Value | Assertion
 """What takes stages of a compute unit."""
 
 
@@ -66,8 +66,8 @@ class Partition:
         self.carries = {carry.next: carry for loop in loops(body) for carry in loop.carries}
         self.accumulators = {carry for carry in self.carries.values() if accumulate and self._accumulates(carry)}
         self.scopes = {item: scope for scope, items in self.steps.items() for item in items}
-        self.groups: list[list[Work]] = []
-        self.stage: dict[Work, int] = {}
+        self.groups: list[list[StagedItem]] = []
+        self.stage: dict[StagedItem, int] = {}
         self._wide: dict[Value, bool] = {}
         self._readers: dict[Value, list[Item]] = defaultdict(list)
         for item in self.scopes:
@@ -82,7 +82,7 @@ class Partition:
                 run = list(alike)
                 steps += run if is_loop else self._cut_run(run, scope)
             self.steps[scope] = steps
-        relays: dict[str, list[Work]] = defaultdict(list)
+        relays: dict[str, list[StagedItem]] = defaultdict(list)
         for item in self.scopes:
             if isinstance(item, Value) and is_relayed(item):
                 self.stage[item] = len(relays[item.detail])
@@ -138,7 +138,7 @@ class Partition:
         streams = value.op not in FREE and value.scope is self.scopes[reader] and value.scope is not None
         return "vector" if streams and is_work(reader) else "scalar"
 
-    def stages(self, work: Work) -> int:
+    def stages(self, work: StagedItem) -> int:
         if isinstance(work, Assertion) or work.op == "copy":
             return 1
         if work.op == "fold":
@@ -198,10 +198,10 @@ class Partition:
                 if not needs[later]:
                     heappush(ready, (rank[later], place[later]))
 
-    def _longest_group(self, items: list[Item], cycle: set[Item]) -> list[Work]:
+    def _longest_group(self, items: list[Item], cycle: set[Item]) -> list[StagedItem]:
         """The most cells from the front that fit one unit, which cannot wait for a load that it feeds."""
         limit = self.target.pcu.stages
-        taken: list[Work] = []
+        taken: list[StagedItem] = []
         downstream: set[Item] = set()
         for item in items:
             read = self.order.reads(item)
@@ -229,7 +229,7 @@ class Partition:
                 return group
         return taken[:1]
 
-    def _fits(self, group: list[Work]) -> bool:
+    def _fits(self, group: list[StagedItem]) -> bool:
         pcu = self.target.pcu
         carries = [self.carries[work] for work in group if isinstance(work, Value) and work in self.carries]
         made = [*(work for work in group if isinstance(work, Value)), *(carry.value for carry in carries)]

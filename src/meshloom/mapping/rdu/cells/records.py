@@ -34,13 +34,11 @@ def compute(
 
 class _StepWriter:
     def __init__(self, table: Timetable, wires: Wires, shares: Mapping[NestLoop, Share]) -> None:
-        self.table, self.path, self.partition, self.wires, self.shares = (
-            table,
-            table.path,
-            table.partition,
-            wires,
-            shares,
-        )
+        self.table = table
+        self.path = table.path
+        self.partition = table.partition
+        self.wires = wires
+        self.shares = shares
 
     def operand(self, value: Value, item: Item, unit: int) -> Operand:
         if value.op == "const":

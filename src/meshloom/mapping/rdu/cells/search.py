@@ -100,7 +100,7 @@ class PlanSearch:
                 self._known[key] = self._ranking()
             return self._known[key]
         if (best := min(self.candidates, key=lambda candidate: candidate.cost, default=None)) is None:
-            return Ranking(inf, False)
+            return Ranking(inf, is_slow=False)
         return Ranking(best.cost, best.model.cycles > max(SHORT_PHASE, NEAR_ENOUGH * best.model.compulsory_cycles))
 
     def _run(self) -> None:

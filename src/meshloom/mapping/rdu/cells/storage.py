@@ -9,7 +9,16 @@ from meshloom.ir.function import ArrayVar
 from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, distance, may_alias, memory_hindrance
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Put, around
-from meshloom.mapping.rdu.cells.tiling import Footprint, Level, fills_its_box, footprint, hull, is_dense, motions, words
+from meshloom.mapping.rdu.cells.tiling import (
+    Level,
+    TileFootprint,
+    fills_its_box,
+    footprint,
+    hull,
+    is_dense,
+    motions,
+    words,
+)
 from meshloom.target.rdu import Rdu
 
 
@@ -23,14 +32,14 @@ class ArrayStorage:
     """
 
     array: ArrayVar
-    box: Footprint | None
+    box: TileFootprint | None
     copies: list[list[NestAccess]]
     stores: list[NestAccess] = field(default_factory=list)
     coherent: bool = False
     drains: bool = False
     fills_copies: bool = True
     fills_drain: bool = False
-    window: Footprint = ()
+    window: TileFootprint = ()
     halo: int = 0
 
     @property
@@ -56,7 +65,7 @@ class Rules:
         """How many blocks of `size` elements a memory unit holds."""
         return self.target.pmu.bytes // ceil(size * array.precision.bytes)
 
-    def holds(self, array: ArrayVar, box: Footprint) -> bool:
+    def holds(self, array: ArrayVar, box: TileFootprint) -> bool:
         moves = any(any(extent.motion) for extent in box)
         if array.name in self.direct or not all(array.shape):
             return False
@@ -88,7 +97,7 @@ def arrange(
 
 def _read_only(loads: list[NestAccess], array: ArrayVar, rules: Rules) -> list[ArrayStorage]:
     """Loads share a box where that moves no more words than a box each."""
-    clusters: list[tuple[Footprint, list[NestAccess]]] = []
+    clusters: list[tuple[TileFootprint, list[NestAccess]]] = []
     for load in loads:
         box = footprint(load, array.shape, rules.levels, rules.forms)
         for at, (other, members) in enumerate(clusters):
@@ -116,7 +125,7 @@ def _copies(loads: list[NestAccess], most: int) -> list[list[NestAccess]]:
     return list(copies.values())
 
 
-def _halo(array: ArrayVar, box: Footprint, rules: Rules) -> int:
+def _halo(array: ArrayVar, box: TileFootprint, rules: Rules) -> int:
     """The rows that one tile shares with the next, if a line buffer can keep them."""
     if len(rules.levels) != 1 or len(box) < 2 or any(any(extent.motion) for extent in box[1:]):
         return 0
@@ -126,7 +135,7 @@ def _halo(array: ArrayVar, box: Footprint, rules: Rules) -> int:
     )
 
 
-def _private_box(own: list[NestAccess], array: ArrayVar, rules: Rules) -> Footprint | None:
+def _private_box(own: list[NestAccess], array: ArrayVar, rules: Rules) -> TileFootprint | None:
     """A box that holds a tile's accesses and meets no other tile's."""
     boxes = [footprint(access, array.shape, rules.levels, rules.forms) for access in own]
     whole = hull([footprint(access, array.shape, [], rules.forms) for access in own])
@@ -143,7 +152,7 @@ def _private_box(own: list[NestAccess], array: ArrayVar, rules: Rules) -> Footpr
     return box
 
 
-def _written(own: list[NestAccess], array: ArrayVar, box: Footprint | None, rules: Rules) -> ArrayStorage:
+def _written(own: list[NestAccess], array: ArrayVar, box: TileFootprint | None, rules: Rules) -> ArrayStorage:
     forms, levels = rules.forms, rules.levels if box else []
     loads, stores = ([access for access in own if access.writes == side] for side in (False, True))
     window = hull([footprint(access, array.shape, [], forms) for access in stores])

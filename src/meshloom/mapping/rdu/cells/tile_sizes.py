@@ -76,7 +76,7 @@ class TileSizes:
 
     def _line_size(self, level: tiling.Level) -> int:
         """The least chunk that is as long as its halo, so that line buffers load each row once; 1 if none fits."""
-        boxes, sizes = defaultdict[str, list[tiling.Footprint]](list), [1]
+        boxes, sizes = defaultdict[str, list[tiling.TileFootprint]](list), [1]
         for access in self.found:
             shape = self.problem.arrays[access.array].shape
             boxes[access.array].append(tiling.footprint(access, shape, [level._replace(size=1)], self.forms))

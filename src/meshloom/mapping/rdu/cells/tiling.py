@@ -42,7 +42,7 @@ class Extent(NamedTuple):
         return Affine(self.low + shift + sum(motion * chunk.const for motion, chunk in moves), tuple(terms))
 
 
-Footprint = tuple[Extent, ...]
+TileFootprint = tuple[Extent, ...]
 
 
 @dataclass(frozen=True)
@@ -62,22 +62,22 @@ def counter(level: int) -> str:
     return f"tile{level}"
 
 
-def words(footprint: Footprint) -> int:
+def words(footprint: TileFootprint) -> int:
     return prod(extent.size for extent in footprint)
 
 
-def hull(footprints: list[Footprint]) -> Footprint:
+def hull(footprints: list[TileFootprint]) -> TileFootprint:
     found = footprints[0]
     for other in footprints[1:]:
         found = tuple(a.hull(b) for a, b in zip(found, other, strict=True))
     return found
 
 
-def motions(footprint: Footprint) -> tuple[tuple[int, ...], ...]:
+def motions(footprint: TileFootprint) -> tuple[tuple[int, ...], ...]:
     return tuple(extent.motion for extent in footprint)
 
 
-def footprint(access: NestAccess, shape: tuple[int, ...], levels: list[Level], forms: Forms) -> Footprint:
+def footprint(access: NestAccess, shape: tuple[int, ...], levels: list[Level], forms: Forms) -> TileFootprint:
     """A box round what an access touches in one tile. With no levels, in the whole phase."""
     return tuple(_extent(form, size, levels, forms) for form, size in zip(access.index, shape, strict=True))
 

@@ -53,9 +53,9 @@ class Wires:
         for (unit, network), readers in self._wanted.items():
             bundles: dict[object, list[Producer]] = defaultdict(list)
             for source, ends in readers.items():
-                bundles[next((end for end in ends if spare(end, network, False) < 0), source)].append(source)
+                bundles[next((end for end in ends if spare(end, network, output=False) < 0), source)].append(source)
             busiest = sorted(bundles.values(), key=lambda bundle: -max(depth(source.scope) for source in bundle))
-            free = max(1, spare(unit, network, True))
+            free = max(1, spare(unit, network, output=True))
             for port in range(min(free, len(busiest))):
                 sources = sorted(
                     (source for bundle in busiest[port::free] for source in bundle), key=lambda each: each.id

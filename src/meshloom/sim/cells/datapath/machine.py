@@ -174,11 +174,9 @@ def _access(tables: Tables, registers: Registers, memory: Memory, at: int, lanes
     code, state, ints, reals, faults = tables.code, tables.state, registers.ints, registers.reals, registers.faults
     access, writes = code[at + t.ROW] * t.ACCESS, code[at + t.OP] == t.WRITE
     view, now = tables.accesses[access + t.VIEW] * t.MEMORY, state[t.CLOCK] + code[at + t.TIME]
-    bits, stamps, burst_words = (
-        tables.views[view + t.BITS],
-        tables.views[view + t.STAMPS],
-        tables.views[view + t.BURST_WORDS],
-    )
+    bits = tables.views[view + t.BITS]
+    stamps = tables.views[view + t.STAMPS]
+    burst_words = tables.views[view + t.BURST_WORDS]
     for lane in range(lanes):
         data = _register(code[at + t.A], lane) if writes else (code[at + t.RESULT] >> 1) + lane
         guard = _register(code[at + t.B], lane)

@@ -133,8 +133,8 @@ class Delivery:
 
     def _check_lifetime(self, held: _HeldView, filling: list[BufferTransfer], draining: list[BufferTransfer]) -> None:
         view, domain = held.view, held.domain
-        blocks = {self._block(held, each, False)[0] for each in filling}
-        blocks |= {self._block(held, each, True)[0] for each in draining}
+        blocks = {self._block(held, each, writing=False)[0] for each in filling}
+        blocks |= {self._block(held, each, writing=True)[0] for each in draining}
         require(len(blocks) <= 1, f"stage '{held.path.runner.name}' fills and drains {held.name} out of step")
         block = blocks.pop() if blocks else normal(view.slot, domain)
         if view.slots > 1:
@@ -199,7 +199,7 @@ class Delivery:
         """Each block is written back once, whole, to where the view says. The window holds all that is stored, and
         unless the buffer was filled, no more."""
         array, domain = held.view.array, held.domain
-        own, theirs = self._block(held, drain, True)
+        own, theirs = self._block(held, drain, writing=True)
         once = runs(drain.domain) == (runs(domain) if own.terms else 1)
         whole = drain.words == [(0, size - 1) for size in held.buffer.shape]
         right = once and whole and _moves_box(drain, theirs, own, held.view.origin, domain)

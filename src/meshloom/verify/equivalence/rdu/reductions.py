@@ -152,7 +152,7 @@ class Parts:
                 for group in a.split.groups
             )
             if chooses or unwrapped(op) in a.split.ops:
-                return self._symbol(a.split.register, a.instances | b.instances, True)
+                return self._symbol(a.split.register, a.instances | b.instances, folded=True)
         return result
 
     def _symbol(self, register: Register, instances: frozenset[int], folded: bool) -> Term:
@@ -179,10 +179,10 @@ class Parts:
     def _wins(self, group: Keyed, a: frozenset[int], b: frozenset[int]) -> Term:
         """Whether the part of instances `a` is also that of both."""
         terms = self.terms
-        first, second = (self._symbol(group.stamp, side, True) for side in (a, b))
+        first, second = (self._symbol(group.stamp, side, folded=True) for side in (a, b))
         if group.key is None:
             return terms.apply("lt", second, first)
-        keys = self._symbol(group.key, a, True), self._symbol(group.key, b, True)
+        keys = self._symbol(group.key, a, folded=True), self._symbol(group.key, b, folded=True)
         return terms.choose(self._tied(*keys), terms.apply("lt", first, second), _beats(terms, group.best, *keys))
 
     def _tied(self, a: Term, b: Term) -> Term:

@@ -10,7 +10,7 @@ from meshloom.design.cells import Carry, Count, Input, Local, Operand, Read, Rep
 from meshloom.verify.equivalence.rdu.datapath import Touch
 from meshloom.verify.equivalence.rdu.dependence import AccessOrder, common_levels
 from meshloom.verify.equivalence.rdu.tiles import iterations, share_of
-from meshloom.verify.equivalence.rdu.units import UnitRules, Work
+from meshloom.verify.equivalence.rdu.units import StagedStep, UnitRules
 from meshloom.verify.equivalence.rdu.wires import NO_UNIT, Made, Scope, operands, reader, scoped_steps
 from meshloom.verify.equivalence.terms import Term
 from meshloom.verify.findings import Refuted, require
@@ -82,7 +82,7 @@ class Times:
             f"stage '{self.units.runner.name}' has a step before its loop starts",
         )
 
-    def _check_step(self, step: Read | Write | Work, scope: Scope) -> None:
+    def _check_step(self, step: Read | Write | StagedStep, scope: Scope) -> None:
         reads = operands(step)
         if isinstance(step, Read | Write):
             start, end = step.time, step.time + self._latency(step)

@@ -37,7 +37,7 @@ from meshloom.verify.equivalence.rdu.wires import (
 from meshloom.verify.findings import Undecided, require
 from meshloom.verify.iteration_domain import runs
 
-Work = Cell | Fold | Require
+StagedStep = Cell | Fold | Require
 """What takes stages of a compute unit."""
 
 
@@ -53,7 +53,7 @@ class UnitRules:
         self.compute = runner.compute
         self.steps = list(scoped_steps(self.compute.body))
         self.loops = [(step, scope) for step, scope in self.steps if isinstance(step, Count | Repeat)]
-        self.work: dict[int, list[Work]] = defaultdict(list)
+        self.work: dict[int, list[StagedStep]] = defaultdict(list)
         self._own = set(wires.phase.stages[runner.stage].units)
         self._sent = {number for send in self.compute.sends for number in send.values}
         self._wide: set[int] = set()
@@ -78,7 +78,7 @@ class UnitRules:
                 yield loop.again, reader(loop), (*scope, loop)
         yield from ((output.value, output.unit, ()) for output in self.compute.outputs)
 
-    def stages(self, work: Work) -> int:
+    def stages(self, work: StagedStep) -> int:
         """A stage for each cycle of latency; for a fold, as many at each level of its tree."""
         each = self.target.latency(work.op) if not isinstance(work, Require) and work.op in OPS else 1
         return each * (work.lanes - 1).bit_length() if isinstance(work, Fold) else each
@@ -142,7 +142,7 @@ class UnitRules:
                 if self.wires.buffers_on[unit] > 1:
                     raise Undecided(f"{self.wires.name(unit)} shares its banks between cells and another buffer")
 
-    def _check_pipeline(self, unit: int, work: list[Work]) -> None:
+    def _check_pipeline(self, unit: int, work: list[StagedStep]) -> None:
         """One operation a stage, in step with the others, and few enough values from each stage to the next."""
         name, pcu = self.wires.name(unit), self.target.pcu
         apart = unit in self._relays and not any(isinstance(arg, Local) for each in work for arg in operands(each))

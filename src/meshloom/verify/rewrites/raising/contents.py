@@ -58,11 +58,11 @@ class Contents:
         return self.terms.substituted(value, places)
 
 
-Step = tuple[int, int, int]
+StrideRange = tuple[int, int, int]
 """A stride, and the least and the greatest number of times that it is taken."""
 
 
-def collides(apart: Sequence[Step], others: Sequence[Step], gap: int) -> bool:
+def collides(apart: Sequence[StrideRange], others: Sequence[StrideRange], gap: int) -> bool:
     """Whether the steps can add up to `gap` with at least one of those in `apart` taken. In doubt, they can."""
     merged: dict[int, tuple[int, int]] = {}
     for stride, low, high in others:

@@ -152,7 +152,7 @@ class LoopSide:
             return
         if any(part.op == "carried" for part in parts(value)):
             raise Undecided(f"'{array}' is given a value that the iteration before made")
-        store = _LoopAccess(array, address, self.loops, True)
+        store = _LoopAccess(array, address, self.loops, stores=True)
         if over := [loop for loop in self.loops if loop not in address.free and self.sizes[loop] > 1]:
             own = [at for at in range(first, len(self.touches)) if self.touches[at] == store._replace(stores=False)]
             update = self.terms.substituted(value, {total or old: self.terms.make("carried")})
@@ -182,7 +182,7 @@ class LoopSide:
                 address, borders, lookups = self._place(expression)
                 known = None if lookups or borders else address
                 self._alone(expression.array, known)
-                self.touches.append(_LoopAccess(expression.array, known, self.loops, False))
+                self.touches.append(_LoopAccess(expression.array, known, self.loops, stores=False))
                 if self.held and (expression.array, address) in self.held:
                     return self.held[expression.array, address][0]
                 return self.contents.element(expression.array, address, borders, lookups)
