@@ -1,5 +1,6 @@
 """A language model's designs: for each step, the blocks that it runs, each mapped and proved once."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from itertools import pairwise
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from meshloom.mapping.collectives import map_collective
 from meshloom.pipeline import families
 from meshloom.pipeline.graphs import map_calls
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper
+from meshloom.pipeline.graphs.precedent import Precedent
 from meshloom.target.tensix import TILE
 from meshloom.verify import certify
 
@@ -76,17 +78,23 @@ class ModelDesigns:
         self.request, self.options = request, replace(options, chips=request.stage_chips, pipeline=1)
         self._mapper, self._blocks = PartMapper(request.target, {}), dict[Hashable, MappedBlock]()
         self._proofs: dict[int, Certificate] = {}
+        self._ends = defaultdict[Hashable, list[Precedent]](list)
+        """For each kind of block, the choices at its shortest context and at its longest."""
         self.sequences = ceil_div(request.batch, min(request.batch, request.pipeline))
         self.microbatches = ceil_div(request.batch, self.sequences)
         chunk, chunks = request.chunk, ceil_div(request.prompt, request.chunk)
-        self.prefill = [self._step(1, chunk, last * chunk, count) for last, count in _runs(chunks, MAX_BOUNDS)]
+        self.prefill = self._steps(1, chunk, [(last * chunk, count) for last, count in _runs(chunks, MAX_BOUNDS)])
         reads = request.kv_bytes() - request.kv_bytes(context=request.prompt)
         bounds = min(MAX_BOUNDS, 1 + int(reads / (2 * WASTE * (request.weight_bytes() + request.kv_bytes()))))
-        self.decode = [
-            self._step(self.sequences, 1, _rounded_up(request.prompt + last), count)
-            for last, count in _runs(request.generate, bounds)
-        ]
+        runs = [(_rounded_up(request.prompt + last), count) for last, count in _runs(request.generate, bounds)]
+        self.decode = self._steps(self.sequences, 1, runs)
         self.first_head, self.head = (self._block(BlockBuilder.head, each, 1) for each in (1, self.sequences))
+
+    def _steps(self, sequences: int, tokens: int, runs: list[tuple[int, int]]) -> list[ModelStep]:
+        """For each bound and its repeats. The two ends are mapped first, as precedents for those between."""
+        *others, last = runs
+        longest = self._step(sequences, tokens, *last)
+        return [*(self._step(sequences, tokens, *run) for run in others), longest]
 
     def _step(self, sequences: int, tokens: int, bound: int, repeats: int) -> ModelStep:
         """A prompt's chunks are timed at the mean of their places."""
@@ -122,7 +130,10 @@ class ModelDesigns:
             graph, outputs = build(builder, *sizes)
             # A block with no weights is small, and each chip runs it whole.
             options = self.options if any(each.weight for each in graph.tensors) else replace(self.options, chips=1)
-            mapped = map_calls(graph, request.target, options, {}, mapper=self._mapper)
+            ends = self._ends[build, sequences, tokens]
+            precedent = Precedent(*ends) if len(ends) == 2 else Precedent()
+            ends += [precedent] * (len(ends) < 2)
+            mapped = map_calls(graph, request.target, options, {}, mapper=self._mapper, precedent=precedent)
             parts = [(call.name, part) for call, part in zip(mapped.calls, mapped.parts, strict=True)]
             rows = sizes[0] if build is BlockBuilder.expert else None
             design = mapped.design(graph, (), request.target, options)

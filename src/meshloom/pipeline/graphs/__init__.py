@@ -17,6 +17,7 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import family
 from meshloom.pipeline.graphs.forms import GroupForm, variants
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
+from meshloom.pipeline.graphs.precedent import Precedent
 from meshloom.pipeline.graphs.residency import joining_may_pay, resident, takes_homes
 from meshloom.pipeline.graphs.sharing import Sharing
 from meshloom.pipeline.graphs.tiers import dram_tiers
@@ -73,16 +74,27 @@ def map_calls(
     args: Mapping[str, Any],
     mapper: PartMapper | None = None,
     is_model: bool = False,
+    precedent: Precedent | None = None,
 ) -> MappedGraph:
     """The schedule that `options` give is that of every product, or in a graph with none, of every call. Their tiers
     and sites go by the graph's tensors. Graphs that share a `mapper` map their equal calls once. Only in a
-    graph that `is_model` do short calls share phases, and results replace operands."""
-    return _GraphMapper(graph, target, options, mapper or PartMapper(target, args), is_model).mapped()
+    graph that `is_model` do short calls share phases, and results replace operands. `precedent` rules some choices
+    out, and learns the others."""
+    mapper = mapper or PartMapper(target, args)
+    return _GraphMapper(graph, target, options, mapper, is_model, precedent or Precedent()).mapped()
 
 
 class _GraphMapper:
-    def __init__(self, graph: Graph, target: AnyTarget, options: Options, mapper: PartMapper, is_model: bool) -> None:
-        self.target, self.options = target, options
+    def __init__(
+        self,
+        graph: Graph,
+        target: AnyTarget,
+        options: Options,
+        mapper: PartMapper,
+        is_model: bool,
+        precedent: Precedent,
+    ) -> None:
+        self.target, self.options, self.precedent = target, options, precedent
         self.chip, self.mapper, self.ordered = family(target), mapper, options.ordered_floats
         self.prepared, self.unsharded = list[Rewrite](), tuple[str, ...]()
         if options.chips > 1:
@@ -173,10 +185,18 @@ class _GraphMapper:
         for_time = self.options.minimize == "time"
         if for_time and isinstance(self.target, Rdu) and not joining_may_pay(together, apart, self.target):
             return "their roofline is no better in one phase"
+        if self.precedent.rules_out(choice := ("join", len(apart)), together):
+            return "they were left apart at a larger size and at a smaller one"
+        reason = self._compared(together, apart)
+        self.precedent.record(choice, together, taken=not reason)
+        return reason
+
+    def _compared(self, together: Graph, apart: Sequence[Graph]) -> str:
+        """Why the groups are better left apart, if they are."""
         first, *others = (self._alone(variants(group, self.target)[0]) for group in (together, *apart))
         mapper, each_call = self._judge(together)
         saved = (len(apart) - 1) * each_call
-        slower = f"the model finds them {'faster' if for_time else 'thriftier'} apart"
+        slower = f"the model finds them {'faster' if self.options.minimize == 'time' else 'thriftier'} apart"
         least = sum(lower_bound(group, mapper.target) for group in apart) + saved
         hoped = mapper.hoped_cycles(first)
         if least < hoped < inf and hoped > sum(map(mapper.hoped_cycles, others)) + saved:
@@ -196,7 +216,8 @@ class _GraphMapper:
         offered = {key: variants(group, self.target) for key, group in groups.items()}
         chosen, free = {key: each[0] for key, each in offered.items()}, self.is_free and not self.ordered
         contested = (key for key, each in offered.items() if len(each) > 1 and free)
-        rivals = {key: list(map(self._alone, offered[key])) for key in contested if not self.chip.declines(groups[key])}
+        offered = {key: self._open(offered[key]) for key in contested if not self.chip.declines(groups[key])}
+        rivals = {key: list(map(self._alone, each)) for key, each in offered.items()}
         judges = {key: self._judge(groups[key])[0] for key in rivals}
         for mapper in dict.fromkeys(judges.values()):
             mapper.prepare(requests[-1] for key, requests in rivals.items() if judges[key] is mapper)
@@ -206,6 +227,8 @@ class _GraphMapper:
                 bar = last / PLACED_SHARE
                 cycles = [mapper.cycles([each]) if mapper.hoped_cycles(each) <= bar else inf for each in requests]
                 chosen[key] = offered[key][cycles.index(min(cycles))]
+                for each in offered[key]:
+                    self.precedent.record(each.form, each.group, taken=each is chosen[key])
         steps, forms = [], {id(each.group): each.form for each in chosen.values()}
         if split := {key: each.group for key, each in chosen.items() if each.group is not groups[key]}:
             nodes = (replace(call, callee=split.get(id(call.callee), call.callee)) for call in graph.calls)
@@ -215,6 +238,9 @@ class _GraphMapper:
                 Rewrite("splitting", graph, (f"the work of {names} is cut another way, for more units to share",))
             )
         return [*steps, lower(graph, lambda group: forms[id(group)], self.ordered)]
+
+    def _open(self, offered: list[GroupForm]) -> list[GroupForm]:
+        return [each for each in offered if not self.precedent.rules_out(each.form, each.group)] or offered
 
     def _alone(self, variant: GroupForm) -> PartRequest:
         options = self.for_products if variant.group.macs else self.for_others
@@ -229,8 +255,12 @@ class _GraphMapper:
     def _resident(self, graph: Graph, groups: list[Call], plain: list[PartRequest]) -> list[PartRequest]:
         if not isinstance(self.target, Rdu) or graph.independent:
             return plain
-        homeless = range(len(plain)) if self.options.no_fuse else self._short_calls(groups)
-        return resident(graph, groups, plain, self.target, self.mapper, homeless)
+        homeless = set(range(len(plain))) if self.options.no_fuse else self._short_calls(groups)
+        homeless |= {at for at, group in enumerate(groups) if self.precedent.rules_out("home", group.callee)}
+        requests = resident(graph, groups, plain, self.target, self.mapper, homeless)
+        for group, request in zip(groups, requests, strict=True):
+            self.precedent.record("home", group.callee, taken=bool(request.options.sites))
+        return requests
 
 
 def _signature(group: Graph) -> tuple[int, ...]:
