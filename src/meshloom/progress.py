@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 log = logging.getLogger("meshloom")
 
-YOUNG_OBJECTS = 400_000
-"""Between two collections. A run makes many small objects and few cycles, so most collections would find nothing."""
+RARE_COLLECTIONS = 400_000, 100
+"""Thresholds for `gc`. A run makes many small objects and few cycles, so most collections would find nothing."""
 
 
 @contextmanager
@@ -19,20 +19,20 @@ def step(doing: str, after_seconds: float = 1.0) -> Iterator[None]:
     timer.daemon = True
     timer.start()
     try:
-        with seldom_collecting():
+        with _seldom_collecting():
             yield
     finally:
         timer.cancel()
 
 
 @contextmanager
-def seldom_collecting() -> Iterator[None]:
+def _seldom_collecting() -> Iterator[None]:
     """The caller's own thresholds hold again afterwards."""
     thresholds = gc.get_threshold()
-    if not 0 < thresholds[0] < YOUNG_OBJECTS:
+    if not 0 < thresholds[0] < RARE_COLLECTIONS[0]:
         yield
         return
-    gc.set_threshold(YOUNG_OBJECTS, 100)
+    gc.set_threshold(*RARE_COLLECTIONS)
     try:
         yield
     finally:

@@ -86,7 +86,7 @@ def test_compiling_leaves_the_garbage_collector_as_the_caller_set_it():
     gc.set_threshold(900, 11, 12)
     try:
         with progress.step("waiting"):
-            assert gc.get_threshold()[0] == progress.YOUNG_OBJECTS
+            assert gc.get_threshold()[:2] == progress.RARE_COLLECTIONS
         meshloom.compile("gemm:32x32x32")
         assert gc.get_threshold() == (900, 11, 12)
     finally:

@@ -11,12 +11,9 @@ PIPE_CLOSED = 141
 
 def run(arguments: list[str]) -> int:
     """Runs a command, reports its error if it has one, and gives the exit code."""
-    from meshloom.progress import seldom_collecting
+    from meshloom.cli.group import run_command
 
-    with seldom_collecting():
-        from meshloom.cli.group import run_command
-
-        return run_command(arguments)
+    return run_command(arguments)
 
 
 def main() -> None:
@@ -24,6 +21,9 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGINT, _interrupt)
     try:
+        from meshloom.progress import RARE_COLLECTIONS
+
+        gc.set_threshold(*RARE_COLLECTIONS)
         _keep_freed_memory()
         code = run(sys.argv[1:])
     except KeyboardInterrupt:
