@@ -21,7 +21,7 @@ from meshloom.ir.workload import Options, Workload
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Buffer(Record, frozen=True):

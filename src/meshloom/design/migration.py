@@ -44,6 +44,17 @@ def from_format_1(design: Json) -> Json:
     return design | {"format": 2}
 
 
+def from_format_2(design: Json) -> Json:
+    """Changes the design in place, and gives it. Tensix had an operation of its own for what a sweep now does."""
+    for part in design.get("parts", ()):
+        part |= from_format_2(part)
+    programs = (stage["program"] for phase in design.get("phases", ()) for stage in phase["stages"])
+    for op in (op for program in programs for op in _leaves(program) if op["node"] == "retile"):
+        step = {"node": "unpack", "register": 0, "buffer": op.pop("source"), "plane": op.pop("plane", 0)}
+        op |= {"node": "sweep", "steps": [step | {"mode": "copy" if op.get("flatten") else "tilize"}]}
+    return design | {"format": 3}
+
+
 def _leaves(program: list[Json]) -> Iterator[Json]:
     for op in program:
         yield from _leaves(op["body"]) if op["node"] in ("loop", "when") else [op]

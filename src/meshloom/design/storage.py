@@ -23,7 +23,7 @@ def loads(text: str | bytes, name: str = "") -> Design:
         data = json.loads(text, object_hook=_read_float)
         if not isinstance(data, dict) or "format" not in data:
             raise BadInput("this is not a saved design: it has no 'format'", Span(name), field="format")
-        if data["format"] == 1:
+        if data["format"] in range(1, FORMAT):
             data = _migrated(data, name)
         if data["format"] != FORMAT:
             message = f"the design has format {data['format']!r}, and this release reads formats 1 to {FORMAT}"
@@ -38,12 +38,13 @@ def loads(text: str | bytes, name: str = "") -> Design:
 
 
 def _migrated(data: dict[str, Any], name: str) -> dict[str, Any]:
-    from meshloom.design.migration import from_format_1
+    from meshloom.design.migration import from_format_1, from_format_2
 
+    stored = data["format"]
     try:
-        return from_format_1(data)
+        return from_format_2(from_format_1(data) if stored == 1 else data)
     except MALFORMED as error:
-        raise BadInput(f"this is not a design of format 1: reading it stops at {error!r}", Span(name)) from None
+        raise BadInput(f"this is not a design of format {stored}: reading it stops at {error!r}", Span(name)) from None
 
 
 def read_design(path: str | Path) -> Design:

@@ -9,7 +9,7 @@ The movement engines gather blocks and scatter them. The compute engine makes ea
 
 import struct
 from functools import cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from meshloom.design.access import Affine
 from meshloom.ir.layout import Layout
@@ -139,26 +139,21 @@ class Scatter(_Transfer, frozen=True):
     """Starts to copy a slot out. An integer tensor is given from fp32."""
 
 
-class Retile(Node, frozen=True):
-    """Copies the slot of `source` to that of `buffer`, from row-major order into tiles, or with `flatten` back. The
-    source may be in planes of `plane` columns."""
-
-    source: str
-    buffer: str
-    flatten: bool = False
-    plane: int = 0
-
-
 class Unpack(Node, frozen=True):
     """Brings a slot's tile into a register: as it is, from the mirrored place and transposed, or with its first
     column or element repeated. With `add` the matrix unit adds it to the register, which it first cuts to TF32. With
-    `minus` it subtracts from each column of the tile the first column of that slot, which has the same format."""
+    `minus` it subtracts from each column of the tile the first column of that slot, which has the same format.
+
+    A slot with one row of tiles serves for every row. One in row-major order is read by "tilize", and may be in planes
+    of `plane` columns. On Blackhole that leaves DST in an order which only element-wise work can keep to.
+    """
 
     register: int
     buffer: str
-    mode: Literal["copy", "transpose", "column", "element"] = "copy"
+    mode: Literal["copy", "transpose", "column", "element", "tilize"] = "copy"
     add: bool = False
     minus: str = ""
+    plane: int = 0
 
 
 class Fill(Node, frozen=True):
@@ -243,16 +238,26 @@ TileStep = Unpack | Fill | Vector | Mask | Hide | Contract | ByRow | Reduce
 class DstSweep(Node, tag="sweep", frozen=True):
     """Makes the reserved slot of `buffer`, a subblock at a time: clears DST, runs `steps`, and packs register 0. A
     register is one subblock of DST. The packer may add to what the slot holds, or clamp at zero and then also at a
-    `ceiling`, which is a bf16 number."""
+    `ceiling`, which is a bf16 number. With `flatten` it stores the block in row-major order."""
 
     buffer: str
     steps: tuple[TileStep, ...]
     accumulate: bool = False
     relu: bool = False
     ceiling: FloatImmediate | None = None
+    flatten: bool = False
+
+    @property
+    def tilizes(self) -> bool:
+        return any(isinstance(step, Unpack) and step.mode == "tilize" for step in self.steps)
+
+    @property
+    def prepares_once(self) -> bool:
+        """Whether its units are set up before its first subblock alone, and not again for each."""
+        return len(self.steps) == 1 and isinstance(self.steps[0], Unpack | Contract | ByRow)
 
 
-GroupOp = Gather | Scatter | Retile | DstSweep
+GroupOp = Gather | Scatter | DstSweep
 
 VECTOR_OPS = {
     **dict.fromkeys(("fadd", "fsub", "fmul", "fdiv", "fmin", "fmax", "feq", "fne", "flt", "fle", "fpow"), 2),
@@ -311,15 +316,46 @@ def factor_buffers(sweep: DstSweep) -> list[tuple[str, str]]:
     return products + [(step.b, step.a) for step in sweep.steps if isinstance(step, ByRow) and step.op == "fmul"]
 
 
-def subblock_area(sweep: DstSweep, dst_tiles: int) -> int:
-    """The most tiles that a register of a sweep can have."""
-    if any(isinstance(step, Reduce) for step in sweep.steps):
-        return 1
-    return max(1, dst_tiles // (1 + max((step.register for step in sweep.steps), default=0)))
+class Subblocks(NamedTuple):
+    """Those of one shape in a slot, by the rows and the columns of tiles that they start at."""
+
+    rows: range
+    columns: range
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.step, self.columns.step
+
+    @property
+    def number(self) -> int:
+        return len(self.rows) * len(self.columns)
+
+
+def subblocks(sweep: DstSweep, slot: tuple[int, int], dst_tiles: int) -> tuple[Subblocks, ...]:
+    """Smaller ones may finish the slot's edges. Each shape has its own code, so that is not done with the vector unit's
+    long routines, and the packer flattens rows only in equal pieces."""
+    folds = any(isinstance(step, Reduce) for step in sweep.steps)
+    area = 1 if folds else max(1, dst_tiles // (1 + max((step.register for step in sweep.steps), default=0)))
+    ragged = not any(isinstance(step, Vector) for step in sweep.steps)
+    return _fewest(slot, area, ragged, ragged and not sweep.flatten)
 
 
 @cache
-def subblock(rows: int, columns: int, area: int) -> tuple[int, int]:
-    """The largest that divides a slot, and of those the squarest."""
-    shapes = [(h, w) for h in range(1, area + 1) for w in range(1, area // h + 1) if not rows % h and not columns % w]
-    return max(shapes, key=lambda shape: (shape[0] * shape[1], min(shape)))
+def _fewest(slot: tuple[int, int], area: int, ragged_rows: bool, ragged_columns: bool) -> tuple[Subblocks, ...]:
+    """Of the cuts with the fewest subblocks, that with the fewest shapes, and then the squarest."""
+
+    def starts(length: int, side: int) -> list[range]:
+        whole = length - length % side
+        return [range(0, whole, side), *[range(whole, length, length - whole or 1)] * (whole < length)]
+
+    heights, widths = (
+        [side for side in range(1, min(area, length) + 1) if ragged or not length % side]
+        for length, ragged in zip(slot, (ragged_rows, ragged_columns), strict=True)
+    )
+    cuts = (
+        tuple(Subblocks(rows, columns) for rows in starts(slot[0], height) for columns in starts(slot[1], width))
+        for height in heights
+        for width in widths
+        if height * width <= area
+    )
+    return min(cuts, key=lambda cut: (sum(each.number for each in cut), len(cut), -min(cut[0].shape)))

@@ -3,7 +3,18 @@
 from collections.abc import Mapping
 from math import ceil
 
-from meshloom.design.tensix_groups import ZERO_BYTES, ByRow, Contract, Gather, Hide, Reduce, TileStep, Unpack, Vector
+from meshloom.design.tensix_groups import (
+    ZERO_BYTES,
+    ByRow,
+    Contract,
+    DstSweep,
+    Gather,
+    Hide,
+    Reduce,
+    TileStep,
+    Unpack,
+    Vector,
+)
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Fidelity
@@ -13,7 +24,21 @@ _BITWISE_STEPS = 7
 """Two floats are made integers, and the result a float again."""
 
 
-def step_cycles(
+def making_cycles(
+    sweep: DstSweep,
+    subblock: tuple[int, int],
+    shapes: Mapping[str, tuple[int, int]],
+    formats: Mapping[str, Precision],
+    target: Tensix,
+    fidelity: Fidelity,
+) -> tuple[float, float]:
+    """Those that come before the first subblock of a shape, and those that each takes."""
+    steps = sum(_step_cycles(step, subblock, shapes, formats, target, fidelity) for step in sweep.steps)
+    once = target.vector.setup_cycles * sweep.prepares_once
+    return once, target.core.subblock_cycles + steps - once
+
+
+def _step_cycles(
     step: TileStep,
     subblock: tuple[int, int],
     shapes: Mapping[str, tuple[int, int]],

@@ -228,10 +228,6 @@ class Tensix(Target, tag="tensix", frozen=True, kw_only=True):
         """Packing one tile from the accumulator into L1. To add to a tile, the packer first reads it."""
         return max(self.core.pass_cycles, tile_bytes(precision) * (1 + accumulate) / self.core.pack_bytes_per_cycle)
 
-    def retile_cycles(self, source: Precision, result: Precision) -> float:
-        """Taking one tile through DST, between row-major order and faces."""
-        return max(self.load_cycles(source), self.pack_cycles(result)) + self.vector.setup_cycles
-
     def miss_cycles(self, latency: float) -> float:
         """What an engine waits for a line that is not in its cache."""
         return self.noc.issue_cycles + latency

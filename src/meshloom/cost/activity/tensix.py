@@ -17,12 +17,10 @@ from meshloom.design.tensix_groups import (
     DstSweep,
     Gather,
     Reduce,
-    Retile,
     Scatter,
     Unpack,
     Vector,
-    subblock,
-    subblock_area,
+    subblocks,
 )
 from meshloom.design.tensix_storage import element_bytes, slot_tiles
 from meshloom.target.tensix import PASSES, TILE, Tensix, tile_bytes
@@ -105,9 +103,6 @@ class _TensixEvents:
             self.accumulates = op.accumulate
         elif isinstance(op, Pack):
             self._pack(op.buffer, count * prod(op.shape), self.accumulates)
-        elif isinstance(op, Retile):
-            self.counts[events.SRAM_READ] += self._bytes(op.source, count * prod(self._shape(op.buffer)))
-            self._pack(op.buffer, count * prod(self._shape(op.buffer)), False)
         elif isinstance(op, DstSweep):
             self._sweep(op, count, opening)
 
@@ -119,9 +114,11 @@ class _TensixEvents:
         shape = self._shape(op.buffer)
         for step in op.steps:
             if isinstance(step, Contract):
-                part = subblock(*shape, subblock_area(op, self.target.dst_tiles(opening.accumulator)))
-                self._multiply(step.a, step.b, part, count * prod(shape) / prod(part) * self._shape(step.a)[1], opening)
-            if isinstance(step, Unpack | Reduce):
+                for each in subblocks(op, shape, self.target.dst_tiles(opening.accumulator)):
+                    self._multiply(step.a, step.b, each.shape, count * each.number * self._shape(step.a)[1], opening)
+            if isinstance(step, Unpack) and step.mode in ("copy", "tilize"):
+                self.counts[events.SRAM_READ] += self._bytes(step.buffer, count * prod(shape))
+            elif isinstance(step, Unpack | Reduce):
                 self._unpack(step.buffer, count)
             if isinstance(step, Unpack) and step.minus:
                 self._unpack(step.minus, count)

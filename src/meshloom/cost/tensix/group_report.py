@@ -11,7 +11,7 @@ from meshloom.design.design import Design, Phase, Stage
 from meshloom.design.engines import buffer_bytes, laid_over_shards
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
 from meshloom.design.tensix import Math, Movement, Multicast
-from meshloom.design.tensix_groups import Contract, DstSweep, Gather, GroupSchedule, Retile, Scatter
+from meshloom.design.tensix_groups import Contract, DstSweep, Gather, GroupSchedule, Scatter
 from meshloom.ir.graph import Graph
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import TILE, Tensix, tiles
@@ -92,7 +92,7 @@ def _in_order(stages: list[Stage], phase: Phase) -> list[NestedOp]:
     moved = {task[0].buffer: task for stage in stages if stage is not compute for task in tasks(stage.program)}
     made, found = tasks(compute.program), []
     for op in leaves(compute.program):
-        if isinstance(op, DstSweep | Retile):
+        if isinstance(op, DstSweep):
             found.append(next(made))
         elif isinstance(op, Wait | Signal) and op.side == "token":
             found += [moved.pop(name) for name in phase.channels[op.channel].buffers if name in moved]

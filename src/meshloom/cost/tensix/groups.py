@@ -19,12 +19,10 @@ from meshloom.design.tensix_groups import (
     Gather,
     GroupOp,
     Reduce,
-    Retile,
     Scatter,
-    subblock,
-    subblock_area,
+    subblocks,
 )
-from meshloom.design.tensix_rates import fill_cycles, step_cycles
+from meshloom.design.tensix_rates import fill_cycles, making_cycles
 from meshloom.design.tensix_storage import PAGE_ELEMENTS, element_bytes
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.precision import Precision
@@ -33,7 +31,7 @@ from meshloom.ir.tensor import Tensor
 from meshloom.target.tensix import TILE, Fidelity, Tensix, tile_bytes, tiles
 
 Pair = tuple[int, int]
-NestedOp = tuple[Gather | Scatter | Retile | DstSweep, tuple[str, ...]]
+NestedOp = tuple[GroupOp, tuple[str, ...]]
 """An operation, and the counters around it."""
 
 
@@ -60,6 +58,14 @@ class BlockTransfer(NamedTuple):
     remote: float
     size: int
     lead: float
+
+
+class SweepCycles(NamedTuple):
+    """Those until its last subblock is made, those until its `first` is, and those of `packing` the last."""
+
+    making: float
+    first: float
+    packing: float
 
 
 class CoreWork(NamedTuple):
@@ -97,7 +103,7 @@ class Pricing:
         fidelity: Fidelity,
     ) -> None:
         self.tasks, self.formats, self.tensors, self.target, self.fidelity = found, formats, tensors, target, fidelity
-        self._sweeps: dict[object, float] = {}
+        self._sweeps: dict[object, SweepCycles] = {}
         self._moves: dict[object, tuple[float, float]] = {}
         self._lengths = [
             [
@@ -110,7 +116,7 @@ class Pricing:
             for op, _ in found
         ]
         self._shifts = list(_shifts(found))
-        self._overlapped = _overlapped(found)
+        self._followers = _followers(found)
         self.batched = _batched(found)
 
     def work(
@@ -123,7 +129,11 @@ class Pricing:
     ) -> CoreWork:
         """`useful` is, for each dimension, the share of the cores' blocks that lies inside it. `planes` are those of
         the buffers that have any, and `in_place` the buffers that are laid over shards."""
-        moves, computes, one_round = [], 0.0, 0.0
+        moves, computes, one_round, swept = [], 0.0, 0.0, dict[int, SweepCycles]()
+        for number, (op, _) in enumerate(self.tasks):
+            if isinstance(op, DstSweep):
+                key = number, shapes[op.buffer], *(shapes[name][axis] for name, axis in self._lengths[number])
+                swept[number] = self._sweeps.get(key) or self._sweeps.setdefault(key, self._sweep(op, shapes))
         for number, (op, counters) in enumerate(self.tasks):
             times, shape = prod(map(counts.__getitem__, counters)), shapes[op.buffer]
             if isinstance(op, Gather | Scatter) and op.buffer in in_place:
@@ -141,24 +151,24 @@ class Pricing:
                 ends = (0.0, size) if on_chip else (size, 0.0)
                 moves.append(BlockTransfer(op.buffer, isinstance(op, Scatter), times, cycles, *ends, slot, one_round))
                 continue
-            key = number, shape, *(shapes[name][axis] for name, axis in self._lengths[number])
-            if key not in self._sweeps:
-                self._sweeps[key] = self._sweep(op, shapes)
-            computes += times * self._sweeps[key]
-            one_round += self._sweeps[key]
+            follower = self._followers.get(number)
+            cycles = swept[number].making + max(
+                0, swept[number].packing - (0 if follower is None else swept[follower].first)
+            )
+            computes += times * cycles
+            one_round += cycles
         return CoreWork(moves, computes, one_round)
 
-    def _sweep(self, op: Retile | DstSweep, shapes: Mapping[str, Pair]) -> float:
-        """DST has two halves, so a subblock takes the longer of its own steps and the packing of the one before.
-        The last one's packing may overlap the next sweep too."""
-        target, (rows, columns), precision = self.target, shapes[op.buffer], self.formats[op.buffer]
-        if isinstance(op, Retile):
-            return rows * columns * target.retile_cycles(self.formats[op.source], precision)
-        part = subblock(rows, columns, subblock_area(op, target.dst_tiles(Precision.Fp32)))
-        steps = sum(step_cycles(step, part, shapes, self.formats, target, self.fidelity) for step in op.steps)
-        making, packing = target.core.subblock_cycles + steps, prod(part) * target.pack_cycles(precision, op.accumulate)
-        awaited = op not in self._overlapped
-        return rows * columns // prod(part) * max(making, packing) + min(making, packing) * awaited
+    def _sweep(self, op: DstSweep, shapes: Mapping[str, Pair]) -> SweepCycles:
+        """DST has two halves, so a subblock takes the longer of its own steps and the packing of the one before."""
+        target, making, firsts, packing = self.target, 0.0, [], 0.0
+        for each in subblocks(op, shapes[op.buffer], target.dst_tiles(Precision.Fp32)):
+            once, steps = making_cycles(op, each.shape, shapes, self.formats, target, self.fidelity)
+            firsts.append(once + steps)
+            making += max(once + steps, packing)
+            packing = prod(each.shape) * target.pack_cycles(self.formats[op.buffer], op.accumulate)
+            making += (each.number - 1) * max(steps, packing)
+        return SweepCycles(making, firsts[0], packing)
 
     def _move(self, op: Gather | Scatter, shape: Pair, shifts: list[int]) -> tuple[float, float]:
         """A whole block's cycles, and the bytes of a mean one: the last along an axis may not fill its tiles."""
@@ -212,13 +222,16 @@ class Pricing:
         return cycles + lines * target.miss_cycles(latency), lines * LINE_BYTES * filled[0]
 
 
-def _overlapped(found: list[NestedOp]) -> set[DstSweep]:
-    """The sweeps whose packing the engine does not wait for: it does not read their slots straight away, and makes
-    nothing else in their loop."""
-    written = {op.buffer for op, _ in found if isinstance(op, Scatter)}
-    made = Counter(counters for op, counters in found if isinstance(op, DstSweep | Retile))
-    sweeps = ((op, counters) for op, counters in found if isinstance(op, DstSweep))
-    return {op for op, counters in sweeps if (op.accumulate or op.buffer in written) and made[counters] == 1}
+def _followers(found: list[NestedOp]) -> dict[int, int]:
+    """For each sweep in a loop whose slot is not read straight away, the next sweep of that loop, which starts while
+    it is packed."""
+    written, loops = {op.buffer for op, _ in found if isinstance(op, Scatter)}, defaultdict[object, list[int]](list)
+    unread = set[int]()
+    for number, (op, counters) in enumerate(found):
+        if isinstance(op, DstSweep) and counters:
+            loops[counters].append(number)
+            unread |= {number} if op.accumulate or op.buffer in written else set()
+    return {own: after for each in loops.values() for own, after in pairwise([*each, each[0]]) if own in unread}
 
 
 def _batched(found: list[NestedOp]) -> set[str]:

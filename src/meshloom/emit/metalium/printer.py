@@ -53,9 +53,9 @@ def indented(lines: Iterable[str]) -> list[str]:
     return [f"    {line}" if line else line for line in lines]
 
 
-def for_loop(counter: str, stop: int | str, body: list[str], step: int = 1) -> list[str]:
+def for_loop(counter: str, stop: int | str, body: list[str], step: int = 1, start: int = 0) -> list[str]:
     advance = f"++{counter}" if step == 1 else f"{counter} += {step}"
-    return [f"for (uint32_t {counter} = 0; {counter} < {stop}; {advance}) {{", *indented(body), "}"]
+    return [f"for (uint32_t {counter} = {start}; {counter} < {stop}; {advance}) {{", *indented(body), "}"]
 
 
 class Printer:

@@ -1,6 +1,7 @@
 """Prints the program of a group's compute engine: a function for each sweep."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from meshloom.design.design import Design
 from meshloom.design.engines import EngineProgram
@@ -15,12 +16,11 @@ from meshloom.design.tensix_groups import (
     Hide,
     Mask,
     Reduce,
-    Retile,
+    Subblocks,
     TileStep,
     Unpack,
     Vector,
-    subblock,
-    subblock_area,
+    subblocks,
 )
 from meshloom.design.tensix_storage import slot_tiles
 from meshloom.emit.metalium import vector
@@ -33,25 +33,25 @@ _HEADERS = ("common", "compute_kernel_api", "compute_kernel_hw_startup", "tile_m
 _SPREADS = {"column": "COL", "element": "SCALAR"}
 _POOLS = {"fadd": "SUM", "fmax": "MAX", "fmin": "MIN"}
 _REUSE = "<EltwiseBinaryReuseDestType::DEST_TO_SRCA>"
-_TILIZE_NARROW = """
-    // As tilize_block, but only the first `Wanted` tiles of rows that are `pitch` tiles long.
-    template <uint32_t Wanted>
-    inline void NAME(uint32_t source, uint32_t pitch, uint32_t result, uint32_t first, uint32_t place) {
-        for (uint32_t t = 0; t < Wanted; ++t) {
+_TILIZE = """
+    // Brings one tile of a slot in row-major order into DST. Its rows are `pitch` tiles long.
+    inline void NAME(uint32_t source, uint32_t pitch, uint32_t row, uint32_t col, uint32_t dst) {
     #ifdef ARCH_BLACKHOLE
-            UNPACK((llk_unpack_tilize(source, first * 32 + t)));
+        UNPACK((llk_unpack_tilize(source, row * pitch * 32 + col)));
     #else
-            UNPACK((llk_unpack_tilize(source, first * 32 + t, pitch)));
+        UNPACK((llk_unpack_tilize(source, row * pitch * 32 + col, pitch)));
     #endif
-            tile_regs_acquire();
-            MATH((llk_math_eltwise_unary_datacopy<DataCopyType::A2D, DST_ACCUM_MODE>(0, source)));
-            tile_regs_commit();
-            tile_regs_wait();
-            PACK((llk_pack<DST_ACCUM_MODE, true, PackMode::Default>(0, result, place + t)));
-            tile_regs_release();
-        }
+        MATH((llk_math_eltwise_unary_datacopy<DataCopyType::A2D, DST_ACCUM_MODE>(dst, source)));
     }
 """
+
+
+class _StepLines(NamedTuple):
+    """Those that set the units up for a step, those that `work` on a subblock, and those that put the units back."""
+
+    prepare: list[str]
+    work: list[str]
+    restore: Sequence[str] = ()
 
 
 class SweepPrinter(Printer):
@@ -65,6 +65,7 @@ class SweepPrinter(Printer):
         self._dst_tiles, self._arguments = design.target.dst_tiles(Precision.Fp32), arguments
         self.include_compute(*_HEADERS)
         self._swept = self._part = 1, 1
+        self._cb = ""
 
     def print(self) -> str:
         main = [*self.arguments(self._arguments), *self.lines(self.program.ops)]
@@ -72,16 +73,13 @@ class SweepPrinter(Printer):
 
     def operation(self, op: Op) -> list[str]:
         if isinstance(op, Math):
-            first = self.cb(
-                next(each.buffer for each in leaves(self.program.ops) if isinstance(each, DstSweep | Retile))
-            )
+            first = self.cb(next(each.buffer for each in leaves(self.program.ops) if isinstance(each, DstSweep)))
             return [f"compute_kernel_hw_startup({first}, {first}, {first});", f"copy_init({first});", ""]
-        assert isinstance(op, DstSweep | Retile)
-        body = "\n".join(indented(self._sweep(op) if isinstance(op, DstSweep) else self._retile(op)))
-        steps = op.steps if isinstance(op, DstSweep) else ()
-        masks = [mask for step in steps if isinstance(mask := getattr(step, "mask", step), Mask)]
+        assert isinstance(op, DstSweep)
+        body = "\n".join(indented(self._sweep(op)))
+        masks = [mask for step in op.steps if isinstance(mask := getattr(step, "mask", step), Mask)]
         places = [mask.block for mask in masks]
-        places += [corner for step in steps if isinstance(step, Hide) for corner, *_ in step.planes(TILE, TILE)]
+        places += [corner for step in op.steps if isinstance(step, Hide) for corner, *_ in step.planes(TILE, TILE)]
         counters = list(dict.fromkeys(name for each in places for name in each.unknowns if not name.startswith("$")))
         parameters = ", ".join(f"uint32_t {name}" for name in counters)
         name = self.helper(f"make_{op.buffer}", f"inline void NAME({parameters}) {{\n{body}\n}}")
@@ -93,60 +91,45 @@ class SweepPrinter(Printer):
     def _pitch(self, buffer: str) -> int:
         return self.spacings[buffer][0]
 
-    def _retile(self, op: Retile) -> list[str]:
-        (rows, columns), source, cb = self._shape(op.buffer), self.cb(op.source), self.cb(op.buffer)
-        lines = [f"reconfig_data_format({source}, {source});", f"pack_reconfig_data_format({cb});"]
-        if not op.flatten:
-            self.include_compute("tilize")
-            plane = op.plane // TILE or columns
-            pitch = self._shape(op.source)[1] * plane // columns
-            first, call = f"(col / {plane} * {rows} + row) * {pitch}", f"tilize_block({source}, {plane}, {cb}"
-            if pitch > plane:
-                call = f"{self.helper('tilize_narrow', _TILIZE_NARROW)}<{plane}>({source}, {pitch}, {cb}"
-            tilizing = for_loop("col", columns, [f"{call}, {first}, row * {columns} + col);"], plane)
-            return [
-                *lines,
-                f"tilize_init({source}, {pitch}, {cb});",
-                *for_loop("row", rows, tilizing),
-                f"tilize_uninit({source}, {cb});",
-            ]
-        self.include_compute("pack_untilize")
-        _, width = subblock(1, columns, self._dst_tiles)
-        loading = for_loop("t", width, [f"copy_tile({source}, row * {columns} + col + t, t);"])
-        packing = f"pack_untilize_dest<{width}, {columns}>({cb}, 1, (row * 32 * {columns} + col) / {width});"
-        block = [
-            "tile_regs_acquire();",
-            *loading,
-            "tile_regs_commit();",
-            "tile_regs_wait();",
-            packing,
-            "tile_regs_release();",
-        ]
-        lines += [f"copy_init({source});", f"pack_untilize_dest_init<{width}, {columns}>({cb});"]
-        return [*lines, *for_loop("row", rows, for_loop("col", columns, block, width)), f"pack_untilize_uninit({cb});"]
-
     def _sweep(self, op: DstSweep) -> list[str]:
-        (rows, columns), cb = self._shape(op.buffer), self.cb(op.buffer)
-        self._swept = rows, columns
-        self._part = height, width = subblock(rows, columns, subblock_area(op, self._dst_tiles))
-        tile = self._tile(self._pitch(op.buffer), 1)
-        packing = self._each(f"pack_tile</*out_of_order_output=*/true>(t, {cb}, {tile});")
-        block = ["tile_regs_acquire();", *(line for step in op.steps for line in self._step(step))]
-        block += ["tile_regs_commit();", "tile_regs_wait();", *packing, "tile_regs_release();"]
-        lines = for_loop("row", rows, for_loop("col", columns, block, width), height)
+        self._swept, self._cb = self._shape(op.buffer), self.cb(op.buffer)
+        lines = [line for each in subblocks(op, self._swept, self._dst_tiles) for line in self._subblocks(op, each)]
         if op.accumulate:
             lines = ["pack_reconfig_l1_acc(1);", *lines, "pack_reconfig_l1_acc(0);"]
         if op.relu:
             clamp = f"max_threshold({op.ceiling.bits >> 16:#x} /* {op.ceiling.value:g} */)" if op.ceiling else "zero()"
             lines = [f"pack_relu_config(ReluConfig::{clamp});", *lines, "pack_relu_config(ReluConfig::none());"]
-        return [f"pack_reconfig_data_format({cb});", *lines]
+        return [f"pack_reconfig_data_format({self._cb});", *lines]
 
-    def _step(self, step: TileStep) -> list[str]:
+    def _subblocks(self, op: DstSweep, each: Subblocks) -> list[str]:
+        self._part = each.shape
+        steps, packer = [self._step(step) for step in op.steps], self._packer(op)
+        outer = steps[0] if op.prepares_once else _StepLines([], [])
+        making = outer.work or [line for step in steps for part in step for line in part]
+        block = ["tile_regs_acquire();", *making, "tile_regs_commit();", "tile_regs_wait();", *packer.work]
+        block.append("tile_regs_release();")
+        for counter, starts in (("col", each.columns), ("row", each.rows)):
+            block = for_loop(counter, starts.stop, block, starts.step, starts.start)
+        return [*outer.prepare, *packer.prepare, *block, *packer.restore, *outer.restore]
+
+    def _packer(self, op: DstSweep) -> _StepLines:
+        (height, width), columns, cb = self._part, self._swept[1], self._cb
+        if op.flatten:
+            self.include_compute("pack_untilize")
+            sides, first = f"<{width}, {columns}>", f"(row * 32 * {columns} + col) / {width}"
+            packing = f"pack_untilize_dest{sides}({cb}, {height}, {first});"
+            return _StepLines([f"pack_untilize_dest_init{sides}({cb});"], [packing], [f"pack_untilize_uninit({cb});"])
+        tile = self._tile(self._pitch(op.buffer), 1)
+        packing = f"pack_tile</*out_of_order_output=*/true>(t, {cb}, {tile});"
+        last = [step.buffer for step in op.steps if isinstance(step, Unpack) and step.mode == "tilize"][-1:]
+        return _StepLines([], self._each(packing), [f"tilize_uninit({self.cb(each)}, {cb});" for each in last])
+
+    def _step(self, step: TileStep) -> _StepLines:
         own = self._dst(step.register)
         match step:
             case Fill(_, value):
                 self.include_compute("eltwise_unary/fill")
-                return ["fill_tile_init();", *self._each(f"fill_tile_bitcast({own}, {self._bits(value)});")]
+                return _StepLines(["fill_tile_init();"], self._each(f"fill_tile_bitcast({own}, {self._bits(value)});"))
             case Unpack():
                 return self._unpack(step)
             case Vector(op, _, operands):
@@ -154,66 +137,65 @@ class SweepPrinter(Printer):
                 header, prepare, call = vector.calls(op, given, own)
                 self.include_compute(header)
                 self._define(call)
-                return [prepare, *self._each(call)]
+                return _StepLines([prepare], self._each(call))
             case Mask():
-                side = self._swept[step.axis]
-                return [vector.OWN_INIT, *self._each(self._mask(step, own, side, self._places()[step.axis]))]
+                masking = self._mask(step, own, self._swept[step.axis], self._places()[step.axis])
+                return _StepLines([vector.OWN_INIT], self._each(masking))
             case Hide():
-                return [vector.OWN_INIT, *(line for call in self._hide(step) for line in self._each(call))]
+                return _StepLines([vector.OWN_INIT], [line for call in self._hide(step) for line in self._each(call)])
             case Contract():
                 return self._contract(step)
             case ByRow():
                 return self._by_row(step)
             case Reduce():
-                return self._reduce(step)
+                return _StepLines([], self._reduce(step))
 
-    def _unpack(self, step: Unpack) -> list[str]:
+    def _unpack(self, step: Unpack) -> _StepLines:
         cb, own, columns = self.cb(step.buffer), self._dst(step.register), self._pitch(step.buffer)
-        lines, tile = [f"reconfig_data_format({cb}, {cb});"], self._tile(columns, 1)
+        formats, tile = f"reconfig_data_format({cb}, {cb});", self._tile(columns * (self._shape(step.buffer)[0] > 1), 1)
         if step.add:
             self.include_compute("eltwise_binary")
-            return [
-                *lines,
-                f"add_reuse_dest_init{_REUSE}({cb});",
-                *self._each(f"add_reuse_dest_tiles{_REUSE}({cb}, {tile}, {own});"),
-            ]
+            adding = self._each(f"add_reuse_dest_tiles{_REUSE}({cb}, {tile}, {own});")
+            return _StepLines([formats, f"add_reuse_dest_init{_REUSE}({cb});"], adding)
         if step.minus:
             self.include_compute("bcast")
             both, first = f"{cb}, {self.cb(step.minus)}", self._tile(self._pitch(step.minus), 0)
             subtracting = self._each(f"sub_tiles_bcast_cols({both}, {tile}, {first}, {own});")
-            return [f"reconfig_data_format({both});", f"sub_bcast_cols_init({both});", *subtracting]
+            return _StepLines([f"reconfig_data_format({both});", f"sub_bcast_cols_init({both});"], subtracting)
         if step.mode == "copy":
-            return [*lines, f"copy_init({cb});", *self._each(f"copy_tile({cb}, {tile}, {own});")]
+            return _StepLines([formats, f"copy_init({cb});"], self._each(f"copy_tile({cb}, {tile}, {own});"))
+        if step.mode == "tilize":
+            self.include_compute("tilize")
+            (rows, width), (row, col) = self._swept, self._places()
+            plane = step.plane // TILE or width
+            pitch = self._shape(step.buffer)[1] * plane // width
+            place = f"({col}) / {plane} * {rows} + {row}, ({col}) % {plane}" if plane < width else f"{row}, {col}"
+            tilizing = self._each(f"{self.helper('tilize_tile', _TILIZE)}({cb}, {pitch}, {place}, {own});")
+            return _StepLines([formats, f"tilize_init({cb}, {pitch}, {self._cb});"], tilizing)
         if step.mode == "transpose":
             self.include_compute("transpose")
-            return [
-                *lines,
-                f"transpose_init({cb});",
-                *self._each(f"transpose_tile({cb}, {self._tile(1, columns)}, {own});"),
-            ]
+            transposing = self._each(f"transpose_tile({cb}, {self._tile(1, columns)}, {own});")
+            return _StepLines([formats, f"transpose_init({cb});"], transposing)
         self.include_compute("bcast")
         kind, tile = f"<BroadcastType::{_SPREADS[step.mode]}>", self._tile(columns * (step.mode == "column"), 0)
         spreading = self._each(f"unary_bcast{kind}({cb}, {tile}, {own});")
-        return [*lines, f"unary_bcast_init{kind}({cb});", *spreading, f"unary_bcast_uninit{kind}({cb});"]
+        return _StepLines([formats, f"unary_bcast_init{kind}({cb});"], spreading, [f"unary_bcast_uninit{kind}({cb});"])
 
-    def _contract(self, step: Contract) -> list[str]:
+    def _contract(self, step: Contract) -> _StepLines:
         self.include_compute("matmul")
         (height, width), (depth, _), a, b = self._part, self._shape(step.b), self.cb(step.a), self.cb(step.b)
         sides, first = f"/*transpose=*/0, {width}, {height}, {self._pitch(step.a)}", step.register * height * width
         places = f"row * {self._pitch(step.a)} + k, k * {self._pitch(step.b)} + col"
         product = f"matmul_block({a}, {b}, {places}, {first}, {sides});"
-        return [
-            f"reconfig_data_format({b}, {a});",
-            f"matmul_block_init({a}, {b}, {sides});",
-            *for_loop("k", depth, [product]),
-        ]
+        prepare = [f"reconfig_data_format({b}, {a});", f"matmul_block_init({a}, {b}, {sides});"]
+        return _StepLines(prepare, for_loop("k", depth, [product]))
 
-    def _by_row(self, step: ByRow) -> list[str]:
+    def _by_row(self, step: ByRow) -> _StepLines:
         self.include_compute("bcast")
         both, name = f"{self.cb(step.a)}, {self.cb(step.b)}", step.op[1:]
         tile = "0" if self._shape(step.a) == (1, 1) else self._tile(self._pitch(step.a), 1)
         call = f"{name}_tiles_bcast_rows({both}, {tile}, {self._tile(0, 1)}, {self._dst(step.register)});"
-        return [f"reconfig_data_format({both});", f"{name}_bcast_rows_init({both});", *self._each(call)]
+        return _StepLines([f"reconfig_data_format({both});", f"{name}_bcast_rows_init({both});"], self._each(call))
 
     def _reduce(self, step: Reduce) -> list[str]:
         """The tiles are folded into one, the last first since only it has padding, and then that tile's elements."""

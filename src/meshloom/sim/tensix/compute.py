@@ -3,7 +3,7 @@
 import numpy as np
 
 from meshloom.design.tensix import Acquire, Math, Multiply, Pack, Packer, TensixOp, TileLoad, Unpacker
-from meshloom.design.tensix_groups import DstSweep, GroupOp, Retile
+from meshloom.design.tensix_groups import DstSweep, GroupOp
 from meshloom.errors import BadInput, CheckFailed
 from meshloom.ir.formats import Array
 from meshloom.ir.precision import Precision
@@ -11,7 +11,7 @@ from meshloom.sim.engine import Coroutine, Process
 from meshloom.sim.formats import rounded
 from meshloom.sim.tensix.arithmetic import TF32_BITS, multiply, packed, truncated
 from meshloom.sim.tensix.chip import Chip, rubbish, tiles_transposed
-from meshloom.sim.tensix.sweeps import retile, sweep
+from meshloom.sim.tensix.sweeps import sweep
 from meshloom.target.tensix import PASSES, TILE
 
 
@@ -45,13 +45,11 @@ class ComputeEngine:
                 self.packed_at = [self.packed_at[1], done]
                 process.land(done - process.clock.now)
             case DstSweep():
-                subblocks, making, packing = sweep(op, self.chip, process, self.math)
-                first = max(making, self.packed_at[1] - process.clock.now)
-                yield from process.work(first + (subblocks - 1) * max(making, packing))
-                self.packed_at[1] = process.clock.now + packing
-                process.land(packing)
-            case Retile():
-                yield from process.work(retile(op, self.chip, process))
+                for number, preparing, making, packing in sweep(op, self.chip, process, self.math):
+                    first = max(preparing + making, self.packed_at[1] - process.clock.now)
+                    yield from process.work(first + (number - 1) * max(making, packing))
+                    self.packed_at[1] = process.clock.now + packing
+                    process.land(packing)
             case _:
                 raise CheckFailed(f"{process.stage.name} has a {type(op).__name__}, which only a movement engine runs")
 

@@ -19,14 +19,13 @@ from meshloom.design.tensix_groups import (
     Hide,
     Mask,
     Reduce,
-    Retile,
+    Subblocks,
     TileStep,
     Unpack,
     Vector,
-    subblock,
-    subblock_area,
+    subblocks,
 )
-from meshloom.design.tensix_rates import step_cycles
+from meshloom.design.tensix_rates import making_cycles
 from meshloom.errors import CheckFailed
 from meshloom.ir.formats import Array
 from meshloom.sim.elementwise import MEANINGS
@@ -61,22 +60,8 @@ def as_rows(tiles: Array) -> Array:
     return tiles.reshape(height // TILE, TILE, width // TILE, TILE).swapaxes(1, 2).reshape(height, width)
 
 
-def retile(op: Retile, chip: Chip, process: Process) -> float:
-    source, slot = chip.slot(process, op.source, writing=False), chip.slot(process, op.buffer, writing=True)
-    source = as_tiles(source) if op.flatten else as_rows(source)
-    if op.plane:
-        source = np.hstack(list(source.reshape(slot.shape[1] // op.plane, len(source), -1)[..., : op.plane]))
-    if source.shape != slot.shape:
-        raise CheckFailed(f"{process.stage.name} retiles {op.source} into a slot of another size")
-    formats = [chip.machine.buffers[name].precision for name in (op.source, op.buffer)]
-    slot[...] = packed(source.copy(), formats[1])
-    chip.used(op.source, source.size)
-    chip.used(op.buffer, slot.size, writes=True)
-    return int(slot.size) // TILE**2 * chip.target.retile_cycles(*formats)
-
-
-def sweep(op: DstSweep, chip: Chip, process: Process, settings: Math) -> tuple[int, float, float]:
-    """Gives the number of subblocks, and the cycles to make one and to pack it."""
+def sweep(op: DstSweep, chip: Chip, process: Process, settings: Math) -> list[tuple[int, float, float, float]]:
+    """Gives, for each shape of subblock, their number and the cycles to prepare, to make one and to pack it."""
     target, buffers = chip.target, chip.machine.buffers
     slot, precision = chip.slot(process, op.buffer, writing=True), buffers[op.buffer].precision
     dst = _DstRegisters(chip, process, settings, slot.shape)
@@ -86,34 +71,42 @@ def sweep(op: DstSweep, chip: Chip, process: Process, settings: Math) -> tuple[i
         dst.registers[step.register] = np.ascontiguousarray(dst.run(step), np.float32)
     ceiling = np.float32(op.ceiling.value if op.ceiling else np.inf)
     values = packed(np.clip(dst.registers[0], 0, ceiling) if op.relu else dst.registers[0], precision)
+    values = as_tiles(values) if op.flatten else values
     slot[...] = rounded(slot + values, precision) if op.accumulate else values
 
     shapes = {name: (each.shape[0] // TILE, each.shape[1] // TILE) for name, each in buffers.items()}
     formats = {name: each.precision for name, each in buffers.items()}
-    part = subblock(*shapes[op.buffer], subblock_area(op, target.dst_tiles(settings.accumulator)))
-    _count(op, chip, slot.shape, part, settings)
-    making = sum(step_cycles(step, part, shapes, formats, target, settings.fidelity) for step in op.steps)
-    packing = math.prod(part) * target.pack_cycles(precision, op.accumulate)
-    return slot.size // TILE**2 // math.prod(part), target.core.subblock_cycles + making, packing
+    parts = subblocks(op, shapes[op.buffer], target.dst_tiles(settings.accumulator))
+    _count(op, chip, slot.shape, parts, settings)
+    packing = target.pack_cycles(precision, op.accumulate)
+    return [
+        (
+            each.number,
+            *making_cycles(op, each.shape, shapes, formats, target, settings.fidelity),
+            math.prod(each.shape) * packing,
+        )
+        for each in parts
+    ]
 
 
-def _count(op: DstSweep, chip: Chip, shape: tuple[int, ...], part: tuple[int, int], settings: Math) -> None:
-    """Each subblock of `part` tiles unpacks its own rows of one factor, and columns of the other."""
+def _count(op: DstSweep, chip: Chip, shape: tuple[int, ...], parts: tuple[Subblocks, ...], settings: Math) -> None:
+    """Each subblock unpacks its own rows of one factor, and columns of the other."""
     (rows, columns), buffers = shape, chip.machine.buffers
     for step in op.steps:
         match step:
             case Contract(_, a, b):
                 depth = buffers[a].shape[1]
                 chip.multiplied(a, rows * columns * depth, PASSES[settings.fidelity])
-                chip.used(a, rows * depth * columns // (part[1] * TILE))
-                chip.used(b, depth * columns * rows // (part[0] * TILE))
+                for side, name in enumerate((a, b)):
+                    chip.used(name, depth * TILE * sum(each.number * each.shape[side] for each in parts))
             case ByRow(name, _, a, b):
                 chip.used(a, rows * columns)
                 chip.used(b, rows * columns)
                 chip.events.worked(name, rows * columns)
-            case Unpack(_, buffer):
-                for name in filter(None, (buffer, step.minus)):
-                    chip.used(name, buffers[name].words)
+            case Unpack(_, buffer, mode, _, minus):
+                chip.used(buffer, rows * columns if mode in ("copy", "tilize") else buffers[buffer].words)
+                if minus:
+                    chip.used(minus, buffers[minus].words)
             case Reduce(name, _, buffer):
                 chip.used(buffer, buffers[buffer].words)
                 chip.events.worked(name, buffers[buffer].words)
@@ -134,7 +127,8 @@ class _DstRegisters:
         match step:
             case Unpack(_, buffer, mode, add):
                 block = self._unpacked(buffer)
-                block = block.T if mode == "transpose" else block
+                block = block.T if mode == "transpose" else self._tilized(block, step) if mode == "tilize" else block
+                block = np.tile(block, (self.shape[0] // TILE, 1)) if mode == "copy" and len(block) == TILE else block
                 block = block[:1] if mode == "element" else block
                 block = self._filling(block[:, :1] if mode in ("column", "element") else block, buffer)
                 block = block - self._filling(self._unpacked(step.minus)[:, :1], step.minus) if step.minus else block
@@ -174,6 +168,12 @@ class _DstRegisters:
 
     def _unpacked(self, buffer: str) -> Array:
         return truncated(np.ascontiguousarray(self.chip.slot(self.process, buffer, writing=False)), TF32_BITS)
+
+    def _tilized(self, slot: Array, step: Unpack) -> Array:
+        block = as_rows(slot)
+        if step.plane and not self.shape[1] % step.plane and not block.shape[1] % (self.shape[1] // step.plane):
+            block = np.hstack(list(block.reshape(self.shape[1] // step.plane, len(block), -1)[..., : step.plane]))
+        return block
 
     def _filling(self, block: Array, buffer: str) -> Array:
         if any(size not in (1, wanted) for size, wanted in zip(block.shape, self.shape, strict=True)):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from meshloom.design.design import Buffer, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
 from meshloom.design.tensix import Fanout, Math, Movement, NocBarrier
-from meshloom.design.tensix_groups import CACHE_TILES, DstSweep, Gather, GroupSchedule, Hide, Retile, Scatter, cache_of
+from meshloom.design.tensix_groups import CACHE_TILES, DstSweep, Gather, GroupSchedule, Hide, Scatter, Unpack, cache_of
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.groups.lowering import first_of
 from meshloom.mapping.tensix.groups.search import GroupPlan
@@ -115,8 +115,9 @@ def _taken(plan: GroupPlan, program: Iterable[Op], own: Callable[[Op], list[Op]]
     for op in program:
         if isinstance(op, Gather | Scatter):
             ops += own(replace(op, plane=plan.planes.get(op.buffer, 0), in_place=op.buffer in plan.in_place))
-        elif isinstance(op, Retile):
-            ops += own(replace(op, plane=plan.planes.get(op.source, 0)))
+        elif isinstance(op, DstSweep) and op.tilizes:
+            steps = (replace(s, plane=plan.planes.get(s.buffer, 0)) if isinstance(s, Unpack) else s for s in op.steps)
+            ops += own(replace(op, steps=tuple(steps)))
         elif not isinstance(op, Loop):
             ops += own(op)
         elif body := _taken(plan, op.body, own):

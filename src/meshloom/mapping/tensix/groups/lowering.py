@@ -23,7 +23,6 @@ from meshloom.design.tensix_groups import (
     Hide,
     Mask,
     Reduce,
-    Retile,
     Scatter,
     TileStep,
     Unpack,
@@ -43,6 +42,8 @@ _ZERO = FloatImmediate()
 _LEAST_UNPACKED = FloatImmediate(0xFF7F_E000)
 """The least finite number that the unpacker keeps. A running maximum that started lower would rescale by a NaN."""
 _WIDE = Precision.Fp32
+MIN_REPEATS = 4
+"""Repeating a row down a tile pays if each core then copies that tile so many times."""
 
 
 def first_of(dimension: int) -> str:
@@ -76,6 +77,7 @@ class GroupLowering:
         self.dimensions: Dimensions = registers.dimensions
         self.divisible = divisible(registers)
         self.writer = ProgramWriter(looped)
+        self._untilized = set[TileTerm]()
         self._running: dict[TileTerm, str] = {}
         self._inner: dict[TileTerm, TileTerm] = {}
         self.writer.nest(self.divisible, {}, self.writer.root, self._outputs)
@@ -100,19 +102,37 @@ class GroupLowering:
             )
             return
         value, relu, ceiling = self._clamped(value)
-        steps = self._use(value, transfer.frame, 0, loops)
+        flatten = transfer.grain == "runs"
+        if not flatten and precision.bits in (8, 16):
+            self._untilized = self._only_rows(value, transfer.frame, loops, scope)
+        steps, self._untilized = self._use(value, transfer.frame, 0, loops), set()
         out = self.writer.buffer("out", precision, transfer.frame, 1 + bool(scope.depth))
-        if transfer.grain == "runs":
-            if (key := ("result", transfer.frame)) not in scope.blocks:
-                scope.blocks[key] = self.writer.buffer("value", precision, transfer.frame, 1)
-            tiles = scope.blocks[key]
-            self.writer.fill(scope, replace(sweep_of(tiles, steps), relu=relu, ceiling=ceiling))
-            self.writer.fill_from(scope, tiles, Retile(tiles, out, flatten=True))
-        else:
-            self.writer.fill(scope, replace(sweep_of(out, steps), relu=relu, ceiling=ceiling))
+        self.writer.fill(scope, replace(sweep_of(out, steps), relu=relu, ceiling=ceiling, flatten=flatten))
         scope.ops.append(
             Scatter(transfer.window, out, self._origin(moving(layout), loops), *transfer.frame, transfer.grain)
         )
+
+    def _only_rows(self, value: TileTerm, frame: Frame, loops: Open, scope: LoopBody) -> set[TileTerm]:
+        """The reads of an element-wise value, if all arrive in row-major order and can go straight to its sweep."""
+        reads, pending = set[TileTerm](), [value]
+        while pending:
+            term = pending.pop()
+            if term.op == "literal":
+                continue
+            if (
+                term.over
+                or term in self.registers.hidden
+                or len(self.registers.users[term]) > 1
+                or term in self.registers.kept
+            ):
+                return set()
+            if term.layout:
+                transfer = self._transfer(term.layout, term)
+                if (transfer.grain, transfer.frame) != ("runs", frame) or self._scope(term, loops) is not scope:
+                    return set()
+                reads.add(term)
+            pending += term.args
+        return reads
 
     def _clamped(self, value: TileTerm) -> tuple[TileTerm, bool, FloatImmediate | None]:
         """The value without what the packer can do to it: a ReLU, and after that a ceiling."""
@@ -132,6 +152,9 @@ class GroupLowering:
         """The steps that put a term's tile in a register, from L1 if it is there."""
         if term.op == "literal":
             return [Fill(register, term.literal)]
+        if term in self._untilized:
+            scope = self._scope(term, loops)
+            return [Unpack(register, self.writer.hold(scope, self._gathered(term, frame, loops, scope)), "tilize")]
         own = self._within(term, frame)
         if term.op == "read" and own == frame and self._natural(term, own) != own:
             return [Unpack(register, self._block(term, own[::-1], loops), "transpose")]
@@ -139,6 +162,8 @@ class GroupLowering:
         if term.args and own == frame and None in own and (term, own) not in made and (term, own[::-1]) in made:
             return [Unpack(register, made[term, own[::-1]], "transpose")]
         if term.op == "read" or term in self.registers.kept or self._accumulates(term) or (term.over and own != frame):
+            if self._is_repeated(term, own, frame, loops):
+                return [Unpack(register, self._repeated(term, own, frame, loops))]
             return [self._spread(register, self._block(term, own, loops), own, frame)]
         return self._make(term, frame, register, loops)
 
@@ -148,6 +173,25 @@ class GroupLowering:
         if columns or not rows:
             return Unpack(register, buffer, "element" if rows else "column" if columns else "copy")
         return ByRow("fadd", register, self._zeros(), buffer)
+
+    def _is_repeated(self, term: TileTerm, own: Frame, frame: Frame, loops: Open) -> bool:
+        """Whether a stored row is used by enough rows of tiles to be worth repeating down one of them first."""
+        rows, columns = frame
+        if not term.stored or term.op != "read" or rows is None or columns is None or own != (None, columns):
+            return False
+        inside = rows in loops and loops[rows].depth < self._scope(term, loops).depth
+        tall = self.dimensions.extent(rows) >= MIN_REPEATS * self.terms.target.cores
+        return (
+            tall and not inside and not (term.stored.startswith("bfp") and self.dimensions.sizes[columns] % (TILE // 2))
+        )
+
+    def _repeated(self, term: TileTerm, own: Frame, frame: Frame, loops: Open) -> str:
+        scope = self._scope(term, loops)
+        if (key := ("repeated", term, own)) not in scope.blocks:
+            row = self._block(term, own, loops)
+            steps = [self._spread(0, row, own, frame)]
+            scope.blocks[key] = self.writer.made(scope, self.writer.buffers[row].precision, own, steps)
+        return scope.blocks[key]
 
     def _zeros(self) -> str:
         """One tile, in the format that is unpacked fastest."""
@@ -286,26 +330,26 @@ class GroupLowering:
             scope.blocks[term, frame] = name
         return scope.blocks[term, frame]
 
-    def _read(self, term: TileTerm, frame: Frame, loops: Open, scope: LoopBody) -> str:
+    def _gathered(self, term: TileTerm, frame: Frame, loops: Open, scope: LoopBody) -> str:
         assert term.layout
         transfer, stored = self._transfer(term.layout, term), term.stored or Precision.Bf16
         precision = stored if transfer.grain == "tiles" else _carrier(stored, Precision.Bf16)
-        name, origin = (
-            self.writer.buffer("in", precision, frame, 1 + bool(scope.depth)),
-            self._origin(term.variables, loops),
-        )
+        name = self.writer.buffer("in", precision, frame, 1 + bool(scope.depth))
+        gather = Gather(transfer.window, name, self._origin(term.variables, loops), *frame, transfer.grain)
         indexed = self.dimensions.access(term.layout, term).indexed
-        scope.ops.append(
-            Gather(
-                transfer.window, name, origin, *frame, transfer.grain, fill=term.literal, byte=term.byte, lookup=indexed
-            )
-        )
-        if transfer.grain != "runs":
+        scope.ops.append(replace(gather, fill=term.literal, byte=term.byte, lookup=indexed))
+        return name
+
+    def _read(self, term: TileTerm, frame: Frame, loops: Open, scope: LoopBody) -> str:
+        """In tiles."""
+        assert term.layout
+        name = self._gathered(term, frame, loops, scope)
+        if self._transfer(term.layout, term).grain != "runs":
             return self.writer.hold(scope, name)
         whole_faces = frame[1] is not None and not self.dimensions.sizes[frame[1]] % (TILE // 2)
-        blocked = stored.startswith("bfp") and whole_faces and term in self.registers.multiplied
-        tiles = self.writer.buffer("value", Precision.Bfp8 if blocked else precision, frame, 1)
-        self.writer.fill_from(scope, name, Retile(name, tiles))
+        blocked = (term.stored or "").startswith("bfp") and whole_faces and term in self.registers.multiplied
+        tiles = self.writer.buffer("value", Precision.Bfp8 if blocked else Precision.Bf16, frame, 1)
+        self.writer.fill_from(scope, name, sweep_of(tiles, [Unpack(0, name, "tilize")]))
         return self.writer.hold(scope, tiles)
 
     def _accumulates(self, term: TileTerm) -> bool:

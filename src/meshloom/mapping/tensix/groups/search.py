@@ -25,8 +25,7 @@ from meshloom.design.tensix_groups import (
     Gather,
     Scatter,
     factor_buffers,
-    subblock,
-    subblock_area,
+    subblocks,
 )
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.precision import Precision
@@ -354,10 +353,11 @@ def _core_events(plan: GroupPlan, dst_tiles: int) -> dict[str, float]:
         touched += 2 * made * tile_bytes(pricing.formats[op.buffer])
         for step in op.steps if isinstance(op, DstSweep) else ():
             if isinstance(op, DstSweep) and isinstance(step, Contract):
-                height, width = subblock(*plan.shapes[op.buffer], subblock_area(op, dst_tiles))
                 a, b = (tile_bytes(pricing.formats[name]) for name in (step.a, step.b))
                 products += (count := made * plan.shapes[step.a][1])
-                touched += count * (a / width + b / height)
+                parts = subblocks(op, plan.shapes[op.buffer], dst_tiles)
+                fetched = sum(each.number * (each.shape[0] * a + each.shape[1] * b) for each in parts)
+                touched += count * fetched / prod(plan.shapes[op.buffer])
     passes = products * TILE**3 * PASSES[pricing.fidelity]
     return {f"{events.PASS} {Precision.Bf16}": passes, events.SRAM_READ: touched, events.CONFIGURED: 1}
 

@@ -9,7 +9,7 @@ from math import inf
 from typing import NamedTuple
 
 from meshloom.design.program import Loop, Op, Signal, Wait
-from meshloom.design.tensix_groups import DstSweep, Fill, FloatImmediate, Reduce, Retile, TileStep
+from meshloom.design.tensix_groups import DstSweep, Fill, FloatImmediate, Reduce, TileStep
 from meshloom.ir.precision import Precision
 from meshloom.mapping.tensix.groups.windows import Frame
 
@@ -61,10 +61,10 @@ class ProgramWriter:
     def pop(self, name: str) -> Op:
         return Signal(self._channel(name), "credit")
 
-    def fill(self, scope: LoopBody, op: DstSweep | Retile) -> None:
+    def fill(self, scope: LoopBody, op: DstSweep) -> None:
         scope.ops += [self.reserve(op.buffer), op, self.push(op.buffer)]
 
-    def fill_from(self, scope: LoopBody, source: str, op: DstSweep | Retile) -> None:
+    def fill_from(self, scope: LoopBody, source: str, op: DstSweep) -> None:
         """The operation uses up a slot of `source`."""
         scope.ops.append(self.wait(source))
         self.fill(scope, op)

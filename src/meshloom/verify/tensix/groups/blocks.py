@@ -144,8 +144,12 @@ class Dst:
                 return self._folded(op, block._replace(frame=frame), self._along(block, axis, IDENTITIES[op]))
 
     def _unpack(self, step: Unpack) -> TermBlock:
+        if step.mode == "tilize":
+            return self._tilized(step)
         block, shape = self._stored(step.buffer), self.space.shape(step.buffer)
-        if step.mode == "transpose":
+        if step.mode == "copy" and shape[0] == 1 and block.frame[0] == "all":
+            shape = self.shape[0], shape[1]
+        elif step.mode == "transpose":
             block, shape = TermBlock(block.term, block.at, block.frame[::-1]), shape[::-1]
         spread = step.mode == "element", step.mode in ("column", "element")
         for side, own, wanted, repeated in zip(block.frame, shape, self.shape, spread, strict=True):
@@ -156,6 +160,16 @@ class Dst:
                 block.term, block.at, ("all" if spread[0] else block.frame[0], "all" if spread[1] else block.frame[1])
             )
         return block
+
+    def _tilized(self, step: Unpack) -> TermBlock:
+        block, (rows, columns) = self.front(step.buffer), self.space.shape(step.buffer)
+        sides = rows, self.space.blocks[side] if isinstance(side := block.frame[1], int) else columns
+        require(
+            block.flat == (step.plane or columns * TILE) and sides == self.shape, f"tilizes '{step.buffer}' wrongly"
+        )
+        require(self.space.buffers[step.buffer].precision is Precision.Bf16, "tilizes a format that it cannot")
+        require(block.term not in self.symbols.bounds, f"rounds an integer in buffer '{step.buffer}'")
+        return TermBlock(block.term, block.at, block.frame)
 
     def _by_row(self, step: ByRow) -> TermBlock:
         block, row, shape = self._stored(step.a), self._stored(step.b), self.space.shape(step.a)

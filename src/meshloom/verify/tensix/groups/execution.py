@@ -6,7 +6,7 @@ from typing import NamedTuple
 from meshloom.design.access import Affine
 from meshloom.design.engines import EngineProgram
 from meshloom.design.program import Loop, Op, Signal, Wait, leaves
-from meshloom.design.tensix_groups import DstSweep, FloatImmediate, Retile
+from meshloom.design.tensix_groups import DstSweep, Fill, FloatImmediate, Vector
 from meshloom.ir.precision import Precision
 from meshloom.target.tensix import TILE
 from meshloom.verify.findings import Refuted, Undecided, require
@@ -63,27 +63,12 @@ class Engine:
                     (self._take if isinstance(op, Wait) else self._give)(port.buffer, op.side, loops)
                 case DstSweep():
                     self._sweep(op)
-                case Retile():
-                    self._retile(op)
                 case _:
                     raise Refuted(f"has a {type(op).__name__}, which a group's compute engine does not run")
 
-    def _retile(self, op: Retile) -> None:
-        block, source, (rows, columns) = self._front(op.source), *map(self.space.shape, (op.source, op.buffer))
-        if op.flatten:
-            fits = not block.flat and not op.plane and source == (rows, columns)
-        else:
-            sides = source[0], self.space.blocks[side] if isinstance(side := block.frame[1], int) else source[1]
-            fits = block.flat == (op.plane or source[1] * TILE) and sides == (rows, columns)
-        require(fits, f"retiles '{op.source}' wrongly")
-        formats = [self.space.buffers[each].precision for each in (op.source, op.buffer)]
-        known = formats[0] is Precision.Bf16 and formats[1].bits in ((16,) if op.flatten else (8, 16))
-        require(known, "retiles a format that it cannot")
-        self._pack(op.buffer, TermBlock(block.term, block.at, block.frame, flat=columns * TILE * op.flatten))
-
     def _loop(self, loop: Loop, loops: Nest) -> None:
         """What a loop carries is followed twice: first to learn which way round it lies, and then as it does."""
-        made = {op.buffer for op in leaves(loop.body) if isinstance(op, DstSweep | Retile)}
+        made = {op.buffer for op in leaves(loop.body) if isinstance(op, DstSweep)}
         require(not loop.guards or made.isdisjoint(self.owed), "may leave out a block of its results")
         before = self._occupied()
         carried = sorted(made.intersection(name for name, _ in before))
@@ -185,6 +170,14 @@ class Engine:
                 raise Refuted(f"adds to a slot of buffer '{op.buffer}' that holds nothing to add to")
             require(self.space.buffers[op.buffer].precision is Precision.Fp32, "adds up in less than fp32")
             block = together(symbols.apply("fadd", held.term, block.term), held, block)
+        bits = self.space.buffers[op.buffer].precision.bits
+        if op.tilizes:
+            plain = all(isinstance(step, Fill | Vector) or getattr(step, "mode", "") == "tilize" for step in op.steps)
+            require(plain and not op.flatten, "does more than element-wise work on what it tilizes")
+            require(bits in (8, 16), "tilizes into a format that it cannot")
+        if op.flatten:
+            require(bits == 16, "flattens into a format that it cannot")
+            block = TermBlock(block.term, block.at, block.frame, flat=self.space.shape(op.buffer)[1] * TILE)
         self._pack(op.buffer, block)
 
     def _pack(self, buffer: str, block: TermBlock) -> None:
