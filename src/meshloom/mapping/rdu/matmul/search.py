@@ -86,7 +86,8 @@ class Search:
         """What to say if nothing fits."""
         self._grids: dict[Dataflow, CandidateTable] = {}
         self._waiting: dict[Dataflow, CandidateTable] = {}
-        """Grids that are too slow to be worth fitting yet. Until one is `rated`, its rough time is only a bound."""
+        """Grids that are too slow to be worth fitting yet. Until one is `rated`, its rough time is only a bound.
+        Once it is admitted, that is infinite."""
         chosen = problem.options.dataflow
         for dataflow in [chosen] if chosen else dict.fromkeys([Dataflow.Reduction, *problem.target.dataflows]):
             if grids := all_grids(problem, dataflow):
@@ -105,11 +106,11 @@ class Search:
     def _admit(self, limit: float) -> None:
         """Fits the waiting grids whose rough time is under `limit`."""
         problem = self.problem
-        for dataflow, waiting in list(self._waiting.items()):
+        for dataflow, waiting in self._waiting.items():
             if len(rows := np.flatnonzero((waiting.rated == 0) & (waiting.rough < 2 * limit))):
                 waiting.rough[rows], waiting.rated[rows] = grid_cycles(problem, waiting[rows]), 1
             if grids := waiting[near := waiting.rough < limit]:
-                self._waiting[dataflow] = waiting[~near]
+                waiting.rough[near] = np.inf
                 grids = blockings.with_drains(problem, dataflow, grids)
                 grids = self._fitting(grids, unit_needs(problem, schedules(dataflow, grids)))
                 for miss in self._misses:
