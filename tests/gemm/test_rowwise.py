@@ -1,5 +1,7 @@
 """Products and row reductions as the regions of one phase."""
 
+from itertools import islice
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -10,11 +12,14 @@ from support.trials import outcome
 from meshloom.cost.regions import RegionTime, makespan
 from meshloom.cost.rowwise import estimate
 from meshloom.design import storage
+from meshloom.design.access import Access
 from meshloom.design.blocks import RowFold
 from meshloom.design.cells import Cell, Immediate
 from meshloom.errors import Refused
 from meshloom.ir.function import Apply, Const
+from meshloom.ir.layout import strided
 from meshloom.ir.workload import Options
+from meshloom.mapping.rdu.home_sites import central_memories
 from meshloom.mapping.rdu.rowwise import map_rowwise, steps_of
 from meshloom.pipeline.flow import reported
 from meshloom.target.load import load_target
@@ -170,3 +175,43 @@ def test_the_slowest_region_sets_the_pace():
     regions = [RegionTime(level, tile, 10 * tile, tile, 5) for level, tile in enumerate((3, 8, 2))]
     assert makespan(regions) == 3 + 80 + 2 + 15
     assert makespan([*regions[:2], regions[2]._replace(ready=200)]) == 225
+
+
+def packed_attention():
+    """Queries, keys and values are parts of one tensor."""
+    notation = Notation(h=2, i=48, j=48, d=16)
+    notation.shapes["x"] = (48, 96)
+
+    def part(number, strides):
+        return replace(strided("x", (2, 48, 48, 16) if number < 2 else (2, 48, 16, 48), strides), offset=32 * number)
+
+    notation.product("ts:hij", part(0, (16, 96, 0, 1)), part(1, (16, 0, 96, 1)), "d")
+    return notation.product("y:hid", softmax(notation, "ts:hij", "hij"), part(2, (16, 0, 1, 96)), "j").graph()
+
+
+@pytest.mark.parametrize(
+    ("graph", "homes"),
+    [
+        (attention(100, 32, 3), {"q": 1, "k": 1, "v": 2, "y": 1}),
+        (attention(64, 16, 4, mask="given"), {"mask": 2, "y": 3}),
+        (packed_attention(), {"x": 4, "y": 2}),
+        (perceptron(), {"x": 2, "b1": 1}),
+    ],
+    ids=["attention", "masked", "packed", "perceptron"],
+)
+def test_its_tensors_may_be_in_homes(graph, homes):
+    free = iter(central_memories(PLASTICINE))
+    sites = {name: tuple(islice(free, units)) for name, units in homes.items()}
+    design = map_rowwise(graph, PLASTICINE, Options(tier=dict.fromkeys(homes, "sram"), sites=sites))
+    assert certify(design).rechecked, certify(design).failures
+    done, model = simulated(design), estimate(design)
+    assert model.dram_bytes == done.dram_bytes < estimate(map_rowwise(graph, PLASTICINE, Options())).dram_bytes
+    assert model.lower_bound_cycles <= done.cycles == pytest.approx(model.modeled_cycles, rel=0.1)
+
+
+def test_teams_that_store_to_one_home_must_take_turns():
+    design = map_rowwise(attention(100, 32, 3), PLASTICINE, Options(tier={"y": "sram"}))
+    for path, record in list(walk(design)):
+        if isinstance(record, Access) and record.units:
+            design = put(design, (*path, "units"), ())
+    assert "over its 16 banks" in " ".join(certify(design).failures)

@@ -1,6 +1,6 @@
 """A rough time for a fused group on an RDU, before it has a design: what decides which designs are worth making."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from math import ceil, log2, prod
 
@@ -12,6 +12,14 @@ BRIEF = 4
 """A stream that takes under so many DRAM latencies gains little from being cut up."""
 SLACK = 2
 """Streams idle while a design fills and drains, so they should be so many times faster than the rest of it."""
+
+
+def is_pipeline(group: Graph) -> bool:
+    """Whether it has a product, and either another reduction or element-wise work on floats before it."""
+    if not group.macs or sum(bool(node.combiner) for node in group.operations) > 1:
+        return bool(group.macs)
+    first, tensors = group.nodes[0], group.tensors_by_name
+    return not first.macs and all(tensors[name].precision.is_float for name in first.sources)
 
 
 class GroupRoofline:
@@ -31,10 +39,15 @@ class GroupRoofline:
                 self.dram_cycles[tensor.name] += words * tensor.precision.bytes / rate
         self._ports = {name: max(ways[name, False], ways[name, True]) for name in tensors}
         self._compute, self.least = lower_bound(group, target, on_chip=tensors), lower_bound(group, target)
-        self._latency = target.dram.read_latency
+        self._latency, self.is_pipeline = target.dram.read_latency, is_pipeline(group)
+        """A pipeline deals its rows out in rotation, so its streams take turns at the whole of a home."""
+        self.least_units = Counter(layout.tensor for layout, _ in streams if self.is_pipeline)
+        """Each of those needs a unit's output."""
 
     def streams(self, activations: Collection[str]) -> int:
         """How many streams these tensors would need in their homes, for none of them to hold the group up."""
+        if self.is_pipeline:
+            return 1
         others = sum(cycles for name, cycles in self.dram_cycles.items() if name not in activations)
         busiest = max(map(self._ports.__getitem__, activations), default=0)
         return ceil(busiest / max(self._compute / SLACK, others / SLACK, BRIEF * self._latency))
@@ -42,6 +55,7 @@ class GroupRoofline:
     def cycles(self, on_chip: Mapping[str, int] = {}) -> float:
         """`on_chip` has the streams of each home. Each stream from or to DRAM may have to be waited for, and a
         schedule loses freedom each time that the streams of a home double."""
+        on_chip = dict.fromkeys(on_chip, 1) if self.is_pipeline else on_chip
         dram = [cycles for name, cycles in self.dram_cycles.items() if name not in on_chip]
         ports = (self._ports[name] / streams for name, streams in on_chip.items())
         sharing = sum(log2(streams) for streams in on_chip.values())

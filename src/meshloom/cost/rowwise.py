@@ -52,9 +52,14 @@ class _RowwiseModel:
         self.wiring = wiring_of(self.phase, target.graph)
         self.tensors = design.tensors_by_name
         self.buffers = {buffer.name: buffer for buffer in self.phase.buffers}
-        drams = {name: target.drams[self.tensors[each.tensor].tier] for name, each in self.phase.windows.items()}
-        self._reach = {name: x.write_latency if name.startswith("out") else x.read_latency for name, x in drams.items()}
-        self._reach |= {name: (target.pmu.stages + 2) * len(x.units) - 2 for name, x in self.buffers.items()}
+        self._reach = {name: (target.pmu.stages + 2) * len(x.units) - 2 for name, x in self.buffers.items()}
+        for name, layout in self.phase.windows.items():
+            dram, writing = target.drams.get(self.tensors[layout.tensor].tier), name.startswith("out")
+            if dram:
+                self._reach[name] = dram.write_latency if writing else dram.read_latency
+            else:
+                self._reach[name] = 1 if writing else self._reach[layout.tensor]
+        self._streams = Counter(name for stage in self.phase.stages for name in self._tensors_of(stage))
         self.work = [self._work(stage) for stage in self.phase.stages]
         self.dram_cycles = sum(each.dram[1] for each in self.work)
         self._loads = [each for each, stage in zip(self.work, self.phase.stages, strict=True) if not stage.level]
@@ -66,6 +71,11 @@ class _RowwiseModel:
             makespan(self.regions), self.dram_cycles + target.dram.write_latency
         )
 
+    def _tensors_of(self, stage: Stage) -> set[str]:
+        moves = (op for _, ops in _bodies(stage.program, {}) for op in ops if isinstance(op, Move))
+        windows = (self.phase.windows.get(access.box.memory) for op in moves for access in (*op.reads, *op.writes))
+        return {layout.tensor for layout in windows if layout}
+
     def _work(self, stage: Stage) -> _StageWork:
         counts, cycles, latency, shared, size = [], [], 0, [], 0
         for loops, ops in _bodies(stage.program, {}):
@@ -73,8 +83,12 @@ class _RowwiseModel:
             for op in ops:
                 busy = self._product(op) if isinstance(op, Product) else self._move(op)
                 for access in (*op.reads, *op.writes) if isinstance(op, Move) else ():
-                    if layout := self.phase.windows.get(access.box.memory):
-                        tensor = self.tensors[layout.tensor]
+                    if not (layout := self.phase.windows.get(access.box.memory)):
+                        continue
+                    if (tensor := self.tensors[layout.tensor]).tier == "sram":  # its streams take turns
+                        vectors = box_bursts(layout, access.box, loops, self.target.bank_words(tensor.precision))
+                        busy = max(busy * (stage.level > 0), vectors / blocks * self._streams[tensor.name], 1)
+                    else:
                         burst = self.target.drams[tensor.tier].burst_bytes
                         moved = burst * box_bursts(layout, access.box, loops, int(burst / tensor.precision.bytes))
                         busy = max(busy * (stage.level > 0), moved / blocks / self.target.ag.bytes_per_cycle, 1)
@@ -158,6 +172,8 @@ class _RowwiseModel:
     def _fetched(self, load: _StageWork, credits: int) -> tuple[float, float]:
         """When a load's first block has left the DRAM, and its last. Streams share alike, and one that waits for
         credits ends with the rest."""
+        if not load.dram_bytes:
+            return load.cycles[0], load.total
         beside_first = (min(x.dram[1], x.dram[0] * min(n, load.cycles[0] / x.cycles[0])) for x, n in self._credited)
         first = max(load.cycles[0], sum(beside_first))
         waits = credits < sum(load.counts) == self._tiles
@@ -175,7 +191,8 @@ class _RowwiseModel:
         """The steps' time where the DRAM holds them up for part of the run only: while second factors come in, or in
         the segments that have little to work out. It is 0 if there is no such part."""
         work = self.work
-        kept = [(x.dram[1] - x.dram[0], x.total - x.cycles[0]) for x in self._loads if sum(x.counts) < self._tiles]
+        fetched = (each for each in self._loads if each.dram_bytes and sum(each.counts) < self._tiles)
+        kept = [(each.dram[1] - each.dram[0], each.total - each.cycles[0]) for each in fetched]
         lost = crowding(busiest, [x.dram[1] for x in work if sum(x.counts) == self._tiles and x.dram[1]], kept)
         if lost:
             # The steps go on with what the busiest stream brought while they waited for their first operands.
@@ -236,7 +253,7 @@ def estimate(design: Design) -> Estimate:
         dram_bytes=sum(each.dram_bytes for each in work),
         dram_cycles=dram_cycles,
         modeled_cycles=cycles,
-        lower_bound_cycles=lower_bound(graph, target),
+        lower_bound_cycles=lower_bound(graph, target, [each.name for each in design.tensors if each.tier == "sram"]),
         bound="dram" if dram_cycles > fill + iterations else "compute",
         limit=limit,
         limited_by=limited_by,

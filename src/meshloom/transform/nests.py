@@ -51,9 +51,12 @@ def _same_point(writer: Operation, layout: Layout) -> bool:
     )
 
 
-def aligned(nest: Sequence[Operation], operation: Operation, ordered: bool) -> list[Operation] | None:
+def aligned(
+    nest: Sequence[Operation], operation: Operation, ordered: bool, may_permute: bool = False
+) -> list[Operation] | None:
     """The nest and then the operation, on common iterators, so that it reads their value at the point where that is
-    made. None if there are no such iterators. All have been normalised."""
+    made. None if there are no such iterators. All have been normalised. An element-wise nest that `may_permute` takes
+    the order that a reduction needs, as for the windows of a pool."""
     makers = {each.result.tensor: each for each in nest}
     links = [(makers[read.layout.tensor], read) for read in operation.reads if read.layout.tensor in makers]
     if not links:
@@ -62,6 +65,9 @@ def aligned(nest: Sequence[Operation], operation: Operation, ordered: bool) -> l
     if (pairs := _matched(maker, read)) is None:
         return None
     pairs.sort(key=lambda pair: (pair[0].axis, -pair[0].weight))
+    permutes = may_permute and not any(each.combiner or each.sizes != maker.sizes for each in nest)
+    if permutes:
+        pairs.sort(key=lambda pair: operation.iterators[pair[1].axis] != "parallel")
     still = [IteratorPiece(digit.size, axis) for axis, (digit,) in enumerate(read.layout.axes) if not digit.stride]
     pieces = [*(own for _, own in pairs), *still]
     summed = [(piece.axis, -piece.weight) for piece in pieces if operation.iterators[piece.axis] != "parallel"]
@@ -70,7 +76,7 @@ def aligned(nest: Sequence[Operation], operation: Operation, ordered: bool) -> l
     if ordered and summed != sorted(summed):
         return None
     finer = [theirs for theirs, _ in pairs]
-    if len(finer) > rank(maker):
+    if len(finer) > rank(maker) or permutes:
         nest = [reindexed(each, list(_refined(each, maker, finer))) for each in nest]
     return [*nest, reindexed(operation, pieces)]
 

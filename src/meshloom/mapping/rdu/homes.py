@@ -35,6 +35,7 @@ class Homes:
         self._waiting: dict[tuple[str, bool], list[tuple[list[int], list[int], list[int]]]] = {}
         """For each stream that is yet to come, the units before its own, its own, and those after them."""
         self._links: dict[tuple[int, int], str] = {}
+        self._crowded: set[tuple[str, bool]] = set()
 
     def buffer(self, tensor: Tensor) -> Buffer:
         """That of a tensor whose tier is sram, on the sites that the options give it."""
@@ -67,6 +68,15 @@ class Homes:
             for (low, high), (first, following) in zip(touched, pairwise([*firsts, len(units)]), strict=True)
         ]
 
+    def overlap(self, tensor: Tensor, writing: bool, streams: int) -> None:
+        """Shares a home among so many streams that come next, each of which may touch all of it. One that reads needs
+        a unit's output to itself, and one that writes an input on every unit."""
+        if streams > 1 and writing:
+            self._waiting[tensor.name, True] = [([], list(self.buffer(tensor).units), [])] * streams
+            self._crowded.add((tensor.name, True))
+        elif streams > 1:
+            self.spread(tensor, False, [range(tensor.size)] * streams)
+
     def end(self, tensor: Tensor, name: str, writing: bool) -> MemoryEnd:
         """A new address generator called `name`, or the next stream's part of the tensor's home."""
         if tensor.tier != "sram":
@@ -78,7 +88,8 @@ class Homes:
         if not writing:
             links = [*pairwise([*before, *own]), *pairwise([*reversed(after), own[-1]])]
             self._links |= dict.fromkeys(links, tensor.name)
-        return MemoryEnd((*before, *reversed(after), *own), tuple(own) != home)
+        shared = tuple(own) != home or (tensor.name, writing) in self._crowded
+        return MemoryEnd((*before, *reversed(after), *own), shared)
 
     def link(self) -> None:
         """Adds the nets from unit to unit, once every stream has its own."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from meshloom.cost.estimate import Estimate
+from meshloom.cost.group_roofline import is_pipeline
 from meshloom.design.design import Design
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.errors import Refused
@@ -72,7 +73,7 @@ class RduFamily(Family[Rdu]):
         return declines(group, self.target) if group.nodes[0].macs else ""
 
     def joins(self, group: Graph) -> str:
-        if not group.macs or sum(bool(node.combiner) for node in group.operations) < 2:
+        if not is_pipeline(group):
             return "only a product with other products or reductions along its rows is streamed"
         from meshloom.mapping.rdu.rowwise import steps_of
 

@@ -1,6 +1,7 @@
 """A graph on one target: fuse its operations, give each group a form, place the tensors, and map each distinct call."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from math import inf
 from typing import Any, NamedTuple
@@ -15,17 +16,19 @@ from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import family
-from meshloom.pipeline.graphs.forms import GroupForm, variants
+from meshloom.pipeline.graphs.forms import GroupForm, is_read_twice, needs_split, variants
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.precedent import Precedent
-from meshloom.pipeline.graphs.residency import joining_may_pay, resident, takes_homes
+from meshloom.pipeline.graphs.residency import joining_may_pay, resident
 from meshloom.pipeline.graphs.sharing import Sharing
 from meshloom.pipeline.graphs.tiers import dram_tiers
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
+from meshloom.transform.common_values import common_values
 from meshloom.transform.fusion import fuse
 from meshloom.transform.in_place import in_place
 from meshloom.transform.lowering import lower, lowered
+from meshloom.transform.recomputing import second_passes
 from meshloom.transform.scaling import move_scales
 from meshloom.transform.staging import stage
 
@@ -108,7 +111,6 @@ class _GraphMapper:
             if step := transformation(graph):
                 self.prepared.append(step)
                 graph = self.prepared[-1].graph
-        self.graph = graph
         self.for_products = replace(options, tier={}, sites={}, no_fuse=False, chips=1, pipeline=1)
         general = Options(**{name: getattr(options, name) for name in GENERAL_OPTIONS})
         self.for_others = general if graph.macs else self.for_products
@@ -118,12 +120,23 @@ class _GraphMapper:
         self.is_model = is_model and isinstance(target, Rdu) and self.is_free and not alone and not options.reserved
         if self.is_model and isinstance(target, Rdu):
             self.sharing = sharing if (sharing := Sharing(target, mapper, mapper.args)).mappers else None
+        self.second: Container[int] = ()
+        if self.is_model and (common := common_values(graph)):
+            self.prepared.append(common)
+            graph = common.graph
+        is_long = partial(is_read_twice, graph.tensors_by_name, target)
+        if self.is_model and not self.ordered and (passes := second_passes(graph, is_long)):
+            self.prepared.append(passes)
+            graph, self.second = passes.graph, set(map(int, passes.witness["second"]))
+        self.graph = graph
         self.suspects: set[tuple[int, ...]] = set()
         """The sizes of the first operations of groups that the mapper has refused."""
 
     def mapped(self) -> MappedGraph:
         """A group that its mapper refuses is cut back until it fits, which changes what can stay on chip."""
-        fused = fuse(self.graph, self._declines, self._joins, self.ordered, self.options.no_fuse, self._is_short)
+        fused = fuse(
+            self.graph, self._declines, self._joins, self.ordered, self.options.no_fuse, self._is_short, self.second
+        )
         rewrites = [fused.rewrite]
         if placed := self.chip.place(rewrites[-1].graph, self.options):
             rewrites.append(placed)
@@ -157,7 +170,8 @@ class _GraphMapper:
         """A home is given up as a whole, so tensors share one only where no call is likely to object."""
         calls = groups.calls
         short = self._short_calls(calls)
-        willing = [takes_homes(call) and at not in short for at, call in enumerate(calls)]
+        folds = [sum(bool(each.combiner) for each in getattr(call.callee, "operations", ())) for call in calls]
+        willing = [count < 2 and at not in short for at, count in enumerate(folds)]
         return in_place(groups, lambda span: all(willing[span.start : span.stop]))
 
     def _short_calls(self, groups: Sequence[Call]) -> set[int]:
@@ -215,6 +229,9 @@ class _GraphMapper:
         groups = {id(call.callee): call.callee for call in graph.calls if isinstance(call.callee, Graph)}
         offered = {key: variants(group, self.target) for key, group in groups.items()}
         chosen, free = {key: each[0] for key, each in offered.items()}, self.is_free and not self.ordered
+        if self.is_model and free:
+            for key in [key for key, each in offered.items() if needs_split(each, self.target)]:
+                chosen[key] = offered.pop(key)[-1]
         contested = (key for key, each in offered.items() if len(each) > 1 and free)
         offered = {key: self._open(offered[key]) for key in contested if not self.chip.declines(groups[key])}
         rivals = {key: list(map(self._alone, each)) for key, each in offered.items()}

@@ -1,12 +1,16 @@
 """The ways in which a fused group may run on a chip, for the model to choose among."""
 
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
-from meshloom.ir.graph import Graph
+from meshloom.ir.graph import Graph, Operation
+from meshloom.ir.tensor import Tensor
 from meshloom.pipeline.families import family
+from meshloom.pipeline.graphs.residency import SRAM_SHARE
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
+from meshloom.transform.iterators import rank
 from meshloom.transform.lowering import CalleeForm
 from meshloom.transform.nests import rows_and_columns
 from meshloom.transform.splitting import by_lines, split
@@ -32,6 +36,26 @@ def variants(group: Graph, target: AnyTarget) -> list[GroupForm]:
     if isinstance(target, Rdu) and found[0].form == "loops" and (chunk := _chunk(group, target)):
         found += [GroupForm(spread, "loops")] if (spread := split(group, chunk)) else []
     return found
+
+
+def is_read_twice(tensors: Mapping[str, Tensor], target: AnyTarget, operation: Operation) -> bool:
+    """Whether it is a reduction that will be split, of a tensor that cannot stay on the chip beside another like it."""
+    if not isinstance(target, Rdu) or operation.is_contraction or operation.fold_size <= CHUNKS[-1]:
+        return False
+    return 2 * max((tensors[name].bytes for name in operation.sources), default=0) > SRAM_SHARE * target.sram_bytes
+
+
+def needs_split(offered: Sequence[GroupForm], target: AnyTarget) -> bool:
+    """Whether a reduction's tensors may stay on the chip, where only its split variant is quick: its rows are
+    interleaved, so the instances of the whole one would each need all of a home."""
+    group = offered[0].group
+    if not isinstance(target, Rdu) or group.macs or len(offered) == 1:
+        return False
+    first = next(each for each in group.operations if "reduce" in each.iterators)
+    steps = [abs(digit.stride) for (digit,) in first.reads[0].layout.axes] if first.reads else []
+    size = sum(tensor.bytes for tensor in group.tensors if tensor.role != "temporary")
+    interleaved = 0 < max(steps[: rank(first)], default=0) < max(steps[rank(first) :], default=0)
+    return interleaved and size <= SRAM_SHARE * target.sram_bytes
 
 
 def _chunk(group: Graph, target: Rdu) -> int:

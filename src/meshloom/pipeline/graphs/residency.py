@@ -72,13 +72,15 @@ def resident(
             asked.append(home._replace(sites=sites or strip_sites(strips, set(free), home.units)))
             free = [site for site in free if site not in asked[-1].sites]
         elif not tier and roles[home.tensor] == "temporary" and len(home.operands) > 1:
-            candidates += [home] * all(at not in homeless and takes_homes(plain[at].call) for at in home.operands)
+            unwilling = (at in homeless or isinstance(plain[at].call.callee, Collective) for at in home.operands)
+            candidates += [home] * (not any(unwilling))
     plain, free = _keeping(plain, asked), free[: max(0, len(free) - int((1 - SRAM_SHARE) * target.pmus))]
     callees = {id(call.callee): call.callee for call in groups if isinstance(call.callee, Graph)}
     known = {key: GroupRoofline(group, target) for key, group in callees.items()} if candidates else {}
     rooflines = [known.get(id(call.callee)) for call in groups]
     homes = list(_sited(_promising(candidates, groups, rooflines, len(free), target), groups, free, strips))
-    return _paying(homes, plain, [each.least if each else 0 for each in rooflines], mapper)
+    pipelines = {number for number, each in enumerate(rooflines) if each and each.is_pipeline}
+    return _paying(homes, plain, [each.least if each else 0 for each in rooflines], pipelines, mapper)
 
 
 def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> bool:
@@ -95,6 +97,9 @@ def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> boo
             )
         )
 
+    handed = sum(tensor.bytes for tensor in apart[0].tensors if tensor.goes_out)
+    if sum(bool(each.combiner) for each in together.operations) < 2 and 2 * handed <= SRAM_SHARE * target.sram_bytes:
+        return False  # element-wise work before a lone product is not worth the product's better schedules
     alone = sum(map(best, apart)) + (len(apart) - 1) * target.reconfigure_cycles
     return JOIN_GAIN * GroupRoofline(together, target).cycles() <= alone
 
@@ -103,14 +108,9 @@ def _most_streams(target: Rdu) -> int:
     return 1 << max(0, int(STREAM_SHARE * target.pmus).bit_length() - 1)
 
 
-def takes_homes(call: Call) -> bool:
-    """Groups that were joined deal their rows out in rotation, so each of their streams would need the whole home."""
-    if isinstance(call.callee, Graph):
-        return sum(bool(node.combiner) for node in call.callee.operations) < 2
-    return not isinstance(call.callee, Collective)
-
-
-def _paying(homes: list[Home], plain: list[PartRequest], least: list[float], mapper: PartMapper) -> list[PartRequest]:
+def _paying(
+    homes: list[Home], plain: list[PartRequest], least: list[float], pipelines: Container[int], mapper: PartMapper
+) -> list[PartRequest]:
     """The requests with those homes that make the whole no slower. Schedules weed the homes out, so that few designs
     are made in vain. `least` is a bound on each call's cycles with no home; where that leaves a doubt, the call is
     scheduled with none, and mapped too if routing has cost it time."""
@@ -125,7 +125,7 @@ def _paying(homes: list[Home], plain: list[PartRequest], least: list[float], map
         for number in spanned:
             cycles[number] = mapper.cycles([tried[number]]) if placed else mapper.hoped_cycles(tried[number])
         while losing := _losing(
-            homes, [now if now == inf else now - was for now, was in zip(cycles, least, strict=True)]
+            homes, [now if now == inf else now - was for now, was in zip(cycles, least, strict=True)], pipelines
         ):
             doubtful = {number for home in homes if home.tensor in losing for number in home.span} - scheduled
             narrowed = {
@@ -185,21 +185,26 @@ def _promising(
         own = (operand for operand, name in groups[number].bindings.items() if name == tensor)
         return sum(roofline.dram_cycles[operand] for operand in own) if (roofline := rooflines[number]) else 0
 
+    def least_units(number: int, tensor: str) -> int:
+        own = (operand for operand, name in groups[number].bindings.items() if name == tensor)
+        return sum(roofline.least_units[operand] for operand in own) if (roofline := rooflines[number]) else 1
+
     def streams(number: int) -> int:
         own = [operand for operand, name in groups[number].bindings.items() if name in activations]
         return roofline.streams(own) if (roofline := rooflines[number]) else 1
 
     for home in sorted(candidates, key=lambda home: -len(home.operands) / len(home.span)):
         wanted = min(2 ** (max(1, *map(streams, home.operands)) - 1).bit_length(), most)
-        units = next(units for units in count(home.units) if share_evenly(wanted, units))
+        least = max(home.units, *(least_units(at, home.tensor) for at in home.operands))
+        units = next(units for units in count(least) if share_evenly(wanted, units))
         spare = room - max(taken[home.span.start : home.span.stop])
-        if (units := units if units <= spare else home.units) > spare:
+        if (units := units if units <= spare else least) > spare:
             continue
         before, after = (
             sum(cycles(at, also) for at in home.operands) for also in ({}, {home.tensor: min(units, wanted)})
         )
         spared = sum(traffic(at, home.tensor) for at in home.operands)
-        if after <= before and before - after + TRAFFIC_WEIGHT * spared >= HOME_GAIN * before:
+        if after <= (1 + HOME_GAIN) * before and before - after + TRAFFIC_WEIGHT * spared >= HOME_GAIN * before:
             found.append(home._replace(units=units))
             for number in home.span:
                 taken[number] += units
@@ -220,16 +225,19 @@ def _sited(homes: Sequence[Home], groups: Sequence[Call], free: Sequence[int], s
         yield home._replace(sites=sites)
 
 
-def _losing(homes: Sequence[Home], changes: Sequence[float]) -> dict[str, float]:
+def _losing(homes: Sequence[Home], changes: Sequence[float], pipelines: Container[int]) -> dict[str, float]:
     """The tensors that cost more than they save, with the difference. `changes` are each call's cycles with all the
     homes, less those with none. A saving is shared among the call's operands and a loss among all that it must leave
-    room for, each by its units. Of the homes under which a call is refused, the largest of its operands goes first."""
+    room for, each by its units. Of the homes under which a call is refused, the largest of its operands goes first.
+    A pipeline's result takes all the blame, since a home for it limits the teams."""
     balance, present = dict.fromkeys((home.tensor for home in homes), 0.0), defaultdict[int, list[Home]](list)
     for home in homes:
         for number in home.span:
             present[number].append(home)
     for number, near in present.items():
         used = [home for home in near if number in home.operands]
+        if number in pipelines and changes[number] > 0 and (made := [x for x in used if x.span.start == number]):
+            used = near = made
         if changes[number] == inf:
             balance[max(used or near, key=lambda home: home.units).tensor] = inf
             continue

@@ -5,7 +5,7 @@ with its element-wise epilogue; or element-wise work and reductions over the sam
 A product of one row counts as such a reduction after the decoding of its quantised weights.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from math import prod
 
 from msgspec.structs import replace
@@ -24,9 +24,18 @@ NestOrReason = list[Operation] | str
 
 
 class Grouping:
+    """The nodes whose numbers are `second` are the second pass of a reduction, and stay out of its group."""
+
     def __init__(
-        self, graph: Graph, callees: Callees, declines: Callable[[Graph], str], ordered: bool, by_operator: bool
+        self,
+        graph: Graph,
+        callees: Callees,
+        declines: Callable[[Graph], str],
+        ordered: bool,
+        by_operator: bool,
+        second: Container[int] = (),
     ) -> None:
+        self.second = second
         self.callees, self.declines, self.ordered, self.by_operator = callees, declines, ordered, by_operator
         self.nodes = [normalised(each, ordered) if isinstance(each, Operation) else each for each in graph.nodes]
         self._barred: dict[tuple[int, int], str] = {}
@@ -129,11 +138,13 @@ class Grouping:
             last, nest = self.nodes[group[-1]], self._nest(group[:-1]) if len(group) > 1 else []
             if isinstance(last, Call) or isinstance(nest, str):
                 self._nests[group] = "a loop that is no regular operation runs alone"
+            elif group[-1] in self.second and group[0] not in self.second:
+                self._nests[group] = "its rows do not fit the chip, so they are read twice"
             else:
-                self._nests[group] = self._joined(nest, last) if nest else [last]
+                self._nests[group] = self._joined(nest, last, group[0] in self.second) if nest else [last]
         return self._nests[group]
 
-    def _joined(self, nest: list[Operation], operation: Operation) -> NestOrReason:
+    def _joined(self, nest: list[Operation], operation: Operation, may_permute: bool) -> NestOrReason:
         first, tensors = nest[0], self.callees.tensors
         if operation.is_contraction and not _decodes(nest, operation, tensors):
             return "a product reads stored operands"
@@ -147,7 +158,7 @@ class Grouping:
             return "a product's epilogue is element-wise"
         if any(each.result.tensor in operation.sources and narrows(each, tensors) for each in nest):
             return "a cast is done by storing its result"
-        joined = aligned(nest, operation, self.ordered) or side_by_side(nest, operation)
+        joined = aligned(nest, operation, self.ordered, may_permute) or side_by_side(nest, operation)
         if not joined or not shares_nest(joined[:-1], joined[-1], tensors):
             return "it does not read each value just where that is made"
         return joined if _repeats_nothing(joined[:-1], joined[-1]) else "its loops are not those of the group"

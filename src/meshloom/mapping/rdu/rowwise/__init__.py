@@ -17,6 +17,7 @@ from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.capacity import check_dram, free_sites
 from meshloom.mapping.rdu.group import group_of
+from meshloom.mapping.rdu.home_sites import with_sites
 from meshloom.mapping.rdu.layout import lay_out
 from meshloom.mapping.rdu.rowwise.build import RowBuilder
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
@@ -37,11 +38,13 @@ _PINS = ("tile", "tile_k", "par", "lanes", "dataflow", "ordered_floats")
 
 def map_rowwise(graph: Graph, target: Rdu, options: Options) -> Design:
     tensors, variants = _variants(graph, target, options)
-    return Design(FORMAT, graph, target, options, tensors, (_routed(variants, target, options),))
+    phase = _routed(variants, target, with_sites(options, tensors, target))
+    return Design(FORMAT, graph, target, options, tensors, (phase,))
 
 
 def unplaced_cycles(graph: Graph, target: Rdu, options: Options) -> float | None:
-    plan = _best_plan(_variants(graph, target, options)[1], *_free_units(target, options), options)
+    variants = _variants(graph, target, options)[1]
+    plan = _best_plan(variants, *_free_units(variants[0], options), options)
     return rough_cycles(plan) if plan else None
 
 
@@ -52,16 +55,16 @@ def _variants(graph: Graph, target: Rdu, options: Options) -> tuple[tuple[Tensor
     if pinned := [name for name in _PINS if getattr(options, name)]:
         raise steps.refusal(f"{flag_of(pinned[0])} is for one product or one loop")
     tensors = tuple(replace(each, tier=options.tier.get(each.name, target.tiers[0])) for each in steps.group.tensors)
-    if on_chip := [tensor.name for tensor in tensors if tensor.tier == "sram"]:
-        raise steps.refusal(f"{on_chip[0]} is in SRAM, and each team has its own streams")
     check_dram(graph.name, tensors, target)
-    variants = [steps]
-    if len((holding := Steps(steps.group, target, target.sram_bytes)).held) > len(steps.held):
+    sites = with_sites(options, tensors, target).sites
+    homes = {each.name: len(sites[each.name]) for each in tensors if each.tier == "sram"}
+    variants = [Steps(steps.group, target, homes) if homes else steps]
+    if len((holding := Steps(steps.group, target, homes, target.sram_bytes)).held) > len(steps.held):
         variants.append(holding)
     if MaskedAxis(steps).shortened and (order := _rising_order(steps)):
-        variants.append(Steps(group_of(graph, order), target))
+        variants.append(Steps(group_of(graph, order), target, homes))
     if any(link.maker and LONG_ROW * link.user.width > target.pmu.bytes for link in steps.links):
-        variants += [Steps(each.group, target, narrow=True) for each in variants if each is not holding]
+        variants += [Steps(each.group, target, homes, narrow=True) for each in variants if each is not holding]
     return tensors, variants
 
 
@@ -83,8 +86,9 @@ def _rising_order(steps: Steps) -> tuple[Digit, ...]:
     return ()
 
 
-def _free_units(target: Rdu, options: Options) -> tuple[int, int]:
-    return free_sites(target, options, "pcu"), free_sites(target, options, "pmu")
+def _free_units(steps: Steps, options: Options) -> tuple[int, int]:
+    pcus, pmus = (free_sites(steps.target, options, kind) for kind in ("pcu", "pmu"))
+    return pcus, pmus - sum(steps.homes.values())
 
 
 def _best_plan(variants: list[Steps], pcus: int, pmus: int, options: Options) -> RowPlan | None:
@@ -101,7 +105,7 @@ def _first_choice(steps: Steps, pcus: int, pmus: int, minimize: str) -> list[Row
 
 def _routed(variants: list[Steps], target: Rdu, options: Options) -> Phase:
     """After each miss, the next plan has fewer compute units."""
-    pcus, pmus = _free_units(target, options)
+    pcus, pmus = _free_units(variants[0], options)
     failure: Refused = variants[0].refusal("a block of them and the second factors do not fit the chip's units")
     narrowed = ""
     for _ in range(MAX_TRIES):
@@ -117,7 +121,7 @@ def _routed(variants: list[Steps], target: Rdu, options: Options) -> Phase:
 
 
 def _laid_out(plan: RowPlan, target: Rdu, options: Options) -> Phase:
-    builder = RowBuilder(plan)
+    builder = RowBuilder(plan, options)
     phase = builder.build()
     start = grid_start(phase.units, phase.nets, target.graph, builder.grid, options.reserved)
     try:

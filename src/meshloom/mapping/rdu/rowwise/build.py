@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from itertools import chain, product
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from meshloom.design.access import Access, Affine, Box, Pin, affine
 from meshloom.design.blocks import Move, Multiplier, Product
 from meshloom.design.design import Buffer, Phase
@@ -14,10 +16,10 @@ from meshloom.design.region import Schedule, StreamSchedule
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
-from meshloom.ir.workload import Dataflow
+from meshloom.ir.workload import Dataflow, Options
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.held import HeldOperand, Reader
-from meshloom.mapping.rdu.homes import MemoryEnd
+from meshloom.mapping.rdu.homes import Homes, MemoryEnd
 from meshloom.mapping.rdu.rowwise.plan import RowPlan, Segment
 from meshloom.mapping.rdu.rowwise.steps import Link, RowProduct, RowSweep
 
@@ -45,7 +47,7 @@ class _Handover(NamedTuple):
 class RowBuilder:
     """`grid` has each compute unit by its team and its place in it."""
 
-    def __init__(self, plan: RowPlan) -> None:
+    def __init__(self, plan: RowPlan, options: Options) -> None:
         self.plan, self.steps, self.phase = plan, plan.steps, PhaseBuilder(plan.steps.group.name)
         self.grid: dict[tuple[int, ...], int] = {}
         self._teams = list(product(range(plan.squads), range(plan.teams)))
@@ -58,6 +60,14 @@ class RowBuilder:
         self._per_batch: set[str] = set()
         self._held: dict[Link, HeldOperand] = {}
         self._places: dict[Team, int] = defaultdict(int)
+        self._homes = Homes(self.phase, plan.steps.target, options)
+        self._tensors = {
+            name: replace(tensor, tier="sram") if name in self.steps.homes else tensor
+            for name, tensor in self.steps.tensors.items()
+        }
+        reads = plan.home_reads(plan.squads)
+        for name in self.steps.homes:
+            self._homes.overlap(self._tensors[name], name not in reads, reads[name] or len(self._teams))
 
     def build(self) -> Phase:
         schedules, budgets = list[Schedule](), []
@@ -82,6 +92,7 @@ class RowBuilder:
                 schedules.append(StreamSchedule(len(self._teams), pcus))
             budgets.append({"pcu": pcus * len(self._teams)})
         self._program()
+        self._homes.link()
         return self.phase.finish(*schedules, budgets=budgets)
 
     def _numbered(self) -> Iterator[Counters]:
@@ -127,13 +138,19 @@ class RowBuilder:
         self._places[team] += 1
         return unit
 
-    def _loader(self, buffers: list[Buffer], boxes: Callable[[Counters], tuple[Box, list[Box]]], axis: int) -> None:
+    def _end(self, layout: Layout, name: str, writing: bool = False) -> MemoryEnd:
+        return self._homes.end(self._tensors[layout.tensor], name, writing)
+
+    def _loader(
+        self, layout: Layout, buffers: list[Buffer], boxes: Callable[[Counters], tuple[Box, list[Box]]], axis: int
+    ) -> None:
         """A stage that fetches one box. Each buffer keeps the next share of it along `axis`, and the one after the
         last share starts again."""
         name = f"load {buffers[0].name}"
-        ag = self.phase.unit(name, "ag")
-        root, pins = self.phase.fill(name, ag, buffers)
-        stage = self.phase.stage(name, "ag", 0, [ag, *(unit for buffer in buffers for unit in buffer.units)])
+        end = self._end(layout, name)
+        root, pins = self.phase.fill(name, end.units[-1], buffers)
+        units = [*end.units, *(unit for buffer in buffers for unit in buffer.units)]
+        stage = self.phase.stage(name, self.phase.units[root.unit].kind, 0, units)
 
         def work(now: Counters) -> list[Op]:
             source, shares = boxes(now)
@@ -142,10 +159,10 @@ class RowBuilder:
                 for at, box in enumerate(shares)
             )
             writes = tuple(map(Access, shares, pins, offsets))
-            return [Move((Access(source, root),), writes, self.steps.target.move_lanes(buffers[0].precision))]
+            return [Move((end.access(source, root),), writes, self.steps.target.move_lanes(buffers[0].precision))]
 
         self._work[stage] = work
-        self._handovers.append(_Handover(stage, ag, buffers))
+        self._handovers.append(_Handover(stage, root.unit, buffers))
 
     def _load_rows(self, link: Link) -> None:
         plan = self.plan
@@ -161,7 +178,7 @@ class RowBuilder:
                 source = Box(window, self._origin(now, team), (1, len(own) // together * plan.height, columns))
                 return source, [self._rows(buffer, now, columns) for buffer in own]
 
-            self._loader(buffers, boxes, 1)
+            self._loader(link.term.layout, buffers, boxes, 1)
 
     def _feeds(self, step: RowProduct, squad: int) -> list[Buffer]:
         """A buffer for each stream of the second factor, which stays for a whole batch."""
@@ -182,7 +199,7 @@ class RowBuilder:
                 origin = self._origin(now, (squad, 0))[0], Affine(), Affine(first * block)
                 return Box(window, origin, (1, depth, len(shares) * block)), shares
 
-            self._loader(feeds[first : first + share], boxes, 2)
+            self._loader(step.b, feeds[first : first + share], boxes, 2)
         return feeds
 
     def _feed_box(self, step: RowProduct, feed: Buffer, now: Counters) -> Box:
@@ -264,11 +281,12 @@ class RowBuilder:
             {x: self._buffers[x, team] for x in side(sweep)} for side in (self.steps.inputs, self.steps.outputs)
         )
         pcus = [self._pcu(f"{name} cells{number}", team) for number in range(len(cells.runs))]
-        ags = [(phase.unit(f"{name} {layout.tensor}", "ag"),) for layout in sweep.stores]
+        ends = [self._end(layout, f"{name} {layout.tensor}", True) for layout in sweep.stores]
+        sinks = [end.units for end in ends]
         sources = {link.term: buffer.units[-1] for link, buffer in inputs.items()}
-        wired = cells.wire(phase, name, pcus, sources, [*(buffer.units for buffer in outputs.values()), *ags])
-        units = [*pcus, *chain(*ags), *(unit for each in (*inputs.values(), *outputs.values()) for unit in each.units)]
-        stage = phase.stage(name, "pcu" if pcus else "ag" if ags else "pmu", level, units)
+        wired = cells.wire(phase, name, pcus, sources, [*(each.units for each in outputs.values()), *sinks])
+        units = [*pcus, *chain(*sinks), *chain(*(each.units for each in (*inputs.values(), *outputs.values())))]
+        stage = phase.stage(name, phase.units[units[0]].kind, level, units)
         windows = [self._window(f"out{phase.region}.{at}", layout) for at, layout in enumerate(sweep.stores)]
 
         def work(now: Counters) -> list[Op]:
@@ -280,8 +298,9 @@ class RowBuilder:
                 for link, buffer in inputs.items()
             ]
             boxes = [self._rows(buffer, now, plan.columns(link, now.segment)) for link, buffer in outputs.items()]
-            boxes += [Box(window, origin, extent) for window in windows]
-            writes = tuple(map(Access, boxes, wired.writes))
+            stores = zip(ends, windows, wired.writes[len(boxes) :], strict=True)
+            stored = (end.access(Box(window, origin, extent), pin) for end, window, pin in stores)
+            writes = (*map(Access, boxes, wired.writes), *stored)
             return [Move(tuple(reads), writes, self.steps.sweep_lanes[sweep], wired.at(origin))]
 
         self._work[stage] = work
@@ -302,8 +321,9 @@ class RowBuilder:
         for link, held in self._held.items():
             phase.region = self.steps.steps.index(link.user)
             self._window(self._names[link], held.layout)
-            ag = phase.unit(f"fill {self._names[link]}", "ag")
-            channel = held.finish(MemoryEnd((ag,)), self.steps.target.move_lanes(link.precision), 0)
+            channel = held.finish(
+                self._end(held.layout, f"fill {self._names[link]}"), self.steps.target.move_lanes(link.precision), 0
+            )
             for stage, _ in held.readers:
                 first[stage].append(Wait(channel, "token"))
         for writer, source, buffers in self._handovers:

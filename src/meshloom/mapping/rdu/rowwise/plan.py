@@ -1,5 +1,6 @@
 """One way to share the chip out among a group's steps, and the buffers and streams that follow from it."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -223,11 +224,28 @@ class RowPlan:
         return self.multipliers[key].pcus * self.multipliers[key].streams if isinstance(key, RowProduct) else self.teams
 
     def _most_loaders(self, key: Link | RowProduct) -> int:
-        """A loader's box is at least a burst wide."""
+        """A loader's box is at least a burst wide. A second loader of a home would wait for the first one's units."""
+        if self.steps.tensor_of(key) in self.steps.homes:
+            return 1
         if isinstance(key, Link) or inner_axis(key.b, (1, *key.b.shape[1:])) == 1:
             return self._streams(key)
         burst = self.steps.target.dram.burst_bytes / self.precision(key.b).bytes
         return max(1, min(self._streams(key), int(key.width // burst)))
+
+    def home_reads(self, squads: int) -> Counter[str]:
+        """The streams that so many squads read each home with."""
+        streams: list[tuple[Link | RowProduct, int]] = [(link, 1) for link in self.steps.held]
+        streams += [(key, 1 if isinstance(key, Link) and self.is_shared(key) else squads) for key in self.loads]
+        named = (self.steps.tensor_of(key) for key, count in streams for _ in range(count))
+        return Counter(name for name in named if name in self.steps.homes)
+
+    def most_teams(self, squads: int) -> int:
+        """In each of so many squads. Every team that stores to a home takes an input of all its units."""
+        homes = self.steps.homes
+        if homes and any(count > homes[name] for name, count in self.home_reads(squads).items()):
+            return 0
+        stores = any(layout.tensor in homes for layout in self.steps.group.results)
+        return self.steps.target.pmu.vector_in // squads if stores else self.steps.rows
 
     def is_shared(self, link: Link) -> bool:
         """Whether one loader serves all the squads: the operand is the same in every batch, and its sweep has another

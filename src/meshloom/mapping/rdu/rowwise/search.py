@@ -161,6 +161,7 @@ def _copies(team: RowPlan, pcus: int, pmus: int) -> Iterator[tuple[int, int]]:
             pcus // squads // team.team_pcus,
             (pmus // squads - team.squad_pmus) // team.team_pmus,
             (ags // squads - len(team.loads)) // len(steps.group.results),
+            team.most_teams(squads),
         )
         for teams in {min(blocks, each) for each in (most, most * 7 // 8, most // 2) if each > 0}:
             yield ceil_div(blocks, ceil_div(blocks, teams)), squads

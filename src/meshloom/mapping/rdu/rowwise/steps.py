@@ -1,5 +1,6 @@
 """Cuts a group into steps that each take a block of whole rows: products, and sweeps of cells along the rows."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
@@ -55,10 +56,17 @@ class Link(NamedTuple):
 class Steps:
     """`steps` are in order, and each is a level after those that feed it. `held` has the words of each small operand
     that stays on the chip whole, which is of `most_held` bytes at most. Values between the steps have 32 bits or, if
-    `narrow`, the format of the tensor that the group gives them."""
+    `narrow`, the format of the tensor that the group gives them. `homes` counts the units of each tensor in SRAM."""
 
-    def __init__(self, group: Group, target: Rdu, most_held: int = SMALL_BYTES, narrow: bool = False) -> None:
-        self.group, self.target, self.narrow = group, target, narrow
+    def __init__(
+        self,
+        group: Group,
+        target: Rdu,
+        homes: Mapping[str, int] = {},
+        most_held: int = SMALL_BYTES,
+        narrow: bool = False,
+    ) -> None:
+        self.group, self.target, self.homes, self.narrow = group, target, homes, narrow
         self.tensors = {tensor.name: tensor for tensor in group.tensors}
         self.batch, self.rows, _ = next(iter(group.results)).shape
         self.links: list[Link] = []
@@ -92,6 +100,12 @@ class Steps:
 
     def outputs(self, step: RowStep) -> list[Link]:
         return [link for link in self.links if link.maker is step]
+
+    def tensor_of(self, operand: Link | RowProduct) -> str:
+        """That of a link which is loaded, or of a product's second factor."""
+        layout = operand.b if isinstance(operand, RowProduct) else operand.term.layout
+        assert layout
+        return layout.tensor
 
     def refusal(self, why: str) -> Refused:
         return Refused(f"rows cannot stream through them, as {why}", ["Fusion(rows)"])

@@ -15,7 +15,8 @@ HOPS = 8
 
 
 class _OperandLoad(NamedTuple):
-    """So many `streams` bring an operand to `user`. Each takes those cycles for its `first` block, and in `total`."""
+    """So many `streams` bring an operand to `user`. Each takes those cycles for its `first` block, and in `total`.
+    An operand in a home has none of them from the DRAM."""
 
     user: RowStep
     kept: bool
@@ -35,11 +36,16 @@ def rough_bytes(plan: RowPlan) -> float:
 
 
 def _written(plan: RowPlan) -> float:
-    return sum(prod(layout.shape) * plan.precision(layout).bytes for layout in plan.steps.group.results)
+    stored = (layout for layout in plan.steps.group.results if layout.tensor not in plan.steps.homes)
+    return sum(prod(layout.shape) * plan.precision(layout).bytes for layout in stored)
 
 
 def _load(plan: RowPlan, key: Link | RowProduct) -> _OperandLoad:
     loaders, (first, total) = plan.loaders[key], plan.loads[key]
+    if (name := plan.steps.tensor_of(key)) in plan.steps.homes:
+        turns = plan.home_reads(plan.squads)[name]
+        user = key.user if isinstance(key, Link) else key
+        return _OperandLoad(user, user is key, 0, first * turns, total * turns)
     if isinstance(key, Link):
         return _OperandLoad(
             key.user, False, loaders * (1 if plan.is_shared(key) else plan.squads), first / loaders, total / loaders
