@@ -86,3 +86,16 @@ def test_a_stream_that_misses_a_unit_is_refuted_and_does_not_run(banded):
     assert "which holds some of its words" in certify(faulty).failures[0]
     with pytest.raises(CheckFailed, match="has no way to part"):
         simulated(faulty)
+
+
+def test_a_bias_lodges_in_the_home_of_the_result_if_it_is_there_before_the_first_store():
+    target = load_target("plasticine")
+    design = map_gemm(convolution(24, 8, 16, relu=True), target, homes(target, y=4))
+    (phase,) = design.phases
+    units = {buffer.name: buffer.units for buffer in phase.buffers}
+    copies = [own for name, own in units.items() if name.endswith(" bias")]
+    assert copies and all(own[0] in units["y"] for own in copies) and certify(design).rechecked
+    assert simulated(design).cycles == pytest.approx(estimate(design).modeled_cycles, rel=0.1)
+    at = next(at for at, stage in enumerate(phase.stages) if stage.name.startswith("store"))
+    eager = put(design, ("phases", 0, "stages", at, "program"), phase.stages[at].program[1:])
+    assert "over its 16 banks" in " ".join(certify(eager).failures)

@@ -15,6 +15,10 @@ _LEAST_STATIC_PJ = 1e-6
 """Stands in for a cycle's on a chip that does not leak."""
 
 
+TRAFFIC_WEIGHT = 0.1
+"""A schedule's cost is its cycles plus this share of its DRAM cycles: halving the traffic is worth a few percent."""
+
+
 class Objective:
     """A cost is in cycles, and is never less than the run's own. Energy counts as the cycles in which the chip would
     leak as much, and the product with time as its square root, so that the costs of successive phases add up."""

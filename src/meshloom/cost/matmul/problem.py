@@ -74,6 +74,16 @@ class MatmulProblem:
         small = {each: held_words(windows[each]) for each in self.extras if windows[each].tensor not in written}
         self.held = {each: n for each, n in small.items() if 0 < n * self.precision(each).bytes <= self.pmu_bytes}
         """The words of each operand of the epilogue that a schedule may hold on the chip."""
+        self.lodger = self._lodger()
+        """One of those whose copies fit the spare room of C's home, where no stream needs the units' outputs."""
+
+    def _lodger(self) -> str:
+        home = self.tensors[self.windows["C"].tensor]
+        units = self.home_pmus(home.name)
+        if not units or self.target.pmu.vector_in < 3 or sum(x.tensor == home.name for x in self.windows.values()) > 1:
+            return ""
+        room = self.pmu_bytes - home.bytes / units
+        return next((name for name, words in self.held.items() if words * self.precision(name).bytes <= room), "")
 
     def with_lines(self) -> "MatmulProblem | None":
         """The same product with A in line buffers, if it is a convolution."""
@@ -172,6 +182,11 @@ class Units:
             "B": s.groups * ceil_div(s.cols * s.b_streams, s.b_share),
         }
 
+    @property
+    def lodges(self) -> Many:
+        """Whether the problem's lodger is in C's home. Stores that write the same rows leave it no input."""
+        return bool(self._problem.lodger) & (ceil_div(self._s.cols, self._s.gather_cols) <= self.pieces)
+
     @cached_property
     def pmus(self) -> Many:
         problem, s = self._problem, self._s
@@ -179,7 +194,7 @@ class Units:
         funnels = sum(ceil_div(self.collectors, problem.fan_in(s) ** level) * (level <= s.funnels) for level in levels)
         feeds = s.groups * (s.rows * s.a_streams + s.cols * s.b_streams)
         homes = sum(map(problem.home_pmus, problem.tensors))
-        copies = s.holds * self.stores * len(problem.held)
+        copies = s.holds * self.stores * (len(problem.held) - self.lodges)
         if problem.lines:
             copies = copies + self.loaders["A"] * line_pmus(problem, s)
         return feeds + self.collectors + funnels + s.spills * s.rows * s.cols + homes + copies

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from meshloom.cost.graph_bound import lower_bound
+from meshloom.cost.group_roofline import is_pipeline
 from meshloom.design.design import Design, composed
 from meshloom.design.shared_phase import SharedPhase
 from meshloom.ir.gemm import Gemm
@@ -170,8 +171,8 @@ class _GraphMapper:
         """A home is given up as a whole, so tensors share one only where no call is likely to object."""
         calls = groups.calls
         short = self._short_calls(calls)
-        folds = [sum(bool(each.combiner) for each in getattr(call.callee, "operations", ())) for call in calls]
-        willing = [count < 2 and at not in short for at, count in enumerate(folds)]
+        streamed = (isinstance(call.callee, Graph) and is_pipeline(call.callee) for call in calls)
+        willing = [not each and at not in short for at, each in enumerate(streamed)]
         return in_place(groups, lambda span: all(willing[span.start : span.stop]))
 
     def _short_calls(self, groups: Sequence[Call]) -> set[int]:

@@ -39,10 +39,10 @@ def variants(group: Graph, target: AnyTarget) -> list[GroupForm]:
 
 
 def is_read_twice(tensors: Mapping[str, Tensor], target: AnyTarget, operation: Operation) -> bool:
-    """Whether it is a reduction that will be split, of a tensor that cannot stay on the chip beside another like it."""
+    """Whether it is a reduction that will be split, of a tensor that cannot stay on the chip."""
     if not isinstance(target, Rdu) or operation.is_contraction or operation.fold_size <= CHUNKS[-1]:
         return False
-    return 2 * max((tensors[name].bytes for name in operation.sources), default=0) > SRAM_SHARE * target.sram_bytes
+    return max((tensors[name].bytes for name in operation.sources), default=0) > SRAM_SHARE * target.sram_bytes
 
 
 def needs_split(offered: Sequence[GroupForm], target: AnyTarget) -> bool:

@@ -14,11 +14,12 @@ from msgspec.structs import replace
 
 from meshloom.cost.group_roofline import GroupRoofline
 from meshloom.cost.matmul.homes import share_evenly
+from meshloom.cost.objective import TRAFFIC_WEIGHT
 from meshloom.errors import exhausted
 from meshloom.ir.collective import Collective
 from meshloom.ir.graph import Call, Graph
+from meshloom.ir.tensor import Tensor
 from meshloom.mapping.rdu.home_sites import Strips, memory_strips, strip_sites
-from meshloom.mapping.rdu.matmul.search import TRAFFIC_WEIGHT
 from meshloom.pipeline.graphs.parts import PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
 from meshloom.target.rdu import Rdu
@@ -27,6 +28,8 @@ SRAM_SHARE = 0.5
 """The most of the chip's memory units that hold activations at one time."""
 STREAM_SHARE = 1 / 16
 """The most of them that a tensor takes just to have more streams."""
+RENT = 0.05
+"""A share of the memory units costs the calls that go without it at least so much of that share of their time."""
 CAREFUL_ROUNDS = 3
 """In so many rounds only the homes that lose most are given up, since the others may gain without them."""
 HOME_GAIN = 0.002
@@ -40,13 +43,15 @@ SURE_STREAMS = 4
 
 
 class Home(NamedTuple):
-    """A tensor in so many memory `units` during the calls of `span`. `operands` has its name in each that uses it."""
+    """A tensor in so many memory `units` during the calls of `span`. `operands` has its name in each that uses it,
+    and `spared` is the DRAM's cycles for it in all of those."""
 
     tensor: str
     operands: dict[int, str]
     span: range
     units: int
     sites: tuple[int, ...] = ()
+    spared: float = 0
 
 
 def resident(
@@ -78,7 +83,11 @@ def resident(
     callees = {id(call.callee): call.callee for call in groups if isinstance(call.callee, Graph)}
     known = {key: GroupRoofline(group, target) for key, group in callees.items()} if candidates else {}
     rooflines = [known.get(id(call.callee)) for call in groups]
-    homes = list(_sited(_promising(candidates, groups, rooflines, len(free), target), groups, free, strips))
+    homes = list(
+        _sited(
+            _promising(candidates, graph.tensors_by_name, groups, rooflines, len(free), target), groups, free, strips
+        )
+    )
     pipelines = {number for number, each in enumerate(rooflines) if each and each.is_pipeline}
     return _paying(homes, plain, [each.least if each else 0 for each in rooflines], pipelines, mapper)
 
@@ -98,7 +107,7 @@ def joining_may_pay(together: Graph, apart: Sequence[Graph], target: Rdu) -> boo
         )
 
     handed = sum(tensor.bytes for tensor in apart[0].tensors if tensor.goes_out)
-    if sum(bool(each.combiner) for each in together.operations) < 2 and 2 * handed <= SRAM_SHARE * target.sram_bytes:
+    if sum(bool(each.combiner) for each in together.operations) < 2 and handed <= SRAM_SHARE * target.sram_bytes:
         return False  # element-wise work before a lone product is not worth the product's better schedules
     alone = sum(map(best, apart)) + (len(apart) - 1) * target.reconfigure_cycles
     return JOIN_GAIN * GroupRoofline(together, target).cycles() <= alone
@@ -165,6 +174,7 @@ def _possible_homes(graph: Graph, plain: Sequence[PartRequest], target: Rdu) -> 
 
 def _promising(
     candidates: Sequence[Home],
+    tensors: Mapping[str, Tensor],
     groups: Sequence[Call],
     rooflines: Sequence[GroupRoofline | None],
     room: int,
@@ -195,6 +205,10 @@ def _promising(
 
     for home in sorted(candidates, key=lambda home: -len(home.operands) / len(home.span)):
         wanted = min(2 ** (max(1, *map(streams, home.operands)) - 1).bit_length(), most)
+        vectors = tensors[home.tensor].size / target.bank_words(tensors[home.tensor].precision)
+        rent = RENT / target.pmus * sum(each.least for each in rooflines[home.span.start : home.span.stop] if each)
+        while wanted > home.units and vectors / wanted < rent * (wanted - max(home.units, wanted // 2)):
+            wanted //= 2
         least = max(home.units, *(least_units(at, home.tensor) for at in home.operands))
         units = next(units for units in count(least) if share_evenly(wanted, units))
         spare = room - max(taken[home.span.start : home.span.stop])
@@ -205,7 +219,7 @@ def _promising(
         )
         spared = sum(traffic(at, home.tensor) for at in home.operands)
         if after <= (1 + HOME_GAIN) * before and before - after + TRAFFIC_WEIGHT * spared >= HOME_GAIN * before:
-            found.append(home._replace(units=units))
+            found.append(home._replace(units=units, spared=spared))
             for number in home.span:
                 taken[number] += units
                 on_chip[number][home.tensor] = min(units, wanted)
@@ -229,8 +243,10 @@ def _losing(homes: Sequence[Home], changes: Sequence[float], pipelines: Containe
     """The tensors that cost more than they save, with the difference. `changes` are each call's cycles with all the
     homes, less those with none. A saving is shared among the call's operands and a loss among all that it must leave
     room for, each by its units. Of the homes under which a call is refused, the largest of its operands goes first.
-    A pipeline's result takes all the blame, since a home for it limits the teams."""
-    balance, present = dict.fromkeys((home.tensor for home in homes), 0.0), defaultdict[int, list[Home]](list)
+    A pipeline's result takes all the blame, since a home for it limits the teams. For as long as the whole is no
+    slower, the traffic that a home spares counts as it does for a schedule."""
+    weight = TRAFFIC_WEIGHT * (sum(changes) <= 0)
+    balance, present = {home.tensor: -weight * home.spared for home in homes}, defaultdict[int, list[Home]](list)
     for home in homes:
         for number in home.span:
             present[number].append(home)

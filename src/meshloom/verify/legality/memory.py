@@ -2,12 +2,13 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from math import ceil, prod
 
 from meshloom.design.access import Access, Pin
 from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Buffer, Design, Phase
+from meshloom.design.program import Signal, Wait
 from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Dataflow
 from meshloom.target.rdu import Rdu
@@ -86,7 +87,7 @@ def check_accesses(
     design: Design, phase: Phase, programs: list[list[Leaf]], memories: Memories, target: Rdu, findings: Findings
 ) -> None:
     """Stages run at once, so their demands on a unit's banks add up. One stage's operations take turns, and so do
-    the streams that share a home."""
+    the streams that share a home. A fill that every other writer of a unit waits for has its banks to itself."""
     links, tensors = _links(phase), design.tensors_by_name
     reached = {
         leaf: units
@@ -97,7 +98,7 @@ def check_accesses(
     }
     room = target.sram_bytes
     users: dict[tuple[Pin, bool], int] = {}
-    banks: Counter[tuple[int, bool]] = Counter()
+    demands, writers = defaultdict[tuple[int, bool], dict[int, int]](dict), defaultdict[int, set[int]](set)
     shared: dict[tuple[int, bool], int] = {}
     for stage, program in enumerate(programs):
         busiest: dict[tuple[int, bool], int] = {}
@@ -105,6 +106,8 @@ def check_accesses(
             for access, writing in accesses(op):
                 findings.steps += 1
                 fault = _access_fault(access, writing, phase, memories, reached, links)
+                for unit in (access.units or getattr(memories[access.box.memory], "units", ())) if writing else ():
+                    writers[unit].add(stage)
                 if access.units and not fault:
                     fault = shared_homes.fault(access, op, domain, phase, tensors)
                     shared |= {(unit, writing): target.pmu.banks * 32 for unit in access.units}
@@ -122,13 +125,29 @@ def check_accesses(
                 findings.check(once, f"stage '{phase.stages[stage].name}' drives one output with two reads")
                 for key, bits in _bank_demand(op, phase, memories, target, findings).items():
                     busiest[key] = max(busiest.get(key, 0), bits)
-        banks.update(busiest)
-    for (unit, writing), demand in (banks + Counter(shared)).items():
+        for key, bits in busiest.items():
+            demands[key][stage] = bits
+    banks = Counter(shared)
+    for (unit, writing), own in demands.items():
+        others = writers[unit] if writing else set()
+        alone = [stage for stage in own if len(others) > 1 and others - {stage} <= _held_back(phase, stage)]
+        together = banks[unit, writing] + sum(bits for stage, bits in own.items() if stage not in alone)
+        banks[unit, writing] = max(together, *own.values())
+    for (unit, writing), demand in banks.items():
         findings.check(
             demand <= target.pmu.banks * 32,
             f"unit '{phase.units[unit].name}' is {'written' if writing else 'read'} {ceil(demand / 32)} words a cycle, "
             f"over its {target.pmu.banks} banks",
         )
+
+
+def _held_back(phase: Phase, stage: int) -> set[int]:
+    """The stages that do nothing until this one's only move has landed."""
+    match phase.stages[stage].program:
+        case [Wait(), Move(), Signal(channel, "token")] if phase.channels[channel].writer == stage:
+            firsts = (takewhile(lambda op: isinstance(op, Wait), each.program) for each in phase.stages)
+            return {number for number, waits in enumerate(firsts) if Wait(channel, "token") in waits}
+    return set()
 
 
 def _access_fault(

@@ -15,6 +15,7 @@ from meshloom.cost.energy import dram_weight
 from meshloom.cost.matmul.flows import largest
 from meshloom.cost.matmul.model import Model
 from meshloom.cost.matmul.problem import MatmulProblem
+from meshloom.cost.objective import TRAFFIC_WEIGHT
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.formats import Array
@@ -33,9 +34,6 @@ from meshloom.mapping.rdu.matmul.table import CandidateTable
 
 TIE = 0.005
 """Schedules within this share of the fastest count as equally fast."""
-
-TRAFFIC_WEIGHT = 0.1
-"""A schedule's cost is its cycles plus this share of its DRAM cycles: halving the traffic is worth a few percent."""
 
 EASY_STRAIN, DETOUR_CYCLES = 1.5, 12
 """A grid whose strain, for the chip's PCUs and links, is beyond easy has longer routes and is slow to route."""

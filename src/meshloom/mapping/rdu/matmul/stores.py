@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from meshloom.cost.matmul.problem import Units
 from meshloom.design.access import Access, Box, Pin
 from meshloom.design.blocks import Move
 from meshloom.design.design import Buffer
@@ -124,12 +125,7 @@ class Stores:
         name = f"store {pieces[0].buffer.name}"
         task, sinks = self.task, [self._end(each, name) for each in problem.results]
         pcus = task.epilogue.units(phase, name)
-        copies = {
-            each: phase.buffer(
-                Buffer(f"{name} {each}", problem.precision(each), held.shape, 1, (phase.unit(f"{name} {each}", "pmu"),))
-            )
-            for each, held in self._held.items()
-        }
+        copies = {each: self._copy(each, f"{name} {each}", sinks[0]) for each in self._held}
         ends = {x: MemoryEnd(copies[x].units) if x in copies else self._end(x, name) for x in task.extras.values()}
         sources = {task.product: unit} | {term: ends[each].units[-1] for term, each in task.extras.items()}
         wired = task.epilogue.wire(phase, name, pcus, sources, [sink.units for sink in sinks])
@@ -151,6 +147,13 @@ class Stores:
         self._take(stage, last if len(memory) == 1 else unit, memory, moves)
         for each, copy in copies.items():
             self._held[each].readers.append(Reader(stage, copy))
+
+    def _copy(self, operand: str, name: str, sink: MemoryEnd) -> Buffer:
+        """Of a held operand, for the store that ends at `sink`."""
+        problem = self.problem
+        lodges = operand == problem.lodger and Units(problem, self.s).lodges
+        unit = sink.units[-1] if lodges else self.phase.unit(name, "pmu")
+        return self.phase.buffer(Buffer(name, problem.precision(operand), self._held[operand].shape, 1, (unit,)))
 
     def _tensor(self, operand: str) -> Tensor:
         return self.problem.tensors[self.problem.windows[operand].tensor]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.cost.objective import Objective
+from meshloom.cost.objective import TRAFFIC_WEIGHT, Objective
 from meshloom.cost.regions import multiplier_stages
 from meshloom.design import events
 from meshloom.ir.precision import Precision
@@ -70,7 +70,7 @@ def _fits(plan: RowPlan, pmus: int) -> bool:
 
 
 def plan_cost(plan: RowPlan, objective: Objective) -> float:
-    return _cost(plan, rough_cycles(plan), objective)
+    return _cost(plan, rough_cycles(plan, TRAFFIC_WEIGHT * objective.is_time), objective)
 
 
 def _cost(plan: RowPlan, cycles: float, objective: Objective) -> float:

@@ -25,19 +25,31 @@ class _OperandLoad(NamedTuple):
     total: float
 
 
-def rough_cycles(plan: RowPlan) -> float:
-    return makespan(_regions(plan, [_load(plan, key) for key in plan.loads]))
+def rough_cycles(plan: RowPlan, traffic: float = 0) -> float:
+    """With that share of its `traffic`'s time in the DRAM on top."""
+    loads, target = [_load(plan, key) for key in plan.loads], plan.steps.target
+    moving = _bytes(plan, loads) / target.bytes_per_cycle(target.tiers[0], write=False)
+    return makespan(_regions(plan, loads)) + traffic * moving
 
 
 def rough_bytes(plan: RowPlan) -> float:
     """Those that pass the DRAM."""
-    loads = (_load(plan, key) for key in plan.loads)
+    return _bytes(plan, [_load(plan, key) for key in plan.loads])
+
+
+def _bytes(plan: RowPlan, loads: list[_OperandLoad]) -> float:
     return plan.steps.target.ag.bytes_per_cycle * sum(load.streams * load.total for load in loads) + _written(plan)
 
 
 def _written(plan: RowPlan) -> float:
-    stored = (layout for layout in plan.steps.group.results if layout.tensor not in plan.steps.homes)
-    return sum(prod(layout.shape) * plan.precision(layout).bytes for layout in stored)
+    """A result that is stored column by column takes a burst for each column of a block."""
+    total = 0.0
+    for layout in (each for each in plan.steps.group.results if each.tensor not in plan.steps.homes):
+        size = plan.precision(layout).bytes
+        if inner_axis(layout, (1, *layout.shape[1:])) == 1:
+            size = max(size, plan.steps.target.dram.burst_bytes / plan.height)
+        total += prod(layout.shape) * size
+    return total
 
 
 def _load(plan: RowPlan, key: Link | RowProduct) -> _OperandLoad:
