@@ -15,11 +15,13 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import divisors
 from meshloom.ir.tensor import Tensor
 from meshloom.transform import variance
-from meshloom.transform.iterators import IteratorPiece, in_two_steps, rank, reindexed
+from meshloom.transform.iterators import IteratorPiece, in_two_steps, rank, reindexed, uncut
 
 SHORT_RUN = 16
 """Iterators of fewer points go outside the others of a partial sum, which leaves the lanes a long one."""
 LEAST_TERMS, MANY_LINES = 8, 32
+LONG_LINE = 1.5
+"""The places for each tap."""
 
 
 def split(group: Graph, chunk: int) -> Graph | None:
@@ -60,6 +62,20 @@ def by_lines(group: Graph) -> Graph | None:
         )
         for each in operations
     )
+    return replace(group, nodes=tuple(nodes))
+
+
+def by_channels(group: Graph) -> Graph | None:
+    """A group of windows over lines, places and channels, with the places innermost, so that a filter's taps are
+    loaded once for each line. None if the lines are too short to pay for that."""
+    operations = group.operations
+    first, written = operations[0], {each.result.tensor for each in operations}
+    once = len(written) == len(operations) and all(each.role != "inout" for each in group.tensors)
+    if not once or any(rank(each) != 3 for each in operations) or first.sizes[1] < LONG_LINE * first.fold_size:
+        return None
+    if not any([digit.stride for (digit,) in read.layout.axes[:3]] == [0, 0, 1] for read in first.reads):
+        return None
+    nodes = (reindexed(each, [own[0], own[2], own[1], *own[3:]]) for each in operations for own in [uncut(each)])
     return replace(group, nodes=tuple(nodes))
 
 

@@ -87,8 +87,18 @@ class _OperationNest:
         if "scan" in first.iterators:
             return self._scan(first)
         outer = min(rank(self.operations[number]) for number in self._needed(self.stored))
-        body = _loops(first.sizes, 0, outer, self._stores(outer, {}))
+        body = self._stores(outer, {})
+        if outer > 2 and self.operations[0].is_contraction and (taps := self._taps(body, outer)):
+            inner = _loops(first.sizes, outer - 1, outer, [each for each in body if each not in taps])
+            return _loops(first.sizes, 0, outer - 1, [*taps, *inner])
+        body = _loops(first.sizes, 0, outer, body)
         return body if walk.loops(body) else _loops([1], 0, 1, body)
+
+    def _taps(self, body: Sequence[Stmt], depth: int) -> list[Stmt]:
+        """The loads that only the last loop but one moves, as the channels do a filter's. They leave the last."""
+        written = {each.result.tensor for each in self.operations}
+        loads = ((each, each.value) for each in body if isinstance(each, Assign) and isinstance(each.value, Load))
+        return [each for each, x in loads if x.array not in written and set(walk.reads(x)) == {_name(depth - 2)}]
 
     def _needed(self, wanted: Sequence[int], known: Collection[object] = ()) -> list[int]:
         found = set(wanted)
@@ -126,8 +136,9 @@ class _OperationNest:
                 self._point(number, dict(known), body, bound | dict(zip(names, column, strict=True)))
                 for column in itertools.product(*map(range, sizes[depth:]))
             ]
-            while len(terms) > 1:
-                terms = [*terms[2:], Apply(operation.combiner, (terms[0], terms[1]), operation.span)]
+            while len(terms) > 1:  # products make a chain of multiply-adds, and other terms a tree
+                both = Apply(operation.combiner, (terms[0], terms[1]), operation.span)
+                terms = [both, *terms[2:]] if operation.is_contraction else [*terms[2:], both]
             return self._assign(terms[0], self._kind(operation), body, operation.span)
         total = self._start(operation, body)
         body += _loops(sizes, depth, len(sizes), self._step(number, total, dict(known), bound))

@@ -13,12 +13,15 @@ from meshloom.target.rdu import Rdu
 from meshloom.transform.iterators import rank
 from meshloom.transform.lowering import CalleeForm
 from meshloom.transform.nests import rows_and_columns
-from meshloom.transform.splitting import by_lines, split
+from meshloom.transform.splitting import by_channels, by_lines, split
 
 CHUNKS = 2048, 16384
 """The fewest and the most points in one chunk of a split reduction: it pays for a tile, and fits in one."""
 FEW_ROWS = 0.25
 """A reduction is worth splitting if it has fewer rows than this share of the compute units."""
+FEW_INSTANCES = 6
+"""A window takes a memory unit for each tap of its image and of its filter. Where that leaves room for fewer instances,
+the filter's are worth sparing."""
 
 
 class GroupForm(NamedTuple):
@@ -32,7 +35,8 @@ def variants(group: Graph, target: AnyTarget) -> list[GroupForm]:
     """The first is the usual one."""
     found = [GroupForm(group, form) for form in family(target).forms(group)]
     if isinstance(target, Rdu) and len(found) > 1 and found[-1].form == "loops":
-        found[-1] = GroupForm(by_lines(group) or group, "loops")
+        scarce = target.pmus < FEW_INSTANCES * 2 * group.operations[0].fold_size
+        found[-1] = GroupForm(by_lines(group) or (by_channels(group) if scarce else None) or group, "loops")
     if isinstance(target, Rdu) and found[0].form == "loops" and (chunk := _chunk(group, target)):
         found += [GroupForm(spread, "loops")] if (spread := split(group, chunk)) else []
     return found

@@ -51,6 +51,8 @@ class Plan:
             dead,
             choice.chained,
             choice.copied_in_recurrences,
+            problem.halo_slots,
+            problem.function.is_fused,
         )
         self.storages, hindrance = arrange(self.found, problem.arrays, self.rules)
         self.hindrance = next(filter(None, [*map(carry_hindrance, self.tops), hindrance]), None)

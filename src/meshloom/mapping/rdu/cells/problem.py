@@ -38,6 +38,8 @@ class CellsProblem:
         self.accumulates = bool(function.arrays) or not options.as_written
         """Otherwise every carry goes round its unit."""
         self.trip_counts: TripCounter = TripCounter(function, args, source.trip_counts if source else None)
+        self.halo_slots = 2 if function.is_fused else 1
+        """The most tiles that a line buffer's halo is as long as. A network's images have few rows to share out."""
         self.width = 32 if source and self._keeps_32_bits(source) else self._width()
         self.lanes = target.lanes(Precision(f"int{self.width}"))
         self.tensors = {array.name: self._tensor(array) for array in function.arrays}

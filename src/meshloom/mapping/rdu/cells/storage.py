@@ -8,7 +8,7 @@ from math import ceil, prod
 from meshloom.ir.function import ArrayVar
 from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, distance, may_alias, memory_hindrance
 from meshloom.mapping.lowering.linear import Forms
-from meshloom.mapping.lowering.nest import Put, around
+from meshloom.mapping.lowering.nest import NestLoop, Put, around
 from meshloom.mapping.rdu.cells.tiling import (
     Level,
     TileFootprint,
@@ -49,8 +49,8 @@ class ArrayStorage:
 
 @dataclass(frozen=True)
 class Rules:
-    """`direct` arrays stay in DRAM, and `dead` ones are not read after the phase. The rest are
-    as in `plan.Choice`."""
+    """`direct` arrays stay in DRAM, and `dead` ones are not read after the phase. A line buffer's halo takes
+    `halo_slots` at most. The rest are as in `plan.Choice`."""
 
     target: Rdu
     forms: Forms
@@ -60,6 +60,8 @@ class Rules:
     dead: Collection[str]
     chained: Collection[str]
     copied_in_recurrences: bool
+    halo_slots: int
+    is_fused: bool
 
     def slots(self, array: ArrayVar, size: int) -> int:
         """How many blocks of `size` elements a memory unit holds."""
@@ -108,11 +110,18 @@ def _read_only(loads: list[NestAccess], array: ArrayVar, rules: Rules) -> list[A
         else:
             clusters.append((box, [load]))
     return [
-        ArrayStorage(array, box, _copies(members, rules.copies), halo=_halo(array, box, rules))
+        ArrayStorage(array, box, _copies(members, _most_copies(members, rules)), halo=_halo(array, box, rules))
         if rules.holds(array, box)
         else ArrayStorage(array, None, [members])
         for box, members in clusters
     ]
+
+
+def _most_copies(loads: list[NestAccess], rules: Rules) -> int:
+    """A fused group's loads that have a loop beside them have the time to wait for one another."""
+    scopes = (load.item.scope for load in loads)
+    are_seldom = all(scope and any(isinstance(item, NestLoop) for item in scope.body) for scope in scopes)
+    return 1 if rules.is_fused and are_seldom else rules.copies
 
 
 def _copies(loads: list[NestAccess], most: int) -> list[list[NestAccess]]:
@@ -129,10 +138,9 @@ def _halo(array: ArrayVar, box: TileFootprint, rules: Rules) -> int:
     """The rows that one tile shares with the next, if a line buffer can keep them."""
     if len(rules.levels) != 1 or len(box) < 2 or any(any(extent.motion) for extent in box[1:]):
         return 0
-    rows = box[0].motion[0]
-    return (
-        box[0].size - rows if rows < box[0].size <= 2 * rows and rules.slots(array, rows * words(box[1:])) >= 3 else 0
-    )
+    if not 0 < (rows := box[0].motion[0]) < box[0].size <= (1 + rules.halo_slots) * rows:
+        return 0
+    return (box[0].size - rows) * (rules.slots(array, rows * words(box[1:])) > ceil(box[0].size / rows))
 
 
 def _private_box(own: list[NestAccess], array: ArrayVar, rules: Rules) -> TileFootprint | None:

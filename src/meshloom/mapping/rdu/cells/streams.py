@@ -56,6 +56,7 @@ class Stream:
         self.counts = self.tiles.counts if storage.per_tile else []
         self.slot = self.tiles.slot if storage.per_tile else Affine()
         self.shape = tuple(axis.size - storage.halo * (at == 0) for at, axis in enumerate(self.box))
+        self.halo_slots = ceil(storage.halo / self.shape[0]) if storage.halo else 0
         target = plan.problem.target
         self.lanes = min(plan.problem.options.lanes or target.pcu.lanes * 32, target.move_lanes(self.array.precision))
 
@@ -109,7 +110,7 @@ class Stream:
             + dram.write_latency
             + 2 * plan.problem.target.pcu.stages * (len(plan.partition.groups) + 4)
         )
-        depth = min(2 + ceil(journey * self.lanes / size), prod(self.counts)) + bool(self.storage.halo)
+        depth = min(2 + ceil(journey * self.lanes / size), prod(self.counts)) + self.halo_slots
         depth = max(depth, (STORE if self.storage.fills_drain else COMPUTE) - LOAD + 1)
         depth = max(min(depth, plan.rules.slots(self.array, size)), 1 + self.storage.per_tile)
         names = (f"{self.name}.{role}" + f".{link}" * bool(link) for link in range(plan.rules.units(self.array, size)))
@@ -119,10 +120,10 @@ class Stream:
         )
 
     def _attach(self, instance: Instance, accesses: list[dependence.NestAccess], buffer: Buffer) -> None:
-        """A line buffer's first slot holds just the halo, at its end."""
-        lead = self.shape[0] - self.storage.halo if self.storage.halo else 0
+        """A line buffer's first slots hold just the halo, at their end."""
+        lead = -self.storage.halo % self.shape[0] if self.storage.halo else 0
         skew = best_skew(accesses, self.plan.partition, self.array.precision)
-        view = View(self.array.name, buffer.name, self._origin(-lead), self.slot, 1 + bool(self.storage.halo), skew)
+        view = View(self.array.name, buffer.name, self._origin(-lead), self.slot, 1 + self.halo_slots, skew)
         instance.path.attach(accesses, view, buffer.units)
 
     def _origin(self, rows: int = 0) -> tuple[Affine, ...]:
@@ -152,15 +153,17 @@ class Stream:
         loading.add(channel, False, per_tile)
         for instance in self.instances:
             instance.handshakes.add(channel, True, per_tile)
-        if halo:
-            start = tuple(Affine(origin.const) for origin in self._origin())
+        for number in range(self.halo_slots):
+            stop = halo - (self.halo_slots - 1 - number) * self.shape[0]
+            rows = min(stop, self.shape[0])
+            start = tuple(Affine(origin.const) for origin in self._origin(stop - rows))
             loading.first += [
                 Wait(channel, "credit"),
-                move(start, (halo, *self.shape[1:]), Affine()),
+                move(start, (rows, *self.shape[1:]), Affine(number)),
                 Signal(channel, "token"),
             ]
             self.instances[0].handshakes.add(channel, True, False)
-        slot = Affine(int(halo > 0), self.slot.terms)
+        slot = Affine(self.halo_slots, self.slot.terms)
         builder.program(stage, loading.program(move(self._origin(halo), self.shape, slot), self.counts))
         return channel
 

@@ -75,7 +75,7 @@ class TileSizes:
         return (*(level.size for level in levels[:-1]), size)
 
     def _line_size(self, level: tiling.Level) -> int:
-        """The least chunk that is as long as its halo, so that line buffers load each row once; 1 if none fits."""
+        """The least chunk whose halo fits a line buffer, which then loads each row once; 1 if none fits."""
         boxes, sizes = defaultdict[str, list[tiling.TileFootprint]](list), [1]
         for access in self.found:
             shape = self.problem.arrays[access.array].shape
@@ -83,8 +83,8 @@ class TileSizes:
         for name, own in boxes.items():
             if len(set(map(tiling.motions, own))) == 1 and len(box := tiling.hull(own)) > 1 and box[0].motion[0] > 0:
                 rows = box[0].motion[0]
-                size = ceil(box[0].size / rows) - 1
-                words = 3 * size * rows * tiling.words(box[1:])
+                size = ceil((ceil(box[0].size / rows) - 1) / self.problem.halo_slots)
+                words = (2 + self.problem.halo_slots) * size * rows * tiling.words(box[1:])
                 if self.problem.target.pmus_for(words * self.problem.arrays[name].precision.bytes) > 1:
                     return 1
                 sizes.append(size)

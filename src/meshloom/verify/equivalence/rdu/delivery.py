@@ -7,6 +7,7 @@ and write back nothing but what it was given or what was stored.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from meshloom.design.access import Affine
 from meshloom.design.cells import View
@@ -177,7 +178,7 @@ class Delivery:
         for ahead in range(held.view.slots):
             origin = (weighted([(held.view.origin[0], 1), (Affine(rows), ahead)]), *held.view.origin[1:])
             blocks = [(fill, *self._block(held, fill, False, ahead)) for fill in filling]
-            for domain in _first_apart(held.domain) if len(filling) > 1 else [held.domain]:
+            for domain in _first_apart(held.domain, len(filling) - 1) if len(filling) > 1 else [held.domain]:
                 (low, high), *rest = (
                     [(0, size - 1) for size in held.buffer.shape] if whole else self._words(held, domain)
                 )
@@ -262,12 +263,12 @@ def _moves_alone(reach: Reach, cut: int) -> int:
     return abs(reach.motion[cut]) if sum(map(bool, reach.motion)) == 1 else 0
 
 
-def _first_apart(domain: Domain) -> list[Domain]:
-    """A line buffer's first block comes from a move of its own, so the first run is taken apart from the rest."""
+def _first_apart(domain: Domain, count: int) -> list[Domain]:
+    """So many first blocks of a line buffer come from moves of their own, so as many runs are taken apart."""
     for at, axis in enumerate(domain):
         if axis.size > 1:
-            halves = axis._replace(stop=axis.start + 1), axis._replace(start=axis.start + 1)
-            return [(*domain[:at], half, *domain[at + 1 :]) for half in halves]
+            edges = [*range(axis.start, min(axis.start + count + 1, axis.stop)), axis.stop]
+            return [(*domain[:at], axis._replace(start=a, stop=b), *domain[at + 1 :]) for a, b in pairwise(edges)]
     return [domain]
 
 
