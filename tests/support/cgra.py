@@ -72,11 +72,16 @@ def icarus(texts):
     return dict(line.split(" = ") for line in done.stdout.splitlines())
 
 
+def _labelled(function, returned, arrays):
+    """A run's values by the names that the testbench prints them under."""
+    results = {"result" if len(returned) == 1 else f"result[{n}]": value for n, value in enumerate(returned)}
+    return results | {array.name: arrays[array.name] for array in function.output_arrays}
+
+
 def printed(function, outcome):
     """What the testbench should print for a reference run."""
     returned = [np.asarray(value).astype(np.int64) for value in outcome.returned(function)]
-    lines = {"result" if len(returned) == 1 else f"result[{n}]": value for n, value in enumerate(returned)}
-    lines |= {array.name: outcome.arrays[array.name] for array in function.arrays if array.writes_through}
+    lines = _labelled(function, returned, outcome.arrays)
     return {name: str(value.ravel().tolist() if value.ndim else int(value)) for name, value in lines.items()}
 
 
@@ -97,8 +102,7 @@ def prints_the_simulators_bits(design, args):
     """Whether Icarus gives the simulator's cycles, and its values to the last bit."""
     function, simulated = design.workload, run(design, args)
     values = [simulated.outputs.get(each.name, simulated.scalars.get(each.name)) for each in function.results]
-    expected = {"result" if len(values) == 1 else f"result[{n}]": value for n, value in enumerate(values)}
-    expected |= {array.name: simulated.outputs[array.name] for array in function.arrays if array.writes_through}
+    expected = _labelled(function, values, simulated.outputs)
     lines = {}
     for name, value in (expected | {"cycles": simulated.cycles}).items():
         numbers = ", ".join(f"{n:.9g}" if isinstance(n, float) else str(n) for n in np.ravel(value).tolist())

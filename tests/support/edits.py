@@ -44,14 +44,7 @@ def edited(text, choices):
         places = list(fields.values())[(field + 256 * (twin % 2)) % len(fields)]
         (path, holder), (other_path, other) = places[which % len(places)], places[twin % len(places)]
         old = holder[path[-1]]
-        near = (
-            [old + 1, old - 1, old * 2, old // 2]
-            if type(old) is int
-            else [old * 2, old[:1]]
-            if type(old) is list
-            else []
-        )
-        values = [*ODD_VALUES, *3 * [other[other_path[-1]], *near]]
+        values = [*ODD_VALUES, *3 * [other[other_path[-1]], *_near(old)]]
         value = values[how % len(values)]
         if value is REMOVED:
             del holder[path[-1]]
@@ -59,6 +52,12 @@ def edited(text, choices):
             holder[path[-1]] = json.loads(json.dumps(value))
         changes.append(f"{'.'.join(map(str, path))}={'removed' if value is REMOVED else repr(value)[:60]}")
     return document, changes
+
+
+def _near(value):
+    if type(value) is int:
+        return [value + 1, value - 1, value * 2, value // 2]
+    return [value * 2, value[:1]] if type(value) is list else []
 
 
 def _places(holder, path=()):

@@ -5,12 +5,13 @@ from support.models import runtime_outputs
 
 from meshloom.frontend.onnx import read_onnx
 from meshloom.interp.graph import evaluate_graph
+from meshloom.ir.network import output_values
 
 
 def graph_values(network, inputs):
     values = {name: make(inputs) for name, make in network.prepared.items()}
     values |= evaluate_graph(network.graph, values)
-    return {name: values[output.tensor].reshape(output.shape) for name, output in network.outputs.items()}
+    return output_values(network.outputs, values)
 
 
 def assert_agrees(path, inputs, dims=None, atol=2e-5):

@@ -120,7 +120,7 @@ def seeded(graph):
     return {
         each.name: rounded(rng.uniform(-1, 1, each.shape) * (1 if each.precision.is_float else 9), each.precision)
         for each in graph.tensors
-        if each.role in ("input", "inout")
+        if each.comes_in
     }
 
 

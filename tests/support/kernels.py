@@ -52,7 +52,7 @@ class Trial(NamedTuple):
             reference = run_function(function, self.args)
             expected, left = reference.returned(function), reference.arrays
         pairs = list(zip(self.returned, expected, strict=True))
-        pairs += [(self.run.outputs[array.name], left[array.name]) for array in function.arrays if array.writes_through]
+        pairs += [(self.run.outputs[array.name], left[array.name]) for array in function.output_arrays]
         return not self.run.notes.get("hazards") and all(_same(*pair, tolerance) for pair in pairs)
 
 

@@ -6,13 +6,11 @@ import bitwuzla
 import numpy as np
 from msgspec.structs import replace
 from support import faults, programs
+from support.kernels import target_named
 
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.cells import map_function
-from meshloom.target.load import load_target
 from meshloom.verify.equivalence import smtlib
-
-target_named = cache(load_target)
 
 
 def _integers(*shape, high=50):

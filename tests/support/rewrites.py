@@ -32,10 +32,10 @@ def planted(step, chooser):
     if isinstance(old := holder[key], list):
         moved = old.pop(chooser.randrange(1, len(old)))
         old[:0] = [moved] * chooser.randrange(2)
+    elif isinstance(old, str):
+        holder[key] = SWAPS[old]
     else:
-        holder[key] = (
-            SWAPS[old] if isinstance(old, str) else not old if isinstance(old, bool) else old + chooser.choice([1, -1])
-        )
+        holder[key] = not old if isinstance(old, bool) else old + chooser.choice([1, -1])
     return msgspec.convert(document, Rewrite)
 
 
