@@ -13,7 +13,7 @@ from meshloom.ir.function import Apply, Assign, Const, Var
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph, IteratorKind, Operation, TensorRead
 from meshloom.ir.layout import Digit, Layout, dense
-from meshloom.ir.ops import OPS, Kind
+from meshloom.ir.ops import OPS, Kind, for_kind
 from meshloom.ir.precision import AccPolicy
 from meshloom.ir.tensor import Tensor
 
@@ -132,14 +132,16 @@ class _Writer:
         self.nodes.append(Operation(self.name, tuple(kinds.values()), named, tuple(body), kept(result), combiner))
 
     def multiply(self, a: Layout, b: Layout, result: Layout) -> None:
-        sizes, prefix = (*result.shape, a.shape[2]), "f" * self.tensors[result.tensor].precision.is_float
+        sizes, kind = (*result.shape, a.shape[2]), self.tensors[result.tensor].precision.kind
 
         def over(layout: Layout, *axes: int) -> Layout:
             own = dict(zip(axes, layout.axes, strict=True))
             return replace(layout, axes=tuple(own.get(at, (Digit(size, 0),)) for at, size in enumerate(sizes)))
 
         reads = {"a": over(a, 0, 1, 3), "b": over(b, 0, 3, 2)}
-        self.apply(reads, [("product", prefix + "mul", ("a", "b"))], over(result, 0, 1, 2), prefix + "add")
+        self.apply(
+            reads, [("product", for_kind("mul", kind), ("a", "b"))], over(result, 0, 1, 2), for_kind("add", kind)
+        )
 
     def sums(self, a: Layout, b: Layout, result: Layout) -> Layout:
         sums = self.temporary(result, AccPolicy.for_result(self.tensors[result.tensor].precision).value)
@@ -166,7 +168,7 @@ def _over_windows(name: str, windows: Json, tensors: list[Json]) -> Graph:
     """Format 1 mapped a function that was one product straight onto windows over its arrays."""
     writer, (a, b, c) = _Writer.over(name, tensors), (msgspec.convert(windows[each], Layout) for each in "ABC")
     if "addend" in windows:
-        add = "fadd" if writer.tensors[c.tensor].precision.is_float else "add"
+        add = for_kind("add", writer.tensors[c.tensor].precision.kind)
         writer.apply({"product": writer.sums(a, b, c), "addend": c}, [("sum", add, ("product", "addend"))], c)
     else:
         writer.multiply(a, b, c)

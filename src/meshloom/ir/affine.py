@@ -115,9 +115,8 @@ def spelled(form: Affine, span: Span) -> Expr:
     parts: list[tuple[Expr, int]] = []
     for name, coefficient in form.terms:
         term = Var(name, "int")
-        parts.append(
-            (term if abs(coefficient) == 1 else Apply("mul", (term, Const(abs(coefficient))), span), coefficient)
-        )
+        scaled = term if abs(coefficient) == 1 else Apply("mul", (term, Const(abs(coefficient))), span)
+        parts.append((scaled, coefficient))
     if not parts:
         return Const(form.const)
     parts += [(Const(abs(form.const)), form.const)] if form.const else []

@@ -41,9 +41,8 @@ def array_shape(name: str, text: str) -> ArrayShape:
     assert found
     kind, sizes = found[1].lower(), re.split(r"[,x\N{MULTIPLICATION SIGN}]", found[2].lower().strip().removesuffix(","))
     if kind not in _TYPES:
-        advice = (
-            "give float32 and --dtype " + kind if kind in ("bf16", "fp8", "bfp8", "bfp4") else suggest(kind, _TYPES)
-        )
+        chip_format = kind in ("bf16", "fp8", "bfp8", "bfp4")
+        advice = f"give float32 and --dtype {kind}" if chip_format else suggest(kind, _TYPES)
         raise BadInput(f"argument '{name}': '{kind}' is not a type of NumPy's; {advice}", field=name)
     if len(sizes) > _MAX_AXES or not all(re.fullmatch(r"\s*[0-9]{1,18}\s*", size) for size in sizes):
         message = f"argument '{name}': a shape is 1 to {_MAX_AXES} whole numbers, as in {kind}[64,32]"

@@ -4,6 +4,7 @@ from msgspec.structs import force_setattr
 
 from meshloom.errors import BadInput
 from meshloom.ir.layout import Layout, strided
+from meshloom.ir.ops import for_kind
 from meshloom.ir.precision import AccPolicy, Precision, precision_named
 from meshloom.ir.record import Node, Record
 
@@ -63,7 +64,7 @@ class Gemm(Node, frozen=True):
         """The format of "A", "B", or of "C" and the extra operands."""
         a = self.dtype or Precision.Fp32
         if operand in ("A", "B"):
-            return self.dtype_b or a if operand == "B" else a
+            return (self.dtype_b or a) if operand == "B" else a
         return self.out_dtype or (Precision.Int32 if a is Precision.Int8 else a)
 
     @property
@@ -85,8 +86,13 @@ class Gemm(Node, frozen=True):
     @property
     def epilogue(self) -> tuple[tuple[str, str | float], ...]:
         """Each operation between the product and C, with its second operand: the name "bias", or a number."""
-        prefix, zero = ("f", 0.0) if self.precision("C").is_float else ("", 0)
-        return (*[(prefix + "add", "bias")] * self.bias, *[(prefix + "max", zero)] * self.relu)
+        kind = self.precision("C").kind
+        steps: list[tuple[str, str | float]] = []
+        if self.bias:
+            steps.append((for_kind("add", kind), "bias"))
+        if self.relu:
+            steps.append((for_kind("max", kind), 0.0 if kind == "float" else 0))
+        return tuple(steps)
 
     def _matrix(self, name: str, rows: int, columns: int, transposed: bool) -> Operand:
         shape, strides = ((columns, rows), (1, rows)) if transposed else ((rows, columns), (columns, 1))

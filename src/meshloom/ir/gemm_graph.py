@@ -8,14 +8,13 @@ from meshloom.ir.function import Apply, Assign, Const, Expr, Var
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Graph, Operation, TensorRead
 from meshloom.ir.layout import Digit, Layout, dense
+from meshloom.ir.ops import for_kind
 from meshloom.ir.tensor import Tensor
 
 
 def product_graph(gemm: Gemm) -> Graph:
     """A product as a contraction, and then its epilogue. The tensors have the operands' names."""
-    storage, box, floats = gemm.storage, (gemm.batch, gemm.m, gemm.n), gemm.precision("C").is_float
-    kind: Any = "float" if floats else "int"
-    prefix = "f" * floats
+    storage, box, kind = gemm.storage, (gemm.batch, gemm.m, gemm.n), gemm.precision("C").kind
     tensors = operand_tensors(gemm)
 
     def operand(arg: str | float) -> Expr:
@@ -26,9 +25,9 @@ def product_graph(gemm: Gemm) -> Graph:
 
     sums = dense("product", box) if gemm.epilogue else storage["C"].layout
     a, b, result = contraction_layouts(gemm, sums)
-    reads, body = (TensorRead("A", a), TensorRead("B", b)), (assign("product", prefix + "mul", "AB"),)
+    reads, body = (TensorRead("A", a), TensorRead("B", b)), (assign("product", for_kind("mul", kind), "AB"),)
     parallel: Any = ("parallel",) * 3
-    nodes = [Operation(gemm.name, (*parallel, "reduce"), reads, body, result, prefix + "add")]
+    nodes = [Operation(gemm.name, (*parallel, "reduce"), reads, body, result, for_kind("add", kind))]
     if gemm.epilogue:
         tensors.append(Tensor("product", gemm.accumulator.value, box, "temporary"))
         extras = [TensorRead(name, each.layout) for name, each in storage.items() if name not in ("A", "B", "C")]

@@ -6,10 +6,11 @@ from itertools import product
 from math import prod
 
 from meshloom.errors import Span
-from meshloom.ir.expressions import scalar
+from meshloom.ir.expressions import scalar, zero_of
 from meshloom.ir.function import ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.layout import Layout
+from meshloom.ir.ops import for_kind
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Options
 
@@ -50,8 +51,8 @@ def as_function(workload: Function | Gemm, options: Options) -> Function:
 class _ProductNest:
     def __init__(self, gemm: Gemm) -> None:
         self.gemm, self.storage, self.span = gemm, gemm.storage, Span(gemm.name)
-        self.prefix = "f" * gemm.precision("C").is_float
-        self.zero = Const(0.0 if self.prefix else 0)
+        self.kind = gemm.precision("C").kind
+        self.zero = zero_of(self.kind)
 
     def body(self, rows: int, columns: int) -> tuple[Stmt, ...]:
         """At a ragged edge the last block moves back to overlap the one before, and stores the same values again."""
@@ -61,10 +62,10 @@ class _ProductNest:
         clears, adds, stores = [], [], []
         for row, column in product(range(rows), range(columns)):
             i, j = self.apply("add", top, row), self.apply("add", left, column)
-            total = Var(f"sum[{row},{column}]", "float" if self.prefix else "int")
-            term = self.apply(self.prefix + "mul", self.element("A", (b, i, k)), self.element("B", (b, k, j)))
+            total = Var(f"sum[{row},{column}]", self.kind)
+            term = self.apply(for_kind("mul", self.kind), self.element("A", (b, i, k)), self.element("B", (b, k, j)))
             clears.append(Assign(total, self.zero, span))
-            adds.append(Assign(total, self.apply(self.prefix + "add", total, term), span))
+            adds.append(Assign(total, self.apply(for_kind("add", self.kind), total, term), span))
             address = self.locate(self.storage["C"].layout, (b, i, j))[0]
             stores.append(Store("C", (address,), self.finished(total, (b, i, j)), span))
         block = (*clears, *self.loop("k", gemm.k, 1, adds), *stores)
@@ -90,10 +91,10 @@ class _ProductNest:
     def element(self, name: str, at: Sequence[Expr]) -> Expr:
         address, conditions = self.locate(self.storage[name].layout, at)
         value: Expr = Load(name, (address,), self.span)
-        if self.gemm.precision(name).is_float != bool(self.prefix):
-            value = self.apply("itof" if self.prefix else "ftoi", value)
+        if self.gemm.precision(name).kind != self.kind:
+            value = self.apply("itof" if self.kind == "float" else "ftoi", value)
         for inside in conditions:
-            value = self.apply(self.prefix + "select", inside, value, self.zero)
+            value = self.apply(for_kind("select", self.kind), inside, value, self.zero)
         return value
 
     def locate(self, layout: Layout, at: Sequence[Expr]) -> tuple[Expr, list[Expr]]:

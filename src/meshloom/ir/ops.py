@@ -33,9 +33,9 @@ class ScalarOp:
         return self.alu or self.func
 
 
-def select_of(kind: Kind) -> str:
-    """The operation that chooses between two values of that kind."""
-    return "fselect" if kind == "float" else "select"
+def for_kind(op: str, kind: Kind) -> str:
+    """An integer operation's name, or that of its twin on floats: "add" or "fadd"."""
+    return f"f{op}" if kind == "float" else op
 
 
 def signed_range(bits: int) -> tuple[int, int]:

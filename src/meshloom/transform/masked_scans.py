@@ -9,7 +9,7 @@ from meshloom.ir import walk
 from meshloom.ir.function import Apply, Assign, Const, Var
 from meshloom.ir.graph import Graph, IteratorKind, Operation, index
 from meshloom.ir.layout import Digit, Layout
-from meshloom.ir.ops import IDENTITIES, select_of
+from meshloom.ir.ops import IDENTITIES, for_kind
 from meshloom.ir.rewrites import Rewrite
 
 LONGEST = 8192
@@ -36,7 +36,7 @@ def _masked(scan: Operation) -> Operation:
 
     body = [replace(step, value=walk.substitute(step.value, {index(axis).name: added})) for step in scan.body]
     counts = Apply("le", (added, index(axis)), scan.span)
-    term = Apply(select_of(last.kind), (counts, last, Const(IDENTITIES[scan.combiner])), scan.span)
+    term = Apply(for_kind("select", last.kind), (counts, last, Const(IDENTITIES[scan.combiner])), scan.span)
     kinds: list[IteratorKind] = ["parallel"] * len(scan.iterators)
     return replace(
         scan,

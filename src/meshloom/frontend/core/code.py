@@ -26,7 +26,7 @@ from meshloom.frontend.core.values import (
 from meshloom.frontend.core.writer import StatementWriter
 from meshloom.ir import walk
 from meshloom.ir.function import Assign, Const, Expr, If, Var
-from meshloom.ir.ops import OPS, select_of
+from meshloom.ir.ops import OPS, for_kind
 
 _DEEPEST_EXPRESSION = 16
 
@@ -246,7 +246,9 @@ class Code(StatementWriter):
         with self.writing(second):
             other = self.held_as(type, other, span)
         if not first and not second:
-            return replace(self.apply(select_of(kind_of(type)), span, test, one, other, type=type), dtypes=either)
+            return replace(
+                self.apply(for_kind("select", kind_of(type)), span, test, one, other, type=type), dtypes=either
+            )
         chosen = Var(self.fresh("t"), kind_of(type))
         for side, number in ((first, one), (second, other)):
             with self.writing(side):

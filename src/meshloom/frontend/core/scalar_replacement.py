@@ -18,7 +18,7 @@ from meshloom.ir import walk
 from meshloom.ir.affine import Affine, linear, single
 from meshloom.ir.expressions import zero_of
 from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Function, If, Load, Stmt, Store, Var
-from meshloom.ir.ops import select_of
+from meshloom.ir.ops import for_kind
 from meshloom.ir.walk import Body
 
 _Element = tuple[str, tuple[Affine, ...]]
@@ -200,7 +200,7 @@ def _started(loop: For, register: Var, load: Load, entered: Expr) -> Assign:
     """A loop with no iteration must not touch an element that may not exist."""
     first = walk.substitute(load, {loop.var: loop.start})
     if not isinstance(entered, Const):
-        first = Apply(select_of(register.kind), (entered, first, zero_of(register.kind)), load.span)
+        first = Apply(for_kind("select", register.kind), (entered, first, zero_of(register.kind)), load.span)
     return Assign(register, first, load.span)
 
 

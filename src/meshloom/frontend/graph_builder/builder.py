@@ -21,7 +21,7 @@ from meshloom.ir.function import Const, Expr, Function, Var
 from meshloom.ir.graph import Call, Graph, IteratorKind, Lookup, Operation, TensorRead, index
 from meshloom.ir.layout import Digit, Layout, dense
 from meshloom.ir.network import Values
-from meshloom.ir.ops import Kind
+from meshloom.ir.ops import Kind, for_kind
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 
@@ -161,13 +161,13 @@ class GraphBuilder:
         depthwise = b.shape[2] == 1 and a.axes[0] and a.axes[0][-1].stride == 1
         order = (2, 1, 0) if depthwise else (0, 1, 2)
         a, b = self.as_read(a), views.transposed(self.as_read(views.transposed(b, order)), order)
-        prefix = "f" if self.kind(a) == "float" else ""
+        multiply, add = (for_kind(op, self.kind(a)) for op in ("mul", "add"))
         shape = (*a.shape[:2], b.shape[2], a.shape[2])
 
         def attempt(a: Layout, b: Layout) -> Layout | None:
             left, right = views.grouped(a, [0], [1], [], [2]), views.grouped(b, [0], [], [2], [1])
             reads = [TensorRead("a", views.broadcast(left, shape)), TensorRead("b", views.broadcast(right, shape))]
-            return self._operation(partial(scalar, prefix + "mul"), reads, combiner=prefix + "add", reduced=[3])
+            return self._operation(partial(scalar, multiply), reads, combiner=add, reduced=[3])
 
         if prod(a.shape) < prod(b.shape):
             result = attempt(a, b) or attempt(self.dense(a), b)

@@ -7,6 +7,7 @@ from meshloom.frontend.graph_builder.builder import GraphBuilder, Value
 from meshloom.ir.expressions import NOWHERE, assignment, scalar
 from meshloom.ir.function import ArrayVar, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.layout import Layout
+from meshloom.ir.ops import for_kind, signed_range
 from meshloom.ir.precision import Precision
 
 
@@ -37,18 +38,17 @@ def largest(builder: GraphBuilder, keys: Value, count: int) -> Layout:
     """
     *outer, width = keys.shape
     rows, kind = prod(outer), builder.kind(keys)
-    prefix, low, high = ("f", -inf, inf) if kind == "float" else ("", -(2**31), 2**31 - 1)
+    low, high = (-inf, inf) if kind == "float" else signed_range(32)
+    equal, less, larger, select = (for_kind(op, kind) for op in ("eq", "lt", "max", "select"))
     r, t, j, last_at, best_at = (Var(name, "int") for name in ("r", "t", "j", "last_at", "best_at"))
     last, best, key = (Var(name, kind) for name in ("last", "best", "key"))
-    tied = scalar("and", scalar(prefix + "eq", key, last), scalar("lt", last_at, j))
-    later = scalar("or", scalar(prefix + "lt", key, last), tied)
-    found = scalar("and", later, scalar(prefix + "eq", key, best))
+    tied = scalar("and", scalar(equal, key, last), scalar("lt", last_at, j))
+    later = scalar("or", scalar(less, key, last), tied)
+    found = scalar("and", later, scalar(equal, key, best))
     read = assignment(key, _load("keys", r, j))
     find = [
         assignment(best, Const(low)),
-        _loop(
-            j, width, [read, assignment(best, scalar(prefix + "max", best, scalar(prefix + "select", later, key, low)))]
-        ),
+        _loop(j, width, [read, assignment(best, scalar(larger, best, scalar(select, later, key, low)))]),
         assignment(best_at, Const(width)),
         _loop(j, width, [read, assignment(best_at, scalar("min", best_at, scalar("select", found, j, width)))]),
         Store("places", (r, t), best_at, NOWHERE),

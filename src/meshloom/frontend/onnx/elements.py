@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 from meshloom.errors import BadInput
 from meshloom.frontend.graph_builder import scalar
 from meshloom.ir.function import Const, Expr
-from meshloom.ir.ops import Kind, signed_range
+from meshloom.ir.ops import Kind, for_kind, signed_range
 from meshloom.ir.precision import Precision
 
 
@@ -107,7 +107,7 @@ def narrowed(element: int, value: Expr, saturate: bool = True) -> Expr:
 
 def decoded(kind: Kind, code: Expr, scale: Expr, zero: Expr) -> Expr:
     """The float that a quantised code of that kind stands for."""
-    code = code if zero == Const(0) else scalar("sub" if kind == "int" else "fsub", code, zero)
+    code = code if zero == Const(0) else scalar(for_kind("sub", kind), code, zero)
     return scalar("fmul", scalar("itof", code) if kind == "int" else code, scale)
 
 

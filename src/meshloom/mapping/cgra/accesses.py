@@ -31,7 +31,7 @@ from meshloom.ir.function import (
     Var,
     While,
 )
-from meshloom.ir.ops import select_of
+from meshloom.ir.ops import for_kind
 from meshloom.mapping.cgra.addresses import Address, HeapAccess
 from meshloom.mapping.cgra.dfg import in_order
 from meshloom.mapping.lowering.linear import Forms
@@ -234,7 +234,7 @@ class _CountingFunction:
         if value.op == "load":
             loaded = Load(value.detail, (self._address(value),), NOWHERE)
             fault = Const(inf) if value.kind == "float" else _FAULT
-            return scalar(select_of(value.kind), self._inside(value), loaded, fault)
+            return scalar(for_kind("select", value.kind), self._inside(value), loaded, fault)
         if value.op == "bound":
             return scalar("select", _below(*args), args[0], _FAULT)
         result = scalar(value.op, *args)

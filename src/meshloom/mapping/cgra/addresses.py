@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import combinations
 from math import prod
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from meshloom.analysis import dependence
 from meshloom.analysis.symbols import Symbols, TermDefinition
@@ -12,7 +12,7 @@ from meshloom.ir.affine import Affine, single
 from meshloom.ir.function import Function
 from meshloom.mapping.cgra.dfg import in_order
 from meshloom.mapping.lowering.linear import Form
-from meshloom.mapping.lowering.nest import Item, Nest, NestLoop, Put, Value, depth
+from meshloom.mapping.lowering.nest import Nest, NestLoop, Put, Value, depth, is_access
 from meshloom.mapping.lowering.values import Values
 
 HeapAccess = Value | Put
@@ -63,10 +63,6 @@ def flatten(function: Function, nest: Nest, values: Values) -> dict[HeapAccess, 
         else:
             access.args = pair
     return addresses
-
-
-def is_access(item: Item) -> TypeGuard[HeapAccess]:
-    return isinstance(item, Put) or (isinstance(item, Value) and item.op == "load")
 
 
 def _outermost_first(form: Form) -> list[Value]:

@@ -17,10 +17,10 @@ from meshloom.design.cgra import (
 from meshloom.errors import BadInput, Span
 from meshloom.ir.function import Function
 from meshloom.ir.ops import Kind
-from meshloom.mapping.cgra.addresses import Address, HeapAccess, conflicts, is_access
+from meshloom.mapping.cgra.addresses import Address, HeapAccess, conflicts
 from meshloom.mapping.cgra.dfg import CellInput, Dfg, DfgNode, Precedence, Wire, in_order
 from meshloom.mapping.cgra.scheduler import MAX_TASKS
-from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestCarry, NestLoop, Put, Value
+from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestCarry, NestLoop, Put, Value, is_access
 from meshloom.target.cgra import Cgra
 
 LaneChooser = Callable[[NestLoop, list[Item]], set[Item]]

@@ -11,8 +11,8 @@ from meshloom.errors import Refused
 from meshloom.ir.arguments import Argument
 from meshloom.ir.function import Function
 from meshloom.ir.ops import signed_range
-from meshloom.mapping.cgra.addresses import Address, HeapAccess, conflicts, is_access
-from meshloom.mapping.lowering.nest import Item, NestLoop, Put, Value, inputs, upstream
+from meshloom.mapping.cgra.addresses import Address, HeapAccess, conflicts
+from meshloom.mapping.lowering.nest import Item, NestLoop, Put, Value, inputs, is_access, upstream
 from meshloom.target.cgra import Cgra
 from meshloom.target.cgra_encoding import PACKED_OPS
 

@@ -7,7 +7,7 @@ carry, an enabled store or loop, a check or an output.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Literal
+from typing import Any, Literal, TypeGuard
 
 from meshloom.errors import Span
 from meshloom.ir.ops import Kind
@@ -106,6 +106,10 @@ class Nest:
     body: list[Item]
     outputs: dict[str, Value]
     fixed: dict[str, int]
+
+
+def is_access(item: Item) -> TypeGuard[Value | Put]:
+    return isinstance(item, Put) or (isinstance(item, Value) and item.op == "load")
 
 
 def around(scope: NestLoop | None) -> list[NestLoop]:

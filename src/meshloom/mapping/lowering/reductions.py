@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from meshloom.errors import Span
-from meshloom.ir.ops import IDENTITIES, identity
+from meshloom.ir.ops import IDENTITIES, for_kind, identity
 from meshloom.mapping.lowering.nest import NestCarry, NestLoop, Value, inputs, upstream, walk
 from meshloom.mapping.lowering.values import Values
 
@@ -183,10 +183,12 @@ class _Rewriter:
         when = stamp.final
         if self.lanes > 1:
             if key := group.key:
-                prefix = "f" * (key.final.kind == "float")
-                best = self._fold(prefix + group.best, (key.final,), span)
+                best = self._fold(for_kind(group.best, key.final.kind), (key.final,), span)
                 when = values.select(
-                    values.apply(prefix + "eq", (key.final, best), span), when, self._identity("min"), span
+                    values.apply(for_kind("eq", key.final.kind), (key.final, best), span),
+                    when,
+                    self._identity("min"),
+                    span,
                 )
             winner = self._fold("min" if key else "max", (when,), span)
             flag, when = values.apply("eq", (when, winner), span), winner
@@ -213,10 +215,10 @@ class _Rewriter:
         first, second = pair
         apply = self.values.apply
         if key := group.key:
-            prefix, keys = "f" * (key.final.kind == "float"), (first[key], second[key])
-            beats = apply(prefix + "lt", keys if group.best == "max" else keys[::-1], span)
+            keys = first[key], second[key]
+            beats = apply(for_kind("lt", key.final.kind), keys if group.best == "max" else keys[::-1], span)
             earlier = apply("lt", (second[stamp], first[stamp]), span)
-            takes = self.values.select(apply(prefix + "eq", keys, span), earlier, beats, span)
+            takes = self.values.select(apply(for_kind("eq", key.final.kind), keys, span), earlier, beats, span)
         else:
             takes = apply("lt", (first[stamp], second[stamp]), span)
         return {carry: self.values.select(takes, second[carry], first[carry], span) for carry in first}

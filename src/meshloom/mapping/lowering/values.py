@@ -5,7 +5,7 @@ from math import isinf
 from typing import Any
 
 from meshloom.errors import Span
-from meshloom.ir.ops import COMPARISONS, OPS, Kind
+from meshloom.ir.ops import COMPARISONS, OPS, Kind, for_kind
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import NestLoop, Value, depth
 
@@ -46,7 +46,7 @@ class Values:
         return self.node("argument", (), kind, Span(), name)
 
     def select(self, condition: Value, chosen: Value, other: Value, span: Span) -> Value:
-        return self.apply("select" if chosen.kind == "int" else "fselect", (condition, chosen, other), span)
+        return self.apply(for_kind("select", chosen.kind), (condition, chosen, other), span)
 
     def apply(self, op: str, args: tuple[Value, ...], span: Span) -> Value:
         operation = OPS[op]

@@ -10,6 +10,7 @@ from meshloom.analysis.polyhedra import Polyhedra, size, users
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, linear, single
 from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
+from meshloom.ir.ops import for_kind
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.walk import Body
@@ -127,9 +128,7 @@ def privatised(function: Function, place: int, arrays: list[ArrayVar], is_interl
     def merge(array: ArrayVar) -> Stmt:
         index, keys = ([Var(names.fresh("index"), "int") for _ in each] for each in (array.shape, counts))
         total = Var(names.fresh(array.name), array.precision.kind)
-        add = Apply(
-            "fadd" if array.precision.is_float else "add", (total, element(array.name, tuple(index), keys)), span
-        )
+        add = Apply(for_kind("add", array.precision.kind), (total, element(array.name, tuple(index), keys)), span)
         gather = _nested(keys, counts, (Assign(total, add, span),), nest)
         body = (
             Assign(total, Load(array.name, tuple(index), span), span),

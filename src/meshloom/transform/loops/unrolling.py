@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from meshloom.analysis import variables
 from meshloom.analysis.polyhedra import AffineLoop, Polyhedra, size
 from meshloom.ir import walk
-from meshloom.ir.affine import single, spelled
+from meshloom.ir.affine import Affine, single, spelled
 from meshloom.ir.function import Apply, Const, For, Stmt
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.walk import Body
@@ -51,11 +51,14 @@ def unrolled(nest: Polyhedra, factors: Mapping[AffineLoop, int]) -> Rewrite:
 
 def _unrolled(source: For, loop: AffineLoop, factor: int, copier: Copier) -> Body:
     count, span = length(loop), source.span
-    if count is not None and count <= factor:
-        values = (loop.start.shifted(at * loop.step) for at in range(count))
+
+    def copies(first: Affine, number: int) -> Body:
+        values = (first.shifted(at * loop.step) for at in range(number))
         return tuple(each for value in values for each in copier.copy(source.body, loop.place + 1, {loop.var: value}))
-    values = (single(loop.var).shifted(at * loop.step) for at in range(factor))
-    body = tuple(each for value in values for each in copier.copy(source.body, loop.place + 1, {loop.var: value}))
+
+    if count is not None and count <= factor:
+        return copies(loop.start, count)
+    body = copies(single(loop.var), factor)
     main = replace(
         source, stop=spelled(loop.stop.shifted((1 - factor) * loop.step), span), step=loop.step * factor, body=body
     )

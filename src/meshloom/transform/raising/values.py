@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from meshloom.errors import Span
 from meshloom.ir.affine import Affine, combine
-from meshloom.ir.ops import IDENTITIES, OPS, Kind
+from meshloom.ir.ops import IDENTITIES, OPS, Kind, for_kind
 
 MAX_DEPTH = 100
 
@@ -105,12 +105,12 @@ class NestValues:
         """A running maximum and a guarded sum are spelled so that they can be folds."""
         if condition.constant is not None or chosen is other:
             return other if condition.constant == 0 else chosen
-        is_float = chosen.kind == "float"
-        if condition.op == "f" * is_float + "lt" and {*condition.args} == {chosen, other}:
-            return self.apply("py" * is_float + ("max" if condition.args[0] is other else "min"), other, chosen)
+        if condition.op == for_kind("lt", chosen.kind) and {*condition.args} == {chosen, other}:
+            best = "max" if condition.args[0] is other else "min"
+            return self.apply(f"py{best}" if chosen.kind == "float" else best, other, chosen)
         if other.op == "carried" and (gain := self.gain(chosen, other)) and gain[0] in ("add", "wadd", "fadd"):
             return self.apply(gain[0], other, self.select(condition, gain[1], self.literal(IDENTITIES[gain[0]])))
-        return self.make("f" * is_float + "select", chosen.kind, (condition, chosen, other))
+        return self.make(for_kind("select", chosen.kind), chosen.kind, (condition, chosen, other))
 
     def gain(self, update: NestValue, total: NestValue) -> tuple[str, NestValue] | None:
         """The operation and the value that `update` combines with `total`, if it does no more than that."""

@@ -71,9 +71,13 @@ class Terms(Ring):
                 return side if other.data else self.negation(side)
         if gap.op == "select" and self.zero in gap.args[1:]:
             return self.select(gap.args[0], *(self.equals(side, self.zero) for side in gap.args[1:]))
-        if next(factor for monomial, factor in self.polynomial(gap).items() if monomial) < 0:
+        if self._leads_negative(gap):
             gap = self.sub(b, a)
         return self.within(self.atom("eq", (gap, self.zero), "int"), 0, 1)
+
+    def _leads_negative(self, term: Term) -> bool:
+        """Whether its first unknown has a negative factor. Of a comparison and its mirror image, one is kept."""
+        return next(factor for monomial, factor in self.polynomial(term).items() if monomial) < 0
 
     def less(self, a: Term, b: Term) -> Term:
         if a.high < b.low:
@@ -90,7 +94,7 @@ class Terms(Ring):
                 return self.const(int(high < 0))
             if self.least < low and high < self.most and all(self.wrap(factor) == factor for factor in gap.values()):
                 a, b = self.of_polynomial(gap), self.zero
-                if next(factor for monomial, factor in self.polynomial(a).items() if monomial) < 0:
+                if self._leads_negative(a):
                     mirrored = self.sub(self.const(-1), a)
                     return self.negation(self.within(self.atom("lt", (mirrored, b), "int"), 0, 1))
         return self.within(self.atom("lt", (a, b), "int"), 0, 1)

@@ -11,6 +11,7 @@ from meshloom.frontend.onnx.call import NodeCall, Operator, Typed, Unsupported, 
 from meshloom.frontend.onnx.elements import INTEGERS, decoded, is_narrow, name_of, narrowed, precision_of
 from meshloom.frontend.onnx.operators.activations import ACTIVATIONS, leaky_relu
 from meshloom.ir.function import Expr
+from meshloom.ir.ops import for_kind
 
 ARITHMETIC = {"Add": "add", "Sum": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Min": "min", "Max": "max"}
 ARITHMETIC |= {prefix + name: name.lower() for name in ("And", "Or", "Xor") for prefix in ("", "Bitwise")}
@@ -20,7 +21,7 @@ MAX_MULTIPLIED_POWER = 4
 
 def op_for(builder: GraphBuilder, op: str, value: Value) -> str:
     """The table's name for an operation on values like this one."""
-    return f"f{op}" if builder.kind(value) == "float" else op
+    return for_kind(op, builder.kind(value))
 
 
 def number_like(builder: GraphBuilder, literal: float, like: Value) -> int | float:

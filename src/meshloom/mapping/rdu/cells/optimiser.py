@@ -88,6 +88,10 @@ class Optimiser:
             self._phases[id(function)] = Phases(problem, self._known)
         return self._phases[id(function)]
 
+    def _plain(self, function: Function, start: int, stop: int) -> Variant:
+        """Some statements as they stand."""
+        return Variant(function, (), start, stop, self._cost(function, start, stop))
+
     def _cost(self, function: Function, start: int, stop: int) -> float:
         with suppress(Refused, BadInput):
             return cost(self.phases(function).of(start, stop))
@@ -119,7 +123,7 @@ class Optimiser:
         """All at once, since a temporary array leaves DRAM only when every nest that uses it has joined. Where one
         stays, the run is also tried on one instance, whose nests can pass rows on through line buffers."""
         function = self._function
-        found = [Variant(function, (), run.start, run.stop, self._cost(function, run.start, run.stop))]
+        found = [self._plain(function, run.start, run.stop)]
         for outline in (self._outline, self._outline._replace(instances=1)):
             best = min(found, key=lambda each: each.cost)
             if best.cost > self._least and _linked_runs(best.function, outline.memory, range(best.start, best.stop)):
@@ -134,12 +138,12 @@ class Optimiser:
             function = self._function
             second = next(at for at, each in enumerate(function.body) if at > first and array in _arrays(each))
             if step := streamed_once(function, first, second + 1, self._outline, array):
-                plain = Variant(function, (), first, second + 1, self._cost(function, first, second + 1))
+                plain = self._plain(function, first, second + 1)
                 self._keep(plain, [self._after(plain, step)])
 
     def _improve(self, place: int) -> None:
         function = self._function
-        plain = Variant(function, (), place, place + 1, self._cost(function, place, place + 1))
+        plain = self._plain(function, place, place + 1)
         if plain.cost < self._least:
             return
         if (affine := self._made_affine(plain)) and affine.cost * LEAST_GAIN < plain.cost:
@@ -251,7 +255,7 @@ class Optimiser:
             function = self._function
             if second > first + 1 or _arrays(function.body[first]).isdisjoint(_arrays(function.body[second])):
                 continue
-            plain = Variant(function, (), first, second + 1, self._cost(function, first, second + 1))
+            plain = self._plain(function, first, second + 1)
             for step in (
                 reschedules(function, first, second + 1, self._outline, fusing=True) if plain.cost > self._least else ()
             ):

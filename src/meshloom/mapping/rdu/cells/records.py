@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from meshloom.design import cells
 from meshloom.design.cells import Operand, Position, Share, Step
 from meshloom.ir.affine import Affine
-from meshloom.mapping.lowering.nest import Assertion, Item, NestCarry, NestLoop, Put, Value
+from meshloom.mapping.lowering.nest import Assertion, Item, NestCarry, NestLoop, Put, Value, is_access
 from meshloom.mapping.rdu.cells.modulo_schedule import Timetable
 from meshloom.mapping.rdu.cells.wires import Wires
 
@@ -62,9 +62,10 @@ class _StepWriter:
         for item in self.partition.steps[scope]:
             if isinstance(item, NestLoop):
                 steps.append(self.loop(item))
-            elif isinstance(item, Put) or (isinstance(item, Value) and item.op == "load"):
+            elif is_access(item):
                 steps += [self.access(item, place.view, place.unit) for place in self.path.places[item]]
             else:
+                assert not isinstance(item, Put)
                 steps.append(self.work(item))
         return tuple(steps)
 

@@ -43,13 +43,14 @@ class TileSizes:
         whole = self._in_order(levels)
         sizes = {at: self._grain(level, choice.lanes) for at, level in enumerate(levels) if level not in whole}
         narrow = {at: min(size, self._lanes_of(levels[at], choice.lanes)) for at, size in sizes.items()}
-        trials = (
-            [level._replace(size=each.get(at, level.size)) for at, level in enumerate(levels)]
-            for each in (sizes, narrow)
-        )
-        sizes = narrow if not self.fits(next(trials), []) and self.fits(next(trials), []) else sizes
+
+        def resized(sizes: dict[int, int]) -> list[tiling.Level]:
+            return [level._replace(size=sizes.get(at, level.size)) for at, level in enumerate(levels)]
+
+        if not self.fits(resized(sizes), []) and self.fits(resized(narrow), []):
+            sizes = narrow
         while True:
-            finest = [level._replace(size=sizes.get(at, level.size)) for at, level in enumerate(levels)]
+            finest = resized(sizes)
             if tiling.pinned_splits(finest, self.pins.par or 1, self.pins.ways) or max(sizes.values(), default=1) == 1:
                 return finest
             sizes = {at: ceil(size / 2) for at, size in sizes.items()}
