@@ -113,7 +113,7 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 
 def abridged(names: Sequence[str], most: int) -> str:
     """A list of the first few names, and how many more there are."""
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def printable(text: str) -> str:

@@ -121,7 +121,9 @@ def _where_hidden(body: Sequence[Assign], known: dict[str, str]) -> str:
     """What a body gives at a hidden point: "low", "zero" or, if it cannot be told, nothing."""
     for step in body:
         args = step.value.args if isinstance(step.value, Apply) else (step.value,)
-        values = [known.get(arg.name, "") if isinstance(arg, Var) else "zero" * (arg == Const(0)) for arg in args]
+        values = [
+            known.get(arg.name, "") if isinstance(arg, Var) else ("zero" if arg == Const(0) else "") for arg in args
+        ]
         match step.value.op if isinstance(step.value, Apply) else "round_fp16", values:
             case ("fsub", ["low", _]) | ("fadd", ["low", _] | [_, "low"]):
                 value = "low"

@@ -74,7 +74,8 @@ class Piece:
         for name, loop in zip(self.names(prefix), self.loops, strict=True):
             start, stop = self.text(loop.start, prefix), self.text(loop.stop, prefix)
             found.append(f"{start} <= {name} < {stop}" if loop.step > 0 else f"{start} >= {name} > {stop}")
-            found += [f"({name} - {start}) mod {abs(loop.step)} = 0"] * (abs(loop.step) > 1)
+            if abs(loop.step) > 1:
+                found.append(f"({name} - {start}) mod {abs(loop.step)} = 0")
         return found
 
     def points(self, *facts: str) -> isl.Set:
@@ -134,7 +135,7 @@ def _earlier(a: Piece, b: Piece, shared: int, by_text: bool) -> str:
     same = [f"a{level} = b{level}" for level in range(common_loops(a, b))]
     signs = ["<" if loop.step > 0 else ">" for loop in a.loops]
     options = [[*same[:level], f"a{level} {signs[level]} b{level}"] for level in range(shared, len(same))]
-    return _either([" and ".join(each) or "true" for each in options + [same] * by_text])
+    return _either([" and ".join(each) or "true" for each in options + ([same] if by_text else [])])
 
 
 @dataclass

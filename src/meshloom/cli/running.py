@@ -43,7 +43,7 @@ def report(
     if not (wrong and as_json):
         _print(document, as_json)
     if wrong:
-        more = f" (and {len(wrong) - 1} more)" * (len(wrong) > 1)
+        more = f" (and {len(wrong) - 1} more)" if len(wrong) > 1 else ""
         raise CheckFailed(f"the simulation differs from the reference: {wrong[0]}{more}")
 
 

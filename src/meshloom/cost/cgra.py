@@ -223,7 +223,7 @@ def _limit(part: _ContextCost, target: Cgra) -> tuple[Limit, str]:
         overhead = f"{idle} cycles for each of {part.trips.reached:,} runs"
         return "latency", f"starting and draining the {context.name}, {overhead} at II {context.ii}"
     if context.ii == 1:
-        lanes = f"of {context.lanes} lanes " * (context.lanes > 1)
+        lanes = f"of {context.lanes} lanes " if context.lanes > 1 else ""
         return (
             "compute",
             f"the counter, which starts one iteration {lanes}a cycle{place} (II 1, the least)",

@@ -33,7 +33,7 @@ def in_sequence(design: Design, parts: Sequence[Estimate]) -> Estimate:
     else:
         bound = (call for call in calls if (call[1].limit or call[1].bound) == limit)
         name, worst = max(bound, key=lambda call: call[1].modeled_cycles)
-        share = f"In {name}, {100 * worst.modeled_cycles / cycles:.0f}% of the time. " * (len(each) > 1)
+        share = f"In {name}, {100 * worst.modeled_cycles / cycles:.0f}% of the time. " if len(each) > 1 else ""
         cause = share + worst.limited_by
     whole = replace(
         longest,

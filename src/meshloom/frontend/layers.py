@@ -132,7 +132,7 @@ def _window(row: Row, side: str, sizes: Mapping[str, int], dims: Mapping[str, in
         filter_, image = (f"{sizes[f'{of}height']}x{sizes[f'{of}width']}" for of in ("filter ", ""))
         dilated = f", dilated by {dilation}," if dilation > 1 else ""
         raise BadInput(
-            f"the {filter_} filter{dilated} is larger than the {image} input{' and its padding' * bool(pad)}"
+            f"the {filter_} filter{dilated} is larger than the {image} input{' and its padding' if pad else ''}"
         )
     padded = any(column.startswith("padding") for column in row.cells)
     return views.Window(taps, stride, dilation, pad, (slack // stride if padded else ceil_div(slack, stride)) + 1)

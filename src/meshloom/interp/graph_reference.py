@@ -99,7 +99,7 @@ class GraphReference(Reference):
             if node.is_contraction and self.arithmetic.advice:
                 return f"They go in the sums of {_named(node)}; {self.arithmetic.advice}"
             if overflows or 2 * np.count_nonzero(is_off) > is_off.size:
-                wider = "use a wider --dtype, or " * (self.gain == NARROW_GAIN)
+                wider = "use a wider --dtype, or " if self.gain == NARROW_GAIN else ""
                 what, way = (
                     ("overflows", "scale its operands down") if overflows else ("cancels", "centre its operands")
                 )
@@ -145,7 +145,7 @@ class NetworkReference(GraphReference):
 
 
 def _named(node: Operation) -> str:
-    return f"{node.operator} '{node.name}'".lstrip() + f" at {node.span}" * bool(node.span.line)
+    return f"{node.operator} '{node.name}'".lstrip() + (f" at {node.span}" if node.span.line else "")
 
 
 class _Doubles(GraphRun):

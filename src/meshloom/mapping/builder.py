@@ -105,7 +105,7 @@ class PhaseBuilder:
         for number, channel in enumerate(self.channels):
             writer, readers = self.stages[channel.writer], [self.stages[reader] for reader in channel.readers]
             others = [reader for reader in readers if reader.region != writer.region]
-            for stage in [writer] * bool(others) if outputs else others:
+            for stage in [writer] if outputs and others else others:
                 if stage.region == region:
                     buffers = (self.buffers[name] for name in channel.buffers)
                     tiles = tuple(TileType(each.name, each.precision, each.shape) for each in buffers)

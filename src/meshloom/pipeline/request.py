@@ -76,6 +76,9 @@ def _missing(workload: Workload, target: AnyTarget, options: Options) -> list[st
     else:
         return ["Workload(DataflowGraph)" if isinstance(workload, DataflowGraph) else "Workload(Loop)"]
     if isinstance(workload, Function) and workload.is_hinted and target.family != "rdu":
-        missing += ["Hint(par)"] * bool(workload.hints) + ["Hint(place)"] * any(each.place for each in workload.arrays)
+        if workload.hints:
+            missing.append("Hint(par)")
+        if any(each.place for each in workload.arrays):
+            missing.append("Hint(place)")
     foreign = (name for name in _FAMILY_OPTIONS if getattr(options, name) and name not in chip.own_options)
     return missing + [f"Option(--{name})" for name in foreign]

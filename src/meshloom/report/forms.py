@@ -70,7 +70,7 @@ def _phase(phase: Phase) -> Iterator[str]:
 def _program(program: tuple[Op, ...], phase: Phase) -> Iterator[str]:
     for op in program:
         if isinstance(op, Loop):
-            yield f"for {op.counter} in range({op.count})" + ", unless the mask hides all of it" * bool(op.guards)
+            yield f"for {op.counter} in range({op.count})" + (", unless the mask hides all of it" if op.guards else "")
         elif isinstance(op, When):
             yield f"if {op.range.start} <= {op.range.counter} < {op.range.stop}"
         elif isinstance(op, Wait | Signal):

@@ -50,7 +50,7 @@ def language_model(name: str, target: str, row: LanguageModelRow, blocks: Sequen
 
 def _facts(row: LanguageModelRow, blocks: Sequence[WorkloadRow]) -> Iterator[tuple[str, str]]:
     yield "shown", SHOWN[row.shown]
-    stages = f"; {row.pipeline} pipeline stages" * (row.pipeline > 1)
+    stages = f"; {row.pipeline} pipeline stages" if row.pipeline > 1 else ""
     yield "asked", f"{counted(row.batch, 'user')}, each with {row.prompt:,} tokens in and {row.generate:,} out{stages}"
     formats = {*row.formats.values()}
     yield "formats", formats.pop() if len(formats) == 1 else ", ".join(map("=".join, row.formats.items()))

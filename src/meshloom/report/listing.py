@@ -20,8 +20,8 @@ def listing(program: Workload) -> Iterator[str]:
     elif isinstance(program, Graph):
         yield from _graph(program)
     elif isinstance(program, Gemm):
-        batch = f"{program.batch} x " * (program.batch > 1)
-        after = " + bias" * program.bias + ", clamped at 0" * program.relu
+        batch = f"{program.batch} x " if program.batch > 1 else ""
+        after = (" + bias" if program.bias else "") + (", clamped at 0" if program.relu else "")
         m, n, k = program.m, program.n, program.k
         yield f"product {batch}C[{m}, {n}] = A[{m}, {k}] @ B[{k}, {n}]{after}"
     elif isinstance(program, Collective):
@@ -54,7 +54,7 @@ def _statements(body: Iterable[Stmt]) -> Iterator[str]:
             case Check():
                 yield f"require {_expression(statement.condition)}"
             case For():
-                bounds = [statement.start, statement.stop] + [Const(statement.step)] * (statement.step != 1)
+                bounds = [statement.start, statement.stop] + ([Const(statement.step)] if statement.step != 1 else [])
                 yield f"for {statement.var} in range({', '.join(map(_expression, bounds))})"
                 yield from indented(_statements(statement.body))
             case While():
@@ -112,9 +112,9 @@ def _operation(operation: Operation) -> Iterator[str]:
     box = ", ".join(f"{name} < {size}" for name, size in zip(iterators, operation.sizes, strict=True))
     work = "contraction" if operation.is_contraction else operation.operator or "operation"
     yield (
-        f"{operation.name}: " * bool(operation.name)
+        (f"{operation.name}: " if operation.name else "")
         + f"{work} of {prod(operation.sizes):,} points"
-        + f", for {box}" * bool(box)
+        + (f", for {box}" if box else "")
     )
     *steps, last = operation.body
     yield from (f"  {step.target.name} = {_expression(step.value, names)}" for step in steps)
@@ -132,4 +132,4 @@ def _read(read: TensorRead, iterators: list[str], names: Mapping[str, str]) -> s
 def _address(layout: Layout, iterators: list[str]) -> str:
     strides = [(axis[0].stride, name) for axis, name in zip(layout.axes, iterators, strict=True) if axis[0].stride]
     terms = [name if stride == 1 else f"{stride}*{name}" for stride, name in strides]
-    return " + ".join([*terms, *[str(layout.offset)] * bool(layout.offset or not terms)]).replace("+ -", "- ")
+    return " + ".join([*terms, *([str(layout.offset)] if layout.offset or not terms else [])]).replace("+ -", "- ")

@@ -27,13 +27,13 @@ def _facts(total: Any, rows: Sequence[WorkloadRow], limited_by: str) -> Iterator
     yield from leading_facts(total, limited_by)
     if least := total.lower_bound_cycles:
         yield "bound", f"no legal design beats {least:,} cycles; this one takes {total.cycles / least:.2f} times that"
-    useful = f" ({total.useful_macs:,} useful)" * (total.useful_macs != total.macs)
+    useful = f" ({total.useful_macs:,} useful)" if total.useful_macs != total.macs else ""
     traffic = f"{size(total.dram_bytes)} of DRAM traffic ({size(total.compulsory_bytes)} compulsory)"
     yield "work", f"{counted(len(rows), 'layer')}, {counted(total.macs, 'multiply-add')}{useful}, {traffic}"
     yield from energy_facts(total)
     if len(kinds := list(total.cycles_by_operator.items())) > 1:
         shares = [f"{kind} {percent(100 * cycles / total.cycles)}" for kind, cycles in kinds[:MAX_KINDS]]
-        yield "by operator", ", ".join(shares + [f"{len(kinds) - MAX_KINDS} more"] * (len(kinds) > MAX_KINDS))
+        yield "by operator", ", ".join(shares + ([f"{len(kinds) - MAX_KINDS} more"] if len(kinds) > MAX_KINDS else []))
     if total.certificate:
         yield "certificate", f"proved: {', '.join(total.certificate.claims)}"
     yield from (("not fused", each) for each in total.declined[:MAX_DECLINED])

@@ -51,7 +51,7 @@ def _facts(row: WorkloadRow) -> Iterator[tuple[str, str]]:
     yield from leading_facts(row, row.limited_by)
     yield "bound", f"no legal design beats {row.lower_bound_cycles:,} cycles"
     if gemm := row.gemm:
-        split = f", K split {gemm.kk} ways" * (gemm.kk > 1)
+        split = f", K split {gemm.kk} ways" if gemm.kk > 1 else ""
         yield (
             "schedule",
             f"{gemm.dataflow}, {row.par} x ({gemm.tile_m}x{gemm.tile_n} tile), K chunk {gemm.k_tile}{split}",
@@ -61,8 +61,10 @@ def _facts(row: WorkloadRow) -> Iterator[tuple[str, str]]:
     if config := row.details.get("ttnn_config"):
         yield "for ttnn", str(config)
     units = [f"{row.pcu_used}/{row.pcu_total} compute"]
-    units += [f"{row.pmu_used}/{row.pmu_total} memory"] * bool(row.pmu_total)
-    units += [f"{row.ag_stages} address generators"] * bool(row.ag_stages)
+    if row.pmu_total:
+        units.append(f"{row.pmu_used}/{row.pmu_total} memory")
+    if row.ag_stages:
+        units.append(f"{row.ag_stages} address generators")
     yield "units", f"{', '.join(units)}; {row.total_hops:,} links routed ({row.router})"
     if row.dram_bytes:
         again = [

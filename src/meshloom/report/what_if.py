@@ -43,5 +43,5 @@ def listed(ranked: Sequence[WhatIf] | None) -> str:
         return "--what-if finds which of the chip's resources would make it faster"
     gaining = [f"{doubled(each)} {each.speedup:.2f}x" for each in ranked if each.speedup >= WORTHWHILE]
     rest = len(ranked) - len(gaining)
-    others = f"{rest} {'other ' * bool(gaining)}resources under {WORTHWHILE}x"
-    return "doubled: " + "; ".join(gaining + [others] * bool(rest))
+    others = f"{rest} {'other ' if gaining else ''}resources under {WORTHWHILE}x"
+    return "doubled: " + "; ".join(gaining + ([others] if rest else []))

@@ -54,7 +54,7 @@ def energy_shares(parts: EnergyParts) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
+    return f"{count:,} {noun}" + ("s" if count != 1 else "")
 
 
 def percent(value: float | None) -> str:

@@ -110,7 +110,7 @@ class _MultiplierGrid:
 
     def _count(self, op: Product, streams: list[tuple[list[BufferPort], list[BufferPort]]]) -> None:
         """Each pass streams its operands again, but for weights, whose partial sums go round at each step instead."""
-        counters, kind = self._machine.events, "F" * op.accumulator.is_float
+        counters, kind = self._machine.events, "F" if op.accumulator.is_float else ""
         stays, runs = op.dataflow is Dataflow.WeightStationary, self.runs.total()
         drains = sum(count for (_, drains), count in self.runs.items() if drains)
         for wired, (a, b) in zip(self.wired, streams, strict=True) if runs else ():

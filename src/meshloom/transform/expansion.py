@@ -14,7 +14,7 @@ def expanded(gemm: Gemm) -> Rewrite:
     """Of floats. The tensors have the operands' names."""
     storage, box = gemm.storage, (gemm.batch, gemm.m, gemm.n)
     tensors = operand_tensors(gemm)
-    steps = ["product", *["biased"] * gemm.bias, *["clamped"] * gemm.relu]
+    steps = ["product", *(["biased"] if gemm.bias else []), *(["clamped"] if gemm.relu else [])]
     tensors += [Tensor(name, gemm.precision("C"), box, "temporary") for name in steps[:-1]]
     results = [dense(name, box) for name in (*steps[:-1], "C")]
 
@@ -23,7 +23,7 @@ def expanded(gemm: Gemm) -> Rewrite:
         other: Expr = Var("b", "float") if second else Const(0.0)
         body = (Assign(Var("v", "float"), Apply(op, (Var("a", "float"), other), Span()), Span()),)
         kinds: tuple[IteratorKind, ...] = ("parallel", "parallel", "parallel", "reduce")
-        return Operation(gemm.name, kinds[: len(result.axes)], reads, body, result, "fadd" * (op == "fmul"))
+        return Operation(gemm.name, kinds[: len(result.axes)], reads, body, result, "fadd" if op == "fmul" else "")
 
     nodes = [operation("fmul", *contraction_layouts(gemm, results[0]))]
     nodes += [operation("fadd", results[0], storage["bias"].layout, results[1])] if gemm.bias else []

@@ -54,9 +54,13 @@ def inner_iterators(fold: Operation) -> list[int]:
 def _in_parts(whole: Operation, parts: int, name: str) -> tuple[Operation, Operation]:
     depth, pieces = rank(whole), uncut(whole)
     length, inner = whole.sizes[depth] // parts, inner_iterators(whole)
-    kept = [*[IteratorPiece(parts, depth, length)] * (parts > 1), *pieces[:depth], *(pieces[axis] for axis in inner)]
+    kept = [
+        *([IteratorPiece(parts, depth, length)] if parts > 1 else []),
+        *pieces[:depth],
+        *(pieces[axis] for axis in inner),
+    ]
     summed = [
-        *[IteratorPiece(length, depth)] * (length > 1),
+        *([IteratorPiece(length, depth)] if length > 1 else []),
         *(each for each in pieces[depth + 1 :] if each not in kept),
     ]
     order = sorted(range(len(kept)), key=lambda at: kept[at].axis)

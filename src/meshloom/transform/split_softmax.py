@@ -181,7 +181,7 @@ class _SoftmaxSplitter:
             self.peaks, Apply("fmax", (Var("a", "float"), Const(LOWEST)), span), replace(own, tensor=self.tops)
         )
         fall = Apply("exp", (Apply("fsub", (Var("a", "float"), Var("b", "float")), span),), span)
-        first = [top, guard, shift, *[found.power] * (found.power is not found.shift)]
+        first = [top, guard, shift, *([found.power] if found.power is not found.shift else [])]
         last = [self._final(largest, replace(top.result, tensor=self.peaks)), *filter(None, [found.raising])]
         last.append(self._elementwise(self.weights, fall, own, whole))
         for each in sums:

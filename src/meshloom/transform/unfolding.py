@@ -133,7 +133,7 @@ def _padded(product: Operation, within: list[int], pitch: int) -> Operation:
     if not grown:
         return product
     reads = tuple(replace(read, layout=longer(read.layout, cut=True)) for read in product.reads)
-    iterators = (*product.iterators, *("reduce",) * (len(sizes) in grown))
+    iterators = (*product.iterators, *(("reduce",) if len(sizes) in grown else ()))
     return replace(product, iterators=iterators, reads=reads, result=longer(product.result, cut=False))
 
 
@@ -176,7 +176,8 @@ def _through(product: Operation, place: int, axes: list[CopyAxis], stored: Layou
         kept += [image.borders[own.border]] if keeps else []
         if digit.border >= 0:
             digit = replace(digit, border=moved.setdefault(digit.border, len(filled)))
-            filled += [image.borders[own.border]] * (digit.border == len(filled))
+            if digit.border == len(filled):
+                filled.append(image.borders[own.border])
         elif len(weights) == 1 and digit.size > own.size:
             digit = replace(digit, border=len(filled), step=1)
             filled.append(Border(0, own.size))

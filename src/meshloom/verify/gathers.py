@@ -47,9 +47,10 @@ def check(gather: LineGather, layout: Layout, source: Layout, slots: Sequence[Pa
 
 def _within_a_plane(layout: Layout, source: Layout, planes: int) -> Layout:
     """The layout without the digit that picks a row of the buffer, once `source` is shown to lie alike."""
-    rows = [Digit(planes, layout.axes[2][0].stride)] * (planes > 1)
+    rows = [Digit(planes, layout.axes[2][0].stride)] if planes > 1 else []
     length = source.shape[2]
-    alike = source.axes == ((), (*rows,), (Digit(length, 1),) * (length != 1)) and not source.borders
+    columns = [Digit(length, 1)] if length != 1 else []
+    alike = source.axes == ((), tuple(rows), tuple(columns)) and not source.borders
     require(alike and source.tensor == layout.tensor, "gathers from slots that hold another part of memory")
     require(planes == 1 or layout.axes[2][0] == rows[0], "gathers from slots that have other planes than its window")
     return Layout(layout.tensor, (*layout.axes[:2], layout.axes[2][len(rows) :]), layout.offset, layout.borders)

@@ -70,7 +70,7 @@ def _applied(op: str, args: list[Possible]) -> Possible:
     if any(isinstance(arg, range) for arg in args):
         return None
     # What is not known is finite by the assumption, and a divisor is not 0. The answer must be the same for all such.
-    choices = [[arg] if arg is not None else [-3.0, 0.5, 7.0, *[0.0] * (op != "fdiv")] for arg in args]
+    choices = [[arg] if arg is not None else [-3.0, 0.5, 7.0, *([0.0] if op != "fdiv" else [])] for arg in args]
     functions = {"fmul": np.multiply, "fdiv": np.divide, "fadd": np.add, "fsub": np.subtract, "exp": np.exp}
     if op == "fne":
         return false if a == b == 0.0 else None

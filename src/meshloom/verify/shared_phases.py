@@ -69,6 +69,7 @@ def _together(phases: Sequence[Phase], shared: SharedPhase) -> Phase:
     numbers = []
     for unit in shared.units:
         numbers.append(generators.get(unit, len(units)))
-        units += [unit] * (unit not in generators)
+        if unit not in generators:
+            units.append(unit)
     add([net for barrier in shared.barriers for net in (barrier.arrive, barrier.release)], numbers)
     return Phase("the shared phase", tuple(units), tuple(nets), (), (), (), ())

@@ -217,7 +217,8 @@ class NestModel:
             moves, pace = found.get(self._made(operand, step.unit), (-1, 0.0))
             if isinstance(operand, Index):
                 moves, pace = operand.loop, abs(self._loops[operand.loop].step)
-            paces += [pace] * (moves == loop.loop)
+            if moves == loop.loop:
+                paces.append(pace)
         return max(paces)
 
 

@@ -49,7 +49,7 @@ def dtype_of(number: Number) -> str:
 
 def shown(shape: Index) -> str:
     sizes = [str(max(extent.value, 0)) if isinstance(extent, Const) else "n" for extent in shape]
-    return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+    return f"({', '.join(sizes)}{',' if len(sizes) == 1 else ''})"
 
 
 class WholeArrays:

@@ -60,7 +60,7 @@ def read_gguf(path: Path, name: str) -> Architecture:
     }
     kinds = Counter(kind in _FLOAT_TENSORS for _, kind in tensors.values())
     note = f"{kinds[False]} of the file's tensors are quantised, but it is timed in the formats that are shown."
-    return replace(architecture(name, fields), notes=(note,) * bool(kinds[False]))
+    return replace(architecture(name, fields), notes=(note,) if kinds[False] else ())
 
 
 def _header(file: BinaryIO) -> tuple[dict[str, Any], dict[str, tuple[tuple[int, ...], int]]]:

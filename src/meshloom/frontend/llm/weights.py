@@ -64,7 +64,8 @@ class Checkpoint:
         """`place` is the layer, and then the expert."""
         model, sizes = self.model, self.sizes
         role, kind = name.removesuffix("_bias"), "bias" if name.endswith("_bias") else "weight"
-        hidden, wide = (model.hidden,) * (kind == "weight"), model.intermediate
+        hidden = (model.hidden,) if kind == "weight" else ()
+        wide = model.intermediate
         if role in ("table", "head"):
             table = self._read("table" if model.tied else role, kind, (), (model.vocabulary, model.hidden))
             return _padded(table, 0, sizes.vocabulary)
@@ -93,7 +94,8 @@ class Checkpoint:
 
     def _projections(self, kind: str, place: tuple[int, ...]) -> Array:
         """For each head of keys: its queries, then itself, then its values."""
-        model, inputs = self.model, (self.model.hidden,) * (kind == "weight")
+        model = self.model
+        inputs = (model.hidden,) if kind == "weight" else ()
         widths = [count * model.head_width for count in (model.heads, model.kv_heads, model.kv_heads)]
         if model.family in ("gpt2", "phi3"):
             q, k, v = np.split(self._matrix("qkv", kind, place, (*inputs, sum(widths))), np.cumsum(widths[:2]), -1)

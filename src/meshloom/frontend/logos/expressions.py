@@ -209,7 +209,7 @@ class ExpressionParser(Cursor):
         if name.text not in BUILTINS:
             return Call(name.text, args, name.span)
         if len(args) != (count := BUILTINS[name.text].__code__.co_argcount):
-            raise BadInput(f"{name.text} takes {count} argument{'s' * (count != 1)}, not {len(args)}", name.span)
+            raise BadInput(f"{name.text} takes {count} argument{'s' if count != 1 else ''}, not {len(args)}", name.span)
         return Operation(name.text, args, name.span)
 
     def _atom(self) -> Expr:

@@ -312,7 +312,7 @@ class LibraryCall(CallSite):
     def is_instance(self, value: Value, kinds: Value, /) -> Value:
         if isinstance(value, Number):
             own = {"": "float" if value.is_float else "int", "float64": "float"}.get(value.dtype or "", "")
-            actual = {own, "bool" * (value.type == "bool" and not value.dtype)}
+            actual = {own, "bool" if value.type == "bool" and not value.dtype else ""}
         else:
             is_list = isinstance(value, ArrayView)
             actual = {"numpy.ndarray" if is_ndarray(value) else "list" if is_list else getattr(value, "name", "tuple")}

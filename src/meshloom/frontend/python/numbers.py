@@ -298,7 +298,7 @@ def arity(function: ScalarFunction) -> int:
 
 def check_arity(name: str, wanted: int, given: int, span: Span) -> None:
     if given != wanted:
-        raise BadInput(f"{name} takes {wanted} argument{'s' * (wanted > 1)} here, not {given}", span)
+        raise BadInput(f"{name} takes {wanted} argument{'s' if wanted > 1 else ''} here, not {given}", span)
 
 
 def call_scalar(code: Code, name: str, args: list[Number], span: Span) -> Number:

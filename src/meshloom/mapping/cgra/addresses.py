@@ -89,7 +89,7 @@ def conflicts(
         if a.array != b.array or not (isinstance(first, Put) or isinstance(second, Put)):
             continue
         comparable = not a.form.plus(b.form, -1).terms and a.checked == b.checked
-        one, other = (dependence.Subscripts((each.form,) * comparable, loops) for each in (a, b))
+        one, other = (dependence.Subscripts((each.form,) if comparable else (), loops) for each in (a, b))
         if dependence.meet(one, other, symbols, len(loops)):
             yield first, second, 0
         if any(term.scope is loop and term.op != "index" for term in a.form.unknowns):

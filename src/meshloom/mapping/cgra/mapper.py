@@ -65,7 +65,7 @@ def _check_options(workload: Gemm | Function | DataflowGraph, target: Cgra, opti
     for name, given in asdict(options).items():
         whole = name == "tile_k" and isinstance(workload, Gemm) and (given or 0) >= workload.k
         if given != getattr(Options(), name) and not whole and given not in obeyed.get(name, ()):
-            flag, lanes = flag_of(name), f"has {target.lanes} to a word and " * (name == "lanes")
+            flag, lanes = flag_of(name), f"has {target.lanes} to a word and " if name == "lanes" else ""
             why = f"{target.name} {lanes}runs one copy of each loop from its heap, an iteration at a time"
             raise Refused(f"{flag} cannot be obeyed: {why}", [flag])
 

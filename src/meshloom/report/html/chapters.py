@@ -42,7 +42,7 @@ def chapters(report: Report) -> list[Chapter]:
         return found
     names, targets = {section.name for section in sections}, {section.target for section in sections}
     title = f"{min(names) if len(names) == 1 else counted(len(names), 'workload')} on {counted(len(targets), 'target')}"
-    notes = [f"The first {MAX_CHAPTERS} have their pictures below."] * (len(sections) > MAX_CHAPTERS)
+    notes = [f"The first {MAX_CHAPTERS} have their pictures below."] if len(sections) > MAX_CHAPTERS else []
     return [Chapter(title, (), "", list(comparisons(sections)), notes), *found]
 
 
@@ -67,7 +67,7 @@ def _language_model(row: LanguageModelRow, entries: Sequence[Entry]) -> Chapter:
     chip = next(entry.design.target for entry in entries if entry.design)
     panels, left_out = _panels(entries, MAX_DRAWN_UNITS)
     figures = [serving.throughput(row, chip.dram.gbps), serving.blocks(entries, _numbers(panels))]
-    title = f"A language model on {f'{row.chips} x ' * (row.chips > 1)}{chip.name}"
+    title = f"A language model on {f'{row.chips} x ' if row.chips > 1 else ''}{chip.name}"
     limit = f"Decoding. {row.decode_limited_by} The prompt. {row.prefill_limited_by}"
     remarks = [f"Shown: {SHOWN[row.shown]}.", *row.notes, *left_out]
     return Chapter(title, serving.serving_facts(row), limit, figures, remarks, [*panels.values()])
@@ -83,7 +83,7 @@ def _panels(entries: Sequence[Entry], room: int) -> tuple[dict[int, Panel], list
         if room <= 0:
             return panels, [f"The {len(panels)} slowest distinct layers are drawn; its design.json draws any other."]
         if first.design and (own := _own_figures(first)):
-            more = f", and {counted(len(equal), 'equal layer')}" * bool(equal)
+            more = f", and {counted(len(equal), 'equal layer')}" if equal else ""
             panels[key] = Panel(first.row.name, duration(first.row.time_us) + more, first.row.limited_by, own)
             room -= max(LEAST_UNITS, *(len(phase.units) for phase in first.design.running_phases))
     return panels, []

@@ -49,15 +49,17 @@ def floor_plan(design: Design) -> Figure:
         *(shape("path", "busiest", tip=_busiest(used, graph), d=plan.ring(link)) for link in busiest),
     ]
     kinds = Counter(site.kind for site in graph.sites)
-    legend = [_KINDS[kind] for kind in kinds] + [("idle", "unused")] * (len(used.units) < len(graph.sites))
+    legend = [_KINDS[kind] for kind in kinds] + ([("idle", "unused")] if len(used.units) < len(graph.sites) else [])
     for shade in sorted(shades):
         least, most = (pick(used.loads[link] for link in shades[shade]) for pick in (min, max))
-        legend.append((f"link load{shade}", f"{least} to " * (least < most) + counted(most, used.noun)))
-    legend += [("busiest", "the most loaded link")] * bool(busiest)
+        legend.append((f"link load{shade}", (f"{least} to " if least < most else "") + counted(most, used.noun)))
+    if busiest:
+        legend.append(("busiest", "the most loaded link"))
     legend += [(f"region{n % REGION_STYLES}", f"region {n}: {name}") for n, name in enumerate(used.region_names)]
     note = used.note
     if traced:
-        note += "Point at a route to follow it" + f" (the {len(traced)} longest)" * (traced != used.wires) + "."
+        which = f" (the {len(traced)} longest)" if traced != used.wires else ""
+        note += f"Point at a route to follow it{which}."
     drawing = Drawing(plan.width, plan.height, shapes, least_width=LABELLED_ZOOM * plan.width if used.labels else 0)
     sentence = " ".join([_sentence(used, graph), *([_busiest(used, graph)] if busiest else [])])
     return Figure("plan", "Floor plan", "placed and routed", sentence, [drawing], legend=legend, note=note)
@@ -70,7 +72,7 @@ def _busiest(used: Usage, graph: ResourceGraph) -> str:
     names = f": {abridged(nets, MAX_LISTED_NETS)}" if nets else ""
     ties = sum(each == load for each in used.loads.values()) - 1
     text = f"The most loaded link, from {start} to {end}, carries {counted(load, used.noun)}{names}"
-    return f"{text}." + f" {counted(ties, 'other')} {'carry' if ties > 1 else 'carries'} as many." * bool(ties)
+    return f"{text}." + (f" {counted(ties, 'other')} {'carry' if ties > 1 else 'carries'} as many." if ties else "")
 
 
 def _sentence(used: Usage, graph: ResourceGraph) -> str:

@@ -122,7 +122,7 @@ def _plot(
             rest = "; All points lists the rest" if len(others) >= MAX_NAMED_AT_A_SPOT else ""
             tip = f"{len(others) + 1:,} points. {tip}{rest}"
         style, radius = (f"mark {point.bound or 'compute'}", 4.5) if point.point in front else ("other", 3)
-        shapes.append(shape("circle", style + " several" * bool(others), tip=tip, cx=across, cy=down, r=radius))
+        shapes.append(shape("circle", style + (" several" if others else ""), tip=tip, cx=across, cy=down, r=radius))
     return Drawing(WIDTH, HEIGHT, shapes)
 
 

@@ -43,13 +43,14 @@ def roofline(rows: Sequence[WorkloadRow], target: Target, gbps: float) -> Figure
     ceiling = _ceiling(marks, target, bandwidth)
     drawings = [_drawing(marks, bandwidth, ceiling, screens) for screens in WIDTHS]
     notes = [
-        "A larger mark takes longer." * (len(marks) > 1),
-        f"The {MAX_MARKS} slowest are drawn." * (len(marks) > MAX_MARKS),
-        f"Left out: {counted(len(rows) - len(marks), 'layer')} with no product." * (len(rows) > len(marks)),
-        "What has no DRAM traffic is at the right edge." * any(mark.intensity is None for mark in marks),
+        "A larger mark takes longer." if len(marks) > 1 else "",
+        f"The {MAX_MARKS} slowest are drawn." if len(marks) > MAX_MARKS else "",
+        f"Left out: {counted(len(rows) - len(marks), 'layer')} with no product." if len(rows) > len(marks) else "",
+        "What has no DRAM traffic is at the right edge." if any(mark.intensity is None for mark in marks) else "",
     ]
     legend = [(bound, label) for bound, label in BOUNDS if any(mark.row.bound == bound for mark in marks)]
-    legend += [("ceiling", "what the ports and links allow")] * bool(ceiling)
+    if ceiling:
+        legend.append(("ceiling", "what the ports and links allow"))
     sentence = _alone(marks[0], bandwidth, ceiling) if len(rows) == 1 else _together(marks, ridge)
     return Figure("roofline", "Roofline", "modelled", sentence, drawings, legend=legend, note=" ".join(notes).strip())
 

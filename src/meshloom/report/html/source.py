@@ -26,5 +26,5 @@ def source(design: Design, row: WorkloadRow) -> Figure | None:
     ]
     places = " and ".join(f"line {number}" for number in marked)
     sentence = f"What limits it is marked: {places}." if marked else "No single line limits it."
-    note = f"Lines {first + 1:,} to {listing[-1].number:,} of {len(lines):,}." * (len(lines) > MAX_SOURCE_LINES)
+    note = f"Lines {first + 1:,} to {listing[-1].number:,} of {len(lines):,}." if len(lines) > MAX_SOURCE_LINES else ""
     return Figure("wide source", "Source", "modelled", sentence, listing=listing, note=note)

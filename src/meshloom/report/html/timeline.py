@@ -28,7 +28,8 @@ def timeline(stages: Sequence[StageTime], cycles: int) -> Figure:
             shapes += _lane(stage, x, 17 + LANE * index, stage is worst)
         drawings.append(Drawing(width, bottom + 38, shapes, screens))
     legend, notes = [("busy4", "busy"), ("busy2", "partly busy"), ("stalled", "stalled")], []
-    legend += [("worst", "the longest wait of the stage that stalls most")] * bool(worst.stall)
+    if worst.stall:
+        legend.append(("worst", "the longest wait of the stage that stalls most"))
     if len(lanes) < len(stages):
         drawn = "the one that stalls most, and the busiest of each kind"
         notes.append(f"{len(lanes)} of {len(stages):,} stages are drawn: {drawn}; trace.json has all.")
@@ -62,7 +63,8 @@ def _chosen(stages: Sequence[StageTime], worst: StageTime) -> list[StageTime]:
         levels[stages[index].phase, stages[index].level].append(index)
     ranked = sorted((rank, order, at) for order, level in enumerate(levels.values()) for rank, at in enumerate(level))
     kept = sorted(index for rank, _, index in ranked[:MAX_LANES] if rank < MAX_OF_A_LEVEL or len(stages) <= MAX_LANES)
-    kept += [stages.index(worst)] * (stages.index(worst) not in kept)
+    if stages.index(worst) not in kept:
+        kept.append(stages.index(worst))
     return sorted((stages[index] for index in kept), key=lambda stage: (stage.phase, stage.level))
 
 

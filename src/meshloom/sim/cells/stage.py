@@ -169,7 +169,7 @@ class _CellStage:
         if reason == t.OUT_OF_STEPS:
             return out_of_steps(MAX_STEPS, span)
         has_wider = self.op.width < 64 and Precision.Int64 in self.machine.target.precisions
-        wider = "; arguments that need more must be given when it is compiled" * has_wider
+        wider = "; arguments that need more must be given when it is compiled" if has_wider else ""
         messages = {
             arithmetic.TOO_WIDE: f"an integer here does not fit the design's {self.op.width} bits{wider}",
             arithmetic.ZERO_DIVISOR: "division by zero",

@@ -46,7 +46,7 @@ def blocked(function: Function, place: int, blocking: Blocking) -> Rewrite | Non
     counts = range(blocking.blocks * 3 // 4, blocking.blocks * 5 // 4 + 1)
     blocks = min(counts, key=lambda count: (len(values) % (count * width), abs(count - blocking.blocks)))
     names, copier, first = FreshNames(function), Copier(), size(function.body[:place]) + 1
-    lengths = [blocks, len(values) // (blocks * width), *[width] * (width > 1)]
+    lengths = [blocks, len(values) // (blocks * width), *([width] if width > 1 else [])]
     indexes = [names.fresh(hint) for hint in ("block", loop.var, "lane")[: len(lengths)]]
     index = Affine(values.start, tuple((var, prod(lengths[at + 1 :]) * loop.step) for at, var in enumerate(indexes)))
     body = walk.in_loops(indexes, lengths, copier.copy(loop.body, first, {loop.var: index}), loop.span)

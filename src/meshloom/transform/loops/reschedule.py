@@ -29,8 +29,12 @@ def reschedules(function: Function, start: int, stop: int, outline: Outline, fus
     nest, least = Polyhedra(function, start, stop), inf
     pieces = [piece for piece in nest.pieces if not piece.points().is_empty()]
     split = [] if fusing else [part for piece in pieces for part in _split(piece)]
-    searches = [(pieces, True), *[(pieces, False)] * bool(ties(pieces) and not fusing)]
-    for each, tied in searches + [(split, False)] * (len(split) > len(pieces)):
+    searches = [(pieces, True)]
+    if ties(pieces) and not fusing:
+        searches.append((pieces, False))
+    if len(split) > len(pieces):
+        searches.append((split, False))
+    for each, tied in searches:
         nodes, cycles = best_schedule(each, outline, tied) if 0 < len(each) <= MAX_PIECES else ((), inf)
         if cycles < least and (len(nodes) == 1 or not fusing):
             least = cycles / _PROMISE

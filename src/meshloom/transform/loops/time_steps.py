@@ -37,7 +37,7 @@ def pipelined(nest: Polyhedra, factor: int, streamed: bool = False) -> Rewrite |
     main = replace(source, stop=middle, step=loop.step * factor, body=tuple(body))
     rest = replace(source, start=middle, body=steps.copier.copy(source.body, loop.place + 1, {}))
     note = f"the loop at line {source.span.line} is unrolled {factor} times, each with its own {' and '.join(written)}"
-    made = (*before, main, *[rest] * bool(count % factor))
+    made = (*before, main, *([rest] if count % factor else []))
     return steps.copier.step(function, range(nest.start, nest.stop), made, steps.added, [note])
 
 

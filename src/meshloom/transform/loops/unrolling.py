@@ -64,9 +64,8 @@ def _unrolled(source: For, loop: AffineLoop, factor: int, copier: Copier) -> Bod
     )
     rest = replace(source, body=copier.copy(source.body, loop.place + 1, {}))
     if count is not None:
-        return main, *[replace(rest, start=Const(loop.start.const + (count - count % factor) * loop.step))] * bool(
-            count % factor
-        )
+        done = count - count % factor
+        return (main,) if done == count else (main, replace(rest, start=Const(loop.start.const + done * loop.step)))
     left = Apply("mod", (spelled(loop.stop.plus(loop.start, -1).times(loop.step), span), Const(factor)), span)
     start = Apply("sub" if loop.step > 0 else "add", (source.stop, left), span)
     return main, replace(rest, start=Apply("max" if loop.step > 0 else "min", (source.start, start), span))

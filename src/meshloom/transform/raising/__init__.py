@@ -73,7 +73,7 @@ def _raise(function: Function, fixed: dict[str, int], ordered: bool, floats: Pre
     except NotRegular as reason:
         graph, declined = _graph(function, [_Kept(function.body, frozenset())], writer()), [(reason.span, str(reason))]
     counts = Counter("contraction" if node.macs else "operation" for node in graph.operations)
-    notes = tuple(f"{count} {noun}{'s' * (count > 1)} from {function.name}" for noun, count in counts.items())
+    notes = tuple(f"{count} {noun}{'s' if count > 1 else ''} from {function.name}" for noun, count in counts.items())
     return Raised(function, [Rewrite("raising", graph, notes)], declined)
 
 

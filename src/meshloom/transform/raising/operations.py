@@ -94,7 +94,7 @@ class OperationWriter:
         times = op.replace("add", "mul")
         regroups = not (values.ordered and op == "fadd")
         factors = list(self._factors(term, times)) if regroups else list(term.args) * (term.op == times)
-        scale = [each for each in factors if not each.loops] * regroups
+        scale = [each for each in factors if not each.loops] if regroups else []
         if scale and not self._is_safe(scale):
             scale = []
         factors = [each for each in factors if each not in scale]

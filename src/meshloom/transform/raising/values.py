@@ -68,9 +68,9 @@ class NestValues:
     def make(self, op: str, kind: Kind, args: Iterable[NestValue] = (), data: Any = None) -> NestValue:
         key = op, kind, (args := tuple(args)), data
         if key not in self._made:
-            forms = (
-                [data.address, *(index for index, _ in data.borders)] if op == "element" else [data] * (op == "index")
-            )
+            forms = [data] if op == "index" else []
+            if op == "element":
+                forms = [data.address, *(index for index, _ in data.borders)]
             loops = frozenset(loop for form in forms for loop in form.unknowns).union(*(arg.loops for arg in args))
             depth = 1 + max((arg.depth for arg in args), default=0)
             if depth > MAX_DEPTH:
@@ -79,7 +79,7 @@ class NestValues:
                 *key,
                 loops=loops.difference(data[1]) if op == "fold" else loops,
                 versions=frozenset([data.version] if op == "element" else []).union(*(arg.versions for arg in args)),
-                carried=frozenset([data] * (op == "carried")).union(*(arg.carried for arg in args)),
+                carried=frozenset([data] if op == "carried" else []).union(*(arg.carried for arg in args)),
                 has_fold=op == "fold" or any(arg.has_fold for arg in args),
                 depth=depth,
             )

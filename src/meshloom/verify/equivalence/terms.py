@@ -58,7 +58,7 @@ def _text(term: Term, depth: int) -> str:
     if term.op != "poly":
         return f"{term.op}({', '.join(names[arg.number] for arg in term.args)})"
     products = (
-        "*".join([str(factor)] * (factor != 1 or not monomial) + [names[atom] for atom in monomial])
+        "*".join(([str(factor)] if factor != 1 or not monomial else []) + [names[atom] for atom in monomial])
         for monomial, factor in term.data.items()
     )
     return f"({' + '.join(products)})"

@@ -67,7 +67,7 @@ def decide(claim: Claim, findings: Findings) -> None:
     findings.steps += len(terms.rewrites)
     findings.vars += terms.symbol_count
     loops = sum(1 for _ in all_loops(claim.summary.body))
-    induction = f", by induction over {loops} loop{'s' * (loops > 1)}" if loops else ""
+    induction = f", by induction over {loops} loop{'s' if loops > 1 else ''}" if loops else ""
     findings.prove(f"{TOPIC}every result equals the source's for all inputs{induction}")
     _assume(claim, findings)
 

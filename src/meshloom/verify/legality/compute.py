@@ -42,7 +42,8 @@ def check(phase: Phase, programs: list[list[Leaf]], memories: Memories, target: 
                 operands = _operand_formats(op, phase, memories)
                 demands += _product(op, operands, phase, target)
                 needs += [Capability("Precision", each) for each in operands]
-                needs += [Capability("Precision", op.accumulator)] * (op.accumulator.bits == 64)
+                if op.accumulator.bits == 64:
+                    needs.append(Capability("Precision", op.accumulator))
                 needs.append(Capability("Dataflow", op.dataflow.name))
                 if op.dataflow is Dataflow.WeightStationary:
                     findings.check(_spills(op), f"{name} keeps its weights still, and has no way round for its sums")

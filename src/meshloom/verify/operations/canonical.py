@@ -28,7 +28,8 @@ def canonical(operation: Operation, names: Mapping[str, str], ordered: bool) -> 
         for layout in layouts:
             (digit,) = layout.axes[axis]
             moves += [digit.stride, *(digit.step * (digit.border == each) for each in range(len(layout.borders)))]
-        iterators += [_Iterator(kind, size, tuple(moves))] * (size > 1)
+        if size > 1:
+            iterators.append(_Iterator(kind, size, tuple(moves)))
     in_order = {"parallel": False, "reduce": ordered, "scan": True}
     return (
         [_merged([each for each in iterators if each.kind == kind], fixed) for kind, fixed in in_order.items()],

@@ -125,8 +125,8 @@ def _jump(scalar: Var, factor: int, modulus: int, length: int, term: Load) -> As
         return chain(("fadd", term))
     if modulus & (modulus - 1):
         return chain(("mod", Const(modulus)), ("mul", power), ("add", term), ("mod", Const(modulus)))
-    masks = [("and", Const(modulus - 1))] * (0 < modulus < 2**64)
-    return chain(*[("wmul", power)] * (power.value != 1), ("wadd", term), *masks)
+    masks = [("and", Const(modulus - 1))] if 0 < modulus < 2**64 else []
+    return chain(*([("wmul", power)] if power.value != 1 else []), ("wadd", term), *masks)
 
 
 def _check_table(

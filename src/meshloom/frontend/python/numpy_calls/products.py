@@ -65,7 +65,7 @@ def matmul(at: CallSite, x1: Value, x2: Value) -> Value:
     a, b = at.of(x1), at.of(x2)
     if not a.shape or not b.shape:
         raise at.error("'@' takes two arrays; to scale one, write '*'")
-    rows, columns = ["row"] * (len(a.shape) > 1), ["column"] * (len(b.shape) > 1)
+    rows, columns = ["row"] if len(a.shape) > 1 else [], ["column"] if len(b.shape) > 1 else []
     left, right = [*_leading(len(a.shape) - 2), *rows, "k"], [*_leading(len(b.shape) - 2), "k", *columns]
     batch = _leading(max(len(a.shape), len(b.shape)) - 2)
     return contraction(at, [(a, left), (b, right)], [*batch, *rows, *columns])

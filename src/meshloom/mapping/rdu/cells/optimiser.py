@@ -108,7 +108,7 @@ class Optimiser:
         found = Variant(function, (*before.steps, *steps), before.start, stop, self._cost(function, before.start, stop))
         if found.cost * LEAST_GAIN >= before.cost:
             notes = [note for step in steps for note in step.notes]
-            more = " and more" * (len(notes) > _MAX_NOTES)
+            more = " and more" if len(notes) > _MAX_NOTES else ""
             self.declined.append(f"the step where {'; '.join(notes[:_MAX_NOTES])}{more}: the model finds it no faster")
         return found
 

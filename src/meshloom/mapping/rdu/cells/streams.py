@@ -77,11 +77,13 @@ class Stream:
             for number, loads in enumerate(storage.copies):
                 buffer = self._buffer(instance, f"copy{number}")
                 self._attach(instance, [*loads, *storage.stores] if storage.coherent else loads, buffer)
-                filled += [(instance, buffer)] * storage.fills_copies
+                if storage.fills_copies:
+                    filled.append((instance, buffer))
             if storage.drains:
                 drained.append(self._buffer(instance, "out"))
                 self._attach(instance, storage.stores, drained[0])
-                filled += [(instance, drained[0])] * storage.fills_drain
+                if storage.fills_drain:
+                    filled.append((instance, drained[0]))
         for instance, buffer in filled if storage.per_tile else ():
             instance.path.refilled.add(buffer.units[0])
         storer, end = self._stage("store", STORE) if drained else (None, MemoryEnd((-1,)))
@@ -113,7 +115,9 @@ class Stream:
         depth = min(2 + ceil(journey * self.lanes / size), prod(self.counts)) + self.halo_slots
         depth = max(depth, (STORE if self.storage.fills_drain else COMPUTE) - LOAD + 1)
         depth = max(min(depth, plan.rules.slots(self.array, size)), 1 + self.storage.per_tile)
-        names = (f"{self.name}.{role}" + f".{link}" * bool(link) for link in range(plan.rules.units(self.array, size)))
+        names = (
+            f"{self.name}.{role}" + (f".{link}" if link else "") for link in range(plan.rules.units(self.array, size))
+        )
         chain = tuple(instance.path.unit(name, "pmu") for name in names)
         return self.builder.buffer(
             Buffer(self.builder.units[chain[0]].name, self.array.precision, self.shape, depth, chain)

@@ -53,7 +53,8 @@ class _Points:
         if self.terms.is_exact(counter.start):
             start = self.text(counter.start, side)
             self.facts.append(f"{index} {'>=' if step > 0 else '<='} {start}")
-            self.facts += [f"({index} - ({start})) mod {abs(step)} = 0"] * (abs(step) > 1)
+            if abs(step) > 1:
+                self.facts.append(f"({index} - ({start})) mod {abs(step)} = 0")
         if self.terms.is_exact(counter.stop):
             self.facts.append(f"{index} {'<' if step > 0 else '>'} {self.text(counter.stop, side)}")
 

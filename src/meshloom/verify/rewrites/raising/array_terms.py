@@ -90,7 +90,7 @@ class ArrayTerms:
             (chosen, other),
         ):
             extreme = "max" if condition.args[0] is other else "min"
-            return self.apply("py" * (op == "fselect") + extreme, other, chosen)
+            return self.apply(("py" if op == "fselect" else "") + extreme, other, chosen)
         if chosen.op in _SUMS and other.op == "carried" and (rest := self.without(chosen, other)):
             return self.apply(chosen.op, other, self._select(op, condition, rest, self.literal(IDENTITIES[chosen.op])))
         return self.make(op, (condition, chosen, other))

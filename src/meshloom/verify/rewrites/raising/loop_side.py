@@ -62,7 +62,7 @@ class LoopSide:
             for loop, stride in strides.items()
             if loop not in same
         ]
-        anyhow = [(0, 0, 1)] * (same != common)
+        anyhow = [(0, 0, 1)] if same != common else []
         return collides([*steps, *anyhow], others, b.address.data[0] - a.address.data[0])
 
     def _block(self, body: tuple[Stmt, ...]) -> None:
