@@ -33,7 +33,7 @@ OF_MODELS = {
     "wormhole": {
         "dispatch_us": 10,
         "product_tmacs": 10,
-        "attending": 1,
+        "score_ps": 10,
         "position_ns": 10,
         "readback_ns": 1,
         "logit_ns": 1,

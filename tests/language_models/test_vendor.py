@@ -54,7 +54,9 @@ def test_decoding_waits_for_each_position_of_each_layer(designs):
     assert decode_us(designs, position_ns=0.001) == decode_us(designs)
 
 
-def test_the_speed_of_attention_is_for_the_prompt_alone(designs):
-    usual, faster = (ModelClock(designs, replace(NO_LIMITS, attending=each)) for each in (1, 2))
-    assert usual.prefill().time_us - faster.prefill().time_us == pytest.approx(usual.prefill().shares["attention"] / 2)
-    assert usual.decode().time_us == faster.decode().time_us
+def test_a_prompt_has_a_score_for_each_head_and_each_key_that_a_query_sees(designs):
+    slow, slower = (ModelClock(designs, replace(NO_LIMITS, score_ps=each)) for each in (1e6, 2e6))
+    scores = 3 * 4 * sum(range(1, BOUND))
+    assert slower.prefill().time_us - slow.prefill().time_us == pytest.approx(scores)
+    assert slow.prefill().shares["attention"] == pytest.approx(scores)
+    assert slow.decode().time_us == slower.decode().time_us

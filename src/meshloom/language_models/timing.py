@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from meshloom.cost.collectives import link_load
+from meshloom.frontend.llm.padding import evened
 from meshloom.ir.collective import Collective
 from meshloom.ir.rounding import ceil_div
 from meshloom.language_models.steps import MappedBlock, ModelDesigns, ModelStep
@@ -58,8 +59,11 @@ class ModelClock:
 
     def prefill(self) -> PhaseTime:
         """One user's prompt, a chunk after another, up to the first token."""
-        phase = self._added(self.prefill_runs(), self.runtime.attending if self.runtime else 1)
+        by_scores = bool(self.runtime and self.runtime.score_ps)
+        phase = self._added(self.prefill_runs(), without=_ATTENTION if by_scores else None)
         if self.runtime:
+            if by_scores:
+                phase.add(self._attending(self.runtime), "compute", _ATTENTION)
             phase.add(self.runtime.first_token_us + self._sampling(1), "the host")
         return phase
 
@@ -84,13 +88,13 @@ class ModelClock:
         if step.send:
             yield step.send, self.request.pipeline - 1
 
-    def _added(self, runs: BlockRuns, attending: float = 1) -> PhaseTime:
-        """Only our own designs work on during a collective."""
+    def _added(self, runs: BlockRuns, without: str | None = None) -> PhaseTime:
+        """Calls named `without` take no time. Only our own designs work on during a collective."""
         phase, target = PhaseTime(), self.request.target
         for block, count in runs:
             for name, part in block.parts:
                 limit = _LINKS if part.design.transfers else _BOUNDS[part.estimate.bound]
-                phase.add(count * self._call_us(name, part, block.rows, attending), limit, name)
+                phase.add(count * self._call_us(name, part, block.rows) * (name != without), limit, name)
                 phase.dram_bytes += count * part.estimate.dram_bytes * self.request.stage_chips
             if block.design.parts and not (self.runtime and self.runtime.fuses == "layer"):
                 cycles = target.reconfigure_cycles + sum(block.design.reconfigurations)
@@ -102,7 +106,7 @@ class ModelClock:
                 phase.limits[_LINKS] -= count * (apart - block.estimate.modeled_cycles) / target.sustained_ghz / 1e3
         return phase
 
-    def _call_us(self, name: str, part: MappedPart, rows: int, attending: float = 1) -> float:
+    def _call_us(self, name: str, part: MappedPart, rows: int) -> float:
         runtime, (design, estimate) = self.runtime, part
         own = estimate.modeled_cycles / design.target.sustained_ghz / 1e3
         if not runtime:
@@ -110,13 +114,20 @@ class ModelClock:
         if isinstance(design.workload, Collective):
             return collective_us(part, runtime)
         kernel = own / (runtime.multiplying if estimate.bound == "compute" else runtime.streaming)
-        if name == _ATTENTION:
-            kernel /= attending
-        elif estimate.macs:
+        if estimate.macs and name != _ATTENTION:
             macs = estimate.macs * self._padded(rows) / rows
             limits = (estimate.dram_bytes / 1e3, runtime.product_gbps), (macs / 1e6, runtime.product_tmacs)
             kernel = max([kernel, *(work / rate for work, rate in limits if rate)])
         return runtime.dispatch_us + kernel
+
+    def _attending(self, runtime: VendorRuntime) -> float:
+        """The vendor's attention to the prompt: a launch for each chunk, and a score for each key that a query sees."""
+        request, prompt = self.request, self.request.prompt
+        sizes = evened(request.model, request.stage_chips)
+        seen = (min(window or prompt, prompt) for window in request.model.windows)
+        scores = sum(keys * (prompt - (keys - 1) / 2) for keys in seen) * sizes.kv_heads * sizes.group
+        launches = request.model.layers * ceil_div(prompt, request.chunk)
+        return launches * runtime.dispatch_us + scores / request.stage_chips * runtime.score_ps / 1e6
 
     def _waiting_for_heads(self) -> float:
         """What a token loses where the vendor's attention cannot spread a long context over all the cores."""

@@ -39,9 +39,9 @@ class VendorRuntime(Record, frozen=True):
     own block, and reaches the share `link_share` of the links' rate.
 
     It works on whole tiles of `tile_rows` rows. A product with weights reads at most `product_gbps`, and does at most
-    `product_tmacs` trillion multiply-adds a second; 0 is no limit. Its attention to a prompt is `attending` times as
-    fast as ours, and in decode takes at least `position_ns` for each position, since few cores share one head. Reading
-    a tile's logits back takes `readback_ns` for each.
+    `product_tmacs` trillion multiply-adds a second; 0 is no limit. Its attention to a prompt takes `score_ps` for
+    each score of a query and a key, or with 0 as long as ours. In decode it takes at least `position_ns` for each
+    position, since few cores share one head. Reading a tile's logits back takes `readback_ns` for each.
     """
 
     fuses: Literal["operator", "layer"]
@@ -58,6 +58,6 @@ class VendorRuntime(Record, frozen=True):
     tile_rows: Annotated[int, Meta(ge=1, le=1024)] = 1
     product_gbps: Amount = 0.0
     product_tmacs: Amount = 0.0
-    attending: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
+    score_ps: Amount = 0.0
     position_ns: Amount = 0.0
     readback_ns: Amount = 0.0
