@@ -64,7 +64,7 @@ class _NotAffine(Exception):
     pass
 
 
-class _Run(ABC, Generic[V]):
+class _Domain(ABC, Generic[V]):
     """Runs a body on values that say how they depend on the scalar."""
 
     def __init__(self) -> None:
@@ -122,7 +122,7 @@ _Sum = Multiple | int | None
 """An integer is a constant, and None any other value that the scalar has no hand in."""
 
 
-class _Sums(_Run[_Sum]):
+class _Sums(_Domain[_Sum]):
     def constant(self, number: int) -> _Sum:
         return number
 
@@ -180,7 +180,7 @@ class _Xors(NamedTuple):
         return _Xors(even, dict.fromkeys(self.columns if even != odd else (), even ^ odd))
 
 
-class _Bits(_Run[_Xors]):
+class _Bits(_Domain[_Xors]):
     def __init__(self) -> None:
         super().__init__()
         self._bits = count(WORD)

@@ -15,7 +15,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.walk import Body
 from meshloom.transform.loops.names import FreshNames
-from meshloom.transform.loops.statements import Copier, Home
+from meshloom.transform.loops.statements import Copier, StandIn
 
 
 class Blocking(NamedTuple):
@@ -153,20 +153,20 @@ def privatised(function: Function, place: int, arrays: list[ArrayVar], is_interl
 def with_own_scratch(function: Function, place: int, is_interleaved: bool) -> Rewrite | None:
     """Gives each block, and each interleaved iteration, a copy of the arrays that every iteration fills afresh."""
     nest, names, copier = Polyhedra(function, place, place + 1), FreshNames(function), Copier()
-    arrays, homes = {array.name: array for array in function.arrays}, {}
+    arrays, stand_ins = {array.name: array for array in function.arrays}, {}
     for variable in users(nest.pieces):
         if variable.name in nest.temporaries and len(variable.private) > 1 + is_interleaved:
             loops, array = variable.private[: 3 if is_interleaved else 1 : 2], arrays[variable.name]
             copies = replace(
                 array, name=names.fresh(array.name), shape=(*(loop.stop.const for loop in loops), *array.shape)
             )
-            homes[array.name] = Home(copies, tuple(single(loop.var) for loop in loops))
+            stand_ins[array.name] = StandIn(copies, tuple(single(loop.var) for loop in loops))
     body = copier.copy(
-        function.body[place : place + 1], size(function.body[:place]), {}, lambda name, _: homes.get(name)
+        function.body[place : place + 1], size(function.body[:place]), {}, lambda name, _: stand_ins.get(name)
     )
-    added = [home.holder for home in homes.values() if isinstance(home.holder, ArrayVar)]
-    notes = [f"{name} gets a copy for each block" for name in homes]
-    return copier.step(function, range(place, place + 1), body, added, notes) if homes else None
+    added = [stand_in.holder for stand_in in stand_ins.values() if isinstance(stand_in.holder, ArrayVar)]
+    notes = [f"{name} gets a copy for each block" for name in stand_ins]
+    return copier.step(function, range(place, place + 1), body, added, notes) if stand_ins else None
 
 
 def _nested(indexes: list[Var], lengths: list[int], body: Body, like: For) -> Body:

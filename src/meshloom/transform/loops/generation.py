@@ -18,7 +18,7 @@ from meshloom.ir.walk import Body
 from meshloom.transform.loops.names import FreshNames
 from meshloom.transform.loops.propagation import Known
 from meshloom.transform.loops.schedules import Band
-from meshloom.transform.loops.statements import Copier, Home, plain
+from meshloom.transform.loops.statements import Copier, StandIn, plain
 from meshloom.transform.loops.storage import PieceTimes
 
 _OP = isl.ast_expr_op_type
@@ -69,17 +69,17 @@ class LoopGenerator:
     def __init__(
         self,
         nodes: Sequence[Band | Piece],
-        homes: Mapping[Variable, Home],
+        stand_ins: Mapping[Variable, StandIn],
         names: FreshNames,
         spans: Sequence[Span],
         arrays: Sequence[ArrayVar],
     ) -> None:
         self._times = times = times_of(nodes)
         self._pieces = {f"S{number}": piece for number, piece in enumerate(times)}
-        self._homes, self._names, self._spans = homes, names, spans
+        self._stand_ins, self._names, self._spans = stand_ins, names, spans
         self._gathering = set(_gathering(nodes))
         self._indexes: dict[str, Var] = {}
-        holders = (*arrays, *(home.holder for home in homes.values()))
+        holders = (*arrays, *(stand_in.holder for stand_in in stand_ins.values()))
         self._shapes = {each.name: each.shape for each in holders if isinstance(each, ArrayVar)}
         self._known, self.copier = Known({}, {}), Copier()
         maps = (
@@ -178,8 +178,8 @@ class LoopGenerator:
             if (form := linear(self._value(call.get_op_arg(at), Span()))) is None:
                 raise Unwritable
             values[loop.var] = form
-        homes = {touch.variable.name: self._homes.get(touch.variable) for touch in piece.touches}
-        return self.copier.copy(piece.body, piece.place, values, lambda name, _: homes.get(name))
+        stand_ins = {touch.variable.name: self._stand_ins.get(touch.variable) for touch in piece.touches}
+        return self.copier.copy(piece.body, piece.place, values, lambda name, _: stand_ins.get(name))
 
 
 def _gathering(nodes: Sequence[Band | Piece]) -> Iterator[Piece]:

@@ -13,7 +13,7 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.transform.loops.generation import LoopGenerator, Unwritable, times_of
 from meshloom.transform.loops.names import FreshNames
 from meshloom.transform.loops.schedules import Band, Freedom, Outline, best_schedule, in_one_pass, ties
-from meshloom.transform.loops.storage import homes
+from meshloom.transform.loops.storage import stand_ins
 
 MAX_PIECES = 24
 _PROMISE = 1.1
@@ -119,7 +119,7 @@ def _rewrite(
 ) -> Rewrite | None:
     """None if it would change nothing, or cannot be written."""
     function, names = nest.function, FreshNames(nest.function)
-    if (moved := homes(nest, pieces, nodes, times_of(nodes), names, outline)) is None:
+    if (moved := stand_ins(nest, pieces, nodes, times_of(nodes), names, outline)) is None:
         return None
     spans = [statement.span for statement in walk.statements(function.body)]
     notes = [*notes, *_changes(nodes, 0, [span.line for span in spans])]

@@ -14,7 +14,7 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.walk import Body
 
 
-class Home(NamedTuple):
+class StandIn(NamedTuple):
     """A scalar in place of a variable; or an array whose index is `prefix`, then the variable's own. In a
     `ring`, the first of those is taken modulo its axis."""
 
@@ -23,7 +23,7 @@ class Home(NamedTuple):
     ring: bool = False
 
 
-HomeFinder = Callable[[str, bool], Home | None]
+StandInFinder = Callable[[str, bool], StandIn | None]
 """Where a name now lives, for a load or for a store; None if it stays."""
 
 
@@ -31,9 +31,11 @@ class Copier:
     def __init__(self) -> None:
         self._origins: dict[int, tuple[Stmt, int, Mapping[str, Affine]]] = {}
 
-    def copy(self, body: Body, place: int, values: Mapping[str, Affine], homes: HomeFinder = lambda *_: None) -> Body:
+    def copy(
+        self, body: Body, place: int, values: Mapping[str, Affine], stand_ins: StandInFinder = lambda *_: None
+    ) -> Body:
         """The statements from number `place` on, with `values` for some of their loops' variables."""
-        copied = _Renaming(values, homes).block(body)
+        copied = _Renaming(values, stand_ins).block(body)
         for at, statement in enumerate(copied):
             self._origins[id(statement)] = statement, place + size(body[:at]), values
         return copied
@@ -65,8 +67,8 @@ class Copier:
 
 
 class _Renaming:
-    def __init__(self, values: Mapping[str, Affine], homes: HomeFinder) -> None:
-        self._values, self._homes = values, homes
+    def __init__(self, values: Mapping[str, Affine], stand_ins: StandInFinder) -> None:
+        self._values, self._stand_ins = values, stand_ins
 
     def block(self, body: Body) -> Body:
         return tuple(map(self._statement, body))
@@ -89,14 +91,14 @@ class _Renaming:
     def _moved(self, old: Var | Load, span: Span, writes: bool) -> Var | Load:
         name = old.name if isinstance(old, Var) else old.array
         index = () if isinstance(old, Var) else tuple(plain(each, span) for each in old.index)
-        if (home := self._homes(name, writes)) is None:
+        if (stand_in := self._stand_ins(name, writes)) is None:
             return old if isinstance(old, Var) else Load(name, index, old.span)
-        if isinstance(home.holder, Var):
-            return home.holder
-        if home.ring:
-            index = (Apply("mod", (index[0], Const(home.holder.shape[len(home.prefix)])), span), *index[1:])
-        prefix = (spelled(form.substituted(self._values), span) for form in home.prefix)
-        return Load(home.holder.name, (*prefix, *index), span)
+        if isinstance(stand_in.holder, Var):
+            return stand_in.holder
+        if stand_in.ring:
+            index = (Apply("mod", (index[0], Const(stand_in.holder.shape[len(stand_in.prefix)])), span), *index[1:])
+        prefix = (spelled(form.substituted(self._values), span) for form in stand_in.prefix)
+        return Load(stand_in.holder.name, (*prefix, *index), span)
 
 
 def plain(expression: Expr, span: Span) -> Expr:

@@ -12,7 +12,7 @@ from meshloom.ir.function import ArrayVar, Var
 from meshloom.ir.precision import Precision
 from meshloom.transform.loops.names import FreshNames
 from meshloom.transform.loops.schedules import Band, Outline
-from meshloom.transform.loops.statements import Home
+from meshloom.transform.loops.statements import StandIn
 
 MAX_ELEMENTS = 2**24
 
@@ -21,14 +21,14 @@ PieceTimes = Mapping[Piece, Sequence[Affine]]
 """When each instance runs: a vector, of the same length for every piece, that is compared from the left."""
 
 
-def homes(
+def stand_ins(
     nest: Polyhedra,
     pieces: Sequence[Piece],
     nodes: Sequence[Band | Piece],
     times: PieceTimes,
     names: FreshNames,
     outline: Outline,
-) -> dict[Variable, Home] | None:
+) -> dict[Variable, StandIn] | None:
     """The variables that move. None if one would need too many copies."""
     function, found = nest.function, {}
     arrays, scalars = {array.name: array for array in function.arrays}, variables.assigned(function.body)
@@ -42,11 +42,11 @@ def homes(
         rows = _ring(array, uses, nodes, times, outline.memory) if array else None
         is_float = array and exact and array.precision is Precision.Fp32
         if array and is_float and (rows or 1) == 1 and not _clash(uses, times, [], len(array.shape)):
-            found[variable] = Home(Var(names.fresh(variable.name), "float"))
+            found[variable] = StandIn(Var(names.fresh(variable.name), "float"))
             continue
         kept = list(range(depth))
         if not array and not _clash(uses, times, []):
-            found[variable] = Home(Var(names.fresh(variable.name), scalars[variable.name].kind))
+            found[variable] = StandIn(Var(names.fresh(variable.name), scalars[variable.name].kind))
             continue
         # Instances need copies of their own, even where one would do for one instance.
         shared = {level for level in kept if variable.private[level].var in _dealt(uses[0][0], nodes)}
@@ -56,7 +56,7 @@ def homes(
         if array and not kept:
             if rows and rows < array.shape[0]:
                 ring = ArrayVar(names.fresh(variable.name), array.precision, (rows, *array.shape[1:]), "local")
-                found[variable] = Home(ring, ring=True)
+                found[variable] = StandIn(ring, ring=True)
             continue
         ranges = [_values(uses, variable.private[level].var) for level in kept]
         shape = (*map(len, ranges), *(array.shape if array else ()))
@@ -67,7 +67,7 @@ def homes(
         prefix = (
             single(variable.private[level].var).shifted(-each.start) for level, each in zip(kept, ranges, strict=True)
         )
-        found[variable] = Home(copies, tuple(prefix))
+        found[variable] = StandIn(copies, tuple(prefix))
     return found
 
 

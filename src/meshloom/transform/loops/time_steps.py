@@ -16,7 +16,7 @@ from meshloom.ir.function import Apply, ArrayVar, Const, For, If, Load, Stmt, St
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.walk import Body
 from meshloom.transform.loops.names import FreshNames
-from meshloom.transform.loops.statements import Copier, Home
+from meshloom.transform.loops.statements import Copier, StandIn
 from meshloom.transform.loops.unrolling import length
 
 
@@ -74,20 +74,20 @@ class _TimeSteps:
             for own in (self._versions[name] for name in sorted(begun) if self._streamed):
                 yield self._copied(own[number - 1], [own[number]])
 
-            def home(name: str, writes: bool, place: int = place) -> Home | None:
+            def stand_in(name: str, writes: bool, place: int = place) -> StandIn | None:
                 if name in self._versions:
-                    return Home(self._versions[name][number if writes or place > self._fresh[name] else number - 1])
+                    return StandIn(self._versions[name][number if writes or place > self._fresh[name] else number - 1])
                 return scratch.get(name)
 
-            (made,) = self.copier.copy((statement,), place, index, home)
+            (made,) = self.copier.copy((statement,), place, index, stand_in)
             yield self._by_rows(made) if self._streamed else made
 
-    def _scratch(self) -> dict[str, Home]:
-        """New homes for the arrays and the scalars that each step fills afresh."""
+    def _scratch(self) -> dict[str, StandIn]:
+        """New stand-ins for the arrays and the scalars that each step fills afresh."""
         scalars, private = variables.assigned(self._source.body), users(self._nest.pieces)
         names = sorted(each.name for each in private if each.name in scalars and len(each.private) == 1)
-        found = {name: Home(replace(scalars[name], name=self._names.fresh(name))) for name in names}
-        return found | {name: Home(self._local(name)) for name in sorted(self._nest.temporaries)}
+        found = {name: StandIn(replace(scalars[name], name=self._names.fresh(name))) for name in names}
+        return found | {name: StandIn(self._local(name)) for name in sorted(self._nest.temporaries)}
 
     def copied_out(self) -> Iterator[Stmt]:
         """Gives the source's arrays the last step's values, wherever a step stores."""
