@@ -131,8 +131,10 @@ class ModelDesigns:
             # A block with no weights is small, and each chip runs it whole.
             options = self.options if any(each.weight for each in graph.tensors) else replace(self.options, chips=1)
             ends = self._ends[build, sequences, tokens]
-            precedent = Precedent(*ends) if len(ends) == 2 else Precedent()
-            ends += [precedent] * (len(ends) < 2)
+            if len(ends) < 2:
+                ends.append(precedent := Precedent())
+            else:
+                precedent = Precedent(*ends)
             mapped = map_calls(graph, request.target, options, {}, mapper=self._mapper, precedent=precedent)
             parts = [(call.name, part) for call, part in zip(mapped.calls, mapped.parts, strict=True)]
             rows = sizes[0] if build is BlockBuilder.expert else None

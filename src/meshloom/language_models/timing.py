@@ -94,7 +94,8 @@ class ModelClock:
         for block, count in runs:
             for name, part in block.parts:
                 limit = _LINKS if part.design.transfers else _BOUNDS[part.estimate.bound]
-                phase.add(count * self._call_us(name, part, block.rows) * (name != without), limit, name)
+                if name != without:
+                    phase.add(count * self._call_us(name, part, block.rows), limit, name)
                 phase.dram_bytes += count * part.estimate.dram_bytes * self.request.stage_chips
             if block.design.parts and not (self.runtime and self.runtime.fuses == "layer"):
                 cycles = target.reconfigure_cycles + sum(block.design.reconfigurations)
