@@ -15,6 +15,8 @@ from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.matmul.table import CandidateTable
 
 _MULTIPLIER = "lanes_m lanes_n lanes_k a_streams b_streams chains"
+WIRING = ("rows", "cols", "groups", "a_streams", "b_streams")
+"""The columns that decide a grid's units and nets."""
 
 
 def _lane_shapes(problem: MatmulProblem, dataflow: Dataflow) -> list[tuple[int, int, int]]:
@@ -102,6 +104,12 @@ def all_grids(problem: MatmulProblem, dataflow: Dataflow) -> CandidateTable | No
         if kind.size
         else None
     )
+
+
+def wiring_numbers(grids: CandidateTable) -> Many:
+    """Equal for grids that are wired alike."""
+    columns = [grids.columns[name] for name in WIRING]
+    return np.ravel_multi_index(columns, [column.max() + 1 for column in columns])
 
 
 def strain(grid: CandidateTable | GemmSchedule) -> Many:

@@ -22,7 +22,7 @@ from meshloom.ir.formats import Array
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.matmul import blockings
 from meshloom.mapping.rdu.matmul.blockings import Need, memory_needs, schedules, unit_needs
-from meshloom.mapping.rdu.matmul.grids import all_grids, strain, streams_in
+from meshloom.mapping.rdu.matmul.grids import WIRING, all_grids, strain, streams_in, wiring_numbers
 from meshloom.mapping.rdu.matmul.shortlist import (
     GRIDS,
     grid_cycles,
@@ -57,7 +57,6 @@ ADMITTED = 1.1
 ALIKE = 3
 """Grids whose aspects are within this factor tend to route alike."""
 
-_WIRING = ("rows", "cols", "groups", "a_streams", "b_streams")
 _Choice = Callable[[MatmulProblem, CandidateTable], CandidateTable]
 
 
@@ -109,12 +108,22 @@ class Search:
                 waiting.rough[rows], waiting.rated[rows] = grid_cycles(problem, waiting[rows]), 1
             if grids := waiting[near := waiting.rough < limit]:
                 waiting.rough[near] = np.inf
-                grids = blockings.with_drains(problem, dataflow, grids)
-                grids = self._fitting(grids, unit_needs(problem, schedules(dataflow, grids)))
-                for miss in self._misses:
-                    grids = _without(grids, *miss)
+                grids = self._drained(dataflow, grids)
                 grids = grids.joined(self._grids[dataflow]) if dataflow in self._grids else grids
                 self._grids[dataflow] = grids[np.argsort(grids.number)]
+
+    def _drained(self, dataflow: Dataflow, grids: CandidateTable) -> CandidateTable:
+        """Those that fit, with their drains. Neither depends on the lanes, so each wiring is worked out once."""
+        _, firsts, wiring = np.unique(wiring_numbers(grids), return_index=True, return_inverse=True)
+        distinct = CandidateTable(**{name: grids.columns[name][firsts] for name in WIRING}, wiring=wiring[firsts])
+        distinct = blockings.with_drains(self.problem, dataflow, distinct)
+        distinct = self._fitting(distinct, unit_needs(self.problem, schedules(dataflow, distinct)))
+        for miss in self._misses:
+            distinct = _without(distinct, *miss)
+        places = np.full(len(firsts), -1)
+        places[distinct.wiring] = np.arange(len(distinct))
+        fits = (rows := places[wiring]) >= 0
+        return grids[fits].having(**distinct[rows[fits]].columns)
 
     def _left(self) -> dict[Dataflow, CandidateTable]:
         """The grids that fit, among them all those that the shortlist could take."""
@@ -263,7 +272,7 @@ def _load(problem: MatmulProblem, grids: CandidateTable) -> Array:
 
 
 def _without(grids: CandidateTable, failed: GemmSchedule, share: float, any_shape: bool) -> CandidateTable:
-    same = np.logical_and.reduce([getattr(grids, name) == getattr(failed, name) for name in _WIRING])
+    same = np.logical_and.reduce([getattr(grids, name) == getattr(failed, name) for name in WIRING])
     harder = (strain(grids) > share * strain(failed)) & (grids.groups >= failed.groups)
     aspect = grids.rows * failed.cols / (grids.cols * failed.rows)
     as_many = grids.a_streams + grids.b_streams == failed.a_streams + failed.b_streams

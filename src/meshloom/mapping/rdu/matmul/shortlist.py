@@ -13,7 +13,7 @@ from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.matmul.blockings import schedules
-from meshloom.mapping.rdu.matmul.grids import streams_in
+from meshloom.mapping.rdu.matmul.grids import streams_in, wiring_numbers
 from meshloom.mapping.rdu.matmul.table import CandidateTable
 
 
@@ -51,9 +51,7 @@ def promising_blocks(problem: MatmulProblem, blocks: dict[Dataflow, CandidateTab
 def _best_lanes(table: CandidateTable, rough: Many) -> Many:
     """Of rows that differ only in how the lanes cover a block, all but the best take for ever, or they would crowd
     the others out."""
-    wiring = (table.rows, table.cols, table.groups, table.a_streams, table.b_streams)
-    grid = np.ravel_multi_index(wiring, [column.max() + 1 for column in wiring])
-    keys: tuple[Many, Many] = grid, table.block_m * (table.block_n.max() + 1) + table.block_n
+    keys: tuple[Many, Many] = wiring_numbers(table), table.block_m * (table.block_n.max() + 1) + table.block_n
     order = np.lexsort((rough, *keys))
     repeats = np.logical_and(*(np.diff(key[order]) == 0 for key in keys))
     rough = rough.copy()
