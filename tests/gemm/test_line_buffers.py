@@ -2,14 +2,17 @@
 
 import random
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 from support.faults import faults, put, walk
 from support.groups import convolution, seeded, simulated
 from support.trials import SMALL, outcome
 
+from meshloom.cost.graph_bound import distinct_elements
 from meshloom.cost.matmul.estimate import estimate
 from meshloom.design.access import Affine, LineGather
+from meshloom.ir.addresses import addresses
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.matmul import map_gemm
@@ -42,6 +45,18 @@ def test_random_convolutions(seed):
     done, model = simulated(design), estimate(design)
     assert model.dram_bytes == done.dram_bytes
     assert abs(model.modeled_cycles - done.cycles) <= max(0.08 * done.cycles, 50)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_lower_bound_counts_each_element_that_a_window_touches_once(seed):
+    rng = random.Random(seed)
+    taps, stride, order = rng.choice((1, 2, 3, 5)), rng.choice((1, 2, 3)), rng.choice(("nyxc", "ncyx"))
+    graph = convolution(rng.randint(9, 20), 16, 4, taps, stride, rng.randint(0, taps // 2), rng.choice((1, 3)), order)
+    design = map_gemm(graph, load_target("plasticine", {"dram.gbps": 0.5}), Options())
+    image = design.phases[0].windows["A"]
+    address, real = addresses(image, [range(size) for size in image.shape])
+    assert distinct_elements(image) == np.unique(address[real]).size
+    assert estimate(design).lower_bound_cycles <= simulated(design).cycles
 
 
 def test_a_bias_is_fetched_once():

@@ -33,3 +33,8 @@ def credit_depth(wiring: Wiring, channel: Channel, token_cycles: float) -> int:
     """The routed round trip over the time between tokens, rounded up."""
     round_trip = net_latency(wiring, channel.token) + net_latency(wiring, channel.credit)
     return max(1, ceil(round_trip / max(token_cycles, 1)))
+
+
+def chain_latency(target: Rdu, units: int) -> int:
+    """Of a read through a chain of memory units, each of which is taken to be two hops from the next."""
+    return (target.pmu.stages + 2) * units - 2

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from meshloom.cost.estimate import Estimate, Limit, StageRow, stage_row
 from meshloom.cost.graph_bound import lower_bound
-from meshloom.cost.links import move_latency, net_latency
+from meshloom.cost.links import chain_latency, move_latency, net_latency
 from meshloom.cost.regions import (
     RegionTime,
     block_cycles,
@@ -23,9 +23,9 @@ from meshloom.design.access import Pin
 from meshloom.design.blocks import Move, Product, RowFold
 from meshloom.design.design import Design, Stage
 from meshloom.design.program import Loop, Op
+from meshloom.design.roles import RESULT
 from meshloom.design.wiring import wiring_of
 from meshloom.ir.graph import Graph
-from meshloom.ir.ops import OPS
 from meshloom.ir.rounding import ceil_div
 from meshloom.target.rdu import Rdu
 
@@ -52,9 +52,9 @@ class _RowwiseModel:
         self.wiring = wiring_of(self.phase, target.graph)
         self.tensors = design.tensors_by_name
         self.buffers = {buffer.name: buffer for buffer in self.phase.buffers}
-        self._reach = {name: (target.pmu.stages + 2) * len(x.units) - 2 for name, x in self.buffers.items()}
+        self._reach = {name: chain_latency(target, len(x.units)) for name, x in self.buffers.items()}
         for name, layout in self.phase.windows.items():
-            dram, writing = target.drams.get(self.tensors[layout.tensor].tier), name.startswith("out")
+            dram, writing = target.drams.get(self.tensors[layout.tensor].tier), name.startswith(RESULT)
             if dram:
                 self._reach[name] = dram.write_latency if writing else dram.read_latency
             else:
@@ -85,12 +85,14 @@ class _RowwiseModel:
                 for access in (*op.reads, *op.writes) if isinstance(op, Move) else ():
                     if not (layout := self.phase.windows.get(access.box.memory)):
                         continue
-                    if (tensor := self.tensors[layout.tensor]).tier == "sram":  # its streams take turns
-                        vectors = box_bursts(layout, access.box, loops, self.target.bank_words(tensor.precision))
-                        busy = max(busy * (stage.level > 0), vectors / blocks * self._streams[tensor.name], 1)
+                    tensor = self.tensors[layout.tensor]
+                    bursts = box_bursts(
+                        layout, access.box, loops, self.target.burst_words(tensor.tier, tensor.precision)
+                    )
+                    if tensor.tier == "sram":  # its streams take turns
+                        busy = max(busy * (stage.level > 0), bursts / blocks * self._streams[tensor.name], 1)
                     else:
-                        burst = self.target.drams[tensor.tier].burst_bytes
-                        moved = burst * box_bursts(layout, access.box, loops, int(burst / tensor.precision.bytes))
+                        moved = bursts * self.target.drams[tensor.tier].burst_bytes
                         busy = max(busy * (stage.level > 0), moved / blocks / self.target.ag.bytes_per_cycle, 1)
                         dram += moved / self.target.bytes_per_cycle(tensor.tier, access in op.writes)
                         size += moved
@@ -102,9 +104,9 @@ class _RowwiseModel:
         return _StageWork(counts, cycles, latency, (shared[0] / counts[0], sum(shared)), size, shared)
 
     def _move(self, move: Move) -> float:
-        _, rows, columns = max((read.gather or read).box.extent for read in move.reads)
+        _, rows, columns = max(read.sent.extent for read in move.reads)
         cells = move.through.cells if move.through else ()
-        interval = max((self.target.interval(cell.op) for cell in cells if cell.op in OPS), default=1)
+        interval = self.target.longest_interval(cell.op for cell in cells)
         fold = max((self.target.latency(cell.op) for cell in cells if isinstance(cell, RowFold)), default=0)
         if fold:
             return sweep_cycles(rows, columns, move.lanes, interval, fold)

@@ -71,3 +71,8 @@ class Access(Record, frozen=True):
     when: Range | None = None
     gather: LineGather | None = None
     units: tuple[int, ...] = ()
+
+    @property
+    def sent(self) -> Box:
+        """The box that passes the pin."""
+        return self.gather.box if self.gather else self.box

@@ -97,7 +97,7 @@ class ModelResult(Reported):
         from meshloom.cost.energy import energy
 
         request, rows = self.designs.request, [row for row in self.rows if row.details["phase"] == "decode"]
-        idle = energy(request.target, {}, round(step.time_us * 1e3 * request.target.sustained_ghz))
+        idle = energy(request.target, {}, request.target.cycles_in(step.time_us))
         if not idle or not all(row.energy for row in rows):
             return None
         active = sum((row.energy_uj - row.energy.static) * row.details["runs"] for row in rows)  # type: ignore[operator, union-attr, misc]

@@ -99,17 +99,17 @@ class ModelClock:
                 phase.dram_bytes += count * part.estimate.dram_bytes * self.request.stage_chips
             if block.design.parts and not (self.runtime and self.runtime.fuses == "layer"):
                 cycles = target.reconfigure_cycles + sum(block.design.reconfigurations)
-                phase.add(count * cycles / target.sustained_ghz / 1e3, "reconfiguring")
+                phase.add(target.microseconds(count * cycles), "reconfiguring")
             if block.design.parts and not self.runtime:
                 apart = sum(part.estimate.modeled_cycles for _, part in block.parts) + sum(
                     block.design.reconfigurations
                 )
-                phase.limits[_LINKS] -= count * (apart - block.estimate.modeled_cycles) / target.sustained_ghz / 1e3
+                phase.limits[_LINKS] -= target.microseconds(count * (apart - block.estimate.modeled_cycles))
         return phase
 
     def _call_us(self, name: str, part: MappedPart, rows: int) -> float:
         runtime, (design, estimate) = self.runtime, part
-        own = estimate.modeled_cycles / design.target.sustained_ghz / 1e3
+        own = design.target.microseconds(estimate.modeled_cycles)
         if not runtime:
             return own
         if isinstance(design.workload, Collective):

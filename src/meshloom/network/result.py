@@ -150,7 +150,7 @@ class NetworkResult(Reported):
             by_operator[_main_operator(layer.group)] += row.modeled_cycles
         return Total(
             cycles=cycles,
-            time_us=cycles / self.target.sustained_ghz / 1e3,
+            time_us=self.target.microseconds(cycles),
             macs=sum(row.macs for row in self.rows),
             dram_bytes=sum(row.dram_bytes for row in self.rows),
             reconfigure_cycles=reconfiguring,

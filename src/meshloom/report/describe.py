@@ -65,7 +65,7 @@ def describe(design: Design, estimate: Estimate, certificate: Certificate) -> Wo
         certificate_omitted=None if certificate.rechecked else certificate.complaint,
         gemm=estimate.gemm,
         macs=estimate.macs,
-        time_us=estimate.modeled_cycles / target.sustained_ghz / 1e3,
+        time_us=target.microseconds(estimate.modeled_cycles),
         pct_of_peak=_percent(work / cycles, peak) if work else None,
         lower_bound_cycles=estimate.lower_bound_cycles,
         limit=estimate.limit,

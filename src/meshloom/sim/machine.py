@@ -135,7 +135,7 @@ class Machine:
                 yield from _handler(type(op).__name__, self.target.family)(op, self, process)
 
     def _count_cells(self, op: Move, cells: StreamCells) -> None:
-        elements = max(prod((access.gather or access).box.extent) for access in op.reads or op.writes)
+        elements = max(prod(access.sent.extent) for access in op.reads or op.writes)
         for cell in cells.cells:
             self.events.worked(cell.op, elements, cells.width)
         for send in cells.sends:

@@ -110,7 +110,7 @@ class WindowPort(Port[Overlap]):
         elif unit.kind == "ag":
             self.dram = dram = target.drams[memory.tensor.tier]
             self.latency = dram.write_latency if writing else dram.read_latency
-            self._burst_words = int(dram.burst_bytes / memory.precision.bytes)
+            self._burst_words = target.burst_words(dram.tier, memory.precision)
         else:
             raise CheckFailed(f"{unit.name} cannot reach {memory.tensor.name}")
 

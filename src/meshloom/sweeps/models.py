@@ -57,7 +57,7 @@ def model_figures(job: ModelJob, target: AnyTarget, options: Mapping[str, Any]) 
     step_us = 1e6 / row.tokens_per_s_per_user
     return {
         "time_us": step_us,
-        "modeled_cycles": round(step_us * 1e3 * target.sustained_ghz),
+        "modeled_cycles": target.cycles_in(step_us),
         "dram_bytes": row.dram_bytes_per_step,
         **resources(blocks, target, row.chips),
         "proved": all(block.certificate for block in blocks),

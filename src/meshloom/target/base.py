@@ -1,5 +1,6 @@
 """What the description of every family has in common."""
 
+from collections.abc import Iterable
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
@@ -152,3 +153,13 @@ class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         """Cycles between two operations on one unit."""
         func = OPS[op].func
         return self.funcs[func].interval if func else 1
+
+    def longest_interval(self, ops: Iterable[str]) -> int:
+        """Cycles between two vectors through cells in a row. What is not in the operation table takes one."""
+        return max((self.interval(op) for op in ops if op in OPS), default=1)
+
+    def microseconds(self, cycles: float) -> float:
+        return cycles / self.sustained_ghz / 1e3
+
+    def cycles_in(self, microseconds: float) -> int:
+        return round(microseconds * 1e3 * self.sustained_ghz)

@@ -1,7 +1,7 @@
 """The RDU family: a checkerboard of compute and memory units, with address generators down two edges."""
 
 from functools import lru_cache
-from math import ceil
+from math import ceil, inf
 from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
@@ -148,6 +148,10 @@ class Rdu(Target, tag="rdu", frozen=True, kw_only=True):
         """Elements that move between a PMU and a vector link in a cycle."""
         return min(self.lanes(precision), self.bank_words(precision))
 
+    def burst_words(self, tier: str, precision: Precision) -> int:
+        """Elements that leave a tier at once: a burst of DRAM, or what a PMU's banks serve in a cycle."""
+        return int(dram.burst_bytes / precision.bytes) if (dram := self.drams.get(tier)) else self.bank_words(precision)
+
     def peak_macs(self, precision: Precision) -> float:
         return self.pcus * self.pcu.stages * self.lanes(precision)
 
@@ -155,6 +159,10 @@ class Rdu(Target, tag="rdu", frozen=True, kw_only=True):
         """What all streams of one direction sustain together."""
         dram = self.drams[tier]
         return dram.gbps / self.clock_ghz * (dram.write_efficiency if write else dram.read_efficiency)
+
+    def filling_streams(self, each: float = inf) -> float:
+        """How many loads keep `dram` busy, if `each` takes so many bytes a cycle, or all that its AG gives."""
+        return self.bytes_per_cycle(self.dram.tier, write=False) / min(each, self.ag.bytes_per_cycle)
 
 
 @lru_cache(maxsize=16)

@@ -53,7 +53,7 @@ class _RduEvents:
         self.counts[on_chip if memory in self.buffers else events.dram_bytes(self.tensors[memory].tier)] += size
 
     def _stream(self, access: Access, counters: CounterRanges, writes: bool, repeats: float = 1) -> Precision:
-        box, counters = access.gather.box if access.gather else access.box, within(counters, access.when)
+        box, counters = access.sent, within(counters, access.when)
         window = self.phase.windows.get(box.memory)
         if tensor := self.tensors.get(window.tensor if window else box.memory):
             home: Any = self.buffers[access.box.memory] if access.gather else tensor
@@ -72,8 +72,7 @@ class _RduEvents:
             for access in accesses:
                 self._stream(access, counters, writes)
         if cells := op.through:
-            boxes = (each.gather.box if each.gather else each.box for each in op.reads or op.writes)
-            elements = times(counters) * max(prod(box.extent) for box in boxes)
+            elements = times(counters) * max(prod(each.sent.extent) for each in op.reads or op.writes)
             for cell in cells.cells:
                 self._worked(cell.op, elements, cells.width)
             for send in cells.sends:

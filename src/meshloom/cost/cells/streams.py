@@ -125,7 +125,7 @@ class Setting:
         tensor = self.tensors[layout.tensor]
         dram = target.drams.get(tensor.tier)
 
-        burst_words = int(dram.burst_bytes / tensor.precision.bytes) if dram else target.bank_words(tensor.precision)
+        burst_words = target.burst_words(tensor.tier, tensor.precision)
         alike = tuple(first_alike(layout, box, own, burst_words) for box, own in boxes)
         count, words, first, last = _moved(layout, alike, burst_words)
 

@@ -18,9 +18,9 @@ from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Design, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import leaves
+from meshloom.design.roles import LINES, STORE
 from meshloom.design.wiring import Wiring, wiring_of
 from meshloom.ir.formats import Array
-from meshloom.ir.ops import OPS
 from meshloom.ir.precision import AccPolicy
 from meshloom.ir.workload import Dataflow
 from meshloom.target.rdu import Rdu
@@ -77,10 +77,10 @@ def _problem(design: Design, phase: Phase, target: Rdu) -> MatmulProblem:
             depths[unit] = 1 + max(
                 (depths.get(sender, 0) for pin, sender in senders.items() if pin.unit == unit), default=0
             )
-        interval = max((target.interval(cell.op) for cell in through.cells if cell.op in OPS), default=1)
+        interval = target.longest_interval(cell.op for cell in through.cells)
         shape = len(through.cells), len(depths), max(depths.values())
         epilogue = Epilogue(epilogue.results, *shape, interval, through.width)
-    windows = {name: layout for name, layout in phase.windows.items() if " lines" not in name}
+    windows = {name: layout for name, layout in phase.windows.items() if LINES not in name}
     problem = MatmulProblem(
         design.workload.name, windows, design.tensors, product.accumulator, epilogue, target, design.options
     )
@@ -104,9 +104,9 @@ def _rectangles(most: int) -> Array:
 
 def _tokens(model: Model, buffer: str) -> int:
     """How many blocks pass through a buffer."""
-    if buffer.endswith(" lines"):
+    if buffer.endswith(LINES):
         return int(model.tiling.tiles_m)
-    if buffer.startswith("store"):
+    if buffer.startswith(STORE):
         return 1
     feed = model.outer if (buffer[0] == "B") == model.s.outer_b else model.inner
     return int(model.tiling.tiles if buffer[0] == "C" else feed.blocks)

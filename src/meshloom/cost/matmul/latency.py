@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from meshloom.cost.links import move_latency, net_latency
+from meshloom.cost.links import chain_latency, move_latency, net_latency
 from meshloom.cost.matmul.homes import busiest_unit, chain
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.cost.traffic import window_bursts
@@ -14,6 +14,7 @@ from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import leaves
+from meshloom.design.roles import LINES
 from meshloom.design.wiring import Wiring
 
 
@@ -43,7 +44,7 @@ def _access(problem: MatmulProblem, units: Units, name: str) -> Many:
     target = problem.target
     if dram := target.drams.get(problem.tiers[name]):
         return dram.write_latency if name in problem.results else dram.read_latency
-    return 1 if name in problem.results else (target.pmu.stages + 2) * chain(problem, units, name) - 2
+    return 1 if name in problem.results else chain_latency(target, chain(problem, units, name))
 
 
 def _read(problem: MatmulProblem, units: Units) -> Many:
@@ -143,7 +144,7 @@ def _through_lines(problem: MatmulProblem, phase: Phase, wiring: Wiring) -> int:
     ways = (
         2 * (net_latency(wiring, each.token) + onward[reader]) + (target.pmu.stages + 2) * units[each.buffers[0]]
         for each in phase.channels
-        if each.buffers[0].endswith(" lines")
+        if each.buffers[0].endswith(LINES)
         for reader in each.readers
     )
     return 2 * target.timing.handover_cycles + max(ways, default=0)
@@ -152,7 +153,7 @@ def _through_lines(problem: MatmulProblem, phase: Phase, wiring: Wiring) -> int:
 def _bursts(problem: MatmulProblem, phase: Phase, s: GemmSchedule) -> dict[str, float]:
     """Of one pass over each operand that is read from its tier, and as "lines" of one pass to fill A's line buffers.
     So many of those as "busiest" leave one unit."""
-    operands = {name: name.partition(" lines")[0] for name in phase.windows}
+    operands = {name: name.partition(LINES)[0] for name in phase.windows}
     issued = window_bursts(phase, {name: problem.source_words(operands[name]) for name in phase.windows})
     copies = Tiling(problem.gemm, s).copies
     bursts = {operands[name]: count / int(copies.get(name, 1)) for name, count in issued.items()}

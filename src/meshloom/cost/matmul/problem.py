@@ -106,10 +106,7 @@ class MatmulProblem:
 
     def source_words(self, name: str) -> int:
         """What leaves an operand's tier at once."""
-        precision, tier = self.precision(name), self.tiers[name]
-        if tier == "sram":
-            return self.target.bank_words(precision)
-        return int(self.target.drams[tier].burst_bytes / precision.bytes)
+        return self.target.burst_words(self.tiers[name], self.precision(name))
 
     def move_lanes(self, precision: Precision, schedule: GemmSchedule) -> Many:
         return np.minimum(schedule.move_lanes, self.target.move_lanes(precision))

@@ -7,6 +7,7 @@ from meshloom.design.access import Access, Affine, Box, LineGather, Pin
 from meshloom.design.blocks import Move
 from meshloom.design.design import Buffer
 from meshloom.design.program import Op, Signal, Wait
+from meshloom.design.roles import LINES
 from meshloom.ir.layout import Digit, Layout
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.homes import MemoryEnd
@@ -56,7 +57,7 @@ class HeldOperand:
 
     def finish(self, source: MemoryEnd, lanes: int, level: int) -> int:
         """Gives the channel whose one token the readers wait for."""
-        name, axes = f"{self.window} lines", tuple((Digit(size, 1),) for size in self.shape)
+        name, axes = self.window + LINES, tuple((Digit(size, 1),) for size in self.shape)
         self.phase.windows[name] = Layout(self.layout.tensor, axes, self.layout.offset)
         box = Box(name, (Affine(),) * 3, self.shape)
         stage, channel, body = fill(self.phase, source, self.readers, box, Affine(), lanes, level)

@@ -8,7 +8,6 @@ from meshloom.design.access import Affine, Pin
 from meshloom.design.blocks import ElementIndex, RowFold, StreamCells
 from meshloom.design.cells import Cell, Immediate, Index, Input, Local, Operand, Send
 from meshloom.errors import Span, exhausted
-from meshloom.ir.ops import OPS
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.terms import MatrixTerm, upstream
 from meshloom.target.rdu import Rdu
@@ -45,7 +44,7 @@ class CellChain:
         self.sources = [term for term in terms if term not in self.cells and term.op not in _EVERYWHERE]
         self.positions = [term for term in terms if term.op == "position"]
         self.width = 64 if self.cells and (wide or any(map(_is_wide, terms))) else 32
-        self.interval = max((target.interval(cell.op) for cell in self.cells if cell.op in OPS), default=1)
+        self.interval = target.longest_interval(cell.op for cell in self.cells)
         self.fold_latency = max((target.latency(cell.combiner) for cell in self.cells if cell.combiner), default=0)
         self.runs: list[list[MatrixTerm]] = []
         done = 0

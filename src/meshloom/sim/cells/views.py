@@ -46,7 +46,7 @@ class Views:
             if number in self.written and tensor.role == "input":
                 raise CheckFailed(f"a cell stores to the input {tensor.name}")
             data, extents = np.require(self.machine.state.tensors[tensor.name], requirements=["C", "A"]), tensor.shape
-            shape, burst = tensor.shape, int(self.target.drams[tensor.tier].burst_bytes / tensor.precision.bytes)
+            shape, burst = tensor.shape, self.target.burst_words(tensor.tier, tensor.precision)
         else:
             state = self.machine.memories.get(view.buffer)
             fits = isinstance(state, BufferState) and len(state.buffer.shape) == len(view.origin) == len(tensor.shape)

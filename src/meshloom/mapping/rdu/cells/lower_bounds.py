@@ -32,7 +32,7 @@ def moved_elements(problem: CellsProblem, access: NestAccess) -> int:
     tensor = problem.tensors[access.array]
     if tensor.tier == "sram":
         return 0
-    burst = int(problem.target.drams[tensor.tier].burst_bytes / tensor.precision.bytes)
+    burst = problem.target.burst_words(tensor.tier, tensor.precision)
     runs = [burst if axis == len(tensor.shape) - 1 else 1 for axis in range(len(tensor.shape))]
     if not tiling.fills_its_box(access, problem.forms, [], runs):
         return 0

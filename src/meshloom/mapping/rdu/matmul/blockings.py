@@ -303,9 +303,7 @@ def with_many_streams(problem: MatmulProblem, table: CandidateTable) -> Candidat
 
 def _filling_streams(problem: MatmulProblem) -> int:
     """So many loaders keep the DRAM busy."""
-    target = problem.target
-    rate = min(target.ag.bytes_per_cycle, (problem.options.lanes or problem.lanes) * problem.widest.bytes)
-    return ceil(target.bytes_per_cycle(target.tiers[0], write=False) / rate)
+    return ceil(problem.target.filling_streams((problem.options.lanes or problem.lanes) * problem.widest.bytes))
 
 
 def _shares(problem: MatmulProblem, table: CandidateTable, a_loaders: Many, b_loaders: Many) -> list[Many]:
@@ -334,8 +332,7 @@ def with_many_bands(problem: MatmulProblem, table: CandidateTable) -> CandidateT
 
 def _band_rows(problem: MatmulProblem, table: CandidateTable) -> list[Many]:
     """From one band to as many as fill the DRAM, or as A's home serves. Stores that share a home need a band each."""
-    target = problem.target
-    filling = ceil(target.bytes_per_cycle(target.tiers[0], write=False) / target.ag.bytes_per_cycle)
+    filling = ceil(problem.target.filling_streams())
     counts, most = {1, ceil(filling / 3), filling} if problem.lines else {1}, table.rows
     if problem.tiers["A"] == "sram":
         counts = {ceil_div(most_streams(problem, "A"), part) for part in (1, 2, 4, 8)} | {1}

@@ -9,6 +9,7 @@ from meshloom.design.access import Access, Affine, Box, LineGather, Pin, affine
 from meshloom.design.design import Buffer
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Loop, Op, Signal, Wait
+from meshloom.design.roles import LINES
 from meshloom.ir.layout import Digit, Layout
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.held import Reader, fill, whole_slot
@@ -29,7 +30,7 @@ class LineBand:
         lines, layout = problem.lines, problem.windows["A"]
         assert lines
         self.problem, self.loops, self.phase, self.lines = problem, loops, phase, lines
-        self.name, (start, height) = f"A lines{top}", loops.band(top)
+        self.name, (start, height) = f"A{LINES}{top}", loops.band(top)
         self._passes, self._tiles, self._within = loops.row_counters()
         self._count = loops.count(self._tiles)
         words, exact = problem.source_words("A"), lines.slope * height
@@ -57,9 +58,9 @@ class LineBand:
         self._bodies: list[Sequence[Op]] = []
 
     def copy(self, name: str) -> Buffer:
-        units = tuple(self.phase.unit(f"{name} lines{number}", "pmu") for number in range(self._pmus))
+        units = tuple(self.phase.unit(f"{name}{LINES}{number}", "pmu") for number in range(self._pmus))
         shape = (1, self.lines.planes.size, self._step)
-        return self.phase.buffer(Buffer(f"{name} lines", self.problem.precision("A"), shape, self._depth, units))
+        return self.phase.buffer(Buffer(name + LINES, self.problem.precision("A"), shape, self._depth, units))
 
     def read(self, copy: Buffer, box: Box, pin: Pin) -> Access:
         tile = self.loops.number(self._tiles)

@@ -148,7 +148,7 @@ def _on_streams(problem: MatmulProblem, s: GemmSchedule, loads: Many, loading: M
     """The cycles of loading and of storing, once they have shared out the address generators, with one more level
     of funnels if that is quicker. `loads` and `stores` are their cycles on the DRAM."""
     gemm, target = problem.gemm, problem.target
-    one_loader = loads * target.bytes_per_cycle(target.tiers[0], write=False) / target.ag.bytes_per_cycle
+    one_loader = loads * target.filling_streams()
     one_store = gemm.batch * gemm.m * gemm.n / (problem.options.lanes or problem.lanes)
     in_dram = "sram" not in (problem.tiers["A"], problem.tiers["B"])
 

@@ -12,6 +12,7 @@ from meshloom.design.blocks import Move
 from meshloom.design.design import Buffer
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Op, Signal, Wait
+from meshloom.design.roles import STORE
 from meshloom.ir.tensor import Tensor
 from meshloom.mapping.rdu.held import HeldOperand, Reader
 from meshloom.mapping.rdu.homes import Homes, MemoryEnd, stretch_of
@@ -122,7 +123,7 @@ class Stores:
     def _store(self, memory: list[_Filled], level: int) -> None:
         problem, phase = self.problem, self.phase
         unit, pieces = memory[0].source.unit, _pieces(memory)
-        name = f"store {pieces[0].buffer.name}"
+        name = STORE + pieces[0].buffer.name
         task, sinks = self.task, [self._end(each, name) for each in problem.results]
         pcus = task.epilogue.units(phase, name)
         copies = {each: self._copy(each, f"{name} {each}", sinks[0]) for each in self._held}

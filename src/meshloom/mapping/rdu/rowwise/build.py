@@ -13,6 +13,7 @@ from meshloom.design.design import Buffer, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Loop, Op, Signal, Wait
 from meshloom.design.region import Schedule, StreamSchedule
+from meshloom.design.roles import RESULT
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
@@ -287,7 +288,7 @@ class RowBuilder:
         wired = cells.wire(phase, name, pcus, sources, [*(each.units for each in outputs.values()), *sinks])
         units = [*pcus, *chain(*sinks), *chain(*(each.units for each in (*inputs.values(), *outputs.values())))]
         stage = phase.stage(name, phase.units[units[0]].kind, level, units)
-        windows = [self._window(f"out{phase.region}.{at}", layout) for at, layout in enumerate(sweep.stores)]
+        windows = [self._window(f"{RESULT}{phase.region}.{at}", layout) for at, layout in enumerate(sweep.stores)]
 
         def work(now: Counters) -> list[Op]:
             origin, extent = self._origin(now, team), (1, plan.height, plan.width(sweep, now.segment))

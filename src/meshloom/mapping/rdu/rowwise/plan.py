@@ -206,7 +206,7 @@ class RowPlan:
         until they fill the DRAM or keep well ahead of the steps."""
         target, loads = self.steps.target, self.loads
         busiest = max(map(self.total, self.tile_cycles.values()))
-        filling = 1.5 * target.bytes_per_cycle(target.tiers[0], write=False) / target.ag.bytes_per_cycle
+        filling = 1.5 * target.filling_streams()
         most = {key: self._most_loaders(key) for key in loads}
         counts = dict.fromkeys(loads, 1)
         while sum(counts.values()) < min(self.free_ags, len(loads) + filling / self.squads):

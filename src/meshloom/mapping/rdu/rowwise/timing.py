@@ -28,7 +28,7 @@ class _OperandLoad(NamedTuple):
 def rough_cycles(plan: RowPlan, traffic: float = 0) -> float:
     """With that share of its `traffic`'s time in the DRAM on top."""
     loads, target = [_load(plan, key) for key in plan.loads], plan.steps.target
-    moving = _bytes(plan, loads) / target.bytes_per_cycle(target.tiers[0], write=False)
+    moving = _bytes(plan, loads) / target.bytes_per_cycle(target.dram.tier, write=False)
     return makespan(_regions(plan, loads)) + traffic * moving
 
 
@@ -72,9 +72,11 @@ def _load(plan: RowPlan, key: Link | RowProduct) -> _OperandLoad:
 
 def _regions(plan: RowPlan, loads: list[_OperandLoad]) -> Iterator[RegionTime]:
     steps, target, times = plan.steps, plan.steps.target, plan.tile_cycles
-    share = target.ag.bytes_per_cycle / target.bytes_per_cycle(target.tiers[0], write=False)
+    share = 1 / target.filling_streams()
     written = _written(plan)
-    dram = share * sum(x.streams * x.total for x in loads) + written / target.bytes_per_cycle(target.tiers[0], True)
+    dram = share * sum(x.streams * x.total for x in loads) + written / target.bytes_per_cycle(
+        target.dram.tier, write=True
+    )
     busiest = max(map(plan.total, times.values()))
     steady = [share * x.total for x in loads if not x.kept for _ in range(x.streams)]
     bursts = [(share * (x.total - x.first), x.total - x.first) for x in loads if x.kept for _ in range(x.streams)]
