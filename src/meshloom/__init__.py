@@ -53,16 +53,16 @@ _MODULES = {
     "target.load": "load_target",
     "verify": "certify",
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
-__all__ = sorted(_HOMES)
+_MODULE_OF = {name: module for module, names in _MODULES.items() for name in names.split()}
+__all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> "Any":
     from importlib import import_module
 
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'meshloom' has no attribute '{name}'")
-    return getattr(import_module(f"meshloom.{_HOMES[name]}"), name)
+    return getattr(import_module(f"meshloom.{_MODULE_OF[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -37,6 +37,10 @@ class MeshloomError(Exception):
         self.details["layer"] = layer
         return self
 
+    def located(self, layer: str) -> Self:
+        """The same error, with its line or else with the layer that it is in."""
+        return self if "line" in self.details else self.within(layer)
+
 
 class CheckFailed(MeshloomError):
     """A mismatch, a deadlock or a refuted certificate."""

@@ -5,7 +5,7 @@ import pytest
 
 from meshloom.errors import BadInput, Span
 from meshloom.interp import graph as evaluator
-from meshloom.interp.graph import evaluate_graph
+from meshloom.interp.graph import GraphRun
 from meshloom.ir.function import Assign, Var
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.gemm_graph import product_graph
@@ -26,7 +26,7 @@ def copied(iterators, reads, result, combiner="", **inputs):
         for name, each in inputs.items()
     ]
     node = Operation("op", iterators, reads, body, result, combiner)
-    return evaluate_graph(Graph("g", (*tensors, Tensor("y", Precision.Fp32, shape, "output")), (node,)), inputs)["y"]
+    return GraphRun().graph(Graph("g", (*tensors, Tensor("y", Precision.Fp32, shape, "output")), (node,)), inputs)["y"]
 
 
 @pytest.mark.parametrize("points", [2**22, 7])
@@ -34,7 +34,7 @@ def test_a_batched_product_with_its_epilogue(points, monkeypatch):
     monkeypatch.setattr(evaluator, "_BLOCK_POINTS", points)
     a, b, bias = RANDOM.normal(size=(2, 5, 3)), RANDOM.normal(size=(2, 5, 4)), RANDOM.normal(size=4)
     graph = product_graph(Gemm(3, 4, 5, batch=2, transpose_a=True, bias=True, relu=True))
-    found = evaluate_graph(graph, {"A": a, "B": b, "bias": bias})["C"]
+    found = GraphRun().graph(graph, {"A": a, "B": b, "bias": bias})["C"]
     np.testing.assert_allclose(found, np.maximum(a.transpose(0, 2, 1) @ b + bias, 0))
 
 

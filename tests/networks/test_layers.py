@@ -7,7 +7,7 @@ from support.paths import CASES, SHARED
 
 from meshloom.errors import BadInput
 from meshloom.frontend.layers import read_layers
-from meshloom.interp.graph import evaluate_graph
+from meshloom.interp.graph import GraphRun
 from meshloom.transform.fusion import fuse
 from meshloom.transform.to_matmul import to_matmul
 
@@ -162,7 +162,7 @@ def test_strides_padding_dilation_and_groups_give_the_convolution(read, groups):
     patches = patches[:, ::2, :, :, ::3].reshape(groups, -1, 4, 10, 3, 2)
     expected = np.einsum("gchwrs,gfcrs->gfhw", patches, filters.reshape(groups, -1, 4 // groups, 3, 2))
     expected = expected if groups > 1 else expected[0].transpose(1, 2, 0)
-    assert np.allclose(evaluate_graph(graph, {"A1": a, "B1": b})["C1"].ravel(), expected.ravel())
+    assert np.allclose(GraphRun().graph(graph, {"A1": a, "B1": b})["C1"].ravel(), expected.ravel())
 
 
 def test_deepbench_transposes(read):
@@ -188,7 +188,7 @@ def test_a_row_is_the_convolution_that_it_describes(read, name):
         expected = np.einsum("chwrs,cfrs->cfhw", patches, a.reshape(2, 4, 3, 3))
     else:
         expected = np.einsum("chwrs,rscf->hwf", patches, b)
-    assert np.allclose(evaluate_graph(graph, {"A1": a, "B1": b})["C1"].ravel(), expected.ravel())
+    assert np.allclose(GraphRun().graph(graph, {"A1": a, "B1": b})["C1"].ravel(), expected.ravel())
 
 
 @pytest.mark.skipif(not LAYER_LISTS.is_dir(), reason="the shared data is absent")

@@ -10,7 +10,7 @@ from support.paths import CASES
 import meshloom
 from meshloom.errors import BadInput, Refused
 from meshloom.frontend.onnx import read_onnx
-from meshloom.interp.graph import evaluate_graph
+from meshloom.interp.graph import GraphRun
 from meshloom.ir.precision import Precision
 from meshloom.network.quantising import SCALE, in_int8
 
@@ -74,8 +74,8 @@ def test_the_graph_in_int8_does_the_same_work_on_values_that_its_scale_holds(tmp
     floats = {name: make({"x": uniform(3, 4).round()}) for name, make in network.prepared.items()}
     codes = {name: values / SCALE for name, values in floats.items()}
     (expected,), (found,) = (
-        evaluate_graph(network.graph, floats).values(),
-        evaluate_graph(in_int8(network.graph), codes).values(),
+        GraphRun().graph(network.graph, floats).values(),
+        GraphRun().graph(in_int8(network.graph), codes).values(),
     )
     assert np.array_equal(found, expected) and expected.any()
 

@@ -4,13 +4,13 @@ import numpy as np
 from support.models import runtime_outputs
 
 from meshloom.frontend.onnx import read_onnx
-from meshloom.interp.graph import evaluate_graph
+from meshloom.interp.graph import GraphRun
 from meshloom.ir.network import output_values
 
 
 def graph_values(network, inputs):
     values = {name: make(inputs) for name, make in network.prepared.items()}
-    values |= evaluate_graph(network.graph, values)
+    values |= GraphRun().graph(network.graph, values)
     return output_values(network.outputs, values)
 
 

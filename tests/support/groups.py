@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from meshloom.errors import Span
-from meshloom.interp.graph import evaluate_graph
+from meshloom.interp.graph import GraphRun
 from meshloom.ir.function import Apply, Assign, Const, Scalar, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead, index
 from meshloom.ir.layout import Border, Digit, Layout, strided
@@ -128,7 +128,7 @@ def simulated(design, tolerance=1e-4):
     """A run on seeded values, once its results are shown to be the graph's."""
     inputs = seeded(design.workload)
     done = run(design, inputs)
-    for name, wanted in evaluate_graph(design.workload, inputs).items():
+    for name, wanted in GraphRun().graph(design.workload, inputs).items():
         assert np.abs(done.outputs[name] - wanted).max() <= tolerance * max(1, np.abs(wanted).max()), name
     return done
 

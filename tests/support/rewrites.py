@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from meshloom.errors import MALFORMED, BadInput
-from meshloom.interp.graph import evaluate_graph
+from meshloom.interp.graph import GraphRun
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options
 from meshloom.verify.findings import Findings, Refuted
@@ -46,7 +46,7 @@ def check(before, step, ordered=False):
 
 
 def agree(graph, other, inputs):
-    expected, found = evaluate_graph(graph, inputs), evaluate_graph(other, inputs)
+    expected, found = GraphRun().graph(graph, inputs), GraphRun().graph(other, inputs)
     return expected.keys() == found.keys() and all(
         np.allclose(found[name], expected[name], 1e-4, 1e-5) for name in found
     )

@@ -8,7 +8,7 @@ from support.graphs import Graph as OnnxGraph
 
 from meshloom.frontend.graph_builder.builder import GraphBuilder
 from meshloom.frontend.graph_builder.host import Host
-from meshloom.interp.graph import evaluate_graph
+from meshloom.interp.graph import GraphRun
 from meshloom.ir import views
 from meshloom.ir.expressions import scalar
 from meshloom.ir.function import Const, Scalar, Var
@@ -249,6 +249,6 @@ def seeded(tensors, seed=0):
 def error(graph, inputs, found):
     """The largest of the results' errors, in norm and over that of the exact result."""
     wide = (replace(each, precision=Precision.Fp32) if each.precision.is_float else each for each in graph.tensors)
-    exact = evaluate_graph(replace(graph, tensors=tuple(wide)), inputs)
+    exact = GraphRun().graph(replace(graph, tensors=tuple(wide)), inputs)
     errors = [np.linalg.norm(found[name].ravel() - each.ravel()) / np.linalg.norm(each) for name, each in exact.items()]
     return float(np.max(errors))

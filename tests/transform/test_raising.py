@@ -11,7 +11,7 @@ from support.programs import python
 
 from meshloom.errors import MALFORMED, MeshloomError
 from meshloom.interp.evaluate import evaluate
-from meshloom.interp.graph import evaluate_graph
+from meshloom.interp.graph import GraphRun
 from meshloom.ir.graph import Call
 from meshloom.ir.workload import Options
 from meshloom.transform.raising import raise_function
@@ -123,7 +123,7 @@ def proves(source, step, ordered=False):
 
 def agrees(source, graph):
     expected = evaluate(source, ARGS)
-    found = evaluate_graph(graph, ARGS)
+    found = GraphRun().graph(graph, ARGS)
     wanted = {array.name: expected.arrays[array.name] for array in source.arrays if array.writes_through}
     wanted |= {result.name: expected.scalars[result.name] for result in source.results if result.name in found}
     return all(np.allclose(found[name], value, rtol=1e-4, atol=1e-5, equal_nan=True) for name, value in wanted.items())

@@ -14,7 +14,7 @@ import meshloom
 from meshloom.cost.collectives import estimate
 from meshloom.design.storage import dumps, loads
 from meshloom.errors import BadInput, Refused
-from meshloom.interp.graph import evaluate_graph
+from meshloom.interp.graph import GraphRun
 from meshloom.ir.collective import Collective
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
@@ -94,7 +94,7 @@ def sharded(seed):
 
 
 def agrees(design, inputs):
-    found, expected = run(design, inputs).outputs, evaluate_graph(design.workload, inputs)
+    found, expected = run(design, inputs).outputs, GraphRun().graph(design.workload, inputs)
     return all(np.allclose(found[name], values, rtol=1e-3, atol=1e-4) for name, values in expected.items())
 
 

@@ -98,6 +98,12 @@ def of_operation(op: str, args: list[Interval]) -> Interval:
     return ANY
 
 
+def of_order(op: str, gap: Interval) -> Interval:
+    """The values of "lt" or "le", whose first operand less its second lies in `gap`."""
+    strict = op == "lt"
+    return int(gap[1] + strict <= 0), int(gap[0] + strict <= 0)
+
+
 def _quotient(a: float, b: float) -> float:
     """Floor division by a positive b, where either may be infinite."""
     return a if isinf(a) else -(a < 0) if isinf(b) else a // b

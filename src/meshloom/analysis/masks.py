@@ -3,16 +3,19 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from math import prod
+from math import inf, prod
 
 import numpy as np
 
+from meshloom.analysis.intervals import ANY, Interval
 from meshloom.ir.affine import Affine, combine, single
 from meshloom.ir.function import Apply, Assign, Const, Expr, Scalar, Var
 from meshloom.ir.graph import Graph, Operation, index
 
 HIDING = -1e30
 """A score this low has no weight in a softmax."""
+HIDDEN: Interval = (-inf, -inf)
+ZERO: Interval = (0, 0)
 MAX_LISTED = 2**24
 
 PointSet = tuple[Affine[str], ...]
@@ -99,7 +102,7 @@ def _share(constraints: PointSet, sizes: Sequence[int]) -> Fraction:
 
 def _weighted_sums(graph: Graph, mask: Operation, readers: Mapping[str, Sequence[int]]) -> list[int]:
     """The products that read a tensor which is 0 wherever the mask hides a score."""
-    hidden, products = {mask.result.tensor: "low"}, []
+    hidden, products = {mask.result.tensor: HIDDEN}, []
     waiting = [mask.result.tensor]
     while waiting:
         tensor = waiting.pop()
@@ -107,33 +110,39 @@ def _weighted_sums(graph: Graph, mask: Operation, readers: Mapping[str, Sequence
             node = graph.nodes[number]
             if not isinstance(node, Operation):
                 continue
-            if node.is_contraction and hidden[tensor] == "zero":
+            if node.is_contraction and hidden[tensor] == ZERO:
                 products.append(number)
             elif not node.combiner and prod(node.sizes) == prod(mask.sizes) and node.result.tensor not in hidden:
-                known = {read.name: hidden.get(read.layout.tensor, "") for read in node.reads}
-                if value := _where_hidden(node.body, known):
+                known = {read.name: hidden.get(read.layout.tensor, ANY) for read in node.reads}
+                if (value := _where_hidden(node.body, known)) != ANY:
                     hidden[node.result.tensor] = value
                     waiting.append(node.result.tensor)
     return products
 
 
-def _where_hidden(body: Sequence[Assign], known: dict[str, str]) -> str:
-    """What a body gives at a hidden point: "low", "zero" or, if it cannot be told, nothing."""
+def _where_hidden(body: Sequence[Assign], known: dict[str, Interval]) -> Interval:
+    """What a body gives at a hidden point."""
     for step in body:
-        args = step.value.args if isinstance(step.value, Apply) else (step.value,)
+        op, args = (step.value.op, step.value.args) if isinstance(step.value, Apply) else ("copy", (step.value,))
         values = [
-            known.get(arg.name, "") if isinstance(arg, Var) else ("zero" if arg == Const(0) else "") for arg in args
+            known.get(arg.name, ANY) if isinstance(arg, Var) else ZERO if arg == Const(0) else ANY for arg in args
         ]
-        match step.value.op if isinstance(step.value, Apply) else "round_fp16", values:
-            case ("fsub", ["low", _]) | ("fadd", ["low", _] | [_, "low"]):
-                value = "low"
-            case ("exp", ["low"]) | ("fmul", ["zero", _] | [_, "zero"]) | ("fdiv", ["zero", _]):
-                value = "zero"
-            case "fselect", [_, "zero", "zero"]:
-                value = "zero"
-            case "round_fp16" | "round_bf16", [same]:
-                value = same
-            case _:
-                value = ""
-        known[step.target.name] = value
+        is_last = op in ("copy", "round_fp16", "round_bf16") or (op == "fselect" and values[1:] == [ZERO, ZERO])
+        known[step.target.name] = values[-1] if is_last else of_float_operation(op, values)
     return known[body[-1].target.name]
+
+
+def of_float_operation(op: str, args: Sequence[Interval]) -> Interval:
+    """`HIDDEN` or `ZERO` where its operands make it so, and else `ANY`. What is not known is taken to be finite."""
+    match op, args:
+        case "fadd", [a, b] if HIDDEN in (a, b) and (inf, inf) not in (a, b):
+            return HIDDEN
+        case "fsub", [a, b] if a == HIDDEN != b:
+            return HIDDEN
+        case "exp", [a] if a == HIDDEN:
+            return ZERO
+        case "fmul", [a, b] if ZERO in (a, b) and HIDDEN not in (a, b):
+            return ZERO
+        case "fdiv", [a, _] if a == ZERO:
+            return ZERO
+    return ANY

@@ -160,6 +160,10 @@ class Polyhedra:
             if array.role == "local" and array.name not in later and array.name not in self.kept:
                 self._privatise(array.name)
 
+    def running_pieces(self) -> list[Piece]:
+        """Those that have any instance."""
+        return [piece for piece in self.pieces if not piece.points().is_empty()]
+
     def form(self, expression: Expr, loops: Sequence[AffineLoop]) -> Affine | None:
         found = linear(expression)
         found = found and found.substituted(self._sizes)

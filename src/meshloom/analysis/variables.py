@@ -1,6 +1,6 @@
 """Facts about the source's variables: which are assigned, which are live, and which size the design."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from meshloom.ir.function import ArrayVar, Assign, Expr, For, Function, If, Load, Stmt, Store, Var, While
 from meshloom.ir.tensor import Tensor
@@ -21,6 +21,11 @@ def stored(body: Iterable[Stmt]) -> set[str]:
 
 def loaded(body: Iterable[Stmt]) -> set[str]:
     return {part.array for part in parts(*expressions(body)) if isinstance(part, Load)}
+
+
+def accessed(body: Sequence[Stmt]) -> set[str]:
+    """The arrays that it loads or stores."""
+    return loaded(body) | stored(body)
 
 
 def returned(function: Function) -> list[str]:

@@ -1,11 +1,11 @@
 """The model of a CGRA design: each context's II and length, times its expected trips."""
 
 from collections import Counter
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from meshloom.cost.estimate import Estimate, GemmRow, Limit, OperandRow, StageRow
+from meshloom.cost.estimate import Estimate, GemmRow, Limit, OperandRow, StageRow, unshared_operand
 from meshloom.design.cgra import Bounds, CgraSchedule, Context, LoopCounts, Modulo
 from meshloom.design.cgra_wiring import Issue, trace
 from meshloom.design.design import Design
@@ -60,24 +60,24 @@ def estimate(design: Design) -> Estimate:
     target, (phase,), workload = design.target, design.phases, design.workload
     op, plan = phase.stages[0].program[0], phase.schedule
     assert isinstance(target, Cgra) and isinstance(op, Modulo) and isinstance(plan, CgraSchedule)
-    parts = [_part(*each, op, target) for each in zip(op.contexts, plan.bounds, plan.trips, strict=True)]
-    loops = [part for part in parts if part.repeats] or parts
-    main = max(loops, key=lambda part: (part.trips.total > 0, part.cycles), default=None)
-    compute = sum(part.cycles for part in parts) + sum(trips.reached + trips.total for trips in plan.outer)
-    stalled = sum(part.stall * part.trips.total for part in parts)
-    loaded, stored = _moved("load", plan.loaded, parts, op), _moved("store", plan.stored, parts, op)
+    costs = [_context_cost(*each, op, target) for each in zip(op.contexts, plan.bounds, plan.trips, strict=True)]
+    loops = [cost for cost in costs if cost.repeats] or costs
+    main = max(loops, key=lambda cost: (cost.trips.total > 0, cost.cycles), default=None)
+    compute = sum(cost.cycles for cost in costs) + sum(trips.reached + trips.total for trips in plan.outer)
+    stalled = sum(cost.stall * cost.trips.total for cost in costs)
+    loaded, stored = _moved("load", plan.loaded, costs, op), _moved("store", plan.stored, costs, op)
     size = sum(loaded.values()) + sum(stored.values())
     heap_cycles = target.access_cycles(size) if size else 0
-    stages = tuple(_row(part, _interval(part, parts)) for part in parts)
+    stages = tuple(_row(cost, _interval(cost, costs)) for cost in costs)
     # Where loops differ in their pace, an iteration is the largest II of the longest loop, and the rest joins the fill.
     pace = max((stage.ii for stage in stages), default=1)
-    iterations = (main.trips.total - 1) * _interval(main, parts) // pace + 1 if main and main.trips.total else 0
-    ops = {cell.op for part in parts for issue in part.issues for cell in issue.instruction.cells}
+    iterations = (main.trips.total - 1) * _interval(main, costs) // pace + 1 if main and main.trips.total else 0
+    ops = {cell.op for cost in costs for issue in cost.issues for cell in issue.instruction.cells}
     floats = any(OPS[name].gives == "float" for name in ops & OPS.keys())
     lanes = max((context.lanes for context in op.contexts), default=1)
     precision = Precision.Fp32 if floats else Precision(f"int{target.word_bits // lanes}")
-    macs = sum(part.macs for part in parts)
-    flops = sum(part.count(_FLOPS) for part in parts)
+    macs = sum(cost.macs for cost in costs)
+    flops = sum(cost.count(_FLOPS) for cost in costs)
     if isinstance(workload, Gemm):
         precision, macs = workload.precision("A"), workload.macs
     elif isinstance(workload, DataflowGraph):
@@ -99,7 +99,7 @@ def estimate(design: Design) -> Estimate:
         dram_bytes=size,
         dram_cycles=heap_cycles,
         modeled_cycles=compute + stalled,
-        lower_bound_cycles=_lower_bound(design, target, parts, plan),
+        lower_bound_cycles=_lower_bound(design, target, costs, plan),
         bound="dram" if starved else "compute",
         limit=limit,
         limited_by=limited_by,
@@ -107,13 +107,13 @@ def estimate(design: Design) -> Estimate:
         flops=flops,
         operands=_operands(loaded, op) or None,
         gemm=_product(design, workload, main) if main and isinstance(workload, Gemm) else None,
-        fabric=_links(parts),
+        fabric=_links(costs),
         assumed=plan.assumed,
-        details=(_details(main, parts) if main and main.repeats else {}) | guessed,
+        details=(_details(main, costs) if main and main.repeats else {}) | guessed,
     )
 
 
-def _part(context: Context, bounds: Bounds, trips: LoopCounts, op: Modulo, target: Cgra) -> _ContextCost:
+def _context_cost(context: Context, bounds: Bounds, trips: LoopCounts, op: Modulo, target: Cgra) -> _ContextCost:
     """For the stalls, every guarded access is taken to happen."""
     issues, sizes = trace(context, target), Counter[int]()
     for issue in issues:
@@ -127,13 +127,13 @@ def _bytes(issue: Issue, context: Context, op: Modulo) -> int:
     return (context.lanes if issue.instruction.packed else 1) * array.precision.bits // 8 if array else 0
 
 
-def _moved(kind: str, counted: dict[str, int], parts: list[_ContextCost], op: Modulo) -> dict[str, int]:
+def _moved(kind: str, counted: dict[str, int], costs: list[_ContextCost], op: Modulo) -> dict[str, int]:
     """The bytes of each array that its loads move, or its stores."""
     moved: Counter[str] = Counter()
-    for part in parts:
-        for issue in part.issues:
+    for cost in costs:
+        for issue in cost.issues:
             if (cell := issue.instruction.cells[0]).op == kind and cell.array:
-                moved[cell.array] += _bytes(issue, part.context, op) * part.trips.total
+                moved[cell.array] += _bytes(issue, cost.context, op) * cost.trips.total
     return {**moved, **{name: counted[name] * op.heap[name].precision.bits // 8 for name in moved if name in counted}}
 
 
@@ -141,20 +141,19 @@ def _operands(loaded: dict[str, int], op: Modulo) -> tuple[OperandRow, ...]:
     rows, why = [], "The array has no buffers, so each load goes to the heap."
     for name, size in (+Counter(loaded)).items():
         copies = max(1, round(size / max(1, op.heap[name].end - op.heap[name].base)))
-        sharing: Literal["replicated", "partitioned"] = "replicated" if copies > 1 else "partitioned"
-        rows.append(OperandRow(name, sharing, 1, size // copies, copies, size, 0, 0, why))
+        rows.append(unshared_operand(name, size, copies, why))
     return tuple(rows)
 
 
-def _lower_bound(design: Design, target: Cgra, parts: list[_ContextCost], plan: CgraSchedule) -> int:
+def _lower_bound(design: Design, target: Cgra, costs: list[_ContextCost], plan: CgraSchedule) -> int:
     """A product needs its multiplies, and one iteration of a graph its slots. A function may be lowered in other ways,
     to which its IIs' bounds do not apply; but the counter starts at most one word of lanes a cycle."""
     if isinstance(design.workload, Gemm):
         return design.workload.macs // max(1, target.multiplies(design.workload.precision("A")))
     if isinstance(design.workload, DataflowGraph):
-        return max(parts[0].bounds.resource, parts[0].bounds.memory, parts[0].bounds.recurrence)
-    counted = [part for part in parts if part.context.loop is not None and not part.trips.guessed]
-    inner = sum(part.trips.total * part.context.lanes for part in counted)
+        return max(costs[0].bounds.resource, costs[0].bounds.memory, costs[0].bounds.recurrence)
+    counted = [cost for cost in costs if cost.context.loop is not None and not cost.trips.guessed]
+    inner = sum(cost.trips.total * cost.context.lanes for cost in counted)
     return max([inner, *(trips.total for trips in plan.outer if not trips.guessed)]) // target.lanes
 
 
@@ -182,18 +181,18 @@ def _product(design: Design, gemm: Gemm, main: _ContextCost) -> GemmRow:
     )
 
 
-def _interval(part: _ContextCost, parts: list[_ContextCost]) -> int:
+def _interval(cost: _ContextCost, costs: list[_ContextCost]) -> int:
     """Cycles between two iterations: the II, or for a loop that is not pipelined its whole body and the jump back."""
-    if not part.bounds.serial:
-        return part.context.ii
-    body = [each.context for each in parts if each.bounds.serial == part.bounds.serial]
+    if not cost.bounds.serial:
+        return cost.context.ii
+    body = [each.context for each in costs if each.bounds.serial == cost.bounds.serial]
     return 1 + sum(context.start_cycles + context.length for context in body)
 
 
-def _row(part: _ContextCost, ii: int) -> StageRow:
+def _row(cost: _ContextCost, ii: int) -> StageRow:
     """Straight-line code starts once, so the words that it is folded into are no II."""
-    context, bounds = part.context, part.bounds
-    if not part.repeats:
+    context, bounds = cost.context, cost.bounds
+    if not cost.repeats:
         bounds, ii = replace(bounds, resource=0, memory=0), 1
     return StageRow(
         name=context.name,
@@ -203,24 +202,24 @@ def _row(part: _ContextCost, ii: int) -> StageRow:
         memory_ii=bounds.memory,
         ii=ii,
         latency=context.length,
-        cells=sum(len(issue.instruction.cells) for issue in part.issues),
+        cells=sum(len(issue.instruction.cells) for issue in cost.issues),
         pcus=len({word.site for word in context.words}),
         critical=False,
     )
 
 
-def _limit(part: _ContextCost, target: Cgra) -> tuple[Limit, str]:
-    context, bounds = part.context, part.bounds
+def _limit(cost: _ContextCost, target: Cgra) -> tuple[Limit, str]:
+    context, bounds = cost.context, cost.bounds
     counted, place = bounds.counted, "" if context.loop is None else f" in the {context.name}"
     if bounds.serial:
         return "sram", f"running the {context.name} one iteration at a time, since as a pipeline {bounds.serial}"
-    if part.stall:
+    if cost.stall:
         return "dram", f"the heap's {target.dram.gbps:g} GB/s, which stalls each iteration{place}"
-    if not part.repeats:
+    if not cost.repeats:
         return "latency", f"the {context.length} cycles of its longest chain of operations; there is no loop to overlap"
-    if part.trips.reached > 1 and part.cycles > 1.25 * part.trips.total * context.ii:
+    if cost.trips.reached > 1 and cost.cycles > 1.25 * cost.trips.total * context.ii:
         idle = context.start_cycles + context.length - context.ii
-        overhead = f"{idle} cycles for each of {part.trips.reached:,} runs"
+        overhead = f"{idle} cycles for each of {cost.trips.reached:,} runs"
         return "latency", f"starting and draining the {context.name}, {overhead} at II {context.ii}"
     if context.ii == 1:
         lanes = f"of {context.lanes} lanes " if context.lanes > 1 else ""
@@ -242,24 +241,24 @@ def _limit(part: _ContextCost, target: Cgra) -> tuple[Limit, str]:
     return binding[0][0], f"{', and '.join(cause for _, cause in binding)}, at II {counted} (proved least){place}"
 
 
-def _details(main: _ContextCost, parts: list[_ContextCost]) -> dict[str, int | float | str | bool | None]:
+def _details(main: _ContextCost, costs: list[_ContextCost]) -> dict[str, int | float | str | bool | None]:
     """The II is that of the context that takes longest."""
-    bounds, ii = main.bounds, _interval(main, parts)
+    bounds, ii = main.bounds, _interval(main, costs)
     return {
         "ii": ii,
         "ii_bound": bounds.least,
         "ii_proved_least": ii == bounds.least,
         "ii_proof": "counting" if ii == bounds.counted else "sat" if ii == bounds.least else None,
         "lanes": main.context.lanes,
-        "fused": sum(len(issue.instruction.cells) > 1 for part in parts for issue in part.issues),
-        "config_words": max(part.context.base + part.context.ii for part in parts),
+        "fused": sum(len(issue.instruction.cells) > 1 for cost in costs for issue in cost.issues),
+        "config_words": max(cost.context.base + cost.context.ii for cost in costs),
     }
 
 
-def _links(parts: list[_ContextCost]) -> dict[str, int | bool | None]:
+def _links(costs: list[_ContextCost]) -> dict[str, int | bool | None]:
     """Routes are moves in the words, and a link carries one word in each slot."""
-    hops = sum(to.kind == "link" for part in parts for word in part.context.words for to, _ in word.moves)
-    longest = max((origin.hops for p in parts for issue in p.issues for origin in issue.origins.values()), default=0)
+    hops = sum(to.kind == "link" for cost in costs for word in cost.context.words for to, _ in word.moves)
+    longest = max((origin.hops for p in costs for issue in p.issues for origin in issue.origins.values()), default=0)
     return {
         "total_hops": hops,
         "max_hops": longest,

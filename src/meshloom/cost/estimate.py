@@ -60,6 +60,14 @@ class OperandRow(msgspec.Struct, frozen=True):
     why: str
 
 
+ONE_CONSUMER = "Each block has one consumer, so there is nothing to broadcast."
+
+
+def unshared_operand(name: str, moved: int, copies: int, why: str) -> OperandRow:
+    """One that is not broadcast, of which so many `copies` take so many bytes in all."""
+    return OperandRow(name, "replicated" if copies > 1 else "partitioned", 1, moved // copies, copies, moved, 0, 0, why)
+
+
 class GemmRow(msgspec.Struct, frozen=True):
     m: int
     n: int

@@ -42,5 +42,4 @@ class Objective:
 
     def of(self, design: Design, estimate: Estimate) -> float:
         counted = {} if self.is_time else activity(design, estimate.dram_bytes)
-        chips = design.options.chips if design.parts else 1
-        return self.cost(estimate.modeled_cycles, {event: count / chips for event, count in counted.items()})
+        return self.cost(estimate.modeled_cycles, {event: count / design.chips for event, count in counted.items()})

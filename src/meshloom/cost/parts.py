@@ -19,8 +19,8 @@ def in_sequence(design: Design, parts: Sequence[Estimate]) -> Estimate:
     calls = [(call.name, parts[number]) for (call, _), number in zip(design.calls, design.order, strict=True)]
     each = [estimate for _, estimate in calls]
     longest = max(each, key=lambda estimate: estimate.modeled_cycles)
-    programs = (design.workload, *(step.result for step in design.rewrites))
-    source = next(program for program in programs if isinstance(program, Graph))
+    source = design.first_graph
+    assert source
     on_chip = [tensor.name for tensor in design.tensors if tensor.tier == "sram"]
     added = ("fill_cycles", "compute_cycles", "operand_stall_cycles", "dram_bytes", "dram_cycles", "macs", "flops")
     cycles = elapsed(design, [estimate.modeled_cycles for estimate in each])

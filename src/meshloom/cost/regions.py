@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from math import ceil, prod
 from typing import NamedTuple
 
-from meshloom.ir.rounding import ceil_div
+from meshloom.ir.rounding import ceil_div, tree_levels
 
 
 class RegionTime(NamedTuple):
@@ -56,13 +56,13 @@ def block_cycles(block: tuple[int, int, int], lanes: tuple[int, int, int], strea
 
 def multiplier_stages(lanes: tuple[int, int, int], streams: int, vector: int) -> int:
     """The stages of a compute unit that m x n x k `lanes` take for their `streams`, with the tree that adds along k."""
-    return streams * ceil_div(prod(lanes), vector) + (lanes[2] - 1).bit_length()
+    return streams * ceil_div(prod(lanes), vector) + tree_levels(lanes[2])
 
 
 def sweep_cycles(rows: int, columns: int, lanes: int, interval: int, fold: int) -> int:
     """Cells take whole rows, a vector every `interval` cycles. `fold` is the latency of an accumulator, whose lanes
     are combined at the end of each row, or 0 if there is none."""
-    return rows * (ceil(columns / lanes) * max(interval, fold) + (lanes - 1).bit_length() * fold)
+    return rows * (ceil(columns / lanes) * max(interval, fold) + tree_levels(lanes) * fold)
 
 
 def crowding(cycles: float, steady: Sequence[float], bursts: Sequence[tuple[float, float]]) -> float:

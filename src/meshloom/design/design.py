@@ -144,10 +144,25 @@ class Design(Record, frozen=True):
         return replace(self, workload=self.program, rewrites=())
 
     @property
+    def first_graph(self) -> Graph | None:
+        """The source or the first program that is a graph: its operations before any are fused."""
+        programs = (self.workload, *(step.result for step in self.rewrites))
+        return next((program for program in programs if isinstance(program, Graph)), None)
+
+    @property
+    def shards(self) -> dict[str, tuple[int | str, ...]]:
+        """For each tensor that is sharded over chips, the source's tensor and the length of each chip's runs in it."""
+        return next((step.witness for step in self.rewrites if step.kind == "sharding"), {})
+
+    @property
+    def chips(self) -> int:
+        """Those that it runs on. A part is one chip's, whatever its options say."""
+        return self.options.chips if self.parts else 1
+
+    @property
     def calls(self) -> list[tuple[Call, "Design"]]:
         """Each call with its part, in the order that they run."""
-        nodes = self.program.nodes if isinstance(self.program, Graph) and self.parts else ()
-        calls = [node for node in nodes if isinstance(node, Call)]
+        calls = self.program.calls if isinstance(self.program, Graph) and self.parts else ()
         return [(call, self.parts[number]) for call, number in zip(calls, self.order, strict=True)]
 
     @property

@@ -106,7 +106,7 @@ class _Writer:
 
     def matrix(self, layout: Layout, stored: bool = False) -> Layout:
         """A matrix that is copied from the layout, or to it if that is `stored`."""
-        flat = replace(layout, axes=tuple((digit,) for axis in layout.axes for digit in axis))
+        flat = replace(layout, axes=tuple((digit,) for digit in layout.digits))
         matrix = self.temporary(layout, self.tensors[layout.tensor].precision)
         ends = dense(matrix.tensor, flat.shape), flat
         self.apply({"x": ends[not stored]}, [], ends[stored])

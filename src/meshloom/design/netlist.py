@@ -20,6 +20,15 @@ class Route(Record, frozen=True):
     links: tuple[tuple[int, int], ...]
     exits: tuple[int, ...]
 
+    @property
+    def hops_to(self) -> dict[int, int]:
+        """For each switch that it reaches, the switches on the way there, that one included."""
+        hops = {self.entry: 1}
+        for start, end in self.links:
+            if start in hops and end not in hops:
+                hops[end] = hops[start] + 1
+        return hops
+
 
 class Net(Record, frozen=True):
     """Carries values from the output `root` to the inputs `leaves`, at a cycle for each switch on the way.

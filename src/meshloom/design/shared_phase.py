@@ -16,13 +16,7 @@ class Barrier(Record, frozen=True):
     @property
     def hops(self) -> int:
         """The switches on its longest way in, and on its longest way out."""
-        total = 0
-        for route in filter(None, (self.arrive.route, self.release.route)):
-            depth = {route.entry: 1}
-            for start, end in route.links:
-                depth[end] = depth[start] + 1
-            total += max(depth.values())
-        return total
+        return sum(max(net.route.hops_to.values()) for net in (self.arrive, self.release) if net.route)
 
 
 class SharedPhase(Record, frozen=True):

@@ -20,10 +20,7 @@ def leaf_hops(net: Net, units: tuple[Unit, ...], graph: ResourceGraph) -> list[i
     route = net.route
     if route is None or route.entry not in graph.sites[units[net.root.unit].site].switches:
         return [None] * len(net.leaves)
-    depth = {route.entry: 1}
-    for start, end in route.links:
-        if start in depth and end not in depth:
-            depth[end] = depth[start] + 1
+    depth = route.hops_to
     if len(net.leaves) == len(route.exits) == 1:
         (leaf,), (switch,) = net.leaves, route.exits
         return [depth.get(switch) if switch in graph.sites[units[leaf.unit].site].switches else None]

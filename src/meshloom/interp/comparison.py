@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom.interp.arithmetic import Arithmetic
-from meshloom.interp.rounding import is_block, last_place, nearest
+from meshloom.interp.rounding import last_place, nearest
 from meshloom.ir.formats import Array
 from meshloom.ir.precision import Precision
 
@@ -123,7 +123,7 @@ class _Compared:
         self.found, self.answer = found.reshape(-1), answer.reshape(-1)
         self.slack = reference.slack and found.size and reference.slack * float(np.median(_sizes(self.answer)))
         # A block format's runs lie along the last axis, so a slice is made of whole rows.
-        row = found.shape[-1] if is_block(self.format) and found.ndim and found.size else 1
+        row = found.shape[-1] if self.format.is_block and found.ndim and found.size else 1
         step = max(1, _SLICE // row) * row
         self.slices = [slice(first, first + step) for first in range(0, found.size, step)]
         self.gaps = np.empty(found.size, np.float32)
@@ -146,9 +146,7 @@ class _Compared:
         if self.format is not Precision.Fp32 and (beyond := np.flatnonzero(errors == np.inf)).size:
             huge = answer[beyond].astype(float)
             # A value is rounded to 7 bits on its way into a block, which alone would saturate.
-            held = (
-                nearest(huge * (1 + 2.0**-8), Precision.Bf16) if is_block(self.format) else nearest(huge, self.format)
-            )
+            held = nearest(huge * (1 + 2.0**-8), Precision.Bf16) if self.format.is_block else nearest(huge, self.format)
             errors[beyond[_distance(found[beyond], held) == 0]] = 0
         return errors
 
@@ -156,7 +154,7 @@ class _Compared:
         """A block's largest value sets its last place, and the chip's may be just over a power of two."""
         if not self.is_float:
             return 0.0
-        if not is_block(self.format):
+        if not self.format.is_block:
             return last_place(_sizes(self.answer[at]), self.format) + self.slack
         held = np.maximum(_sizes(self.answer[at]), _sizes(self.found[at])).reshape(-1, *self.shape[-1:])
         return 1.1 * last_place(held, self.format).reshape(-1) + self.slack

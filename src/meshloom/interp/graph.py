@@ -26,14 +26,9 @@ Points = Sequence[range]
 """A box of an operation's points: a range of each iterator."""
 
 
-def evaluate_graph(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
-    """The output and inout tensors, from the input and inout ones and any scalars. Nothing is rounded."""
-    return GraphRun().graph(graph, inputs)
-
-
 class GraphRun:
-    """One run. A subclass rounds by overriding `worked`, `folded`, `stored` and `function`, and can watch
-    each result in `finished`. `depth` counts the graphs in progress."""
+    """One run, which rounds nothing. A subclass does so by overriding `worked`, `folded`, `stored` and `function`,
+    and can watch each result in `finished`. `depth` counts the graphs in progress."""
 
     depth = 0
 
@@ -56,7 +51,8 @@ class GraphRun:
         """An operation has written `flat`."""
 
     def graph(self, graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """A tensor is in memory only from its first use to its last."""
+        """The output and inout tensors, from the input and inout ones and any scalars. A tensor is in memory only from
+        its first use to its last."""
         tensors = graph.tensors_by_name
         scalars = {scalar.name: inputs.get(scalar.name, scalar.value) for scalar in graph.scalars}
         results = [tensor for tensor in graph.tensors if tensor.goes_out]

@@ -29,15 +29,10 @@ FORMATS = {
 }
 
 
-def is_block(precision: Precision) -> bool:
-    """Whether each run of 16 along an array's last axis shares its largest exponent."""
-    return precision in (Precision.Bfp8, Precision.Bfp4)
-
-
 def last_place(values: Array, precision: Precision) -> Array:
     """For each value, the gap between the format's numbers there."""
     binades = (np.asarray(values, np.float64).view(np.int64) & 0x7FF << 52).view(np.float64)
-    if is_block(precision) and binades.ndim and binades.size:
+    if precision.is_block and binades.ndim and binades.size:
         width = binades.shape[-1]
         tops = np.maximum.reduceat(np.where(binades < np.inf, binades, 0), np.arange(0, width, _BLOCK), axis=-1)
         binades = np.repeat(tops, _BLOCK, axis=-1)[..., :width]
@@ -54,7 +49,7 @@ def nearest(values: Array, precision: Precision, dither: Any = None) -> Array:
     bits, _, largest = FORMATS[precision]
     places = last_place(values, precision)
     counts = np.rint(values / places if dither is None else values / places + dither)
-    if is_block(precision):
+    if precision.is_block:
         counts = np.where(np.isfinite(counts), np.clip(counts, 1 - 2**bits, 2**bits - 1), counts)
     result = counts * places
     return np.where(np.abs(result) > largest, result * (math.nan if precision is Precision.Fp8 else math.inf), result)

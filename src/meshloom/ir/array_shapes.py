@@ -57,6 +57,11 @@ def with_values(args: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in args.items() if not isinstance(value, ArrayShape)}
 
 
+def generator_for(name: str, seed: int) -> "np.random.Generator":
+    """Each input has its own, so its values do not depend on which others are given."""
+    return np.random.default_rng([seed % 2**64, crc32(name.encode())])
+
+
 def seeded(args: Mapping[str, Any], seed: int) -> dict[str, Any]:
     """Floats lie between -1 and 1. Integers start at 0 and stay below 100 and below the length of every argument's
     axes, so that they can be indexes."""
@@ -64,7 +69,7 @@ def seeded(args: Mapping[str, Any], seed: int) -> dict[str, Any]:
     most = min([_LARGEST_INTEGER, *lengths])
 
     def values(name: str, array: ArrayShape) -> Array:
-        rng = np.random.default_rng([seed % 2**64, crc32(name.encode())])
+        rng = generator_for(name, seed)
         if "complex" in array.dtype:
             return rng.uniform(-1, 1, (*array.shape, 2)).view(complex)[..., 0].astype(array.dtype)
         if "float" not in array.dtype:

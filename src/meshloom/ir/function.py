@@ -5,8 +5,11 @@ for each axis, and one outside the array is an error: a front end spells out cou
 `select` and `fselect` evaluate only the operand that they choose.
 """
 
+from collections.abc import Iterable
 from math import ceil, prod
 from typing import Literal
+
+from msgspec.structs import replace
 
 from meshloom.errors import Span
 from meshloom.ir.ops import Kind
@@ -199,3 +202,7 @@ class Function(Node, frozen=True):
     @property
     def is_hinted(self) -> bool:
         return bool(self.hints) or any(array.place for array in self.arrays)
+
+    def sized_by(self, names: Iterable[str]) -> "Function":
+        """With those scalars among its `sizes` too."""
+        return replace(self, sizes=tuple(dict.fromkeys([*self.sizes, *names])))

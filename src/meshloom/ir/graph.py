@@ -5,7 +5,7 @@ leaves alone the elements that it does not address. So several nodes may each fi
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import prod
 from typing import Literal
 
@@ -119,6 +119,10 @@ class Operation(Node, frozen=True):
         """With `change` applied to the layout of each read, and of the result."""
         reads = tuple(replace(read, layout=change(read.layout)) for read in self.reads)
         return replace(self, reads=reads, result=change(self.result))
+
+    def on_tensors(self, names: Mapping[str, str]) -> "Operation":
+        """With a new name for each of its tensors that is among the keys."""
+        return self.with_layouts(lambda each: replace(each, tensor=names.get(each.tensor, each.tensor)))
 
 
 class Call(Node, frozen=True):

@@ -1,5 +1,6 @@
 """A logical array laid over a flat tensor: a transpose, a broadcast, or a convolution's expanded input."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from math import prod
 
@@ -39,9 +40,14 @@ class Layout(Record, frozen=True, dict=True):
         return tuple(prod(digit.size for digit in axis) for axis in self.axes)
 
     @property
+    def digits(self) -> list[Digit]:
+        """Those of all its axes."""
+        return [digit for axis in self.axes for digit in axis]
+
+    @property
     def reach(self) -> tuple[int, int]:
         """The lowest address and the highest, padding included."""
-        steps = [(digit.size - 1) * digit.stride for axis in self.axes for digit in axis]
+        steps = [(digit.size - 1) * digit.stride for digit in self.digits]
         return self.offset + sum(min(0, each) for each in steps), self.offset + sum(max(0, each) for each in steps)
 
 
@@ -49,6 +55,11 @@ def strided(tensor: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> La
     return Layout(tensor, tuple((Digit(size, stride),) for size, stride in zip(shape, strides, strict=True)))
 
 
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    """The stride of each axis."""
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def dense(tensor: str, shape: tuple[int, ...]) -> Layout:
     """Row-major order."""
-    return strided(tensor, shape, tuple(prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    return strided(tensor, shape, row_major(shape))

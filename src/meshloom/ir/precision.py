@@ -27,6 +27,11 @@ class Precision(StrEnum):
         return not self.startswith("int")
 
     @property
+    def is_block(self) -> bool:
+        """Whether each run of 16 along an array's last axis shares its largest exponent."""
+        return self.startswith("bfp")
+
+    @property
     def kind(self) -> Kind:
         return "float" if self.is_float else "int"
 
@@ -38,7 +43,7 @@ class Precision(StrEnum):
     @cached_property
     def bytes(self) -> float:
         """Storage for one element. Sixteen elements of a block format share one exponent byte."""
-        return self.bits / 8 + (1 / 16 if self.startswith("bfp") else 0)
+        return self.bits / 8 + (1 / 16 if self.is_block else 0)
 
 
 @total_ordering

@@ -17,3 +17,8 @@ def divisors(number: int) -> list[int]:
     """In rising order."""
     small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
     return sorted({*small, *(number // each for each in small)})
+
+
+def tree_levels(lanes: int) -> int:
+    """Of a binary tree that combines so many lanes."""
+    return (int(lanes) - 1).bit_length()

@@ -58,6 +58,11 @@ class Options(Record, frozen=True):
             force_setattr(self, "ordered_floats", True)
 
     @property
+    def pins_loops(self) -> bool:
+        """Whether they give a tile, instances or lanes."""
+        return bool(self.tile or self.tile_k or self.par or self.lanes)
+
+    @property
     def stage_chips(self) -> int:
         """The chips of each stage of the pipeline."""
         return self.chips // self.pipeline

@@ -179,7 +179,7 @@ def _check_shards(blocks: list[MappedBlock]) -> None:
     """What one block leaves sharded, the others must want in those very shards, since nothing moves between blocks."""
     left: dict[str, int | str] = {}
     for block in blocks:
-        shards = next((step.witness for step in block.design.rewrites if step.kind == "sharding"), {})
+        shards = block.design.shards
         for tensor in block.design.tensors:
             name, run = shards.get(tensor.name, (tensor.name, 0))
             if tensor.role == "input" and left.get(str(name), 0) not in (0, run):

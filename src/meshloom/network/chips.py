@@ -14,7 +14,7 @@ from meshloom.report.row import SimulationRow, WorkloadRow
 
 def of_all_chips(row: WorkloadRow, call: Call, design: Design) -> WorkloadRow:
     """Work and traffic become the system's. The rest stays one chip's."""
-    options, shards = design.options, design.rewrites[0].witness
+    options, shards = design.options, design.shards
     chips = options.stage_chips
     is_split = any(name in shards for name in (*call.sources, *call.destinations))
     share = row.pct_of_peak and row.pct_of_peak / (options.pipeline if is_split else options.chips)

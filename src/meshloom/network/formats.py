@@ -34,8 +34,8 @@ def in_formats(
     if dtype is Precision.Int8 and dtype_b in (None, dtype):
         return in_formats(_costed_in_int8(network, target), target, None, None, out_dtype)
     network = _in_integer_formats(network if isinstance(target, Rdu) else _in_whole_bytes(network, target), target)
-    graph, usual = network.graph, with_formats(Gemm(1, 1, 1), target).dtype  # type: ignore[union-attr]
-    chosen = dtype or (network.precision if network.precision in target.precisions else usual)
+    graph = network.graph
+    chosen = dtype or (network.precision if network.precision in target.precisions else target.usual_precision)
     assert chosen
     of_weights, weights = dtype_b or chosen, set(_weights(graph))
     if not (chosen.is_float and of_weights.is_float):

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from typing import Any
-from zlib import crc32
 
 import numpy as np
 
 from meshloom.errors import BadInput
 from meshloom.ir.arguments import argument, check_names
+from meshloom.ir.array_shapes import generator_for
 from meshloom.ir.formats import Array
 from meshloom.ir.network import Network, NetworkInput
 
@@ -22,7 +22,7 @@ def given_inputs(network: Network, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def seeded_input(name: str, spec: NetworkInput, seed: int) -> Array:
-    random = np.random.default_rng([seed, crc32(name.encode())])
+    random = generator_for(name, seed)
     if spec.integer:
         return random.integers(int(spec.low), int(spec.high), spec.shape, endpoint=True)
     return np.asarray(random.random(spec.shape, np.float32) * (spec.high - spec.low) + spec.low, np.float32)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from math import prod, sqrt
 from typing import Any
-from zlib import crc32
 
 import numpy as np
 
@@ -61,7 +60,7 @@ def _checked(name: str, value: Any, shape: tuple[int, ...], precision: Precision
 
 def _seeded(tensor: Tensor, depth: int, bits: int, seed: int) -> Array:
     """Values are small enough that a sum of `depth` products stays well inside a result of so many `bits`."""
-    random, precision = np.random.default_rng([seed, crc32(tensor.name.encode())]), tensor.precision
+    random, precision = array_shapes.generator_for(tensor.name, seed), tensor.precision
     if precision.is_float:
         values = random.random(tensor.shape, np.float32)
         values -= 0.5

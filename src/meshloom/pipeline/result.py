@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -139,7 +138,7 @@ def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
 
 def _reserve(design: Design) -> None:
     """Asks for the tensors' memory without touching it, so that a lack of it shows before any work is done."""
-    np.empty(sum(prod(tensor.shape) * carrier(tensor.precision).itemsize for tensor in design.tensors), np.uint8)
+    np.empty(sum(tensor.size * carrier(tensor.precision).itemsize for tensor in design.tensors), np.uint8)
 
 
 def _stage_cycles(row: WorkloadRow, done: "Run") -> tuple[StageCycles, ...]:

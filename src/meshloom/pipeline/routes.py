@@ -127,5 +127,4 @@ def _misses_a_pin(design: Design) -> bool:
     """A pinned schedule holds for every loop of a function, but in a graph only for its products."""
     options, graph = design.options, design.program
     assert isinstance(graph, Graph)
-    pinned = options.tile or options.tile_k or options.par or options.lanes
-    return bool(pinned) and any(not node.macs for node in graph.calls)
+    return options.pins_loops and any(not node.macs for node in graph.calls)

@@ -37,7 +37,6 @@ def describe(design: Design, estimate: Estimate, certificate: Certificate) -> Wo
     peak = estimate.peak_macs or target.peak_macs(estimate.precision)
     has_fp32 = estimate.flops and Precision.Fp32 in target.precisions
     work = estimate.macs or estimate.flops / 2
-    chips = design.options.chips if design.parts else 1
     placed: dict[str, Any] = _units(design) | _fabric(design, estimate) | estimate.fabric
     return WorkloadRow(
         name=design.workload.name,
@@ -74,7 +73,9 @@ def describe(design: Design, estimate: Estimate, certificate: Certificate) -> Wo
         assumed=estimate.assumed,
         details=estimate.details,
         activity=(counted := activity(design, estimate.dram_bytes)),
-        **energy_fields(target, energy(target, counted, estimate.modeled_cycles, chips), estimate.modeled_cycles),
+        **energy_fields(
+            target, energy(target, counted, estimate.modeled_cycles, design.chips), estimate.modeled_cycles
+        ),
         **placed,
     )
 

@@ -6,7 +6,6 @@ from typing import Literal
 from meshloom.design.design import Design, Phase
 from meshloom.design.program import Loop, Op, Signal, Wait, When
 from meshloom.errors import BadInput, printable, suggest
-from meshloom.ir.graph import Graph
 from meshloom.report.listing import indented, listing
 
 ShownForm = Literal["graph", "loops", "design"]
@@ -30,8 +29,7 @@ def _log(design: Design) -> Iterator[str]:
 
 def _graph(design: Design) -> Iterator[str]:
     """The operations before any are fused, or the source if none were raised from it."""
-    programs = (design.workload, *(step.result for step in design.rewrites))
-    return listing(next((program for program in programs if isinstance(program, Graph)), design.workload))
+    return listing(design.first_graph or design.workload)
 
 
 def _loops(design: Design) -> Iterator[str]:

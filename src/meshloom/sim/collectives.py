@@ -12,19 +12,11 @@ from meshloom.design.design import Design
 from meshloom.errors import CheckFailed
 from meshloom.ir.collective import Collective
 from meshloom.ir.formats import Array
+from meshloom.sim.elementwise import MEANINGS
 from meshloom.sim.formats import rounded
 
-_COMBINERS = {
-    **dict.fromkeys(("add", "wadd", "fadd"), np.add),
-    **dict.fromkeys(("mul", "wmul", "fmul"), np.multiply),
-    **dict.fromkeys(("max", "fmax"), np.maximum),
-    **dict.fromkeys(("min", "fmin"), np.minimum),
-    "pymax": np.fmax,
-    "pymin": np.fmin,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-}
+_COMBINERS = MEANINGS | {"pymax": np.fmax, "pymin": np.fmin}
+"""Python's own pass over every NaN, whichever chip has it."""
 
 
 def run_collective(design: Design, held: Sequence[Array]) -> tuple[list[Array], int, dict[str, int]]:

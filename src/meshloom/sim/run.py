@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from math import ceil, prod
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ MAX_BYTES = 2**32
 """The most that a simulation's tensors may hold together."""
 
 Shards = dict[str, tuple[int | str, ...]]
-"""For each tensor that is sharded over chips, the source's tensor and the length of each chip's runs in it."""
+"""As `Design.shards` has them."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,7 @@ def check_size(design: Design) -> None:
 def run(design: Design, arguments: Arguments) -> Run:
     """`arguments` gives every input tensor, and any scalar that differs from the one the design was sized for."""
     check_size(design)
-    shards = next((step.witness for step in design.rewrites if step.kind == "sharding"), {})
-    source, design = design.workload, design.rewritten
+    source, shards, design = design.workload, design.shards, design.rewritten
     taken = design.workload.scalars if isinstance(design.workload, Function | Graph) else ()
     scalars = {scalar.name: np.asarray(arguments.get(scalar.name, scalar.value), object).item() for scalar in taken}
     done = _run_calls(design, arguments, scalars, shards) if design.parts else _run_phases(design, arguments, scalars)
@@ -97,7 +96,7 @@ def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | fl
         try:
             each = _run_on_chips(part, operands, scalars, chips)
         except MeshloomError as error:
-            raise error if "line" in error.details else error.within(call.name) from None
+            raise error.located(call.name) from None
         memory |= {tensor: [done.outputs[name] for done in each] for name, tensor in call.writes.items()}
         memory = {name: values for name, values in memory.items() if name in kept or last[name] > number}
         done = max(each, key=lambda done: done.cycles)
@@ -154,8 +153,8 @@ def _run_phases(design: Design, arguments: Arguments, scalars: dict[str, int | f
 
 def _initial(tensor: Tensor, arguments: Arguments) -> Array:
     if not tensor.comes_in:
-        return np.zeros(prod(tensor.shape), carrier(tensor.precision))
-    if tensor.name not in arguments or np.size(arguments[tensor.name]) != prod(tensor.shape):
+        return np.zeros(tensor.size, carrier(tensor.precision))
+    if tensor.name not in arguments or np.size(arguments[tensor.name]) != tensor.size:
         raise BadInput(f"the design needs an array {tensor.name} of shape {tensor.shape}", field=tensor.name)
     # Always a copy: even a faulty design must not write to the caller's array.
     return rounded(np.reshape(arguments[tensor.name], tensor.shape), tensor.precision).flatten()

@@ -36,7 +36,7 @@ def tiles(elements: int) -> int:
 def full_fidelity(a: Precision, b: Precision) -> Fidelity:
     """The fewest passes that use every bit. The first takes 7 bits of A and 5 of B, the second the rest of B, and the
     last two the rest of A."""
-    short_a, short_b = a in (Precision.Bfp8, Precision.Bfp4), b is Precision.Bfp4
+    short_a, short_b = a.is_block, b is Precision.Bfp4
     if short_a:
         return "lofi" if short_b else "hifi2"
     return "hifi3" if short_b else "hifi4"

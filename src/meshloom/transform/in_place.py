@@ -5,12 +5,10 @@ place.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 from msgspec.structs import replace
 
 from meshloom.ir.graph import Call, Graph, Operation
-from meshloom.ir.layout import Layout
 from meshloom.ir.rewrites import Rewrite
 
 
@@ -58,10 +56,5 @@ def _read_in_step(group: Graph) -> list[str]:
 
 def _over(group: Graph, operand: str, result: str) -> Graph:
     tensors = (replace(each, role="inout") if each.name == result else each for each in group.tensors)
-    renamed = partial(_renamed, operand, result)
-    nodes = (node.with_layouts(renamed) for node in group.operations)
+    nodes = (node.on_tensors({operand: result}) for node in group.operations)
     return replace(group, tensors=tuple(each for each in tensors if each.name != operand), nodes=tuple(nodes))
-
-
-def _renamed(old: str, new: str, layout: Layout) -> Layout:
-    return replace(layout, tensor=new) if layout.tensor == old else layout

@@ -8,18 +8,17 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
-from meshloom.errors import Span
-from meshloom.ir.function import Apply, Const, Expr, Var
+from meshloom.analysis.intervals import of_form
+from meshloom.ir.affine import Affine, single
+from meshloom.ir.expressions import scalar
+from meshloom.ir.function import Const, Expr, Var
 from meshloom.ir.layout import Border, Digit
-
-Linear = dict[str, int]
-"""Each variable's coefficient. The constant's key is the empty string."""
 
 
 class Coordinate(NamedTuple):
     """An index below `extent`, a unit of which moves `stride` elements. A `guarded` one may stray outside."""
 
-    place: Linear
+    place: Affine
     extent: int
     stride: int
     guarded: bool = False
@@ -40,12 +39,11 @@ class TensorAccess:
         """An index for each of the array's `strides`, with the variables `bound` put in as numbers."""
         indexes, rest, waiting = [], self.offset, [part for part in self.coordinates if part.stride]
         for stride in strides:
-            index = {"": rest // stride}
+            index = Affine[str](rest // stride)
             rest %= stride
             for part in waiting:
                 if part.stride % stride == 0:
-                    for name, coefficient in part.place.items():
-                        index[name] = index.get(name, 0) + coefficient * (part.stride // stride)
+                    index = index.plus(part.place, part.stride // stride)
             waiting = [part for part in waiting if part.stride % stride]
             indexes.append(expression(index, bound))
         return tuple(indexes)
@@ -55,17 +53,13 @@ class TensorAccess:
         tests: list[Expr] = []
         for part in self.coordinates:
             if part.guarded:
-                low = high = _constant(part.place, bound)
-                for name, coefficient in part.place.items():
-                    if name and name not in bound:
-                        low += min(0, coefficient) * (extents[name] - 1)
-                        high += max(0, coefficient) * (extents[name] - 1)
+                low, high = of_form(_at(part.place, bound), lambda name: (0, extents[name] - 1))
                 if high < 0 or low >= part.extent:
                     return False
                 index = expression(part.place, bound)
-                tests += [apply("le", Const(0), index)] if low < 0 else []
-                tests += [apply("lt", index, Const(part.extent))] if high >= part.extent else []
-        return reduce(lambda a, b: apply("and", a, b), tests) if tests else True
+                tests += [scalar("le", 0, index)] if low < 0 else []
+                tests += [scalar("lt", index, part.extent)] if high >= part.extent else []
+        return reduce(lambda a, b: scalar("and", a, b), tests) if tests else True
 
 
 def access(tensor: str, offset: int, digits: Mapping[str, Digit], borders: Sequence[Border] = ()) -> TensorAccess:
@@ -73,18 +67,18 @@ def access(tensor: str, offset: int, digits: Mapping[str, Digit], borders: Seque
     coordinates = []
     for name, digit in digits.items():
         if digit.border < 0 and digit.stride > 0:
-            coordinates.append(Coordinate({name: 1}, digit.size, digit.stride))
+            coordinates.append(Coordinate(single(name), digit.size, digit.stride))
         elif digit.border < 0 and digit.stride < 0:
-            coordinates.append(Coordinate({"": digit.size - 1, name: -1}, digit.size, -digit.stride))
+            coordinates.append(Coordinate(Affine(digit.size - 1, ((name, -1),)), digit.size, -digit.stride))
             offset += (digit.size - 1) * digit.stride
     for number, border in enumerate(borders):
         along = {name: digit for name, digit in digits.items() if digit.border == number}
         stride = next((digit.stride // digit.step for digit in along.values()), 0)
-        index = {"": border.start} | {name: digit.step for name, digit in along.items()}
+        index = Affine(border.start, tuple((name, digit.step) for name, digit in along.items()))
         if stride < 0:
-            index = {name: -step for name, step in index.items()} | {"": border.limit - 1 - border.start}
+            index = index.times(-1).shifted(border.limit - 1)
         coordinates.append(Coordinate(index, border.limit, abs(stride), guarded=True))
-        offset -= index[""] * abs(stride)
+        offset -= index.const * abs(stride)
     return TensorAccess(tensor, offset, tuple(coordinates))
 
 
@@ -98,20 +92,16 @@ def array_strides(size: int, accesses: Sequence[TensorAccess]) -> list[int]:
     return strides[::-1]
 
 
-def apply(op: str, *args: Expr) -> Expr:
-    return Apply(op, args, Span())
-
-
-def expression(linear: Linear, bound: Mapping[str, int]) -> Expr:
+def expression(form: Affine, bound: Mapping[str, int]) -> Expr:
+    """A sum of the terms in their own order, with the variables `bound` put in as numbers."""
+    form = _at(form, bound)
     terms: list[Expr] = [
-        Var(name, "int") if coefficient == 1 else apply("mul", Var(name, "int"), Const(coefficient))
-        for name, coefficient in linear.items()
-        if name and name not in bound
+        Var(name, "int") if by == 1 else scalar("mul", Var(name, "int"), by) for name, by in form.terms
     ]
-    if (constant := _constant(linear, bound)) or not terms:
-        terms.append(Const(constant))
-    return reduce(lambda a, b: apply("add", a, b), terms)
+    if form.const or not terms:
+        terms.append(Const(form.const))
+    return reduce(lambda a, b: scalar("add", a, b), terms)
 
 
-def _constant(linear: Linear, bound: Mapping[str, int]) -> int:
-    return linear.get("", 0) + sum(linear.get(name, 0) * value for name, value in bound.items())
+def _at(form: Affine, bound: Mapping[str, int]) -> Affine:
+    return form.without(bound).shifted(sum(by * bound.get(name, 0) for name, by in form.terms))

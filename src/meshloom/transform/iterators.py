@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from meshloom.ir import walk
+from meshloom.ir.affine import Affine
 from meshloom.ir.function import Assign, Var
 from meshloom.ir.graph import IteratorKind, Operation, TensorRead, index
 from meshloom.ir.layout import Digit, Layout, dense
@@ -42,7 +43,7 @@ def reindexed(operation: Operation, pieces: Sequence[IteratorPiece]) -> Operatio
     if counted := counted_axes(operation):
         values = {
             index(old).name: expression(
-                {index(new).name: p.weight for new, p in enumerate(pieces) if p.axis == old}, {}
+                Affine(0, tuple((index(new).name, p.weight) for new, p in enumerate(pieces) if p.axis == old)), {}
             )
             for old in counted
         }

@@ -1,6 +1,6 @@
 """Which operations can share one nest of loops, and the iterators on which they do."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise, takewhile
 from math import prod
 
@@ -132,3 +132,12 @@ def _refined(operation: Operation, maker: Operation, finer: Sequence[IteratorPie
 def rows_and_columns(operation: Operation) -> tuple[int, int]:
     """The number of its results, and of the points that make each."""
     return prod(operation.sizes[: rank(operation)]), prod(operation.sizes[rank(operation) :])
+
+
+def needed(wanted: Iterable[str], makers: Mapping[str, Operation]) -> dict[str, Operation]:
+    """Those of the `makers`, which are in order and by their results, that the `wanted` tensors come from."""
+    found = set(wanted)
+    for name, operation in reversed(list(makers.items())):
+        if name in found:
+            found.update(operation.sources)
+    return {name: operation for name, operation in makers.items() if name in found}

@@ -4,15 +4,15 @@ The second pass gets its own copy of the values that both need. It is then plain
 with whatever reads its result instead of storing that.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from meshloom.ir.graph import Graph, Operation
-from meshloom.ir.layout import Layout
 from meshloom.ir.rewrites import Rewrite
 from meshloom.transform.fusion.calls import Callees, FusedGroup
 from meshloom.transform.fusion.grouping import Grouping
+from meshloom.transform.nests import needed
 
 
 def second_passes(graph: Graph, is_long: Callable[[Operation], bool]) -> Rewrite | None:
@@ -29,7 +29,7 @@ def second_passes(graph: Graph, is_long: Callable[[Operation], bool]) -> Rewrite
         tensors |= {new: replace(tensors[old], name=new) for old, new in names.items()}
         for number, operation in later.items():
             again = [*both, operation] if number == min(later) else [operation]
-            nodes[number] = [_renamed(each, names) for each in again]
+            nodes[number] = [each.on_tensors(names) for each in again]
         second.update(later)
     numbered = [(number, node) for number, own in nodes.items() for node in own]
     result = replace(graph, tensors=tuple(tensors.values()), nodes=tuple(node for _, node in numbered))
@@ -46,30 +46,15 @@ def _passes(group: FusedGroup, callees: Callees) -> tuple[list[Operation], dict[
     reductions = {number: each for number, each in members.items() if each.combiner}
     size = max(each.result_size * each.fold_size for each in reductions.values())
     points = {each.result.tensor: each for each in members.values() if each.result_size == size}
-    first = _needed((name for each in reductions.values() for name in each.sources), points)
+    first = needed((name for each in reductions.values() for name in each.sources), points).keys()
     later = {at: each for at, each in members.items() if each.result.tensor in points.keys() - first}
     if not later or min(later) < max(reductions):
         return None
     unstored = {name: points[name] for name in points if name in first - stored}
-    both = _needed((name for each in later.values() for name in each.sources), unstored)
+    both = needed((name for each in later.values() for name in each.sources), unstored)
     read = set[str]()
     for node in graph.nodes[min(members) : max(later) + 1]:
         if read.intersection(node.destinations):
             return None
         read.update(node.sources, node.destinations if any(node is each for each in members.values()) else ())
-    return [each for name, each in points.items() if name in both], later
-
-
-def _needed(wanted: Iterable[str], points: Mapping[str, Operation]) -> set[str]:
-    found = set(wanted)
-    for name, operation in reversed(list(points.items())):
-        if name in found:
-            found.update(operation.sources)
-    return found & points.keys()
-
-
-def _renamed(operation: Operation, names: Mapping[str, str]) -> Operation:
-    def layout(own: Layout) -> Layout:
-        return replace(own, tensor=names.get(own.tensor, own.tensor))
-
-    return operation.with_layouts(layout)
+    return list(both.values()), later

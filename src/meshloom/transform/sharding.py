@@ -73,10 +73,7 @@ class _Sharder:
             self.nodes.append(replace(node, reads=reads))
         elif self.chips == 1 or not any(self._split(node, axis) for axis in self._candidates(node)):
             names = {name: self._whole(name, node.name) for name in node.sources}
-            whole = (
-                replace(each, layout=replace(each.layout, tensor=names[each.layout.tensor])) for each in node.reads
-            )
-            self.nodes.append(replace(node, reads=tuple(whole)))
+            self.nodes.append(replace(node, reads=node.on_tensors(names).reads))
             if node.macs and self.chips > 1:
                 self.declined.append(
                     f"sharding {node.name}: no size of it splits {self.chips} ways, so each chip does all"

@@ -4,7 +4,7 @@ Each reduction becomes a pass that makes a partial result for each chunk, and a 
 computes afresh the values of a point that it needs, so only partial results and the rows' own values are stored.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import log, prod
 
 from msgspec.structs import replace
@@ -16,6 +16,7 @@ from meshloom.ir.rounding import divisors
 from meshloom.ir.tensor import Tensor
 from meshloom.transform import variance
 from meshloom.transform.iterators import IteratorPiece, in_two_steps, rank, reindexed, uncut
+from meshloom.transform.nests import needed
 
 SHORT_RUN = 16
 """Iterators of fewer points go outside the others of a partial sum, which leaves the lanes a long one."""
@@ -50,11 +51,10 @@ def by_lines(group: Graph) -> Graph | None:
     """A group of windows, with the lines of its image outermost, so that a tile of its loops is whole bursts of the
     image. None if they are outermost already, or too few to share out."""
     operations = group.operations
-    depth, written = rank(operations[0]), [each.result.tensor for each in operations]
+    depth = rank(operations[0])
     image = max((read.layout for read in operations[0].reads), key=_moving)
     lines = max(range(depth), key=lambda axis: abs(image.axes[axis][0].stride), default=0)
-    once = len(set(written)) == len(written) and all(each.role != "inout" for each in group.tensors)
-    if not lines or image.shape[lines] < MANY_LINES or not once or any(rank(each) != depth for each in operations):
+    if not lines or image.shape[lines] < MANY_LINES or not _may_reorder(group, depth):
         return None
     nodes = (
         reindexed(
@@ -69,14 +69,20 @@ def by_channels(group: Graph) -> Graph | None:
     """A group of windows over lines, places and channels, with the places innermost, so that a filter's taps are
     loaded once for each line. None if the lines are too short to pay for that."""
     operations = group.operations
-    first, written = operations[0], {each.result.tensor for each in operations}
-    once = len(written) == len(operations) and all(each.role != "inout" for each in group.tensors)
-    if not once or any(rank(each) != 3 for each in operations) or first.sizes[1] < LONG_LINE * first.fold_size:
+    first = operations[0]
+    if not _may_reorder(group, 3) or first.sizes[1] < LONG_LINE * first.fold_size:
         return None
     if not any([digit.stride for (digit,) in read.layout.axes[:3]] == [0, 0, 1] for read in first.reads):
         return None
     nodes = (reindexed(each, [own[0], own[2], own[1], *own[3:]]) for each in operations for own in [uncut(each)])
     return replace(group, nodes=tuple(nodes))
+
+
+def _may_reorder(group: Graph, depth: int) -> bool:
+    """Whether its operations all have so many parallel iterators, and none overwrites anything."""
+    operations = group.operations
+    once = len({each.result.tensor for each in operations}) == len(operations)
+    return once and all(each.role != "inout" for each in group.tensors) and all(rank(x) == depth for x in operations)
 
 
 def _moving(layout: Layout) -> int:
@@ -136,18 +142,11 @@ class _Splitter:
                 elif not self._add_variance(operation):
                     self._add_reduction(operation)
         stored = [name for name in self.points if self.tensors[name].role != "temporary"]
-        self.nodes += [reindexed(each, self.pieces) for each in self._needed(stored)]
+        self.nodes += [reindexed(each, self.pieces) for each in needed(stored, self.points).values()]
         return replace(self.group, tensors=tuple(self.tensors.values()), nodes=tuple(self.nodes)).pruned()
 
-    def _needed(self, wanted: Iterable[str]) -> list[Operation]:
-        found = set(wanted)
-        for name, operation in reversed(self.points.items()):
-            if name in found:
-                found.update(operation.sources)
-        return [operation for name, operation in self.points.items() if name in found]
-
     def _add_reduction(self, operation: Operation) -> None:
-        self.nodes += self._steps(operation, self._needed(operation.sources))
+        self.nodes += self._steps(operation, [*needed(operation.sources, self.points).values()])
         if term := variance.summed(operation):
             self.sums[replace(term, name="")] = self.nodes[-2]
 
@@ -165,13 +164,15 @@ class _Splitter:
         self.nodes.append(variance.about_centre(final, sums, centres))
         return True
 
-    def _steps(self, operation: Operation, needed: Sequence[Operation]) -> list[Operation]:
-        """Copies of the `needed` operations, the partial reduction and the final one."""
+    def _steps(self, operation: Operation, feeding: Sequence[Operation]) -> list[Operation]:
+        """Copies of the `feeding` operations, the partial reduction and the final one."""
         name = operation.result.tensor
-        names = {each.result.tensor: f"{each.result.tensor} for {name}" for each in needed}
+        names = {each.result.tensor: f"{each.result.tensor} for {name}" for each in feeding}
         for old, new in names.items():
             self.tensors[new] = replace(self.tensors[old], name=new, role="temporary")
-        *again, whole = (_renamed(reindexed(each, [*self.kept, *self.summed]), names) for each in (*needed, operation))
+        *again, whole = (
+            reindexed(each, [*self.kept, *self.summed]).on_tensors(names) for each in (*feeding, operation)
+        )
         size, parts = prod(each.size for each in self.kept), f"parts of {name}"
         self.tensors[parts] = _widened(Tensor(parts, self.tensors[name].precision, (size,), "temporary"))
         return [*again, *in_two_steps(whole, self.order, parts)]
@@ -182,7 +183,3 @@ def _widened(tensor: Tensor) -> Tensor:
     if tensor.role != "temporary" or tensor.precision.bits >= 32:
         return tensor
     return replace(tensor, precision=Precision.Fp32 if tensor.precision.is_float else Precision.Int32)
-
-
-def _renamed(operation: Operation, names: dict[str, str]) -> Operation:
-    return operation.with_layouts(lambda layout: replace(layout, tensor=names.get(layout.tensor, layout.tensor)))

@@ -11,12 +11,14 @@ from math import prod
 
 from meshloom.errors import Span
 from meshloom.ir import walk
+from meshloom.ir.affine import single
+from meshloom.ir.expressions import scalar
 from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, Function, Load, Stmt, Store, Var
 from meshloom.ir.graph import Graph, Operation, TensorRead, index
 from meshloom.ir.layout import Layout
 from meshloom.ir.ops import Kind, identity
 from meshloom.ir.tensor import Tensor
-from meshloom.transform.indexing import Coordinate, TensorAccess, access, apply, array_strides
+from meshloom.transform.indexing import Coordinate, TensorAccess, access, array_strides
 from meshloom.transform.iterators import rank
 from meshloom.transform.nests import shares_nest
 
@@ -196,7 +198,7 @@ class _OperationNest:
         guard, fill = source.guard(extents, bound), Const(float(read.fill) if is_float else int(read.fill))
         if isinstance(guard, bool):
             return element if guard else fill
-        return apply("fselect" if is_float else "select", guard, element, fill)
+        return scalar("fselect" if is_float else "select", guard, element, fill)
 
     def _store(self, operation: Operation, value: Expr) -> Stmt:
         name = operation.result.tensor
@@ -223,7 +225,7 @@ def _loops(sizes: Sequence[int], start: int, stop: int, body: list[Stmt]) -> lis
 def _counted_from_end(read: TensorRead, values: Mapping[str, Expr]) -> Expr:
     assert read.lookup
     place = values[read.lookup.index]
-    return apply("select", apply("lt", place, Const(0)), apply("add", place, Const(read.lookup.limit)), place)
+    return scalar("select", scalar("lt", place, 0), scalar("add", place, read.lookup.limit), place)
 
 
 def _access(layout: Layout) -> TensorAccess:
@@ -235,5 +237,5 @@ def _read_access(read: TensorRead) -> TensorAccess:
     plain = _access(read.layout)
     if not read.lookup:
         return plain
-    found = Coordinate({"found": 1}, read.lookup.limit, read.lookup.stride)
+    found = Coordinate(single("found"), read.lookup.limit, read.lookup.stride)
     return replace(plain, coordinates=(found, *plain.coordinates))

@@ -112,15 +112,15 @@ class _RduEvents:
         schedule = self.phase.schedule
         assert isinstance(schedule, LoopSchedule)
         place, counts = Fraction(self.instances % schedule.par, schedule.par), {k: len(v) for k, v in counters.items()}
-        passes = NestModel(op, counts, place, self.phase, self.target, self.tensors).work.passes
+        iterations = NestModel(op, counts, place, self.phase, self.target, self.tensors).work.iterations
         made: dict[int, float] = {}
         self.instances += 1
 
         def block(body: tuple[Step, ...], count: float) -> None:
             for step in body:
                 if isinstance(step, Count | Repeat):
-                    made.update({carry.id: passes[step.loop] for carry in step.carries})
-                    block(step.body, passes[step.loop])
+                    made.update({carry.id: iterations[step.loop] for carry in step.carries})
+                    block(step.body, iterations[step.loop])
                 elif isinstance(step, Cell | Fold):
                     self._worked(step.op, count * (step.lanes - 1 if isinstance(step, Fold) else 1), op.width)
                 elif isinstance(step, Read | Write):

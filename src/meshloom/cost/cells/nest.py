@@ -28,6 +28,7 @@ from meshloom.design.cells import (
     walk,
 )
 from meshloom.design.design import Phase
+from meshloom.ir.layout import row_major
 from meshloom.ir.ops import OPS
 from meshloom.ir.tensor import Tensor
 from meshloom.target.rdu import Rdu
@@ -37,7 +38,7 @@ _CREEPING = frozenset({"copy", "add", "sub", "min", "max", "select", "mod", "rem
 
 @dataclass
 class Work:
-    """Totals over all runs of a stage. `trips`, `passes` and `cycles` are by loop, and `bytes` by array and direction.
+    """Totals over all runs of a stage. `trips`, `iterations` and `cycles` are by loop, `bytes` by array and direction.
 
     The first run and the last have `first_share` and `last_share` of the work.
     """
@@ -49,19 +50,19 @@ class Work:
     macs: float = 0.0
     flops: float = 0.0
     trips: Counter[int] = field(default_factory=Counter)
-    passes: dict[int, float] = field(default_factory=dict)
+    iterations: dict[int, float] = field(default_factory=dict)
     cycles: dict[int, float] = field(default_factory=dict)
     bytes: dict[tuple[str, bool], float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class _Scope:
-    """A loop's totals for one stage. Each of its `passes` is one iteration, on one lane."""
+    """A loop's totals for one stage."""
 
     loop: Count | Repeat | None
     entries: float
     trips: float
-    passes: float
+    iterations: float
     laned: Count | None = None
     load: float = 1.0
     around: tuple[Count | Repeat, ...] = ()
@@ -92,20 +93,20 @@ class NestModel:
             prod(each[end] for each in self._shares.values()) for end in (0, 1)
         )
 
-    def _block(self, body: tuple[Step, ...], scope: _Scope, source_passes: float) -> None:
+    def _block(self, body: tuple[Step, ...], scope: _Scope, source_iterations: float) -> None:
         work = self.work
         for step in body:
             if isinstance(step, Count | Repeat):
                 facts = self._facts[step.loop]
-                inner = self._scope(step, facts, scope, facts.entries / source_passes if source_passes else 0)
-                work.trips[step.loop], work.passes[step.loop] = round(inner.trips), inner.passes
+                inner = self._scope(step, facts, scope, facts.entries / source_iterations if source_iterations else 0)
+                work.trips[step.loop], work.iterations[step.loop] = round(inner.trips), inner.iterations
                 work.cycles[step.loop] = max(0.0, inner.trips - inner.entries) * step.ii
                 work.busy += work.cycles[step.loop]
                 self._block(step.body, inner, facts.iterations)
             elif isinstance(step, Cell) and step.op in OPS:
-                work.macs += scope.passes * step.op.endswith("mac")
+                work.macs += scope.iterations * step.op.endswith("mac")
                 is_arithmetic = OPS[step.op].gives == "float" and OPS[step.op].func not in (None, "Convert")
-                work.flops += scope.passes * is_arithmetic * (1 + (step.op == "fmac"))
+                work.flops += scope.iterations * is_arithmetic * (1 + (step.op == "fmac"))
             elif isinstance(step, Read | Write) and self._op.views[step.view].buffer is None:
                 key = self._op.views[step.view].array, isinstance(step, Write)
                 share = enabled_share(step, scope.around, self._maker) if isinstance(step, Write) else 1.0
@@ -118,18 +119,18 @@ class NestModel:
         if isinstance(loop, Count) and loop.share:
             chunks = list(self._chunks(loop, round(length)))
             runs = sum(count for _, count in chunks) if not loop.share.every else 1
-            iterations = sum(size * count for size, count in chunks) / runs
+            each = sum(size * count for size, count in chunks) / runs
             self._shares[loop.share.chunk] = _end_shares(chunks) if not loop.share.every else (1.0, 1.0)
             trips = sum(ceil(size / lanes) * count for size, count in chunks) / runs
         else:
-            iterations, trips = length, facts.trips / max(facts.entries, 1)
+            each, trips = length, facts.trips / max(facts.entries, 1)
         entries = outer.trips * entered
         laned = loop if isinstance(loop, Count) and lanes > 1 else outer.laned
         load = facts.loads[int(self._place * len(facts.loads))] if facts.loads else outer.load
         more = load / outer.load if outer.load else 0.0
-        passes = outer.passes * entered * iterations * more
+        iterations = outer.iterations * entered * each * more
         trips *= entries * more
-        return _Scope(loop, min(entries, trips), trips, passes, laned, load, (*outer.around, loop))
+        return _Scope(loop, min(entries, trips), trips, iterations, laned, load, (*outer.around, loop))
 
     def _chunks(self, loop: Count, length: int) -> Iterator[tuple[int, int]]:
         """The sizes of the chunks that the stage takes, and how many there are of each."""
@@ -151,29 +152,29 @@ class NestModel:
         strides = self._strides(access, tensor)
         stride = abs(strides.get(loop.loop, 0))
         if stride >= burst:
-            return scope.passes * burst
+            return scope.iterations * burst
         if loop is not scope.loop:
             # Lanes of an outer loop: each trip of this one starts afresh.
-            return scope.trips * (burst - stride) + scope.passes * stride
+            return scope.trips * (burst - stride) + scope.iterations * stride
         outer = [strides[number] for number in sorted(strides) if number < loop.loop]
-        follows_on = outer[-1] * scope.entries == strides.get(loop.loop, 0) * scope.passes if outer else not stride
+        follows_on = outer[-1] * scope.entries == strides.get(loop.loop, 0) * scope.iterations if outer else not stride
         ragged = isinstance(loop, Count) and any(not isinstance(operand, Index) for operand, _ in loop.start.terms)
         if follows_on or ragged:
-            return scope.passes * stride + self.work.runs * (burst - stride)
+            return scope.iterations * stride + self.work.runs * (burst - stride)
         contiguous = strides.get(loop.loop) == tensor.precision.bytes
         aligned = _alignment(access, tensor, loop, burst) if contiguous else 0
-        return scope.passes * stride + scope.entries * (burst - max(stride, aligned))
+        return scope.iterations * stride + scope.entries * (burst - max(stride, aligned))
 
     def _strides(self, access: Read | Write, tensor: Tensor) -> dict[int, float]:
         """Bytes from one iteration to the next, by loop. A carry is taken to move by one, and other data to jump."""
         strides: dict[int, float] = {}
-        for axis, linear in enumerate(access.index):
+        for linear, pitch in zip(access.index, row_major(tensor.shape), strict=True):
             for operand, coefficient in linear.terms:
                 if isinstance(operand, Index):
                     loop, step = operand.loop, float(self._loops[operand.loop].step)
                 else:
                     loop, step = self._movers.get(self._made(operand, access.unit), (-1, 0.0))
-                step *= coefficient * prod(tensor.shape[axis + 1 :]) * tensor.precision.bytes
+                step *= coefficient * pitch * tensor.precision.bytes
                 strides[loop] = inf if isinf(step) else strides.get(loop, 0) + step
         return {loop: stride for loop, stride in strides.items() if loop >= 0}
 
@@ -227,12 +228,12 @@ def _alignment(access: Read | Write, tensor: Tensor, loop: Count | Repeat, burst
     if not isinstance(loop, Count) or loop.share or loop.step != 1 or loop.start.terms or loop.stop.terms:
         return 0
     elements = []
-    for axis, linear in enumerate(access.index):
+    for linear, pitch in zip(access.index, row_major(tensor.shape), strict=True):
         steps = [linear.const]
         for operand, coefficient in linear.terms:
             ends = (loop.start.const, loop.stop.const) if operand == Index(loop.loop) else (1,)
             steps += [coefficient * end for end in ends]
-        elements += [step * prod(tensor.shape[axis + 1 :]) for step in steps]
+        elements += [step * pitch for step in steps]
     return gcd(int(burst / tensor.precision.bytes), *elements) * tensor.precision.bytes
 
 

@@ -1,15 +1,16 @@
 """The model's account of a placed function."""
 
 from collections import defaultdict
-from math import ceil, prod
+from math import ceil
 
 from meshloom.cost.cells.phase import DatapathCost, PhaseModel
-from meshloom.cost.estimate import Estimate, Limit, OperandRow, StageRow, stage_row
+from meshloom.cost.estimate import ONE_CONSUMER, Estimate, Limit, OperandRow, StageRow, stage_row, unshared_operand
 from meshloom.design.cells import Cell, Count, Fold, LoopFacts, Repeat, Require, loops_in, walk
 from meshloom.design.design import Design
 from meshloom.design.wiring import Wiring
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
+from meshloom.ir.rounding import tree_levels
 from meshloom.target.rdu import Rdu
 
 
@@ -87,7 +88,7 @@ def _used_stages(path: DatapathCost, target: Rdu) -> int:
     used = 0
     for step in walk(path.op.body):
         if isinstance(step, Cell | Fold):
-            levels = (step.lanes - 1).bit_length() if isinstance(step, Fold) else 1
+            levels = tree_levels(step.lanes) if isinstance(step, Fold) else 1
             used += levels * (target.latency(step.op) if step.op in OPS else 1)
         used += isinstance(step, Require)
     return used
@@ -146,7 +147,7 @@ def _lower_bound(models: list[PhaseModel], target: Rdu) -> int:
 
 
 def _operands(models: list[PhaseModel]) -> tuple[OperandRow, ...]:
-    rows = (_operand(models, name, prod(tensor.shape)) for name, tensor in models[0].tensors.items())
+    rows = (_operand(models, name, tensor.size) for name, tensor in models[0].tensors.items())
     return tuple(row for row in rows if row.bytes_moved)
 
 
@@ -165,10 +166,10 @@ def _operand(models: list[PhaseModel], name: str, elements: int) -> OperandRow:
         saved = round(sum(stream.dram * (count - 1) for stream, count in loads))
         why = f"All {consumers} instances read the same words, so one fetch fills all their buffers."
         return OperandRow(name, "broadcast", consumers, moved // copies, copies, moved, saved, 0, why)
-    why = "Each block has one consumer, so there is nothing to broadcast."
+    why = ONE_CONSUMER
     if direct:
         why = "It has no buffer: each load goes to DRAM through an address generator of its own."
-    return OperandRow(name, "replicated" if copies > 1 else "partitioned", 1, moved // copies, copies, moved, 0, 0, why)
+    return unshared_operand(name, moved, copies, why)
 
 
 def _assumed(model: PhaseModel) -> list[str]:

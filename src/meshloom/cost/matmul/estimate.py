@@ -6,7 +6,16 @@ from math import ceil
 import numpy as np
 from msgspec.structs import replace
 
-from meshloom.cost.estimate import Estimate, GemmRow, Limit, OperandRow, StageRow, stage_row
+from meshloom.cost.estimate import (
+    ONE_CONSUMER,
+    Estimate,
+    GemmRow,
+    Limit,
+    OperandRow,
+    StageRow,
+    stage_row,
+    unshared_operand,
+)
 from meshloom.cost.matmul.bound import best_macs, lower_bound
 from meshloom.cost.matmul.flows import together
 from meshloom.cost.matmul.latency import routed
@@ -140,12 +149,12 @@ def _operand(model: Model, name: str, phase: Phase, wiring: Wiring) -> OperandRo
     copies, size = int(model.tiling.copies.get(name, 1)), round(float(flow.dram_bytes))
     if name == "C":
         why = "Each result belongs to one place in the grid, and is stored once."
-        return OperandRow(name, "partitioned", 1, size, 1, size, 0, 0, why)
+        return unshared_operand(name, size, 1, why)
     consumers, line = (s.cols, "row") if name == "A" else (s.rows, "column")
     saved = round(sum(flow.shared.values()) * copies * (consumers - 1))
     streams = [hops or 0 for net, hops in zip(phase.nets, wiring.hops, strict=True) if net.name[0] == name]
     added = (max(streams) - 1) * (consumers > 1)
-    why = "Each block has one consumer, so there is nothing to broadcast."
+    why = ONE_CONSUMER
     if consumers > 1:
         why = (
             f"The {consumers} PCUs of a {line} share each fetch: that adds {added} cycles and saves {saved:,} of DRAM."
@@ -165,7 +174,7 @@ def _operand(model: Model, name: str, phase: Phase, wiring: Wiring) -> OperandRo
         why += f" It is fetched again for each of the {copies} panels of the other operand that take turns on the chip."
     if consumers > 1:
         return OperandRow(name, "broadcast", consumers, size, copies, size * copies, saved, added, why)
-    return OperandRow(name, "replicated" if copies > 1 else "partitioned", 1, size, copies, size * copies, 0, 0, why)
+    return unshared_operand(name, size * copies, copies, why)
 
 
 def _gemm_row(model: Model) -> GemmRow:

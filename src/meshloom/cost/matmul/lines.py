@@ -37,8 +37,12 @@ def lines_of(layout: Layout, tensor: Tensor) -> Lines | None:
     """None unless the layout's windows overlap, and its rows move on through the tensor."""
     batch, rows, (outer, *inner) = layout.axes
     _, m, k = layout.shape
-    digits = [digit for axis in layout.axes for digit in axis]
-    if len(batch) > 1 or batch[0].border >= 0 or not 1 < m <= MAX_ROWS or min(each.stride for each in digits) < 0:
+    if (
+        len(batch) > 1
+        or batch[0].border >= 0
+        or not 1 < m <= MAX_ROWS
+        or min(each.stride for each in layout.digits) < 0
+    ):
         return None
     planes = Digit(1, 0)
     if inner and outer.border < 0 and outer.stride > reach(rows):
@@ -62,6 +66,6 @@ def reach(digits: tuple[Digit, ...] | list[Digit]) -> int:
 def held_words(layout: Layout) -> int:
     """The stretch of its tensor that an operand of the epilogue lies in, if each word of it is used over and over;
     and else 0."""
-    digits = [digit for axis in layout.axes for digit in axis]
+    digits = layout.digits
     words = reach(digits) + 1
     return words * (not layout.borders and min(each.stride for each in digits) >= 0 and 4 * words <= prod(layout.shape))

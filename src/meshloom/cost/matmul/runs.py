@@ -30,7 +30,7 @@ class Runs:
         size, stride, across = self._shape[self._inner], strides[self._inner], strides[3 - self._inner]
         self._run, height = (rows, columns) if self._inner == 1 else (columns, rows)
         lines = self._shape[3 - self._inner] if across else ceil_div(self._shape[3 - self._inner], height)
-        padded = (digit.stride for axis in layout.axes for digit in axis if digit.border >= 0)
+        padded = (digit.stride for digit in layout.digits if digit.border >= 0)
         grain = gcd(words, layout.offset, strides[0], *padded)
         common: Many = np.gcd if words & (words - 1) else _lowest_bit
         runs: Many = lines * ceil_div(size, self._run)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from math import isinf
 from typing import Any
 
+from meshloom.analysis.intervals import of_order
 from meshloom.errors import Span
 from meshloom.ir.ops import COMPARISONS, OPS, Kind, for_kind
 from meshloom.mapping.lowering.linear import Forms
@@ -82,9 +83,8 @@ class Values:
             # Terms that cancel must be bounded too, or the comparison would be another one at a fixed width.
             if any(isinf(end) for side in (left, right) for end in self.forms.interval(side)):
                 return None
-            low, high = self.forms.interval(right.plus(left, -1))
-            least = int(op == "lt")
-            return self.const(int(low >= least)) if low >= least or high < least else None
+            least, most = of_order(op, self.forms.interval(left.plus(right, -1)))
+            return self.const(least) if least == most else None
         if len(args) != 2 or args[1].op != "const" or args[1].kind != "int":
             return None
         first, number = args[0], args[1].detail

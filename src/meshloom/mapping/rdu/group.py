@@ -11,6 +11,7 @@ from meshloom.design.cells import Argument, Immediate
 from meshloom.errors import Refused
 from meshloom.ir.function import Apply, Const, Expr, Var
 from meshloom.ir.gemm import MAX_DIMENSION, Gemm
+from meshloom.ir.gemm_graph import operand_tensors
 from meshloom.ir.graph import Graph, Operation, index
 from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.ops import OPS
@@ -48,11 +49,7 @@ def _of_gemm(gemm: Gemm) -> Group:
         last = MatrixTerm(
             op, (last, values[other] if isinstance(other, str) else MatrixTerm("scalar", scalar=Immediate(other)))
         )
-    tensors = tuple(
-        Tensor(name, gemm.precision(name), operand.shape, "output" if name == "C" else "input")
-        for name, operand in storage.items()
-    )
-    return Group(gemm.name, tensors, {storage["C"].layout: last})
+    return Group(gemm.name, tuple(operand_tensors(gemm)), {storage["C"].layout: last})
 
 
 def _refusal(why: str) -> Refused:

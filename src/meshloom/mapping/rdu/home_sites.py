@@ -13,6 +13,11 @@ from meshloom.ir.workload import Options
 from meshloom.target.rdu import Rdu
 
 
+def in_its_tier(tensor: Tensor, target: Rdu, options: Options) -> Tensor:
+    """That which the options ask for, or else the target's first."""
+    return replace(tensor, tier=options.tier.get(tensor.name, target.tiers[0]))
+
+
 def with_sites(options: Options, tensors: Iterable[Tensor], target: Rdu) -> Options:
     """Gives sites to the tensors in SRAM that have none, so that every phase finds them in the same place."""
     sites = dict(options.sites)

@@ -79,7 +79,7 @@ class PartMapper:
         """An error that has no line names the call."""
         outcome = self._outcome(request)
         if isinstance(outcome, MeshloomError):
-            raise outcome if "line" in outcome.details else outcome.within(request.call.name)
+            raise outcome.located(request.call.name)
         return outcome
 
     def _outcome(self, request: PartRequest) -> MappedPart | MeshloomError:

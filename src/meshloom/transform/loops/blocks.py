@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from meshloom.analysis.polyhedra import Polyhedra, size, users
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, linear, single
+from meshloom.ir.expressions import zero_of
 from meshloom.ir.function import Apply, ArrayVar, Assign, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.ops import for_kind
 from meshloom.ir.precision import Precision
@@ -139,7 +140,7 @@ def privatised(function: Function, place: int, arrays: list[ArrayVar], is_interl
 
     def clear(array: ArrayVar) -> Stmt:
         index = [Var(names.fresh("index"), "int") for _ in array.shape[1:]]
-        zero = Const(0.0 if array.precision.is_float else 0)
+        zero = zero_of(array.precision.kind)
         return _nested(
             index, list(array.shape[1:]), (Store(array.name, (Var(nest.var, "int"), *index), zero, span),), nest
         )[0]

@@ -95,8 +95,8 @@ class Known:
             low, high = self.interval(gap) if self.form(gap) else intervals.of_operation("sub", ends)
             if op in ("min", "max"):
                 return args[op == "max"] if high <= 0 else args[op == "min"] if low >= 0 else None
-            most = -(op == "lt")
-            return Const(1) if high <= most else Const(0) if low > most else None
+            least, most = intervals.of_order(op, (low, high))
+            return Const(int(least)) if least == most else None
         return None
 
 

@@ -27,7 +27,7 @@ def reschedules(function: Function, start: int, stop: int, outline: Outline, fus
     Only `function.sizes` are taken as constants.
     """
     nest, least = Polyhedra(function, start, stop), inf
-    pieces = [piece for piece in nest.pieces if not piece.points().is_empty()]
+    pieces = nest.running_pieces()
     split = [] if fusing else [part for piece in pieces for part in _split(piece)]
     searches = [(pieces, True)]
     if ties(pieces) and not fusing:
@@ -55,7 +55,7 @@ def fused_sweeps(
 ) -> Rewrite | None:
     """The loop at `place` with the nests inside it fused. The `kept` arrays get no copies."""
     nest = Polyhedra(function, place, place + 1, kept)
-    pieces = [piece for piece in nest.pieces if not piece.points().is_empty()]
+    pieces = nest.running_pieces()
     nodes = best_schedule(pieces, outline, tied=True, freedom=freedom)[0] if 0 < len(pieces) <= MAX_PIECES else ()
     return _rewrite(nest, pieces, nodes, outline, []) if nodes else None
 
@@ -63,7 +63,7 @@ def fused_sweeps(
 def streamed_once(function: Function, start: int, stop: int, outline: Outline, array: str) -> Rewrite | None:
     """The top-level statements `start` to `stop`, with one pass down the rows of an array for all that use it."""
     nest = Polyhedra(function, start, stop)
-    pieces = [piece for piece in nest.pieces if not piece.points().is_empty()]
+    pieces = nest.running_pieces()
     leading: dict[Piece, str] = {}
     for piece in pieces:
         for row in (touch.axes[0] for touch in piece.touches if touch.variable.name == array):

@@ -50,7 +50,7 @@ def raise_function(function: Function, ordered: bool, floats: Precision = Precis
     Loops round whole nests are unrolled if that leaves nothing unraised, and no more than so many `loops`.
     """
     fixed = variables.sizing(function)
-    source = replace(function, sizes=tuple(dict.fromkeys([*function.sizes, *fixed])))
+    source = function.sized_by(fixed)
     first = raised = _raise(source, fixed, ordered, floats)
     steps: list[Rewrite] = []
     while raised.declined:
@@ -189,13 +189,13 @@ def _about_to_change(value: NestValue, version: Version) -> Iterator[NestValue]:
 
 def _arrays(piece: RegionWrite | _Kept) -> set[str]:
     if isinstance(piece, _Kept):
-        return variables.loaded(piece.body) | variables.stored(piece.body)
+        return variables.accessed(piece.body)
     return {name for name, _ in (piece.version, *piece.value.versions)}
 
 
 def _call(function: Function, body: Body, private: set[str], last: bool) -> Call:
     """An array that only these statements use stays their own, so that it need never leave the chip."""
-    stored, touched = variables.stored(body), _arrays(_Kept(body, frozenset()))
+    stored, touched = variables.stored(body), variables.accessed(body)
     arrays = tuple(
         array if array.name in private else replace(array, role="parameter", writes_through=array.name in stored)
         for array in function.arrays

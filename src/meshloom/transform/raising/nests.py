@@ -1,7 +1,6 @@
 """If-conversion, scalar expansion and loop distribution in one walk: each store becomes a write of a whole region."""
 
 from itertools import combinations_with_replacement
-from math import prod
 from typing import NamedTuple
 
 from meshloom.analysis.dependence import Subscripts, distance, meet
@@ -10,6 +9,7 @@ from meshloom.errors import Span
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, single
 from meshloom.ir.function import Apply, Assign, Check, Const, Expr, For, Function, If, Load, Stmt, Store, Var
+from meshloom.ir.layout import row_major
 from meshloom.ir.ops import Kind
 from meshloom.ir.walk import Body
 from meshloom.transform.raising.values import ElementPlace, NestValue, NestValues, NotRegular, Version
@@ -218,8 +218,7 @@ class NestReader:
         """With a gather comes the value that indexes it. An index may leave its axis only under a condition."""
         shape, name = self.arrays[access.array].shape, access.array
         address, axes, borders, found, lookup = Affine[str](), [], [], [], None
-        for axis, (size, index) in enumerate(zip(shape, map(self._value, access.index), strict=True)):
-            stride = prod(shape[axis + 1 :])
+        for size, stride, index in zip(shape, row_major(shape), map(self._value, access.index), strict=True):
             if index.op != "index":
                 found.append(self._gathered(index, size, name))
                 lookup, unknown = (stride, size), f"gathered{len(self._definitions)}"

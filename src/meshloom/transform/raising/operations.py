@@ -9,7 +9,7 @@ from meshloom.errors import Span
 from meshloom.ir.affine import Affine, spelled
 from meshloom.ir.function import Apply, Assign, Const, Expr, Function, Var
 from meshloom.ir.graph import IteratorKind, Lookup, Operation, TensorRead, index
-from meshloom.ir.layout import Border, Digit, Layout
+from meshloom.ir.layout import Border, Digit, Layout, row_major
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
 from meshloom.transform.raising.nests import RegionWrite
@@ -76,7 +76,7 @@ class OperationWriter:
         like = max(addresses, key=lambda address: len(value.loops.intersection(address.unknowns)))
         order = sorted(value.loops, key=lambda loop: (-abs(like.coefficient(loop)), loop))
         shape = tuple(self.sizes[loop] for loop in order)
-        address = Affine(0, tuple((loop, prod(shape[axis + 1 :])) for axis, loop in enumerate(order)))
+        address = Affine(0, tuple(zip(order, row_major(shape), strict=True)))
         name = next(name for number in range(len(self._taken) + 1) if (name := f"t{number}") not in self._taken)
         self._taken.add(name)
         self._operation(value, name, address)

@@ -10,6 +10,7 @@ from meshloom.frontend.core.terms import ONE, ZERO, fold
 from meshloom.frontend.core.values import NOTHING, Index, NdArray, Number, Storage, Symbol, Value, literal, typed
 from meshloom.frontend.python.numpy_calls.site import FIRST_AXIS, NO, ROW_MAJOR, CallSite, function
 from meshloom.ir.function import Const, Expr
+from meshloom.ir.layout import row_major
 
 _MAIN_DIAGONAL, _SECOND, _LAST = literal(0), literal(1), literal(-1)
 
@@ -152,7 +153,7 @@ def sliding_window_view(at: CallSite, x: Value, window_shape: Value, axis: Value
 def _dense_strides(at: CallSite, value: Value) -> list[int]:
     """In elements."""
     sizes = at.extents.constants(at.shape_of(value))
-    strides = [prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    strides = list(row_major(sizes))
     if _strides(at, at.in_memory(at.of(value))) != strides:
         raise at.error("strides are read only for an array whose elements lie in row-major order with no gaps")
     return strides

@@ -19,12 +19,12 @@ MAX_ROUTED = 3
 
 
 def map_function(function: Function, target: Rdu, options: Options, args: Mapping[str, Any]) -> Design:
-    """`args` only count the trips of loops that depend on data; without them the model guesses."""
+    """`args` only count the iterations of loops that depend on data; without them the model guesses."""
     problem = CellsProblem(function, target, options, args)
     problem.refuse_idle_options()
     phases = Phases(problem, {})
     searches = phases.whole()
-    is_pinned = options.as_written or problem.tile or options.par or options.lanes or function.is_hinted
+    is_pinned = options.as_written or options.pins_loops or function.is_hinted
     may_gain = any(search.is_slow for search in searches) or (len(searches) > 1 and streamed_again(searches))
     if is_pinned or function.is_fused or not function.arrays or not may_gain:
         return _routed(function, (), searches)

@@ -58,8 +58,8 @@ class Datapath:
         if value.op == "instance":
             instance: Datapath = self.instances[value.detail]
             return instance.source(value.args[0])
-        home = value.detail.next if value.op in ("carry", "final") else value
-        return Producer(self.ids[value], self.readers(home)[0], value.scope)
+        maker = value.detail.next if value.op in ("carry", "final") else value
+        return Producer(self.ids[value], self.readers(maker)[0], value.scope)
 
     def readers(self, item: Item) -> list[int]:
         """The units that take an item's operands."""

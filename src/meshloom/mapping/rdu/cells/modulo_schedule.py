@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable
 from graphlib import TopologicalSorter
 from itertools import combinations
-from math import ceil, prod
+from math import ceil
 from typing import NamedTuple
 
 from meshloom.design.access import Pin
+from meshloom.ir.layout import row_major
 from meshloom.ir.tensor import Tensor
 from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, distance, may_alias
 from meshloom.mapping.lowering.nest import Item, NestLoop, Value, around, depth, loops
@@ -288,5 +289,5 @@ class Timetable:
         lanes, burst = self.partition.lanes[loop.number], self.target.drams[tensor.tier].burst_bytes
         if None in strides:
             return lanes
-        step = abs(sum((stride or 0) * prod(tensor.shape[axis + 1 :]) for axis, stride in enumerate(strides)))
+        step = abs(sum((moved or 0) * stride for moved, stride in zip(strides, row_major(tensor.shape), strict=True)))
         return max(1, ceil(lanes * min(step * tensor.precision.bytes, burst) / self.target.ag.bytes_per_cycle))

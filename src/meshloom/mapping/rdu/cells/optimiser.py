@@ -6,14 +6,12 @@ from itertools import accumulate, islice, pairwise
 from math import inf, isqrt
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
 from meshloom.analysis import variables
 from meshloom.analysis.polyhedra import Polyhedra
 from meshloom.analysis.trip_counts import TripCounter
 from meshloom.errors import BadInput, Refused
 from meshloom.ir import walk
-from meshloom.ir.function import For, Function, Stmt, While
+from meshloom.ir.function import For, Function, While
 from meshloom.ir.precision import Precision
 from meshloom.ir.rewrites import Rewrite
 from meshloom.mapping.rdu.cells import time_depths
@@ -58,9 +56,7 @@ class Optimiser:
     def __init__(self, phases: Phases, args: Mapping[str, Any]) -> None:
         problem, searches = phases.problem, phases.whole()
         self._problem, self._args, target = problem, args, problem.target
-        self.source = replace(
-            problem.function, sizes=tuple(dict.fromkeys([*problem.function.sizes, *problem.lowering.fixed]))
-        )
+        self.source = problem.function.sized_by(problem.lowering.fixed)
         self.variants: list[tuple[Rewrite, ...]] = []
         self.declined: list[str] = []
         latency = 2 * (target.pmu.stages + target.pcu.stages + 5)
@@ -136,7 +132,9 @@ class Optimiser:
         places = [place for place, each in enumerate(self._function.body) if array in variables.loaded([each])]
         for first in reversed(places[:-1]):
             function = self._function
-            second = next(at for at, each in enumerate(function.body) if at > first and array in _arrays(each))
+            second = next(
+                at for at, each in enumerate(function.body) if at > first and array in variables.accessed([each])
+            )
             if step := streamed_once(function, first, second + 1, self._outline, array):
                 plain = self._plain(function, first, second + 1)
                 self._keep(plain, [self._after(plain, step)])
@@ -191,7 +189,7 @@ class Optimiser:
         assert isinstance(loop, For)
         arrays, count = blocks.summed_arrays(function, loop, ordered), len(blocks.values_of(function, loop))
         memory = self._outline.memory
-        streamed = max((each.bytes for each in function.arrays if each.name in _arrays(loop)), default=0)
+        streamed = max((each.bytes for each in function.arrays if each.name in variables.accessed([loop])), default=0)
         most = max(_MANY_BLOCKS, 4 * streamed // memory)
         for width in (1, problem.lanes * (1 if walk.loops(loop.body) else 2)) if arrays else ():
             largest = max(each.bytes for each in arrays) * width
@@ -253,7 +251,9 @@ class Optimiser:
         loops = [place for place, each in enumerate(self._function.body) if isinstance(each, For)]
         for first, second in reversed(list(pairwise(loops))):
             function = self._function
-            if second > first + 1 or _arrays(function.body[first]).isdisjoint(_arrays(function.body[second])):
+            if second > first + 1 or variables.accessed([function.body[first]]).isdisjoint(
+                variables.accessed([function.body[second]])
+            ):
                 continue
             plain = self._plain(function, first, second + 1)
             for step in (
@@ -265,7 +265,7 @@ class Optimiser:
 def _linked_runs(function: Function, memory: int, among: range) -> list[range]:
     """The runs of statements that local arrays link, as in a chain of whole-array work, where one of those arrays
     has over `memory` bytes."""
-    used = {place: _arrays(function.body[place]) for place in among}
+    used = {place: variables.accessed([function.body[place]]) for place in among}
     local = (array for array in function.arrays if array.role == "local")
     lives = {array: [place for place in among if array.name in used[place]] for array in local}
     runs: list[range] = []
@@ -287,7 +287,3 @@ def _factor(length: int | None, most: int) -> int:
     if length is not None and length <= _SHORT:
         return length
     return next((each for each in (most, most - 2, most + 2) if length and each > 1 and length % each == 0), most)
-
-
-def _arrays(statement: Stmt) -> set[str]:
-    return variables.loaded([statement]) | variables.stored([statement])

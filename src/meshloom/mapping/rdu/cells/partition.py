@@ -8,6 +8,7 @@ from itertools import groupby, pairwise
 
 from meshloom.design.cells import ACCUMULATING
 from meshloom.errors import exhausted
+from meshloom.ir.rounding import tree_levels
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Assertion, Item, NestCarry, NestLoop, Put, Value, around, loops
 from meshloom.mapping.lowering.order import FREE, Ordered, Relayed
@@ -24,11 +25,13 @@ def is_work(item: Item) -> bool:
     return isinstance(item, Assertion) or (isinstance(item, Value) and item.op != "load" and item.op not in FREE)
 
 
-def copied(value: Value, scope: NestLoop | None) -> Value:
-    return Value("copy", (value,), value.kind, scope.span if scope else value.span, scope, None, value.carries)
+def copied(value: Value, scope: NestLoop | None, relay: str | None = None) -> Value:
+    """A cell in `scope` that copies the value, on the `relay` of that name if there is one."""
+    span = scope.span if scope and not relay else value.span
+    return Value("copy", (value,), value.kind, span, scope, relay, value.carries)
 
 
-def give_carries_homes(body: list[Item]) -> None:
+def give_carries_cells(body: list[Item]) -> None:
     """A carry lives on the unit that computes its next value, so each needs a cell of its own in its loop."""
     for loop in loops(body):
         taken = set()
@@ -143,7 +146,7 @@ class Partition:
             return 1
         if work.op == "fold":
             op, lanes = work.detail
-            return int(lanes - 1).bit_length() * (1 if op == "pick" else self.target.latency(op))
+            return tree_levels(lanes) * (1 if op == "pick" else self.target.latency(op))
         return self.target.latency(self.order.operation(work)[0])
 
     def _cut_run(self, run: list[Item], scope: NestLoop | None) -> list[Item]:

@@ -12,7 +12,7 @@ from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestLoop, Valu
 from meshloom.mapping.lowering.reductions import Spread
 from meshloom.mapping.rdu.cells import lower_bounds, relays
 from meshloom.mapping.rdu.cells.datapath import walk_steps
-from meshloom.mapping.rdu.cells.partition import EVERYWHERE, Partition, copied, give_carries_homes
+from meshloom.mapping.rdu.cells.partition import EVERYWHERE, Partition, copied, give_carries_cells
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 
 
@@ -36,7 +36,7 @@ class Part:
         """Plans that differ only in their tiles or their storage share these."""
         if (spread := (tuple(lanes.items()), tuple(instances.items()))) not in self._nests:
             self._nests[spread] = self.lowered(problem, lanes, instances)[0]
-            give_carries_homes(self._nests[spread].body)
+            give_carries_cells(self._nests[spread].body)
         if (key := (spread, tuple(relayed.items()))) not in self._cells:
             self._cells[key] = PartCells(problem, self._nests[spread], lanes, instances, relayed)
         return self._cells[key]
@@ -46,7 +46,7 @@ class Part:
         body = problem.function.body
         own = body[self.start : self.stop]
         stored = variables.stored(own)
-        arrays = frozenset(problem.arrays[name] for name in stored | variables.loaded(own))
+        arrays = frozenset(problem.arrays[name] for name in variables.accessed(own))
         kept = frozenset(stored & variables.loaded(body[self.stop :]))
         constants = frozenset((name, value.constant) for name, value in self.env.items() if value.op == "const")
         return own, arrays, kept, constants, len(nest.outputs), problem.width

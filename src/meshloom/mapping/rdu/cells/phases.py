@@ -65,7 +65,7 @@ def streamed_again(searches: list[PlanSearch]) -> list[str]:
         name
         for name, tensor in problem.tensors.items()
         if loads[name] > 1 and len(tensor.shape) > 1 and tensor.tier != "sram"
-        if tensor.size * tensor.precision.bytes / problem.target.bytes_per_cycle(tensor.tier, write=False) > least
+        if tensor.bytes / problem.target.bytes_per_cycle(tensor.tier, write=False) > least
     ]
 
 
@@ -73,7 +73,7 @@ def _kind(statement: Stmt) -> str:
     """Empty for one on scalars alone."""
     if walk.loops([statement]):
         return "loop"
-    return "memory" if variables.loaded([statement]) or variables.stored([statement]) else ""
+    return "memory" if variables.accessed([statement]) else ""
 
 
 def _cuts(kinds: list[str]) -> list[int]:

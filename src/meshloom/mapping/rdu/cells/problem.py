@@ -3,20 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec.structs import replace
-
 from meshloom.analysis import variables
 from meshloom.analysis.trip_counts import TripCounter
 from meshloom.analysis.width import integer_width
 from meshloom.errors import BadInput, Refused, suggest
 from meshloom.ir import walk
-from meshloom.ir.function import ArrayVar, Function
+from meshloom.ir.function import Function
 from meshloom.ir.precision import Precision
-from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.lowering.lower import Lowering
 from meshloom.mapping.rdu.capacity import check_dram, check_spread
-from meshloom.mapping.rdu.home_sites import with_sites
+from meshloom.mapping.rdu.home_sites import in_its_tier, with_sites
 from meshloom.target.rdu import Rdu
 
 
@@ -42,7 +39,9 @@ class CellsProblem:
         """The most tiles that a line buffer's halo is as long as. A network's images have few rows to share out."""
         self.width = 32 if source and self._keeps_32_bits(source) else self._width()
         self.lanes = target.lanes(Precision(f"int{self.width}"))
-        self.tensors = {array.name: self._tensor(array) for array in function.arrays}
+        self.tensors = {
+            array.name: in_its_tier(variables.as_tensor(function, array), target, options) for array in function.arrays
+        }
         self._check()
         self.homes = with_sites(options, self.tensors.values(), target)
         """The options, with sites for each array in SRAM."""
@@ -63,10 +62,6 @@ class CellsProblem:
 
     def seen(self, array: str) -> bool:
         return variables.is_seen(self.function, self.arrays[array])
-
-    def _tensor(self, array: ArrayVar) -> Tensor:
-        tier = self.options.tier.get(array.name, self.target.tiers[0])
-        return replace(variables.as_tensor(self.function, array), tier=tier)
 
     def _check(self) -> None:
         """Refuses what no schedule could mend."""

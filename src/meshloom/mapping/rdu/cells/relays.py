@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.lowering.nest import Item, Put, Value, depth
 from meshloom.mapping.lowering.order import Relayed
-from meshloom.mapping.rdu.cells.partition import Partition
+from meshloom.mapping.rdu.cells.partition import Partition, copied
 
 Relays = Mapping[tuple[str, str], int]
 """For an array and a network, how many of the values that its loads and stores take go through relays."""
@@ -37,7 +37,8 @@ def relayed(partition: Partition, relays: Relays) -> Relayed:
             feeders = ceil_div(max(0, len(group) - pcu.vector_in), max(1, pcu.vector_in - 1))
             for place, value in enumerate(group):
                 feeder = place // pcu.vector_in
-                copies[value] = _copy(_copy(value, f"{name}.{feeder}") if feeder < feeders else value, name)
+                fed = copied(value, value.scope, f"{name}.{feeder}") if feeder < feeders else value
+                copies[value] = copied(fed, value.scope, name)
         for item in (item for item in partition.scopes if _array_of(item) == array):
             taken = (
                 value
@@ -52,7 +53,3 @@ def _array_of(item: Item) -> str | None:
     return (
         item.array if isinstance(item, Put) else item.detail if isinstance(item, Value) and item.op == "load" else None
     )
-
-
-def _copy(value: Value, relay: str) -> Value:
-    return Value("copy", (value,), value.kind, value.span, value.scope, relay, value.carries)

@@ -8,7 +8,7 @@ from meshloom.design.cells import View
 from meshloom.design.design import Buffer
 from meshloom.design.program import Signal, Wait
 from meshloom.errors import Refused
-from meshloom.ir.layout import Layout, dense, strided
+from meshloom.ir.layout import Layout, dense, row_major, strided
 from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.lowering import dependence
 from meshloom.mapping.rdu.cells import tiling
@@ -179,7 +179,7 @@ class Stream:
         )
         instance.handshakes.add(channel, False, self.storage.per_tile)
         storing.add(channel, True, self.storage.per_tile)
-        strides = tuple(prod(self.array.shape[axis + 1 :]) for axis in range(len(written)))
+        strides = row_major(self.array.shape)
         layout = strided(self.array.name, tuple(axis.size for axis in written), strides)
         offset = sum(axis.low * stride for axis, stride in zip(written, strides, strict=True))
         window = self._window("out", Layout(layout.tensor, layout.axes, offset))

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from meshloom.cost.matmul.problem import Epilogue, MatmulProblem
 from meshloom.errors import Refused, exhausted
 from meshloom.ir.layout import Layout
@@ -11,6 +9,7 @@ from meshloom.ir.precision import AccPolicy
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.capacity import check_capabilities, check_dram, check_spread
 from meshloom.mapping.rdu.group import Group
+from meshloom.mapping.rdu.home_sites import in_its_tier
 from meshloom.mapping.rdu.stream_cells import CellChain
 from meshloom.mapping.rdu.terms import MatrixTerm, upstream
 from meshloom.target.capability import Capability, for_operation
@@ -56,7 +55,7 @@ def task_of(group: Group, target: Rdu, options: Options) -> MatmulTask:
     problem = MatmulProblem(
         group.name,
         windows,
-        [replace(each, tier=options.tier.get(each.name, target.tiers[0])) for each in group.tensors],
+        [in_its_tier(each, target, options) for each in group.tensors],
         accumulator,
         Epilogue(tuple(results), len(chain.cells), len(chain.runs), chain.depth, chain.interval, chain.width),
         target,

@@ -17,7 +17,7 @@ from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options
 from meshloom.mapping.rdu.capacity import check_dram, free_sites
 from meshloom.mapping.rdu.group import group_of
-from meshloom.mapping.rdu.home_sites import with_sites
+from meshloom.mapping.rdu.home_sites import in_its_tier, with_sites
 from meshloom.mapping.rdu.layout import lay_out
 from meshloom.mapping.rdu.rowwise.build import RowBuilder
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
@@ -54,7 +54,7 @@ def _variants(graph: Graph, target: Rdu, options: Options) -> tuple[tuple[Tensor
     steps = steps_of(graph, target)
     if pinned := [name for name in _PINS if getattr(options, name)]:
         raise steps.refusal(f"{flag_of(pinned[0])} is for one product or one loop")
-    tensors = tuple(replace(each, tier=options.tier.get(each.name, target.tiers[0])) for each in steps.group.tensors)
+    tensors = tuple(in_its_tier(each, target, options) for each in steps.group.tensors)
     check_dram(graph.name, tensors, target)
     sites = with_sites(options, tensors, target).sites
     homes = {each.name: len(sites[each.name]) for each in tensors if each.tier == "sram"}

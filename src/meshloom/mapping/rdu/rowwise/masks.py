@@ -4,8 +4,8 @@ import math
 from bisect import bisect_left
 from functools import cache
 
-from meshloom.analysis.intervals import ANY, Interval, of_operation
-from meshloom.analysis.masks import HIDING
+from meshloom.analysis.intervals import ANY, Interval, of_operation, of_order
+from meshloom.analysis.masks import HIDING, ZERO, of_float_operation
 from meshloom.design.cells import Immediate
 from meshloom.ir.addresses import addresses
 from meshloom.ir.formats import Array
@@ -89,26 +89,14 @@ def _tables(layout: Layout) -> list[Array]:
 
 
 def _bounds(op: str, args: list[Interval]) -> Interval:
-    """A float that is not known is taken to be finite."""
-    never, zero = (-math.inf, -math.inf), (0, 0)
+    """Follows a mask's conditions, to the side of a select that they choose."""
     match op, args:
         case "select" | "fselect", [test, chosen, other]:
-            return other if test == zero else chosen if test[0] > 0 else ANY
-        case "add" | "sub", _:
+            return other if test == ZERO else chosen if test[0] > 0 else ANY
+        case "add" | "sub" | "and", _:
             return of_operation(op, args)
-        case "le" | "lt", [a, b]:
-            strict = op == "lt"
-            return int(a[1] + strict <= b[0]), int(a[0] + strict <= b[1])
-        case "and" | "fmul", [a, b] if zero in (a, b) and never not in (a, b):
-            return zero
-        case "fdiv", [a, _] if a == zero:
-            return zero
-        case "fadd", [a, b] if never in (a, b) and (math.inf, math.inf) not in (a, b):
-            return never
-        case "fsub", [a, b] if a == never != b:
-            return never
-        case "exp", [a] if a == never:
-            return zero
-        case "fne", [a, b] if a == b == zero:
-            return zero
-    return ANY
+        case "le" | "lt", _:
+            return of_order(op, of_operation("sub", args))
+        case "fne", [a, b] if a == b == ZERO:
+            return ZERO
+    return of_float_operation(op, args)
