@@ -73,6 +73,11 @@ def inner_axis(layout: Layout, extent: Sequence[int]) -> int:
     return min(gaps, key=gaps.__getitem__, default=len(extent) - 1)
 
 
+def matrix_inner_axis(layout: Layout) -> int:
+    """The same for one matrix of a layout [batch, rows, columns]: 1 or 2."""
+    return inner_axis(layout, (1, *layout.shape[1:]))
+
+
 def bursts(layout: Layout, origins: Sequence[Array], extent: Sequence[int], words: int) -> int:
     """The aligned bursts of `words` elements that fetch a box at every combination of the axes' origins.
 

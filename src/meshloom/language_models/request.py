@@ -8,6 +8,14 @@ from meshloom.errors import BadInput, Refused, suggest
 from meshloom.frontend.llm.architecture import Architecture
 from meshloom.frontend.llm.blocks import ModelFormats
 from meshloom.frontend.llm.padding import evened
+from meshloom.frontend.llm.weight_shapes import (
+    SHARDED,
+    WeightShapes,
+    attention_shapes,
+    head_shapes,
+    network_shapes,
+    table_shapes,
+)
 from meshloom.ir.precision import Precision, precision_named
 from meshloom.ir.rounding import ceil_div
 from meshloom.report.words import size
@@ -50,25 +58,18 @@ class ModelRequest:
 
     def weight_bytes(self, chips: int = 1, pipeline: int = 1, experts: int | None = None) -> int:
         """On the fullest of `chips` x `pipeline` chips. With `experts`, only what a step reads, if so many work."""
-        model, formats, sizes = self.model, self.formats, evened(self.model, chips)
-        hidden, wide, heads = model.hidden, sizes.intermediate, sizes.kv_heads * model.head_width
+        model, sizes = self.model, evened(self.model, chips)
+
+        def held(shapes: WeightShapes) -> float:
+            own = {name: prod(shape) * self.formats.of(name).bytes for name, shape in shapes.items()}
+            return sum(own.pop(name, 0) for name in SHARDED) / chips + sum(own.values())
+
         networks = max(1, model.experts if experts is None else experts)
-        shared = {
-            "qkv": (hidden, heads, sizes.group + 2),
-            "out": (hidden, heads, sizes.group),
-            "up": (hidden, wide, 1 + model.gated, networks),
-            "down": (hidden, wide, networks),
-            "router": (hidden, model.experts),
-            "bias": (model.qkv_bias * heads * (sizes.group + 2) + model.mlp_bias * (1 + model.gated) * wide,),
-        }
-        norms = 2 * (1 + model.layer_norm) * hidden + 2 * model.head_norm * model.head_width
-        vectors = norms + (model.out_bias + model.mlp_bias) * hidden
-        layer = sum(prod(shape) * formats.of(name).bytes for name, shape in shared.items()) / chips
-        layer += vectors * formats.activations.bytes
-        head, table = (sizes.vocabulary * hidden * formats.of(name).bytes / chips for name in ("head", "table"))
-        head += (1 + model.layer_norm) * hidden * formats.activations.bytes
-        is_one_table = model.tied and chips == pipeline == 1
-        table = table * (not is_one_table) + (not model.rotary) * model.positions * hidden * formats.activations.bytes
+        layer = held(attention_shapes(model, sizes)) + networks * held(network_shapes(model, sizes))
+        tables = table_shapes(model, sizes)
+        if model.tied and chips == pipeline == 1:
+            del tables["table"]
+        head, table = held(head_shapes(model, sizes)), held(tables)
         ends = head if experts is not None else head + table if pipeline == 1 else max(head, table)
         return ceil(ceil_div(model.layers, pipeline) * layer + ends)
 

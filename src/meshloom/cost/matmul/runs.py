@@ -5,7 +5,7 @@ from math import gcd
 import numpy as np
 
 from meshloom.cost.matmul.problem import Many, MatmulProblem
-from meshloom.ir.addresses import inner_axis, is_plain, stretch
+from meshloom.ir.addresses import is_plain, matrix_inner_axis, stretch
 from meshloom.ir.rounding import ceil_div
 
 
@@ -25,7 +25,7 @@ class Runs:
         self, problem: MatmulProblem, name: str, rows: Many, columns: Many, tile: tuple[Many, Many] | None = None
     ) -> None:
         layout, words = problem.windows[name], problem.burst_words(name)
-        self._shape, self._inner = layout.shape, inner_axis(layout, (1, *layout.shape[1:]))
+        self._shape, self._inner = layout.shape, matrix_inner_axis(layout)
         strides, steady = zip(*map(stretch, layout.axes), strict=True)
         size, stride, across = self._shape[self._inner], strides[self._inner], strides[3 - self._inner]
         self._run, height = (rows, columns) if self._inner == 1 else (columns, rows)

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from meshloom.frontend.graph_builder import GraphBuilder, scalar
 from meshloom.frontend.llm.architecture import Activation, Architecture
 from meshloom.frontend.llm.padding import evened
+from meshloom.frontend.llm.weight_shapes import weight_shapes
 from meshloom.ir import views
 from meshloom.ir.function import Expr, Scalar, Var
 from meshloom.ir.graph import Graph
@@ -70,13 +71,14 @@ class BlockBuilder:
 
     def __init__(self, model: Architecture, formats: ModelFormats, chips: int, sequences: int, tokens: int) -> None:
         self.model, self.formats, self.chips, self.sizes = model, formats, chips, evened(model, chips)
+        self.shapes = weight_shapes(model, self.sizes)
         self.sequences, self.tokens, self.rows = sequences, tokens, sequences * tokens
         self.builder, self.weights, self.scalars = GraphBuilder(), set[str](), list[Scalar]()
 
     def embedding(self) -> ModelBlock:
         model, builder = self.model, self._operator("embedding", "Gather")
         ids = self._input("ids", (self.sequences, self.tokens), Precision.Int32)
-        x = builder.gather(self._weight("table", self.sizes.vocabulary, model.hidden), ids, 0)
+        x = builder.gather(self._weight("table"), ids, 0)
         if not model.rotary:
             x = builder.apply("fadd", x, self._input("places", (self.tokens, model.hidden)))
         return self._hand_on("embedding", self._on_every_chip(x, "x"))
@@ -86,7 +88,7 @@ class BlockBuilder:
         model, sizes, builder = self.model, self.sizes, self.builder
         x = self._input("normed", (self.rows, model.hidden))
         box = self.sequences, self.tokens, sizes.kv_heads, sizes.group + 2, model.head_width
-        heads = builder.reshape(self._linear(x, "qkv", math.prod(box[2:]), model.qkv_bias), box)
+        heads = builder.reshape(self._linear(x, "qkv"), box)
         cuts = range(sizes.group), range(sizes.group, sizes.group + 1), range(sizes.group + 1, sizes.group + 2)
         q, k, v = (_sliced(heads, 3, cut) for cut in cuts)
         if model.head_norm:
@@ -112,7 +114,7 @@ class BlockBuilder:
         shares = builder.apply("fmul", powers, builder.apply("fdiv", 1.0, builder.reduce("fadd", powers, [3])))
         mixed = builder.product(views.grouped(shares, [0], [1, 2], [3]), views.grouped(v, [2, 0], [1], [3]))
         mixed = builder.reshape(mixed, (sizes.kv_heads, sequences, sizes.group, tokens, width))
-        change = self._linear(views.grouped(mixed, [1, 3], [0, 2, 4]), "out", model.hidden, model.out_bias)
+        change = self._linear(views.grouped(mixed, [1, 3], [0, 2, 4]), "out")
         x = builder.apply("fadd", change, self._input("x", (self.rows, model.hidden)))
         normed = self._norm(x, "mlp_norm")
         if model.experts:
@@ -142,7 +144,7 @@ class BlockBuilder:
     def head(self) -> ModelBlock:
         """The logits of each sequence's last token."""
         x = self._input("normed", (self.sequences, self.model.hidden))
-        table = views.transposed(self._weight("head", self.sizes.vocabulary, self.model.hidden), (1, 0))
+        table = views.transposed(self._weight("head"), (1, 0))
         return self._finish("head", logits=self._operator("head", "MatMul").product(_stacked(x), _stacked(table)))
 
     def _hand_on(self, name: str, x: Layout) -> ModelBlock:
@@ -177,16 +179,16 @@ class BlockBuilder:
         return builder.map(rotated, halves, _sliced(halves, 4, range(1, -1, -1)), *tables)
 
     def _feed_forward(self, x: Layout) -> Layout:
-        model, wide = self.model, self.sizes.intermediate
-        inner = self._linear(x, "gate" if model.gated else "up", wide, model.mlp_bias)
+        model = self.model
+        inner = self._linear(x, "gate" if model.gated else "up")
         inner = self.builder.map(_ACTIVATIONS[model.activation], inner)
         if model.gated:
-            inner = self.builder.apply("fmul", self._linear(x, "up", wide, model.mlp_bias), inner)
-        return self._linear(inner, "down", model.hidden, model.mlp_bias)
+            inner = self.builder.apply("fmul", self._linear(x, "up"), inner)
+        return self._linear(inner, "down")
 
     def _gates(self, x: Layout) -> Layout:
         """Each token's softmax over the experts that score highest, and -1 for the others."""
-        scores, builder = self._linear(x, "router", self.model.experts, biased=False), self._operator("router", "TopK")
+        scores, builder = self._linear(x, "router"), self._operator("router", "TopK")
         own, other = views.grouped(scores, [0], [1], []), views.grouped(scores, [0], [], [1])
 
         def beaten(own: Expr, other: Expr, first: Expr, second: Expr) -> Expr:
@@ -212,13 +214,16 @@ class BlockBuilder:
             return scalar("fdiv", 1.0, scalar("sqrt", scalar("fadd", scalar("fmul", total, 1 / width), model.epsilon)))
 
         scale = builder.map(inverse_root, builder.reduce("fadd", builder.apply("fmul", x, x), [last]))
-        x = builder.apply("fmul", builder.apply("fmul", x, scale), self._weight(name, width))
-        return builder.apply("fadd", x, self._weight(f"{name}_bias", width)) if model.layer_norm else x
+        x = builder.apply("fmul", builder.apply("fmul", x, scale), self._weight(name))
+        return self._biased(x, name)
 
-    def _linear(self, x: Layout, name: str, width: int, biased: bool) -> Layout:
+    def _linear(self, x: Layout, name: str) -> Layout:
         builder = self._operator(name, "MatMul")
-        y = views.grouped(builder.product(_stacked(x), _stacked(self._weight(name, x.shape[1], width))), [1], [2])
-        return builder.apply("fadd", y, self._weight(f"{name}_bias", width)) if biased else y
+        y = views.grouped(builder.product(_stacked(x), _stacked(self._weight(name))), [1], [2])
+        return self._biased(y, name)
+
+    def _biased(self, x: Layout, name: str) -> Layout:
+        return self.builder.apply("fadd", x, self._weight(bias)) if (bias := f"{name}_bias") in self.shapes else x
 
     def _on_every_chip(self, value: Layout, name: str) -> Layout:
         """A tensor that is updated in place is never sharded."""
@@ -228,9 +233,9 @@ class BlockBuilder:
         self.builder.tensors[name] = replace(self.builder.tensors[name], role="inout")
         return place
 
-    def _weight(self, name: str, *shape: int) -> Layout:
+    def _weight(self, name: str) -> Layout:
         self.weights.add(name)
-        return self._input(name, shape, self.formats.of(name))
+        return self._input(name, self.shapes[name], self.formats.of(name))
 
     def _input(self, name: str, shape: tuple[int, ...], precision: Precision | None = None) -> Layout:
         self.builder.tensors[name] = Tensor(name, precision or self.formats.activations, shape, "input")

@@ -10,8 +10,9 @@ from safetensors import SafetensorError, safe_open
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.llm.architecture import Architecture
-from meshloom.frontend.llm.padding import Evened
+from meshloom.frontend.llm.padding import Evened, evened
 from meshloom.frontend.llm.rotary import head_order
+from meshloom.frontend.llm.weight_shapes import weight_shapes
 from meshloom.ir.formats import Array
 
 _USUAL = {
@@ -43,11 +44,11 @@ _NAMES = {
 
 
 class Checkpoint:
-    """`weight` gives a graph's tensor by its name. A matrix is [inputs, outputs], but the tables have a row a token."""
+    """`weight` gives a graph's tensor by its name. `sizes` are those that it is padded to."""
 
     def __init__(self, folder: Path, model: Architecture, sizes: Evened) -> None:
         self.model, self.sizes, self.span = model, sizes, Span(str(folder))
-        self.weight = cache(self._weight)
+        self.weight, self._shapes = cache(self._weight), weight_shapes(model, evened(model, 1))
         self._names = _NAMES.get(model.family, _USUAL) | {"head": "lm_head"}
         self._stored = {}
         for path in sorted(folder.glob("*.safetensors")) if folder.is_dir() else ():
@@ -62,34 +63,32 @@ class Checkpoint:
 
     def _weight(self, name: str, *place: int) -> Array:
         """`place` is the layer, and then the expert."""
-        model, sizes = self.model, self.sizes
+        model, sizes, shape = self.model, self.sizes, self._shapes[name]
         role, kind = name.removesuffix("_bias"), "bias" if name.endswith("_bias") else "weight"
-        hidden = (model.hidden,) if kind == "weight" else ()
-        wide = model.intermediate
         if role in ("table", "head"):
-            table = self._read("table" if model.tied else role, kind, (), (model.vocabulary, model.hidden))
+            table = self._read("table" if model.tied else role, kind, (), shape)
             return _padded(table, 0, sizes.vocabulary)
         if role == "places":
-            return self._read(role, kind, (), (model.positions, model.hidden))
+            return self._read(role, kind, (), shape)
         if role == "next_norm":
             layer = place[0] + 1 if place else 0
             role, place = "norm" if layer < model.layers else "final_norm", (layer,)
         if role.endswith("norm"):
             is_head = role in ("q_norm", "k_norm")
-            gains = self._read(role, kind, place, (model.head_width if is_head else model.hidden,))
+            gains = self._read(role, kind, place, shape)
             return gains[head_order(model)] if is_head else gains
         if role == "qkv":
             return self._projections(kind, place)
         if role in ("gate", "up"):
             if model.family != "phi3":
-                return _padded(self._matrix(role, kind, place, (*hidden, wide)), -1, sizes.intermediate)
-            both = np.split(self._matrix("gate_up", kind, place, (*hidden, 2 * wide)), 2, -1)
+                return _padded(self._matrix(role, kind, place, shape), -1, sizes.intermediate)
+            both = np.split(self._matrix("gate_up", kind, place, (*shape[:-1], 2 * shape[-1])), 2, -1)
             return _padded(both[role == "up"], -1, sizes.intermediate)
         if kind == "bias" or role == "router":
-            return self._matrix(role, kind, place, (*hidden, model.experts if role == "router" else model.hidden))
+            return self._matrix(role, kind, place, shape)
         if role == "down":
-            return _padded(self._matrix(role, kind, place, (wide, *hidden)), 0, sizes.intermediate)
-        rows = self._matrix(role, kind, place, (model.heads * model.head_width, *hidden)).T
+            return _padded(self._matrix(role, kind, place, shape), 0, sizes.intermediate)
+        rows = self._matrix(role, kind, place, shape).T
         return np.ascontiguousarray(self._by_head(rows, model.group, sizes.group).reshape(model.hidden, -1).T)
 
     def _projections(self, kind: str, place: tuple[int, ...]) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 
 from meshloom.analysis.symbols import PIECEWISE, Symbols, TermDefinition
 from meshloom.ir.affine import Affine, combine, single
-from meshloom.mapping.lowering.nest import NestLoop, Value, depth, upstream
+from meshloom.mapping.lowering.nest import NestLoop, Value, around, depth, upstream
 
 Form = Affine[Value]
 """A term is a loop's index, or any value that is not affine."""
@@ -17,6 +17,11 @@ _LARGEST = 2**40
 def on_indexes(form: Form) -> bool:
     """Whether a form depends on nothing but loop indexes."""
     return all(term.op == "index" for term in form.unknowns)
+
+
+def is_data_in(term: Value, loop: NestLoop) -> bool:
+    """Whether a term changes inside the loop, and is no index."""
+    return term.op != "index" and loop in around(term.scope)
 
 
 class Forms(Symbols[Value]):

@@ -63,7 +63,7 @@ class Assertion:
 
 @dataclass(eq=False, repr=False)
 class NestCarry:
-    """`value` is `init` on a loop's first trip and then the last `next`; `final` is what it is after the loop.
+    """`value` is `init` in a loop's first iteration and then the last `next`; `final` is what it is after the loop.
 
     One that `spreads` may be kept apart for each lane and instance, and merged afterwards.
     """
@@ -94,6 +94,11 @@ class NestLoop:
     body: list["Item"] = field(default_factory=list)
     index: Value = field(init=False)
 
+    @property
+    def recurring(self) -> list[Value]:
+        """What starts its carries, moves them on, and decides whether it goes on."""
+        return [*(value for each in self.carries for value in (each.init, each.next)), *filter(None, [self.again])]
+
 
 Item = Value | Put | Assertion | NestLoop
 
@@ -106,6 +111,11 @@ class Nest:
     body: list[Item]
     outputs: dict[str, Value]
     fixed: dict[str, int]
+
+    @property
+    def tops(self) -> list[NestLoop]:
+        """The outermost loops."""
+        return [item for item in self.body if isinstance(item, NestLoop)]
 
 
 def is_access(item: Item) -> TypeGuard[Value | Put]:

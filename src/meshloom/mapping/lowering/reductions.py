@@ -1,12 +1,15 @@
 """Finds the carries that need not be serial, and rewrites them so that lanes and instances can each keep their own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from meshloom.errors import Span
 from meshloom.ir.ops import IDENTITIES, for_kind, identity
-from meshloom.mapping.lowering.nest import NestCarry, NestLoop, Value, inputs, upstream, walk
+from meshloom.mapping.lowering.nest import NestCarry, NestLoop, Value, inputs, loops, upstream, walk
 from meshloom.mapping.lowering.values import Values
+
+T = TypeVar("T")
 
 _INVERSE = {"sub": "add", "wsub": "wadd", "fsub": "fadd"}
 _ORDERS = {"lt": "", "le": "", "flt": "py", "fle": "py"}
@@ -53,8 +56,7 @@ def results(loop: NestLoop, values: Values, spread: Spread | None) -> dict[str, 
 
 def _note_dependences(loop: NestLoop) -> None:
     """A final depends on whatever outer carries reach the loop's own."""
-    read = [*inputs(loop), *(value for carry in loop.carries for value in (carry.init, carry.next))]
-    read += [loop.again] if loop.again else []
+    read = [*inputs(loop), *loop.recurring]
     outer = frozenset().union(*(value.carries for value in read)).difference(loop.carries)
     for carry in loop.carries:
         carry.final.carries = outer
@@ -62,8 +64,8 @@ def _note_dependences(loop: NestLoop) -> None:
 
 @dataclass(frozen=True)
 class _ConditionalCarries:
-    """Carries that take these values on one `condition`. The trip with the `best` ("min" or "max") `key` wins, or
-    else the last."""
+    """Carries that take these values on one `condition`. The iteration with the `best` ("min" or "max") `key` wins,
+    or else the last."""
 
     carries: dict[NestCarry, Value]
     condition: Value
@@ -76,10 +78,7 @@ class _Rewriter:
         self.loop, self.values, self.spread = loop, values, spread
         self.lanes = spread.lanes.get(loop.number, 1)
         read = [value for item in walk(loop.body) for value in inputs(item)]
-        for inner in walk(loop.body):
-            if isinstance(inner, NestLoop):
-                read += [value for carry in inner.carries for value in (carry.init, carry.next)]
-                read += [inner.again] if inner.again else []
+        read += [value for inner in loops(loop.body) for value in inner.recurring]
         self.observed = frozenset().union(*(value.carries for value in read))
 
     def _private(self, carries: list[NestCarry]) -> bool:
@@ -168,13 +167,11 @@ class _Rewriter:
     def merged(self, carry: NestCarry, op: str, init: Value) -> Value:
         span = carry.next.span
         level = self.instances(self._fold(op, (carry.final,), span))
-        while len(level) > 1:
-            pairs = [tuple(level[at : at + 2]) for at in range(0, len(level), 2)]
-            level = [self.values.apply(op, pair, span) if len(pair) == 2 else pair[0] for pair in pairs]
-        return level[0] if init is self._identity(op) else self.values.apply(op, (init, level[0]), span)
+        total = _by_pairs(level, lambda *pair: self.values.apply(op, pair, span))
+        return total if init is self._identity(op) else self.values.apply(op, (init, total), span)
 
     def winners(self, group: _ConditionalCarries) -> dict[str, Value]:
-        """A group's variables from the lane, and then the instance, whose trip wins."""
+        """A group's variables from the lane, and then the instance, whose iteration wins."""
         values, span = self.values, next(iter(group.carries)).value.span
         for carry, taken in group.carries.items():
             carry.next = values.select(group.condition, taken, carry.value, carry.next.span)
@@ -195,10 +192,8 @@ class _Rewriter:
             kept = {carry: self._fold("pick", (flag, carry.final), span) for carry in kept}
         columns = [self.instances(value) for value in (*kept.values(), when)]
         level = [dict(zip([*kept, stamp], row, strict=True)) for row in zip(*columns, strict=True)]
-        while len(level) > 1:
-            pairs = [level[at : at + 2] for at in range(0, len(level), 2)]
-            level = [self._better(group, stamp, pair, span) if len(pair) == 2 else pair[0] for pair in pairs]
-        return {carry.variable: level[0][carry] for carry in kept}
+        winning = _by_pairs(level, lambda first, second: self._better(group, stamp, [first, second], span))
+        return {carry.variable: winning[carry] for carry in kept}
 
     def _stamp(self, group: _ConditionalCarries, span: Span) -> NestCarry:
         never = self.values.const(self.values.forms.of(self.loop.bounds[0]).const - 1)
@@ -222,6 +217,14 @@ class _Rewriter:
         else:
             takes = apply("lt", (first[stamp], second[stamp]), span)
         return {carry: self.values.select(takes, second[carry], first[carry], span) for carry in first}
+
+
+def _by_pairs(level: list[T], combine: Callable[[T, T], T]) -> T:
+    """Combines neighbours, in a tree."""
+    while len(level) > 1:
+        pairs = (level[at : at + 2] for at in range(0, len(level), 2))
+        level = [combine(*pair) if len(pair) == 2 else pair[0] for pair in pairs]
+    return level[0]
 
 
 def update_of(carry: NestCarry, values: Values, width: int) -> tuple[str, Value] | None:

@@ -7,7 +7,7 @@ from math import ceil, gcd
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import by_identity
 from meshloom.mapping.lowering.dependence import NestAccess
-from meshloom.mapping.lowering.nest import around
+from meshloom.mapping.lowering.linear import is_data_in
 from meshloom.mapping.rdu.cells.partition import Partition
 
 _SKEWS = (1, 0, 2, 3)
@@ -22,9 +22,7 @@ def lane_strides(access: NestAccess, partition: Partition) -> list[int | None]:
     loop = partition.laned(access.item.scope)
     if loop is None:
         return [0] * len(access.index)
-    gathers = (
-        any(term.op != "index" and loop in around(term.scope) for term in form.unknowns) for form in access.index
-    )
+    gathers = (any(is_data_in(term, loop) for term in form.unknowns) for form in access.index)
     return [
         None if data else form.coefficient(loop.index) * loop.step
         for form, data in zip(access.index, gathers, strict=True)

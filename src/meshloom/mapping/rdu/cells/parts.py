@@ -8,7 +8,7 @@ from meshloom.errors import BadInput, Refused
 from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, accesses, carry_hindrance
 from meshloom.mapping.lowering.linear import on_indexes
 from meshloom.mapping.lowering.lower import Env
-from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestLoop, Value
+from meshloom.mapping.lowering.nest import Assertion, Item, Nest, Value
 from meshloom.mapping.lowering.reductions import Spread
 from meshloom.mapping.rdu.cells import lower_bounds, relays
 from meshloom.mapping.rdu.cells.datapath import walk_steps
@@ -64,7 +64,7 @@ class PartCells:
             name: copied(value, None) if value.op in EVERYWHERE or value.op == "instance" else value
             for name, value in self.nest.outputs.items()
         }
-        self.tops = [item for item in self.nest.body if isinstance(item, NestLoop) and item.number in tops]
+        self.tops = [loop for loop in nest.tops if loop.number in tops]
         self.join: Partition | None = None
         self.partition = self._spread() if self.tops else self._partitioned(self.nest.body, list(self.outputs.values()))
         self.found = list(accesses(walk_steps(self.partition), problem.forms))

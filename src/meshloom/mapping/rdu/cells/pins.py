@@ -4,7 +4,7 @@ from math import prod
 
 from meshloom.errors import Refused, exhausted
 from meshloom.mapping.lowering.dependence import hindrance
-from meshloom.mapping.lowering.linear import Forms
+from meshloom.mapping.lowering.linear import Forms, is_data_in
 from meshloom.mapping.lowering.nest import Nest, NestLoop, around, depth, loops
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 
@@ -16,7 +16,7 @@ class Pins:
     def __init__(self, problem: CellsProblem, nest: Nest) -> None:
         by_span = {hint.span: hint for hint in problem.function.hints}
         self._hints = {loop: by_span[loop.span] for loop in loops(nest.body) if loop.span in by_span}
-        self._problem, self._tops = problem, [item for item in nest.body if isinstance(item, NestLoop)]
+        self._problem, self._tops = problem, nest.tops
         self.lanes = {loop: hint.lanes for loop, hint in self._hints.items() if hint.lanes}
         self._shared = [loop for loop, hint in self._hints.items() if hint.instances]
         counts = {depth(loop): self._hints[loop].instances for loop in self._shared}
@@ -48,7 +48,7 @@ def lane_obstacle(loop: NestLoop, forms: Forms) -> str:
         return f"{why} keeps its iterations in order"
     for inner in loops(loop.body):
         terms = [term for bound in inner.bounds for term in forms.of(bound).unknowns]
-        uneven = any(term is loop.index or (term.op != "index" and loop in around(term.scope)) for term in terms)
+        uneven = any(term is loop.index or is_data_in(term, loop) for term in terms)
         if uneven or not inner.bounds or loop in around(inner.guard.scope):
             return f"the loop on line {inner.span.line} would run differently on each lane"
     return ""

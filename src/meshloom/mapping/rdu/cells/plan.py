@@ -64,6 +64,10 @@ class Plan:
     def is_buffered(self) -> bool:
         return all(each.box for each in self.storages)
 
+    @property
+    def most_copies(self) -> int:
+        return max((len(each.copies) for each in self.storages), default=1)
+
     def _levels(self) -> list[tiling.Level]:
         """None for a loop without arrays, whose chunks the counters deal out at run time."""
         if not self.tops or (not self.found and len(self.tops) == len(self.choice.tile) == 1):
@@ -100,7 +104,7 @@ class Plan:
                 access, array.shape, [each._replace(size=1) for each in self.levels], self.problem.forms
             )
             if self.rules.holds(array, smallest) and not self.rules.holds(array, box):
-                size = int(tiling.words(box) * array.precision.bytes) * (1 + any(map(any, tiling.motions(box))))
+                size = int(tiling.words(box) * array.precision.bytes) * (1 + tiling.moves(box))
                 raise exhausted(f"the tile of {array.name}", "PMU bytes", size, self.problem.target.pmu.bytes)
 
     def _ways(self) -> list[int]:

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from itertools import accumulate
 from math import ceil, inf, prod
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import structs
@@ -49,6 +50,9 @@ class Candidate(NamedTuple):
         return self.model.cycles * (1 + UNIT_COST * len(self.model.phase.units) + risk)
 
 
+_COST = attrgetter("cost")
+
+
 class Ranking(NamedTuple):
     """Of a search's best candidate."""
 
@@ -70,7 +74,7 @@ class PlanSearch:
         for loop in loops(self.nest.body):
             if (values := self.forms.values(loop)) and abs(values.stop - values.start) >= 2**63:
                 raise BadInput("the range of this loop does not fit 64 bits", loop.span)
-        self.tops = [item for item in self.nest.body if isinstance(item, NestLoop)]
+        self.tops = self.nest.tops
         steps = Ordered(self.nest.body, self.nest.outputs.values(), self.forms, fuse=False).steps
         self.found = [access for items in steps.values() for access in accesses(items, self.forms)]
         self.chain = tiling.chain(self.tops, self.forms) if self.found else []
@@ -99,7 +103,7 @@ class PlanSearch:
                 self._run()
                 self._known[key] = self._ranking()
             return self._known[key]
-        if (best := min(self.candidates, key=lambda candidate: candidate.cost, default=None)) is None:
+        if (best := min(self.candidates, key=_COST, default=None)) is None:
             return Ranking(inf, is_slow=False)
         return Ranking(best.cost, best.model.cycles > max(SHORT_PHASE, NEAR_ENOUGH * best.model.compulsory_cycles))
 
@@ -118,7 +122,7 @@ class PlanSearch:
         if not self._is_searched:
             self._run()
         while self.candidates:
-            best = min(self.candidates, key=lambda candidate: candidate.cost)
+            best = min(self.candidates, key=_COST)
             self.candidates.remove(best)
             choice = best.netlist.plan.choice
             try:
@@ -128,7 +132,7 @@ class PlanSearch:
                 narrowed = f"{len(best.model.phase.units)} units did not route ({'; '.join(failure.missing)})"
                 if choice.par > 1 and not self.pins.par:
                     self._try(self.sizes.widened(choice, choice.par * 3 // 4))
-                elif (copies := max((len(each.copies) for each in best.netlist.plan.storages), default=1)) > 1:
+                elif (copies := best.netlist.plan.most_copies) > 1:
                     self._try(replace(choice, copies=copies // 2))
                 continue
             self.candidates = [best]
@@ -182,11 +186,11 @@ class PlanSearch:
         shows, results may go straight out, and operands come straight in. So may results whose tile would be loaded
         first, only because guards leave holes in it."""
         if self.candidates:
-            plan = min(self.candidates, key=lambda candidate: candidate.cost).netlist.plan
+            plan = min(self.candidates, key=_COST).netlist.plan
             if holed := {each.array.name for each in plan.storages if each.fills_drain and not each.copies}:
                 self._try(replace(plan.choice, direct=plan.choice.direct | holed))
         for loading, risk in ((False, DIRECT_STORE_COST), (True, DIRECT_LOAD_COST)) if self.candidates else ():
-            netlist, model = min(self.candidates, key=lambda candidate: candidate.cost)
+            netlist, model = min(self.candidates, key=_COST)
             one_way = {
                 each.array.name
                 for each in netlist.plan.storages
@@ -214,7 +218,7 @@ class PlanSearch:
         if plan.hindrance:
             return any(map(carry_hindrance, self.tops))
         useful = ceil(model.busiest / max(model.dram_cycles, LEAST_BUSY) - 0.02)
-        wanted, copies = min(self._room(single), useful), max((len(each.copies) for each in plan.storages), default=1)
+        wanted, copies = min(self._room(single), useful), plan.most_copies
         fewer = ceil(copies / max(1, round(model.busiest / model.slowest.work.busy)))
         if wanted < useful and fewer < copies <= choice.copies == MAX_COPIES and not pinned:
             self._spread(replace(choice, copies=fewer))  # cells that wait for their streams may as well share banks
@@ -248,12 +252,12 @@ class PlanSearch:
         for count in range(len(large), 0, -1):
             if chained := self._fitted(replace(choice, chained=choice.chained.union(large[:count]))):
                 found.append(chained)
-        best = min(found, key=lambda candidate: candidate.cost)
+        best = min(found, key=_COST)
         shared = (loads for each in best.netlist.plan.storages if each.coherent for loads in each.copies)
         if any(len({load.item.scope for load in loads}) < len(loads) for loads in shared):
             copied = replace(choice, chained=best.netlist.plan.choice.chained, copied_in_recurrences=True)
             found += filter(None, [self._fitted(copied)])
-        return min(found, key=lambda candidate: candidate.cost)
+        return min(found, key=_COST)
 
     def _fitted(self, choice: Choice) -> Candidate | None:
         if (key := repr(choice)) not in self._tried:

@@ -17,6 +17,7 @@ from meshloom.mapping.rdu.cells.tiling import (
     hull,
     is_dense,
     motions,
+    moves,
     words,
 )
 from meshloom.target.rdu import Rdu
@@ -44,7 +45,7 @@ class ArrayStorage:
 
     @property
     def per_tile(self) -> bool:
-        return any(any(extent.motion) for extent in self.box or ())
+        return moves(self.box or ())
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,9 @@ class Rules:
         return self.target.pmu.bytes // ceil(size * array.precision.bytes)
 
     def holds(self, array: ArrayVar, box: TileFootprint) -> bool:
-        moves = any(any(extent.motion) for extent in box)
         if array.name in self.direct or not all(array.shape):
             return False
-        return self.slots(array, words(box)) > moves or (array.name in self.chained and not moves)
+        return self.slots(array, words(box)) > moves(box) or (array.name in self.chained and not moves(box))
 
     def units(self, array: ArrayVar, size: int) -> int:
         """The length of the chain of memory units for one block of `size` elements."""
@@ -136,23 +136,25 @@ def _copies(loads: list[NestAccess], most: int) -> list[list[NestAccess]]:
 
 def _halo(array: ArrayVar, box: TileFootprint, rules: Rules) -> int:
     """The rows that one tile shares with the next, if a line buffer can keep them."""
-    if len(rules.levels) != 1 or len(box) < 2 or any(any(extent.motion) for extent in box[1:]):
+    if len(rules.levels) != 1 or len(box) < 2 or moves(box[1:]):
         return 0
     if not 0 < (rows := box[0].motion[0]) < box[0].size <= (1 + rules.halo_slots) * rows:
         return 0
     return (box[0].size - rows) * (rules.slots(array, rows * words(box[1:])) > ceil(box[0].size / rows))
 
 
+def _whole_box(own: list[NestAccess], array: ArrayVar, rules: Rules) -> TileFootprint:
+    """A box that holds the accesses of all tiles, and that no level moves."""
+    whole = hull([footprint(access, array.shape, [], rules.forms) for access in own])
+    return tuple(axis._replace(motion=(0,) * len(rules.levels)) for axis in whole)
+
+
 def _private_box(own: list[NestAccess], array: ArrayVar, rules: Rules) -> TileFootprint | None:
     """A box that holds a tile's accesses and meets no other tile's."""
     boxes = [footprint(access, array.shape, rules.levels, rules.forms) for access in own]
-    whole = hull([footprint(access, array.shape, [], rules.forms) for access in own])
     alike = (len({axis.motion for axis in axes}) == 1 for axes in zip(*boxes, strict=True))
-    still = (0,) * len(rules.levels)
-    box = tuple(
-        tile if same else axis._replace(motion=still)
-        for tile, axis, same in zip(hull(boxes), whole, alike, strict=True)
-    )
+    axes = zip(hull(boxes), _whole_box(own, array, rules), alike, strict=True)
+    box = tuple(tile if same else whole for tile, whole, same in axes)
     for at, level in enumerate(rules.levels):
         apart = any(abs(axis.motion[at]) >= axis.size and sum(map(bool, axis.motion)) == 1 for axis in box)
         if level.chunks > 1 and not apart:
@@ -165,10 +167,7 @@ def _written(own: list[NestAccess], array: ArrayVar, box: TileFootprint | None, 
     loads, stores = ([access for access in own if access.writes == side] for side in (False, True))
     window = hull([footprint(access, array.shape, [], forms) for access in stores])
     if box is None:
-        still = (0,) * len(rules.levels)
-        box = tuple(
-            axis._replace(motion=still) for axis in hull([footprint(each, array.shape, [], forms) for each in own])
-        )
+        box = _whole_box(own, array, rules)
     if not rules.holds(array, box):
         return ArrayStorage(array, None, [loads], stores)
 
@@ -212,7 +211,7 @@ def _may_see(load: NestAccess, store: NestAccess, order: list[NestAccess], forms
 def _only_sees(
     load: NestAccess, store: NestAccess, order: list[NestAccess], forms: Forms, shape: tuple[int, ...]
 ) -> bool:
-    """Whether the store has written whatever the load reads, in the same trip of the loops round both."""
+    """Whether the store has written whatever the load reads, in the same iteration of the loops round both."""
     common = [loop.index for loop in around(store.item.scope) if loop in around(load.item.scope)]
     for read, written, size in zip(load.index, store.index, shape, strict=True):
         rests = read.without(common), written.without(common)

@@ -37,9 +37,9 @@ class Extent(NamedTuple):
         return Extent(low, max(self.low + self.size, other.low + other.size) - low, self.motion)
 
     def origin(self, chunks: list[Affine], shift: int = 0) -> Affine:
-        moves = list(zip(self.motion, chunks, strict=True))
-        terms = [(counter, motion * each) for motion, chunk in moves for counter, each in chunk.terms if motion]
-        return Affine(self.low + shift + sum(motion * chunk.const for motion, chunk in moves), tuple(terms))
+        steps = list(zip(self.motion, chunks, strict=True))
+        terms = [(counter, motion * each) for motion, chunk in steps for counter, each in chunk.terms if motion]
+        return Affine(self.low + shift + sum(motion * chunk.const for motion, chunk in steps), tuple(terms))
 
 
 TileFootprint = tuple[Extent, ...]
@@ -75,6 +75,11 @@ def hull(footprints: list[TileFootprint]) -> TileFootprint:
 
 def motions(footprint: TileFootprint) -> tuple[tuple[int, ...], ...]:
     return tuple(extent.motion for extent in footprint)
+
+
+def moves(footprint: TileFootprint) -> bool:
+    """Whether it differs from tile to tile."""
+    return any(map(any, motions(footprint)))
 
 
 def footprint(access: NestAccess, shape: tuple[int, ...], levels: list[Level], forms: Forms) -> TileFootprint:

@@ -188,7 +188,7 @@ class RowBuilder:
         shape, slots = (step.depth, own.block(step.width)), plan.feed_slots(step)
         feeds = [
             self._buffer(f"{window}.{squad}.{stream}", plan.precision(step.b), shape, slots, own.lanes[:0:-1])
-            for stream in range(own.pcus * own.streams)
+            for stream in range(own.feeds)
         ]
         self._per_batch.update(feed.name for feed in feeds)
         share = ceil_div(len(feeds), plan.loaders[step])
@@ -225,7 +225,7 @@ class RowBuilder:
         multipliers = tuple(Multiplier(unit, (0,), tuple(range(1, 1 + own.streams))) for unit in chain(*pcus))
 
         def work(now: Counters) -> list[Op]:
-            depth, block = plan.depth(step, now.segment), own.streams * own.block(plan.width(step, now.segment))
+            depth, block = plan.depth(step, now.segment), own.columns(plan.width(step, now.segment))
             reads = [Access(self._rows(each, now, depth), pin) for each, pin in zip(rows, a_roots, strict=True)]
             reads += [Access(self._feed_box(step, each, now), pin) for each, pin in zip(feeds, b_roots, strict=True)]
             writes = tuple(Access(self._rows(buffer, now, block, at * block), pin) for buffer, at, pin in drains)
@@ -242,7 +242,7 @@ class RowBuilder:
         gather, groups = len(pcus), [outputs]
         if collectors := plan.collectors(step):
             gather, name = ceil_div(len(pcus), collectors), f"sums{self.phase.region}.{team[0]}.{team[1]}"
-            shape, slots = (plan.height, gather * own.streams * own.block(step.width)), plan.collector_slots(step)
+            shape, slots = (plan.height, gather * own.columns(step.width)), plan.collector_slots(step)
             groups = [
                 [self._buffer(f"{name}.{at}", plan.sums(step), shape, slots)] for at in range(0, len(pcus), gather)
             ]
@@ -262,7 +262,7 @@ class RowBuilder:
         lanes = self.steps.target.move_lanes(plan.sums(step))
 
         def work(now: Counters) -> list[Op]:
-            block, moves = own.streams * own.block(plan.width(step, now.segment)), list[Op]()
+            block, moves = own.columns(plan.width(step, now.segment)), list[Op]()
             for at, (collector, (root, pins)) in enumerate(zip(collectors, nets, strict=True)):
                 columns = min(gather, own.pcus - at * gather) * block
                 writes = tuple(
@@ -370,7 +370,7 @@ class RowBuilder:
             b_depth=plan.feed_slots(step)[0],
             c_depth=plan.slots(self.steps.outputs(step)[0])[0],
             a_share=ceil_div(plan.teams, plan.loaders.get(link, plan.teams)),
-            b_share=ceil_div(own.pcus * own.streams, plan.loaders[step]),
+            b_share=ceil_div(own.feeds, plan.loaders[step]),
             gather_rows=1,
             gather_cols=ceil_div(own.pcus, plan.collectors(step) or 1),
             funnels=int(plan.collectors(step) > 0),

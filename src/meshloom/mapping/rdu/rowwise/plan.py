@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from meshloom.cost.regions import block_cycles, sweep_cycles
-from meshloom.ir.addresses import inner_axis
+from meshloom.ir.addresses import matrix_inner_axis
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
@@ -21,9 +21,18 @@ class Multipliers(NamedTuple):
     streams: int
     pcus: int
 
+    @property
+    def feeds(self) -> int:
+        """The streams of the second factor, over all the units."""
+        return self.pcus * self.streams
+
     def block(self, width: int) -> int:
         """The columns of each stream."""
-        return ceil_div(width, self.pcus * self.streams)
+        return ceil_div(width, self.feeds)
+
+    def columns(self, width: int) -> int:
+        """Those of each unit."""
+        return self.streams * self.block(width)
 
     def cycles(self, height: int, width: int, depth: int, vector: int) -> int:
         return block_cycles((height, self.block(width), depth), self.lanes, self.streams, vector)
@@ -86,7 +95,7 @@ class RowPlan:
         if not isinstance(link.maker, RowProduct):
             return self.columns(link)
         own = self.multipliers[link.maker]
-        return own.block(link.maker.width) * own.pcus * own.streams
+        return own.block(link.maker.width) * own.feeds
 
     def slots(self, link: Link) -> tuple[int, int]:
         """A buffer's depth and its memory units. It has a slot for each level that it spans, and as many more as
@@ -113,12 +122,16 @@ class RowPlan:
     def collectors(self, step: RowProduct) -> int:
         """None where the buffers that take the results have an input for each multiplier."""
         count, ports = self.multipliers[step].pcus, self.steps.target.pmu.vector_in
-        chained = any(self.slots(link)[1] > 1 for link in self.steps.outputs(step))
+        chained = self._is_chained(step)
         return 0 if count + chained <= ports else ceil_div(count, ports - chained)
+
+    def _is_chained(self, step: RowProduct) -> bool:
+        """Whether a buffer that takes its results has several units, and so one input less."""
+        return any(self.slots(link)[1] > 1 for link in self.steps.outputs(step))
 
     def collector_slots(self, step: RowProduct) -> tuple[int, int]:
         own = self.multipliers[step]
-        columns = ceil_div(own.pcus, self.collectors(step)) * own.streams * own.block(step.width)
+        columns = ceil_div(own.pcus, self.collectors(step)) * own.columns(step.width)
         return self._fitted(self.height * columns * self.sums(step).bytes, 2, 3)
 
     def _fitted(self, size: float, least: int, most: int) -> tuple[int, int]:
@@ -142,7 +155,7 @@ class RowPlan:
 
     @cached_property
     def squad_pmus(self) -> int:
-        return sum(own.pcus * own.streams * self.feed_slots(step)[1] for step, own in self.multipliers.items())
+        return sum(own.feeds * self.feed_slots(step)[1] for step, own in self.multipliers.items())
 
     @property
     def has_ports(self) -> bool:
@@ -150,9 +163,8 @@ class RowPlan:
         ports = self.steps.target.pmu.vector_in
         for step, own in self.multipliers.items():
             if collectors := self.collectors(step):
-                chained = any(self.slots(link)[1] > 1 for link in self.steps.outputs(step))
                 each = ceil_div(own.pcus, collectors) + (self.collector_slots(step)[1] > 1)
-                if max(collectors + chained, each) > ports:
+                if max(collectors + self._is_chained(step), each) > ports:
                     return False
         return True
 
@@ -221,13 +233,13 @@ class RowPlan:
         return {key: ceil_div(self._streams(key), ceil_div(self._streams(key), count)) for key, count in counts.items()}
 
     def _streams(self, key: Link | RowProduct) -> int:
-        return self.multipliers[key].pcus * self.multipliers[key].streams if isinstance(key, RowProduct) else self.teams
+        return self.multipliers[key].feeds if isinstance(key, RowProduct) else self.teams
 
     def _most_loaders(self, key: Link | RowProduct) -> int:
         """A loader's box is at least a burst wide. A second loader of a home would wait for the first one's units."""
         if self.steps.tensor_of(key) in self.steps.homes:
             return 1
-        if isinstance(key, Link) or inner_axis(key.b, (1, *key.b.shape[1:])) == 1:
+        if isinstance(key, Link) or matrix_inner_axis(key.b) == 1:
             return self._streams(key)
         burst = self.steps.target.dram.burst_bytes / self.precision(key.b).bytes
         return max(1, min(self._streams(key), int(key.width // burst)))

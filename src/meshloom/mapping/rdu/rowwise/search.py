@@ -59,9 +59,9 @@ def _evened(plan: RowPlan) -> RowPlan:
     for step, own in plan.multipliers.items():
         if plan.loads[step][1] > plan.loaders[step] * plan.total(plan.tile_cycles[step]):
             options = (Multipliers(*kind, count) for kind in _kinds(plan.steps, step, plan.height) for count in COUNTS)
-            even = (each for each in options if each.pcus <= own.pcus and not step.width % (each.pcus * each.streams))
+            even = (each for each in options if each.pcus <= own.pcus and not step.width % (each.feeds))
             sizes = plan.height, step.width, step.depth, lanes(step.accumulator)
-            multipliers[step] = min((each.cycles(*sizes), each.pcus * each.streams, each) for each in even)[-1]
+            multipliers[step] = min((each.cycles(*sizes), each.feeds, each) for each in even)[-1]
     return replace(plan, multipliers=multipliers)
 
 
@@ -90,7 +90,7 @@ def _cost(plan: RowPlan, cycles: float, objective: Objective) -> float:
 
 
 def _weight(plan: RowPlan, teams: int) -> float:
-    streams = sum(each.pcus * each.streams for each in plan.multipliers.values())
+    streams = sum(each.feeds for each in plan.multipliers.values())
     return 1 + UNIT_WEIGHT * (plan.team_pcus + streams) * teams / (2 * plan.steps.target.pcus)
 
 

@@ -5,7 +5,7 @@ from math import ceil, prod
 from typing import NamedTuple
 
 from meshloom.cost.regions import RegionTime, crowding, makespan, through_buffer
-from meshloom.ir.addresses import inner_axis
+from meshloom.ir.addresses import matrix_inner_axis
 from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.rdu.rowwise.plan import RowPlan
 from meshloom.mapping.rdu.rowwise.steps import Link, RowProduct, RowStep
@@ -46,7 +46,7 @@ def _written(plan: RowPlan) -> float:
     total = 0.0
     for layout in (each for each in plan.steps.group.results if each.tensor not in plan.steps.homes):
         size = plan.precision(layout).bytes
-        if inner_axis(layout, (1, *layout.shape[1:])) == 1:
+        if matrix_inner_axis(layout) == 1:
             size = max(size, plan.steps.target.dram.burst_bytes / plan.height)
         total += prod(layout.shape) * size
     return total
@@ -63,9 +63,9 @@ def _load(plan: RowPlan, key: Link | RowProduct) -> _OperandLoad:
             key.user, False, loaders * (1 if plan.is_shared(key) else plan.squads), first / loaders, total / loaders
         )
     part = 1 / loaders
-    if inner_axis(key.b, (1, *key.b.shape[1:])) == 2:
+    if matrix_inner_axis(key.b) == 2:
         own, burst = plan.multipliers[key], plan.steps.target.dram.burst_bytes / plan.precision(key.b).bytes
-        columns = min(key.width, ceil_div(own.pcus * own.streams, loaders) * own.block(key.width))
+        columns = min(key.width, ceil_div(own.feeds, loaders) * own.block(key.width))
         part = (ceil(columns / burst) + (loaders > 1 and columns % burst > 0)) * burst / max(burst, key.width)
     return _OperandLoad(key, True, loaders * plan.squads, first * part, total * part)
 
