@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from meshloom import Gemm
-from meshloom.ir.gemm import Operand
+from meshloom.ir.gemm import StoredOperand
 from meshloom.ir.layout import Border, Digit, Layout
 
 KINDS = ("plain", "batch", "transposed", "epilogue", "convolution", "on chip", "pinned")
@@ -69,7 +69,7 @@ def _convolution(random):
     pixels = (Digit(out, stride * side, 0, stride), Digit(out, stride, 1, stride))
     layout = Layout("B", ((Digit(1, 0),), window, pixels), -pad * (side + 1), (Border(-pad, side),) * 2)
     label = f"conv:{filters}x{channels}x{side}x{side}, {taps}x{taps}/{stride}"
-    image = Operand((channels, side, side), layout)
+    image = StoredOperand((channels, side, side), layout)
     return Gemm(filters, out * out, channels * taps * taps, operands=(image,), label=label)
 
 

@@ -8,7 +8,7 @@ from support.cgra import VARIANTS, agree, configuration, mapped, needs_icarus, r
 import meshloom
 from meshloom.cost.cgra import estimate
 from meshloom.errors import BadInput, Refused
-from meshloom.ir.gemm import Gemm, Operand
+from meshloom.ir.gemm import Gemm, StoredOperand
 from meshloom.ir.layout import Border, Digit, Layout
 from meshloom.ir.precision import Precision
 from meshloom.jobs import Job
@@ -234,7 +234,7 @@ def test_a_tile_is_refused_where_it_cannot_be_held_or_has_no_meaning():
 
 def test_a_padded_convolution_is_a_product():
     axes = (Digit(1, 0),), (Digit(6, 1, 0, 1),), (Digit(2, 6), Digit(3, 1, 0, 1))
-    gemm = Gemm(6, 1, 6, dtype="int32", operands=(Operand((2, 6), Layout("A", axes, -1, (Border(-1, 6),))),))
+    gemm = Gemm(6, 1, 6, dtype="int32", operands=(StoredOperand((2, 6), Layout("A", axes, -1, (Border(-1, 6),))),))
     args = {"A": np.arange(12).reshape(2, 6), "B": np.arange(1, 7).reshape(6, 1)}
     design = mapped(gemm)
     expected = sum(

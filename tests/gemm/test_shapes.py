@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import meshloom
 from meshloom import Gemm
-from meshloom.ir.gemm import Operand
+from meshloom.ir.gemm import StoredOperand
 from meshloom.ir.layout import Border, Digit, Layout
 
 sides = st.sampled_from([1, 2, 3, 7, 16, 31, 64, 97, 127, 251]) | st.integers(1, 200)
@@ -108,7 +108,7 @@ def test_a_convolution_is_a_product_with_strided_loads():
     window = Layout("B", ((Digit(1, 0),), taps, pixels), -side - 1, (Border(-1, side), Border(-1, side)))
     random = np.random.default_rng(3)
     weights, image = random.integers(-4, 5, (filters, channels, 3, 3)), random.integers(-4, 5, (channels, side, side))
-    gemm = Gemm(filters, 25, 27, operands=(Operand(image.shape, window),))
+    gemm = Gemm(filters, 25, 27, operands=(StoredOperand(image.shape, window),))
     simulation = meshloom.compile(gemm).simulate(A=weights.reshape(filters, 27), B=image)
     patches = np.lib.stride_tricks.sliding_window_view(np.pad(image, ((0, 0), (1, 1), (1, 1))), (3, 3), (1, 2))
     expected = np.einsum("fcrs,cyxrs->fyx", weights, patches[:, ::2, ::2])

@@ -9,7 +9,7 @@ from support.tensix import CHIPS, mapped
 
 from meshloom.cost.tensix import estimate
 from meshloom.errors import BadInput, Refused
-from meshloom.ir.gemm import Gemm, Operand
+from meshloom.ir.gemm import Gemm, StoredOperand
 from meshloom.ir.layout import strided
 from meshloom.ir.workload import Dataflow, Options
 from meshloom.mapping.tensix import map_gemm
@@ -131,7 +131,7 @@ def test_a_large_product_is_near_peak_and_its_design_is_small(chip):
 
 
 def test_a_product_with_layouts_of_its_own_is_refused():
-    turned = Operand((256, 256), strided("A", (1, 256, 256), (0, 1, 256)))
+    turned = StoredOperand((256, 256), strided("A", (1, 256, 256), (0, 1, 256)))
     with pytest.raises(Refused, match="must be given as a graph"):
         mapped((256, 256, 256), operands=(turned,))
 

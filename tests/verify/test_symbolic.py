@@ -11,7 +11,7 @@ from meshloom.design.design import Channel, Phase, Stage
 from meshloom.design.program import Loop, Signal, Wait, When
 from meshloom.verify import deadlock
 from meshloom.verify.findings import Refuted, Undecided
-from meshloom.verify.iteration_domain import Axis, flatten, normal
+from meshloom.verify.iteration_domain import LoopAxis, flatten, normal
 from meshloom.verify.mixed_radix import solve
 from meshloom.verify.slot_ownership import block_number, ends, gives_only_what_it_holds
 from meshloom.verify.tiling import RepeatedBox, Stride, miscounted
@@ -185,7 +185,7 @@ def test_a_solved_iteration_is_the_only_one_that_wrote_the_block():
         rng = random.Random(seed)
         writer, reader = (
             tuple(
-                Axis(n, name, start, start + rng.randint(1, most))
+                LoopAxis(n, name, start, start + rng.randint(1, most))
                 for n, name in enumerate(names)
                 for start in [rng.randint(0, 1)]
             )

@@ -38,12 +38,12 @@ Columns = tuple[int, ...]
 def linear_part(body: Body, scalar: Var) -> Multiple | Columns | None:
     """Of a body that only assigns scalars. A float's map can only be a sum."""
     with suppress(_NotAffine):
-        found = _Sums().after(body, scalar.name, Multiple(1))
+        found = _SumDomain().after(body, scalar.name, Multiple(1))
         if isinstance(found, Multiple) and (found.is_reduced or (abs(found.factor), found.modulus) == (1, 0)):
             return found
     with suppress(_NotAffine):
         if scalar.kind == "int":
-            bits = _Bits().after(body, scalar.name, _Xors(0, dict(enumerate(_UNIT_COLUMNS))))
+            bits = _XorDomain().after(body, scalar.name, _Xors(0, dict(enumerate(_UNIT_COLUMNS))))
             if all(-(2**63) <= each < 2**63 for each in (bits.const, *bits.columns.values())):
                 return tuple(bits.columns.get(bit, 0) for bit in range(WORD))
     return None
@@ -64,7 +64,7 @@ class _NotAffine(Exception):
     pass
 
 
-class _Domain(ABC, Generic[V]):
+class _AbstractDomain(ABC, Generic[V]):
     """Runs a body on values that say how they depend on the scalar."""
 
     def __init__(self) -> None:
@@ -118,20 +118,20 @@ class _Domain(ABC, Generic[V]):
         return self.unrelated(*(self._value(each, values) for each in expression.index))
 
 
-_Sum = Multiple | int | None
+_SumValue = Multiple | int | None
 """An integer is a constant, and None any other value that the scalar has no hand in."""
 
 
-class _Sums(_Domain[_Sum]):
-    def constant(self, number: int) -> _Sum:
+class _SumDomain(_AbstractDomain[_SumValue]):
+    def constant(self, number: int) -> _SumValue:
         return number
 
-    def unrelated(self, *operands: _Sum) -> _Sum:
+    def unrelated(self, *operands: _SumValue) -> _SumValue:
         if any(isinstance(each, Multiple) for each in operands):
             raise _NotAffine
         return None
 
-    def apply(self, op: str, args: list[_Sum]) -> _Sum:
+    def apply(self, op: str, args: list[_SumValue]) -> _SumValue:
         wraps = op in ("wadd", "wsub", "wmul")
         match op[wraps:], *args:
             case "select", int() | None, Multiple() as one, other if one == other:
@@ -180,7 +180,7 @@ class _Xors(NamedTuple):
         return _Xors(even, dict.fromkeys(self.columns if even != odd else (), even ^ odd))
 
 
-class _Bits(_Domain[_Xors]):
+class _XorDomain(_AbstractDomain[_Xors]):
     def __init__(self) -> None:
         super().__init__()
         self._bits = count(WORD)

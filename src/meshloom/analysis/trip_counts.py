@@ -26,7 +26,7 @@ COUNTING_STEPS = 20_000_000
 """The longest run that is made to count iterations."""
 MAX_ENTRIES = 2_000_000
 """The most entries of a loop that are listed. Past that, each outer index is taken at the middle of its range."""
-MAX_OPEN_ITERATIONS = 64
+MAX_FOLLOWED_ITERATIONS = 64
 """How far a While is followed without a run."""
 GUESSED_ITERATIONS = 100
 
@@ -233,7 +233,7 @@ class TripCounter:
         """Follows a While that every entry runs alike, such as one that doubles a width."""
         inside, inner = range(number, number + len(walk.loops([loop]))), at._replace(values=dict(at.values))
         before = [len(self._listed[each]) for each in inside]
-        for done in range(MAX_OPEN_ITERATIONS + 1):
+        for done in range(MAX_FOLLOWED_ITERATIONS + 1):
             if not isinstance(goes := _value(loop.condition, inner.values), int):
                 break
             if not goes:

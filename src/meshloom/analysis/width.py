@@ -12,13 +12,13 @@ from meshloom.ir.ops import OPS, signed_range
 _TRIES = 3
 _MAX_STEPS = 20_000
 
-Env = dict[str, Interval]
+VariableRanges = dict[str, Interval]
 
 
 def integers_fit(function: Function, bits: int) -> bool:
     """Whether every integer provably fits, for the sizing arguments and any contents of the arrays."""
     ranges = _Ranges(function, 2 ** (bits - 1))
-    env: Env = {each.name: (each.value, each.value) for each in function.scalars if each.kind == "int"}
+    env: VariableRanges = {each.name: (each.value, each.value) for each in function.scalars if each.kind == "int"}
     ranges.block(function.body, env)
     return ranges.fits
 
@@ -28,7 +28,7 @@ def integer_width(function: Function) -> int:
     return 32 if any(each and integers_fit(each, 32) for each in (function, function.as_numpy)) else 64
 
 
-def _joined(a: Env, b: Env) -> Env:
+def _joined(a: VariableRanges, b: VariableRanges) -> VariableRanges:
     return {name: hull(a.get(name, (0, 0)), b.get(name, (0, 0))) for name in a.keys() | b.keys()}
 
 
@@ -59,7 +59,7 @@ class _Ranges:
             self.fits, found = False, (-self.limit, self.limit - 1)
         return found
 
-    def block(self, body: tuple[Stmt, ...], env: Env) -> Env:
+    def block(self, body: tuple[Stmt, ...], env: VariableRanges) -> VariableRanges:
         for statement, following in zip(body, (*body[1:], None), strict=False):
             if not self.fits:
                 break
@@ -87,7 +87,7 @@ class _Ranges:
                 self.expression(statement.condition, env)
         return env
 
-    def _loop(self, loop: For | While, env: Env, iterations: float) -> Env:
+    def _loop(self, loop: For | While, env: VariableRanges, iterations: float) -> VariableRanges:
         """Looks for ranges that one more iteration keeps. A variable that is only ever added to needs none: it moves by
         at most one iteration's change, times their number."""
         sums = _sums(loop) if iterations < inf else set()

@@ -23,7 +23,7 @@ from meshloom.design.access import Pin
 from meshloom.design.blocks import Move, Product, RowFold
 from meshloom.design.design import Design, Stage
 from meshloom.design.program import Loop, Op
-from meshloom.design.roles import RESULT
+from meshloom.design.roles import RESULT_PREFIX
 from meshloom.design.wiring import wiring_of
 from meshloom.ir.graph import Graph
 from meshloom.ir.rounding import ceil_div
@@ -54,7 +54,7 @@ class _RowwiseModel:
         self.buffers = {buffer.name: buffer for buffer in self.phase.buffers}
         self._reach = {name: chain_latency(target, len(x.units)) for name, x in self.buffers.items()}
         for name, layout in self.phase.windows.items():
-            dram, writing = target.drams.get(self.tensors[layout.tensor].tier), name.startswith(RESULT)
+            dram, writing = target.drams.get(self.tensors[layout.tensor].tier), name.startswith(RESULT_PREFIX)
             if dram:
                 self._reach[name] = dram.write_latency if writing else dram.read_latency
             else:

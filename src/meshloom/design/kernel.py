@@ -6,7 +6,7 @@ import msgspec
 
 from meshloom.ir.precision import Precision
 
-Core = tuple[int, int]
+LogicalCore = tuple[int, int]
 """A core's logical (x, y)."""
 
 
@@ -26,8 +26,8 @@ class Launch(msgspec.Struct, frozen=True):
     """
 
     noc: int | None
-    rectangles: tuple[tuple[Core, Core], ...]
-    runtime_args: tuple[tuple[Core, tuple[int | str, ...]], ...] = ()
+    rectangles: tuple[tuple[LogicalCore, LogicalCore], ...]
+    runtime_args: tuple[tuple[LogicalCore, tuple[int | str, ...]], ...] = ()
 
 
 class Kernel(msgspec.Struct, frozen=True):

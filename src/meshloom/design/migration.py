@@ -77,7 +77,7 @@ def _stream_cells(unit: Json, target: Json) -> Json:
     return {"cells": cells, "sends": [send]}
 
 
-_Step = tuple[str, str, tuple[str | float, ...]]
+_NamedStep = tuple[str, str, tuple[str | float, ...]]
 """A name, an operation and its arguments, which are numbers or names."""
 
 
@@ -112,7 +112,7 @@ class _Writer:
         self.apply({"x": ends[not stored]}, [], ends[stored])
         return matrix
 
-    def apply(self, reads: dict[str, Layout], steps: list[_Step], result: Layout, combiner: str = "") -> None:
+    def apply(self, reads: dict[str, Layout], steps: list[_NamedStep], result: Layout, combiner: str = "") -> None:
         kind: Kind = self.tensors[result.tensor].precision.kind
         known = {name: Var(name, kind) for name in reads}
         body = []

@@ -12,7 +12,7 @@ from meshloom.frontend.dims import check_dims
 from meshloom.frontend.layer_table import CONVOLUTION, SIDES, SLIDING, TRUTH, Row, read_table
 from meshloom.ir import views
 from meshloom.ir.function import Apply, Assign, Var
-from meshloom.ir.gemm import MAX_DIMENSION, Gemm, Operand
+from meshloom.ir.gemm import MAX_DIMENSION, Gemm, StoredOperand
 from meshloom.ir.graph import Graph, IteratorKind, Operation, TensorRead
 from meshloom.ir.layout import Digit, dense
 from meshloom.ir.network import Network, NetworkOutput
@@ -161,5 +161,5 @@ def _convolution(row: Row, sizes: Mapping[str, int], images: int, dims: Mapping[
     assert lowered, "a dense image has every view"
     a, b = views.summed_in_order(lowered.a, lowered.b, follow_a=channels_last)
     (batch, m, k), n = a.shape, b.shape[2]
-    operands = (Operand(shapes[0], views.as_operand(a, "A")), Operand(shapes[1], views.as_operand(b, "B")))
+    operands = (StoredOperand(shapes[0], views.as_operand(a, "A")), StoredOperand(shapes[1], views.as_operand(b, "B")))
     return Gemm(m, n, k, batch, operands=operands)

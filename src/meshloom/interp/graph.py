@@ -22,7 +22,7 @@ from meshloom.ir.tensor import Tensor
 _BLOCK_POINTS = 2**22
 """An operation is worked out in blocks of about this size, to keep its memory small."""
 
-Points = Sequence[range]
+PointBox = Sequence[range]
 """A box of an operation's points: a range of each iterator."""
 
 
@@ -195,7 +195,7 @@ def _check_fit(values: Array, tensor: Tensor, at: Operation) -> None:
             raise BadInput(f"a result of {at.name} does not fit {tensor.precision}", at.span)
 
 
-def _blocks(at: Operation) -> Iterator[Points]:
+def _blocks(at: Operation) -> Iterator[PointBox]:
     """Boxes that cover the operation, cut across its longest parallel iterator."""
     box = [range(size) for size in at.sizes]
     parallel = [axis for axis, kind in enumerate(at.iterators) if kind == "parallel"]
@@ -218,17 +218,17 @@ def _moves(axis: tuple[Digit, ...]) -> bool:
     return any(digit.stride or digit.border >= 0 for digit in axis)
 
 
-def _along(box: Points, axis: int) -> Array:
+def _along(box: PointBox, axis: int) -> Array:
     return np.arange(box[axis].start, box[axis].stop).reshape([-1 if at == axis else 1 for at in range(len(box))])
 
 
-def _spread(values: Array, box: Points, axes: tuple[int, ...]) -> Array:
+def _spread(values: Array, box: PointBox, axes: tuple[int, ...]) -> Array:
     """With the box's rank, and its full length along `axes`."""
     shape = values.shape or (1,) * len(box)
     return np.broadcast_to(values, [len(box[axis]) if axis in axes else size for axis, size in enumerate(shape)])
 
 
-def _addresses(layout: Layout, box: Points) -> tuple[Array, Any]:
+def _addresses(layout: Layout, box: PointBox) -> tuple[Array, Any]:
     """Each point's address, and whether it is inside the borders. An axis that moves neither has length 1."""
     address = np.full([1] * len(box), layout.offset)
     places: list[Any] = [border.start for border in layout.borders]
@@ -247,7 +247,7 @@ def _addresses(layout: Layout, box: Points) -> tuple[Array, Any]:
     return address, real
 
 
-def _window(layout: Layout, flat: Array, box: Points) -> Array:
+def _window(layout: Layout, flat: Array, box: PointBox) -> Array:
     """A plain layout's part in the box, sharing memory. An axis that does not move has length 1."""
     cuts = (
         slice(span.start, span.stop) if _moves(axis) else slice(1) for span, axis in zip(box, layout.axes, strict=True)
@@ -255,7 +255,7 @@ def _window(layout: Layout, flat: Array, box: Points) -> Array:
     return plain_view(layout, flat)[(*cuts, ...)]
 
 
-def _gathered(read: TensorRead, flat: Array, box: Points, values: Mapping[str, Array], at: Operation) -> Array:
+def _gathered(read: TensorRead, flat: Array, box: PointBox, values: Mapping[str, Array], at: Operation) -> Array:
     if is_plain(read.layout) and not read.lookup:
         return _window(read.layout, flat, box)
     address, real = _addresses(read.layout, box)

@@ -12,10 +12,10 @@ from meshloom.ir.complex_parts import REAL, parted
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import ArrayVar, Function, Scalar
 
-Argument = int | float | Array
+ArgumentValue = int | float | Array
 
 
-def argument(name: str, value: Any) -> Argument:
+def argument(name: str, value: Any) -> ArgumentValue:
     """A number as a Python number, and anything else as an array of booleans, integers or floats."""
     if isinstance(value, int | float) and not isinstance(value, np.generic):
         return value
@@ -29,7 +29,7 @@ def argument(name: str, value: Any) -> Argument:
         raise BadInput(f"argument '{name}' must be a number, or an array of floats or 64-bit integers", field=name)
     if array.dtype.kind not in "biu" and array.dtype not in (np.float16, np.float32, np.float64):
         array = array.astype(np.float64)
-    result: Argument = array if array.ndim else array.item()
+    result: ArgumentValue = array if array.ndim else array.item()
     return result
 
 
@@ -44,12 +44,12 @@ def missing(function: str, name: str) -> BadInput:
     return BadInput(f"'{function}' needs the argument '{name}': give it with --arg {name}=VALUE", field=name)
 
 
-def bind(function: Function, args: Mapping[str, Any]) -> dict[str, Argument]:
+def bind(function: Function, args: Mapping[str, Any]) -> dict[str, ArgumentValue]:
     """A value for every parameter. A scalar that is left out keeps the value that the function was read with."""
     arrays = function.parameter_arrays
     args = parted(args, function.parameter_names)
     check_names(function.name, args, function.parameter_names)
-    bound: dict[str, Argument] = {}
+    bound: dict[str, ArgumentValue] = {}
     for scalar in function.scalars:
         bound[scalar.name] = _scalar(scalar, argument(scalar.name, args.get(scalar.name, scalar.value)))
         if scalar.name in function.sizes and bound[scalar.name] != scalar.value:
@@ -66,7 +66,7 @@ def bind(function: Function, args: Mapping[str, Any]) -> dict[str, Argument]:
     return bound
 
 
-def within_fp32(args: dict[str, Argument]) -> dict[str, Argument]:
+def within_fp32(args: dict[str, ArgumentValue]) -> dict[str, ArgumentValue]:
     """A design's floats are narrower than the reference's, and would make an infinity of a huge argument."""
     for name, value in args.items():
         if (array := distinct(np.asarray(value))).dtype == np.float64:
@@ -76,7 +76,7 @@ def within_fp32(args: dict[str, Argument]) -> dict[str, Argument]:
     return args
 
 
-def _scalar(scalar: Scalar, value: Argument) -> int | float:
+def _scalar(scalar: Scalar, value: ArgumentValue) -> int | float:
     if isinstance(value, int) and scalar.kind == "int":
         return int(value)
     if isinstance(value, int | float) and scalar.kind == "float":
@@ -92,7 +92,7 @@ def as_float(name: str, value: int | float) -> float:
         raise BadInput(f"argument '{name}' is too large for a float", field=name) from None
 
 
-def _array(array: ArrayVar, value: Argument) -> Array:
+def _array(array: ArrayVar, value: ArgumentValue) -> Array:
     name = array.name
     if not isinstance(value, np.ndarray) or value.shape != array.shape:
         raise BadInput(f"argument '{name}' must have the shape {array.shape}, not {np.shape(value)}", field=name)

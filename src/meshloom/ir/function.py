@@ -103,7 +103,7 @@ class Scalar(Record, frozen=True):
     value: int | float
 
 
-Place = Literal["", "sram", "dram"]
+ArrayMemory = Literal["", "sram", "dram"]
 
 
 class ArrayVar(Record, frozen=True):
@@ -120,7 +120,7 @@ class ArrayVar(Record, frozen=True):
     writes_through: bool = False
     nonnegative: bool = False
     is_pinned: bool = False
-    place: Place = ""
+    place: ArrayMemory = ""
 
     @property
     def bytes(self) -> int:

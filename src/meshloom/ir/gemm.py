@@ -11,7 +11,7 @@ from meshloom.ir.record import Node, Record
 MAX_DIMENSION = 2**26
 
 
-class Operand(Record, frozen=True):
+class StoredOperand(Record, frozen=True):
     """A stored tensor's shape, and how it is read as [batch, rows, columns]. `layout.tensor` is its name."""
 
     shape: tuple[int, ...]
@@ -37,7 +37,7 @@ class Gemm(Node, frozen=True):
     transpose_b: bool = False
     bias: bool = False
     relu: bool = False
-    operands: tuple[Operand, ...] = ()
+    operands: tuple[StoredOperand, ...] = ()
     label: str = ""
     tile: int | tuple[int, ...] | None = None
     par: int | None = None
@@ -72,7 +72,7 @@ class Gemm(Node, frozen=True):
         return AccPolicy.for_result(self.precision("C"))
 
     @property
-    def storage(self) -> dict[str, Operand]:
+    def storage(self) -> dict[str, StoredOperand]:
         """Every operand by name: A, B, C, then the extra ones."""
         stored = {
             "A": self._matrix("A", self.m, self.k, self.transpose_a),
@@ -80,7 +80,7 @@ class Gemm(Node, frozen=True):
             "C": self._matrix("C", self.m, self.n, transposed=False),
         }
         if self.bias:
-            stored["bias"] = Operand((self.n,), strided("bias", (self.batch, self.m, self.n), (0, 0, 1)))
+            stored["bias"] = StoredOperand((self.n,), strided("bias", (self.batch, self.m, self.n), (0, 0, 1)))
         return stored | {operand.layout.tensor: operand for operand in self.operands}
 
     @property
@@ -94,7 +94,7 @@ class Gemm(Node, frozen=True):
             steps.append((for_kind("max", kind), 0.0 if kind == "float" else 0))
         return tuple(steps)
 
-    def _matrix(self, name: str, rows: int, columns: int, transposed: bool) -> Operand:
+    def _matrix(self, name: str, rows: int, columns: int, transposed: bool) -> StoredOperand:
         shape, strides = ((columns, rows), (1, rows)) if transposed else ((rows, columns), (columns, 1))
         layout = strided(name, (self.batch, rows, columns), (rows * columns, *strides))
-        return Operand((self.batch, *shape) if self.batch > 1 else shape, layout)
+        return StoredOperand((self.batch, *shape) if self.batch > 1 else shape, layout)

@@ -9,8 +9,8 @@ from meshloom.ir.precision import Precision
 
 MAX_LAYERS = 20_000
 
-Values = Mapping[str, Array]
-FileEvaluator = Callable[[Values], dict[str, Array]]
+NamedArrays = Mapping[str, Array]
+FileEvaluator = Callable[[NamedArrays], dict[str, Array]]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Network:
     graph: Graph
     outputs: dict[str, NetworkOutput]
     inputs: dict[str, NetworkInput] = field(default_factory=dict)
-    prepared: dict[str, Callable[[Values], Array]] = field(default_factory=dict)
+    prepared: dict[str, Callable[[NamedArrays], Array]] = field(default_factory=dict)
     reference: FileEvaluator | None = None
     precision: Precision | None = None
     skipped: tuple[Skipped, ...] = ()
@@ -66,6 +66,6 @@ class Network:
         return self.graph.macs
 
 
-def output_values(outputs: Mapping[str, NetworkOutput], tensors: Values) -> dict[str, Array]:
+def output_values(outputs: Mapping[str, NetworkOutput], tensors: NamedArrays) -> dict[str, Array]:
     """Each output by the user's name and in the user's shape, from the values of the graph's tensors."""
     return {name: tensors[output.tensor].reshape(output.shape) for name, output in outputs.items()}

@@ -10,7 +10,7 @@ from meshloom.ir.formats import Array
 from meshloom.ir.function import Function
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph, Operation
-from meshloom.ir.network import Network, Values
+from meshloom.ir.network import NamedArrays, Network
 from meshloom.ir.precision import Precision
 from meshloom.network.quantising import in_int8, in_integers, multiplies_floats
 from meshloom.pipeline.request import with_formats
@@ -79,11 +79,11 @@ def _costed_in_int8(network: Network, target: AnyTarget) -> Network:
     if Precision.Int8 not in target.precisions:
         raise Refused(f"{target.name} does not multiply int8", ["Precision(Int8)"])
 
-    def no_values(_: Values) -> Array:
+    def no_values(_: NamedArrays) -> Array:
         raise BadInput("--dtype int8 only costs a float model; to simulate it, give a quantised file", field="dtype")
 
     note = "Its products are costed in int8, with the rounding and scaling around them. No data has chosen the scales."
-    prepared: dict[str, Callable[[Values], Array]] = dict.fromkeys(network.prepared, no_values)
+    prepared: dict[str, Callable[[NamedArrays], Array]] = dict.fromkeys(network.prepared, no_values)
     return replace_fields(network, graph=in_int8(network.graph), prepared=prepared, notes=(*network.notes, note))
 
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from meshloom.errors import CheckFailed
 
-Task = TypeVar("Task")
+Piecework = TypeVar("Piecework")
 Done = TypeVar("Done")
 
 WORTH_SECONDS = 1.0
@@ -22,7 +22,7 @@ _work: Callable[[Any], Any]
 """In a worker, what it does with each task. It is inherited, so it is never pickled."""
 
 
-def finishing(work: Callable[[Task], Done], tasks: Sequence[Task]) -> Iterator[Done]:
+def finishing(work: Callable[[Piecework], Done], tasks: Sequence[Piecework]) -> Iterator[Done]:
     """The results as they finish. The first tasks run here, which shows what the rest would take and warms what
     workers inherit. Workers are forked, so they import nothing again and a user's script needs no main guard."""
     may_fork = sys.platform == "linux" and multiprocessing.parent_process() is None

@@ -15,7 +15,7 @@ DEPTH_WEIGHT = 0.15
 EMPTY_SWITCH_COST = 0.25
 
 BoundingBox = tuple[float, float, float, float]
-NOWHERE = (math.inf, math.inf, -math.inf, -math.inf)
+EMPTY_BOX = (math.inf, math.inf, -math.inf, -math.inf)
 
 
 class Demands(NamedTuple):
@@ -145,7 +145,7 @@ def grow(
     for pin in range(first + 1, last):
         work.waiting[pin - first - 1], work.gap[pin - first - 1] = _site(nets, pin), math.inf
         _want(wires, work, _site(nets, pin), 1)
-    count, box, connected = _join(wires, work, last - first - 1), NOWHERE, True
+    count, box, connected = _join(wires, work, last - first - 1), EMPTY_BOX, True
     if entered:
         box = _reach(wires, work, count, box, trees.entry[net], 0.0)
         for at in range(trees.first[net], trees.last[net]):
@@ -163,7 +163,7 @@ def grow(
             break
         grown, fresh = trees.last[net], not entered
         if fresh:
-            entered, box, trees.entry[net] = True, NOWHERE, switch
+            entered, box, trees.entry[net] = True, EMPTY_BOX, switch
             _forget_site(wires, work, root)
             work.depth[switch] = 0
         while work.via[switch] >= 0:

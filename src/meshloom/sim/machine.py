@@ -187,7 +187,7 @@ def _steps(program: tuple[Op, ...], counts: dict[str, int]) -> int:
 
 
 Handler = Callable[[Any, Machine, Process], Coroutine]
-Arguments = Mapping[str, Array | int | float]
+RunArguments = Mapping[str, Array | int | float]
 
 
 @cache

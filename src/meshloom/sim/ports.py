@@ -21,10 +21,10 @@ from meshloom.sim.machine import Machine
 from meshloom.sim.memory import BufferState, Overlap, TensorWindow
 from meshloom.target.rdu import Rdu
 
-Place = TypeVar("Place")
+Reached = TypeVar("Reached")
 
 
-class Port(Generic[Place]):
+class Port(Generic[Reached]):
     """An operation opens a port, which gives the place that the present counters address, and closes it when done."""
 
     latency: int
@@ -38,19 +38,19 @@ class Port(Generic[Place]):
         self._share = tuple(slice(start, start + n) for start, n in zip(access.offset, access.box.extent, strict=False))
 
     @abstractmethod
-    def open(self, process: Process) -> Place: ...
+    def open(self, process: Process) -> Reached: ...
 
     @abstractmethod
-    def close(self, place: Place) -> None: ...
+    def close(self, place: Reached) -> None: ...
 
     @abstractmethod
-    def read(self, place: Place) -> Array:
+    def read(self, place: Reached) -> Array:
         """A copy of the box."""
 
     @abstractmethod
-    def _write(self, place: Place, block: Array) -> None: ...
+    def _write(self, place: Reached, block: Array) -> None: ...
 
-    def keep(self, place: Place, block: Array) -> None:
+    def keep(self, place: Reached, block: Array) -> None:
         """Writes this port's share of an arriving block."""
         box, block = self.access.box, block[self._share]
         if block.shape != box.extent:

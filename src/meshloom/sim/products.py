@@ -20,7 +20,7 @@ from meshloom.sim.ports import AnyPort, BufferPort, Opened, opened, port_of
 from meshloom.target.rdu import Rdu
 
 
-class _Streams:
+class _JoinedStreams:
     """Blocks that are stacked (`axis` 0) or set side by side (1). The joined block is kept until one is rewritten."""
 
     def __init__(self, ports: list[BufferPort], axis: int) -> None:
@@ -53,7 +53,7 @@ class _StreamSharers:
     def __init__(self, a: list[BufferPort], b: list[BufferPort]) -> None:
         if len({port.access.box.extent[2] for port in a} | {port.access.box.extent[1] for port in b}) > 1:
             raise CheckFailed("deadlock: a multiplier's streams differ in length")
-        self.a, self.b = _Streams(a, 0), _Streams(b, 1)
+        self.a, self.b = _JoinedStreams(a, 0), _JoinedStreams(b, 1)
         self.sums: Array | None = None
 
 

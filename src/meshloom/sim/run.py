@@ -22,7 +22,7 @@ from meshloom.sim.collectives import joined, run_collective
 from meshloom.sim.counters import EVENTS
 from meshloom.sim.engine import Clock
 from meshloom.sim.formats import rounded
-from meshloom.sim.machine import Arguments, Machine, State
+from meshloom.sim.machine import Machine, RunArguments, State
 from meshloom.sim.timeline import StageTime
 from meshloom.target.rdu import Rdu
 
@@ -57,7 +57,7 @@ def check_size(design: Design) -> None:
         raise exhausted("the simulation", "simulated memory in bytes", size, MAX_BYTES)
 
 
-def run(design: Design, arguments: Arguments) -> Run:
+def run(design: Design, arguments: RunArguments) -> Run:
     """`arguments` gives every input tensor, and any scalar that differs from the one the design was sized for."""
     check_size(design)
     source, shards, design = design.workload, design.shards, design.rewritten
@@ -73,7 +73,7 @@ def run(design: Design, arguments: Arguments) -> Run:
     return done
 
 
-def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | float], shards: Shards) -> Run:
+def _run_calls(design: Design, arguments: RunArguments, scalars: dict[str, int | float], shards: Shards) -> Run:
     """Each part runs on what the earlier ones made, on every chip of a stage. A tensor is held only from its first
     call to its last."""
     tensors, calls = design.tensors_by_name, design.calls
@@ -123,7 +123,7 @@ def _run_calls(design: Design, arguments: Arguments, scalars: dict[str, int | fl
     )
 
 
-def _run_on_chips(part: Design, operands: dict[str, list[Array]], scalars: Arguments, chips: int) -> list[Run]:
+def _run_on_chips(part: Design, operands: dict[str, list[Array]], scalars: RunArguments, chips: int) -> list[Run]:
     """Chips that hold the very same operands make the same run."""
     if part.transfers:
         results, cycles, counts = run_collective(part, operands["x"])
@@ -135,7 +135,7 @@ def _run_on_chips(part: Design, operands: dict[str, list[Array]], scalars: Argum
     return [run(part, {**scalars, **{name: each[chip] for name, each in operands.items()}}) for chip in range(chips)]
 
 
-def _run_phases(design: Design, arguments: Arguments, scalars: dict[str, int | float]) -> Run:
+def _run_phases(design: Design, arguments: RunArguments, scalars: dict[str, int | float]) -> Run:
     state = State({tensor.name: _initial(tensor, arguments) for tensor in design.tensors}, scalars)
     timing = design.target.timing if isinstance(design.target, Rdu) else None
     now, stages = 0.0, []
@@ -151,7 +151,7 @@ def _run_phases(design: Design, arguments: Arguments, scalars: dict[str, int | f
     return Run(ceil(now - 1e-6), outputs, state.scalars, state.dram_bytes, tuple(stages), state.notes)
 
 
-def _initial(tensor: Tensor, arguments: Arguments) -> Array:
+def _initial(tensor: Tensor, arguments: RunArguments) -> Array:
     if not tensor.comes_in:
         return np.zeros(tensor.size, carrier(tensor.precision))
     if tensor.name not in arguments or np.size(arguments[tensor.name]) != tensor.size:

@@ -15,17 +15,17 @@ from meshloom.target.system import Interconnect, VendorRuntime
 
 MAX_MESH_SIDE = 128
 
-Count = Annotated[int, Meta(ge=1, le=4096)]
+Quantity = Annotated[int, Meta(ge=1, le=4096)]
 Cycles = Annotated[int, Meta(ge=0, le=10**7)]
 Rate = Annotated[float, Meta(ge=1e-3, le=1e7)]
-Share = Annotated[float, Meta(ge=0.01, le=1)]
+Proportion = Annotated[float, Meta(ge=0.01, le=1)]
 Price = Annotated[float, Meta(ge=0, le=1e12)]
-Side = Annotated[int, Meta(ge=1, le=MAX_MESH_SIDE)]
+MeshSide = Annotated[int, Meta(ge=1, le=MAX_MESH_SIDE)]
 
 
 class Mesh(Record, frozen=True):
-    rows: Side
-    cols: Side
+    rows: MeshSide
+    cols: MeshSide
 
     @property
     def size(self) -> int:
@@ -35,8 +35,8 @@ class Mesh(Record, frozen=True):
 class FuncUnit(Record, frozen=True):
     """A multi-cycle unit: cycles until its result, and between two operations."""
 
-    latency: Count
-    interval: Count = 1
+    latency: Quantity
+    interval: Quantity = 1
 
 
 class Energy(Record, frozen=True):

@@ -8,15 +8,15 @@ from msgspec import Meta
 
 from meshloom.ir.precision import Precision
 from meshloom.ir.record import Record
-from meshloom.target.base import Count, Cycles, Mesh, Rate, Share, Target
+from meshloom.target.base import Cycles, Mesh, Proportion, Quantity, Rate, Target
 from meshloom.target.graph import ResourceGraph, Site
 
 
 class Ports(Record, frozen=True):
-    vector_in: Count
-    vector_out: Count
-    scalar_in: Count
-    scalar_out: Count
+    vector_in: Quantity
+    vector_out: Quantity
+    scalar_in: Quantity
+    scalar_out: Quantity
 
     @property
     def budgets(self) -> dict[str, tuple[int, int]]:
@@ -26,10 +26,10 @@ class Ports(Record, frozen=True):
 class Pcu(Ports, frozen=True):
     """`lanes` are 32 bits wide. In a `systolic` unit one stream feeds every stage a different word."""
 
-    lanes: Count
-    stages: Count
-    registers: Count
-    counters: Count
+    lanes: Quantity
+    stages: Quantity
+    registers: Quantity
+    counters: Quantity
     systolic: bool = False
 
 
@@ -37,8 +37,8 @@ class Pmu(Ports, frozen=True):
     """A bank is one 32-bit word wide."""
 
     kib: Annotated[int, Meta(ge=1, le=2**20)]
-    banks: Count
-    stages: Count
+    banks: Quantity
+    stages: Quantity
 
     @property
     def bytes(self) -> int:
@@ -48,15 +48,15 @@ class Pmu(Ports, frozen=True):
 class Ag(Record, frozen=True):
     """Each address generator is one stream, in or out. `count` is at most two a switch row, unless they share."""
 
-    count: Count
-    bytes_per_cycle: Count
-    scalar_in: Count
-    scalar_out: Count
+    count: Quantity
+    bytes_per_cycle: Quantity
+    scalar_in: Quantity
+    scalar_out: Quantity
 
 
 class Links(Record, frozen=True):
-    vector: Count
-    scalar: Count
+    vector: Quantity
+    scalar: Quantity
 
 
 class Dram(Record, frozen=True):
@@ -66,8 +66,8 @@ class Dram(Record, frozen=True):
     gbps: Rate
     read_latency: Cycles
     write_latency: Cycles
-    read_efficiency: Share = 1.0
-    write_efficiency: Share = 1.0
+    read_efficiency: Proportion = 1.0
+    write_efficiency: Proportion = 1.0
     burst_bytes: Literal[16, 32, 64, 128, 256] = 64
     gib: Rate | None = None
 

@@ -9,7 +9,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.record import Record
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Fidelity as Fidelity
-from meshloom.target.base import MAX_MESH_SIDE, Count, Mesh, Rate, Share, Side, Target
+from meshloom.target.base import MAX_MESH_SIDE, Mesh, MeshSide, Proportion, Quantity, Rate, Target
 from meshloom.target.graph import ResourceGraph, Site
 
 TILE = 32
@@ -19,8 +19,8 @@ NETWORKS = ("noc0", "noc1")
 PASSES: dict[Fidelity, int] = {"lofi": 1, "hifi2": 2, "hifi3": 3, "hifi4": 4}
 
 Delay = Annotated[float, Meta(ge=0, le=1e7)]
-Place = Annotated[int, Meta(ge=0, lt=MAX_MESH_SIDE)]
-Places = Annotated[tuple[Place, ...], Meta(min_length=1)]
+TorusPlace = Annotated[int, Meta(ge=0, lt=MAX_MESH_SIDE)]
+TorusPlaces = Annotated[tuple[TorusPlace, ...], Meta(min_length=1)]
 
 _TILE_BYTES = {precision: round(TILE * TILE * precision.bytes) for precision in Precision}
 
@@ -57,13 +57,13 @@ class Core(Record, frozen=True):
     """
 
     l1_bytes: Annotated[int, Meta(ge=1024, le=2**26)]
-    circular_buffers: Count
-    semaphores: Count
-    runtime_args: Count
+    circular_buffers: Quantity
+    semaphores: Quantity
+    runtime_args: Quantity
     dst_tiles: Annotated[int, Meta(ge=2, le=32)]
     hifi4_fp32_fault: bool
     avoid_direct_unpack: bool
-    pass_cycles: Count
+    pass_cycles: Quantity
     unpack_bytes_per_cycle: Rate
     unpack_exposed: Annotated[float, Meta(ge=0, le=1)]
     pack_bytes_per_cycle: Rate
@@ -77,7 +77,7 @@ class VectorUnit(Record, frozen=True):
     """It works on `lanes` elements at once, at the intervals of the target's `funcs`. Each step of a sweep first takes
     `setup_cycles`, and folding a tile's rows or columns into one takes `reduce_cycles`."""
 
-    lanes: Count = 32
+    lanes: Quantity = 32
     setup_cycles: Delay = 16.0
     reduce_cycles: Delay = 256.0
 
@@ -90,10 +90,10 @@ class Noc(Record, frozen=True):
     cycle.
     """
 
-    width: Side
-    height: Side
-    core_columns: Places
-    core_rows: Places
+    width: MeshSide
+    height: MeshSide
+    core_columns: TorusPlaces
+    core_rows: TorusPlaces
     bytes_per_cycle: Rate
     issue_cycles: Delay
     multicast_cycles: Delay
@@ -109,9 +109,9 @@ class BankedDram(Record, frozen=True):
     tier: Literal["hbm", "ddr"]
     gbps: Rate
     gib: Rate
-    efficiency: Share
+    efficiency: Proportion
     latency: Delay
-    banks: Annotated[tuple[tuple[Place, Place], ...], Meta(min_length=1, max_length=64)]
+    banks: Annotated[tuple[tuple[TorusPlace, TorusPlace], ...], Meta(min_length=1, max_length=64)]
     read_bytes_per_cycle: tuple[Rate, Rate]
     write_bytes_per_cycle: tuple[Rate, Rate]
     beside_gbps: Rate | None = None
@@ -125,7 +125,7 @@ class BankedDram(Record, frozen=True):
 class TensixTiming(Record, frozen=True):
     """The share of the nominal clock that a loaded card keeps, and the cycles that a program takes to start and end."""
 
-    sustained_clock: Share
+    sustained_clock: Proportion
     launch_cycles: Delay
 
 

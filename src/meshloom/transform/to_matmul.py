@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from meshloom.ir import views
 from meshloom.ir.function import Apply, Assign, Const, Var
-from meshloom.ir.gemm import MAX_DIMENSION, Gemm, Operand
+from meshloom.ir.gemm import MAX_DIMENSION, Gemm, StoredOperand
 from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.layout import Layout
 from meshloom.ir.tensor import Tensor
@@ -42,7 +42,7 @@ def to_matmul(group: Graph) -> Call | None:
     swaps = [_same_walk(transposed, name, layouts[name]) and not _same_walk(gemm, name, layouts[name]) for name in "AB"]
     gemm = replace(gemm, transpose_a=swaps[0], transpose_b=swaps[1])
     operands = tuple(
-        Operand(tensors[layout.tensor].shape, views.as_operand(layout, name))
+        StoredOperand(tensors[layout.tensor].shape, views.as_operand(layout, name))
         for name, layout in layouts.items()
         if not _is_stored_as(gemm, name, layout, tensors)
     )

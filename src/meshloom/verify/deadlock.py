@@ -24,9 +24,9 @@ REMEMBERED = 6
 
 LoopBounds = tuple[tuple[int, int, int], ...]
 """The number, start and stop of each loop around a handshake."""
-Uses = tuple[tuple[int, LoopBounds, bool, int], ...]
+CountUses = tuple[tuple[int, LoopBounds, bool, int], ...]
 """Where a stage adds to one count: the run of handshakes, its bounds, whether it waits, and the amount."""
-End = tuple[int, str, bool]
+ChannelEnd = tuple[int, str, bool]
 """A channel, a side, and whether the end waits."""
 
 
@@ -78,7 +78,7 @@ class _CountingProcess:
     counts: list[int] = field(default_factory=list)
 
 
-State = list[tuple[int, tuple[int, ...], tuple[int, ...]]]
+StagePositions = list[tuple[int, tuple[int, ...], tuple[int, ...]]]
 
 
 def check(phase: Phase, programs: list[list[Leaf]]) -> int:
@@ -111,7 +111,7 @@ def _cycle(phase: Phase, lacks: dict[int, _Guard], classes: list[int], needs: li
 
 
 def _finish(processes: list[_CountingProcess]) -> int:
-    seen: dict[tuple[int, int], list[State]] = defaultdict(list)
+    seen: dict[tuple[int, int], list[StagePositions]] = defaultdict(list)
     steps = 0
     for root in reversed(range(len(processes))):
         while processes[root].pc < len(processes[root].code):
@@ -128,9 +128,9 @@ def _finish(processes: list[_CountingProcess]) -> int:
     return steps
 
 
-def _ends(program: list[Leaf]) -> dict[End, Uses]:
+def _ends(program: list[Leaf]) -> dict[ChannelEnd, CountUses]:
     """The order within a run of waits, or of signals, cannot matter, so it is forgotten."""
-    uses: dict[End, list[tuple[int, LoopBounds, bool, int]]] = defaultdict(list)
+    uses: dict[ChannelEnd, list[tuple[int, LoopBounds, bool, int]]] = defaultdict(list)
     run, previous = 0, None
     for op, _, domain in program:
         if isinstance(op, Wait | Signal):
@@ -142,13 +142,13 @@ def _ends(program: list[Leaf]) -> dict[End, Uses]:
     return {end: tuple(sorted(found)) for end, found in uses.items()}
 
 
-def _tallies(ends: dict[End, Uses], skeleton: tuple[Uses, ...]) -> dict[End, int]:
+def _tallies(ends: dict[ChannelEnd, CountUses], skeleton: tuple[CountUses, ...]) -> dict[ChannelEnd, int]:
     """Ends that are used alike share a count."""
     numbers = {uses: number for number, uses in enumerate(skeleton)}
     return {end: numbers[uses] for end, uses in ends.items()}
 
 
-def _needs(phase: Phase, stage: int, tallies: list[dict[End, int]]) -> dict[_Guard, str]:
+def _needs(phase: Phase, stage: int, tallies: list[dict[ChannelEnd, int]]) -> dict[_Guard, str]:
     """What a stage needs of other stages, in words too. One that never signals has count -1, which stays at zero."""
     needs = {}
     for (number, side, waits), own in tallies[stage].items():
@@ -165,7 +165,7 @@ def _between(classes: list[int], need: _Guard) -> _Guard:
     return _Guard(need.own, need.initial, classes[need.process], need.tally)
 
 
-def _classes(skeletons: list[tuple[Uses, ...]], needs: list[dict[_Guard, str]]) -> list[int]:
+def _classes(skeletons: list[tuple[CountUses, ...]], needs: list[dict[_Guard, str]]) -> list[int]:
     """Stages are in one class if they do the same, and wait in the same way for stages of the same classes."""
     classes = _numbered(skeletons)
     while True:
@@ -181,7 +181,7 @@ def _numbered(keys: Iterable[Hashable]) -> list[int]:
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
-def _compile(skeleton: tuple[Uses, ...], needs: set[_Guard]) -> _CountingProcess:
+def _compile(skeleton: tuple[CountUses, ...], needs: set[_Guard]) -> _CountingProcess:
     uses = sorted((*use, tally) for tally, found in enumerate(skeleton) for use in found)
     process = _CountingProcess(needs=[[] for _ in skeleton], counts=[0] * (len(skeleton) + 1))
     for need in sorted(needs):
@@ -256,11 +256,11 @@ def _run(process: _CountingProcess, processes: list[_CountingProcess]) -> _Guard
     return None
 
 
-def _state(processes: list[_CountingProcess]) -> State:
+def _state(processes: list[_CountingProcess]) -> StagePositions:
     return [(process.pc, tuple(process.counters), tuple(process.counts)) for process in processes]
 
 
-def _jump(processes: list[_CountingProcess], before: State, now: State) -> bool:
+def _jump(processes: list[_CountingProcess], before: StagePositions, now: StagePositions) -> bool:
     """Repeats the stretch from `before` to `now` as often as it is sure to run the same way."""
     repeats = None
     moved = []

@@ -8,7 +8,7 @@ import islpy as isl
 from meshloom.verify.findings import Undecided
 
 
-class Access(NamedTuple):
+class TimedAccess(NamedTuple):
     """In isl's notation: at each `point` of which the `facts` hold, statement number `place` touches a
     `cell` of a `memory`, at `time`. Within it, loads have the `order` 0, and stores follow."""
 
@@ -26,14 +26,14 @@ class Access(NamedTuple):
         return self.point.partition("[")[2], self.cell, self.facts, self.time[:-1]
 
 
-def flow(accesses: Sequence[Access]) -> tuple[isl.UnionMap, isl.UnionMap]:
+def flow(accesses: Sequence[TimedAccess]) -> tuple[isl.UnionMap, isl.UnionMap]:
     """From each load to the last store of its cell; and from each that has no such store, to its cell.
 
     Most loads follow a store of the same cell in their own block, with no store to that memory between the two in the
     text. isl is asked only about the others.
     """
-    latest: dict[str, Access] = {}
-    near, far = list[str](), list[Access]()
+    latest: dict[str, TimedAccess] = {}
+    near, far = list[str](), list[TimedAccess]()
     for access in sorted(accesses, key=lambda each: (each.place, each.order)):
         if access.order:
             latest[access.memory] = access
@@ -51,11 +51,11 @@ def union(parts: Iterable[str]) -> isl.UnionMap:
     return isl.UnionMap(f"{{ {'; '.join(parts)} }}")
 
 
-def _cells(accesses: Iterable[Access]) -> isl.UnionMap:
+def _cells(accesses: Iterable[TimedAccess]) -> isl.UnionMap:
     return union(f"{each.point} -> {each.memory}[{each.cell}] : {each.facts}" for each in accesses)
 
 
-def _times(accesses: Sequence[Access]) -> isl.UnionMap:
+def _times(accesses: Sequence[TimedAccess]) -> isl.UnionMap:
     length = max(len(each.time) for each in accesses)
     times = ((each, [*each.time, *"0" * (length - len(each.time)), str(each.order)]) for each in accesses)
     return union(f"{each.point} -> [{', '.join(time)}]" for each, time in times)

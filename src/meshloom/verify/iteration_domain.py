@@ -16,7 +16,7 @@ from meshloom.verify.pieces import CounterTerms
 _BLOCK_OPERATIONS = Move, Product
 
 
-class Axis(NamedTuple):
+class LoopAxis(NamedTuple):
     """The values start <= counter < stop of a loop. `loop` numbers the loops of one program."""
 
     loop: int
@@ -29,7 +29,7 @@ class Axis(NamedTuple):
         return self.stop - self.start
 
 
-Domain = tuple[Axis, ...]
+Domain = tuple[LoopAxis, ...]
 """The loops around an operation, outermost first, narrowed by the conditions around it."""
 
 
@@ -58,7 +58,7 @@ def _gather(body: tuple[Op, ...], domain: Domain, loops: Iterator[int], found: l
     for op in body:
         if isinstance(op, Loop):
             if op.count:
-                _gather(op.body, (*domain, Axis(next(loops), op.counter, 0, op.count)), loops, found)
+                _gather(op.body, (*domain, LoopAxis(next(loops), op.counter, 0, op.count)), loops, found)
         elif isinstance(op, When):
             if (inner := narrowed(domain, op.range)) is not None:
                 _gather(op.body, inner, loops, found)
@@ -74,7 +74,7 @@ def narrowed(domain: Domain, condition: Range | None) -> Domain | None:
 @lru_cache(maxsize=1024)
 def _narrowed(domain: Domain, condition: Range) -> Domain | None:
     axes = tuple(
-        Axis(axis.loop, axis.counter, max(axis.start, condition.start), min(axis.stop, condition.stop))
+        LoopAxis(axis.loop, axis.counter, max(axis.start, condition.start), min(axis.stop, condition.stop))
         if axis.counter == condition.counter
         else axis
         for axis in domain

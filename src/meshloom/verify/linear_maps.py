@@ -14,11 +14,11 @@ from meshloom.verify.findings import Refuted, Undecided, require
 _FAULT = "the recurrence of a scan is not affine"
 _MAX_STATEMENTS = 100_000
 
-Meaning = Callable[[str, list[Any]], Any]
+Interpretation = Callable[[str, list[Any]], Any]
 """Of an operation; of "const" on a number; and of "other", a load on its index or any value from outside."""
 
 
-def _final(body: Body, scalar: Var, start: Any, meaning: Meaning) -> Any:
+def _final(body: Body, scalar: Var, start: Any, meaning: Interpretation) -> Any:
     done = count()
 
     def value(part: Expr, state: dict[str, Any]) -> Any:

@@ -22,7 +22,7 @@ class Sum(NamedTuple):
     factors: tuple[int, int] = (-1, -1)
 
 
-Value = int | Sum
+PieceValue = int | Sum
 """The number that `verify.matrices` gives an expression, or a sum that may be partial."""
 
 
@@ -33,7 +33,7 @@ class Patch(NamedTuple):
     high: Triple
     at: Triple
     terms: tuple[CounterTerms, ...]
-    value: Value
+    value: PieceValue
 
 
 class Block(NamedTuple):

@@ -8,7 +8,7 @@ from meshloom.design.blocks import Product
 from meshloom.verify.findings import Refuted, Undecided, require
 from meshloom.verify.iteration_domain import Domain, narrowed
 from meshloom.verify.matrices import Matrices
-from meshloom.verify.pieces import Block, CounterTerms, Patch, Sum, Value, merged, moved, overlaid, triple
+from meshloom.verify.pieces import Block, CounterTerms, Patch, PieceValue, Sum, merged, moved, overlaid, triple
 from meshloom.verify.slots import Use
 from meshloom.verify.tiling import RepeatedBox, Stride, miscounted
 
@@ -92,7 +92,7 @@ class Grid:
                 pieces.append(Patch(low, high, (left.at[0], left.at[1], right.at[2]), terms, value))
         return Block((1, a.extent[1], b.extent[2]), pieces)
 
-    def _factors(self, a: Value, b: Value) -> tuple[int, int]:
+    def _factors(self, a: PieceValue, b: PieceValue) -> tuple[int, int]:
         if isinstance(a, Sum) or isinstance(b, Sum) or (a, b) not in self._contractions:
             raise Refuted("multiplies something other than A by B")
         own, policy = self.product.accumulator, self._contractions[a, b].accumulator

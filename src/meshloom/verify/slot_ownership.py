@@ -20,7 +20,7 @@ from meshloom.verify.pieces import CounterTerms
 
 MAX_REGIONS = 4096
 
-Point = list[int]
+CounterValues = list[int]
 
 
 class Event(NamedTuple):
@@ -73,7 +73,7 @@ def _seen(end: End, order: int) -> tuple[Seen, Seen]:
 
 @lru_cache(maxsize=1024)
 def _fewest_held(domain: Domain, waits: Seen, signals: Seen) -> int:
-    def held(point: Point) -> int:
+    def held(point: CounterValues) -> int:
         return _count(waits, domain, point) - _count(signals, domain, point)
 
     return min(held(_lowest(held, region)) for region in _regions(domain, waits + signals))
@@ -86,10 +86,10 @@ def _block_number(
     """Guesses the number from the first point and its neighbours, then checks the guess everywhere."""
     names, slot = [axis.counter for axis in domain], Affine(start, steps)
 
-    def at(address: Affine, point: Point) -> int:
+    def at(address: Affine, point: CounterValues) -> int:
         return address.at(dict(zip(names, point, strict=True)))
 
-    def oldest_in_slot(point: Point) -> int:
+    def oldest_in_slot(point: CounterValues) -> int:
         given = _count(signals, domain, point)
         return given + (at(slot, point) - given) % depth
 
@@ -97,10 +97,10 @@ def _block_number(
     const = first - sum(slope * axis.start for slope, axis in zip(slopes, domain, strict=True))
     number = Affine(const, tuple((name, slope) for name, slope in zip(names, slopes, strict=True) if slope))
 
-    def not_given(point: Point) -> int:
+    def not_given(point: CounterValues) -> int:
         return at(number, point) - _count(signals, domain, point)
 
-    def taken(point: Point) -> int:
+    def taken(point: CounterValues) -> int:
         return _count(waits, domain, point) - 1 - at(number, point)
 
     for region in _regions(domain, waits + signals):
@@ -112,7 +112,7 @@ def _block_number(
     return number
 
 
-def _count(events: Seen, domain: Domain, point: Point) -> int:
+def _count(events: Seen, domain: Domain, point: CounterValues) -> int:
     """What the events have added up to when the operation at `domain` reaches `point`."""
     count = 0
     for where, is_earlier, amount in events:
@@ -142,7 +142,7 @@ def _regions(domain: Domain, events: Seen) -> Iterator[tuple[tuple[int, int], ..
     return product(*(pairwise(sorted(cuts)) for cuts in edges.values()))
 
 
-def _slopes(function: Callable[[Point], int], region: Sequence[tuple[int, int]]) -> tuple[int, list[int]]:
+def _slopes(function: Callable[[CounterValues], int], region: Sequence[tuple[int, int]]) -> tuple[int, list[int]]:
     """A function's value at the first point of a region, and its step along each axis from there."""
     corner = [start for start, _ in region]
     first = function(corner)
@@ -152,7 +152,7 @@ def _slopes(function: Callable[[Point], int], region: Sequence[tuple[int, int]])
     ]
 
 
-def _lowest(function: Callable[[Point], int], region: Sequence[tuple[int, int]]) -> Point:
+def _lowest(function: Callable[[CounterValues], int], region: Sequence[tuple[int, int]]) -> CounterValues:
     """Where an affine function is least."""
     _, slopes = _slopes(function, region)
     return [stop - 1 if slope < 0 else start for slope, (start, stop) in zip(slopes, region, strict=True)]

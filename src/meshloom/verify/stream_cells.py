@@ -10,9 +10,9 @@ from meshloom.verify.findings import Refuted, require
 from meshloom.verify.iteration_domain import Domain, normal, span
 from meshloom.verify.masks import settled
 from meshloom.verify.matrices import Matrices
-from meshloom.verify.pieces import Block, Patch, Sum, Triple, Value, constants_and_terms, merged, overlaid
+from meshloom.verify.pieces import Block, Patch, PieceValue, Sum, Triple, constants_and_terms, merged, overlaid
 
-ArrivalOf = Callable[[Pin, Mapping[Pin, Value]], Value]
+ArrivalOf = Callable[[Pin, Mapping[Pin, PieceValue]], PieceValue]
 """Gives what reaches an input, from what each output has sent."""
 
 
@@ -89,7 +89,11 @@ def _folded(op: str, piece: Patch, extent: Triple, domain: Domain, matrices: Mat
 
 
 def _work(
-    through: StreamCells, outputs: dict[Pin, Value], positions: list[Value], matrices: Matrices, source: ArrivalOf
+    through: StreamCells,
+    outputs: dict[Pin, PieceValue],
+    positions: list[PieceValue],
+    matrices: Matrices,
+    source: ArrivalOf,
 ) -> None:
     """Adds what the cells send to `outputs`, for one element."""
     values: dict[int, int] = {}

@@ -16,8 +16,8 @@ from meshloom.verify.findings import Undecided
 
 MAX_CORNERS = 50_000
 
-Point = tuple[int, ...]
-Corners = dict[Point, int]
+TilePoint = tuple[int, ...]
+Corners = dict[TilePoint, int]
 
 
 class Stride(NamedTuple):
@@ -29,13 +29,13 @@ class Stride(NamedTuple):
 class RepeatedBox(NamedTuple):
     """A box that is counted `weight` times, at each step of its repeats."""
 
-    start: Point
-    extent: Point
+    start: TilePoint
+    extent: TilePoint
     repeats: tuple[Stride, ...]
     weight: int = 1
 
 
-def miscounted(boxes: Iterable[RepeatedBox], shape: Point) -> tuple[Point, int] | None:
+def miscounted(boxes: Iterable[RepeatedBox], shape: TilePoint) -> tuple[TilePoint, int] | None:
     """The first element of `shape` that is not covered exactly once, and how often it is. Overhang does not count."""
     groups: dict[tuple[Stride, ...], Corners] = defaultdict(lambda: defaultdict(int))
     for box in (*boxes, RepeatedBox((0,) * len(shape), shape, (), -1)):
@@ -64,7 +64,7 @@ def _repeated(corners: Corners, repeat: Stride) -> Corners:
     stride, axis, times = abs(repeat.stride), repeat.axis, repeat.times
     if stride == 0:
         return {corner: weight * times for corner, weight in corners.items()}
-    changes: dict[Point, dict[int, int]] = defaultdict(lambda: defaultdict(int))
+    changes: dict[TilePoint, dict[int, int]] = defaultdict(lambda: defaultdict(int))
     for corner, weight in corners.items():
         if weight:
             step, residue = divmod(corner[axis] + min(repeat.stride, 0) * (times - 1), stride)

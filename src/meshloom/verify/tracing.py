@@ -20,9 +20,9 @@ from meshloom.verify.pieces import (
     Block,
     CounterTerms,
     Patch,
+    PieceValue,
     Sum,
     Triple,
-    Value,
     constants_and_terms,
     merged,
     minus,
@@ -124,7 +124,7 @@ class Tracer:
                 matrix, wanted = self._matrices[write.box.memory], self._wanted[write.box.memory]
                 self.stores.append(TracedStore(self.phase.stages[stage].name, write, domain, block, matrix, wanted))
 
-    def _held(self, value: Value, buffer: Buffer) -> Value:
+    def _held(self, value: PieceValue, buffer: Buffer) -> PieceValue:
         """What a buffer makes of a value. A result may be rounded on its way to a tensor of the same format."""
         held, matrices = buffer.precision, self.matrices
         if isinstance(value, Sum):

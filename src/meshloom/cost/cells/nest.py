@@ -56,7 +56,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _LoopTotals:
     """A loop's totals for one stage."""
 
     loop: Count | Repeat | None
@@ -88,12 +88,12 @@ class NestModel:
         runs = prod(counts.values())
         self.work = Work(runs, busy=(runs - 1) * op.ii + 1)
         self._shares: dict[Affine, tuple[float, float]] = {}
-        self._block(op.body, _Scope(None, runs, runs, runs), 1)
+        self._block(op.body, _LoopTotals(None, runs, runs, runs), 1)
         self.work.first_share, self.work.last_share = (
             prod(each[end] for each in self._shares.values()) for end in (0, 1)
         )
 
-    def _block(self, body: tuple[Step, ...], scope: _Scope, source_iterations: float) -> None:
+    def _block(self, body: tuple[Step, ...], scope: _LoopTotals, source_iterations: float) -> None:
         work = self.work
         for step in body:
             if isinstance(step, Count | Repeat):
@@ -112,7 +112,7 @@ class NestModel:
                 share = enabled_share(step, scope.around, self._maker) if isinstance(step, Write) else 1.0
                 work.bytes[key] = work.bytes.get(key, 0.0) + share * self._burst_bytes(step, scope)
 
-    def _scope(self, loop: Count | Repeat, facts: LoopFacts, outer: _Scope, entered: float) -> _Scope:
+    def _scope(self, loop: Count | Repeat, facts: LoopFacts, outer: _LoopTotals, entered: float) -> _LoopTotals:
         """`entered` is the share of the outer loop's iterations that reach this one."""
         length = facts.iterations / facts.entries if facts.entries else 0.0
         lanes = loop.lanes if isinstance(loop, Count) else 1
@@ -130,7 +130,7 @@ class NestModel:
         more = load / outer.load if outer.load else 0.0
         iterations = outer.iterations * entered * each * more
         trips *= entries * more
-        return _Scope(loop, min(entries, trips), trips, iterations, laned, load, (*outer.around, loop))
+        return _LoopTotals(loop, min(entries, trips), trips, iterations, laned, load, (*outer.around, loop))
 
     def _chunks(self, loop: Count, length: int) -> Iterator[tuple[int, int]]:
         """The sizes of the chunks that the stage takes, and how many there are of each."""
@@ -142,7 +142,7 @@ class NestModel:
             last = min(size, max(0, length - size * (first + stride * (taken - 1))))
             yield from ((size, taken - 1), (last, 1))
 
-    def _burst_bytes(self, access: Read | Write, scope: _Scope) -> float:
+    def _burst_bytes(self, access: Read | Write, scope: _LoopTotals) -> float:
         """An address that creeps along moves each burst once. One that jumps moves a burst each time."""
         tensor = self._tensors[self._op.views[access.view].array]
         burst = self._target.drams[tensor.tier].burst_bytes

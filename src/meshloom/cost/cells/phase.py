@@ -6,7 +6,7 @@ from fractions import Fraction
 from itertools import pairwise
 
 from meshloom.cost.cells.nest import NestModel, Work
-from meshloom.cost.cells.streams import Setting, StreamCost, beside
+from meshloom.cost.cells.streams import PhaseOnChip, StreamCost, beside
 from meshloom.design.blocks import Move
 from meshloom.design.cells import Compute, LoopSchedule
 from meshloom.design.design import Phase
@@ -37,7 +37,7 @@ class PhaseModel:
     def __init__(self, phase: Phase, target: Rdu, tensors: Mapping[str, Tensor], wiring: Wiring | None) -> None:
         assert isinstance(phase.schedule, LoopSchedule)
         self.phase, self.schedule, self.target, self.tensors = phase, phase.schedule, target, tensors
-        self._setting = setting = Setting(phase, target, tensors, wiring)
+        self._setting = setting = PhaseOnChip(phase, target, tensors, wiring)
         self.streams: list[StreamCost] = []
         self.paths: list[DatapathCost] = []
         for number, stage in enumerate(phase.stages):

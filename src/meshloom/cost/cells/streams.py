@@ -85,7 +85,7 @@ def beside(
 
 
 @dataclass(frozen=True)
-class Setting:
+class PhaseOnChip:
     """A phase on its chip. Without a `wiring`, distances are guessed."""
 
     phase: Phase

@@ -27,7 +27,7 @@ from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Design, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import leaves
-from meshloom.design.roles import LINES, STORE
+from meshloom.design.roles import LINES, STORE_PREFIX
 from meshloom.design.wiring import Wiring, wiring_of
 from meshloom.ir.formats import Array
 from meshloom.ir.precision import AccPolicy
@@ -115,7 +115,7 @@ def _tokens(model: Model, buffer: str) -> int:
     """How many blocks pass through a buffer."""
     if buffer.endswith(LINES):
         return int(model.tiling.tiles_m)
-    if buffer.startswith(STORE):
+    if buffer.startswith(STORE_PREFIX):
         return 1
     feed = model.outer if (buffer[0] == "B") == model.s.outer_b else model.inner
     return int(model.tiling.tiles if buffer[0] == "C" else feed.blocks)

@@ -27,7 +27,7 @@ _GOLDEN = (5**0.5 - 1) / 2
 """Its multiples spread evenly, and fall in step with no row of cores."""
 
 
-class _Reader(NamedTuple):
+class _CachePass(NamedTuple):
     """One pass of a gather through the cache: over its own window, or over its table of indexes."""
 
     op: Gather
@@ -40,8 +40,8 @@ class _Reader(NamedTuple):
 
 def fetched_bytes(design: Design) -> dict[str, float]:
     """For each buffer that is gathered through a cache. One that the sample does not meet is left out."""
-    programs: dict[tuple[int, ...], list[_Reader]] = {}
-    alike: dict[object, tuple[list[_Reader], list[dict[str, int]]]] = {}
+    programs: dict[tuple[int, ...], list[_CachePass]] = {}
+    alike: dict[object, tuple[list[_CachePass], list[dict[str, int]]]] = {}
     for opening, *ops in (stage.program for stage in design.phases[0].stages):
         if isinstance(opening, Movement):
             if (key := tuple(map(id, ops))) not in programs:
@@ -52,18 +52,18 @@ def fetched_bytes(design: Design) -> dict[str, float]:
     total = defaultdict[str, float](float)
     for readers, cores in alike.values():
         arguments = {name: np.array([each[name] for each in cores]) for name in cores[0]}
-        for name, size in _Engines(design, readers, arguments, len(cores)).fetched(FOLLOWED / len(alike)).items():
+        for name, size in _AlikeEngines(design, readers, arguments, len(cores)).fetched(FOLLOWED / len(alike)).items():
             total[name] += size
     return total
 
 
-def _readers(program: Sequence[Op], loops: tuple[tuple[str, int, int], ...], first: int) -> Iterator[_Reader]:
+def _readers(program: Sequence[Op], loops: tuple[tuple[str, int, int], ...], first: int) -> Iterator[_CachePass]:
     for op in program:
         if isinstance(op, Loop):
             yield from _readers(op.body, (*loops, (op.counter, op.count, _passes(op.body))), first)
         else:
             yield from (
-                _Reader(op, each, loops, first + n) for n, each in enumerate(_windows(op)) if isinstance(op, Gather)
+                _CachePass(op, each, loops, first + n) for n, each in enumerate(_windows(op)) if isinstance(op, Gather)
             )
         first += _passes([op])
 
@@ -79,10 +79,10 @@ def _passes(program: Sequence[Op]) -> int:
     return sum(op.count * _passes(op.body) if isinstance(op, Loop) else len(_windows(op)) for op in program)
 
 
-class _Engines:
+class _AlikeEngines:
     """Those of so many `cores` that run one program, each with its own `arguments`."""
 
-    def __init__(self, design: Design, readers: list[_Reader], arguments: Mapping[str, Array], cores: int) -> None:
+    def __init__(self, design: Design, readers: list[_CachePass], arguments: Mapping[str, Array], cores: int) -> None:
         self.readers, self.arguments, self.cores = readers, arguments, cores
         self.shapes = {buffer.name: buffer.shape for buffer in design.phases[0].buffers}
         self.tensors = design.tensors_by_name
@@ -118,7 +118,7 @@ class _Engines:
             for axis in range(len(op.origin))
         ]
 
-    def _gap(self, reader: _Reader) -> int:
+    def _gap(self, reader: _CachePass) -> int:
         """How many columns of a run may be passed over, and no line missed."""
         if reader.op.columns is None or (
             reader.op.indexed and reader.window is reader.op.window and reader.op.run == 1
@@ -129,14 +129,14 @@ class _Engines:
         )
         return max(1, LINE_BYTES // max(1, stride))
 
-    def _followed(self, reader: _Reader) -> float:
+    def _followed(self, reader: _CachePass) -> float:
         """About how many addresses one pass has."""
         op, shape = reader.op, reader.window.shape
         size = prod(map(min, self._sides(op), shape))
         run = 1 if op.columns is None else reader.window.axes[op.columns][-1].size
         return size * min(1, 1 / self._gap(reader) + 2 / run + 1 / TILE) + sum(self._sides(op))
 
-    def _elements(self, reader: _Reader) -> float:
+    def _elements(self, reader: _CachePass) -> float:
         """Those of the window that all its passes cover, on all cores."""
         counts, total = {name: count for name, count, _ in reader.loops}, np.ones(self.cores)
         for origin, side, size in zip(reader.op.origin, self._sides(reader.op), reader.window.shape, strict=True):
@@ -149,7 +149,7 @@ class _Engines:
             total *= np.clip(size - starts * side, 0, side).sum(axis=1)
         return float(total.sum() * prod(counts.values()))
 
-    def _walk(self, reader: _Reader, cores: Array, steps: Array) -> tuple[Array, Array, Array]:
+    def _walk(self, reader: _CachePass, cores: Array, steps: Array) -> tuple[Array, Array, Array]:
         """The sample has pass number `steps` of each of `cores`. Gives the tags that this reader looks up, in order,
         and the place in the sample of each; and the elements that it covers at each place."""
         op, window, left, values = reader.op, reader.window, steps - reader.first, dict[str, Array]()
@@ -186,7 +186,7 @@ class _Engines:
         moves = (np.diff(lines, prepend=-1) != 0) | (np.diff(places, prepend=-1) != 0)
         return lines[moves] * len(self.tensors) + list(self.tensors).index(window.tensor), places[moves], elements
 
-    def _thinned(self, reader: _Reader, indexes: list[Array]) -> Array:
+    def _thinned(self, reader: _CachePass, indexes: list[Array]) -> Array:
         """Enough of each pass's columns to meet all its lines: the ends of runs, one in each line's length, and those
         that may be next to a border."""
         window, axis = reader.window, reader.op.columns

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from meshloom.design.design import Design, Phase, Stage
 from meshloom.design.engines import EngineProgram, program_of
-from meshloom.design.kernel import Core, Kernel, KernelRole, Launch
+from meshloom.design.kernel import Kernel, KernelRole, Launch, LogicalCore
 from meshloom.design.program import Signal, leaves
 from meshloom.design.tensix import PRODUCT_ARGUMENTS, Math, Movement
 from meshloom.emit.metalium.compute import ComputePrinter
@@ -35,12 +35,12 @@ def kernels(design: Design, scalars: Mapping[str, float]) -> tuple[Kernel, ...]:
     return tuple(found[name] for name in sorted(found))
 
 
-def core_of(unit: int, design: Design) -> Core:
+def core_of(unit: int, design: Design) -> LogicalCore:
     y, x = divmod(design.phases[0].units[unit].site, design.target.mesh.cols)
     return x, y
 
 
-def rectangles(cores: Iterable[Core]) -> tuple[tuple[Core, Core], ...]:
+def rectangles(cores: Iterable[LogicalCore]) -> tuple[tuple[LogicalCore, LogicalCore], ...]:
     """Covers the cores, each time with the largest rectangle that starts at the first one left."""
     left = set(cores)
     found = []
@@ -75,7 +75,7 @@ def _compute(program: EngineProgram, stages: list[Stage], design: Design, scalar
 def _movement(program: EngineProgram, stages: list[Stage], design: Design, scalars: Mapping[str, float]) -> Kernel:
     """The source and every launch take their arguments from one table, so they cannot disagree on the order."""
     printer = MovementPrinter(program, design, scalars)
-    by_noc: dict[int, dict[Core, tuple[int | str, ...]]] = defaultdict(dict)
+    by_noc: dict[int, dict[LogicalCore, tuple[int | str, ...]]] = defaultdict(dict)
     for stage in stages:
         opening = stage.program[0]
         assert isinstance(opening, Movement)

@@ -14,9 +14,9 @@ from meshloom.frontend.core.terms import ONE, WRAP, ZERO, fold
 from meshloom.frontend.core.values import (
     ArrayView,
     Number,
+    NumberType,
     Renewal,
     Storage,
-    Type,
     Value,
     describe,
     is_ndarray,
@@ -31,7 +31,7 @@ from meshloom.ir.limits import MAX_MAPPED_ELEMENTS
 from meshloom.ir.precision import Precision
 
 
-def element_type(dtype: np.dtype[np.generic]) -> Type:
+def element_type(dtype: np.dtype[np.generic]) -> NumberType:
     return {"b": "bool", "f": "float"}.get(dtype.kind, "int")
 
 
@@ -54,7 +54,7 @@ class Arrays:
     # Making.
 
     def allocate(
-        self, shape: tuple[int, ...], element: Type, span: Span, what: str, dtype: str | None = None
+        self, shape: tuple[int, ...], element: NumberType, span: Span, what: str, dtype: str | None = None
     ) -> ArrayView:
         """A new array, whose contents the caller sets. `what` tells apart those that one place makes."""
         code, lessons = self.code, self.code.lessons
@@ -99,7 +99,7 @@ class Arrays:
 
         self.code.count("k", ZERO, self.length(view, span).expr, 1, iteration, span)
 
-    def listed(self, items: Sequence[Value], span: Span, element: Type = "int", rank: int = 1) -> ArrayView:
+    def listed(self, items: Sequence[Value], span: Span, element: NumberType = "int", rank: int = 1) -> ArrayView:
         """An array of the given numbers or rows. `element` and `rank` describe one that starts empty."""
         row = (1,) * (rank - 1)
         if items:

@@ -29,7 +29,7 @@ from meshloom.frontend.core.values import (
 )
 from meshloom.frontend.core.writer import TooLarge
 from meshloom.ir import walk
-from meshloom.ir.arguments import Argument, bind
+from meshloom.ir.arguments import ArgumentValue, bind
 from meshloom.ir.array_shapes import distinct
 from meshloom.ir.complex_parts import IMAGINARY, REAL
 from meshloom.ir.function import Function, Returned, Scalar, Source, Var, While
@@ -41,7 +41,7 @@ _MAX_READINGS = 40
 class Builder:
     """One reading, with the rules of the source's language."""
 
-    def __init__(self, source: Source, lessons: Lessons, args: Mapping[str, Argument]) -> None:
+    def __init__(self, source: Source, lessons: Lessons, args: Mapping[str, ArgumentValue]) -> None:
         is_python = source.language == "python"
         self.code = Code(lessons, truths_are_numbers=is_python)
         self.arrays = Arrays(self.code, first=0 if is_python else 1)
@@ -107,7 +107,7 @@ def _flattened(value: Value) -> list[tuple[Value, str]]:
     return [leaf for item in value for leaf in _flattened(item)] if isinstance(value, tuple) else [(value, "")]
 
 
-def _below(limit: int, value: Argument) -> bool:
+def _below(limit: int, value: ArgumentValue) -> bool:
     if isinstance(value, np.ndarray):
         value = distinct(value)
         return value.dtype.kind not in "iu" or all(
@@ -117,7 +117,7 @@ def _below(limit: int, value: Argument) -> bool:
 
 
 def build(
-    name: str, source: Source, args: Mapping[str, Argument], span: Span, read: Callable[[Builder], Value]
+    name: str, source: Source, args: Mapping[str, ArgumentValue], span: Span, read: Callable[[Builder], Value]
 ) -> Function:
     """`read` lowers a call of the function at `span` and gives what it returns."""
     try:
@@ -131,7 +131,7 @@ def build(
 
 
 def _settle(
-    name: str, source: Source, args: Mapping[str, Argument], span: Span, read: Callable[[Builder], Value]
+    name: str, source: Source, args: Mapping[str, ArgumentValue], span: Span, read: Callable[[Builder], Value]
 ) -> Function:
     lessons = Lessons()
     for reading in itertools.count():

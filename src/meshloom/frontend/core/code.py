@@ -14,7 +14,7 @@ from meshloom.frontend.core.values import (
     Dtypes,
     Key,
     Number,
-    Type,
+    NumberType,
     Value,
     common_type,
     is_unbounded,
@@ -54,12 +54,12 @@ class Code(StatementWriter):
         is_infinite = self.truths_are_numbers and isinstance(node, Const) and abs(node.value) == math.inf
         return (1 if node == Const(math.inf) else -1) if is_infinite else 0
 
-    def given_type(self, number: Number) -> Type:
+    def given_type(self, number: Number) -> NumberType:
         if number.type == "float" and self._infinite(number):
             return "infinite"
         return "zero" if number.type == "int" and number.constant == 0 else number.type
 
-    def held_as(self, type: Type, number: Number, span: Span) -> Number:
+    def held_as(self, type: NumberType, number: Number, span: Span) -> Number:
         """The number as a place of `type` holds it."""
         if type != "unbounded":
             return self.as_float(number, span) if kind_of(type) == "float" else number
@@ -89,7 +89,7 @@ class Code(StatementWriter):
             return [self.held_as("unbounded", each, span) for each in (left, right)]
         return []
 
-    def settled_type(self, key: Key, otherwise: Type, span: Span) -> Type:
+    def settled_type(self, key: Key, otherwise: NumberType, span: Span) -> NumberType:
         """The type that covers all that earlier readings saw given to a variable or an array."""
         seen = self.lessons.types.get(key)
         return common_type(set(seen.values()), span, self.truths_are_numbers) if seen else otherwise
@@ -122,7 +122,7 @@ class Code(StatementWriter):
 
     # Expressions.
 
-    def apply(self, op: str, span: Span, *operands: Number | float, type: Type | None = None) -> Number:
+    def apply(self, op: str, span: Span, *operands: Number | float, type: NumberType | None = None) -> Number:
         """An operation of the table. Integer operands become floats where it takes floats."""
         self.spend(span)
         numbers = (each if isinstance(each, Number) else literal(each) for each in operands)
@@ -282,6 +282,6 @@ class Code(StatementWriter):
         return found.value if found and not found.arguments else None
 
 
-def float_type(left: Number, right: Number) -> Type:
+def float_type(left: Number, right: Number) -> NumberType:
     """That of a result which runs as a float. It is sure to be one in the source too only if an operand is."""
     return "float" if "float" in (left.type, right.type) else "mixed"

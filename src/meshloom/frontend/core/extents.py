@@ -11,7 +11,7 @@ from meshloom.errors import Span
 from meshloom.frontend.core.code import Code
 from meshloom.frontend.core.simplify import position
 from meshloom.frontend.core.terms import ZERO, fold
-from meshloom.frontend.core.values import Index, NeedsConstant, Number
+from meshloom.frontend.core.values import ElementIndexes, NeedsConstant, Number
 from meshloom.ir import walk
 from meshloom.ir.affine import Affine, linear, spelled
 from meshloom.ir.function import Const, Expr, Load, Var
@@ -115,13 +115,13 @@ class Extents:
             raise unknown_size(self.span)
         return max(int(most), 0)
 
-    def product(self, shape: Index) -> Expr:
+    def product(self, shape: ElementIndexes) -> Expr:
         total: Expr = Const(1)
         for extent in shape:
             total = self.apply("mul", total, self.length(extent))
         return total
 
-    def constants(self, shape: Index) -> tuple[int, ...]:
+    def constants(self, shape: ElementIndexes) -> tuple[int, ...]:
         if not all(isinstance(extent, Const) for extent in shape):
             raise unknown_size(self.span)
         return tuple(map(self.most, shape))

@@ -8,14 +8,16 @@ lowered wrongly: a variable that starts as 0 is given a float, or an array grows
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from meshloom.frontend.core.values import Dtypes, Key, Type
+from meshloom.frontend.core.values import Dtypes, Key, NumberType
 
 
 @dataclass
 class Lessons:
     """What later lines teach about earlier ones. `news` says that this reading has added to it."""
 
-    types: dict[Key, dict[Hashable, Type]] = field(default_factory=dict)  # what each place gives a variable or array
+    types: dict[Key, dict[Hashable, NumberType]] = field(
+        default_factory=dict
+    )  # what each place gives a variable or array
     dtypes: dict[Key, dict[Hashable, Dtypes]] = field(default_factory=dict)
     varying: set[Key] = field(default_factory=set)  # variables assigned inside a branch or a loop
     hoisted: dict[Key, set[Key]] = field(default_factory=dict)  # by call: names read outside the block that set them

@@ -17,7 +17,7 @@ from meshloom.frontend.core.values import (
     ArrayView,
     ChangesKind,
     Complex,
-    Index,
+    ElementIndexes,
     Key,
     NdArray,
     NeedsConstant,
@@ -55,7 +55,7 @@ class Binding:
     borrows: bool = False
     is_set: Var | None = None
     is_slot: bool = False
-    extents: Index = ()
+    extents: ElementIndexes = ()
     parts: tuple["Binding", ...] = ()
     generations: dict[Storage, int] = field(default_factory=dict)
 

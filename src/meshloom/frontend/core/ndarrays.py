@@ -19,8 +19,8 @@ from meshloom.frontend.core.terms import ONE, ZERO, trip_count
 from meshloom.frontend.core.values import (
     ArrayView,
     Counted,
+    ElementIndexes,
     Formula,
-    Index,
     Key,
     NdArray,
     Number,
@@ -39,7 +39,7 @@ from meshloom.frontend.core.values import (
 from meshloom.ir.function import Const, Expr, Var
 
 MAX_AXES = 8
-ElementMaker = Callable[[Index], Number]
+ElementMaker = Callable[[ElementIndexes], Number]
 
 
 def dtype_of(number: Number) -> str:
@@ -47,7 +47,7 @@ def dtype_of(number: Number) -> str:
     return number.dtype or {"bool": "bool", "int": "int64"}.get(number.type, "float64")
 
 
-def shown(shape: Index) -> str:
+def shown(shape: ElementIndexes) -> str:
     sizes = [str(max(extent.value, 0)) if isinstance(extent, Const) else "n" for extent in shape]
     return f"({', '.join(sizes)}{',' if len(sizes) == 1 else ''})"
 
@@ -72,7 +72,7 @@ class WholeArrays:
             over = value.target
             extent = self.extents.settled(trip_count(over.start, over.stop, over.step, self.span))
 
-            def point(index: Index) -> Number:
+            def point(index: ElementIndexes) -> Number:
                 found = over.at(Number(self.code.offset(over.start, index[0], over.step, self.span), "int"))
                 assert isinstance(found, Number)
                 return typed(found, "int64")
@@ -125,7 +125,7 @@ class WholeArrays:
 
     # Reading.
 
-    def element(self, array: NdArray, index: Index) -> Number:
+    def element(self, array: NdArray, index: ElementIndexes) -> Number:
         at, source = array.locate(index) if array.locate else index, array.source
         if isinstance(source, Storage):
             number = self.arrays.at(ArrayView(source, at[:-1]), at[-1], self.span)
@@ -139,17 +139,19 @@ class WholeArrays:
                 return placeholder(array.dtype)
         return source.compute(at)
 
-    def view(self, array: NdArray, shape: Index, locate: Callable[[Index], Index]) -> NdArray:
+    def view(
+        self, array: NdArray, shape: ElementIndexes, locate: Callable[[ElementIndexes], ElementIndexes]
+    ) -> NdArray:
         """`locate` gives the index in `array` of each element of the view."""
         self._check_rank(shape)
         inner = array.locate
         return replace(array, shape=shape, locate=(lambda index: inner(locate(index))) if inner else locate)
 
-    def _check_rank(self, shape: Index) -> None:
+    def _check_rank(self, shape: ElementIndexes) -> None:
         if len(shape) > MAX_AXES:
             raise BadInput(f"an array has at most {MAX_AXES} axes, not {len(shape)}", self.span)
 
-    def common_shape(self, *shapes: Index) -> Index:
+    def common_shape(self, *shapes: ElementIndexes) -> ElementIndexes:
         """The shape that NumPy broadcasts them to."""
         axes = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=ONE)
         message = f"these shapes do not broadcast together: {' and '.join(shown(shape) for shape in shapes if shape)}"
@@ -165,7 +167,7 @@ class WholeArrays:
                 self.extents.require("eq", self.extents.length(extent), self.extents.length(chosen), message)
         return chosen
 
-    def broadcast(self, array: NdArray, shape: Index) -> NdArray:
+    def broadcast(self, array: NdArray, shape: ElementIndexes) -> NdArray:
         if array.shape == shape:
             return array
         message = f"an array of the shape {shown(array.shape)} does not fit the shape {shown(shape)}"
@@ -175,7 +177,7 @@ class WholeArrays:
                 self.same([own, wanted], message)
         kept = array.shape[extra:]
 
-        def locate(index: Index) -> Index:
+        def locate(index: ElementIndexes) -> ElementIndexes:
             pairs = zip(kept, index[len(index) - len(kept) :], strict=True)
             return (ZERO,) * extra + tuple(ZERO if own == ONE else at for own, at in pairs)
 
@@ -183,7 +185,7 @@ class WholeArrays:
 
     # Making.
 
-    def allocate(self, shape: Index, dtype: str, grows: bool = False) -> NdArray:
+    def allocate(self, shape: ElementIndexes, dtype: str, grows: bool = False) -> NdArray:
         """An array whose elements the caller sets, with room for the most that each extent can be."""
         self._check_rank(shape)
         room = tuple(max(self.extents.most(extent), int(not isinstance(extent, Const))) for extent in shape) or (1,)
@@ -194,7 +196,7 @@ class WholeArrays:
             return NdArray(storage, (), dtype, lambda _: (ZERO,))
         return NdArray(storage, shape, dtype, None if tuple(map(Const, room)) == shape else lambda index: index)
 
-    def computed(self, shape: Index, dtype: str, compute: ElementMaker) -> NdArray:
+    def computed(self, shape: ElementIndexes, dtype: str, compute: ElementMaker) -> NdArray:
         """A new array, stored now."""
         if not shape:
             return self.of(self.converted(compute(()), dtype))
@@ -207,7 +209,7 @@ class WholeArrays:
 
     def formula(
         self,
-        shape: Index,
+        shape: ElementIndexes,
         dtype: str,
         compute: ElementMaker,
         operands: Sequence[NdArray] = (),
@@ -222,7 +224,7 @@ class WholeArrays:
         return NdArray(Formula(key, compute, versions, self.code.iteration, is_cheap), shape, dtype)
 
     def copy(self, array: NdArray, dtype: str | None = None) -> NdArray:
-        def compute(index: Index) -> Number:
+        def compute(index: ElementIndexes) -> Number:
             return self.converted(self.element(array, index), dtype or array.dtype)
 
         return self.formula(array.shape, dtype or array.dtype, compute, [array])
@@ -250,7 +252,7 @@ class WholeArrays:
         operands = [self._detachable(operand, shape) for operand in operands]
         spread = [self.broadcast(operand, shape) for operand in operands]
 
-        def compute(index: Index) -> Number:
+        def compute(index: ElementIndexes) -> Number:
             seen: dict[int, Number] = {}
 
             def element(at: int) -> Number:
@@ -265,12 +267,12 @@ class WholeArrays:
 
         return self.value(self.formula(shape, dtype, compute, operands))
 
-    def _detachable(self, array: NdArray, shape: Index) -> NdArray:
+    def _detachable(self, array: NdArray, shape: ElementIndexes) -> NdArray:
         """If a view that is broadcast to `shape` gets overwritten, a copy of it is smaller than one of the result."""
         if not isinstance(array.source, Storage) or sum(n != ONE for n in array.shape) == sum(n != ONE for n in shape):
             return array
 
-        def compute(index: Index) -> Number:
+        def compute(index: ElementIndexes) -> Number:
             number = self.element(array, index)
             self.code.operands[number.expr] = key
             return number
@@ -300,12 +302,12 @@ class WholeArrays:
         return self.concatenated([self.with_axes(part, [axis]) for part in parts], axis)
 
     def narrowed(self, array: NdArray, axis: int, start: Expr, extent: Expr, step: int = 1) -> NdArray:
-        def locate(index: Index) -> Index:
+        def locate(index: ElementIndexes) -> ElementIndexes:
             return (*index[:axis], self.code.offset(start, index[axis], step, self.span), *index[axis + 1 :])
 
         return self.view(array, (*array.shape[:axis], extent, *array.shape[axis + 1 :]), locate)
 
-    def front(self, value: Value, extents: Index) -> NdArray:
+    def front(self, value: Value, extents: ElementIndexes) -> NdArray:
         """The first elements along each axis, as many as `extents` are now."""
         array = self.of(value)
         pairs = zip(map(self.extents.settled, extents), array.shape, strict=True)
@@ -322,7 +324,7 @@ class WholeArrays:
 
     # Writing.
 
-    def store(self, target: NdArray, index: Index, number: Number) -> None:
+    def store(self, target: NdArray, index: ElementIndexes, number: Number) -> None:
         """`target` is in memory."""
         at, storage = target.locate(index) if target.locate else index, target.source
         assert isinstance(storage, Storage)
@@ -341,7 +343,7 @@ class WholeArrays:
             value = self._stored_copy(value)
         value = self.broadcast(value, target.shape)
 
-        def body(index: Index) -> None:
+        def body(index: ElementIndexes) -> None:
             self.store(target, index, self.element(value, index))
             for load in overlapping(code, index, code.block, self.span) if key not in code.lessons.stored else ():
                 code.lessons.note(code.lessons.stored, code.operands.get(load, key))
@@ -359,7 +361,7 @@ class WholeArrays:
             return self._stored_copy(array)
         return self.in_memory(array) if isinstance(array.source, Formula) and not array.source.is_cheap else array
 
-    def element_at(self, array: NdArray, index: Index) -> NdArray:
+    def element_at(self, array: NdArray, index: ElementIndexes) -> NdArray:
         """One element as an array of no axes, whose place is worked out once."""
         at = tuple(self.code.settled(Number(each, "int"), self.span).expr for each in (array.locate or tuple)(index))
         return replace(array, shape=(), locate=lambda _: at)

@@ -6,13 +6,13 @@ from meshloom.errors import Span
 from meshloom.frontend.core.code import Code
 from meshloom.frontend.core.extents import Extents
 from meshloom.frontend.core.terms import ONE, ZERO, fold
-from meshloom.frontend.core.values import Index
+from meshloom.frontend.core.values import ElementIndexes
 from meshloom.ir import walk
 from meshloom.ir.function import Apply, Const, Expr, For, Load, Stmt, Store, Var
 from meshloom.ir.walk import Body
 
 
-def nest(code: Code, shape: Index, body: Callable[[Index], None], span: Span) -> None:
+def nest(code: Code, shape: ElementIndexes, body: Callable[[ElementIndexes], None], span: Span) -> None:
     """Runs `body` at every index of `shape`, in row-major order. An axis of one element gets no loop."""
     index = tuple(ZERO if extent == ONE else _counter(code, extent) for extent in shape)
     with code.writing([]) as statements:
@@ -54,7 +54,7 @@ def _loop(code: Code, counter: Var, extent: Expr, body: Body, span: Span) -> For
     return _loop(code, high, rows, (For(low.name, ZERO, Const(size), 1, walk.rewritten(body, split), span),), span)
 
 
-def overlapping(code: Code, index: Index, body: Sequence[Stmt], span: Span) -> list[Load]:
+def overlapping(code: Code, index: ElementIndexes, body: Sequence[Stmt], span: Span) -> list[Load]:
     """The loads of `body`, which ends with its one store, that may read at one `index` what it stores at another."""
     store = body[-1]
     assert isinstance(store, Store)

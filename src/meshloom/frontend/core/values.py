@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from meshloom.errors import BadInput, Span
-from meshloom.ir.function import Const, Expr, Place, Var
+from meshloom.ir.function import ArrayMemory, Const, Expr, Var
 from meshloom.ir.ops import Kind
 from meshloom.ir.precision import Precision
 
@@ -15,7 +15,7 @@ from meshloom.ir.precision import Precision
 # a float; its type is "zeroed" if the only integer is the literal 0, and otherwise "mixed". One that is given only
 # integers and infinities, as a running minimum is, is "unbounded": it runs as an integer, with `Code.infinity` for an
 # infinity, and becomes a float for all but comparisons, minima and maxima.
-Type = str
+NumberType = str
 FLOATS = frozenset({"float", "zeroed", "mixed", "unbounded"})
 
 # The names of the NumPy types that a number may have, with "" for a number of Python's own. A variable that starts as 0
@@ -26,14 +26,14 @@ PYTHON: Dtypes = frozenset({""})
 Key = Hashable  # names a variable or an array of the program in a way that every reading agrees on
 
 
-def kind_of(type: Type) -> Kind:
+def kind_of(type: NumberType) -> Kind:
     return "float" if type in FLOATS and type != "unbounded" else "int"
 
 
 @dataclass(frozen=True)
 class Number:
     expr: Expr
-    type: Type
+    type: NumberType
     depth: int = 0
     dtypes: Dtypes = PYTHON
 
@@ -73,7 +73,7 @@ class Storage:
     name: str
     key: Key
     span: Span
-    element: Type
+    element: NumberType
     shape: tuple[int, ...]
     role: Literal["parameter", "local", "constant"] = "local"
     length: Var | None = None
@@ -82,7 +82,7 @@ class Storage:
     writes_through: bool = False
     has_rows: bool = False
     rows_are_ndarrays: bool = False
-    place: Place = ""
+    place: ArrayMemory = ""
     version: int = 0
     generation: int = 0
 
@@ -113,7 +113,7 @@ class ArrayView:
         return self.storage.length if self.storage.length and self.grows else Const(self.shape[0])
 
 
-Index = tuple[Expr, ...]
+ElementIndexes = tuple[Expr, ...]
 
 
 @dataclass(eq=False)
@@ -122,7 +122,7 @@ class Formula:
     `versions`, and pays only for one use within the same `iteration`. A number has no `key`."""
 
     key: Key | None
-    compute: Callable[[Index], Number]
+    compute: Callable[[ElementIndexes], Number]
     versions: dict[Storage, int] = field(default_factory=dict)
     iteration: object = None
     is_cheap: bool = False
@@ -135,9 +135,9 @@ class NdArray:
     An extent of the `shape` may follow a loop's counter or data, and stands for 0 if it is negative."""
 
     source: Storage | Formula
-    shape: Index
+    shape: ElementIndexes
     dtype: str
-    locate: Callable[[Index], Index] | None = None
+    locate: Callable[[ElementIndexes], ElementIndexes] | None = None
 
 
 @dataclass(frozen=True)
@@ -265,12 +265,12 @@ def describe(value: Value) -> str:
     return "a tuple"
 
 
-def is_unbounded(types: Set[Type]) -> bool:
+def is_unbounded(types: Set[NumberType]) -> bool:
     """Whether they are all integers and infinities, and at least one may be an infinity."""
     return bool(types & {"infinite", "unbounded"}) and types <= {"infinite", "unbounded", "int", "zero"}
 
 
-def common_type(types: Collection[Type], span: Span, truths_are_numbers: bool) -> Type:
+def common_type(types: Collection[NumberType], span: Span, truths_are_numbers: bool) -> NumberType:
     """The type of a place that is given all of `types`, in which "zero" is the literal 0 and "infinite" an infinity."""
     if is_unbounded(set(types)):
         return "unbounded"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from meshloom.errors import BadInput, Span
 from meshloom.frontend.dot.distances import Arc, with_distances
-from meshloom.frontend.dot.parser import Attributes, DotEdge, parse
+from meshloom.frontend.dot.parser import DotAttributes, DotEdge, parse
 from meshloom.ir.dataflow_graph import UNITS, DataflowGraph
 from meshloom.ir.reading import read_text
 
@@ -41,7 +41,7 @@ def _distance(edge: DotEdge, span: Span) -> int | None:
     return int(text)
 
 
-def _operation(name: str, attributes: Attributes) -> str:
+def _operation(name: str, attributes: DotAttributes) -> str:
     """The `opcode`; or else the first word of the label or the name that is an operation, or failing that any word."""
     label = _NO_OPERATION.sub(" ", attributes.get("label", ""))
     words = re.findall("[a-z]+", (attributes.get("opcode") or attributes.get("op") or f"{label} {name}").lower())

@@ -15,7 +15,7 @@ from meshloom.ir.dataflow_graph import DataflowGraph, Dependence
 
 MAX_ROUNDS = 64
 """How deeply the cycles that have no distance may nest."""
-SHOWN = 8
+MAX_SHOWN = 8
 
 Pair = tuple[int, int]
 
@@ -116,4 +116,4 @@ def _postorder(successors: dict[int, list[int]], roots: Iterable[int], seen: set
 
 
 def _listed(names: Iterable[str]) -> str:
-    return abridged(list(names), SHOWN)
+    return abridged(list(names), MAX_SHOWN)

@@ -11,7 +11,7 @@ MAX_STATEMENTS = 8000
 MAX_NESTING = 32
 MAX_ATTRIBUTES = 256
 
-Attributes = dict[str, str]
+DotAttributes = dict[str, str]
 
 _KEYWORDS = ("strict", "graph", "digraph", "subgraph", "node", "edge")
 _TOKEN = re.compile(
@@ -26,7 +26,7 @@ _ANGLE = re.compile("[<>]")
 class DotEdge(NamedTuple):
     tail: str
     head: str
-    attributes: Attributes
+    attributes: DotAttributes
     line: int
 
 
@@ -39,7 +39,7 @@ class _DotToken(NamedTuple):
     line: int
 
 
-def parse(text: str, file: str) -> tuple[dict[str, Attributes], list[DotEdge]]:
+def parse(text: str, file: str) -> tuple[dict[str, DotAttributes], list[DotEdge]]:
     """The nodes in the order that they are first named, and the edges."""
     parser = _DotParser(text, file)
     parser.digraph()
@@ -74,7 +74,7 @@ def _html_end(text: str, start: int) -> int | None:
 
 class _DotParser:
     def __init__(self, text: str, file: str) -> None:
-        self.nodes: dict[str, Attributes] = {}
+        self.nodes: dict[str, DotAttributes] = {}
         self.edges: list[DotEdge] = []
         self._text, self._file, self._tokens = text, file, _tokens(text)
         self._token = next(self._tokens)
@@ -89,7 +89,7 @@ class _DotParser:
             raise self._error("the file must hold exactly one digraph")
         self._expect("end")
 
-    def _block(self, inherited: dict[str, Attributes], depth: int) -> list[str]:
+    def _block(self, inherited: dict[str, DotAttributes], depth: int) -> list[str]:
         """Reads the statements between braces, and gives the nodes that they name."""
         if depth > MAX_NESTING:
             raise self._error(f"braces nest deeper than the limit of {MAX_NESTING}")
@@ -103,7 +103,7 @@ class _DotParser:
                 named += self._statement(defaults, depth)
         return list(dict.fromkeys(named))
 
-    def _statement(self, defaults: dict[str, Attributes], depth: int) -> list[str]:
+    def _statement(self, defaults: dict[str, DotAttributes], depth: int) -> list[str]:
         line, first = self._token.line, self._id() if self._token.kind == "id" else None
         if first is not None and self._accept("="):
             self._id()
@@ -119,7 +119,7 @@ class _DotParser:
             self.nodes[name] = self._limited(self.nodes[name] | attributes)
         return [name for group in groups for name in group]
 
-    def _group(self, first: str | None, defaults: dict[str, Attributes], depth: int) -> list[str]:
+    def _group(self, first: str | None, defaults: dict[str, DotAttributes], depth: int) -> list[str]:
         """One end of an edge: a subgraph, or nodes with commas between, of which the `first` has been read."""
         if first is None:
             if self._accept("subgraph"):
@@ -136,7 +136,7 @@ class _DotParser:
             self.nodes.setdefault(name, defaults["node"])
         return names
 
-    def _attributes(self, defaults: Attributes) -> Attributes:
+    def _attributes(self, defaults: DotAttributes) -> DotAttributes:
         found = {}
         while self._accept("["):
             while not self._accept("]"):
@@ -146,7 +146,7 @@ class _DotParser:
                     self._expect(self._token.kind)
         return self._limited(defaults | found) if found else defaults
 
-    def _limited(self, attributes: Attributes) -> Attributes:
+    def _limited(self, attributes: DotAttributes) -> DotAttributes:
         if len(attributes) > MAX_ATTRIBUTES:
             raise self._error(f"a node or an edge has more than the limit of {MAX_ATTRIBUTES} attributes")
         return attributes

@@ -20,7 +20,7 @@ from meshloom.ir.formats import Array
 from meshloom.ir.function import Const, Expr, Function, Var
 from meshloom.ir.graph import Call, Graph, IteratorKind, Lookup, Operation, TensorRead, index
 from meshloom.ir.layout import Digit, Layout, dense
-from meshloom.ir.network import Values
+from meshloom.ir.network import NamedArrays
 from meshloom.ir.ops import Kind, for_kind
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
@@ -29,7 +29,7 @@ MAX_OPERATIONS = 200_000
 POSITIONS = "#"
 """The tensor that holds its own addresses. It is never stored: a body works them out from its iterators."""
 
-Value = Host | Layout
+GraphValue = Host | Layout
 
 
 class GraphBuilder:
@@ -43,7 +43,7 @@ class GraphBuilder:
         self._host_names: dict[Host, str] = {}
         self._made_at: dict[str, int] = {}
 
-    def finish(self, name: str, outputs: Collection[str]) -> tuple[Graph, dict[str, Callable[[Values], Array]]]:
+    def finish(self, name: str, outputs: Collection[str]) -> tuple[Graph, dict[str, Callable[[NamedArrays], Array]]]:
         """The graph that makes the tensors `outputs`, and what makes each tensor that is in memory before it runs."""
         nodes, results = pruning.live(self.nodes, outputs)
         nodes = pruning.in_place(nodes, results, self.tensors, self.hosts)
@@ -56,24 +56,24 @@ class GraphBuilder:
         prepared = {tensor: partial(stored, host) for tensor, host in self.hosts.items() if tensor in used}
         return Graph(name, tensors, tuple(nodes)), dict(prepared)
 
-    def precision(self, value: Value) -> Precision:
+    def precision(self, value: GraphValue) -> Precision:
         if isinstance(value, Host):
             return value.precision
         return Precision.Int32 if value.tensor == POSITIONS else self.tensors[value.tensor].precision
 
-    def kind(self, value: Value) -> Kind:
+    def kind(self, value: GraphValue) -> Kind:
         return self.precision(value).kind
 
     def is_weight(self, view: Layout) -> bool:
         return self.tensors[view.tensor].weight and not view.borders
 
-    def weight(self, value: Value) -> Host | None:
+    def weight(self, value: GraphValue) -> Host | None:
         """The value as the host holds it, if it is the same in every run."""
         if isinstance(value, Host):
             return None if value.streamed else value
         return packed(self.hosts[value.tensor], value) if self.is_weight(value) else None
 
-    def view(self, value: Value) -> Layout:
+    def view(self, value: GraphValue) -> Layout:
         """A value of the host becomes an input tensor when it is first viewed."""
         if isinstance(value, Layout):
             return value
@@ -89,14 +89,14 @@ class GraphBuilder:
         axes = ([Digit(size, int(each == axis % len(shape)))] for each, size in enumerate(shape))
         return views.with_axes(Layout(POSITIONS, ()), axes)
 
-    def dense(self, value: Value) -> Layout:
+    def dense(self, value: GraphValue) -> Layout:
         """The value as a whole tensor in row-major order: as it is, or as a copy."""
         view = self.view(value)
         if prod(view.shape) == self.tensors[view.tensor].size and view == _dense(view.tensor, view.shape):
             return view
         return self.copy(view, row_major=True)
 
-    def reshape(self, value: Value, shape: Sequence[int]) -> Layout:
+    def reshape(self, value: GraphValue, shape: Sequence[int]) -> Layout:
         if prod(shape) != prod(value.shape):
             raise BadInput(f"{list(value.shape)} cannot be reshaped to {list(shape)}")
         return views.reshaped(self.view(value), shape) or _dense(self.dense(value).tensor, shape)
@@ -108,19 +108,19 @@ class GraphBuilder:
         assert result, "one view always has iterators"
         return result
 
-    def apply(self, op: str, *operands: Value | int | float) -> Layout:
+    def apply(self, op: str, *operands: GraphValue | int | float) -> Layout:
         """An operation of `ir.ops.OPS` on each element."""
         return self.map(partial(scalar, op), *operands)
 
     def map(
-        self, formula: ElementFormula, *operands: Value | int | float, precision: Precision | None = None
+        self, formula: ElementFormula, *operands: GraphValue | int | float, precision: Precision | None = None
     ) -> Layout:
         """A formula on each element, with NumPy's broadcasting. Only its result is rounded to a tensor's format.
         What all the operands repeat, such as a head that several queries share, is worked out and stored once."""
-        shape = _broadcast_shape([operand.shape for operand in operands if isinstance(operand, Value)])
+        shape = _broadcast_shape([operand.shape for operand in operands if isinstance(operand, GraphValue)])
         terms = [self._term(operand) for operand in operands]
         if not any(isinstance(term, Layout) for term in terms):
-            terms = [self.view(operand) if isinstance(operand, Value) else Const(operand) for operand in operands]
+            terms = [self.view(operand) if isinstance(operand, GraphValue) else Const(operand) for operand in operands]
         distinct = list(dict.fromkeys(term for term in terms if isinstance(term, Layout)))
 
         def bound(*variables: Var) -> Expr:
@@ -135,7 +135,7 @@ class GraphBuilder:
         assert result, "views with one digit to an axis always share iterators"
         return result
 
-    def reduce(self, op: str, value: Value, axes: Sequence[int], fill: int | float = 0) -> Layout:
+    def reduce(self, op: str, value: GraphValue, axes: Sequence[int], fill: int | float = 0) -> Layout:
         """Combines the elements along `axes`, which stay with a size of 1. The view's borders read as `fill`."""
         view = self.view(value)
         if all(view.shape[axis] == 1 for axis in axes):
@@ -144,7 +144,7 @@ class GraphBuilder:
         assert result, "one view always has iterators"
         return result
 
-    def scan(self, op: str, value: Value, axis: int) -> Layout:
+    def scan(self, op: str, value: GraphValue, axis: int) -> Layout:
         """The running total along an axis, each element's own included."""
         view = self.view(value)
         if view.shape[axis] == 1:
@@ -176,7 +176,7 @@ class GraphBuilder:
         assert result, "a dense operand follows any other"
         return views.grouped(result, [0], [1], [2])
 
-    def gather(self, table: Value, indexes: Value, axis: int) -> Layout:
+    def gather(self, table: GraphValue, indexes: GraphValue, axis: int) -> Layout:
         """NumPy's `take`: the axis of the table gives way to the axes of the indexes."""
         source, chosen = self._indexable(table, axis), self.view(indexes)
         before, after = source.axes[:axis], source.axes[axis + 1 :]
@@ -185,13 +185,13 @@ class GraphBuilder:
         chosen = replace(chosen, axes=chosen.axes + ((),) * len(after))
         return self._looked_up(views.broadcast(rows, shape), views.broadcast(chosen, shape), source, axis)
 
-    def gather_elements(self, table: Value, indexes: Value, axis: int) -> Layout:
+    def gather_elements(self, table: GraphValue, indexes: GraphValue, axis: int) -> Layout:
         """NumPy's `take_along_axis`, with indexes of the result's shape."""
         source = self._indexable(table, axis)
         rows = replace(source, axes=(*source.axes[:axis], (), *source.axes[axis + 1 :]))
         return self._looked_up(views.broadcast(rows, indexes.shape), self._unsplit(self.view(indexes)), source, axis)
 
-    def concatenate(self, values: Sequence[Value], axis: int) -> Layout:
+    def concatenate(self, values: Sequence[GraphValue], axis: int) -> Layout:
         """A copy for each part. The result's axes lie in the same order as the largest part's."""
         parts = [self.view(value) for value in values]
         shape = list(parts[0].shape)
@@ -224,7 +224,7 @@ class GraphBuilder:
         sources, results = ({name: view.tensor for name, view in side.items()} for side in (reads, writes))
         self.nodes.append(Call(self.origin[0], function, sources, results, self.origin[1:]))
 
-    def _indexable(self, table: Value, axis: int) -> Layout:
+    def _indexable(self, table: GraphValue, axis: int) -> Layout:
         view = self.view(table)
         simple = all(len(walk) < 2 for walk in view.axes) and all(digit.stride > 0 for digit in view.axes[axis])
         return view if simple else self.dense(view)
@@ -294,12 +294,12 @@ class GraphBuilder:
         ]
         return reduce(partial(scalar, "add"), terms) if terms else Const(0)
 
-    def _term(self, operand: Value | int | float) -> Layout | Const:
+    def _term(self, operand: GraphValue | int | float) -> Layout | Const:
         """A known scalar is a literal."""
         if isinstance(operand, Host) and operand.known and prod(operand.shape) == 1:
             number = operand.value({}).item()
             return Const(float(number) if operand.kind == "float" else int(number))
-        return self.view(operand) if isinstance(operand, Value) else Const(operand)
+        return self.view(operand) if isinstance(operand, GraphValue) else Const(operand)
 
     def _bulk(self, view: Layout) -> tuple[int, int]:
         """Ranks operands by their distinct elements, then by how lately they were made."""

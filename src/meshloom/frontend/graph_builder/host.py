@@ -10,7 +10,7 @@ from meshloom.errors import BadInput
 from meshloom.ir import views
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.layout import Layout
-from meshloom.ir.network import Values
+from meshloom.ir.network import NamedArrays
 from meshloom.ir.ops import Kind
 from meshloom.ir.precision import Precision
 
@@ -28,17 +28,17 @@ class Host:
 
     shape: tuple[int, ...]
     precision: Precision
-    compute: Callable[[Values], Array]
+    compute: Callable[[NamedArrays], Array]
     known: bool = False
     streamed: bool = False
     origin: str = ""
-    _last: tuple[Values, Array] | None = None
+    _last: tuple[NamedArrays, Array] | None = None
 
     @property
     def kind(self) -> Kind:
         return self.precision.kind
 
-    def value(self, inputs: Values) -> Array:
+    def value(self, inputs: NamedArrays) -> Array:
         if self._last is None or not (self.known or self._last[0] is inputs):
             if not inputs and prod(self.shape) > MAX_FOLDED_ELEMENTS:
                 raise BadInput(f"a constant of shape {list(self.shape)} is too large to fold")
@@ -66,7 +66,7 @@ def derived(
     )
 
 
-def stored(source: Host, inputs: Values) -> Array:
+def stored(source: Host, inputs: NamedArrays) -> Array:
     """The values as the chip's memory takes them."""
     values = source.value(inputs)
     with np.errstate(all="ignore"):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import inf, prod
 
-from meshloom.frontend.graph_builder.builder import GraphBuilder, Value
+from meshloom.frontend.graph_builder.builder import GraphBuilder, GraphValue
 from meshloom.ir.expressions import NOWHERE, assignment, scalar
 from meshloom.ir.function import ArrayVar, Const, Expr, For, Function, Load, Stmt, Store, Var
 from meshloom.ir.layout import Layout
@@ -11,7 +11,7 @@ from meshloom.ir.ops import for_kind, signed_range
 from meshloom.ir.precision import Precision
 
 
-def scatter(builder: GraphBuilder, result: Layout, rows: Value, updates: Value, combiner: str = "") -> None:
+def scatter(builder: GraphBuilder, result: Layout, rows: GraphValue, updates: GraphValue, combiner: str = "") -> None:
     """Takes a whole tensor as rows of one width. Each row of the updates, in order, replaces the row of the `result`
     that `rows` numbers, or is combined with it."""
     count, precision = prod(rows.shape), builder.precision(result)
@@ -31,7 +31,7 @@ def scatter(builder: GraphBuilder, result: Layout, rows: Value, updates: Value, 
     builder.call(Function("scatter", (), arrays, (body,), ()), reads, {"result": result})
 
 
-def largest(builder: GraphBuilder, keys: Value, count: int) -> Layout:
+def largest(builder: GraphBuilder, keys: GraphValue, count: int) -> Layout:
     """Where the `count` largest keys of each row are, the largest first and equal ones in order. No key may be a NaN.
 
     Each is found by two reductions over the keys that rank after the one before it, so the row is never reordered.

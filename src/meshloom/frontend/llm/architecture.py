@@ -9,7 +9,7 @@ from meshloom.ir.record import Record
 
 MAX_LAYERS = 4096
 
-Size = Annotated[int, Meta(ge=1, le=2**22)]
+ModelSize = Annotated[int, Meta(ge=1, le=2**22)]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 

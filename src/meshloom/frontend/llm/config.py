@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from meshloom.errors import BadInput, suggest
-from meshloom.frontend.llm.architecture import MAX_LAYERS, Activation, Architecture, Rotary, Size
+from meshloom.frontend.llm.architecture import MAX_LAYERS, Activation, Architecture, ModelSize, Rotary
 from meshloom.frontend.llm.rotary import PARAMETERS
 from meshloom.ir.reading import convert, not_json, read_text
 
@@ -51,16 +51,16 @@ _HARMLESS = re.compile(
 
 
 class _Config(msgspec.Struct):
-    hidden_size: Size
+    hidden_size: ModelSize
     num_hidden_layers: Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
-    num_attention_heads: Size
-    vocab_size: Size
-    intermediate_size: Size | None = None
-    num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
+    num_attention_heads: ModelSize
+    vocab_size: ModelSize
+    intermediate_size: ModelSize | None = None
+    num_key_value_heads: ModelSize | None = None
+    head_dim: ModelSize | None = None
     hidden_act: str = "silu"
     max_position_embeddings: Annotated[int, Meta(ge=1)] = 131072
-    original_max_position_embeddings: Size | None = None
+    original_max_position_embeddings: ModelSize | None = None
     rms_norm_eps: Real = 1e-5
     rope_theta: Real = 10000.0
     rope_parameters: dict[str, Any] | None = None
@@ -69,12 +69,12 @@ class _Config(msgspec.Struct):
     mlp_bias: bool = False
     scale_attn_weights: bool = True
     tie_word_embeddings: bool = False
-    sliding_window: Size | None = None
+    sliding_window: ModelSize | None = None
     use_sliding_window: bool = True
     max_window_layers: int = 28
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-    num_local_experts: Size | None = None
-    num_experts_per_tok: Size | None = None
+    num_local_experts: ModelSize | None = None
+    num_experts_per_tok: ModelSize | None = None
 
 
 def read_config(path: Path, name: str) -> Architecture:

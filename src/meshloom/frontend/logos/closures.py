@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.logos import syntax as s
-from meshloom.frontend.logos.meter import Closure, Frame, Meter
+from meshloom.frontend.logos.meter import CallFrame, Closure, Meter
 from meshloom.frontend.logos.runtime import OPERATIONS, ORDERINGS
 from meshloom.frontend.logos.survey import Survey
 from meshloom.frontend.logos.values import Seq, UnplacedError
@@ -24,7 +24,7 @@ _SMALL = 2**120
 def failing(message: str, span: Span) -> Closure:
     """An error that is reported only if the run gets there."""
 
-    def fail(_: Frame) -> NoReturn:
+    def fail(_: CallFrame) -> NoReturn:
         raise BadInput(message, span)
 
     return fail
@@ -81,7 +81,7 @@ class ExpressionCompiler:
         if not isinstance(node, s.Name) and not (isinstance(node, s.Operation) and node.op == "item"):
             return value
 
-        def keep(frame: Frame) -> Any:
+        def keep(frame: CallFrame) -> Any:
             found = value(frame)
             if type(found) is Seq:
                 found.shared = True
@@ -142,7 +142,7 @@ def _binary(op: str, meaning: Callable[..., Any], left: Closure, right: Closure)
     quick: Any = _ARITHMETIC.get(op) or _COMPARISONS.get(op) or _ON_POSITIVES.get(op)
     least = -_SMALL
 
-    def arithmetic(frame: Frame) -> Any:
+    def arithmetic(frame: CallFrame) -> Any:
         a, b = left(frame), right(frame)
         if type(a) is int and type(b) is int:
             if least < (result := quick(a, b)) < _SMALL:
@@ -151,15 +151,15 @@ def _binary(op: str, meaning: Callable[..., Any], left: Closure, right: Closure)
             return quick(a, b)
         return meaning(a, b)
 
-    def comparison(frame: Frame) -> Any:
+    def comparison(frame: CallFrame) -> Any:
         a, b = left(frame), right(frame)
         return quick(a, b) if type(a) is type(b) and (type(a) is int or type(a) is float) else meaning(a, b)
 
-    def division(frame: Frame) -> Any:
+    def division(frame: CallFrame) -> Any:
         a, b = left(frame), right(frame)
         return quick(a, b) if type(a) is int and type(b) is int and a >= 0 and b > 0 else meaning(a, b)
 
-    def item(frame: Frame) -> Any:
+    def item(frame: CallFrame) -> Any:
         a, b = left(frame), right(frame)
         return a[b - 1] if type(b) is int and type(a) is Seq and 0 < b <= len(a) else meaning(a, b)
 

@@ -10,8 +10,8 @@ from meshloom.frontend.logos.lexer import Token
 
 MAX_NESTING = 100
 
-RESERVED = {"let", "set", "if", "otherwise", "else", "elif", "while", "repeat", "return", "show", "break", "push"}
-RESERVED |= {"and", "or", "not", "is", "be", "of"}
+RESERVED_WORDS = {"let", "set", "if", "otherwise", "else", "elif", "while", "repeat", "return", "show", "break", "push"}
+RESERVED_WORDS |= {"and", "or", "not", "is", "be", "of"}
 CONSTANTS = {"true": True, "false": False, "nothing": None, "infinity": math.inf, "nan": math.nan}
 
 
@@ -60,7 +60,7 @@ class Cursor:
         return BadInput(f"expected {wanted}, found {found}", span)
 
     def name(self) -> str:
-        if self.peek().kind != "word" or self.peek().key in RESERVED or self.peek().text in CONSTANTS:
+        if self.peek().kind != "word" or self.peek().key in RESERVED_WORDS or self.peek().text in CONSTANTS:
             raise self.unexpected("a name")
         return self.take().text
 

@@ -14,7 +14,7 @@ from meshloom.frontend.logos.runtime import converted
 from meshloom.frontend.logos.stack import deep_stack
 from meshloom.frontend.logos.values import Seq, UnplacedError, WrappingWord, sequence, shown
 from meshloom.interp.outcome import Outcome
-from meshloom.ir.arguments import Argument, argument, as_float, bind, check_names, missing
+from meshloom.ir.arguments import ArgumentValue, argument, as_float, bind, check_names, missing
 from meshloom.ir.formats import Array, carrier
 from meshloom.ir.function import ArrayVar, Function, Source
 from meshloom.ir.limits import MAX_STEPS
@@ -24,7 +24,7 @@ class DoesNotFit(BadInput):
     """A sequence ends up as something that its array cannot hold."""
 
 
-def typed_arguments(function: s.Definition, args: Mapping[str, Any]) -> dict[str, Argument]:
+def typed_arguments(function: s.Definition, args: Mapping[str, Any]) -> dict[str, ArgumentValue]:
     check_names(function.name, args, [parameter.name for parameter in function.parameters])
     for parameter in function.parameters:
         if parameter.name not in args:
@@ -32,7 +32,7 @@ def typed_arguments(function: s.Definition, args: Mapping[str, Any]) -> dict[str
     return {p.name: _typed(p, argument(p.name, args[p.name])) for p in function.parameters}
 
 
-def _typed(parameter: s.Parameter, value: Argument) -> Argument:
+def _typed(parameter: s.Parameter, value: ArgumentValue) -> ArgumentValue:
     name, element, rank = parameter.name, parameter.type.element, parameter.type.rank
     wanted = "Seq of " * rank + {"float": "Real"}.get(element, element.title())
     unfit = BadInput(f"argument '{name}' must be of the type {wanted}", field=name)
@@ -53,7 +53,7 @@ def _typed(parameter: s.Parameter, value: Argument) -> Argument:
     return value.astype(bool) if element == "bool" else value if value.dtype.kind in "iu" else value.astype(np.int64)
 
 
-def _value(given: Argument, element: str) -> Any:
+def _value(given: ArgumentValue, element: str) -> Any:
     if not isinstance(given, np.ndarray):
         return converted(given, element)
     if given.ndim > 1:

@@ -3,7 +3,7 @@
 import re
 
 from meshloom.errors import BadInput, Span, suggest
-from meshloom.frontend.logos.cursor import CONSTANTS, RESERVED, Cursor
+from meshloom.frontend.logos.cursor import CONSTANTS, RESERVED_WORDS, Cursor
 from meshloom.frontend.logos.lexer import TOO_WIDE, Token, line_tokens
 from meshloom.frontend.logos.runtime import BUILTINS
 from meshloom.frontend.logos.syntax import Between, Call, Empty, Expr, Literal, Name, Operation, Type
@@ -195,7 +195,7 @@ class ExpressionParser(Cursor):
             self.deepen()
 
     def _is_method(self) -> bool:
-        return self.peek(2).key == "(" and self.peek(2).glued and self.peek(1).key not in RESERVED
+        return self.peek(2).key == "(" and self.peek(2).glued and self.peek(1).key not in RESERVED_WORDS
 
     def _list(self, closer: str) -> tuple[Expr, ...]:
         items = []
@@ -234,7 +234,7 @@ class ExpressionParser(Cursor):
             return self._empty(span) if not items and self.accept("of") else Operation("list", items, span)
         if token.key == "{":
             raise BadInput("a map or a set is outside the numeric subset of LOGOS", span)
-        if token.kind != "word" or token.key in RESERVED:
+        if token.kind != "word" or token.key in RESERVED_WORDS:
             raise self.unexpected("a value")
         if (phrase := self._phrase(span)) is not None:
             return phrase

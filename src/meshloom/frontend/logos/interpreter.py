@@ -11,7 +11,7 @@ from meshloom.frontend.logos import survey
 from meshloom.frontend.logos import syntax as s
 from meshloom.frontend.logos.closures import UNSET, ExpressionCompiler, failing, placed
 from meshloom.frontend.logos.loops import BREAK, counted_loop, while_loop
-from meshloom.frontend.logos.meter import Closure, Frame, Lookout, Meter
+from meshloom.frontend.logos.meter import CallFrame, Closure, Lookout, Meter
 from meshloom.frontend.logos.runtime import converted, items, position
 from meshloom.frontend.logos.values import Seq, UnplacedError, check_length, sequence, shown
 from meshloom.interp.watchdog import FIRST_LOOK
@@ -29,7 +29,7 @@ class _Compiled(NamedTuple):
 
     body: Closure
     ensure: Closure
-    spare: Frame
+    spare: CallFrame
     work: int
     lookout: Lookout
 
@@ -52,7 +52,7 @@ class Interpreter(Meter):
         self.main += [UNSET] * compiler.slots
         closure(self.main)
 
-    def invoke(self, function: s.Definition, args: list[Any], span: Span) -> tuple[Any, Frame]:
+    def invoke(self, function: s.Definition, args: list[Any], span: Span) -> tuple[Any, CallFrame]:
         """The value returned, and the frame, whose first slots are the parameters as the call left them."""
         if function.name not in self.compiled:
             self.compiled[function.name] = _StatementCompiler(self, function, self.shared).function(function)
@@ -117,14 +117,14 @@ class _StatementCompiler(ExpressionCompiler):
         body = self.sequence(function.body or ())
         self.scopes.insert(0, {"result": -1})
         ensure = self.sequence(function.ensures)
-        spare: Frame = [None] * (self.slots - len(function.parameters) + 1)
+        spare: CallFrame = [None] * (self.slots - len(function.parameters) + 1)
         lookout = Lookout(self.run, function.span, self.comparisons)
         return _Compiled(body, ensure, spare, _CALL_WORK + survey.work(function.body), lookout)
 
     def sequence(self, body: Iterable[s.Stmt]) -> Closure:
         steps = [self._statement(statement) for statement in body]
 
-        def run(frame: Frame) -> Any:
+        def run(frame: CallFrame) -> Any:
             for step in steps:
                 if (leave := step(frame)) is not None:
                     return leave
@@ -196,14 +196,14 @@ class _StatementCompiler(ExpressionCompiler):
         self.run.writes_main |= self.slot(name.name) is None
         return self.holder(name)
 
-    def _setter(self, target: s.Expr) -> Callable[[Frame, Any], None]:
+    def _setter(self, target: s.Expr) -> Callable[[CallFrame, Any], None]:
         if isinstance(target, s.Name):
             find, slot = self._written(target)
             return lambda frame, value: find(frame).__setitem__(slot, value)
         assert isinstance(target, s.Operation)
         owner, index, store = self._owner(target.args[0]), self.value(target.args[1]), placed(_store, target.span)
 
-        def put(frame: Frame, value: Any) -> None:
+        def put(frame: CallFrame, value: Any) -> None:
             at, among = index(frame), owner(frame)
             if type(at) is int and 0 < at <= len(among) and type(value) is not Seq:
                 among[at - 1] = value
@@ -223,7 +223,7 @@ class _StatementCompiler(ExpressionCompiler):
         assert isinstance(target, s.Operation)
         outer, index, locate = self._owner(target.args[0]), self.value(target.args[1]), placed(position, target.span)
 
-        def row(frame: Frame) -> Any:
+        def row(frame: CallFrame) -> Any:
             at, rows = index(frame), outer(frame)
             found = rows[place := locate(rows, at)]
             return found if type(found) is Seq and not found.shared else own(rows, place)
@@ -232,7 +232,7 @@ class _StatementCompiler(ExpressionCompiler):
 
     @staticmethod
     def _pushing(value: Closure, owner: Closure, push: Callable[..., None]) -> Closure:
-        def run(frame: Frame) -> None:
+        def run(frame: CallFrame) -> None:
             item = value(frame)
             push(owner(frame), item)
 
@@ -240,7 +240,7 @@ class _StatementCompiler(ExpressionCompiler):
 
     @staticmethod
     def _swap(one: Closure, other: Closure, set_one: Callable[..., None], set_other: Callable[..., None]) -> Closure:
-        def run(frame: Frame) -> None:
+        def run(frame: CallFrame) -> None:
             a, b = one(frame), other(frame)
             set_one(frame, b)
             set_other(frame, a)
@@ -294,7 +294,7 @@ class _StatementCompiler(ExpressionCompiler):
             if function.parameters[at].type.rank:
                 args[at] = self._owner(node.args[at])
 
-        def call(frame: Frame) -> Any:
+        def call(frame: CallFrame) -> Any:
             result, inner = invoke(function, [arg(frame) for arg in args], span)
             for at, put in returns:
                 put(frame, inner[at])
@@ -310,7 +310,7 @@ class _StatementCompiler(ExpressionCompiler):
             return call
         run = self.run
 
-        def unsharing(frame: Frame) -> Any:
+        def unsharing(frame: CallFrame) -> Any:
             own = [value for read in passed if type(value := read(frame)) is Seq and not value.shared]
             if type(result := call(frame)) is not Seq and not run.writes_main:
                 for value in own:
@@ -321,7 +321,7 @@ class _StatementCompiler(ExpressionCompiler):
 
 
 def _writing(slot: int, value: Closure) -> Closure:
-    def write(frame: Frame) -> None:
+    def write(frame: CallFrame) -> None:
         frame[slot] = value(frame)
 
     return write

@@ -8,7 +8,7 @@ from meshloom.errors import BadInput
 from meshloom.frontend.logos import survey
 from meshloom.frontend.logos import syntax as s
 from meshloom.frontend.logos.closures import ExpressionCompiler, placed
-from meshloom.frontend.logos.meter import Closure, Frame, Lookout
+from meshloom.frontend.logos.meter import CallFrame, Closure, Lookout
 from meshloom.frontend.logos.runtime import integer, items
 from meshloom.frontend.logos.values import Seq, sequence
 from meshloom.interp.watchdog import FIRST_LOOK, stuck
@@ -26,7 +26,7 @@ def while_loop(compiler: ExpressionCompiler, node: s.While, block: BlockCompiler
     work, foresee = survey.work((node.condition, node.body)), _early_refusal(compiler, node)
     looks_ahead = compiler.survey.holds_loops(node) and not compiler.survey.has_calls(node.condition)
 
-    def loop(frame: Frame) -> Any:
+    def loop(frame: CallFrame) -> Any:
         if looks_ahead and test(frame):
             foresee(frame)
         began, watch, leave = meter.work, None, None
@@ -57,13 +57,13 @@ def counted_loop(compiler: ExpressionCompiler, node: s.Count | s.Each, block: Bl
     compiler.scopes.pop()
     lookout = Lookout(meter, span, compiler.comparisons[first:] if may_leave else [])
 
-    def flat_loop(frame: Frame) -> None:
+    def flat_loop(frame: CallFrame) -> None:
         values, iterations = points(frame)
         meter.spend(iterations, work, span)
         for frame[slot] in values:
             body(frame)
 
-    def watched_loop(frame: Frame) -> Any:
+    def watched_loop(frame: CallFrame) -> Any:
         foresee(frame)
         values, iterations = points(frame)
         began, watch = meter.work, None
@@ -80,14 +80,14 @@ def counted_loop(compiler: ExpressionCompiler, node: s.Count | s.Each, block: Bl
     return flat_loop if is_flat else watched_loop
 
 
-def _points(compiler: ExpressionCompiler, node: s.Count | s.Each) -> Callable[[Frame], tuple[Iterable[Any], int]]:
+def _points(compiler: ExpressionCompiler, node: s.Count | s.Each) -> Callable[[CallFrame], tuple[Iterable[Any], int]]:
     """What the loop's variable runs over, and how many iterations that makes."""
     if isinstance(node, s.Each):
         among, snapshot = compiler.value(node.items), placed(lambda v: sequence(items(v), items(v).rank), node.span)
         return lambda frame: ((values := snapshot(among(frame))), len(values))
     low, high, whole = compiler.value(node.low), compiler.value(node.high), placed(integer, node.span)
 
-    def points(frame: Frame) -> tuple[Iterable[Any], int]:
+    def points(frame: CallFrame) -> tuple[Iterable[Any], int]:
         first, last = whole(low(frame)), whole(high(frame))
         return range(first, last + 1), max(last + 1 - first, 0)
 
@@ -97,7 +97,7 @@ def _points(compiler: ExpressionCompiler, node: s.Count | s.Each) -> Callable[[F
 def _state(compiler: ExpressionCompiler, node: s.While) -> Closure:
     visible = [dict(scope) for scope in compiler.scopes]
 
-    def state(frame: Frame) -> object:
+    def state(frame: CallFrame) -> object:
         if (deciders := compiler.survey.deciders(node)) is None:
             return None
         values = [frame[scope[name]] for scope in visible for name in sorted(deciders & scope.keys())]
@@ -107,12 +107,12 @@ def _state(compiler: ExpressionCompiler, node: s.While) -> Closure:
     return state
 
 
-def _early_refusal(compiler: ExpressionCompiler, node: survey.Loop) -> Closure:
+def _early_refusal(compiler: ExpressionCompiler, node: survey.AnyLoop) -> Closure:
     """Before an iteration, refuses a loop whose text shows that it never ends or will pass the limit of steps."""
     if isinstance(node, s.While) and compiler.survey.is_endless(node):
         error = BadInput(WRONG_WAY, node.span) if compiler.survey.stride(node) else stuck(node.span)
 
-        def refuse(_: Frame) -> None:
+        def refuse(_: CallFrame) -> None:
             raise error
 
         return refuse
@@ -124,7 +124,7 @@ def _early_refusal(compiler: ExpressionCompiler, node: survey.Loop) -> Closure:
 def _counting(compiler: ExpressionCompiler, distance: s.Expr, stride: int) -> Closure:
     measure = compiler.value(distance)
 
-    def count(frame: Frame) -> int:
+    def count(frame: CallFrame) -> int:
         try:
             return gap // stride if type(gap := measure(frame)) is int else 0
         except BadInput:

@@ -10,8 +10,8 @@ from meshloom.frontend.logos.values import Seq, WrappingWord
 from meshloom.interp.watchdog import Watchdog, gap
 from meshloom.ir.limits import MAX_ELEMENTS, out_of_steps
 
-Frame = list[Any]
-Closure = Callable[[Frame], Any]
+CallFrame = list[Any]
+Closure = Callable[[CallFrame], Any]
 
 
 class Meter:
@@ -21,7 +21,7 @@ class Meter:
         self.patient = patient
         self.steps = self.left = steps
         self.work = 0
-        self.main: Frame = []
+        self.main: CallFrame = []
 
     def spend(self, steps: int, work: int, span: Span) -> None:
         self.work += steps * work
@@ -62,16 +62,16 @@ class Lookout:
     comparisons: list[tuple[Closure, Closure]]
     state: Closure = lambda _: None
 
-    def watch(self, frame: Frame, began: int) -> Watchdog:
+    def watch(self, frame: CallFrame, began: int) -> Watchdog:
         held = frame if frame is self.meter.main else [*frame, *self.meter.main]
         return Watchdog(self.span, self.meter.steps, began, _elements(held), self.meter.patient)
 
-    def look(self, watch: Watchdog, frame: Frame, iterations_left: float = math.inf) -> int:
+    def look(self, watch: Watchdog, frame: CallFrame, iterations_left: float = math.inf) -> int:
         gaps = [iterations_left, *(_gap(frame, *sides) for sides in self.comparisons)]
         return watch.look(self.meter.work, self.meter.left, gaps, self.state(frame))
 
 
-def _gap(frame: Frame, *sides: Closure) -> float:
+def _gap(frame: CallFrame, *sides: Closure) -> float:
     """Between two iterations, a comparison may have no value."""
     try:
         return gap(*(value.value if type(value := side(frame)) is WrappingWord else value for side in sides))

@@ -9,7 +9,7 @@ from meshloom.interp import termination
 from meshloom.interp.termination import SureIterations
 from meshloom.ir.walk import Effect, feeding
 
-Loop = s.While | s.Count | s.Each
+AnyLoop = s.While | s.Count | s.Each
 Counting = Callable[[s.Expr, int], Callable[[Any], int]]
 """Compiles a distance and a stride to a function that counts the iterations."""
 
@@ -29,7 +29,7 @@ class Survey:
             kinds, names, pending = set[type](), set[str](), [tree]
             while pending:
                 node = pending.pop()
-                if node is not tree and isinstance(node, Loop | s.If):
+                if node is not tree and isinstance(node, AnyLoop | s.If):
                     inner = self._contents(node)
                     kinds |= inner[0]
                     names |= inner[1]
@@ -46,10 +46,10 @@ class Survey:
     def has_calls(self, tree: object) -> bool:
         return self.holds(tree, s.Call)
 
-    def may_leave(self, loop: Loop) -> bool:
+    def may_leave(self, loop: AnyLoop) -> bool:
         return self.holds(loop, s.Break, s.Return)
 
-    def holds_loops(self, loop: Loop) -> bool:
+    def holds_loops(self, loop: AnyLoop) -> bool:
         return self.holds(loop.body, s.While, s.Count, s.Each)
 
     def affected(self, tree: object) -> set[str]:
@@ -70,14 +70,14 @@ class Survey:
         may_leave = self.has_calls(loop) or "" in written
         return termination.is_endless(s.names_in(loop.condition), written, may_leave, self.stride(loop) < 0)
 
-    def sure_iterations(self, loop: Loop, counting: Counting) -> SureIterations | None:
+    def sure_iterations(self, loop: AnyLoop, counting: Counting) -> SureIterations | None:
         """The iterations that are certain, in terms of the variables as they are before an iteration."""
         if self.may_leave(loop) or self.has_calls(loop):
             return None
         return self._iterations(loop, None, self.affected(loop), 0, counting)
 
     def _iterations(
-        self, loop: Loop, start: s.Expr | None, varying: set[str], depth: int, counting: Counting
+        self, loop: AnyLoop, start: s.Expr | None, varying: set[str], depth: int, counting: Counting
     ) -> SureIterations | None:
         """`start` is what a While's counter was last given. An inner loop's count may not read a `varying` name."""
         step, span = 1, loop.span
@@ -94,7 +94,7 @@ class Survey:
             return None
         inner, starts = [], dict[str, s.Expr]()
         for statement in loop.body if depth < _DEEPEST_SIGHT and self.holds_loops(loop) else ():
-            if isinstance(statement, Loop):
+            if isinstance(statement, AnyLoop):
                 inner.append(self._iterations(statement, starts.get(_counter(statement)), varying, depth + 1, counting))
             for name in self.affected(statement):
                 starts.pop(name, None)
@@ -113,7 +113,7 @@ class Survey:
 
 def work(tree: object) -> int:
     """The operations of one pass over some statements. A loop among them counts its own."""
-    if isinstance(tree, Loop | Span) or not isinstance(tree, tuple):
+    if isinstance(tree, AnyLoop | Span) or not isinstance(tree, tuple):
         return 0
     own = _SHOW_WORK if isinstance(tree, s.Show) else 3 * isinstance(tree, s.Stmt) + isinstance(tree, s.Expr)
     return own + sum(map(work, tree))
@@ -139,7 +139,7 @@ def _step(statement: s.Stmt, name: str) -> int:
     return 0
 
 
-def _counter(loop: Loop) -> str:
+def _counter(loop: AnyLoop) -> str:
     match loop:
         case s.While(s.Operation(_, (s.Name(name), _))):
             return name

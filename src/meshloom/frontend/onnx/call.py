@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeGuard
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import GraphBuilder, Host, Value
+from meshloom.frontend.graph_builder import GraphBuilder, GraphValue, Host
 from meshloom.ir.formats import Array
 from meshloom.ir.network import NetworkInput
 
@@ -13,15 +13,15 @@ from meshloom.ir.network import NetworkInput
 class Quantised(NamedTuple):
     """A float tensor as (codes - zero) * scale. The last two have the codes' rank, or none."""
 
-    codes: Value
-    scale: Value
-    zero: Value
+    codes: GraphValue
+    scale: GraphValue
+    zero: GraphValue
 
 
 class Typed(NamedTuple):
     """A value and its ONNX element type. What DequantizeLinear made also says what from, for a product to read."""
 
-    value: Value
+    value: GraphValue
     element: int
     quantised: Quantised | None = None
 
@@ -54,14 +54,14 @@ class NodeCall:
     model: ModelState
 
     @property
-    def inputs(self) -> list[Value]:
+    def inputs(self) -> list[GraphValue]:
         return [typed.value for typed in self.typed if typed]
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.shapes[0] or ()
 
-    def optional(self, index: int) -> Value | None:
+    def optional(self, index: int) -> GraphValue | None:
         typed = self.typed[index] if index < len(self.typed) else None
         return typed.value if typed else None
 
@@ -98,13 +98,13 @@ class NodeCall:
         rank = len(self.inputs[0].shape) if rank is None else rank
         return checked_axis(int(self.attributes.get("axis", default)), rank)
 
-    def seed_within(self, value: Value, builder: GraphBuilder, low: float, high: float) -> None:
+    def seed_within(self, value: GraphValue, builder: GraphBuilder, low: float, high: float) -> None:
         host = value if isinstance(value, Host) else builder.hosts.get(value.tensor)
         if host and (seed := self.model.seeds.get(host.origin)) and seed.integer == isinstance(high, int):
             self.model.seeds[host.origin] = replace(seed, low=low, high=high)
 
 
-Operator = Callable[[GraphBuilder, NodeCall], Value | list[Value | None]]
+Operator = Callable[[GraphBuilder, NodeCall], GraphValue | list[GraphValue | None]]
 
 
 class Unsupported(BadInput):
@@ -120,12 +120,12 @@ def checked_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def is_known(value: Value) -> TypeGuard[Host]:
+def is_known(value: GraphValue) -> TypeGuard[Host]:
     """Whether it is a constant whose values are in the file."""
     return isinstance(value, Host) and value.known
 
 
-def known_number(value: Value) -> float | None:
+def known_number(value: GraphValue) -> float | None:
     """The one value that all of a small constant's elements have."""
     if not is_known(value) or len(value.shape) > 4 or max(value.shape, default=1) > 2**18:
         return None

@@ -44,7 +44,7 @@ _INTEGERS = {
     "UINT64": IntegerType(64, False, Precision.Int32),
 }
 INTEGERS = {number: _INTEGERS[name] for name, number in TensorProto.DataType.items() if name in _INTEGERS}
-FORMATS: dict[int, Precision] = {
+FLOAT_ELEMENTS: dict[int, Precision] = {
     TensorProto.FLOAT: Precision.Fp32,
     TensorProto.DOUBLE: Precision.Fp32,
     TensorProto.FLOAT16: Precision.Fp16,
@@ -81,7 +81,7 @@ def precision_of(element: int) -> Precision:
     """Fp32 stands for the float format of the run."""
     if element in INTEGERS:
         return INTEGERS[element].held_as
-    if element in FORMATS or element in SMALL_FLOATS:
+    if element in FLOAT_ELEMENTS or element in SMALL_FLOATS:
         return Precision.Fp32
     raise BadInput(f"tensors of type {name_of(element)} are not supported")
 
@@ -102,7 +102,7 @@ def narrowed(element: int, value: Expr, saturate: bool = True) -> Expr:
         return scalar("sub", scalar("xor", low, 2 ** (bits - 1)), 2 ** (bits - 1)) if signed else low
     if element in SMALL_FLOATS:
         return _small_float(element, value, saturate)
-    return value if FORMATS[element] is Precision.Fp32 else scalar(f"round_{FORMATS[element]}", value)
+    return value if FLOAT_ELEMENTS[element] is Precision.Fp32 else scalar(f"round_{FLOAT_ELEMENTS[element]}", value)
 
 
 def decoded(kind: Kind, code: Expr, scale: Expr, zero: Expr) -> Expr:

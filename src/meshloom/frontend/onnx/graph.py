@@ -15,7 +15,7 @@ from meshloom.errors import BadInput, Span, suggest
 from meshloom.frontend.dims import check_dims
 from meshloom.frontend.graph_builder import Host
 from meshloom.frontend.onnx.call import Typed
-from meshloom.frontend.onnx.elements import FORMATS, INTEGERS, dtype_of, precision_of
+from meshloom.frontend.onnx.elements import FLOAT_ELEMENTS, INTEGERS, dtype_of, precision_of
 from meshloom.frontend.onnx.file import Weight, read_model, split_model
 from meshloom.frontend.onnx.functions import standard_opset
 from meshloom.frontend.onnx.gaps import ModelUnsupported
@@ -24,7 +24,7 @@ from meshloom.frontend.onnx.reference import evaluate
 from meshloom.frontend.onnx.shapes import TensorType, tensor_type
 from meshloom.frontend.onnx.widening import Widening
 from meshloom.ir.formats import Array
-from meshloom.ir.network import FileEvaluator, Network, NetworkOutput, Skipped, Values
+from meshloom.ir.network import FileEvaluator, NamedArrays, Network, NetworkOutput, Skipped
 
 OPSETS = range(7, min(29, defs.onnx_opset_version()) + 1)
 """A later operator set may change what an operator means."""
@@ -102,7 +102,7 @@ def _network(
         inputs={name: replace(seed, double=name in doubles) for name, seed in walk.state.seeds.items()},
         prepared=prepared,
         reference=_reference(model, weights, given, walk),
-        precision=FORMATS.get(own or 0),
+        precision=FLOAT_ELEMENTS.get(own or 0),
         skipped=tuple(Skipped(operator, count) for operator, count in skipped.items()),
         notes=tuple(notes),
     )
@@ -113,11 +113,11 @@ def _own_format(model: ModelProto, given: Collection[TensorType]) -> int | None:
     else their widest. A value of any narrower type is rounded to it."""
     sizes = Counter[int]()
     for element, shape in given:
-        if element in FORMATS:
+        if element in FLOAT_ELEMENTS:
             sizes[element] += prod(shape)
     nodes = (*model.graph.node, *(node for function in model.functions for node in function.node))
     multiplies = any(word in op for op in {node.op_type for node in nodes} for word in MULTIPLYING)
-    return max(sizes, key=lambda element: (multiplies * sizes[element], FORMATS[element].bits), default=None)
+    return max(sizes, key=lambda element: (multiplies * sizes[element], FLOAT_ELEMENTS[element].bits), default=None)
 
 
 def _notes(weights: list[Weight], given: Collection[TensorType], walk: NodeWalk) -> Iterator[str]:
@@ -188,7 +188,7 @@ def _reference(
         name: widening.element(given[name].element) if name in given else each for name, each in walk.elements.items()
     }
 
-    def outputs(inputs: Values) -> dict[str, Array]:
+    def outputs(inputs: NamedArrays) -> dict[str, Array]:
         while skips:
             node, passes = skips.pop()
             source, result = (node.input[0], node.output[0]) if passes else (node.output[0], f"{node.output[0]} unused")

@@ -30,7 +30,7 @@ from meshloom.frontend.onnx.shapes import (
 )
 from meshloom.frontend.onnx.widening import Widening
 from meshloom.ir.formats import Array
-from meshloom.ir.network import NetworkInput, Values
+from meshloom.ir.network import NamedArrays, NetworkInput
 
 MAX_NODES = 200_000
 MAX_NESTING = 32
@@ -85,7 +85,7 @@ class NodeWalk:
             low, high = integer.limits if 1 < integer.bits <= 8 else (1, 1)
         self.state.seeds[name], self.elements[name] = NetworkInput(shape, bool(integer), low, high), element
 
-        def given(inputs: Values) -> Array:
+        def given(inputs: NamedArrays) -> Array:
             values = inputs[name]
             if integer and not integer.limits[0] <= values.min() <= values.max() <= integer.limits[1]:
                 raise BadInput(f"argument '{name}' holds a value that does not fit {name_of(element)}", field=name)

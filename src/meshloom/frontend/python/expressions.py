@@ -27,7 +27,7 @@ from meshloom.frontend.core.values import (
 )
 from meshloom.frontend.python import calls, complex_numbers, constants, dictionaries, operators
 from meshloom.frontend.python.library import LibraryCall
-from meshloom.frontend.python.modules import Constant, Data, Enclosed, Helper, Library, Meaning, not_run
+from meshloom.frontend.python.modules import Constant, Data, Enclosed, GlobalMeaning, Helper, Library, not_run
 from meshloom.frontend.python.numpy_calls import creation, shapes
 
 NOT_ASSIGNABLE = "only a name or a part of an array can be assigned"
@@ -202,7 +202,7 @@ class Expressions:
         frame, defaults = self.names.frames[-1], [*node.args.defaults, *filter(None, node.args.kw_defaults)]
         given = {ast.unparse(each): self.code.pinned(self.value(each), self.span(each)) for each in defaults}
 
-        def outside(name: str, span: Span) -> Meaning | None:
+        def outside(name: str, span: Span) -> GlobalMeaning | None:
             if binding := self.names.find(name, frame):
                 return Enclosed(self.names.read(name, binding, span))
             if name in self.locals:

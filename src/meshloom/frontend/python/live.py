@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from meshloom.errors import BadInput, Span
-from meshloom.frontend.python.modules import Data, Helper, Library, Meaning, parse
+from meshloom.frontend.python.modules import Data, GlobalMeaning, Helper, Library, parse
 from meshloom.ir.function import Source
 
 
@@ -36,9 +36,9 @@ def helper_for(function: Callable[..., Any], span: Span | None = None) -> Helper
         raise not_plain
     node.decorator_list = []
     names = _surroundings(function, node)
-    helpers: dict[str, Meaning] = {}
+    helpers: dict[str, GlobalMeaning] = {}
 
-    def outside(name: str, span: Span) -> Meaning | None:
+    def outside(name: str, span: Span) -> GlobalMeaning | None:
         if name in names and name not in helpers:
             helpers[name] = _live_meaning(names[name], span)
         return helpers.get(name)
@@ -71,7 +71,7 @@ def _surroundings(function: FunctionType, node: ast.FunctionDef) -> dict[str, ob
     return names
 
 
-def _live_meaning(value: object, span: Span) -> Meaning:
+def _live_meaning(value: object, span: Span) -> GlobalMeaning:
     if isinstance(value, ModuleType):
         return Library(value.__name__)
     name = getattr(value, "__name__", None)

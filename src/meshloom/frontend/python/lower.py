@@ -18,7 +18,7 @@ from meshloom.frontend.python.liveness import Liveness, without_loop_else
 from meshloom.frontend.python.modules import Helper, Library
 from meshloom.frontend.python.scopes import bound_names
 from meshloom.frontend.python.statements import Statements
-from meshloom.ir.arguments import Argument, argument, as_float, check_names, missing
+from meshloom.ir.arguments import ArgumentValue, argument, as_float, check_names, missing
 from meshloom.ir.complex_parts import IMAGINARY, PARTS, REAL, is_complex, parted
 from meshloom.ir.function import Const, Function, Source
 
@@ -69,11 +69,11 @@ def lower(helper: Helper, source: Source, args: Mapping[str, Any]) -> Function:
     return build(name, source, arguments, span, read)
 
 
-def _arguments(helper: Helper, source: Source, args: Mapping[str, Any]) -> dict[str, Argument]:
+def _arguments(helper: Helper, source: Source, args: Mapping[str, Any]) -> dict[str, ArgumentValue]:
     """The run-time inputs, in the order of the parameters. A default that is a number is one of them."""
     defaults = parameters(helper)
     annotations = {arg.arg: arg.annotation for arg in ast.walk(helper.node.args) if isinstance(arg, ast.arg)}
-    arguments: dict[str, Argument] = {}
+    arguments: dict[str, ArgumentValue] = {}
     for name, default in defaults.items():
         if name in args:
             arguments[name] = _annotated(name, argument(name, args[name]), annotations[name])
@@ -89,7 +89,7 @@ def _arguments(helper: Helper, source: Source, args: Mapping[str, Any]) -> dict[
     return arguments
 
 
-def _annotated(name: str, value: Argument, annotation: ast.expr | None) -> Argument:
+def _annotated(name: str, value: ArgumentValue, annotation: ast.expr | None) -> ArgumentValue:
     """`x: float` makes a float of a whole number, so that the design takes any float later."""
     wanted = annotation.id if isinstance(annotation, ast.Name) else None
     if wanted == "float" and isinstance(value, int | float):

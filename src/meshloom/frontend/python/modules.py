@@ -30,7 +30,7 @@ class Helper:
 
     node: ast.FunctionDef
     file: str
-    outside: Callable[[str, Span], "Meaning | None"]
+    outside: Callable[[str, Span], "GlobalMeaning | None"]
     call: Span | None = None
     defaults: Mapping[str, Value] = field(default_factory=dict)
 
@@ -65,7 +65,7 @@ class Enclosed:
     value: Value
 
 
-Meaning = Helper | Library | Data | Constant | Enclosed
+GlobalMeaning = Helper | Library | Data | Constant | Enclosed
 _TOO_DEEP = "the program is nested too deeply"
 _STARRED = {"math": math, "numpy": np, "typing": typing, "itertools": itertools}
 
@@ -167,7 +167,7 @@ class File:
                 return f"{module}.{name}"
         return self._imports.get(name, name if name in vars(builtins) else None)
 
-    def meaning(self, name: str, span: Span) -> Meaning | None:
+    def meaning(self, name: str, span: Span) -> GlobalMeaning | None:
         meaning = self.meanings.get(name)
         if line := self.changed.get(name) or self.effects.reflection or (meaning is None and self._unknown_star):
             raise not_run(name, line, span)

@@ -14,7 +14,7 @@ import numpy as np
 
 from meshloom.design.cgra import Context, LoopCounts
 from meshloom.ir import walk
-from meshloom.ir.arguments import Argument
+from meshloom.ir.arguments import ArgumentValue
 from meshloom.ir.expressions import NOWHERE, assignment, scalar
 from meshloom.ir.function import (
     Apply,
@@ -63,7 +63,7 @@ class AccessCounter:
         addresses: Mapping[HeapAccess, Address],
         forms: Forms,
         trip_counts: Mapping[NestLoop | None, LoopCounts],
-        args: Mapping[str, Argument],
+        args: Mapping[str, ArgumentValue],
     ) -> None:
         self.function, self.addresses, self.forms = function, addresses, forms
         self.trip_counts, self.args = trip_counts, args

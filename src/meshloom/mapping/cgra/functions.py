@@ -36,7 +36,7 @@ def map_function(
     args = {name: argument(name, value) for name, value in given.items()}
     heap = _heap(function, target)
     lowering = Lowering(function, function.size_values)
-    nest = lowering.part(0, len(function.body), lowering.parameters, None)[0]
+    nest = lowering.passage(0, len(function.body), lowering.parameters, None)[0]
     if not options.as_written:
         _shorten_sums(function, nest, lowering.values, target)
     trip_counts, assumed = trip_counts_of(function, nest, args)

@@ -8,7 +8,7 @@ import numpy as np
 from meshloom.analysis.intervals import ANY, Interval, of_operation
 from meshloom.analysis.variables import stored
 from meshloom.errors import Refused
-from meshloom.ir.arguments import Argument
+from meshloom.ir.arguments import ArgumentValue
 from meshloom.ir.function import Function
 from meshloom.ir.ops import signed_range
 from meshloom.mapping.cgra.addresses import Address, HeapAccess, conflicts
@@ -30,7 +30,7 @@ class Packing:
         function: Function,
         addresses: dict[HeapAccess, Address],
         target: Cgra,
-        args: Mapping[str, Argument],
+        args: Mapping[str, ArgumentValue],
         lanes: int | None,
     ) -> None:
         self._addresses, self._target, self._lanes = addresses, target, lanes

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from meshloom.analysis.trip_counts import TripCounter
 from meshloom.design.cgra import LoopCounts
-from meshloom.ir.arguments import Argument
+from meshloom.ir.arguments import ArgumentValue
 from meshloom.ir.function import Function
 from meshloom.mapping.lowering.nest import Nest, NestLoop, loops
 
@@ -15,7 +15,7 @@ _HOW = {"run": "as often as with these arguments", "guess": "a guessed number of
 
 
 def trip_counts_of(
-    function: Function, nest: Nest, args: Mapping[str, Argument]
+    function: Function, nest: Nest, args: Mapping[str, ArgumentValue]
 ) -> tuple[dict[NestLoop | None, LoopCounts], list[str]]:
     """The counts of each loop, and what they assume."""
     counter = TripCounter(function, args)

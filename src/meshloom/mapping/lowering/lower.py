@@ -22,7 +22,7 @@ Env = dict[str, Value]
 def lower(function: Function, fixed: Mapping[str, int], spread: Spread | None = None) -> Nest:
     """The whole function. Without a `spread`, every carry stays as the source wrote it."""
     lowering = Lowering(function, fixed)
-    return lowering.part(0, len(function.body), lowering.parameters, spread)[0]
+    return lowering.passage(0, len(function.body), lowering.parameters, spread)[0]
 
 
 class Lowering:
@@ -33,8 +33,8 @@ class Lowering:
         self.values = Values(fixed)
         self.parameters = {each.name: self.values.argument(each.name, each.kind) for each in function.scalars}
 
-    def part(self, start: int, stop: int, env: Env, spread: Spread | None) -> tuple[Nest, Env]:
-        """The nest of statements `start` to `stop`, and the variables as the following part finds them.
+    def passage(self, start: int, stop: int, env: Env, spread: Spread | None) -> tuple[Nest, Env]:
+        """The nest of statements `start` to `stop`, and the variables as the following passage finds them.
 
         What only the nest can know passes on as an output, and what depends on arguments alone is computed again.
         """

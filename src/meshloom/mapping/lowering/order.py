@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Assertion, Item, Nest, NestCarry, NestLoop, Put, Value, around, inputs, walk
 
-FREE = frozenset({"const", "argument", "index", "carry", "final", "instance"})
+CELL_FREE = frozenset({"const", "argument", "index", "carry", "final", "instance"})
 """Values that take no cell."""
 Relayed = Mapping[tuple[Item, Value], Value]
 """The copy that an access reads in place of an operand."""
@@ -128,7 +128,7 @@ class Ordered:
                 self.steps[value.scope].append(value)
                 continue
             self.uses[value] += 1
-            if self.uses[value] == 1 and value.op not in FREE and value not in self._effects:
+            if self.uses[value] == 1 and value.op not in CELL_FREE and value not in self._effects:
                 pending += [(value, True), *((arg, False) for arg in reversed(self.reads(value)))]
 
     def _fuse(self) -> None:

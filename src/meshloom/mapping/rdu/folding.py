@@ -15,12 +15,12 @@ class AxisPart(NamedTuple):
     size: int
 
 
-Axis = tuple[AxisPart, ...]
-Folding = tuple[Axis, ...]
+FoldedAxis = tuple[AxisPart, ...]
+Folding = tuple[FoldedAxis, ...]
 """For each axis, its parts, the most significant first."""
 
 
-def whole(iterators: Iterable[int], sizes: Sequence[int]) -> Axis:
+def whole(iterators: Iterable[int], sizes: Sequence[int]) -> FoldedAxis:
     return tuple(AxisPart(iterator, 1, sizes[iterator]) for iterator in iterators)
 
 
@@ -62,7 +62,7 @@ def folding_of(matrix: Layout, own: Layout) -> Folding | None:
     return tuple(axes) if all(far < size for far, size in zip(reach, own.shape, strict=True)) else None
 
 
-def reordered(axis: Axis, order: tuple[Digit, ...]) -> Axis:
+def reordered(axis: FoldedAxis, order: tuple[Digit, ...]) -> FoldedAxis:
     """The same points in the order of digits that give their places along `axis`; as they are, if the digits do not
     fit its parts."""
     found = folding_of(Layout("", (order,)), dense("", tuple(part.size for part in axis)))

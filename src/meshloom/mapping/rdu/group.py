@@ -17,7 +17,7 @@ from meshloom.ir.layout import Digit, Layout
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 from meshloom.ir.tensor import Tensor
-from meshloom.mapping.rdu.folding import Axis, Folding, folded, folding_of, reordered, whole
+from meshloom.mapping.rdu.folding import FoldedAxis, Folding, folded, folding_of, reordered, whole
 from meshloom.mapping.rdu.terms import MatrixTerm, MatrixTerms
 
 MAX_OPERATIONS = 128
@@ -135,7 +135,7 @@ class _GraphReader:
         row = self._body(at, (batch, rows, reduced))
         return self.terms.of(MatrixTerm("fold", (row,), depth=_sizes((reduced,))[0], combiner=operation.combiner))
 
-    def _product(self, at: int, folding: Folding, reduced: Axis) -> MatrixTerm | None:
+    def _product(self, at: int, folding: Folding, reduced: FoldedAxis) -> MatrixTerm | None:
         operation, (batch, rows, columns) = self.operations[at], folding
         for a, b in (operation.reads, operation.reads[::-1]):
             if not _moves(a.layout, columns) and not _moves(b.layout, rows):
@@ -188,7 +188,7 @@ def _product_axes(contraction: Operation, made: set[str]) -> Folding:
     return (batch, columns, rows) if swaps else (batch, rows, columns)
 
 
-def _moves(layout: Layout, axis: Axis) -> bool:
+def _moves(layout: Layout, axis: FoldedAxis) -> bool:
     return any(digit.stride or digit.step for digit in folded(layout, (axis,)).axes[0])
 
 

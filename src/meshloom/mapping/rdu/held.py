@@ -13,7 +13,7 @@ from meshloom.mapping.builder import PhaseBuilder
 from meshloom.mapping.rdu.homes import MemoryEnd
 
 
-class Reader(NamedTuple):
+class CopyReader(NamedTuple):
     """A stage, and its own copy of the buffer."""
 
     stage: int
@@ -27,7 +27,7 @@ def whole_slot(buffer: Buffer, slot: Affine) -> Box:
 def fill(
     phase: PhaseBuilder,
     end: MemoryEnd,
-    readers: Sequence[Reader],
+    readers: Sequence[CopyReader],
     box: Box,
     slot: Affine,
     lanes: int,
@@ -50,7 +50,7 @@ class HeldOperand:
 
     def __init__(self, phase: PhaseBuilder, window: str, layout: Layout, words: int) -> None:
         self.phase, self.window, self.layout, self.shape = phase, window, layout, (1, 1, words)
-        self.readers: list[Reader] = []
+        self.readers: list[CopyReader] = []
 
     def read(self, copy: Buffer, box: Box, pin: Pin) -> Access:
         return Access(whole_slot(copy, Affine()), pin, gather=LineGather(box, Affine(self.layout.offset)))

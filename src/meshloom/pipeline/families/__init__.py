@@ -20,14 +20,14 @@ from meshloom.target.families import AnyTarget
 if TYPE_CHECKING:
     from meshloom.transform.lowering import CalleeForm
 
-Chip = TypeVar("Chip", bound=AnyTarget)
+FamilyTarget = TypeVar("FamilyTarget", bound=AnyTarget)
 
 
 @dataclass(frozen=True)
-class Family(ABC, Generic[Chip]):
+class Family(ABC, Generic[FamilyTarget]):
     """One chip's mapper, model and emitter."""
 
-    target: Chip
+    target: FamilyTarget
     takes: ClassVar[tuple[type, ...]]
     """The workloads that `map` takes."""
     own_options: ClassVar[tuple[str, ...]] = ()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-Origin = Literal["modelled", "simulated", "placed and routed"]
+FigureOrigin = Literal["modelled", "simulated", "placed and routed"]
 
 BOUNDS = (("compute", "mostly computing"), ("dram", "mostly moving data"))
 WIDTHS = {"roomy": 560, "narrow": 340}
@@ -71,7 +71,7 @@ class Figure(NamedTuple):
 
     kind: str
     title: str
-    provenance: Origin
+    provenance: FigureOrigin
     sentence: str
     drawings: Sequence[Drawing] = ()
     table: PageTable | None = None

@@ -11,7 +11,7 @@ from meshloom.errors import CheckFailed, Span
 from meshloom.ir.limits import MAX_STEPS
 from meshloom.ir.signatures import SIGNATURES
 from meshloom.sim.cells.datapath import tables as t
-from meshloom.sim.cells.datapath.arithmetic import Op
+from meshloom.sim.cells.datapath.arithmetic import CellOp
 from meshloom.sim.machine import Machine
 from meshloom.target.rdu import Rdu
 
@@ -276,4 +276,4 @@ def _held(number: int) -> int:
 
 
 def _opcode(op: str) -> int:
-    return t.COPY if op == "copy" else Op[op.upper().replace("FSELECT", "SELECT")]
+    return t.COPY if op == "copy" else CellOp[op.upper().replace("FSELECT", "SELECT")]

@@ -10,7 +10,7 @@ from meshloom.design.design import Design
 from meshloom.design.program import Loop, Op, leaves
 from meshloom.errors import CheckFailed
 from meshloom.sim.cells.stage import HAZARDS
-from meshloom.sim.machine import Arguments
+from meshloom.sim.machine import RunArguments
 from meshloom.sim.run import Run, run
 
 IntervalOf = Callable[[Compute, Count | Repeat], int]
@@ -26,7 +26,7 @@ class Anchor:
     hazards_below_ii: int | None
 
 
-def anchor(design: Design, arguments: Arguments) -> Anchor:
+def anchor(design: Design, arguments: RunArguments) -> Anchor:
     pipelined = run(design, arguments)
     fabric = run(retimed(design, lambda op, loop: max(loop.ii, 2 * op.latency)), arguments)
     ops = [op for phase in design.phases for stage in phase.stages for op in leaves(stage.program)]

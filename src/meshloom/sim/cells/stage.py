@@ -15,7 +15,7 @@ from meshloom.sim.cells.assembler import Assembler
 from meshloom.sim.cells.datapath import arithmetic
 from meshloom.sim.cells.datapath import tables as t
 from meshloom.sim.cells.datapath.machine import run_datapath
-from meshloom.sim.cells.views import MEMORY, Views
+from meshloom.sim.cells.views import FROM_ORIGIN, Views
 from meshloom.sim.engine import Bandwidth, Coroutine, Process
 from meshloom.sim.machine import Machine
 
@@ -134,7 +134,7 @@ class _CellStage:
             if isinstance(loop, Count) and loop.share:
                 self.tables.loops[row * t.LOOP + t.CHUNK] = loop.share.chunk.at(counters)
         start = state[t.CLOCK] = ceil(self.machine.clock.now - 1e-6)
-        fault = run_datapath(self.tables, self.registers, MEMORY)
+        fault = run_datapath(self.tables, self.registers, FROM_ORIGIN)
         notes[HAZARDS] = notes.get(HAZARDS, 0) + int(state[t.HAZARDS])
         state[t.HAZARDS], state[t.RUNS] = 0, state[t.RUNS] + 1
         for output, register in self.program.outputs:

@@ -16,8 +16,8 @@ from meshloom.sim.memory import BufferState
 from meshloom.target.rdu import Rdu
 
 _ORIGIN = np.zeros(1, np.int64)
-"""The compiled loop reaches every array by its distance from this one, which `MEMORY` views as each type."""
-MEMORY = t.Memory(*(_ORIGIN.view(kind) for kind in (np.int8, np.int16, np.int32, np.int64, np.float32)))
+"""The compiled loop reaches every array by its distance from this one, which `FROM_ORIGIN` views as each type."""
+FROM_ORIGIN = t.Memory(*(_ORIGIN.view(kind) for kind in (np.int8, np.int16, np.int32, np.int64, np.float32)))
 
 
 class Views:

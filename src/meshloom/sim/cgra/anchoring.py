@@ -12,12 +12,12 @@ from meshloom.sim.cells import Anchor
 from meshloom.sim.cgra.array import read_fixed
 from meshloom.sim.cgra.element import scalar_meaning, value_of
 from meshloom.sim.cgra.sequencer import CgraSequencer
-from meshloom.sim.machine import Arguments
+from meshloom.sim.machine import RunArguments
 from meshloom.sim.run import run
 from meshloom.target.cgra import Cgra
 
 
-def anchor(design: Design, arguments: Arguments) -> Anchor:
+def anchor(design: Design, arguments: RunArguments) -> Anchor:
     """A hazard is a read that comes before its value could arrive. Below the II, every instruction keeps its place
     and its time within the iteration, and every loop starts its iterations a cycle sooner."""
     target, function, op = design.target, design.workload, design.phases[0].stages[0].program[0]

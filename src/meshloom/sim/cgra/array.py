@@ -17,7 +17,7 @@ from meshloom.sim.counters import EventCounters
 from meshloom.target.cgra import Cgra
 
 _INDEX, _CHAIN, _STOP = range(3)
-_Reader = Callable[[list[Any]], Any]
+_OperandFetch = Callable[[list[Any]], Any]
 
 
 class _Action(NamedTuple):
@@ -26,8 +26,8 @@ class _Action(NamedTuple):
     stage: int
     meaning: Meaning
     result: int
-    first: _Reader
-    later: _Reader
+    first: _OperandFetch
+    later: _OperandFetch
 
 
 class Elements:
@@ -169,7 +169,7 @@ def read_fixed(fixed: Fixed, scalars: list[Any]) -> Any:
     return as_fp32(fixed.value) if isinstance(fixed.value, float) else fixed.value
 
 
-def _reader(entries: list[int]) -> _Reader:
+def _reader(entries: list[int]) -> _OperandFetch:
     if len(entries) > 1:
         return itemgetter(*entries)
     return itemgetter(slice(entries[0], entries[0] + 1) if entries else slice(0))

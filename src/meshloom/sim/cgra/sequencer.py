@@ -19,7 +19,7 @@ from meshloom.target.cgra import Cgra
 
 MAX_CYCLES = 50_000_000
 
-Runner = Callable[[list[Any], range | None], int]
+ContextRunner = Callable[[list[Any], range | None], int]
 """Runs one context on the scalars, over its indexes or until it stops, and gives its cycles."""
 
 
@@ -57,7 +57,9 @@ def _check_length(cycles: int) -> None:
 
 
 class CgraSequencer:
-    def __init__(self, op: Modulo, target: Cgra, arguments: Mapping[str, int | float], runners: list[Runner]) -> None:
+    def __init__(
+        self, op: Modulo, target: Cgra, arguments: Mapping[str, int | float], runners: list[ContextRunner]
+    ) -> None:
         self.cycles = 0
         self.loaded = sum(len(context.words) for context in op.contexts if context.resident)
         self._op, self._runners = op, runners

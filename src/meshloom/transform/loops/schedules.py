@@ -22,7 +22,7 @@ from meshloom.ir.function import Apply, Assign, Expr, Store, Var
 from meshloom.ir.ops import OPS
 from meshloom.ir.precision import Precision
 
-MAX_STEPS = 4000
+MAX_QUESTIONS = 4000
 """Questions put to isl in one search."""
 _MAX_OPTIONS = 6
 _MAX_SHIFT = 4
@@ -162,7 +162,7 @@ class _Scheduler:
 
     def _spend(self) -> None:
         self.steps += 1
-        if self.steps > MAX_STEPS:
+        if self.steps > MAX_QUESTIONS:
             raise _BudgetSpent
 
     def _left(self, a: Piece, b: Piece, first: tuple[Affine, ...], second: tuple[Affine, ...]) -> isl.Set | None:

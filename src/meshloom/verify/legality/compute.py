@@ -17,7 +17,7 @@ from meshloom.verify.findings import Findings
 from meshloom.verify.iteration_domain import Domain, Leaf, accesses
 from meshloom.verify.legality import stream_cells
 from meshloom.verify.legality.memory import Memories, stream_shapes
-from meshloom.verify.legality.stream_cells import Need
+from meshloom.verify.legality.stream_cells import ResourceUse
 
 BlockShape = tuple[int, ...]
 
@@ -34,7 +34,7 @@ def check(phase: Phase, programs: list[list[Leaf]], memories: Memories, target: 
         grids = {(op.multipliers, op.lanes, op.dataflow) for op, _, _ in program if isinstance(op, Product)}
         jobs += (unit.unit for multipliers, _, _ in grids for unit in multipliers)
         for op, _, domain in program:
-            demands: list[Need] = [("counters", _counters(domain), target.pcu.counters)]
+            demands: list[ResourceUse] = [("counters", _counters(domain), target.pcu.counters)]
             needs: list[Capability] = []
             if isinstance(op, Move):
                 demands += _move(op, memories, target)
@@ -59,14 +59,16 @@ def _counters(domain: Domain) -> int:
     return sum(axis.size > 1 for axis in domain)
 
 
-def _check_needs(name: str, demands: Iterable[Need], needs: list[Capability], target: Rdu, findings: Findings) -> None:
+def _check_needs(
+    name: str, demands: Iterable[ResourceUse], needs: list[Capability], target: Rdu, findings: Findings
+) -> None:
     for resource, needed, available in demands:
         findings.check(needed <= available, f"{name} needs {needed} {resource}, and has {available}")
     for capability in needs:
         findings.check(capability.held_by(target), f"{name} needs {capability}, which the target lacks")
 
 
-def _move(move: Move, memories: Memories, target: Rdu) -> Iterator[Need]:
+def _move(move: Move, memories: Memories, target: Rdu) -> Iterator[ResourceUse]:
     widest = max((memories[access.box.memory].precision for access, _ in accesses(move)), key=lambda each: each.bits)
     yield "lanes for a move", move.lanes, target.lanes(widest)
     if through := move.through:
@@ -81,7 +83,7 @@ def _operand_formats(product: Product, phase: Phase, memories: Memories) -> list
     return [max(side, key=lambda each: (each.bits, each), default=product.accumulator) for side in sides]
 
 
-def _product(product: Product, operands: list[Precision], phase: Phase, target: Rdu) -> Iterator[Need]:
+def _product(product: Product, operands: list[Precision], phase: Phase, target: Rdu) -> Iterator[ResourceUse]:
     m, n, k = product.lanes
     vector = min(map(target.lanes, operands))
     for name, shape, precision in zip("AB", stream_shapes(product), operands, strict=True):
@@ -121,7 +123,7 @@ def _stages(product: Product, unit: Multiplier, vector: int) -> int:
     return multiplying + (product.lanes[2] - 1).bit_length() + (unit.addend is not None)
 
 
-def _held_sums(product: Product, phase: Phase) -> Iterator[Need]:
+def _held_sums(product: Product, phase: Phase) -> Iterator[ResourceUse]:
     """Sums that stay in the accumulators are those of one pass."""
     blocks = list(stream_extents(product, phase))
     yield "rows of sums in an accumulator", max((a[1] for each, _ in blocks for a in each), default=0), product.lanes[0]

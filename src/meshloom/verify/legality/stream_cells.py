@@ -9,13 +9,13 @@ from meshloom.ir.ops import OPS
 from meshloom.target.capability import for_operation
 from meshloom.target.rdu import Rdu
 
-Need = tuple[str, int, int]
+ResourceUse = tuple[str, int, int]
 """A resource, how much of it is needed, and how much there is."""
 
 _ON_64_BITS = ("wadd", "wsub", "wmul", "wshl", "ushr", "popcount")
 
 
-def demands(through: StreamCells, target: Rdu) -> Iterator[Need]:
+def demands(through: StreamCells, target: Rdu) -> Iterator[ResourceUse]:
     for unit, group in groupby(through.cells, key=lambda cell: cell.unit):
         cells, free = list(group), 0
         for cell in cells:

@@ -6,7 +6,7 @@ from math import inf
 
 from meshloom.ir.ops import OPS
 
-Coefficients = Mapping[int, int]
+ValueWeights = Mapping[int, int]
 """An integer as a coefficient for each value. The constant's key is `ONE`."""
 
 ONE = -1
@@ -19,7 +19,7 @@ class LinearValues:
     def __init__(self, ordered: bool) -> None:
         self.ordered = ordered
         self._numbers: dict[tuple[object, ...], int] = {}
-        self._sums: dict[int, Coefficients] = {}
+        self._sums: dict[int, ValueWeights] = {}
         self._folds: dict[int, tuple[str, Counter[int]]] = {}
         self._sizes: dict[int, int] = {}
 
@@ -36,10 +36,10 @@ class LinearValues:
     def constant(self, number: int | float) -> int:
         return self.of_sum({ONE: number}) if isinstance(number, int) else self.make("float", repr(number))
 
-    def sum(self, value: int) -> Coefficients:
+    def sum(self, value: int) -> ValueWeights:
         return self._sums.get(value, {value: 1})
 
-    def of_sum(self, terms: Coefficients) -> int:
+    def of_sum(self, terms: ValueWeights) -> int:
         terms = {key: factor for key, factor in terms.items() if factor}
         if list(terms.values()) == [1] and ONE not in terms:
             return next(iter(terms))

@@ -27,11 +27,11 @@ Shifts = Mapping[str, Expr]
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
     before, after = functions(before, step.result)
     require(replace(after, body=()) == replace(before, body=()), "propagation changes more than the body")
-    _Sides(walk.names(before)).block(before.body, after.body, Scalars.of(before), {})
+    _BothVersions(walk.names(before)).block(before.body, after.body, Scalars.of(before), {})
     findings.steps += instances.count(before.body)
 
 
-class _Sides:
+class _BothVersions:
     def __init__(self, taken: set[str]) -> None:
         self._taken = taken
 

@@ -21,7 +21,7 @@ from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify import instances
 from meshloom.verify.findings import Findings, Refuted, Undecided, require
-from meshloom.verify.flow import Access, flow, union
+from meshloom.verify.flow import TimedAccess, flow, union
 from meshloom.verify.instances import (
     Coefficients,
     Occurrence,
@@ -41,7 +41,7 @@ MAX_COPIES = 16
 """How many copies in a row a value is followed through."""
 
 
-class _Pair(NamedTuple):
+class _AccessPair(NamedTuple):
     """An access on the old side and on the new."""
 
     places: tuple[Location, Location]
@@ -76,7 +76,7 @@ class _Flows:
         state = scalar_uses(sides[0].body)[0] | walk.writes(sides[0].body + sides[1].body)
         require(all(state.isdisjoint(each.loops) for each in news), "a new loop takes the name of a variable")
         self.names: dict[str, str] = {}
-        self.accesses: tuple[list[Access], list[Access]] = [], []
+        self.accesses: tuple[list[TimedAccess], list[TimedAccess]] = [], []
         self.pairing: list[str] = []
         self.kept: dict[str, str] = {}
         """For a store that may not happen, the load of what it then keeps."""
@@ -119,7 +119,9 @@ class _Flows:
             )
             require(_points(own).is_subset(inside), f"a copy at line {copy.span.line} leaves its array")
             memory = self._memory(_name(place))
-            self.accesses[1].append(Access(point, memory, ", ".join(axes), _facts(own), own.place, own.time, writes))
+            self.accesses[1].append(
+                TimedAccess(point, memory, ", ".join(axes), _facts(own), own.place, own.time, writes)
+            )
             self.pairing.append(f"{point} -> {point}")
         self._copies.append(f"{store} -> {load}")
 
@@ -150,7 +152,13 @@ class _Flows:
                 self._access(old, new, values, pair, number, writes=False)
 
     def _access(
-        self, old: Occurrence, new: Occurrence, values: dict[str, Coefficients], pair: _Pair, number: int, writes: bool
+        self,
+        old: Occurrence,
+        new: Occurrence,
+        values: dict[str, Coefficients],
+        pair: _AccessPair,
+        number: int,
+        writes: bool,
     ) -> str:
         """Notes an access on both sides, with a further variable for each axis that data decide."""
         is_first = (old.place, number, writes) not in self._tags
@@ -167,7 +175,7 @@ class _Flows:
             facts = " and ".join([_facts(own), *(f"0 <= {each} < {length}" for each, length in free.items())])
             if side or is_first:
                 cell, order = (self._memory(_name(place)), ", ".join(axes)), (number + 1) * writes
-                self.accesses[side].append(Access(point, *cell, facts, own.place, own.time, order))
+                self.accesses[side].append(TimedAccess(point, *cell, facts, own.place, own.time, order))
         self.pairing.append(f"{point} -> {tag}[{', '.join([*map(text, values.values()), *free])}] : {facts}")
         return tag
 
@@ -183,7 +191,9 @@ class _Flows:
             facts = [f"0 <= x{axis} < {each}" for axis, each in enumerate(shape)]
             self.pairing.append(f"{point} -> {point}")
             for own in self.accesses:
-                own.append(Access(point, self.names[name], axes, " and ".join(facts) or "true", _END, (str(_END),), 0))
+                own.append(
+                    TimedAccess(point, self.names[name], axes, " and ".join(facts) or "true", _END, (str(_END),), 0)
+                )
         pairing, found = union(self.pairing), []
         for side, own in enumerate(self.accesses):
             sources, untouched = flow(own)
@@ -221,7 +231,7 @@ class _Comparison:
         self.known, self.arrays = known, arrays
         self.inner: set[str] = set()
 
-    def statements(self, old: Stmt, new: Stmt) -> Iterator[_Pair]:
+    def statements(self, old: Stmt, new: Stmt) -> Iterator[_AccessPair]:
         self.fault = f"the statement at line {old.span.line} is changed"
         if isinstance(old, Assign | Store) and isinstance(new, Assign | Store):
             yield from self._expressions(old.value, new.value)
@@ -248,7 +258,7 @@ class _Comparison:
                 yield from self.statements(first, second)
         self.inner = outside
 
-    def _expressions(self, old: Expr, new: Expr) -> Iterator[_Pair]:
+    def _expressions(self, old: Expr, new: Expr) -> Iterator[_AccessPair]:
         sums = sum_of(old, self.known[0]), sum_of(new, self.known[1])
         if sums != (None, None):
             require(sums[0] == sums[1], self.fault)
@@ -261,7 +271,7 @@ class _Comparison:
         else:
             require(isinstance(old, Const | Var) and repr(old) == repr(new), self.fault)
 
-    def _places(self, old: Location, new: Location, writes: bool) -> Iterator[_Pair]:
+    def _places(self, old: Location, new: Location, writes: bool) -> Iterator[_AccessPair]:
         """Affine indexes may differ, as the flow of values settles those. The others must be the same."""
         formats, decided = [_format(old, self.arrays[0]), _format(new, self.arrays[1])], list[list[tuple[Expr, int]]]()
         for place, known, arrays in zip((old, new), self.known, self.arrays, strict=True):
@@ -277,10 +287,10 @@ class _Comparison:
         for first, second in zip_longest(*decided):
             require(first and second and first[1] == second[1], self.fault)
             yield from self._expressions(first[0], second[0])
-        yield _Pair((old, new), writes)
+        yield _AccessPair((old, new), writes)
 
 
-def _check_renaming(pairs: list[_Pair], known: tuple[Mapping[str, Coefficients], ...], own: Occurrence) -> None:
+def _check_renaming(pairs: list[_AccessPair], known: tuple[Mapping[str, Coefficients], ...], own: Occurrence) -> None:
     """Inside a statement that data steer, the same accesses must meet as before: what it writes may only take another
     name, and further indexes in front that are the same throughout."""
     written = [{_name(pair.places[side]) for pair in pairs if pair.writes} for side in (0, 1)]

@@ -50,7 +50,7 @@ Slot = dict[Place, Value]
 def check_compute(subject: Subject, program: EngineProgram, duty: Duty) -> int:
     """The steps that the proof took."""
     _check_pace(program, duty)
-    engine = _ComputeEngine(subject, program, duty)
+    engine = _SymbolicEngine(subject, program, duty)
     engine.run(program.ops[1:])
     if not duty.blocks:
         engine.end_block()
@@ -73,7 +73,7 @@ def _check_pace(program: EngineProgram, duty: Duty) -> None:
     require(all(len(numbers) == 1 for numbers in loops.values()), "has two loops over its chunks or its blocks")
 
 
-class _ComputeEngine:
+class _SymbolicEngine:
     def __init__(self, subject: Subject, program: EngineProgram, duty: Duty) -> None:
         self.subject, self.ports, self.duty = subject, program.ports, duty
         math = program.ops[0]

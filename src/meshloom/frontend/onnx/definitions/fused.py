@@ -8,15 +8,15 @@ from meshloom.frontend.onnx.call import Unsupported
 from meshloom.frontend.onnx.definitions.writer import Definition, FunctionWriter
 
 WINDOW = ("auto_pad", "kernel_shape", "dilations", "strides", "pads")
-ACTIVATIONS = {"Relu", "Tanh", "Sigmoid", "Softplus", "Softsign", "LeakyRelu", "Elu", "HardSigmoid", "Selu"}
-ACTIVATIONS |= {"ThresholdedRelu", "HardSwish"}
+FUSED_ACTIVATIONS = {"Relu", "Tanh", "Sigmoid", "Softplus", "Softsign", "LeakyRelu", "Elu", "HardSigmoid", "Selu"}
+FUSED_ACTIVATIONS |= {"ThresholdedRelu", "HardSwish"}
 
 
 def _activated(f: FunctionWriter, x: str, name: bytes, parameters: dict[str, Any]) -> str:
     op = name.decode(errors="replace")
     if op == "Clip":
         return f.Clip(x, *parameters.values())
-    if op and op not in ACTIVATIONS:
+    if op and op not in FUSED_ACTIVATIONS:
         raise Unsupported(f"the activation '{op}'")
     return f.node(op, x, **parameters) if op else x
 

@@ -9,7 +9,7 @@ from meshloom.errors import BadInput
 from meshloom.frontend.onnx.call import Unsupported
 from meshloom.frontend.onnx.definitions.writer import Definition, FunctionWriter
 
-MAX_STEPS = 4096
+MAX_SEQUENCE = 4096
 USUAL_ACTIVATIONS = {"RNN": [b"Tanh"], "GRU": [b"Sigmoid", b"Tanh"], "LSTM": [b"Sigmoid", b"Tanh", b"Tanh"]}
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 PLAIN = {name.lower().encode(): name for name in ("Relu", "Tanh", "Sigmoid", "Softsign", "Softplus")}
@@ -35,8 +35,8 @@ def _layer(f: FunctionWriter) -> list[str]:
     expected = GATES[f.op] * hidden, hidden, 1 + (way == b"bidirectional")
     if (width, f.attribute("hidden_size", hidden), directions) != expected:
         raise BadInput(f"its recurrent weights of shape {list(f.shape(recurrences))} do not fit its attributes")
-    if not 0 < steps <= MAX_STEPS:
-        raise BadInput(f"it has {steps:,} steps; from 1 to {MAX_STEPS:,} are read")
+    if not 0 < steps <= MAX_SEQUENCE:
+        raise BadInput(f"it has {steps:,} steps; from 1 to {MAX_SEQUENCE:,} are read")
     f.refuse(input_forget=0)
     f.ignore("activation_alpha", "activation_beta")
     activations, limit = _activations(f, directions), f.attribute("clip", 0.0)

@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import GraphBuilder, Value, constant
+from meshloom.frontend.graph_builder import GraphBuilder, GraphValue, constant
 from meshloom.frontend.onnx.call import NodeCall, Quantised, Typed, Unsupported
 from meshloom.frontend.onnx.elements import INTEGERS, dtype_of, is_narrow, narrowed, precision_of
 from meshloom.frontend.onnx.operators import (
@@ -44,7 +44,7 @@ def lower(builder: GraphBuilder, call: NodeCall, elements: Sequence[int]) -> lis
         raise Unsupported("an input with no elements")
     precision_of(call.element)
     if quantised := _quantised(builder, call):
-        values: list[Value | None] = [quantisation.dequantised(builder, quantised)]
+        values: list[GraphValue | None] = [quantisation.dequantised(builder, quantised)]
     elif call.op in ("Add", "Where") and (masked := masks.by_indexes(builder, call)):
         values = [masked]
     else:
@@ -76,13 +76,13 @@ def _quantised(builder: GraphBuilder, call: NodeCall) -> Quantised | None:
     if call.op not in ("Transpose", "Gather") and any(part.shape for part in source[1:]):
         return None
 
-    def moved(part: Value) -> Value:
+    def moved(part: GraphValue) -> GraphValue:
         if call.op == "Gather" and part is not source.codes:
             axis, indexes = call.axis(0), call.inputs[1]
             if part.shape[axis] > 1:
                 return builder.gather(part, indexes, axis)
             return builder.reshape(part, (*part.shape[:axis], *[1] * len(indexes.shape), *part.shape[axis + 1 :]))
-        made: Value | list[Value | None] = OPERATORS[call.op](
+        made: GraphValue | list[GraphValue | None] = OPERATORS[call.op](
             builder, replace(call, typed=[Typed(part, 0), *call.typed[1:]])
         )
         assert not isinstance(made, list)

@@ -6,7 +6,7 @@ from functools import partial, reduce
 from onnx import TensorProto
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import GraphBuilder, Value, scalar
+from meshloom.frontend.graph_builder import GraphBuilder, GraphValue, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported
 from meshloom.frontend.onnx.operators.masks import Diagonals, outside_band
 from meshloom.frontend.onnx.operators.movement import joined, padded, repeated
@@ -20,7 +20,7 @@ LOWEST_FP32 = -3.4028234663852886e38
 """The lowest finite number in fp32."""
 
 
-def _attention(builder: GraphBuilder, call: NodeCall) -> list[Value | None]:
+def _attention(builder: GraphBuilder, call: NodeCall) -> list[GraphValue | None]:
     attributes = call.attributes
     q, k, v = (_by_head(builder, call, call.inputs[index], name) for index, name in enumerate(("q", "kv", "kv")))
     past_keys, past_values = call.optional(4), call.optional(5)
@@ -47,7 +47,7 @@ def _attention(builder: GraphBuilder, call: NodeCall) -> list[Value | None]:
     return [result, k, v, stages[attributes.get("qk_matmul_output_mode", 0) % 4]]
 
 
-def _by_head(builder: GraphBuilder, call: NodeCall, x: Value, name: str) -> Layout:
+def _by_head(builder: GraphBuilder, call: NodeCall, x: GraphValue, name: str) -> Layout:
     """As [batch, heads, tokens, width]."""
     if not math.prod(x.shape):
         raise Unsupported("an input with no elements")

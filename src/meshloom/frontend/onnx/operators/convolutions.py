@@ -10,7 +10,7 @@ import numpy as np
 
 from meshloom.errors import BadInput
 from meshloom.frontend.convolution import convolution
-from meshloom.frontend.graph_builder import GraphBuilder, Host, Value, constant
+from meshloom.frontend.graph_builder import GraphBuilder, GraphValue, Host, constant
 from meshloom.frontend.onnx.call import NodeCall, Operator, known_number
 from meshloom.frontend.onnx.operators import quantisation
 from meshloom.frontend.onnx.operators.movement import padded, windows_of
@@ -44,18 +44,18 @@ def _strides_of(axes: Sequence[views.Axis]) -> list[int]:
     return [axis[0].stride if axis else 0 for axis in axes]
 
 
-def per_channel(builder: GraphBuilder, value: Value, rank: int) -> Layout:
+def per_channel(builder: GraphBuilder, value: GraphValue, rank: int) -> Layout:
     """A vector, to be broadcast along axis 1 of a tensor."""
     return builder.reshape(value, (prod(value.shape), *[1] * (rank - 2)))
 
 
-def _as_weight(builder: GraphBuilder, filters: Value) -> Layout:
+def _as_weight(builder: GraphBuilder, filters: GraphValue) -> Layout:
     """Filters are weights even where the model takes them as an input."""
     return builder.view(replace(filters, streamed=False)) if isinstance(filters, Host) else builder.dense(filters)
 
 
 def _convolved(
-    builder: GraphBuilder, call: NodeCall, image: Value, filters: Layout, windows: Sequence[Window]
+    builder: GraphBuilder, call: NodeCall, image: GraphValue, filters: Layout, windows: Sequence[Window]
 ) -> Layout:
     groups = call.attributes.get("group", 1)
     lowered = convolution(builder.view(image), filters, windows, groups, channels_last=True)
@@ -64,7 +64,7 @@ def _convolved(
     return Layout(builder.product(lowered.a, lowered.b).tensor, lowered.result.axes)
 
 
-def _biased(builder: GraphBuilder, call: NodeCall, result: Value) -> Value:
+def _biased(builder: GraphBuilder, call: NodeCall, result: GraphValue) -> GraphValue:
     bias = call.optional(2)
     return result if bias is None else builder.apply("fadd", result, per_channel(builder, bias, len(call.shape)))
 
@@ -79,7 +79,7 @@ def _windows(call: NodeCall) -> list[Window]:
     return sliding(call, taps)
 
 
-def _conv(builder: GraphBuilder, call: NodeCall) -> Value:
+def _conv(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     (image, filters), windows, rank = call.inputs[:2], _windows(call), len(call.shape)
     if quantised := quantisation.byte_operands(builder, call, (range(rank), range(1, rank))):
         x, w = quantised
@@ -90,15 +90,15 @@ def _conv(builder: GraphBuilder, call: NodeCall) -> Value:
     return _biased(builder, call, _convolved(builder, call, image, _as_weight(builder, filters), windows))
 
 
-def _conv_integer(builder: GraphBuilder, call: NodeCall) -> Value:
+def _conv_integer(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     codes = [quantisation.signed(builder, call, call.required(index)) for index in range(2)]
     zeros = [quantisation.zero_point(builder, call, 2 + index, call.required(index).element) for index in range(2)]
     return _integer_conv(builder, call, codes[0], codes[1], quantisation.shaped(builder, zeros[0], ()), zeros[1])
 
 
 def _integer_conv(
-    builder: GraphBuilder, call: NodeCall, image: Value, filters: Value, zero: Value, zeros: Value
-) -> Value:
+    builder: GraphBuilder, call: NodeCall, image: GraphValue, filters: GraphValue, zero: GraphValue, zeros: GraphValue
+) -> GraphValue:
     """Padding stands for the image's `zero`. A product pads with 0, so for any other the image is padded first."""
     windows, weights, (count, depth, *taps) = _windows(call), _as_weight(builder, filters), filters.shape
     rank, groups, channel = len(windows), call.attributes.get("group", 1), (count, *[1] * len(windows))
@@ -108,7 +108,7 @@ def _integer_conv(
         image = padded(builder, image, before, (*image.shape[:2], *sides), zero)
         windows = [window._replace(pad=0) for window in windows]
 
-    def of_image() -> Value:
+    def of_image() -> GraphValue:
         patches = windows_of(
             builder, builder.reshape(image, (image.shape[0], groups, depth, *image.shape[2:])), windows
         )
@@ -118,7 +118,7 @@ def _integer_conv(
         )
         return views.grouped(sums, [0], [1, 2], *([axis] for axis in range(3, 3 + rank)))
 
-    def of_filters() -> Value:
+    def of_filters() -> GraphValue:
         return quantisation.shaped(builder, quantisation.total(builder, weights, range(1, 2 + rank)), channel)
 
     sums = _convolved(builder, call, image, weights, windows)
@@ -169,7 +169,7 @@ def _transposed_windows(call: NodeCall) -> list[Window]:
     return windows
 
 
-def _conv_transpose(builder: GraphBuilder, call: NodeCall) -> Value:
+def _conv_transpose(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     """A convolution for each block of phases that share a window, so no zero is inserted and multiplied."""
     (image, given), groups, windows = call.inputs[:2], call.attributes.get("group", 1), _transposed_windows(call)
     count, rank = call.shape[1], len(windows)

@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 from onnx import TensorProto
 
-from meshloom.frontend.graph_builder import ElementFormula, GraphBuilder, Value, scalar
+from meshloom.frontend.graph_builder import ElementFormula, GraphBuilder, GraphValue, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator, Typed, Unsupported, known_number
 from meshloom.frontend.onnx.elements import INTEGERS, decoded, is_narrow, name_of, narrowed, precision_of
 from meshloom.frontend.onnx.operators.activations import ACTIVATIONS, leaky_relu
@@ -15,20 +15,22 @@ from meshloom.ir.ops import for_kind
 
 ARITHMETIC = {"Add": "add", "Sum": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Min": "min", "Max": "max"}
 ARITHMETIC |= {prefix + name: name.lower() for name in ("And", "Or", "Xor") for prefix in ("", "Bitwise")}
-COMPARISONS = {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "lt", "GreaterOrEqual": "le"}
+COMPARING = {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "lt", "GreaterOrEqual": "le"}
 MAX_MULTIPLIED_POWER = 4
 
 
-def op_for(builder: GraphBuilder, op: str, value: Value) -> str:
+def op_for(builder: GraphBuilder, op: str, value: GraphValue) -> str:
     """The table's name for an operation on values like this one."""
     return for_kind(op, builder.kind(value))
 
 
-def number_like(builder: GraphBuilder, literal: float, like: Value) -> int | float:
+def number_like(builder: GraphBuilder, literal: float, like: GraphValue) -> int | float:
     return float(literal) if builder.kind(like) == "float" else int(literal)
 
 
-def _map(builder: GraphBuilder, call: NodeCall, formula: ElementFormula, *operands: Value | int | float) -> Value:
+def _map(
+    builder: GraphBuilder, call: NodeCall, formula: ElementFormula, *operands: GraphValue | int | float
+) -> GraphValue:
     """An integer is wrapped in the same body, since what it is wrapped from may fit no tensor."""
     if call.element in INTEGERS and is_narrow(call.element) and call.op not in SELECTING:
         return builder.map(
@@ -42,7 +44,7 @@ def _refuse_below_zero(call: NodeCall) -> None:
         raise Unsupported("a result in uint64 that may wrap")
 
 
-def _arithmetic(builder: GraphBuilder, call: NodeCall) -> Value:
+def _arithmetic(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     op = op_for(builder, ARITHMETIC[call.op], call.inputs[0])
     if op == "sub":
         _refuse_below_zero(call)
@@ -53,7 +55,7 @@ def _arithmetic(builder: GraphBuilder, call: NodeCall) -> Value:
     return reduce(lambda a, b: _map(builder, call, partial(scalar, op), a, b), call.inputs)
 
 
-def _on_codes(builder: GraphBuilder, op: str, *operands: Typed) -> Value:
+def _on_codes(builder: GraphBuilder, op: str, *operands: Typed) -> GraphValue:
     """Reads quantised operands as their codes, so that a residual is never stored in floats."""
 
     def formula(*parts: Expr) -> Expr:
@@ -68,19 +70,19 @@ def _on_codes(builder: GraphBuilder, op: str, *operands: Typed) -> Value:
     return builder.map(formula, *(part for each in operands for part in each.quantised or [each.value]))
 
 
-def _comparison(builder: GraphBuilder, call: NodeCall) -> Value:
+def _comparison(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     operands = call.inputs[:: -1 if call.op.startswith("Greater") else 1]
-    return builder.apply(op_for(builder, COMPARISONS[call.op], operands[0]), *operands)
+    return builder.apply(op_for(builder, COMPARING[call.op], operands[0]), *operands)
 
 
-def _activation(builder: GraphBuilder, call: NodeCall) -> Value:
+def _activation(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     if builder.kind(call.inputs[0]) != "float":
         raise Unsupported("an input of integers")
     return builder.map(partial(ACTIVATIONS[call.op], call.attributes), call.inputs[0])
 
 
-def _either(on_floats: ElementFormula, on_integers: ElementFormula) -> Callable[[GraphBuilder, NodeCall], Value]:
-    def operator(builder: GraphBuilder, call: NodeCall) -> Value:
+def _either(on_floats: ElementFormula, on_integers: ElementFormula) -> Callable[[GraphBuilder, NodeCall], GraphValue]:
+    def operator(builder: GraphBuilder, call: NodeCall) -> GraphValue:
         return _map(builder, call, on_floats if builder.kind(call.inputs[0]) == "float" else on_integers, *call.inputs)
 
     return operator
@@ -90,7 +92,7 @@ def _float_sign(x: Expr) -> Expr:
     return scalar("fselect", scalar("flt", 0.0, x), 1.0, scalar("fselect", scalar("flt", x, 0.0), -1.0, x))
 
 
-def _mean(builder: GraphBuilder, call: NodeCall) -> Value:
+def _mean(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     return builder.apply("fmul", reduce(partial(builder.apply, "fadd"), call.inputs), 1 / len(call.inputs))
 
 
@@ -100,13 +102,13 @@ def _floored_remainder(a: Expr, b: Expr) -> Expr:
     return scalar("fselect", opposed, scalar("fadd", rest, b), rest)
 
 
-def _modulo(builder: GraphBuilder, call: NodeCall) -> Value:
+def _modulo(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     if call.attributes.get("fmod"):
         return _either(partial(scalar, "frem"), partial(scalar, "rem"))(builder, call)
     return _either(_floored_remainder, partial(scalar, "mod"))(builder, call)
 
 
-def _shift(builder: GraphBuilder, call: NodeCall) -> Value:
+def _shift(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     """A count that is negative, or the type's width or more, shifts every bit out."""
     bits = INTEGERS[call.element].bits
 
@@ -119,12 +121,12 @@ def _shift(builder: GraphBuilder, call: NodeCall) -> Value:
     return builder.map(shifted, *call.inputs, precision=precision_of(call.element))
 
 
-def _invert(builder: GraphBuilder, call: NodeCall) -> Value:
+def _invert(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     _refuse_below_zero(call)
     return _map(builder, call, lambda x: scalar("xor", x, -1), call.inputs[0])
 
 
-def _triangle(builder: GraphBuilder, call: NodeCall) -> Value:
+def _triangle(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     x = call.inputs[0]
 
     def kept(element: Expr, row: Expr, column: Expr, diagonal: Expr) -> Expr:
@@ -135,7 +137,7 @@ def _triangle(builder: GraphBuilder, call: NodeCall) -> Value:
     return _map(builder, call, kept, x, rows, columns, call.optional(1) or 0)
 
 
-def _power(builder: GraphBuilder, call: NodeCall) -> Value:
+def _power(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     """A small whole power is a chain of products, which needs no function unit."""
     base, exponent = call.inputs
     power, kinds = known_number(exponent), (builder.kind(base), builder.kind(exponent))
@@ -153,7 +155,7 @@ def _power(builder: GraphBuilder, call: NodeCall) -> Value:
     return _map(builder, call, in_floats, base, exponent)
 
 
-def _clip(builder: GraphBuilder, call: NodeCall) -> Value:
+def _clip(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     x = call.inputs[0]
     for index, name, op in ((1, "min", "max"), (2, "max", "min")):
         limit = call.optional(index) or call.attributes.get(name)
@@ -162,7 +164,7 @@ def _clip(builder: GraphBuilder, call: NodeCall) -> Value:
     return x
 
 
-def _is_infinite(builder: GraphBuilder, call: NodeCall) -> Value:
+def _is_infinite(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     sides = {"detect_negative": -math.inf, "detect_positive": math.inf}
     wanted = [infinity for name, infinity in sides.items() if call.attributes.get(name, 1)] or [math.nan]
     return builder.map(
@@ -170,7 +172,7 @@ def _is_infinite(builder: GraphBuilder, call: NodeCall) -> Value:
     )
 
 
-def _cast(builder: GraphBuilder, call: NodeCall) -> Value:
+def _cast(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     (x, source, _), to = call.required(0), call.element
     if to == source:
         return x
@@ -192,13 +194,13 @@ def _cast(builder: GraphBuilder, call: NodeCall) -> Value:
     return builder.map(lambda each: each if fits else narrowed(to, each), x, precision=precision_of(to))
 
 
-def _where(builder: GraphBuilder, call: NodeCall) -> Value:
+def _where(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     return _map(builder, call, partial(scalar, op_for(builder, "select", call.inputs[1])), *call.inputs)
 
 
 OPERATORS: dict[str, Operator] = {
     **dict.fromkeys(ARITHMETIC, _arithmetic),
-    **dict.fromkeys(COMPARISONS, _comparison),
+    **dict.fromkeys(COMPARING, _comparison),
     **dict.fromkeys(ACTIVATIONS, _activation),
     "Abs": _either(partial(scalar, "fabs"), lambda x: scalar("max", x, scalar("sub", 0, x))),
     "BitShift": _shift,

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import GraphBuilder, Value, constant, loops, scalar
+from meshloom.frontend.graph_builder import GraphBuilder, GraphValue, constant, loops, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported, is_known
 from meshloom.frontend.onnx.operators.elementwise import op_for
 from meshloom.frontend.onnx.operators.movement import slice_of
@@ -16,7 +16,7 @@ from meshloom.ir.function import Const, Expr
 from meshloom.ir.layout import Layout
 
 
-def _gather(builder: GraphBuilder, call: NodeCall, table: Value, indexes: Value, axis: int) -> Value:
+def _gather(builder: GraphBuilder, call: NodeCall, table: GraphValue, indexes: GraphValue, axis: int) -> GraphValue:
     """Known indexes that are evenly spaced are a slice."""
     limit = table.shape[axis]
     if is_known(indexes):
@@ -32,7 +32,7 @@ def _gather(builder: GraphBuilder, call: NodeCall, table: Value, indexes: Value,
     return builder.gather(table, indexes, axis)
 
 
-def _gather_elements(builder: GraphBuilder, call: NodeCall) -> Value:
+def _gather_elements(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     (table, indexes), along = call.inputs, call.axis(0)
     _check_inside(indexes.shape, table.shape, along)
     for axis, size in enumerate(indexes.shape):
@@ -46,7 +46,9 @@ def _check_inside(inner: Sequence[int], outer: Sequence[int], along: int) -> Non
         raise BadInput(f"indexes of shape {list(inner)} do not fit data of shape {list(outer)}")
 
 
-def _row_numbers(builder: GraphBuilder, coordinates: Sequence[Value], sizes: Sequence[int], given: range) -> Layout:
+def _row_numbers(
+    builder: GraphBuilder, coordinates: Sequence[GraphValue], sizes: Sequence[int], given: range
+) -> Layout:
     """Row-major addresses. The `given` coordinates are the user's, which count from the end if they are negative. One
     that is outside its axis gives an address outside them all, so that the run stops."""
 
@@ -63,7 +65,7 @@ def _row_numbers(builder: GraphBuilder, coordinates: Sequence[Value], sizes: Seq
     return builder.map(address, *coordinates)
 
 
-def _point_rows(builder: GraphBuilder, call: NodeCall, batch: int) -> tuple[Value, int]:
+def _point_rows(builder: GraphBuilder, call: NodeCall, batch: int) -> tuple[GraphValue, int]:
     """For GatherND and ScatterND: each point's row in the data, and how many leading axes number the rows."""
     data, points = call.inputs[:2]
     *outer, depth = points.shape or (0,)
@@ -82,14 +84,14 @@ def _point_rows(builder: GraphBuilder, call: NodeCall, batch: int) -> tuple[Valu
     return _row_numbers(builder, coordinates, leading, range(batch, len(leading))), len(leading)
 
 
-def _gather_points(builder: GraphBuilder, call: NodeCall) -> Value:
+def _gather_points(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     table, (rows, leading) = call.inputs[0], _point_rows(builder, call, call.attributes.get("batch_dims", 0))
     return _gather(
         builder, call, builder.reshape(table, (prod(table.shape[:leading]), *table.shape[leading:])), rows, 0
     )
 
 
-def _scattered(builder: GraphBuilder, call: NodeCall, rows: Value, updates: Value) -> Value:
+def _scattered(builder: GraphBuilder, call: NodeCall, rows: GraphValue, updates: GraphValue) -> GraphValue:
     data, reduction = call.inputs[0], call.attributes.get("reduction", b"none").decode(errors="replace")
     if reduction not in ("none", "add", "mul", "max", "min"):
         raise Unsupported(f"the reduction '{reduction}'")
@@ -98,14 +100,14 @@ def _scattered(builder: GraphBuilder, call: NodeCall, rows: Value, updates: Valu
     return result
 
 
-def _scatter_points(builder: GraphBuilder, call: NodeCall) -> Value:
+def _scatter_points(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     (data, _, updates), (rows, leading) = call.inputs, _point_rows(builder, call, 0)
     if updates.shape != rows.shape + data.shape[leading:]:
         raise BadInput(f"its updates must have the shape {list(rows.shape + data.shape[leading:])}")
     return _scattered(builder, call, rows, updates)
 
 
-def _scatter_elements(builder: GraphBuilder, call: NodeCall) -> Value:
+def _scatter_elements(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     (data, indexes, updates), along = call.inputs, call.axis(0)
     _check_inside(indexes.shape, data.shape, along)
     if updates.shape != indexes.shape:
@@ -115,7 +117,7 @@ def _scatter_elements(builder: GraphBuilder, call: NodeCall) -> Value:
     return _scattered(builder, call, _row_numbers(builder, places, data.shape, range(along, along + 1)), updates)
 
 
-def _update_cache(builder: GraphBuilder, call: NodeCall) -> Value:
+def _update_cache(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     """TensorScatter: each batch's new entries go along one axis, from that batch's own start."""
     (cache, update), along, starts = call.inputs[:2], call.axis(-2), call.optional(2)
     shape, length = update.shape[: along + 1], cache.shape[along]
@@ -133,7 +135,7 @@ def _update_cache(builder: GraphBuilder, call: NodeCall) -> Value:
     return _scattered(builder, call, rows, update)
 
 
-def _one_hot(builder: GraphBuilder, call: NodeCall) -> Value:
+def _one_hot(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     indexes, _, values = call.inputs
     rank, axis = len(call.shape), call.axis(-1, len(call.shape))
     depth, whole = call.shape[axis], builder.kind(indexes) == "int"
@@ -152,7 +154,7 @@ def _one_hot(builder: GraphBuilder, call: NodeCall) -> Value:
     return builder.map(chosen, spread, places, off, on, precision=builder.precision(values))
 
 
-def _place_of_extreme(builder: GraphBuilder, x: Value, axis: int, extreme: str, last: bool = False) -> Layout:
+def _place_of_extreme(builder: GraphBuilder, x: GraphValue, axis: int, extreme: str, last: bool = False) -> Layout:
     """A NaN is both the largest and the smallest, as in NumPy."""
 
     def place(element: Expr, best: Expr, here: Expr) -> Expr:
@@ -165,14 +167,14 @@ def _place_of_extreme(builder: GraphBuilder, x: Value, axis: int, extreme: str, 
     return builder.reduce("max" if last else "min", places, [axis])
 
 
-def _arg_extreme(builder: GraphBuilder, call: NodeCall) -> Value:
+def _arg_extreme(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     last = bool(call.attributes.get("select_last_index"))
     return builder.reshape(
         _place_of_extreme(builder, call.inputs[0], call.axis(0), call.op[3:].lower(), last), call.shape
     )
 
 
-def _hard_max(builder: GraphBuilder, call: NodeCall) -> Value:
+def _hard_max(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     """Before operator set 13, it runs over its axis and all after it."""
     x, axis = call.inputs[0], call.axis(1 if call.opset < 13 else -1)
     x = builder.reshape(x, (*x.shape[:axis], prod(x.shape[axis:]))) if call.opset < 13 else x
@@ -180,7 +182,7 @@ def _hard_max(builder: GraphBuilder, call: NodeCall) -> Value:
     return builder.reshape(builder.map(lambda *both: scalar("itof", scalar("eq", *both)), best, places), call.shape)
 
 
-def _top(builder: GraphBuilder, call: NodeCall) -> list[Value | None]:
+def _top(builder: GraphBuilder, call: NodeCall) -> list[GraphValue | None]:
     x, axis, largest = call.inputs[0], call.axis(-1), call.attributes.get("largest", 1)
     order = [each for each in range(len(x.shape)) if each != axis] + [axis]
 
@@ -197,7 +199,7 @@ def _top(builder: GraphBuilder, call: NodeCall) -> list[Value | None]:
     return [builder.gather_elements(x, places, axis), places]
 
 
-def _reverse_sequences(builder: GraphBuilder, call: NodeCall) -> Value:
+def _reverse_sequences(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     x, lengths = call.inputs
     time, batch = call.attributes.get("time_axis", 0), call.attributes.get("batch_axis", 1)
     call.seed_within(lengths, builder, 1, x.shape[time])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom.analysis.masks import HIDING
-from meshloom.frontend.graph_builder import GraphBuilder, Host, Value, scalar
+from meshloom.frontend.graph_builder import GraphBuilder, GraphValue, Host, scalar
 from meshloom.frontend.onnx.call import NodeCall, is_known, known_number
 from meshloom.ir.function import Expr
 from meshloom.ir.layout import Layout
@@ -29,7 +29,7 @@ class Diagonals(NamedTuple):
         return below + ([] if self.low is None else [scalar("le", shifted(self.low), column)])
 
 
-def outside_band(builder: GraphBuilder, scores: Value, band: Diagonals, fill: float) -> Layout:
+def outside_band(builder: GraphBuilder, scores: GraphValue, band: Diagonals, fill: float) -> Layout:
     """The scores, with `fill` outside a band of their last two axes."""
 
     def masked(score: Expr, row: Expr, column: Expr) -> Expr:
@@ -51,7 +51,7 @@ def by_indexes(builder: GraphBuilder, call: NodeCall) -> Layout | None:
     return outside_band(builder, scores, *added) if added and added[1] <= HIDING else None
 
 
-def _band_of(call: NodeCall, scores: Value, mask: Value, hides: bool) -> tuple[Diagonals, float] | None:
+def _band_of(call: NodeCall, scores: GraphValue, mask: GraphValue, hides: bool) -> tuple[Diagonals, float] | None:
     """Every layer of a model may read the same mask, so each is examined once."""
     shape, examined = call.shape, call.model.masks
     if not isinstance(scores, Layout) or scores.shape != shape or not is_known(mask):

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import GraphBuilder, Value, constant, derived, scalar
+from meshloom.frontend.graph_builder import GraphBuilder, GraphValue, constant, derived, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported, known_number
 from meshloom.frontend.onnx.operators.elementwise import number_like, op_for
 from meshloom.ir import views
@@ -20,7 +20,7 @@ from meshloom.ir.precision import Precision
 from meshloom.ir.views import Window
 
 
-def windows_of(builder: GraphBuilder, value: Value, windows: Sequence[Window]) -> Layout:
+def windows_of(builder: GraphBuilder, value: GraphValue, windows: Sequence[Window]) -> Layout:
     """`views.windowed`, of a copy if the value's own view has no such windows."""
     if min((window.size for window in windows), default=1) < 1:
         raise BadInput("a window must have at least one element")
@@ -29,24 +29,24 @@ def windows_of(builder: GraphBuilder, value: Value, windows: Sequence[Window]) -
     return view
 
 
-def slice_of(builder: GraphBuilder, value: Value, axis: int, taken: range) -> Layout:
+def slice_of(builder: GraphBuilder, value: GraphValue, axis: int, taken: range) -> Layout:
     view = views.sliced(builder.view(value), axis, taken) or views.sliced(builder.dense(value), axis, taken)
     assert view, "each axis of a dense tensor is one digit"
     return view
 
 
-def _dropout(builder: GraphBuilder, call: NodeCall) -> list[Value | None]:
+def _dropout(builder: GraphBuilder, call: NodeCall) -> list[GraphValue | None]:
     if call.scalar(2, "training mode") and (not call.optional(1) or call.scalar(1, "ratio")):
         raise Unsupported("training mode")
     kept = builder.view(constant(np.ones((), bool if call.opset >= 10 else np.float32)))
     return [call.inputs[0], views.broadcast(kept, call.shape)]
 
 
-def _transpose(builder: GraphBuilder, call: NodeCall) -> Value:
+def _transpose(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     return views.transposed(builder.view(call.inputs[0]), call.attributes.get("perm", range(len(call.shape))[::-1]))
 
 
-def _depth_to_space(builder: GraphBuilder, call: NodeCall) -> Value:
+def _depth_to_space(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     (images, _, height, width), channels, block = call.inputs[0].shape, call.shape[1], call.attributes["blocksize"]
     if call.attributes.get("mode") == b"CRD":
         parts = builder.reshape(call.inputs[0], (images, channels, block, block, height, width))
@@ -55,7 +55,7 @@ def _depth_to_space(builder: GraphBuilder, call: NodeCall) -> Value:
     return views.grouped(parts, [0], [3], [4, 1], [5, 2])
 
 
-def _space_to_depth(builder: GraphBuilder, call: NodeCall) -> Value:
+def _space_to_depth(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     (images, channels, _, _), (_, _, height, width) = call.inputs[0].shape, call.shape
     block = call.attributes["blocksize"]
     if call.inputs[0].shape[2:] != (height * block, width * block):
@@ -64,7 +64,7 @@ def _space_to_depth(builder: GraphBuilder, call: NodeCall) -> Value:
     return views.grouped(parts, [0], [1, 3, 5] if call.attributes.get("mode") == b"CRD" else [3, 5, 1], [2], [4])
 
 
-def _slice(builder: GraphBuilder, call: NodeCall) -> Value:
+def _slice(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     starts, ends = call.integers(1, "starts") or [], call.integers(2, "ends") or []
     axes = call.integers(3, "axes") or range(len(starts))
     steps = call.integers(4, "steps") or [1] * len(starts)
@@ -75,14 +75,14 @@ def _slice(builder: GraphBuilder, call: NodeCall) -> Value:
     return x
 
 
-def _split(builder: GraphBuilder, call: NodeCall) -> list[Value | None]:
+def _split(builder: GraphBuilder, call: NodeCall) -> list[GraphValue | None]:
     axis = call.axis(0)
     sizes = call.integers(1, "split") or [(shape or call.shape)[axis] for shape in call.shapes]
     ranges = [range(stop - size, stop) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
     return [slice_of(builder, call.inputs[0], axis, taken) if taken else call.inputs[0] for taken in ranges]
 
 
-def joined(builder: GraphBuilder, values: Sequence[Value], axis: int) -> Value:
+def joined(builder: GraphBuilder, values: Sequence[GraphValue], axis: int) -> GraphValue:
     parts = [part for part in values if prod(part.shape)]
     return (parts or values)[0] if len(parts) < 2 else builder.concatenate(parts, axis)
 
@@ -94,12 +94,16 @@ def repeated(view: Layout, shape: Sequence[int], *, each: bool) -> Layout:
 
 
 def padded(
-    builder: GraphBuilder, x: Value, before: Mapping[int, int], shape: Sequence[int], fill: Value | int | float
+    builder: GraphBuilder,
+    x: GraphValue,
+    before: Mapping[int, int],
+    shape: Sequence[int],
+    fill: GraphValue | int | float,
 ) -> Layout:
     """A copy of that shape, which starts so many elements `before` the value along some axes."""
     windows = [Window(1, 1, 1, before.get(axis, 0), size) for axis, size in enumerate(shape)]
     view = views.transposed(windows_of(builder, x, windows), range(len(shape)))
-    if not isinstance(fill, Value):
+    if not isinstance(fill, GraphValue):
         return builder.copy(view, fill)
     if (known := known_number(fill)) is not None:
         return builder.copy(view, number_like(builder, known, x))
@@ -115,7 +119,7 @@ def padded(
     return builder.map(element, builder.copy(view), fill, *places, precision=builder.precision(x))
 
 
-def _pad(builder: GraphBuilder, call: NodeCall) -> Value:
+def _pad(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     x, mode = call.inputs[0], call.attributes.get("mode", b"constant")
     pads, rank = call.integers(1, "pads") or [], len(call.shape)
     before = dict(zip((axis % rank for axis in call.integers(3, "axes") or range(rank)), pads, strict=False))

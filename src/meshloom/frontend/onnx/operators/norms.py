@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import GraphBuilder, Host, Value, derived, scalar
+from meshloom.frontend.graph_builder import GraphBuilder, GraphValue, Host, derived, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported
 from meshloom.frontend.onnx.operators.convolutions import per_channel
 from meshloom.frontend.onnx.operators.movement import windows_of
@@ -31,7 +31,7 @@ def folded_into(filters: Host, bias: Host | None, scale: Host, shift: Host) -> t
     return scaled, derived(lambda b, s, t: b * s + t, bias.shape, bias, scale, shift) if bias else shift
 
 
-def softmax(builder: GraphBuilder, x: Value, axes: Sequence[int], *, log: bool = False) -> Layout:
+def softmax(builder: GraphBuilder, x: GraphValue, axes: Sequence[int], *, log: bool = False) -> Layout:
     shifted = builder.apply("fsub", x, builder.reduce("fmax", x, axes))
     powers = builder.apply("exp", shifted)
     total = builder.reduce("fadd", powers, axes)
@@ -40,19 +40,19 @@ def softmax(builder: GraphBuilder, x: Value, axes: Sequence[int], *, log: bool =
     return builder.apply("fmul", powers, builder.apply("fdiv", 1.0, total))
 
 
-def _softmax(builder: GraphBuilder, call: NodeCall) -> Value:
+def _softmax(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     """Before operator set 13, it runs over its axis and all after it."""
     x = call.inputs[0]
     axes = range(call.axis(1), len(x.shape)) if call.opset < 13 else [call.axis(-1)]
     return softmax(builder, x, axes, log=call.op == "LogSoftmax")
 
 
-def _inverse_root(builder: GraphBuilder, call: NodeCall, variance: Value) -> Layout:
+def _inverse_root(builder: GraphBuilder, call: NodeCall, variance: GraphValue) -> Layout:
     epsilon = call.attributes.get("epsilon", EPSILON)
     return builder.map(lambda each: scalar("fdiv", 1.0, scalar("sqrt", scalar("fadd", each, epsilon))), variance)
 
 
-def _standardised(builder: GraphBuilder, call: NodeCall, x: Value, axes: Sequence[int]) -> list[Layout]:
+def _standardised(builder: GraphBuilder, call: NodeCall, x: GraphValue, axes: Sequence[int]) -> list[Layout]:
     """The result, the mean, and 1 over the standard deviation."""
     average = mean(builder, x, axes)
     centred = builder.apply("fsub", x, average)
@@ -60,19 +60,19 @@ def _standardised(builder: GraphBuilder, call: NodeCall, x: Value, axes: Sequenc
     return [builder.apply("fmul", centred, factor), average, factor]
 
 
-def _layer_norm(builder: GraphBuilder, call: NodeCall) -> list[Value | None]:
+def _layer_norm(builder: GraphBuilder, call: NodeCall) -> list[GraphValue | None]:
     x, scale, *bias = call.inputs
     normal, *statistics = _standardised(builder, call, x, range(call.axis(-1), len(x.shape)))
     return [builder.apply("fmac" if bias else "fmul", normal, scale, *bias), *statistics]
 
 
-def _instance_norm(builder: GraphBuilder, call: NodeCall) -> Value:
+def _instance_norm(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     x, *parameters = call.inputs
     normal = _standardised(builder, call, x, range(2, len(x.shape)))[0]
     return builder.apply("fmac", normal, *(per_channel(builder, vector, len(x.shape)) for vector in parameters))
 
 
-def _batch_norm(builder: GraphBuilder, call: NodeCall) -> Value:
+def _batch_norm(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     x, *parameters = call.inputs
     if call.attributes.get("training_mode") or call.wants(1):
         raise Unsupported("training mode")
@@ -85,7 +85,7 @@ def _batch_norm(builder: GraphBuilder, call: NodeCall) -> Value:
     return builder.apply("fmac", builder.apply("fsub", x, average), scale, beta)
 
 
-def _local_response_norm(builder: GraphBuilder, call: NodeCall) -> Value:
+def _local_response_norm(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     (x,), attributes = call.inputs, call.attributes
     size, rank = attributes["size"], len(x.shape)
     order = [0, *range(2, rank), 1]
@@ -96,7 +96,7 @@ def _local_response_norm(builder: GraphBuilder, call: NodeCall) -> Value:
     return builder.apply("fmul", x, builder.apply("fpow", base, -attributes.get("beta", 0.75)))
 
 
-def _unit_length(builder: GraphBuilder, call: NodeCall) -> Value:
+def _unit_length(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     """LpNormalization, which leaves a vector of zeros as it is."""
     if (power := call.attributes.get("p", 2)) not in (1, 2):
         raise BadInput(f"its p is {power}, and must be 1 or 2")

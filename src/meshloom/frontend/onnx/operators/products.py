@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import GraphBuilder, Value
+from meshloom.frontend.graph_builder import GraphBuilder, GraphValue
 from meshloom.frontend.onnx.call import NodeCall, Operator, Quantised, Unsupported
 from meshloom.frontend.onnx.operators import quantisation
 from meshloom.frontend.onnx.operators.elementwise import number_like, op_for
@@ -17,7 +17,7 @@ from meshloom.ir import views
 from meshloom.ir.layout import Digit, Layout
 
 
-def seed_as_weight(builder: GraphBuilder, call: NodeCall, weight: Value, terms: int) -> None:
+def seed_as_weight(builder: GraphBuilder, call: NodeCall, weight: GraphValue, terms: int) -> None:
     """A seeded weight keeps the variance of what it multiplies, so a deep network stays in range."""
     call.seed_within(weight, builder, -sqrt(3 / terms), sqrt(3 / terms))
 
@@ -32,7 +32,7 @@ def matmul(builder: GraphBuilder, a: Layout, b: Layout) -> Layout:
     return builder.reshape(builder.product(a, b), (*batch, a.shape[1], b.shape[2]))
 
 
-def _as_matrix(builder: GraphBuilder, call: NodeCall, operand: int, value: Value) -> Value:
+def _as_matrix(builder: GraphBuilder, call: NodeCall, operand: int, value: GraphValue) -> GraphValue:
     """An operand, or its scales: a vector as a row or a column, and a Gemm's transposed if it says so."""
     if len(value.shape) == 1:
         return views.grouped(builder.view(value), *([[], [0]] if operand == 0 else [[0], []]))
@@ -42,19 +42,19 @@ def _as_matrix(builder: GraphBuilder, call: NodeCall, operand: int, value: Value
     return value
 
 
-def _integer_matmul(builder: GraphBuilder, operands: Sequence[Value], zeros: Sequence[Value]) -> Value:
+def _integer_matmul(builder: GraphBuilder, operands: Sequence[GraphValue], zeros: Sequence[GraphValue]) -> GraphValue:
     a, b = map(builder.view, operands)
     totals = [partial(quantisation.total, builder, x, [len(x.shape) - axis]) for x, axis in ((a, 1), (b, 2))]
     return quantisation.centred(builder, matmul(builder, a, b), a.shape[-1], zeros, totals)
 
 
-def _decoded_by_column(builder: GraphBuilder, parts: Sequence[Value]) -> Layout:
+def _decoded_by_column(builder: GraphBuilder, parts: Sequence[GraphValue]) -> Layout:
     """Quantised weights in the order that one row's sums take them, so that each can be used as it is decoded."""
     stored = (builder.as_read(views.transposed(builder.view(part), (1, 0))) if part.shape else part for part in parts)
     return views.transposed(quantisation.dequantised(builder, Quantised(*stored)), (1, 0))
 
 
-def _matmul(builder: GraphBuilder, call: NodeCall) -> Value:
+def _matmul(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     matrix = partial(_as_matrix, builder, call)
     last = [
         len(x.shape) == 1 or bool(call.attributes.get(f"trans{name}")) == (name == "B")
@@ -72,7 +72,7 @@ def _matmul(builder: GraphBuilder, call: NodeCall) -> Value:
     return builder.reshape(result, call.shape)
 
 
-def _matmul_integer(builder: GraphBuilder, call: NodeCall) -> Value:
+def _matmul_integer(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     """A vector of zero points has one for each row of A, or each column of B."""
     codes, zeros = [], []
     for operand in range(2):
@@ -85,7 +85,7 @@ def _matmul_integer(builder: GraphBuilder, call: NodeCall) -> Value:
     return builder.reshape(_integer_matmul(builder, codes, zeros), call.shape)
 
 
-def _gemm(builder: GraphBuilder, call: NodeCall) -> Value:
+def _gemm(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     result = _matmul(builder, call)
     alpha, beta, addend = call.attributes.get("alpha", 1.0), call.attributes.get("beta", 1.0), call.optional(2)
     if builder.kind(result) == "int" and (alpha % 1 or beta % 1):
@@ -112,7 +112,7 @@ class _EinsumOperand(NamedTuple):
         )
 
 
-def _einsum(builder: GraphBuilder, call: NodeCall) -> Value:
+def _einsum(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     """The operands are taken from left to right, and a letter is summed once nothing later has it."""
     sides, out = _equation(call)
     terms = [_term(builder, letters, x) for letters, x in zip(sides, call.inputs, strict=True)]
@@ -143,7 +143,7 @@ def _equation(call: NodeCall) -> tuple[list[str], str]:
     return sides, out
 
 
-def _term(builder: GraphBuilder, letters: str, x: Value) -> _EinsumOperand:
+def _term(builder: GraphBuilder, letters: str, x: GraphValue) -> _EinsumOperand:
     """A repeated letter is a diagonal. An axis of one element is dropped, so that it broadcasts."""
     view = builder.view(x) if len(set(letters)) == len(letters) else builder.dense(x)
     axes: dict[str, views.Axis] = {}

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from onnx import TensorProto
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import GraphBuilder, Host, Value, constant, derived, scalar
+from meshloom.frontend.graph_builder import GraphBuilder, GraphValue, Host, constant, derived, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator, Quantised, Typed, known_number
 from meshloom.frontend.onnx.elements import INTEGERS, clamped, decoded, narrowed, precision_of
 from meshloom.frontend.onnx.operators.movement import repeated, slice_of
@@ -32,7 +32,7 @@ def _shift(element: int) -> int:
     return 1 << (SHIFTED[element].bits - 1) if element in SHIFTED else 0
 
 
-def signed(builder: GraphBuilder, call: NodeCall, typed: Typed) -> Value:
+def signed(builder: GraphBuilder, call: NodeCall, typed: Typed) -> GraphValue:
     """Codes as they are stored for a product."""
     codes, shift = typed.value, _shift(typed.element)
     if not shift:
@@ -45,7 +45,7 @@ def signed(builder: GraphBuilder, call: NodeCall, typed: Typed) -> Value:
     return builder.map(lambda code: scalar("sub", code, shift), codes, precision=precision)
 
 
-def zero_point(builder: GraphBuilder, call: NodeCall, index: int, element: int) -> Value:
+def zero_point(builder: GraphBuilder, call: NodeCall, index: int, element: int) -> GraphValue:
     """For the codes that `signed` gives. It is 0 if it is left out."""
     given = call.typed[index] if index < len(call.typed) else None
     zero = np.zeros((), int if element in INTEGERS else np.float32)
@@ -54,7 +54,7 @@ def zero_point(builder: GraphBuilder, call: NodeCall, index: int, element: int) 
     return value if number is None else constant(np.array(number, zero.dtype))
 
 
-def shaped(builder: GraphBuilder, value: Value, shape: Sequence[int]) -> Value:
+def shaped(builder: GraphBuilder, value: GraphValue, shape: Sequence[int]) -> GraphValue:
     """A scale or a zero point, to be broadcast. One for the whole tensor has no axes."""
     shape = () if prod(value.shape) == 1 else shape
     if prod(value.shape) != prod(shape):
@@ -64,7 +64,7 @@ def shaped(builder: GraphBuilder, value: Value, shape: Sequence[int]) -> Value:
     return builder.reshape(value, shape)
 
 
-def _spread(builder: GraphBuilder, call: NodeCall, value: Value) -> Value:
+def _spread(builder: GraphBuilder, call: NodeCall, value: GraphValue) -> GraphValue:
     """Over the whole tensor, along an axis, or in blocks along it."""
     shape, block = call.inputs[0].shape, call.attributes.get("block_size", 0)
     if prod(value.shape) == 1:
@@ -79,11 +79,11 @@ def _spread(builder: GraphBuilder, call: NodeCall, value: Value) -> Value:
     return slice_of(builder, view, axis, range(shape[axis]))
 
 
-def _parameters(builder: GraphBuilder, call: NodeCall, element: int) -> tuple[Value, Value]:
+def _parameters(builder: GraphBuilder, call: NodeCall, element: int) -> tuple[GraphValue, GraphValue]:
     return _spread(builder, call, call.inputs[1]), _spread(builder, call, zero_point(builder, call, 2, element))
 
 
-def _quantise(builder: GraphBuilder, call: NodeCall) -> Value:
+def _quantise(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     x, element = call.inputs[0], call.element
     shift = _shift(element)
 
@@ -117,7 +117,7 @@ def dequantised(builder: GraphBuilder, quantised: Quantised) -> Layout:
     return builder.map(partial(decoded, builder.kind(quantised.codes)), *quantised)
 
 
-def total(builder: GraphBuilder, codes: Value, axes: Sequence[int]) -> Value:
+def total(builder: GraphBuilder, codes: GraphValue, axes: Sequence[int]) -> GraphValue:
     """Along axes, which stay with a size of 1. A weight's is worked out ahead of the run."""
     if weight := builder.weight(codes):
         shape = [1 if axis in axes else size for axis, size in enumerate(codes.shape)]
@@ -126,8 +126,12 @@ def total(builder: GraphBuilder, codes: Value, axes: Sequence[int]) -> Value:
 
 
 def centred(
-    builder: GraphBuilder, sums: Value, terms: int, zeros: Sequence[Value], totals: Sequence[Callable[[], Value]]
-) -> Value:
+    builder: GraphBuilder,
+    sums: GraphValue,
+    terms: int,
+    zeros: Sequence[GraphValue],
+    totals: Sequence[Callable[[], GraphValue]],
+) -> GraphValue:
     """The sums of (a - its zero) * (b - its zero), from those of a * b and the `totals` of a and of b."""
     zero_a, zero_b = zeros
 
@@ -146,11 +150,11 @@ def centred(
     return sums
 
 
-def rescaled(builder: GraphBuilder, sums: Value, first: Value, second: Value) -> Value:
+def rescaled(builder: GraphBuilder, sums: GraphValue, first: GraphValue, second: GraphValue) -> GraphValue:
     """Sums of products of codes, times both operands' scales."""
     a, b = builder.weight(first), builder.weight(second)
     if a and b:
-        scale: Value = derived(np.multiply, np.broadcast_shapes(a.shape, b.shape), a, b)
+        scale: GraphValue = derived(np.multiply, np.broadcast_shapes(a.shape, b.shape), a, b)
     else:
         scale = builder.apply("fmul", first, second)
     return builder.map(lambda each, by: scalar("fmul", scalar("itof", each), by), sums, scale)

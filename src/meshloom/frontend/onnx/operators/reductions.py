@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import GraphBuilder, Value, constant, scalar
+from meshloom.frontend.graph_builder import GraphBuilder, GraphValue, constant, scalar
 from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported, checked_axis
 from meshloom.frontend.onnx.elements import clamped, precision_of
 from meshloom.frontend.onnx.operators.convolutions import sliding
@@ -24,12 +24,12 @@ COMBINED = {"ReduceSum": "add", "ReduceProd": "mul", "ReduceMax": "max", "Reduce
 MAX_TAPS = 2**25
 
 
-def mean(builder: GraphBuilder, x: Value, axes: Sequence[int]) -> Layout:
+def mean(builder: GraphBuilder, x: GraphValue, axes: Sequence[int]) -> Layout:
     total, count = builder.reduce(op_for(builder, "add", x), x, axes), prod(x.shape[axis] for axis in axes)
     return builder.apply("fmul", total, 1 / count) if builder.kind(x) == "float" else builder.apply("div", total, count)
 
 
-def _log_sum_exp(builder: GraphBuilder, x: Value, axes: Sequence[int]) -> Layout:
+def _log_sum_exp(builder: GraphBuilder, x: GraphValue, axes: Sequence[int]) -> Layout:
     """Less the largest element, so that nothing overflows. An infinite one is not taken off."""
     if builder.kind(x) != "float":
         raise Unsupported("an input of integers")
@@ -38,7 +38,7 @@ def _log_sum_exp(builder: GraphBuilder, x: Value, axes: Sequence[int]) -> Layout
     return builder.apply("fadd", builder.apply("log", total), most)
 
 
-def _reduction(builder: GraphBuilder, call: NodeCall) -> Value:
+def _reduction(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     x = call.inputs[0]
     rank = len(x.shape)
     chosen = range(2, rank) if call.op.startswith("Global") else call.integers(1, "axes")
@@ -52,7 +52,7 @@ def _reduction(builder: GraphBuilder, call: NodeCall) -> Value:
     return builder.reshape(result, call.shape)
 
 
-def _running(builder: GraphBuilder, call: NodeCall) -> Value:
+def _running(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     """CumSum and CumProd."""
     x, summing = call.inputs[0], call.op == "CumSum"
     axis = checked_axis(int(call.scalar(1, "axis")), len(x.shape))
@@ -63,12 +63,12 @@ def _running(builder: GraphBuilder, call: NodeCall) -> Value:
     return slice_of(builder, builder.scan(op_for(builder, "add" if summing else "mul", x), x, axis), axis, along)
 
 
-def _pooled(builder: GraphBuilder, x: Value, op: str, windows: Sequence[Window], fill: float = 0.0) -> Layout:
+def _pooled(builder: GraphBuilder, x: GraphValue, op: str, windows: Sequence[Window], fill: float = 0.0) -> Layout:
     rank, view = len(x.shape), windows_of(builder, x, windows)
     return views.transposed(builder.reduce(op, view, range(rank, len(view.axes)), fill), range(rank))
 
 
-def _max_pool(builder: GraphBuilder, call: NodeCall) -> Value:
+def _max_pool(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     """Bytes are compared as they are stored for a product."""
     x, windows = signed(builder, call, call.required(0)), sliding(call, call.attributes["kernel_shape"])
     if builder.kind(x) == "float":
@@ -77,7 +77,7 @@ def _max_pool(builder: GraphBuilder, call: NodeCall) -> Value:
     return builder.map(lambda each: scalar("add", each, shift), most, precision=precision_of(call.element))
 
 
-def _power_pool(builder: GraphBuilder, call: NodeCall) -> Value:
+def _power_pool(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     """LpPool and GlobalLpPool."""
     x, power = call.inputs[0], float(call.attributes.get("p", 2))
     if not power:
@@ -87,7 +87,7 @@ def _power_pool(builder: GraphBuilder, call: NodeCall) -> Value:
     return builder.apply("fpow", total, 1 / power)
 
 
-def _average_pool(builder: GraphBuilder, call: NodeCall) -> Value:
+def _average_pool(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     """A window's divisor counts its taps on the input, or also those on the padding that was asked for."""
     windows = sliding(call, call.attributes["kernel_shape"])
     explicit = call.attributes.get("auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")

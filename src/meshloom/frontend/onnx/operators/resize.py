@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from meshloom.errors import BadInput
-from meshloom.frontend.graph_builder import GraphBuilder, Value, constant
+from meshloom.frontend.graph_builder import GraphBuilder, GraphValue, constant
 from meshloom.frontend.onnx.call import NodeCall, Operator, Unsupported
 from meshloom.frontend.onnx.operators.elementwise import number_like, op_for
 from meshloom.frontend.onnx.operators.movement import repeated
@@ -16,7 +16,7 @@ from meshloom.ir.formats import Array
 MAX_SIDE = 2**22
 
 
-def _resize(builder: GraphBuilder, call: NodeCall) -> Value:
+def _resize(builder: GraphBuilder, call: NodeCall) -> GraphValue:
     x, attributes = call.inputs[0], dict(call.attributes)
     rank, mode = len(x.shape), attributes.get("mode", b"nearest")
     if call.opset < 11:
@@ -85,7 +85,7 @@ def _sources(transform: bytes, side: int, count: int, scale: float, ends: tuple[
     raise Unsupported(f"the coordinate transform '{transform.decode(errors='replace')}'")
 
 
-def _nearest(builder: GraphBuilder, x: Value, axis: int, sources: Array, rounding: bytes | None) -> Value:
+def _nearest(builder: GraphBuilder, x: GraphValue, axis: int, sources: Array, rounding: bytes | None) -> GraphValue:
     """Repeating each element, or taking every so many, is a view."""
     view, side, near = builder.view(x), x.shape[axis], sources.round(9)
     ways = {b"floor": np.floor(near), b"ceil": np.ceil(near), b"round_prefer_ceil": np.floor(near + 0.5)}
@@ -116,7 +116,7 @@ def _taps(attributes: Mapping[str, Any], sources: Array, side: int, scale: float
     return places.clip(0, side - 1), (weights / np.where(totals, totals, 1)).astype(np.float32)
 
 
-def _interpolated(builder: GraphBuilder, x: Value, axis: int, places: Array, weights: Array) -> Value:
+def _interpolated(builder: GraphBuilder, x: GraphValue, axis: int, places: Array, weights: Array) -> GraphValue:
     rank = len(x.shape)
     taps = builder.gather(x, constant(places), axis)
     terms = builder.apply("fmul", taps, constant(weights.reshape(*weights.shape, *[1] * (rank - 1 - axis))))

@@ -12,7 +12,7 @@ from meshloom.frontend.core.values import (
     NOTHING,
     ArrayView,
     Complex,
-    Index,
+    ElementIndexes,
     NdArray,
     Number,
     Symbol,
@@ -36,7 +36,7 @@ from meshloom.ir.function import Const
 _FIFTY = literal(50)
 
 
-def _filled(at: CallSite, shape: Index, value: Value, dtype: str) -> Value:
+def _filled(at: CallSite, shape: ElementIndexes, value: Value, dtype: str) -> Value:
     if isinstance(value, Number) and shape and all(isinstance(extent, Const) for extent in shape):
         return at.arrays.filled(at.extents.constants(shape), value, at.span, dtype)
     made = at.allocate(shape, dtype)
@@ -117,7 +117,9 @@ def item(at: CallSite, a: Value) -> Value:
     return typed(at.element(array, (ZERO,) * len(array.shape)), None)
 
 
-def counting(at: CallSite, shape: Index, axis: int, compute: Callable[[Number], Number], dtype: str) -> NdArray:
+def counting(
+    at: CallSite, shape: ElementIndexes, axis: int, compute: Callable[[Number], Number], dtype: str
+) -> NdArray:
     """An array whose elements follow from their position along one axis."""
     return at.formula(
         shape, dtype, lambda index: at.converted(compute(Number(index[axis], "int")), dtype), is_cheap=True
@@ -181,7 +183,7 @@ def indices(at: CallSite, dimensions: Value, dtype: Value = NOTHING, sparse: Val
     return grids if at.flag(sparse) else at.of(grids)
 
 
-def index_grids(at: CallSite, shape: Index, dtype: str, is_sparse: bool) -> tuple[NdArray, ...]:
+def index_grids(at: CallSite, shape: ElementIndexes, dtype: str, is_sparse: bool) -> tuple[NdArray, ...]:
     def grid(axis: int) -> NdArray:
         own = tuple(Const(1) if is_sparse and k != axis else extent for k, extent in enumerate(shape))
         return counting(at, own, axis, lambda k: k, dtype)

@@ -8,7 +8,7 @@ from meshloom.frontend.core.terms import ONE, WRAP, ZERO, fold
 from meshloom.frontend.core.values import (
     NOTHING,
     ArrayView,
-    Index,
+    ElementIndexes,
     NdArray,
     Number,
     Symbol,
@@ -59,7 +59,7 @@ def assign_where(at: CallSite, target: NdArray, mask: NdArray, value: NdArray) -
     target = at.in_memory(target)
     mask, value = at.broadcast(mask, target.shape), at.broadcast(value, target.shape)
 
-    def compute(index: Index) -> Number:
+    def compute(index: ElementIndexes) -> Number:
         return at.code.choose(
             at.code.truth(at.element(mask, index), at.span),
             lambda: at.converted(at.element(value, index), target.dtype),
@@ -79,7 +79,7 @@ def nonzero(at: CallSite, a: Value) -> tuple[NdArray, ...]:
     found = [at.allocate((Const(room),), "int64") for _ in mask.shape]
     count = code.variable(literal(0), span, "count")
 
-    def visit(index: Index) -> None:
+    def visit(index: ElementIndexes) -> None:
         def keep() -> None:
             for array, position in zip(found, index, strict=True):
                 at.store(array, (count,), Number(position, "int"))
@@ -185,7 +185,7 @@ def _located(at: CallSite, array: NdArray, index: Value) -> tuple[NdArray, Seque
             steps.append((start, len(shape), step))
             shape.append(extent)
 
-    def locate(index: Index) -> Index:
+    def locate(index: ElementIndexes) -> ElementIndexes:
         found = []
         for (start, axis, step), size in zip(steps, array.shape, strict=True):
             if isinstance(start, NdArray):

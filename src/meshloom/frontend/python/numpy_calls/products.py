@@ -7,7 +7,7 @@ import numpy as np
 from meshloom.frontend.core.ndarrays import shown
 from meshloom.frontend.core.nests import nest
 from meshloom.frontend.core.terms import ONE, ZERO
-from meshloom.frontend.core.values import NOTHING, Index, NdArray, Number, Value, literal
+from meshloom.frontend.core.values import NOTHING, ElementIndexes, NdArray, Number, Value, literal
 from meshloom.frontend.python.numpy_calls.reductions import Running
 from meshloom.frontend.python.numpy_calls.site import CallSite, function
 from meshloom.ir.function import Expr
@@ -36,7 +36,7 @@ def contraction(at: CallSite, operands: Sequence[LabelledArray], result: Labels,
     ]
     dtype = np.result_type(*(array.dtype for array, _ in operands)).name
 
-    def term(index: Index) -> Number:
+    def term(index: ElementIndexes) -> Number:
         where = dict(zip((*result, *summed), index, strict=True))
         first, *others = (
             at.element(array, tuple(ZERO if n == ONE else where[k] for k, n in zip(labels, array.shape, strict=True)))
@@ -44,7 +44,7 @@ def contraction(at: CallSite, operands: Sequence[LabelledArray], result: Labels,
         )
         return at.code.arithmetic("mul", first, others[0], at.span) if others else first
 
-    def compute(outer: Index) -> Number:
+    def compute(outer: ElementIndexes) -> Number:
         running = Running(at, "add", dtype)
         nest(at.code, tuple(extents[k] for k in summed), lambda inner: running.take(term((*outer, *inner))), at.span)
         return running.result()

@@ -11,7 +11,7 @@ from meshloom.frontend.core import dtypes
 from meshloom.frontend.core.arrays import element_type
 from meshloom.frontend.core.nests import nest
 from meshloom.frontend.core.terms import ZERO
-from meshloom.frontend.core.values import NOTHING, Index, NdArray, Number, Value, literal, number, typed
+from meshloom.frontend.core.values import NOTHING, ElementIndexes, NdArray, Number, Value, literal, number, typed
 from meshloom.frontend.python.numpy_calls.shapes import permuted, reshape
 from meshloom.frontend.python.numpy_calls.site import FIRST_AXIS, FUNCTIONS, NO, CallSite, function
 from meshloom.ir.function import Assign, Const, Var
@@ -61,7 +61,7 @@ def _result_type(at: CallSite, op: str, array: NdArray, dtype: Value) -> str:
     return at.dtype(dtype, ("uint64" if array.dtype.startswith("u") else "int64") if widens else array.dtype)
 
 
-def _term(at: CallSite, array: NdArray, index: Index, dtype: str) -> Number:
+def _term(at: CallSite, array: NdArray, index: ElementIndexes, dtype: str) -> Number:
     element = at.element(array, index)
     return element if np.can_cast(array.dtype, dtype) else at.converted(element, dtype)
 
@@ -73,7 +73,7 @@ def _along(
     kept = [axis for axis in range(len(array.shape)) if axis not in axes]
     ordered = permuted(at, array, [*kept, *sorted(axes)])
 
-    def compute(outer: Index) -> Number:
+    def compute(outer: ElementIndexes) -> Number:
         return work(at.view(ordered, ordered.shape[len(kept) :], lambda inner: (*outer, *inner)))
 
     if not at.flag(keepdims):
@@ -123,11 +123,11 @@ def scan(op: str, at: CallSite, a: Value, axis: Value = NOTHING, dtype: Value = 
     array = at.in_memory(array) if starts_with_first else array
     made = at.allocate(array.shape, wanted)
 
-    def line(outer: Index) -> None:
-        def whole(inner: Index) -> Index:
+    def line(outer: ElementIndexes) -> None:
+        def whole(inner: ElementIndexes) -> ElementIndexes:
             return *outer[:along], *inner, *outer[along:]
 
-        def step(inner: Index) -> None:
+        def step(inner: ElementIndexes) -> None:
             running.take(_term(at, array, whole(inner), wanted))
             at.store(made, whole(inner), running.result())
 
@@ -154,7 +154,7 @@ def position_of(symbol: str, at: CallSite, a: Value, axis: Value = NOTHING, *, k
         count = functools.reduce(partial(op, "mul"), (Number(extent, "int") for extent in part.shape), literal(1))
         first_nan = Running(at, "min", "int64", count) if is_float else None
 
-        def visit(index: Index) -> None:
+        def visit(index: ElementIndexes) -> None:
             item, flat = typed(code.reusable(at.element(part, index), span), None), literal(0)
             for position, extent in zip(index, part.shape, strict=True):
                 flat = op("add", op("mul", flat, Number(extent, "int")), Number(position, "int"))

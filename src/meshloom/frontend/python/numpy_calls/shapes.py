@@ -7,7 +7,17 @@ import numpy as np
 
 from meshloom.frontend.core.ndarrays import shown
 from meshloom.frontend.core.terms import ONE, ZERO, fold
-from meshloom.frontend.core.values import NOTHING, Index, NdArray, Number, Storage, Symbol, Value, literal, typed
+from meshloom.frontend.core.values import (
+    NOTHING,
+    ElementIndexes,
+    NdArray,
+    Number,
+    Storage,
+    Symbol,
+    Value,
+    literal,
+    typed,
+)
 from meshloom.frontend.python.numpy_calls.site import FIRST_AXIS, NO, ROW_MAJOR, CallSite, function
 from meshloom.ir.function import Const, Expr
 from meshloom.ir.layout import row_major
@@ -127,7 +137,7 @@ def diagonal(
         "min", extents.apply("sub", array.shape[-2], row), extents.apply("sub", array.shape[-1], column)
     )
 
-    def locate(index: Index) -> Index:
+    def locate(index: ElementIndexes) -> ElementIndexes:
         return *index[:-1], at.code.offset(row, index[-1], 1, at.span), at.code.offset(column, index[-1], 1, at.span)
 
     return at.view(array, (*array.shape[:-2], extents.length(length)), locate)
@@ -143,7 +153,7 @@ def sliding_window_view(at: CallSite, x: Value, window_shape: Value, axis: Value
         at.extents.require("le", window, extents[each], "the window is larger than the array")
         extents[each] = at.extents.length(at.extents.apply("add", at.extents.apply("sub", extents[each], window), 1))
 
-    def locate(index: Index) -> Index:
+    def locate(index: ElementIndexes) -> ElementIndexes:
         inside = dict(zip(axes, index[len(extents) :], strict=True))
         return tuple(at.code.offset(index[k], inside.get(k, ZERO), 1, at.span) for k in range(len(extents)))
 
@@ -168,7 +178,7 @@ def as_strided(at: CallSite, x: Value, shape: Value, strides: Value, *, writeabl
         raise at.error("as_strided takes a stride of whole elements for each axis, and none negative")
     axes = [next(k for k, stride in enumerate(own) if not step % stride) for step, _ in steps]
 
-    def moved(index: Index, axis: int | None) -> Expr:
+    def moved(index: ElementIndexes, axis: int | None) -> Expr:
         total: Expr = ZERO
         for position, along, (step, _) in zip(index, axes, steps, strict=True):
             if step and axis in (None, along):
@@ -206,7 +216,7 @@ def flatten(at: CallSite, a: Value, order: Value = ROW_MAJOR) -> Value:
     return at.copy(at.of(reshape(at, a, _LAST, order=order)))
 
 
-def reshaped(at: CallSite, array: NdArray, wanted: Index) -> NdArray:
+def reshaped(at: CallSite, array: NdArray, wanted: ElementIndexes) -> NdArray:
     """A view where NumPy gives one, and otherwise a copy."""
     if wanted == array.shape:
         return array
@@ -216,7 +226,7 @@ def reshaped(at: CallSite, array: NdArray, wanted: Index) -> NdArray:
     at.same([at.extents.product(array.shape), at.extents.product(wanted)], message)
     groups = _groups(at, array.shape, wanted)
 
-    def locate(index: Index) -> Index:
+    def locate(index: ElementIndexes) -> ElementIndexes:
         found: list[Expr] = [ZERO] * len(array.shape)
         for old, new in groups:
             flat: Expr = ZERO
@@ -236,7 +246,7 @@ def reshaped(at: CallSite, array: NdArray, wanted: Index) -> NdArray:
     return view
 
 
-def _groups(at: CallSite, old: Index, new: Index) -> list[tuple[list[int], list[int]]]:
+def _groups(at: CallSite, old: ElementIndexes, new: ElementIndexes) -> list[tuple[list[int], list[int]]]:
     """Runs of old and new axes that hold the same elements. Axes of one element are in none."""
     ours, theirs = ([axis for axis, extent in enumerate(each) if extent != ONE] for each in (old, new))
     groups = []
@@ -261,7 +271,7 @@ def _strides(at: CallSite, array: NdArray) -> list[int] | None:
     rank = len(array.shape)
 
     def address(axis: int) -> Expr:
-        index: Index = tuple(Const(int(k == axis)) for k in range(rank))
+        index: ElementIndexes = tuple(Const(int(k == axis)) for k in range(rank))
         total: Expr = ZERO
         for k, position in enumerate(array.locate(index) if array.locate else index):
             total = at.code.offset(total, position, prod(storage.shape[k + 1 :]), at.span)

@@ -15,13 +15,13 @@ from meshloom.frontend.core.values import (
     NOTHING,
     ArrayView,
     Complex,
-    Index,
+    ElementIndexes,
     NdArray,
     NeedsConstant,
     Number,
+    NumberType,
     Renewal,
     Symbol,
-    Type,
     Value,
     counted_in,
     describe,
@@ -143,7 +143,7 @@ class CallSite(WholeArrays):
             raise NeedsConstant(f"this has more than {MAX_ITEMS} items to take one by one; use an array", self.span)
         return points
 
-    def shape(self, value: Value) -> Index:
+    def shape(self, value: Value) -> ElementIndexes:
         shape = tuple(map(self.extent, self.items(value)))
         if any(isinstance(extent, Const) and extent.value < 0 for extent in shape):
             raise self.error("the size of an array cannot be negative")
@@ -181,10 +181,10 @@ class CallSite(WholeArrays):
         if not np.can_cast(result, place, "same_kind"):
             raise self.error(f"NumPy does not put a result of {result} into an array of {place}")
 
-    def shape_of(self, value: Value) -> Index:
+    def shape_of(self, value: Value) -> ElementIndexes:
         return tuple(map(Const, value.shape)) if isinstance(value, ArrayView) else self.of(value).shape
 
-    def element_type(self, value: Value) -> Type:
+    def element_type(self, value: Value) -> NumberType:
         return value.storage.element if isinstance(value, ArrayView) else element_type(np.dtype(self.of(value).dtype))
 
     def keep(self, items: ArrayView, value: Value, put: Callable[[Value], None]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from meshloom.frontend.core.nests import nest
-from meshloom.frontend.core.values import NOTHING, Index, Number, Value, literal, typed
+from meshloom.frontend.core.values import NOTHING, ElementIndexes, Number, Value, literal, typed
 from meshloom.frontend.python.numbers import SCALAR_FUNCTIONS, Numbers, arity, call_scalar, check_arity
 from meshloom.frontend.python.numpy_calls import indexing, reductions
 from meshloom.frontend.python.numpy_calls.site import FIRST_AXIS, FUNCTIONS, NO, CallSite, function
@@ -102,7 +102,7 @@ def _at(name: str, at: CallSite, a: Value, indices: Value, b: Value) -> Value:
     target = indexing.place(at, at.of(a), indices)
     operand = at.broadcast(at.apart(at.of(b), target), target.shape)
 
-    def update(index: Index) -> None:
+    def update(index: ElementIndexes) -> None:
         element = at.element_at(target, index)
         at.store(element, (), work(at.element(element, ()), at.element(operand, index)))
 

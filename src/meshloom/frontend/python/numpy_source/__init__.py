@@ -9,7 +9,7 @@ from functools import cache
 from importlib.resources import files
 
 from meshloom.errors import Span
-from meshloom.frontend.python.modules import Helper, Library, Meaning
+from meshloom.frontend.python.modules import GlobalMeaning, Helper, Library
 
 _PREFIXES = {
     "numpy.fft.": "fft_",
@@ -54,7 +54,7 @@ def composite(name: str, call: Span) -> Helper | None:
     own = _PREFIXES[prefix] + name.removeprefix(prefix)
     node = _definitions().get(_SYNONYMS.get(own, own))
 
-    def outside(name: str, span: Span) -> Meaning:
+    def outside(name: str, span: Span) -> GlobalMeaning:
         if name.startswith(("_", "linalg_")):
             return Helper(_definitions()[name], call.file, outside, call)
         return Library("numpy" if name == "np" else name)

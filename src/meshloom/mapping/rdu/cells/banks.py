@@ -13,7 +13,7 @@ from meshloom.mapping.rdu.cells.partition import Partition
 _SKEWS = (1, 0, 2, 3)
 _SKEWED_AXES = 3
 
-_Walk = tuple[tuple[int | None, ...], int, int]
+_LaneWalk = tuple[tuple[int | None, ...], int, int]
 """An access's lane strides, its lanes, and the banks."""
 
 
@@ -34,13 +34,13 @@ def bank_cycles(access: NestAccess, partition: Partition, skew: tuple[int, ...],
     return _cycles(_walk(access, partition, precision), skew)
 
 
-def _walk(access: NestAccess, partition: Partition, precision: Precision) -> _Walk:
+def _walk(access: NestAccess, partition: Partition, precision: Precision) -> _LaneWalk:
     loop = partition.laned(access.item.scope)
     banks = min(partition.target.bank_words(precision), partition.target.pmu.banks)
     return tuple(lane_strides(access, partition)), 1 if loop is None else partition.lanes[loop.number], banks
 
 
-def _cycles(walk: _Walk, skew: tuple[int, ...]) -> int:
+def _cycles(walk: _LaneWalk, skew: tuple[int, ...]) -> int:
     strides, lanes, banks = walk
     if set(strides) <= {0}:
         return 1
@@ -59,7 +59,7 @@ def best_skew(accesses: list[NestAccess], partition: Partition, precision: Preci
 
 
 @lru_cache(maxsize=1024)
-def _best_skew(walks: tuple[_Walk, ...]) -> tuple[int, ...]:
+def _best_skew(walks: tuple[_LaneWalk, ...]) -> tuple[int, ...]:
     rank = min(len(walks[0][0]), _SKEWED_AXES + 1) if walks else 0
 
     def cycles(skew: tuple[int, ...]) -> int:

@@ -38,7 +38,7 @@ class IiBounds(NamedTuple):
         return max(1, self.resource, self.recurrence, self.memory)
 
 
-class _Precedence(NamedTuple):
+class _Lag(NamedTuple):
     """`after` is at least `cycles` later than `before`; with a `loop`, than `before` in the previous trip. A whole run
     of the loops `between`, each inside the one before, then lies between the two as well."""
 
@@ -64,7 +64,7 @@ class Timetable:
         self._chunked = chunked
         self.path, self.partition, self.target = path, path.partition, path.partition.target
         self._wires, self._distances, self._tensors = wires, distances, tensors
-        self._edges: list[_Precedence] = []
+        self._edges: list[_Lag] = []
         self._ends: dict[Hashable, int] = {}
         steps = list(walk_steps(self.partition))
         self._places = [place for item in steps for place in path.places.get(item, ())]
@@ -115,7 +115,7 @@ class Timetable:
 
     def _constrain(self, item: Item) -> None:
         scope, stages = self.partition.scopes[item], self.target.pcu.stages
-        self._edges += [_Precedence(scope, event, 0) for event in self.events(item)]
+        self._edges += [_Lag(scope, event, 0) for event in self.events(item)]
         if isinstance(item, NestLoop):
             self._constrain_loop(item)
             return
@@ -127,7 +127,7 @@ class Timetable:
         for event, reader in zip(self.events(item), self.path.readers(item), strict=True):
             for value in self.partition.order.reads(item):
                 if value in wired and (arrival := self._arrival(value, item, reader)):
-                    self._edges.append(_Precedence(arrival[0], event, arrival[1]))
+                    self._edges.append(_Lag(arrival[0], event, arrival[1]))
 
     def _constrain_loop(self, loop: NestLoop) -> None:
         stages, sequencer = self.target.pcu.stages, self.path.sequencers.get(loop)
@@ -135,21 +135,21 @@ class Timetable:
             control = 0 if sequencer.net is None else self._distances.of_net(sequencer.net)
             for value in self.partition.order.reads(loop):
                 if value in wired and (arrival := self._arrival(value, loop, sequencer.unit)):
-                    self._edges.append(_Precedence(arrival[0], loop, arrival[1] + control))
+                    self._edges.append(_Lag(arrival[0], loop, arrival[1] + control))
             if loop.again in wired and (arrival := self._arrival(loop.again, loop, sequencer.unit)):
                 why = Hindrance.of_condition(loop)
-                self._edges.append(_Precedence(arrival[0], loop, arrival[1] + control + 1, loop, why))
+                self._edges.append(_Lag(arrival[0], loop, arrival[1] + control + 1, loop, why))
         for carry in loop.carries:
             unit = self.path.pcu[carry.next]
-            self._edges += [_Precedence(loop, carry.value, 0), _Precedence(unit, carry.final, stages)]
+            self._edges += [_Lag(loop, carry.value, 0), _Lag(unit, carry.final, stages)]
             if carry.init in self.partition.reads(carry.next) and (
                 arrival := self._arrival(carry.init, carry.next, unit)
             ):
-                self._edges += [_Precedence(arrival[0], end, arrival[1]) for end in (carry.value, carry.final)]
+                self._edges += [_Lag(arrival[0], end, arrival[1]) for end in (carry.value, carry.final)]
             self._ends[carry.final] = 0
             if carry not in self.partition.accumulators:
                 why = Hindrance.of_carry(carry)
-                self._edges.append(_Precedence(unit, carry.value, stages + 1, loop, why))
+                self._edges.append(_Lag(unit, carry.value, stages + 1, loop, why))
 
     def _order_memory(self) -> None:
         """Accesses that may meet keep the order of the text, within a trip and from one trip to the next."""
@@ -159,16 +159,16 @@ class Timetable:
                 continue
             a, b = ((place.access.item, place.unit) for place in (first, second))
             if may_alias(first.access, second.access, forms):
-                self._edges.append(_Precedence(a, b, self._gap(first, second)))
+                self._edges.append(_Lag(a, b, self._gap(first, second)))
             why = Hindrance.of_store((first if first.access.writes else second).access)
             for loop in around(first.access.item.scope):
                 if loop not in around(second.access.item.scope):
                     break
                 if distance(first.access, second.access, loop, forms):
-                    self._edges.append(_Precedence(a, b, self._gap(first, second)))
+                    self._edges.append(_Lag(a, b, self._gap(first, second)))
                 if distance(second.access, first.access, loop, forms):
                     between = self._between(first.access, second.access, loop)
-                    self._edges.append(_Precedence(b, a, self._gap(second, first), loop, why, between))
+                    self._edges.append(_Lag(b, a, self._gap(second, first), loop, why, between))
 
     def _between(self, a: NestAccess, b: NestAccess, loop: NestLoop) -> tuple[NestLoop, ...]:
         """The loops inside `loop`, of fixed length, in which two accesses meet only at the same index."""
@@ -206,7 +206,7 @@ class Timetable:
         )
 
     def _solve(
-        self, edges: list[_Precedence], iis: dict[NestLoop | None, int], skip: Hindrance | None = None
+        self, edges: list[_Lag], iis: dict[NestLoop | None, int], skip: Hindrance | None = None
     ) -> dict[Hashable, int] | None:
         """The earliest times at these IIs, or None if there are none."""
         gaps = {
@@ -221,7 +221,7 @@ class Timetable:
             ]
         )
 
-    def _recurrences(self, loop: NestLoop) -> list[_Precedence]:
+    def _recurrences(self, loop: NestLoop) -> list[_Lag]:
         """The edges that can lie on a cycle through a loop and those inside it. Other loops' trips do not overlap."""
         inside = {loop, *loops(loop.body)}
         carried = [edge for edge in self._edges if edge.loop in inside]

@@ -37,7 +37,7 @@ class Netlist:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.problem, choice = plan, plan.problem, plan.choice
         name, body = self.problem.function.name, self.problem.function.body
-        line = body[plan.part.start].span.line if body else 0
+        line = body[plan.passage.start].span.line if body else 0
         self.builder = PhaseBuilder(f"{name}:{line}" if line else name)
         self.homes = Homes(self.builder, self.problem.target, self.problem.homes)
         on_chip = {each.name: self.homes.buffer(each) for each in self.problem.tensors.values() if each.tier == "sram"}

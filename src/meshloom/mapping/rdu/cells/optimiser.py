@@ -71,8 +71,8 @@ class Optimiser:
         for array in streamed_again(self.phases(self._function).whole()):
             self._stream_once(array)
         searches = self.phases(self._function).whole()
-        for part in reversed([each.part for each in searches if each.is_slow and each.cost > self._least]):
-            for place in reversed(range(part.start, part.stop)):
+        for passage in reversed([each.passage for each in searches if each.is_slow and each.cost > self._least]):
+            for place in reversed(range(passage.start, passage.stop)):
                 if isinstance(self._function.body[place], For | While):
                     self._improve(place)
         self._fuse()

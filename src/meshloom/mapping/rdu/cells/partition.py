@@ -11,7 +11,7 @@ from meshloom.errors import exhausted
 from meshloom.ir.rounding import tree_levels
 from meshloom.mapping.lowering.linear import Forms
 from meshloom.mapping.lowering.nest import Assertion, Item, NestCarry, NestLoop, Put, Value, around, loops
-from meshloom.mapping.lowering.order import FREE, Ordered, Relayed
+from meshloom.mapping.lowering.order import CELL_FREE, Ordered, Relayed
 from meshloom.target.rdu import Rdu
 
 EVERYWHERE = frozenset({"const", "argument", "index"})
@@ -22,7 +22,7 @@ StagedItem = Value | Assertion
 
 
 def is_work(item: Item) -> bool:
-    return isinstance(item, Assertion) or (isinstance(item, Value) and item.op != "load" and item.op not in FREE)
+    return isinstance(item, Assertion) or (isinstance(item, Value) and item.op != "load" and item.op not in CELL_FREE)
 
 
 def copied(value: Value, scope: NestLoop | None, relay: str | None = None) -> Value:
@@ -138,7 +138,7 @@ class Partition:
         """Operands stream on the vector network. The scalar one takes single words that steer, or are held."""
         if self.has_lanes(value) or (isinstance(reader, Put) and self.order.delivered(reader, reader.value) is value):
             return "vector"
-        streams = value.op not in FREE and value.scope is self.scopes[reader] and value.scope is not None
+        streams = value.op not in CELL_FREE and value.scope is self.scopes[reader] and value.scope is not None
         return "vector" if streams and is_work(reader) else "scalar"
 
     def stages(self, work: StagedItem) -> int:

@@ -9,7 +9,7 @@ from meshloom.ir import walk
 from meshloom.ir.function import Stmt
 from meshloom.mapping.lowering.lower import Env
 from meshloom.mapping.rdu.cells import search
-from meshloom.mapping.rdu.cells.parts import Part
+from meshloom.mapping.rdu.cells.passages import Passage
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.search import PlanSearch, Rankings
 
@@ -30,12 +30,12 @@ class Phases:
         start = start if any(self._kinds[:start]) else 0
         stop = next((place for place in range(stop, len(self._kinds)) if self._kinds[place]), len(self._kinds))
         first, *stops = (start + cut for cut in _cuts(self._kinds[start:stop]))
-        env = lowering.part(0, start, lowering.parameters, None)[1] if start else lowering.parameters
+        env = lowering.passage(0, start, lowering.parameters, None)[1] if start else lowering.parameters
         searches = [self._search(start, first, env)]
         for end in stops:
             last = searches[-1]
-            apart = self._search(last.part.stop, end, last.after)
-            together = self._search(last.part.start, end, last.part.env)
+            apart = self._search(last.passage.stop, end, last.after)
+            together = self._search(last.passage.start, end, last.passage.env)
             switch = 0 if last.empty or apart.empty else self.problem.target.timing.reconfigure_cycles
             if inf > together.cost <= last.cost + switch + apart.cost:
                 searches[-1] = together
@@ -48,7 +48,7 @@ class Phases:
 
     def _search(self, start: int, stop: int, env: Env) -> PlanSearch:
         if (key := (start, stop, frozenset(env.items()))) not in self._searched:
-            self._searched[key] = PlanSearch(self.problem, Part(start, stop, env), self.known)
+            self._searched[key] = PlanSearch(self.problem, Passage(start, stop, env), self.known)
         return self._searched[key]
 
 

@@ -7,7 +7,7 @@ from meshloom.analysis import variables
 from meshloom.errors import Refused, exhausted
 from meshloom.mapping.lowering.dependence import Hindrance, NestAccess, carry_hindrance
 from meshloom.mapping.rdu.cells import lower_bounds, relays, tiling
-from meshloom.mapping.rdu.cells.parts import Part, kept_in_order
+from meshloom.mapping.rdu.cells.passages import Passage, kept_in_order
 from meshloom.mapping.rdu.cells.problem import CellsProblem
 from meshloom.mapping.rdu.cells.storage import ArrayStorage, Rules, arrange
 
@@ -18,7 +18,7 @@ MAX_TILES = 2**22
 @dataclass(frozen=True)
 class Choice:
     """`lanes` are by loop number. The loops `tops` are cut into tiles of `tile` and dealt to `par` instances; with
-    none, the part runs once on one. `direct` arrays stay in DRAM, and `chained` ones may take several memory units.
+    none, the passage runs once on one. `direct` arrays stay in DRAM, and `chained` ones may take several memory units.
     An array has up to `copies`, but just one in a recurrence through memory, unless `copied_in_recurrences`.
     `ways` pins how many instances share each level."""
 
@@ -35,12 +35,14 @@ class Choice:
 
 
 class Plan:
-    def __init__(self, problem: CellsProblem, part: Part, choice: Choice) -> None:
-        self.problem, self.part, self.choice = problem, part, choice
-        self.cells = cells = part.cells(problem, choice.lanes, dict.fromkeys(choice.tops, choice.par), choice.relayed)
+    def __init__(self, problem: CellsProblem, passage: Passage, choice: Choice) -> None:
+        self.problem, self.passage, self.choice = problem, passage, choice
+        self.cells = cells = passage.cells(
+            problem, choice.lanes, dict.fromkeys(choice.tops, choice.par), choice.relayed
+        )
         self.tops, self.partition, self.found, self.joined = cells.tops, cells.partition, cells.found, cells.joined
         self.levels = self._levels()
-        later = variables.loaded(problem.function.body[part.stop :])
+        later = variables.loaded(problem.function.body[passage.stop :])
         dead = [name for name in problem.arrays if name not in later and not problem.seen(name)]
         self.rules = Rules(
             problem.target,
@@ -121,7 +123,7 @@ class Plan:
     def compulsory(self, writes: bool) -> dict[str, int]:
         """Elements of each array that any design must read, or write."""
         problem = self.problem
-        stale = variables.stored(problem.function.body[: self.part.start])
+        stale = variables.stored(problem.function.body[: self.passage.start])
         stale |= {each.array.name for each in self.storages if each.stores and (each.coherent or each.box is None)}
         found: dict[str, int] = {}
         for access in self.found:

@@ -19,7 +19,7 @@ from meshloom.mapping.lowering.nest import NestLoop, around, depth, loops
 from meshloom.mapping.lowering.order import Ordered
 from meshloom.mapping.rdu.cells import lower_bounds, relays, tiling
 from meshloom.mapping.rdu.cells.netlist import Netlist
-from meshloom.mapping.rdu.cells.parts import Part
+from meshloom.mapping.rdu.cells.passages import Passage
 from meshloom.mapping.rdu.cells.pins import Pins, lane_obstacle
 from meshloom.mapping.rdu.cells.plan import MAX_COPIES, Choice, Plan
 from meshloom.mapping.rdu.cells.problem import CellsProblem
@@ -68,9 +68,9 @@ class PlanSearch:
     """`candidates` are those that fit the chip. If there are none, `refusal` says why. The search is put off for as
     long as `known` answers for it."""
 
-    def __init__(self, problem: CellsProblem, part: Part, known: Rankings) -> None:
-        self.problem, self.part, self.forms, self._known = problem, part, problem.forms, known
-        self.nest, self.after = part.lowered(problem, {}, {})
+    def __init__(self, problem: CellsProblem, passage: Passage, known: Rankings) -> None:
+        self.problem, self.passage, self.forms, self._known = problem, passage, problem.forms, known
+        self.nest, self.after = passage.lowered(problem, {}, {})
         for loop in loops(self.nest.body):
             if (values := self.forms.values(loop)) and abs(values.stop - values.start) >= 2**63:
                 raise BadInput("the range of this loop does not fit 64 bits", loop.span)
@@ -99,7 +99,7 @@ class PlanSearch:
 
     def _ranking(self) -> Ranking:
         if not self._is_searched:
-            if (key := self.part.signature(self.problem, self.nest)) not in self._known:
+            if (key := self.passage.signature(self.problem, self.nest)) not in self._known:
                 self._run()
                 self._known[key] = self._ranking()
             return self._known[key]
@@ -268,7 +268,7 @@ class PlanSearch:
         """Adds the choice, with relays, fewer copies or arrays left in DRAM if the memory units call for that."""
         while True:
             try:
-                netlist = Netlist(Plan(self.problem, self.part, choice))
+                netlist = Netlist(Plan(self.problem, self.passage, choice))
             except Refused as refusal:
                 self.refusal = self.refusal or refusal
                 return None

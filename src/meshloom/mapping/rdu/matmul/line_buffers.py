@@ -12,7 +12,7 @@ from meshloom.design.program import Loop, Op, Signal, Wait
 from meshloom.design.roles import LINES
 from meshloom.ir.layout import Digit, Layout
 from meshloom.mapping.builder import PhaseBuilder
-from meshloom.mapping.rdu.held import Reader, fill, whole_slot
+from meshloom.mapping.rdu.held import CopyReader, fill, whole_slot
 from meshloom.mapping.rdu.homes import MemoryEnd
 from meshloom.mapping.rdu.matmul.loops import TileLoops
 
@@ -54,7 +54,7 @@ class LineBand:
         wanted = self.slots + 2 + max(self.slots, in_flight)
         self._depth = min(int(self._pmus * problem.pmu_bytes // slot_bytes), wanted, blocks)
         self._lanes = int(problem.move_lanes(problem.precision("A"), s))
-        self._readers: list[Reader] = []
+        self._readers: list[CopyReader] = []
         self._bodies: list[Sequence[Op]] = []
 
     def copy(self, name: str) -> Buffer:
@@ -71,7 +71,7 @@ class LineBand:
 
     def serve(self, stage: int, copy: Buffer, body: Sequence[Op]) -> None:
         """Makes `stage` a reader, with `body` for each of its blocks."""
-        self._readers.append(Reader(stage, copy))
+        self._readers.append(CopyReader(stage, copy))
         self._bodies.append(body)
 
     @property

@@ -12,9 +12,9 @@ from meshloom.design.blocks import Move
 from meshloom.design.design import Buffer
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Op, Signal, Wait
-from meshloom.design.roles import STORE
+from meshloom.design.roles import STORE_PREFIX
 from meshloom.ir.tensor import Tensor
-from meshloom.mapping.rdu.held import HeldOperand, Reader
+from meshloom.mapping.rdu.held import CopyReader, HeldOperand
 from meshloom.mapping.rdu.homes import Homes, MemoryEnd, stretch_of
 from meshloom.mapping.rdu.matmul.line_buffers import FILL
 from meshloom.mapping.rdu.matmul.loops import TileLoops
@@ -123,7 +123,7 @@ class Stores:
     def _store(self, memory: list[_Filled], level: int) -> None:
         problem, phase = self.problem, self.phase
         unit, pieces = memory[0].source.unit, _pieces(memory)
-        name = STORE + pieces[0].buffer.name
+        name = STORE_PREFIX + pieces[0].buffer.name
         task, sinks = self.task, [self._end(each, name) for each in problem.results]
         pcus = task.epilogue.units(phase, name)
         copies = {each: self._copy(each, f"{name} {each}", sinks[0]) for each in self._held}
@@ -147,7 +147,7 @@ class Stores:
         stage = phase.stage(name, phase.units[last].kind, level, dict.fromkeys(units))
         self._take(stage, last if len(memory) == 1 else unit, memory, moves)
         for each, copy in copies.items():
-            self._held[each].readers.append(Reader(stage, copy))
+            self._held[each].readers.append(CopyReader(stage, copy))
 
     def _copy(self, operand: str, name: str, sink: MemoryEnd) -> Buffer:
         """Of a held operand, for the store that ends at `sink`."""

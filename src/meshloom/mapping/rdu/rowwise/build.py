@@ -13,16 +13,16 @@ from meshloom.design.design import Buffer, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.program import Loop, Op, Signal, Wait
 from meshloom.design.region import Schedule, StreamSchedule
-from meshloom.design.roles import RESULT
+from meshloom.design.roles import RESULT_PREFIX
 from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow, Options
 from meshloom.mapping.builder import PhaseBuilder
-from meshloom.mapping.rdu.held import HeldOperand, Reader
+from meshloom.mapping.rdu.held import CopyReader, HeldOperand
 from meshloom.mapping.rdu.homes import Homes, MemoryEnd
 from meshloom.mapping.rdu.rowwise.plan import RowPlan, Segment
-from meshloom.mapping.rdu.rowwise.steps import Link, RowProduct, RowSweep
+from meshloom.mapping.rdu.rowwise.steps import RowProduct, RowSweep, StepLink
 
 Team = tuple[int, int]
 """A squad, and a team's number in it."""
@@ -59,7 +59,7 @@ class RowBuilder:
         self._handovers: list[_Handover] = []
         self._work: dict[int, Callable[[Counters], list[Op]]] = {}
         self._per_batch: set[str] = set()
-        self._held: dict[Link, HeldOperand] = {}
+        self._held: dict[StepLink, HeldOperand] = {}
         self._places: dict[Team, int] = defaultdict(int)
         self._homes = Homes(self.phase, plan.steps.target, options)
         self._tensors = {
@@ -125,7 +125,7 @@ class RowBuilder:
         units = tuple(self.phase.unit(f"{name}.{number}", "pmu") for number in range(slots[1]))
         return self.phase.buffer(Buffer(name, held, (1, *shape), slots[0], units, banking))
 
-    def _link_buffer(self, link: Link, team: Team) -> Buffer:
+    def _link_buffer(self, link: StepLink, team: Team) -> Buffer:
         plan, name = self.plan, f"{self._names[link]}.{team[0]}.{team[1]}"
         shape = (1, self.steps.held[link]) if link in self.steps.held else (plan.height, plan.stored_columns(link))
         m, _, k = plan.multipliers[link.user].lanes if isinstance(link.user, RowProduct) else (1, 1, 1)
@@ -165,7 +165,7 @@ class RowBuilder:
         self._work[stage] = work
         self._handovers.append(_Handover(stage, root.unit, buffers))
 
-    def _load_rows(self, link: Link) -> None:
+    def _load_rows(self, link: StepLink) -> None:
         plan = self.plan
         assert link.term.layout
         window, share = self._window(self._names[link], link.term.layout), ceil_div(plan.teams, plan.loaders[link])
@@ -288,7 +288,9 @@ class RowBuilder:
         wired = cells.wire(phase, name, pcus, sources, [*(each.units for each in outputs.values()), *sinks])
         units = [*pcus, *chain(*sinks), *chain(*(each.units for each in (*inputs.values(), *outputs.values())))]
         stage = phase.stage(name, phase.units[units[0]].kind, level, units)
-        windows = [self._window(f"{RESULT}{phase.region}.{at}", layout) for at, layout in enumerate(sweep.stores)]
+        windows = [
+            self._window(f"{RESULT_PREFIX}{phase.region}.{at}", layout) for at, layout in enumerate(sweep.stores)
+        ]
 
         def work(now: Counters) -> list[Op]:
             origin, extent = self._origin(now, team), (1, plan.height, plan.width(sweep, now.segment))
@@ -307,7 +309,7 @@ class RowBuilder:
         self._work[stage] = work
         for link, buffer in inputs.items():
             if link in self._held:
-                self._held[link].readers.append(Reader(stage, buffer))
+                self._held[link].readers.append(CopyReader(stage, buffer))
             else:
                 self._readers[buffer.name] = stage
         source = pcus[-1] if pcus else next(iter(sources.values()))

@@ -11,7 +11,7 @@ from meshloom.ir.layout import Layout
 from meshloom.ir.precision import Precision
 from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
-from meshloom.mapping.rdu.rowwise.steps import Link, RowProduct, RowStep, RowSweep, Steps
+from meshloom.mapping.rdu.rowwise.steps import RowProduct, RowStep, RowSweep, StepLink, Steps
 
 
 class Multipliers(NamedTuple):
@@ -84,20 +84,20 @@ class RowPlan:
     def depth(self, step: RowProduct, segment: Segment | None = None) -> int:
         return segment.columns if segment and step in self.mask.summing else step.depth
 
-    def columns(self, link: Link, segment: Segment | None = None) -> int:
+    def columns(self, link: StepLink, segment: Segment | None = None) -> int:
         """What the user reads of each row."""
         if link.term.op == "fold":
             return 1
         return self.depth(link.user, segment) if isinstance(link.user, RowProduct) else self.width(link.user, segment)
 
-    def stored_columns(self, link: Link) -> int:
+    def stored_columns(self, link: StepLink) -> int:
         """A product writes whole blocks."""
         if not isinstance(link.maker, RowProduct):
             return self.columns(link)
         own = self.multipliers[link.maker]
         return own.block(link.maker.width) * own.feeds
 
-    def slots(self, link: Link) -> tuple[int, int]:
+    def slots(self, link: StepLink) -> tuple[int, int]:
         """A buffer's depth and its memory units. It has a slot for each level that it spans, and as many more as
         are free and hide the latency on the way."""
         if link in self.steps.held:
@@ -191,9 +191,9 @@ class RowPlan:
         return self.batches * sum(each * segment.tiles for each, segment in zip(cycles, self.segments, strict=True))
 
     @cached_property
-    def loads(self) -> dict[Link | RowProduct, tuple[float, float]]:
+    def loads(self) -> dict[StepLink | RowProduct, tuple[float, float]]:
         """For each loaded operand, one stream's cycles for what a squad needs first, and for all that it needs."""
-        found: dict[Link | RowProduct, tuple[float, float]] = {}
+        found: dict[StepLink | RowProduct, tuple[float, float]] = {}
         rows = min(self.steps.rows, self.height * self.teams)
         for link in self.steps.links:
             if not link.maker and link not in self.steps.held:
@@ -213,7 +213,7 @@ class RowPlan:
         return (self.steps.target.ag.count - len(self.steps.held)) // self.squads - stores
 
     @cached_property
-    def loaders(self) -> dict[Link | RowProduct, int]:
+    def loaders(self) -> dict[StepLink | RowProduct, int]:
         """A squad's address generators for each operand. Each further one goes to the operand that takes longest,
         until they fill the DRAM or keep well ahead of the steps."""
         target, loads = self.steps.target, self.loads
@@ -232,22 +232,22 @@ class RowPlan:
             counts[max(slow, key=slow.__getitem__)] += 1
         return {key: ceil_div(self._streams(key), ceil_div(self._streams(key), count)) for key, count in counts.items()}
 
-    def _streams(self, key: Link | RowProduct) -> int:
+    def _streams(self, key: StepLink | RowProduct) -> int:
         return self.multipliers[key].feeds if isinstance(key, RowProduct) else self.teams
 
-    def _most_loaders(self, key: Link | RowProduct) -> int:
+    def _most_loaders(self, key: StepLink | RowProduct) -> int:
         """A loader's box is at least a burst wide. A second loader of a home would wait for the first one's units."""
         if self.steps.tensor_of(key) in self.steps.homes:
             return 1
-        if isinstance(key, Link) or matrix_inner_axis(key.b) == 1:
+        if isinstance(key, StepLink) or matrix_inner_axis(key.b) == 1:
             return self._streams(key)
         burst = self.steps.target.dram.burst_bytes / self.precision(key.b).bytes
         return max(1, min(self._streams(key), int(key.width // burst)))
 
     def home_reads(self, squads: int) -> Counter[str]:
         """The streams that so many squads read each home with."""
-        streams: list[tuple[Link | RowProduct, int]] = [(link, 1) for link in self.steps.held]
-        streams += [(key, 1 if isinstance(key, Link) and self.is_shared(key) else squads) for key in self.loads]
+        streams: list[tuple[StepLink | RowProduct, int]] = [(link, 1) for link in self.steps.held]
+        streams += [(key, 1 if isinstance(key, StepLink) and self.is_shared(key) else squads) for key in self.loads]
         named = (self.steps.tensor_of(key) for key, count in streams for _ in range(count))
         return Counter(name for name in named if name in self.steps.homes)
 
@@ -259,7 +259,7 @@ class RowPlan:
         stores = any(layout.tensor in homes for layout in self.steps.group.results)
         return self.steps.target.pmu.vector_in // squads if stores else self.steps.rows
 
-    def is_shared(self, link: Link) -> bool:
+    def is_shared(self, link: StepLink) -> bool:
         """Whether one loader serves all the squads: the operand is the same in every batch, and its sweep has another
         that tells the batches apart."""
         others = self.steps.inputs(link.user)
@@ -268,5 +268,5 @@ class RowPlan:
         )
 
 
-def _is_same_in_batches(link: Link) -> bool:
+def _is_same_in_batches(link: StepLink) -> bool:
     return bool(link.term.layout and not any(digit.stride or digit.step for digit in link.term.layout.axes[0]))

@@ -18,7 +18,7 @@ from meshloom.ir.workload import Dataflow
 from meshloom.mapping.rdu.rowwise.masks import MaskedAxis
 from meshloom.mapping.rdu.rowwise.plan import Multipliers, RowPlan
 from meshloom.mapping.rdu.rowwise.steps import RowProduct, Steps
-from meshloom.mapping.rdu.rowwise.timing import HOPS, rough_bytes, rough_cycles
+from meshloom.mapping.rdu.rowwise.timing import TEAM_HOPS, rough_bytes, rough_cycles
 from meshloom.target.rdu import Rdu
 
 _MultiplierShape = tuple[tuple[int, int, int], int]
@@ -84,7 +84,7 @@ def _cost(plan: RowPlan, cycles: float, objective: Objective) -> float:
     moved = {
         events.dram_bytes(steps.target.tiers[0]): rough_bytes(plan),
         events.SRAM_READ: read,
-        events.HOPS: HOPS * read,
+        events.HOPS: TEAM_HOPS * read,
     }
     return objective.cost(cycles, moved) * _weight(plan, plan.teams * plan.squads)
 

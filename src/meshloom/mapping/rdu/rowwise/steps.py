@@ -44,7 +44,7 @@ class RowSweep:
 RowStep = RowProduct | RowSweep
 
 
-class Link(NamedTuple):
+class StepLink(NamedTuple):
     """A buffer that takes `term` to `user`, from its `maker` or, with none, from its tensor."""
 
     term: MatrixTerm
@@ -69,7 +69,7 @@ class Steps:
         self.group, self.target, self.homes, self.narrow = group, target, homes, narrow
         self.tensors = {tensor.name: tensor for tensor in group.tensors}
         self.batch, self.rows, _ = next(iter(group.results)).shape
-        self.links: list[Link] = []
+        self.links: list[StepLink] = []
         self._sweeps: dict[tuple[int, int], RowSweep] = {}
         self._wanted: dict[RowSweep, list[MatrixTerm]] = {}
         self._makers: dict[MatrixTerm, RowStep] = {}
@@ -95,13 +95,13 @@ class Steps:
     def multiplies(self) -> list[RowProduct]:
         return [step for step in self.steps if isinstance(step, RowProduct)]
 
-    def inputs(self, step: RowStep) -> list[Link]:
+    def inputs(self, step: RowStep) -> list[StepLink]:
         return [link for link in self.links if link.user is step]
 
-    def outputs(self, step: RowStep) -> list[Link]:
+    def outputs(self, step: RowStep) -> list[StepLink]:
         return [link for link in self.links if link.maker is step]
 
-    def tensor_of(self, operand: Link | RowProduct) -> str:
+    def tensor_of(self, operand: StepLink | RowProduct) -> str:
         """That of a link which is loaded, or of a product's second factor."""
         layout = operand.b if isinstance(operand, RowProduct) else operand.term.layout
         assert layout
@@ -134,7 +134,7 @@ class Steps:
             raise self.refusal("a product's second factor is made in the group")
         accumulator = AccPolicy.for_result(term.precision).interm_precision
         step = self._makers[term] = RowProduct(term, b.layout, term.depth, b.layout.shape[2], accumulator)
-        self.links.append(Link(a, None if a.op == "read" else self._want(a, term.depth), step, term.factor))
+        self.links.append(StepLink(a, None if a.op == "read" else self._want(a, term.depth), step, term.factor))
 
     def _link_inputs(self, sweep: RowSweep, made: dict[MatrixTerm, RowSweep]) -> None:
         """What an earlier sweep has made from streamed values is passed on. The rest is cheaper to make again."""
@@ -147,7 +147,7 @@ class Steps:
                     made.setdefault(term, sweep)
             elif term.op not in ("scalar", "position"):
                 maker = made[term] if term in earlier else self._makers.get(term)
-                self.links.append(Link(term, maker, sweep, self._format(term)))
+                self.links.append(StepLink(term, maker, sweep, self._format(term)))
                 streamed |= {term} if term.op != "fold" else set()
         if not streamed:
             raise self.refusal("a step has no operand that moves along its rows")

@@ -8,9 +8,9 @@ from meshloom.cost.regions import RegionTime, crowding, makespan, through_buffer
 from meshloom.ir.addresses import matrix_inner_axis
 from meshloom.ir.rounding import ceil_div
 from meshloom.mapping.rdu.rowwise.plan import RowPlan
-from meshloom.mapping.rdu.rowwise.steps import Link, RowProduct, RowStep
+from meshloom.mapping.rdu.rowwise.steps import RowProduct, RowStep, StepLink
 
-HOPS = 8
+TEAM_HOPS = 8
 """What a net within a team is taken to cost."""
 
 
@@ -52,13 +52,13 @@ def _written(plan: RowPlan) -> float:
     return total
 
 
-def _load(plan: RowPlan, key: Link | RowProduct) -> _OperandLoad:
+def _load(plan: RowPlan, key: StepLink | RowProduct) -> _OperandLoad:
     loaders, (first, total) = plan.loaders[key], plan.loads[key]
     if (name := plan.steps.tensor_of(key)) in plan.steps.homes:
         turns = plan.home_reads(plan.squads)[name]
-        user = key.user if isinstance(key, Link) else key
+        user = key.user if isinstance(key, StepLink) else key
         return _OperandLoad(user, user is key, 0, first * turns, total * turns)
-    if isinstance(key, Link):
+    if isinstance(key, StepLink):
         return _OperandLoad(
             key.user, False, loaders * (1 if plan.is_shared(key) else plan.squads), first / loaders, total / loaders
         )
@@ -80,7 +80,7 @@ def _regions(plan: RowPlan, loads: list[_OperandLoad]) -> Iterator[RegionTime]:
     busiest = max(map(plan.total, times.values()))
     steady = [share * x.total for x in loads if not x.kept for _ in range(x.streams)]
     bursts = [(share * (x.total - x.first), x.total - x.first) for x in loads if x.kept for _ in range(x.streams)]
-    latency = target.pmu.stages + 2 * (target.pcu.stages + HOPS)
+    latency = target.pmu.stages + 2 * (target.pcu.stages + TEAM_HOPS)
     tiles = [plan.batches * segment.tiles for segment in plan.segments]
     for step in steps.steps:
         own = [load for load in loads if load.user is step]

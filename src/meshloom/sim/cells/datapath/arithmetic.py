@@ -11,7 +11,7 @@ _WRAPPED = 1e18
 _LEAST = -(2**63)
 
 
-class Op(IntEnum):
+class CellOp(IntEnum):
     """Those up to POPCOUNT take and give integers, and those from FEQ to FTOI take floats and give integers."""
 
     (ADD, SUB, MUL, MAC, AND, OR, XOR, MIN, MAX, SHL, SHR, WADD, WSUB, WMUL, WSHL, USHR) = range(16)
@@ -45,51 +45,51 @@ def _power(base: int, exponent: int, factor: int) -> tuple[int, int]:
 
 
 def _divided(op: int, a: int, b: int) -> tuple[int, int]:
-    remainder = op == Op.REM or op == Op.MOD
+    remainder = op == CellOp.REM or op == CellOp.MOD
     if b == 0:
         return 0, ZERO_DIVISOR
     if b == -1:
         return (0, 0) if remainder else _exact(a, -1, 0)
     quotient, left = a // b, a % b
-    if left != 0 and (a < 0) != (b < 0) and (op == Op.DIV or op == Op.REM):
+    if left != 0 and (a < 0) != (b < 0) and (op == CellOp.DIV or op == CellOp.REM):
         quotient, left = quotient + 1, left - b
     return left if remainder else quotient, 0
 
 
 def integer(op: int, a: int, b: int, c: int) -> tuple[int, int]:
     """The result, and the fault or 0."""
-    if op == Op.ADD:
+    if op == CellOp.ADD:
         return _exact(a, 1, b)
-    if op == Op.SUB:
+    if op == CellOp.SUB:
         return _exact(b, -1, a)
-    if op == Op.MUL or op == Op.MAC:
-        return _exact(a, b, c if op == Op.MAC else 0)
-    if op == Op.SHL or op == Op.POW:
-        return _power(2 if op == Op.SHL else a, b, a if op == Op.SHL else 1)
-    if op == Op.SHR:
+    if op == CellOp.MUL or op == CellOp.MAC:
+        return _exact(a, b, c if op == CellOp.MAC else 0)
+    if op == CellOp.SHL or op == CellOp.POW:
+        return _power(2 if op == CellOp.SHL else a, b, a if op == CellOp.SHL else 1)
+    if op == CellOp.SHR:
         return a >> min(max(b, 0), 63), NO_VALUE if b < 0 else 0
-    if Op.DIV <= op <= Op.MOD:
+    if CellOp.DIV <= op <= CellOp.MOD:
         return _divided(op, a, b)
     return _total(op, a, b), 0
 
 
 def _total(op: int, a: int, b: int) -> int:
     """The operations that always have a value."""
-    if op == Op.LT or op == Op.LE:
-        return int(a < b or (op == Op.LE and a == b))
-    if op == Op.EQ or op == Op.NE:
-        return int((a == b) == (op == Op.EQ))
-    if op == Op.MIN or op == Op.MAX:
-        return min(a, b) if op == Op.MIN else max(a, b)
-    if op == Op.AND or op == Op.OR:
-        return a & b if op == Op.AND else a | b
-    if op == Op.XOR:
+    if op == CellOp.LT or op == CellOp.LE:
+        return int(a < b or (op == CellOp.LE and a == b))
+    if op == CellOp.EQ or op == CellOp.NE:
+        return int((a == b) == (op == CellOp.EQ))
+    if op == CellOp.MIN or op == CellOp.MAX:
+        return min(a, b) if op == CellOp.MIN else max(a, b)
+    if op == CellOp.AND or op == CellOp.OR:
+        return a & b if op == CellOp.AND else a | b
+    if op == CellOp.XOR:
         return a ^ b
-    if op == Op.WADD or op == Op.WSUB:
-        return _wrapped(b, 1 if op == Op.WADD else -1, a)
-    if op == Op.WMUL or op == Op.WSHL:
-        return _wrapped(a, b if op == Op.WMUL else 1 << (b & 63), 0)
-    if op == Op.USHR:
+    if op == CellOp.WADD or op == CellOp.WSUB:
+        return _wrapped(b, 1 if op == CellOp.WADD else -1, a)
+    if op == CellOp.WMUL or op == CellOp.WSHL:
+        return _wrapped(a, b if op == CellOp.WMUL else 1 << (b & 63), 0)
+    if op == CellOp.USHR:
         return np.int64(np.uint64(a) >> np.uint64(b & 63))  # type: ignore[return-value]
     ones = 0
     for bit in range(64):
@@ -98,53 +98,53 @@ def _total(op: int, a: int, b: int) -> int:
 
 
 def from_floats(op: int, a: float, b: float) -> tuple[int, int]:
-    if op == Op.FTOI:
+    if op == CellOp.FTOI:
         if _LEAST <= a < -float(_LEAST):
             return int(a), 0
         return 0, TOO_WIDE if math.isfinite(a) else NO_VALUE
-    if op == Op.FEQ or op == Op.FNE:
-        return int((a == b) == (op == Op.FEQ)), 0
-    return int(a < b or (op == Op.FLE and a == b)), 0
+    if op == CellOp.FEQ or op == CellOp.FNE:
+        return int((a == b) == (op == CellOp.FEQ)), 0
+    return int(a < b or (op == CellOp.FLE and a == b)), 0
 
 
 def real(op: int, a: float, b: float, c: float) -> float:
     """In double precision, which the register then rounds. For the four basic operations that is fp32's own result."""
-    if op == Op.FMAC:
+    if op == CellOp.FMAC:
         return np.float32(a * b) + c  # type: ignore[return-value]
-    if op == Op.FADD or op == Op.FSUB:
-        return a + b if op == Op.FADD else a - b
-    if op == Op.FMUL or op == Op.FDIV:
-        return a * b if op == Op.FMUL else a / b
-    if op == Op.FMIN or op == Op.FMAX:
-        return b if (b < a if op == Op.FMIN else b > a) or b != b else a
-    if op == Op.PYMIN or op == Op.PYMAX:
-        return b if (b < a if op == Op.PYMIN else b > a) else a
-    if op == Op.FNEG or op == Op.FABS:
-        return -a if op == Op.FNEG else abs(a)
-    if op == Op.FPOW or op == Op.FREM:
-        return math.pow(a, b) if op == Op.FPOW else float(np.fmod(a, b))
-    return _narrowed(op, a) if op >= Op.ROUND_FP32 else _function(op, a)
+    if op == CellOp.FADD or op == CellOp.FSUB:
+        return a + b if op == CellOp.FADD else a - b
+    if op == CellOp.FMUL or op == CellOp.FDIV:
+        return a * b if op == CellOp.FMUL else a / b
+    if op == CellOp.FMIN or op == CellOp.FMAX:
+        return b if (b < a if op == CellOp.FMIN else b > a) or b != b else a
+    if op == CellOp.PYMIN or op == CellOp.PYMAX:
+        return b if (b < a if op == CellOp.PYMIN else b > a) else a
+    if op == CellOp.FNEG or op == CellOp.FABS:
+        return -a if op == CellOp.FNEG else abs(a)
+    if op == CellOp.FPOW or op == CellOp.FREM:
+        return math.pow(a, b) if op == CellOp.FPOW else float(np.fmod(a, b))
+    return _narrowed(op, a) if op >= CellOp.ROUND_FP32 else _function(op, a)
 
 
 def _function(op: int, a: float) -> float:
-    if op == Op.SQRT or op == Op.LOG:
-        return math.sqrt(a) if op == Op.SQRT else math.log(a)
-    if op == Op.EXP or op == Op.TANH:
-        return math.exp(a) if op == Op.EXP else math.tanh(a)
-    if op == Op.SIN or op == Op.COS:
-        return math.sin(a) if op == Op.SIN else math.cos(a)
-    if op == Op.EXPM1 or op == Op.LOG1P:
-        return math.expm1(a) if op == Op.EXPM1 else math.log1p(a)
-    if op == Op.ERF or op == Op.ERFC:
-        return math.erf(a) if op == Op.ERF else math.erfc(a)
-    return float(np.floor(a) if op == Op.FFLOOR else np.rint(a))
+    if op == CellOp.SQRT or op == CellOp.LOG:
+        return math.sqrt(a) if op == CellOp.SQRT else math.log(a)
+    if op == CellOp.EXP or op == CellOp.TANH:
+        return math.exp(a) if op == CellOp.EXP else math.tanh(a)
+    if op == CellOp.SIN or op == CellOp.COS:
+        return math.sin(a) if op == CellOp.SIN else math.cos(a)
+    if op == CellOp.EXPM1 or op == CellOp.LOG1P:
+        return math.expm1(a) if op == CellOp.EXPM1 else math.log1p(a)
+    if op == CellOp.ERF or op == CellOp.ERFC:
+        return math.erf(a) if op == CellOp.ERF else math.erfc(a)
+    return float(np.floor(a) if op == CellOp.FFLOOR else np.rint(a))
 
 
 def _narrowed(op: int, a: float) -> float:
     """Adding a large enough power of two pushes out the bits that the format lacks."""
-    if op == Op.ROUND_FP32 or not 0 < abs(a) < math.inf:
+    if op == CellOp.ROUND_FP32 or not 0 < abs(a) < math.inf:
         return a
-    half = op == Op.ROUND_FP16
+    half = op == CellOp.ROUND_FP16
     exponent = max(np.floor(math.log2(abs(a))), -14.0 if half else -126.0)
     large = math.pow(2.0, exponent + (42 if half else 45))
     size = abs(a) + large - large

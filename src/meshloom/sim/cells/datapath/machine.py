@@ -4,7 +4,7 @@ import numpy as np
 
 from meshloom import native
 from meshloom.sim.cells.datapath import tables as t
-from meshloom.sim.cells.datapath.arithmetic import OUTSIDE_ARRAY, TOO_WIDE, Op, from_floats, integer, real
+from meshloom.sim.cells.datapath.arithmetic import OUTSIDE_ARRAY, TOO_WIDE, CellOp, from_floats, integer, real
 from meshloom.sim.cells.datapath.tables import Memory, Registers, Tables
 
 
@@ -48,22 +48,22 @@ def _operate(tables: Tables, registers: Registers, at: int, lanes: int, here: in
     for lane in range(lanes):
         a, b, c, to = _register(first, lane), _register(second, lane), _register(third, lane), result + lane
         taint, fault = faults[a] or faults[b] or faults[c], 0
-        if op == Op.SELECT:
+        if op == CellOp.SELECT:
             chosen = b if ints[a] else c
             ints[to], reals[to], taint = ints[chosen], 0 if faults[a] else reals[chosen], faults[a] or faults[chosen]
-        elif op == Op.ITOF:
+        elif op == CellOp.ITOF:
             reals[to] = ints[a]
-        elif op >= Op.FADD:
+        elif op >= CellOp.FADD:
             reals[to] = real(op, np.float64(reals[a]), np.float64(reals[b]), np.float64(reals[c]))
-        elif op == Op.ADD or op == Op.SUB or op == Op.MAC:
+        elif op == CellOp.ADD or op == CellOp.SUB or op == CellOp.MAC:
             taint = _add(registers, op, a, b, c, to, limit)
         else:
             value, fault = (
-                integer(op, ints[a], ints[b], ints[c]) if op < Op.FEQ else from_floats(op, reals[a], reals[b])
+                integer(op, ints[a], ints[b], ints[c]) if op < CellOp.FEQ else from_floats(op, reals[a], reals[b])
             )
             ints[to], reals[to] = value, 0
             fault = fault or (0 if -limit - 1 <= value <= limit else TOO_WIDE)
-            if taint and op == Op.MUL and (_cancels(registers, a, b) or _cancels(registers, b, a)):
+            if taint and op == CellOp.MUL and (_cancels(registers, a, b) or _cancels(registers, b, a)):
                 taint = 0
         faults[to] = _placed(taint or fault, here)
 
@@ -72,13 +72,13 @@ def _add(registers: Registers, op: int, a: int, b: int, c: int, to: int, limit: 
     """Adds as the chip does, wrapping, and gives the fault. An integer's entry in `reals` counts its wraps, so a
     lane's sum that wraps is too wide only until another's wrap the other way cancels it."""
     ints, reals, faults = registers.ints, registers.reals, registers.faults
-    sign, other = -1 if op == Op.SUB else 1, c if op == Op.MAC else b
+    sign, other = -1 if op == CellOp.SUB else 1, c if op == CellOp.MAC else b
     first, wraps, lasting = ints[a], reals[a], 0 if reals[a] else faults[a]
-    if op == Op.MAC:
-        first, lasting = integer(Op.MUL, ints[a], ints[b], 0)
+    if op == CellOp.MAC:
+        first, lasting = integer(CellOp.MUL, ints[a], ints[b], 0)
         wraps, lasting = 0, faults[a] or faults[b] or lasting or (0 if -limit - 1 <= first <= limit else TOO_WIDE)
     lasting = lasting or (0 if reals[other] else faults[other])
-    value, wrapped = integer(Op.SUB if op == Op.SUB else Op.ADD, first, ints[other], 0)
+    value, wrapped = integer(CellOp.SUB if op == CellOp.SUB else CellOp.ADD, first, ints[other], 0)
     wraps += sign * reals[other]
     if wrapped:
         wraps += 1 if value < 0 else -1

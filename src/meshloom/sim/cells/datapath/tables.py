@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from meshloom.ir.formats import Array
 
-# Instructions: the operations of `arithmetic.Op`, and these.
+# Instructions: the operations of `arithmetic.CellOp`, and these.
 COPY, START, COMMIT, PICK, REQUIRE, READ, WRITE, ENTER, NEXT, BEGIN, AGAIN, STOP = range(64, 76)
 OP, LANES, RESULT, A, B, C, ROW, TIME = range(8)
 """An instruction. `LANES` 0 means those that are active. `ROW` is its loop, or its access."""

@@ -1,4 +1,4 @@
-"""A run of top-level statements, and its cells for some lanes and instances, cut over compute units."""
+"""A passage (a run of top-level statements) and its cells for some lanes and instances, cut over compute units."""
 
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
@@ -17,28 +17,28 @@ from meshloom.mapping.rdu.cells.problem import CellsProblem
 
 
 @dataclass(frozen=True)
-class Part:
+class Passage:
     """Top-level statements `start` to `stop`, and the variables as they find them."""
 
     start: int
     stop: int
     env: Env
     _nests: dict[object, Nest] = field(default_factory=dict, compare=False)
-    _cells: dict[object, "PartCells"] = field(default_factory=dict, compare=False)
+    _cells: dict[object, "PassageCells"] = field(default_factory=dict, compare=False)
 
     def lowered(self, problem: CellsProblem, lanes: dict[int, int], instances: dict[int, int]) -> tuple[Nest, Env]:
         spread = Spread(problem.width, problem.options.ordered_floats, lanes, instances)
-        return problem.lowering.part(self.start, self.stop, self.env, None if problem.options.as_written else spread)
+        return problem.lowering.passage(self.start, self.stop, self.env, None if problem.options.as_written else spread)
 
     def cells(
         self, problem: CellsProblem, lanes: dict[int, int], instances: dict[int, int], relayed: relays.Relays
-    ) -> "PartCells":
+    ) -> "PassageCells":
         """Plans that differ only in their tiles or their storage share these."""
         if (spread := (tuple(lanes.items()), tuple(instances.items()))) not in self._nests:
             self._nests[spread] = self.lowered(problem, lanes, instances)[0]
             give_carries_cells(self._nests[spread].body)
         if (key := (spread, tuple(relayed.items()))) not in self._cells:
-            self._cells[key] = PartCells(problem, self._nests[spread], lanes, instances, relayed)
+            self._cells[key] = PassageCells(problem, self._nests[spread], lanes, instances, relayed)
         return self._cells[key]
 
     def signature(self, problem: CellsProblem, nest: Nest) -> Hashable:
@@ -52,7 +52,7 @@ class Part:
         return own, arrays, kept, constants, len(nest.outputs), problem.width
 
 
-class PartCells:
+class PassageCells:
     """`partition` is an instance's cells, and `join` those that merge the instances' results, if there are any. Their
     accesses are `found` and `joined`. The loops `tops` are those that instances share."""
 
