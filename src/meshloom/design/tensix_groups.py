@@ -8,6 +8,7 @@ The movement engines gather blocks and scatter them. The compute engine makes ea
 """
 
 import struct
+from collections.abc import Mapping
 from functools import cache
 from typing import Literal, NamedTuple
 
@@ -204,11 +205,25 @@ class Hide(Node, frozen=True):
 
 
 class Contract(Node, frozen=True):
-    """The matrix unit adds to a register the product of the slots of `a` and `b`."""
+    """The matrix unit adds to a register the product of the slots of `a` and `b`.
+
+    One of them may hold only the first half of its block along the sum, and the buffer `rest` the second. So each
+    movement engine can bring a half. A half's origin counts halves.
+    """
 
     register: int
     a: str
     b: str
+    rest: str = ""
+
+    def pairs(self, shapes: Mapping[str, tuple[int, int]]) -> list[tuple[str, str]]:
+        """The buffers that are multiplied in turn, each over the length that both have."""
+        second = (self.rest, self.b) if shapes[self.a][1] < shapes[self.b][0] else (self.a, self.rest)
+        return [(self.a, self.b), *[second] * bool(self.rest)]
+
+    def depth(self, shapes: Mapping[str, tuple[int, int]]) -> int:
+        """The tiles along the sum."""
+        return max(shapes[self.a][1], shapes[self.b][0])
 
 
 class ByRow(Node, frozen=True):

@@ -50,7 +50,7 @@ def _step_cycles(
     tiles, setup = subblock[0] * subblock[1], target.vector.setup_cycles
     match step:
         case Contract(_, a, b):
-            return setup + shapes[a][1] * target.step_cycles(subblock, fidelity, formats[a], formats[b])
+            return setup + step.depth(shapes) * target.step_cycles(subblock, fidelity, formats[a], formats[b])
         case ByRow(op, _, a, b):
             passes = target.core.pass_cycles * (PASSES[fidelity] if op == "fmul" else 1)
             return setup + tiles * max(passes, target.load_cycles(formats[a]) + target.load_cycles(formats[b]))

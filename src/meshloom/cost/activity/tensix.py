@@ -48,13 +48,11 @@ class _TensixEvents:
         self.buffers = {buffer.name: buffer for buffer in phase.buffers}
         self.dram, self.distances = events.dram_bytes(design.target.dram.tier), Distances(phase, design.target)
         self.target, self.tensors = design.target, design.tensors_by_name
+        self.shapes = {name: slot_tiles(each.shape) for name, each in self.buffers.items() if len(each.shape) == 2}
         self.accumulates = False
 
     def _bytes(self, buffer: str, tiles: float) -> float:
         return tiles * tile_bytes(self.buffers[buffer].precision)
-
-    def _shape(self, buffer: str) -> tuple[int, int]:
-        return slot_tiles(self.buffers[buffer].shape)
 
     def _transfer(self, tensor: str, size: float, writes: bool, core: int, noc: int) -> None:
         near, far = (events.SRAM_READ, events.SRAM_WRITE) if writes else (events.SRAM_WRITE, events.SRAM_READ)
@@ -66,12 +64,12 @@ class _TensixEvents:
 
     def movement(self, op: Op, counters: CounterRanges, core: int, opening: Movement) -> None:
         if isinstance(op, TileRead | TileWrite):
-            size = self._bytes(op.buffer, inside(op.origin, (1, *self._shape(op.buffer)), op.limit, counters))
+            size = self._bytes(op.buffer, inside(op.origin, (1, *self.shapes[op.buffer]), op.limit, counters))
             self._transfer(op.tensor, size, isinstance(op, TileWrite), core, opening.noc)
         elif isinstance(op, Gather | Scatter) and op.window.tensor and not op.in_place:
             unit = 1 if op.grain == "tiles" else TILE
             sides = dict(
-                zip((op.rows, op.columns), (unit * side for side in op.block(self._shape(op.buffer))), strict=True)
+                zip((op.rows, op.columns), (unit * side for side in op.block(self.shapes[op.buffer])), strict=True)
             )
             extent = [sides.get(axis, 1) for axis in range(len(op.origin))]
             count = inside([*map(Affine.times, op.origin, extent)], extent, op.window.shape, counters)
@@ -80,7 +78,7 @@ class _TensixEvents:
                 size *= op.pitch / min(op.plane, op.run)
             self._transfer(op.window.tensor, size, isinstance(op, Scatter), core, opening.noc)
         elif isinstance(op, Multicast) and opening.fanout:
-            size = self._bytes(op.buffer, times(counters) * prod(self._shape(op.buffer)))
+            size = self._bytes(op.buffer, times(counters) * prod(self.shapes[op.buffer]))
             self.counts[events.SRAM_READ] += size
             self.counts[events.SRAM_WRITE] += size * opening.fanout.num_dests
             self.counts[events.HOPS] += size * self.distances.multicast(core, opening.noc)
@@ -107,15 +105,15 @@ class _TensixEvents:
             self._sweep(op, count, opening)
 
     def _unpack(self, buffer: str, count: int) -> None:
-        self.counts[events.SRAM_READ] += self._bytes(buffer, count * prod(self._shape(buffer)))
+        self.counts[events.SRAM_READ] += self._bytes(buffer, count * prod(self.shapes[buffer]))
 
     def _sweep(self, op: DstSweep, count: int, opening: Math) -> None:
         """A product reads its operands again for each subblock."""
-        shape = self._shape(op.buffer)
+        shape = self.shapes[op.buffer]
         for step in op.steps:
             if isinstance(step, Contract):
                 for each in subblocks(op, shape, self.target.dst_tiles(opening.accumulator)):
-                    self._multiply(step.a, step.b, each.shape, count * each.number * self._shape(step.a)[1], opening)
+                    self._multiply(step.a, step.b, each.shape, count * each.number * step.depth(self.shapes), opening)
             if isinstance(step, Unpack) and step.mode in ("copy", "tilize"):
                 self.counts[events.SRAM_READ] += self._bytes(step.buffer, count * prod(shape))
             elif isinstance(step, Unpack | Reduce):
@@ -127,7 +125,7 @@ class _TensixEvents:
                     self._bytes(each, count * prod(shape)) for each in (step.a, step.b)
                 )
             if isinstance(step, Vector | Reduce | ByRow):
-                tiles = prod(self._shape(step.buffer) if isinstance(step, Reduce) else shape)
+                tiles = prod(self.shapes[step.buffer] if isinstance(step, Reduce) else shape)
                 for name in events.operations(step.op, "fp32", "int32"):
                     self.counts[name] += count * tiles * TILE**2
         self._pack(op.buffer, count * prod(shape), op.accumulate)

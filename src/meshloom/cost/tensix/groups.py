@@ -77,7 +77,8 @@ class CoreWork(NamedTuple):
 
 
 class GroupCost(NamedTuple):
-    """`engines` are the busy cycles of the writer and the reader, and `dram` those that DRAM and its links need."""
+    """`engines` are the busy cycles of the writer and the reader, and `dram` those that DRAM and its links need.
+    The busier NOC needs `between_cores` for what passes between shards."""
 
     cycles: float
     computes: float
@@ -85,6 +86,7 @@ class GroupCost(NamedTuple):
     dram: float
     dram_bytes: float
     fill: float
+    between_cores: float
 
 
 def tasks(program: tuple[Op, ...]) -> Iterator[NestedOp]:
@@ -107,9 +109,8 @@ class Pricing:
         self._moves: dict[object, tuple[float, float]] = {}
         self._lengths = [
             [
-                (step.a, 1) if isinstance(step, Contract) else (step.buffer, step.axis)
-                for step in op.steps
-                if isinstance(step, Contract | Reduce)
+                *(each for step in op.steps if isinstance(step, Contract) for each in ((step.a, 1), (step.b, 0))),
+                *((step.buffer, step.axis) for step in op.steps if isinstance(step, Reduce)),
             ]
             if isinstance(op, DstSweep)
             else []
@@ -307,7 +308,7 @@ def group_cost(
     noc, dram = target.noc, target.dram
     busy, first, remote, links = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0], [0.0] * 4
     last = moved = beside = fill = 0.0
-    queued, blocks = [0.0, 0.0], max(move.times for move in work.moves if move.writes)
+    queued, blocks = [0.0, 0.0], max((move.times for move in work.moves if move.writes and move.size), default=1)
     latest, stalls, restarts = [(0.0, 0.0), (0.0, 0.0)], 0.0, 0.0
     for move in work.moves:
         engine, sharers, banked, local = feeds[move.buffer]
@@ -315,17 +316,16 @@ def group_cost(
         if sharers > 1:
             cycles += noc.multicast_cycles + move.size / noc.bytes_per_cycle
         moved += move.times * move.dram * movers
-        crossing = move.remote * (1 - local) * movers / noc.all_to_all
-        remote[which] += move.times * crossing
+        crossing, other = move.remote * (1 - local) * movers / noc.all_to_all, swapped * (sharers == 1)
+        remote[which] += move.times * crossing * (1 - other)
+        remote[1 - which] += move.times * crossing * other
+        crossing *= max(other, 1 - other)
         busy[engine] += move.times * cycles
         if banked:
             held = move.dram * movers * banked / target.bank_bytes_per_cycle
             beside += move.times * held
         else:
-            rates, other = (
-                dram.write_bytes_per_cycle if move.writes else dram.read_bytes_per_cycle,
-                swapped * (sharers == 1),
-            )
+            rates = dram.write_bytes_per_cycle if move.writes else dram.read_bytes_per_cycle
             loads = move.dram * movers * (1 - other) / rates[which], move.dram * movers * other / rates[1 - which]
             links[2 * move.writes + which] += move.times * loads[0]
             links[2 * move.writes + 1 - which] += move.times * loads[1]
@@ -359,4 +359,4 @@ def group_cost(
         max(memory, *remote) + tail,
     )
     cycles = target.timing.launch_cycles + total + dram.latency * any(move.writes and move.dram for move in work.moves)
-    return GroupCost(cycles, work.computes, (busy[0], busy[1]), memory, moved, fill)
+    return GroupCost(cycles, work.computes, (busy[0], busy[1]), memory, moved, fill, max(remote))

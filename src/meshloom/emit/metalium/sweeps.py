@@ -65,7 +65,7 @@ class SweepPrinter(Printer):
         self._dst_tiles, self._arguments = design.target.dst_tiles(Precision.Fp32), arguments
         self.include_compute(*_HEADERS)
         self._swept = self._part = 1, 1
-        self._cb = ""
+        self._cb, self._shapes = "", {name: slot_tiles(each.shape) for name, each in self.buffers.items()}
 
     def print(self) -> str:
         main = [*self.arguments(self._arguments), *self.lines(self.program.ops)]
@@ -85,14 +85,11 @@ class SweepPrinter(Printer):
         name = self.helper(f"make_{op.buffer}", f"inline void NAME({parameters}) {{\n{body}\n}}")
         return [f"{name}({', '.join(counters)});"]
 
-    def _shape(self, buffer: str) -> tuple[int, int]:
-        return slot_tiles(self.buffers[buffer].shape)
-
     def _pitch(self, buffer: str) -> int:
         return self.spacings[buffer][0]
 
     def _sweep(self, op: DstSweep) -> list[str]:
-        self._swept, self._cb = self._shape(op.buffer), self.cb(op.buffer)
+        self._swept, self._cb = self._shapes[op.buffer], self.cb(op.buffer)
         lines = [line for each in subblocks(op, self._swept, self._dst_tiles) for line in self._subblocks(op, each)]
         if op.accumulate:
             lines = ["pack_reconfig_l1_acc(1);", *lines, "pack_reconfig_l1_acc(0);"]
@@ -152,7 +149,10 @@ class SweepPrinter(Printer):
 
     def _unpack(self, step: Unpack) -> _StepLines:
         cb, own, columns = self.cb(step.buffer), self._dst(step.register), self._pitch(step.buffer)
-        formats, tile = f"reconfig_data_format({cb}, {cb});", self._tile(columns * (self._shape(step.buffer)[0] > 1), 1)
+        formats, tile = (
+            f"reconfig_data_format({cb}, {cb});",
+            self._tile(columns * (self._shapes[step.buffer][0] > 1), 1),
+        )
         if step.add:
             self.include_compute("eltwise_binary")
             adding = self._each(f"add_reuse_dest_tiles{_REUSE}({cb}, {tile}, {own});")
@@ -168,7 +168,7 @@ class SweepPrinter(Printer):
             self.include_compute("tilize")
             (rows, width), (row, col) = self._swept, self._places()
             plane = step.plane // TILE or width
-            pitch = self._shape(step.buffer)[1] * plane // width
+            pitch = self._shapes[step.buffer][1] * plane // width
             place = f"({col}) / {plane} * {rows} + {row}, ({col}) % {plane}" if plane < width else f"{row}, {col}"
             tilizing = self._each(f"{self.helper('tilize_tile', _TILIZE)}({cb}, {pitch}, {place}, {own});")
             return _StepLines([formats, f"tilize_init({cb}, {pitch}, {self._cb});"], tilizing)
@@ -183,23 +183,27 @@ class SweepPrinter(Printer):
 
     def _contract(self, step: Contract) -> _StepLines:
         self.include_compute("matmul")
-        (height, width), (depth, _), a, b = self._part, self._shape(step.b), self.cb(step.a), self.cb(step.b)
-        sides, first = f"/*transpose=*/0, {width}, {height}, {self._pitch(step.a)}", step.register * height * width
-        places = f"row * {self._pitch(step.a)} + k, k * {self._pitch(step.b)} + col"
-        product = f"matmul_block({a}, {b}, {places}, {first}, {sides});"
-        prepare = [f"reconfig_data_format({b}, {a});", f"matmul_block_init({a}, {b}, {sides});"]
-        return _StepLines(prepare, for_loop("k", depth, [product]))
+        (height, width), pitch, lines = self._part, self._pitch(step.a), []
+        sides, first = f"/*transpose=*/0, {width}, {height}, {pitch}", step.register * height * width
+        pairs = step.pairs(self._shapes)
+        depth = step.depth(self._shapes) // len(pairs)
+        for half, (a, b) in enumerate(pairs):
+            down, across = (f"(k + {depth})" if half and each != step.rest else "k" for each in (b, a))
+            places = f"row * {pitch} + {across}, {down} * {self._pitch(b)} + col"
+            lines += for_loop("k", depth, [f"matmul_block({self.cb(a)}, {self.cb(b)}, {places}, {first}, {sides});"])
+        a, b = self.cb(step.a), self.cb(step.b)
+        return _StepLines([f"reconfig_data_format({b}, {a});", f"matmul_block_init({a}, {b}, {sides});"], lines)
 
     def _by_row(self, step: ByRow) -> _StepLines:
         self.include_compute("bcast")
         both, name = f"{self.cb(step.a)}, {self.cb(step.b)}", step.op[1:]
-        tile = "0" if self._shape(step.a) == (1, 1) else self._tile(self._pitch(step.a), 1)
+        tile = "0" if self._shapes[step.a] == (1, 1) else self._tile(self._pitch(step.a), 1)
         call = f"{name}_tiles_bcast_rows({both}, {tile}, {self._tile(0, 1)}, {self._dst(step.register)});"
         return _StepLines([f"reconfig_data_format({both});", f"{name}_bcast_rows_init({both});"], self._each(call))
 
     def _reduce(self, step: Reduce) -> list[str]:
         """The tiles are folded into one, the last first since only it has padding, and then that tile's elements."""
-        cb, shape, own = self.cb(step.buffer), self._shape(step.buffer), str(step.register)
+        cb, shape, own = self.cb(step.buffer), self._shapes[step.buffer], str(step.register)
         length, spare = shape[step.axis], str(step.register + 1)
         tile = f"row * {self._pitch(step.buffer)} + K" if step.axis else f"K * {self._pitch(step.buffer)} + col"
         lines = [

@@ -95,7 +95,7 @@ def _count(op: DstSweep, chip: Chip, shape: tuple[int, ...], parts: tuple[Subblo
     for step in op.steps:
         match step:
             case Contract(_, a, b):
-                depth = buffers[a].shape[1]
+                depth = max(buffers[a].shape[1], buffers[b].shape[0])
                 chip.multiplied(a, rows * columns * depth, PASSES[settings.fidelity])
                 for side, name in enumerate((a, b)):
                     chip.used(name, depth * TILE * sum(each.number * each.shape[side] for each in parts))
@@ -148,8 +148,12 @@ class _DstRegisters:
                 for corner, down, across in step.planes(*self.shape):
                     own[corner.at(known) + down * row + across * column < 0] = self._number(step.value)
                 return own
-            case Contract(_, a, b):
+            case Contract(_, a, b, rest):
                 left, right = self._unpacked(a), self._unpacked(b)
+                if rest and (second := self._unpacked(rest)).shape == left.shape and left.shape[1] < len(right):
+                    left = np.hstack([left, second])
+                elif rest and second.shape == right.shape:
+                    right = np.vstack([right, second])
                 if (left.shape[0], left.shape[1], right.shape[1]) != (self.shape[0], right.shape[0], self.shape[1]):
                     raise CheckFailed(f"{self.process.stage.name} multiplies slots whose sizes do not match")
                 multiply(own, left, right, PASSES[self.settings.fidelity], self.settings.accumulator)

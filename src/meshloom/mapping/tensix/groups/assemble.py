@@ -1,7 +1,7 @@
 """Lays a group's plan out on the chip, and gives each engine its part of the program."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 from msgspec.structs import replace
@@ -88,8 +88,8 @@ def _movement(plan: GroupPlan, processor: int, receives: bool) -> tuple[tuple[Op
     """A movement engine's program, and the names that its addresses use."""
     buffers, unlanded = list(plan.priced.lowering.writer.buffers), list[Op]()
 
-    def moved(op: Op) -> list[Op]:
-        if not isinstance(op, Gather | Scatter) or plan.feeds[op.buffer].engine != processor:
+    def moved(op: Op, names: set[str]) -> list[Op]:
+        if not isinstance(op, Gather | Scatter) or op.buffer not in names or plan.feeds[op.buffer].engine != processor:
             return []
         own, handshake = buffers.index(op.buffer), buffers.index(op.buffer) + len(buffers)
         if isinstance(op, Scatter):
@@ -104,7 +104,13 @@ def _movement(plan: GroupPlan, processor: int, receives: bool) -> tuple[tuple[Op
         return [Wait(own, "credit"), *filling, *landed, Signal(own, "token")]
 
     sends = not processor or any(feed.engine and feed.sharers > 1 for feed in plan.feeds.values())
-    program = (*_taken(plan, plan.priced.lowering.program, moved), *[NocBarrier("all")] * sends)
+    # A result that is packed in place has a slot for every block, so the engine need not stop for it on the way.
+    late = {name for name in plan.in_place if isinstance(plan.priced.transfers[name], Scatter)}
+    first, last = (
+        _taken(plan, plan.priced.lowering.program, partial(moved, names=each))
+        for each in (plan.feeds.keys() - late, late)
+    )
+    program = (*first, *last, *[NocBarrier("all")] * sends)
     origins = (each for op in leaves(program) if isinstance(op, Gather | Scatter) for each in op.origin)
     return program, {name for origin in origins for name, _ in origin.terms}
 

@@ -2,6 +2,7 @@
 
 from meshloom.design.tensix_groups import UNPACKED_EXACT
 from meshloom.errors import Refused
+from meshloom.ir.function import Apply
 from meshloom.ir.graph import Graph, Operation
 from meshloom.mapping.tensix.groups.dimensions import workable
 from meshloom.mapping.tensix.groups.search import CACHES
@@ -28,14 +29,28 @@ def declines(group: Graph, target: Tensix) -> str:
 
 def joins(group: Graph, target: Tensix) -> str:
     """Why several fused groups cannot be one. A product's operand is made again by each core that needs it, so two
-    products are worth the model's time only with a softmax between them."""
+    products are worth the model's time only with a softmax between them, or if they add up in one register."""
     operations = group.operations
     products = [each for each in operations if each.macs]
-    if _is_chained(operations) or (len(products) > 1 and not any(each.combiner == "fmax" for each in operations)):
+    apart = len(products) > 1 and not any(each.combiner == "fmax" for each in operations) and not _add_up(operations)
+    if apart or _is_chained(operations):
         return "a core would multiply the same blocks again"
     if len(products) == 1 and any(map(_cuts_rows, operations[operations.index(products[0]) + 1 :])):
         return "a fold over a few of a product's rows would take its operands out of their tiles"
     return declines(group, target)
+
+
+def _add_up(operations: list[Operation]) -> bool:
+    """Whether all the products are terms of one sum, and nothing else is folded."""
+    terms: dict[str, set[str]] = {}
+    for op in operations:
+        if op.macs:
+            terms[op.result.tensor] = {op.result.tensor}
+        elif op.combiner:
+            return False
+        elif all(isinstance(each.value, Apply) and each.value.op == "fadd" for each in op.body):
+            terms[op.result.tensor] = set[str]().union(*(terms.get(name, ()) for name in op.sources))
+    return {op.result.tensor for op in operations if op.macs} in terms.values()
 
 
 def _is_chained(operations: list[Operation]) -> bool:

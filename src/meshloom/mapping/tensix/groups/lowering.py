@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from meshloom.analysis.masks import HIDING
 from meshloom.design.access import Affine
+from meshloom.design.tensix import Pair
 from meshloom.design.tensix_groups import (
     UNPACKED_EXACT,
     ByRow,
@@ -63,16 +64,17 @@ def divisible(registers: RegisterAllocator) -> list[int]:
 class GroupLowering:
     """`looped` are the dimensions of which a core takes several blocks. `masks` has, for a counter, the mask
     that may hide whole iterations of it. The blocks of a dimension that is `dealt` go to so many
-    cores in turn, and those of any other in runs."""
+    cores in turn, and those of any other in runs. A product's operand that is `halved` comes in two buffers."""
 
     def __init__(
         self,
         registers: RegisterAllocator,
         looped: frozenset[int],
         dealt: Mapping[int, int],
+        halved: TileTerm | None,
         transfers: dict[object, TransferPlan],
     ) -> None:
-        self.dealt, self.masks = dealt, dict[str, Hide]()
+        self.dealt, self.halved, self.masks = dealt, halved, dict[str, Hide]()
         self.registers, self.terms, self.looped, self._transfers = registers, registers.terms, looped, transfers
         self.dimensions: Dimensions = registers.dimensions
         self.divisible = divisible(registers)
@@ -180,7 +182,9 @@ class GroupLowering:
         if not term.stored or term.op != "read" or rows is None or columns is None or own != (None, columns):
             return False
         inside = rows in loops and loops[rows].depth < self._scope(term, loops).depth
-        tall = self.dimensions.extent(rows) >= MIN_REPEATS * self.terms.target.cores
+        tall = (
+            self.dimensions.extent(rows) >= MIN_REPEATS * self.terms.target.cores or len(self.registers.multiplied) > 2
+        )
         return (
             tall and not inside and not (term.stored.startswith("bfp") and self.dimensions.sizes[columns] % (TILE // 2))
         )
@@ -236,6 +240,13 @@ class GroupLowering:
             [ByRow("fadd", register, block, row)] if paired else self._use(terms[0], frame, register, loops)
         )
         for term in terms[1 + paired :]:
+            if (
+                term.over
+                and self.dimensions.factors(term)
+                and not (term in self.registers.kept or self._accumulates(term))
+            ):
+                steps = self._fold(term, frame, register, loops, steps)
+                continue
             match steps, self._use(term, frame, register + 1, loops):
                 case [Unpack(minus="")], [Unpack(_, buffer, "copy", minus="")]:
                     steps.append(Unpack(register, buffer, add=True))
@@ -252,9 +263,9 @@ class GroupLowering:
             left = frame[0] in self.dimensions.tiled_of(factors[0].variables) or (
                 frame[1] in self.dimensions.tiled_of(factors[1].variables)
             )
-            a = self._factor(factors[not left], (frame[0], along[0]), 1, loops)
-            b = self._factor(factors[left], (along[0], frame[1]), 0, loops)
-            return [*(start or [Fill(register, _ZERO)]), Contract(register, a, b)]
+            a, *a_rest = self._operand(factors[not left], (frame[0], along[0]), 1, loops)
+            b, *b_rest = self._operand(factors[left], (along[0], frame[1]), 0, loops)
+            return [*(start or [Fill(register, _ZERO)]), Contract(register, a, b, *a_rest, *b_rest)]
         if len(along) == 2:
             over = frozenset(self.dimensions.variables[along[1]])
             body = self._inner.setdefault(
@@ -291,6 +302,14 @@ class GroupLowering:
                 self.writer.root, Precision.Bf16, frame, [Fill(0, FloatImmediate.of(1.0))]
             )
         return self.writer.root.blocks[frame]
+
+    def _operand(self, term: TileTerm, frame: Frame, axis: Literal[0, 1], loops: Open) -> list[str]:
+        """The buffer of a product's operand, or those of its two halves."""
+        if term is not self.halved or self._natural(term, frame) != frame:
+            return [self._factor(term, frame, axis, loops)]
+        scope = self._scope(term, loops)
+        names = [self._gathered(term, frame, loops, scope, (frame[axis] or 0, half)) for half in (0, 1)]
+        return [self.writer.hold(scope, name) for name in names]
 
     def _factor(self, term: TileTerm, frame: Frame, axis: Literal[0, 1], loops: Open) -> str:
         """An operand of the matrix unit, in 16 bits or fewer, with zeros past the end of the summed dimension."""
@@ -330,12 +349,16 @@ class GroupLowering:
             scope.blocks[term, frame] = name
         return scope.blocks[term, frame]
 
-    def _gathered(self, term: TileTerm, frame: Frame, loops: Open, scope: LoopBody) -> str:
+    def _gathered(self, term: TileTerm, frame: Frame, loops: Open, scope: LoopBody, half: Pair | None = None) -> str:
+        """A `half` has the dimension that is cut, and then 0 or 1."""
         assert term.layout
         transfer, stored = self._transfer(term.layout, term), term.stored or Precision.Bf16
         precision = stored if transfer.grain == "tiles" else _carrier(stored, Precision.Bf16)
-        name = self.writer.buffer("in", precision, frame, 1 + bool(scope.depth))
-        gather = Gather(transfer.window, name, self._origin(term.variables, loops), *frame, transfer.grain)
+        name = self.writer.buffer("in", precision, frame, 1 + bool(scope.depth), half[0] if half else None)
+        origin = list(self._origin(term.variables, loops))
+        if half:
+            origin[half[0]] = origin[half[0]].times(2).shifted(half[1])
+        gather = Gather(transfer.window, name, tuple(origin), *frame, transfer.grain)
         indexed = self.dimensions.access(term.layout, term).indexed
         scope.ops.append(replace(gather, fill=term.literal, byte=term.byte, lookup=indexed))
         return name

@@ -72,7 +72,8 @@ class RegisterAllocator:
         return (term.bound or 0) <= UNPACKED_EXACT or not term.args
 
     def summands(self, term: TileTerm) -> tuple[TileTerm, list[TileTerm]] | None:
-        """A product, or a sum of whole blocks, that can be added on top of a sum's other terms, and those."""
+        """A product, or a sum of whole blocks, that can be added on top of a sum's other terms, and those.
+        Of several products it is the longest."""
         found, pending = [], [term]
         while pending:
             each = pending.pop()
@@ -82,13 +83,15 @@ class RegisterAllocator:
             else:
                 found.append(each)
         folds = [each for each in found if each.over and each not in self.kept and each is not term]
-        others = [each for each in found if each not in folds]
-        if len(folds) != 1 or (folds[0].op, folds[0].variables) != ("fadd", term.variables):
+        if not folds or any((each.op, each.variables) != ("fadd", term.variables) for each in folds):
             return None
-        if self.dimensions.tiled_of(folds[0].over) and not self.dimensions.factors(folds[0]):
+        plain = [each for each in folds if not self.dimensions.factors(each)]
+        if plain and (len(folds) > 1 or self.dimensions.tiled_of(plain[0].over)):
             return None
-        others.sort(key=lambda each: (-self.need(each), len(each.variables)))
-        return (folds[0], others) if all(self.need(each) < self.limit for each in others[1:]) else None
+        longest = max(folds, key=lambda each: self.dimensions.count(each.over))
+        others = [each for each in found if each is not longest]
+        others.sort(key=lambda each: (each in folds, -self.need(each), len(each.variables)))
+        return (longest, others) if all(self.need(each) < self.limit for each in others[1:]) else None
 
     def softmax(self, fold: TileTerm) -> OnlineSoftmax | None:
         """The sums that can be made in one pass with this one and their maximum, by rescaling as that grows."""

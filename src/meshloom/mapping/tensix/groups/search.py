@@ -1,7 +1,7 @@
 """Finds the sharing and the blocks that the model finds best.
 
-Each likely sharing is tried with one guess at its blocks. From the best few, the search changes one block at a time
-for as long as that gains.
+Each likely sharing is tried with a few guesses at its blocks. From the best guess of each of the `FINALISTS`, and from
+every guess of the first few of those, the search changes one block at a time for as long as that gains.
 """
 
 from collections import Counter
@@ -36,14 +36,15 @@ from meshloom.mapping.tensix.groups.lowering import GroupLowering, divisible, fi
 from meshloom.mapping.tensix.groups.masks import guards
 from meshloom.mapping.tensix.groups.registers import RegisterAllocator
 from meshloom.mapping.tensix.groups.sharing import CoreSharing, bank_shard, sharings
+from meshloom.mapping.tensix.groups.terms import TileTerm
 from meshloom.mapping.tensix.groups.windows import TransferPlan, plane_of
 from meshloom.mapping.tensix.request import in_tiles
 from meshloom.target.tensix import PASSES, TILE, full_fidelity, tile_bytes
 
-TRIED_SHARINGS, TRIED_STREAMS, FINALISTS = 16, 8, 5
+TRIED_SHARINGS, TRIED_STREAMS, FINALISTS, THOROUGH = 16, 8, 5, 3
 LIKELY_TILES = 8
 """A block about so many tiles long hides its latencies, and does not delay the start by much."""
-SWAP_PERIODS = (8, 6, 4)
+SWAP_PERIODS = (8, 6, 4, 2)
 UNMEASURED_HANDICAP = 1.05
 """No published run has scattered readers on both NOCs at once, so readers beside the banks go first where they tie."""
 HIDDEN_DRAM_WEIGHT = 0.5
@@ -98,9 +99,11 @@ def search(registers: RegisterAllocator, options: Options, l1_bytes: int) -> Gro
     likely = [each for each in plain if not each.cuts_tiled][:TRIED_SHARINGS]
     likely += sorted(plain, key=space.streaming)[:TRIED_STREAMS] if registers.multiplied else []
     likely = [*dict.fromkeys(likely), *filter(space.is_thin, every)]
-    guesses = sorted((space.guessed(each) for each in likely), key=_rank)
-    finalists = [each for each in guesses if not each.sharing.beside][:FINALISTS]
-    best = min(map(space.improved, [*finalists, *(each for each in guesses if each.banked)]), key=_rank)
+    ranked = sorted((sorted(space.guesses(each), key=_rank) for each in likely), key=lambda plans: _rank(plans[0]))
+    finalists = [plans for plans in ranked if not plans[0].sharing.beside][:FINALISTS]
+    starts = [*(plans[0] for plans in finalists), *(plans[0] for plans in ranked if plans[0].banked)]
+    starts += [plan for plans in finalists[:THOROUGH] for plan in plans[1:] if not plan.excess]
+    best = min(map(space.improved, starts), key=_rank)
     if best.excess:
         needed, name = len(best.shapes) + CACHES, "the smallest blocking"
         if needed > (most := space.target.core.circular_buffers):
@@ -118,6 +121,7 @@ class _GroupSpace:
         self._transfers: dict[object, TransferPlan] = {}
         self.priced, self.plan, self._swaps = cache(self._priced), cache(self._plan), cache(self._swapped)
         self._site_steps = cache(lambda sharing: None if sharing.beside else sharing.site_steps(self.target))
+        self._operands = dict(self._tiled_operands())
         self.pinned, self.objective = self._pinned(), Objective(self.target, options.minimize)
 
     def shares(self, sharing: CoreSharing) -> list[int]:
@@ -147,13 +151,14 @@ class _GroupSpace:
             return [self.pinned.get(dimension, 1)]
         return _sides(ceil_div(self.extents[dimension], sharing.splits[dimension]), dimension in self.folded)
 
-    def guessed(self, sharing: CoreSharing) -> GroupPlan:
-        """A product may also keep all of one operand, and stream the rows of the other past it."""
+    def guesses(self, sharing: CoreSharing) -> list[GroupPlan]:
+        """A product may also keep all of one operand, and stream the rows or the columns of the other past it."""
         plans = [self.fitted(self.plan(sharing, self.guess(sharing)))]
         if self.registers.multiplied and sharing.down is not None:
-            ends = (self.sides(sharing, each)[-(each != sharing.down)] for each in range(len(self.extents)))
-            plans.append(self.plan(sharing, tuple(ends)))
-        return min(plans, key=_rank)
+            for streamed in {sharing.down, sharing.across} - {None}:
+                ends = (self.sides(sharing, each)[-(each != streamed)] for each in range(len(self.extents)))
+                plans.append(self.plan(sharing, tuple(ends)))
+        return plans
 
     def guess(self, sharing: CoreSharing) -> Blocks:
         """A dimension that several folds or results go along is best held whole."""
@@ -201,8 +206,8 @@ class _GroupSpace:
     def _changed(self, plan: GroupPlan, dimension: int, side: int) -> GroupPlan:
         return self.plan(plan.sharing, (*plan.blocks[:dimension], side, *plan.blocks[dimension + 1 :]))
 
-    def _priced(self, looped: frozenset[int], dealt: tuple[Pair, ...]) -> PricedLowering:
-        lowering = GroupLowering(self.registers, looped, dict(dealt), self._transfers)
+    def _priced(self, looped: frozenset[int], dealt: tuple[Pair, ...], halved: TileTerm | None) -> PricedLowering:
+        lowering = GroupLowering(self.registers, looped, dict(dealt), halved, self._transfers)
         found, formats = (
             list(tasks(lowering.program)),
             {name: buffer.precision for name, buffer in lowering.writer.buffers.items()},
@@ -216,31 +221,57 @@ class _GroupSpace:
 
     def _plan(self, sharing: CoreSharing, blocks: Blocks) -> GroupPlan:
         counts = tuple(map(ceil_div, self.shares(sharing), blocks))
-        priced = self.priced(looped := frozenset(dimension for dimension, count in enumerate(counts) if count > 1), ())
+        looped = frozenset(dimension for dimension, count in enumerate(counts) if count > 1)
+        priced = self.priced(looped, (), None)
         parts = {
             each: max(sharing.splits[each], sharing.grid.split[1] * (each == sharing.across))
             for each in priced.lowering.divisible
         }
         # Cores work in step, so they can leave out most where their blocks under a mask are neighbours.
         masked = {name for mask in priced.lowering.masks.values() for test in mask.tests for name in test.unknowns}
-        priced = self.priced(
-            looped, tuple((each, n) for each, n in parts.items() if n > 1 and each in looped and f"#{each}" in masked)
-        )
-        pitched = [op for op in priced.transfers.values() if op.pitch]
-        layouts = (
-            tuple((op.buffer, plane_of(op, blocks[op.columns or 0] * TILE, gaps)) for op in pitched)
-            for gaps in (False, True)
-        )
-        plan = GroupPlan(0.0, 0.0, sharing, blocks, counts, priced, {})
-        return min(
-            (self._costed(plan._replace(planes=dict(each)), parts) for each in dict.fromkeys(layouts)), key=_rank
-        )
+        dealt = tuple((each, n) for each, n in parts.items() if n > 1 and each in looped and f"#{each}" in masked)
+        plans = []
+        for halved in (None, *self._halvable(sharing, blocks)):
+            priced = self.priced(looped, dealt, halved)
+            pitched = [op for op in priced.transfers.values() if op.pitch]
+            layouts = (
+                tuple((op.buffer, plane_of(op, blocks[op.columns or 0] * TILE, gaps)) for op in pitched)
+                for gaps in (False, True)
+            )
+            plan = GroupPlan(0.0, 0.0, sharing, blocks, counts, priced, {})
+            plans += [self._costed(plan._replace(planes=dict(each)), parts) for each in dict.fromkeys(layouts)]
+        return min(plans, key=_rank)
+
+    def _halvable(self, sharing: CoreSharing, blocks: Blocks) -> list[TileTerm]:
+        """Where a team is one line, both engines can multicast along it: the largest operand that it shares, if any."""
+        lines = [
+            each for each, cores in zip((sharing.down, sharing.across), sharing.grid.split, strict=True) if cores > 1
+        ]
+        sizes = {
+            term: prod(blocks[each] for each in own)
+            for term, (along, own) in self._operands.items()
+            if len(lines) == 1 and lines[0] not in own and not blocks[along] % 2
+        }
+        return [term for term in sorted(sizes, key=sizes.__getitem__)[-1:] if sizes[term] >= LIKELY_TILES]
+
+    def _tiled_operands(self) -> Iterator[tuple[TileTerm, tuple[int, frozenset[int]]]]:
+        """Those that one product reads in tiles with no padding along its sum; that dimension; and all of their own."""
+        dimensions = self.dimensions
+        for fold in (term for term in self.terms.every if term.over):
+            for term in dimensions.factors(fold):
+                (along,), tensor = (
+                    dimensions.tiled_of(fold.over),
+                    term.layout and self.terms.tensors.get(term.layout.tensor),
+                )
+                whole = len(self.registers.users[term]) == 1 and not dimensions.sizes[along] % TILE
+                if whole and tensor and tensor.paging and tensor.precision.bits <= 16:
+                    yield term, (along, dimensions.of(term.variables))
 
     def _costed(self, plan: GroupPlan, parts: dict[int, int]) -> GroupPlan:
         """`parts` are those that each dimension is shared out in."""
         blocks, counts, priced, shapes = plan.blocks, plan.counts, plan.priced, {}
-        for name, (_, (down, across), _) in priced.lowering.writer.buffers.items():
-            rows, columns = 1 if down is None else blocks[down], 1 if across is None else blocks[across]
+        for name, (_, frame, _, halves) in priced.lowering.writer.buffers.items():
+            rows, columns = (1 if each is None else blocks[each] // (1 + (each == halves)) for each in frame)
             if plane := plan.planes.get(name):
                 columns = columns * priced.transfers[name].pitch // plane
             shapes[name] = rows, columns
@@ -272,7 +303,12 @@ class _GroupSpace:
             if not isinstance(op, Gather | Scatter) or not lowering.masks.keys().isdisjoint(counters):
                 continue
             tensor = self.terms.tensors.get(op.window.tensor)
-            if not tensor or not tensor.shard or tensor.role == "inout":
+            if (
+                not tensor
+                or not tensor.shard
+                or tensor.role == "inout"
+                or lowering.writer.buffers[op.buffer].halves is not None
+            ):
                 continue
             if (steps := self._site_steps(plan.sharing)) is None:
                 break
@@ -305,7 +341,9 @@ class _GroupSpace:
                 costs = group_cost(work, fed, noc, 0.0, cores := sharing.grid.cores, target)
                 yield chosen._replace(cycles=self._score(plan, costs))
                 for swapped in (
-                    self._swaps(sharing) if 2 * costs.dram > costs.cycles and not (noc or sharing.beside) else ()
+                    self._swaps(sharing)
+                    if 2 * max(costs.dram, costs.between_cores) > costs.cycles and not (noc or sharing.beside)
+                    else ()
                 ):
                     both = group_cost(work, fed, noc, len(swapped) / cores, cores, target)
                     yield chosen._replace(cycles=self._score(plan, both) * UNMEASURED_HANDICAP, swapped=swapped)
@@ -354,7 +392,7 @@ def _core_events(plan: GroupPlan, dst_tiles: int) -> dict[str, float]:
         for step in op.steps if isinstance(op, DstSweep) else ():
             if isinstance(op, DstSweep) and isinstance(step, Contract):
                 a, b = (tile_bytes(pricing.formats[name]) for name in (step.a, step.b))
-                products += (count := made * plan.shapes[step.a][1])
+                products += (count := made * step.depth(plan.shapes))
                 parts = subblocks(op, plan.shapes[op.buffer], dst_tiles)
                 fetched = sum(each.number * (each.shape[0] * a + each.shape[1] * b) for each in parts)
                 touched += count * fetched / prod(plan.shapes[op.buffer])

@@ -15,11 +15,13 @@ from meshloom.mapping.tensix.groups.windows import Frame
 
 
 class FramedBuffer(NamedTuple):
-    """A circular buffer, whose channel has its place among the program's buffers for a number."""
+    """A circular buffer, whose channel has its place among the program's buffers for a number. With `halves`, its
+    slots hold half a block along that dimension."""
 
     precision: Precision
     frame: Frame
     depth: int
+    halves: int | None = None
 
 
 @dataclass
@@ -45,8 +47,8 @@ class ProgramWriter:
         self.buffers: dict[str, FramedBuffer] = {}
         self.loops: dict[str, int] = {}
 
-    def buffer(self, kind: str, precision: Precision, frame: Frame, depth: int) -> str:
-        self.buffers[name := f"{kind}{len(self.buffers)}"] = FramedBuffer(precision, frame, depth)
+    def buffer(self, kind: str, precision: Precision, frame: Frame, depth: int, halves: int | None = None) -> str:
+        self.buffers[name := f"{kind}{len(self.buffers)}"] = FramedBuffer(precision, frame, depth, halves)
         return name
 
     def reserve(self, name: str) -> Op:

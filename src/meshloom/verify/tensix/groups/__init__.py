@@ -222,7 +222,20 @@ class _GroupProof:
             ways = {type(other) for other, _ in moves if other.window.tensor == name}
             require(len(ways) == 1, f"reads and writes its shard of '{name}' in place")
 
+    def _whole(self, op: Gather | Scatter) -> tuple[Gather | Scatter, tuple[int, int] | None]:
+        """For a gather of half a block of tiles, that of the whole block, and which half it is."""
+        for axis, (dimension, side) in enumerate(zip((op.rows, op.columns), self.space.shape(op.buffer), strict=True)):
+            if isinstance(op, Gather) and op.grain == "tiles" and not op.in_place and dimension is not None:
+                origin = op.origin[dimension]
+                halves = origin.const in (0, 1) and not any(step % 2 for _, step in origin.terms)
+                if halves and 2 * side == self.space.blocks[dimension]:
+                    whole = Affine(0, tuple((name, step // 2) for name, step in origin.terms))
+                    origins = tuple(whole if n == dimension else each for n, each in enumerate(op.origin))
+                    return replace(op, origin=origins), (axis, origin.const)
+        return op, None
+
     def _block(self, op: Gather | Scatter, term: int, moving: set[int]) -> TermBlock:
+        op, half = self._whole(op)
         blocks, used = self.space.blocks, [name for each in op.origin for name, _ in each.terms]
         plain = all(each.const == 0 and all(0 < step < 2**10 for _, step in each.terms) for each in op.origin)
         require(plain and len(set(used)) == len(used), f"moves buffer '{op.buffer}' from a place that is no block's")
@@ -238,13 +251,17 @@ class _GroupProof:
         )
         shape = tuple(1 if each is None else blocks[each] for each in (op.rows, op.columns))
         plane, pitch = (op.plane, checked_pitch(op, shape[1] * TILE)) if op.plane else (shape[1] * TILE,) * 2
-        slot = shape[0], shape[1] * pitch // plane
-        require(self.space.shape(op.buffer) == slot, f"has a slot of buffer '{op.buffer}' that is not one block")
+        slot = [shape[0], shape[1] * pitch // plane]
+        if half:
+            slot[half[0]] //= 2
+        require([*self.space.shape(op.buffer)] == slot, f"has a slot of buffer '{op.buffer}' that is not one block")
         frame: tuple[Side, Side] = (
             "first" if op.rows is None else op.rows,
             "first" if op.columns is None else op.columns,
         )
-        return TermBlock(term, {each: op.origin[each] for each in moving}, frame, flat=plane * (op.grain == "runs"))
+        return TermBlock(
+            term, {each: op.origin[each] for each in moving}, frame, flat=plane * (op.grain == "runs"), half=half
+        )
 
     def follow(self, program: EngineProgram, fed: dict[str, Traded], owed: dict[str, Traded]) -> Engine:
         math, target, asked = program.ops[0], self.subject.target, self.subject.design.options.fidelity

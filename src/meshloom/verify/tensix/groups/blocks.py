@@ -34,13 +34,15 @@ Side = int | Literal["all", "first"]
 
 class TermBlock(NamedTuple):
     """The values of the expression `term`, in the block number `at` of each dimension. `padding` is what lies past
-    the end along each axis, where that is known. One in row-major order has planes of `flat` columns."""
+    the end along each axis, where that is known. One in row-major order has planes of `flat` columns. A `half`
+    is only the first or the second half of the block: it has the axis that is cut, and then 0 or 1."""
 
     term: int
     at: dict[int, Affine]
     frame: tuple[Side, Side] = ("all", "all")
     padding: tuple[FloatImmediate | None, FloatImmediate | None] = (None, None)
     flat: int = 0
+    half: tuple[int, int] | None = None
 
 
 class BlockSpace(NamedTuple):
@@ -130,8 +132,8 @@ class Dst:
                 return self._masked(self.register(step.register), step)
             case Hide():
                 return self._hidden(self.register(step.register), step)
-            case Contract(register, a, b):
-                return self._contract(self.register(register), a, b)
+            case Contract():
+                return self._contract(step)
             case ByRow():
                 return self._by_row(step)
             case Reduce(op, register, buffer, axis, mask):
@@ -185,14 +187,15 @@ class Dst:
         own = self.register(step.register)
         return together(self.symbols.apply("fadd", own.term, term), own, found)
 
-    def _stored(self, buffer: str) -> TermBlock:
+    def _stored(self, buffer: str, half: tuple[int, int] | None = None) -> TermBlock:
         """A slot as the unpacker takes it, which keeps only so many bits of an integer."""
         block, precision = self.front(buffer), self.space.buffers[buffer].precision
         require(not block.flat, f"takes buffer '{buffer}' for tiles while it is in row-major order")
+        require(block.half == half, f"takes buffer '{buffer}' for another part of its block than it holds")
         exact = {Precision.Fp32: UNPACKED_EXACT, Precision.Bf16: 256}.get(precision, 1)
         one_byte = self.symbols.forms[block.term][0] == "read" and exact > 1
         require(one_byte or self.symbols.bounds.get(block.term, 0) <= exact, f"rounds an integer in buffer '{buffer}'")
-        return block
+        return block._replace(half=None)
 
     def _masked(self, block: TermBlock, mask: Mask) -> TermBlock:
         side = block.frame[mask.axis]
@@ -229,12 +232,21 @@ class Dst:
         require(not size % TILE or block.padding[axis] == FloatImmediate.of(identity), "lets padding into a fold")
         return side
 
-    def _contract(self, own: TermBlock, a: str, b: str) -> TermBlock:
-        (left, right), (rows, depth) = map(self._stored, (a, b)), self.space.shape(a)
-        require(
-            (depth, rows, self.space.shape(b)[1]) == (self.space.shape(b)[0], *self.shape),
-            "multiplies slots that do not match",
-        )
+    def _factor(self, buffer: str, axis: int, rest: str) -> tuple[TermBlock, tuple[int, int]]:
+        """A whole block, and its shape. With a `rest`, it is in halves along the axis."""
+        rows, columns = self.space.shape(buffer)
+        if not rest:
+            return self._stored(buffer), (rows, columns)
+        first, second = self._stored(buffer, (axis, 0)), self._stored(rest, (axis, 1))
+        alike = self.space.buffers[buffer].precision is self.space.buffers[rest].precision
+        require(first == second and alike, f"takes '{buffer}' and '{rest}' for halves of one block")
+        return first, (rows, 2 * columns) if axis else (2 * rows, columns)
+
+    def _contract(self, step: Contract) -> TermBlock:
+        own, halves_a = self.register(step.register), self.front(step.a).half is not None
+        left, (rows, depth) = self._factor(step.a, 1, step.rest * halves_a)
+        right, (length, columns) = self._factor(step.b, 0, step.rest * (not halves_a))
+        require((depth, rows, columns) == (length, *self.shape), "multiplies slots that do not match")
         ones = TermBlock(self.symbols.literal(FloatImmediate.of(1.0)), {})
         factors = [(block, axis) for block, axis in ((left, 1), (right, 0)) if block != ones] or [(left, 1)]
         along, *others = (self._along(block, axis, 0.0) for block, axis in factors)
