@@ -253,7 +253,8 @@ TileStep = Unpack | Fill | Vector | Mask | Hide | Contract | ByRow | Reduce
 class DstSweep(Node, tag="sweep", frozen=True):
     """Makes the reserved slot of `buffer`, a subblock at a time: clears DST, runs `steps`, and packs register 0. A
     register is one subblock of DST. The packer may add to what the slot holds, or clamp at zero and then also at a
-    `ceiling`, which is a bf16 number. With `flatten` it stores the block in row-major order."""
+    `ceiling`, which is a bf16 number. With `flatten` it stores the block in row-major order, which may be in
+    planes of `plane` columns."""
 
     buffer: str
     steps: tuple[TileStep, ...]
@@ -261,6 +262,7 @@ class DstSweep(Node, tag="sweep", frozen=True):
     relu: bool = False
     ceiling: FloatImmediate | None = None
     flatten: bool = False
+    plane: int = 0
 
     @property
     def tilizes(self) -> bool:
@@ -352,20 +354,23 @@ def subblocks(sweep: DstSweep, slot: tuple[int, int], dst_tiles: int) -> tuple[S
     folds = any(isinstance(step, Reduce) for step in sweep.steps)
     area = 1 if folds else max(1, dst_tiles // (1 + max((step.register for step in sweep.steps), default=0)))
     ragged = not any(isinstance(step, Vector) for step in sweep.steps)
-    return _fewest(slot, area, ragged, ragged and not sweep.flatten)
+    return _fewest(
+        slot, area, (0 if ragged else slot[0], sweep.plane // TILE or (0 if ragged and not sweep.flatten else slot[1]))
+    )
 
 
 @cache
-def _fewest(slot: tuple[int, int], area: int, ragged_rows: bool, ragged_columns: bool) -> tuple[Subblocks, ...]:
-    """Of the cuts with the fewest subblocks, that with the fewest shapes, and then the squarest."""
+def _fewest(slot: tuple[int, int], area: int, divided: tuple[int, int]) -> tuple[Subblocks, ...]:
+    """Of the cuts with the fewest subblocks, that with the fewest shapes, and then the squarest. Each side
+    must divide its entry of `divided`, as any divides 0."""
 
     def starts(length: int, side: int) -> list[range]:
         whole = length - length % side
         return [range(0, whole, side), *[range(whole, length, length - whole or 1)] * (whole < length)]
 
     heights, widths = (
-        [side for side in range(1, min(area, length) + 1) if ragged or not length % side]
-        for length, ragged in zip(slot, (ragged_rows, ragged_columns), strict=True)
+        [side for side in range(1, min(area, length) + 1) if not whole % side]
+        for length, whole in zip(slot, divided, strict=True)
     )
     cuts = (
         tuple(Subblocks(rows, columns) for rows in starts(slot[0], height) for columns in starts(slot[1], width))

@@ -5,6 +5,7 @@ written out. In a large image with contiguous rows they go beside the channels, 
 run, and the filters get a copy with zeros to match. In any other, each column of the image is laid along a row.
 """
 
+from collections.abc import Callable
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -32,9 +33,19 @@ class CopyAxis(NamedTuple):
     start: int = 0
 
 
+CopyPlanner = Callable[[Operation, int], tuple[Operation, list[CopyAxis]] | None]
+"""If a product's read of that number is an image that needs a copy: the product, padded where it must be, and the
+copy's axes in the order that they are stored."""
+
+
 def unfolding(graph: Graph, aligned: int, pitch: int) -> Rewrite | None:
-    """Runs must be multiples of `aligned` elements, and move fastest in rows that are multiples of `pitch`. For each
-    copy, the witness has the starts of its iterators, and then the one that each of the convolution's moves."""
+    """Runs must be multiples of `aligned` elements, and move fastest in rows that are multiples of `pitch`."""
+    return with_copies(graph, lambda product, place: _plan(product, place, aligned, pitch))
+
+
+def with_copies(graph: Graph, plan: CopyPlanner) -> Rewrite | None:
+    """For each copy, the witness has the starts of its iterators, and then the one that each of the convolution's
+    moves."""
     tensors, notes, witness = graph.tensors_by_name, [], dict[str, tuple[int | str, ...]]()
     nodes: list[Operation | Call] = []
 
@@ -52,7 +63,7 @@ def unfolding(graph: Graph, aligned: int, pitch: int) -> Rewrite | None:
     for node in graph.nodes:
         for place, read in enumerate(node.reads) if isinstance(node, Operation) and node.is_contraction else ():
             assert isinstance(node, Operation)
-            if tensors[read.layout.tensor].precision.is_float and (found := _plan(node, place, aligned, pitch)):
+            if tensors[read.layout.tensor].precision.is_float and (found := plan(node, place)):
                 padded, axes = found
                 is_padded, node = padded is not node, copied(padded, place, axes)
                 if is_padded:
@@ -64,8 +75,6 @@ def unfolding(graph: Graph, aligned: int, pitch: int) -> Rewrite | None:
 
 
 def _plan(product: Operation, place: int, aligned: int, pitch: int) -> tuple[Operation, list[CopyAxis]] | None:
-    """If the read is an image that needs a copy: the product, padded where it must be, and the copy's axes in the order
-    that they are stored."""
     image, filters = product.reads[place].layout, product.reads[1 - place].layout
     digits = {axis: digit for axis, (digit,) in enumerate(image.axes) if digit.size > 1 and digit.stride}
     order = sorted(digits, key=lambda axis: -digits[axis].stride)
@@ -77,14 +86,14 @@ def _plan(product: Operation, place: int, aligned: int, pitch: int) -> tuple[Ope
         return None
     if digits[order[-1]].stride < 0 or any(filters.axes[axis][0].stride for axis in places):
         return None
-    across = next(filter(None, (_side(image, places[-1], tap) for tap in taps)), None)
+    across = next(filter(None, (image_side(image, places[-1], tap) for tap in taps)), None)
     if not across or not across.digit.stride % aligned:
         return None
     rest = {axis: CopyAxis(digits[axis], {axis: 1}) for axis in order if axis not in across.weights}
     if channels := [axis for axis in rest if axis in taps and axis not in bordered and not digits[axis].size % aligned]:
         inner = rest.pop(channels[0])
         for row, tap in ((row, tap) for row in places for tap in taps):
-            if rest.keys() >= {row, tap} and len(rest[row].weights) == 1 and (down := _side(image, row, tap)):
+            if rest.keys() >= {row, tap} and len(rest[row].weights) == 1 and (down := image_side(image, row, tap)):
                 rest[row] = down
                 del rest[tap]
         return product, [*rest.values(), across, inner]
@@ -145,7 +154,7 @@ def _filter_axes(product: Operation, place: int) -> list[CopyAxis]:
     return [CopyAxis(filters[axis][0], {axis: 1}) for axis in moving]
 
 
-def _side(image: Layout, place: int, tap: int) -> CopyAxis | None:
+def image_side(image: Layout, place: int, tap: int) -> CopyAxis | None:
     """The side of the image that both iterators move along, if its windows overlap or are padded."""
     (first,), (second,) = image.axes[place], image.axes[tap]
     if first.border < 0 and second.border < 0:
@@ -159,6 +168,14 @@ def _side(image: Layout, place: int, tap: int) -> CopyAxis | None:
     if (first.stride, second.stride) != (unit * first.step, unit * second.step):
         return None
     return CopyAxis(Digit(border.limit, unit), {place: first.step, tap: second.step}, border.start)
+
+
+def copy_of(product: Operation, source: Layout, result: Layout) -> Operation:
+    """It has the product's name and place in the source."""
+    reads, body = (TensorRead("a", source),), (Assign(Var("v", "float"), Var("a", "float"), product.span),)
+    return replace(
+        product, iterators=("parallel",) * len(result.axes), reads=reads, body=body, result=result, combiner=""
+    )
 
 
 def _through(product: Operation, place: int, axes: list[CopyAxis], stored: Layout) -> tuple[Operation, Operation]:
@@ -182,14 +199,7 @@ def _through(product: Operation, place: int, axes: list[CopyAxis], stored: Layou
             digit = replace(digit, border=len(filled), step=1)
             filled.append(Border(0, own.size))
         sources.append((digit,))
-    copy = replace(
-        product,
-        iterators=("parallel",) * len(axes),
-        reads=(TensorRead("a", Layout(image.tensor, tuple(sources), start, tuple(filled))),),
-        body=(Assign(Var("v", "float"), Var("a", "float"), product.span),),
-        result=stored,
-        combiner="",
-    )
+    copy = copy_of(product, Layout(image.tensor, tuple(sources), start, tuple(filled)), stored)
     layout = Layout(stored.tensor, tuple((digit,) for digit in digits), offset, tuple(kept))
     reads = tuple(replace(each, layout=layout) if each is read else each for each in product.reads)
     return copy, replace(product, reads=reads)

@@ -133,8 +133,11 @@ class Pricing:
         moves, computes, one_round, swept = [], 0.0, 0.0, dict[int, SweepCycles]()
         for number, (op, _) in enumerate(self.tasks):
             if isinstance(op, DstSweep):
-                key = number, shapes[op.buffer], *(shapes[name][axis] for name, axis in self._lengths[number])
-                swept[number] = self._sweeps.get(key) or self._sweeps.setdefault(key, self._sweep(op, shapes))
+                plane = planes.get(op.buffer, 0)
+                key = number, plane, shapes[op.buffer], *(shapes[name][axis] for name, axis in self._lengths[number])
+                swept[number] = self._sweeps.get(key) or self._sweeps.setdefault(
+                    key, self._sweep(replace(op, plane=plane), shapes)
+                )
         for number, (op, counters) in enumerate(self.tasks):
             times, shape = prod(map(counts.__getitem__, counters)), shapes[op.buffer]
             if isinstance(op, Gather | Scatter) and op.buffer in in_place:
@@ -303,12 +306,15 @@ def group_cost(
     work: CoreWork, feeds: Mapping[str, Feed], reader_noc: int, swapped: float, cores: int, target: Tensix
 ) -> GroupCost:
     """Gathering, computing and scattering overlap, but for the first block and the last. An engine that also writes
-    gathers nothing meanwhile, so what it feeds starts each block of results late. The share `swapped` of the cores have
+    gathers nothing meanwhile, so what it feeds starts each block of results late. The largest stream from
+    other cores `starts` after what its engine gathers before it. The share `swapped` of the cores have
     their engines on the other NOCs."""
     noc, dram = target.noc, target.dram
     busy, first, remote, links = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0], [0.0] * 4
     last = moved = beside = fill = 0.0
-    queued, blocks = [0.0, 0.0], max((move.times for move in work.moves if move.writes and move.size), default=1)
+    queued, blocks = [0.0, 0.0], max(move.times for move in work.moves if move.writes)
+    stops = max((move.times for move in work.moves if move.writes and move.size), default=1)
+    starts = [(0.0, 0.0), (0.0, 0.0)]
     latest, stalls, restarts = [(0.0, 0.0), (0.0, 0.0)], 0.0, 0.0
     for move in work.moves:
         engine, sharers, banked, local = feeds[move.buffer]
@@ -334,14 +340,15 @@ def group_cost(
         if move.writes:
             last += max(cycles, held)
         elif cycles:
+            starts[which] = max(starts[which], (move.times * crossing, first[engine]))
             # What a core lacks of its rows is a halo, and all cores want the upper half of theirs first.
             queued[which] += held * (blocks / 2 if local > 0.5 and move.times == blocks > 2 else 1)
             first[engine] = max(first[engine] + cycles, queued[which] + cycles - move.cycles)
             fill = max(fill, first[engine] - move.lead)
             latest[engine] = max(latest[engine], (move.times, move.lead))
             if not engine:
-                stalls += (min(move.times, blocks) - 1) * cycles
-                restarts = max(restarts, min(move.times, blocks) - 1)
+                stalls += (min(move.times, stops) - 1) * cycles
+                restarts = max(restarts, min(move.times, stops) - 1)
     memory = max(moved / target.dram_bytes_per_cycle, beside, *links)
     tails = [work.one_round - lead for _, lead in latest]
     tail = work.one_round - max(latest)[1]
@@ -356,7 +363,7 @@ def group_cost(
         max(*links[:2], beside) + tail + last,
         busy[0] + (idle[0] + tails[0] * (restarts + 1) if latest[0][0] > 1 else fill - first[0] + work.one_round),
         max(links[2:]) + fill + work.one_round,
-        max(memory, *remote) + tail,
+        max(memory, *remote, *map(sum, starts)) + tail,
     )
     cycles = target.timing.launch_cycles + total + dram.latency * any(move.writes and move.dram for move in work.moves)
     return GroupCost(cycles, work.computes, (busy[0], busy[1]), memory, moved, fill, max(remote))

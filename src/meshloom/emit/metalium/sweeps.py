@@ -110,10 +110,15 @@ class SweepPrinter(Printer):
         return [*outer.prepare, *packer.prepare, *block, *packer.restore, *outer.restore]
 
     def _packer(self, op: DstSweep) -> _StepLines:
-        (height, width), columns, cb = self._part, self._swept[1], self._cb
+        (height, width), (rows, columns), cb = self._part, self._swept, self._cb
         if op.flatten:
             self.include_compute("pack_untilize")
-            sides, first = f"<{width}, {columns}>", f"(row * 32 * {columns} + col) / {width}"
+            plane = op.plane // TILE or columns
+            place = f"(col / {plane} * {rows} + row) * 32 * {plane} + col % {plane}"
+            sides, first = (
+                f"<{width}, {plane}>",
+                f"({place if plane < columns else f'row * 32 * {plane} + col'}) / {width}",
+            )
             packing = f"pack_untilize_dest{sides}({cb}, {height}, {first});"
             return _StepLines([f"pack_untilize_dest_init{sides}({cb});"], [packing], [f"pack_untilize_uninit({cb});"])
         tile = self._tile(self._pitch(op.buffer), 1)

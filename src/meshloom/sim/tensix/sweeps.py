@@ -60,6 +60,14 @@ def as_rows(tiles: Array) -> Array:
     return tiles.reshape(height // TILE, TILE, width // TILE, TILE).swapaxes(1, 2).reshape(height, width)
 
 
+def from_planes(slot: Array, plane: int, width: int) -> Array:
+    """The block so wide that a slot has in row-major order, in planes if `plane` is not 0."""
+    block = as_rows(slot)
+    if not plane or width % plane or block.shape[1] % (width // plane):
+        return block
+    return np.hstack(list(block.reshape(width // plane, len(block), -1)[..., :plane]))
+
+
 def sweep(op: DstSweep, chip: Chip, process: Process, settings: Math) -> list[tuple[int, float, float, float]]:
     """Gives, for each shape of subblock, their number and the cycles to prepare, to make one and to pack it."""
     target, buffers = chip.target, chip.machine.buffers
@@ -71,7 +79,9 @@ def sweep(op: DstSweep, chip: Chip, process: Process, settings: Math) -> list[tu
         dst.registers[step.register] = np.ascontiguousarray(dst.run(step), np.float32)
     ceiling = np.float32(op.ceiling.value if op.ceiling else np.inf)
     values = packed(np.clip(dst.registers[0], 0, ceiling) if op.relu else dst.registers[0], precision)
-    values = as_tiles(values) if op.flatten else values
+    if op.flatten:
+        planes = np.hsplit(values, range(op.plane, values.shape[1], op.plane) if op.plane else 1)
+        values = as_tiles(np.concatenate([each.ravel() for each in planes]).reshape(slot.shape))
     slot[...] = rounded(slot + values, precision) if op.accumulate else values
 
     shapes = {name: (each.shape[0] // TILE, each.shape[1] // TILE) for name, each in buffers.items()}
@@ -127,7 +137,13 @@ class _DstRegisters:
         match step:
             case Unpack(_, buffer, mode, add):
                 block = self._unpacked(buffer)
-                block = block.T if mode == "transpose" else self._tilized(block, step) if mode == "tilize" else block
+                block = (
+                    block.T
+                    if mode == "transpose"
+                    else from_planes(block, step.plane, self.shape[1])
+                    if mode == "tilize"
+                    else block
+                )
                 block = np.tile(block, (self.shape[0] // TILE, 1)) if mode == "copy" and len(block) == TILE else block
                 block = block[:1] if mode == "element" else block
                 block = self._filling(block[:, :1] if mode in ("column", "element") else block, buffer)
@@ -172,12 +188,6 @@ class _DstRegisters:
 
     def _unpacked(self, buffer: str) -> Array:
         return truncated(np.ascontiguousarray(self.chip.slot(self.process, buffer, writing=False)), TF32_BITS)
-
-    def _tilized(self, slot: Array, step: Unpack) -> Array:
-        block = as_rows(slot)
-        if step.plane and not self.shape[1] % step.plane and not block.shape[1] % (self.shape[1] // step.plane):
-            block = np.hstack(list(block.reshape(self.shape[1] // step.plane, len(block), -1)[..., : step.plane]))
-        return block
 
     def _filling(self, block: Array, buffer: str) -> Array:
         if any(size not in (1, wanted) for size, wanted in zip(block.shape, self.shape, strict=True)):

@@ -17,7 +17,7 @@ from meshloom.ir.tensor import Tensor
 from meshloom.sim.engine import Process
 from meshloom.sim.tensix.arithmetic import truncated
 from meshloom.sim.tensix.chip import Chip
-from meshloom.sim.tensix.sweeps import as_rows, as_tiles
+from meshloom.sim.tensix.sweeps import as_tiles, from_planes
 from meshloom.target.tensix import TILE, tile_bytes, tiles
 
 
@@ -135,7 +135,8 @@ class Windows:
         _fill(op, slot, np.where(real, _byte(values, op.byte), np.nan if op.grain == "tiles" else _held(op)))
 
     def _scatter(self, op: Scatter, slot: Array, memory: Array, addresses: Array, real: Array) -> None:
-        values = (as_rows(slot) if op.grain == "runs" else slot)[: addresses.shape[0], : addresses.shape[1]][real]
+        block = from_planes(slot, op.plane, slot.shape[1]) if op.grain == "runs" else slot
+        values = block[: addresses.shape[0], : addresses.shape[1]][real]
         if memory.dtype.kind != "f" and not (np.abs(values) <= STORED_EXACT).all():
             name = op.window.tensor
             raise BadInput(f"{name} gets an integer past {STORED_EXACT:,}, which Tensix cannot keep exact", field=name)

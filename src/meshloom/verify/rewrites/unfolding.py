@@ -3,55 +3,70 @@
 A product's sums may first get more terms, in each of which one factor is outside a border, and so is zero.
 """
 
+from collections.abc import Iterator, Mapping
+
 from msgspec import msgpack
 from msgspec.structs import replace
 
 from meshloom.ir.graph import Operation
 from meshloom.ir.layout import Border, Digit, Layout
 from meshloom.ir.rewrites import Rewrite
+from meshloom.ir.tensor import Tensor
 from meshloom.ir.workload import Options, Workload
 from meshloom.verify.findings import Findings, Refuted, require
 from meshloom.verify.operations import check_form, copied, tensors_of
 from meshloom.verify.steps import with_temporaries
 from meshloom.verify.strides import extremes
 
+FINITE = "an image is finite, so that its product with a filter's padding is zero"
+
 IteratorForm = tuple[int, ...]
 """A constant, and then a factor for each iterator."""
 
 
 def check(before: Workload, step: Rewrite, options: Options, findings: Findings) -> None:
-    source, result = with_temporaries(before, step)
-    old, new = tensors_of(source), tensors_of(result)
-    nodes, made = iter(result.nodes), set[str]()
-    for node in source.nodes:
-        findings.steps += 1
-        copies: dict[str, Operation] = {}
-        while isinstance(user := next(nodes), Operation) and user.result.tensor not in old:
-            require(user.result.tensor not in made, f"unfolding writes '{user.result.tensor}' twice")
-            copies[user.result.tensor] = user
-            made.add(user.result.tensor)
-        if not copies and msgpack.encode(user) == msgpack.encode(node):
-            continue
+    for node, user, copies, tensors in with_their_copies(before, step, findings):
         what = f"unfolding changes what '{node.name}' reads"
-        if not (isinstance(node, Operation) and isinstance(user, Operation)):
-            raise Refuted(what)
-        for each in (*copies.values(), user):
-            check_form(each, new)
         if user.sizes != node.sizes:
             node = _with_zeros(node, user.sizes, what)
-            findings.assume("an image is finite, so that its product with a filter's padding is zero")
+            findings.assume(FINITE)
         reads = list(user.reads)
         for place, (ours, theirs) in enumerate(zip(user.reads, node.reads, strict=True)):
             if (copy := copies.get(ours.layout.tensor)) and not ours.lookup and not ours.fill:
-                image, hints = _copied(copy, what), [int(each) for each in step.witness[ours.layout.tensor]]
-                require(new[copy.result.tensor].precision == old[image.tensor].precision, what)
+                image, hints = copied_from(copy, what), [int(each) for each in step.witness[ours.layout.tensor]]
+                require(tensors[copy.result.tensor].precision == tensors[image.tensor].precision, what)
                 require(_finds(theirs.layout, ours.layout, image, copy.result, hints), what)
                 reads[place] = replace(ours, layout=theirs.layout)
         require(msgpack.encode(replace(user, reads=tuple(reads))) == msgpack.encode(node), what)
-    require(next(nodes, None) is None, "unfolding adds an operation")
 
 
-def _copied(copy: Operation, what: str) -> Layout:
+def with_their_copies(
+    before: Workload, step: Rewrite, findings: Findings
+) -> Iterator[tuple[Operation, Operation, dict[str, Operation], Mapping[str, Tensor]]]:
+    """Each operation that changes, as it was and is; the copies into new tensors since the last; and all tensors."""
+    source, result = with_temporaries(before, step)
+    old, new, name = tensors_of(source), tensors_of(result), step.kind.replace("_", " ")
+    nodes, made, copies = iter(result.nodes), set[str](), dict[str, Operation]()
+    for node in source.nodes:
+        findings.steps += 1
+        while isinstance(user := next(nodes, None), Operation) and user.result.tensor not in old:
+            require(user.result.tensor not in made, f"{name} writes '{user.result.tensor}' twice")
+            copies[user.result.tensor] = user
+            made.add(user.result.tensor)
+        if msgpack.encode(user) == msgpack.encode(node):
+            stale = any(each in node.destinations for copy in copies.values() for each in copy.sources)
+            require(not stale, f"{name} copies what '{node.name}' then changes")
+            continue
+        if not (isinstance(node, Operation) and isinstance(user, Operation)):
+            raise Refuted(f"{name} changes what '{node.name}' reads")
+        for each in (*copies.values(), user):
+            check_form(each, new)
+        yield node, user, copies, new
+        copies = {}
+    require(next(nodes, None) is None and not copies, f"{name} adds an operation")
+
+
+def copied_from(copy: Operation, what: str) -> Layout:
     read = copied(copy)
     if not read or read.fill or set(copy.iterators) != {"parallel"} or copy.combiner:
         raise Refuted(what)
@@ -93,13 +108,13 @@ def _finds(old: Layout, new: Layout, image: Layout, made: Layout, hints: list[in
         for axis, (start, (unit,)) in enumerate(zip(starts, made.axes, strict=True))
     ]
     own = [(0, *(int(axis == n) for n in range(len(sizes)))) for axis in range(len(sizes))]
-    kept = _bounds(new, own, sizes)
+    kept = bounds(new, own, sizes)
     inside = all(
         _always(form, size, sizes) or (form, size) in kept for form, size in zip(point, made.shape, strict=True)
     )
-    written = _address(made, point, sizes) == _address(new, own, sizes)
-    same = _address(image, point, sizes) == _address(old, own, sizes)
-    return inside and written and same and kept | _bounds(image, point, sizes) == _bounds(old, own, sizes)
+    written = address(made, point, sizes) == address(new, own, sizes)
+    same = address(image, point, sizes) == address(old, own, sizes)
+    return inside and written and same and kept | bounds(image, point, sizes) == bounds(old, own, sizes)
 
 
 def _sum(constant: int, factors: list[int], point: list[IteratorForm], sizes: tuple[int, ...]) -> IteratorForm:
@@ -108,11 +123,11 @@ def _sum(constant: int, factors: list[int], point: list[IteratorForm], sizes: tu
     return constant + first, *(factor * (size > 1) for factor, size in zip(rest, sizes, strict=True))
 
 
-def _address(layout: Layout, point: list[IteratorForm], sizes: tuple[int, ...]) -> IteratorForm:
+def address(layout: Layout, point: list[IteratorForm], sizes: tuple[int, ...]) -> IteratorForm:
     return _sum(layout.offset, [digit.stride for (digit,) in layout.axes], point, sizes)
 
 
-def _bounds(layout: Layout, point: list[IteratorForm], sizes: tuple[int, ...]) -> set[tuple[IteratorForm, int]]:
+def bounds(layout: Layout, point: list[IteratorForm], sizes: tuple[int, ...]) -> set[tuple[IteratorForm, int]]:
     """Each place along a border, with its limit, unless it never leaves that."""
     places = (
         (_sum(border.start, [digit.step * (digit.border == n) for (digit,) in layout.axes], point, sizes), border.limit)

@@ -124,6 +124,8 @@ def _taken(plan: GroupPlan, program: Iterable[Op], own: Callable[[Op], list[Op]]
         elif isinstance(op, DstSweep) and op.tilizes:
             steps = (replace(s, plane=plan.planes.get(s.buffer, 0)) if isinstance(s, Unpack) else s for s in op.steps)
             ops += own(replace(op, steps=tuple(steps)))
+        elif isinstance(op, DstSweep) and op.flatten:
+            ops += own(replace(op, plane=plan.planes.get(op.buffer, 0)))
         elif not isinstance(op, Loop):
             ops += own(op)
         elif body := _taken(plan, op.body, own):

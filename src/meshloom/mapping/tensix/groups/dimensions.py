@@ -88,6 +88,8 @@ def accesses(terms: TileTerms) -> list[tuple[Layout, TileTerm | None]]:
 def chosen(terms: TileTerms, pagings: Mapping[str, Paging | None], fixed: bool) -> Dimensions:
     """The choice that looks cheapest. Unless the `pagings` are `fixed`, a tensor can be made flat to suit it."""
     moves, costs = accesses(terms), dict[object, float]()
+    factors = {arg for term in terms.every if term.over and term.args[0].op == "fmul" for arg in term.args[0].args}
+    written, tilized = frozenset[int]().union(*(moving(layout) for layout, _ in terms.outputs)), set[object]()
 
     def moving_cost(dimensions: Dimensions, layout: Layout, term: TileTerm | None) -> float:
         variables = term.variables if term else moving(layout)
@@ -96,9 +98,10 @@ def chosen(terms: TileTerms, pagings: Mapping[str, Paging | None], fixed: bool) 
             paging = pagings.get(layout.tensor)
             transfer = planned_transfer(terms, dimensions, layout, term, paging)
             costs[key] = _transfer_cost(transfer, dimensions, variables)
+            tilized.update([key] * (transfer.grain == "runs" and term in factors))
             if paging and transfer.paging == FLAT:
                 costs[key] *= float("inf") if fixed else 2
-        return costs[key]
+        return costs[key] * (_repeats(dimensions, variables, written) if key in tilized else 1)
 
     best, least = None, float("inf")
     for dimensions, cycles in sorted(workable(terms), key=lambda choice: choice[1]):
@@ -107,6 +110,11 @@ def chosen(terms: TileTerms, pagings: Mapping[str, Paging | None], fixed: bool) 
     if best is None:
         raise refusal(terms.operations[-1], "cut this work into tiles", "Tiling")
     return best
+
+
+def _repeats(dimensions: Dimensions, variables: frozenset[int], written: frozenset[int]) -> int:
+    """A product's operand is made again for each index of a result's dimension that it lacks, unless that is tiled."""
+    return prod(dimensions.sizes[each] for each in dimensions.of(written - variables) if each >= dimensions.tiled)
 
 
 def workable(terms: TileTerms) -> Iterator[tuple[Dimensions, float]]:

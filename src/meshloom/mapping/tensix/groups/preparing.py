@@ -14,6 +14,7 @@ from meshloom.transform.iterators import rank
 from meshloom.transform.masked_scans import masked_scans
 from meshloom.transform.online_softmax import online_softmax
 from meshloom.transform.partial_folds import inner_iterators, partial_folds
+from meshloom.transform.space_to_depth import channels_beside_rows, space_to_depth
 from meshloom.transform.split_softmax import softmax_sums, split_softmax
 from meshloom.transform.to_matmul import product_sizes
 from meshloom.transform.unfolding import unfolding
@@ -31,7 +32,9 @@ Keys that are no whole tiles take so many times as long."""
 def prepared(graph: Graph, target: Tensix, options: Options) -> list[Rewrite]:
     """A schedule that the user gives is for the reductions as they are written, and so is a list's."""
     steps: list[Callable[[Graph], Rewrite | None]] = [masked_scans, channels_last]
-    steps += [partial(unfolding, aligned=L1_ALIGNMENT // 2, pitch=TILE)] * (not graph.independent)
+    if not graph.independent:
+        steps += [partial(each, aligned=L1_ALIGNMENT, pitch=TILE) for each in (channels_beside_rows, space_to_depth)]
+        steps.append(partial(unfolding, aligned=L1_ALIGNMENT // 2, pitch=TILE))
     steps.append(partial(unrolled_windows, aligned=L1_ALIGNMENT // 2))
     if not options.ordered_floats:
         steps.append(online_softmax)

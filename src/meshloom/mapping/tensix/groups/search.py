@@ -44,7 +44,9 @@ from meshloom.target.tensix import PASSES, TILE, full_fidelity, tile_bytes
 TRIED_SHARINGS, TRIED_STREAMS, FINALISTS, THOROUGH = 16, 8, 5, 3
 LIKELY_TILES = 8
 """A block about so many tiles long hides its latencies, and does not delay the start by much."""
-SWAP_PERIODS = (8, 6, 4, 2)
+SWAP_PERIODS, SWAP_SHARE = (8, 6, 4), 16
+"""One in so many cores may exchange its NOCs where DRAM is busy, and one in two where traffic between shards takes over
+a `SWAP_SHARE`th of the time."""
 UNMEASURED_HANDICAP = 1.05
 """No published run has scattered readers on both NOCs at once, so readers beside the banks go first where they tie."""
 HIDDEN_DRAM_WEIGHT = 0.5
@@ -340,13 +342,11 @@ class _GroupSpace:
                 chosen = plan._replace(feeds=fed, reader_noc=noc, banked=banked)
                 costs = group_cost(work, fed, noc, 0.0, cores := sharing.grid.cores, target)
                 yield chosen._replace(cycles=self._score(plan, costs))
-                for swapped in (
-                    self._swaps(sharing)
-                    if 2 * max(costs.dram, costs.between_cores) > costs.cycles and not (noc or sharing.beside)
-                    else ()
-                ):
-                    both = group_cost(work, fed, noc, len(swapped) / cores, cores, target)
-                    yield chosen._replace(cycles=self._score(plan, both) * UNMEASURED_HANDICAP, swapped=swapped)
+                from_dram, from_cores = 2 * costs.dram > costs.cycles, SWAP_SHARE * costs.between_cores > costs.cycles
+                periods = (*SWAP_PERIODS * from_dram, *(2,) * from_cores)
+                for swapped in self._swaps(sharing, periods) if not (noc or sharing.beside) else ():
+                    both = self._score(plan, group_cost(work, fed, noc, len(swapped) / cores, cores, target))
+                    yield chosen._replace(cycles=both * (UNMEASURED_HANDICAP if from_dram else 1), swapped=swapped)
 
     def _score(self, plan: GroupPlan, costs: GroupCost) -> float:
         if self.objective.is_time:
@@ -355,9 +355,9 @@ class _GroupSpace:
         counts = {event: count * plan.sharing.grid.cores for event, count in own.items()}
         return self.objective.cost(costs.cycles, counts | {events.dram_bytes(self.target.dram.tier): costs.dram_bytes})
 
-    def _swapped(self, sharing: CoreSharing) -> set[frozenset[int]]:
-        cores = sharing.cores(self.target)
-        return {frozenset(units) for period in SWAP_PERIODS if (units := sharing.swapped(cores, period))}
+    def _swapped(self, sharing: CoreSharing, periods: tuple[int, ...]) -> set[frozenset[int]]:
+        cores = sharing.cores(self.target) if periods else []
+        return {frozenset(units) for period in periods if (units := sharing.swapped(cores, period))}
 
     def _pinned(self) -> dict[int, int]:
         """`--tile` is the block of the results, and `--tile-k` that of the products' sums."""

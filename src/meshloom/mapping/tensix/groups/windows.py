@@ -88,7 +88,7 @@ def plane_of(op: Gather | Scatter, width: int, gaps: bool) -> int:
         return 0
     plane = width if len(op.window.axes[op.columns]) == 1 else gcd(width, op.run)
     if isinstance(op, Scatter):
-        return plane * (op.pitch == width == op.run)
+        return plane * (op.pitch == plane == op.run)
     return plane * (not plane % TILE and plane <= op.pitch <= (min(plane + MAX_GAP, 4 * plane) if gaps else plane))
 
 

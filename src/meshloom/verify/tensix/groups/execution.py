@@ -175,9 +175,11 @@ class Engine:
             plain = all(isinstance(step, Fill | Vector) or getattr(step, "mode", "") == "tilize" for step in op.steps)
             require(plain and not op.flatten, "does more than element-wise work on what it tilizes")
             require(bits in (8, 16), "tilizes into a format that it cannot")
+        require(op.flatten or not op.plane, "packs tiles in planes")
         if op.flatten:
             require(bits == 16, "flattens into a format that it cannot")
-            block = TermBlock(block.term, block.at, block.frame, flat=self.space.shape(op.buffer)[1] * TILE)
+            block = TermBlock(block.term, block.at, block.frame, flat=op.plane or self.space.shape(op.buffer)[1] * TILE)
+            require(not block.flat % TILE, "flattens into planes that are no whole tiles")
         self._pack(op.buffer, block)
 
     def _pack(self, buffer: str, block: TermBlock) -> None:

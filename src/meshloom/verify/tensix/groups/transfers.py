@@ -69,7 +69,7 @@ def checked_pitch(op: Gather | Scatter, width: int) -> int:
     whole = op.plane > 0 and not (op.plane % TILE or row.stride % TILE or width % op.plane)
     within = whole and op.plane <= row.stride and row.step >= 0 and not (outer and run.size % op.plane)
     require(within, f"has planes that do not lie as '{name}' does")
-    owned = op.plane == row.stride == width and not run.size % width
+    owned = op.plane == row.stride and not run.size % op.plane
     require(isinstance(op, Gather) or owned, f"writes the gaps between its rows over '{name}'")
     return row.stride
 
