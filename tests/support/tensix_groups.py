@@ -81,6 +81,16 @@ def linear(b, m=70, n=100, k=150):
     return b.apply("fmax", b.apply("fadd", b.apply("fadd", product, b.given(n)), b.given(m, n)), 0.0)
 
 
+def summed(b, m=70, n=96, k=64):
+    """Two products with their biases, as where a residual block has a projection."""
+    first, second = (b.product(b.given(1, m, depth), b.given(1, depth, n)) for depth in (k, k + 40))
+    return b.apply("fadd", b.apply("fadd", first, b.given(n)), b.apply("fadd", second, b.given(n)))
+
+
+def biased(b, m=70, n=96, k=64):
+    return b.apply("fabs", b.apply("fadd", b.product(b.given(1, m, k), b.given(1, k, n)), b.given(n)))
+
+
 def attention(b, heads=2, queries=70, keys=200, depth=40, causal=False):
     q, k, v = b.given(heads, queries, depth), b.given(heads, keys, depth), b.given(heads, keys, depth)
     scores = b.apply("fmul", b.product(q, views.transposed(k, [0, 2, 1])), depth**-0.5)
@@ -214,15 +224,23 @@ KINDS = {
             group_norm,
             rotary,
             gated,
+            summed,
+            biased,
             functions,
         ),
     )
 }
 
 
-def first_layer(path, channels=3, taps=7, stride=2):
-    """A model whose image is large enough for a padded copy, with a pool after its convolution."""
-    graph, side = OnnxGraph(), 64 * stride
+HALVED = {"rows": {"m": 800, "n": 224, "k": 256}, "columns": {"m": 128, "n": 256, "k": 256}}
+"""Sizes of `biased` whose rows, or columns, four Wormhole cores in a line share out, with the other operand in halves.
+The first is tall enough for its bias to be repeated down a tile."""
+
+
+def first_layer(path, channels=3, taps=7, stride=2, places=64):
+    """A model whose image is large enough for a padded copy, with a pool after its convolution. From 128 `places` a
+    side, a window serves several rows."""
+    graph, side = OnnxGraph(), places * stride
     image, filters = graph.input("x", [1, channels, side, side]), graph.weight(32, channels, taps, taps, terms=taps**2)
     convolved = graph.Conv(image, filters, strides=[stride] * 2, pads=[taps // 2] * 4)
     return graph.save(path, graph.MaxPool(convolved, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4))

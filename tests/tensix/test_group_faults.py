@@ -7,7 +7,7 @@ from support import models
 from support.faults import faults, get, put
 from support.graphs import Graph
 from support.tensix import program_faults, rewritten
-from support.tensix_groups import Arrays, first_layer, graph_of, layers, seeded
+from support.tensix_groups import HALVED, Arrays, first_layer, graph_of, layers, seeded
 
 import meshloom
 from meshloom.design.access import Affine
@@ -15,6 +15,7 @@ from meshloom.design.program import Loop, Signal, Wait
 from meshloom.design.tensix import Math, NocBarrier
 from meshloom.design.tensix_groups import (
     ByRow,
+    Contract,
     DstSweep,
     FloatImmediate,
     Gather,
@@ -39,6 +40,7 @@ from meshloom.verify.rewrites import (
     masked_scans,
     online_softmax,
     partial_folds,
+    space_to_depth,
     split_softmax,
     unfolding,
     unrolled_windows,
@@ -145,10 +147,11 @@ def test_a_planted_fault_is_refuted(fault):
 
 
 @pytest.mark.parametrize(
-    "kind", ["attention", "layer_norm", "convolution", "embedding", "linear", "causal_attention", "in shards"]
+    "kind",
+    ["attention", "layer_norm", "convolution", "embedding", "linear", "causal_attention", "in shards", "in halves"],
 )
 def test_every_random_fault_is_caught_or_harmless(kind):
-    design = in_shards() if kind == "in shards" else mapped(kind)
+    design = in_shards() if kind == "in shards" else in_halves() if kind == "in halves" else mapped(kind)
     arrays = seeded(design.tensors)
     right = run(design, arrays).outputs
     planted = [*program_faults(design, 50, 1), *((each.design, each.description) for each in faults(design, 15, 1))]
@@ -188,6 +191,24 @@ def in_shards():
     """A program whose blocks lie side by side in its cores' shards, and that copies its weights."""
     builder, target = Arrays(), load_target("wormhole", {"mesh.rows": 1, "mesh.cols": 4})
     return map_graph(builder.graph(layers(builder)), (), target, Options(tile=(256, 64), tile_k=64), {}).parts[1]
+
+
+def in_halves():
+    target = load_target("wormhole", {"mesh.rows": 1, "mesh.cols": 4})
+    return map_group(graph_of("biased", **HALVED["columns"]), target, Options())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda step: replace(step, a=step.rest, rest=step.a),
+        lambda step: replace(step, rest=step.a),
+        lambda step: replace(step, rest=""),
+    ],
+)
+def test_halves_that_make_no_whole_block_are_refuted(change):
+    faulty = rewritten(in_halves(), steps(lambda step: [change(step) if isinstance(step, Contract) else step]))
+    assert "another part of its block" in certify(faulty).failures[0]
 
 
 def other_shards(design):
@@ -242,6 +263,9 @@ def transformed(kind, folder):
         return graph_of("convolution", side=16, channels=3)
     if kind == "padded unfolding":
         return meshloom.load(first_layer(folder / "m.onnx")).workload.graph
+    if kind == "space_to_depth":
+        graph = meshloom.load(first_layer(folder / "m.onnx", places=128)).workload.graph
+        return prepared(graph, TARGET, Options())[0].result
     if kind == "unrolled_windows":
         return graph_of("max_pool", channels=16)
     if kind == "online_softmax":
@@ -255,7 +279,16 @@ def transformed(kind, folder):
 
 CHECKERS = {
     each.__name__.rpartition(".")[2]: each
-    for each in (online_softmax, split_softmax, partial_folds, masked_scans, channels_last, unfolding, unrolled_windows)
+    for each in (
+        online_softmax,
+        split_softmax,
+        partial_folds,
+        masked_scans,
+        channels_last,
+        unfolding,
+        unrolled_windows,
+        space_to_depth,
+    )
 }
 
 
@@ -271,7 +304,7 @@ def test_a_transformation_with_a_wrong_stride_or_step_is_refuted(case, tmp_path)
         wrong = [put(step, (*at, "combiner"), "fmin"), put(step, (*at, "result", "offset"), node.result.offset + 1)]
         for place, read in enumerate(node.reads):
             wrong.append(put(step, (*at, "reads", place, "layout", "offset"), read.layout.offset + 1))
-            for axis, (digit,) in enumerate(read.layout.axes):
+            for axis, (digit,) in (each for each in enumerate(read.layout.axes) if each[1][0].size > 1):
                 wrong.append(put(step, (*at, "reads", place, "layout", "axes", axis, 0, "stride"), digit.stride + 1))
             for border in range(len(read.layout.borders)):
                 where = (*at, "reads", place, "layout", "borders", border, "limit")
@@ -290,6 +323,15 @@ def test_filters_whose_padding_is_not_zero_are_refuted(tmp_path):
     for number, border in enumerate(borders):
         with pytest.raises(Refuted):
             unfolding.check(source, put(step, (*filters, number, "limit"), border.limit + 1), Options(), Findings())
+
+
+def test_filters_that_are_shifted_wrongly_are_refuted(tmp_path):
+    source = transformed("space_to_depth", tmp_path)
+    step = prepared(source, TARGET, Options())[0]
+    for axis, (digit,) in enumerate(step.result.nodes[0].result.axes):
+        faulty = put(step, ("result", "nodes", 0, "result", "axes", axis, 0, "stride"), digit.stride + 32)
+        with pytest.raises(Refuted):
+            space_to_depth.check(source, faulty, Options(), Findings())
 
 
 def test_a_reciprocal_for_a_division_that_must_be_exact_is_refuted():

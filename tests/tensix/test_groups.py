@@ -14,6 +14,7 @@ from support.graphs import Graph as OnnxGraph
 from support.operations import random_operations
 from support.paths import EXAMPLES_DIR
 from support.tensix_groups import (
+    HALVED,
     KINDS,
     Arrays,
     error,
@@ -29,7 +30,7 @@ import meshloom
 from meshloom.design import storage
 from meshloom.design.engines import laid_over_shards
 from meshloom.design.program import leaves
-from meshloom.design.tensix_groups import DstSweep, Vector
+from meshloom.design.tensix_groups import Contract, DstSweep, Unpack, Vector
 from meshloom.errors import BadInput, Refused
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
@@ -91,6 +92,34 @@ def test_a_large_first_layer_pads_its_taps_to_whole_runs(channels, taps, stride,
     result = meshloom.compile(first_layer(tmp_path / "m.onnx", channels, taps, stride), "wormhole")
     assert len(result.design.rewrites[0].witness) == 2 and "elements" not in repr(result.design.parts)
     assert certify(result.design).verdict == "proved" and result.simulate().matches_reference
+
+
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(3, 7, 2), (1, 5, 1)])
+def test_a_larger_first_layer_makes_several_rows_from_a_window(channels, taps, stride, tmp_path):
+    result = meshloom.compile(first_layer(tmp_path / "m.onnx", channels, taps, stride, 128), "wormhole")
+    assert "space_to_depth" in [step.kind for step in result.design.rewrites]
+    assert certify(result.design).verdict == "proved" and result.simulate().matches_reference
+
+
+def steps_of(design):
+    sweeps = (op for op in leaves(design.running_phases[0].stages[1].program) if isinstance(op, DstSweep))
+    return [sweep.steps for sweep in sweeps]
+
+
+@pytest.mark.parametrize("shared", HALVED)
+def test_each_engine_multicasts_half_of_an_operand(shared):
+    graph = graph_of("biased", **HALVED[shared])
+    result, arrays = compiled(graph, mesh=(1, 4)), seeded(graph.tensors)
+    assert any(getattr(step, "rest", "") for steps in steps_of(result.design) for step in steps)
+    run = result.simulate(**arrays)
+    assert result.row.certificate.verdict == "proved" and error(graph, arrays, run.outputs) < 3e-3
+    assert result.row.modeled_cycles == pytest.approx(run.cycles, rel=0.15)
+
+
+def test_products_that_are_added_share_a_register():
+    (*_, last) = steps_of(design := compiled(graph_of("summed")).design)
+    assert len(design.running_phases) == 1
+    assert [(type(step), step.register) for step in last] == [(Unpack, 0)] * 2 + [(Contract, 0)] * 2
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -12,13 +12,16 @@ from support import models
 from support.array_programs import random_array_program
 from support.paths import SHARED
 from support.tensix import CHIPS, HOST, needs_host
-from support.tensix_groups import KINDS, Arrays, error, first_layer, graph_of, layers, seeded
+from support.tensix_groups import HALVED, KINDS, Arrays, error, first_layer, graph_of, layers, seeded
 
 import meshloom
+from meshloom.emit import metalium
 from meshloom.ir.precision import Precision
 from meshloom.ir.workload import Options
 from meshloom.pipeline import compile_workload
+from meshloom.pipeline.graphs import map_graph
 from meshloom.sim.formats import rounded
+from meshloom.sim.run import run
 from meshloom.target.load import load_target
 
 MODELS = SHARED / "models"
@@ -48,9 +51,13 @@ def on_host(chip, script, *arguments):
 
 def outputs(result, arrays, folder):
     result.emit(folder / "code")
+    return emitted_outputs(result.design.target.name, arrays, folder)
+
+
+def emitted_outputs(chip, arrays, folder):
     for name, array in arrays.items():
         np.save(folder / f"{name}.npy", array)
-    on_host(result.design.target.name, folder / "code/host.py", "--inputs", folder, "--outputs", folder / "out")
+    on_host(chip, folder / "code/host.py", "--inputs", folder, "--outputs", folder / "out")
     return {path.stem: np.load(path) for path in (folder / "out").iterdir()}
 
 
@@ -84,6 +91,26 @@ def test_buffers_laid_over_shards(chip, tile, tmp_path):
     assert_predicted(error(graph, arrays, found), error(graph, arrays, ours), 4e-3)
 
 
+@pytest.mark.parametrize("shared", HALVED)
+def test_an_operand_in_halves_on_wormhole(shared, tmp_path):
+    graph, target = graph_of("biased", **HALVED[shared]), load_target("wormhole", {"mesh.rows": 1, "mesh.cols": 4})
+    result, arrays = compile_workload(graph, target, Options()), seeded(graph.tensors)
+    found, ours = outputs(result, arrays, tmp_path), result.simulate(**arrays).outputs
+    assert_predicted(error(graph, arrays, found), error(graph, arrays, ours), 3e-3)
+
+
+@pytest.mark.parametrize("kind", ["layer_norm", "softmax"])
+def test_a_few_long_rows_that_are_split_over_cores_on_wormhole(kind, tmp_path):
+    graph = graph_of(kind, m=4, n=1024)
+    design, arrays = map_graph(graph, (), load_target("wormhole"), Options(), {}), seeded(graph.tensors)
+    assert "partial_folds" in [step.kind for step in design.rewrites]
+    (tmp_path / "code/kernels").mkdir(parents=True)
+    for name, text in metalium.files(design, {}).items():
+        (tmp_path / "code" / name).write_text(text)
+    found, ours = emitted_outputs("wormhole", arrays, tmp_path), run(design, arrays).outputs
+    assert_predicted(error(graph, arrays, found), error(graph, arrays, ours), 5e-3)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_random_numpy_kernels_on_wormhole(seed, tmp_path):
     source, arrays = random_array_program(seed, (1, 3, 33, 40, 64, 70), views=False)
@@ -96,11 +123,12 @@ def test_random_numpy_kernels_on_wormhole(seed, tmp_path):
     assert_predicted(relative(found, exact), relative(ours, exact), 2e-2)
 
 
-@pytest.mark.parametrize("name", ["cnn", "first_layer", "resnet", "tiny_bert", "tiny_llama"])
+@pytest.mark.parametrize("name", ["cnn", "first_layer", "tall_windows", "resnet", "tiny_bert", "tiny_llama"])
 @pytest.mark.parametrize("chip", CHIPS)
 def test_a_whole_network_matches_onnxruntime(chip, name, tmp_path):
     resnet = partial(models.resnet18, side=64, width=32)
     makers = {"cnn": models.small_cnn, "first_layer": first_layer, "resnet": resnet}
+    makers["tall_windows"] = partial(first_layer, places=128)
     path = makers[name](tmp_path / "m.onnx") if name in makers else MODELS / f"{name}.onnx"
     if not path.exists():
         pytest.skip("../shared is absent")

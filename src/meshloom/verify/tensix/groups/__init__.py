@@ -195,6 +195,8 @@ class _GroupProof:
                 continue
             indexed = op.indexed and (flat_address(op.indexed.window, sizes), op.indexed.stride, op.indexed.limit)
             require(not indexed or self.tensors[indexed[0].tensor].paging == (), "takes tiles for a table of indexes")
+            whole = not indexed or all(op.window.shape[each] == sizes[each] for each in indexed[0].moving)
+            require(whole, f"has a window of '{address.tensor}' cut short")
             term = symbols.form("read", (address, op.fill if address.borders else FloatImmediate(), op.byte, indexed))
             fed[op.buffer] = Traded(
                 self._block(op, term, address.moving | (indexed[0].moving if indexed else set())), loops
