@@ -42,6 +42,8 @@ from meshloom.mapping.tensix.request import in_tiles
 from meshloom.target.tensix import PASSES, TILE, full_fidelity, tile_bytes
 
 TRIED_SHARINGS, TRIED_STREAMS, FINALISTS, THOROUGH = 16, 8, 5, 3
+MOST_GAIN = 1.25
+"""Other blocks seldom make the compute engine's own work so many times shorter."""
 LIKELY_TILES = 8
 """A block about so many tiles long hides its latencies, and does not delay the start by much."""
 SWAP_PERIODS, SWAP_SHARE = (8, 6, 4), 16
@@ -68,7 +70,7 @@ class PricedLowering(NamedTuple):
 class GroupPlan(NamedTuple):
     """`counts` are a core's blocks along each dimension. It is too large for the chip by `excess`, as a ratio.
     `guards` are those of the loops, by counter, and `planes` those of the transfers, by buffer. `in_place` has the
-    slots of each buffer that is laid over a shard."""
+    slots of each buffer that is laid over a shard. It would take `floor` cycles if it never waited for a block."""
 
     excess: float
     cycles: float
@@ -84,6 +86,7 @@ class GroupPlan(NamedTuple):
     guards: dict[str, tuple[Affine, ...]] = {}
     planes: dict[str, int] = {}
     in_place: dict[str, int] = {}
+    floor: float = 0.0
 
 
 def _rank(plan: GroupPlan) -> tuple[float, int, int]:
@@ -105,7 +108,10 @@ def search(registers: RegisterAllocator, options: Options, l1_bytes: int) -> Gro
     finalists = [plans for plans in ranked if not plans[0].sharing.beside][:FINALISTS]
     starts = [*(plans[0] for plans in finalists), *(plans[0] for plans in ranked if plans[0].banked)]
     starts += [plan for plans in finalists[:THOROUGH] for plan in plans[1:] if not plan.excess]
-    best = min(map(space.improved, starts), key=_rank)
+    best = min(
+        (space.improved(plan) for plan in starts if plan is starts[0] or plan.banked or not space.is_far(plan)),
+        key=_rank,
+    )
     if best.excess:
         needed, name = len(best.shapes) + CACHES, "the smallest blocking"
         if needed > (most := space.target.core.circular_buffers):
@@ -123,6 +129,7 @@ class _GroupSpace:
         self._transfers: dict[object, TransferPlan] = {}
         self.priced, self.plan, self._swaps = cache(self._priced), cache(self._plan), cache(self._swapped)
         self._site_steps = cache(lambda sharing: None if sharing.beside else sharing.site_steps(self.target))
+        self._least = inf
         self._operands = dict(self._tiled_operands())
         self.pinned, self.objective = self._pinned(), Objective(self.target, options.minimize)
 
@@ -156,11 +163,15 @@ class _GroupSpace:
     def guesses(self, sharing: CoreSharing) -> list[GroupPlan]:
         """A product may also keep all of one operand, and stream the rows or the columns of the other past it."""
         plans = [self.fitted(self.plan(sharing, self.guess(sharing)))]
-        if self.registers.multiplied and sharing.down is not None:
+        if self.registers.multiplied and sharing.down is not None and not self.is_far(plans[0]):
             for streamed in {sharing.down, sharing.across} - {None}:
                 ends = (self.sides(sharing, each)[-(each != streamed)] for each in range(len(self.extents)))
                 plans.append(self.plan(sharing, tuple(ends)))
         return plans
+
+    def is_far(self, plan: GroupPlan) -> bool:
+        """Whether it computes for so long that no other blocks are likely to make its sharing the best."""
+        return self.objective.is_time and plan.floor > MOST_GAIN * self._least
 
     def guess(self, sharing: CoreSharing) -> Blocks:
         """A dimension that several folds or results go along is best held whole."""
@@ -232,7 +243,7 @@ class _GroupSpace:
         # Cores work in step, so they can leave out most where their blocks under a mask are neighbours.
         masked = {name for mask in priced.lowering.masks.values() for test in mask.tests for name in test.unknowns}
         dealt = tuple((each, n) for each, n in parts.items() if n > 1 and each in looped and f"#{each}" in masked)
-        plans = []
+        plans: list[GroupPlan] = []
         for halved in (None, *self._halvable(sharing, blocks)):
             priced = self.priced(looped, dealt, halved)
             pitched = [op for op in priced.transfers.values() if op.pitch]
@@ -242,6 +253,8 @@ class _GroupSpace:
             )
             plan = GroupPlan(0.0, 0.0, sharing, blocks, counts, priced, {})
             plans += [self._costed(plan._replace(planes=dict(each)), parts) for each in dict.fromkeys(layouts)]
+            if plans[0].excess or self._is_hopeless(plans[0]):
+                break
         return min(plans, key=_rank)
 
     def _halvable(self, sharing: CoreSharing, blocks: Blocks) -> list[TileTerm]:
@@ -296,7 +309,15 @@ class _GroupSpace:
             for name, each in found.items()
         }
         work = priced.pricing.work({**loops, **means}, shapes, useful, plan.planes, in_place)
-        return min(self._fed(plan._replace(guards=found), work, spans), key=_rank)
+        plan = plan._replace(guards=found, floor=self.target.timing.launch_cycles + work.computes)
+        fed = self._fed(plan, work, spans)
+        plan = next(fed) if self._is_hopeless(plan) else min(fed, key=_rank)
+        self._least = min(self._least, plan.cycles)
+        return plan
+
+    def _is_hopeless(self, plan: GroupPlan) -> bool:
+        """Whether no way to feed it could beat the best so far. It may still lead to a plan that does."""
+        return self.objective.is_time and plan.floor > self._least
 
     def _in_place(self, plan: GroupPlan, shapes: dict[str, Pair], loops: dict[str, int]) -> dict[str, int]:
         """A loop that may leave out iterations would lose its place in the shard."""
