@@ -21,8 +21,8 @@ def write_checkpoint(folder, config, shapes):
     return folder
 
 
-def gguf_header():
-    """Of an 8-billion-parameter Llama, with two quantised tensors."""
+def gguf_header(more=(), names=("token_embd.weight", "output.weight")):
+    """Of an 8-billion-parameter Llama, with `more` whole numbers by key, and quantised tensors of these `names`."""
 
     def text(words):
         return struct.pack("<Q", len(words)) + words.encode()
@@ -31,8 +31,7 @@ def gguf_header():
     sizes |= {"attention.head_count": 32, "attention.head_count_kv": 8}
     entries = [text("general.architecture") + struct.pack("<I", 8) + text("llama")]
     entries += [text(f"llama.{key}") + struct.pack("<II", 4, value) for key, value in sizes.items()]
+    entries += [text(key) + struct.pack("<II", 4, value) for key, value in dict(more).items()]
     entries += [text("tokenizer.ggml.tokens") + struct.pack("<IIQ", 9, 8, 2) + text("a") + text("bc")]
-    tensors = [
-        text(name) + struct.pack("<IQQIQ", 2, 4096, 128256, 12, 0) for name in ("token_embd.weight", "output.weight")
-    ]
+    tensors = [text(name) + struct.pack("<IQQIQ", 2, 4096, 128256, 12, 0) for name in names]
     return b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(entries)) + b"".join(entries + tensors)

@@ -15,12 +15,13 @@ from meshloom.ir.reading import convert, not_json, read_text
 
 Real = Annotated[float, Meta(gt=0, le=1e30)]
 
+_QWEN = {"rms_norm_eps": 1e-6, "max_position_embeddings": 32768, "sliding_window": 4096, "use_sliding_window": False}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048},
-    "mistral": {"rms_norm_eps": 1e-6, "sliding_window": 4096},
-    "mixtral": {"rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2},
-    "qwen2": {"rms_norm_eps": 1e-6, "use_sliding_window": False, "max_position_embeddings": 32768},
-    "qwen3": {"rms_norm_eps": 1e-6, "use_sliding_window": False, "max_position_embeddings": 32768, "head_dim": 128},
+    "mistral": {"rms_norm_eps": 1e-6, "sliding_window": 4096, "num_key_value_heads": 8},
+    "mixtral": {"rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2, "num_key_value_heads": 8},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
     "phi3": {"max_position_embeddings": 4096},
     "gpt2": {"hidden_act": "gelu_new", "max_position_embeddings": 1024, "tie_word_embeddings": True},
 }
@@ -40,14 +41,18 @@ _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "g
 _LOGARITHM_BASES = {"yarn": "rope_theta", "longrope": "original_max_position_embeddings"}
 """For a way to scale the angles, the parameter by whose logarithm it divides."""
 _HARMLESS = re.compile(
-    r"_.*|.*(_id|_ids|_version|dropout|pdrop|_penalty|_tokens)|(summary|output|return|unsloth|transformers)[_.].*"
+    r"_.*|.*(_id|_ids|_version|dropout|pdrop|_penalty|no_repeat_ngram_size)|(summary|return|unsloth|transformers)[_.].*"
+    r"|.*(suppress|special|new)_tokens|output_(past|attentions|hidden_states|scores|logits|router_logits)"
     r"|architectures|auto_map|torch_dtype|dtype|use_cache|initializer_range|pretraining_tp|n_ctx|n_special|id2label"
     r"|label2id|num_labels|task_specific_params|finetuning_task|problem_type|prefix|tokenizer_class|is_llama_config"
-    r"|do_sample|temperature|top_[kp]|typical_p|(max|min)_length|num_beam.*|num_return_sequences|early_stopping"
+    r"|do_sample|temperature|top_[kp]|typical_p|(max|min)(_sequence)?_length|num_beam.*|num_return_sequences|early_stopping"
     r"|is_decoder|tie_encoder_decoder|gradient_checkpointing|reorder_and_upcast_attn|attn_implementation|name_or_path"
     r"|router_aux_loss_coef|router_jitter_noise|cache_implementation|chunk_size_feed_forward|use_bfloat16|license"
 )
 """Fields about training, sampling, tokens or tools, which leave one step's work as it is."""
+_NEUTRAL = {"is_causal": True, "full_attn_mod": 1, "interpolate_factor": 1}
+"""Fields that are not read, and the value at which they change nothing. For all others that is false, 0 or null."""
+_OTHER_HEADS = re.compile(r"\w+For(SequenceClassification|TokenClassification|QuestionAnswering)")
 
 
 class _Config(msgspec.Struct):
@@ -93,14 +98,7 @@ def architecture(name: str, fields: dict[str, Any]) -> Architecture:
     family = fields["model_type"].lower()
     if family not in _DEFAULTS:
         raise BadInput(f"the family '{family}' is not read; {suggest(family, _DEFAULTS)}", field="model_type")
-    given: dict[str, Any] = {}
-    for key, value in fields.items():
-        if given.get(own := _SPELLINGS.get(key, key)) is None:
-            given[own] = value
-    known = {"model_type", *_Config.__struct_fields__}
-    if unread := [key for key, value in given.items() if value and key not in known and not _HARMLESS.fullmatch(key)]:
-        raise BadInput(f"{', '.join(unread)} may change the model's work, and is not read", field=unread[0])
-    config = convert(_DEFAULTS[family] | {key: given[key] for key in given.keys() & known}, _Config)
+    config = convert(_DEFAULTS[family] | _fields_read(fields), _Config)
     if config.hidden_act not in _ACTIVATIONS:
         problem = f"the activation '{config.hidden_act}' is not read; {suggest(config.hidden_act, _ACTIVATIONS)}"
         raise BadInput(problem, field="hidden_act")
@@ -123,7 +121,7 @@ def architecture(name: str, fields: dict[str, Any]) -> Architecture:
         vocabulary=config.vocab_size,
         windows=_windows(config, family),
         positions=config.max_position_embeddings,
-        rotary=None if is_gpt2 else _rotary(config, width),
+        rotary=None if is_gpt2 else _rotary(config, family, width),
         epsilon=config.rms_norm_eps,
         activation=_ACTIVATIONS[config.hidden_act],
         gated=not is_gpt2,
@@ -139,6 +137,25 @@ def architecture(name: str, fields: dict[str, Any]) -> Architecture:
     )
 
 
+def _fields_read(fields: dict[str, Any]) -> dict[str, Any]:
+    """Those of `_Config`, by its spellings. Any other must leave the work as it is."""
+    given: dict[str, Any] = {}
+    for key, value in fields.items():
+        if given.get(own := _SPELLINGS.get(key, key)) is None:
+            given[own] = value
+        elif value not in (None, given[own]):
+            both = " and ".join(each for each in fields if _SPELLINGS.get(each, each) == own)
+            raise BadInput(f"{both} are one field, and differ", field=key)
+    if other := _OTHER_HEADS.search(str(given.get("architectures"))):
+        raise BadInput(f"architectures has {other[0]}, which generates no tokens", field="architectures")
+    read = {key: given.pop(key) for key in _Config.__struct_fields__ if key in given}
+    changed = (key for key, value in given.items() if (value != _NEUTRAL[key] if key in _NEUTRAL else value))
+    if unread := [key for key in changed if key != "model_type" and not _HARMLESS.fullmatch(key)]:
+        advice = "; to time the model, remove it and give --dtype" if unread == ["quantization_config"] else ""
+        raise BadInput(f"{', '.join(unread)} may change the model's work, and is not read{advice}", field=unread[0])
+    return read
+
+
 def _windows(config: _Config, family: str) -> tuple[int, ...]:
     layers, window = config.num_hidden_layers, (config.sliding_window or 0) * config.use_sliding_window
     if config.layer_types is None:
@@ -149,10 +166,12 @@ def _windows(config: _Config, family: str) -> tuple[int, ...]:
     return tuple(window * (kind == "sliding_attention") for kind in config.layer_types)
 
 
-def _rotary(config: _Config, head_width: int) -> Rotary:
+def _rotary(config: _Config, family: str, head_width: int) -> Rotary:
     given = {key: value for key, value in (config.rope_parameters or {}).items() if value is not None}
     old = given.pop("type", "default")
-    method = str(given.pop("rope_type", old)).replace("su", "longrope")
+    method = str(given.pop("rope_type", old))
+    if method == "su" or (method, family) == ("yarn", "phi3"):  # Phi-3's earlier names for it
+        method = "longrope"
     if method not in PARAMETERS:
         raise BadInput(f"the rope_type '{method}' is not read; {suggest(method, PARAMETERS)}", field="rope_scaling")
     shared = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")

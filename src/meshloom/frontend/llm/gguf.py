@@ -2,7 +2,6 @@
 
 import os
 import struct
-from collections import Counter
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -32,7 +31,6 @@ _FIELDS = {
     "attention.sliding_window": "sliding_window",
     "expert_count": "num_local_experts",
     "expert_used_count": "num_experts_per_tok",
-    "rope.freq_base": "rope_theta",
 }
 
 
@@ -44,7 +42,9 @@ def read_gguf(path: Path, name: str) -> Architecture:
         raise unreadable(path, error) from None
     except (struct.error, KeyError):
         raise BadInput("the GGUF header is damaged or cut short") from None
-    family = str(metadata.get("general.architecture"))
+    if "general.architecture" not in metadata:
+        raise BadInput("the GGUF header has no general.architecture; of a model in several files, give the first")
+    family = str(metadata["general.architecture"])
     own = {key.removeprefix(f"{family}."): value for key, value in metadata.items() if key.startswith(f"{family}.")}
     if own.pop("attention.value_length", own.get("attention.key_length")) != own.get("attention.key_length"):
         raise BadInput("attention.value_length differs from the keys', which is not read", field="value_length")
@@ -52,15 +52,21 @@ def read_gguf(path: Path, name: str) -> Architecture:
     fields = {_FIELDS.get(key, key): value for key, value in own.items() if value and not key.startswith("rope.")}
     tokens = tensors["token_embd.weight"][0][-1] if "token_embd.weight" in tensors else None
     fields.setdefault("vocab_size", tokens or metadata.get("tokenizer.ggml.tokens"))
+    is_whole = bool(tensors) and metadata.get("split.count", 0) in (0, 1)
+    fields.pop("attention.causal", None)
     fields |= {
+        "is_causal": own.get("attention.causal", True),
         "model_type": "mixtral" if family == "llama" and "num_local_experts" in fields else family,
-        "tie_word_embeddings": bool(tensors) and "output.weight" not in tensors,
+        "tie_word_embeddings": is_whole and "output.weight" not in tensors,
         "attention_bias": "blk.0.attn_output.bias" in tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in tensors,
     }
-    kinds = Counter(kind in _FLOAT_TENSORS for _, kind in tensors.values())
-    note = f"{kinds[False]} of the file's tensors are quantised, but it is timed in the formats that are shown."
-    return replace(architecture(name, fields), notes=(note,) if kinds[False] else ())
+    notes = []
+    if quantised := sum(kind not in _FLOAT_TENSORS for _, kind in tensors.values()):
+        notes.append(f"{quantised} of the file's tensors are quantised, but it is timed in the formats that are shown.")
+    if not is_whole and "output.weight" not in tensors:
+        notes.append("The file does not list all the tensors, so the embeddings are taken not to be tied.")
+    return replace(architecture(name, fields), notes=tuple(notes))
 
 
 def _header(file: BinaryIO) -> tuple[dict[str, Any], dict[str, tuple[tuple[int, ...], int]]]:
