@@ -45,6 +45,22 @@ def test_a_prompt_in_chunks_gives_the_same_tokens(tmp_path, monkeypatch):
     assert result.generated == MODELS["qwen2"]["generated"] and error < 1e-4
 
 
+def test_a_sequence_that_outgrows_longrope_s_short_factors_is_read_again_with_the_long_ones(tmp_path):
+    model = MODELS["phi3"]
+    write_checkpoint(tmp_path, model["config"] | {"original_max_position_embeddings": 2}, model["shapes"])
+    grown = meshloom.llm(tmp_path, "wormhole", simulate=True, ids=[5, 17], generate=2)
+    given = meshloom.llm(tmp_path, "wormhole", simulate=True, ids=[5, 17, grown.generated[0]], generate=1)
+    assert grown.logits[1] == pytest.approx(given.logits[0], abs=0.05)
+
+
+def test_the_chips_join_a_router_s_scores_once(tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps(MODELS["mixtral"]["config"] | {"hidden_size": 12, "num_local_experts": 16})
+    )
+    (step,) = meshloom.llm(tmp_path, "wormhole", chips=2, prompt=1, generate=1).designs.decode
+    assert [name for name, _ in step.attention[0].parts if name.startswith("router (")] == ["router (all-gather)"]
+
+
 @pytest.mark.parametrize(("family", "chips"), [("gpt2", 1), ("mixtral", 4), ("qwen3", 1)])
 def test_bf16_on_wormhole_gives_the_same_tokens(tmp_path, family, chips):
     result, error = generated(tmp_path, family, "wormhole", chips=chips)

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,15 @@ def test_the_weights_counted_are_the_checkpoint_s(tmp_path, family):
     [
         ({"model_type": "gemma2"}, "family 'gemma2'"),
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping may change"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config.*remove it and give --dtype"),
+        ({"is_causal": False}, "is_causal may change"),
+        ({"interpolate_factor": 2}, "interpolate_factor may change"),
+        ({"output_multiplier": 0.5, "num_memory_tokens": 16}, "output_multiplier, num_memory_tokens may change"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "generates no tokens"),
+        (
+            {"rope_parameters": {"rope_theta": 5}, "rope_scaling": {"type": "linear", "factor": 2}},
+            "one field, and differ",
+        ),
         ({"hidden_act": "mish"}, "activation 'mish'"),
         ({"rope_scaling": {"rope_type": "ntk"}}, "rope_type 'ntk'"),
         ({"rope_scaling": {"type": "linear"}}, "'factor' is missing"),
@@ -53,8 +62,35 @@ def test_what_is_not_read_is_named(tmp_path, change, words):
 
 def test_fields_that_change_no_work_are_passed_over(tmp_path):
     extras = {"architectures": ["X"], "bos_token_id": 1, "torch_dtype": "bfloat16", "rope_interleaved": False}
+    extras |= {"max_sequence_length": 2048, "no_repeat_ngram_size": 3, "output_past": True, "n_layer": 32}
+    extras |= {"full_attn_mod": 1, "interpolate_factor": 1, "is_causal": True, "predict_special_tokens": True}
     plain = read_architecture(config(tmp_path, LLAMA_8B))
     assert read_architecture(config(tmp_path, LLAMA_8B | extras | {"rope_scaling": None})) == plain
+
+
+def test_a_field_that_is_left_out_has_its_family_s_default(tmp_path):
+    fields = {key: value for key, value in LLAMA_8B.items() if key != "num_key_value_heads"}
+    assert read_architecture(config(tmp_path, fields | {"model_type": "mistral"})).kv_heads == 8
+    qwen = read_architecture(config(tmp_path, LLAMA_8B | {"model_type": "qwen2", "use_sliding_window": True}))
+    assert qwen.windows == (0,) * 28 + (4096,) * 4
+
+
+@pytest.mark.parametrize("name", ["su", "yarn"])
+def test_phi3_s_earlier_names_for_longrope_are_read(tmp_path, name):
+    fields = MODELS["phi3"]["config"]
+    renamed = fields | {"rope_scaling": fields["rope_scaling"] | {"type": name}}
+    assert read_architecture(config(tmp_path, renamed)) == read_architecture(config(tmp_path, fields))
+
+
+def test_a_gguf_file_is_tied_only_if_it_lists_every_tensor_and_no_head(tmp_path):
+    def read(more):
+        (tmp_path / "model.gguf").write_bytes(gguf_header(more, ["token_embd.weight"]))
+        return read_architecture(tmp_path / "model.gguf")
+
+    first = read({"split.count": 3})
+    assert read({}).tied and not first.tied and "taken not to be tied" in first.notes[-1]
+    with pytest.raises(BadInput, match="is_causal may change"):
+        read({"llama.attention.causal": 0})
 
 
 def test_a_gguf_header_gives_the_same_shape(tmp_path):
@@ -75,8 +111,42 @@ def test_a_model_that_does_not_fit_is_refused_with_what_would(tmp_path):
 
 
 def test_a_cache_that_no_count_of_chips_can_share_is_cured_by_a_pipeline(tmp_path):
-    with pytest.raises(Refused, match=r"--chips 16 --pipeline 2"):
+    with pytest.raises(Refused, match=r"--chips 10 --pipeline 5"):
         meshloom.llm(config(tmp_path, LLAMA_8B), "sn40l", chips=8, batch=32, prompt=131071, generate=1)
+
+
+def asked(folder, fields, target="wormhole", chips=1, pipeline=1, batch=1, prompt=128, generate=1):
+    model, chip = read_architecture(config(folder, fields)), meshloom.load_target(target)
+    return ModelRequest(model, chip, model_formats(None, chip), chips, pipeline, batch, prompt, generate)
+
+
+def test_a_refusal_s_advice_works_when_both_the_stages_and_their_chips_must_grow(tmp_path):
+    with pytest.raises(Refused, match="It fits with --chips") as refusal:
+        asked(tmp_path, LLAMA_8B, generate=4_000_000).check()
+    chips, pipeline = map(int, re.search(r"--chips (\d+) --pipeline (\d+)", refusal.value.message).groups())
+    assert chips > pipeline and asked(tmp_path, LLAMA_8B, chips=chips, pipeline=pipeline, generate=4_000_000).fits()
+
+
+def test_a_shorter_context_is_not_advised_alone_where_the_weights_do_not_fit(tmp_path):
+    with pytest.raises(Refused, match="--generate; the weights alone need --chips 2 or --dtype bfp8"):
+        asked(tmp_path, LLAMA_8B, batch=16384, prompt=100_000).check()
+
+
+def test_a_chip_s_cache_does_not_grow_as_chips_are_added(tmp_path):
+    request = asked(tmp_path, LLAMA_8B)
+    heads = [8 * request.kv_bytes(chips) / request.kv_bytes() for chips in range(1, 41)]
+    assert heads == [math.ceil(8 / chips) for chips in range(1, 41)]
+
+
+def test_a_pipeline_s_fullest_stage_has_the_layers_without_a_window(tmp_path):
+    kinds = ["full_attention"] * 16 + ["sliding_attention"] * 16
+    mixed = asked(tmp_path, LLAMA_8B | {"model_type": "mistral", "sliding_window": 8, "layer_types": kinds})
+    assert mixed.kv_bytes(pipeline=2) == asked(tmp_path, LLAMA_8B).kv_bytes(pipeline=2)
+
+
+def test_a_pipeline_has_fewer_groups_than_stages_if_they_would_wait_for_the_head(tmp_path):
+    few, many = (asked(tmp_path, LLAMA_8B, chips=4, pipeline=4, batch=each) for each in (12, 1200))
+    assert (few.group_size(), many.group_size()) == (4, 300)
 
 
 def test_a_few_users_cost_a_step_little_more_than_one(tmp_path):

@@ -60,3 +60,11 @@ def test_a_prompt_has_a_score_for_each_head_and_each_key_that_a_query_sees(desig
     assert slower.prefill().time_us - slow.prefill().time_us == pytest.approx(scores)
     assert slow.prefill().shares["attention"] == pytest.approx(scores)
     assert slow.decode().time_us == slower.decode().time_us
+
+
+def test_a_score_is_no_quicker_than_the_chip_multiplies(designs):
+    request, spent = designs.request, ModelClock(designs, replace(NO_LIMITS, score_ps=1e-3)).prefill().shares
+    macs = 3 * 4 * sum(range(1, BOUND)) * 2 * 32
+    assert spent["attention"] == pytest.approx(
+        request.target.microseconds(macs / request.target.peak_macs(request.formats.kv))
+    )

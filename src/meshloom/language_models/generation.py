@@ -12,6 +12,7 @@ from meshloom.frontend.llm import rotary
 from meshloom.frontend.llm.weights import Checkpoint
 from meshloom.ir.formats import Array
 from meshloom.ir.graph import Graph
+from meshloom.language_models.request import stages
 from meshloom.language_models.steps import MappedBlock, ModelDesigns, ModelStep
 from meshloom.sim.collectives import run_collective
 from meshloom.sim.run import run
@@ -31,11 +32,14 @@ class Generator:
         chunk, found = self.request.chunk, list[int]()
         with progress.step(f"simulating the prompt's {len(prompt)} tokens"):
             for start in range(0, len(prompt), chunk):
-                x = self._forward(self.designs.prefill, prompt[start : start + chunk], start)
+                x = self._forward(self.designs.prefill, prompt[start : start + chunk], start, len(prompt))
         found.append(self._pick(x))
         while len(found) < self.request.generate:
             with progress.step(f"simulating token {len(found) + 1} of {self.request.generate}"):
-                found.append(self._pick(self._forward(self.designs.decode, found[-1:], len(prompt) + len(found) - 1)))
+                context = len(tokens := [*prompt, *found])
+                for start in range(0 if rotary.angles_change(self.request.model, context) else context - 1, context):
+                    x = self._forward(self.designs.decode, tokens[start : start + 1], start, context)
+                found.append(self._pick(x))
         return found
 
     def _pick(self, x: Array) -> int:
@@ -47,22 +51,23 @@ class Generator:
         self.logits.append(logits)
         return int(logits.argmax())
 
-    def _forward(self, steps: Sequence[ModelStep], ids: Sequence[int], start: int) -> Array:
-        """The last token's normalised hidden state. A short chunk is filled up with tokens that nothing sees."""
+    def _forward(self, steps: Sequence[ModelStep], ids: Sequence[int], start: int, context: int) -> Array:
+        """The last token's normalised hidden state, with the angles for a sequence of `context` tokens. A short chunk
+        is filled up with tokens that nothing sees."""
         model = self.request.model
         step = next(each for each in steps if start + each.tokens <= each.bound)
         stop, padded = start + step.tokens, np.resize(np.asarray(ids, np.int32), step.tokens)
         positions = np.minimum(np.arange(start, stop), start + len(ids) - 1)
         known: dict[str, Any] = {"ids": padded}
-        known |= {name: np.zeros((step.tokens, size)) for name, size in (("x", model.hidden), ("gates", model.experts))}
+        known |= {"x": np.zeros((step.tokens, model.hidden)), "affinities": np.zeros((step.tokens, model.experts))}
         if model.rotary:
-            known |= rotary.tables(model, positions, self.request.prompt if steps is self.designs.prefill else stop)
+            known |= rotary.tables(model, positions, context)
         else:
             known["places"] = self.checkpoint.weight("places")[positions]
         known |= self._run(step.embedding, known)
-        stages = np.array_split(range(model.layers), self.request.pipeline)
+        openers = [stage.start for stage in stages(model.layers, self.request.pipeline)[1:]]
         for layer, window in enumerate(model.windows):
-            if step.send and layer in (stage[0] for stage in stages[1:]):
+            if step.send and layer in openers:
                 sent = np.concatenate([known["x"], known["normed"]], axis=None)
                 arrived, cycles, _ = run_collective(step.send.design, [sent] * self.request.stage_chips)
                 (known["x"], known["normed"]), self.cycles = np.split(arrived[0], 2), self.cycles + cycles

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from math import ceil, prod
 
 from meshloom.errors import BadInput, Refused, suggest
@@ -75,9 +76,37 @@ class ModelRequest:
 
     def kv_bytes(self, chips: int = 1, pipeline: int = 1, context: float | None = None) -> int:
         """Likewise. A layer with a window gives back the rows that have left it."""
-        rows = sum(min(context or self.context, window or self.context) for window in self.model.windows)
+        rows = [min(context or self.context, window or self.context) for window in self.model.windows]
+        fullest = max(sum(rows[stage.start : stage.stop]) for stage in stages(self.model.layers, pipeline))
         row = 2 * evened(self.model, chips).kv_heads * self.model.head_width * self.formats.kv.bytes / chips
-        return ceil(self.batch * row * rows * ceil_div(self.model.layers, pipeline) / self.model.layers)
+        return ceil(self.batch * row * fullest)
+
+    def working_experts(self, rows: int) -> int:
+        """Tokens are taken to spread over as many as they can. A layer without experts has one network."""
+        return max(1, min(self.model.experts, rows * self.model.chosen))
+
+    def waiting(self, groups: int, layers: float, head: float) -> float:
+        """How long a step waits for the pipeline's slowest stage, if each group takes so long in the layers and in the
+        head."""
+        times = [layers * len(stage) / self.model.layers for stage in stages(self.model.layers, self.pipeline)]
+        return max(0, groups * max(*times, times[-1] + head) - layers - head)
+
+    def group_size(self) -> int:
+        """The users that go through a pipeline together. Smaller groups keep more stages busy, but each group reads
+        the weights anew. The size is the best by the chip's peak rates."""
+        model, target = self.model, self.target
+        gmacs = target.peak_macs(self.formats.activations) * target.sustained_ghz
+        head_bytes = model.vocabulary * model.hidden * self.formats.weights.bytes
+        # The time of a user's multiply-adds, as a share of the time to read their weights.
+        multiplying = target.dram.gbps / self.formats.weights.bytes / gmacs
+
+        def step(users: int) -> float:
+            read, used = (self.weight_bytes(experts=self.working_experts(each)) - head_bytes for each in (users, 1))
+            layers = read + users * (used * multiplying + self.kv_bytes() / self.batch)
+            head = head_bytes * (1 + users * multiplying)
+            return layers + head + self.waiting(ceil_div(self.batch, users), layers, head)
+
+        return min((ceil_div(self.batch, groups) for groups in range(self.pipeline, 0, -1)), key=step)
 
     def fits(self) -> bool:
         return not self._room or self._chip_bytes() <= self._room
@@ -111,21 +140,31 @@ class ModelRequest:
             raise Refused(
                 f"{model.name} has {size(self.weight_bytes())} of weights and {size(self.kv_bytes())} of cache. A chip "
                 f"would hold {self._chip_bytes():,} bytes, and {target.name} has {room:,} in its {tier}. "
-                + (
-                    f"It fits with {' or with '.join(cures)}"
-                    if (cures := list(self._cures()))
-                    else "Lower --batch or --prompt"
-                ),
+                + self._advice(),
                 [f"{tier} bytes: {self._chip_bytes()} > {room}"],
             )
+
+    def _advice(self) -> str:
+        if cures := list(self._cures()):
+            return f"It fits with {' or with '.join(cures)}"
+        least, lower = replace(self, batch=1, prompt=1, generate=1), "Lower --batch, --prompt or --generate"
+        if least.fits():
+            return lower
+        if cures := list(least._cures()):
+            return f"{lower}; the weights alone need {' or '.join(cures)}"
+        return "The weights alone are too large"
 
     def _cures(self) -> Iterator[str]:
         counts = range(self.chips + self.pipeline, MAX_CHIPS + 1, self.pipeline) if self.target.interconnect else ()
         if fewest := next((chips for chips in counts if replace(self, chips=chips).fits()), None):
             yield f"--chips {fewest}"
         elif self.target.interconnect:
-            stages = range(self.pipeline + 1, min(self.model.layers, MAX_CHIPS // self.stage_chips) + 1)
-            deeper = (replace(self, chips=each * self.stage_chips, pipeline=each) for each in stages)
+            deeper = (
+                replace(self, chips=chips, pipeline=pipeline)
+                for chips in range(2, MAX_CHIPS + 1)
+                for pipeline in range(2, min(self.model.layers, chips) + 1)
+                if not chips % pipeline
+            )
             if fitting := next(filter(ModelRequest.fits, deeper), None):
                 yield f"--chips {fitting.chips} --pipeline {fitting.pipeline}"
         floats = sorted((each for each in self.target.precisions if each.is_float), key=lambda each: -each.bytes)
@@ -133,6 +172,12 @@ class ModelRequest:
             if replace(self, formats=model_formats(each, self.target)).fits():
                 yield f"--dtype {each}"
                 return
+
+
+def stages(layers: int, pipeline: int) -> list[range]:
+    """The layers of each stage. The first stages take those that are left over, since the last has the head."""
+    fewest, longer = divmod(layers, pipeline)
+    return [range(*ends) for ends in pairwise(stage * fewest + min(stage, longer) for stage in range(pipeline + 1))]
 
 
 def model_formats(dtype: str | Mapping[str, str] | None, target: AnyTarget) -> ModelFormats:

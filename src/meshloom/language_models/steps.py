@@ -72,7 +72,7 @@ class ModelStep(NamedTuple):
 
 
 class ModelDesigns:
-    """A pipeline's stages work on `microbatches` at once, each of `sequences` of the batch's users."""
+    """A pipeline's stages work on `groups` at once, each of `sequences` of the batch's users."""
 
     def __init__(self, request: ModelRequest, options: Options) -> None:
         self.request, self.options = request, replace(options, chips=request.stage_chips, pipeline=1)
@@ -80,8 +80,8 @@ class ModelDesigns:
         self._proofs: dict[int, Certificate] = {}
         self._ends = defaultdict[Hashable, list[Precedent]](list)
         """For each kind of block, the choices at its shortest context and at its longest."""
-        self.sequences = ceil_div(request.batch, min(request.batch, request.pipeline))
-        self.microbatches = ceil_div(request.batch, self.sequences)
+        self.sequences = request.group_size()
+        self.groups = ceil_div(request.batch, self.sequences)
         chunk, chunks = request.chunk, ceil_div(request.prompt, request.chunk)
         self.prefill = self._steps(1, chunk, [(last * chunk, count) for last, count in _runs(chunks, MAX_BOUNDS)])
         reads = request.kv_bytes() - request.kv_bytes(context=request.prompt)
@@ -108,7 +108,7 @@ class ModelDesigns:
             attention[window] = self._block(BlockBuilder.attention, *shape, capacity, acting, start)
         experts = None
         if model.experts:
-            working = min(model.experts, rows * model.chosen)
+            working = self.request.working_experts(rows)
             share = ceil_div(rows * model.chosen, working)
             load = ExpertLoad(working, share, rows * model.chosen + working * (share - 1))
             experts = (

@@ -68,15 +68,12 @@ class ModelClock:
         return phase
 
     def decode(self) -> PhaseTime:
-        """A pipeline's microbatches wait for its slowest stage."""
+        """A pipeline's groups of users wait for its slowest stage."""
         designs, request, phase = self.designs, self.request, self._added(self.decode_runs())
         phase.add(self._waiting_for_heads(), "the cores of one head", _ATTENTION)
         head = self._added([(designs.head, 1)]).time_us
-        layer = (phase.time_us - head) / request.model.layers
-        fewest, longer = divmod(request.model.layers, request.pipeline)
-        slowest = max((fewest + bool(longer)) * layer, fewest * layer + head)
-        phase.add(designs.microbatches * slowest - phase.time_us, "the slowest stage")
-        phase.dram_bytes *= designs.microbatches
+        phase.add(request.waiting(designs.groups, phase.time_us - head, head), "the slowest stage")
+        phase.dram_bytes *= designs.groups
         if self.runtime:
             phase.add(self.runtime.host_us + self._sampling(request.batch), "the host")
         return phase
@@ -122,13 +119,17 @@ class ModelClock:
         return runtime.dispatch_us + kernel
 
     def _attending(self, runtime: VendorRuntime) -> float:
-        """The vendor's attention to the prompt: a launch for each chunk, and a score for each key that a query sees."""
+        """The vendor's attention to the prompt: a launch for each chunk, and a score for each key that a query sees.
+        A score takes no less than its two products do at the chip's peak rate."""
         request, prompt = self.request, self.request.prompt
         sizes = evened(request.model, request.stage_chips)
         seen = (min(window or prompt, prompt) for window in request.model.windows)
         scores = sum(keys * (prompt - (keys - 1) / 2) for keys in seen) * sizes.kv_heads * sizes.group
         launches = request.model.layers * ceil_div(prompt, request.chunk)
-        return launches * runtime.dispatch_us + scores / request.stage_chips * runtime.score_ps / 1e6
+        target, formats = request.target, request.formats
+        cycles = 2 * request.model.head_width / max(map(target.peak_macs, (formats.activations, formats.kv)))
+        score_us = max(runtime.score_ps / 1e6, target.microseconds(cycles))
+        return launches * runtime.dispatch_us + scores / request.stage_chips * score_us
 
     def _waiting_for_heads(self) -> float:
         """What a token loses where the vendor's attention cannot spread a long context over all the cores."""

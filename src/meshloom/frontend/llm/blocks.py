@@ -118,9 +118,7 @@ class BlockBuilder:
         x = builder.apply("fadd", change, self._input("x", (self.rows, model.hidden)))
         normed = self._norm(x, "mlp_norm")
         if model.experts:
-            return self._finish(
-                "attention", x=x, normed=normed, gates=self._on_every_chip(self._gates(normed), "gates")
-            )
+            return self._finish("attention", x=x, normed=normed, gates=self._gates(normed))
         return self._hand_on("layer", builder.apply("fadd", self._feed_forward(normed), x))
 
     def expert(self, share: int) -> ModelBlock:
@@ -188,7 +186,8 @@ class BlockBuilder:
 
     def _gates(self, x: Layout) -> Layout:
         """Each token's softmax over the experts that score highest, and -1 for the others."""
-        scores, builder = self._linear(x, "router"), self._operator("router", "TopK")
+        scores = self._on_every_chip(self._linear(x, "router"), "affinities")
+        builder = self._operator("router", "TopK")
         own, other = views.grouped(scores, [0], [1], []), views.grouped(scores, [0], [], [1])
 
         def beaten(own: Expr, other: Expr, first: Expr, second: Expr) -> Expr:

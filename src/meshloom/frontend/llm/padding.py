@@ -18,19 +18,11 @@ class Evened(NamedTuple):
 
 
 def evened(model: Architecture, chips: int) -> Evened:
-    """With the fewest heads of queries, and then of keys."""
+    """A head of keys is copied only to chips that would have none, so no chip's cache grows as chips are added."""
 
     def up(size: int) -> int:
         return ceil_div(size, chips) * chips
 
-    choices = (
-        Evened(
-            copies,
-            up(model.kv_heads * copies),
-            ceil_div(model.group, copies),
-            up(model.intermediate),
-            up(model.vocabulary),
-        )
-        for copies in range(1, min(model.group, chips) + 1)
-    )
-    return min(choices, key=lambda each: (each.kv_heads * each.group, each.kv_heads))
+    copies = max(1, min(model.group, chips // model.kv_heads))
+    kv_heads, group = up(model.kv_heads * copies), ceil_div(model.group, copies)
+    return Evened(copies, kv_heads, group, up(model.intermediate), up(model.vocabulary))

@@ -38,6 +38,13 @@ def tables(model: Architecture, positions: Array, context: int) -> dict[str, Arr
     return {"cosine": np.stack([cosine, cosine], 1), "sine": np.stack([-sine, sine], 1)}
 
 
+def angles_change(model: Architecture, context: int) -> bool:
+    """Whether the earlier positions have other angles at this context than at one less, so that the cache is stale."""
+    if not model.rotary or model.rotary.method != "longrope":
+        return False
+    return context - 1 == model.rotary.scaling["original_max_position_embeddings"]
+
+
 def _frequencies(rotary: Rotary, limit: int, context: int) -> tuple[Array, float]:
     """Radians a position for each pair, and the gain of the rotated values."""
     given: dict[str, Any] = rotary.scaling
