@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from itertools import product
+from itertools import islice, product
 from math import prod
 
 import numpy as np
@@ -31,6 +31,17 @@ def window_bursts(phase: Phase, words: Mapping[str, int]) -> Counter[str]:
                 used = {counter for origin in box.origin for counter, _ in origin.terms}
                 repeats = prod(count for counter, count in counts.items() if counter not in used)
                 total[box.memory] += repeats * box_bursts(layout, box, counts, words[box.memory])
+    return total
+
+
+def bursts_ahead(phase: Phase, words: int) -> int:
+    """Those of the moves that earlier calls have done for the phase's loaders."""
+    total = 0
+    for stage in (each for each in phase.stages if each.preloaded):
+        box, counts = next(_boxes(stage.program, {}))
+        for values in islice(product(*map(range, counts.values())), stage.preloaded):
+            starts = [np.array([origin.at(dict(zip(counts, values, strict=True)))]) for origin in box.origin]
+            total += bursts(phase.windows[box.memory], starts, box.extent, words)
     return total
 
 

@@ -7,6 +7,7 @@ from math import prod
 from msgspec.structs import replace
 
 from meshloom.design.netlist import Net, Unit
+from meshloom.design.preload import Preload
 from meshloom.design.program import Op
 from meshloom.design.region import Region, Schedule
 from meshloom.design.shared_phase import SharedPhase
@@ -63,7 +64,8 @@ class Channel(Record, frozen=True):
 
 class Stage(Record, frozen=True):
     """One process, on `units` that run in lockstep. Stages of one `level` stand side by side in the metapipeline,
-    and make one stage of the report. It belongs to the phase's region number `region`."""
+    and make one stage of the report. It belongs to the phase's region number `region`. A loader's first so many
+    moves may be `preloaded`: earlier calls have done them, so they take no time."""
 
     name: str
     host: str
@@ -71,6 +73,7 @@ class Stage(Record, frozen=True):
     units: tuple[int, ...]
     program: tuple[Op, ...]
     region: int = 0
+    preloaded: int = 0
 
 
 class Phase(Record, frozen=True):
@@ -112,7 +115,7 @@ class Design(Record, frozen=True):
     `rewrites` lead from the `workload` to the `program`. Either `phases` run that, one after another, passing data
     through `tensors`; or it is a graph of calls, and call number i is the design `parts[order[i]]`, so that equal
     calls share one; or it is a collective, which `transfers` carry out. Each call has phases of its own, unless it is
-    in one that is `shared`.
+    in one that is `shared`, and `preloads` add streams to those.
 
     `declined` says which transformations were not applied, and why. `seal` is the checksum of all the rest, as the
     mapper made it. `undesigned` keeps, as JSON, the layouts and steps that release 0.1.0 stored beside a Tensix product
@@ -133,6 +136,7 @@ class Design(Record, frozen=True):
     seal: str = ""
     undesigned: str = ""
     shared: tuple[SharedPhase, ...] = ()
+    preloads: tuple[Preload, ...] = ()
 
     @property
     def program(self) -> Workload:

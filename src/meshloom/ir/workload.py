@@ -24,6 +24,14 @@ class Dataflow(StrEnum):
     WeightStationary = "weight-stationary"
 
 
+class FeedRoom(Record, frozen=True):
+    """Where earlier calls can leave the start of a product's B: if it has n feed buffers, on the first n of `sites`,
+    and up to `sizes[n - 1]` bytes in each."""
+
+    sites: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
 class Options(Record, frozen=True):
     """What is None the compiler chooses. What is given is obeyed or refused.
 
@@ -52,6 +60,7 @@ class Options(Record, frozen=True):
     pipeline: Positive = 1
     minimize: Literal["time", "energy", "edp"] = "time"
     tentative: bool = False
+    feed_room: FeedRoom | None = None
 
     def __post_init__(self) -> None:
         if self.as_written:

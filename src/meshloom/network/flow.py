@@ -6,6 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from meshloom import progress
+from meshloom.cost.estimate import Estimate
+from meshloom.cost.preloads import host_estimates
 from meshloom.design.seal import sealed
 from meshloom.errors import BadInput, in_layer, suggest
 from meshloom.ir.network import Network
@@ -53,12 +55,26 @@ def compile_network(
             design = sealed(mapped.design(network.graph, (), target, options))
             proofs = [proof for each in design.parts if (proof := results[id(each)].row.certificate)]
             certificate = certify(design, proofs).unless_refuted()
+    each = [results[id(part.design)] for part in mapped.parts]
+    if design and design.preloads:
+        estimates = {id(part.design): part.estimate for part in mapped.parts}
+        for host, estimate in host_estimates(design, [estimates[id(part)] for part in design.parts]).items():
+            each[host] = _hosting(each[host], estimate)
     firsts: dict[int, int] = {}
     layers = tuple(
-        Layer(call, group, results[id(part.design)], firsts.setdefault(id(group.callee), number))
-        for number, (call, group, part) in enumerate(zip(mapped.calls, mapped.groups, mapped.parts, strict=True))
+        Layer(call, group, result, firsts.setdefault(id(group.callee), number))
+        for number, (call, group, result) in enumerate(zip(mapped.calls, mapped.groups, each, strict=True))
     )
     return NetworkResult(network, target, layers, design, certificate, mapped.declined, options.seed, dict(args))
+
+
+def _hosting(alone: Result, estimate: Estimate) -> Result:
+    """A layer that also loads weights for later ones. What limits it stays the same."""
+    row = alone.row
+    proof = row.certificate or certify(alone.design)
+    return Result(
+        alone.design, replace(describe(alone.design, estimate, proof), limit=row.limit, limited_by=row.limited_by)
+    )
 
 
 def _by_tensor(network: Network, options: Options) -> Options:

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from meshloom import progress
+from meshloom.design.design import Design
 from meshloom.errors import BadInput, in_layer
 from meshloom.interp.comparison import Verdict
 from meshloom.ir.formats import Array, carrier
@@ -23,9 +24,11 @@ from meshloom.network.chips import run_on_chips
 from meshloom.network.inputs import checked_input, given_inputs, seeded_input
 from meshloom.network.result import NetworkResult, NetworkSimulation, SimulatedTotal
 from meshloom.pipeline import Result, Simulation
+from meshloom.pipeline.result import simulate_call
 from meshloom.pipeline.verdict import judge_network
 from meshloom.report.document import Entry
 from meshloom.sim.barriers import pauses
+from meshloom.sim.preloads import Preloading
 from meshloom.sim.run import check_size
 
 MAX_KEPT_ELEMENTS = 2**29
@@ -41,7 +44,7 @@ def simulate(compiled: NetworkResult, given: Mapping[str, Any]) -> NetworkSimula
         if compiled.design and compiled.design.options.chips > 1:
             runs, outputs = run_on_chips(network, compiled.design, compiled.rows, inputs)
         else:
-            runs, outputs = _run_graph(network, steps, inputs)
+            runs, outputs = _run_graph(network, compiled.design, steps, inputs)
         with progress.step(f"running the reference of {network.name}"):
             options = steps[0][1].design.options if steps else Options()
             whole = judge_network(network, compiled.target, options, inputs, outputs, compiled.design)
@@ -121,23 +124,27 @@ def _operand(tensor: Tensor, given: Mapping[str, Any], seed: int) -> Array:
 
 
 def _run_graph(
-    network: Network, steps: list[tuple[Call, Result]], inputs: Mapping[str, Array]
+    network: Network, design: Design | None, steps: list[tuple[Call, Result]], inputs: Mapping[str, Array]
 ) -> tuple[list[Simulation], dict[str, Array]]:
     """A tensor is dropped after its last reader."""
     waiting = Counter(tensor for call, _ in steps for tensor in call.sources)
     waiting.update(output.tensor for output in network.outputs.values())
     memory: dict[str, Array] = {}
 
-    def take(tensor: str) -> Array:
+    def held(tensor: str) -> Array:
         if tensor not in memory:
             memory[tensor] = network.prepared[tensor](inputs)
-        waiting[tensor] -= 1
-        return memory[tensor] if waiting[tensor] else memory.pop(tensor)
+        return memory[tensor]
 
-    runs = []
-    for call, result in steps:
+    def take(tensor: str) -> Array:
+        values, waiting[tensor] = held(tensor), waiting[tensor] - 1
+        return values if waiting[tensor] else memory.pop(tensor)
+
+    runs, preloading = [], Preloading(design, held) if design else None
+    for number, (call, result) in enumerate(steps):
         with in_layer(call.name):
-            runs.append(result.simulate(**_arguments(call, {tensor: take(tensor) for tensor in call.sources})))
+            args = _arguments(call, {tensor: take(tensor) for tensor in call.sources})
+            runs.append(simulate_call(result, args, preloading.during(number) if preloading else None))
 
         memory |= {tensor: runs[-1].outputs.pop(operand) for operand, tensor in call.writes.items()}
     return runs, {name: take(output.tensor).reshape(output.shape) for name, output in network.outputs.items()}

@@ -23,6 +23,7 @@ from meshloom.sim.timeline import StageTime
 
 if TYPE_CHECKING:
     from meshloom.design.kernel import Kernel
+    from meshloom.sim.preloads import CallPreloading
     from meshloom.sim.run import Run
 
 
@@ -104,7 +105,15 @@ def _in_a_safe_order(compiled: Result, args: Mapping[str, Any]) -> Simulation:
     return run
 
 
-def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
+def simulate_call(compiled: Result, args: Mapping[str, Any], preloading: "CallPreloading | None") -> Simulation:
+    """A layer of a network, which may load weights for later ones or find its own in place."""
+    if not preloading:
+        return compiled.simulate(**args)
+    with progress.step(f"simulating {compiled.row.name} on {compiled.row.target}"):
+        return _simulate(compiled, args, preloading)
+
+
+def _simulate(compiled: Result, args: Mapping[str, Any], preloading: "CallPreloading | None" = None) -> Simulation:
     from meshloom.pipeline import functions, verdict
     from meshloom.sim.counters import counted
     from meshloom.sim.run import check_size, run
@@ -120,13 +129,13 @@ def _simulate(compiled: Result, args: Mapping[str, Any]) -> Simulation:
 
         values = stored_arguments(workload, values)
         expected = run_function(workload, values)
-        done = run(design, values)
+        done = run(design, values, preloading)
         found = functions.outcome(workload, done)
         matches, error, reason = verdict.judge_function(design, values, found, expected)
         outputs, result = functions.named_outputs(workload, found), functions.returned_scalars(workload, found)
         reported = functions.reported_scalars(workload, found)
     else:
-        done = run(design, values)
+        done = run(design, values, preloading)
         outputs = done.outputs
         if outputs:
             matches, error, reason = verdict.judge_tensors(design, values, outputs)

@@ -96,7 +96,7 @@ class _Streaming:
 
 class Process:
     """A running stage. `settled` is when all that it has issued will have landed, and `given` counts its
-    signals by channel and side."""
+    signals by channel and side. It starts after a `delay`, and has issued so many `moves`."""
 
     def __init__(self, clock: Clock, index: int, stage: Stage) -> None:
         self.clock, self.index, self.stage = clock, index, stage
@@ -104,6 +104,7 @@ class Process:
         self.started = self.settled = clock.now
         self.finished: float | None = None
         self.busy = 0.0
+        self.delay = self.moves = 0
         self.given: Counter[tuple[int, str]] = Counter()
         self.spans: list[tuple[float, float]] = []
         self.waits_for: tuple[str, tuple[int, ...]] = ("", ())
@@ -112,7 +113,7 @@ class Process:
 
     def start(self, coroutine: Coroutine) -> None:
         self._coroutine = coroutine
-        self.clock.at(self.clock.now, self.wake)
+        self.clock.at(self.clock.now + self.delay, self.wake)
 
     def wake(self) -> None:
         try:

@@ -64,6 +64,10 @@ class Machine:
         self._credits = [Tally(channel.readers, channel.credits) for channel in phase.channels]
         self._handover = self.target.timing.handover_cycles if isinstance(self.target, Rdu) else 0
         self._shared: dict[object, Any] = {}
+        self.has_preloads = False
+        """Whether earlier calls have run, and left the buffers what their preloaded moves would bring."""
+        self.contended: set[int] = set()
+        """The memory units at whose banks moves take turns to write."""
         self.events = EventCounters(phase, state.notes)
 
     def shared(self, key: object, make: Callable[[], T]) -> T:

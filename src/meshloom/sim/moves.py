@@ -9,6 +9,7 @@ from meshloom.design.cells import Input
 from meshloom.ir.signatures import SIGNATURES
 from meshloom.sim.engine import Bandwidth, Coroutine, Process
 from meshloom.sim.machine import Machine
+from meshloom.sim.memory import BufferState, TensorWindow
 from meshloom.sim.ports import Opened, WindowPort, opened, port_of
 from meshloom.sim.stream_cells import run_cells
 from meshloom.target.rdu import Rdu
@@ -46,6 +47,11 @@ def run_move(op: Move, machine: Machine, process: Process) -> Coroutine:
     target = machine.target
     assert isinstance(target, Rdu)
     path = machine.shared(id(op), lambda: _Path(op, machine, target))
+    process.moves += 1
+    if process.moves <= process.stage.preloaded:
+        if not machine.has_preloads:
+            _as_if_preloaded(op, machine, process)
+        return
     reads, writes = opened(path.reads, process), opened(path.writes, process)
 
     blocks = {port.access.pin: port.read(place) for port, place in reads}
@@ -67,6 +73,18 @@ def run_move(op: Move, machine: Machine, process: Process) -> Coroutine:
     process.land(path.latency, land)
 
 
+def _as_if_preloaded(op: Move, machine: Machine, process: Process) -> None:
+    """A part that runs without its network finds its first blocks in place."""
+    source = machine.memories[op.reads[0].box.memory]
+    assert isinstance(source, TensorWindow)
+    block = source.read(op.reads[0].box, source.inside(op.reads[0].box, process.counters))
+    for write in op.writes:
+        buffer = machine.memories[write.box.memory]
+        assert isinstance(buffer, BufferState)
+        share = tuple(slice(start, start + n) for start, n in zip(write.offset, write.box.extent, strict=False))
+        buffer.part(write.box, process.counters)[buffer.slot(write.box, process.counters)] = block[share]
+
+
 def _cost(ports: Opened, machine: Machine, target: Rdu) -> tuple[int, int, list[tuple[Bandwidth, float]]]:
     """The elements that stream, the cycles of the slowest memory port, and the transfers that share a bandwidth.
 
@@ -77,6 +95,9 @@ def _cost(ports: Opened, machine: Machine, target: Rdu) -> tuple[int, int, list[
     # A load or a store stops where its tensor does. Between buffers, whole boxes move.
     whole = not windows or {port.writing for port in buffers} == {False, True}
     words, cycles, transfers = max((prod(port.access.box.extent) for port in buffers if whole), default=0), 0, []
+    for each in (each for each in buffers if each.writing and each.access.pin.unit in machine.contended):
+        banks = machine.shared(("banks", each.access.pin.unit, True), lambda: Bandwidth(machine.clock, 1.0))
+        transfers.append((banks, prod(each.access.box.extent) / target.bank_words(each.memory.precision)))
     for port, inside in windows:
         words, bursts = max(words, prod(inside.extent)), port.bursts(inside)
         if port.dram:

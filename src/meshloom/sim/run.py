@@ -22,7 +22,8 @@ from meshloom.sim.collectives import joined, run_collective
 from meshloom.sim.counters import EVENTS
 from meshloom.sim.engine import Clock
 from meshloom.sim.formats import rounded
-from meshloom.sim.machine import Machine, RunArguments, State
+from meshloom.sim.machine import RunArguments, Machine, State
+from meshloom.sim.preloads import CallPreloading, Preloading
 from meshloom.sim.timeline import StageTime
 from meshloom.target.rdu import Rdu
 
@@ -57,13 +58,19 @@ def check_size(design: Design) -> None:
         raise exhausted("the simulation", "simulated memory in bytes", size, MAX_BYTES)
 
 
-def run(design: Design, arguments: RunArguments) -> Run:
-    """`arguments` gives every input tensor, and any scalar that differs from the one the design was sized for."""
+def run(design: Design, arguments: RunArguments, preloading: CallPreloading | None = None) -> Run:
+    """`arguments` gives every input tensor, and any scalar that differs from the one the design was sized for. A
+    part that runs within its network may be `preloading`."""
+    if preloading:
+        design, arguments = preloading.design, {**arguments, **preloading.arguments}
     check_size(design)
     source, shards, design = design.workload, design.shards, design.rewritten
     taken = design.workload.scalars if isinstance(design.workload, Function | Graph) else ()
     scalars = {scalar.name: np.asarray(arguments.get(scalar.name, scalar.value), object).item() for scalar in taken}
-    done = _run_calls(design, arguments, scalars, shards) if design.parts else _run_phases(design, arguments, scalars)
+    if design.parts:
+        done = _run_calls(design, arguments, scalars, shards)
+    else:
+        done = _run_phases(design, arguments, scalars, preloading)
     if isinstance(source, Function):  # a graph keeps a returned variable in a tensor of one element
         for name in done.outputs.keys() - {array.name for array in source.arrays}:
             done.scalars[name] = done.outputs.pop(name).item()
@@ -89,12 +96,12 @@ def _run_calls(design: Design, arguments: RunArguments, scalars: dict[str, int |
         dealt = np.reshape(arguments[str(source)], (-1, chips, int(length)))
         return [_initial(tensors[name], {name: dealt[:, chip]}) for chip in range(chips)]
 
-    waits = pauses(design)
+    waits, preloading = pauses(design), Preloading(design, lambda name: held(name)[0])
     runs, returned = list[Run](), dict(scalars)
     for number, (call, part) in enumerate(calls):
         operands = {name: held(tensor) for name, tensor in (call.writes | call.reads).items()}
         try:
-            each = _run_on_chips(part, operands, scalars, chips)
+            each = _run_on_chips(part, operands, scalars, chips, preloading.during(number))
         except MeshloomError as error:
             raise error.located(call.name) from None
         memory |= {tensor: [done.outputs[name] for done in each] for name, tensor in call.writes.items()}
@@ -123,7 +130,9 @@ def _run_calls(design: Design, arguments: RunArguments, scalars: dict[str, int |
     )
 
 
-def _run_on_chips(part: Design, operands: dict[str, list[Array]], scalars: RunArguments, chips: int) -> list[Run]:
+def _run_on_chips(
+    part: Design, operands: dict[str, list[Array]], scalars: RunArguments, chips: int, preloading: CallPreloading | None
+) -> list[Run]:
     """Chips that hold the very same operands make the same run."""
     if part.transfers:
         results, cycles, counts = run_collective(part, operands["x"])
@@ -131,11 +140,13 @@ def _run_on_chips(part: Design, operands: dict[str, list[Array]], scalars: RunAr
         dram_bytes = round(own[events.dram_bytes(part.target.tiers[0])])
         return [Run(cycles, {"y": result}, {}, dram_bytes, (), {EVENTS: own}) for result in results]
     if all(values is each[0] for each in operands.values() for values in each):
-        return [run(part, {**scalars, **{name: each[0] for name, each in operands.items()}})] * chips
+        return [run(part, {**scalars, **{name: each[0] for name, each in operands.items()}}, preloading)] * chips
     return [run(part, {**scalars, **{name: each[chip] for name, each in operands.items()}}) for chip in range(chips)]
 
 
-def _run_phases(design: Design, arguments: RunArguments, scalars: dict[str, int | float]) -> Run:
+def _run_phases(
+    design: Design, arguments: RunArguments, scalars: dict[str, int | float], preloading: CallPreloading | None
+) -> Run:
     state = State({tensor.name: _initial(tensor, arguments) for tensor in design.tensors}, scalars)
     timing = design.target.timing if isinstance(design.target, Rdu) else None
     now, stages = 0.0, []
@@ -143,8 +154,12 @@ def _run_phases(design: Design, arguments: RunArguments, scalars: dict[str, int 
         if timing:
             now += timing.startup_cycles + (timing.reconfigure_cycles if number else 0)
         machine = Machine(design, phase, state, Clock(now))
+        if preloading:
+            preloading.start(machine)
         with np.errstate(all="ignore"):
             now = machine.run()
+        if preloading:
+            preloading.finish(machine)
         stages += [process.times(number, phase.stages) for process in machine.processes]
     written = [tensor for tensor in design.tensors if tensor.goes_out]
     outputs = {tensor.name: state.tensors[tensor.name].reshape(tensor.shape) for tensor in written}

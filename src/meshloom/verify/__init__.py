@@ -58,6 +58,8 @@ def _checkers(design: Design, with_parts: bool = True) -> Iterator[tuple[str, De
             yield from _checkers(part)
     if design.shared:
         yield "shared_phases", design
+    if design.parts and (design.preloads or any(map(_is_preloaded, design.parts))):
+        yield "preloads", design
     if design.parts:
         return
     if design.transfers or isinstance(design.workload, Collective):
@@ -73,3 +75,9 @@ def _checkers(design: Design, with_parts: bool = True) -> Iterator[tuple[str, De
         yield ("equivalence" if isinstance(design.workload, Function) else "coverage"), design
     else:
         yield family, design
+    if design.preloads or _is_preloaded(design):
+        yield "preloads", design
+
+
+def _is_preloaded(design: Design) -> bool:
+    return any(stage.preloaded for phase in design.phases for stage in phase.stages)

@@ -26,6 +26,7 @@ from meshloom.cost.regions import multiplier_stages
 from meshloom.design.blocks import Move, Product
 from meshloom.design.design import Design, Phase
 from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.design.preloading import preloaded_buffers
 from meshloom.design.program import leaves
 from meshloom.design.roles import LINES, STORE_PREFIX
 from meshloom.design.wiring import Wiring, wiring_of
@@ -47,6 +48,7 @@ def estimate(design: Design) -> Estimate:
     dram_cycles = ceil(model.dram_cycles)
     stages = _stages(model, phase)
     cells = stages[-2 - s.funnels].cells * model.units.multipliers + stages[-1].cells * model.units.stores
+    ahead = sum(each.rows * each.row_bytes for each in preloaded_buffers(design).values())
     limit, limited_by = _limit(model, phase, dram_cycles)
     return Estimate(
         precision=problem.widest,
@@ -62,7 +64,7 @@ def estimate(design: Design) -> Estimate:
         dram_bytes=round(float(model.dram_bytes)),
         dram_cycles=dram_cycles,
         modeled_cycles=cycles,
-        lower_bound_cycles=lower_bound(problem),
+        lower_bound_cycles=lower_bound(problem, ahead),
         bound="dram" if dram_cycles > compute_cycles else "compute",
         limit=limit,
         limited_by=limited_by,
@@ -70,6 +72,7 @@ def estimate(design: Design) -> Estimate:
         flops=2 * gemm.macs * problem.accumulator.is_float,
         operands=tuple(_operand(model, name, phase, wiring) for name in "ABC"),
         gemm=_gemm_row(model),
+        details={"preloaded_bytes": round(float(model.ahead * model.flows["B"].dram_bytes))} if s.b_ahead else {},
     )
 
 
@@ -172,6 +175,8 @@ def _operand(model: Model, name: str, phase: Phase, wiring: Wiring) -> OperandRo
         why += f" It is fetched {copies} times, because a whole K of it does not fit its PMUs."
     else:
         why += f" It is fetched again for each of the {copies} panels of the other operand that take turns on the chip."
+    if name == "B" and s.b_ahead:
+        why += f" Earlier layers load the first {100 * float(model.ahead):.0f}% of it."
     if consumers > 1:
         return OperandRow(name, "broadcast", consumers, size, copies, size * copies, saved, added, why)
     return unshared_operand(name, size * copies, copies, why)

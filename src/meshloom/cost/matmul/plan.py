@@ -84,19 +84,28 @@ class ProductPlan:
         self.flows = flows(problem, s, tiling, self.units, bursts | latency.bursts)
         if problem.lines:
             self._fill_lines()
-        self.dram_bytes = sum(flow.dram_bytes * tiling.copies.get(name, 1) for name, flow in self.flows.items())
-        self.dram_cycles = largest(
-            0, *shared_cycles(*((flow, tiling.copies.get(name, 1)) for name, flow in self.flows.items()))
-        )
+        self._is_ahead = bool(np.any(s.b_ahead))
+        self.ahead = self._share_ahead(runs["B"]) if self._is_ahead else 0
+        """The share of a pass over B that earlier calls have loaded."""
+        passes = tiling.copies | {"B": tiling.copies["B"] - self.ahead, "C": 1}
+        self.dram_bytes = sum(flow.dram_bytes * passes[name] for name, flow in self.flows.items())
+        self.dram_cycles = largest(0, *shared_cycles(*((flow, passes[name]) for name, flow in self.flows.items())))
         self._time_steps()
         self._measure_operands(runs)
-        self.moving = self.move(self.outer.total, self.inner.total, 1)
+        self.moving = self.reach(self.outer.total, self.inner.total, 1)
         self.tail = (
             latency.product
             + self.funnel
             + np.maximum(together((self.result, self.last_result)), self.last_piece)
             + latency.store
         )
+
+    def _share_ahead(self, runs: Runs) -> Many:
+        s, tile = self.s, runs.first_tile(2, self.tiling.tile_n)
+        tiles, chunks = np.divmod(s.b_ahead, self.tiling.chunks)
+        depth = np.maximum(0, chunks * s.groups * s.chunk - s.skip) / self.problem.gemm.k
+        whole = np.minimum(1, tiles * tile)
+        return self.latency.bursts.get("ahead") or whole + depth * np.minimum(tile, 1 - whole)
 
     def _fill_lines(self) -> None:
         """`_lead` is the share of a pass that the line buffers are ahead of the tile that is being loaded."""
@@ -168,6 +177,7 @@ class ProductPlan:
 
     def arrival(self, outer: Many, inner: Many, result: Many) -> Many:
         """Cycles until so much of the operands can be used, while so much of the result is stored."""
+        outer, inner = self._to_load(outer, inner)
         if self.problem.lines:
             return np.maximum(self.move(outer, inner, result) + self.latency.load, self._lined(outer, inner))
         if self.problem.tiers["A"] == self.problem.tiers["B"]:
@@ -188,6 +198,16 @@ class ProductPlan:
         fetched = np.minimum(total, np.maximum(a * self._fills, tile) + self._lead * self.one)
         last = together((self._fill, fetched), (other, np.minimum(b, fetched * self._fill.own / other.own)))
         return np.maximum(primed, last + np.minimum(a, tile) * self._loaders.alone) + self.latency.lines
+
+    def _to_load(self, outer: Many, inner: Many) -> tuple[Many, Many]:
+        if not self._is_ahead:
+            return outer, inner
+        ahead = self.ahead * self.s.outer_b
+        return np.maximum(0, outer - ahead), np.maximum(0, inner - (self.ahead - ahead))
+
+    def reach(self, outer: Many, inner: Many, result: Many) -> Many:
+        """Cycles from the start until each operand has come so many passes far."""
+        return self.move(*self._to_load(outer, inner), result)
 
     def move(self, outer: Many, inner: Many, result: Many) -> Many:
         """Cycles to move so many passes of each operand at the same time."""

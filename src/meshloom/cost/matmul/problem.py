@@ -100,6 +100,11 @@ class MatmulProblem:
             return 0
         return len(self.options.sites.get(tensor, ())) or self.target.pmus_for(self.tensors[tensor].bytes)
 
+    def room_ahead(self, feeds: Many) -> Many:
+        """The bytes that earlier calls can leave in each of so many feed buffers of B."""
+        sizes = self.options.feed_room.sizes if self.options.feed_room else ()
+        return np.array([0, *sizes, 0])[np.minimum(feeds, len(sizes) + 1)]
+
     def burst_words(self, name: str) -> int:
         """What a loader or a store moves at once."""
         return self.target.bank_words(self.precision(name)) if name == "A" and self.lines else self.source_words(name)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from meshloom.cost.graph_bound import lower_bound
 from meshloom.cost.group_roofline import is_pipeline
 from meshloom.design.design import Design, composed
+from meshloom.design.preload import Preload
 from meshloom.design.shared_phase import SharedPhase
 from meshloom.ir.gemm import Gemm
 from meshloom.ir.graph import Call, Graph, Operation
@@ -20,6 +21,7 @@ from meshloom.pipeline.families import family
 from meshloom.pipeline.graphs.forms import GroupForm, is_read_twice, needs_split, variants
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.precedent import Precedent
+from meshloom.pipeline.graphs.preloading import Preloader
 from meshloom.pipeline.graphs.residency import joining_may_pay, resident
 from meshloom.pipeline.graphs.sharing import Sharing
 from meshloom.pipeline.graphs.tiers import dram_tiers
@@ -51,11 +53,12 @@ class MappedGraph(NamedTuple):
     groups: list[Call]
     parts: list[MappedPart]
     shared: tuple[SharedPhase, ...] = ()
+    preloads: tuple[Preload, ...] = ()
 
     def design(self, source: Workload, earlier: Sequence[Rewrite], target: AnyTarget, options: Options) -> Design:
         designs = [part.design for part in self.parts]
         whole = composed(source, target, options, [*earlier, *self.rewrites], designs)
-        return replace(whole, declined=self.declined, shared=self.shared)
+        return replace(whole, declined=self.declined, shared=self.shared, preloads=self.preloads)
 
 
 def map_graph(
@@ -82,8 +85,8 @@ def map_calls(
 ) -> MappedGraph:
     """The schedule that `options` give is that of every product, or in a graph with none, of every call. Their tiers
     and sites go by the graph's tensors. Graphs that share a `mapper` map their equal calls once. Only in a
-    graph that `is_model` do short calls share phases, and results replace operands. `precedent` rules some choices
-    out, and learns the others."""
+    graph that `is_model` do short calls share phases, results replace operands, and weights come early. `precedent`
+    rules some choices out, and learns the others."""
     mapper = mapper or PartMapper(target, args)
     return _GraphMapper(graph, target, options, mapper, is_model, precedent or Precedent()).mapped()
 
@@ -165,7 +168,12 @@ class _GraphMapper:
             return self.mapped()
         parts = [banded.get(at) or self.mapper.required(request) for at, request in enumerate(requests)]
         declined = (*self.unsharded, *fused.declined)
-        return MappedGraph((*self.prepared, *rewrites), declined, graph.calls, groups.calls, parts, shared)
+        mapped = MappedGraph((*self.prepared, *rewrites), declined, graph.calls, groups.calls, parts, shared)
+        if not self.is_model or not isinstance(self.target, Rdu):
+            return mapped
+        preloader = Preloader(graph, groups.calls, parts, banded, self.target)
+        preloader.run(requests, self.mapper)
+        return mapped._replace(parts=preloader.parts, preloads=tuple(preloader.preloads))
 
     def _in_place(self, groups: Graph) -> Rewrite | None:
         """A home is given up as a whole, so tensors share one only where no call is likely to object."""

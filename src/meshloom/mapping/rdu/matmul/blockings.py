@@ -12,6 +12,7 @@ from meshloom.cost.matmul.latency import unplaced
 from meshloom.cost.matmul.plan import step_cycles
 from meshloom.cost.matmul.problem import Many, MatmulProblem, Tiling, Units
 from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.ir.addresses import inner_axis
 from meshloom.ir.formats import Array
 from meshloom.ir.rounding import ceil_div
 from meshloom.ir.workload import Dataflow
@@ -66,6 +67,7 @@ def with_drains(problem: MatmulProblem, dataflow: Dataflow, grids: CandidateTabl
         fan_in=problem.widest_funnel,
         band_rows=grids.rows * bool(problem.lines),
         holds=0,
+        b_ahead=0,
         lines=bool(problem.lines),
     )
     fetching = _funnelled(problem, dataflow, grids)
@@ -109,6 +111,8 @@ def unit_needs(problem: MatmulProblem, s: GemmSchedule, homes: Collection[str] |
     yield Need("PCUs", units.pcus, free_sites(problem.target, problem.options, "pcu"))
     yield Need("PMUs", units.pmus, free_sites(problem.target, problem.options, "pmu"))
     yield Need("AGs", units.ags, free_sites(problem.target, problem.options, "ag"))
+    if room := problem.options.feed_room:
+        yield Need("PMUs with room for B", s.groups * s.cols * s.b_streams, len(room.sites))
     for name, streams in units.streams.items():
         if problem.tiers[name] == "sram" and (homes is None or name in homes):
             needed = np.where(crowded(problem, s, units, name), streams, 1)
@@ -377,8 +381,25 @@ def with_depths(problem: MatmulProblem, dataflow: Dataflow, table: CandidateTabl
     def deeper(depth: Many, room: Many, outer: Many) -> Many:
         return np.maximum(depth, np.minimum(room, np.where(outer, np.where(s.keeps, kept, streaming), inner)))
 
+    ahead = _blocks_ahead(problem, s, tiling) if problem.options.feed_room else 0
     return table.having(
+        b_ahead=ahead,
         a_depth=deeper(s.a_depth, table.a_room, ~s.outer_b),
-        b_depth=deeper(s.b_depth, table.b_room, s.outer_b),
+        b_depth=np.maximum(ahead, deeper(s.b_depth, table.b_room, s.outer_b)),
         c_depth=np.maximum(2, np.minimum(result, (problem.pmu_bytes // c_bytes).astype(np.int64))),
     )
+
+
+def _blocks_ahead(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling) -> Many:
+    """Those of B's first pass that earlier calls have room for. Each buffer is then filled by a stream of its own, so
+    none is if that would waste bursts, or if the first blocks are fetched again before the next."""
+    size = problem.precision("B").bytes * s.chunk * s.block_n
+    fitting = (problem.room_ahead(s.groups * s.cols * s.b_streams) // size).astype(np.int64)
+    in_order = ~s.outer_b | s.keeps | (tiling.streamed == 1)
+    return np.minimum(fitting, tiling.tiles_n * tiling.chunks) * fills_bursts(problem, s.chunk, s.block_n) * in_order
+
+
+def fills_bursts(problem: MatmulProblem, depth: Many, columns: Many) -> Many:
+    """Whether such a block of B is whole bursts wide, along the axis that it is stored by."""
+    layout = problem.windows["B"]
+    return (depth if inner_axis(layout, layout.shape) == 1 else columns) % problem.source_words("B") == 0

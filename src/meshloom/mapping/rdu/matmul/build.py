@@ -2,6 +2,8 @@
 
 from itertools import product
 
+from msgspec.structs import replace
+
 from meshloom.cost.matmul.problem import Units
 from meshloom.design.access import Access, Affine, Box, Pin, Range
 from meshloom.design.blocks import Move, Multiplier, Product
@@ -17,6 +19,13 @@ from meshloom.mapping.rdu.matmul.line_buffers import LineBand
 from meshloom.mapping.rdu.matmul.loops import TileLoops, only
 from meshloom.mapping.rdu.matmul.stores import ResultPiece, Stores, StoreSource
 from meshloom.mapping.rdu.matmul.task import MatmulTask
+
+
+def with_blocks_ahead(phase: Phase, blocks: int) -> Phase:
+    """The phase with so many first blocks of B, which its buffers have slots for, left to earlier calls."""
+    assert isinstance(phase.schedule, GemmSchedule)
+    stages = (replace(each, preloaded=blocks) if each.name.startswith("load B") else each for each in phase.stages)
+    return replace(phase.rescheduled(replace(phase.schedule, b_ahead=blocks)), stages=tuple(stages))
 
 
 class GemmBuilder:
@@ -76,10 +85,10 @@ class GemmBuilder:
         memories = [access.pin.unit for access in (*self._reads, *self._writes)]
         self.phase.program(self.compute, loops.around(list(loops.counts), body), memories)
         if not (pcus := self.problem.epilogue.pcus):
-            return self.phase.finish(s)
+            return with_blocks_ahead(self.phase.finish(s), s.b_ahead)
         stores = int(Units(self.problem, s).stores)
         budgets = {"pcu": len(self.grid)}, {"pcu": stores * pcus}
-        return self.phase.finish(s, StreamSchedule(stores, pcus), budgets=budgets)
+        return with_blocks_ahead(self.phase.finish(s, StreamSchedule(stores, pcus), budgets=budgets), s.b_ahead)
 
     def _stream(self, name: str, source: int, role: str, multipliers: list[int]) -> Pin:
         """A net from `source` into a port of each multiplier."""
@@ -98,6 +107,8 @@ class GemmBuilder:
         if s.dataflow is Dataflow.WeightStationary:
             banking = (1, banking[1])
         channels: list[int] = []
+        room = self.problem.options.feed_room if s.b_ahead and not is_a else None
+        sites = sorted(room.sites[: streams * s.groups]) if room else [-1] * streams * s.groups
         layout = self.problem.windows[operand]
         tensor = self.problem.tensors[layout.tensor]
         if tensor.tier == "sram" and is_a and not self.problem.lines and share < streams:
@@ -107,7 +118,7 @@ class GemmBuilder:
             buffers = []
             for stream in range(first, min(first + share, streams)):
                 name, line = f"{operand}{stream}.{group}", stream // each
-                unit = self.phase.unit(name, "pmu")
+                unit = self.phase.unit(name, "pmu", sites[stream * s.groups + group])
                 precision = self.problem.precision(operand)
                 buffers.append(self.phase.buffer(Buffer(name, precision, (1, *extent), depth, (unit,), banking)))
                 places = (

@@ -1,0 +1,58 @@
+"""What preloads add to the calls that host them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from math import ceil, prod
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from meshloom.cost.estimate import Estimate
+from meshloom.design.design import Design
+from meshloom.design.preload import Preload
+from meshloom.design.preloading import PreloadedBuffer, destination
+from meshloom.ir.addresses import bursts
+from meshloom.target.rdu import Rdu
+
+
+class PreloadCost(NamedTuple):
+    """A stream's bytes, the DRAM's cycles for those, and its own cycles."""
+
+    bytes: int
+    dram_cycles: float
+    cycles: float
+
+
+def preload_cost(to: PreloadedBuffer, first: int, stop: int, lanes: int, target: Rdu) -> PreloadCost:
+    """Of these rows of a buffer."""
+    dram, size, cycles = target.drams[to.tensor.tier], 0, 0.0
+    for box, _ in to.boxes(first, stop):
+        starts, words = [origin.const for origin in box.origin], int(dram.burst_bytes / to.tensor.precision.bytes)
+        moved = dram.burst_bytes * bursts(to.window, list(np.array(starts)[:, None]), box.extent, words)
+        sides = zip(starts, box.extent, to.window.shape, strict=True)
+        inside = prod(max(0, min(start + length, end) - max(start, 0)) for start, length, end in sides)
+        size, cycles = size + moved, cycles + max(1, ceil(inside / lanes), moved / target.ag.bytes_per_cycle)
+    return PreloadCost(size, size / target.bytes_per_cycle(dram.tier, write=False), cycles + dram.read_latency)
+
+
+def host_estimates(design: Design, parts: Sequence[Estimate]) -> dict[int, Estimate]:
+    """By the number of each call that has preloads, from the estimates of the design's `parts`. Their streams are slow
+    enough to leave the host its share of the DRAM, so it ends when it would have, or else when they do."""
+    hosted, found = defaultdict[int, list[Preload]](list), {}
+    for preload in design.preloads:
+        hosted[preload.host].append(preload)
+    for host, preloads in hosted.items():
+        own, target = parts[design.order[host]], design.target
+        assert isinstance(target, Rdu)
+        costs = [preload_cost(destination(design, x), x.first, x.stop, x.lanes, target) for x in preloads]
+        size, dram_cycles = sum(each.bytes for each in costs), own.dram_cycles + sum(x.dram_cycles for x in costs)
+        ends = (preload.delay + cost.cycles for preload, cost in zip(preloads, costs, strict=True))
+        found[host] = replace(
+            own,
+            modeled_cycles=ceil(max(own.modeled_cycles, dram_cycles, *ends)),
+            dram_bytes=own.dram_bytes + size,
+            dram_cycles=ceil(dram_cycles),
+            details=own.details | {"bytes_for_later_layers": size},
+        )
+    return found

@@ -1,0 +1,226 @@
+"""Loads the weights of a product that waits for the DRAM during earlier calls that leave it idle.
+
+They go straight into the product's feed buffers, which lie in the spare room of memory units that the calls in between
+use for other things. Those calls keep their designs, and a host only gains streams on wires that it left free. The
+product is mapped again, with its feeds on the units that have room for longest.
+"""
+
+from collections.abc import Container, Sequence
+from copy import copy
+from math import ceil
+
+import numpy as np
+from msgspec.structs import replace
+
+from meshloom.cost.graph_bound import lower_bound
+from meshloom.design.gemm_schedule import GemmSchedule
+from meshloom.design.netlist import Route
+from meshloom.design.preload import Preload
+from meshloom.design.preloading import PreloadedBuffer, preloaded_buffers
+from meshloom.design.seal import sealed
+from meshloom.ir.formats import Array
+from meshloom.ir.graph import Call, Graph
+from meshloom.ir.workload import FeedRoom
+from meshloom.mapping.rdu.matmul.build import with_blocks_ahead
+from meshloom.mapping.rdu.preloads import SpareWires, buffer_bytes
+from meshloom.pipeline import families
+from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
+from meshloom.pipeline.graphs.tiers import lifetimes
+from meshloom.target.rdu import Rdu
+
+WORTH_SHARE, WORTH_CONFIGURATIONS = 0.012, 4
+"""What a product must promise, to be mapped again: a share of the network's time, and so many configurations."""
+USABLE = 0.95
+"""The share of its DRAM's idle time that a host gives away. Its own loads do not come evenly."""
+PLANNED = 0.75
+"""The share of that to count on, since not every host has a way to every memory unit."""
+ONE_SITE = 0.25
+"""The share that one memory unit can count on, of what the hosts that reach it can bring."""
+SLOWEST_GRID = 1.3
+"""A product that waits for nothing takes about so many times as long as its multiply-adds on all compute units."""
+AHEAD = 1.3
+"""No more is loaded than so many times what would just keep the product from waiting."""
+MOST_FEEDS = 0.6
+"""Of the memory units."""
+SIZES = 32
+"""The steps in which a memory unit's room is tried."""
+PORTIONS = 48
+"""The most that a host's bytes are dealt out in."""
+
+
+class _Host:
+    """A call that can carry preloads, one after another at `rate` bytes a cycle. The next would `start` at that cycle:
+    the first waits until the host's own first operands have come."""
+
+    def __init__(self, part: MappedPart, target: Rdu) -> None:
+        (design, estimate), dram = part, target.dram
+        own = max(1, estimate.modeled_cycles)
+        self.start: float = min(estimate.dram_cycles, estimate.operand_stall_cycles) + dram.read_latency
+        idle = USABLE * max(0, 1 - estimate.dram_cycles / own) * target.bytes_per_cycle(dram.tier, write=False)
+        self.rate, self._end = min(idle, target.ag.bytes_per_cycle), own - 2 * dram.read_latency
+        self.wires = SpareWires(design, target, own)
+
+    @property
+    def bytes(self) -> float:
+        """Those that it can still bring."""
+        return self.rate * max(0, self._end - self.start)
+
+
+class Preloader:
+    """`parts` and `preloads` are its answer. The calls of `fixed`, as in a shared phase, are left as they are."""
+
+    def __init__(
+        self, graph: Graph, groups: Sequence[Call], parts: Sequence[MappedPart], fixed: Container[int], target: Rdu
+    ) -> None:
+        self.graph, self.groups, self.parts, self.fixed, self.target = graph, groups, list(parts), fixed, target
+        self.preloads: list[Preload] = []
+        self._hosts: dict[int, _Host] = {}
+        self._users: set[int] = set()
+
+    def run(self, requests: Sequence[PartRequest], mapper: PartMapper) -> None:
+        """Those that promise most come first, so that few products use up what the hosts can bring."""
+        target, total = self.target, sum(part.estimate.modeled_cycles for part in self.parts)
+        rate = target.bytes_per_cycle(target.dram.tier, write=False)
+        worth = max(WORTH_SHARE * total, WORTH_CONFIGURATIONS * target.reconfigure_cycles)
+        promises = {user: gain for user in range(len(self.parts)) if (gain := self._promise(user)) >= worth}
+        self._users = set(promises)
+        large = max(promises.values(), default=0) / 2
+        for user in sorted(promises, key=lambda user: -min(promises[user], large)):
+            taken, homes = self._taken(user)
+            rooms = np.minimum.accumulate(target.pmu.bytes - taken[user::-1])[::-1]
+            room = self._feed_room(user, rooms, homes, AHEAD * promises[user] * rate)
+            if max((count * size for count, size in enumerate(room.sizes, 1)), default=0) < worth * rate:
+                continue
+            call, options = requests[user]
+            request = PartRequest(call, replace(options, feed_room=room, tentative=True))
+            enough = self.parts[user].estimate.modeled_cycles - worth / 2
+            if mapper.hoped_cycles(request) >= enough or mapper.cycles([request]) >= enough:
+                continue
+            part = mapper.required(request)
+            fits = all(size + taken[user, site] <= target.pmu.bytes for site, size in buffer_bytes(part.design).items())
+            if fits and not self._load_ahead(user, part, rooms, enough):
+                return
+
+    def _promise(self, user: int) -> float:
+        """The cycles that a call could gain, if it is a product by weights in DRAM."""
+        (design, estimate), call, group = self.parts[user], self.graph.calls[user], self.groups[user].callee
+        if user in self.fixed or len(design.phases) != 1 or not isinstance(group, Graph):
+            return 0
+        (phase,) = design.phases
+        if not isinstance(phase.schedule, GemmSchedule) or len(phase.regions) > 2 or phase.windows["B"].shape[0] > 1:
+            return 0
+        name = phase.windows["B"].tensor
+        weights, tier = self.graph.tensors_by_name[call.reads[name]], design.tensors_by_name[name].tier
+        if not weights.weight or weights.role != "input" or tier != self.target.dram.tier:
+            return 0
+        computing = SLOWEST_GRID * lower_bound(group, self.target, [tensor.name for tensor in group.tensors])
+        return min(estimate.dram_cycles - computing, weights.bytes / self.target.bytes_per_cycle(tier, write=False))
+
+    def _host(self, number: int) -> _Host | None:
+        """A call must have a configuration of its own to be one."""
+        design, near = self.parts[number].design, self.parts[max(0, number - 1) : number + 2]
+        if number in self.fixed or number in self._users or len(design.phases) != 1:
+            return None
+        if sum(part.design is design for part in near) > 1:
+            return None
+        if number not in self._hosts:
+            self._hosts[number] = _Host(self.parts[number], self.target)
+        return self._hosts[number]
+
+    def _taken(self, user: int) -> tuple[Array, set[int]]:
+        """The bytes on each site during each call, but for the user's own; and the sites of homes during that."""
+        taken, lives = np.zeros((len(self.parts), len(self.target.graph.sites))), lifetimes(self.graph)
+        tensors, homes = self.graph.tensors_by_name, dict[str, tuple[int, ...]]()
+        for number, (call, (design, _)) in enumerate(zip(self.graph.calls, self.parts, strict=True)):
+            homes |= {call.bindings[operand]: sites for operand, sites in design.options.sites.items()}
+            if number < user:
+                taken[number, list(buffer_bytes(design))] = list(buffer_bytes(design).values())
+        for name, sites in homes.items():
+            taken[lives[name].start : lives[name].stop, list(sites)] += tensors[name].bytes / len(sites)
+        for each in self.preloads:
+            to = preloaded_buffers(self.parts[each.user].design)[each.buffer]
+            taken[each.host : each.user, to.site] += (each.stop - each.first) * to.row_bytes
+        return taken, {site for name, sites in homes.items() if user in lives[name] for site in sites}
+
+    def _feed_room(self, user: int, rooms: Array, homes: Container[int], wanted: float) -> FeedRoom:
+        """For up to the bytes `wanted`. `rooms` is what each site has free from each call on. Buffers fit if what
+        has no room before any one call is no more than the hosts from there on can bring."""
+        target, supply, reach = self.target, np.zeros(user + 1), np.zeros(rooms.shape)
+        for number in reversed(range(user)):
+            if supply.sum() < target.sram_bytes and (host := self._host(number)):
+                supply[number] = host.bytes
+                reach[number, host.wires.open_sites()] = 1
+        free = [number for number, site in enumerate(target.graph.sites) if site.kind == "pmu" and number not in homes]
+        merit = supply @ (rooms * reach)
+        sites = sorted(free, key=lambda site: -merit[site])[: int(MOST_FEEDS * target.pmus)]
+        later, sizes = PLANNED * supply[::-1].cumsum()[::-1], np.zeros(len(sites), np.int64)
+        own = (supply[:, None] * reach[:, sites])[::-1].cumsum(axis=0)[::-1]
+        for size in range(target.pmu.bytes // SIZES, target.pmu.bytes + 1, target.pmu.bytes // SIZES):
+            waiting = np.maximum(0, size - np.vstack([np.zeros(len(sites)), rooms[:user, sites]]))
+            alone = (waiting <= ONE_SITE * own).all(axis=0) & (rooms[user, sites] >= size)
+            sizes[np.logical_and.accumulate(alone) & (waiting.cumsum(axis=1) <= later[:, None]).all(axis=0)] = size
+        most = np.ceil(wanted / np.arange(1, len(sites) + 1)).astype(np.int64)
+        return FeedRoom(tuple(sites), tuple(np.minimum(sizes, most).tolist()))
+
+    def _load_ahead(self, user: int, part: MappedPart, rooms: Array, enough: float) -> bool:
+        """Takes the part with as many of its blocks as the hosts can load, if it then has few `enough` cycles. Says
+        whether they could load all."""
+        (phase,), buffers = part.design.phases, preloaded_buffers(part.design)
+        planned = max(stage.preloaded for stage in phase.stages)
+        least, most, found = 0, planned, None
+        while least < most:
+            blocks = (least + most + 1) // 2 if found or most < planned else planned
+            hosts = {at: _copied(host) for at in range(user) if (host := self._host(at))}
+            shorter = {name: to._replace(slots=blocks) for name, to in buffers.items()}
+            if preloads := _dealt(user, shorter, hosts, rooms, self.target):
+                least, found = blocks, (preloads, hosts)
+            else:
+                most = blocks - 1
+        design = sealed(replace(part.design, phases=(with_blocks_ahead(phase, least),)))
+        if found and (estimate := families.estimate(design)).modeled_cycles < enough:
+            self.parts[user] = MappedPart(design, estimate)
+            self.preloads += found[0]
+            self._hosts |= found[1]
+        return least == planned
+
+
+def _copied(host: _Host) -> _Host:
+    twin = copy(host)
+    twin.wires = host.wires.copy()
+    return twin
+
+
+def _dealt(
+    user: int, buffers: dict[str, PreloadedBuffer], hosts: dict[int, _Host], rooms: Array, target: Rdu
+) -> list[Preload]:
+    """Streams that fill the buffers, from the latest host back, or none if the hosts cannot. What is `left` of a buffer
+    for earlier hosts must fit its room during them."""
+    left, preloads = {name: to.rows for name, to in buffers.items()}, list[Preload]()
+
+    def urgency(name: str) -> tuple[int, int]:
+        """The first call during which it fits, and its rows."""
+        to = buffers[name]
+        return int(np.searchsorted(rooms[:, to.site], left[name] * to.row_bytes)), left[name]
+
+    for number, host in sorted(hosts.items(), reverse=True):
+        if max(map(urgency, left))[0] > number:
+            return []
+        stops, ways, waiting, spare = dict(left), dict[str, tuple[int, int, Route]](), set(left), host.bytes
+        while waiting:
+            to = buffers[name := max(sorted(waiting), key=urgency)]
+            grain = min(to.buffer.shape[1], int(target.dram.burst_bytes / to.buffer.precision.bytes))
+            rows = min(left[name], grain * ceil(host.bytes / PORTIONS / (grain * to.row_bytes)))
+            if not 0 < rows * to.row_bytes <= spare:
+                break
+            if way := ways.get(name) or host.wires.stream_to(to.site):
+                ways[name], left[name], spare = way, left[name] - rows, spare - rows * to.row_bytes
+            if not way or not left[name]:
+                waiting.remove(name)
+        for name, way in ways.items():
+            to = buffers[name]
+            lanes = min(ceil(host.rate / to.buffer.precision.bytes), target.move_lanes(to.buffer.precision))
+            preloads.append(Preload(number, user, name, left[name], stops[name], ceil(host.start), lanes, *way))
+            host.start += (stops[name] - left[name]) * to.row_bytes / host.rate
+        if not (left := {name: rows for name, rows in left.items() if rows}):
+            return preloads
+    return []

@@ -1,0 +1,60 @@
+"""Carries the rows that calls load for later ones, in the memory units where they were left."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from meshloom.design.design import Design
+from meshloom.design.preload import Preload
+from meshloom.design.preloading import destination, guest_name, hosting, preloaded_buffers
+from meshloom.ir.formats import Array
+from meshloom.sim.machine import Machine
+from meshloom.sim.memory import BufferState
+
+
+class Preloading:
+    """For a design whose calls run in order. `weights` gives the values of one of its tensors."""
+
+    def __init__(self, design: Design, weights: Callable[[str], Array]) -> None:
+        self.design, self.weights = design, weights
+        self.left: dict[tuple[int, str], Array] = {}
+        """The slots so far, by each buffer's user and its name."""
+        self.hosted = defaultdict[int, list[Preload]](list)
+        for preload in design.preloads:
+            self.hosted[preload.host].append(preload)
+
+    def during(self, call: int) -> "CallPreloading | None":
+        takes_part = self.hosted[call] or preloaded_buffers(self.design.parts[self.design.order[call]])
+        return CallPreloading(self, call) if takes_part else None
+
+
+class CallPreloading:
+    """One call's part in that. `design` is its part with any further streams, which read the tensors `arguments`."""
+
+    def __init__(self, whole: Preloading, call: int) -> None:
+        design = whole.design
+        self._left, self._call, self._preloads = whole.left, call, whole.hosted[call]
+        self.design = hosting(design, call, self._preloads) if self._preloads else design.parts[design.order[call]]
+        self._own = preloaded_buffers(design.parts[design.order[call]])
+        names = ((each, destination(design, each).tensor.name) for each in self._preloads)
+        self.arguments = {guest_name(x, name): whole.weights(design.calls[x.user][0].reads[name]) for x, name in names}
+
+    def start(self, machine: Machine) -> None:
+        """What was never loaded stays rubbish."""
+        machine.has_preloads = True
+        for name in self._own:
+            if (slots := self._left.pop((self._call, name), None)) is not None:
+                _state(machine, name).data[: len(slots)] = slots
+        for preload, process in zip(self._preloads[::-1], machine.processes[::-1], strict=False):
+            state, process.delay = _state(machine, guest_name(preload, preload.buffer)), preload.delay
+            state.data[:] = self._left.get((preload.user, preload.buffer), state.data)
+            machine.contended.update(state.buffer.units)
+
+    def finish(self, machine: Machine) -> None:
+        for preload in self._preloads:
+            self._left[preload.user, preload.buffer] = _state(machine, guest_name(preload, preload.buffer)).data
+
+
+def _state(machine: Machine, buffer: str) -> BufferState:
+    state = machine.memories[buffer]
+    assert isinstance(state, BufferState)
+    return state
