@@ -16,6 +16,7 @@ from meshloom.ir.workload import Options
 from meshloom.network.formats import in_formats
 from meshloom.network.inputs import given_inputs
 from meshloom.network.result import Layer, NetworkResult
+from meshloom.network.weights import by_columns
 from meshloom.pipeline import Result, pool
 from meshloom.pipeline.advice import advised
 from meshloom.pipeline.graphs import MappedGraph, map_calls
@@ -23,6 +24,7 @@ from meshloom.pipeline.graphs.parts import MappedPart
 from meshloom.pipeline.objective import Spending
 from meshloom.report.describe import describe
 from meshloom.target.families import AnyTarget
+from meshloom.target.rdu import Rdu
 from meshloom.verify import certify
 
 
@@ -39,6 +41,8 @@ def compile_network(
     """The schedule that `options` give is that of every product, or in a network with none, of every kernel. `args`
     are what a simulation runs on unless it is given others."""
     network = in_formats(network, target, dtype, dtype_b, out_dtype)
+    if isinstance(target, Rdu) and options.chips == 1:
+        network = by_columns(network, target)
     given_inputs(network, args)
     with progress.step(f"mapping {network.name} onto {target.name}"):
         mapped = map_calls(network.graph, target, _by_tensor(network, options), {}, is_model=True)

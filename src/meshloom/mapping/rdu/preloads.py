@@ -31,6 +31,14 @@ def buffer_bytes(part: Design) -> Counter[int]:
     return most
 
 
+def credited_bytes(part: Design) -> float:
+    """What the loaders of a part with one phase can fetch from DRAM before any credit comes back."""
+    (phase,) = part.phases
+    buffers = {buffer.name: buffer for buffer in phase.buffers}
+    loaded = (name for each in phase.channels if phase.stages[each.writer].host == "ag" for name in each.buffers)
+    return sum(each.words * each.depth * each.precision.bytes for each in map(buffers.__getitem__, loaded))
+
+
 class SpareWires:
     """Of a part with one phase, which runs for so many `cycles`. It remembers what it has handed out."""
 

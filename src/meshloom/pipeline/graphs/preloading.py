@@ -13,6 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from meshloom.cost.graph_bound import lower_bound
+from meshloom.cost.preloads import preload_cost
 from meshloom.design.gemm_schedule import GemmSchedule
 from meshloom.design.netlist import Route
 from meshloom.design.preload import Preload
@@ -22,7 +23,7 @@ from meshloom.ir.formats import Array
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.workload import FeedRoom
 from meshloom.mapping.rdu.matmul.build import with_blocks_ahead
-from meshloom.mapping.rdu.preloads import SpareWires, buffer_bytes
+from meshloom.mapping.rdu.preloads import SpareWires, buffer_bytes, credited_bytes
 from meshloom.pipeline import families
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
@@ -50,13 +51,15 @@ PORTIONS = 48
 
 class _Host:
     """A call that can carry preloads, one after another at `rate` bytes a cycle. The next would `start` at that cycle:
-    the first waits until the host's own first operands have come."""
+    the first waits until the host has filled its own buffers."""
 
     def __init__(self, part: MappedPart, target: Rdu) -> None:
         (design, estimate), dram = part, target.dram
         own = max(1, estimate.modeled_cycles)
-        self.start: float = min(estimate.dram_cycles, estimate.operand_stall_cycles) + dram.read_latency
-        idle = USABLE * max(0, 1 - estimate.dram_cycles / own) * target.bytes_per_cycle(dram.tier, write=False)
+        rate = target.bytes_per_cycle(dram.tier, write=False)
+        first = min(estimate.dram_cycles, max(estimate.operand_stall_cycles, credited_bytes(design) / rate))
+        self.start = first + dram.read_latency
+        idle = USABLE * max(0, 1 - (estimate.dram_cycles - first) / max(1, own - first)) * rate
         self.rate, self._end = min(idle, target.ag.bytes_per_cycle), own - 2 * dram.read_latency
         self.wires = SpareWires(design, target, own)
 
@@ -194,7 +197,7 @@ def _dealt(
     user: int, buffers: dict[str, PreloadedBuffer], hosts: dict[int, _Host], rooms: Array, target: Rdu
 ) -> list[Preload]:
     """Streams that fill the buffers, from the latest host back, or none if the hosts cannot. What is `left` of a buffer
-    for earlier hosts must fit its room during them."""
+    for earlier hosts must fit its room during them. A row may be `fetched` with more bytes than its own."""
     left, preloads = {name: to.rows for name, to in buffers.items()}, list[Preload]()
 
     def urgency(name: str) -> tuple[int, int]:
@@ -202,6 +205,8 @@ def _dealt(
         to = buffers[name]
         return int(np.searchsorted(rooms[:, to.site], left[name] * to.row_bytes)), left[name]
 
+    any_one = next(iter(buffers.values()))
+    fetched = max(any_one.row_bytes, preload_cost(any_one, 0, any_one.rows, 1, target).bytes / any_one.rows)
     for number, host in sorted(hosts.items(), reverse=True):
         if max(map(urgency, left))[0] > number:
             return []
@@ -209,18 +214,18 @@ def _dealt(
         while waiting:
             to = buffers[name := max(sorted(waiting), key=urgency)]
             grain = min(to.buffer.shape[1], int(target.dram.burst_bytes / to.buffer.precision.bytes))
-            rows = min(left[name], grain * ceil(host.bytes / PORTIONS / (grain * to.row_bytes)))
-            if not 0 < rows * to.row_bytes <= spare:
+            rows = min(left[name], grain * ceil(host.bytes / PORTIONS / (grain * fetched)))
+            if not 0 < rows * fetched <= spare:
                 break
             if way := ways.get(name) or host.wires.stream_to(to.site):
-                ways[name], left[name], spare = way, left[name] - rows, spare - rows * to.row_bytes
+                ways[name], left[name], spare = way, left[name] - rows, spare - rows * fetched
             if not way or not left[name]:
                 waiting.remove(name)
         for name, way in ways.items():
             to = buffers[name]
-            lanes = min(ceil(host.rate / to.buffer.precision.bytes), target.move_lanes(to.buffer.precision))
+            lanes = min(ceil(host.rate / fetched * to.buffer.shape[2]), target.move_lanes(to.buffer.precision))
             preloads.append(Preload(number, user, name, left[name], stops[name], ceil(host.start), lanes, *way))
-            host.start += (stops[name] - left[name]) * to.row_bytes / host.rate
+            host.start += (stops[name] - left[name]) * fetched / host.rate
         if not (left := {name: rows for name, rows in left.items() if rows}):
             return preloads
     return []
