@@ -11,6 +11,7 @@ from support.rewrites import agree, check, refuted_faults
 import meshloom
 from meshloom.transform.common_values import common_values
 from meshloom.transform.fusion import fuse
+from meshloom.transform.fusion.grouping import Apart
 from meshloom.transform.recomputing import second_passes
 
 
@@ -26,7 +27,7 @@ def test_the_second_pass_of_a_norm_needs_only_the_statistics():
     check(graph, step)
     assert agree(graph, step.result, seeded(graph))
     assert refuted_faults(graph, seeded(graph), graph, step, random.Random(0), 100) > 80
-    first, second = fuse(step.result, second=step.witness["second"]).rewrite.result.nodes
+    first, second = fuse(step.result, apart=Apart(step.witness["second"])).rewrite.result.nodes
     assert set(first.destinations) == {"tmean", "tspread"} and second.destinations == ("y",)
 
 

@@ -172,11 +172,13 @@ class Design(Record, frozen=True):
     @property
     def reconfigurations(self) -> list[int]:
         """The cycles before each call. A part of one phase that runs again at once keeps its configuration: a counter
-        steps the addresses of its tensors. A collective has no configuration. Within a shared phase, a call waits for
-        its barrier."""
+        steps the addresses of its tensors. Preloads change it, and a collective has none. Within a shared phase, a call
+        waits for its barrier."""
         phases = [len(part.running_phases) for part in self.parts]
         kept = (not phases[then] or (first == then and phases[then] == 1) for first, then in pairwise(self.order))
         cycles = [0, *(0 if each else self.target.reconfigure_cycles for each in kept)][: len(self.order)]
+        for at in {each.host + later for each in self.preloads for later in (0, 1)} - {0}:
+            cycles[at] = self.target.reconfigure_cycles
         for shared in self.shared:
             assert isinstance(self.target, Rdu)
             cycles[shared.first] = self.target.reconfigure_cycles if shared.first else 0

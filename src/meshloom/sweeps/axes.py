@@ -22,7 +22,18 @@ MAX_POINTS = 10_000
 
 _BY_NAME = {"arg": "args", "dim": "dims", "tier": "tier", "dtype": "dtype"}
 """A key such as tier.A varies one entry of a keyword."""
-_NOT_VARIED = ("args", "dims", "sites", "reserved", "tentative", "feed_room", "name", "description", "provenance")
+_NOT_VARIED = (
+    "args",
+    "dims",
+    "sites",
+    "reserved",
+    "occupied",
+    "tentative",
+    "feed_room",
+    "name",
+    "description",
+    "provenance",
+)
 KEYWORDS = (*Options.__struct_fields__, *LOADING, *MODEL_OPTIONS)
 """All that a sweep takes for its points, whether fixed or varied."""
 _OPTIONS = [name for name in KEYWORDS if name not in _NOT_VARIED]

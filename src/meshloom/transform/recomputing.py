@@ -4,24 +4,39 @@ The second pass gets its own copy of the values that both need. It is then plain
 with whatever reads its result instead of storing that.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from msgspec.structs import replace
 
 from meshloom.ir.graph import Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.transform.fusion.calls import Callees, FusedGroup
-from meshloom.transform.fusion.grouping import Grouping
+from meshloom.transform.fusion.grouping import Apart, Grouping
 from meshloom.transform.nests import needed
 
 
-def second_passes(graph: Graph, is_long: Callable[[Operation], bool]) -> Rewrite | None:
-    """For the groups with a reduction that `is_long`. The witness numbers the nodes of the `second` passes."""
+def deferred_biases(graph: Graph, is_long: Callable[[Operation], bool]) -> set[str]:
+    """The results of the operations that only combine a product with weights, for a reduction that `is_long`. Such a
+    reduction waits for memory, so it has compute units to spare for them, which the product has not."""
+    tensors, products = graph.tensors_by_name, {each.result.tensor for each in graph.operations if each.is_contraction}
+    reduced = {name for each in graph.operations if is_long(each) for name in each.sources}
+    reduced -= {name for each in graph.nodes if each.macs for name in each.sources}
+    return {
+        each.result.tensor
+        for each in graph.operations
+        if each.result.tensor in reduced and not each.combiner and tensors[each.result.tensor].role == "temporary"
+        if [name in products for name in each.sources if not tensors[name].weight] == [True]
+    }
+
+
+def second_passes(graph: Graph, is_long: Callable[[Operation], bool], deferred: Container[str] = ()) -> Rewrite | None:
+    """For the groups with a reduction that `is_long`. The witness numbers the nodes of the `second` passes. The
+    operations that write `deferred` are in those groups."""
     if not any(map(is_long, graph.operations)):
         return None
     callees, tensors = Callees(graph), graph.tensors_by_name
     nodes, second = {number: [node] for number, node in enumerate(graph.nodes)}, set[int]()
-    for group in Grouping(graph, callees, lambda _: "", False, False).groups():
+    for group in Grouping(graph, callees, lambda _: "", False, False, Apart(deferred=deferred)).groups():
         if not any(map(is_long, group.operations)) or not (passes := _passes(group, callees)):
             continue
         both, later = passes

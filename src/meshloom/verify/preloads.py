@@ -115,8 +115,7 @@ def _check_host(design: Design, host: int, preloads: Sequence[Preload], target: 
     """Its configuration is its own, and has the units, ports and links. Only moves into buffers can take turns with a
     preload at a unit's banks."""
     part, shares = design.parts[design.order[host]], (range(x.first, x.first + x.calls) for x in design.shared)
-    repeats = design.order[max(0, host - 1) : host + 2].count(design.order[host]) > 1
-    require(len(part.phases) == 1 and not repeats and not any(host in each for each in shares), "shares its phase")
+    require(len(part.phases) == 1 and not any(host in each for each in shares), "is not of one phase of its own")
     for each in preloads:
         lanes = target.move_lanes(destination(design, each).buffer.precision)
         require(each.delay >= 0 and 0 < each.lanes <= lanes, f"cannot load '{each.buffer}' at that time or rate")

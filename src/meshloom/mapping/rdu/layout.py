@@ -1,6 +1,7 @@
 """Places and routes an RDU phase, then sizes its buffers for the routed distances."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
 from math import ceil
 
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from meshloom.design.design import Buffer, Phase
 from meshloom.design.wiring import Wiring
 from meshloom.errors import exhausted
 from meshloom.ir.workload import Options
-from meshloom.pnr import place_and_route
+from meshloom.pnr import Unroutable, place_and_route
 from meshloom.target.rdu import Rdu
 
 
@@ -21,7 +22,40 @@ def lay_out(
     start: Mapping[int, tuple[float, float]] | None = None,
     patient: bool = True,
 ) -> Phase:
-    """The phase with sites and routes. `start` gives wished positions for a structured placement."""
+    """The phase with sites and routes. `start` gives wished positions for a structured placement. If buffers
+    land on occupied sites that have no room for them, it is laid out again with the large ones held off those."""
+    placed = _placed(phase, target, options, start, patient)
+    sizes, sites = buffer_bytes(placed), target.graph.sites
+    if all(size + options.occupied.get(placed.units[unit].site, 0) <= target.pmu.bytes for unit, size in sizes.items()):
+        return placed
+    spare = target.pmu.bytes - max(options.occupied.values(), default=0)
+    large = {unit: placed.units[unit].site for unit, size in sizes.items() if size > spare}
+    taken = {*large.values(), *options.occupied, *options.reserved, *(unit.site for unit in phase.units)}
+    free = [number for number, site in enumerate(sites) if site.kind == "pmu" and number not in taken]
+    moving = [unit for unit, site in large.items() if site in options.occupied]
+    if len(moving) > len(free):
+        raise Unroutable("PMUs with room", len(large), len(large) - len(moving) + len(free))
+    for unit in moving:
+        old = sites[large[unit]]
+        large[unit] = min(free, key=lambda new: abs(sites[new].x - old.x) + abs(sites[new].y - old.y))
+        free.remove(large[unit])
+    units = tuple(replace(unit, site=large.get(number, unit.site)) for number, unit in enumerate(phase.units))
+    before = {at: (sites[old.site].x, sites[old.site].y) for at, old in enumerate(placed.units) if units[at].site < 0}
+    return _placed(replace(phase, units=units), target, options, before, patient)
+
+
+def buffer_bytes(phase: Phase, without: Container[str] = ()) -> dict[int, float]:
+    """What the buffers take of each unit, but for those named."""
+    sizes = defaultdict[int, float](float)
+    for buffer in (each for each in phase.buffers if each.name not in without):
+        for unit in buffer.units:
+            sizes[unit] += buffer.words * buffer.depth * buffer.precision.bytes / len(buffer.units)
+    return sizes
+
+
+def _placed(
+    phase: Phase, target: Rdu, options: Options, start: Mapping[int, tuple[float, float]] | None, patient: bool
+) -> Phase:
     placed = place_and_route(
         phase.units,
         phase.nets,

@@ -10,6 +10,7 @@ from meshloom.design.design import Design
 from meshloom.design.netlist import Route
 from meshloom.design.program import counted
 from meshloom.ir.record import by_identity
+from meshloom.mapping.rdu.layout import buffer_bytes
 from meshloom.target.rdu import Rdu
 
 BUSY_BANKS = 0.35
@@ -17,17 +18,11 @@ BUSY_BANKS = 0.35
 
 
 @by_identity(256)
-def buffer_bytes(part: Design) -> Counter[int]:
+def site_bytes(part: Design) -> Counter[int]:
     """The most that the part's buffers take on each site, without the homes of its arguments."""
     homes, most = {each.name for each in part.tensors if each.role != "temporary"}, Counter[int]()
     for phase in part.running_phases:
-        taken = defaultdict[int, float](float)
-        for buffer in (each for each in phase.buffers if each.name not in homes):
-            for unit in buffer.units:
-                taken[phase.units[unit].site] += (
-                    buffer.words * buffer.depth * buffer.precision.bytes / len(buffer.units)
-                )
-        most |= Counter({site: ceil(size) for site, size in taken.items()})
+        most |= Counter({phase.units[unit].site: ceil(size) for unit, size in buffer_bytes(phase, homes).items()})
     return most
 
 
@@ -45,6 +40,7 @@ class SpareWires:
     def __init__(self, part: Design, target: Rdu, cycles: int) -> None:
         (self._phase,), self._target, self._cycles = part.phases, target, cycles
         nets, units = [net for net in self._phase.nets if net.network == "vector"], self._phase.units
+        self._homes = {tensor.name for tensor in part.tensors}
         self._load = Counter(link for net in nets for link in net.directed_links)
         self._inputs = Counter(units[leaf.unit].site for net in nets for leaf in net.leaves)
         taken = {unit.site for unit in units}
@@ -57,7 +53,7 @@ class SpareWires:
     @cached_property
     def _busy(self) -> set[int]:
         """The sites that are written by anything but moves into buffers, or too often."""
-        phase, buffers = self._phase, {buffer.name: buffer for buffer in self._phase.buffers}
+        phase, buffers = self._phase, {each.name: each for each in self._phase.buffers if each.name not in self._homes}
         vectors, ports = defaultdict[int, float](float), set()
         for op, counts in (each for stage in phase.stages for each in counted(stage.program, {})):
             for write in op.writes if isinstance(op, Move) else ():

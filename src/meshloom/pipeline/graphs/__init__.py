@@ -1,6 +1,6 @@
 """A graph on one target: fuse its operations, give each group a form, place the tensors, and map each distinct call."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import pairwise
 from math import inf
@@ -18,20 +18,21 @@ from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import family
-from meshloom.pipeline.graphs.forms import GroupForm, is_read_twice, needs_split, variants
+from meshloom.pipeline.graphs.forms import GroupForm, is_long_and_large, needs_split, variants
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.precedent import Precedent
 from meshloom.pipeline.graphs.preloading import Preloader
-from meshloom.pipeline.graphs.residency import joining_may_pay, resident
+from meshloom.pipeline.graphs.residency import FEW_UNITS, joining_may_pay, resident
 from meshloom.pipeline.graphs.sharing import Sharing
 from meshloom.pipeline.graphs.tiers import dram_tiers
 from meshloom.target.families import AnyTarget
 from meshloom.target.rdu import Rdu
 from meshloom.transform.common_values import common_values
 from meshloom.transform.fusion import fuse
+from meshloom.transform.fusion.grouping import Apart
 from meshloom.transform.in_place import in_place
 from meshloom.transform.lowering import lower, lowered
-from meshloom.transform.recomputing import second_passes
+from meshloom.transform.recomputing import deferred_biases, second_passes
 from meshloom.transform.scaling import move_scales
 from meshloom.transform.staging import stage
 
@@ -124,22 +125,28 @@ class _GraphMapper:
         self.is_model = is_model and isinstance(target, Rdu) and self.is_free and not alone and not options.reserved
         if self.is_model and isinstance(target, Rdu):
             self.sharing = sharing if (sharing := Sharing(target, mapper, mapper.args)).mappers else None
-        self.second: Container[int] = ()
-        if self.is_model and (common := common_values(graph)):
-            self.prepared.append(common)
-            graph = common.graph
-        is_long = partial(is_read_twice, graph.tensors_by_name, target)
-        if self.is_model and not self.ordered and (passes := second_passes(graph, is_long)):
-            self.prepared.append(passes)
-            graph, self.second = passes.graph, set(map(int, passes.witness["second"]))
-        self.graph = graph
+        self.graph, self.apart = self._streamlined(graph) if self.is_model else (graph, Apart())
         self.suspects: set[tuple[int, ...]] = set()
         """The sizes of the first operations of groups that the mapper has refused."""
+
+    def _streamlined(self, graph: Graph) -> tuple[Graph, Apart]:
+        """A model's values, made once or twice as suits fusion."""
+        if common := common_values(graph):
+            self.prepared.append(common)
+            graph = common.graph
+        if self.ordered:
+            return graph, Apart()
+        is_long = partial(is_long_and_large, graph.tensors_by_name, self.target)
+        deferred = deferred_biases(graph, partial(is_long, 2))
+        if not (passes := second_passes(graph, partial(is_long, 1), deferred)):
+            return graph, Apart(deferred=deferred)
+        self.prepared.append(passes)
+        return passes.graph, Apart(set(map(int, passes.witness["second"])), deferred)
 
     def mapped(self) -> MappedGraph:
         """A group that its mapper refuses is cut back until it fits, which changes what can stay on chip."""
         fused = fuse(
-            self.graph, self._declines, self._joins, self.ordered, self.options.no_fuse, self._is_short, self.second
+            self.graph, self._declines, self._joins, self.ordered, self.options.no_fuse, self._is_short, self.apart
         )
         rewrites = [fused.rewrite]
         if placed := self.chip.place(rewrites[-1].graph, self.options):
@@ -179,7 +186,8 @@ class _GraphMapper:
         """A home is given up as a whole, so tensors share one only where no call is likely to object."""
         calls = groups.calls
         short = self._short_calls(calls)
-        streamed = (isinstance(call.callee, Graph) and is_pipeline(call.callee) for call in calls)
+        is_large = isinstance(self.target, Rdu) and self.target.pmus > FEW_UNITS
+        streamed = (is_large and isinstance(call.callee, Graph) and is_pipeline(call.callee) for call in calls)
         willing = [not each and at not in short for at, each in enumerate(streamed)]
         return in_place(groups, lambda span: all(willing[span.start : span.stop]))
 

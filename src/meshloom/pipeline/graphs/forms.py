@@ -42,11 +42,11 @@ def variants(group: Graph, target: AnyTarget) -> list[GroupForm]:
     return found
 
 
-def is_read_twice(tensors: Mapping[str, Tensor], target: AnyTarget, operation: Operation) -> bool:
-    """Whether it is a reduction that will be split, of a tensor that cannot stay on the chip."""
+def is_long_and_large(tensors: Mapping[str, Tensor], target: AnyTarget, copies: int, operation: Operation) -> bool:
+    """Whether it is a reduction that will be split, of a tensor so large that no such `copies` fit the chip."""
     if not isinstance(target, Rdu) or operation.is_contraction or operation.fold_size <= CHUNKS[-1]:
         return False
-    return max((tensors[name].bytes for name in operation.sources), default=0) > SRAM_SHARE * target.sram_bytes
+    return copies * max((tensors[name].bytes for name in operation.sources), default=0) > SRAM_SHARE * target.sram_bytes
 
 
 def needs_split(offered: Sequence[GroupForm], target: AnyTarget) -> bool:

@@ -5,9 +5,10 @@ use for other things. Those calls keep their designs, and a host only gains stre
 product is mapped again, with its feeds on the units that have room for longest.
 """
 
+from collections import Counter
 from collections.abc import Container, Sequence
 from copy import copy
-from math import ceil
+from math import ceil, log2
 
 import numpy as np
 from msgspec.structs import replace
@@ -23,7 +24,7 @@ from meshloom.ir.formats import Array
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.workload import FeedRoom
 from meshloom.mapping.rdu.matmul.build import with_blocks_ahead
-from meshloom.mapping.rdu.preloads import SpareWires, buffer_bytes, credited_bytes
+from meshloom.mapping.rdu.preloads import SpareWires, credited_bytes, site_bytes
 from meshloom.pipeline import families
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
@@ -41,6 +42,8 @@ SLOWEST_GRID = 1.3
 """A product that waits for nothing takes about so many times as long as its multiply-adds on all compute units."""
 AHEAD = 1.3
 """No more is loaded than so many times what would just keep the product from waiting."""
+HOSTED = 2
+"""Hosts are looked for until they can bring so many times what is wanted."""
 MOST_FEEDS = 0.6
 """Of the memory units."""
 SIZES = 32
@@ -78,31 +81,36 @@ class Preloader:
         self.graph, self.groups, self.parts, self.fixed, self.target = graph, groups, list(parts), fixed, target
         self.preloads: list[Preload] = []
         self._hosts: dict[int, _Host] = {}
-        self._users: set[int] = set()
+        self._shorter: dict[tuple[int, int], MappedPart] = {}
+        self._waiting: set[int] = set()
+        """The calls that may yet get a new design."""
 
     def run(self, requests: Sequence[PartRequest], mapper: PartMapper) -> None:
-        """Those that promise most come first, so that few products use up what the hosts can bring."""
-        target, total = self.target, sum(part.estimate.modeled_cycles for part in self.parts)
+        """Those that promise most come first, so that few products use up what the hosts can bring. Equal calls are
+        likely to share their new design, so each need promise less."""
+        total, equals = sum(part.estimate.modeled_cycles for part in self.parts), Counter(map(id, self.parts))
+        least = WORTH_CONFIGURATIONS * self.target.reconfigure_cycles
+        worths = [max(WORTH_SHARE * total / equals[id(part)], least) for part in self.parts]
+        promises = {user: gain for user, worth in enumerate(worths) if (gain := self._promise(user)) >= worth}
+        most, self._waiting = max(promises.values(), default=0), set(promises)
+        for user in sorted(promises, key=lambda user: int(log2(most / promises[user]))):
+            if user in self._waiting:
+                self._try(user, requests[user], mapper, promises[user], worths[user])
+                self._waiting.discard(user)
+
+    def _try(self, user: int, request: PartRequest, mapper: PartMapper, promise: float, worth: float) -> None:
+        target, (taken, homes) = self.target, self._taken(user)
         rate = target.bytes_per_cycle(target.dram.tier, write=False)
-        worth = max(WORTH_SHARE * total, WORTH_CONFIGURATIONS * target.reconfigure_cycles)
-        promises = {user: gain for user in range(len(self.parts)) if (gain := self._promise(user)) >= worth}
-        self._users = set(promises)
-        large = max(promises.values(), default=0) / 2
-        for user in sorted(promises, key=lambda user: -min(promises[user], large)):
-            taken, homes = self._taken(user)
-            rooms = np.minimum.accumulate(target.pmu.bytes - taken[user::-1])[::-1]
-            room = self._feed_room(user, rooms, homes, AHEAD * promises[user] * rate)
-            if max((count * size for count, size in enumerate(room.sizes, 1)), default=0) < worth * rate:
-                continue
-            call, options = requests[user]
-            request = PartRequest(call, replace(options, feed_room=room, tentative=True))
-            enough = self.parts[user].estimate.modeled_cycles - worth / 2
-            if mapper.hoped_cycles(request) >= enough or mapper.cycles([request]) >= enough:
-                continue
+        rooms = np.minimum.accumulate(target.pmu.bytes - taken[user::-1])[::-1]
+        room = self._feed_room(user, rooms, homes, AHEAD * promise * rate)
+        if max((count * size for count, size in enumerate(room.sizes, 1)), default=0) < worth * rate:
+            return
+        request = request._replace(options=replace(request.options, feed_room=room, tentative=True))
+        enough = self.parts[user].estimate.modeled_cycles - worth / 2
+        if mapper.hoped_cycles(request) < enough and mapper.cycles([request]) < enough:
             part = mapper.required(request)
-            fits = all(size + taken[user, site] <= target.pmu.bytes for site, size in buffer_bytes(part.design).items())
-            if fits and not self._load_ahead(user, part, rooms, enough):
-                return
+            if all(size + taken[user, site] <= target.pmu.bytes for site, size in site_bytes(part.design).items()):
+                self._load_ahead(user, part, rooms, enough)
 
     def _promise(self, user: int) -> float:
         """The cycles that a call could gain, if it is a product by weights in DRAM."""
@@ -120,9 +128,9 @@ class Preloader:
         return min(estimate.dram_cycles - computing, weights.bytes / self.target.bytes_per_cycle(tier, write=False))
 
     def _host(self, number: int) -> _Host | None:
-        """A call must have a configuration of its own to be one."""
+        """None of a call that shares its configuration."""
         design, near = self.parts[number].design, self.parts[max(0, number - 1) : number + 2]
-        if number in self.fixed or number in self._users or len(design.phases) != 1:
+        if number in self.fixed or number in self._waiting or len(design.phases) != 1:
             return None
         if sum(part.design is design for part in near) > 1:
             return None
@@ -137,7 +145,7 @@ class Preloader:
         for number, (call, (design, _)) in enumerate(zip(self.graph.calls, self.parts, strict=True)):
             homes |= {call.bindings[operand]: sites for operand, sites in design.options.sites.items()}
             if number < user:
-                taken[number, list(buffer_bytes(design))] = list(buffer_bytes(design).values())
+                taken[number, list(site_bytes(design))] = list(site_bytes(design).values())
         for name, sites in homes.items():
             taken[lives[name].start : lives[name].stop, list(sites)] += tensors[name].bytes / len(sites)
         for each in self.preloads:
@@ -150,7 +158,7 @@ class Preloader:
         has no room before any one call is no more than the hosts from there on can bring."""
         target, supply, reach = self.target, np.zeros(user + 1), np.zeros(rooms.shape)
         for number in reversed(range(user)):
-            if supply.sum() < target.sram_bytes and (host := self._host(number)):
+            if supply.sum() < min(target.sram_bytes, HOSTED * wanted) and (host := self._host(number)):
                 supply[number] = host.bytes
                 reach[number, host.wires.open_sites()] = 1
         free = [number for number, site in enumerate(target.graph.sites) if site.kind == "pmu" and number not in homes]
@@ -165,9 +173,9 @@ class Preloader:
         most = np.ceil(wanted / np.arange(1, len(sites) + 1)).astype(np.int64)
         return FeedRoom(tuple(sites), tuple(np.minimum(sizes, most).tolist()))
 
-    def _load_ahead(self, user: int, part: MappedPart, rooms: Array, enough: float) -> bool:
-        """Takes the part with as many of its blocks as the hosts can load, if it then has few `enough` cycles. Says
-        whether they could load all."""
+    def _load_ahead(self, user: int, part: MappedPart, rooms: Array, enough: float) -> None:
+        """Takes the part with as many of its blocks as the hosts can load, if it then has few `enough` cycles. If that
+        is not all, they have nothing left for the calls in between."""
         (phase,), buffers = part.design.phases, preloaded_buffers(part.design)
         planned = max(stage.preloaded for stage in phase.stages)
         least, most, found = 0, planned, None
@@ -179,12 +187,17 @@ class Preloader:
                 least, found = blocks, (preloads, hosts)
             else:
                 most = blocks - 1
-        design = sealed(replace(part.design, phases=(with_blocks_ahead(phase, least),)))
-        if found and (estimate := families.estimate(design)).modeled_cycles < enough:
-            self.parts[user] = MappedPart(design, estimate)
+        if found and (part := self._shortened(part, least)).estimate.modeled_cycles < enough:
+            self.parts[user] = part
             self.preloads += found[0]
             self._hosts |= found[1]
-        return least == planned
+            self._waiting -= set(range(found[0][-1].host, user)) if least < planned else set()
+
+    def _shortened(self, part: MappedPart, blocks: int) -> MappedPart:
+        if (key := (id(part), blocks)) not in self._shorter:
+            design = sealed(replace(part.design, phases=(with_blocks_ahead(part.design.phases[0], blocks),)))
+            self._shorter[key] = MappedPart(design, families.estimate(design))
+        return self._shorter[key]
 
 
 def _copied(host: _Host) -> _Host:

@@ -30,6 +30,10 @@ STREAM_SHARE = 1 / 16
 """The most of them that a tensor takes just to have more streams."""
 RENT = 0.05
 """A share of the memory units costs the calls that go without it at least so much of that share of their time."""
+FEW_UNITS, SPARE_ROOM = 128, 1 / 32
+"""With so few memory units, those of an idle home keep that share free, and take other calls' buffers too."""
+IDLE_BLAME = 0.1
+"""Each of those units then counts for so little of a call's loss."""
 CAREFUL_ROUNDS = 3
 """In so many rounds only the homes that lose most are given up, since the others may gain without them."""
 HOME_GAIN = 0.002
@@ -44,13 +48,15 @@ SURE_STREAMS = 4
 
 class Home(NamedTuple):
     """A tensor in so many memory `units` during the calls of `span`. `operands` has its name in each that uses it,
-    and `spared` is the DRAM's cycles for it in all of those."""
+    and `spared` is the DRAM's cycles for it in all of those. If it `occupies` so many bytes of each unit, the products
+    in between may use the rest."""
 
     tensor: str
     operands: dict[int, str]
     span: range
     units: int
     sites: tuple[int, ...] = ()
+    occupies: int = 0
     spared: float = 0
 
 
@@ -209,7 +215,9 @@ def _promising(
         rent = RENT / target.pmus * sum(each.least for each in rooflines[home.span.start : home.span.stop] if each)
         while wanted > home.units and vectors / wanted < rent * (wanted - max(home.units, wanted // 2)):
             wanted //= 2
-        least = max(home.units, *(least_units(at, home.tensor) for at in home.operands))
+        shares = target.pmus <= FEW_UNITS and len(home.span) > len(home.operands)
+        roomy = ceil(tensors[home.tensor].bytes / (1 - SPARE_ROOM) / target.pmu.bytes) * shares
+        least = max(home.units, roomy, *(least_units(at, home.tensor) for at in home.operands))
         units = next(units for units in count(least) if share_evenly(wanted, units))
         spare = room - max(taken[home.span.start : home.span.stop])
         if (units := units if units <= spare else least) > spare:
@@ -219,7 +227,8 @@ def _promising(
         )
         spared = sum(traffic(at, home.tensor) for at in home.operands)
         if after <= (1 + HOME_GAIN) * before and before - after + TRAFFIC_WEIGHT * spared >= HOME_GAIN * before:
-            found.append(home._replace(units=units, spared=spared))
+            occupies = ceil(tensors[home.tensor].bytes / units) * shares
+            found.append(home._replace(units=units, spared=spared, occupies=occupies))
             for number in home.span:
                 taken[number] += units
                 on_chip[number][home.tensor] = min(units, wanted)
@@ -245,8 +254,8 @@ def _losing(homes: Sequence[Home], changes: Sequence[float], pipelines: Containe
     room for, each by its units. Of the homes under which a call is refused, the largest of its operands goes first.
     A pipeline's result takes all the blame, since a home for it limits the teams. For as long as the whole is no
     slower, the traffic that a home spares counts as it does for a schedule."""
-    weight = TRAFFIC_WEIGHT * (sum(changes) <= 0)
-    balance, present = {home.tensor: -weight * home.spared for home in homes}, defaultdict[int, list[Home]](list)
+    credit = TRAFFIC_WEIGHT * (sum(changes) <= 0)
+    balance, present = {home.tensor: -credit * home.spared for home in homes}, defaultdict[int, list[Home]](list)
     for home in homes:
         for number in home.span:
             present[number].append(home)
@@ -258,8 +267,9 @@ def _losing(homes: Sequence[Home], changes: Sequence[float], pipelines: Containe
             balance[max(used or near, key=lambda home: home.units).tensor] = inf
             continue
         sharing = used if changes[number] < 0 else near
-        for home in sharing:
-            balance[home.tensor] += changes[number] * home.units / sum(each.units for each in sharing)
+        weights = [each.units * (IDLE_BLAME if each.occupies and each not in used else 1) for each in sharing]
+        for home, weight in zip(sharing, weights, strict=True):
+            balance[home.tensor] += changes[number] * weight / sum(weights)
     refused = {name: cycles for name, cycles in balance.items() if cycles == inf}
     return refused or {name: cycles for name, cycles in balance.items() if cycles > 0}
 
@@ -272,6 +282,8 @@ def _keeping(requests: Sequence[PartRequest], homes: Sequence[Home], tentative: 
             if name := home.operands.get(number):
                 tier, sites = options.tier | {name: "sram"}, options.sites | {name: home.sites}
                 options = replace(options, tier=tier, sites=sites, tentative=tentative)
+            elif home.occupies and call.macs:
+                options = replace(options, occupied=options.occupied | dict.fromkeys(home.sites, home.occupies))
             else:
                 options = replace(options, reserved=tuple(sorted({*options.reserved, *home.sites})))
             changed[number] = PartRequest(call, options)

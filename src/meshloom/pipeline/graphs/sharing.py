@@ -103,7 +103,8 @@ class Sharing:
         """It must keep nothing on the chip, and half of the compute units must not hold it up."""
         (call, options), (rows, half) = request, next(iter(self.mappers.items()))
         returns = isinstance(call.callee, Function) and bool(call.callee.results)
-        if returns or options.reserved or "sram" in options.tier.values() or not isinstance(group, Graph):
+        keeps = options.reserved or options.occupied or "sram" in options.tier.values()
+        if returns or keeps or not isinstance(group, Graph):
             return False
         least, reconfigure = lower_bound(group, self.target), self.target.reconfigure_cycles
         computing = lower_bound(group, half.target, [tensor.name for tensor in group.tensors])

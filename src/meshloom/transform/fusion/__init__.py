@@ -5,7 +5,7 @@ can stream from one to the next. A callee's tensors are named by position, so eq
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from meshloom.ir.graph import Graph
 from meshloom.ir.rewrites import Rewrite
 from meshloom.transform.fusion.calls import Callees, FusedGroup
-from meshloom.transform.fusion.grouping import Grouping
+from meshloom.transform.fusion.grouping import Apart, Grouping
 from meshloom.transform.fusion.pipelines import pipelines, siblings
 
 
@@ -31,14 +31,14 @@ def fuse(
     ordered: bool = False,
     by_operator: bool = False,
     is_short: Callable[[Graph], bool] = lambda _: False,
-    second: Container[int] = (),
+    apart: Apart | None = None,
 ) -> Fused:
     """`declines` gives the reason why the target cannot take a group of several operations, and `joins` why it does
     not take several groups as one; each gives nothing if it does. With `ordered`, no sum is reordered. With
     `by_operator`, a group is one operator and its element-wise epilogue. Independent groups share a call if
-    that `is_short`. The nodes whose numbers are `second` stay out of the group of the reduction that they apply."""
+    that `is_short`."""
     callees = Callees(graph)
-    groups = Grouping(graph, callees, declines, ordered, by_operator, second).groups()
+    groups = Grouping(graph, callees, declines, ordered, by_operator, apart or Apart()).groups()
     if joins and not by_operator and not graph.independent:
         groups = siblings(pipelines(groups, callees, joins), callees, is_short)
     calls = tuple(group.call for group in groups)

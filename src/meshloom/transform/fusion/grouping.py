@@ -7,6 +7,7 @@ A product of one row counts as such a reduction after the decoding of its quanti
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from math import prod
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -23,9 +24,15 @@ NestOrReason = list[Operation] | str
 """A group's operations on their common iterators, or why the last cannot join the others."""
 
 
-class Grouping:
-    """The nodes whose numbers are `second` are the second pass of a reduction, and stay out of its group."""
+class Apart(NamedTuple):
+    """The nodes whose numbers are `second` are the second pass of a reduction, and stay out of its group. Those that
+    write a tensor of `deferred` stay out of a product's."""
 
+    second: Container[int] = ()
+    deferred: Container[str] = ()
+
+
+class Grouping:
     def __init__(
         self,
         graph: Graph,
@@ -33,9 +40,9 @@ class Grouping:
         declines: Callable[[Graph], str],
         ordered: bool,
         by_operator: bool,
-        second: Container[int] = (),
+        apart: Apart,
     ) -> None:
-        self.second = second
+        self.second, self.deferred = apart
         self.callees, self.declines, self.ordered, self.by_operator = callees, declines, ordered, by_operator
         self.nodes = [normalised(each, ordered) if isinstance(each, Operation) else each for each in graph.nodes]
         self._barred: dict[tuple[int, int], str] = {}
@@ -141,13 +148,16 @@ class Grouping:
             elif group[-1] in self.second and group[0] not in self.second:
                 self._nests[group] = "its rows do not fit the chip, so they are read twice"
             else:
-                self._nests[group] = self._joined(nest, last, group[0] in self.second) if nest else [last]
+                is_free = group[0] in self.second or self.nodes[group[0]].destinations[0] in self.deferred
+                self._nests[group] = self._joined(nest, last, is_free) if nest else [last]
         return self._nests[group]
 
     def _joined(self, nest: list[Operation], operation: Operation, may_permute: bool) -> NestOrReason:
         first, tensors = nest[0], self.callees.tensors
         if operation.is_contraction and not _decodes(nest, operation, tensors):
             return "a product reads stored operands"
+        if first.is_contraction and operation.result.tensor in self.deferred:
+            return "the reduction after it has compute units to spare"
         if len(nest) >= MAX_FUSED:
             return f"a group holds {MAX_FUSED} operations"
         if all(each.result.tensor == operation.result.tensor not in each.sources for each in (*nest, operation)):

@@ -76,7 +76,8 @@ def check_buffers(design: Design, phase: Phase, target: Rdu, findings: Findings)
         findings.check(chained, f"{name} has no net from each of its units to the next")
         for unit in buffer.units:
             held[unit] += buffer.words * buffer.depth * buffer.precision.bytes / len(buffer.units)
-    for unit, size in held.items():
+    for unit, own in held.items():
+        size = own + design.options.occupied.get(phase.units[unit].site, 0)
         findings.check(
             size <= target.pmu.bytes,
             f"unit '{phase.units[unit].name}' holds {ceil(size)} bytes, over its {target.pmu.kib} KiB",

@@ -23,6 +23,9 @@ MAX_FUNNELS = 4
 MAX_DEPTH = 8
 """The most slots that a streaming buffer is given to hide latency."""
 
+MAX_AHEAD = 48
+"""The most blocks that are loaded by earlier calls, each of which is a move of its own there."""
+
 _LINE_COPIES = (1, 2, 3, 4, 6, 8, 16)
 _PASSES = (1, 2, 4, 16, 64)
 _CHUNKS = (1, 1.25, 2, 4, 8, 16, 64)
@@ -395,8 +398,9 @@ def _blocks_ahead(problem: MatmulProblem, s: GemmSchedule, tiling: Tiling) -> Ma
     none is if that would waste bursts, or if the first blocks are fetched again before the next."""
     size = problem.precision("B").bytes * s.chunk * s.block_n
     fitting = (problem.room_ahead(s.groups * s.cols * s.b_streams) // size).astype(np.int64)
+    blocks = np.minimum(MAX_AHEAD, tiling.tiles_n * tiling.chunks)
     in_order = ~s.outer_b | s.keeps | (tiling.streamed == 1)
-    return np.minimum(fitting, tiling.tiles_n * tiling.chunks) * fills_bursts(problem, s.chunk, s.block_n) * in_order
+    return np.minimum(fitting, blocks) * fills_bursts(problem, s.chunk, s.block_n) * in_order
 
 
 def fills_bursts(problem: MatmulProblem, depth: Many, columns: Many) -> Many:

@@ -240,7 +240,9 @@ def first_choice(problem: MatmulProblem) -> Ranked:
     counts = {name: len(sites) for name, sites in options.sites.items()}
     kinds = sorted(graph.sites[site].kind for site in options.reserved)
     work = problem.windows, problem.tensors, problem.accumulator, problem.epilogue, problem.target
-    return _answer(_Question(problem, encode((work, replace(options, sites={}, reserved=()), counts, kinds))))
+    return _answer(
+        _Question(problem, encode((work, replace(options, sites={}, reserved=(), occupied={}), counts, kinds)))
+    )
 
 
 @lru_cache(maxsize=1024)
