@@ -17,16 +17,20 @@ from meshloom.transform.nests import needed
 
 def deferred_biases(graph: Graph, is_long: Callable[[Operation], bool]) -> set[str]:
     """The results of the operations that only combine a product with weights, for a reduction that `is_long`. Such a
-    reduction waits for memory, so it has compute units to spare for them, which the product has not."""
+    reduction waits for memory, so it has compute units to spare for them, which the product has not. None is then stored."""
     tensors, products = graph.tensors_by_name, {each.result.tensor for each in graph.operations if each.is_contraction}
     reduced = {name for each in graph.operations if is_long(each) for name in each.sources}
-    reduced -= {name for each in graph.nodes if each.macs for name in each.sources}
-    return {
+    found = {
         each.result.tensor
         for each in graph.operations
         if each.result.tensor in reduced and not each.combiner and tensors[each.result.tensor].role == "temporary"
         if [name in products for name in each.sources if not tensors[name].weight] == [True]
     }
+    if not found:
+        return found
+    callees = Callees(graph)
+    groups = Grouping(graph, callees, lambda _: "", False, False, Apart(deferred=found)).groups()
+    return found.difference(*(callees.escaping(group.members) for group in groups))
 
 
 def second_passes(graph: Graph, is_long: Callable[[Operation], bool], deferred: Container[str] = ()) -> Rewrite | None:

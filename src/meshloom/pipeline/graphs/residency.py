@@ -186,9 +186,9 @@ def _promising(
     room: int,
     target: Rdu,
 ) -> list[Home]:
-    """Those that fit, first those that are used most often for the time that they stay. Each gets the units for the
-    streams that its calls want, if there is room. One is passed over if the roofline finds its calls slower, or
-    hardly better in time and traffic."""
+    """Those that fit, first those that are used most often for the time that they stay, and last those that take over
+    half of the room. Each gets the units for the streams that its calls want, if those are worth their rent. One is
+    passed over if the roofline finds its calls slower, or hardly better in time and traffic."""
     taken, on_chip, found = [0] * len(groups), defaultdict[int, dict[str, int]](dict), []
     most, activations = _most_streams(target), {home.tensor for home in candidates}
 
@@ -209,10 +209,11 @@ def _promising(
         own = [operand for operand, name in groups[number].bindings.items() if name in activations]
         return roofline.streams(own) if (roofline := rooflines[number]) else 1
 
-    for home in sorted(candidates, key=lambda home: -len(home.operands) / len(home.span)):
+    for home in sorted(candidates, key=lambda home: (2 * home.units > room, -len(home.operands) / len(home.span))):
         wanted = min(2 ** (max(1, *map(streams, home.operands)) - 1).bit_length(), most)
         vectors = tensors[home.tensor].size / target.bank_words(tensors[home.tensor].precision)
         rent = RENT / target.pmus * sum(each.least for each in rooflines[home.span.start : home.span.stop] if each)
+        vectors *= sum(streams(at) > 1 for at in home.operands)
         while wanted > home.units and vectors / wanted < rent * (wanted - max(home.units, wanted // 2)):
             wanted //= 2
         shares = target.pmus <= FEW_UNITS and len(home.span) > len(home.operands)
