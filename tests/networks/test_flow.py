@@ -115,7 +115,7 @@ def test_an_activation_stays_on_chip_where_that_is_faster(chain):
     path, result = chain
     writer, between, reader = (each.design for each in result.results)
     assert home(writer, "C") == home(reader, "A") != ()
-    assert set(home(writer, "C")) <= set(between.options.reserved)
+    assert set(home(writer, "C")) <= dict(between.options.occupied).keys()
     alone = [meshloom.compile(each.design.workload).row for each in result.results]
     assert sum(row.modeled_cycles for row in result.rows) < sum(row.modeled_cycles for row in alone)
     assert result.total.dram_bytes <= sum(row.dram_bytes for row in alone) - 2 * 4 * 128 * 256
@@ -124,6 +124,16 @@ def test_an_activation_stays_on_chip_where_that_is_faster(chain):
 
 def with_part(design, number, part):
     return edit(design, parts=(*design.parts[:number], part, *design.parts[number + 1 :]))
+
+
+def test_a_layer_in_between_must_leave_an_idle_home_its_room(chain):
+    design = chain[1].design
+    between = design.parts[1]
+    (phase,) = between.phases
+    full = edit(between.options, occupied=((phase.units[phase.buffers[0].units[0]].site, design.target.pmu.bytes),))
+    assert "over its 256 KiB" in " ".join(certify(edit(between, options=full)).failures)
+    careless = edit(between.options, occupied=tuple((site, size // 2) for site, size in between.options.occupied))
+    assert "does not hold it" in " ".join(certify(with_part(design, 1, edit(between, options=careless))).failures)
 
 
 def test_a_network_is_one_design_that_is_saved_and_verified_whole(apart, chain, tmp_path):

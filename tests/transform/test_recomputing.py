@@ -65,7 +65,7 @@ def test_norms_too_large_for_the_chip_are_applied_with_a_pool_and_a_product(tmp_
 
     pooled = graph.MaxPool(normalised(), kernel_shape=[2, 2], strides=[2, 2])
     path = graph.save(tmp_path / "m.onnx", pooled, graph.Conv(normalised(), graph.weight(4, 16, 1, 1, terms=16)))
-    result = meshloom.compile(path, "plasticine", set={"pmu.kib": 8})
+    result = meshloom.compile(path, "plasticine", set={"pmu.kib": 4})
     layers = "; ".join(row.details["operators"] for row in result.rows)
     assert "GroupNormalization, Relu, MaxPool" in layers and "GroupNormalization, Relu, Conv" in layers
     run = result.simulate()

@@ -39,7 +39,7 @@ class Options(Record, frozen=True):
     are sites that hold other data, which the design leaves alone. `as_written` forbids reordering or reassociating any
     loop, and so includes `ordered_floats`. There are `chips` chips in all, in `pipeline` stages. "edp" is the
     product of energy and time. `tentative` sites are the compiler's own idea, and are refused unless they route soon.
-    `occupied` has the bytes of other data in memory units that the design may use all the same.
+    `occupied` has memory units that the design may use, each with the bytes of other data that it must leave there.
     """
 
     tile: tuple[Positive, ...] | None = None
@@ -61,7 +61,7 @@ class Options(Record, frozen=True):
     pipeline: Positive = 1
     minimize: Literal["time", "energy", "edp"] = "time"
     tentative: bool = False
-    occupied: dict[int, int] = {}
+    occupied: tuple[tuple[int, int], ...] = ()
     feed_room: FeedRoom | None = None
 
     def __post_init__(self) -> None:

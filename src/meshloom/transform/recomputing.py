@@ -16,8 +16,8 @@ from meshloom.transform.nests import needed
 
 
 def deferred_biases(graph: Graph, is_long: Callable[[Operation], bool]) -> set[str]:
-    """The results of the operations that only combine a product with weights, for a reduction that `is_long`. Such a
-    reduction waits for memory, so it has compute units to spare for them, which the product has not. None is then stored."""
+    """The results of operations that only combine a product with weights, and need not be stored if they join a
+    reduction that `is_long`. That waits for memory, so it has compute units to spare, which the product has not."""
     tensors, products = graph.tensors_by_name, {each.result.tensor for each in graph.operations if each.is_contraction}
     reduced = {name for each in graph.operations if is_long(each) for name in each.sources}
     found = {

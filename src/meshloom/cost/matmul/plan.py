@@ -182,9 +182,8 @@ class ProductPlan:
             return np.maximum(self.move(outer, inner, result) + self.latency.load, self._lined(outer, inner))
         if self.problem.tiers["A"] == self.problem.tiers["B"]:
             return self.move(outer, inner, result) + self.latency.load
-        return np.maximum(
-            self.move(outer, 0, result) + self.outer.latency, self.move(0, inner, result) + self.inner.latency
-        )
+        ways = self.move(outer, 0, result) + self.outer.latency, self.move(0, inner, result) + self.inner.latency
+        return np.maximum(ways[0] * (outer > 0), ways[1] * (inner > 0)) if self._is_ahead else np.maximum(*ways)
 
     def _lined(self, outer: Many, inner: Many) -> Many:
         """When so much of A is loaded, if its loaders wait for the line buffers' first blocks, or for their last."""

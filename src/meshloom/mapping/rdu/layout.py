@@ -25,14 +25,14 @@ def lay_out(
     """The phase with sites and routes. `start` gives wished positions for a structured placement. If buffers
     land on occupied sites that have no room for them, it is laid out again with the large ones held off those."""
     placed = _placed(phase, target, options, start, patient)
-    sizes, sites = buffer_bytes(placed), target.graph.sites
-    if all(size + options.occupied.get(placed.units[unit].site, 0) <= target.pmu.bytes for unit, size in sizes.items()):
+    sizes, sites, occupied = buffer_bytes(placed), target.graph.sites, dict(options.occupied)
+    if all(size + occupied.get(placed.units[unit].site, 0) <= target.pmu.bytes for unit, size in sizes.items()):
         return placed
-    spare = target.pmu.bytes - max(options.occupied.values(), default=0)
+    spare = target.pmu.bytes - max(occupied.values(), default=0)
     large = {unit: placed.units[unit].site for unit, size in sizes.items() if size > spare}
-    taken = {*large.values(), *options.occupied, *options.reserved, *(unit.site for unit in phase.units)}
+    taken = {*large.values(), *occupied, *options.reserved, *(unit.site for unit in phase.units)}
     free = [number for number, site in enumerate(sites) if site.kind == "pmu" and number not in taken]
-    moving = [unit for unit, site in large.items() if site in options.occupied]
+    moving = [unit for unit, site in large.items() if site in occupied]
     if len(moving) > len(free):
         raise Unroutable("PMUs with room", len(large), len(large) - len(moving) + len(free))
     for unit in moving:

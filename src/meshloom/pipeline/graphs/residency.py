@@ -284,7 +284,8 @@ def _keeping(requests: Sequence[PartRequest], homes: Sequence[Home], tentative: 
                 tier, sites = options.tier | {name: "sram"}, options.sites | {name: home.sites}
                 options = replace(options, tier=tier, sites=sites, tentative=tentative)
             elif home.occupies and call.macs:
-                options = replace(options, occupied=options.occupied | dict.fromkeys(home.sites, home.occupies))
+                occupied = {*options.occupied, *((site, home.occupies) for site in home.sites)}
+                options = replace(options, occupied=tuple(sorted(occupied)))
             else:
                 options = replace(options, reserved=tuple(sorted({*options.reserved, *home.sites})))
             changed[number] = PartRequest(call, options)

@@ -77,7 +77,7 @@ def check_buffers(design: Design, phase: Phase, target: Rdu, findings: Findings)
         for unit in buffer.units:
             held[unit] += buffer.words * buffer.depth * buffer.precision.bytes / len(buffer.units)
     for unit, own in held.items():
-        size = own + design.options.occupied.get(phase.units[unit].site, 0)
+        size = own + sum(size for site, size in design.options.occupied if site == phase.units[unit].site)
         findings.check(
             size <= target.pmu.bytes,
             f"unit '{phase.units[unit].name}' holds {ceil(size)} bytes, over its {target.pmu.kib} KiB",

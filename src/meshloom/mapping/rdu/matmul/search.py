@@ -241,7 +241,7 @@ def first_choice(problem: MatmulProblem) -> Ranked:
     kinds = sorted(graph.sites[site].kind for site in options.reserved)
     work = problem.windows, problem.tensors, problem.accumulator, problem.epilogue, problem.target
     return _answer(
-        _Question(problem, encode((work, replace(options, sites={}, reserved=(), occupied={}), counts, kinds)))
+        _Question(problem, encode((work, replace(options, sites={}, reserved=(), occupied=()), counts, kinds)))
     )
 
 
