@@ -22,7 +22,7 @@ from meshloom.sim.collectives import joined, run_collective
 from meshloom.sim.counters import EVENTS
 from meshloom.sim.engine import Clock
 from meshloom.sim.formats import rounded
-from meshloom.sim.machine import RunArguments, Machine, State
+from meshloom.sim.machine import Machine, RunArguments, State
 from meshloom.sim.preloads import CallPreloading, Preloading
 from meshloom.sim.timeline import StageTime
 from meshloom.target.rdu import Rdu
