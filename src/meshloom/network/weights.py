@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from meshloom.ir.formats import Array
 from meshloom.ir.graph import Operation
 from meshloom.ir.layout import strided
-from meshloom.ir.network import Network, Values
+from meshloom.ir.network import NamedArrays, Network
 from meshloom.target.rdu import Rdu
 
 
@@ -34,6 +34,6 @@ def by_columns(network: Network, target: Rdu) -> Network:
     return replace_fields(network, graph=replace(graph, nodes=tuple(nodes)), prepared=prepared)
 
 
-def _transposed(prepare: Callable[[Values], Array], rows: int, inputs: Values) -> Array:
+def _transposed(prepare: Callable[[NamedArrays], Array], rows: int, inputs: NamedArrays) -> Array:
     values = prepare(inputs)
     return values.reshape(rows, -1).T.reshape(values.shape)
