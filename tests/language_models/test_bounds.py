@@ -29,3 +29,24 @@ def test_middle_bounds_skip_what_both_ends_turned_down_and_lose_little(tmp_path,
     monkeypatch.setattr(steps, "Precedent", lambda *_: Precedent())
     best_speed, all_tried = answer()
     assert tried < all_tried and speed == pytest.approx(best_speed, rel=0.01)
+
+
+def test_each_window_s_shortest_bound_is_mapped_with_no_precedent(tmp_path, monkeypatch):
+    windows = {"model_type": "mistral", "sliding_window": 700, "layer_types": ["full_attention", "sliding_attention"]}
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | windows))
+    guided, map_calls = [], steps.map_calls
+
+    class Noted(Precedent):
+        def __init__(self, *earlier):
+            super().__init__(*earlier)
+            self.earlier = earlier
+
+    def noting(graph, *rest, precedent, **keywords):
+        if precedent.earlier:
+            guided.append(graph.tensors_by_name["keys"].shape[1])
+        return map_calls(graph, *rest, precedent=precedent, **keywords)
+
+    monkeypatch.setattr(steps, "Precedent", Noted)
+    monkeypatch.setattr(steps, "map_calls", noting)
+    result = meshloom.llm(tmp_path, "wormhole", prompt=1, generate=1023)
+    assert [step.bound for step in result.designs.decode] == [256, 512, 768, 1024] and guided == [512, 768]

@@ -149,6 +149,11 @@ def test_a_pipeline_has_fewer_groups_than_stages_if_they_would_wait_for_the_head
     assert (few.group_size(), many.group_size()) == (4, 300)
 
 
+def test_a_context_is_noted_as_too_long_only_if_a_position_past_the_last_is_read(tmp_path):
+    model = config(tmp_path, MODELS["llama"]["config"] | {"max_position_embeddings": 2})
+    assert [bool(meshloom.llm(model, "wormhole", prompt=1, generate=each).notes) for each in (2, 3)] == [False, True]
+
+
 def test_a_few_users_cost_a_step_little_more_than_one(tmp_path):
     model = config(tmp_path, LLAMA_8B | {"hidden_size": 1024, "intermediate_size": 2048, "vocab_size": 1024})
     one, four = (meshloom.llm(model, "wormhole", chips=2, batch=each, prompt=8, generate=1) for each in (1, 4))

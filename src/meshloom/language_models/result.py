@@ -109,7 +109,7 @@ class ModelResult(Reported):
         if experts:
             used = f"{experts[0].working} of {request.model.experts}"
             yield f"Tokens are taken to spread evenly over the experts, so a step of decoding uses {used}."
-        if request.context > request.model.positions:
+        if request.context - 1 > request.model.positions:  # The last token is never read.
             yield f"The context is longer than the model's {request.model.positions:,} positions."
 
 

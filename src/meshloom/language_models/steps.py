@@ -1,7 +1,7 @@
 """A language model's designs: for each step, the blocks that it runs, each mapped and proved once."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -78,8 +78,6 @@ class ModelDesigns:
         self.request, self.options = request, replace(options, chips=request.stage_chips, pipeline=1)
         self._mapper, self._blocks = PartMapper(request.target, {}), dict[Hashable, MappedBlock]()
         self._proofs: dict[int, Certificate] = {}
-        self._ends = defaultdict[Hashable, list[Precedent]](list)
-        """For each kind of block, the choices at its shortest context and at its longest."""
         self.sequences = request.group_size()
         self.groups = ceil_div(request.batch, self.sequences)
         chunk, chunks = request.chunk, ceil_div(request.prompt, request.chunk)
@@ -93,11 +91,14 @@ class ModelDesigns:
     def _steps(self, sequences: int, tokens: int, runs: list[tuple[int, int]]) -> list[ModelStep]:
         """For each bound and its repeats. The two ends are mapped first, as precedents for those between."""
         *others, last = runs
-        longest = self._step(sequences, tokens, *last)
-        return [*(self._step(sequences, tokens, *run) for run in others), longest]
+        ends = defaultdict[int, list[Precedent]](list)
+        longest = self._step(sequences, tokens, *last, ends)
+        return [*(self._step(sequences, tokens, *run, ends) for run in others), longest]
 
-    def _step(self, sequences: int, tokens: int, bound: int, repeats: int) -> ModelStep:
-        """A prompt's chunks are timed at the mean of their places."""
+    def _step(
+        self, sequences: int, tokens: int, bound: int, repeats: int, ends: Mapping[int, list[Precedent]]
+    ) -> ModelStep:
+        """A prompt's chunks are timed at the mean of their places. `ends` has each window's precedents."""
         model, rows, shape = self.request.model, sequences * tokens, (sequences, tokens)
         attention = {}
         for window in dict.fromkeys(model.windows):
@@ -105,7 +106,7 @@ class ModelDesigns:
             acting = window * (0 < window < capacity)
             starts = (min(bound - tokens * back, capacity - tokens) for back in range(1, repeats + 1))
             start = sum(starts) // repeats if 1 < tokens < bound else None
-            attention[window] = self._block(BlockBuilder.attention, *shape, capacity, acting, start)
+            attention[window] = self._block(BlockBuilder.attention, *shape, capacity, acting, start, ends=ends[window])
         experts = None
         if model.experts:
             working = self.request.working_experts(rows)
@@ -123,18 +124,24 @@ class ModelDesigns:
         _check_shards([embedding, *(block for window in attention for block, _ in step.layer(window))])
         return step
 
-    def _block(self, build: Callable[..., ModelBlock], sequences: int, tokens: int, *sizes: int | None) -> MappedBlock:
+    def _block(
+        self,
+        build: Callable[..., ModelBlock],
+        sequences: int,
+        tokens: int,
+        *sizes: int | None,
+        ends: list[Precedent] | None = None,
+    ) -> MappedBlock:
+        """The first two blocks that are given the same `ends` leave their choices there, for the later ones."""
         request = self.request
         if (key := (build, sequences, tokens, sizes)) not in self._blocks:
             builder = BlockBuilder(request.model, request.formats, request.stage_chips, sequences, tokens)
             graph, outputs = build(builder, *sizes)
             # A block with no weights is small, and each chip runs it whole.
             options = self.options if any(each.weight for each in graph.tensors) else replace(self.options, chips=1)
-            ends = self._ends[build, sequences, tokens]
-            if len(ends) < 2:
-                ends.append(precedent := Precedent())
-            else:
-                precedent = Precedent(*ends)
+            precedent = Precedent(*ends) if ends and len(ends) == 2 else Precedent()
+            if ends is not None and len(ends) < 2:
+                ends.append(precedent)
             mapped = map_calls(graph, request.target, options, {}, mapper=self._mapper, precedent=precedent)
             parts = [(call.name, part) for call, part in zip(mapped.calls, mapped.parts, strict=True)]
             rows = sizes[0] if build is BlockBuilder.expert else None
