@@ -173,4 +173,5 @@ def test_the_command_and_a_sweep_agree_and_a_larger_batch_trades_latency_for_thr
     swept = command(f"sweep {model} -t wormhole --chips 2 --vary batch=1,64 --prompt 8 --generate 8 --json").json
     few, many = swept["rows"]
     assert many["tokens_per_s"] == row["tokens_per_s"] > few["tokens_per_s"] and sorted(swept["pareto"]) == [0, 1]
+    assert "meshloom's own design" in few["notes"]
     assert "does not apply" in command("sweep gemm:8x8x8 --vary prompt=1,2").err

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from meshloom.errors import BadInput, flag_of
 from meshloom.frontend.llm.architecture import Architecture
+from meshloom.report.language_model import SHOWN
 from meshloom.report.sweep import by_part
 from meshloom.sweeps.resources import resources
 from meshloom.target.families import AnyTarget
@@ -62,7 +63,7 @@ def model_figures(job: ModelJob, target: AnyTarget, options: Mapping[str, Any]) 
         **resources(blocks, target, row.chips),
         "proved": all(block.certificate for block in blocks),
         "limited_by": row.decode_limited_by,
-        "notes": " ".join(row.notes) or None,
+        "notes": " ".join((f"Shown: {SHOWN[row.shown]}.", *row.notes)),
         "energy_uj": row.joules_per_token and row.joules_per_token * row.batch * 1e6,
         "power_w": row.joules_per_token and row.joules_per_token * row.tokens_per_s,
         "area_mm2": blocks[0].area_mm2,
