@@ -27,7 +27,7 @@ def by_columns(network: Network, target: Rdu) -> Network:
         words = target.dram.burst_bytes / tensor.precision.bytes
         is_usual = node.reads[1].layout == strided(tensor.name, node.sizes, (1, columns))
         is_own = tensor.weight and readers[tensor.name] == 1 and tensor.size == node.macs and tensor.name in prepared
-        if is_usual and is_own and columns % words and not depth % words:
+        if is_usual and is_own and len(node.sources) == 2 and columns % words and not depth % words:
             turned = strided(tensor.name, node.sizes, (depth, 1))
             nodes[at] = replace(node, reads=(node.reads[0], replace(node.reads[1], layout=turned)))
             prepared[tensor.name] = partial(_transposed, prepared[tensor.name], depth)

@@ -18,7 +18,7 @@ from meshloom.ir.graph import Call, Graph, Operation
 from meshloom.ir.rewrites import Rewrite
 from meshloom.ir.workload import Options, Workload
 from meshloom.pipeline.families import family
-from meshloom.pipeline.graphs.forms import GroupForm, is_long_and_large, needs_split, variants
+from meshloom.pipeline.graphs.forms import GroupForm, is_long_and_large, last_is_best, variants
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.precedent import Precedent
 from meshloom.pipeline.graphs.preloading import Preloader
@@ -247,7 +247,8 @@ class _GraphMapper:
         offered = {key: variants(group, self.target) for key, group in groups.items()}
         chosen, free = {key: each[0] for key, each in offered.items()}, self.is_free and not self.ordered
         if self.is_model and free:
-            for key in [key for key, each in offered.items() if needs_split(each, self.target)]:
+            trusted = (key for key in groups if _signature(groups[key]) not in self.suspects)
+            for key in [key for key in trusted if last_is_best(offered[key], self.target)]:
                 chosen[key] = offered.pop(key)[-1]
         contested = (key for key, each in offered.items() if len(each) > 1 and free)
         offered = {key: self._open(offered[key]) for key in contested if not self.chip.declines(groups[key])}

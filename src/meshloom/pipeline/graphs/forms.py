@@ -49,12 +49,24 @@ def is_long_and_large(tensors: Mapping[str, Tensor], target: AnyTarget, copies: 
     return copies * max((tensors[name].bytes for name in operation.sources), default=0) > SRAM_SHARE * target.sram_bytes
 
 
-def needs_split(offered: Sequence[GroupForm], target: AnyTarget) -> bool:
+def last_is_best(offered: Sequence[GroupForm], target: AnyTarget) -> bool:
+    """Whether a model's group need not be mapped in DRAM just to choose among its variants."""
+    if not isinstance(target, Rdu) or len(offered) == 1:
+        return False
+    group = offered[0].group
+    return _channels_are_last(group, target) if group.macs else _needs_split(group, target)
+
+
+def _channels_are_last(group: Graph, target: Rdu) -> bool:
+    """Whether a vector of its image holds one word of each of many products, which only loops can use at once."""
+    first = group.operations[0]
+    along = [axis for axis in range(rank(first)) if all(each.axes[axis][0].stride == 1 for each in first.layouts)]
+    return len(group.nodes) > 1 and any(first.sizes[axis] >= target.pcu.lanes for axis in along)
+
+
+def _needs_split(group: Graph, target: Rdu) -> bool:
     """Whether a reduction's tensors may stay on the chip, where only its split variant is quick: its rows are
     interleaved, so the instances of the whole one would each need all of a home."""
-    group = offered[0].group
-    if not isinstance(target, Rdu) or group.macs or len(offered) == 1:
-        return False
     first = next(each for each in group.operations if "reduce" in each.iterators)
     steps = [abs(digit.stride) for (digit,) in first.reads[0].layout.axes] if first.reads else []
     size = sum(tensor.bytes for tensor in group.tensors if tensor.role != "temporary")

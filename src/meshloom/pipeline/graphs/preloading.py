@@ -7,33 +7,29 @@ product is mapped again, with its feeds on the units that have room for longest.
 
 from collections import Counter
 from collections.abc import Container, Sequence
-from copy import copy
-from math import ceil, log2
+from math import log2
 
 import numpy as np
 from msgspec.structs import replace
 
 from meshloom.cost.graph_bound import lower_bound
-from meshloom.cost.preloads import preload_cost
 from meshloom.design.gemm_schedule import GemmSchedule
-from meshloom.design.netlist import Route
 from meshloom.design.preload import Preload
-from meshloom.design.preloading import PreloadedBuffer, preloaded_buffers
+from meshloom.design.preloading import preloaded_buffers
 from meshloom.design.seal import sealed
 from meshloom.ir.formats import Array
 from meshloom.ir.graph import Call, Graph
 from meshloom.ir.workload import FeedRoom
 from meshloom.mapping.rdu.matmul.build import with_blocks_ahead
-from meshloom.mapping.rdu.preloads import SpareWires, credited_bytes, site_bytes
+from meshloom.mapping.rdu.preloads import site_bytes
 from meshloom.pipeline import families
+from meshloom.pipeline.graphs.hosts import Host, dealt
 from meshloom.pipeline.graphs.parts import MappedPart, PartMapper, PartRequest
 from meshloom.pipeline.graphs.tiers import lifetimes
 from meshloom.target.rdu import Rdu
 
 WORTH_SHARE, WORTH_CONFIGURATIONS = 0.012, 4
 """What a product must promise, to be mapped again: a share of the network's time, and so many configurations."""
-USABLE = 0.95
-"""The share of its DRAM's idle time that a host gives away. Its own loads do not come evenly."""
 PLANNED = 0.75
 """The share of that to count on, since not every host has a way to every memory unit."""
 ONE_SITE = 0.25
@@ -48,28 +44,6 @@ MOST_FEEDS = 0.6
 """Of the memory units."""
 SIZES = 32
 """The steps in which a memory unit's room is tried."""
-PORTIONS = 48
-"""The most that a host's bytes are dealt out in."""
-
-
-class _Host:
-    """A call that can carry preloads, one after another at `rate` bytes a cycle. The next would `start` at that cycle:
-    the first waits until the host has filled its own buffers."""
-
-    def __init__(self, part: MappedPart, target: Rdu) -> None:
-        (design, estimate), dram = part, target.dram
-        own = max(1, estimate.modeled_cycles)
-        rate = target.bytes_per_cycle(dram.tier, write=False)
-        first = min(estimate.dram_cycles, max(estimate.operand_stall_cycles, credited_bytes(design) / rate))
-        self.start = first + dram.read_latency
-        idle = USABLE * max(0, 1 - (estimate.dram_cycles - first) / max(1, own - first)) * rate
-        self.rate, self._end = min(idle, target.ag.bytes_per_cycle), own - 2 * dram.read_latency
-        self.wires = SpareWires(design, target, own)
-
-    @property
-    def bytes(self) -> float:
-        """Those that it can still bring."""
-        return self.rate * max(0, self._end - self.start)
 
 
 class Preloader:
@@ -80,7 +54,7 @@ class Preloader:
     ) -> None:
         self.graph, self.groups, self.parts, self.fixed, self.target = graph, groups, list(parts), fixed, target
         self.preloads: list[Preload] = []
-        self._hosts: dict[int, _Host] = {}
+        self._hosts: dict[int, Host] = {}
         self._shorter: dict[tuple[int, int], MappedPart] = {}
         self._waiting: set[int] = set()
         """The calls that may yet get a new design."""
@@ -127,7 +101,7 @@ class Preloader:
         computing = SLOWEST_GRID * lower_bound(group, self.target, [tensor.name for tensor in group.tensors])
         return min(estimate.dram_cycles - computing, weights.bytes / self.target.bytes_per_cycle(tier, write=False))
 
-    def _host(self, number: int) -> _Host | None:
+    def _host(self, number: int) -> Host | None:
         """None of a call that shares its configuration."""
         design, near = self.parts[number].design, self.parts[max(0, number - 1) : number + 2]
         if number in self.fixed or number in self._waiting or len(design.phases) != 1:
@@ -135,7 +109,7 @@ class Preloader:
         if sum(part.design is design for part in near) > 1:
             return None
         if number not in self._hosts:
-            self._hosts[number] = _Host(self.parts[number], self.target)
+            self._hosts[number] = Host(self.parts[number], self.target)
         return self._hosts[number]
 
     def _taken(self, user: int) -> tuple[Array, set[int]]:
@@ -181,9 +155,9 @@ class Preloader:
         least, most, found = 0, planned, None
         while least < most:
             blocks = (least + most + 1) // 2 if found or most < planned else planned
-            hosts = {at: _copied(host) for at in range(user) if (host := self._host(at))}
+            hosts = {at: host.copy() for at in range(user) if (host := self._host(at))}
             shorter = {name: to._replace(slots=blocks) for name, to in buffers.items()}
-            if preloads := _dealt(user, shorter, hosts, rooms, self.target):
+            if preloads := dealt(user, shorter, hosts, rooms, self.target):
                 least, found = blocks, (preloads, hosts)
             else:
                 most = blocks - 1
@@ -198,47 +172,3 @@ class Preloader:
             design = sealed(replace(part.design, phases=(with_blocks_ahead(part.design.phases[0], blocks),)))
             self._shorter[key] = MappedPart(design, families.estimate(design))
         return self._shorter[key]
-
-
-def _copied(host: _Host) -> _Host:
-    twin = copy(host)
-    twin.wires = host.wires.copy()
-    return twin
-
-
-def _dealt(
-    user: int, buffers: dict[str, PreloadedBuffer], hosts: dict[int, _Host], rooms: Array, target: Rdu
-) -> list[Preload]:
-    """Streams that fill the buffers, from the latest host back, or none if the hosts cannot. What is `left` of a buffer
-    for earlier hosts must fit its room during them. A row may be `fetched` with more bytes than its own."""
-    left, preloads = {name: to.rows for name, to in buffers.items()}, list[Preload]()
-
-    def urgency(name: str) -> tuple[int, int]:
-        """The first call during which it fits, and its rows."""
-        to = buffers[name]
-        return int(np.searchsorted(rooms[:, to.site], left[name] * to.row_bytes)), left[name]
-
-    any_one = next(iter(buffers.values()))
-    fetched = max(any_one.row_bytes, preload_cost(any_one, 0, any_one.rows, 1, target).bytes / any_one.rows)
-    for number, host in sorted(hosts.items(), reverse=True):
-        if max(map(urgency, left))[0] > number:
-            return []
-        stops, ways, waiting, spare = dict(left), dict[str, tuple[int, int, Route]](), set(left), host.bytes
-        while waiting:
-            to = buffers[name := max(sorted(waiting), key=urgency)]
-            grain = min(to.buffer.shape[1], int(target.dram.burst_bytes / to.buffer.precision.bytes))
-            rows = min(left[name], grain * ceil(host.bytes / PORTIONS / (grain * fetched)))
-            if not 0 < rows * fetched <= spare:
-                break
-            if way := ways.get(name) or host.wires.stream_to(to.site):
-                ways[name], left[name], spare = way, left[name] - rows, spare - rows * fetched
-            if not way or not left[name]:
-                waiting.remove(name)
-        for name, way in ways.items():
-            to = buffers[name]
-            lanes = min(ceil(host.rate / fetched * to.buffer.shape[2]), target.move_lanes(to.buffer.precision))
-            preloads.append(Preload(number, user, name, left[name], stops[name], ceil(host.start), lanes, *way))
-            host.start += (stops[name] - left[name]) * fetched / host.rate
-        if not (left := {name: rows for name, rows in left.items() if rows}):
-            return preloads
-    return []
