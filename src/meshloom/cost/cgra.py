@@ -23,7 +23,7 @@ _PAIRS = (("mul", "add"), ("fmul", "fadd"))
 
 
 class _ContextCost(NamedTuple):
-    """One context. `stall` is the cycles that an iteration waits for the heap."""
+    """One context. `stall` is the cycles that a trip waits for the heap."""
 
     context: Context
     bounds: Bounds
@@ -182,7 +182,7 @@ def _product(design: Design, gemm: Gemm, main: _ContextCost) -> GemmRow:
 
 
 def _interval(cost: _ContextCost, costs: list[_ContextCost]) -> int:
-    """Cycles between two iterations: the II, or for a loop that is not pipelined its whole body and the jump back."""
+    """Cycles between two trips: the II, or for a loop that is not pipelined its whole body and the jump back."""
     if not cost.bounds.serial:
         return cost.context.ii
     body = [each.context for each in costs if each.bounds.serial == cost.bounds.serial]

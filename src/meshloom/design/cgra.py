@@ -1,7 +1,7 @@
 """A CGRA's configuration: the words of each element, and the sequencer's program over them.
 
 A context is one modulo-scheduled loop. In cycle t every element obeys its word for slot t mod II, and an instruction
-of stage s works on iteration t // II - s, if there is one. Straight-line code is a loop of one iteration.
+of stage s works on trip t // II - s, if there is one. Straight-line code is a loop of one trip.
 
 A word of data is a value or a fault. An operation gives a fault if it has no value that fits, or if an operand that it
 uses is one. The run stops when a fault is stored, checked, branched on or returned, so work may be speculated.
@@ -37,7 +37,7 @@ ZERO, ONE = Fixed("const", 0), Fixed("const", 1)
 
 
 class CgraOperand(Record, frozen=True):
-    """With both parts it is carried: `fixed` in the first iteration, and `routed` after that. `variable` then hints
+    """With both parts it is carried: `fixed` in the first trip, and `routed` after that. `variable` then hints
     at the source's name for it."""
 
     routed: Place | None = None
@@ -60,7 +60,7 @@ class Instruction(Record, frozen=True):
     """`cells` are fused into one cycle. A `packed` instruction works on lanes. `node` is its place in a dataflow graph.
 
     A result that takes one cycle may also go to the scalar `capture`, which shows it once the context has ended; and
-    where the instruction `stops`, a result of 0 cancels all later iterations from the next cycle on.
+    where the instruction `stops`, a result of 0 cancels all later trips from the next cycle on.
     """
 
     stage: int
@@ -98,7 +98,7 @@ ONCE = LoopRange(ZERO, ONE, 1)
 
 
 class Context(Record, frozen=True):
-    """With no `counter` it runs until an instruction stops it. An iteration takes `length` cycles, and covers `lanes`
+    """With no `counter` it runs until an instruction stops it. A trip takes `length` cycles, and covers `lanes`
     steps of the counter. The words lie at `base` in each element; unless `resident`, they are fetched for each run.
 
     `loop` numbers the source's loops from 0 in the order of the text, and is None for straight-line code.
@@ -125,7 +125,7 @@ class Context(Record, frozen=True):
 
 
 class RunContext(Node, frozen=True):
-    """Starts a context, which has no iteration where `guard` is 0."""
+    """Starts a context, which has no trip where `guard` is 0."""
 
     context: int
     guard: Fixed = ONE
@@ -202,7 +202,7 @@ class Bounds(Record, frozen=True):
 
 
 class LoopCounts(Record, frozen=True):
-    """A loop is `reached` so many times, has an iteration on `entered` of them, and has `total` iterations. These
+    """A loop is `reached` so many times, has a trip on `entered` of them, and has `total` trips. These
     are `guessed` where neither its bounds nor a run gave them."""
 
     reached: int

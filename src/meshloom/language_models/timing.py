@@ -12,7 +12,7 @@ from meshloom.mapping.collectives import by_blocks
 from meshloom.pipeline.graphs.parts import MappedPart
 from meshloom.target.system import VendorRuntime
 
-_BOUNDS = {"dram": "memory", "compute": "compute"}
+_BOUNDS = {"dram": "DRAM", "compute": "compute"}
 _LINKS = "links between chips"
 _ATTENTION = "attention"
 

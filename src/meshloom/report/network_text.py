@@ -26,7 +26,8 @@ def network(section: Section) -> Iterator[str]:
 def _facts(total: Any, rows: Sequence[WorkloadRow], limited_by: str) -> Iterator[tuple[str, str]]:
     yield from leading_facts(total, limited_by)
     if least := total.lower_bound_cycles:
-        yield "bound", f"no legal design beats {least:,} cycles; this one takes {total.cycles / least:.2f} times that"
+        ratio = total.cycles / least
+        yield "lower bound", f"no legal design beats {least:,} cycles; this one takes {ratio:.2f} times that"
     useful = f" ({total.useful_macs:,} useful)" if total.useful_macs != total.macs else ""
     traffic = f"{size(total.dram_bytes)} of DRAM traffic ({size(total.compulsory_bytes)} compulsory)"
     yield "work", f"{counted(len(rows), 'layer')}, {counted(total.macs, 'multiply-add')}{useful}, {traffic}"

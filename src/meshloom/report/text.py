@@ -49,7 +49,7 @@ def _row(row: WorkloadRow) -> Iterator[str]:
 
 def _facts(row: WorkloadRow) -> Iterator[tuple[str, str]]:
     yield from leading_facts(row, row.limited_by)
-    yield "bound", f"no legal design beats {row.lower_bound_cycles:,} cycles"
+    yield "lower bound", f"no legal design beats {row.lower_bound_cycles:,} cycles"
     if gemm := row.gemm:
         split = f", K split {gemm.kk} ways" if gemm.kk > 1 else ""
         yield (

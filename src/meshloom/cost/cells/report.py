@@ -103,7 +103,7 @@ def _capacity(model: PhaseModel) -> int:
 
 
 def _stages(model: PhaseModel) -> list[StageRow]:
-    """A row for each level. An iteration is one vector through a stage."""
+    """A row for each level. Its `iterations` are trips."""
     rows: dict[int, StageRow] = {}
     for stream in sorted(model.streams, key=lambda stream: stream.latency):
         name = "store" if stream.writes else "load"

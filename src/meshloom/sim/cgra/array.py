@@ -35,7 +35,7 @@ class Elements:
     cycles of all runs."""
 
     def __init__(self, context: Context, target: Cgra, heap: HeapMemory) -> None:
-        self.busy = self.stalled = self.iterations = 0
+        self.busy = self.stalled = self.trips = 0
         self._rounds = [0] * context.ii
         self._context, self._target, self._heap = context, target, heap
         self._entries: dict[Hashable, int] = defaultdict(count(_STOP + 1).__next__)
@@ -115,36 +115,36 @@ class Elements:
         for entry, fixed in self._fixed.items():
             words[entry] = read_fixed(fixed, scalars)
         start, self._stop, step = (0, 0, 0) if indexes is None else (indexes.start, indexes.stop, indexes.step)
-        trip_count = MAX_OPEN_ITERATIONS if indexes is None else -((start - self._stop) // step)
+        trips = MAX_OPEN_ITERATIONS if indexes is None else -((start - self._stop) // step)
         self._captured = {}
-        time, stalled, end = 0, 0, (trip_count - 1) * ii + context.length
+        time, stalled, end = 0, 0, (trips - 1) * ii + context.length
         while time < end:
             period, slot = divmod(time, ii)
             actions, targets, sources = self._slots[slot]
             moved, last = heap.moved, None
             for stage, meaning, result, first, later in actions:
-                iteration = period - stage
-                if 0 <= iteration < trip_count:
-                    words[_INDEX] = start + iteration * step
-                    words[result] = meaning(*(later if iteration else first)(words))
+                trip = period - stage
+                if 0 <= trip < trips:
+                    words[_INDEX] = start + trip * step
+                    words[result] = meaning(*(later if trip else first)(words))
                     if result == _STOP and words[_STOP]:
-                        last = iteration
+                        last = trip
             for to, word in zip(targets, sources(words), strict=True):
                 words[to] = word
             if self._stalls:
                 stalled += self._target.access_cycles(heap.moved - moved) - 1
             if last is not None:
-                trip_count, end = last + 1, last * ii + context.length
+                trips, end = last + 1, last * ii + context.length
             time += 1
-        if indexes is None and trip_count == MAX_OPEN_ITERATIONS:
+        if indexes is None and trips == MAX_OPEN_ITERATIONS:
             spans = (word.instruction.cells[-1].span for word in context.words if word.instruction)
             raise BadInput(
-                f"this loop has not ended after {trip_count:,} iterations, the limit for one loop", next(spans, None)
+                f"this loop has not ended after {trips:,} iterations, the limit for one loop", next(spans, None)
             )
         for scalar, word in self._captured.items():
             scalars[scalar] = word
         self.busy, self.stalled = self.busy + time, self.stalled + stalled
-        self.iterations += trip_count
+        self.trips += trips
         self._rounds = [rounds + (time - slot + ii - 1) // ii for slot, rounds in enumerate(self._rounds)]
         return time + stalled
 
@@ -157,10 +157,10 @@ class Elements:
                 counters.touched(moved * (source.kind == "register"), writes=False)
             for cell in word.instruction.cells if word.instruction else ():
                 lanes = self._context.lanes if word.instruction and word.instruction.packed else 1
-                counters.worked(cell.op, lanes * self.iterations, bits // lanes)
+                counters.worked(cell.op, lanes * self.trips, bits // lanes)
                 for operand in cell.operands:
                     if operand.routed and operand.routed.kind == "register":
-                        counters.touched(bits // 8 * self.iterations, writes=False)
+                        counters.touched(bits // 8 * self.trips, writes=False)
 
 
 def read_fixed(fixed: Fixed, scalars: list[Any]) -> Any:

@@ -71,7 +71,7 @@ def scalar_meaning(cell: CgraCell, bits: int, lane: bool = False) -> Meaning:
 
 
 def packed_meaning(cell: CgraCell, bits: int, lanes: int, live: Callable[[], int]) -> Meaning:
-    """The same lane by lane. `live` gives the lanes that the iteration in hand really has."""
+    """The same lane by lane. `live` gives the lanes that the trip in hand really has."""
     if cell.op == "lanesum":
         return lambda word: _total(spread(word, cell, bits // lanes, lanes)[: live()])
     each = scalar_meaning(cell, bits // lanes, lane=True)
